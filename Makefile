@@ -1,0 +1,40 @@
+# A thin front for CMake. Each target first installs any system package that it lacks.
+JOBS ?= $(shell nproc)
+MAKEFLAGS += --no-print-directory
+export TEXT
+
+.PHONY: all demo test sanitize lint format bench clean
+
+all: build/Makefile
+	@cmake --build build --target moxie -j $(JOBS)
+
+demo: all
+	@scripts/demo.sh
+
+test: build/Makefile
+	@cmake --build build -j $(JOBS)
+	@ctest --test-dir build --output-on-failure -j $(JOBS)
+
+sanitize: build/sanitize/Makefile
+	@cmake --build build/sanitize -j $(JOBS)
+	@ctest --test-dir build/sanitize --output-on-failure -j $(JOBS)
+
+lint: all
+	@scripts/lint.sh
+
+format:
+	@scripts/lint.sh --fix
+
+bench: all
+	@$(or $(PYTHON),python3) bench/compare.py
+
+clean:
+	rm -rf build
+
+build/Makefile: scripts/setup.sh CMakePresets.json
+	@scripts/setup.sh
+	@cmake --preset release -G "Unix Makefiles" $(CMAKE_FLAGS)
+
+build/sanitize/Makefile: scripts/setup.sh CMakePresets.json
+	@scripts/setup.sh
+	@cmake --preset sanitize -G "Unix Makefiles" $(CMAKE_FLAGS)

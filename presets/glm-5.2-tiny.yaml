@@ -1,0 +1,23 @@
+# GLM-5.2's architecture over bytes, small enough for a laptop. Layer 3 shares layer 2's indexer.
+extends: glm-5.2
+vocab_size: 256
+pad_token_id: null
+eos_token_id: null
+hidden_size: 128
+num_hidden_layers: 4
+first_k_dense_replace: 1
+intermediate_size: 384
+num_attention_heads: 4
+q_lora_rank: 64
+kv_lora_rank: 48
+qk_nope_head_dim: 16
+qk_rope_head_dim: 16
+v_head_dim: 32
+rope_theta: 10000
+index_n_heads: 2
+index_head_dim: 32
+index_topk: 96
+n_routed_experts: 8
+num_experts_per_tok: 2
+moe_intermediate_size: 96
+num_nextn_predict_layers: 0

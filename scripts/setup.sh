@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Installs the system packages that are missing, and says so. Arguments add COMMAND:PACKAGE pairs.
+set -euo pipefail
+
+missing=()
+need_command() { command -v "$1" >/dev/null || missing+=("$2"); }
+need_library() { pkg-config --exists "$1" 2>/dev/null || missing+=("$2"); }
+
+need_command "${CC:-cc}" gcc
+echo '#include <stdio.h>' | "${CC:-cc}" -E - >/dev/null 2>&1 || missing+=(libc6-dev)
+need_command cmake cmake
+need_command pkg-config pkg-config
+need_library yaml-0.1 libyaml-dev
+need_library jansson libjansson-dev
+need_library libxxhash libxxhash-dev
+need_library cmocka libcmocka-dev
+for pair in "$@"; do need_command "${pair%%:*}" "${pair#*:}"; done
+[ ${#missing[@]} -gt 0 ] || exit 0
+
+as_root=()
+[ "$(id -u)" -eq 0 ] || as_root=(sudo)
+if ! command -v apt-get >/dev/null || ! command -v "${as_root[0]:-true}" >/dev/null; then
+    echo "Moxie needs these packages (Debian's names), and cannot install them here: ${missing[*]}" >&2
+    exit 1
+fi
+echo "Installing missing system packages with apt-get: ${missing[*]}" >&2
+# One unreachable package source should not stop us if the others have what we need.
+"${as_root[@]}" apt-get update -qq || true
+"${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null

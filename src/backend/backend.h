@@ -1,0 +1,53 @@
+// What a back end provides: a function for each op, and its memory.
+#pragma once
+
+#include <stddef.h>
+
+#include "backend/ops.h"
+
+typedef struct Backend Backend;
+
+// Temporary memory for one op, handed out by workspace_take().
+typedef struct {
+    char *base; // NULL while only the size is being found
+    int64_t used;
+} Workspace;
+
+enum { MEMORY_ALIGNMENT = 64 };
+
+// Calling the same sequence of these with and without a base gives first the size, then the parts.
+static inline void *workspace_take(Workspace *workspace, int64_t bytes) {
+    char *part = workspace->base ? workspace->base + workspace->used : NULL;
+    workspace->used += (bytes + MEMORY_ALIGNMENT - 1) / MEMORY_ALIGNMENT * MEMORY_ALIGNMENT;
+    return part;
+}
+
+// `size` says how much workspace `run` needs, from shapes alone, and is NULL if it needs none.
+typedef struct {
+#define X(op, Args)                                               \
+    struct {                                                      \
+        void (*run)(const Backend *, const Args *, Workspace *);  \
+        void (*size)(const Backend *, const Args *, Workspace *); \
+    } op;
+    FOR_EACH_OP(X)
+#undef X
+} OpTable;
+
+typedef struct {
+    int64_t (*available)(void);
+    void *(*reserve)(int64_t bytes); // NULL on failure
+    void (*release)(void *memory, int64_t bytes);
+    void (*upload)(void *device, const void *host, int64_t bytes);
+    void (*download)(void *host, const void *device, int64_t bytes);
+} MemoryTable;
+
+struct Backend {
+    const char *name;
+    const OpTable *ops;
+    const MemoryTable *memory;
+    const void *kernels; // the back end's own
+    int threads;
+};
+
+// For back ends whose tensors live in the process's own memory.
+extern const MemoryTable HOST_MEMORY;

@@ -1,0 +1,232 @@
+#include "backend/cost.h"
+
+#include "base/util.h"
+
+static double total_bytes(const Tensor *tensors, size_t count) {
+    double bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        bytes += (double)tensor_bytes(tensors[i]);
+    return bytes;
+}
+
+#define BYTES(...) \
+    total_bytes((const Tensor[]){__VA_ARGS__}, COUNT_OF(((const Tensor[]){__VA_ARGS__})))
+
+static bool is_real(Tensor t) {
+    return tensor_present(t) && (t.dtype == DTYPE_F32 || t.dtype == DTYPE_BF16);
+}
+
+static bool is_real_shaped(Tensor t, int64_t rows, int64_t cols) {
+    return is_real(t) && t.rows == rows && t.cols == cols;
+}
+
+static bool is_like(Tensor t, Tensor other) {
+    return is_real_shaped(t, other.rows, other.cols);
+}
+
+static bool is_absent_or_like(Tensor t, Tensor other) {
+    return !tensor_present(t) || is_like(t, other);
+}
+
+static bool is_array(Tensor t, Dtype dtype, int64_t rows, int64_t cols) {
+    return t.dtype == dtype && t.rows == rows && t.cols == cols && tensor_contiguous(t);
+}
+
+// Whether `x`, through `rows` if that is present, supplies `count` rows.
+static bool supplies_rows(Tensor x, Tensor rows, int64_t count) {
+    return is_real(x) &&
+           (tensor_present(rows) ? is_array(rows, DTYPE_I32, count, 1) : x.rows == count);
+}
+
+OpCost fill_cost(const FillArgs *a) {
+    REQUIRE(is_real(a->out) || a->value == 0);
+    return (OpCost){0, BYTES(a->out)};
+}
+
+OpCost fill_normal_cost(const FillNormalArgs *a) {
+    REQUIRE(is_real(a->out));
+    return (OpCost){0, BYTES(a->out)};
+}
+
+OpCost convert_cost(const ConvertArgs *a) {
+    REQUIRE(is_real(a->x) && is_like(a->out, a->x));
+    return (OpCost){0, BYTES(a->out, a->x)};
+}
+
+OpCost reduce_cost(const ReduceArgs *a) {
+    REQUIRE(is_array(a->total, DTYPE_F64, 1, 1) && is_real(a->x) && tensor_contiguous(a->x));
+    return (OpCost){0, BYTES(a->x)};
+}
+
+OpCost matmul_cost(const MatmulArgs *a) {
+    const int64_t m = a->out.rows, n = a->out.cols, depth = a->transpose_a ? a->a.rows : a->a.cols;
+    REQUIRE(is_real(a->out) && is_absent_or_like(a->addend, a->out));
+    REQUIRE(a->transpose_a ? is_real_shaped(a->a, depth, m) : is_real_shaped(a->a, m, depth));
+    REQUIRE(a->transpose_b ? is_real_shaped(a->b, n, depth) : is_real_shaped(a->b, depth, n));
+    const double batch = (double)max_i64(a->batch, 1);
+    return (OpCost){2 * batch * (double)(m * n) * (double)depth,
+                    batch * BYTES(a->out, a->a, a->b, a->addend)};
+}
+
+OpCost grouped_matmul_cost(const GroupedMatmulArgs *a) {
+    const int64_t experts = a->offsets.cols - 1, n = a->out.cols, depth = a->x.cols;
+    REQUIRE(is_real(a->out) && is_array(a->offsets, DTYPE_I32, 1, experts + 1));
+    REQUIRE(supplies_rows(a->x, a->x_rows, a->out.rows));
+    REQUIRE(a->transpose ? is_real_shaped(a->weights, experts * n, depth)
+                         : is_real_shaped(a->weights, experts * depth, n));
+    return (OpCost){2 * (double)tensor_elements(a->out) * (double)depth,
+                    BYTES(a->out, a->x, a->weights)};
+}
+
+OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {
+    const int64_t experts = a->offsets.cols - 1;
+    const int64_t rows = tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;
+    REQUIRE(is_array(a->offsets, DTYPE_I32, 1, experts + 1));
+    REQUIRE(supplies_rows(a->x, a->x_rows, rows) && supplies_rows(a->dy, a->dy_rows, rows));
+    REQUIRE(is_real_shaped(a->grad, experts * a->dy.cols, a->x.cols));
+    return (OpCost){2 * (double)rows * (double)(a->dy.cols * a->x.cols),
+                    BYTES(a->dy, a->x) + (1 + a->accumulate) * BYTES(a->grad)};
+}
+
+OpCost embed_cost(const EmbedArgs *a) {
+    REQUIRE(is_real(a->table) && is_real_shaped(a->out, a->ids.rows, a->table.cols));
+    REQUIRE(is_array(a->ids, DTYPE_I32, a->out.rows, 1));
+    return (OpCost){0, BYTES(a->out, a->out)};
+}
+
+OpCost embed_backward_cost(const EmbedBackwardArgs *a) {
+    REQUIRE(is_real(a->grad) && is_real_shaped(a->dy, a->ids.rows, a->grad.cols));
+    REQUIRE(is_array(a->ids, DTYPE_I32, a->dy.rows, 1));
+    return (OpCost){0, BYTES(a->dy) +
+                           2 * (double)(tensor_elements(a->dy) * dtype_size(a->grad.dtype))};
+}
+
+OpCost norm_cost(const NormArgs *a) {
+    REQUIRE(is_real(a->x) && is_like(a->out, a->x) && is_real_shaped(a->gain, 1, a->x.cols));
+    REQUIRE(is_absent_or_like(a->bias, a->gain));
+    return (OpCost){0, BYTES(a->out, a->x)};
+}
+
+OpCost norm_backward_cost(const NormBackwardArgs *a) {
+    REQUIRE(is_real(a->x) && is_like(a->dx, a->x) && is_like(a->dy, a->x));
+    REQUIRE(is_absent_or_like(a->addend, a->x) && is_real_shaped(a->gain, 1, a->x.cols));
+    REQUIRE(is_array(a->dgain, DTYPE_F32, 1, a->x.cols));
+    REQUIRE(!tensor_present(a->dbias) || is_array(a->dbias, DTYPE_F32, 1, a->x.cols));
+    return (OpCost){0, BYTES(a->dx, a->dy, a->x, a->addend)};
+}
+
+OpCost rope_table_cost(const RopeTableArgs *a) {
+    REQUIRE(is_array(a->out, DTYPE_F32, a->positions.rows, 2 * a->frequencies.cols));
+    REQUIRE(is_array(a->positions, DTYPE_I32, a->out.rows, 1));
+    REQUIRE(is_array(a->frequencies, DTYPE_F32, 1, a->out.cols / 2));
+    return (OpCost){0, BYTES(a->out)};
+}
+
+OpCost rope_cost(const RopeArgs *a) {
+    REQUIRE(is_real(a->x) && is_like(a->out, a->x) && a->x.rows % a->table.rows == 0);
+    REQUIRE(is_array(a->table, DTYPE_F32, a->table.rows, a->x.cols) && a->x.cols % 2 == 0);
+    return (OpCost){0, BYTES(a->out, a->x, a->table)};
+}
+
+OpCost swiglu_cost(const SwigluArgs *a) {
+    REQUIRE(is_real(a->out) && is_real_shaped(a->gate_up, a->out.rows, 2 * a->out.cols));
+    REQUIRE(!tensor_present(a->scale) || is_array(a->scale, DTYPE_F32, a->out.rows, 1));
+    return (OpCost){0, BYTES(a->out, a->gate_up)};
+}
+
+OpCost swiglu_backward_cost(const SwigluBackwardArgs *a) {
+    const OpCost forward = swiglu_cost(&(SwigluArgs){a->dy, a->gate_up, a->scale});
+    REQUIRE(is_like(a->dgate_up, a->gate_up));
+    REQUIRE(!tensor_present(a->scale) || is_array(a->dscale, DTYPE_F32, a->dy.rows, 1));
+    return (OpCost){0, forward.bytes + BYTES(a->dgate_up)};
+}
+
+OpCost cross_entropy_cost(const CrossEntropyArgs *a) {
+    const int64_t tokens = a->logits.rows;
+    REQUIRE(a->logits.dtype == DTYPE_F32 && is_absent_or_like(a->dlogits, a->logits));
+    REQUIRE(is_array(a->losses, DTYPE_F32, tokens, 1) &&
+            is_array(a->targets, DTYPE_I32, tokens, 1));
+    return (OpCost){0, BYTES(a->logits, a->dlogits)};
+}
+
+// Query-key pairs when each sequence is one document. Packed documents have fewer.
+static double causal_pairs(int64_t tokens, int64_t seq_len, int64_t top_k) {
+    REQUIRE(seq_len > 0 && tokens % seq_len == 0);
+    const int64_t k = min_i64(top_k, seq_len), sequences = tokens / seq_len;
+    return (double)sequences * (double)k * ((double)seq_len - (double)(k - 1) / 2);
+}
+
+OpCost index_select_cost(const IndexSelectArgs *a) {
+    const int64_t tokens = a->keys.rows, heads = a->weights.cols;
+    REQUIRE(is_real(a->keys) && is_array(a->queries, a->keys.dtype, tokens, heads * a->keys.cols));
+    REQUIRE(is_array(a->weights, DTYPE_F32, tokens, heads) &&
+            is_array(a->starts, DTYPE_I32, tokens, 1));
+    REQUIRE(is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
+    return (OpCost){2 * causal_pairs(tokens, a->seq_len, a->seq_len) *
+                        (double)(a->queries.cols + heads),
+                    BYTES(a->selection, a->queries, a->keys, a->weights)};
+}
+
+OpCost sparse_attention_cost(const SparseAttentionArgs *a) {
+    const int64_t tokens = a->keys.rows, heads = a->logsumexp.cols, rank = a->out.cols / heads;
+    REQUIRE(is_real(a->keys) && rank <= a->keys.cols);
+    REQUIRE(is_array(a->queries, a->keys.dtype, tokens, heads * a->keys.cols));
+    REQUIRE(is_array(a->out, a->keys.dtype, tokens, heads * rank));
+    REQUIRE(is_array(a->logsumexp, DTYPE_F32, tokens, heads));
+    REQUIRE(is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
+    const double pairs = causal_pairs(tokens, a->seq_len, a->selection.cols);
+    return (OpCost){2 * pairs * (double)(a->queries.cols + a->out.cols),
+                    BYTES(a->out, a->queries, a->keys, a->selection)};
+}
+
+OpCost sparse_attention_backward_cost(const SparseAttentionBackwardArgs *a) {
+    const SparseAttentionArgs *f = &a->forward;
+    const OpCost forward = sparse_attention_cost(f);
+    REQUIRE(is_array(a->dqueries, f->queries.dtype, f->queries.rows, f->queries.cols));
+    REQUIRE(is_array(a->dout, f->out.dtype, f->out.rows, f->out.cols));
+    REQUIRE(is_array(a->dkeys, DTYPE_F32, f->keys.rows, f->keys.cols));
+    return (OpCost){2 * forward.flops, forward.bytes + BYTES(a->dqueries, a->dkeys, a->dout)};
+}
+
+OpCost route_cost(const RouteArgs *a) {
+    const int64_t tokens = a->logits.rows, experts = a->logits.cols, chosen = a->experts.cols;
+    REQUIRE(is_array(a->logits, DTYPE_F32, tokens, experts) &&
+            is_array(a->bias, DTYPE_F32, 1, experts));
+    REQUIRE(is_array(a->experts, DTYPE_I32, tokens, chosen) &&
+            is_array(a->slots, DTYPE_I32, tokens, chosen));
+    REQUIRE(is_array(a->slot_tokens, DTYPE_I32, tokens * chosen, 1));
+    REQUIRE(is_array(a->slot_weights, DTYPE_F32, tokens * chosen, 1));
+    REQUIRE(is_array(a->offsets, DTYPE_I32, 1, experts + 1));
+    REQUIRE(experts % a->rule.groups == 0 &&
+            chosen <= experts / a->rule.groups * a->rule.kept_groups);
+    return (OpCost){0, BYTES(a->logits, a->experts, a->slots, a->slot_tokens, a->slot_weights)};
+}
+
+OpCost route_backward_cost(const RouteBackwardArgs *a) {
+    const RouteArgs *f = &a->forward;
+    REQUIRE(is_array(a->dlogits, DTYPE_F32, f->logits.rows, f->logits.cols));
+    REQUIRE(is_array(a->dslot_weights, DTYPE_F32, f->slot_weights.rows, 1));
+    REQUIRE(is_array(a->load, DTYPE_I64, 1, f->logits.cols));
+    return (OpCost){0, route_cost(f).bytes + BYTES(a->dlogits)};
+}
+
+OpCost combine_cost(const CombineArgs *a) {
+    REQUIRE(is_real(a->out) && is_like(a->addend, a->out));
+    REQUIRE(is_array(a->slots, DTYPE_I32, a->out.rows, a->slots.cols));
+    REQUIRE(is_real_shaped(a->rows, tensor_elements(a->slots), a->out.cols));
+    return (OpCost){0, BYTES(a->out, a->rows, a->addend)};
+}
+
+OpCost balance_bias_cost(const BalanceBiasArgs *a) {
+    REQUIRE(is_array(a->bias, DTYPE_F32, 1, a->load.cols) &&
+            is_array(a->load, DTYPE_I64, 1, a->bias.cols));
+    return (OpCost){0, BYTES(a->bias, a->bias, a->load)};
+}
+
+OpCost adamw_cost(const AdamwArgs *a) {
+    const int64_t rows = a->master.rows, cols = a->master.cols;
+    REQUIRE(is_array(a->master, DTYPE_F32, rows, cols) && is_array(a->grad, DTYPE_F32, rows, cols));
+    REQUIRE(is_array(a->m, DTYPE_F32, rows, cols) && is_array(a->v, DTYPE_F32, rows, cols));
+    REQUIRE(!tensor_present(a->rounded) || is_array(a->rounded, DTYPE_BF16, rows, cols));
+    return (OpCost){0, 2 * BYTES(a->master, a->m, a->v) + BYTES(a->grad, a->rounded)};
+}

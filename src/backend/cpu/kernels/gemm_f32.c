@@ -1,0 +1,32 @@
+// Matrix kernels on FP32 multiply-add. BF16 operands are widened while they are packed.
+#include "backend/cpu/kernels/pack.h"
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+    return vec_fma(a, b, sum);
+}
+
+#include "backend/cpu/kernels/tile.h"
+
+static void pack_rows(const Panels *to, const Rows *from, int64_t lanes, int64_t depth) {
+    if (from->dtype == DTYPE_BF16)
+        pack_rows_as(BF16_TO_F32, to, from, lanes, depth);
+    else
+        pack_rows_as(F32_TO_F32, to, from, lanes, depth);
+}
+
+static void pack_cols(const Panels *to, const Rows *from, int64_t lanes, int64_t depth) {
+    if (from->dtype == DTYPE_BF16)
+        pack_cols_as(BF16_TO_F32, to, from, lanes, depth);
+    else
+        pack_cols_as(F32_TO_F32, to, from, lanes, depth);
+}
+
+const GemmKernels KERNELS(GEMM_F32) = {
+    .tile_rows = TILE_ROWS,
+    .tile_row_step = TILE_ROW_STEP,
+    .tile_cols = TILE_COLS,
+    .word_elements = 1,
+    .pack_rows = pack_rows,
+    .pack_cols = pack_cols,
+    .multiply = multiply,
+};

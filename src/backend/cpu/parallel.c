@@ -1,0 +1,52 @@
+#include "backend/cpu/parallel.h"
+
+#include <omp.h>
+#include <stdatomic.h>
+
+#include "base/util.h"
+
+enum { LEAST_RANGE_ELEMENTS = 8192, RANGES_PER_THREAD = 8 };
+
+ThreadWorkspaces take_thread_workspaces(const Backend *backend, Workspace *workspace,
+                                        Workspace one) {
+    return (ThreadWorkspaces){workspace_take(workspace, one.used * backend->threads), one.used};
+}
+
+void parallel_tasks(const Backend *backend, Task *task, const void *job, int64_t count,
+                    ThreadWorkspaces workspaces) {
+    _Atomic int64_t next = 0;
+#pragma omp parallel num_threads(backend->threads) if (count > 1)
+    {
+        const uint32_t mode = subnormals_flush();
+        char *base =
+            workspaces.base ? workspaces.base + omp_get_thread_num() * workspaces.bytes_each : NULL;
+        for (int64_t index; (index = atomic_fetch_add(&next, 1)) < count;) {
+            Workspace own = {.base = base};
+            task(job, index, &own);
+            REQUIRE(own.used <= workspaces.bytes_each);
+        }
+        subnormals_restore(mode);
+    }
+}
+
+typedef struct {
+    RangeKernel *kernel;
+    const void *args;
+    int64_t count, step;
+} RangeJob;
+
+static void run_range(const void *job, int64_t index, Workspace *own) {
+    const RangeJob *ranges = job;
+    const int64_t first = index * ranges->step;
+    ranges->kernel(ranges->args, first, min_i64(first + ranges->step, ranges->count));
+}
+
+void parallel_ranges(const Backend *backend, RangeKernel *kernel, const void *args, int64_t count,
+                     int64_t elements_each) {
+    int64_t step = max_i64(ceil_div(LEAST_RANGE_ELEMENTS, elements_each),
+                           ceil_div(count, (int64_t)backend->threads * RANGES_PER_THREAD));
+    if (elements_each == 1 || step > MEMORY_ALIGNMENT) // keep threads off each other's cache lines
+        step = round_up(step, MEMORY_ALIGNMENT);
+    const RangeJob job = {kernel, args, count, step};
+    parallel_tasks(backend, run_range, &job, ceil_div(count, step), (ThreadWorkspaces){0});
+}

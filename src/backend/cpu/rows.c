@@ -1,0 +1,156 @@
+// Drivers for the ops that treat each row or element on its own.
+#include <math.h>
+
+#include "backend/cpu/internal.h"
+#include "base/random.h"
+
+static void fill_rows(const void *args, int64_t first, int64_t end) {
+    const FillArgs *a = args;
+    const int64_t size = dtype_size(a->out.dtype);
+    const uint16_t half = bf16_from_f32(a->value);
+    const void *element = a->out.dtype == DTYPE_BF16 ? (const void *)&half : &a->value;
+    for (int64_t i = first; i < end; i++) {
+        memset(tensor_at(a->out, i, 0), 0, (size_t)(a->out.cols * size));
+        for (int64_t j = 0; j < a->out.cols && a->value != 0; j++)
+            memcpy(tensor_at(a->out, i, j), element, (size_t)size);
+    }
+}
+
+void cpu_fill(const Backend *backend, const FillArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, fill_rows, a, a->out.rows, a->out.cols);
+}
+
+static void fill_normal_rows(const void *args, int64_t first, int64_t end) {
+    const FillNormalArgs *a = args;
+    for (int64_t i = first; i < end; i++) {
+        void *row = tensor_at(a->out, i, 0);
+        for (int64_t j = 0; j < a->out.cols; j++) {
+            const float value =
+                a->scale * random_normal(a->key, (uint64_t)(a->first + i * a->out.cols + j));
+            if (a->out.dtype == DTYPE_BF16)
+                ((uint16_t *)row)[j] = bf16_from_f32(value);
+            else
+                ((float *)row)[j] = value;
+        }
+    }
+}
+
+void cpu_fill_normal(const Backend *backend, const FillNormalArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, fill_normal_rows, a, a->out.rows, a->out.cols);
+}
+
+void cpu_convert(const Backend *backend, const ConvertArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->rows->convert, a, a->x.rows, a->x.cols);
+}
+
+void cpu_embed(const Backend *backend, const EmbedArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->rows->embed, a, a->out.rows, a->out.cols);
+}
+
+// Threads take columns, not tokens, since two tokens may share a row.
+void cpu_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Workspace *workspace) {
+    const int64_t work_per_column = min_i64(a->dy.rows, 64);
+    parallel_ranges(backend, kernels_of(backend)->rows->embed_backward, a, a->dy.cols,
+                    work_per_column);
+}
+
+void cpu_norm(const Backend *backend, const NormArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->rows->norm, a, a->x.rows, a->x.cols);
+}
+
+// Fixed blocks of rows each sum their own dgain and dbias, which are then added in order.
+typedef struct {
+    const NormBackwardArgs *args;
+    RangeKernel *kernel;
+    int64_t block_rows;
+    Tensor dgains, dbiases; // F32 [blocks, d]
+} NormBackwardJob;
+
+static NormBackwardJob plan_norm_backward(const Backend *backend, const NormBackwardArgs *a,
+                                          Workspace *workspace) {
+    NormBackwardJob job = {a,
+                           kernels_of(backend)->rows->norm_backward,
+                           max_i64(32, ceil_div(a->x.rows, 256)),
+                           {0},
+                           {0}};
+    const int64_t blocks = ceil_div(a->x.rows, job.block_rows);
+    job.dgains = workspace_tensor(workspace, DTYPE_F32, blocks, a->x.cols);
+    if (tensor_present(a->dbias))
+        job.dbiases = workspace_tensor(workspace, DTYPE_F32, blocks, a->x.cols);
+    return job;
+}
+
+static Tensor zeroed_row(Tensor rows, int64_t index) {
+    const Tensor row = tensor_rows(rows, index, 1);
+    if (tensor_present(row))
+        memset(row.data, 0, (size_t)tensor_bytes(row));
+    return row;
+}
+
+static void norm_backward_task(const void *context, int64_t block, Workspace *own) {
+    const NormBackwardJob *job = context;
+    NormBackwardArgs part = *job->args;
+    part.dgain = zeroed_row(job->dgains, block);
+    part.dbias = zeroed_row(job->dbiases, block);
+    job->kernel(&part, block * job->block_rows,
+                min_i64((block + 1) * job->block_rows, part.x.rows));
+}
+
+static void add_rows(Tensor total, Tensor parts) {
+    for (int64_t i = 0; i < parts.rows; i++) {
+        float *restrict sum = tensor_at(total, 0, 0);
+        const float *restrict part = tensor_at(parts, i, 0);
+        for (int64_t j = 0; j < parts.cols; j++)
+            sum[j] += part[j];
+    }
+}
+
+void cpu_norm_backward_size(const Backend *backend, const NormBackwardArgs *a,
+                            Workspace *workspace) {
+    plan_norm_backward(backend, a, workspace);
+}
+
+void cpu_norm_backward(const Backend *backend, const NormBackwardArgs *a, Workspace *workspace) {
+    const NormBackwardJob job = plan_norm_backward(backend, a, workspace);
+    parallel_tasks(backend, norm_backward_task, &job, job.dgains.rows, (ThreadWorkspaces){0});
+    add_rows(a->dgain, job.dgains);
+    add_rows(a->dbias, job.dbiases);
+}
+
+static void rope_table_rows(const void *args, int64_t first, int64_t end) {
+    const RopeTableArgs *a = args;
+    const float *frequencies = tensor_at(a->frequencies, 0, 0);
+    const int32_t *positions = tensor_at(a->positions, 0, 0);
+    const int64_t pairs = a->frequencies.cols;
+    for (int64_t t = first; t < end; t++) {
+        float *row = tensor_at(a->out, t, 0);
+        for (int64_t i = 0; i < pairs; i++)
+            sincosf((float)positions[t] * frequencies[i], &row[pairs + i], &row[i]);
+    }
+}
+
+void cpu_rope_table(const Backend *backend, const RopeTableArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, rope_table_rows, a, a->out.rows, a->out.cols);
+}
+
+void cpu_rope(const Backend *backend, const RopeArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->rows->rope, a, a->x.rows, a->x.cols);
+}
+
+void cpu_swiglu(const Backend *backend, const SwigluArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->rows->swiglu, a, a->out.rows, a->out.cols);
+}
+
+void cpu_swiglu_backward(const Backend *backend, const SwigluBackwardArgs *a,
+                         Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->rows->swiglu_backward, a, a->dy.rows, a->dy.cols);
+}
+
+void cpu_cross_entropy(const Backend *backend, const CrossEntropyArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->rows->cross_entropy, a, a->logits.rows,
+                    a->logits.cols);
+}
+
+void cpu_combine(const Backend *backend, const CombineArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->rows->combine, a, a->out.rows, a->out.cols);
+}

@@ -1,0 +1,89 @@
+#include "backend/device.h"
+
+#include "base/text.h"
+
+const char *op_name(Op op) {
+    static const char *const NAMES[OP_COUNT] = {
+#define X(op, Args) #op,
+        FOR_EACH_OP(X)
+#undef X
+    };
+    return NAMES[op];
+}
+
+Device device_dry(Backend backend) {
+    return (Device){.backend = backend, .arena = arena_dry()};
+}
+
+bool device_open(Device *device, Backend backend, int64_t bytes, Error *error) {
+    void *memory = backend.memory->reserve(bytes);
+    if (!memory)
+        return fail_input(error, "the system refused the %s of memory that this run needs",
+                          format_bytes((double)bytes).text);
+    *device = (Device){.backend = backend, .arena = arena_over(memory, bytes)};
+    return true;
+}
+
+void device_close(Device *device) {
+    if (device->arena.base && !device->arena.dry) {
+        arena_close(&device->arena);
+        device->backend.memory->release(device->arena.base, device->arena.capacity);
+    }
+    *device = (Device){0};
+}
+
+Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
+                     int64_t cols) {
+    const Tensor tensor = arena_tensor(&device->arena, kind, name, dtype, rows, cols);
+    if (device->poison) {
+        // Two BF16 NaNs side by side are an F32 NaN, and a wild index.
+        const int64_t halves = tensor_bytes(tensor) / 2;
+        const FillArgs fill = {{tensor.data, DTYPE_BF16, 1, halves, halves}, __builtin_nanf("")};
+        device->backend.ops->fill.run(&device->backend, &fill, &(Workspace){0});
+    }
+    return tensor;
+}
+
+void device_write(Device *device, Tensor to, const void *from) {
+    REQUIRE(tensor_contiguous(to));
+    if (!device->arena.dry)
+        device->backend.memory->upload(to.data, from, tensor_bytes(to));
+}
+
+void device_read(Device *device, void *to, Tensor from) {
+    REQUIRE(tensor_contiguous(from));
+    if (device->arena.dry)
+        memset(to, 0, (size_t)tensor_bytes(from));
+    else
+        device->backend.memory->download(to, from.data, tensor_bytes(from));
+}
+
+static void count_call(OpTotal *total, OpCost cost) {
+    total->calls++;
+    total->cost.flops += cost.flops;
+    total->cost.bytes += cost.bytes;
+}
+
+// Turns a measured workspace into a real one.
+static void provide(Device *device, Op op, Workspace *workspace) {
+    if (workspace->used)
+        workspace->base =
+            scratch_tensor(device, op_name(op), DTYPE_F32, 1, workspace->used / 4).data;
+    workspace->used = 0;
+}
+
+#define X(op, Args)                                            \
+    void op_##op(Device *device, const Args *args) {           \
+        const Backend *backend = &device->backend;             \
+        count_call(&device->totals[OP_##op], op##_cost(args)); \
+        const ArenaMark mark = scratch_mark(device);           \
+        Workspace workspace = {0};                             \
+        if (backend->ops->op.size)                             \
+            backend->ops->op.size(backend, args, &workspace);  \
+        provide(device, OP_##op, &workspace);                  \
+        if (!device->arena.dry)                                \
+            backend->ops->op.run(backend, args, &workspace);   \
+        device_release(device, mark);                          \
+    }
+FOR_EACH_OP(X)
+#undef X

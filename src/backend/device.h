@@ -1,0 +1,66 @@
+// A back end with its arena. The model calls op_NAME(device, &(NameArgs){...}).
+//
+// A dry device checks shapes, takes the same memory and workspace and counts the same work as a
+// real one, but computes nothing. Reading from it gives zeros.
+#pragma once
+
+#include "backend/arena.h"
+#include "backend/backend.h"
+#include "backend/cost.h"
+
+typedef struct {
+    int64_t calls;
+    OpCost cost;
+} OpTotal;
+
+typedef struct {
+    Backend backend;
+    Arena arena;
+    OpTotal totals[OP_COUNT];
+    bool poison; // for tests: fills each new tensor and workspace with NaN
+} Device;
+
+Device device_dry(Backend backend);
+bool device_open(Device *device, Backend backend, int64_t bytes, Error *error);
+void device_close(Device *device);
+
+Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
+                     int64_t cols);
+
+static inline Tensor saved_tensor(Device *device, const char *name, Dtype dtype, int64_t rows,
+                                  int64_t cols) {
+    return device_tensor(device, MEMORY_SAVED, name, dtype, rows, cols);
+}
+
+static inline Tensor scratch_tensor(Device *device, const char *name, Dtype dtype, int64_t rows,
+                                    int64_t cols) {
+    return device_tensor(device, MEMORY_SCRATCH, name, dtype, rows, cols);
+}
+
+static inline Tensor scratch_like(Device *device, const char *name, Tensor like) {
+    return scratch_tensor(device, name, like.dtype, like.rows, like.cols);
+}
+
+static inline ArenaMark scratch_mark(const Device *device) {
+    return arena_mark(&device->arena, MEMORY_SCRATCH);
+}
+
+static inline ArenaMark saved_mark(const Device *device) {
+    return arena_mark(&device->arena, MEMORY_SAVED);
+}
+
+static inline void device_release(Device *device, ArenaMark mark) {
+    arena_release(&device->arena, mark);
+}
+
+// Copies between a contiguous tensor and host memory of the same type.
+void device_write(Device *device, Tensor to, const void *from);
+void device_read(Device *device, void *to, Tensor from);
+
+#define X(op, Args) void op_##op(Device *device, const Args *args);
+FOR_EACH_OP(X)
+#undef X
+
+static inline void device_zero(Device *device, Tensor tensor) {
+    op_fill(device, &(FillArgs){.out = tensor});
+}

@@ -1,0 +1,261 @@
+// The op table: all that the model sees of a device.
+//
+// Shapes use T tokens in a micro-batch, H heads, E experts and K experts per token. Floating-point
+// tensors are F32 or BF16 unless a type is named; arithmetic and sums are FP32 or wider. Outputs
+// are overwritten unless the comment says that they accumulate. Every sum has a fixed order, so
+// results depend on neither the thread count nor what the workspace held.
+#pragma once
+
+#include "backend/tensor.h"
+
+// ---- Whole tensors
+
+typedef struct {
+    Tensor out; // any type, but only F32 and BF16 take a value other than 0
+    float value;
+} FillArgs;
+
+// out[i, j] = scale * random_normal(key, first + i * cols + j)
+typedef struct {
+    Tensor out;
+    uint64_t key;
+    int64_t first;
+    float scale;
+} FillNormalArgs;
+
+typedef struct {
+    Tensor out, x;
+} ConvertArgs;
+
+// total += the sum of x, or of its squares
+typedef struct {
+    Tensor total; // F64 [1, 1]
+    Tensor x;     // contiguous
+    bool squares;
+} ReduceArgs;
+
+// ---- Matrix products
+
+// out = addend + a * b, for each of `batch` sets of matrices that lie `*_step` elements apart.
+typedef struct {
+    Tensor out;    // [M, N]
+    Tensor a;      // [M, depth], or [depth, M] if transposed
+    Tensor b;      // [depth, N], or [N, depth] if transposed
+    Tensor addend; // optional [M, N]; may be `out`
+    bool transpose_a, transpose_b;
+    int64_t batch; // 0 means 1
+    int64_t out_step, a_step, b_step;
+} MatmulArgs;
+
+// Rows offsets[e] to offsets[e + 1] of out are those rows of x times expert e's matrix.
+typedef struct {
+    Tensor out;     // [R, N]
+    Tensor x;       // [R, depth], or any number of rows with `x_rows`
+    Tensor x_rows;  // optional I32 [R, 1]: the row of x that each row of out is made from
+    Tensor weights; // [E * depth, N], or [E * N, depth] if transposed
+    Tensor offsets; // I32 [1, E + 1], from 0 to R
+    bool transpose;
+} GroupedMatmulArgs;
+
+// Expert e's matrix in grad is dy^T * x over its rows: zero for an expert that has none.
+typedef struct {
+    Tensor grad;    // [E * out, in]
+    Tensor dy;      // [R, out]
+    Tensor dy_rows; // optional I32 [R, 1], as `x_rows` above
+    Tensor x;       // [R, in]
+    Tensor x_rows;
+    Tensor offsets;
+    bool accumulate;
+} GroupedWeightGradArgs;
+
+// ---- Rows
+
+typedef struct {
+    Tensor out;   // [T, d]
+    Tensor table; // [V, d]
+    Tensor ids;   // I32 [T, 1]
+} EmbedArgs;
+
+typedef struct {
+    Tensor grad; // [V, d], accumulates
+    Tensor dy, ids;
+    int64_t skipped_id; // its row gets no gradient; -1 for none
+} EmbedBackwardArgs;
+
+// RMS norm, or with a bias a true LayerNorm, which also subtracts the mean.
+typedef struct {
+    Tensor out, x; // [T, d]
+    Tensor gain;   // [1, d]
+    Tensor bias;   // optional [1, d]
+    float epsilon;
+} NormArgs;
+
+typedef struct {
+    Tensor dx;    // = addend + the gradient; may be `dy` or `addend`
+    Tensor dgain; // F32, accumulates
+    Tensor dbias; // F32, accumulates; present for a LayerNorm
+    Tensor dy, x, gain;
+    Tensor addend; // optional
+    float epsilon;
+} NormBackwardArgs;
+
+// Row t holds the cosines and then the sines of positions[t] * frequencies.
+typedef struct {
+    Tensor out;         // F32 [T, width]
+    Tensor positions;   // I32 [T, 1]
+    Tensor frequencies; // F32 [1, width / 2]
+} RopeTableArgs;
+
+// Turns pairs of columns by their token's angles. The inverse is also the backward pass.
+typedef struct {
+    Tensor out, x;    // [T * H, width]; may be the same
+    Tensor table;     // [T, width]
+    bool interleaved; // pairs are (2i, 2i + 1), not (i, i + width / 2)
+    bool inverse;
+} RopeArgs;
+
+// out = scale * silu(gate) * up
+typedef struct {
+    Tensor out;     // [R, f]
+    Tensor gate_up; // [R, 2f], the gate first
+    Tensor scale;   // optional F32 [R, 1]
+} SwigluArgs;
+
+typedef struct {
+    Tensor dgate_up; // may be `gate_up`
+    Tensor dscale;   // present with `scale`
+    Tensor dy, gate_up, scale;
+} SwigluBackwardArgs;
+
+// A negative target gives loss 0 and no gradient.
+typedef struct {
+    Tensor losses;  // F32 [T, 1]
+    Tensor dlogits; // optional [T, V]: the gradient of scale * the sum of the losses
+    Tensor logits;  // F32 [T, V]
+    Tensor targets; // I32 [T, 1]
+    float scale;
+} CrossEntropyArgs;
+
+// ---- Sparse attention
+
+// Token t sees tokens starts[t] to t, and selects those with the largest
+// sum_j weights[t, j] * max(0, queries[t, j] . keys[s]). Ties go to the earlier token.
+typedef struct {
+    Tensor selection; // I32 [T, top-k]: ascending, then -1 in the places left over
+    Tensor queries;   // [T, J * D]
+    Tensor keys;      // [T, D]
+    Tensor weights;   // F32 [T, J]
+    Tensor starts;    // I32 [T, 1]
+    int64_t seq_len;  // a document starts at every multiple of this
+} IndexSelectArgs;
+
+// Attention in the latent space: all heads share the keys, whose first r columns are the values.
+typedef struct {
+    Tensor out;       // [T, H * r]
+    Tensor logsumexp; // F32 [T, H], of the scaled logits
+    Tensor queries;   // [T, H * W]
+    Tensor keys;      // [T, W]
+    Tensor selection;
+    int64_t seq_len;
+    float scale;
+} SparseAttentionArgs;
+
+typedef struct {
+    Tensor dqueries;
+    Tensor dkeys; // F32
+    Tensor dout;
+    SparseAttentionArgs forward; // as it was run
+} SparseAttentionBackwardArgs;
+
+// ---- Experts
+
+typedef struct {
+    int64_t groups, kept_groups; // experts are chosen from the best groups only
+    bool normalize;              // the chosen scores are divided by their sum
+    float scale;
+} RoutingRule;
+
+// Chooses by sigmoid(logits) + bias, ties to the lower expert; weights use the sigmoid alone.
+// Each of the T * K choices gets a slot. Slots are ordered by expert, then by token.
+typedef struct {
+    Tensor experts;      // I32 [T, K], best first
+    Tensor slots;        // I32 [T, K]
+    Tensor slot_tokens;  // I32 [T * K, 1]
+    Tensor slot_weights; // F32 [T * K, 1]
+    Tensor offsets;      // I32 [1, E + 1]: each expert's first slot
+    Tensor logits;       // F32 [T, E]
+    Tensor bias;         // F32 [1, E]
+    RoutingRule rule;
+} RouteArgs;
+
+// Also counts each expert's tokens: the backward pass runs once, whatever is recomputed.
+typedef struct {
+    Tensor dlogits; // F32
+    Tensor load;    // I64 [1, E], accumulates
+    Tensor dslot_weights;
+    RouteArgs forward;
+} RouteBackwardArgs;
+
+// out[t] = addend[t] + sum_k rows[slots[t, k]]
+typedef struct {
+    Tensor out;  // [T, d]
+    Tensor rows; // [T * K, d]
+    Tensor slots;
+    Tensor addend; // may be `out`
+} CombineArgs;
+
+// ---- Updates
+
+// bias += rate * sign(mean(load) - load)
+typedef struct {
+    Tensor bias, load;
+    float rate;
+} BalanceBiasArgs;
+
+// With g = grad_scale * grad, the moments move towards g and g^2, and then
+// master = shrink * master - step_size * m / (sqrt(v) * v_correction + epsilon).
+typedef struct {
+    float grad_scale, m_rate, v_rate; // the rates are 1 - beta
+    float shrink, step_size, v_correction, epsilon;
+} AdamwRule;
+
+typedef struct {
+    Tensor master, m, v, grad; // F32, contiguous
+    Tensor rounded;            // optional: receives the new master in BF16
+    AdamwRule rule;
+} AdamwArgs;
+
+#define FOR_EACH_OP(X)                                        \
+    X(fill, FillArgs)                                         \
+    X(fill_normal, FillNormalArgs)                            \
+    X(convert, ConvertArgs)                                   \
+    X(reduce, ReduceArgs)                                     \
+    X(matmul, MatmulArgs)                                     \
+    X(grouped_matmul, GroupedMatmulArgs)                      \
+    X(grouped_weight_grad, GroupedWeightGradArgs)             \
+    X(embed, EmbedArgs)                                       \
+    X(embed_backward, EmbedBackwardArgs)                      \
+    X(norm, NormArgs)                                         \
+    X(norm_backward, NormBackwardArgs)                        \
+    X(rope_table, RopeTableArgs)                              \
+    X(rope, RopeArgs)                                         \
+    X(swiglu, SwigluArgs)                                     \
+    X(swiglu_backward, SwigluBackwardArgs)                    \
+    X(cross_entropy, CrossEntropyArgs)                        \
+    X(index_select, IndexSelectArgs)                          \
+    X(sparse_attention, SparseAttentionArgs)                  \
+    X(sparse_attention_backward, SparseAttentionBackwardArgs) \
+    X(route, RouteArgs)                                       \
+    X(route_backward, RouteBackwardArgs)                      \
+    X(combine, CombineArgs)                                   \
+    X(balance_bias, BalanceBiasArgs)                          \
+    X(adamw, AdamwArgs)
+
+typedef enum {
+#define X(op, Args) OP_##op,
+    FOR_EACH_OP(X)
+#undef X
+        OP_COUNT
+} Op;
+
+const char *op_name(Op op);

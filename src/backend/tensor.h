@@ -1,0 +1,62 @@
+// A matrix in a device's memory. Views are free; only back ends read or write the elements.
+#pragma once
+
+#include "base/dtype.h"
+
+// Row-major. All zeros is an absent tensor, which is how an op's optional arguments are left out.
+typedef struct {
+    char *data;
+    Dtype dtype;
+    int64_t rows, cols;
+    int64_t stride; // elements from one row to the next
+} Tensor;
+
+static inline bool tensor_present(Tensor t) {
+    return t.data != NULL;
+}
+
+static inline int64_t tensor_elements(Tensor t) {
+    return t.rows * t.cols;
+}
+
+static inline int64_t tensor_bytes(Tensor t) {
+    return tensor_elements(t) * dtype_size(t.dtype);
+}
+
+static inline bool tensor_contiguous(Tensor t) {
+    return t.stride == t.cols || t.rows == 1;
+}
+
+static inline void *tensor_at(Tensor t, int64_t row, int64_t col) {
+    return t.data + (row * t.stride + col) * dtype_size(t.dtype);
+}
+
+// A view of an absent tensor is absent.
+static inline Tensor tensor_rows(Tensor t, int64_t first, int64_t count) {
+    if (!tensor_present(t))
+        return t;
+    REQUIRE(first >= 0 && count >= 0 && first + count <= t.rows);
+    return (Tensor){tensor_at(t, first, 0), t.dtype, count, t.cols, t.stride};
+}
+
+static inline Tensor tensor_cols(Tensor t, int64_t first, int64_t count) {
+    if (!tensor_present(t))
+        return t;
+    REQUIRE(first >= 0 && count >= 0 && first + count <= t.cols);
+    return (Tensor){tensor_at(t, 0, first), t.dtype, t.rows, count, t.stride};
+}
+
+// The same elements in rows of `cols`: [T, H * W] becomes [T * H, W], one head a row.
+static inline Tensor tensor_reshape(Tensor t, int64_t cols) {
+    if (!tensor_present(t))
+        return t;
+    REQUIRE(tensor_contiguous(t) && tensor_elements(t) % cols == 0);
+    return (Tensor){t.data, t.dtype, tensor_elements(t) / cols, cols, cols};
+}
+
+// The same shape, `elements` further on in memory.
+static inline Tensor tensor_advance(Tensor t, int64_t elements) {
+    if (tensor_present(t))
+        t.data += elements * dtype_size(t.dtype);
+    return t;
+}

@@ -1,0 +1,57 @@
+// Element types, and exact conversions between the floating-point ones.
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#include "base/error.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files and kernels are little-endian");
+
+typedef enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16, DTYPE_F64, DTYPE_I32, DTYPE_I64 } Dtype;
+
+static inline int64_t dtype_size(Dtype dtype) {
+    switch (dtype) {
+    case DTYPE_BF16:
+    case DTYPE_F16:
+        return 2;
+    case DTYPE_F64:
+    case DTYPE_I64:
+        return 8;
+    default:
+        return 4;
+    }
+}
+
+// Names are those of safetensors.
+const char *dtype_name(Dtype dtype);
+bool dtype_from_name(const char *name, Dtype *dtype);
+
+static inline uint32_t f32_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+static inline float f32_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline float bf16_to_f32(uint16_t value) {
+    return f32_from_bits((uint32_t)value << 16);
+}
+
+// Rounds to nearest, ties to even. A NaN stays a NaN, though its payload might carry into the sign.
+static inline uint16_t bf16_from_f32(float value) {
+    const uint32_t bits = f32_bits(value);
+    if (value != value)
+        return 0x7FC0;
+    return (uint16_t)((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
+}
+
+bool dtype_widens_to_f32(Dtype dtype);
+
+// Turns `count` elements at the start of `buffer` into floats, in place.
+void widen_to_f32(float *buffer, Dtype dtype, int64_t count);

@@ -1,0 +1,39 @@
+#include "base/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+void error_set(Error *error, ErrorKind kind, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(error->message, sizeof error->message, format, arguments);
+    va_end(arguments);
+    error->kind = kind;
+}
+
+void error_prefix(Error *error, const char *format, ...) {
+    const Error cause = *error;
+    char context[sizeof error->message / 2];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(context, sizeof context, format, arguments);
+    va_end(arguments);
+    error_set(error, cause.kind, "%s: %s", context, cause.message);
+}
+
+void invariant_broken(const char *condition, const char *file, int line) {
+    fprintf(stderr, "moxie: internal error at %s:%d: expected %s\n", file, line, condition);
+    abort();
+}
+
+void note(const Notes *notes, const char *format, ...) {
+    if (!notes)
+        return;
+    char message[2048];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    notes->write(notes->context, message);
+}

@@ -1,0 +1,37 @@
+// Two kinds of failure: bad input or a failed run comes back as an Error; a bug aborts.
+#pragma once
+
+#include <stdbool.h>
+
+#define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
+
+typedef enum { ERROR_NONE, ERROR_INPUT, ERROR_RUN } ErrorKind;
+
+typedef struct {
+    ErrorKind kind;
+    char message[2048];
+} Error;
+
+void error_set(Error *error, ErrorKind kind, const char *format, ...) PRINTF_LIKE(3);
+
+// Puts "CONTEXT: " before the message.
+void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);
+
+// Each is false, so that a function fails with `return fail_input(error, ...)`.
+#define fail_input(error, ...) (error_set(error, ERROR_INPUT, __VA_ARGS__), false)
+#define fail_run(error, ...) (error_set(error, ERROR_RUN, __VA_ARGS__), false)
+#define fail_within(error, ...) (error_prefix(error, __VA_ARGS__), false)
+
+_Noreturn void invariant_broken(const char *condition, const char *file, int line);
+
+// Checked in every build.
+#define REQUIRE(condition) \
+    ((condition) ? (void)0 : invariant_broken(#condition, __FILE__, __LINE__))
+
+// Where library code sends what the user should know but need not stop for. NULL discards it.
+typedef struct {
+    void (*write)(void *context, const char *message);
+    void *context;
+} Notes;
+
+void note(const Notes *notes, const char *format, ...) PRINTF_LIKE(2);

@@ -1,0 +1,194 @@
+#include "base/file.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+bool path_exists(const char *path) {
+    return access(path, F_OK) == 0;
+}
+
+bool path_is_folder(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+char *path_absolute(const char *path) {
+    const char *home = getenv("HOME");
+    char *current = getcwd(NULL, 0), *absolute;
+    if (home && strncmp(path, "~/", 2) == 0)
+        absolute = string_format("%s%s", home, path + 1);
+    else if (current && path[0] != '/')
+        absolute = string_format("%s/%s", current, path);
+    else
+        absolute = string_copy(path);
+    free(current);
+
+    char *resolved = realpath(absolute, NULL);
+    if (!resolved)
+        return absolute;
+    free(absolute);
+    return resolved;
+}
+
+int file_open_input(const char *path, int64_t *size, Error *error) {
+    const int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // a pipe must not block us
+    struct stat status;
+    const char *problem = NULL;
+    if (fd < 0 || fstat(fd, &status) != 0)
+        problem = strerror(errno);
+    else if (S_ISDIR(status.st_mode))
+        problem = "it is a folder, not a file";
+    else if (!S_ISREG(status.st_mode))
+        problem = "it is not a regular file";
+    else if (status.st_size == 0)
+        problem = "the file is empty";
+    else {
+        *size = status.st_size;
+        return fd;
+    }
+    error_set(error, ERROR_INPUT, "cannot read %s: %s", path, problem);
+    if (fd >= 0)
+        close(fd);
+    return -1;
+}
+
+char *file_read(const char *path, int64_t size_limit, int64_t *size, Error *error) {
+    const int fd = file_open_input(path, size, error);
+    if (fd < 0)
+        return NULL;
+    char *data = NULL;
+    if (*size > size_limit) {
+        error_set(error, ERROR_INPUT, "%s is too large for a file of its kind (over %lld MiB)",
+                  path, (long long)(size_limit >> 20));
+    } else {
+        data = allocate((size_t)*size + 1, 1);
+        if (!file_read_at(fd, path, 0, data, *size, error)) {
+            free(data);
+            data = NULL;
+        }
+    }
+    close(fd);
+    return data;
+}
+
+bool file_read_at(int fd, const char *path, int64_t at, void *data, int64_t size, Error *error) {
+    for (int64_t done = 0; done < size;) {
+        const ssize_t count = pread(fd, (char *)data + done, (size_t)(size - done), at + done);
+        if (count > 0)
+            done += count;
+        else if (count == 0)
+            return fail_input(error, "%s is cut short", path);
+        else if (errno != EINTR)
+            return fail_run(error, "cannot read %s: %s", path, strerror(errno));
+    }
+    return true;
+}
+
+bool file_write_at(int fd, const char *path, int64_t at, const void *data, int64_t size,
+                   Error *error) {
+    for (int64_t done = 0; done < size;) {
+        const ssize_t count =
+            pwrite(fd, (const char *)data + done, (size_t)(size - done), at + done);
+        if (count >= 0)
+            done += count;
+        else if (errno != EINTR)
+            return fail_run(error, "cannot write %s: %s", path, strerror(errno));
+    }
+    return true;
+}
+
+// Makes the entry for `path` durable. Some file systems cannot sync a folder, which is no error.
+static void sync_parent(const char *path) {
+    char *copy = string_copy(path);
+    const int fd = open(dirname(copy), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd >= 0) {
+        fsync(fd);
+        close(fd);
+    }
+    free(copy);
+}
+
+bool atomic_file_open(AtomicFile *file, const char *path, Error *error) {
+    *file = (AtomicFile){.fd = -1};
+    struct stat status;
+    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode))
+        return fail_input(error, "cannot write %s: it is not a regular file", path);
+    file->path = string_copy(path);
+    file->partial_path = string_format("%s.partial", path);
+    file->fd = open(file->partial_path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    if (file->fd < 0)
+        return fail_input(error, "cannot write %s: %s", path, strerror(errno));
+    return true;
+}
+
+bool atomic_file_commit(AtomicFile *file, Error *error) {
+    if (fsync(file->fd) != 0 || rename(file->partial_path, file->path) != 0)
+        return fail_run(error, "cannot write %s: %s", file->path, strerror(errno));
+    close(file->fd);
+    file->fd = -1;
+    sync_parent(file->path);
+    return true;
+}
+
+void atomic_file_close(AtomicFile *file) {
+    if (file->path && file->fd >= 0) {
+        close(file->fd);
+        unlink(file->partial_path);
+    }
+    free(file->path);
+    free(file->partial_path);
+    *file = (AtomicFile){.fd = -1};
+}
+
+bool file_replace(const char *path, const char *text, Error *error) {
+    AtomicFile file;
+    const bool ok = atomic_file_open(&file, path, error) &&
+                    file_write_at(file.fd, path, 0, text, (int64_t)strlen(text), error) &&
+                    atomic_file_commit(&file, error);
+    atomic_file_close(&file);
+    return ok;
+}
+
+bool folder_create(const char *path, Error *error) {
+    char *prefix = string_format("%s/", path);
+    bool ok = true;
+    for (char *slash = strchr(prefix + 1, '/'); slash && ok; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        if (mkdir(prefix, 0777) == 0) {
+            sync_parent(prefix);
+        } else {
+            const char *reason = errno == EEXIST ? "a file has that name" : strerror(errno);
+            if (!path_is_folder(prefix))
+                ok = fail_input(error, "cannot create the folder %s: %s", prefix, reason);
+        }
+        *slash = '/';
+    }
+    free(prefix);
+    return ok;
+}
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+bool folder_list(const char *path, StringList *names, Error *error) {
+    *names = (StringList){0};
+    DIR *folder = opendir(path);
+    if (!folder)
+        return fail_input(error, "cannot list %s: %s", path, strerror(errno));
+    for (const struct dirent *entry; (entry = readdir(folder));) {
+        if (entry->d_name[0] != '.')
+            string_list_take(names, string_copy(entry->d_name));
+    }
+    closedir(folder);
+    if (names->count)
+        qsort(names->items, names->count, sizeof *names->items, compare_names);
+    return true;
+}

@@ -1,0 +1,42 @@
+// Files and folders, with errors that name the path.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/util.h"
+
+bool path_exists(const char *path);
+bool path_is_folder(const char *path);
+
+// The absolute path with links resolved, or made absolute as it is if it does not exist. A leading
+// "~/" is the home folder, since shells leave it alone in `key=~/file`.
+char *path_absolute(const char *path);
+
+// Opens a regular file that is not empty. Returns its descriptor, or -1.
+int file_open_input(const char *path, int64_t *size, Error *error);
+
+// The whole file, with a NUL after it, or NULL.
+char *file_read(const char *path, int64_t size_limit, int64_t *size, Error *error);
+
+// These transfer all `size` bytes. `path` is for messages.
+bool file_read_at(int fd, const char *path, int64_t at, void *data, int64_t size, Error *error);
+bool file_write_at(int fd, const char *path, int64_t at, const void *data, int64_t size,
+                   Error *error);
+
+// A file that appears whole or not at all, even across a power cut.
+typedef struct {
+    int fd;
+    char *path, *partial_path;
+} AtomicFile;
+
+bool atomic_file_open(AtomicFile *file, const char *path, Error *error);
+bool atomic_file_commit(AtomicFile *file, Error *error);
+void atomic_file_close(AtomicFile *file); // discards it unless committed
+
+bool file_replace(const char *path, const char *text, Error *error);
+
+bool folder_create(const char *path, Error *error); // with its parents
+
+// Names in byte order, without those that start with a dot.
+bool folder_list(const char *path, StringList *names, Error *error);

@@ -1,0 +1,87 @@
+#include "base/host.h"
+
+#include <math.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/util.h"
+
+// The rest of the first line that contains `label`, or NULL.
+static char *line_after(const char *path, const char *label) {
+    FILE *file = fopen(path, "re");
+    char line[4096], *rest = NULL;
+    while (file && !rest && fgets(line, sizeof line, file)) {
+        line[strcspn(line, "\n")] = '\0';
+        const char *found = strstr(line, label);
+        if (found)
+            rest = string_copy(found + strlen(label));
+    }
+    if (file)
+        fclose(file);
+    return rest;
+}
+
+// A limit from a control file. "max", -1 and a missing file all mean none, which is infinity.
+static double read_limit(const char *folder, const char *name, const char *label) {
+    char *path = string_format("%s/%s", folder, name), *text = line_after(path, label);
+    const double limit = text ? strtod(text, NULL) : 0;
+    free(text);
+    free(path);
+    return limit > 0 ? limit : INFINITY;
+}
+
+static double memory_limit(const char *group) {
+    return fmin(read_limit(group, "memory.max", ""),
+                read_limit(group, "memory.limit_in_bytes", ""));
+}
+
+// Version 2 has "QUOTA PERIOD" in one file; version 1 has a file for each.
+static double core_limit(const char *group) {
+    const double quota =
+        fmin(read_limit(group, "cpu.max", ""), read_limit(group, "cpu.cfs_quota_us", ""));
+    const double period =
+        fmin(read_limit(group, "cpu.max", " "), read_limit(group, "cpu.cfs_period_us", ""));
+    return isinf(period) ? INFINITY : quota / period;
+}
+
+// The tightest limit on this process's group and its ancestors in one hierarchy.
+static double hierarchy_limit(const char *mount, const char *label, double (*limit)(const char *)) {
+    char *relative = line_after("/proc/self/cgroup", label);
+    char *group = string_format("%s%s", mount, relative ? relative : "");
+    double tightest = limit(group);
+    for (char *slash; (slash = strrchr(group + strlen(mount), '/'));) {
+        *slash = '\0';
+        tightest = fmin(tightest, limit(group));
+    }
+    free(group);
+    free(relative);
+    return tightest;
+}
+
+int host_cores(void) {
+    cpu_set_t allowed;
+    double cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                       ? CPU_COUNT(&allowed)
+                       : (double)sysconf(_SC_NPROCESSORS_ONLN);
+    cores = fmin(cores, hierarchy_limit("/sys/fs/cgroup", "0::", core_limit));
+    cores = fmin(cores, hierarchy_limit("/sys/fs/cgroup/cpu", ":cpu,cpuacct:", core_limit));
+    return cores < 1 ? 1 : (int)cores;
+}
+
+int64_t host_available_memory(void) {
+    double bytes = 1024 * read_limit("/proc", "meminfo", "MemAvailable:");
+    bytes = fmin(bytes, (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE));
+    bytes = fmin(bytes, hierarchy_limit("/sys/fs/cgroup", "0::", memory_limit));
+    bytes = fmin(bytes, hierarchy_limit("/sys/fs/cgroup/memory", ":memory:", memory_limit));
+    return (int64_t)bytes;
+}
+
+double monotonic_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}

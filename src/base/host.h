@@ -1,0 +1,12 @@
+// What this process may use of the machine.
+#pragma once
+
+#include <stdint.h>
+
+// Cores allowed by the affinity mask and by cgroup quotas.
+int host_cores(void);
+
+// Bytes that can be taken now without swapping or passing a cgroup limit.
+int64_t host_available_memory(void);
+
+double monotonic_seconds(void);

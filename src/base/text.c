@@ -1,0 +1,203 @@
+#include "base/text.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <iconv.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+
+// Our files start with an ASCII character, so one zero byte gives away UTF-16 that has no mark.
+static const char *utf16_encoding(const char *data, int64_t size) {
+    const unsigned char first = (unsigned char)data[0], second = (unsigned char)data[1];
+    if (size < 2)
+        return NULL;
+    if ((first == 0xFF && second == 0xFE) || (first && !second))
+        return "UTF-16LE";
+    if ((first == 0xFE && second == 0xFF) || (!first && second))
+        return "UTF-16BE";
+    return NULL;
+}
+
+static char *utf8_from(const char *encoding, char *data, int64_t *size) {
+    iconv_t converter = iconv_open("UTF-8", encoding);
+    if ((intptr_t)converter == -1)
+        return NULL;
+    size_t unread = (size_t)*size, room = unread * 2;
+    char *text = allocate(room + 1, 1), *end = text;
+    const bool ok = iconv(converter, &data, &unread, &end, &room) != (size_t)-1;
+    iconv_close(converter);
+    *size = end - text;
+    if (ok)
+        return text;
+    free(text);
+    return NULL;
+}
+
+char *text_read(const char *path, int64_t size_limit, Error *error) {
+    int64_t size;
+    char *text = file_read(path, size_limit, &size, error);
+    if (!text)
+        return NULL;
+    const char *encoding = utf16_encoding(text, size);
+    if (encoding) {
+        char *converted = utf8_from(encoding, text, &size);
+        free(text);
+        text = converted;
+    }
+    if (!text || strlen(text) != (size_t)size) {
+        free(text);
+        error_set(error, ERROR_INPUT, "%s is not UTF-8 or UTF-16 text", path);
+        return NULL;
+    }
+    if (strncmp(text, "\xEF\xBB\xBF", 3) == 0)
+        memmove(text, text + 3, (size_t)size - 2);
+    return text;
+}
+
+json_t *json_object_parse(const char *text, const char *name, Error *error) {
+    json_error_t problem;
+    json_t *root = json_loads(text, JSON_REJECT_DUPLICATES, &problem);
+    if (json_is_object(root))
+        return root;
+    if (root)
+        error_set(error, ERROR_INPUT, "%s: expected a JSON object, in braces", name);
+    else
+        error_set(error, ERROR_INPUT, "%s:%d: invalid JSON: %s", name, problem.line, problem.text);
+    json_decref(root);
+    return NULL;
+}
+
+json_t *json_object_read(const char *path, int64_t size_limit, Error *error) {
+    char *text = text_read(path, size_limit, error);
+    json_t *root = text ? json_object_parse(text, path, error) : NULL;
+    free(text);
+    return root;
+}
+
+// Copies a decimal number without its padding and digit separators.
+static bool plain_number(const char *text, ShortText *plain) {
+    text += strspn(text, " \t");
+    const size_t span = strspn(text, "0123456789_+-.eE");
+    if (span == 0 || span >= sizeof plain->text || text[span + strspn(text + span, " \t\r\n")])
+        return false;
+    size_t length = 0;
+    for (size_t i = 0; i < span; i++) {
+        if (text[i] != '_')
+            plain->text[length++] = text[i];
+        else if (i == 0 || !isdigit((unsigned char)text[i - 1]) ||
+                 !isdigit((unsigned char)text[i + 1]))
+            return false;
+    }
+    plain->text[length] = '\0';
+    return true;
+}
+
+bool text_to_real(const char *text, double *value) {
+    ShortText plain;
+    char *end;
+    if (!plain_number(text, &plain))
+        return false;
+    *value = strtod(plain.text, &end);
+    return *end == '\0' && isfinite(*value);
+}
+
+bool text_to_integer(const char *text, int64_t *value) {
+    ShortText plain;
+    char *end;
+    if (!plain_number(text, &plain))
+        return false;
+    errno = 0;
+    *value = strtoll(plain.text, &end, 10);
+    if (*end == '\0')
+        return errno == 0;
+    double real;
+    if (!text_to_real(text, &real) || real != floor(real) || fabs(real) > 0x1p53)
+        return false;
+    *value = (int64_t)real;
+    return true;
+}
+
+// Levenshtein distance, blind to letter case.
+static size_t edit_distance(const char *a, const char *b) {
+    const size_t length = strlen(b);
+    size_t *row = allocate(length + 1, sizeof *row);
+    for (size_t j = 0; j <= length; j++)
+        row[j] = j;
+    for (; *a; a++) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 1; j <= length; j++) {
+            const size_t replace =
+                diagonal + (tolower((unsigned char)*a) != tolower((unsigned char)b[j - 1]));
+            const size_t insert = (row[j] < row[j - 1] ? row[j] : row[j - 1]) + 1;
+            diagonal = row[j];
+            row[j] = replace < insert ? replace : insert;
+        }
+    }
+    const size_t distance = row[length];
+    free(row);
+    return distance;
+}
+
+static const char *last_part(const char *key) {
+    const char *dot = strrchr(key, '.');
+    return dot && !isdigit((unsigned char)dot[1]) ? dot + 1 : key;
+}
+
+void nearest_offer(Nearest *nearest, const char *candidate) {
+    size_t distance = edit_distance(nearest->typed, candidate);
+    bool close = distance <= 1 + strlen(last_part(nearest->typed)) / 2;
+
+    // The right name in the wrong section, or in none: "lr" for "optimizer.lr".
+    const char *leaf = last_part(nearest->typed);
+    const size_t leaf_distance = edit_distance(leaf, last_part(candidate));
+    if (leaf_distance <= strlen(leaf) / 3 && leaf_distance + 1 <= distance) {
+        distance = leaf_distance + 1;
+        close = true;
+    }
+    if (close && (!nearest->best || distance < nearest->distance)) {
+        nearest->best = candidate;
+        nearest->distance = distance;
+    }
+}
+
+ShortText format_real(double value) {
+    ShortText out;
+    for (int digits = 15; digits <= 17; digits++) {
+        snprintf(out.text, sizeof out.text, "%.*g", digits, value);
+        if (strtod(out.text, NULL) == value)
+            break;
+    }
+    return out;
+}
+
+static ShortText format_scaled(double value, double base, const char *const units[static 6]) {
+    int power = 0;
+    for (; value >= base && power < 5; power++)
+        value /= base;
+    ShortText out;
+    snprintf(out.text, sizeof out.text, "%.*f%s", power ? 1 : 0, value, units[power]);
+    return out;
+}
+
+ShortText format_bytes(double bytes) {
+    return format_scaled(bytes, 1024,
+                         (const char *[]){" B", " KiB", " MiB", " GiB", " TiB", " PiB"});
+}
+
+ShortText format_count(double count) {
+    return format_scaled(count, 1000, (const char *[]){"", "K", "M", "B", "T", "P"});
+}
+
+ShortText format_duration(double seconds) {
+    const long long whole = llround(fmin(seconds, 1e15));
+    ShortText out;
+    if (whole < 3600)
+        snprintf(out.text, sizeof out.text, "%lldm%02llds", whole / 60, whole % 60);
+    else
+        snprintf(out.text, sizeof out.text, "%lldh%02lldm", whole / 3600, whole / 60 % 60);
+    return out;
+}

@@ -1,0 +1,37 @@
+// Text as people save and type it, and numbers as they like to read them.
+#pragma once
+
+#include <jansson.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+// A text file as UTF-8 without a byte-order mark, whether saved as UTF-8 or UTF-16; or NULL.
+char *text_read(const char *path, int64_t size_limit, Error *error);
+
+// These return a new reference to a JSON object, or NULL. `name` is for messages.
+json_t *json_object_parse(const char *text, const char *name, Error *error);
+json_t *json_object_read(const char *path, int64_t size_limit, Error *error);
+
+// Accepts 1000, 1_000, 1e3 and 1000.0, with spaces around. The number must be finite.
+bool text_to_real(const char *text, double *value);
+bool text_to_integer(const char *text, int64_t *value);
+
+// Finds the likeliest intended word: set `typed`, offer each candidate, then read `best`.
+typedef struct {
+    const char *typed;
+    const char *best; // NULL while nothing is close
+    size_t distance;
+} Nearest;
+
+void nearest_offer(Nearest *nearest, const char *candidate);
+
+// Returned by value, so that a call can be a printf argument: `format_bytes(n).text`.
+typedef struct {
+    char text[40];
+} ShortText;
+
+ShortText format_real(double value); // the fewest digits that read back exactly
+ShortText format_bytes(double bytes);
+ShortText format_count(double count);
+ShortText format_duration(double seconds);

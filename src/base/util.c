@@ -1,0 +1,45 @@
+#include "base/util.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+void *allocate(size_t count, size_t size) {
+    void *allocated_memory = calloc(count ? count : 1, size);
+    REQUIRE(allocated_memory);
+    return allocated_memory;
+}
+
+void *reallocate(void *memory, size_t count, size_t size) {
+    void *allocated_memory = reallocarray(memory, count ? count : 1, size);
+    REQUIRE(allocated_memory);
+    return allocated_memory;
+}
+
+char *string_copy(const char *text) {
+    return string_format("%s", text);
+}
+
+char *string_format(const char *format, ...) {
+    char *text = NULL;
+    va_list arguments;
+    va_start(arguments, format);
+    const int length = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    REQUIRE(length >= 0);
+    return text;
+}
+
+void string_list_take(StringList *list, char *item) {
+    if ((list->count & (list->count - 1)) == 0) // capacity doubles at each power of two
+        list->items = reallocate(list->items, list->count * 2, sizeof *list->items);
+    list->items[list->count++] = item;
+}
+
+void string_list_free(StringList *list) {
+    for (size_t i = 0; i < list->count; i++)
+        free(list->items[i]);
+    free(list->items);
+    *list = (StringList){0};
+}

@@ -1,0 +1,40 @@
+// Integer helpers and small host allocations. Tensors live in a device's arena instead.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+static inline int64_t min_i64(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
+static inline int64_t max_i64(int64_t a, int64_t b) {
+    return a > b ? a : b;
+}
+
+static inline int64_t ceil_div(int64_t a, int64_t b) {
+    return (a + b - 1) / b;
+}
+
+static inline int64_t round_up(int64_t a, int64_t multiple) {
+    return ceil_div(a, multiple) * multiple;
+}
+
+// These never return NULL. Release the result with free().
+void *allocate(size_t count, size_t size) __attribute__((returns_nonnull)); // zeroed
+void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
+char *string_copy(const char *text) __attribute__((returns_nonnull));
+char *string_format(const char *format, ...) PRINTF_LIKE(1) __attribute__((returns_nonnull));
+
+// An owned list of owned strings. All zeros is an empty list.
+typedef struct {
+    char **items;
+    size_t count;
+} StringList;
+
+void string_list_take(StringList *list, char *item);
+void string_list_free(StringList *list);

@@ -1,0 +1,16 @@
+// Moves device tensors to safetensors files through a small host buffer.
+#pragma once
+
+#include "base/safetensors.h"
+#include "model/params.h"
+
+// How many rows of `cols` elements to move at a time.
+int64_t transfer_rows(int64_t cols);
+
+// A vector has one size, and a matrix two.
+Shape shape_of_rank(int rank, int64_t rows, int64_t cols);
+
+// Writes a contiguous tensor at element `first` of the file's tensor `number`. If `checksum` is
+// given, it receives the XXH3-64 of the bytes.
+bool transfer_to_file(SafetensorsWriter *writer, size_t number, int64_t first, Device *device,
+                      Tensor tensor, uint64_t *checksum, Error *error);

@@ -1,0 +1,18 @@
+// Standard error: notes, failures, and on a terminal a status line that is redrawn in place.
+#pragma once
+
+#include "base/error.h"
+
+typedef struct {
+    bool is_terminal, status_shown;
+    Notes notes;
+} Console;
+
+void console_open(Console *console);
+void console_line(Console *console, const char *format, ...) PRINTF_LIKE(2);
+void console_status(Console *console, const char *text);
+
+enum { EXIT_BAD_INPUT = 2 };
+
+// Prints the error, and returns the exit status for it.
+int console_fail(Console *console, const Error *error);

@@ -1,0 +1,105 @@
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "cli/commands.h"
+#include "config/shipped.h"
+
+const Command *const COMMANDS[] = {&TRAIN_COMMAND, &PROBE_COMMAND, &HELP_COMMAND, NULL};
+
+const Command *command_find(const char *name, Error *error) {
+    Nearest nearest = {.typed = name};
+    for (const Command *const *command = COMMANDS; *command; command++) {
+        if (strcmp((*command)->name, name) == 0)
+            return *command;
+        nearest_offer(&nearest, (*command)->name);
+    }
+    if (nearest.best)
+        error_set(error, ERROR_INPUT, "unknown command '%s'; did you mean %s?", name, nearest.best);
+    else
+        error_set(error, ERROR_INPUT, "unknown command '%s'; `moxie --help` lists the commands",
+                  name);
+    return NULL;
+}
+
+static void print_names(const char *title, const ShippedFile *files) {
+    printf("%s:", title);
+    for (; files->name; files++)
+        printf(" %s", files->name);
+    putchar('\n');
+}
+
+void print_help(const Command *command) {
+    if (command) {
+        printf("usage: moxie %s %s\n\n%s.\n%s", command->name, command->usage, command->summary,
+               command->details);
+        return;
+    }
+    puts("Moxie trains models of the GLM-5 and DeepSeek-V3 family.\n\n"
+         "usage: moxie COMMAND [RECIPE] [key=value ...]\n"
+         "       moxie --help | --version\n");
+    for (const Command *const *each = COMMANDS; *each; each++)
+        printf("  %-7s%s\n", (*each)->name, (*each)->summary);
+    puts("\nRECIPE is a YAML file or a shipped recipe. Each key=value overrides it, and the last "
+         "one\n"
+         "wins. `moxie help settings` lists the keys. For example:\n\n"
+         "  moxie train tiny data.path=book.txt out=runs/book\n");
+    print_names("Shipped recipes", SHIPPED_RECIPES);
+    print_names("Presets for model.config", SHIPPED_PRESETS);
+    puts("\nExit status: 0 done, 2 bad input, 128 + N stopped by signal N, 1 any other failure.");
+}
+
+static void print_setting(const Setting *s, bool markdown) {
+    char *choices = s->choices ? string_format(" (%s)", s->choices) : string_copy("");
+    for (char *bar; (bar = strchr(choices, '|'));)
+        *bar = '/';
+    const char *fallback = s->fallback ? s->fallback : "";
+    const int length = (int)strcspn(fallback, "|");
+    const char *only = s->kind == SETTING_FIXED ? " only" : "";
+    if (markdown)
+        printf("| `%s` | %.*s%s | %s%s | %s |\n", s->key, length, fallback, only, s->help, choices,
+               s->flags & MAY_CHANGE ? "yes" : "");
+    else
+        printf("%s%s%.*s%s\n    %s%s\n", s->key, length ? " = " : "", length, fallback, only,
+               s->help, choices);
+    free(choices);
+}
+
+static void print_settings(bool markdown) {
+    if (markdown)
+        puts("| Key | Default | Meaning | May change on resume |\n|---|---|---|---|");
+    for (const Setting *s = SETTINGS; s->key; s++)
+        print_setting(s, markdown);
+    printf("\nThese keys of a config.json are accepted and have no effect on training:");
+    for (const char *const *key = INERT_MODEL_KEYS; *key; key++)
+        printf(" `%s`%c", *key, key[1] ? ',' : '.');
+    putchar('\n');
+}
+
+static int run_help(Console *console, int count, char **arguments) {
+    Error error;
+    const bool settings = count > 0 && strcmp(arguments[0], "settings") == 0;
+    const bool markdown = settings && count > 1 && strcmp(arguments[1], "--markdown") == 0;
+    if (count > 1 + markdown) {
+        error_set(&error, ERROR_INPUT, "usage: moxie help %s", HELP_COMMAND.usage);
+        return console_fail(console, &error);
+    }
+    if (settings) {
+        print_settings(markdown);
+        return EXIT_SUCCESS;
+    }
+    const Command *command = count ? command_find(arguments[0], &error) : NULL;
+    if (count && !command)
+        return console_fail(console, &error);
+    print_help(command);
+    return EXIT_SUCCESS;
+}
+
+const Command HELP_COMMAND = {
+    .name = "help",
+    .run = run_help,
+    .usage = "[COMMAND | settings [--markdown]]",
+    .summary = "Describe a command, or list every setting",
+    .details = "",
+};

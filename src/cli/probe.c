@@ -1,0 +1,33 @@
+#include "train/probe.h"
+
+#include <stdlib.h>
+
+#include "cli/commands.h"
+
+static int run_probe(Console *console, int count, char **arguments) {
+    Option options[] = {{.name = "--batch"}, {.name = "--out"}};
+    Recipe recipe;
+    Error error;
+    double loss;
+    const bool ok =
+        arguments_read(&recipe, options, COUNT_OF(options), count, arguments, &console->notes,
+                       &error) &&
+        probe_run(&recipe, options[0].value, options[1].value, &loss, &console->notes, &error);
+    recipe_free(&recipe);
+    if (!ok)
+        return console_fail(console, &error);
+    console_line(console, "loss %.6f; logits and gradients are in %s", loss, options[1].value);
+    return EXIT_SUCCESS;
+}
+
+const Command PROBE_COMMAND = {
+    .name = "probe",
+    .run = run_probe,
+    .usage = "[RECIPE] [key=value ...] --batch IN.safetensors --out OUT.safetensors",
+    .summary = "Write one batch's logits, loss and gradients, with no update",
+    .details =
+        "\nIN holds input_ids [B, S], and optionally labels (unshifted, -100 ignored) and "
+        "position_ids\n"
+        "(a 0 starts a packed document). OUT holds, in F32: logits [B, S, V], loss, lm_loss, and\n"
+        "grad.NAME for each trained tensor, before clipping.\n",
+};

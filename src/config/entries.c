@@ -1,0 +1,105 @@
+#include "config/entries.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/text.h"
+
+Entry *entries_append(Entries *entries, char *key, Source source, char *origin) {
+    if ((entries->count & (entries->count - 1)) == 0)
+        entries->items = reallocate(entries->items, entries->count * 2, sizeof *entries->items);
+    Entry *entry = &entries->items[entries->count++];
+    *entry = (Entry){.key = key, .source = source, .origin = origin};
+    return entry;
+}
+
+const Entry *entries_find(const Entries *entries, const char *key) {
+    const Entry *found = NULL;
+    for (size_t i = 0; i < entries->count; i++) {
+        const Entry *entry = &entries->items[i];
+        if (strcasecmp(entry->key, key) == 0 && (!found || entry->source >= found->source))
+            found = entry;
+    }
+    return found;
+}
+
+const char *entry_scalar(const Entry *entry) {
+    return entry && !entry->is_list && entry->values.count ? entry->values.items[0] : NULL;
+}
+
+void entries_free(Entries *entries) {
+    for (size_t i = 0; i < entries->count; i++) {
+        free(entries->items[i].key);
+        free(entries->items[i].origin);
+        string_list_free(&entries->items[i].values);
+    }
+    free(entries->items);
+    *entries = (Entries){0};
+}
+
+static char *json_scalar_text(const json_t *value) {
+    switch (json_typeof(value)) {
+    case JSON_STRING:
+        return string_copy(json_string_value(value));
+    case JSON_INTEGER:
+        return string_format("%" JSON_INTEGER_FORMAT, json_integer_value(value));
+    case JSON_REAL:
+        return string_copy(format_real(json_real_value(value)).text);
+    case JSON_TRUE:
+        return string_copy("true");
+    case JSON_FALSE:
+        return string_copy("false");
+    default: // only inside a list, where no setting accepts it
+        return string_copy(json_is_null(value) ? "null" : "(nested value)");
+    }
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): Jansson bounds the nesting
+void entries_add_json(Entries *entries, json_t *object, const char *name, const char *prefix,
+                      Source source) {
+    const char *key;
+    json_t *value, *item;
+    json_object_foreach (object, key, value) {
+        if (json_is_object(value)) {
+            char *inner = string_format("%s%s.", prefix, key);
+            entries_add_json(entries, value, name, inner, source);
+            free(inner);
+            continue;
+        }
+        Entry *entry =
+            entries_append(entries, string_format("%s%s", prefix, key), source, string_copy(name));
+        entry->is_list = json_is_array(value);
+        size_t i;
+        json_array_foreach (value, i, item)
+            string_list_take(&entry->values, json_scalar_text(item));
+        if (!entry->is_list && !json_is_null(value))
+            string_list_take(&entry->values, json_scalar_text(value));
+    }
+}
+
+static bool is_bracketed(const char *value) {
+    const size_t length = strlen(value);
+    return length >= 2 && ((value[0] == '[' && value[length - 1] == ']') ||
+                           (value[0] == '{' && value[length - 1] == '}'));
+}
+
+bool entries_add_argument(Entries *entries, const char *argument, Error *error) {
+    const char *equals = strchr(argument, '=');
+    if (!equals || equals == argument)
+        return fail_input(error, "expected key=value, not '%s'", argument);
+    char *key = string_format("%.*s", (int)(equals - argument), argument);
+    const char *value = equals + 1;
+    if (is_bracketed(value)) {
+        char *yaml = string_format("%s: %s", key, value);
+        const bool ok =
+            entries_add_yaml(entries, yaml, "command line", "", SOURCE_COMMAND_LINE, error);
+        free(yaml);
+        free(key);
+        return ok;
+    }
+    Entry *entry = entries_append(entries, key, SOURCE_COMMAND_LINE, string_copy("command line"));
+    if (*value && strcasecmp(value, "null") != 0)
+        string_list_take(&entry->values, string_copy(value));
+    return true;
+}

@@ -1,0 +1,42 @@
+// What the user wrote, from any source, as a flat list of dotted keys with untyped values.
+#pragma once
+
+#include <jansson.h>
+
+#include "base/util.h"
+
+// A later source overrides an earlier one.
+typedef enum { SOURCE_MODEL_CONFIG, SOURCE_RECIPE, SOURCE_COMMAND_LINE } Source;
+
+typedef struct {
+    char *key;
+    StringList values; // one for a scalar, and none for a null
+    bool is_list;
+    Source source;
+    char *origin; // "FILE:LINE", for messages
+} Entry;
+
+typedef struct {
+    Entry *items;
+    size_t count;
+} Entries;
+
+// Each of these appends, with `prefix` ("" or "model.") before every key. `name` is for messages.
+bool entries_add_yaml(Entries *entries, const char *text, const char *name, const char *prefix,
+                      Source source, Error *error);
+void entries_add_json(Entries *entries, json_t *object, const char *name, const char *prefix,
+                      Source source);
+
+// `argument` is key=value. The value is plain text unless it is a YAML [list] or {mapping}.
+bool entries_add_argument(Entries *entries, const char *argument, Error *error);
+
+// Takes ownership of `key` and `origin`.
+Entry *entries_append(Entries *entries, char *key, Source source, char *origin);
+
+// The entry that wins, or NULL.
+const Entry *entries_find(const Entries *entries, const char *key);
+
+// The value if it is a single one, else NULL.
+const char *entry_scalar(const Entry *entry);
+
+void entries_free(Entries *entries);

@@ -1,0 +1,146 @@
+#include "config/model_config.h"
+
+#include <ctype.h>
+#include <string.h>
+
+// The latest source that gives any of `keys` (ending with NULL) a value, or -1.
+static int latest_source(const Entries *entries, const char *const *keys) {
+    int latest = -1;
+    for (; *keys; keys++) {
+        const Entry *entry = entries_find(entries, *keys);
+        if (entry && entry->values.count && (int)entry->source > latest)
+            latest = (int)entry->source;
+    }
+    return latest;
+}
+
+#define LATEST(entries, ...) latest_source(entries, (const char *const[]){__VA_ARGS__, NULL})
+
+typedef int64_t LayerRule(const ModelConfig *model, int64_t layer);
+
+static int64_t mlp_by_count(const ModelConfig *model, int64_t layer) {
+    return layer < model->first_k_dense_replace ? MLP_DENSE : MLP_SPARSE;
+}
+
+static int64_t indexer_by_period(const ModelConfig *model, int64_t layer) {
+    const int64_t place = max_i64(layer + 1 - model->index_skip_topk_offset, 0);
+    return place % model->index_topk_freq == 0 ? INDEXER_FULL : INDEXER_SHARED;
+}
+
+// A list beats the rule that it stands for, as in transformers, unless the rule was set later.
+// It is cut to the number of layers, and lengthened only by a rule that it agrees with.
+static bool resolve_layers(const ModelConfig *model, IntegerList *list, const char *key,
+                           LayerRule *rule, int list_source, int rule_source, Error *error) {
+    if (rule_source > list_source)
+        list->count = 0;
+    const size_t layers = (size_t)model->num_hidden_layers;
+    bool agrees = true;
+    for (size_t i = 0; i < list->count && i < layers; i++)
+        agrees &= list->items[i] == rule(model, (int64_t)i);
+    if (!agrees && list->count < layers)
+        return fail_input(error, "model.%s covers %zu layers, but model.num_hidden_layers is %zu",
+                          key, list->count, layers);
+    if (!agrees && rule_source == list_source && rule_source != SOURCE_MODEL_CONFIG)
+        return fail_input(
+            error, "model.%s contradicts the rule given with it; give only one of them", key);
+    list->items = reallocate(list->items, layers, sizeof *list->items);
+    for (size_t i = list->count; i < layers; i++)
+        list->items[i] = rule(model, (int64_t)i);
+    list->count = layers;
+    return true;
+}
+
+static bool read_pattern(ModelConfig *model, Error *error) {
+    const char *pattern = model->index_topk_pattern;
+    IntegerList *types = &model->indexer_types;
+    if (pattern[strspn(pattern, "FSfs")])
+        return fail_input(error,
+                          "model.index_topk_pattern must have an F or S for each layer, not '%s'",
+                          pattern);
+    types->count = strlen(pattern);
+    types->items = reallocate(types->items, types->count, sizeof *types->items);
+    for (size_t i = 0; i < types->count; i++)
+        types->items[i] = toupper(pattern[i]) == 'F' ? INDEXER_FULL : INDEXER_SHARED;
+    return true;
+}
+
+static bool resolve_layer_types(ModelConfig *model, const Entries *entries, Error *error) {
+    int list_source = LATEST(entries, "model.indexer_types");
+    const int pattern_source = LATEST(entries, "model.index_topk_pattern");
+    const bool by_pattern = pattern_source > list_source;
+    if (pattern_source == list_source && list_source > SOURCE_MODEL_CONFIG)
+        return fail_input(error, "give model.indexer_types or model.index_topk_pattern, not both");
+    if (by_pattern) {
+        list_source = pattern_source;
+        if (!read_pattern(model, error))
+            return false;
+    }
+    if (!resolve_layers(
+            model, &model->indexer_types, by_pattern ? "index_topk_pattern" : "indexer_types",
+            indexer_by_period, list_source,
+            LATEST(entries, "model.index_topk_freq", "model.index_skip_topk_offset"), error))
+        return false;
+    if (model->indexer_types.items[0] != INDEXER_FULL)
+        return fail_input(
+            error,
+            "model.indexer_types: layer 0 must be full, as it has no earlier indexer to share");
+    return resolve_layers(model, &model->mlp_layer_types, "mlp_layer_types", mlp_by_count,
+                          LATEST(entries, "model.mlp_layer_types"),
+                          LATEST(entries, "model.first_k_dense_replace"), error);
+}
+
+// A key that only repeats others must match them, unless they were overridden after it was written.
+static bool check_repeats(const ModelConfig *m, const Entries *entries, Error *error) {
+    if (m->num_key_value_heads && m->num_key_value_heads != m->num_attention_heads &&
+        LATEST(entries, "model.num_key_value_heads") >=
+            LATEST(entries, "model.num_attention_heads"))
+        return fail_input(
+            error, "model.num_key_value_heads (%lld) must equal num_attention_heads (%lld) in MLA",
+            (long long)m->num_key_value_heads, (long long)m->num_attention_heads);
+    if (m->qk_head_dim && m->qk_head_dim != m->qk_nope_head_dim + m->qk_rope_head_dim &&
+        LATEST(entries, "model.qk_head_dim") >=
+            LATEST(entries, "model.qk_nope_head_dim", "model.qk_rope_head_dim"))
+        return fail_input(error,
+                          "model.qk_head_dim (%lld) must be qk_nope_head_dim + qk_rope_head_dim",
+                          (long long)m->qk_head_dim);
+    return true;
+}
+
+static bool check_shapes(const ModelConfig *m, Error *error) {
+    const long long experts = m->n_routed_experts, chosen = m->num_experts_per_tok,
+                    groups = m->n_group;
+    const long long kept = m->topk_group, rope = m->qk_rope_head_dim;
+    if (rope % 2)
+        return fail_input(
+            error, "model.qk_rope_head_dim must be even, since RoPE turns pairs, not %lld", rope);
+    if (rope > m->index_head_dim)
+        return fail_input(error,
+                          "model.index_head_dim (%lld) must be at least qk_rope_head_dim (%lld)",
+                          (long long)m->index_head_dim, rope);
+    if (chosen > experts)
+        return fail_input(error, "model.num_experts_per_tok (%lld) exceeds n_routed_experts (%lld)",
+                          chosen, experts);
+    if (experts % groups)
+        return fail_input(error, "model.n_group (%lld) must divide n_routed_experts (%lld)", groups,
+                          experts);
+    if (kept > groups)
+        return fail_input(error, "model.topk_group (%lld) exceeds n_group (%lld)", kept, groups);
+    if (chosen > experts / groups * kept)
+        return fail_input(
+            error,
+            "model.num_experts_per_tok (%lld) exceeds the %lld experts in the topk_group "
+            "groups that a token may use",
+            chosen, experts / groups * kept);
+    return true;
+}
+
+bool model_config_resolve(ModelConfig *model, const Entries *entries, const Notes *notes,
+                          Error *error) {
+    if (model->pad_token_id >= model->vocab_size) {
+        note(notes, "model.pad_token_id (%lld) is outside the vocabulary, so no token is padding",
+             (long long)model->pad_token_id);
+        model->pad_token_id = -1;
+    }
+    return check_repeats(model, entries, error) && check_shapes(model, error) &&
+           resolve_layer_types(model, entries, error);
+}

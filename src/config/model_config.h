@@ -1,0 +1,50 @@
+// A model's shape. Fields have the names of their config.json keys.
+#pragma once
+
+#include "config/setting.h"
+
+typedef enum { INDEXER_FULL, INDEXER_SHARED } IndexerType;
+typedef enum { MLP_DENSE, MLP_SPARSE } MlpType;
+
+typedef struct {
+    int64_t vocab_size, hidden_size, num_hidden_layers, intermediate_size;
+    int64_t first_k_dense_replace;
+    IntegerList mlp_layer_types; // an MlpType for each layer
+    double rms_norm_eps, latent_norm_eps, initializer_range;
+
+    int64_t num_attention_heads, q_lora_rank, kv_lora_rank;
+    int64_t qk_nope_head_dim, qk_rope_head_dim, v_head_dim;
+    int64_t num_key_value_heads, qk_head_dim; // only checked against the others
+    double rope_theta;
+    bool rope_interleave;
+    int64_t max_position_embeddings;
+
+    int64_t index_n_heads, index_head_dim, index_topk;
+    bool indexer_rope_interleave;
+    IntegerList indexer_types; // an IndexerType for each layer
+    char *index_topk_pattern;
+    int64_t index_topk_freq, index_skip_topk_offset;
+
+    int64_t n_routed_experts, num_experts_per_tok, n_shared_experts, moe_intermediate_size;
+    int64_t n_group, topk_group;
+    bool norm_topk_prob;
+    double routed_scaling_factor;
+
+    int64_t num_nextn_predict_layers;
+    int64_t pad_token_id, bos_token_id; // -1 for none
+    IntegerList eos_token_id;
+} ModelConfig;
+
+// Appends the keys of a preset, a config.json, or a folder that has one.
+bool model_config_read(Entries *entries, const char *name, Error *error);
+
+// Gives each model key that has several spellings its one in the settings table.
+void model_config_respell(Entries *entries);
+
+// Keys of config.json that have no bearing on training, with everything nested under them.
+extern const char *const INERT_MODEL_KEYS[]; // ends with NULL
+bool model_key_is_inert(const char *key);
+
+// Fills in the per-layer lists, and checks that the shapes fit together.
+bool model_config_resolve(ModelConfig *model, const Entries *entries, const Notes *notes,
+                          Error *error);

@@ -1,0 +1,120 @@
+// Where a model's keys come from, and how other tools spell them.
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/file.h"
+#include "base/text.h"
+#include "config/model_config.h"
+#include "config/shipped.h"
+
+const char *const INERT_MODEL_KEYS[] = {
+    "_name_or_path",
+    "architectures",
+    "auto_map",
+    "chunk_size_feed_forward",
+    "dtype",
+    "ep_size",
+    "head_dim",
+    "id2label",
+    "index_share_for_mtp_iteration",
+    "is_encoder_decoder",
+    "label2id",
+    "layer_types",
+    "output_attentions",
+    "output_hidden_states",
+    "pretraining_tp",
+    "problem_type",
+    "quantization_config",
+    "return_dict",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+    NULL,
+};
+
+// The rest of `key` if it is `head` or lies under it, else NULL.
+static const char *after_head(const char *key, const char *head) {
+    const size_t length = strlen(head);
+    return strncasecmp(key, head, length) == 0 && (!key[length] || key[length] == '.')
+               ? key + length
+               : NULL;
+}
+
+bool model_key_is_inert(const char *key) {
+    const char *rest = after_head(key, "model");
+    for (const char *const *inert = INERT_MODEL_KEYS; rest && *rest && *inert; inert++) {
+        if (after_head(rest + 1, *inert))
+            return true;
+    }
+    return false;
+}
+
+void model_config_respell(Entries *entries) {
+    static const char *const SPELLINGS[][2] = {
+        {"model.rope_scaling", "model.rope_parameters"},
+        {"model.rope_parameters.type", "model.rope_parameters.rope_type"},
+        {"model.rope_theta", "model.rope_parameters.rope_theta"},
+        {"model.partial_rotary_factor", "model.rope_parameters.partial_rotary_factor"},
+        {"model.num_experts", "model.n_routed_experts"},
+        {"model.num_local_experts", "model.n_routed_experts"},
+    };
+    for (size_t i = 0; i < entries->count; i++) {
+        Entry *entry = &entries->items[i];
+        for (size_t j = 0; j < COUNT_OF(SPELLINGS); j++) {
+            const char *rest = after_head(entry->key, SPELLINGS[j][0]);
+            if (rest) {
+                char *key = string_format("%s%s", SPELLINGS[j][1], rest);
+                free(entry->key);
+                entry->key = key;
+            }
+        }
+    }
+}
+
+// A preset may start with `extends: OTHER`, and then holds only what differs.
+// NOLINTNEXTLINE(misc-no-recursion): over the shipped files only
+static void add_preset(Entries *entries, const ShippedFile *preset) {
+    Error error;
+    Entries own = {0};
+    REQUIRE(
+        entries_add_yaml(&own, preset->text, preset->name, "model.", SOURCE_MODEL_CONFIG, &error));
+    const Entry *extends = entries_find(&own, "model.extends");
+    if (extends)
+        add_preset(entries, shipped_find(SHIPPED_PRESETS, entry_scalar(extends)));
+    for (size_t i = extends ? 1 : 0; i < own.count; i++) {
+        *entries_append(entries, NULL, SOURCE_MODEL_CONFIG, NULL) = own.items[i];
+        own.items[i] = (Entry){0};
+    }
+    entries_free(&own);
+}
+
+static bool add_config_file(Entries *entries, const char *path, Error *error) {
+    json_t *config = json_object_read(path, 16 << 20, error);
+    if (!config)
+        return false;
+    const bool ok =
+        json_is_string(json_object_get(config, "model_type")) ||
+        fail_input(error, "%s has no model_type, so it is not a model's config.json", path);
+    if (ok)
+        entries_add_json(entries, config, path, "model.", SOURCE_MODEL_CONFIG);
+    json_decref(config);
+    return ok;
+}
+
+bool model_config_read(Entries *entries, const char *name, Error *error) {
+    char *path = path_absolute(name), *inside = string_format("%s/config.json", path);
+    const ShippedFile *preset = shipped_find(SHIPPED_PRESETS, name);
+    bool ok = true;
+    if (preset) // a folder that happens to have a preset's name is ./NAME
+        add_preset(entries, preset);
+    else if (path_exists(path) || strchr(name, '/'))
+        ok = add_config_file(entries, path_is_folder(path) ? inside : path, error);
+    else {
+        shipped_report_missing(SHIPPED_PRESETS, "preset", name, error);
+        ok = false;
+    }
+    free(inside);
+    free(path);
+    return ok;
+}

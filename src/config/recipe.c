@@ -1,0 +1,217 @@
+#include "config/recipe.h"
+
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/file.h"
+#include "base/text.h"
+#include "config/shipped.h"
+
+enum {
+    DEFAULT_GLOBAL_BATCH = 8,
+    DEFAULT_MICRO_BATCH_TOKENS = 2048,
+    MOST_MICRO_BATCH_TOKENS = 1 << 24
+};
+
+// An input that is not in the working directory may be beside the recipe that names it.
+static void look_beside(Entries *entries, const char *recipe_path) {
+    char *copy = string_copy(recipe_path);
+    const char *folder = dirname(copy);
+    static const char *const INPUTS[] = {"data.path", "model.config", "model.weights"};
+    for (size_t k = 0; k < COUNT_OF(INPUTS); k++) {
+        const Entry *entry = entries_find(entries, INPUTS[k]);
+        for (size_t i = 0; entry && i < entry->values.count; i++) {
+            char **path = &entry->values.items[i], *beside = string_format("%s/%s", folder, *path);
+            const bool use = **path && **path != '/' && !path_exists(*path) &&
+                             path_exists(beside) && !shipped_find(SHIPPED_PRESETS, *path);
+            free(use ? *path : beside);
+            *path = use ? beside : *path;
+        }
+    }
+    free(copy);
+}
+
+static bool read_recipe(Entries *entries, const char *name, Error *error) {
+    const ShippedFile *shipped = shipped_find(SHIPPED_RECIPES, name);
+    if (shipped && (!path_exists(name) || path_is_folder(name)))
+        return entries_add_yaml(entries, shipped->text, shipped->name, "", SOURCE_RECIPE, error);
+    if (!path_exists(name) && !strchr(name, '/')) {
+        shipped_report_missing(SHIPPED_RECIPES, "shipped recipe", name, error);
+        return false;
+    }
+    char *text = text_read(name, 1 << 20, error);
+    const bool ok = text && entries_add_yaml(entries, text, name, "", SOURCE_RECIPE, error);
+    free(text);
+    if (ok)
+        look_beside(entries, name);
+    return ok;
+}
+
+static bool read_model_config(Entries *entries, Error *error) {
+    const char *name = entry_scalar(entries_find(entries, "model.config"));
+    const char *weights = entry_scalar(entries_find(entries, "model.weights"));
+    if (name && strcasecmp(name, "none") == 0)
+        return true;
+    if (name || !weights)
+        return model_config_read(entries, name ? name : "glm-5.2-tiny", error) ||
+               fail_within(error, "model.config");
+    char *folder = path_absolute(weights);
+    const bool ok = path_is_folder(folder) ? model_config_read(entries, folder, error)
+                                           : fail_input(error, "%s is not a folder", folder);
+    free(folder);
+    return ok || fail_within(error, "model.weights");
+}
+
+static bool check_key(const Entry *entry, const Notes *notes, Error *error) {
+    const size_t length = strlen(entry->key);
+    const Setting *inside = NULL;
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        if (strcasecmp(s->key, entry->key) == 0)
+            return true;
+        if (!inside && strncasecmp(s->key, entry->key, length) == 0 && s->key[length] == '.')
+            inside = s;
+    }
+    if (inside) // a section with nothing in it is harmless
+        return !entry->values.count ||
+               fail_input(error, "%s: %s is a section; set a key in it, such as %s", entry->origin,
+                          entry->key, inside->key);
+    if (model_key_is_inert(entry->key)) {
+        if (entry->source != SOURCE_MODEL_CONFIG)
+            note(notes, "%s: %s has no effect on training", entry->origin, entry->key);
+        return true;
+    }
+    Nearest nearest = {.typed = entry->key};
+    for (const Setting *s = SETTINGS; s->key; s++)
+        nearest_offer(&nearest, s->key);
+    if (nearest.best)
+        return fail_input(error, "%s: unknown key %s; did you mean %s?", entry->origin, entry->key,
+                          nearest.best);
+    return fail_input(error, "%s: unknown key %s; `moxie help settings` lists the keys",
+                      entry->origin, entry->key);
+}
+
+static bool check_keys(const Entries *entries, bool of_config, const Notes *notes, Error *error) {
+    for (size_t i = 0; i < entries->count; i++) {
+        const Entry *entry = &entries->items[i];
+        if ((entry->source == SOURCE_MODEL_CONFIG) == of_config && !check_key(entry, notes, error))
+            return false;
+    }
+    return true;
+}
+
+static bool check_version(const Entries *entries, Error *error) {
+    const Entry *entry = entries_find(entries, "version");
+    int64_t version;
+    if (entry_scalar(entry) && text_to_integer(entry_scalar(entry), &version) &&
+        version > RECIPE_VERSION)
+        return fail_input(error, "%s: this recipe has version %lld, which needs a newer Moxie",
+                          entry->origin, (long long)version);
+    return true;
+}
+
+static bool assign_all(Recipe *recipe, const Entries *entries, Error *error) {
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        const Entry *entry = entries_find(entries, s->key);
+        if (!entry)
+            setting_assign_default(s, recipe);
+        else if (!setting_assign(s, recipe, entry, error))
+            return false;
+    }
+    return true;
+}
+
+static bool check_schedule(const Recipe *recipe, const Entries *entries, const Notes *notes,
+                           Error *error) {
+    const OptimizerSettings *o = &recipe->optimizer;
+    const double lengths[] = {o->warmup, o->decay};
+    for (size_t i = 0; i < COUNT_OF(lengths); i++) {
+        if (lengths[i] >= 1 && lengths[i] != (double)(int64_t)lengths[i])
+            return fail_input(
+                error, "optimizer.%s must be a share below 1 or a whole number of steps, not %s",
+                i ? "decay" : "warmup", format_real(lengths[i]).text);
+    }
+    // The resolved recipe has every key, and says so with its version.
+    if (entries_find(entries, "version"))
+        return true;
+    const Entry *decay = entries_find(entries, "optimizer.decay");
+    if (o->schedule != SCHEDULE_WSD && decay)
+        note(notes, "%s: optimizer.decay has no effect unless optimizer.schedule is wsd",
+             decay->origin);
+    const Entry *floor = entries_find(entries, "optimizer.min_lr_ratio");
+    if (o->schedule == SCHEDULE_CONSTANT && floor)
+        note(notes, "%s: optimizer.min_lr_ratio has no effect on a constant schedule",
+             floor->origin);
+    return true;
+}
+
+static bool load(Recipe *recipe, Entries *entries, const Notes *notes, Error *error) {
+    model_config_respell(entries);
+    if (!check_version(entries, error) || !check_keys(entries, false, notes, error) ||
+        !read_model_config(entries, error))
+        return false;
+    // Values first, so that another architecture is refused as that, not for its unknown keys.
+    model_config_respell(entries);
+    return assign_all(recipe, entries, error) && check_keys(entries, true, notes, error) &&
+           model_config_resolve(&recipe->model, entries, notes, error) &&
+           check_schedule(recipe, entries, notes, error);
+}
+
+bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
+                 size_t override_count, const Notes *notes, Error *error) {
+    *recipe = (Recipe){0};
+    Entries entries = {0};
+    bool ok = !name || read_recipe(&entries, name, error);
+    for (size_t i = 0; ok && i < override_count; i++)
+        ok = entries_add_argument(&entries, overrides[i], error);
+    ok = ok && load(recipe, &entries, notes, error);
+    entries_free(&entries);
+    return ok;
+}
+
+void recipe_free(Recipe *recipe) {
+    for (const Setting *s = SETTINGS; s->key; s++)
+        setting_free(s, recipe);
+}
+
+bool recipe_resolve_batch(Recipe *recipe, Error *error) {
+    TrainSettings *t = &recipe->train;
+    if (!t->global_batch)
+        t->global_batch = t->micro_batch ? t->micro_batch : DEFAULT_GLOBAL_BATCH;
+    if (!t->micro_batch) {
+        t->micro_batch =
+            max_i64(1, min_i64(t->global_batch, DEFAULT_MICRO_BATCH_TOKENS / t->seq_len));
+        while (t->global_batch % t->micro_batch)
+            t->micro_batch--;
+    }
+    if (t->global_batch % t->micro_batch)
+        return fail_input(error, "train.micro_batch (%lld) must divide train.global_batch (%lld)",
+                          (long long)t->micro_batch, (long long)t->global_batch);
+    const int64_t tokens = t->micro_batch * t->seq_len; // rows and expert slots have 32-bit numbers
+    if (tokens > min_i64(MOST_MICRO_BATCH_TOKENS, INT32_MAX / recipe->model.num_experts_per_tok))
+        return fail_input(
+            error, "train.micro_batch x train.seq_len is %lld tokens, too large for one pass",
+            (long long)tokens);
+    return true;
+}
+
+bool recipe_check_resume(const Recipe *stored, const Recipe *wanted, Error *error) {
+    char changes[1400] = "";
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        if (s->flags & (MAY_CHANGE | INPUT_ONLY))
+            continue;
+        char *before = setting_describe(s, stored), *after = setting_describe(s, wanted);
+        const size_t length = strlen(changes);
+        if (strcmp(before, after) != 0)
+            snprintf(changes + length, sizeof changes - length,
+                     "\n  %s was %.200s, and is now %.200s", s->key, before, after);
+        free(before);
+        free(after);
+    }
+    return !*changes ||
+           fail_input(error,
+                      "it holds a run with another recipe; choose another `out`, or undo this:%s",
+                      changes);
+}

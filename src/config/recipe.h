@@ -1,0 +1,75 @@
+// Every setting of a run, resolved. docs/settings.md describes each.
+#pragma once
+
+#include "config/model_config.h"
+
+enum { RECIPE_VERSION = 1 };
+
+typedef enum { PRECISION_FP32, PRECISION_BF16 } Precision;
+typedef enum { RECOMPUTE_NONE, RECOMPUTE_FULL } Recompute;
+typedef enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD } Schedule;
+typedef enum { SHARD_OPTIMIZER, SHARD_PARAMETERS } Sharding;
+
+typedef struct {
+    StringList path;
+    bool mock;
+    double validation;
+} DataSettings;
+
+typedef struct {
+    int64_t steps, stop_after, seq_len, micro_batch, global_batch, seed, max_skipped;
+    int64_t threads; // 0 for all
+    char *backend;
+    Recompute recompute;
+    bool force_balance;
+} TrainSettings;
+
+typedef struct {
+    double lr, min_lr_ratio, warmup, decay;
+    Schedule schedule;
+    double beta1, beta2, eps, weight_decay, clip, router_bias_rate;
+} OptimizerSettings;
+
+typedef struct {
+    int64_t version;
+    char *out;
+    Precision precision;
+    char *model_config, *model_weights;
+    ModelConfig model;
+    DataSettings data;
+    TrainSettings train;
+    struct {
+        int64_t chunk;
+    } loss;
+    OptimizerSettings optimizer;
+    struct {
+        Sharding shard;
+    } parallel;
+    struct {
+        int64_t every, sequences;
+    } eval;
+    struct {
+        int64_t every, keep;
+    } checkpoint;
+    struct {
+        int64_t every;
+    } log;
+} Recipe;
+
+// In the order of the resolved recipe. Ends with a NULL key.
+extern const Setting SETTINGS[];
+
+// `name` is a YAML file, a shipped recipe or NULL; `overrides` are key=value. Free the recipe
+// whether or not this succeeds.
+bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
+                 size_t override_count, const Notes *notes, Error *error);
+void recipe_free(Recipe *recipe);
+
+// Chooses the batch sizes that were left open, and checks them.
+bool recipe_resolve_batch(Recipe *recipe, Error *error);
+
+// YAML that loads to the same recipe without the model's config file. The caller frees it.
+char *recipe_to_yaml(const Recipe *recipe);
+
+// Fails, naming each difference, unless `wanted` may continue a run begun with `stored`.
+bool recipe_check_resume(const Recipe *stored, const Recipe *wanted, Error *error);

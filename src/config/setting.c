@@ -1,0 +1,246 @@
+#include "config/setting.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/file.h"
+#include "base/text.h"
+
+// The place of `word` in "a|b|c", ignoring case and spaces around it, or -1.
+static int find_choice(const char *choices, const char *word) {
+    word += strspn(word, " \t");
+    size_t word_length = strlen(word);
+    while (word_length && strchr(" \t\r\n", word[word_length - 1]))
+        word_length--;
+    for (int index = 0;; index++) {
+        const size_t length = strcspn(choices, "|");
+        if (length == word_length && strncasecmp(choices, word, length) == 0)
+            return index;
+        if (!choices[length])
+            return -1;
+        choices += length + 1;
+    }
+}
+
+static char *choice_text(const char *choices, int64_t index) {
+    for (; index > 0; index--)
+        choices += strcspn(choices, "|") + 1;
+    return string_format("%.*s", (int)strcspn(choices, "|"), choices);
+}
+
+static bool parse_flag(const char *text, bool *value) {
+    const int index = find_choice("false|true|no|yes|off|on|0|1", text);
+    *value = index % 2 == 1;
+    return index >= 0;
+}
+
+static bool check_range(const Setting *s, double value, const char *text, Error *error) {
+    if (value < s->least || (value == s->least && s->flags & ABOVE_LEAST))
+        return fail_input(error, "must be %s %s, not %s",
+                          s->flags & ABOVE_LEAST ? "above" : "at least", format_real(s->least).text,
+                          text);
+    if (value > s->most || (value == s->most && s->flags & BELOW_MOST))
+        return fail_input(error, "must be %s %s, not %s",
+                          s->flags & BELOW_MOST ? "below" : "at most", format_real(s->most).text,
+                          text);
+    return true;
+}
+
+static bool parse_item(const Setting *s, const char *text, int64_t *value, Error *error) {
+    if (s->choices) {
+        *value = find_choice(s->choices, text);
+        return *value >= 0 ||
+               fail_input(error, "'%s' is not supported; it must be %s", text, s->choices);
+    }
+    if (!text_to_integer(text, value))
+        return fail_input(error, "expected a whole number, not '%s'", text);
+    return check_range(s, (double)*value, text, error);
+}
+
+static bool equals_fixed(const char *fixed, const char *text) {
+    double number, fixed_number;
+    bool flag, fixed_flag;
+    if (text_to_real(fixed, &fixed_number))
+        return text_to_real(text, &number) && number == fixed_number;
+    if (parse_flag(fixed, &fixed_flag))
+        return parse_flag(text, &flag) && flag == fixed_flag;
+    return find_choice(fixed, text) >= 0;
+}
+
+// The resolved recipe must be able to hold it.
+static bool check_utf8(const char *text, Error *error) {
+    json_t *string = json_string(text);
+    json_decref(string);
+    return string || fail_input(error, "'%s' is not valid UTF-8", text);
+}
+
+static bool assign_none(const Setting *s, void *field, Error *error) {
+    if (s->kind == SETTING_INTEGER && s->flags & OPTIONAL)
+        *(int64_t *)field = (int64_t)s->least - 1;
+    else if (s->kind == SETTING_REAL && s->flags & OPTIONAL)
+        *(double *)field = s->least - 1;
+    else if (s->kind != SETTING_FIXED && s->fallback)
+        return fail_input(error, "needs a value");
+    return true;
+}
+
+static bool assign_scalar(const Setting *s, void *field, const char *text, Error *error) {
+    if (!text || !*text || (s->flags & OPTIONAL && find_choice("auto|none", text) >= 0))
+        return assign_none(s, field, error);
+    int64_t choice;
+    switch (s->kind) {
+    case SETTING_INTEGER:
+        if (s->flags & OPTIONAL && text_to_integer(text, &choice) &&
+            choice == (int64_t)s->least - 1)
+            return assign_none(s, field, error);
+        return parse_item(s, text, field, error);
+    case SETTING_REAL:
+        if (!text_to_real(text, field))
+            return fail_input(error, "expected a number, not '%s'", text);
+        return check_range(s, *(double *)field, text, error);
+    case SETTING_FLAG:
+        return parse_flag(text, field) ||
+               fail_input(error, "expected true or false, not '%s'", text);
+    case SETTING_CHOICE:
+        if (!parse_item(s, text, &choice, error))
+            return false;
+        *(int *)field = (int)choice;
+        return true;
+    case SETTING_FIXED:
+        return equals_fixed(s->fallback, text) ||
+               fail_input(error, "'%s' is not supported; it must be %s", text, s->fallback);
+    default:
+        *(char **)field = s->kind == SETTING_PATH ? path_absolute(text) : string_copy(text);
+        return check_utf8(*(char **)field, error);
+    }
+}
+
+static bool append_item(const Setting *s, void *field, const char *text, Error *error) {
+    if (s->kind == SETTING_PATHS) {
+        if (!*text)
+            return fail_input(error, "a path in the list is empty");
+        char *path = path_absolute(text);
+        string_list_take(field, path);
+        return check_utf8(path, error);
+    }
+    IntegerList *list = field;
+    list->items = reallocate(list->items, list->count + 1, sizeof *list->items);
+    return parse_item(s, text, &list->items[list->count++], error);
+}
+
+// A single value may be a list with commas, unless it names a file that has one in its name.
+static bool append_items(const Setting *s, void *field, const char *text, Error *error) {
+    char *whole = path_absolute(text);
+    const bool one_path = s->kind == SETTING_PATHS && path_exists(whole);
+    free(whole);
+    if (one_path)
+        return append_item(s, field, text, error);
+    char *copy = string_copy(text), *rest = copy;
+    bool ok = true;
+    for (char *item; ok && (item = strsep(&rest, ","));)
+        ok = append_item(s, field, item + strspn(item, " "), error);
+    free(copy);
+    return ok;
+}
+
+static bool is_list(const Setting *s) {
+    return s->kind == SETTING_PATHS || s->kind == SETTING_INTEGERS || s->kind == SETTING_CHOICES;
+}
+
+static bool assign_entry(const Setting *s, void *field, const Entry *entry, Error *error) {
+    const char *scalar = entry_scalar(entry);
+    if (!is_list(s))
+        return entry->is_list ? fail_input(error, "expected one value, not a list")
+                              : assign_scalar(s, field, scalar, error);
+    if (scalar)
+        return append_items(s, field, scalar, error);
+    for (size_t i = 0; i < entry->values.count; i++) {
+        if (!append_item(s, field, entry->values.items[i], error))
+            return false;
+    }
+    return true;
+}
+
+bool setting_assign(const Setting *setting, void *record, const Entry *entry, Error *error) {
+    setting_free(setting, record);
+    return assign_entry(setting, (char *)record + setting->offset, entry, error) ||
+           fail_within(error, "%s: %s", entry->origin, entry->key);
+}
+
+void setting_assign_default(const Setting *setting, void *record) {
+    Error error;
+    setting_free(setting, record);
+    if (!is_list(setting) && setting->kind != SETTING_FIXED)
+        REQUIRE(
+            assign_scalar(setting, (char *)record + setting->offset, setting->fallback, &error));
+}
+
+static char *item_text(const Setting *s, int64_t value) {
+    return s->choices ? choice_text(s->choices, value) : string_format("%lld", (long long)value);
+}
+
+bool setting_values(const Setting *s, const void *record, StringList *values) {
+    const void *field = (const char *)record + s->offset;
+    *values = (StringList){0};
+    switch (s->kind) {
+    case SETTING_INTEGER:
+        if ((double)*(const int64_t *)field >= s->least)
+            string_list_take(values, item_text(s, *(const int64_t *)field));
+        break;
+    case SETTING_REAL:
+        if (*(const double *)field >= s->least)
+            string_list_take(values, string_copy(format_real(*(const double *)field).text));
+        break;
+    case SETTING_FLAG:
+        string_list_take(values, string_copy(*(const bool *)field ? "true" : "false"));
+        break;
+    case SETTING_CHOICE:
+        string_list_take(values, item_text(s, *(const int *)field));
+        break;
+    case SETTING_TEXT:
+    case SETTING_PATH:
+        if (*(char *const *)field)
+            string_list_take(values, string_copy(*(char *const *)field));
+        break;
+    case SETTING_PATHS:
+        for (size_t i = 0; i < ((const StringList *)field)->count; i++)
+            string_list_take(values, string_copy(((const StringList *)field)->items[i]));
+        break;
+    case SETTING_INTEGERS:
+    case SETTING_CHOICES:
+        for (size_t i = 0; i < ((const IntegerList *)field)->count; i++)
+            string_list_take(values, item_text(s, ((const IntegerList *)field)->items[i]));
+        break;
+    case SETTING_FIXED:
+        string_list_take(values, choice_text(s->fallback, 0));
+        break;
+    }
+    return is_list(s);
+}
+
+char *setting_describe(const Setting *setting, const void *record) {
+    StringList values;
+    setting_values(setting, record, &values);
+    char *text = string_copy(values.count ? values.items[0] : "null");
+    for (size_t i = 1; i < values.count; i++) {
+        char *longer = string_format("%s, %s", text, values.items[i]);
+        free(text);
+        text = longer;
+    }
+    string_list_free(&values);
+    return text;
+}
+
+void setting_free(const Setting *setting, void *record) {
+    void *field = (char *)record + setting->offset;
+    if (setting->kind == SETTING_TEXT || setting->kind == SETTING_PATH) {
+        free(*(char **)field);
+        *(char **)field = NULL;
+    } else if (setting->kind == SETTING_PATHS) {
+        string_list_free(field);
+    } else if (is_list(setting)) {
+        free(((IntegerList *)field)->items);
+        *(IntegerList *)field = (IntegerList){0};
+    }
+}

@@ -1,0 +1,54 @@
+// One row of the settings table, which drives parsing, validation, help and the resolved recipe.
+#pragma once
+
+#include "config/entries.h"
+
+// The comment gives the type of the field in Recipe.
+typedef enum {
+    SETTING_INTEGER,  // int64_t
+    SETTING_REAL,     // double
+    SETTING_FLAG,     // bool
+    SETTING_CHOICE,   // an enum, in the order of `choices`
+    SETTING_TEXT,     // char *, NULL for none
+    SETTING_PATH,     // the same, made absolute
+    SETTING_PATHS,    // StringList
+    SETTING_INTEGERS, // IntegerList
+    SETTING_CHOICES,  // IntegerList
+    SETTING_FIXED,    // no field: only the default is supported
+} SettingKind;
+
+enum {
+    MAY_CHANGE = 1 << 0,  // on resuming
+    OPTIONAL = 1 << 1,    // a number that may be null or "auto", which is stored as `least` - 1
+    ABOVE_LEAST = 1 << 2, // the bound itself is excluded
+    BELOW_MOST = 1 << 3,
+    INPUT_ONLY = 1 << 4, // resolving folds it into other settings
+};
+
+typedef struct {
+    int64_t *items;
+    size_t count;
+} IntegerList;
+
+typedef struct {
+    const char *key;
+    SettingKind kind;
+    size_t offset;
+    const char *fallback; // the default, as text; NULL for null
+    const char *help;
+    unsigned flags;
+    double least, most;
+    const char *choices; // "a|b|c"
+} Setting;
+
+// `record` is the Recipe. These two replace the field's value.
+void setting_assign_default(const Setting *setting, void *record);
+bool setting_assign(const Setting *setting, void *record, const Entry *entry, Error *error);
+
+// The field as text that reads back exactly. Returns whether it is a list.
+bool setting_values(const Setting *setting, const void *record, StringList *values);
+
+// The same on one line, for people. The caller frees it.
+char *setting_describe(const Setting *setting, const void *record);
+
+void setting_free(const Setting *setting, void *record);

@@ -1,0 +1,150 @@
+// Every key. Model defaults are those of transformers, for keys that a config.json leaves out.
+#include <stddef.h>
+
+#include "config/recipe.h"
+
+#define AT(field) offsetof(Recipe, field)
+#define INTEGER(key, field, fallback, least, most, flags, help) \
+    { key, SETTING_INTEGER, AT(field), fallback, help, flags, least, most, NULL }
+#define REAL(key, field, fallback, least, most, flags, help) \
+    { key, SETTING_REAL, AT(field), fallback, help, flags, least, most, NULL }
+#define CHOICE(key, field, fallback, choices, flags, help) \
+    { key, SETTING_CHOICE, AT(field), fallback, help, flags, 0, 0, choices }
+#define PLAIN(kind, key, field, fallback, flags, help) \
+    { key, kind, AT(field), fallback, help, flags, 0, 0, NULL }
+#define FIXED(key, value, flags, help) \
+    { key, SETTING_FIXED, 0, value, help, flags, 0, 0, NULL }
+
+#define MODEL_INTEGER(field, ...) INTEGER("model." #field, model.field, __VA_ARGS__)
+#define MODEL_REAL(field, ...) REAL("model." #field, model.field, __VA_ARGS__)
+#define MODEL_FLAG(field, fallback, help) \
+    PLAIN(SETTING_FLAG, "model." #field, model.field, fallback, 0, help)
+#define MODEL_LAYERS(field, choices, help) \
+    { "model." #field, SETTING_CHOICES, AT(model.field), NULL, help, 0, 0, 0, choices }
+
+// Far above any real model, and low enough that no tensor's size overflows.
+enum {
+    WIDTH = 1 << 20,
+    HEAD_WIDTH = 1 << 16,
+    HEADS = 4096,
+    LAYERS = 1024,
+    EXPERTS = 1 << 14,
+    TOKENS = 1 << 24
+};
+#define STEPS 1e11
+
+_Static_assert(sizeof(Precision) == sizeof(int), "a choice is stored through an int");
+
+// clang-format off
+const Setting SETTINGS[] = {
+    INTEGER("version", version, "1", 1, 1e9, MAY_CHANGE, "version of the recipe format"),
+    PLAIN(SETTING_PATH, "out", out, "runs/default", MAY_CHANGE, "the run's folder"),
+    CHOICE("precision", precision, "bf16", "fp32|bf16", 0, "type of weights and activations; sums and master weights are FP32"),
+    FIXED("device", "cpu", MAY_CHANGE, "where the model runs"),
+
+    PLAIN(SETTING_PATHS, "data.path", data.path, NULL, 0, "text files, or folders of them, read as bytes"),
+    FIXED("data.tokenizer", "bytes", 0, "each byte's id is its value"),
+    PLAIN(SETTING_FLAG, "data.mock", data.mock, "false", 0, "train on random tokens, for benchmarks"),
+    REAL("data.validation", data.validation, "0.05", 0, 1, BELOW_MOST, "share of the text, from its end, that is held out"),
+
+    INTEGER("train.steps", train.steps, "1000", 1, STEPS, MAY_CHANGE, "length of the run and of its schedule"),
+    INTEGER("train.stop_after", train.stop_after, NULL, 1, STEPS, MAY_CHANGE | OPTIONAL | INPUT_ONLY, "save and stop after this step, leaving the schedule as it is"),
+    INTEGER("train.seq_len", train.seq_len, "256", 1, TOKENS, 0, "tokens in a sequence"),
+    INTEGER("train.global_batch", train.global_batch, NULL, 1, TOKENS, OPTIONAL, "sequences in a step (default: micro_batch, or else 8)"),
+    INTEGER("train.micro_batch", train.micro_batch, NULL, 1, TOKENS, MAY_CHANGE | OPTIONAL, "sequences in one pass (default: as many as fit 2048 tokens)"),
+    INTEGER("train.seed", train.seed, "1234", 0, 0x1p63, 0, "seeds the initial weights and the data order"),
+    INTEGER("train.threads", train.threads, NULL, 1, 1024, MAY_CHANGE | OPTIONAL, "threads (default: the cores that this process may use)"),
+    PLAIN(SETTING_TEXT, "train.backend", train.backend, "auto", MAY_CHANGE, "auto, avx512bf16, avx512, avx2, portable, or ref (the slow oracle)"),
+    CHOICE("train.recompute", train.recompute, "none", "none|full", MAY_CHANGE, "redo each layer's forward pass instead of keeping its activations"),
+    PLAIN(SETTING_FLAG, "train.force_balance", train.force_balance, "false", 0, "route tokens at random, for benchmarks"),
+    INTEGER("train.max_skipped", train.max_skipped, "5", 1, STEPS, MAY_CHANGE, "stop after this many non-finite steps in a row"),
+
+    FIXED("loss.mtp", "0", 0, "weight of the multi-token prediction loss"),
+    FIXED("loss.indexer", "0", 0, "weight of the indexer's loss; at 0 the indexer is frozen"),
+    FIXED("loss.balance", "0", 0, "weight of the sequence-wise balance loss"),
+    INTEGER("loss.chunk", loss.chunk, "512", 16, TOKENS, MAY_CHANGE, "tokens whose logits exist at one time"),
+
+    FIXED("optimizer.name", "adamw", 0, "the update rule"),
+    FIXED("optimizer.state", "fp32", 0, "type of the gradients and moments"),
+    REAL("optimizer.lr", optimizer.lr, "3e-4", 0, 1e38, 0, "peak learning rate"),
+    CHOICE("optimizer.schedule", optimizer.schedule, "cosine", "cosine|linear|constant|wsd", 0, "how the rate falls after the warm-up"),
+    REAL("optimizer.warmup", optimizer.warmup, "0.02", 0, STEPS, 0, "length of the warm-up: steps, or if below 1 a share of them"),
+    REAL("optimizer.decay", optimizer.decay, "0.2", 0, STEPS, 0, "length of wsd's final linear decay, given likewise"),
+    REAL("optimizer.min_lr_ratio", optimizer.min_lr_ratio, "0.1", 0, 1, 0, "the last step's rate over the peak"),
+    REAL("optimizer.beta1", optimizer.beta1, "0.9", 0, 1, BELOW_MOST, "decay of the first moment"),
+    REAL("optimizer.beta2", optimizer.beta2, "0.95", 0, 1, BELOW_MOST, "decay of the second moment"),
+    REAL("optimizer.eps", optimizer.eps, "1e-8", 1e-30, 1, 0, "added to the root of the second moment"),
+    REAL("optimizer.weight_decay", optimizer.weight_decay, "0.1", 0, 1e3, 0, "decoupled decay of matrices; vectors have none"),
+    REAL("optimizer.clip", optimizer.clip, "1", 0, 1e38, 0, "largest gradient norm; 0 for no clipping"),
+    REAL("optimizer.router_bias_rate", optimizer.router_bias_rate, "1e-3", 0, 1, 0, "how far a step moves each router bias towards balance"),
+
+    FIXED("parallel.tp", "1", MAY_CHANGE, "tensor-parallel ranks"),
+    FIXED("parallel.pp", "1", MAY_CHANGE, "pipeline stages"),
+    FIXED("parallel.vp", "1", MAY_CHANGE, "virtual stages on a rank"),
+    FIXED("parallel.ep", "1", MAY_CHANGE, "expert-parallel ranks"),
+    FIXED("parallel.cp", "1", MAY_CHANGE, "context-parallel ranks"),
+    CHOICE("parallel.shard", parallel.shard, "optimizer", "optimizer|parameters", MAY_CHANGE, "what data ranks divide; one rank holds everything either way"),
+
+    INTEGER("eval.every", eval.every, "250", 0, STEPS, MAY_CHANGE, "steps between validation losses; the last step always has one"),
+    INTEGER("eval.sequences", eval.sequences, "64", 0, STEPS, MAY_CHANGE, "most held-out sequences to use, evenly spaced; 0 for no validation"),
+    INTEGER("checkpoint.every", checkpoint.every, "500", 0, STEPS, MAY_CHANGE, "steps between checkpoints; 0 for none at all"),
+    INTEGER("checkpoint.keep", checkpoint.keep, "3", 0, STEPS, MAY_CHANGE, "how many of the newest to keep; 0 for all"),
+    INTEGER("log.every", log.every, "10", 1, STEPS, MAY_CHANGE, "steps between progress lines when not on a terminal"),
+
+    PLAIN(SETTING_TEXT, "model.config", model_config, NULL, MAY_CHANGE, "a config.json, a preset, or none (default: that of model.weights, or else glm-5.2-tiny)"),
+    PLAIN(SETTING_PATH, "model.weights", model_weights, NULL, 0, "a Hugging Face safetensors folder to start from"),
+    FIXED("model.model_type", "glm_moe_dsa", 0, "the architecture"),
+    MODEL_INTEGER(vocab_size, "154880", 2, TOKENS, 0, "rows of the embedding and the head"),
+    MODEL_INTEGER(hidden_size, "6144", 1, WIDTH, 0, "width of the residual stream"),
+    MODEL_INTEGER(num_hidden_layers, "78", 1, LAYERS, 0, "layers; per-layer lists are cut to match"),
+    MODEL_INTEGER(intermediate_size, "12288", 1, WIDTH, 0, "width of a dense MLP"),
+    MODEL_INTEGER(first_k_dense_replace, "3", 0, LAYERS, INPUT_ONLY, "leading layers that have a dense MLP"),
+    MODEL_LAYERS(mlp_layer_types, "dense|sparse", "each layer's MLP, in place of that rule"),
+    MODEL_REAL(rms_norm_eps, "1e-5", 1e-30, 1, 0, "epsilon of the norms on the residual stream"),
+    MODEL_REAL(latent_norm_eps, "1e-6", 1e-30, 1, 0, "epsilon of MLA's two latent norms"),
+    MODEL_REAL(initializer_range, "0.02", 0, 1e38, ABOVE_LEAST, "standard deviation of the initial matrices"),
+    MODEL_INTEGER(num_attention_heads, "64", 1, HEADS, 0, "attention heads"),
+    MODEL_INTEGER(num_key_value_heads, NULL, 1, HEADS, OPTIONAL | INPUT_ONLY, "must equal num_attention_heads"),
+    MODEL_INTEGER(q_lora_rank, "2048", 1, HEAD_WIDTH, 0, "width of the query latent"),
+    MODEL_INTEGER(kv_lora_rank, "512", 1, HEAD_WIDTH, 0, "width of the key-value latent"),
+    MODEL_INTEGER(qk_nope_head_dim, "192", 1, HEAD_WIDTH, 0, "a head's key width without RoPE"),
+    MODEL_INTEGER(qk_rope_head_dim, "64", 2, HEAD_WIDTH, 0, "a head's key width with RoPE"),
+    MODEL_INTEGER(qk_head_dim, NULL, 1, WIDTH, OPTIONAL | INPUT_ONLY, "must be the sum of those two"),
+    MODEL_INTEGER(v_head_dim, "256", 1, HEAD_WIDTH, 0, "a head's value width"),
+    MODEL_FLAG(rope_interleave, "true", "RoPE pairs neighbours, rather than the two halves"),
+    MODEL_INTEGER(max_position_embeddings, "202752", 1, 1e12, 0, "the intended context; a longer sequence gets a note"),
+    MODEL_INTEGER(index_n_heads, "32", 1, HEADS, 0, "indexer heads"),
+    MODEL_INTEGER(index_head_dim, "128", 2, HEAD_WIDTH, 0, "width of an indexer head"),
+    MODEL_INTEGER(index_topk, "2048", 1, 1e12, 0, "keys that each token attends to"),
+    MODEL_FLAG(indexer_rope_interleave, "true", "as rope_interleave, for the indexer"),
+    MODEL_INTEGER(index_topk_freq, "1", 1, LAYERS, INPUT_ONLY, "one layer in this many has its own indexer"),
+    MODEL_INTEGER(index_skip_topk_offset, "2", 0, LAYERS, INPUT_ONLY, "leading layers that all have one"),
+    PLAIN(SETTING_TEXT, "model.index_topk_pattern", model.index_topk_pattern, NULL, INPUT_ONLY, "an F (full) or S (shared) for each layer, in place of that rule"),
+    MODEL_LAYERS(indexer_types, "full|shared", "the same as a list"),
+    MODEL_INTEGER(n_routed_experts, "256", 1, EXPERTS, 0, "experts in a MoE layer"),
+    MODEL_INTEGER(num_experts_per_tok, "8", 1, EXPERTS, 0, "experts that each token uses"),
+    MODEL_INTEGER(n_shared_experts, "1", 1, 64, OPTIONAL, "experts that every token uses; may be 0"),
+    MODEL_INTEGER(moe_intermediate_size, "2048", 1, WIDTH, 0, "width of an expert"),
+    MODEL_INTEGER(n_group, "1", 1, EXPERTS, 0, "groups of experts"),
+    MODEL_INTEGER(topk_group, "1", 1, EXPERTS, 0, "groups that a token may use"),
+    MODEL_FLAG(norm_topk_prob, "true", "divide the chosen experts' scores by their sum"),
+    MODEL_REAL(routed_scaling_factor, "2.5", 0, 1e38, ABOVE_LEAST, "scales the routed experts' output"),
+    MODEL_INTEGER(num_nextn_predict_layers, "0", 0, 64, 0, "multi-token prediction layers; built only if loss.mtp is above 0"),
+    MODEL_INTEGER(pad_token_id, NULL, 0, 1e12, OPTIONAL, "its embedding gets no gradient, as in transformers"),
+    MODEL_INTEGER(bos_token_id, NULL, 0, 1e12, OPTIONAL, "recorded with the model"),
+    {"model.eos_token_id", SETTING_INTEGERS, AT(model.eos_token_id), NULL, "recorded with the model", 0, 0, 1e12, NULL},
+    FIXED("model.scoring_func", "sigmoid", INPUT_ONLY, "the router's scores"),
+    FIXED("model.topk_method", "noaux_tc", INPUT_ONLY, "how the router chooses"),
+    FIXED("model.moe_router_dtype", "float32", INPUT_ONLY, "the router's arithmetic"),
+    FIXED("model.moe_layer_freq", "1", INPUT_ONLY, "use mlp_layer_types for other patterns"),
+    FIXED("model.hidden_act", "silu|swish", INPUT_ONLY, "the MLPs' gate"),
+    FIXED("model.attention_bias", "false", INPUT_ONLY, "no linear layer has a bias"),
+    FIXED("model.mlp_bias", "false", INPUT_ONLY, "no linear layer has a bias"),
+    FIXED("model.attention_dropout", "0", INPUT_ONLY, "there is no dropout"),
+    FIXED("model.tie_word_embeddings", "false", INPUT_ONLY, "the head has its own weights"),
+    FIXED("model.rope_parameters.rope_type", "default", INPUT_ONLY, "how RoPE is scaled"),
+    FIXED("model.rope_parameters.partial_rotary_factor", "1", INPUT_ONLY, "RoPE turns all of qk_rope_head_dim"),
+    REAL("model.rope_parameters.rope_theta", model.rope_theta, "10000", 1, 1e30, ABOVE_LEAST, "RoPE's base; also spelt model.rope_theta"),
+    {0},
+};
+// clang-format on

@@ -1,0 +1,18 @@
+// The files of presets/ and recipes/, built into the binary.
+#pragma once
+
+#include "base/error.h"
+
+typedef struct {
+    const char *name, *text;
+} ShippedFile;
+
+// Each ends with a NULL name.
+extern const ShippedFile SHIPPED_PRESETS[], SHIPPED_RECIPES[];
+
+// Ignores letter case. NULL if there is none.
+const ShippedFile *shipped_find(const ShippedFile *files, const char *name);
+
+// Explains that `name` is neither a file nor one of `files`, which are `kind`s.
+void shipped_report_missing(const ShippedFile *files, const char *kind, const char *name,
+                            Error *error);

@@ -1,0 +1,96 @@
+// Writes the resolved recipe. libyaml quotes whatever needs it, so users' text stays text.
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <yaml.h>
+
+#include "config/recipe.h"
+
+static int add_text(yaml_document_t *document, const char *text, size_t length,
+                    yaml_scalar_style_t style) {
+    const int node =
+        yaml_document_add_scalar(document, NULL, (const yaml_char_t *)text, (int)length, style);
+    REQUIRE(node);
+    return node;
+}
+
+static int add_item(yaml_document_t *document, const Setting *s, const char *text) {
+    const bool is_users =
+        s->kind == SETTING_TEXT || s->kind == SETTING_PATH || s->kind == SETTING_PATHS;
+    // YAML 1.1 readers take 1e-05 for a string, but 1.0e-05 for a number.
+    const char *exponent = s->kind == SETTING_REAL && !strchr(text, '.') ? strchr(text, 'e') : NULL;
+    char *spelt = exponent ? string_format("%.*s.0%s", (int)(exponent - text), text, exponent)
+                           : string_copy(text);
+    const int node = add_text(document, spelt, strlen(spelt),
+                              is_users ? YAML_DOUBLE_QUOTED_SCALAR_STYLE : YAML_PLAIN_SCALAR_STYLE);
+    free(spelt);
+    return node;
+}
+
+static int add_value(yaml_document_t *document, const Setting *s, const Recipe *recipe) {
+    StringList values;
+    int node;
+    if (setting_values(s, recipe, &values)) {
+        node = yaml_document_add_sequence(document, NULL, YAML_FLOW_SEQUENCE_STYLE);
+        for (size_t i = 0; i < values.count; i++)
+            REQUIRE(yaml_document_append_sequence_item(document, node,
+                                                       add_item(document, s, values.items[i])));
+    } else {
+        node = values.count ? add_item(document, s, values.items[0])
+                            : add_text(document, "null", 4, YAML_PLAIN_SCALAR_STYLE);
+    }
+    string_list_free(&values);
+    return node;
+}
+
+static void add_pair(yaml_document_t *document, int mapping, const char *key, size_t length,
+                     int value) {
+    REQUIRE(yaml_document_append_mapping_pair(
+        document, mapping, add_text(document, key, length, YAML_PLAIN_SCALAR_STYLE), value));
+}
+
+// The mapping called `name` inside `parent`, made if it is new.
+static int section(yaml_document_t *document, int parent, const char *name, size_t length) {
+    const yaml_node_t *mapping = yaml_document_get_node(document, parent);
+    for (const yaml_node_pair_t *pair = mapping->data.mapping.pairs.start;
+         pair < mapping->data.mapping.pairs.top; pair++) {
+        const yaml_node_t *key = yaml_document_get_node(document, pair->key);
+        if (key->data.scalar.length == length && memcmp(key->data.scalar.value, name, length) == 0)
+            return pair->value;
+    }
+    const int child = yaml_document_add_mapping(document, NULL, YAML_BLOCK_MAPPING_STYLE);
+    add_pair(document, parent, name, length, child);
+    return child;
+}
+
+char *recipe_to_yaml(const Recipe *recipe) {
+    Recipe standalone = *recipe;
+    standalone.model_config = (char[]){"none"};
+
+    yaml_document_t document;
+    REQUIRE(yaml_document_initialize(&document, NULL, NULL, NULL, 1, 1));
+    const int root = yaml_document_add_mapping(&document, NULL, YAML_BLOCK_MAPPING_STYLE);
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        if (s->flags & INPUT_ONLY)
+            continue;
+        int mapping = root;
+        const char *key = s->key;
+        for (const char *dot; (dot = strchr(key, '.')); key = dot + 1)
+            mapping = section(&document, mapping, key, (size_t)(dot - key));
+        add_pair(&document, mapping, key, strlen(key), add_value(&document, s, &standalone));
+    }
+
+    char *text = NULL;
+    size_t size = 0;
+    FILE *stream = open_memstream(&text, &size);
+    yaml_emitter_t emitter;
+    REQUIRE(stream && yaml_emitter_initialize(&emitter));
+    yaml_emitter_set_output_file(&emitter, stream);
+    yaml_emitter_set_unicode(&emitter, 1);
+    yaml_emitter_set_width(&emitter, -1);
+    REQUIRE(yaml_emitter_dump(&emitter, &document) &&
+            yaml_emitter_close(&emitter)); // frees the document
+    yaml_emitter_delete(&emitter);
+    fclose(stream);
+    return text;
+}

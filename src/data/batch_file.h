@@ -1,0 +1,11 @@
+// A global batch from a safetensors file, laid out as transformers takes it.
+#pragma once
+
+#include "base/error.h"
+#include "data/source.h"
+
+// Reads input_ids [B, S], and optionally labels and position_ids. Free the batch in any case.
+bool batch_file_read(Batch *batch, const char *path, int64_t vocab_size, const Notes *notes,
+                     Error *error);
+
+SequenceSource batch_source(const Batch *batch);

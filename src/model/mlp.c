@@ -1,0 +1,46 @@
+#include "model/mlp.h"
+
+#include "model/linear.h"
+
+Mlp mlp_declare(Scope scope, int64_t hidden, int64_t width, int64_t experts) {
+    Mlp mlp = {.width = width};
+    mlp.gate_up = param_add(
+        scope, (ParamSpec){.parts = {{"gate_proj.weight", width}, {"up_proj.weight", width}},
+                           .cols = hidden,
+                           .experts = experts,
+                           .shard = experts ? SHARD_EXPERTS : SHARD_ROWS});
+    mlp.down = param_add(scope, (ParamSpec){.parts = {{"down_proj.weight", hidden}},
+                                            .cols = width,
+                                            .experts = experts,
+                                            .shard = experts ? SHARD_EXPERTS : SHARD_COLS});
+    return mlp;
+}
+
+static Tensor activate(const Pass *pass, const Mlp *mlp, const MlpSaved *saved) {
+    const Tensor activation = scratch_rows(pass, "mlp activation", mlp->width);
+    op_swiglu(pass->device, &(SwigluArgs){.out = activation, .gate_up = saved->gate_up});
+    return activation;
+}
+
+MlpSaved mlp_forward(const Pass *pass, const Mlp *mlp, Tensor out, Tensor x, Tensor residual) {
+    const ArenaMark mark = scratch_mark(pass->device);
+    const MlpSaved saved = {saved_rows(pass, "mlp gate and up", 2 * mlp->width)};
+    linear_forward(pass, mlp->gate_up, saved.gate_up, x, (Tensor){0});
+    linear_forward(pass, mlp->down, out, activate(pass, mlp, &saved), residual);
+    device_release(pass->device, mark);
+    return saved;
+}
+
+void mlp_backward(const Pass *pass, const Mlp *mlp, const MlpSaved *saved, Tensor dx, Tensor dy,
+                  Tensor x) {
+    const ArenaMark mark = scratch_mark(pass->device);
+    const Tensor activation = activate(pass, mlp, saved);
+    const Tensor dactivation = scratch_like(pass->device, "mlp activation gradient", activation);
+    linear_backward(pass, mlp->down, dactivation, dy, activation, (Tensor){0});
+    const Tensor dgate_up = saved->gate_up;
+    op_swiglu_backward(
+        pass->device,
+        &(SwigluBackwardArgs){.dgate_up = dgate_up, .dy = dactivation, .gate_up = saved->gate_up});
+    linear_backward(pass, mlp->gate_up, dx, dgate_up, x, (Tensor){0});
+    device_release(pass->device, mark);
+}

@@ -1,0 +1,90 @@
+// The parameter table. It alone knows Hugging Face's names and shapes, and it drives allocation,
+// initialisation, the optimizer, checkpoints and import.
+#pragma once
+
+#include "backend/device.h"
+
+typedef enum { INIT_NORMAL, INIT_ONES, INIT_ZEROS } Init;
+
+// The axis that model parallelism divides: a linear layer's outputs or inputs, or whole experts.
+typedef enum { SHARD_NONE, SHARD_ROWS, SHARD_COLS, SHARD_EXPERTS } ShardAxis;
+
+// A parameter is one matrix in memory, and may be several tensors on disk: parts that multiply the
+// same input are stacked so that one product serves them, and so are experts.
+typedef struct {
+    struct {
+        const char *name; // a literal
+        int64_t rows;     // 0 for a vector
+    } parts[2];
+    int64_t cols;
+    int64_t experts; // if not 0, the parts repeat as PREFIX{e}.NAME
+    Init init;
+    ShardAxis shard;
+    bool fp32;   // at any precision, as vectors are
+    bool frozen; // no gradient and no optimizer state
+} ParamSpec;
+
+enum { NAME_SIZE = 128 };
+
+typedef struct {
+    ParamSpec spec;
+    char prefix[NAME_SIZE / 2];
+    size_t index;      // in the table
+    Tensor value;      // what the model computes with
+    Tensor grad;       // F32; absent if frozen
+    bool grad_started; // whether this step has written it yet
+} Param;
+
+typedef struct {
+    Device *device;
+    Dtype dtype;
+    Param **items;
+    size_t count;
+} ParamTable;
+
+// Where a module declares its parameters: a table, and the start of their names.
+typedef struct {
+    ParamTable *table;
+    char prefix[NAME_SIZE / 2];
+} Scope;
+
+Scope scope_within(Scope outer, const char *name);
+Scope scope_numbered(Scope outer, const char *name, int64_t number);
+
+// Allocates the value and the gradient. The table owns the result.
+Param *param_add(Scope scope, ParamSpec spec);
+void params_free(ParamTable *table);
+
+bool param_decays(const Param *param);
+
+// The first micro-batch of a step overwrites each gradient, which saves zeroing and reading it.
+void params_start_step(ParamTable *table);
+bool param_grad_accumulates(Param *param);              // false once per step
+Tensor param_grad_to_add(Device *device, Param *param); // for ops that can only add
+
+// A part of a global tensor, under its name on disk.
+typedef struct {
+    char name[NAME_SIZE];
+    int rank;                    // 1 or 2; a vector is one row
+    int64_t shape[2], offset[2]; // of the global tensor, and of this part within it
+    Tensor tensor;
+    int64_t first_row; // of `tensor` in its parameter
+} Slice;
+
+int64_t param_slice_count(const Param *param);
+
+// Cuts `whole`, which has the parameter's shape. `label` goes before the name.
+Slice param_slice(const Param *param, int64_t index, Tensor whole, const char *label);
+
+typedef struct {
+    Slice *items;
+    size_t count;
+} SliceList;
+
+void slices_add_param(SliceList *list, const Param *param, Tensor whole, const char *label);
+void slices_free(SliceList *list);
+
+// Writes the initial values of the slice's rows from `first_row` on to `out`. They depend only on
+// the seed, the name and the place in the global tensor.
+void param_initial_rows(Device *device, const Param *param, const Slice *slice, int64_t first_row,
+                        uint64_t seed, float deviation, Tensor out);

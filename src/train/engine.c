@@ -1,0 +1,217 @@
+#include "train/engine.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <strings.h>
+
+#include "backend/cpu/cpu.h"
+#include "backend/ref/ref.h"
+#include "base/host.h"
+#include "base/random.h"
+#include "checkpoint/transfer.h"
+
+// Beyond the arena: code, stacks, file buffers and a checkpoint's manifest.
+static const int64_t RUNTIME_ALLOWANCE = 64 << 20;
+
+bool backend_choose(Backend *backend, const TrainSettings *settings, Error *error) {
+    if (strcasecmp(settings->backend, "ref") == 0) {
+        *backend = ref_backend();
+        return true;
+    }
+    char choices[128] = "";
+    const CpuKernels *kernels;
+    for (int i = 0; (kernels = cpu_kernels_supported(i)); i++) {
+        if (strcasecmp(settings->backend, "auto") == 0 ||
+            strcasecmp(settings->backend, cpu_kernels_name(kernels)) == 0) {
+            *backend =
+                cpu_backend(kernels, settings->threads ? (int)settings->threads : host_cores());
+            return true;
+        }
+        snprintf(choices + strlen(choices), sizeof choices - strlen(choices), "%s|",
+                 cpu_kernels_name(kernels));
+    }
+    return fail_input(error,
+                      "train.backend: '%s' cannot run on this processor; it must be auto|%sref",
+                      settings->backend, choices);
+}
+
+static void build(Engine *engine) {
+    model_create(&engine->model, &engine->device, engine->recipe);
+    if (engine->trains)
+        optimizer_create(&engine->optimizer, &engine->model.params, &engine->recipe->optimizer);
+}
+
+static void dismantle(Engine *engine) {
+    optimizer_free(&engine->optimizer);
+    model_free(&engine->model);
+    device_close(&engine->device);
+}
+
+// Room for the most rows of any parameter that move at one time.
+static Tensor take_staging(Engine *engine) {
+    int64_t elements = 0;
+    for (size_t i = 0; i < engine->model.params.count; i++) {
+        const Tensor value = engine->model.params.items[i]->value;
+        elements = max_i64(elements, min_i64(value.rows, transfer_rows(value.cols)) * value.cols);
+    }
+    return scratch_tensor(&engine->device, "initial weights", DTYPE_F32, 1, elements);
+}
+
+void engine_plan(Engine *engine, const Recipe *recipe, Backend backend, bool trains) {
+    *engine = (Engine){.recipe = recipe, .trains = trains, .device = device_dry(backend)};
+    engine->batch = batch_create(recipe->train.micro_batch, recipe->train.seq_len);
+    build(engine);
+
+    const ArenaMark mark = scratch_mark(&engine->device);
+    take_staging(engine);
+    device_release(&engine->device, mark);
+
+    // Every micro-batch has this one's shapes, and validation does a part of what it does.
+    model_start_step(&engine->model);
+    model_run(&engine->model, &(MicroBatch){.batch = &engine->batch, .backward = true});
+    if (trains)
+        engine_update(engine, 0, optimizer_grad_norm(&engine->optimizer));
+    engine->plan = engine->device.arena.peak;
+}
+
+static bool refuse_size(const ArenaPeak *plan, int64_t available, Error *error) {
+    char parts[256] = "";
+    for (int kind = 0; kind < MEMORY_KINDS; kind++) {
+        if (plan->by_kind[kind] > plan->bytes / 200)
+            snprintf(parts + strlen(parts), sizeof parts - strlen(parts), "%s%s %s",
+                     *parts ? ", " : "", memory_kind_name((MemoryKind)kind),
+                     format_bytes((double)plan->by_kind[kind]).text);
+    }
+    const int64_t passing = plan->by_kind[MEMORY_SAVED] + plan->by_kind[MEMORY_SCRATCH];
+    return fail_input(
+        error,
+        "the model is too large for this machine: it needs %s of memory (%s), and %s is available; "
+        "%s",
+        format_bytes((double)plan->bytes).text, parts, format_bytes((double)available).text,
+        plan->bytes - passing > available
+            ? "cut it down, with model.num_hidden_layers, model.n_routed_experts or "
+              "model.hidden_size"
+            : "lower train.micro_batch or train.seq_len, or set train.recompute=full");
+}
+
+bool engine_allocate(Engine *engine, Error *error) {
+    const Backend backend = engine->device.backend;
+    const int64_t available = backend.memory->available() - RUNTIME_ALLOWANCE;
+    if (engine->plan.bytes > available)
+        return refuse_size(&engine->plan, max_i64(available, 0), error);
+    dismantle(engine);
+    if (!device_open(&engine->device, backend, engine->plan.bytes, error))
+        return false;
+    build(engine);
+    return true;
+}
+
+void engine_close(Engine *engine) {
+    dismantle(engine);
+    batch_free(&engine->batch);
+}
+
+static bool start_slice(Engine *engine, Pretrained *pretrained, const Param *param,
+                        const Slice *slice, Tensor staging, Error *error) {
+    const Recipe *recipe = engine->recipe;
+    const int64_t cols = slice->tensor.cols, step = transfer_rows(cols);
+    for (int64_t row = 0; row < slice->tensor.rows; row += step) {
+        const int64_t rows = min_i64(step, slice->tensor.rows - row);
+        const Tensor weights = tensor_reshape(tensor_cols(staging, 0, rows * cols), cols);
+        if (!pretrained)
+            param_initial_rows(&engine->device, param, slice, row, (uint64_t)recipe->train.seed,
+                               (float)recipe->model.initializer_range, weights);
+        else if (!pretrained_read_rows(pretrained, slice, row, &engine->device, weights, error))
+            return false;
+        op_convert(&engine->device, &(ConvertArgs){tensor_rows(slice->tensor, row, rows), weights});
+        if (engine->trains)
+            optimizer_start_rows(&engine->optimizer, param, slice->first_row + row, weights);
+    }
+    return true;
+}
+
+bool engine_start_weights(Engine *engine, Pretrained *pretrained, Error *error) {
+    const ArenaMark mark = scratch_mark(&engine->device);
+    const Tensor staging = take_staging(engine);
+    bool ok = true;
+    for (size_t i = 0; ok && i < engine->model.params.count; i++) {
+        const Param *param = engine->model.params.items[i];
+        for (int64_t j = 0; ok && j < param_slice_count(param); j++) {
+            const Slice slice = param_slice(param, j, param->value, "");
+            ok = start_slice(engine, pretrained, param, &slice, staging, error);
+        }
+    }
+    device_release(&engine->device, mark);
+    return ok;
+}
+
+// A last micro-batch that falls short is filled with sequences that have no targets, which keeps
+// its shapes, and so its memory, as planned.
+static void fetch_micro_batch(Batch *micro, const GlobalBatch *batch, int64_t first) {
+    for (int64_t i = 0; i < micro->sequences; i++) {
+        const Batch sequence = batch_sequence(micro, i);
+        const bool filler = first + i >= batch->count;
+        batch->source.fetch(batch->source.context, batch->first + (filler ? first : first + i),
+                            &sequence);
+        for (int64_t t = 0; filler && t < sequence.seq_len; t++)
+            sequence.targets[t] = NO_TARGET;
+    }
+    batch_find_documents(micro);
+}
+
+double engine_run(Engine *engine, const GlobalBatch *batch) {
+    Batch *micro = &engine->batch;
+    int64_t targets = 0;
+    for (int64_t first = 0; first < batch->count; first += micro->sequences) {
+        fetch_micro_batch(micro, batch, first);
+        targets += batch_count_targets(micro);
+    }
+    const double scale = 1 / (double)max_i64(targets, 1);
+    const uint64_t key = random_bits(random_key((uint64_t)engine->recipe->train.seed, "step"),
+                                     (uint64_t)batch->step);
+
+    model_start_step(&engine->model);
+    for (int64_t first = 0; first < batch->count; first += micro->sequences) {
+        fetch_micro_batch(micro, batch, first);
+        model_run(&engine->model, &(MicroBatch){.batch = micro,
+                                                .backward = batch->backward,
+                                                .loss_scale = (float)scale,
+                                                .random_key = key,
+                                                .first_sequence = first,
+                                                .sink = batch->sink});
+    }
+    return model_loss_sum(&engine->model) * scale;
+}
+
+void engine_update(Engine *engine, double rate, double grad_norm) {
+    optimizer_update(&engine->optimizer, rate, grad_norm);
+    model_balance_routers(&engine->model);
+}
+
+static bool is_finite(Engine *engine, Tensor tensor) {
+    double squares;
+    device_zero(&engine->device, engine->optimizer.squares);
+    op_reduce(&engine->device, &(ReduceArgs){engine->optimizer.squares, tensor, true});
+    device_read(&engine->device, &squares, engine->optimizer.squares);
+    return isfinite(squares);
+}
+
+static char *find_in(Engine *engine, const Param *param, Tensor whole, const char *label) {
+    for (int64_t i = 0; tensor_present(whole) && i < param_slice_count(param); i++) {
+        const Slice slice = param_slice(param, i, whole, "");
+        if (!is_finite(engine, slice.tensor))
+            return string_format("%s %s", label, slice.name);
+    }
+    return NULL;
+}
+
+char *engine_find_non_finite(Engine *engine) {
+    const ParamTable *params = &engine->model.params;
+    char *found = NULL;
+    for (size_t i = 0; !found && i < params->count; i++)
+        found = find_in(engine, params->items[i], params->items[i]->value, "the weight");
+    // Gradients flow from the last parameter to the first, so the fault starts at the last bad one.
+    for (size_t i = params->count; !found && i-- > 0;)
+        found = find_in(engine, params->items[i], params->items[i]->grad, "the gradient of");
+    return found;
+}

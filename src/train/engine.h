@@ -1,0 +1,46 @@
+// A model and its optimizer on a device. An engine starts dry: it runs one step without computing,
+// which gives its exact memory. engine_allocate() then builds it again in just that much.
+#pragma once
+
+#include "checkpoint/pretrained.h"
+#include "data/source.h"
+#include "model/model.h"
+#include "train/optimizer.h"
+
+// It must not move once planned.
+typedef struct {
+    const Recipe *recipe;
+    bool trains; // else it has no optimizer
+    Device device;
+    Model model;
+    Optimizer optimizer;
+    Batch batch;
+    ArenaPeak plan;
+} Engine;
+
+bool backend_choose(Backend *backend, const TrainSettings *settings, Error *error);
+
+void engine_plan(Engine *engine, const Recipe *recipe, Backend backend, bool trains);
+bool engine_allocate(Engine *engine, Error *error);
+void engine_close(Engine *engine);
+
+// Sets every weight: from `pretrained`, or at random if that is NULL.
+bool engine_start_weights(Engine *engine, Pretrained *pretrained, Error *error);
+
+typedef struct {
+    SequenceSource source;
+    int64_t first, count; // which of its sequences
+    int64_t step;         // keys the random draws
+    bool backward;
+    LogitSink sink;
+} GlobalBatch;
+
+// Runs the batch as micro-batches, leaving its gradients in the parameters. Returns the mean loss.
+double engine_run(Engine *engine, const GlobalBatch *batch);
+
+// Applies the gradients, and balances the routers.
+void engine_update(Engine *engine, double rate, double grad_norm);
+
+// Names a weight, or else a gradient, that is not finite. The caller frees the result, or gets
+// NULL.
+char *engine_find_non_finite(Engine *engine);

@@ -1,0 +1,27 @@
+// metrics.jsonl: one line of JSON for each step.
+#pragma once
+
+#include <stdint.h>
+
+#include "base/error.h"
+
+typedef struct {
+    int64_t step;
+    double loss, lm_loss, grad_norm, lr;
+    double step_time_s, tokens_per_s, model_tflops_per_device;
+    int64_t tokens, peak_bytes, skipped_steps;
+    bool skipped, validated;
+    double val_loss;
+} StepMetrics;
+
+typedef struct {
+    char *path;
+    int fd;
+    int64_t size;
+} MetricsFile;
+
+// Keeps the lines up to `last_step`, and drops what a killed run wrote after its checkpoint.
+bool metrics_open(MetricsFile *file, const char *folder, int64_t last_step, Error *error);
+bool metrics_append(MetricsFile *file, const StepMetrics *metrics, Error *error);
+bool metrics_sync(MetricsFile *file, Error *error);
+void metrics_close(MetricsFile *file);

@@ -1,0 +1,9 @@
+// One global batch forward and backward, with no update: logits, losses and raw gradients to a
+// file.
+#pragma once
+
+#include "config/recipe.h"
+
+// The batch's shape replaces the recipe's.
+bool probe_run(Recipe *recipe, const char *batch_path, const char *out_path, double *loss,
+               const Notes *notes, Error *error);

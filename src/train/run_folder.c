@@ -1,0 +1,86 @@
+#include "train/run_folder.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/text.h"
+
+// Tells our file from a user's own recipe.yaml, which must not be overwritten.
+static const char HEADING[] = "# Resolved by Moxie.";
+
+RunFolder run_folder_at(const char *path) {
+    return (RunFolder){string_format("%s/checkpoints", path), -1};
+}
+
+// The kernel drops the lock when its holder dies, so there is never a stale one to clear.
+static bool take_lock(RunFolder *folder, const char *out, Error *error) {
+    char *path = string_format("%s/.lock", out);
+    folder->lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    const bool ok = folder->lock >= 0 && flock(folder->lock, LOCK_EX | LOCK_NB) == 0;
+    if (!ok && errno == EWOULDBLOCK)
+        error_set(error, ERROR_INPUT, "it is in use by another process");
+    else if (!ok)
+        error_set(error, ERROR_INPUT, "cannot lock %s: %s", path, strerror(errno));
+    free(path);
+    return ok;
+}
+
+static bool check_stored_recipe(const char *path, const Recipe *recipe, Error *error) {
+    char *text = text_read(path, 1 << 20, error);
+    if (!text)
+        return false;
+    const bool ours = strncmp(text, HEADING, strlen(HEADING)) == 0;
+    free(text);
+    if (!ours)
+        return fail_input(error,
+                          "it has a recipe.yaml that Moxie did not write; choose another `out`");
+    Recipe stored;
+    const bool ok = recipe_load(&stored, path, NULL, 0, NULL, error) &&
+                    recipe_check_resume(&stored, recipe, error);
+    recipe_free(&stored);
+    return ok;
+}
+
+static bool check_contents(const RunFolder *folder, const Recipe *recipe, Error *error) {
+    char *path = string_format("%s/recipe.yaml", recipe->out),
+         *metrics = string_format("%s/metrics.jsonl", recipe->out);
+    bool ok = true;
+    if (path_exists(path))
+        ok = check_stored_recipe(path, recipe, error);
+    else if (path_exists(metrics) || path_exists(folder->checkpoints))
+        ok = fail_input(error, "it has a run's files but no recipe.yaml; choose another `out`");
+    free(metrics);
+    free(path);
+    return ok;
+}
+
+bool run_folder_claim(RunFolder *folder, const Recipe *recipe, Error *error) {
+    if (folder->lock >= 0)
+        return true;
+    return (folder_create(recipe->out, error) && take_lock(folder, recipe->out, error) &&
+            check_contents(folder, recipe, error)) ||
+           fail_within(error, "cannot use the run folder %s", recipe->out);
+}
+
+bool run_folder_write_recipe(const Recipe *recipe, Error *error) {
+    char *yaml = recipe_to_yaml(recipe), *path = string_format("%s/recipe.yaml", recipe->out);
+    char *text =
+        string_format("%s Give this file to `moxie train` to resume the run.\n%s", HEADING, yaml);
+    const bool ok = file_replace(path, text, error);
+    free(text);
+    free(path);
+    free(yaml);
+    return ok;
+}
+
+void run_folder_close(RunFolder *folder) {
+    if (folder->checkpoints && folder->lock >= 0)
+        close(folder->lock);
+    free(folder->checkpoints);
+    *folder = (RunFolder){0};
+}

@@ -1,0 +1,105 @@
+#include "train/snapshot.h"
+
+#include <stdlib.h>
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/store.h"
+
+#define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:s, s:s}"
+
+static char *fingerprint_text(const Progress *progress) {
+    return string_format("%016llx", (unsigned long long)progress->data_fingerprint);
+}
+
+static json_t *state_of(const Engine *engine, const Progress *p) {
+    char *fingerprint = fingerprint_text(p), *recipe = recipe_to_yaml(engine->recipe);
+    json_t *state =
+        json_pack(STATE_FORMAT, "step", (json_int_t)p->step, "sequences", (json_int_t)p->sequences,
+                  "updates", (json_int_t)engine->optimizer.updates, "skipped_steps",
+                  (json_int_t)p->skipped_steps, "skipped_in_a_row", (json_int_t)p->skipped_in_a_row,
+                  "data_fingerprint", fingerprint, "recipe", recipe);
+    free(recipe);
+    free(fingerprint);
+    return state;
+}
+
+bool snapshot_save(const char *root, Engine *engine, const Progress *progress, Error *error) {
+    char *folder = store_step_folder(root, progress->step);
+    SliceList slices = optimizer_state(&engine->optimizer);
+    json_t *tensors = json_object(), *state = state_of(engine, progress);
+    const bool ok = checkpoint_write_shard(folder, "rank-00000.safetensors", &engine->device,
+                                           &slices, tensors, error) &&
+                    checkpoint_commit(folder, tensors, state, error) &&
+                    store_prune(root, engine->recipe->checkpoint.keep, error);
+    json_decref(state);
+    json_decref(tensors);
+    slices_free(&slices);
+    free(folder);
+    if (!ok)
+        error->kind = ERROR_RUN; // whatever the cause, the work is under way
+    return ok;
+}
+
+typedef enum { LOADED, DAMAGED, REFUSED } Outcome;
+
+static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Error *error) {
+    json_int_t step, sequences, updates, skipped, in_a_row;
+    const char *stored_fingerprint, *recipe;
+    if (json_unpack(state, STATE_FORMAT, "step", &step, "sequences", &sequences, "updates",
+                    &updates, "skipped_steps", &skipped, "skipped_in_a_row", &in_a_row,
+                    "data_fingerprint", &stored_fingerprint, "recipe", &recipe) != 0) {
+        error_set(error, ERROR_INPUT, "its manifest lacks the run's state");
+        return DAMAGED;
+    }
+    char *fingerprint = fingerprint_text(progress);
+    const bool same_data = strcmp(fingerprint, stored_fingerprint) == 0;
+    free(fingerprint);
+    if (!same_data) {
+        error_set(error, ERROR_INPUT,
+                  "the text at data.path has changed since this run began; restore it, or choose "
+                  "another `out`");
+        return REFUSED;
+    }
+    *progress = (Progress){step, sequences, skipped, in_a_row, progress->data_fingerprint};
+    engine->optimizer.updates = updates;
+    return LOADED;
+}
+
+static Outcome load(const char *folder, Engine *engine, Progress *progress, Error *error) {
+    json_t *manifest;
+    const ManifestStatus status = checkpoint_read_manifest(folder, &manifest, error);
+    if (status != MANIFEST_GOOD)
+        return status == MANIFEST_TOO_NEW ? REFUSED : DAMAGED;
+    Outcome outcome = read_state(json_object_get(manifest, "state"), engine, progress, error);
+    SliceList slices = optimizer_state(&engine->optimizer);
+    if (outcome == LOADED && !checkpoint_load(folder, manifest, &engine->device, &slices, error))
+        outcome = DAMAGED;
+    slices_free(&slices);
+    json_decref(manifest);
+    return outcome;
+}
+
+bool snapshot_resume(const char *root, const IntegerList *steps, Engine *engine, Progress *progress,
+                     const Notes *notes, Error *error) {
+    size_t count = steps->count;
+    for (; count > 0; count--) {
+        char *folder = store_step_folder(root, steps->items[count - 1]);
+        const Outcome outcome = load(folder, engine, progress, error);
+        free(folder);
+        if (outcome == REFUSED)
+            return false;
+        if (outcome == LOADED)
+            break;
+        note(notes, "the checkpoint of step %lld is damaged: %s",
+             (long long)steps->items[count - 1], error->message);
+    }
+    if (count == 0)
+        return fail_input(
+            error, "every checkpoint in %s is damaged; move that folder away to start again", root);
+    for (; count < steps->count; count++) {
+        if (!store_set_aside(root, steps->items[count], error))
+            return false;
+    }
+    optimizer_restore(&engine->optimizer);
+    return true;
+}

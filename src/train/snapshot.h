@@ -1,0 +1,21 @@
+// Saves and restores everything that a run needs to go on bit for bit.
+#pragma once
+
+#include "train/engine.h"
+
+// Random draws are keyed by the seed and these counters, so these are the random state too.
+typedef struct {
+    int64_t step;      // steps finished, skipped ones included
+    int64_t sequences; // the position in the data
+    int64_t skipped_steps, skipped_in_a_row;
+    uint64_t data_fingerprint;
+} Progress;
+
+// Also prunes old checkpoints.
+bool snapshot_save(const char *root, Engine *engine, const Progress *progress, Error *error);
+
+// Loads the newest whole checkpoint of `steps`, which must not be empty. Newer, damaged ones are
+// set aside with a note. `progress` comes in with the fingerprint of today's data, which must
+// match.
+bool snapshot_resume(const char *root, const IntegerList *steps, Engine *engine, Progress *progress,
+                     const Notes *notes, Error *error);
