@@ -1,0 +1,50 @@
+"""Time training steps of transformers + PyTorch; print their durations as a JSON list."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path, help="a Hugging Face config.json")
+    parser.add_argument("--sequences", type=int, required=True)
+    parser.add_argument("--tokens", type=int, required=True)
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--precision", choices=["bf16", "autocast", "fp32"], required=True)
+    parser.add_argument("--experts", choices=["grouped_mm", "eager"], required=True)
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**json.loads(args.config.read_text()))
+    model = AutoModelForCausalLM.from_config(
+        config,
+        dtype=torch.bfloat16 if args.precision == "bf16" else torch.float32,
+        attn_implementation="sdpa",
+        experts_implementation=args.experts,
+    ).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), fused=True)
+
+    seconds = []
+    for _ in range(args.steps):
+        ids = torch.randint(config.vocab_size, (args.sequences, args.tokens))
+        start = time.perf_counter()
+        with torch.autocast("cpu", torch.bfloat16, enabled=args.precision == "autocast"):
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds.append(time.perf_counter() - start)
+    print(json.dumps(seconds))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Compare `moxie probe` with transformers on models of random shape, larger than the fixtures."""
+
+import argparse
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import reference
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+MOXIE = Path(__file__).resolve().parents[2] / "build" / "moxie"
+
+
+def random_config(draw):
+    layers, heads, rope = draw(2, 5), draw(1, 14), 2 * draw(1, 20)
+    groups, group_size = draw(1, 3), draw(3, 6)
+    return {
+        "model_type": "glm_moe_dsa",
+        "vocab_size": draw(50, 900),
+        "hidden_size": draw(30, 450),
+        "num_hidden_layers": layers,
+        "first_k_dense_replace": draw(0, 1),
+        "intermediate_size": draw(10, 500),
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
+        "q_lora_rank": draw(8, 100),
+        "kv_lora_rank": draw(8, 100),
+        "qk_nope_head_dim": draw(1, 50),
+        "qk_rope_head_dim": rope,
+        "v_head_dim": draw(1, 50),
+        "index_n_heads": draw(24, 32),
+        "index_head_dim": rope + draw(1, 20),
+        "index_topk": draw(5, 50),
+        "indexer_types": ["full"] + [("full", "shared")[draw(0, 1)] for _ in range(layers - 1)],
+        "n_routed_experts": groups * group_size,
+        "n_group": groups,
+        "topk_group": draw(1, groups),
+        "num_experts_per_tok": draw(2, 3),
+        "n_shared_experts": draw(1, 2),
+        "norm_topk_prob": bool(draw(0, 1)),
+        "moe_intermediate_size": draw(5, 90),
+    }
+
+
+def moxie_probe(folder, precision):
+    settings = [f"model.weights={folder}", f"precision={precision}", "loss.indexer=0"]
+    files = ["--batch", folder / "batch.safetensors", "--out", folder / "out.safetensors"]
+    result = subprocess.run([MOXIE, "probe", *settings, *files], capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stderr)
+    return {name: t.clone() for name, t in load_file(folder / "out.safetensors").items()}
+
+
+def compare(seed, folder):
+    """Print one model's errors. Return the worst in FP32, and BF16's over transformers' own."""
+    draw = random.Random(seed).randint
+    config = random_config(draw)
+    model = reference.build_model(config, seed)
+    model.save_pretrained(folder)
+    batch = reference.random_batch(config["vocab_size"], 3, draw(60, 200), packed=seed % 2)
+    save_file(batch, folder / "batch.safetensors")
+
+    expected, ours = reference.probe(model, batch), moxie_probe(folder, "fp32")
+    assert ours.keys() == expected.keys(), ours.keys() ^ expected.keys()
+    worst = max(reference.relative_error(ours[name], expected[name]) for name in expected)
+    theirs_low = reference.probe(reference.load_model(folder, torch.bfloat16), batch)
+    theirs = reference.rounding_errors(theirs_low, expected)
+    low = reference.rounding_errors(moxie_probe(folder, "bf16"), expected)
+    print(
+        f"seed {seed}: FP32 {worst:.1e}; BF16 logits {low[0]:.4f} (transformers {theirs[0]:.4f}), "
+        f"gradients {low[1]:.4f} ({theirs[1]:.4f})"
+    )
+    return worst, low[0] / theirs[0], low[1] / theirs[1]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", type=int, default=20)
+    transformers.logging.disable_progress_bar()
+    results = []
+    for seed in range(parser.parse_args().models):
+        with tempfile.TemporaryDirectory() as folder:
+            results.append(compare(seed, Path(folder)))
+    worst, logits, grads = torch.tensor(results).T
+    logit_ratio, grad_ratio = logits.log().mean().exp(), grads.log().mean().exp()
+    print(
+        f"worst FP32 error {worst.max():.1e}; BF16 error over transformers', geometric mean: "
+        f"logits {logit_ratio:.2f}, gradients {grad_ratio:.2f}"
+    )
+    return int(worst.max() > 1e-4 or logit_ratio > 1 or grad_ratio > 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,83 @@
+"""transformers as the oracle: build a model, run it, and name its tensors as they are on disk."""
+
+import copy
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+def build_model(config, seed):
+    """A model in which nothing hides behind a neutral value, and every weight is exact in BF16."""
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(**copy.deepcopy(config))
+    model = AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    for name, tensor in model.state_dict().items():
+        if name.endswith("bias"):
+            tensor.normal_(0, 0.1)
+        elif tensor.ndim == 1:
+            tensor.normal_(1, 0.2)
+        else:
+            tensor.normal_(0, 1 if "embed" in name else 0.8 * tensor.shape[-1] ** -0.5)
+        tensor.copy_(tensor.bfloat16())
+    return model.train()
+
+
+def load_model(folder, dtype):
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    ).train()
+
+
+def on_disk(tensors):
+    """Split the experts that transformers fuses in memory."""
+    result = {}
+    for name, tensor in tensors.items():
+        stem, _, last = name.rpartition(".")
+        if last not in ("gate_up_proj", "down_proj"):
+            result[name] = tensor
+            continue
+        parts = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
+        for expert, matrix in enumerate(tensor):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                result[f"{stem}.{expert}.{part}.weight"] = rows
+    return {name: t.detach().float().clone() for name, t in result.items() if t.numel()}
+
+
+def probe(model, batch):
+    """What `moxie probe` should write for this batch."""
+    labels = batch.get("labels", batch["input_ids"]).clone()
+    positions = batch.get("position_ids")
+    if positions is not None:
+        labels[positions == 0] = -100
+    model.zero_grad()
+    out = model(batch["input_ids"], position_ids=positions, labels=labels, use_cache=False)
+    out.loss.backward()
+    grads = on_disk({n: p.grad for n, p in model.named_parameters() if p.grad is not None})
+    loss = out.loss.detach()
+    result = {"logits": out.logits.detach().float(), "loss": loss, "lm_loss": loss.clone()}
+    return result | {f"grad.{name}": grad for name, grad in grads.items()}
+
+
+def relative_error(value, expected):
+    return float((value - expected).norm() / expected.norm().clamp_min(1e-30))
+
+
+def rounding_errors(low, exact):
+    """How far a low-precision probe is from an exact one: its logits, and its mean gradient."""
+    grads = [relative_error(low[n], exact[n]) for n in exact if n.startswith("grad.")]
+    return relative_error(low["logits"], exact["logits"]), sum(grads) / len(grads)
+
+
+def random_batch(vocabulary, sequences, length, packed):
+    """Random tokens; if packed, also documents of uneven length and an uneven label mask."""
+    ids = torch.randint(vocabulary, (sequences, length))
+    if not packed:
+        return {"input_ids": ids}
+    positions = torch.arange(length).repeat(sequences, 1)
+    for row in positions:
+        for start in sorted(torch.randint(1, length, (2,)).tolist()):
+            row[start:] = torch.arange(length - start)
+    ignored = torch.rand(sequences, length) < torch.rand(sequences, 1) * 0.7
+    return {"input_ids": ids, "labels": ids.masked_fill(ignored, -100), "position_ids": positions}
