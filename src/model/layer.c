@@ -19,7 +19,7 @@ LayerSaved layer_forward(const Pass *pass, const Layer *layer, Tensor out, Tenso
                          Selection selection) {
     LayerSaved s = {0};
     s.attention_input = saved_rows(pass, "attention input", input.cols);
-    s.middle = saved_rows(pass, "attention output", input.cols);
+    s.middle = saved_residual(pass, "attention output");
     s.mlp_input = saved_rows(pass, "mlp input", input.cols);
 
     norm_forward(pass, &layer->attention_norm, s.attention_input, input);

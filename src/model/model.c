@@ -99,7 +99,7 @@ static Tensor layers_forward(Model *model, const Pass *pass, Tensor hidden, bool
                                      min_i64(pass->config->index_topk, pass->seq_len));
         record->selection = selection;
         record->input = hidden;
-        hidden = saved_rows(pass, "layer output", hidden.cols);
+        hidden = saved_residual(pass, "layer output");
         record->inside = saved_mark(pass->device);
         record->saved = layer_forward(pass, layer, hidden, record->input,
                                       (Selection){selection, !layer->mla.has_indexer});
@@ -125,7 +125,7 @@ static void layers_backward(Model *model, const Pass *pass, Tensor dhidden, Tens
 static void final_loss(Model *model, const Pass *pass, const MicroBatch *micro, Tensor dhidden,
                        Tensor hidden, Tensor targets) {
     const ArenaMark mark = scratch_mark(pass->device);
-    const Tensor normed = scratch_like(pass->device, "head input", hidden);
+    const Tensor normed = scratch_rows(pass, "head input", hidden.cols);
     norm_forward(pass, &model->final_norm, normed, hidden);
     head_loss(pass, model->head,
               &(HeadLoss){.total = model->loss_sum,
@@ -148,11 +148,11 @@ void model_run(Model *model, const MicroBatch *micro) {
     const Tensor targets = upload(&pass, "targets", micro->batch->targets);
     const bool keep = micro->backward && model->recipe->train.recompute == RECOMPUTE_NONE;
 
-    const Tensor embedded = saved_rows(&pass, "embedded tokens", pass.config->hidden_size);
+    const Tensor embedded = saved_residual(&pass, "embedded tokens");
     op_embed(device, &(EmbedArgs){.out = embedded, .table = model->embedding->value, .ids = ids});
     const Tensor hidden = layers_forward(model, &pass, embedded, keep);
     const Tensor dhidden =
-        micro->backward ? scratch_like(device, "hidden gradient", hidden) : (Tensor){0};
+        micro->backward ? scratch_rows(&pass, "hidden gradient", hidden.cols) : (Tensor){0};
     final_loss(model, &pass, micro, dhidden, hidden, targets);
     if (micro->backward) {
         layers_backward(model, &pass, dhidden, hidden, keep);

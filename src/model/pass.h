@@ -33,6 +33,12 @@ static inline Tensor scratch_rows(const Pass *pass, const char *name, int64_t wi
     return scratch_tensor(pass->device, name, pass->dtype, pass->tokens, width);
 }
 
+// The residual stream is F32 at any precision: its rounding errors would add up from layer to
+// layer, and flip choices of experts and keys.
+static inline Tensor saved_residual(const Pass *pass, const char *name) {
+    return saved_tensor(pass->device, name, DTYPE_F32, pass->tokens, pass->config->hidden_size);
+}
+
 // Columns [first, first + count) of every head of x [T, H * head_width], as [T * H, count].
 static inline Tensor head_cols(Tensor x, int64_t head_width, int64_t first, int64_t count) {
     return tensor_cols(tensor_reshape(x, head_width), first, count);

@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Trains a small GLM-5.2 for about a minute on $TEXT, or on this repository's own text.
+set -euo pipefail
+
+root=$(cd "$(dirname "$0")/.." && pwd)
+seconds=60
+trial_steps=12
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+mkdir -p "$root/runs"
+
+text=${TEXT:-}
+if [ -z "$text" ]; then
+    # A copy, so that editing the repository does not change the data of a run.
+    text=$(mktemp "$root/runs/demo-text-XXXX.txt")
+    find "$root/src" "$root/docs" "$root/README.md" -type f -print0 | sort -z | xargs -0 cat >"$text"
+fi
+train=("$root/build/moxie" train tiny "data.path=$text")
+
+# Machines differ severalfold, so a few steps are timed to find how many fill the minute.
+"${train[@]}" train.steps=$trial_steps checkpoint.every=0 eval.sequences=0 "out=$work/trial" 2>"$work/log" || {
+    status=$?
+    cat "$work/log" >&2
+    exit $status
+}
+steps=$(sed 's/.*"step_time_s": \([^,]*\),.*/\1/' "$work/trial/metrics.jsonl" | LC_ALL=C sort -g |
+    LC_ALL=C awk -v seconds=$seconds -v middle=$((trial_steps / 2)) \
+        'NR == middle { print 10 * int(seconds / $1 / 10 + 1) }')
+
+"${train[@]}" "train.steps=$steps" "eval.every=$((steps / 5))" "log.every=$((steps / 10))" \
+    "out=$(mktemp -d "$root/runs/demo-XXXX")"
