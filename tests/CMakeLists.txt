@@ -1,0 +1,31 @@
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+file(GLOB SUPPORT_SOURCES CONFIGURE_DEPENDS support/*.c)
+add_library(support STATIC ${SUPPORT_SOURCES})
+target_include_directories(support PUBLIC .)
+target_link_libraries(support PUBLIC engine PkgConfig::CMOCKA)
+target_compile_definitions(support PUBLIC MOXIE="$<TARGET_FILE:moxie>" ROOT="${PROJECT_SOURCE_DIR}")
+
+# The AVX-512 BF16 kernels once more, with their one special instruction emulated.
+if(AVX512_FLAGS)
+  add_library(stand_in OBJECT ../src/backend/cpu/simd/avx512/gemm_bf16_pairs.c)
+  target_include_directories(stand_in PRIVATE ../src/backend/cpu/simd/avx512)
+  target_compile_options(stand_in PRIVATE ${AVX512_FLAGS} -include
+                                          ${CMAKE_CURRENT_SOURCE_DIR}/support/vdpbf16ps.h)
+  target_sources(support PRIVATE $<TARGET_OBJECTS:stand_in>)
+endif()
+
+file(GLOB TEST_SOURCES CONFIGURE_DEPENDS test_*.c)
+foreach(source ${TEST_SOURCES})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE support)
+  add_dependencies(${name} moxie)
+  add_test(NAME ${name} COMMAND ${name})
+  # Tests share cores, so threads must sleep, not spin, while they wait.
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT OMP_WAIT_POLICY=passive)
+endforeach()
+
+file(GLOB OP_SOURCES CONFIGURE_DEPENDS ops/*.c)
+target_sources(test_ops PRIVATE ${OP_SOURCES})
+target_link_options(test_memory PRIVATE -Wl,--wrap=malloc,--wrap=calloc,--wrap=reallocarray)

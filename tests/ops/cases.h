@@ -1,0 +1,50 @@
+// One list of cases for each op, which serves every back end.
+//
+// A case builds its inputs, calls the op, and marks the tensors to compare. It runs once with F32
+// as `trial->dtype` and once with BF16. New tensors start as NaN, and padded ones keep NaN between
+// their rows, so reading or writing out of bounds shows in the comparison.
+#pragma once
+
+#include "backend/device.h"
+#include "backend/ref/ref.h"
+#include "support/check.h"
+
+enum { MOST_RESULTS = 8 };
+
+typedef struct {
+    Device device;
+    Dtype dtype;
+    uint64_t counter;
+    Tensor results[MOST_RESULTS];
+    int result_count;
+    bool rounds_inside; // the op may round intermediate values to `dtype`
+} Trial;
+
+typedef struct {
+    Op op;
+    void (*run)(Trial *trial, const int64_t *n);
+    int64_t n[8]; // sizes and flags, as each `run` describes
+} Case;
+
+// Each ends with a NULL `run`.
+extern const Case PRODUCT_CASES[], ROW_CASES[], ATTENTION_CASES[], EXPERT_CASES[], UPDATE_CASES[];
+
+typedef enum { DENSE, PADDED } Layout;
+
+Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout);
+Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout, float deviation);
+
+// Whole numbers in [least, most], in any type. As floats their sums are exact, and often tie.
+Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t least, int64_t most);
+
+// Marks the tensor for comparison, and returns it.
+Tensor result(Trial *trial, Tensor tensor);
+
+// Runs an op on `ref`, to make inputs that are the same for every back end.
+#define PREPARE(trial, op, args)                    \
+    do {                                            \
+        const Backend tested = (trial)->device.backend; \
+        (trial)->device.backend = ref_backend();    \
+        op_##op(&(trial)->device, args);            \
+        (trial)->device.backend = tested;           \
+    } while (0)

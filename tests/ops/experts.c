@@ -1,0 +1,53 @@
+#include "ops/cases.h"
+
+// tokens, experts, chosen, groups, kept groups, normalise, with ties
+static RouteArgs route_inputs(Trial *t, const int64_t *n) {
+    RouteArgs args = {.rule = {n[3], n[4], n[5], 2.5F}};
+    args.logits = n[6] ? integers(t, DTYPE_F32, n[0], n[1], 0, 1) : normal(t, DTYPE_F32, n[0], n[1], DENSE, 2);
+    args.bias = n[6] ? integers(t, DTYPE_F32, 1, n[1], -2, -2) : normal(t, DTYPE_F32, 1, n[1], DENSE, 0.3F);
+    args.experts = result(t, blank(t, DTYPE_I32, n[0], n[2], DENSE));
+    args.slots = result(t, blank(t, DTYPE_I32, n[0], n[2], DENSE));
+    args.slot_tokens = result(t, blank(t, DTYPE_I32, n[0] * n[2], 1, DENSE));
+    args.slot_weights = result(t, blank(t, DTYPE_F32, n[0] * n[2], 1, DENSE));
+    args.offsets = result(t, blank(t, DTYPE_I32, 1, n[1] + 1, DENSE));
+    return args;
+}
+
+static void route(Trial *t, const int64_t *n) {
+    const RouteArgs args = route_inputs(t, n);
+    op_route(&t->device, &args);
+}
+
+static void route_backward(Trial *t, const int64_t *n) {
+    RouteBackwardArgs args = {.forward = route_inputs(t, n)};
+    PREPARE(t, route, &args.forward);
+    args.dslot_weights = normal(t, DTYPE_F32, n[0] * n[2], 1, DENSE, 1);
+    args.dlogits = result(t, blank(t, DTYPE_F32, n[0], n[1], DENSE));
+    args.load = result(t, integers(t, DTYPE_I64, 1, n[1], 0, 9));
+    op_route_backward(&t->device, &args);
+}
+
+// tokens, width, chosen, in place
+static void combine(Trial *t, const int64_t *n) {
+    CombineArgs args = {.rows = normal(t, t->dtype, n[0] * n[2], n[1], PADDED, 1)};
+    args.slots = integers(t, DTYPE_I32, n[0], n[2], 0, n[0] * n[2] - 1);
+    args.addend = normal(t, DTYPE_F32, n[0], n[1], PADDED, 1);
+    args.out = result(t, n[3] ? args.addend : blank(t, t->dtype, n[0], n[1], PADDED));
+    op_combine(&t->device, &args);
+}
+
+#define ROUTE(...) \
+    {OP_route, route, {__VA_ARGS__}}, { OP_route_backward, route_backward, { __VA_ARGS__ } }
+
+const Case EXPERT_CASES[] = {
+    ROUTE(1, 1, 1, 1, 1, false),
+    ROUTE(301, 67, 5, 1, 1, true),
+    ROUTE(70, 7, 7, 1, 1, true),
+    ROUTE(70, 35, 4, 5, 2, false),
+    ROUTE(70, 5, 2, 5, 3, true),
+    ROUTE(70, 12, 3, 4, 2, true, true),
+    {OP_combine, combine, {1, 1, 1}},
+    {OP_combine, combine, {700, 37, 3, true}},
+    {OP_combine, combine, {9, 64, 8}},
+    {0},
+};

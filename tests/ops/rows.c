@@ -1,0 +1,144 @@
+#include "ops/cases.h"
+
+// Every case here starts with rows, columns.
+
+// value
+static void fill(Trial *t, const int64_t *n) {
+    op_fill(&t->device, &(FillArgs){result(t, blank(t, t->dtype, n[0], n[1], PADDED)), (float)n[2]});
+    device_zero(&t->device, result(t, blank(t, DTYPE_I64, n[0], n[1], DENSE)));
+}
+
+static void fill_normal(Trial *t, const int64_t *n) {
+    op_fill_normal(&t->device, &(FillNormalArgs){result(t, blank(t, t->dtype, n[0], n[1], PADDED)), 5, (int64_t)1 << 33, 0.02F});
+}
+
+static void convert(Trial *t, const int64_t *n) {
+    const Tensor x = normal(t, DTYPE_F32, n[0], n[1], PADDED, 1), rounded = result(t, blank(t, t->dtype, n[0], n[1], DENSE));
+    op_convert(&t->device, &(ConvertArgs){rounded, x});
+    op_convert(&t->device, &(ConvertArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], PADDED)), rounded});
+}
+
+// vocabulary
+static void embed(Trial *t, const int64_t *n) {
+    const Tensor table = normal(t, t->dtype, n[2], n[1], DENSE, 1), ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] - 1);
+    op_embed(&t->device, &(EmbedArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], PADDED)), table, ids});
+}
+
+// vocabulary, skipped id
+static void embed_backward(Trial *t, const int64_t *n) {
+    const Tensor dy = normal(t, t->dtype, n[0], n[1], PADDED, 1), ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] - 1);
+    op_embed_backward(&t->device, &(EmbedBackwardArgs){result(t, normal(t, DTYPE_F32, n[2], n[1], DENSE, 1)), dy, ids, n[3]});
+}
+
+// LayerNorm; inputs so small that epsilon matters
+static NormArgs norm_inputs(Trial *t, const int64_t *n) {
+    NormArgs args = {.x = normal(t, t->dtype, n[0], n[1], PADDED, n[3] ? 1e-3F : 3), .epsilon = 1e-5F};
+    args.gain = normal(t, DTYPE_F32, 1, n[1], DENSE, 1);
+    if (n[2])
+        args.bias = normal(t, DTYPE_F32, 1, n[1], DENSE, 1);
+    return args;
+}
+
+static void norm(Trial *t, const int64_t *n) {
+    NormArgs args = norm_inputs(t, n);
+    args.out = result(t, blank(t, t->dtype, n[0], n[1], PADDED));
+    op_norm(&t->device, &args);
+}
+
+// as above, then: in place on 1 dy, or 2 the addend
+static void norm_backward(Trial *t, const int64_t *n) {
+    const NormArgs forward = norm_inputs(t, n);
+    NormBackwardArgs args = {.x = forward.x, .gain = forward.gain, .epsilon = forward.epsilon, .dbias = forward.bias};
+    args.dy = normal(t, t->dtype, n[0], n[1], PADDED, 1);
+    args.dgain = result(t, normal(t, DTYPE_F32, 1, n[1], DENSE, 1));
+    if (n[2])
+        result(t, args.dbias);
+    if (n[4] == 2)
+        args.addend = normal(t, t->dtype, n[0], n[1], PADDED, 1);
+    args.dx = result(t, n[4] == 2 ? args.addend : n[4] == 1 ? args.dy : blank(t, t->dtype, n[0], n[1], PADDED));
+    op_norm_backward(&t->device, &args);
+}
+
+static void rope_table(Trial *t, const int64_t *n) {
+    const Tensor positions = integers(t, DTYPE_I32, n[0], 1, 0, 1 << 20), frequencies = normal(t, DTYPE_F32, 1, n[1] / 2, DENSE, 0.3F);
+    op_rope_table(&t->device, &(RopeTableArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], DENSE)), positions, frequencies});
+}
+
+// heads, interleaved, inverse and in place
+static void rope(Trial *t, const int64_t *n) {
+    const Tensor x = normal(t, t->dtype, n[0] * n[2], n[1], PADDED, 1), table = normal(t, DTYPE_F32, n[0], n[1], DENSE, 1);
+    op_rope(&t->device, &(RopeArgs){result(t, n[4] ? x : blank(t, t->dtype, x.rows, n[1], PADDED)), x, table, n[3], n[4]});
+}
+
+// scaled, deviation
+static SwigluArgs swiglu_inputs(Trial *t, const int64_t *n) {
+    SwigluArgs args = {.gate_up = normal(t, t->dtype, n[0], 2 * n[1], PADDED, (float)n[3])};
+    if (n[2])
+        args.scale = normal(t, DTYPE_F32, n[0], 1, DENSE, 1);
+    return args;
+}
+
+static void swiglu(Trial *t, const int64_t *n) {
+    SwigluArgs args = swiglu_inputs(t, n);
+    args.out = result(t, blank(t, t->dtype, n[0], n[1], PADDED));
+    op_swiglu(&t->device, &args);
+}
+
+static void swiglu_backward(Trial *t, const int64_t *n) {
+    const SwigluArgs forward = swiglu_inputs(t, n);
+    SwigluBackwardArgs args = {.dgate_up = result(t, forward.gate_up), .gate_up = forward.gate_up, .scale = forward.scale};
+    args.dy = normal(t, t->dtype, n[0], n[1], PADDED, 1);
+    if (n[2])
+        args.dscale = result(t, blank(t, DTYPE_F32, n[0], 1, DENSE));
+    op_swiglu_backward(&t->device, &args);
+}
+
+// deviation, with gradient
+static void cross_entropy(Trial *t, const int64_t *n) {
+    CrossEntropyArgs args = {.logits = normal(t, DTYPE_F32, n[0], n[1], PADDED, (float)n[2]), .scale = 0.3F};
+    args.targets = integers(t, DTYPE_I32, n[0], 1, -1, n[1] - 1);
+    args.losses = result(t, blank(t, DTYPE_F32, n[0], 1, DENSE));
+    if (n[3])
+        args.dlogits = result(t, blank(t, t->dtype, n[0], n[1], PADDED));
+    op_cross_entropy(&t->device, &args);
+}
+
+const Case ROW_CASES[] = {
+    {OP_fill, fill, {1, 1, 0}},
+    {OP_fill, fill, {700, 37, 3}},
+    {OP_fill_normal, fill_normal, {1, 1}},
+    {OP_fill_normal, fill_normal, {700, 37}},
+    {OP_convert, convert, {1, 1}},
+    {OP_convert, convert, {700, 37}},
+    {OP_embed, embed, {1, 1, 1}},
+    {OP_embed, embed, {700, 37, 11}},
+    {OP_embed_backward, embed_backward, {3, 1, 2, -1}},
+    {OP_embed_backward, embed_backward, {200, 421, 11, 4}},
+    {OP_norm, norm, {1, 1}},
+    {OP_norm, norm, {700, 37}},
+    {OP_norm, norm, {5, 64, false, true}},
+    {OP_norm, norm, {9, 21, true}},
+    {OP_norm_backward, norm_backward, {1, 3}},
+    {OP_norm_backward, norm_backward, {700, 37, false, false, 2}},
+    {OP_norm_backward, norm_backward, {33, 64, false, true, 1}},
+    {OP_norm_backward, norm_backward, {70, 21, true}},
+    {OP_rope_table, rope_table, {1, 2}},
+    {OP_rope_table, rope_table, {700, 38}},
+    {OP_rope, rope, {1, 2, 1, true}},
+    {OP_rope, rope, {200, 38, 3, true, true}},
+    {OP_rope, rope, {7, 64, 2, true}},
+    {OP_rope, rope, {7, 22, 5, true}},
+    {OP_rope, rope, {200, 38, 3, false, true}},
+    {OP_rope, rope, {7, 6, 1, false}},
+    {OP_swiglu, swiglu, {1, 1, false, 1}},
+    {OP_swiglu, swiglu, {700, 37, true, 2}},
+    {OP_swiglu, swiglu, {9, 64, false, 100}},
+    {OP_swiglu_backward, swiglu_backward, {1, 1, false, 1}},
+    {OP_swiglu_backward, swiglu_backward, {700, 37, true, 2}},
+    {OP_swiglu_backward, swiglu_backward, {9, 64, true, 100}},
+    {OP_cross_entropy, cross_entropy, {30, 2, 1, true}},
+    {OP_cross_entropy, cross_entropy, {700, 37, 100, true}},
+    {OP_cross_entropy, cross_entropy, {3, 20011, 3, true}},
+    {OP_cross_entropy, cross_entropy, {5, 64, 1, false}},
+    {0},
+};

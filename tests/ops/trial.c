@@ -1,0 +1,37 @@
+#include "ops/cases.h"
+
+Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout) {
+    return tensor_cols(saved_tensor(&trial->device, "case", dtype, rows, cols + (layout == PADDED ? 3 : 0)), 0, cols);
+}
+
+Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout, float deviation) {
+    const FillNormalArgs args = {blank(trial, dtype, rows, cols, layout), trial->counter++ << 32, 0, deviation};
+    PREPARE(trial, fill_normal, &args);
+    return args.out;
+}
+
+Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t least, int64_t most) {
+    const Tensor tensor = blank(trial, dtype, rows, cols, DENSE);
+    void *values = allocate((size_t)(rows * cols), 8);
+    for (int64_t i = 0; i < rows * cols; i++) {
+        const int64_t value = draw(&trial->counter, least, most);
+        if (dtype == DTYPE_I32)
+            ((int32_t *)values)[i] = (int32_t)value;
+        else if (dtype == DTYPE_I64)
+            ((int64_t *)values)[i] = value;
+        else if (dtype == DTYPE_F64)
+            ((double *)values)[i] = (double)value;
+        else if (dtype == DTYPE_BF16)
+            ((uint16_t *)values)[i] = bf16_from_f32((float)value);
+        else
+            ((float *)values)[i] = (float)value;
+    }
+    device_write(&trial->device, tensor, values);
+    free(values);
+    return tensor;
+}
+
+Tensor result(Trial *trial, Tensor tensor) {
+    CHECK(trial->result_count < MOST_RESULTS, "too many results");
+    return trial->results[trial->result_count++] = tensor;
+}

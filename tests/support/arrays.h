@@ -1,0 +1,33 @@
+// Named arrays of floats, from a safetensors file or an engine, to compare with one another.
+// They last until the end of the test.
+#pragma once
+
+#include "base/safetensors.h"
+#include "model/params.h"
+#include "support/check.h"
+
+typedef struct {
+    const char *name;
+    float *values;
+    int64_t count;
+} Array;
+
+typedef struct {
+    Array *items;
+    size_t count;
+} Arrays;
+
+Arrays arrays_create(void);
+Array *arrays_add(Arrays *arrays, const char *name, int64_t count);
+void arrays_add_slices(Arrays *arrays, Device *device, SliceList slices); // frees the slices
+Arrays arrays_read(const char *path);
+Array array_named(Arrays arrays, const char *name);
+
+// The norm of the difference over the norm of `expected`.
+double relative_error(Array value, Array expected);
+
+// The same names on both sides, each within `tolerance`. A tolerance of 0 demands equal bits.
+void assert_arrays_agree(Arrays values, Arrays expected, double tolerance);
+
+// A file with one tensor for each name, all with the same type and shape.
+void write_tensors(const char *path, Dtype dtype, Shape shape, size_t count, const char *const names[], const void *const data[]);

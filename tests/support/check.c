@@ -1,0 +1,87 @@
+#include "support/check.h"
+
+#include <ftw.h>
+#include <unistd.h>
+
+#include "base/random.h"
+
+static StringList kept;
+
+void fail_test(const char *file, int line, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vprint_error(format, arguments);
+    va_end(arguments);
+    print_error("\n");
+    _fail(file, line);
+    abort();
+}
+
+void *keep(void *memory) {
+    string_list_take(&kept, memory);
+    return memory;
+}
+
+int enter_scratch_folder(void **state) {
+    const char *parent = getenv("TMPDIR");
+    *state = keep(string_format("%s/moxie-test-XXXXXX", parent ? parent : "/tmp"));
+    return mkdtemp(*state) ? chdir(*state) : -1;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk) {
+    return remove(path);
+}
+
+int leave_scratch_folder(void **state) {
+    const int status = chdir("/") || nftw(*state, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+    string_list_free(&kept);
+    return status;
+}
+
+const char *text_of(const char *format, ...) {
+    char *text;
+    va_list arguments;
+    va_start(arguments, format);
+    const int length = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    CHECK(length >= 0, "out of memory");
+    return keep(text);
+}
+
+char *read_file(const char *path, int64_t *size) {
+    char *data;
+    assert_ok((data = file_read(path, INT64_MAX, size ? size : &(int64_t){0}, &error)));
+    return keep(data);
+}
+
+StringList split_words(const char *text) {
+    StringList words = {.items = keep(allocate(strlen(text) + 2, sizeof(char *)))};
+    char *rest = keep(string_copy(text));
+    for (char *word; (word = strsep(&rest, " "));) {
+        for (char *tab; (tab = strchr(word, '\t'));)
+            *tab = ' ';
+        if (*word)
+            words.items[words.count++] = word;
+    }
+    return words;
+}
+
+void write_bytes(const char *path, const void *bytes, size_t size) {
+    FILE *file = fopen(path, "wb");
+    CHECK(file && fwrite(bytes, 1, size, file) == size && fclose(file) == 0, "cannot write %s", path);
+}
+
+void write_text(const char *path, const char *text) {
+    write_bytes(path, text, strlen(text));
+}
+
+void flip_byte(const char *path, int64_t offset) {
+    int64_t size;
+    char *data = read_file(path, &size);
+    data[offset < 0 ? size + offset : offset] ^= 1;
+    write_bytes(path, data, (size_t)size);
+}
+
+int64_t draw(uint64_t *counter, int64_t least, int64_t most) {
+    return least + (int64_t)(random_bits(7, (*counter)++) % (uint64_t)(most - least + 1));
+}

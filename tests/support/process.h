@@ -1,0 +1,42 @@
+// Runs the moxie binary as a user would. Arguments are one string, as for split_words().
+#pragma once
+
+#include <jansson.h>
+#include <sys/types.h>
+
+#include "support/check.h"
+
+// Small enough that a step takes a millisecond or two. Top-k is below the sequence length.
+#define SMALL_MODEL                                                                                     \
+    "model.hidden_size=32 model.intermediate_size=40 model.moe_intermediate_size=12 model.q_lora_rank=16 " \
+    "model.kv_lora_rank=12 model.num_attention_heads=2 model.index_topk=10 train.seq_len=16 "
+
+typedef struct {
+    pid_t id;
+    const char *log;
+} Process;
+
+typedef struct {
+    int status; // negative: the signal that ended it
+    const char *output; // both streams
+} Outcome;
+
+Process start_moxie(const char *arguments);
+Outcome finish(Process process);
+
+// Returns the output, having checked the exit status.
+const char *run_moxie(int status, const char *format, ...) PRINTF_LIKE(2);
+
+void wait_for_steps(const char *folder, int64_t steps);
+
+// A field of each line of a run's metrics, NaN where it is null or missing.
+typedef struct {
+    double *values;
+    int64_t count;
+} Series;
+
+Series read_metric(const char *folder, const char *field);
+void assert_same_metric(const char *folder, const char *other, const char *field);
+
+// Text with plenty to learn.
+void write_corpus(const char *path);

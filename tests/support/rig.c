@@ -1,0 +1,119 @@
+#include "support/rig.h"
+
+#include "data/batch_file.h"
+#include "train/start.h"
+
+bool load_settings(Recipe *recipe, const char *file, const char *settings, const Notes *notes, Error *error) {
+    const StringList words = split_words(settings);
+    const bool ok = recipe_load(recipe, file, (const char *const *)words.items, words.count, notes, error);
+    if (!ok)
+        recipe_free(recipe);
+    return ok;
+}
+
+static Batch random_batch(const Recipe *recipe) {
+    const Batch batch = batch_create(recipe->train.global_batch, recipe->train.seq_len);
+    uint64_t counter = 0;
+    for (int64_t t = 0; t < batch.sequences * batch.seq_len; t++) {
+        batch.ids[t] = (int32_t)draw(&counter, 0, recipe->model.vocab_size - 1);
+        batch.targets[t] = (int32_t)draw(&counter, 0, recipe->model.vocab_size - 1);
+        batch.positions[t] = (int32_t)(t % batch.seq_len);
+    }
+    return batch;
+}
+
+Rig *rig_open(const char *settings, const char *batch_file, const Backend *backend) {
+    Rig *rig = allocate(1, sizeof *rig);
+    Recipe *recipe = &rig->recipe;
+    assert_ok(load_settings(recipe, NULL, settings, NULL, &error));
+    if (batch_file) {
+        assert_ok(batch_file_read(&rig->batch, batch_file, recipe->model.vocab_size, NULL, &error));
+        recipe->train.seq_len = rig->batch.seq_len;
+        if (!recipe->train.global_batch)
+            recipe->train.global_batch = rig->batch.sequences;
+    }
+    assert_ok(recipe_resolve_batch(recipe, &error));
+    if (!batch_file)
+        rig->batch = random_batch(recipe);
+    Backend chosen;
+    assert_ok(backend_choose(&chosen, &recipe->train, &error));
+    engine_plan(&rig->engine, recipe, backend ? *backend : chosen, true);
+    assert_ok(start_engine(&rig->engine, NULL, &error));
+    return rig;
+}
+
+void rig_close(Rig *rig) {
+    engine_close(&rig->engine);
+    batch_free(&rig->batch);
+    recipe_free(&rig->recipe);
+    free(rig);
+}
+
+typedef struct {
+    Device *device;
+    float *values;
+} Logits;
+
+static void collect(void *context, Tensor logits, int64_t first_token) {
+    const Logits *all = context;
+    device_read(all->device, all->values + first_token * logits.cols, logits);
+}
+
+static GlobalBatch whole_batch(const Rig *rig) {
+    return (GlobalBatch){.source = batch_source(&rig->batch), .count = rig->batch.sequences, .step = 1, .backward = true};
+}
+
+Arrays rig_probe(Rig *rig) {
+    Engine *engine = &rig->engine;
+    Arrays arrays = arrays_create();
+    const int64_t count = rig->batch.sequences * rig->batch.seq_len * rig->recipe.model.vocab_size;
+    GlobalBatch batch = whole_batch(rig);
+    Logits logits = {&engine->device, arrays_add(&arrays, "logits", count)->values};
+    batch.sink = (LogitSink){collect, &logits};
+    const double loss = engine_run(engine, &batch);
+    *arrays_add(&arrays, "loss", 1)->values = (float)loss;
+    *arrays_add(&arrays, "lm_loss", 1)->values = (float)loss;
+
+    SliceList grads = {0};
+    for (size_t i = 0; i < engine->model.params.count; i++) {
+        const Param *param = engine->model.params.items[i];
+        if (!param->spec.frozen)
+            slices_add_param(&grads, param, param->grad, "grad.");
+    }
+    arrays_add_slices(&arrays, &engine->device, grads);
+    return arrays;
+}
+
+Arrays probe_with(const char *settings, const char *batch_file) {
+    Rig *rig = rig_open(settings, batch_file, NULL);
+    const Arrays arrays = rig_probe(rig);
+    rig_close(rig);
+    return arrays;
+}
+
+double rig_step(Rig *rig, double rate) {
+    const GlobalBatch batch = whole_batch(rig);
+    const double loss = engine_run(&rig->engine, &batch);
+    engine_update(&rig->engine, rate, optimizer_grad_norm(&rig->engine.optimizer));
+    return loss;
+}
+
+Arrays rig_weights(Rig *rig) {
+    Arrays arrays = arrays_create();
+    SliceList slices = {0};
+    const ParamTable *params = &rig->engine.model.params;
+    for (size_t i = 0; i < params->count; i++)
+        slices_add_param(&slices, params->items[i], params->items[i]->value, "");
+    arrays_add_slices(&arrays, &rig->engine.device, slices);
+    return arrays;
+}
+
+Param *rig_param(Rig *rig, const char *first_name) {
+    const ParamTable *params = &rig->engine.model.params;
+    for (size_t i = 0; i < params->count; i++) {
+        const Slice first = param_slice(params->items[i], 0, params->items[i]->value, "");
+        if (strcmp(first.name, first_name) == 0)
+            return params->items[i];
+    }
+    fail_test(__FILE__, __LINE__, "there is no %s", first_name);
+}

@@ -1,0 +1,28 @@
+// An engine inside the test's own process, with a batch to run.
+#pragma once
+
+#include "support/arrays.h"
+#include "train/engine.h"
+
+typedef struct {
+    Recipe recipe;
+    Engine engine;
+    Batch batch; // the global one
+} Rig;
+
+// `settings` is as for split_words().
+bool load_settings(Recipe *recipe, const char *file, const char *settings, const Notes *notes, Error *error);
+
+// Without a batch file the batch is random. Without a back end the recipe chooses one.
+Rig *rig_open(const char *settings, const char *batch_file, const Backend *backend);
+void rig_close(Rig *rig);
+
+// What `moxie probe` would write.
+Arrays rig_probe(Rig *rig);
+Arrays probe_with(const char *settings, const char *batch_file);
+
+// Trains on the whole batch, and returns the loss.
+double rig_step(Rig *rig, double rate);
+
+Arrays rig_weights(Rig *rig);
+Param *rig_param(Rig *rig, const char *first_name);
