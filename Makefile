@@ -22,7 +22,7 @@ sanitize: build/sanitize/Makefile
 lint: all
 	@scripts/lint.sh
 
-format:
+format: all
 	@scripts/lint.sh --fix
 
 bench: all

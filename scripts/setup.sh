@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the system packages that are missing, and says so. Arguments add COMMAND:PACKAGE pairs.
+# Installs the system packages that are missing, and says so. An argument COMMAND:PACKAGE adds a
+# package if that command is missing, or with no command in any case.
 set -euo pipefail
 
 missing=()

@@ -6,7 +6,8 @@
 
 static void training_learns_and_records_each_step(void **state) {
     write_corpus("my text é.txt");
-    const char *output = run_moxie(0, TRAIN "data.path=my\ttext\té.txt train.steps=150 optimizer.lr=1e-2 eval.every=100");
+    const char *output = run_moxie(
+        0, TRAIN "data.path=my\ttext\té.txt train.steps=150 optimizer.lr=1e-2 eval.every=100");
     assert_contains(output, "step 20/150  loss ");
     assert_contains(output, "TFLOP/s");
     assert_null(strpbrk(output, "\r\x1B"));
@@ -14,17 +15,23 @@ static void training_learns_and_records_each_step(void **state) {
     const Series loss = read_metric("run", "loss"), validation = read_metric("run", "val_loss");
     assert_int_equal(loss.count, 150);
     assert_near(loss.values[0], log(256), 0.1);
-    assert_true(validation.values[149] < 0.8 && validation.values[99] < 2 && isnan(validation.values[100]));
-    static const char *const FIELDS[] = {"lm_loss", "grad_norm", "lr", "step_time_s", "tokens_per_s", "model_tflops_per_device", "peak_bytes"};
+    assert_true(validation.values[149] < 0.8 && validation.values[99] < 2 &&
+                isnan(validation.values[100]));
+    static const char *const FIELDS[] = {"lm_loss",     "grad_norm",    "lr",
+                                         "step_time_s", "tokens_per_s", "model_tflops_per_device",
+                                         "peak_bytes"};
     for (size_t i = 0; i < COUNT_OF(FIELDS); i++)
         CHECK(read_metric("run", FIELDS[i]).values[149] > 0, "%s", FIELDS[i]);
-    assert_near(read_metric("run", "tokens_per_s").values[3] * read_metric("run", "step_time_s").values[3], 8 * 16, 1e-6);
+    assert_near(read_metric("run", "tokens_per_s").values[3] *
+                    read_metric("run", "step_time_s").values[3],
+                8 * 16, 1e-6);
     assert_true(path_exists("run/checkpoints/step-000000000150/manifest.json"));
 }
 
 static void validation_does_not_depend_on_the_micro_batch(void **state) {
     write_corpus("text.txt");
-    const char *settings = TRAIN "data.path=text.txt train.steps=1 optimizer.lr=0 eval.sequences=5 precision=fp32 checkpoint.every=0 train.global_batch=4";
+    const char *settings = TRAIN "data.path=text.txt train.steps=1 optimizer.lr=0 eval.sequences=5 "
+                                 "precision=fp32 checkpoint.every=0 train.global_batch=4";
     run_moxie(0, "%s train.micro_batch=1", settings);
     const double one_by_one = read_metric("run", "val_loss").values[0];
     run_moxie(0, "%s train.micro_batch=4", settings);
@@ -49,24 +56,29 @@ static void write_poisoned_model(void) {
 
 static void a_non_finite_step_is_skipped_and_counted(void **state) {
     write_poisoned_model();
-    const char *output = run_moxie(0, "train model.weights=model data.mock=true train.seq_len=9 train.global_batch=1 train.steps=40 out=run");
+    const char *output = run_moxie(0, "train model.weights=model data.mock=true train.seq_len=9 "
+                                      "train.global_batch=1 train.steps=40 out=run");
     assert_contains(output, "skipped step");
     const Series loss = read_metric("run", "loss"), skipped = read_metric("run", "skipped_steps");
     int count = 0;
     for (int i = 0; i < 40; i++)
         assert_int_equal(skipped.values[i], count += isnan(loss.values[i]) != 0);
     assert_in_range(count, 1, 20); // had an update been applied, every later step would be NaN too
-    assert_contains(read_file("run/checkpoints/step-000000000040/manifest.json", NULL), text_of("\"updates\":%d,", 40 - count));
+    assert_contains(read_file("run/checkpoints/step-000000000040/manifest.json", NULL),
+                    text_of("\"updates\":%d,", 40 - count));
 }
 
 static void a_run_of_them_stops_the_job_with_the_cause(void **state) {
     write_poisoned_model();
-    const char *output = run_moxie(1, "train model.weights=model data.mock=true train.max_skipped=3 checkpoint.every=1 out=run");
+    const char *output = run_moxie(
+        1,
+        "train model.weights=model data.mock=true train.max_skipped=3 checkpoint.every=1 out=run");
     assert_contains(output, "3 non-finite steps in a row");
     assert_contains(output, "the weight model.embed_tokens.weight");
     assert_int_equal(read_metric("run", "loss").count, 3);
     assert_false(path_exists("run/checkpoints"));
-    assert_contains(run_moxie(1, TRAIN "data.mock=true optimizer.lr=1e30 out=diverged"), "non-finite");
+    assert_contains(run_moxie(1, TRAIN "data.mock=true optimizer.lr=1e30 out=diverged"),
+                    "non-finite");
 }
 
 static void bad_input_exits_2_before_any_work(void **state) {
@@ -76,11 +88,16 @@ static void bad_input_exits_2_before_any_work(void **state) {
         {"data.mock=true train.steps=many", "train.steps: expected a whole number, not 'many'"},
         {"data.mock=true train.micro_batch=3 train.global_batch=4", "must divide"},
         {"data.mock=true train.backend=sse", "train.backend"},
-        {"data.mock=true model.config=glm-5.2 model.hidden_size=1e6 model.moe_intermediate_size=1e4", "too large for this machine"},
+        {"data.mock=true model.config=glm-5.2 model.hidden_size=1e6 "
+         "model.moe_intermediate_size=1e4",
+         "too large for this machine"},
         {"data.mock=true train.seq_len=16e6 model.index_topk=16e6", "train.seq_len"},
-        {"data.mock=true model.hidden_size=1e6 model.moe_intermediate_size=1e6 model.n_routed_experts=16000 model.num_hidden_layers=99", "too large"},
+        {"data.mock=true model.hidden_size=1e6 model.moe_intermediate_size=1e6 "
+         "model.n_routed_experts=16000 model.num_hidden_layers=99",
+         "too large"},
         {"data.mock=true model.weights=nowhere", "nowhere"},
-        {"data.mock=true model.weights=" FIXTURES "/glm", "has shape [43, 26], but the model's config needs [43, 32]"},
+        {"data.mock=true model.weights=" FIXTURES "/glm",
+         "has shape [43, 26], but the model's config needs [43, 32]"},
         {"data.mock=true out=short.txt/run", "a file has that name"},
         {"data.mock=true tiny other", "one recipe"},
         {"", "nothing to train on"},
@@ -101,9 +118,12 @@ static void bad_input_exits_2_before_any_work(void **state) {
 }
 
 static void weights_must_match_the_config(void **state) {
-    const char *probe = "probe model.weights=" FIXTURES "/glm --batch=" FIXTURES "/glm/batch.safetensors --out out.safetensors";
-    assert_contains(run_moxie(2, "%s model.index_topk_pattern=FFFF", probe), "has no tensor model.layers.1.self_attn.indexer.wq_b.weight");
-    assert_contains(run_moxie(2, "%s model.index_topk_pattern=FSSS", probe), "config does not: model.layers.2.self_attn.indexer");
+    const char *probe = "probe model.weights=" FIXTURES "/glm --batch=" FIXTURES
+                        "/glm/batch.safetensors --out out.safetensors";
+    assert_contains(run_moxie(2, "%s model.index_topk_pattern=FFFF", probe),
+                    "has no tensor model.layers.1.self_attn.indexer.wq_b.weight");
+    assert_contains(run_moxie(2, "%s model.index_topk_pattern=FSSS", probe),
+                    "config does not: model.layers.2.self_attn.indexer");
     assert_false(path_exists("out.safetensors"));
     assert_contains(run_moxie(0, "%s model.num_hidden_layers=2", probe), "from layer 2 on");
 }
@@ -111,15 +131,20 @@ static void weights_must_match_the_config(void **state) {
 static void probe_checks_its_batch(void **state) {
     const int64_t good[] = {1, 2, 3, 4}, bad[] = {1, 2, 256, -100};
     const Shape shape = {2, {2, 2}};
-    write_tensors("ids.st", DTYPE_I64, shape, 1, (const char *[]){"input_ids"}, (const void *[]){bad});
-    write_tensors("labels.st", DTYPE_I64, shape, 2, (const char *[]){"input_ids", "labels"}, (const void *[]){good, bad});
-    write_tensors("flat.st", DTYPE_I64, (Shape){1, {4}}, 1, (const char *[]){"input_ids"}, (const void *[]){good});
-    write_tensors("real.st", DTYPE_F32, shape, 1, (const char *[]){"input_ids"}, (const void *[]){good});
+    write_tensors("ids.st", DTYPE_I64, shape, 1, (const char *[]){"input_ids"},
+                  (const void *[]){bad});
+    write_tensors("labels.st", DTYPE_I64, shape, 2, (const char *[]){"input_ids", "labels"},
+                  (const void *[]){good, bad});
+    write_tensors("flat.st", DTYPE_I64, (Shape){1, {4}}, 1, (const char *[]){"input_ids"},
+                  (const void *[]){good});
+    write_tensors("real.st", DTYPE_F32, shape, 1, (const char *[]){"input_ids"},
+                  (const void *[]){good});
     write_tensors("none.st", DTYPE_I64, shape, 1, (const char *[]){"ids"}, (const void *[]){good});
     write_text("text.st", "this is some text");
     static const char *const CASES[][2] = {
-        {"ids.st", "input_ids[1, 0] is 256"}, {"labels.st", "labels[1, 0] is 256"}, {"flat.st", "[sequences, tokens]"},
-        {"real.st", "I32 or I64"}, {"none.st", "no tensor input_ids"}, {"text.st", "not a safetensors file"},
+        {"ids.st", "input_ids[1, 0] is 256"}, {"labels.st", "labels[1, 0] is 256"},
+        {"flat.st", "[sequences, tokens]"},   {"real.st", "I32 or I64"},
+        {"none.st", "no tensor input_ids"},   {"text.st", "not a safetensors file"},
         {"out.st", "would overwrite"},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
@@ -134,8 +159,9 @@ static void help_and_the_manual_list_every_setting(void **state) {
     const char *help = run_moxie(0, "help settings");
     for (const Setting *s = SETTINGS; s->key; s++)
         assert_contains(help, s->key);
-    CHECK(strstr(read_file(ROOT "/docs/settings.md", NULL), run_moxie(0, "help settings --markdown")),
-          "docs/settings.md is out of date: run `make format`");
+    CHECK(
+        strstr(read_file(ROOT "/docs/settings.md", NULL), run_moxie(0, "help settings --markdown")),
+        "docs/settings.md is out of date: run `make format`");
 }
 
 int main(void) {

@@ -14,7 +14,10 @@ static Dataset open_counting_text(Recipe *recipe, const char *settings) {
     write_bytes("folder/inner/a", bytes + 100, 1);
     write_bytes("folder/z", bytes + 101, SIZE - 101);
     Dataset dataset;
-    assert_ok(load_settings(recipe, NULL, text_of("data.path=first,folder data.validation=0.2 train.seq_len=7 %s", settings), NULL, &error) &&
+    assert_ok(load_settings(recipe, NULL,
+                            text_of("data.path=first,folder data.validation=0.2 train.seq_len=7 %s",
+                                    settings),
+                            NULL, &error) &&
               dataset_open(&dataset, recipe, NULL, &error));
     return dataset;
 }

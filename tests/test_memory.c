@@ -30,18 +30,34 @@ static const char *random_settings(uint64_t *counter) {
         const char *key;
         int64_t least, most;
     } RANGES[] = {
-        {"model.vocab_size", 2, 700}, {"model.hidden_size", 1, 90}, {"model.num_hidden_layers", 1, 5},
-        {"model.first_k_dense_replace", 0, 2}, {"model.intermediate_size", 1, 900}, {"model.num_attention_heads", 1, 14},
-        {"model.q_lora_rank", 1, 40}, {"model.kv_lora_rank", 1, 40}, {"model.qk_nope_head_dim", 1, 20},
-        {"model.v_head_dim", 1, 20}, {"model.index_n_heads", 1, 9}, {"model.index_topk", 1, 60},
-        {"model.n_routed_experts", 3, 17}, {"model.num_experts_per_tok", 1, 3}, {"model.n_shared_experts", 0, 2},
-        {"model.moe_intermediate_size", 1, 50}, {"train.seq_len", 1, 90}, {"train.micro_batch", 1, 3},
-        {"train.threads", 1, 4}, {"train.force_balance", 0, 1}, {"loss.chunk", 16, 200},
+        {"model.vocab_size", 2, 700},
+        {"model.hidden_size", 1, 90},
+        {"model.num_hidden_layers", 1, 5},
+        {"model.first_k_dense_replace", 0, 2},
+        {"model.intermediate_size", 1, 900},
+        {"model.num_attention_heads", 1, 14},
+        {"model.q_lora_rank", 1, 40},
+        {"model.kv_lora_rank", 1, 40},
+        {"model.qk_nope_head_dim", 1, 20},
+        {"model.v_head_dim", 1, 20},
+        {"model.index_n_heads", 1, 9},
+        {"model.index_topk", 1, 60},
+        {"model.n_routed_experts", 3, 17},
+        {"model.num_experts_per_tok", 1, 3},
+        {"model.n_shared_experts", 0, 2},
+        {"model.moe_intermediate_size", 1, 50},
+        {"train.seq_len", 1, 90},
+        {"train.micro_batch", 1, 3},
+        {"train.threads", 1, 4},
+        {"train.force_balance", 0, 1},
+        {"loss.chunk", 16, 200},
     };
-    const char *settings = text_of("train.global_batch=6 precision=%s", draw(counter, 0, 1) ? "fp32" : "bf16");
+    const char *settings =
+        text_of("train.global_batch=6 precision=%s", draw(counter, 0, 1) ? "fp32" : "bf16");
     settings = text_of("%s train.recompute=%s", settings, draw(counter, 0, 1) ? "full" : "none");
     for (size_t i = 0; i < COUNT_OF(RANGES); i++)
-        settings = text_of("%s %s=%lld", settings, RANGES[i].key, (long long)draw(counter, RANGES[i].least, RANGES[i].most));
+        settings = text_of("%s %s=%lld", settings, RANGES[i].key,
+                           (long long)draw(counter, RANGES[i].least, RANGES[i].most));
     return settings;
 }
 
@@ -60,7 +76,8 @@ static void the_planned_peak_is_the_real_one_and_no_step_allocates(void **state)
 
         const Arena *arena = &rig->engine.device.arena;
         CHECK(!arena->dry && arena->peak.bytes == rig->engine.plan.bytes, "%s", settings);
-        assert_memory_equal(arena->peak.by_kind, rig->engine.plan.by_kind, sizeof arena->peak.by_kind);
+        assert_memory_equal(arena->peak.by_kind, rig->engine.plan.by_kind,
+                            sizeof arena->peak.by_kind);
         assert_int_equal(arena->used[MEMORY_SAVED] + arena->used[MEMORY_SCRATCH], 0);
         rig_close(rig);
     }
@@ -73,8 +90,10 @@ typedef struct {
 static Plan plan(const char *settings) {
     Recipe recipe;
     Engine engine;
-    assert_ok(load_settings(&recipe, NULL, settings, NULL, &error) && plan_engine(&engine, &recipe, true, NULL, &error));
-    Plan result = {.passing_bytes = engine.plan.by_kind[MEMORY_SAVED] + engine.plan.by_kind[MEMORY_SCRATCH]};
+    assert_ok(load_settings(&recipe, NULL, settings, NULL, &error) &&
+              plan_engine(&engine, &recipe, true, NULL, &error));
+    Plan result = {.passing_bytes =
+                       engine.plan.by_kind[MEMORY_SAVED] + engine.plan.by_kind[MEMORY_SCRATCH]};
     for (size_t i = 0; i < engine.model.params.count; i++) {
         result.elements += tensor_elements(engine.model.params.items[i]->value);
         result.tensors += param_slice_count(engine.model.params.items[i]);
@@ -94,7 +113,8 @@ static void presets_have_the_released_models_tensors(void **state) {
         {"model.config=glm-5.2 loss.mtp=0", 58794, 743377019904},
     };
     for (size_t i = 0; i < COUNT_OF(MODELS); i++) {
-        const Plan counted = plan(text_of("%s train.seq_len=16384 loss.chunk=16384", MODELS[i].settings));
+        const Plan counted =
+            plan(text_of("%s train.seq_len=16384 loss.chunk=16384", MODELS[i].settings));
         assert_int_equal(counted.tensors, MODELS[i].tensors);
         assert_int_equal(counted.elements, MODELS[i].elements);
     }
@@ -102,13 +122,16 @@ static void presets_have_the_released_models_tensors(void **state) {
 
 static void memory_is_linear_in_the_sequence(void **state) {
     const int64_t shorter = plan("train.threads=2 train.seq_len=4096").passing_bytes;
-    assert_in_range(plan("train.threads=2 train.seq_len=65536").passing_bytes, 14 * shorter, 16 * shorter);
-    assert_true(plan("train.threads=2 train.seq_len=4096 train.recompute=full").passing_bytes < shorter * 2 / 3);
+    assert_in_range(plan("train.threads=2 train.seq_len=65536").passing_bytes, 14 * shorter,
+                    16 * shorter);
+    assert_true(plan("train.threads=2 train.seq_len=4096 train.recompute=full").passing_bytes <
+                shorter * 2 / 3);
 }
 
 static void the_logits_never_exist_all_at_once(void **state) {
     const int64_t all_logits_in_bf16 = (int64_t)8192 * 154880 * 2;
-    assert_true(plan("train.threads=2 train.seq_len=8192 model.vocab_size=154880").passing_bytes < all_logits_in_bf16 / 3);
+    assert_true(plan("train.threads=2 train.seq_len=8192 model.vocab_size=154880").passing_bytes <
+                all_logits_in_bf16 / 3);
 }
 
 int main(void) {

@@ -7,7 +7,8 @@
 
 static Arrays masked_probe(const char *settings) {
     Rig *rig = rig_open(settings, NULL, NULL);
-    for (int64_t t = 0; t < rig->batch.sequences * rig->batch.seq_len; t++) { // from no targets to many
+    for (int64_t t = 0; t < rig->batch.sequences * rig->batch.seq_len;
+         t++) { // from no targets to many
         if (t % rig->batch.seq_len >= 2 * (t / rig->batch.seq_len))
             rig->batch.targets[t] = NO_TARGET;
     }
@@ -36,13 +37,17 @@ static Arrays after_three_steps(const char *settings, bool poison) {
 }
 
 static void threads_recomputation_and_stale_memory_change_no_bit(void **state) {
-    static const char *const VARIANTS[] = {"precision=fp32", "precision=bf16", "train.force_balance=true"};
+    static const char *const VARIANTS[] = {"precision=fp32", "precision=bf16",
+                                           "train.force_balance=true"};
     for (size_t i = 0; i < COUNT_OF(VARIANTS); i++) {
-        const char *settings = text_of(MODEL "train.seq_len=70 train.micro_batch=4 train.threads=1 %s", VARIANTS[i]);
+        const char *settings =
+            text_of(MODEL "train.seq_len=70 train.micro_batch=4 train.threads=1 %s", VARIANTS[i]);
         const Arrays expected = after_three_steps(settings, false);
         assert_arrays_agree(after_three_steps(settings, true), expected, 0);
-        assert_arrays_agree(after_three_steps(text_of("%s train.threads=3", settings), false), expected, 0);
-        assert_arrays_agree(after_three_steps(text_of("%s train.recompute=full", settings), true), expected, 0);
+        assert_arrays_agree(after_three_steps(text_of("%s train.threads=3", settings), false),
+                            expected, 0);
+        assert_arrays_agree(after_three_steps(text_of("%s train.recompute=full", settings), true),
+                            expected, 0);
     }
 }
 
@@ -78,7 +83,9 @@ static void collapsed_routing_drops_nothing_and_moves_each_bias_once(void **stat
     static const float BIAS[8] = {8, 8};
     const char *name = "model.layers.1.mlp.gate.e_score_correction_bias";
     for (int recompute = 0; recompute < 2; recompute++) {
-        Rig *rig = rig_open(text_of(MODEL "train.micro_batch=2 train.recompute=%s", recompute ? "full" : "none"), NULL, NULL);
+        Rig *rig = rig_open(
+            text_of(MODEL "train.micro_batch=2 train.recompute=%s", recompute ? "full" : "none"),
+            NULL, NULL);
         rig->engine.device.poison = true;
         device_write(&rig->engine.device, rig_param(rig, name)->value, BIAS);
         const Arrays grads = rig_probe(rig);
@@ -88,7 +95,10 @@ static void collapsed_routing_drops_nothing_and_moves_each_bias_once(void **stat
         const Array bias = array_named(rig_weights(rig), name);
         for (int e = 0; e < 8; e++) {
             assert_int_equal(load[e], e < 2 ? 8 * 16 : 0);
-            assert_int_equal(all_zero(array_named(grads, text_of("grad.model.layers.1.mlp.experts.%d.up_proj.weight", e))), e >= 2);
+            assert_int_equal(
+                all_zero(array_named(
+                    grads, text_of("grad.model.layers.1.mlp.experts.%d.up_proj.weight", e))),
+                e >= 2);
             assert_true(bias.values[e] == (e < 2 ? 8 - 1e-3F : 1e-3F));
         }
         rig_close(rig);
@@ -110,17 +120,24 @@ static void trained_tensors_move_and_frozen_ones_do_not(void **state) {
 
 static void initial_weights_depend_on_name_and_seed_alone(void **state) {
     const char *name = "model.layers.1.mlp.experts.3.up_proj.weight";
-    const char *const variants[] = {"", "model.num_hidden_layers=2 model.n_routed_experts=5 train.backend=ref", "train.seed=1"};
+    const char *const variants[] = {
+        "", "model.num_hidden_layers=2 model.n_routed_experts=5 train.backend=ref", "train.seed=1"};
     Arrays weights[3];
     for (int i = 0; i < 3; i++) {
-        Rig *rig = rig_open(text_of("model.hidden_size=4000 train.seq_len=4 train.global_batch=1 model.moe_intermediate_size=70 %s", variants[i]), NULL, NULL);
+        Rig *rig = rig_open(text_of("model.hidden_size=4000 train.seq_len=4 train.global_batch=1 "
+                                    "model.moe_intermediate_size=70 %s",
+                                    variants[i]),
+                            NULL, NULL);
         weights[i] = rig_weights(rig);
         rig_close(rig);
     }
     const Array first = array_named(weights[0], name);
     assert_true(relative_error(array_named(weights[1], name), first) == 0);
     assert_near(relative_error(array_named(weights[2], name), first), sqrt(2), 0.02);
-    assert_near(relative_error(array_named(weights[0], "model.layers.1.mlp.experts.3.gate_proj.weight"), first), sqrt(2), 0.02);
+    assert_near(
+        relative_error(array_named(weights[0], "model.layers.1.mlp.experts.3.gate_proj.weight"),
+                       first),
+        sqrt(2), 0.02);
     double squares = 0;
     for (int64_t i = 0; i < first.count; i++)
         squares += pow(first.values[i], 2);
@@ -131,15 +148,34 @@ static void initial_weights_depend_on_name_and_seed_alone(void **state) {
 
 static void each_model_key_changes_the_output(void **state) {
     static const char *const CHANGES[] = {
-        "rms_norm_eps=1e-2", "latent_norm_eps=1e-2", "rope_theta=50", "rope_interleave=false", "indexer_rope_interleave=false",
-        "index_topk=9", "index_n_heads=3", "index_head_dim=16", "index_topk_freq=1", "index_skip_topk_offset=1",
-        "index_topk_pattern=FSSS", "indexer_types=full,shared,full,full", "first_k_dense_replace=2",
-        "mlp_layer_types=sparse,sparse,sparse,dense", "num_experts_per_tok=3", "n_shared_experts=0", "n_shared_experts=2",
-        "n_group=2", "norm_topk_prob=false", "routed_scaling_factor=1", "v_head_dim=5", "qk_nope_head_dim=5", "qk_rope_head_dim=4",
+        "rms_norm_eps=1e-2",
+        "latent_norm_eps=1e-2",
+        "rope_theta=50",
+        "rope_interleave=false",
+        "indexer_rope_interleave=false",
+        "index_topk=9",
+        "index_n_heads=3",
+        "index_head_dim=16",
+        "index_topk_freq=1",
+        "index_skip_topk_offset=1",
+        "index_topk_pattern=FSSS",
+        "indexer_types=full,shared,full,full",
+        "first_k_dense_replace=2",
+        "mlp_layer_types=sparse,sparse,sparse,dense",
+        "num_experts_per_tok=3",
+        "n_shared_experts=0",
+        "n_shared_experts=2",
+        "n_group=2",
+        "norm_topk_prob=false",
+        "routed_scaling_factor=1",
+        "v_head_dim=5",
+        "qk_nope_head_dim=5",
+        "qk_rope_head_dim=4",
     };
     const Array plain = array_named(probe_with(MODEL "precision=fp32", NULL), "logits");
     for (size_t i = 0; i < COUNT_OF(CHANGES); i++) {
-        const Array changed = array_named(probe_with(text_of(MODEL "precision=fp32 model.%s", CHANGES[i]), NULL), "logits");
+        const Array changed = array_named(
+            probe_with(text_of(MODEL "precision=fp32 model.%s", CHANGES[i]), NULL), "logits");
         const double error = relative_error(changed, plain);
         CHECK(error > 1e-3 && error < 2, "%s changed the logits by %g", CHANGES[i], error);
     }
@@ -153,7 +189,8 @@ static void the_flops_formula_equals_the_counted_multiply_adds(void **state) {
         for (int op = 0; op < OP_COUNT; op++)
             counted += rig->engine.device.totals[op].cost.flops / (8 * 16);
         // The convention leaves out the 3 routers, and counts the 4 layers' latent norms.
-        assert_near(model_flops_per_token(&rig->recipe), counted - 3 * 6 * 32 * 8 + 4 * 6 * (16 + 12), 1e-3);
+        assert_near(model_flops_per_token(&rig->recipe),
+                    counted - 3 * 6 * 32 * 8 + 4 * 6 * (16 + 12), 1e-3);
         rig_close(rig);
     }
 }

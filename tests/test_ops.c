@@ -2,7 +2,8 @@
 #include "ops/cases.h"
 #include "support/backends.h"
 
-static const Case *const LISTS[] = {PRODUCT_CASES, ROW_CASES, ATTENTION_CASES, EXPERT_CASES, UPDATE_CASES};
+static const Case *const LISTS[] = {PRODUCT_CASES, ROW_CASES, ATTENTION_CASES, EXPERT_CASES,
+                                    UPDATE_CASES};
 
 // FP32 sums in another order, against the largest value of the result.
 static const double SUM_TOLERANCE = 2e-5;
@@ -14,7 +15,8 @@ static Trial run_case(const Case *c, Backend backend, Dtype dtype) {
     assert_ok(device_open(&trial.device, backend, 32 << 20, &error));
     trial.device.poison = true;
     c->run(&trial, c->n);
-    CHECK(trial.device.totals[c->op].calls > 0 && trial.result_count > 0, "a case of %s tests nothing", op_name(c->op));
+    CHECK(trial.device.totals[c->op].calls > 0 && trial.result_count > 0,
+          "a case of %s tests nothing", op_name(c->op));
     return trial;
 }
 
@@ -45,13 +47,16 @@ static double largest_magnitude(Tensor t) {
 static void compare(const char *label, const Trial *trial, Tensor got, Tensor expected) {
     const bool exact = got.dtype == DTYPE_I32 || got.dtype == DTYPE_I64;
     const bool rounded_inside = trial->rounds_inside && trial->dtype == DTYPE_BF16;
-    const double absolute = exact ? 0 : largest_magnitude(expected) * (rounded_inside ? BF16_STEP / 2 : SUM_TOLERANCE);
+    const double absolute =
+        exact ? 0 : largest_magnitude(expected) * (rounded_inside ? BF16_STEP / 2 : SUM_TOLERANCE);
     for (int64_t row = 0; row < got.rows; row++) {
         for (int64_t col = 0; col < got.stride; col++) {
             const double value = element(got, row, col), wanted = element(expected, row, col);
-            const double allowed = absolute + (got.dtype == DTYPE_BF16 ? BF16_STEP * fabs(wanted) : 0);
-            CHECK(col < got.cols ? fabs(value - wanted) <= allowed : isnan(value), "%s [%lld, %lld] is %.9g, not %.9g",
-                  label, (long long)row, (long long)col, value, wanted);
+            const double allowed =
+                absolute + (got.dtype == DTYPE_BF16 ? BF16_STEP * fabs(wanted) : 0);
+            CHECK(col < got.cols ? fabs(value - wanted) <= allowed : isnan(value),
+                  "%s [%lld, %lld] is %.9g, not %.9g", label, (long long)row, (long long)col, value,
+                  wanted);
         }
     }
 }
@@ -60,13 +65,15 @@ static void check_case(const Case *c, int number, Dtype dtype) {
     Trial expected = run_case(c, ref_backend(), dtype);
     const CpuKernels *kernels;
     for (int i = 0; (kernels = testable_kernels(i)); i++) {
-        Trial one = run_case(c, cpu_backend(kernels, 1), dtype), many = run_case(c, cpu_backend(kernels, 5), dtype);
+        Trial one = run_case(c, cpu_backend(kernels, 1), dtype),
+              many = run_case(c, cpu_backend(kernels, 5), dtype);
         for (int r = 0; r < expected.result_count; r++) {
-            const char *label = text_of("%s case %d in %s on %s: result %d", op_name(c->op), number, dtype_name(dtype),
-                                        cpu_kernels_name(kernels), r);
+            const char *label = text_of("%s case %d in %s on %s: result %d", op_name(c->op), number,
+                                        dtype_name(dtype), cpu_kernels_name(kernels), r);
             const Tensor got = one.results[r];
             compare(label, &one, got, expected.results[r]);
-            CHECK(memcmp(got.data, many.results[r].data, (size_t)(got.rows * got.stride * dtype_size(got.dtype))) == 0,
+            CHECK(memcmp(got.data, many.results[r].data,
+                         (size_t)(got.rows * got.stride * dtype_size(got.dtype))) == 0,
                   "%s depends on the thread count", label);
         }
         device_close(&one.device);

@@ -9,15 +9,19 @@ static const double TOLERANCE = 1e-4;
 
 static void check_probe(const char *fixture, const char *settings) {
     const char *folder = text_of(FIXTURES "/%s", fixture);
-    run_moxie(0, "probe model.weights=%s precision=fp32 loss.indexer=0 %s --batch %s/batch.safetensors --out out.safetensors",
+    run_moxie(0,
+              "probe model.weights=%s precision=fp32 loss.indexer=0 %s --batch "
+              "%s/batch.safetensors --out out.safetensors",
               folder, settings, folder);
-    assert_arrays_agree(arrays_read("out.safetensors"), arrays_read(text_of("%s/expected.safetensors", folder)), TOLERANCE);
+    assert_arrays_agree(arrays_read("out.safetensors"),
+                        arrays_read(text_of("%s/expected.safetensors", folder)), TOLERANCE);
 }
 
 static void check_fixture(const char *fixture) {
     check_probe(fixture, "train.backend=ref");
     for (int i = 0; cpu_kernels_supported(i); i++)
-        check_probe(fixture, text_of("train.backend=%s", cpu_kernels_name(cpu_kernels_supported(i))));
+        check_probe(fixture,
+                    text_of("train.backend=%s", cpu_kernels_name(cpu_kernels_supported(i))));
     check_probe(fixture, "train.micro_batch=4 train.recompute=full loss.chunk=16");
 }
 
@@ -30,14 +34,19 @@ static void so_do_groups_packing_masks_and_sharded_weights(void **state) {
 }
 
 static void the_fixtures_depend_on_the_selection(void **state) {
-    const Arrays dense = probe_with("model.weights=" FIXTURES "/glm precision=fp32 model.index_topk=23", FIXTURES "/glm/batch.safetensors");
+    const Arrays dense =
+        probe_with("model.weights=" FIXTURES "/glm precision=fp32 model.index_topk=23",
+                   FIXTURES "/glm/batch.safetensors");
     const Arrays expected = arrays_read(FIXTURES "/glm/expected.safetensors");
-    assert_true(relative_error(array_named(dense, "logits"), array_named(expected, "logits")) > 0.05);
+    assert_true(relative_error(array_named(dense, "logits"), array_named(expected, "logits")) >
+                0.05);
 }
 
 static void bf16_is_as_close_to_fp32_as_in_transformers(void **state) {
-    const char *settings = "model.weights=" FIXTURES "/glm loss.indexer=0", *batch = FIXTURES "/glm/bf16_batch.safetensors";
-    const float *theirs = array_named(arrays_read(FIXTURES "/glm/bf16_errors.safetensors"), "errors").values;
+    const char *settings = "model.weights=" FIXTURES "/glm loss.indexer=0",
+               *batch = FIXTURES "/glm/bf16_batch.safetensors";
+    const float *theirs =
+        array_named(arrays_read(FIXTURES "/glm/bf16_errors.safetensors"), "errors").values;
     const Arrays exact = probe_with(text_of("%s precision=fp32", settings), batch);
     for (int i = 0; testable_kernels(i); i++) {
         const Backend backend = cpu_backend(testable_kernels(i), 2);
@@ -51,8 +60,10 @@ static void bf16_is_as_close_to_fp32_as_in_transformers(void **state) {
                 count++;
             }
         }
-        const double logits = relative_error(array_named(low, "logits"), array_named(exact, "logits"));
-        printf("%s: logits %.4f (transformers %.4f), gradients %.4f (%.4f)\n", backend.name, logits, theirs[0], sum / count, theirs[1]);
+        const double logits =
+            relative_error(array_named(low, "logits"), array_named(exact, "logits"));
+        printf("%s: logits %.4f (transformers %.4f), gradients %.4f (%.4f)\n", backend.name, logits,
+               theirs[0], sum / count, theirs[1]);
         assert_true(logits > 1e-4 && logits <= theirs[0]);
         assert_true(sum / count <= theirs[1]);
     }
@@ -60,11 +71,17 @@ static void bf16_is_as_close_to_fp32_as_in_transformers(void **state) {
 
 static void twenty_steps_follow_pytorch(void **state) {
     enum { STEPS = 20, SEQUENCES = 4 };
-    Rig *rig = rig_open("model.weights=" FIXTURES "/glm precision=fp32 loss.indexer=0 train.global_batch=4 train.micro_batch=2 "
-                        "optimizer.lr=1e-2 optimizer.warmup=4", FIXTURES "/glm/steps_batch.safetensors", NULL);
+    Rig *rig =
+        rig_open("model.weights=" FIXTURES
+                 "/glm precision=fp32 loss.indexer=0 train.global_batch=4 train.micro_batch=2 "
+                 "optimizer.lr=1e-2 optimizer.warmup=4",
+                 FIXTURES "/glm/steps_batch.safetensors", NULL);
     float losses[STEPS], norms[STEPS];
     for (int64_t i = 0; i < STEPS; i++) {
-        const GlobalBatch batch = {.source = batch_source(&rig->batch), .first = i * SEQUENCES, .count = SEQUENCES, .backward = true};
+        const GlobalBatch batch = {.source = batch_source(&rig->batch),
+                                   .first = i * SEQUENCES,
+                                   .count = SEQUENCES,
+                                   .backward = true};
         losses[i] = (float)engine_run(&rig->engine, &batch);
         const double norm = optimizer_grad_norm(&rig->engine.optimizer);
         engine_update(&rig->engine, learning_rate(&rig->recipe.optimizer, i + 1, STEPS), norm);

@@ -30,11 +30,14 @@ static void a_recipe_reads_the_same_however_it_is_saved(void **state) {
     const char *clean = "precision: fp32\ntrain:\n  steps: 2000\n  force_balance: true\n";
     static const char *const FORMS[] = {
         "\xEF\xBB\xBFprecision: fp32\r\n\r\ntrain:\r\n  steps: 2e3\r\n  force_balance: Yes\r\n",
-        "---\nPrecision: 'FP32'  # note\ntrain.steps: \"2_000\"\nTRAIN: {Force_Balance: on}\nmodel:\n...\n",
+        "---\nPrecision: 'FP32'  # note\ntrain.steps: \"2_000\"\nTRAIN: {Force_Balance: "
+        "on}\nmodel:\n...\n",
         "{\"precision\": \"fp32\", \"train\": {\"steps\": 2000.0, \"force_balance\": true}}",
-        "precision: fp32\ntrain: {steps: 2000, force_balance: &on true}\nmodel: {norm_topk_prob: *on}",
+        "precision: fp32\ntrain: {steps: 2000, force_balance: &on true}\nmodel: {norm_topk_prob: "
+        "*on}",
     };
-    const char *expected = resolved(NULL, "train.steps=5 precision=fp32 train.force_balance=true train.steps=2000");
+    const char *expected =
+        resolved(NULL, "train.steps=5 precision=fp32 train.force_balance=true train.steps=2000");
     assert_contains(expected, "  steps: 2000\n");
     for (size_t i = 0; i < COUNT_OF(FORMS); i++) {
         write_text("recipe.yaml", FORMS[i]);
@@ -49,7 +52,8 @@ static void a_recipe_reads_the_same_however_it_is_saved(void **state) {
 
 static void a_bad_recipe_is_refused_with_its_line(void **state) {
     static const char *const CASES[][2] = {
-        {"train:\n  steps: 5\n  seqlen: 9\n", "recipe.yaml:3: unknown key train.seqlen; did you mean train.seq_len?"},
+        {"train:\n  steps: 5\n  seqlen: 9\n",
+         "recipe.yaml:3: unknown key train.seqlen; did you mean train.seq_len?"},
         {"train:\n  lr: 1\n", "did you mean optimizer.lr?"},
         {"train:\n  steps: 5\ntrain.steps: 6\n", "recipe.yaml:3: train.steps is set twice"},
         {"train:\n\tsteps: 5\n", "recipe.yaml:2: invalid YAML: indent with spaces"},
@@ -95,7 +99,8 @@ static void bad_values_and_impossible_shapes_are_refused(void **state) {
         {"model.index_topk_pattern=SFFF", "layer 0 must be full"},
         {"model.index_topk_pattern=FX", "F or S"},
         {"model.indexer_types=[full,shared]", "covers 2 layers"},
-        {"model.mlp_layer_types=dense,dense,dense,dense model.first_k_dense_replace=1", "contradicts"},
+        {"model.mlp_layer_types=dense,dense,dense,dense model.first_k_dense_replace=1",
+         "contradicts"},
         {"model.attention_bias=true", "model.attention_bias"},
         {"model.tie_word_embeddings=true", "model.tie_word_embeddings"},
         {"model.hidden_act=gelu", "model.hidden_act"},
@@ -106,21 +111,31 @@ static void bad_values_and_impossible_shapes_are_refused(void **state) {
 }
 
 static void overrides_reshape_a_config_file(void **state) {
-    write_text("config.json", "\xEF\xBB\xBF{\"model_type\": \"glm_moe_dsa\", \"num_hidden_layers\": 4, \"head_dim\": 192,"
-               "\"num_attention_heads\": 8, \"num_key_value_heads\": 8, \"rope_scaling\": null, \"rope_theta\": 5e5,"
-               "\"quantization_config\": {\"fmt\": \"e4m3\"}, \"eos_token_id\": 4, \"index_topk_pattern\": null,"
-               "\"index_topk_freq\": 2, \"indexer_types\": [\"full\", \"full\", \"shared\", \"full\"],"
-               "\"mlp_layer_types\": [\"sparse\", \"dense\", \"sparse\", \"sparse\"]}");
+    write_text(
+        "config.json",
+        "\xEF\xBB\xBF{\"model_type\": \"glm_moe_dsa\", \"num_hidden_layers\": 4, \"head_dim\": 192,"
+        "\"num_attention_heads\": 8, \"num_key_value_heads\": 8, \"rope_scaling\": null, "
+        "\"rope_theta\": 5e5,"
+        "\"quantization_config\": {\"fmt\": \"e4m3\"}, \"eos_token_id\": 4, "
+        "\"index_topk_pattern\": null,"
+        "\"index_topk_freq\": 2, \"indexer_types\": [\"full\", \"full\", \"shared\", \"full\"],"
+        "\"mlp_layer_types\": [\"sparse\", \"dense\", \"sparse\", \"sparse\"]}");
     const char *plain = resolved(NULL, "model.config=config.json");
     assert_contains(plain, "rope_theta: 500000\n");
     assert_contains(plain, "mlp_layer_types: [sparse, dense, sparse, sparse]");
-    assert_contains(resolved(NULL, "model.config=. model.num_hidden_layers=3 model.num_attention_heads=5"), "indexer_types: [full, full, shared]");
-    assert_load_refused(NULL, "model.config=. model.num_hidden_layers=6", "mlp_layer_types covers 4 layers");
-    const char *longer = resolved(NULL, "model.config=. model.num_hidden_layers=6 model.first_k_dense_replace=1");
+    assert_contains(
+        resolved(NULL, "model.config=. model.num_hidden_layers=3 model.num_attention_heads=5"),
+        "indexer_types: [full, full, shared]");
+    assert_load_refused(NULL, "model.config=. model.num_hidden_layers=6",
+                        "mlp_layer_types covers 4 layers");
+    const char *longer =
+        resolved(NULL, "model.config=. model.num_hidden_layers=6 model.first_k_dense_replace=1");
     assert_contains(longer, "indexer_types: [full, full, shared, full, shared, full]");
     assert_contains(longer, "mlp_layer_types: [dense, sparse, sparse, sparse, sparse, sparse]");
-    assert_contains(resolved(NULL, "model.config=. model.index_topk_freq=1"), "indexer_types: [full, full, full, full]");
-    assert_contains(resolved(NULL, "model.config=glm-5.2 model.num_hidden_layers=8"), "[full, full, full, shared, shared, shared, full, shared]");
+    assert_contains(resolved(NULL, "model.config=. model.index_topk_freq=1"),
+                    "indexer_types: [full, full, full, full]");
+    assert_contains(resolved(NULL, "model.config=glm-5.2 model.num_hidden_layers=8"),
+                    "[full, full, full, shared, shared, shared, full, shared]");
 
     write_text("config.json", "{\"model_type\": \"glm_moe_dsa\", \"sliding_window\": 128}");
     assert_load_refused(NULL, "model.config=.", "config.json: unknown key model.sliding_window");
@@ -134,11 +149,13 @@ static void the_resolved_recipe_loads_to_itself(void **state) {
     const char *awkward = "a: b #c, 'd' \"e\" $(f)\n\\g é [h].txt";
     write_text(awkward, "text");
     Recipe recipe;
-    const char *overrides[] = {text_of("data.path=%s", awkward), "optimizer.lr=0.30000000000000004", "out=007"};
+    const char *overrides[] = {text_of("data.path=%s", awkward), "optimizer.lr=0.30000000000000004",
+                               "out=007"};
     assert_ok(recipe_load(&recipe, "tiny", overrides, COUNT_OF(overrides), NULL, &error));
     write_text("resolved.yaml", keep(recipe_to_yaml(&recipe)));
     Recipe again;
-    assert_ok(load_settings(&again, "resolved.yaml", "", NULL, &error) && recipe_check_resume(&recipe, &again, &error));
+    assert_ok(load_settings(&again, "resolved.yaml", "", NULL, &error) &&
+              recipe_check_resume(&recipe, &again, &error));
     assert_string_equal(strrchr(again.data.path.items[0], '/') + 1, awkward);
     assert_true(again.optimizer.lr == 0.1 + 0.2);
     assert_string_equal(resolved("resolved.yaml", ""), read_file("resolved.yaml", NULL));
@@ -158,11 +175,13 @@ static void remember(void *context, const char *message) {
 }
 
 static void a_setting_without_effect_gets_a_note(void **state) {
-    static const char *const SETTINGS_WITHOUT_EFFECT[] = {"model.head_dim", "optimizer.decay", "model.pad_token_id"};
+    static const char *const SETTINGS_WITHOUT_EFFECT[] = {"model.head_dim", "optimizer.decay",
+                                                          "model.pad_token_id"};
     for (size_t i = 0; i < COUNT_OF(SETTINGS_WITHOUT_EFFECT); i++) {
         const char *last = "";
         Recipe recipe;
-        assert_ok(load_settings(&recipe, NULL, text_of("%s=300", SETTINGS_WITHOUT_EFFECT[i]), &(Notes){remember, &last}, &error));
+        assert_ok(load_settings(&recipe, NULL, text_of("%s=300", SETTINGS_WITHOUT_EFFECT[i]),
+                                &(Notes){remember, &last}, &error));
         assert_contains(last, SETTINGS_WITHOUT_EFFECT[i]);
         recipe_free(&recipe);
     }
@@ -177,7 +196,8 @@ static void schedules_have_their_shapes(void **state) {
         [SCHEDULE_WSD] = {0.05, 1, 1, 1, 0.55, 0.1},
     };
     for (size_t kind = 0; kind < COUNT_OF(RATES); kind++) {
-        OptimizerSettings settings = {.lr = 1, .min_lr_ratio = 0.1, .warmup = 0.2, .decay = 20, .schedule = (Schedule)kind};
+        OptimizerSettings settings = {
+            .lr = 1, .min_lr_ratio = 0.1, .warmup = 0.2, .decay = 20, .schedule = (Schedule)kind};
         for (size_t i = 0; i < COUNT_OF(STEPS); i++)
             assert_near(learning_rate(&settings, STEPS[i], 100), RATES[kind][i], 1e-6);
         assert_true(learning_rate(&settings, 1, 1) == 1);

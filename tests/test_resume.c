@@ -7,10 +7,13 @@
 #include "support/arrays.h"
 #include "support/process.h"
 
-#define TRAIN "train " SMALL_MODEL "data.path=text.txt train.global_batch=4 optimizer.lr=1e-2 eval.sequences=5 train.threads=1 "
+#define TRAIN            \
+    "train " SMALL_MODEL \
+    "data.path=text.txt train.global_batch=4 optimizer.lr=1e-2 eval.sequences=5 train.threads=1 "
 
 static const char *saved_file(const char *out, int64_t step, const char *name) {
-    return text_of("%s/%s", (char *)keep(store_step_folder(text_of("%s/checkpoints", out), step)), name);
+    return text_of("%s/%s", (char *)keep(store_step_folder(text_of("%s/checkpoints", out), step)),
+                   name);
 }
 
 static const char *shard(const char *out, int64_t step) {
@@ -23,7 +26,8 @@ static void assert_same_run(const char *out, const char *other, int64_t last_ste
     assert_same_metric(out, other, "grad_norm");
     assert_same_metric(out, other, "val_loss");
     int64_t size, other_size;
-    const char *bytes = read_file(shard(out, last_step), &size), *other_bytes = read_file(shard(other, last_step), &other_size);
+    const char *bytes = read_file(shard(out, last_step), &size),
+               *other_bytes = read_file(shard(other, last_step), &other_size);
     assert_int_equal(size, other_size);
     assert_true(memcmp(bytes, other_bytes, (size_t)size) == 0);
 }
@@ -36,23 +40,29 @@ static IntegerList saved_steps(const char *out) {
 }
 
 static void five_and_five_steps_equal_ten(void **state) {
-    static const char *const VARIANTS[] = {"precision=fp32", "precision=bf16", "train.force_balance=true"};
+    static const char *const VARIANTS[] = {"precision=fp32", "precision=bf16",
+                                           "train.force_balance=true"};
     write_corpus("text.txt");
     for (size_t i = 0; i < COUNT_OF(VARIANTS); i++) {
         const char *whole = text_of("whole%zu", i), *parts = text_of("parts%zu", i);
         run_moxie(0, TRAIN "train.steps=10 %s out=%s", VARIANTS[i], whole);
         run_moxie(0, TRAIN "train.steps=10 %s out=%s train.stop_after=5", VARIANTS[i], parts);
-        assert_contains(run_moxie(0, "train %s/recipe.yaml train.threads=3 train.recompute=full log.every=1", parts), "step 6/10");
+        assert_contains(
+            run_moxie(0, "train %s/recipe.yaml train.threads=3 train.recompute=full log.every=1",
+                      parts),
+            "step 6/10");
         assert_same_run(parts, whole, 10);
     }
-    const Array bias = array_named(arrays_read(shard("whole0", 10)), "model.layers.1.mlp.gate.e_score_correction_bias");
+    const Array bias = array_named(arrays_read(shard("whole0", 10)),
+                                   "model.layers.1.mlp.gate.e_score_correction_bias");
     assert_true(bias.values[0] != 0 || bias.values[1] != 0 || bias.values[2] != 0);
 }
 
 static bool is_mid_save(const char *out) {
     const IntegerList steps = saved_steps(out);
     const int64_t next = steps.count ? steps.items[steps.count - 1] + 2 : 2;
-    return path_exists(saved_file(out, next, "")) && !path_exists(saved_file(out, next, "manifest.json"));
+    return path_exists(saved_file(out, next, "")) &&
+           !path_exists(saved_file(out, next, "manifest.json"));
 }
 
 static void a_run_killed_at_random_moments_loses_nothing(void **state) {
@@ -73,7 +83,9 @@ static void a_run_killed_at_random_moments_loses_nothing(void **state) {
         usleep((useconds_t)draw(&counter, 0, round % 4 == 1 ? 200 : 8000));
         kill(process.id, SIGKILL);
         const Outcome outcome = finish(process);
-        CHECK((outcome.status == -SIGKILL || outcome.status == 0) && !strstr(outcome.output, "damaged"), "%s", outcome.output);
+        CHECK((outcome.status == -SIGKILL || outcome.status == 0) &&
+                  !strstr(outcome.output, "damaged"),
+              "%s", outcome.output);
         mid_save += is_mid_save("killed");
 
         const IntegerList steps = saved_steps("killed");
@@ -117,8 +129,10 @@ static void a_second_process_is_refused(void **state) {
 static void only_steps_threads_layout_and_logging_may_change(void **state) {
     write_corpus("text.txt");
     run_moxie(0, TRAIN "train.steps=4 out=run");
-    const char *recipe = read_file("run/recipe.yaml", NULL), *metrics = read_file("run/metrics.jsonl", NULL);
-    assert_contains(run_moxie(2, TRAIN "out=run optimizer.lr=0.5"), "optimizer.lr was 0.01, and is now 0.5");
+    const char *recipe = read_file("run/recipe.yaml", NULL),
+               *metrics = read_file("run/metrics.jsonl", NULL);
+    assert_contains(run_moxie(2, TRAIN "out=run optimizer.lr=0.5"),
+                    "optimizer.lr was 0.01, and is now 0.5");
     assert_contains(run_moxie(2, TRAIN "out=run train.seed=9"), "train.seed");
     assert_contains(run_moxie(2, TRAIN "out=run model.index_topk=3"), "model.index_topk");
     assert_contains(run_moxie(2, TRAIN "out=run precision=fp32"), "precision");
@@ -129,7 +143,8 @@ static void only_steps_threads_layout_and_logging_may_change(void **state) {
     assert_string_equal(read_file("run/recipe.yaml", NULL), recipe);
     assert_string_equal(read_file("run/metrics.jsonl", NULL), metrics);
 
-    run_moxie(0, TRAIN "out=./run/ data.path=./text.txt train.steps=7 train.micro_batch=1 checkpoint.every=1 checkpoint.keep=2");
+    run_moxie(0, TRAIN "out=./run/ data.path=./text.txt train.steps=7 train.micro_batch=1 "
+                       "checkpoint.every=1 checkpoint.keep=2");
     assert_int_equal(read_metric("run", "loss").count, 7);
     assert_int_equal(saved_steps("run").count, 2);
     assert_int_equal(saved_steps("run").items[0], 6);
@@ -171,7 +186,8 @@ static void a_failed_save_keeps_the_last_checkpoint(void **state) {
     struct rlimit usual;
     getrlimit(RLIMIT_FSIZE, &usual);
     setrlimit(RLIMIT_FSIZE, &(struct rlimit){100000, usual.rlim_max}); // as a full disk would
-    const Process process = start_moxie(TRAIN "train.steps=8 checkpoint.every=2 checkpoint.keep=1 out=run");
+    const Process process =
+        start_moxie(TRAIN "train.steps=8 checkpoint.every=2 checkpoint.keep=1 out=run");
     setrlimit(RLIMIT_FSIZE, &usual);
     const Outcome outcome = finish(process);
     assert_int_equal(outcome.status, 1);

@@ -13,7 +13,8 @@ static Tensor document_starts(Trial *t, const int64_t *n) {
 }
 
 // Whole numbers make every score exact, so selections must match to the last tie.
-static IndexSelectArgs index_inputs(Trial *t, const int64_t *n, int64_t heads, int64_t width, int64_t range) {
+static IndexSelectArgs index_inputs(Trial *t, const int64_t *n, int64_t heads, int64_t width,
+                                    int64_t range) {
     const int64_t tokens = n[0] * n[1];
     IndexSelectArgs args = {.starts = document_starts(t, n), .seq_len = n[1]};
     args.queries = integers(t, t->dtype, tokens, heads * width, -range, range);
@@ -35,7 +36,8 @@ static SparseAttentionArgs attention_inputs(Trial *t, const int64_t *n) {
     const IndexSelectArgs index = index_inputs(t, n, 2, 4, 9);
     PREPARE(t, index_select, &index);
     const int64_t tokens = n[0] * n[1], heads = n[4], width = n[5] + n[6];
-    SparseAttentionArgs args = {.selection = index.selection, .seq_len = n[1], .scale = (float)n[7] / sqrtf((float)width)};
+    SparseAttentionArgs args = {
+        .selection = index.selection, .seq_len = n[1], .scale = (float)n[7] / sqrtf((float)width)};
     args.queries = normal(t, t->dtype, tokens, heads * width, DENSE, 1);
     args.keys = normal(t, t->dtype, tokens, width, PADDED, 1);
     args.out = blank(t, t->dtype, tokens, heads * n[5], DENSE);
@@ -61,8 +63,12 @@ static void sparse_attention_backward(Trial *t, const int64_t *n) {
     op_sparse_attention_backward(&t->device, &args);
 }
 
-#define ATTENTION(...) \
-    {OP_sparse_attention, sparse_attention, {__VA_ARGS__}}, { OP_sparse_attention_backward, sparse_attention_backward, { __VA_ARGS__ } }
+#define ATTENTION(...)                                             \
+    {OP_sparse_attention, sparse_attention, {__VA_ARGS__}}, {      \
+        OP_sparse_attention_backward, sparse_attention_backward, { \
+            __VA_ARGS__                                            \
+        }                                                          \
+    }
 
 const Case ATTENTION_CASES[] = {
     {OP_index_select, index_select, {1, 1, 1, 0, 1, 2, 3}},

@@ -32,7 +32,8 @@ extern const Case PRODUCT_CASES[], ROW_CASES[], ATTENTION_CASES[], EXPERT_CASES[
 typedef enum { DENSE, PADDED } Layout;
 
 Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout);
-Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout, float deviation);
+Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout,
+              float deviation);
 
 // Whole numbers in [least, most], in any type. As floats their sums are exact, and often tie.
 Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t least, int64_t most);
@@ -41,10 +42,10 @@ Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t l
 Tensor result(Trial *trial, Tensor tensor);
 
 // Runs an op on `ref`, to make inputs that are the same for every back end.
-#define PREPARE(trial, op, args)                    \
-    do {                                            \
+#define PREPARE(trial, op, args)                        \
+    do {                                                \
         const Backend tested = (trial)->device.backend; \
-        (trial)->device.backend = ref_backend();    \
-        op_##op(&(trial)->device, args);            \
-        (trial)->device.backend = tested;           \
+        (trial)->device.backend = ref_backend();        \
+        op_##op(&(trial)->device, args);                \
+        (trial)->device.backend = tested;               \
     } while (0)

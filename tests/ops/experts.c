@@ -3,8 +3,10 @@
 // tokens, experts, chosen, groups, kept groups, normalise, with ties
 static RouteArgs route_inputs(Trial *t, const int64_t *n) {
     RouteArgs args = {.rule = {n[3], n[4], n[5], 2.5F}};
-    args.logits = n[6] ? integers(t, DTYPE_F32, n[0], n[1], 0, 1) : normal(t, DTYPE_F32, n[0], n[1], DENSE, 2);
-    args.bias = n[6] ? integers(t, DTYPE_F32, 1, n[1], -2, -2) : normal(t, DTYPE_F32, 1, n[1], DENSE, 0.3F);
+    args.logits = n[6] ? integers(t, DTYPE_F32, n[0], n[1], 0, 1)
+                       : normal(t, DTYPE_F32, n[0], n[1], DENSE, 2);
+    args.bias =
+        n[6] ? integers(t, DTYPE_F32, 1, n[1], -2, -2) : normal(t, DTYPE_F32, 1, n[1], DENSE, 0.3F);
     args.experts = result(t, blank(t, DTYPE_I32, n[0], n[2], DENSE));
     args.slots = result(t, blank(t, DTYPE_I32, n[0], n[2], DENSE));
     args.slot_tokens = result(t, blank(t, DTYPE_I32, n[0] * n[2], 1, DENSE));
@@ -36,18 +38,17 @@ static void combine(Trial *t, const int64_t *n) {
     op_combine(&t->device, &args);
 }
 
-#define ROUTE(...) \
-    {OP_route, route, {__VA_ARGS__}}, { OP_route_backward, route_backward, { __VA_ARGS__ } }
+#define ROUTE(...)                           \
+    {OP_route, route, {__VA_ARGS__}}, {      \
+        OP_route_backward, route_backward, { \
+            __VA_ARGS__                      \
+        }                                    \
+    }
 
 const Case EXPERT_CASES[] = {
-    ROUTE(1, 1, 1, 1, 1, false),
-    ROUTE(301, 67, 5, 1, 1, true),
-    ROUTE(70, 7, 7, 1, 1, true),
-    ROUTE(70, 35, 4, 5, 2, false),
-    ROUTE(70, 5, 2, 5, 3, true),
-    ROUTE(70, 12, 3, 4, 2, true, true),
-    {OP_combine, combine, {1, 1, 1}},
-    {OP_combine, combine, {700, 37, 3, true}},
-    {OP_combine, combine, {9, 64, 8}},
-    {0},
+    ROUTE(1, 1, 1, 1, 1, false),       ROUTE(301, 67, 5, 1, 1, true),
+    ROUTE(70, 7, 7, 1, 1, true),       ROUTE(70, 35, 4, 5, 2, false),
+    ROUTE(70, 5, 2, 5, 3, true),       ROUTE(70, 12, 3, 4, 2, true, true),
+    {OP_combine, combine, {1, 1, 1}},  {OP_combine, combine, {700, 37, 3, true}},
+    {OP_combine, combine, {9, 64, 8}}, {0},
 };

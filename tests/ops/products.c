@@ -1,18 +1,30 @@
 #include "ops/cases.h"
 
-enum { TRANSPOSE_A = 1, TRANSPOSE_B = 2, F32_OUT = 4, ADDEND = 8, IN_PLACE = 16, F32_B = 32, GATHER_A = 64, GATHER_B = 128 };
+enum {
+    TRANSPOSE_A = 1,
+    TRANSPOSE_B = 2,
+    F32_OUT = 4,
+    ADDEND = 8,
+    IN_PLACE = 16,
+    F32_B = 32,
+    GATHER_A = 64,
+    GATHER_B = 128
+};
 
 // A [rows, cols] matrix for each of `batch` items, side by side like heads.
-static Tensor items(Trial *t, Dtype dtype, int64_t rows, int64_t cols, int64_t batch, bool transpose) {
+static Tensor items(Trial *t, Dtype dtype, int64_t rows, int64_t cols, int64_t batch,
+                    bool transpose) {
     return normal(t, dtype, transpose ? cols : rows, (transpose ? rows : cols) * batch, PADDED, 1);
 }
 
 // m, n, depth, flags, batch
 static void matmul(Trial *t, const int64_t *n) {
     const int64_t flags = n[3], batch = max_i64(n[4], 1);
-    MatmulArgs args = {.transpose_a = flags & TRANSPOSE_A, .transpose_b = flags & TRANSPOSE_B, .batch = n[4]};
+    MatmulArgs args = {
+        .transpose_a = flags & TRANSPOSE_A, .transpose_b = flags & TRANSPOSE_B, .batch = n[4]};
     const Tensor a = items(t, t->dtype, n[0], n[2], batch, args.transpose_a);
-    const Tensor b = items(t, flags & F32_B ? DTYPE_F32 : t->dtype, n[2], n[1], batch, args.transpose_b);
+    const Tensor b =
+        items(t, flags & F32_B ? DTYPE_F32 : t->dtype, n[2], n[1], batch, args.transpose_b);
     const Dtype out_type = flags & F32_OUT ? DTYPE_F32 : t->dtype;
     const Tensor out = result(t, flags & IN_PLACE ? items(t, out_type, n[0], n[1], batch, false)
                                                   : blank(t, out_type, n[0], n[1] * batch, PADDED));
@@ -29,7 +41,8 @@ static Tensor group_offsets(Trial *t, int64_t experts, int64_t rows, bool collap
     int32_t offsets[65] = {0};
     for (int64_t e = 1; e < experts; e++) {
         const int64_t left = rows - offsets[e - 1];
-        const int64_t size = collapsed ? (e == 2) * left : (e % 3 != 1) * draw(&t->counter, 0, left / 2);
+        const int64_t size =
+            collapsed ? (e == 2) * left : (e % 3 != 1) * draw(&t->counter, 0, left / 2);
         offsets[e] = offsets[e - 1] + (int32_t)size;
     }
     offsets[experts] = (int32_t)rows;
@@ -46,20 +59,24 @@ static Tensor maybe_gathered(Trial *t, int64_t rows, int64_t cols, bool gather, 
 
 // experts, rows, outputs, inputs, flags, collapsed
 static void grouped_matmul(Trial *t, const int64_t *n) {
-    GroupedMatmulArgs args = {.transpose = n[4] & TRANSPOSE_B, .offsets = group_offsets(t, n[0], n[1], n[5])};
+    GroupedMatmulArgs args = {.transpose = n[4] & TRANSPOSE_B,
+                              .offsets = group_offsets(t, n[0], n[1], n[5])};
     args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_A, &args.x_rows);
-    args.weights = normal(t, t->dtype, n[0] * n[args.transpose ? 2 : 3], n[args.transpose ? 3 : 2], DENSE, 1);
+    args.weights =
+        normal(t, t->dtype, n[0] * n[args.transpose ? 2 : 3], n[args.transpose ? 3 : 2], DENSE, 1);
     args.out = result(t, blank(t, t->dtype, n[1], n[2], PADDED));
     op_grouped_matmul(&t->device, &args);
 }
 
 // as above
 static void grouped_weight_grad(Trial *t, const int64_t *n) {
-    GroupedWeightGradArgs args = {.accumulate = n[4] & IN_PLACE, .offsets = group_offsets(t, n[0], n[1], n[5])};
+    GroupedWeightGradArgs args = {.accumulate = n[4] & IN_PLACE,
+                                  .offsets = group_offsets(t, n[0], n[1], n[5])};
     args.dy = maybe_gathered(t, n[1], n[2], n[4] & GATHER_A, &args.dy_rows);
     args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_B, &args.x_rows);
     const Dtype dtype = n[4] & F32_OUT ? DTYPE_F32 : t->dtype;
-    args.grad = result(t, args.accumulate ? normal(t, dtype, n[0] * n[2], n[3], DENSE, 1) : blank(t, dtype, n[0] * n[2], n[3], DENSE));
+    args.grad = result(t, args.accumulate ? normal(t, dtype, n[0] * n[2], n[3], DENSE, 1)
+                                          : blank(t, dtype, n[0] * n[2], n[3], DENSE));
     op_grouped_weight_grad(&t->device, &args);
 }
 

@@ -4,35 +4,45 @@
 
 // value
 static void fill(Trial *t, const int64_t *n) {
-    op_fill(&t->device, &(FillArgs){result(t, blank(t, t->dtype, n[0], n[1], PADDED)), (float)n[2]});
+    op_fill(&t->device,
+            &(FillArgs){result(t, blank(t, t->dtype, n[0], n[1], PADDED)), (float)n[2]});
     device_zero(&t->device, result(t, blank(t, DTYPE_I64, n[0], n[1], DENSE)));
 }
 
 static void fill_normal(Trial *t, const int64_t *n) {
-    op_fill_normal(&t->device, &(FillNormalArgs){result(t, blank(t, t->dtype, n[0], n[1], PADDED)), 5, (int64_t)1 << 33, 0.02F});
+    op_fill_normal(&t->device, &(FillNormalArgs){result(t, blank(t, t->dtype, n[0], n[1], PADDED)),
+                                                 5, (int64_t)1 << 33, 0.02F});
 }
 
 static void convert(Trial *t, const int64_t *n) {
-    const Tensor x = normal(t, DTYPE_F32, n[0], n[1], PADDED, 1), rounded = result(t, blank(t, t->dtype, n[0], n[1], DENSE));
+    const Tensor x = normal(t, DTYPE_F32, n[0], n[1], PADDED, 1),
+                 rounded = result(t, blank(t, t->dtype, n[0], n[1], DENSE));
     op_convert(&t->device, &(ConvertArgs){rounded, x});
-    op_convert(&t->device, &(ConvertArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], PADDED)), rounded});
+    op_convert(&t->device,
+               &(ConvertArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], PADDED)), rounded});
 }
 
 // vocabulary
 static void embed(Trial *t, const int64_t *n) {
-    const Tensor table = normal(t, t->dtype, n[2], n[1], DENSE, 1), ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] - 1);
-    op_embed(&t->device, &(EmbedArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], PADDED)), table, ids});
+    const Tensor table = normal(t, t->dtype, n[2], n[1], DENSE, 1),
+                 ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] - 1);
+    op_embed(&t->device,
+             &(EmbedArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], PADDED)), table, ids});
 }
 
 // vocabulary, skipped id
 static void embed_backward(Trial *t, const int64_t *n) {
-    const Tensor dy = normal(t, t->dtype, n[0], n[1], PADDED, 1), ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] - 1);
-    op_embed_backward(&t->device, &(EmbedBackwardArgs){result(t, normal(t, DTYPE_F32, n[2], n[1], DENSE, 1)), dy, ids, n[3]});
+    const Tensor dy = normal(t, t->dtype, n[0], n[1], PADDED, 1),
+                 ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] - 1);
+    op_embed_backward(
+        &t->device,
+        &(EmbedBackwardArgs){result(t, normal(t, DTYPE_F32, n[2], n[1], DENSE, 1)), dy, ids, n[3]});
 }
 
 // LayerNorm; inputs so small that epsilon matters
 static NormArgs norm_inputs(Trial *t, const int64_t *n) {
-    NormArgs args = {.x = normal(t, t->dtype, n[0], n[1], PADDED, n[3] ? 1e-3F : 3), .epsilon = 1e-5F};
+    NormArgs args = {.x = normal(t, t->dtype, n[0], n[1], PADDED, n[3] ? 1e-3F : 3),
+                     .epsilon = 1e-5F};
     args.gain = normal(t, DTYPE_F32, 1, n[1], DENSE, 1);
     if (n[2])
         args.bias = normal(t, DTYPE_F32, 1, n[1], DENSE, 1);
@@ -48,26 +58,33 @@ static void norm(Trial *t, const int64_t *n) {
 // as above, then: in place on 1 dy, or 2 the addend
 static void norm_backward(Trial *t, const int64_t *n) {
     const NormArgs forward = norm_inputs(t, n);
-    NormBackwardArgs args = {.x = forward.x, .gain = forward.gain, .epsilon = forward.epsilon, .dbias = forward.bias};
+    NormBackwardArgs args = {
+        .x = forward.x, .gain = forward.gain, .epsilon = forward.epsilon, .dbias = forward.bias};
     args.dy = normal(t, t->dtype, n[0], n[1], PADDED, 1);
     args.dgain = result(t, normal(t, DTYPE_F32, 1, n[1], DENSE, 1));
     if (n[2])
         result(t, args.dbias);
     if (n[4] == 2)
         args.addend = normal(t, t->dtype, n[0], n[1], PADDED, 1);
-    args.dx = result(t, n[4] == 2 ? args.addend : n[4] == 1 ? args.dy : blank(t, t->dtype, n[0], n[1], PADDED));
+    args.dx = result(t, n[4] == 2   ? args.addend
+                        : n[4] == 1 ? args.dy
+                                    : blank(t, t->dtype, n[0], n[1], PADDED));
     op_norm_backward(&t->device, &args);
 }
 
 static void rope_table(Trial *t, const int64_t *n) {
-    const Tensor positions = integers(t, DTYPE_I32, n[0], 1, 0, 1 << 20), frequencies = normal(t, DTYPE_F32, 1, n[1] / 2, DENSE, 0.3F);
-    op_rope_table(&t->device, &(RopeTableArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], DENSE)), positions, frequencies});
+    const Tensor positions = integers(t, DTYPE_I32, n[0], 1, 0, 1 << 20),
+                 frequencies = normal(t, DTYPE_F32, 1, n[1] / 2, DENSE, 0.3F);
+    op_rope_table(&t->device, &(RopeTableArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], DENSE)),
+                                               positions, frequencies});
 }
 
 // heads, interleaved, inverse and in place
 static void rope(Trial *t, const int64_t *n) {
-    const Tensor x = normal(t, t->dtype, n[0] * n[2], n[1], PADDED, 1), table = normal(t, DTYPE_F32, n[0], n[1], DENSE, 1);
-    op_rope(&t->device, &(RopeArgs){result(t, n[4] ? x : blank(t, t->dtype, x.rows, n[1], PADDED)), x, table, n[3], n[4]});
+    const Tensor x = normal(t, t->dtype, n[0] * n[2], n[1], PADDED, 1),
+                 table = normal(t, DTYPE_F32, n[0], n[1], DENSE, 1);
+    op_rope(&t->device, &(RopeArgs){result(t, n[4] ? x : blank(t, t->dtype, x.rows, n[1], PADDED)),
+                                    x, table, n[3], n[4]});
 }
 
 // scaled, deviation
@@ -86,7 +103,8 @@ static void swiglu(Trial *t, const int64_t *n) {
 
 static void swiglu_backward(Trial *t, const int64_t *n) {
     const SwigluArgs forward = swiglu_inputs(t, n);
-    SwigluBackwardArgs args = {.dgate_up = result(t, forward.gate_up), .gate_up = forward.gate_up, .scale = forward.scale};
+    SwigluBackwardArgs args = {
+        .dgate_up = result(t, forward.gate_up), .gate_up = forward.gate_up, .scale = forward.scale};
     args.dy = normal(t, t->dtype, n[0], n[1], PADDED, 1);
     if (n[2])
         args.dscale = result(t, blank(t, DTYPE_F32, n[0], 1, DENSE));
@@ -95,7 +113,8 @@ static void swiglu_backward(Trial *t, const int64_t *n) {
 
 // deviation, with gradient
 static void cross_entropy(Trial *t, const int64_t *n) {
-    CrossEntropyArgs args = {.logits = normal(t, DTYPE_F32, n[0], n[1], PADDED, (float)n[2]), .scale = 0.3F};
+    CrossEntropyArgs args = {.logits = normal(t, DTYPE_F32, n[0], n[1], PADDED, (float)n[2]),
+                             .scale = 0.3F};
     args.targets = integers(t, DTYPE_I32, n[0], 1, -1, n[1] - 1);
     args.losses = result(t, blank(t, DTYPE_F32, n[0], 1, DENSE));
     if (n[3])

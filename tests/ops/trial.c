@@ -1,16 +1,21 @@
 #include "ops/cases.h"
 
 Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout) {
-    return tensor_cols(saved_tensor(&trial->device, "case", dtype, rows, cols + (layout == PADDED ? 3 : 0)), 0, cols);
+    return tensor_cols(
+        saved_tensor(&trial->device, "case", dtype, rows, cols + (layout == PADDED ? 3 : 0)), 0,
+        cols);
 }
 
-Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout, float deviation) {
-    const FillNormalArgs args = {blank(trial, dtype, rows, cols, layout), trial->counter++ << 32, 0, deviation};
+Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout,
+              float deviation) {
+    const FillNormalArgs args = {blank(trial, dtype, rows, cols, layout), trial->counter++ << 32, 0,
+                                 deviation};
     PREPARE(trial, fill_normal, &args);
     return args.out;
 }
 
-Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t least, int64_t most) {
+Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t least,
+                int64_t most) {
     const Tensor tensor = blank(trial, dtype, rows, cols, DENSE);
     void *values = allocate((size_t)(rows * cols), 8);
     for (int64_t i = 0; i < rows * cols; i++) {

@@ -2,14 +2,17 @@
 
 // rows, columns, squares
 static void reduce(Trial *t, const int64_t *n) {
-    const Tensor x = n[2] ? normal(t, t->dtype, n[0], n[1], DENSE, 1) : integers(t, t->dtype, n[0], n[1], -3, 9);
+    const Tensor x =
+        n[2] ? normal(t, t->dtype, n[0], n[1], DENSE, 1) : integers(t, t->dtype, n[0], n[1], -3, 9);
     op_reduce(&t->device, &(ReduceArgs){result(t, integers(t, DTYPE_F64, 1, 1, 2, 2)), x, n[2]});
 }
 
 // experts, largest load
 static void balance_bias(Trial *t, const int64_t *n) {
     const Tensor load = integers(t, DTYPE_I64, 1, n[0], 0, n[1]);
-    op_balance_bias(&t->device, &(BalanceBiasArgs){result(t, normal(t, DTYPE_F32, 1, n[0], DENSE, 0.01F)), load, 1e-3F});
+    op_balance_bias(
+        &t->device,
+        &(BalanceBiasArgs){result(t, normal(t, DTYPE_F32, 1, n[0], DENSE, 0.01F)), load, 1e-3F});
 }
 
 // rows, columns

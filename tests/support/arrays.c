@@ -8,7 +8,8 @@ Arrays arrays_create(void) {
 
 Array *arrays_add(Arrays *arrays, const char *name, int64_t count) {
     CHECK(arrays->count < MOST_ARRAYS, "too many arrays");
-    arrays->items[arrays->count] = (Array){text_of("%s", name), keep(allocate((size_t)count, sizeof(float))), count};
+    arrays->items[arrays->count] =
+        (Array){text_of("%s", name), keep(allocate((size_t)count, sizeof(float))), count};
     return &arrays->items[arrays->count++];
 }
 
@@ -68,7 +69,8 @@ void assert_arrays_agree(Arrays values, Arrays expected, double tolerance) {
     assert_int_equal(values.count, expected.count);
 }
 
-void write_tensors(const char *path, Dtype dtype, Shape shape, size_t count, const char *const names[], const void *const data[]) {
+void write_tensors(const char *path, Dtype dtype, Shape shape, size_t count,
+                   const char *const names[], const void *const data[]) {
     SafetensorsWriter writer = {0};
     for (size_t i = 0; i < count; i++)
         safetensors_declare(&writer, names[i], dtype, shape);

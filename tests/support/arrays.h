@@ -30,4 +30,5 @@ double relative_error(Array value, Array expected);
 void assert_arrays_agree(Arrays values, Arrays expected, double tolerance);
 
 // A file with one tensor for each name, all with the same type and shape.
-void write_tensors(const char *path, Dtype dtype, Shape shape, size_t count, const char *const names[], const void *const data[]);
+void write_tensors(const char *path, Dtype dtype, Shape shape, size_t count,
+                   const char *const names[], const void *const data[]);

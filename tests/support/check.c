@@ -68,7 +68,8 @@ StringList split_words(const char *text) {
 
 void write_bytes(const char *path, const void *bytes, size_t size) {
     FILE *file = fopen(path, "wb");
-    CHECK(file && fwrite(bytes, 1, size, file) == size && fclose(file) == 0, "cannot write %s", path);
+    CHECK(file && fwrite(bytes, 1, size, file) == size && fclose(file) == 0, "cannot write %s",
+          path);
 }
 
 void write_text(const char *path, const char *text) {

@@ -20,10 +20,10 @@ _Noreturn void fail_test(const char *file, int line, const char *format, ...) PR
 #define CHECK(condition, ...) ((condition) ? (void)0 : fail_test(__FILE__, __LINE__, __VA_ARGS__))
 
 // `call` reports into a variable called `error`.
-#define assert_ok(call)                       \
-    do {                                      \
-        Error error = {0};                    \
-        CHECK(call, "%s", error.message);     \
+#define assert_ok(call)                   \
+    do {                                  \
+        Error error = {0};                \
+        CHECK(call, "%s", error.message); \
     } while (0)
 
 #define assert_contains(text, part) CHECK(strstr(text, part), "expected '%s' in: %s", part, text)
@@ -36,13 +36,15 @@ _Noreturn void fail_test(const char *file, int line, const char *format, ...) PR
         assert_contains(error.message, part);            \
     } while (0)
 
-#define assert_near(value, expected, tolerance) \
-    CHECK(fabs((value) - (expected)) <= (tolerance), "%s is %.10g, not %.10g", #value, (double)(value), (double)(expected))
+#define assert_near(value, expected, tolerance)                                        \
+    CHECK(fabs((value) - (expected)) <= (tolerance), "%s is %.10g, not %.10g", #value, \
+          (double)(value), (double)(expected))
 
 // Runs a test in a new, empty working directory.
 int enter_scratch_folder(void **state);
 int leave_scratch_folder(void **state);
-#define TEST(function) cmocka_unit_test_setup_teardown(function, enter_scratch_folder, leave_scratch_folder)
+#define TEST(function) \
+    cmocka_unit_test_setup_teardown(function, enter_scratch_folder, leave_scratch_folder)
 
 // These last until the end of the test.
 void *keep(void *memory);

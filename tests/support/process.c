@@ -24,7 +24,8 @@ Process start_moxie(const char *arguments) {
 Outcome finish(Process process) {
     int status;
     assert_int_equal(waitpid(process.id, &status, 0), process.id);
-    return (Outcome){WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status), read_file(process.log, NULL) + 1};
+    return (Outcome){WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status),
+                     read_file(process.log, NULL) + 1};
 }
 
 const char *run_moxie(int status, const char *format, ...) {
@@ -34,7 +35,8 @@ const char *run_moxie(int status, const char *format, ...) {
     vsnprintf(arguments, sizeof arguments, format, rest);
     va_end(rest);
     const Outcome outcome = finish(start_moxie(arguments));
-    CHECK(outcome.status == status, "moxie %s\nexited with %d, not %d:\n%s", arguments, outcome.status, status, outcome.output);
+    CHECK(outcome.status == status, "moxie %s\nexited with %d, not %d:\n%s", arguments,
+          outcome.status, status, outcome.output);
     return outcome.output;
 }
 
@@ -51,7 +53,8 @@ static int64_t count_lines(const char *path) {
 void wait_for_steps(const char *folder, int64_t steps) {
     const char *path = text_of("%s/metrics.jsonl", folder);
     for (const double start = monotonic_seconds(); count_lines(path) < steps; usleep(500))
-        CHECK(monotonic_seconds() - start < 120, "%s never reached %lld steps", folder, (long long)steps);
+        CHECK(monotonic_seconds() - start < 120, "%s never reached %lld steps", folder,
+              (long long)steps);
 }
 
 Series read_metric(const char *folder, const char *field) {
@@ -59,7 +62,8 @@ Series read_metric(const char *folder, const char *field) {
     Series series = {.values = keep(allocate((size_t)count_lines(path), sizeof(double)))};
     char *rest = read_file(path, NULL);
     for (char *line; (line = strsep(&rest, "\n")) && rest;) {
-        json_t *record = json_loads(line, JSON_REJECT_DUPLICATES, NULL), *value = json_object_get(record, field);
+        json_t *record = json_loads(line, JSON_REJECT_DUPLICATES, NULL),
+               *value = json_object_get(record, field);
         CHECK(record, "not JSON: %s", line);
         assert_int_equal(json_integer_value(json_object_get(record, "step")), series.count + 1);
         series.values[series.count++] = json_is_number(value) ? json_number_value(value) : NAN;
@@ -76,7 +80,8 @@ void assert_same_metric(const char *folder, const char *other, const char *field
 }
 
 void write_corpus(const char *path) {
-    static const char *const WORDS[] = {"the ", "router ", "sends ", "each ", "token ", "to ", "experts.\n"};
+    static const char *const WORDS[] = {"the ",   "router ", "sends ",    "each ",
+                                        "token ", "to ",     "experts.\n"};
     FILE *file = fopen(path, "w");
     uint64_t counter = 0;
     for (int i = 0; i < 3000; i++)

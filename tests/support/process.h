@@ -7,8 +7,9 @@
 #include "support/check.h"
 
 // Small enough that a step takes a millisecond or two. Top-k is below the sequence length.
-#define SMALL_MODEL                                                                                     \
-    "model.hidden_size=32 model.intermediate_size=40 model.moe_intermediate_size=12 model.q_lora_rank=16 " \
+#define SMALL_MODEL                                                                   \
+    "model.hidden_size=32 model.intermediate_size=40 model.moe_intermediate_size=12 " \
+    "model.q_lora_rank=16 "                                                           \
     "model.kv_lora_rank=12 model.num_attention_heads=2 model.index_topk=10 train.seq_len=16 "
 
 typedef struct {
@@ -17,7 +18,7 @@ typedef struct {
 } Process;
 
 typedef struct {
-    int status; // negative: the signal that ended it
+    int status;         // negative: the signal that ended it
     const char *output; // both streams
 } Outcome;
 

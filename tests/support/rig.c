@@ -3,9 +3,11 @@
 #include "data/batch_file.h"
 #include "train/start.h"
 
-bool load_settings(Recipe *recipe, const char *file, const char *settings, const Notes *notes, Error *error) {
+bool load_settings(Recipe *recipe, const char *file, const char *settings, const Notes *notes,
+                   Error *error) {
     const StringList words = split_words(settings);
-    const bool ok = recipe_load(recipe, file, (const char *const *)words.items, words.count, notes, error);
+    const bool ok =
+        recipe_load(recipe, file, (const char *const *)words.items, words.count, notes, error);
     if (!ok)
         recipe_free(recipe);
     return ok;
@@ -60,7 +62,10 @@ static void collect(void *context, Tensor logits, int64_t first_token) {
 }
 
 static GlobalBatch whole_batch(const Rig *rig) {
-    return (GlobalBatch){.source = batch_source(&rig->batch), .count = rig->batch.sequences, .step = 1, .backward = true};
+    return (GlobalBatch){.source = batch_source(&rig->batch),
+                         .count = rig->batch.sequences,
+                         .step = 1,
+                         .backward = true};
 }
 
 Arrays rig_probe(Rig *rig) {

@@ -11,7 +11,8 @@ typedef struct {
 } Rig;
 
 // `settings` is as for split_words().
-bool load_settings(Recipe *recipe, const char *file, const char *settings, const Notes *notes, Error *error);
+bool load_settings(Recipe *recipe, const char *file, const char *settings, const Notes *notes,
+                   Error *error);
 
 // Without a batch file the batch is random. Without a back end the recipe chooses one.
 Rig *rig_open(const char *settings, const char *batch_file, const Backend *backend);

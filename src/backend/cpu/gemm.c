@@ -79,6 +79,12 @@ static void run_shallow(const Gemm *gemm, const GemmSpace *space, int64_t block_
         round_up(ceil_div(rows, ceil_div(rows, kernels->tile_rows)), kernels->tile_row_step);
     const int64_t block_rows = height * BLOCK_PANELS;
     const Panels a = {space->a, height, words}, b = {space->b, kernels->tile_cols, words};
+    // A gathered B that meets a single panel of A would be packed only to be read once.
+    if (rows <= height && gemm->b.rows.index && !gemm->b.lanes_are_rows) {
+        pack(kernels, &a, gemm->a, rows, gemm->depth);
+        kernels->multiply_unpacked(&a, &gemm->b.rows, gemm->depth, &gemm->target);
+        return;
+    }
     // With few rows, a panel of B is best used while it is still in the L1 cache.
     if (rows <= 2 * kernels->tile_rows && gemm->b.rows.index)
         block_cols = kernels->tile_cols;

@@ -58,6 +58,9 @@ typedef struct {
     void (*pack_cols)(const Panels *to, const Rows *from, int64_t lanes, int64_t depth);
     // target = addend + a * b
     void (*multiply)(const Panels *a, const Panels *b, const GemmTarget *target);
+    // The same sums for one panel of A, reading B's columns from where they are.
+    void (*multiply_unpacked)(const Panels *a, const Rows *b, int64_t depth,
+                              const GemmTarget *target);
 } GemmKernels;
 
 // Does rows [first, end) of the op whose arguments `args` points to.

@@ -1,5 +1,5 @@
 // Matrix kernels on FP32 multiply-add. BF16 operands are widened while they are packed.
-#include "backend/cpu/kernels/pack.h"
+#include "backend/cpu/kernels/vector.h"
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
     return vec_fma(a, b, sum);
@@ -21,6 +21,14 @@ static void pack_cols(const Panels *to, const Rows *from, int64_t lanes, int64_t
         pack_cols_as(F32_TO_F32, to, from, lanes, depth);
 }
 
+static void multiply_unpacked(const Panels *a, const Rows *b, int64_t depth,
+                              const GemmTarget *target) {
+    if (b->dtype == DTYPE_BF16)
+        multiply_unpacked_as(BF16_TO_F32, a, b, depth, target);
+    else
+        multiply_unpacked_as(F32_TO_F32, a, b, depth, target);
+}
+
 const GemmKernels KERNELS(GEMM_F32) = {
     .tile_rows = TILE_ROWS,
     .tile_row_step = TILE_ROW_STEP,
@@ -29,4 +37,5 @@ const GemmKernels KERNELS(GEMM_F32) = {
     .pack_rows = pack_rows,
     .pack_cols = pack_cols,
     .multiply = multiply,
+    .multiply_unpacked = multiply_unpacked,
 };

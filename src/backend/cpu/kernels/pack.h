@@ -5,7 +5,7 @@
 
 typedef enum { F32_TO_F32, BF16_TO_F32, BF16_TO_PAIRS } Packing;
 
-enum { CACHE_LINE = 64, PREFETCH_ROWS = 8 };
+enum { CACHE_LINE = 64, BAND_ROWS = 16 };
 
 // Writes up to LANES source words, already transposed, to successive rows of a panel.
 INLINE void store_transposed(const Packing packing, Word *to, int64_t width, const Vec block[LANES],
@@ -79,27 +79,47 @@ INLINE Vec load_words(const Packing packing, const char *first, const char *seco
     return (Vec)(second ? low | vec_widen(second + 2 * lane, count) << 16 : low);
 }
 
-INLINE void pack_cols_as(const Packing packing, const Panels *panels, const Rows *rows,
-                         int64_t lanes, int64_t depth) {
-    const Panels to = *panels;
-    const Rows from = *rows;
-    const int64_t step = packing == BF16_TO_PAIRS ? 2 : 1;
-    const int64_t row_bytes = lanes * (packing == F32_TO_F32 ? 4 : 2);
-    for (int64_t p = 0, word = 0; p < depth; p += step, word++) {
-        for (int64_t ahead = p + PREFETCH_ROWS; ahead < min_i64(p + PREFETCH_ROWS + step, depth);
-             ahead++) {
-            for (int64_t byte = 0; byte < row_bytes; byte += CACHE_LINE)
-                __builtin_prefetch(row_start(&from, ahead) + byte, 0, 2);
+// Fills `words` words of one panel from lane `lane` of `rows`, which has two for each pair.
+INLINE void pack_panel_words(const Packing packing, const bool wide, Word *to, int64_t width,
+                             const char *const *rows, int64_t words, int64_t lane, int64_t count) {
+    for (int64_t p = 0; p < words; p++, to += width) {
+        const char *first = rows[packing == BF16_TO_PAIRS ? 2 * p : p];
+        const char *second = packing == BF16_TO_PAIRS ? rows[2 * p + 1] : NULL;
+        store_f32(to, load_words(packing, first, second, lane, count), LANES);
+        if (wide)
+            store_f32(to + LANES, load_words(packing, first, second, lane + LANES, count - LANES),
+                      LANES);
+    }
+}
+
+// A band of source rows at a time: they are read side by side, and each panel is written in order.
+INLINE void pack_cols_as(const Packing packing, const Panels *to, const Rows *from, int64_t lanes,
+                         int64_t depth) {
+    const int64_t step = packing == BF16_TO_PAIRS ? 2 : 1, size = packing == F32_TO_F32 ? 4 : 2;
+    const int64_t width = to->width;
+    for (int64_t first = 0; first < depth; first += BAND_ROWS) {
+        const char *rows[BAND_ROWS], *next[BAND_ROWS];
+        for (int64_t i = 0; i < BAND_ROWS; i++) {
+            rows[i] = first + i < depth ? row_start(from, first + i) : NULL;
+            next[i] = row_start(from, min_i64(first + BAND_ROWS + i, depth - 1));
         }
-        const char *first = row_start(&from, p);
-        const char *second = step == 2 && p + 1 < depth ? row_start(&from, p + 1) : NULL;
-        for (int64_t panel = 0, lane = 0; lane < lanes; panel++, lane += to.width) {
-            Word *words = panel_at(&to, panel) + word * to.width;
-            store_f32(words, load_words(packing, first, second, lane, lanes - lane), LANES);
-            if (to.width > LANES)
-                store_f32(words + LANES,
-                          load_words(packing, first, second, lane + LANES, lanes - lane - LANES),
-                          LANES);
+        const int64_t words = ceil_div(min_i64(BAND_ROWS, depth - first), step);
+        int64_t fetched =
+            first + BAND_ROWS < depth ? 0 : INT64_MAX; // bytes of the next band's rows
+        for (int64_t panel = 0, lane = 0; lane < lanes; panel++, lane += width) {
+            for (; fetched < (lane + width) * size; fetched += CACHE_LINE) {
+                for (int64_t i = 0; i < BAND_ROWS; i++)
+                    __builtin_prefetch(next[i] + fetched, 0, 2);
+            }
+            Word *words_to = panel_at(to, panel) + first / step * width;
+            if (width > LANES && lanes - lane >= width)
+                pack_panel_words(packing, true, words_to, width, rows, words, lane,
+                                 2 * (int64_t)LANES);
+            else if (width <= LANES && lanes - lane >= LANES)
+                pack_panel_words(packing, false, words_to, width, rows, words, lane, LANES);
+            else
+                pack_panel_words(packing, width > LANES, words_to, width, rows, words, lane,
+                                 lanes - lane);
         }
     }
 }

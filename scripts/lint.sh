@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Runs the linters and type checks. With --fix, formats the code and regenerates the settings table.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+scripts/setup.sh clang-format:clang-format clang-tidy:clang-tidy shellcheck:shellcheck python3:python3
+tools=build/tools
+if [ ! -x $tools/bin/mypy ]; then
+    python3 -c 'import ensurepip' 2>/dev/null || scripts/setup.sh :python3-venv
+    python3 -m venv $tools
+    $tools/bin/pip install --quiet --disable-pip-version-check 'ruff==0.8.*' 'mypy==1.13.*'
+fi
+mapfile -t c_files < <(find src tests -name '*.[ch]')
+
+if [ "${1:-}" = --fix ]; then
+    clang-format -i "${c_files[@]}"
+    $tools/bin/ruff format --quiet
+    marker='<!-- From moxie help settings --markdown -->'
+    prose=$(sed "/$marker/q" docs/settings.md)
+    { echo "$prose"; echo; build/moxie help settings --markdown; } >docs/settings.md
+    exit
+fi
+
+clang-format --dry-run --Werror "${c_files[@]}"
+shellcheck .ci/run scripts/*.sh
+$tools/bin/ruff format --check --quiet
+$tools/bin/ruff check --quiet
+$tools/bin/mypy
+
+# A folder includes only itself and those before it.
+allowed=
+for folder in base config backend model data checkpoint train cli; do
+    allowed+="$folder/|"
+    if grep -rn '#include "' src/$folder | grep -vE "#include \"(${allowed}simd\.h)"; then
+        echo "src/$folder includes a folder above it" >&2
+        exit 1
+    fi
+done
+
+# clang-tidy needs Clang's own omp.h, since it cannot parse GCC's.
+compgen -G '/usr/lib/llvm-*/lib/clang/*/include/omp.h' >/dev/null || scripts/setup.sh :libomp-dev
+sed -n 's/.*"file": "\(.*\)".*/\1/p' build/compile_commands.json | grep -v /shipped_files.c | sort -u |
+    xargs -d '\n' -P "$(nproc)" -n 8 clang-tidy -p build --quiet 2> >(grep -v 'warnings\? generated' >&2)
+echo "Lint and type checks passed."
