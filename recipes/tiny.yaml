@@ -2,7 +2,7 @@
 model:
   config: glm-5.2-tiny
 train:
-  steps: 2000
+  steps: 1500
   seq_len: 128
   global_batch: 16
 optimizer:

@@ -16,8 +16,8 @@ const char *memory_kind_name(MemoryKind kind) {
 
 Arena arena_dry(void) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): never dereferenced, but must not look absent
-    return (Arena){
-        .base = (char *)(uintptr_t)MEMORY_ALIGNMENT, .capacity = DRY_CAPACITY, .dry = true};
+    char *const base = (char *)(uintptr_t)MEMORY_ALIGNMENT;
+    return (Arena){.base = base, .capacity = DRY_CAPACITY, .dry = true};
 }
 
 // Under AddressSanitizer, only live tensors may be touched.

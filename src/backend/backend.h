@@ -16,11 +16,7 @@ typedef struct {
 enum { MEMORY_ALIGNMENT = 64 };
 
 // Calling the same sequence of these with and without a base gives first the size, then the parts.
-static inline void *workspace_take(Workspace *workspace, int64_t bytes) {
-    char *part = workspace->base ? workspace->base + workspace->used : NULL;
-    workspace->used += (bytes + MEMORY_ALIGNMENT - 1) / MEMORY_ALIGNMENT * MEMORY_ALIGNMENT;
-    return part;
-}
+void *workspace_take(Workspace *workspace, int64_t bytes);
 
 // `size` says how much workspace `run` needs, from shapes alone, and is NULL if it needs none.
 typedef struct {
