@@ -20,6 +20,8 @@ index_topk: 2048
 n_routed_experts: 256
 num_experts_per_tok: 8
 n_shared_experts: 1
+n_group: 1
+topk_group: 1
 moe_intermediate_size: 2048
 routed_scaling_factor: 2.5
 num_nextn_predict_layers: 1

@@ -51,10 +51,17 @@ static const char *random_settings(uint64_t *counter) {
         {"train.threads", 1, 4},
         {"train.force_balance", 0, 1},
         {"loss.chunk", 16, 200},
+        {"model.num_nextn_predict_layers", 0, 2},
+        {"loss.balance", 0, 1},
+        {"indexer.dense_steps", 0, 1},
+        {"indexer.warmup_steps", 0, 1},
     };
     const char *settings =
         text_of("train.global_batch=6 precision=%s", draw(counter, 0, 1) ? "fp32" : "bf16");
-    settings = text_of("%s train.recompute=%s", settings, draw(counter, 0, 1) ? "full" : "none");
+    settings = text_of("%s train.recompute=%s", settings,
+                       (const char *[]){"none", "selective", "full"}[draw(counter, 0, 2)]);
+    settings = text_of("%s model.model_type=%s", settings,
+                       draw(counter, 0, 2) ? "glm_moe_dsa" : "deepseek_v2");
     for (size_t i = 0; i < COUNT_OF(RANGES); i++)
         settings = text_of("%s %s=%lld", settings, RANGES[i].key,
                            (long long)draw(counter, RANGES[i].least, RANGES[i].most));
@@ -70,6 +77,7 @@ static void the_planned_peak_is_the_real_one_and_no_step_allocates(void **state)
         assert_true(allocations > before); // so the counting works
         before = allocations;
         rig->engine.device.poison = true;
+        rig_step(rig, 1e-3);
         rig_step(rig, 1e-3);
         CHECK(isfinite(rig_step(rig, 1e-3)), "%s", settings);
         assert_int_equal(allocations, before);
@@ -111,6 +119,12 @@ static void presets_have_the_released_models_tensors(void **state) {
         {"model.config=glm-5 loss.mtp=0", 59079, 743911218432},
         {"model.config=GLM-5.1 loss.mtp=0", 59079, 743911218432},
         {"model.config=glm-5.2 loss.mtp=0", 58794, 743377019904},
+        {"model.config=glm-5", 59870, 753864139008},
+        {"model.config=glm-5.2", 59585, 753329940480},
+        {"model.config=deepseek-v3 loss.mtp=0", 45395, 671026419200},
+        {"model.config=deepseek-v3.2 loss.mtp=0", 45700, 671877944064},
+        {"model.config=kimi-k2", 69975, 1026408232448},
+        {"model.config=deepseek-v2-lite", 5291, 15706484224},
     };
     for (size_t i = 0; i < COUNT_OF(MODELS); i++) {
         const Plan counted =

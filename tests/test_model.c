@@ -19,7 +19,8 @@ static Arrays masked_probe(const char *settings) {
 
 static void no_split_of_the_batch_changes_a_gradient(void **state) {
     for (int forced = 0; forced < 2; forced++) {
-        const char *settings = text_of(MODEL "precision=fp32 train.force_balance=%d", forced);
+        const char *settings =
+            text_of(MODEL EVERY_LOSS "precision=fp32 train.force_balance=%d", forced);
         const Arrays whole = masked_probe(text_of("%s train.micro_batch=8", settings));
         assert_arrays_agree(masked_probe(text_of("%s train.micro_batch=2", settings)), whole, 1e-5);
         assert_arrays_agree(masked_probe(text_of("%s train.micro_batch=1", settings)), whole, 1e-5);
@@ -37,8 +38,10 @@ static Arrays after_three_steps(const char *settings, bool poison) {
 }
 
 static void threads_recomputation_and_stale_memory_change_no_bit(void **state) {
-    static const char *const VARIANTS[] = {"precision=fp32", "precision=bf16",
-                                           "train.force_balance=true"};
+    static const char *const VARIANTS[] = {
+        "precision=fp32", "precision=bf16", "train.force_balance=true",
+        EVERY_LOSS "indexer.dense_steps=1 indexer.warmup_steps=1",
+        "model.model_type=deepseek_v2 model.q_lora_rank=null loss.balance=0.1"};
     for (size_t i = 0; i < COUNT_OF(VARIANTS); i++) {
         const char *settings =
             text_of(MODEL "train.seq_len=70 train.micro_batch=4 train.threads=1 %s", VARIANTS[i]);
@@ -46,24 +49,70 @@ static void threads_recomputation_and_stale_memory_change_no_bit(void **state) {
         assert_arrays_agree(after_three_steps(settings, true), expected, 0);
         assert_arrays_agree(after_three_steps(text_of("%s train.threads=3", settings), false),
                             expected, 0);
+        assert_arrays_agree(
+            after_three_steps(text_of("%s train.recompute=selective", settings), true), expected,
+            0);
         assert_arrays_agree(after_three_steps(text_of("%s train.recompute=full", settings), true),
                             expected, 0);
     }
 }
 
 static void a_token_cannot_see_the_future(void **state) {
-    Rig *rig = rig_open(MODEL "train.global_batch=1 train.seq_len=40", NULL, NULL);
-    const Array before = array_named(rig_probe(rig), "logits");
-    rig->batch.ids[25] ^= 1;
-    const Array after = array_named(rig_probe(rig), "logits");
-    const size_t row = (size_t)rig->recipe.model.vocab_size;
-    assert_memory_equal(before.values, after.values, 25 * row * sizeof(float));
-    assert_memory_not_equal(before.values + 25 * row, after.values + 25 * row, row * sizeof(float));
+    for (int variant = 0; variant < 4; variant++) {
+        Rig *rig =
+            rig_open(text_of(MODEL "train.global_batch=1 train.seq_len=40 indexer.dense_steps=%d",
+                             variant % 2),
+                     NULL, NULL);
+        for (int t = 0; variant >= 2 && t < 6; t++)
+            rig->batch.positions[t] = PADDING;
+        const Array before = array_named(rig_probe(rig), "logits");
+        rig->batch.ids[25] ^= 1;
+        const Array after = array_named(rig_probe(rig), "logits");
+        const size_t row = (size_t)rig->recipe.model.vocab_size;
+        assert_memory_equal(before.values, after.values, 25 * row * sizeof(float));
+        assert_memory_not_equal(before.values + 25 * row, after.values + 25 * row,
+                                row * sizeof(float));
+        rig_close(rig);
+    }
+}
+
+static void padding_changes_no_loss_gradient_or_load(void **state) {
+    Rig *plain = rig_open(MODEL EVERY_LOSS "precision=fp32", NULL, NULL);
+    Rig *padded = rig_open(MODEL EVERY_LOSS "precision=fp32 train.seq_len=32", NULL, NULL);
+    for (int t = 0; t < 8 * 32; t++) {
+        const int source = t / 32 * 16 + t % 16;
+        padded->batch.ids[t] = plain->batch.ids[source];
+        padded->batch.targets[t] = t % 32 < 16 ? plain->batch.targets[source] : NO_TARGET;
+        padded->batch.positions[t] = t % 32 < 16 ? t % 32 : PADDING;
+    }
+    assert_arrays_agree(arrays_without(rig_probe(padded), "logits"),
+                        arrays_without(rig_probe(plain), "logits"), 1e-5);
+    int64_t loads[2][4 * 8];
+    assert_int_equal(model_expert_loads(&plain->engine.model, loads[0]), 4);
+    model_expert_loads(&padded->engine.model, loads[1]);
+    assert_memory_equal(loads[0], loads[1], sizeof loads[0]);
+    rig_close(plain);
+    rig_close(padded);
+}
+
+static void the_indexers_loss_reaches_only_the_indexer_and_teaches_it(void **state) {
+    const Arrays frozen = probe_with(MODEL "loss.indexer=0", NULL),
+                 taught = probe_with(MODEL "loss.indexer=5", NULL);
+    assert_arrays_agree(arrays_without(arrays_without(taught, ".indexer."), "loss"),
+                        arrays_without(frozen, "loss"), 0);
+
+    Rig *rig = rig_open(MODEL "indexer.warmup_steps=999", NULL, NULL);
+    const Arrays weights = arrays_without(rig_weights(rig), ".indexer.");
+    const float first = *array_named(rig_probe(rig), "indexer_loss").values;
+    for (int step = 0; step < 200; step++)
+        rig_step(rig, 3e-3);
+    assert_true(*array_named(rig_probe(rig), "indexer_loss").values < first / 3);
+    assert_arrays_agree(arrays_without(rig_weights(rig), ".indexer."), weights, 0);
     rig_close(rig);
 }
 
 static void a_batch_without_targets_gives_zeros(void **state) {
-    Rig *rig = rig_open(MODEL, NULL, NULL);
+    Rig *rig = rig_open(MODEL EVERY_LOSS "loss.indexer=0 loss.balance=0", NULL, NULL);
     for (int64_t t = 0; t < rig->batch.sequences * rig->batch.seq_len; t++)
         rig->batch.targets[t] = NO_TARGET;
     assert_true(array_named(rig_probe(rig), "loss").values[0] == 0);
@@ -171,6 +220,9 @@ static void each_model_key_changes_the_output(void **state) {
         "v_head_dim=5",
         "qk_nope_head_dim=5",
         "qk_rope_head_dim=4",
+        "scoring_func=softmax",
+        "model_type=deepseek_v3",
+        "rope_scaling={type:\tyarn,\tfactor:\t8}",
     };
     const Array plain = array_named(probe_with(MODEL "precision=fp32", NULL), "logits");
     for (size_t i = 0; i < COUNT_OF(CHANGES); i++) {
@@ -183,15 +235,35 @@ static void each_model_key_changes_the_output(void **state) {
 
 static void the_flops_formula_equals_the_counted_multiply_adds(void **state) {
     for (int top_k = 5; top_k <= 27; top_k += 11) { // below, at and above the sequence length
-        Rig *rig = rig_open(text_of(MODEL "model.index_topk=%d loss.indexer=0", top_k), NULL, NULL);
+        Rig *rig = rig_open(
+            text_of(MODEL "model.index_topk=%d loss.indexer=%d", top_k, top_k != 16), NULL, NULL);
         rig_probe(rig);
         double counted = 0;
         for (int op = 0; op < OP_COUNT; op++)
             counted += rig->engine.device.totals[op].cost.flops / (8 * 16);
         // The convention leaves out the 3 routers, and counts the 4 layers' latent norms.
-        assert_near(model_flops_per_token(&rig->recipe),
+        assert_near(model_flops_per_token(&rig->recipe, STAGE_SPARSE),
                     counted - 3 * 6 * 32 * 8 + 4 * 6 * (16 + 12), 1e-3);
         rig_close(rig);
+    }
+}
+
+static void flops_equal_those_of_published_runs(void **state) {
+    static const struct {
+        const char *settings;
+        double gigaflops;
+    } RUNS[] = {
+        {"model.config=deepseek-v3 train.seq_len=4096", 259.9930},
+        {"model.config=glm-5.2 train.seq_len=4096", 304.0418},
+        {"model.config=glm-5.2 train.seq_len=4096 loss.indexer=0", 300.5795},
+        {"model.config=glm-5.2 train.seq_len=131072", 332.9202},
+    };
+    for (size_t i = 0; i < COUNT_OF(RUNS); i++) {
+        Recipe recipe;
+        assert_ok(load_settings(&recipe, NULL, RUNS[i].settings, NULL, &error));
+        assert_near(model_flops_per_token(&recipe, recipe_stage(&recipe, 1)) / 1e9,
+                    RUNS[i].gigaflops, 1e-4);
+        recipe_free(&recipe);
     }
 }
 
@@ -200,12 +272,15 @@ int main(void) {
         TEST(no_split_of_the_batch_changes_a_gradient),
         TEST(threads_recomputation_and_stale_memory_change_no_bit),
         TEST(a_token_cannot_see_the_future),
+        TEST(padding_changes_no_loss_gradient_or_load),
+        TEST(the_indexers_loss_reaches_only_the_indexer_and_teaches_it),
         TEST(a_batch_without_targets_gives_zeros),
         TEST(collapsed_routing_drops_nothing_and_moves_each_bias_once),
         TEST(trained_tensors_move_and_frozen_ones_do_not),
         TEST(initial_weights_depend_on_name_and_seed_alone),
         TEST(each_model_key_changes_the_output),
         TEST(the_flops_formula_equals_the_counted_multiply_adds),
+        TEST(flops_equal_those_of_published_runs),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -7,22 +7,33 @@
 
 static const double TOLERANCE = 1e-4;
 
-static void check_probe(const char *fixture, const char *settings) {
+static void check_probe(const char *fixture, const char *expected_file, const char *settings) {
     const char *folder = text_of(FIXTURES "/%s", fixture);
     run_moxie(0,
-              "probe model.weights=%s precision=fp32 loss.indexer=0 %s --batch "
-              "%s/batch.safetensors --out out.safetensors",
+              "probe model.weights=%s precision=fp32 %s --batch %s/batch.safetensors --out "
+              "out.safetensors",
               folder, settings, folder);
-    assert_arrays_agree(arrays_read("out.safetensors"),
-                        arrays_read(text_of("%s/expected.safetensors", folder)), TOLERANCE);
+    const Arrays expected = arrays_read(text_of("%s/%s.safetensors", folder, expected_file));
+    Arrays ours = arrays_read("out.safetensors");
+    if (strstr(settings, "loss.balance")) // those fixtures have padding, whose logits mean nothing
+        ours = arrays_without(ours, "logits");
+    assert_arrays_agree(ours, expected, TOLERANCE);
+}
+
+static void check_case(const char *fixture, const char *expected_file, const char *settings) {
+    check_probe(fixture, expected_file, text_of("%s train.backend=ref", settings));
+    for (int i = 0; cpu_kernels_supported(i); i++)
+        check_probe(
+            fixture, expected_file,
+            text_of("%s train.backend=%s", settings, cpu_kernels_name(cpu_kernels_supported(i))));
+    check_probe(fixture, expected_file,
+                text_of("%s train.micro_batch=2 train.recompute=selective", settings));
+    check_probe(fixture, expected_file,
+                text_of("%s train.micro_batch=4 train.recompute=full loss.chunk=16", settings));
 }
 
 static void check_fixture(const char *fixture) {
-    check_probe(fixture, "train.backend=ref");
-    for (int i = 0; cpu_kernels_supported(i); i++)
-        check_probe(fixture,
-                    text_of("train.backend=%s", cpu_kernels_name(cpu_kernels_supported(i))));
-    check_probe(fixture, "train.micro_batch=4 train.recompute=full loss.chunk=16");
+    check_case(fixture, "expected", "");
 }
 
 static void fp32_logits_loss_and_gradients_agree(void **state) {
@@ -31,6 +42,22 @@ static void fp32_logits_loss_and_gradients_agree(void **state) {
 
 static void so_do_groups_packing_masks_and_sharded_weights(void **state) {
     check_fixture("glm_grouped");
+}
+
+static void so_does_every_model_type(void **state) {
+    static const char *const FAMILY[] = {"deepseek_v3",   "deepseek_v32", "kimi_k2",
+                                         "glm4_moe_lite", "deepseek_v2",  "deepseek_v2_lite"};
+    for (size_t i = 0; i < COUNT_OF(FAMILY); i++)
+        check_fixture(FAMILY[i]);
+}
+
+// The reference runs each document alone, so these also show that packing and padding leak nothing.
+static void the_extra_losses_agree_with_autograd(void **state) {
+    const char *weights = "loss.mtp=0.3 loss.indexer=0.7 loss.balance=0.2";
+    check_case("mtp", "expected", weights);
+    check_case("mtp_shared", "expected", text_of("%s mtp.depth=3", weights));
+    check_case("mtp_shared", "warmup", text_of("%s indexer.warmup_steps=1", weights));
+    check_case("softmax_balance", "expected", "loss.balance=0.2");
 }
 
 static void the_fixtures_depend_on_the_selection(void **state) {
@@ -81,8 +108,9 @@ static void twenty_steps_follow_pytorch(void **state) {
         const GlobalBatch batch = {.source = batch_source(&rig->batch),
                                    .first = i * SEQUENCES,
                                    .count = SEQUENCES,
-                                   .backward = true};
-        losses[i] = (float)engine_run(&rig->engine, &batch);
+                                   .step = i + 1,
+                                   .learns = true};
+        losses[i] = (float)engine_run(&rig->engine, &batch).total;
         const double norm = optimizer_grad_norm(&rig->engine.optimizer);
         engine_update(&rig->engine, learning_rate(&rig->recipe.optimizer, i + 1, STEPS), norm);
         norms[i] = (float)norm;
@@ -99,6 +127,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(fp32_logits_loss_and_gradients_agree),
         TEST(so_do_groups_packing_masks_and_sharded_weights),
+        TEST(so_does_every_model_type),
+        TEST(the_extra_losses_agree_with_autograd),
         TEST(the_fixtures_depend_on_the_selection),
         TEST(bf16_is_as_close_to_fp32_as_in_transformers),
         TEST(twenty_steps_follow_pytorch),

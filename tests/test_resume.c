@@ -40,8 +40,9 @@ static IntegerList saved_steps(const char *out) {
 }
 
 static void five_and_five_steps_equal_ten(void **state) {
-    static const char *const VARIANTS[] = {"precision=fp32", "precision=bf16",
-                                           "train.force_balance=true"};
+    static const char *const VARIANTS[] = {
+        "precision=fp32", "precision=bf16", "train.force_balance=true",
+        EVERY_LOSS "indexer.dense_steps=2 indexer.warmup_steps=4", "model.model_type=deepseek_v2"};
     write_corpus("text.txt");
     for (size_t i = 0; i < COUNT_OF(VARIANTS); i++) {
         const char *whole = text_of("whole%zu", i), *parts = text_of("parts%zu", i);

@@ -156,42 +156,69 @@ static double causal_pairs(int64_t tokens, int64_t seq_len, int64_t top_k) {
     return (double)sequences * (double)k * ((double)seq_len - (double)(k - 1) / 2);
 }
 
-OpCost index_select_cost(const IndexSelectArgs *a) {
+static void check_index_inputs(const IndexSelectArgs *a) {
     const int64_t tokens = a->keys.rows, heads = a->weights.cols;
     REQUIRE(is_real(a->keys) && is_array(a->queries, a->keys.dtype, tokens, heads * a->keys.cols));
     REQUIRE(is_array(a->weights, DTYPE_F32, tokens, heads) &&
             is_array(a->starts, DTYPE_I32, tokens, 1));
+}
+
+OpCost index_select_cost(const IndexSelectArgs *a) {
+    const int64_t tokens = a->keys.rows, heads = a->weights.cols;
+    check_index_inputs(a);
     REQUIRE(is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
     return (OpCost){2 * causal_pairs(tokens, a->seq_len, a->seq_len) *
                         (double)(a->queries.cols + heads),
                     BYTES(a->selection, a->queries, a->keys, a->weights)};
 }
 
-OpCost sparse_attention_cost(const SparseAttentionArgs *a) {
+static double attended_pairs(const AttentionArgs *a) {
+    return causal_pairs(a->keys.rows, a->seq_len,
+                        tensor_present(a->selection) ? a->selection.cols : a->seq_len);
+}
+
+OpCost attention_cost(const AttentionArgs *a) {
     const int64_t tokens = a->keys.rows, heads = a->logsumexp.cols, rank = a->out.cols / heads;
     REQUIRE(is_real(a->keys) && rank <= a->keys.cols);
     REQUIRE(is_array(a->queries, a->keys.dtype, tokens, heads * a->keys.cols));
     REQUIRE(is_array(a->out, a->keys.dtype, tokens, heads * rank));
     REQUIRE(is_array(a->logsumexp, DTYPE_F32, tokens, heads));
-    REQUIRE(is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
-    const double pairs = causal_pairs(tokens, a->seq_len, a->selection.cols);
-    return (OpCost){2 * pairs * (double)(a->queries.cols + a->out.cols),
+    REQUIRE(tensor_present(a->selection)
+                ? is_array(a->selection, DTYPE_I32, tokens, a->selection.cols)
+                : is_array(a->starts, DTYPE_I32, tokens, 1));
+    return (OpCost){2 * attended_pairs(a) * (double)(a->queries.cols + a->out.cols),
                     BYTES(a->out, a->queries, a->keys, a->selection)};
 }
 
-OpCost sparse_attention_backward_cost(const SparseAttentionBackwardArgs *a) {
-    const SparseAttentionArgs *f = &a->forward;
-    const OpCost forward = sparse_attention_cost(f);
+OpCost attention_backward_cost(const AttentionBackwardArgs *a) {
+    const AttentionArgs *f = &a->forward;
+    const OpCost forward = attention_cost(f);
     REQUIRE(is_array(a->dqueries, f->queries.dtype, f->queries.rows, f->queries.cols));
     REQUIRE(is_array(a->dout, f->out.dtype, f->out.rows, f->out.cols));
     REQUIRE(is_array(a->dkeys, DTYPE_F32, f->keys.rows, f->keys.cols));
     return (OpCost){2 * forward.flops, forward.bytes + BYTES(a->dqueries, a->dkeys, a->dout)};
 }
 
+OpCost index_loss_cost(const IndexLossArgs *a) {
+    const IndexSelectArgs *index = &a->index;
+    const int64_t tokens = index->keys.rows;
+    check_index_inputs(index);
+    REQUIRE(attention_cost(&a->attention).flops > 0 && a->attention.keys.rows == tokens);
+    REQUIRE(is_array(a->losses, DTYPE_F32, tokens, 1) && is_array(a->real, DTYPE_I32, tokens, 1));
+    REQUIRE(is_array(a->dqueries, index->queries.dtype, tokens, index->queries.cols));
+    REQUIRE(is_array(a->dkeys, DTYPE_F32, tokens, index->keys.cols));
+    REQUIRE(is_array(a->dweights, DTYPE_F32, tokens, index->weights.cols));
+    const int64_t per_pair =
+        a->attention.queries.cols + 2 * (index->queries.cols + index->weights.cols);
+    return (OpCost){2 * attended_pairs(&a->attention) * (double)per_pair,
+                    BYTES(a->attention.queries, a->attention.keys, a->dqueries, a->dkeys,
+                          index->queries, index->keys)};
+}
+
 OpCost route_cost(const RouteArgs *a) {
     const int64_t tokens = a->logits.rows, experts = a->logits.cols, chosen = a->experts.cols;
-    REQUIRE(is_array(a->logits, DTYPE_F32, tokens, experts) &&
-            is_array(a->bias, DTYPE_F32, 1, experts));
+    REQUIRE(is_array(a->logits, DTYPE_F32, tokens, experts));
+    REQUIRE(!tensor_present(a->bias) || is_array(a->bias, DTYPE_F32, 1, experts));
     REQUIRE(is_array(a->experts, DTYPE_I32, tokens, chosen) &&
             is_array(a->slots, DTYPE_I32, tokens, chosen));
     REQUIRE(is_array(a->slot_tokens, DTYPE_I32, tokens * chosen, 1));
@@ -207,7 +234,17 @@ OpCost route_backward_cost(const RouteBackwardArgs *a) {
     REQUIRE(is_array(a->dlogits, DTYPE_F32, f->logits.rows, f->logits.cols));
     REQUIRE(is_array(a->dslot_weights, DTYPE_F32, f->slot_weights.rows, 1));
     REQUIRE(is_array(a->load, DTYPE_I64, 1, f->logits.cols));
+    REQUIRE(is_array(a->real, DTYPE_I32, f->logits.rows, 1));
     return (OpCost){0, route_cost(f).bytes + BYTES(a->dlogits)};
+}
+
+OpCost balance_loss_cost(const BalanceLossArgs *a) {
+    const Tensor logits = a->forward.logits;
+    REQUIRE(is_array(a->total, DTYPE_F64, 1, 1) &&
+            is_array(a->dlogits, DTYPE_F32, logits.rows, logits.cols));
+    REQUIRE(is_array(a->starts, DTYPE_I32, logits.rows, 1) &&
+            is_array(a->real, DTYPE_I32, logits.rows, 1));
+    return (OpCost){0, BYTES(logits, a->dlogits, a->dlogits)};
 }
 
 OpCost combine_cost(const CombineArgs *a) {

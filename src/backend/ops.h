@@ -99,11 +99,12 @@ typedef struct {
     float epsilon;
 } NormBackwardArgs;
 
-// Row t holds the cosines and then the sines of positions[t] * frequencies.
+// Row t holds the cosines and then the sines of positions[t] * frequencies, times `scale`.
 typedef struct {
     Tensor out;         // F32 [T, width]
     Tensor positions;   // I32 [T, 1]
     Tensor frequencies; // F32 [1, width / 2]
+    float scale;
 } RopeTableArgs;
 
 // Turns pairs of columns by their token's angles. The inverse is also the backward pass.
@@ -136,7 +137,7 @@ typedef struct {
     float scale;
 } CrossEntropyArgs;
 
-// ---- Sparse attention
+// ---- Attention
 
 // Token t sees tokens starts[t] to t, and selects those with the largest
 // sum_j weights[t, j] * max(0, queries[t, j] . keys[s]). Ties go to the earlier token.
@@ -155,17 +156,32 @@ typedef struct {
     Tensor logsumexp; // F32 [T, H], of the scaled logits
     Tensor queries;   // [T, H * W]
     Tensor keys;      // [T, W]
-    Tensor selection;
+    Tensor selection; // optional; without it token t attends to tokens starts[t] to t
+    Tensor starts;
     int64_t seq_len;
     float scale;
-} SparseAttentionArgs;
+} AttentionArgs;
 
 typedef struct {
     Tensor dqueries;
     Tensor dkeys; // F32
     Tensor dout;
-    SparseAttentionArgs forward; // as it was run
-} SparseAttentionBackwardArgs;
+    AttentionArgs forward; // as it was run
+} AttentionBackwardArgs;
+
+// Teaches the indexer to follow attention. Over the keys that token t attends to, with p the heads'
+// mean probabilities and q = softmax(score_scale * the indexer's scores), its loss is KL(p || q).
+// The gradients are of grad_scale * the sum of the losses.
+typedef struct {
+    Tensor losses;           // F32 [T, 1]
+    Tensor dqueries;         // as index.queries
+    Tensor dkeys;            // F32
+    Tensor dweights;         // F32
+    IndexSelectArgs index;   // its selection is not used
+    AttentionArgs attention; // as it was run
+    Tensor real;             // I32 [T, 1]: 0 for padding, which has no loss
+    float score_scale, grad_scale;
+} IndexLossArgs;
 
 // ---- Experts
 
@@ -173,9 +189,11 @@ typedef struct {
     int64_t groups, kept_groups; // experts are chosen from the best groups only
     bool normalize;              // the chosen scores are divided by their sum
     float scale;
+    bool softmax;       // scores are the logits' softmax, not their sigmoid
+    bool group_by_best; // a group scores its best expert, not the sum of its best two
 } RoutingRule;
 
-// Chooses by sigmoid(logits) + bias, ties to the lower expert; weights use the sigmoid alone.
+// Chooses by score + bias, ties to the lower expert; weights use the score alone.
 // Each of the T * K choices gets a slot. Slots are ordered by expert, then by token.
 typedef struct {
     Tensor experts;      // I32 [T, K], best first
@@ -184,7 +202,7 @@ typedef struct {
     Tensor slot_weights; // F32 [T * K, 1]
     Tensor offsets;      // I32 [1, E + 1]: each expert's first slot
     Tensor logits;       // F32 [T, E]
-    Tensor bias;         // F32 [1, E]
+    Tensor bias;         // optional F32 [1, E]
     RoutingRule rule;
 } RouteArgs;
 
@@ -193,8 +211,20 @@ typedef struct {
     Tensor dlogits; // F32
     Tensor load;    // I64 [1, E], accumulates
     Tensor dslot_weights;
+    Tensor real; // I32 [T, 1]: 0 for padding, which is not counted
     RouteArgs forward;
 } RouteBackwardArgs;
+
+// The sequence-wise balance loss. With p a token's scores over their sum, a document of n tokens
+// has the loss sum_e f[e] * mean_t p[t, e], where f[e] is E / (K n) times the number of its tokens
+// that have e among their K largest p. f counts as a constant.
+typedef struct {
+    Tensor total;        // F64 [1, 1]: gains the sum over documents
+    Tensor dlogits;      // F32; gains the gradient of scale * that sum
+    Tensor starts, real; // a document that starts with padding has no loss
+    RouteArgs forward;
+    float scale;
+} BalanceLossArgs;
 
 // out[t] = addend[t] + sum_k rows[slots[t, k]]
 typedef struct {
@@ -225,30 +255,32 @@ typedef struct {
     AdamwRule rule;
 } AdamwArgs;
 
-#define FOR_EACH_OP(X)                                        \
-    X(fill, FillArgs)                                         \
-    X(fill_normal, FillNormalArgs)                            \
-    X(convert, ConvertArgs)                                   \
-    X(reduce, ReduceArgs)                                     \
-    X(matmul, MatmulArgs)                                     \
-    X(grouped_matmul, GroupedMatmulArgs)                      \
-    X(grouped_weight_grad, GroupedWeightGradArgs)             \
-    X(embed, EmbedArgs)                                       \
-    X(embed_backward, EmbedBackwardArgs)                      \
-    X(norm, NormArgs)                                         \
-    X(norm_backward, NormBackwardArgs)                        \
-    X(rope_table, RopeTableArgs)                              \
-    X(rope, RopeArgs)                                         \
-    X(swiglu, SwigluArgs)                                     \
-    X(swiglu_backward, SwigluBackwardArgs)                    \
-    X(cross_entropy, CrossEntropyArgs)                        \
-    X(index_select, IndexSelectArgs)                          \
-    X(sparse_attention, SparseAttentionArgs)                  \
-    X(sparse_attention_backward, SparseAttentionBackwardArgs) \
-    X(route, RouteArgs)                                       \
-    X(route_backward, RouteBackwardArgs)                      \
-    X(combine, CombineArgs)                                   \
-    X(balance_bias, BalanceBiasArgs)                          \
+#define FOR_EACH_OP(X)                            \
+    X(fill, FillArgs)                             \
+    X(fill_normal, FillNormalArgs)                \
+    X(convert, ConvertArgs)                       \
+    X(reduce, ReduceArgs)                         \
+    X(matmul, MatmulArgs)                         \
+    X(grouped_matmul, GroupedMatmulArgs)          \
+    X(grouped_weight_grad, GroupedWeightGradArgs) \
+    X(embed, EmbedArgs)                           \
+    X(embed_backward, EmbedBackwardArgs)          \
+    X(norm, NormArgs)                             \
+    X(norm_backward, NormBackwardArgs)            \
+    X(rope_table, RopeTableArgs)                  \
+    X(rope, RopeArgs)                             \
+    X(swiglu, SwigluArgs)                         \
+    X(swiglu_backward, SwigluBackwardArgs)        \
+    X(cross_entropy, CrossEntropyArgs)            \
+    X(index_select, IndexSelectArgs)              \
+    X(attention, AttentionArgs)                   \
+    X(attention_backward, AttentionBackwardArgs)  \
+    X(index_loss, IndexLossArgs)                  \
+    X(balance_loss, BalanceLossArgs)              \
+    X(route, RouteArgs)                           \
+    X(route_backward, RouteBackwardArgs)          \
+    X(combine, CombineArgs)                       \
+    X(balance_bias, BalanceBiasArgs)              \
     X(adamw, AdamwArgs)
 
 typedef enum {

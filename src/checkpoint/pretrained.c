@@ -48,6 +48,12 @@ static const SafetensorsReader *find(Pretrained *model, const Slice *slice, Stor
     return NULL;
 }
 
+// RoPE's frequencies, and the copies of the embedding and head that an MTP layer may carry.
+static bool is_redundant(const char *name) {
+    return strstr(name, ".rotary_emb.inv_freq") || strstr(name, ".embed_tokens.weight") ||
+           strstr(name, ".shared_head.head.weight");
+}
+
 static bool check_unused(Pretrained *model, json_t *unused, int64_t layers, const Notes *notes,
                          Error *error) {
     static const char LAYER[] = "model.layers.";
@@ -67,7 +73,7 @@ static bool check_unused(Pretrained *model, json_t *unused, int64_t layers, cons
         StoredTensor stored;
         const bool empty = reader && safetensors_find(reader, name, &stored, error) &&
                            shape_elements(stored.shape) == 0;
-        if (!empty && !strstr(name, "rotary_emb.inv_freq"))
+        if (!empty && !is_redundant(name))
             return fail_input(error, "%s has a tensor that the model's config does not: %s",
                               model->shards.folder, name);
     }

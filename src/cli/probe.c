@@ -26,8 +26,8 @@ const Command PROBE_COMMAND = {
     .usage = "[RECIPE] [key=value ...] --batch IN.safetensors --out OUT.safetensors",
     .summary = "Write one batch's logits, loss and gradients, with no update",
     .details =
-        "\nIN holds input_ids [B, S], and optionally labels (unshifted, -100 ignored) and "
+        "\nIN holds input_ids [B, S], and optionally labels (unshifted, -100 ignored), "
         "position_ids\n"
-        "(a 0 starts a packed document). OUT holds, in F32: logits [B, S, V], loss, lm_loss, and\n"
-        "grad.NAME for each trained tensor, before clipping.\n",
+        "(a 0 starts a packed document) and attention_mask. OUT holds, in F32: logits [B, S, V],\n"
+        "loss and its parts, and grad.NAME for each trained tensor, before clipping.\n",
 };

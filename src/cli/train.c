@@ -67,8 +67,8 @@ static void report(Console *console, const Trainer *trainer, const StepMetrics *
                         (double)(last_step - m->step);
     char line[256];
     snprintf(line, sizeof line, "step %lld/%lld  loss %.4f  %.0f tokens/s  %.3f TFLOP/s  %s left",
-             (long long)m->step, (long long)trainer->recipe->train.steps, m->loss, m->tokens_per_s,
-             m->model_tflops_per_device, format_duration(left).text);
+             (long long)m->step, (long long)trainer->recipe->train.steps, m->losses.total,
+             m->tokens_per_s, m->model_tflops_per_device, format_duration(left).text);
     const bool at_an_end = m->step == pace->first_step || m->step == last_step;
     if (at_an_end || (!console->is_terminal && m->step % trainer->recipe->log.every == 0)) {
         console_line(console, "%s", line);

@@ -6,7 +6,7 @@
 #include "base/util.h"
 
 // A later source overrides an earlier one.
-typedef enum { SOURCE_MODEL_CONFIG, SOURCE_RECIPE, SOURCE_COMMAND_LINE } Source;
+typedef enum { SOURCE_MODEL_TYPE, SOURCE_MODEL_CONFIG, SOURCE_RECIPE, SOURCE_COMMAND_LINE } Source;
 
 typedef struct {
     char *key;

@@ -40,7 +40,7 @@ static bool resolve_layers(const ModelConfig *model, IntegerList *list, const ch
     if (!agrees && list->count < layers)
         return fail_input(error, "model.%s covers %zu layers, but model.num_hidden_layers is %zu",
                           key, list->count, layers);
-    if (!agrees && rule_source == list_source && rule_source != SOURCE_MODEL_CONFIG)
+    if (!agrees && rule_source == list_source && rule_source > SOURCE_MODEL_CONFIG)
         return fail_input(
             error, "model.%s contradicts the rule given with it; give only one of them", key);
     list->items = reallocate(list->items, layers, sizeof *list->items);
@@ -64,7 +64,7 @@ static bool read_pattern(ModelConfig *model, Error *error) {
     return true;
 }
 
-static bool resolve_layer_types(ModelConfig *model, const Entries *entries, Error *error) {
+static bool resolve_indexer_types(ModelConfig *model, const Entries *entries, Error *error) {
     int list_source = LATEST(entries, "model.indexer_types");
     const int pattern_source = LATEST(entries, "model.index_topk_pattern");
     const bool by_pattern = pattern_source > list_source;
@@ -84,9 +84,38 @@ static bool resolve_layer_types(ModelConfig *model, const Entries *entries, Erro
         return fail_input(
             error,
             "model.indexer_types: layer 0 must be full, as it has no earlier indexer to share");
+    if (!model->q_lora_rank)
+        return fail_input(
+            error,
+            "model.q_lora_rank cannot be null in a model with an indexer, which reads that latent");
+    if (model->qk_rope_head_dim > model->index_head_dim)
+        return fail_input(error,
+                          "model.index_head_dim (%lld) must be at least qk_rope_head_dim (%lld)",
+                          (long long)model->index_head_dim, (long long)model->qk_rope_head_dim);
+    return true;
+}
+
+static bool resolve_routing(ModelConfig *model, const Entries *entries, const Notes *notes,
+                            Error *error) {
+    if (model->topk_method == TOPK_GREEDY && model->n_group > 1)
+        note(notes, "model.n_group has no effect, as model.topk_method is greedy");
+    if (model->topk_method == TOPK_GREEDY || !model->n_group)
+        model->n_group = model->topk_group = 1;
+    if (!model->topk_group)
+        model->topk_group = model->n_group;
+    if (model->model_type == DEEPSEEK_V2 && model->norm_topk_prob)
+        return fail_input(
+            error,
+            "model.norm_topk_prob must be false for deepseek_v2: transformers ignores it there");
     return resolve_layers(model, &model->mlp_layer_types, "mlp_layer_types", mlp_by_count,
                           LATEST(entries, "model.mlp_layer_types"),
                           LATEST(entries, "model.first_k_dense_replace"), error);
+}
+
+static bool resolve_yarn(ModelConfig *model, Error *error) {
+    if (!model->yarn.original_max_position_embeddings)
+        model->yarn.original_max_position_embeddings = model->max_position_embeddings;
+    return model->yarn.factor >= 1 || fail_input(error, "YaRN needs model.rope_parameters.factor");
 }
 
 // A key that only repeats others must match them, unless they were overridden after it was written.
@@ -113,10 +142,6 @@ static bool check_shapes(const ModelConfig *m, Error *error) {
     if (rope % 2)
         return fail_input(
             error, "model.qk_rope_head_dim must be even, since RoPE turns pairs, not %lld", rope);
-    if (rope > m->index_head_dim)
-        return fail_input(error,
-                          "model.index_head_dim (%lld) must be at least qk_rope_head_dim (%lld)",
-                          (long long)m->index_head_dim, rope);
     if (chosen > experts)
         return fail_input(error, "model.num_experts_per_tok (%lld) exceeds n_routed_experts (%lld)",
                           chosen, experts);
@@ -141,6 +166,8 @@ bool model_config_resolve(ModelConfig *model, const Entries *entries, const Note
              (long long)model->pad_token_id);
         model->pad_token_id = -1;
     }
-    return check_repeats(model, entries, error) && check_shapes(model, error) &&
-           resolve_layer_types(model, entries, error);
+    return check_repeats(model, entries, error) && resolve_routing(model, entries, notes, error) &&
+           check_shapes(model, error) &&
+           (model->rope_type != ROPE_YARN || resolve_yarn(model, error)) &&
+           (!model_has_indexer(model) || resolve_indexer_types(model, entries, error));
 }

@@ -58,6 +58,7 @@ void model_config_respell(Entries *entries) {
         {"model.partial_rotary_factor", "model.rope_parameters.partial_rotary_factor"},
         {"model.num_experts", "model.n_routed_experts"},
         {"model.num_local_experts", "model.n_routed_experts"},
+        {"model.num_mtp_layers", "model.num_nextn_predict_layers"},
     };
     for (size_t i = 0; i < entries->count; i++) {
         Entry *entry = &entries->items[i];
@@ -69,6 +70,50 @@ void model_config_respell(Entries *entries) {
                 entry->key = key;
             }
         }
+        // In a config.json a null rope_scaling may stand beside rope_parameters. From a user it is
+        // an order.
+        if (strcasecmp(entry->key, "model.rope_parameters") == 0 && !entry->values.count &&
+            entry->source > SOURCE_MODEL_CONFIG) {
+            free(entry->key);
+            entry->key = string_copy("model.rope_parameters.rope_type");
+            string_list_take(&entry->values, string_copy("default"));
+        }
+    }
+}
+
+#define DEEPSEEK_V3_DEFAULTS                                                                   \
+    "vocab_size: 129280, hidden_size: 7168, intermediate_size: 18432, num_hidden_layers: 61, " \
+    "num_attention_heads: 128, q_lora_rank: 1536, qk_nope_head_dim: 128, v_head_dim: 128, "    \
+    "n_group: 8, topk_group: 4, rms_norm_eps: 1e-6"
+
+void model_config_add_defaults(Entries *entries) {
+    static const char *const DEFAULTS[][2] = {
+        {"deepseek_v3", "{" DEEPSEEK_V3_DEFAULTS ", max_position_embeddings: 4096}"},
+        {"kimi_k2", "{" DEEPSEEK_V3_DEFAULTS ", max_position_embeddings: 4096}"},
+        {"deepseek_v32",
+         "{" DEEPSEEK_V3_DEFAULTS ", max_position_embeddings: 163840, index_n_heads: 64, "
+         "indexer_rope_interleave: false}"},
+        {"glm4_moe_lite",
+         "{hidden_size: 2048, intermediate_size: 10240, moe_intermediate_size: 1536, "
+         "num_hidden_layers: 47, first_k_dense_replace: 1, num_attention_heads: 20, q_lora_rank: "
+         "768, "
+         "n_routed_experts: 64, num_experts_per_tok: 4, routed_scaling_factor: 1.8}"},
+        {"deepseek_v2",
+         "{vocab_size: 102400, hidden_size: 4096, intermediate_size: 11008, moe_intermediate_size: "
+         "1407, "
+         "num_hidden_layers: 32, first_k_dense_replace: 0, num_attention_heads: 32, q_lora_rank: "
+         "1536, "
+         "qk_nope_head_dim: 128, v_head_dim: 128, n_routed_experts: 64, n_shared_experts: 2, "
+         "num_experts_per_tok: 6, routed_scaling_factor: 1, norm_topk_prob: false, scoring_func: "
+         "softmax, "
+         "topk_method: greedy, rms_norm_eps: 1e-6, max_position_embeddings: 2048}"},
+    };
+    const char *type = entry_scalar(entries_find(entries, "model.model_type"));
+    Error error;
+    for (size_t i = 0; type && i < COUNT_OF(DEFAULTS); i++) {
+        if (strcasecmp(type, DEFAULTS[i][0]) == 0)
+            REQUIRE(entries_add_yaml(entries, DEFAULTS[i][1], DEFAULTS[i][0], "model.",
+                                     SOURCE_MODEL_TYPE, &error));
     }
 }
 

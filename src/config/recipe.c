@@ -10,12 +10,6 @@
 #include "base/text.h"
 #include "config/shipped.h"
 
-enum {
-    DEFAULT_GLOBAL_BATCH = 8,
-    DEFAULT_MICRO_BATCH_TOKENS = 2048,
-    MOST_MICRO_BATCH_TOKENS = 1 << 24
-};
-
 // An input that is not in the working directory may be beside the recipe that names it.
 static void look_beside(Entries *entries, const char *recipe_path) {
     char *copy = string_copy(recipe_path);
@@ -79,7 +73,7 @@ static bool check_key(const Entry *entry, const Notes *notes, Error *error) {
                fail_input(error, "%s: %s is a section; set a key in it, such as %s", entry->origin,
                           entry->key, inside->key);
     if (model_key_is_inert(entry->key)) {
-        if (entry->source != SOURCE_MODEL_CONFIG)
+        if (entry->source > SOURCE_MODEL_CONFIG)
             note(notes, "%s: %s has no effect on training", entry->origin, entry->key);
         return true;
     }
@@ -96,7 +90,7 @@ static bool check_key(const Entry *entry, const Notes *notes, Error *error) {
 static bool check_keys(const Entries *entries, bool of_config, const Notes *notes, Error *error) {
     for (size_t i = 0; i < entries->count; i++) {
         const Entry *entry = &entries->items[i];
-        if ((entry->source == SOURCE_MODEL_CONFIG) == of_config && !check_key(entry, notes, error))
+        if ((entry->source <= SOURCE_MODEL_CONFIG) == of_config && !check_key(entry, notes, error))
             return false;
     }
     return true;
@@ -123,28 +117,13 @@ static bool assign_all(Recipe *recipe, const Entries *entries, Error *error) {
     return true;
 }
 
-static bool check_schedule(const Recipe *recipe, const Entries *entries, const Notes *notes,
-                           Error *error) {
-    const OptimizerSettings *o = &recipe->optimizer;
-    const double lengths[] = {o->warmup, o->decay};
-    for (size_t i = 0; i < COUNT_OF(lengths); i++) {
-        if (lengths[i] >= 1 && lengths[i] != (double)(int64_t)lengths[i])
-            return fail_input(
-                error, "optimizer.%s must be a share below 1 or a whole number of steps, not %s",
-                i ? "decay" : "warmup", format_real(lengths[i]).text);
+static void note_idle_settings(const Recipe *recipe, const Entries *entries, const Notes *notes) {
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        const Entry *entry = entries_find(entries, s->key);
+        const char *need = recipe_unmet_need(recipe, s);
+        if (entry && entry->source > SOURCE_MODEL_CONFIG && need)
+            note(notes, "%s: %s has no effect without %s", entry->origin, s->key, need);
     }
-    // The resolved recipe has every key, and says so with its version.
-    if (entries_find(entries, "version"))
-        return true;
-    const Entry *decay = entries_find(entries, "optimizer.decay");
-    if (o->schedule != SCHEDULE_WSD && decay)
-        note(notes, "%s: optimizer.decay has no effect unless optimizer.schedule is wsd",
-             decay->origin);
-    const Entry *floor = entries_find(entries, "optimizer.min_lr_ratio");
-    if (o->schedule == SCHEDULE_CONSTANT && floor)
-        note(notes, "%s: optimizer.min_lr_ratio has no effect on a constant schedule",
-             floor->origin);
-    return true;
 }
 
 static bool load(Recipe *recipe, Entries *entries, const Notes *notes, Error *error) {
@@ -154,9 +133,13 @@ static bool load(Recipe *recipe, Entries *entries, const Notes *notes, Error *er
         return false;
     // Values first, so that another architecture is refused as that, not for its unknown keys.
     model_config_respell(entries);
-    return assign_all(recipe, entries, error) && check_keys(entries, true, notes, error) &&
-           model_config_resolve(&recipe->model, entries, notes, error) &&
-           check_schedule(recipe, entries, notes, error);
+    model_config_add_defaults(entries);
+    if (!assign_all(recipe, entries, error) || !check_keys(entries, true, notes, error) ||
+        !model_config_resolve(&recipe->model, entries, notes, error) ||
+        !recipe_resolve_training(recipe, notes, error))
+        return false;
+    note_idle_settings(recipe, entries, notes);
+    return true;
 }
 
 bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
@@ -176,31 +159,10 @@ void recipe_free(Recipe *recipe) {
         setting_free(s, recipe);
 }
 
-bool recipe_resolve_batch(Recipe *recipe, Error *error) {
-    TrainSettings *t = &recipe->train;
-    if (!t->global_batch)
-        t->global_batch = t->micro_batch ? t->micro_batch : DEFAULT_GLOBAL_BATCH;
-    if (!t->micro_batch) {
-        t->micro_batch =
-            max_i64(1, min_i64(t->global_batch, DEFAULT_MICRO_BATCH_TOKENS / t->seq_len));
-        while (t->global_batch % t->micro_batch)
-            t->micro_batch--;
-    }
-    if (t->global_batch % t->micro_batch)
-        return fail_input(error, "train.micro_batch (%lld) must divide train.global_batch (%lld)",
-                          (long long)t->micro_batch, (long long)t->global_batch);
-    const int64_t tokens = t->micro_batch * t->seq_len; // rows and expert slots have 32-bit numbers
-    if (tokens > min_i64(MOST_MICRO_BATCH_TOKENS, INT32_MAX / recipe->model.num_experts_per_tok))
-        return fail_input(
-            error, "train.micro_batch x train.seq_len is %lld tokens, too large for one pass",
-            (long long)tokens);
-    return true;
-}
-
 bool recipe_check_resume(const Recipe *stored, const Recipe *wanted, Error *error) {
     char changes[1400] = "";
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (s->flags & (MAY_CHANGE | INPUT_ONLY))
+        if (s->flags & (MAY_CHANGE | INPUT_ONLY) || recipe_unmet_need(stored, s))
             continue;
         char *before = setting_describe(s, stored), *after = setting_describe(s, wanted);
         const size_t length = strlen(changes);

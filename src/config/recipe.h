@@ -3,10 +3,10 @@
 
 #include "config/model_config.h"
 
-enum { RECIPE_VERSION = 1 };
+enum { RECIPE_VERSION = 1, MOST_MTP_DEPTH = 16 };
 
 typedef enum { PRECISION_FP32, PRECISION_BF16 } Precision;
-typedef enum { RECOMPUTE_NONE, RECOMPUTE_FULL } Recompute;
+typedef enum { RECOMPUTE_NONE, RECOMPUTE_SELECTIVE, RECOMPUTE_FULL } Recompute;
 typedef enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD } Schedule;
 typedef enum { SHARD_OPTIMIZER, SHARD_PARAMETERS } Sharding;
 
@@ -39,8 +39,16 @@ typedef struct {
     DataSettings data;
     TrainSettings train;
     struct {
+        double mtp, indexer, balance;
         int64_t chunk;
     } loss;
+    struct {
+        int64_t depth; // 0 if loss.mtp is
+    } mtp;
+    struct {
+        int64_t dense_steps, warmup_steps;
+        double warmup_lr;
+    } indexer;
     OptimizerSettings optimizer;
     struct {
         Sharding shard;
@@ -52,7 +60,7 @@ typedef struct {
         int64_t every, keep;
     } checkpoint;
     struct {
-        int64_t every;
+        int64_t every, expert_load_every;
     } log;
 } Recipe;
 
@@ -64,6 +72,21 @@ extern const Setting SETTINGS[];
 bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
                  size_t override_count, const Notes *notes, Error *error);
 void recipe_free(Recipe *recipe);
+
+// What the setting needs in order to have an effect and lacks in this recipe, or NULL.
+const char *recipe_unmet_need(const Recipe *recipe, const Setting *setting);
+
+// Settles the values that depend on others, and checks that they go together.
+bool recipe_resolve_training(Recipe *recipe, const Notes *notes, Error *error);
+
+// Dense attention with the indexer idle; dense attention with only the indexer learning; or sparse.
+typedef enum { STAGE_DENSE, STAGE_INDEXER_WARMUP, STAGE_SPARSE, STAGE_COUNT } Stage;
+
+Stage recipe_stage(const Recipe *recipe, int64_t step);
+bool recipe_has_stage(const Recipe *recipe, Stage stage);
+
+// Layers of multi-token prediction that have weights.
+int64_t recipe_mtp_layers(const Recipe *recipe);
 
 // Chooses the batch sizes that were left open, and checks them.
 bool recipe_resolve_batch(Recipe *recipe, Error *error);

@@ -23,6 +23,15 @@ enum {
     ABOVE_LEAST = 1 << 2, // the bound itself is excluded
     BELOW_MOST = 1 << 3,
     INPUT_ONLY = 1 << 4, // resolving folds it into other settings
+
+    // It has an effect only:
+    WITH_INDEXER = 1 << 8,
+    WITH_YARN = 1 << 9,
+    WITH_WSD = 1 << 10,
+    WITH_DECAY = 1 << 11,
+    WITH_MTP = 1 << 12,
+    WITH_INDEXER_WARMUP = 1 << 13,
+    WITH_ROUTER_BIAS = 1 << 14,
 };
 
 typedef struct {

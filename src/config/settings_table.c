@@ -1,4 +1,4 @@
-// Every key. Model defaults are those of transformers, for keys that a config.json leaves out.
+// Every key. Model defaults are transformers' for glm_moe_dsa; model_source.c has the other types'.
 #include <stddef.h>
 
 #include "config/recipe.h"
@@ -17,10 +17,14 @@
 
 #define MODEL_INTEGER(field, ...) INTEGER("model." #field, model.field, __VA_ARGS__)
 #define MODEL_REAL(field, ...) REAL("model." #field, model.field, __VA_ARGS__)
-#define MODEL_FLAG(field, fallback, help) \
-    PLAIN(SETTING_FLAG, "model." #field, model.field, fallback, 0, help)
-#define MODEL_LAYERS(field, choices, help) \
-    { "model." #field, SETTING_CHOICES, AT(model.field), NULL, help, 0, 0, 0, choices }
+#define MODEL_FLAG(field, fallback, flags, help) \
+    PLAIN(SETTING_FLAG, "model." #field, model.field, fallback, flags, help)
+#define MODEL_LAYERS(field, choices, flags, help) \
+    { "model." #field, SETTING_CHOICES, AT(model.field), NULL, help, flags, 0, 0, choices }
+
+#define YARN(field, fallback, least, flags, help)                                 \
+    REAL("model.rope_parameters." #field, model.yarn.field, fallback, least, 1e9, \
+         (flags) | WITH_YARN, help)
 
 // Far above any real model, and low enough that no tensor's size overflows.
 enum {
@@ -55,28 +59,33 @@ const Setting SETTINGS[] = {
     INTEGER("train.seed", train.seed, "1234", 0, 0x1p63, 0, "seeds the initial weights and the data order"),
     INTEGER("train.threads", train.threads, NULL, 1, 1024, MAY_CHANGE | OPTIONAL, "threads (default: the cores that this process may use)"),
     PLAIN(SETTING_TEXT, "train.backend", train.backend, "auto", MAY_CHANGE, "auto, avx512bf16, avx512, avx2, portable, or ref (the slow oracle)"),
-    CHOICE("train.recompute", train.recompute, "none", "none|full", MAY_CHANGE, "redo each layer's forward pass instead of keeping its activations"),
+    CHOICE("train.recompute", train.recompute, "none", "none|selective|full", MAY_CHANGE, "what the backward pass redoes rather than keeps: the norms and MLA's up-projections, or whole layers"),
     PLAIN(SETTING_FLAG, "train.force_balance", train.force_balance, "false", 0, "route tokens at random, for benchmarks"),
     INTEGER("train.max_skipped", train.max_skipped, "5", 1, STEPS, MAY_CHANGE, "stop after this many non-finite steps in a row"),
 
-    FIXED("loss.mtp", "0", 0, "weight of the multi-token prediction loss"),
-    FIXED("loss.indexer", "0", 0, "weight of the indexer's loss; at 0 the indexer is frozen"),
-    FIXED("loss.balance", "0", 0, "weight of the sequence-wise balance loss"),
+    REAL("loss.mtp", loss.mtp, NULL, 0, 1e6, OPTIONAL, "weight of the multi-token prediction loss; at 0 its layers are left out (default: 0.1, or 0 with model.weights)"),
+    REAL("loss.indexer", loss.indexer, NULL, 0, 1e6, OPTIONAL | WITH_INDEXER, "weight of the indexer's loss; at 0 it is frozen (default: 0.001, or 0 with model.weights)"),
+    REAL("loss.balance", loss.balance, NULL, 0, 1e6, OPTIONAL, "weight of the sequence-wise balance loss (default: model.aux_loss_alpha, or 0 with model.weights)"),
     INTEGER("loss.chunk", loss.chunk, "512", 16, TOKENS, MAY_CHANGE, "tokens whose logits exist at one time"),
+
+    INTEGER("mtp.depth", mtp.depth, NULL, 1, MOST_MTP_DEPTH, OPTIONAL | WITH_MTP, "extra tokens to predict (default: one for each MTP layer); a single layer serves every depth"),
+    INTEGER("indexer.dense_steps", indexer.dense_steps, "0", 0, STEPS, WITH_INDEXER, "first steps, with dense attention and the indexer idle"),
+    INTEGER("indexer.warmup_steps", indexer.warmup_steps, "0", 0, STEPS, WITH_INDEXER, "next steps, with dense attention and only the indexer learning"),
+    REAL("indexer.warmup_lr", indexer.warmup_lr, "1e-3", 0, 1e38, WITH_INDEXER_WARMUP, "the learning rate during those"),
 
     FIXED("optimizer.name", "adamw", 0, "the update rule"),
     FIXED("optimizer.state", "fp32", 0, "type of the gradients and moments"),
     REAL("optimizer.lr", optimizer.lr, "3e-4", 0, 1e38, 0, "peak learning rate"),
     CHOICE("optimizer.schedule", optimizer.schedule, "cosine", "cosine|linear|constant|wsd", 0, "how the rate falls after the warm-up"),
     REAL("optimizer.warmup", optimizer.warmup, "0.02", 0, STEPS, 0, "length of the warm-up: steps, or if below 1 a share of them"),
-    REAL("optimizer.decay", optimizer.decay, "0.2", 0, STEPS, 0, "length of wsd's final linear decay, given likewise"),
-    REAL("optimizer.min_lr_ratio", optimizer.min_lr_ratio, "0.1", 0, 1, 0, "the last step's rate over the peak"),
+    REAL("optimizer.decay", optimizer.decay, "0.2", 0, STEPS, WITH_WSD, "length of wsd's final linear decay, given likewise"),
+    REAL("optimizer.min_lr_ratio", optimizer.min_lr_ratio, "0.1", 0, 1, WITH_DECAY, "the last step's rate over the peak"),
     REAL("optimizer.beta1", optimizer.beta1, "0.9", 0, 1, BELOW_MOST, "decay of the first moment"),
     REAL("optimizer.beta2", optimizer.beta2, "0.95", 0, 1, BELOW_MOST, "decay of the second moment"),
     REAL("optimizer.eps", optimizer.eps, "1e-8", 1e-30, 1, 0, "added to the root of the second moment"),
     REAL("optimizer.weight_decay", optimizer.weight_decay, "0.1", 0, 1e3, 0, "decoupled decay of matrices; vectors have none"),
     REAL("optimizer.clip", optimizer.clip, "1", 0, 1e38, 0, "largest gradient norm; 0 for no clipping"),
-    REAL("optimizer.router_bias_rate", optimizer.router_bias_rate, "1e-3", 0, 1, 0, "how far a step moves each router bias towards balance"),
+    REAL("optimizer.router_bias_rate", optimizer.router_bias_rate, "1e-3", 0, 1, WITH_ROUTER_BIAS, "how far a step moves each router bias towards balance"),
 
     FIXED("parallel.tp", "1", MAY_CHANGE, "tensor-parallel ranks"),
     FIXED("parallel.pp", "1", MAY_CHANGE, "pipeline stages"),
@@ -90,51 +99,54 @@ const Setting SETTINGS[] = {
     INTEGER("checkpoint.every", checkpoint.every, "500", 0, STEPS, MAY_CHANGE, "steps between checkpoints; 0 for none at all"),
     INTEGER("checkpoint.keep", checkpoint.keep, "3", 0, STEPS, MAY_CHANGE, "how many of the newest to keep; 0 for all"),
     INTEGER("log.every", log.every, "10", 1, STEPS, MAY_CHANGE, "steps between progress lines when not on a terminal"),
+    INTEGER("log.expert_load_every", log.expert_load_every, "1", 0, STEPS, MAY_CHANGE, "steps between expert loads in the metrics; 0 for none"),
 
     PLAIN(SETTING_TEXT, "model.config", model_config, NULL, MAY_CHANGE, "a config.json, a preset, or none (default: that of model.weights, or else glm-5.2-tiny)"),
     PLAIN(SETTING_PATH, "model.weights", model_weights, NULL, 0, "a Hugging Face safetensors folder to start from"),
-    FIXED("model.model_type", "glm_moe_dsa", 0, "the architecture"),
+    CHOICE("model.model_type", model.model_type, "glm_moe_dsa", "glm_moe_dsa|deepseek_v32|deepseek_v3|kimi_k2|glm4_moe_lite|deepseek_v2", 0, "the architecture"),
     MODEL_INTEGER(vocab_size, "154880", 2, TOKENS, 0, "rows of the embedding and the head"),
     MODEL_INTEGER(hidden_size, "6144", 1, WIDTH, 0, "width of the residual stream"),
     MODEL_INTEGER(num_hidden_layers, "78", 1, LAYERS, 0, "layers; per-layer lists are cut to match"),
     MODEL_INTEGER(intermediate_size, "12288", 1, WIDTH, 0, "width of a dense MLP"),
     MODEL_INTEGER(first_k_dense_replace, "3", 0, LAYERS, INPUT_ONLY, "leading layers that have a dense MLP"),
-    MODEL_LAYERS(mlp_layer_types, "dense|sparse", "each layer's MLP, in place of that rule"),
+    MODEL_LAYERS(mlp_layer_types, "dense|sparse", 0, "each layer's MLP, in place of that rule"),
     MODEL_REAL(rms_norm_eps, "1e-5", 1e-30, 1, 0, "epsilon of the norms on the residual stream"),
     MODEL_REAL(latent_norm_eps, "1e-6", 1e-30, 1, 0, "epsilon of MLA's two latent norms"),
     MODEL_REAL(initializer_range, "0.02", 0, 1e38, ABOVE_LEAST, "standard deviation of the initial matrices"),
     MODEL_INTEGER(num_attention_heads, "64", 1, HEADS, 0, "attention heads"),
     MODEL_INTEGER(num_key_value_heads, NULL, 1, HEADS, OPTIONAL | INPUT_ONLY, "must equal num_attention_heads"),
-    MODEL_INTEGER(q_lora_rank, "2048", 1, HEAD_WIDTH, 0, "width of the query latent"),
+    MODEL_INTEGER(q_lora_rank, "2048", 1, HEAD_WIDTH, OPTIONAL, "width of the query latent; null for none"),
     MODEL_INTEGER(kv_lora_rank, "512", 1, HEAD_WIDTH, 0, "width of the key-value latent"),
     MODEL_INTEGER(qk_nope_head_dim, "192", 1, HEAD_WIDTH, 0, "a head's key width without RoPE"),
     MODEL_INTEGER(qk_rope_head_dim, "64", 2, HEAD_WIDTH, 0, "a head's key width with RoPE"),
     MODEL_INTEGER(qk_head_dim, NULL, 1, WIDTH, OPTIONAL | INPUT_ONLY, "must be the sum of those two"),
     MODEL_INTEGER(v_head_dim, "256", 1, HEAD_WIDTH, 0, "a head's value width"),
-    MODEL_FLAG(rope_interleave, "true", "RoPE pairs neighbours, rather than the two halves"),
+    MODEL_FLAG(rope_interleave, "true", 0, "RoPE pairs neighbours, rather than the two halves"),
     MODEL_INTEGER(max_position_embeddings, "202752", 1, 1e12, 0, "the intended context; a longer sequence gets a note"),
-    MODEL_INTEGER(index_n_heads, "32", 1, HEADS, 0, "indexer heads"),
-    MODEL_INTEGER(index_head_dim, "128", 2, HEAD_WIDTH, 0, "width of an indexer head"),
-    MODEL_INTEGER(index_topk, "2048", 1, 1e12, 0, "keys that each token attends to"),
-    MODEL_FLAG(indexer_rope_interleave, "true", "as rope_interleave, for the indexer"),
-    MODEL_INTEGER(index_topk_freq, "1", 1, LAYERS, INPUT_ONLY, "one layer in this many has its own indexer"),
-    MODEL_INTEGER(index_skip_topk_offset, "2", 0, LAYERS, INPUT_ONLY, "leading layers that all have one"),
-    PLAIN(SETTING_TEXT, "model.index_topk_pattern", model.index_topk_pattern, NULL, INPUT_ONLY, "an F (full) or S (shared) for each layer, in place of that rule"),
-    MODEL_LAYERS(indexer_types, "full|shared", "the same as a list"),
+    MODEL_INTEGER(index_n_heads, "32", 1, HEADS, WITH_INDEXER, "indexer heads"),
+    MODEL_INTEGER(index_head_dim, "128", 2, HEAD_WIDTH, WITH_INDEXER, "width of an indexer head"),
+    MODEL_INTEGER(index_topk, "2048", 1, 1e12, WITH_INDEXER, "keys that each token attends to"),
+    MODEL_FLAG(indexer_rope_interleave, "true", WITH_INDEXER, "as rope_interleave, for the indexer"),
+    MODEL_INTEGER(index_topk_freq, "1", 1, LAYERS, INPUT_ONLY | WITH_INDEXER, "one layer in this many has its own indexer"),
+    MODEL_INTEGER(index_skip_topk_offset, "2", 0, LAYERS, INPUT_ONLY | WITH_INDEXER, "leading layers that all have one"),
+    PLAIN(SETTING_TEXT, "model.index_topk_pattern", model.index_topk_pattern, NULL, INPUT_ONLY | WITH_INDEXER, "an F (full) or S (shared) for each layer, in place of that rule"),
+    MODEL_LAYERS(indexer_types, "full|shared", WITH_INDEXER, "the same as a list"),
     MODEL_INTEGER(n_routed_experts, "256", 1, EXPERTS, 0, "experts in a MoE layer"),
     MODEL_INTEGER(num_experts_per_tok, "8", 1, EXPERTS, 0, "experts that each token uses"),
     MODEL_INTEGER(n_shared_experts, "1", 1, 64, OPTIONAL, "experts that every token uses; may be 0"),
     MODEL_INTEGER(moe_intermediate_size, "2048", 1, WIDTH, 0, "width of an expert"),
-    MODEL_INTEGER(n_group, "1", 1, EXPERTS, 0, "groups of experts"),
-    MODEL_INTEGER(topk_group, "1", 1, EXPERTS, 0, "groups that a token may use"),
-    MODEL_FLAG(norm_topk_prob, "true", "divide the chosen experts' scores by their sum"),
+    MODEL_INTEGER(n_group, "1", 1, EXPERTS, OPTIONAL, "groups of experts"),
+    MODEL_INTEGER(topk_group, "1", 1, EXPERTS, OPTIONAL, "groups that a token may use"),
+    MODEL_FLAG(norm_topk_prob, "true", 0, "divide the chosen experts' scores by their sum"),
     MODEL_REAL(routed_scaling_factor, "2.5", 0, 1e38, ABOVE_LEAST, "scales the routed experts' output"),
-    MODEL_INTEGER(num_nextn_predict_layers, "0", 0, 64, 0, "multi-token prediction layers; built only if loss.mtp is above 0"),
+    MODEL_INTEGER(num_nextn_predict_layers, "0", 0, MOST_MTP_DEPTH, 0, "multi-token prediction layers; built only if loss.mtp is above 0"),
     MODEL_INTEGER(pad_token_id, NULL, 0, 1e12, OPTIONAL, "its embedding gets no gradient, as in transformers"),
     MODEL_INTEGER(bos_token_id, NULL, 0, 1e12, OPTIONAL, "recorded with the model"),
     {"model.eos_token_id", SETTING_INTEGERS, AT(model.eos_token_id), NULL, "recorded with the model", 0, 0, 1e12, NULL},
-    FIXED("model.scoring_func", "sigmoid", INPUT_ONLY, "the router's scores"),
-    FIXED("model.topk_method", "noaux_tc", INPUT_ONLY, "how the router chooses"),
+    CHOICE("model.scoring_func", model.scoring_func, "sigmoid", "sigmoid|softmax", 0, "the router's scores"),
+    CHOICE("model.topk_method", model.topk_method, "noaux_tc", "noaux_tc|greedy|group_limited_greedy", 0, "how the router chooses; only the first has a bias"),
+    MODEL_REAL(aux_loss_alpha, "0", 0, 1e6, INPUT_ONLY, "the default of loss.balance"),
+    FIXED("model.seq_aux", "true", INPUT_ONLY, "the balance loss is sequence-wise"),
     FIXED("model.moe_router_dtype", "float32", INPUT_ONLY, "the router's arithmetic"),
     FIXED("model.moe_layer_freq", "1", INPUT_ONLY, "use mlp_layer_types for other patterns"),
     FIXED("model.hidden_act", "silu|swish", INPUT_ONLY, "the MLPs' gate"),
@@ -142,7 +154,15 @@ const Setting SETTINGS[] = {
     FIXED("model.mlp_bias", "false", INPUT_ONLY, "no linear layer has a bias"),
     FIXED("model.attention_dropout", "0", INPUT_ONLY, "there is no dropout"),
     FIXED("model.tie_word_embeddings", "false", INPUT_ONLY, "the head has its own weights"),
-    FIXED("model.rope_parameters.rope_type", "default", INPUT_ONLY, "how RoPE is scaled"),
+    CHOICE("model.rope_parameters.rope_type", model.rope_type, "default", "default|yarn", 0, "how RoPE is scaled; the section is also spelt rope_scaling"),
+    YARN(factor, NULL, 1, OPTIONAL, "how far YaRN stretches the context"),
+    INTEGER("model.rope_parameters.original_max_position_embeddings", model.yarn.original_max_position_embeddings, NULL, 1, 1e12, OPTIONAL | WITH_YARN, "the context before that"),
+    YARN(beta_fast, "32", 0, ABOVE_LEAST, "pairs that turn more often than this in it are kept"),
+    YARN(beta_slow, "1", 0, ABOVE_LEAST, "pairs that turn less often than this are slowed in full"),
+    YARN(mscale, NULL, 0, OPTIONAL, "YaRN's gain on the rotary columns"),
+    YARN(mscale_all_dim, NULL, 0, OPTIONAL, "YaRN's gain on all columns"),
+    YARN(attention_factor, NULL, 0, OPTIONAL, "replaces the gain on the rotary columns"),
+    FIXED("model.rope_parameters.truncate", "true", INPUT_ONLY | WITH_YARN, "YaRN's ramp starts and ends on whole pairs"),
     FIXED("model.rope_parameters.partial_rotary_factor", "1", INPUT_ONLY, "RoPE turns all of qk_rope_head_dim"),
     REAL("model.rope_parameters.rope_theta", model.rope_theta, "10000", 1, 1e30, ABOVE_LEAST, "RoPE's base; also spelt model.rope_theta"),
     {0},

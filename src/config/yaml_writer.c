@@ -71,7 +71,7 @@ char *recipe_to_yaml(const Recipe *recipe) {
     REQUIRE(yaml_document_initialize(&document, NULL, NULL, NULL, 1, 1));
     const int root = yaml_document_add_mapping(&document, NULL, YAML_BLOCK_MAPPING_STYLE);
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (s->flags & INPUT_ONLY)
+        if (s->flags & INPUT_ONLY || recipe_unmet_need(recipe, s))
             continue;
         int mapping = root;
         const char *key = s->key;

@@ -51,13 +51,26 @@ static bool read_field(const SafetensorsReader *reader, Field field, const Batch
 
 // Each token's target is the next one's label, within its document.
 static void shift_labels(Batch *batch) {
-    const int64_t tokens = batch->sequences * batch->seq_len;
     batch_find_documents(batch);
-    for (int64_t t = 0; t < tokens; t++) {
-        const bool continues = t + 1 < tokens && batch->starts[t + 1] == batch->starts[t];
-        batch->targets[t] =
-            continues && batch->targets[t + 1] >= 0 ? batch->targets[t + 1] : NO_TARGET;
+    const int32_t *labels = batch_shift(batch, batch->targets, 1, IGNORED_LABEL);
+    for (int64_t t = 0; t < batch->sequences * batch->seq_len; t++)
+        batch->targets[t] = labels[t] == IGNORED_LABEL ? NO_TARGET : labels[t];
+}
+
+static bool read_padding(Batch *batch, const SafetensorsReader *reader, Error *error) {
+    if (!read_field(reader, (Field){"attention_mask", 2, false, false}, batch, batch->real, error))
+        return false;
+    bool begun = false;
+    for (int64_t t = 0; t < batch->sequences * batch->seq_len; t++) {
+        begun &= t % batch->seq_len != 0;
+        if (begun && batch->real[t] && !batch->real[t - 1] && batch->positions[t] != 0)
+            return fail_input(error,
+                              "%s: attention_mask has padding inside a document, in row %lld",
+                              reader->path, (long long)(t / batch->seq_len));
+        begun |= batch->real[t];
+        batch->positions[t] = batch->real[t] ? batch->positions[t] : PADDING;
     }
+    return true;
 }
 
 static bool read_batch(Batch *batch, const SafetensorsReader *reader, int64_t vocab_size,
@@ -82,14 +95,18 @@ static bool read_batch(Batch *batch, const SafetensorsReader *reader, int64_t vo
         !read_field(reader, (Field){"position_ids", INT32_MAX, false, true}, batch,
                     batch->positions, error))
         return false;
+    if (safetensors_has(reader, "attention_mask") && !read_padding(batch, reader, error))
+        return false;
     shift_labels(batch);
 
     const char *name;
     json_t *entry;
     json_object_foreach (reader->tensors, name, entry) {
         if (strcmp(name, "input_ids") != 0 && strcmp(name, "labels") != 0 &&
-            strcmp(name, "position_ids") != 0)
-            note(notes, "%s: %s is not used; a batch has input_ids, labels and position_ids",
+            strcmp(name, "position_ids") != 0 && strcmp(name, "attention_mask") != 0)
+            note(notes,
+                 "%s: %s is not used; a batch has input_ids, labels, position_ids and "
+                 "attention_mask",
                  reader->path, name);
     }
     return true;

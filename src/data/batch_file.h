@@ -4,7 +4,8 @@
 #include "base/error.h"
 #include "data/source.h"
 
-// Reads input_ids [B, S], and optionally labels and position_ids. Free the batch in any case.
+// Reads input_ids [B, S], and optionally labels, position_ids and attention_mask. Free the batch in
+// any case.
 bool batch_file_read(Batch *batch, const char *path, int64_t vocab_size, const Notes *notes,
                      Error *error);
 

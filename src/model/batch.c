@@ -5,10 +5,10 @@
 #include "base/util.h"
 
 Batch batch_create(int64_t sequences, int64_t seq_len) {
-    const int64_t tokens = sequences * seq_len;
-    int32_t *memory = allocate(4 * (size_t)tokens, sizeof *memory);
-    return (Batch){sequences,          seq_len, memory, memory + tokens, memory + 2 * tokens,
-                   memory + 3 * tokens};
+    const int64_t n = sequences * seq_len;
+    int32_t *all = allocate(6 * (size_t)n, sizeof *all);
+    return (Batch){sequences,   seq_len,     all,         all + n,
+                   all + 2 * n, all + 3 * n, all + 4 * n, all + 5 * n};
 }
 
 void batch_free(Batch *batch) {
@@ -18,24 +18,41 @@ void batch_free(Batch *batch) {
 
 Batch batch_sequence(const Batch *batch, int64_t index) {
     const int64_t first = index * batch->seq_len;
-    return (Batch){1,
-                   batch->seq_len,
-                   batch->ids + first,
-                   batch->targets + first,
-                   batch->positions + first,
-                   batch->starts + first};
+    return (Batch){.sequences = 1,
+                   .seq_len = batch->seq_len,
+                   .ids = batch->ids + first,
+                   .targets = batch->targets + first,
+                   .positions = batch->positions + first};
 }
 
 void batch_find_documents(Batch *batch) {
     for (int64_t t = 0; t < batch->sequences * batch->seq_len; t++) {
-        const bool starts = t % batch->seq_len == 0 || batch->positions[t] == 0;
+        batch->real[t] = batch->positions[t] != PADDING;
+        const bool starts =
+            t % batch->seq_len == 0 || batch->positions[t] <= 0 || !batch->real[t - 1];
         batch->starts[t] = starts ? (int32_t)t : batch->starts[t - 1];
     }
 }
 
-int64_t batch_count_targets(const Batch *batch) {
-    int64_t count = 0;
-    for (int64_t t = 0; t < batch->sequences * batch->seq_len; t++)
-        count += batch->targets[t] != NO_TARGET;
-    return count;
+const int32_t *batch_shift(const Batch *batch, const int32_t *values, int64_t places,
+                           int32_t vacant) {
+    const int64_t tokens = batch->sequences * batch->seq_len;
+    for (int64_t t = 0; t < tokens; t++) {
+        const bool within = t + places < tokens && batch->starts[t + places] == batch->starts[t];
+        batch->shifted[t] = within ? values[t + places] : vacant;
+    }
+    return batch->shifted;
+}
+
+void batch_add_counts(const Batch *batch, int64_t mtp_depth, BatchCounts *counts) {
+    const int64_t tokens = batch->sequences * batch->seq_len;
+    for (int64_t depth = 0; depth <= mtp_depth; depth++) {
+        const int32_t *targets = batch_shift(batch, batch->targets, depth, NO_TARGET);
+        for (int64_t t = 0; t < tokens; t++)
+            counts->targets[depth] += targets[t] != NO_TARGET;
+    }
+    for (int64_t t = 0; t < tokens; t++) {
+        counts->tokens += batch->real[t];
+        counts->documents += batch->real[t] && batch->starts[t] == t;
+    }
 }

@@ -1,17 +1,20 @@
 // A micro-batch of sequences, in host memory.
 #pragma once
 
-#include <stdint.h>
+#include "config/recipe.h"
 
-enum { NO_TARGET = -1 };
+enum { NO_TARGET = -1, PADDING = -1 };
 
 // Each array is [sequences * seq_len].
 typedef struct {
     int64_t sequences, seq_len;
     int32_t *ids;
     int32_t *targets;   // the token to predict after each, or NO_TARGET
-    int32_t *positions; // a 0 starts a document, and so does the start of a sequence
-    int32_t *starts;    // the first token of each one's document, from batch_find_documents()
+    int32_t *positions; // a 0 starts a document, as does the start of a sequence; or PADDING
+
+    // From batch_find_documents(). A padding token is a document of its own.
+    int32_t *starts, *real;
+    int32_t *shifted; // what batch_shift() last returned
 } Batch;
 
 Batch batch_create(int64_t sequences, int64_t seq_len);
@@ -21,4 +24,15 @@ void batch_free(Batch *batch);
 Batch batch_sequence(const Batch *batch, int64_t index);
 
 void batch_find_documents(Batch *batch);
-int64_t batch_count_targets(const Batch *batch);
+
+// `values` from `places` further on in the same document, and `vacant` where it has ended.
+const int32_t *batch_shift(const Batch *batch, const int32_t *values, int64_t places,
+                           int32_t vacant);
+
+// What the losses divide by.
+typedef struct {
+    int64_t targets[1 + MOST_MTP_DEPTH]; // of the next token, then of each depth
+    int64_t tokens, documents;           // without padding
+} BatchCounts;
+
+void batch_add_counts(const Batch *batch, int64_t mtp_depth, BatchCounts *counts);

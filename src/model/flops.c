@@ -2,34 +2,63 @@
 
 #include <math.h>
 
-// A weight costs 2 FLOPs a token forward, and 4 backward.
-double model_flops_per_token(const Recipe *recipe) {
+// All of these count multiply-adds for one token, forward.
+
+static double projections(const ModelConfig *c) {
+    const int64_t hidden = c->hidden_size, heads = c->num_attention_heads;
+    const int64_t query_width = heads * (c->qk_nope_head_dim + c->qk_rope_head_dim);
+    const int64_t queries =
+        c->q_lora_rank ? c->q_lora_rank * (hidden + query_width + 1) : hidden * query_width;
+    return (double)(queries +
+                    c->kv_lora_rank * (hidden + heads * (c->qk_nope_head_dim + c->v_head_dim) + 1) +
+                    hidden * (c->qk_rope_head_dim + heads * c->v_head_dim));
+}
+
+// The mean number of keys that a token has, if it may have at most `limit`.
+static double mean_keys(const Recipe *recipe, int64_t limit) {
+    const double length = (double)recipe->train.seq_len, k = fmin((double)limit, length);
+    return k - k * (k - 1) / (2 * length);
+}
+
+static double attention(const Recipe *recipe, Stage stage) {
     const ModelConfig *c = &recipe->model;
-    const double hidden = (double)c->hidden_size, heads = (double)c->num_attention_heads;
-    const double query_rank = (double)c->q_lora_rank, rank = (double)c->kv_lora_rank;
-    const double nope = (double)c->qk_nope_head_dim, rope = (double)c->qk_rope_head_dim,
-                 value = (double)c->v_head_dim;
-    const double length = (double)recipe->train.seq_len,
-                 top_k = fmin((double)c->index_topk, length);
-    const double visible = (length + 1) / 2, selected = top_k - top_k * (top_k - 1) / (2 * length);
+    const double heads = (double)c->num_attention_heads;
+    if (stage == STAGE_SPARSE)
+        return mean_keys(recipe, c->index_topk) * heads *
+               (double)(2 * c->kv_lora_rank + c->qk_rope_head_dim);
+    return (double)recipe->train.seq_len / 2 * heads *
+           (double)(c->qk_nope_head_dim + c->qk_rope_head_dim + c->v_head_dim);
+}
 
-    const double projections = query_rank * (hidden + heads * (nope + rope) + 1) +
-                               rank * (hidden + heads * (nope + value) + 1) + hidden * rope +
-                               heads * value * hidden;
-    const double attention = 6 * (projections + selected * heads * (2 * rank + rope));
+// With what its loss adds, since that is not twice the forward pass.
+static double indexer(const Recipe *recipe, Stage stage) {
+    const ModelConfig *c = &recipe->model;
+    const int64_t heads = c->index_n_heads, width = c->index_head_dim;
+    const double weights =
+        (double)(c->q_lora_rank * heads * width + c->hidden_size * (width + heads));
+    const double per_key = (double)(heads * (width + 1)),
+                 visible = mean_keys(recipe, recipe->train.seq_len);
+    const double taught = stage == STAGE_SPARSE ? mean_keys(recipe, c->index_topk) : visible;
+    const double attention_again =
+        (double)(c->num_attention_heads * (c->kv_lora_rank + c->qk_rope_head_dim));
+    const double loss =
+        recipe->loss.indexer > 0 ? weights + taught * (2 * per_key + attention_again) : 0;
+    return stage == STAGE_DENSE ? 0 : weights + visible * per_key + loss;
+}
 
-    const double index_heads = (double)c->index_n_heads, index_width = (double)c->index_head_dim;
-    const double index_weights =
-        query_rank * index_heads * index_width + hidden * (index_width + index_heads);
-    const double indexer = 2 * (index_weights + visible * index_heads * (index_width + 1));
-
+double model_flops_per_token(const Recipe *recipe, Stage stage) {
+    const ModelConfig *c = &recipe->model;
+    const double hidden = (double)c->hidden_size, depth = (double)recipe->mtp.depth;
     const int64_t expert_width =
         (c->num_experts_per_tok + c->n_shared_experts) * c->moe_intermediate_size;
-    double flops = 6 * hidden * (double)c->vocab_size;
-    for (int64_t i = 0; i < c->num_hidden_layers; i++) {
-        const bool dense = c->mlp_layer_types.items[i] == MLP_DENSE;
-        flops += attention + 18 * hidden * (double)(dense ? c->intermediate_size : expert_width);
-        flops += c->indexer_types.items[i] == INDEXER_FULL ? indexer : 0;
+    double trunk = (1 + depth) * hidden * (double)c->vocab_size + depth * hidden * (2 * hidden + 3),
+           indexers = 0;
+    for (int64_t i = 0; i < c->num_hidden_layers + recipe->mtp.depth; i++) {
+        const bool is_mtp = i >= c->num_hidden_layers,
+                   dense = !is_mtp && c->mlp_layer_types.items[i] == MLP_DENSE;
+        trunk += projections(c) + attention(recipe, stage) +
+                 3 * hidden * (double)(dense ? c->intermediate_size : expert_width);
+        indexers += is_mtp || layer_has_indexer(c, i) ? indexer(recipe, stage) : 0;
     }
-    return flops;
+    return 2 * ((stage == STAGE_INDEXER_WARMUP ? 1 : 3) * trunk + indexers);
 }

@@ -1,7 +1,7 @@
-// Model FLOPs as Megatron-Bridge counts them for DSA: forward and backward, attention in the latent
-// space over the selected keys, and nothing for recomputation or the router.
+// Model FLOPs as Megatron-Bridge counts them: forward and backward, with nothing for recomputation
+// or the router. Sparse attention counts in the latent space, and dense attention in the heads'.
 #pragma once
 
 #include "config/recipe.h"
 
-double model_flops_per_token(const Recipe *recipe);
+double model_flops_per_token(const Recipe *recipe, Stage stage);

@@ -1,73 +1,114 @@
 #include "model/indexer.h"
 
+#include <math.h>
+
 #include "model/linear.h"
 
 static const float KEY_NORM_EPSILON = 1e-6F;
 
-Indexer indexer_declare(Scope scope, const ModelConfig *config) {
+static Param *declare(Scope scope, ParamSpec spec, bool frozen) {
+    spec.frozen = frozen;
+    spec.group = GROUP_INDEXER;
+    return param_add(scope, spec);
+}
+
+Indexer indexer_declare(Scope scope, const ModelConfig *config, bool frozen) {
     const int64_t heads = config->index_n_heads, width = config->index_head_dim,
                   hidden = config->hidden_size;
     Indexer indexer;
-    indexer.query = param_add(scope, (ParamSpec){.parts = {{"wq_b.weight", heads * width}},
-                                                 .cols = config->q_lora_rank,
-                                                 .frozen = true});
-    indexer.key = param_add(
-        scope, (ParamSpec){.parts = {{"wk.weight", width}}, .cols = hidden, .frozen = true});
-    indexer.key_gain = param_add(scope, (ParamSpec){.parts = {{"k_norm.weight", 0}},
-                                                    .cols = width,
-                                                    .init = INIT_ONES,
-                                                    .frozen = true});
-    indexer.key_bias = param_add(scope, (ParamSpec){.parts = {{"k_norm.bias", 0}},
-                                                    .cols = width,
-                                                    .init = INIT_ZEROS,
-                                                    .frozen = true});
-    indexer.head_weights = param_add(scope, (ParamSpec){.parts = {{"weights_proj.weight", heads}},
-                                                        .cols = hidden,
-                                                        .fp32 = true,
-                                                        .frozen = true});
+    indexer.query = declare(
+        scope, (ParamSpec){.parts = {{"wq_b.weight", heads * width}}, .cols = config->q_lora_rank},
+        frozen);
+    indexer.key =
+        declare(scope, (ParamSpec){.parts = {{"wk.weight", width}}, .cols = hidden}, frozen);
+    indexer.key_gain = declare(
+        scope, (ParamSpec){.parts = {{"k_norm.weight", 0}}, .cols = width, .init = INIT_ONES},
+        frozen);
+    indexer.key_bias = declare(
+        scope, (ParamSpec){.parts = {{"k_norm.bias", 0}}, .cols = width, .init = INIT_ZEROS},
+        frozen);
+    indexer.head_weights = declare(
+        scope, (ParamSpec){.parts = {{"weights_proj.weight", heads}}, .cols = hidden, .fp32 = true},
+        frozen);
     return indexer;
 }
 
 // Unlike MLA, the indexer turns the first columns of each head.
-static void rotate(const Pass *pass, Tensor heads) {
+static void rotate(const Pass *pass, Tensor heads, bool inverse) {
     const Tensor turned =
         head_cols(heads, pass->config->index_head_dim, 0, pass->config->qk_rope_head_dim);
     op_rope(pass->device, &(RopeArgs){.out = turned,
                                       .x = turned,
                                       .table = pass->rope_table,
-                                      .interleaved = pass->config->indexer_rope_interleave});
+                                      .interleaved = pass->config->indexer_rope_interleave,
+                                      .inverse = inverse});
 }
 
-void indexer_forward(const Pass *pass, const Indexer *indexer, Tensor selection, Tensor x,
-                     Tensor query_latent) {
+Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Tensor query_latent) {
     Device *device = pass->device;
-    const ArenaMark mark = scratch_mark(device);
     const int64_t heads = pass->config->index_n_heads, width = pass->config->index_head_dim;
+    Projected p = {.x = x,
+                   .query_latent = query_latent,
+                   .index = {.starts = pass->starts, .seq_len = pass->seq_len}};
 
-    const Tensor queries = scratch_rows(pass, "indexer queries", heads * width);
-    linear_forward(pass, indexer->query, queries, query_latent, (Tensor){0});
-    rotate(pass, queries);
+    p.index.queries = scratch_rows(pass, "indexer queries", heads * width);
+    linear_forward(pass, indexer->query, p.index.queries, query_latent, (Tensor){0});
+    rotate(pass, p.index.queries, false);
 
-    const Tensor raw_keys =
-        scratch_tensor(device, "indexer raw keys", DTYPE_F32, pass->tokens, width);
-    const Tensor keys = scratch_rows(pass, "indexer keys", width);
-    linear_forward(pass, indexer->key, raw_keys, x, (Tensor){0});
-    op_norm(device, &(NormArgs){.out = keys,
-                                .x = raw_keys,
+    p.raw_keys = scratch_tensor(device, "indexer raw keys", DTYPE_F32, pass->tokens, width);
+    p.index.keys = scratch_rows(pass, "indexer keys", width);
+    linear_forward(pass, indexer->key, p.raw_keys, x, (Tensor){0});
+    op_norm(device, &(NormArgs){.out = p.index.keys,
+                                .x = p.raw_keys,
                                 .gain = indexer->key_gain->value,
                                 .bias = indexer->key_bias->value,
                                 .epsilon = KEY_NORM_EPSILON});
-    rotate(pass, keys);
+    rotate(pass, p.index.keys, false);
 
-    // The scores' positive factor, 1 / sqrt(heads * width), cannot change their order.
-    const Tensor weights =
+    p.index.weights =
         scratch_tensor(device, "indexer head weights", DTYPE_F32, pass->tokens, heads);
-    linear_forward(pass, indexer->head_weights, weights, x, (Tensor){0});
-    op_index_select(device, &(IndexSelectArgs){.selection = selection,
-                                               .queries = queries,
-                                               .keys = keys,
-                                               .weights = weights,
-                                               .starts = pass->starts,
-                                               .seq_len = pass->seq_len});
+    linear_forward(pass, indexer->head_weights, p.index.weights, x, (Tensor){0});
+    return p;
+}
+
+void indexer_select(const Pass *pass, const Projected *projected, Tensor selection) {
+    IndexSelectArgs args = projected->index;
+    args.selection = selection;
+    op_index_select(pass->device, &args);
+}
+
+void indexer_learn(const Pass *pass, const Indexer *indexer, const Projected *p,
+                   const AttentionArgs *attention) {
+    Device *device = pass->device;
+    const Tensor none = {0};
+    const ArenaMark mark = scratch_mark(device);
+    IndexLossArgs loss = {
+        .index = p->index,
+        .attention = *attention,
+        .real = pass->real,
+        .score_scale = (float)(1 / sqrt((double)p->index.queries.cols)),
+        .grad_scale = pass->indexer_loss.scale,
+    };
+    loss.losses = scratch_tensor(device, "indexer losses", DTYPE_F32, pass->tokens, 1);
+    loss.dqueries = scratch_like(device, "indexer query gradients", p->index.queries);
+    loss.dkeys = scratch_like(device, "indexer key gradients", p->raw_keys);
+    loss.dweights = scratch_like(device, "indexer head weight gradients", p->index.weights);
+    op_index_loss(device, &loss);
+    op_reduce(device, &(ReduceArgs){.total = pass->indexer_loss.total, .x = loss.losses});
+
+    linear_backward(pass, indexer->head_weights, none, loss.dweights, p->x, none);
+    rotate(pass, loss.dqueries, true);
+    linear_backward(pass, indexer->query, none, loss.dqueries, p->query_latent, none);
+    rotate(pass, loss.dkeys, true);
+    const Tensor draw_keys = p->index.keys; // they are not needed again
+    op_norm_backward(device,
+                     &(NormBackwardArgs){.dx = draw_keys,
+                                         .dgain = param_grad_to_add(device, indexer->key_gain),
+                                         .dbias = param_grad_to_add(device, indexer->key_bias),
+                                         .dy = loss.dkeys,
+                                         .x = p->raw_keys,
+                                         .gain = indexer->key_gain->value,
+                                         .epsilon = KEY_NORM_EPSILON});
+    linear_backward(pass, indexer->key, none, draw_keys, p->x, none);
     device_release(device, mark);
 }

@@ -1,5 +1,6 @@
 // The DSA indexer: a light attention whose scores choose each token's top-k keys. Only the choice
-// leaves it, so the language-model loss gives it no gradient.
+// leaves it, so it learns from a loss of its own, which reaches nothing else. That loss needs no
+// gradient from above, so it is taken in the forward pass and nothing is saved.
 #pragma once
 
 #include "model/params.h"
@@ -9,8 +10,19 @@ typedef struct {
     Param *query, *key, *key_gain, *key_bias, *head_weights;
 } Indexer;
 
-Indexer indexer_declare(Scope scope, const ModelConfig *config);
+Indexer indexer_declare(Scope scope, const ModelConfig *config, bool frozen);
 
-// `x` is the layer's normalised input, and `query_latent` MLA's.
-void indexer_forward(const Pass *pass, const Indexer *indexer, Tensor selection, Tensor x,
-                     Tensor query_latent);
+typedef struct {
+    Tensor x, query_latent; // the layer's normalised input, and MLA's latent
+    Tensor raw_keys;
+    IndexSelectArgs index; // without its selection
+} Projected;
+
+// The result is scratch memory, which the caller releases.
+Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Tensor query_latent);
+
+void indexer_select(const Pass *pass, const Projected *projected, Tensor selection);
+
+// Adds the loss against `attention`, which has run, and its gradients.
+void indexer_learn(const Pass *pass, const Indexer *indexer, const Projected *projected,
+                   const AttentionArgs *attention);

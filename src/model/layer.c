@@ -1,11 +1,12 @@
 #include "model/layer.h"
 
-Layer layer_declare(Scope scope, const ModelConfig *config, bool has_indexer, bool has_experts) {
+Layer layer_declare(Scope scope, const Recipe *recipe, bool has_indexer, bool has_experts) {
+    const ModelConfig *config = &recipe->model;
     const int64_t hidden = config->hidden_size;
     Layer layer = {.has_experts = has_experts};
     layer.attention_norm =
         norm_declare(scope, "input_layernorm.weight", hidden, config->rms_norm_eps);
-    layer.mla = mla_declare(scope_within(scope, "self_attn"), config, has_indexer);
+    layer.mla = mla_declare(scope_within(scope, "self_attn"), recipe, has_indexer);
     layer.mlp_norm =
         norm_declare(scope, "post_attention_layernorm.weight", hidden, config->rms_norm_eps);
     if (has_experts)
@@ -15,34 +16,68 @@ Layer layer_declare(Scope scope, const ModelConfig *config, bool has_indexer, bo
     return layer;
 }
 
-LayerSaved layer_forward(const Pass *pass, const Layer *layer, Tensor out, Tensor input,
-                         Selection selection) {
-    LayerSaved s = {0};
-    s.attention_input = saved_rows(pass, "attention input", input.cols);
-    s.middle = saved_residual(pass, "attention output");
-    s.mlp_input = saved_rows(pass, "mlp input", input.cols);
-
-    norm_forward(pass, &layer->attention_norm, s.attention_input, input);
-    s.mla = mla_forward(pass, &layer->mla, s.middle, s.attention_input, input, selection);
-    norm_forward(pass, &layer->mlp_norm, s.mlp_input, s.middle);
-    if (layer->has_experts)
-        s.moe = moe_forward(pass, &layer->moe, out, s.mlp_input, s.middle);
-    else
-        s.mlp = mlp_forward(pass, &layer->mlp, out, s.mlp_input, s.middle);
-    return s;
+static Tensor normalised(const Pass *pass, const Norm *norm, Tensor x) {
+    const Tensor out = cheap_rows(pass, "branch input", x.cols);
+    norm_forward(pass, norm, out, x);
+    return out;
 }
 
-void layer_backward(const Pass *pass, const Layer *layer, const LayerSaved *s, Tensor dhidden,
-                    Tensor input) {
+static void run(const Pass *pass, const Layer *layer, LayerRecord *r, bool selection_known) {
     const ArenaMark mark = scratch_mark(pass->device);
-    const Tensor dnormed =
-        scratch_tensor(pass->device, "branch gradient", DTYPE_F32, input.rows, input.cols);
-    if (layer->has_experts)
-        moe_backward(pass, &layer->moe, &s->moe, dnormed, dhidden, s->mlp_input);
-    else
-        mlp_backward(pass, &layer->mlp, &s->mlp, dnormed, dhidden, s->mlp_input);
-    norm_backward(pass, &layer->mlp_norm, dhidden, dnormed, s->middle, dhidden);
-    mla_backward(pass, &layer->mla, &s->mla, dnormed, dhidden, s->attention_input);
-    norm_backward(pass, &layer->attention_norm, dhidden, dnormed, input, dhidden);
+    r->middle = saved_residual(pass, "attention output");
+    r->attention_input = normalised(pass, &layer->attention_norm, r->input);
+    r->mla = mla_forward(pass, &layer->mla, r->middle, r->attention_input, r->input,
+                         (Selection){r->selection, selection_known});
     device_release(pass->device, mark);
+
+    r->mlp_input = normalised(pass, &layer->mlp_norm, r->middle);
+    if (layer->has_experts)
+        r->moe = moe_forward(pass, &layer->moe, r->output, r->mlp_input, r->middle);
+    else
+        r->mlp = mlp_forward(pass, &layer->mlp, r->output, r->mlp_input, r->middle);
+    device_release(pass->device, mark);
+}
+
+LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
+                          Tensor earlier_selection, bool keep) {
+    LayerRecord record = {.input = input,
+                          .selection = earlier_selection,
+                          .before = saved_mark(pass->device),
+                          .kept = keep};
+    if (pass->sparse && layer->mla.has_indexer)
+        record.selection = saved_tensor(pass->device, "selected keys", DTYPE_I32, pass->tokens,
+                                        min_i64(pass->config->index_topk, pass->seq_len));
+    record.output = saved_residual(pass, "layer output");
+    const ArenaMark inside = saved_mark(pass->device);
+    run(pass, layer, &record, false);
+    if (!keep)
+        device_release(pass->device, inside);
+    return record;
+}
+
+void layer_backward(const Pass *pass, const Layer *layer, LayerRecord *r, Tensor dhidden) {
+    Device *device = pass->device;
+    if (!r->kept) {
+        Pass again = *pass;
+        again.indexer_loss.scale = 0; // it has had its turn
+        run(&again, layer, r, true);
+    }
+    const ArenaMark mark = scratch_mark(device);
+    const Tensor dnormed =
+        scratch_tensor(device, "branch gradient", DTYPE_F32, dhidden.rows, dhidden.cols);
+    const ArenaMark branch = scratch_mark(device);
+
+    Tensor x = pass->selective ? normalised(pass, &layer->mlp_norm, r->middle) : r->mlp_input;
+    if (layer->has_experts)
+        moe_backward(pass, &layer->moe, &r->moe, dnormed, dhidden, x);
+    else
+        mlp_backward(pass, &layer->mlp, &r->mlp, dnormed, dhidden, x);
+    norm_backward(pass, &layer->mlp_norm, dhidden, dnormed, r->middle, dhidden);
+    device_release(device, branch);
+
+    x = pass->selective ? normalised(pass, &layer->attention_norm, r->input) : r->attention_input;
+    mla_backward(pass, &layer->mla, &r->mla, dnormed, dhidden, x);
+    norm_backward(pass, &layer->attention_norm, dhidden, dnormed, r->input, dhidden);
+    device_release(device, mark);
+    device_release(device, r->before);
 }

@@ -12,17 +12,24 @@ typedef struct {
     Moe moe;
 } Layer;
 
+// What the backward pass needs of one run of a layer.
 typedef struct {
+    Tensor input, output, selection;
+    ArenaMark before;
+    bool kept; // else the rest is gone, and backward runs the layer again
+
     Tensor attention_input, middle, mlp_input; // [T, d] each
     MlaSaved mla;
     MlpSaved mlp;
     MoeSaved moe;
-} LayerSaved;
+} LayerRecord;
 
-Layer layer_declare(Scope scope, const ModelConfig *config, bool has_indexer, bool has_experts);
-LayerSaved layer_forward(const Pass *pass, const Layer *layer, Tensor out, Tensor input,
-                         Selection selection);
+Layer layer_declare(Scope scope, const Recipe *recipe, bool has_indexer, bool has_experts);
 
-// `dhidden` comes in as the output's gradient and leaves as the input's.
-void layer_backward(const Pass *pass, const Layer *layer, const LayerSaved *saved, Tensor dhidden,
-                    Tensor input);
+// A layer without an indexer uses `earlier_selection`.
+LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
+                          Tensor earlier_selection, bool keep);
+
+// `dhidden` comes in as the output's gradient and leaves as the input's. Releases all that has been
+// saved since the layer's forward pass began.
+void layer_backward(const Pass *pass, const Layer *layer, LayerRecord *record, Tensor dhidden);

@@ -18,8 +18,9 @@ void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Tens
     op_matmul(
         pass->device,
         &(MatmulArgs){.out = weight->grad, .a = dy, .transpose_a = true, .b = x, .addend = so_far});
-    op_matmul(pass->device,
-              &(MatmulArgs){.out = dx, .a = dy, .b = weight->value, .addend = addend});
+    if (tensor_present(dx))
+        op_matmul(pass->device,
+                  &(MatmulArgs){.out = dx, .a = dy, .b = weight->value, .addend = addend});
 }
 
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,

@@ -10,7 +10,7 @@ Param *linear_declare(Scope scope, const char *name, int64_t outputs, int64_t in
 // out = addend + x W^T. The addend is optional.
 void linear_forward(const Pass *pass, const Param *weight, Tensor out, Tensor x, Tensor addend);
 
-// dx = addend + dy W.
+// dx = addend + dy W. Without dx, only the weight gets its gradient.
 void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Tensor x,
                      Tensor addend);
 

@@ -1,7 +1,5 @@
 #include "model/mla.h"
 
-#include <math.h>
-
 #include "model/linear.h"
 
 typedef struct {
@@ -13,24 +11,32 @@ static Sizes sizes_of(const ModelConfig *c) {
                    c->qk_nope_head_dim,    c->qk_rope_head_dim, c->v_head_dim};
 }
 
-Mla mla_declare(Scope scope, const ModelConfig *config, bool has_indexer) {
+Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer) {
+    const ModelConfig *config = &recipe->model;
     const Sizes n = sizes_of(config);
+    const int64_t hidden = config->hidden_size, query_width = n.heads * (n.nope + n.rope);
     Mla mla = {.has_indexer = has_indexer};
-    mla.down =
-        param_add(scope, (ParamSpec){.parts = {{"q_a_proj.weight", n.query_rank},
-                                               {"kv_a_proj_with_mqa.weight", n.rank + n.rope}},
-                                     .cols = config->hidden_size});
-    mla.query_norm =
-        norm_declare(scope, "q_a_layernorm.weight", n.query_rank, config->latent_norm_eps);
+    if (n.query_rank) {
+        mla.down =
+            param_add(scope, (ParamSpec){.parts = {{"q_a_proj.weight", n.query_rank},
+                                                   {"kv_a_proj_with_mqa.weight", n.rank + n.rope}},
+                                         .cols = hidden});
+        mla.query_norm =
+            norm_declare(scope, "q_a_layernorm.weight", n.query_rank, config->latent_norm_eps);
+        mla.query_up =
+            linear_declare(scope, "q_b_proj.weight", query_width, n.query_rank, SHARD_ROWS);
+    } else {
+        mla.down =
+            linear_declare(scope, "kv_a_proj_with_mqa.weight", n.rank + n.rope, hidden, SHARD_NONE);
+        mla.query_up = linear_declare(scope, "q_proj.weight", query_width, hidden, SHARD_ROWS);
+    }
     mla.latent_norm = norm_declare(scope, "kv_a_layernorm.weight", n.rank, config->latent_norm_eps);
-    mla.query_up = linear_declare(scope, "q_b_proj.weight", n.heads * (n.nope + n.rope),
-                                  n.query_rank, SHARD_ROWS);
     mla.latent_up =
         linear_declare(scope, "kv_b_proj.weight", n.heads * (n.nope + n.value), n.rank, SHARD_ROWS);
-    mla.output =
-        linear_declare(scope, "o_proj.weight", config->hidden_size, n.heads * n.value, SHARD_COLS);
+    mla.output = linear_declare(scope, "o_proj.weight", hidden, n.heads * n.value, SHARD_COLS);
     if (has_indexer)
-        mla.indexer = indexer_declare(scope_within(scope, "indexer"), config);
+        mla.indexer =
+            indexer_declare(scope_within(scope, "indexer"), config, recipe->loss.indexer == 0);
     return mla;
 }
 
@@ -84,31 +90,59 @@ static void rotate(const Pass *pass, Tensor out, Tensor x, int64_t heads, bool i
                                       .inverse = inverse});
 }
 
+// These two are what selective recomputation does again: large results from small products.
+
+static void expand_queries(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
+    const Sizes n = sizes_of(pass->config);
+    s->query_latent = x;
+    if (n.query_rank) {
+        s->query_latent = cheap_rows(pass, "mla query latent", n.query_rank);
+        norm_forward(pass, &mla->query_norm, s->query_latent,
+                     tensor_cols(s->down, 0, n.query_rank));
+    }
+    s->queries = cheap_rows(pass, "mla queries", n.heads * (n.nope + n.rope));
+    linear_forward(pass, mla->query_up, s->queries, s->query_latent, (Tensor){0});
+    s->attention.queries = cheap_rows(pass, "mla absorbed queries", n.heads * (n.rank + n.rope));
+    multiply_heads(pass, A_B, leading_cols(n, s->attention.queries, n.rank),
+                   leading_cols(n, s->queries, n.nope), key_rows(n, mla->latent_up->value));
+    rotate(pass, s->attention.queries, s->queries, n.heads, false);
+}
+
+static void expand_values(const Pass *pass, const Mla *mla, MlaSaved *s) {
+    const Sizes n = sizes_of(pass->config);
+    s->values = cheap_rows(pass, "mla values", n.heads * n.value);
+    multiply_heads(pass, A_BT, leading_cols(n, s->values, n.value),
+                   leading_cols(n, s->attention.out, n.rank), value_rows(n, mla->latent_up->value));
+}
+
+static void attend(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor x,
+                   bool selection_known) {
+    const ArenaMark mark = scratch_mark(pass->device);
+    const bool selects = mla->has_indexer && pass->sparse && !selection_known;
+    const bool learns = mla->has_indexer && pass->indexer_loss.scale > 0;
+    const Projected projected = selects || learns
+                                    ? indexer_project(pass, &mla->indexer, x, s->query_latent)
+                                    : (Projected){0};
+    if (selects)
+        indexer_select(pass, &projected, s->attention.selection);
+    op_attention(pass->device, &s->attention);
+    if (learns)
+        indexer_learn(pass, &mla->indexer, &projected, &s->attention);
+    device_release(pass->device, mark);
+}
+
 MlaSaved mla_forward(const Pass *pass, const Mla *mla, Tensor out, Tensor x, Tensor residual,
                      Selection selection) {
     const Sizes n = sizes_of(pass->config);
-    const Tensor none = {0}, latent_up = mla->latent_up->value;
-    MlaSaved s;
+    const ArenaMark mark = scratch_mark(pass->device);
+    MlaSaved s = {.attention = {.selection = selection.keys,
+                                .starts = pass->starts,
+                                .seq_len = pass->seq_len,
+                                .scale = pass->attention_scale}};
+    AttentionArgs *attention = &s.attention;
     s.down = saved_rows(pass, "mla latents", n.query_rank + n.rank + n.rope);
-    linear_forward(pass, mla->down, s.down, x, none);
-
-    s.query_latent = saved_rows(pass, "mla query latent", n.query_rank);
-    norm_forward(pass, &mla->query_norm, s.query_latent, tensor_cols(s.down, 0, n.query_rank));
-    if (!selection.known)
-        indexer_forward(pass, &mla->indexer, selection.keys, x, s.query_latent);
-    s.queries = saved_rows(pass, "mla queries", n.heads * (n.nope + n.rope));
-    linear_forward(pass, mla->query_up, s.queries, s.query_latent, none);
-
-    SparseAttentionArgs *attention = &s.attention;
-    *attention = (SparseAttentionArgs){
-        .selection = selection.keys,
-        .seq_len = pass->seq_len,
-        .scale = (float)(1 / sqrt((double)(n.nope + n.rope))), // of the heads, not of the latent
-    };
-    attention->queries = saved_rows(pass, "mla absorbed queries", n.heads * (n.rank + n.rope));
-    multiply_heads(pass, A_B, leading_cols(n, attention->queries, n.rank),
-                   leading_cols(n, s.queries, n.nope), key_rows(n, latent_up));
-    rotate(pass, attention->queries, s.queries, n.heads, false);
+    linear_forward(pass, mla->down, s.down, x, (Tensor){0});
+    expand_queries(pass, mla, &s, x);
 
     attention->keys = saved_rows(pass, "mla keys", n.rank + n.rope);
     norm_forward(pass, &mla->latent_norm, tensor_cols(attention->keys, 0, n.rank),
@@ -118,70 +152,75 @@ MlaSaved mla_forward(const Pass *pass, const Mla *mla, Tensor out, Tensor x, Ten
     attention->out = saved_rows(pass, "mla mixed latents", n.heads * n.rank);
     attention->logsumexp =
         saved_tensor(pass->device, "mla logsumexp", DTYPE_F32, pass->tokens, n.heads);
-    op_sparse_attention(pass->device, attention);
+    attend(pass, mla, &s, x, selection.known);
+    device_release(pass->device, mark);
 
-    s.values = saved_rows(pass, "mla values", n.heads * n.value);
-    multiply_heads(pass, A_BT, leading_cols(n, s.values, n.value),
-                   leading_cols(n, attention->out, n.rank), value_rows(n, latent_up));
+    expand_values(pass, mla, &s);
     linear_forward(pass, mla->output, out, s.values, residual);
+    device_release(pass->device, mark);
     return s;
 }
 
-// From the layer's output back to the attention's queries and keys.
-static void attention_backward(const Pass *pass, const Mla *mla, const MlaSaved *s,
-                               HeadProduct weight_product, SparseAttentionBackwardArgs args,
-                               Tensor dy) {
-    Device *device = pass->device;
+// From the layer's output back to the attention's.
+static void values_backward(const Pass *pass, const Mla *mla, MlaSaved *s,
+                            HeadProduct weight_product, Tensor dmixed, Tensor dy) {
     const Sizes n = sizes_of(pass->config);
-    const ArenaMark mark = scratch_mark(device);
-    args.dout = scratch_like(device, "mla mixed latent gradients", s->attention.out);
-
-    const ArenaMark before_values = scratch_mark(device);
-    const Tensor dvalues = scratch_like(device, "mla value gradients", s->values);
+    const ArenaMark mark = scratch_mark(pass->device);
+    if (pass->selective)
+        expand_values(pass, mla, s);
+    const Tensor dvalues = scratch_like(pass->device, "mla value gradients", s->values);
     linear_backward(pass, mla->output, dvalues, dy, s->values, (Tensor){0});
     multiply_heads(pass, weight_product, value_rows(n, mla->latent_up->grad),
                    leading_cols(n, dvalues, n.value), leading_cols(n, s->attention.out, n.rank));
-    multiply_heads(pass, A_B, leading_cols(n, args.dout, n.rank), leading_cols(n, dvalues, n.value),
+    multiply_heads(pass, A_B, leading_cols(n, dmixed, n.rank), leading_cols(n, dvalues, n.value),
                    value_rows(n, mla->latent_up->value));
-    device_release(device, before_values);
-
-    op_sparse_attention_backward(device, &args);
-    device_release(device, mark);
+    device_release(pass->device, mark);
 }
 
-void mla_backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor dx, Tensor dy,
-                  Tensor x) {
-    Device *device = pass->device;
+// Leaves the gradient of the query latent, or of the input if there is none, in `dsource`.
+static void queries_backward(const Pass *pass, const Mla *mla, const MlaSaved *s,
+                             HeadProduct weight_product, Tensor dsource, Tensor dabsorbed) {
     const Sizes n = sizes_of(pass->config);
-    const Tensor none = {0};
-    const ArenaMark mark = scratch_mark(device);
-    const HeadProduct weight_product = param_grad_accumulates(mla->latent_up) ? ADD_AT_B : AT_B;
-
-    const Tensor dabsorbed =
-        scratch_like(device, "mla absorbed query gradients", s->attention.queries);
-    const Tensor dkeys =
-        scratch_tensor(device, "mla key gradients", DTYPE_F32, pass->tokens, n.rank + n.rope);
-    attention_backward(pass, mla, s, weight_product,
-                       (SparseAttentionBackwardArgs){
-                           .dqueries = dabsorbed, .dkeys = dkeys, .forward = s->attention},
-                       dy);
-
-    const Tensor ddown = scratch_like(device, "mla latent gradients", s->down);
-    rotate(pass, ddown, dkeys, 1, true);
-    norm_backward(pass, &mla->latent_norm, tensor_cols(ddown, n.query_rank, n.rank),
-                  tensor_cols(dkeys, 0, n.rank), tensor_cols(s->down, n.query_rank, n.rank), none);
-
     multiply_heads(pass, weight_product, key_rows(n, mla->latent_up->grad),
                    leading_cols(n, s->queries, n.nope), leading_cols(n, dabsorbed, n.rank));
     const Tensor dqueries = s->queries; // that was their last use
     multiply_heads(pass, A_BT, leading_cols(n, dqueries, n.nope),
                    leading_cols(n, dabsorbed, n.rank), key_rows(n, mla->latent_up->value));
     rotate(pass, dqueries, dabsorbed, n.heads, true);
+    linear_backward(pass, mla->query_up, dsource, dqueries, s->query_latent, (Tensor){0});
+}
 
-    const Tensor dquery_latent = tensor_cols(ddown, 0, n.query_rank);
-    linear_backward(pass, mla->query_up, dquery_latent, dqueries, s->query_latent, none);
-    norm_backward(pass, &mla->query_norm, dquery_latent, dquery_latent,
-                  tensor_cols(s->down, 0, n.query_rank), none);
-    linear_backward(pass, mla->down, dx, ddown, x, none);
+void mla_backward(const Pass *pass, const Mla *mla, const MlaSaved *saved, Tensor dx, Tensor dy,
+                  Tensor x) {
+    Device *device = pass->device;
+    const Sizes n = sizes_of(pass->config);
+    const Tensor none = {0};
+    const ArenaMark mark = scratch_mark(device);
+    const HeadProduct weight_product = param_grad_accumulates(mla->latent_up) ? ADD_AT_B : AT_B;
+    MlaSaved s = *saved;
+
+    const Tensor dmixed = scratch_like(device, "mla mixed latent gradients", s.attention.out);
+    values_backward(pass, mla, &s, weight_product, dmixed, dy);
+    if (pass->selective)
+        expand_queries(pass, mla, &s, x);
+    const Tensor dabsorbed =
+        scratch_like(device, "mla absorbed query gradients", s.attention.queries);
+    const Tensor dkeys =
+        scratch_tensor(device, "mla key gradients", DTYPE_F32, pass->tokens, n.rank + n.rope);
+    op_attention_backward(
+        device, &(AttentionBackwardArgs){
+                    .dqueries = dabsorbed, .dkeys = dkeys, .dout = dmixed, .forward = s.attention});
+
+    const Tensor ddown = scratch_like(device, "mla latent gradients", s.down);
+    rotate(pass, ddown, dkeys, 1, true);
+    norm_backward(pass, &mla->latent_norm, tensor_cols(ddown, n.query_rank, n.rank),
+                  tensor_cols(dkeys, 0, n.rank), tensor_cols(s.down, n.query_rank, n.rank), none);
+
+    const Tensor dsource = n.query_rank ? tensor_cols(ddown, 0, n.query_rank) : dx;
+    queries_backward(pass, mla, &s, weight_product, dsource, dabsorbed);
+    if (n.query_rank)
+        norm_backward(pass, &mla->query_norm, dsource, dsource,
+                      tensor_cols(s.down, 0, n.query_rank), none);
+    linear_backward(pass, mla->down, dx, ddown, x, n.query_rank ? none : dx);
     device_release(device, mark);
 }

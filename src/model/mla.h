@@ -1,4 +1,4 @@
-// Multi-head latent attention over the indexer's selection, in the absorbed form: each head's key
+// Multi-head latent attention, sparse or dense, in the absorbed form: each head's key
 // projection moves onto its query, and its value projection after the attention. All heads then
 // share one key per token, [latent ; rotary], and expanded keys and values never exist.
 #pragma once
@@ -9,7 +9,7 @@
 typedef struct {
     Param *down; // to [query latent ; key-value latent ; rotary key]
     Norm query_norm, latent_norm;
-    Param *query_up;
+    Param *query_up;  // from the query latent, or from the input if there is none
     Param *latent_up; // for each head, the rows that make its keys and then its values
     Param *output;
     Indexer indexer;
@@ -20,16 +20,16 @@ typedef struct {
     Tensor down;         // [T, r_q + r + d_rope]
     Tensor query_latent; // [T, r_q], normalised
     Tensor queries;      // [T, H * (d_nope + d_rope)]
-    SparseAttentionArgs attention;
+    AttentionArgs attention;
     Tensor values; // [T, H * d_v]
 } MlaSaved;
 
 typedef struct {
-    Tensor keys; // I32 [T, top-k]
+    Tensor keys; // I32 [T, top-k]; absent for dense attention
     bool known;  // else this layer's indexer is to fill it in
 } Selection;
 
-Mla mla_declare(Scope scope, const ModelConfig *config, bool has_indexer);
+Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer);
 
 // out = residual + attention(x)
 MlaSaved mla_forward(const Pass *pass, const Mla *mla, Tensor out, Tensor x, Tensor residual,

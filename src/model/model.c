@@ -1,47 +1,45 @@
 #include "model/model.h"
 
-#include <math.h>
 #include <stdlib.h>
 
+#include "model/embedding.h"
 #include "model/linear.h"
 
-static Tensor rope_frequencies(Device *device, const ModelConfig *config) {
-    const int64_t pairs = config->qk_rope_head_dim / 2;
-    float *values = allocate((size_t)pairs, sizeof *values);
-    for (int64_t i = 0; i < pairs;
-         i++) // in FP32 like the reference, as far positions magnify any difference
-        values[i] = 1 / powf((float)config->rope_theta, (float)i / (float)pairs);
-    const Tensor frequencies =
-        device_tensor(device, MEMORY_BUFFERS, "rope frequencies", DTYPE_F32, 1, pairs);
-    device_write(device, frequencies, values);
-    free(values);
-    return frequencies;
-}
+// Columns of loss_sums. The next-token loss is depth 0.
+enum { SUM_INDEXER, SUM_BALANCE, SUM_DEPTH_0, SUM_COUNT = SUM_DEPTH_0 + 1 + MOST_MTP_DEPTH };
 
 void model_create(Model *model, Device *device, const Recipe *recipe) {
     const ModelConfig *config = &recipe->model;
-    const size_t layers = (size_t)config->num_hidden_layers;
+    const int64_t layers = config->num_hidden_layers, mtp_layers = recipe_mtp_layers(recipe);
     *model = (Model){
         .recipe = recipe,
         .device = device,
         .params = {.device = device,
                    .dtype = recipe->precision == PRECISION_FP32 ? DTYPE_F32 : DTYPE_BF16},
-        .layers = allocate(layers, sizeof(Layer)),
-        .records = allocate(layers, sizeof(LayerRecord)),
+        .layers = allocate((size_t)(layers + mtp_layers), sizeof(Layer)),
+        .layer_count = layers + mtp_layers,
+        .records = allocate((size_t)layers, sizeof(LayerRecord)),
     };
     const Scope top = {.table = &model->params}, trunk = scope_within(top, "model");
     model->embedding = linear_declare(trunk, "embed_tokens.weight", config->vocab_size,
                                       config->hidden_size, SHARD_ROWS);
-    for (size_t i = 0; i < layers; i++)
-        model->layers[i] = layer_declare(scope_numbered(trunk, "layers", (int64_t)i), config,
-                                         config->indexer_types.items[i] == INDEXER_FULL,
-                                         config->mlp_layer_types.items[i] == MLP_SPARSE);
+    for (int64_t i = 0; i < layers; i++)
+        model->layers[i] =
+            layer_declare(scope_numbered(trunk, "layers", i), recipe, layer_has_indexer(config, i),
+                          config->mlp_layer_types.items[i] == MLP_SPARSE);
     model->final_norm =
         norm_declare(trunk, "norm.weight", config->hidden_size, config->rms_norm_eps);
     model->head =
         linear_declare(top, "lm_head.weight", config->vocab_size, config->hidden_size, SHARD_ROWS);
-    model->rope_frequencies = rope_frequencies(device, config);
-    model->loss_sum = device_tensor(device, MEMORY_BUFFERS, "loss sum", DTYPE_F64, 1, 1);
+    for (int64_t j = 0; j < mtp_layers; j++) {
+        const Scope scope = scope_numbered(trunk, "layers", layers + j);
+        model->layers[layers + j] = layer_declare(scope, recipe, model_has_indexer(config), true);
+        model->mtp[j] = mtp_declare(scope, config, &model->layers[layers + j]);
+    }
+    for (int64_t j = mtp_layers; j < recipe->mtp.depth; j++)
+        model->mtp[j] = model->mtp[0];
+    model->rope = rope_create(device, config);
+    model->loss_sums = device_tensor(device, MEMORY_BUFFERS, "loss sums", DTYPE_F64, 1, SUM_COUNT);
 }
 
 void model_free(Model *model) {
@@ -53,130 +51,164 @@ void model_free(Model *model) {
 
 void model_start_step(Model *model) {
     params_start_step(&model->params);
-    device_zero(model->device, model->loss_sum);
-    for (int64_t i = 0; i < model->recipe->model.num_hidden_layers; i++) {
+    device_zero(model->device, model->loss_sums);
+    for (int64_t i = 0; i < model->layer_count; i++) {
         if (model->layers[i].has_experts)
             device_zero(model->device, model->layers[i].moe.load);
     }
 }
 
-static Tensor upload(const Pass *pass, const char *name, const int32_t *values) {
-    const Tensor tensor = saved_tensor(pass->device, name, DTYPE_I32, pass->tokens, 1);
-    device_write(pass->device, tensor, values);
-    return tensor;
+static double per(double value, int64_t count) {
+    return value / (double)max_i64(count, 1);
 }
 
 static Pass start_pass(Model *model, const MicroBatch *micro) {
+    const Recipe *recipe = model->recipe;
     const Batch *batch = micro->batch;
+    const double indexer_weight =
+        micro->learns && micro->stage != STAGE_DENSE ? recipe->loss.indexer : 0;
     Pass pass = {
         .device = model->device,
-        .config = &model->recipe->model,
+        .config = &recipe->model,
         .dtype = model->params.dtype,
         .tokens = batch->sequences * batch->seq_len,
         .seq_len = batch->seq_len,
-        .force_balance = model->recipe->train.force_balance,
+        .attention_scale = model->rope.attention_scale,
+        .sparse = micro->stage == STAGE_SPARSE,
+        .selective = recipe->train.recompute == RECOMPUTE_SELECTIVE,
+        .indexer_loss = {tensor_cols(model->loss_sums, SUM_INDEXER, 1),
+                         (float)per(indexer_weight, micro->counts->tokens)},
+        .balance_loss = {tensor_cols(model->loss_sums, SUM_BALANCE, 1),
+                         (float)per(recipe->loss.balance, micro->counts->documents)},
+        .force_balance = recipe->train.force_balance,
         .random_key = micro->random_key,
         .first_token = micro->first_sequence * batch->seq_len,
     };
-    pass.starts = upload(&pass, "document starts", batch->starts);
+    pass.starts = upload_tokens(&pass, "document starts", batch->starts);
+    pass.real = upload_tokens(&pass, "padding mask", batch->real);
     pass.rope_table = saved_tensor(pass.device, "rope table", DTYPE_F32, pass.tokens,
                                    pass.config->qk_rope_head_dim);
-    op_rope_table(pass.device,
-                  &(RopeTableArgs){pass.rope_table, upload(&pass, "positions", batch->positions),
-                                   model->rope_frequencies});
+    op_rope_table(pass.device, &(RopeTableArgs){pass.rope_table,
+                                                upload_tokens(&pass, "positions", batch->positions),
+                                                model->rope.frequencies, model->rope.gain});
     return pass;
 }
 
-// Returns the last layer's output.
-static Tensor layers_forward(Model *model, const Pass *pass, Tensor hidden, bool keep) {
-    Tensor selection = {0}; // a layer without an indexer shares the one before
-    for (int64_t i = 0; i < pass->config->num_hidden_layers; i++) {
-        const Layer *layer = &model->layers[i];
-        LayerRecord *record = &model->records[i];
-        record->before = saved_mark(pass->device);
-        if (layer->mla.has_indexer)
-            selection = saved_tensor(pass->device, "selected keys", DTYPE_I32, pass->tokens,
-                                     min_i64(pass->config->index_topk, pass->seq_len));
-        record->selection = selection;
-        record->input = hidden;
-        hidden = saved_residual(pass, "layer output");
-        record->inside = saved_mark(pass->device);
-        record->saved = layer_forward(pass, layer, hidden, record->input,
-                                      (Selection){selection, !layer->mla.has_indexer});
-        if (!keep)
-            device_release(pass->device, record->inside);
-    }
-    return hidden;
+// The end of the trunk or of a depth: its final norm, and its loss through the shared head.
+typedef struct {
+    const Norm *norm;
+    Tensor hidden, state; // before and after the norm
+    Tensor dstate;        // scratch; absent if there is no backward pass
+} Prediction;
+
+static Prediction predict(Model *model, const Pass *pass, const MicroBatch *micro, int64_t depth,
+                          Tensor hidden, bool backward) {
+    const Recipe *recipe = model->recipe;
+    const Batch *batch = micro->batch;
+    Prediction p = {depth ? &model->mtp[depth - 1].final_norm : &model->final_norm, hidden,
+                    saved_rows(pass, "head input", hidden.cols)};
+    if (backward)
+        p.dstate = scratch_like(pass->device, "hidden gradient", p.state);
+    norm_forward(pass, p.norm, p.state, hidden);
+    head_loss(
+        pass, model->head,
+        &(HeadLoss){.total = tensor_cols(model->loss_sums, SUM_DEPTH_0 + depth, 1),
+                    .dx = p.dstate,
+                    .x = p.state,
+                    .targets = upload_tokens(pass, "targets",
+                                             batch_shift(batch, batch->targets, depth, NO_TARGET)),
+                    .scale = (float)per(depth ? per(recipe->loss.mtp, recipe->mtp.depth) : 1,
+                                        micro->counts->targets[depth]),
+                    .chunk = recipe->loss.chunk,
+                    .sink = depth ? (LogitSink){0} : micro->sink});
+    return p;
 }
 
-static void layers_backward(Model *model, const Pass *pass, Tensor dhidden, Tensor output,
-                            bool kept) {
-    for (int64_t i = pass->config->num_hidden_layers - 1; i >= 0; i--) {
-        LayerRecord *record = &model->records[i];
-        if (!kept)
-            record->saved = layer_forward(pass, &model->layers[i], output, record->input,
-                                          (Selection){record->selection, true});
-        layer_backward(pass, &model->layers[i], &record->saved, dhidden, record->input);
-        device_release(pass->device, record->before);
-        output = record->input;
-    }
+static Tensor prediction_backward(const Pass *pass, const Prediction *p) {
+    norm_backward(pass, p->norm, p->dstate, p->dstate, p->hidden, (Tensor){0});
+    return p->dstate;
 }
 
-static void final_loss(Model *model, const Pass *pass, const MicroBatch *micro, Tensor dhidden,
-                       Tensor hidden, Tensor targets) {
+// Every loss on the trunk's output. Returns that output's gradient, if `backward`.
+static Tensor run_predictions(Model *model, const Pass *pass, const MicroBatch *micro,
+                              Tensor hidden, bool backward, bool keep) {
+    const int64_t depths = micro->learns ? model->recipe->mtp.depth : 0;
+    Prediction predictions[1 + MOST_MTP_DEPTH] = {predict(model, pass, micro, 0, hidden, backward)};
+    MtpRecord records[MOST_MTP_DEPTH];
     const ArenaMark mark = scratch_mark(pass->device);
-    const Tensor normed = scratch_rows(pass, "head input", hidden.cols);
-    norm_forward(pass, &model->final_norm, normed, hidden);
-    head_loss(pass, model->head,
-              &(HeadLoss){.total = model->loss_sum,
-                          .dx = dhidden,
-                          .x = normed,
-                          .targets = targets,
-                          .scale = micro->loss_scale,
-                          .chunk = model->recipe->loss.chunk,
-                          .sink = micro->sink});
-    if (micro->backward)
-        norm_backward(pass, &model->final_norm, dhidden, dhidden, hidden, (Tensor){0});
+    for (int64_t j = 0; j < depths; j++) {
+        const Tensor ids = upload_tokens(pass, "later token ids",
+                                         batch_shift(micro->batch, micro->batch->ids, j + 1, 0));
+        records[j] =
+            mtp_forward(pass, &model->mtp[j], model->embedding, ids, predictions[j].state, keep);
+        predictions[j + 1] = predict(model, pass, micro, j + 1, records[j].layer.output, backward);
+    }
+    if (!backward)
+        return (Tensor){0};
+    for (int64_t j = depths - 1; j >= 0; j--)
+        mtp_backward(pass, &model->mtp[j], model->embedding, &records[j], predictions[j].dstate,
+                     prediction_backward(pass, &predictions[j + 1]));
     device_release(pass->device, mark);
+    return prediction_backward(pass, &predictions[0]);
 }
 
 void model_run(Model *model, const MicroBatch *micro) {
     Device *device = model->device;
     const ArenaMark saved = saved_mark(device), scratch = scratch_mark(device);
     const Pass pass = start_pass(model, micro);
-    const Tensor ids = upload(&pass, "token ids", micro->batch->ids);
-    const Tensor targets = upload(&pass, "targets", micro->batch->targets);
-    const bool keep = micro->backward && model->recipe->train.recompute == RECOMPUTE_NONE;
+    const int64_t layers = pass.config->num_hidden_layers;
+    const bool backward = micro->learns && micro->stage != STAGE_INDEXER_WARMUP;
+    const bool keep = backward && model->recipe->train.recompute != RECOMPUTE_FULL;
 
-    const Tensor embedded = saved_residual(&pass, "embedded tokens");
-    op_embed(device, &(EmbedArgs){.out = embedded, .table = model->embedding->value, .ids = ids});
-    const Tensor hidden = layers_forward(model, &pass, embedded, keep);
-    const Tensor dhidden =
-        micro->backward ? scratch_rows(&pass, "hidden gradient", hidden.cols) : (Tensor){0};
-    final_loss(model, &pass, micro, dhidden, hidden, targets);
-    if (micro->backward) {
-        layers_backward(model, &pass, dhidden, hidden, keep);
-        op_embed_backward(device,
-                          &(EmbedBackwardArgs){.grad = param_grad_to_add(device, model->embedding),
-                                               .dy = dhidden,
-                                               .ids = ids,
-                                               .skipped_id = pass.config->pad_token_id});
+    const Tensor ids = upload_tokens(&pass, "token ids", micro->batch->ids);
+    Tensor hidden = embedding_forward(&pass, model->embedding, ids), selection = {0};
+    for (int64_t i = 0; i < layers; i++) {
+        model->records[i] = layer_forward(&pass, &model->layers[i], hidden, selection, keep);
+        hidden = model->records[i].output;
+        selection = model->records[i].selection;
+    }
+    const Tensor dhidden = run_predictions(model, &pass, micro, hidden, backward, keep);
+    if (backward) {
+        for (int64_t i = layers - 1; i >= 0; i--)
+            layer_backward(&pass, &model->layers[i], &model->records[i], dhidden);
+        embedding_backward(&pass, model->embedding, dhidden, ids);
     }
     device_release(device, scratch);
     device_release(device, saved);
 }
 
-double model_loss_sum(Model *model) {
-    double sum;
-    device_read(model->device, &sum, model->loss_sum);
-    return sum;
+Losses model_losses(Model *model, const BatchCounts *counts) {
+    const Recipe *recipe = model->recipe;
+    double sums[SUM_COUNT];
+    device_read(model->device, sums, model->loss_sums);
+    Losses losses = {
+        .lm = per(sums[SUM_DEPTH_0], counts->targets[0]),
+        .indexer = per(sums[SUM_INDEXER], counts->tokens),
+        .balance = per(sums[SUM_BALANCE], counts->documents),
+    };
+    for (int64_t depth = 1; depth <= recipe->mtp.depth; depth++)
+        losses.mtp +=
+            per(per(sums[SUM_DEPTH_0 + depth], counts->targets[depth]), recipe->mtp.depth);
+    losses.total = losses.lm + recipe->loss.mtp * losses.mtp +
+                   recipe->loss.indexer * losses.indexer + recipe->loss.balance * losses.balance;
+    return losses;
 }
 
 void model_balance_routers(Model *model) {
     const float rate = (float)model->recipe->optimizer.router_bias_rate;
-    for (int64_t i = 0; i < model->recipe->model.num_hidden_layers; i++) {
+    for (int64_t i = 0; i < model->layer_count; i++) {
         const Moe *moe = &model->layers[i].moe;
-        if (model->layers[i].has_experts)
+        if (moe->bias)
             op_balance_bias(model->device, &(BalanceBiasArgs){moe->bias->value, moe->load, rate});
     }
+}
+
+int64_t model_expert_loads(Model *model, int64_t *loads) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < model->layer_count; i++) {
+        const Tensor load = model->layers[i].moe.load;
+        if (model->layers[i].has_experts)
+            device_read(model->device, loads + count++ * load.cols, load);
+    }
+    return count;
 }

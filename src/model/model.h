@@ -1,28 +1,23 @@
-// The whole model: embedding, layers, final norm and loss.
+// The whole model: embedding, layers, head, and the depths of multi-token prediction.
 #pragma once
 
-#include "config/recipe.h"
 #include "model/batch.h"
-#include "model/layer.h"
 #include "model/loss.h"
-
-// What the backward pass needs of one layer.
-typedef struct {
-    Tensor input, selection;
-    ArenaMark before, inside; // before its output and selection, and after them
-    LayerSaved saved;
-} LayerRecord;
+#include "model/mtp.h"
+#include "model/rope.h"
 
 typedef struct {
     const Recipe *recipe;
     Device *device;
     ParamTable params;
     Param *embedding, *head;
-    Layer *layers;
-    LayerRecord *records; // of the micro-batch in flight
+    Layer *layers; // the trunk's, then those of multi-token prediction
+    int64_t layer_count;
     Norm final_norm;
-    Tensor rope_frequencies;
-    Tensor loss_sum; // F64 [1, 1]
+    Mtp mtp[MOST_MTP_DEPTH]; // for each depth; they may be one and the same
+    Rope rope;
+    Tensor loss_sums;     // F64
+    LayerRecord *records; // the trunk's, for the micro-batch in flight
 } Model;
 
 // Allocates the parameters, but gives them no values. The model must not move afterwards.
@@ -34,8 +29,9 @@ void model_start_step(Model *model);
 
 typedef struct {
     const Batch *batch;
-    bool backward;
-    float loss_scale; // 1 / the targets in the global batch, so that no split of it matters
+    const BatchCounts *counts; // of the global batch, so that no split of it matters
+    Stage stage;
+    bool learns; // else there is only the next-token loss, and no gradient
     uint64_t random_key;
     int64_t first_sequence; // within the global batch
     LogitSink sink;
@@ -43,8 +39,17 @@ typedef struct {
 
 void model_run(Model *model, const MicroBatch *micro);
 
+// Only the total has the recipe's weights. MTP's is the mean over depths; the indexer's and the
+// balance loss are sums over layers.
+typedef struct {
+    double total, lm, mtp, indexer, balance;
+} Losses;
+
 // Over the micro-batches since model_start_step().
-double model_loss_sum(Model *model);
+Losses model_losses(Model *model, const BatchCounts *counts);
 
 // Moves each router's bias towards an even load. Once per optimizer step.
 void model_balance_routers(Model *model);
+
+// Writes n_routed_experts counts of this step's tokens for each MoE layer. Returns how many layers.
+int64_t model_expert_loads(Model *model, int64_t *loads);

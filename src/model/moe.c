@@ -9,10 +9,11 @@ Moe moe_declare(Scope scope, const ModelConfig *config) {
     Moe moe = {0};
     moe.router = param_add(
         scope, (ParamSpec){.parts = {{"gate.weight", experts}}, .cols = hidden, .fp32 = true});
-    moe.bias = param_add(scope, (ParamSpec){.parts = {{"gate.e_score_correction_bias", 0}},
-                                            .cols = experts,
-                                            .init = INIT_ZEROS,
-                                            .frozen = true});
+    if (config->topk_method == TOPK_NOAUX_TC)
+        moe.bias = param_add(scope, (ParamSpec){.parts = {{"gate.e_score_correction_bias", 0}},
+                                                .cols = experts,
+                                                .init = INIT_ZEROS,
+                                                .frozen = true});
     moe.experts = mlp_declare(scope_within(scope, "experts"), hidden, width, experts);
     if (config->n_shared_experts)
         moe.shared = mlp_declare(scope_within(scope, "shared_experts"), hidden,
@@ -28,9 +29,13 @@ static RouteArgs route(const Pass *pass, const Moe *moe, Tensor x) {
     const int64_t tokens = pass->tokens, experts = config->n_routed_experts,
                   chosen = config->num_experts_per_tok;
     RouteArgs args = {
-        .bias = moe->bias->value,
-        .rule = {config->n_group, config->topk_group, config->norm_topk_prob,
-                 (float)config->routed_scaling_factor},
+        .bias = moe->bias ? moe->bias->value : (Tensor){0},
+        .rule = {.groups = config->n_group,
+                 .kept_groups = config->topk_group,
+                 .normalize = config->norm_topk_prob,
+                 .scale = (float)config->routed_scaling_factor,
+                 .softmax = config->scoring_func == SCORING_SOFTMAX,
+                 .group_by_best = config->topk_method != TOPK_NOAUX_TC},
     };
     args.logits = saved_tensor(device, "router logits", DTYPE_F32, tokens, experts);
     args.experts = saved_tensor(device, "chosen experts", DTYPE_I32, tokens, chosen);
@@ -119,7 +124,15 @@ void moe_backward(const Pass *pass, const Moe *moe, const MoeSaved *saved, Tenso
     op_route_backward(device, &(RouteBackwardArgs){.dlogits = dlogits,
                                                    .load = moe->load,
                                                    .dslot_weights = dweights,
+                                                   .real = pass->real,
                                                    .forward = *routed});
+    if (pass->balance_loss.scale > 0)
+        op_balance_loss(device, &(BalanceLossArgs){.total = pass->balance_loss.total,
+                                                   .dlogits = dlogits,
+                                                   .starts = pass->starts,
+                                                   .real = pass->real,
+                                                   .forward = *routed,
+                                                   .scale = pass->balance_loss.scale});
     linear_backward(pass, moe->router, dx, dlogits, x, moe->shared.width ? dx : (Tensor){0});
 
     const Tensor dinputs = scratch_slots(pass, "expert input gradients", dx.cols);

@@ -6,7 +6,7 @@
 
 typedef struct {
     Param *router;
-    Param *bias;         // steers the choice of experts; no gradient reaches it
+    Param *bias;         // steers the choice of experts, without a gradient; NULL if there is none
     Mlp experts, shared; // the second has width 0 if there is none
     Tensor load;         // I64 [1, E]: tokens routed to each expert in this step
 } Moe;

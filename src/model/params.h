@@ -9,6 +9,9 @@ typedef enum { INIT_NORMAL, INIT_ONES, INIT_ZEROS } Init;
 // The axis that model parallelism divides: a linear layer's outputs or inputs, or whole experts.
 typedef enum { SHARD_NONE, SHARD_ROWS, SHARD_COLS, SHARD_EXPERTS } ShardAxis;
 
+// Groups may learn at different steps, so each counts its own updates.
+typedef enum { GROUP_MAIN, GROUP_INDEXER, GROUP_COUNT } ParamGroup;
+
 // A parameter is one matrix in memory, and may be several tensors on disk: parts that multiply the
 // same input are stacked so that one product serves them, and so are experts.
 typedef struct {
@@ -22,6 +25,7 @@ typedef struct {
     ShardAxis shard;
     bool fp32;   // at any precision, as vectors are
     bool frozen; // no gradient and no optimizer state
+    ParamGroup group;
 } ParamSpec;
 
 enum { NAME_SIZE = 128 };

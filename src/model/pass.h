@@ -9,7 +9,13 @@
 #pragma once
 
 #include "backend/device.h"
-#include "config/model_config.h"
+#include "config/recipe.h"
+
+// A loss that a module adds on the way.
+typedef struct {
+    Tensor total; // F64 [1, 1]: gains the unweighted sum
+    float scale;  // its weight over its count in the global batch; 0 turns it off
+} SideLoss;
 
 typedef struct {
     Device *device;
@@ -17,7 +23,12 @@ typedef struct {
     Dtype dtype; // of activations
     int64_t tokens, seq_len;
     Tensor starts;     // I32 [T, 1]: where each token's document starts
+    Tensor real;       // I32 [T, 1]: 0 for padding
     Tensor rope_table; // F32 [T, qk_rope_head_dim]
+    float attention_scale;
+    bool sparse;    // else attention is dense
+    bool selective; // cheap activations are made again in the backward pass
+    SideLoss indexer_loss, balance_loss;
 
     bool force_balance;
     uint64_t random_key; // of this step
@@ -31,6 +42,17 @@ static inline Tensor saved_rows(const Pass *pass, const char *name, int64_t widt
 
 static inline Tensor scratch_rows(const Pass *pass, const char *name, int64_t width) {
     return scratch_tensor(pass->device, name, pass->dtype, pass->tokens, width);
+}
+
+// Kept for the backward pass, unless that is to make them again.
+static inline Tensor cheap_rows(const Pass *pass, const char *name, int64_t width) {
+    return pass->selective ? scratch_rows(pass, name, width) : saved_rows(pass, name, width);
+}
+
+static inline Tensor upload_tokens(const Pass *pass, const char *name, const int32_t *values) {
+    const Tensor tensor = saved_tensor(pass->device, name, DTYPE_I32, pass->tokens, 1);
+    device_write(pass->device, tensor, values);
+    return tensor;
 }
 
 // The residual stream is F32 at any precision: its rounding errors would add up from layer to

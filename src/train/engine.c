@@ -66,11 +66,18 @@ void engine_plan(Engine *engine, const Recipe *recipe, Backend backend, bool tra
     take_staging(engine);
     device_release(&engine->device, mark);
 
-    // Every micro-batch has this one's shapes, and validation does a part of what it does.
-    model_start_step(&engine->model);
-    model_run(&engine->model, &(MicroBatch){.batch = &engine->batch, .backward = true});
-    if (trains)
-        engine_update(engine, 0, optimizer_grad_norm(&engine->optimizer));
+    // Every micro-batch of a stage has the same shapes, and validation does a part of its work.
+    for (Stage stage = 0; stage < STAGE_COUNT; stage++) {
+        if (!recipe_has_stage(recipe, stage))
+            continue;
+        model_start_step(&engine->model);
+        model_run(&engine->model, &(MicroBatch){.batch = &engine->batch,
+                                                .counts = &(BatchCounts){.tokens = 1},
+                                                .stage = stage,
+                                                .learns = true});
+        if (trains)
+            engine_update(engine, 0, optimizer_grad_norm(&engine->optimizer));
+    }
     engine->plan = engine->device.arena.peak;
 }
 
@@ -145,42 +152,44 @@ bool engine_start_weights(Engine *engine, Pretrained *pretrained, Error *error) 
     return ok;
 }
 
-// A last micro-batch that falls short is filled with sequences that have no targets, which keeps
-// its shapes, and so its memory, as planned.
+// A last micro-batch that falls short is padded, which keeps its shapes and its memory as planned.
 static void fetch_micro_batch(Batch *micro, const GlobalBatch *batch, int64_t first) {
     for (int64_t i = 0; i < micro->sequences; i++) {
         const Batch sequence = batch_sequence(micro, i);
         const bool filler = first + i >= batch->count;
         batch->source.fetch(batch->source.context, batch->first + (filler ? first : first + i),
                             &sequence);
-        for (int64_t t = 0; filler && t < sequence.seq_len; t++)
+        for (int64_t t = 0; filler && t < sequence.seq_len; t++) {
             sequence.targets[t] = NO_TARGET;
+            sequence.positions[t] = PADDING;
+        }
     }
     batch_find_documents(micro);
 }
 
-double engine_run(Engine *engine, const GlobalBatch *batch) {
+Losses engine_run(Engine *engine, const GlobalBatch *batch) {
+    const Recipe *recipe = engine->recipe;
     Batch *micro = &engine->batch;
-    int64_t targets = 0;
+    BatchCounts counts = {0};
     for (int64_t first = 0; first < batch->count; first += micro->sequences) {
         fetch_micro_batch(micro, batch, first);
-        targets += batch_count_targets(micro);
+        batch_add_counts(micro, recipe->mtp.depth, &counts);
     }
-    const double scale = 1 / (double)max_i64(targets, 1);
-    const uint64_t key = random_bits(random_key((uint64_t)engine->recipe->train.seed, "step"),
-                                     (uint64_t)batch->step);
+    const uint64_t key =
+        random_bits(random_key((uint64_t)recipe->train.seed, "step"), (uint64_t)batch->step);
 
     model_start_step(&engine->model);
     for (int64_t first = 0; first < batch->count; first += micro->sequences) {
         fetch_micro_batch(micro, batch, first);
         model_run(&engine->model, &(MicroBatch){.batch = micro,
-                                                .backward = batch->backward,
-                                                .loss_scale = (float)scale,
+                                                .counts = &counts,
+                                                .stage = recipe_stage(recipe, batch->step),
+                                                .learns = batch->learns,
                                                 .random_key = key,
                                                 .first_sequence = first,
                                                 .sink = batch->sink});
     }
-    return model_loss_sum(&engine->model) * scale;
+    return model_losses(&engine->model, &counts);
 }
 
 void engine_update(Engine *engine, double rate, double grad_norm) {
@@ -212,6 +221,8 @@ char *engine_find_non_finite(Engine *engine) {
         found = find_in(engine, params->items[i], params->items[i]->value, "the weight");
     // Gradients flow from the last parameter to the first, so the fault starts at the last bad one.
     for (size_t i = params->count; !found && i-- > 0;)
-        found = find_in(engine, params->items[i], params->items[i]->grad, "the gradient of");
+        found = params->items[i]->grad_started
+                    ? find_in(engine, params->items[i], params->items[i]->grad, "the gradient of")
+                    : NULL;
     return found;
 }

@@ -30,13 +30,13 @@ bool engine_start_weights(Engine *engine, Pretrained *pretrained, Error *error);
 typedef struct {
     SequenceSource source;
     int64_t first, count; // which of its sequences
-    int64_t step;         // keys the random draws
-    bool backward;
+    int64_t step;         // sets the stage, and keys the random draws
+    bool learns;
     LogitSink sink;
 } GlobalBatch;
 
-// Runs the batch as micro-batches, leaving its gradients in the parameters. Returns the mean loss.
-double engine_run(Engine *engine, const GlobalBatch *batch);
+// Runs the batch as micro-batches, leaving its gradients in the parameters.
+Losses engine_run(Engine *engine, const GlobalBatch *batch);
 
 // Applies the gradients, and balances the routers.
 void engine_update(Engine *engine, double rate, double grad_norm);

@@ -50,14 +50,29 @@ static void print_integer(FILE *line, const char *name, int64_t value) {
     fprintf(line, ", \"%s\": %lld", name, (long long)value);
 }
 
+static void print_expert_load(FILE *line, const StepMetrics *m) {
+    fputs(", \"expert_load\": [", line);
+    for (int64_t layer = 0; layer < m->moe_layers; layer++) {
+        fputs(layer ? ",[" : "[", line);
+        for (int64_t e = 0; e < m->experts; e++)
+            fprintf(line, "%s%lld", e ? "," : "",
+                    (long long)m->expert_load[layer * m->experts + e]);
+        fputc(']', line);
+    }
+    fputc(']', line);
+}
+
 bool metrics_append(MetricsFile *file, const StepMetrics *m, Error *error) {
     char *text = NULL;
     size_t size = 0;
     FILE *line = open_memstream(&text, &size);
     REQUIRE(line);
     fprintf(line, "{\"step\": %lld", (long long)m->step);
-    print_real(line, "loss", m->loss);
-    print_real(line, "lm_loss", m->lm_loss);
+    print_real(line, "loss", m->losses.total);
+    print_real(line, "lm_loss", m->losses.lm);
+    print_real(line, "mtp_loss", m->losses.mtp);
+    print_real(line, "indexer_loss", m->losses.indexer);
+    print_real(line, "balance_loss", m->losses.balance);
     if (m->validated)
         print_real(line, "val_loss", m->val_loss);
     print_real(line, "grad_norm", m->grad_norm);
@@ -68,7 +83,10 @@ bool metrics_append(MetricsFile *file, const StepMetrics *m, Error *error) {
     print_integer(line, "tokens", m->tokens);
     print_integer(line, "peak_bytes", m->peak_bytes);
     print_integer(line, "skipped_steps", m->skipped_steps);
-    fprintf(line, ", \"skipped\": %s}\n", m->skipped ? "true" : "false");
+    fprintf(line, ", \"skipped\": %s", m->skipped ? "true" : "false");
+    if (m->moe_layers)
+        print_expert_load(line, m);
+    fputs("}\n", line);
     fclose(line);
 
     const bool ok = file_write_at(file->fd, file->path, file->size, text, (int64_t)size, error);

@@ -1,17 +1,18 @@
 // metrics.jsonl: one line of JSON for each step.
 #pragma once
 
-#include <stdint.h>
-
-#include "base/error.h"
+#include "model/model.h"
 
 typedef struct {
     int64_t step;
-    double loss, lm_loss, grad_norm, lr;
+    Losses losses;
+    double grad_norm, lr;
     double step_time_s, tokens_per_s, model_tflops_per_device;
     int64_t tokens, peak_bytes, skipped_steps;
     bool skipped, validated;
     double val_loss;
+    const int64_t *expert_load; // [moe_layers, experts]
+    int64_t moe_layers, experts;
 } StepMetrics;
 
 typedef struct {

@@ -51,7 +51,7 @@ double optimizer_grad_norm(Optimizer *optimizer) {
     const ParamTable *params = optimizer->params;
     device_zero(params->device, optimizer->squares);
     for (size_t i = 0; i < params->count; i++) {
-        if (!params->items[i]->spec.frozen)
+        if (params->items[i]->grad_started)
             op_reduce(params->device,
                       &(ReduceArgs){optimizer->squares, params->items[i]->grad, true});
     }
@@ -60,31 +60,39 @@ double optimizer_grad_norm(Optimizer *optimizer) {
     return sqrt(squares);
 }
 
-void optimizer_update(Optimizer *optimizer, double rate, double grad_norm) {
+static AdamwRule rule_for(const Optimizer *optimizer, const Param *param, double rate,
+                          double grad_norm) {
     const OptimizerSettings *s = optimizer->settings;
-    const double count = (double)++optimizer->updates;
-    AdamwRule rule = {
+    const double count = (double)(optimizer->updates[param->spec.group] + 1);
+    return (AdamwRule){
         .grad_scale = s->clip > 0 ? (float)fmin(1, s->clip / (grad_norm + 1e-6)) : 1,
         .m_rate = (float)(1 - s->beta1),
         .v_rate = (float)(1 - s->beta2),
+        .shrink = param_decays(param) ? (float)(1 - rate * s->weight_decay) : 1,
         .step_size = (float)(rate / (1 - pow(s->beta1, count))),
         .v_correction = (float)(1 / sqrt(1 - pow(s->beta2, count))),
         .epsilon = (float)s->eps,
     };
+}
+
+void optimizer_update(Optimizer *optimizer, double rate, double grad_norm) {
+    bool updated[GROUP_COUNT] = {0};
     for (size_t i = 0; i < optimizer->params->count; i++) {
         const Param *param = optimizer->params->items[i];
         const ParamState *state = &optimizer->states[i];
-        if (param->spec.frozen)
+        if (!param->grad_started)
             continue;
-        rule.shrink = param_decays(param) ? (float)(1 - rate * s->weight_decay) : 1;
+        updated[param->spec.group] = true;
         op_adamw(optimizer->params->device,
                  &(AdamwArgs){.master = state->master,
                               .m = state->m,
                               .v = state->v,
                               .grad = param->grad,
                               .rounded = has_own_master(param) ? param->value : (Tensor){0},
-                              .rule = rule});
+                              .rule = rule_for(optimizer, param, rate, grad_norm)});
     }
+    for (int group = 0; group < GROUP_COUNT; group++)
+        optimizer->updates[group] += updated[group];
 }
 
 SliceList optimizer_state(const Optimizer *optimizer) {

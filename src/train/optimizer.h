@@ -13,9 +13,9 @@ typedef struct {
 typedef struct {
     const OptimizerSettings *settings;
     ParamTable *params;
-    ParamState *states; // one for each parameter
-    Tensor squares;     // F64 [1, 1]
-    int64_t updates;    // applied so far; skipped steps do not count
+    ParamState *states;           // one for each parameter
+    Tensor squares;               // F64 [1, 1]
+    int64_t updates[GROUP_COUNT]; // applied so far; skipped steps do not count
 } Optimizer;
 
 void optimizer_create(Optimizer *optimizer, ParamTable *params, const OptimizerSettings *settings);
@@ -25,6 +25,7 @@ void optimizer_free(Optimizer *optimizer);
 void optimizer_start_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
                           Tensor weights);
 
+// These pass over parameters that this step gave no gradient.
 double optimizer_grad_norm(Optimizer *optimizer);
 void optimizer_update(Optimizer *optimizer, double rate, double grad_norm);
 

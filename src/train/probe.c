@@ -21,19 +21,34 @@ static void write_logits(void *context, Tensor logits, int64_t first_token) {
                                       &probe->engine.device, logits, NULL, probe->error);
 }
 
-static SliceList gradients(const ParamTable *params) {
+static SliceList gradients(const ParamTable *params, Stage stage) {
     SliceList slices = {0};
     for (size_t i = 0; i < params->count; i++) {
-        if (!params->items[i]->spec.frozen)
+        const ParamSpec *spec = &params->items[i]->spec;
+        if (!spec->frozen &&
+            stage != (spec->group == GROUP_INDEXER ? STAGE_DENSE : STAGE_INDEXER_WARMUP))
             slices_add_param(&slices, params->items[i], params->items[i]->grad, "grad.");
     }
     return slices;
 }
 
+static bool write_losses(Probe *probe, size_t first, const Losses *losses) {
+    const double values[] = {losses->total, losses->lm, losses->mtp, losses->indexer,
+                             losses->balance};
+    for (size_t i = 0; i < COUNT_OF(values); i++) {
+        if (!safetensors_write(&probe->writer, first + i, 0, 1, &(float){(float)values[i]},
+                               probe->error))
+            return false;
+    }
+    return true;
+}
+
 static void run_and_write(Probe *probe, const Batch *batch, const char *path, double *loss) {
+    static const char *const LOSSES[] = {"loss", "lm_loss", "mtp_loss", "indexer_loss",
+                                         "balance_loss"};
     SafetensorsWriter *writer = &probe->writer;
     Engine *engine = &probe->engine;
-    SliceList grads = gradients(&engine->model.params);
+    SliceList grads = gradients(&engine->model.params, recipe_stage(engine->recipe, 1));
     for (size_t i = 0; i < grads.count; i++)
         safetensors_declare(
             writer, grads.items[i].name, DTYPE_F32,
@@ -41,19 +56,18 @@ static void run_and_write(Probe *probe, const Batch *batch, const char *path, do
     probe->logits = safetensors_declare(
         writer, "logits", DTYPE_F32,
         (Shape){3, {batch->sequences, batch->seq_len, engine->recipe->model.vocab_size}});
-    const size_t total = safetensors_declare(writer, "loss", DTYPE_F32, (Shape){0});
-    const size_t lm = safetensors_declare(writer, "lm_loss", DTYPE_F32, (Shape){0});
+    for (size_t i = 0; i < COUNT_OF(LOSSES); i++)
+        safetensors_declare(writer, LOSSES[i], DTYPE_F32, (Shape){0});
 
     probe->ok = safetensors_begin(writer, path, probe->error);
     if (probe->ok) {
-        *loss = engine_run(engine, &(GlobalBatch){.source = batch_source(batch),
-                                                  .count = batch->sequences,
-                                                  .step = 1,
-                                                  .backward = true,
-                                                  .sink = {write_logits, probe}});
-        const float value = (float)*loss;
-        probe->ok = probe->ok && safetensors_write(writer, total, 0, 1, &value, probe->error) &&
-                    safetensors_write(writer, lm, 0, 1, &value, probe->error);
+        const Losses losses = engine_run(engine, &(GlobalBatch){.source = batch_source(batch),
+                                                                .count = batch->sequences,
+                                                                .step = 1,
+                                                                .learns = true,
+                                                                .sink = {write_logits, probe}});
+        *loss = losses.total;
+        probe->ok = probe->ok && write_losses(probe, probe->logits + 1, &losses);
     }
     for (size_t i = 0; probe->ok && i < grads.count; i++)
         probe->ok = transfer_to_file(writer, i, 0, &engine->device, grads.items[i].tensor, NULL,
@@ -70,6 +84,7 @@ static bool adopt_shape(Recipe *recipe, const Batch *batch, const Notes *notes, 
              "the batch file's %lld sequences of %lld tokens replace train.global_batch and "
              "train.seq_len",
              (long long)batch->sequences, (long long)batch->seq_len);
+    train->steps = 1;
     train->seq_len = batch->seq_len;
     train->global_batch = batch->sequences;
     train->micro_batch = max_i64(train->micro_batch, 1);

@@ -5,7 +5,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/store.h"
 
-#define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:s, s:s}"
+#define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:I, s:s, s:s}"
 
 static char *fingerprint_text(const Progress *progress) {
     return string_format("%016llx", (unsigned long long)progress->data_fingerprint);
@@ -15,7 +15,8 @@ static json_t *state_of(const Engine *engine, const Progress *p) {
     char *fingerprint = fingerprint_text(p), *recipe = recipe_to_yaml(engine->recipe);
     json_t *state =
         json_pack(STATE_FORMAT, "step", (json_int_t)p->step, "sequences", (json_int_t)p->sequences,
-                  "updates", (json_int_t)engine->optimizer.updates, "skipped_steps",
+                  "updates", (json_int_t)engine->optimizer.updates[GROUP_MAIN], "indexer_updates",
+                  (json_int_t)engine->optimizer.updates[GROUP_INDEXER], "skipped_steps",
                   (json_int_t)p->skipped_steps, "skipped_in_a_row", (json_int_t)p->skipped_in_a_row,
                   "data_fingerprint", fingerprint, "recipe", recipe);
     free(recipe);
@@ -43,11 +44,12 @@ bool snapshot_save(const char *root, Engine *engine, const Progress *progress, E
 typedef enum { LOADED, DAMAGED, REFUSED } Outcome;
 
 static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Error *error) {
-    json_int_t step, sequences, updates, skipped, in_a_row;
+    json_int_t step, sequences, updates, indexer_updates, skipped, in_a_row;
     const char *stored_fingerprint, *recipe;
     if (json_unpack(state, STATE_FORMAT, "step", &step, "sequences", &sequences, "updates",
-                    &updates, "skipped_steps", &skipped, "skipped_in_a_row", &in_a_row,
-                    "data_fingerprint", &stored_fingerprint, "recipe", &recipe) != 0) {
+                    &updates, "indexer_updates", &indexer_updates, "skipped_steps", &skipped,
+                    "skipped_in_a_row", &in_a_row, "data_fingerprint", &stored_fingerprint,
+                    "recipe", &recipe) != 0) {
         error_set(error, ERROR_INPUT, "its manifest lacks the run's state");
         return DAMAGED;
     }
@@ -61,7 +63,8 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
         return REFUSED;
     }
     *progress = (Progress){step, sequences, skipped, in_a_row, progress->data_fingerprint};
-    engine->optimizer.updates = updates;
+    engine->optimizer.updates[GROUP_MAIN] = updates;
+    engine->optimizer.updates[GROUP_INDEXER] = indexer_updates;
     return LOADED;
 }
 

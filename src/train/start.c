@@ -1,9 +1,7 @@
 #include "train/start.h"
 
-static void note_departures(const Recipe *recipe, const Notes *notes) {
+static void note_long_sequence(const Recipe *recipe, const Notes *notes) {
     const ModelConfig *model = &recipe->model;
-    if (model->num_nextn_predict_layers > 0)
-        note(notes, "loss.mtp is 0, so the model's multi-token prediction layer is left out");
     if (recipe->train.seq_len > model->max_position_embeddings)
         note(notes, "train.seq_len (%lld) is beyond model.max_position_embeddings (%lld)",
              (long long)recipe->train.seq_len, (long long)model->max_position_embeddings);
@@ -13,7 +11,7 @@ bool plan_engine(Engine *engine, Recipe *recipe, bool trains, const Notes *notes
     Backend backend;
     if (!recipe_resolve_batch(recipe, error) || !backend_choose(&backend, &recipe->train, error))
         return false;
-    note_departures(recipe, notes);
+    note_long_sequence(recipe, notes);
     engine_plan(engine, recipe, backend, trains);
     return true;
 }
@@ -26,7 +24,7 @@ bool start_engine(Engine *engine, const Notes *notes, Error *error) {
         return engine_start_weights(engine, NULL, error);
     Pretrained pretrained;
     const bool ok = pretrained_open(&pretrained, recipe->model_weights, &engine->model.params,
-                                    recipe->model.num_hidden_layers, notes, error) &&
+                                    engine->model.layer_count, notes, error) &&
                     engine_start_weights(engine, &pretrained, error);
     pretrained_close(&pretrained);
     return ok;

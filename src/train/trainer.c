@@ -29,6 +29,9 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, const Notes *notes, Error *e
         !dataset_open(&trainer->dataset, recipe, notes, error))
         return false;
     trainer->progress.data_fingerprint = trainer->dataset.fingerprint;
+    trainer->expert_load =
+        allocate((size_t)(trainer->engine.model.layer_count * recipe->model.n_routed_experts),
+                 sizeof(int64_t));
 
     // An existing folder is locked before it is read; a new one is made only once all else is well.
     const bool existed = path_exists(recipe->out);
@@ -45,6 +48,7 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, const Notes *notes, Error *e
 }
 
 void trainer_close(Trainer *trainer) {
+    free(trainer->expert_load);
     metrics_close(&trainer->metrics);
     engine_close(&trainer->engine);
     dataset_close(&trainer->dataset);
@@ -62,15 +66,17 @@ static StepMetrics optimise(Trainer *trainer) {
     Engine *engine = &trainer->engine;
     const double start = monotonic_seconds();
     StepMetrics m = {.step = ++progress->step};
-    m.lr = learning_rate(&recipe->optimizer, m.step, recipe->train.steps);
-    m.loss = m.lm_loss =
-        engine_run(engine, &(GlobalBatch){.source = dataset_training(&trainer->dataset),
-                                          .first = progress->sequences,
-                                          .count = recipe->train.global_batch,
-                                          .step = m.step,
-                                          .backward = true});
+    const Stage stage = recipe_stage(recipe, m.step);
+    m.lr = stage == STAGE_INDEXER_WARMUP
+               ? recipe->indexer.warmup_lr
+               : learning_rate(&recipe->optimizer, m.step, recipe->train.steps);
+    m.losses = engine_run(engine, &(GlobalBatch){.source = dataset_training(&trainer->dataset),
+                                                 .first = progress->sequences,
+                                                 .count = recipe->train.global_batch,
+                                                 .step = m.step,
+                                                 .learns = true});
     m.grad_norm = optimizer_grad_norm(&engine->optimizer);
-    m.skipped = !isfinite(m.loss) || !isfinite(m.grad_norm);
+    m.skipped = !isfinite(m.losses.total) || !isfinite(m.grad_norm);
     if (!m.skipped)
         engine_update(engine, m.lr, m.grad_norm);
     m.step_time_s = monotonic_seconds() - start;
@@ -79,7 +85,7 @@ static StepMetrics optimise(Trainer *trainer) {
     progress->skipped_steps += m.skipped;
     progress->skipped_in_a_row = m.skipped ? progress->skipped_in_a_row + 1 : 0;
     m.tokens_per_s = (double)(recipe->train.global_batch * recipe->train.seq_len) / m.step_time_s;
-    m.model_tflops_per_device = model_flops_per_token(recipe) * m.tokens_per_s / 1e12;
+    m.model_tflops_per_device = model_flops_per_token(recipe, stage) * m.tokens_per_s / 1e12;
     m.tokens = progress->sequences * recipe->train.seq_len;
     m.skipped_steps = progress->skipped_steps;
     m.peak_bytes = engine->device.arena.peak.bytes;
@@ -89,9 +95,9 @@ static StepMetrics optimise(Trainer *trainer) {
 // Goes on with a note, unless skipping has become the rule.
 static bool handle_skip(Trainer *trainer, const StepMetrics *m, Error *error) {
     char *tensor = engine_find_non_finite(&trainer->engine);
-    char *cause =
-        string_format("the %s is not finite%s%s", isfinite(m->loss) ? "gradient norm" : "loss",
-                      tensor ? ", and neither is " : "", tensor ? tensor : "");
+    char *cause = string_format("the %s is not finite%s%s",
+                                isfinite(m->losses.total) ? "gradient norm" : "loss",
+                                tensor ? ", and neither is " : "", tensor ? tensor : "");
     const int64_t in_a_row = trainer->progress.skipped_in_a_row;
     const bool stop =
         in_a_row >= min_i64(trainer->recipe->train.max_skipped, trainer->recipe->train.steps);
@@ -115,6 +121,11 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
     const Recipe *recipe = trainer->recipe;
     const Dataset *dataset = &trainer->dataset;
     *m = optimise(trainer);
+    if (is_due(m->step, recipe->log.expert_load_every)) {
+        m->moe_layers = model_expert_loads(&trainer->engine.model, trainer->expert_load);
+        m->experts = recipe->model.n_routed_experts;
+        m->expert_load = trainer->expert_load;
+    }
     const bool goes_on = !m->skipped || handle_skip(trainer, m, error);
 
     m->validated = goes_on && dataset->validation_sequences > 0 &&
@@ -122,7 +133,9 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
     if (m->validated)
         m->val_loss =
             engine_run(&trainer->engine, &(GlobalBatch){.source = dataset_validation(dataset),
-                                                        .count = dataset->validation_sequences});
+                                                        .count = dataset->validation_sequences,
+                                                        .step = m->step})
+                .lm;
     if (!metrics_append(&trainer->metrics, m, error) || !goes_on)
         return false;
 

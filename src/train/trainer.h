@@ -16,6 +16,7 @@ typedef struct {
     MetricsFile metrics;
     Progress progress;
     int64_t saved_step;
+    int64_t *expert_load; // of the last step
 } Trainer;
 
 // Checks every input, then starts the run or resumes it. Bad input leaves nothing behind and

@@ -1,26 +1,18 @@
 #include "ops/cases.h"
 
-// Every case here starts with sequences, seq_len, top-k, the mean document length (0 for unpacked).
-
-static Tensor document_starts(Trial *t, const int64_t *n) {
-    const Tensor tensor = blank(t, DTYPE_I32, n[0] * n[1], 1, DENSE);
-    int32_t *starts = allocate((size_t)tensor.rows, sizeof *starts);
-    for (int32_t i = 0; i < tensor.rows; i++)
-        starts[i] = i % n[1] == 0 || (n[3] && draw(&t->counter, 1, n[3]) == 1) ? i : starts[i - 1];
-    device_write(&t->device, tensor, starts);
-    free(starts);
-    return tensor;
-}
+// Every case here starts with sequences, seq_len, top-k (0 for dense), and the mean document length
+// (0 for unpacked).
 
 // Whole numbers make every score exact, so selections must match to the last tie.
 static IndexSelectArgs index_inputs(Trial *t, const int64_t *n, int64_t heads, int64_t width,
                                     int64_t range) {
     const int64_t tokens = n[0] * n[1];
-    IndexSelectArgs args = {.starts = document_starts(t, n), .seq_len = n[1]};
+    IndexSelectArgs args = {.starts = document_starts(t, n[0], n[1], n[3]), .seq_len = n[1]};
     args.queries = integers(t, t->dtype, tokens, heads * width, -range, range);
     args.keys = integers(t, t->dtype, tokens, width, -range, range);
     args.weights = integers(t, DTYPE_F32, tokens, heads, -range, range);
-    args.selection = blank(t, DTYPE_I32, tokens, n[2], DENSE);
+    if (n[2])
+        args.selection = blank(t, DTYPE_I32, tokens, n[2], DENSE);
     return args;
 }
 
@@ -32,12 +24,15 @@ static void index_select(Trial *t, const int64_t *n) {
 }
 
 // heads, rank, rotary width, sharpness
-static SparseAttentionArgs attention_inputs(Trial *t, const int64_t *n) {
+static AttentionArgs attention_inputs(Trial *t, const int64_t *n) {
     const IndexSelectArgs index = index_inputs(t, n, 2, 4, 9);
-    PREPARE(t, index_select, &index);
+    if (n[2])
+        PREPARE(t, index_select, &index);
     const int64_t tokens = n[0] * n[1], heads = n[4], width = n[5] + n[6];
-    SparseAttentionArgs args = {
-        .selection = index.selection, .seq_len = n[1], .scale = (float)n[7] / sqrtf((float)width)};
+    AttentionArgs args = {.selection = index.selection,
+                          .starts = index.starts,
+                          .seq_len = n[1],
+                          .scale = (float)n[7] / sqrtf((float)width)};
     args.queries = normal(t, t->dtype, tokens, heads * width, DENSE, 1);
     args.keys = normal(t, t->dtype, tokens, width, PADDED, 1);
     args.out = blank(t, t->dtype, tokens, heads * n[5], DENSE);
@@ -46,28 +41,44 @@ static SparseAttentionArgs attention_inputs(Trial *t, const int64_t *n) {
     return args;
 }
 
-static void sparse_attention(Trial *t, const int64_t *n) {
-    const SparseAttentionArgs args = attention_inputs(t, n);
+static void attention(Trial *t, const int64_t *n) {
+    const AttentionArgs args = attention_inputs(t, n);
     result(t, args.out);
     result(t, args.logsumexp);
-    op_sparse_attention(&t->device, &args);
+    op_attention(&t->device, &args);
 }
 
-static void sparse_attention_backward(Trial *t, const int64_t *n) {
-    SparseAttentionBackwardArgs args = {.forward = attention_inputs(t, n)};
-    const SparseAttentionArgs *f = &args.forward;
-    PREPARE(t, sparse_attention, f);
+static void attention_backward(Trial *t, const int64_t *n) {
+    AttentionBackwardArgs args = {.forward = attention_inputs(t, n)};
+    const AttentionArgs *f = &args.forward;
+    PREPARE(t, attention, f);
     args.dout = normal(t, t->dtype, f->out.rows, f->out.cols, DENSE, 1);
     args.dqueries = result(t, blank(t, t->dtype, f->queries.rows, f->queries.cols, DENSE));
     args.dkeys = result(t, blank(t, DTYPE_F32, f->keys.rows, f->keys.cols, DENSE));
-    op_sparse_attention_backward(&t->device, &args);
+    op_attention_backward(&t->device, &args);
 }
 
-#define ATTENTION(...)                                             \
-    {OP_sparse_attention, sparse_attention, {__VA_ARGS__}}, {      \
-        OP_sparse_attention_backward, sparse_attention_backward, { \
-            __VA_ARGS__                                            \
-        }                                                          \
+// as above. The indexer's whole numbers keep its ReLU from flipping on a rounding error.
+static void index_loss(Trial *t, const int64_t *n) {
+    IndexLossArgs args = {
+        .attention = attention_inputs(t, n), .score_scale = 0.5F, .grad_scale = 0.3F};
+    PREPARE(t, attention, &args.attention);
+    const int64_t tokens = n[0] * n[1], heads = n[4] / 2 + 1, width = n[6] + 3;
+    args.index = index_inputs(t, n, heads, width, 2);
+    args.real = integers(t, DTYPE_I32, tokens, 1, 0, 7);
+    args.losses = result(t, blank(t, DTYPE_F32, tokens, 1, DENSE));
+    args.dqueries = result(t, blank(t, t->dtype, tokens, heads * width, DENSE));
+    args.dkeys = result(t, blank(t, DTYPE_F32, tokens, width, DENSE));
+    args.dweights = result(t, blank(t, DTYPE_F32, tokens, heads, DENSE));
+    op_index_loss(&t->device, &args);
+}
+
+#define ATTENTION(...)                                                \
+    {OP_attention, attention, {__VA_ARGS__}},                         \
+        {OP_attention_backward, attention_backward, {__VA_ARGS__}}, { \
+        OP_index_loss, index_loss, {                                  \
+            __VA_ARGS__                                               \
+        }                                                             \
     }
 
 const Case ATTENTION_CASES[] = {
@@ -87,5 +98,10 @@ const Case ATTENTION_CASES[] = {
     ATTENTION(1, 12, 7, 0, 70, 13, 4, 1),
     ATTENTION(1, 10, 6, 0, 2, 801, 8, 1),
     ATTENTION(1, 420, 401, 0, 1, 3, 2, 1),
+    ATTENTION(1, 2, 0, 0, 1, 1, 2, 1),
+    ATTENTION(2, 75, 0, 0, 3, 11, 6, 1),
+    ATTENTION(2, 110, 0, 15, 8, 32, 16, 5),
+    ATTENTION(1, 9, 0, 0, 101, 13, 4, 1),
+    ATTENTION(1, 420, 0, 0, 1, 3, 2, 1),
     {0},
 };

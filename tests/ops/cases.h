@@ -38,6 +38,9 @@ Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layo
 // Whole numbers in [least, most], in any type. As floats their sums are exact, and often tie.
 Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t least, int64_t most);
 
+// With a mean length of 0, each sequence is one document.
+Tensor document_starts(Trial *trial, int64_t sequences, int64_t seq_len, int64_t mean_length);
+
 // Marks the tensor for comparison, and returns it.
 Tensor result(Trial *trial, Tensor tensor);
 

@@ -1,12 +1,13 @@
 #include "ops/cases.h"
 
-// tokens, experts, chosen, groups, kept groups, normalise, with ties
+// tokens, experts, chosen, groups, kept groups, normalise, with ties, as DeepSeek-V2
 static RouteArgs route_inputs(Trial *t, const int64_t *n) {
-    RouteArgs args = {.rule = {n[3], n[4], n[5], 2.5F}};
+    RouteArgs args = {.rule = {n[3], n[4], n[5], 2.5F, n[7], n[7]}};
     args.logits = n[6] ? integers(t, DTYPE_F32, n[0], n[1], 0, 1)
                        : normal(t, DTYPE_F32, n[0], n[1], DENSE, 2);
-    args.bias =
-        n[6] ? integers(t, DTYPE_F32, 1, n[1], -2, -2) : normal(t, DTYPE_F32, 1, n[1], DENSE, 0.3F);
+    if (!n[7])
+        args.bias = n[6] ? integers(t, DTYPE_F32, 1, n[1], -2, -2)
+                         : normal(t, DTYPE_F32, 1, n[1], DENSE, 0.3F);
     args.experts = result(t, blank(t, DTYPE_I32, n[0], n[2], DENSE));
     args.slots = result(t, blank(t, DTYPE_I32, n[0], n[2], DENSE));
     args.slot_tokens = result(t, blank(t, DTYPE_I32, n[0] * n[2], 1, DENSE));
@@ -26,7 +27,18 @@ static void route_backward(Trial *t, const int64_t *n) {
     args.dslot_weights = normal(t, DTYPE_F32, n[0] * n[2], 1, DENSE, 1);
     args.dlogits = result(t, blank(t, DTYPE_F32, n[0], n[1], DENSE));
     args.load = result(t, integers(t, DTYPE_I64, 1, n[1], 0, 9));
+    args.real = integers(t, DTYPE_I32, n[0], 1, 0, 3);
     op_route_backward(&t->device, &args);
+}
+
+static void balance_loss(Trial *t, const int64_t *n) {
+    BalanceLossArgs args = {.forward = route_inputs(t, n), .scale = 3};
+    PREPARE(t, route, &args.forward);
+    args.starts = document_starts(t, 1, n[0], n[0] / 4);
+    args.real = integers(t, DTYPE_I32, n[0], 1, 0, 4);
+    args.total = result(t, integers(t, DTYPE_F64, 1, 1, 1, 1));
+    args.dlogits = result(t, normal(t, DTYPE_F32, n[0], n[1], DENSE, 0.02F));
+    op_balance_loss(&t->device, &args);
 }
 
 // tokens, width, chosen, in place
@@ -38,17 +50,24 @@ static void combine(Trial *t, const int64_t *n) {
     op_combine(&t->device, &args);
 }
 
-#define ROUTE(...)                           \
-    {OP_route, route, {__VA_ARGS__}}, {      \
-        OP_route_backward, route_backward, { \
-            __VA_ARGS__                      \
-        }                                    \
+#define ROUTE(...)                                                                      \
+    {OP_route, route, {__VA_ARGS__}}, {OP_balance_loss, balance_loss, {__VA_ARGS__}}, { \
+        OP_route_backward, route_backward, {                                            \
+            __VA_ARGS__                                                                 \
+        }                                                                               \
     }
 
 const Case EXPERT_CASES[] = {
-    ROUTE(1, 1, 1, 1, 1, false),       ROUTE(301, 67, 5, 1, 1, true),
-    ROUTE(70, 7, 7, 1, 1, true),       ROUTE(70, 35, 4, 5, 2, false),
-    ROUTE(70, 5, 2, 5, 3, true),       ROUTE(70, 12, 3, 4, 2, true, true),
-    {OP_combine, combine, {1, 1, 1}},  {OP_combine, combine, {700, 37, 3, true}},
-    {OP_combine, combine, {9, 64, 8}}, {0},
+    ROUTE(1, 1, 1, 1, 1, false),
+    ROUTE(301, 67, 5, 1, 1, true),
+    ROUTE(70, 7, 7, 1, 1, true),
+    ROUTE(70, 35, 4, 5, 2, false),
+    ROUTE(70, 5, 2, 5, 3, true),
+    ROUTE(70, 12, 3, 4, 2, true, true),
+    ROUTE(301, 67, 5, 1, 1, false, false, true),
+    ROUTE(70, 35, 4, 5, 2, true, false, true),
+    {OP_combine, combine, {1, 1, 1}},
+    {OP_combine, combine, {700, 37, 3, true}},
+    {OP_combine, combine, {9, 64, 8}},
+    {0},
 };

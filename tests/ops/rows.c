@@ -76,7 +76,7 @@ static void rope_table(Trial *t, const int64_t *n) {
     const Tensor positions = integers(t, DTYPE_I32, n[0], 1, 0, 1 << 20),
                  frequencies = normal(t, DTYPE_F32, 1, n[1] / 2, DENSE, 0.3F);
     op_rope_table(&t->device, &(RopeTableArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], DENSE)),
-                                               positions, frequencies});
+                                               positions, frequencies, 1.25F});
 }
 
 // heads, interleaved, inverse and in place

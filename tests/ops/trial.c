@@ -40,3 +40,16 @@ Tensor result(Trial *trial, Tensor tensor) {
     CHECK(trial->result_count < MOST_RESULTS, "too many results");
     return trial->results[trial->result_count++] = tensor;
 }
+
+Tensor document_starts(Trial *trial, int64_t sequences, int64_t seq_len, int64_t mean_length) {
+    const Tensor tensor = blank(trial, DTYPE_I32, sequences * seq_len, 1, DENSE);
+    int32_t *starts = allocate((size_t)tensor.rows, sizeof *starts);
+    for (int32_t i = 0; i < tensor.rows; i++) {
+        const bool begins =
+            i % seq_len == 0 || (mean_length && draw(&trial->counter, 1, mean_length) == 1);
+        starts[i] = begins ? i : starts[i - 1];
+    }
+    device_write(&trial->device, tensor, starts);
+    free(starts);
+    return tensor;
+}

@@ -1,12 +1,14 @@
 """Write tests/fixtures/ from transformers and PyTorch, so that the tests need neither."""
 
+import json
 import math
 import shutil
 from pathlib import Path
 
+import formulas
 import reference
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 SEQUENCES, LENGTH = 4, 23
@@ -47,6 +49,36 @@ GROUPED = GLM | {
     "routed_scaling_factor": 1.5,
     "pad_token_id": 3,
 }
+
+
+DENSE = {k: v for k, v in GLM.items() if not k.startswith("index")} | {"num_hidden_layers": 2}
+# What transformers' DeepSeek-V2 insists on.
+EVEN = {"hidden_size": 27, "qk_nope_head_dim": 4, "kv_lora_rank": 10}
+UNGROUPED = {"n_group": 1, "topk_group": 1}
+GROUPS = {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "moe_intermediate_size": 5}
+
+
+def yarn(**settings):
+    common = {"rope_type": "yarn", "rope_theta": 30.0, "original_max_position_embeddings": 40}
+    return {"rope_parameters": common | settings, "max_position_embeddings": 320}
+
+
+FAMILY = {
+    "deepseek_v3": DENSE | GROUPS | yarn(factor=8.0, beta_fast=4.0, mscale=1.0, mscale_all_dim=0.6),
+    "deepseek_v32": DENSE
+    | GROUPS
+    | yarn(factor=8.0, mscale=1.0, mscale_all_dim=1.0)
+    | {"index_n_heads": 19, "index_head_dim": 9, "index_topk": 7},
+    "kimi_k2": DENSE | UNGROUPED | yarn(factor=8.0, beta_fast=1.0),
+    "glm4_moe_lite": DENSE | {"rope_interleave": False},
+    "deepseek_v2": DENSE
+    | GROUPS
+    | yarn(factor=8.0, attention_factor=1.3)
+    | {"topk_method": "group_limited_greedy", "routed_scaling_factor": 4.0}
+    | EVEN,
+    "deepseek_v2_lite": DENSE | EVEN | {"q_lora_rank": None},
+}
+SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3", "deepseek_v2_lite": "deepseek_v2"}
 
 
 def write_probe(name, config, packed, shard_size):
@@ -113,8 +145,80 @@ def write_trajectory(name, steps=20, warmup=4, peak=1e-2):
     )
 
 
-if __name__ == "__main__":
+def rewrite_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes, indent=2) + "\n")
+
+
+def write_with_mtp(folder, config, mtp_layers):
+    """A model whose last layers are made into those of multi-token prediction."""
+    layers, hidden = config["num_hidden_layers"], config["hidden_size"]
+    model = reference.build_model(config | {"num_hidden_layers": layers + mtp_layers}, seed=2)
+    weights = reference.on_disk(model.state_dict())
+    for i in range(layers, layers + mtp_layers):
+        weights[f"model.layers.{i}.eh_proj.weight"] = torch.randn(hidden, 2 * hidden) / hidden**0.5
+        for norm in ("enorm", "hnorm", "shared_head.norm"):
+            weights[f"model.layers.{i}.{norm}.weight"] = 1 + 0.2 * torch.randn(hidden)
+    save_file({name: t.bfloat16() for name, t in weights.items()}, folder / "model.safetensors")
+    model.config.to_json_file(folder / "config.json")
+    rewrite_config(folder, num_hidden_layers=layers, num_nextn_predict_layers=mtp_layers)
+    model.config.num_hidden_layers = layers
+    return model.config
+
+
+def write_formulas(name, config, mtp_layers, cases):
+    """Packed, masked and padded. `cases` gives the arguments of formulas.probe for each file."""
+    folder = FIXTURES / name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    config = write_with_mtp(folder, config, mtp_layers)
+    batch = reference.random_batch(config.vocab_size, SEQUENCES, LENGTH, packed=True)
+    batch["position_ids"][0] = torch.cat([torch.arange(n) for n in (1, 2, 7, 13)])
+    real = torch.ones_like(batch["input_ids"])
+    real[1, 3:] = real[2, :4] = 0
+    batch["position_ids"][2] = (torch.arange(LENGTH) - 4).clamp_min(0)
+    save_file(batch | {"attention_mask": real}, folder / "batch.safetensors")
+
+    weights = load_file(folder / "model.safetensors")
+    for case, arguments in cases.items():
+        result, logits = formulas.probe(
+            config, weights, batch | {"attention_mask": real}, **arguments
+        )
+        save_file(result, folder / f"{case}.safetensors")
+        if not arguments.get("warmup"):  # the formulas' trunk is itself held to transformers
+            model = reference.build_model(config.to_dict() | cut_lists(config), seed=2)
+            trunk = type(model).from_pretrained(folder, config=model.config, dtype=torch.float32)
+            theirs = trunk(batch["input_ids"][:1, 10:]).logits[0]
+            assert reference.relative_error(logits[10:LENGTH], theirs.detach()) < 1e-5
+
+
+def cut_lists(config):
+    lists = ("indexer_types", "mlp_layer_types", "layer_types")
+    layers = config.num_hidden_layers
+    return {key: getattr(config, key)[:layers] for key in lists if hasattr(config, key)}
+
+
+def main():
     write_probe("glm", GLM, packed=False, shard_size="1GB")
     write_bf16_errors("glm")
     write_trajectory("glm")
     write_probe("glm_grouped", GROUPED, packed=True, shard_size="20KB")
+    for name, config in FAMILY.items():
+        model_type = SAME_ARCHITECTURE.get(name, name)
+        write_probe(name, config | {"model_type": model_type}, packed=True, shard_size="1GB")
+    rewrite_config(FIXTURES / "kimi_k2", model_type="kimi_k2")
+
+    weights = {"mtp": 0.3, "indexer": 0.7, "balance": 0.2}
+    trunk = GLM | {"num_hidden_layers": 2}
+    two = trunk | {"indexer_types": ["full", "shared", "full", "full"]}
+    one = trunk | {"indexer_types": ["full", "shared", "full"]}
+    write_formulas("mtp", two, 2, {"expected": {"loss_weights": weights, "mtp_layers": [2, 3]}})
+    shared = {"loss_weights": weights, "mtp_layers": [2, 2, 2]}
+    warmup = {"loss_weights": {"indexer": 0.7, "mtp": 0.3}, "mtp_layers": [2], "warmup": True}
+    write_formulas("mtp_shared", one, 1, {"expected": shared, "warmup": warmup})
+    softmax = DENSE | EVEN | {"model_type": "deepseek_v2"}
+    write_formulas("softmax_balance", softmax, 0, {"expected": {"loss_weights": {"balance": 0.2}}})
+
+
+if __name__ == "__main__":
+    main()

@@ -57,6 +57,7 @@ def probe(model, batch):
     grads = on_disk({n: p.grad for n, p in model.named_parameters() if p.grad is not None})
     loss = out.loss.detach()
     result = {"logits": out.logits.detach().float(), "loss": loss, "lm_loss": loss.clone()}
+    result |= {f"{part}_loss": torch.zeros(()) for part in ("mtp", "indexer", "balance")}
     return result | {f"grad.{name}": grad for name, grad in grads.items()}
 
 

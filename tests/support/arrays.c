@@ -47,6 +47,15 @@ Array array_named(Arrays arrays, const char *name) {
     fail_test(__FILE__, __LINE__, "there is no %s", name);
 }
 
+Arrays arrays_without(Arrays arrays, const char *part) {
+    Arrays rest = arrays_create();
+    for (size_t i = 0; i < arrays.count; i++) {
+        if (!strstr(arrays.items[i].name, part))
+            rest.items[rest.count++] = arrays.items[i];
+    }
+    return rest;
+}
+
 double relative_error(Array value, Array expected) {
     assert_int_equal(value.count, expected.count);
     double difference = 0, size = 0;

@@ -23,6 +23,8 @@ void arrays_add_slices(Arrays *arrays, Device *device, SliceList slices); // fre
 Arrays arrays_read(const char *path);
 Array array_named(Arrays arrays, const char *name);
 
+Arrays arrays_without(Arrays arrays, const char *part); // those whose names lack it
+
 // The norm of the difference over the norm of `expected`.
 double relative_error(Array value, Array expected);
 

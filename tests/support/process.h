@@ -12,6 +12,8 @@
     "model.q_lora_rank=16 "                                                           \
     "model.kv_lora_rank=12 model.num_attention_heads=2 model.index_topk=10 train.seq_len=16 "
 
+#define EVERY_LOSS "model.num_nextn_predict_layers=1 mtp.depth=3 loss.balance=0.1 loss.indexer=0.5 "
+
 typedef struct {
     pid_t id;
     const char *log;

@@ -64,8 +64,8 @@ static void collect(void *context, Tensor logits, int64_t first_token) {
 static GlobalBatch whole_batch(const Rig *rig) {
     return (GlobalBatch){.source = batch_source(&rig->batch),
                          .count = rig->batch.sequences,
-                         .step = 1,
-                         .backward = true};
+                         .step = rig->steps + 1,
+                         .learns = true};
 }
 
 Arrays rig_probe(Rig *rig) {
@@ -75,14 +75,17 @@ Arrays rig_probe(Rig *rig) {
     GlobalBatch batch = whole_batch(rig);
     Logits logits = {&engine->device, arrays_add(&arrays, "logits", count)->values};
     batch.sink = (LogitSink){collect, &logits};
-    const double loss = engine_run(engine, &batch);
-    *arrays_add(&arrays, "loss", 1)->values = (float)loss;
-    *arrays_add(&arrays, "lm_loss", 1)->values = (float)loss;
+    const Losses losses = engine_run(engine, &batch);
+    *arrays_add(&arrays, "loss", 1)->values = (float)losses.total;
+    *arrays_add(&arrays, "lm_loss", 1)->values = (float)losses.lm;
+    *arrays_add(&arrays, "mtp_loss", 1)->values = (float)losses.mtp;
+    *arrays_add(&arrays, "indexer_loss", 1)->values = (float)losses.indexer;
+    *arrays_add(&arrays, "balance_loss", 1)->values = (float)losses.balance;
 
     SliceList grads = {0};
     for (size_t i = 0; i < engine->model.params.count; i++) {
         const Param *param = engine->model.params.items[i];
-        if (!param->spec.frozen)
+        if (param->grad_started)
             slices_add_param(&grads, param, param->grad, "grad.");
     }
     arrays_add_slices(&arrays, &engine->device, grads);
@@ -98,7 +101,8 @@ Arrays probe_with(const char *settings, const char *batch_file) {
 
 double rig_step(Rig *rig, double rate) {
     const GlobalBatch batch = whole_batch(rig);
-    const double loss = engine_run(&rig->engine, &batch);
+    const double loss = engine_run(&rig->engine, &batch).total;
+    rig->steps++;
     engine_update(&rig->engine, rate, optimizer_grad_norm(&rig->engine.optimizer));
     return loss;
 }

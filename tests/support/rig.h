@@ -8,6 +8,7 @@ typedef struct {
     Recipe recipe;
     Engine engine;
     Batch batch; // the global one
+    int64_t steps;
 } Rig;
 
 // `settings` is as for split_words().

@@ -8,15 +8,17 @@
 FOR_EACH_OP(X)
 #undef X
 
-#define FOR_EACH_OP_WITH_WORKSPACE(X)                         \
-    X(reduce, ReduceArgs)                                     \
-    X(matmul, MatmulArgs)                                     \
-    X(grouped_matmul, GroupedMatmulArgs)                      \
-    X(grouped_weight_grad, GroupedWeightGradArgs)             \
-    X(norm_backward, NormBackwardArgs)                        \
-    X(index_select, IndexSelectArgs)                          \
-    X(sparse_attention, SparseAttentionArgs)                  \
-    X(sparse_attention_backward, SparseAttentionBackwardArgs) \
+#define FOR_EACH_OP_WITH_WORKSPACE(X)             \
+    X(reduce, ReduceArgs)                         \
+    X(matmul, MatmulArgs)                         \
+    X(grouped_matmul, GroupedMatmulArgs)          \
+    X(grouped_weight_grad, GroupedWeightGradArgs) \
+    X(norm_backward, NormBackwardArgs)            \
+    X(index_select, IndexSelectArgs)              \
+    X(attention, AttentionArgs)                   \
+    X(attention_backward, AttentionBackwardArgs)  \
+    X(index_loss, IndexLossArgs)                  \
+    X(balance_loss, BalanceLossArgs)              \
     X(route, RouteArgs)
 
 #define X(op, Args) \

@@ -88,6 +88,15 @@ typedef struct {
     // scores[s] = sum_j weights[j] * max(0, dots[j * stride + s])
     void (*index_scores)(float *scores, const float *dots, int64_t stride, const float *weights,
                          int64_t heads, int64_t count);
+    // target += weight * exp(scale * logits - logsumexp)
+    void (*add_probabilities)(float *target, const float *logits, int64_t count, float scale,
+                              float logsumexp, float weight);
+    // Returns KL(target || softmax(scale * scores)). The scores become its gradient times `factor`.
+    float (*divergence)(float *scores, const float *target, int64_t count, float scale,
+                        float factor);
+    // One head's part of index_scores(), backward. Returns the gradient of its weight.
+    float (*index_scores_backward)(void *ddots, Dtype dtype, const float *dots,
+                                   const float *dscores, float weight, int64_t count);
     // The places of the k < count largest scores, plus `first`, ascending. Destroys the scores.
     void (*top_k)(int32_t *places, int64_t k, float *scores, int64_t count, int64_t first);
 } AttentionKernels;

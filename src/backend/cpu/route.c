@@ -1,34 +1,8 @@
 // The router: each token's experts, then a counting sort of the choices by expert.
-#include <math.h>
-
 #include "backend/cpu/internal.h"
+#include "backend/cpu/scores.h"
 
 enum { TASK_TOKENS = 64 };
-
-static float sigmoid(float x) {
-    return 1 / (1 + expf(-x));
-}
-
-// The best `capacity` candidates so far, best first. An earlier candidate wins a tie.
-typedef struct {
-    int32_t *ids;
-    float *scores;
-    int64_t capacity, count;
-} Leaders;
-
-static void leaders_offer(Leaders *leaders, int64_t id, float score) {
-    int64_t place = leaders->count;
-    if (place < leaders->capacity)
-        leaders->count++;
-    else if (!(score > leaders->scores[--place]))
-        return;
-    for (; place > 0 && score > leaders->scores[place - 1]; place--) {
-        leaders->ids[place] = leaders->ids[place - 1];
-        leaders->scores[place] = leaders->scores[place - 1];
-    }
-    leaders->ids[place] = (int32_t)id;
-    leaders->scores[place] = score;
-}
 
 typedef struct {
     float *scores, *leader_scores; // [E] each
@@ -51,7 +25,7 @@ static void keep_best_groups(const RouteArgs *a, const RouteSpace *space) {
     Leaders groups = {space->groups, space->leader_scores, rule->kept_groups, 0};
     for (int64_t g = 0; g < rule->groups; g++) {
         float best[2] = {0};
-        Leaders two = {(int32_t[2]){0}, best, 2, 0};
+        Leaders two = {(int32_t[2]){0}, best, rule->group_by_best ? 1 : 2, 0};
         for (int64_t e = g * size; e < (g + 1) * size && rule->kept_groups < rule->groups; e++)
             leaders_offer(&two, e, space->scores[e]);
         leaders_offer(&groups, g, best[0] + best[1]);
@@ -64,13 +38,13 @@ static void keep_best_groups(const RouteArgs *a, const RouteSpace *space) {
 static void choose_task(const void *args, int64_t index, Workspace *own) {
     const RouteArgs *a = args;
     const RouteSpace space = take_route_space(a, own);
-    const float *bias = tensor_at(a->bias, 0, 0);
+    const float *bias = (const float *)a->bias.data;
     const int64_t experts = a->logits.cols, size = experts / a->rule.groups;
     for (int64_t t = index * TASK_TOKENS; t < min_i64((index + 1) * TASK_TOKENS, a->logits.rows);
          t++) {
-        const float *logits = tensor_at(a->logits, t, 0);
+        const Scores scores = scores_of(a, t);
         for (int64_t e = 0; e < experts; e++)
-            space.scores[e] = sigmoid(logits[e]) + bias[e];
+            space.scores[e] = score_at(&scores, e) + (bias ? bias[e] : 0);
         keep_best_groups(a, &space);
         Leaders chosen = {tensor_at(a->experts, t, 0), space.leader_scores, a->experts.cols, 0};
         for (int64_t g = 0; g < a->rule.groups; g++) {
@@ -98,10 +72,10 @@ static void assign_slots(const RouteArgs *a) {
     }
 }
 
-static float normaliser(const RouteArgs *a, const float *logits, const int32_t *experts) {
+static float normaliser(const RouteArgs *a, const Scores *scores, const int32_t *experts) {
     float sum = 0;
     for (int64_t k = 0; k < a->experts.cols && a->rule.normalize; k++)
-        sum += sigmoid(logits[experts[k]]);
+        sum += score_at(scores, experts[k]);
     return a->rule.normalize ? sum + 1e-20F : 1;
 }
 
@@ -109,11 +83,11 @@ static void weigh_rows(const void *args, int64_t first, int64_t end) {
     const RouteArgs *a = args;
     float *weights = tensor_at(a->slot_weights, 0, 0);
     for (int64_t t = first; t < end; t++) {
-        const float *logits = tensor_at(a->logits, t, 0);
+        const Scores scores = scores_of(a, t);
         const int32_t *experts = tensor_at(a->experts, t, 0), *slots = tensor_at(a->slots, t, 0);
-        const float divisor = normaliser(a, logits, experts);
+        const float divisor = normaliser(a, &scores, experts);
         for (int64_t k = 0; k < a->experts.cols; k++)
-            weights[slots[k]] = sigmoid(logits[experts[k]]) / divisor * a->rule.scale;
+            weights[slots[k]] = score_at(&scores, experts[k]) / divisor * a->rule.scale;
     }
 }
 
@@ -141,25 +115,31 @@ static void route_backward_rows(const void *args, int64_t first, int64_t end) {
     const float *weights = tensor_at(f->slot_weights, 0, 0),
                 *dweights = tensor_at(a->dslot_weights, 0, 0);
     for (int64_t t = first; t < end; t++) {
-        const float *logits = tensor_at(f->logits, t, 0);
+        const Scores scores = scores_of(f, t);
         const int32_t *experts = tensor_at(f->experts, t, 0), *slots = tensor_at(f->slots, t, 0);
-        const float divisor = normaliser(f, logits, experts);
-        float through_sum = 0, *dlogits = tensor_at(a->dlogits, t, 0);
+        const float divisor = normaliser(f, &scores, experts);
+        float through_sum = 0, through_softmax = 0, *dlogits = tensor_at(a->dlogits, t, 0);
         for (int64_t k = 0; k < f->experts.cols && f->rule.normalize; k++)
             through_sum += weights[slots[k]] * dweights[slots[k]];
         memset(dlogits, 0, (size_t)a->dlogits.cols * sizeof *dlogits);
         for (int64_t k = 0; k < f->experts.cols; k++) {
-            const float score = sigmoid(logits[experts[k]]);
+            const float score = score_at(&scores, experts[k]);
             const float dscore = (f->rule.scale * dweights[slots[k]] - through_sum) / divisor;
-            dlogits[experts[k]] = dscore * score * (1 - score);
+            dlogits[experts[k]] = dscore * score * (scores.softmax ? 1 : 1 - score);
+            through_softmax += dscore * score;
         }
+        for (int64_t e = 0; scores.softmax && e < f->logits.cols; e++)
+            dlogits[e] -= through_softmax * score_at(&scores, e);
     }
 }
 
 void cpu_route_backward(const Backend *backend, const RouteBackwardArgs *a, Workspace *workspace) {
     parallel_ranges(backend, route_backward_rows, a, a->dlogits.rows, a->dlogits.cols);
-    const int32_t *offsets = tensor_at(a->forward.offsets, 0, 0);
+    const int32_t *real = tensor_at(a->real, 0, 0);
     int64_t *load = tensor_at(a->load, 0, 0);
-    for (int64_t e = 0; e < a->load.cols; e++)
-        load[e] += offsets[e + 1] - offsets[e];
+    for (int64_t t = 0; t < a->real.rows; t++) {
+        const int32_t *experts = tensor_at(a->forward.experts, t, 0);
+        for (int64_t k = 0; k < a->forward.experts.cols; k++)
+            load[experts[k]] += real[t] != 0;
+    }
 }

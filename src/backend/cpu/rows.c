@@ -6,13 +6,19 @@
 
 static void fill_rows(const void *args, int64_t first, int64_t end) {
     const FillArgs *a = args;
-    const int64_t size = dtype_size(a->out.dtype);
+    const int64_t cols = a->out.cols;
     const uint16_t half = bf16_from_f32(a->value);
-    const void *element = a->out.dtype == DTYPE_BF16 ? (const void *)&half : &a->value;
     for (int64_t i = first; i < end; i++) {
-        memset(tensor_at(a->out, i, 0), 0, (size_t)(a->out.cols * size));
-        for (int64_t j = 0; j < a->out.cols && a->value != 0; j++)
-            memcpy(tensor_at(a->out, i, j), element, (size_t)size);
+        void *row = tensor_at(a->out, i, 0);
+        if (a->value == 0) {
+            memset(row, 0, (size_t)(cols * dtype_size(a->out.dtype)));
+        } else if (a->out.dtype == DTYPE_BF16) {
+            for (int64_t j = 0; j < cols; j++)
+                ((uint16_t *)row)[j] = half;
+        } else {
+            for (int64_t j = 0; j < cols; j++)
+                ((float *)row)[j] = a->value;
+        }
     }
 }
 
@@ -126,6 +132,8 @@ static void rope_table_rows(const void *args, int64_t first, int64_t end) {
         float *row = tensor_at(a->out, t, 0);
         for (int64_t i = 0; i < pairs; i++)
             sincosf((float)positions[t] * frequencies[i], &row[pairs + i], &row[i]);
+        for (int64_t i = 0; i < 2 * pairs; i++)
+            row[i] *= a->scale;
     }
 }
 

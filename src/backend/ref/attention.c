@@ -50,95 +50,164 @@ void ref_index_select(const Backend *backend, const IndexSelectArgs *a, Workspac
     }
 }
 
-static int64_t count_selected(Tensor selection, int64_t t) {
+// How many keys token t attends to, and which is the i-th.
+static int64_t count_keys(const AttentionArgs *a, int64_t t) {
+    if (!tensor_present(a->selection))
+        return t + 1 - *index_at(a->starts, t, 0);
     int64_t count = 0;
-    while (count < selection.cols && *index_at(selection, t, count) >= 0)
+    while (count < a->selection.cols && *index_at(a->selection, t, count) >= 0)
         count++;
     return count;
 }
 
-// One head's attention over token t's selection. Returns the logsumexp.
-static double attend(const SparseAttentionArgs *a, int64_t t, int64_t head, double *probabilities) {
-    const int64_t width = a->keys.cols, count = count_selected(a->selection, t);
-    const Tensor query = tensor_cols(a->queries, head * width, width);
+static int64_t key_at(const AttentionArgs *a, int64_t t, int64_t i) {
+    return tensor_present(a->selection) ? *index_at(a->selection, t, i)
+                                        : *index_at(a->starts, t, 0) + i;
+}
+
+// In place. Returns the logsumexp.
+static double softmax(double *values, int64_t count) {
     double largest = -INFINITY, sum = 0;
-    for (int64_t i = 0; i < count; i++) {
-        probabilities[i] = a->scale * dot(query, t, a->keys, *index_at(a->selection, t, i), width);
-        largest = fmax(largest, probabilities[i]);
-    }
     for (int64_t i = 0; i < count; i++)
-        sum += exp(probabilities[i] - largest);
+        largest = fmax(largest, values[i]);
     for (int64_t i = 0; i < count; i++)
-        probabilities[i] = exp(probabilities[i] - largest) / sum;
+        sum += exp(values[i] - largest);
+    for (int64_t i = 0; i < count; i++)
+        values[i] = exp(values[i] - largest) / sum;
     return largest + log(sum);
 }
 
-// out[t] = the sum of token t's selected keys, weighted, in as many columns as out has.
-static void mix_keys(Tensor out, const SparseAttentionArgs *a, int64_t t, const double *weights) {
-    const int64_t count = count_selected(a->selection, t);
+// One head's attention over token t's keys. Returns the logsumexp.
+static double attend(const AttentionArgs *a, int64_t t, int64_t head, double *probabilities) {
+    const int64_t width = a->keys.cols, count = count_keys(a, t);
+    const Tensor query = tensor_cols(a->queries, head * width, width);
+    for (int64_t i = 0; i < count; i++)
+        probabilities[i] = a->scale * dot(query, t, a->keys, key_at(a, t, i), width);
+    return softmax(probabilities, count);
+}
+
+// out[t] = the weighted sum of token t's rows of `keys`, in as many columns as out has.
+static void mix_keys(Tensor out, Tensor keys, const AttentionArgs *a, int64_t t,
+                     const double *weights) {
+    const int64_t count = count_keys(a, t);
     for (int64_t j = 0; j < out.cols; j++) {
         double sum = 0;
         for (int64_t i = 0; i < count; i++)
-            sum += weights[i] * get(a->keys, *index_at(a->selection, t, i), j);
+            sum += weights[i] * get(keys, key_at(a, t, i), j);
         set(out, t, j, sum);
     }
 }
 
-static double *take_key_weights(const SparseAttentionArgs *a, Workspace *workspace) {
-    return workspace_take(workspace, a->selection.cols * (int64_t)sizeof(double));
+static double *take_key_weights(const AttentionArgs *a, Workspace *workspace) {
+    return workspace_take(workspace, a->seq_len * (int64_t)sizeof(double));
 }
 
-void ref_sparse_attention_size(const Backend *backend, const SparseAttentionArgs *a,
-                               Workspace *workspace) {
+void ref_attention_size(const Backend *backend, const AttentionArgs *a, Workspace *workspace) {
     take_key_weights(a, workspace);
 }
 
-void ref_sparse_attention(const Backend *backend, const SparseAttentionArgs *a,
-                          Workspace *workspace) {
+void ref_attention(const Backend *backend, const AttentionArgs *a, Workspace *workspace) {
     double *probabilities = take_key_weights(a, workspace);
     const int64_t heads = a->logsumexp.cols, rank = a->out.cols / heads;
     for (int64_t t = 0; t < a->keys.rows; t++) {
         for (int64_t head = 0; head < heads; head++) {
             set(a->logsumexp, t, head, attend(a, t, head, probabilities));
-            mix_keys(tensor_cols(a->out, head * rank, rank), a, t, probabilities);
+            mix_keys(tensor_cols(a->out, head * rank, rank), a->keys, a, t, probabilities);
         }
     }
 }
 
-void ref_sparse_attention_backward_size(const Backend *backend,
-                                        const SparseAttentionBackwardArgs *a,
-                                        Workspace *workspace) {
+void ref_attention_backward_size(const Backend *backend, const AttentionBackwardArgs *a,
+                                 Workspace *workspace) {
     take_key_weights(&a->forward, workspace);
     take_key_weights(&a->forward, workspace);
 }
 
-void ref_sparse_attention_backward(const Backend *backend, const SparseAttentionBackwardArgs *a,
-                                   Workspace *workspace) {
-    const SparseAttentionArgs *f = &a->forward;
+void ref_attention_backward(const Backend *backend, const AttentionBackwardArgs *a,
+                            Workspace *workspace) {
+    const AttentionArgs *f = &a->forward;
     double *probabilities = take_key_weights(f, workspace),
            *dlogits = take_key_weights(f, workspace);
     const int64_t heads = f->logsumexp.cols, rank = f->out.cols / heads, width = f->keys.cols;
     ref_fill(backend, &(FillArgs){.out = a->dkeys}, workspace);
 
     for (int64_t t = 0; t < f->keys.rows; t++) {
-        const int32_t *selected = index_at(f->selection, t, 0);
-        const int64_t count = count_selected(f->selection, t);
+        const int64_t count = count_keys(f, t);
         for (int64_t head = 0; head < heads; head++) {
             const Tensor query = tensor_cols(f->queries, head * width, width);
             const Tensor dout = tensor_cols(a->dout, head * rank, rank);
             attend(f, t, head, probabilities);
             double mean = 0;
             for (int64_t i = 0; i < count; i++)
-                mean += probabilities[i] * dot(dout, t, f->keys, selected[i], rank);
+                mean += probabilities[i] * dot(dout, t, f->keys, key_at(f, t, i), rank);
             for (int64_t i = 0; i < count; i++) {
-                const double dprobability = dot(dout, t, f->keys, selected[i], rank);
+                const double dprobability = dot(dout, t, f->keys, key_at(f, t, i), rank);
                 dlogits[i] = f->scale * probabilities[i] * (dprobability - mean);
                 for (int64_t j = 0; j < width; j++) {
                     const double as_value = j < rank ? probabilities[i] * get(dout, t, j) : 0;
-                    add(a->dkeys, selected[i], j, dlogits[i] * get(query, t, j) + as_value);
+                    add(a->dkeys, key_at(f, t, i), j, dlogits[i] * get(query, t, j) + as_value);
                 }
             }
-            mix_keys(tensor_cols(a->dqueries, head * width, width), f, t, dlogits);
+            mix_keys(tensor_cols(a->dqueries, head * width, width), f->keys, f, t, dlogits);
+        }
+    }
+}
+
+void ref_index_loss_size(const Backend *backend, const IndexLossArgs *a, Workspace *workspace) {
+    for (int i = 0; i < 3; i++)
+        take_key_weights(&a->attention, workspace);
+}
+
+static double index_dot(const IndexLossArgs *a, int64_t t, int64_t head, int64_t i) {
+    const int64_t width = a->index.keys.cols;
+    return dot(tensor_cols(a->index.queries, head * width, width), t, a->index.keys,
+               key_at(&a->attention, t, i), width);
+}
+
+// Returns token t's loss, and leaves the gradient of its scores in q.
+static double divergence(const IndexLossArgs *a, int64_t t, double *p, double *q,
+                         double *temporary) {
+    const int64_t count = count_keys(&a->attention, t), heads = a->attention.logsumexp.cols;
+    for (int64_t i = 0; i < count; i++) {
+        p[i] = q[i] = 0;
+        for (int64_t j = 0; j < a->index.weights.cols; j++)
+            q[i] += a->score_scale * get(a->index.weights, t, j) * fmax(0, index_dot(a, t, j, i));
+    }
+    for (int64_t head = 0; head < heads; head++) {
+        attend(&a->attention, t, head, temporary);
+        for (int64_t i = 0; i < count; i++)
+            p[i] += temporary[i] / (double)heads;
+    }
+    memcpy(temporary, q, (size_t)count * sizeof *q);
+    const double logsumexp = softmax(q, count), real = *index_at(a->real, t, 0) != 0;
+    double loss = 0;
+    for (int64_t i = 0; i < count; i++) {
+        loss += real * p[i] * (log(fmax(p[i], 1e-10)) - (temporary[i] - logsumexp));
+        q[i] = real * a->grad_scale * a->score_scale * (q[i] - p[i]);
+    }
+    return loss;
+}
+
+void ref_index_loss(const Backend *backend, const IndexLossArgs *a, Workspace *workspace) {
+    const AttentionArgs *f = &a->attention;
+    double *p = take_key_weights(f, workspace), *dscores = take_key_weights(f, workspace);
+    double *ddots = take_key_weights(f, workspace);
+    const int64_t width = a->index.keys.cols;
+    ref_fill(backend, &(FillArgs){.out = a->dkeys}, workspace);
+    for (int64_t t = 0; t < f->keys.rows; t++) {
+        set(a->losses, t, 0, divergence(a, t, p, dscores, ddots));
+        for (int64_t j = 0; j < a->index.weights.cols; j++) {
+            double dweight = 0;
+            for (int64_t i = 0, count = count_keys(f, t); i < count; i++) {
+                const double value = index_dot(a, t, j, i);
+                dweight += dscores[i] * fmax(0, value);
+                ddots[i] = value > 0 ? dscores[i] * get(a->index.weights, t, j) : 0;
+                for (int64_t col = 0; col < width; col++)
+                    add(a->dkeys, key_at(f, t, i), col,
+                        ddots[i] * get(a->index.queries, t, j * width + col));
+            }
+            set(a->dweights, t, j, dweight);
+            mix_keys(tensor_cols(a->dqueries, j * width, width), a->index.keys, f, t, ddots);
         }
     }
 }

@@ -1,5 +1,24 @@
 #include "backend/ref/internal.h"
 
+static double score_of(const RouteArgs *a, int64_t t, int64_t e) {
+    if (!a->rule.softmax)
+        return sigmoid(get(a->logits, t, e));
+    double sum = 0;
+    for (int64_t i = 0; i < a->logits.cols; i++)
+        sum += exp(get(a->logits, t, i) - get(a->logits, t, e));
+    return 1 / sum;
+}
+
+// Adds to the logits' gradient what follows from `dscore` at expert e.
+static void score_backward(const RouteArgs *a, Tensor dlogits, int64_t t, int64_t e,
+                           double dscore) {
+    const double score = score_of(a, t, e);
+    for (int64_t i = 0; i < a->logits.cols; i++) {
+        if (i == e || a->rule.softmax)
+            add(dlogits, t, i, dscore * score * ((i == e) - score_of(a, t, i)));
+    }
+}
+
 typedef struct {
     double *scores, *group_scores;
     bool *taken, *kept;
@@ -21,14 +40,14 @@ void ref_route_size(const Backend *backend, const RouteArgs *a, Workspace *works
 static void choose_experts(const RouteArgs *a, int64_t t, Choice c) {
     const int64_t experts = a->logits.cols, group_size = experts / a->rule.groups;
     for (int64_t e = 0; e < experts; e++) {
-        c.scores[e] = (float)sigmoid(get(a->logits, t, e)) + (float)get(a->bias, 0, e);
+        c.scores[e] = (float)score_of(a, t, e) + (float)get(a->bias, 0, e);
         c.taken[e] = false;
     }
-    for (int64_t g = 0; g < a->rule.groups; g++) { // a group scores the sum of its best two
+    for (int64_t g = 0; g < a->rule.groups; g++) {
         const double *scores = c.scores + g * group_size;
         c.group_scores[g] = 0;
         c.kept[g] = false;
-        for (int64_t i = 0; i < min_i64(2, group_size); i++)
+        for (int64_t i = 0; i < min_i64(a->rule.group_by_best ? 1 : 2, group_size); i++)
             c.group_scores[g] += scores[take_best(scores, c.taken + g * group_size, group_size)];
     }
     for (int64_t i = 0; i < a->rule.kept_groups; i++)
@@ -40,7 +59,7 @@ static void choose_experts(const RouteArgs *a, int64_t t, Choice c) {
 }
 
 static double chosen_score(const RouteArgs *a, int64_t t, int64_t k) {
-    return sigmoid(get(a->logits, t, *index_at(a->experts, t, k)));
+    return score_of(a, t, *index_at(a->experts, t, k));
 }
 
 static double normaliser(const RouteArgs *a, int64_t t) {
@@ -85,10 +104,56 @@ void ref_route_backward(const Backend *backend, const RouteBackwardArgs *a, Work
             const int64_t e = *index_at(f->experts, t, k);
             const double dweight = get(a->dslot_weights, *index_at(f->slots, t, k), 0);
             const double dscore = (f->rule.scale * dweight - through_sum) / normaliser(f, t);
-            const double score = chosen_score(f, t, k);
-            set(a->dlogits, t, e, dscore * score * (1 - score));
-            ++*(int64_t *)tensor_at(a->load, 0, e);
+            score_backward(f, a->dlogits, t, e, dscore);
+            *(int64_t *)tensor_at(a->load, 0, e) += *index_at(a->real, t, 0) != 0;
         }
+    }
+}
+
+static double *take_shares(const BalanceLossArgs *a, Workspace *workspace) {
+    return workspace_take(workspace, a->forward.logits.cols * (int64_t)sizeof(double));
+}
+
+void ref_balance_loss_size(const Backend *backend, const BalanceLossArgs *a, Workspace *workspace) {
+    take_choice(&a->forward, workspace);
+    take_shares(a, workspace);
+}
+
+static void balance_document(const BalanceLossArgs *a, int64_t first, int64_t end, Choice c,
+                             double *shares) {
+    const RouteArgs *f = &a->forward;
+    const int64_t experts = f->logits.cols, chosen = f->experts.cols;
+    const double length = (double)(end - first);
+    memset(shares, 0, (size_t)experts * sizeof *shares);
+    for (int64_t t = first; t < end; t++) {
+        for (int64_t e = 0; e < experts; e++) {
+            c.scores[e] = get(f->logits, t, e); // p is in their order
+            c.taken[e] = false;
+        }
+        for (int64_t k = 0; k < chosen; k++)
+            shares[take_best(c.scores, c.taken, experts)] +=
+                (double)experts / ((double)chosen * length);
+    }
+    for (int64_t t = first; t < end; t++) {
+        double sum = 1e-20, loss = 0;
+        for (int64_t e = 0; e < experts; e++)
+            sum += score_of(f, t, e);
+        for (int64_t e = 0; e < experts; e++)
+            loss += shares[e] * score_of(f, t, e) / sum;
+        *(double *)tensor_at(a->total, 0, 0) += loss / length;
+        for (int64_t e = 0; e < experts; e++)
+            score_backward(f, a->dlogits, t, e, a->scale * (shares[e] - loss) / (length * sum));
+    }
+}
+
+void ref_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspace *workspace) {
+    const Choice choice = take_choice(&a->forward, workspace);
+    double *shares = take_shares(a, workspace);
+    for (int64_t end = a->starts.rows; end > 0;) {
+        const int64_t first = *index_at(a->starts, end - 1, 0);
+        if (*index_at(a->real, first, 0))
+            balance_document(a, first, end, choice, shares);
+        end = first;
     }
 }
 

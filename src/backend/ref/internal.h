@@ -9,12 +9,18 @@
 FOR_EACH_OP(X)
 #undef X
 
-void ref_index_select_size(const Backend *backend, const IndexSelectArgs *a, Workspace *workspace);
-void ref_route_size(const Backend *backend, const RouteArgs *a, Workspace *workspace);
-void ref_sparse_attention_size(const Backend *backend, const SparseAttentionArgs *a,
-                               Workspace *workspace);
-void ref_sparse_attention_backward_size(const Backend *backend,
-                                        const SparseAttentionBackwardArgs *a, Workspace *workspace);
+#define FOR_EACH_OP_WITH_WORKSPACE(X)            \
+    X(index_select, IndexSelectArgs)             \
+    X(attention, AttentionArgs)                  \
+    X(attention_backward, AttentionBackwardArgs) \
+    X(index_loss, IndexLossArgs)                 \
+    X(route, RouteArgs)                          \
+    X(balance_loss, BalanceLossArgs)
+
+#define X(op, Args) \
+    void ref_##op##_size(const Backend *backend, const Args *a, Workspace *workspace);
+FOR_EACH_OP_WITH_WORKSPACE(X)
+#undef X
 
 // An absent tensor reads as zeros.
 static inline double get(Tensor t, int64_t row, int64_t col) {

@@ -68,8 +68,8 @@ void ref_rope_table(const Backend *backend, const RopeTableArgs *a, Workspace *w
         for (int64_t i = 0; i < pairs; i++) {
             // Rounded to FP32, as the models were trained.
             const double angle = (float)(*index_at(a->positions, t, 0) * get(a->frequencies, 0, i));
-            set(a->out, t, i, cos(angle));
-            set(a->out, t, pairs + i, sin(angle));
+            set(a->out, t, i, a->scale * cos(angle));
+            set(a->out, t, pairs + i, a->scale * sin(angle));
         }
     }
 }

@@ -1,14 +1,8 @@
 #include "backend/ref/internal.h"
 
-static const OpTable OPS = {
-#define X(op, Args) .op.run = ref_##op,
-    FOR_EACH_OP(X)
-#undef X
-        .index_select.size = ref_index_select_size,
-    .sparse_attention.size = ref_sparse_attention_size,
-    .sparse_attention_backward.size = ref_sparse_attention_backward_size,
-    .route.size = ref_route_size,
-};
+#define RUN(op, Args) .op.run = ref_##op,
+#define SIZE(op, Args) .op.size = ref_##op##_size,
+static const OpTable OPS = {FOR_EACH_OP(RUN) FOR_EACH_OP_WITH_WORKSPACE(SIZE)};
 
 Backend ref_backend(void) {
     return (Backend){.name = "ref", .ops = &OPS, .memory = &HOST_MEMORY, .threads = 1};

@@ -45,6 +45,43 @@ static void index_scores(float *scores, const float *dots, int64_t stride, const
     }
 }
 
+static void add_probabilities(float *target, const float *logits, int64_t count, float scale,
+                              float logsumexp, float weight) {
+    const Span x = f32_span(logits, count), sum = f32_span(target, count);
+    for (int64_t i = 0; i < count; i += LANES) {
+        const Vec p = vec_exp(vec_fma(load(x, i), vec_splat(scale), vec_splat(-logsumexp)));
+        store(sum, i, vec_fma(p, vec_splat(weight), load(sum, i)));
+    }
+}
+
+static float divergence(float *scores, const float *target, int64_t count, float scale,
+                        float factor) {
+    const Span x = f32_span(scores, count), ps = f32_span(target, count);
+    const float largest = span_largest(x);
+    Vec sums = vec_splat(0), losses = sums;
+    for (int64_t i = 0; i < count; i += LANES)
+        sums += vec_pad(vec_exp((load(x, i) - largest) * scale), count - i, 0);
+    const float log_sum = logf(vec_sum(sums));
+    for (int64_t i = 0; i < count; i += LANES) {
+        const Vec log_q = (load(x, i) - largest) * scale - log_sum, p = load(ps, i);
+        losses = vec_fma(p, vec_log(vec_max(vec_splat(1e-10F), p)) - log_q, losses);
+        store(x, i, (vec_exp(log_q) - p) * (factor * scale));
+    }
+    return vec_sum(losses);
+}
+
+static float index_scores_backward(void *ddots, Dtype dtype, const float *dots,
+                                   const float *dscores, float weight, int64_t count) {
+    Vec dweight = vec_splat(0);
+    for (int64_t i = 0; i < count; i += LANES) {
+        const Vec dot = load_f32(dots + i, count - i);
+        const Vec passed = (Vec)((dot > 0) & (VecI)load_f32(dscores + i, count - i));
+        dweight = vec_fma(passed, dot, dweight);
+        store((Span){ddots, dtype, count}, i, passed * weight);
+    }
+    return vec_sum(dweight);
+}
+
 // Integers that order as the floats do, with -0 equal to +0.
 static void to_ranks(float *scores, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES) {
@@ -102,5 +139,8 @@ const AttentionKernels KERNELS(ATTENTION_KERNELS) = {
     .softmax = softmax,
     .softmax_backward = softmax_backward,
     .index_scores = index_scores,
+    .add_probabilities = add_probabilities,
+    .divergence = divergence,
+    .index_scores_backward = index_scores_backward,
     .top_k = top_k,
 };

@@ -93,6 +93,16 @@ INLINE Vec vec_exp(Vec x) {
     return series * (Vec)(((VecU)shifted + 127) << 23);
 }
 
+// Of a positive, normal x = m * 2^n with m near 1, by the series of 2 atanh((m - 1) / (m + 1)).
+INLINE Vec vec_log(Vec x) {
+    const VecI n = ((VecI)x - 0x3F3504F3) >> 23; // those are the bits of sqrt(1/2)
+    const Vec m = (Vec)((VecU)x - ((VecU)n << 23)), z = (m - 1) / (m + 1), square = z * z;
+    Vec series = vec_fma(square, vec_splat(2.0F / 7), vec_splat(2.0F / 5));
+    series = vec_fma(square, series, vec_splat(2.0F / 3));
+    series = vec_fma(square, series, vec_splat(2));
+    return vec_fma(__builtin_convertvector(n, Vec), vec_splat(0.693147181F), z * series);
+}
+
 INLINE Vec vec_sigmoid(Vec x) {
     return 1 / (1 + vec_exp(-x));
 }

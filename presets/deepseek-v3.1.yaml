@@ -1,0 +1,2 @@
+# DeepSeek-V3.1 has the shape of DeepSeek-V3.
+extends: deepseek-v3

@@ -1,0 +1,32 @@
+# DeepSeek-V3: 671B parameters, with dense attention, YaRN and group-limited routing.
+model_type: deepseek_v3
+vocab_size: 129280
+hidden_size: 7168
+num_hidden_layers: 61
+first_k_dense_replace: 3
+intermediate_size: 18432
+rms_norm_eps: 1e-6
+num_attention_heads: 128
+q_lora_rank: 1536
+kv_lora_rank: 512
+qk_nope_head_dim: 128
+qk_rope_head_dim: 64
+v_head_dim: 128
+max_position_embeddings: 163840
+rope_parameters:
+  rope_type: yarn
+  rope_theta: 10000
+  factor: 40
+  original_max_position_embeddings: 4096
+  mscale: 1
+  mscale_all_dim: 1
+n_routed_experts: 256
+num_experts_per_tok: 8
+n_shared_experts: 1
+n_group: 8
+topk_group: 4
+moe_intermediate_size: 2048
+routed_scaling_factor: 2.5
+num_nextn_predict_layers: 1
+bos_token_id: 0
+eos_token_id: 1

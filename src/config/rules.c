@@ -1,0 +1,117 @@
+// How settings bear on one another.
+#include "base/text.h"
+#include "config/recipe.h"
+
+enum {
+    DEFAULT_GLOBAL_BATCH = 8,
+    DEFAULT_MICRO_BATCH_TOKENS = 2048,
+    MOST_MICRO_BATCH_TOKENS = 1 << 24
+};
+
+const char *recipe_unmet_need(const Recipe *r, const Setting *setting) {
+    const struct {
+        unsigned flag;
+        bool met;
+        const char *need;
+    } needs[] = {
+        {WITH_INDEXER, model_has_indexer(&r->model), "a model_type that has an indexer"},
+        {WITH_YARN, r->model.rope_type == ROPE_YARN, "model.rope_parameters.rope_type=yarn"},
+        {WITH_WSD, r->optimizer.schedule == SCHEDULE_WSD, "optimizer.schedule=wsd"},
+        {WITH_DECAY, r->optimizer.schedule != SCHEDULE_CONSTANT, "a schedule that decays"},
+        {WITH_MTP, r->loss.mtp > 0, "loss.mtp"},
+        {WITH_INDEXER_WARMUP, r->indexer.warmup_steps > 0, "indexer.warmup_steps"},
+        {WITH_ROUTER_BIAS, r->model.topk_method == TOPK_NOAUX_TC,
+         "a router bias (model.topk_method=noaux_tc)"},
+    };
+    for (size_t i = 0; i < COUNT_OF(needs); i++) {
+        if (setting->flags & needs[i].flag && !needs[i].met)
+            return needs[i].need;
+    }
+    return NULL;
+}
+
+static bool check_length(const char *key, double length, Error *error) {
+    return length < 1 || length == (double)(int64_t)length ||
+           fail_input(error, "%s must be a share below 1 or a whole number of steps, not %s", key,
+                      format_real(length).text);
+}
+
+static bool resolve_mtp(Recipe *r, const Notes *notes, Error *error) {
+    const long long layers = r->model.num_nextn_predict_layers;
+    if (r->loss.mtp < 0) {
+        r->loss.mtp = layers && (!r->model_weights || r->mtp.depth) ? 0.1 : 0;
+        if (layers && r->loss.mtp == 0)
+            note(notes, "the multi-token prediction layer is left out; set loss.mtp to train it");
+    }
+    if (r->loss.mtp == 0) {
+        r->mtp.depth = 0;
+        return true;
+    }
+    if (!layers)
+        return fail_input(error, "loss.mtp needs model.num_nextn_predict_layers to be at least 1");
+    r->mtp.depth = r->mtp.depth ? r->mtp.depth : layers;
+    if (layers != 1 && layers != r->mtp.depth)
+        return fail_input(error,
+                          "mtp.depth (%lld) needs model.num_nextn_predict_layers to equal it, or "
+                          "to be 1 for shared weights, not %lld",
+                          (long long)r->mtp.depth, layers);
+    return true;
+}
+
+static bool resolve_indexer(Recipe *r, Error *error) {
+    if (!model_has_indexer(&r->model))
+        r->loss.indexer = 0, r->indexer.dense_steps = r->indexer.warmup_steps = 0;
+    if (r->loss.indexer < 0)
+        r->loss.indexer = !r->model_weights || r->indexer.warmup_steps ? 1e-3 : 0;
+    return r->loss.indexer > 0 || !r->indexer.warmup_steps ||
+           fail_input(
+               error,
+               "indexer.warmup_steps trains the indexer alone, so loss.indexer must be above 0");
+}
+
+// Left open, the extra losses are on when pre-training, and off when starting from model.weights.
+bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
+    if (r->loss.balance < 0)
+        r->loss.balance = r->model_weights ? 0 : r->model.aux_loss_alpha;
+    return check_length("optimizer.warmup", r->optimizer.warmup, error) &&
+           check_length("optimizer.decay", r->optimizer.decay, error) &&
+           resolve_mtp(r, notes, error) && resolve_indexer(r, error);
+}
+
+Stage recipe_stage(const Recipe *r, int64_t step) {
+    if (!model_has_indexer(&r->model) || step <= r->indexer.dense_steps)
+        return STAGE_DENSE;
+    return step <= r->indexer.dense_steps + r->indexer.warmup_steps ? STAGE_INDEXER_WARMUP
+                                                                    : STAGE_SPARSE;
+}
+
+bool recipe_has_stage(const Recipe *r, Stage stage) {
+    const int64_t first_steps[STAGE_COUNT] = {1, r->indexer.dense_steps + 1,
+                                              r->indexer.dense_steps + r->indexer.warmup_steps + 1};
+    return first_steps[stage] <= r->train.steps && recipe_stage(r, first_steps[stage]) == stage;
+}
+
+int64_t recipe_mtp_layers(const Recipe *r) {
+    return r->mtp.depth ? r->model.num_nextn_predict_layers : 0;
+}
+
+bool recipe_resolve_batch(Recipe *recipe, Error *error) {
+    TrainSettings *t = &recipe->train;
+    if (!t->global_batch)
+        t->global_batch = t->micro_batch ? t->micro_batch : DEFAULT_GLOBAL_BATCH;
+    if (!t->micro_batch) {
+        t->micro_batch =
+            max_i64(1, min_i64(t->global_batch, DEFAULT_MICRO_BATCH_TOKENS / t->seq_len));
+        while (t->global_batch % t->micro_batch)
+            t->micro_batch--;
+    }
+    if (t->global_batch % t->micro_batch)
+        return fail_input(error, "train.micro_batch (%lld) must divide train.global_batch (%lld)",
+                          (long long)t->micro_batch, (long long)t->global_batch);
+    const int64_t tokens = t->micro_batch * t->seq_len; // rows and expert slots have 32-bit numbers
+    if (tokens > min_i64(MOST_MICRO_BATCH_TOKENS, INT32_MAX / recipe->model.num_experts_per_tok))
+        return fail_input(
+            error, "train.micro_batch x train.seq_len is %lld tokens, too large for one pass",
+            (long long)tokens);
+    return true;
+}

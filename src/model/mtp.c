@@ -1,0 +1,43 @@
+#include "model/mtp.h"
+
+#include "model/embedding.h"
+#include "model/linear.h"
+
+Mtp mtp_declare(Scope scope, const ModelConfig *config, const Layer *layer) {
+    const int64_t hidden = config->hidden_size;
+    Mtp mtp = {.layer = layer};
+    mtp.embedding_norm = norm_declare(scope, "enorm.weight", hidden, config->rms_norm_eps);
+    mtp.state_norm = norm_declare(scope, "hnorm.weight", hidden, config->rms_norm_eps);
+    mtp.merge = linear_declare(scope, "eh_proj.weight", hidden, 2 * hidden, SHARD_ROWS);
+    mtp.final_norm = norm_declare(scope, "shared_head.norm.weight", hidden, config->rms_norm_eps);
+    return mtp;
+}
+
+MtpRecord mtp_forward(const Pass *pass, const Mtp *mtp, const Param *embedding, Tensor ids,
+                      Tensor state, bool keep) {
+    const int64_t hidden = state.cols;
+    MtpRecord r = {.ids = ids, .state = state, .embedded = embedding_forward(pass, embedding, ids)};
+    r.joined = saved_rows(pass, "mtp inputs", 2 * hidden);
+    norm_forward(pass, &mtp->embedding_norm, tensor_cols(r.joined, 0, hidden), r.embedded);
+    norm_forward(pass, &mtp->state_norm, tensor_cols(r.joined, hidden, hidden), state);
+    const Tensor merged = saved_residual(pass, "mtp merged inputs");
+    linear_forward(pass, mtp->merge, merged, r.joined, (Tensor){0});
+    r.layer = layer_forward(pass, mtp->layer, merged, (Tensor){0}, keep);
+    return r;
+}
+
+void mtp_backward(const Pass *pass, const Mtp *mtp, Param *embedding, MtpRecord *r, Tensor dstate,
+                  Tensor dhidden) {
+    const int64_t hidden = dhidden.cols;
+    layer_backward(pass, mtp->layer, &r->layer, dhidden);
+    const ArenaMark mark = scratch_mark(pass->device);
+    const Tensor djoined = scratch_like(pass->device, "mtp input gradients", r->joined),
+                 dembedded = dhidden;
+    linear_backward(pass, mtp->merge, djoined, dhidden, r->joined, (Tensor){0});
+    norm_backward(pass, &mtp->state_norm, dstate, tensor_cols(djoined, hidden, hidden), r->state,
+                  dstate);
+    norm_backward(pass, &mtp->embedding_norm, dembedded, tensor_cols(djoined, 0, hidden),
+                  r->embedded, (Tensor){0});
+    embedding_backward(pass, embedding, dembedded, r->ids);
+    device_release(pass->device, mark);
+}
