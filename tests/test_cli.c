@@ -58,7 +58,7 @@ static void a_non_finite_step_is_skipped_and_counted(void **state) {
     write_poisoned_model();
     const char *output = run_moxie(0, "train model.weights=model data.mock=true train.seq_len=9 "
                                       "train.global_batch=1 train.steps=40 out=run");
-    assert_contains(output, "skipped step");
+    assert_contains(output, "skipped the non-finite step");
     const Series loss = read_metric("run", "loss"), skipped = read_metric("run", "skipped_steps");
     int count = 0;
     for (int i = 0; i < 40; i++)
@@ -77,8 +77,9 @@ static void a_run_of_them_stops_the_job_with_the_cause(void **state) {
     assert_contains(output, "the weight model.embed_tokens.weight");
     assert_int_equal(read_metric("run", "loss").count, 3);
     assert_false(path_exists("run/checkpoints"));
-    assert_contains(run_moxie(1, TRAIN "data.mock=true optimizer.lr=1e30 out=diverged"),
-                    "non-finite");
+    assert_contains(
+        run_moxie(1, TRAIN "data.mock=true optimizer.lr=1e30 train.steps=4 out=diverged"),
+        "non-finite");
 }
 
 static void bad_input_exits_2_before_any_work(void **state) {

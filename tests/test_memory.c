@@ -47,7 +47,7 @@ static const char *random_settings(uint64_t *counter) {
         {"model.n_shared_experts", 0, 2},
         {"model.moe_intermediate_size", 1, 50},
         {"train.seq_len", 1, 90},
-        {"train.micro_batch", 1, 3},
+        {"train.micro_batch", 1, 2},
         {"train.threads", 1, 4},
         {"train.force_balance", 0, 1},
         {"loss.chunk", 16, 200},
@@ -57,9 +57,14 @@ static const char *random_settings(uint64_t *counter) {
         {"indexer.warmup_steps", 0, 1},
     };
     const char *settings =
-        text_of("train.global_batch=6 precision=%s", draw(counter, 0, 1) ? "fp32" : "bf16");
+        text_of("train.global_batch=2 precision=%s", draw(counter, 0, 1) ? "fp32" : "bf16");
     settings = text_of("%s train.recompute=%s", settings,
                        (const char *[]){"none", "selective", "full"}[draw(counter, 0, 2)]);
+    settings = text_of("%s optimizer.name=%s", settings, draw(counter, 0, 3) ? "adamw" : "muon");
+    settings =
+        text_of("%s %s", settings,
+                (const char *[]){"", "optimizer.state=bf16",
+                                 "optimizer.state=lean precision=bf16"}[draw(counter, 0, 2)]);
     settings = text_of("%s model.model_type=%s", settings,
                        draw(counter, 0, 2) ? "glm_moe_dsa" : "deepseek_v2");
     for (size_t i = 0; i < COUNT_OF(RANGES); i++)

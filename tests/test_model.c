@@ -32,19 +32,23 @@ static Arrays after_three_steps(const char *settings, bool poison) {
     rig->engine.device.poison = poison;
     for (int step = 0; step < 3; step++)
         rig_step(rig, 1e-2);
-    const Arrays arrays = rig_probe(rig);
+    const Arrays arrays = rig_weights(rig);
     rig_close(rig);
     return arrays;
 }
 
 static void threads_recomputation_and_stale_memory_change_no_bit(void **state) {
     static const char *const VARIANTS[] = {
-        "precision=fp32", "precision=bf16", "train.force_balance=true",
+        "precision=fp32",
+        "precision=bf16",
+        "train.force_balance=true",
         EVERY_LOSS "indexer.dense_steps=1 indexer.warmup_steps=1",
-        "model.model_type=deepseek_v2 model.q_lora_rank=null loss.balance=0.1"};
+        "model.model_type=deepseek_v2 model.q_lora_rank=null loss.balance=0.1",
+        "optimizer.state=bf16 optimizer.name=muon optimizer.qk_clip=1",
+        EVERY_LOSS "optimizer.state=lean train.global_batch=4"};
     for (size_t i = 0; i < COUNT_OF(VARIANTS); i++) {
         const char *settings =
-            text_of(MODEL "train.seq_len=70 train.micro_batch=4 train.threads=1 %s", VARIANTS[i]);
+            text_of(MODEL "train.seq_len=41 train.micro_batch=4 train.threads=1 %s", VARIANTS[i]);
         const Arrays expected = after_three_steps(settings, false);
         assert_arrays_agree(after_three_steps(settings, true), expected, 0);
         assert_arrays_agree(after_three_steps(text_of("%s train.threads=3", settings), false),
@@ -116,7 +120,8 @@ static void a_batch_without_targets_gives_zeros(void **state) {
     for (int64_t t = 0; t < rig->batch.sequences * rig->batch.seq_len; t++)
         rig->batch.targets[t] = NO_TARGET;
     assert_true(array_named(rig_probe(rig), "loss").values[0] == 0);
-    assert_true(optimizer_grad_norm(&rig->engine.optimizer) == 0);
+    rig_step(rig, 0);
+    assert_true(rig->engine.optimizer.last_norm == 0);
     rig_close(rig);
 }
 

@@ -96,13 +96,13 @@ static void bf16_is_as_close_to_fp32_as_in_transformers(void **state) {
     }
 }
 
-static void twenty_steps_follow_pytorch(void **state) {
+static void check_twenty_steps(const char *settings, const char *expected_file) {
     enum { STEPS = 20, SEQUENCES = 4 };
-    Rig *rig =
-        rig_open("model.weights=" FIXTURES
-                 "/glm precision=fp32 loss.indexer=0 train.global_batch=4 train.micro_batch=2 "
-                 "optimizer.lr=1e-2 optimizer.warmup=4",
-                 FIXTURES "/glm/steps_batch.safetensors", NULL);
+    Rig *rig = rig_open(text_of("model.weights=" FIXTURES
+                                "/glm precision=fp32 train.global_batch=4 train.micro_batch=2 "
+                                "optimizer.lr=1e-2 optimizer.warmup=4 %s",
+                                settings),
+                        FIXTURES "/glm/steps_batch.safetensors", NULL);
     float losses[STEPS], norms[STEPS];
     for (int64_t i = 0; i < STEPS; i++) {
         const GlobalBatch batch = {.source = batch_source(&rig->batch),
@@ -110,17 +110,24 @@ static void twenty_steps_follow_pytorch(void **state) {
                                    .count = SEQUENCES,
                                    .step = i + 1,
                                    .learns = true};
-        losses[i] = (float)engine_run(&rig->engine, &batch).total;
-        const double norm = optimizer_grad_norm(&rig->engine.optimizer);
-        engine_update(&rig->engine, learning_rate(&rig->recipe.optimizer, i + 1, STEPS), norm);
-        norms[i] = (float)norm;
+        const StepResult result =
+            engine_step(&rig->engine, batch, learning_rate(&rig->recipe.optimizer, i + 1, STEPS));
+        losses[i] = (float)result.losses.total;
+        norms[i] = (float)result.grad_norm;
     }
     assert_true(norms[0] > 1); // so clipping took part
     Arrays ours = rig_weights(rig);
     rig_close(rig);
     memcpy(arrays_add(&ours, "losses", STEPS)->values, losses, sizeof losses);
     memcpy(arrays_add(&ours, "grad_norms", STEPS)->values, norms, sizeof norms);
-    assert_arrays_agree(ours, arrays_read(FIXTURES "/glm/steps_expected.safetensors"), TOLERANCE);
+    assert_arrays_agree(ours, arrays_read(text_of(FIXTURES "/glm/%s.safetensors", expected_file)),
+                        TOLERANCE);
+}
+
+static void twenty_steps_follow_pytorch(void **state) {
+    check_twenty_steps("", "steps_adamw");
+    check_twenty_steps("optimizer.name=muon optimizer.nesterov=true optimizer.qk_clip=2",
+                       "steps_muon");
 }
 
 int main(void) {

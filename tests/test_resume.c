@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <sys/resource.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "checkpoint/store.h"
 #include "support/arrays.h"
@@ -41,8 +42,15 @@ static IntegerList saved_steps(const char *out) {
 
 static void five_and_five_steps_equal_ten(void **state) {
     static const char *const VARIANTS[] = {
-        "precision=fp32", "precision=bf16", "train.force_balance=true",
-        EVERY_LOSS "indexer.dense_steps=2 indexer.warmup_steps=4", "model.model_type=deepseek_v2"};
+        "precision=fp32",
+        "precision=bf16",
+        "train.force_balance=true",
+        EVERY_LOSS "indexer.dense_steps=2 indexer.warmup_steps=4",
+        "model.model_type=deepseek_v2",
+        "optimizer.state=bf16",
+        EVERY_LOSS "optimizer.state=lean optimizer.clip=0.1",
+        "optimizer.name=muon optimizer.qk_clip=0.01",
+        "optimizer.name=muon optimizer.state=lean train.micro_batch=2"};
     write_corpus("text.txt");
     for (size_t i = 0; i < COUNT_OF(VARIANTS); i++) {
         const char *whole = text_of("whole%zu", i), *parts = text_of("parts%zu", i);
@@ -151,6 +159,23 @@ static void only_steps_threads_layout_and_logging_may_change(void **state) {
     assert_int_equal(saved_steps("run").items[0], 6);
 }
 
+static void a_runs_recipe_follows_its_folder_and_cannot_be_edited(void **state) {
+    assert_ok(folder_create("all", &error));
+    write_corpus("all/text.txt");
+    run_moxie(0, TRAIN "train.steps=2 data.path=all out=all/run");
+    run_moxie(0, TRAIN "train.steps=3 data.path=all out=all/run");
+    assert_int_equal(rename("all", "moved"), 0);
+    assert_contains(run_moxie(0, "train moved/run/recipe.yaml data.path=moved train.steps=4"),
+                    "checkpoint of step 3");
+    assert_false(path_exists("all"));
+
+    char *recipe = read_file("moved/run/recipe.yaml", NULL);
+    strstr(recipe, "num_hidden_layers: 4")[19] = '2';
+    write_text("moved/run/recipe.yaml", recipe);
+    assert_contains(run_moxie(2, "train moved/run/recipe.yaml train.steps=5"),
+                    "num_hidden_layers was 4, and is now 2");
+}
+
 static void files_that_are_not_ours_are_left_alone(void **state) {
     write_corpus("text.txt");
     write_text("recipe.yaml", "train:\n  steps: 2 # mine\n");
@@ -176,7 +201,10 @@ static void a_damaged_checkpoint_gives_way_to_the_one_before(void **state) {
 
     flip_byte(shard("whole", 8), -9);
     assert_contains(run_moxie(2, TRAIN "train.steps=8 out=whole"), "every checkpoint");
-    write_text(saved_file("run", 8, "manifest.json"), "{\"version\": 99}");
+    const char *newer = "{\"version\":99}";
+    write_text(saved_file("run", 8, "manifest.json"),
+               text_of("{\"version\": 99, \"xxh3\": \"%016llx\"}",
+                       (unsigned long long)XXH3_64bits(newer, strlen(newer))));
     assert_contains(run_moxie(2, TRAIN "train.steps=9 out=run"), "needs a newer Moxie");
     assert_int_equal(read_metric("whole", "loss").count + read_metric("run", "loss").count, 16);
 }
@@ -203,6 +231,7 @@ int main(void) {
         TEST(signals_save_and_stop),
         TEST(a_second_process_is_refused),
         TEST(only_steps_threads_layout_and_logging_may_change),
+        TEST(a_runs_recipe_follows_its_folder_and_cannot_be_edited),
         TEST(files_that_are_not_ours_are_left_alone),
         TEST(a_damaged_checkpoint_gives_way_to_the_one_before),
         TEST(a_failed_save_keeps_the_last_checkpoint),

@@ -183,6 +183,7 @@ OpCost attention_cost(const AttentionArgs *a) {
     REQUIRE(is_array(a->queries, a->keys.dtype, tokens, heads * a->keys.cols));
     REQUIRE(is_array(a->out, a->keys.dtype, tokens, heads * rank));
     REQUIRE(is_array(a->logsumexp, DTYPE_F32, tokens, heads));
+    REQUIRE(!tensor_present(a->largest) || is_array(a->largest, DTYPE_F32, tokens, heads));
     REQUIRE(tensor_present(a->selection)
                 ? is_array(a->selection, DTYPE_I32, tokens, a->selection.cols)
                 : is_array(a->starts, DTYPE_I32, tokens, 1));
@@ -260,10 +261,40 @@ OpCost balance_bias_cost(const BalanceBiasArgs *a) {
     return (OpCost){0, BYTES(a->bias, a->bias, a->load)};
 }
 
+static bool is_flat_like(Tensor t, Tensor other) {
+    return is_like(t, other) && tensor_contiguous(t);
+}
+
+OpCost blend_cost(const BlendArgs *a) {
+    REQUIRE(is_flat_like(a->out, a->x) && is_flat_like(a->x, a->out) &&
+            (!tensor_present(a->y) || is_flat_like(a->y, a->x)));
+    REQUIRE(!tensor_present(a->squares) || is_array(a->squares, DTYPE_F64, 1, 1));
+    return (OpCost){0, BYTES(a->out, a->x, a->y)};
+}
+
+OpCost column_max_cost(const ColumnMaxArgs *a) {
+    REQUIRE(a->x.dtype == DTYPE_F32 && is_array(a->out, DTYPE_F32, 1, a->x.cols) &&
+            is_array(a->real, DTYPE_I32, a->x.rows, 1));
+    return (OpCost){0, BYTES(a->x)};
+}
+
+static double stored_bytes(const StoredWeights *w) {
+    const Tensor value = w->value;
+    const bool has_master = tensor_present(w->master), has_remainder = tensor_present(w->remainder);
+    REQUIRE(is_flat_like(value, value) &&
+            has_master + has_remainder + w->stochastic <= (value.dtype == DTYPE_BF16));
+    REQUIRE(!has_master || is_array(w->master, DTYPE_F32, value.rows, value.cols));
+    REQUIRE(!has_remainder || is_array(w->remainder, DTYPE_I16, value.rows, value.cols));
+    return 2 * BYTES(w->master, w->remainder) + (has_master ? 1 : 2) * BYTES(value);
+}
+
+OpCost set_weights_cost(const SetWeightsArgs *a) {
+    REQUIRE(!tensor_present(a->x) || is_flat_like(a->x, a->weights.value));
+    return (OpCost){0, stored_bytes(&a->weights) + BYTES(a->x)};
+}
+
 OpCost adamw_cost(const AdamwArgs *a) {
-    const int64_t rows = a->master.rows, cols = a->master.cols;
-    REQUIRE(is_array(a->master, DTYPE_F32, rows, cols) && is_array(a->grad, DTYPE_F32, rows, cols));
-    REQUIRE(is_array(a->m, DTYPE_F32, rows, cols) && is_array(a->v, DTYPE_F32, rows, cols));
-    REQUIRE(!tensor_present(a->rounded) || is_array(a->rounded, DTYPE_BF16, rows, cols));
-    return (OpCost){0, 2 * BYTES(a->master, a->m, a->v) + BYTES(a->grad, a->rounded)};
+    const Tensor value = a->weights.value;
+    REQUIRE(is_flat_like(a->m, value) && is_flat_like(a->v, value) && is_flat_like(a->grad, value));
+    return (OpCost){0, stored_bytes(&a->weights) + 2 * BYTES(a->m, a->v) + BYTES(a->grad)};
 }

@@ -27,6 +27,20 @@ typedef struct {
     Tensor out, x;
 } ConvertArgs;
 
+// out = (a * x + b * y) / (sqrt(squares) + 1e-7). Without y or squares, those parts are left out.
+typedef struct {
+    Tensor out, x, y; // contiguous; may be the same
+    float a, b;
+    Tensor squares; // F64 [1, 1]
+} BlendArgs;
+
+// out = max(out, the rows of x that are not padding)
+typedef struct {
+    Tensor out;  // F32 [1, n]
+    Tensor x;    // F32 [T, n]
+    Tensor real; // I32 [T, 1]
+} ColumnMaxArgs;
+
 // total += the sum of x, or of its squares
 typedef struct {
     Tensor total; // F64 [1, 1]
@@ -154,6 +168,7 @@ typedef struct {
 typedef struct {
     Tensor out;       // [T, H * r]
     Tensor logsumexp; // F32 [T, H], of the scaled logits
+    Tensor largest;   // optional F32 [T, H]: the largest of them
     Tensor queries;   // [T, H * W]
     Tensor keys;      // [T, W]
     Tensor selection; // optional; without it token t attends to tokens starts[t] to t
@@ -242,16 +257,35 @@ typedef struct {
     float rate;
 } BalanceBiasArgs;
 
-// With g = grad_scale * grad, the moments move towards g and g^2, and then
-// master = shrink * master - step_size * m / (sqrt(v) * v_correction + epsilon).
+// How a weight is kept between updates, which compute in FP32. All tensors are contiguous.
+// - With a master, that is the weight, and the value is its nearest BF16.
+// - With a remainder, the FP32 bits are (value << 16) + remainder: exact, in half the memory.
+// - With neither, the value is the weight.
+typedef struct {
+    Tensor value;
+    Tensor master;    // optional F32
+    Tensor remainder; // optional I16
+    bool stochastic;  // BF16 values and moments round up with the chance that makes them unbiased
+    uint64_t key;     // for that; see backend/rounding.h
+} StoredWeights;
+
+// weights = keep * weights + factor * x. With keep 0 they are not read; x is optional.
+typedef struct {
+    StoredWeights weights;
+    Tensor x;
+    float keep, factor;
+} SetWeightsArgs;
+
+// With g = grad_scale * grad, the moments move towards g and g^2, and before they are rounded
+// weights = shrink * weights - step_size * m / (sqrt(v) * v_correction + epsilon).
 typedef struct {
     float grad_scale, m_rate, v_rate; // the rates are 1 - beta
     float shrink, step_size, v_correction, epsilon;
 } AdamwRule;
 
 typedef struct {
-    Tensor master, m, v, grad; // F32, contiguous
-    Tensor rounded;            // optional: receives the new master in BF16
+    StoredWeights weights;
+    Tensor m, v, grad;
     AdamwRule rule;
 } AdamwArgs;
 
@@ -259,6 +293,9 @@ typedef struct {
     X(fill, FillArgs)                             \
     X(fill_normal, FillNormalArgs)                \
     X(convert, ConvertArgs)                       \
+    X(blend, BlendArgs)                           \
+    X(column_max, ColumnMaxArgs)                  \
+    X(set_weights, SetWeightsArgs)                \
     X(reduce, ReduceArgs)                         \
     X(matmul, MatmulArgs)                         \
     X(grouped_matmul, GroupedMatmulArgs)          \

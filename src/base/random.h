@@ -24,6 +24,10 @@ static inline uint64_t random_key(uint64_t seed, const char *name) {
     return key;
 }
 
+// A 32-bit hash, as a macro so that it also works on vectors. It mixes `x` in place.
+#define RANDOM_MIX_32(x) \
+    ((x) ^= (x) >> 16, (x) *= 0x7FEB352DU, (x) ^= (x) >> 15, (x) *= 0x846CA68BU, (x) ^= (x) >> 16)
+
 // N(0, 1), by the Box-Muller transform.
 static inline float random_normal(uint64_t key, uint64_t index) {
     const uint64_t bits = random_bits(key, index);

@@ -75,20 +75,22 @@ bool checkpoint_commit(const char *folder, json_t *tensors, json_t *state, Error
 }
 
 static ManifestStatus check_manifest(json_t *manifest, const char *path, Error *error) {
+    json_t *stored = json_incref(json_object_get(manifest, "xxh3"));
+    json_object_del(manifest, "xxh3");
+    const bool matches = json_is_string(stored) &&
+                         strcmp(json_string_value(stored), manifest_checksum(manifest).text) == 0;
+    json_decref(stored);
+    if (!matches) { // every version has this same checksum
+        error_set(error, ERROR_INPUT, "%s does not match its checksum", path);
+        return MANIFEST_DAMAGED;
+    }
     const json_int_t version = json_integer_value(json_object_get(manifest, "version"));
     if (version > CHECKPOINT_VERSION) {
         error_set(error, ERROR_INPUT, "%s has format version %lld, which needs a newer Moxie", path,
                   (long long)version);
         return MANIFEST_TOO_NEW;
     }
-    json_t *stored = json_incref(json_object_get(manifest, "xxh3"));
-    json_object_del(manifest, "xxh3");
-    const bool matches = json_is_string(stored) &&
-                         strcmp(json_string_value(stored), manifest_checksum(manifest).text) == 0;
-    json_decref(stored);
-    if (!matches)
-        error_set(error, ERROR_INPUT, "%s does not match its checksum", path);
-    return matches ? MANIFEST_GOOD : MANIFEST_DAMAGED;
+    return MANIFEST_GOOD;
 }
 
 ManifestStatus checkpoint_read_manifest(const char *folder, json_t **manifest, Error *error) {

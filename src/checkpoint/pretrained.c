@@ -1,5 +1,6 @@
 #include "checkpoint/pretrained.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "checkpoint/transfer.h"
@@ -127,14 +128,17 @@ void pretrained_close(Pretrained *model) {
 }
 
 bool pretrained_read_rows(Pretrained *model, const Slice *slice, int64_t first_row, Device *device,
-                          Tensor out, Error *error) {
+                          Tensor out, bool must_be_finite, Error *error) {
     REQUIRE(out.dtype == DTYPE_F32 && out.cols == slice->shape[1]);
     StoredTensor stored;
     const SafetensorsReader *reader = find(model, slice, &stored, error);
     float *values = reallocate(NULL, (size_t)tensor_elements(out), sizeof *values);
-    const bool ok =
+    bool ok =
         reader && safetensors_read_f32(reader, &stored, (slice->offset[0] + first_row) * out.cols,
                                        tensor_elements(out), values, error);
+    for (int64_t i = 0; ok && must_be_finite && i < tensor_elements(out); i++)
+        ok = isfinite(values[i]) ||
+             fail_input(error, "%s: %s is not finite", reader->path, slice->name);
     if (ok)
         device_write(device, out, values);
     free(values);

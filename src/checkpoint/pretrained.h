@@ -17,4 +17,4 @@ void pretrained_close(Pretrained *model);
 
 // Writes the slice's rows from `first_row` on to the F32 tensor `out`.
 bool pretrained_read_rows(Pretrained *model, const Slice *slice, int64_t first_row, Device *device,
-                          Tensor out, Error *error);
+                          Tensor out, bool must_be_finite, Error *error);

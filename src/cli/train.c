@@ -1,6 +1,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/host.h"
 #include "cli/commands.h"
@@ -13,11 +14,20 @@ static void request_stop(int number) {
     stop_signal = number;
 }
 
+// The text is mapped, so this is what reading past its new end raises.
+static void report_lost_text(int number) {
+    static const char MESSAGE[] =
+        "\nmoxie: a file of data.path was cut short, or became unreadable, during the run\n";
+    (void)!write(STDERR_FILENO, MESSAGE, sizeof MESSAGE - 1);
+    _exit(EXIT_FAILURE);
+}
+
 // Repeats are harmless: launchers often send a signal both to a process and to its group.
 static void catch_signals(void) {
     const struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
+    signal(SIGBUS, report_lost_text);
     signal(SIGPIPE,
            SIG_IGN); // Ctrl-C also ends the `tee` that reads our log, and we must still save
 }

@@ -10,6 +10,8 @@
 #include "base/text.h"
 #include "config/shipped.h"
 
+const char RUN_RECIPE_HEADING[] = "# Resolved by Moxie.";
+
 // An input that is not in the working directory may be beside the recipe that names it.
 static void look_beside(Entries *entries, const char *recipe_path) {
     char *copy = string_copy(recipe_path);
@@ -28,6 +30,20 @@ static void look_beside(Entries *entries, const char *recipe_path) {
     free(copy);
 }
 
+// A run's own recipe means that run, wherever its folder has been moved or copied to.
+static void follow_run_folder(Entries *entries, const char *recipe_path, const char *text) {
+    char *copy = path_absolute(recipe_path);
+    const char *folder = dirname(copy);
+    char *metrics = string_format("%s/metrics.jsonl", folder);
+    if (strncmp(text, RUN_RECIPE_HEADING, strlen(RUN_RECIPE_HEADING)) == 0 && path_exists(metrics))
+        string_list_take(
+            &entries_append(entries, string_copy("out"), SOURCE_RECIPE, string_copy(recipe_path))
+                 ->values,
+            string_copy(folder));
+    free(metrics);
+    free(copy);
+}
+
 static bool read_recipe(Entries *entries, const char *name, Error *error) {
     const ShippedFile *shipped = shipped_find(SHIPPED_RECIPES, name);
     if (shipped && (!path_exists(name) || path_is_folder(name)))
@@ -38,9 +54,11 @@ static bool read_recipe(Entries *entries, const char *name, Error *error) {
     }
     char *text = text_read(name, 1 << 20, error);
     const bool ok = text && entries_add_yaml(entries, text, name, "", SOURCE_RECIPE, error);
-    free(text);
-    if (ok)
+    if (ok) {
         look_beside(entries, name);
+        follow_run_folder(entries, name, text);
+    }
+    free(text);
     return ok;
 }
 
@@ -150,6 +168,15 @@ bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
     for (size_t i = 0; ok && i < override_count; i++)
         ok = entries_add_argument(&entries, overrides[i], error);
     ok = ok && load(recipe, &entries, notes, error);
+    entries_free(&entries);
+    return ok;
+}
+
+bool recipe_parse(Recipe *recipe, const char *text, const char *name, Error *error) {
+    *recipe = (Recipe){0};
+    Entries entries = {0};
+    const bool ok = entries_add_yaml(&entries, text, name, "", SOURCE_RECIPE, error) &&
+                    load(recipe, &entries, NULL, error);
     entries_free(&entries);
     return ok;
 }

@@ -8,6 +8,9 @@ enum { RECIPE_VERSION = 1, MOST_MTP_DEPTH = 16 };
 typedef enum { PRECISION_FP32, PRECISION_BF16 } Precision;
 typedef enum { RECOMPUTE_NONE, RECOMPUTE_SELECTIVE, RECOMPUTE_FULL } Recompute;
 typedef enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD } Schedule;
+typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } OptimizerName;
+typedef enum { STATE_FP32, STATE_BF16, STATE_LEAN } OptimizerState;
+typedef enum { GRADIENTS_AUTO, GRADIENTS_FP32, GRADIENTS_BF16 } GradientType;
 typedef enum { SHARD_OPTIMIZER, SHARD_PARAMETERS } Sharding;
 
 typedef struct {
@@ -25,6 +28,11 @@ typedef struct {
 } TrainSettings;
 
 typedef struct {
+    OptimizerName name;
+    OptimizerState state;
+    GradientType gradients;
+    double momentum, qk_clip;
+    bool nesterov, split_heads;
     double lr, min_lr_ratio, warmup, decay;
     Schedule schedule;
     double beta1, beta2, eps, weight_decay, clip, router_bias_rate;
@@ -71,6 +79,9 @@ extern const Setting SETTINGS[];
 // whether or not this succeeds.
 bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
                  size_t override_count, const Notes *notes, Error *error);
+
+// The same from the text of a resolved recipe.
+bool recipe_parse(Recipe *recipe, const char *text, const char *name, Error *error);
 void recipe_free(Recipe *recipe);
 
 // What the setting needs in order to have an effect and lacks in this recipe, or NULL.
@@ -90,6 +101,9 @@ int64_t recipe_mtp_layers(const Recipe *recipe);
 
 // Chooses the batch sizes that were left open, and checks them.
 bool recipe_resolve_batch(Recipe *recipe, Error *error);
+
+// How a run folder's recipe.yaml begins, which tells it from a user's own file.
+extern const char RUN_RECIPE_HEADING[];
 
 // YAML that loads to the same recipe without the model's config file. The caller frees it.
 char *recipe_to_yaml(const Recipe *recipe);

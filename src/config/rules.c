@@ -18,6 +18,9 @@ const char *recipe_unmet_need(const Recipe *r, const Setting *setting) {
         {WITH_YARN, r->model.rope_type == ROPE_YARN, "model.rope_parameters.rope_type=yarn"},
         {WITH_WSD, r->optimizer.schedule == SCHEDULE_WSD, "optimizer.schedule=wsd"},
         {WITH_DECAY, r->optimizer.schedule != SCHEDULE_CONSTANT, "a schedule that decays"},
+        {WITH_TEXT, !r->data.mock, "text to hold out"},
+        {WITH_CHECKPOINTS, r->checkpoint.every > 0, "checkpoint.every"},
+        {WITH_MUON, r->optimizer.name == OPTIMIZER_MUON, "optimizer.name=muon"},
         {WITH_MTP, r->loss.mtp > 0, "loss.mtp"},
         {WITH_INDEXER_WARMUP, r->indexer.warmup_steps > 0, "indexer.warmup_steps"},
         {WITH_ROUTER_BIAS, r->model.topk_method == TOPK_NOAUX_TC,
@@ -71,6 +74,16 @@ static bool resolve_indexer(Recipe *r, Error *error) {
 
 // Left open, the extra losses are on when pre-training, and off when starting from model.weights.
 bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
+    if (r->optimizer.warmup > (double)r->train.steps)
+        note(
+            notes,
+            "optimizer.warmup is longer than train.steps, so the rate will not reach optimizer.lr");
+    if (r->optimizer.gradients == GRADIENTS_AUTO)
+        r->optimizer.gradients = r->optimizer.state == STATE_FP32 ? GRADIENTS_FP32 : GRADIENTS_BF16;
+    if (r->optimizer.state == STATE_LEAN && r->precision == PRECISION_FP32)
+        return fail_input(
+            error,
+            "optimizer.state=lean keeps only BF16 weights, so it cannot go with precision=fp32");
     if (r->loss.balance < 0)
         r->loss.balance = r->model_weights ? 0 : r->model.aux_loss_alpha;
     return check_length("optimizer.warmup", r->optimizer.warmup, error) &&

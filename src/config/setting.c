@@ -91,9 +91,6 @@ static bool assign_scalar(const Setting *s, void *field, const char *text, Error
     int64_t choice;
     switch (s->kind) {
     case SETTING_INTEGER:
-        if (s->flags & OPTIONAL && text_to_integer(text, &choice) &&
-            choice == (int64_t)s->least - 1)
-            return assign_none(s, field, error);
         return parse_item(s, text, field, error);
     case SETTING_REAL:
         if (!text_to_real(text, field))

@@ -32,6 +32,9 @@ enum {
     WITH_MTP = 1 << 12,
     WITH_INDEXER_WARMUP = 1 << 13,
     WITH_ROUTER_BIAS = 1 << 14,
+    WITH_TEXT = 1 << 15,
+    WITH_CHECKPOINTS = 1 << 16,
+    WITH_MUON = 1 << 17,
 };
 
 typedef struct {

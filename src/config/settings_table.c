@@ -46,10 +46,10 @@ const Setting SETTINGS[] = {
     CHOICE("precision", precision, "bf16", "fp32|bf16", 0, "type of weights and activations; sums and master weights are FP32"),
     FIXED("device", "cpu", MAY_CHANGE, "where the model runs"),
 
-    PLAIN(SETTING_PATHS, "data.path", data.path, NULL, 0, "text files, or folders of them, read as bytes"),
+    PLAIN(SETTING_PATHS, "data.path", data.path, NULL, MAY_CHANGE, "text files, or folders of them, read as bytes; a run may follow them if they move"),
     FIXED("data.tokenizer", "bytes", 0, "each byte's id is its value"),
     PLAIN(SETTING_FLAG, "data.mock", data.mock, "false", 0, "train on random tokens, for benchmarks"),
-    REAL("data.validation", data.validation, "0.05", 0, 1, BELOW_MOST, "share of the text, from its end, that is held out"),
+    REAL("data.validation", data.validation, "0.05", 0, 1, BELOW_MOST | WITH_TEXT, "share of the text, from its end, that is held out"),
 
     INTEGER("train.steps", train.steps, "1000", 1, STEPS, MAY_CHANGE, "length of the run and of its schedule"),
     INTEGER("train.stop_after", train.stop_after, NULL, 1, STEPS, MAY_CHANGE | OPTIONAL | INPUT_ONLY, "save and stop after this step, leaving the schedule as it is"),
@@ -73,8 +73,9 @@ const Setting SETTINGS[] = {
     INTEGER("indexer.warmup_steps", indexer.warmup_steps, "0", 0, STEPS, WITH_INDEXER, "next steps, with dense attention and only the indexer learning"),
     REAL("indexer.warmup_lr", indexer.warmup_lr, "1e-3", 0, 1e38, WITH_INDEXER_WARMUP, "the learning rate during those"),
 
-    FIXED("optimizer.name", "adamw", 0, "the update rule"),
-    FIXED("optimizer.state", "fp32", 0, "type of the gradients and moments"),
+    CHOICE("optimizer.name", optimizer.name, "adamw", "adamw|muon", 0, "the update rule for hidden matrices; all else has AdamW"),
+    CHOICE("optimizer.state", optimizer.state, "fp32", "fp32|bf16|lean", 0, "how the matrices' moments and master weights are kept"),
+    CHOICE("optimizer.gradients", optimizer.gradients, "auto", "auto|fp32|bf16", 0, "type of the matrices' gradients; auto follows the moments"),
     REAL("optimizer.lr", optimizer.lr, "3e-4", 0, 1e38, 0, "peak learning rate"),
     CHOICE("optimizer.schedule", optimizer.schedule, "cosine", "cosine|linear|constant|wsd", 0, "how the rate falls after the warm-up"),
     REAL("optimizer.warmup", optimizer.warmup, "0.02", 0, STEPS, 0, "length of the warm-up: steps, or if below 1 a share of them"),
@@ -85,6 +86,10 @@ const Setting SETTINGS[] = {
     REAL("optimizer.eps", optimizer.eps, "1e-8", 1e-30, 1, 0, "added to the root of the second moment"),
     REAL("optimizer.weight_decay", optimizer.weight_decay, "0.1", 0, 1e3, 0, "decoupled decay of matrices; vectors have none"),
     REAL("optimizer.clip", optimizer.clip, "1", 0, 1e38, 0, "largest gradient norm; 0 for no clipping"),
+    REAL("optimizer.momentum", optimizer.momentum, "0.95", 0, 1, BELOW_MOST | WITH_MUON, "Muon's momentum"),
+    PLAIN(SETTING_FLAG, "optimizer.nesterov", optimizer.nesterov, "false", WITH_MUON, "Muon looks one step ahead"),
+    PLAIN(SETTING_FLAG, "optimizer.split_heads", optimizer.split_heads, "true", WITH_MUON, "Muon treats each head's up-projections apart"),
+    REAL("optimizer.qk_clip", optimizer.qk_clip, "100", 0, 1e38, WITH_MUON, "shrink a head whose attention logits pass this; 0 for never"),
     REAL("optimizer.router_bias_rate", optimizer.router_bias_rate, "1e-3", 0, 1, WITH_ROUTER_BIAS, "how far a step moves each router bias towards balance"),
 
     FIXED("parallel.tp", "1", MAY_CHANGE, "tensor-parallel ranks"),
@@ -94,10 +99,10 @@ const Setting SETTINGS[] = {
     FIXED("parallel.cp", "1", MAY_CHANGE, "context-parallel ranks"),
     CHOICE("parallel.shard", parallel.shard, "optimizer", "optimizer|parameters", MAY_CHANGE, "what data ranks divide; one rank holds everything either way"),
 
-    INTEGER("eval.every", eval.every, "250", 0, STEPS, MAY_CHANGE, "steps between validation losses; the last step always has one"),
-    INTEGER("eval.sequences", eval.sequences, "64", 0, STEPS, MAY_CHANGE, "most held-out sequences to use, evenly spaced; 0 for no validation"),
+    INTEGER("eval.every", eval.every, "250", 0, STEPS, MAY_CHANGE | WITH_TEXT, "steps between validation losses; the last step always has one"),
+    INTEGER("eval.sequences", eval.sequences, "64", 0, STEPS, MAY_CHANGE | WITH_TEXT, "most held-out sequences to use, evenly spaced; 0 for no validation"),
     INTEGER("checkpoint.every", checkpoint.every, "500", 0, STEPS, MAY_CHANGE, "steps between checkpoints; 0 for none at all"),
-    INTEGER("checkpoint.keep", checkpoint.keep, "3", 0, STEPS, MAY_CHANGE, "how many of the newest to keep; 0 for all"),
+    INTEGER("checkpoint.keep", checkpoint.keep, "3", 0, STEPS, MAY_CHANGE | WITH_CHECKPOINTS, "how many of the newest to keep; 0 for all"),
     INTEGER("log.every", log.every, "10", 1, STEPS, MAY_CHANGE, "steps between progress lines when not on a terminal"),
     INTEGER("log.expert_load_every", log.expert_load_every, "1", 0, STEPS, MAY_CHANGE, "steps between expert loads in the metrics; 0 for none"),
 
@@ -133,7 +138,7 @@ const Setting SETTINGS[] = {
     MODEL_LAYERS(indexer_types, "full|shared", WITH_INDEXER, "the same as a list"),
     MODEL_INTEGER(n_routed_experts, "256", 1, EXPERTS, 0, "experts in a MoE layer"),
     MODEL_INTEGER(num_experts_per_tok, "8", 1, EXPERTS, 0, "experts that each token uses"),
-    MODEL_INTEGER(n_shared_experts, "1", 1, 64, OPTIONAL, "experts that every token uses; may be 0"),
+    MODEL_INTEGER(n_shared_experts, "1", 0, 64, 0, "experts that every token uses; may be 0"),
     MODEL_INTEGER(moe_intermediate_size, "2048", 1, WIDTH, 0, "width of an expert"),
     MODEL_INTEGER(n_group, "1", 1, EXPERTS, OPTIONAL, "groups of experts"),
     MODEL_INTEGER(topk_group, "1", 1, EXPERTS, OPTIONAL, "groups that a token may use"),

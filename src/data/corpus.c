@@ -51,7 +51,8 @@ static bool add_file(Corpus *corpus, const char *path, int64_t vocab_size, const
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): bounded by MOST_FOLDER_DEPTH
-static bool list_files(StringList *files, const char *path, int depth, Error *error) {
+static bool list_files(StringList *files, const char *path, const char *excluded, int depth,
+                       Error *error) {
     if (!path_is_folder(path)) {
         string_list_take(files, string_copy(path));
         return true;
@@ -63,7 +64,7 @@ static bool list_files(StringList *files, const char *path, int depth, Error *er
     bool ok = folder_list(path, &names, error);
     for (size_t i = 0; ok && i < names.count; i++) {
         char *inner = string_format("%s/%s", path, names.items[i]);
-        ok = list_files(files, inner, depth + 1, error);
+        ok = strcmp(inner, excluded) == 0 || list_files(files, inner, excluded, depth + 1, error);
         free(inner);
     }
     string_list_free(&names);
@@ -71,13 +72,15 @@ static bool list_files(StringList *files, const char *path, int depth, Error *er
                   fail_input(error, "the folder %s has no files", path));
 }
 
-bool corpus_open(Corpus *corpus, const StringList *paths, int64_t vocab_size, const Notes *notes,
-                 Error *error) {
+bool corpus_open(Corpus *corpus, const StringList *paths, const char *excluded, int64_t vocab_size,
+                 const Notes *notes, Error *error) {
     *corpus = (Corpus){0};
     StringList files = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < paths->count; i++)
-        ok = list_files(&files, paths->items[i], 0, error);
+        ok = strcmp(paths->items[i], excluded) != 0
+                 ? list_files(&files, paths->items[i], excluded, 0, error)
+                 : fail_input(error, "%s is the run's own folder", excluded);
     for (size_t i = 0; ok && i < files.count; i++)
         ok = add_file(corpus, files.items[i], vocab_size, notes, error);
     string_list_free(&files);

@@ -14,10 +14,10 @@ typedef struct {
     int64_t size;
 } Corpus;
 
-// A folder stands for the files in and under it, by name. Close the corpus whether or not this
-// succeeds. Fails if a byte is not below `vocab_size`.
-bool corpus_open(Corpus *corpus, const StringList *paths, int64_t vocab_size, const Notes *notes,
-                 Error *error);
+// A folder stands for the files in and under it, by name, but for `excluded`. Close the corpus
+// whether or not this succeeds. Fails if a byte is not below `vocab_size`.
+bool corpus_open(Corpus *corpus, const StringList *paths, const char *excluded, int64_t vocab_size,
+                 const Notes *notes, Error *error);
 void corpus_close(Corpus *corpus);
 
 void corpus_read(const Corpus *corpus, int64_t first, int64_t count, int32_t *tokens);

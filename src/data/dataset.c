@@ -40,7 +40,7 @@ bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Er
     if (!data->path.count)
         return fail_input(error,
                           "there is nothing to train on: set data.path=FILE, or data.mock=true");
-    if (!corpus_open(&dataset->corpus, &data->path, dataset->vocab_size, notes, error))
+    if (!corpus_open(&dataset->corpus, &data->path, recipe->out, dataset->vocab_size, notes, error))
         return false;
     dataset->fingerprint = corpus_fingerprint(&dataset->corpus);
     return split(dataset, recipe, error);

@@ -12,9 +12,11 @@ static inline Tensor embedding_forward(const Pass *pass, const Param *table, Ten
 }
 
 static inline void embedding_backward(const Pass *pass, Param *table, Tensor dy, Tensor ids) {
+    const GradHold hold = grad_hold(table);
     op_embed_backward(pass->device,
                       &(EmbedBackwardArgs){.grad = param_grad_to_add(pass->device, table),
                                            .dy = dy,
                                            .ids = ids,
                                            .skipped_id = pass->config->pad_token_id});
+    grad_release(hold);
 }

@@ -14,6 +14,7 @@ void linear_forward(const Pass *pass, const Param *weight, Tensor out, Tensor x,
 
 void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Tensor x,
                      Tensor addend) {
+    const GradHold hold = grad_hold(weight);
     const Tensor so_far = param_grad_accumulates(weight) ? weight->grad : (Tensor){0};
     op_matmul(
         pass->device,
@@ -21,6 +22,7 @@ void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Tens
     if (tensor_present(dx))
         op_matmul(pass->device,
                   &(MatmulArgs){.out = dx, .a = dy, .b = weight->value, .addend = addend});
+    grad_release(hold);
 }
 
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,
@@ -35,6 +37,7 @@ void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Ten
 
 void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor dx, ExpertRows dy,
                       ExpertRows x) {
+    const GradHold hold = grad_hold(weights);
     op_grouped_weight_grad(pass->device,
                            &(GroupedWeightGradArgs){.grad = weights->grad,
                                                     .dy = dy.values,
@@ -48,4 +51,5 @@ void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor d
                                                          .x_rows = dy.index,
                                                          .weights = weights->value,
                                                          .offsets = offsets});
+    grad_release(hold);
 }

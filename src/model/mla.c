@@ -34,6 +34,12 @@ Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer) {
     mla.latent_up =
         linear_declare(scope, "kv_b_proj.weight", n.heads * (n.nope + n.value), n.rank, SHARD_ROWS);
     mla.output = linear_declare(scope, "o_proj.weight", hidden, n.heads * n.value, SHARD_COLS);
+    mla.query_up->spec.head_rows[0] = n.nope + n.rope;
+    mla.latent_up->spec.head_rows[0] = n.nope;
+    mla.latent_up->spec.head_rows[1] = n.value;
+    if (recipe->optimizer.name == OPTIMIZER_MUON && recipe->optimizer.qk_clip > 0)
+        mla.largest_logits = device_tensor(scope.table->device, MEMORY_BUFFERS, "largest logits",
+                                           DTYPE_F32, 1, n.heads);
     if (has_indexer)
         mla.indexer =
             indexer_declare(scope_within(scope, "indexer"), config, recipe->loss.indexer == 0);
@@ -125,7 +131,13 @@ static void attend(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor x
                                     : (Projected){0};
     if (selects)
         indexer_select(pass, &projected, s->attention.selection);
-    op_attention(pass->device, &s->attention);
+    AttentionArgs args = s->attention;
+    if (tensor_present(mla->largest_logits))
+        args.largest = scratch_like(pass->device, "mla largest logits", args.logsumexp);
+    op_attention(pass->device, &args);
+    if (tensor_present(args.largest))
+        op_column_max(pass->device,
+                      &(ColumnMaxArgs){mla->largest_logits, args.largest, pass->real});
     if (learns)
         indexer_learn(pass, &mla->indexer, &projected, &s->attention);
     device_release(pass->device, mark);
@@ -195,7 +207,7 @@ void mla_backward(const Pass *pass, const Mla *mla, const MlaSaved *saved, Tenso
     Device *device = pass->device;
     const Sizes n = sizes_of(pass->config);
     const Tensor none = {0};
-    const ArenaMark mark = scratch_mark(device);
+    const GradHold hold = grad_hold(mla->latent_up);
     const HeadProduct weight_product = param_grad_accumulates(mla->latent_up) ? ADD_AT_B : AT_B;
     MlaSaved s = *saved;
 
@@ -222,5 +234,5 @@ void mla_backward(const Pass *pass, const Mla *mla, const MlaSaved *saved, Tenso
         norm_backward(pass, &mla->query_norm, dsource, dsource,
                       tensor_cols(s.down, 0, n.query_rank), none);
     linear_backward(pass, mla->down, dx, ddown, x, n.query_rank ? none : dx);
-    device_release(device, mark);
+    grad_release(hold); // and the scratch memory with it
 }

@@ -14,6 +14,7 @@ typedef struct {
     Param *output;
     Indexer indexer;
     bool has_indexer;
+    Tensor largest_logits; // F32 [1, H] over this step; present only for QK-clip
 } Mla;
 
 typedef struct {

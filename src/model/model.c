@@ -3,34 +3,41 @@
 #include <stdlib.h>
 
 #include "model/embedding.h"
-#include "model/linear.h"
 
 // Columns of loss_sums. The next-token loss is depth 0.
 enum { SUM_INDEXER, SUM_BALANCE, SUM_DEPTH_0, SUM_COUNT = SUM_DEPTH_0 + 1 + MOST_MTP_DEPTH };
 
-void model_create(Model *model, Device *device, const Recipe *recipe) {
+static Param *declare_over_vocabulary(Scope scope, const char *name, const ModelConfig *config) {
+    return param_add(scope, (ParamSpec){.parts = {{name, config->vocab_size}},
+                                        .cols = config->hidden_size,
+                                        .shard = SHARD_ROWS,
+                                        .over_vocabulary = true});
+}
+
+void model_create(Model *model, Device *device, const Recipe *recipe, GradientStream stream) {
     const ModelConfig *config = &recipe->model;
     const int64_t layers = config->num_hidden_layers, mtp_layers = recipe_mtp_layers(recipe);
     *model = (Model){
         .recipe = recipe,
         .device = device,
         .params = {.device = device,
-                   .dtype = recipe->precision == PRECISION_FP32 ? DTYPE_F32 : DTYPE_BF16},
+                   .dtype = recipe->precision == PRECISION_FP32 ? DTYPE_F32 : DTYPE_BF16,
+                   .grad_dtype =
+                       recipe->optimizer.gradients == GRADIENTS_BF16 ? DTYPE_BF16 : DTYPE_F32,
+                   .stream = stream},
         .layers = allocate((size_t)(layers + mtp_layers), sizeof(Layer)),
         .layer_count = layers + mtp_layers,
         .records = allocate((size_t)layers, sizeof(LayerRecord)),
     };
     const Scope top = {.table = &model->params}, trunk = scope_within(top, "model");
-    model->embedding = linear_declare(trunk, "embed_tokens.weight", config->vocab_size,
-                                      config->hidden_size, SHARD_ROWS);
+    model->embedding = declare_over_vocabulary(trunk, "embed_tokens.weight", config);
     for (int64_t i = 0; i < layers; i++)
         model->layers[i] =
             layer_declare(scope_numbered(trunk, "layers", i), recipe, layer_has_indexer(config, i),
                           config->mlp_layer_types.items[i] == MLP_SPARSE);
     model->final_norm =
         norm_declare(trunk, "norm.weight", config->hidden_size, config->rms_norm_eps);
-    model->head =
-        linear_declare(top, "lm_head.weight", config->vocab_size, config->hidden_size, SHARD_ROWS);
+    model->head = declare_over_vocabulary(top, "lm_head.weight", config);
     for (int64_t j = 0; j < mtp_layers; j++) {
         const Scope scope = scope_numbered(trunk, "layers", layers + j);
         model->layers[layers + j] = layer_declare(scope, recipe, model_has_indexer(config), true);
@@ -55,6 +62,8 @@ void model_start_step(Model *model) {
     for (int64_t i = 0; i < model->layer_count; i++) {
         if (model->layers[i].has_experts)
             device_zero(model->device, model->layers[i].moe.load);
+        if (tensor_present(model->layers[i].mla.largest_logits))
+            device_zero(model->device, model->layers[i].mla.largest_logits);
     }
 }
 
@@ -102,13 +111,11 @@ typedef struct {
 } Prediction;
 
 static Prediction predict(Model *model, const Pass *pass, const MicroBatch *micro, int64_t depth,
-                          Tensor hidden, bool backward) {
+                          Tensor hidden, Tensor dstate) {
     const Recipe *recipe = model->recipe;
     const Batch *batch = micro->batch;
     Prediction p = {depth ? &model->mtp[depth - 1].final_norm : &model->final_norm, hidden,
-                    saved_rows(pass, "head input", hidden.cols)};
-    if (backward)
-        p.dstate = scratch_like(pass->device, "hidden gradient", p.state);
+                    saved_rows(pass, "head input", hidden.cols), dstate};
     norm_forward(pass, p.norm, p.state, hidden);
     head_loss(
         pass, model->head,
@@ -129,27 +136,41 @@ static Tensor prediction_backward(const Pass *pass, const Prediction *p) {
     return p->dstate;
 }
 
-// Every loss on the trunk's output. Returns that output's gradient, if `backward`.
-static Tensor run_predictions(Model *model, const Pass *pass, const MicroBatch *micro,
-                              Tensor hidden, bool backward, bool keep) {
+// Every loss on the trunk's output. Writes that output's gradient to `dhidden`, if it is present.
+static void run_predictions(Model *model, const Pass *pass, const MicroBatch *micro, Tensor hidden,
+                            Tensor dhidden, bool keep) {
     const int64_t depths = micro->learns ? model->recipe->mtp.depth : 0;
-    Prediction predictions[1 + MOST_MTP_DEPTH] = {predict(model, pass, micro, 0, hidden, backward)};
-    MtpRecord records[MOST_MTP_DEPTH];
+    const bool backward = tensor_present(dhidden);
     const ArenaMark mark = scratch_mark(pass->device);
+    Tensor dstates[1 + MOST_MTP_DEPTH] = {dhidden};
+    for (int64_t j = 1; backward && j <= depths; j++)
+        dstates[j] = scratch_like(pass->device, "mtp state gradient", dhidden);
+
+    // Gradients that several depths add to. MTP's parameters follow the head's in the table.
+    const size_t head = model->head->index;
+    const bool shares_layer = depths > recipe_mtp_layers(model->recipe);
+    const GradHold layer_hold =
+        grad_hold_range(&model->params, head + 1, shares_layer ? model->params.count : head + 1);
+    const GradHold head_hold = grad_hold_range(&model->params, head, head + backward);
+
+    Prediction predictions[1 + MOST_MTP_DEPTH] = {predict(model, pass, micro, 0, hidden, dhidden)};
+    MtpRecord records[MOST_MTP_DEPTH];
     for (int64_t j = 0; j < depths; j++) {
         const Tensor ids = upload_tokens(pass, "later token ids",
                                          batch_shift(micro->batch, micro->batch->ids, j + 1, 0));
         records[j] =
             mtp_forward(pass, &model->mtp[j], model->embedding, ids, predictions[j].state, keep);
-        predictions[j + 1] = predict(model, pass, micro, j + 1, records[j].layer.output, backward);
+        predictions[j + 1] =
+            predict(model, pass, micro, j + 1, records[j].layer.output, dstates[j + 1]);
     }
-    if (!backward)
-        return (Tensor){0};
-    for (int64_t j = depths - 1; j >= 0; j--)
-        mtp_backward(pass, &model->mtp[j], model->embedding, &records[j], predictions[j].dstate,
+    grad_release(head_hold);
+    for (int64_t j = depths - 1; backward && j >= 0; j--)
+        mtp_backward(pass, &model->mtp[j], model->embedding, &records[j], dstates[j],
                      prediction_backward(pass, &predictions[j + 1]));
+    if (backward)
+        prediction_backward(pass, &predictions[0]);
+    grad_release(layer_hold);
     device_release(pass->device, mark);
-    return prediction_backward(pass, &predictions[0]);
 }
 
 void model_run(Model *model, const MicroBatch *micro) {
@@ -167,12 +188,19 @@ void model_run(Model *model, const MicroBatch *micro) {
         hidden = model->records[i].output;
         selection = model->records[i].selection;
     }
-    const Tensor dhidden = run_predictions(model, &pass, micro, hidden, backward, keep);
+    const Tensor dhidden =
+        backward ? scratch_rows(&pass, "hidden gradient", hidden.cols) : (Tensor){0};
+    // MTP adds to the embedding's gradient long before the trunk does.
+    const size_t embedding = model->embedding->index;
+    const GradHold hold = grad_hold_range(&model->params, embedding,
+                                          embedding + (backward && model->recipe->mtp.depth));
+    run_predictions(model, &pass, micro, hidden, dhidden, keep);
     if (backward) {
         for (int64_t i = layers - 1; i >= 0; i--)
             layer_backward(&pass, &model->layers[i], &model->records[i], dhidden);
         embedding_backward(&pass, model->embedding, dhidden, ids);
     }
+    grad_release(hold);
     device_release(device, scratch);
     device_release(device, saved);
 }

@@ -21,7 +21,7 @@ typedef struct {
 } Model;
 
 // Allocates the parameters, but gives them no values. The model must not move afterwards.
-void model_create(Model *model, Device *device, const Recipe *recipe);
+void model_create(Model *model, Device *device, const Recipe *recipe, GradientStream stream);
 void model_free(Model *model);
 
 // Forgets the gradients, losses and expert loads of earlier micro-batches.

@@ -31,21 +31,30 @@ static int64_t rows_per_expert(const ParamSpec *spec) {
     return max_i64(spec->parts[0].rows + spec->parts[1].rows, 1);
 }
 
+bool param_is_small(const Param *param) {
+    return param->spec.fp32 || is_vector(&param->spec);
+}
+
+static bool is_streamed(const Param *param) {
+    return param->table->stream.take && !param->spec.frozen && !param_is_small(param);
+}
+
 Param *param_add(Scope scope, ParamSpec spec) {
     ParamTable *table = scope.table;
     Param *param = allocate(1, sizeof *param);
-    *param = (Param){.spec = spec, .index = table->count};
+    *param = (Param){.table = table, .spec = spec, .index = table->count};
     memcpy(param->prefix, scope.prefix, sizeof param->prefix);
     table->items = reallocate(table->items, table->count + 1, sizeof(Param *));
     table->items[table->count++] = param;
 
     const int64_t rows = max_i64(spec.experts, 1) * rows_per_expert(&spec);
-    const Dtype dtype = spec.fp32 || is_vector(&spec) ? DTYPE_F32 : table->dtype;
+    const Dtype dtype = param_is_small(param) ? DTYPE_F32 : table->dtype;
     const char *name = spec.parts[0].name;
     param->value = device_tensor(table->device, MEMORY_WEIGHTS, name, dtype, rows, spec.cols);
-    if (!spec.frozen)
+    if (!spec.frozen && !is_streamed(param))
         param->grad =
-            device_tensor(table->device, MEMORY_GRADIENTS, name, DTYPE_F32, rows, spec.cols);
+            device_tensor(table->device, MEMORY_GRADIENTS, name,
+                          param_is_small(param) ? DTYPE_F32 : table->grad_dtype, rows, spec.cols);
     return param;
 }
 
@@ -75,6 +84,35 @@ Tensor param_grad_to_add(Device *device, Param *param) {
     if (!param_grad_accumulates(param))
         device_zero(device, param->grad);
     return param->grad;
+}
+
+GradHold grad_hold(Param *param) {
+    return grad_hold_range(param->table, param->index, param->index + 1);
+}
+
+GradHold grad_hold_range(ParamTable *table, size_t first, size_t end) {
+    const GradHold hold = {table, first, end, scratch_mark(table->device)};
+    for (size_t i = first; i < end; i++) {
+        Param *param = table->items[i];
+        if (is_streamed(param) && param->holds++ == 0) {
+            REQUIRE(!param->grad_started); // else it was handed on before it was whole
+            param->grad = scratch_tensor(table->device, "streamed gradient", table->grad_dtype,
+                                         param->value.rows, param->value.cols);
+        }
+    }
+    return hold;
+}
+
+void grad_release(GradHold hold) {
+    for (size_t i = hold.first; i < hold.end; i++) {
+        Param *param = hold.table->items[i];
+        if (is_streamed(param) && --param->holds == 0) {
+            if (param->grad_started)
+                hold.table->stream.take(hold.table->stream.context, param);
+            param->grad = (Tensor){0};
+        }
+    }
+    device_release(hold.table->device, hold.mark);
 }
 
 int64_t param_slice_count(const Param *param) {

@@ -26,25 +26,38 @@ typedef struct {
     bool fp32;   // at any precision, as vectors are
     bool frozen; // no gradient and no optimizer state
     ParamGroup group;
+    bool over_vocabulary; // the embedding or the head, and so no hidden matrix
+    int64_t head_rows[2]; // if not 0, the rows repeat for each head in one or two blocks of these
 } ParamSpec;
 
 enum { NAME_SIZE = 128 };
 
+typedef struct ParamTable ParamTable;
+
 typedef struct {
+    ParamTable *table;
     ParamSpec spec;
     char prefix[NAME_SIZE / 2];
-    size_t index;      // in the table
-    Tensor value;      // what the model computes with
-    Tensor grad;       // F32; absent if frozen
+    size_t index; // in the table
+    Tensor value; // what the model computes with
+    Tensor grad;  // absent if frozen, or if streamed and not held
+    int holds;
     bool grad_started; // whether this step has written it yet
 } Param;
 
+// Is given each streamed gradient once it is whole and its weights have had their last use.
 typedef struct {
+    void (*take)(void *context, Param *param);
+    void *context;
+} GradientStream;
+
+struct ParamTable {
     Device *device;
-    Dtype dtype;
+    Dtype dtype, grad_dtype; // of the matrices
+    GradientStream stream;   // optional; with it, the matrices' gradients are scratch memory
     Param **items;
     size_t count;
-} ParamTable;
+};
 
 // Where a module declares its parameters: a table, and the start of their names.
 typedef struct {
@@ -59,12 +72,25 @@ Scope scope_numbered(Scope outer, const char *name, int64_t number);
 Param *param_add(Scope scope, ParamSpec spec);
 void params_free(ParamTable *table);
 
+bool param_is_small(const Param *param); // and so is FP32 throughout
 bool param_decays(const Param *param);
 
 // The first micro-batch of a step overwrites each gradient, which saves zeroing and reading it.
 void params_start_step(ParamTable *table);
 bool param_grad_accumulates(Param *param);              // false once per step
 Tensor param_grad_to_add(Device *device, Param *param); // for ops that can only add
+
+// Whoever writes a gradient holds it meanwhile. Holds nest, and if gradients are streamed, the
+// outermost one gives it memory and finally hands it on.
+typedef struct {
+    ParamTable *table;
+    size_t first, end; // the parameters that this hold may have opened
+    ArenaMark mark;
+} GradHold;
+
+GradHold grad_hold(Param *param);
+GradHold grad_hold_range(ParamTable *table, size_t first, size_t end);
+void grad_release(GradHold hold);
 
 // A part of a global tensor, under its name on disk.
 typedef struct {

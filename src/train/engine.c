@@ -9,6 +9,7 @@
 #include "base/host.h"
 #include "base/random.h"
 #include "checkpoint/transfer.h"
+#include "train/muon.h"
 
 // Beyond the arena: code, stacks, file buffers and a checkpoint's manifest.
 static const int64_t RUNTIME_ALLOWANCE = 64 << 20;
@@ -36,9 +37,11 @@ bool backend_choose(Backend *backend, const TrainSettings *settings, Error *erro
 }
 
 static void build(Engine *engine) {
-    model_create(&engine->model, &engine->device, engine->recipe);
+    model_create(&engine->model, &engine->device, engine->recipe,
+                 engine->trains ? optimizer_stream(&engine->optimizer, engine->recipe)
+                                : (GradientStream){0});
     if (engine->trains)
-        optimizer_create(&engine->optimizer, &engine->model.params, &engine->recipe->optimizer);
+        optimizer_create(&engine->optimizer, &engine->model.params, engine->recipe);
 }
 
 static void dismantle(Engine *engine) {
@@ -76,7 +79,7 @@ void engine_plan(Engine *engine, const Recipe *recipe, Backend backend, bool tra
                                                 .stage = stage,
                                                 .learns = true});
         if (trains)
-            engine_update(engine, 0, optimizer_grad_norm(&engine->optimizer));
+            optimizer_finish_step(&engine->optimizer, true);
     }
     engine->plan = engine->device.arena.peak;
 }
@@ -125,14 +128,18 @@ static bool start_slice(Engine *engine, Pretrained *pretrained, const Param *par
     for (int64_t row = 0; row < slice->tensor.rows; row += step) {
         const int64_t rows = min_i64(step, slice->tensor.rows - row);
         const Tensor weights = tensor_reshape(tensor_cols(staging, 0, rows * cols), cols);
+        // Frozen tensors only steer choices, so no later check would notice a NaN in one.
         if (!pretrained)
             param_initial_rows(&engine->device, param, slice, row, (uint64_t)recipe->train.seed,
                                (float)recipe->model.initializer_range, weights);
-        else if (!pretrained_read_rows(pretrained, slice, row, &engine->device, weights, error))
+        else if (!pretrained_read_rows(pretrained, slice, row, &engine->device, weights,
+                                       param->spec.frozen, error))
             return false;
-        op_convert(&engine->device, &(ConvertArgs){tensor_rows(slice->tensor, row, rows), weights});
         if (engine->trains)
             optimizer_start_rows(&engine->optimizer, param, slice->first_row + row, weights);
+        else
+            op_convert(&engine->device,
+                       &(ConvertArgs){tensor_rows(slice->tensor, row, rows), weights});
     }
     return true;
 }
@@ -192,37 +199,47 @@ Losses engine_run(Engine *engine, const GlobalBatch *batch) {
     return model_losses(&engine->model, &counts);
 }
 
-void engine_update(Engine *engine, double rate, double grad_norm) {
-    optimizer_update(&engine->optimizer, rate, grad_norm);
-    model_balance_routers(&engine->model);
-}
-
-static bool is_finite(Engine *engine, Tensor tensor) {
-    double squares;
-    device_zero(&engine->device, engine->optimizer.squares);
-    op_reduce(&engine->device, &(ReduceArgs){engine->optimizer.squares, tensor, true});
-    device_read(&engine->device, &squares, engine->optimizer.squares);
-    return isfinite(squares);
-}
-
-static char *find_in(Engine *engine, const Param *param, Tensor whole, const char *label) {
-    for (int64_t i = 0; tensor_present(whole) && i < param_slice_count(param); i++) {
-        const Slice slice = param_slice(param, i, whole, "");
-        if (!is_finite(engine, slice.tensor))
-            return string_format("%s %s", label, slice.name);
+StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {
+    batch.learns = true;
+    optimizer_start_step(&engine->optimizer, rate);
+    StepResult result = {.losses = engine_run(engine, &batch)};
+    result.grad_norm = optimizer_finish_step(&engine->optimizer, isfinite(result.losses.total));
+    result.skipped = !isfinite(result.losses.total) || !isfinite(result.grad_norm);
+    if (!result.skipped && engine->optimizer.updated[GROUP_MAIN]) {
+        model_balance_routers(&engine->model);
+        muon_clip_heads(&engine->optimizer, &engine->model);
     }
-    return NULL;
+    return result;
 }
 
-char *engine_find_non_finite(Engine *engine) {
+// The first of the parameter's tensors on disk whose squares do not have a finite sum.
+static bool find_bad_slice(Engine *engine, const Param *param, Tensor whole, Slice *slice) {
+    for (int64_t i = 0; tensor_present(whole) && i < param_slice_count(param); i++) {
+        *slice = param_slice(param, i, whole, "");
+        if (!isfinite(optimizer_sum_squares(&engine->optimizer, slice->tensor)))
+            return true;
+    }
+    return false;
+}
+
+char *engine_explain_skip(Engine *engine, const Losses *losses) {
     const ParamTable *params = &engine->model.params;
-    char *found = NULL;
-    for (size_t i = 0; !found && i < params->count; i++)
-        found = find_in(engine, params->items[i], params->items[i]->value, "the weight");
+    const Param *streamed = engine->optimizer.first_bad;
+    Slice slice;
+    for (size_t i = 0; i < params->count; i++) {
+        if (find_bad_slice(engine, params->items[i], params->items[i]->value, &slice))
+            return string_format("the weight %s is huge or not finite", slice.name);
+    }
+    if (!isfinite(losses->total))
+        return string_copy("the activations overflowed, so the loss is not finite");
+    if (streamed)
+        return string_format("the gradient of %s%s is not finite", streamed->prefix,
+                             streamed->spec.parts[0].name);
     // Gradients flow from the last parameter to the first, so the fault starts at the last bad one.
-    for (size_t i = params->count; !found && i-- > 0;)
-        found = params->items[i]->grad_started
-                    ? find_in(engine, params->items[i], params->items[i]->grad, "the gradient of")
-                    : NULL;
-    return found;
+    for (size_t i = params->count; i-- > 0;) {
+        if (params->items[i]->grad_started &&
+            find_bad_slice(engine, params->items[i], params->items[i]->grad, &slice))
+            return string_format("the gradient of %s is not finite", slice.name);
+    }
+    return string_copy("the gradient's norm overflowed");
 }

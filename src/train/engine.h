@@ -38,9 +38,14 @@ typedef struct {
 // Runs the batch as micro-batches, leaving its gradients in the parameters.
 Losses engine_run(Engine *engine, const GlobalBatch *batch);
 
-// Applies the gradients, and balances the routers.
-void engine_update(Engine *engine, double rate, double grad_norm);
+typedef struct {
+    Losses losses;
+    double grad_norm;
+    bool skipped; // because one of those was not finite
+} StepResult;
 
-// Names a weight, or else a gradient, that is not finite. The caller frees the result, or gets
-// NULL.
-char *engine_find_non_finite(Engine *engine);
+// Runs the batch, updates the weights and balances the routers.
+StepResult engine_step(Engine *engine, GlobalBatch batch, double rate);
+
+// Says what made the last step non-finite. The caller frees the result.
+char *engine_explain_skip(Engine *engine, const Losses *losses);

@@ -3,26 +3,39 @@
 #include <math.h>
 #include <stdlib.h>
 
-static Tensor state_like(Device *device, const char *name, Tensor value) {
-    return device_tensor(device, MEMORY_OPTIMIZER, name, DTYPE_F32, value.rows, value.cols);
+#include "base/random.h"
+#include "train/muon.h"
+
+static bool uses_muon(const Optimizer *optimizer, const Param *param) {
+    return optimizer->recipe->optimizer.name == OPTIMIZER_MUON && !param_is_small(param) &&
+           !param->spec.over_vocabulary;
 }
 
-void optimizer_create(Optimizer *optimizer, ParamTable *params, const OptimizerSettings *settings) {
-    Device *device = params->device;
-    *optimizer = (Optimizer){.settings = settings,
-                             .params = params,
-                             .states = allocate(params->count, sizeof(ParamState))};
+static Tensor state_like(const Param *param, const char *name, Dtype dtype) {
+    return device_tensor(param->table->device, MEMORY_OPTIMIZER, name, dtype, param->value.rows,
+                         param->value.cols);
+}
+
+void optimizer_create(Optimizer *optimizer, ParamTable *params, const Recipe *recipe) {
+    *optimizer = (Optimizer){
+        .recipe = recipe, .params = params, .states = allocate(params->count, sizeof(ParamState))};
     for (size_t i = 0; i < params->count; i++) {
-        const Tensor value = params->items[i]->value;
+        const Param *param = params->items[i];
+        const OptimizerState kind = param_is_small(param) ? STATE_FP32 : recipe->optimizer.state;
+        const Dtype moments = kind == STATE_FP32 ? DTYPE_F32 : DTYPE_BF16;
         ParamState *state = &optimizer->states[i];
-        if (params->items[i]->spec.frozen)
+        if (param->spec.frozen)
             continue;
-        state->master =
-            value.dtype == DTYPE_F32 ? value : state_like(device, "master weights", value);
-        state->m = state_like(device, "first moments", value);
-        state->v = state_like(device, "second moments", value);
+        if (param->value.dtype == DTYPE_BF16 && kind == STATE_FP32)
+            state->master = state_like(param, "master weights", DTYPE_F32);
+        if (param->value.dtype == DTYPE_BF16 && kind == STATE_BF16)
+            state->remainder = state_like(param, "weight remainders", DTYPE_I16);
+        state->m = state_like(param, "first moments", moments);
+        if (!uses_muon(optimizer, param))
+            state->v = state_like(param, "second moments", moments);
     }
-    optimizer->squares = device_tensor(device, MEMORY_BUFFERS, "gradient squares", DTYPE_F64, 1, 1);
+    optimizer->squares =
+        device_tensor(params->device, MEMORY_BUFFERS, "sum of squares", DTYPE_F64, 1, 1);
 }
 
 void optimizer_free(Optimizer *optimizer) {
@@ -30,69 +43,142 @@ void optimizer_free(Optimizer *optimizer) {
     *optimizer = (Optimizer){0};
 }
 
-static bool has_own_master(const Param *param) {
-    return !param->spec.frozen && param->value.dtype != DTYPE_F32;
+static StoredWeights stored_rows(const Optimizer *optimizer, const Param *param, int64_t first_row,
+                                 int64_t rows) {
+    const ParamState *state = &optimizer->states[param->index];
+    uint64_t key = random_key(random_key((uint64_t)optimizer->recipe->train.seed, param->prefix),
+                              param->spec.parts[0].name);
+    key = random_bits(random_bits(key, (uint64_t)optimizer->updates[param->spec.group]),
+                      (uint64_t)first_row);
+    return (StoredWeights){
+        .value = tensor_rows(param->value, first_row, rows),
+        .master = tensor_rows(state->master, first_row, rows),
+        .remainder = tensor_rows(state->remainder, first_row, rows),
+        .stochastic =
+            optimizer->recipe->optimizer.state == STATE_LEAN && param->value.dtype == DTYPE_BF16,
+        .key = key,
+    };
+}
+
+void optimizer_change_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
+                           int64_t rows, double keep, double factor, Tensor x) {
+    op_set_weights(optimizer->params->device,
+                   &(SetWeightsArgs){stored_rows(optimizer, param, first_row, rows), x, (float)keep,
+                                     (float)factor});
 }
 
 void optimizer_start_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
                           Tensor weights) {
     Device *device = optimizer->params->device;
     const ParamState *state = &optimizer->states[param->index];
-    if (has_own_master(param))
-        op_convert(device,
-                   &(ConvertArgs){tensor_rows(state->master, first_row, weights.rows), weights});
-    if (!param->spec.frozen) {
+    SetWeightsArgs start = {.weights = stored_rows(optimizer, param, first_row, weights.rows),
+                            .x = weights,
+                            .factor = 1};
+    start.weights.stochastic = false;
+    op_set_weights(device, &start);
+    if (tensor_present(state->m))
         device_zero(device, tensor_rows(state->m, first_row, weights.rows));
+    if (tensor_present(state->v))
         device_zero(device, tensor_rows(state->v, first_row, weights.rows));
-    }
 }
 
-double optimizer_grad_norm(Optimizer *optimizer) {
-    const ParamTable *params = optimizer->params;
-    device_zero(params->device, optimizer->squares);
-    for (size_t i = 0; i < params->count; i++) {
-        if (params->items[i]->grad_started)
-            op_reduce(params->device,
-                      &(ReduceArgs){optimizer->squares, params->items[i]->grad, true});
-    }
+static double read_squares(Optimizer *optimizer) {
     double squares;
-    device_read(params->device, &squares, optimizer->squares);
-    return sqrt(squares);
+    device_read(optimizer->params->device, &squares, optimizer->squares);
+    return squares;
 }
 
-static AdamwRule rule_for(const Optimizer *optimizer, const Param *param, double rate,
-                          double grad_norm) {
-    const OptimizerSettings *s = optimizer->settings;
+double optimizer_sum_squares(Optimizer *optimizer, Tensor tensor) {
+    device_zero(optimizer->params->device, optimizer->squares);
+    op_reduce(optimizer->params->device, &(ReduceArgs){optimizer->squares, tensor, true});
+    return read_squares(optimizer);
+}
+
+static void update(Optimizer *optimizer, const Param *param, double grad_norm) {
+    const OptimizerSettings *s = &optimizer->recipe->optimizer;
+    const ParamState *state = &optimizer->states[param->index];
+    const double grad_scale =
+        s->clip > 0 && grad_norm > 0 ? fmin(1, s->clip / (grad_norm + 1e-6)) : 1;
+    optimizer->updated[param->spec.group] = true;
+    if (uses_muon(optimizer, param)) {
+        muon_update(optimizer, param, grad_scale);
+        return;
+    }
     const double count = (double)(optimizer->updates[param->spec.group] + 1);
-    return (AdamwRule){
-        .grad_scale = s->clip > 0 ? (float)fmin(1, s->clip / (grad_norm + 1e-6)) : 1,
+    const AdamwRule rule = {
+        .grad_scale = (float)grad_scale,
         .m_rate = (float)(1 - s->beta1),
         .v_rate = (float)(1 - s->beta2),
-        .shrink = param_decays(param) ? (float)(1 - rate * s->weight_decay) : 1,
-        .step_size = (float)(rate / (1 - pow(s->beta1, count))),
+        .shrink = param_decays(param) ? (float)(1 - optimizer->rate * s->weight_decay) : 1,
+        .step_size = (float)(optimizer->rate / (1 - pow(s->beta1, count))),
         .v_correction = (float)(1 / sqrt(1 - pow(s->beta2, count))),
         .epsilon = (float)s->eps,
     };
+    op_adamw(optimizer->params->device,
+             &(AdamwArgs){stored_rows(optimizer, param, 0, param->value.rows), state->m, state->v,
+                          param->grad, rule});
 }
 
-void optimizer_update(Optimizer *optimizer, double rate, double grad_norm) {
-    bool updated[GROUP_COUNT] = {0};
+static void update_at_once(void *context, Param *param) {
+    Optimizer *optimizer = context;
+    const double squares = optimizer_sum_squares(optimizer, param->grad);
+    optimizer->streamed_squares += squares;
+    if (isfinite(squares))
+        update(optimizer, param, optimizer->last_norm);
+    else if (!optimizer->first_bad)
+        optimizer->first_bad = param;
+}
+
+GradientStream optimizer_stream(Optimizer *optimizer, const Recipe *recipe) {
+    const bool streams = recipe->optimizer.state == STATE_LEAN &&
+                         recipe->train.micro_batch == recipe->train.global_batch;
+    return (GradientStream){streams ? update_at_once : NULL, optimizer};
+}
+
+void optimizer_start_step(Optimizer *optimizer, double rate) {
+    optimizer->rate = rate;
+    optimizer->streamed_squares = 0;
+    optimizer->first_bad = NULL;
+    memset(optimizer->updated, 0, sizeof optimizer->updated);
+}
+
+static bool awaits_update(const Param *param) {
+    return param->grad_started && tensor_present(param->grad);
+}
+
+// Only the small parameters are left.
+static double finish_streamed(Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
-        const Param *param = optimizer->params->items[i];
-        const ParamState *state = &optimizer->states[i];
-        if (!param->grad_started)
-            continue;
-        updated[param->spec.group] = true;
-        op_adamw(optimizer->params->device,
-                 &(AdamwArgs){.master = state->master,
-                              .m = state->m,
-                              .v = state->v,
-                              .grad = param->grad,
-                              .rounded = has_own_master(param) ? param->value : (Tensor){0},
-                              .rule = rule_for(optimizer, param, rate, grad_norm)});
+        if (awaits_update(optimizer->params->items[i]))
+            update_at_once(optimizer, optimizer->params->items[i]);
     }
+    return sqrt(optimizer->streamed_squares);
+}
+
+static double finish_whole(Optimizer *optimizer, bool loss_is_finite) {
+    const ParamTable *params = optimizer->params;
+    device_zero(params->device, optimizer->squares);
+    for (size_t i = 0; i < params->count; i++) {
+        if (awaits_update(params->items[i]))
+            op_reduce(params->device,
+                      &(ReduceArgs){optimizer->squares, params->items[i]->grad, true});
+    }
+    const double norm = sqrt(read_squares(optimizer));
+    for (size_t i = 0; loss_is_finite && isfinite(norm) && i < params->count; i++) {
+        if (awaits_update(params->items[i]))
+            update(optimizer, params->items[i], norm);
+    }
+    return norm;
+}
+
+double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite) {
+    const double norm = optimizer->params->stream.take ? finish_streamed(optimizer)
+                                                       : finish_whole(optimizer, loss_is_finite);
     for (int group = 0; group < GROUP_COUNT; group++)
-        optimizer->updates[group] += updated[group];
+        optimizer->updates[group] += optimizer->updated[group];
+    if (isfinite(norm))
+        optimizer->last_norm = norm;
+    return norm;
 }
 
 SliceList optimizer_state(const Optimizer *optimizer) {
@@ -100,20 +186,23 @@ SliceList optimizer_state(const Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
         const Param *param = optimizer->params->items[i];
         const ParamState *state = &optimizer->states[i];
-        slices_add_param(&slices, param, has_own_master(param) ? state->master : param->value, "");
-        if (!param->spec.frozen) {
-            slices_add_param(&slices, param, state->m, "adam_m.");
+        slices_add_param(&slices, param,
+                         tensor_present(state->master) ? state->master : param->value, "");
+        if (tensor_present(state->remainder))
+            slices_add_param(&slices, param, state->remainder, "remainder.");
+        if (tensor_present(state->m))
+            slices_add_param(&slices, param, state->m,
+                             uses_muon(optimizer, param) ? "momentum." : "adam_m.");
+        if (tensor_present(state->v))
             slices_add_param(&slices, param, state->v, "adam_v.");
-        }
     }
     return slices;
 }
 
 void optimizer_restore(Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
-        const Param *param = optimizer->params->items[i];
-        if (has_own_master(param))
-            op_convert(optimizer->params->device,
-                       &(ConvertArgs){param->value, optimizer->states[i].master});
+        if (tensor_present(optimizer->states[i].master))
+            op_convert(optimizer->params->device, &(ConvertArgs){optimizer->params->items[i]->value,
+                                                                 optimizer->states[i].master});
     }
 }

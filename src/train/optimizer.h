@@ -1,33 +1,49 @@
-// AdamW over the parameter table, with FP32 master weights behind BF16 ones.
+// Keeps the weights and their history, and turns gradients into updates by AdamW or Muon.
 #pragma once
 
 #include "config/recipe.h"
 #include "model/params.h"
 
-// All absent for a frozen parameter.
 typedef struct {
-    Tensor master; // the parameter's own value, if that is F32
-    Tensor m, v;
+    Tensor master, remainder; // as in StoredWeights
+    Tensor m, v;              // Muon has only m; a frozen parameter has neither
 } ParamState;
 
 typedef struct {
-    const OptimizerSettings *settings;
+    const Recipe *recipe;
     ParamTable *params;
     ParamState *states;           // one for each parameter
     Tensor squares;               // F64 [1, 1]
     int64_t updates[GROUP_COUNT]; // applied so far; skipped steps do not count
+    double last_norm;             // of the latest finite gradient; 0 before there is one
+
+    // Of the step under way.
+    double rate, streamed_squares;
+    bool updated[GROUP_COUNT];
+    const Param *first_bad; // the first streamed gradient that was not finite
 } Optimizer;
 
-void optimizer_create(Optimizer *optimizer, ParamTable *params, const OptimizerSettings *settings);
+// For model_create(). If the recipe streams gradients, each tensor is updated as soon as its own is
+// whole: it is clipped by the last step's norm, and skipped on its own if it is not finite.
+GradientStream optimizer_stream(Optimizer *optimizer, const Recipe *recipe);
+
+void optimizer_create(Optimizer *optimizer, ParamTable *params, const Recipe *recipe);
 void optimizer_free(Optimizer *optimizer);
 
 // Starts rows of a parameter from the F32 `weights`, with no history.
 void optimizer_start_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
                           Tensor weights);
 
-// These pass over parameters that this step gave no gradient.
-double optimizer_grad_norm(Optimizer *optimizer);
-void optimizer_update(Optimizer *optimizer, double rate, double grad_norm);
+void optimizer_start_step(Optimizer *optimizer, double rate);
+
+// Updates what got a gradient, unless that or the loss is not finite. Returns the gradient's norm.
+double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite);
+
+// rows = keep * rows + factor * x, in whatever form the weights are kept. x is optional.
+void optimizer_change_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
+                           int64_t rows, double keep, double factor, Tensor x);
+
+double optimizer_sum_squares(Optimizer *optimizer, Tensor tensor);
 
 // Every tensor that a checkpoint must hold. After loading them, call optimizer_restore().
 SliceList optimizer_state(const Optimizer *optimizer);

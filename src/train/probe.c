@@ -95,10 +95,19 @@ static bool adopt_shape(Recipe *recipe, const Batch *batch, const Notes *notes, 
     return true;
 }
 
-static bool check_distinct(const char *batch_path, const char *out_path, Error *error) {
+static bool check_paths(const Recipe *recipe, const char *batch_path, const char *out_path,
+                        const Notes *notes, Error *error) {
     char *in = path_absolute(batch_path), *out = path_absolute(out_path);
-    const bool ok = strcmp(in, out) != 0 ||
-                    fail_input(error, "--out would overwrite the batch file %s", batch_path);
+    char *weights = string_format("%s/model", recipe->model_weights ? recipe->model_weights : "");
+    char *checkpoints = string_format("%s/checkpoints", recipe->out);
+    const bool is_weights =
+        recipe->model_weights && strncmp(out, weights, strlen(weights)) == 0 && path_exists(out);
+    const bool ok = (strcmp(in, out) != 0 && !is_weights) ||
+                    fail_input(error, "--out would overwrite the input %s", out_path);
+    if (path_exists(checkpoints))
+        note(notes, "this probes the initial weights, not the checkpoints in %s", recipe->out);
+    free(checkpoints);
+    free(weights);
     free(out);
     free(in);
     return ok;
@@ -108,7 +117,7 @@ bool probe_run(Recipe *recipe, const char *batch_path, const char *out_path, dou
                const Notes *notes, Error *error) {
     Probe probe = {.error = error};
     Batch batch = {0};
-    if (check_distinct(batch_path, out_path, error) &&
+    if (check_paths(recipe, batch_path, out_path, notes, error) &&
         batch_file_read(&batch, batch_path, recipe->model.vocab_size, notes, error) &&
         adopt_shape(recipe, &batch, notes, error) &&
         plan_engine(&probe.engine, recipe, false, notes, error) &&

@@ -10,9 +10,6 @@
 #include "base/file.h"
 #include "base/text.h"
 
-// Tells our file from a user's own recipe.yaml, which must not be overwritten.
-static const char HEADING[] = "# Resolved by Moxie.";
-
 RunFolder run_folder_at(const char *path) {
     return (RunFolder){string_format("%s/checkpoints", path), -1};
 }
@@ -34,7 +31,7 @@ static bool check_stored_recipe(const char *path, const Recipe *recipe, Error *e
     char *text = text_read(path, 1 << 20, error);
     if (!text)
         return false;
-    const bool ours = strncmp(text, HEADING, strlen(HEADING)) == 0;
+    const bool ours = strncmp(text, RUN_RECIPE_HEADING, strlen(RUN_RECIPE_HEADING)) == 0;
     free(text);
     if (!ours)
         return fail_input(error,
@@ -46,11 +43,12 @@ static bool check_stored_recipe(const char *path, const Recipe *recipe, Error *e
     return ok;
 }
 
-static bool check_contents(const RunFolder *folder, const Recipe *recipe, Error *error) {
+static bool check_contents(RunFolder *folder, const Recipe *recipe, Error *error) {
     char *path = string_format("%s/recipe.yaml", recipe->out),
          *metrics = string_format("%s/metrics.jsonl", recipe->out);
     bool ok = true;
-    if (path_exists(path))
+    folder->had_run = path_exists(path);
+    if (folder->had_run)
         ok = check_stored_recipe(path, recipe, error);
     else if (path_exists(metrics) || path_exists(folder->checkpoints))
         ok = fail_input(error, "it has a run's files but no recipe.yaml; choose another `out`");
@@ -69,8 +67,8 @@ bool run_folder_claim(RunFolder *folder, const Recipe *recipe, Error *error) {
 
 bool run_folder_write_recipe(const Recipe *recipe, Error *error) {
     char *yaml = recipe_to_yaml(recipe), *path = string_format("%s/recipe.yaml", recipe->out);
-    char *text =
-        string_format("%s Give this file to `moxie train` to resume the run.\n%s", HEADING, yaml);
+    char *text = string_format("%s Give this file to `moxie train` to resume the run.\n%s",
+                               RUN_RECIPE_HEADING, yaml);
     const bool ok = file_replace(path, text, error);
     free(text);
     free(path);

@@ -6,6 +6,7 @@
 typedef struct {
     char *checkpoints; // the root of them
     int lock;          // a descriptor; -1 until the folder is claimed
+    bool had_run;
 } RunFolder;
 
 RunFolder run_folder_at(const char *path);

@@ -5,7 +5,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/store.h"
 
-#define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:I, s:s, s:s}"
+#define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:I, s:f, s:s, s:s}"
 
 static char *fingerprint_text(const Progress *progress) {
     return string_format("%016llx", (unsigned long long)progress->data_fingerprint);
@@ -18,7 +18,8 @@ static json_t *state_of(const Engine *engine, const Progress *p) {
                   "updates", (json_int_t)engine->optimizer.updates[GROUP_MAIN], "indexer_updates",
                   (json_int_t)engine->optimizer.updates[GROUP_INDEXER], "skipped_steps",
                   (json_int_t)p->skipped_steps, "skipped_in_a_row", (json_int_t)p->skipped_in_a_row,
-                  "data_fingerprint", fingerprint, "recipe", recipe);
+                  "grad_norm", engine->optimizer.last_norm, "data_fingerprint", fingerprint,
+                  "recipe", recipe);
     free(recipe);
     free(fingerprint);
     return state;
@@ -28,10 +29,11 @@ bool snapshot_save(const char *root, Engine *engine, const Progress *progress, E
     char *folder = store_step_folder(root, progress->step);
     SliceList slices = optimizer_state(&engine->optimizer);
     json_t *tensors = json_object(), *state = state_of(engine, progress);
-    const bool ok = checkpoint_write_shard(folder, "rank-00000.safetensors", &engine->device,
-                                           &slices, tensors, error) &&
-                    checkpoint_commit(folder, tensors, state, error) &&
-                    store_prune(root, engine->recipe->checkpoint.keep, error);
+    const bool ok =
+        checkpoint_write_shard(folder, "rank-00000.safetensors", &engine->device, &slices, tensors,
+                               error) &&
+        checkpoint_commit(folder, tensors, state, error) &&
+        store_prune(root, progress->skipped_in_a_row ? 0 : engine->recipe->checkpoint.keep, error);
     json_decref(state);
     json_decref(tensors);
     slices_free(&slices);
@@ -48,11 +50,18 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
     const char *stored_fingerprint, *recipe;
     if (json_unpack(state, STATE_FORMAT, "step", &step, "sequences", &sequences, "updates",
                     &updates, "indexer_updates", &indexer_updates, "skipped_steps", &skipped,
-                    "skipped_in_a_row", &in_a_row, "data_fingerprint", &stored_fingerprint,
-                    "recipe", &recipe) != 0) {
+                    "skipped_in_a_row", &in_a_row, "grad_norm", &engine->optimizer.last_norm,
+                    "data_fingerprint", &stored_fingerprint, "recipe", &recipe) != 0) {
         error_set(error, ERROR_INPUT, "its manifest lacks the run's state");
         return DAMAGED;
     }
+    // The folder's recipe.yaml may have been edited, so the checkpoint's own copy decides.
+    Recipe stored;
+    const bool same_recipe = recipe_parse(&stored, recipe, "its recipe", error) &&
+                             recipe_check_resume(&stored, engine->recipe, error);
+    recipe_free(&stored);
+    if (!same_recipe)
+        return REFUSED;
     char *fingerprint = fingerprint_text(progress);
     const bool same_data = strcmp(fingerprint, stored_fingerprint) == 0;
     free(fingerprint);
@@ -90,7 +99,7 @@ bool snapshot_resume(const char *root, const IntegerList *steps, Engine *engine,
         const Outcome outcome = load(folder, engine, progress, error);
         free(folder);
         if (outcome == REFUSED)
-            return false;
+            return fail_within(error, "cannot resume %s", engine->recipe->out);
         if (outcome == LOADED)
             break;
         note(notes, "the checkpoint of step %lld is damaged: %s",

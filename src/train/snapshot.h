@@ -11,7 +11,7 @@ typedef struct {
     uint64_t data_fingerprint;
 } Progress;
 
-// Also prunes old checkpoints.
+// Also prunes old checkpoints, unless the last step was skipped: they may be the only good ones.
 bool snapshot_save(const char *root, Engine *engine, const Progress *progress, Error *error);
 
 // Loads the newest whole checkpoint of `steps`, which must not be empty. Newer, damaged ones are

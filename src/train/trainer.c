@@ -41,6 +41,8 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, const Notes *notes, Error *e
     if (!existed && path_exists(trainer->folder.checkpoints))
         return fail_input(error, "another process began a run in %s while this one was starting",
                           recipe->out);
+    if (trainer->progress.step == 0 && trainer->folder.had_run)
+        note(notes, "the run in %s has no checkpoint, so it starts again from step 1", recipe->out);
     if (trainer->progress.step > recipe->train.steps)
         return true; // there is nothing to do, so the record of the longer run stays as it is
     return run_folder_write_recipe(recipe, error) &&
@@ -70,15 +72,14 @@ static StepMetrics optimise(Trainer *trainer) {
     m.lr = stage == STAGE_INDEXER_WARMUP
                ? recipe->indexer.warmup_lr
                : learning_rate(&recipe->optimizer, m.step, recipe->train.steps);
-    m.losses = engine_run(engine, &(GlobalBatch){.source = dataset_training(&trainer->dataset),
-                                                 .first = progress->sequences,
-                                                 .count = recipe->train.global_batch,
-                                                 .step = m.step,
-                                                 .learns = true});
-    m.grad_norm = optimizer_grad_norm(&engine->optimizer);
-    m.skipped = !isfinite(m.losses.total) || !isfinite(m.grad_norm);
-    if (!m.skipped)
-        engine_update(engine, m.lr, m.grad_norm);
+    const GlobalBatch batch = {.source = dataset_training(&trainer->dataset),
+                               .first = progress->sequences,
+                               .count = recipe->train.global_batch,
+                               .step = m.step};
+    const StepResult result = engine_step(engine, batch, m.lr);
+    m.losses = result.losses;
+    m.grad_norm = result.grad_norm;
+    m.skipped = result.skipped;
     m.step_time_s = monotonic_seconds() - start;
 
     progress->sequences += recipe->train.global_batch;
@@ -94,22 +95,21 @@ static StepMetrics optimise(Trainer *trainer) {
 
 // Goes on with a note, unless skipping has become the rule.
 static bool handle_skip(Trainer *trainer, const StepMetrics *m, Error *error) {
-    char *tensor = engine_find_non_finite(&trainer->engine);
-    char *cause = string_format("the %s is not finite%s%s",
-                                isfinite(m->losses.total) ? "gradient norm" : "loss",
-                                tensor ? ", and neither is " : "", tensor ? tensor : "");
+    const TrainSettings *train = &trainer->recipe->train;
+    char *cause = engine_explain_skip(&trainer->engine, &m->losses);
     const int64_t in_a_row = trainer->progress.skipped_in_a_row;
+    // A run that ends before it reaches the limit has failed all the same.
     const bool stop =
-        in_a_row >= min_i64(trainer->recipe->train.max_skipped, trainer->recipe->train.steps);
+        in_a_row >= (m->step == train->steps ? min_i64(min_i64(2, train->steps), train->max_skipped)
+                                             : train->max_skipped);
     if (stop)
         error_set(error, ERROR_RUN,
                   "stopping at step %lld after %lld non-finite steps in a row: %s; check the "
-                  "weights, or lower optimizer.lr",
+                  "weights, or start a new `out` with a lower optimizer.lr",
                   (long long)m->step, (long long)in_a_row, cause);
     else
-        note(trainer->notes, "skipped step %lld: %s", (long long)m->step, cause);
+        note(trainer->notes, "skipped the non-finite step %lld: %s", (long long)m->step, cause);
     free(cause);
-    free(tensor);
     return !stop;
 }
 

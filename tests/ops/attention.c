@@ -42,7 +42,10 @@ static AttentionArgs attention_inputs(Trial *t, const int64_t *n) {
 }
 
 static void attention(Trial *t, const int64_t *n) {
-    const AttentionArgs args = attention_inputs(t, n);
+    AttentionArgs args = attention_inputs(t, n);
+    if (n[3])
+        args.largest =
+            result(t, blank(t, DTYPE_F32, args.logsumexp.rows, args.logsumexp.cols, DENSE));
     result(t, args.out);
     result(t, args.logsumexp);
     op_attention(&t->device, &args);
@@ -91,14 +94,14 @@ const Case ATTENTION_CASES[] = {
     {OP_index_select, index_select, {1, 531, 64, 0, 4, 8, 20}},
     {OP_index_select, index_select, {1, 30, 7, 0, 200, 7, 3}},
 
-    ATTENTION(1, 2, 2, 0, 1, 1, 2, 1),
+    ATTENTION(1, 5, 2, 0, 1, 1, 2, 2),
     ATTENTION(2, 37, 9, 0, 3, 11, 6, 1),
     ATTENTION(2, 110, 40, 30, 8, 32, 16, 1),
     ATTENTION(1, 45, 45, 0, 20, 19, 2, 10),
     ATTENTION(1, 12, 7, 0, 70, 13, 4, 1),
     ATTENTION(1, 10, 6, 0, 2, 801, 8, 1),
     ATTENTION(1, 420, 401, 0, 1, 3, 2, 1),
-    ATTENTION(1, 2, 0, 0, 1, 1, 2, 1),
+    ATTENTION(1, 5, 0, 0, 1, 1, 2, 2),
     ATTENTION(2, 75, 0, 0, 3, 11, 6, 1),
     ATTENTION(2, 110, 0, 15, 8, 32, 16, 5),
     ATTENTION(1, 9, 0, 0, 101, 13, 4, 1),

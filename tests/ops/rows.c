@@ -36,7 +36,7 @@ static void embed_backward(Trial *t, const int64_t *n) {
                  ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] - 1);
     op_embed_backward(
         &t->device,
-        &(EmbedBackwardArgs){result(t, normal(t, DTYPE_F32, n[2], n[1], DENSE, 1)), dy, ids, n[3]});
+        &(EmbedBackwardArgs){result(t, normal(t, t->dtype, n[2], n[1], DENSE, 1)), dy, ids, n[3]});
 }
 
 // LayerNorm; inputs so small that epsilon matters

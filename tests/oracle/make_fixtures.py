@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import formulas
+import muon
 import reference
 import torch
 from safetensors.torch import load_file, save_file
@@ -117,16 +118,18 @@ def count_routed_tokens(model):
     return loads
 
 
-def write_trajectory(name, steps=20, warmup=4, peak=1e-2):
-    """AdamW with clipping, a cosine schedule and the router bias update."""
+def write_trajectory(name, rule, ids, warmup=4, peak=1e-2):
+    """AdamW or Muon, with clipping, a cosine schedule and the router bias update."""
     model = reference.load_model(FIXTURES / name, torch.float32)
+    hidden = muon.Muon(model, limit=2) if rule == "muon" else None
+    rest = [p for n, p in model.named_parameters() if not (hidden and muon.takes(n, p))]
     groups = [
-        {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": decay}
+        {"params": [p for p in rest if (p.ndim > 1) == decays], "weight_decay": decay}
         for decays, decay in ((True, 0.1), (False, 0.0))
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8)
     loads = count_routed_tokens(model)
-    ids = torch.randint(model.config.vocab_size, (steps, SEQUENCES, LENGTH))
+    steps = len(ids)
     losses, norms = [], []
     for step, batch in enumerate(ids, start=1):
         cosine = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
@@ -135,14 +138,16 @@ def write_trajectory(name, steps=20, warmup=4, peak=1e-2):
         losses.append(reference.probe(model, {"input_ids": batch})["loss"])
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0))
         optimizer.step()
+        if hidden:
+            hidden.step(groups[0]["lr"])
         for router, load in loads.items():
             router.e_score_correction_bias += 1e-3 * torch.sign(load.double().mean() - load)
+    if hidden:
+        assert hidden.clipped > 10
+        hidden.close()
     result = {"losses": torch.stack(losses), "grad_norms": torch.stack(norms)}
-    save_file({"input_ids": ids.flatten(0, 1).int()}, FIXTURES / name / "steps_batch.safetensors")
-    save_file(
-        result | reference.on_disk(model.state_dict()),
-        FIXTURES / name / "steps_expected.safetensors",
-    )
+    weights = reference.on_disk(model.state_dict())
+    save_file(result | weights, FIXTURES / name / f"steps_{rule}.safetensors")
 
 
 def rewrite_config(folder, **changes):
@@ -201,7 +206,10 @@ def cut_lists(config):
 def main():
     write_probe("glm", GLM, packed=False, shard_size="1GB")
     write_bf16_errors("glm")
-    write_trajectory("glm")
+    ids = torch.randint(GLM["vocab_size"], (20, SEQUENCES, LENGTH))
+    save_file({"input_ids": ids.flatten(0, 1).int()}, FIXTURES / "glm" / "steps_batch.safetensors")
+    write_trajectory("glm", "adamw", ids)
+    write_trajectory("glm", "muon", ids)
     write_probe("glm_grouped", GROUPED, packed=True, shard_size="20KB")
     for name, config in FAMILY.items():
         model_type = SAME_ARCHITECTURE.get(name, name)

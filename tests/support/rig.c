@@ -100,11 +100,9 @@ Arrays probe_with(const char *settings, const char *batch_file) {
 }
 
 double rig_step(Rig *rig, double rate) {
-    const GlobalBatch batch = whole_batch(rig);
-    const double loss = engine_run(&rig->engine, &batch).total;
+    const StepResult result = engine_step(&rig->engine, whole_batch(rig), rate);
     rig->steps++;
-    engine_update(&rig->engine, rate, optimizer_grad_norm(&rig->engine.optimizer));
-    return loss;
+    return result.losses.total;
 }
 
 Arrays rig_weights(Rig *rig) {

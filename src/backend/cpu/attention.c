@@ -40,6 +40,7 @@ static void forward_task(const void *context, int64_t index, Workspace *own) {
     const KeyBlock block =
         key_block(&at->blocks, at->blocks.count - 1 - index); // the shortest last
     float *logsumexp = tensor_at(a->logsumexp, block.first, 0);
+    float *largest = (float *)tensor_rows(a->largest, block.first, block.tokens).data;
 
     dot_keys(space.logits, block_heads(&block, a->queries, at->width), a->keys, &block,
              &space.keys);
@@ -48,7 +49,8 @@ static void forward_task(const void *context, int64_t index, Workspace *own) {
         for (int64_t h = 0; h < at->heads; h++, row++) {
             logsumexp[row] =
                 kernels->softmax(tensor_at(space.probabilities, row, seen.first), a->keys.dtype,
-                                 tensor_at(space.logits, row, seen.first), seen.count, a->scale);
+                                 tensor_at(space.logits, row, seen.first), seen.count, a->scale,
+                                 largest ? largest + row : NULL);
             clear_unseen(space.probabilities, row, &block, seen);
         }
     }

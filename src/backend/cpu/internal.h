@@ -19,6 +19,7 @@ FOR_EACH_OP(X)
     X(attention_backward, AttentionBackwardArgs)  \
     X(index_loss, IndexLossArgs)                  \
     X(balance_loss, BalanceLossArgs)              \
+    X(embed_backward, EmbedBackwardArgs)          \
     X(route, RouteArgs)
 
 #define X(op, Args) \

@@ -68,19 +68,21 @@ typedef void RangeKernel(const void *args, int64_t first, int64_t end);
 
 typedef struct {
     RangeKernel *convert, *embed, *norm, *rope, *swiglu, *swiglu_backward, *cross_entropy, *combine;
-    RangeKernel *embed_backward; // over columns
-    RangeKernel *norm_backward;  // adds to dgain and dbias, which each range must have to itself
+    // `next` links each token to the next with its id, or is -1. Adds the chain from `token`.
+    void (*embed_backward)(const EmbedBackwardArgs *args, const int32_t *next, int64_t token);
+    RangeKernel *norm_backward; // adds to dgain and dbias, which each range must have to itself
 } RowKernels;
 
 // Over elements [first, end) of contiguous tensors.
 typedef struct {
-    RangeKernel *adamw;
+    RangeKernel *blend, *set_weights, *adamw;
     double (*reduce)(const ReduceArgs *args, int64_t first, int64_t end);
 } UpdateKernels;
 
 typedef struct {
     // Writes softmax(scale * logits), using the logits as scratch. Returns the logsumexp.
-    float (*softmax)(void *probabilities, Dtype dtype, float *logits, int64_t count, float scale);
+    float (*softmax)(void *probabilities, Dtype dtype, float *logits, int64_t count, float scale,
+                     float *largest_logit);
     // Recomputes the probabilities, and gives the gradient of the unscaled logits.
     void (*softmax_backward)(void *dlogits, void *probabilities, Dtype dtype, float *logits,
                              const float *dprobabilities, int64_t count, float scale,

@@ -53,11 +53,43 @@ void cpu_embed(const Backend *backend, const EmbedArgs *a, Workspace *workspace)
     parallel_ranges(backend, kernels_of(backend)->rows->embed, a, a->out.rows, a->out.cols);
 }
 
-// Threads take columns, not tokens, since two tokens may share a row.
+// The tokens that share an id form a chain, which one thread sums in FP32 and rounds once.
+typedef struct {
+    const EmbedBackwardArgs *args;
+    const RowKernels *kernels;
+    int32_t *first, *next; // [V] and [T]
+} EmbedJob;
+
+static EmbedJob plan_embed_backward(const Backend *backend, const EmbedBackwardArgs *a,
+                                    Workspace *workspace) {
+    EmbedJob job = {a, kernels_of(backend)->rows, workspace_take(workspace, a->grad.rows * 4)};
+    job.next = workspace_take(workspace, a->ids.rows * 4);
+    return job;
+}
+
+static void embed_chains(const void *context, int64_t first, int64_t end) {
+    const EmbedJob *job = context;
+    const int32_t *ids = tensor_at(job->args->ids, 0, 0);
+    for (int64_t t = first; t < end; t++) {
+        if (job->first[ids[t]] == t && ids[t] != job->args->skipped_id)
+            job->kernels->embed_backward(job->args, job->next, t);
+    }
+}
+
+void cpu_embed_backward_size(const Backend *backend, const EmbedBackwardArgs *a,
+                             Workspace *workspace) {
+    plan_embed_backward(backend, a, workspace);
+}
+
 void cpu_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Workspace *workspace) {
-    const int64_t work_per_column = min_i64(a->dy.rows, 64);
-    parallel_ranges(backend, kernels_of(backend)->rows->embed_backward, a, a->dy.cols,
-                    work_per_column);
+    const EmbedJob job = plan_embed_backward(backend, a, workspace);
+    const int32_t *ids = tensor_at(a->ids, 0, 0);
+    memset(job.first, 0xFF, (size_t)a->grad.rows * sizeof *job.first);
+    for (int64_t t = a->ids.rows - 1; t >= 0; t--) {
+        job.next[t] = job.first[ids[t]];
+        job.first[ids[t]] = (int32_t)t;
+    }
+    parallel_ranges(backend, embed_chains, &job, a->dy.rows, a->dy.cols);
 }
 
 void cpu_norm(const Backend *backend, const NormArgs *a, Workspace *workspace) {

@@ -34,8 +34,27 @@ void cpu_reduce(const Backend *backend, const ReduceArgs *a, Workspace *workspac
         *total += job.sums[block];
 }
 
+void cpu_blend(const Backend *backend, const BlendArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->updates->blend, a, tensor_elements(a->out), 1);
+}
+
+void cpu_set_weights(const Backend *backend, const SetWeightsArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->updates->set_weights, a,
+                    tensor_elements(a->weights.value), 1);
+}
+
 void cpu_adamw(const Backend *backend, const AdamwArgs *a, Workspace *workspace) {
-    parallel_ranges(backend, kernels_of(backend)->updates->adamw, a, tensor_elements(a->master), 1);
+    parallel_ranges(backend, kernels_of(backend)->updates->adamw, a, tensor_elements(a->grad), 1);
+}
+
+void cpu_column_max(const Backend *backend, const ColumnMaxArgs *a, Workspace *workspace) {
+    const int32_t *real = tensor_at(a->real, 0, 0);
+    float *out = tensor_at(a->out, 0, 0);
+    for (int64_t t = 0; t < a->x.rows; t++) {
+        const float *row = tensor_at(a->x, t, 0);
+        for (int64_t j = 0; j < a->x.cols && real[t]; j++)
+            out[j] = row[j] > out[j] ? row[j] : out[j];
+    }
 }
 
 void cpu_balance_bias(const Backend *backend, const BalanceBiasArgs *a, Workspace *workspace) {

@@ -112,6 +112,11 @@ void ref_attention(const Backend *backend, const AttentionArgs *a, Workspace *wo
     for (int64_t t = 0; t < a->keys.rows; t++) {
         for (int64_t head = 0; head < heads; head++) {
             set(a->logsumexp, t, head, attend(a, t, head, probabilities));
+            double most = 0;
+            for (int64_t i = 0, count = count_keys(a, t); i < count; i++)
+                most = fmax(most, probabilities[i]);
+            if (tensor_present(a->largest))
+                set(a->largest, t, head, get(a->logsumexp, t, head) + log(most));
             mix_keys(tensor_cols(a->out, head * rank, rank), a->keys, a, t, probabilities);
         }
     }

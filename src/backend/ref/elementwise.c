@@ -35,20 +35,18 @@ void ref_reduce(const Backend *backend, const ReduceArgs *a, Workspace *workspac
     }
 }
 
-void ref_adamw(const Backend *backend, const AdamwArgs *a, Workspace *workspace) {
-    const AdamwRule rule = a->rule;
-    for (int64_t i = 0; i < a->master.rows; i++) {
-        for (int64_t j = 0; j < a->master.cols; j++) {
-            const double g = rule.grad_scale * get(a->grad, i, j);
-            const double m = get(a->m, i, j) + rule.m_rate * (g - get(a->m, i, j));
-            const double v = get(a->v, i, j) + rule.v_rate * (g * g - get(a->v, i, j));
-            const double direction = m / (sqrt(v) * rule.v_correction + rule.epsilon);
-            const double weight = rule.shrink * get(a->master, i, j) - rule.step_size * direction;
-            set(a->m, i, j, m);
-            set(a->v, i, j, v);
-            set(a->master, i, j, weight);
-            if (tensor_present(a->rounded))
-                set(a->rounded, i, j, weight);
-        }
+void ref_blend(const Backend *backend, const BlendArgs *a, Workspace *workspace) {
+    const double divisor =
+        tensor_present(a->squares) ? sqrt(*(double *)tensor_at(a->squares, 0, 0)) + 1e-7 : 1;
+    for (int64_t i = 0; i < a->x.rows; i++) {
+        for (int64_t j = 0; j < a->x.cols; j++)
+            set(a->out, i, j, (a->a * get(a->x, i, j) + a->b * get(a->y, i, j)) / divisor);
+    }
+}
+
+void ref_column_max(const Backend *backend, const ColumnMaxArgs *a, Workspace *workspace) {
+    for (int64_t i = 0; i < a->x.rows; i++) {
+        for (int64_t j = 0; j < a->x.cols && *index_at(a->real, i, 0); j++)
+            set(a->out, 0, j, fmax(get(a->out, 0, j), get(a->x, i, j)));
     }
 }

@@ -7,11 +7,15 @@ void ref_embed(const Backend *backend, const EmbedArgs *a, Workspace *workspace)
     }
 }
 
+// Each row of the table is rounded once, however often its token comes.
 void ref_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Workspace *workspace) {
-    for (int64_t t = 0; t < a->dy.rows; t++) {
-        const int64_t id = *index_at(a->ids, t, 0);
-        for (int64_t j = 0; j < a->dy.cols && id != a->skipped_id; j++)
-            add(a->grad, id, j, get(a->dy, t, j));
+    for (int64_t id = 0; id < a->grad.rows; id++) {
+        for (int64_t j = 0; j < a->dy.cols && id != a->skipped_id; j++) {
+            double sum = 0;
+            for (int64_t t = 0; t < a->dy.rows; t++)
+                sum += *index_at(a->ids, t, 0) == id ? get(a->dy, t, j) : 0;
+            add(a->grad, id, j, sum);
+        }
     }
 }
 

@@ -1,9 +1,12 @@
 // What attention and the indexer do between their matrix products.
 #include "backend/cpu/kernels/vector.h"
 
-static float softmax(void *probabilities, Dtype dtype, float *logits, int64_t count, float scale) {
+static float softmax(void *probabilities, Dtype dtype, float *logits, int64_t count, float scale,
+                     float *largest_logit) {
     const Span x = f32_span(logits, count);
     const float largest = span_largest(x);
+    if (largest_logit)
+        *largest_logit = largest * scale;
     Vec sums = vec_splat(0);
     for (int64_t i = 0; i < count; i += LANES) {
         const Vec exponential = vec_pad(vec_exp((load(x, i) - largest) * scale), count - i, 0);

@@ -14,15 +14,14 @@ static void embed(const void *args, int64_t first, int64_t end) {
         span_scale(row_span(a->out, t), row_span(a->table, ids[t]), 1);
 }
 
-static void embed_backward(const void *args, int64_t first, int64_t end) {
-    const EmbedBackwardArgs *a = args;
-    const int32_t *ids = tensor_at(a->ids, 0, 0);
-    const Tensor grads = tensor_cols(a->grad, first, end - first);
-    const Tensor dys = tensor_cols(a->dy, first, end - first);
-    for (int64_t t = 0; t < dys.rows; t++) {
-        const Span grad = row_span(grads, ids[t]), dy = row_span(dys, t);
-        for (int64_t i = 0; i < dy.length && ids[t] != a->skipped_id; i += LANES)
-            store(grad, i, load(grad, i) + load(dy, i));
+static void embed_backward(const EmbedBackwardArgs *a, const int32_t *next, int64_t token) {
+    const Span grad = row_span(a->grad, *(int32_t *)tensor_at(a->ids, token, 0));
+    const Tensor dy = a->dy;
+    for (int64_t i = 0; i < grad.length; i += LANES) {
+        Vec sum = load(grad, i);
+        for (int64_t t = token; t >= 0; t = next[t])
+            sum += load(row_span(dy, t), i);
+        store(grad, i, sum);
     }
 }
 

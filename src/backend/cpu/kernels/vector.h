@@ -68,12 +68,16 @@ INLINE void store(Span span, int64_t i, Vec value) {
         store_f32((float *)span.data + i, value, span.length - i);
 }
 
+INLINE VecI lane_numbers(void) {
+    static const int32_t NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (VecI)load_f32(NUMBERS, LANES);
+}
+
 // Replaces the lanes past `count`.
 INLINE Vec vec_pad(Vec value, int64_t count, float padding) {
     if (count >= LANES)
         return value;
-    static const int32_t LANE_NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const VecI kept = (VecI)load_f32(LANE_NUMBERS, LANES) < (int32_t)count;
+    const VecI kept = lane_numbers() < (int32_t)count;
     return (Vec)((kept & (VecI)value) | (~kept & (VecI)vec_splat(padding)));
 }
 

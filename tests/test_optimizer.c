@@ -1,0 +1,102 @@
+// The smaller optimizer states against the full one.
+#include "support/process.h"
+#include "support/rig.h"
+
+#define MODEL SMALL_MODEL EVERY_LOSS "model.initializer_range=0.2 train.global_batch=4 "
+
+static Rig *after_a_step(const char *settings, double rate) {
+    Rig *rig = rig_open(settings, NULL, NULL);
+    rig_step(rig, rate);
+    return rig;
+}
+
+static Arrays state_of(Rig *rig) {
+    Arrays arrays = arrays_create();
+    arrays_add_slices(&arrays, &rig->engine.device, optimizer_state(&rig->engine.optimizer));
+    rig_close(rig);
+    return arrays;
+}
+
+static void value_and_remainder_are_the_exact_master(void **state) {
+    // These weights start exact in BF16, so that the two forms' rules for ties do not come into it.
+    Rig *full = after_a_step(
+        "model.weights=" FIXTURES "/glm train.seq_len=20 optimizer.gradients=bf16", 1e-3);
+    Rig *half =
+        after_a_step("model.weights=" FIXTURES "/glm train.seq_len=20 optimizer.state=bf16", 1e-3);
+    const size_t index = rig_param(full, "model.layers.0.self_attn.kv_b_proj.weight")->index;
+    const Tensor value = half->engine.model.params.items[index]->value;
+    const float *master = tensor_at(full->engine.optimizer.states[index].master, 0, 0);
+    const int16_t *low = tensor_at(half->engine.optimizer.states[index].remainder, 0, 0);
+    const uint16_t *high = tensor_at(value, 0, 0);
+    for (int64_t i = 0; i < tensor_elements(value); i++)
+        assert_int_equal(((uint32_t)high[i] << 16) + (uint32_t)low[i], f32_bits(master[i]));
+    rig_close(full);
+    rig_close(half);
+}
+
+// The first moment is a tenth of the gradient, which shows that each was whole when it was taken.
+static void streamed_gradients_are_whole_and_never_all_exist(void **state) {
+    Rig *lean = after_a_step(MODEL "optimizer.state=lean optimizer.clip=0", 0.1);
+    Rig *full = after_a_step(MODEL "optimizer.gradients=bf16 optimizer.clip=0", 0.1);
+    assert_near(lean->engine.optimizer.last_norm, full->engine.optimizer.last_norm, 1e-9);
+    assert_true(lean->engine.plan.by_kind[MEMORY_GRADIENTS] <
+                full->engine.plan.by_kind[MEMORY_GRADIENTS] / 8);
+    assert_arrays_agree(state_of(lean), state_of(full), 0x1p-7);
+}
+
+static double first_moment_size(Rig *rig) {
+    return sqrt(optimizer_sum_squares(
+        &rig->engine.optimizer, rig->engine.optimizer.states[rig->engine.model.head->index].m));
+}
+
+static void streaming_clips_by_the_last_steps_norm(void **state) {
+    Rig *rig = after_a_step(MODEL "optimizer.state=lean optimizer.clip=0.01 optimizer.beta1=0", 0);
+    const double unclipped = first_moment_size(rig);
+    rig->engine.optimizer.last_norm = 0.04;
+    rig_step(rig, 0);
+    assert_near(first_moment_size(rig) / unclipped, 0.25, 0.02);
+    rig_close(rig);
+}
+
+static void streaming_skips_only_the_tensors_that_are_not_finite(void **state) {
+    Rig *rig = rig_open(MODEL "optimizer.state=lean", NULL, NULL);
+    // This spoils multi-token prediction, and through it all but the trunk's indexers.
+    op_fill(&rig->engine.device,
+            &(FillArgs){rig_param(rig, "model.layers.4.enorm.weight")->value, NAN});
+    const Arrays before = arrays_without(rig_weights(rig), "layers.4.");
+    assert_true(isnan(rig_step(rig, 0.1)));
+    const Arrays after = arrays_without(rig_weights(rig), "layers.4.");
+    for (size_t i = 0; i < after.count; i++) {
+        const double change = relative_error(after.items[i], before.items[i]);
+        CHECK(strstr(after.items[i].name, ".indexer.") ? change > 0 : change == 0, "%s",
+              after.items[i].name);
+    }
+    rig_close(rig);
+}
+
+// Each step's decay is far under half a BF16 step, so rounding to nearest would never move.
+static void stochastic_rounding_keeps_small_updates(void **state) {
+    Rig *rig =
+        rig_open(SMALL_MODEL "optimizer.state=lean optimizer.weight_decay=1 train.global_batch=1",
+                 NULL, NULL);
+    for (int t = 0; t < 16; t++)
+        rig->batch.targets[t] = NO_TARGET;
+    const Tensor head = rig->engine.model.head->value;
+    const double before = optimizer_sum_squares(&rig->engine.optimizer, head);
+    for (int step = 0; step < 100; step++)
+        rig_step(rig, 2e-4);
+    assert_near(sqrt(optimizer_sum_squares(&rig->engine.optimizer, head) / before),
+                pow(1 - 2e-4, 100), 1e-3);
+    rig_close(rig);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(value_and_remainder_are_the_exact_master),
+        TEST(streamed_gradients_are_whole_and_never_all_exist),
+        TEST(streaming_clips_by_the_last_steps_norm),
+        TEST(streaming_skips_only_the_tensors_that_are_not_finite),
+        TEST(stochastic_rounding_keeps_small_updates),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
