@@ -56,8 +56,8 @@ static const char *random_settings(uint64_t *counter) {
         {"indexer.dense_steps", 0, 1},
         {"indexer.warmup_steps", 0, 1},
     };
-    const char *settings =
-        text_of("train.global_batch=2 precision=%s", draw(counter, 0, 1) ? "fp32" : "bf16");
+    const char *settings = text_of("train.global_batch=2 precision=%s",
+                                   (const char *[]){"fp32", "bf16", "mxfp8"}[draw(counter, 0, 2)]);
     settings = text_of("%s train.recompute=%s", settings,
                        (const char *[]){"none", "selective", "full"}[draw(counter, 0, 2)]);
     settings = text_of("%s optimizer.name=%s", settings, draw(counter, 0, 3) ? "adamw" : "muon");

@@ -41,6 +41,8 @@ static void threads_recomputation_and_stale_memory_change_no_bit(void **state) {
     static const char *const VARIANTS[] = {
         "precision=fp32",
         "precision=bf16",
+        EVERY_LOSS "precision=mxfp8 mxfp8.head=true",
+        "precision=mxfp8 optimizer.state=lean model.model_type=deepseek_v2 model.q_lora_rank=null",
         "train.force_balance=true",
         EVERY_LOSS "indexer.dense_steps=1 indexer.warmup_steps=1",
         "model.model_type=deepseek_v2 model.q_lora_rank=null loss.balance=0.1",

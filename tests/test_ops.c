@@ -2,8 +2,8 @@
 #include "ops/cases.h"
 #include "support/backends.h"
 
-static const Case *const LISTS[] = {PRODUCT_CASES, ROW_CASES, ATTENTION_CASES, EXPERT_CASES,
-                                    UPDATE_CASES};
+static const Case *const LISTS[] = {PRODUCT_CASES, ROW_CASES,    ATTENTION_CASES,
+                                    EXPERT_CASES,  UPDATE_CASES, MXFP8_CASES};
 
 // FP32 sums in another order, against the largest value of the result.
 static const double SUM_TOLERANCE = 2e-5;
@@ -26,6 +26,8 @@ static double element(Tensor t, int64_t row, int64_t col) {
     switch (t.dtype) {
     case DTYPE_BF16:
         return bf16_to_f32(*(const uint16_t *)at);
+    case DTYPE_U8:
+        return *(const uint8_t *)at;
     case DTYPE_F64:
         return *(const double *)at;
     case DTYPE_I32:
@@ -45,7 +47,8 @@ static double largest_magnitude(Tensor t) {
 }
 
 static void compare(const char *label, const Trial *trial, Tensor got, Tensor expected) {
-    const bool exact = got.dtype == DTYPE_I32 || got.dtype == DTYPE_I64;
+    const bool exact = (trial->exact && got.dtype == DTYPE_BF16) || got.dtype == DTYPE_U8 ||
+                       got.dtype == DTYPE_I32 || got.dtype == DTYPE_I64;
     const bool rounded_inside = trial->rounds_inside && trial->dtype == DTYPE_BF16;
     const double absolute =
         exact ? 0 : largest_magnitude(expected) * (rounded_inside ? BF16_STEP / 2 : SUM_TOLERANCE);
@@ -53,7 +56,7 @@ static void compare(const char *label, const Trial *trial, Tensor got, Tensor ex
         for (int64_t col = 0; col < got.stride; col++) {
             const double value = element(got, row, col), wanted = element(expected, row, col);
             const double allowed =
-                absolute + (got.dtype == DTYPE_BF16 ? BF16_STEP * fabs(wanted) : 0);
+                absolute + (got.dtype == DTYPE_BF16 && !exact ? BF16_STEP * fabs(wanted) : 0);
             CHECK(col < got.cols ? fabs(value - wanted) <= allowed : isnan(value),
                   "%s [%lld, %lld] is %.9g, not %.9g", label, (long long)row, (long long)col, value,
                   wanted);

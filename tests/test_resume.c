@@ -44,6 +44,9 @@ static void five_and_five_steps_equal_ten(void **state) {
     static const char *const VARIANTS[] = {
         "precision=fp32",
         "precision=bf16",
+        "precision=mxfp8",
+        "precision=mxfp8 optimizer.state=bf16 optimizer.name=muon",
+        "precision=mxfp8 optimizer.state=lean",
         "train.force_balance=true",
         EVERY_LOSS "indexer.dense_steps=2 indexer.warmup_steps=4",
         "model.model_type=deepseek_v2",

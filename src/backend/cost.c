@@ -149,6 +149,29 @@ OpCost cross_entropy_cost(const CrossEntropyArgs *a) {
     return (OpCost){0, BYTES(a->logits, a->dlogits)};
 }
 
+static bool is_mx(const MxTensor *mx, int64_t rows, int64_t cols) {
+    return is_array(mx->codes, DTYPE_U8, rows, cols) &&
+           (mx->down_columns ? is_array(mx->scales, DTYPE_U8, ceil_div(rows, MX_BLOCK), cols)
+                             : is_array(mx->scales, DTYPE_U8, rows, ceil_div(cols, MX_BLOCK)));
+}
+
+OpCost quantize_cost(const QuantizeArgs *a) {
+    const int64_t rows = quantized_rows(a), cols = quantized_cols(a);
+    REQUIRE(a->x.dtype == DTYPE_BF16 && supplies_rows(a->x, a->x_rows, rows) &&
+            !(a->gated && tensor_present(a->x_rows)));
+    REQUIRE(!tensor_present(a->decoded) || is_array(a->decoded, DTYPE_BF16, rows, cols));
+    REQUIRE(!tensor_present(a->statistics) || is_array(a->statistics, DTYPE_F64, 1, MX_STATISTICS));
+    REQUIRE(!tensor_present(a->mx.codes) ||
+            (is_mx(&a->mx, rows, cols) && !tensor_present(a->offsets) && !a->group_rows));
+    REQUIRE(!a->group_rows || rows % a->group_rows == 0);
+    return (OpCost){0, BYTES(a->x, a->decoded, a->mx.codes, a->mx.scales)};
+}
+
+OpCost dequantize_cost(const DequantizeArgs *a) {
+    REQUIRE(a->out.dtype == DTYPE_BF16 && is_mx(&a->mx, a->out.rows, a->out.cols));
+    return (OpCost){0, BYTES(a->out, a->mx.codes, a->mx.scales)};
+}
+
 // Query-key pairs when each sequence is one document. Packed documents have fewer.
 static double causal_pairs(int64_t tokens, int64_t seq_len, int64_t top_k) {
     REQUIRE(seq_len > 0 && tokens % seq_len == 0);

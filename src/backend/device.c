@@ -35,7 +35,7 @@ void device_close(Device *device) {
 Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
                      int64_t cols) {
     const Tensor tensor = arena_tensor(&device->arena, kind, name, dtype, rows, cols);
-    if (device->poison) {
+    if (device->poison && tensor_bytes(tensor) >= 2) {
         // Two BF16 NaNs side by side are an F32 NaN, and a wild index.
         const int64_t halves = tensor_bytes(tensor) / 2;
         const FillArgs fill = {{tensor.data, DTYPE_BF16, 1, halves, halves}, __builtin_nanf("")};

@@ -151,6 +151,57 @@ typedef struct {
     float scale;
 } CrossEntropyArgs;
 
+// ---- MXFP8
+
+// 32 neighbours share a scale, a power of two stored as its biased exponent (E8M0), and each has an
+// E4M3 code. A block that the matrix cuts short is as if padded with zeros.
+enum { MX_BLOCK = 32 };
+
+typedef struct {
+    Tensor codes;  // U8 [R, C]
+    Tensor scales; // U8 [R, C / 32], or [R / 32, C] if blocks run down the columns; rounded up
+    bool down_columns;
+} MxTensor;
+
+typedef enum {
+    MX_NONZERO,
+    MX_UNDERFLOWED,
+    MX_SQUARES,
+    MX_ERROR_SQUARES,
+    MX_STATISTICS
+} MxStatistic;
+
+// The scale is the least that does not clip the block's largest magnitude, NaN aside. Codes round
+// to nearest even. Each output is optional.
+typedef struct {
+    MxTensor mx;       // has no codes if there are groups
+    Tensor decoded;    // BF16 [R, C], which holds any code times its scale exactly
+    Tensor statistics; // F64 [1, MX_STATISTICS], accumulates
+    Tensor x;          // BF16
+    Tensor x_rows;     // optional, as in GroupedMatmulArgs
+
+    // No block spans two groups of rows: those of `offsets`, or else each `group_rows` if not 0.
+    Tensor offsets;
+    int64_t group_rows;
+
+    // Quantises swiglu(x, gate_scale) rounded to BF16, without that ever being stored.
+    bool gated;
+    Tensor gate_scale;
+} QuantizeArgs;
+
+typedef struct {
+    Tensor out; // BF16
+    MxTensor mx;
+} DequantizeArgs;
+
+static inline int64_t quantized_rows(const QuantizeArgs *a) {
+    return tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;
+}
+
+static inline int64_t quantized_cols(const QuantizeArgs *a) {
+    return a->gated ? a->x.cols / 2 : a->x.cols;
+}
+
 // ---- Attention
 
 // Token t sees tokens starts[t] to t, and selects those with the largest
@@ -314,6 +365,8 @@ typedef struct {
     X(attention_backward, AttentionBackwardArgs)  \
     X(index_loss, IndexLossArgs)                  \
     X(balance_loss, BalanceLossArgs)              \
+    X(quantize, QuantizeArgs)                     \
+    X(dequantize, DequantizeArgs)                 \
     X(route, RouteArgs)                           \
     X(route_backward, RouteBackwardArgs)          \
     X(combine, CombineArgs)                       \

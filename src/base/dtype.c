@@ -6,7 +6,7 @@
 
 static const char *const NAMES[] = {
     [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16", [DTYPE_F64] = "F64",
-    [DTYPE_I16] = "I16", [DTYPE_I32] = "I32",   [DTYPE_I64] = "I64",
+    [DTYPE_U8] = "U8",   [DTYPE_I16] = "I16",   [DTYPE_I32] = "I32", [DTYPE_I64] = "I64",
 };
 
 const char *dtype_name(Dtype dtype) {

@@ -8,10 +8,21 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files and kernels are little-endian");
 
-typedef enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16, DTYPE_F64, DTYPE_I16, DTYPE_I32, DTYPE_I64 } Dtype;
+typedef enum {
+    DTYPE_F32,
+    DTYPE_BF16,
+    DTYPE_F16,
+    DTYPE_F64,
+    DTYPE_U8,
+    DTYPE_I16,
+    DTYPE_I32,
+    DTYPE_I64
+} Dtype;
 
 static inline int64_t dtype_size(Dtype dtype) {
     switch (dtype) {
+    case DTYPE_U8:
+        return 1;
     case DTYPE_BF16:
     case DTYPE_F16:
     case DTYPE_I16:

@@ -44,7 +44,8 @@ static void print_plan(Console *console, const Trainer *trainer) {
     console_line(console, "model   %s parameters (%s trained), %lld layers, %s",
                  format_count(parameters).text, format_count(trained).text,
                  (long long)recipe->model.num_hidden_layers,
-                 dtype_name(engine->model.params.dtype));
+                 recipe->precision == PRECISION_MXFP8 ? "MXFP8"
+                                                      : dtype_name(engine->model.params.dtype));
     const Dataset *data = &trainer->dataset;
     if (recipe->data.mock)
         console_line(console, "data    random tokens");

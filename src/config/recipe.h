@@ -5,7 +5,7 @@
 
 enum { RECIPE_VERSION = 1, MOST_MTP_DEPTH = 16 };
 
-typedef enum { PRECISION_FP32, PRECISION_BF16 } Precision;
+typedef enum { PRECISION_FP32, PRECISION_BF16, PRECISION_MXFP8 } Precision;
 typedef enum { RECOMPUTE_NONE, RECOMPUTE_SELECTIVE, RECOMPUTE_FULL } Recompute;
 typedef enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD } Schedule;
 typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } OptimizerName;
@@ -57,6 +57,10 @@ typedef struct {
         int64_t dense_steps, warmup_steps;
         double warmup_lr;
     } indexer;
+    struct {
+        int64_t bf16_first_layers, bf16_last_layers, report_every;
+        bool head;
+    } mxfp8;
     OptimizerSettings optimizer;
     struct {
         Sharding shard;

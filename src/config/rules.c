@@ -21,6 +21,7 @@ const char *recipe_unmet_need(const Recipe *r, const Setting *setting) {
         {WITH_TEXT, !r->data.mock, "text to hold out"},
         {WITH_CHECKPOINTS, r->checkpoint.every > 0, "checkpoint.every"},
         {WITH_MUON, r->optimizer.name == OPTIMIZER_MUON, "optimizer.name=muon"},
+        {WITH_MXFP8, r->precision == PRECISION_MXFP8, "precision=mxfp8"},
         {WITH_MTP, r->loss.mtp > 0, "loss.mtp"},
         {WITH_INDEXER_WARMUP, r->indexer.warmup_steps > 0, "indexer.warmup_steps"},
         {WITH_ROUTER_BIAS, r->model.topk_method == TOPK_NOAUX_TC,

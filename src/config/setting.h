@@ -35,6 +35,7 @@ enum {
     WITH_TEXT = 1 << 15,
     WITH_CHECKPOINTS = 1 << 16,
     WITH_MUON = 1 << 17,
+    WITH_MXFP8 = 1 << 18,
 };
 
 typedef struct {

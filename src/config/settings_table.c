@@ -43,7 +43,7 @@ _Static_assert(sizeof(Precision) == sizeof(int), "a choice is stored through an 
 const Setting SETTINGS[] = {
     INTEGER("version", version, "1", 1, 1e9, MAY_CHANGE, "version of the recipe format"),
     PLAIN(SETTING_PATH, "out", out, "runs/default", MAY_CHANGE, "the run's folder"),
-    CHOICE("precision", precision, "bf16", "fp32|bf16", 0, "type of weights and activations; sums and master weights are FP32"),
+    CHOICE("precision", precision, "bf16", "fp32|bf16|mxfp8", 0, "type of weights and activations; mxfp8 is bf16 with 8-bit linear layers"),
     FIXED("device", "cpu", MAY_CHANGE, "where the model runs"),
 
     PLAIN(SETTING_PATHS, "data.path", data.path, NULL, MAY_CHANGE, "text files, or folders of them, read as bytes; a run may follow them if they move"),
@@ -72,6 +72,11 @@ const Setting SETTINGS[] = {
     INTEGER("indexer.dense_steps", indexer.dense_steps, "0", 0, STEPS, WITH_INDEXER, "first steps, with dense attention and the indexer idle"),
     INTEGER("indexer.warmup_steps", indexer.warmup_steps, "0", 0, STEPS, WITH_INDEXER, "next steps, with dense attention and only the indexer learning"),
     REAL("indexer.warmup_lr", indexer.warmup_lr, "1e-3", 0, 1e38, WITH_INDEXER_WARMUP, "the learning rate during those"),
+
+    PLAIN(SETTING_FLAG, "mxfp8.head", mxfp8.head, "false", WITH_MXFP8, "quantise the output projection too"),
+    INTEGER("mxfp8.bf16_first_layers", mxfp8.bf16_first_layers, "0", 0, LAYERS, WITH_MXFP8, "leading layers to leave in BF16"),
+    INTEGER("mxfp8.bf16_last_layers", mxfp8.bf16_last_layers, "0", 0, LAYERS, WITH_MXFP8, "trailing layers to leave in BF16; any also leaves MTP's"),
+    INTEGER("mxfp8.report_every", mxfp8.report_every, "100", 0, STEPS, MAY_CHANGE | WITH_MXFP8, "steps between numerics reports in the metrics; the last step always has one"),
 
     CHOICE("optimizer.name", optimizer.name, "adamw", "adamw|muon", 0, "the update rule for hidden matrices; all else has AdamW"),
     CHOICE("optimizer.state", optimizer.state, "fp32", "fp32|bf16|lean", 0, "how the matrices' moments and master weights are kept"),

@@ -52,12 +52,12 @@ Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Te
                    .index = {.starts = pass->starts, .seq_len = pass->seq_len}};
 
     p.index.queries = scratch_rows(pass, "indexer queries", heads * width);
-    linear_forward(pass, indexer->query, p.index.queries, query_latent, (Tensor){0});
+    linear_forward(pass, indexer->query, p.index.queries, plain(query_latent), (Tensor){0});
     rotate(pass, p.index.queries, false);
 
     p.raw_keys = scratch_tensor(device, "indexer raw keys", DTYPE_F32, pass->tokens, width);
     p.index.keys = scratch_rows(pass, "indexer keys", width);
-    linear_forward(pass, indexer->key, p.raw_keys, x, (Tensor){0});
+    linear_forward(pass, indexer->key, p.raw_keys, plain(x), (Tensor){0});
     op_norm(device, &(NormArgs){.out = p.index.keys,
                                 .x = p.raw_keys,
                                 .gain = indexer->key_gain->value,
@@ -67,7 +67,7 @@ Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Te
 
     p.index.weights =
         scratch_tensor(device, "indexer head weights", DTYPE_F32, pass->tokens, heads);
-    linear_forward(pass, indexer->head_weights, p.index.weights, x, (Tensor){0});
+    linear_forward(pass, indexer->head_weights, p.index.weights, plain(x), (Tensor){0});
     return p;
 }
 
@@ -96,9 +96,9 @@ void indexer_learn(const Pass *pass, const Indexer *indexer, const Projected *p,
     op_index_loss(device, &loss);
     op_reduce(device, &(ReduceArgs){.total = pass->indexer_loss.total, .x = loss.losses});
 
-    linear_backward(pass, indexer->head_weights, none, loss.dweights, p->x, none);
+    linear_backward(pass, indexer->head_weights, none, loss.dweights, plain(p->x), none);
     rotate(pass, loss.dqueries, true);
-    linear_backward(pass, indexer->query, none, loss.dqueries, p->query_latent, none);
+    linear_backward(pass, indexer->query, none, loss.dqueries, plain(p->query_latent), none);
     rotate(pass, loss.dkeys, true);
     const Tensor draw_keys = p->index.keys; // they are not needed again
     op_norm_backward(device,
@@ -109,6 +109,6 @@ void indexer_learn(const Pass *pass, const Indexer *indexer, const Projected *p,
                                          .x = p->raw_keys,
                                          .gain = indexer->key_gain->value,
                                          .epsilon = KEY_NORM_EPSILON});
-    linear_backward(pass, indexer->key, none, draw_keys, p->x, none);
+    linear_backward(pass, indexer->key, none, draw_keys, plain(p->x), none);
     device_release(device, mark);
 }

@@ -16,25 +16,32 @@ Layer layer_declare(Scope scope, const Recipe *recipe, bool has_indexer, bool ha
     return layer;
 }
 
-static Tensor normalised(const Pass *pass, const Norm *norm, Tensor x) {
-    const Tensor out = cheap_rows(pass, "branch input", x.cols);
+// `first` is the branch's first matrix.
+static Tensor normalised(const Pass *pass, const Norm *norm, const Param *first, Tensor x) {
+    const Tensor out = first ? linear_input_rows(pass, first, "branch input")
+                             : scratch_rows(pass, "moe input", x.cols);
     norm_forward(pass, norm, out, x);
     return out;
 }
 
+// A MoE layer's input is never kept: the router and each expert need it in a form of their own, so
+// backward makes it again. Its `mlp.gate_up` is NULL.
 static void run(const Pass *pass, const Layer *layer, LayerRecord *r, bool selection_known) {
     const ArenaMark mark = scratch_mark(pass->device);
     r->middle = saved_residual(pass, "attention output");
-    r->attention_input = normalised(pass, &layer->attention_norm, r->input);
-    r->mla = mla_forward(pass, &layer->mla, r->middle, r->attention_input, r->input,
+    Tensor x = normalised(pass, &layer->attention_norm, layer->mla.down, r->input);
+    r->attention_input = linear_keep(pass, layer->mla.down, x);
+    r->mla = mla_forward(pass, &layer->mla, r->middle, x, r->input,
                          (Selection){r->selection, selection_known});
     device_release(pass->device, mark);
 
-    r->mlp_input = normalised(pass, &layer->mlp_norm, r->middle);
-    if (layer->has_experts)
-        r->moe = moe_forward(pass, &layer->moe, r->output, r->mlp_input, r->middle);
-    else
-        r->mlp = mlp_forward(pass, &layer->mlp, r->output, r->mlp_input, r->middle);
+    x = normalised(pass, &layer->mlp_norm, layer->mlp.gate_up, r->middle);
+    if (layer->has_experts) {
+        r->moe = moe_forward(pass, &layer->moe, r->output, x, r->middle);
+    } else {
+        r->mlp_input = linear_keep(pass, layer->mlp.gate_up, x);
+        r->mlp = mlp_forward(pass, &layer->mlp, r->output, x, r->middle);
+    }
     device_release(pass->device, mark);
 }
 
@@ -67,15 +74,18 @@ void layer_backward(const Pass *pass, const Layer *layer, LayerRecord *r, Tensor
         scratch_tensor(device, "branch gradient", DTYPE_F32, dhidden.rows, dhidden.cols);
     const ArenaMark branch = scratch_mark(device);
 
-    Tensor x = pass->selective ? normalised(pass, &layer->mlp_norm, r->middle) : r->mlp_input;
+    LinearInput x = pass->selective || layer->has_experts
+                        ? plain(normalised(pass, &layer->mlp_norm, layer->mlp.gate_up, r->middle))
+                        : r->mlp_input;
     if (layer->has_experts)
-        moe_backward(pass, &layer->moe, &r->moe, dnormed, dhidden, x);
+        moe_backward(pass, &layer->moe, &r->moe, dnormed, dhidden, x.values);
     else
         mlp_backward(pass, &layer->mlp, &r->mlp, dnormed, dhidden, x);
     norm_backward(pass, &layer->mlp_norm, dhidden, dnormed, r->middle, dhidden);
     device_release(device, branch);
 
-    x = pass->selective ? normalised(pass, &layer->attention_norm, r->input) : r->attention_input;
+    x = pass->selective ? plain(normalised(pass, &layer->attention_norm, layer->mla.down, r->input))
+                        : r->attention_input;
     mla_backward(pass, &layer->mla, &r->mla, dnormed, dhidden, x);
     norm_backward(pass, &layer->attention_norm, dhidden, dnormed, r->input, dhidden);
     device_release(device, mark);

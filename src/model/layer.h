@@ -18,7 +18,8 @@ typedef struct {
     ArenaMark before;
     bool kept; // else the rest is gone, and backward runs the layer again
 
-    Tensor attention_input, middle, mlp_input; // [T, d] each
+    Tensor middle;
+    LinearInput attention_input, mlp_input;
     MlaSaved mla;
     MlpSaved mlp;
     MoeSaved moe;

@@ -6,50 +6,143 @@ Param *linear_declare(Scope scope, const char *name, int64_t outputs, int64_t in
                      (ParamSpec){.parts = {{name, outputs}}, .cols = inputs, .shard = shard});
 }
 
-void linear_forward(const Pass *pass, const Param *weight, Tensor out, Tensor x, Tensor addend) {
-    op_matmul(pass->device,
-              &(MatmulArgs){
-                  .out = out, .a = x, .b = weight->value, .transpose_b = true, .addend = addend});
+static bool is_mxfp8(const Param *weight) {
+    return tensor_present(weight->numerics);
 }
 
-void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Tensor x,
-                     Tensor addend) {
-    const GradHold hold = grad_hold(weight);
-    const Tensor so_far = param_grad_accumulates(weight) ? weight->grad : (Tensor){0};
-    op_matmul(
+static Tensor statistics(const Pass *pass, const Param *weight, LinearOperand operand) {
+    return pass->measures ? tensor_rows(weight->numerics, operand, 1) : (Tensor){0};
+}
+
+Tensor linear_input_rows(const Pass *pass, const Param *weight, const char *name) {
+    return is_mxfp8(weight) ? scratch_rows(pass, name, weight->value.cols)
+                            : cheap_rows(pass, name, weight->value.cols);
+}
+
+LinearInput linear_keep(const Pass *pass, const Param *weight, Tensor x) {
+    if (!is_mxfp8(weight) || pass->selective)
+        return plain(x);
+    MxTensor mx = {.codes = saved_tensor(pass->device, "input codes", DTYPE_U8, x.rows, x.cols),
+                   .down_columns = true};
+    mx.scales =
+        saved_tensor(pass->device, "input scales", DTYPE_U8, ceil_div(x.rows, MX_BLOCK), x.cols);
+    op_quantize(
         pass->device,
-        &(MatmulArgs){.out = weight->grad, .a = dy, .transpose_a = true, .b = x, .addend = so_far});
-    if (tensor_present(dx))
+        &(QuantizeArgs){.mx = mx, .x = x, .statistics = statistics(pass, weight, OPERAND_INPUT)});
+    return (LinearInput){.mx = mx};
+}
+
+typedef enum { SUM_ACROSS, SUM_DOWN } SummedAxis;
+
+// A factor as its product takes it: values and an index, perhaps in scratch memory. A CPU has no
+// 8-bit products, so quantised factors are decoded, which is exact, for its BF16 ones.
+static LinearInput factor(const Pass *pass, const Param *weight, LinearOperand operand,
+                          LinearInput x, SummedAxis axis, Tensor offsets) {
+    Device *device = pass->device;
+    if (tensor_present(x.mx.codes)) {
+        const Tensor decoded =
+            scratch_tensor(device, "decoded factor", DTYPE_BF16, x.mx.codes.rows, x.mx.codes.cols);
+        op_dequantize(device, &(DequantizeArgs){decoded, x.mx});
+        return plain(decoded);
+    }
+    if (is_mxfp8(weight)) {
+        QuantizeArgs args = {.mx.down_columns = axis == SUM_DOWN,
+                             .statistics = statistics(pass, weight, operand),
+                             .x = x.values,
+                             .x_rows = x.index,
+                             .gated = x.gated,
+                             .gate_scale = x.gate_scale};
+        if (axis ==
+            SUM_ACROSS) // rows are independent, so each is quantised once and gathered later
+            args.x_rows = (Tensor){0};
+        else if (operand == OPERAND_WEIGHT)
+            args.group_rows = x.values.rows / max_i64(weight->spec.experts, 1);
+        else
+            args.offsets = offsets;
+        args.decoded = scratch_tensor(device, "decoded factor", DTYPE_BF16, quantized_rows(&args),
+                                      quantized_cols(&args));
+        op_quantize(device, &args);
+        return (LinearInput){.values = args.decoded,
+                             .index = axis == SUM_ACROSS ? x.index : (Tensor){0}};
+    }
+    if (!x.gated)
+        return x;
+    const Tensor activation =
+        scratch_tensor(device, "mlp activation", x.values.dtype, x.values.rows, x.values.cols / 2);
+    op_swiglu(device, &(SwigluArgs){activation, x.values, x.gate_scale});
+    return plain(activation);
+}
+
+// out = addend + x W^T going forward, and addend + x W going back.
+static void apply(const Pass *pass, const Param *weight, Tensor offsets, Tensor out, LinearInput x,
+                  Tensor addend, bool forward) {
+    const ArenaMark mark = scratch_mark(pass->device);
+    x = factor(pass, weight, forward ? OPERAND_INPUT : OPERAND_GRADIENT, x, SUM_ACROSS, offsets);
+    const Tensor w = factor(pass, weight, OPERAND_WEIGHT, plain(weight->value),
+                            forward ? SUM_ACROSS : SUM_DOWN, offsets)
+                         .values;
+    if (tensor_present(offsets))
+        op_grouped_matmul(pass->device, &(GroupedMatmulArgs){.out = out,
+                                                             .x = x.values,
+                                                             .x_rows = x.index,
+                                                             .weights = w,
+                                                             .offsets = offsets,
+                                                             .transpose = forward});
+    else
         op_matmul(pass->device,
-                  &(MatmulArgs){.out = dx, .a = dy, .b = weight->value, .addend = addend});
+                  &(MatmulArgs){
+                      .out = out, .a = x.values, .b = w, .transpose_b = forward, .addend = addend});
+    device_release(pass->device, mark);
+}
+
+static void add_weight_grad(const Pass *pass, Param *weight, Tensor offsets, LinearInput dy,
+                            LinearInput x) {
+    const ArenaMark mark = scratch_mark(pass->device);
+    const bool accumulate = param_grad_accumulates(weight);
+    dy = factor(pass, weight, OPERAND_GRADIENT, dy, SUM_DOWN, offsets);
+    x = factor(pass, weight, OPERAND_INPUT, x, SUM_DOWN, offsets);
+    if (tensor_present(offsets))
+        op_grouped_weight_grad(pass->device, &(GroupedWeightGradArgs){.grad = weight->grad,
+                                                                      .dy = dy.values,
+                                                                      .dy_rows = dy.index,
+                                                                      .x = x.values,
+                                                                      .x_rows = x.index,
+                                                                      .offsets = offsets,
+                                                                      .accumulate = accumulate});
+    else
+        op_matmul(pass->device, &(MatmulArgs){.out = weight->grad,
+                                              .a = dy.values,
+                                              .transpose_a = true,
+                                              .b = x.values,
+                                              .addend = accumulate ? weight->grad : (Tensor){0}});
+    device_release(pass->device, mark);
+}
+
+static void backward(const Pass *pass, Param *weight, Tensor offsets, Tensor dx, LinearInput dy,
+                     LinearInput x, Tensor addend) {
+    const GradHold hold = grad_hold(weight);
+    add_weight_grad(pass, weight, offsets, dy, x);
+    if (tensor_present(dx))
+        apply(pass, weight, offsets, dx, dy, addend, false);
     grad_release(hold);
+}
+
+void linear_forward(const Pass *pass, const Param *weight, Tensor out, LinearInput x,
+                    Tensor addend) {
+    apply(pass, weight, (Tensor){0}, out, x, addend, true);
+}
+
+void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, LinearInput x,
+                     Tensor addend) {
+    backward(pass, weight, (Tensor){0}, dx, plain(dy), x, addend);
 }
 
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,
-                     ExpertRows x) {
-    op_grouped_matmul(pass->device, &(GroupedMatmulArgs){.out = out,
-                                                         .x = x.values,
-                                                         .x_rows = x.index,
-                                                         .weights = weights->value,
-                                                         .offsets = offsets,
-                                                         .transpose = true});
+                     LinearInput x) {
+    apply(pass, weights, offsets, out, x, (Tensor){0}, true);
 }
 
-void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor dx, ExpertRows dy,
-                      ExpertRows x) {
-    const GradHold hold = grad_hold(weights);
-    op_grouped_weight_grad(pass->device,
-                           &(GroupedWeightGradArgs){.grad = weights->grad,
-                                                    .dy = dy.values,
-                                                    .dy_rows = dy.index,
-                                                    .x = x.values,
-                                                    .x_rows = x.index,
-                                                    .offsets = offsets,
-                                                    .accumulate = param_grad_accumulates(weights)});
-    op_grouped_matmul(pass->device, &(GroupedMatmulArgs){.out = dx,
-                                                         .x = dy.values,
-                                                         .x_rows = dy.index,
-                                                         .weights = weights->value,
-                                                         .offsets = offsets});
-    grad_release(hold);
+void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor dx, LinearInput dy,
+                      LinearInput x) {
+    backward(pass, weights, offsets, dx, dy, x, (Tensor){0});
 }

@@ -1,4 +1,7 @@
 // y = W x, for one matrix or for each row's expert. The products' precision is decided here.
+//
+// In MXFP8 each of the three products quantises both factors along the axis that it sums over,
+// always from the BF16 tensor: turning codes on their side would be wrong.
 #pragma once
 
 #include "model/params.h"
@@ -7,19 +10,36 @@
 Param *linear_declare(Scope scope, const char *name, int64_t outputs, int64_t inputs,
                       ShardAxis shard);
 
+// A linear layer's input, in any of the forms that it can take.
+typedef struct {
+    Tensor values;
+    Tensor index; // optional: the rows of `values` to use, for experts
+    bool gated;   // the input is swiglu(values, gate_scale)
+    Tensor gate_scale;
+    MxTensor mx; // if present, it stands for all of those in the backward pass
+} LinearInput;
+
+static inline LinearInput plain(Tensor values) {
+    return (LinearInput){.values = values};
+}
+
+// [T, inputs] for an input that is to be kept. It is scratch memory if it will be kept in 8 bits,
+// or made again by selective recomputation.
+Tensor linear_input_rows(const Pass *pass, const Param *weight, const char *name);
+
+// What the backward pass needs of such an input.
+LinearInput linear_keep(const Pass *pass, const Param *weight, Tensor x);
+
 // out = addend + x W^T. The addend is optional.
-void linear_forward(const Pass *pass, const Param *weight, Tensor out, Tensor x, Tensor addend);
+void linear_forward(const Pass *pass, const Param *weight, Tensor out, LinearInput x,
+                    Tensor addend);
 
 // dx = addend + dy W. Without dx, only the weight gets its gradient.
-void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Tensor x,
+void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, LinearInput x,
                      Tensor addend);
 
-// Rows in expert order: those of `values`, or those of them that `index` lists.
-typedef struct {
-    Tensor values, index;
-} ExpertRows;
-
+// Rows offsets[e] to offsets[e + 1] belong to expert e.
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,
-                     ExpertRows x);
-void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor dx, ExpertRows dy,
-                      ExpertRows x);
+                     LinearInput x);
+void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor dx, LinearInput dy,
+                      LinearInput x);

@@ -19,7 +19,7 @@ void head_loss(const Pass *pass, Param *head, const HeadLoss *loss) {
         const Tensor x = tensor_rows(loss->x, first, count);
         const Tensor logits = tensor_rows(all_logits, 0, count),
                      dlogits = tensor_rows(all_dlogits, 0, count);
-        linear_forward(pass, head, logits, x, (Tensor){0});
+        linear_forward(pass, head, logits, plain(x), (Tensor){0});
         if (loss->sink.receive)
             loss->sink.receive(loss->sink.context, logits, pass->first_token + first);
         op_cross_entropy(device,
@@ -29,7 +29,7 @@ void head_loss(const Pass *pass, Param *head, const HeadLoss *loss) {
                                              .targets = tensor_rows(loss->targets, first, count),
                                              .scale = loss->scale});
         if (backward)
-            linear_backward(pass, head, tensor_rows(loss->dx, first, count), dlogits, x,
+            linear_backward(pass, head, tensor_rows(loss->dx, first, count), dlogits, plain(x),
                             (Tensor){0});
     }
     op_reduce(device, &(ReduceArgs){.total = loss->total, .x = losses});

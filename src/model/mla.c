@@ -98,37 +98,40 @@ static void rotate(const Pass *pass, Tensor out, Tensor x, int64_t heads, bool i
 
 // These two are what selective recomputation does again: large results from small products.
 
-static void expand_queries(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
+// Returns the query latent, or the input if there is none.
+static Tensor expand_queries(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
     const Sizes n = sizes_of(pass->config);
-    s->query_latent = x;
+    const Tensor source =
+        n.query_rank ? linear_input_rows(pass, mla->query_up, "mla query latent") : x;
     if (n.query_rank) {
-        s->query_latent = cheap_rows(pass, "mla query latent", n.query_rank);
-        norm_forward(pass, &mla->query_norm, s->query_latent,
-                     tensor_cols(s->down, 0, n.query_rank));
+        norm_forward(pass, &mla->query_norm, source, tensor_cols(s->down, 0, n.query_rank));
+        s->query_latent = linear_keep(pass, mla->query_up, source);
     }
     s->queries = cheap_rows(pass, "mla queries", n.heads * (n.nope + n.rope));
-    linear_forward(pass, mla->query_up, s->queries, s->query_latent, (Tensor){0});
+    linear_forward(pass, mla->query_up, s->queries, plain(source), (Tensor){0});
     s->attention.queries = cheap_rows(pass, "mla absorbed queries", n.heads * (n.rank + n.rope));
     multiply_heads(pass, A_B, leading_cols(n, s->attention.queries, n.rank),
                    leading_cols(n, s->queries, n.nope), key_rows(n, mla->latent_up->value));
     rotate(pass, s->attention.queries, s->queries, n.heads, false);
+    return source;
 }
 
-static void expand_values(const Pass *pass, const Mla *mla, MlaSaved *s) {
+static Tensor expand_values(const Pass *pass, const Mla *mla, MlaSaved *s) {
     const Sizes n = sizes_of(pass->config);
-    s->values = cheap_rows(pass, "mla values", n.heads * n.value);
-    multiply_heads(pass, A_BT, leading_cols(n, s->values, n.value),
+    const Tensor values = linear_input_rows(pass, mla->output, "mla values");
+    multiply_heads(pass, A_BT, leading_cols(n, values, n.value),
                    leading_cols(n, s->attention.out, n.rank), value_rows(n, mla->latent_up->value));
+    s->values = linear_keep(pass, mla->output, values);
+    return values;
 }
 
 static void attend(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor x,
-                   bool selection_known) {
+                   Tensor query_latent, bool selection_known) {
     const ArenaMark mark = scratch_mark(pass->device);
     const bool selects = mla->has_indexer && pass->sparse && !selection_known;
     const bool learns = mla->has_indexer && pass->indexer_loss.scale > 0;
-    const Projected projected = selects || learns
-                                    ? indexer_project(pass, &mla->indexer, x, s->query_latent)
-                                    : (Projected){0};
+    const Projected projected =
+        selects || learns ? indexer_project(pass, &mla->indexer, x, query_latent) : (Projected){0};
     if (selects)
         indexer_select(pass, &projected, s->attention.selection);
     AttentionArgs args = s->attention;
@@ -153,8 +156,8 @@ MlaSaved mla_forward(const Pass *pass, const Mla *mla, Tensor out, Tensor x, Ten
                                 .scale = pass->attention_scale}};
     AttentionArgs *attention = &s.attention;
     s.down = saved_rows(pass, "mla latents", n.query_rank + n.rank + n.rope);
-    linear_forward(pass, mla->down, s.down, x, (Tensor){0});
-    expand_queries(pass, mla, &s, x);
+    linear_forward(pass, mla->down, s.down, plain(x), (Tensor){0});
+    const Tensor query_latent = expand_queries(pass, mla, &s, x);
 
     attention->keys = saved_rows(pass, "mla keys", n.rank + n.rope);
     norm_forward(pass, &mla->latent_norm, tensor_cols(attention->keys, 0, n.rank),
@@ -164,11 +167,10 @@ MlaSaved mla_forward(const Pass *pass, const Mla *mla, Tensor out, Tensor x, Ten
     attention->out = saved_rows(pass, "mla mixed latents", n.heads * n.rank);
     attention->logsumexp =
         saved_tensor(pass->device, "mla logsumexp", DTYPE_F32, pass->tokens, n.heads);
-    attend(pass, mla, &s, x, selection.known);
+    attend(pass, mla, &s, x, query_latent, selection.known);
     device_release(pass->device, mark);
 
-    expand_values(pass, mla, &s);
-    linear_forward(pass, mla->output, out, s.values, residual);
+    linear_forward(pass, mla->output, out, plain(expand_values(pass, mla, &s)), residual);
     device_release(pass->device, mark);
     return s;
 }
@@ -180,7 +182,7 @@ static void values_backward(const Pass *pass, const Mla *mla, MlaSaved *s,
     const ArenaMark mark = scratch_mark(pass->device);
     if (pass->selective)
         expand_values(pass, mla, s);
-    const Tensor dvalues = scratch_like(pass->device, "mla value gradients", s->values);
+    const Tensor dvalues = scratch_rows(pass, "mla value gradients", n.heads * n.value);
     linear_backward(pass, mla->output, dvalues, dy, s->values, (Tensor){0});
     multiply_heads(pass, weight_product, value_rows(n, mla->latent_up->grad),
                    leading_cols(n, dvalues, n.value), leading_cols(n, s->attention.out, n.rank));
@@ -203,7 +205,7 @@ static void queries_backward(const Pass *pass, const Mla *mla, const MlaSaved *s
 }
 
 void mla_backward(const Pass *pass, const Mla *mla, const MlaSaved *saved, Tensor dx, Tensor dy,
-                  Tensor x) {
+                  LinearInput x) {
     Device *device = pass->device;
     const Sizes n = sizes_of(pass->config);
     const Tensor none = {0};
@@ -214,7 +216,9 @@ void mla_backward(const Pass *pass, const Mla *mla, const MlaSaved *saved, Tenso
     const Tensor dmixed = scratch_like(device, "mla mixed latent gradients", s.attention.out);
     values_backward(pass, mla, &s, weight_product, dmixed, dy);
     if (pass->selective)
-        expand_queries(pass, mla, &s, x);
+        expand_queries(pass, mla, &s, x.values);
+    if (!n.query_rank)
+        s.query_latent = x;
     const Tensor dabsorbed =
         scratch_like(device, "mla absorbed query gradients", s.attention.queries);
     const Tensor dkeys =

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "model/indexer.h"
+#include "model/linear.h"
 #include "model/norm.h"
 
 typedef struct {
@@ -18,11 +19,11 @@ typedef struct {
 } Mla;
 
 typedef struct {
-    Tensor down;         // [T, r_q + r + d_rope]
-    Tensor query_latent; // [T, r_q], normalised
-    Tensor queries;      // [T, H * (d_nope + d_rope)]
+    Tensor down;              // [T, r_q + r + d_rope]
+    LinearInput query_latent; // [T, r_q], normalised
+    Tensor queries;           // [T, H * (d_nope + d_rope)]
     AttentionArgs attention;
-    Tensor values; // [T, H * d_v]
+    LinearInput values; // [T, H * d_v]
 } MlaSaved;
 
 typedef struct {
@@ -36,4 +37,4 @@ Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer);
 MlaSaved mla_forward(const Pass *pass, const Mla *mla, Tensor out, Tensor x, Tensor residual,
                      Selection selection);
 void mla_backward(const Pass *pass, const Mla *mla, const MlaSaved *saved, Tensor dx, Tensor dy,
-                  Tensor x);
+                  LinearInput x);

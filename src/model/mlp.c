@@ -1,7 +1,5 @@
 #include "model/mlp.h"
 
-#include "model/linear.h"
-
 Mlp mlp_declare(Scope scope, int64_t hidden, int64_t width, int64_t experts) {
     Mlp mlp = {.width = width};
     mlp.gate_up = param_add(
@@ -16,31 +14,24 @@ Mlp mlp_declare(Scope scope, int64_t hidden, int64_t width, int64_t experts) {
     return mlp;
 }
 
-static Tensor activate(const Pass *pass, const Mlp *mlp, const MlpSaved *saved) {
-    const Tensor activation = scratch_rows(pass, "mlp activation", mlp->width);
-    op_swiglu(pass->device, &(SwigluArgs){.out = activation, .gate_up = saved->gate_up});
-    return activation;
-}
-
 MlpSaved mlp_forward(const Pass *pass, const Mlp *mlp, Tensor out, Tensor x, Tensor residual) {
-    const ArenaMark mark = scratch_mark(pass->device);
     const MlpSaved saved = {saved_rows(pass, "mlp gate and up", 2 * mlp->width)};
-    linear_forward(pass, mlp->gate_up, saved.gate_up, x, (Tensor){0});
-    linear_forward(pass, mlp->down, out, activate(pass, mlp, &saved), residual);
-    device_release(pass->device, mark);
+    linear_forward(pass, mlp->gate_up, saved.gate_up, plain(x), (Tensor){0});
+    linear_forward(pass, mlp->down, out, (LinearInput){.values = saved.gate_up, .gated = true},
+                   residual);
     return saved;
 }
 
 void mlp_backward(const Pass *pass, const Mlp *mlp, const MlpSaved *saved, Tensor dx, Tensor dy,
-                  Tensor x) {
+                  LinearInput x) {
     const ArenaMark mark = scratch_mark(pass->device);
-    const Tensor activation = activate(pass, mlp, saved);
-    const Tensor dactivation = scratch_like(pass->device, "mlp activation gradient", activation);
-    linear_backward(pass, mlp->down, dactivation, dy, activation, (Tensor){0});
-    const Tensor dgate_up = saved->gate_up;
+    const Tensor dactivation = scratch_rows(pass, "mlp activation gradient", mlp->width),
+                 dgate_up = saved->gate_up;
+    linear_backward(pass, mlp->down, dactivation, dy,
+                    (LinearInput){.values = saved->gate_up, .gated = true}, (Tensor){0});
     op_swiglu_backward(
         pass->device,
         &(SwigluBackwardArgs){.dgate_up = dgate_up, .dy = dactivation, .gate_up = saved->gate_up});
-    linear_backward(pass, mlp->gate_up, dx, dgate_up, x, (Tensor){0});
     device_release(pass->device, mark);
+    linear_backward(pass, mlp->gate_up, dx, dgate_up, x, (Tensor){0});
 }

@@ -1,8 +1,7 @@
 // The SwiGLU MLP of dense layers and shared experts: down(silu(gate(x)) * up(x)).
 #pragma once
 
-#include "model/params.h"
-#include "model/pass.h"
+#include "model/linear.h"
 
 typedef struct {
     Param *gate_up, *down;
@@ -19,4 +18,4 @@ Mlp mlp_declare(Scope scope, int64_t hidden, int64_t width, int64_t experts);
 // out = residual + MLP(x)
 MlpSaved mlp_forward(const Pass *pass, const Mlp *mlp, Tensor out, Tensor x, Tensor residual);
 void mlp_backward(const Pass *pass, const Mlp *mlp, const MlpSaved *saved, Tensor dx, Tensor dy,
-                  Tensor x);
+                  LinearInput x);

@@ -14,6 +14,16 @@ static Param *declare_over_vocabulary(Scope scope, const char *name, const Model
                                         .over_vocabulary = true});
 }
 
+static Scope layer_scope(Scope trunk, const Recipe *recipe, int64_t layer) {
+    const int64_t last = recipe->model.num_hidden_layers - 1,
+                  place = min_i64(layer, last); // MTP follows the last
+    Scope scope = scope_numbered(trunk, "layers", layer);
+    scope.mxfp8 = recipe->precision == PRECISION_MXFP8 &&
+                  place >= recipe->mxfp8.bf16_first_layers &&
+                  place <= last - recipe->mxfp8.bf16_last_layers;
+    return scope;
+}
+
 void model_create(Model *model, Device *device, const Recipe *recipe, GradientStream stream) {
     const ModelConfig *config = &recipe->model;
     const int64_t layers = config->num_hidden_layers, mtp_layers = recipe_mtp_layers(recipe);
@@ -33,13 +43,15 @@ void model_create(Model *model, Device *device, const Recipe *recipe, GradientSt
     model->embedding = declare_over_vocabulary(trunk, "embed_tokens.weight", config);
     for (int64_t i = 0; i < layers; i++)
         model->layers[i] =
-            layer_declare(scope_numbered(trunk, "layers", i), recipe, layer_has_indexer(config, i),
+            layer_declare(layer_scope(trunk, recipe, i), recipe, layer_has_indexer(config, i),
                           config->mlp_layer_types.items[i] == MLP_SPARSE);
     model->final_norm =
         norm_declare(trunk, "norm.weight", config->hidden_size, config->rms_norm_eps);
-    model->head = declare_over_vocabulary(top, "lm_head.weight", config);
+    model->head = declare_over_vocabulary(
+        (Scope){top.table, .mxfp8 = recipe->precision == PRECISION_MXFP8 && recipe->mxfp8.head},
+        "lm_head.weight", config);
     for (int64_t j = 0; j < mtp_layers; j++) {
-        const Scope scope = scope_numbered(trunk, "layers", layers + j);
+        const Scope scope = layer_scope(trunk, recipe, layers + j);
         model->layers[layers + j] = layer_declare(scope, recipe, model_has_indexer(config), true);
         model->mtp[j] = mtp_declare(scope, config, &model->layers[layers + j]);
     }
@@ -89,6 +101,7 @@ static Pass start_pass(Model *model, const MicroBatch *micro) {
                          (float)per(indexer_weight, micro->counts->tokens)},
         .balance_loss = {tensor_cols(model->loss_sums, SUM_BALANCE, 1),
                          (float)per(recipe->loss.balance, micro->counts->documents)},
+        .measures = micro->measures,
         .force_balance = recipe->train.force_balance,
         .random_key = micro->random_key,
         .first_token = micro->first_sequence * batch->seq_len,

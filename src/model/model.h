@@ -31,7 +31,8 @@ typedef struct {
     const Batch *batch;
     const BatchCounts *counts; // of the global batch, so that no split of it matters
     Stage stage;
-    bool learns; // else there is only the next-token loss, and no gradient
+    bool learns;   // else there is only the next-token loss, and no gradient
+    bool measures; // MXFP8's numerics
     uint64_t random_key;
     int64_t first_sequence; // within the global batch
     LogitSink sink;

@@ -44,7 +44,7 @@ static RouteArgs route(const Pass *pass, const Moe *moe, Tensor x) {
     args.slot_weights = saved_tensor(device, "slot weights", DTYPE_F32, tokens * chosen, 1);
     args.offsets = saved_tensor(device, "expert offsets", DTYPE_I32, 1, experts + 1);
 
-    linear_forward(pass, moe->router, args.logits, x, (Tensor){0});
+    linear_forward(pass, moe->router, args.logits, plain(x), (Tensor){0});
     if (pass->force_balance) // the product above still runs, so that a benchmark pays for it
         op_fill_normal(device,
                        &(FillNormalArgs){.out = args.logits,
@@ -62,10 +62,9 @@ static Tensor scratch_slots(const Pass *pass, const char *name, int64_t width) {
 
 // The routing weight is applied before the down projection, not after it. That is the same
 // function, and the weight's gradient then needs no expert outputs to be kept.
-static Tensor activate(const Pass *pass, const Moe *moe, const MoeSaved *saved) {
-    const Tensor activation = scratch_slots(pass, "expert activation", moe->experts.width);
-    op_swiglu(pass->device, &(SwigluArgs){activation, saved->gate_up, saved->route.slot_weights});
-    return activation;
+static LinearInput activation(const MoeSaved *saved) {
+    return (LinearInput){
+        .values = saved->gate_up, .gated = true, .gate_scale = saved->route.slot_weights};
 }
 
 MoeSaved moe_forward(const Pass *pass, const Moe *moe, Tensor out, Tensor x, Tensor residual) {
@@ -82,10 +81,9 @@ MoeSaved moe_forward(const Pass *pass, const Moe *moe, Tensor out, Tensor x, Ten
     saved.gate_up = saved_tensor(device, "expert gate and up", pass->dtype,
                                  routed->slot_tokens.rows, 2 * moe->experts.width);
     experts_forward(pass, moe->experts.gate_up, routed->offsets, saved.gate_up,
-                    (ExpertRows){x, routed->slot_tokens});
+                    (LinearInput){x, routed->slot_tokens});
     const Tensor outputs = scratch_slots(pass, "expert outputs", out.cols);
-    experts_forward(pass, moe->experts.down, routed->offsets, outputs,
-                    (ExpertRows){.values = activate(pass, moe, &saved)});
+    experts_forward(pass, moe->experts.down, routed->offsets, outputs, activation(&saved));
     op_combine(device, &(CombineArgs){
                            .out = out, .rows = outputs, .slots = routed->slots, .addend = so_far});
     device_release(device, mark);
@@ -97,10 +95,10 @@ static void activation_backward(const Pass *pass, const Moe *moe, const MoeSaved
                                 Tensor dweights, Tensor dy) {
     const ArenaMark mark = scratch_mark(pass->device);
     const RouteArgs *routed = &saved->route;
-    const Tensor activation = activate(pass, moe, saved);
-    const Tensor dactivation = scratch_like(pass->device, "expert activation gradient", activation);
+    const Tensor dactivation =
+        scratch_slots(pass, "expert activation gradient", moe->experts.width);
     experts_backward(pass, moe->experts.down, routed->offsets, dactivation,
-                     (ExpertRows){dy, routed->slot_tokens}, (ExpertRows){.values = activation});
+                     (LinearInput){dy, routed->slot_tokens}, activation(saved));
     op_swiglu_backward(pass->device, &(SwigluBackwardArgs){.dgate_up = saved->gate_up,
                                                            .dscale = dweights,
                                                            .dy = dactivation,
@@ -115,7 +113,7 @@ void moe_backward(const Pass *pass, const Moe *moe, const MoeSaved *saved, Tenso
     const ArenaMark mark = scratch_mark(device);
     const RouteArgs *routed = &saved->route;
     if (moe->shared.width)
-        mlp_backward(pass, &moe->shared, &saved->shared, dx, dy, x);
+        mlp_backward(pass, &moe->shared, &saved->shared, dx, dy, plain(x));
 
     const Tensor dweights = scratch_like(device, "slot weight gradients", routed->slot_weights);
     activation_backward(pass, moe, saved, dweights, dy);
@@ -133,11 +131,11 @@ void moe_backward(const Pass *pass, const Moe *moe, const MoeSaved *saved, Tenso
                                                    .real = pass->real,
                                                    .forward = *routed,
                                                    .scale = pass->balance_loss.scale});
-    linear_backward(pass, moe->router, dx, dlogits, x, moe->shared.width ? dx : (Tensor){0});
+    linear_backward(pass, moe->router, dx, dlogits, plain(x), moe->shared.width ? dx : (Tensor){0});
 
     const Tensor dinputs = scratch_slots(pass, "expert input gradients", dx.cols);
-    experts_backward(pass, moe->experts.gate_up, routed->offsets, dinputs,
-                     (ExpertRows){.values = saved->gate_up}, (ExpertRows){x, routed->slot_tokens});
+    experts_backward(pass, moe->experts.gate_up, routed->offsets, dinputs, plain(saved->gate_up),
+                     (LinearInput){x, routed->slot_tokens});
     op_combine(device,
                &(CombineArgs){.out = dx, .rows = dinputs, .slots = routed->slots, .addend = dx});
     device_release(device, mark);

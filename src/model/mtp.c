@@ -13,15 +13,22 @@ Mtp mtp_declare(Scope scope, const ModelConfig *config, const Layer *layer) {
     return mtp;
 }
 
+static Tensor join(const Pass *pass, const Mtp *mtp, const MtpRecord *r) {
+    const int64_t hidden = r->state.cols;
+    const Tensor joined = linear_input_rows(pass, mtp->merge, "mtp inputs");
+    norm_forward(pass, &mtp->embedding_norm, tensor_cols(joined, 0, hidden), r->embedded);
+    norm_forward(pass, &mtp->state_norm, tensor_cols(joined, hidden, hidden), r->state);
+    return joined;
+}
+
 MtpRecord mtp_forward(const Pass *pass, const Mtp *mtp, const Param *embedding, Tensor ids,
                       Tensor state, bool keep) {
-    const int64_t hidden = state.cols;
+    const ArenaMark mark = scratch_mark(pass->device);
     MtpRecord r = {.ids = ids, .state = state, .embedded = embedding_forward(pass, embedding, ids)};
-    r.joined = saved_rows(pass, "mtp inputs", 2 * hidden);
-    norm_forward(pass, &mtp->embedding_norm, tensor_cols(r.joined, 0, hidden), r.embedded);
-    norm_forward(pass, &mtp->state_norm, tensor_cols(r.joined, hidden, hidden), state);
-    const Tensor merged = saved_residual(pass, "mtp merged inputs");
-    linear_forward(pass, mtp->merge, merged, r.joined, (Tensor){0});
+    const Tensor joined = join(pass, mtp, &r), merged = saved_residual(pass, "mtp merged inputs");
+    linear_forward(pass, mtp->merge, merged, plain(joined), (Tensor){0});
+    r.joined = linear_keep(pass, mtp->merge, joined);
+    device_release(pass->device, mark);
     r.layer = layer_forward(pass, mtp->layer, merged, (Tensor){0}, keep);
     return r;
 }
@@ -31,9 +38,10 @@ void mtp_backward(const Pass *pass, const Mtp *mtp, Param *embedding, MtpRecord 
     const int64_t hidden = dhidden.cols;
     layer_backward(pass, mtp->layer, &r->layer, dhidden);
     const ArenaMark mark = scratch_mark(pass->device);
-    const Tensor djoined = scratch_like(pass->device, "mtp input gradients", r->joined),
+    const Tensor djoined = scratch_rows(pass, "mtp input gradients", 2 * hidden),
                  dembedded = dhidden;
-    linear_backward(pass, mtp->merge, djoined, dhidden, r->joined, (Tensor){0});
+    linear_backward(pass, mtp->merge, djoined, dhidden,
+                    pass->selective ? plain(join(pass, mtp, r)) : r->joined, (Tensor){0});
     norm_backward(pass, &mtp->state_norm, dstate, tensor_cols(djoined, hidden, hidden), r->state,
                   dstate);
     norm_backward(pass, &mtp->embedding_norm, dembedded, tensor_cols(djoined, 0, hidden),

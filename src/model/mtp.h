@@ -11,7 +11,8 @@ typedef struct {
 } Mtp;
 
 typedef struct {
-    Tensor ids, embedded, state, joined;
+    Tensor ids, embedded, state;
+    LinearInput joined;
     LayerRecord layer; // its output is the depth's, before the final norm
 } MtpRecord;
 

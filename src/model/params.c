@@ -7,7 +7,7 @@
 #include "base/util.h"
 
 Scope scope_within(Scope outer, const char *name) {
-    Scope inner = {.table = outer.table};
+    Scope inner = {.table = outer.table, .mxfp8 = outer.mxfp8};
     const int length = snprintf(inner.prefix, sizeof inner.prefix, "%s%s.", outer.prefix, name);
     REQUIRE(length < (int)sizeof inner.prefix);
     return inner;
@@ -55,6 +55,9 @@ Param *param_add(Scope scope, ParamSpec spec) {
         param->grad =
             device_tensor(table->device, MEMORY_GRADIENTS, name,
                           param_is_small(param) ? DTYPE_F32 : table->grad_dtype, rows, spec.cols);
+    if (scope.mxfp8 && !param_is_small(param))
+        param->numerics = device_tensor(table->device, MEMORY_BUFFERS, "numerics", DTYPE_F64,
+                                        OPERANDS, MX_STATISTICS);
     return param;
 }
 
@@ -70,8 +73,11 @@ bool param_decays(const Param *param) {
 }
 
 void params_start_step(ParamTable *table) {
-    for (size_t i = 0; i < table->count; i++)
+    for (size_t i = 0; i < table->count; i++) {
         table->items[i]->grad_started = false;
+        if (tensor_present(table->items[i]->numerics))
+            device_zero(table->device, table->items[i]->numerics);
+    }
 }
 
 bool param_grad_accumulates(Param *param) {

@@ -32,15 +32,18 @@ typedef struct {
 
 enum { NAME_SIZE = 128 };
 
+typedef enum { OPERAND_INPUT, OPERAND_WEIGHT, OPERAND_GRADIENT, OPERANDS } LinearOperand;
+
 typedef struct ParamTable ParamTable;
 
 typedef struct {
     ParamTable *table;
     ParamSpec spec;
     char prefix[NAME_SIZE / 2];
-    size_t index; // in the table
-    Tensor value; // what the model computes with
-    Tensor grad;  // absent if frozen, or if streamed and not held
+    size_t index;    // in the table
+    Tensor value;    // what the model computes with
+    Tensor grad;     // absent if frozen, or if streamed and not held
+    Tensor numerics; // F64 [OPERANDS, MX_STATISTICS]; present if its products are in MXFP8
     int holds;
     bool grad_started; // whether this step has written it yet
 } Param;
@@ -63,6 +66,7 @@ struct ParamTable {
 typedef struct {
     ParamTable *table;
     char prefix[NAME_SIZE / 2];
+    bool mxfp8; // for the matrices declared in it
 } Scope;
 
 Scope scope_within(Scope outer, const char *name);

@@ -28,6 +28,7 @@ typedef struct {
     float attention_scale;
     bool sparse;    // else attention is dense
     bool selective; // cheap activations are made again in the backward pass
+    bool measures;  // quantisation adds to each parameter's numerics
     SideLoss indexer_loss, balance_loss;
 
     bool force_balance;

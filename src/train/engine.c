@@ -192,6 +192,7 @@ Losses engine_run(Engine *engine, const GlobalBatch *batch) {
                                                 .counts = &counts,
                                                 .stage = recipe_stage(recipe, batch->step),
                                                 .learns = batch->learns,
+                                                .measures = batch->measures,
                                                 .random_key = key,
                                                 .first_sequence = first,
                                                 .sink = batch->sink});

@@ -31,7 +31,7 @@ typedef struct {
     SequenceSource source;
     int64_t first, count; // which of its sequences
     int64_t step;         // sets the stage, and keys the random draws
-    bool learns;
+    bool learns, measures;
     LogitSink sink;
 } GlobalBatch;
 

@@ -86,6 +86,8 @@ bool metrics_append(MetricsFile *file, const StepMetrics *m, Error *error) {
     fprintf(line, ", \"skipped\": %s", m->skipped ? "true" : "false");
     if (m->moe_layers)
         print_expert_load(line, m);
+    if (m->numerics)
+        fprintf(line, ", \"mxfp8\": %s", m->numerics);
     fputs("}\n", line);
     fclose(line);
 

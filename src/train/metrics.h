@@ -13,6 +13,7 @@ typedef struct {
     double val_loss;
     const int64_t *expert_load; // [moe_layers, experts]
     int64_t moe_layers, experts;
+    char *numerics; // JSON, or NULL
 } StepMetrics;
 
 typedef struct {

@@ -6,6 +6,7 @@
 #include "base/host.h"
 #include "checkpoint/store.h"
 #include "model/flops.h"
+#include "train/numerics.h"
 #include "train/schedule.h"
 #include "train/start.h"
 
@@ -62,6 +63,15 @@ int64_t trainer_last_step(const Trainer *trainer) {
     return train->stop_after ? min_i64(train->stop_after, train->steps) : train->steps;
 }
 
+static bool is_due(int64_t step, int64_t every) {
+    return every > 0 && step % every == 0;
+}
+
+static bool reports_numerics(const Recipe *recipe, int64_t step) {
+    return recipe->precision == PRECISION_MXFP8 &&
+           (step == recipe->train.steps || is_due(step, recipe->mxfp8.report_every));
+}
+
 static StepMetrics optimise(Trainer *trainer) {
     const Recipe *recipe = trainer->recipe;
     Progress *progress = &trainer->progress;
@@ -75,7 +85,8 @@ static StepMetrics optimise(Trainer *trainer) {
     const GlobalBatch batch = {.source = dataset_training(&trainer->dataset),
                                .first = progress->sequences,
                                .count = recipe->train.global_batch,
-                               .step = m.step};
+                               .step = m.step,
+                               .measures = reports_numerics(recipe, m.step)};
     const StepResult result = engine_step(engine, batch, m.lr);
     m.losses = result.losses;
     m.grad_norm = result.grad_norm;
@@ -113,10 +124,6 @@ static bool handle_skip(Trainer *trainer, const StepMetrics *m, Error *error) {
     return !stop;
 }
 
-static bool is_due(int64_t step, int64_t every) {
-    return every > 0 && step % every == 0;
-}
-
 bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
     const Recipe *recipe = trainer->recipe;
     const Dataset *dataset = &trainer->dataset;
@@ -125,6 +132,11 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
         m->moe_layers = model_expert_loads(&trainer->engine.model, trainer->expert_load);
         m->experts = recipe->model.n_routed_experts;
         m->expert_load = trainer->expert_load;
+    }
+    if (reports_numerics(recipe, m->step)) {
+        m->numerics = numerics_json(&trainer->engine.model.params);
+        if (m->step == recipe->train.steps)
+            numerics_note_worst(&trainer->engine.model.params, trainer->notes);
     }
     const bool goes_on = !m->skipped || handle_skip(trainer, m, error);
 
@@ -136,7 +148,10 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
                                                         .count = dataset->validation_sequences,
                                                         .step = m->step})
                 .lm;
-    if (!metrics_append(&trainer->metrics, m, error) || !goes_on)
+    const bool recorded = metrics_append(&trainer->metrics, m, error);
+    free(m->numerics);
+    m->numerics = NULL;
+    if (!recorded || !goes_on)
         return false;
 
     // Weights that give NaN must not push the last good checkpoints out.

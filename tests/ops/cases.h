@@ -17,6 +17,7 @@ typedef struct {
     uint64_t counter;
     Tensor results[MOST_RESULTS];
     int result_count;
+    bool exact;         // its BF16 results must be equal
     bool rounds_inside; // the op may round intermediate values to `dtype`
 } Trial;
 
@@ -27,7 +28,8 @@ typedef struct {
 } Case;
 
 // Each ends with a NULL `run`.
-extern const Case PRODUCT_CASES[], ROW_CASES[], ATTENTION_CASES[], EXPERT_CASES[], UPDATE_CASES[];
+extern const Case PRODUCT_CASES[], ROW_CASES[], ATTENTION_CASES[], EXPERT_CASES[], UPDATE_CASES[],
+    MXFP8_CASES[];
 
 typedef enum { DENSE, PADDED } Layout;
 
@@ -40,6 +42,9 @@ Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t l
 
 // With a mean length of 0, each sequence is one document.
 Tensor document_starts(Trial *trial, int64_t sequences, int64_t seq_len, int64_t mean_length);
+
+// Uneven groups, a third of them empty; or with `collapsed`, all rows in one.
+Tensor group_offsets(Trial *t, int64_t experts, int64_t rows, bool collapsed);
 
 // Marks the tensor for comparison, and returns it.
 Tensor result(Trial *trial, Tensor tensor);

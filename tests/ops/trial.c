@@ -53,3 +53,17 @@ Tensor document_starts(Trial *trial, int64_t sequences, int64_t seq_len, int64_t
     free(starts);
     return tensor;
 }
+
+Tensor group_offsets(Trial *t, int64_t experts, int64_t rows, bool collapsed) {
+    int32_t offsets[65] = {0};
+    for (int64_t e = 1; e < experts; e++) {
+        const int64_t left = rows - offsets[e - 1];
+        const int64_t size =
+            collapsed ? (e == 2) * left : (e % 3 != 1) * draw(&t->counter, 0, left / 2);
+        offsets[e] = offsets[e - 1] + (int32_t)size;
+    }
+    offsets[experts] = (int32_t)rows;
+    const Tensor tensor = blank(t, DTYPE_I32, 1, experts + 1, DENSE);
+    device_write(&t->device, tensor, offsets);
+    return tensor;
+}

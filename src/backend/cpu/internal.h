@@ -20,6 +20,7 @@ FOR_EACH_OP(X)
     X(index_loss, IndexLossArgs)                  \
     X(balance_loss, BalanceLossArgs)              \
     X(embed_backward, EmbedBackwardArgs)          \
+    X(quantize, QuantizeArgs)                     \
     X(route, RouteArgs)
 
 #define X(op, Args) \

@@ -103,17 +103,32 @@ typedef struct {
     void (*top_k)(int32_t *places, int64_t k, float *scores, int64_t count, int64_t first);
 } AttentionKernels;
 
+// Up to MX_BLOCK rows, which are one block if blocks run down the columns.
+typedef struct {
+    Rows x;        // from the band's first row
+    int64_t first; // that row in the outputs
+    int64_t rows, cols;
+    double *statistics; // optional; overwritten
+} MxBand;
+
+typedef struct {
+    void (*quantize)(const QuantizeArgs *args, const MxBand *band);
+    RangeKernel *dequantize;
+} MxKernels;
+
 struct CpuKernels {
     const char *name;
     const GemmKernels *gemm_f32, *gemm_bf16; // the second is for two BF16 operands
     const RowKernels *rows;
     const UpdateKernels *updates;
     const AttentionKernels *attention;
+    const MxKernels *mx;
 };
 
 #define DECLARE_KERNELS(isa)                         \
     extern const GemmKernels GEMM_F32_##isa;         \
     extern const RowKernels ROW_KERNELS_##isa;       \
+    extern const MxKernels MX_KERNELS_##isa;         \
     extern const UpdateKernels UPDATE_KERNELS_##isa; \
     extern const AttentionKernels ATTENTION_KERNELS_##isa
 
@@ -125,10 +140,11 @@ extern const GemmKernels GEMM_BF16_PAIRS;
 #define KERNEL_SET(name, isa, gemm_bf16)                                                \
     {                                                                                   \
         name, &GEMM_F32_##isa, &(gemm_bf16), &ROW_KERNELS_##isa, &UPDATE_KERNELS_##isa, \
-            &ATTENTION_KERNELS_##isa                                                    \
+            &ATTENTION_KERNELS_##isa, &MX_KERNELS_##isa                                 \
     }
 
 // Makes this thread treat subnormal numbers as zero, where they would cost a hundred cycles each:
 // Adam's moments for unused rows decay into them and stay. Returns the mode to restore.
 uint32_t subnormals_flush(void);
+uint32_t subnormals_keep(void); // for results that must be exact
 void subnormals_restore(uint32_t mode);

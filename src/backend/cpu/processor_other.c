@@ -11,5 +11,9 @@ uint32_t subnormals_flush(void) {
     return 0;
 }
 
+uint32_t subnormals_keep(void) {
+    return 0;
+}
+
 void subnormals_restore(uint32_t mode) {
 }

@@ -24,8 +24,15 @@ const CpuKernels *cpu_kernels_supported(int index) {
     return index < count ? supported[index] : NULL;
 }
 
+enum { FLUSH_RESULTS = 0x8000, FLUSH_INPUTS = 0x40 };
+
+uint32_t subnormals_keep(void) {
+    const uint32_t mode = _mm_getcsr();
+    _mm_setcsr(mode & ~(uint32_t)(FLUSH_RESULTS | FLUSH_INPUTS));
+    return mode;
+}
+
 uint32_t subnormals_flush(void) {
-    enum { FLUSH_RESULTS = 0x8000, FLUSH_INPUTS = 0x40 };
     const uint32_t mode = _mm_getcsr();
     _mm_setcsr(mode | FLUSH_RESULTS | FLUSH_INPUTS);
     return mode;

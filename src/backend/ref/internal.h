@@ -14,6 +14,7 @@ FOR_EACH_OP(X)
     X(attention, AttentionArgs)                  \
     X(attention_backward, AttentionBackwardArgs) \
     X(index_loss, IndexLossArgs)                 \
+    X(quantize, QuantizeArgs)                    \
     X(route, RouteArgs)                          \
     X(balance_loss, BalanceLossArgs)
 

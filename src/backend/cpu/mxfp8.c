@@ -1,0 +1,91 @@
+// Quantisation in bands of up to MX_BLOCK rows, none of which spans two groups.
+#include "backend/cpu/internal.h"
+
+typedef struct {
+    const QuantizeArgs *args;
+    const CpuKernels *kernels;
+    int64_t group_rows, bands_per_group, bands;
+    Tensor statistics; // F64, a row for each band
+    ThreadWorkspaces workspaces;
+} QuantizeJob;
+
+// Group e's bands are numbered from here, which leaves room for its ragged last one.
+static int64_t first_band(const int32_t *offsets, int64_t e) {
+    return offsets[e] / MX_BLOCK + e;
+}
+
+// A number that no group uses gives a band with no rows.
+static MxBand find_band(const QuantizeJob *job, int64_t number) {
+    const QuantizeArgs *a = job->args;
+    int64_t first, end;
+    if (tensor_present(a->offsets)) {
+        const int32_t *offsets = tensor_at(a->offsets, 0, 0);
+        int64_t low = 0, high = a->offsets.cols - 1;
+        while (high - low > 1) {
+            const int64_t middle = (low + high) / 2;
+            *(first_band(offsets, middle) <= number ? &low : &high) = middle;
+        }
+        first = offsets[low] + (number - first_band(offsets, low)) * MX_BLOCK;
+        end = offsets[high];
+    } else {
+        end = (number / job->bands_per_group + 1) * job->group_rows;
+        first = end - job->group_rows + number % job->bands_per_group * MX_BLOCK;
+    }
+    Rows x = rows_of(a->x);
+    x.index = (const int32_t *)a->x_rows.data;
+    first = min_i64(first, end);
+    return (MxBand){rows_from(x, first, 0), first, min_i64(MX_BLOCK, end - first),
+                    quantized_cols(a),
+                    tensor_present(a->statistics) ? tensor_at(job->statistics, number, 0) : NULL};
+}
+
+static Tensor take_activation(const QuantizeArgs *a, Workspace *workspace) {
+    return a->gated ? workspace_tensor(workspace, DTYPE_BF16, MX_BLOCK, quantized_cols(a))
+                    : (Tensor){0};
+}
+
+static void quantize_task(const void *context, int64_t number, Workspace *own) {
+    const QuantizeJob *job = context;
+    const QuantizeArgs *a = job->args;
+    MxBand band = find_band(job, number);
+    if (a->gated) {
+        const SwigluArgs gate = {take_activation(a, own), tensor_rows(a->x, band.first, band.rows),
+                                 tensor_rows(a->gate_scale, band.first, band.rows)};
+        job->kernels->rows->swiglu(&gate, 0, band.rows);
+        band.x = rows_of(gate.out);
+    }
+    const uint32_t mode = subnormals_keep();
+    job->kernels->mx->quantize(a, &band);
+    subnormals_restore(mode);
+}
+
+static QuantizeJob plan_quantize(const Backend *backend, const QuantizeArgs *a,
+                                 Workspace *workspace) {
+    const int64_t rows = quantized_rows(a);
+    QuantizeJob job = {a, kernels_of(backend), a->group_rows ? a->group_rows : rows};
+    job.bands_per_group = ceil_div(job.group_rows, MX_BLOCK);
+    job.bands = tensor_present(a->offsets) ? rows / MX_BLOCK + a->offsets.cols - 1
+                                           : rows / job.group_rows * job.bands_per_group;
+    // Taken in any case, so that a step needs the same memory whether or not it is measured.
+    job.statistics = workspace_tensor(workspace, DTYPE_F64, job.bands, MX_STATISTICS);
+    Workspace one = {0};
+    take_activation(a, &one);
+    job.workspaces = take_thread_workspaces(backend, workspace, one);
+    return job;
+}
+
+void cpu_quantize_size(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
+    plan_quantize(backend, a, workspace);
+}
+
+void cpu_quantize(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
+    const QuantizeJob job = plan_quantize(backend, a, workspace);
+    parallel_tasks(backend, quantize_task, &job, job.bands, job.workspaces);
+    for (int64_t i = 0; tensor_present(a->statistics) && i < tensor_elements(job.statistics); i++)
+        *(double *)tensor_at(a->statistics, 0, i % MX_STATISTICS) +=
+            *(double *)tensor_at(job.statistics, 0, i);
+}
+
+void cpu_dequantize(const Backend *backend, const DequantizeArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->mx->dequantize, a, a->out.rows, a->out.cols);
+}
