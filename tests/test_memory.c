@@ -50,7 +50,7 @@ static const char *random_settings(uint64_t *counter) {
         {"train.micro_batch", 1, 2},
         {"train.threads", 1, 4},
         {"train.force_balance", 0, 1},
-        {"loss.chunk", 16, 200},
+        {"loss.chunk", 32, 200},
         {"model.num_nextn_predict_layers", 0, 2},
         {"loss.balance", 0, 1},
         {"indexer.dense_steps", 0, 1},

@@ -29,7 +29,7 @@ static void check_case(const char *fixture, const char *expected_file, const cha
     check_probe(fixture, expected_file,
                 text_of("%s train.micro_batch=2 train.recompute=selective", settings));
     check_probe(fixture, expected_file,
-                text_of("%s train.micro_batch=4 train.recompute=full loss.chunk=16", settings));
+                text_of("%s train.micro_batch=4 train.recompute=full loss.chunk=32", settings));
 }
 
 static void check_fixture(const char *fixture) {

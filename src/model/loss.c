@@ -7,7 +7,11 @@ void head_loss(const Pass *pass, Param *head, const HeadLoss *loss) {
     const ArenaMark mark = scratch_mark(device);
     const bool backward = tensor_present(loss->dx);
     const int64_t vocabulary = head->value.rows;
-    const int64_t chunk = ceil_div(pass->tokens, ceil_div(pass->tokens, loss->chunk)); // evened out
+    // Chunks are nearly equal, and whole MXFP8 blocks, so that they do not cut those along the
+    // tokens.
+    const int64_t blocks = ceil_div(pass->tokens, MX_BLOCK),
+                  chunks = ceil_div(blocks, loss->chunk / MX_BLOCK);
+    const int64_t chunk = min_i64(ceil_div(blocks, chunks) * MX_BLOCK, pass->tokens);
     const Tensor losses = scratch_tensor(device, "token losses", DTYPE_F32, pass->tokens, 1);
     const Tensor all_logits = scratch_tensor(device, "logits", DTYPE_F32, chunk, vocabulary);
     const Tensor all_dlogits =
