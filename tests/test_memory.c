@@ -1,4 +1,7 @@
 // The dry pass against real runs, and at sizes that cannot be run.
+#include <sys/mman.h>
+
+#include "backend/cpu/cpu.h"
 #include "support/process.h"
 #include "support/rig.h"
 #include "train/start.h"
@@ -153,12 +156,36 @@ static void the_logits_never_exist_all_at_once(void **state) {
                 all_logits_in_bf16 / 3);
 }
 
+// Only the pages of the last row are ever touched.
+static void logits_past_2_to_the_31_are_reached(void **state) {
+    enum { ROWS = 16384, VOCABULARY = 154880 };
+    const size_t bytes = (size_t)ROWS * VOCABULARY * sizeof(float);
+    float *values = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    assert_true(values != MAP_FAILED);
+    values[bytes / sizeof(float) - 1] = logf(VOCABULARY - 1);
+    Device device;
+    assert_ok(device_open(&device, cpu_backend(cpu_kernels_supported(0), 2), 1 << 20, &error));
+    const Tensor losses = saved_tensor(&device, "losses", DTYPE_F32, ROWS, 1),
+                 targets = saved_tensor(&device, "targets", DTYPE_I32, ROWS, 1);
+    for (int t = 0; t < ROWS; t++)
+        *(int32_t *)tensor_at(targets, t, 0) = t == ROWS - 1 ? VOCABULARY - 1 : NO_TARGET;
+    op_cross_entropy(&device, &(CrossEntropyArgs){.losses = losses,
+                                                  .logits = {(char *)values, DTYPE_F32, ROWS,
+                                                             VOCABULARY, VOCABULARY},
+                                                  .targets = targets});
+    assert_near(*(float *)tensor_at(losses, ROWS - 1, 0), log(2), 1e-5);
+    device_close(&device);
+    munmap(values, bytes);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(the_planned_peak_is_the_real_one_and_no_step_allocates),
         TEST(presets_have_the_released_models_tensors),
         TEST(memory_is_linear_in_the_sequence),
         TEST(the_logits_never_exist_all_at_once),
+        TEST(logits_past_2_to_the_31_are_reached),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

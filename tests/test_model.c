@@ -123,7 +123,7 @@ static void a_batch_without_targets_gives_zeros(void **state) {
         rig->batch.targets[t] = NO_TARGET;
     assert_true(array_named(rig_probe(rig), "loss").values[0] == 0);
     rig_step(rig, 0);
-    assert_true(rig->engine.optimizer.last_norm == 0);
+    assert_true(rig->engine.optimizer.last_norms[GROUP_MAIN] == 0);
     rig_close(rig);
 }
 
@@ -240,6 +240,72 @@ static void each_model_key_changes_the_output(void **state) {
     }
 }
 
+static void so_does_each_key_of_yarn_and_of_grouped_routing(void **state) {
+    static const char *const CHANGES[] = {
+        "topk_group=3",
+        "topk_method=group_limited_greedy",
+        "topk_method=greedy",
+        "rope_scaling.factor=4",
+        "rope_scaling.beta_fast=2",
+        "rope_scaling.beta_slow=0.1",
+        "rope_scaling.mscale=3",
+        "rope_scaling.mscale_all_dim=3",
+        "rope_scaling.attention_factor=2",
+        "rope_scaling.original_max_position_embeddings=999",
+        "rope_scaling=null",
+    };
+    const char *settings =
+        MODEL "precision=fp32 model.n_group=4 model.topk_group=2 model.rope_theta=30 "
+              "model.rope_scaling={type:\tyarn,\tfactor:\t8,\tmscale:\t1,\tmscale_all_dim:\t1,"
+              "\toriginal_max_position_embeddings:\t64}";
+    const Array plain = array_named(probe_with(settings, NULL), "logits");
+    for (size_t i = 0; i < COUNT_OF(CHANGES); i++) {
+        const Array changed =
+            array_named(probe_with(text_of("%s model.%s", settings, CHANGES[i]), NULL), "logits");
+        CHECK(relative_error(changed, plain) > 1e-3, "%s changed nothing", CHANGES[i]);
+    }
+}
+
+// With latents near 1e-3 the two references' epsilons give different models. Scaling the latents by
+// sqrt(10) must undo the difference exactly.
+static void the_latent_epsilon_is_the_one_asked_for(void **state) {
+    Array logits[3];
+    for (int i = 0; i < 3; i++) {
+        Rig *rig = rig_open(text_of(MODEL "precision=fp32 model.model_type=deepseek_v3 "
+                                          "model.num_hidden_layers=1 model.latent_norm_eps=%s",
+                                    i ? "1e-5" : "1e-6"),
+                            NULL, NULL);
+        const Param *down = rig->engine.model.layers[0].mla.down;
+        optimizer_change_rows(&rig->engine.optimizer, down, 0, 16 + 12,
+                              i == 2 ? 1e-3 * sqrt(10) : 1e-3, 0, (Tensor){0});
+        logits[i] = array_named(rig_probe(rig), "logits");
+        rig_close(rig);
+    }
+    assert_true(relative_error(logits[1], logits[0]) > 0.05);
+    assert_true(relative_error(logits[2], logits[0]) < 1e-5);
+}
+
+static void micro_batches_of_3_and_29_tokens_commute(void **state) {
+    Arrays results[3];
+    for (int order = 0; order < 3; order++) {
+        Rig *rig = rig_open(
+            text_of(MODEL EVERY_LOSS
+                    "precision=fp32 train.seq_len=29 train.global_batch=2 train.micro_batch=%d",
+                    order == 2 ? 2 : 1),
+            NULL, NULL);
+        for (int t = 0; t < 2 * 29; t++) {
+            const bool is_short = t / 29 == order % 2, real = !is_short || t % 29 < 3;
+            rig->batch.ids[t] = t % 29 * 7 + is_short;
+            rig->batch.targets[t] = real ? t % 29 * 5 : NO_TARGET;
+            rig->batch.positions[t] = real ? t % 29 : PADDING;
+        }
+        results[order] = arrays_without(rig_probe(rig), "logits");
+        rig_close(rig);
+    }
+    assert_arrays_agree(results[0], results[2], 1e-5);
+    assert_arrays_agree(results[1], results[2], 1e-5);
+}
+
 static void the_flops_formula_equals_the_counted_multiply_adds(void **state) {
     for (int top_k = 5; top_k <= 27; top_k += 11) { // below, at and above the sequence length
         Rig *rig = rig_open(
@@ -286,6 +352,9 @@ int main(void) {
         TEST(trained_tensors_move_and_frozen_ones_do_not),
         TEST(initial_weights_depend_on_name_and_seed_alone),
         TEST(each_model_key_changes_the_output),
+        TEST(so_does_each_key_of_yarn_and_of_grouped_routing),
+        TEST(the_latent_epsilon_is_the_one_asked_for),
+        TEST(micro_batches_of_3_and_29_tokens_commute),
         TEST(the_flops_formula_equals_the_counted_multiply_adds),
         TEST(flops_equal_those_of_published_runs),
     };

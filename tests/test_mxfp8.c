@@ -137,7 +137,12 @@ static void the_model_is_near_bf16_and_saves_less(void **state) {
     const char *settings = "train.seq_len=32 train.force_balance=true indexer.dense_steps=1";
     Rig *exact = rig_open(settings, NULL, NULL),
         *low = rig_open(text_of("%s precision=mxfp8", settings), NULL, NULL);
-    assert_true(low->engine.plan.by_kind[MEMORY_SAVED] < exact->engine.plan.by_kind[MEMORY_SAVED]);
+    // Four layers keep an input, a query latent and values, and the dense MLP its input. Each
+    // element takes a byte and 1/32 of a scale instead of two bytes.
+    const int64_t elements = 8 * 32 * (4 * (128 + 64 + 128) + 128);
+    assert_int_equal(exact->engine.plan.by_kind[MEMORY_SAVED] -
+                         low->engine.plan.by_kind[MEMORY_SAVED],
+                     elements - elements / 32);
     const Arrays expected = rig_probe(exact), got = rig_probe(low);
     assert_true(relative_error(array_named(got, "logits"), array_named(expected, "logits")) > 0.01);
     assert_arrays_agree(got, expected, 0.3);

@@ -204,6 +204,19 @@ static void schedules_have_their_shapes(void **state) {
     }
 }
 
+static void the_schedule_waits_for_the_indexers_warmup(void **state) {
+    Recipe recipe;
+    assert_ok(load_settings(
+        &recipe, NULL,
+        "train.steps=9 indexer.dense_steps=1 indexer.warmup_steps=3 indexer.warmup_lr=7 "
+        "optimizer.lr=1 optimizer.warmup=4 optimizer.schedule=linear",
+        NULL, &error));
+    static const double RATES[] = {0.25, 7, 7, 7, 0.5, 0.75, 1, 0.55, 0.1};
+    for (int i = 0; i < 9; i++)
+        assert_near(recipe_learning_rate(&recipe, i + 1), RATES[i], 1e-12);
+    recipe_free(&recipe);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_recipe_reads_the_same_however_it_is_saved),
@@ -214,6 +227,7 @@ int main(void) {
         TEST(every_shipped_file_loads),
         TEST(a_setting_without_effect_gets_a_note),
         TEST(schedules_have_their_shapes),
+        TEST(the_schedule_waits_for_the_indexers_warmup),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -22,8 +22,9 @@ const char *recipe_unmet_need(const Recipe *r, const Setting *setting) {
         {WITH_CHECKPOINTS, r->checkpoint.every > 0, "checkpoint.every"},
         {WITH_MUON, r->optimizer.name == OPTIMIZER_MUON, "optimizer.name=muon"},
         {WITH_MXFP8, r->precision == PRECISION_MXFP8, "precision=mxfp8"},
-        {WITH_MTP, r->loss.mtp > 0, "loss.mtp"},
-        {WITH_INDEXER_WARMUP, r->indexer.warmup_steps > 0, "indexer.warmup_steps"},
+        {WITH_MTP, r->loss.mtp > 0,
+         "multi-token prediction (model.num_nextn_predict_layers and loss.mtp)"},
+        {WITH_INDEXER_WARMUP, r->indexer.warmup_steps > 0, "an indexer and indexer.warmup_steps"},
         {WITH_ROUTER_BIAS, r->model.topk_method == TOPK_NOAUX_TC,
          "a router bias (model.topk_method=noaux_tc)"},
     };
@@ -73,12 +74,30 @@ static bool resolve_indexer(Recipe *r, Error *error) {
                "indexer.warmup_steps trains the indexer alone, so loss.indexer must be above 0");
 }
 
-// Left open, the extra losses are on when pre-training, and off when starting from model.weights.
-bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
+static void note_surprises(const Recipe *r, const Notes *notes) {
+    bool has_experts = r->mtp.depth > 0;
+    for (size_t i = 0; i < r->model.mlp_layer_types.count; i++)
+        has_experts |= r->model.mlp_layer_types.items[i] == MLP_SPARSE;
+    if (!has_experts && (r->loss.balance > 0 || r->train.force_balance))
+        note(notes, "no layer has experts, so loss.balance and train.force_balance have no effect");
     if (r->optimizer.warmup > (double)r->train.steps)
         note(
             notes,
             "optimizer.warmup is longer than train.steps, so the rate will not reach optimizer.lr");
+    if (r->indexer.dense_steps + r->indexer.warmup_steps >= r->train.steps)
+        note(notes, "train.steps ends before the sparse stage, which follows indexer.dense_steps "
+                    "and indexer.warmup_steps");
+    if (r->precision == PRECISION_MXFP8 &&
+        r->mxfp8.bf16_first_layers + r->mxfp8.bf16_last_layers >= r->model.num_hidden_layers)
+        note(notes, "mxfp8.bf16_first_layers and mxfp8.bf16_last_layers leave every layer in BF16");
+    if (r->optimizer.state == STATE_BF16 && r->optimizer.beta2 > 1 - 0x1p-8)
+        note(notes, "optimizer.beta2 is so near 1 that a BF16 second moment may never decay");
+}
+
+// Left open, the extra losses are on when pre-training, and off when starting from model.weights.
+bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
+    if (r->loss.chunk < 32)
+        r->loss.chunk = max_i64(32, min_i64(512, (1 << 25) / r->model.vocab_size));
     if (r->optimizer.gradients == GRADIENTS_AUTO)
         r->optimizer.gradients = r->optimizer.state == STATE_FP32 ? GRADIENTS_FP32 : GRADIENTS_BF16;
     if (r->optimizer.state == STATE_LEAN && r->precision == PRECISION_FP32)
@@ -87,9 +106,12 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
             "optimizer.state=lean keeps only BF16 weights, so it cannot go with precision=fp32");
     if (r->loss.balance < 0)
         r->loss.balance = r->model_weights ? 0 : r->model.aux_loss_alpha;
-    return check_length("optimizer.warmup", r->optimizer.warmup, error) &&
-           check_length("optimizer.decay", r->optimizer.decay, error) &&
-           resolve_mtp(r, notes, error) && resolve_indexer(r, error);
+    if (!(check_length("optimizer.warmup", r->optimizer.warmup, error) &&
+          check_length("optimizer.decay", r->optimizer.decay, error) &&
+          resolve_mtp(r, notes, error) && resolve_indexer(r, error)))
+        return false;
+    note_surprises(r, notes);
+    return true;
 }
 
 Stage recipe_stage(const Recipe *r, int64_t step) {

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/random.h"
 #include "model/embedding.h"
 
 // Columns of loss_sums. The next-token loss is depth 0.
@@ -168,17 +169,20 @@ static void run_predictions(Model *model, const Pass *pass, const MicroBatch *mi
 
     Prediction predictions[1 + MOST_MTP_DEPTH] = {predict(model, pass, micro, 0, hidden, dhidden)};
     MtpRecord records[MOST_MTP_DEPTH];
+    Pass passes[MOST_MTP_DEPTH]; // depths that share a router must not share its random draws
     for (int64_t j = 0; j < depths; j++) {
         const Tensor ids = upload_tokens(pass, "later token ids",
                                          batch_shift(micro->batch, micro->batch->ids, j + 1, 0));
-        records[j] =
-            mtp_forward(pass, &model->mtp[j], model->embedding, ids, predictions[j].state, keep);
+        passes[j] = *pass;
+        passes[j].random_key = random_bits(pass->random_key, (uint64_t)j);
+        records[j] = mtp_forward(&passes[j], &model->mtp[j], model->embedding, ids,
+                                 predictions[j].state, keep);
         predictions[j + 1] =
             predict(model, pass, micro, j + 1, records[j].layer.output, dstates[j + 1]);
     }
     grad_release(head_hold);
     for (int64_t j = depths - 1; backward && j >= 0; j--)
-        mtp_backward(pass, &model->mtp[j], model->embedding, &records[j], dstates[j],
+        mtp_backward(&passes[j], &model->mtp[j], model->embedding, &records[j], dstates[j],
                      prediction_backward(pass, &predictions[j + 1]));
     if (backward)
         prediction_backward(pass, &predictions[0]);

@@ -99,9 +99,9 @@ static bool refuse_size(const ArenaPeak *plan, int64_t available, Error *error) 
         "%s",
         format_bytes((double)plan->bytes).text, parts, format_bytes((double)available).text,
         plan->bytes - passing > available
-            ? "cut it down, with model.num_hidden_layers, model.n_routed_experts or "
-              "model.hidden_size"
-            : "lower train.micro_batch or train.seq_len, or set train.recompute=full");
+            ? "cut it down (model.num_hidden_layers, model.n_routed_experts, model.hidden_size), "
+              "or use optimizer.state=lean with one micro-batch"
+            : "set train.recompute=full, or lower train.seq_len or the batch sizes");
 }
 
 bool engine_allocate(Engine *engine, Error *error) {
@@ -202,7 +202,8 @@ Losses engine_run(Engine *engine, const GlobalBatch *batch) {
 
 StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {
     batch.learns = true;
-    optimizer_start_step(&engine->optimizer, rate);
+    const bool indexer_alone = recipe_stage(engine->recipe, batch.step) == STAGE_INDEXER_WARMUP;
+    optimizer_start_step(&engine->optimizer, rate, indexer_alone ? GROUP_INDEXER : GROUP_MAIN);
     StepResult result = {.losses = engine_run(engine, &batch)};
     result.grad_norm = optimizer_finish_step(&engine->optimizer, isfinite(result.losses.total));
     result.skipped = !isfinite(result.losses.total) || !isfinite(result.grad_norm);

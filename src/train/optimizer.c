@@ -124,7 +124,7 @@ static void update_at_once(void *context, Param *param) {
     const double squares = optimizer_sum_squares(optimizer, param->grad);
     optimizer->streamed_squares += squares;
     if (isfinite(squares))
-        update(optimizer, param, optimizer->last_norm);
+        update(optimizer, param, optimizer->last_norms[optimizer->leader]);
     else if (!optimizer->first_bad)
         optimizer->first_bad = param;
 }
@@ -135,8 +135,9 @@ GradientStream optimizer_stream(Optimizer *optimizer, const Recipe *recipe) {
     return (GradientStream){streams ? update_at_once : NULL, optimizer};
 }
 
-void optimizer_start_step(Optimizer *optimizer, double rate) {
+void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup leader) {
     optimizer->rate = rate;
+    optimizer->leader = leader;
     optimizer->streamed_squares = 0;
     optimizer->first_bad = NULL;
     memset(optimizer->updated, 0, sizeof optimizer->updated);
@@ -177,7 +178,7 @@ double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite) {
     for (int group = 0; group < GROUP_COUNT; group++)
         optimizer->updates[group] += optimizer->updated[group];
     if (isfinite(norm))
-        optimizer->last_norm = norm;
+        optimizer->last_norms[optimizer->leader] = norm;
     return norm;
 }
 

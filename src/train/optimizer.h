@@ -12,12 +12,13 @@ typedef struct {
 typedef struct {
     const Recipe *recipe;
     ParamTable *params;
-    ParamState *states;           // one for each parameter
-    Tensor squares;               // F64 [1, 1]
-    int64_t updates[GROUP_COUNT]; // applied so far; skipped steps do not count
-    double last_norm;             // of the latest finite gradient; 0 before there is one
+    ParamState *states;             // one for each parameter
+    Tensor squares;                 // F64 [1, 1]
+    int64_t updates[GROUP_COUNT];   // applied so far; skipped steps do not count
+    double last_norms[GROUP_COUNT]; // of the latest finite gradient with that group leading, or 0
 
     // Of the step under way.
+    ParamGroup leader;
     double rate, streamed_squares;
     bool updated[GROUP_COUNT];
     const Param *first_bad; // the first streamed gradient that was not finite
@@ -34,7 +35,8 @@ void optimizer_free(Optimizer *optimizer);
 void optimizer_start_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
                           Tensor weights);
 
-void optimizer_start_step(Optimizer *optimizer, double rate);
+// The indexer leads when it learns alone; its norm is then no guide to the whole model's.
+void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup leader);
 
 // Updates what got a gradient, unless that or the loss is not finite. Returns the gradient's norm.
 double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite);

@@ -22,3 +22,11 @@ double learning_rate(const OptimizerSettings *settings, int64_t step, int64_t st
         settings->schedule == SCHEDULE_COSINE ? (1 + cos(M_PI * progress)) / 2 : 1 - progress;
     return settings->lr * (settings->min_lr_ratio + (1 - settings->min_lr_ratio) * height);
 }
+
+double recipe_learning_rate(const Recipe *recipe, int64_t step) {
+    if (recipe_stage(recipe, step) == STAGE_INDEXER_WARMUP)
+        return recipe->indexer.warmup_lr;
+    const int64_t before = recipe->indexer.dense_steps, steps = recipe->train.steps;
+    const int64_t pause = max_i64(0, min_i64(recipe->indexer.warmup_steps, steps - before));
+    return learning_rate(&recipe->optimizer, step > before ? step - pause : step, steps - pause);
+}

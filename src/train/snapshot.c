@@ -5,7 +5,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/store.h"
 
-#define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:I, s:f, s:s, s:s}"
+#define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:I, s:[ff], s:s, s:s}"
 
 static char *fingerprint_text(const Progress *progress) {
     return string_format("%016llx", (unsigned long long)progress->data_fingerprint);
@@ -18,7 +18,8 @@ static json_t *state_of(const Engine *engine, const Progress *p) {
                   "updates", (json_int_t)engine->optimizer.updates[GROUP_MAIN], "indexer_updates",
                   (json_int_t)engine->optimizer.updates[GROUP_INDEXER], "skipped_steps",
                   (json_int_t)p->skipped_steps, "skipped_in_a_row", (json_int_t)p->skipped_in_a_row,
-                  "grad_norm", engine->optimizer.last_norm, "data_fingerprint", fingerprint,
+                  "grad_norms", engine->optimizer.last_norms[GROUP_MAIN],
+                  engine->optimizer.last_norms[GROUP_INDEXER], "data_fingerprint", fingerprint,
                   "recipe", recipe);
     free(recipe);
     free(fingerprint);
@@ -50,8 +51,10 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
     const char *stored_fingerprint, *recipe;
     if (json_unpack(state, STATE_FORMAT, "step", &step, "sequences", &sequences, "updates",
                     &updates, "indexer_updates", &indexer_updates, "skipped_steps", &skipped,
-                    "skipped_in_a_row", &in_a_row, "grad_norm", &engine->optimizer.last_norm,
-                    "data_fingerprint", &stored_fingerprint, "recipe", &recipe) != 0) {
+                    "skipped_in_a_row", &in_a_row, "grad_norms",
+                    &engine->optimizer.last_norms[GROUP_MAIN],
+                    &engine->optimizer.last_norms[GROUP_INDEXER], "data_fingerprint",
+                    &stored_fingerprint, "recipe", &recipe) != 0) {
         error_set(error, ERROR_INPUT, "its manifest lacks the run's state");
         return DAMAGED;
     }

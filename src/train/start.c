@@ -1,6 +1,11 @@
 #include "train/start.h"
 
-static void note_long_sequence(const Recipe *recipe, const Notes *notes) {
+static void note_batch(const Recipe *recipe, bool trains, const Notes *notes) {
+    if (trains && recipe->optimizer.state == STATE_LEAN &&
+        recipe->train.micro_batch != recipe->train.global_batch)
+        note(notes,
+             "optimizer.state=lean keeps whole gradients, since a step has several micro-batches; "
+             "with train.global_batch equal to train.micro_batch it needs none");
     const ModelConfig *model = &recipe->model;
     if (recipe->train.seq_len > model->max_position_embeddings)
         note(notes, "train.seq_len (%lld) is beyond model.max_position_embeddings (%lld)",
@@ -11,7 +16,7 @@ bool plan_engine(Engine *engine, Recipe *recipe, bool trains, const Notes *notes
     Backend backend;
     if (!recipe_resolve_batch(recipe, error) || !backend_choose(&backend, &recipe->train, error))
         return false;
-    note_long_sequence(recipe, notes);
+    note_batch(recipe, trains, notes);
     engine_plan(engine, recipe, backend, trains);
     return true;
 }

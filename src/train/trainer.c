@@ -79,9 +79,7 @@ static StepMetrics optimise(Trainer *trainer) {
     const double start = monotonic_seconds();
     StepMetrics m = {.step = ++progress->step};
     const Stage stage = recipe_stage(recipe, m.step);
-    m.lr = stage == STAGE_INDEXER_WARMUP
-               ? recipe->indexer.warmup_lr
-               : learning_rate(&recipe->optimizer, m.step, recipe->train.steps);
+    m.lr = recipe_learning_rate(recipe, m.step);
     const GlobalBatch batch = {.source = dataset_training(&trainer->dataset),
                                .first = progress->sequences,
                                .count = recipe->train.global_batch,
@@ -128,7 +126,9 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
     const Recipe *recipe = trainer->recipe;
     const Dataset *dataset = &trainer->dataset;
     *m = optimise(trainer);
-    if (is_due(m->step, recipe->log.expert_load_every)) {
+    // Loads are counted in the backward pass, which the indexer's warm-up does without.
+    if (is_due(m->step, recipe->log.expert_load_every) &&
+        recipe_stage(recipe, m->step) != STAGE_INDEXER_WARMUP) {
         m->moe_layers = model_expert_loads(&trainer->engine.model, trainer->expert_load);
         m->experts = recipe->model.n_routed_experts;
         m->expert_load = trainer->expert_load;

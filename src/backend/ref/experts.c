@@ -39,6 +39,7 @@ void ref_route_size(const Backend *backend, const RouteArgs *a, Workspace *works
 
 static void choose_experts(const RouteArgs *a, int64_t t, Choice c) {
     const int64_t experts = a->logits.cols, group_size = experts / a->rule.groups;
+    REQUIRE(group_size > 0);
     for (int64_t e = 0; e < experts; e++) {
         c.scores[e] = (float)score_of(a, t, e) + (float)get(a->bias, 0, e);
         c.taken[e] = false;
