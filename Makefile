@@ -26,7 +26,7 @@ format: all
 	@scripts/lint.sh --fix
 
 bench: all
-	@$(or $(PYTHON),python3) bench/compare.py
+	@$(or $(PYTHON),python3) bench/compare.py $(BENCH_FLAGS)
 
 clean:
 	rm -rf build

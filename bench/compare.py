@@ -59,6 +59,14 @@ def time_moxie(steps: int) -> list[float]:
     return [json.loads(line)["step_time_s"] for line in lines]
 
 
+def fastest_setup() -> tuple[str, str]:
+    trials = {}
+    for setup in PEER_SETUPS:
+        trials[setup] = min(time_peer(setup, WARMUP_STEPS))
+        print(f"trying the peer with {' + '.join(setup)}: {trials[setup]:.2f} s", flush=True)
+    return min(PEER_SETUPS, key=trials.__getitem__)
+
+
 def describe(seconds: list[float]) -> str:
     return f"median {statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
 
@@ -67,13 +75,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2, help="turns that each side gets")
     parser.add_argument("--steps", type=int, default=4, help="timed steps in a turn")
+    parser.add_argument("--peer", choices=[s[0] for s in PEER_SETUPS], help="skip the trials")
     args = parser.parse_args()
 
-    trials = {}
-    for setup in PEER_SETUPS:
-        trials[setup] = min(time_peer(setup, WARMUP_STEPS))
-        print(f"trying the peer with {' + '.join(setup)}: {trials[setup]:.2f} s", flush=True)
-    best = min(PEER_SETUPS, key=trials.__getitem__)
+    best = next((s for s in PEER_SETUPS if s[0] == args.peer), None) or fastest_setup()
 
     ours: list[float] = []
     theirs: list[float] = []
@@ -82,7 +87,8 @@ def main() -> None:
         theirs += time_peer(best, WARMUP_STEPS + args.steps)[WARMUP_STEPS:]
     print(f"peer ({' + '.join(best)}): {describe(theirs)}")
     print(f"Moxie (bf16): {describe(ours)}")
-    print(f"Moxie is {statistics.median(theirs) / statistics.median(ours):.2f} times as fast")
+    ratio = statistics.median(theirs) / statistics.median(ours)
+    print(f"Moxie is {ratio:.2f} times as fast ({min(theirs) / min(ours):.2f} by the best steps)")
 
 
 if __name__ == "__main__":
