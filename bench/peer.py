@@ -1,4 +1,4 @@
-"""Time training steps of transformers + PyTorch; print their durations as a JSON list."""
+"""Time training steps of transformers + PyTorch, and print a line of JSON after each."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+import transformers
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -17,33 +17,34 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--precision", choices=["bf16", "autocast", "fp32"], required=True)
     parser.add_argument("--experts", choices=["grouped_mm", "eager"], required=True)
+    parser.add_argument("--attention", choices=["sdpa", "eager"], required=True)
+    parser.add_argument("--compile", choices=["no", "yes"], required=True)
     return parser.parse_args()
 
 
 def main() -> None:
     args = parse_arguments()
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**json.loads(args.config.read_text()))
-    model = AutoModelForCausalLM.from_config(
+    config = transformers.AutoConfig.for_model(**json.loads(args.config.read_text()))
+    model = transformers.AutoModelForCausalLM.from_config(
         config,
         dtype=torch.bfloat16 if args.precision == "bf16" else torch.float32,
-        attn_implementation="sdpa",
+        attn_implementation=args.attention,
         experts_implementation=args.experts,
     ).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), fused=True)
+    forward = torch.compile(model) if args.compile == "yes" else model
 
-    seconds = []
     for _ in range(args.steps):
         ids = torch.randint(config.vocab_size, (args.sequences, args.tokens))
         start = time.perf_counter()
         with torch.autocast("cpu", torch.bfloat16, enabled=args.precision == "autocast"):
-            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss = forward(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        seconds.append(time.perf_counter() - start)
-    print(json.dumps(seconds))
+        print(json.dumps({"step_time_s": time.perf_counter() - start}), flush=True)
 
 
 if __name__ == "__main__":

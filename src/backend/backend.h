@@ -37,10 +37,17 @@ typedef struct {
     void (*download)(void *host, const void *device, int64_t bytes);
 } MemoryTable;
 
+// The most that a device can do in a second, as measured.
+typedef struct {
+    double f32_flops, bf16_flops; // in products of such factors
+    double bytes;                 // read from or written to main memory
+} Roofline;
+
 struct Backend {
     const char *name;
     const OpTable *ops;
     const MemoryTable *memory;
+    Roofline (*measure)(const Backend *); // takes about a second; NULL for the oracle
     const void *kernels; // the back end's own
     int threads;
 };

@@ -58,6 +58,10 @@ OpCost reduce_cost(const ReduceArgs *a) {
     return (OpCost){0, BYTES(a->x)};
 }
 
+static bool are_bf16(Tensor a, Tensor b) {
+    return a.dtype == DTYPE_BF16 && b.dtype == DTYPE_BF16;
+}
+
 OpCost matmul_cost(const MatmulArgs *a) {
     const int64_t m = a->out.rows, n = a->out.cols, depth = a->transpose_a ? a->a.rows : a->a.cols;
     REQUIRE(is_real(a->out) && is_absent_or_like(a->addend, a->out));
@@ -65,7 +69,7 @@ OpCost matmul_cost(const MatmulArgs *a) {
     REQUIRE(a->transpose_b ? is_real_shaped(a->b, n, depth) : is_real_shaped(a->b, depth, n));
     const double batch = (double)max_i64(a->batch, 1);
     return (OpCost){2 * batch * (double)(m * n) * (double)depth,
-                    batch * BYTES(a->out, a->a, a->b, a->addend)};
+                    batch * BYTES(a->out, a->a, a->b, a->addend), are_bf16(a->a, a->b), {max_i64(a->batch, 1), m, n, depth}};
 }
 
 OpCost grouped_matmul_cost(const GroupedMatmulArgs *a) {
@@ -75,7 +79,7 @@ OpCost grouped_matmul_cost(const GroupedMatmulArgs *a) {
     REQUIRE(a->transpose ? is_real_shaped(a->weights, experts * n, depth)
                          : is_real_shaped(a->weights, experts * depth, n));
     return (OpCost){2 * (double)tensor_elements(a->out) * (double)depth,
-                    BYTES(a->out, a->x, a->weights)};
+                    BYTES(a->out, a->x, a->weights), are_bf16(a->x, a->weights), {experts, a->out.rows / experts, n, depth}};
 }
 
 OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {
@@ -85,7 +89,7 @@ OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {
     REQUIRE(supplies_rows(a->x, a->x_rows, rows) && supplies_rows(a->dy, a->dy_rows, rows));
     REQUIRE(is_real_shaped(a->grad, experts * a->dy.cols, a->x.cols));
     return (OpCost){2 * (double)rows * (double)(a->dy.cols * a->x.cols),
-                    BYTES(a->dy, a->x) + (1 + a->accumulate) * BYTES(a->grad)};
+                    BYTES(a->dy, a->x) + (1 + a->accumulate) * BYTES(a->grad), are_bf16(a->dy, a->x), {experts, a->dy.cols, a->x.cols, rows / experts}};
 }
 
 OpCost embed_cost(const EmbedArgs *a) {
@@ -192,7 +196,7 @@ OpCost index_select_cost(const IndexSelectArgs *a) {
     REQUIRE(is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
     return (OpCost){2 * causal_pairs(tokens, a->seq_len, a->seq_len) *
                         (double)(a->queries.cols + heads),
-                    BYTES(a->selection, a->queries, a->keys, a->weights)};
+                    BYTES(a->selection, a->queries, a->keys, a->weights), are_bf16(a->queries, a->keys)};
 }
 
 static double attended_pairs(const AttentionArgs *a) {
@@ -211,7 +215,7 @@ OpCost attention_cost(const AttentionArgs *a) {
                 ? is_array(a->selection, DTYPE_I32, tokens, a->selection.cols)
                 : is_array(a->starts, DTYPE_I32, tokens, 1));
     return (OpCost){2 * attended_pairs(a) * (double)(a->queries.cols + a->out.cols),
-                    BYTES(a->out, a->queries, a->keys, a->selection)};
+                    BYTES(a->out, a->queries, a->keys, a->selection), are_bf16(a->queries, a->keys)};
 }
 
 OpCost attention_backward_cost(const AttentionBackwardArgs *a) {
@@ -220,7 +224,7 @@ OpCost attention_backward_cost(const AttentionBackwardArgs *a) {
     REQUIRE(is_array(a->dqueries, f->queries.dtype, f->queries.rows, f->queries.cols));
     REQUIRE(is_array(a->dout, f->out.dtype, f->out.rows, f->out.cols));
     REQUIRE(is_array(a->dkeys, DTYPE_F32, f->keys.rows, f->keys.cols));
-    return (OpCost){2 * forward.flops, forward.bytes + BYTES(a->dqueries, a->dkeys, a->dout)};
+    return (OpCost){2 * forward.flops, forward.bytes + BYTES(a->dqueries, a->dkeys, a->dout), forward.bf16};
 }
 
 OpCost index_loss_cost(const IndexLossArgs *a) {
@@ -236,7 +240,7 @@ OpCost index_loss_cost(const IndexLossArgs *a) {
         a->attention.queries.cols + 2 * (index->queries.cols + index->weights.cols);
     return (OpCost){2 * attended_pairs(&a->attention) * (double)per_pair,
                     BYTES(a->attention.queries, a->attention.keys, a->dqueries, a->dkeys,
-                          index->queries, index->keys)};
+                          index->queries, index->keys), are_bf16(index->queries, index->keys)};
 }
 
 OpCost route_cost(const RouteArgs *a) {

@@ -6,7 +6,7 @@
 
 #include "backend/arena.h"
 #include "backend/backend.h"
-#include "backend/cost.h"
+#include "backend/timeline.h"
 
 typedef struct {
     int64_t calls;
@@ -17,6 +17,7 @@ typedef struct {
     Backend backend;
     Arena arena;
     OpTotal totals[OP_COUNT];
+    Timeline *timeline; // optional; not owned
     bool poison; // for tests: fills each new tensor and workspace with NaN
 } Device;
 
@@ -51,6 +52,15 @@ static inline ArenaMark saved_mark(const Device *device) {
 
 static inline void device_release(Device *device, ArenaMark mark) {
     arena_release(&device->arena, mark);
+}
+
+// Names, in a profile, the ops since span_start().
+static inline double span_start(const Device *device) {
+    return timeline_now(device->timeline);
+}
+
+static inline void span_end(Device *device, double start, const char *name, int64_t number) {
+    timeline_add(device->timeline, (Event){.span = name, .number = number, .start = start});
 }
 
 // Copies between a contiguous tensor and host memory of the same type.

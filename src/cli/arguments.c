@@ -13,7 +13,11 @@ static bool read_option(Option *options, size_t option_count, int count, char **
     for (size_t i = 0; i < option_count; i++) {
         if (strlen(options[i].name) != length || strncmp(options[i].name, argument, length) != 0)
             continue;
-        if (!argument[length] && *next + 1 == count)
+        if (options[i].is_flag) {
+options[i].value = argument;
+return !argument[length] || fail_input(error, "%s takes no value", options[i].name);
+}
+if (!argument[length] && *next + 1 == count)
             return fail_input(error, "%s needs a value", argument);
         options[i].value = argument[length] ? argument + length + 1 : arguments[++*next];
         return true;
@@ -56,7 +60,7 @@ bool arguments_read(Recipe *recipe, Option *options, size_t option_count, int co
             name = argument;
     }
     for (size_t i = 0; ok && i < option_count; i++) {
-        if (!options[i].value || !*options[i].value)
+        if (!options[i].is_flag && (!options[i].value || !*options[i].value))
             ok = fail_input(error, "%s FILE is required", options[i].name);
     }
     ok = ok && recipe_load(recipe, name, overrides, override_count, notes, error);

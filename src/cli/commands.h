@@ -10,15 +10,16 @@ typedef struct {
     const char *usage, *summary, *details;
 } Command;
 
-extern const Command TRAIN_COMMAND, PROBE_COMMAND, HELP_COMMAND;
+extern const Command TRAIN_COMMAND, PROBE_COMMAND, MACHINE_COMMAND, HELP_COMMAND;
 extern const Command *const COMMANDS[]; // ends with NULL
 
 const Command *command_find(const char *name, Error *error);
 void print_help(const Command *command); // NULL for the overview
 
-// `--name VALUE` or `--name=VALUE`. All are required.
+// `--name VALUE` or `--name=VALUE`, which is required; or a flag, whose value is NULL unless given.
 typedef struct {
     const char *name, *value;
+bool is_flag;
 } Option;
 
 // Reads [RECIPE] [key=value ...] and the options, in any order. Free the recipe in any case.

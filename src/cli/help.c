@@ -6,7 +6,7 @@
 #include "cli/commands.h"
 #include "config/shipped.h"
 
-const Command *const COMMANDS[] = {&TRAIN_COMMAND, &PROBE_COMMAND, &HELP_COMMAND, NULL};
+const Command *const COMMANDS[] = {&TRAIN_COMMAND, &PROBE_COMMAND, &MACHINE_COMMAND, &HELP_COMMAND, NULL};
 
 const Command *command_find(const char *name, Error *error) {
     Nearest nearest = {.typed = name};
@@ -40,7 +40,7 @@ void print_help(const Command *command) {
          "usage: moxie COMMAND [RECIPE] [key=value ...]\n"
          "       moxie --help | --version\n");
     for (const Command *const *each = COMMANDS; *each; each++)
-        printf("  %-7s%s\n", (*each)->name, (*each)->summary);
+        printf("  %-9s%s\n", (*each)->name, (*each)->summary);
     puts("\nRECIPE is a YAML file or a shipped recipe. Each key=value overrides it, and the last "
          "one\n"
          "wins. `moxie help settings` lists the keys. For example:\n\n"

@@ -92,6 +92,20 @@ static void report(Console *console, const Trainer *trainer, const StepMetrics *
                      (long long)trainer->recipe->train.steps, m->val_loss);
 }
 
+static bool report_profile(Console *console, const Trainer *trainer, Error *error) {
+    if (!trainer->profile.steps)
+        return true;
+    char *table = profile_table(&trainer->profile),
+         *path = string_format("%s/trace.json", trainer->recipe->out);
+    console_line(console, "%s", table);
+    const bool ok = profile_write_trace(&trainer->profile, path, error);
+    if (ok)
+        console_line(console, "the last step's trace is %s; open it in Perfetto", path);
+    free(path);
+    free(table);
+    return ok;
+}
+
 static int train(Console *console, Trainer *trainer) {
     Error error;
     Pace pace = {.start = monotonic_seconds(), .first_step = trainer->progress.step + 1};
@@ -103,7 +117,7 @@ static int train(Console *console, Trainer *trainer) {
             return console_fail(console, &error);
         report(console, trainer, &metrics, &pace);
     }
-    if (!trainer_save(trainer, &error))
+    if (!trainer_save(trainer, &error) || !report_profile(console, trainer, &error))
         return console_fail(console, &error);
 
     const long long step = trainer->progress.step;

@@ -24,7 +24,7 @@ typedef struct {
     int64_t threads; // 0 for all
     char *backend;
     Recompute recompute;
-    bool force_balance;
+    bool force_balance, profile;
 } TrainSettings;
 
 typedef struct {

@@ -61,6 +61,7 @@ const Setting SETTINGS[] = {
     PLAIN(SETTING_TEXT, "train.backend", train.backend, "auto", MAY_CHANGE, "auto, avx512bf16, avx512, avx2, portable, or ref (the slow oracle)"),
     CHOICE("train.recompute", train.recompute, "none", "none|selective|full", MAY_CHANGE, "what the backward pass redoes rather than keeps: the norms and MLA's up-projections, or whole layers"),
     PLAIN(SETTING_FLAG, "train.force_balance", train.force_balance, "false", 0, "route tokens at random, for benchmarks"),
+    PLAIN(SETTING_FLAG, "train.profile", train.profile, "false", MAY_CHANGE | INPUT_ONLY, "time each op, print a table at the end, and write trace.json to the run's folder"),
     INTEGER("train.max_skipped", train.max_skipped, "5", 1, STEPS, MAY_CHANGE, "stop after this many non-finite steps in a row"),
 
     REAL("loss.mtp", loss.mtp, NULL, 0, 1e6, OPTIONAL, "weight of the multi-token prediction loss; at 0 its layers are left out (default: 0.1, or 0 with model.weights)"),

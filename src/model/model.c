@@ -201,7 +201,9 @@ void model_run(Model *model, const MicroBatch *micro) {
     const Tensor ids = upload_tokens(&pass, "token ids", micro->batch->ids);
     Tensor hidden = embedding_forward(&pass, model->embedding, ids), selection = {0};
     for (int64_t i = 0; i < layers; i++) {
-        model->records[i] = layer_forward(&pass, &model->layers[i], hidden, selection, keep);
+        const double start = span_start(device);
+model->records[i] = layer_forward(&pass, &model->layers[i], hidden, selection, keep);
+span_end(device, start, "forward, layer", i);
         hidden = model->records[i].output;
         selection = model->records[i].selection;
     }
@@ -211,10 +213,15 @@ void model_run(Model *model, const MicroBatch *micro) {
     const size_t embedding = model->embedding->index;
     const GradHold hold = grad_hold_range(&model->params, embedding,
                                           embedding + (backward && model->recipe->mtp.depth));
-    run_predictions(model, &pass, micro, hidden, dhidden, keep);
+    const double predictions_start = span_start(device);
+run_predictions(model, &pass, micro, hidden, dhidden, keep);
+span_end(device, predictions_start, "head and losses", -1);
     if (backward) {
-        for (int64_t i = layers - 1; i >= 0; i--)
-            layer_backward(&pass, &model->layers[i], &model->records[i], dhidden);
+        for (int64_t i = layers - 1; i >= 0; i--) {
+const double start = span_start(device);
+layer_backward(&pass, &model->layers[i], &model->records[i], dhidden);
+span_end(device, start, "backward, layer", i);
+}
         embedding_backward(&pass, model->embedding, dhidden, ids);
     }
     grad_release(hold);

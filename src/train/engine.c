@@ -205,7 +205,9 @@ StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {
     const bool indexer_alone = recipe_stage(engine->recipe, batch.step) == STAGE_INDEXER_WARMUP;
     optimizer_start_step(&engine->optimizer, rate, indexer_alone ? GROUP_INDEXER : GROUP_MAIN);
     StepResult result = {.losses = engine_run(engine, &batch)};
-    result.grad_norm = optimizer_finish_step(&engine->optimizer, isfinite(result.losses.total));
+    const double start = span_start(&engine->device);
+result.grad_norm = optimizer_finish_step(&engine->optimizer, isfinite(result.losses.total));
+span_end(&engine->device, start, "update", -1);
     result.skipped = !isfinite(result.losses.total) || !isfinite(result.grad_norm);
     if (!result.skipped && engine->optimizer.updated[GROUP_MAIN]) {
         model_balance_routers(&engine->model);

@@ -29,7 +29,9 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, const Notes *notes, Error *e
     if (!plan_engine(&trainer->engine, recipe, true, notes, error) ||
         !dataset_open(&trainer->dataset, recipe, notes, error))
         return false;
-    trainer->progress.data_fingerprint = trainer->dataset.fingerprint;
+    if (recipe->train.profile)
+trainer->profile = profile_open(&trainer->engine.device.backend);
+trainer->progress.data_fingerprint = trainer->dataset.fingerprint;
     trainer->expert_load =
         allocate((size_t)(trainer->engine.model.layer_count * recipe->model.n_routed_experts),
                  sizeof(int64_t));
@@ -52,6 +54,7 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, const Notes *notes, Error *e
 
 void trainer_close(Trainer *trainer) {
     free(trainer->expert_load);
+profile_close(&trainer->profile);
     metrics_close(&trainer->metrics);
     engine_close(&trainer->engine);
     dataset_close(&trainer->dataset);
@@ -85,7 +88,11 @@ static StepMetrics optimise(Trainer *trainer) {
                                .count = recipe->train.global_batch,
                                .step = m.step,
                                .measures = reports_numerics(recipe, m.step)};
-    const StepResult result = engine_step(engine, batch, m.lr);
+    if (recipe->train.profile)
+profile_start_step(&trainer->profile, &engine->device);
+const StepResult result = engine_step(engine, batch, m.lr);
+if (recipe->train.profile)
+profile_end_step(&trainer->profile, &engine->device, start, m.step);
     m.losses = result.losses;
     m.grad_norm = result.grad_norm;
     m.skipped = result.skipped;

@@ -3,6 +3,7 @@
 
 #include "data/dataset.h"
 #include "train/metrics.h"
+#include "train/profile.h"
 #include "train/run_folder.h"
 #include "train/snapshot.h"
 
@@ -15,6 +16,7 @@ typedef struct {
     RunFolder folder;
     MetricsFile metrics;
     Progress progress;
+    Profile profile; // with train.profile
     int64_t saved_step;
     int64_t *expert_load; // of the last step
 } Trainer;

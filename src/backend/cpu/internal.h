@@ -28,6 +28,8 @@ FOR_EACH_OP(X)
 FOR_EACH_OP_WITH_WORKSPACE(X)
 #undef X
 
+Roofline cpu_measure(const Backend *backend);
+
 static inline const CpuKernels *kernels_of(const Backend *backend) {
     return backend->kernels;
 }

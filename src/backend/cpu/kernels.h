@@ -52,7 +52,7 @@ typedef struct {
 
 typedef struct {
     int64_t tile_rows, tile_row_step, tile_cols; // a tile may be shorter, by multiples of the step
-    int64_t word_elements;
+    int64_t word_elements, word_step;
     // In the source each lane is a row, or each lane is a column.
     void (*pack_rows)(const Panels *to, const Rows *from, int64_t lanes, int64_t depth);
     void (*pack_cols)(const Panels *to, const Rows *from, int64_t lanes, int64_t depth);
@@ -61,6 +61,8 @@ typedef struct {
     // The same sums for one panel of A, reading B's columns from where they are.
     void (*multiply_unpacked)(const Panels *a, const Rows *b, int64_t depth,
                               const GemmTarget *target);
+// Does `rounds` steps of one tile's product in registers alone, to find the peak.
+    void (*spin)(int64_t rounds);
 } GemmKernels;
 
 // Does rows [first, end) of the op whose arguments `args` points to.

@@ -12,6 +12,7 @@ Backend cpu_backend(const CpuKernels *kernels, int threads) {
     return (Backend){.name = kernels->name,
                      .ops = &OPS,
                      .memory = &HOST_MEMORY,
+.measure = cpu_measure,
                      .kernels = kernels,
                      .threads = threads};
 }

@@ -37,5 +37,6 @@ const GemmKernels KERNELS(GEMM_F32) = {
     .pack_rows = pack_rows,
     .pack_cols = pack_cols,
     .multiply = multiply,
+.spin = spin, .word_step = 1,
     .multiply_unpacked = multiply_unpacked,
 };

@@ -28,5 +28,6 @@ const GemmKernels GEMM_BF16_PAIRS = {
     .pack_rows = pack_rows,
     .pack_cols = pack_cols,
     .multiply = multiply,
+.spin = spin, .word_step = 1,
     .multiply_unpacked = multiply_unpacked,
 };
