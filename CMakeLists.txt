@@ -44,25 +44,43 @@ add_library(engine STATIC ${ENGINE_SOURCES} shipped_files.c)
 target_compile_options(engine PRIVATE ${SOURCE_WARNINGS})
 target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES OpenMP::OpenMP_C m)
 
-# Compiles kernel sources against one simd.h. Only these objects get instruction-set flags, and
-# they are entered only after the processor has been asked.
+# Compiles kernel sources against one simd.h, and adds them to a library with ISA in their names.
+# Only these objects get instruction-set flags, and they are entered only after the processor has
+# been asked.
+set(SIMD_FOLDER ${PROJECT_SOURCE_DIR}/src/backend/cpu/simd)
 function(add_kernels name)
-  cmake_parse_arguments(ARG "" "SIMD" "SOURCES;FLAGS" ${ARGN})
+  cmake_parse_arguments(ARG "" "SIMD;ISA;TO" "SOURCES;FLAGS" ${ARGN})
   add_library(${name} OBJECT ${ARG_SOURCES})
-  target_include_directories(${name} PRIVATE src/backend/cpu/simd/${ARG_SIMD})
-  target_compile_options(${name} PRIVATE ${SOURCE_WARNINGS} ${ARG_FLAGS})
-  target_sources(engine PRIVATE $<TARGET_OBJECTS:${name}>)
+  target_include_directories(${name} PRIVATE ${SIMD_FOLDER}/${ARG_SIMD})
+  target_compile_definitions(${name} PRIVATE ISA=${ARG_ISA})
+  target_compile_options(${name} PRIVATE ${ARG_FLAGS})
+  target_sources(${ARG_TO} PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+function(add_engine_kernels name simd sources)
+  string(TOUPPER ${simd} isa)
+  add_kernels(${name} SIMD ${simd} ISA ${isa} TO engine SOURCES ${sources}
+              FLAGS ${SOURCE_WARNINGS} ${ARGN})
 endfunction()
 
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS src/backend/cpu/kernels/*.c)
-add_kernels(kernels_portable SIMD portable SOURCES ${KERNEL_SOURCES})
+add_engine_kernels(kernels_portable portable "${KERNEL_SOURCES}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(AVX512_FLAGS -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_kernels(kernels_avx2 SIMD avx2 SOURCES ${KERNEL_SOURCES} FLAGS -mavx2 -mfma)
-  add_kernels(kernels_avx512 SIMD avx512 SOURCES ${KERNEL_SOURCES} FLAGS ${AVX512_FLAGS})
-  add_kernels(kernels_avx512bf16 SIMD avx512 SOURCES src/backend/cpu/simd/avx512/gemm_bf16_pairs.c
-              FLAGS ${AVX512_FLAGS} -mavx512bf16)
+  add_engine_kernels(kernels_avx2 avx2 "${KERNEL_SOURCES}" -mavx2 -mfma)
+  add_engine_kernels(kernels_avx512 avx512 "${KERNEL_SOURCES}" ${AVX512_FLAGS})
+  add_engine_kernels(kernels_avx512bf16 avx512 ${SIMD_FOLDER}/avx512/gemm_bf16.c ${AVX512_FLAGS}
+                     -mavx512bf16)
+  add_engine_kernels(kernels_amx avx512 ${SIMD_FOLDER}/avx512/gemm_amx.c ${AVX512_FLAGS}
+                     -mavx512bf16 -mamx-tile -mamx-bf16)
   target_sources(engine PRIVATE src/backend/cpu/processor_x86.c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  # GCC's first scheduling pass hoists a tile's loads until its sums no longer fit the registers.
+  set(ARM_FLAGS $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_engine_kernels(kernels_neon neon "${KERNEL_SOURCES}" ${ARM_FLAGS})
+  add_engine_kernels(kernels_neonbf16 neon ${SIMD_FOLDER}/neon/gemm_bf16.c ${ARM_FLAGS}
+                     -march=armv8.2-a+bf16)
+  target_sources(engine PRIVATE src/backend/cpu/processor_arm.c)
 else()
   target_sources(engine PRIVATE src/backend/cpu/processor_other.c)
 endif()
@@ -72,6 +90,10 @@ add_executable(moxie ${CLI_SOURCES})
 target_compile_definitions(moxie PRIVATE MOXIE_VERSION="${PROJECT_VERSION}")
 target_compile_options(moxie PRIVATE ${SOURCE_WARNINGS})
 target_link_libraries(moxie PRIVATE engine)
+
+add_executable(time_matmul bench/time_matmul.c)
+target_compile_options(time_matmul PRIVATE ${SOURCE_WARNINGS})
+target_link_libraries(time_matmul PRIVATE engine)
 
 if(MOXIE_TESTS)
   enable_testing()

@@ -6,13 +6,12 @@ target_include_directories(support PUBLIC .)
 target_link_libraries(support PUBLIC engine PkgConfig::CMOCKA)
 target_compile_definitions(support PUBLIC MOXIE="$<TARGET_FILE:moxie>" ROOT="${PROJECT_SOURCE_DIR}")
 
-# The AVX-512 BF16 kernels once more, with their one special instruction emulated.
+# The AVX-512 and AMX kernels once more, with every intrinsic in plain C.
 if(AVX512_FLAGS)
-  add_library(stand_in OBJECT ../src/backend/cpu/simd/avx512/gemm_bf16_pairs.c)
-  target_include_directories(stand_in PRIVATE ../src/backend/cpu/simd/avx512)
-  target_compile_options(stand_in PRIVATE ${AVX512_FLAGS} -include
-                                          ${CMAKE_CURRENT_SOURCE_DIR}/support/vdpbf16ps.h)
-  target_sources(support PRIVATE $<TARGET_OBJECTS:stand_in>)
+  add_kernels(kernels_stand_in SIMD avx512 ISA STAND_IN TO support
+              SOURCES ${KERNEL_SOURCES} ${SIMD_FOLDER}/avx512/gemm_bf16.c
+                      ${SIMD_FOLDER}/avx512/gemm_amx.c
+              FLAGS -I${CMAKE_CURRENT_SOURCE_DIR}/support/stand_in -O1 -g0 -Wno-psabi)
 endif()
 
 file(GLOB TEST_SOURCES CONFIGURE_DEPENDS test_*.c)

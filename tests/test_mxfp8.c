@@ -134,7 +134,8 @@ static void the_three_products_match_the_emulation(void **state) {
 
 static void the_model_is_near_bf16_and_saves_less(void **state) {
     // No choice of experts or keys depends on the activations here, so none can flip.
-    const char *settings = "train.seq_len=32 train.force_balance=true indexer.dense_steps=1";
+    const char *settings =
+        "train.seq_len=32 train.force_balance=true indexer.dense_steps=1 train.attention=absorbed";
     Rig *exact = rig_open(settings, NULL, NULL),
         *low = rig_open(text_of("%s precision=mxfp8", settings), NULL, NULL);
     // Four layers keep an input, a query latent and values, and the dense MLP its input. Each

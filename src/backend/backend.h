@@ -48,8 +48,9 @@ struct Backend {
     const OpTable *ops;
     const MemoryTable *memory;
     Roofline (*measure)(const Backend *); // takes about a second; NULL for the oracle
-    const void *kernels; // the back end's own
+    const void *kernels;                  // the back end's own
     int threads;
+    int64_t cache_bytes; // of L2, for each thread
 };
 
 // For back ends whose tensors live in the process's own memory.

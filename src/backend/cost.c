@@ -67,19 +67,25 @@ OpCost matmul_cost(const MatmulArgs *a) {
     REQUIRE(is_real(a->out) && is_absent_or_like(a->addend, a->out));
     REQUIRE(a->transpose_a ? is_real_shaped(a->a, depth, m) : is_real_shaped(a->a, m, depth));
     REQUIRE(a->transpose_b ? is_real_shaped(a->b, n, depth) : is_real_shaped(a->b, depth, n));
+    REQUIRE((!a->mxfp8.a || a->a.dtype == DTYPE_BF16) && (!a->mxfp8.b || a->b.dtype == DTYPE_BF16));
     const double batch = (double)max_i64(a->batch, 1);
     return (OpCost){2 * batch * (double)(m * n) * (double)depth,
-                    batch * BYTES(a->out, a->a, a->b, a->addend), are_bf16(a->a, a->b), {max_i64(a->batch, 1), m, n, depth}};
+                    batch * BYTES(a->out, a->a, a->b, a->addend),
+                    are_bf16(a->a, a->b),
+                    {max_i64(a->batch, 1), m, n, depth}};
 }
 
 OpCost grouped_matmul_cost(const GroupedMatmulArgs *a) {
     const int64_t experts = a->offsets.cols - 1, n = a->out.cols, depth = a->x.cols;
     REQUIRE(is_real(a->out) && is_array(a->offsets, DTYPE_I32, 1, experts + 1));
+    REQUIRE(!a->mxfp8 || are_bf16(a->x, a->weights));
     REQUIRE(supplies_rows(a->x, a->x_rows, a->out.rows));
     REQUIRE(a->transpose ? is_real_shaped(a->weights, experts * n, depth)
                          : is_real_shaped(a->weights, experts * depth, n));
     return (OpCost){2 * (double)tensor_elements(a->out) * (double)depth,
-                    BYTES(a->out, a->x, a->weights), are_bf16(a->x, a->weights), {experts, a->out.rows / experts, n, depth}};
+                    BYTES(a->out, a->x, a->weights),
+                    are_bf16(a->x, a->weights),
+                    {experts, a->out.rows / experts, n, depth}};
 }
 
 OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {
@@ -87,9 +93,12 @@ OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {
     const int64_t rows = tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;
     REQUIRE(is_array(a->offsets, DTYPE_I32, 1, experts + 1));
     REQUIRE(supplies_rows(a->x, a->x_rows, rows) && supplies_rows(a->dy, a->dy_rows, rows));
+    REQUIRE(!a->mxfp8 || are_bf16(a->dy, a->x));
     REQUIRE(is_real_shaped(a->grad, experts * a->dy.cols, a->x.cols));
     return (OpCost){2 * (double)rows * (double)(a->dy.cols * a->x.cols),
-                    BYTES(a->dy, a->x) + (1 + a->accumulate) * BYTES(a->grad), are_bf16(a->dy, a->x), {experts, a->dy.cols, a->x.cols, rows / experts}};
+                    BYTES(a->dy, a->x) + (1 + a->accumulate) * BYTES(a->grad),
+                    are_bf16(a->dy, a->x),
+                    {experts, a->dy.cols, a->x.cols, rows / experts}};
 }
 
 OpCost embed_cost(const EmbedArgs *a) {
@@ -160,15 +169,13 @@ static bool is_mx(const MxTensor *mx, int64_t rows, int64_t cols) {
 }
 
 OpCost quantize_cost(const QuantizeArgs *a) {
-    const int64_t rows = quantized_rows(a), cols = quantized_cols(a);
-    REQUIRE(a->x.dtype == DTYPE_BF16 && supplies_rows(a->x, a->x_rows, rows) &&
-            !(a->gated && tensor_present(a->x_rows)));
-    REQUIRE(!tensor_present(a->decoded) || is_array(a->decoded, DTYPE_BF16, rows, cols));
+    const int64_t rows = quantized_rows(a), cols = a->x.cols;
+    REQUIRE(a->x.dtype == DTYPE_BF16 && supplies_rows(a->x, a->x_rows, rows));
     REQUIRE(!tensor_present(a->statistics) || is_array(a->statistics, DTYPE_F64, 1, MX_STATISTICS));
     REQUIRE(!tensor_present(a->mx.codes) ||
             (is_mx(&a->mx, rows, cols) && !tensor_present(a->offsets) && !a->group_rows));
     REQUIRE(!a->group_rows || rows % a->group_rows == 0);
-    return (OpCost){0, BYTES(a->x, a->decoded, a->mx.codes, a->mx.scales)};
+    return (OpCost){0, BYTES(a->x, a->mx.codes, a->mx.scales)};
 }
 
 OpCost dequantize_cost(const DequantizeArgs *a) {
@@ -194,9 +201,9 @@ OpCost index_select_cost(const IndexSelectArgs *a) {
     const int64_t tokens = a->keys.rows, heads = a->weights.cols;
     check_index_inputs(a);
     REQUIRE(is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
-    return (OpCost){2 * causal_pairs(tokens, a->seq_len, a->seq_len) *
-                        (double)(a->queries.cols + heads),
-                    BYTES(a->selection, a->queries, a->keys, a->weights), are_bf16(a->queries, a->keys)};
+    return (OpCost){
+        2 * causal_pairs(tokens, a->seq_len, a->seq_len) * (double)(a->queries.cols + heads),
+        BYTES(a->selection, a->queries, a->keys, a->weights), are_bf16(a->queries, a->keys)};
 }
 
 static double attended_pairs(const AttentionArgs *a) {
@@ -215,7 +222,8 @@ OpCost attention_cost(const AttentionArgs *a) {
                 ? is_array(a->selection, DTYPE_I32, tokens, a->selection.cols)
                 : is_array(a->starts, DTYPE_I32, tokens, 1));
     return (OpCost){2 * attended_pairs(a) * (double)(a->queries.cols + a->out.cols),
-                    BYTES(a->out, a->queries, a->keys, a->selection), are_bf16(a->queries, a->keys)};
+                    BYTES(a->out, a->queries, a->keys, a->selection),
+                    are_bf16(a->queries, a->keys)};
 }
 
 OpCost attention_backward_cost(const AttentionBackwardArgs *a) {
@@ -224,7 +232,42 @@ OpCost attention_backward_cost(const AttentionBackwardArgs *a) {
     REQUIRE(is_array(a->dqueries, f->queries.dtype, f->queries.rows, f->queries.cols));
     REQUIRE(is_array(a->dout, f->out.dtype, f->out.rows, f->out.cols));
     REQUIRE(is_array(a->dkeys, DTYPE_F32, f->keys.rows, f->keys.cols));
-    return (OpCost){2 * forward.flops, forward.bytes + BYTES(a->dqueries, a->dkeys, a->dout), forward.bf16};
+    return (OpCost){2 * forward.flops, forward.bytes + BYTES(a->dqueries, a->dkeys, a->dout),
+                    forward.bf16};
+}
+
+OpCost expanded_attention_cost(const ExpandedAttentionArgs *a) {
+    const int64_t tokens = a->out.rows, heads = a->logsumexp.cols;
+    const int64_t own = a->queries.cols / heads - a->shared_keys.cols, value = a->out.cols / heads;
+    const Dtype dtype = a->shared_keys.dtype;
+    REQUIRE(is_real_shaped(a->shared_keys, tokens, a->shared_keys.cols) && own > 0);
+    REQUIRE(is_array(a->queries, dtype, tokens, heads * (own + a->shared_keys.cols)));
+    REQUIRE(is_array(a->keys_values, dtype, tokens, heads * (own + value)));
+    REQUIRE(is_array(a->out, dtype, tokens, heads * value));
+    REQUIRE(is_array(a->logsumexp, DTYPE_F32, tokens, heads));
+    REQUIRE(!tensor_present(a->largest) || is_array(a->largest, DTYPE_F32, tokens, heads));
+    REQUIRE(!tensor_present(a->selection) ||
+            is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
+    REQUIRE(is_array(a->starts, DTYPE_I32, tokens, 1));
+    return (OpCost){2 * causal_pairs(tokens, a->seq_len, a->seq_len) *
+                        (double)(a->queries.cols + a->out.cols),
+                    BYTES(a->out, a->queries, a->keys_values, a->shared_keys, a->selection),
+                    dtype == DTYPE_BF16};
+}
+
+static bool is_array_like(Tensor t, Tensor other) {
+    return is_array(t, other.dtype, other.rows, other.cols);
+}
+
+OpCost expanded_backward_cost(const ExpandedBackwardArgs *a) {
+    const ExpandedAttentionArgs *f = &a->forward;
+    const OpCost forward = expanded_attention_cost(f);
+    REQUIRE(is_array_like(a->dqueries, f->queries) && is_array_like(a->dout, f->out));
+    REQUIRE(is_array_like(a->dkeys_values, f->keys_values));
+    REQUIRE(a->dshared_keys.dtype == DTYPE_F32 && is_like(a->dshared_keys, f->shared_keys));
+    return (OpCost){2 * forward.flops,
+                    forward.bytes + BYTES(a->dqueries, a->dkeys_values, a->dshared_keys, a->dout),
+                    forward.bf16};
 }
 
 OpCost index_loss_cost(const IndexLossArgs *a) {
@@ -240,7 +283,8 @@ OpCost index_loss_cost(const IndexLossArgs *a) {
         a->attention.queries.cols + 2 * (index->queries.cols + index->weights.cols);
     return (OpCost){2 * attended_pairs(&a->attention) * (double)per_pair,
                     BYTES(a->attention.queries, a->attention.keys, a->dqueries, a->dkeys,
-                          index->queries, index->keys), are_bf16(index->queries, index->keys)};
+                          index->queries, index->keys),
+                    are_bf16(index->queries, index->keys)};
 }
 
 OpCost route_cost(const RouteArgs *a) {

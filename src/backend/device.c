@@ -72,20 +72,21 @@ static void provide(Device *device, Op op, Workspace *workspace) {
     workspace->used = 0;
 }
 
-#define X(name, Args) \
-    void op_##name(Device *device, const Args *args) { \
-        const Backend *backend = &device->backend; \
-        const Event event = {.op = OP_##name, .cost = name##_cost(args), .start = span_start(device)}; \
-        count_call(&device->totals[event.op], event.cost); \
-        const ArenaMark mark = scratch_mark(device); \
-        Workspace workspace = {0}; \
-        if (backend->ops->name.size) \
-            backend->ops->name.size(backend, args, &workspace); \
-        provide(device, event.op, &workspace); \
-        if (!device->arena.dry) \
-            backend->ops->name.run(backend, args, &workspace); \
-        device_release(device, mark); \
-        timeline_add(device->timeline, event); \
+#define X(name, Args)                                                                 \
+    void op_##name(Device *device, const Args *args) {                                \
+        const Backend *backend = &device->backend;                                    \
+        const Event event = {                                                         \
+            .op = OP_##name, .cost = name##_cost(args), .start = span_start(device)}; \
+        count_call(&device->totals[event.op], event.cost);                            \
+        const ArenaMark mark = scratch_mark(device);                                  \
+        Workspace workspace = {0};                                                    \
+        if (backend->ops->name.size)                                                  \
+            backend->ops->name.size(backend, args, &workspace);                       \
+        provide(device, event.op, &workspace);                                        \
+        if (!device->arena.dry)                                                       \
+            backend->ops->name.run(backend, args, &workspace);                        \
+        device_release(device, mark);                                                 \
+        timeline_add(device->timeline, event);                                        \
     }
 FOR_EACH_OP(X)
 #undef X

@@ -18,7 +18,7 @@ typedef struct {
     Arena arena;
     OpTotal totals[OP_COUNT];
     Timeline *timeline; // optional; not owned
-    bool poison; // for tests: fills each new tensor and workspace with NaN
+    bool poison;        // for tests: fills each new tensor and workspace with NaN
 } Device;
 
 Device device_dry(Backend backend);

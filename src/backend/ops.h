@@ -59,6 +59,9 @@ typedef struct {
     bool transpose_a, transpose_b;
     int64_t batch; // 0 means 1
     int64_t out_step, a_step, b_step;
+    struct {
+        bool a, b;
+    } mxfp8; // that factor is BF16, and counts as if quantised in blocks along the depth
 } MatmulArgs;
 
 // Rows offsets[e] to offsets[e + 1] of out are those rows of x times expert e's matrix.
@@ -69,6 +72,7 @@ typedef struct {
     Tensor weights; // [E * depth, N], or [E * N, depth] if transposed
     Tensor offsets; // I32 [1, E + 1], from 0 to R
     bool transpose;
+    bool mxfp8; // for both factors, as above
 } GroupedMatmulArgs;
 
 // Expert e's matrix in grad is dy^T * x over its rows: zero for an expert that has none.
@@ -80,6 +84,7 @@ typedef struct {
     Tensor x_rows;
     Tensor offsets;
     bool accumulate;
+    bool mxfp8; // for both factors, whose blocks start afresh with each expert
 } GroupedWeightGradArgs;
 
 // ---- Rows
@@ -146,7 +151,7 @@ typedef struct {
 typedef struct {
     Tensor losses;  // F32 [T, 1]
     Tensor dlogits; // optional [T, V]: the gradient of scale * the sum of the losses
-    Tensor logits;  // F32 [T, V]
+    Tensor logits;  // F32 [T, V]; destroyed
     Tensor targets; // I32 [T, 1]
     float scale;
 } CrossEntropyArgs;
@@ -175,7 +180,6 @@ typedef enum {
 // to nearest even. Each output is optional.
 typedef struct {
     MxTensor mx;       // has no codes if there are groups
-    Tensor decoded;    // BF16 [R, C], which holds any code times its scale exactly
     Tensor statistics; // F64 [1, MX_STATISTICS], accumulates
     Tensor x;          // BF16
     Tensor x_rows;     // optional, as in GroupedMatmulArgs
@@ -183,10 +187,6 @@ typedef struct {
     // No block spans two groups of rows: those of `offsets`, or else each `group_rows` if not 0.
     Tensor offsets;
     int64_t group_rows;
-
-    // Quantises swiglu(x, gate_scale) rounded to BF16, without that ever being stored.
-    bool gated;
-    Tensor gate_scale;
 } QuantizeArgs;
 
 typedef struct {
@@ -196,10 +196,6 @@ typedef struct {
 
 static inline int64_t quantized_rows(const QuantizeArgs *a) {
     return tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;
-}
-
-static inline int64_t quantized_cols(const QuantizeArgs *a) {
-    return a->gated ? a->x.cols / 2 : a->x.cols;
 }
 
 // ---- Attention
@@ -232,8 +228,29 @@ typedef struct {
     Tensor dqueries;
     Tensor dkeys; // F32
     Tensor dout;
-    AttentionArgs forward; // as it was run
+    AttentionArgs forward; // as it was run, though its `out` is not read
 } AttentionBackwardArgs;
+
+// The same attention with keys and values of each head's own. A head's key is its n columns of
+// `keys_values` and then the p shared ones; its value is the v that follow those n. All visible
+// keys are multiplied, and a selection only masks them.
+typedef struct {
+    Tensor out; // [T, H * v]
+    Tensor logsumexp, largest;
+    Tensor queries;     // [T, H * (n + p)]
+    Tensor keys_values; // [T, H * (n + v)]
+    Tensor shared_keys; // [T, p]
+    Tensor selection, starts;
+    int64_t seq_len;
+    float scale;
+} ExpandedAttentionArgs;
+
+typedef struct {
+    Tensor dqueries, dkeys_values;
+    Tensor dshared_keys; // F32
+    Tensor dout;
+    ExpandedAttentionArgs forward; // as it was run
+} ExpandedBackwardArgs;
 
 // Teaches the indexer to follow attention. Over the keys that token t attends to, with p the heads'
 // mean probabilities and q = softmax(score_scale * the indexer's scores), its loss is KL(p || q).
@@ -363,6 +380,8 @@ typedef struct {
     X(index_select, IndexSelectArgs)              \
     X(attention, AttentionArgs)                   \
     X(attention_backward, AttentionBackwardArgs)  \
+    X(expanded_attention, ExpandedAttentionArgs)  \
+    X(expanded_backward, ExpandedBackwardArgs)    \
     X(index_loss, IndexLossArgs)                  \
     X(balance_loss, BalanceLossArgs)              \
     X(quantize, QuantizeArgs)                     \

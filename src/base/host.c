@@ -1,7 +1,7 @@
 #include "base/host.h"
 
 #include <math.h>
-#include <sched.h>
+#include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -63,13 +63,22 @@ static double hierarchy_limit(const char *mount, const char *label, double (*lim
 }
 
 int host_cores(void) {
-    cpu_set_t allowed;
-    double cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                       ? CPU_COUNT(&allowed)
-                       : (double)sysconf(_SC_NPROCESSORS_ONLN);
+    // The affinity mask, as it was before OMP_PROC_BIND may have tied this thread to one core.
+    double cores = omp_get_num_procs();
     cores = fmin(cores, hierarchy_limit("/sys/fs/cgroup", "0::", core_limit));
     cores = fmin(cores, hierarchy_limit("/sys/fs/cgroup/cpu", ":cpu,cpuacct:", core_limit));
     return cores < 1 ? 1 : (int)cores;
+}
+
+int64_t host_cache_bytes(void) {
+    static const char CPU[] = "/sys/devices/system/cpu/cpu0";
+    const double kibibytes = read_limit(CPU, "cache/index2/size", "");
+    char *path = string_format("%s/topology/thread_siblings_list", CPU),
+         *siblings = line_after(path, "");
+    const int sharers = siblings && strpbrk(siblings, ",-") ? 2 : 1;
+    free(siblings);
+    free(path);
+    return (isinf(kibibytes) ? 512 : (int64_t)kibibytes) * 1024 / sharers;
 }
 
 int64_t host_available_memory(void) {

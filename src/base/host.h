@@ -10,3 +10,6 @@ int host_cores(void);
 int64_t host_available_memory(void);
 
 double monotonic_seconds(void);
+
+// A hardware thread's share of its L2 cache.
+int64_t host_cache_bytes(void);

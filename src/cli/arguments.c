@@ -14,10 +14,10 @@ static bool read_option(Option *options, size_t option_count, int count, char **
         if (strlen(options[i].name) != length || strncmp(options[i].name, argument, length) != 0)
             continue;
         if (options[i].is_flag) {
-options[i].value = argument;
-return !argument[length] || fail_input(error, "%s takes no value", options[i].name);
-}
-if (!argument[length] && *next + 1 == count)
+            options[i].value = argument;
+            return !argument[length] || fail_input(error, "%s takes no value", options[i].name);
+        }
+        if (!argument[length] && *next + 1 == count)
             return fail_input(error, "%s needs a value", argument);
         options[i].value = argument[length] ? argument + length + 1 : arguments[++*next];
         return true;

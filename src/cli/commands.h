@@ -19,7 +19,7 @@ void print_help(const Command *command); // NULL for the overview
 // `--name VALUE` or `--name=VALUE`, which is required; or a flag, whose value is NULL unless given.
 typedef struct {
     const char *name, *value;
-bool is_flag;
+    bool is_flag;
 } Option;
 
 // Reads [RECIPE] [key=value ...] and the options, in any order. Free the recipe in any case.

@@ -6,7 +6,8 @@
 #include "cli/commands.h"
 #include "config/shipped.h"
 
-const Command *const COMMANDS[] = {&TRAIN_COMMAND, &PROBE_COMMAND, &MACHINE_COMMAND, &HELP_COMMAND, NULL};
+const Command *const COMMANDS[] = {&TRAIN_COMMAND, &PROBE_COMMAND, &MACHINE_COMMAND, &HELP_COMMAND,
+                                   NULL};
 
 const Command *command_find(const char *name, Error *error) {
     Nearest nearest = {.typed = name};

@@ -7,6 +7,7 @@ enum { RECIPE_VERSION = 1, MOST_MTP_DEPTH = 16 };
 
 typedef enum { PRECISION_FP32, PRECISION_BF16, PRECISION_MXFP8 } Precision;
 typedef enum { RECOMPUTE_NONE, RECOMPUTE_SELECTIVE, RECOMPUTE_FULL } Recompute;
+typedef enum { ATTENTION_AUTO, ATTENTION_ABSORBED, ATTENTION_EXPANDED } AttentionForm;
 typedef enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD } Schedule;
 typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } OptimizerName;
 typedef enum { STATE_FP32, STATE_BF16, STATE_LEAN } OptimizerState;
@@ -24,6 +25,7 @@ typedef struct {
     int64_t threads; // 0 for all
     char *backend;
     Recompute recompute;
+    AttentionForm attention;
     bool force_balance, profile;
 } TrainSettings;
 

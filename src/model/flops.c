@@ -14,8 +14,7 @@ static double projections(const ModelConfig *c) {
                     hidden * (c->qk_rope_head_dim + heads * c->v_head_dim));
 }
 
-// The mean number of keys that a token has, if it may have at most `limit`.
-static double mean_keys(const Recipe *recipe, int64_t limit) {
+double mean_keys(const Recipe *recipe, int64_t limit) {
     const double length = (double)recipe->train.seq_len, k = fmin((double)limit, length);
     return k - k * (k - 1) / (2 * length);
 }

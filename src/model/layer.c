@@ -16,26 +16,36 @@ Layer layer_declare(Scope scope, const Recipe *recipe, bool has_indexer, bool ha
     return layer;
 }
 
-// `first` is the branch's first matrix.
-static Tensor normalised(const Pass *pass, const Norm *norm, const Param *first, Tensor x) {
-    const Tensor out = first ? linear_input_rows(pass, first, "branch input")
-                             : scratch_rows(pass, "moe input", x.cols);
+static Tensor normalised(const Pass *pass, const Norm *norm, Tensor out, Tensor x) {
     norm_forward(pass, norm, out, x);
     return out;
 }
 
+static Tensor attention_input(const Pass *pass, const Layer *layer, const LayerRecord *r) {
+    return normalised(pass, &layer->attention_norm,
+                      linear_input_rows(pass, layer->mla.down, "branch input"), r->input);
+}
+
 // A MoE layer's input is never kept: the router and each expert need it in a form of their own, so
-// backward makes it again. Its `mlp.gate_up` is NULL.
+// backward makes it again.
+static Tensor mlp_input(const Pass *pass, const Layer *layer, const LayerRecord *r) {
+    return normalised(pass, &layer->mlp_norm,
+                      layer->has_experts
+                          ? scratch_rows(pass, "moe input", r->middle.cols)
+                          : linear_input_rows(pass, layer->mlp.gate_up, "branch input"),
+                      r->middle);
+}
+
 static void run(const Pass *pass, const Layer *layer, LayerRecord *r, bool selection_known) {
     const ArenaMark mark = scratch_mark(pass->device);
     r->middle = saved_residual(pass, "attention output");
-    Tensor x = normalised(pass, &layer->attention_norm, layer->mla.down, r->input);
+    Tensor x = attention_input(pass, layer, r);
     r->attention_input = linear_keep(pass, layer->mla.down, x);
     r->mla = mla_forward(pass, &layer->mla, r->middle, x, r->input,
                          (Selection){r->selection, selection_known});
     device_release(pass->device, mark);
 
-    x = normalised(pass, &layer->mlp_norm, layer->mlp.gate_up, r->middle);
+    x = mlp_input(pass, layer, r);
     if (layer->has_experts) {
         r->moe = moe_forward(pass, &layer->moe, r->output, x, r->middle);
     } else {
@@ -51,12 +61,14 @@ LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
                           .selection = earlier_selection,
                           .before = saved_mark(pass->device),
                           .kept = keep};
-    if (pass->sparse && layer->mla.has_indexer)
+    if (pass->stage == STAGE_SPARSE && layer->mla.has_indexer)
         record.selection = saved_tensor(pass->device, "selected keys", DTYPE_I32, pass->tokens,
                                         min_i64(pass->config->index_topk, pass->seq_len));
     record.output = saved_residual(pass, "layer output");
     const ArenaMark inside = saved_mark(pass->device);
-    run(pass, layer, &record, false);
+    Pass first = *pass;
+    first.selective |= !keep; // so that nothing is quantised only to be dropped
+    run(&first, layer, &record, false);
     if (!keep)
         device_release(pass->device, inside);
     return record;
@@ -74,9 +86,8 @@ void layer_backward(const Pass *pass, const Layer *layer, LayerRecord *r, Tensor
         scratch_tensor(device, "branch gradient", DTYPE_F32, dhidden.rows, dhidden.cols);
     const ArenaMark branch = scratch_mark(device);
 
-    LinearInput x = pass->selective || layer->has_experts
-                        ? plain(normalised(pass, &layer->mlp_norm, layer->mlp.gate_up, r->middle))
-                        : r->mlp_input;
+    LinearInput x =
+        pass->selective || layer->has_experts ? plain(mlp_input(pass, layer, r)) : r->mlp_input;
     if (layer->has_experts)
         moe_backward(pass, &layer->moe, &r->moe, dnormed, dhidden, x.values);
     else
@@ -84,8 +95,7 @@ void layer_backward(const Pass *pass, const Layer *layer, LayerRecord *r, Tensor
     norm_backward(pass, &layer->mlp_norm, dhidden, dnormed, r->middle, dhidden);
     device_release(device, branch);
 
-    x = pass->selective ? plain(normalised(pass, &layer->attention_norm, layer->mla.down, r->input))
-                        : r->attention_input;
+    x = pass->selective ? plain(attention_input(pass, layer, r)) : r->attention_input;
     mla_backward(pass, &layer->mla, &r->mla, dnormed, dhidden, x);
     norm_backward(pass, &layer->attention_norm, dhidden, dnormed, r->input, dhidden);
     device_release(device, mark);

@@ -6,21 +6,17 @@ Param *linear_declare(Scope scope, const char *name, int64_t outputs, int64_t in
                      (ParamSpec){.parts = {{name, outputs}}, .cols = inputs, .shard = shard});
 }
 
-static bool is_mxfp8(const Param *weight) {
-    return tensor_present(weight->numerics);
-}
-
 static Tensor statistics(const Pass *pass, const Param *weight, LinearOperand operand) {
     return pass->measures ? tensor_rows(weight->numerics, operand, 1) : (Tensor){0};
 }
 
 Tensor linear_input_rows(const Pass *pass, const Param *weight, const char *name) {
-    return is_mxfp8(weight) ? scratch_rows(pass, name, weight->value.cols)
-                            : cheap_rows(pass, name, weight->value.cols);
+    return weight->mxfp8 ? scratch_rows(pass, name, weight->value.cols)
+                         : cheap_rows(pass, name, weight->value.cols);
 }
 
 LinearInput linear_keep(const Pass *pass, const Param *weight, Tensor x) {
-    if (!is_mxfp8(weight) || pass->selective)
+    if (!weight->mxfp8 || pass->selective)
         return plain(x);
     MxTensor mx = {.codes = saved_tensor(pass->device, "input codes", DTYPE_U8, x.rows, x.cols),
                    .down_columns = true};
@@ -32,38 +28,14 @@ LinearInput linear_keep(const Pass *pass, const Param *weight, Tensor x) {
     return (LinearInput){.mx = mx};
 }
 
-typedef enum { SUM_ACROSS, SUM_DOWN } SummedAxis;
-
-// A factor as its product takes it: values and an index, perhaps in scratch memory. A CPU has no
-// 8-bit products, so quantised factors are decoded, which is exact, for its BF16 ones.
-static LinearInput factor(const Pass *pass, const Param *weight, LinearOperand operand,
-                          LinearInput x, SummedAxis axis, Tensor offsets) {
+// An input as a product takes it: values and an index, perhaps in scratch memory.
+static LinearInput in_full(const Pass *pass, LinearInput x) {
     Device *device = pass->device;
     if (tensor_present(x.mx.codes)) {
         const Tensor decoded =
-            scratch_tensor(device, "decoded factor", DTYPE_BF16, x.mx.codes.rows, x.mx.codes.cols);
+            scratch_tensor(device, "decoded input", DTYPE_BF16, x.mx.codes.rows, x.mx.codes.cols);
         op_dequantize(device, &(DequantizeArgs){decoded, x.mx});
         return plain(decoded);
-    }
-    if (is_mxfp8(weight)) {
-        QuantizeArgs args = {.mx.down_columns = axis == SUM_DOWN,
-                             .statistics = statistics(pass, weight, operand),
-                             .x = x.values,
-                             .x_rows = x.index,
-                             .gated = x.gated,
-                             .gate_scale = x.gate_scale};
-        if (axis ==
-            SUM_ACROSS) // rows are independent, so each is quantised once and gathered later
-            args.x_rows = (Tensor){0};
-        else if (operand == OPERAND_WEIGHT)
-            args.group_rows = x.values.rows / max_i64(weight->spec.experts, 1);
-        else
-            args.offsets = offsets;
-        args.decoded = scratch_tensor(device, "decoded factor", DTYPE_BF16, quantized_rows(&args),
-                                      quantized_cols(&args));
-        op_quantize(device, &args);
-        return (LinearInput){.values = args.decoded,
-                             .index = axis == SUM_ACROSS ? x.index : (Tensor){0}};
     }
     if (!x.gated)
         return x;
@@ -73,34 +45,60 @@ static LinearInput factor(const Pass *pass, const Param *weight, LinearOperand o
     return plain(activation);
 }
 
+typedef enum { SUM_ACROSS, SUM_DOWN } SummedAxis;
+
+// Products quantise their own factors, so a step that reports on that does it once more.
+static void measure(const Pass *pass, const Param *weight, LinearOperand operand, LinearInput x,
+                    SummedAxis axis, Tensor offsets) {
+    if (!weight->mxfp8 || !pass->measures)
+        return;
+    QuantizeArgs args = {.mx.down_columns = axis == SUM_DOWN,
+                         .statistics = statistics(pass, weight, operand),
+                         .x = x.values};
+    if (axis == SUM_DOWN && operand == OPERAND_WEIGHT) {
+        args.group_rows = x.values.rows / max_i64(weight->spec.experts, 1);
+    } else if (axis == SUM_DOWN) {
+        args.x_rows = x.index;
+        args.offsets = offsets;
+    }
+    op_quantize(pass->device, &args);
+}
+
 // out = addend + x W^T going forward, and addend + x W going back.
 static void apply(const Pass *pass, const Param *weight, Tensor offsets, Tensor out, LinearInput x,
                   Tensor addend, bool forward) {
     const ArenaMark mark = scratch_mark(pass->device);
-    x = factor(pass, weight, forward ? OPERAND_INPUT : OPERAND_GRADIENT, x, SUM_ACROSS, offsets);
-    const Tensor w = factor(pass, weight, OPERAND_WEIGHT, plain(weight->value),
-                            forward ? SUM_ACROSS : SUM_DOWN, offsets)
-                         .values;
+    x = in_full(pass, x);
+    measure(pass, weight, forward ? OPERAND_INPUT : OPERAND_GRADIENT, x, SUM_ACROSS, offsets);
+    measure(pass, weight, OPERAND_WEIGHT, plain(weight->value), forward ? SUM_ACROSS : SUM_DOWN,
+            offsets);
     if (tensor_present(offsets))
         op_grouped_matmul(pass->device, &(GroupedMatmulArgs){.out = out,
                                                              .x = x.values,
                                                              .x_rows = x.index,
-                                                             .weights = w,
+                                                             .weights = weight->value,
                                                              .offsets = offsets,
-                                                             .transpose = forward});
+                                                             .transpose = forward,
+                                                             .mxfp8 = weight->mxfp8});
     else
-        op_matmul(pass->device,
-                  &(MatmulArgs){
-                      .out = out, .a = x.values, .b = w, .transpose_b = forward, .addend = addend});
+        op_matmul(pass->device, &(MatmulArgs){.out = out,
+                                              .a = x.values,
+                                              .b = weight->value,
+                                              .transpose_b = forward,
+                                              .addend = addend,
+                                              .mxfp8 = {weight->mxfp8, weight->mxfp8}});
     device_release(pass->device, mark);
 }
 
 static void add_weight_grad(const Pass *pass, Param *weight, Tensor offsets, LinearInput dy,
                             LinearInput x) {
     const ArenaMark mark = scratch_mark(pass->device);
-    const bool accumulate = param_grad_accumulates(weight);
-    dy = factor(pass, weight, OPERAND_GRADIENT, dy, SUM_DOWN, offsets);
-    x = factor(pass, weight, OPERAND_INPUT, x, SUM_DOWN, offsets);
+    const bool accumulate = param_grad_accumulates(weight),
+               kept_in_mxfp8 = tensor_present(x.mx.codes);
+    x = in_full(pass, x);
+    measure(pass, weight, OPERAND_GRADIENT, dy, SUM_DOWN, offsets);
+    if (!kept_in_mxfp8)
+        measure(pass, weight, OPERAND_INPUT, x, SUM_DOWN, offsets);
     if (tensor_present(offsets))
         op_grouped_weight_grad(pass->device, &(GroupedWeightGradArgs){.grad = weight->grad,
                                                                       .dy = dy.values,
@@ -108,13 +106,16 @@ static void add_weight_grad(const Pass *pass, Param *weight, Tensor offsets, Lin
                                                                       .x = x.values,
                                                                       .x_rows = x.index,
                                                                       .offsets = offsets,
-                                                                      .accumulate = accumulate});
+                                                                      .accumulate = accumulate,
+                                                                      .mxfp8 = weight->mxfp8});
     else
-        op_matmul(pass->device, &(MatmulArgs){.out = weight->grad,
-                                              .a = dy.values,
-                                              .transpose_a = true,
-                                              .b = x.values,
-                                              .addend = accumulate ? weight->grad : (Tensor){0}});
+        op_matmul(pass->device,
+                  &(MatmulArgs){.out = weight->grad,
+                                .a = dy.values,
+                                .transpose_a = true,
+                                .b = x.values,
+                                .addend = accumulate ? weight->grad : (Tensor){0},
+                                .mxfp8 = {weight->mxfp8, weight->mxfp8 && !kept_in_mxfp8}});
     device_release(pass->device, mark);
 }
 

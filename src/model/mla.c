@@ -1,19 +1,24 @@
-#include "model/mla.h"
+#include "model/flops.h"
+#include "model/mla_forms.h"
 
-#include "model/linear.h"
-
-typedef struct {
-    int64_t heads, query_rank, rank, nope, rope, value;
-} Sizes;
-
-static Sizes sizes_of(const ModelConfig *c) {
-    return (Sizes){c->num_attention_heads, c->q_lora_rank,      c->kv_lora_rank,
-                   c->qk_nope_head_dim,    c->qk_rope_head_dim, c->v_head_dim};
+// The indexer's loss is taken against absorbed attention, so a layer whose indexer learns has that.
+static const MlaForm *choose_form(const Recipe *recipe, Stage stage, bool has_indexer) {
+    const MlaSizes n = mla_sizes(&recipe->model);
+    const int64_t length = recipe->train.seq_len;
+    const double absorbed =
+        mean_keys(recipe, stage == STAGE_SPARSE ? recipe->model.index_topk : length) *
+        (double)(2 * n.rank + n.rope);
+    const double expanded = mean_keys(recipe, length) * (double)(n.nope + n.rope + n.value);
+    const bool expands = recipe->train.attention == ATTENTION_AUTO
+                             ? expanded < absorbed
+                             : recipe->train.attention == ATTENTION_EXPANDED;
+    const bool learns = has_indexer && recipe->loss.indexer > 0 && stage != STAGE_DENSE;
+    return expands && !learns ? &MLA_EXPANDED : &MLA_ABSORBED;
 }
 
 Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer) {
     const ModelConfig *config = &recipe->model;
-    const Sizes n = sizes_of(config);
+    const MlaSizes n = mla_sizes(config);
     const int64_t hidden = config->hidden_size, query_width = n.heads * (n.nope + n.rope);
     Mla mla = {.has_indexer = has_indexer};
     if (n.query_rank) {
@@ -31,8 +36,10 @@ Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer) {
         mla.query_up = linear_declare(scope, "q_proj.weight", query_width, hidden, SHARD_ROWS);
     }
     mla.latent_norm = norm_declare(scope, "kv_a_layernorm.weight", n.rank, config->latent_norm_eps);
-    mla.latent_up =
-        linear_declare(scope, "kv_b_proj.weight", n.heads * (n.nope + n.value), n.rank, SHARD_ROWS);
+    Scope unquantised = scope; // it is part of the attention, in either form
+    unquantised.mxfp8 = false;
+    mla.latent_up = linear_declare(unquantised, "kv_b_proj.weight", n.heads * (n.nope + n.value),
+                                   n.rank, SHARD_ROWS);
     mla.output = linear_declare(scope, "o_proj.weight", hidden, n.heads * n.value, SHARD_COLS);
     mla.query_up->spec.head_rows[0] = n.nope + n.rope;
     mla.latent_up->spec.head_rows[0] = n.nope;
@@ -40,67 +47,18 @@ Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer) {
     if (recipe->optimizer.name == OPTIMIZER_MUON && recipe->optimizer.qk_clip > 0)
         mla.largest_logits = device_tensor(scope.table->device, MEMORY_BUFFERS, "largest logits",
                                            DTYPE_F32, 1, n.heads);
+    for (Stage stage = 0; stage < STAGE_COUNT; stage++)
+        mla.forms[stage] = choose_form(recipe, stage, has_indexer);
     if (has_indexer)
         mla.indexer =
             indexer_declare(scope_within(scope, "indexer"), config, recipe->loss.indexer == 0);
     return mla;
 }
 
-// One matrix for each head: the first, and the elements from each to the next.
-typedef struct {
-    Tensor first;
-    int64_t step;
-} PerHead;
-
-// The first `count` columns of each head of x [T, H * w].
-static PerHead leading_cols(Sizes n, Tensor x, int64_t count) {
-    return (PerHead){tensor_cols(x, 0, count), x.cols / n.heads};
-}
-
-// `latent_up` is that weight or its gradient.
-static PerHead key_rows(Sizes n, Tensor latent_up) {
-    return (PerHead){tensor_rows(latent_up, 0, n.nope), (n.nope + n.value) * n.rank};
-}
-
-static PerHead value_rows(Sizes n, Tensor latent_up) {
-    return (PerHead){tensor_rows(latent_up, n.nope, n.value), (n.nope + n.value) * n.rank};
-}
-
-typedef enum { A_B, A_BT, AT_B, ADD_AT_B } HeadProduct;
-
-static void multiply_heads(const Pass *pass, HeadProduct product, PerHead out, PerHead a,
-                           PerHead b) {
-    op_matmul(pass->device, &(MatmulArgs){.out = out.first,
-                                          .a = a.first,
-                                          .b = b.first,
-                                          .addend = product == ADD_AT_B ? out.first : (Tensor){0},
-                                          .transpose_a = product == AT_B || product == ADD_AT_B,
-                                          .transpose_b = product == A_BT,
-                                          .batch = pass->config->num_attention_heads,
-                                          .out_step = out.step,
-                                          .a_step = a.step,
-                                          .b_step = b.step});
-}
-
-// The last d_rope columns of each of `heads` heads.
-static Tensor rotary_cols(Sizes n, Tensor x, int64_t heads) {
-    return head_cols(x, x.cols / heads, x.cols / heads - n.rope, n.rope);
-}
-
-static void rotate(const Pass *pass, Tensor out, Tensor x, int64_t heads, bool inverse) {
-    const Sizes n = sizes_of(pass->config);
-    op_rope(pass->device, &(RopeArgs){.out = rotary_cols(n, out, heads),
-                                      .x = rotary_cols(n, x, heads),
-                                      .table = pass->rope_table,
-                                      .interleaved = pass->config->rope_interleave,
-                                      .inverse = inverse});
-}
-
-// These two are what selective recomputation does again: large results from small products.
-
-// Returns the query latent, or the input if there is none.
-static Tensor expand_queries(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
-    const Sizes n = sizes_of(pass->config);
+// Selective recomputation does this again: large results from small products. Returns the query
+// latent, or the input if there is none.
+static Tensor prepare(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
+    const MlaSizes n = mla_sizes(pass->config);
     const Tensor source =
         n.query_rank ? linear_input_rows(pass, mla->query_up, "mla query latent") : x;
     if (n.query_rank) {
@@ -109,134 +67,84 @@ static Tensor expand_queries(const Pass *pass, const Mla *mla, MlaSaved *s, Tens
     }
     s->queries = cheap_rows(pass, "mla queries", n.heads * (n.nope + n.rope));
     linear_forward(pass, mla->query_up, s->queries, plain(source), (Tensor){0});
-    s->attention.queries = cheap_rows(pass, "mla absorbed queries", n.heads * (n.rank + n.rope));
-    multiply_heads(pass, A_B, leading_cols(n, s->attention.queries, n.rank),
-                   leading_cols(n, s->queries, n.nope), key_rows(n, mla->latent_up->value));
-    rotate(pass, s->attention.queries, s->queries, n.heads, false);
+    mla->forms[pass->stage]->prepare(pass, mla, s);
     return source;
 }
 
-static Tensor expand_values(const Pass *pass, const Mla *mla, MlaSaved *s) {
-    const Sizes n = sizes_of(pass->config);
-    const Tensor values = linear_input_rows(pass, mla->output, "mla values");
-    multiply_heads(pass, A_BT, leading_cols(n, values, n.value),
-                   leading_cols(n, s->attention.out, n.rank), value_rows(n, mla->latent_up->value));
-    s->values = linear_keep(pass, mla->output, values);
-    return values;
-}
-
-static void attend(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor x,
-                   Tensor query_latent, bool selection_known) {
-    const ArenaMark mark = scratch_mark(pass->device);
-    const bool selects = mla->has_indexer && pass->sparse && !selection_known;
+static void attend(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x, Tensor query_latent,
+                   bool selection_known) {
+    const bool selects = mla->has_indexer && pass->stage == STAGE_SPARSE && !selection_known;
     const bool learns = mla->has_indexer && pass->indexer_loss.scale > 0;
     const Projected projected =
         selects || learns ? indexer_project(pass, &mla->indexer, x, query_latent) : (Projected){0};
     if (selects)
-        indexer_select(pass, &projected, s->attention.selection);
-    AttentionArgs args = s->attention;
-    if (tensor_present(mla->largest_logits))
-        args.largest = scratch_like(pass->device, "mla largest logits", args.logsumexp);
-    op_attention(pass->device, &args);
-    if (tensor_present(args.largest))
-        op_column_max(pass->device,
-                      &(ColumnMaxArgs){mla->largest_logits, args.largest, pass->real});
+        indexer_select(pass, &projected, s->selection);
+    const Tensor largest = tensor_present(mla->largest_logits)
+                               ? scratch_tensor(pass->device, "mla largest logits", DTYPE_F32,
+                                                pass->tokens, mla->largest_logits.cols)
+                               : (Tensor){0};
+    mla->forms[pass->stage]->attend(pass, s, largest);
+    if (tensor_present(largest))
+        op_column_max(pass->device, &(ColumnMaxArgs){mla->largest_logits, largest, pass->real});
     if (learns)
-        indexer_learn(pass, &mla->indexer, &projected, &s->attention);
-    device_release(pass->device, mark);
+        indexer_learn(pass, &mla->indexer, &projected, &s->absorbed);
 }
 
 MlaSaved mla_forward(const Pass *pass, const Mla *mla, Tensor out, Tensor x, Tensor residual,
                      Selection selection) {
-    const Sizes n = sizes_of(pass->config);
+    const MlaSizes n = mla_sizes(pass->config);
     const ArenaMark mark = scratch_mark(pass->device);
-    MlaSaved s = {.attention = {.selection = selection.keys,
-                                .starts = pass->starts,
-                                .seq_len = pass->seq_len,
-                                .scale = pass->attention_scale}};
-    AttentionArgs *attention = &s.attention;
+    MlaSaved s = {.selection = selection.keys};
     s.down = saved_rows(pass, "mla latents", n.query_rank + n.rank + n.rope);
     linear_forward(pass, mla->down, s.down, plain(x), (Tensor){0});
-    const Tensor query_latent = expand_queries(pass, mla, &s, x);
-
-    attention->keys = saved_rows(pass, "mla keys", n.rank + n.rope);
-    norm_forward(pass, &mla->latent_norm, tensor_cols(attention->keys, 0, n.rank),
+    s.keys = saved_rows(pass, "mla keys", n.rank + n.rope);
+    norm_forward(pass, &mla->latent_norm, tensor_cols(s.keys, 0, n.rank),
                  tensor_cols(s.down, n.query_rank, n.rank));
-    rotate(pass, attention->keys, s.down, 1, false);
+    mla_rotate(pass, s.keys, s.down, 1, false);
 
-    attention->out = saved_rows(pass, "mla mixed latents", n.heads * n.rank);
-    attention->logsumexp =
-        saved_tensor(pass->device, "mla logsumexp", DTYPE_F32, pass->tokens, n.heads);
-    attend(pass, mla, &s, x, query_latent, selection.known);
+    attend(pass, mla, &s, x, prepare(pass, mla, &s, x), selection.known);
     device_release(pass->device, mark);
 
-    linear_forward(pass, mla->output, out, plain(expand_values(pass, mla, &s)), residual);
+    const Tensor values = mla->forms[pass->stage]->find_values(pass, mla, &s);
+    linear_forward(pass, mla->output, out, plain(values), residual);
     device_release(pass->device, mark);
     return s;
-}
-
-// From the layer's output back to the attention's.
-static void values_backward(const Pass *pass, const Mla *mla, MlaSaved *s,
-                            HeadProduct weight_product, Tensor dmixed, Tensor dy) {
-    const Sizes n = sizes_of(pass->config);
-    const ArenaMark mark = scratch_mark(pass->device);
-    if (pass->selective)
-        expand_values(pass, mla, s);
-    const Tensor dvalues = scratch_rows(pass, "mla value gradients", n.heads * n.value);
-    linear_backward(pass, mla->output, dvalues, dy, s->values, (Tensor){0});
-    multiply_heads(pass, weight_product, value_rows(n, mla->latent_up->grad),
-                   leading_cols(n, dvalues, n.value), leading_cols(n, s->attention.out, n.rank));
-    multiply_heads(pass, A_B, leading_cols(n, dmixed, n.rank), leading_cols(n, dvalues, n.value),
-                   value_rows(n, mla->latent_up->value));
-    device_release(pass->device, mark);
-}
-
-// Leaves the gradient of the query latent, or of the input if there is none, in `dsource`.
-static void queries_backward(const Pass *pass, const Mla *mla, const MlaSaved *s,
-                             HeadProduct weight_product, Tensor dsource, Tensor dabsorbed) {
-    const Sizes n = sizes_of(pass->config);
-    multiply_heads(pass, weight_product, key_rows(n, mla->latent_up->grad),
-                   leading_cols(n, s->queries, n.nope), leading_cols(n, dabsorbed, n.rank));
-    const Tensor dqueries = s->queries; // that was their last use
-    multiply_heads(pass, A_BT, leading_cols(n, dqueries, n.nope),
-                   leading_cols(n, dabsorbed, n.rank), key_rows(n, mla->latent_up->value));
-    rotate(pass, dqueries, dabsorbed, n.heads, true);
-    linear_backward(pass, mla->query_up, dsource, dqueries, s->query_latent, (Tensor){0});
 }
 
 void mla_backward(const Pass *pass, const Mla *mla, const MlaSaved *saved, Tensor dx, Tensor dy,
                   LinearInput x) {
     Device *device = pass->device;
-    const Sizes n = sizes_of(pass->config);
+    const MlaSizes n = mla_sizes(pass->config);
+    const MlaForm *form = mla->forms[pass->stage];
+    const ArenaMark mark = scratch_mark(device);
     const Tensor none = {0};
-    const GradHold hold = grad_hold(mla->latent_up);
-    const HeadProduct weight_product = param_grad_accumulates(mla->latent_up) ? ADD_AT_B : AT_B;
     MlaSaved s = *saved;
 
-    const Tensor dmixed = scratch_like(device, "mla mixed latent gradients", s.attention.out);
-    values_backward(pass, mla, &s, weight_product, dmixed, dy);
+    const Tensor dvalues = scratch_rows(pass, "mla value gradients", n.heads * n.value);
+    const ArenaMark values = scratch_mark(device);
     if (pass->selective)
-        expand_queries(pass, mla, &s, x.values);
-    if (!n.query_rank)
-        s.query_latent = x;
-    const Tensor dabsorbed =
-        scratch_like(device, "mla absorbed query gradients", s.attention.queries);
+        form->find_values(pass, mla, &s);
+    linear_backward(pass, mla->output, dvalues, dy, s.values, none);
+    device_release(device, values);
+
+    if (pass->selective)
+        prepare(pass, mla, &s, x.values);
     const Tensor dkeys =
         scratch_tensor(device, "mla key gradients", DTYPE_F32, pass->tokens, n.rank + n.rope);
-    op_attention_backward(
-        device, &(AttentionBackwardArgs){
-                    .dqueries = dabsorbed, .dkeys = dkeys, .dout = dmixed, .forward = s.attention});
+    const Tensor dqueries = form->backward(pass, mla, &s, dkeys, dvalues);
 
     const Tensor ddown = scratch_like(device, "mla latent gradients", s.down);
-    rotate(pass, ddown, dkeys, 1, true);
+    mla_rotate(pass, ddown, dkeys, 1, true);
     norm_backward(pass, &mla->latent_norm, tensor_cols(ddown, n.query_rank, n.rank),
                   tensor_cols(dkeys, 0, n.rank), tensor_cols(s.down, n.query_rank, n.rank), none);
 
+    // Of the query latent, or of the input if there is none.
     const Tensor dsource = n.query_rank ? tensor_cols(ddown, 0, n.query_rank) : dx;
-    queries_backward(pass, mla, &s, weight_product, dsource, dabsorbed);
+    linear_backward(pass, mla->query_up, dsource, dqueries, n.query_rank ? s.query_latent : x,
+                    none);
     if (n.query_rank)
         norm_backward(pass, &mla->query_norm, dsource, dsource,
                       tensor_cols(s.down, 0, n.query_rank), none);
     linear_backward(pass, mla->down, dx, ddown, x, n.query_rank ? none : dx);
-    grad_release(hold); // and the scratch memory with it
+    device_release(device, mark);
 }

@@ -1,11 +1,12 @@
-// Multi-head latent attention, sparse or dense, in the absorbed form: each head's key
-// projection moves onto its query, and its value projection after the attention. All heads then
-// share one key per token, [latent ; rotary], and expanded keys and values never exist.
+// Multi-head latent attention, sparse or dense. Between its projections it takes one of two forms,
+// which are the same function: see mla_forms.h.
 #pragma once
 
 #include "model/indexer.h"
 #include "model/linear.h"
 #include "model/norm.h"
+
+typedef struct MlaForm MlaForm;
 
 typedef struct {
     Param *down; // to [query latent ; key-value latent ; rotary key]
@@ -15,6 +16,7 @@ typedef struct {
     Param *output;
     Indexer indexer;
     bool has_indexer;
+    const MlaForm *forms[STAGE_COUNT];
     Tensor largest_logits; // F32 [1, H] over this step; present only for QK-clip
 } Mla;
 
@@ -22,7 +24,12 @@ typedef struct {
     Tensor down;              // [T, r_q + r + d_rope]
     LinearInput query_latent; // [T, r_q], normalised
     Tensor queries;           // [T, H * (d_nope + d_rope)]
-    AttentionArgs attention;
+    Tensor keys;              // [T, r + d_rope]: the normalised latent, and the turned rotary key
+    Tensor selection;
+    union {
+        AttentionArgs absorbed;
+        ExpandedAttentionArgs expanded;
+    };
     LinearInput values; // [T, H * d_v]
 } MlaSaved;
 

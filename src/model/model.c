@@ -96,7 +96,7 @@ static Pass start_pass(Model *model, const MicroBatch *micro) {
         .tokens = batch->sequences * batch->seq_len,
         .seq_len = batch->seq_len,
         .attention_scale = model->rope.attention_scale,
-        .sparse = micro->stage == STAGE_SPARSE,
+        .stage = micro->stage,
         .selective = recipe->train.recompute == RECOMPUTE_SELECTIVE,
         .indexer_loss = {tensor_cols(model->loss_sums, SUM_INDEXER, 1),
                          (float)per(indexer_weight, micro->counts->tokens)},
@@ -202,8 +202,8 @@ void model_run(Model *model, const MicroBatch *micro) {
     Tensor hidden = embedding_forward(&pass, model->embedding, ids), selection = {0};
     for (int64_t i = 0; i < layers; i++) {
         const double start = span_start(device);
-model->records[i] = layer_forward(&pass, &model->layers[i], hidden, selection, keep);
-span_end(device, start, "forward, layer", i);
+        model->records[i] = layer_forward(&pass, &model->layers[i], hidden, selection, keep);
+        span_end(device, start, "forward, layer", i);
         hidden = model->records[i].output;
         selection = model->records[i].selection;
     }
@@ -214,14 +214,14 @@ span_end(device, start, "forward, layer", i);
     const GradHold hold = grad_hold_range(&model->params, embedding,
                                           embedding + (backward && model->recipe->mtp.depth));
     const double predictions_start = span_start(device);
-run_predictions(model, &pass, micro, hidden, dhidden, keep);
-span_end(device, predictions_start, "head and losses", -1);
+    run_predictions(model, &pass, micro, hidden, dhidden, keep);
+    span_end(device, predictions_start, "head and losses", -1);
     if (backward) {
         for (int64_t i = layers - 1; i >= 0; i--) {
-const double start = span_start(device);
-layer_backward(&pass, &model->layers[i], &model->records[i], dhidden);
-span_end(device, start, "backward, layer", i);
-}
+            const double start = span_start(device);
+            layer_backward(&pass, &model->layers[i], &model->records[i], dhidden);
+            span_end(device, start, "backward, layer", i);
+        }
         embedding_backward(&pass, model->embedding, dhidden, ids);
     }
     grad_release(hold);

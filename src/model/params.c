@@ -55,7 +55,8 @@ Param *param_add(Scope scope, ParamSpec spec) {
         param->grad =
             device_tensor(table->device, MEMORY_GRADIENTS, name,
                           param_is_small(param) ? DTYPE_F32 : table->grad_dtype, rows, spec.cols);
-    if (scope.mxfp8 && !param_is_small(param))
+    param->mxfp8 = scope.mxfp8 && !param_is_small(param);
+    if (param->mxfp8)
         param->numerics = device_tensor(table->device, MEMORY_BUFFERS, "numerics", DTYPE_F64,
                                         OPERANDS, MX_STATISTICS);
     return param;

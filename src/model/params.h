@@ -43,7 +43,8 @@ typedef struct {
     size_t index;    // in the table
     Tensor value;    // what the model computes with
     Tensor grad;     // absent if frozen, or if streamed and not held
-    Tensor numerics; // F64 [OPERANDS, MX_STATISTICS]; present if its products are in MXFP8
+    bool mxfp8;      // whether its products are
+    Tensor numerics; // F64 [OPERANDS, MX_STATISTICS]; present if so
     int holds;
     bool grad_started; // whether this step has written it yet
 } Param;

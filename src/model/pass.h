@@ -26,7 +26,7 @@ typedef struct {
     Tensor real;       // I32 [T, 1]: 0 for padding
     Tensor rope_table; // F32 [T, qk_rope_head_dim]
     float attention_scale;
-    bool sparse;    // else attention is dense
+    Stage stage;
     bool selective; // cheap activations are made again in the backward pass
     bool measures;  // quantisation adds to each parameter's numerics
     SideLoss indexer_loss, balance_loss;

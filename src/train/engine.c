@@ -24,8 +24,8 @@ bool backend_choose(Backend *backend, const TrainSettings *settings, Error *erro
     for (int i = 0; (kernels = cpu_kernels_supported(i)); i++) {
         if (strcasecmp(settings->backend, "auto") == 0 ||
             strcasecmp(settings->backend, cpu_kernels_name(kernels)) == 0) {
-            *backend =
-                cpu_backend(kernels, settings->threads ? (int)settings->threads : host_cores());
+            *backend = cpu_backend(kernels, settings->threads ? (int)settings->threads
+                                                              : (int)min_i64(host_cores(), 1024));
             return true;
         }
         snprintf(choices + strlen(choices), sizeof choices - strlen(choices), "%s|",
@@ -77,7 +77,8 @@ void engine_plan(Engine *engine, const Recipe *recipe, Backend backend, bool tra
         model_run(&engine->model, &(MicroBatch){.batch = &engine->batch,
                                                 .counts = &(BatchCounts){.tokens = 1},
                                                 .stage = stage,
-                                                .learns = true});
+                                                .learns = true,
+                                                .measures = true});
         if (trains)
             optimizer_finish_step(&engine->optimizer, true);
     }
@@ -206,8 +207,8 @@ StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {
     optimizer_start_step(&engine->optimizer, rate, indexer_alone ? GROUP_INDEXER : GROUP_MAIN);
     StepResult result = {.losses = engine_run(engine, &batch)};
     const double start = span_start(&engine->device);
-result.grad_norm = optimizer_finish_step(&engine->optimizer, isfinite(result.losses.total));
-span_end(&engine->device, start, "update", -1);
+    result.grad_norm = optimizer_finish_step(&engine->optimizer, isfinite(result.losses.total));
+    span_end(&engine->device, start, "update", -1);
     result.skipped = !isfinite(result.losses.total) || !isfinite(result.grad_norm);
     if (!result.skipped && engine->optimizer.updated[GROUP_MAIN]) {
         model_balance_routers(&engine->model);

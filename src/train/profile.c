@@ -75,7 +75,9 @@ char *profile_table(const Profile *profile) {
     size_t size = 0;
     FILE *stream = open_memstream(&text, &size);
     REQUIRE(stream && profile->steps > 0);
-    fprintf(stream, "profile of %s", profile->warm ? "a mean step, without the first" : "the first step, which touches new memory");
+    fprintf(stream, "profile of %s",
+            profile->warm ? "a mean step, without the first"
+                          : "the first step, which touches new memory");
     const Roofline *r = &profile->roofline;
     if (r->bytes > 0)
         fprintf(stream, "\nroofline: %.0f GFLOP/s in BF16, %.0f in FP32, and %.1f GB/s",

@@ -30,8 +30,8 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, const Notes *notes, Error *e
         !dataset_open(&trainer->dataset, recipe, notes, error))
         return false;
     if (recipe->train.profile)
-trainer->profile = profile_open(&trainer->engine.device.backend);
-trainer->progress.data_fingerprint = trainer->dataset.fingerprint;
+        trainer->profile = profile_open(&trainer->engine.device.backend);
+    trainer->progress.data_fingerprint = trainer->dataset.fingerprint;
     trainer->expert_load =
         allocate((size_t)(trainer->engine.model.layer_count * recipe->model.n_routed_experts),
                  sizeof(int64_t));
@@ -54,7 +54,7 @@ trainer->progress.data_fingerprint = trainer->dataset.fingerprint;
 
 void trainer_close(Trainer *trainer) {
     free(trainer->expert_load);
-profile_close(&trainer->profile);
+    profile_close(&trainer->profile);
     metrics_close(&trainer->metrics);
     engine_close(&trainer->engine);
     dataset_close(&trainer->dataset);
@@ -89,10 +89,10 @@ static StepMetrics optimise(Trainer *trainer) {
                                .step = m.step,
                                .measures = reports_numerics(recipe, m.step)};
     if (recipe->train.profile)
-profile_start_step(&trainer->profile, &engine->device);
-const StepResult result = engine_step(engine, batch, m.lr);
-if (recipe->train.profile)
-profile_end_step(&trainer->profile, &engine->device, start, m.step);
+        profile_start_step(&trainer->profile, &engine->device);
+    const StepResult result = engine_step(engine, batch, m.lr);
+    if (recipe->train.profile)
+        profile_end_step(&trainer->profile, &engine->device, start, m.step);
     m.losses = result.losses;
     m.grad_norm = result.grad_norm;
     m.skipped = result.skipped;

@@ -61,6 +61,43 @@ static void attention_backward(Trial *t, const int64_t *n) {
     op_attention_backward(&t->device, &args);
 }
 
+// heads, own width, shared width, sharpness. Values are three wider than the own keys.
+static ExpandedAttentionArgs expanded_inputs(Trial *t, const int64_t *n) {
+    const AttentionArgs like = attention_inputs(t, n);
+    const int64_t tokens = like.out.rows, heads = n[4];
+    ExpandedAttentionArgs args = {.logsumexp = like.logsumexp,
+                                  .queries = like.queries,
+                                  .shared_keys = tensor_cols(like.keys, n[5], n[6]),
+                                  .selection = like.selection,
+                                  .starts = like.starts,
+                                  .seq_len = like.seq_len,
+                                  .scale = like.scale};
+    args.keys_values = normal(t, t->dtype, tokens, heads * (2 * n[5] + 3), DENSE, 1);
+    args.out = blank(t, t->dtype, tokens, heads * (n[5] + 3), DENSE);
+    return args;
+}
+
+static void expanded_attention(Trial *t, const int64_t *n) {
+    ExpandedAttentionArgs args = expanded_inputs(t, n);
+    if (n[3])
+        args.largest = result(t, blank(t, DTYPE_F32, args.out.rows, n[4], DENSE));
+    result(t, args.out);
+    result(t, args.logsumexp);
+    op_expanded_attention(&t->device, &args);
+}
+
+static void expanded_backward(Trial *t, const int64_t *n) {
+    ExpandedBackwardArgs args = {.forward = expanded_inputs(t, n)};
+    const ExpandedAttentionArgs *f = &args.forward;
+    const int64_t tokens = f->out.rows;
+    PREPARE(t, expanded_attention, f);
+    args.dout = normal(t, t->dtype, tokens, f->out.cols, DENSE, 1);
+    args.dqueries = result(t, blank(t, t->dtype, tokens, f->queries.cols, DENSE));
+    args.dkeys_values = result(t, blank(t, t->dtype, tokens, f->keys_values.cols, DENSE));
+    args.dshared_keys = result(t, blank(t, DTYPE_F32, tokens, n[6], PADDED));
+    op_expanded_backward(&t->device, &args);
+}
+
 // as above. The indexer's whole numbers keep its ReLU from flipping on a rounding error.
 static void index_loss(Trial *t, const int64_t *n) {
     IndexLossArgs args = {
@@ -84,6 +121,13 @@ static void index_loss(Trial *t, const int64_t *n) {
         }                                                             \
     }
 
+#define EXPANDED(...)                                             \
+    {OP_expanded_attention, expanded_attention, {__VA_ARGS__}}, { \
+        OP_expanded_backward, expanded_backward, {                \
+            __VA_ARGS__                                           \
+        }                                                         \
+    }
+
 const Case ATTENTION_CASES[] = {
     {OP_index_select, index_select, {1, 1, 1, 0, 1, 2, 3}},
     {OP_index_select, index_select, {2, 9, 9, 0, 2, 4, 3}},
@@ -92,6 +136,8 @@ const Case ATTENTION_CASES[] = {
     {OP_index_select, index_select, {1, 40, 8, 0, 2, 4, 0}},
     {OP_index_select, index_select, {2, 150, 11, 25, 5, 33, 9}},
     {OP_index_select, index_select, {1, 531, 64, 0, 4, 8, 20}},
+    {OP_index_select, index_select, {1, 1100, 9, 0, 2, 3, 2}},
+    {OP_index_select, index_select, {1, 1100, 40, 700, 1, 4, 300}},
     {OP_index_select, index_select, {1, 30, 7, 0, 200, 7, 3}},
 
     {OP_attention, attention, {1, 2, 2, 0, 1, 1, 2, 1}},
@@ -110,5 +156,15 @@ const Case ATTENTION_CASES[] = {
     ATTENTION(2, 110, 0, 15, 8, 32, 16, 5),
     ATTENTION(1, 9, 0, 0, 101, 13, 4, 1),
     ATTENTION(1, 420, 0, 0, 1, 3, 2, 1),
+
+    // With up to three heads in all, five threads share each head's backward pass, and one does
+    // not.
+    EXPANDED(1, 2, 0, 0, 1, 1, 2, 1),
+    EXPANDED(2, 37, 9, 0, 3, 11, 6, 1),
+    EXPANDED(1, 300, 0, 0, 2, 16, 16, 10),
+    EXPANDED(1, 420, 5, 0, 1, 3, 2, 1),
+    EXPANDED(2, 291, 40, 90, 1, 5, 2, 1),
+    EXPANDED(1, 531, 0, 70, 1, 3, 4, 1),
+    EXPANDED(1, 10, 0, 0, 2, 801, 8, 1),
     {0},
 };

@@ -8,7 +8,8 @@ enum {
     IN_PLACE = 16,
     F32_B = 32,
     GATHER_A = 64,
-    GATHER_B = 128
+    GATHER_B = 128,
+    MXFP8 = 256 // in the BF16 run
 };
 
 // A [rows, cols] matrix for each of `batch` items, side by side like heads.
@@ -17,11 +18,17 @@ static Tensor items(Trial *t, Dtype dtype, int64_t rows, int64_t cols, int64_t b
     return normal(t, dtype, transpose ? cols : rows, (transpose ? rows : cols) * batch, PADDED, 1);
 }
 
+static bool quantises(const Trial *t, int64_t flags) {
+    return flags & MXFP8 && t->dtype == DTYPE_BF16;
+}
+
 // m, n, depth, flags, batch
 static void matmul(Trial *t, const int64_t *n) {
     const int64_t flags = n[3], batch = max_i64(n[4], 1);
-    MatmulArgs args = {
-        .transpose_a = flags & TRANSPOSE_A, .transpose_b = flags & TRANSPOSE_B, .batch = n[4]};
+    MatmulArgs args = {.transpose_a = flags & TRANSPOSE_A,
+                       .transpose_b = flags & TRANSPOSE_B,
+                       .batch = n[4],
+                       .mxfp8 = {quantises(t, flags), quantises(t, flags)}};
     const Tensor a = items(t, t->dtype, n[0], n[2], batch, args.transpose_a);
     const Tensor b =
         items(t, flags & F32_B ? DTYPE_F32 : t->dtype, n[2], n[1], batch, args.transpose_b);
@@ -45,6 +52,7 @@ static Tensor maybe_gathered(Trial *t, int64_t rows, int64_t cols, bool gather, 
 // experts, rows, outputs, inputs, flags, collapsed
 static void grouped_matmul(Trial *t, const int64_t *n) {
     GroupedMatmulArgs args = {.transpose = n[4] & TRANSPOSE_B,
+                              .mxfp8 = quantises(t, n[4]),
                               .offsets = group_offsets(t, n[0], n[1], n[5])};
     args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_A, &args.x_rows);
     args.weights =
@@ -56,6 +64,7 @@ static void grouped_matmul(Trial *t, const int64_t *n) {
 // as above
 static void grouped_weight_grad(Trial *t, const int64_t *n) {
     GroupedWeightGradArgs args = {.accumulate = n[4] & IN_PLACE,
+                                  .mxfp8 = quantises(t, n[4]),
                                   .offsets = group_offsets(t, n[0], n[1], n[5])};
     args.dy = maybe_gathered(t, n[1], n[2], n[4] & GATHER_A, &args.dy_rows);
     args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_B, &args.x_rows);
@@ -82,16 +91,23 @@ const Case PRODUCT_CASES[] = {
     {OP_matmul, matmul, {130, 270, 390, TRANSPOSE_B}},
     {OP_matmul, matmul, {27, 11, 5, 0, 3}},
     {OP_matmul, matmul, {11, 35, 29, TRANSPOSE_A | IN_PLACE | F32_OUT, 7}},
+    {OP_matmul, matmul, {205, 70, 270, F32_OUT | IN_PLACE}},
+    {OP_matmul, matmul, {205, 70, 270, TRANSPOSE_A}},
+    {OP_matmul, matmul, {801, 33, 9, TRANSPOSE_A | F32_OUT | IN_PLACE}},
+    {OP_matmul, matmul, {37, 35, 811, TRANSPOSE_B | F32_OUT | MXFP8}},
+    {OP_matmul, matmul, {37, 35, 811, TRANSPOSE_A | F32_OUT | MXFP8}},
 
     {OP_grouped_matmul, grouped_matmul, {1, 1, 1, 1, 0}},
     {OP_grouped_matmul, grouped_matmul, {7, 150, 35, 27, TRANSPOSE_B | GATHER_A}},
     {OP_grouped_matmul, grouped_matmul, {64, 70, 32, 64, GATHER_A}},
     {OP_grouped_matmul, grouped_matmul, {4, 40, 9, 803, TRANSPOSE_B}},
     {OP_grouped_matmul, grouped_matmul, {5, 2300, 33, 17, 0, true}},
+    {OP_grouped_matmul, grouped_matmul, {7, 150, 35, 70, GATHER_A | MXFP8}},
 
     {OP_grouped_weight_grad, grouped_weight_grad, {1, 1, 1, 1, F32_OUT}},
     {OP_grouped_weight_grad, grouped_weight_grad, {7, 150, 35, 27, F32_OUT | GATHER_A}},
     {OP_grouped_weight_grad, grouped_weight_grad, {7, 151, 27, 35, F32_OUT | GATHER_B | IN_PLACE}},
     {OP_grouped_weight_grad, grouped_weight_grad, {4, 901, 70, 100, GATHER_A | GATHER_B, true}},
+    {OP_grouped_weight_grad, grouped_weight_grad, {7, 250, 35, 27, F32_OUT | GATHER_A | MXFP8}},
     {0},
 };

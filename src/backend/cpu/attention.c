@@ -1,5 +1,5 @@
 // Sparse and dense attention, forward and backward, over blocks of tokens that share their keys.
-#include "backend/cpu/key_blocks.h"
+#include "backend/cpu/key_gradients.h"
 
 typedef struct {
     const AttentionArgs *args;

@@ -1,6 +1,6 @@
 // The indexer's loss and gradients. Attention's probabilities are found again block by block, so
 // that even dense attention needs no sequence-by-sequence buffer.
-#include "backend/cpu/key_blocks.h"
+#include "backend/cpu/key_gradients.h"
 
 typedef struct {
     const IndexLossArgs *args;

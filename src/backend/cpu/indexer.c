@@ -1,4 +1,5 @@
-// The indexer's scores and top-k, a block of queries at a time: memory is linear in the sequence.
+// The indexer's scores, a tile of queries and keys at a time, streamed into each query's top-k. The
+// workspace does not grow with the sequence.
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/internal.h"
 
@@ -12,45 +13,72 @@ typedef struct {
 
 typedef struct {
     GemmSpace gemm;
-    Tensor dots;   // F32 [queries * J, BLOCK_KEYS]
-    Tensor scores; // F32 [queries, seq_len]
+    Tensor dots;          // F32 [queries * J, BLOCK_KEYS]
+    float *scores;        // one query's
+    Tensor ranks, places; // I32, a row for each query
+    TopK *tops;
 } IndexSpace;
 
 static IndexSpace take_index_space(const IndexJob *job, Workspace *workspace) {
     const IndexSelectArgs *a = job->args;
     const GemmBounds bounds = {job->block_queries * a->weights.cols,
                                min_i64(BLOCK_KEYS, a->seq_len), a->keys.cols, DTYPE_F32};
+    const int64_t room = 2 * a->selection.cols + BLOCK_KEYS + PANEL_SLACK;
     IndexSpace space;
-    space.gemm = gemm_take_space(gemm_kernels(job->backend, a->queries.dtype, a->keys.dtype),
-                                 bounds, workspace);
-    space.dots = workspace_tensor(workspace, DTYPE_F32, bounds.rows, bounds.cols);
-    space.scores = workspace_tensor(workspace, DTYPE_F32, job->block_queries, a->seq_len);
+    space.gemm =
+        gemm_take_space(job->backend, gemm_kernels(job->backend, a->queries.dtype, a->keys.dtype),
+                        bounds, workspace);
+    space.dots = take_padded(workspace, DTYPE_F32, bounds.rows, bounds.cols);
+    space.scores = workspace_take(workspace, bounds.cols * 4);
+    space.ranks = workspace_tensor(workspace, DTYPE_I32, job->block_queries, room);
+    space.places = workspace_tensor(workspace, DTYPE_I32, job->block_queries, room);
+    space.tops = workspace_take(workspace, job->block_queries * (int64_t)sizeof(TopK));
     return space;
 }
 
-// Scores queries [first, end) against keys [first_key, end).
-static void score_block(const IndexJob *job, const IndexSpace *space, int64_t first, int64_t end,
-                        int64_t first_key) {
+static Gemm tile_product(const IndexSelectArgs *a, const IndexSpace *space, int64_t first,
+                         int64_t end, int64_t key) {
+    const Tensor queries =
+        tensor_reshape(tensor_rows(a->queries, first, end - first), a->keys.cols);
+    return (Gemm){.target = {.out = rows_of(space->dots),
+                             .rows = queries.rows,
+                             .cols = min_i64(BLOCK_KEYS, end - key)},
+                  .a = {rows_of(queries), true},
+                  .b = {rows_from(rows_of(a->keys), key, 0), true},
+                  .depth = a->keys.cols};
+}
+
+// Leaves the choices of queries [first, end) in `tops`.
+static void choose(const IndexJob *job, const IndexSpace *space, int64_t first, int64_t end) {
     const IndexSelectArgs *a = job->args;
+    const CpuKernels *kernels = kernels_of(job->backend);
+    const int32_t *starts = tensor_at(a->starts, 0, 0);
     const int64_t heads = a->weights.cols;
-    const Rows queries =
-        rows_of(tensor_reshape(tensor_rows(a->queries, first, end - first), a->keys.cols));
-    for (int64_t key = first_key; key < end; key += BLOCK_KEYS) {
-        const int64_t keys = min_i64(BLOCK_KEYS, end - key);
-        gemm_run(&(Gemm){.target = {.out = rows_of(space->dots),
-                                    .rows = (end - first) * heads,
-                                    .cols = keys},
-                         .a = {queries, true},
-                         .b = {rows_from(rows_of(a->keys), key, 0), true},
-                         .depth = a->keys.cols},
-                 &space->gemm);
-        for (int64_t t = first; t < end; t++)
-            kernels_of(job->backend)
-                ->attention->index_scores(tensor_at(space->scores, t - first, key - first_key),
-                                          tensor_at(space->dots, (t - first) * heads, 0),
-                                          space->dots.stride, tensor_at(a->weights, t, 0), heads,
-                                          keys);
+    for (int64_t i = 0; i < end - first; i++)
+        space->tops[i] = (TopK){tensor_at(space->ranks, i, 0),
+                                tensor_at(space->places, i, 0),
+                                a->selection.cols,
+                                space->ranks.cols - PANEL_SLACK,
+                                0,
+                                INT32_MIN};
+    for (int64_t key = starts[first]; key < end; key += BLOCK_KEYS) {
+        const bool last = key + BLOCK_KEYS >= end;
+        const Gemm tile = tile_product(a, space, first, end, key),
+                   next = last ? tile : tile_product(a, space, first, end, key + BLOCK_KEYS);
+        gemm_run(&tile, last ? NULL : &next, &space->gemm);
+        for (int64_t t = first; t < end; t++) {
+            const int64_t from = max_i64(key, starts[t]),
+                          count = min_i64(key + BLOCK_KEYS, t + 1) - from;
+            if (count <= 0)
+                continue;
+            kernels->attention->index_scores(
+                space->scores, tensor_at(space->dots, (t - first) * heads, from - key),
+                space->dots.stride, tensor_at(a->weights, t, 0), heads, count);
+            kernels->top_k->offer(&space->tops[t - first], space->scores, count, from);
+        }
     }
+    for (int64_t i = 0; i < end - first; i++)
+        kernels->top_k->finish(&space->tops[i]);
 }
 
 static void index_task(const void *context, int64_t index, Workspace *own) {
@@ -69,15 +97,13 @@ static void index_task(const void *context, int64_t index, Workspace *own) {
         first_scored++;
     const IndexSpace space = take_index_space(job, own);
     if (first_scored < end)
-        score_block(job, &space, first_scored, end, starts[first_scored]);
+        choose(job, &space, first_scored, end);
 
     for (int64_t t = first; t < end; t++) {
         int32_t *selected = tensor_at(a->selection, t, 0);
         const int64_t visible = t + 1 - starts[t];
         if (visible > top_k) {
-            float *scores =
-                tensor_at(space.scores, t - first_scored, starts[t] - starts[first_scored]);
-            kernels_of(job->backend)->attention->top_k(selected, top_k, scores, visible, starts[t]);
+            memcpy(selected, space.tops[t - first_scored].places, (size_t)top_k * sizeof *selected);
         } else {
             for (int64_t i = 0; i < top_k; i++)
                 selected[i] = i < visible ? (int32_t)(starts[t] + i) : -1;

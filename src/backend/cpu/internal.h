@@ -17,6 +17,8 @@ FOR_EACH_OP(X)
     X(index_select, IndexSelectArgs)              \
     X(attention, AttentionArgs)                   \
     X(attention_backward, AttentionBackwardArgs)  \
+    X(expanded_attention, ExpandedAttentionArgs)  \
+    X(expanded_backward, ExpandedBackwardArgs)    \
     X(index_loss, IndexLossArgs)                  \
     X(balance_loss, BalanceLossArgs)              \
     X(embed_backward, EmbedBackwardArgs)          \
@@ -38,4 +40,11 @@ static inline Tensor workspace_tensor(Workspace *workspace, Dtype dtype, int64_t
                                       int64_t cols) {
     return (Tensor){workspace_take(workspace, rows * cols * dtype_size(dtype)), dtype, rows, cols,
                     cols};
+}
+
+// Its rows are an odd number of cache lines apart, so that a column of them spreads over the sets.
+static inline Tensor take_padded(Workspace *workspace, Dtype dtype, int64_t rows, int64_t cols) {
+    const int64_t size = dtype_size(dtype), lines = ceil_div(cols * size, CACHE_LINE) | 1;
+    return tensor_cols(workspace_tensor(workspace, dtype, rows, lines * CACHE_LINE / size), 0,
+                       cols);
 }

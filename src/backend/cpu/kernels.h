@@ -2,68 +2,7 @@
 #pragma once
 
 #include "backend/cpu/cpu.h"
-
-// Row i starts at data + (index ? index[i] : i) * stride, so a gather or scatter needs no copy.
-typedef struct {
-    char *data;
-    Dtype dtype;
-    int64_t stride; // bytes
-    const int32_t *index;
-} Rows;
-
-static inline Rows rows_of(Tensor t) {
-    return (Rows){t.data, t.dtype, t.stride * dtype_size(t.dtype), NULL};
-}
-
-static inline char *row_start(const Rows *rows, int64_t i) {
-    return rows->data + (rows->index ? rows->index[i] : i) * rows->stride;
-}
-
-static inline Rows rows_from(Rows rows, int64_t row, int64_t col) {
-    if (!rows.data)
-        return rows;
-    rows.data += col * dtype_size(rows.dtype);
-    if (rows.index)
-        rows.index += row;
-    else
-        rows.data += row * rows.stride;
-    return rows;
-}
-
-// Packed operands are 32-bit words: one float, or two BF16 values adjacent along the summed axis.
-// A panel holds `width` lanes (rows of A, or columns of B) as [words][width]. Packing stores whole
-// vectors, so each panel is followed by slack for the last one to spill into.
-typedef uint32_t Word;
-enum { PANEL_SLACK = 16 };
-
-typedef struct {
-    Word *data;
-    int64_t width, words;
-} Panels;
-
-static inline Word *panel_at(const Panels *panels, int64_t index) {
-    return panels->data + index * (panels->width * panels->words + PANEL_SLACK);
-}
-
-typedef struct {
-    Rows out, addend; // addend.data may be NULL
-    int64_t rows, cols;
-} GemmTarget;
-
-typedef struct {
-    int64_t tile_rows, tile_row_step, tile_cols; // a tile may be shorter, by multiples of the step
-    int64_t word_elements, word_step;
-    // In the source each lane is a row, or each lane is a column.
-    void (*pack_rows)(const Panels *to, const Rows *from, int64_t lanes, int64_t depth);
-    void (*pack_cols)(const Panels *to, const Rows *from, int64_t lanes, int64_t depth);
-    // target = addend + a * b
-    void (*multiply)(const Panels *a, const Panels *b, const GemmTarget *target);
-    // The same sums for one panel of A, reading B's columns from where they are.
-    void (*multiply_unpacked)(const Panels *a, const Rows *b, int64_t depth,
-                              const GemmTarget *target);
-// Does `rounds` steps of one tile's product in registers alone, to find the peak.
-    void (*spin)(int64_t rounds);
-} GemmKernels;
+#include "backend/cpu/panels.h"
 
 // Does rows [first, end) of the op whose arguments `args` points to.
 typedef void RangeKernel(const void *args, int64_t first, int64_t end);
@@ -80,6 +19,13 @@ typedef struct {
     RangeKernel *blend, *set_weights, *adamw;
     double (*reduce)(const ReduceArgs *args, int64_t first, int64_t end);
 } UpdateKernels;
+
+// The weights so far are exp(scale * (logit - largest)). `mixed` is the values' sum by them.
+typedef struct {
+    float largest, sum;
+    float *mixed;
+    int64_t width;
+} RunningSoftmax;
 
 typedef struct {
     // Writes softmax(scale * logits), using the logits as scratch. Returns the logsumexp.
@@ -101,9 +47,32 @@ typedef struct {
     // One head's part of index_scores(), backward. Returns the gradient of its weight.
     float (*index_scores_backward)(void *ddots, Dtype dtype, const float *dots,
                                    const float *dscores, float weight, int64_t count);
-    // The places of the k < count largest scores, plus `first`, ascending. Destroys the scores.
-    void (*top_k)(int32_t *places, int64_t k, float *scores, int64_t count, int64_t first);
+
+    // These take a row of logits a block at a time. Bit i of `seen` says that key i is.
+    void (*mask_logits)(float *logits, const uint16_t *seen, int64_t count);
+    // Writes the block's weights, which are not yet normalised, using the logits as scratch.
+    void (*softmax_step)(void *weights, Dtype dtype, float *logits, int64_t count, float scale,
+                         RunningSoftmax *row);
+    // `mean` is that of the whole row's dprobabilities, weighted by its probabilities.
+    void (*softmax_step_backward)(void *dlogits, void *probabilities, Dtype dtype,
+                                  const float *logits, const float *dprobabilities, int64_t count,
+                                  float scale, float logsumexp, float mean);
+    float (*dot)(const void *x, const void *y, Dtype dtype, int64_t count);
+    void (*scale_row)(void *out, Dtype dtype, const float *x, int64_t count, float factor);
 } AttentionKernels;
+
+// The candidates for the k best scores, in the order offered. Ties go to the earlier.
+typedef struct {
+    int32_t *ranks, *places; // each has room for `capacity`, and PANEL_SLACK more
+    int64_t k, capacity, count;
+    int32_t limit; // a newcomer must rank above this; at first INT32_MIN
+} TopK;
+
+typedef struct {
+    // The scores are of places `first` on. There are at most capacity - k - k / 8.
+    void (*offer)(TopK *top, const float *scores, int64_t count, int64_t first);
+    void (*finish)(TopK *top); // leaves no more than k
+} TopKKernels;
 
 // Up to MX_BLOCK rows, which are one block if blocks run down the columns.
 typedef struct {
@@ -118,32 +87,48 @@ typedef struct {
     RangeKernel *dequantize;
 } MxKernels;
 
+// Write the BF16 values that quantising would decode to. `to` has no index.
+typedef struct {
+    void (*across)(const Rows *to, const Rows *from, int64_t rows, int64_t cols);
+    void (*down)(const Rows *to, const Rows *from, int64_t rows, int64_t cols); // one block of rows
+} MxFactorKernels;
+
+typedef struct {
+    RangeKernel *fill_normal;
+} RandomKernels;
+
 struct CpuKernels {
     const char *name;
     const GemmKernels *gemm_f32, *gemm_bf16; // the second is for two BF16 operands
     const RowKernels *rows;
     const UpdateKernels *updates;
     const AttentionKernels *attention;
+    const TopKKernels *top_k;
     const MxKernels *mx;
+    const MxFactorKernels *mx_factors;
+    const RandomKernels *random;
 };
 
-#define DECLARE_KERNELS(isa)                         \
-    extern const GemmKernels GEMM_F32_##isa;         \
-    extern const RowKernels ROW_KERNELS_##isa;       \
-    extern const MxKernels MX_KERNELS_##isa;         \
-    extern const UpdateKernels UPDATE_KERNELS_##isa; \
-    extern const AttentionKernels ATTENTION_KERNELS_##isa
+// Not every instruction set defines the last two.
+#define DECLARE_KERNELS(isa)                               \
+    extern const RowKernels ROW_KERNELS_##isa;             \
+    extern const UpdateKernels UPDATE_KERNELS_##isa;       \
+    extern const AttentionKernels ATTENTION_KERNELS_##isa; \
+    extern const TopKKernels TOP_K_KERNELS_##isa;          \
+    extern const MxKernels MX_KERNELS_##isa;               \
+    extern const MxFactorKernels MX_FACTOR_KERNELS_##isa;  \
+    extern const RandomKernels RANDOM_KERNELS_##isa;       \
+    extern const GemmKernels GEMM_F32_##isa, GEMM_BF16_##isa, GEMM_AMX_##isa
+
+// `products` is F32, BF16 or AMX: the kernels for two BF16 operands.
+#define KERNEL_SET(name, isa, products)                                            \
+    {                                                                              \
+        name, &GEMM_F32_##isa, &GEMM_##products##_##isa, &ROW_KERNELS_##isa,       \
+            &UPDATE_KERNELS_##isa, &ATTENTION_KERNELS_##isa, &TOP_K_KERNELS_##isa, \
+            &MX_KERNELS_##isa, &MX_FACTOR_KERNELS_##isa, &RANDOM_KERNELS_##isa     \
+    }
 
 DECLARE_KERNELS(PORTABLE);
-DECLARE_KERNELS(AVX2);
-DECLARE_KERNELS(AVX512);
-extern const GemmKernels GEMM_BF16_PAIRS;
-
-#define KERNEL_SET(name, isa, gemm_bf16)                                                \
-    {                                                                                   \
-        name, &GEMM_F32_##isa, &(gemm_bf16), &ROW_KERNELS_##isa, &UPDATE_KERNELS_##isa, \
-            &ATTENTION_KERNELS_##isa, &MX_KERNELS_##isa                                 \
-    }
 
 // Makes this thread treat subnormal numbers as zero, where they would cost a hundred cycles each:
 // Adam's moments for unused rows decay into them and stay. Returns the mode to restore.

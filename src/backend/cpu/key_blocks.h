@@ -33,6 +33,12 @@ Seen seen_by(const KeyBlocks *blocks, const KeyBlock *block, int64_t token);
 // Zeroes the rest of a row of weights over the block's keys.
 void clear_unseen(Tensor weights, int64_t row, const KeyBlock *block, Seen seen);
 
+// How many of the block's keys come before `key`.
+int64_t keys_below(const KeyBlock *block, int64_t key);
+
+// The block's keys among the rows of a [T, width] tensor.
+Rows block_keys(const KeyBlock *block, Tensor all);
+
 // The block's rows of a [T, H * width] tensor, a head to a row.
 Tensor block_heads(const KeyBlock *block, Tensor all, int64_t width);
 
@@ -52,21 +58,3 @@ void dot_keys(Tensor out, Tensor x, Tensor keys, const KeyBlock *block, const Ke
 // out = weights * keys, in as many rows and columns as out has
 void mix_keys(Tensor out, Tensor weights, Tensor keys, const KeyBlock *block,
               const KeySpace *space);
-
-// Many tokens add to one key's gradient. To need neither atomics nor a copy for each thread, a
-// chunk of blocks goes through two phases. First threads take blocks, and `prepare` fills in each
-// one's factors and weights. Then threads take ranges of keys, and add weights^T * factors to
-// dkeys, block by block in order.
-typedef struct {
-    KeyBlocks blocks;
-    void (*prepare)(const void *context, const KeyBlock *block, Tensor factors, Tensor weights,
-                    Workspace *own);
-    const void *context;
-    Tensor dkeys; // F32; overwritten
-    Dtype dtype;  // of the factors and weights
-    int64_t rows_per_token;
-    Workspace prepare_needs; // as measured
-} KeyGradients;
-
-void key_gradients_size(const KeyGradients *gradients, Workspace *workspace);
-void key_gradients_run(const KeyGradients *gradients, Workspace *workspace);

@@ -6,7 +6,7 @@ typedef struct {
     const CpuKernels *kernels;
     int64_t group_rows, bands_per_group, bands;
     Tensor statistics; // F64, a row for each band
-    ThreadWorkspaces workspaces;
+
 } QuantizeJob;
 
 // Group e's bands are numbered from here, which leaves room for its ragged last one.
@@ -34,26 +34,14 @@ static MxBand find_band(const QuantizeJob *job, int64_t number) {
     Rows x = rows_of(a->x);
     x.index = (const int32_t *)a->x_rows.data;
     first = min_i64(first, end);
-    return (MxBand){rows_from(x, first, 0), first, min_i64(MX_BLOCK, end - first),
-                    quantized_cols(a),
+    return (MxBand){rows_from(x, first, 0), first, min_i64(MX_BLOCK, end - first), a->x.cols,
                     tensor_present(a->statistics) ? tensor_at(job->statistics, number, 0) : NULL};
-}
-
-static Tensor take_activation(const QuantizeArgs *a, Workspace *workspace) {
-    return a->gated ? workspace_tensor(workspace, DTYPE_BF16, MX_BLOCK, quantized_cols(a))
-                    : (Tensor){0};
 }
 
 static void quantize_task(const void *context, int64_t number, Workspace *own) {
     const QuantizeJob *job = context;
     const QuantizeArgs *a = job->args;
-    MxBand band = find_band(job, number);
-    if (a->gated) {
-        const SwigluArgs gate = {take_activation(a, own), tensor_rows(a->x, band.first, band.rows),
-                                 tensor_rows(a->gate_scale, band.first, band.rows)};
-        job->kernels->rows->swiglu(&gate, 0, band.rows);
-        band.x = rows_of(gate.out);
-    }
+    const MxBand band = find_band(job, number);
     const uint32_t mode = subnormals_keep();
     job->kernels->mx->quantize(a, &band);
     subnormals_restore(mode);
@@ -66,11 +54,7 @@ static QuantizeJob plan_quantize(const Backend *backend, const QuantizeArgs *a,
     job.bands_per_group = ceil_div(job.group_rows, MX_BLOCK);
     job.bands = tensor_present(a->offsets) ? rows / MX_BLOCK + a->offsets.cols - 1
                                            : rows / job.group_rows * job.bands_per_group;
-    // Taken in any case, so that a step needs the same memory whether or not it is measured.
     job.statistics = workspace_tensor(workspace, DTYPE_F64, job.bands, MX_STATISTICS);
-    Workspace one = {0};
-    take_activation(a, &one);
-    job.workspaces = take_thread_workspaces(backend, workspace, one);
     return job;
 }
 
@@ -80,7 +64,7 @@ void cpu_quantize_size(const Backend *backend, const QuantizeArgs *a, Workspace 
 
 void cpu_quantize(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
     const QuantizeJob job = plan_quantize(backend, a, workspace);
-    parallel_tasks(backend, quantize_task, &job, job.bands, job.workspaces);
+    parallel_tasks(backend, quantize_task, &job, job.bands, (ThreadWorkspaces){0});
     for (int64_t i = 0; tensor_present(a->statistics) && i < tensor_elements(job.statistics); i++)
         *(double *)tensor_at(a->statistics, 0, i % MX_STATISTICS) +=
             *(double *)tensor_at(job.statistics, 0, i);

@@ -16,6 +16,8 @@ ThreadWorkspaces take_thread_workspaces(const Backend *backend, Workspace *works
 // `own` is the running thread's workspace, with nothing taken yet.
 typedef void Task(const void *job, int64_t index, Workspace *own);
 
+// Tasks start in about the order of their numbers. A thread usually goes on from task i to task
+// i + backend->threads, so it can prefetch for that one, and like ops give it like parts.
 void parallel_tasks(const Backend *backend, Task *task, const void *job, int64_t count,
                     ThreadWorkspaces workspaces);
 

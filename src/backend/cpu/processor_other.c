@@ -1,6 +1,6 @@
 #include "backend/cpu/kernels.h"
 
-static const CpuKernels PORTABLE = KERNEL_SET("portable", PORTABLE, GEMM_F32_PORTABLE);
+static const CpuKernels PORTABLE = KERNEL_SET("portable", PORTABLE, F32);
 
 const CpuKernels *cpu_kernels_supported(int index) {
     return index == 0 ? &PORTABLE : NULL;

@@ -2,7 +2,6 @@
 #include <math.h>
 
 #include "backend/cpu/internal.h"
-#include "base/random.h"
 
 static void fill_rows(const void *args, int64_t first, int64_t end) {
     const FillArgs *a = args;
@@ -26,23 +25,8 @@ void cpu_fill(const Backend *backend, const FillArgs *a, Workspace *workspace) {
     parallel_ranges(backend, fill_rows, a, a->out.rows, a->out.cols);
 }
 
-static void fill_normal_rows(const void *args, int64_t first, int64_t end) {
-    const FillNormalArgs *a = args;
-    for (int64_t i = first; i < end; i++) {
-        void *row = tensor_at(a->out, i, 0);
-        for (int64_t j = 0; j < a->out.cols; j++) {
-            const float value =
-                a->scale * random_normal(a->key, (uint64_t)(a->first + i * a->out.cols + j));
-            if (a->out.dtype == DTYPE_BF16)
-                ((uint16_t *)row)[j] = bf16_from_f32(value);
-            else
-                ((float *)row)[j] = value;
-        }
-    }
-}
-
 void cpu_fill_normal(const Backend *backend, const FillNormalArgs *a, Workspace *workspace) {
-    parallel_ranges(backend, fill_normal_rows, a, a->out.rows, a->out.cols);
+    parallel_ranges(backend, kernels_of(backend)->random->fill_normal, a, a->out.rows, a->out.cols);
 }
 
 void cpu_convert(const Backend *backend, const ConvertArgs *a, Workspace *workspace) {

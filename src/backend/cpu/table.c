@@ -1,4 +1,5 @@
 #include "backend/cpu/internal.h"
+#include "base/host.h"
 
 #define RUN(op, Args) .op.run = cpu_##op,
 #define SIZE(op, Args) .op.size = cpu_##op##_size,
@@ -12,7 +13,8 @@ Backend cpu_backend(const CpuKernels *kernels, int threads) {
     return (Backend){.name = kernels->name,
                      .ops = &OPS,
                      .memory = &HOST_MEMORY,
-.measure = cpu_measure,
+                     .measure = cpu_measure,
                      .kernels = kernels,
-                     .threads = threads};
+                     .threads = threads,
+                     .cache_bytes = max_i64(256 << 10, min_i64(host_cache_bytes(), 2 << 20))};
 }

@@ -1,11 +1,4 @@
-#include "backend/ref/internal.h"
-
-static double dot(Tensor a, int64_t a_row, Tensor b, int64_t b_row, int64_t count) {
-    double sum = 0;
-    for (int64_t j = 0; j < count; j++)
-        sum += get(a, a_row, j) * get(b, b_row, j);
-    return sum;
-}
+#include "backend/ref/attending.h"
 
 typedef struct {
     double *scores;
@@ -50,50 +43,24 @@ void ref_index_select(const Backend *backend, const IndexSelectArgs *a, Workspac
     }
 }
 
-// How many keys token t attends to, and which is the i-th.
-static int64_t count_keys(const AttentionArgs *a, int64_t t) {
-    if (!tensor_present(a->selection))
-        return t + 1 - *index_at(a->starts, t, 0);
-    int64_t count = 0;
-    while (count < a->selection.cols && *index_at(a->selection, t, count) >= 0)
-        count++;
-    return count;
-}
-
-static int64_t key_at(const AttentionArgs *a, int64_t t, int64_t i) {
-    return tensor_present(a->selection) ? *index_at(a->selection, t, i)
-                                        : *index_at(a->starts, t, 0) + i;
-}
-
-// In place. Returns the logsumexp.
-static double softmax(double *values, int64_t count) {
-    double largest = -INFINITY, sum = 0;
-    for (int64_t i = 0; i < count; i++)
-        largest = fmax(largest, values[i]);
-    for (int64_t i = 0; i < count; i++)
-        sum += exp(values[i] - largest);
-    for (int64_t i = 0; i < count; i++)
-        values[i] = exp(values[i] - largest) / sum;
-    return largest + log(sum);
-}
-
 // One head's attention over token t's keys. Returns the logsumexp.
 static double attend(const AttentionArgs *a, int64_t t, int64_t head, double *probabilities) {
-    const int64_t width = a->keys.cols, count = count_keys(a, t);
+    const int64_t width = a->keys.cols, count = count_keys(a->selection, a->starts, t);
     const Tensor query = tensor_cols(a->queries, head * width, width);
     for (int64_t i = 0; i < count; i++)
-        probabilities[i] = a->scale * dot(query, t, a->keys, key_at(a, t, i), width);
+        probabilities[i] =
+            a->scale * dot(query, t, a->keys, key_at(a->selection, a->starts, t, i), width);
     return softmax(probabilities, count);
 }
 
 // out[t] = the weighted sum of token t's rows of `keys`, in as many columns as out has.
 static void mix_keys(Tensor out, Tensor keys, const AttentionArgs *a, int64_t t,
                      const double *weights) {
-    const int64_t count = count_keys(a, t);
+    const int64_t count = count_keys(a->selection, a->starts, t);
     for (int64_t j = 0; j < out.cols; j++) {
         double sum = 0;
         for (int64_t i = 0; i < count; i++)
-            sum += weights[i] * get(keys, key_at(a, t, i), j);
+            sum += weights[i] * get(keys, key_at(a->selection, a->starts, t, i), j);
         set(out, t, j, sum);
     }
 }
@@ -113,7 +80,7 @@ void ref_attention(const Backend *backend, const AttentionArgs *a, Workspace *wo
         for (int64_t head = 0; head < heads; head++) {
             set(a->logsumexp, t, head, attend(a, t, head, probabilities));
             double most = 0;
-            for (int64_t i = 0, count = count_keys(a, t); i < count; i++)
+            for (int64_t i = 0, count = count_keys(a->selection, a->starts, t); i < count; i++)
                 most = fmax(most, probabilities[i]);
             if (tensor_present(a->largest))
                 set(a->largest, t, head, get(a->logsumexp, t, head) + log(most));
@@ -137,20 +104,23 @@ void ref_attention_backward(const Backend *backend, const AttentionBackwardArgs 
     ref_fill(backend, &(FillArgs){.out = a->dkeys}, workspace);
 
     for (int64_t t = 0; t < f->keys.rows; t++) {
-        const int64_t count = count_keys(f, t);
+        const int64_t count = count_keys(f->selection, f->starts, t);
         for (int64_t head = 0; head < heads; head++) {
             const Tensor query = tensor_cols(f->queries, head * width, width);
             const Tensor dout = tensor_cols(a->dout, head * rank, rank);
             attend(f, t, head, probabilities);
             double mean = 0;
             for (int64_t i = 0; i < count; i++)
-                mean += probabilities[i] * dot(dout, t, f->keys, key_at(f, t, i), rank);
+                mean += probabilities[i] *
+                        dot(dout, t, f->keys, key_at(f->selection, f->starts, t, i), rank);
             for (int64_t i = 0; i < count; i++) {
-                const double dprobability = dot(dout, t, f->keys, key_at(f, t, i), rank);
+                const double dprobability =
+                    dot(dout, t, f->keys, key_at(f->selection, f->starts, t, i), rank);
                 dlogits[i] = f->scale * probabilities[i] * (dprobability - mean);
                 for (int64_t j = 0; j < width; j++) {
                     const double as_value = j < rank ? probabilities[i] * get(dout, t, j) : 0;
-                    add(a->dkeys, key_at(f, t, i), j, dlogits[i] * get(query, t, j) + as_value);
+                    add(a->dkeys, key_at(f->selection, f->starts, t, i), j,
+                        dlogits[i] * get(query, t, j) + as_value);
                 }
             }
             mix_keys(tensor_cols(a->dqueries, head * width, width), f->keys, f, t, dlogits);
@@ -166,13 +136,15 @@ void ref_index_loss_size(const Backend *backend, const IndexLossArgs *a, Workspa
 static double index_dot(const IndexLossArgs *a, int64_t t, int64_t head, int64_t i) {
     const int64_t width = a->index.keys.cols;
     return dot(tensor_cols(a->index.queries, head * width, width), t, a->index.keys,
-               key_at(&a->attention, t, i), width);
+               key_at(a->attention.selection, a->attention.starts, t, i), width);
 }
 
 // Returns token t's loss, and leaves the gradient of its scores in q.
 static double divergence(const IndexLossArgs *a, int64_t t, double *p, double *q,
                          double *temporary) {
-    const int64_t count = count_keys(&a->attention, t), heads = a->attention.logsumexp.cols;
+    const AttentionArgs *f = &a->attention;
+    const int64_t count = count_keys(f->selection, f->starts, t),
+                  heads = a->attention.logsumexp.cols;
     for (int64_t i = 0; i < count; i++) {
         p[i] = q[i] = 0;
         for (int64_t j = 0; j < a->index.weights.cols; j++)
@@ -203,12 +175,12 @@ void ref_index_loss(const Backend *backend, const IndexLossArgs *a, Workspace *w
         set(a->losses, t, 0, divergence(a, t, p, dscores, ddots));
         for (int64_t j = 0; j < a->index.weights.cols; j++) {
             double dweight = 0;
-            for (int64_t i = 0, count = count_keys(f, t); i < count; i++) {
+            for (int64_t i = 0, count = count_keys(f->selection, f->starts, t); i < count; i++) {
                 const double value = index_dot(a, t, j, i);
                 dweight += dscores[i] * fmax(0, value);
                 ddots[i] = value > 0 ? dscores[i] * get(a->index.weights, t, j) : 0;
                 for (int64_t col = 0; col < width; col++)
-                    add(a->dkeys, key_at(f, t, i), col,
+                    add(a->dkeys, key_at(f->selection, f->starts, t, i), col,
                         ddots[i] * get(a->index.queries, t, j * width + col));
             }
             set(a->dweights, t, j, dweight);

@@ -9,19 +9,26 @@
 FOR_EACH_OP(X)
 #undef X
 
-#define FOR_EACH_OP_WITH_WORKSPACE(X)            \
-    X(index_select, IndexSelectArgs)             \
-    X(attention, AttentionArgs)                  \
-    X(attention_backward, AttentionBackwardArgs) \
-    X(index_loss, IndexLossArgs)                 \
-    X(quantize, QuantizeArgs)                    \
-    X(route, RouteArgs)                          \
+#define FOR_EACH_OP_WITH_WORKSPACE(X)             \
+    X(index_select, IndexSelectArgs)              \
+    X(attention, AttentionArgs)                   \
+    X(attention_backward, AttentionBackwardArgs)  \
+    X(expanded_attention, ExpandedAttentionArgs)  \
+    X(expanded_backward, ExpandedBackwardArgs)    \
+    X(index_loss, IndexLossArgs)                  \
+    X(matmul, MatmulArgs)                         \
+    X(grouped_matmul, GroupedMatmulArgs)          \
+    X(grouped_weight_grad, GroupedWeightGradArgs) \
+    X(route, RouteArgs)                           \
     X(balance_loss, BalanceLossArgs)
 
 #define X(op, Args) \
     void ref_##op##_size(const Backend *backend, const Args *a, Workspace *workspace);
 FOR_EACH_OP_WITH_WORKSPACE(X)
 #undef X
+
+// Replaces one block of values by what their codes decode to.
+void round_to_mxfp8(float *block, int64_t count);
 
 // An absent tensor reads as zeros.
 static inline double get(Tensor t, int64_t row, int64_t col) {

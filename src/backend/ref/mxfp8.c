@@ -30,6 +30,15 @@ static int scale_for(double largest) {
     return scale;
 }
 
+void round_to_mxfp8(float *block, int64_t count) {
+    float largest = 0;
+    for (int64_t i = 0; i < count; i++)
+        largest = fmaxf(largest, fabsf(block[i]));
+    const int scale = scale_for(largest);
+    for (int64_t i = 0; i < count; i++)
+        block[i] = ldexpf((float)e4m3_value(e4m3_code(ldexp(block[i], 127 - scale))), scale - 127);
+}
+
 static uint8_t *scale_at(const MxTensor *mx, int64_t row, int64_t col) {
     return tensor_at(mx->scales, mx->down_columns ? row / MX_BLOCK : row,
                      mx->down_columns ? col : col / MX_BLOCK);
@@ -42,8 +51,7 @@ static void record(const QuantizeArgs *a, int64_t row, int64_t col, double value
         *(uint8_t *)tensor_at(a->mx.codes, row, col) = (uint8_t)code;
         *scale_at(&a->mx, row, col) = (uint8_t)scale;
     }
-    if (tensor_present(a->decoded))
-        set(a->decoded, row, col, decoded);
+
     if (tensor_present(a->statistics)) {
         double *sums = tensor_at(a->statistics, 0, 0);
         sums[MX_NONZERO] += value != 0;
@@ -53,46 +61,32 @@ static void record(const QuantizeArgs *a, int64_t row, int64_t col, double value
     }
 }
 
-static double input(const QuantizeArgs *a, Tensor x, int64_t row, int64_t col) {
-    return get(x, tensor_present(a->x_rows) ? *index_at(a->x_rows, row, 0) : row, col);
+static double input(const QuantizeArgs *a, int64_t row, int64_t col) {
+    return get(a->x, tensor_present(a->x_rows) ? *index_at(a->x_rows, row, 0) : row, col);
 }
 
-static void quantize_group(const QuantizeArgs *a, Tensor x, int64_t first, int64_t end) {
+static void quantize_group(const QuantizeArgs *a, int64_t first, int64_t end) {
     const int64_t down = a->mx.down_columns, across = !down;
     for (int64_t row = first; row < end; row += down ? MX_BLOCK : 1) {
-        for (int64_t col = 0; col < x.cols; col += down ? 1 : MX_BLOCK) {
-            const int64_t count = min_i64(MX_BLOCK, down ? end - row : x.cols - col);
+        for (int64_t col = 0; col < a->x.cols; col += down ? 1 : MX_BLOCK) {
+            const int64_t count = min_i64(MX_BLOCK, down ? end - row : a->x.cols - col);
             double largest = 0;
             for (int64_t i = 0; i < count; i++)
-                largest = fmax(largest, fabs(input(a, x, row + i * down, col + i * across)));
+                largest = fmax(largest, fabs(input(a, row + i * down, col + i * across)));
             const int scale = scale_for(largest);
             for (int64_t i = 0; i < count; i++)
                 record(a, row + i * down, col + i * across,
-                       input(a, x, row + i * down, col + i * across), scale);
+                       input(a, row + i * down, col + i * across), scale);
         }
     }
 }
 
-static Tensor take_activation(const QuantizeArgs *a, Workspace *workspace) {
-    const int64_t cols = quantized_cols(a);
-    return a->gated ? (Tensor){workspace_take(workspace, a->x.rows * cols * 2), DTYPE_BF16,
-                               a->x.rows, cols, cols}
-                    : a->x;
-}
-
-void ref_quantize_size(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
-    take_activation(a, workspace);
-}
-
 void ref_quantize(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
-    const Tensor x = take_activation(a, workspace);
-    if (a->gated)
-        ref_swiglu(backend, &(SwigluArgs){x, a->x, a->gate_scale}, workspace);
     const int64_t rows = quantized_rows(a), step = a->group_rows ? a->group_rows : rows;
     for (int64_t e = 0; e + 1 < a->offsets.cols; e++)
-        quantize_group(a, x, *index_at(a->offsets, 0, e), *index_at(a->offsets, 0, e + 1));
+        quantize_group(a, *index_at(a->offsets, 0, e), *index_at(a->offsets, 0, e + 1));
     for (int64_t first = 0; first < rows && !tensor_present(a->offsets); first += step)
-        quantize_group(a, x, first, first + step);
+        quantize_group(a, first, first + step);
 }
 
 void ref_dequantize(const Backend *backend, const DequantizeArgs *a, Workspace *workspace) {

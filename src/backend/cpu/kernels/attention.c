@@ -7,13 +7,7 @@ static float softmax(void *probabilities, Dtype dtype, float *logits, int64_t co
     const float largest = span_largest(x);
     if (largest_logit)
         *largest_logit = largest * scale;
-    Vec sums = vec_splat(0);
-    for (int64_t i = 0; i < count; i += LANES) {
-        const Vec exponential = vec_pad(vec_exp((load(x, i) - largest) * scale), count - i, 0);
-        store(x, i, exponential);
-        sums += exponential;
-    }
-    const float sum = vec_sum(sums);
+    const float sum = span_exponentiate(x, largest, scale);
     span_scale((Span){probabilities, dtype, count}, x, 1 / sum);
     return largest * scale + logf(sum);
 }
@@ -21,31 +15,85 @@ static float softmax(void *probabilities, Dtype dtype, float *logits, int64_t co
 static void softmax_backward(void *dlogits, void *probabilities, Dtype dtype, float *logits,
                              const float *dprobabilities, int64_t count, float scale,
                              float logsumexp) {
-    const Span x = f32_span(logits, count), dp = f32_span(dprobabilities, count);
+    const Span x = f32_span(logits, count), dps = f32_span(dprobabilities, count);
+    const Vec factor = vec_splat(scale), shift = vec_splat(-logsumexp);
     Vec sums = vec_splat(0);
-    for (int64_t i = 0; i < count; i += LANES) {
-        const Vec p = vec_exp(vec_fma(load(x, i), vec_splat(scale), vec_splat(-logsumexp)));
+    EACH_STEP(i, 0, count, LANES, {
+        const Vec p = vec_exp(vec_fma(load(x, i), factor, shift));
         store(x, i, p);
-        sums = vec_fma(p, load(dp, i), sums);
-    }
+        sums = vec_fma(p, load(dps, i), sums);
+    });
     const float mean = vec_sum(sums);
-    for (int64_t i = 0; i < count; i += LANES) {
-        const Vec p = load(x, i);
-        store((Span){probabilities, dtype, count}, i, p);
-        store((Span){dlogits, dtype, count}, i, p * scale * (load(dp, i) - mean));
+    EACH_STEP(i, 0, count, PAIR, {
+        const VecPair p = load_pair(x, i), dp = load_pair(dps, i);
+        store_pair((Span){probabilities, dtype, count}, i, p.left, p.right);
+        store_pair((Span){dlogits, dtype, count}, i, p.left * scale * (dp.left - mean),
+                   p.right * scale * (dp.right - mean));
+    });
+}
+
+static void mask_logits(float *logits, const uint16_t *seen, int64_t count) {
+    const VecU lane_bits = ((VecU){0} + 1) << (VecU)lane_numbers();
+    EACH_STEP(i, 0, count, LANES, {
+        const VecI kept = (lane_bits & (uint32_t)(seen[i >> 4] >> (i & 15))) != 0;
+        const VecI x = (VecI)load_f32(logits + i, count - i);
+        store_f32(logits + i, (Vec)((kept & x) | (~kept & (VecI)vec_splat(-INFINITY))), count - i);
+    });
+}
+
+static void softmax_step(void *weights, Dtype dtype, float *logits, int64_t count, float scale,
+                         RunningSoftmax *row) {
+    const Span x = f32_span(logits, count), mixed = f32_span(row->mixed, row->width);
+    const float here = span_largest(x);
+    if (here > row->largest) {
+        const float shrink = expf((row->largest - here) * scale);
+        span_scale(mixed, mixed, shrink);
+        row->sum *= shrink;
+        row->largest = here;
     }
+    row->sum += span_exponentiate(x, row->largest == -INFINITY ? 0 : row->largest, scale);
+    span_scale((Span){weights, dtype, count}, x, 1);
+}
+
+static void softmax_step_backward(void *dlogits, void *probabilities, Dtype dtype,
+                                  const float *logits, const float *dprobabilities, int64_t count,
+                                  float scale, float logsumexp, float mean) {
+    const Vec factor = vec_splat(scale), shift = vec_splat(-logsumexp);
+    EACH_STEP(i, 0, count, PAIR, {
+        const VecPair x = load_pair(f32_span(logits, count), i),
+                      dp = load_pair(f32_span(dprobabilities, count), i);
+        const Vec left = vec_exp(vec_fma(x.left, factor, shift)),
+                  right = vec_exp(vec_fma(x.right, factor, shift));
+        store_pair((Span){probabilities, dtype, count}, i, left, right);
+        store_pair((Span){dlogits, dtype, count}, i, left * scale * (dp.left - mean),
+                   right * scale * (dp.right - mean));
+    });
+}
+
+static float dot(const void *x, const void *y, Dtype dtype, int64_t count) {
+    Vec sum = vec_splat(0);
+    EACH_STEP(i, 0, count, LANES, {
+        sum = vec_fma(load((Span){(void *)x, dtype, count}, i),
+                      load((Span){(void *)y, dtype, count}, i), sum);
+    });
+    return vec_sum(sum);
+}
+
+static void scale_row(void *out, Dtype dtype, const float *x, int64_t count, float factor) {
+    span_scale((Span){out, dtype, count}, f32_span(x, count), factor);
 }
 
 static void index_scores(float *scores, const float *dots, int64_t stride, const float *weights,
                          int64_t heads, int64_t count) {
-    for (int64_t s = 0; s < count; s += LANES) {
-        Vec sum = vec_splat(0);
+    EACH_STEP(s, 0, count, PAIR, {
+        Vec left = vec_splat(0), right = left;
         for (int64_t j = 0; j < heads; j++) {
-            const Vec dot = load_f32(dots + j * stride + s, count - s);
-            sum = vec_fma(vec_max(vec_splat(0), dot), vec_splat(weights[j]), sum);
+            const VecPair pair = load_pair(f32_span(dots + j * stride, count), s);
+            left = vec_fma(vec_max(vec_splat(0), pair.left), vec_splat(weights[j]), left);
+            right = vec_fma(vec_max(vec_splat(0), pair.right), vec_splat(weights[j]), right);
         }
-        store_f32(scores + s, sum, count - s);
-    }
+        store_pair(f32_span(scores, count), s, left, right);
+    });
 }
 
 static void add_probabilities(float *target, const float *logits, int64_t count, float scale,
@@ -85,59 +133,6 @@ static float index_scores_backward(void *ddots, Dtype dtype, const float *dots,
     return vec_sum(dweight);
 }
 
-// Integers that order as the floats do, with -0 equal to +0.
-static void to_ranks(float *scores, int64_t count) {
-    for (int64_t i = 0; i < count; i += LANES) {
-        const VecI bits = (VecI)load_f32(scores + i, count - i), negative = bits >> 31;
-        store_f32(scores + i, (Vec)(((bits & INT32_MAX) ^ negative) - negative), count - i);
-    }
-}
-
-INLINE int32_t rank_at(const float *ranks, int64_t i) {
-    int32_t rank;
-    memcpy(&rank, ranks + i, sizeof rank);
-    return rank;
-}
-
-static int64_t count_above(const float *ranks, int64_t count, int32_t limit) {
-    VecI counts = {0};
-    int64_t i = 0, total = 0;
-    for (; i + LANES <= count; i += LANES)
-        counts -= (VecI)load_f32(ranks + i, LANES) > limit;
-    for (; i < count; i++)
-        total += rank_at(ranks, i) > limit;
-    for (int lane = 0; lane < LANES; lane++)
-        total += counts[lane];
-    return total;
-}
-
-static void top_k(int32_t *places, int64_t k, float *scores, int64_t count, int64_t first) {
-    to_ranks(scores, count);
-
-    // Bisect for the lowest limit that at most k ranks are above.
-    int64_t low = INT32_MIN, high = INT32_MAX, above = 0;
-    while (high - low > 1 && above < k) {
-        const int64_t middle = (low + high) / 2,
-                      found = count_above(scores, count, (int32_t)middle);
-        if (found > k) {
-            low = middle;
-        } else {
-            high = middle;
-            above = found;
-        }
-    }
-
-    // The earliest of the ranks at the limit make up the number.
-    int64_t ties = k - above;
-    for (int64_t i = 0, taken = 0; taken < k; i++) {
-        const int32_t rank = rank_at(scores, i);
-        const int64_t tie = (rank == high) & (ties > 0);
-        places[taken] = (int32_t)(first + i);
-        taken += (rank > high) | tie;
-        ties -= tie;
-    }
-}
-
 const AttentionKernels KERNELS(ATTENTION_KERNELS) = {
     .softmax = softmax,
     .softmax_backward = softmax_backward,
@@ -145,5 +140,9 @@ const AttentionKernels KERNELS(ATTENTION_KERNELS) = {
     .add_probabilities = add_probabilities,
     .divergence = divergence,
     .index_scores_backward = index_scores_backward,
-    .top_k = top_k,
+    .mask_logits = mask_logits,
+    .softmax_step = softmax_step,
+    .softmax_step_backward = softmax_step_backward,
+    .dot = dot,
+    .scale_row = scale_row,
 };

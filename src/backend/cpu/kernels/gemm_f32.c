@@ -7,18 +7,18 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 
 #include "backend/cpu/kernels/tile.h"
 
-static void pack_rows(const Panels *to, const Rows *from, int64_t lanes, int64_t depth) {
-    if (from->dtype == DTYPE_BF16)
-        pack_rows_as(BF16_TO_F32, to, from, lanes, depth);
+static void pack_a(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+    if (from->rows.dtype == DTYPE_BF16)
+        pack_as(BF16_TO_F32, TILE_ROWS, to, from, lanes, depth);
     else
-        pack_rows_as(F32_TO_F32, to, from, lanes, depth);
+        pack_as(F32_TO_F32, TILE_ROWS, to, from, lanes, depth);
 }
 
-static void pack_cols(const Panels *to, const Rows *from, int64_t lanes, int64_t depth) {
-    if (from->dtype == DTYPE_BF16)
-        pack_cols_as(BF16_TO_F32, to, from, lanes, depth);
+static void pack_b(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+    if (from->rows.dtype == DTYPE_BF16)
+        pack_as(BF16_TO_F32, TILE_COLS, to, from, lanes, depth);
     else
-        pack_cols_as(F32_TO_F32, to, from, lanes, depth);
+        pack_as(F32_TO_F32, TILE_COLS, to, from, lanes, depth);
 }
 
 static void multiply_unpacked(const Panels *a, const Rows *b, int64_t depth,
@@ -34,9 +34,11 @@ const GemmKernels KERNELS(GEMM_F32) = {
     .tile_row_step = TILE_ROW_STEP,
     .tile_cols = TILE_COLS,
     .word_elements = 1,
-    .pack_rows = pack_rows,
-    .pack_cols = pack_cols,
+    .word_step = 1,
+    .takes_rows = true,
+    .pack_a = pack_a,
+    .pack_b = pack_b,
     .multiply = multiply,
-.spin = spin, .word_step = 1,
     .multiply_unpacked = multiply_unpacked,
+    .spin = spin,
 };

@@ -1,19 +1,7 @@
 // E4M3 codes and E8M0 scales. These must run with subnormal numbers kept.
-#include "backend/cpu/kernels/vector.h"
+#include "backend/cpu/kernels/mx_rounding.h"
 
 typedef uint8_t VecBytes __attribute__((vector_size(LANES)));
-
-INLINE VecI pick(VecI mask, VecI yes, VecI no) {
-    return (mask & yes) | (~mask & no);
-}
-
-INLINE VecI splat_int(int32_t value) {
-    return (VecI){0} + value;
-}
-
-INLINE Vec magnitude_of(Vec x) {
-    return (Vec)((VecI)x & INT32_MAX);
-}
 
 INLINE VecI load_bytes(const void *from, int64_t count) {
     VecBytes bytes = {0};
@@ -32,17 +20,6 @@ INLINE void store_bytes(void *to, VecI value, int64_t count) {
         memcpy(to, &bytes, (size_t)count);
 }
 
-// 2^(e - 127), which for e = 0 is subnormal.
-INLINE Vec power_of_two(VecI e) {
-    return (Vec)pick(e > 0, e << 23, splat_int(0x00400000));
-}
-
-// 448 is 1.75 * 2^8, so a mantissa above 1.75 must carry into the exponent.
-INLINE VecI scale_for(Vec largest) {
-    const VecI e = (((VecI)largest + 0x1FFFFF) >> 23) - 8;
-    return pick(largest == INFINITY, splat_int(254), e & (e > 0));
-}
-
 typedef struct {
     VecI nonzero, underflowed;
     Vec squares, error_squares;
@@ -50,16 +27,8 @@ typedef struct {
 
 INLINE void encode(const QuantizeArgs *a, Tally *tally, int64_t row, int64_t col, int64_t count,
                    Vec x, VecI scale) {
-    const Vec scaled = vec_min(vec_splat(448), magnitude_of(x) * power_of_two(254 - scale));
-    // Adding a number whose last bit is worth one E4M3 step rounds to that step.
-    const Vec big = (Vec)((VecI)vec_max(scaled, vec_splat(0x1p-6F)) & 0x7F800000) * 0x1p20F;
-    const Vec rounded = (scaled + big) - big;
+    const Vec rounded = nearest_e4m3(x, scale), decoded = decoded_value(x, rounded, scale);
     const VecI sign = (VecI)x & INT32_MIN;
-    // A block of zeros has a subnormal scale, which is slow to multiply by.
-    const Vec decoded =
-        (Vec)((VecI)(rounded * (Vec)((VecI)power_of_two(scale) & (rounded != 0))) | sign);
-    if (tensor_present(a->decoded))
-        store_bf16((uint16_t *)a->decoded.data + row * a->decoded.stride + col, decoded, count);
     if (tensor_present(a->mx.codes)) {
         const VecI subnormal = (VecI)(rounded + 0x1p14F) & 15,
                    normal = ((VecI)rounded >> 20) - (120 << 3);

@@ -5,7 +5,57 @@
 
 typedef enum { F32_TO_F32, BF16_TO_F32, BF16_TO_PAIRS } Packing;
 
-enum { CACHE_LINE = 64, BAND_ROWS = 16 };
+enum { BAND_ROWS = 16 };
+
+INLINE int64_t words_in(const Packing packing, int64_t depth) {
+    return packing == BF16_TO_PAIRS ? (depth + 1) / 2 : depth;
+}
+
+// The words for up to 2 * LANES lanes that lie side by side, in the order of halves_zip(). Pairs
+// take their other half from the `second` row, if there is one.
+INLINE VecPair load_zipped(const Packing packing, const char *first, const char *second,
+                           const bool has_second, int64_t count) {
+    if (packing == F32_TO_F32)
+        return (VecPair){load_f32(first, count), count > LANES
+                                                     ? load_f32(first + sizeof(Vec), count - LANES)
+                                                     : vec_splat(0)};
+    if (packing == BF16_TO_F32)
+        return halves_zip((VecH){0}, load_halves(first, count));
+    return halves_zip(load_halves(first, count),
+                      has_second ? load_halves(second, count) : (VecH){0});
+}
+
+INLINE VecPair in_order(const Packing packing, VecPair zipped) {
+    return packing == F32_TO_F32 ? zipped : zipped_in_order(zipped);
+}
+
+// ---- Lanes are rows, and stay so
+
+INLINE void copy_rows_as(const Packing packing, const Panels *to, const Rows *from, int64_t lanes,
+                         int64_t depth) {
+    const int64_t halves = packing == F32_TO_F32 ? 2 * depth : depth;
+    const int64_t growth = packing == BF16_TO_F32 ? 2 : 1;
+    for (int64_t lane = 0; lane < lanes; lane++) {
+        const char *row = row_start(from, lane), *const end = row + 2 * halves;
+        Word *words = to->data + lane * ROW_WORDS;
+        for (; end - row >= (int64_t)sizeof(Vec); row += sizeof(Vec), words += growth * LANES) {
+            store_f32(words, growth == 2 ? load_bf16(row, LANES) : load_f32(row, LANES), LANES);
+            if (growth == 2)
+                store_f32(words + LANES, load_bf16(row + 2 * LANES, LANES), LANES);
+        }
+        const int64_t left = (end - row) / 2;
+        if (left)
+            store_f32(words, growth == 2 ? load_bf16(row, left) : vec_load_halves(row, left),
+                      LANES);
+        if (growth == 2 && left > LANES)
+            store_f32(words + LANES, load_bf16(row + 2 * LANES, left - LANES), LANES);
+    }
+    // A tile's spare rows are multiplied too, and what was left in them might be slow to multiply.
+    for (int64_t lane = lanes; lane % to->width; lane++)
+        memset(to->data + lane * ROW_WORDS, 0, (size_t)to->words * sizeof(Word));
+}
+
+// ---- Lanes are rows, and are transposed
 
 // Writes up to LANES source words, already transposed, to successive rows of a panel.
 INLINE void store_transposed(const Packing packing, Word *to, int64_t width, const Vec block[LANES],
@@ -24,25 +74,21 @@ INLINE void store_transposed(const Packing packing, Word *to, int64_t width, con
     }
 }
 
-// Fills up to LANES lanes of a panel from rows [first, first + count). Spare lanes repeat the last.
-INLINE void pack_lanes(const Packing packing, Word *to, const Panels *panels, const Rows *from,
-                       int64_t first, int64_t count, int64_t lanes, int64_t depth) {
+// Fills LANES lanes of a panel from rows [first, lanes). Spare lanes repeat the last.
+INLINE void transpose_lanes(const Packing packing, Word *to, const int64_t width, const Rows *from,
+                            int64_t first, int64_t lanes, int64_t depth) {
     const int64_t halves = packing == F32_TO_F32 ? 2 * depth : depth;
-    const int64_t block_words = packing == BF16_TO_F32 ? 2 * LANES : LANES, width = panels->width;
-    const char *rows[LANES], *next[LANES];
-    for (int64_t i = 0; i < LANES; i++) {
-        rows[i] = row_start(from, first + min_i64(i, count - 1));
-        next[i] = row_start(from, min_i64(first + count + i, lanes - 1));
-    }
+    const int64_t block_words = packing == BF16_TO_F32 ? 2 * LANES : LANES;
+    const char *rows[LANES];
+    for (int64_t i = 0; i < LANES; i++)
+        rows[i] = row_start(from, min_i64(first + i, lanes - 1));
 
     Vec block[LANES];
     int64_t half = 0, word = 0;
     for (; half + 2 * LANES <= halves; half += 2 * LANES, word += block_words) {
 #pragma GCC unroll 16
-        for (int i = 0; i < LANES; i++) {
+        for (int i = 0; i < LANES; i++)
             block[i] = load_f32(rows[i] + 2 * half, LANES);
-            __builtin_prefetch(next[i] + 2 * half, 0, 2);
-        }
         vec_transpose(block);
         store_transposed(packing, to + word * width, width, block, block_words);
     }
@@ -51,75 +97,108 @@ INLINE void pack_lanes(const Packing packing, Word *to, const Panels *panels, co
         for (int i = 0; i < LANES; i++)
             block[i] = vec_load_halves(rows[i] + 2 * half, halves - half);
         vec_transpose(block);
-        store_transposed(packing, to + word * width, width, block, panels->words - word);
+        store_transposed(packing, to + word * width, width, block, words_in(packing, depth) - word);
     }
 }
 
-INLINE void pack_rows_as(const Packing packing, const Panels *to, const Rows *from, int64_t lanes,
-                         int64_t depth) {
-    for (int64_t panel = 0, first = 0; first < lanes; panel++, first += to->width) {
-        for (int64_t lane = 0; lane < to->width; lane += LANES) {
-            const int64_t row = min_i64(first + lane, lanes - 1);
-            const int64_t count = min_i64(min_i64(LANES, to->width), lanes - row);
-            pack_lanes(packing, panel_at(to, panel) + lane, to, from, row, count, lanes, depth);
-        }
+// The width is a multiple of LANES.
+INLINE void transpose_rows_as(const Packing packing, const int64_t width, const Panels *to,
+                              const Rows *from, int64_t lanes, int64_t depth) {
+    for (int64_t panel = 0, first = 0; first < lanes; panel++, first += width) {
+        for (int64_t lane = 0; lane < width; lane += LANES)
+            transpose_lanes(packing, panel_at(to, panel) + lane, width, from, first + lane, lanes,
+                            depth);
     }
 }
 
-// The words for lanes [lane, lane + LANES). `second` is NULL where the depth is odd.
-INLINE Vec load_words(const Packing packing, const char *first, const char *second, int64_t lane,
-                      int64_t count) {
-    if (count <= 0)
-        return vec_splat(0);
+// ---- Lanes are columns
+
+// The words for up to LANES lanes.
+INLINE Vec load_words(const Packing packing, const char *first, const char *second,
+                      const bool has_second, int64_t count) {
     if (packing == F32_TO_F32)
-        return load_f32(first + 4 * lane, count);
+        return load_f32(first, count);
     if (packing == BF16_TO_F32)
-        return load_bf16(first + 2 * lane, count);
-    const VecU low = vec_widen(first + 2 * lane, count);
-    return (Vec)(second ? low | vec_widen(second + 2 * lane, count) << 16 : low);
+        return load_bf16(first, count);
+    const VecU low = vec_widen(first, count);
+    return (Vec)(has_second ? low | vec_widen(second, count) << 16 : low);
 }
 
-// Fills `words` words of one panel from lane `lane` of `rows`, which has two for each pair.
-INLINE void pack_panel_words(const Packing packing, const bool wide, Word *to, int64_t width,
-                             const char *const *rows, int64_t words, int64_t lane, int64_t count) {
-    for (int64_t p = 0; p < words; p++, to += width) {
-        const char *first = rows[packing == BF16_TO_PAIRS ? 2 * p : p];
-        const char *second = packing == BF16_TO_PAIRS ? rows[2 * p + 1] : NULL;
-        store_f32(to, load_words(packing, first, second, lane, count), LANES);
-        if (wide)
-            store_f32(to + LANES, load_words(packing, first, second, lane + LANES, count - LANES),
-                      LANES);
+// One word of a panel's lanes, of which `count` may be read.
+INLINE void pack_word(const Packing packing, Word *to, const int64_t width, const char *first,
+                      const char *second, const bool has_second, int64_t count) {
+    const int64_t size = packing == F32_TO_F32 ? 4 : 2;
+    if (width == 2 * LANES) {
+        const VecPair words =
+            in_order(packing, load_zipped(packing, first, second, has_second, count));
+        store_f32(to, words.left, LANES);
+        store_f32(to + LANES, words.right, LANES);
+        return;
     }
+    for (int64_t i = 0; i < width; i += LANES)
+        store_f32(to + i,
+                  i < count ? load_words(packing, first + i * size, second + i * size, has_second,
+                                         count - i)
+                            : vec_splat(0),
+                  LANES);
+}
+
+INLINE void pack_band(const Packing packing, Word *to, const int64_t width, const char *const *rows,
+                      int64_t depth, int64_t offset, int64_t count) {
+    const int64_t step = packing == BF16_TO_PAIRS ? 2 : 1;
+    int64_t p = 0;
+#pragma GCC unroll 4
+    for (; p + step <= depth; p += step, to += width)
+        pack_word(packing, to, width, rows[p] + offset, rows[p + step - 1] + offset, true, count);
+    if (p < depth)
+        pack_word(packing, to, width, rows[p] + offset, rows[p] + offset, false, count);
 }
 
 // A band of source rows at a time: they are read side by side, and each panel is written in order.
-INLINE void pack_cols_as(const Packing packing, const Panels *to, const Rows *from, int64_t lanes,
-                         int64_t depth) {
-    const int64_t step = packing == BF16_TO_PAIRS ? 2 : 1, size = packing == F32_TO_F32 ? 4 : 2;
-    const int64_t width = to->width;
+INLINE void pack_cols_as(const Packing packing, const int64_t width, const Panels *to,
+                         const Rows *from, int64_t lanes, int64_t depth) {
+    const int64_t size = packing == F32_TO_F32 ? 4 : 2, reach = round_up(width, LANES);
     for (int64_t first = 0; first < depth; first += BAND_ROWS) {
-        const char *rows[BAND_ROWS], *next[BAND_ROWS];
-        for (int64_t i = 0; i < BAND_ROWS; i++) {
-            rows[i] = first + i < depth ? row_start(from, first + i) : NULL;
-            next[i] = row_start(from, min_i64(first + BAND_ROWS + i, depth - 1));
-        }
-        const int64_t words = ceil_div(min_i64(BAND_ROWS, depth - first), step);
-        int64_t fetched =
-            first + BAND_ROWS < depth ? 0 : INT64_MAX; // bytes of the next band's rows
-        for (int64_t panel = 0, lane = 0; lane < lanes; panel++, lane += width) {
-            for (; fetched < (lane + width) * size; fetched += CACHE_LINE) {
-                for (int64_t i = 0; i < BAND_ROWS; i++)
-                    __builtin_prefetch(next[i] + fetched, 0, 2);
-            }
-            Word *words_to = panel_at(to, panel) + first / step * width;
-            if (width > LANES && lanes - lane >= width)
-                pack_panel_words(packing, true, words_to, width, rows, words, lane,
-                                 2 * (int64_t)LANES);
-            else if (width <= LANES && lanes - lane >= LANES)
-                pack_panel_words(packing, false, words_to, width, rows, words, lane, LANES);
+        const int64_t count = min_i64(BAND_ROWS, depth - first);
+        const char *rows[BAND_ROWS];
+        for (int64_t i = 0; i < BAND_ROWS; i++)
+            rows[i] = row_start(from, first + min_i64(i, count - 1));
+        Word *words = to->data + words_in(packing, first) * width;
+        for (int64_t lane = 0; lane < lanes; lane += width, words += to->step) {
+            if (lanes - lane >= reach && count == BAND_ROWS)
+                pack_band(packing, words, width, rows, BAND_ROWS, lane * size, reach);
+            else if (lanes - lane == width && count == BAND_ROWS)
+                pack_band(packing, words, width, rows, BAND_ROWS, lane * size, width);
             else
-                pack_panel_words(packing, width > LANES, words_to, width, rows, words, lane,
-                                 lanes - lane);
+                pack_band(packing, words, width, rows, count, lane * size, lanes - lane);
         }
     }
+}
+
+// ---- Any operand
+
+INLINE void pad_words(const Packing packing, const Panels *to, int64_t lanes, int64_t depth) {
+    const int64_t words = words_in(packing, depth);
+    const size_t bytes = (size_t)(to->words - words) * sizeof(Word);
+    for (int64_t lane = 0; bytes && to->by_rows && lane < lanes; lane++)
+        memset(to->data + lane * ROW_WORDS + words, 0, bytes);
+    for (int64_t panel = 0; bytes && !to->by_rows && panel * to->width < lanes; panel++)
+        memset(panel_at(to, panel) + words * to->width, 0, bytes * (size_t)to->width);
+}
+
+// `usual_width` is a constant, for which the loops are unrolled.
+INLINE void pack_as(const Packing packing, const int64_t usual_width, const Panels *to,
+                    const Operand *from, int64_t lanes, int64_t depth) {
+    const Rows rows = from->rows;
+    if (to->by_rows)
+        copy_rows_as(packing, to, &rows, lanes, depth);
+    else if (from->lanes_are_rows && to->width == usual_width)
+        transpose_rows_as(packing, usual_width, to, &rows, lanes, depth);
+    else if (from->lanes_are_rows)
+        transpose_rows_as(packing, to->width, to, &rows, lanes, depth);
+    else if (to->width == usual_width)
+        pack_cols_as(packing, usual_width, to, &rows, lanes, depth);
+    else
+        pack_cols_as(packing, to->width, to, &rows, lanes, depth);
+    pad_words(packing, to, lanes, depth);
 }

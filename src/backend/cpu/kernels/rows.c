@@ -31,57 +31,64 @@ typedef struct {
 } Moments;
 
 INLINE Moments row_moments(Span x, bool centred, float epsilon) {
-    Vec sum = vec_splat(0), squares = sum;
+    Vec sum = vec_splat(0), left = sum, right = sum;
     for (int64_t i = 0; i < x.length && centred; i += LANES)
         sum += load(x, i);
     const float mean = centred ? vec_sum(sum) / (float)x.length : 0;
-    for (int64_t i = 0; i < x.length; i += LANES) {
-        const Vec deviation = vec_pad(load(x, i) - mean, x.length - i, 0);
-        squares = vec_fma(deviation, deviation, squares);
-    }
+    EACH_STEP(i, 0, x.length, PAIR, {
+        VecPair d = load_pair(x, i);
+        d = pair_pad((VecPair){d.left - mean, d.right - mean}, x.length - i, 0);
+        left = vec_fma(d.left, d.left, left);
+        right = vec_fma(d.right, d.right, right);
+    });
     // If the squares overflow, a scale of 0 would hide it behind a finite loss.
-    const float variance = vec_sum(squares) / (float)x.length;
+    const float variance = vec_sum(left + right) / (float)x.length;
     return (Moments){mean, isinf(variance) ? NAN : 1 / sqrtf(variance + epsilon)};
 }
 
 static void norm(const void *args, int64_t first, int64_t end) {
     const NormArgs *a = args;
-    const Span gain = row_span(a->gain, 0), bias = row_span(a->bias, 0);
+    const int64_t width = a->x.cols;
+    const Span gain = row_of(a->gain, 0, width), bias = row_of(a->bias, 0, width);
     for (int64_t t = first; t < end; t++) {
-        const Span x = row_span(a->x, t), out = row_span(a->out, t);
-        const Moments moments = row_moments(x, bias.data, a->epsilon);
-        for (int64_t i = 0; i < x.length; i += LANES) {
-            const Vec scaled = (load(x, i) - moments.mean) * moments.scale * load(gain, i);
-            store(out, i, bias.data ? scaled + load(bias, i) : scaled);
-        }
+        const Span x = row_of(a->x, t, width), out = row_of(a->out, t, width);
+        const Moments m = row_moments(x, bias.data, a->epsilon);
+        EACH_STEP(i, 0, width, PAIR, {
+            const VecPair v = load_pair(x, i), g = load_pair(gain, i);
+            const VecPair b = bias.data ? load_pair(bias, i) : (VecPair){0};
+            store_pair(out, i, (v.left - m.mean) * m.scale * g.left + b.left,
+                       (v.right - m.mean) * m.scale * g.right + b.right);
+        });
     }
 }
 
 static void norm_backward(const void *args, int64_t first, int64_t end) {
     const NormBackwardArgs *a = args;
-    const Span gain = row_span(a->gain, 0), dgain = row_span(a->dgain, 0),
-               dbias = row_span(a->dbias, 0);
+    const int64_t width = a->x.cols;
+    const Span gain = row_of(a->gain, 0, width), dgain = f32_span((float *)a->dgain.data, width),
+               dbias = f32_span((float *)a->dbias.data, width);
     for (int64_t t = first; t < end; t++) {
-        const Span x = row_span(a->x, t), dy = row_span(a->dy, t);
-        const Span dx = row_span(a->dx, t), addend = row_span(a->addend, t);
-        const Moments moments = row_moments(x, dbias.data, a->epsilon);
+        const Span x = row_of(a->x, t, width), dy = row_of(a->dy, t, width);
+        const Span dx = row_of(a->dx, t, width), addend = row_of(a->addend, t, width);
+        const Moments m = row_moments(x, dbias.data, a->epsilon);
         Vec sum_u = vec_splat(0), sum_un = sum_u; // u = gain * dy, and n is the normalised x
-        for (int64_t i = 0; i < x.length; i += LANES) {
-            const Vec n = (load(x, i) - moments.mean) * moments.scale, d = load(dy, i);
-            const Vec u = load(gain, i) * d;
+        EACH_STEP(i, 0, width, LANES, {
+            const Vec n = (load(x, i) - m.mean) * m.scale, d = load(dy, i), u = load(gain, i) * d;
             sum_u += u;
-            sum_un = vec_fma(u, n, sum_un);
+            sum_un += u * n;
             store(dgain, i, vec_fma(d, n, load(dgain, i)));
             if (dbias.data)
                 store(dbias, i, d + load(dbias, i));
-        }
-        const float mean_u = dbias.data ? vec_sum(sum_u) / (float)x.length : 0;
-        const float mean_un = vec_sum(sum_un) / (float)x.length;
-        for (int64_t i = 0; i < x.length; i += LANES) {
-            const Vec n = (load(x, i) - moments.mean) * moments.scale;
-            const Vec d = (load(gain, i) * load(dy, i) - mean_u - n * mean_un) * moments.scale;
-            store(dx, i, addend.data ? d + load(addend, i) : d);
-        }
+        });
+        const float mean_u = dbias.data ? vec_sum(sum_u) / (float)width : 0;
+        const float mean_un = vec_sum(sum_un) / (float)width;
+        EACH_STEP(i, 0, width, PAIR, {
+            const VecPair v = load_pair(x, i), g = load_pair(gain, i), d = load_pair(dy, i);
+            const VecPair more = addend.data ? load_pair(addend, i) : (VecPair){0};
+            const Vec left = g.left * d.left - mean_u - (v.left - m.mean) * m.scale * mean_un;
+            const Vec right = g.right * d.right - mean_u - (v.right - m.mean) * m.scale * mean_un;
+            store_pair(dx, i, left * m.scale + more.left, right * m.scale + more.right);
+        });
     }
 }
 
@@ -150,45 +157,57 @@ INLINE float row_scale(Tensor scale, int64_t row) {
 
 static void swiglu(const void *args, int64_t first, int64_t end) {
     const SwigluArgs *a = args;
+    const int64_t width = a->out.cols;
+    const Tensor ups = tensor_cols(a->gate_up, width, width);
     for (int64_t row = first; row < end; row++) {
-        const Span gate_up = row_span(a->gate_up, row), out = row_span(a->out, row);
+        const Span gates = row_of(a->gate_up, row, width), up_row = row_of(ups, row, width);
+        const Span out = row_of(a->out, row, width);
         const float scale = row_scale(a->scale, row);
-        for (int64_t i = 0; i < out.length; i += LANES) {
-            const Vec gate = load(half_of(gate_up, 0), i), up = load(half_of(gate_up, 1), i);
-            store(out, i, gate * vec_sigmoid(gate) * up * scale);
-        }
+        EACH_STEP(i, 0, width, PAIR, {
+            const VecPair gate = load_pair(gates, i), up = load_pair(up_row, i);
+            store_pair(out, i, gate.left * vec_sigmoid(gate.left) * up.left * scale,
+                       gate.right * vec_sigmoid(gate.right) * up.right * scale);
+        });
     }
+}
+
+// Returns the gradients of the gate and of up.
+INLINE VecPair gate_backward(Vec gate, Vec up, Vec dy, float scale, Vec *dscale) {
+    const Vec s = vec_sigmoid(gate), silu = gate * s;
+    *dscale = vec_fma(dy, silu * up, *dscale);
+    return (VecPair){dy * scale * up * vec_fma(silu, 1 - s, s), dy * scale * silu};
 }
 
 static void swiglu_backward(const void *args, int64_t first, int64_t end) {
     const SwigluBackwardArgs *a = args;
+    const int64_t width = a->dy.cols;
+    const Tensor ups = tensor_cols(a->gate_up, width, width),
+                 dups = tensor_cols(a->dgate_up, width, width);
     for (int64_t row = first; row < end; row++) {
-        const Span gate_up = row_span(a->gate_up, row), dgate_up = row_span(a->dgate_up, row);
-        const Span dys = row_span(a->dy, row);
+        const Span gates = row_of(a->gate_up, row, width), up_row = row_of(ups, row, width);
+        const Span dgates = row_of(a->dgate_up, row, width), dup_row = row_of(dups, row, width);
+        const Span dys = row_of(a->dy, row, width);
         const float scale = row_scale(a->scale, row);
         Vec dscale = vec_splat(0);
-        for (int64_t i = 0; i < dys.length; i += LANES) {
-            const Vec gate = load(half_of(gate_up, 0), i), up = load(half_of(gate_up, 1), i);
-            const Vec dy = load(dys, i), s = vec_sigmoid(gate), silu = gate * s;
-            dscale = vec_fma(dy, silu * up, dscale);
-            store(half_of(dgate_up, 0), i, dy * scale * up * vec_fma(silu, 1 - s, s));
-            store(half_of(dgate_up, 1), i, dy * scale * silu);
-        }
+        EACH_STEP(i, 0, width, PAIR, {
+            const VecPair gate = load_pair(gates, i), up = load_pair(up_row, i),
+                          dy = load_pair(dys, i);
+            const VecPair one = gate_backward(gate.left, up.left, dy.left, scale, &dscale);
+            const VecPair two = gate_backward(gate.right, up.right, dy.right, scale, &dscale);
+            store_pair(dgates, i, one.left, two.left);
+            store_pair(dup_row, i, one.right, two.right);
+        });
         if (tensor_present(a->scale))
             *(float *)tensor_at(a->dscale, row, 0) = vec_sum(dscale);
     }
 }
 
 // In blocks, so that FP32 lanes do not lose the small terms of a large vocabulary.
-INLINE double sum_exponentials(Span x, float shift) {
+INLINE double exponentiate(float *logits, int64_t count, float shift) {
     enum { BLOCK = 64 * LANES };
     double total = 0;
-    for (int64_t block = 0; block < x.length; block += BLOCK) {
-        Vec sum = vec_splat(0);
-        for (int64_t i = block; i < min_i64(block + BLOCK, x.length); i += LANES)
-            sum += vec_pad(vec_exp(load(x, i) - shift), x.length - i, 0);
-        total += vec_sum(sum);
-    }
+    for (int64_t i = 0; i < count; i += BLOCK)
+        total += span_exponentiate(f32_span(logits + i, min_i64(BLOCK, count - i)), shift, 1);
     return total;
 }
 
@@ -196,7 +215,7 @@ static void cross_entropy(const void *args, int64_t first, int64_t end) {
     const CrossEntropyArgs *a = args;
     for (int64_t t = first; t < end; t++) {
         const int64_t target = *(int32_t *)tensor_at(a->targets, t, 0);
-        const float *values = tensor_at(a->logits, t, 0);
+        float *values = tensor_at(a->logits, t, 0);
         const Span logits = f32_span(values, a->logits.cols), dlogits = row_span(a->dlogits, t);
         float *loss = tensor_at(a->losses, t, 0);
         if (target < 0) {
@@ -206,14 +225,13 @@ static void cross_entropy(const void *args, int64_t first, int64_t end) {
             continue;
         }
         const float largest = span_largest(logits);
-        const double sum = sum_exponentials(logits, largest);
-        const double exact_loss = log(sum) + ((double)largest - values[target]);
+        const double shortfall = (double)largest - values[target];
+        const double sum = exponentiate(values, logits.length, largest),
+                     exact_loss = log(sum) + shortfall;
         *loss = (float)exact_loss;
         if (!dlogits.data)
             continue;
-        const float factor = (float)(a->scale / sum);
-        for (int64_t i = 0; i < logits.length; i += LANES)
-            store(dlogits, i, vec_exp(load(logits, i) - largest) * factor);
+        span_scale(dlogits, logits, (float)(a->scale / sum));
         const Span at_target = {dlogits.data, dlogits.dtype, target + 1};
         store(at_target, target, vec_splat((float)(a->scale * expm1(-exact_loss))));
     }
@@ -222,16 +240,20 @@ static void cross_entropy(const void *args, int64_t first, int64_t end) {
 static void combine(const void *args, int64_t first, int64_t end) {
     const CombineArgs *a = args;
     const Rows rows = rows_of(a->rows);
-    const int64_t chosen = a->slots.cols;
+    const int64_t chosen = a->slots.cols, width = a->out.cols;
     for (int64_t t = first; t < end; t++) {
         const int32_t *slots = tensor_at(a->slots, t, 0);
-        const Span out = row_span(a->out, t), addend = row_span(a->addend, t);
-        for (int64_t i = 0; i < out.length; i += LANES) {
-            Vec sum = load(addend, i);
-            for (int64_t k = 0; k < chosen; k++)
-                sum += load((Span){rows.data + slots[k] * rows.stride, rows.dtype, out.length}, i);
-            store(out, i, sum);
-        }
+        const Span out = row_of(a->out, t, width), addend = row_of(a->addend, t, width);
+        EACH_STEP(i, 0, width, PAIR, {
+            VecPair sum = load_pair(addend, i);
+            for (int64_t k = 0; k < chosen; k++) {
+                const VecPair part =
+                    load_pair((Span){rows.data + slots[k] * rows.stride, rows.dtype, width}, i);
+                sum.left += part.left;
+                sum.right += part.right;
+            }
+            store_pair(out, i, sum.left, sum.right);
+        });
     }
 }
 

@@ -3,180 +3,96 @@
 #pragma once
 
 #include "backend/cpu/kernels/pack.h"
+#include "backend/cpu/kernels/spin.h"
+#include "backend/cpu/kernels/sums.h"
 
-enum { TILE_COLS = 2 * LANES };
-
-typedef struct {
-    Vec rows[TILE_ROWS][2];
-} Sums;
-
-// The rows of the target that one panel of A makes.
-typedef struct {
-    char *out[TILE_ROWS], *addend[TILE_ROWS];
-    Dtype out_dtype, addend_dtype;
-    bool has_addend;
-    int64_t rows, cols;
-} Strip;
-
-INLINE void find_strip(Strip *strip, const GemmTarget *target, int64_t first, int64_t height) {
-    strip->out_dtype = target->out.dtype;
-    strip->addend_dtype = target->addend.dtype;
-    strip->has_addend = target->addend.data;
-    strip->rows = min_i64(height, target->rows - first);
-    strip->cols = target->cols;
-    for (int64_t i = 0; i < strip->rows; i++) {
-        strip->out[i] = row_start(&target->out, first + i);
-        strip->addend[i] = strip->has_addend ? row_start(&target->addend, first + i) : NULL;
-    }
-}
-
-INLINE void prefetch_rows(char *const *rows, int64_t count, int64_t col, Dtype dtype) {
-    const int64_t size = dtype == DTYPE_BF16 ? 2 : 4;
-    for (int64_t i = 0; i < count; i++) {
-        __builtin_prefetch(rows[i] + col * size, 1, 2);
-        __builtin_prefetch(rows[i] + (col + TILE_COLS) * size - 1, 1, 2);
-    }
-}
-
-INLINE void finish_as(const Dtype out_dtype, const bool has_addend, const Dtype addend_dtype,
-                      const Strip *strip, const Sums *sums, int64_t col, int64_t cols) {
-    for (int64_t i = 0, rows = strip->rows; i < rows; i++) {
-        Vec left = sums->rows[i][0], right = sums->rows[i][1];
-        if (has_addend) {
-            const Span addend = {strip->addend[i] + col * dtype_size(addend_dtype), addend_dtype,
-                                 cols};
-            left += load(addend, 0);
-            if (cols > LANES)
-                right += load(addend, LANES);
-        }
-        const Span out = {strip->out[i] + col * dtype_size(out_dtype), out_dtype, cols};
-        store(out, 0, left);
-        if (cols > LANES)
-            store(out, LANES, right);
-    }
-}
-
-// Shallow products spend much of their time here, so the usual cases have no branches in the loop.
-static void finish_tile(const Strip *strip, const Sums *sums, int64_t col) {
-    const bool whole = strip->cols - col >= TILE_COLS, f32_out = strip->out_dtype == DTYPE_F32;
-    if (whole && !strip->has_addend && f32_out)
-        finish_as(DTYPE_F32, false, DTYPE_F32, strip, sums, col, TILE_COLS);
-    else if (whole && !strip->has_addend)
-        finish_as(DTYPE_BF16, false, DTYPE_F32, strip, sums, col, TILE_COLS);
-    else if (whole && strip->addend_dtype == DTYPE_F32 && f32_out)
-        finish_as(DTYPE_F32, true, DTYPE_F32, strip, sums, col, TILE_COLS);
-    else if (whole && strip->addend_dtype == DTYPE_F32)
-        finish_as(DTYPE_BF16, true, DTYPE_F32, strip, sums, col, TILE_COLS);
-    else
-        finish_as(strip->out_dtype, strip->has_addend, strip->addend_dtype, strip, sums, col,
-                  min_i64(TILE_COLS, strip->cols - col));
-}
-
-// These three are unrolled over a constant height, so that `sums` lives in registers.
-
-INLINE void sums_clear(const int height, Sums *sums) {
-#pragma GCC unroll 12
-    for (int i = 0; i < height; i++)
-        sums->rows[i][0] = sums->rows[i][1] = vec_splat(0);
-}
-
-INLINE void sums_add(const int height, Sums *sums, const Word *a, Vec left, Vec right) {
+INLINE void sums_add(const int height, Sums *sums, const Word *a, const int64_t lane_step, Vec left,
+                     Vec right) {
 #pragma GCC unroll 12
     for (int i = 0; i < height; i++) {
-        const Vec word = vec_splat(f32_from_bits(a[i]));
+        const Vec word = vec_splat(f32_from_bits(a[i * lane_step]));
         sums->rows[i][0] = multiply_add(word, left, sums->rows[i][0]);
         sums->rows[i][1] = multiply_add(word, right, sums->rows[i][1]);
     }
 }
 
-INLINE void sums_copy(const int height, Sums *to, const Sums *from) {
+// A panel of A stays in the L1 cache while the panels of B stream past it.
+INLINE void multiply_strip_as(const int height, const bool by_rows, const Strip *strip,
+                              const Strip *soon, const Panels *as, const Word *panel,
+                              const Panels *bs, Fetch *fetches) {
+    const int64_t lane_step = by_rows ? ROW_WORDS : 1, word_step = by_rows ? 1 : as->width;
+    for (int64_t col = 0, j = 0; col < strip->cols; col += TILE_COLS, j++) {
+        const Word *a = panel, *b = panel_at(bs, j);
+        prefetch_tile(soon, col);
+        Sums sums;
+        sums_clear(height, &sums);
+        for (int64_t left = bs->words; left > 0; left -= FETCH_WORDS) {
+            const int64_t words = min_i64(FETCH_WORDS, left);
+            fetch_some(&fetches[0]);
+            fetch_some(&fetches[1]);
+#pragma GCC unroll 4
+            for (int64_t p = 0; p < words; p++, a += word_step, b += TILE_COLS)
+                sums_add(height, &sums, a, lane_step, load_f32(b, LANES),
+                         load_f32(b + LANES, LANES));
+        }
+        sums_end(height, &sums, strip, col);
+    }
+}
+
+NOINLINE void multiply_strip(const Strip *strip, const Strip *soon, const Panels *a,
+                             const Word *panel, const Panels *b, Fetch *fetches) {
+    if (a->by_rows)
+        WITH_HEIGHT(strip->rows, multiply_strip_as, true, strip, soon, a, panel, b, fetches);
+    else
+        WITH_HEIGHT(strip->rows, multiply_strip_as, false, strip, soon, a, panel, b, fetches);
+}
+
+static void multiply(const Panels *a, const Panels *b, const GemmTarget *target, Fetch *fetches) {
+    for_each_strip(multiply_strip, a, b, target, fetches, a->words >= 64);
+}
+
+// BF16 columns stay in the order in which zipping leaves them until the sums are whole.
+INLINE void multiply_unpacked_tile(const int height, const Packing packing, const Strip *strip,
+                                   const Word *a, const Rows *b, int64_t depth, int64_t col,
+                                   int64_t cols) {
+    const int64_t step = packing == BF16_TO_PAIRS ? 2 : 1, stride = b->stride;
+    const char *const columns = b->data + col * (packing == F32_TO_F32 ? 4 : 2);
+    const int32_t *const index = b->index;
+    Sums sums;
+    sums_clear(height, &sums);
+    int64_t p = 0;
+#pragma GCC unroll 2
+    for (; p + step <= depth; p += step, a++) {
+        const VecPair words = load_zipped(packing, columns + index[p] * stride,
+                                          columns + index[p + step - 1] * stride, true, cols);
+        sums_add(height, &sums, a, ROW_WORDS, words.left, words.right);
+    }
+    if (p < depth) {
+        const VecPair words = load_zipped(packing, columns + index[p] * stride, NULL, false, cols);
+        sums_add(height, &sums, a, ROW_WORDS, words.left, words.right);
+    }
 #pragma GCC unroll 12
     for (int i = 0; i < height; i++) {
-        to->rows[i][0] = from->rows[i][0];
-        to->rows[i][1] = from->rows[i][1];
+        const VecPair row = in_order(packing, (VecPair){sums.rows[i][0], sums.rows[i][1]});
+        sums.rows[i][0] = row.left;
+        sums.rows[i][1] = row.right;
     }
-}
-
-// Calls `function` with the least height that covers `rows`, as a constant.
-#define WITH_HEIGHT(rows, function, ...)                                                   \
-    ((rows) > TILE_ROWS - TILE_ROW_STEP ? function(TILE_ROWS, __VA_ARGS__)                 \
-     : (rows) > TILE_ROW_STEP           ? function(TILE_ROWS - TILE_ROW_STEP, __VA_ARGS__) \
-                                        : function(TILE_ROW_STEP, __VA_ARGS__))
-
-INLINE void multiply_tile(const int height, Sums *result, const Word *a, int64_t a_width,
-                          const Word *b, int64_t words) {
-    Sums sums;
-    sums_clear(height, &sums);
-#pragma GCC unroll 2
-    for (int64_t p = 0; p < words; p++, a += a_width, b += TILE_COLS)
-        sums_add(height, &sums, a, load_f32(b, LANES), load_f32(b + LANES, LANES));
-    sums_copy(height, result, &sums);
-}
-
-// A panel of A stays in the L1 cache while the panels of B stream past it from L2.
-static void multiply(const Panels *a, const Panels *b, const GemmTarget *target) {
-    const bool deep = a->words >= 32; // enough for a prefetch to arrive in time
-    for (int64_t row = 0, i = 0; row < target->rows; row += a->width, i++) {
-        Strip strip;
-        find_strip(&strip, target, row, a->width);
-        for (int64_t col = 0, j = 0; col < strip.cols; col += TILE_COLS, j++) {
-            if (deep)
-                prefetch_rows(strip.out, strip.rows, col, strip.out_dtype);
-            if (deep && strip.has_addend && strip.addend[0] != strip.out[0])
-                prefetch_rows(strip.addend, strip.rows, col, strip.addend_dtype);
-            Sums sums;
-            WITH_HEIGHT(strip.rows, multiply_tile, &sums, panel_at(a, i), a->width, panel_at(b, j),
-                        a->words);
-            finish_tile(&strip, &sums, col);
-        }
-    }
-}
-
-INLINE void multiply_unpacked_tile(const int height, const Packing packing, Sums *result,
-                                   const Panels *a, const Rows *b, int64_t depth, int64_t col,
-                                   int64_t cols) {
-    const int64_t step = packing == BF16_TO_PAIRS ? 2 : 1;
-    const Word *words = a->data;
-    Sums sums;
-    sums_clear(height, &sums);
-    for (int64_t p = 0; p < depth; p += step, words += a->width) {
-        const char *first = row_start(b, p),
-                   *second = step == 2 && p + 1 < depth ? row_start(b, p + 1) : NULL;
-        sums_add(height, &sums, words, load_words(packing, first, second, col, cols),
-                 load_words(packing, first, second, col + LANES, cols - LANES));
-    }
-    sums_copy(height, result, &sums);
+    sums_end(height, &sums, strip, col);
 }
 
 INLINE void multiply_unpacked_as(const Packing packing, const Panels *a, const Rows *b,
                                  int64_t depth, const GemmTarget *target) {
-    Strip strip;
-    find_strip(&strip, target, 0, a->width);
-    for (int64_t col = 0; col < strip.cols; col += TILE_COLS) {
-        Sums sums;
-        if (strip.cols - col >= TILE_COLS)
-            WITH_HEIGHT(strip.rows, multiply_unpacked_tile, packing, &sums, a, b, depth, col,
-                        TILE_COLS);
-        else
-            WITH_HEIGHT(strip.rows, multiply_unpacked_tile, packing, &sums, a, b, depth, col,
-                        strip.cols - col);
-        finish_tile(&strip, &sums, col);
+    Strip strips[2];
+    find_strip(&strips[0], target, 0, a->width);
+    find_strip(&strips[1], target, a->width, a->width);
+    for (int64_t col = 0; col < target->cols; col += TILE_COLS) {
+        for (int i = 0; i < 2 && strips[i].rows > 0; i++) {
+            if (target->cols - col >= TILE_COLS)
+                WITH_HEIGHT(strips[i].rows, multiply_unpacked_tile, packing, &strips[i],
+                            panel_at(a, i), b, depth, col, TILE_COLS);
+            else
+                WITH_HEIGHT(strips[i].rows, multiply_unpacked_tile, packing, &strips[i],
+                            panel_at(a, i), b, depth, col, target->cols - col);
+        }
     }
-}
-
-static void spin(int64_t rounds) {
-    volatile Vec unknown = vec_splat(0x1p-20F);
-    const Vec factor = unknown;
-    Vec sums[2 * TILE_ROWS];
-#pragma GCC unroll 24
-    for (int i = 0; i < 2 * TILE_ROWS; i++)
-        sums[i] = unknown;
-    for (int64_t round = 0; round < rounds; round++) {
-#pragma GCC unroll 24
-        for (int i = 0; i < 2 * TILE_ROWS; i++)
-            sums[i] = multiply_add(factor, factor, sums[i]);
-    }
-#pragma GCC unroll 24
-    for (int i = 0; i < 2 * TILE_ROWS; i++)
-        unknown = sums[i];
 }

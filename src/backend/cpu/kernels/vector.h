@@ -7,7 +7,13 @@
 #include "base/util.h"
 #include "simd.h"
 
+// The build names the instruction set as ISA.
+#define JOIN_NAMES(name, isa) name##_##isa
+#define WITH_ISA(name, isa) JOIN_NAMES(name, isa)
+#define KERNELS(name) WITH_ISA(name, ISA)
+
 #define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
 
 // `count` is how many elements are left: a whole vector moves if it is LANES or more. Lanes past
 // it load as zero and are not stored.
@@ -31,10 +37,35 @@ INLINE Vec load_bf16(const void *from, int64_t count) {
     return (Vec)(vec_widen(from, count) << 16);
 }
 
-// Bit for bit as bf16_from_f32().
-INLINE void store_bf16(void *to, Vec value, int64_t count) {
+// Up to 2 * LANES.
+INLINE VecH load_halves(const void *from, int64_t count) {
+    return (VecH)(count < 2 * LANES ? vec_load_halves(from, count) : load_f32(from, LANES));
+}
+
+INLINE void store_halves(void *to, VecH value, int64_t count) {
+    if (count < 2 * LANES)
+        vec_store_halves(to, (Vec)value, count);
+    else
+        store_f32(to, (Vec)value, LANES);
+}
+
+// Leaves in each upper half, bit for bit, what bf16_from_f32() gives.
+INLINE VecU round_to_upper(Vec value) {
     const VecU bits = (VecU)value, rounded = bits + 0x7FFF + ((bits >> 16) & 1);
-    vec_narrow(to, (VecU)vec_if_nan(value, vec_splat(NAN), (Vec)rounded) >> 16, count);
+    return (VecU)vec_if_nan(value, vec_splat(NAN), (Vec)rounded);
+}
+
+// Unlike that, it may flush subnormal numbers to zero and keep a NaN's sign and payload.
+INLINE VecH round_to_halves(Vec left, Vec right) {
+#ifdef HAS_NARROW_PAIR
+    return narrow_pair(left, right);
+#else
+    return upper_halves(round_to_upper(left), round_to_upper(right));
+#endif
+}
+
+INLINE void store_bf16(void *to, Vec value, int64_t count) {
+    vec_narrow(to, round_to_upper(value) >> 16, count);
 }
 
 // `length` F32 or BF16 elements.
@@ -44,8 +75,12 @@ typedef struct {
     int64_t length;
 } Span;
 
+INLINE Span row_of(Tensor t, int64_t row, int64_t length) {
+    return (Span){t.data ? tensor_at(t, row, 0) : NULL, t.dtype, length};
+}
+
 INLINE Span row_span(Tensor t, int64_t row) {
-    return (Span){t.data ? tensor_at(t, row, 0) : NULL, t.dtype, t.cols};
+    return row_of(t, row, t.cols);
 }
 
 INLINE Span flat_span(Tensor t, int64_t end) {
@@ -68,6 +103,42 @@ INLINE void store(Span span, int64_t i, Vec value) {
         store_f32((float *)span.data + i, value, span.length - i);
 }
 
+// Two vectors at a time, which halves the work of narrowing.
+enum { PAIR = 2 * LANES };
+
+INLINE VecPair load_pair(Span span, int64_t i) {
+    const int64_t count = span.length - i;
+    if (count < PAIR)
+        return (VecPair){load(span, i), count > LANES ? load(span, i + LANES) : vec_splat(0)};
+    span.length = i + PAIR;
+    return (VecPair){load(span, i), load(span, i + LANES)};
+}
+
+INLINE void store_pair(Span span, int64_t i, Vec left, Vec right) {
+    const int64_t count = span.length - i;
+    if (span.dtype == DTYPE_BF16) {
+        store_halves((uint16_t *)span.data + i, round_to_halves(left, right), count);
+    } else if (count >= PAIR) {
+        store_f32((float *)span.data + i, left, LANES);
+        store_f32((float *)span.data + i + LANES, right, LANES);
+    } else {
+        store(span, i, left);
+        if (count > LANES)
+            store(span, i + LANES, right);
+    }
+}
+
+// A loop over [first, length) whose body is compiled twice: for the ragged end, and for whole
+// steps, in which spans of that same `length` need no checks.
+#define EACH_STEP(i, first, length, step, ...)    \
+    do {                                          \
+        int64_t i = (first);                      \
+        for (; (length)-i >= (step); i += (step)) \
+            __VA_ARGS__                           \
+        if (i < (length))                         \
+            __VA_ARGS__                           \
+    } while (0)
+
 INLINE VecI lane_numbers(void) {
     static const int32_t NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return (VecI)load_f32(NUMBERS, LANES);
@@ -79,6 +150,13 @@ INLINE Vec vec_pad(Vec value, int64_t count, float padding) {
         return value;
     const VecI kept = lane_numbers() < (int32_t)count;
     return (Vec)((kept & (VecI)value) | (~kept & (VecI)vec_splat(padding)));
+}
+
+INLINE VecPair pair_pad(VecPair pair, int64_t count, float padding) {
+    if (count >= PAIR)
+        return pair;
+    return (VecPair){vec_pad(pair.left, count, padding),
+                     vec_pad(pair.right, count - LANES, padding)};
 }
 
 // Within 2 ulp. Gives exactly 0 below -87.7, saturates at exp(88), and keeps a NaN.
@@ -98,13 +176,12 @@ INLINE Vec vec_exp(Vec x) {
 }
 
 // Of a positive, normal x = m * 2^n with m near 1, by the series of 2 atanh((m - 1) / (m + 1)).
+// Nothing is fused, so it is the same on every instruction set.
 INLINE Vec vec_log(Vec x) {
     const VecI n = ((VecI)x - 0x3F3504F3) >> 23; // those are the bits of sqrt(1/2)
     const Vec m = (Vec)((VecU)x - ((VecU)n << 23)), z = (m - 1) / (m + 1), square = z * z;
-    Vec series = vec_fma(square, vec_splat(2.0F / 7), vec_splat(2.0F / 5));
-    series = vec_fma(square, series, vec_splat(2.0F / 3));
-    series = vec_fma(square, series, vec_splat(2));
-    return vec_fma(__builtin_convertvector(n, Vec), vec_splat(0.693147181F), z * series);
+    const Vec series = ((square * (2.0F / 7) + 2.0F / 5) * square + 2.0F / 3) * square + 2;
+    return __builtin_convertvector(n, Vec) * 0.693147181F + z * series;
 }
 
 INLINE Vec vec_sigmoid(Vec x) {
@@ -112,14 +189,33 @@ INLINE Vec vec_sigmoid(Vec x) {
 }
 
 INLINE float span_largest(Span x) {
-    Vec largest = vec_splat(-INFINITY);
-    for (int64_t i = 0; i < x.length; i += LANES)
-        largest = vec_max(largest, vec_pad(load(x, i), x.length - i, -INFINITY));
-    return vec_largest(largest);
+    Vec left = vec_splat(-INFINITY), right = left;
+    EACH_STEP(i, 0, x.length, PAIR, {
+        const VecPair pair = pair_pad(load_pair(x, i), x.length - i, -INFINITY);
+        left = vec_max(left, pair.left);
+        right = vec_max(right, pair.right);
+    });
+    return vec_largest(vec_max(left, right));
+}
+
+// x = exp(scale * (x - shift)), for an F32 x. Returns the sum.
+INLINE float span_exponentiate(Span x, float shift, float scale) {
+    Vec sums = vec_splat(0);
+    EACH_STEP(i, 0, x.length, PAIR, {
+        VecPair p = load_pair(x, i);
+        p = (VecPair){vec_exp((p.left - shift) * scale), vec_exp((p.right - shift) * scale)};
+        p = pair_pad(p, x.length - i, 0);
+        store_pair(x, i, p.left, p.right);
+        sums += p.left + p.right;
+    });
+    return vec_sum(sums);
 }
 
 // out = factor * x
 INLINE void span_scale(Span out, Span x, float factor) {
-    for (int64_t i = 0; i < x.length; i += LANES)
-        store(out, i, load(x, i) * factor);
+    out.length = x.length;
+    EACH_STEP(i, 0, x.length, PAIR, {
+        const VecPair pair = load_pair(x, i);
+        store_pair(out, i, pair.left * factor, pair.right * factor);
+    });
 }

@@ -2,18 +2,36 @@
 #pragma once
 
 #include <immintrin.h>
+#include <stdbool.h>
 #include <stdint.h>
-#include <string.h>
-
-#define KERNELS(name) name##_AVX2
 
 enum { LANES = 8, TILE_ROWS = 6, TILE_ROW_STEP = 2 };
 
 typedef float Vec __attribute__((vector_size(32)));
 typedef int32_t VecI __attribute__((vector_size(32)));
 typedef uint32_t VecU __attribute__((vector_size(32)));
+typedef uint16_t VecH __attribute__((vector_size(32)));
 
-#include "backend/cpu/simd/unmasked.h"
+typedef struct {
+    Vec left, right;
+} VecPair;
+
+// Masks cover whole words, so an odd half goes on its own.
+static inline Vec vec_load_halves(const void *from, int64_t halves) {
+    const VecI lanes = {0, 1, 2, 3, 4, 5, 6, 7};
+    const int32_t words = (int32_t)(halves >> 1);
+    const VecI whole = (VecI)_mm256_maskload_epi32(from, (__m256i)(lanes < words));
+    return (Vec)(halves & 1 ? whole | ((lanes == words) & ((const uint16_t *)from)[halves - 1])
+                            : whole);
+}
+
+static inline void vec_store_halves(void *to, Vec value, int64_t halves) {
+    const int32_t words = (int32_t)(halves >> 1);
+    _mm256_maskstore_ps(to, (__m256i)((VecI){0, 1, 2, 3, 4, 5, 6, 7} < words), value);
+    if (halves & 1)
+        ((uint16_t *)to)[halves - 1] =
+            (uint16_t)((VecU)_mm256_permutevar8x32_ps(value, _mm256_set1_epi32(words)))[0];
+}
 
 static inline Vec vec_splat(float value) {
     return _mm256_set1_ps(value);
@@ -85,4 +103,45 @@ static inline __attribute__((always_inline)) void vec_transpose(Vec v[LANES]) {
         v[i] = _mm256_permute2f128_ps(t[i], t[i + 4], 0x20);
         v[i + 4] = _mm256_permute2f128_ps(t[i], t[i + 4], 0x31);
     }
+}
+
+static inline VecPair halves_zip(VecH low, VecH high) {
+    return (VecPair){(Vec)_mm256_unpacklo_epi16((__m256i)low, (__m256i)high),
+                     (Vec)_mm256_unpackhi_epi16((__m256i)low, (__m256i)high)};
+}
+
+static inline VecPair zipped_in_order(VecPair zipped) {
+    return (VecPair){_mm256_permute2f128_ps(zipped.left, zipped.right, 0x20),
+                     _mm256_permute2f128_ps(zipped.left, zipped.right, 0x31)};
+}
+
+static inline VecH upper_halves(VecU left, VecU right) {
+    return (VecH)_mm256_permute4x64_epi64(
+        _mm256_packus_epi32((__m256i)(left >> 16), (__m256i)(right >> 16)), 0xD8);
+}
+
+static inline VecH halves_max(VecH a, VecH b) {
+    return (VecH)_mm256_max_epu16((__m256i)a, (__m256i)b);
+}
+
+static inline VecH halves_min(VecH a, VecH b) {
+    return (VecH)_mm256_min_epu16((__m256i)a, (__m256i)b);
+}
+
+static inline bool halves_any_below(VecH a, VecH b) {
+    const __m256i excess = _mm256_subs_epu16((__m256i)b, (__m256i)a);
+    return !_mm256_testz_si256(excess, excess);
+}
+
+static inline int64_t vec_compress(VecI kept, int32_t *a_to, VecI a, int32_t *b_to, VecI b) {
+    // For each mask of four lanes, the numbers of those that are set, four bits each.
+    static const uint16_t PLACES[16] = {0,   0x0,  0x1,  0x10,  0x2,  0x20,  0x21,  0x210,
+                                        0x3, 0x30, 0x31, 0x310, 0x32, 0x320, 0x321, 0x3210};
+    const unsigned mask = (unsigned)_mm256_movemask_ps((Vec)kept), low = mask & 15;
+    const uint32_t places = PLACES[low] | (PLACES[mask >> 4] | 0x4444U)
+                                              << 4 * __builtin_popcount(low);
+    const __m256i order = (__m256i)(((VecU){0} + places) >> (VecU){0, 4, 8, 12, 16, 20, 24, 28});
+    _mm256_storeu_si256((void *)a_to, _mm256_permutevar8x32_epi32((__m256i)a, order));
+    _mm256_storeu_si256((void *)b_to, _mm256_permutevar8x32_epi32((__m256i)b, order));
+    return __builtin_popcount(mask);
 }

@@ -2,15 +2,19 @@
 #pragma once
 
 #include <immintrin.h>
+#include <stdbool.h>
 #include <stdint.h>
-
-#define KERNELS(name) name##_AVX512
 
 enum { LANES = 16, TILE_ROWS = 12, TILE_ROW_STEP = 4 };
 
 typedef float Vec __attribute__((vector_size(64)));
 typedef int32_t VecI __attribute__((vector_size(64)));
 typedef uint32_t VecU __attribute__((vector_size(64)));
+typedef uint16_t VecH __attribute__((vector_size(64)));
+
+typedef struct {
+    Vec left, right;
+} VecPair;
 
 static inline uint32_t first_bits(int64_t count) {
     return (uint32_t)(((uint64_t)1 << count) - 1);
@@ -96,3 +100,47 @@ static inline __attribute__((always_inline)) void vec_transpose(Vec v[LANES]) {
         v[i + 12] = _mm512_shuffle_f32x4(odd_top, odd_bottom, 0xDD);
     }
 }
+
+static inline VecPair halves_zip(VecH low, VecH high) {
+    return (VecPair){(Vec)_mm512_unpacklo_epi16((__m512i)low, (__m512i)high),
+                     (Vec)_mm512_unpackhi_epi16((__m512i)low, (__m512i)high)};
+}
+
+static inline VecPair zipped_in_order(VecPair zipped) {
+    const VecI first = {0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23};
+    return (VecPair){_mm512_permutex2var_ps(zipped.left, (__m512i)first, zipped.right),
+                     _mm512_permutex2var_ps(zipped.left, (__m512i)(first + 8), zipped.right)};
+}
+
+static inline VecH upper_halves(VecU left, VecU right) {
+    const VecI order = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    return (VecH)_mm512_permutexvar_epi32(
+        (__m512i)order, _mm512_packus_epi32((__m512i)(left >> 16), (__m512i)(right >> 16)));
+}
+
+static inline VecH halves_max(VecH a, VecH b) {
+    return (VecH)_mm512_max_epu16((__m512i)a, (__m512i)b);
+}
+
+static inline VecH halves_min(VecH a, VecH b) {
+    return (VecH)_mm512_min_epu16((__m512i)a, (__m512i)b);
+}
+
+static inline bool halves_any_below(VecH a, VecH b) {
+    return _mm512_cmplt_epu16_mask((__m512i)a, (__m512i)b);
+}
+
+// Through registers: on Zen 4 a compressing store takes hundreds of cycles.
+static inline int64_t vec_compress(VecI kept, int32_t *a_to, VecI a, int32_t *b_to, VecI b) {
+    const __mmask16 mask = _mm512_movepi32_mask((__m512i)kept);
+    _mm512_storeu_si512(a_to, _mm512_maskz_compress_epi32(mask, (__m512i)a));
+    _mm512_storeu_si512(b_to, _mm512_maskz_compress_epi32(mask, (__m512i)b));
+    return __builtin_popcount(mask);
+}
+
+#ifdef __AVX512BF16__
+#define HAS_NARROW_PAIR
+static inline VecH narrow_pair(Vec left, Vec right) {
+    return (VecH)_mm512_cvtne2ps_pbh(right, left);
+}
+#endif

@@ -3,17 +3,21 @@
 #pragma once
 
 #include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
-#define KERNELS(name) name##_PORTABLE
-
-// The matrix kernel keeps TILE_ROWS x 2 vectors in registers. TILE_ROWS is at most LANES.
+// The matrix kernel keeps TILE_ROWS x 2 vectors in registers.
 enum { LANES = 4, TILE_ROWS = 4, TILE_ROW_STEP = 2 };
 
 typedef float Vec __attribute__((vector_size(16)));
 typedef int32_t VecI __attribute__((vector_size(16)));
 typedef uint32_t VecU __attribute__((vector_size(16)));
+typedef uint16_t VecH __attribute__((vector_size(16))); // 2 * LANES "halves"
+
+typedef struct {
+    Vec left, right;
+} VecPair;
 
 #include "backend/cpu/simd/unmasked.h"
 
@@ -73,3 +77,38 @@ static inline void vec_transpose(Vec v[LANES]) {
     for (int i = 0; i < LANES; i++)
         v[i] = (Vec)(VecU){a[i], b[i], c[i], d[i]};
 }
+
+// Words from halves: each takes its lower bits from `low` and its upper from `high`. They come in
+// whatever order is quickest, which zipped_in_order() undoes.
+static inline VecPair halves_zip(VecH low, VecH high) {
+    return (VecPair){
+        (Vec)(VecH){low[0], high[0], low[1], high[1], low[2], high[2], low[3], high[3]},
+        (Vec)(VecH){low[4], high[4], low[5], high[5], low[6], high[6], low[7], high[7]}};
+}
+
+static inline VecPair zipped_in_order(VecPair zipped) {
+    return zipped;
+}
+
+// The upper halves of two vectors' lanes, in order.
+static inline VecH upper_halves(VecU left, VecU right) {
+    const VecH a = (VecH)left, b = (VecH)right;
+    return (VecH){a[1], a[3], a[5], a[7], b[1], b[3], b[5], b[7]};
+}
+
+static inline VecH halves_max(VecH a, VecH b) {
+    const VecH larger = (VecH)(a > b);
+    return (larger & a) | (~larger & b);
+}
+
+static inline VecH halves_min(VecH a, VecH b) {
+    return halves_max(a, b) ^ a ^ b;
+}
+
+// Whether any half of `a` is below that of `b`.
+static inline bool halves_any_below(VecH a, VecH b) {
+    const VecU below = (VecU)(a < b);
+    return below[0] | below[1] | below[2] | below[3];
+}
+
+#include "backend/cpu/simd/lane_by_lane.h"

@@ -7,12 +7,12 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 
 #include "backend/cpu/kernels/tile.h"
 
-static void pack_rows(const Panels *to, const Rows *from, int64_t lanes, int64_t depth) {
-    pack_rows_as(BF16_TO_PAIRS, to, from, lanes, depth);
+static void pack_a(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+    pack_as(BF16_TO_PAIRS, TILE_ROWS, to, from, lanes, depth);
 }
 
-static void pack_cols(const Panels *to, const Rows *from, int64_t lanes, int64_t depth) {
-    pack_cols_as(BF16_TO_PAIRS, to, from, lanes, depth);
+static void pack_b(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+    pack_as(BF16_TO_PAIRS, TILE_COLS, to, from, lanes, depth);
 }
 
 static void multiply_unpacked(const Panels *a, const Rows *b, int64_t depth,
@@ -20,14 +20,16 @@ static void multiply_unpacked(const Panels *a, const Rows *b, int64_t depth,
     multiply_unpacked_as(BF16_TO_PAIRS, a, b, depth, target);
 }
 
-const GemmKernels GEMM_BF16_PAIRS = {
+const GemmKernels KERNELS(GEMM_BF16) = {
     .tile_rows = TILE_ROWS,
     .tile_row_step = TILE_ROW_STEP,
     .tile_cols = TILE_COLS,
     .word_elements = 2,
-    .pack_rows = pack_rows,
-    .pack_cols = pack_cols,
+    .word_step = 1,
+    .takes_rows = true,
+    .pack_a = pack_a,
+    .pack_b = pack_b,
     .multiply = multiply,
-.spin = spin, .word_step = 1,
     .multiply_unpacked = multiply_unpacked,
+    .spin = spin,
 };
