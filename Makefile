@@ -3,7 +3,7 @@ JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
 export TEXT
 
-.PHONY: all demo test sanitize lint format bench clean
+.PHONY: all demo test test-arm sanitize lint format bench clean
 
 all: build/Makefile
 	@cmake --build build --target moxie -j $(JOBS)
@@ -14,6 +14,9 @@ demo: all
 test: build/Makefile
 	@cmake --build build -j $(JOBS)
 	@ctest --test-dir build --output-on-failure -j $(JOBS)
+
+test-arm:
+	@scripts/test-arm.sh
 
 sanitize: build/sanitize/Makefile
 	@cmake --build build/sanitize -j $(JOBS)
@@ -26,7 +29,8 @@ format: all
 	@scripts/lint.sh --fix
 
 bench: all
-	@$(or $(PYTHON),python3) bench/compare.py $(BENCH_FLAGS)
+	@cmake --build build --target time_matmul >/dev/null
+	@$(or $(PYTHON),python3) bench/$(or $(BENCH),compare).py $(BENCH_FLAGS)
 
 clean:
 	rm -rf build

@@ -39,6 +39,12 @@ done
 
 # clang-tidy needs Clang's own omp.h, since it cannot parse GCC's.
 compgen -G '/usr/lib/llvm-*/lib/clang/*/include/omp.h' >/dev/null || scripts/setup.sh :libomp-dev
-sed -n 's/.*"file": "\(.*\)".*/\1/p' build/compile_commands.json | grep -v /shipped_files.c | sort -u |
-    xargs -d '\n' -P "$(nproc)" -n 8 clang-tidy -p build --quiet 2> >(grep -v 'warnings\? generated' >&2)
+tidy() { # the sources of build folder $1 that match $2
+    sed -n 's/.*"file": "\(.*\)".*/\1/p' "$1/compile_commands.json" | grep -v /shipped_files.c | grep -E "$2" | sort -u |
+        xargs -d '\n' -P "$(nproc)" -n "$3" clang-tidy -p "$1" --quiet "${@:4}" 2> >(grep -v 'warnings\? generated' >&2)
+}
+tidy build . 8
+if [ -e build/arm/compile_commands.json ]; then # make test-arm leaves it
+    tidy build/arm '/(processor_arm|neon/gemm_bf16)\.c$' 1 --extra-arg={--target=aarch64-linux-gnu,-Wno-ignored-optimization-argument}
+fi
 echo "Lint and type checks passed."

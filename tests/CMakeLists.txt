@@ -12,6 +12,8 @@ if(AVX512_FLAGS)
               SOURCES ${KERNEL_SOURCES} ${SIMD_FOLDER}/avx512/gemm_bf16.c
                       ${SIMD_FOLDER}/avx512/gemm_amx.c
               FLAGS -I${CMAKE_CURRENT_SOURCE_DIR}/support/stand_in -O1 -g0 -Wno-psabi)
+  # Their sources are linted once, as the engine builds them.
+  set_target_properties(kernels_stand_in PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endif()
 
 file(GLOB TEST_SOURCES CONFIGURE_DEPENDS test_*.c)

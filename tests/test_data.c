@@ -1,4 +1,5 @@
 // The order of the data, and the held-out split.
+#include "base/random.h"
 #include "data/dataset.h"
 #include "support/rig.h"
 
@@ -76,8 +77,20 @@ static void the_seed_sets_the_order(void **state) {
     assert_memory_not_equal(starts[0], starts[2], sizeof starts[0]);
 }
 
+static void the_normal_draws_follow_the_c_librarys_functions(void **state) {
+    enum { MOST = (1 << 24) - 1 };
+    uint64_t counter = 0;
+    for (int i = 0; i < 10000; i++) {
+        const int32_t radial = i < 4 ? i / 2 * MOST : (int32_t)draw(&counter, 0, MOST),
+                      turn = i < 4 ? i % 2 * MOST : (int32_t)draw(&counter, 0, MOST);
+        assert_near(box_muller(radial, turn),
+                    sqrt(-2 * log((radial + 1) * 0x1p-24)) * cos(2 * M_PI * turn * 0x1p-24), 2e-6);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        TEST(the_normal_draws_follow_the_c_librarys_functions),
         TEST(an_epoch_visits_each_window_once_and_never_the_held_out_text),
         TEST(the_seed_sets_the_order),
     };

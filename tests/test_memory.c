@@ -63,6 +63,8 @@ static const char *random_settings(uint64_t *counter) {
                                    (const char *[]){"fp32", "bf16", "mxfp8"}[draw(counter, 0, 2)]);
     settings = text_of("%s train.recompute=%s", settings,
                        (const char *[]){"none", "selective", "full"}[draw(counter, 0, 2)]);
+    settings = text_of("%s train.attention=%s", settings,
+                       (const char *[]){"auto", "absorbed", "expanded"}[draw(counter, 0, 2)]);
     settings = text_of("%s optimizer.name=%s", settings, draw(counter, 0, 3) ? "adamw" : "muon");
     settings =
         text_of("%s %s", settings,

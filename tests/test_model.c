@@ -2,6 +2,7 @@
 #include "model/flops.h"
 #include "support/process.h"
 #include "support/rig.h"
+#include "train/start.h"
 
 #define MODEL SMALL_MODEL "model.initializer_range=0.2 train.global_batch=8 "
 
@@ -44,6 +45,7 @@ static void threads_recomputation_and_stale_memory_change_no_bit(void **state) {
         EVERY_LOSS "precision=mxfp8 mxfp8.head=true",
         "precision=mxfp8 optimizer.state=lean model.model_type=deepseek_v2 model.q_lora_rank=null",
         "train.force_balance=true",
+        "precision=mxfp8 train.attention=expanded loss.indexer=0",
         EVERY_LOSS "indexer.dense_steps=1 indexer.warmup_steps=1",
         "model.model_type=deepseek_v2 model.q_lora_rank=null loss.balance=0.1",
         "optimizer.state=bf16 optimizer.name=muon optimizer.qk_clip=1",
@@ -308,8 +310,10 @@ static void micro_batches_of_3_and_29_tokens_commute(void **state) {
 
 static void the_flops_formula_equals_the_counted_multiply_adds(void **state) {
     for (int top_k = 5; top_k <= 27; top_k += 11) { // below, at and above the sequence length
-        Rig *rig = rig_open(
-            text_of(MODEL "model.index_topk=%d loss.indexer=%d", top_k, top_k != 16), NULL, NULL);
+        Rig *rig =
+            rig_open(text_of(MODEL "train.attention=absorbed model.index_topk=%d loss.indexer=%d",
+                             top_k, top_k != 16),
+                     NULL, NULL);
         rig_probe(rig);
         double counted = 0;
         for (int op = 0; op < OP_COUNT; op++)
@@ -318,6 +322,34 @@ static void the_flops_formula_equals_the_counted_multiply_adds(void **state) {
         assert_near(model_flops_per_token(&rig->recipe, STAGE_SPARSE),
                     counted - 3 * 6 * 32 * 8 + 4 * 6 * (16 + 12), 1e-3);
         rig_close(rig);
+    }
+}
+
+// At GLM-5's widths a pair of tokens costs 1,088 multiply-adds absorbed, and 512 expanded.
+static void each_layer_takes_the_cheaper_form_of_attention(void **state) {
+    static const struct {
+        const char *settings;
+        int64_t expanded_layers;
+    } CASES[] = {
+        {"loss.indexer=0 train.seq_len=4096", 4},
+        {"loss.indexer=0 train.seq_len=16384", 0},
+        {"loss.indexer=1 train.seq_len=4096", 1}, // only the last has no indexer
+        {"loss.indexer=1 train.seq_len=16384 indexer.dense_steps=1000", 4},
+        {"loss.indexer=0 train.seq_len=4096 train.attention=absorbed", 0},
+        {"loss.indexer=0 train.seq_len=16384 train.attention=expanded", 4},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        Recipe recipe;
+        Engine engine;
+        const char *settings = text_of(
+            "model.config=glm-5.2 model.num_hidden_layers=4 loss.mtp=0 %s", CASES[i].settings);
+        assert_ok(load_settings(&recipe, NULL, settings, NULL, &error) &&
+                  plan_engine(&engine, &recipe, true, NULL, &error));
+        assert_int_equal(engine.device.totals[OP_expanded_attention].calls,
+                         CASES[i].expanded_layers);
+        assert_int_equal(engine.device.totals[OP_attention].calls, 4 - CASES[i].expanded_layers);
+        engine_close(&engine);
+        recipe_free(&recipe);
     }
 }
 
@@ -356,6 +388,7 @@ int main(void) {
         TEST(the_latent_epsilon_is_the_one_asked_for),
         TEST(micro_batches_of_3_and_29_tokens_commute),
         TEST(the_flops_formula_equals_the_counted_multiply_adds),
+        TEST(each_layer_takes_the_cheaper_form_of_attention),
         TEST(flops_equal_those_of_published_runs),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

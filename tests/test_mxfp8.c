@@ -56,6 +56,45 @@ static void every_bf16_value_encodes_as_in_ml_dtypes(void **state) {
     on_every_backend(check_every_value);
 }
 
+// Every finite BF16 value shares a block with itself, with 448, and with a huge value. A product
+// with a one reads it back, though it may flush what is subnormal.
+static void check_every_factor(Device *device) {
+    enum { COUNT = 1 << 16, INFINITE = 0x7F80, LEAST_NORMAL = 0x80 };
+    const Tensor pick_first = saved_tensor(device, "pick", DTYPE_BF16, 1, 2);
+    device_write(device, pick_first, (uint16_t[]){bf16_from_f32(1), 0});
+    uint16_t *pairs = keep(allocate(2 * COUNT, sizeof *pairs));
+    for (int trial = 0; trial < 6; trial++) {
+        const bool across = trial % 2;
+        const ArenaMark mark = saved_mark(device);
+        const Tensor x =
+            saved_tensor(device, "x", DTYPE_BF16, across ? COUNT : 2, across ? 2 : COUNT);
+        for (int i = 0; i < COUNT; i++) {
+            const uint16_t value = (i & INFINITE) == INFINITE ? 0 : (uint16_t)i;
+            pairs[i] = *(uint16_t *)tensor_at(x, across ? i : 0, across ? 0 : i) = value;
+            pairs[COUNT + i] = *(uint16_t *)tensor_at(x, across ? i : 1, across ? 1 : i) =
+                bf16_from_f32((float[]){0, 448, -1e30F}[trial / 2]);
+        }
+        const Tensor got = saved_tensor(device, "got", DTYPE_F32, 1, COUNT),
+                     wanted = saved_tensor(device, "wanted", DTYPE_BF16, 2, COUNT);
+        op_dequantize(device, &(DequantizeArgs){wanted, quantize_pairs(device, pairs, COUNT)});
+        op_matmul(device,
+                  &(MatmulArgs){
+                      .out = got, .a = pick_first, .b = x, .transpose_b = across, .mxfp8.b = true});
+        for (int i = 0; i < COUNT; i++) {
+            const uint16_t bits = *(uint16_t *)tensor_at(wanted, 0, i);
+            const float value = *(float *)tensor_at(got, 0, i);
+            CHECK(value == bf16_to_f32(bits) || ((bits & 0x7FFF) < LEAST_NORMAL && value == 0),
+                  "%s, trial %d: %#x became %g, not %g", device->backend.name, trial, i, value,
+                  bf16_to_f32(bits));
+        }
+        device_release(device, mark);
+    }
+}
+
+static void a_product_rounds_every_value_as_its_code_does(void **state) {
+    on_every_backend(check_every_factor);
+}
+
 static void check_known_blocks(Device *device) {
     static const struct {
         float values[2];
@@ -180,6 +219,7 @@ static void the_report_covers_just_the_quantised_layers(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(every_bf16_value_encodes_as_in_ml_dtypes),
+        TEST(a_product_rounds_every_value_as_its_code_does),
         TEST(scales_round_up_and_never_clip),
         TEST(the_three_products_match_the_emulation),
         TEST(the_model_is_near_bf16_and_saves_less),

@@ -64,12 +64,19 @@ static void compare(const char *label, const Trial *trial, Tensor got, Tensor ex
     }
 }
 
+// More threads, and another processor's cache: both change how the work is cut up.
+static Backend crowded(const CpuKernels *kernels) {
+    Backend backend = cpu_backend(kernels, 5);
+    backend.cache_bytes = 128 << 10;
+    return backend;
+}
+
 static void check_case(const Case *c, int number, Dtype dtype) {
     Trial expected = run_case(c, ref_backend(), dtype);
     const CpuKernels *kernels;
     for (int i = 0; (kernels = testable_kernels(i)); i++) {
         Trial one = run_case(c, cpu_backend(kernels, 1), dtype),
-              many = run_case(c, cpu_backend(kernels, 5), dtype);
+              many = run_case(c, crowded(kernels), dtype);
         for (int r = 0; r < expected.result_count; r++) {
             const char *label = text_of("%s case %d in %s on %s: result %d", op_name(c->op), number,
                                         dtype_name(dtype), cpu_kernels_name(kernels), r);

@@ -20,7 +20,7 @@ static void check_probe(const char *fixture, const char *expected_file, const ch
     assert_arrays_agree(ours, expected, TOLERANCE);
 }
 
-static void check_case(const char *fixture, const char *expected_file, const char *settings) {
+static void check_form(const char *fixture, const char *expected_file, const char *settings) {
     check_probe(fixture, expected_file, text_of("%s train.backend=ref", settings));
     for (int i = 0; cpu_kernels_supported(i); i++)
         check_probe(
@@ -30,6 +30,11 @@ static void check_case(const char *fixture, const char *expected_file, const cha
                 text_of("%s train.micro_batch=2 train.recompute=selective", settings));
     check_probe(fixture, expected_file,
                 text_of("%s train.micro_batch=4 train.recompute=full loss.chunk=32", settings));
+}
+
+static void check_case(const char *fixture, const char *expected_file, const char *settings) {
+    check_form(fixture, expected_file, text_of("%s train.attention=absorbed", settings));
+    check_form(fixture, expected_file, text_of("%s train.attention=expanded", settings));
 }
 
 static void check_fixture(const char *fixture) {
@@ -75,9 +80,11 @@ static void bf16_is_as_close_to_fp32_as_in_transformers(void **state) {
     const float *theirs =
         array_named(arrays_read(FIXTURES "/glm/bf16_errors.safetensors"), "errors").values;
     const Arrays exact = probe_with(text_of("%s precision=fp32", settings), batch);
-    for (int i = 0; testable_kernels(i); i++) {
-        const Backend backend = cpu_backend(testable_kernels(i), 2);
-        Rig *rig = rig_open(text_of("%s precision=bf16", settings), batch, &backend);
+    for (int i = 0; testable_kernels(i / 2); i++) {
+        const Backend backend = cpu_backend(testable_kernels(i / 2), 2);
+        const char *form = i % 2 ? "expanded" : "absorbed";
+        Rig *rig = rig_open(text_of("%s precision=bf16 train.attention=%s", settings, form), batch,
+                            &backend);
         const Arrays low = rig_probe(rig);
         rig_close(rig);
         double sum = 0, count = 0;
@@ -89,8 +96,8 @@ static void bf16_is_as_close_to_fp32_as_in_transformers(void **state) {
         }
         const double logits =
             relative_error(array_named(low, "logits"), array_named(exact, "logits"));
-        printf("%s: logits %.4f (transformers %.4f), gradients %.4f (%.4f)\n", backend.name, logits,
-               theirs[0], sum / count, theirs[1]);
+        printf("%s, %s: logits %.4f (transformers %.4f), gradients %.4f (%.4f)\n", backend.name,
+               form, logits, theirs[0], sum / count, theirs[1]);
         assert_true(logits > 1e-4 && logits <= theirs[0]);
         assert_true(sum / count <= theirs[1]);
     }
@@ -125,9 +132,13 @@ static void check_twenty_steps(const char *settings, const char *expected_file) 
 }
 
 static void twenty_steps_follow_pytorch(void **state) {
-    check_twenty_steps("", "steps_adamw");
-    check_twenty_steps("optimizer.name=muon optimizer.nesterov=true optimizer.qk_clip=2",
-                       "steps_muon");
+    for (int i = 0; i < 2; i++) {
+        const char *form = i ? "train.attention=expanded" : "train.attention=absorbed";
+        check_twenty_steps(form, "steps_adamw");
+        check_twenty_steps(
+            text_of("%s optimizer.name=muon optimizer.nesterov=true optimizer.qk_clip=2", form),
+            "steps_muon");
+    }
 }
 
 int main(void) {

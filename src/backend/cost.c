@@ -218,8 +218,9 @@ OpCost attention_cost(const AttentionArgs *a) {
     REQUIRE(is_array(a->out, a->keys.dtype, tokens, heads * rank));
     REQUIRE(is_array(a->logsumexp, DTYPE_F32, tokens, heads));
     REQUIRE(!tensor_present(a->largest) || is_array(a->largest, DTYPE_F32, tokens, heads));
-    REQUIRE(!tensor_present(a->selection) || is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
-REQUIRE(is_array(a->starts, DTYPE_I32, tokens, 1));
+    REQUIRE(!tensor_present(a->selection) ||
+            is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
+    REQUIRE(is_array(a->starts, DTYPE_I32, tokens, 1));
     return (OpCost){2 * attended_pairs(a) * (double)(a->queries.cols + a->out.cols),
                     BYTES(a->out, a->queries, a->keys, a->selection),
                     are_bf16(a->queries, a->keys)};

@@ -5,6 +5,8 @@
 #include <math.h>
 #include <stdint.h>
 
+#include "base/dtype.h"
+
 // The SplitMix64 finaliser.
 static inline uint64_t random_mix(uint64_t x) {
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9U;
@@ -28,12 +30,35 @@ static inline uint64_t random_key(uint64_t seed, const char *name) {
 #define RANDOM_MIX_32(x) \
     ((x) ^= (x) >> 16, (x) *= 0x7FEB352DU, (x) ^= (x) >> 15, (x) *= 0x846CA68BU, (x) ^= (x) >> 16)
 
-// N(0, 1), by the Box-Muller transform.
+// The Box-Muller transform of 24-bit numbers. It has its own series, which are plain arithmetic
+// with no branch: they give the same bits everywhere, and a loop over them vectorises.
+static inline float box_muller(int32_t radial, int32_t turn) {
+    // log(m * 2^n) with m near 1, by the series of 2 atanh((m - 1) / (m + 1))
+    const uint32_t bits = f32_bits((float)(radial + 1) * 0x1p-24F);
+    const int32_t n = ((int32_t)bits - 0x3F3504F3) >> 23; // those are the bits of sqrt(1/2)
+    const float m = f32_from_bits(bits - ((uint32_t)n << 23)), z = (m - 1) / (m + 1), zz = z * z;
+    const float logarithm =
+        (float)n * 0.693147181F + z * (((zz * (2.0F / 7) + 2.0F / 5) * zz + 2.0F / 3) * zz + 2);
+
+    // cos(2 pi t) = sin(2 pi (|t - 1/2| - 1/4)), and that angle is within a quarter turn of 0
+    const float x = (fabsf((float)turn * 0x1p-24F - 0.5F) - 0.25F) * 6.2831853F, xx = x * x;
+    float series = xx * (-1.0F / 39916800) + 1.0F / 362880;
+    series = ((series * xx - 1.0F / 5040) * xx + 1.0F / 120) * xx - 1.0F / 6;
+    return sqrtf(-2 * logarithm) * (x + x * xx * series);
+}
+
+static inline int32_t radial_bits(uint64_t bits) {
+    return (int32_t)(bits >> 40);
+}
+
+static inline int32_t turn_bits(uint64_t bits) {
+    return (int32_t)(bits & 0xFFFFFF);
+}
+
+// N(0, 1)
 static inline float random_normal(uint64_t key, uint64_t index) {
     const uint64_t bits = random_bits(key, index);
-    const float radial = (float)((bits >> 40) + 1) * 0x1p-24F; // (0, 1]
-    const float turn = (float)(bits & 0xFFFFFF) * 0x1p-24F;
-    return sqrtf(-2 * logf(radial)) * cosf(6.2831853F * turn);
+    return box_muller(radial_bits(bits), turn_bits(bits));
 }
 
 // Element `index` of a random permutation of [0, count), in constant memory: a Feistel network

@@ -90,6 +90,9 @@ static void note_surprises(const Recipe *r, const Notes *notes) {
     if (r->precision == PRECISION_MXFP8 &&
         r->mxfp8.bf16_first_layers + r->mxfp8.bf16_last_layers >= r->model.num_hidden_layers)
         note(notes, "mxfp8.bf16_first_layers and mxfp8.bf16_last_layers leave every layer in BF16");
+    if (r->train.attention == ATTENTION_EXPANDED && r->loss.indexer > 0)
+        note(notes, "layers whose indexer is learning stay absorbed; with loss.indexer=0, "
+                    "train.attention=expanded holds for all");
     if (r->optimizer.state == STATE_BF16 && r->optimizer.beta2 > 1 - 0x1p-8)
         note(notes, "optimizer.beta2 is so near 1 that a BF16 second moment may never decay");
 }

@@ -108,7 +108,7 @@ const Case PRODUCT_CASES[] = {
     {OP_grouped_weight_grad, grouped_weight_grad, {7, 150, 35, 27, F32_OUT | GATHER_A}},
     {OP_grouped_weight_grad, grouped_weight_grad, {7, 151, 27, 35, F32_OUT | GATHER_B | IN_PLACE}},
     {OP_grouped_weight_grad, grouped_weight_grad, {4, 901, 70, 100, GATHER_A | GATHER_B, true}},
-{OP_grouped_weight_grad, grouped_weight_grad, {5, 600, 130, 150, F32_OUT, true}},
+    {OP_grouped_weight_grad, grouped_weight_grad, {5, 600, 130, 150, F32_OUT, true}},
     {OP_grouped_weight_grad, grouped_weight_grad, {7, 250, 35, 27, F32_OUT | GATHER_A | MXFP8}},
     {0},
 };

@@ -7,7 +7,7 @@ static bool spreads_evenly(int64_t tasks, int64_t threads) {
 }
 
 Blocking plan_blocks(const Backend *backend, const GemmKernels *kernels, GemmBounds whole,
-                            int64_t count, Workspace *workspace) {
+                     int64_t count, Workspace *workspace) {
     Blocking plan = {backend, .kernels = kernels, .task = whole};
     int64_t row_cuts = ceil_div(whole.rows, MOST_TASK_ROWS);
     int64_t col_cuts = ceil_div(whole.cols, gemm_block_cols(backend, kernels, whole.depth));
@@ -33,8 +33,8 @@ Gemm block_of(const Blocking *plan, const Gemm *gemm, int64_t block) {
                       block % plan->col_blocks * plan->task.cols, plan->task.rows, plan->task.cols);
 }
 
-void run_block(const Blocking *plan, Gemm (*find)(const void *job, int64_t task),
-                      const void *job, int64_t task, Workspace *own) {
+void run_block(const Blocking *plan, Gemm (*find)(const void *job, int64_t task), const void *job,
+               int64_t task, Workspace *own) {
     const GemmSpace space = gemm_take_space(plan->backend, plan->kernels, plan->task, own);
     const int64_t later = task + plan->backend->threads;
     const Gemm block = find(job, task), next = later < plan->tasks ? find(job, later) : (Gemm){0};

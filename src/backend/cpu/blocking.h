@@ -1,5 +1,5 @@
-// Shares products among threads. Each task is one block of an output, summed over the whole depth by
-// one thread, so threads share nothing and wait only at the end.
+// Shares products among threads. Each task is one block of an output, summed over the whole depth
+// by one thread, so threads share nothing and wait only at the end.
 #pragma once
 
 #include "backend/cpu/gemm.h"

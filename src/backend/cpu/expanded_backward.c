@@ -121,9 +121,9 @@ static void backward_task(const void *context, int64_t index, Workspace *own) {
     const HeadTiles *t = &job->tiles;
     const BackwardSpace space = take_backward_space(job, own);
     const int64_t length = t->args->seq_len, all_heads = tensor_elements(job->means) / length;
-const int64_t each = tasks_per_head(job), part = index / all_heads, head = index % t->heads;
-const Stretch sequence = {index % all_heads / t->heads * length, length};
-if (job->whole_heads) {
+    const int64_t each = tasks_per_head(job), part = index / all_heads, head = index % t->heads;
+    const Stretch sequence = {index % all_heads / t->heads * length, length};
+    if (job->whole_heads) {
         zero_rows(space.dqueries);
         for (int64_t key = sequence.first; key < stretch_end(sequence); key += t->block_keys)
             finish_key_block(job, &space, head, key, space.dqueries);

@@ -1,5 +1,5 @@
-// The experts' products. Their sizes are known only once the tokens are routed, so each op lists its
-// tasks as it starts.
+// The experts' products. Their sizes are known only once the tokens are routed, so each op lists
+// its tasks as it starts.
 #include "backend/cpu/blocking.h"
 
 static Rows indexed_rows(Tensor x, Tensor index, int64_t first) {
@@ -80,8 +80,8 @@ void cpu_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
     parallel_tasks(backend, grouped_task, &job, job.plan.tasks, job.plan.workspaces);
 }
 
-// A weight gradient's depth is its expert's rows, and one thread must sum them all. So the blocks of
-// a busy expert are halved instead, until none has more than its share of the work.
+// A weight gradient's depth is its expert's rows, and one thread must sum them all. So the blocks
+// of a busy expert are halved instead, until none has more than its share of the work.
 enum { PIECES_PER_THREAD = 3 };
 
 typedef struct {
@@ -105,8 +105,8 @@ static WeightGradJob plan_weight_grad(const Backend *backend, const GroupedWeigh
     job.plan = plan_blocks(backend, gemm_kernels(backend, a->dy.dtype, a->x.dtype), whole, experts,
                            workspace);
     job.runs = workspace_take(workspace, experts * (int64_t)sizeof(Run));
-const int64_t most_pieces = experts + 2 * (int64_t)PIECES_PER_THREAD * backend->threads;
-job.pieces = workspace_take(workspace, most_pieces * (int64_t)sizeof(Piece));
+    const int64_t most_pieces = experts + 2 * (int64_t)PIECES_PER_THREAD * backend->threads;
+    job.pieces = workspace_take(workspace, most_pieces * (int64_t)sizeof(Piece));
     return job;
 }
 
@@ -125,7 +125,7 @@ static Gemm weight_grad_block(const void *context, int64_t index) {
     const GroupedWeightGradArgs *a = job->args;
     const int64_t blocks = job->plan.row_blocks * job->plan.col_blocks;
     const Piece piece = job->pieces[index / blocks];
-const Run run = piece.run;
+    const Run run = piece.run;
     const Tensor grad = tensor_rows(a->grad, run.expert * a->dy.cols, a->dy.cols);
     const Gemm gemm = {
         .target = {rows_of(grad), a->accumulate ? rows_of(grad) : (Rows){0}, grad.rows, grad.cols},
@@ -134,9 +134,9 @@ const Run run = piece.run;
         .depth = run.count,
     };
     Gemm block = block_of(&job->plan, &gemm, index % blocks);
-for (int i = 0; i < piece.halvings; i++)
-block = half_of(&block, job->plan.kernels, piece.number >> i & 1);
-return block;
+    for (int i = 0; i < piece.halvings; i++)
+        block = half_of(&block, job->plan.kernels, piece.number >> i & 1);
+    return block;
 }
 
 static void weight_grad_task(const void *context, int64_t index, Workspace *own) {
@@ -144,7 +144,7 @@ static void weight_grad_task(const void *context, int64_t index, Workspace *own)
     const Gemm block = weight_grad_block(job, index);
     const GemmTarget *grad = &block.target;
     if (block.depth && grad->rows && grad->cols)
-run_block(&job->plan, weight_grad_block, job, index, own);
+        run_block(&job->plan, weight_grad_block, job, index, own);
     for (int64_t row = 0; !block.depth && !job->args->accumulate && row < grad->rows; row++)
         memset(row_start(&grad->out, row), 0, (size_t)(grad->cols * dtype_size(grad->out.dtype)));
 }
@@ -162,16 +162,19 @@ void cpu_grouped_weight_grad(const Backend *backend, const GroupedWeightGradArgs
     for (int32_t e = 0; e < experts; e++)
         insert_run(job.runs, e, (Run){e, offsets[e], offsets[e + 1] - offsets[e]});
     const int64_t blocks = job.plan.row_blocks * job.plan.col_blocks;
-const int64_t area = job.plan.task.rows * job.plan.task.cols;
-const int64_t share = max_i64(ceil_div(offsets[experts] * blocks, (int64_t)PIECES_PER_THREAD * backend->threads), LEAST_TASK_MULTIPLY_ADDS / area + 1);
-int64_t count = 0;
-for (int64_t i = 0; i < experts; i++) {
-int32_t halvings = 0;
-while (job.runs[i].count > share << halvings && area >> halvings >= 2 * LEAST_TASK_SIDE * LEAST_TASK_SIDE)
-halvings++;
-for (int32_t number = 0; number < 1 << halvings; number++)
-job.pieces[count++] = (Piece){job.runs[i], halvings, number};
-}
-job.plan.tasks = count * blocks;
+    const int64_t area = job.plan.task.rows * job.plan.task.cols;
+    const int64_t share =
+        max_i64(ceil_div(offsets[experts] * blocks, (int64_t)PIECES_PER_THREAD * backend->threads),
+                LEAST_TASK_MULTIPLY_ADDS / area + 1);
+    int64_t count = 0;
+    for (int64_t i = 0; i < experts; i++) {
+        int32_t halvings = 0;
+        while (job.runs[i].count > share << halvings &&
+               area >> halvings >= 2 * LEAST_TASK_SIDE * LEAST_TASK_SIDE)
+            halvings++;
+        for (int32_t number = 0; number < 1 << halvings; number++)
+            job.pieces[count++] = (Piece){job.runs[i], halvings, number};
+    }
+    job.plan.tasks = count * blocks;
     parallel_tasks(backend, weight_grad_task, &job, job.plan.tasks, job.plan.workspaces);
 }

@@ -86,22 +86,25 @@ static void cut_ranges(GradientJob *job) {
     enum { SAMPLED_BLOCKS = 16, SAMPLED_KEYS = 128, BUCKETS = 1024 };
     const KeyBlocks *blocks = &job->gradients->blocks;
     const KeyBlock last = key_block(blocks, job->end - 1);
-    const int64_t origin = *(const int32_t *)tensor_at(blocks->starts, key_block(blocks, job->first).first, 0);
+    const int64_t origin =
+        *(const int32_t *)tensor_at(blocks->starts, key_block(blocks, job->first).first, 0);
     const int64_t span = last.first + last.tokens - origin, width = ceil_div(span, BUCKETS);
     const int64_t step = ceil_div(blocks->most_keys, SAMPLED_KEYS);
     int32_t counts[BUCKETS] = {0};
     int64_t total = 0;
     for (int64_t i = 0; i < SAMPLED_BLOCKS; i++) {
-        const KeyBlock block =
-            key_block(blocks, job->first + (job->end - job->first) * (2 * i + 1) / (2 * SAMPLED_BLOCKS));
+        const KeyBlock block = key_block(
+            blocks, job->first + (job->end - job->first) * (2 * i + 1) / (2 * SAMPLED_BLOCKS));
         for (int64_t place = i % step; place < block.keys; place += step, total++)
             counts[(key_of(&block, place) - origin) / width]++;
     }
 
-    const int64_t for_cache = min_i64(ceil_div(span * job->part_cols * 4, blocks->backend->cache_bytes / 2),
-                                      last.keys / (2 * WORTHY_KEYS));
-    job->ranges = min_i64(round_up(max_i64(for_cache, 1), max_i64(blocks->backend->threads / job->col_parts, 1)),
-                          job->most_ranges);
+    const int64_t for_cache =
+        min_i64(ceil_div(span * job->part_cols * 4, blocks->backend->cache_bytes / 2),
+                last.keys / (2 * WORTHY_KEYS));
+    job->ranges = min_i64(
+        round_up(max_i64(for_cache, 1), max_i64(blocks->backend->threads / job->col_parts, 1)),
+        job->most_ranges);
     for (int64_t range = 0, bucket = 0, below = 0; range < job->ranges; range++) {
         while (below < total * range / job->ranges)
             below += counts[bucket++];

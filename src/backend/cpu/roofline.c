@@ -5,11 +5,14 @@
 #include "backend/cpu/internal.h"
 #include "base/host.h"
 
-enum { TRIES = 8, TASKS_PER_THREAD = 32, TASK_FLOPS = 1 << 26, LEAST_BUFFER = 256 << 20 };
+static const double SECONDS_EACH = 0.5;
+
+enum { LEAST_TRIES = 2, TASKS_PER_THREAD = 32, TASK_FLOPS = 1 << 26, LEAST_BUFFER = 256 << 20 };
 
 static double best_seconds(const Backend *backend, Task *task, const void *job, int64_t count) {
     double best = INFINITY;
-    for (int i = 0; i < TRIES; i++) {
+    const double begun = monotonic_seconds();
+    for (int i = 0; i < LEAST_TRIES || monotonic_seconds() - begun < SECONDS_EACH; i++) {
         const double start = monotonic_seconds();
         parallel_tasks(backend, task, job, count, (ThreadWorkspaces){0});
         best = fmin(best, monotonic_seconds() - start);

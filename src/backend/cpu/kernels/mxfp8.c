@@ -2,6 +2,8 @@
 #include "backend/cpu/kernels/mx_rounding.h"
 
 typedef uint8_t VecBytes __attribute__((vector_size(LANES)));
+// GCC makes vector code of a conversion only if it doubles or halves the width.
+typedef uint16_t VecShorts __attribute__((vector_size(2 * LANES)));
 
 INLINE VecI load_bytes(const void *from, int64_t count) {
     VecBytes bytes = {0};
@@ -9,11 +11,14 @@ INLINE VecI load_bytes(const void *from, int64_t count) {
         memcpy(&bytes, from, LANES);
     else
         memcpy(&bytes, from, (size_t)count);
-    return __builtin_convertvector(bytes, VecI);
+    const VecShorts shorts = __builtin_convertvector(bytes, VecShorts);
+    return (VecI)vec_widen(&shorts, LANES);
 }
 
 INLINE void store_bytes(void *to, VecI value, int64_t count) {
-    const VecBytes bytes = __builtin_convertvector(value, VecBytes);
+    VecShorts shorts;
+    vec_narrow(&shorts, (VecU)value, LANES);
+    const VecBytes bytes = __builtin_convertvector(shorts, VecBytes);
     if (count >= LANES)
         memcpy(to, &bytes, LANES);
     else
@@ -98,21 +103,23 @@ static void quantize(const QuantizeArgs *args, const MxBand *band) {
 static void dequantize(const void *args, int64_t first, int64_t end) {
     const DequantizeArgs *a = args;
     const MxTensor mx = a->mx;
+    const int64_t cols = a->out.cols;
     const uint32_t mode = subnormals_keep();
     for (int64_t row = first; row < end; row++) {
-        const Span out = row_span(a->out, row);
-        const uint8_t *scales = tensor_at(mx.scales, mx.down_columns ? row / MX_BLOCK : row, 0);
-        for (int64_t col = 0; col < out.length; col += LANES) {
-            const VecI code = load_bytes(tensor_at(mx.codes, row, col), out.length - col),
-                       low = code & 0x7F;
-            const VecI scale = mx.down_columns ? load_bytes(scales + col, out.length - col)
+        const uint8_t *scales = tensor_at(mx.scales, mx.down_columns ? row / MX_BLOCK : row, 0),
+                      *codes = tensor_at(mx.codes, row, 0);
+        uint16_t *out = tensor_at(a->out, row, 0);
+        EACH_STEP(col, 0, cols, LANES, {
+            const VecI code = load_bytes(codes + col, cols - col), low = code & 0x7F;
+            const VecI scale = mx.down_columns ? load_bytes(scales + col, cols - col)
                                                : splat_int(scales[col / MX_BLOCK]);
             const VecI subnormal = (VecI)(__builtin_convertvector(low, Vec) * 0x1p-9F);
             const VecI bits =
                 pick(low < 8, subnormal,
                      pick(low == 0x7F, (VecI)vec_splat(NAN), (low + (120 << 3)) << 20));
-            store(out, col, (Vec)((VecU)bits | ((VecU)code >> 7 << 31)) * power_of_two(scale));
-        }
+            store_bf16(out + col, (Vec)((VecU)bits | ((VecU)code >> 7 << 31)) * power_of_two(scale),
+                       cols - col);
+        });
     }
     subnormals_restore(mode);
 }

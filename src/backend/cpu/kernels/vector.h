@@ -176,12 +176,13 @@ INLINE Vec vec_exp(Vec x) {
 }
 
 // Of a positive, normal x = m * 2^n with m near 1, by the series of 2 atanh((m - 1) / (m + 1)).
-// Nothing is fused, so it is the same on every instruction set.
 INLINE Vec vec_log(Vec x) {
     const VecI n = ((VecI)x - 0x3F3504F3) >> 23; // those are the bits of sqrt(1/2)
     const Vec m = (Vec)((VecU)x - ((VecU)n << 23)), z = (m - 1) / (m + 1), square = z * z;
-    const Vec series = ((square * (2.0F / 7) + 2.0F / 5) * square + 2.0F / 3) * square + 2;
-    return __builtin_convertvector(n, Vec) * 0.693147181F + z * series;
+    Vec series = vec_fma(square, vec_splat(2.0F / 7), vec_splat(2.0F / 5));
+    series = vec_fma(square, series, vec_splat(2.0F / 3));
+    series = vec_fma(square, series, vec_splat(2));
+    return vec_fma(__builtin_convertvector(n, Vec), vec_splat(0.693147181F), z * series);
 }
 
 INLINE Vec vec_sigmoid(Vec x) {

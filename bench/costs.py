@@ -1,0 +1,82 @@
+"""What MXFP8, the extra losses and a second thread do to the time of a step."""
+
+import argparse
+import statistics
+import sys
+
+from harness import (
+    WORKLOADS,
+    Run,
+    Workload,
+    measure_machine,
+    median_seconds,
+    print_heading,
+    print_row,
+    run_moxie,
+)
+
+ROUNDS, STEPS = 3, 2
+VARIANTS: dict[str, dict[str, object]] = {
+    "BF16": {},
+    "MXFP8": {"precision": "mxfp8"},
+    "one MTP layer": {"model.num_nextn_predict_layers": 1, "loss.mtp": 0.1},
+    "indexer loss": {"loss.indexer": 0.001},
+}
+
+
+def in_turn(workload: Workload, variants: dict[str, dict[str, object]]) -> dict[str, list[Run]]:
+    runs: dict[str, list[Run]] = {name: [] for name in variants}
+    for _ in range(ROUNDS):
+        for name, changes in variants.items():
+            runs[name].append(run_moxie(workload, STEPS, changes))
+    return runs
+
+
+def flops(run: Run) -> float:
+    return float(run.steps[0]["model_tflops_per_device"] * run.seconds[0])
+
+
+def report_variants(workload: Workload) -> None:
+    runs = in_turn(workload, VARIANTS)
+    plain = runs["BF16"]
+    print_heading(workload.name, "Step", "Over BF16's", "Model FLOPs over BF16's")
+    for name, some in runs.items():
+        seconds = median_seconds(some)
+        ratios = (seconds / median_seconds(plain), flops(some[0]) / flops(plain[0]))
+        print_row([name, f"{seconds:.2f} s", *(f"{ratio:.2f}x" for ratio in ratios)])
+    later = run_moxie(workload, STEPS + 5).usage.ru_minflt - plain[0].usage.ru_minflt
+    print(f"\nFive more steps changed the count of page faults by {later}.")
+
+
+def report_threads(workload: Workload) -> None:
+    def peak(threads: int) -> float:
+        return float(measure_machine(f"train.threads={threads}")["bf16_flops_per_s"])
+
+    runs: dict[int, list[Run]] = {1: [], 2: []}
+    peaks: dict[int, list[float]] = {1: [], 2: []}
+    for _ in range(ROUNDS):
+        for threads in runs:
+            peaks[threads].append(peak(threads))
+            runs[threads].append(run_moxie(workload, STEPS, {"train.threads": threads}))
+    gain = median_seconds(runs[1]) / median_seconds(runs[2])
+    peak_gain = statistics.median(peaks[2]) / statistics.median(peaks[1])
+    print(
+        f"Two threads are {gain:.2f} times as fast as one, and the peak loop {peak_gain:.2f} "
+        f"times: {gain / peak_gain:.0%} of it."
+    )
+    runs[64] = [run_moxie(workload, STEPS, {"train.threads": 64})]
+    if len({tuple(step["loss"] for step in some[0].steps) for some in runs.values()}) > 1:
+        sys.exit("The losses depend on the thread count.")
+    print("The losses are bit-identical on 1, 2 and 64 threads.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workload", choices=WORKLOADS, default="mini")
+    workload = WORKLOADS[parser.parse_args().workload]
+    report_variants(workload)
+    report_threads(workload)
+
+
+if __name__ == "__main__":
+    main()
