@@ -28,14 +28,15 @@ from peer_setup import (
 )
 
 
-def parse_setup(text: str) -> Setup:
-    setup = default_setup(sys.executable)
-    for key, _, value in (part.strip().partition("=") for part in text.split(",")):
-        if value not in CHOICES.get(key, ()):
+def parse_choices(text: str) -> dict[str, str]:
+    """A bare value is a precision."""
+    choices = {}
+    for key, _, value in (part.strip().rpartition("=") for part in text.split(",")):
+        if value not in CHOICES.get(key or "precision", ()):
             known = ", ".join(f"{k}={'|'.join(values)}" for k, values in CHOICES.items())
-            raise argparse.ArgumentTypeError(f"expected some of {known}; not '{key}={value}'")
-        setup = setup.changed(key, value)
-    return setup
+            raise argparse.ArgumentTypeError(f"expected some of {known}; not '{text}'")
+        choices[key or "precision"] = value
+    return choices
 
 
 def positive(text: str) -> int:
@@ -49,14 +50,39 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=positive, default=1, help="turns that the peer gets")
     parser.add_argument("--steps", type=positive, default=3, help="timed steps in a turn")
-    search = parser.add_mutually_exclusive_group()
-    search.add_argument(
+    parser.add_argument(
+        "--search",
+        nargs="+",
+        choices=WORKLOADS,
+        help="workloads on which to search for the peer's best set-up; the others get that of the "
+        "first (default: mini v3)",
+    )
+    parser.add_argument(
         "--also", action="append", default=[], metavar="PYTHON", help="another release to try"
     )
-    search.add_argument(
-        "--peer", type=parse_setup, help="skip the search; e.g. precision=bf16,compile=yes"
+    parser.add_argument(
+        "--peer", type=parse_choices, help="skip the search; e.g. precision=bf16,compile=yes"
     )
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.peer and (args.search or args.also):
+        parser.error("--peer skips the search, so it cannot go with --search or --also")
+    return args
+
+
+def choose_setups(args: argparse.Namespace, threads: int) -> dict[str, Setup]:
+    if args.peer:
+        given = Setup(
+            sys.executable, threads, default_setup(sys.executable, threads).choices | args.peer
+        )
+        return dict.fromkeys(args.workloads, given)
+    searched = args.search or ["mini", "v3"]
+    sources = {name: name if name in searched else searched[0] for name in args.workloads}
+    pythons = [sys.executable, *args.also]
+    found = {
+        source: fastest_setup(pythons, threads, WORKLOADS[source])
+        for source in dict.fromkeys(sources.values())
+    }
+    return {name: found[source] for name, source in sources.items()}
 
 
 def peer_turn(setups: list[Setup], workload: Workload, steps: int) -> list[Run]:
@@ -77,7 +103,7 @@ def describe(runs: list[Run]) -> str:
 
 
 def compare(workload: Workload, setup: Setup, rounds: int, steps: int) -> list[str]:
-    """Moxie has the first and the last turn, so that a drift in the machine's speed favours neither."""
+    """Moxie has the first and the last turn, so that a drifting machine favours neither."""
     setups = fallbacks(setup)
     ours: list[Run] = []
     theirs: list[Run] = []
@@ -93,55 +119,44 @@ def compare(workload: Workload, setup: Setup, rounds: int, steps: int) -> list[s
     flops = step["model_tflops_per_device"] * 1e12 * step["step_time_s"]
     memory = max(run.resident_bytes for run in ours)
     share = f"{flops / median_seconds(ours) / max(peaks):.0%} of {max(peaks) / 1e9:.0f}"
+    cells = [workload.name, describe(ours), share, f"{memory / 1e9:.2f} GB"]
     if not theirs:
-        return [
-            workload.name,
-            describe(ours),
-            "failed",
-            "",
-            share,
-            "",
-            f"{memory / 1e9:.2f} GB",
-            "",
-        ]
+        return [*cells, "failed", "", "", "", ""]
     their_memory = max(run.resident_bytes for run in theirs)
     return [
-        workload.name,
-        describe(ours),
-        describe(theirs) + ("" if setups[:1] == [setup] else ", by a fallback"),
+        *cells,
+        describe(theirs),
+        f"{their_memory / 1e9:.2f} GB",
         f"{median_seconds(theirs) / median_seconds(ours):.2f}x",
-        share,
-        f"{flops / median_seconds(theirs) / max(peaks):.0%}",
-        f"{memory / 1e9:.2f} GB",
         f"{memory / their_memory:.2f}x",
+        f"{setups[0]} ({versions(setup.python)})" if setups else "failed in a later turn",
     ]
 
 
 def main() -> None:
     args = parse_arguments()
-    pythons = [sys.executable, *args.also]
-    for python in pythons:
+    for python in (sys.executable, *args.also):
         versions(python)
     machine = measure_machine()
     print(
-        f"machine: {machine['kernels']} kernels on {machine['threads']} threads, "
+        f"machine: {machine['kernels']} kernels on {machine['threads']} threads, as the peer has; "
         f"{machine['bf16_flops_per_s'] / 1e9:.0f} GFLOP/s in BF16, "
         f"{machine['memory_bytes_per_s'] / 1e9:.1f} GB/s",
         flush=True,
     )
-    setup = args.peer or fastest_setup(pythons, WORKLOADS["mini"])
-    print(f"peer: {setup} ({versions(setup.python)})")
+    setups = choose_setups(args, machine["threads"])
     print_heading(
         "Workload",
-        "Moxie's step",
-        "Peer's step",
-        "Speed",
+        "Step",
         "Share of peak GFLOP/s",
-        "Peer's share",
         "Memory",
-        "Of the peer's",
+        "Peer's step",
+        "Peer's memory",
+        "Speed over the peer",
+        "Memory over the peer's",
+        "Peer's set-up",
     )
-    for name in args.workloads:
+    for name, setup in setups.items():
         print_row(compare(WORKLOADS[name], setup, args.rounds, args.steps))
 
 

@@ -37,7 +37,10 @@ def flops(run: Run) -> float:
 
 
 def report_variants(workload: Workload) -> None:
-    runs = in_turn(workload, VARIANTS)
+    variants = {
+        n: v for n, v in VARIANTS.items() if workload.has_indexer or "loss.indexer" not in v
+    }
+    runs = in_turn(workload, variants)
     plain = runs["BF16"]
     print_heading(workload.name, "Step", "Over BF16's", "Model FLOPs over BF16's")
     for name, some in runs.items():
@@ -62,7 +65,7 @@ def report_threads(workload: Workload) -> None:
     peak_gain = statistics.median(peaks[2]) / statistics.median(peaks[1])
     print(
         f"Two threads are {gain:.2f} times as fast as one, and the peak loop {peak_gain:.2f} "
-        f"times: {gain / peak_gain:.0%} of it."
+        f"times. The second thread adds {(gain - 1) / (peak_gain - 1):.0%} of what it adds there."
     )
     runs[64] = [run_moxie(workload, STEPS, {"train.threads": 64})]
     if len({tuple(step["loss"] for step in some[0].steps) for some in runs.values()}) > 1:

@@ -26,6 +26,10 @@ class Workload:
     def config(self) -> Path:
         return BENCH / "workloads" / f"{self.name}.json"
 
+    @property
+    def has_indexer(self) -> bool:
+        return "index_topk" in json.loads(self.config.read_text())
+
 
 WORKLOADS = {
     w.name: w
@@ -62,6 +66,12 @@ def wait_for(process: subprocess.Popen[bytes]) -> resource.struct_rusage:
     return usage
 
 
+def describe_exit(status: int) -> str:
+    if status < 0:
+        return f"was killed by signal {-status}, perhaps for want of memory"
+    return f"exited with status {status}"
+
+
 def run_moxie(workload: Workload, steps: int, changes: Mapping[str, object] | None = None) -> Run:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -75,7 +85,7 @@ def run_moxie(workload: Workload, steps: int, changes: Mapping[str, object] | No
             # The last step of a run reports on MXFP8's numerics, which a usual step does not.
             "train.steps": steps + 2,
             "train.stop_after": steps + 1,
-            "loss.indexer": 0,
+            **({"loss.indexer": 0} if workload.has_indexer else {}),
             "checkpoint.every": 0,
             "out": folder / "run",
             **(changes or {}),
@@ -85,11 +95,15 @@ def run_moxie(workload: Workload, steps: int, changes: Mapping[str, object] | No
             process = subprocess.Popen(command, stderr=log)
             usage = wait_for(process)
         if process.returncode:
-            sys.exit(f"Moxie failed on {workload.name}:\n{(folder / 'log').read_text()}")
+            cause = describe_exit(process.returncode)
+            sys.exit(f"Moxie {cause} on {workload.name}:\n{(folder / 'log').read_text()}")
         lines = (folder / "run" / "metrics.jsonl").read_text().splitlines()
         trace = folder / "run" / "trace.json"
         events = json.loads(trace.read_text())["traceEvents"] if trace.exists() else []
-    return Run([json.loads(line) for line in lines[1:]], usage, events)
+    run = Run([json.loads(line) for line in lines[1:]], usage, events)
+    if run.steps[-1]["skipped_steps"]:
+        sys.exit(f"Moxie skipped a non-finite step of {workload.name}, so its times do not count")
+    return run
 
 
 def measure_machine(*settings: str) -> dict[str, Any]:

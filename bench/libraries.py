@@ -93,7 +93,7 @@ class OneDnn:
         product = self.create("primitive_create", plan)
         arguments = (Argument * 3)(
             *(
-                (role, self.random_memory(kind, description, s.count * m[0] * m[1]))
+                Argument(role, self.random_memory(kind, description, s.count * m[0] * m[1]))
                 for (role, m), description in zip(matrices.items(), descriptions, strict=True)
             )
         )

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 import time
 from pathlib import Path
 
@@ -14,16 +15,18 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("config", type=Path, help="a Hugging Face config.json")
     parser.add_argument("--sequences", type=int, required=True)
     parser.add_argument("--tokens", type=int, required=True)
+    parser.add_argument("--threads", type=int, required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--precision", choices=["bf16", "autocast", "fp32"], required=True)
-    parser.add_argument("--experts", choices=["grouped_mm", "eager"], required=True)
-    parser.add_argument("--attention", choices=["sdpa", "eager"], required=True)
+    parser.add_argument("--experts", required=True)
+    parser.add_argument("--attention", required=True)
     parser.add_argument("--compile", choices=["no", "yes"], required=True)
     return parser.parse_args()
 
 
 def main() -> None:
     args = parse_arguments()
+    torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**json.loads(args.config.read_text()))
     model = transformers.AutoModelForCausalLM.from_config(
@@ -44,7 +47,10 @@ def main() -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        print(json.dumps({"step_time_s": time.perf_counter() - start}), flush=True)
+        seconds = time.perf_counter() - start
+        if not loss.isfinite():
+            sys.exit("the loss is not finite")
+        print(json.dumps({"step_time_s": seconds}), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,25 +10,27 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from harness import BENCH, Run, Workload, wait_for
+from harness import BENCH, Run, Workload, describe_exit, wait_for
 
-# Each choice's first value is where the search starts.
+# Each choice's first value is where the search starts. The batched_mm experts are left out: they
+# copy an expert's weights for each of its tokens, which on `mini` is 19 GB a layer.
 CHOICES = {
     "precision": ("fp32", "bf16", "autocast"),
     "experts": ("grouped_mm", "eager"),
-    "attention": ("sdpa", "eager"),
+    "attention": ("sdpa", "eager", "flex_attention"),
     "malloc": ("keep", "default"),
     "compile": ("no", "yes"),
 }
 
 # glibc keeps freed memory, which spares the peer page faults in every step.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
-START_SECONDS, COMPILE_SECONDS = 30, 900
+START_SECONDS, COMPILE_SECONDS = 20, 900
 
 
 @dataclass(frozen=True)
 class Setup:
     python: str
+    threads: int
     choices: dict[str, str]
 
     def __str__(self) -> str:
@@ -42,8 +44,8 @@ class PeerError(Exception):
     pass
 
 
-def default_setup(python: str) -> Setup:
-    return Setup(python, {key: values[0] for key, values in CHOICES.items()})
+def default_setup(python: str, threads: int) -> Setup:
+    return Setup(python, threads, {key: values[0] for key, values in CHOICES.items()})
 
 
 def versions(python: str) -> str:
@@ -64,6 +66,7 @@ def run_peer(setup: Setup, workload: Workload, steps: int, patience: float = mat
     """Gives up on a step that takes longer than `patience`."""
     options = {"sequences": workload.sequences, "tokens": workload.tokens, "steps": steps + 1}
     command = [setup.python, str(BENCH / "peer.py"), str(workload.config)]
+    command += [f"--threads={setup.threads}"]
     command += [f"--{k}={v}" for k, v in {**options, **setup.choices}.items() if k != "malloc"]
     environment = {k: v for k, v in os.environ.items() if k not in KEEP_MEMORY}
     environment |= KEEP_MEMORY if setup.choices["malloc"] == "keep" else {}
@@ -84,18 +87,16 @@ def run_peer(setup: Setup, workload: Workload, steps: int, patience: float = mat
             lines.append(process.stdout.readline())
         usage = wait_for(process)
         if process.returncode < 0:
-            raise PeerError(
-                f"killed by signal {-process.returncode}; it may have run out of memory"
-            )
+            raise PeerError(describe_exit(process.returncode))
         if process.returncode:
             log.seek(0)
             raise PeerError(log.read().decode(errors="replace").strip().rpartition("\n")[2])
     return Run([json.loads(line) for line in lines[1:-1]], usage, [])
 
 
-def fastest_setup(pythons: list[str], workload: Workload) -> Setup:
+def fastest_setup(pythons: list[str], threads: int, workload: Workload) -> Setup:
     """Tries one change at a time, and keeps each that helps."""
-    best, best_seconds = default_setup(pythons[0]), math.inf
+    best, best_seconds = default_setup(pythons[0], threads), math.inf
 
     def candidates() -> Iterator[Setup]:
         yield best
@@ -111,7 +112,7 @@ def fastest_setup(pythons: list[str], workload: Workload) -> Setup:
             outcome = f"{seconds:.2f} s"
         except PeerError as error:
             seconds, outcome = math.inf, str(error)
-        print(f"trying {setup} ({versions(setup.python)}): {outcome}", flush=True)
+        print(f"{workload.name}: trying {setup} ({versions(setup.python)}): {outcome}", flush=True)
         if seconds < best_seconds:
             best, best_seconds = setup, seconds
     return best

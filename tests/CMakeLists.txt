@@ -27,6 +27,8 @@ foreach(source ${TEST_SOURCES})
   set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT OMP_WAIT_POLICY=passive)
 endforeach()
 
+set_tests_properties(test_ops test_parity PROPERTIES COST 1000) # the longest start first
+
 file(GLOB OP_SOURCES CONFIGURE_DEPENDS ops/*.c)
 target_sources(test_ops PRIVATE ${OP_SOURCES})
 target_link_options(test_memory PRIVATE -Wl,--wrap=malloc,--wrap=calloc,--wrap=reallocarray)

@@ -108,10 +108,18 @@ static void test_op(void **state) {
     CHECK(count >= 2, "%s needs cases", op_name(op));
 }
 
+static void products_of_random_shape(void **state) {
+    uint64_t counter = 0;
+    for (int trial = 0; trial < 60; trial++) {
+        const Case c = random_matmul(&counter);
+        check_case(&c, trial, trial % 3 ? DTYPE_BF16 : DTYPE_F32);
+    }
+}
+
 int main(void) {
     for (int i = 0; testable_kernels(i); i++)
         printf("kernels under test: %s\n", cpu_kernels_name(testable_kernels(i)));
-    struct CMUnitTest tests[OP_COUNT];
+    struct CMUnitTest tests[OP_COUNT + 1] = {[OP_COUNT] = TEST(products_of_random_shape)};
     for (int op = 0; op < OP_COUNT; op++) {
         tests[op] = (struct CMUnitTest)TEST(test_op);
         tests[op].name = op_name((Op)op);

@@ -81,6 +81,8 @@ static void bf16_is_as_close_to_fp32_as_in_transformers(void **state) {
         array_named(arrays_read(FIXTURES "/glm/bf16_errors.safetensors"), "errors").values;
     const Arrays exact = probe_with(text_of("%s precision=fp32", settings), batch);
     for (int i = 0; testable_kernels(i / 2); i++) {
+        if (!cpu_kernels_supported(i / 2) && i % 2 == i / 2 % 2)
+            continue; // emulated kernels are slow, so they take one form each
         const Backend backend = cpu_backend(testable_kernels(i / 2), 2);
         const char *form = i % 2 ? "expanded" : "absorbed";
         Rig *rig = rig_open(text_of("%s precision=bf16 train.attention=%s", settings, form), batch,

@@ -42,14 +42,14 @@ static void check_trace(const char *path, const char *step_name) {
 }
 
 static void a_profile_has_each_op_and_changes_no_result(void **state) {
-    const char *output = run_moxie(0, TRAIN "train.profile=true out=profiled");
+    const char *output = run_moxie(0, TRAIN "precision=mxfp8 train.profile=true out=profiled");
     static const char *const PARTS[] = {"a mean step", "roofline: ",   "\ngrouped_weight_grad ",
                                         "\nadamw ",    "\nwhole step", "profiled/trace.json"};
     for (size_t i = 0; i < COUNT_OF(PARTS); i++)
         assert_contains(output, PARTS[i]);
-    check_trace("profiled/trace.json", "step 3");
+    check_trace("profiled/trace.json", "step 2"); // the last reports on MXFP8, which is unusual
 
-    assert_null(strstr(run_moxie(0, TRAIN "out=plain"), "roofline"));
+    assert_null(strstr(run_moxie(0, TRAIN "precision=mxfp8 out=plain"), "roofline"));
     assert_false(path_exists("plain/trace.json"));
     assert_same_metric("profiled", "plain", "loss");
     assert_null(strstr(read_file("profiled/recipe.yaml", NULL), "profile:"));
@@ -64,12 +64,12 @@ static void a_resumed_run_and_the_oracle_can_be_profiled(void **state) {
 }
 
 static void machine_reports_its_limits_and_refuses_other_settings(void **state) {
-    json_t *machine = json_loads(run_moxie(0, "machine --json train.threads=1"), 0, NULL);
+    json_t *machine = json_loads(run_moxie(0, "machine --json Train.Threads=1"), 0, NULL);
     assert_true(number(machine, "threads") == 1 && number(machine, "bf16_flops_per_s") > 0 &&
                 number(machine, "fp32_flops_per_s") > 0 &&
                 number(machine, "memory_bytes_per_s") > 0);
     json_decref(machine);
-    assert_contains(run_moxie(2, "machine precision=fp32"), "only train.threads and train.backend");
+    assert_contains(run_moxie(2, "machine precision=fp32"), "only train.threads, train.backend");
     assert_contains(run_moxie(2, "machine train.backend=ref"), "no peak");
     assert_contains(run_moxie(2, "machine --json=yes"), "takes no value");
 }

@@ -40,7 +40,7 @@ typedef struct {
 // The most that a device can do in a second, as measured.
 typedef struct {
     double f32_flops, bf16_flops; // in products of such factors
-    double bytes;                 // read from or written to main memory
+    double bytes;                 // read from or written to main memory; 0 if none could be had
 } Roofline;
 
 struct Backend {

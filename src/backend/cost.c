@@ -249,7 +249,8 @@ OpCost expanded_attention_cost(const ExpandedAttentionArgs *a) {
     REQUIRE(!tensor_present(a->selection) ||
             is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
     REQUIRE(is_array(a->starts, DTYPE_I32, tokens, 1));
-    return (OpCost){2 * causal_pairs(tokens, a->seq_len, a->seq_len) *
+    const int64_t top_k = tensor_present(a->selection) ? a->selection.cols : a->seq_len;
+    return (OpCost){2 * causal_pairs(tokens, a->seq_len, top_k) *
                         (double)(a->queries.cols + a->out.cols),
                     BYTES(a->out, a->queries, a->keys_values, a->shared_keys, a->selection),
                     dtype == DTYPE_BF16};

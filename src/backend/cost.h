@@ -4,7 +4,7 @@
 #include "backend/ops.h"
 
 typedef struct {
-    double flops;     // two for each multiply-add of a matrix product, none for recomputed ones
+    double flops;     // two for each multiply-add of a matrix product, unless recomputed or masked
     double bytes;     // of the arguments, each counted once per read and once per write
     bool bf16;        // both factors of its products are
     int64_t shape[4]; // of a matrix product: count, rows, columns, depth

@@ -42,7 +42,7 @@ static inline float box_muller(int32_t radial, int32_t turn) {
 
     // cos(2 pi t) = sin(2 pi (|t - 1/2| - 1/4)), and that angle is within a quarter turn of 0
     const float x = (fabsf((float)turn * 0x1p-24F - 0.5F) - 0.25F) * 6.2831853F, xx = x * x;
-    float series = xx * (-1.0F / 39916800) + 1.0F / 362880;
+    float series = xx * (-1.0F / 39916800.0F) + 1.0F / 362880;
     series = ((series * xx - 1.0F / 5040) * xx + 1.0F / 120) * xx - 1.0F / 6;
     return sqrtf(-2 * logarithm) * (x + x * xx * series);
 }

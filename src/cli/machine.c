@@ -1,23 +1,28 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "cli/commands.h"
 #include "train/engine.h"
 
+static bool starts_with(const char *text, const char *start) {
+    return strncasecmp(text, start, strlen(start)) == 0;
+}
+
 static bool check_arguments(int count, char **arguments, Error *error) {
     for (int i = 0; i < count; i++) {
         const char *argument = arguments[i];
-        if (argument[0] != '-' && strstr(argument, "train.threads=") != argument &&
-            strstr(argument, "train.backend=") != argument)
-            return fail_input(error, "machine takes only train.threads and train.backend, not '%s'",
-                              argument);
+        if (!starts_with(argument, "--json") && !starts_with(argument, "train.threads=") &&
+            !starts_with(argument, "train.backend="))
+            return fail_input(
+                error, "machine takes only train.threads, train.backend and --json, not '%s'",
+                argument);
     }
     return true;
 }
 
-static void print_roofline(const Backend *backend, bool json) {
-    const Roofline r = backend->measure(backend);
+static void print_roofline(const Backend *backend, Roofline r, bool json) {
     if (json)
         printf("{\"kernels\": \"%s\", \"threads\": %d, \"bf16_flops_per_s\": %.4g, "
                "\"fp32_flops_per_s\": %.4g, \"memory_bytes_per_s\": %.4g}\n",
@@ -42,7 +47,12 @@ static int run_machine(Console *console, int count, char **arguments) {
     recipe_free(&recipe);
     if (!ok)
         return console_fail(console, &error);
-    print_roofline(&backend, json.value);
+    const Roofline roofline = backend.measure(&backend);
+    if (roofline.bytes == 0) {
+        error_set(&error, ERROR_RUN, "the system refused the memory to measure the bandwidth in");
+        return console_fail(console, &error);
+    }
+    print_roofline(&backend, roofline, json.value);
     return EXIT_SUCCESS;
 }
 

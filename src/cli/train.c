@@ -100,7 +100,7 @@ static bool report_profile(Console *console, const Trainer *trainer, Error *erro
     console_line(console, "%s", table);
     const bool ok = profile_write_trace(&trainer->profile, path, error);
     if (ok)
-        console_line(console, "the last step's trace is %s; open it in Perfetto", path);
+        console_line(console, "the trace of one step is in %s; open it in Perfetto", path);
     free(path);
     free(table);
     return ok;

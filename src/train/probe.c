@@ -84,6 +84,8 @@ static bool adopt_shape(Recipe *recipe, const Batch *batch, const Notes *notes, 
              "the batch file's %lld sequences of %lld tokens replace train.global_batch and "
              "train.seq_len",
              (long long)batch->sequences, (long long)batch->seq_len);
+    if (train->profile)
+        note(notes, "train.profile has no effect on probe; use moxie train");
     train->steps = 1;
     train->seq_len = batch->seq_len;
     train->global_batch = batch->sequences;

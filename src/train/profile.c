@@ -82,6 +82,8 @@ char *profile_table(const Profile *profile) {
     if (r->bytes > 0)
         fprintf(stream, "\nroofline: %.0f GFLOP/s in BF16, %.0f in FP32, and %.1f GB/s",
                 r->bf16_flops / 1e9, r->f32_flops / 1e9, r->bytes / 1e9);
+    else if (r->f32_flops > 0)
+        fputs("\nno roofline: the system refused the memory to measure the bandwidth in", stream);
     fprintf(stream, "\n%-20s %7s %9s %7s %8s %7s %9s %8s", "op", "calls", "ms", "share", "GFLOP/s",
             "GB/s", "roofline", "gap, ms");
 

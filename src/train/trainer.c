@@ -88,10 +88,12 @@ static StepMetrics optimise(Trainer *trainer) {
                                .count = recipe->train.global_batch,
                                .step = m.step,
                                .measures = reports_numerics(recipe, m.step)};
-    if (recipe->train.profile)
+    // A step that reports on MXFP8 does more than the usual one.
+    const bool profiled = recipe->train.profile && !(batch.measures && trainer->profile.warm);
+    if (profiled)
         profile_start_step(&trainer->profile, &engine->device);
     const StepResult result = engine_step(engine, batch, m.lr);
-    if (recipe->train.profile)
+    if (profiled)
         profile_end_step(&trainer->profile, &engine->device, start, m.step);
     m.losses = result.losses;
     m.grad_norm = result.grad_norm;

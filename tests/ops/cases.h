@@ -31,6 +31,8 @@ typedef struct {
 extern const Case PRODUCT_CASES[], ROW_CASES[], ATTENTION_CASES[], EXPERT_CASES[], UPDATE_CASES[],
     MXFP8_CASES[];
 
+Case random_matmul(uint64_t *counter);
+
 typedef enum { DENSE, PADDED } Layout;
 
 Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout);

@@ -74,6 +74,23 @@ static void grouped_weight_grad(Trial *t, const int64_t *n) {
     op_grouped_weight_grad(&t->device, &args);
 }
 
+// A size near one of the drivers' block sizes, or any up to `most`.
+static int64_t awkward_size(uint64_t *counter, int64_t most) {
+    static const int64_t EDGES[] = {16, 32, 64, 96, 128, 256, 512, 768};
+    const int64_t edge = EDGES[draw(counter, 0, COUNT_OF(EDGES) - 1)] + draw(counter, -1, 1);
+    return edge <= most ? edge : draw(counter, 1, most);
+}
+
+Case random_matmul(uint64_t *counter) {
+    Case c = {OP_matmul, matmul};
+    const int64_t first = draw(counter, 0, 2);
+    for (int64_t i = 0, budget = 1 << 20; i < 3; budget /= c.n[(first + i++) % 3])
+        c.n[(first + i) % 3] = awkward_size(counter, min_i64(budget, 1100));
+    c.n[3] = draw(counter, 0, 2 * IN_PLACE - 1); // any of the flags up to that
+    c.n[3] |= draw(counter, 0, 3) ? 0 : MXFP8;
+    return c;
+}
+
 const Case PRODUCT_CASES[] = {
     {OP_matmul, matmul, {1, 1, 1, 0}},
     {OP_matmul, matmul, {1, 1, 1, TRANSPOSE_A | TRANSPOSE_B}},
@@ -94,6 +111,8 @@ const Case PRODUCT_CASES[] = {
     {OP_matmul, matmul, {205, 70, 270, F32_OUT | IN_PLACE}},
     {OP_matmul, matmul, {205, 70, 270, TRANSPOSE_A}},
     {OP_matmul, matmul, {801, 33, 9, TRANSPOSE_A | F32_OUT | IN_PLACE}},
+    {OP_matmul, matmul, {1024, 16, 32, TRANSPOSE_A}},
+    {OP_matmul, matmul, {1024, 16, 64, TRANSPOSE_A}},
     {OP_matmul, matmul, {37, 35, 811, TRANSPOSE_B | F32_OUT | MXFP8}},
     {OP_matmul, matmul, {37, 35, 811, TRANSPOSE_A | F32_OUT | MXFP8}},
 

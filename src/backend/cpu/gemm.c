@@ -6,6 +6,7 @@
 
 enum {
     BLOCK_LANES = 96, // of an A that is packed from columns: whole tiles and whole cache lines
+    A_WORDS = BLOCK_LANES * ROW_WORDS,
     MOST_BLOCK_COLS = 1024,
     FEW_ROWS = 32,         // with no more, B is read so seldom that it had best stay in L1
     L1_BLOCK_WORDS = 5120, // and this much of it does
@@ -52,7 +53,7 @@ GemmSpace gemm_take_space(const Backend *backend, const GemmKernels *kernels, Ge
     GemmSpace space = {kernels, kernels_of(backend)->mx_factors};
 
     space.b_words = min_i64(b_panels * kernels->tile_cols * words, packed_b_words(backend));
-    space.a = workspace_take(workspace, BLOCK_LANES * ROW_WORDS * (int64_t)sizeof(Word));
+    space.a = workspace_take(workspace, A_WORDS * (int64_t)sizeof(Word));
     space.b =
         workspace_take(workspace, (space.b_words + b_panels * PANEL_SLACK) * (int64_t)sizeof(Word));
     if (bounds.out != DTYPE_F32 && words < words_for(kernels, bounds.depth))
@@ -135,8 +136,10 @@ static Layout lay_out(const Gemm *gemm, const GemmSpace *space) {
     // A shallow A comes in taller blocks, so that each strip can prefetch the next one's target.
     if (by_rows && !few && words >= 128)
         layout.block_rows = height;
+    else if (by_rows || words > 32)
+        layout.block_rows = BLOCK_LANES;
     else
-        layout.block_rows = BLOCK_LANES * (by_rows || words > 32 ? 1 : 8);
+        layout.block_rows = A_WORDS / layout.a.step * height / BLOCK_LANES * BLOCK_LANES;
     const int64_t b_words = few ? min_i64(L1_BLOCK_WORDS, space->b_words) : space->b_words;
     layout.block_cols =
         min_i64(max_i64(b_words / (k->tile_cols * words), 1) * k->tile_cols, MOST_BLOCK_COLS);
