@@ -15,7 +15,7 @@ from harness import (
     run_moxie,
 )
 
-ROUNDS, STEPS = 3, 2
+ROUNDS, STEPS = 5, 2
 VARIANTS: dict[str, dict[str, object]] = {
     "BF16": {},
     "MXFP8": {"precision": "mxfp8"},
@@ -36,19 +36,27 @@ def flops(run: Run) -> float:
     return float(run.steps[0]["model_tflops_per_device"] * run.seconds[0])
 
 
+def best_seconds(runs: list[Run]) -> float:
+    """A noisy machine only ever adds time, and can add more than these options do."""
+    return min(s for run in runs for s in run.seconds)
+
+
 def report_variants(workload: Workload) -> None:
     variants = {
         n: v for n, v in VARIANTS.items() if workload.has_indexer or "loss.indexer" not in v
     }
     runs = in_turn(workload, variants)
     plain = runs["BF16"]
-    print_heading(workload.name, "Step", "Over BF16's", "Model FLOPs over BF16's")
+    print_heading(workload.name, "Best step", "Over BF16's", "By medians", "Model FLOPs")
     for name, some in runs.items():
-        seconds = median_seconds(some)
-        ratios = (seconds / median_seconds(plain), flops(some[0]) / flops(plain[0]))
-        print_row([name, f"{seconds:.2f} s", *(f"{ratio:.2f}x" for ratio in ratios)])
-    later = run_moxie(workload, STEPS + 5).usage.ru_minflt - plain[0].usage.ru_minflt
-    print(f"\nFive more steps changed the count of page faults by {later}.")
+        ratios = (
+            best_seconds(some) / best_seconds(plain),
+            median_seconds(some) / median_seconds(plain),
+            flops(some[0]) / flops(plain[0]),
+        )
+        print_row([name, f"{best_seconds(some):.2f} s", *(f"{ratio:.2f}x" for ratio in ratios)])
+    faults = run_moxie(workload, 5, {"train.profile": "true"}).trace["otherData"]["page_faults"]
+    print(f"\nThe five steps after the first had {faults} page faults.")
 
 
 def report_threads(workload: Workload) -> None:

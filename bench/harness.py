@@ -49,7 +49,7 @@ class Run:
 
     steps: list[dict[str, Any]]
     usage: resource.struct_rusage
-    trace: list[dict[str, Any]]
+    trace: dict[str, Any]
 
     @property
     def seconds(self) -> list[float]:
@@ -99,8 +99,8 @@ def run_moxie(workload: Workload, steps: int, changes: Mapping[str, object] | No
             sys.exit(f"Moxie {cause} on {workload.name}:\n{(folder / 'log').read_text()}")
         lines = (folder / "run" / "metrics.jsonl").read_text().splitlines()
         trace = folder / "run" / "trace.json"
-        events = json.loads(trace.read_text())["traceEvents"] if trace.exists() else []
-    run = Run([json.loads(line) for line in lines[1:]], usage, events)
+        profile = json.loads(trace.read_text()) if trace.exists() else {}
+    run = Run([json.loads(line) for line in lines[1:]], usage, profile)
     if run.steps[-1]["skipped_steps"]:
         sys.exit(f"Moxie skipped a non-finite step of {workload.name}, so its times do not count")
     return run

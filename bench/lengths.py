@@ -14,7 +14,7 @@ def run_at(tokens: int) -> Run:
 
 
 def microseconds(run: Run, name: str) -> float:
-    return sum(float(event["dur"]) for event in run.trace if event["name"] == name)
+    return sum(float(event["dur"]) for event in run.trace["traceEvents"] if event["name"] == name)
 
 
 def main() -> None:
@@ -24,8 +24,8 @@ def main() -> None:
         "Tokens",
         "Step",
         "Activations, KB a token",
-        "Indexer's scoring, us a token",
-        "The rest but the update, us a token",
+        "Indexer's scoring, µs a token",
+        "The rest but the update, µs a token",
     )
     for tokens in LENGTHS:
         run = run_at(tokens)

@@ -90,8 +90,8 @@ def run_peer(setup: Setup, workload: Workload, steps: int, patience: float = mat
             raise PeerError(describe_exit(process.returncode))
         if process.returncode:
             log.seek(0)
-            raise PeerError(log.read().decode(errors="replace").strip().rpartition("\n")[2])
-    return Run([json.loads(line) for line in lines[1:-1]], usage, [])
+            raise PeerError(log.read().decode(errors="replace").strip().rpartition("\n")[2][:120])
+    return Run([json.loads(line) for line in lines[1:-1]], usage, {})
 
 
 def fastest_setup(pythons: list[str], threads: int, workload: Workload) -> Setup:

@@ -151,6 +151,13 @@ static void probe_checks_its_batch(void **state) {
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
         assert_contains(run_moxie(2, "probe --batch %s --out out.st", CASES[i][0]), CASES[i][1]);
     assert_contains(run_moxie(2, "probe --batch ids.st"), "--out FILE is required");
+
+    write_poisoned_model();
+    static const char *const MODEL_FILES[] = {"config.json", "model.safetensors"};
+    for (size_t i = 0; i < COUNT_OF(MODEL_FILES); i++)
+        assert_contains(
+            run_moxie(2, "probe model.weights=model --batch ids.st --out model/%s", MODEL_FILES[i]),
+            "would overwrite");
 }
 
 static void help_and_the_manual_list_every_setting(void **state) {

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -87,6 +88,11 @@ int64_t host_available_memory(void) {
     bytes = fmin(bytes, hierarchy_limit("/sys/fs/cgroup", "0::", memory_limit));
     bytes = fmin(bytes, hierarchy_limit("/sys/fs/cgroup/memory", ":memory:", memory_limit));
     return (int64_t)bytes;
+}
+
+int64_t host_page_faults(void) {
+    struct rusage usage;
+    return getrusage(RUSAGE_SELF, &usage) == 0 ? usage.ru_minflt + usage.ru_majflt : 0;
 }
 
 double monotonic_seconds(void) {

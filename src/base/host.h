@@ -9,7 +9,10 @@ int host_cores(void);
 // Bytes that can be taken now without swapping or passing a cgroup limit.
 int64_t host_available_memory(void);
 
-double monotonic_seconds(void);
-
 // A hardware thread's share of its L2 cache.
 int64_t host_cache_bytes(void);
+
+// Of this process so far.
+int64_t host_page_faults(void);
+
+double monotonic_seconds(void);

@@ -88,7 +88,7 @@ static Pass start_pass(Model *model, const MicroBatch *micro) {
     const Recipe *recipe = model->recipe;
     const Batch *batch = micro->batch;
     const double indexer_weight =
-        micro->learns && micro->stage != STAGE_DENSE ? recipe->loss.indexer : 0;
+        micro->learns && group_learns(GROUP_INDEXER, micro->stage) ? recipe->loss.indexer : 0;
     Pass pass = {
         .device = model->device,
         .config = &recipe->model,
@@ -195,7 +195,7 @@ void model_run(Model *model, const MicroBatch *micro) {
     const ArenaMark saved = saved_mark(device), scratch = scratch_mark(device);
     const Pass pass = start_pass(model, micro);
     const int64_t layers = pass.config->num_hidden_layers;
-    const bool backward = micro->learns && micro->stage != STAGE_INDEXER_WARMUP;
+    const bool backward = micro->learns && group_learns(GROUP_MAIN, micro->stage);
     const bool keep = backward && model->recipe->train.recompute != RECOMPUTE_FULL;
 
     const Tensor ids = upload_tokens(&pass, "token ids", micro->batch->ids);

@@ -24,6 +24,11 @@ typedef struct {
 void model_create(Model *model, Device *device, const Recipe *recipe, GradientStream stream);
 void model_free(Model *model);
 
+// Whether the group gets gradients in that stage, unless it is frozen.
+static inline bool group_learns(ParamGroup group, Stage stage) {
+    return stage != (group == GROUP_INDEXER ? STAGE_DENSE : STAGE_INDEXER_WARMUP);
+}
+
 // Forgets the gradients, losses and expert loads of earlier micro-batches.
 void model_start_step(Model *model);
 
@@ -45,6 +50,22 @@ void model_run(Model *model, const MicroBatch *micro);
 typedef struct {
     double total, lm, mtp, indexer, balance;
 } Losses;
+
+// As the metrics and the probe call them.
+typedef struct {
+    const char *name;
+    double value;
+} NamedLoss;
+
+enum { LOSS_COUNT = 5 };
+
+static inline NamedLoss named_loss(const Losses *l, int index) {
+    return (NamedLoss[LOSS_COUNT]){{"loss", l->total},
+                                   {"lm_loss", l->lm},
+                                   {"mtp_loss", l->mtp},
+                                   {"indexer_loss", l->indexer},
+                                   {"balance_loss", l->balance}}[index];
+}
 
 // Over the micro-batches since model_start_step().
 Losses model_losses(Model *model, const BatchCounts *counts);

@@ -68,11 +68,8 @@ bool metrics_append(MetricsFile *file, const StepMetrics *m, Error *error) {
     FILE *line = open_memstream(&text, &size);
     REQUIRE(line);
     fprintf(line, "{\"step\": %lld", (long long)m->step);
-    print_real(line, "loss", m->losses.total);
-    print_real(line, "lm_loss", m->losses.lm);
-    print_real(line, "mtp_loss", m->losses.mtp);
-    print_real(line, "indexer_loss", m->losses.indexer);
-    print_real(line, "balance_loss", m->losses.balance);
+    for (int i = 0; i < LOSS_COUNT; i++)
+        print_real(line, named_loss(&m->losses, i).name, named_loss(&m->losses, i).value);
     if (m->validated)
         print_real(line, "val_loss", m->val_loss);
     print_real(line, "grad_norm", m->grad_norm);

@@ -25,27 +25,22 @@ static SliceList gradients(const ParamTable *params, Stage stage) {
     SliceList slices = {0};
     for (size_t i = 0; i < params->count; i++) {
         const ParamSpec *spec = &params->items[i]->spec;
-        if (!spec->frozen &&
-            stage != (spec->group == GROUP_INDEXER ? STAGE_DENSE : STAGE_INDEXER_WARMUP))
+        if (!spec->frozen && group_learns(spec->group, stage))
             slices_add_param(&slices, params->items[i], params->items[i]->grad, "grad.");
     }
     return slices;
 }
 
 static bool write_losses(Probe *probe, size_t first, const Losses *losses) {
-    const double values[] = {losses->total, losses->lm, losses->mtp, losses->indexer,
-                             losses->balance};
-    for (size_t i = 0; i < COUNT_OF(values); i++) {
-        if (!safetensors_write(&probe->writer, first + i, 0, 1, &(float){(float)values[i]},
-                               probe->error))
+    for (int i = 0; i < LOSS_COUNT; i++) {
+        const float value = (float)named_loss(losses, i).value;
+        if (!safetensors_write(&probe->writer, first + (size_t)i, 0, 1, &value, probe->error))
             return false;
     }
     return true;
 }
 
 static void run_and_write(Probe *probe, const Batch *batch, const char *path, double *loss) {
-    static const char *const LOSSES[] = {"loss", "lm_loss", "mtp_loss", "indexer_loss",
-                                         "balance_loss"};
     SafetensorsWriter *writer = &probe->writer;
     Engine *engine = &probe->engine;
     SliceList grads = gradients(&engine->model.params, recipe_stage(engine->recipe, 1));
@@ -56,8 +51,8 @@ static void run_and_write(Probe *probe, const Batch *batch, const char *path, do
     probe->logits = safetensors_declare(
         writer, "logits", DTYPE_F32,
         (Shape){3, {batch->sequences, batch->seq_len, engine->recipe->model.vocab_size}});
-    for (size_t i = 0; i < COUNT_OF(LOSSES); i++)
-        safetensors_declare(writer, LOSSES[i], DTYPE_F32, (Shape){0});
+    for (int i = 0; i < LOSS_COUNT; i++)
+        safetensors_declare(writer, named_loss(&(Losses){0}, i).name, DTYPE_F32, (Shape){0});
 
     probe->ok = safetensors_begin(writer, path, probe->error);
     if (probe->ok) {
@@ -97,19 +92,31 @@ static bool adopt_shape(Recipe *recipe, const Batch *batch, const Notes *notes, 
     return true;
 }
 
+// Any file in the model's folder may be part of it, unless an earlier probe wrote it.
+static bool is_model_file(const char *path, const char *weights) {
+    const size_t length = weights ? strlen(weights) : 0;
+    if (!weights || strncmp(path, weights, length) != 0 || path[length] != '/' ||
+        !path_exists(path))
+        return false;
+    SafetensorsReader reader;
+
+    Error unused;
+    const bool is_probe =
+        safetensors_open(&reader, path, &unused) && safetensors_has(&reader, "logits");
+    safetensors_close(&reader);
+    return !is_probe;
+}
+
 static bool check_paths(const Recipe *recipe, const char *batch_path, const char *out_path,
                         const Notes *notes, Error *error) {
     char *in = path_absolute(batch_path), *out = path_absolute(out_path);
-    char *weights = string_format("%s/model", recipe->model_weights ? recipe->model_weights : "");
     char *checkpoints = string_format("%s/checkpoints", recipe->out);
-    const bool is_weights =
-        recipe->model_weights && strncmp(out, weights, strlen(weights)) == 0 && path_exists(out);
-    const bool ok = (strcmp(in, out) != 0 && !is_weights) ||
+    const bool ok = (strcmp(in, out) != 0 && !is_model_file(out, recipe->model_weights)) ||
                     fail_input(error, "--out would overwrite the input %s", out_path);
     if (path_exists(checkpoints))
         note(notes, "this probes the initial weights, not the checkpoints in %s", recipe->out);
     free(checkpoints);
-    free(weights);
+
     free(out);
     free(in);
     return ok;

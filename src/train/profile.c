@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/file.h"
+#include "base/host.h"
 
 Profile profile_open(const Backend *backend) {
     return (Profile){.roofline = backend->measure ? backend->measure(backend) : (Roofline){0}};
@@ -18,6 +19,7 @@ void profile_start_step(Profile *profile, Device *device) {
     if (profile->steps && !profile->warm)
         *profile = (Profile){profile->roofline, profile->timeline, .warm = true};
     profile->timeline.count = 0;
+    profile->page_faults -= host_page_faults();
     device->timeline = &profile->timeline;
 }
 
@@ -41,6 +43,7 @@ void profile_end_step(Profile *profile, Device *device, double start, int64_t st
     span_end(device, start, "step", step);
     device->timeline = NULL;
     profile->steps++;
+    profile->page_faults += host_page_faults();
     profile->seconds += timeline->events[timeline->count - 1].seconds;
     for (const Event *e = timeline->events; e < timeline->events + timeline->count; e++) {
         if (!e->span)
@@ -78,6 +81,7 @@ char *profile_table(const Profile *profile) {
     fprintf(stream, "profile of %s",
             profile->warm ? "a mean step, without the first"
                           : "the first step, which touches new memory");
+    fprintf(stream, "\npage faults in all: %lld", (long long)profile->page_faults);
     const Roofline *r = &profile->roofline;
     if (r->bytes > 0)
         fprintf(stream, "\nroofline: %.0f GFLOP/s in BF16, %.0f in FP32, and %.1f GB/s",
@@ -127,9 +131,11 @@ bool profile_write_trace(const Profile *profile, const char *path, Error *error)
     size_t size = 0;
     FILE *stream = open_memstream(&text, &size);
     REQUIRE(stream && timeline->count > 0);
-    fputs("{\"displayTimeUnit\":\"ms\",\"otherData\":{\"version\":1},\"traceEvents\":[\n"
-          "{\"ph\":\"M\",\"pid\":1,\"name\":\"process_name\",\"args\":{\"name\":\"moxie\"}}",
-          stream);
+    fprintf(stream,
+            "{\"displayTimeUnit\":\"ms\",\"otherData\":{\"version\":1,\"profiled_steps\":%lld,"
+            "\"page_faults\":%lld},\"traceEvents\":[\n"
+            "{\"ph\":\"M\",\"pid\":1,\"name\":\"process_name\",\"args\":{\"name\":\"moxie\"}}",
+            (long long)profile->steps, (long long)profile->page_faults);
     const double origin = timeline->events[timeline->count - 1].start; // the step's own span
     for (size_t i = 0; i < timeline->count; i++)
         print_event(stream, profile, &timeline->events[i], origin);

@@ -13,7 +13,7 @@ typedef struct {
     Roofline roofline; // zeros if the back end has none
     Timeline timeline; // of the latest step
     OpProfile ops[OP_COUNT];
-    int64_t steps;
+    int64_t steps, page_faults;
     bool warm; // the first step, which touches new memory, is left out once there is another
     double seconds;
 } Profile;
