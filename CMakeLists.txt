@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.21)
 project(moxie VERSION 0.1.0 LANGUAGES C)
 
 option(MOXIE_TESTS "Build the tests" ON)
+option(MOXIE_MPI "Use MPI if it is installed" ON)
 option(MOXIE_WERROR "Treat warnings in src/ as errors" OFF)
 set(MOXIE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -13,6 +14,10 @@ set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_package(OpenMP REQUIRED COMPONENTS C)
+find_package(Threads REQUIRED)
+if(MOXIE_MPI AND NOT CMAKE_CROSSCOMPILING)
+  find_package(MPI QUIET COMPONENTS C)
+endif()
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET yaml-0.1 jansson libxxhash)
 
@@ -38,11 +43,11 @@ add_custom_command(
 
 file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
      src/base/*.c src/config/*.c src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c
-     src/model/*.c src/data/*.c src/checkpoint/*.c src/train/*.c)
+     src/comm/*.c src/parallel/*.c src/model/*.c src/data/*.c src/checkpoint/*.c src/train/*.c)
 list(FILTER ENGINE_SOURCES EXCLUDE REGEX "/processor_[a-z0-9]+\\.c$")
 add_library(engine STATIC ${ENGINE_SOURCES} shipped_files.c)
 target_compile_options(engine PRIVATE ${SOURCE_WARNINGS})
-target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES OpenMP::OpenMP_C m)
+target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES OpenMP::OpenMP_C Threads::Threads m)
 
 # Compiles kernel sources against one simd.h, and adds them to a library with ISA in their names.
 # Only these objects get instruction-set flags, and they are entered only after the processor has
@@ -90,6 +95,14 @@ add_executable(moxie ${CLI_SOURCES})
 target_compile_definitions(moxie PRIVATE MOXIE_VERSION="${PROJECT_VERSION}")
 target_compile_options(moxie PRIVATE ${SOURCE_WARNINGS})
 target_link_libraries(moxie PRIVATE engine)
+if(MPI_C_FOUND)
+  message(STATUS "With MPI ${MPI_C_VERSION}")
+  target_sources(moxie PRIVATE src/comm/mpi/transport.c src/comm/mpi/watch.c)
+  target_link_libraries(moxie PRIVATE MPI::MPI_C)
+else()
+  message(STATUS "Without MPI: this build runs as one rank")
+  target_sources(moxie PRIVATE src/comm/mpi/absent.c)
+endif()
 
 add_executable(time_matmul bench/time_matmul.c)
 target_compile_options(time_matmul PRIVATE ${SOURCE_WARNINGS})

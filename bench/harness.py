@@ -50,6 +50,7 @@ class Run:
     steps: list[dict[str, Any]]
     usage: resource.struct_rusage
     trace: dict[str, Any]
+    ranks: list[dict[str, Any]]
 
     @property
     def seconds(self) -> list[float]:
@@ -72,38 +73,60 @@ def describe_exit(status: int) -> str:
     return f"exited with status {status}"
 
 
+@dataclass(frozen=True)
+class Started:
+    workload: Workload
+    process: subprocess.Popen[bytes]
+    folder: tempfile.TemporaryDirectory[str]
+
+    def finish(self) -> Run:
+        usage = wait_for(self.process)
+        name = self.workload.name
+        with self.folder as path:
+            if self.process.returncode:
+                cause = describe_exit(self.process.returncode)
+                sys.exit(f"Moxie {cause} on {name}:\n{(Path(path) / 'log').read_text()}")
+            out = Path(path) / "run"
+            lines = (out / "metrics.jsonl").read_text().splitlines()
+            trace = out / "trace.json"
+            profile = json.loads(trace.read_text()) if trace.exists() else {}
+            ranks = json.loads((out / "ranks.json").read_text())["ranks"]
+        run = Run([json.loads(line) for line in lines[1:]], usage, profile, ranks)
+        if run.steps[-1]["skipped_steps"]:
+            sys.exit(f"Moxie skipped a non-finite step of {name}, so its times do not count")
+        return run
+
+
+def start_moxie(
+    workload: Workload,
+    steps: int,
+    changes: Mapping[str, object] | None = None,
+    launcher: Sequence[str] = (),
+) -> Started:
+    folder = tempfile.TemporaryDirectory()
+    settings: dict[str, object] = {
+        "model.config": workload.config,
+        "data.mock": "true",
+        "precision": "bf16",
+        "optimizer.state": "bf16",
+        "train.seq_len": workload.tokens,
+        "train.global_batch": workload.sequences,
+        # The last step of a run reports on MXFP8's numerics, which a usual step does not.
+        "train.steps": steps + 2,
+        "train.stop_after": steps + 1,
+        **({"loss.indexer": 0} if workload.has_indexer else {}),
+        "checkpoint.every": 0,
+        "out": Path(folder.name) / "run",
+        **(changes or {}),
+    }
+    command = [*launcher, str(BUILD / "moxie"), "train", *(f"{k}={v}" for k, v in settings.items())]
+    with (Path(folder.name) / "log").open("wb") as log:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log)
+    return Started(workload, process, folder)
+
+
 def run_moxie(workload: Workload, steps: int, changes: Mapping[str, object] | None = None) -> Run:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        settings: dict[str, object] = {
-            "model.config": workload.config,
-            "data.mock": "true",
-            "precision": "bf16",
-            "optimizer.state": "bf16",
-            "train.seq_len": workload.tokens,
-            "train.global_batch": workload.sequences,
-            # The last step of a run reports on MXFP8's numerics, which a usual step does not.
-            "train.steps": steps + 2,
-            "train.stop_after": steps + 1,
-            **({"loss.indexer": 0} if workload.has_indexer else {}),
-            "checkpoint.every": 0,
-            "out": folder / "run",
-            **(changes or {}),
-        }
-        command = [str(BUILD / "moxie"), "train", *(f"{k}={v}" for k, v in settings.items())]
-        with (folder / "log").open("wb") as log:
-            process = subprocess.Popen(command, stderr=log)
-            usage = wait_for(process)
-        if process.returncode:
-            cause = describe_exit(process.returncode)
-            sys.exit(f"Moxie {cause} on {workload.name}:\n{(folder / 'log').read_text()}")
-        lines = (folder / "run" / "metrics.jsonl").read_text().splitlines()
-        trace = folder / "run" / "trace.json"
-        profile = json.loads(trace.read_text()) if trace.exists() else {}
-    run = Run([json.loads(line) for line in lines[1:]], usage, profile)
-    if run.steps[-1]["skipped_steps"]:
-        sys.exit(f"Moxie skipped a non-finite step of {workload.name}, so its times do not count")
-    return run
+    return start_moxie(workload, steps, changes).finish()
 
 
 def measure_machine(*settings: str) -> dict[str, Any]:

@@ -4,7 +4,6 @@
 #include "backend/cpu/cpu.h"
 #include "support/process.h"
 #include "support/rig.h"
-#include "train/start.h"
 
 // The linker sends the engine's allocations through these.
 // NOLINTBEGIN(bugprone-reserved-identifier)
@@ -108,8 +107,7 @@ typedef struct {
 static Plan plan(const char *settings) {
     Recipe recipe;
     Engine engine;
-    assert_ok(load_settings(&recipe, NULL, settings, NULL, &error) &&
-              plan_engine(&engine, &recipe, true, NULL, &error));
+    plan_alone(&engine, &recipe, settings);
     Plan result = {.passing_bytes =
                        engine.plan.by_kind[MEMORY_SAVED] + engine.plan.by_kind[MEMORY_SCRATCH]};
     for (size_t i = 0; i < engine.model.params.count; i++) {

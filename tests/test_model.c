@@ -2,7 +2,6 @@
 #include "model/flops.h"
 #include "support/process.h"
 #include "support/rig.h"
-#include "train/start.h"
 
 #define MODEL SMALL_MODEL "model.initializer_range=0.2 train.global_batch=8 "
 
@@ -343,8 +342,7 @@ static void each_layer_takes_the_cheaper_form_of_attention(void **state) {
         Engine engine;
         const char *settings = text_of(
             "model.config=glm-5.2 model.num_hidden_layers=4 loss.mtp=0 %s", CASES[i].settings);
-        assert_ok(load_settings(&recipe, NULL, settings, NULL, &error) &&
-                  plan_engine(&engine, &recipe, true, NULL, &error));
+        plan_alone(&engine, &recipe, settings);
         assert_int_equal(engine.device.totals[OP_expanded_attention].calls,
                          CASES[i].expanded_layers);
         assert_int_equal(engine.device.totals[OP_attention].calls, 4 - CASES[i].expanded_layers);

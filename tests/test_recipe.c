@@ -86,7 +86,7 @@ static void bad_values_and_impossible_shapes_are_refused(void **state) {
         {"optimizer.warmup=1.5", "whole number of steps"},
         {"precision=fp16", "fp32|bf16"},
         {"data.mock=maybe", "true or false"},
-        {"parallel.tp=2", "parallel.tp: '2' is not supported"},
+        {"parallel.tp=0", "parallel.tp: must be at least 1"},
         {"out=\xFF", "not valid UTF-8"},
         {"model.config=glm-6", "glm-5.2"},
         {"model.qk_rope_head_dim=7", "must be even"},

@@ -36,6 +36,10 @@ Arena arena_over(void *memory, int64_t capacity) {
     return arena;
 }
 
+Arena arena_inside(const Arena *outer, Tensor memory) {
+    return outer->dry ? arena_dry() : arena_over(memory.data, tensor_bytes(memory));
+}
+
 void arena_close(Arena *arena) {
     set_live(arena, 0, arena->capacity, true);
 }

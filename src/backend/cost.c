@@ -53,6 +53,22 @@ OpCost convert_cost(const ConvertArgs *a) {
     return (OpCost){0, BYTES(a->out, a->x)};
 }
 
+OpCost copy_rows_cost(const CopyRowsArgs *a) {
+    const bool scatters = tensor_present(a->to);
+    const Tensor moved = scatters ? a->x : a->out, index = scatters ? a->to : a->from;
+    REQUIRE(a->out.dtype == a->x.dtype && a->out.cols == a->x.cols);
+    REQUIRE(!scatters || !tensor_present(a->from));
+    REQUIRE(tensor_present(index) ? is_array(index, DTYPE_I32, moved.rows, 1)
+                                  : a->out.rows == a->x.rows);
+    return (OpCost){0, BYTES(moved, moved)};
+}
+
+OpCost add_parts_cost(const AddPartsArgs *a) {
+    REQUIRE(is_real(a->out) && is_absent_or_like(a->addend, a->out));
+    REQUIRE(is_real(a->parts) && a->parts.cols == a->out.cols && a->parts.rows % a->out.rows == 0);
+    return (OpCost){0, BYTES(a->out, a->parts, a->addend)};
+}
+
 OpCost reduce_cost(const ReduceArgs *a) {
     REQUIRE(is_array(a->total, DTYPE_F64, 1, 1) && is_real(a->x) && tensor_contiguous(a->x));
     return (OpCost){0, BYTES(a->x)};
@@ -82,10 +98,11 @@ OpCost grouped_matmul_cost(const GroupedMatmulArgs *a) {
     REQUIRE(supplies_rows(a->x, a->x_rows, a->out.rows));
     REQUIRE(a->transpose ? is_real_shaped(a->weights, experts * n, depth)
                          : is_real_shaped(a->weights, experts * depth, n));
-    return (OpCost){2 * (double)tensor_elements(a->out) * (double)depth,
-                    BYTES(a->out, a->x, a->weights),
+    const Tensor used = tensor_rows(a->out, 0, a->out.rows - a->spare_rows);
+    return (OpCost){2 * (double)tensor_elements(used) * (double)depth,
+                    BYTES(used, a->x, a->weights),
                     are_bf16(a->x, a->weights),
-                    {experts, a->out.rows / experts, n, depth}};
+                    {experts, used.rows / experts, n, depth}};
 }
 
 OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {
@@ -95,10 +112,10 @@ OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {
     REQUIRE(supplies_rows(a->x, a->x_rows, rows) && supplies_rows(a->dy, a->dy_rows, rows));
     REQUIRE(!a->mxfp8 || are_bf16(a->dy, a->x));
     REQUIRE(is_real_shaped(a->grad, experts * a->dy.cols, a->x.cols));
-    return (OpCost){2 * (double)rows * (double)(a->dy.cols * a->x.cols),
+    return (OpCost){2 * (double)(rows - a->spare_rows) * (double)(a->dy.cols * a->x.cols),
                     BYTES(a->dy, a->x) + (1 + a->accumulate) * BYTES(a->grad),
                     are_bf16(a->dy, a->x),
-                    {experts, a->dy.cols, a->x.cols, rows / experts}};
+                    {experts, a->dy.cols, a->x.cols, (rows - a->spare_rows) / experts}};
 }
 
 OpCost embed_cost(const EmbedArgs *a) {
@@ -162,6 +179,21 @@ OpCost cross_entropy_cost(const CrossEntropyArgs *a) {
     return (OpCost){0, BYTES(a->logits, a->dlogits)};
 }
 
+OpCost part_softmax_cost(const PartSoftmaxArgs *a) {
+    REQUIRE(a->logits.dtype == DTYPE_F32 && is_array(a->targets, DTYPE_I32, a->logits.rows, 1));
+    REQUIRE(is_array(a->totals, DTYPE_F32, a->logits.rows, PART_TOTALS));
+    return (OpCost){0, BYTES(a->logits, a->logits)};
+}
+
+OpCost part_cross_entropy_cost(const PartCrossEntropyArgs *a) {
+    const Tensor logits = a->part.logits;
+    REQUIRE(is_array(a->losses, DTYPE_F32, logits.rows, 1) &&
+            is_absent_or_like(a->dlogits, logits));
+    REQUIRE(is_array(a->all_totals, DTYPE_F32, a->all_totals.rows, PART_TOTALS) &&
+            a->all_totals.rows % logits.rows == 0);
+    return (OpCost){0, BYTES(logits, a->dlogits)};
+}
+
 static bool is_mx(const MxTensor *mx, int64_t rows, int64_t cols) {
     return is_array(mx->codes, DTYPE_U8, rows, cols) &&
            (mx->down_columns ? is_array(mx->scales, DTYPE_U8, ceil_div(rows, MX_BLOCK), cols)
@@ -183,36 +215,50 @@ OpCost dequantize_cost(const DequantizeArgs *a) {
     return (OpCost){0, BYTES(a->out, a->mx.codes, a->mx.scales)};
 }
 
+static void check_sight(const Sight *s, int64_t queries, int64_t keys) {
+    REQUIRE(s->seq_len > 0 && is_array(s->starts, DTYPE_I32, queries, 1));
+    REQUIRE(queries % sight_queries(s) == 0 && keys == sight_sequences(s) * s->seq_len);
+    REQUIRE(s->run_starts[sight_runs(s) - 1] + sight_run_len(s) <= s->seq_len);
+    REQUIRE(sight_runs(s) == 1 || s->run_starts[0] + s->run_len <= s->run_starts[1]);
+}
+
+static double pairs_before(int64_t token, int64_t top_k) {
+    const int64_t k = min_i64(top_k, token);
+    return (double)k * ((double)token - (double)(k - 1) / 2);
+}
+
 // Query-key pairs when each sequence is one document. Packed documents have fewer.
-static double causal_pairs(int64_t tokens, int64_t seq_len, int64_t top_k) {
-    REQUIRE(seq_len > 0 && tokens % seq_len == 0);
-    const int64_t k = min_i64(top_k, seq_len), sequences = tokens / seq_len;
-    return (double)sequences * (double)k * ((double)seq_len - (double)(k - 1) / 2);
+static double causal_pairs(const Sight *s, Tensor selection) {
+    const int64_t top_k = tensor_present(selection) ? selection.cols : s->seq_len;
+    double pairs = 0;
+    for (int64_t run = 0; run < sight_runs(s); run++)
+        pairs += pairs_before(s->run_starts[run] + sight_run_len(s), top_k) -
+                 pairs_before(s->run_starts[run], top_k);
+    return (double)sight_sequences(s) * pairs;
 }
 
 static void check_index_inputs(const IndexSelectArgs *a) {
-    const int64_t tokens = a->keys.rows, heads = a->weights.cols;
+    const int64_t tokens = a->queries.rows, heads = a->weights.cols;
     REQUIRE(is_real(a->keys) && is_array(a->queries, a->keys.dtype, tokens, heads * a->keys.cols));
-    REQUIRE(is_array(a->weights, DTYPE_F32, tokens, heads) &&
-            is_array(a->starts, DTYPE_I32, tokens, 1));
+    REQUIRE(is_array(a->weights, DTYPE_F32, tokens, heads));
+    check_sight(&a->sight, tokens, a->keys.rows);
 }
 
 OpCost index_select_cost(const IndexSelectArgs *a) {
-    const int64_t tokens = a->keys.rows, heads = a->weights.cols;
+    const int64_t tokens = a->queries.rows, heads = a->weights.cols;
     check_index_inputs(a);
     REQUIRE(is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
-    return (OpCost){
-        2 * causal_pairs(tokens, a->seq_len, a->seq_len) * (double)(a->queries.cols + heads),
-        BYTES(a->selection, a->queries, a->keys, a->weights), are_bf16(a->queries, a->keys)};
+    return (OpCost){2 * causal_pairs(&a->sight, (Tensor){0}) * (double)(a->queries.cols + heads),
+                    BYTES(a->selection, a->queries, a->keys, a->weights),
+                    are_bf16(a->queries, a->keys)};
 }
 
 static double attended_pairs(const AttentionArgs *a) {
-    return causal_pairs(a->keys.rows, a->seq_len,
-                        tensor_present(a->selection) ? a->selection.cols : a->seq_len);
+    return causal_pairs(&a->sight, a->selection);
 }
 
 OpCost attention_cost(const AttentionArgs *a) {
-    const int64_t tokens = a->keys.rows, heads = a->logsumexp.cols, rank = a->out.cols / heads;
+    const int64_t tokens = a->out.rows, heads = a->logsumexp.cols, rank = a->out.cols / heads;
     REQUIRE(is_real(a->keys) && rank <= a->keys.cols);
     REQUIRE(is_array(a->queries, a->keys.dtype, tokens, heads * a->keys.cols));
     REQUIRE(is_array(a->out, a->keys.dtype, tokens, heads * rank));
@@ -220,7 +266,7 @@ OpCost attention_cost(const AttentionArgs *a) {
     REQUIRE(!tensor_present(a->largest) || is_array(a->largest, DTYPE_F32, tokens, heads));
     REQUIRE(!tensor_present(a->selection) ||
             is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
-    REQUIRE(is_array(a->starts, DTYPE_I32, tokens, 1));
+    check_sight(&a->sight, tokens, a->keys.rows);
     return (OpCost){2 * attended_pairs(a) * (double)(a->queries.cols + a->out.cols),
                     BYTES(a->out, a->queries, a->keys, a->selection),
                     are_bf16(a->queries, a->keys)};
@@ -240,17 +286,16 @@ OpCost expanded_attention_cost(const ExpandedAttentionArgs *a) {
     const int64_t tokens = a->out.rows, heads = a->logsumexp.cols;
     const int64_t own = a->queries.cols / heads - a->shared_keys.cols, value = a->out.cols / heads;
     const Dtype dtype = a->shared_keys.dtype;
-    REQUIRE(is_real_shaped(a->shared_keys, tokens, a->shared_keys.cols) && own > 0);
+    REQUIRE(is_real(a->shared_keys) && own > 0);
     REQUIRE(is_array(a->queries, dtype, tokens, heads * (own + a->shared_keys.cols)));
-    REQUIRE(is_array(a->keys_values, dtype, tokens, heads * (own + value)));
+    REQUIRE(is_array(a->keys_values, dtype, a->shared_keys.rows, heads * (own + value)));
     REQUIRE(is_array(a->out, dtype, tokens, heads * value));
     REQUIRE(is_array(a->logsumexp, DTYPE_F32, tokens, heads));
     REQUIRE(!tensor_present(a->largest) || is_array(a->largest, DTYPE_F32, tokens, heads));
     REQUIRE(!tensor_present(a->selection) ||
             is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
-    REQUIRE(is_array(a->starts, DTYPE_I32, tokens, 1));
-    const int64_t top_k = tensor_present(a->selection) ? a->selection.cols : a->seq_len;
-    return (OpCost){2 * causal_pairs(tokens, a->seq_len, top_k) *
+    check_sight(&a->sight, tokens, a->shared_keys.rows);
+    return (OpCost){2 * causal_pairs(&a->sight, a->selection) *
                         (double)(a->queries.cols + a->out.cols),
                     BYTES(a->out, a->queries, a->keys_values, a->shared_keys, a->selection),
                     dtype == DTYPE_BF16};
@@ -273,12 +318,12 @@ OpCost expanded_backward_cost(const ExpandedBackwardArgs *a) {
 
 OpCost index_loss_cost(const IndexLossArgs *a) {
     const IndexSelectArgs *index = &a->index;
-    const int64_t tokens = index->keys.rows;
+    const int64_t tokens = index->queries.rows;
     check_index_inputs(index);
-    REQUIRE(attention_cost(&a->attention).flops > 0 && a->attention.keys.rows == tokens);
+    REQUIRE(attention_cost(&a->attention).flops > 0 && a->attention.out.rows == tokens);
     REQUIRE(is_array(a->losses, DTYPE_F32, tokens, 1) && is_array(a->real, DTYPE_I32, tokens, 1));
     REQUIRE(is_array(a->dqueries, index->queries.dtype, tokens, index->queries.cols));
-    REQUIRE(is_array(a->dkeys, DTYPE_F32, tokens, index->keys.cols));
+    REQUIRE(is_array(a->dkeys, DTYPE_F32, index->keys.rows, index->keys.cols));
     REQUIRE(is_array(a->dweights, DTYPE_F32, tokens, index->weights.cols));
     const int64_t per_pair =
         a->attention.queries.cols + 2 * (index->queries.cols + index->weights.cols);
@@ -311,19 +356,38 @@ OpCost route_backward_cost(const RouteBackwardArgs *a) {
     return (OpCost){0, route_cost(f).bytes + BYTES(a->dlogits)};
 }
 
+OpCost favourites_cost(const FavouritesArgs *a) {
+    REQUIRE(is_array(a->logits, DTYPE_F32, a->experts.rows, a->logits.cols));
+    REQUIRE(is_array(a->experts, DTYPE_I32, a->logits.rows, a->experts.cols) &&
+            a->experts.cols <= a->logits.cols);
+    return (OpCost){0, BYTES(a->logits, a->experts)};
+}
+
 OpCost balance_loss_cost(const BalanceLossArgs *a) {
     const Tensor logits = a->forward.logits;
     REQUIRE(is_array(a->total, DTYPE_F64, 1, 1) &&
             is_array(a->dlogits, DTYPE_F32, logits.rows, logits.cols));
     REQUIRE(is_array(a->starts, DTYPE_I32, logits.rows, 1) &&
             is_array(a->real, DTYPE_I32, logits.rows, 1));
+    REQUIRE(is_array(a->all_starts, DTYPE_I32, a->all_favourites.rows, 1) &&
+            is_array(a->all_favourites, DTYPE_I32, a->all_starts.rows, a->forward.experts.cols));
     return (OpCost){0, BYTES(logits, a->dlogits, a->dlogits)};
 }
 
+OpCost sort_choices_cost(const SortChoicesArgs *a) {
+    const Tensor experts = a->experts;
+    REQUIRE(is_array(experts, DTYPE_I32, experts.rows, experts.cols) && a->experts_each > 0);
+    REQUIRE(is_array(a->offsets, DTYPE_I32, 1, a->offsets.cols));
+    REQUIRE(!tensor_present(a->slots) || (is_array_like(a->slots, experts) &&
+                                          is_array(a->slot_rows, DTYPE_I32, a->slot_rows.rows, 1) &&
+                                          is_array_like(a->slot_choices, a->slot_rows)));
+    return (OpCost){0, BYTES(experts, a->slots, a->slot_rows, a->slot_choices)};
+}
+
 OpCost combine_cost(const CombineArgs *a) {
-    REQUIRE(is_real(a->out) && is_like(a->addend, a->out));
+    REQUIRE(is_real(a->out) && is_absent_or_like(a->addend, a->out));
     REQUIRE(is_array(a->slots, DTYPE_I32, a->out.rows, a->slots.cols));
-    REQUIRE(is_real_shaped(a->rows, tensor_elements(a->slots), a->out.cols));
+    REQUIRE(is_real(a->rows) && a->rows.cols == a->out.cols);
     return (OpCost){0, BYTES(a->out, a->rows, a->addend)};
 }
 

@@ -34,24 +34,36 @@ void device_close(Device *device) {
 
 Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
                      int64_t cols) {
-    const Tensor tensor = arena_tensor(&device->arena, kind, name, dtype, rows, cols);
+    Arena *arena = kind == MEMORY_SAVED && device->berth ? device->berth : &device->arena;
+    const Tensor tensor = arena_tensor(arena, kind, name, dtype, rows, cols);
+    device_renew(device, tensor);
+    return tensor;
+}
+
+void device_renew(Device *device, Tensor tensor) {
     if (device->poison && tensor_bytes(tensor) >= 2) {
         // Two BF16 NaNs side by side are an F32 NaN, and a wild index.
         const int64_t halves = tensor_bytes(tensor) / 2;
         const FillArgs fill = {{tensor.data, DTYPE_BF16, 1, halves, halves}, __builtin_nanf("")};
         device->backend.ops->fill.run(&device->backend, &fill, &(Workspace){0});
     }
-    return tensor;
+}
+
+static void show_life(Device *device) {
+    if (device->pulse)
+        atomic_fetch_add_explicit(device->pulse, 1, memory_order_relaxed);
 }
 
 void device_write(Device *device, Tensor to, const void *from) {
     REQUIRE(tensor_contiguous(to));
+    show_life(device);
     if (!device->arena.dry)
         device->backend.memory->upload(to.data, from, tensor_bytes(to));
 }
 
 void device_read(Device *device, void *to, Tensor from) {
     REQUIRE(tensor_contiguous(from));
+    show_life(device);
     if (device->arena.dry)
         memset(to, 0, (size_t)tensor_bytes(from));
     else
@@ -86,6 +98,7 @@ static void provide(Device *device, Op op, Workspace *workspace) {
         if (!device->arena.dry)                                                       \
             backend->ops->name.run(backend, args, &workspace);                        \
         device_release(device, mark);                                                 \
+        show_life(device);                                                            \
         timeline_add(device->timeline, event);                                        \
     }
 FOR_EACH_OP(X)

@@ -4,6 +4,8 @@
 // real one, but computes nothing. Reading from it gives zeros.
 #pragma once
 
+#include <stdatomic.h>
+
 #include "backend/arena.h"
 #include "backend/backend.h"
 #include "backend/timeline.h"
@@ -16,9 +18,11 @@ typedef struct {
 typedef struct {
     Backend backend;
     Arena arena;
+    Arena *berth; // optional: takes the saved tensors, so that they need not be freed in turn
     OpTotal totals[OP_COUNT];
-    Timeline *timeline; // optional; not owned
-    bool poison;        // for tests: fills each new tensor and workspace with NaN
+    atomic_llong *pulse; // optional: counts ops and copies, as a sign of life
+    Timeline *timeline;  // optional; not owned
+    bool poison;         // for tests: fills each new tensor and workspace with NaN
 } Device;
 
 Device device_dry(Backend backend);
@@ -27,6 +31,9 @@ void device_close(Device *device);
 
 Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
                      int64_t cols);
+
+// Marks memory as new, when its holder reuses it without the arena.
+void device_renew(Device *device, Tensor tensor);
 
 static inline Tensor saved_tensor(Device *device, const char *name, Dtype dtype, int64_t rows,
                                   int64_t cols) {
@@ -73,4 +80,8 @@ FOR_EACH_OP(X)
 
 static inline void device_zero(Device *device, Tensor tensor) {
     op_fill(device, &(FillArgs){.out = tensor});
+}
+
+static inline void device_copy(Device *device, Tensor out, Tensor x) {
+    op_copy_rows(device, &(CopyRowsArgs){.out = out, .x = x});
 }

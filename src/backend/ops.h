@@ -6,7 +6,7 @@
 // results depend on neither the thread count nor what the workspace held.
 #pragma once
 
-#include "backend/tensor.h"
+#include "backend/sight.h"
 
 // ---- Whole tensors
 
@@ -15,17 +15,32 @@ typedef struct {
     float value;
 } FillArgs;
 
-// out[i, j] = scale * random_normal(key, first + i * cols + j)
+// out[i, j] = scale * random_normal(key, first + i * (cols + skipped) + j)
 typedef struct {
     Tensor out;
     uint64_t key;
     int64_t first;
     float scale;
+    int64_t skipped; // columns of a wider matrix that `out` lacks
 } FillNormalArgs;
 
 typedef struct {
     Tensor out, x;
 } ConvertArgs;
+
+// out[to[i]] = x[from[i]], bit for bit, in any type. An absent index stands for i, and a negative
+// one in `from` for a row of zeros.
+typedef struct {
+    Tensor out, x;
+    Tensor from, to; // I32 [n, 1]; at most one is present
+} CopyRowsArgs;
+
+// out = addend + the parts, in their order
+typedef struct {
+    Tensor out;    // [R, C]
+    Tensor parts;  // [n * R, C]
+    Tensor addend; // optional; may be `out`
+} AddPartsArgs;
 
 // out = (a * x + b * y) / (sqrt(squares) + 1e-7). Without y or squares, those parts are left out.
 typedef struct {
@@ -70,9 +85,10 @@ typedef struct {
     Tensor x;       // [R, depth], or any number of rows with `x_rows`
     Tensor x_rows;  // optional I32 [R, 1]: the row of x that each row of out is made from
     Tensor weights; // [E * depth, N], or [E * N, depth] if transposed
-    Tensor offsets; // I32 [1, E + 1], from 0 to R
+    Tensor offsets; // I32 [1, E + 1], from 0 to R - spare_rows
     bool transpose;
-    bool mxfp8; // for both factors, as above
+    bool mxfp8;         // for both factors, as above
+    int64_t spare_rows; // are neither read nor written, and do not change the workspace
 } GroupedMatmulArgs;
 
 // Expert e's matrix in grad is dy^T * x over its rows: zero for an expert that has none.
@@ -85,20 +101,24 @@ typedef struct {
     Tensor offsets;
     bool accumulate;
     bool mxfp8; // for both factors, whose blocks start afresh with each expert
+    int64_t spare_rows;
 } GroupedWeightGradArgs;
 
 // ---- Rows
 
+// The table has the ids from `first_id` on. Any other gives zeros, and gets no gradient.
 typedef struct {
     Tensor out;   // [T, d]
     Tensor table; // [V, d]
     Tensor ids;   // I32 [T, 1]
+    int64_t first_id;
 } EmbedArgs;
 
 typedef struct {
     Tensor grad; // [V, d], accumulates
     Tensor dy, ids;
     int64_t skipped_id; // its row gets no gradient; -1 for none
+    int64_t first_id;
 } EmbedBackwardArgs;
 
 // RMS norm, or with a bias a true LayerNorm, which also subtracts the mean.
@@ -156,6 +176,23 @@ typedef struct {
     float scale;
 } CrossEntropyArgs;
 
+// The same in two steps, for a vocabulary that is cut into parts. The first turns each logit into
+// exp(logit - the largest of its part), and sums the part up for the others.
+typedef enum { PART_LARGEST, PART_SUM, PART_TARGET_LOGIT, PART_TOTALS } PartTotal;
+
+typedef struct {
+    Tensor totals; // F32 [T, PART_TOTALS]; the last is 0 if the target is in another part
+    Tensor logits, targets;
+    int64_t first_id; // of this part
+} PartSoftmaxArgs;
+
+typedef struct {
+    Tensor losses, dlogits;
+    Tensor all_totals;    // F32 [parts * T, PART_TOTALS]
+    PartSoftmaxArgs part; // as it was run
+    float scale;
+} PartCrossEntropyArgs;
+
 // ---- MXFP8
 
 // 32 neighbours share a scale, a power of two stored as its biased exponent (E8M0), and each has an
@@ -200,15 +237,16 @@ static inline int64_t quantized_rows(const QuantizeArgs *a) {
 
 // ---- Attention
 
-// Token t sees tokens starts[t] to t, and selects those with the largest
+// Here T counts the queries, and S the keys; see backend/sight.h.
+
+// Of the keys that it sees, query t selects those with the largest
 // sum_j weights[t, j] * max(0, queries[t, j] . keys[s]). Ties go to the earlier token.
 typedef struct {
     Tensor selection; // I32 [T, top-k]: ascending, then -1 in the places left over
     Tensor queries;   // [T, J * D]
-    Tensor keys;      // [T, D]
+    Tensor keys;      // [S, D]
     Tensor weights;   // F32 [T, J]
-    Tensor starts;    // I32 [T, 1]
-    int64_t seq_len;  // a document starts at every multiple of this
+    Sight sight;
 } IndexSelectArgs;
 
 // Attention in the latent space: all heads share the keys, whose first r columns are the values.
@@ -217,10 +255,9 @@ typedef struct {
     Tensor logsumexp; // F32 [T, H], of the scaled logits
     Tensor largest;   // optional F32 [T, H]: the largest of them
     Tensor queries;   // [T, H * W]
-    Tensor keys;      // [T, W]
-    Tensor selection; // optional; without it token t attends to tokens starts[t] to t
-    Tensor starts;
-    int64_t seq_len;
+    Tensor keys;      // [S, W]
+    Tensor selection; // optional; without it a query attends to all that it sees
+    Sight sight;
     float scale;
 } AttentionArgs;
 
@@ -238,10 +275,10 @@ typedef struct {
     Tensor out; // [T, H * v]
     Tensor logsumexp, largest;
     Tensor queries;     // [T, H * (n + p)]
-    Tensor keys_values; // [T, H * (n + v)]
-    Tensor shared_keys; // [T, p]
-    Tensor selection, starts;
-    int64_t seq_len;
+    Tensor keys_values; // [S, H * (n + v)]
+    Tensor shared_keys; // [S, p]
+    Tensor selection;
+    Sight sight;
     float scale;
 } ExpandedAttentionArgs;
 
@@ -261,7 +298,7 @@ typedef struct {
     Tensor dkeys;            // F32
     Tensor dweights;         // F32
     IndexSelectArgs index;   // its selection is not used
-    AttentionArgs attention; // as it was run
+    AttentionArgs attention; // as it was run, though its `out` is not read
     Tensor real;             // I32 [T, 1]: 0 for padding, which has no loss
     float score_scale, grad_scale;
 } IndexLossArgs;
@@ -298,23 +335,42 @@ typedef struct {
     RouteArgs forward;
 } RouteBackwardArgs;
 
+// Each token's K largest logits, best first. Ties go to the lower expert.
+typedef struct {
+    Tensor experts; // I32 [T, K]
+    Tensor logits;  // F32 [T, E]
+} FavouritesArgs;
+
 // The sequence-wise balance loss. With p a token's scores over their sum, a document of n tokens
 // has the loss sum_e f[e] * mean_t p[t, e], where f[e] is E / (K n) times the number of its tokens
-// that have e among their K largest p. f counts as a constant.
+// that have e among their favourites. f counts as a constant. The T tokens that were routed may be
+// only some of the S in their sequences, and then the result is their part of the loss.
 typedef struct {
     Tensor total;        // F64 [1, 1]: gains the sum over documents
     Tensor dlogits;      // F32; gains the gradient of scale * that sum
-    Tensor starts, real; // a document that starts with padding has no loss
+    Tensor starts, real; // I32 [T, 1]; a document that starts with padding has no loss
+    Tensor all_starts, all_favourites; // I32 [S, 1] and [S, K]
     RouteArgs forward;
     float scale;
 } BalanceLossArgs;
 
-// out[t] = addend[t] + sum_k rows[slots[t, k]]
+// Bucket b is of the `experts_each` experts from first_expert + b * experts_each on. A row gets one
+// slot in each bucket that it has a choice in. Slots are ordered by bucket, then by row.
+typedef struct {
+    Tensor offsets;   // I32 [1, buckets + 1]: each bucket's first slot
+    Tensor slots;     // optional I32 [T, K]: of a row's first choice in each bucket, and else -1
+    Tensor slot_rows; // I32 [n, 1], present with `slots`; those past the last slot are not written
+    Tensor slot_choices; // the same, with row * K + k for that choice
+    Tensor experts;      // I32 [T, K]
+    int64_t first_expert, experts_each;
+} SortChoicesArgs;
+
+// out[t] = addend[t] + sum_k rows[slots[t, k]], leaving out negative slots
 typedef struct {
     Tensor out;  // [T, d]
-    Tensor rows; // [T * K, d]
+    Tensor rows; // any number
     Tensor slots;
-    Tensor addend; // may be `out`
+    Tensor addend; // optional; may be `out`
 } CombineArgs;
 
 // ---- Updates
@@ -361,6 +417,8 @@ typedef struct {
     X(fill, FillArgs)                             \
     X(fill_normal, FillNormalArgs)                \
     X(convert, ConvertArgs)                       \
+    X(copy_rows, CopyRowsArgs)                    \
+    X(add_parts, AddPartsArgs)                    \
     X(blend, BlendArgs)                           \
     X(column_max, ColumnMaxArgs)                  \
     X(set_weights, SetWeightsArgs)                \
@@ -377,17 +435,21 @@ typedef struct {
     X(swiglu, SwigluArgs)                         \
     X(swiglu_backward, SwigluBackwardArgs)        \
     X(cross_entropy, CrossEntropyArgs)            \
+    X(part_softmax, PartSoftmaxArgs)              \
+    X(part_cross_entropy, PartCrossEntropyArgs)   \
     X(index_select, IndexSelectArgs)              \
     X(attention, AttentionArgs)                   \
     X(attention_backward, AttentionBackwardArgs)  \
     X(expanded_attention, ExpandedAttentionArgs)  \
     X(expanded_backward, ExpandedBackwardArgs)    \
     X(index_loss, IndexLossArgs)                  \
+    X(favourites, FavouritesArgs)                 \
     X(balance_loss, BalanceLossArgs)              \
     X(quantize, QuantizeArgs)                     \
     X(dequantize, DequantizeArgs)                 \
     X(route, RouteArgs)                           \
     X(route_backward, RouteBackwardArgs)          \
+    X(sort_choices, SortChoicesArgs)              \
     X(combine, CombineArgs)                       \
     X(balance_bias, BalanceBiasArgs)              \
     X(adamw, AdamwArgs)

@@ -60,3 +60,9 @@ static inline Tensor tensor_advance(Tensor t, int64_t elements) {
         t.data += elements * dtype_size(t.dtype);
     return t;
 }
+
+// Bytes [offset, ...) of `memory`, as a contiguous tensor with the type and shape of `like`.
+static inline Tensor tensor_carve(Tensor memory, int64_t offset, Tensor like) {
+    REQUIRE(offset >= 0 && offset + tensor_bytes(like) <= tensor_bytes(memory));
+    return (Tensor){memory.data + offset, like.dtype, like.rows, like.cols, like.cols};
+}

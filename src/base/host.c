@@ -2,12 +2,14 @@
 
 #include <math.h>
 #include <omp.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "base/util.h"
 
@@ -61,6 +63,21 @@ static double hierarchy_limit(const char *mount, const char *label, double (*lim
     free(group);
     free(relative);
     return tightest;
+}
+
+HostName host_name(void) {
+    HostName name = {0};
+    gethostname(name.text, sizeof name.text - 1);
+    for (char *c = name.text; *c; c++) { // it goes into messages and JSON
+        if (*c < ' ' || *c > '~')
+            *c = '?';
+    }
+    return name;
+}
+
+uint64_t host_affinity(void) {
+    cpu_set_t mask;
+    return sched_getaffinity(0, sizeof mask, &mask) == 0 ? XXH3_64bits(&mask, sizeof mask) : 0;
 }
 
 int host_cores(void) {

@@ -3,6 +3,17 @@
 
 #include <stdint.h>
 
+enum { MOST_THREADS = 1024 };
+
+typedef struct {
+    char text[72];
+} HostName;
+
+HostName host_name(void);
+
+// A hash of the affinity mask.
+uint64_t host_affinity(void);
+
 // Cores allowed by the affinity mask and by cgroup quotas.
 int host_cores(void);
 

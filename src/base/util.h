@@ -24,6 +24,40 @@ static inline int64_t round_up(int64_t a, int64_t multiple) {
     return ceil_div(a, multiple) * multiple;
 }
 
+static inline int64_t common_divisor(int64_t a, int64_t b) {
+    while (b) {
+        const int64_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
+
+// Consecutive rows, columns, tokens or the like.
+typedef struct {
+    int64_t first, count;
+} Stretch;
+
+static inline int64_t stretch_end(Stretch s) {
+    return s.first + s.count;
+}
+
+static inline bool stretch_has(Stretch s, int64_t item) {
+    return item >= s.first && item < stretch_end(s);
+}
+
+// Empty if they do not meet.
+static inline Stretch stretch_overlap(Stretch a, Stretch b) {
+    const int64_t first = max_i64(a.first, b.first);
+    return (Stretch){first, max_i64(0, min_i64(stretch_end(a), stretch_end(b)) - first)};
+}
+
+// Part `index` of `total` items, cut into `parts` that differ by at most one.
+static inline Stretch share_of(int64_t total, int64_t parts, int64_t index) {
+    const int64_t first = total * index / parts;
+    return (Stretch){first, total * (index + 1) / parts - first};
+}
+
 // These never return NULL. Release the result with free().
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull)); // zeroed
 void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));

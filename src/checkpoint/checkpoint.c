@@ -52,13 +52,25 @@ bool checkpoint_write_shard(const char *folder, const char *file, Device *device
     bool ok = folder_create(folder, error) && safetensors_begin(&writer, path, error);
     for (size_t i = 0; ok && i < slices->count; i++) {
         uint64_t checksum;
-        ok = transfer_to_file(&writer, i, 0, device, slices->items[i].tensor, &checksum, error);
+        ok = transfer_to_file(&writer, i, device, slices->items[i].tensor, &checksum, error);
         list_slice(tensors, &slices->items[i], file, checksum);
     }
     ok = ok && safetensors_commit(&writer, error);
     safetensors_writer_close(&writer);
     free(path);
     return ok;
+}
+
+void checkpoint_merge(json_t *tensors, json_t *more) {
+    const char *name;
+    json_t *entry;
+    json_object_foreach (more, name, entry) {
+        json_t *known = json_object_get(tensors, name);
+        if (known)
+            json_array_extend(json_object_get(known, "slices"), json_object_get(entry, "slices"));
+        else
+            json_object_set(tensors, name, entry);
+    }
 }
 
 bool checkpoint_commit(const char *folder, json_t *tensors, json_t *state, Error *error) {
@@ -171,61 +183,80 @@ static bool read_stored(const SafetensorsReader *reader, const StoredTensor *sto
     return ok;
 }
 
-// Adds the number of elements that `entry` supplied to `filled`.
-static bool load_stored(Shards *shards, json_t *entry, Device *device, const Slice *slice,
-                        int64_t *filled, Error *error) {
-    const char *file, *expected;
-    json_t *offset_json, *shape_json;
-    Shape offset, shape;
-    if (json_unpack(entry, "{s:s, s:o, s:o, s:s}", "file", &file, "offset", &offset_json, "shape",
-                    &shape_json, "xxh3", &expected) != 0 ||
-        !shape_from_json(offset_json, &offset) || !shape_from_json(shape_json, &shape) ||
-        offset.rank != slice->rank || shape.rank != slice->rank)
-        return fail_input(error, "the manifest's entry for %s is malformed", slice->name);
-    const Box box = box_of(offset, shape);
-    if (box_elements(overlap(box, slice)) == 0)
-        return true;
+// A stored slice that has some of a wanted one.
+typedef struct {
+    const Slice *slice;
+    const char *file, *checksum;
+    Shape shape;
+    Box box;
+} Origin;
 
-    const SafetensorsReader *reader = shards_open(shards, file, error);
-    StoredTensor stored;
-    uint64_t checksum;
-    if (!reader || !safetensors_find(reader, slice->name, &stored, error))
-        return false;
-    if (stored.dtype != slice->tensor.dtype || !shape_equal(stored.shape, shape))
-        return fail_input(error, "%s: %s has the wrong type or shape", reader->path, slice->name);
-    if (!read_stored(reader, &stored, box, device, slice, &checksum, error))
-        return false;
-    if (strcmp(hexadecimal(checksum).text, expected) != 0)
-        return fail_input(error, "%s: %s does not match its checksum", reader->path, slice->name);
-    *filled += box_elements(overlap(box, slice));
-    return true;
-}
+typedef struct {
+    Origin *items;
+    size_t count;
+} Origins;
 
-static bool load_slice(Shards *shards, const json_t *tensor, Device *device, const Slice *slice,
-                       Error *error) {
+static bool find_origins(Origins *origins, const json_t *tensor, const Slice *slice, Error *error) {
     Shape shape;
     if (!shape_from_json(json_object_get(tensor, "shape"), &shape) ||
         !shape_equal(shape, shape_of_rank(slice->rank, slice->shape[0], slice->shape[1])))
         return fail_input(error, "%s is missing, or has another shape", slice->name);
-    int64_t filled = 0;
+    int64_t covered = 0;
     size_t i;
-    json_t *entry;
+    json_t *entry, *offset_json, *shape_json;
     json_array_foreach (json_object_get(tensor, "slices"), i, entry) {
-        if (!load_stored(shards, entry, device, slice, &filled, error))
-            return false;
+        Origin origin = {slice};
+        Shape offset;
+        if (json_unpack(entry, "{s:s, s:o, s:o, s:s}", "file", &origin.file, "offset", &offset_json,
+                        "shape", &shape_json, "xxh3", &origin.checksum) != 0 ||
+            !shape_from_json(offset_json, &offset) || !shape_from_json(shape_json, &origin.shape) ||
+            offset.rank != slice->rank || origin.shape.rank != slice->rank)
+            return fail_input(error, "the manifest's entry for %s is malformed", slice->name);
+        origin.box = box_of(offset, origin.shape);
+        if (box_elements(overlap(origin.box, slice)) == 0)
+            continue;
+        covered += box_elements(overlap(origin.box, slice));
+        origins->items = reallocate(origins->items, origins->count + 1, sizeof origin);
+        origins->items[origins->count++] = origin;
     }
-    return filled == tensor_elements(slice->tensor) ||
+    return covered == tensor_elements(slice->tensor) ||
            fail_input(error, "the stored slices do not tile %s", slice->name);
+}
+
+static int file_by_file(const void *a, const void *b) {
+    const Origin *one = a, *other = b;
+    const int order = strcmp(one->file, other->file);
+    return order ? order : (one->slice > other->slice) - (one->slice < other->slice);
+}
+
+static bool load_origin(Shards *shards, const Origin *origin, Device *device, Error *error) {
+    const Slice *slice = origin->slice;
+    const SafetensorsReader *reader = shards_open(shards, origin->file, error);
+    StoredTensor stored;
+    uint64_t checksum;
+    if (!reader || !safetensors_find(reader, slice->name, &stored, error))
+        return false;
+    if (stored.dtype != slice->tensor.dtype || !shape_equal(stored.shape, origin->shape))
+        return fail_input(error, "%s: %s has the wrong type or shape", reader->path, slice->name);
+    return read_stored(reader, &stored, origin->box, device, slice, &checksum, error) &&
+           (strcmp(hexadecimal(checksum).text, origin->checksum) == 0 ||
+            fail_input(error, "%s: %s does not match its checksum", reader->path, slice->name));
 }
 
 bool checkpoint_load(const char *folder, const json_t *manifest, Device *device,
                      const SliceList *slices, Error *error) {
     const json_t *tensors = json_object_get(manifest, "tensors");
-    Shards shards = {.folder = string_copy(folder)};
+    Origins origins = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < slices->count; i++)
-        ok = load_slice(&shards, json_object_get(tensors, slices->items[i].name), device,
-                        &slices->items[i], error);
+        ok = find_origins(&origins, json_object_get(tensors, slices->items[i].name),
+                          &slices->items[i], error);
+    if (origins.count)
+        qsort(origins.items, origins.count, sizeof(Origin), file_by_file);
+    Shards shards = {.folder = string_copy(folder)};
+    for (size_t i = 0; ok && i < origins.count; i++)
+        ok = load_origin(&shards, &origins.items[i], device, error);
     shards_close(&shards);
+    free(origins.items);
     return ok;
 }

@@ -6,15 +6,17 @@
 
 #include <jansson.h>
 
-#include "model/params.h"
+#include "model/slices.h"
 
 enum { CHECKPOINT_VERSION = 1 };
 extern const char CHECKPOINT_MANIFEST[];
 
-// Writes the slices to a new shard, and lists them in `tensors`, a JSON object that all shards
-// share.
+// Writes the slices to a new shard, and lists them in the JSON object `tensors`.
 bool checkpoint_write_shard(const char *folder, const char *file, Device *device,
                             const SliceList *slices, json_t *tensors, Error *error);
+
+// Adds the slices that another shard's `tensors` list.
+void checkpoint_merge(json_t *tensors, json_t *more);
 
 // `state` is whatever else the run needs to go on.
 bool checkpoint_commit(const char *folder, json_t *tensors, json_t *state, Error *error);

@@ -91,7 +91,7 @@ static bool check_tensors(Pretrained *model, const ParamTable *params, int64_t l
     for (size_t i = 0; ok && i < params->count; i++) {
         const Param *param = params->items[i];
         for (int64_t j = 0; ok && j < param_slice_count(param); j++) {
-            const Slice slice = param_slice(param, j, param->value, "");
+            const Slice slice = param_slice(param, j, (Tensor){0}, "");
             ok = find(model, &slice, &(StoredTensor){0}, error) != NULL;
             json_object_del(unused, slice.name);
         }
@@ -129,13 +129,16 @@ void pretrained_close(Pretrained *model) {
 
 bool pretrained_read_rows(Pretrained *model, const Slice *slice, int64_t first_row, Device *device,
                           Tensor out, bool must_be_finite, Error *error) {
-    REQUIRE(out.dtype == DTYPE_F32 && out.cols == slice->shape[1]);
+    REQUIRE(out.dtype == DTYPE_F32);
     StoredTensor stored;
     const SafetensorsReader *reader = find(model, slice, &stored, error);
     float *values = reallocate(NULL, (size_t)tensor_elements(out), sizeof *values);
-    bool ok =
-        reader && safetensors_read_f32(reader, &stored, (slice->offset[0] + first_row) * out.cols,
-                                       tensor_elements(out), values, error);
+    const int64_t width = slice->shape[1], step = out.cols == width ? out.rows : 1;
+    bool ok = reader;
+    for (int64_t row = 0; ok && row < out.rows; row += step)
+        ok = safetensors_read_f32(reader, &stored,
+                                  (slice->offset[0] + first_row + row) * width + slice->offset[1],
+                                  step * out.cols, values + row * out.cols, error);
     for (int64_t i = 0; ok && must_be_finite && i < tensor_elements(out); i++)
         ok = isfinite(values[i]) ||
              fail_input(error, "%s: %s is not finite", reader->path, slice->name);

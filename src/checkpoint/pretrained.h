@@ -2,7 +2,7 @@
 #pragma once
 
 #include "checkpoint/shards.h"
-#include "model/params.h"
+#include "model/slices.h"
 
 typedef struct {
     Shards shards;

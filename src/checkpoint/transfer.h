@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/safetensors.h"
-#include "model/params.h"
+#include "model/slices.h"
 
 // How many rows of `cols` elements to move at a time.
 int64_t transfer_rows(int64_t cols);
@@ -10,7 +10,6 @@ int64_t transfer_rows(int64_t cols);
 // A vector has one size, and a matrix two.
 Shape shape_of_rank(int rank, int64_t rows, int64_t cols);
 
-// Writes a contiguous tensor at element `first` of the file's tensor `number`. If `checksum` is
-// given, it receives the XXH3-64 of the bytes.
-bool transfer_to_file(SafetensorsWriter *writer, size_t number, int64_t first, Device *device,
-                      Tensor tensor, uint64_t *checksum, Error *error);
+// Writes a contiguous tensor as the file's tensor `number`, and gives the XXH3-64 of its bytes.
+bool transfer_to_file(SafetensorsWriter *writer, size_t number, Device *device, Tensor tensor,
+                      uint64_t *checksum, Error *error);

@@ -22,6 +22,8 @@ void console_open(Console *console) {
 }
 
 void console_line(Console *console, const char *format, ...) {
+    if (console->is_silent)
+        return;
     char line[4096];
     va_list arguments;
     va_start(arguments, format);
@@ -36,6 +38,8 @@ void console_line(Console *console, const char *format, ...) {
 }
 
 void console_status(Console *console, const char *text) {
+    if (console->is_silent)
+        return;
     struct winsize size; // a line that wraps could not be redrawn
     const int columns =
         ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col : 80;

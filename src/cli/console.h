@@ -4,7 +4,7 @@
 #include "base/error.h"
 
 typedef struct {
-    bool is_terminal, status_shown;
+    bool is_terminal, is_silent, status_shown;
     Notes notes;
 } Console;
 

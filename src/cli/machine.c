@@ -41,7 +41,7 @@ static int run_machine(Console *console, int count, char **arguments) {
     Error error;
     const bool ok = check_arguments(count, arguments, &error) &&
                     arguments_read(&recipe, &json, 1, count, arguments, &console->notes, &error) &&
-                    backend_choose(&backend, &recipe.train, &error) &&
+                    backend_choose(&backend, &recipe.train, 1, &error) &&
                     (backend.measure ||
                      fail_input(&error, "train.backend=%s has no peak to measure", backend.name));
     recipe_free(&recipe);

@@ -3,21 +3,27 @@
 #include <stdlib.h>
 
 #include "cli/commands.h"
+#include "cli/ranks.h"
 
-static int run_probe(Console *console, int count, char **arguments) {
+static int probe(Console *console, Job *job, int count, char **arguments) {
     Option options[] = {{.name = "--batch"}, {.name = "--out"}};
     Recipe recipe;
     Error error;
     double loss;
+    const bool read = arguments_read(&recipe, options, COUNT_OF(options), count, arguments,
+                                     &console->notes, &error);
     const bool ok =
-        arguments_read(&recipe, options, COUNT_OF(options), count, arguments, &console->notes,
-                       &error) &&
-        probe_run(&recipe, options[0].value, options[1].value, &loss, &console->notes, &error);
+        comm_agree(&job->comm, read, &error) &&
+        probe_run(&recipe, job, options[0].value, options[1].value, &loss, &console->notes, &error);
     recipe_free(&recipe);
     if (!ok)
         return console_fail(console, &error);
     console_line(console, "loss %.6f; logits and gradients are in %s", loss, options[1].value);
     return EXIT_SUCCESS;
+}
+
+static int run_probe(Console *console, int count, char **arguments) {
+    return run_as_rank(probe, console, count, arguments);
 }
 
 const Command PROBE_COMMAND = {
@@ -29,5 +35,7 @@ const Command PROBE_COMMAND = {
         "\nIN holds input_ids [B, S], and optionally labels (unshifted, -100 ignored), "
         "position_ids\n"
         "(a 0 starts a packed document) and attention_mask. OUT holds, in F32: logits [B, S, V],\n"
-        "loss and its parts, and grad.NAME for each trained tensor, before clipping.\n",
+        "loss and its parts, and grad.NAME for each trained tensor, before clipping.\n"
+        "Under mpirun or srun the batch is split as train would split it, and OUT is still "
+        "whole.\n",
 };

@@ -3,12 +3,12 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/file.h"
 #include "base/host.h"
+#include "base/text.h"
 #include "cli/commands.h"
+#include "cli/ranks.h"
 #include "train/trainer.h"
-
-// The one mutable global: a signal handler can be given nothing else.
-static volatile sig_atomic_t stop_signal;
 
 static void request_stop(int number) {
     stop_signal = number;
@@ -32,14 +32,42 @@ static void catch_signals(void) {
            SIG_IGN); // Ctrl-C also ends the `tee` that reads our log, and we must still save
 }
 
+static void print_ranks(Console *console, const Engine *engine) {
+    const Layout *l = &engine->layout;
+    if (l->world.size == 1)
+        return;
+    console_line(console,
+                 "ranks   %d: tensor %d x context %d x data %d x pipeline %d; experts over %d, in "
+                 "domains of %d",
+                 l->world.size, l->tensor.size, l->sequence.size / l->tensor.size, l->data.size,
+                 l->pipeline.size, l->experts.size, l->domain);
+    char *chunks = chunks_describe(&l->chunks, engine->recipe);
+    if (l->pipeline.size > 1)
+        console_line(console, "chunks  %s", chunks);
+    free(chunks);
+}
+
+static void print_device(Console *console, const Trainer *trainer) {
+    Comm *comm = &trainer->job->comm;
+    const Backend *backend = &trainer->engine.device.backend;
+    const double bytes = comm_max(comm, (double)trainer->engine.plan.bytes),
+                 staging = comm_max(comm, (double)tensor_bytes(trainer->saver.staging));
+    console_line(console, "device  %s kernels on %d thread%s, %s of memory%s", backend->name,
+                 backend->threads, backend->threads == 1 ? "" : "s", format_bytes(bytes).text,
+                 comm->size > 1 ? " on the fullest rank" : "");
+    if (staging > 0)
+        console_line(console, "saves   in the background, with %s more",
+                     format_bytes(staging).text);
+}
+
 static void print_plan(Console *console, const Trainer *trainer) {
     const Recipe *recipe = trainer->recipe;
     const Engine *engine = &trainer->engine;
     double parameters = 0, trained = 0;
     for (size_t i = 0; i < engine->model.params.count; i++) {
         const Param *param = engine->model.params.items[i];
-        parameters += (double)tensor_elements(param->value);
-        trained += param->spec.frozen ? 0 : (double)tensor_elements(param->value);
+        parameters += (double)param_global_elements(param);
+        trained += param->spec.frozen ? 0 : (double)param_global_elements(param);
     }
     console_line(console, "model   %s parameters (%s trained), %lld layers, %s",
                  format_count(parameters).text, format_count(trained).text,
@@ -56,10 +84,8 @@ static void print_plan(Console *console, const Trainer *trainer) {
     console_line(console, "batch   %lld x %lld tokens, in micro-batches of %lld",
                  (long long)recipe->train.global_batch, (long long)recipe->train.seq_len,
                  (long long)recipe->train.micro_batch);
-    const Backend *backend = &engine->device.backend;
-    console_line(console, "device  %s kernels on %d thread%s, %s of memory", backend->name,
-                 backend->threads, backend->threads == 1 ? "" : "s",
-                 format_bytes((double)engine->plan.bytes).text);
+    print_ranks(console, engine);
+    print_device(console, trainer);
     console_line(console, "folder  %s", recipe->out);
     if (trainer->progress.step)
         console_line(console, "resuming from the checkpoint of step %lld",
@@ -73,7 +99,7 @@ typedef struct {
 
 static void report(Console *console, const Trainer *trainer, const StepMetrics *m, Pace *pace) {
     const double now = monotonic_seconds();
-    const int64_t last_step = trainer_last_step(trainer);
+    const int64_t last_step = recipe_last_step(trainer->recipe);
     const double left = (now - pace->start) / (double)(m->step - pace->first_step + 1) *
                         (double)(last_step - m->step);
     char line[256];
@@ -92,13 +118,20 @@ static void report(Console *console, const Trainer *trainer, const StepMetrics *
                      (long long)trainer->recipe->train.steps, m->val_loss);
 }
 
+// The table is rank 0's. Every rank that can see the run's folder writes a trace.
 static bool report_profile(Console *console, const Trainer *trainer, Error *error) {
     if (!trainer->profile.steps)
         return true;
+    const char *out = trainer->recipe->out;
+    const int rank = trainer->job->comm.rank;
     char *table = profile_table(&trainer->profile),
-         *path = string_format("%s/trace.json", trainer->recipe->out);
+         *path = rank ? string_format("%s/trace-rank-%d.json", out, rank)
+                      : string_format("%s/trace.json", out);
     console_line(console, "%s", table);
-    const bool ok = profile_write_trace(&trainer->profile, path, error);
+    const bool ok = comm_agree(&trainer->job->comm,
+                               (rank && !path_is_folder(out)) ||
+                                   profile_write_trace(&trainer->profile, path, error),
+                               error);
     if (ok)
         console_line(console, "the trace of one step is in %s; open it in Perfetto", path);
     free(path);
@@ -108,41 +141,48 @@ static bool report_profile(Console *console, const Trainer *trainer, Error *erro
 
 static int train(Console *console, Trainer *trainer) {
     Error error;
-    Pace pace = {.start = monotonic_seconds(), .first_step = trainer->progress.step + 1};
+    Pace pace = {.start = monotonic_seconds(), .first_step = trainer->first_step};
+    const int64_t last_step = recipe_last_step(trainer->recipe);
+    int stop = 0; // a signal to any rank stops them all, after the same step
     catch_signals();
     print_plan(console, trainer);
-    while (!stop_signal && trainer->progress.step < trainer_last_step(trainer)) {
+    while (!(stop = (int)comm_max(&trainer->job->comm, stop_signal)) &&
+           trainer->progress.step < last_step) {
         StepMetrics metrics;
         if (!trainer_step(trainer, &metrics, &error))
             return console_fail(console, &error);
         report(console, trainer, &metrics, &pace);
     }
-    if (!trainer_save(trainer, &error) || !report_profile(console, trainer, &error))
+    if (!trainer_finish(trainer, &error) || !report_profile(console, trainer, &error))
         return console_fail(console, &error);
 
     const long long step = trainer->progress.step;
-    const char *saved = step && trainer->saved_step == step ? "saved" : "not saved";
-    if (step < pace.first_step && !stop_signal)
+    const char *saved = step && trainer->saver.saved_step == step ? "saved" : "not saved";
+    if (step < pace.first_step && !stop)
         console_line(console, "nothing to do: the run is already at step %lld", step);
     else if (step < trainer->recipe->train.steps)
         console_line(console, "stopped after step %lld (%s)", step, saved);
     else
         console_line(console, "finished step %lld in %s (%s)", step,
                      format_duration(monotonic_seconds() - pace.start).text, saved);
-    return step < trainer_last_step(trainer) ? 128 + stop_signal : EXIT_SUCCESS;
+    return step < last_step ? 128 + stop : EXIT_SUCCESS;
 }
 
-static int run_train(Console *console, int count, char **arguments) {
+static int open_and_train(Console *console, Job *job, int count, char **arguments) {
     Recipe recipe;
     Trainer trainer = {0};
     Error error;
-    const bool ready =
-        arguments_read(&recipe, NULL, 0, count, arguments, &console->notes, &error) &&
-        trainer_open(&trainer, &recipe, &console->notes, &error);
+    const bool read = arguments_read(&recipe, NULL, 0, count, arguments, &console->notes, &error);
+    const bool ready = comm_agree(&job->comm, read, &error) &&
+                       trainer_open(&trainer, &recipe, job, &console->notes, &error);
     const int status = ready ? train(console, &trainer) : console_fail(console, &error);
     trainer_close(&trainer);
     recipe_free(&recipe);
     return status;
+}
+
+static int run_train(Console *console, int count, char **arguments) {
+    return run_as_rank(open_and_train, console, count, arguments);
 }
 
 const Command TRAIN_COMMAND = {
@@ -154,5 +194,7 @@ const Command TRAIN_COMMAND = {
                "checkpoints. The same\n"
                "command again resumes from the newest checkpoint. SIGINT and SIGTERM finish the "
                "step, save\n"
-               "and stop. `moxie help settings` lists the keys.\n",
+               "and stop. Under mpirun or srun it runs as that many ranks, laid out by the "
+               "parallel.* keys.\n"
+               "`moxie help settings` lists the keys.\n",
 };

@@ -3,7 +3,7 @@
 
 #include "config/model_config.h"
 
-enum { RECIPE_VERSION = 1, MOST_MTP_DEPTH = 16 };
+enum { RECIPE_VERSION = 1, MOST_MTP_DEPTH = 16, MOST_LAYERS = 1024 };
 
 typedef enum { PRECISION_FP32, PRECISION_BF16, PRECISION_MXFP8 } Precision;
 typedef enum { RECOMPUTE_NONE, RECOMPUTE_SELECTIVE, RECOMPUTE_FULL } Recompute;
@@ -13,6 +13,8 @@ typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } OptimizerName;
 typedef enum { STATE_FP32, STATE_BF16, STATE_LEAN } OptimizerState;
 typedef enum { GRADIENTS_AUTO, GRADIENTS_FP32, GRADIENTS_BF16 } GradientType;
 typedef enum { SHARD_OPTIMIZER, SHARD_PARAMETERS } Sharding;
+typedef enum { DISPATCH_BF16, DISPATCH_MXFP8 } DispatchType;
+typedef enum { BACKGROUND_AUTO, BACKGROUND_NEVER, BACKGROUND_ALWAYS } Background;
 
 typedef struct {
     StringList path;
@@ -41,6 +43,15 @@ typedef struct {
 } OptimizerSettings;
 
 typedef struct {
+    int64_t tp, pp, ep, cp;
+    int64_t vp, domain; // 0 if left open
+    char *layout;
+    Sharding shard;
+    DispatchType dispatch;
+    double capacity, timeout;
+} ParallelSettings;
+
+typedef struct {
     int64_t version;
     char *out;
     Precision precision;
@@ -64,14 +75,13 @@ typedef struct {
         bool head;
     } mxfp8;
     OptimizerSettings optimizer;
-    struct {
-        Sharding shard;
-    } parallel;
+    ParallelSettings parallel;
     struct {
         int64_t every, sequences;
     } eval;
     struct {
         int64_t every, keep;
+        Background background;
     } checkpoint;
     struct {
         int64_t every, expert_load_every;
@@ -101,12 +111,16 @@ typedef enum { STAGE_DENSE, STAGE_INDEXER_WARMUP, STAGE_SPARSE, STAGE_COUNT } St
 
 Stage recipe_stage(const Recipe *recipe, int64_t step);
 bool recipe_has_stage(const Recipe *recipe, Stage stage);
+int64_t recipe_first_step(const Recipe *recipe, Stage stage); // if it has that stage
+
+// Where this process is to stop.
+int64_t recipe_last_step(const Recipe *recipe);
 
 // Layers of multi-token prediction that have weights.
 int64_t recipe_mtp_layers(const Recipe *recipe);
 
 // Chooses the batch sizes that were left open, and checks them.
-bool recipe_resolve_batch(Recipe *recipe, Error *error);
+bool recipe_resolve_batch(Recipe *recipe, int64_t data_ranks, Error *error);
 
 // How a run folder's recipe.yaml begins, which tells it from a user's own file.
 extern const char RUN_RECIPE_HEADING[];

@@ -4,6 +4,7 @@
 
 enum {
     DEFAULT_GLOBAL_BATCH = 8,
+    LEAST_MICRO_BATCHES_A_STAGE = 4,
     DEFAULT_MICRO_BATCH_TOKENS = 2048,
     MOST_MICRO_BATCH_TOKENS = 1 << 24
 };
@@ -21,6 +22,8 @@ const char *recipe_unmet_need(const Recipe *r, const Setting *setting) {
         {WITH_TEXT, !r->data.mock, "text to hold out"},
         {WITH_CHECKPOINTS, r->checkpoint.every > 0, "checkpoint.every"},
         {WITH_MUON, r->optimizer.name == OPTIMIZER_MUON, "optimizer.name=muon"},
+        {WITH_PIPELINE, r->parallel.pp > 1, "parallel.pp"},
+        {WITH_EXPERT_RANKS, r->parallel.ep > 1, "parallel.ep"},
         {WITH_MXFP8, r->precision == PRECISION_MXFP8, "precision=mxfp8"},
         {WITH_MTP, r->loss.mtp > 0,
          "multi-token prediction (model.num_nextn_predict_layers and loss.mtp)"},
@@ -124,29 +127,46 @@ Stage recipe_stage(const Recipe *r, int64_t step) {
                                                                     : STAGE_SPARSE;
 }
 
+int64_t recipe_first_step(const Recipe *r, Stage stage) {
+    return 1 + (stage > STAGE_DENSE) * r->indexer.dense_steps +
+           (stage == STAGE_SPARSE) * r->indexer.warmup_steps;
+}
+
 bool recipe_has_stage(const Recipe *r, Stage stage) {
-    const int64_t first_steps[STAGE_COUNT] = {1, r->indexer.dense_steps + 1,
-                                              r->indexer.dense_steps + r->indexer.warmup_steps + 1};
-    return first_steps[stage] <= r->train.steps && recipe_stage(r, first_steps[stage]) == stage;
+    const int64_t step = recipe_first_step(r, stage);
+    return step <= r->train.steps && recipe_stage(r, step) == stage;
+}
+
+int64_t recipe_last_step(const Recipe *r) {
+    return r->train.stop_after ? min_i64(r->train.stop_after, r->train.steps) : r->train.steps;
 }
 
 int64_t recipe_mtp_layers(const Recipe *r) {
     return r->mtp.depth ? r->model.num_nextn_predict_layers : 0;
 }
 
-bool recipe_resolve_batch(Recipe *recipe, Error *error) {
+bool recipe_resolve_batch(Recipe *recipe, int64_t data_ranks, Error *error) {
     TrainSettings *t = &recipe->train;
     if (!t->global_batch)
-        t->global_batch = t->micro_batch ? t->micro_batch : DEFAULT_GLOBAL_BATCH;
-    if (!t->micro_batch) {
-        t->micro_batch =
-            max_i64(1, min_i64(t->global_batch, DEFAULT_MICRO_BATCH_TOKENS / t->seq_len));
-        while (t->global_batch % t->micro_batch)
+        t->global_batch = t->micro_batch ? t->micro_batch * data_ranks
+                                         : round_up(DEFAULT_GLOBAL_BATCH, data_ranks);
+    REQUIRE(t->global_batch % data_ranks == 0);
+    const int64_t each = t->global_batch / data_ranks, stages = recipe->parallel.pp;
+    if (!t->micro_batch) { // a pipeline needs many, or its stages mostly wait
+        const int64_t most = stages > 1 ? each / (LEAST_MICRO_BATCHES_A_STAGE * stages) : each;
+        t->micro_batch = max_i64(1, min_i64(most, DEFAULT_MICRO_BATCH_TOKENS / t->seq_len));
+        while (each % t->micro_batch)
             t->micro_batch--;
     }
     if (t->global_batch % t->micro_batch)
         return fail_input(error, "train.micro_batch (%lld) must divide train.global_batch (%lld)",
                           (long long)t->micro_batch, (long long)t->global_batch);
+    if (each % t->micro_batch)
+        return fail_input(error,
+                          "train.micro_batch (%lld) must divide the %lld sequences that each of "
+                          "%lld data ranks gets; train.micro_batch=%lld does",
+                          (long long)t->micro_batch, (long long)each, (long long)data_ranks,
+                          (long long)common_divisor(each, t->micro_batch));
     const int64_t tokens = t->micro_batch * t->seq_len; // rows and expert slots have 32-bit numbers
     if (tokens > min_i64(MOST_MICRO_BATCH_TOKENS, INT32_MAX / recipe->model.num_experts_per_tok))
         return fail_input(

@@ -23,6 +23,7 @@ enum {
     ABOVE_LEAST = 1 << 2, // the bound itself is excluded
     BELOW_MOST = 1 << 3,
     INPUT_ONLY = 1 << 4, // resolving folds it into other settings
+    PER_RANK = 1 << 5,   // the ranks of a job may differ in it
 
     // It has an effect only:
     WITH_INDEXER = 1 << 8,
@@ -36,6 +37,8 @@ enum {
     WITH_CHECKPOINTS = 1 << 16,
     WITH_MUON = 1 << 17,
     WITH_MXFP8 = 1 << 18,
+    WITH_PIPELINE = 1 << 19,
+    WITH_EXPERT_RANKS = 1 << 20,
 };
 
 typedef struct {

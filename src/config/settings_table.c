@@ -1,6 +1,7 @@
 // Every key. Model defaults are transformers' for glm_moe_dsa; model_source.c has the other types'.
 #include <stddef.h>
 
+#include "base/host.h"
 #include "config/recipe.h"
 
 #define AT(field) offsetof(Recipe, field)
@@ -31,7 +32,8 @@ enum {
     WIDTH = 1 << 20,
     HEAD_WIDTH = 1 << 16,
     HEADS = 4096,
-    LAYERS = 1024,
+    LAYERS = MOST_LAYERS,
+    RANKS = 1 << 20,
     EXPERTS = 1 << 14,
     TOKENS = 1 << 24
 };
@@ -54,11 +56,11 @@ const Setting SETTINGS[] = {
     INTEGER("train.steps", train.steps, "1000", 1, STEPS, MAY_CHANGE, "length of the run and of its schedule"),
     INTEGER("train.stop_after", train.stop_after, NULL, 1, STEPS, MAY_CHANGE | OPTIONAL | INPUT_ONLY, "save and stop after this step, leaving the schedule as it is"),
     INTEGER("train.seq_len", train.seq_len, "256", 1, TOKENS, 0, "tokens in a sequence"),
-    INTEGER("train.global_batch", train.global_batch, NULL, 1, TOKENS, OPTIONAL, "sequences in a step (default: micro_batch, or else 8)"),
-    INTEGER("train.micro_batch", train.micro_batch, NULL, 1, TOKENS, MAY_CHANGE | OPTIONAL, "sequences in one pass (default: as many as fit 2048 tokens)"),
+    INTEGER("train.global_batch", train.global_batch, NULL, 1, TOKENS, OPTIONAL, "sequences in a step (default: micro_batch for each data rank, or else 8, rounded up to a multiple of them)"),
+    INTEGER("train.micro_batch", train.micro_batch, NULL, 1, TOKENS, MAY_CHANGE | OPTIONAL, "sequences in one pass (default: as many as fit 2048 tokens, and leave four passes for each stage of a pipeline)"),
     INTEGER("train.seed", train.seed, "1234", 0, 0x1p63, 0, "seeds the initial weights and the data order"),
-    INTEGER("train.threads", train.threads, NULL, 1, 1024, MAY_CHANGE | OPTIONAL, "threads (default: the cores that this process may use)"),
-    PLAIN(SETTING_TEXT, "train.backend", train.backend, "auto", MAY_CHANGE, "auto, amx, avx512bf16, avx512, avx2, neonbf16, neon, portable, or ref (the slow oracle)"),
+    INTEGER("train.threads", train.threads, NULL, 1, MOST_THREADS, MAY_CHANGE | OPTIONAL | PER_RANK, "threads of each rank (default: its share of the cores that it may use)"),
+    PLAIN(SETTING_TEXT, "train.backend", train.backend, "auto", MAY_CHANGE | PER_RANK, "auto, amx, avx512bf16, avx512, avx2, neonbf16, neon, portable, or ref (the slow oracle)"),
     CHOICE("train.recompute", train.recompute, "none", "none|selective|full", MAY_CHANGE, "what the backward pass redoes rather than keeps: the norms and MLA's up-projections, or whole layers"),
     CHOICE("train.attention", train.attention, "auto", "auto|absorbed|expanded", MAY_CHANGE, "the form of MLA; auto takes the one with fewer FLOPs, and a layer whose indexer is learning is always absorbed"),
     PLAIN(SETTING_FLAG, "train.force_balance", train.force_balance, "false", 0, "route tokens at random, for benchmarks"),
@@ -82,7 +84,7 @@ const Setting SETTINGS[] = {
 
     CHOICE("optimizer.name", optimizer.name, "adamw", "adamw|muon", 0, "the update rule for hidden matrices; all else has AdamW"),
     CHOICE("optimizer.state", optimizer.state, "fp32", "fp32|bf16|lean", 0, "how the matrices' moments and master weights are kept"),
-    CHOICE("optimizer.gradients", optimizer.gradients, "auto", "auto|fp32|bf16", 0, "type of the matrices' gradients; auto follows the moments"),
+    CHOICE("optimizer.gradients", optimizer.gradients, "auto", "auto|fp32|bf16", 0, "type in which the matrices' gradients are kept and sent; auto follows the moments"),
     REAL("optimizer.lr", optimizer.lr, "3e-4", 0, 1e38, 0, "peak learning rate"),
     CHOICE("optimizer.schedule", optimizer.schedule, "cosine", "cosine|linear|constant|wsd", 0, "how the rate falls after the warm-up"),
     REAL("optimizer.warmup", optimizer.warmup, "0.02", 0, STEPS, 0, "length of the warm-up: steps, or if below 1 a share of them"),
@@ -99,17 +101,24 @@ const Setting SETTINGS[] = {
     REAL("optimizer.qk_clip", optimizer.qk_clip, "100", 0, 1e38, WITH_MUON, "shrink a head whose attention logits pass this; 0 for never"),
     REAL("optimizer.router_bias_rate", optimizer.router_bias_rate, "1e-3", 0, 1, WITH_ROUTER_BIAS, "how far a step moves each router bias towards balance"),
 
-    FIXED("parallel.tp", "1", MAY_CHANGE, "tensor-parallel ranks"),
-    FIXED("parallel.pp", "1", MAY_CHANGE, "pipeline stages"),
-    FIXED("parallel.vp", "1", MAY_CHANGE, "virtual stages on a rank"),
-    FIXED("parallel.ep", "1", MAY_CHANGE, "expert-parallel ranks"),
-    FIXED("parallel.cp", "1", MAY_CHANGE, "context-parallel ranks"),
-    CHOICE("parallel.shard", parallel.shard, "optimizer", "optimizer|parameters", MAY_CHANGE, "what data ranks divide; one rank holds everything either way"),
+    INTEGER("parallel.tp", parallel.tp, "1", 1, RANKS, MAY_CHANGE, "tensor ranks, which divide the heads, dense MLPs and vocabulary, and elsewhere the tokens"),
+    INTEGER("parallel.cp", parallel.cp, "1", 1, RANKS, MAY_CHANGE, "context ranks, which divide each sequence"),
+    INTEGER("parallel.pp", parallel.pp, "1", 1, LAYERS, MAY_CHANGE, "pipeline stages; data ranks are the job's ranks over tp x cp x pp"),
+    INTEGER("parallel.vp", parallel.vp, NULL, 1, LAYERS, MAY_CHANGE | OPTIONAL, "chunks of the model on each stage (default: as parallel.layout has, or else 1)"),
+    PLAIN(SETTING_TEXT, "parallel.layout", parallel.layout, NULL, MAY_CHANGE | WITH_PIPELINE, "the chunks, as a Megatron layout string (default: balanced by FLOPs)"),
+    INTEGER("parallel.ep", parallel.ep, "1", 1, RANKS, MAY_CHANGE, "expert ranks, taken from a stage's tensor, context and data ranks"),
+    INTEGER("parallel.domain", parallel.domain, NULL, 1, RANKS, MAY_CHANGE | OPTIONAL | WITH_EXPERT_RANKS, "consecutive ranks with fast links, to which a token crosses once (default: those of a host)"),
+    REAL("parallel.capacity", parallel.capacity, "1.5", 0, 1e6, MAY_CHANGE | ABOVE_LEAST | WITH_EXPERT_RANKS, "an expert rank's buffers, over what even routing needs; the rest goes in further rounds"),
+    CHOICE("parallel.dispatch", parallel.dispatch, "bf16", "bf16|mxfp8", MAY_CHANGE | WITH_EXPERT_RANKS | WITH_MXFP8, "type in which tokens go to their experts"),
+    CHOICE("parallel.shard", parallel.shard, "optimizer", "optimizer|parameters", MAY_CHANGE, "what the ranks with the same weights divide: optimizer state, or weights and gradients too"),
+    REAL("parallel.timeout", parallel.timeout, "600", 1, 1e9, MAY_CHANGE, "seconds that a rank may be silent or stalled before the job ends"),
 
-    INTEGER("eval.every", eval.every, "250", 0, STEPS, MAY_CHANGE | WITH_TEXT, "steps between validation losses; the last step always has one"),
+
+INTEGER("eval.every", eval.every, "250", 0, STEPS, MAY_CHANGE | WITH_TEXT, "steps between validation losses; the last step always has one"),
     INTEGER("eval.sequences", eval.sequences, "64", 0, STEPS, MAY_CHANGE | WITH_TEXT, "most held-out sequences to use, evenly spaced; 0 for no validation"),
     INTEGER("checkpoint.every", checkpoint.every, "500", 0, STEPS, MAY_CHANGE, "steps between checkpoints; 0 for none at all"),
     INTEGER("checkpoint.keep", checkpoint.keep, "3", 0, STEPS, MAY_CHANGE | WITH_CHECKPOINTS, "how many of the newest to keep; 0 for all"),
+    CHOICE("checkpoint.background", checkpoint.background, "auto", "auto|false|true", MAY_CHANGE | WITH_CHECKPOINTS, "write from a copy of the state while training goes on; auto does if the copy fits"),
     INTEGER("log.every", log.every, "10", 1, STEPS, MAY_CHANGE, "steps between progress lines when not on a terminal"),
     INTEGER("log.expert_load_every", log.expert_load_every, "1", 0, STEPS, MAY_CHANGE, "steps between expert loads in the metrics; 0 for none"),
 

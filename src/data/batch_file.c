@@ -1,6 +1,7 @@
 #include "data/batch_file.h"
 
 #include <stdlib.h>
+#include <xxhash.h>
 
 #include "base/safetensors.h"
 
@@ -132,4 +133,13 @@ static void fetch(const void *context, int64_t index, const Batch *out) {
 
 SequenceSource batch_source(const Batch *batch) {
     return (SequenceSource){fetch, batch};
+}
+
+uint64_t batch_fingerprint(const Batch *batch) {
+    const int32_t *const arrays[] = {batch->ids, batch->targets, batch->positions};
+    uint64_t hash = 0;
+    for (size_t i = 0; i < COUNT_OF(arrays); i++)
+        hash = XXH3_64bits_withSeed(
+            arrays[i], (size_t)(batch->sequences * batch->seq_len) * sizeof(int32_t), hash);
+    return hash;
 }

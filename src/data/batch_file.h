@@ -10,3 +10,5 @@ bool batch_file_read(Batch *batch, const char *path, int64_t vocab_size, const N
                      Error *error);
 
 SequenceSource batch_source(const Batch *batch);
+
+uint64_t batch_fingerprint(const Batch *batch);

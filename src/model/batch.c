@@ -6,9 +6,9 @@
 
 Batch batch_create(int64_t sequences, int64_t seq_len) {
     const int64_t n = sequences * seq_len;
-    int32_t *all = allocate(6 * (size_t)n, sizeof *all);
-    return (Batch){sequences,   seq_len,     all,         all + n,
-                   all + 2 * n, all + 3 * n, all + 4 * n, all + 5 * n};
+    int32_t *all = allocate(7 * (size_t)n, sizeof *all);
+    return (Batch){sequences,   seq_len,     all,         all + n,    all + 2 * n,
+                   all + 3 * n, all + 4 * n, all + 5 * n, all + 6 * n};
 }
 
 void batch_free(Batch *batch) {
@@ -42,6 +42,14 @@ const int32_t *batch_shift(const Batch *batch, const int32_t *values, int64_t pl
         batch->shifted[t] = within ? values[t + places] : vacant;
     }
     return batch->shifted;
+}
+
+const int32_t *batch_pick(const Batch *batch, const int32_t *values, const Sight *runs) {
+    const int64_t length = sight_run_len(runs);
+    for (int64_t row = 0; row < batch->sequences * sight_queries(runs); row += length)
+        memcpy(batch->picked + row, values + sight_token(runs, row),
+               (size_t)length * sizeof *values);
+    return batch->picked;
 }
 
 void batch_add_counts(const Batch *batch, int64_t mtp_depth, BatchCounts *counts) {

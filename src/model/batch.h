@@ -1,6 +1,7 @@
 // A micro-batch of sequences, in host memory.
 #pragma once
 
+#include "backend/sight.h"
 #include "config/recipe.h"
 
 enum { NO_TARGET = -1, PADDING = -1 };
@@ -14,7 +15,7 @@ typedef struct {
 
     // From batch_find_documents(). A padding token is a document of its own.
     int32_t *starts, *real;
-    int32_t *shifted; // what batch_shift() last returned
+    int32_t *shifted, *picked; // what batch_shift() and batch_pick() last returned
 } Batch;
 
 Batch batch_create(int64_t sequences, int64_t seq_len);
@@ -28,6 +29,9 @@ void batch_find_documents(Batch *batch);
 // `values` from `places` further on in the same document, and `vacant` where it has ended.
 const int32_t *batch_shift(const Batch *batch, const int32_t *values, int64_t places,
                            int32_t vacant);
+
+// `values` of only the tokens in those runs.
+const int32_t *batch_pick(const Batch *batch, const int32_t *values, const Sight *runs);
 
 // What the losses divide by.
 typedef struct {

@@ -45,19 +45,40 @@ static double indexer(const Recipe *recipe, Stage stage) {
     return stage == STAGE_DENSE ? 0 : weights + visible * per_key + loss;
 }
 
-double model_flops_per_token(const Recipe *recipe, Stage stage) {
+// `layer` may be one of multi-token prediction.
+static double layer_flops(const Recipe *recipe, Stage stage, int64_t layer, double each) {
+    const ModelConfig *c = &recipe->model;
+    const bool is_mtp = layer >= c->num_hidden_layers,
+               dense = !is_mtp && c->mlp_layer_types.items[layer] == MLP_DENSE;
+    const int64_t width =
+        dense ? c->intermediate_size
+              : (c->num_experts_per_tok + c->n_shared_experts) * c->moe_intermediate_size;
+    return each *
+               (projections(c) + attention(recipe, stage) + 3 * (double)(c->hidden_size * width)) +
+           (is_mtp || layer_has_indexer(c, layer) ? 2 * indexer(recipe, stage) : 0);
+}
+
+double block_flops_per_token(const Recipe *recipe, Stage stage, int64_t block) {
     const ModelConfig *c = &recipe->model;
     const double hidden = (double)c->hidden_size, depth = (double)recipe->mtp.depth;
-    const int64_t expert_width =
-        (c->num_experts_per_tok + c->n_shared_experts) * c->moe_intermediate_size;
-    double trunk = (1 + depth) * hidden * (double)c->vocab_size + depth * hidden * (2 * hidden + 3),
-           indexers = 0;
-    for (int64_t i = 0; i < c->num_hidden_layers + recipe->mtp.depth; i++) {
-        const bool is_mtp = i >= c->num_hidden_layers,
-                   dense = !is_mtp && c->mlp_layer_types.items[i] == MLP_DENSE;
-        trunk += projections(c) + attention(recipe, stage) +
-                 3 * hidden * (double)(dense ? c->intermediate_size : expert_width);
-        indexers += is_mtp || layer_has_indexer(c, i) ? indexer(recipe, stage) : 0;
+    const double each =
+        stage == STAGE_INDEXER_WARMUP ? 2 : 6; // for a multiply-add of the forward pass
+    switch (block_kind(c, block)) {
+    case BLOCK_LAYER:
+        return layer_flops(recipe, stage, block - 1, each);
+    case BLOCK_ENDING:
+        return depth * (each * hidden * (2 * hidden + 3) +
+                        layer_flops(recipe, stage, c->num_hidden_layers, each));
+    case BLOCK_HEAD:
+        return each * (1 + depth) * hidden * (double)c->vocab_size;
+    default:
+        return 0;
     }
-    return 2 * ((stage == STAGE_INDEXER_WARMUP ? 1 : 3) * trunk + indexers);
+}
+
+double model_flops_per_token(const Recipe *recipe, Stage stage) {
+    double flops = 0;
+    for (int64_t block = 0; block < block_count(&recipe->model); block++)
+        flops += block_flops_per_token(recipe, stage, block);
+    return flops;
 }

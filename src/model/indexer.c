@@ -39,7 +39,7 @@ static void rotate(const Pass *pass, Tensor heads, bool inverse) {
         head_cols(heads, pass->config->index_head_dim, 0, pass->config->qk_rope_head_dim);
     op_rope(pass->device, &(RopeArgs){.out = turned,
                                       .x = turned,
-                                      .table = pass->rope_table,
+                                      .table = pass->own.rope_table,
                                       .interleaved = pass->config->indexer_rope_interleave,
                                       .inverse = inverse});
 }
@@ -47,9 +47,7 @@ static void rotate(const Pass *pass, Tensor heads, bool inverse) {
 Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Tensor query_latent) {
     Device *device = pass->device;
     const int64_t heads = pass->config->index_n_heads, width = pass->config->index_head_dim;
-    Projected p = {.x = x,
-                   .query_latent = query_latent,
-                   .index = {.starts = pass->starts, .seq_len = pass->seq_len}};
+    Projected p = {.x = x, .query_latent = query_latent, .index = {.sight = pass->own.sight}};
 
     p.index.queries = scratch_rows(pass, "indexer queries", heads * width);
     linear_forward(pass, indexer->query, p.index.queries, plain(query_latent), (Tensor){0});
@@ -64,6 +62,7 @@ Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Te
                                 .bias = indexer->key_bias->value,
                                 .epsilon = KEY_NORM_EPSILON});
     rotate(pass, p.index.keys, false);
+    p.index.keys = tokens_gather(&pass->sequence, "all indexer keys", p.index.keys);
 
     p.index.weights =
         scratch_tensor(device, "indexer head weights", DTYPE_F32, pass->tokens, heads);
@@ -71,10 +70,27 @@ Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Te
     return p;
 }
 
-void indexer_select(const Pass *pass, const Projected *projected, Tensor selection) {
-    IndexSelectArgs args = projected->index;
-    args.selection = selection;
-    op_index_select(pass->device, &args);
+void indexer_select(const Pass *pass, Projected *projected, Tensor selection) {
+    const bool split = is_split(&pass->tensor);
+    IndexSelectArgs *index = &projected->index;
+    index->selection = split ? scratch_tensor(pass->device, "own selected keys", DTYPE_I32,
+                                              pass->tokens, selection.cols)
+                             : selection;
+    op_index_select(pass->device, index);
+    if (split)
+        tokens_gather_into(&pass->tensor, selection, index->selection);
+}
+
+// The target is the mean over all heads, so tensor ranks trade heads for tokens.
+static AttentionArgs with_all_heads(const Pass *pass, const Projected *p, AttentionArgs a) {
+    const int64_t rank = a.out.cols / a.logsumexp.cols;
+    a.queries = tokens_regroup(&pass->tensor, "all heads' queries", a.queries);
+    a.logsumexp = tokens_regroup(&pass->tensor, "all heads' logsumexp", a.logsumexp);
+    a.out =
+        (Tensor){NULL, a.out.dtype, pass->tokens, a.logsumexp.cols * rank, a.logsumexp.cols * rank};
+    a.selection = p->index.selection;
+    a.sight = pass->own.sight;
+    return a;
 }
 
 void indexer_learn(const Pass *pass, const Indexer *indexer, const Projected *p,
@@ -84,14 +100,15 @@ void indexer_learn(const Pass *pass, const Indexer *indexer, const Projected *p,
     const ArenaMark mark = scratch_mark(device);
     IndexLossArgs loss = {
         .index = p->index,
-        .attention = *attention,
-        .real = pass->real,
+        .attention = with_all_heads(pass, p, *attention),
+        .real = pass->own.real,
         .score_scale = (float)(1 / sqrt((double)p->index.queries.cols)),
         .grad_scale = pass->indexer_loss.scale,
     };
     loss.losses = scratch_tensor(device, "indexer losses", DTYPE_F32, pass->tokens, 1);
     loss.dqueries = scratch_like(device, "indexer query gradients", p->index.queries);
-    loss.dkeys = scratch_like(device, "indexer key gradients", p->raw_keys);
+    loss.dkeys = scratch_tensor(device, "indexer key gradients", DTYPE_F32, p->index.keys.rows,
+                                p->index.keys.cols);
     loss.dweights = scratch_like(device, "indexer head weight gradients", p->index.weights);
     op_index_loss(device, &loss);
     op_reduce(device, &(ReduceArgs){.total = pass->indexer_loss.total, .x = loss.losses});
@@ -99,13 +116,15 @@ void indexer_learn(const Pass *pass, const Indexer *indexer, const Projected *p,
     linear_backward(pass, indexer->head_weights, none, loss.dweights, plain(p->x), none);
     rotate(pass, loss.dqueries, true);
     linear_backward(pass, indexer->query, none, loss.dqueries, plain(p->query_latent), none);
-    rotate(pass, loss.dkeys, true);
-    const Tensor draw_keys = p->index.keys; // they are not needed again
+    const Tensor dkeys = tokens_own_sum(&pass->sequence, "own key gradients", loss.dkeys);
+    rotate(pass, dkeys, true);
+    const Tensor draw_keys =
+        tensor_rows(p->index.keys, 0, pass->tokens); // they are not needed again
     op_norm_backward(device,
                      &(NormBackwardArgs){.dx = draw_keys,
                                          .dgain = param_grad_to_add(device, indexer->key_gain),
                                          .dbias = param_grad_to_add(device, indexer->key_bias),
-                                         .dy = loss.dkeys,
+                                         .dy = dkeys,
                                          .x = p->raw_keys,
                                          .gain = indexer->key_gain->value,
                                          .epsilon = KEY_NORM_EPSILON});

@@ -12,7 +12,8 @@ Layer layer_declare(Scope scope, const Recipe *recipe, bool has_indexer, bool ha
     if (has_experts)
         layer.moe = moe_declare(scope_within(scope, "mlp"), config);
     else
-        layer.mlp = mlp_declare(scope_within(scope, "mlp"), hidden, config->intermediate_size, 0);
+        layer.mlp =
+            mlp_declare_dense(scope_within(scope, "mlp"), hidden, config->intermediate_size);
     return layer;
 }
 
@@ -62,13 +63,17 @@ LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
                           .before = saved_mark(pass->device),
                           .kept = keep};
     if (pass->stage == STAGE_SPARSE && layer->mla.has_indexer)
-        record.selection = saved_tensor(pass->device, "selected keys", DTYPE_I32, pass->tokens,
-                                        min_i64(pass->config->index_topk, pass->seq_len));
+        record.selection =
+            saved_tensor(pass->device, "selected keys", DTYPE_I32, pass->wide.real.rows,
+                         selection_width(pass->config, pass->own.sight.seq_len));
     record.output = saved_residual(pass, "layer output");
     const ArenaMark inside = saved_mark(pass->device);
     Pass first = *pass;
     first.selective |= !keep; // so that nothing is quantised only to be dropped
+    Arena *berth = pass->device->berth;
+    pass->device->berth = keep ? berth : NULL;
     run(&first, layer, &record, false);
+    pass->device->berth = berth;
     if (!keep)
         device_release(pass->device, inside);
     return record;

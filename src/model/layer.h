@@ -27,6 +27,10 @@ typedef struct {
 
 Layer layer_declare(Scope scope, const Recipe *recipe, bool has_indexer, bool has_experts);
 
+static inline int64_t selection_width(const ModelConfig *config, int64_t seq_len) {
+    return min_i64(config->index_topk, seq_len);
+}
+
 // A layer without an indexer uses `earlier_selection`.
 LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
                           Tensor earlier_selection, bool keep);

@@ -11,8 +11,8 @@ static Tensor statistics(const Pass *pass, const Param *weight, LinearOperand op
 }
 
 Tensor linear_input_rows(const Pass *pass, const Param *weight, const char *name) {
-    return weight->mxfp8 ? scratch_rows(pass, name, weight->value.cols)
-                         : cheap_rows(pass, name, weight->value.cols);
+    return weight->mxfp8 ? scratch_rows(pass, name, weight->cols.count)
+                         : cheap_rows(pass, name, weight->cols.count);
 }
 
 LinearInput linear_keep(const Pass *pass, const Param *weight, Tensor x) {
@@ -41,8 +41,11 @@ static LinearInput in_full(const Pass *pass, LinearInput x) {
         return x;
     const Tensor activation =
         scratch_tensor(device, "mlp activation", x.values.dtype, x.values.rows, x.values.cols / 2);
-    op_swiglu(device, &(SwigluArgs){activation, x.values, x.gate_scale});
-    return plain(activation);
+    const int64_t rows = activation.rows - x.spare_rows;
+    op_swiglu(device,
+              &(SwigluArgs){tensor_rows(activation, 0, rows), tensor_rows(x.values, 0, rows),
+                            tensor_rows(x.gate_scale, 0, rows)});
+    return (LinearInput){.values = activation, .spare_rows = x.spare_rows};
 }
 
 typedef enum { SUM_ACROSS, SUM_DOWN } SummedAxis;
@@ -55,9 +58,9 @@ static void measure(const Pass *pass, const Param *weight, LinearOperand operand
     QuantizeArgs args = {.mx.down_columns = axis == SUM_DOWN,
                          .statistics = statistics(pass, weight, operand),
                          .x = x.values};
-    if (axis == SUM_DOWN && operand == OPERAND_WEIGHT) {
-        args.group_rows = x.values.rows / max_i64(weight->spec.experts, 1);
-    } else if (axis == SUM_DOWN) {
+    if (operand == OPERAND_WEIGHT) {
+        args.group_rows = x.values.rows / weight->experts.count;
+    } else {
         args.x_rows = x.index;
         args.offsets = offsets;
     }
@@ -79,7 +82,8 @@ static void apply(const Pass *pass, const Param *weight, Tensor offsets, Tensor 
                                                              .weights = weight->value,
                                                              .offsets = offsets,
                                                              .transpose = forward,
-                                                             .mxfp8 = weight->mxfp8});
+                                                             .mxfp8 = weight->mxfp8,
+                                                             .spare_rows = x.spare_rows});
     else
         op_matmul(pass->device, &(MatmulArgs){.out = out,
                                               .a = x.values,
@@ -96,6 +100,8 @@ static void add_weight_grad(const Pass *pass, Param *weight, Tensor offsets, Lin
     const bool accumulate = param_grad_accumulates(weight),
                kept_in_mxfp8 = tensor_present(x.mx.codes);
     x = in_full(pass, x);
+    if (!tensor_present(offsets) && x.values.rows < dy.values.rows)
+        x.values = tokens_gather(&pass->tensor, "wide input", x.values);
     measure(pass, weight, OPERAND_GRADIENT, dy, SUM_DOWN, offsets);
     if (!kept_in_mxfp8)
         measure(pass, weight, OPERAND_INPUT, x, SUM_DOWN, offsets);
@@ -107,7 +113,8 @@ static void add_weight_grad(const Pass *pass, Param *weight, Tensor offsets, Lin
                                                                       .x_rows = x.index,
                                                                       .offsets = offsets,
                                                                       .accumulate = accumulate,
-                                                                      .mxfp8 = weight->mxfp8});
+                                                                      .mxfp8 = weight->mxfp8,
+                                                                      .spare_rows = x.spare_rows});
     else
         op_matmul(pass->device,
                   &(MatmulArgs){.out = weight->grad,
@@ -119,23 +126,44 @@ static void add_weight_grad(const Pass *pass, Param *weight, Tensor offsets, Lin
     device_release(pass->device, mark);
 }
 
-static void backward(const Pass *pass, Param *weight, Tensor offsets, Tensor dx, LinearInput dy,
-                     LinearInput x, Tensor addend) {
-    const GradHold hold = grad_hold(weight);
-    add_weight_grad(pass, weight, offsets, dy, x);
-    if (tensor_present(dx))
-        apply(pass, weight, offsets, dx, dy, addend, false);
-    grad_release(hold);
+static int64_t rows_in(LinearInput x) {
+    return tensor_present(x.mx.codes) ? x.mx.codes.rows : x.values.rows;
+}
+
+// As apply(), where x may be wide and `out` not.
+static void apply_and_sum(const Pass *pass, const Param *weight, Tensor out, LinearInput x,
+                          Tensor addend, bool forward) {
+    const Tensor none = {0};
+    if (rows_in(x) == out.rows) {
+        apply(pass, weight, none, out, x, addend, forward);
+        return;
+    }
+    const ArenaMark mark = scratch_mark(pass->device);
+    const Tensor partial =
+        scratch_tensor(pass->device, "partial sums", pass->dtype, rows_in(x), out.cols);
+    apply(pass, weight, none, partial, x, none, forward);
+    tokens_scatter_sum(&pass->tensor, out, partial, addend);
+    device_release(pass->device, mark);
 }
 
 void linear_forward(const Pass *pass, const Param *weight, Tensor out, LinearInput x,
                     Tensor addend) {
-    apply(pass, weight, (Tensor){0}, out, x, addend, true);
+    const ArenaMark mark = scratch_mark(pass->device);
+    if (rows_in(x) < out.rows)
+        x.values = tokens_gather(&pass->tensor, "wide input", x.values);
+    apply_and_sum(pass, weight, out, x, addend, true);
+    device_release(pass->device, mark);
 }
 
 void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, LinearInput x,
                      Tensor addend) {
-    backward(pass, weight, (Tensor){0}, dx, plain(dy), x, addend);
+    const GradHold hold = grad_hold(weight);
+    if (dy.rows < rows_in(x))
+        dy = tokens_gather(&pass->tensor, "wide gradients", dy);
+    add_weight_grad(pass, weight, (Tensor){0}, plain(dy), x);
+    if (tensor_present(dx))
+        apply_and_sum(pass, weight, dx, plain(dy), addend, false);
+    grad_release(hold); // and the scratch memory with it
 }
 
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,
@@ -145,5 +173,8 @@ void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Ten
 
 void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor dx, LinearInput dy,
                       LinearInput x) {
-    backward(pass, weights, offsets, dx, dy, x, (Tensor){0});
+    const GradHold hold = grad_hold(weights);
+    add_weight_grad(pass, weights, offsets, dy, x);
+    apply(pass, weights, offsets, dx, dy, (Tensor){0}, false);
+    grad_release(hold);
 }

@@ -2,6 +2,9 @@
 //
 // In MXFP8 each of the three products quantises both factors along the axis that it sums over,
 // always from the BF16 tensor: turning codes on their side would be wrong.
+//
+// So is tensor parallelism. With SHARD_ROWS the input may be of this rank's tokens and the output
+// of the wide ones, and with SHARD_COLS the reverse. The layer then gathers or sums as it must.
 #pragma once
 
 #include "model/params.h"
@@ -16,7 +19,8 @@ typedef struct {
     Tensor index; // optional: the rows of `values` to use, for experts
     bool gated;   // the input is swiglu(values, gate_scale)
     Tensor gate_scale;
-    MxTensor mx; // if present, it stands for all of those in the backward pass
+    MxTensor mx;        // if present, it stands for all of those in the backward pass
+    int64_t spare_rows; // for experts: the last so many are not in use
 } LinearInput;
 
 static inline LinearInput plain(Tensor values) {

@@ -5,9 +5,10 @@
 #include "model/params.h"
 #include "model/pass.h"
 
-// Is shown each chunk's F32 logits. `first_token` counts within the global batch.
+// Is shown the F32 logits, for some consecutive tokens of the global batch and some consecutive ids
+// at a time.
 typedef struct {
-    void (*receive)(void *context, Tensor logits, int64_t first_token);
+    void (*receive)(void *context, Tensor logits, int64_t first_token, int64_t first_id);
     void *context;
 } LogitSink;
 
@@ -15,7 +16,7 @@ typedef struct {
     Tensor total;   // F64 [1, 1]: gains the sum of the tokens' losses
     Tensor dx;      // optional: the gradient of scale * that sum
     Tensor x;       // [T, d], normalised
-    Tensor targets; // I32 [T, 1]
+    Tensor targets; // I32, of the wide tokens
     float scale;
     int64_t chunk;
     LogitSink sink; // optional

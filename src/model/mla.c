@@ -3,7 +3,7 @@
 
 // The indexer's loss is taken against absorbed attention, so a layer whose indexer learns has that.
 static const MlaForm *choose_form(const Recipe *recipe, Stage stage, bool has_indexer) {
-    const MlaSizes n = mla_sizes(&recipe->model);
+    const MlaSizes n = mla_whole_sizes(&recipe->model);
     const int64_t length = recipe->train.seq_len;
     const double absorbed =
         mean_keys(recipe, stage == STAGE_SPARSE ? recipe->model.index_topk : length) *
@@ -18,7 +18,7 @@ static const MlaForm *choose_form(const Recipe *recipe, Stage stage, bool has_in
 
 Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer) {
     const ModelConfig *config = &recipe->model;
-    const MlaSizes n = mla_sizes(config);
+    const MlaSizes n = mla_whole_sizes(config);
     const int64_t hidden = config->hidden_size, query_width = n.heads * (n.nope + n.rope);
     Mla mla = {.has_indexer = has_indexer};
     if (n.query_rank) {
@@ -46,7 +46,7 @@ Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer) {
     mla.latent_up->spec.head_rows[1] = n.value;
     if (recipe->optimizer.name == OPTIMIZER_MUON && recipe->optimizer.qk_clip > 0)
         mla.largest_logits = device_tensor(scope.table->device, MEMORY_BUFFERS, "largest logits",
-                                           DTYPE_F32, 1, n.heads);
+                                           DTYPE_F32, 1, n.heads / recipe->parallel.tp);
     for (Stage stage = 0; stage < STAGE_COUNT; stage++)
         mla.forms[stage] = choose_form(recipe, stage, has_indexer);
     if (has_indexer)
@@ -58,16 +58,17 @@ Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer) {
 // Selective recomputation does this again: large results from small products. Returns the query
 // latent, or the input if there is none.
 static Tensor prepare(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
-    const MlaSizes n = mla_sizes(pass->config);
+    const MlaSizes n = mla_sizes(pass);
     const Tensor source =
         n.query_rank ? linear_input_rows(pass, mla->query_up, "mla query latent") : x;
     if (n.query_rank) {
         norm_forward(pass, &mla->query_norm, source, tensor_cols(s->down, 0, n.query_rank));
         s->query_latent = linear_keep(pass, mla->query_up, source);
     }
-    s->queries = cheap_rows(pass, "mla queries", n.heads * (n.nope + n.rope));
+    const Pass wide = widened(pass);
+    s->queries = cheap_rows(&wide, "mla queries", n.heads * (n.nope + n.rope));
     linear_forward(pass, mla->query_up, s->queries, plain(source), (Tensor){0});
-    mla->forms[pass->stage]->prepare(pass, mla, s);
+    mla->forms[pass->stage]->prepare(&wide, mla, s);
     return source;
 }
 
@@ -75,37 +76,52 @@ static void attend(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x, Tens
                    bool selection_known) {
     const bool selects = mla->has_indexer && pass->stage == STAGE_SPARSE && !selection_known;
     const bool learns = mla->has_indexer && pass->indexer_loss.scale > 0;
-    const Projected projected =
+    const Pass wide = widened(pass);
+    Projected projected =
         selects || learns ? indexer_project(pass, &mla->indexer, x, query_latent) : (Projected){0};
     if (selects)
         indexer_select(pass, &projected, s->selection);
     const Tensor largest = tensor_present(mla->largest_logits)
                                ? scratch_tensor(pass->device, "mla largest logits", DTYPE_F32,
-                                                pass->tokens, mla->largest_logits.cols)
+                                                wide.tokens, mla->largest_logits.cols)
                                : (Tensor){0};
-    mla->forms[pass->stage]->attend(pass, s, largest);
+    mla->forms[pass->stage]->attend(&wide, s, largest);
     if (tensor_present(largest))
-        op_column_max(pass->device, &(ColumnMaxArgs){mla->largest_logits, largest, pass->real});
+        op_column_max(pass->device, &(ColumnMaxArgs){mla->largest_logits, largest, wide.own.real});
     if (learns)
         indexer_learn(pass, &mla->indexer, &projected, &s->absorbed);
 }
 
+static Tensor make_keys(const Pass *pass, const Mla *mla, Tensor down) {
+    const MlaSizes n = mla_sizes(pass);
+    const ArenaMark mark = scratch_mark(pass->device);
+    const bool split = is_split(&pass->sequence);
+    const Tensor all = saved_tensor(pass->device, "mla keys", pass->dtype, pass->all_starts.rows,
+                                    n.rank + n.rope),
+                 own = split ? scratch_rows(pass, "own mla keys", all.cols) : all;
+    norm_forward(pass, &mla->latent_norm, tensor_cols(own, 0, n.rank),
+                 tensor_cols(down, n.query_rank, n.rank));
+    mla_rotate(pass, own, down, 1, false);
+    if (split)
+        tokens_gather_into(&pass->sequence, all, own);
+    device_release(pass->device, mark);
+    return all;
+}
+
 MlaSaved mla_forward(const Pass *pass, const Mla *mla, Tensor out, Tensor x, Tensor residual,
                      Selection selection) {
-    const MlaSizes n = mla_sizes(pass->config);
+    const MlaSizes n = mla_sizes(pass);
     const ArenaMark mark = scratch_mark(pass->device);
     MlaSaved s = {.selection = selection.keys};
     s.down = saved_rows(pass, "mla latents", n.query_rank + n.rank + n.rope);
     linear_forward(pass, mla->down, s.down, plain(x), (Tensor){0});
-    s.keys = saved_rows(pass, "mla keys", n.rank + n.rope);
-    norm_forward(pass, &mla->latent_norm, tensor_cols(s.keys, 0, n.rank),
-                 tensor_cols(s.down, n.query_rank, n.rank));
-    mla_rotate(pass, s.keys, s.down, 1, false);
+    s.keys = make_keys(pass, mla, s.down);
 
     attend(pass, mla, &s, x, prepare(pass, mla, &s, x), selection.known);
     device_release(pass->device, mark);
 
-    const Tensor values = mla->forms[pass->stage]->find_values(pass, mla, &s);
+    const Pass wide = widened(pass);
+    const Tensor values = mla->forms[pass->stage]->find_values(&wide, mla, &s);
     linear_forward(pass, mla->output, out, plain(values), residual);
     device_release(pass->device, mark);
     return s;
@@ -114,24 +130,26 @@ MlaSaved mla_forward(const Pass *pass, const Mla *mla, Tensor out, Tensor x, Ten
 void mla_backward(const Pass *pass, const Mla *mla, const MlaSaved *saved, Tensor dx, Tensor dy,
                   LinearInput x) {
     Device *device = pass->device;
-    const MlaSizes n = mla_sizes(pass->config);
+    const MlaSizes n = mla_sizes(pass);
     const MlaForm *form = mla->forms[pass->stage];
     const ArenaMark mark = scratch_mark(device);
     const Tensor none = {0};
+    const Pass wide = widened(pass);
     MlaSaved s = *saved;
 
-    const Tensor dvalues = scratch_rows(pass, "mla value gradients", n.heads * n.value);
+    const Tensor dvalues = scratch_rows(&wide, "mla value gradients", n.heads * n.value);
     const ArenaMark values = scratch_mark(device);
     if (pass->selective)
-        form->find_values(pass, mla, &s);
+        form->find_values(&wide, mla, &s);
     linear_backward(pass, mla->output, dvalues, dy, s.values, none);
     device_release(device, values);
 
     if (pass->selective)
         prepare(pass, mla, &s, x.values);
-    const Tensor dkeys =
-        scratch_tensor(device, "mla key gradients", DTYPE_F32, pass->tokens, n.rank + n.rope);
-    const Tensor dqueries = form->backward(pass, mla, &s, dkeys, dvalues);
+    const Tensor all_dkeys =
+        scratch_tensor(device, "mla key gradients", DTYPE_F32, s.keys.rows, s.keys.cols);
+    const Tensor dqueries = form->backward(&wide, mla, &s, all_dkeys, dvalues);
+    const Tensor dkeys = tokens_own_sum(&pass->sequence, "own key gradients", all_dkeys);
 
     const Tensor ddown = scratch_like(device, "mla latent gradients", s.down);
     mla_rotate(pass, ddown, dkeys, 1, true);

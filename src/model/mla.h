@@ -1,5 +1,9 @@
 // Multi-head latent attention, sparse or dense. Between its projections it takes one of two forms,
 // which are the same function: see mla_forms.h.
+//
+// Ranks share only latents: the keys of whole sequences, and within a tensor group, whose ranks
+// each have some of the heads, the query latents. Below, H is this rank's heads, W counts the wide
+// tokens, and S all the micro-batch's.
 #pragma once
 
 #include "model/indexer.h"
@@ -23,18 +27,18 @@ typedef struct {
 typedef struct {
     Tensor down;              // [T, r_q + r + d_rope]
     LinearInput query_latent; // [T, r_q], normalised
-    Tensor queries;           // [T, H * (d_nope + d_rope)]
-    Tensor keys;              // [T, r + d_rope]: the normalised latent, and the turned rotary key
+    Tensor queries;           // [W, H * (d_nope + d_rope)]
+    Tensor keys;              // [S, r + d_rope]: the normalised latent, and the turned rotary key
     Tensor selection;
     union {
         AttentionArgs absorbed;
         ExpandedAttentionArgs expanded;
     };
-    LinearInput values; // [T, H * d_v]
+    LinearInput values; // [W, H * d_v]
 } MlaSaved;
 
 typedef struct {
-    Tensor keys; // I32 [T, top-k]; absent for dense attention
+    Tensor keys; // I32 [W, top-k]; absent for dense attention
     bool known;  // else this layer's indexer is to fill it in
 } Selection;
 

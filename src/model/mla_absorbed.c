@@ -30,14 +30,14 @@ static void multiply_heads(const Pass *pass, HeadProduct product, PerHead out, P
                                           .addend = product == ADD_AT_B ? out.first : (Tensor){0},
                                           .transpose_a = product == AT_B || product == ADD_AT_B,
                                           .transpose_b = product == A_BT,
-                                          .batch = pass->config->num_attention_heads,
+                                          .batch = mla_sizes(pass).heads,
                                           .out_step = out.step,
                                           .a_step = a.step,
                                           .b_step = b.step});
 }
 
 static void prepare(const Pass *pass, const Mla *mla, MlaSaved *s) {
-    const MlaSizes n = mla_sizes(pass->config);
+    const MlaSizes n = mla_sizes(pass);
     s->absorbed.queries = cheap_rows(pass, "mla absorbed queries", n.heads * (n.rank + n.rope));
     multiply_heads(pass, A_B, leading_cols(n, s->absorbed.queries, n.rank),
                    leading_cols(n, s->queries, n.nope), key_rows(n, mla->latent_up->value));
@@ -45,12 +45,11 @@ static void prepare(const Pass *pass, const Mla *mla, MlaSaved *s) {
 }
 
 static void attend(const Pass *pass, MlaSaved *s, Tensor largest) {
-    const MlaSizes n = mla_sizes(pass->config);
+    const MlaSizes n = mla_sizes(pass);
     s->absorbed = (AttentionArgs){.queries = s->absorbed.queries,
                                   .keys = s->keys,
                                   .selection = s->selection,
-                                  .starts = pass->starts,
-                                  .seq_len = pass->seq_len,
+                                  .sight = pass->own.sight,
                                   .scale = pass->attention_scale};
     s->absorbed.out = saved_rows(pass, "mla mixed latents", n.heads * n.rank);
     s->absorbed.logsumexp =
@@ -61,7 +60,7 @@ static void attend(const Pass *pass, MlaSaved *s, Tensor largest) {
 }
 
 static Tensor find_values(const Pass *pass, const Mla *mla, MlaSaved *s) {
-    const MlaSizes n = mla_sizes(pass->config);
+    const MlaSizes n = mla_sizes(pass);
     const Tensor values = linear_input_rows(pass, mla->output, "mla values");
     multiply_heads(pass, A_BT, leading_cols(n, values, n.value),
                    leading_cols(n, s->absorbed.out, n.rank), value_rows(n, mla->latent_up->value));
@@ -71,7 +70,7 @@ static Tensor find_values(const Pass *pass, const Mla *mla, MlaSaved *s) {
 
 static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor dkeys,
                        Tensor dvalues) {
-    const MlaSizes n = mla_sizes(pass->config);
+    const MlaSizes n = mla_sizes(pass);
     const GradHold hold = grad_hold(mla->latent_up);
     const Tensor weights = mla->latent_up->value, grad = mla->latent_up->grad;
     const HeadProduct weight_product = param_grad_accumulates(mla->latent_up) ? ADD_AT_B : AT_B;

@@ -8,6 +8,7 @@
 
 #include "model/mla.h"
 
+// The pass that these get is the widened one.
 struct MlaForm {
     // Makes the attention's inputs. With selective recomputation they are scratch memory.
     void (*prepare)(const Pass *pass, const Mla *mla, MlaSaved *s);
@@ -26,9 +27,16 @@ typedef struct {
     int64_t heads, query_rank, rank, nope, rope, value;
 } MlaSizes;
 
-static inline MlaSizes mla_sizes(const ModelConfig *c) {
+static inline MlaSizes mla_whole_sizes(const ModelConfig *c) {
     return (MlaSizes){c->num_attention_heads, c->q_lora_rank,      c->kv_lora_rank,
                       c->qk_nope_head_dim,    c->qk_rope_head_dim, c->v_head_dim};
+}
+
+// With this rank's heads.
+static inline MlaSizes mla_sizes(const Pass *pass) {
+    MlaSizes sizes = mla_whole_sizes(pass->config);
+    sizes.heads /= pass->tensor.group.size;
+    return sizes;
 }
 
 // Turns the last d_rope columns of each of `heads` heads.
@@ -37,7 +45,7 @@ static inline void mla_rotate(const Pass *pass, Tensor out, Tensor x, int64_t he
     op_rope(pass->device,
             &(RopeArgs){.out = head_cols(out, out.cols / heads, out.cols / heads - rope, rope),
                         .x = head_cols(x, x.cols / heads, x.cols / heads - rope, rope),
-                        .table = pass->rope_table,
+                        .table = pass->own.rope_table,
                         .interleaved = pass->config->rope_interleave,
                         .inverse = inverse});
 }

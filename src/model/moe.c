@@ -1,7 +1,8 @@
 #include "model/moe.h"
 
 #include "base/random.h"
-#include "model/linear.h"
+#include "model/moe_dispatched.h"
+#include "model/routed.h"
 
 Moe moe_declare(Scope scope, const ModelConfig *config) {
     const int64_t hidden = config->hidden_size, experts = config->n_routed_experts;
@@ -14,10 +15,10 @@ Moe moe_declare(Scope scope, const ModelConfig *config) {
                                                 .cols = experts,
                                                 .init = INIT_ZEROS,
                                                 .frozen = true});
-    moe.experts = mlp_declare(scope_within(scope, "experts"), hidden, width, experts);
+    moe.experts = mlp_declare_experts(scope_within(scope, "experts"), hidden, width, experts);
     if (config->n_shared_experts)
-        moe.shared = mlp_declare(scope_within(scope, "shared_experts"), hidden,
-                                 config->n_shared_experts * width, 0);
+        moe.shared = mlp_declare_experts(scope_within(scope, "shared_experts"), hidden,
+                                         config->n_shared_experts * width, 0);
     moe.load =
         device_tensor(scope.table->device, MEMORY_BUFFERS, "expert load", DTYPE_I64, 1, experts);
     return moe;
@@ -45,65 +46,59 @@ static RouteArgs route(const Pass *pass, const Moe *moe, Tensor x) {
     args.offsets = saved_tensor(device, "expert offsets", DTYPE_I32, 1, experts + 1);
 
     linear_forward(pass, moe->router, args.logits, plain(x), (Tensor){0});
-    if (pass->force_balance) // the product above still runs, so that a benchmark pays for it
+    // The product above runs all the same, so that a benchmark pays for it.
+    const int64_t run = sight_run_len(&pass->own.sight);
+    for (int64_t t = 0; pass->force_balance && t < tokens; t += run)
         op_fill_normal(device,
-                       &(FillNormalArgs){.out = args.logits,
+                       &(FillNormalArgs){.out = tensor_rows(args.logits, t, run),
                                          .key = random_key(pass->random_key, moe->router->prefix),
-                                         .first = pass->first_token * experts,
+                                         .first = global_token(pass, t) * experts,
                                          .scale = 1});
     op_route(device, &args);
     return args;
 }
 
-static Tensor scratch_slots(const Pass *pass, const char *name, int64_t width) {
-    return scratch_tensor(pass->device, name, pass->dtype,
-                          pass->tokens * pass->config->num_experts_per_tok, width);
-}
-
-// The routing weight is applied before the down projection, not after it. That is the same
-// function, and the weight's gradient then needs no expert outputs to be kept.
-static LinearInput activation(const MoeSaved *saved) {
-    return (LinearInput){
-        .values = saved->gate_up, .gated = true, .gate_scale = saved->route.slot_weights};
+static Slots slots_of(const RouteArgs *route) {
+    return (Slots){route->offsets, route->slots, route->slot_tokens, route->slot_weights};
 }
 
 MoeSaved moe_forward(const Pass *pass, const Moe *moe, Tensor out, Tensor x, Tensor residual) {
     Device *device = pass->device;
-    const ArenaMark mark = scratch_mark(device);
     MoeSaved saved = {.route = route(pass, moe, x)};
-    const RouteArgs *routed = &saved.route;
-
+    if (pass->dispatcher) {
+        dispatched_forward(pass, moe, &saved, out, x, residual);
+        return saved;
+    }
+    const ArenaMark mark = scratch_mark(device);
+    const Slots slots = slots_of(&saved.route);
     Tensor so_far = residual;
     if (moe->shared.width) {
-        so_far = scratch_tensor(device, "shared expert output", DTYPE_F32, out.rows, out.cols);
+        so_far = scratch_like(device, "shared expert output", residual);
         saved.shared = mlp_forward(pass, &moe->shared, so_far, x, residual);
     }
-    saved.gate_up = saved_tensor(device, "expert gate and up", pass->dtype,
-                                 routed->slot_tokens.rows, 2 * moe->experts.width);
-    experts_forward(pass, moe->experts.gate_up, routed->offsets, saved.gate_up,
-                    (LinearInput){x, routed->slot_tokens});
-    const Tensor outputs = scratch_slots(pass, "expert outputs", out.cols);
-    experts_forward(pass, moe->experts.down, routed->offsets, outputs, activation(&saved));
-    op_combine(device, &(CombineArgs){
-                           .out = out, .rows = outputs, .slots = routed->slots, .addend = so_far});
+    saved.gate_up = saved_tensor(device, "expert gate and up", pass->dtype, slots.slot_rows.rows,
+                                 2 * moe->experts.width);
+    routed_up(pass, &moe->experts, &slots, saved.gate_up, x);
+    routed_down(pass, &moe->experts, &slots, out, saved.gate_up, so_far);
     device_release(device, mark);
     return saved;
 }
 
-// Turns the saved gate_up into its gradient.
-static void activation_backward(const Pass *pass, const Moe *moe, const MoeSaved *saved,
-                                Tensor dweights, Tensor dy) {
+// A document's tokens may be on several ranks, and each needs to know what all of them favour.
+static void add_balance_loss(const Pass *pass, const RouteArgs *route, Tensor dlogits) {
     const ArenaMark mark = scratch_mark(pass->device);
-    const RouteArgs *routed = &saved->route;
-    const Tensor dactivation =
-        scratch_slots(pass, "expert activation gradient", moe->experts.width);
-    experts_backward(pass, moe->experts.down, routed->offsets, dactivation,
-                     (LinearInput){dy, routed->slot_tokens}, activation(saved));
-    op_swiglu_backward(pass->device, &(SwigluBackwardArgs){.dgate_up = saved->gate_up,
-                                                           .dscale = dweights,
-                                                           .dy = dactivation,
-                                                           .gate_up = saved->gate_up,
-                                                           .scale = routed->slot_weights});
+    const Tensor favourites = scratch_like(pass->device, "favourite experts", route->experts);
+    op_favourites(pass->device, &(FavouritesArgs){favourites, route->logits});
+    op_balance_loss(pass->device,
+                    &(BalanceLossArgs){.total = pass->balance_loss.total,
+                                       .dlogits = dlogits,
+                                       .starts = pass->own.sight.starts,
+                                       .real = pass->own.real,
+                                       .all_starts = pass->all_starts,
+                                       .all_favourites = tokens_gather(
+                                           &pass->sequence, "favourite experts", favourites),
+                                       .forward = *route,
+                                       .scale = pass->balance_loss.scale});
     device_release(pass->device, mark);
 }
 
@@ -112,31 +107,26 @@ void moe_backward(const Pass *pass, const Moe *moe, const MoeSaved *saved, Tenso
     Device *device = pass->device;
     const ArenaMark mark = scratch_mark(device);
     const RouteArgs *routed = &saved->route;
-    if (moe->shared.width)
-        mlp_backward(pass, &moe->shared, &saved->shared, dx, dy, plain(x));
-
     const Tensor dweights = scratch_like(device, "slot weight gradients", routed->slot_weights);
-    activation_backward(pass, moe, saved, dweights, dy);
+    if (pass->dispatcher) {
+        dispatched_backward(pass, moe, saved, dx, dweights, dy, x);
+    } else {
+        const Slots slots = slots_of(routed);
+        if (moe->shared.width)
+            mlp_backward(pass, &moe->shared, &saved->shared, dx, dy, plain(x));
+        routed_backward(pass, &moe->experts, &slots,
+                        &(RoutedGradients){dx, moe->shared.width ? dx : (Tensor){0}, dweights, dy,
+                                           x, saved->gate_up});
+    }
 
     const Tensor dlogits = scratch_like(device, "router logit gradients", routed->logits);
     op_route_backward(device, &(RouteBackwardArgs){.dlogits = dlogits,
                                                    .load = moe->load,
                                                    .dslot_weights = dweights,
-                                                   .real = pass->real,
+                                                   .real = pass->own.real,
                                                    .forward = *routed});
     if (pass->balance_loss.scale > 0)
-        op_balance_loss(device, &(BalanceLossArgs){.total = pass->balance_loss.total,
-                                                   .dlogits = dlogits,
-                                                   .starts = pass->starts,
-                                                   .real = pass->real,
-                                                   .forward = *routed,
-                                                   .scale = pass->balance_loss.scale});
-    linear_backward(pass, moe->router, dx, dlogits, plain(x), moe->shared.width ? dx : (Tensor){0});
-
-    const Tensor dinputs = scratch_slots(pass, "expert input gradients", dx.cols);
-    experts_backward(pass, moe->experts.gate_up, routed->offsets, dinputs, plain(saved->gate_up),
-                     (LinearInput){x, routed->slot_tokens});
-    op_combine(device,
-               &(CombineArgs){.out = dx, .rows = dinputs, .slots = routed->slots, .addend = dx});
+        add_balance_loss(pass, routed, dlogits);
+    linear_backward(pass, moe->router, dx, dlogits, plain(x), dx);
     device_release(device, mark);
 }

@@ -11,10 +11,17 @@ typedef struct {
     Tensor load;         // I64 [1, E]: tokens routed to each expert in this step
 } Moe;
 
+// Tokens as they travel: one of these two.
+typedef struct {
+    Tensor values;
+    MxTensor mx;
+} Travellers;
+
 typedef struct {
     RouteArgs route;
-    Tensor gate_up; // [T * K, 2 * width]
+    Tensor gate_up; // [slots, 2 * width]
     MlpSaved shared;
+    Travellers arrived; // from all the expert ranks, unless they are to be dispatched again
 } MoeSaved;
 
 Moe moe_declare(Scope scope, const ModelConfig *config);

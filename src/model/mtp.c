@@ -1,6 +1,5 @@
 #include "model/mtp.h"
 
-#include "model/embedding.h"
 #include "model/linear.h"
 
 Mtp mtp_declare(Scope scope, const ModelConfig *config, const Layer *layer) {
@@ -8,7 +7,7 @@ Mtp mtp_declare(Scope scope, const ModelConfig *config, const Layer *layer) {
     Mtp mtp = {.layer = layer};
     mtp.embedding_norm = norm_declare(scope, "enorm.weight", hidden, config->rms_norm_eps);
     mtp.state_norm = norm_declare(scope, "hnorm.weight", hidden, config->rms_norm_eps);
-    mtp.merge = linear_declare(scope, "eh_proj.weight", hidden, 2 * hidden, SHARD_ROWS);
+    mtp.merge = linear_declare(scope, "eh_proj.weight", hidden, 2 * hidden, SHARD_NONE);
     mtp.final_norm = norm_declare(scope, "shared_head.norm.weight", hidden, config->rms_norm_eps);
     return mtp;
 }
@@ -21,10 +20,9 @@ static Tensor join(const Pass *pass, const Mtp *mtp, const MtpRecord *r) {
     return joined;
 }
 
-MtpRecord mtp_forward(const Pass *pass, const Mtp *mtp, const Param *embedding, Tensor ids,
-                      Tensor state, bool keep) {
+MtpRecord mtp_forward(const Pass *pass, const Mtp *mtp, Tensor embedded, Tensor state, bool keep) {
     const ArenaMark mark = scratch_mark(pass->device);
-    MtpRecord r = {.ids = ids, .state = state, .embedded = embedding_forward(pass, embedding, ids)};
+    MtpRecord r = {.embedded = embedded, .state = state};
     const Tensor joined = join(pass, mtp, &r), merged = saved_residual(pass, "mtp merged inputs");
     linear_forward(pass, mtp->merge, merged, plain(joined), (Tensor){0});
     r.joined = linear_keep(pass, mtp->merge, joined);
@@ -33,8 +31,7 @@ MtpRecord mtp_forward(const Pass *pass, const Mtp *mtp, const Param *embedding, 
     return r;
 }
 
-void mtp_backward(const Pass *pass, const Mtp *mtp, Param *embedding, MtpRecord *r, Tensor dstate,
-                  Tensor dhidden) {
+void mtp_backward(const Pass *pass, const Mtp *mtp, MtpRecord *r, Tensor dstate, Tensor dhidden) {
     const int64_t hidden = dhidden.cols;
     layer_backward(pass, mtp->layer, &r->layer, dhidden);
     const ArenaMark mark = scratch_mark(pass->device);
@@ -46,6 +43,5 @@ void mtp_backward(const Pass *pass, const Mtp *mtp, Param *embedding, MtpRecord 
                   dstate);
     norm_backward(pass, &mtp->embedding_norm, dembedded, tensor_cols(djoined, 0, hidden),
                   r->embedded, (Tensor){0});
-    embedding_backward(pass, embedding, dembedded, r->ids);
     device_release(pass->device, mark);
 }

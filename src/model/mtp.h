@@ -11,7 +11,7 @@ typedef struct {
 } Mtp;
 
 typedef struct {
-    Tensor ids, embedded, state;
+    Tensor embedded, state;
     LinearInput joined;
     LayerRecord layer; // its output is the depth's, before the final norm
 } MtpRecord;
@@ -19,9 +19,9 @@ typedef struct {
 // `layer` was declared in the same scope.
 Mtp mtp_declare(Scope scope, const ModelConfig *config, const Layer *layer);
 
-MtpRecord mtp_forward(const Pass *pass, const Mtp *mtp, const Param *embedding, Tensor ids,
-                      Tensor state, bool keep);
+MtpRecord mtp_forward(const Pass *pass, const Mtp *mtp, Tensor embedded, Tensor state, bool keep);
 
-// Takes the gradient of the layer's output, destroying it, and adds to `dstate`.
-void mtp_backward(const Pass *pass, const Mtp *mtp, Param *embedding, MtpRecord *record,
-                  Tensor dstate, Tensor dhidden);
+// `dhidden` comes in as the gradient of the layer's output, and leaves as that of `embedded`. Adds
+// to `dstate`.
+void mtp_backward(const Pass *pass, const Mtp *mtp, MtpRecord *record, Tensor dstate,
+                  Tensor dhidden);

@@ -1,8 +1,13 @@
 // The parameter table. It alone knows Hugging Face's names and shapes, and it drives allocation,
 // initialisation, the optimizer, checkpoints and import.
+//
+// Every rank has the whole table. Of each parameter it computes with a part, which is empty if that
+// is another stage's. The ranks with the same part are replicas, and each owns some of its rows: it
+// alone sums their gradients, updates them and saves them.
 #pragma once
 
 #include "backend/device.h"
+#include "parallel/layout.h"
 
 typedef enum { INIT_NORMAL, INIT_ONES, INIT_ZEROS } Init;
 
@@ -40,13 +45,23 @@ typedef struct {
     ParamTable *table;
     ParamSpec spec;
     char prefix[NAME_SIZE / 2];
-    size_t index;    // in the table
-    Tensor value;    // what the model computes with
-    Tensor grad;     // absent if frozen, or if streamed and not held
+    size_t index; // in the table
+                  // This rank's part: `rows` of these experts' parts.
+    Stretch experts, part_rows[2], cols;
+    int64_t rows;
+    Group replicas;
+    Stretch own;
+
+    // A dispersed parameter has these two only while its block runs, though they keep their shapes.
+    Tensor value; // what the model computes with
+    Tensor grad;  // absent if frozen, or if streamed and not held
+    bool dispersed;
+    Tensor own_value, own_grad; // of a dispersed one
+
     bool mxfp8;      // whether its products are
     Tensor numerics; // F64 [OPERANDS, MX_STATISTICS]; present if so
     int holds;
-    bool grad_started; // whether this step has written it yet
+    bool grad_started, own_grad_started; // whether this step has written them yet
 } Param;
 
 // Is given each streamed gradient once it is whole and its weights have had their last use.
@@ -59,6 +74,8 @@ struct ParamTable {
     Device *device;
     Dtype dtype, grad_dtype; // of the matrices
     GradientStream stream;   // optional; with it, the matrices' gradients are scratch memory
+    const Layout *layout;    // NULL for one rank
+    bool disperses;          // replicas keep only their own rows of the matrices
     Param **items;
     size_t count;
 };
@@ -67,7 +84,8 @@ struct ParamTable {
 typedef struct {
     ParamTable *table;
     char prefix[NAME_SIZE / 2];
-    bool mxfp8; // for the matrices declared in it
+    bool mxfp8;     // for the matrices declared in it
+    bool elsewhere; // they are another stage's
 } Scope;
 
 Scope scope_within(Scope outer, const char *name);
@@ -80,6 +98,15 @@ void params_free(ParamTable *table);
 bool param_is_small(const Param *param); // and so is FP32 throughout
 bool param_decays(const Param *param);
 
+// The rows that a replica owns.
+Stretch param_share(const Param *param, int replica);
+
+// This rank's own rows. The gradient is whole once it has been summed over the replicas.
+Tensor param_own_value(const Param *param);
+Tensor param_own_grad(const Param *param);
+
+int64_t param_global_elements(const Param *param);
+
 // The first micro-batch of a step overwrites each gradient, which saves zeroing and reading it.
 void params_start_step(ParamTable *table);
 bool param_grad_accumulates(Param *param);              // false once per step
@@ -89,37 +116,11 @@ Tensor param_grad_to_add(Device *device, Param *param); // for ops that can only
 // outermost one gives it memory and finally hands it on.
 typedef struct {
     ParamTable *table;
-    size_t first, end; // the parameters that this hold may have opened
+    size_t first, end; // it may have opened those of the group among these
+    ParamGroup group;
     ArenaMark mark;
 } GradHold;
 
 GradHold grad_hold(Param *param);
-GradHold grad_hold_range(ParamTable *table, size_t first, size_t end);
+GradHold grad_hold_range(ParamTable *table, size_t first, size_t end, ParamGroup group);
 void grad_release(GradHold hold);
-
-// A part of a global tensor, under its name on disk.
-typedef struct {
-    char name[NAME_SIZE];
-    int rank;                    // 1 or 2; a vector is one row
-    int64_t shape[2], offset[2]; // of the global tensor, and of this part within it
-    Tensor tensor;
-    int64_t first_row; // of `tensor` in its parameter
-} Slice;
-
-int64_t param_slice_count(const Param *param);
-
-// Cuts `whole`, which has the parameter's shape. `label` goes before the name.
-Slice param_slice(const Param *param, int64_t index, Tensor whole, const char *label);
-
-typedef struct {
-    Slice *items;
-    size_t count;
-} SliceList;
-
-void slices_add_param(SliceList *list, const Param *param, Tensor whole, const char *label);
-void slices_free(SliceList *list);
-
-// Writes the initial values of the slice's rows from `first_row` on to `out`. They depend only on
-// the seed, the name and the place in the global tensor.
-void param_initial_rows(Device *device, const Param *param, const Slice *slice, int64_t first_row,
-                        uint64_t seed, float deviation, Tensor out);

@@ -6,10 +6,13 @@
 // - A backward function overwrites its `dx` and adds to its parameters' gradients. It may destroy
 //   what was saved.
 // - Both give back all the scratch memory that they take.
+// - T is this rank's share of the micro-batch's tokens. Tensor-parallel modules work on the tokens
+// of
+//   their whole tensor group, which are called wide.
 #pragma once
 
-#include "backend/device.h"
-#include "config/recipe.h"
+#include "parallel/dispatch.h"
+#include "parallel/tokens.h"
 
 // A loss that a module adds on the way.
 typedef struct {
@@ -18,13 +21,22 @@ typedef struct {
 } SideLoss;
 
 typedef struct {
+    Sight sight;
+    Tensor real;       // I32, a row for each token: 0 for padding
+    Tensor rope_table; // F32, of width qk_rope_head_dim
+} TokenFacts;
+
+typedef struct {
     Device *device;
     const ModelConfig *config;
     Dtype dtype; // of activations
-    int64_t tokens, seq_len;
-    Tensor starts;     // I32 [T, 1]: where each token's document starts
-    Tensor real;       // I32 [T, 1]: 0 for padding
-    Tensor rope_table; // F32 [T, qk_rope_head_dim]
+    int64_t tokens;
+    TokenFacts own, wide;
+    Tensor all_starts; // of the documents of all the micro-batch's tokens
+    TokenSplit tensor, sequence;
+    Dispatcher *dispatcher; // NULL if this rank has every expert
+    bool dispatches_mxfp8;
+
     float attention_scale;
     Stage stage;
     bool selective; // cheap activations are made again in the backward pass
@@ -33,8 +45,21 @@ typedef struct {
 
     bool force_balance;
     uint64_t random_key; // of this step
-    int64_t first_token; // within the global batch
+    int64_t first_token; // of the micro-batch, within the global batch
 } Pass;
+
+// The same pass with the wide tokens as its T.
+static inline Pass widened(const Pass *pass) {
+    Pass wide = *pass;
+    wide.own = pass->wide;
+    wide.tokens = pass->wide.real.rows;
+    return wide;
+}
+
+// Of row t, within the global batch.
+static inline int64_t global_token(const Pass *pass, int64_t t) {
+    return pass->first_token + sight_token(&pass->own.sight, t);
+}
 
 // [T, width] activations.
 static inline Tensor saved_rows(const Pass *pass, const char *name, int64_t width) {
@@ -48,12 +73,6 @@ static inline Tensor scratch_rows(const Pass *pass, const char *name, int64_t wi
 // Kept for the backward pass, unless that is to make them again.
 static inline Tensor cheap_rows(const Pass *pass, const char *name, int64_t width) {
     return pass->selective ? scratch_rows(pass, name, width) : saved_rows(pass, name, width);
-}
-
-static inline Tensor upload_tokens(const Pass *pass, const char *name, const int32_t *values) {
-    const Tensor tensor = saved_tensor(pass->device, name, DTYPE_I32, pass->tokens, 1);
-    device_write(pass->device, tensor, values);
-    return tensor;
 }
 
 // The residual stream is F32 at any precision: its rounding errors would add up from layer to

@@ -1,31 +1,38 @@
-// A model and its optimizer on a device. An engine starts dry: it runs one step without computing,
-// which gives its exact memory. engine_allocate() then builds it again in just that much.
+// A rank's part of a model and its optimizer, on a device. An engine starts dry: it runs a step
+// without computing or sending, which gives its exact memory and traffic. engine_allocate() then
+// builds it again in just that much.
 #pragma once
 
-#include "checkpoint/pretrained.h"
-#include "data/source.h"
-#include "model/model.h"
 #include "train/optimizer.h"
+#include "train/pipeline.h"
 
 // It must not move once planned.
 typedef struct {
     const Recipe *recipe;
     bool trains; // else it has no optimizer
+    Layout layout;
+    Comm comm; // counts only what steps send
     Device device;
     Model model;
+    Replicas replicas;
+    Pipeline pipeline;
     Optimizer optimizer;
     Batch batch;
     ArenaPeak plan;
+    int64_t planned_bytes_sent[STAGE_COUNT]; // by a step, if its routing is even
 } Engine;
 
-bool backend_choose(Backend *backend, const TrainSettings *settings, Error *error);
+// `core_sharers` ranks divide this process's cores.
+bool backend_choose(Backend *backend, const TrainSettings *settings, int core_sharers,
+                    Error *error);
 
-void engine_plan(Engine *engine, const Recipe *recipe, Backend backend, bool trains);
-bool engine_allocate(Engine *engine, Error *error);
+// It needs no other rank, so one process can plan for any.
+void engine_plan(Engine *engine, const Recipe *recipe, const Layout *layout, Backend backend,
+                 bool trains);
+
+// A rank that is alone needs no transport.
+bool engine_allocate(Engine *engine, Transport *transport, Error *error);
 void engine_close(Engine *engine);
-
-// Sets every weight: from `pretrained`, or at random if that is NULL.
-bool engine_start_weights(Engine *engine, Pretrained *pretrained, Error *error);
 
 typedef struct {
     SequenceSource source;
@@ -35,17 +42,15 @@ typedef struct {
     LogitSink sink;
 } GlobalBatch;
 
-// Runs the batch as micro-batches, leaving its gradients in the parameters.
+// Collective. Runs the batch as micro-batches, leaving each rank the gradients of its own rows.
 Losses engine_run(Engine *engine, const GlobalBatch *batch);
 
 typedef struct {
     Losses losses;
     double grad_norm;
     bool skipped; // because one of those was not finite
+    int64_t bytes_sent;
 } StepResult;
 
-// Runs the batch, updates the weights and balances the routers.
+// Collective. Runs the batch, updates the weights and balances the routers.
 StepResult engine_step(Engine *engine, GlobalBatch batch, double rate);
-
-// Says what made the last step non-finite. The caller frees the result.
-char *engine_explain_skip(Engine *engine, const Losses *losses);

@@ -79,6 +79,7 @@ bool metrics_append(MetricsFile *file, const StepMetrics *m, Error *error) {
     print_real(line, "model_tflops_per_device", m->model_tflops_per_device);
     print_integer(line, "tokens", m->tokens);
     print_integer(line, "peak_bytes", m->peak_bytes);
+    print_integer(line, "bytes_sent", m->bytes_sent);
     print_integer(line, "skipped_steps", m->skipped_steps);
     fprintf(line, ", \"skipped\": %s", m->skipped ? "true" : "false");
     if (m->moe_layers)

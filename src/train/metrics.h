@@ -1,14 +1,15 @@
 // metrics.jsonl: one line of JSON for each step.
 #pragma once
 
-#include "model/model.h"
+#include "model/tally.h"
 
 typedef struct {
     int64_t step;
     Losses losses;
     double grad_norm, lr;
     double step_time_s, tokens_per_s, model_tflops_per_device;
-    int64_t tokens, peak_bytes, skipped_steps;
+    int64_t tokens, skipped_steps;
+    int64_t peak_bytes, bytes_sent; // the most of any rank
     bool skipped, validated;
     double val_loss;
     const int64_t *expert_load; // [moe_layers, experts]

@@ -32,41 +32,89 @@ static Tensor orthogonalised(Optimizer *optimizer, Tensor direction) {
     return x;
 }
 
-static void update_matrix(Optimizer *optimizer, const Param *param, int64_t first_row, int64_t rows,
+// A matrix's rows may have several owners. Each gets all of it, and does the same arithmetic.
+static void gather_rows(Optimizer *optimizer, const Param *param, Stretch rows, Tensor matrix) {
+    const Group group = param->replicas;
+    const Stretch own = stretch_overlap(rows, param->own);
+    Exchange exchange = exchange_open(optimizer->comm, CHANNEL_GRADIENTS, group);
+    for (int replica = 0; replica < group.size; replica++) {
+        const Stretch theirs = stretch_overlap(rows, param_share(param, replica));
+        if (replica != group.index && theirs.count)
+            trade_tensors(optimizer->params->device, &exchange, replica,
+                          tensor_rows(matrix, theirs.first - rows.first, theirs.count),
+                          tensor_rows(matrix, own.first - rows.first, own.count));
+    }
+    exchange_now(optimizer->params->device, &exchange);
+}
+
+// The same for a matrix that tensor ranks divide. Returns this rank's part of the result.
+static Tensor orthogonalised_together(Optimizer *optimizer, ShardAxis axis, Tensor part) {
+    Device *device = optimizer->params->device;
+    const Group group = optimizer->params->layout->tensor;
+    const Tensor stacked = gather_parts(device, optimizer->comm, group, "muon parts", part);
+    if (axis == SHARD_ROWS)
+        return tensor_rows(orthogonalised(optimizer, stacked), group.index * part.rows, part.rows);
+    const Tensor whole =
+        orthogonalised(optimizer, parts_side_by_side(device, "muon matrix", stacked, group.size));
+    const Tensor own = scratch_tensor(device, "muon part", whole.dtype, part.rows, part.cols);
+    device_copy(device, own, tensor_cols(whole, group.index * part.cols, part.cols));
+    return own;
+}
+
+// Leaves the direction of the step in the rows of `direction` that this rank owns.
+static void move_momentum(Optimizer *optimizer, const Param *param, Stretch rows, Tensor direction,
                           double grad_scale) {
     Device *device = optimizer->params->device;
     const OptimizerSettings *s = &optimizer->recipe->optimizer;
-    const ArenaMark mark = scratch_mark(device);
-    const Tensor grad = tensor_rows(param->grad, first_row, rows);
-    const Tensor momentum = tensor_rows(optimizer->states[param->index].m, first_row, rows);
-    const Tensor direction = scratch_tensor(device, "muon momentum", DTYPE_F32, rows, grad.cols);
-    BlendArgs blend = {.out = direction,
-                       .x = momentum,
-                       .a = (float)s->momentum,
-                       .y = grad,
-                       .b = (float)grad_scale};
+    const Stretch own = stretch_overlap(rows, param->own);
+    const Tensor momentum =
+        tensor_rows(optimizer->states[param->index].m, own.first - param->own.first, own.count);
+    BlendArgs blend = {
+        .out = tensor_rows(direction, own.first - rows.first, own.count),
+        .x = momentum,
+        .a = (float)s->momentum,
+        .y = tensor_rows(param_own_grad(param), own.first - param->own.first, own.count),
+        .b = (float)grad_scale};
     op_blend(device, &blend);
-    op_convert(device, &(ConvertArgs){momentum, direction});
-    blend.x = direction;
+    op_convert(device, &(ConvertArgs){momentum, blend.out});
+    blend.x = blend.out;
     if (s->nesterov)
         op_blend(device, &blend);
+}
+
+// `divided` is the axis along which tensor ranks have the rest of the matrix, if any.
+static void update_matrix(Optimizer *optimizer, const Param *param, Stretch rows, ShardAxis divided,
+                          double grad_scale) {
+    Device *device = optimizer->params->device;
+    const int64_t ranks = optimizer->params->layout->tensor.size, cols = param->cols.count;
+    const ArenaMark mark = scratch_mark(device);
+    const Tensor direction = scratch_tensor(device, "muon momentum", DTYPE_F32, rows.count, cols);
+    move_momentum(optimizer, param, rows, direction, grad_scale);
+    gather_rows(optimizer, param, rows, direction);
+    const Tensor step = divided == SHARD_NONE
+                            ? orthogonalised(optimizer, direction)
+                            : orthogonalised_together(optimizer, divided, direction);
 
     // Kimi's scaling gives the update AdamW's size, so that one learning rate serves both.
-    const double size = 0.2 * sqrt((double)max_i64(rows, grad.cols));
-    optimizer_change_rows(optimizer, param, first_row, rows, 1 - optimizer->rate * s->weight_decay,
-                          -optimizer->rate * size, orthogonalised(optimizer, direction));
+    const double size = 0.2 * sqrt((double)max_i64(rows.count * (divided == SHARD_ROWS ? ranks : 1),
+                                                   param->spec.cols));
+    optimizer_change_rows(optimizer, param, rows.first, rows.count,
+                          1 - optimizer->rate * optimizer->recipe->optimizer.weight_decay,
+                          -optimizer->rate * size, step);
     device_release(device, mark);
 }
 
 void muon_update(Optimizer *optimizer, const Param *param, double grad_scale) {
     const ParamSpec *spec = &param->spec;
     const bool by_head = spec->head_rows[0] && optimizer->recipe->optimizer.split_heads;
-    for (int64_t row = 0; row < param->value.rows;) { // an expert or a head at a time
+    const bool whole = by_head || spec->experts || optimizer->params->layout->tensor.size == 1;
+    for (int64_t row = 0; row < param->rows;) { // an expert or a head at a time
         for (int part = 0; part < 2; part++) {
-            const int64_t rows = by_head ? spec->head_rows[part] : spec->parts[part].rows;
-            if (rows)
-                update_matrix(optimizer, param, row, rows, grad_scale);
-            row += rows;
+            const Stretch rows = {row,
+                                  by_head ? spec->head_rows[part] : param->part_rows[part].count};
+            if (stretch_overlap(rows, param->own).count)
+                update_matrix(optimizer, param, rows, whole ? SHARD_NONE : spec->shard, grad_scale);
+            row += rows.count;
         }
     }
 }

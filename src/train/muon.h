@@ -1,7 +1,6 @@
 // Muon: each hidden matrix steps along its momentum with the singular values brought near 1.
 #pragma once
 
-#include "model/model.h"
 #include "train/optimizer.h"
 
 void muon_update(Optimizer *optimizer, const Param *param, double grad_scale);

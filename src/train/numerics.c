@@ -3,12 +3,26 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "comm/collectives.h"
+
 static const char *const OPERAND_NAMES[OPERANDS] = {"input", "weight", "gradient"};
 
 typedef struct {
     char layer[NAME_SIZE];
     double underflow[OPERANDS], error[OPERANDS];
 } Numerics;
+
+void numerics_join(const ParamTable *params, Comm *comm) {
+    for (size_t p = 0; p < params->count; p++) {
+        const Tensor numerics = params->items[p]->numerics;
+        double sums[OPERANDS * MX_STATISTICS];
+        if (tensor_present(numerics)) {
+            device_read(params->device, sums, numerics);
+            comm_combine(comm, comm_world(comm), COMBINE_SUM, sums, COUNT_OF(sums));
+            device_write(params->device, numerics, sums);
+        }
+    }
+}
 
 // False if the step did not quantise the parameter. Stacked matrices go by their first's name.
 static bool read_numerics(const Param *param, Numerics *numerics) {

@@ -1,7 +1,11 @@
 // What MXFP8 did to each linear layer's input, weight and gradient in the step just measured.
 #pragma once
 
+#include "comm/comm.h"
 #include "model/params.h"
+
+// Collective: gives every rank the sums over all.
+void numerics_join(const ParamTable *params, Comm *comm);
 
 // A JSON object: {LAYER: {OPERAND: {"underflow": share of non-zero values lost, "error":
 // relative}}}. The caller frees it.

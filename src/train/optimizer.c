@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/random.h"
+#include "comm/collectives.h"
 #include "train/muon.h"
 
 static bool uses_muon(const Optimizer *optimizer, const Param *param) {
@@ -12,19 +13,23 @@ static bool uses_muon(const Optimizer *optimizer, const Param *param) {
 }
 
 static Tensor state_like(const Param *param, const char *name, Dtype dtype) {
-    return device_tensor(param->table->device, MEMORY_OPTIMIZER, name, dtype, param->value.rows,
-                         param->value.cols);
+    return device_tensor(param->table->device, MEMORY_OPTIMIZER, name, dtype, param->own.count,
+                         param->cols.count);
 }
 
-void optimizer_create(Optimizer *optimizer, ParamTable *params, const Recipe *recipe) {
-    *optimizer = (Optimizer){
-        .recipe = recipe, .params = params, .states = allocate(params->count, sizeof(ParamState))};
+void optimizer_create(Optimizer *optimizer, Model *model) {
+    const Recipe *recipe = model->recipe;
+    ParamTable *params = &model->params;
+    *optimizer = (Optimizer){.recipe = recipe,
+                             .comm = model->comm,
+                             .params = params,
+                             .states = allocate(params->count, sizeof(ParamState))};
     for (size_t i = 0; i < params->count; i++) {
         const Param *param = params->items[i];
         const OptimizerState kind = param_is_small(param) ? STATE_FP32 : recipe->optimizer.state;
         const Dtype moments = kind == STATE_FP32 ? DTYPE_F32 : DTYPE_BF16;
         ParamState *state = &optimizer->states[i];
-        if (param->spec.frozen)
+        if (param->spec.frozen || !param->own.count)
             continue;
         if (param->value.dtype == DTYPE_BF16 && kind == STATE_FP32)
             state->master = state_like(param, "master weights", DTYPE_F32);
@@ -50,10 +55,11 @@ static StoredWeights stored_rows(const Optimizer *optimizer, const Param *param,
                               param->spec.parts[0].name);
     key = random_bits(random_bits(key, (uint64_t)optimizer->updates[param->spec.group]),
                       (uint64_t)first_row);
+    const int64_t first = first_row - param->own.first;
     return (StoredWeights){
-        .value = tensor_rows(param->value, first_row, rows),
-        .master = tensor_rows(state->master, first_row, rows),
-        .remainder = tensor_rows(state->remainder, first_row, rows),
+        .value = tensor_rows(param_own_value(param), first, rows),
+        .master = tensor_rows(state->master, first, rows),
+        .remainder = tensor_rows(state->remainder, first, rows),
         .stochastic =
             optimizer->recipe->optimizer.state == STATE_LEAN && param->value.dtype == DTYPE_BF16,
         .key = key,
@@ -62,9 +68,12 @@ static StoredWeights stored_rows(const Optimizer *optimizer, const Param *param,
 
 void optimizer_change_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
                            int64_t rows, double keep, double factor, Tensor x) {
-    op_set_weights(optimizer->params->device,
-                   &(SetWeightsArgs){stored_rows(optimizer, param, first_row, rows), x, (float)keep,
-                                     (float)factor});
+    const Stretch own = stretch_overlap((Stretch){first_row, rows}, param->own);
+    if (own.count)
+        op_set_weights(optimizer->params->device,
+                       &(SetWeightsArgs){stored_rows(optimizer, param, own.first, own.count),
+                                         tensor_rows(x, own.first - first_row, own.count),
+                                         (float)keep, (float)factor});
 }
 
 void optimizer_start_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
@@ -77,9 +86,9 @@ void optimizer_start_rows(Optimizer *optimizer, const Param *param, int64_t firs
     start.weights.stochastic = false;
     op_set_weights(device, &start);
     if (tensor_present(state->m))
-        device_zero(device, tensor_rows(state->m, first_row, weights.rows));
+        device_zero(device, tensor_rows(state->m, first_row - param->own.first, weights.rows));
     if (tensor_present(state->v))
-        device_zero(device, tensor_rows(state->v, first_row, weights.rows));
+        device_zero(device, tensor_rows(state->v, first_row - param->own.first, weights.rows));
 }
 
 static double read_squares(Optimizer *optimizer) {
@@ -99,7 +108,6 @@ static void update(Optimizer *optimizer, const Param *param, double grad_norm) {
     const ParamState *state = &optimizer->states[param->index];
     const double grad_scale =
         s->clip > 0 && grad_norm > 0 ? fmin(1, s->clip / (grad_norm + 1e-6)) : 1;
-    optimizer->updated[param->spec.group] = true;
     if (uses_muon(optimizer, param)) {
         muon_update(optimizer, param, grad_scale);
         return;
@@ -115,22 +123,23 @@ static void update(Optimizer *optimizer, const Param *param, double grad_norm) {
         .epsilon = (float)s->eps,
     };
     op_adamw(optimizer->params->device,
-             &(AdamwArgs){stored_rows(optimizer, param, 0, param->value.rows), state->m, state->v,
-                          param->grad, rule});
+             &(AdamwArgs){stored_rows(optimizer, param, param->own.first, param->own.count),
+                          state->m, state->v, param_own_grad(param), rule});
 }
 
 static void update_at_once(void *context, Param *param) {
     Optimizer *optimizer = context;
     const double squares = optimizer_sum_squares(optimizer, param->grad);
     optimizer->streamed_squares += squares;
+    optimizer->updated[param->spec.group] |= isfinite(squares);
     if (isfinite(squares))
         update(optimizer, param, optimizer->last_norms[optimizer->leader]);
     else if (!optimizer->first_bad)
         optimizer->first_bad = param;
 }
 
-GradientStream optimizer_stream(Optimizer *optimizer, const Recipe *recipe) {
-    const bool streams = recipe->optimizer.state == STATE_LEAN &&
+GradientStream optimizer_stream(Optimizer *optimizer, const Recipe *recipe, int ranks) {
+    const bool streams = ranks == 1 && recipe->optimizer.state == STATE_LEAN &&
                          recipe->train.micro_batch == recipe->train.global_batch;
     return (GradientStream){streams ? update_at_once : NULL, optimizer};
 }
@@ -144,7 +153,7 @@ void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup leader) 
 }
 
 static bool awaits_update(const Param *param) {
-    return param->grad_started && tensor_present(param->grad);
+    return param->grad_started && param->own.count && tensor_present(param_own_grad(param));
 }
 
 // Only the small parameters are left.
@@ -156,19 +165,30 @@ static double finish_streamed(Optimizer *optimizer) {
     return sqrt(optimizer->streamed_squares);
 }
 
+// Each element has one owner in the whole job, so the ranks' squares just add up.
 static double finish_whole(Optimizer *optimizer, bool loss_is_finite) {
     const ParamTable *params = optimizer->params;
+    double sums[GROUP_COUNT + 1] = {
+        0}; // the parameters that each group has ready, then the squares
     device_zero(params->device, optimizer->squares);
     for (size_t i = 0; i < params->count; i++) {
-        if (awaits_update(params->items[i]))
+        const Param *param = params->items[i];
+        sums[param->spec.group] += param->grad_started;
+        if (awaits_update(param))
             op_reduce(params->device,
-                      &(ReduceArgs){optimizer->squares, params->items[i]->grad, true});
+                      &(ReduceArgs){optimizer->squares, param_own_grad(param), true});
     }
-    const double norm = sqrt(read_squares(optimizer));
-    for (size_t i = 0; loss_is_finite && isfinite(norm) && i < params->count; i++) {
+    sums[GROUP_COUNT] = read_squares(optimizer);
+    comm_combine(optimizer->comm, comm_world(optimizer->comm), COMBINE_SUM, sums, GROUP_COUNT + 1);
+    const double norm = sqrt(sums[GROUP_COUNT]);
+    if (!loss_is_finite || !isfinite(norm))
+        return norm;
+    for (size_t i = 0; i < params->count; i++) {
         if (awaits_update(params->items[i]))
             update(optimizer, params->items[i], norm);
     }
+    for (int group = 0; group < GROUP_COUNT; group++)
+        optimizer->updated[group] = sums[group] > 0;
     return norm;
 }
 
@@ -188,7 +208,8 @@ SliceList optimizer_state(const Optimizer *optimizer) {
         const Param *param = optimizer->params->items[i];
         const ParamState *state = &optimizer->states[i];
         slices_add_param(&slices, param,
-                         tensor_present(state->master) ? state->master : param->value, "");
+                         tensor_present(state->master) ? state->master : param_own_value(param),
+                         "");
         if (tensor_present(state->remainder))
             slices_add_param(&slices, param, state->remainder, "remainder.");
         if (tensor_present(state->m))
@@ -203,7 +224,8 @@ SliceList optimizer_state(const Optimizer *optimizer) {
 void optimizer_restore(Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
         if (tensor_present(optimizer->states[i].master))
-            op_convert(optimizer->params->device, &(ConvertArgs){optimizer->params->items[i]->value,
-                                                                 optimizer->states[i].master});
+            op_convert(optimizer->params->device,
+                       &(ConvertArgs){param_own_value(optimizer->params->items[i]),
+                                      optimizer->states[i].master});
     }
 }

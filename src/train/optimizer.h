@@ -1,8 +1,9 @@
-// Keeps the weights and their history, and turns gradients into updates by AdamW or Muon.
+// Keeps the weights and their history, and turns gradients into updates by AdamW or Muon. A rank
+// does that for its own rows of each parameter.
 #pragma once
 
-#include "config/recipe.h"
-#include "model/params.h"
+#include "model/model.h"
+#include "model/slices.h"
 
 typedef struct {
     Tensor master, remainder; // as in StoredWeights
@@ -11,6 +12,7 @@ typedef struct {
 
 typedef struct {
     const Recipe *recipe;
+    Comm *comm;
     ParamTable *params;
     ParamState *states;             // one for each parameter
     Tensor squares;                 // F64 [1, 1]
@@ -26,9 +28,9 @@ typedef struct {
 
 // For model_create(). If the recipe streams gradients, each tensor is updated as soon as its own is
 // whole: it is clipped by the last step's norm, and skipped on its own if it is not finite.
-GradientStream optimizer_stream(Optimizer *optimizer, const Recipe *recipe);
+GradientStream optimizer_stream(Optimizer *optimizer, const Recipe *recipe, int ranks);
 
-void optimizer_create(Optimizer *optimizer, ParamTable *params, const Recipe *recipe);
+void optimizer_create(Optimizer *optimizer, Model *model);
 void optimizer_free(Optimizer *optimizer);
 
 // Starts rows of a parameter from the F32 `weights`, with no history.
@@ -38,10 +40,12 @@ void optimizer_start_rows(Optimizer *optimizer, const Param *param, int64_t firs
 // The indexer leads when it learns alone; its norm is then no guide to the whole model's.
 void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup leader);
 
-// Updates what got a gradient, unless that or the loss is not finite. Returns the gradient's norm.
+// Collective. Updates what got a gradient, unless that or the loss is not finite. Returns the
+// gradient's norm.
 double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite);
 
-// rows = keep * rows + factor * x, in whatever form the weights are kept. x is optional.
+// rows = keep * rows + factor * x, in whatever form the weights are kept. x is optional. Rows
+// that this rank does not own are left alone.
 void optimizer_change_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
                            int64_t rows, double keep, double factor, Tensor x);
 

@@ -4,71 +4,73 @@
 
 #include "checkpoint/transfer.h"
 #include "data/batch_file.h"
+#include "train/probe_file.h"
 #include "train/start.h"
 
 typedef struct {
     Engine engine;
-    SafetensorsWriter writer;
-    size_t logits; // its number in the file
-    bool ok;
-    Error *error;
+    ProbeFile file;
+    size_t logits; // its number in the file; the gradients come before it, and the losses after
 } Probe;
 
-static void write_logits(void *context, Tensor logits, int64_t first_token) {
+static void add_logits(void *context, Tensor logits, int64_t first_token, int64_t first_id) {
     Probe *probe = context;
-    probe->ok =
-        probe->ok && transfer_to_file(&probe->writer, probe->logits, first_token * logits.cols,
-                                      &probe->engine.device, logits, NULL, probe->error);
+    probe_file_add(&probe->file, probe->logits, first_token, first_id, &probe->engine.device,
+                   logits);
 }
 
-static SliceList gradients(const ParamTable *params, Stage stage) {
-    SliceList slices = {0};
+// Declares them all, or adds this rank's rows of them.
+static void list_gradients(Probe *probe, bool declares) {
+    const ParamTable *params = &probe->engine.model.params;
+    size_t number = 0;
     for (size_t i = 0; i < params->count; i++) {
-        const ParamSpec *spec = &params->items[i]->spec;
-        if (!spec->frozen && group_learns(spec->group, stage))
-            slices_add_param(&slices, params->items[i], params->items[i]->grad, "grad.");
+        const Param *param = params->items[i];
+        const bool learns = !param->spec.frozen &&
+                            group_learns(param->spec.group, recipe_stage(probe->engine.recipe, 1));
+        for (int64_t j = 0; learns && j < param_slice_count(param); j++, number++) {
+            const Slice s = param_slice(param, j, param_own_grad(param), "grad.");
+            if (declares)
+                safetensors_declare(&probe->file.writer, s.name, DTYPE_F32,
+                                    shape_of_rank(s.rank, s.shape[0], s.shape[1]));
+            else if (s.tensor.rows)
+                probe_file_add(&probe->file, number, s.offset[0], s.offset[1],
+                               &probe->engine.device, s.tensor);
+        }
     }
-    return slices;
 }
 
-static bool write_losses(Probe *probe, size_t first, const Losses *losses) {
-    for (int i = 0; i < LOSS_COUNT; i++) {
+static void add_losses(Probe *probe, const Losses *losses) {
+    ProbeFile *file = &probe->file;
+    for (int i = 0; file->ok && i < LOSS_COUNT; i++) {
         const float value = (float)named_loss(losses, i).value;
-        if (!safetensors_write(&probe->writer, first + (size_t)i, 0, 1, &value, probe->error))
-            return false;
+        file->ok = safetensors_write(&file->writer, probe->logits + 1 + (size_t)i, 0, 1, &value,
+                                     &file->error);
     }
-    return true;
 }
 
-static void run_and_write(Probe *probe, const Batch *batch, const char *path, double *loss) {
-    SafetensorsWriter *writer = &probe->writer;
+static bool run_and_write(Probe *probe, const Batch *batch, const char *path, double *loss,
+                          Error *error) {
+    SafetensorsWriter *writer = &probe->file.writer;
     Engine *engine = &probe->engine;
-    SliceList grads = gradients(&engine->model.params, recipe_stage(engine->recipe, 1));
-    for (size_t i = 0; i < grads.count; i++)
-        safetensors_declare(
-            writer, grads.items[i].name, DTYPE_F32,
-            shape_of_rank(grads.items[i].rank, grads.items[i].shape[0], grads.items[i].shape[1]));
+    list_gradients(probe, true);
     probe->logits = safetensors_declare(
         writer, "logits", DTYPE_F32,
         (Shape){3, {batch->sequences, batch->seq_len, engine->recipe->model.vocab_size}});
     for (int i = 0; i < LOSS_COUNT; i++)
         safetensors_declare(writer, named_loss(&(Losses){0}, i).name, DTYPE_F32, (Shape){0});
+    if (!probe_file_begin(&probe->file, path, error))
+        return false;
 
-    probe->ok = safetensors_begin(writer, path, probe->error);
-    if (probe->ok) {
-        const Losses losses = engine_run(engine, &(GlobalBatch){.source = batch_source(batch),
-                                                                .count = batch->sequences,
-                                                                .step = 1,
-                                                                .learns = true,
-                                                                .sink = {write_logits, probe}});
-        *loss = losses.total;
-        probe->ok = probe->ok && write_losses(probe, probe->logits + 1, &losses);
-    }
-    for (size_t i = 0; probe->ok && i < grads.count; i++)
-        probe->ok = transfer_to_file(writer, i, 0, &engine->device, grads.items[i].tensor, NULL,
-                                     probe->error);
-    probe->ok = probe->ok && safetensors_commit(writer, probe->error);
-    slices_free(&grads);
+    const Losses losses = engine_run(engine, &(GlobalBatch){.source = batch_source(batch),
+                                                            .count = batch->sequences,
+                                                            .step = 1,
+                                                            .learns = true,
+                                                            .sink = {add_logits, probe}});
+    *loss = losses.total;
+    if (engine->comm.rank == 0)
+        add_losses(probe, &losses);
+    list_gradients(probe, false);
+    return probe_file_commit(&probe->file, error);
 }
 
 static bool adopt_shape(Recipe *recipe, const Batch *batch, const Notes *notes, Error *error) {
@@ -99,7 +101,6 @@ static bool is_model_file(const char *path, const char *weights) {
         !path_exists(path))
         return false;
     SafetensorsReader reader;
-
     Error unused;
     const bool is_probe =
         safetensors_open(&reader, path, &unused) && safetensors_has(&reader, "logits");
@@ -116,24 +117,26 @@ static bool check_paths(const Recipe *recipe, const char *batch_path, const char
     if (path_exists(checkpoints))
         note(notes, "this probes the initial weights, not the checkpoints in %s", recipe->out);
     free(checkpoints);
-
     free(out);
     free(in);
     return ok;
 }
 
-bool probe_run(Recipe *recipe, const char *batch_path, const char *out_path, double *loss,
+bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out_path, double *loss,
                const Notes *notes, Error *error) {
-    Probe probe = {.error = error};
+    Probe probe = {.file.comm = &job->comm};
     Batch batch = {0};
-    if (check_paths(recipe, batch_path, out_path, notes, error) &&
+    const bool ready =
+        check_paths(recipe, batch_path, out_path, notes, error) &&
         batch_file_read(&batch, batch_path, recipe->model.vocab_size, notes, error) &&
-        adopt_shape(recipe, &batch, notes, error) &&
-        plan_engine(&probe.engine, recipe, false, notes, error) &&
-        start_engine(&probe.engine, notes, error))
-        run_and_write(&probe, &batch, out_path, loss);
-    safetensors_writer_close(&probe.writer);
+        adopt_shape(recipe, &batch, notes, error);
+    const bool ok = comm_agree(&job->comm, ready, error) &&
+                    plan_engine(&probe.engine, recipe, job, false, notes, error) &&
+                    check_same_input(job, "the batch file", batch_fingerprint(&batch), error) &&
+                    start_engine(&probe.engine, job, notes, error) &&
+                    run_and_write(&probe, &batch, out_path, loss, error);
+    probe_file_close(&probe.file);
     engine_close(&probe.engine);
     batch_free(&batch);
-    return probe.ok;
+    return ok;
 }

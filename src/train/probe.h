@@ -2,8 +2,9 @@
 // file.
 #pragma once
 
+#include "comm/job.h"
 #include "config/recipe.h"
 
-// The batch's shape replaces the recipe's.
-bool probe_run(Recipe *recipe, const char *batch_path, const char *out_path, double *loss,
+// Collective. The batch's shape replaces the recipe's.
+bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out_path, double *loss,
                const Notes *notes, Error *error);

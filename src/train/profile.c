@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "base/host.h"
+#include "parallel/messages.h"
 
 Profile profile_open(const Backend *backend) {
     return (Profile){.roofline = backend->measure ? backend->measure(backend) : (Roofline){0}};
@@ -50,6 +51,8 @@ void profile_end_step(Profile *profile, Device *device, double start, int64_t st
             add_profile(&profile->ops[e->op],
                         (OpProfile){1, e->seconds, e->cost.flops, e->cost.bytes,
                                     least_seconds(&profile->roofline, &e->cost)});
+        else if (strcmp(e->span, WAIT_SPAN) == 0)
+            add_profile(&profile->waits, (OpProfile){1, e->seconds});
     }
 }
 
@@ -101,6 +104,8 @@ char *profile_table(const Profile *profile) {
             print_row(stream, profile, op_name((Op)(order[i] - profile->ops)), *order[i]);
         add_profile(&all, *order[i]);
     }
+    if (profile->waits.calls)
+        print_row(stream, profile, "waiting for ranks", profile->waits);
     all.seconds = profile->seconds; // with the time between ops
     print_row(stream, profile, "whole step", all);
     fclose(stream);

@@ -16,6 +16,7 @@ typedef struct {
     int64_t steps, page_faults;
     bool warm; // the first step, which touches new memory, is left out once there is another
     double seconds;
+    OpProfile waits; // for other ranks
 } Profile;
 
 // Measures the device, so it is best called before the model takes its memory.

@@ -4,6 +4,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/store.h"
+#include "comm/collectives.h"
 
 #define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:I, s:[ff], s:s, s:s}"
 
@@ -11,7 +12,7 @@ static char *fingerprint_text(const Progress *progress) {
     return string_format("%016llx", (unsigned long long)progress->data_fingerprint);
 }
 
-static json_t *state_of(const Engine *engine, const Progress *p) {
+json_t *snapshot_state(const Engine *engine, const Progress *p) {
     char *fingerprint = fingerprint_text(p), *recipe = recipe_to_yaml(engine->recipe);
     json_t *state =
         json_pack(STATE_FORMAT, "step", (json_int_t)p->step, "sequences", (json_int_t)p->sequences,
@@ -24,24 +25,6 @@ static json_t *state_of(const Engine *engine, const Progress *p) {
     free(recipe);
     free(fingerprint);
     return state;
-}
-
-bool snapshot_save(const char *root, Engine *engine, const Progress *progress, Error *error) {
-    char *folder = store_step_folder(root, progress->step);
-    SliceList slices = optimizer_state(&engine->optimizer);
-    json_t *tensors = json_object(), *state = state_of(engine, progress);
-    const bool ok =
-        checkpoint_write_shard(folder, "rank-00000.safetensors", &engine->device, &slices, tensors,
-                               error) &&
-        checkpoint_commit(folder, tensors, state, error) &&
-        store_prune(root, progress->skipped_in_a_row ? 0 : engine->recipe->checkpoint.keep, error);
-    json_decref(state);
-    json_decref(tensors);
-    slices_free(&slices);
-    free(folder);
-    if (!ok)
-        error->kind = ERROR_RUN; // whatever the cause, the work is under way
-    return ok;
 }
 
 typedef enum { LOADED, DAMAGED, REFUSED } Outcome;
@@ -99,7 +82,8 @@ bool snapshot_resume(const char *root, const IntegerList *steps, Engine *engine,
     size_t count = steps->count;
     for (; count > 0; count--) {
         char *folder = store_step_folder(root, steps->items[count - 1]);
-        const Outcome outcome = load(folder, engine, progress, error);
+        const Outcome outcome =
+            (Outcome)comm_verdict(&engine->comm, (int)load(folder, engine, progress, error), error);
         free(folder);
         if (outcome == REFUSED)
             return fail_within(error, "cannot resume %s", engine->recipe->out);
@@ -111,10 +95,10 @@ bool snapshot_resume(const char *root, const IntegerList *steps, Engine *engine,
     if (count == 0)
         return fail_input(
             error, "every checkpoint in %s is damaged; move that folder away to start again", root);
-    for (; count < steps->count; count++) {
-        if (!store_set_aside(root, steps->items[count], error))
-            return false;
-    }
+    bool ok = true;
+    for (; ok && engine->comm.rank == 0 && count < steps->count; count++)
+        ok = store_set_aside(root, steps->items[count], error);
     optimizer_restore(&engine->optimizer);
-    return true;
+    replicas_share_weights(&engine->replicas, true);
+    return comm_agree(&engine->comm, ok, error);
 }

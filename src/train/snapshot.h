@@ -1,5 +1,7 @@
-// Saves and restores everything that a run needs to go on bit for bit.
+// Everything that a run needs to go on bit for bit, and how it is restored.
 #pragma once
+
+#include <jansson.h>
 
 #include "train/engine.h"
 
@@ -11,11 +13,11 @@ typedef struct {
     uint64_t data_fingerprint;
 } Progress;
 
-// Also prunes old checkpoints, unless the last step was skipped: they may be the only good ones.
-bool snapshot_save(const char *root, Engine *engine, const Progress *progress, Error *error);
+// The part that is not tensors. The caller owns it.
+json_t *snapshot_state(const Engine *engine, const Progress *progress);
 
-// Loads the newest whole checkpoint of `steps`, which must not be empty. Newer, damaged ones are
-// set aside with a note. `progress` comes in with the fingerprint of today's data, which must
-// match.
+// Collective. Loads the newest whole checkpoint of `steps`, which must not be empty. Newer, damaged
+// ones are set aside with a note. `progress` comes in with the fingerprint of today's data, which
+// must match.
 bool snapshot_resume(const char *root, const IntegerList *steps, Engine *engine, Progress *progress,
                      const Notes *notes, Error *error);

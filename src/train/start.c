@@ -1,8 +1,62 @@
 #include "train/start.h"
 
-static void note_batch(const Recipe *recipe, bool trains, const Notes *notes) {
-    if (trains && recipe->optimizer.state == STATE_LEAN &&
-        recipe->train.micro_batch != recipe->train.global_batch)
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "train/weights.h"
+
+// Beyond the arena: code, stacks, file buffers and a checkpoint's manifest.
+static const int64_t RUNTIME_ALLOWANCE = 64 << 20;
+
+// A line for each thing that the ranks must agree on.
+static char *describe_job(const Recipe *recipe, bool trains) {
+    char *text = NULL;
+    size_t size = 0;
+    FILE *stream = open_memstream(&text, &size);
+    REQUIRE(stream);
+    fprintf(stream, "the command %s\n", trains ? "train" : "probe");
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        char *value = setting_describe(s, recipe);
+        if (!(s->flags & PER_RANK))
+            fprintf(stream, "%s=%s\n", s->key, value);
+        free(value);
+    }
+    fclose(stream);
+    return text;
+}
+
+static bool check_same_recipe(Job *job, const Recipe *recipe, bool trains, Error *error) {
+    char *own = describe_job(recipe, trains), *leaders = comm_broadcast_text(&job->comm, 0, own);
+    size_t line = 0, i = 0;
+    for (; own[i] && own[i] == leaders[i]; i++)
+        line = own[i] == '\n' ? i + 1 : line;
+    const bool same =
+        own[i] == leaders[i] ||
+        fail_input(error,
+                   "the ranks disagree on the recipe: this one has %.*s, but rank 0 has %.*s",
+                   (int)strcspn(own + line, "\n"), own + line, (int)strcspn(leaders + line, "\n"),
+                   leaders + line);
+    free(own);
+    free(leaders);
+    return comm_agree(&job->comm, same, error);
+}
+
+bool check_same_input(Job *job, const char *what, uint64_t fingerprint, Error *error) {
+    uint64_t leaders = fingerprint;
+    comm_broadcast(&job->comm, 0, &leaders, sizeof leaders);
+    return comm_agree(&job->comm,
+                      leaders == fingerprint ||
+                          fail_input(error, "%s is not the same as on rank 0", what),
+                      error);
+}
+
+static void note_surprises(const Recipe *recipe, const Job *job, bool trains, const Notes *notes) {
+    const bool lean = trains && recipe->optimizer.state == STATE_LEAN;
+    if (lean && job->comm.size > 1)
+        note(notes, "optimizer.state=lean keeps whole gradients, and clips by this step's norm, "
+                    "since there are several ranks");
+    else if (lean && recipe->train.micro_batch != recipe->train.global_batch)
         note(notes,
              "optimizer.state=lean keeps whole gradients, since a step has several micro-batches; "
              "with train.global_batch equal to train.micro_batch it needs none");
@@ -10,27 +64,90 @@ static void note_batch(const Recipe *recipe, bool trains, const Notes *notes) {
     if (recipe->train.seq_len > model->max_position_embeddings)
         note(notes, "train.seq_len (%lld) is beyond model.max_position_embeddings (%lld)",
              (long long)recipe->train.seq_len, (long long)model->max_position_embeddings);
+    if (recipe->parallel.shard == SHARD_PARAMETERS && job->comm.size == recipe->parallel.pp)
+        note(notes,
+             "parallel.shard=parameters has no effect, since no two ranks have the same weights");
+    if (job->comm.size > 1 && recipe->train.threads > host_cores())
+        note(notes,
+             "train.threads is above the %d core%s that rank 0 is bound to; see mpirun's --bind-to "
+             "and --map-by",
+             host_cores(), host_cores() > 1 ? "s" : "");
 }
 
-bool plan_engine(Engine *engine, Recipe *recipe, bool trains, const Notes *notes, Error *error) {
+bool plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const Notes *notes,
+                 Error *error) {
+    Comm *comm = &job->comm;
     Backend backend;
-    if (!recipe_resolve_batch(recipe, error) || !backend_choose(&backend, &recipe->train, error))
+    Layout layout;
+    if (!check_same_recipe(job, recipe, trains, error))
         return false;
-    note_batch(recipe, trains, notes);
-    engine_plan(engine, recipe, backend, trains);
+    const bool ok =
+        layout_create(&layout, recipe, comm->rank, comm->size, job_host_block(job), error) &&
+        backend_choose(&backend, &recipe->train, job_core_sharers(job), error);
+    if (!comm_agree(comm, ok, error))
+        return false;
+    note_surprises(recipe, job, trains, notes);
+    engine_plan(engine, recipe, &layout, backend, trains);
+    if (comm->transport && comm->transport->set_timeout)
+        comm->transport->set_timeout(comm->transport, recipe->parallel.timeout);
     return true;
 }
 
-bool start_engine(Engine *engine, const Notes *notes, Error *error) {
-    const Recipe *recipe = engine->recipe;
-    if (!engine_allocate(engine, error))
-        return false;
-    if (!recipe->model_weights)
-        return engine_start_weights(engine, NULL, error);
+int64_t memory_left(const Engine *engine, Job *job, int64_t bytes) {
+    const double available = (double)engine->device.backend.memory->available();
+    return (int64_t)fmax(available - job_host_total(job, (double)(bytes + RUNTIME_ALLOWANCE)),
+                         -0x1p62);
+}
+
+static bool refuse_size(const ArenaPeak *plan, int64_t available, int ranks, Error *error) {
+    char parts[256] = "";
+    for (int kind = 0; kind < MEMORY_KINDS; kind++) {
+        if (plan->by_kind[kind] > plan->bytes / 200)
+            snprintf(parts + strlen(parts), sizeof parts - strlen(parts), "%s%s %s",
+                     *parts ? ", " : "", memory_kind_name((MemoryKind)kind),
+                     format_bytes((double)plan->by_kind[kind]).text);
+    }
+    const int64_t passing = plan->by_kind[MEMORY_SAVED] + plan->by_kind[MEMORY_SCRATCH];
+    return fail_input(
+        error,
+        "the model is too large for this machine: %s needs %s of memory (%s), and %s is "
+        "available%s; %s",
+        ranks > 1 ? "this rank" : "it", format_bytes((double)plan->bytes).text, parts,
+        format_bytes((double)available).text, ranks > 1 ? " beside the host's other ranks" : "",
+        plan->bytes - passing <= available
+            ? "set train.recompute=full, or lower train.seq_len or the batch sizes"
+        : ranks > 1
+            ? "use more hosts, parallel.shard=parameters or optimizer.state=bf16, or cut the model "
+              "down"
+            : "cut it down (model.num_hidden_layers, model.n_routed_experts, model.hidden_size), "
+              "or use optimizer.state=lean with one micro-batch");
+}
+
+bool allocate_engine(Engine *engine, Job *job, Error *error) {
+    const int64_t left = memory_left(engine, job, engine->plan.bytes);
+    const bool ok = left >= 0 ? engine_allocate(engine, job->comm.transport, error)
+                              : refuse_size(&engine->plan, max_i64(engine->plan.bytes + left, 0),
+                                            job->comm.size, error);
+    return comm_agree(&job->comm, ok, error);
+}
+
+static bool read_weights(Engine *engine, const Notes *notes, Error *error) {
     Pretrained pretrained;
-    const bool ok = pretrained_open(&pretrained, recipe->model_weights, &engine->model.params,
-                                    engine->model.layer_count, notes, error) &&
-                    engine_start_weights(engine, &pretrained, error);
+    const bool ok =
+        pretrained_open(&pretrained, engine->recipe->model_weights, &engine->model.params,
+                        engine->model.layer_count, notes, error) &&
+        weights_start(engine, &pretrained, error);
     pretrained_close(&pretrained);
     return ok;
+}
+
+bool start_engine(Engine *engine, Job *job, const Notes *notes, Error *error) {
+    if (!allocate_engine(engine, job, error) ||
+        !comm_agree(&job->comm,
+                    engine->recipe->model_weights ? read_weights(engine, notes, error)
+                                                  : weights_start(engine, NULL, error),
+                    error))
+        return false;
+    replicas_share_weights(&engine->replicas, true);
+    return true;
 }

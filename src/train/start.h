@@ -1,10 +1,23 @@
-// From a recipe to an engine with weights, as `train` and `probe` both begin.
+// From a recipe to an engine with weights, as `train` and `probe` both begin. All of these are
+// collective, and fail on every rank if they do on one.
 #pragma once
 
+#include "comm/job.h"
 #include "train/engine.h"
 
-// Resolves the batch sizes, chooses the back end and makes the dry pass.
-bool plan_engine(Engine *engine, Recipe *recipe, bool trains, const Notes *notes, Error *error);
+// Checks that all ranks have the same recipe, and that it divides over them. Then resolves the
+// batch sizes, chooses the back end and makes the dry pass.
+bool plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const Notes *notes,
+                 Error *error);
 
-// Allocates the planned engine, and gives it model.weights or random ones.
-bool start_engine(Engine *engine, const Notes *notes, Error *error);
+// Whether the ranks have the same `fingerprint` of their input, which is called `what`.
+bool check_same_input(Job *job, const char *what, uint64_t fingerprint, Error *error);
+
+// What this host would have left if its ranks each took their `bytes`. It may be below 0.
+int64_t memory_left(const Engine *engine, Job *job, int64_t bytes);
+
+// Allocates the planned engine, if it fits.
+bool allocate_engine(Engine *engine, Job *job, Error *error);
+
+// Does that, and gives it model.weights or random ones.
+bool start_engine(Engine *engine, Job *job, const Notes *notes, Error *error);

@@ -3,31 +3,86 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/file.h"
 #include "base/host.h"
 #include "checkpoint/store.h"
 #include "model/flops.h"
+#include "train/diagnosis.h"
 #include "train/numerics.h"
+#include "train/roster.h"
 #include "train/schedule.h"
 #include "train/start.h"
 
+static bool all_ok(Trainer *trainer, bool ok, Error *error) {
+    return comm_agree(&trainer->job->comm, ok, error);
+}
+
+// As rank 0 sees them.
+static bool list_checkpoints(Trainer *trainer, IntegerList *steps, Error *error) {
+    Comm *comm = &trainer->job->comm;
+    if (!all_ok(trainer, comm->rank || store_list(trainer->folder.checkpoints, steps, error),
+                error))
+        return false;
+    comm_broadcast(comm, 0, &steps->count, sizeof steps->count);
+    if (comm->rank)
+        steps->items = allocate(steps->count, sizeof *steps->items);
+    comm_broadcast(comm, 0, steps->items, (int64_t)(steps->count * sizeof *steps->items));
+    return true;
+}
+
+// A folder that each host has for itself would give checkpoints that no rank can read whole.
+static bool check_shared(Trainer *trainer, Error *error) {
+    char *path = string_format("%s/recipe.yaml", trainer->recipe->out);
+    const bool ok =
+        path_exists(path) ||
+        fail_input(error,
+                   "it cannot see %s; checkpoints need `out` to be a folder that all hosts share",
+                   path);
+    free(path);
+    return all_ok(trainer, ok, error);
+}
+
 static bool start_or_resume(Trainer *trainer, Error *error) {
-    IntegerList steps;
-    bool ok = store_list(trainer->folder.checkpoints, &steps, error);
+    IntegerList steps = {0};
+    bool ok = list_checkpoints(trainer, &steps, error);
     if (ok && steps.count)
-        ok = engine_allocate(&trainer->engine, error) &&
+        ok = check_shared(trainer, error) &&
+             allocate_engine(&trainer->engine, trainer->job, error) &&
              snapshot_resume(trainer->folder.checkpoints, &steps, &trainer->engine,
                              &trainer->progress, trainer->notes, error);
     else if (ok)
-        ok = start_engine(&trainer->engine, trainer->notes, error);
+        ok = start_engine(&trainer->engine, trainer->job, trainer->notes, error);
     free(steps.items);
-    trainer->saved_step = trainer->progress.step;
+    trainer->saver.saved_step = trainer->progress.step;
+    trainer->first_step = trainer->progress.step + 1;
     return ok;
 }
 
-bool trainer_open(Trainer *trainer, Recipe *recipe, const Notes *notes, Error *error) {
-    *trainer = (Trainer){.recipe = recipe, .notes = notes, .folder = run_folder_at(recipe->out)};
-    if (!plan_engine(&trainer->engine, recipe, true, notes, error) ||
-        !dataset_open(&trainer->dataset, recipe, notes, error))
+// Rank 0's part, once all else is well.
+static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
+    const Recipe *recipe = trainer->recipe;
+    if (!run_folder_claim(&trainer->folder, recipe, error))
+        return false;
+    if (!existed && path_exists(trainer->folder.checkpoints))
+        return fail_input(error, "another process began a run in %s while this one was starting",
+                          recipe->out);
+    if (trainer->progress.step == 0 && trainer->folder.had_run)
+        note(trainer->notes, "the run in %s has no checkpoint, so it starts again from step 1",
+             recipe->out);
+    if (trainer->progress.step > recipe->train.steps)
+        return true; // there is nothing to do, so the record of the longer run stays as it is
+    // A save that was cut short may have left shards of ranks that this job does not have.
+    return run_folder_write_recipe(recipe, error) &&
+           metrics_open(&trainer->metrics, recipe->out, trainer->progress.step, error) &&
+           store_prune(trainer->folder.checkpoints, 0, error);
+}
+
+bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes, Error *error) {
+    *trainer = (Trainer){
+        .recipe = recipe, .notes = notes, .job = job, .folder = run_folder_at(recipe->out)};
+    if (!plan_engine(&trainer->engine, recipe, job, true, notes, error) ||
+        !all_ok(trainer, dataset_open(&trainer->dataset, recipe, notes, error), error) ||
+        !check_same_input(job, "the text at data.path", trainer->dataset.fingerprint, error))
         return false;
     if (recipe->train.profile)
         trainer->profile = profile_open(&trainer->engine.device.backend);
@@ -37,22 +92,26 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, const Notes *notes, Error *e
                  sizeof(int64_t));
 
     // An existing folder is locked before it is read; a new one is made only once all else is well.
-    const bool existed = path_exists(recipe->out);
-    if ((existed && !run_folder_claim(&trainer->folder, recipe, error)) ||
-        !start_or_resume(trainer, error) || !run_folder_claim(&trainer->folder, recipe, error))
-        return false;
-    if (!existed && path_exists(trainer->folder.checkpoints))
-        return fail_input(error, "another process began a run in %s while this one was starting",
-                          recipe->out);
-    if (trainer->progress.step == 0 && trainer->folder.had_run)
-        note(notes, "the run in %s has no checkpoint, so it starts again from step 1", recipe->out);
-    if (trainer->progress.step > recipe->train.steps)
-        return true; // there is nothing to do, so the record of the longer run stays as it is
-    return run_folder_write_recipe(recipe, error) &&
-           metrics_open(&trainer->metrics, recipe->out, trainer->progress.step, error);
+    const bool existed = job_leads(job) && path_exists(recipe->out);
+    return all_ok(trainer, !existed || run_folder_claim(&trainer->folder, recipe, error), error) &&
+           saver_open(&trainer->saver, &trainer->engine, job, trainer->folder.checkpoints, notes,
+                      error) &&
+           start_or_resume(trainer, error) &&
+           all_ok(trainer, !job_leads(job) || take_over_folder(trainer, existed, error), error) &&
+           (!recipe->checkpoint.every || check_shared(trainer, error));
+}
+
+// A periodic save that fails does not end the run.
+static void advance_save(Trainer *trainer, bool waits) {
+    Error error;
+    if (!saver_advance(&trainer->saver, waits, &error))
+        note(trainer->notes, "going on without a checkpoint of step %lld: %s",
+             (long long)trainer->saver.step, error.message);
 }
 
 void trainer_close(Trainer *trainer) {
+    advance_save(trainer, true);
+    saver_close(&trainer->saver);
     free(trainer->expert_load);
     profile_close(&trainer->profile);
     metrics_close(&trainer->metrics);
@@ -61,9 +120,12 @@ void trainer_close(Trainer *trainer) {
     run_folder_close(&trainer->folder);
 }
 
-int64_t trainer_last_step(const Trainer *trainer) {
-    const TrainSettings *train = &trainer->recipe->train;
-    return train->stop_after ? min_i64(train->stop_after, train->steps) : train->steps;
+// The metrics first, so that no checkpoint is ever ahead of them.
+static bool begin_save(Trainer *trainer, bool may_go_on, Error *error) {
+    if (!all_ok(trainer, !job_leads(trainer->job) || metrics_sync(&trainer->metrics, error), error))
+        return false;
+    saver_begin(&trainer->saver, &trainer->progress, may_go_on);
+    return true;
 }
 
 static bool is_due(int64_t step, int64_t every) {
@@ -79,6 +141,7 @@ static StepMetrics optimise(Trainer *trainer) {
     const Recipe *recipe = trainer->recipe;
     Progress *progress = &trainer->progress;
     Engine *engine = &trainer->engine;
+    Comm *comm = &trainer->job->comm;
     const double start = monotonic_seconds();
     StepMetrics m = {.step = ++progress->step};
     const Stage stage = recipe_stage(recipe, m.step);
@@ -104,17 +167,22 @@ static StepMetrics optimise(Trainer *trainer) {
     progress->skipped_steps += m.skipped;
     progress->skipped_in_a_row = m.skipped ? progress->skipped_in_a_row + 1 : 0;
     m.tokens_per_s = (double)(recipe->train.global_batch * recipe->train.seq_len) / m.step_time_s;
-    m.model_tflops_per_device = model_flops_per_token(recipe, stage) * m.tokens_per_s / 1e12;
+    m.model_tflops_per_device =
+        model_flops_per_token(recipe, stage) * m.tokens_per_s / 1e12 / comm->size;
     m.tokens = progress->sequences * recipe->train.seq_len;
     m.skipped_steps = progress->skipped_steps;
-    m.peak_bytes = engine->device.arena.peak.bytes;
+    trainer->bytes_sent = result.bytes_sent;
+    double most[] = {(double)engine->device.arena.peak.bytes, (double)result.bytes_sent};
+    comm_combine(comm, comm_world(comm), COMBINE_MAX, most, COUNT_OF(most));
+    m.peak_bytes = (int64_t)most[0];
+    m.bytes_sent = (int64_t)most[1];
     return m;
 }
 
 // Goes on with a note, unless skipping has become the rule.
 static bool handle_skip(Trainer *trainer, const StepMetrics *m, Error *error) {
     const TrainSettings *train = &trainer->recipe->train;
-    char *cause = engine_explain_skip(&trainer->engine, &m->losses);
+    char *cause = diagnose_skip(&trainer->engine, &m->losses);
     const int64_t in_a_row = trainer->progress.skipped_in_a_row;
     // A run that ends before it reaches the limit has failed all the same.
     const bool stop =
@@ -143,6 +211,7 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
         m->expert_load = trainer->expert_load;
     }
     if (reports_numerics(recipe, m->step)) {
+        numerics_join(&trainer->engine.model.params, &trainer->job->comm);
         m->numerics = numerics_json(&trainer->engine.model.params);
         if (m->step == recipe->train.steps)
             numerics_note_worst(&trainer->engine.model.params, trainer->notes);
@@ -157,7 +226,8 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
                                                         .count = dataset->validation_sequences,
                                                         .step = m->step})
                 .lm;
-    const bool recorded = metrics_append(&trainer->metrics, m, error);
+    const bool recorded = all_ok(
+        trainer, !job_leads(trainer->job) || metrics_append(&trainer->metrics, m, error), error);
     free(m->numerics);
     m->numerics = NULL;
     if (!recorded || !goes_on)
@@ -165,19 +235,22 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
 
     // Weights that give NaN must not push the last good checkpoints out.
     if (is_due(m->step, recipe->checkpoint.every) && !m->skipped &&
-        m->step < trainer_last_step(trainer) && !trainer_save(trainer, error))
-        note(trainer->notes, "going on without a checkpoint of step %lld: %s", (long long)m->step,
-             error->message);
+        m->step < recipe_last_step(recipe)) {
+        advance_save(trainer, true);
+        if (!begin_save(trainer, true, error))
+            return false;
+    }
+    advance_save(trainer, false);
     return true;
 }
 
-bool trainer_save(Trainer *trainer, Error *error) {
-    if (trainer->recipe->checkpoint.every == 0 || trainer->saved_step == trainer->progress.step)
-        return true;
-    // The metrics first, so that no checkpoint is ever ahead of them.
-    if (!metrics_sync(&trainer->metrics, error) ||
-        !snapshot_save(trainer->folder.checkpoints, &trainer->engine, &trainer->progress, error))
+bool trainer_finish(Trainer *trainer, Error *error) {
+    const int64_t step = trainer->progress.step;
+    advance_save(trainer, true);
+    if (trainer->recipe->checkpoint.every && trainer->saver.saved_step != step &&
+        !(begin_save(trainer, false, error) && saver_advance(&trainer->saver, true, error)))
         return false;
-    trainer->saved_step = trainer->progress.step;
-    return true;
+    return step < trainer->first_step ||
+           roster_write(trainer->job, &trainer->saver, recipe_stage(trainer->recipe, step),
+                        trainer->bytes_sent, error);
 }

@@ -1,35 +1,37 @@
-// A training run: open it, step until it is done or told to stop, save, close.
+// A training run: open it, step until it is done or told to stop, finish, close. Every rank makes
+// the same calls and gets the same answers, but only rank 0 keeps the folder and its metrics.
 #pragma once
 
 #include "data/dataset.h"
 #include "train/metrics.h"
 #include "train/profile.h"
 #include "train/run_folder.h"
-#include "train/snapshot.h"
+#include "train/saver.h"
 
 // It must not move once opened.
 typedef struct {
     const Recipe *recipe;
     const Notes *notes;
+    Job *job;
     Dataset dataset;
     Engine engine;
     RunFolder folder;
     MetricsFile metrics;
+    Saver saver;
     Progress progress;
-    Profile profile; // with train.profile
-    int64_t saved_step;
+    Profile profile;      // with train.profile
+    int64_t first_step;   // of this process
+    int64_t bytes_sent;   // by this rank in the last step
     int64_t *expert_load; // of the last step
 } Trainer;
 
 // Checks every input, then starts the run or resumes it. Bad input leaves nothing behind and
 // changes nothing. Close the trainer whether or not this succeeds.
-bool trainer_open(Trainer *trainer, Recipe *recipe, const Notes *notes, Error *error);
+bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes, Error *error);
 void trainer_close(Trainer *trainer);
-
-int64_t trainer_last_step(const Trainer *trainer);
 
 // Runs one step, with its validation and checkpoint if they are due.
 bool trainer_step(Trainer *trainer, StepMetrics *metrics, Error *error);
 
-// Saves the current step, unless that is done or checkpoints are off.
-bool trainer_save(Trainer *trainer, Error *error);
+// Saves the current step, unless that is done or checkpoints are off, and reports on the ranks.
+bool trainer_finish(Trainer *trainer, Error *error);

@@ -1,15 +1,28 @@
 #include "ops/cases.h"
+#include "parallel/tokens.h"
 
 // Every case here starts with sequences, seq_len, top-k (0 for dense), and the mean document length
-// (0 for unpacked).
+// (0 for unpacked). Its last number, if not 0, gives queries to only the second of that many parts
+// of each sequence: in two runs, or if it is negative in one.
+enum { PARTS = 8 };
+
+static Sight sight_of(Trial *t, const int64_t *n) {
+    const Tensor all = document_starts(t, n[0], n[1], n[3]);
+    Sight sight = token_runs(n[1], n[PARTS] < 0 ? 1 : 2, (int)max_i64(labs(n[PARTS]), 1), 1);
+    sight.starts = blank(t, DTYPE_I32, n[0] * sight_queries(&sight), 1, DENSE);
+    for (int64_t row = 0; row < sight.starts.rows; row++)
+        *(int32_t *)tensor_at(sight.starts, row, 0) =
+            *(int32_t *)tensor_at(all, sight_token(&sight, row), 0);
+    return sight;
+}
 
 // Whole numbers make every score exact, so selections must match to the last tie.
 static IndexSelectArgs index_inputs(Trial *t, const int64_t *n, int64_t heads, int64_t width,
                                     int64_t range) {
-    const int64_t tokens = n[0] * n[1];
-    IndexSelectArgs args = {.starts = document_starts(t, n[0], n[1], n[3]), .seq_len = n[1]};
+    IndexSelectArgs args = {.sight = sight_of(t, n)};
+    const int64_t tokens = args.sight.starts.rows;
     args.queries = integers(t, t->dtype, tokens, heads * width, -range, range);
-    args.keys = integers(t, t->dtype, tokens, width, -range, range);
+    args.keys = integers(t, t->dtype, n[0] * n[1], width, -range, range);
     args.weights = integers(t, DTYPE_F32, tokens, heads, -range, range);
     if (n[2])
         args.selection = blank(t, DTYPE_I32, tokens, n[2], DENSE);
@@ -28,13 +41,12 @@ static AttentionArgs attention_inputs(Trial *t, const int64_t *n) {
     const IndexSelectArgs index = index_inputs(t, n, 2, 4, 9);
     if (n[2])
         PREPARE(t, index_select, &index);
-    const int64_t tokens = n[0] * n[1], heads = n[4], width = n[5] + n[6];
+    const int64_t tokens = index.queries.rows, heads = n[4], width = n[5] + n[6];
     AttentionArgs args = {.selection = index.selection,
-                          .starts = index.starts,
-                          .seq_len = n[1],
+                          .sight = index.sight,
                           .scale = (float)n[7] / sqrtf((float)width)};
     args.queries = normal(t, t->dtype, tokens, heads * width, DENSE, 1);
-    args.keys = normal(t, t->dtype, tokens, width, PADDED, 1);
+    args.keys = normal(t, t->dtype, index.keys.rows, width, PADDED, 1);
     args.out = blank(t, t->dtype, tokens, heads * n[5], DENSE);
     args.logsumexp = blank(t, DTYPE_F32, tokens, heads, DENSE);
     t->rounds_inside = true;
@@ -69,10 +81,9 @@ static ExpandedAttentionArgs expanded_inputs(Trial *t, const int64_t *n) {
                                   .queries = like.queries,
                                   .shared_keys = tensor_cols(like.keys, n[5], n[6]),
                                   .selection = like.selection,
-                                  .starts = like.starts,
-                                  .seq_len = like.seq_len,
+                                  .sight = like.sight,
                                   .scale = like.scale};
-    args.keys_values = normal(t, t->dtype, tokens, heads * (2 * n[5] + 3), DENSE, 1);
+    args.keys_values = normal(t, t->dtype, like.keys.rows, heads * (2 * n[5] + 3), DENSE, 1);
     args.out = blank(t, t->dtype, tokens, heads * (n[5] + 3), DENSE);
     return args;
 }
@@ -93,8 +104,9 @@ static void expanded_backward(Trial *t, const int64_t *n) {
     PREPARE(t, expanded_attention, f);
     args.dout = normal(t, t->dtype, tokens, f->out.cols, DENSE, 1);
     args.dqueries = result(t, blank(t, t->dtype, tokens, f->queries.cols, DENSE));
-    args.dkeys_values = result(t, blank(t, t->dtype, tokens, f->keys_values.cols, DENSE));
-    args.dshared_keys = result(t, blank(t, DTYPE_F32, tokens, n[6], PADDED));
+    args.dkeys_values =
+        result(t, blank(t, t->dtype, f->keys_values.rows, f->keys_values.cols, DENSE));
+    args.dshared_keys = result(t, blank(t, DTYPE_F32, f->shared_keys.rows, n[6], PADDED));
     op_expanded_backward(&t->device, &args);
 }
 
@@ -103,12 +115,12 @@ static void index_loss(Trial *t, const int64_t *n) {
     IndexLossArgs args = {
         .attention = attention_inputs(t, n), .score_scale = 0.5F, .grad_scale = 0.3F};
     PREPARE(t, attention, &args.attention);
-    const int64_t tokens = n[0] * n[1], heads = n[4] / 2 + 1, width = n[6] + 3;
+    const int64_t tokens = args.attention.out.rows, heads = n[4] / 2 + 1, width = n[6] + 3;
     args.index = index_inputs(t, n, heads, width, 2);
     args.real = integers(t, DTYPE_I32, tokens, 1, 0, 7);
     args.losses = result(t, blank(t, DTYPE_F32, tokens, 1, DENSE));
     args.dqueries = result(t, blank(t, t->dtype, tokens, heads * width, DENSE));
-    args.dkeys = result(t, blank(t, DTYPE_F32, tokens, width, DENSE));
+    args.dkeys = result(t, blank(t, DTYPE_F32, args.index.keys.rows, width, DENSE));
     args.dweights = result(t, blank(t, DTYPE_F32, tokens, heads, DENSE));
     op_index_loss(&t->device, &args);
 }
@@ -139,6 +151,8 @@ const Case ATTENTION_CASES[] = {
     {OP_index_select, index_select, {1, 1100, 9, 0, 2, 3, 2}},
     {OP_index_select, index_select, {1, 1100, 40, 700, 1, 4, 300}},
     {OP_index_select, index_select, {1, 30, 7, 0, 200, 7, 3}},
+    {OP_index_select, index_select, {2, 660, 11, 200, 2, 5, 9, 0, 3}},
+    {OP_index_select, index_select, {2, 63, 30, 0, 3, 4, 9, 0, -3}},
 
     {OP_attention, attention, {1, 2, 2, 0, 1, 1, 2, 1}},
     {OP_attention_backward, attention_backward, {1, 2, 2, 0, 1, 1, 2, 1}},
@@ -156,6 +170,9 @@ const Case ATTENTION_CASES[] = {
     ATTENTION(2, 110, 0, 15, 8, 32, 16, 5),
     ATTENTION(1, 9, 0, 0, 101, 13, 4, 1),
     ATTENTION(1, 420, 0, 0, 1, 3, 2, 1),
+    ATTENTION(2, 120, 20, 50, 3, 11, 6, 1, 3),
+    ATTENTION(2, 204, 0, 70, 4, 5, 2, 1, 3),
+    ATTENTION(2, 45, 0, 0, 8, 5, 2, 1, -3),
 
     // With up to three heads in all, five threads share each head's backward pass, and one does
     // not.
@@ -166,5 +183,8 @@ const Case ATTENTION_CASES[] = {
     EXPANDED(2, 291, 40, 90, 1, 5, 2, 1),
     EXPANDED(1, 531, 0, 70, 1, 3, 4, 1),
     EXPANDED(1, 10, 0, 0, 2, 801, 8, 1),
+    EXPANDED(1, 606, 0, 250, 1, 3, 2, 1, 3),
+    EXPANDED(2, 60, 9, 25, 3, 5, 2, 1, 3),
+    EXPANDED(2, 303, 0, 0, 1, 3, 2, 1, -3),
     {0},
 };

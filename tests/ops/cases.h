@@ -24,7 +24,7 @@ typedef struct {
 typedef struct {
     Op op;
     void (*run)(Trial *trial, const int64_t *n);
-    int64_t n[8]; // sizes and flags, as each `run` describes
+    int64_t n[9]; // sizes and flags, as each `run` describes
 } Case;
 
 // Each ends with a NULL `run`.
@@ -33,10 +33,10 @@ extern const Case PRODUCT_CASES[], ROW_CASES[], ATTENTION_CASES[], EXPERT_CASES[
 
 Case random_matmul(uint64_t *counter);
 
-typedef enum { DENSE, PADDED } Layout;
+typedef enum { DENSE, PADDED } Spacing;
 
-Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout);
-Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout,
+Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing);
+Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing,
               float deviation);
 
 // Whole numbers in [least, most], in any type. As floats their sums are exact, and often tie.

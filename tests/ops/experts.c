@@ -31,30 +31,54 @@ static void route_backward(Trial *t, const int64_t *n) {
     op_route_backward(&t->device, &args);
 }
 
+static void favourites(Trial *t, const int64_t *n) {
+    const RouteArgs route = route_inputs(t, n);
+    t->result_count = 0;
+    op_favourites(&t->device, &(FavouritesArgs){result(t, route.experts), route.logits});
+}
+
+// The routed tokens are the middle of three times as many.
 static void balance_loss(Trial *t, const int64_t *n) {
     BalanceLossArgs args = {.forward = route_inputs(t, n), .scale = 3};
     PREPARE(t, route, &args.forward);
-    args.starts = document_starts(t, 1, n[0], n[0] / 4);
+    args.all_starts = document_starts(t, 1, 3 * n[0], n[0] / 4);
+    args.all_favourites = integers(t, DTYPE_I32, 3 * n[0], n[2], 0, n[1] - 1);
+    args.starts = tensor_rows(args.all_starts, n[0], n[0]);
     args.real = integers(t, DTYPE_I32, n[0], 1, 0, 4);
     args.total = result(t, integers(t, DTYPE_F64, 1, 1, 1, 1));
     args.dlogits = result(t, normal(t, DTYPE_F32, n[0], n[1], DENSE, 0.02F));
     op_balance_loss(&t->device, &args);
 }
 
-// tokens, width, chosen, in place
+// rows, chosen, buckets, experts in each, only counts. Some choices lie outside the buckets.
+static void sort_choices(Trial *t, const int64_t *n) {
+    SortChoicesArgs args = {.first_expert = 3, .experts_each = n[3]};
+    args.experts = integers(t, DTYPE_I32, n[0], n[1], 0, n[2] * n[3] + 5);
+    args.offsets = result(t, blank(t, DTYPE_I32, 1, n[2] + 1, DENSE));
+    if (!n[4]) {
+        args.slots = result(t, blank(t, DTYPE_I32, n[0], n[1], DENSE));
+        args.slot_rows = result(t, blank(t, DTYPE_I32, n[0] * n[1], 1, DENSE));
+        args.slot_choices = result(t, blank(t, DTYPE_I32, n[0] * n[1], 1, DENSE));
+    }
+    op_sort_choices(&t->device, &args);
+}
+
+// tokens, width, chosen, in place, without an addend
 static void combine(Trial *t, const int64_t *n) {
     CombineArgs args = {.rows = normal(t, t->dtype, n[0] * n[2], n[1], PADDED, 1)};
-    args.slots = integers(t, DTYPE_I32, n[0], n[2], 0, n[0] * n[2] - 1);
-    args.addend = normal(t, DTYPE_F32, n[0], n[1], PADDED, 1);
+    args.slots = integers(t, DTYPE_I32, n[0], n[2], -(n[0] > 1), n[0] * n[2] - 1);
+    if (!n[4])
+        args.addend = normal(t, DTYPE_F32, n[0], n[1], PADDED, 1);
     args.out = result(t, n[3] ? args.addend : blank(t, t->dtype, n[0], n[1], PADDED));
     op_combine(&t->device, &args);
 }
 
-#define ROUTE(...)                                                                      \
-    {OP_route, route, {__VA_ARGS__}}, {OP_balance_loss, balance_loss, {__VA_ARGS__}}, { \
-        OP_route_backward, route_backward, {                                            \
-            __VA_ARGS__                                                                 \
-        }                                                                               \
+#define ROUTE(...)                                                                \
+    {OP_route, route, {__VA_ARGS__}}, {OP_favourites, favourites, {__VA_ARGS__}}, \
+        {OP_balance_loss, balance_loss, {__VA_ARGS__}}, {                         \
+        OP_route_backward, route_backward, {                                      \
+            __VA_ARGS__                                                           \
+        }                                                                         \
     }
 
 const Case EXPERT_CASES[] = {
@@ -69,5 +93,10 @@ const Case EXPERT_CASES[] = {
     {OP_combine, combine, {1, 1, 1}},
     {OP_combine, combine, {700, 37, 3, true}},
     {OP_combine, combine, {9, 64, 8}},
+    {OP_combine, combine, {3, 37, 2, false, true}},
+    {OP_sort_choices, sort_choices, {1, 1, 1, 1}},
+    {OP_sort_choices, sort_choices, {301, 5, 7, 1}},
+    {OP_sort_choices, sort_choices, {70, 8, 3, 4}},
+    {OP_sort_choices, sort_choices, {70, 8, 3, 4, true}},
     {0},
 };

@@ -49,15 +49,17 @@ static Tensor maybe_gathered(Trial *t, int64_t rows, int64_t cols, bool gather, 
     return normal(t, t->dtype, gather ? 37 : rows, cols, PADDED, 1);
 }
 
-// experts, rows, outputs, inputs, flags, collapsed
+// experts, rows, outputs, inputs, flags, collapsed, spare rows
 static void grouped_matmul(Trial *t, const int64_t *n) {
     GroupedMatmulArgs args = {.transpose = n[4] & TRANSPOSE_B,
                               .mxfp8 = quantises(t, n[4]),
-                              .offsets = group_offsets(t, n[0], n[1], n[5])};
+                              .offsets = group_offsets(t, n[0], n[1] - n[6], n[5]),
+                              .spare_rows = n[6]};
     args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_A, &args.x_rows);
     args.weights =
         normal(t, t->dtype, n[0] * n[args.transpose ? 2 : 3], n[args.transpose ? 3 : 2], DENSE, 1);
-    args.out = result(t, blank(t, t->dtype, n[1], n[2], PADDED));
+    args.out = result(t, n[6] ? normal(t, t->dtype, n[1], n[2], PADDED, 1)
+                              : blank(t, t->dtype, n[1], n[2], PADDED));
     op_grouped_matmul(&t->device, &args);
 }
 
@@ -65,7 +67,8 @@ static void grouped_matmul(Trial *t, const int64_t *n) {
 static void grouped_weight_grad(Trial *t, const int64_t *n) {
     GroupedWeightGradArgs args = {.accumulate = n[4] & IN_PLACE,
                                   .mxfp8 = quantises(t, n[4]),
-                                  .offsets = group_offsets(t, n[0], n[1], n[5])};
+                                  .offsets = group_offsets(t, n[0], n[1] - n[6], n[5]),
+                                  .spare_rows = n[6]};
     args.dy = maybe_gathered(t, n[1], n[2], n[4] & GATHER_A, &args.dy_rows);
     args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_B, &args.x_rows);
     const Dtype dtype = n[4] & F32_OUT ? DTYPE_F32 : t->dtype;
@@ -122,6 +125,8 @@ const Case PRODUCT_CASES[] = {
     {OP_grouped_matmul, grouped_matmul, {4, 40, 9, 803, TRANSPOSE_B}},
     {OP_grouped_matmul, grouped_matmul, {5, 2300, 33, 17, 0, true}},
     {OP_grouped_matmul, grouped_matmul, {7, 150, 35, 70, GATHER_A | MXFP8}},
+    {OP_grouped_matmul, grouped_matmul, {7, 150, 35, 27, GATHER_A, false, 60}},
+    {OP_grouped_matmul, grouped_matmul, {3, 40, 35, 27, 0, false, 40}},
 
     {OP_grouped_weight_grad, grouped_weight_grad, {1, 1, 1, 1, F32_OUT}},
     {OP_grouped_weight_grad, grouped_weight_grad, {7, 150, 35, 27, F32_OUT | GATHER_A}},
@@ -129,5 +134,7 @@ const Case PRODUCT_CASES[] = {
     {OP_grouped_weight_grad, grouped_weight_grad, {4, 901, 70, 100, GATHER_A | GATHER_B, true}},
     {OP_grouped_weight_grad, grouped_weight_grad, {5, 600, 130, 150, F32_OUT, true}},
     {OP_grouped_weight_grad, grouped_weight_grad, {7, 250, 35, 27, F32_OUT | GATHER_A | MXFP8}},
+    {OP_grouped_weight_grad, grouped_weight_grad, {7, 150, 35, 27, GATHER_B, false, 60}},
+    {OP_grouped_weight_grad, grouped_weight_grad, {3, 40, 35, 27, 0, false, 40}},
     {0},
 };

@@ -1,3 +1,4 @@
+#include "base/random.h"
 #include "ops/cases.h"
 
 // Every case here starts with rows, columns.
@@ -9,9 +10,10 @@ static void fill(Trial *t, const int64_t *n) {
     device_zero(&t->device, result(t, blank(t, DTYPE_I64, n[0], n[1], DENSE)));
 }
 
+// skipped columns
 static void fill_normal(Trial *t, const int64_t *n) {
     op_fill_normal(&t->device, &(FillNormalArgs){result(t, blank(t, t->dtype, n[0], n[1], PADDED)),
-                                                 5, (int64_t)1 << 33, 0.02F});
+                                                 5, (int64_t)1 << 33, 0.02F, n[2]});
 }
 
 static void convert(Trial *t, const int64_t *n) {
@@ -22,21 +24,45 @@ static void convert(Trial *t, const int64_t *n) {
                &(ConvertArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], PADDED)), rounded});
 }
 
-// vocabulary
-static void embed(Trial *t, const int64_t *n) {
-    const Tensor table = normal(t, t->dtype, n[2], n[1], DENSE, 1),
-                 ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] - 1);
-    op_embed(&t->device,
-             &(EmbedArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], PADDED)), table, ids});
+// 1 to gather, or 2 to scatter
+static void copy_rows(Trial *t, const int64_t *n) {
+    CopyRowsArgs args = {.x = normal(t, t->dtype, n[0], n[1], PADDED, 1)};
+    args.out = result(t, blank(t, t->dtype, n[0], n[1], PADDED));
+    if (n[2] == 1)
+        args.from = integers(t, DTYPE_I32, n[0], 1, -1, n[0] - 1);
+    if (n[2] == 2)
+        args.to = blank(t, DTYPE_I32, n[0], 1, DENSE);
+    for (int64_t i = 0; i < args.to.rows; i++)
+        *(int32_t *)tensor_at(args.to, i, 0) =
+            (int32_t)random_permute(1, (uint64_t)i, (uint64_t)n[0]);
+    t->exact = true;
+    op_copy_rows(&t->device, &args);
 }
 
-// vocabulary, skipped id
+// parts, in place on an addend
+static void add_parts(Trial *t, const int64_t *n) {
+    AddPartsArgs args = {.parts = normal(t, t->dtype, n[0] * n[2], n[1], DENSE, 1)};
+    if (n[3])
+        args.addend = normal(t, DTYPE_F32, n[0], n[1], PADDED, 1);
+    args.out = result(t, n[3] ? args.addend : blank(t, t->dtype, n[0], n[1], PADDED));
+    op_add_parts(&t->device, &args);
+}
+
+// vocabulary, ids before it and after it
+static void embed(Trial *t, const int64_t *n) {
+    const Tensor table = normal(t, t->dtype, n[2], n[1], DENSE, 1),
+                 ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] + 2 * n[3] - 1);
+    op_embed(&t->device,
+             &(EmbedArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], PADDED)), table, ids, n[3]});
+}
+
+// vocabulary, skipped id, ids before it and after it
 static void embed_backward(Trial *t, const int64_t *n) {
     const Tensor dy = normal(t, t->dtype, n[0], n[1], PADDED, 1),
-                 ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] - 1);
-    op_embed_backward(
-        &t->device,
-        &(EmbedBackwardArgs){result(t, normal(t, t->dtype, n[2], n[1], DENSE, 1)), dy, ids, n[3]});
+                 ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] + 2 * n[4] - 1);
+    op_embed_backward(&t->device,
+                      &(EmbedBackwardArgs){result(t, normal(t, t->dtype, n[2], n[1], DENSE, 1)), dy,
+                                           ids, n[3], n[4]});
 }
 
 // LayerNorm; inputs so small that epsilon matters
@@ -122,15 +148,61 @@ static void cross_entropy(Trial *t, const int64_t *n) {
     op_cross_entropy(&t->device, &args);
 }
 
+// deviation, with gradient. The part is the second of three.
+static PartSoftmaxArgs part_inputs(Trial *t, const int64_t *n) {
+    PartSoftmaxArgs args = {.logits = normal(t, DTYPE_F32, n[0], n[1], PADDED, (float)n[2]),
+                            .first_id = n[1]};
+    args.targets = integers(t, DTYPE_I32, n[0], 1, -n[1] / 2, 3 * n[1] - 1);
+    args.totals = blank(t, DTYPE_F32, n[0], PART_TOTALS, DENSE);
+    return args;
+}
+
+static void part_softmax(Trial *t, const int64_t *n) {
+    const PartSoftmaxArgs args = part_inputs(t, n);
+    result(t, args.logits);
+    result(t, args.totals);
+    op_part_softmax(&t->device, &args);
+}
+
+static void part_cross_entropy(Trial *t, const int64_t *n) {
+    PartCrossEntropyArgs args = {.part = part_inputs(t, n), .scale = 0.3F};
+    args.all_totals = blank(t, DTYPE_F32, 3 * n[0], PART_TOTALS, DENSE);
+    args.part.totals = tensor_rows(args.all_totals, n[0], n[0]);
+    for (int64_t i = 0; i < 3; i++) {
+        const PartSoftmaxArgs part = {tensor_rows(args.all_totals, i * n[0], n[0]),
+                                      i == 1 ? args.part.logits : part_inputs(t, n).logits,
+                                      args.part.targets, i * n[1]};
+        PREPARE(t, part_softmax, &part);
+    }
+    args.losses = result(t, blank(t, DTYPE_F32, n[0], 1, DENSE));
+    if (n[3])
+        args.dlogits = result(t, blank(t, t->dtype, n[0], n[1], PADDED));
+    op_part_cross_entropy(&t->device, &args);
+}
+
 const Case ROW_CASES[] = {
     {OP_fill, fill, {1, 1, 0}},
     {OP_fill, fill, {700, 37, 3}},
     {OP_fill_normal, fill_normal, {1, 1}},
     {OP_fill_normal, fill_normal, {700, 37}},
+    {OP_fill_normal, fill_normal, {9, 70, 13}},
     {OP_convert, convert, {1, 1}},
     {OP_convert, convert, {700, 37}},
     {OP_embed, embed, {1, 1, 1}},
     {OP_embed, embed, {700, 37, 11}},
+    {OP_embed, embed, {70, 37, 11, 5}},
+    {OP_embed_backward, embed_backward, {70, 37, 11, 7, 5}},
+    {OP_copy_rows, copy_rows, {1, 1}},
+    {OP_copy_rows, copy_rows, {700, 37, 1}},
+    {OP_copy_rows, copy_rows, {700, 37, 2}},
+    {OP_add_parts, add_parts, {1, 1, 1}},
+    {OP_add_parts, add_parts, {300, 37, 3, true}},
+    {OP_add_parts, add_parts, {5, 64, 7}},
+    {OP_part_softmax, part_softmax, {30, 1, 1}},
+    {OP_part_softmax, part_softmax, {300, 37, 20}},
+    {OP_part_cross_entropy, part_cross_entropy, {300, 37, 20, true}},
+    {OP_part_cross_entropy, part_cross_entropy, {9, 2011, 3, true}},
+    {OP_part_cross_entropy, part_cross_entropy, {30, 1, 1, false}},
     {OP_embed_backward, embed_backward, {3, 1, 2, -1}},
     {OP_embed_backward, embed_backward, {200, 421, 11, 4}},
     {OP_norm, norm, {1, 1}},

@@ -1,15 +1,15 @@
 #include "ops/cases.h"
 
-Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout) {
+Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing) {
     return tensor_cols(
-        saved_tensor(&trial->device, "case", dtype, rows, cols + (layout == PADDED ? 3 : 0)), 0,
+        saved_tensor(&trial->device, "case", dtype, rows, cols + (spacing == PADDED ? 3 : 0)), 0,
         cols);
 }
 
-Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Layout layout,
+Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing,
               float deviation) {
-    const FillNormalArgs args = {blank(trial, dtype, rows, cols, layout), trial->counter++ << 32, 0,
-                                 deviation};
+    const FillNormalArgs args = {blank(trial, dtype, rows, cols, spacing), trial->counter++ << 32,
+                                 0, deviation};
     PREPARE(trial, fill_normal, &args);
     return args.out;
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/safetensors.h"
-#include "model/params.h"
+#include "model/slices.h"
 #include "support/check.h"
 
 typedef struct {

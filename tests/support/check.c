@@ -1,11 +1,13 @@
 #include "support/check.h"
 
 #include <ftw.h>
+#include <pthread.h>
 #include <unistd.h>
 
 #include "base/random.h"
 
 static StringList kept;
+static pthread_mutex_t kept_lock = PTHREAD_MUTEX_INITIALIZER;
 
 void fail_test(const char *file, int line, const char *format, ...) {
     va_list arguments;
@@ -13,12 +15,16 @@ void fail_test(const char *file, int line, const char *format, ...) {
     vprint_error(format, arguments);
     va_end(arguments);
     print_error("\n");
-    _fail(file, line);
+    if (gettid() == getpid()) // cmocka can leave only the main thread
+        _fail(file, line);
+    print_error("at %s:%d\n", file, line);
     abort();
 }
 
 void *keep(void *memory) {
+    pthread_mutex_lock(&kept_lock);
     string_list_take(&kept, memory);
+    pthread_mutex_unlock(&kept_lock);
     return memory;
 }
 

@@ -24,7 +24,8 @@ static Batch random_batch(const Recipe *recipe) {
     return batch;
 }
 
-Rig *rig_open(const char *settings, const char *batch_file, const Backend *backend) {
+static Rig *open_rig(Job *job, const char *settings, const char *batch_file,
+                     const Backend *backend) {
     Rig *rig = allocate(1, sizeof *rig);
     Recipe *recipe = &rig->recipe;
     assert_ok(load_settings(recipe, NULL, settings, NULL, &error));
@@ -34,14 +35,33 @@ Rig *rig_open(const char *settings, const char *batch_file, const Backend *backe
         if (!recipe->train.global_batch)
             recipe->train.global_batch = rig->batch.sequences;
     }
-    assert_ok(recipe_resolve_batch(recipe, &error));
+    Layout layout;
+    assert_ok(
+        layout_create(&layout, recipe, job->comm.rank, job->comm.size, job->comm.size, &error));
     if (!batch_file)
         rig->batch = random_batch(recipe);
     Backend chosen;
-    assert_ok(backend_choose(&chosen, &recipe->train, &error));
-    engine_plan(&rig->engine, recipe, backend ? *backend : chosen, true);
-    assert_ok(start_engine(&rig->engine, NULL, &error));
+    assert_ok(backend_choose(&chosen, &recipe->train, job->comm.size, &error));
+    engine_plan(&rig->engine, recipe, &layout, backend ? *backend : chosen, true);
+    assert_ok(start_engine(&rig->engine, job, NULL, &error));
     return rig;
+}
+
+Rig *rig_open(const char *settings, const char *batch_file, const Backend *backend) {
+    Job job = job_open(NULL);
+    keep(job.placements);
+    return open_rig(&job, settings, batch_file, backend);
+}
+
+Rig *rig_open_as_rank(Job *job, const char *settings, const char *batch_file) {
+    return open_rig(job, settings, batch_file, NULL);
+}
+
+void plan_alone(Engine *engine, Recipe *recipe, const char *settings) {
+    Job job = job_open(NULL);
+    assert_ok(load_settings(recipe, NULL, settings, NULL, &error) &&
+              plan_engine(engine, recipe, &job, true, NULL, &error));
+    job_close(&job);
 }
 
 void rig_close(Rig *rig) {
@@ -56,7 +76,7 @@ typedef struct {
     float *values;
 } Logits;
 
-static void collect(void *context, Tensor logits, int64_t first_token) {
+static void collect(void *context, Tensor logits, int64_t first_token, int64_t first_id) {
     const Logits *all = context;
     device_read(all->device, all->values + first_token * logits.cols, logits);
 }
@@ -100,9 +120,9 @@ Arrays probe_with(const char *settings, const char *batch_file) {
 }
 
 double rig_step(Rig *rig, double rate) {
-    const StepResult result = engine_step(&rig->engine, whole_batch(rig), rate);
+    rig->last = engine_step(&rig->engine, whole_batch(rig), rate);
     rig->steps++;
-    return result.losses.total;
+    return rig->last.losses.total;
 }
 
 Arrays rig_weights(Rig *rig) {
@@ -110,7 +130,7 @@ Arrays rig_weights(Rig *rig) {
     SliceList slices = {0};
     const ParamTable *params = &rig->engine.model.params;
     for (size_t i = 0; i < params->count; i++)
-        slices_add_param(&slices, params->items[i], params->items[i]->value, "");
+        slices_add_param(&slices, params->items[i], param_own_value(params->items[i]), "");
     arrays_add_slices(&arrays, &rig->engine.device, slices);
     return arrays;
 }
@@ -118,7 +138,7 @@ Arrays rig_weights(Rig *rig) {
 Param *rig_param(Rig *rig, const char *first_name) {
     const ParamTable *params = &rig->engine.model.params;
     for (size_t i = 0; i < params->count; i++) {
-        const Slice first = param_slice(params->items[i], 0, params->items[i]->value, "");
+        const Slice first = param_slice(params->items[i], 0, (Tensor){0}, "");
         if (strcmp(first.name, first_name) == 0)
             return params->items[i];
     }

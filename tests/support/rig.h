@@ -1,6 +1,7 @@
 // An engine inside the test's own process, with a batch to run.
 #pragma once
 
+#include "comm/job.h"
 #include "support/arrays.h"
 #include "train/engine.h"
 
@@ -9,6 +10,7 @@ typedef struct {
     Engine engine;
     Batch batch; // the global one
     int64_t steps;
+    StepResult last; // of rig_step()
 } Rig;
 
 // `settings` is as for split_words().
@@ -17,9 +19,13 @@ bool load_settings(Recipe *recipe, const char *file, const char *settings, const
 
 // Without a batch file the batch is random. Without a back end the recipe chooses one.
 Rig *rig_open(const char *settings, const char *batch_file, const Backend *backend);
+Rig *rig_open_as_rank(Job *job, const char *settings, const char *batch_file);
 void rig_close(Rig *rig);
 
-// What `moxie probe` would write.
+// Only the dry pass, for one rank.
+void plan_alone(Engine *engine, Recipe *recipe, const char *settings);
+
+// What `moxie probe` would write, on one rank.
 Arrays rig_probe(Rig *rig);
 Arrays probe_with(const char *settings, const char *batch_file);
 

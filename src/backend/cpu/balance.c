@@ -3,38 +3,58 @@
 #include "backend/cpu/scores.h"
 
 typedef struct {
-    const BalanceLossArgs *args;
-    Tensor favourites, favourite_logits; // [T, K]: each token's K largest logits
-    float *losses;                       // [T]
-    float *shares;                       // [E]: f, for the current document
-    int64_t first, length;               // the current document
-} BalanceJob;
+    const FavouritesArgs *args;
+    Tensor logits; // of the favourites
+} FavouritesJob;
 
-static BalanceJob plan_balance(const BalanceLossArgs *a, Workspace *workspace) {
-    const Tensor chosen = a->forward.experts;
-    BalanceJob job = {.args = a};
-    job.favourites = workspace_tensor(workspace, DTYPE_I32, chosen.rows, chosen.cols);
-    job.favourite_logits = workspace_tensor(workspace, DTYPE_F32, chosen.rows, chosen.cols);
-    job.losses = workspace_take(workspace, chosen.rows * 4);
-    job.shares = workspace_take(workspace, a->dlogits.cols * 4);
-    return job;
+static FavouritesJob plan_favourites(const FavouritesArgs *a, Workspace *workspace) {
+    return (FavouritesJob){
+        a, workspace_tensor(workspace, DTYPE_F32, a->experts.rows, a->experts.cols)};
 }
 
 static void find_favourites(const void *context, int64_t first, int64_t end) {
-    const BalanceJob *job = context;
-    const Tensor logits = job->args->forward.logits;
+    const FavouritesJob *job = context;
+    const FavouritesArgs *a = job->args;
     for (int64_t t = first; t < end; t++) {
-        Leaders best = {tensor_at(job->favourites, t, 0), tensor_at(job->favourite_logits, t, 0),
-                        job->favourites.cols, 0};
-        const float *row = tensor_at(logits, t, 0);
-        for (int64_t e = 0; e < logits.cols; e++)
+        Leaders best = {tensor_at(a->experts, t, 0), tensor_at(job->logits, t, 0), a->experts.cols,
+                        0};
+        const float *row = tensor_at(a->logits, t, 0);
+        for (int64_t e = 0; e < a->logits.cols; e++)
             leaders_offer(&best, e, row[e]);
     }
 }
 
-static void count_shares(const BalanceJob *job) {
-    const int64_t experts = job->args->dlogits.cols, choices = job->length * job->favourites.cols;
-    const int32_t *favourites = tensor_at(job->favourites, job->first, 0);
+void cpu_favourites_size(const Backend *backend, const FavouritesArgs *a, Workspace *workspace) {
+    plan_favourites(a, workspace);
+}
+
+void cpu_favourites(const Backend *backend, const FavouritesArgs *a, Workspace *workspace) {
+    const FavouritesJob job = plan_favourites(a, workspace);
+    parallel_ranges(backend, find_favourites, &job, a->logits.rows, a->logits.cols);
+}
+
+typedef struct {
+    const BalanceLossArgs *args;
+    float *losses;         // [T]
+    float *shares;         // [E]: f, for the current document
+    int64_t first, length; // its first row here, and all its tokens
+} BalanceJob;
+
+static BalanceJob plan_balance(const BalanceLossArgs *a, Workspace *workspace) {
+    BalanceJob job = {.args = a};
+    job.losses = workspace_take(workspace, a->dlogits.rows * 4);
+    job.shares = workspace_take(workspace, a->dlogits.cols * 4);
+    return job;
+}
+
+static void count_shares(BalanceJob *job, int64_t start) {
+    const BalanceLossArgs *a = job->args;
+    const int32_t *starts = tensor_at(a->all_starts, start, 0),
+                  *favourites = tensor_at(a->all_favourites, start, 0);
+    job->length = 0;
+    while (start + job->length < a->all_starts.rows && starts[job->length] == start)
+        job->length++;
+    const int64_t experts = a->dlogits.cols, choices = job->length * a->all_favourites.cols;
     memset(job->shares, 0, (size_t)experts * sizeof *job->shares);
     for (int64_t i = 0; i < choices; i++)
         job->shares[favourites[i]]++;
@@ -72,14 +92,14 @@ void cpu_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspac
     BalanceJob job = plan_balance(a, workspace);
     const int32_t *starts = tensor_at(a->starts, 0, 0), *real = tensor_at(a->real, 0, 0);
     double *total = tensor_at(a->total, 0, 0);
-    parallel_ranges(backend, find_favourites, &job, a->dlogits.rows, a->dlogits.cols);
     for (int64_t end = a->dlogits.rows; end > 0; end = job.first) {
-        job.first = starts[end - 1];
-        job.length = end - job.first;
+        job.first = end - 1;
+        while (job.first > 0 && starts[job.first - 1] == starts[end - 1])
+            job.first--;
         if (!real[job.first])
             continue;
-        count_shares(&job);
-        parallel_ranges(backend, balance_tokens, &job, job.length, a->dlogits.cols);
+        count_shares(&job, starts[job.first]);
+        parallel_ranges(backend, balance_tokens, &job, end - job.first, a->dlogits.cols);
         for (int64_t t = job.first; t < end; t++)
             *total += job.losses[t] / (double)job.length;
     }

@@ -11,7 +11,7 @@ typedef struct {
     HeadTiles tiles;
     bool whole_heads;
     Tensor means;        // F32 [T, H]: dout . out
-    Tensor shared_parts; // F32 [T, H * p]: each head's gradient of the shared keys
+    Tensor shared_parts; // F32 [S, H * p]: each head's gradient of the shared keys
     ThreadWorkspaces workspaces;
 } BackwardJob;
 
@@ -26,8 +26,9 @@ static BackwardSpace take_backward_space(const BackwardJob *job, Workspace *work
     BackwardSpace space = {take_tile_space(t, workspace)};
     space.dprobabilities = take_padded(workspace, DTYPE_F32, t->block_queries, t->block_keys);
     space.dlogits = take_padded(workspace, t->args->out.dtype, t->block_queries, t->block_keys);
-    space.dqueries = take_padded(workspace, DTYPE_F32,
-                                 job->whole_heads ? t->args->seq_len : t->block_queries, t->width);
+    space.dqueries =
+        take_padded(workspace, DTYPE_F32,
+                    job->whole_heads ? sight_queries(&t->args->sight) : t->block_queries, t->width);
     space.dkeys_values = take_padded(workspace, DTYPE_F32, t->block_keys, t->width + t->value);
     return space;
 }
@@ -38,11 +39,11 @@ static Tensor corner(Tensor t, int64_t rows, int64_t first_col, int64_t cols) {
 
 // Adds to `dqueries` if that is present, and to the space's dkeys_values if `to_keys`.
 static void add_tile(const BackwardJob *job, const BackwardSpace *space, int64_t head,
-                     Stretch queries, Stretch keys, Tensor dqueries, bool to_keys) {
+                     Queries queries, Stretch keys, Tensor dqueries, bool to_keys) {
     const HeadTiles *t = &job->tiles;
     const TileSpace *tile = &space->tile;
-    const Tensor q = head_part(t, t->args->queries, head, queries),
-                 dout = head_part(t, job->args->dout, head, queries);
+    const Tensor q = head_part(t, t->args->queries, head, queries.rows),
+                 dout = head_part(t, job->args->dout, head, queries.rows);
     const Tensor weights[] = {space->dlogits, tile->weights};
     const Gemm dots = tile_product(SET_A_BT, corner(tile->logits, q.rows, 0, keys.count), q,
                                    tile->keys_values, t->width);
@@ -59,8 +60,8 @@ static void add_tile(const BackwardJob *job, const BackwardSpace *space, int64_t
                 tensor_at(tile->weights, row, seen.first), q.dtype,
                 tensor_at(tile->logits, row, seen.first),
                 tensor_at(space->dprobabilities, row, seen.first), seen.count, t->args->scale,
-                *(float *)tensor_at(t->args->logsumexp, queries.first + row, head),
-                *(float *)tensor_at(job->means, queries.first + row, head));
+                *(float *)tensor_at(t->args->logsumexp, queries.rows.first + row, head),
+                *(float *)tensor_at(job->means, queries.rows.first + row, head));
     }
     const Gemm sums[] = {
         tile_product(ADD_AT_B, corner(space->dkeys_values, keys.count, 0, t->width), space->dlogits,
@@ -72,21 +73,25 @@ static void add_tile(const BackwardJob *job, const BackwardSpace *space, int64_t
         gemm_run(&sums[i], NULL, &tile->gemm);
 }
 
-// `dqueries` is optional, and has a row for each token of the sequence.
+// `dqueries` is optional, and has a row for each query of the sequence.
 static void finish_key_block(const BackwardJob *job, const BackwardSpace *space, int64_t head,
                              int64_t first_key, Tensor dqueries) {
     const HeadTiles *t = &job->tiles;
-    const Stretch keys = block_at(t, first_key, t->block_keys);
-    const int64_t place = first_key % t->args->seq_len, origin = first_key - place;
+    const Sight *sight = &t->args->sight;
+    const int64_t sequence = first_key / sight->seq_len;
+    const Stretch keys = {first_key,
+                          min_i64(t->block_keys, (sequence + 1) * sight->seq_len - first_key)};
     copy_keys_values(t, &space->tile, head, keys);
     zero_rows(space->dkeys_values);
-    for (int64_t row = place - place % t->block_queries; row < t->args->seq_len;
-         row += t->block_queries) {
-        const Stretch queries = block_at(t, origin + row, t->block_queries);
+    for (int64_t number = 0; number < query_blocks_per_sequence(t); number++) {
+        const Queries queries = query_block(t, sequence, number);
         if (first_key_block(t, queries) > first_key)
             break;
-        add_tile(job, space, head, queries, keys_seen(t, queries, first_key),
-                 tensor_rows(dqueries, row, queries.count), true);
+        if (stretch_end(queries.tokens) > first_key)
+            add_tile(job, space, head, queries, keys_seen(t, queries, first_key),
+                     tensor_rows(dqueries, queries.rows.first % sight_queries(sight),
+                                 queries.rows.count),
+                     true);
     }
     const Tensor out = head_part(t, job->args->dkeys_values, head, keys),
                  sums = space->dkeys_values;
@@ -96,44 +101,45 @@ static void finish_key_block(const BackwardJob *job, const BackwardSpace *space,
 }
 
 static void finish_query_block(const BackwardJob *job, const BackwardSpace *space, int64_t head,
-                               Stretch queries) {
+                               Queries queries) {
     const HeadTiles *t = &job->tiles;
-    const Tensor sums = tensor_rows(space->dqueries, 0, queries.count);
+    const Tensor sums = tensor_rows(space->dqueries, 0, queries.rows.count);
     zero_rows(sums);
-    for (int64_t key = first_key_block(t, queries); key < stretch_end(queries);
+    for (int64_t key = first_key_block(t, queries); key < stretch_end(queries.tokens);
          key += t->block_keys) {
         const Stretch keys = keys_seen(t, queries, key);
         copy_keys_values(t, &space->tile, head, keys);
         add_tile(job, space, head, queries, keys, sums, false);
     }
-    store_rows(t, head_part(t, job->args->dqueries, head, queries), sums, 1);
+    store_rows(t, head_part(t, job->args->dqueries, head, queries.rows), sums, 1);
 }
 
 static int64_t tasks_per_head(const BackwardJob *job) {
     const HeadTiles *t = &job->tiles;
-    return job->whole_heads ? 1
-                            : ceil_div(t->args->seq_len, t->block_keys) +
-                                  ceil_div(t->args->seq_len, t->block_queries);
+    return job->whole_heads
+               ? 1
+               : ceil_div(t->args->sight.seq_len, t->block_keys) + query_blocks_per_sequence(t);
 }
 
 static void backward_task(const void *context, int64_t index, Workspace *own) {
     const BackwardJob *job = context;
     const HeadTiles *t = &job->tiles;
     const BackwardSpace space = take_backward_space(job, own);
-    const int64_t length = t->args->seq_len, all_heads = tensor_elements(job->means) / length;
-    const int64_t each = tasks_per_head(job), part = index / all_heads, head = index % t->heads;
-    const Stretch sequence = {index % all_heads / t->heads * length, length};
+    const Sight *sight = &t->args->sight;
+    const int64_t all_heads = sight_sequences(sight) * t->heads, part = index / all_heads;
+    const int64_t sequence = index % all_heads / t->heads, head = index % t->heads;
+    const Stretch keys = {sequence * sight->seq_len, sight->seq_len},
+                  rows = {sequence * sight_queries(sight), sight_queries(sight)};
     if (job->whole_heads) {
         zero_rows(space.dqueries);
-        for (int64_t key = sequence.first; key < stretch_end(sequence); key += t->block_keys)
+        for (int64_t key = keys.first; key < stretch_end(keys); key += t->block_keys)
             finish_key_block(job, &space, head, key, space.dqueries);
-        store_rows(t, head_part(t, job->args->dqueries, head, sequence), space.dqueries, 1);
-    } else if (part * t->block_keys < sequence.count) {
-        finish_key_block(job, &space, head, sequence.first + part * t->block_keys, (Tensor){0});
+        store_rows(t, head_part(t, job->args->dqueries, head, rows), space.dqueries, 1);
+    } else if (part * t->block_keys < keys.count) {
+        finish_key_block(job, &space, head, keys.first + part * t->block_keys, (Tensor){0});
     } else { // the longest first
-        finish_query_block(
-            job, &space, head,
-            block_at(t, sequence.first + (each - 1 - part) * t->block_queries, t->block_queries));
+        finish_query_block(job, &space, head,
+                           query_block(t, sequence, tasks_per_head(job) - 1 - part));
     }
 }
 
@@ -167,10 +173,11 @@ static BackwardJob plan_backward(const Backend *backend, const ExpandedBackwardA
     const ExpandedAttentionArgs *f = &a->forward;
     BackwardJob job = {a, head_tiles_plan(backend, f, BLOCK_KEYS, workspace)};
     const int64_t tokens = f->out.rows, heads = job.tiles.heads,
-                  all_heads = tokens / f->seq_len * heads;
+                  all_heads = sight_sequences(&f->sight) * heads;
     job.whole_heads = 5 * round_up(all_heads, backend->threads) <= 7 * all_heads;
     job.means = workspace_tensor(workspace, DTYPE_F32, tokens, heads);
-    job.shared_parts = workspace_tensor(workspace, DTYPE_F32, tokens, heads * f->shared_keys.cols);
+    job.shared_parts =
+        workspace_tensor(workspace, DTYPE_F32, f->shared_keys.rows, heads * f->shared_keys.cols);
     Workspace one = {0};
     take_backward_space(&job, &one);
     job.workspaces = take_thread_workspaces(backend, workspace, one);
@@ -188,7 +195,8 @@ void cpu_expanded_backward(const Backend *backend, const ExpandedBackwardArgs *a
     const int64_t rows = tensor_elements(job.means);
     head_tiles_mark_selected(&job.tiles);
     parallel_ranges(backend, find_means, &job, rows, job.tiles.value);
-    parallel_tasks(backend, backward_task, &job, rows / a->forward.seq_len * tasks_per_head(&job),
+    parallel_tasks(backend, backward_task, &job,
+                   sight_sequences(&a->forward.sight) * job.tiles.heads * tasks_per_head(&job),
                    job.workspaces);
-    parallel_ranges(backend, add_shared_parts, &job, job.means.rows, job.shared_parts.cols);
+    parallel_ranges(backend, add_shared_parts, &job, job.shared_parts.rows, job.shared_parts.cols);
 }

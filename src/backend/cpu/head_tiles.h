@@ -16,26 +16,23 @@ HeadTiles head_tiles_plan(const Backend *backend, const ExpandedAttentionArgs *a
                           int64_t block_keys, Workspace *workspace);
 void head_tiles_mark_selected(const HeadTiles *tiles);
 
-// Token numbers. Blocks of each kind are counted from the start of their sequence.
+// A block of queries. Blocks are counted from the start of their run, whose end may cut one short.
 typedef struct {
-    int64_t first, count;
-} Stretch;
+    Stretch rows, tokens;
+} Queries;
 
-static inline int64_t stretch_end(Stretch s) {
-    return s.first + s.count;
-}
+int64_t query_blocks_per_sequence(const HeadTiles *tiles);
+Queries query_block(const HeadTiles *tiles, int64_t sequence, int64_t number);
 
-// The block of `size` that starts at `first`, which the end of its sequence may cut short.
-Stretch block_at(const HeadTiles *tiles, int64_t first, int64_t size);
-
-// The first token of the first block of keys that these queries see.
-int64_t first_key_block(const HeadTiles *tiles, Stretch queries);
+// The first token of the first block of keys that these queries see. Those blocks are counted from
+// the start of their sequence.
+int64_t first_key_block(const HeadTiles *tiles, Queries queries);
 
 // The start of a block of keys, up to the last that the queries see.
-Stretch keys_seen(const HeadTiles *tiles, Stretch queries, int64_t first_key);
+Stretch keys_seen(const HeadTiles *tiles, Queries queries, int64_t first_key);
 
 // One head's part of a [T, H * w] tensor.
-Tensor head_part(const HeadTiles *tiles, Tensor all, int64_t head, Stretch tokens);
+Tensor head_part(const HeadTiles *tiles, Tensor all, int64_t head, Stretch rows);
 
 // What every tile needs. `keys_values` holds a block's whole keys, and then its values.
 typedef struct {
@@ -48,7 +45,7 @@ void copy_keys_values(const HeadTiles *tiles, const TileSpace *space, int64_t he
 
 // Masks a token's row of the logits. Returns the columns that it may see, and zeroes the rest of
 // that row in each of the `weights`.
-Stretch mask_row(const HeadTiles *tiles, const TileSpace *space, Stretch queries, Stretch keys,
+Stretch mask_row(const HeadTiles *tiles, const TileSpace *space, Queries queries, Stretch keys,
                  int64_t row, const Tensor *weights, int weight_count);
 
 typedef enum { SET_A_BT, ADD_A_B, ADD_AT_B } TileProduct;

@@ -8,7 +8,7 @@ enum { BLOCK_HEAD_ROWS = 192, BLOCK_KEYS = 256 };
 typedef struct {
     const IndexSelectArgs *args;
     const Backend *backend;
-    int64_t block_queries, blocks_per_sequence;
+    int64_t block_queries, blocks_per_run;
 } IndexJob;
 
 typedef struct {
@@ -22,7 +22,7 @@ typedef struct {
 static IndexSpace take_index_space(const IndexJob *job, Workspace *workspace) {
     const IndexSelectArgs *a = job->args;
     const GemmBounds bounds = {job->block_queries * a->weights.cols,
-                               min_i64(BLOCK_KEYS, a->seq_len), a->keys.cols, DTYPE_F32};
+                               min_i64(BLOCK_KEYS, a->sight.seq_len), a->keys.cols, DTYPE_F32};
     const int64_t room = 2 * a->selection.cols + BLOCK_KEYS + PANEL_SLACK;
     IndexSpace space;
     space.gemm =
@@ -40,20 +40,21 @@ static Gemm tile_product(const IndexSelectArgs *a, const IndexSpace *space, int6
                          int64_t end, int64_t key) {
     const Tensor queries =
         tensor_reshape(tensor_rows(a->queries, first, end - first), a->keys.cols);
-    return (Gemm){.target = {.out = rows_of(space->dots),
-                             .rows = queries.rows,
-                             .cols = min_i64(BLOCK_KEYS, end - key)},
-                  .a = {rows_of(queries), true},
-                  .b = {rows_from(rows_of(a->keys), key, 0), true},
-                  .depth = a->keys.cols};
+    return (Gemm){
+        .target = {.out = rows_of(space->dots),
+                   .rows = queries.rows,
+                   .cols = min_i64(BLOCK_KEYS, sight_token(&a->sight, end - 1) + 1 - key)},
+        .a = {rows_of(queries), true},
+        .b = {rows_from(rows_of(a->keys), key, 0), true},
+        .depth = a->keys.cols};
 }
 
 // Leaves the choices of queries [first, end) in `tops`.
 static void choose(const IndexJob *job, const IndexSpace *space, int64_t first, int64_t end) {
     const IndexSelectArgs *a = job->args;
     const CpuKernels *kernels = kernels_of(job->backend);
-    const int32_t *starts = tensor_at(a->starts, 0, 0);
-    const int64_t heads = a->weights.cols;
+    const int32_t *starts = tensor_at(a->sight.starts, 0, 0);
+    const int64_t heads = a->weights.cols, shift = sight_token(&a->sight, first) - first;
     for (int64_t i = 0; i < end - first; i++)
         space->tops[i] = (TopK){tensor_at(space->ranks, i, 0),
                                 tensor_at(space->places, i, 0),
@@ -61,14 +62,14 @@ static void choose(const IndexJob *job, const IndexSpace *space, int64_t first, 
                                 space->ranks.cols - PANEL_SLACK,
                                 0,
                                 INT32_MIN};
-    for (int64_t key = starts[first]; key < end; key += BLOCK_KEYS) {
-        const bool last = key + BLOCK_KEYS >= end;
+    for (int64_t key = starts[first]; key < end + shift; key += BLOCK_KEYS) {
+        const bool last = key + BLOCK_KEYS >= end + shift;
         const Gemm tile = tile_product(a, space, first, end, key),
                    next = last ? tile : tile_product(a, space, first, end, key + BLOCK_KEYS);
         gemm_run(&tile, last ? NULL : &next, &space->gemm);
         for (int64_t t = first; t < end; t++) {
             const int64_t from = max_i64(key, starts[t]),
-                          count = min_i64(key + BLOCK_KEYS, t + 1) - from;
+                          count = min_i64(key + BLOCK_KEYS, t + shift + 1) - from;
             if (count <= 0)
                 continue;
             kernels->attention->index_scores(
@@ -84,16 +85,17 @@ static void choose(const IndexJob *job, const IndexSpace *space, int64_t first, 
 static void index_task(const void *context, int64_t index, Workspace *own) {
     const IndexJob *job = context;
     const IndexSelectArgs *a = job->args;
-    const int64_t sequences = a->keys.rows / a->seq_len, top_k = a->selection.cols;
-    const int64_t block = job->blocks_per_sequence - 1 - index / sequences; // the longest first
-    const int64_t sequence_start = index % sequences * a->seq_len;
-    const int64_t first = sequence_start + block * job->block_queries;
-    const int64_t end = min_i64(first + job->block_queries, sequence_start + a->seq_len);
-    const int32_t *starts = tensor_at(a->starts, 0, 0);
+    const int64_t run_len = sight_run_len(&a->sight), runs = a->queries.rows / run_len;
+    const int64_t block = job->blocks_per_run - 1 - index / runs; // the longest first
+    const int64_t run_start = index % runs * run_len,
+                  first = run_start + block * job->block_queries;
+    const int64_t end = min_i64(first + job->block_queries, run_start + run_len);
+    const int64_t shift = sight_token(&a->sight, first) - first, top_k = a->selection.cols;
+    const int32_t *starts = tensor_at(a->sight.starts, 0, 0);
 
     // A query that sees at most top-k keys takes them all, and needs no scores.
     int64_t first_scored = first;
-    while (first_scored < end && first_scored + 1 - starts[first_scored] <= top_k)
+    while (first_scored < end && first_scored + shift + 1 - starts[first_scored] <= top_k)
         first_scored++;
     const IndexSpace space = take_index_space(job, own);
     if (first_scored < end)
@@ -101,7 +103,7 @@ static void index_task(const void *context, int64_t index, Workspace *own) {
 
     for (int64_t t = first; t < end; t++) {
         int32_t *selected = tensor_at(a->selection, t, 0);
-        const int64_t visible = t + 1 - starts[t];
+        const int64_t visible = t + shift + 1 - starts[t];
         if (visible > top_k) {
             memcpy(selected, space.tops[t - first_scored].places, (size_t)top_k * sizeof *selected);
         } else {
@@ -113,8 +115,9 @@ static void index_task(const void *context, int64_t index, Workspace *own) {
 
 static ThreadWorkspaces plan_index(IndexJob *job, const Backend *backend, const IndexSelectArgs *a,
                                    Workspace *workspace) {
-    const int64_t queries = min_i64(ceil_div(BLOCK_HEAD_ROWS, a->weights.cols), a->seq_len);
-    *job = (IndexJob){a, backend, queries, ceil_div(a->seq_len, queries)};
+    const int64_t run_len = sight_run_len(&a->sight),
+                  queries = min_i64(ceil_div(BLOCK_HEAD_ROWS, a->weights.cols), run_len);
+    *job = (IndexJob){a, backend, queries, ceil_div(run_len, queries)};
     Workspace one = {0};
     take_index_space(job, &one);
     return take_thread_workspaces(backend, workspace, one);
@@ -127,6 +130,6 @@ void cpu_index_select_size(const Backend *backend, const IndexSelectArgs *a, Wor
 void cpu_index_select(const Backend *backend, const IndexSelectArgs *a, Workspace *workspace) {
     IndexJob job;
     const ThreadWorkspaces workspaces = plan_index(&job, backend, a, workspace);
-    parallel_tasks(backend, index_task, &job, a->keys.rows / a->seq_len * job.blocks_per_sequence,
-                   workspaces);
+    parallel_tasks(backend, index_task, &job,
+                   a->queries.rows / sight_run_len(&a->sight) * job.blocks_per_run, workspaces);
 }

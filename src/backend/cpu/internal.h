@@ -20,6 +20,7 @@ FOR_EACH_OP(X)
     X(expanded_attention, ExpandedAttentionArgs)  \
     X(expanded_backward, ExpandedBackwardArgs)    \
     X(index_loss, IndexLossArgs)                  \
+    X(favourites, FavouritesArgs)                 \
     X(balance_loss, BalanceLossArgs)              \
     X(embed_backward, EmbedBackwardArgs)          \
     X(quantize, QuantizeArgs)                     \

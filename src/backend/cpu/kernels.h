@@ -9,6 +9,7 @@ typedef void RangeKernel(const void *args, int64_t first, int64_t end);
 
 typedef struct {
     RangeKernel *convert, *embed, *norm, *rope, *swiglu, *swiglu_backward, *cross_entropy, *combine;
+    RangeKernel *add_parts, *part_softmax, *part_cross_entropy;
     // `next` links each token to the next with its id, or is -1. Adds the chain from `token`.
     void (*embed_backward)(const EmbedBackwardArgs *args, const int32_t *next, int64_t token);
     RangeKernel *norm_backward; // adds to dgain and dbias, which each range must have to itself

@@ -4,12 +4,13 @@ enum { DENSE_BLOCK_ROWS = 96 };
 
 KeyBlocks key_blocks_of(const Backend *backend, const AttentionArgs *a) {
     const bool sparse = tensor_present(a->selection);
-    KeyBlocks blocks = {backend, a->selection, a->starts, a->seq_len};
+    const int64_t run_len = sight_run_len(&a->sight);
+    KeyBlocks blocks = {backend, a->selection, a->sight};
     blocks.block_tokens =
-        sparse ? 1 : min_i64(ceil_div(DENSE_BLOCK_ROWS, a->logsumexp.cols), a->seq_len);
-    blocks.blocks_per_sequence = ceil_div(a->seq_len, blocks.block_tokens);
-    blocks.count = a->keys.rows / a->seq_len * blocks.blocks_per_sequence;
-    blocks.most_keys = round_up(sparse ? a->selection.cols : a->seq_len, 32);
+        sparse ? 1 : min_i64(ceil_div(DENSE_BLOCK_ROWS, a->logsumexp.cols), run_len);
+    blocks.blocks_per_run = ceil_div(run_len, blocks.block_tokens);
+    blocks.count = a->queries.rows / run_len * blocks.blocks_per_run;
+    blocks.most_keys = round_up(sparse ? a->selection.cols : a->sight.seq_len, 32);
     return blocks;
 }
 
@@ -26,32 +27,31 @@ static int64_t count_below(const int32_t *list, int64_t length, int64_t key) {
     return low;
 }
 
-static int64_t document_start(const KeyBlocks *blocks, int64_t token) {
-    return *(const int32_t *)tensor_at(blocks->starts, token, 0);
-}
-
 KeyBlock key_block(const KeyBlocks *blocks, int64_t number) {
+    const Sight *sight = &blocks->sight;
     if (tensor_present(blocks->selection)) {
         const int32_t *index = tensor_at(blocks->selection, number, 0);
         const int64_t most = blocks->selection.cols;
-        return (KeyBlock){number, 1, 0,
-                          index[most - 1] >= 0 ? most : count_below(index, most, INT64_MAX), index};
+        return (KeyBlock){number, 1,
+                          0,      index[most - 1] >= 0 ? most : count_below(index, most, INT64_MAX),
+                          index,  sight_token(sight, number)};
     }
-    const int64_t place = number % blocks->blocks_per_sequence * blocks->block_tokens;
-    const int64_t first = number / blocks->blocks_per_sequence * blocks->seq_len + place;
-    const int64_t tokens = min_i64(blocks->block_tokens, blocks->seq_len - place),
-                  start = document_start(blocks, first);
-    return (KeyBlock){first, tokens, start, first + tokens - start, NULL};
+    const int64_t place = number % blocks->blocks_per_run * blocks->block_tokens;
+    const int64_t first = number / blocks->blocks_per_run * sight_run_len(sight) + place;
+    const int64_t tokens = min_i64(blocks->block_tokens, sight_run_len(sight) - place),
+                  start = sight_start(sight, first), token = sight_token(sight, first);
+    return (KeyBlock){first, tokens, start, token + tokens - start, NULL, token};
 }
 
-Seen seen_by(const KeyBlocks *blocks, const KeyBlock *block, int64_t token) {
+Stretch seen_by(const KeyBlocks *blocks, const KeyBlock *block, int64_t query) {
     if (block->index)
-        return (Seen){0, block->keys};
-    const int64_t start = document_start(blocks, token);
-    return (Seen){start - block->first_key, token + 1 - start};
+        return (Stretch){0, block->keys};
+    const int64_t start = sight_start(&blocks->sight, query);
+    return (Stretch){start - block->first_key,
+                     block->first_token + query - block->first + 1 - start};
 }
 
-void clear_unseen(Tensor weights, int64_t row, const KeyBlock *block, Seen seen) {
+void clear_unseen(Tensor weights, int64_t row, const KeyBlock *block, Stretch seen) {
     const int64_t size = dtype_size(weights.dtype), end = seen.first + seen.count;
     if (seen.count == block->keys)
         return;

@@ -8,30 +8,27 @@
 
 typedef struct {
     const Backend *backend;
-    Tensor selection, starts;
-    int64_t seq_len;
-    int64_t block_tokens, blocks_per_sequence, count;
+    Tensor selection;
+    Sight sight;
+    int64_t block_tokens, blocks_per_run, count;
     int64_t most_keys; // of any block, rounded up to whole tiles
 } KeyBlocks;
 
 typedef struct {
-    int64_t first, tokens;
+    int64_t first, tokens;   // rows of the queries
     int64_t first_key, keys; // contiguous, unless there is an index
     const int32_t *index;
+    int64_t first_token; // that of the first query
 } KeyBlock;
 
 KeyBlocks key_blocks_of(const Backend *backend, const AttentionArgs *a);
 KeyBlock key_block(const KeyBlocks *blocks, int64_t number);
 
-// The part of its block's keys that one token sees.
-typedef struct {
-    int64_t first, count;
-} Seen;
-
-Seen seen_by(const KeyBlocks *blocks, const KeyBlock *block, int64_t token);
+// The part of its block's keys that one query sees.
+Stretch seen_by(const KeyBlocks *blocks, const KeyBlock *block, int64_t query);
 
 // Zeroes the rest of a row of weights over the block's keys.
-void clear_unseen(Tensor weights, int64_t row, const KeyBlock *block, Seen seen);
+void clear_unseen(Tensor weights, int64_t row, const KeyBlock *block, Stretch seen);
 
 // How many of the block's keys come before `key`.
 int64_t keys_below(const KeyBlock *block, int64_t key);

@@ -86,9 +86,8 @@ static void cut_ranges(GradientJob *job) {
     enum { SAMPLED_BLOCKS = 16, SAMPLED_KEYS = 128, BUCKETS = 1024 };
     const KeyBlocks *blocks = &job->gradients->blocks;
     const KeyBlock last = key_block(blocks, job->end - 1);
-    const int64_t origin =
-        *(const int32_t *)tensor_at(blocks->starts, key_block(blocks, job->first).first, 0);
-    const int64_t span = last.first + last.tokens - origin, width = ceil_div(span, BUCKETS);
+    const int64_t origin = sight_start(&blocks->sight, key_block(blocks, job->first).first);
+    const int64_t span = last.first_token + last.tokens - origin, width = ceil_div(span, BUCKETS);
     const int64_t step = ceil_div(blocks->most_keys, SAMPLED_KEYS);
     int32_t counts[BUCKETS] = {0};
     int64_t total = 0;
@@ -123,7 +122,7 @@ static GradientJob plan_gradients(const KeyGradients *g, Workspace *workspace) {
                 min_i64(CHUNK_BYTES_PER_THREAD / block_bytes, MOST_BLOCKS_PER_THREAD));
     GradientJob job = {
         .gradients = g,
-        .chunk_blocks = min_i64(blocks_per_thread * threads, blocks->blocks_per_sequence),
+        .chunk_blocks = min_i64(blocks_per_thread * threads, blocks->blocks_per_run),
         .most_ranges = blocks->most_keys / LEAST_KEYS,
         // Columns are divided only where there are too few keys to go round the threads.
         .part_cols = round_up(ceil_div(cols, ceil_div(threads * WORTHY_KEYS, blocks->most_keys)),
@@ -151,8 +150,8 @@ void key_gradients_run(const KeyGradients *gradients, Workspace *workspace) {
     GradientJob job = plan_gradients(gradients, workspace);
     cpu_fill(blocks->backend, &(FillArgs){.out = gradients->dkeys}, workspace);
     for (; job.end < blocks->count; job.first = job.end) {
-        job.end = min_i64(job.first + job.chunk_blocks,
-                          round_up(job.first + 1, blocks->blocks_per_sequence));
+        job.end =
+            min_i64(job.first + job.chunk_blocks, round_up(job.first + 1, blocks->blocks_per_run));
         cut_ranges(&job);
         parallel_tasks(blocks->backend, prepare_task, &job, job.end - job.first, job.workspaces);
         parallel_tasks(blocks->backend, scatter_task, &job, job.ranges * job.col_parts,

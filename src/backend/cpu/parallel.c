@@ -3,9 +3,10 @@
 #include <omp.h>
 #include <stdatomic.h>
 
+#include "base/host.h"
 #include "base/util.h"
 
-enum { LEAST_RANGE_ELEMENTS = 8192, RANGES_PER_THREAD = 8, MOST_THREADS = 1024 };
+enum { LEAST_RANGE_ELEMENTS = 8192, RANGES_PER_THREAD = 8 };
 
 ThreadWorkspaces take_thread_workspaces(const Backend *backend, Workspace *workspace,
                                         Workspace one) {

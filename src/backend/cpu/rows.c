@@ -33,6 +33,28 @@ void cpu_convert(const Backend *backend, const ConvertArgs *a, Workspace *worksp
     parallel_ranges(backend, kernels_of(backend)->rows->convert, a, a->x.rows, a->x.cols);
 }
 
+static void copy_rows(const void *args, int64_t first, int64_t end) {
+    const CopyRowsArgs *a = args;
+    const int32_t *from = (const int32_t *)a->from.data, *to = (const int32_t *)a->to.data;
+    const size_t bytes = (size_t)(a->x.cols * dtype_size(a->x.dtype));
+    for (int64_t i = first; i < end; i++) {
+        void *row = tensor_at(a->out, to ? to[i] : i, 0);
+        if (from && from[i] < 0)
+            memset(row, 0, bytes);
+        else
+            memcpy(row, tensor_at(a->x, from ? from[i] : i, 0), bytes);
+    }
+}
+
+void cpu_copy_rows(const Backend *backend, const CopyRowsArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, copy_rows, a, tensor_present(a->to) ? a->x.rows : a->out.rows,
+                    a->x.cols);
+}
+
+void cpu_add_parts(const Backend *backend, const AddPartsArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->rows->add_parts, a, a->out.rows, a->out.cols);
+}
+
 void cpu_embed(const Backend *backend, const EmbedArgs *a, Workspace *workspace) {
     parallel_ranges(backend, kernels_of(backend)->rows->embed, a, a->out.rows, a->out.cols);
 }
@@ -51,11 +73,19 @@ static EmbedJob plan_embed_backward(const Backend *backend, const EmbedBackwardA
     return job;
 }
 
+// The table's row that token t adds to, or -1.
+static int64_t row_to_add_to(const EmbedBackwardArgs *a, int64_t t) {
+    const int64_t id = *(const int32_t *)tensor_at(a->ids, t, 0);
+    return id != a->skipped_id && stretch_has((Stretch){a->first_id, a->grad.rows}, id)
+               ? id - a->first_id
+               : -1;
+}
+
 static void embed_chains(const void *context, int64_t first, int64_t end) {
     const EmbedJob *job = context;
-    const int32_t *ids = tensor_at(job->args->ids, 0, 0);
     for (int64_t t = first; t < end; t++) {
-        if (job->first[ids[t]] == t && ids[t] != job->args->skipped_id)
+        const int64_t row = row_to_add_to(job->args, t);
+        if (row >= 0 && job->first[row] == t)
             job->kernels->embed_backward(job->args, job->next, t);
     }
 }
@@ -67,11 +97,13 @@ void cpu_embed_backward_size(const Backend *backend, const EmbedBackwardArgs *a,
 
 void cpu_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Workspace *workspace) {
     const EmbedJob job = plan_embed_backward(backend, a, workspace);
-    const int32_t *ids = tensor_at(a->ids, 0, 0);
     memset(job.first, 0xFF, (size_t)a->grad.rows * sizeof *job.first);
     for (int64_t t = a->ids.rows - 1; t >= 0; t--) {
-        job.next[t] = job.first[ids[t]];
-        job.first[ids[t]] = (int32_t)t;
+        const int64_t row = row_to_add_to(a, t);
+        if (row >= 0) {
+            job.next[t] = job.first[row];
+            job.first[row] = (int32_t)t;
+        }
     }
     parallel_ranges(backend, embed_chains, &job, a->dy.rows, a->dy.cols);
 }
@@ -173,6 +205,17 @@ void cpu_swiglu_backward(const Backend *backend, const SwigluBackwardArgs *a,
 void cpu_cross_entropy(const Backend *backend, const CrossEntropyArgs *a, Workspace *workspace) {
     parallel_ranges(backend, kernels_of(backend)->rows->cross_entropy, a, a->logits.rows,
                     a->logits.cols);
+}
+
+void cpu_part_softmax(const Backend *backend, const PartSoftmaxArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->rows->part_softmax, a, a->logits.rows,
+                    a->logits.cols);
+}
+
+void cpu_part_cross_entropy(const Backend *backend, const PartCrossEntropyArgs *a,
+                            Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->rows->part_cross_entropy, a, a->losses.rows,
+                    a->part.logits.cols);
 }
 
 void cpu_combine(const Backend *backend, const CombineArgs *a, Workspace *workspace) {

@@ -10,18 +10,18 @@ static inline double dot(Tensor a, int64_t a_row, Tensor b, int64_t b_row, int64
     return sum;
 }
 
-// How many keys token t attends to, and which is the i-th.
-static inline int64_t count_keys(Tensor selection, Tensor starts, int64_t t) {
+// How many keys query t attends to, and which is the i-th.
+static inline int64_t count_keys(Tensor selection, const Sight *sight, int64_t t) {
     if (!tensor_present(selection))
-        return t + 1 - *index_at(starts, t, 0);
+        return sight_token(sight, t) + 1 - sight_start(sight, t);
     int64_t count = 0;
     while (count < selection.cols && *index_at(selection, t, count) >= 0)
         count++;
     return count;
 }
 
-static inline int64_t key_at(Tensor selection, Tensor starts, int64_t t, int64_t i) {
-    return tensor_present(selection) ? *index_at(selection, t, i) : *index_at(starts, t, 0) + i;
+static inline int64_t key_at(Tensor selection, const Sight *sight, int64_t t, int64_t i) {
+    return tensor_present(selection) ? *index_at(selection, t, i) : sight_start(sight, t) + i;
 }
 
 // In place. Returns the logsumexp.

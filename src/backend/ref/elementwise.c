@@ -16,7 +16,8 @@ void ref_fill_normal(const Backend *backend, const FillNormalArgs *a, Workspace 
     for (int64_t i = 0; i < a->out.rows; i++) {
         for (int64_t j = 0; j < a->out.cols; j++)
             set(a->out, i, j,
-                a->scale * random_normal(a->key, (uint64_t)(a->first + i * a->out.cols + j)));
+                a->scale * random_normal(
+                               a->key, (uint64_t)(a->first + i * (a->out.cols + a->skipped) + j)));
     }
 }
 
@@ -24,6 +25,29 @@ void ref_convert(const Backend *backend, const ConvertArgs *a, Workspace *worksp
     for (int64_t i = 0; i < a->x.rows; i++) {
         for (int64_t j = 0; j < a->x.cols; j++)
             set(a->out, i, j, get(a->x, i, j));
+    }
+}
+
+void ref_copy_rows(const Backend *backend, const CopyRowsArgs *a, Workspace *workspace) {
+    const size_t bytes = (size_t)(a->x.cols * dtype_size(a->x.dtype));
+    for (int64_t i = 0; i < (tensor_present(a->to) ? a->x.rows : a->out.rows); i++) {
+        void *to = tensor_at(a->out, tensor_present(a->to) ? *index_at(a->to, i, 0) : i, 0);
+        const int64_t from = tensor_present(a->from) ? *index_at(a->from, i, 0) : i;
+        if (from < 0)
+            memset(to, 0, bytes);
+        else
+            memcpy(to, tensor_at(a->x, from, 0), bytes);
+    }
+}
+
+void ref_add_parts(const Backend *backend, const AddPartsArgs *a, Workspace *workspace) {
+    for (int64_t i = 0; i < a->out.rows; i++) {
+        for (int64_t j = 0; j < a->out.cols; j++) {
+            double sum = get(a->addend, i, j);
+            for (int64_t row = i; row < a->parts.rows; row += a->out.rows)
+                sum += get(a->parts, row, j);
+            set(a->out, i, j, sum);
+        }
     }
 }
 

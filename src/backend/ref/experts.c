@@ -111,50 +111,91 @@ void ref_route_backward(const Backend *backend, const RouteBackwardArgs *a, Work
     }
 }
 
+void ref_favourites(const Backend *backend, const FavouritesArgs *a, Workspace *workspace) {
+    for (int64_t t = 0; t < a->logits.rows; t++) {
+        for (int64_t k = 0; k < a->experts.cols; k++) {
+            int32_t best = -1;
+            for (int32_t e = 0; e < a->logits.cols; e++) {
+                bool taken = false;
+                for (int64_t i = 0; i < k; i++)
+                    taken |= *index_at(a->experts, t, i) == e;
+                if (!taken && (best < 0 || get(a->logits, t, e) > get(a->logits, t, best)))
+                    best = e;
+            }
+            *index_at(a->experts, t, k) = best;
+        }
+    }
+}
+
 static double *take_shares(const BalanceLossArgs *a, Workspace *workspace) {
     return workspace_take(workspace, a->forward.logits.cols * (int64_t)sizeof(double));
 }
 
 void ref_balance_loss_size(const Backend *backend, const BalanceLossArgs *a, Workspace *workspace) {
-    take_choice(&a->forward, workspace);
     take_shares(a, workspace);
 }
 
-static void balance_document(const BalanceLossArgs *a, int64_t first, int64_t end, Choice c,
-                             double *shares) {
-    const RouteArgs *f = &a->forward;
-    const int64_t experts = f->logits.cols, chosen = f->experts.cols;
-    const double length = (double)(end - first);
+// Finds f for the document that starts at `first`. Returns its length.
+static double find_shares(const BalanceLossArgs *a, int64_t first, double *shares) {
+    const int64_t experts = a->dlogits.cols, chosen = a->all_favourites.cols;
+    int64_t end = first;
+    while (end < a->all_starts.rows && *index_at(a->all_starts, end, 0) == first)
+        end++;
     memset(shares, 0, (size_t)experts * sizeof *shares);
     for (int64_t t = first; t < end; t++) {
-        for (int64_t e = 0; e < experts; e++) {
-            c.scores[e] = get(f->logits, t, e); // p is in their order
-            c.taken[e] = false;
-        }
         for (int64_t k = 0; k < chosen; k++)
-            shares[take_best(c.scores, c.taken, experts)] +=
-                (double)experts / ((double)chosen * length);
+            shares[*index_at(a->all_favourites, t, k)] +=
+                (double)experts / (double)(chosen * (end - first));
     }
-    for (int64_t t = first; t < end; t++) {
+    return (double)(end - first);
+}
+
+void ref_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspace *workspace) {
+    const RouteArgs *f = &a->forward;
+    double *shares = take_shares(a, workspace), length = 0;
+    for (int64_t t = 0, document = -1; t < a->starts.rows; t++) {
+        if (*index_at(a->starts, t, 0) != document) {
+            document = *index_at(a->starts, t, 0);
+            length = *index_at(a->real, t, 0) ? find_shares(a, document, shares) : 0;
+        }
+        if (length == 0)
+            continue;
         double sum = 1e-20, loss = 0;
-        for (int64_t e = 0; e < experts; e++)
+        for (int64_t e = 0; e < f->logits.cols; e++)
             sum += score_of(f, t, e);
-        for (int64_t e = 0; e < experts; e++)
+        for (int64_t e = 0; e < f->logits.cols; e++)
             loss += shares[e] * score_of(f, t, e) / sum;
         *(double *)tensor_at(a->total, 0, 0) += loss / length;
-        for (int64_t e = 0; e < experts; e++)
+        for (int64_t e = 0; e < f->logits.cols; e++)
             score_backward(f, a->dlogits, t, e, a->scale * (shares[e] - loss) / (length * sum));
     }
 }
 
-void ref_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspace *workspace) {
-    const Choice choice = take_choice(&a->forward, workspace);
-    double *shares = take_shares(a, workspace);
-    for (int64_t end = a->starts.rows; end > 0;) {
-        const int64_t first = *index_at(a->starts, end - 1, 0);
-        if (*index_at(a->real, first, 0))
-            balance_document(a, first, end, choice, shares);
-        end = first;
+// The row's first choice among those experts, or -1.
+static int64_t first_choice(const SortChoicesArgs *a, int64_t t, Stretch experts) {
+    for (int64_t k = 0; k < a->experts.cols; k++) {
+        if (stretch_has(experts, *index_at(a->experts, t, k)))
+            return k;
+    }
+    return -1;
+}
+
+void ref_sort_choices(const Backend *backend, const SortChoicesArgs *a, Workspace *workspace) {
+    for (int64_t i = 0; i < tensor_elements(a->slots); i++)
+        *index_at(a->slots, 0, i) = -1;
+    int32_t slot = *index_at(a->offsets, 0, 0) = 0;
+    for (int64_t b = 0; b + 1 < a->offsets.cols; b++) {
+        for (int64_t t = 0; t < a->experts.rows; t++) {
+            const int64_t k = first_choice(
+                a, t, (Stretch){a->first_expert + b * a->experts_each, a->experts_each});
+            if (k >= 0 && tensor_present(a->slots)) {
+                *index_at(a->slots, t, k) = slot;
+                *index_at(a->slot_rows, slot, 0) = (int32_t)t;
+                *index_at(a->slot_choices, slot, 0) = (int32_t)(t * a->experts.cols + k);
+            }
+            slot += k >= 0;
+        }
+        *index_at(a->offsets, 0, b + 1) = slot;
     }
 }
 
@@ -162,8 +203,10 @@ void ref_combine(const Backend *backend, const CombineArgs *a, Workspace *worksp
     for (int64_t t = 0; t < a->out.rows; t++) {
         for (int64_t j = 0; j < a->out.cols; j++) {
             double sum = get(a->addend, t, j);
-            for (int64_t k = 0; k < a->slots.cols; k++)
-                sum += get(a->rows, *index_at(a->slots, t, k), j);
+            for (int64_t k = 0; k < a->slots.cols; k++) {
+                const int64_t slot = *index_at(a->slots, t, k);
+                sum += slot < 0 ? 0 : get(a->rows, slot, j);
+            }
             set(a->out, t, j, sum);
         }
     }

@@ -2,19 +2,20 @@
 
 void ref_embed(const Backend *backend, const EmbedArgs *a, Workspace *workspace) {
     for (int64_t t = 0; t < a->out.rows; t++) {
+        const int64_t row = *index_at(a->ids, t, 0) - a->first_id;
         for (int64_t j = 0; j < a->out.cols; j++)
-            set(a->out, t, j, get(a->table, *index_at(a->ids, t, 0), j));
+            set(a->out, t, j, row >= 0 && row < a->table.rows ? get(a->table, row, j) : 0);
     }
 }
 
 // Each row of the table is rounded once, however often its token comes.
 void ref_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Workspace *workspace) {
-    for (int64_t id = 0; id < a->grad.rows; id++) {
+    for (int64_t id = a->first_id; id < a->first_id + a->grad.rows; id++) {
         for (int64_t j = 0; j < a->dy.cols && id != a->skipped_id; j++) {
             double sum = 0;
             for (int64_t t = 0; t < a->dy.rows; t++)
                 sum += *index_at(a->ids, t, 0) == id ? get(a->dy, t, j) : 0;
-            add(a->grad, id, j, sum);
+            add(a->grad, id - a->first_id, j, sum);
         }
     }
 }
@@ -137,6 +138,46 @@ void ref_cross_entropy(const Backend *backend, const CrossEntropyArgs *a, Worksp
         for (int64_t j = 0; j < a->dlogits.cols; j++) {
             const double probability = exp(get(a->logits, t, j) - logsumexp);
             set(a->dlogits, t, j, target < 0 ? 0 : a->scale * (probability - (j == target)));
+        }
+    }
+}
+
+void ref_part_softmax(const Backend *backend, const PartSoftmaxArgs *a, Workspace *workspace) {
+    for (int64_t t = 0; t < a->logits.rows; t++) {
+        const int64_t target = *index_at(a->targets, t, 0) - a->first_id;
+        double largest = -INFINITY, sum = 0, target_logit = 0;
+        for (int64_t j = 0; j < a->logits.cols; j++)
+            largest = fmax(largest, get(a->logits, t, j));
+        for (int64_t j = 0; j < a->logits.cols; j++) {
+            const double logit = get(a->logits, t, j);
+            target_logit = j == target ? logit : target_logit;
+            sum += exp(logit - largest);
+            set(a->logits, t, j, exp(logit - largest));
+        }
+        set(a->totals, t, PART_LARGEST, largest);
+        set(a->totals, t, PART_SUM, sum);
+        set(a->totals, t, PART_TARGET_LOGIT, target_logit);
+    }
+}
+
+void ref_part_cross_entropy(const Backend *backend, const PartCrossEntropyArgs *a,
+                            Workspace *workspace) {
+    const Tensor all = a->all_totals;
+    for (int64_t t = 0, tokens = a->losses.rows; t < tokens; t++) {
+        const int64_t target = *index_at(a->part.targets, t, 0);
+        double largest = -INFINITY, sum = 0, target_logit = 0;
+        for (int64_t row = t; row < all.rows; row += tokens)
+            largest = fmax(largest, get(all, row, PART_LARGEST));
+        for (int64_t row = t; row < all.rows; row += tokens) {
+            sum += get(all, row, PART_SUM) * exp(get(all, row, PART_LARGEST) - largest);
+            target_logit += get(all, row, PART_TARGET_LOGIT);
+        }
+        set(a->losses, t, 0, target < 0 ? 0 : largest + log(sum) - target_logit);
+        const double factor = exp(get(a->part.totals, t, PART_LARGEST) - largest) / sum;
+        for (int64_t j = 0; j < a->dlogits.cols; j++) {
+            const double error =
+                factor * get(a->part.logits, t, j) - (a->part.first_id + j == target);
+            set(a->dlogits, t, j, target < 0 ? 0 : a->scale * error);
         }
     }
 }

@@ -9,7 +9,7 @@ static void fill_normal(const void *args, int64_t first, int64_t end) {
     const FillNormalArgs *a = args;
     for (int64_t row = first; row < end; row++) {
         for (int64_t col = 0; col < a->out.cols; col += BATCH) {
-            const uint64_t index = (uint64_t)(a->first + row * a->out.cols + col);
+            const uint64_t index = (uint64_t)(a->first + row * (a->out.cols + a->skipped) + col);
             const int64_t count = min_i64(BATCH, a->out.cols - col);
             int32_t radials[BATCH], turns[BATCH];
             float values[BATCH];

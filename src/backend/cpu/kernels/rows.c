@@ -1,21 +1,48 @@
 // The ops that treat each token's row on its own.
 #include "backend/cpu/kernels/vector.h"
 
+INLINE void span_clear(Span span) {
+    if (span.data)
+        memset(span.data, 0, (size_t)(span.length * dtype_size(span.dtype)));
+}
+
 static void convert(const void *args, int64_t first, int64_t end) {
     const ConvertArgs *a = args;
     for (int64_t t = first; t < end; t++)
         span_scale(row_span(a->out, t), row_span(a->x, t), 1);
 }
 
+static void add_parts(const void *args, int64_t first, int64_t end) {
+    const AddPartsArgs *a = args;
+    const Tensor parts = a->parts;
+    const int64_t rows = a->out.rows, width = a->out.cols;
+    for (int64_t t = first; t < end; t++) {
+        const Span out = row_of(a->out, t, width), addend = row_of(a->addend, t, width);
+        EACH_STEP(i, 0, width, PAIR, {
+            VecPair sum = addend.data ? load_pair(addend, i) : (VecPair){0};
+            for (int64_t row = t; row < parts.rows; row += rows) {
+                const VecPair part = load_pair(row_of(parts, row, width), i);
+                sum.left += part.left;
+                sum.right += part.right;
+            }
+            store_pair(out, i, sum.left, sum.right);
+        });
+    }
+}
+
 static void embed(const void *args, int64_t first, int64_t end) {
     const EmbedArgs *a = args;
     const int32_t *ids = tensor_at(a->ids, 0, 0);
-    for (int64_t t = first; t < end; t++)
-        span_scale(row_span(a->out, t), row_span(a->table, ids[t]), 1);
+    for (int64_t t = first; t < end; t++) {
+        if (stretch_has((Stretch){a->first_id, a->table.rows}, ids[t]))
+            span_scale(row_span(a->out, t), row_span(a->table, ids[t] - a->first_id), 1);
+        else
+            span_clear(row_span(a->out, t));
+    }
 }
 
 static void embed_backward(const EmbedBackwardArgs *a, const int32_t *next, int64_t token) {
-    const Span grad = row_span(a->grad, *(int32_t *)tensor_at(a->ids, token, 0));
+    const Span grad = row_span(a->grad, *(int32_t *)tensor_at(a->ids, token, 0) - a->first_id);
     const Tensor dy = a->dy;
     for (int64_t i = 0; i < grad.length; i += LANES) {
         Vec sum = load(grad, i);
@@ -211,6 +238,12 @@ INLINE double exponentiate(float *logits, int64_t count, float shift) {
     return total;
 }
 
+// From the loss, since the probability less 1 would lose its digits where the model is sure.
+INLINE void set_target_gradient(Span dlogits, int64_t target, float scale, double loss) {
+    const Span up_to_target = {dlogits.data, dlogits.dtype, target + 1};
+    store(up_to_target, target, vec_splat((float)(scale * expm1(-loss))));
+}
+
 static void cross_entropy(const void *args, int64_t first, int64_t end) {
     const CrossEntropyArgs *a = args;
     for (int64_t t = first; t < end; t++) {
@@ -220,8 +253,7 @@ static void cross_entropy(const void *args, int64_t first, int64_t end) {
         float *loss = tensor_at(a->losses, t, 0);
         if (target < 0) {
             *loss = 0;
-            if (dlogits.data)
-                memset(dlogits.data, 0, (size_t)(dlogits.length * dtype_size(dlogits.dtype)));
+            span_clear(dlogits);
             continue;
         }
         const float largest = span_largest(logits);
@@ -232,8 +264,47 @@ static void cross_entropy(const void *args, int64_t first, int64_t end) {
         if (!dlogits.data)
             continue;
         span_scale(dlogits, logits, (float)(a->scale / sum));
-        const Span at_target = {dlogits.data, dlogits.dtype, target + 1};
-        store(at_target, target, vec_splat((float)(a->scale * expm1(-exact_loss))));
+        set_target_gradient(dlogits, target, a->scale, exact_loss);
+    }
+}
+
+static void part_softmax(const void *args, int64_t first, int64_t end) {
+    const PartSoftmaxArgs *a = args;
+    const Stretch ids = {a->first_id, a->logits.cols};
+    for (int64_t t = first; t < end; t++) {
+        const int64_t target = *(int32_t *)tensor_at(a->targets, t, 0);
+        float *values = tensor_at(a->logits, t, 0), *totals = tensor_at(a->totals, t, 0);
+        totals[PART_TARGET_LOGIT] = stretch_has(ids, target) ? values[target - ids.first] : 0;
+        totals[PART_LARGEST] = span_largest(f32_span(values, ids.count));
+        totals[PART_SUM] = (float)exponentiate(values, ids.count, totals[PART_LARGEST]);
+    }
+}
+
+static void part_cross_entropy(const void *args, int64_t first, int64_t end) {
+    const PartCrossEntropyArgs *a = args;
+    const Tensor all = a->all_totals;
+    const Stretch ids = {a->part.first_id, a->part.logits.cols};
+    for (int64_t t = first; t < end; t++) {
+        const int64_t target = *(int32_t *)tensor_at(a->part.targets, t, 0);
+        const Span dlogits = row_span(a->dlogits, t);
+        double largest = -INFINITY, sum = 0, target_logit = 0;
+        for (int64_t row = t; row < all.rows; row += a->losses.rows)
+            largest = fmax(largest, *(float *)tensor_at(all, row, PART_LARGEST));
+        for (int64_t row = t; row < all.rows; row += a->losses.rows) {
+            const float *totals = tensor_at(all, row, 0);
+            sum += totals[PART_SUM] * exp(totals[PART_LARGEST] - largest);
+            target_logit += totals[PART_TARGET_LOGIT];
+        }
+        const double loss = log(sum) + (largest - target_logit);
+        *(float *)tensor_at(a->losses, t, 0) = target < 0 ? 0 : (float)loss;
+        if (target < 0 || !dlogits.data) {
+            span_clear(dlogits);
+            continue;
+        }
+        const double own = exp(*(float *)tensor_at(a->part.totals, t, PART_LARGEST) - largest);
+        span_scale(dlogits, row_span(a->part.logits, t), (float)(a->scale * own / sum));
+        if (stretch_has(ids, target))
+            set_target_gradient(dlogits, target - ids.first, a->scale, loss);
     }
 }
 
@@ -245,8 +316,10 @@ static void combine(const void *args, int64_t first, int64_t end) {
         const int32_t *slots = tensor_at(a->slots, t, 0);
         const Span out = row_of(a->out, t, width), addend = row_of(a->addend, t, width);
         EACH_STEP(i, 0, width, PAIR, {
-            VecPair sum = load_pair(addend, i);
+            VecPair sum = addend.data ? load_pair(addend, i) : (VecPair){0};
             for (int64_t k = 0; k < chosen; k++) {
+                if (slots[k] < 0)
+                    continue;
                 const VecPair part =
                     load_pair((Span){rows.data + slots[k] * rows.stride, rows.dtype, width}, i);
                 sum.left += part.left;
@@ -268,4 +341,7 @@ const RowKernels KERNELS(ROW_KERNELS) = {
     .swiglu_backward = swiglu_backward,
     .cross_entropy = cross_entropy,
     .combine = combine,
+    .add_parts = add_parts,
+    .part_softmax = part_softmax,
+    .part_cross_entropy = part_cross_entropy,
 };

@@ -1,0 +1,42 @@
+// Small collectives on host memory. Each rank of the group calls them, in the same order, and they
+// return when that rank's part is done.
+#pragma once
+
+#include <stddef.h>
+
+#include "base/error.h"
+#include "comm/comm.h"
+
+// These are between a pair of the world's ranks.
+void comm_send(Comm *comm, int rank, const void *data, int64_t bytes);
+void comm_receive(Comm *comm, int rank, void *data, int64_t bytes);
+void comm_send_text(Comm *comm, int rank, const char *text);
+char *comm_receive_text(Comm *comm, int rank); // the caller frees it
+
+typedef enum { COMBINE_SUM, COMBINE_MAX } Combination;
+
+// Leaves every rank with the same bits.
+void comm_combine(Comm *comm, Group group, Combination combination, double *values, int64_t count);
+
+// `all` has `bytes` for each member, and comes in with this rank's filled in.
+void comm_gather(Comm *comm, Group group, void *all, int64_t bytes);
+
+// The rest are over the whole world.
+
+double comm_max(Comm *comm, double value);
+void comm_broadcast(Comm *comm, int from_rank, void *data, int64_t bytes);
+
+// A copy of that rank's text, which the caller frees. The others' is not read.
+char *comm_broadcast_text(Comm *comm, int from_rank, const char *text);
+
+// The first of the ranks with the greatest claim.
+int comm_strongest(Comm *comm, int claim);
+
+// Gives every rank the gravest of their verdicts, and with it the first such rank's error. A
+// verdict of 0 is success, and needs no error.
+int comm_verdict(Comm *comm, int verdict, Error *error);
+
+// Whether all succeeded.
+static inline bool comm_agree(Comm *comm, bool ok, Error *error) {
+    return comm_verdict(comm, !ok, error) == 0 && ok;
+}

@@ -1,0 +1,191 @@
+// The transport on MPI. Open MPI moves bytes only while it is called, so a thread of its own calls
+// it while the rank computes, and keeps the watch. One lock covers every call.
+#include <pthread.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/util.h"
+#include "comm/mpi/watch.h"
+
+enum { MOST_MESSAGE_BYTES = 1 << 30, BUSY_MICROSECONDS = 1000, IDLE_MICROSECONDS = 20000 };
+
+typedef struct {
+    bool in_use, started;
+    Channel channel;
+    Message *messages;
+    MPI_Request *requests;
+    int count, capacity;
+    int ended; // the first so many have
+} Ticket;
+
+typedef struct {
+    Transport transport;
+    pthread_mutex_t lock;
+    pthread_t helper;
+    atomic_bool leaving;
+    Watch watch;
+    Ticket *tickets;
+    int ticket_count;
+} Mpi;
+
+static int open_ticket(Transport *transport, Channel channel, Group group) {
+    Mpi *mpi = (Mpi *)transport;
+    pthread_mutex_lock(&mpi->lock);
+    int number = 0;
+    while (number < mpi->ticket_count && mpi->tickets[number].in_use)
+        number++;
+    if (number == mpi->ticket_count) {
+        mpi->tickets = reallocate(mpi->tickets, (size_t)++mpi->ticket_count, sizeof(Ticket));
+        mpi->tickets[number] = (Ticket){0};
+    }
+    Ticket *ticket = &mpi->tickets[number];
+    *ticket = (Ticket){
+        true, false, channel, ticket->messages, ticket->requests, .capacity = ticket->capacity};
+    pthread_mutex_unlock(&mpi->lock);
+    return number;
+}
+
+// It needs no lock, as the helper looks only at tickets that have started.
+static void add_message(Transport *transport, int number, Message message) {
+    Ticket *ticket = &((Mpi *)transport)->tickets[number];
+    for (int64_t done = 0; done < message.bytes; done += MOST_MESSAGE_BYTES) {
+        if (ticket->count == ticket->capacity) {
+            ticket->capacity = 2 * ticket->capacity + 16;
+            ticket->messages =
+                reallocate(ticket->messages, (size_t)ticket->capacity, sizeof(Message));
+            ticket->requests =
+                reallocate(ticket->requests, (size_t)ticket->capacity, sizeof(MPI_Request));
+        }
+        ticket->messages[ticket->count++] =
+            (Message){message.rank, message.sends, (char *)message.data + done,
+                      min_i64(message.bytes - done, MOST_MESSAGE_BYTES)};
+    }
+}
+
+static void check(Mpi *mpi, int status, const Message *message) {
+    if (status != MPI_SUCCESS)
+        watch_blame(&mpi->watch, message->rank, "cannot be reached: MPI failed on a message");
+}
+
+static void start_ticket(Transport *transport, int number) {
+    Mpi *mpi = (Mpi *)transport;
+    Ticket *ticket = &mpi->tickets[number];
+    pthread_mutex_lock(&mpi->lock);
+    for (int sends = 0; sends < 2; sends++) { // receives first, so that nothing has to be buffered
+        for (int i = 0; i < ticket->count; i++) {
+            const Message *m = &ticket->messages[i];
+            const int tag = (int)ticket->channel;
+            if (m->sends && sends)
+                check(mpi,
+                      MPI_Isend(m->data, (int)m->bytes, MPI_BYTE, m->rank, tag, MPI_COMM_WORLD,
+                                &ticket->requests[i]),
+                      m);
+            else if (!m->sends && !sends)
+                check(mpi,
+                      MPI_Irecv(m->data, (int)m->bytes, MPI_BYTE, m->rank, tag, MPI_COMM_WORLD,
+                                &ticket->requests[i]),
+                      m);
+        }
+    }
+    ticket->started = true;
+    pthread_mutex_unlock(&mpi->lock);
+}
+
+// Returns whether all its messages have ended.
+static bool advance(Mpi *mpi, Ticket *ticket) {
+    for (int done = true; done && ticket->ended < ticket->count; ticket->ended += done)
+        check(mpi, MPI_Test(&ticket->requests[ticket->ended], &done, MPI_STATUS_IGNORE),
+              &ticket->messages[ticket->ended]);
+    return ticket->ended == ticket->count;
+}
+
+// It yields at first, and sleeps once the wait is long, so that ranks can share cores.
+static void wait_for_ticket(Transport *transport, int number) {
+    static const double EAGER_SECONDS = 0.02;
+    Mpi *mpi = (Mpi *)transport;
+    Ticket *ticket = &mpi->tickets[number];
+    Watch *watch = &mpi->watch;
+    pthread_mutex_lock(&mpi->lock);
+    watch_poll(watch);
+    watch->wait_began = watch->now;
+    while (!advance(mpi, ticket)) {
+        watch->awaited = ticket->messages[ticket->ended].rank;
+        watch_poll(watch);
+        const bool eager = watch->now - watch->wait_began < EAGER_SECONDS;
+        pthread_mutex_unlock(&mpi->lock);
+        if (eager)
+            sched_yield();
+        else
+            usleep(50);
+        pthread_mutex_lock(&mpi->lock);
+    }
+    watch->awaited = -1;
+    ticket->in_use = ticket->started = false;
+    atomic_fetch_add(&transport->pulse, 1);
+    pthread_mutex_unlock(&mpi->lock);
+}
+
+static void set_timeout(Transport *transport, double seconds) {
+    Mpi *mpi = (Mpi *)transport;
+    pthread_mutex_lock(&mpi->lock);
+    mpi->watch.timeout = seconds;
+    mpi->watch.beat_heard = mpi->watch.pulse_felt = mpi->watch.now;
+    pthread_mutex_unlock(&mpi->lock);
+}
+
+static void *help(void *context) {
+    Mpi *mpi = context;
+    while (!mpi->leaving) {
+        bool busy = false;
+        pthread_mutex_lock(&mpi->lock);
+        for (int i = 0; i < mpi->ticket_count; i++)
+            busy |= mpi->tickets[i].started && !advance(mpi, &mpi->tickets[i]);
+        watch_poll(&mpi->watch);
+        pthread_mutex_unlock(&mpi->lock);
+        usleep(busy ? BUSY_MICROSECONDS : IDLE_MICROSECONDS);
+    }
+    return NULL;
+}
+
+Transport *mpi_join(const Alarm *alarm, Error *error) {
+    int threading, rank, size;
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &threading);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    if (size != launched_ranks() || threading < MPI_THREAD_SERIALIZED) {
+        if (size != launched_ranks())
+            error_set(
+                error, ERROR_INPUT,
+                "%d ranks were started, but MPI finds %d; use the mpirun of the MPI that Moxie "
+                "was built with, or srun --mpi=pmix",
+                launched_ranks(), size);
+        else
+            error_set(error, ERROR_INPUT, "this MPI lacks MPI_THREAD_SERIALIZED");
+        MPI_Finalize();
+        return NULL;
+    }
+    Mpi *mpi = allocate(1, sizeof *mpi);
+    mpi->transport = (Transport){
+        rank, size, 0, open_ticket, add_message, start_ticket, wait_for_ticket, set_timeout};
+    watch_open(&mpi->watch, &mpi->transport, alarm);
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    REQUIRE(pthread_mutex_init(&mpi->lock, NULL) == 0 &&
+            pthread_create(&mpi->helper, NULL, help, mpi) == 0);
+    return &mpi->transport;
+}
+
+void mpi_leave(Transport *transport) {
+    Mpi *mpi = (Mpi *)transport;
+    mpi->leaving = true;
+    pthread_join(mpi->helper, NULL);
+    watch_close(&mpi->watch);
+    MPI_Finalize();
+    for (int i = 0; i < mpi->ticket_count; i++) {
+        free(mpi->tickets[i].messages);
+        free(mpi->tickets[i].requests);
+    }
+    free(mpi->tickets);
+    pthread_mutex_destroy(&mpi->lock);
+    free(mpi);
+}

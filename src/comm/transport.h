@@ -1,0 +1,56 @@
+// What a way of moving bytes between ranks provides. It asks no more than NCCL gives:
+//
+// - An exchange is some sends and receives that start together, and end in any order.
+// - There are no tags. Messages between two ranks on one channel meet in the order in which they
+//   were made, and both sides know their sizes.
+// - A send may not end before its receive has started.
+// - An exchange may not start before earlier ones with the same channel and group have ended.
+//
+// Nothing fails. A transport that loses a rank ends the process.
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+// Ranks first, first + stride, and so on.
+typedef struct {
+    int first, stride, size;
+    int index; // this rank's place among them
+} Group;
+
+static inline int group_rank(Group group, int index) {
+    return group.first + index * group.stride;
+}
+
+// The first carries host memory, and the others the device's.
+typedef enum {
+    CHANNEL_HOST,
+    CHANNEL_MODEL,
+    CHANNEL_WEIGHTS,
+    CHANNEL_GRADIENTS,
+    CHANNEL_FORWARD,
+    CHANNEL_BACKWARD,
+} Channel;
+
+typedef struct {
+    int rank;
+    bool sends;
+    void *data;
+    int64_t bytes; // above 0
+} Message;
+
+typedef struct Transport Transport;
+
+struct Transport {
+    int rank, size;
+    atomic_llong pulse; // rises while this rank works; see Device
+
+    int (*open)(Transport *, Channel, Group); // returns a ticket for the other three
+    void (*add)(Transport *, int ticket, Message);
+    void (*start)(Transport *, int ticket);
+    void (*wait)(Transport *, int ticket);
+
+    // Optional: how long a rank may be silent or idle before it counts as lost.
+    void (*set_timeout)(Transport *, double seconds);
+};

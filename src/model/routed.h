@@ -1,0 +1,28 @@
+// A rank's routed experts, on rows that have been sorted into slots.
+#pragma once
+
+#include "model/mlp.h"
+
+typedef struct {
+    Tensor offsets;      // I32 [1, experts + 1]
+    Tensor slots;        // I32 [rows, K]; -1 for an expert that is elsewhere
+    Tensor slot_rows;    // I32, with room for the most slots that there can be
+    Tensor slot_weights; // F32, likewise
+    int64_t spare;       // of that room
+} Slots;
+
+// gate_up is [slots, 2 * width].
+void routed_up(const Pass *pass, const Mlp *experts, const Slots *slots, Tensor gate_up, Tensor x);
+
+// out = addend + each row's weighted outputs. The addend is optional.
+void routed_down(const Pass *pass, const Mlp *experts, const Slots *slots, Tensor out,
+                 Tensor gate_up, Tensor addend);
+
+typedef struct {
+    Tensor dx, addend; // dx may be either dy or the addend, which is optional
+    Tensor dslot_weights;
+    Tensor dy, x, gate_up; // the last is destroyed
+} RoutedGradients;
+
+void routed_backward(const Pass *pass, const Mlp *experts, const Slots *slots,
+                     const RoutedGradients *g);

@@ -1,0 +1,25 @@
+// Runs a stage's timetable. One stage alone has a timetable too: each micro-batch there and back.
+#pragma once
+
+#include "model/flight.h"
+#include "parallel/timetable.h"
+#include "train/feed.h"
+#include "train/replicas.h"
+
+typedef struct {
+    Model *model;
+    Replicas *replicas;
+    int64_t chunk_bytes[MOST_CHUNKS]; // what this stage's keep for a micro-batch's backward pass
+    Timetable tables[2];              // for the recipe's global batch: forward only, and both ways
+    Flight *flights;
+    LayerRecord *records;
+    Exchange *posts; // one for each parcel
+    int post_count;
+} Pipeline;
+
+// The model must be dry, since this measures its chunks. The pipeline then serves a real model at
+// the same address too.
+void pipeline_create(Pipeline *pipeline, Model *model, Replicas *replicas, const Batch *batch);
+void pipeline_free(Pipeline *pipeline);
+
+void pipeline_run(Pipeline *pipeline, const Feed *feed, const Errand *errand);

@@ -1,0 +1,163 @@
+#include "train/saver.h"
+
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/store.h"
+#include "train/start.h"
+
+static int64_t room_for(const Slice *slice) {
+    return round_up(tensor_bytes(slice->tensor), MEMORY_ALIGNMENT);
+}
+
+static int64_t staging_bytes(const Engine *engine) {
+    SliceList slices = optimizer_state(&engine->optimizer);
+    int64_t bytes = MEMORY_ALIGNMENT;
+    for (size_t i = 0; i < slices.count; i++)
+        bytes += room_for(&slices.items[i]);
+    slices_free(&slices);
+    return bytes;
+}
+
+bool saver_open(Saver *saver, Engine *engine, Job *job, const char *root, const Notes *notes,
+                Error *error) {
+    const Recipe *recipe = engine->recipe;
+    const Background choice = recipe->checkpoint.background;
+    *saver = (Saver){engine, &job->comm, root};
+    // There is nothing to do during a run's last save. A model that cannot fit is refused later.
+    if (choice == BACKGROUND_NEVER || !recipe->checkpoint.every ||
+        recipe->checkpoint.every >= recipe_last_step(recipe) ||
+        comm_max(&job->comm, memory_left(engine, job, engine->plan.bytes) < 0) > 0)
+        return true;
+    // Unasked, the copy takes at most half of what is left: other programs' needs change.
+    const int64_t bytes = staging_bytes(engine),
+                  claim = choice == BACKGROUND_AUTO ? 2 * bytes : bytes;
+    void *memory = memory_left(engine, job, engine->plan.bytes + claim) >= 0
+                       ? HOST_MEMORY.reserve(bytes)
+                       : NULL;
+    if (memory)
+        saver->staging = (Tensor){memory, DTYPE_U8, 1, bytes, bytes};
+    else
+        error_set(
+            error, ERROR_INPUT,
+            "there is too little memory for a copy of the state (%s) to save in the background",
+            format_bytes((double)bytes).text);
+    if (comm_agree(&job->comm, memory, error))
+        return true;
+    saver_close(saver);
+    if (choice == BACKGROUND_ALWAYS)
+        return fail_within(error, "checkpoint.background");
+    note(notes, "%s, so training will wait for each checkpoint", error->message);
+    return true;
+}
+
+void saver_close(Saver *saver) {
+    REQUIRE(saver->phase == SAVER_IDLE);
+    if (tensor_present(saver->staging))
+        HOST_MEMORY.release(saver->staging.data, tensor_bytes(saver->staging));
+    saver->staging = (Tensor){0};
+}
+
+static bool write_shard(Saver *saver, const char *folder) {
+    Device *device = &saver->engine->device,
+           host = {.backend.memory = &HOST_MEMORY, .pulse = device->pulse};
+    char *file = string_format("rank-%05d.safetensors", saver->comm->rank);
+    const bool ok = checkpoint_write_shard(folder, file, saver->in_background ? &host : device,
+                                           &saver->slices, saver->tensors, &saver->error);
+    free(file);
+    return ok;
+}
+
+static bool commit(Saver *saver, const char *folder) {
+    for (size_t i = 0; i < saver->listings.count; i++) {
+        json_t *more = json_loads(saver->listings.items[i], 0, NULL);
+        REQUIRE(more);
+        checkpoint_merge(saver->tensors, more);
+        json_decref(more);
+    }
+    return checkpoint_commit(folder, saver->tensors, saver->state, &saver->error) &&
+           store_prune(saver->root, saver->keep, &saver->error);
+}
+
+// A rank that is alone has nobody to wait for between the two phases.
+static void *work(void *context) {
+    Saver *saver = context;
+    char *folder = store_step_folder(saver->root, saver->step);
+    if (saver->phase == SAVER_WRITING)
+        saver->ok = write_shard(saver, folder) && (saver->comm->size > 1 || commit(saver, folder));
+    else if (saver->comm->rank == 0)
+        saver->ok = commit(saver, folder);
+    saver->error.kind = ERROR_RUN; // whatever the cause, the work is under way
+    free(folder);
+    saver->done = true;
+    return NULL;
+}
+
+static void start_phase(Saver *saver, SaverPhase phase) {
+    saver->phase = phase;
+    saver->done = false;
+    saver->has_thread =
+        saver->in_background && pthread_create(&saver->thread, NULL, work, saver) == 0;
+    if (!saver->has_thread)
+        work(saver);
+}
+
+void saver_begin(Saver *saver, const Progress *progress, bool may_go_on) {
+    Engine *engine = saver->engine;
+    REQUIRE(saver->phase == SAVER_IDLE);
+    saver->step = progress->step;
+    saver->keep = progress->skipped_in_a_row ? 0 : engine->recipe->checkpoint.keep;
+    saver->in_background = may_go_on && tensor_present(saver->staging);
+    saver->slices = optimizer_state(&engine->optimizer);
+    saver->tensors = json_object();
+    saver->state = snapshot_state(engine, progress);
+    int64_t used = 0;
+    for (size_t i = 0; saver->in_background && i < saver->slices.count; i++) {
+        Slice *slice = &saver->slices.items[i];
+        const Tensor copy = tensor_carve(saver->staging, used, slice->tensor);
+        device_read(&engine->device, copy.data, slice->tensor);
+        slice->tensor = copy;
+        used += room_for(slice);
+    }
+    start_phase(saver, SAVER_WRITING);
+}
+
+static void collect_listings(Saver *saver) {
+    Comm *comm = saver->comm;
+    if (comm->rank) {
+        char *text = json_dumps(saver->tensors, JSON_COMPACT);
+        comm_send_text(comm, 0, text);
+        free(text);
+    }
+    for (int rank = 1; comm->rank == 0 && rank < comm->size; rank++)
+        string_list_take(&saver->listings, comm_receive_text(comm, rank));
+}
+
+static void end_save(Saver *saver) {
+    saver->phase = SAVER_IDLE;
+    slices_free(&saver->slices);
+    json_decref(saver->tensors);
+    json_decref(saver->state);
+    string_list_free(&saver->listings);
+}
+
+bool saver_advance(Saver *saver, bool waits, Error *error) {
+    while (saver->phase != SAVER_IDLE && (waits || comm_max(saver->comm, !saver->done) == 0)) {
+        if (saver->has_thread)
+            pthread_join(saver->thread, NULL);
+        if (!comm_agree(saver->comm, saver->ok, &saver->error)) {
+            *error = saver->error;
+            end_save(saver);
+            return false;
+        }
+        if (saver->phase == SAVER_WRITING && saver->comm->size > 1) {
+            collect_listings(saver);
+            start_phase(saver, SAVER_COMMITTING);
+        } else {
+            saver->saved_step = saver->step;
+            end_save(saver);
+        }
+    }
+    return true;
+}

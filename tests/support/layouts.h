@@ -1,0 +1,34 @@
+// A model and batch that try every layout hard, and the commands on ranks that are threads.
+#pragma once
+
+#include "support/arrays.h"
+#include "support/process.h"
+
+// Layers 3 and 4 share layer 2's indexer, one MTP layer serves two depths, every loss is on, and no
+// number of tensor ranks divides the vocabulary.
+#define SPLIT_MODEL                                                                               \
+    SMALL_MODEL "model.num_hidden_layers=5 model.num_attention_heads=8 model.qk_nope_head_dim=6 " \
+                "model.v_head_dim=5 model.vocab_size=131 model.initializer_range=0.15 "           \
+                "model.num_nextn_predict_layers=1 mtp.depth=2 loss.balance=0.1 loss.indexer=0.5 " \
+                "train.seq_len=48 train.global_batch=8 precision=fp32 train.threads=1 "
+
+// Packed documents of uneven lengths, with padding, and with label masks that differ widely from
+// sequence to sequence.
+void write_awkward_batch(const char *path, int64_t sequences, int64_t seq_len, uint64_t seed);
+
+typedef struct {
+    int ranks;
+    const char *settings;
+} Split;
+
+// `moxie probe` on batch.st.
+Arrays probe_on(int ranks, const char *settings);
+
+// `moxie train`.
+void train_on(int ranks, const char *settings, const char *out);
+
+// Names the settings if a tensor is off by more than `tolerance`. Returns the largest error.
+double assert_probes_agree(Arrays values, Arrays expected, double tolerance, const char *settings);
+
+void assert_curves_agree(const char *out, const char *expected, const char *field,
+                         double tolerance);

@@ -1,0 +1,216 @@
+#include "support/ranks.h"
+
+#include <pthread.h>
+#include <xxhash.h>
+
+#include "support/check.h"
+
+enum { MOST_RANKS = 16, MOST_TICKETS = 256, MOST_MESSAGES = 512 };
+
+typedef struct {
+    Message message;
+    uint64_t checksum;
+    bool done;
+} Letter;
+
+typedef struct {
+    bool in_use;
+    int64_t turn; // among its rank's; 0 until it has started
+    Channel channel;
+    Group group;
+    Letter *letters;
+    int count, left;
+} Ticket;
+
+typedef struct Network Network;
+
+typedef struct {
+    Transport transport;
+    Network *network;
+    pthread_t thread;
+    Ticket tickets[MOST_TICKETS];
+    int ticket_count;
+    int64_t turns;
+    const Ticket *awaited;
+    bool ended;
+} Rank;
+
+struct Network {
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    Rank ranks[MOST_RANKS];
+    int size;
+    void (*body)(Job *, void *);
+    void *context;
+};
+
+static int open_ticket(Transport *transport, Channel channel, Group group) {
+    Rank *rank = (Rank *)transport;
+    CHECK(group_rank(group, group.index) == transport->rank, "a rank is not in its own group");
+    pthread_mutex_lock(&rank->network->lock);
+    int number = 0;
+    while (number < MOST_TICKETS && rank->tickets[number].in_use)
+        number++;
+    CHECK(number < MOST_TICKETS, "too many exchanges");
+    Letter *letters = number < rank->ticket_count ? rank->tickets[number].letters
+                                                  : allocate(MOST_MESSAGES, sizeof(Letter));
+    rank->ticket_count += number == rank->ticket_count;
+    rank->tickets[number] = (Ticket){true, 0, channel, group, letters};
+    pthread_mutex_unlock(&rank->network->lock);
+    return number;
+}
+
+static void add_message(Transport *transport, int number, Message message) {
+    Ticket *ticket = &((Rank *)transport)->tickets[number];
+    CHECK(ticket->count < MOST_MESSAGES, "too many messages");
+    ticket->letters[ticket->count++] = (Letter){message};
+}
+
+static uint64_t checksum(const Message *message) {
+    return XXH3_64bits(message->data, (size_t)message->bytes);
+}
+
+static void start_ticket(Transport *transport, int number) {
+    Rank *rank = (Rank *)transport;
+    Ticket *ticket = &rank->tickets[number];
+    for (Letter *letter = ticket->letters; letter < ticket->letters + ticket->count; letter++) {
+        if (letter->message.sends)
+            letter->checksum = checksum(&letter->message);
+        else
+            memset(letter->message.data, 0xFF, (size_t)letter->message.bytes); // NaN
+    }
+    pthread_mutex_lock(&rank->network->lock);
+    ticket->turn = ++rank->turns;
+    ticket->left = ticket->count;
+    pthread_cond_broadcast(&rank->network->changed);
+    pthread_mutex_unlock(&rank->network->lock);
+}
+
+static bool same_line(const Ticket *a, const Ticket *b) {
+    return a->channel == b->channel && a->group.first == b->group.first &&
+           a->group.stride == b->group.stride && a->group.size == b->group.size;
+}
+
+static bool is_first_in_line(const Rank *rank, const Ticket *ticket) {
+    for (const Ticket *other = rank->tickets; other < rank->tickets + rank->ticket_count; other++) {
+        if (other->left && other->turn < ticket->turn && same_line(other, ticket))
+            return false;
+    }
+    return true;
+}
+
+// The rank's earliest message of that kind that has not ended.
+static Letter *oldest(Rank *rank, Channel channel, int peer, bool sends, Ticket **owner) {
+    Letter *best = NULL;
+    for (Ticket *t = rank->tickets; t < rank->tickets + rank->ticket_count; t++) {
+        for (int i = 0; t->left && t->channel == channel && (!best || t->turn < (*owner)->turn) &&
+                        i < t->count;
+             i++) {
+            if (!t->letters[i].done && t->letters[i].message.rank == peer &&
+                t->letters[i].message.sends == sends) {
+                best = &t->letters[i];
+                *owner = t;
+            }
+        }
+    }
+    return best;
+}
+
+static bool deliver(Rank *from, Rank *to, Channel channel) {
+    Ticket *sender = NULL, *receiver = NULL;
+    Letter *out = oldest(from, channel, to->transport.rank, true, &sender),
+           *in = oldest(to, channel, from->transport.rank, false, &receiver);
+    if (!out || !in || !is_first_in_line(from, sender) || !is_first_in_line(to, receiver))
+        return false;
+    CHECK(same_line(sender, receiver) && out->message.bytes == in->message.bytes,
+          "rank %d sent %lld bytes on channel %d, and rank %d expected %lld, or another group",
+          from->transport.rank, (long long)out->message.bytes, channel, to->transport.rank,
+          (long long)in->message.bytes);
+    memcpy(in->message.data, out->message.data, (size_t)out->message.bytes);
+    in->checksum = checksum(&in->message);
+    out->done = in->done = true;
+    sender->left--;
+    receiver->left--;
+    return true;
+}
+
+static bool deliver_all(Network *network) {
+    bool any = false;
+    for (Rank *rank = network->ranks; rank < network->ranks + network->size; rank++) {
+        for (const Ticket *t = rank->tickets; t < rank->tickets + rank->ticket_count; t++) {
+            for (int i = 0; t->left && i < t->count; i++) {
+                if (!t->letters[i].done && t->letters[i].message.sends)
+                    any |= deliver(rank, &network->ranks[t->letters[i].message.rank], t->channel);
+            }
+        }
+    }
+    return any;
+}
+
+static bool is_stuck(const Network *network) {
+    for (const Rank *rank = network->ranks; rank < network->ranks + network->size; rank++) {
+        if (!rank->ended && !(rank->awaited && rank->awaited->left))
+            return false;
+    }
+    return true;
+}
+
+static void wait_for_ticket(Transport *transport, int number) {
+    Rank *rank = (Rank *)transport;
+    Network *network = rank->network;
+    Ticket *ticket = &rank->tickets[number];
+    CHECK(ticket->turn, "a wait for an exchange that has not started");
+    pthread_mutex_lock(&network->lock);
+    for (rank->awaited = ticket; ticket->left;) {
+        if (deliver_all(network)) {
+            pthread_cond_broadcast(&network->changed);
+            continue;
+        }
+        CHECK(!is_stuck(network), "deadlock: rank %d waits on channel %d", transport->rank,
+              ticket->channel);
+        pthread_cond_wait(&network->changed, &network->lock);
+    }
+    rank->awaited = NULL;
+    ticket->in_use = false;
+    pthread_mutex_unlock(&network->lock);
+    for (const Letter *letter = ticket->letters; letter < ticket->letters + ticket->count; letter++)
+        CHECK(checksum(&letter->message) == letter->checksum,
+              "a buffer changed in transit, on channel %d", ticket->channel);
+}
+
+static void *run_rank(void *context) {
+    Rank *rank = context;
+    Network *network = rank->network;
+    Job job = job_open(&rank->transport);
+    network->body(&job, network->context);
+    job_close(&job);
+    pthread_mutex_lock(&network->lock);
+    rank->ended = true;
+    pthread_cond_broadcast(&network->changed);
+    pthread_mutex_unlock(&network->lock);
+    return NULL;
+}
+
+void run_ranks(int count, void (*body)(Job *job, void *context), void *context) {
+    CHECK(count <= MOST_RANKS, "too many ranks");
+    Network *network = allocate(1, sizeof *network);
+    *network = (Network){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, .size = count,
+                         .body = body, .context = context};
+    for (int i = 0; i < count; i++) {
+        network->ranks[i].transport =
+            (Transport){i, count, 0, open_ticket, add_message, start_ticket, wait_for_ticket};
+        network->ranks[i].network = network;
+    }
+    for (int i = 0; i < count; i++)
+        assert_int_equal(
+            pthread_create(&network->ranks[i].thread, NULL, run_rank, &network->ranks[i]), 0);
+    for (int i = 0; i < count; i++)
+        pthread_join(network->ranks[i].thread, NULL);
+    for (const Rank *rank = network->ranks; rank < network->ranks + count; rank++) {
+        for (int i = 0; i < rank->ticket_count; i++) {
+            CHECK(!rank->tickets[i].in_use, "an exchange was never waited for");
+            free(rank->tickets[i].letters);
+        }
+    }
+    free(network);
+}
