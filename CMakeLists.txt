@@ -44,7 +44,7 @@ add_custom_command(
 file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
      src/base/*.c src/config/*.c src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c
      src/comm/*.c src/parallel/*.c src/model/*.c src/data/*.c src/checkpoint/*.c src/train/*.c)
-list(FILTER ENGINE_SOURCES EXCLUDE REGEX "/processor_[a-z0-9]+\\.c$")
+list(FILTER ENGINE_SOURCES EXCLUDE REGEX "/(processor_[a-z0-9]+|mpi|mpi_absent)\\.c$")
 add_library(engine STATIC ${ENGINE_SOURCES} shipped_files.c)
 target_compile_options(engine PRIVATE ${SOURCE_WARNINGS})
 target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES OpenMP::OpenMP_C Threads::Threads m)
@@ -97,11 +97,11 @@ target_compile_options(moxie PRIVATE ${SOURCE_WARNINGS})
 target_link_libraries(moxie PRIVATE engine)
 if(MPI_C_FOUND)
   message(STATUS "With MPI ${MPI_C_VERSION}")
-  target_sources(moxie PRIVATE src/comm/mpi/transport.c src/comm/mpi/watch.c)
+  target_sources(moxie PRIVATE src/comm/mpi.c)
   target_link_libraries(moxie PRIVATE MPI::MPI_C)
 else()
   message(STATUS "Without MPI: this build runs as one rank")
-  target_sources(moxie PRIVATE src/comm/mpi/absent.c)
+  target_sources(moxie PRIVATE src/comm/mpi_absent.c)
 endif()
 
 add_executable(time_matmul bench/time_matmul.c)

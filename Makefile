@@ -3,22 +3,29 @@ JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
 export TEXT
 
-.PHONY: all demo test test-arm sanitize lint format bench clean
+.PHONY: all demo test test-hosts test-arm sanitize lint format bench mpi clean
 
-all: build/Makefile
+all:
+	@scripts/configure.sh release build $(CMAKE_FLAGS)
 	@cmake --build build --target moxie -j $(JOBS)
 
 demo: all
 	@scripts/demo.sh
 
-test: build/Makefile
+test: mpi
+	@scripts/configure.sh release build $(CMAKE_FLAGS)
 	@cmake --build build -j $(JOBS)
 	@ctest --test-dir build --output-on-failure -j $(JOBS)
+
+test-hosts: mpi
+	@$(MAKE) all
+	@scripts/test-hosts.sh
 
 test-arm:
 	@scripts/test-arm.sh
 
-sanitize: build/sanitize/Makefile
+sanitize: mpi
+	@scripts/configure.sh sanitize build/sanitize $(CMAKE_FLAGS)
 	@cmake --build build/sanitize -j $(JOBS)
 	@ctest --test-dir build/sanitize --output-on-failure -j $(JOBS)
 
@@ -35,10 +42,6 @@ bench: all
 clean:
 	rm -rf build
 
-build/Makefile: scripts/setup.sh CMakePresets.json
-	@scripts/setup.sh
-	@cmake --preset release -G "Unix Makefiles" $(CMAKE_FLAGS)
-
-build/sanitize/Makefile: scripts/setup.sh CMakePresets.json
-	@scripts/setup.sh
-	@cmake --preset sanitize -G "Unix Makefiles" $(CMAKE_FLAGS)
+# Moxie builds without it, but its tests start real jobs.
+mpi:
+	@scripts/setup.sh mpirun:openmpi-bin mpicc:libopenmpi-dev

@@ -17,6 +17,9 @@ if(AVX512_FLAGS)
 endif()
 
 file(GLOB TEST_SOURCES CONFIGURE_DEPENDS test_*.c)
+if(NOT MPI_C_FOUND)
+  list(FILTER TEST_SOURCES EXCLUDE REGEX "/test_mpi\\.c$")
+endif()
 foreach(source ${TEST_SOURCES})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
@@ -27,7 +30,7 @@ foreach(source ${TEST_SOURCES})
   set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT OMP_WAIT_POLICY=passive)
 endforeach()
 
-set_tests_properties(test_ops test_parity PROPERTIES COST 1000) # the longest start first
+set_tests_properties(test_layouts test_ops test_parity PROPERTIES COST 1000) # the longest start first
 
 file(GLOB OP_SOURCES CONFIGURE_DEPENDS ops/*.c)
 target_sources(test_ops PRIVATE ${OP_SOURCES})

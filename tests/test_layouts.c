@@ -1,4 +1,5 @@
 // No layout changes a result: raw gradients, norms and loss curves against those of one rank.
+#include "checkpoint/checkpoint.h"
 #include "support/layouts.h"
 #include "support/ranks.h"
 #include "support/rig.h"
@@ -138,6 +139,25 @@ static void the_indexers_warm_up_does_too(void **state) {
             probe_on(MIXED[i].ranks,
                      text_of(SPLIT_MODEL "indexer.warmup_steps=1 %s", MIXED[i].settings)),
             expected, 1e-5, MIXED[i].settings);
+}
+
+static void imported_weights_are_divided_as_random_ones_are(void **state) {
+    Rig *rig = rig_open(SPLIT_MODEL "train.seed=9", NULL, NULL);
+    SliceList slices = {0};
+    for (size_t i = 0; i < rig->engine.model.params.count; i++)
+        slices_add_param(&slices, rig->engine.model.params.items[i],
+                         rig->engine.model.params.items[i]->value, "");
+    json_t *unused = json_object();
+    assert_ok(checkpoint_write_shard("model", "model.safetensors", &rig->engine.device, &slices,
+                                     unused, &error));
+    json_decref(unused);
+    slices_free(&slices);
+    rig_close(rig);
+    write_awkward_batch("batch.st", 8, 48, 6);
+    const char *settings =
+        text_of(SPLIT_MODEL "model.config=glm-5.2-tiny model.weights=model %s", MIXED[1].settings);
+    assert_probes_agree(probe_on(MIXED[1].ranks, settings), probe_on(1, SPLIT_MODEL "train.seed=9"),
+                        1e-5, settings);
 }
 
 // Four documents and a token of padding, against each document in a sequence of its own.
@@ -282,6 +302,7 @@ int main(void) {
         TEST(each_axis_and_their_mixtures_give_one_ranks_gradients),
         TEST(random_layouts_of_random_models_do_too),
         TEST(the_indexers_warm_up_does_too),
+        TEST(imported_weights_are_divided_as_random_ones_are),
         TEST(prediction_stops_at_documents_and_not_at_shards),
         TEST(bf16_and_mxfp8_agree_within_rounding),
         TEST(dispatch_in_8_bits_leaves_the_forward_pass_alone),

@@ -5,12 +5,11 @@
 #include <unistd.h>
 
 #include "comm/launch.h"
-
-volatile sig_atomic_t stop_signal;
+#include "comm/watch.h"
 
 // Not through stdio: the main thread may be stuck holding its lock.
-static void warn(int rank, const char *message) {
-    dprintf(STDERR_FILENO, "moxie, rank %d: %s\n", rank, message);
+static void report(int rank, const char *fault) {
+    dprintf(STDERR_FILENO, "moxie, rank %d: %s\n", rank, fault);
 }
 
 static void give_up(void) {
@@ -21,16 +20,18 @@ int run_as_rank(int (*run)(Console *, Job *, int, char **), Console *console, in
                 char **arguments) {
     Error error;
     Transport *transport = NULL;
-    if (launched_ranks() > 1 &&
-        !(transport = mpi_join(&(Alarm){warn, give_up, &stop_signal}, &error)))
+    if (launched_ranks() > 1 && !(transport = mpi_join(&error)))
         return console_fail(console, &error);
     Job job = job_open(transport);
     console->is_silent = !job_leads(&job);
+    Watch *watch = transport ? watch_start(&job, (Alarm){report, give_up}, &console->notes) : NULL;
     const int status = run(console, &job, count, arguments);
-    comm_max(&job.comm,
-             0); // the launcher kills all once one exits, and rank 0 may still be speaking
-    job_close(&job);
-    if (transport)
+    if (transport) {
+        watch_relax(watch);
         mpi_leave(transport);
+        watch_stop(watch);
+        mpi_free(transport);
+    }
+    job_close(&job);
     return status;
 }

@@ -10,6 +10,9 @@
 #include "cli/ranks.h"
 #include "train/trainer.h"
 
+// The one mutable global: a signal handler can be given nothing else.
+static volatile sig_atomic_t stop_signal;
+
 static void request_stop(int number) {
     stop_signal = number;
 }

@@ -6,7 +6,7 @@
 // - A send may not end before its receive has started.
 // - An exchange may not start before earlier ones with the same channel and group have ended.
 //
-// Nothing fails. A transport that loses a rank ends the process.
+// Nothing fails: a transport that loses a rank waits for the watch to end the process.
 #pragma once
 
 #include <stdatomic.h>
@@ -40,17 +40,23 @@ typedef struct {
     int64_t bytes; // above 0
 } Message;
 
+enum { NO_RANK = -1 };
+
+// What a rank shows its watch, which is another thread; see comm/watch.h.
+typedef struct {
+    atomic_llong pulse;     // rises with each op and copy, and as each wait ends
+    atomic_int awaited;     // a rank that the wait under way is for
+    atomic_int unreachable; // a rank that a message has failed with
+    _Atomic double timeout; // seconds
+} Vitals;
+
 typedef struct Transport Transport;
 
 struct Transport {
     int rank, size;
-    atomic_llong pulse; // rises while this rank works; see Device
-
     int (*open)(Transport *, Channel, Group); // returns a ticket for the other three
     void (*add)(Transport *, int ticket, Message);
     void (*start)(Transport *, int ticket);
     void (*wait)(Transport *, int ticket);
-
-    // Optional: how long a rank may be silent or idle before it counts as lost.
-    void (*set_timeout)(Transport *, double seconds);
+    Vitals vitals;
 };

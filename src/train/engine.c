@@ -135,7 +135,7 @@ bool engine_allocate(Engine *engine, Transport *transport, Error *error) {
     dismantle(engine);
     if (!device_open(&engine->device, backend, engine->plan.bytes, error))
         return false;
-    engine->device.pulse = transport ? &transport->pulse : NULL;
+    engine->device.pulse = transport ? &transport->vitals.pulse : NULL;
     engine->comm.transport = transport;
     engine->comm.bytes_sent = 0;
     build(engine);

@@ -88,8 +88,8 @@ bool plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const No
         return false;
     note_surprises(recipe, job, trains, notes);
     engine_plan(engine, recipe, &layout, backend, trains);
-    if (comm->transport && comm->transport->set_timeout)
-        comm->transport->set_timeout(comm->transport, recipe->parallel.timeout);
+    if (comm->transport)
+        comm->transport->vitals.timeout = recipe->parallel.timeout;
     return true;
 }
 

@@ -7,18 +7,29 @@
 
 #include "base/host.h"
 
-Process start_moxie(const char *arguments) {
+static Process start(const char *program, const char *command) {
     static int started;
     Process process = {.log = text_of("process-%d.log", started++)};
-    StringList words = split_words(text_of("moxie %s", arguments));
+    StringList words = split_words(command);
     write_text(process.log, "\n");
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
     posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, process.log, O_WRONLY | O_APPEND, 0);
     posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
-    assert_int_equal(posix_spawn(&process.id, MOXIE, &actions, NULL, words.items, environ), 0);
+    assert_int_equal(posix_spawnp(&process.id, program ? program : words.items[0], &actions, NULL,
+                                  words.items, environ),
+                     0);
     posix_spawn_file_actions_destroy(&actions);
     return process;
+}
+
+Process start_command(const char *command) {
+    return start(NULL, command);
+}
+
+Process start_moxie(const char *arguments) {
+    return start(MOXIE, text_of("moxie %s", arguments));
 }
 
 Outcome finish(Process process) {

@@ -24,6 +24,7 @@ typedef struct {
     const char *output; // both streams
 } Outcome;
 
+Process start_command(const char *command);
 Process start_moxie(const char *arguments);
 Outcome finish(Process process);
 

@@ -28,6 +28,7 @@ typedef struct {
     Transport transport;
     Network *network;
     pthread_t thread;
+    pthread_cond_t woken;
     Ticket tickets[MOST_TICKETS];
     int ticket_count;
     int64_t turns;
@@ -37,7 +38,7 @@ typedef struct {
 
 struct Network {
     pthread_mutex_t lock;
-    pthread_cond_t changed;
+
     Rank ranks[MOST_RANKS];
     int size;
     void (*body)(Job *, void *);
@@ -82,7 +83,6 @@ static void start_ticket(Transport *transport, int number) {
     pthread_mutex_lock(&rank->network->lock);
     ticket->turn = ++rank->turns;
     ticket->left = ticket->count;
-    pthread_cond_broadcast(&rank->network->changed);
     pthread_mutex_unlock(&rank->network->lock);
 }
 
@@ -155,21 +155,28 @@ static bool is_stuck(const Network *network) {
     return true;
 }
 
+static void move_if_stuck(Network *network) {
+    bool ended = true;
+    for (int i = 0; i < network->size; i++)
+        ended &= network->ranks[i].ended;
+    while (!ended && is_stuck(network))
+        CHECK(deliver_all(network), "deadlock");
+    for (Rank *rank = network->ranks; rank < network->ranks + network->size; rank++) {
+        if (rank->awaited && !rank->awaited->left)
+            pthread_cond_signal(&rank->woken);
+    }
+}
+
 static void wait_for_ticket(Transport *transport, int number) {
     Rank *rank = (Rank *)transport;
     Network *network = rank->network;
     Ticket *ticket = &rank->tickets[number];
     CHECK(ticket->turn, "a wait for an exchange that has not started");
     pthread_mutex_lock(&network->lock);
-    for (rank->awaited = ticket; ticket->left;) {
-        if (deliver_all(network)) {
-            pthread_cond_broadcast(&network->changed);
-            continue;
-        }
-        CHECK(!is_stuck(network), "deadlock: rank %d waits on channel %d", transport->rank,
-              ticket->channel);
-        pthread_cond_wait(&network->changed, &network->lock);
-    }
+    rank->awaited = ticket;
+    move_if_stuck(network);
+    while (ticket->left)
+        pthread_cond_wait(&rank->woken, &network->lock);
     rank->awaited = NULL;
     ticket->in_use = false;
     pthread_mutex_unlock(&network->lock);
@@ -186,7 +193,7 @@ static void *run_rank(void *context) {
     job_close(&job);
     pthread_mutex_lock(&network->lock);
     rank->ended = true;
-    pthread_cond_broadcast(&network->changed);
+    move_if_stuck(network);
     pthread_mutex_unlock(&network->lock);
     return NULL;
 }
@@ -194,12 +201,13 @@ static void *run_rank(void *context) {
 void run_ranks(int count, void (*body)(Job *job, void *context), void *context) {
     CHECK(count <= MOST_RANKS, "too many ranks");
     Network *network = allocate(1, sizeof *network);
-    *network = (Network){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, .size = count,
-                         .body = body, .context = context};
+    *network =
+        (Network){PTHREAD_MUTEX_INITIALIZER, .size = count, .body = body, .context = context};
     for (int i = 0; i < count; i++) {
         network->ranks[i].transport =
-            (Transport){i, count, 0, open_ticket, add_message, start_ticket, wait_for_ticket};
+            (Transport){i, count, open_ticket, add_message, start_ticket, wait_for_ticket};
         network->ranks[i].network = network;
+        pthread_cond_init(&network->ranks[i].woken, NULL);
     }
     for (int i = 0; i < count; i++)
         assert_int_equal(

@@ -1,8 +1,9 @@
 // A job whose ranks are threads of the test, over a transport that is as strict as its contract
 // allows.
 //
-// Nothing moves until a rank waits, and then only between exchanges that are first in their lines.
-// It aborts on sizes that differ, on a buffer that changes while it is being sent, and on deadlock.
+// Nothing moves until every rank waits, and then only between exchanges that are first in their
+// lines. It aborts on sizes that differ, on a buffer that changes while it is being sent, and on
+// deadlock.
 #pragma once
 
 #include "comm/job.h"

@@ -1,14 +1,16 @@
 // The transport on MPI. Open MPI moves bytes only while it is called, so a thread of its own calls
-// it while the rank computes, and keeps the watch. One lock covers every call.
+// it while the rank computes. One lock covers every call.
+#include <mpi.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/host.h"
 #include "base/util.h"
-#include "comm/mpi/watch.h"
+#include "comm/launch.h"
 
-enum { MOST_MESSAGE_BYTES = 1 << 30, BUSY_MICROSECONDS = 1000, IDLE_MICROSECONDS = 20000 };
+enum { MOST_MESSAGE_BYTES = 1 << 30, HELPER_MICROSECONDS = 1000 };
 
 typedef struct {
     bool in_use, started;
@@ -22,9 +24,9 @@ typedef struct {
 typedef struct {
     Transport transport;
     pthread_mutex_t lock;
+    pthread_cond_t started;
     pthread_t helper;
-    atomic_bool leaving;
-    Watch watch;
+    bool leaving;
     Ticket *tickets;
     int ticket_count;
 } Mpi;
@@ -64,8 +66,11 @@ static void add_message(Transport *transport, int number, Message message) {
 }
 
 static void check(Mpi *mpi, int status, const Message *message) {
-    if (status != MPI_SUCCESS)
-        watch_blame(&mpi->watch, message->rank, "cannot be reached: MPI failed on a message");
+    if (status == MPI_SUCCESS)
+        return;
+    mpi->transport.vitals.unreachable = message->rank;
+    for (;;)
+        pause();
 }
 
 static void start_ticket(Transport *transport, int number) {
@@ -89,6 +94,7 @@ static void start_ticket(Transport *transport, int number) {
         }
     }
     ticket->started = true;
+    pthread_cond_signal(&mpi->started);
     pthread_mutex_unlock(&mpi->lock);
 }
 
@@ -105,50 +111,42 @@ static void wait_for_ticket(Transport *transport, int number) {
     static const double EAGER_SECONDS = 0.02;
     Mpi *mpi = (Mpi *)transport;
     Ticket *ticket = &mpi->tickets[number];
-    Watch *watch = &mpi->watch;
+    const double start = monotonic_seconds();
     pthread_mutex_lock(&mpi->lock);
-    watch_poll(watch);
-    watch->wait_began = watch->now;
     while (!advance(mpi, ticket)) {
-        watch->awaited = ticket->messages[ticket->ended].rank;
-        watch_poll(watch);
-        const bool eager = watch->now - watch->wait_began < EAGER_SECONDS;
+        transport->vitals.awaited = ticket->messages[ticket->ended].rank;
         pthread_mutex_unlock(&mpi->lock);
-        if (eager)
+        if (monotonic_seconds() - start < EAGER_SECONDS)
             sched_yield();
         else
             usleep(50);
         pthread_mutex_lock(&mpi->lock);
     }
-    watch->awaited = -1;
+    transport->vitals.pulse++;
+    transport->vitals.awaited = NO_RANK;
     ticket->in_use = ticket->started = false;
-    atomic_fetch_add(&transport->pulse, 1);
     pthread_mutex_unlock(&mpi->lock);
 }
 
-static void set_timeout(Transport *transport, double seconds) {
-    Mpi *mpi = (Mpi *)transport;
-    pthread_mutex_lock(&mpi->lock);
-    mpi->watch.timeout = seconds;
-    mpi->watch.beat_heard = mpi->watch.pulse_felt = mpi->watch.now;
-    pthread_mutex_unlock(&mpi->lock);
-}
-
+// It sleeps before it looks, since most exchanges are waited for at once.
 static void *help(void *context) {
     Mpi *mpi = context;
+    pthread_mutex_lock(&mpi->lock);
     while (!mpi->leaving) {
-        bool busy = false;
+        pthread_mutex_unlock(&mpi->lock);
+        usleep(HELPER_MICROSECONDS);
         pthread_mutex_lock(&mpi->lock);
+        bool busy = false;
         for (int i = 0; i < mpi->ticket_count; i++)
             busy |= mpi->tickets[i].started && !advance(mpi, &mpi->tickets[i]);
-        watch_poll(&mpi->watch);
-        pthread_mutex_unlock(&mpi->lock);
-        usleep(busy ? BUSY_MICROSECONDS : IDLE_MICROSECONDS);
+        if (!busy && !mpi->leaving)
+            pthread_cond_wait(&mpi->started, &mpi->lock);
     }
+    pthread_mutex_unlock(&mpi->lock);
     return NULL;
 }
 
-Transport *mpi_join(const Alarm *alarm, Error *error) {
+Transport *mpi_join(Error *error) {
     int threading, rank, size;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &threading);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
@@ -166,26 +164,38 @@ Transport *mpi_join(const Alarm *alarm, Error *error) {
         return NULL;
     }
     Mpi *mpi = allocate(1, sizeof *mpi);
-    mpi->transport = (Transport){
-        rank, size, 0, open_ticket, add_message, start_ticket, wait_for_ticket, set_timeout};
-    watch_open(&mpi->watch, &mpi->transport, alarm);
+    mpi->transport = (Transport){rank,
+                                 size,
+                                 open_ticket,
+                                 add_message,
+                                 start_ticket,
+                                 wait_for_ticket,
+                                 {.awaited = NO_RANK, .unreachable = NO_RANK}};
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     REQUIRE(pthread_mutex_init(&mpi->lock, NULL) == 0 &&
+            pthread_cond_init(&mpi->started, NULL) == 0 &&
             pthread_create(&mpi->helper, NULL, help, mpi) == 0);
     return &mpi->transport;
 }
 
 void mpi_leave(Transport *transport) {
     Mpi *mpi = (Mpi *)transport;
+    pthread_mutex_lock(&mpi->lock);
     mpi->leaving = true;
+    pthread_cond_signal(&mpi->started);
+    pthread_mutex_unlock(&mpi->lock);
     pthread_join(mpi->helper, NULL);
-    watch_close(&mpi->watch);
     MPI_Finalize();
+}
+
+void mpi_free(Transport *transport) {
+    Mpi *mpi = (Mpi *)transport;
     for (int i = 0; i < mpi->ticket_count; i++) {
         free(mpi->tickets[i].messages);
         free(mpi->tickets[i].requests);
     }
     free(mpi->tickets);
+    pthread_cond_destroy(&mpi->started);
     pthread_mutex_destroy(&mpi->lock);
     free(mpi);
 }

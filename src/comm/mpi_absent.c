@@ -1,9 +1,9 @@
-// In place of this folder's other files, where there is no MPI.
+// In place of mpi.c, where there is no MPI.
 #include <stddef.h>
 
 #include "comm/launch.h"
 
-Transport *mpi_join(const Alarm *alarm, Error *error) {
+Transport *mpi_join(Error *error) {
     error_set(error, ERROR_INPUT,
               "%d ranks were started, but this Moxie was built without MPI; install Open MPI "
               "(libopenmpi-dev) and run make again",
@@ -12,4 +12,7 @@ Transport *mpi_join(const Alarm *alarm, Error *error) {
 }
 
 void mpi_leave(Transport *transport) {
+}
+
+void mpi_free(Transport *transport) {
 }

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# configure.sh PRESET FOLDER [CMAKE_FLAG ...]: runs CMake, unless nothing that it would see has
+# changed. MPI may have been installed since the last time.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+preset=$1 folder=$2
+shift 2
+state="$(cat scripts/setup.sh CMakePresets.json | cksum) $(command -v mpicc || true)"
+if [ $# -gt 0 ] || [ ! -e "$folder/Makefile" ] || [ "$state" != "$(cat "$folder/configured" 2>/dev/null)" ]; then
+    scripts/setup.sh
+    cmake --preset "$preset" -G "Unix Makefiles" "$@"
+    echo "$state" >"$folder/configured"
+fi
