@@ -102,11 +102,14 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
 }
 
 // A periodic save that fails does not end the run.
+static void note_lost_save(const Trainer *trainer, int64_t step, const Error *error) {
+    note(trainer->notes, "going on without a checkpoint of step %lld: %s", (long long)step, error->message);
+}
+
 static void advance_save(Trainer *trainer, bool waits) {
     Error error;
     if (!saver_advance(&trainer->saver, waits, &error))
-        note(trainer->notes, "going on without a checkpoint of step %lld: %s",
-             (long long)trainer->saver.step, error.message);
+        note_lost_save(trainer, trainer->saver.step, &error);
 }
 
 void trainer_close(Trainer *trainer) {
@@ -238,7 +241,7 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
         m->step < recipe_last_step(recipe)) {
         advance_save(trainer, true);
         if (!begin_save(trainer, true, error))
-            return false;
+            note_lost_save(trainer, m->step, error);
     }
     advance_save(trainer, false);
     return true;
