@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ class Run:
     steps: list[dict[str, Any]]
     usage: resource.struct_rusage
     trace: dict[str, Any]
-    ranks: list[dict[str, Any]]
+    ranks: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def seconds(self) -> list[float]:

@@ -58,9 +58,10 @@ static const char *random_model(uint64_t *counter) {
         "model.n_shared_experts=0 model.n_shared_experts=2",
         "model.num_experts_per_tok=1 model.num_experts_per_tok=3 "
         "model.n_group=4\tmodel.topk_group=2",
-        "train.force_balance=true model.norm_topk_prob=false model.scoring_func=softmax "
-        "model.pad_token_id=70",
-        "train.seed=1 train.seed=2 train.seed=3 indexer.dense_steps=1 "
+        "train.force_balance=true model.norm_topk_prob=false model.scoring_func=softmax",
+        "model.pad_token_id=70 model.pad_token_id=null",
+        "train.seed=1 train.seed=2 indexer.dense_steps=1",
+        "model.q_lora_rank=16 model.q_lora_rank=9 "
         "model.model_type=deepseek_v3\tmodel.q_lora_rank=null",
     };
     const char *settings = SPLIT_MODEL;

@@ -103,7 +103,8 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
 
 // A periodic save that fails does not end the run.
 static void note_lost_save(const Trainer *trainer, int64_t step, const Error *error) {
-    note(trainer->notes, "going on without a checkpoint of step %lld: %s", (long long)step, error->message);
+    note(trainer->notes, "going on without a checkpoint of step %lld: %s", (long long)step,
+         error->message);
 }
 
 static void advance_save(Trainer *trainer, bool waits) {
