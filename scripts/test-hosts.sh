@@ -34,7 +34,9 @@ cat >enter <<'END'
 #!/bin/sh
 case $1 in 10.0.0.1) host=one ;; 10.0.0.2) host=two ;; *) exit 1 ;; esac
 shift
-exec ip netns exec $host unshare --uts sh -c "hostname $host; $*"
+hide=true
+[ $host = one ] || [ ! -e hides ] || hide="mount --bind other private"
+exec ip netns exec $host unshare --uts sh -c "hostname $host; $hide; $*"
 END
 # Leaves the rank's process id and exit status. It keeps a kill from the launcher, which would end
 # the other ranks before they could show that they end themselves.
@@ -113,6 +115,13 @@ goal=$(($(steps) + 4))
 start parallel.shard=parameters train.stop_after=$goal
 wait $launcher || fail "the job failed"
 grep resuming log-0 || fail "the job started afresh"
+
+echo "A folder that is not shared, though each host has one of that name:"
+mkdir -p private/run other/run
+cp run/recipe.yaml other/run
+touch hides
+start out=private/run
+if wait $launcher || ! grep 'all hosts share' log-0; then fail "the folder was not refused"; fi
 
 "$moxie" "${recipe[@]}" out=alone train.stop_after=$goal 2>log-alone
 losses() { sed 's/.*"loss": \([^,]*\),.*/\1/' "$1/metrics.jsonl"; }

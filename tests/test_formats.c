@@ -67,7 +67,7 @@ static json_t *save_parts(Device *device, Slice *slices, size_t count) {
     for (size_t i = 0; i < count; i++)
         assert_ok(checkpoint_write_shard("saved", text_of("rank-%zu.safetensors", i), device,
                                          &(SliceList){&slices[i], 1}, tensors, &error));
-    assert_ok(checkpoint_commit("saved", tensors, state, &error) &&
+    assert_ok(checkpoint_commit("saved", tensors, NULL, state, &error) &&
               checkpoint_read_manifest("saved", &manifest, &error) == MANIFEST_GOOD);
     json_decref(tensors);
     json_decref(state);
@@ -85,7 +85,7 @@ static void a_checkpoint_loads_under_another_layout(void **state) {
     for (size_t i = 0; i < COUNT_OF(WANTED); i++) {
         const int64_t *box = WANTED[i];
         Slice loaded = part(&device, box[0], box[1], box[2], box[3], false);
-        assert_ok(checkpoint_load("saved", manifest, &device, &(SliceList){&loaded, 1}, &error));
+        assert_ok(checkpoint_load("saved", manifest, 0, &device, &(SliceList){&loaded, 1}, &error));
         const Slice expected = part(&device, box[0], box[1], box[2], box[3], true);
         assert_true(memcmp(loaded.tensor.data, expected.tensor.data,
                            (size_t)tensor_bytes(loaded.tensor)) == 0);
@@ -94,7 +94,7 @@ static void a_checkpoint_loads_under_another_layout(void **state) {
 
     manifest = save_parts(&device, stored, 2);
     Slice whole = part(&device, 0, ROWS, 0, COLS, false);
-    assert_refused(checkpoint_load("saved", manifest, &device, &(SliceList){&whole, 1}, &error),
+    assert_refused(checkpoint_load("saved", manifest, 0, &device, &(SliceList){&whole, 1}, &error),
                    "do not tile");
     json_decref(manifest);
     device_close(&device);

@@ -186,6 +186,18 @@ static void a_rank_that_stalls_or_dies_in_a_save_leaves_the_last_checkpoint(void
     }
 }
 
+static void a_save_that_fails_on_one_rank_leaves_nothing(void **state) {
+    write_text("limited.sh", "[ $OMPI_COMM_WORLD_RANK = 0 ] || ulimit -f 9000; exec \"$@\"\n");
+    const Outcome outcome = finish(start_command(
+        MPIRUN "-n 2 sh limited.sh ./moxie " RUN
+               "model.intermediate_size=12000 train.steps=3 checkpoint.every=2 out=run"));
+    assert_int_equal(outcome.status, 1);
+    assert_contains(outcome.output, "going on without a checkpoint of step 2: rank 1: ");
+    StringList left;
+    assert_ok(folder_list("run/checkpoints", &left, &error));
+    assert_int_equal(left.count, 0);
+}
+
 #define JOB_TEST(function) cmocka_unit_test_setup_teardown(function, prepare, leave_scratch_folder)
 
 int main(void) {
@@ -199,6 +211,7 @@ int main(void) {
         JOB_TEST(a_rank_killed_in_a_step_ends_the_job),
         JOB_TEST(every_rank_ends_itself_when_one_dies_or_stops),
         JOB_TEST(a_rank_that_stalls_or_dies_in_a_save_leaves_the_last_checkpoint),
+        JOB_TEST(a_save_that_fails_on_one_rank_leaves_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

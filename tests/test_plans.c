@@ -86,8 +86,9 @@ static void a_layout_that_does_not_divide_is_refused_with_ones_that_do(void **st
         {{4, "parallel.pp=2 parallel.ep=4"}, "ranks in a pipeline stage (2)"},
         {{4, "parallel.pp=4 parallel.vp=3"}, "at most 8"},
         {{2, "parallel.vp=2"}, "needs parallel.pp"},
-        {{3, ""}, "the global batch (8)"},
-        {{1, "parallel.tp=2 parallel.ep=4"}, "mpirun -n 4"},
+        {{3, ""}, "runs on 2 or 4 ranks\na global batch of 9"},
+        {{4, "parallel.tp=3 train.micro_batch=8"}, "parallel.tp=2 train.micro_batch=4"},
+        {{1, "parallel.tp=2 parallel.ep=4"}, "runs on 4 ranks"},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         const Split s = CASES[i].split;

@@ -323,6 +323,30 @@ static void a_run_goes_on_under_any_other_layout(void **state) {
     }
 }
 
+static void a_run_keeps_its_batch_on_any_number_of_ranks(void **state) {
+    write_corpus("text.txt");
+    train_on(1, RUN, "one");
+    train_on(2, RUN "train.global_batch=null train.micro_batch=2 train.stop_after=2", "many");
+    train_on(1, RUN "train.global_batch=null train.micro_batch=2 train.stop_after=5", "many");
+    train_on(4, RUN "train.global_batch=null train.micro_batch=2", "many");
+    assert_curves_agree("many", "one", "loss", 1e-5);
+}
+
+static void one_ranks_damaged_file_sends_all_to_the_checkpoint_before(void **state) {
+    static const char *const FILES[] = {"rank-00001.json", "rank-00001.safetensors"};
+    write_corpus("text.txt");
+    train_on(2, RUN, "whole");
+    for (size_t i = 0; i < COUNT_OF(FILES); i++) {
+        const char *out = text_of("run%zu", i),
+                   *folder = text_of("%s/checkpoints/step-000000000006", out);
+        train_on(2, RUN "train.stop_after=6", out);
+        flip_byte(text_of("%s/%s", folder, FILES[i]), -9);
+        train_on(2, RUN, out);
+        assert_true(path_exists(text_of("%s.damaged", folder)));
+        assert_same_metric(out, "whole", "loss");
+    }
+}
+
 // The step after a save changes the state while the copy is still being written.
 static void saving_in_the_background_saves_the_same(void **state) {
     write_corpus("text.txt");
@@ -351,6 +375,8 @@ int main(void) {
         TEST(a_token_crosses_to_another_domain_once),
         TEST(two_ranks_resume_bit_for_bit_with_every_optimizer),
         TEST(a_run_goes_on_under_any_other_layout),
+        TEST(a_run_keeps_its_batch_on_any_number_of_ranks),
+        TEST(one_ranks_damaged_file_sends_all_to_the_checkpoint_before),
         TEST(saving_in_the_background_saves_the_same),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -8,24 +8,29 @@
 
 #include "model/slices.h"
 
-enum { CHECKPOINT_VERSION = 1 };
+enum { CHECKPOINT_VERSION = 2 };
 extern const char CHECKPOINT_MANIFEST[];
 
 // Writes the slices to a new shard, and lists them in the JSON object `tensors`.
 bool checkpoint_write_shard(const char *folder, const char *file, Device *device,
                             const SliceList *slices, json_t *tensors, Error *error);
 
-// Adds the slices that another shard's `tensors` list.
-void checkpoint_merge(json_t *tensors, json_t *more);
+// Writes a shard's `tensors` to a file of their own, so that no rank has to hold those of all.
+// Returns the entry for the manifest's `listings`, or NULL.
+json_t *checkpoint_write_listing(const char *folder, const char *file, const json_t *tensors,
+                                 Error *error);
 
-// `state` is whatever else the run needs to go on.
-bool checkpoint_commit(const char *folder, json_t *tensors, json_t *state, Error *error);
+// `listings` is an array of those, which may be empty. `state` is whatever else the run needs to go
+// on.
+bool checkpoint_commit(const char *folder, json_t *tensors, json_t *listings, json_t *state,
+                       Error *error);
 
 typedef enum { MANIFEST_GOOD, MANIFEST_DAMAGED, MANIFEST_TOO_NEW } ManifestStatus;
 
 // If it is good, the caller owns `*manifest`. If not, `error` says why.
 ManifestStatus checkpoint_read_manifest(const char *folder, json_t **manifest, Error *error);
 
-// Fills the slices from whichever stored ones overlap them, verifying each one's checksum.
-bool checkpoint_load(const char *folder, const json_t *manifest, Device *device,
+// Fills the slices from whichever stored ones overlap them, verifying each one's checksum. It
+// looks first at the shard of that `rank`, which under the same layout has them all.
+bool checkpoint_load(const char *folder, const json_t *manifest, int rank, Device *device,
                      const SliceList *slices, Error *error);

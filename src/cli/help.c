@@ -45,7 +45,8 @@ void print_help(const Command *command) {
     puts("\nRECIPE is a YAML file or a shipped recipe. Each key=value overrides it, and the last "
          "one\n"
          "wins. `moxie help settings` lists the keys. For example:\n\n"
-         "  moxie train tiny data.path=book.txt out=runs/book\n");
+         "  moxie train tiny data.path=book.txt out=runs/book\n"
+         "  mpirun -n 4 moxie train tiny data.path=book.txt parallel.pp=2 parallel.ep=2\n");
     print_names("Shipped recipes", SHIPPED_RECIPES);
     print_names("Presets for model.config", SHIPPED_PRESETS);
     puts("\nExit status: 0 done, 2 bad input, 128 + N stopped by signal N, 1 any other failure.");

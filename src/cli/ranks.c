@@ -1,5 +1,6 @@
 #include "cli/ranks.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -16,15 +17,30 @@ static void give_up(void) {
     _exit(EXIT_FAILURE);
 }
 
+// There is no watch until all have joined.
+static void report_missing_ranks(int number) {
+    static const char MESSAGE[] =
+        "moxie: not all of the job's ranks have started after ten minutes\n";
+    _Static_assert(START_UP_SECONDS == 10 * 60, "the message says so");
+    (void)!write(STDERR_FILENO, MESSAGE, sizeof MESSAGE - 1);
+    give_up();
+}
+
 int run_as_rank(int (*run)(Console *, Job *, int, char **), Console *console, int count,
                 char **arguments) {
     Error error;
     Transport *transport = NULL;
-    if (launched_ranks() > 1 && !(transport = mpi_join(&error)))
-        return console_fail(console, &error);
+    if (launched_ranks() > 1) {
+        signal(SIGALRM, report_missing_ranks);
+        alarm(START_UP_SECONDS);
+        if (!(transport = mpi_join(&error)))
+            return console_fail(console, &error);
+    }
     Job job = job_open(transport);
     console->is_silent = !job_leads(&job);
     Watch *watch = transport ? watch_start(&job, (Alarm){report, give_up}, &console->notes) : NULL;
+    if (transport)
+        alarm(0);
     const int status = run(console, &job, count, arguments);
     if (transport) {
         watch_relax(watch);

@@ -1,6 +1,7 @@
 #include "comm/collectives.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/util.h"
@@ -21,20 +22,6 @@ void comm_send(Comm *comm, int rank, const void *data, int64_t bytes) {
 
 void comm_receive(Comm *comm, int rank, void *data, int64_t bytes) {
     transfer(comm, comm_world(comm), rank, false, data, bytes);
-}
-
-void comm_send_text(Comm *comm, int rank, const char *text) {
-    const int64_t length = (int64_t)strlen(text);
-    comm_send(comm, rank, &length, sizeof length);
-    comm_send(comm, rank, text, length);
-}
-
-char *comm_receive_text(Comm *comm, int rank) {
-    int64_t length = 0;
-    comm_receive(comm, rank, &length, sizeof length);
-    char *text = allocate((size_t)length + 1, 1);
-    comm_receive(comm, rank, text, length);
-    return text;
 }
 
 // In a binomial tree, the parent of place p is p less its lowest bit, and its children are p plus
@@ -103,6 +90,26 @@ char *comm_broadcast_text(Comm *comm, int from_rank, const char *text) {
     char *copy = comm->rank == from_rank ? string_copy(text) : allocate((size_t)length + 1, 1);
     comm_broadcast(comm, from_rank, copy, length);
     return copy;
+}
+
+void comm_collect_json(Comm *comm, json_t *array) {
+    int64_t length = 0;
+    if (comm->rank) {
+        char *text = json_dumps(array, JSON_COMPACT);
+        length = (int64_t)strlen(text);
+        comm_send(comm, 0, &length, sizeof length);
+        comm_send(comm, 0, text, length);
+        free(text);
+    }
+    for (int rank = 1; comm->rank == 0 && rank < comm->size; rank++) {
+        comm_receive(comm, rank, &length, sizeof length);
+        char *text = allocate((size_t)length + 1, 1);
+        comm_receive(comm, rank, text, length);
+        json_t *items = json_loads(text, 0, NULL);
+        REQUIRE(json_array_extend(array, items) == 0);
+        json_decref(items);
+        free(text);
+    }
 }
 
 int comm_strongest(Comm *comm, int claim) {

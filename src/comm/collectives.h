@@ -2,6 +2,7 @@
 // return when that rank's part is done.
 #pragma once
 
+#include <jansson.h>
 #include <stddef.h>
 
 #include "base/error.h"
@@ -10,8 +11,6 @@
 // These are between a pair of the world's ranks.
 void comm_send(Comm *comm, int rank, const void *data, int64_t bytes);
 void comm_receive(Comm *comm, int rank, void *data, int64_t bytes);
-void comm_send_text(Comm *comm, int rank, const char *text);
-char *comm_receive_text(Comm *comm, int rank); // the caller frees it
 
 typedef enum { COMBINE_SUM, COMBINE_MAX } Combination;
 
@@ -28,6 +27,9 @@ void comm_broadcast(Comm *comm, int from_rank, void *data, int64_t bytes);
 
 // A copy of that rank's text, which the caller frees. The others' is not read.
 char *comm_broadcast_text(Comm *comm, int from_rank, const char *text);
+
+// Appends the items of every other rank's array to rank 0's, in their order.
+void comm_collect_json(Comm *comm, json_t *array);
 
 // The first of the ranks with the greatest claim.
 int comm_strongest(Comm *comm, int claim);

@@ -13,11 +13,10 @@
 #include "base/util.h"
 #include "comm/lifelines.h"
 
-// A line carries beats, and at the end perhaps a fault: text, and then a newline.
-enum { BEAT = 1 };
+// A line carries beats, and at the end perhaps a fault: text, and then a newline. A busy beat says
+// that its rank has worked since the last; from rank 0, that any has.
+enum { IDLE_BEAT = 1, BUSY_BEAT = 2 };
 enum { FAULT_SIZE = 256, POLL_MILLISECONDS = 50, FAREWELL_MICROSECONDS = 300000 };
-
-static const double FIRST_TIMEOUT = 600; // until the recipe has been read
 
 typedef struct {
     double heard;
@@ -36,7 +35,7 @@ struct Watch {
     Line *lines;
 
     // `now` leaves out any time for which this process was suspended.
-    double now, clock, timeout, beat_sent, pulse_felt;
+    double now, clock, timeout, beat_sent, pulse_felt, others_busy;
     long long pulse;
 };
 
@@ -81,7 +80,9 @@ static void hear(Watch *watch, int rank) {
     for (ssize_t i = 0; i < count; i++) {
         if (bytes[i] == '\n')
             end_job(watch, line->fault);
-        else if (bytes[i] != BEAT && line->length + 1 < FAULT_SIZE)
+        else if (bytes[i] == BUSY_BEAT)
+            watch->others_busy = watch->now;
+        else if (bytes[i] != IDLE_BEAT && line->length + 1 < FAULT_SIZE)
             line->fault[line->length++] = bytes[i];
     }
 }
@@ -97,9 +98,10 @@ static void look_for_faults(const Watch *watch) {
         blame(watch, unreachable, "cannot be reached: a message has failed", 0);
     if (awaited == NO_RANK && idle > timeout && watch->pulse == watch->vitals->pulse)
         blame(watch, watch->job->comm.rank, "has stalled: it has done nothing", timeout);
-    // Later than the others, which know better who is at fault.
-    if (awaited != NO_RANK && idle > 2 * timeout)
-        blame(watch, awaited, "has kept another rank waiting", 2 * timeout);
+    // Later than the others, which know better who is at fault. A wait for a rank that works is
+    // none.
+    if (awaited != NO_RANK && fmin(idle, watch->now - watch->others_busy) > 2 * timeout)
+        blame(watch, awaited, "does not answer, and no rank has done anything", 2 * timeout);
 }
 
 static void tick(Watch *watch) {
@@ -126,7 +128,9 @@ static void *keep_watch(void *context) {
         }
         look_for_faults(watch);
         if (watch->now - watch->beat_sent >= BEAT_SECONDS) {
-            tell_all(watch, &(char){BEAT}, 1);
+            const double busy = job_leads(watch->job) ? fmax(watch->pulse_felt, watch->others_busy)
+                                                      : watch->pulse_felt;
+            tell_all(watch, &(char){busy > watch->beat_sent ? BUSY_BEAT : IDLE_BEAT}, 1);
             watch->beat_sent = watch->now;
         }
     }
@@ -147,7 +151,7 @@ Watch *watch_start(Job *job, Alarm alarm, const Notes *notes) {
                     "parallel.timeout to find, and may be blamed on another rank");
     for (size_t rank = 0; rank < ranks; rank++)
         watch->polls[rank] = (struct pollfd){watch->sockets ? watch->sockets[rank] : -1, POLLIN};
-    watch->vitals->timeout = FIRST_TIMEOUT;
+    watch->vitals->timeout = START_UP_SECONDS;
     watch->clock = monotonic_seconds();
     REQUIRE(pthread_create(&watch->thread, NULL, keep_watch, watch) == 0);
     return watch;

@@ -9,6 +9,8 @@
 
 typedef struct Watch Watch;
 
+enum { START_UP_SECONDS = 600 }; // the timeout until the ranks have planned their run
+
 // Both are called from the watch's thread.
 typedef struct {
     void (*report)(int rank, const char *fault);

@@ -95,6 +95,11 @@ static bool check_key(const Entry *entry, const Notes *notes, Error *error) {
             note(notes, "%s: %s has no effect on training", entry->origin, entry->key);
         return true;
     }
+    if (strcasecmp(entry->key, "parallel.dp") == 0) // the nearest key would be another thing
+        return fail_input(
+            error,
+            "%s: there is no parallel.dp: the ranks that tp, cp and pp leave are the data ranks",
+            entry->origin);
     Nearest nearest = {.typed = entry->key};
     for (const Setting *s = SETTINGS; s->key; s++)
         nearest_offer(&nearest, s->key);

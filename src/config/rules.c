@@ -83,6 +83,8 @@ static void note_surprises(const Recipe *r, const Notes *notes) {
         has_experts |= r->model.mlp_layer_types.items[i] == MLP_SPARSE;
     if (!has_experts && (r->loss.balance > 0 || r->train.force_balance))
         note(notes, "no layer has experts, so loss.balance and train.force_balance have no effect");
+    if (!has_experts && r->parallel.ep > 1)
+        note(notes, "no layer has experts, so parallel.ep has no effect");
     if (r->optimizer.warmup > (double)r->train.steps)
         note(
             notes,

@@ -20,32 +20,15 @@ static json_t *own_entry(const Job *job, const Saver *saver, Stage stage, int64_
         (json_int_t)engine->planned_bytes_sent[stage], "bytes_sent", (json_int_t)bytes_sent);
 }
 
-static bool write_file(Job *job, const char *folder, json_t *first, Error *error) {
-    json_t *ranks = json_pack("[O]", first),
+bool roster_write(Job *job, const Saver *saver, Stage stage, int64_t bytes_sent, Error *error) {
+    json_t *ranks = json_pack("[o]", own_entry(job, saver, stage, bytes_sent)),
            *roster = json_pack("{s:i, s:o}", "version", ROSTER_VERSION, "ranks", ranks);
-    for (int rank = 1; rank < job->comm.size; rank++) {
-        char *entry = comm_receive_text(&job->comm, rank);
-        json_array_append_new(ranks, json_loads(entry, 0, NULL));
-        free(entry);
-    }
-    char *text = json_dumps(roster, JSON_INDENT(1)), *path = string_format("%s/ranks.json", folder);
-    const bool ok = file_replace(path, text, error);
+    comm_collect_json(&job->comm, ranks);
+    char *text = json_dumps(roster, JSON_INDENT(1)),
+         *path = string_format("%s/ranks.json", saver->engine->recipe->out);
+    const bool ok = !job_leads(job) || file_replace(path, text, error);
     free(path);
     free(text);
     json_decref(roster);
-    return ok;
-}
-
-bool roster_write(Job *job, const Saver *saver, Stage stage, int64_t bytes_sent, Error *error) {
-    json_t *entry = own_entry(job, saver, stage, bytes_sent);
-    bool ok = true;
-    if (job_leads(job)) {
-        ok = write_file(job, saver->engine->recipe->out, entry, error);
-    } else {
-        char *text = json_dumps(entry, JSON_COMPACT);
-        comm_send_text(&job->comm, 0, text);
-        free(text);
-    }
-    json_decref(entry);
     return comm_agree(&job->comm, ok, error);
 }

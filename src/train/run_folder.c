@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/random.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -63,6 +64,54 @@ bool run_folder_claim(RunFolder *folder, const Recipe *recipe, Error *error) {
     return (folder_create(recipe->out, error) && take_lock(folder, recipe->out, error) &&
             check_contents(folder, recipe, error)) ||
            fail_within(error, "cannot use the run folder %s", recipe->out);
+}
+
+bool run_folder_check_shared(Job *job, const char *out, Error *error) {
+    if (job->comm.size == 1)
+        return true;
+    // A name that is new, so that neither an old file nor a host's cache can answer for it.
+    unsigned long long number = 0;
+    REQUIRE(getentropy(&number, sizeof number) == 0);
+    comm_broadcast(&job->comm, 0, &number, sizeof number);
+    char *path = string_format("%s/.shared-%016llx", out, number);
+    const bool ok =
+        comm_agree(&job->comm, !job_leads(job) || file_replace(path, "\n", error), error) &&
+        comm_agree(&job->comm,
+                   path_exists(path) || fail_input(error,
+                                                   "its %s is not rank 0's; checkpoints need `out` "
+                                                   "to be a folder that all hosts share",
+                                                   out),
+                   error);
+    if (job_leads(job))
+        unlink(path);
+    free(path);
+    return ok;
+}
+
+void run_folder_adopt_batch(Job *job, Recipe *recipe, const Notes *notes) {
+    TrainSettings *train = &recipe->train;
+    char *path = string_format("%s/recipe.yaml", recipe->out);
+    Recipe stored = {0};
+    Error unused; // claiming the folder reports it
+    const bool found =
+        job_leads(job) && path_exists(path) && recipe_load(&stored, path, NULL, 0, NULL, &unused);
+    int64_t sizes[] = {found ? stored.train.global_batch : 0, found ? stored.train.micro_batch : 0};
+    recipe_free(&stored);
+    free(path);
+    comm_broadcast(&job->comm, 0, sizes, sizeof sizes);
+    if (!train->global_batch)
+        train->global_batch = sizes[0];
+    const int64_t data_ranks =
+        job->comm.size / (recipe->parallel.tp * recipe->parallel.cp * recipe->parallel.pp);
+    if (!sizes[1] || train->micro_batch != sizes[1] || data_ranks < 2 ||
+        train->global_batch % data_ranks)
+        return;
+    train->micro_batch = common_divisor(train->global_batch / data_ranks, sizes[1]);
+    if (train->micro_batch != sizes[1])
+        note(notes,
+             "train.micro_batch goes from the run's %lld to %lld, to divide its batch over %lld "
+             "data ranks",
+             (long long)sizes[1], (long long)train->micro_batch, (long long)data_ranks);
 }
 
 bool run_folder_write_recipe(const Recipe *recipe, Error *error) {

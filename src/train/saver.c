@@ -62,21 +62,23 @@ void saver_close(Saver *saver) {
 static bool write_shard(Saver *saver, const char *folder) {
     Device *device = &saver->engine->device,
            host = {.backend.memory = &HOST_MEMORY, .pulse = device->pulse};
-    char *file = string_format("rank-%05d.safetensors", saver->comm->rank);
-    const bool ok = checkpoint_write_shard(folder, file, saver->in_background ? &host : device,
-                                           &saver->slices, saver->tensors, &saver->error);
+    const int rank = saver->comm->rank;
+    char *file = string_format("rank-%05d.safetensors", rank),
+         *listing = string_format("rank-%05d.json", rank);
+    const bool ok =
+        checkpoint_write_shard(folder, file, saver->in_background ? &host : device, &saver->slices,
+                               saver->tensors, &saver->error) &&
+        (rank == 0 || json_array_append_new(
+                          saver->listings, checkpoint_write_listing(folder, listing, saver->tensors,
+                                                                    &saver->error)) == 0);
+    free(listing);
     free(file);
     return ok;
 }
 
 static bool commit(Saver *saver, const char *folder) {
-    for (size_t i = 0; i < saver->listings.count; i++) {
-        json_t *more = json_loads(saver->listings.items[i], 0, NULL);
-        REQUIRE(more);
-        checkpoint_merge(saver->tensors, more);
-        json_decref(more);
-    }
-    return checkpoint_commit(folder, saver->tensors, saver->state, &saver->error) &&
+    return checkpoint_commit(folder, saver->tensors, saver->listings, saver->state,
+                             &saver->error) &&
            store_prune(saver->root, saver->keep, &saver->error);
 }
 
@@ -111,6 +113,7 @@ void saver_begin(Saver *saver, const Progress *progress, bool may_go_on) {
     saver->in_background = may_go_on && tensor_present(saver->staging);
     saver->slices = optimizer_state(&engine->optimizer);
     saver->tensors = json_object();
+    saver->listings = json_array();
     saver->state = snapshot_state(engine, progress);
     int64_t used = 0;
     for (size_t i = 0; saver->in_background && i < saver->slices.count; i++) {
@@ -123,23 +126,12 @@ void saver_begin(Saver *saver, const Progress *progress, bool may_go_on) {
     start_phase(saver, SAVER_WRITING);
 }
 
-static void collect_listings(Saver *saver) {
-    Comm *comm = saver->comm;
-    if (comm->rank) {
-        char *text = json_dumps(saver->tensors, JSON_COMPACT);
-        comm_send_text(comm, 0, text);
-        free(text);
-    }
-    for (int rank = 1; comm->rank == 0 && rank < comm->size; rank++)
-        string_list_take(&saver->listings, comm_receive_text(comm, rank));
-}
-
 static void end_save(Saver *saver) {
     saver->phase = SAVER_IDLE;
     slices_free(&saver->slices);
     json_decref(saver->tensors);
     json_decref(saver->state);
-    string_list_free(&saver->listings);
+    json_decref(saver->listings);
 }
 
 bool saver_advance(Saver *saver, bool waits, Error *error) {
@@ -148,11 +140,14 @@ bool saver_advance(Saver *saver, bool waits, Error *error) {
             pthread_join(saver->thread, NULL);
         if (!comm_agree(saver->comm, saver->ok, &saver->error)) {
             *error = saver->error;
+            if (saver->comm->rank == 0) // the shards that were written may be what fills the disk
+                store_prune(saver->root, 0, &saver->error);
+            comm_max(saver->comm, 0); // before any rank begins another
             end_save(saver);
             return false;
         }
         if (saver->phase == SAVER_WRITING && saver->comm->size > 1) {
-            collect_listings(saver);
+            comm_collect_json(saver->comm, saver->listings);
             start_phase(saver, SAVER_COMMITTING);
         } else {
             saver->saved_step = saver->step;

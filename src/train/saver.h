@@ -30,7 +30,7 @@ typedef struct {
     Error error;
     SliceList slices;
     json_t *tensors, *state;
-    StringList listings; // the other ranks' `tensors`, as text
+    json_t *listings; // on rank 0 those of all the others, and on them their own
 } Saver;
 
 // Decides from the plan whether to save in the background. The engine is still dry.

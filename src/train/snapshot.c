@@ -70,7 +70,8 @@ static Outcome load(const char *folder, Engine *engine, Progress *progress, Erro
         return status == MANIFEST_TOO_NEW ? REFUSED : DAMAGED;
     Outcome outcome = read_state(json_object_get(manifest, "state"), engine, progress, error);
     SliceList slices = optimizer_state(&engine->optimizer);
-    if (outcome == LOADED && !checkpoint_load(folder, manifest, &engine->device, &slices, error))
+    if (outcome == LOADED &&
+        !checkpoint_load(folder, manifest, engine->comm.rank, &engine->device, &slices, error))
         outcome = DAMAGED;
     slices_free(&slices);
     json_decref(manifest);

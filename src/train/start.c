@@ -99,7 +99,7 @@ int64_t memory_left(const Engine *engine, Job *job, int64_t bytes) {
                          -0x1p62);
 }
 
-static bool refuse_size(const ArenaPeak *plan, int64_t available, int ranks, Error *error) {
+static bool refuse_size(const ArenaPeak *plan, int64_t left, int ranks, Error *error) {
     char parts[256] = "";
     for (int kind = 0; kind < MEMORY_KINDS; kind++) {
         if (plan->by_kind[kind] > plan->bytes / 200)
@@ -108,26 +108,30 @@ static bool refuse_size(const ArenaPeak *plan, int64_t available, int ranks, Err
                      format_bytes((double)plan->by_kind[kind]).text);
     }
     const int64_t passing = plan->by_kind[MEMORY_SAVED] + plan->by_kind[MEMORY_SCRATCH];
-    return fail_input(
-        error,
-        "the model is too large for this machine: %s needs %s of memory (%s), and %s is "
-        "available%s; %s",
-        ranks > 1 ? "this rank" : "it", format_bytes((double)plan->bytes).text, parts,
-        format_bytes((double)available).text, ranks > 1 ? " beside the host's other ranks" : "",
-        plan->bytes - passing <= available
-            ? "set train.recompute=full, or lower train.seq_len or the batch sizes"
-        : ranks > 1
-            ? "use more hosts, parallel.shard=parameters or optimizer.state=bf16, or cut the model "
-              "down"
-            : "cut it down (model.num_hidden_layers, model.n_routed_experts, model.hidden_size), "
-              "or use optimizer.state=lean with one micro-batch");
+    const bool state_fits = left + passing >= 0;
+    const char *advice =
+        state_fits  ? "set train.recompute=full, or lower train.seq_len or the batch sizes"
+        : ranks > 1 ? "spread it over more hosts (parallel.pp, .ep, .tp, .shard), use a smaller "
+                      "optimizer.state, or cut it down"
+                    : "cut it down (model.num_hidden_layers, model.n_routed_experts, "
+                      "model.hidden_size), or use optimizer.state=lean with one micro-batch";
+    const ShortText needed = format_bytes((double)plan->bytes);
+    if (ranks > 1)
+        return fail_input(error,
+                          "the model is too large for this machine: this rank needs %s of memory "
+                          "(%s), and the host's ranks together are %s short; %s",
+                          needed.text, parts, format_bytes((double)-left).text, advice);
+    return fail_input(error,
+                      "the model is too large for this machine: it needs %s of memory (%s), and %s "
+                      "is available; %s",
+                      needed.text, parts, format_bytes((double)max_i64(plan->bytes + left, 0)).text,
+                      advice);
 }
 
 bool allocate_engine(Engine *engine, Job *job, Error *error) {
     const int64_t left = memory_left(engine, job, engine->plan.bytes);
     const bool ok = left >= 0 ? engine_allocate(engine, job->comm.transport, error)
-                              : refuse_size(&engine->plan, max_i64(engine->plan.bytes + left, 0),
-                                            job->comm.size, error);
+                              : refuse_size(&engine->plan, left, job->comm.size, error);
     return comm_agree(&job->comm, ok, error);
 }
 

@@ -30,23 +30,11 @@ static bool list_checkpoints(Trainer *trainer, IntegerList *steps, Error *error)
     return true;
 }
 
-// A folder that each host has for itself would give checkpoints that no rank can read whole.
-static bool check_shared(Trainer *trainer, Error *error) {
-    char *path = string_format("%s/recipe.yaml", trainer->recipe->out);
-    const bool ok =
-        path_exists(path) ||
-        fail_input(error,
-                   "it cannot see %s; checkpoints need `out` to be a folder that all hosts share",
-                   path);
-    free(path);
-    return all_ok(trainer, ok, error);
-}
-
 static bool start_or_resume(Trainer *trainer, Error *error) {
     IntegerList steps = {0};
     bool ok = list_checkpoints(trainer, &steps, error);
     if (ok && steps.count)
-        ok = check_shared(trainer, error) &&
+        ok = run_folder_check_shared(trainer->job, trainer->recipe->out, error) &&
              allocate_engine(&trainer->engine, trainer->job, error) &&
              snapshot_resume(trainer->folder.checkpoints, &steps, &trainer->engine,
                              &trainer->progress, trainer->notes, error);
@@ -80,6 +68,7 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
 bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes, Error *error) {
     *trainer = (Trainer){
         .recipe = recipe, .notes = notes, .job = job, .folder = run_folder_at(recipe->out)};
+    run_folder_adopt_batch(job, recipe, notes);
     if (!plan_engine(&trainer->engine, recipe, job, true, notes, error) ||
         !all_ok(trainer, dataset_open(&trainer->dataset, recipe, notes, error), error) ||
         !check_same_input(job, "the text at data.path", trainer->dataset.fingerprint, error))
@@ -98,7 +87,7 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
                       error) &&
            start_or_resume(trainer, error) &&
            all_ok(trainer, !job_leads(job) || take_over_folder(trainer, existed, error), error) &&
-           (!recipe->checkpoint.every || check_shared(trainer, error));
+           (!recipe->checkpoint.every || run_folder_check_shared(job, recipe->out, error));
 }
 
 // A periodic save that fails does not end the run.
