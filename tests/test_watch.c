@@ -25,7 +25,6 @@ static void wait_in_vain(Job *job, void *unused) {
     vitals->unreachable = NO_RANK;
     vitals->awaited = job->comm.rank < 2 ? 2 : NO_RANK;
     Watch *watch = watch_start(job, (Alarm){report, give_up}, NULL);
-    comm_gather(&job->comm, comm_world(&job->comm), (char[3]){0}, 1); // all leave this together
     vitals->timeout = TIMEOUT;
     for (const double start = monotonic_seconds(); monotonic_seconds() - start < 4 * TIMEOUT;
          usleep(10000))
@@ -39,7 +38,7 @@ static void wait_in_vain(Job *job, void *unused) {
 }
 
 static void a_wait_is_a_fault_only_if_nobody_works(void **state) {
-    run_ranks(3, wait_in_vain, NULL);
+    run_ranks_promptly(3, wait_in_vain, NULL);
     for (int rank = 0; rank < 3; rank++)
         assert_contains(faults[rank], "does not answer");
 }

@@ -41,6 +41,7 @@ struct Network {
 
     Rank ranks[MOST_RANKS];
     int size;
+    bool prompt;
     void (*body)(Job *, void *);
     void *context;
 };
@@ -159,6 +160,8 @@ static void move_if_stuck(Network *network) {
     bool ended = true;
     for (int i = 0; i < network->size; i++)
         ended &= network->ranks[i].ended;
+    while (network->prompt && deliver_all(network))
+        ;
     while (!ended && is_stuck(network))
         CHECK(deliver_all(network), "deadlock");
     for (Rank *rank = network->ranks; rank < network->ranks + network->size; rank++) {
@@ -198,11 +201,11 @@ static void *run_rank(void *context) {
     return NULL;
 }
 
-void run_ranks(int count, void (*body)(Job *job, void *context), void *context) {
+static void run(int count, bool prompt, void (*body)(Job *job, void *context), void *context) {
     CHECK(count <= MOST_RANKS, "too many ranks");
     Network *network = allocate(1, sizeof *network);
-    *network =
-        (Network){PTHREAD_MUTEX_INITIALIZER, .size = count, .body = body, .context = context};
+    *network = (Network){PTHREAD_MUTEX_INITIALIZER, .size = count, .prompt = prompt, .body = body,
+                         .context = context};
     for (int i = 0; i < count; i++) {
         network->ranks[i].transport =
             (Transport){i, count, open_ticket, add_message, start_ticket, wait_for_ticket};
@@ -221,4 +224,12 @@ void run_ranks(int count, void (*body)(Job *job, void *context), void *context) 
         }
     }
     free(network);
+}
+
+void run_ranks(int count, void (*body)(Job *job, void *context), void *context) {
+    run(count, false, body, context);
+}
+
+void run_ranks_promptly(int count, void (*body)(Job *job, void *context), void *context) {
+    run(count, true, body, context);
 }

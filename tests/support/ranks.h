@@ -10,3 +10,6 @@
 
 // Within `body`, use CHECK() rather than cmocka's assertions.
 void run_ranks(int count, void (*body)(Job *job, void *context), void *context);
+
+// Messages move whenever any rank waits, for ranks that also wait for each other by other means.
+void run_ranks_promptly(int count, void (*body)(Job *job, void *context), void *context);
