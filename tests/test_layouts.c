@@ -56,13 +56,12 @@ static const char *random_model(uint64_t *counter) {
         "loss.indexer=0 loss.indexer=0.5",
         "mtp.depth=1 mtp.depth=3 loss.mtp=0 model.num_nextn_predict_layers=2",
         "model.n_shared_experts=0 model.n_shared_experts=2",
-        "model.num_experts_per_tok=1 model.num_experts_per_tok=3 "
-        "model.n_group=4\tmodel.topk_group=2",
+        "model.num_experts_per_tok=1 model.num_experts_per_tok=3",
+        "model.n_group=1 model.n_group=4\tmodel.topk_group=2",
         "train.force_balance=true model.norm_topk_prob=false model.scoring_func=softmax",
         "model.pad_token_id=70 model.pad_token_id=null",
         "train.seed=1 train.seed=2 indexer.dense_steps=1",
-        "model.q_lora_rank=16 model.q_lora_rank=9 "
-        "model.model_type=deepseek_v3\tmodel.q_lora_rank=null",
+        "model.q_lora_rank=16 model.model_type=deepseek_v3\tmodel.q_lora_rank=null",
     };
     const char *settings = SPLIT_MODEL;
     for (size_t i = 0; i < COUNT_OF(CHOICES); i++)

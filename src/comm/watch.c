@@ -98,8 +98,7 @@ static void look_for_faults(const Watch *watch) {
         blame(watch, unreachable, "cannot be reached: a message has failed", 0);
     if (awaited == NO_RANK && idle > timeout && watch->pulse == watch->vitals->pulse)
         blame(watch, watch->job->comm.rank, "has stalled: it has done nothing", timeout);
-    // Later than the others, which know better who is at fault. A wait for a rank that works is
-    // none.
+    // Later than the others, which know better who is at fault.
     if (awaited != NO_RANK && fmin(idle, watch->now - watch->others_busy) > 2 * timeout)
         blame(watch, awaited, "does not answer, and no rank has done anything", 2 * timeout);
 }

@@ -152,7 +152,7 @@ static void print_other_ways(FILE *text, const Recipe *recipe, Sizes wanted, int
                 (long long)more);
     else if (counts[0] || counts[1])
         fprintf(text, "\nthe layout as it is runs on %lld ranks",
-                (long long)(counts[0] + counts[1]));
+                (long long)max_i64(counts[0], counts[1]));
 
     Recipe larger = *recipe;
     const int64_t step =
