@@ -88,8 +88,8 @@ static Split random_split(uint64_t *counter, const char *model, int64_t sequence
     static const char *const CHOICES[] = {
         "parallel.tp=1 parallel.tp=1 parallel.tp=2 parallel.tp=4",
         "parallel.cp=1 parallel.cp=1 parallel.cp=2 parallel.cp=3",
-        "parallel.pp=1 parallel.pp=1 parallel.pp=2 parallel.pp=3 parallel.pp=2\tparallel.vp=3 "
-        "parallel.pp=4\tparallel.vp=2",
+        "parallel.pp=1 parallel.pp=1 parallel.pp=2 parallel.pp=3 parallel.pp=4",
+        "parallel.vp=1 parallel.vp=2 parallel.vp=3",
         "parallel.ep=1 parallel.ep=2 parallel.ep=4 parallel.ep=8",
         "parallel.domain=1 parallel.domain=2 parallel.domain=4",
         "parallel.capacity=0.01 parallel.capacity=0.8 parallel.capacity=2",
