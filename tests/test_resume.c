@@ -227,14 +227,19 @@ static void a_failed_save_keeps_the_last_checkpoint(void **state) {
     assert_contains(run_moxie(0, TRAIN "train.steps=8 out=run"), "checkpoint of step 2");
 }
 
-// The fixture is a run of one rank after two steps, and these are the losses that it went on to.
-static void a_stored_run_of_format_1_goes_on(void **state) {
+// The fixtures are one run after two steps, on one rank and on two. These are its next losses.
+static void a_stored_run_of_each_format_goes_on(void **state) {
     static const double LOSSES[] = {3.0497724970087563, 3.0639383874762873};
-    assert_int_equal(symlink(FIXTURES "/run_v1", "stored"), 0);
-    assert_int_equal(finish(start_command("cp -rL stored run")).status, 0);
-    run_moxie(0, "train run/recipe.yaml");
-    for (int i = 0; i < 2; i++)
-        assert_near(read_metric("run", "loss").values[2 + i], LOSSES[i], 1e-5);
+    for (int version = 1; version <= 2; version++) {
+        const char *out = text_of("run%d", version);
+        assert_int_equal(
+            symlink(text_of(FIXTURES "/run_v%d", version), text_of("stored%d", version)), 0);
+        assert_int_equal(finish(start_command(text_of("cp -rL stored%d %s", version, out))).status,
+                         0);
+        assert_contains(run_moxie(0, "train %s/recipe.yaml", out), "checkpoint of step 2");
+        for (int i = 0; i < 2; i++)
+            assert_near(read_metric(out, "loss").values[2 + i], LOSSES[i], 1e-5);
+    }
 }
 
 int main(void) {
@@ -248,7 +253,7 @@ int main(void) {
         TEST(files_that_are_not_ours_are_left_alone),
         TEST(a_damaged_checkpoint_gives_way_to_the_one_before),
         TEST(a_failed_save_keeps_the_last_checkpoint),
-        TEST(a_stored_run_of_format_1_goes_on),
+        TEST(a_stored_run_of_each_format_goes_on),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
