@@ -4,6 +4,7 @@
 #include <stddef.h>
 
 #include "backend/ops.h"
+#include "base/util.h"
 
 typedef struct Backend Backend;
 
@@ -14,6 +15,11 @@ typedef struct {
 } Workspace;
 
 enum { MEMORY_ALIGNMENT = 64 };
+
+// What a tensor takes of a buffer that holds several.
+static inline int64_t tensor_room(Tensor tensor) {
+    return round_up(tensor_bytes(tensor), MEMORY_ALIGNMENT);
+}
 
 // Calling the same sequence of these with and without a base gives first the size, then the parts.
 void *workspace_take(Workspace *workspace, int64_t bytes);

@@ -97,19 +97,18 @@ static void print_plan(Console *console, const Trainer *trainer) {
 
 typedef struct {
     double start, last_drawn;
-    int64_t first_step;
 } Pace;
 
 static void report(Console *console, const Trainer *trainer, const StepMetrics *m, Pace *pace) {
     const double now = monotonic_seconds();
     const int64_t last_step = recipe_last_step(trainer->recipe);
-    const double left = (now - pace->start) / (double)(m->step - pace->first_step + 1) *
+    const double left = (now - pace->start) / (double)(m->step - trainer->first_step + 1) *
                         (double)(last_step - m->step);
     char line[256];
     snprintf(line, sizeof line, "step %lld/%lld  loss %.4f  %.0f tokens/s  %.3f TFLOP/s  %s left",
              (long long)m->step, (long long)trainer->recipe->train.steps, m->losses.total,
              m->tokens_per_s, m->model_tflops_per_device, format_duration(left).text);
-    const bool at_an_end = m->step == pace->first_step || m->step == last_step;
+    const bool at_an_end = m->step == trainer->first_step || m->step == last_step;
     if (at_an_end || (!console->is_terminal && m->step % trainer->recipe->log.every == 0)) {
         console_line(console, "%s", line);
     } else if (console->is_terminal && now - pace->last_drawn >= 0.1) {
@@ -144,7 +143,7 @@ static bool report_profile(Console *console, const Trainer *trainer, Error *erro
 
 static int train(Console *console, Trainer *trainer) {
     Error error;
-    Pace pace = {.start = monotonic_seconds(), .first_step = trainer->first_step};
+    Pace pace = {.start = monotonic_seconds()};
     const int64_t last_step = recipe_last_step(trainer->recipe);
     int stop = 0; // a signal to any rank stops them all, after the same step
     catch_signals();
@@ -161,7 +160,7 @@ static int train(Console *console, Trainer *trainer) {
 
     const long long step = trainer->progress.step;
     const char *saved = step && trainer->saver.saved_step == step ? "saved" : "not saved";
-    if (step < pace.first_step && !stop)
+    if (step < trainer->first_step && !stop)
         console_line(console, "nothing to do: the run is already at step %lld", step);
     else if (step < trainer->recipe->train.steps)
         console_line(console, "stopped after step %lld (%s)", step, saved);

@@ -23,6 +23,11 @@ void comm_gather(Comm *comm, Group group, void *all, int64_t bytes);
 // The rest are over the whole world.
 
 double comm_max(Comm *comm, double value);
+
+static inline void comm_barrier(Comm *comm) {
+    comm_max(comm, 0);
+}
+
 void comm_broadcast(Comm *comm, int from_rank, void *data, int64_t bytes);
 
 // A copy of that rank's text, which the caller frees. The others' is not read.

@@ -28,15 +28,10 @@ static bool same_host(const Job *job, int rank, int other) {
     return strcmp(job->placements[rank].host.text, job->placements[other].host.text) == 0;
 }
 
-double *job_collect(Job *job, double value) {
-    double *values = allocate((size_t)job->comm.size, sizeof *values);
+double job_host_total(Job *job, double value) {
+    double *values = allocate((size_t)job->comm.size, sizeof *values), total = 0;
     values[job->comm.rank] = value;
     comm_combine(&job->comm, comm_world(&job->comm), COMBINE_SUM, values, job->comm.size);
-    return values;
-}
-
-double job_host_total(Job *job, double value) {
-    double *values = job_collect(job, value), total = 0;
     for (int rank = 0; rank < job->comm.size; rank++)
         total += same_host(job, rank, job->comm.rank) ? values[rank] : 0;
     free(values);

@@ -23,9 +23,6 @@ static inline bool job_leads(const Job *job) {
     return job->comm.rank == 0;
 }
 
-// Collective: every rank's value, which the caller frees.
-double *job_collect(Job *job, double value);
-
 // Collective: the sum over the ranks on this one's host.
 double job_host_total(Job *job, double value);
 

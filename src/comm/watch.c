@@ -158,9 +158,9 @@ Watch *watch_start(Job *job, Alarm alarm, const Notes *notes) {
 
 void watch_relax(Watch *watch) {
     Comm *comm = &watch->job->comm;
-    comm_max(comm, 0);
+    comm_barrier(comm);
     watch->relaxed = true;
-    comm_max(comm, 0);
+    comm_barrier(comm);
 }
 
 void watch_stop(Watch *watch) {

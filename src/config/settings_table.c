@@ -113,8 +113,7 @@ const Setting SETTINGS[] = {
     CHOICE("parallel.shard", parallel.shard, "optimizer", "optimizer|parameters", MAY_CHANGE, "what the ranks with the same weights divide: optimizer state, or weights and gradients too"),
     REAL("parallel.timeout", parallel.timeout, "600", 1, 1e9, MAY_CHANGE, "seconds that a rank may be silent or stalled before the job ends"),
 
-
-INTEGER("eval.every", eval.every, "250", 0, STEPS, MAY_CHANGE | WITH_TEXT, "steps between validation losses; the last step always has one"),
+    INTEGER("eval.every", eval.every, "250", 0, STEPS, MAY_CHANGE | WITH_TEXT, "steps between validation losses; the last step always has one"),
     INTEGER("eval.sequences", eval.sequences, "64", 0, STEPS, MAY_CHANGE | WITH_TEXT, "most held-out sequences to use, evenly spaced; 0 for no validation"),
     INTEGER("checkpoint.every", checkpoint.every, "500", 0, STEPS, MAY_CHANGE, "steps between checkpoints; 0 for none at all"),
     INTEGER("checkpoint.keep", checkpoint.keep, "3", 0, STEPS, MAY_CHANGE | WITH_CHECKPOINTS, "how many of the newest to keep; 0 for all"),

@@ -46,7 +46,8 @@ typedef struct {
     ParamSpec spec;
     char prefix[NAME_SIZE / 2];
     size_t index; // in the table
-                  // This rank's part: `rows` of these experts' parts.
+
+    // This rank's part: `rows` of these experts' parts.
     Stretch experts, part_rows[2], cols;
     int64_t rows;
     Group replicas;

@@ -7,8 +7,7 @@
 //   what was saved.
 // - Both give back all the scratch memory that they take.
 // - T is this rank's share of the micro-batch's tokens. Tensor-parallel modules work on the tokens
-// of
-//   their whole tensor group, which are called wide.
+//   of their whole tensor group, which are called wide.
 #pragma once
 
 #include "parallel/dispatch.h"

@@ -12,7 +12,7 @@ static int64_t lay_out(Flow *flow, Tensor memory) {
     for (Tensor *part = flow->parts; part < flow->parts + FLOW_PARTS; part++) {
         if (part->rows && tensor_present(memory))
             *part = tensor_carve(memory, bytes, *part);
-        bytes += round_up(tensor_bytes(*part), MEMORY_ALIGNMENT);
+        bytes += tensor_room(*part);
     }
     return bytes;
 }

@@ -89,7 +89,7 @@ bool probe_file_commit(ProbeFile *file, Error *error) {
             send_pieces(file);
         else if (comm->rank == 0)
             receive_pieces(file, rank);
-        comm_max(comm, 0);
+        comm_barrier(comm);
     }
     *error = file->error;
     return comm_agree(comm, file->ok, error) &&

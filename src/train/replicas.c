@@ -18,16 +18,12 @@ static Tensor parts_shape(const Param *param) {
                     param->cols.count};
 }
 
-static int64_t room_for(Tensor tensor) {
-    return round_up(tensor_bytes(tensor), MEMORY_ALIGNMENT);
-}
-
 // The next part of `buffer`.
 static Tensor carve(const Replicas *r, Tensor buffer, int64_t *used, Tensor like) {
     if (!like.rows)
         return (Tensor){0};
     const Tensor tensor = tensor_carve(buffer, *used, like);
-    *used += room_for(like);
+    *used += tensor_room(like);
     device_renew(r->model->device, tensor);
     return tensor;
 }
@@ -43,9 +39,9 @@ void replicas_create(Replicas *r, Model *model) {
     for (int64_t block = 0; block < block_count(&model->recipe->model); block++) {
         int64_t parts = 0, weights = 0, grads = 0;
         FOR_EACH_PARAM_OF (param, r, block) {
-            parts += is_reduced(param) ? room_for(parts_shape(param)) : 0;
-            weights += param->dispersed ? room_for(param->value) : 0;
-            grads += param->dispersed ? room_for(param->grad) : 0;
+            parts += is_reduced(param) ? tensor_room(parts_shape(param)) : 0;
+            weights += param->dispersed ? tensor_room(param->value) : 0;
+            grads += param->dispersed ? tensor_room(param->grad) : 0;
         }
         most_parts = max_i64(most_parts, parts);
         most_weights = max_i64(most_weights, weights);

@@ -7,15 +7,11 @@
 #include "checkpoint/store.h"
 #include "train/start.h"
 
-static int64_t room_for(const Slice *slice) {
-    return round_up(tensor_bytes(slice->tensor), MEMORY_ALIGNMENT);
-}
-
 static int64_t staging_bytes(const Engine *engine) {
     SliceList slices = optimizer_state(&engine->optimizer);
     int64_t bytes = MEMORY_ALIGNMENT;
     for (size_t i = 0; i < slices.count; i++)
-        bytes += room_for(&slices.items[i]);
+        bytes += tensor_room(slices.items[i].tensor);
     slices_free(&slices);
     return bytes;
 }
@@ -121,7 +117,7 @@ void saver_begin(Saver *saver, const Progress *progress, bool may_go_on) {
         const Tensor copy = tensor_carve(saver->staging, used, slice->tensor);
         device_read(&engine->device, copy.data, slice->tensor);
         slice->tensor = copy;
-        used += room_for(slice);
+        used += tensor_room(copy);
     }
     start_phase(saver, SAVER_WRITING);
 }
@@ -142,7 +138,7 @@ bool saver_advance(Saver *saver, bool waits, Error *error) {
             *error = saver->error;
             if (saver->comm->rank == 0) // the shards that were written may be what fills the disk
                 store_prune(saver->root, 0, &saver->error);
-            comm_max(saver->comm, 0); // before any rank begins another
+            comm_barrier(saver->comm); // before any rank begins another
             end_save(saver);
             return false;
         }
