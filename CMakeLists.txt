@@ -33,7 +33,7 @@ endif()
 set(SOURCE_WARNINGS -Wconversion -Wstrict-prototypes -Wmissing-prototypes -Wvla
                     $<$<BOOL:${MOXIE_WERROR}>:-Werror>)
 
-file(GLOB SHIPPED_FILES CONFIGURE_DEPENDS presets/*.yaml recipes/*.yaml)
+file(GLOB SHIPPED_FILES CONFIGURE_DEPENDS presets/*.yaml recipes/*.yaml hardware/*.yaml)
 add_custom_command(
   OUTPUT shipped_files.c
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=shipped_files.c -P
@@ -43,7 +43,8 @@ add_custom_command(
 
 file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
      src/base/*.c src/config/*.c src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c
-     src/comm/*.c src/parallel/*.c src/model/*.c src/data/*.c src/checkpoint/*.c src/train/*.c)
+     src/comm/*.c src/parallel/*.c src/model/*.c src/data/*.c src/checkpoint/*.c src/train/*.c
+     src/plan/*.c)
 list(FILTER ENGINE_SOURCES EXCLUDE REGEX "/(processor_[a-z0-9]+|mpi|mpi_absent)\\.c$")
 add_library(engine STATIC ${ENGINE_SOURCES} shipped_files.c)
 target_compile_options(engine PRIVATE ${SOURCE_WARNINGS})
@@ -104,9 +105,11 @@ else()
   target_sources(moxie PRIVATE src/comm/mpi_absent.c)
 endif()
 
-add_executable(time_matmul bench/time_matmul.c)
-target_compile_options(time_matmul PRIVATE ${SOURCE_WARNINGS})
-target_link_libraries(time_matmul PRIVATE engine)
+foreach(tool time_matmul fit_forecast)
+  add_executable(${tool} bench/${tool}.c)
+  target_compile_options(${tool} PRIVATE ${SOURCE_WARNINGS})
+  target_link_libraries(${tool} PRIVATE engine)
+endforeach()
 
 if(MOXIE_TESTS)
   enable_testing()

@@ -14,6 +14,7 @@ from typing import Any
 
 BENCH = Path(__file__).resolve().parent
 BUILD = BENCH.parent / "build"
+MPIRUN = ("mpirun", "--allow-run-as-root", "-n", "2", "--bind-to", "hwthread")
 
 
 @dataclass(frozen=True)
@@ -97,13 +98,9 @@ class Started:
         return run
 
 
-def start_moxie(
-    workload: Workload,
-    steps: int,
-    changes: Mapping[str, object] | None = None,
-    launcher: Sequence[str] = (),
-) -> Started:
-    folder = tempfile.TemporaryDirectory()
+def arguments_for(
+    workload: Workload, steps: int, changes: Mapping[str, object] | None = None
+) -> list[str]:
     settings: dict[str, object] = {
         "model.config": workload.config,
         "data.mock": "true",
@@ -116,10 +113,20 @@ def start_moxie(
         "train.stop_after": steps + 1,
         **({"loss.indexer": 0} if workload.has_indexer else {}),
         "checkpoint.every": 0,
-        "out": Path(folder.name) / "run",
         **(changes or {}),
     }
-    command = [*launcher, str(BUILD / "moxie"), "train", *(f"{k}={v}" for k, v in settings.items())]
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def start_moxie(
+    workload: Workload,
+    steps: int,
+    changes: Mapping[str, object] | None = None,
+    launcher: Sequence[str] = (),
+) -> Started:
+    folder = tempfile.TemporaryDirectory()
+    arguments = [*arguments_for(workload, steps, changes), f"out={Path(folder.name) / 'run'}"]
+    command = [*launcher, str(BUILD / "moxie"), "train", *arguments]
     with (Path(folder.name) / "log").open("wb") as log:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log)
     return Started(workload, process, folder)

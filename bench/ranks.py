@@ -6,9 +6,7 @@ import statistics
 import sys
 from dataclasses import dataclass
 
-from harness import WORKLOADS, Run, Workload, print_heading, print_row, start_moxie
-
-MPIRUN = ("mpirun", "--allow-run-as-root", "-n", "2", "--bind-to", "hwthread")
+from harness import MPIRUN, WORKLOADS, Run, Workload, print_heading, print_row, start_moxie
 
 
 @dataclass(frozen=True)

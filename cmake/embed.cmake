@@ -1,6 +1,6 @@
-# Writes OUTPUT, a C file that holds the YAML files of presets/ and recipes/ under ROOT.
+# Writes OUTPUT, a C file that holds the YAML files of presets/, recipes/ and hardware/ under ROOT.
 set(source "#include \"config/shipped.h\"\n")
-foreach(folder presets recipes)
+foreach(folder presets recipes hardware)
   file(GLOB paths "${ROOT}/${folder}/*.yaml")
   string(TOUPPER ${folder} table)
   string(APPEND source "\nconst ShippedFile SHIPPED_${table}[] = {\n")

@@ -49,12 +49,15 @@ typedef struct {
     double bytes;                 // read from or written to main memory; 0 if none could be had
 } Roofline;
 
+// A twentieth of a second and little memory, or a second or two.
+typedef enum { EFFORT_GLANCE, EFFORT_FULL } Effort;
+
 struct Backend {
     const char *name;
     const OpTable *ops;
     const MemoryTable *memory;
-    Roofline (*measure)(const Backend *); // takes about a second; NULL for the oracle
-    const void *kernels;                  // the back end's own
+    Roofline (*measure)(const Backend *, Effort); // NULL for the oracle
+    const void *kernels;                          // the back end's own
     int threads;
     int64_t cache_bytes; // of L2, for each thread
 };

@@ -88,7 +88,8 @@ OpCost matmul_cost(const MatmulArgs *a) {
     return (OpCost){2 * batch * (double)(m * n) * (double)depth,
                     batch * BYTES(a->out, a->a, a->b, a->addend),
                     are_bf16(a->a, a->b),
-                    {max_i64(a->batch, 1), m, n, depth}};
+                    {max_i64(a->batch, 1), m, n, depth},
+                    a->mxfp8.a || a->mxfp8.b};
 }
 
 OpCost grouped_matmul_cost(const GroupedMatmulArgs *a) {
@@ -102,7 +103,8 @@ OpCost grouped_matmul_cost(const GroupedMatmulArgs *a) {
     return (OpCost){2 * (double)tensor_elements(used) * (double)depth,
                     BYTES(used, a->x, a->weights),
                     are_bf16(a->x, a->weights),
-                    {experts, used.rows / experts, n, depth}};
+                    {experts, used.rows / experts, n, depth},
+                    a->mxfp8};
 }
 
 OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {
@@ -115,7 +117,8 @@ OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {
     return (OpCost){2 * (double)(rows - a->spare_rows) * (double)(a->dy.cols * a->x.cols),
                     BYTES(a->dy, a->x) + (1 + a->accumulate) * BYTES(a->grad),
                     are_bf16(a->dy, a->x),
-                    {experts, a->dy.cols, a->x.cols, (rows - a->spare_rows) / experts}};
+                    {experts, a->dy.cols, a->x.cols, (rows - a->spare_rows) / experts},
+                    a->mxfp8};
 }
 
 OpCost embed_cost(const EmbedArgs *a) {
@@ -248,9 +251,11 @@ OpCost index_select_cost(const IndexSelectArgs *a) {
     const int64_t tokens = a->queries.rows, heads = a->weights.cols;
     check_index_inputs(a);
     REQUIRE(is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
-    return (OpCost){2 * causal_pairs(&a->sight, (Tensor){0}) * (double)(a->queries.cols + heads),
+    const double pairs = causal_pairs(&a->sight, (Tensor){0});
+    return (OpCost){2 * pairs * (double)(a->queries.cols + heads),
                     BYTES(a->selection, a->queries, a->keys, a->weights),
-                    are_bf16(a->queries, a->keys)};
+                    are_bf16(a->queries, a->keys), .scores = pairs * (double)heads,
+                    .gathered = pairs * (double)a->keys.cols};
 }
 
 static double attended_pairs(const AttentionArgs *a) {
@@ -267,9 +272,17 @@ OpCost attention_cost(const AttentionArgs *a) {
     REQUIRE(!tensor_present(a->selection) ||
             is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
     check_sight(&a->sight, tokens, a->keys.rows);
-    return (OpCost){2 * attended_pairs(a) * (double)(a->queries.cols + a->out.cols),
-                    BYTES(a->out, a->queries, a->keys, a->selection),
-                    are_bf16(a->queries, a->keys)};
+    const double pairs = attended_pairs(a);
+    return (OpCost){2 * pairs * (double)(a->queries.cols + a->out.cols),
+                    BYTES(a->out, a->queries, a->keys, a->selection), are_bf16(a->queries, a->keys),
+                    .scores = pairs * (double)heads, .gathered = pairs * (double)a->keys.cols};
+}
+
+static OpCost attention_going_back(OpCost forward, double more_bytes) {
+    forward.flops *= 2;
+    forward.masked *= 2;
+    forward.bytes += more_bytes;
+    return forward;
 }
 
 OpCost attention_backward_cost(const AttentionBackwardArgs *a) {
@@ -278,8 +291,7 @@ OpCost attention_backward_cost(const AttentionBackwardArgs *a) {
     REQUIRE(is_array(a->dqueries, f->queries.dtype, f->queries.rows, f->queries.cols));
     REQUIRE(is_array(a->dout, f->out.dtype, f->out.rows, f->out.cols));
     REQUIRE(is_array(a->dkeys, DTYPE_F32, f->keys.rows, f->keys.cols));
-    return (OpCost){2 * forward.flops, forward.bytes + BYTES(a->dqueries, a->dkeys, a->dout),
-                    forward.bf16};
+    return attention_going_back(forward, BYTES(a->dqueries, a->dkeys, a->dout));
 }
 
 OpCost expanded_attention_cost(const ExpandedAttentionArgs *a) {
@@ -295,10 +307,13 @@ OpCost expanded_attention_cost(const ExpandedAttentionArgs *a) {
     REQUIRE(!tensor_present(a->selection) ||
             is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
     check_sight(&a->sight, tokens, a->shared_keys.rows);
-    return (OpCost){2 * causal_pairs(&a->sight, a->selection) *
-                        (double)(a->queries.cols + a->out.cols),
+    const double visible = causal_pairs(&a->sight, (Tensor){0}),
+                 selected = causal_pairs(&a->sight, a->selection),
+                 each = 2 * (double)(a->queries.cols + a->out.cols);
+    return (OpCost){selected * each,
                     BYTES(a->out, a->queries, a->keys_values, a->shared_keys, a->selection),
-                    dtype == DTYPE_BF16};
+                    dtype == DTYPE_BF16, .masked = (visible - selected) * each,
+                    .scores = visible * (double)heads};
 }
 
 static bool is_array_like(Tensor t, Tensor other) {
@@ -311,16 +326,16 @@ OpCost expanded_backward_cost(const ExpandedBackwardArgs *a) {
     REQUIRE(is_array_like(a->dqueries, f->queries) && is_array_like(a->dout, f->out));
     REQUIRE(is_array_like(a->dkeys_values, f->keys_values));
     REQUIRE(a->dshared_keys.dtype == DTYPE_F32 && is_like(a->dshared_keys, f->shared_keys));
-    return (OpCost){2 * forward.flops,
-                    forward.bytes + BYTES(a->dqueries, a->dkeys_values, a->dshared_keys, a->dout),
-                    forward.bf16};
+    return attention_going_back(forward,
+                                BYTES(a->dqueries, a->dkeys_values, a->dshared_keys, a->dout));
 }
 
 OpCost index_loss_cost(const IndexLossArgs *a) {
     const IndexSelectArgs *index = &a->index;
     const int64_t tokens = index->queries.rows;
     check_index_inputs(index);
-    REQUIRE(attention_cost(&a->attention).flops > 0 && a->attention.out.rows == tokens);
+    const OpCost attention = attention_cost(&a->attention);
+    REQUIRE(a->attention.out.rows == tokens);
     REQUIRE(is_array(a->losses, DTYPE_F32, tokens, 1) && is_array(a->real, DTYPE_I32, tokens, 1));
     REQUIRE(is_array(a->dqueries, index->queries.dtype, tokens, index->queries.cols));
     REQUIRE(is_array(a->dkeys, DTYPE_F32, index->keys.rows, index->keys.cols));
@@ -330,7 +345,8 @@ OpCost index_loss_cost(const IndexLossArgs *a) {
     return (OpCost){2 * attended_pairs(&a->attention) * (double)per_pair,
                     BYTES(a->attention.queries, a->attention.keys, a->dqueries, a->dkeys,
                           index->queries, index->keys),
-                    are_bf16(index->queries, index->keys)};
+                    are_bf16(index->queries, index->keys), .scores = attention.scores,
+                    .gathered = attention.gathered};
 }
 
 OpCost route_cost(const RouteArgs *a) {

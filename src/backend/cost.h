@@ -8,6 +8,10 @@ typedef struct {
     double bytes;     // of the arguments, each counted once per read and once per write
     bool bf16;        // both factors of its products are
     int64_t shape[4]; // of a matrix product: count, rows, columns, depth
+    bool mxfp8;       // the factors of its products count as quantised
+    double masked;    // FLOPs beyond `flops`, on pairs of tokens that a selection then drops
+    double scores;    // logits that it makes: pairs of tokens, times heads
+    double gathered;  // elements of keys that it fetches for one query at a time
 } OpCost;
 
 // These abort if the shapes do not fit together.

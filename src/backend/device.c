@@ -70,10 +70,13 @@ void device_read(Device *device, void *to, Tensor from) {
         device->backend.memory->download(to, from.data, tensor_bytes(from));
 }
 
-static void count_call(OpTotal *total, OpCost cost) {
+static void count_call(Device *device, Op op, const OpCost *cost) {
+    OpTotal *total = &device->totals[op];
     total->calls++;
-    total->cost.flops += cost.flops;
-    total->cost.bytes += cost.bytes;
+    total->cost.flops += cost->flops;
+    total->cost.bytes += cost->bytes;
+    if (device->meter.count)
+        device->meter.count(device->meter.context, op, cost);
 }
 
 // Turns a measured workspace into a real one.
@@ -89,7 +92,7 @@ static void provide(Device *device, Op op, Workspace *workspace) {
         const Backend *backend = &device->backend;                                    \
         const Event event = {                                                         \
             .op = OP_##name, .cost = name##_cost(args), .start = span_start(device)}; \
-        count_call(&device->totals[event.op], event.cost);                            \
+        count_call(device, event.op, &event.cost);                                    \
         const ArenaMark mark = scratch_mark(device);                                  \
         Workspace workspace = {0};                                                    \
         if (backend->ops->name.size)                                                  \

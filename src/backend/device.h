@@ -15,6 +15,12 @@ typedef struct {
     OpCost cost;
 } OpTotal;
 
+// Is told of each op.
+typedef struct {
+    void (*count)(void *context, Op op, const OpCost *cost);
+    void *context;
+} Meter;
+
 typedef struct {
     Backend backend;
     Arena arena;
@@ -22,6 +28,7 @@ typedef struct {
     OpTotal totals[OP_COUNT];
     atomic_llong *pulse; // optional: counts ops and copies, as a sign of life
     Timeline *timeline;  // optional; not owned
+    Meter meter;         // optional
     bool poison;         // for tests: fills each new tensor and workspace with NaN
 } Device;
 

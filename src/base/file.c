@@ -37,6 +37,13 @@ char *path_absolute(const char *path) {
     return resolved;
 }
 
+char *path_beside(const char *file, const char *name) {
+    const char *slash = strrchr(file, '/');
+    if (name[0] == '/' || strncmp(name, "~/", 2) == 0)
+        return path_absolute(name);
+    return string_format("%.*s%s", slash ? (int)(slash + 1 - file) : 0, file, name);
+}
+
 int file_open_input(const char *path, int64_t *size, Error *error) {
     const int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // a pipe must not block us
     struct stat status;

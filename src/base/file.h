@@ -13,6 +13,9 @@ bool path_is_folder(const char *path);
 // "~/" is the home folder, since shells leave it alone in `key=~/file`.
 char *path_absolute(const char *path);
 
+// `name` as seen from the folder that holds `file`. The caller frees it.
+char *path_beside(const char *file, const char *name);
+
 // Opens a regular file that is not empty. Returns its descriptor, or -1.
 int file_open_input(const char *path, int64_t *size, Error *error);
 

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/file.h"
 
@@ -78,6 +79,13 @@ json_t *json_object_read(const char *path, int64_t size_limit, Error *error) {
     return root;
 }
 
+json_t *json_from_strings(const StringList *strings) {
+    json_t *array = json_array();
+    for (size_t i = 0; i < strings->count; i++)
+        json_array_append_new(array, json_string(strings->items[i]));
+    return array;
+}
+
 // Copies a decimal number without its padding and digit separators.
 static bool plain_number(const char *text, ShortText *plain) {
     text += strspn(text, " \t");
@@ -119,6 +127,47 @@ bool text_to_integer(const char *text, int64_t *value) {
         return false;
     *value = (int64_t)real;
     return true;
+}
+
+typedef struct {
+    const char *name;
+    double size;
+} Unit;
+
+static bool text_to_units(const char *text, const Unit *units, size_t count, int64_t *value) {
+    size_t end = strlen(text);
+    while (end && isspace((unsigned char)text[end - 1]))
+        end--;
+    size_t digits = end;
+    while (digits && isalpha((unsigned char)text[digits - 1]))
+        digits--;
+    char *number = string_format("%.*s", (int)digits, text);
+    double real;
+    const bool is_number = text_to_real(number, &real);
+    free(number);
+    for (const Unit *unit = units; is_number && unit < units + count; unit++) {
+        if (strlen(unit->name) == end - digits &&
+            strncasecmp(unit->name, text + digits, end - digits) == 0 &&
+            fabs(real * unit->size) < 0x1p62) {
+            *value = llround(real * unit->size);
+            return true;
+        }
+    }
+    return false;
+}
+
+bool text_to_count(const char *text, int64_t *value) {
+    static const Unit UNITS[] = {{"", 1},    {"K", 1e3}, {"M", 1e6},
+                                 {"B", 1e9}, {"G", 1e9}, {"T", 1e12}};
+    return text_to_units(text, UNITS, COUNT_OF(UNITS), value);
+}
+
+bool text_to_bytes(const char *text, int64_t *value) {
+    static const Unit UNITS[] = {{"", 1},         {"B", 1},        {"KB", 1e3},     {"MB", 1e6},
+                                 {"GB", 1e9},     {"TB", 1e12},    {"KiB", 0x1p10}, {"MiB", 0x1p20},
+                                 {"GiB", 0x1p30}, {"TiB", 0x1p40}, {"K", 0x1p10},   {"M", 0x1p20},
+                                 {"G", 0x1p30},   {"T", 0x1p40}};
+    return text_to_units(text, UNITS, COUNT_OF(UNITS), value);
 }
 
 // Levenshtein distance, blind to letter case.
@@ -190,6 +239,18 @@ ShortText format_bytes(double bytes) {
 
 ShortText format_count(double count) {
     return format_scaled(count, 1000, (const char *[]){"", "K", "M", "B", "T", "P"});
+}
+
+ShortText format_grouped(int64_t count) {
+    char digits[24];
+    const int length = snprintf(digits, sizeof digits, "%lld", (long long)count);
+    ShortText out = {""};
+    for (int i = 0, used = 0; i < length; i++) {
+        if (i > (count < 0) && (length - i) % 3 == 0)
+            out.text[used++] = ',';
+        out.text[used++] = digits[i];
+    }
+    return out;
 }
 
 ShortText format_duration(double seconds) {

@@ -4,7 +4,7 @@
 #include <jansson.h>
 #include <stdint.h>
 
-#include "base/error.h"
+#include "base/util.h"
 
 // A text file as UTF-8 without a byte-order mark, whether saved as UTF-8 or UTF-16; or NULL.
 char *text_read(const char *path, int64_t size_limit, Error *error);
@@ -13,9 +13,17 @@ char *text_read(const char *path, int64_t size_limit, Error *error);
 json_t *json_object_parse(const char *text, const char *name, Error *error);
 json_t *json_object_read(const char *path, int64_t size_limit, Error *error);
 
+// A new array. The strings must be UTF-8.
+json_t *json_from_strings(const StringList *strings);
+
 // Accepts 1000, 1_000, 1e3 and 1000.0, with spaces around. The number must be finite.
 bool text_to_real(const char *text, double *value);
 bool text_to_integer(const char *text, int64_t *value);
+
+// The same with a unit after it, in any letter case: 50B or 1.5M for a count, and 24GiB, 24G or
+// 80GB for bytes. A bare G is 2^30.
+bool text_to_count(const char *text, int64_t *value);
+bool text_to_bytes(const char *text, int64_t *value);
 
 // Finds the likeliest intended word: set `typed`, offer each candidate, then read `best`.
 typedef struct {
@@ -34,4 +42,5 @@ typedef struct {
 ShortText format_real(double value); // the fewest digits that read back exactly
 ShortText format_bytes(double bytes);
 ShortText format_count(double count);
+ShortText format_grouped(int64_t count); // 1,234,567
 ShortText format_duration(double seconds);

@@ -5,6 +5,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+static int ascending(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+double median_of(double *values, size_t count) {
+    qsort(values, count, sizeof *values, ascending);
+    return (values[(count - 1) / 2] + values[count / 2]) / 2;
+}
+
 void *allocate(size_t count, size_t size) {
     void *allocated_memory = calloc(count ? count : 1, size);
     REQUIRE(allocated_memory);
@@ -35,6 +44,16 @@ void string_list_take(StringList *list, char *item) {
     if ((list->count & (list->count - 1)) == 0) // capacity doubles at each power of two
         list->items = reallocate(list->items, list->count * 2, sizeof *list->items);
     list->items[list->count++] = item;
+}
+
+char *string_list_join(const StringList *list, const char *separator) {
+    size_t size = 1;
+    for (size_t i = 0; i < list->count; i++)
+        size += strlen(separator) + strlen(list->items[i]);
+    char *text = allocate(size, 1), *end = text;
+    for (size_t i = 0; i < list->count; i++)
+        end = stpcpy(stpcpy(end, i ? separator : ""), list->items[i]);
+    return text;
 }
 
 void string_list_free(StringList *list) {

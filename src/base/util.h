@@ -33,6 +33,10 @@ static inline int64_t common_divisor(int64_t a, int64_t b) {
     return a;
 }
 
+static inline int64_t common_multiple(int64_t a, int64_t b) {
+    return a / common_divisor(a, b) * b;
+}
+
 // Consecutive rows, columns, tokens or the like.
 typedef struct {
     int64_t first, count;
@@ -58,6 +62,9 @@ static inline Stretch share_of(int64_t total, int64_t parts, int64_t index) {
     return (Stretch){first, total * (index + 1) / parts - first};
 }
 
+// It sorts them. There must be some.
+double median_of(double *values, size_t count);
+
 // These never return NULL. Release the result with free().
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull)); // zeroed
 void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
@@ -71,4 +78,5 @@ typedef struct {
 } StringList;
 
 void string_list_take(StringList *list, char *item);
+char *string_list_join(const StringList *list, const char *separator); // the caller frees it
 void string_list_free(StringList *list);

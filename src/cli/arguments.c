@@ -5,22 +5,33 @@
 #include "base/text.h"
 #include "cli/commands.h"
 
+static bool take_value(Draft *draft, Option *option, const char *value, Error *error) {
+    if (option->kind == OPTION_VALUE && !*value)
+        return fail_input(error, "%s needs a value", option->name);
+    if (option->kind == OPTION_VALUE && option->value && !option->key)
+        return fail_input(error, "%s is given twice", option->name);
+    option->value = value;
+    if (option->key)
+        draft_set(draft, "%s=%s", option->key, value);
+    return true;
+}
+
 // Takes the option at `*next`, and moves past its value.
-static bool read_option(Option *options, size_t option_count, int count, char **arguments,
-                        int *next, Error *error) {
+static bool read_option(Draft *draft, Option *options, size_t option_count, int count,
+                        char **arguments, int *next, Error *error) {
     const char *argument = arguments[*next];
     const size_t length = strcspn(argument, "=");
     for (size_t i = 0; i < option_count; i++) {
         if (strlen(options[i].name) != length || strncmp(options[i].name, argument, length) != 0)
             continue;
-        if (options[i].is_flag) {
+        if (options[i].kind == OPTION_FLAG) {
             options[i].value = argument;
             return !argument[length] || fail_input(error, "%s takes no value", options[i].name);
         }
         if (!argument[length] && *next + 1 == count)
             return fail_input(error, "%s needs a value", argument);
-        options[i].value = argument[length] ? argument + length + 1 : arguments[++*next];
-        return true;
+        return take_value(draft, &options[i],
+                          argument[length] ? argument + length + 1 : arguments[++*next], error);
     }
     char *name = string_format("%.*s", (int)length, argument);
     Nearest nearest = {.typed = name + strspn(name, "-")};
@@ -38,32 +49,39 @@ static bool read_option(Option *options, size_t option_count, int count, char **
     return false;
 }
 
+bool arguments_parse(Draft *draft, Option *options, size_t option_count, int count,
+                     char **arguments, Error *error) {
+    *draft = (Draft){0};
+    for (int i = 0; i < count; i++) {
+        const char *argument = arguments[i];
+        if (argument[0] == '-') {
+            if (!read_option(draft, options, option_count, count, arguments, &i, error))
+                return false;
+        } else if (strchr(argument, '=') &&
+                   (draft->name || !path_exists(argument))) { // runs/lr=3/recipe.yaml is a file
+            draft_set(draft, "%s", argument);
+        } else if (draft->name) {
+            return fail_input(
+                error,
+                "expected one recipe and then key=value settings, but got both '%s' and '%s'",
+                draft->name, argument);
+        } else {
+            draft->name = argument;
+        }
+    }
+    for (size_t i = 0; i < option_count; i++) {
+        if (options[i].kind == OPTION_FILE && (!options[i].value || !*options[i].value))
+            return fail_input(error, "%s FILE is required", options[i].name);
+    }
+    return true;
+}
+
 bool arguments_read(Recipe *recipe, Option *options, size_t option_count, int count,
                     char **arguments, const Notes *notes, Error *error) {
     *recipe = (Recipe){0};
-    const char *name = NULL, **overrides = allocate((size_t)count, sizeof *overrides);
-    size_t override_count = 0;
-    bool ok = true;
-    for (int i = 0; ok && i < count; i++) {
-        const char *argument = arguments[i];
-        if (argument[0] == '-')
-            ok = read_option(options, option_count, count, arguments, &i, error);
-        else if (strchr(argument, '=') &&
-                 (name || !path_exists(argument))) // runs/lr=3/recipe.yaml is a file
-            overrides[override_count++] = argument;
-        else if (name)
-            ok = fail_input(
-                error,
-                "expected one recipe and then key=value settings, but got both '%s' and '%s'", name,
-                argument);
-        else
-            name = argument;
-    }
-    for (size_t i = 0; ok && i < option_count; i++) {
-        if (!options[i].is_flag && (!options[i].value || !*options[i].value))
-            ok = fail_input(error, "%s FILE is required", options[i].name);
-    }
-    ok = ok && recipe_load(recipe, name, overrides, override_count, notes, error);
-    free(overrides);
+    Draft draft;
+    const bool ok = arguments_parse(&draft, options, option_count, count, arguments, error) &&
+                    draft_load(&draft, recipe, notes, error);
+    draft_free(&draft);
     return ok;
 }

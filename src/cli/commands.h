@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/console.h"
-#include "config/recipe.h"
+#include "config/draft.h"
 
 typedef struct {
     const char *name;
@@ -10,18 +10,28 @@ typedef struct {
     const char *usage, *summary, *details;
 } Command;
 
-extern const Command TRAIN_COMMAND, PROBE_COMMAND, MACHINE_COMMAND, HELP_COMMAND;
+extern const Command TRAIN_COMMAND, PROBE_COMMAND, PLAN_COMMAND, PROXY_COMMAND, RECIPES_COMMAND,
+    HARDWARE_COMMAND, MACHINE_COMMAND, HELP_COMMAND;
 extern const Command *const COMMANDS[]; // ends with NULL
 
 const Command *command_find(const char *name, Error *error);
 void print_help(const Command *command); // NULL for the overview
+void print_setting(const Setting *setting, bool markdown);
 
-// `--name VALUE` or `--name=VALUE`, which is required; or a flag, whose value is NULL unless given.
+typedef enum { OPTION_FILE, OPTION_VALUE, OPTION_FLAG } OptionKind; // the first is required
+
+// `--name VALUE` or `--name=VALUE`, or a flag. Its value is NULL unless given.
 typedef struct {
-    const char *name, *value;
-    bool is_flag;
+    const char *name;
+    OptionKind kind;
+    const char *key; // if it stands for a setting
+    const char *value;
 } Option;
 
-// Reads [RECIPE] [key=value ...] and the options, in any order. Free the recipe in any case.
+// Reads [RECIPE] [key=value ...] and the options, in any order. Free the draft in any case.
+bool arguments_parse(Draft *draft, Option *options, size_t option_count, int count,
+                     char **arguments, Error *error);
+
+// The same, and loads the recipe. Free that in any case.
 bool arguments_read(Recipe *recipe, Option *options, size_t option_count, int count,
                     char **arguments, const Notes *notes, Error *error);

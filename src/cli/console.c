@@ -21,19 +21,31 @@ void console_open(Console *console) {
     };
 }
 
-void console_line(Console *console, const char *format, ...) {
-    if (console->is_silent)
-        return;
+// A name from a file must not drive the terminal.
+static void write_line(FILE *stream, const char *before, const char *format, va_list arguments) {
     char line[4096];
-    va_list arguments;
-    va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
-    va_end(arguments);
-    for (char *c = line; *c; c++) { // a name from a file must not drive the terminal
+    for (char *c = line; *c; c++) {
         if ((unsigned char)*c < ' ' && *c != '\n')
             *c = '?';
     }
-    fprintf(stderr, "%s%s\n", console->status_shown ? CLEAR_LINE : "", line);
+    fprintf(stream, "%s%s\n", before, line);
+}
+
+void result_line(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    write_line(stdout, "", format, arguments);
+    va_end(arguments);
+}
+
+void console_line(Console *console, const char *format, ...) {
+    if (console->is_silent)
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    write_line(stderr, console->status_shown ? CLEAR_LINE : "", format, arguments);
+    va_end(arguments);
     console->status_shown = false;
 }
 

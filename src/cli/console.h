@@ -12,6 +12,9 @@ void console_open(Console *console);
 void console_line(Console *console, const char *format, ...) PRINTF_LIKE(2);
 void console_status(Console *console, const char *text);
 
+// On standard output.
+void result_line(const char *format, ...) PRINTF_LIKE(1);
+
 enum { EXIT_BAD_INPUT = 2 };
 
 // Prints the error, and returns the exit status for it.

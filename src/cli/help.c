@@ -6,8 +6,9 @@
 #include "cli/commands.h"
 #include "config/shipped.h"
 
-const Command *const COMMANDS[] = {&TRAIN_COMMAND, &PROBE_COMMAND, &MACHINE_COMMAND, &HELP_COMMAND,
-                                   NULL};
+const Command *const COMMANDS[] = {&TRAIN_COMMAND,   &PROBE_COMMAND,   &PLAN_COMMAND,
+                                   &PROXY_COMMAND,   &RECIPES_COMMAND, &HARDWARE_COMMAND,
+                                   &MACHINE_COMMAND, &HELP_COMMAND,    NULL};
 
 const Command *command_find(const char *name, Error *error) {
     Nearest nearest = {.typed = name};
@@ -41,18 +42,21 @@ void print_help(const Command *command) {
          "usage: moxie COMMAND [RECIPE] [key=value ...]\n"
          "       moxie --help | --version\n");
     for (const Command *const *each = COMMANDS; *each; each++)
-        printf("  %-9s%s\n", (*each)->name, (*each)->summary);
+        printf("  %-10s%s\n", (*each)->name, (*each)->summary);
     puts("\nRECIPE is a YAML file or a shipped recipe. Each key=value overrides it, and the last "
          "one\n"
          "wins. `moxie help settings` lists the keys. For example:\n\n"
          "  moxie train tiny data.path=book.txt out=runs/book\n"
-         "  mpirun -n 4 moxie train tiny data.path=book.txt parallel.pp=2 parallel.ep=2\n");
+         "  mpirun -n 4 moxie train tiny data.path=book.txt parallel.pp=2 parallel.ep=2\n"
+         "  moxie plan deepseek-v3-gb300\n"
+         "  moxie proxy glm-5.2 --parameters 100M --out small.yaml\n");
     print_names("Shipped recipes", SHIPPED_RECIPES);
+    print_names("Hardware", SHIPPED_HARDWARE);
     print_names("Presets for model.config", SHIPPED_PRESETS);
     puts("\nExit status: 0 done, 2 bad input, 128 + N stopped by signal N, 1 any other failure.");
 }
 
-static void print_setting(const Setting *s, bool markdown) {
+void print_setting(const Setting *s, bool markdown) {
     char *choices = s->choices ? string_format(" (%s)", s->choices) : string_copy("");
     for (char *bar; (bar = strchr(choices, '|'));)
         *bar = '/';

@@ -3,23 +3,35 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/file.h"
 #include "cli/commands.h"
+#include "cli/outputs.h"
+#include "plan/calibrate.h"
+#include "plan/local.h"
 #include "train/engine.h"
 
 static bool starts_with(const char *text, const char *start) {
     return strncasecmp(text, start, strlen(start)) == 0;
 }
 
-static bool check_arguments(int count, char **arguments, Error *error) {
-    for (int i = 0; i < count; i++) {
-        const char *argument = arguments[i];
-        if (!starts_with(argument, "--json") && !starts_with(argument, "train.threads=") &&
-            !starts_with(argument, "train.backend="))
-            return fail_input(
-                error, "machine takes only train.threads, train.backend and --json, not '%s'",
-                argument);
+enum { JSON, SAVE, OUT, OPTION_COUNT };
+
+static bool check_arguments(const Draft *draft, const Option *options, Error *error) {
+    const char *stranger = draft->name;
+    for (size_t i = 0; i < draft->overrides.count; i++) {
+        const char *argument = draft->overrides.items[i];
+        if (!starts_with(argument, "train.threads=") && !starts_with(argument, "train.backend="))
+            stranger = argument;
     }
-    return true;
+    if (stranger)
+        return fail_input(
+            error, "machine takes only train.threads, train.backend and its options, not '%s'",
+            stranger);
+    return !options[SAVE].value || !draft->overrides.count ||
+           fail_input(
+               error,
+               "--save is for the whole machine with its best kernels; use --out FILE with %s",
+               draft->overrides.items[0]);
 }
 
 static void print_roofline(const Backend *backend, Roofline r, bool json) {
@@ -34,34 +46,85 @@ static void print_roofline(const Backend *backend, Roofline r, bool json) {
                r.bytes / 1e9);
 }
 
+static const char HEADING[] = "# Measured by `moxie machine`.";
+
+// `*path` stays NULL unless the profile is to be saved as this machine's.
+static bool find_home(const Option *save, char **path, Error *error) {
+    char *folder = save->value ? hardware_folder() : NULL;
+    const bool ok =
+        !save->value ||
+        (folder ? folder_create(folder, error)
+                : fail_input(error, "--save needs HOME or XDG_CONFIG_HOME; or use --out FILE"));
+    if (ok && folder)
+        *path = string_format("%s/" LOCAL_HARDWARE ".yaml", folder);
+    free(folder);
+    return ok;
+}
+
+static bool write_profile(Console *console, const Backend *backend, Roofline roofline,
+                          const char *home, const char *out, Error *error) {
+    console_line(
+        console,
+        "timing the ops, which takes half a minute on two fast cores; keep the machine idle");
+    Hardware hardware = local_hardware(backend, roofline);
+    bool ok = calibrate(&hardware, backend, 1.2, &console->notes, error);
+    char *yaml = hardware_to_yaml(&hardware), *text = string_format("%s\n%s", HEADING, yaml);
+    const char *paths[] = {home, out};
+    for (size_t i = 0; ok && i < COUNT_OF(paths); i++) {
+        ok = !paths[i] || output_write(paths[i], text, error);
+        if (ok && paths[i])
+            console_line(console, "the profile is in %s", paths[i]);
+    }
+    free(text);
+    free(yaml);
+    hardware_free(&hardware);
+    return ok;
+}
+
+static bool measure(Console *console, const Backend *backend, const Option *options, Error *error) {
+    const char *out = options[OUT].value;
+    char *home = NULL;
+    if (!backend->measure)
+        return fail_input(error, "train.backend=%s has no peak to measure", backend->name);
+    if (!output_check(out, HEADING, error) || !find_home(&options[SAVE], &home, error))
+        return false;
+    const Roofline roofline = backend->measure(backend, EFFORT_FULL);
+    if (roofline.bytes > 0)
+        print_roofline(backend, roofline, options[JSON].value);
+    fflush(stdout);
+    const bool ok =
+        (roofline.bytes > 0 ||
+         fail_run(error, "the system refused the memory to measure the bandwidth in")) &&
+        ((!home && !out) || write_profile(console, backend, roofline, home, out, error));
+    free(home);
+    return ok;
+}
+
 static int run_machine(Console *console, int count, char **arguments) {
-    Option json = {.name = "--json", .is_flag = true};
+    Option options[OPTION_COUNT] = {
+        {"--json", OPTION_FLAG}, {"--save", OPTION_FLAG}, {"--out", OPTION_VALUE}};
+    Draft draft;
     Recipe recipe = {0};
     Backend backend;
     Error error;
-    const bool ok = check_arguments(count, arguments, &error) &&
-                    arguments_read(&recipe, &json, 1, count, arguments, &console->notes, &error) &&
+    const bool ok = arguments_parse(&draft, options, OPTION_COUNT, count, arguments, &error) &&
+                    check_arguments(&draft, options, &error) &&
+                    draft_load(&draft, &recipe, &console->notes, &error) &&
                     backend_choose(&backend, &recipe.train, 1, &error) &&
-                    (backend.measure ||
-                     fail_input(&error, "train.backend=%s has no peak to measure", backend.name));
+                    measure(console, &backend, options, &error);
     recipe_free(&recipe);
-    if (!ok)
-        return console_fail(console, &error);
-    const Roofline roofline = backend.measure(&backend);
-    if (roofline.bytes == 0) {
-        error_set(&error, ERROR_RUN, "the system refused the memory to measure the bandwidth in");
-        return console_fail(console, &error);
-    }
-    print_roofline(&backend, roofline, json.value);
-    return EXIT_SUCCESS;
+    draft_free(&draft);
+    return ok ? EXIT_SUCCESS : console_fail(console, &error);
 }
 
 const Command MACHINE_COMMAND = {
     .name = "machine",
     .run = run_machine,
-    .usage = "[train.threads=N] [train.backend=NAME] [--json]",
-    .summary = "Measure this machine's matrix peak and memory bandwidth",
+    .usage = "[train.threads=N] [train.backend=NAME] [--json] [--save] [--out FILE]",
+    .summary = "Measure this machine, and with --save make it known to plan",
     .details = "\nThe peak is the kernels' matrix instruction in a loop that touches no memory. "
                "Without BF16\ninstructions, BF16 products run at the FP32 peak. Bandwidth counts "
-               "reads and writes.\n",
+               "reads and writes.\n\n"
+               "  --save      also time every op, and keep that as the hardware profile `local`\n"
+               "  --out FILE  the same, written to a file for `moxie plan --hardware FILE`\n",
 };

@@ -39,15 +39,12 @@ static void print_ranks(Console *console, const Engine *engine) {
     const Layout *l = &engine->layout;
     if (l->world.size == 1)
         return;
-    console_line(console,
-                 "ranks   %d: tensor %d x context %d x data %d x pipeline %d; experts over %d, in "
-                 "domains of %d",
-                 l->world.size, l->tensor.size, l->sequence.size / l->tensor.size, l->data.size,
-                 l->pipeline.size, l->experts.size, l->domain);
-    char *chunks = chunks_describe(&l->chunks, engine->recipe);
+    char *ranks = layout_describe(l), *chunks = chunks_describe(&l->chunks, engine->recipe);
+    console_line(console, "ranks   %s", ranks);
     if (l->pipeline.size > 1)
         console_line(console, "chunks  %s", chunks);
     free(chunks);
+    free(ranks);
 }
 
 static void print_device(Console *console, const Trainer *trainer) {
@@ -63,7 +60,7 @@ static void print_device(Console *console, const Trainer *trainer) {
                      format_bytes(staging).text);
 }
 
-static void print_plan(Console *console, const Trainer *trainer) {
+static void print_run(Console *console, const Trainer *trainer) {
     const Recipe *recipe = trainer->recipe;
     const Engine *engine = &trainer->engine;
     double parameters = 0, trained = 0;
@@ -90,6 +87,10 @@ static void print_plan(Console *console, const Trainer *trainer) {
     print_ranks(console, engine);
     print_device(console, trainer);
     console_line(console, "folder  %s", recipe->out);
+    char *caveats = string_list_join(&trainer->caveats, "; ");
+    if (*caveats)
+        console_line(console, "caveat  not train-equivalent: %s", caveats);
+    free(caveats);
     if (trainer->progress.step)
         console_line(console, "resuming from the checkpoint of step %lld",
                      (long long)trainer->progress.step);
@@ -147,7 +148,7 @@ static int train(Console *console, Trainer *trainer) {
     const int64_t last_step = recipe_last_step(trainer->recipe);
     int stop = 0; // a signal to any rank stops them all, after the same step
     catch_signals();
-    print_plan(console, trainer);
+    print_run(console, trainer);
     while (!(stop = (int)comm_max(&trainer->job->comm, stop_signal)) &&
            trainer->progress.step < last_step) {
         StepMetrics metrics;

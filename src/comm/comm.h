@@ -9,6 +9,7 @@ typedef struct {
     Transport *transport;
     int rank, size;
     int64_t bytes_sent;
+    bool uncounted; // a dry pass for memory alone: messages to thousands of ranks may be left out
 } Comm;
 
 static inline Group comm_world(const Comm *comm) {

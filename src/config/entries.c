@@ -14,11 +14,23 @@ Entry *entries_append(Entries *entries, char *key, Source source, char *origin) 
     return entry;
 }
 
+void entries_add_value(Entries *entries, const char *key, const char *value, Source source,
+                       const char *origin) {
+    string_list_take(
+        &entries_append(entries, string_copy(key), source, string_copy(origin))->values,
+        string_copy(value));
+}
+
 const Entry *entries_find(const Entries *entries, const char *key) {
+    return entries_find_up_to(entries, key, SOURCE_COMMAND_LINE);
+}
+
+const Entry *entries_find_up_to(const Entries *entries, const char *key, Source latest) {
     const Entry *found = NULL;
     for (size_t i = 0; i < entries->count; i++) {
         const Entry *entry = &entries->items[i];
-        if (strcasecmp(entry->key, key) == 0 && (!found || entry->source >= found->source))
+        if (entry->source <= latest && strcasecmp(entry->key, key) == 0 &&
+            (!found || entry->source >= found->source))
             found = entry;
     }
     return found;
@@ -26,6 +38,16 @@ const Entry *entries_find(const Entries *entries, const char *key) {
 
 const char *entry_scalar(const Entry *entry) {
     return entry && !entry->is_list && entry->values.count ? entry->values.items[0] : NULL;
+}
+
+void entries_absorb(Entries *entries, Entries *more, const Entry *left_out) {
+    for (size_t i = 0; i < more->count; i++) {
+        if (&more->items[i] != left_out) {
+            *entries_append(entries, NULL, 0, NULL) = more->items[i];
+            more->items[i] = (Entry){0};
+        }
+    }
+    entries_free(more);
 }
 
 void entries_free(Entries *entries) {

@@ -5,8 +5,15 @@
 
 #include "base/util.h"
 
-// A later source overrides an earlier one.
-typedef enum { SOURCE_MODEL_TYPE, SOURCE_MODEL_CONFIG, SOURCE_RECIPE, SOURCE_COMMAND_LINE } Source;
+enum { MOST_EXTENDS = 16 };
+
+// A later source overrides an earlier one. What a recipe extends is the source just before its own.
+typedef enum {
+    SOURCE_MODEL_TYPE,
+    SOURCE_MODEL_CONFIG,
+    SOURCE_RECIPE = SOURCE_MODEL_CONFIG + 1 + MOST_EXTENDS,
+    SOURCE_COMMAND_LINE
+} Source;
 
 typedef struct {
     char *key;
@@ -30,13 +37,20 @@ void entries_add_json(Entries *entries, json_t *object, const char *name, const 
 // `argument` is key=value. The value is plain text unless it is a YAML [list] or {mapping}.
 bool entries_add_argument(Entries *entries, const char *argument, Error *error);
 
+void entries_add_value(Entries *entries, const char *key, const char *value, Source source,
+                       const char *origin);
+
 // Takes ownership of `key` and `origin`.
 Entry *entries_append(Entries *entries, char *key, Source source, char *origin);
 
 // The entry that wins, or NULL.
 const Entry *entries_find(const Entries *entries, const char *key);
+const Entry *entries_find_up_to(const Entries *entries, const char *key, Source latest);
 
 // The value if it is a single one, else NULL.
 const char *entry_scalar(const Entry *entry);
+
+// Moves all of `more` but the entry `left_out`, which may be NULL, and frees the rest.
+void entries_absorb(Entries *entries, Entries *more, const Entry *left_out);
 
 void entries_free(Entries *entries);

@@ -127,11 +127,7 @@ static void add_preset(Entries *entries, const ShippedFile *preset) {
     const Entry *extends = entries_find(&own, "model.extends");
     if (extends)
         add_preset(entries, shipped_find(SHIPPED_PRESETS, entry_scalar(extends)));
-    for (size_t i = extends ? 1 : 0; i < own.count; i++) {
-        *entries_append(entries, NULL, SOURCE_MODEL_CONFIG, NULL) = own.items[i];
-        own.items[i] = (Entry){0};
-    }
-    entries_free(&own);
+    entries_absorb(entries, &own, extends);
 }
 
 static bool add_config_file(Entries *entries, const char *path, Error *error) {

@@ -8,58 +8,55 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "config/shipped.h"
+#include "config/differences.h"
+#include "config/shelf.h"
 
 const char RUN_RECIPE_HEADING[] = "# Resolved by Moxie.";
-
-// An input that is not in the working directory may be beside the recipe that names it.
-static void look_beside(Entries *entries, const char *recipe_path) {
-    char *copy = string_copy(recipe_path);
-    const char *folder = dirname(copy);
-    static const char *const INPUTS[] = {"data.path", "model.config", "model.weights"};
-    for (size_t k = 0; k < COUNT_OF(INPUTS); k++) {
-        const Entry *entry = entries_find(entries, INPUTS[k]);
-        for (size_t i = 0; entry && i < entry->values.count; i++) {
-            char **path = &entry->values.items[i], *beside = string_format("%s/%s", folder, *path);
-            const bool use = **path && **path != '/' && !path_exists(*path) &&
-                             path_exists(beside) && !shipped_find(SHIPPED_PRESETS, *path);
-            free(use ? *path : beside);
-            *path = use ? beside : *path;
-        }
-    }
-    free(copy);
-}
 
 // A run's own recipe means that run, wherever its folder has been moved or copied to.
 static void follow_run_folder(Entries *entries, const char *recipe_path, const char *text) {
     char *copy = path_absolute(recipe_path);
     const char *folder = dirname(copy);
     char *metrics = string_format("%s/metrics.jsonl", folder);
-    if (strncmp(text, RUN_RECIPE_HEADING, strlen(RUN_RECIPE_HEADING)) == 0 && path_exists(metrics))
-        string_list_take(
-            &entries_append(entries, string_copy("out"), SOURCE_RECIPE, string_copy(recipe_path))
-                 ->values,
-            string_copy(folder));
+    if (entries->count && strncmp(text, RUN_RECIPE_HEADING, strlen(RUN_RECIPE_HEADING)) == 0 &&
+        path_exists(metrics))
+        entries_add_value(entries, "out", folder, entries->items[0].source, recipe_path);
     free(metrics);
     free(copy);
 }
 
+// An input that is not in the working directory may be beside the recipe that names it.
+static void look_beside(Entries *entries, const char *recipe_path) {
+    static const struct {
+        const char *key;
+        const ShippedFile *names;
+    } INPUTS[] = {{"data.path", SHIPPED_PRESETS},
+                  {"model.config", SHIPPED_PRESETS},
+                  {"model.weights", SHIPPED_PRESETS},
+                  {"cluster.hardware", SHIPPED_HARDWARE}};
+    for (size_t k = 0; k < COUNT_OF(INPUTS); k++) {
+        const Entry *entry = entries_find(entries, INPUTS[k].key);
+        for (size_t i = 0; entry && i < entry->values.count; i++) {
+            char **path = &entry->values.items[i], *beside = path_beside(recipe_path, *path);
+            const bool use = **path && !path_exists(*path) && path_exists(beside) &&
+                             !shipped_find(INPUTS[k].names, *path);
+            free(use ? *path : beside);
+            *path = use ? beside : *path;
+        }
+    }
+}
+
+static void adapt_to_file(Entries *entries, const char *path, const char *text) {
+    look_beside(entries, path);
+    follow_run_folder(entries, path, text);
+}
+
 static bool read_recipe(Entries *entries, const char *name, Error *error) {
-    const ShippedFile *shipped = shipped_find(SHIPPED_RECIPES, name);
-    if (shipped && (!path_exists(name) || path_is_folder(name)))
-        return entries_add_yaml(entries, shipped->text, shipped->name, "", SOURCE_RECIPE, error);
-    if (!path_exists(name) && !strchr(name, '/')) {
-        shipped_report_missing(SHIPPED_RECIPES, "shipped recipe", name, error);
-        return false;
-    }
-    char *text = text_read(name, 1 << 20, error);
-    const bool ok = text && entries_add_yaml(entries, text, name, "", SOURCE_RECIPE, error);
-    if (ok) {
-        look_beside(entries, name);
-        follow_run_folder(entries, name, text);
-    }
-    free(text);
-    return ok;
+    const Shelf recipes = {SHIPPED_RECIPES, "shipped recipe", adapt_to_file};
+    if (!shipped_find(SHIPPED_PRESETS, name) || (path_exists(name) && !path_is_folder(name)))
+        return shelf_read(&recipes, entries, name, error);
+    entries_add_value(entries, "model.config", name, SOURCE_RECIPE, name);
+    return true;
 }
 
 static bool read_model_config(Entries *entries, Error *error) {
@@ -119,49 +116,37 @@ static bool check_keys(const Entries *entries, bool of_config, const Notes *note
     return true;
 }
 
-static bool check_version(const Entries *entries, Error *error) {
-    const Entry *entry = entries_find(entries, "version");
-    int64_t version;
-    if (entry_scalar(entry) && text_to_integer(entry_scalar(entry), &version) &&
-        version > RECIPE_VERSION)
-        return fail_input(error, "%s: this recipe has version %lld, which needs a newer Moxie",
-                          entry->origin, (long long)version);
-    return true;
-}
-
-static bool assign_all(Recipe *recipe, const Entries *entries, Error *error) {
-    for (const Setting *s = SETTINGS; s->key; s++) {
-        const Entry *entry = entries_find(entries, s->key);
-        if (!entry)
-            setting_assign_default(s, recipe);
-        else if (!setting_assign(s, recipe, entry, error))
-            return false;
-    }
-    return true;
-}
-
-static void note_idle_settings(const Recipe *recipe, const Entries *entries, const Notes *notes) {
+static void note_sources(Recipe *recipe, const Entries *entries, const Notes *notes) {
     for (const Setting *s = SETTINGS; s->key; s++) {
         const Entry *entry = entries_find(entries, s->key);
         const char *need = recipe_unmet_need(recipe, s);
-        if (entry && entry->source > SOURCE_MODEL_CONFIG && need)
+        recipe->sources[s - SETTINGS] = (uint8_t)(entry ? entry->source : SOURCE_MODEL_TYPE);
+        if (entry && entry->source > SOURCE_MODEL_CONFIG && entry->values.count && need)
             note(notes, "%s: %s has no effect without %s", entry->origin, s->key, need);
     }
 }
 
+Source recipe_source(const Recipe *recipe, const char *key) {
+    const Setting *setting = setting_find(SETTINGS, key);
+    REQUIRE(setting);
+    return recipe->sources[setting - SETTINGS];
+}
+
 static bool load(Recipe *recipe, Entries *entries, const Notes *notes, Error *error) {
     model_config_respell(entries);
-    if (!check_version(entries, error) || !check_keys(entries, false, notes, error) ||
-        !read_model_config(entries, error))
+    if (!settings_check_version(entries, "recipe", RECIPE_VERSION, error) ||
+        !check_keys(entries, false, notes, error) || !read_model_config(entries, error))
         return false;
     // Values first, so that another architecture is refused as that, not for its unknown keys.
     model_config_respell(entries);
     model_config_add_defaults(entries);
-    if (!assign_all(recipe, entries, error) || !check_keys(entries, true, notes, error) ||
+    if (!settings_assign(SETTINGS, recipe, entries, error) ||
+        !check_keys(entries, true, notes, error) ||
         !model_config_resolve(&recipe->model, entries, notes, error) ||
         !recipe_resolve_training(recipe, notes, error))
         return false;
-    note_idle_settings(recipe, entries, notes);
+    note_sources(recipe, entries, notes);
+    differences_update(recipe, entries);
     return true;
 }
 

@@ -3,7 +3,13 @@
 
 #include "config/model_config.h"
 
-enum { RECIPE_VERSION = 1, MOST_MTP_DEPTH = 16, MOST_LAYERS = 1024 };
+enum {
+    RECIPE_VERSION = 1,
+    MOST_SETTINGS = 192,
+    MOST_MTP_DEPTH = 16,
+    MOST_LAYERS = 1024,
+    MOST_RANKS = 1 << 20
+};
 
 typedef enum { PRECISION_FP32, PRECISION_BF16, PRECISION_MXFP8 } Precision;
 typedef enum { RECOMPUTE_NONE, RECOMPUTE_SELECTIVE, RECOMPUTE_FULL } Recompute;
@@ -77,6 +83,13 @@ typedef struct {
     OptimizerSettings optimizer;
     ParallelSettings parallel;
     struct {
+        char *hardware;
+        int64_t devices; // 0 if left open
+    } cluster;
+    struct {
+        StringList differences;
+    } proxy;
+    struct {
         int64_t every, sequences;
     } eval;
     struct {
@@ -86,19 +99,33 @@ typedef struct {
     struct {
         int64_t every, expert_load_every;
     } log;
+    uint8_t sources[MOST_SETTINGS]; // see recipe_source()
 } Recipe;
 
 // In the order of the resolved recipe. Ends with a NULL key.
 extern const Setting SETTINGS[];
 
-// `name` is a YAML file, a shipped recipe or NULL; `overrides` are key=value. Free the recipe
-// whether or not this succeeds.
+// `name` is a YAML file, a shipped recipe, a preset or NULL; `overrides` are key=value. Free the
+// recipe whether or not this succeeds.
 bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
                  size_t override_count, const Notes *notes, Error *error);
 
 // The same from the text of a resolved recipe.
 bool recipe_parse(Recipe *recipe, const char *text, const char *name, Error *error);
 void recipe_free(Recipe *recipe);
+
+// Where the key's value came from. A default counts as the model type's.
+Source recipe_source(const Recipe *recipe, const char *key);
+
+// By a recipe or on the command line.
+static inline bool recipe_gives(const Recipe *recipe, const char *key) {
+    return recipe_source(recipe, key) > SOURCE_MODEL_CONFIG;
+}
+
+// What is given on the command line, a search or a proxy leaves alone.
+static inline bool recipe_pins(const Recipe *recipe, const char *key) {
+    return recipe_source(recipe, key) == SOURCE_COMMAND_LINE;
+}
 
 // What the setting needs in order to have an effect and lacks in this recipe, or NULL.
 const char *recipe_unmet_need(const Recipe *recipe, const Setting *setting);
@@ -116,6 +143,8 @@ int64_t recipe_first_step(const Recipe *recipe, Stage stage); // if it has that 
 // Where this process is to stop.
 int64_t recipe_last_step(const Recipe *recipe);
 
+bool recipe_has_experts(const Recipe *recipe);
+
 // Layers of multi-token prediction that have weights.
 int64_t recipe_mtp_layers(const Recipe *recipe);
 
@@ -127,6 +156,9 @@ extern const char RUN_RECIPE_HEADING[];
 
 // YAML that loads to the same recipe without the model's config file. The caller frees it.
 char *recipe_to_yaml(const Recipe *recipe);
+
+// The same with only the settings that a recipe or the command line gave.
+char *recipe_to_short_yaml(const Recipe *recipe);
 
 // Fails, naming each difference, unless `wanted` may continue a run begun with `stored`.
 bool recipe_check_resume(const Recipe *stored, const Recipe *wanted, Error *error);

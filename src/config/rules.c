@@ -77,10 +77,15 @@ static bool resolve_indexer(Recipe *r, Error *error) {
                "indexer.warmup_steps trains the indexer alone, so loss.indexer must be above 0");
 }
 
-static void note_surprises(const Recipe *r, const Notes *notes) {
+bool recipe_has_experts(const Recipe *r) {
     bool has_experts = r->mtp.depth > 0;
     for (size_t i = 0; i < r->model.mlp_layer_types.count; i++)
         has_experts |= r->model.mlp_layer_types.items[i] == MLP_SPARSE;
+    return has_experts;
+}
+
+static void note_surprises(const Recipe *r, const Notes *notes) {
+    const bool has_experts = recipe_has_experts(r);
     if (!has_experts && (r->loss.balance > 0 || r->train.force_balance))
         note(notes, "no layer has experts, so loss.balance and train.force_balance have no effect");
     if (!has_experts && r->parallel.ep > 1)

@@ -114,6 +114,10 @@ static bool assign_scalar(const Setting *s, void *field, const char *text, Error
 }
 
 static bool append_item(const Setting *s, void *field, const char *text, Error *error) {
+    if (s->kind == SETTING_TEXTS) {
+        string_list_take(field, string_copy(text));
+        return check_utf8(text, error);
+    }
     if (s->kind == SETTING_PATHS) {
         if (!*text)
             return fail_input(error, "a path in the list is empty");
@@ -131,7 +135,7 @@ static bool append_items(const Setting *s, void *field, const char *text, Error 
     char *whole = path_absolute(text);
     const bool one_path = s->kind == SETTING_PATHS && path_exists(whole);
     free(whole);
-    if (one_path)
+    if (one_path || s->kind == SETTING_TEXTS)
         return append_item(s, field, text, error);
     char *copy = string_copy(text), *rest = copy;
     bool ok = true;
@@ -141,8 +145,12 @@ static bool append_items(const Setting *s, void *field, const char *text, Error 
     return ok;
 }
 
+static bool has_strings(const Setting *s) {
+    return s->kind == SETTING_PATHS || s->kind == SETTING_TEXTS;
+}
+
 static bool is_list(const Setting *s) {
-    return s->kind == SETTING_PATHS || s->kind == SETTING_INTEGERS || s->kind == SETTING_CHOICES;
+    return has_strings(s) || s->kind == SETTING_INTEGERS || s->kind == SETTING_CHOICES;
 }
 
 static bool assign_entry(const Setting *s, void *field, const Entry *entry, Error *error) {
@@ -173,6 +181,37 @@ void setting_assign_default(const Setting *setting, void *record) {
             assign_scalar(setting, (char *)record + setting->offset, setting->fallback, &error));
 }
 
+bool settings_assign(const Setting *table, void *record, const Entries *entries, Error *error) {
+    for (const Setting *s = table; s->key; s++) {
+        const Entry *entry = entries_find(entries, s->key);
+        if (!entry)
+            setting_assign_default(s, record);
+        else if (!setting_assign(s, record, entry, error))
+            return false;
+    }
+    return true;
+}
+
+bool settings_check_version(const Entries *entries, const char *kind, int64_t newest,
+                            Error *error) {
+    for (const Entry *entry = entries->items; entry < entries->items + entries->count; entry++) {
+        int64_t version;
+        if (strcasecmp(entry->key, "version") == 0 && entry_scalar(entry) &&
+            text_to_integer(entry_scalar(entry), &version) && version > newest)
+            return fail_input(error, "%s: this %s has version %lld, which needs a newer Moxie",
+                              entry->origin, kind, (long long)version);
+    }
+    return true;
+}
+
+const Setting *setting_find(const Setting *table, const char *key) {
+    for (; table->key; table++) {
+        if (strcasecmp(table->key, key) == 0)
+            return table;
+    }
+    return NULL;
+}
+
 static char *item_text(const Setting *s, int64_t value) {
     return s->choices ? choice_text(s->choices, value) : string_format("%lld", (long long)value);
 }
@@ -201,6 +240,7 @@ bool setting_values(const Setting *s, const void *record, StringList *values) {
             string_list_take(values, string_copy(*(char *const *)field));
         break;
     case SETTING_PATHS:
+    case SETTING_TEXTS:
         for (size_t i = 0; i < ((const StringList *)field)->count; i++)
             string_list_take(values, string_copy(((const StringList *)field)->items[i]));
         break;
@@ -219,12 +259,7 @@ bool setting_values(const Setting *s, const void *record, StringList *values) {
 char *setting_describe(const Setting *setting, const void *record) {
     StringList values;
     setting_values(setting, record, &values);
-    char *text = string_copy(values.count ? values.items[0] : "null");
-    for (size_t i = 1; i < values.count; i++) {
-        char *longer = string_format("%s, %s", text, values.items[i]);
-        free(text);
-        text = longer;
-    }
+    char *text = values.count ? string_list_join(&values, ", ") : string_copy("null");
     string_list_free(&values);
     return text;
 }
@@ -234,7 +269,7 @@ void setting_free(const Setting *setting, void *record) {
     if (setting->kind == SETTING_TEXT || setting->kind == SETTING_PATH) {
         free(*(char **)field);
         *(char **)field = NULL;
-    } else if (setting->kind == SETTING_PATHS) {
+    } else if (has_strings(setting)) {
         string_list_free(field);
     } else if (is_list(setting)) {
         free(((IntegerList *)field)->items);

@@ -12,6 +12,7 @@ typedef enum {
     SETTING_TEXT,     // char *, NULL for none
     SETTING_PATH,     // the same, made absolute
     SETTING_PATHS,    // StringList
+    SETTING_TEXTS,    // StringList
     SETTING_INTEGERS, // IntegerList
     SETTING_CHOICES,  // IntegerList
     SETTING_FIXED,    // no field: only the default is supported
@@ -24,6 +25,7 @@ enum {
     BELOW_MOST = 1 << 3,
     INPUT_ONLY = 1 << 4, // resolving folds it into other settings
     PER_RANK = 1 << 5,   // the ranks of a job may differ in it
+    MODEL_SIZE = 1 << 6, // an integer; one below its config's cuts the model
 
     // It has an effect only:
     WITH_INDEXER = 1 << 8,
@@ -57,14 +59,27 @@ typedef struct {
     const char *choices; // "a|b|c"
 } Setting;
 
-// `record` is the Recipe. These two replace the field's value.
+// `table` ends with a NULL key. Ignores letter case; NULL if there is none.
+const Setting *setting_find(const Setting *table, const char *key);
+
+// `record` is what the table describes, such as the Recipe. These two replace the field's value.
 void setting_assign_default(const Setting *setting, void *record);
 bool setting_assign(const Setting *setting, void *record, const Entry *entry, Error *error);
+
+// Gives each of the table's settings its entry's value, or else its default.
+bool settings_assign(const Setting *table, void *record, const Entries *entries, Error *error);
+
+// Refuses a `kind` of document from a later release, before its keys can confuse.
+bool settings_check_version(const Entries *entries, const char *kind, int64_t newest, Error *error);
 
 // The field as text that reads back exactly. Returns whether it is a list.
 bool setting_values(const Setting *setting, const void *record, StringList *values);
 
 // The same on one line, for people. The caller frees it.
 char *setting_describe(const Setting *setting, const void *record);
+
+// The settings that `includes` accepts. The caller frees it.
+char *settings_to_yaml(const Setting *table, const void *record,
+                       bool (*includes)(const void *record, const Setting *setting));
 
 void setting_free(const Setting *setting, void *record);

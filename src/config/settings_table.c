@@ -3,18 +3,9 @@
 
 #include "base/host.h"
 #include "config/recipe.h"
+#include "config/table_rows.h"
 
 #define AT(field) offsetof(Recipe, field)
-#define INTEGER(key, field, fallback, least, most, flags, help) \
-    { key, SETTING_INTEGER, AT(field), fallback, help, flags, least, most, NULL }
-#define REAL(key, field, fallback, least, most, flags, help) \
-    { key, SETTING_REAL, AT(field), fallback, help, flags, least, most, NULL }
-#define CHOICE(key, field, fallback, choices, flags, help) \
-    { key, SETTING_CHOICE, AT(field), fallback, help, flags, 0, 0, choices }
-#define PLAIN(kind, key, field, fallback, flags, help) \
-    { key, kind, AT(field), fallback, help, flags, 0, 0, NULL }
-#define FIXED(key, value, flags, help) \
-    { key, SETTING_FIXED, 0, value, help, flags, 0, 0, NULL }
 
 #define MODEL_INTEGER(field, ...) INTEGER("model." #field, model.field, __VA_ARGS__)
 #define MODEL_REAL(field, ...) REAL("model." #field, model.field, __VA_ARGS__)
@@ -33,7 +24,7 @@ enum {
     HEAD_WIDTH = 1 << 16,
     HEADS = 4096,
     LAYERS = MOST_LAYERS,
-    RANKS = 1 << 20,
+    RANKS = MOST_RANKS,
     EXPERTS = 1 << 14,
     TOKENS = 1 << 24
 };
@@ -113,6 +104,10 @@ const Setting SETTINGS[] = {
     CHOICE("parallel.shard", parallel.shard, "optimizer", "optimizer|parameters", MAY_CHANGE, "what the ranks with the same weights divide: optimizer state, or weights and gradients too"),
     REAL("parallel.timeout", parallel.timeout, "600", 1, 1e9, MAY_CHANGE, "seconds that a rank may be silent or stalled before the job ends"),
 
+    PLAIN(SETTING_TEXT, "cluster.hardware", cluster.hardware, NULL, MAY_CHANGE, "what `moxie plan` plans for: a profile's name or file (default: this machine)"),
+    INTEGER("cluster.devices", cluster.devices, NULL, 1, RANKS, MAY_CHANGE | OPTIONAL, "how many of those, each with one rank (default: the fewest that the layout needs)"),
+    PLAIN(SETTING_TEXTS, "proxy.differences", proxy.differences, NULL, MAY_CHANGE, "how this differs from the run that it stands for, each as `KEY was VALUE` or in words; cuts to model.config join it by themselves"),
+
     INTEGER("eval.every", eval.every, "250", 0, STEPS, MAY_CHANGE | WITH_TEXT, "steps between validation losses; the last step always has one"),
     INTEGER("eval.sequences", eval.sequences, "64", 0, STEPS, MAY_CHANGE | WITH_TEXT, "most held-out sequences to use, evenly spaced; 0 for no validation"),
     INTEGER("checkpoint.every", checkpoint.every, "500", 0, STEPS, MAY_CHANGE, "steps between checkpoints; 0 for none at all"),
@@ -124,42 +119,42 @@ const Setting SETTINGS[] = {
     PLAIN(SETTING_TEXT, "model.config", model_config, NULL, MAY_CHANGE, "a config.json, a preset, or none (default: that of model.weights, or else glm-5.2-tiny)"),
     PLAIN(SETTING_PATH, "model.weights", model_weights, NULL, 0, "a Hugging Face safetensors folder to start from"),
     CHOICE("model.model_type", model.model_type, "glm_moe_dsa", "glm_moe_dsa|deepseek_v32|deepseek_v3|kimi_k2|glm4_moe_lite|deepseek_v2", 0, "the architecture"),
-    MODEL_INTEGER(vocab_size, "154880", 2, TOKENS, 0, "rows of the embedding and the head"),
-    MODEL_INTEGER(hidden_size, "6144", 1, WIDTH, 0, "width of the residual stream"),
-    MODEL_INTEGER(num_hidden_layers, "78", 1, LAYERS, 0, "layers; per-layer lists are cut to match"),
-    MODEL_INTEGER(intermediate_size, "12288", 1, WIDTH, 0, "width of a dense MLP"),
+    MODEL_INTEGER(vocab_size, "154880", 2, TOKENS, MODEL_SIZE, "rows of the embedding and the head"),
+    MODEL_INTEGER(hidden_size, "6144", 1, WIDTH, MODEL_SIZE, "width of the residual stream"),
+    MODEL_INTEGER(num_hidden_layers, "78", 1, LAYERS, MODEL_SIZE, "layers; per-layer lists are cut to match"),
+    MODEL_INTEGER(intermediate_size, "12288", 1, WIDTH, MODEL_SIZE, "width of a dense MLP"),
     MODEL_INTEGER(first_k_dense_replace, "3", 0, LAYERS, INPUT_ONLY, "leading layers that have a dense MLP"),
     MODEL_LAYERS(mlp_layer_types, "dense|sparse", 0, "each layer's MLP, in place of that rule"),
     MODEL_REAL(rms_norm_eps, "1e-5", 1e-30, 1, 0, "epsilon of the norms on the residual stream"),
     MODEL_REAL(latent_norm_eps, "1e-6", 1e-30, 1, 0, "epsilon of MLA's two latent norms"),
     MODEL_REAL(initializer_range, "0.02", 0, 1e38, ABOVE_LEAST, "standard deviation of the initial matrices"),
-    MODEL_INTEGER(num_attention_heads, "64", 1, HEADS, 0, "attention heads"),
+    MODEL_INTEGER(num_attention_heads, "64", 1, HEADS, MODEL_SIZE, "attention heads"),
     MODEL_INTEGER(num_key_value_heads, NULL, 1, HEADS, OPTIONAL | INPUT_ONLY, "must equal num_attention_heads"),
-    MODEL_INTEGER(q_lora_rank, "2048", 1, HEAD_WIDTH, OPTIONAL, "width of the query latent; null for none"),
-    MODEL_INTEGER(kv_lora_rank, "512", 1, HEAD_WIDTH, 0, "width of the key-value latent"),
-    MODEL_INTEGER(qk_nope_head_dim, "192", 1, HEAD_WIDTH, 0, "a head's key width without RoPE"),
-    MODEL_INTEGER(qk_rope_head_dim, "64", 2, HEAD_WIDTH, 0, "a head's key width with RoPE"),
+    MODEL_INTEGER(q_lora_rank, "2048", 1, HEAD_WIDTH, MODEL_SIZE | OPTIONAL, "width of the query latent; null for none"),
+    MODEL_INTEGER(kv_lora_rank, "512", 1, HEAD_WIDTH, MODEL_SIZE, "width of the key-value latent"),
+    MODEL_INTEGER(qk_nope_head_dim, "192", 1, HEAD_WIDTH, MODEL_SIZE, "a head's key width without RoPE"),
+    MODEL_INTEGER(qk_rope_head_dim, "64", 2, HEAD_WIDTH, MODEL_SIZE, "a head's key width with RoPE"),
     MODEL_INTEGER(qk_head_dim, NULL, 1, WIDTH, OPTIONAL | INPUT_ONLY, "must be the sum of those two"),
-    MODEL_INTEGER(v_head_dim, "256", 1, HEAD_WIDTH, 0, "a head's value width"),
+    MODEL_INTEGER(v_head_dim, "256", 1, HEAD_WIDTH, MODEL_SIZE, "a head's value width"),
     MODEL_FLAG(rope_interleave, "true", 0, "RoPE pairs neighbours, rather than the two halves"),
     MODEL_INTEGER(max_position_embeddings, "202752", 1, 1e12, 0, "the intended context; a longer sequence gets a note"),
-    MODEL_INTEGER(index_n_heads, "32", 1, HEADS, WITH_INDEXER, "indexer heads"),
-    MODEL_INTEGER(index_head_dim, "128", 2, HEAD_WIDTH, WITH_INDEXER, "width of an indexer head"),
-    MODEL_INTEGER(index_topk, "2048", 1, 1e12, WITH_INDEXER, "keys that each token attends to"),
+    MODEL_INTEGER(index_n_heads, "32", 1, HEADS, MODEL_SIZE | WITH_INDEXER, "indexer heads"),
+    MODEL_INTEGER(index_head_dim, "128", 2, HEAD_WIDTH, MODEL_SIZE | WITH_INDEXER, "width of an indexer head"),
+    MODEL_INTEGER(index_topk, "2048", 1, 1e12, MODEL_SIZE | WITH_INDEXER, "keys that each token attends to"),
     MODEL_FLAG(indexer_rope_interleave, "true", WITH_INDEXER, "as rope_interleave, for the indexer"),
     MODEL_INTEGER(index_topk_freq, "1", 1, LAYERS, INPUT_ONLY | WITH_INDEXER, "one layer in this many has its own indexer"),
     MODEL_INTEGER(index_skip_topk_offset, "2", 0, LAYERS, INPUT_ONLY | WITH_INDEXER, "leading layers that all have one"),
     PLAIN(SETTING_TEXT, "model.index_topk_pattern", model.index_topk_pattern, NULL, INPUT_ONLY | WITH_INDEXER, "an F (full) or S (shared) for each layer, in place of that rule"),
     MODEL_LAYERS(indexer_types, "full|shared", WITH_INDEXER, "the same as a list"),
-    MODEL_INTEGER(n_routed_experts, "256", 1, EXPERTS, 0, "experts in a MoE layer"),
-    MODEL_INTEGER(num_experts_per_tok, "8", 1, EXPERTS, 0, "experts that each token uses"),
-    MODEL_INTEGER(n_shared_experts, "1", 0, 64, 0, "experts that every token uses; may be 0"),
-    MODEL_INTEGER(moe_intermediate_size, "2048", 1, WIDTH, 0, "width of an expert"),
+    MODEL_INTEGER(n_routed_experts, "256", 1, EXPERTS, MODEL_SIZE, "experts in a MoE layer"),
+    MODEL_INTEGER(num_experts_per_tok, "8", 1, EXPERTS, MODEL_SIZE, "experts that each token uses"),
+    MODEL_INTEGER(n_shared_experts, "1", 0, 64, MODEL_SIZE, "experts that every token uses; may be 0"),
+    MODEL_INTEGER(moe_intermediate_size, "2048", 1, WIDTH, MODEL_SIZE, "width of an expert"),
     MODEL_INTEGER(n_group, "1", 1, EXPERTS, OPTIONAL, "groups of experts"),
     MODEL_INTEGER(topk_group, "1", 1, EXPERTS, OPTIONAL, "groups that a token may use"),
     MODEL_FLAG(norm_topk_prob, "true", 0, "divide the chosen experts' scores by their sum"),
     MODEL_REAL(routed_scaling_factor, "2.5", 0, 1e38, ABOVE_LEAST, "scales the routed experts' output"),
-    MODEL_INTEGER(num_nextn_predict_layers, "0", 0, MOST_MTP_DEPTH, 0, "multi-token prediction layers; built only if loss.mtp is above 0"),
+    MODEL_INTEGER(num_nextn_predict_layers, "0", 0, MOST_MTP_DEPTH, MODEL_SIZE, "multi-token prediction layers; built only if loss.mtp is above 0"),
     MODEL_INTEGER(pad_token_id, NULL, 0, 1e12, OPTIONAL, "its embedding gets no gradient, as in transformers"),
     MODEL_INTEGER(bos_token_id, NULL, 0, 1e12, OPTIONAL, "recorded with the model"),
     {"model.eos_token_id", SETTING_INTEGERS, AT(model.eos_token_id), NULL, "recorded with the model", 0, 0, 1e12, NULL},
@@ -188,3 +183,5 @@ const Setting SETTINGS[] = {
     {0},
 };
 // clang-format on
+
+_Static_assert(COUNT_OF(SETTINGS) <= MOST_SETTINGS, "a Recipe keeps the source of each");

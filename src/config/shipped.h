@@ -1,4 +1,4 @@
-// The files of presets/ and recipes/, built into the binary.
+// The files of presets/, recipes/ and hardware/, built into the binary.
 #pragma once
 
 #include "base/error.h"
@@ -8,7 +8,7 @@ typedef struct {
 } ShippedFile;
 
 // Each ends with a NULL name.
-extern const ShippedFile SHIPPED_PRESETS[], SHIPPED_RECIPES[];
+extern const ShippedFile SHIPPED_PRESETS[], SHIPPED_RECIPES[], SHIPPED_HARDWARE[];
 
 // Ignores letter case. NULL if there is none.
 const ShippedFile *shipped_find(const ShippedFile *files, const char *name);

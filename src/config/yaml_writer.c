@@ -1,10 +1,10 @@
-// Writes the resolved recipe. libyaml quotes whatever needs it, so users' text stays text.
+// Writes settings as YAML. libyaml quotes whatever needs it, so users' text stays text.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <yaml.h>
 
-#include "config/recipe.h"
+#include "config/setting.h"
 
 static int add_text(yaml_document_t *document, const char *text, size_t length,
                     yaml_scalar_style_t style) {
@@ -15,8 +15,8 @@ static int add_text(yaml_document_t *document, const char *text, size_t length,
 }
 
 static int add_item(yaml_document_t *document, const Setting *s, const char *text) {
-    const bool is_users =
-        s->kind == SETTING_TEXT || s->kind == SETTING_PATH || s->kind == SETTING_PATHS;
+    const bool is_users = s->kind == SETTING_TEXT || s->kind == SETTING_TEXTS ||
+                          s->kind == SETTING_PATH || s->kind == SETTING_PATHS;
     // YAML 1.1 readers take 1e-05 for a string, but 1.0e-05 for a number.
     const char *exponent = s->kind == SETTING_REAL && !strchr(text, '.') ? strchr(text, 'e') : NULL;
     char *spelt = exponent ? string_format("%.*s.0%s", (int)(exponent - text), text, exponent)
@@ -27,11 +27,13 @@ static int add_item(yaml_document_t *document, const Setting *s, const char *tex
     return node;
 }
 
-static int add_value(yaml_document_t *document, const Setting *s, const Recipe *recipe) {
+static int add_value(yaml_document_t *document, const Setting *s, const void *record) {
     StringList values;
     int node;
-    if (setting_values(s, recipe, &values)) {
-        node = yaml_document_add_sequence(document, NULL, YAML_FLOW_SEQUENCE_STYLE);
+    if (setting_values(s, record, &values)) {
+        node = yaml_document_add_sequence(document, NULL,
+                                          s->kind == SETTING_TEXTS ? YAML_BLOCK_SEQUENCE_STYLE
+                                                                   : YAML_FLOW_SEQUENCE_STYLE);
         for (size_t i = 0; i < values.count; i++)
             REQUIRE(yaml_document_append_sequence_item(document, node,
                                                        add_item(document, s, values.items[i])));
@@ -63,21 +65,19 @@ static int section(yaml_document_t *document, int parent, const char *name, size
     return child;
 }
 
-char *recipe_to_yaml(const Recipe *recipe) {
-    Recipe standalone = *recipe;
-    standalone.model_config = (char[]){"none"};
-
+char *settings_to_yaml(const Setting *table, const void *record,
+                       bool (*includes)(const void *record, const Setting *setting)) {
     yaml_document_t document;
     REQUIRE(yaml_document_initialize(&document, NULL, NULL, NULL, 1, 1));
     const int root = yaml_document_add_mapping(&document, NULL, YAML_BLOCK_MAPPING_STYLE);
-    for (const Setting *s = SETTINGS; s->key; s++) {
-        if (s->flags & INPUT_ONLY || recipe_unmet_need(recipe, s))
+    for (const Setting *s = table; s->key; s++) {
+        if (!includes(record, s))
             continue;
         int mapping = root;
         const char *key = s->key;
         for (const char *dot; (dot = strchr(key, '.')); key = dot + 1)
             mapping = section(&document, mapping, key, (size_t)(dot - key));
-        add_pair(&document, mapping, key, strlen(key), add_value(&document, s, &standalone));
+        add_pair(&document, mapping, key, strlen(key), add_value(&document, s, record));
     }
 
     char *text = NULL;

@@ -82,3 +82,18 @@ double model_flops_per_token(const Recipe *recipe, Stage stage) {
         flops += block_flops_per_token(recipe, stage, block);
     return flops;
 }
+
+static Stage final_stage(const Recipe *recipe) {
+    return model_has_indexer(&recipe->model) ? STAGE_SPARSE : STAGE_DENSE;
+}
+
+double sparse_flops_per_token(const Recipe *recipe) {
+    return model_flops_per_token(recipe, final_stage(recipe));
+}
+
+Chunks chunks_by_flops(const Recipe *recipe, int count) {
+    double costs[MOST_BLOCKS];
+    for (int64_t block = 0; block < block_count(&recipe->model); block++)
+        costs[block] = block_flops_per_token(recipe, final_stage(recipe), block);
+    return chunks_balanced(recipe, count, costs);
+}

@@ -7,5 +7,11 @@
 double model_flops_per_token(const Recipe *recipe, Stage stage);
 double block_flops_per_token(const Recipe *recipe, Stage stage, int64_t block);
 
+// In the sparse stage, if the model has one.
+double sparse_flops_per_token(const Recipe *recipe);
+
+// The most even cut by those.
+Chunks chunks_by_flops(const Recipe *recipe, int count);
+
 // The mean number of keys that a token has, if it may have at most `limit`.
 double mean_keys(const Recipe *recipe, int64_t limit);

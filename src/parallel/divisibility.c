@@ -50,7 +50,8 @@ static bool check_pipeline(const Recipe *recipe, int64_t pp, int64_t vp, int64_t
                       (long long)chunks_limit(recipe));
 }
 
-static bool check(const Recipe *recipe, Sizes sizes, int64_t ranks, int64_t given, Error *error) {
+bool check_divisible(const Recipe *recipe, Sizes sizes, int64_t ranks, int64_t given,
+                     Error *error) {
     const int64_t *n = sizes.n, copy = ranks_of_a_copy(sizes);
     return divides("parallel.tp x parallel.cp x parallel.pp", copy, "the number of ranks", ranks,
                    error) &&
@@ -92,8 +93,7 @@ static void offer(Nearby *nearby, Sizes sizes) {
     nearby->distances[place] = distance;
 }
 
-// The least divisor above `after`, or 0.
-static int64_t next_divisor(int64_t number, int64_t after) {
+int64_t next_divisor(int64_t number, int64_t after) {
     while (++after <= number) {
         if (number % after == 0)
             return after;
@@ -114,7 +114,7 @@ static Nearby find_nearby(const Recipe *recipe, Sizes wanted, int64_t ranks, int
             for (int64_t cp = 1; cp; cp = next_divisor(stage / tp, cp)) {
                 for (int64_t ep = 1; ep; ep = next_divisor(experts, ep)) {
                     const Sizes sizes = {{tp, cp, pp, ep, pp > 1 ? max_i64(most_vp, 1) : 1}};
-                    if (check(recipe, sizes, ranks, given, &unused))
+                    if (check_divisible(recipe, sizes, ranks, given, &unused))
                         offer(&nearby, sizes);
                 }
             }
@@ -142,9 +142,9 @@ static void print_other_ways(FILE *text, const Recipe *recipe, Sizes wanted, int
     enum { FARTHEST = 1 << 16 };
     Error unused;
     int64_t fewer = ranks, more = ranks;
-    while (--fewer > 0 && !check(recipe, wanted, fewer, given, &unused))
+    while (--fewer > 0 && !check_divisible(recipe, wanted, fewer, given, &unused))
         ;
-    while (++more < ranks + FARTHEST && !check(recipe, wanted, more, given, &unused))
+    while (++more < ranks + FARTHEST && !check_divisible(recipe, wanted, more, given, &unused))
         ;
     const int64_t counts[] = {fewer, more < ranks + FARTHEST ? more : 0};
     if (counts[0] && counts[1])
@@ -158,13 +158,13 @@ static void print_other_ways(FILE *text, const Recipe *recipe, Sizes wanted, int
     const int64_t step =
         max_i64(ranks / ranks_of_a_copy(wanted), 1) * max_i64(recipe->train.micro_batch, 1);
     larger.train.global_batch = round_up(recipe->train.global_batch, step);
-    if (check(&larger, wanted, ranks, given, &unused))
+    if (check_divisible(&larger, wanted, ranks, given, &unused))
         fprintf(text, "\na global batch of %lld sequences would divide",
                 (long long)larger.train.global_batch);
 }
 
-static void add_suggestions(const Recipe *recipe, Sizes wanted, int64_t ranks, int64_t given,
-                            Error *error) {
+void suggest_layouts(const Recipe *recipe, Sizes wanted, int64_t ranks, int64_t given,
+                     Error *error) {
     const Nearby nearby = find_nearby(recipe, wanted, ranks, given);
     const size_t length = strlen(error->message);
     FILE *text = fmemopen(error->message + length, sizeof error->message - length, "w");
@@ -176,12 +176,4 @@ static void add_suggestions(const Recipe *recipe, Sizes wanted, int64_t ranks, i
         print_layout(text, recipe, nearby.best[i], wanted, ranks);
     print_other_ways(text, recipe, wanted, ranks, given);
     fclose(text);
-}
-
-bool check_divisible(const Recipe *recipe, Sizes sizes, int64_t ranks, int64_t given,
-                     Error *error) {
-    if (check(recipe, sizes, ranks, given, error))
-        return true;
-    add_suggestions(recipe, sizes, ranks, given, error);
-    return false;
 }

@@ -8,16 +8,19 @@ static Group group_around(int rank, int64_t stride, int64_t size) {
     return (Group){rank - index * (int)stride, (int)stride, (int)size, index};
 }
 
-bool layout_create(Layout *layout, Recipe *recipe, int rank, int ranks, int host_ranks,
-                   Error *error) {
+static bool create(Layout *layout, Recipe *recipe, int rank, int ranks, int host_ranks,
+                   bool suggests, Error *error) {
     const ParallelSettings *p = &recipe->parallel;
     layout->chunks_given = p->layout && p->pp > 1;
     if (layout->chunks_given && !chunks_parse(&layout->chunks, p->layout, recipe, error))
         return false;
     const int64_t given = layout->chunks_given ? layout->chunks.count : 0;
     const Sizes sizes = {{p->tp, p->cp, p->pp, p->ep, p->vp ? p->vp : max_i64(given / p->pp, 1)}};
-    if (!check_divisible(recipe, sizes, ranks, given, error))
+    if (!check_divisible(recipe, sizes, ranks, given, error)) {
+        if (suggests)
+            suggest_layouts(recipe, sizes, ranks, given, error);
         return false;
+    }
     const int64_t stage = ranks / p->pp, sequence = p->tp * p->cp;
     layout->world = group_around(rank, 1, ranks);
     layout->stage = group_around(rank, 1, stage);
@@ -36,6 +39,15 @@ bool layout_create(Layout *layout, Recipe *recipe, int rank, int ranks, int host
     return recipe_resolve_batch(recipe, layout->data.size, error);
 }
 
+bool layout_create(Layout *layout, Recipe *recipe, int rank, int ranks, int host_ranks,
+                   Error *error) {
+    return create(layout, recipe, rank, ranks, host_ranks, true, error);
+}
+
+bool layout_try(Layout *layout, Recipe *recipe, int rank, int ranks, int host_ranks, Error *error) {
+    return create(layout, recipe, rank, ranks, host_ranks, false, error);
+}
+
 bool layout_has_block(const Layout *layout, int64_t block) {
     for (int chunk = layout->pipeline.index; chunk < layout->chunks.count;
          chunk += layout->pipeline.size) {
@@ -43,4 +55,11 @@ bool layout_has_block(const Layout *layout, int64_t block) {
             return true;
     }
     return false;
+}
+
+char *layout_describe(const Layout *l) {
+    return string_format("%d: tensor %d x context %d x data %d x pipeline %d; experts over %d, in "
+                         "domains of %d",
+                         l->world.size, l->tensor.size, l->sequence.size / l->tensor.size,
+                         l->data.size, l->pipeline.size, l->experts.size, l->domain);
 }

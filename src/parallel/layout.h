@@ -25,4 +25,10 @@ typedef struct {
 bool layout_create(Layout *layout, Recipe *recipe, int rank, int ranks, int host_ranks,
                    Error *error);
 
+// The same, but it fails quickly, with no list of nearby layouts.
+bool layout_try(Layout *layout, Recipe *recipe, int rank, int ranks, int host_ranks, Error *error);
+
 bool layout_has_block(const Layout *layout, int64_t block);
+
+// The sizes of its axes, in words. The caller frees it.
+char *layout_describe(const Layout *layout);

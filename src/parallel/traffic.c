@@ -45,9 +45,13 @@ int64_t traffic_table_size(const Dispatcher *d) {
     return d->ranks.size * counts_each(d);
 }
 
-static int32_t *counts_of(const Dispatcher *d, int source, Count count) {
-    return d->counts + source * counts_each(d) +
+static int64_t place_in_table(const Dispatcher *d, int source, Count count) {
+    return source * counts_each(d) +
            (count == DOMAIN_ROWS ? 0 : domains_of(d) + (count == RANK_SLOTS) * d->ranks.size);
+}
+
+static int32_t *counts_of(const Dispatcher *d, int source, Count count) {
+    return d->counts + place_in_table(d, source, count);
 }
 
 static void count_own(Dispatcher *d, Tensor experts, Count count) {
@@ -62,7 +66,8 @@ static void count_own(Dispatcher *d, Tensor experts, Count count) {
     device_read(d->device, d->offsets, offsets);
     device_release(d->device, mark);
     for (int64_t i = 0; i < places; i++)
-        counts_of(d, d->ranks.index, count)[i] = d->offsets[(i + 1) * step] - d->offsets[i * step];
+        d->reported[place_in_table(d, d->ranks.index, count) + i] =
+            d->offsets[(i + 1) * step] - d->offsets[i * step];
 }
 
 static void assume_even(Dispatcher *d, int64_t tokens) {
@@ -119,6 +124,17 @@ static double fullness(const Dispatcher *d) {
     return most;
 }
 
+// A dry pass is told only zeros. What it assumes instead takes the square of the ranks to work
+// out, so it is kept from layer to layer.
+static double even_fullness(Dispatcher *d, int64_t tokens) {
+    if (d->assumed.tokens != tokens) {
+        assume_even(d, tokens);
+        d->assumed.tokens = tokens;
+        d->assumed.fullness = fullness(d);
+    }
+    return d->assumed.fullness;
+}
+
 Stretch traffic_agree(Dispatcher *d, Tensor experts, int64_t first) {
     static const double MARGIN = 0.97; // so that a second try nearly always fits
     Stretch tokens = {first, experts.rows - first};
@@ -127,10 +143,10 @@ Stretch traffic_agree(Dispatcher *d, Tensor experts, int64_t first) {
     for (;;) {
         for (Count count = DOMAIN_ROWS; count <= RANK_SLOTS; count++)
             count_own(d, tensor_rows(experts, tokens.first, tokens.count), count);
-        comm_gather(d->comm, d->ranks, d->counts, counts_each(d) * (int64_t)sizeof *d->counts);
-        if (d->device->arena.dry)
-            assume_even(d, tokens.count);
-        const double full = fullness(d);
+        if (!d->comm->uncounted)
+            comm_gather(d->comm, d->ranks, d->reported,
+                        counts_each(d) * (int64_t)sizeof *d->counts);
+        const double full = d->device->arena.dry ? even_fullness(d, tokens.count) : fullness(d);
         if (full <= 1)
             return tokens;
         REQUIRE(tokens.count > 1);

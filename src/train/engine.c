@@ -52,14 +52,6 @@ static void dismantle(Engine *engine) {
     device_close(&engine->device);
 }
 
-static void balance_chunks(Layout *layout, const Recipe *recipe) {
-    double costs[MOST_BLOCKS];
-    for (int64_t block = 0; block < block_count(&recipe->model); block++)
-        costs[block] = block_flops_per_token(
-            recipe, model_has_indexer(&recipe->model) ? STAGE_SPARSE : STAGE_DENSE, block);
-    layout->chunks = chunks_balanced(recipe, layout->chunks.count, costs);
-}
-
 static void fetch_nothing(const void *context, int64_t index, const Batch *out) {
 }
 
@@ -89,7 +81,11 @@ static void rehearse_unusual(Engine *engine, Stage stage) {
 }
 
 // On one rank every micro-batch is like the first, and validation does a part of its work.
-static void rehearse(Engine *engine) {
+void engine_rehearse(Engine *engine) {
+    const ArenaMark mark = scratch_mark(&engine->device);
+    weights_take_staging(engine);
+    device_release(&engine->device, mark);
+
     const bool alone = engine->comm.size == 1;
     for (Stage stage = 0; !alone && stage < STAGE_COUNT; stage++) {
         if (recipe_has_stage(engine->recipe, stage))
@@ -108,26 +104,33 @@ static void rehearse(Engine *engine) {
             engine_run(engine, &batch);
         engine->planned_bytes_sent[stage] = engine->comm.bytes_sent;
     }
+    engine->plan = engine->device.arena.peak;
 }
 
-void engine_plan(Engine *engine, const Recipe *recipe, const Layout *layout, Backend backend,
-                 bool trains) {
+void engine_dry_step(Engine *engine, Stage stage) {
+    GlobalBatch batch = dry_batch(engine, stage, engine->pipeline.tables[true].micro_batches);
+    batch.measures = false;
+    engine_step(engine, batch, 0);
+}
+
+void engine_open_dry(Engine *engine, const Recipe *recipe, const Layout *layout, Backend backend,
+                     bool trains) {
     *engine = (Engine){.recipe = recipe,
                        .trains = trains,
                        .layout = *layout,
                        .comm = {.rank = layout->world.index, .size = layout->world.size},
                        .device = device_dry(backend)};
     if (!layout->chunks_given)
-        balance_chunks(&engine->layout, recipe);
+        engine->layout.chunks = chunks_by_flops(recipe, layout->chunks.count);
     engine->batch = batch_create(recipe->train.micro_batch, recipe->train.seq_len);
     build(engine);
     pipeline_create(&engine->pipeline, &engine->model, &engine->replicas, &engine->batch);
+}
 
-    const ArenaMark mark = scratch_mark(&engine->device);
-    weights_take_staging(engine);
-    device_release(&engine->device, mark);
-    rehearse(engine);
-    engine->plan = engine->device.arena.peak;
+void engine_plan(Engine *engine, const Recipe *recipe, const Layout *layout, Backend backend,
+                 bool trains) {
+    engine_open_dry(engine, recipe, layout, backend, trains);
+    engine_rehearse(engine);
 }
 
 bool engine_allocate(Engine *engine, Transport *transport, Error *error) {

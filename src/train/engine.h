@@ -30,6 +30,14 @@ bool backend_choose(Backend *backend, const TrainSettings *settings, int core_sh
 void engine_plan(Engine *engine, const Recipe *recipe, const Layout *layout, Backend backend,
                  bool trains);
 
+// The two halves of that. The second runs every kind of pass that the run will, and sets `plan`.
+void engine_open_dry(Engine *engine, const Recipe *recipe, const Layout *layout, Backend backend,
+                     bool trains);
+void engine_rehearse(Engine *engine);
+
+// A usual step of that stage, on a dry engine that trains.
+void engine_dry_step(Engine *engine, Stage stage);
+
 // A rank that is alone needs no transport.
 bool engine_allocate(Engine *engine, Transport *transport, Error *error);
 void engine_close(Engine *engine);

@@ -25,7 +25,9 @@ int64_t feed_fetch(const Feed *feed, int64_t micro) {
 BatchCounts feed_counts(const Feed *feed) {
     const int64_t depth = feed->model->recipe->mtp.depth;
     BatchCounts counts = {0};
-    for (int64_t micro = 0; micro < feed_micro_batches(feed); micro++) {
+    // A dry pass divides nothing by them, so one micro-batch's will do.
+    const int64_t micro_batches = feed->model->device->arena.dry ? 1 : feed_micro_batches(feed);
+    for (int64_t micro = 0; micro < micro_batches; micro++) {
         feed_fetch(feed, micro);
         batch_add_counts(feed->micro, depth, &counts);
     }

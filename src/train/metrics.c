@@ -62,6 +62,17 @@ static void print_expert_load(FILE *line, const StepMetrics *m) {
     fputc(']', line);
 }
 
+// Every line says whether there are any, and the first lists them.
+static void print_caveats(FILE *line, const StepMetrics *m) {
+    fprintf(line, ", \"train_equivalent\": %s", m->caveats->count ? "false" : "true");
+    if (m->step == 1 && m->caveats->count) {
+        json_t *caveats = json_from_strings(m->caveats);
+        fputs(", \"caveats\": ", line);
+        json_dumpf(caveats, line, 0);
+        json_decref(caveats);
+    }
+}
+
 bool metrics_append(MetricsFile *file, const StepMetrics *m, Error *error) {
     char *text = NULL;
     size_t size = 0;
@@ -82,6 +93,7 @@ bool metrics_append(MetricsFile *file, const StepMetrics *m, Error *error) {
     print_integer(line, "bytes_sent", m->bytes_sent);
     print_integer(line, "skipped_steps", m->skipped_steps);
     fprintf(line, ", \"skipped\": %s", m->skipped ? "true" : "false");
+    print_caveats(line, m);
     if (m->moe_layers)
         print_expert_load(line, m);
     if (m->numerics)

@@ -14,7 +14,8 @@ typedef struct {
     double val_loss;
     const int64_t *expert_load; // [moe_layers, experts]
     int64_t moe_layers, experts;
-    char *numerics; // JSON, or NULL
+    char *numerics;            // JSON, or NULL
+    const StringList *caveats; // why the run is not train-equivalent
 } StepMetrics;
 
 typedef struct {

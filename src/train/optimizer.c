@@ -17,6 +17,26 @@ static Tensor state_like(const Param *param, const char *name, Dtype dtype) {
                          param->cols.count);
 }
 
+typedef struct {
+    bool master, remainder, second_moment;
+    Dtype moments;
+} StateParts;
+
+static StateParts state_parts(const Optimizer *optimizer, const Param *param) {
+    const OptimizerState kind =
+        param_is_small(param) ? STATE_FP32 : optimizer->recipe->optimizer.state;
+    const bool rounded = param->value.dtype == DTYPE_BF16;
+    return (StateParts){rounded && kind == STATE_FP32, rounded && kind == STATE_BF16,
+                        !uses_muon(optimizer, param), kind == STATE_FP32 ? DTYPE_F32 : DTYPE_BF16};
+}
+
+int64_t optimizer_bytes_each(const Optimizer *optimizer, const Param *param) {
+    const StateParts parts = state_parts(optimizer, param);
+    return param->spec.frozen ? 0
+                              : 4 * parts.master + 2 * parts.remainder +
+                                    (1 + parts.second_moment) * dtype_size(parts.moments);
+}
+
 void optimizer_create(Optimizer *optimizer, Model *model) {
     const Recipe *recipe = model->recipe;
     ParamTable *params = &model->params;
@@ -26,18 +46,17 @@ void optimizer_create(Optimizer *optimizer, Model *model) {
                              .states = allocate(params->count, sizeof(ParamState))};
     for (size_t i = 0; i < params->count; i++) {
         const Param *param = params->items[i];
-        const OptimizerState kind = param_is_small(param) ? STATE_FP32 : recipe->optimizer.state;
-        const Dtype moments = kind == STATE_FP32 ? DTYPE_F32 : DTYPE_BF16;
+        const StateParts parts = state_parts(optimizer, param);
         ParamState *state = &optimizer->states[i];
         if (param->spec.frozen || !param->own.count)
             continue;
-        if (param->value.dtype == DTYPE_BF16 && kind == STATE_FP32)
+        if (parts.master)
             state->master = state_like(param, "master weights", DTYPE_F32);
-        if (param->value.dtype == DTYPE_BF16 && kind == STATE_BF16)
+        if (parts.remainder)
             state->remainder = state_like(param, "weight remainders", DTYPE_I16);
-        state->m = state_like(param, "first moments", moments);
-        if (!uses_muon(optimizer, param))
-            state->v = state_like(param, "second moments", moments);
+        state->m = state_like(param, "first moments", parts.moments);
+        if (parts.second_moment)
+            state->v = state_like(param, "second moments", parts.moments);
     }
     optimizer->squares =
         device_tensor(params->device, MEMORY_BUFFERS, "sum of squares", DTYPE_F64, 1, 1);

@@ -33,6 +33,9 @@ GradientStream optimizer_stream(Optimizer *optimizer, const Recipe *recipe, int 
 void optimizer_create(Optimizer *optimizer, Model *model);
 void optimizer_free(Optimizer *optimizer);
 
+// Of state, for an element of the parameter that a rank owns.
+int64_t optimizer_bytes_each(const Optimizer *optimizer, const Param *param);
+
 // Starts rows of a parameter from the F32 `weights`, with no history.
 void optimizer_start_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
                           Tensor weights);

@@ -24,7 +24,7 @@ static int64_t nth_block(const Pipeline *pipeline, const Action *action, int64_t
 
 static int64_t next_to_gather(const Run *run, const Action *action, int64_t n) {
     const Pipeline *pipeline = run->pipeline;
-    if (!tensor_present(pipeline->replicas->weight_buffers[0]))
+    if (!tensor_present(pipeline->replicas->gathered))
         return NO_BLOCK;
     for (; action < run->table->actions + run->table->count; action++, n = 0) {
         for (; action->kind != ACTION_RECEIVE && n < blocks_of(pipeline, action->chunk).count;
@@ -148,8 +148,13 @@ void pipeline_run(Pipeline *pipeline, const Feed *feed, const Errand *errand) {
     const ArenaMark before = saved_mark(device);
     const Run run = start_run(pipeline, other.actions ? &other : usual, feed, errand);
     const ArenaMark saved = saved_mark(device);
-    for (int64_t i = 0; i < run.table->count; i++)
-        act(&run, &run.table->actions[i], saved);
+    const Usher usher = pipeline->usher;
+    for (const Action *a = run.table->actions; a < run.table->actions + run.table->count; a++) {
+        if (!usher.admits || usher.admits(usher.context, run.table, a))
+            act(&run, a, saved);
+    }
+    if (usher.admits)
+        usher.admits(usher.context, run.table, NULL);
     parcels_finish(&run.parcels);
     replicas_finish(pipeline->replicas);
     device_release(device, before);

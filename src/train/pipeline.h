@@ -6,6 +6,13 @@
 #include "train/feed.h"
 #include "train/replicas.h"
 
+// Lets a dry pass leave out micro-batches that are like others. It is asked before each action, and
+// once more with NULL after the last.
+typedef struct {
+    bool (*admits)(void *context, const Timetable *table, const Action *action);
+    void *context;
+} Usher;
+
 typedef struct {
     Model *model;
     Replicas *replicas;
@@ -15,6 +22,7 @@ typedef struct {
     LayerRecord *records;
     Exchange *posts; // one for each parcel
     int post_count;
+    Usher usher; // optional
 } Pipeline;
 
 // The model must be dry, since this measures its chunks. The pipeline then serves a real model at

@@ -9,7 +9,8 @@
 #include "parallel/messages.h"
 
 Profile profile_open(const Backend *backend) {
-    return (Profile){.roofline = backend->measure ? backend->measure(backend) : (Roofline){0}};
+    return (Profile){.roofline =
+                         backend->measure ? backend->measure(backend, EFFORT_FULL) : (Roofline){0}};
 }
 
 void profile_close(Profile *profile) {

@@ -28,31 +28,38 @@ static Tensor carve(const Replicas *r, Tensor buffer, int64_t *used, Tensor like
     return tensor;
 }
 
-static Tensor take_buffer(Model *model, MemoryKind kind, const char *name, int64_t bytes) {
-    return bytes ? device_tensor(model->device, kind, name, DTYPE_U8, 1, bytes) : (Tensor){0};
+static Tensor take_buffer(Model *model, const char *name, int64_t bytes) {
+    return bytes ? device_tensor(model->device, MEMORY_BUFFERS, name, DTYPE_U8, 1, bytes)
+                 : (Tensor){0};
+}
+
+static int64_t gathered_bytes(const Replicas *r, int64_t block) {
+    int64_t bytes = 0;
+    FOR_EACH_PARAM_OF (param, r, block)
+        bytes += param->dispersed ? tensor_room(param->value) : 0;
+    return bytes;
 }
 
 void replicas_create(Replicas *r, Model *model) {
     *r = (Replicas){model, allocate(model->params.count, sizeof(Transit)), .reducing = NO_BLOCK,
                     .resident = {NO_BLOCK, NO_BLOCK}};
-    int64_t most_parts = 0, most_weights = 0, most_grads = 0;
+    int64_t most_parts = 0, most_weights = 0, next_most_weights = 0, most_grads = 0;
     for (int64_t block = 0; block < block_count(&model->recipe->model); block++) {
-        int64_t parts = 0, weights = 0, grads = 0;
+        const int64_t weights = gathered_bytes(r, block);
+        int64_t parts = 0, grads = 0;
         FOR_EACH_PARAM_OF (param, r, block) {
             parts += is_reduced(param) ? tensor_room(parts_shape(param)) : 0;
-            weights += param->dispersed ? tensor_room(param->value) : 0;
             grads += param->dispersed ? tensor_room(param->grad) : 0;
         }
         most_parts = max_i64(most_parts, parts);
+        next_most_weights = max_i64(next_most_weights, min_i64(most_weights, weights));
         most_weights = max_i64(most_weights, weights);
         most_grads = max_i64(most_grads, grads);
     }
-    r->inbox = take_buffer(model, MEMORY_GRADIENTS, "received gradients", most_parts);
-    for (int i = 0; i < 2; i++) {
-        r->weight_buffers[i] = take_buffer(model, MEMORY_WEIGHTS, "gathered weights", most_weights);
-        r->grad_buffers[i] =
-            take_buffer(model, MEMORY_GRADIENTS, "a block's gradients", most_grads);
-    }
+    r->inbox = take_buffer(model, "received gradients", most_parts);
+    r->gathered = take_buffer(model, "gathered weights", most_weights + next_most_weights);
+    for (int i = 0; i < 2; i++)
+        r->grad_buffers[i] = take_buffer(model, "a block's gradients", most_grads);
 }
 
 void replicas_free(Replicas *replicas) {
@@ -71,6 +78,8 @@ static void start_gather(Replicas *r, const Param *param) {
     const Tensor own = share_in(param, param->value, group.index);
     if (param->dispersed && own.rows)
         device_copy(r->model->device, own, param->own_value);
+    if (r->model->comm->uncounted)
+        return;
     *exchange = exchange_open(r->model->comm, CHANNEL_WEIGHTS, group);
     for (int replica = 0; replica < group.size; replica++) {
         if (replica != group.index)
@@ -116,17 +125,17 @@ static void evict(Replicas *r, int buffer) {
     r->resident[buffer] = NO_BLOCK;
 }
 
-// Returns the buffer that its weights are in, or are on their way to.
+// Returns the end that its weights are in, or are on their way to.
 static int fetch(Replicas *r, int64_t block) {
     const int buffer = !r->weights_in_use;
     if (r->resident[0] == block || r->resident[1] == block)
         return r->resident[1] == block;
     evict(r, buffer);
     r->resident[buffer] = block;
-    int64_t used = 0;
+    int64_t used = buffer ? tensor_bytes(r->gathered) - gathered_bytes(r, block) : 0;
     FOR_EACH_PARAM_OF (param, r, block) {
         if (param->dispersed) {
-            param->value = carve(r, r->weight_buffers[buffer], &used, param->value);
+            param->value = carve(r, r->gathered, &used, param->value);
             start_gather(r, param);
         }
     }
@@ -159,6 +168,8 @@ static void start_reduction(Replicas *r, Param *param, int64_t *inbox_used) {
     t->parts = carve(r, r->inbox, inbox_used, parts_shape(param));
     t->accumulates = param->dispersed && param->own_grad_started;
     param->own_grad_started = true;
+    if (r->model->comm->uncounted)
+        return;
     t->gradients = exchange_open(r->model->comm, CHANNEL_GRADIENTS, group);
     for (int replica = 0, part = 0; replica < group.size; replica++) {
         if (replica != group.index)

@@ -30,8 +30,8 @@ typedef struct {
     Tensor inbox;      // for the parts of one block
     int64_t reducing;  // that block, or NO_BLOCK
 
-    // For dispersed parameters: each holds a block.
-    Tensor weight_buffers[2], grad_buffers[2];
+    // For dispersed parameters. The first holds a block at each end, and the others one each.
+    Tensor gathered, grad_buffers[2];
     int64_t resident[2];
     int weights_in_use, free_grads;
 } Replicas;

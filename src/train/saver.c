@@ -5,30 +5,18 @@
 #include "base/text.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/store.h"
+#include "train/footprint.h"
 #include "train/start.h"
-
-static int64_t staging_bytes(const Engine *engine) {
-    SliceList slices = optimizer_state(&engine->optimizer);
-    int64_t bytes = MEMORY_ALIGNMENT;
-    for (size_t i = 0; i < slices.count; i++)
-        bytes += tensor_room(slices.items[i].tensor);
-    slices_free(&slices);
-    return bytes;
-}
 
 bool saver_open(Saver *saver, Engine *engine, Job *job, const char *root, const Notes *notes,
                 Error *error) {
     const Recipe *recipe = engine->recipe;
-    const Background choice = recipe->checkpoint.background;
     *saver = (Saver){engine, &job->comm, root};
-    // There is nothing to do during a run's last save. A model that cannot fit is refused later.
-    if (choice == BACKGROUND_NEVER || !recipe->checkpoint.every ||
-        recipe->checkpoint.every >= recipe_last_step(recipe) ||
+    // A model that cannot fit is refused later.
+    if (!may_stage_saves(recipe) ||
         comm_max(&job->comm, memory_left(engine, job, engine->plan.bytes) < 0) > 0)
         return true;
-    // Unasked, the copy takes at most half of what is left: other programs' needs change.
-    const int64_t bytes = staging_bytes(engine),
-                  claim = choice == BACKGROUND_AUTO ? 2 * bytes : bytes;
+    const int64_t bytes = staging_bytes(engine), claim = staging_claim(recipe, bytes);
     void *memory = memory_left(engine, job, engine->plan.bytes + claim) >= 0
                        ? HOST_MEMORY.reserve(bytes)
                        : NULL;
@@ -42,7 +30,7 @@ bool saver_open(Saver *saver, Engine *engine, Job *job, const char *root, const 
     if (comm_agree(&job->comm, memory, error))
         return true;
     saver_close(saver);
-    if (choice == BACKGROUND_ALWAYS)
+    if (recipe->checkpoint.background == BACKGROUND_ALWAYS)
         return fail_within(error, "checkpoint.background");
     note(notes, "%s, so training will wait for each checkpoint", error->message);
     return true;

@@ -4,10 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "train/footprint.h"
 #include "train/weights.h"
-
-// Beyond the arena: code, stacks, file buffers and a checkpoint's manifest.
-static const int64_t RUNTIME_ALLOWANCE = 64 << 20;
 
 // A line for each thing that the ranks must agree on.
 static char *describe_job(const Recipe *recipe, bool trains) {
@@ -60,6 +58,9 @@ static void note_surprises(const Recipe *recipe, const Job *job, bool trains, co
         note(notes,
              "optimizer.state=lean keeps whole gradients, since a step has several micro-batches; "
              "with train.global_batch equal to train.micro_batch it needs none");
+    if (recipe->cluster.devices && recipe->cluster.devices != job->comm.size)
+        note(notes, "cluster.devices is %lld, but the job has %d rank%s",
+             (long long)recipe->cluster.devices, job->comm.size, job->comm.size > 1 ? "s" : "");
     const ModelConfig *model = &recipe->model;
     if (recipe->train.seq_len > model->max_position_embeddings)
         note(notes, "train.seq_len (%lld) is beyond model.max_position_embeddings (%lld)",
@@ -95,8 +96,8 @@ bool plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const No
 
 int64_t memory_left(const Engine *engine, Job *job, int64_t bytes) {
     const double available = (double)engine->device.backend.memory->available();
-    return (int64_t)fmax(available - job_host_total(job, (double)(bytes + RUNTIME_ALLOWANCE)),
-                         -0x1p62);
+    return (int64_t)fmax(
+        available - job_host_total(job, (double)(bytes + runtime_allowance(engine))), -0x1p62);
 }
 
 static bool refuse_size(const ArenaPeak *plan, int64_t left, int ranks, Error *error) {
@@ -117,13 +118,14 @@ static bool refuse_size(const ArenaPeak *plan, int64_t left, int ranks, Error *e
                       "model.hidden_size), or use optimizer.state=lean with one micro-batch";
     const ShortText needed = format_bytes((double)plan->bytes);
     if (ranks > 1)
-        return fail_input(error,
-                          "the model is too large for this machine: this rank needs %s of memory "
-                          "(%s), and the host's ranks together are %s short; %s",
-                          needed.text, parts, format_bytes((double)-left).text, advice);
+        return fail_input(
+            error,
+            "the model is too large for this machine: this rank needs %s of memory "
+            "(%s), and the host's ranks together are %s short; %s; `moxie plan` finds what fits",
+            needed.text, parts, format_bytes((double)-left).text, advice);
     return fail_input(error,
                       "the model is too large for this machine: it needs %s of memory (%s), and %s "
-                      "is available; %s",
+                      "is available; %s; `moxie plan` and `moxie proxy` find what fits",
                       needed.text, parts, format_bytes((double)max_i64(plan->bytes + left, 0)).text,
                       advice);
 }

@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "base/host.h"
 #include "checkpoint/store.h"
+#include "config/differences.h"
 #include "model/flops.h"
 #include "train/diagnosis.h"
 #include "train/numerics.h"
@@ -66,8 +67,11 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
 }
 
 bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes, Error *error) {
-    *trainer = (Trainer){
-        .recipe = recipe, .notes = notes, .job = job, .folder = run_folder_at(recipe->out)};
+    *trainer = (Trainer){.recipe = recipe,
+                         .notes = notes,
+                         .job = job,
+                         .folder = run_folder_at(recipe->out),
+                         .caveats = recipe_caveats(recipe)};
     run_folder_adopt_batch(job, recipe, notes);
     if (!plan_engine(&trainer->engine, recipe, job, true, notes, error) ||
         !all_ok(trainer, dataset_open(&trainer->dataset, recipe, notes, error), error) ||
@@ -106,6 +110,7 @@ void trainer_close(Trainer *trainer) {
     advance_save(trainer, true);
     saver_close(&trainer->saver);
     free(trainer->expert_load);
+    string_list_free(&trainer->caveats);
     profile_close(&trainer->profile);
     metrics_close(&trainer->metrics);
     engine_close(&trainer->engine);
@@ -136,7 +141,7 @@ static StepMetrics optimise(Trainer *trainer) {
     Engine *engine = &trainer->engine;
     Comm *comm = &trainer->job->comm;
     const double start = monotonic_seconds();
-    StepMetrics m = {.step = ++progress->step};
+    StepMetrics m = {.step = ++progress->step, .caveats = &trainer->caveats};
     const Stage stage = recipe_stage(recipe, m.step);
     m.lr = recipe_learning_rate(recipe, m.step);
     const GlobalBatch batch = {.source = dataset_training(&trainer->dataset),

@@ -20,6 +20,7 @@ typedef struct {
     Saver saver;
     Progress progress;
     Profile profile;      // with train.profile
+    StringList caveats;   // why the run is not train-equivalent
     int64_t first_step;   // of this process
     int64_t bytes_sent;   // by this rank in the last step
     int64_t *expert_load; // of the last step

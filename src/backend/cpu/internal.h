@@ -31,7 +31,7 @@ FOR_EACH_OP(X)
 FOR_EACH_OP_WITH_WORKSPACE(X)
 #undef X
 
-Roofline cpu_measure(const Backend *backend);
+Roofline cpu_measure(const Backend *backend, Effort effort);
 
 static inline const CpuKernels *kernels_of(const Backend *backend) {
     return backend->kernels;

@@ -1,0 +1,198 @@
+// Fits what accelerators achieve to the published runs, and forecasts each run from a fit that has
+// not seen it. It fails if the median error of those, or of the shipped figures, is 15% or more.
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "plan/forecast.h"
+#include "published_runs.h"
+
+enum { RUNS = COUNT_OF(PUBLISHED_RUNS), MOST_ERRORS = RUNS * MOST_REPEATS };
+
+// The runs cannot tell the others apart from these, so they stay as the table has them.
+static const struct {
+    const char *name;
+    size_t offset;
+    double guess, most;
+} FITTED[] = {
+    {"products", offsetof(Achieved, products), 0.6, 1},
+    {"fp8_products", offsetof(Achieved, fp8_products), 0.5, 1},
+    {"softmax", offsetof(Achieved, softmax), 0.4, 1},
+    {"sparse_attention", offsetof(Achieved, sparse_attention), 0.15, 1},
+    {"memory", offsetof(Achieved, memory), 0.7, 1},
+    {"call_us", offsetof(Achieved, call_us), 5, 1000},
+};
+
+typedef struct {
+    Hardware hardware;
+    Plan plan;
+} Subject;
+
+static double *fitted(Achieved *achieved, size_t index) {
+    return (double *)((char *)achieved + FITTED[index].offset);
+}
+
+// Where recomputation is not published, it is the least with which the plan fits.
+static bool plan_run(Subject *s, const PublishedRun *run, Error *error) {
+    Draft draft = {run->recipe};
+    Recipe recipe;
+    draft_set_words(&draft, run->settings);
+    bool ok = draft_load(&draft, &recipe, NULL, error) &&
+              hardware_read(&s->hardware, recipe.cluster.hardware, NULL, error) &&
+              plan_create(&s->plan, &draft, &s->hardware, PLAN_WHOLE, error);
+    for (int i = 0; ok && !s->plan.fits && !recipe_gives(&recipe, "train.recompute") && i < 2;
+         i++) {
+        draft_set(&draft, "train.recompute=%s", i ? "full" : "selective");
+        plan_free(&s->plan);
+        ok = plan_create(&s->plan, &draft, &s->hardware, PLAN_WHOLE, error);
+    }
+    recipe_free(&recipe);
+    draft_free(&draft);
+    return ok;
+}
+
+static double forecast(const Subject *s, Achieved achieved) {
+    Hardware hardware = s->hardware;
+    hardware.achieved = achieved;
+    return forecast_step(&s->plan, &hardware).tokens_per_s_per_device;
+}
+
+static bool is_called(size_t run, const char *name) {
+    return name && strcmp(PUBLISHED_RUNS[run].name, name) == 0;
+}
+
+// Nearly the sum of the log errors' sizes, so that a few far-off runs decide little. The guesses
+// count for as much as one run, and hold what the runs say nothing about.
+static double misfit(const Subject *subjects, Achieved achieved, const char *held_out) {
+    double sum = 0;
+    for (size_t i = 0; i < COUNT_OF(FITTED); i++)
+        sum += 0.2 * pow(log(*fitted(&achieved, i) / FITTED[i].guess), 2);
+    for (size_t run = 0; run < RUNS; run++) {
+        const double *published = PUBLISHED_RUNS[run].tokens_per_s;
+        const double speed = is_called(run, held_out) || PUBLISHED_RUNS[run].aside
+                                 ? 0
+                                 : forecast(&subjects[run], achieved);
+        for (int i = 0; speed > 0 && i < MOST_REPEATS && published[i] > 0; i++)
+            sum += hypot(log(speed / published[i]), 0.05);
+    }
+    return sum;
+}
+
+enum { MOVES = 2 * COUNT_OF(FITTED) };
+
+static Achieved moved(Achieved achieved, size_t move, double stride) {
+    double *value = fitted(&achieved, move / 2);
+    *value = fmin(*value * exp(move % 2 ? -stride : stride), FITTED[move / 2].most);
+    return achieved;
+}
+
+// A compass search in the logarithms, by two moves at a time, since one figure often offsets
+// another.
+static Achieved fit(const Subject *subjects, const char *held_out) {
+    Achieved best = subjects[0].hardware.achieved;
+    for (size_t i = 0; i < COUNT_OF(FITTED); i++)
+        *fitted(&best, i) = FITTED[i].guess;
+    double least = misfit(subjects, best, held_out);
+    for (double stride = 0.2; stride > 0.01;) {
+        const double before = least;
+        for (size_t first = 0; first < MOVES; first++) {
+            for (size_t second = first; second < MOVES; second++) {
+                const Achieved trial = moved(moved(best, first, stride), second, stride);
+                const double found = misfit(subjects, trial, held_out);
+                best = found < least - 1e-3 ? trial : best;
+                least = found < least - 1e-3 ? found : least;
+            }
+        }
+        stride /= least < before ? 1 : 2;
+    }
+    return best;
+}
+
+typedef struct {
+    double sizes[MOST_ERRORS];
+    size_t count;
+} Errors;
+
+static double median_error(Errors *errors) {
+    return median_of(errors->sizes, errors->count);
+}
+
+// Returns the least and the greatest of its errors through `range`, which it only widens.
+static void add_errors(Errors *errors, size_t run, double speed, double range[2]) {
+    const double *published = PUBLISHED_RUNS[run].tokens_per_s;
+    for (int i = 0; i < MOST_REPEATS && published[i] > 0; i++) {
+        const double error = speed / published[i] - 1;
+        errors->sizes[errors->count++] = fabs(error);
+        range[0] = fmin(range[0], error);
+        range[1] = fmax(range[1], error);
+    }
+}
+
+static bool begins_group(size_t run) {
+    return run == 0 || !is_called(run - 1, PUBLISHED_RUNS[run].name);
+}
+
+static double report_held_out(const Subject *subjects) {
+    Achieved fits[RUNS];
+#pragma omp parallel for schedule(dynamic)
+    for (size_t run = 0; run < RUNS; run++) {
+        if (begins_group(run))
+            fits[run] = fit(subjects, PUBLISHED_RUNS[run].name);
+    }
+    Errors errors = {0}, tuned = {0};
+    puts("| Runs | How many | Error when held out |\n|---|---|---|");
+    for (size_t first = 0, end; first < RUNS; first = end) {
+        const size_t before = errors.count;
+        double range[2] = {INFINITY, -INFINITY};
+        for (end = first; end < RUNS && is_called(end, PUBLISHED_RUNS[first].name); end++)
+            add_errors(&errors, end, forecast(&subjects[end], fits[first]), range);
+        for (size_t i = before; !PUBLISHED_RUNS[first].aside && i < errors.count; i++)
+            tuned.sizes[tuned.count++] = errors.sizes[i];
+        printf("| %s%s | %zu | %+.0f%%", PUBLISHED_RUNS[first].aside ? "Set aside: " : "",
+               PUBLISHED_RUNS[first].name, errors.count - before, 100 * range[0]);
+        if (lround(100 * range[0]) != lround(100 * range[1]))
+            printf(" to %+.0f%%", 100 * range[1]);
+        puts(" |");
+    }
+    printf(
+        "\nheld out: the median error is %.1f%% over %zu runs, and %.1f%% with the %zu set aside\n",
+        100 * median_error(&tuned), tuned.count, 100 * median_error(&errors),
+        errors.count - tuned.count);
+    return median_error(&tuned);
+}
+
+static double report_shipped(const Subject *subjects) {
+    Achieved best = fit(subjects, NULL), shipped = subjects[0].hardware.achieved;
+    Errors errors = {0};
+    for (size_t run = 0; run < RUNS; run++) {
+        if (!PUBLISHED_RUNS[run].aside)
+            add_errors(&errors, run, forecast(&subjects[run], shipped), (double[2]){0});
+    }
+    printf("as shipped: the median error is %.1f%%\n\n| Key | Fitted to all | Shipped "
+           "|\n|---|---|---|\n",
+           100 * median_error(&errors));
+    for (size_t i = 0; i < COUNT_OF(FITTED); i++)
+        printf("| `achieved.%s` | %.2g | %.2g |\n", FITTED[i].name, *fitted(&best, i),
+               *fitted(&shipped, i));
+    return median_error(&errors);
+}
+
+int main(void) {
+    Subject *subjects = allocate(RUNS, sizeof *subjects);
+    Error error;
+    bool ok = true;
+    for (size_t run = 0; ok && run < RUNS; run++) {
+        if (!(ok = plan_run(&subjects[run], &PUBLISHED_RUNS[run], &error)))
+            fprintf(stderr, "%s: %s\n", PUBLISHED_RUNS[run].name, error.message);
+    }
+    if (ok) {
+        const double held_out = report_held_out(subjects);
+        ok = fmax(held_out, report_shipped(subjects)) < 0.15;
+    }
+    for (size_t run = 0; run < RUNS; run++) {
+        plan_free(&subjects[run].plan);
+        hardware_free(&subjects[run].hardware);
+    }
+    free(subjects);
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,9 @@
+# Half a Google TPU7x chip: one device to JAX.
+memory_gib: 96
+runtime_gib: 1.25 # MaxText can use 94.75
+memory_gb_per_s: 3690
+bf16_tflops: 1153.5
+fp8_tflops: 2307
+domain: 18432
+scale_up_gb_per_s: 600
+scale_out_gbit_per_s: 50

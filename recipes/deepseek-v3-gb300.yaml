@@ -1,0 +1,17 @@
+# DeepSeek-V3's benchmark in MXFP8 on 256 GB300.
+# The settings are those of Google's A4X MAX recipe for Megatron-Bridge.
+cluster: {hardware: GB300, devices: 256}
+model: {config: deepseek-v3}
+precision: mxfp8
+mxfp8: {head: true}
+data: {mock: true}
+train:
+  steps: 50
+  seq_len: 4096
+  global_batch: 4096
+  micro_batch: 1
+  force_balance: true
+loss: {mtp: 0.1}
+optimizer: {state: bf16}
+parallel: {pp: 2, vp: 8, ep: 32, layout: "Et*4|(t*4|)*14tmL"}
+checkpoint: {every: 0}

@@ -1,0 +1,16 @@
+// Plans for people, on standard output.
+#pragma once
+
+#include "plan/remedies.h"
+#include "plan/search.h"
+
+// `remedies` is optional.
+void print_plan(const Plan *plan, const Remedies *remedies);
+
+// A table of one key's values. `width` is of the widest of those and the key.
+void print_sweep_heading(const char *key, int width);
+void print_sweep_row(const char *value, int width, const Plan *plan);
+void print_sweep_refusal(const char *value, int width, const Error *error);
+void print_sweep_footing(const Hardware *hardware);
+
+void print_search(const Search *search);

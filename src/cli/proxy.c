@@ -1,0 +1,119 @@
+#include "plan/proxy.h"
+
+#include <stdlib.h>
+#include <strings.h>
+
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/outputs.h"
+#include "plan/local.h"
+
+enum { PARAMETERS, MEMORY, HARDWARE, DEVICES, OUT, OPTION_COUNT };
+
+// What is free now may not be later.
+static const double LOCAL_SHARE = 0.8;
+
+// The proxy's cluster is not the original's, so the command line's cluster.* go to another draft.
+static Draft take_cluster(Draft *draft) {
+    Draft cluster = {0}, rest = {draft->name};
+    for (size_t i = 0; i < draft->overrides.count; i++) {
+        const char *setting = draft->overrides.items[i];
+        draft_set(strncasecmp(setting, "cluster.", 8) == 0 ? &cluster : &rest, "%s", setting);
+    }
+    draft_free(draft);
+    *draft = rest;
+    return cluster;
+}
+
+static bool read_amount(const Option *option, bool (*read)(const char *, int64_t *),
+                        const char *example, int64_t *amount, Error *error) {
+    *amount = 0;
+    return !option->value || (read(option->value, amount) && *amount > 0) ||
+           fail_input(error, "%s needs an amount such as %s, not '%s'", option->name, example,
+                      option->value);
+}
+
+static bool read_budget(Budget *budget, Hardware *hardware, const Recipe *target,
+                        const Option *options, const Notes *notes, Error *error) {
+    int64_t bytes;
+    *budget = (Budget){.hardware = hardware,
+                       .hardware_name = target->cluster.hardware,
+                       .devices = target->cluster.devices};
+    if (!read_amount(&options[PARAMETERS], text_to_count, "50B or 100M", &budget->parameters,
+                     error) ||
+        !read_amount(&options[MEMORY], text_to_bytes, "8GiB or 80GB", &bytes, error) ||
+        !hardware_for(hardware, target, notes, error))
+        return false;
+    budget->memory = bytes || budget->hardware_name || !budget->parameters;
+    if (bytes > (int64_t)(hardware->memory_gib * 0x1p30))
+        note(notes, "--memory is more than the %s that %s has",
+             format_bytes(hardware->memory_gib * 0x1p30).text, hardware->name);
+    if (bytes)
+        hardware->memory_gib = (double)bytes / 0x1p30;
+    else if (hardware->is_local)
+        hardware->memory_gib *= LOCAL_SHARE;
+    return true;
+}
+
+static bool report(Console *console, const Plan *plan, const char *out, Error *error) {
+    const ShortText parameters = format_count((double)plan->counts.parameters);
+    char *comment = string_format(
+        "proxy`: %s parameters. proxy.differences lists what was changed.", parameters.text);
+    const bool ok = output_recipe(out, &plan->recipe, comment, error) && output_flush(error);
+    free(comment);
+    if (ok)
+        console_line(
+            console, "the proxy has %s parameters in %lld layers, and needs %s on %s%d device%s",
+            parameters.text, (long long)plan->recipe.model.num_hidden_layers,
+            format_bytes((double)plan_peak_bytes(plan)).text, plan->devices > 1 ? "each of " : "",
+            plan->devices, plan->devices > 1 ? "s" : "");
+    if (ok && !plan->fits)
+        note(&console->notes,
+             "that is more than %s has; --hardware and --memory set a budget of memory",
+             plan->hardware->name);
+    return ok;
+}
+
+static int run_proxy(Console *console, int count, char **arguments) {
+    Option options[OPTION_COUNT] = {[PARAMETERS] = {"--parameters", OPTION_VALUE},
+                                    [MEMORY] = {"--memory", OPTION_VALUE},
+                                    [HARDWARE] = {"--hardware", OPTION_VALUE, "cluster.hardware"},
+                                    [DEVICES] = {"--devices", OPTION_VALUE, "cluster.devices"},
+                                    [OUT] = {"--out", OPTION_VALUE}};
+    Draft draft;
+    Recipe original = {0}, target = {0};
+    Hardware hardware = {0};
+    Budget budget;
+    Plan plan = {0};
+    Error error;
+    bool ok = arguments_parse(&draft, options, OPTION_COUNT, count, arguments, &error);
+    Draft cluster = take_cluster(&draft);
+    ok = ok && output_check(options[OUT].value, RECIPE_HEADING, &error) &&
+         draft_load(&draft, &original, &console->notes, &error) &&
+         draft_load(&cluster, &target, NULL, &error) &&
+         read_budget(&budget, &hardware, &target, options, &console->notes, &error) &&
+         proxy_find(&plan, &draft, &budget, &error) &&
+         report(console, &plan, options[OUT].value, &error);
+    plan_free(&plan);
+    hardware_free(&hardware);
+    recipe_free(&target);
+    recipe_free(&original);
+    draft_free(&cluster);
+    draft_free(&draft);
+    return ok ? EXIT_SUCCESS : console_fail(console, &error);
+}
+
+const Command PROXY_COMMAND = {
+    .name = "proxy",
+    .run = run_proxy,
+    .usage = "[RECIPE] [key=value ...] [OPTION ...]",
+    .summary = "Shrink a model to a budget, and print the recipe",
+    .details =
+        "\n"
+        "  --parameters N   at most so many, such as 50B or 100M\n"
+        "  --hardware NAME  it must fit this profile's devices\n"
+        "  --devices N      how many the proxy runs on (default: 1)\n"
+        "  --memory SIZE    it must fit this much on each, or on a CPU in all, such as 8GiB\n"
+        "  --out FILE       write the recipe there\n"
+        "\nWith no budget it fits this machine. What the command line gives is not cut.\n",
+};

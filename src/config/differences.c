@@ -1,0 +1,99 @@
+#include "config/differences.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/text.h"
+
+static const char WAS[] = " was ";
+
+char *difference_text(const char *key, const char *original_value) {
+    return string_format("%s%s%s", key, WAS, original_value);
+}
+
+const Setting *difference_setting(const char *item) {
+    const char *was = strstr(item, WAS);
+    char *key = string_format("%.*s", was ? (int)(was - item) : 0, item);
+    const Setting *setting = setting_find(SETTINGS, key);
+    free(key);
+    return setting;
+}
+
+static const char *original_value(const char *item) {
+    return strstr(item, WAS) + strlen(WAS);
+}
+
+// NULL if the recipe no longer knows it: a resolved recipe has no input-only settings.
+static char *present_value(const Recipe *recipe, const Setting *s) {
+    const bool known =
+        s && (!(s->flags & INPUT_ONLY) || recipe_source(recipe, s->key) >= SOURCE_MODEL_CONFIG);
+    return known ? setting_describe(s, recipe) : NULL;
+}
+
+static bool is_undone(const Recipe *recipe, const char *item) {
+    char *value = present_value(recipe, difference_setting(item));
+    const bool same = value && strcasecmp(value, original_value(item)) == 0;
+    free(value);
+    return same;
+}
+
+bool differences_mention(const StringList *items, const Setting *setting) {
+    for (size_t i = 0; i < items->count; i++) {
+        if (difference_setting(items->items[i]) == setting)
+            return true;
+    }
+    return false;
+}
+
+// Without a config the sizes describe a new model, and cut nothing.
+static bool names_a_model(const Recipe *recipe) {
+    return recipe->model_config ? strcasecmp(recipe->model_config, "none") != 0
+                                : recipe->model_weights != NULL;
+}
+
+static void add_cut(Recipe *recipe, const Entries *entries, const Setting *s) {
+    const Entry *entry = entries_find_up_to(entries, s->key, SOURCE_MODEL_CONFIG);
+    const char *text = entry ? entry_scalar(entry) : s->fallback;
+    int64_t original;
+    if (text && text_to_integer(text, &original) &&
+        *(const int64_t *)((const char *)recipe + s->offset) < original)
+        string_list_take(&recipe->proxy.differences, difference_text(s->key, text));
+}
+
+void differences_update(Recipe *recipe, const Entries *entries) {
+    StringList *items = &recipe->proxy.differences;
+    for (const Setting *s = SETTINGS; names_a_model(recipe) && s->key; s++) {
+        if (s->flags & MODEL_SIZE && !recipe_unmet_need(recipe, s) &&
+            !differences_mention(items, s))
+            add_cut(recipe, entries, s);
+    }
+    StringList kept = {0};
+    for (size_t i = 0; i < items->count; i++) {
+        if (!is_undone(recipe, items->items[i]))
+            string_list_take(&kept, string_copy(items->items[i]));
+    }
+    string_list_free(items);
+    *items = kept;
+}
+
+StringList recipe_caveats(const Recipe *recipe) {
+    StringList caveats = {0};
+    if (recipe->data.mock)
+        string_list_take(&caveats, string_copy("mock data"));
+    if (recipe->train.force_balance)
+        string_list_take(&caveats, string_copy("forced balance"));
+    for (size_t i = 0; i < recipe->proxy.differences.count; i++) {
+        const char *item = recipe->proxy.differences.items[i];
+        const Setting *s = difference_setting(item);
+        if (s && (s->flags & MAY_CHANGE || s->offset == offsetof(Recipe, data.mock) ||
+                  s->offset == offsetof(Recipe, train.force_balance)))
+            continue;
+        char *value = present_value(recipe, s);
+        string_list_take(
+            &caveats, value ? string_format("%s is %s, not %s", s->key, value, original_value(item))
+                            : string_copy(item));
+        free(value);
+    }
+    return caveats;
+}

@@ -1,0 +1,18 @@
+// How a run differs from real training of the model that it names.
+#pragma once
+
+#include "config/recipe.h"
+
+// An item of proxy.differences. The caller frees it.
+char *difference_text(const char *key, const char *original_value);
+
+// The setting that such an item is about, or NULL if it is in other words.
+const Setting *difference_setting(const char *item);
+
+bool differences_mention(const StringList *items, const Setting *setting);
+
+// For loading: adds the cuts to the model's config, and drops the items that have been undone.
+void differences_update(Recipe *recipe, const Entries *entries);
+
+// Each reason why the run is not train-equivalent. A layout, for one, is no such reason.
+StringList recipe_caveats(const Recipe *recipe);

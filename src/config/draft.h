@@ -1,0 +1,24 @@
+// A recipe as it was asked for, so that it can be loaded again with further settings.
+#pragma once
+
+#include "config/recipe.h"
+
+// All zeros is the default recipe.
+typedef struct {
+    const char *name; // as for recipe_load(); not owned
+    StringList overrides;
+} Draft;
+
+Draft draft_copy(const Draft *draft);
+void draft_free(Draft *draft);
+
+// Appends a key=value.
+void draft_set(Draft *draft, const char *format, ...) PRINTF_LIKE(2);
+void draft_set_integer(Draft *draft, const char *key, int64_t value);
+void draft_set_words(Draft *draft, const char *settings); // several, with spaces between
+
+// What was set after `base`, of which it is a copy, as a command line. The caller frees it.
+char *draft_changes(const Draft *draft, const Draft *base);
+
+// Free the recipe whether or not this succeeds.
+bool draft_load(const Draft *draft, Recipe *recipe, const Notes *notes, Error *error);

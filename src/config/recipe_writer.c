@@ -1,0 +1,80 @@
+// Which settings a written recipe has.
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/file.h"
+#include "config/recipe.h"
+#include "config/shipped.h"
+
+static bool is_resolved(const void *recipe, const Setting *s) {
+    return !(s->flags & INPUT_ONLY) && !recipe_unmet_need(recipe, s);
+}
+
+char *recipe_to_yaml(const Recipe *recipe) {
+    Recipe standalone = *recipe;
+    standalone.model_config = (char[]){"none"};
+    return settings_to_yaml(SETTINGS, &standalone, is_resolved);
+}
+
+static bool is_null(const Recipe *recipe, const Setting *s) {
+    StringList values;
+    setting_values(s, recipe, &values);
+    const bool empty = !values.count;
+    string_list_free(&values);
+    return empty;
+}
+
+// In one file no source is later than another, so a per-layer list, which is written as resolved,
+// stands alone for its rules. Keys that only repeat others might contradict them by now.
+static bool is_in_short_form(const void *context, const Setting *s) {
+    const Recipe *r = context;
+    const bool lists_indexers =
+        recipe_gives(r, "model.indexer_types") || recipe_gives(r, "model.index_topk_pattern");
+    const struct {
+        const char *key;
+        bool included;
+    } exceptions[] = {
+        {"version", true},
+        {"proxy.differences", r->proxy.differences.count > 0},
+        {"model.indexer_types", lists_indexers},
+        {"model.index_topk_pattern", false},
+        {"model.index_topk_freq", !lists_indexers && recipe_gives(r, s->key)},
+        {"model.index_skip_topk_offset", !lists_indexers && recipe_gives(r, s->key)},
+        {"model.first_k_dense_replace",
+         !recipe_gives(r, "model.mlp_layer_types") && recipe_gives(r, s->key)},
+        {"model.num_key_value_heads", false},
+        {"model.qk_head_dim", false},
+    };
+    if (recipe_unmet_need(r, s))
+        return false;
+    for (size_t i = 0; i < COUNT_OF(exceptions); i++) {
+        if (strcmp(exceptions[i].key, s->key) == 0)
+            return exceptions[i].included;
+    }
+    // A null matters only where it overrides the model's config.
+    return recipe_gives(r, s->key) &&
+           (!is_null(r, s) || (s->kind == SETTING_INTEGER && strncmp(s->key, "model.", 6) == 0));
+}
+
+// A name stays a name. The caller frees it.
+static char *portable(const char *name, const ShippedFile *shipped) {
+    if (!name)
+        return NULL;
+    char *path = path_absolute(name);
+    if (!shipped_find(shipped, name) && strcasecmp(name, "none") != 0 && path_exists(path) &&
+        (shipped == SHIPPED_PRESETS || !path_is_folder(path)))
+        return path;
+    free(path);
+    return string_copy(name);
+}
+
+char *recipe_to_short_yaml(const Recipe *recipe) {
+    Recipe movable = *recipe;
+    movable.model_config = portable(recipe->model_config, SHIPPED_PRESETS);
+    movable.cluster.hardware = portable(recipe->cluster.hardware, SHIPPED_HARDWARE);
+    char *text = settings_to_yaml(SETTINGS, &movable, is_in_short_form);
+    free(movable.model_config);
+    free(movable.cluster.hardware);
+    return text;
+}

@@ -1,0 +1,15 @@
+// Rows of a table of settings. Whoever includes this defines AT(field), an offset in its record.
+#pragma once
+
+#include "config/setting.h"
+
+#define INTEGER(key, field, fallback, least, most, flags, help) \
+    { key, SETTING_INTEGER, AT(field), fallback, help, flags, least, most, NULL }
+#define REAL(key, field, fallback, least, most, flags, help) \
+    { key, SETTING_REAL, AT(field), fallback, help, flags, least, most, NULL }
+#define CHOICE(key, field, fallback, choices, flags, help) \
+    { key, SETTING_CHOICE, AT(field), fallback, help, flags, 0, 0, choices }
+#define PLAIN(kind, key, field, fallback, flags, help) \
+    { key, kind, AT(field), fallback, help, flags, 0, 0, NULL }
+#define FIXED(key, value, flags, help) \
+    { key, SETTING_FIXED, 0, value, help, flags, 0, 0, NULL }

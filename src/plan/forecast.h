@@ -1,0 +1,10 @@
+// The time of a step: the ledgers' work at the hardware's prices, played through the pipeline.
+#pragma once
+
+#include "plan/plan.h"
+
+// The hardware may differ from the plan's in its speeds.
+Forecast forecast_step(const Plan *plan, const Hardware *hardware);
+
+// What such a forecast is, in a sentence.
+const char *forecast_basis(const Hardware *hardware);

@@ -1,0 +1,16 @@
+// The values that a setting is swept over.
+#pragma once
+
+#include "base/util.h"
+
+enum { MOST_SWEPT_VALUES = 1024 };
+
+typedef struct {
+    char *key;
+    StringList values;
+} Sweep;
+
+// `text` is KEY=A,B,..., where each is a value or a range of whole numbers: 4..17, 0..64+8 or
+// 1024..65536x2. Free the sweep whether or not this succeeds.
+bool sweep_parse(Sweep *sweep, const char *text, Error *error);
+void sweep_free(Sweep *sweep);

@@ -1,0 +1,14 @@
+// The host memory that a rank takes beside its arena.
+#pragma once
+
+#include "train/engine.h"
+
+// For code, stacks, the batch, MPI, and a checkpoint's buffers and listing. It is an estimate.
+int64_t runtime_allowance(const Engine *engine);
+
+// Whether the recipe would save from a copy of the state, if there were room.
+bool may_stage_saves(const Recipe *recipe);
+
+// Of that copy, and the room that must be free for it.
+int64_t staging_bytes(const Engine *engine);
+int64_t staging_claim(const Recipe *recipe, int64_t bytes);
