@@ -30,6 +30,9 @@ foreach(source ${TEST_SOURCES})
   set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT OMP_WAIT_POLICY=passive)
 endforeach()
 
+add_test(NAME fit_forecast COMMAND fit_forecast)
+set_tests_properties(fit_forecast PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+
 set_tests_properties(test_layouts test_ops test_parity PROPERTIES COST 1000) # the longest start first
 
 file(GLOB OP_SOURCES CONFIGURE_DEPENDS ops/*.c)

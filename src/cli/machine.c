@@ -67,7 +67,7 @@ static bool write_profile(Console *console, const Backend *backend, Roofline roo
         console,
         "timing the ops, which takes half a minute on two fast cores; keep the machine idle");
     Hardware hardware = local_hardware(backend, roofline);
-    bool ok = calibrate(&hardware, backend, 1.2, &console->notes, error);
+    bool ok = calibrate(&hardware, backend, &FULL_CALIBRATION, &console->notes, error);
     char *yaml = hardware_to_yaml(&hardware), *text = string_format("%s\n%s", HEADING, yaml);
     const char *paths[] = {home, out};
     for (size_t i = 0; ok && i < COUNT_OF(paths); i++) {

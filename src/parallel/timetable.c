@@ -22,40 +22,59 @@ typedef struct {
     Stretch bytes;
 } Flight;
 
+// Where a stage is in its passes of one direction.
+typedef struct {
+    Work next;
+    int64_t passed;
+    int place; // in the group of micro-batches
+} Cursor;
+
+typedef struct {
+    Cursor ways[2];
+    int64_t filling;     // forward passes that it keeps ahead
+    const Work *playing; // in this tick, or NULL
+} Player;
+
 typedef struct {
     const TimetableSpec *spec;
-    int64_t micro_batches; // rounded up to whole groups; the table leaves out the extra ones
-    int64_t *turns;        // [stages]: how many actions each has done
-    int64_t *done;         // [2, chunks]: how many micro-batches each chunk has passed, each way
+    int64_t passes;  // of a stage each way, in whole groups; the table leaves out the extra ones
+    Player *players; // [stages]
+    int64_t *done;   // [2, chunks]: how many micro-batches each chunk has passed, each way
     Parcel *parcels;
     Flight *flights;
     Timetable table;
     int64_t tick;
 } Play;
 
-// Micro-batches go through a stage's chunks in groups of as many as there are stages.
-static Work nth_work(const TimetableSpec *s, int stage, bool backward, int64_t n) {
-    const int each = s->chunks / s->stages, visit = (int)(n / s->stages % each);
-    return (Work){backward, (backward ? each - 1 - visit : visit) * s->stages + stage,
-                  n / s->chunks * s->stages + n % s->stages};
+static Player player_at_start(const TimetableSpec *s, int stage) {
+    const int each = s->chunks / s->stages, later = s->stages - 1 - stage;
+    return (Player){{{{false, stage}}, {{true, s->chunks - s->stages + stage}}},
+                    !s->backward ? INT64_MAX
+                    : each == 1  ? later
+                                 : 2 * later + (each - 1) * s->stages};
 }
 
-// Some forward passes to fill the pipeline, then one of each in turn. False when all are done.
-static bool next_work(const Play *play, int stage, Work *work) {
-    const TimetableSpec *s = play->spec;
-    const int64_t each = s->chunks / s->stages, total = each * play->micro_batches,
-                  later = s->stages - 1 - stage;
-    const int64_t filling =
-        !s->backward ? total
-                     : min_i64(total, each == 1 ? later : 2 * later + (each - 1) * s->stages);
-    const int64_t turn = play->turns[stage], steady = turn - filling;
-    if (turn < filling)
-        *work = nth_work(s, stage, false, turn);
-    else if (steady < 2 * (total - filling))
-        *work = nth_work(s, stage, steady % 2, steady / 2 + (steady % 2 ? 0 : filling));
+// Micro-batches go through a stage's chunks in groups of as many as there are stages. A planner
+// plays this for thousands of layouts, so nothing here divides.
+static void move_on(const TimetableSpec *s, Cursor *c) {
+    c->passed++;
+    c->next.micro++;
+    if (++c->place < s->stages)
+        return;
+    c->place = 0;
+    c->next.chunk += c->next.backward ? -s->stages : s->stages;
+    if (c->next.chunk >= 0 && c->next.chunk < s->chunks)
+        c->next.micro -= s->stages;
     else
-        *work = nth_work(s, stage, true, turn - total);
-    return turn < total * (1 + s->backward);
+        c->next.chunk += c->next.backward ? s->chunks : -s->chunks;
+}
+
+// Some forward passes to fill the pipeline, then one of each in turn. NULL when all are done.
+static const Work *next_work(const Play *play, const Player *player) {
+    const Cursor *forward = &player->ways[false], *backward = &player->ways[true];
+    if (forward->passed < play->passes && forward->passed - backward->passed <= player->filling)
+        return &forward->next;
+    return play->spec->backward && backward->passed < play->passes ? &backward->next : NULL;
 }
 
 // The chunk that is `steps` further on its way. There is none beyond the ends of the model.
@@ -146,30 +165,39 @@ static void add_work(Play *play, Work work) {
     action->berth_offset = play->flights[action->flight].bytes.first;
 }
 
-// `works` has room for each stage's. Returns whether any had some.
-static bool play_tick(Play *play, Work *works) {
-    const TimetableSpec *s = play->spec;
-    int count = 0;
-    bool unfinished = false;
-    for (int stage = 0; stage < s->stages; stage++) {
-        const bool has_work = next_work(play, stage, &works[count]);
-        unfinished |= has_work;
-        count += has_work && is_ready(play, works[count]);
-    }
-    REQUIRE(count > 0 || !unfinished);
+// The work of `from` in this tick, if it makes this stage's next input going that way.
+static void expect_parcel(Play *play, int from, bool backward) {
+    const Work *work = play->players[from].playing;
     Work next;
-    for (int i = 0; i < count; i++) {
-        if (works[i].micro < s->micro_batches && along(play, works[i], 1, &next) &&
-            next.chunk % s->stages == s->stage)
-            add_action(play, true, next)->in = take_parcel(play, next, INT64_MAX);
+    if (work && work->backward == backward && work->micro < play->spec->micro_batches &&
+        along(play, *work, 1, &next))
+        add_action(play, true, next)->in = take_parcel(play, next, INT64_MAX);
+}
+
+// Returns whether any stage had work.
+static bool play_tick(Play *play) {
+    const TimetableSpec *s = play->spec;
+    Player *const end = play->players + s->stages;
+    bool unfinished = false, moves = false;
+    for (Player *player = play->players; player < end; player++) {
+        const Work *work = next_work(play, player);
+        player->playing = work && is_ready(play, *work) ? work : NULL;
+        unfinished |= work != NULL;
+        moves |= player->playing != NULL;
     }
-    for (int i = 0; i < count; i++) {
-        if (works[i].micro < s->micro_batches && works[i].chunk % s->stages == s->stage)
-            add_work(play, works[i]);
-        play->turns[works[i].chunk % s->stages]++;
-        ++*done_count(play, works[i]);
+    REQUIRE(moves || !unfinished);
+    expect_parcel(play, s->stage ? s->stage - 1 : s->stages - 1, false);
+    expect_parcel(play, s->stage + 1 < s->stages ? s->stage + 1 : 0, true);
+    const Work *own = play->players[s->stage].playing;
+    if (own && own->micro < s->micro_batches)
+        add_work(play, *own);
+    for (Player *player = play->players; player < end; player++) {
+        if (player->playing) {
+            ++*done_count(play, *player->playing);
+            move_on(s, &player->ways[player->playing->backward]);
+        }
     }
-    return count > 0;
+    return moves;
 }
 
 Timetable timetable_create(const TimetableSpec *spec) {
@@ -177,18 +205,18 @@ Timetable timetable_create(const TimetableSpec *spec) {
     const int64_t most_actions =
         spec->micro_batches * each * (1 + spec->backward) * (1 + (spec->stages > 1));
     Play play = {.spec = spec,
-                 .micro_batches =
-                     each > 1 ? round_up(spec->micro_batches, spec->stages) : spec->micro_batches,
-                 .turns = allocate((size_t)spec->stages, sizeof(int64_t)),
+                 .passes = each * (each > 1 ? round_up(spec->micro_batches, spec->stages)
+                                            : spec->micro_batches),
+                 .players = allocate((size_t)spec->stages, sizeof(Player)),
                  .done = allocate(2 * (size_t)spec->chunks, sizeof(int64_t)),
                  .table = {.actions = allocate((size_t)most_actions, sizeof(Action)),
                            .micro_batches = spec->micro_batches,
                            .backward = spec->backward}};
-    Work *works = allocate((size_t)spec->stages, sizeof *works);
-    while (play_tick(&play, works))
+    for (int stage = 0; stage < spec->stages; stage++)
+        play.players[stage] = player_at_start(spec, stage);
+    while (play_tick(&play))
         play.tick++;
-    free(works);
-    free(play.turns);
+    free(play.players);
     free(play.done);
     free(play.parcels);
     free(play.flights);

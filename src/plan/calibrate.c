@@ -50,6 +50,8 @@ static const char *const SHAPES[] = {
     TINY "precision=mxfp8",
 };
 
+const Calibration FULL_CALIBRATION = {SHAPES, COUNT_OF(SHAPES), 1.2};
+
 enum { LEAST_STEPS = 3, MOST_STEPS = 31, FITTED_TERMS = TERM_MASKED_FLOPS };
 
 typedef struct {
@@ -149,16 +151,18 @@ static void fit_op(const OpSamples *op, const Hardware *hardware, double *second
     }
 }
 
-bool calibrate(Hardware *hardware, const Backend *backend, double patience, const Notes *notes,
-               Error *error) {
+bool calibrate(Hardware *hardware, const Backend *backend, const Calibration *calibration,
+               const Notes *notes, Error *error) {
+    const char *const *shapes = calibration->shapes;
+    const double patience = calibration->seconds_each;
     OpSamples *ops = allocate(OP_COUNT, sizeof *ops);
     double together = 0, alone = 0, unused;
     // The first must fit. Beside it goes the same on one thread.
     const bool ok =
-        time_shape(SHAPES[0], backend, backend->threads, patience, ops, &together, error) &&
-        (backend->threads == 1 || time_shape(SHAPES[0], backend, 1, patience, NULL, &alone, error));
-    for (size_t i = 1; ok && i < COUNT_OF(SHAPES); i++) {
-        if (!time_shape(SHAPES[i], backend, backend->threads, patience, ops, &unused, error))
+        time_shape(shapes[0], backend, backend->threads, patience, ops, &together, error) &&
+        (backend->threads == 1 || time_shape(shapes[0], backend, 1, patience, NULL, &alone, error));
+    for (size_t i = 1; ok && i < calibration->count; i++) {
+        if (!time_shape(shapes[i], backend, backend->threads, patience, ops, &unused, error))
             note(notes, "a shape is left out for want of memory, so forecasts will be rougher");
     }
     for (int op = 0; ok && op < OP_COUNT; op++)

@@ -4,7 +4,15 @@
 #include "backend/backend.h"
 #include "plan/hardware.h"
 
-// Fills in the hardware's `seconds` and its scaling with threads. Each shape gets about `patience`
-// seconds, or three steps if they take longer.
-bool calibrate(Hardware *hardware, const Backend *backend, double patience, const Notes *notes,
-               Error *error);
+typedef struct {
+    const char *const *shapes; // each is settings with spaces between
+    size_t count;
+    double seconds_each; // or three steps, if they take longer
+} Calibration;
+
+extern const Calibration FULL_CALIBRATION;
+
+// Fills in the hardware's `seconds`, for the ops that the shapes have, and its scaling with
+// threads.
+bool calibrate(Hardware *hardware, const Backend *backend, const Calibration *calibration,
+               const Notes *notes, Error *error);

@@ -224,8 +224,8 @@ static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
     if (rechunks)
         draft_set(draft, "parallel.layout=null");
     for (Axis axis = 0; axis < AXES; axis++)
-        change(c, draft, AXIS_KEYS[axis], axis == VP && rechunks ? 0 : before.n[axis],
-               c->sizes.n[axis]);
+        change(c, draft, AXIS_KEYS[axis],
+               axis == VP && rechunks && c->sizes.n[VP] > 1 ? 0 : before.n[axis], c->sizes.n[axis]);
     if (moves && r->train.global_batch) {
         const int64_t micro = max_i64(r->train.micro_batch, 1),
                       each = r->train.global_batch / data_ranks(before, recipe_devices(r)) / micro;

@@ -6,6 +6,7 @@
 #include "config/differences.h"
 #include "plan/cuts.h"
 #include "plan/largest.h"
+#include "train/footprint.h"
 
 static const char LAYERS_KEY[] = "model.num_hidden_layers";
 
@@ -74,6 +75,19 @@ static bool climb_down(Draft *proxy, const Cuts *cuts, const Budget *budget) {
     return false;
 }
 
+// A run that finds more room than the budget would take it, to save from a copy of its state.
+static bool plan_within_budget(Plan *plan, Draft *proxy, const Budget *budget, Error *error) {
+    if (!plan_create(plan, proxy, budget->hardware, PLAN_FULLEST, error))
+        return false;
+    if (!budget->memory || budget->hardware->kind != HARDWARE_CPU ||
+        !may_stage_saves(&plan->recipe) || plan->stages[0].staging_bytes ||
+        recipe_pins(&plan->recipe, "checkpoint.background"))
+        return true;
+    plan_free(plan);
+    draft_set(proxy, "checkpoint.background=false");
+    return plan_create(plan, proxy, budget->hardware, PLAN_FULLEST, error);
+}
+
 bool proxy_find(Plan *plan, const Draft *draft, const Budget *budget, Error *error) {
     Recipe original;
     Draft proxy = {0};
@@ -82,7 +96,7 @@ bool proxy_find(Plan *plan, const Draft *draft, const Budget *budget, Error *err
     if (ok) {
         const Cuts cuts = cuts_prepare(draft, &original, budget->hardware_name, budget->devices);
         ok = (climb_down(&proxy, &cuts, budget) || refuse(&proxy, budget, error)) &&
-             plan_create(plan, &proxy, budget->hardware, PLAN_FULLEST, error);
+             plan_within_budget(plan, &proxy, budget, error);
     }
     if (ok)
         list_differences(&plan->recipe, &original);

@@ -10,9 +10,14 @@
 
 static const double LONGEST_SECONDS = 20;
 
+// How much worse than the best a candidate may be, and still have its neighbours planned: if it
+// leads those with its number of stages, and otherwise.
+static const double LEADER_SLACK = 2, SLACK = 1.15;
+
 typedef struct {
     Point point;
     double score; // the forecast step, made worse by as much as it does not fit
+    int64_t peak_bytes;
     bool fits, expanded;
 } Trial;
 
@@ -30,7 +35,7 @@ static void offer(Walk *walk, Point point) {
             return;
     }
     if (walk->count < walk->budget)
-        walk->trials[walk->count++] = (Trial){point, INFINITY};
+        walk->trials[walk->count++] = (Trial){point, INFINITY, INT64_MAX};
 }
 
 static void plan_trial(const Walk *walk, Trial *trial) {
@@ -39,6 +44,7 @@ static void plan_trial(const Walk *walk, Trial *trial) {
     if (plan_create(&plan, &draft, walk->hardware, PLAN_FORECAST, &(Error){0})) {
         const double over = (double)plan_peak_bytes(&plan) / fmax((double)plan.capacity_bytes, 1);
         trial->fits = plan.fits;
+        trial->peak_bytes = plan_peak_bytes(&plan);
         trial->score = plan.forecast.step_seconds * (plan.fits ? 1 : 1.1 * over * over);
     }
     plan_free(&plan);
@@ -63,25 +69,29 @@ static bool is_better(const Trial *a, const Trial *b) {
                                 : memcmp(&a->point, &b->point, sizeof a->point) < 0;
 }
 
-// `stages` is a place on that axis, or -1 for any.
-static bool expand_best(Walk *walk, int stages) {
+// `stages` is a position of that knob, or -1 for any.
+static Trial *find_best(const Walk *walk, int stages, bool unexpanded) {
     Trial *best = NULL;
     for (Trial *t = walk->trials; t < walk->trials + walk->planned; t++) {
-        if (!t->expanded && (stages < 0 || t->point.at[KNOB_PP] == stages) &&
+        if (!(unexpanded && t->expanded) && (stages < 0 || t->point.at[KNOB_PP] == stages) &&
             (!best || is_better(t, best)))
             best = t;
     }
-    if (!best)
+    return best;
+}
+
+static bool expand(Walk *walk, Trial *trial, double worst_score) {
+    if (!trial || trial->expanded || trial->score > worst_score)
         return false;
-    best->expanded = true;
+    trial->expanded = true;
     Point neighbours[MOST_NEIGHBOURS];
-    const int count = space_neighbours(walk->space, best->point, neighbours);
+    const int count = space_neighbours(walk->space, trial->point, neighbours);
     for (int i = 0; i < count; i++)
         offer(walk, neighbours[i]);
     return true;
 }
 
-// For half of the budget each number of stages has its turn, so that no early lead decides.
+// Each number of stages climbs on its own too, so that no early lead decides.
 static void explore(Walk *walk) {
     const int stage_counts = walk->space->knobs[KNOB_PP].count;
     Point start;
@@ -89,20 +99,24 @@ static void explore(Walk *walk) {
         if (space_start(walk->space, stages, &start))
             offer(walk, start);
     }
-    for (bool more = true; more;) {
+    for (bool more = walk->count > 0; more;) {
         plan_new_trials(walk);
-        more = false;
         if (walk->count == walk->budget || monotonic_seconds() >= walk->deadline)
             return;
-        for (int stages = 0; walk->planned < walk->budget / 2 && stages < stage_counts; stages++)
-            more |= expand_best(walk, stages);
-        more |= expand_best(walk, -1);
+        const double best = find_best(walk, -1, false)->score;
+        more = expand(walk, find_best(walk, -1, true), SLACK * best);
+        for (int stages = 0; stages < stage_counts; stages++)
+            more |= expand(walk, find_best(walk, stages, false), LEADER_SLACK * best);
     }
 }
 
 static int fitting_and_best_first(const void *first, const void *second) {
     const Trial *a = first, *b = second;
-    return a->fits != b->fits ? b->fits - a->fits : is_better(b, a) - is_better(a, b);
+    if (a->fits != b->fits)
+        return b->fits - a->fits;
+    if (!a->fits && a->peak_bytes != b->peak_bytes)
+        return a->peak_bytes < b->peak_bytes ? -1 : 1;
+    return is_better(b, a) - is_better(a, b);
 }
 
 static void free_finalist(Finalist *finalist) {

@@ -24,4 +24,4 @@ bool search_layouts(Search *search, const Draft *draft, const Recipe *recipe,
                     const Hardware *hardware, int budget, Error *error);
 void search_free(Search *search);
 
-enum { USUAL_SEARCH_BUDGET = 800 };
+enum { USUAL_SEARCH_BUDGET = 600 };

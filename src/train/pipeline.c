@@ -142,7 +142,7 @@ void pipeline_run(Pipeline *pipeline, const Feed *feed, const Errand *errand) {
     const Timetable *usual = &pipeline->tables[errand_goes_back(errand)];
     Timetable other = {0}; // as for validation
     if (feed_micro_batches(feed) != usual->micro_batches)
-        other = make_table(pipeline, feed_micro_batches(feed), usual->backward);
+        other = make_table(pipeline, feed_micro_batches(feed), errand_goes_back(errand));
     REQUIRE(other.flights <= pipeline->tables[true].flights);
 
     const ArenaMark before = saved_mark(device);
@@ -207,8 +207,9 @@ void pipeline_create(Pipeline *pipeline, Model *model, Replicas *replicas, const
     }
     const int64_t micro_batches =
         recipe->train.global_batch / recipe->train.micro_batch / layout->data.size;
-    for (int backward = 0; backward < 2; backward++)
-        pipeline->tables[backward] = make_table(pipeline, micro_batches, backward);
+    if (recipe_has_stage(recipe, STAGE_INDEXER_WARMUP))
+        pipeline->tables[false] = make_table(pipeline, micro_batches, false);
+    pipeline->tables[true] = make_table(pipeline, micro_batches, true);
     provide_flights(pipeline, pipeline->tables[true].flights);
 }
 

@@ -17,7 +17,8 @@ typedef struct {
     Model *model;
     Replicas *replicas;
     int64_t chunk_bytes[MOST_CHUNKS]; // what this stage's keep for a micro-batch's backward pass
-    Timetable tables[2];              // for the recipe's global batch: forward only, and both ways
+    Timetable tables[2]; // for the recipe's global batch: forward only (for an indexer's warm-up),
+                         // and both ways
     Flight *flights;
     LayerRecord *records;
     Exchange *posts; // one for each parcel

@@ -38,22 +38,31 @@ Arrays probe_on(int ranks, const char *settings) {
     return arrays_read("probe.st");
 }
 
-static void train(Job *job, void *settings) {
+typedef struct {
+    const char *recipe, *settings;
+} Order;
+
+static void train(Job *job, void *context) {
+    const char *name = ((Order *)context)->recipe, *settings = ((Order *)context)->settings;
     Recipe recipe;
     Trainer *trainer = allocate(1, sizeof *trainer);
     Error error;
-    bool ok = load_settings(&recipe, NULL, settings, NULL, &error) &&
+    bool ok = load_settings(&recipe, name, settings, NULL, &error) &&
               trainer_open(trainer, &recipe, job, NULL, &error);
     while (ok && trainer->progress.step < recipe_last_step(&recipe))
         ok = trainer_step(trainer, &(StepMetrics){0}, &error);
-    CHECK(ok && trainer_finish(trainer, &error), "%s: %s", (char *)settings, error.message);
+    CHECK(ok && trainer_finish(trainer, &error), "%s: %s", settings, error.message);
     trainer_close(trainer);
     free(trainer);
     recipe_free(&recipe);
 }
 
+void train_recipe_on(int ranks, const char *recipe, const char *settings, const char *out) {
+    run_ranks(ranks, train, &(Order){recipe, text_of("%s out=%s", settings, out)});
+}
+
 void train_on(int ranks, const char *settings, const char *out) {
-    run_ranks(ranks, train, (void *)text_of("%s out=%s", settings, out));
+    train_recipe_on(ranks, NULL, settings, out);
 }
 
 double assert_probes_agree(Arrays values, Arrays expected, double tolerance, const char *settings) {

@@ -26,6 +26,7 @@ Arrays probe_on(int ranks, const char *settings);
 
 // `moxie train`.
 void train_on(int ranks, const char *settings, const char *out);
+void train_recipe_on(int ranks, const char *recipe, const char *settings, const char *out);
 
 // Names the settings if a tensor is off by more than `tolerance`. Returns the largest error.
 double assert_probes_agree(Arrays values, Arrays expected, double tolerance, const char *settings);

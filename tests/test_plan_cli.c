@@ -1,0 +1,164 @@
+// `moxie plan` and `moxie recipes` as users see them, and recipes that extend one another.
+#include "config/shipped.h"
+#include "support/plans.h"
+
+static const char *resolved(const char *arguments) {
+    return run_moxie(0, "recipes --resolved %s", arguments);
+}
+
+static void a_plan_that_does_not_fit_says_what_would(void **state) {
+    const char *arguments = "glm-5.1-sanity model.num_hidden_layers=17 --out no.yaml";
+    const char *table = run_moxie(0, "plan %s", arguments);
+    assert_contains(table, "fits      no, by ");
+    assert_contains(table, "with model.num_hidden_layers=11");
+    assert_false(path_exists("no.yaml"));
+    json_t *plan = plan_from_command(arguments);
+    assert_false(number_at(plan, "fits") || number_at(plan, "train_equivalent"));
+    assert_true(number_at(plan, "would_fit/0/peak_bytes") <= number_at(plan, "capacity_bytes"));
+    double sum = 0;
+    const char *kind;
+    json_t *bytes,
+        *memory = json_object_get(json_array_get(json_object_get(plan, "stages"), 0), "memory");
+    json_object_foreach (memory, kind, bytes)
+        sum += json_number_value(bytes);
+    assert_true(sum == number_at(plan, "peak_bytes"));
+    assert_near(number_at(plan, "tokens_per_s_per_device") * number_at(plan, "step_time_s"), 1024,
+                1e-6);
+    json_decref(plan);
+}
+
+static void a_sweep_takes_ranges_and_lists_of_any_key(void **state) {
+    json_t *sweep = plan_from_command("glm-5.2-50b --sweep train.micro_batch=1..4x2,3,8..16+8");
+    static const int VALUES[] = {1, 2, 4, 3, 8, 16};
+    for (int i = 0; i < 6; i++) {
+        assert_int_equal(number_at(sweep, text_of("plans/%d/value", i)), VALUES[i]);
+        assert_int_equal(
+            json_object_get(json_array_get(json_object_get(sweep, "plans"), i), "error") != NULL,
+            i == 3 || i == 5);
+    }
+    json_decref(sweep);
+    sweep = plan_from_command("glm-5.2-50b --sweep train.recompute=none,full");
+    assert_true(number_at(sweep, "plans/1/peak_bytes") < number_at(sweep, "plans/0/peak_bytes") &&
+                number_at(sweep, "plans/1/step_time_s") > number_at(sweep, "plans/0/step_time_s"));
+    json_decref(sweep);
+    sweep = plan_from_command("glm-5.2-50b --sweep cluster.hardware=H100,GB300");
+    assert_true(!number_at(sweep, "plans/0/fits") && number_at(sweep, "plans/1/fits"));
+    json_decref(sweep);
+    assert_contains(run_moxie(0, "plan glm-5.2-50b --sweep parallel.ep=3..4"), "must divide");
+}
+
+static void the_largest_value_and_the_search_write_their_recipes(void **state) {
+    static const char *const ASKED[] = {
+        "glm-5.1-sanity --largest model.num_hidden_layers",
+        "glm-5.2-50b --search parallel.tp=2 parallel.cp=1 parallel.pp=1"};
+    for (size_t i = 0; i < COUNT_OF(ASKED); i++) {
+        json_t *found = plan_from_command(text_of("%s --out found.yaml", ASKED[i])),
+               *again = plan_from_command("found.yaml");
+        assert_true(number_at(again, "fits") &&
+                    number_at(again, "peak_bytes") == number_at(found, "peak_bytes") &&
+                    number_at(again, "step_time_s") == number_at(found, "step_time_s"));
+        assert_int_equal(number_at(found, i ? "search/plans/4/layout/tp" : "largest/value"),
+                         i ? 2 : 11);
+        json_decref(found);
+        json_decref(again);
+    }
+}
+
+static void a_written_recipe_means_the_same_from_anywhere(void **state) {
+    assert_ok(folder_create("a", &error) && folder_create("b", &error));
+    write_text("a/config.json", read_file(FIXTURES "/glm/config.json", NULL));
+    write_text("a/chip.yaml", "extends: h100\n");
+    write_text("a/mine.yaml", "model: {config: config.json, index_topk_pattern: FSFF, "
+                              "num_key_value_heads: 3, num_attention_heads: 3}\n"
+                              "cluster: {hardware: chip.yaml}\nout: \"x: #y\"\n");
+    const char *arguments =
+        "a/mine.yaml model.index_topk_freq=2 model.num_attention_heads=2 model.pad_token_id=null";
+    run_moxie(0, "plan %s --out b/flat.yaml", arguments);
+    const char *wanted = resolved(text_of("%s cluster.hardware=null", arguments));
+    assert_string_equal(resolved("b/flat.yaml cluster.hardware=null"), wanted);
+    assert_contains(read_file("b/flat.yaml", NULL), "hardware: \"/");
+}
+
+static void bad_requests_are_refused_and_lose_nothing(void **state) {
+    static const char *const CASES[][2] = {
+        {"--devices 0", "must be at least 1"},
+        {"--devices", "needs a value"},
+        {"--devices 12", "these nearby layouts divide"},
+        {"--devices 1e6", "at most 131072 devices"},
+        {"train.global_batch=16e6", "lower train.global_batch"},
+        {"--sweep layers", "expected KEY=VALUES"},
+        {"--sweep model.num_hidden_layer=1..3", "did you mean"},
+        {"--sweep train.seq_len=9..3", "must rise"},
+        {"--sweep train.seq_len=1..1e9", "at most 1024 values"},
+        {"--sweep train.seq_len=1..x", "whole numbers"},
+        {"--sweep train.seq_len=1 --search", "only one of"},
+        {"--largest precision", "use --sweep"},
+        {"--largest train.seqlen", "did you mean train.seq_len"},
+        {"--search parallel.tp=3", "must divide"},
+        {"--out mine.yaml", "did not write"},
+        {"--out nowhere/x.yaml", "cannot write"},
+        {"--serch", "did you mean --search"},
+    };
+    write_text("mine.yaml", "precision: fp32\n");
+    for (size_t i = 0; i < COUNT_OF(CASES); i++)
+        assert_contains(run_moxie(2, "plan glm-5.2-50b %s", CASES[i][0]), CASES[i][1]);
+    assert_string_equal(read_file("mine.yaml", NULL), "precision: fp32\n");
+}
+
+static void the_largest_model_that_the_settings_allow_does_not_overflow(void **state) {
+    json_t *plan = plan_from_command(
+        "model.hidden_size=1048576 model.moe_intermediate_size=1048576 "
+        "model.n_routed_experts=16384 model.num_hidden_layers=200 --hardware h100");
+    assert_true(!number_at(plan, "fits") && number_at(plan, "parameters") > 1e18);
+    json_decref(plan);
+}
+
+static void recipes_are_listed_and_shown(void **state) {
+    const char *listing = run_moxie(0, "recipes");
+    for (const ShippedFile *file = SHIPPED_RECIPES; file->name; file++) {
+        assert_contains(listing, file->name);
+        assert_string_equal(run_moxie(0, "recipes %s", file->name), file->text);
+        assert_null(strstr(resolved(file->name), "note:"));
+    }
+    assert_contains(resolved("glm-5.2-50b-MXFP8"), "  n_routed_experts: 64\n");
+    assert_contains(run_moxie(2, "recipes glm-6"), "glm-5.2-50b");
+}
+
+static void a_recipe_overrides_what_it_extends(void **state) {
+    assert_ok(folder_create("site", &error));
+    write_text("site/text.txt", "text");
+    write_text("site/base.yaml",
+               "extends: glm-5.2-50b\ntrain: {steps: 7, seed: 3}\ndata: {path: text.txt}\n"
+               "model: {num_hidden_layers: 2, indexer_types: [full, shared]}\n");
+    write_text("site/middle.yaml", "train: {steps: 8}\nExtends: base.yaml\n");
+    write_text("top.yaml", "extends: site/middle.yaml\nmodel: {index_topk_freq: 1}\n");
+    const char *yaml = resolved("top.yaml train.seed=4");
+    static const char *const EXPECTED[] = {"  steps: 8\n", "  seed: 4\n", "  ep: 8\n",
+                                           "/site/text.txt", "indexer_types: [full, full]"};
+    for (size_t i = 0; i < COUNT_OF(EXPECTED); i++)
+        assert_contains(yaml, EXPECTED[i]);
+
+    static const char *const CASES[][2] = {
+        {"extends: top.yaml\n", "in a circle"},
+        {"train: {steps: 1}\nextends: nothing\n", "site/../top.yaml:2: extends: there is no file"},
+        {"extends: [tiny, tiny]\n", "one name"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        write_text("top.yaml", CASES[i][0]);
+        assert_contains(run_moxie(2, "recipes site/../top.yaml"), CASES[i][1]);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(a_plan_that_does_not_fit_says_what_would),
+        TEST(a_sweep_takes_ranges_and_lists_of_any_key),
+        TEST(the_largest_value_and_the_search_write_their_recipes),
+        TEST(a_written_recipe_means_the_same_from_anywhere),
+        TEST(bad_requests_are_refused_and_lose_nothing),
+        TEST(the_largest_model_that_the_settings_allow_does_not_overflow),
+        TEST(recipes_are_listed_and_shown),
+        TEST(a_recipe_overrides_what_it_extends),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
