@@ -1,4 +1,7 @@
-"""Plans against real runs on this machine: the forecast step, and the resident peak."""
+"""Plans against real runs on this machine: the forecast step, and the resident peak.
+
+Before those comes what planning itself takes.
+"""
 
 import argparse
 import json
@@ -6,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +24,7 @@ from harness import (
     print_heading,
     print_row,
     start_moxie,
+    wait_for,
 )
 
 
@@ -60,6 +65,31 @@ CASES = {
     ),
 }
 STEPS = 4
+
+LARGE_JOB = (
+    "deepseek-v3 --hardware H800 --devices 2048 "
+    "precision=mxfp8 train.seq_len=4096 train.global_batch=16384"
+)
+QUESTIONS = (
+    "parallel.pp=16 parallel.ep=64 train.recompute=selective",
+    "parallel.pp=16 parallel.vp=4 parallel.tp=8 parallel.ep=64",
+    "parallel.ep=256 parallel.shard=parameters",
+    "parallel.pp=64 parallel.ep=32",
+    "--search",
+)
+
+
+def time_planning(question: str, turns: int) -> None:
+    command = [str(BUILD / "moxie"), "plan", *f"{LARGE_JOB} {question}".split()]
+    seconds = []
+    for _ in range(turns):
+        start = time.monotonic()
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        usage = wait_for(process)
+        seconds.append(time.monotonic() - start)
+        if process.returncode:
+            sys.exit(f"the plan with {question} failed")
+    print_row([f"`{question}`", f"{max(seconds):.2f}", f"{usage.ru_maxrss * 1024 / 1e6:.0f}"])
 
 
 def plan(case: Case, profile: Path) -> dict[str, Any]:
@@ -115,7 +145,14 @@ def report(name: str, outcomes: list[Outcome]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=3, help="each measures the machine afresh")
-    turns = parser.parse_args().turns
+    parser.add_argument("--planning-only", action="store_true", help="train nothing")
+    arguments = parser.parse_args()
+    turns = arguments.turns
+    print_heading(f"`{LARGE_JOB}`", "Slowest turn, s", "Resident peak, MB")
+    for question in QUESTIONS:
+        time_planning(question, turns)
+    if arguments.planning_only:
+        return
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         profile = Path(folder) / "machine.yaml"
