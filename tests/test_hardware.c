@@ -47,6 +47,9 @@ static void a_user_adds_a_profile_by_path_or_by_name(void **state) {
     assert_true(planned("glm-5.2-50b --hardware roomy", "step_time_s") ==
                 planned("glm-5.2-50b --hardware h100", "step_time_s"));
 
+    write_text("roomier.yaml", "extends: roomy\nruntime_gib: 0\n");
+    assert_int_equal(planned("tiny --hardware roomier.yaml", "capacity_bytes"), 500LL << 30);
+
     write_text("moxie/hardware/h100.yaml", "extends: h100\nmemory_gib: 40\n");
     assert_int_equal(planned("tiny --hardware h100", "capacity_bytes"), 40LL << 30);
 }
@@ -61,7 +64,7 @@ static void a_bad_profile_is_refused_with_its_cause(void **state) {
         {NEW_CHIP "seconds: {matmul: {call: soon}}\n", "expected a number"},
         {"version: 2\nteraflops: 1\n", "needs a newer Moxie"},
         {"extends: h101\n",
-         "chip.yaml:1: extends: there is no file or hardware profile called 'h101'"},
+         "chip.yaml:1: extends: there is no file or shipped hardware profile called 'h101'"},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         write_text("chip.yaml", CASES[i][0]);

@@ -45,6 +45,11 @@ static void a_sweep_takes_ranges_and_lists_of_any_key(void **state) {
     assert_true(!number_at(sweep, "plans/0/fits") && number_at(sweep, "plans/1/fits"));
     json_decref(sweep);
     assert_contains(run_moxie(0, "plan glm-5.2-50b --sweep parallel.ep=3..4"), "must divide");
+    assert_null(strstr(run_moxie(0, "plan glm-5.2-pretrain --sweep model.num_hidden_layers=10,20"),
+                       "it has 78"));
+    const char *table = run_moxie(0, "plan tiny --sweep cluster.hardware=h100,local");
+    assert_contains(table, "for h100, what a well-tuned stack");
+    assert_contains(table, "for local, rough");
 }
 
 static void the_largest_value_and_the_search_write_their_recipes(void **state) {
@@ -64,6 +69,48 @@ static void the_largest_value_and_the_search_write_their_recipes(void **state) {
     }
 }
 
+static void an_edited_recipe_is_not_written_over(void **state) {
+    run_moxie(0, "plan glm-5.2-50b --out mine.yaml");
+    run_moxie(0, "plan glm-5.2-50b train.steps=7 --out mine.yaml");
+    char *text = read_file("mine.yaml", NULL);
+    strstr(text, "steps: 7")[7] = '8';
+    write_text("mine.yaml", text);
+    assert_contains(run_moxie(2, "proxy mine.yaml --parameters 5M --out mine.yaml"),
+                    "did not write");
+    assert_string_equal(read_file("mine.yaml", NULL), text);
+}
+
+static void the_largest_value_says_when_memory_is_not_the_limit(void **state) {
+    assert_contains(run_moxie(0, "plan glm-5.2-50b --largest model.index_topk"),
+                    "memory does not limit");
+    // Only multiples of 16,384 divide.
+    json_t *plan = plan_from_command("tiny --hardware h100 --devices 2048 train.micro_batch=8 "
+                                     "train.global_batch=16384 --largest train.global_batch");
+    assert_true(number_at(plan, "largest/value") == 1 << 24 &&
+                !number_at(plan, "largest/limited_by_memory"));
+    json_decref(plan);
+}
+
+static void a_search_keeps_the_default_batch_and_gives_advice_that_can_be_typed(void **state) {
+    const char *job = "deepseek-v2-lite --hardware h100 --devices 4 parallel.pp=2 parallel.vp=1 "
+                      "train.micro_batch=2";
+    json_t *plan = plan_from_command(text_of("%s --search", job));
+    assert_int_equal(number_at(plan, "layout/global_batch"), 4);
+    json_decref(plan);
+
+    job = "deepseek-v2-lite --hardware h100 --devices 2";
+    plan = plan_from_command(text_of("%s --search", job));
+    const json_t *ways = json_object_get(plan, "would_fit");
+    assert_true(!number_at(plan, "fits") && json_array_size(ways) > 1);
+    for (size_t i = 0; i < json_array_size(ways); i++) {
+        json_t *again = plan_from_command(text_of(
+            "%s %s", job, json_string_value(json_object_get(json_array_get(ways, i), "settings"))));
+        assert_true(number_at(again, "fits"));
+        json_decref(again);
+    }
+    json_decref(plan);
+}
+
 static void a_written_recipe_means_the_same_from_anywhere(void **state) {
     assert_ok(folder_create("a", &error) && folder_create("b", &error));
     write_text("a/config.json", read_file(FIXTURES "/glm/config.json", NULL));
@@ -77,6 +124,11 @@ static void a_written_recipe_means_the_same_from_anywhere(void **state) {
     const char *wanted = resolved(text_of("%s cluster.hardware=null", arguments));
     assert_string_equal(resolved("b/flat.yaml cluster.hardware=null"), wanted);
     assert_contains(read_file("b/flat.yaml", NULL), "hardware: \"/");
+
+    const char *nulls =
+        "deepseek-v3-laptop model.rope_parameters.mscale_all_dim=null model.eos_token_id=null";
+    run_moxie(0, "plan %s --out b/flat.yaml", nulls);
+    assert_string_equal(resolved("b/flat.yaml"), resolved(nulls));
 }
 
 static void bad_requests_are_refused_and_lose_nothing(void **state) {
@@ -138,6 +190,12 @@ static void a_recipe_overrides_what_it_extends(void **state) {
     for (size_t i = 0; i < COUNT_OF(EXPECTED); i++)
         assert_contains(yaml, EXPECTED[i]);
 
+    assert_contains(resolved("top.yaml parallel=null"), "an empty parallel clears nothing");
+    write_text("top.yaml", "extends: deepseek-v3\n");
+    assert_string_equal(resolved("top.yaml"), resolved("model.config=deepseek-v3"));
+    assert_string_equal(resolved(FIXTURES "/glm/config.json"),
+                        resolved("model.config=" FIXTURES "/glm"));
+
     static const char *const CASES[][2] = {
         {"extends: top.yaml\n", "in a circle"},
         {"train: {steps: 1}\nextends: nothing\n", "site/../top.yaml:2: extends: there is no file"},
@@ -154,6 +212,9 @@ int main(void) {
         TEST(a_plan_that_does_not_fit_says_what_would),
         TEST(a_sweep_takes_ranges_and_lists_of_any_key),
         TEST(the_largest_value_and_the_search_write_their_recipes),
+        TEST(an_edited_recipe_is_not_written_over),
+        TEST(the_largest_value_says_when_memory_is_not_the_limit),
+        TEST(a_search_keeps_the_default_batch_and_gives_advice_that_can_be_typed),
         TEST(a_written_recipe_means_the_same_from_anywhere),
         TEST(bad_requests_are_refused_and_lose_nothing),
         TEST(the_largest_model_that_the_settings_allow_does_not_overflow),

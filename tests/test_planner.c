@@ -237,14 +237,16 @@ static void the_largest_value_fits_and_the_next_that_divides_does_not(void **sta
     for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
         const char *key = KEYS[i].key;
         const long long value =
-            largest_value(&p->draft, key, 1, (int64_t)setting_find(SETTINGS, key)->most,
-                          memory_judge(&p->hardware));
+            largest_value(&p->draft, key, (Bounds){1, (int64_t)setting_find(SETTINGS, key)->most},
+                          memory_judge(&p->hardware))
+                .value;
         assert_true(fits_with(p, text_of("%s=%lld", key, value)));
         assert_false(fits_with(p, text_of("%s=%lld", key, value + KEYS[i].step)));
     }
-    assert_int_equal(
-        largest_value(&p->draft, "model.num_hidden_layers", 70, 78, memory_judge(&p->hardware)),
-        NONE_FITS);
+    assert_int_equal(largest_value(&p->draft, "model.num_hidden_layers", (Bounds){70, 78},
+                                   memory_judge(&p->hardware))
+                         .value,
+                     NONE_FITS);
     planned_close(p);
 }
 
@@ -258,7 +260,7 @@ static void what_would_fit_does(void **state) {
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         Planned *p = planned_open(CASES[i][0], CASES[i][1], true);
-        Remedies remedies = remedies_find(&p->draft, &p->plan);
+        Remedies remedies = remedies_find(&p->draft, &p->draft, &p->plan);
         assert_true(!p->plan.fits && remedies.count >= 2);
         assert_contains(remedies.items[0].settings, CASES[i][2]);
         assert_contains(remedies.items[remedies.count - 1].settings, "model.num_hidden_layers=");

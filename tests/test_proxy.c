@@ -80,9 +80,44 @@ static void a_proxy_fills_the_memory_that_it_is_given(void **state) {
     assert_false(p->plan.fits);
     planned_close(p);
 
+    p = proxy_of("glm-5.2 --hardware gb200 --devices 8");
+    assert_true(p->plan.fits && p->plan.recipe.parallel.ep == 8 &&
+                p->plan.counts.parameters > 5e10);
+    planned_close(p);
+
     p = proxy_of("deepseek-v3 --memory 1.5GiB");
     assert_in_range(plan_peak_bytes(&p->plan), 1 << 29, 3 << 29);
     planned_close(p);
+}
+
+static void unusual_patterns_of_layers_are_kept_too(void **state) {
+    static const char *const RECIPES[] = {
+        "model: {config: glm-5.2, num_hidden_layers: 4, mlp_layer_types: [sparse, dense, dense, "
+        "sparse]}",
+        "model: {config: glm-5.2, first_k_dense_replace: 10}",
+        "{extends: deepseek-v3-gb300, mxfp8: {bf16_first_layers: 2, bf16_last_layers: 4}}",
+    };
+    for (size_t i = 0; i < COUNT_OF(RECIPES); i++) {
+        Recipe original;
+        write_text("real.yaml", RECIPES[i]);
+        assert_ok(recipe_load(&original, "real.yaml", NULL, 0, NULL, &error));
+        Planned *p = proxy_of("real.yaml --parameters 5M");
+        const Recipe *proxy = &p->plan.recipe;
+        assert_keeps_the_structure(proxy, &original);
+        assert_true(proxy->model.first_k_dense_replace < 10 &&
+                    proxy->mxfp8.bf16_first_layers + proxy->mxfp8.bf16_last_layers <
+                        proxy->model.num_hidden_layers);
+        planned_close(p);
+        recipe_free(&original);
+    }
+}
+
+static void a_batch_that_follows_the_devices_is_listed_and_lists_add_up(void **state) {
+    planned_close(proxy_of("glm-5.1-sanity --parameters 5M"));
+    write_text("mine.yaml", "extends: proxy.yaml\nproxy: {differences: [my own words]}\n");
+    const char *table = run_moxie(0, "plan mine.yaml");
+    assert_contains(table, "train.global_batch is 1, not 8");
+    assert_contains(table, "my own words");
 }
 
 static void what_the_command_line_gives_is_not_cut(void **state) {
@@ -94,12 +129,12 @@ static void what_the_command_line_gives_is_not_cut(void **state) {
     assert_contains(run_moxie(2, "proxy glm-5.2 model.hidden_size=6144 --parameters 1M"),
                     "no proxy is that small");
     assert_contains(run_moxie(2, "proxy glm-5.2 --parameters lots"), "such as 50B");
-    assert_contains(run_moxie(2, "proxy glm-5.2 --memory 0"), "such as 8GiB");
+    assert_contains(run_moxie(2, "proxy glm-5.2 --memory 8"), "such as 8GiB");
 }
 
 static void a_proxy_leaves_the_real_runs_weights_and_folder(void **state) {
     write_text("real.yaml",
-               "out: real\nmodel: {weights: " FIXTURES "/glm}\ntrain: {seq_len: 16}\n");
+               "out: real/\nmodel: {weights: " FIXTURES "/glm}\ntrain: {seq_len: 16}\n");
     Planned *p = planned_open("real.yaml", "", true);
     const long long whole = p->plan.counts.parameters;
     planned_close(p);
@@ -144,9 +179,12 @@ static void a_run_says_why_it_is_not_train_equivalent(void **state) {
         {"train.force_balance=true", "forced balance"},
         {"model.config=glm-5.2-tiny", "model.hidden_size is 32, not 128"},
         {"proxy.differences=a\t\"quoted\",\tremark", "a \"quoted\", remark"},
+        {"proxy.differences=parallel.ep\twas\t8,\tand\tdropped", "parallel.ep was 8, and dropped"},
         {"", NULL}, // the sizes are then those of a new model
         {"proxy.differences=[parallel.ep\twas\t8,model.hidden_size\twas\t32]", NULL},
     };
+    assert_contains(run_moxie(0, "plan glm-5.2 model.first_k_dense_replace=78 --hardware h100"),
+                    "model.first_k_dense_replace is 78, not 3");
     write_corpus("text.txt");
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         const char *reason = CASES[i][1], *out = text_of("run%zu", i);
@@ -170,6 +208,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_proxy_of_any_model_and_size_keeps_its_structure),
         TEST(a_proxy_fills_the_memory_that_it_is_given),
+        TEST(unusual_patterns_of_layers_are_kept_too),
+        TEST(a_batch_that_follows_the_devices_is_listed_and_lists_add_up),
         TEST(what_the_command_line_gives_is_not_cut),
         TEST(a_proxy_leaves_the_real_runs_weights_and_folder),
         TEST(each_shipped_recipe_fits_and_its_proxy_trains_on_the_same_axes),

@@ -19,6 +19,10 @@ bool path_is_folder(const char *path) {
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
 }
 
+bool path_is_file(const char *path) {
+    return path_exists(path) && !path_is_folder(path);
+}
+
 char *path_absolute(const char *path) {
     const char *home = getenv("HOME");
     char *current = getcwd(NULL, 0), *absolute;
@@ -39,9 +43,10 @@ char *path_absolute(const char *path) {
 
 char *path_beside(const char *file, const char *name) {
     const char *slash = strrchr(file, '/');
-    if (name[0] == '/' || strncmp(name, "~/", 2) == 0)
+    if (strncmp(name, "~/", 2) == 0)
         return path_absolute(name);
-    return string_format("%.*s%s", slash ? (int)(slash + 1 - file) : 0, file, name);
+    return string_format("%.*s%s", slash && name[0] != '/' ? (int)(slash + 1 - file) : 0, file,
+                         name);
 }
 
 int file_open_input(const char *path, int64_t *size, Error *error) {

@@ -8,6 +8,7 @@
 
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
+bool path_is_file(const char *path); // anything but a folder
 
 // The absolute path with links resolved, or made absolute as it is if it does not exist. A leading
 // "~/" is the home folder, since shells leave it alone in `key=~/file`.

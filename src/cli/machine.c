@@ -46,8 +46,6 @@ static void print_roofline(const Backend *backend, Roofline r, bool json) {
                r.bytes / 1e9);
 }
 
-static const char HEADING[] = "# Measured by `moxie machine`.";
-
 // `*path` stays NULL unless the profile is to be saved as this machine's.
 static bool find_home(const Option *save, char **path, Error *error) {
     char *folder = save->value ? hardware_folder() : NULL;
@@ -68,14 +66,13 @@ static bool write_profile(Console *console, const Backend *backend, Roofline roo
         "timing the ops, which takes half a minute on two fast cores; keep the machine idle");
     Hardware hardware = local_hardware(backend, roofline);
     bool ok = calibrate(&hardware, backend, &FULL_CALIBRATION, &console->notes, error);
-    char *yaml = hardware_to_yaml(&hardware), *text = string_format("%s\n%s", HEADING, yaml);
+    char *yaml = hardware_to_yaml(&hardware);
     const char *paths[] = {home, out};
     for (size_t i = 0; ok && i < COUNT_OF(paths); i++) {
-        ok = !paths[i] || output_write(paths[i], text, error);
+        ok = !paths[i] || output_write(paths[i], "Measured by `moxie machine`.", yaml, error);
         if (ok && paths[i])
             console_line(console, "the profile is in %s", paths[i]);
     }
-    free(text);
     free(yaml);
     hardware_free(&hardware);
     return ok;
@@ -86,7 +83,7 @@ static bool measure(Console *console, const Backend *backend, const Option *opti
     char *home = NULL;
     if (!backend->measure)
         return fail_input(error, "train.backend=%s has no peak to measure", backend->name);
-    if (!output_check(out, HEADING, error) || !find_home(&options[SAVE], &home, error))
+    if (!output_check(out, error) || !find_home(&options[SAVE], &home, error))
         return false;
     const Roofline roofline = backend->measure(backend, EFFORT_FULL);
     if (roofline.bytes > 0)

@@ -1,6 +1,7 @@
 #include "cli/plan_json.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/text.h"
@@ -121,4 +122,10 @@ json_t *plan_json(const Plan *plan, const Remedies *remedies) {
         json_array_append_new(stages, stage_json(&plan->stages[stage]));
     json_object_set_new(object, "stages", stages);
     return object;
+}
+
+void print_json(json_t *object) {
+    json_dumpf(object, stdout, JSON_INDENT(2));
+    putchar('\n');
+    json_decref(object);
 }

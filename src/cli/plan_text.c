@@ -102,7 +102,8 @@ static void print_fit(const Plan *plan, const Remedies *remedies) {
         result_line("%-10swith %s, in %s", i ? "" : "would fit", remedies->items[i].settings,
                     format_bytes((double)remedies->items[i].peak_bytes).text);
     if (remedies && !plan->fits)
-        result_line("          --search tries other layouts, and `moxie proxy` cuts the model");
+        result_line("          see also --search, which varies the layout, and `moxie proxy`, "
+                    "which cuts the model");
 }
 
 static void print_traffic(const Plan *plan) {
@@ -165,12 +166,13 @@ void print_sweep_refusal(const char *value, int width, const Error *error) {
     result_line("%-*s  %s", width, value, error->message);
 }
 
-void print_sweep_footing(const Hardware *hardware) {
+void print_sweep_footing(const StringList *bases) {
     result_line(
         "\nMemory is in GiB on the fullest device. State is weights and optimizer; the rest is "
         "buffers,\nscratch and an allowance for the runtime. Tokens/s are a device's, and a "
-        "forecast:\n%s.",
-        forecast_basis(hardware));
+        "forecast:");
+    for (size_t i = 0; i < bases->count; i++)
+        result_line("  %s", bases->items[i]);
 }
 
 void print_search(const Search *search) {

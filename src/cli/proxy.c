@@ -25,10 +25,10 @@ static Draft take_cluster(Draft *draft) {
     return cluster;
 }
 
-static bool read_amount(const Option *option, bool (*read)(const char *, int64_t *),
+static bool read_amount(const Option *option, bool (*read)(const char *, int64_t *), int64_t least,
                         const char *example, int64_t *amount, Error *error) {
     *amount = 0;
-    return !option->value || (read(option->value, amount) && *amount > 0) ||
+    return !option->value || (read(option->value, amount) && *amount >= least) ||
            fail_input(error, "%s needs an amount such as %s, not '%s'", option->name, example,
                       option->value);
 }
@@ -39,14 +39,14 @@ static bool read_budget(Budget *budget, Hardware *hardware, const Recipe *target
     *budget = (Budget){.hardware = hardware,
                        .hardware_name = target->cluster.hardware,
                        .devices = target->cluster.devices};
-    if (!read_amount(&options[PARAMETERS], text_to_count, "50B or 100M", &budget->parameters,
+    if (!read_amount(&options[PARAMETERS], text_to_count, 1000, "50B or 100M", &budget->parameters,
                      error) ||
-        !read_amount(&options[MEMORY], text_to_bytes, "8GiB or 80GB", &bytes, error) ||
+        !read_amount(&options[MEMORY], text_to_bytes, 1 << 20, "8GiB or 80GB", &bytes, error) ||
         !hardware_for(hardware, target, notes, error))
         return false;
     budget->memory = bytes || budget->hardware_name || !budget->parameters;
     if (bytes > (int64_t)(hardware->memory_gib * 0x1p30))
-        note(notes, "--memory is more than the %s that %s has",
+        note(notes, "--memory is more than the %s that %s has; --hardware names another",
              format_bytes(hardware->memory_gib * 0x1p30).text, hardware->name);
     if (bytes)
         hardware->memory_gib = (double)bytes / 0x1p30;
@@ -58,8 +58,9 @@ static bool read_budget(Budget *budget, Hardware *hardware, const Recipe *target
 static bool report(Console *console, const Plan *plan, const char *out, Error *error) {
     const ShortText parameters = format_count((double)plan->counts.parameters);
     char *comment = string_format(
-        "proxy`: %s parameters. proxy.differences lists what was changed.", parameters.text);
-    const bool ok = output_recipe(out, &plan->recipe, comment, error) && output_flush(error);
+        "Written by `moxie proxy`: %s parameters. proxy.differences lists what was changed.",
+        parameters.text);
+    const bool ok = output_recipe(out, comment, &plan->recipe, error) && output_flush(error);
     free(comment);
     if (ok)
         console_line(
@@ -67,6 +68,10 @@ static bool report(Console *console, const Plan *plan, const char *out, Error *e
             parameters.text, (long long)plan->recipe.model.num_hidden_layers,
             format_bytes((double)plan_peak_bytes(plan)).text, plan->devices > 1 ? "each of " : "",
             plan->devices, plan->devices > 1 ? "s" : "");
+    const ModelConfig *model = &plan->recipe.model;
+    if (ok && model_has_indexer(model) && model->index_topk >= plan->recipe.train.seq_len)
+        note(&console->notes,
+             "model.index_topk is not below train.seq_len, so attention will not be sparse");
     if (ok && !plan->fits)
         note(&console->notes,
              "that is more than %s has; --hardware and --memory set a budget of memory",
@@ -88,7 +93,7 @@ static int run_proxy(Console *console, int count, char **arguments) {
     Error error;
     bool ok = arguments_parse(&draft, options, OPTION_COUNT, count, arguments, &error);
     Draft cluster = take_cluster(&draft);
-    ok = ok && output_check(options[OUT].value, RECIPE_HEADING, &error) &&
+    ok = ok && output_check(options[OUT].value, &error) &&
          draft_load(&draft, &original, &console->notes, &error) &&
          draft_load(&cluster, &target, NULL, &error) &&
          read_budget(&budget, &hardware, &target, options, &console->notes, &error) &&

@@ -17,7 +17,10 @@ const Setting *difference_setting(const char *item) {
     char *key = string_format("%.*s", was ? (int)(was - item) : 0, item);
     const Setting *setting = setting_find(SETTINGS, key);
     free(key);
-    return setting;
+    const bool takes_words = setting && setting->kind != SETTING_INTEGER &&
+                             setting->kind != SETTING_REAL && setting->kind != SETTING_FLAG &&
+                             setting->kind != SETTING_CHOICE;
+    return !was || (!takes_words && strchr(was + strlen(WAS), ' ')) ? NULL : setting;
 }
 
 static const char *original_value(const char *item) {
@@ -56,19 +59,49 @@ static void add_cut(Recipe *recipe, const Entries *entries, const Setting *s) {
     const Entry *entry = entries_find_up_to(entries, s->key, SOURCE_MODEL_CONFIG);
     const char *text = entry ? entry_scalar(entry) : s->fallback;
     int64_t original;
-    if (text && text_to_integer(text, &original) &&
-        *(const int64_t *)((const char *)recipe + s->offset) < original)
-        string_list_take(&recipe->proxy.differences, difference_text(s->key, text));
+    if (s->kind != SETTING_INTEGER)
+        text = "the config's";
+    else if (!text || !text_to_integer(text, &original) ||
+             (s->flags & MODEL_SIZE &&
+              *(const int64_t *)((const char *)recipe + s->offset) > original))
+        return;
+    string_list_take(&recipe->proxy.differences, difference_text(s->key, text));
+}
+
+static bool has_item(const StringList *items, const char *item) {
+    const Setting *setting = difference_setting(item);
+    for (size_t i = 0; !setting && i < items->count; i++) {
+        if (strcmp(items->items[i], item) == 0)
+            return true;
+    }
+    return setting && differences_mention(items, setting);
+}
+
+// The lists of the recipes that it extends come first, since they know the earliest values. An
+// empty list forgets those before it.
+static StringList all_listed(const Entries *entries) {
+    StringList items = {0};
+    for (Source source = SOURCE_MODEL_CONFIG + 1; source <= SOURCE_COMMAND_LINE; source++) {
+        const Entry *entry = entries_find_up_to(entries, "proxy.differences", source);
+        if (entry && !entry->values.count)
+            string_list_free(&items);
+        for (size_t i = 0; entry && entry->source == source && i < entry->values.count; i++) {
+            if (!has_item(&items, entry->values.items[i]))
+                string_list_take(&items, string_copy(entry->values.items[i]));
+        }
+    }
+    return items;
 }
 
 void differences_update(Recipe *recipe, const Entries *entries) {
-    StringList *items = &recipe->proxy.differences;
+    StringList *items = &recipe->proxy.differences, kept = {0};
+    string_list_free(items);
+    *items = all_listed(entries);
     for (const Setting *s = SETTINGS; names_a_model(recipe) && s->key; s++) {
-        if (s->flags & MODEL_SIZE && !recipe_unmet_need(recipe, s) &&
-            !differences_mention(items, s))
+        if (s->flags & (MODEL_SIZE | MODEL_PATTERN) && recipe_gives(recipe, s->key) &&
+            !recipe_unmet_need(recipe, s) && !differences_mention(items, s))
             add_cut(recipe, entries, s);
     }
-    StringList kept = {0};
     for (size_t i = 0; i < items->count; i++) {
         if (!is_undone(recipe, items->items[i]))
             string_list_take(&kept, string_copy(items->items[i]));

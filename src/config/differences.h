@@ -11,7 +11,8 @@ const Setting *difference_setting(const char *item);
 
 bool differences_mention(const StringList *items, const Setting *setting);
 
-// For loading: adds the cuts to the model's config, and drops the items that have been undone.
+// For loading: joins the recipes' lists, adds the cuts to the model's config, and drops the items
+// that have been undone.
 void differences_update(Recipe *recipe, const Entries *entries);
 
 // Each reason why the run is not train-equivalent. A layout, for one, is no such reason.

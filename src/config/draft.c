@@ -36,10 +36,24 @@ void draft_set_words(Draft *draft, const char *settings) {
     }
 }
 
+static bool is_overridden(const StringList *settings, size_t index) {
+    const size_t length = strcspn(settings->items[index], "=") + 1;
+    for (size_t later = index + 1; later < settings->count; later++) {
+        if (strncmp(settings->items[later], settings->items[index], length) == 0)
+            return true;
+    }
+    return false;
+}
+
 char *draft_changes(const Draft *draft, const Draft *base) {
-    const size_t old = base->overrides.count;
-    return string_list_join(
-        &(StringList){draft->overrides.items + old, draft->overrides.count - old}, " ");
+    StringList changes = {0};
+    for (size_t i = base->overrides.count; i < draft->overrides.count; i++) {
+        if (!is_overridden(&draft->overrides, i))
+            string_list_take(&changes, string_copy(draft->overrides.items[i]));
+    }
+    char *text = string_list_join(&changes, " ");
+    string_list_free(&changes);
+    return text;
 }
 
 bool draft_load(const Draft *draft, Recipe *recipe, const Notes *notes, Error *error) {

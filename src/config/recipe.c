@@ -51,13 +51,19 @@ static void adapt_to_file(Entries *entries, const char *path, const char *text) 
     follow_run_folder(entries, path, text);
 }
 
-static bool read_recipe(Entries *entries, const char *name, Error *error) {
-    const Shelf recipes = {SHIPPED_RECIPES, "shipped recipe", adapt_to_file};
-    if (!shipped_find(SHIPPED_PRESETS, name) || (path_exists(name) && !path_is_folder(name)))
-        return shelf_read(&recipes, entries, name, error);
-    entries_add_value(entries, "model.config", name, SOURCE_RECIPE, name);
-    return true;
+// A preset or a config.json stands for a recipe of that model, with every default.
+static bool stand_for_model(Entries *entries, const char *name, Source source) {
+    const bool is_file = path_is_file(name);
+    json_t *config = is_file ? json_object_read(name, 16 << 20, &(Error){0}) : NULL;
+    const bool is_model = is_file ? json_is_string(json_object_get(config, "model_type"))
+                                  : shipped_find(SHIPPED_PRESETS, name) != NULL;
+    json_decref(config);
+    if (is_model)
+        entries_add_value(entries, "model.config", name, source, name);
+    return is_model;
 }
+
+static const Shelf RECIPES = {SHIPPED_RECIPES, "shipped recipe", adapt_to_file, stand_for_model};
 
 static bool read_model_config(Entries *entries, Error *error) {
     const char *name = entry_scalar(entries_find(entries, "model.config"));
@@ -74,15 +80,32 @@ static bool read_model_config(Entries *entries, Error *error) {
     return ok || fail_within(error, "model.weights");
 }
 
-static bool check_key(const Entry *entry, const Notes *notes, Error *error) {
-    const size_t length = strlen(entry->key);
+static bool is_in_section(const char *key, const char *section) {
+    return strncasecmp(key, section, strlen(section)) == 0 && key[strlen(section)] == '.';
+}
+
+static void note_empty_section(const Entries *entries, const Entry *section, const Notes *notes) {
+    for (const Entry *e = entries->items; e < entries->items + entries->count; e++) {
+        if (e->source > SOURCE_MODEL_CONFIG && e->source < section->source &&
+            is_in_section(e->key, section->key)) {
+            note(notes, "%s: an empty %s clears nothing; set its keys, such as %s", section->origin,
+                 section->key, e->key);
+            return;
+        }
+    }
+}
+
+static bool check_key(const Entries *entries, const Entry *entry, const Notes *notes,
+                      Error *error) {
     const Setting *inside = NULL;
     for (const Setting *s = SETTINGS; s->key; s++) {
         if (strcasecmp(s->key, entry->key) == 0)
             return true;
-        if (!inside && strncasecmp(s->key, entry->key, length) == 0 && s->key[length] == '.')
+        if (!inside && is_in_section(s->key, entry->key))
             inside = s;
     }
+    if (inside && !entry->values.count)
+        note_empty_section(entries, entry, notes);
     if (inside) // a section with nothing in it is harmless
         return !entry->values.count ||
                fail_input(error, "%s: %s is a section; set a key in it, such as %s", entry->origin,
@@ -97,20 +120,15 @@ static bool check_key(const Entry *entry, const Notes *notes, Error *error) {
             error,
             "%s: there is no parallel.dp: the ranks that tp, cp and pp leave are the data ranks",
             entry->origin);
-    Nearest nearest = {.typed = entry->key};
-    for (const Setting *s = SETTINGS; s->key; s++)
-        nearest_offer(&nearest, s->key);
-    if (nearest.best)
-        return fail_input(error, "%s: unknown key %s; did you mean %s?", entry->origin, entry->key,
-                          nearest.best);
-    return fail_input(error, "%s: unknown key %s; `moxie help settings` lists the keys",
-                      entry->origin, entry->key);
+    settings_refuse_key(SETTINGS, entry->origin, entry->key, "moxie help settings", error);
+    return false;
 }
 
 static bool check_keys(const Entries *entries, bool of_config, const Notes *notes, Error *error) {
     for (size_t i = 0; i < entries->count; i++) {
         const Entry *entry = &entries->items[i];
-        if ((entry->source <= SOURCE_MODEL_CONFIG) == of_config && !check_key(entry, notes, error))
+        if ((entry->source <= SOURCE_MODEL_CONFIG) == of_config &&
+            !check_key(entries, entry, notes, error))
             return false;
     }
     return true;
@@ -130,6 +148,12 @@ Source recipe_source(const Recipe *recipe, const char *key) {
     const Setting *setting = setting_find(SETTINGS, key);
     REQUIRE(setting);
     return recipe->sources[setting - SETTINGS];
+}
+
+bool recipe_gives(const Recipe *recipe, const char *key) {
+    return recipe_source(recipe, key) > SOURCE_MODEL_CONFIG ||
+           (strcmp(key, "model.indexer_types") == 0 &&
+            recipe_source(recipe, "model.index_topk_pattern") > SOURCE_MODEL_CONFIG);
 }
 
 static bool load(Recipe *recipe, Entries *entries, const Notes *notes, Error *error) {
@@ -154,7 +178,7 @@ bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
                  size_t override_count, const Notes *notes, Error *error) {
     *recipe = (Recipe){0};
     Entries entries = {0};
-    bool ok = !name || read_recipe(&entries, name, error);
+    bool ok = !name || shelf_read(&RECIPES, &entries, name, error);
     for (size_t i = 0; ok && i < override_count; i++)
         ok = entries_add_argument(&entries, overrides[i], error);
     ok = ok && load(recipe, &entries, notes, error);

@@ -105,8 +105,8 @@ typedef struct {
 // In the order of the resolved recipe. Ends with a NULL key.
 extern const Setting SETTINGS[];
 
-// `name` is a YAML file, a shipped recipe, a preset or NULL; `overrides` are key=value. Free the
-// recipe whether or not this succeeds.
+// `name` is a YAML file, a shipped recipe, a preset, a config.json or NULL; `overrides` are
+// key=value. Free the recipe whether or not this succeeds.
 bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
                  size_t override_count, const Notes *notes, Error *error);
 
@@ -117,10 +117,8 @@ void recipe_free(Recipe *recipe);
 // Where the key's value came from. A default counts as the model type's.
 Source recipe_source(const Recipe *recipe, const char *key);
 
-// By a recipe or on the command line.
-static inline bool recipe_gives(const Recipe *recipe, const char *key) {
-    return recipe_source(recipe, key) > SOURCE_MODEL_CONFIG;
-}
+// By a recipe or on the command line. A pattern of indexers gives their list.
+bool recipe_gives(const Recipe *recipe, const char *key);
 
 // What is given on the command line, a search or a proxy leaves alone.
 static inline bool recipe_pins(const Recipe *recipe, const char *key) {
@@ -147,6 +145,9 @@ bool recipe_has_experts(const Recipe *recipe);
 
 // Layers of multi-token prediction that have weights.
 int64_t recipe_mtp_layers(const Recipe *recipe);
+
+// As given, or else its default.
+int64_t recipe_global_batch(const Recipe *recipe, int64_t data_ranks);
 
 // Chooses the batch sizes that were left open, and checks them.
 bool recipe_resolve_batch(Recipe *recipe, int64_t data_ranks, Error *error);

@@ -29,15 +29,13 @@ static bool is_null(const Recipe *recipe, const Setting *s) {
 // stands alone for its rules. Keys that only repeat others might contradict them by now.
 static bool is_in_short_form(const void *context, const Setting *s) {
     const Recipe *r = context;
-    const bool lists_indexers =
-        recipe_gives(r, "model.indexer_types") || recipe_gives(r, "model.index_topk_pattern");
+    const bool lists_indexers = recipe_gives(r, "model.indexer_types");
     const struct {
         const char *key;
         bool included;
     } exceptions[] = {
         {"version", true},
         {"proxy.differences", r->proxy.differences.count > 0},
-        {"model.indexer_types", lists_indexers},
         {"model.index_topk_pattern", false},
         {"model.index_topk_freq", !lists_indexers && recipe_gives(r, s->key)},
         {"model.index_skip_topk_offset", !lists_indexers && recipe_gives(r, s->key)},
@@ -53,8 +51,8 @@ static bool is_in_short_form(const void *context, const Setting *s) {
             return exceptions[i].included;
     }
     // A null matters only where it overrides the model's config.
-    return recipe_gives(r, s->key) &&
-           (!is_null(r, s) || (s->kind == SETTING_INTEGER && strncmp(s->key, "model.", 6) == 0));
+    const bool of_config = s->offset - offsetof(Recipe, model) < sizeof(ModelConfig);
+    return recipe_gives(r, s->key) && (of_config || !is_null(r, s));
 }
 
 // A name stays a name. The caller frees it.

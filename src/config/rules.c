@@ -152,11 +152,16 @@ int64_t recipe_mtp_layers(const Recipe *r) {
     return r->mtp.depth ? r->model.num_nextn_predict_layers : 0;
 }
 
+int64_t recipe_global_batch(const Recipe *recipe, int64_t data_ranks) {
+    const TrainSettings *t = &recipe->train;
+    return t->global_batch  ? t->global_batch
+           : t->micro_batch ? t->micro_batch * data_ranks
+                            : round_up(DEFAULT_GLOBAL_BATCH, data_ranks);
+}
+
 bool recipe_resolve_batch(Recipe *recipe, int64_t data_ranks, Error *error) {
     TrainSettings *t = &recipe->train;
-    if (!t->global_batch)
-        t->global_batch = t->micro_batch ? t->micro_batch * data_ranks
-                                         : round_up(DEFAULT_GLOBAL_BATCH, data_ranks);
+    t->global_batch = recipe_global_batch(recipe, data_ranks);
     REQUIRE(t->global_batch % data_ranks == 0);
     const int64_t each = t->global_batch / data_ranks, stages = recipe->parallel.pp;
     if (!t->micro_batch) { // a pipeline needs many, or its stages mostly wait

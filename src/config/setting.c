@@ -212,6 +212,19 @@ const Setting *setting_find(const Setting *table, const char *key) {
     return NULL;
 }
 
+void settings_refuse_key(const Setting *table, const char *origin, const char *key,
+                         const char *listing, Error *error) {
+    Nearest nearest = {.typed = key};
+    for (const Setting *s = table; s->key; s++)
+        nearest_offer(&nearest, s->key);
+    if (nearest.best)
+        error_set(error, ERROR_INPUT, "%s: unknown key %s; did you mean %s?", origin, key,
+                  nearest.best);
+    else
+        error_set(error, ERROR_INPUT, "%s: unknown key %s; `%s` lists the keys", origin, key,
+                  listing);
+}
+
 static char *item_text(const Setting *s, int64_t value) {
     return s->choices ? choice_text(s->choices, value) : string_format("%lld", (long long)value);
 }

@@ -23,9 +23,10 @@ enum {
     OPTIONAL = 1 << 1,    // a number that may be null or "auto", which is stored as `least` - 1
     ABOVE_LEAST = 1 << 2, // the bound itself is excluded
     BELOW_MOST = 1 << 3,
-    INPUT_ONLY = 1 << 4, // resolving folds it into other settings
-    PER_RANK = 1 << 5,   // the ranks of a job may differ in it
-    MODEL_SIZE = 1 << 6, // an integer; one below its config's cuts the model
+    INPUT_ONLY = 1 << 4,    // resolving folds it into other settings
+    PER_RANK = 1 << 5,      // the ranks of a job may differ in it
+    MODEL_SIZE = 1 << 6,    // an integer; one below its config's cuts the model
+    MODEL_PATTERN = 1 << 7, // of layers or routing; any but its config's changes the model
 
     // It has an effect only:
     WITH_INDEXER = 1 << 8,
@@ -61,6 +62,10 @@ typedef struct {
 
 // `table` ends with a NULL key. Ignores letter case; NULL if there is none.
 const Setting *setting_find(const Setting *table, const char *key);
+
+// Sets the error for a key that the table lacks. `listing` is the command that lists its keys.
+void settings_refuse_key(const Setting *table, const char *origin, const char *key,
+                         const char *listing, Error *error);
 
 // `record` is what the table describes, such as the Recipe. These two replace the field's value.
 void setting_assign_default(const Setting *setting, void *record);

@@ -6,19 +6,29 @@
 #include "base/file.h"
 #include "base/text.h"
 
-static bool is_file(const char *path) {
-    return path_exists(path) && !path_is_folder(path);
+// Leaves `*shipped` NULL unless it is one. `child` is the path of the file that extends it, or
+// NULL; that file is passed over, so that a user's h100 can extend the shipped one.
+static char *locate(const Shelf *shelf, const char *child, const char *name,
+                    const ShippedFile **shipped) {
+    char *file = path_beside(child ? child : "", name);
+    *shipped = NULL;
+    if (path_is_file(file))
+        return file;
+    free(file);
+    char *own = shelf->own_file ? shelf->own_file(name) : NULL;
+    if (own && !(child && strcmp(own, child) == 0))
+        return own;
+    free(own);
+    *shipped = shipped_find(shelf->shipped, name);
+    return string_copy(name);
 }
 
-// What a document names: a file beside it, a shipped one, or a file in the working directory.
-// Shipped documents, which have no `child_path`, name only each other.
-static char *find_parent(const Shelf *shelf, const char *child_path, const char *name,
-                         const ShippedFile **shipped) {
-    char *beside = child_path ? path_beside(child_path, name) : NULL;
-    *shipped = beside && is_file(beside) ? NULL : shipped_find(shelf->shipped, name);
-    if (beside && is_file(beside))
-        return beside;
-    free(beside);
+// Shipped documents extend only each other.
+static char *locate_parent(const Shelf *shelf, const char *child, const char *name,
+                           const ShippedFile **shipped) {
+    if (!*shipped)
+        return locate(shelf, child, name, shipped);
+    *shipped = shipped_find(shelf->shipped, name);
     return string_copy(name);
 }
 
@@ -26,6 +36,8 @@ static bool read_own(const Shelf *shelf, Entries *own, const char *name, const S
                      Source source, Error *error) {
     if (shipped)
         return entries_add_yaml(own, shipped->text, shipped->name, "", source, error);
+    if (shelf->stand_in && shelf->stand_in(own, name, source))
+        return true;
     if (!path_exists(name) && !strchr(name, '/')) {
         shipped_report_missing(shelf->shipped, shelf->kind, name, error);
         return false;
@@ -39,8 +51,8 @@ static bool read_own(const Shelf *shelf, Entries *own, const char *name, const S
 }
 
 bool shelf_read(const Shelf *shelf, Entries *entries, const char *name, Error *error) {
-    const ShippedFile *shipped = is_file(name) ? NULL : shipped_find(shelf->shipped, name);
-    char *next = string_copy(name), *named_at = NULL;
+    const ShippedFile *shipped;
+    char *next = locate(shelf, NULL, name, &shipped), *named_at = NULL;
     bool ok = true;
     for (Source source = SOURCE_RECIPE; ok && next; source--) {
         Entries own = {0};
@@ -55,8 +67,8 @@ bool shelf_read(const Shelf *shelf, Entries *entries, const char *name, Error *e
         const Entry *extends = ok ? entries_find(&own, "extends") : NULL;
         if (extends && extends->is_list)
             ok = fail_input(error, "%s: extends takes one name, not a list", extends->origin);
-        if (entry_scalar(extends)) {
-            next = find_parent(shelf, shipped ? NULL : path, entry_scalar(extends), &shipped);
+        if (extends && entry_scalar(extends)) {
+            next = locate_parent(shelf, path, entry_scalar(extends), &shipped);
             free(named_at);
             named_at = string_copy(extends->origin);
         }

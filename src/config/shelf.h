@@ -9,8 +9,12 @@ typedef struct {
     const char *kind; // what one of those is called
     // Optional: is shown each file's own entries, before they join the others.
     void (*adapt)(Entries *entries, const char *path, const char *text);
+    // Optional: may give the entries for a name that is no document, and then returns true.
+    bool (*stand_in)(Entries *entries, const char *name, Source source);
+    // Optional: the path of the user's own document of that name, or NULL. It is freed.
+    char *(*own_file)(const char *name);
 } Shelf;
 
 // Appends the document as SOURCE_RECIPE, and those that it extends as the sources before. A file
-// goes before a shipped document of the same name.
+// goes before the user's own document of that name, and that before a shipped one.
 bool shelf_read(const Shelf *shelf, Entries *entries, const char *name, Error *error);

@@ -4,74 +4,16 @@
 #include <stdlib.h>
 
 #include "backend/ops.h"
-#include "plan/plan.h"
+#include "plan/like_layout.h"
 
 enum {
     WIDTH_RUNGS = 18, // two for each halving
     CUT_VOCABULARY = 32768,
     BYTE_VOCABULARY = 256,
     SHORT_SEQUENCE = 1024,
-    SHORTEST_SEQUENCE = 128,
+    SHORTEST_SEQUENCE = 256,
+    SEQUENCE_MULTIPLE = 128,
 };
-
-static const char *const AXIS_KEYS[AXES] = {"parallel.tp", "parallel.cp", "parallel.pp",
-                                            "parallel.ep", "parallel.vp"};
-
-static Sizes sizes_of(const Recipe *r) {
-    const ParallelSettings *p = &r->parallel;
-    Chunks chunks;
-    const bool given = p->layout && chunks_parse(&chunks, p->layout, r, &(Error){0});
-    return (Sizes){{p->tp, p->cp, p->pp, p->ep,
-                    p->vp   ? p->vp
-                    : given ? max_i64(chunks.count / p->pp, 1)
-                            : 1}};
-}
-
-static int64_t data_ranks(Sizes s, int64_t devices) {
-    return max_i64(devices / (s.n[TP] * s.n[CP] * s.n[PP]), 1);
-}
-
-// First by the kinds of parallelism that it keeps, then by its expert ranks, which cut the most.
-static double likeness(const Cuts *c, Sizes s, Sizes wanted) {
-    double score = (double)s.n[EP] / (double)wanted.n[EP] / 2 + (data_ranks(s, c->devices) > 1);
-    for (Axis axis = 0; axis < VP; axis++) {
-        const bool allowed = recipe_pins(c->original, AXIS_KEYS[axis]) ? s.n[axis] == wanted.n[axis]
-                             : axis == PP                              ? s.n[axis] <= wanted.n[axis]
-                                          : wanted.n[axis] % s.n[axis] == 0;
-        score += allowed ? 2.0 * (s.n[axis] > 1) : -HUGE_VAL;
-    }
-    return score;
-}
-
-static Sizes likest_sizes(const Cuts *c, Sizes wanted) {
-    Sizes best = wanted;
-    double best_score = -INFINITY;
-    for (int64_t pp = 1; pp; pp = next_divisor(c->devices, pp)) {
-        const int64_t stage = c->devices / pp;
-        for (int64_t tp = 1; tp; tp = next_divisor(common_divisor(stage, wanted.n[TP]), tp)) {
-            for (int64_t cp = 1; cp;
-                 cp = next_divisor(common_divisor(stage / tp, wanted.n[CP]), cp)) {
-                const Sizes s = {{tp, cp, pp, common_divisor(stage, wanted.n[EP]),
-                                  pp > 1 ? min_i64(wanted.n[VP], 2) : 1}};
-                if (likeness(c, s, wanted) > best_score) {
-                    best_score = likeness(c, s, wanted);
-                    best = s;
-                }
-            }
-        }
-    }
-    return best;
-}
-
-static int64_t pinned_devices(const Recipe *r) {
-    Recipe pinned = *r;
-    int64_t *axes[] = {&pinned.parallel.tp, &pinned.parallel.cp, &pinned.parallel.pp,
-                       &pinned.parallel.ep};
-    pinned.cluster.devices = 0;
-    for (Axis axis = 0; axis < VP; axis++)
-        *axes[axis] = recipe_pins(r, AXIS_KEYS[axis]) ? *axes[axis] : 1;
-    return recipe_devices(&pinned);
-}
 
 // Unless the command line gives the key, or it has that value anyway.
 static void change(const Cuts *c, Draft *draft, const char *key, int64_t from, int64_t to) {
@@ -79,33 +21,48 @@ static void change(const Cuts *c, Draft *draft, const char *key, int64_t from, i
         draft_set_integer(draft, key, to);
 }
 
-static void drop_layers(const Cuts *c, Draft *draft, int64_t count) {
-    const ModelConfig *m = &c->original->model;
-    change(c, draft, "model.first_k_dense_replace", count + 1, 1);
-    if (model_has_indexer(m) && m->index_topk_freq > 1)
-        change(c, draft, "model.index_skip_topk_offset", m->index_skip_topk_offset,
-               max_i64(m->index_skip_topk_offset - count, 0));
-}
-
 static int kind_of_layer(const ModelConfig *m, int64_t layer) {
     return 2 * (int)m->mlp_layer_types.items[layer] + layer_has_indexer(m, layer);
 }
 
-// It is tried, since the config's lists may follow no rule.
-static int64_t droppable_layers(const Cuts *c) {
-    const ModelConfig *m = &c->original->model;
+// A bit for each.
+static unsigned kinds_among(const ModelConfig *m, int64_t first, int64_t end) {
+    unsigned kinds = 0;
+    for (int64_t layer = first; layer < end; layer++)
+        kinds |= 1U << kind_of_layer(m, layer);
+    return kinds;
+}
+
+static int64_t leading_dense_layers(const ModelConfig *m) {
     int64_t count = 0;
-    while (count + 1 < m->num_hidden_layers && m->mlp_layer_types.items[count + 1] == MLP_DENSE)
+    while (count < m->num_hidden_layers && m->mlp_layer_types.items[count] == MLP_DENSE)
         count++;
+    return count;
+}
+
+static void drop_layers(const Cuts *c, Draft *draft, int64_t count) {
+    const ModelConfig *m = &c->original->model;
+    const int64_t dense = leading_dense_layers(m);
+    change(c, draft, "model.first_k_dense_replace", dense, dense - count);
+    if (model_has_indexer(m) && m->index_topk_freq > 1)
+        change(c, draft, "model.index_skip_topk_offset", m->index_skip_topk_offset,
+               max_i64(m->index_skip_topk_offset - count, 1));
+}
+
+// It is tried, since the config's lists may follow no rule.
+static bool can_drop(const Cuts *c, int64_t count) {
+    const ModelConfig *m = &c->original->model;
+    const int64_t layers = m->num_hidden_layers;
     Draft trial = draft_copy(c->draft);
     Recipe cut;
     drop_layers(c, &trial, count);
-    bool same = draft_load(&trial, &cut, NULL, &(Error){0});
-    for (int64_t layer = count; same && layer < m->num_hidden_layers; layer++)
+    bool same = draft_load(&trial, &cut, NULL, &(Error){0}) &&
+                kinds_among(m, count, layers) == kinds_among(m, 0, layers);
+    for (int64_t layer = count; same && layer < layers; layer++)
         same = kind_of_layer(&cut.model, layer - count) == kind_of_layer(m, layer);
     recipe_free(&cut);
     draft_free(&trial);
-    return same ? count : 0;
+    return same;
 }
 
 static int64_t experts_at(const Cuts *c, int rung) {
@@ -115,16 +72,20 @@ static int64_t experts_at(const Cuts *c, int rung) {
                             common_multiple(m->n_group, c->sizes.n[EP])));
 }
 
-Cuts cuts_prepare(const Draft *draft, const Recipe *original, const char *hardware,
-                  int64_t devices) {
+Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budget) {
     const ModelConfig *m = &original->model;
-    Cuts c = {draft, original, hardware, devices ? devices : pinned_devices(original),
-              sizes_of(original)};
-    if (c.devices != recipe_devices(original))
-        c.sizes = likest_sizes(&c, c.sizes);
+    Cuts c = {draft, original, budget->hardware_name,
+              budget->devices ? budget->devices : pinned_devices(original), sizes_of(original)};
+    if (c.devices != recipe_devices(original)) {
+        c.sizes = likest_sizes(original, c.devices);
+        c.spreads_experts = budget->memory && recipe_has_experts(original) &&
+                            !recipe_gives(original, "parallel.ep");
+    }
     // A token leaves out at least half of the experts that it may use.
     c.least_experts = m->n_group * ceil_div(2 * m->num_experts_per_tok, m->topk_group);
-    c.dropped_layers = droppable_layers(&c);
+    c.dropped_layers = max_i64(leading_dense_layers(m) - 1, 0);
+    while (c.dropped_layers && !can_drop(&c, c.dropped_layers))
+        c.dropped_layers--;
     for (c.expert_rungs = 1; experts_at(&c, c.expert_rungs) < experts_at(&c, c.expert_rungs - 1);)
         c.expert_rungs++;
     c.rungs = c.expert_rungs + 2 + WIDTH_RUNGS;
@@ -166,6 +127,18 @@ static void cut_widths(const Cuts *c, Draft *draft, double scale) {
 #undef SCALE
 }
 
+// One layer at each end shows what BF16 ones do.
+static int64_t bf16_layers(const Cuts *c, const char *key, int64_t given) {
+    return c->original->precision != PRECISION_MXFP8 ? 0
+           : recipe_pins(c->original, key)           ? given
+                                                     : min_i64(given, 1);
+}
+
+static void cut_bf16_layers(const Cuts *c, Draft *draft, const char *key, int64_t given) {
+    if (c->original->precision == PRECISION_MXFP8)
+        change(c, draft, key, given, bf16_layers(c, key, given));
+}
+
 static void cut_model(const Cuts *c, Draft *draft, Cut cut) {
     const Recipe *r = c->original;
     const ModelConfig *m = &r->model;
@@ -178,8 +151,7 @@ static void cut_model(const Cuts *c, Draft *draft, Cut cut) {
         draft_set(draft, "loss.indexer=%.17g", r->loss.indexer);
         draft_set(draft, "loss.balance=%.17g", r->loss.balance);
     }
-    change(c, draft, "model.n_routed_experts", m->n_routed_experts,
-           experts_at(c, (int)min_i64(cut.rung, c->expert_rungs)));
+    change(c, draft, "model.n_routed_experts", m->n_routed_experts, experts_at(c, cut.rung));
     if (cut.rung >= c->expert_rungs && c->dropped_layers)
         drop_layers(c, draft, c->dropped_layers);
     if (cut.rung > c->expert_rungs && !recipe_pins(r, "model.vocab_size")) {
@@ -190,17 +162,22 @@ static void cut_model(const Cuts *c, Draft *draft, Cut cut) {
             draft_set(draft, "model.pad_token_id=null");
     }
     cut_widths(c, draft, scale);
+    cut_bf16_layers(c, draft, "mxfp8.bf16_first_layers", r->mxfp8.bf16_first_layers);
+    cut_bf16_layers(c, draft, "mxfp8.bf16_last_layers", r->mxfp8.bf16_last_layers);
 }
 
 static void cut_sequences(const Cuts *c, Draft *draft, Cut cut) {
     const Recipe *r = c->original;
-    const int64_t multiple =
-        common_multiple(SHORTEST_SEQUENCE, 2 * c->sizes.n[TP] * c->sizes.n[CP]);
+    const int64_t parts = c->sizes.n[TP] * c->sizes.n[CP],
+                  multiple = common_multiple(SEQUENCE_MULTIPLE, 2 * parts);
+    REQUIRE(multiple > 0);
     int64_t length =
         min_i64(r->train.seq_len, max_i64(scaled(r->train.seq_len, width_scale(c, cut), multiple),
-                                          round_up(256, multiple)));
+                                          round_up(SHORTEST_SEQUENCE, multiple)));
     if (cut.thrift >= THRIFT_SHORT_SEQUENCES)
         length = min_i64(length, round_up(SHORT_SEQUENCE, multiple));
+    if (length % parts)
+        length = round_up(length, multiple);
     if (recipe_pins(r, "train.seq_len"))
         length = r->train.seq_len;
     change(c, draft, "train.seq_len", r->train.seq_len, length);
@@ -226,9 +203,14 @@ static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
     for (Axis axis = 0; axis < AXES; axis++)
         change(c, draft, AXIS_KEYS[axis],
                axis == VP && rechunks && c->sizes.n[VP] > 1 ? 0 : before.n[axis], c->sizes.n[axis]);
+    if (c->spreads_experts)
+        change(c, draft, "parallel.ep", 1,
+               common_divisor(c->devices / c->sizes.n[PP], recipe_pins(r, "model.n_routed_experts")
+                                                               ? r->model.n_routed_experts
+                                                               : experts_at(c, cut.rung)));
     if (moves && r->train.global_batch) {
         const int64_t micro = max_i64(r->train.micro_batch, 1),
-                      each = r->train.global_batch / data_ranks(before, recipe_devices(r)) / micro;
+                      each = r->train.global_batch / recipe_data_ranks(r) / micro;
         change(c, draft, "train.global_batch", r->train.global_batch,
                data_ranks(c->sizes, c->devices) * micro *
                    max_i64(1, min_i64(each, 2 * c->sizes.n[PP])));
@@ -249,8 +231,12 @@ Draft cuts_draft(const Cuts *c, Cut cut) {
     if (!r->data.mock && !r->data.path.count && !recipe_pins(r, "data.mock"))
         draft_set(&draft, "data.mock=true");
     if (recipe_gives(r, "out") &&
-        !recipe_pins(r, "out")) // the real run's folder is not the proxy's
-        draft_set(&draft, "out=%s-proxy", r->out);
+        !recipe_pins(r, "out")) { // the real run's folder is not the proxy's
+        int length = (int)strlen(r->out);
+        while (length > 1 && r->out[length - 1] == '/')
+            length--;
+        draft_set(&draft, "out=%.*s-proxy", length, r->out);
+    }
     return draft;
 }
 
@@ -259,12 +245,12 @@ Stretch cuts_layers(const Cuts *c, Cut cut) {
     const int64_t dropped = cut.rung >= c->expert_rungs ? c->dropped_layers : 0;
     if (recipe_pins(c->original, "model.num_hidden_layers"))
         return (Stretch){m->num_hidden_layers, 1};
-    int64_t least = 1;
-    unsigned seen = 0;
-    for (int64_t layer = dropped; layer < m->num_hidden_layers; layer++) {
-        if (!(seen & 1U << kind_of_layer(m, layer)))
-            least = layer - dropped + 1;
-        seen |= 1U << kind_of_layer(m, layer);
-    }
-    return (Stretch){least, m->num_hidden_layers - dropped - least + 1};
+    const Recipe *r = c->original;
+    const int64_t most = m->num_hidden_layers - dropped;
+    int64_t least =
+        min_i64(most, 1 + bf16_layers(c, "mxfp8.bf16_first_layers", r->mxfp8.bf16_first_layers) +
+                          bf16_layers(c, "mxfp8.bf16_last_layers", r->mxfp8.bf16_last_layers));
+    while (kinds_among(m, dropped, dropped + least) != kinds_among(m, 0, m->num_hidden_layers))
+        least++;
+    return (Stretch){least, most - least + 1};
 }

@@ -1,17 +1,18 @@
 // The ever deeper cuts by which a recipe becomes a proxy. Each rung adds to those before: the
-// experts are halved, again and again; one dense layer is left; the vocabulary shrinks; and only
+// experts are halved, again and again; few dense layers are left; the vocabulary shrinks; and only
 // then do the widths, with the sequence.
 #pragma once
 
-#include "config/draft.h"
 #include "parallel/divisibility.h"
+#include "plan/proxy.h"
 
 typedef struct {
     const Draft *draft;
     const Recipe *original;
     const char *hardware;
     int64_t devices;
-    Sizes sizes; // of the proxy's layout
+    Sizes sizes;          // of the proxy's layout
+    bool spreads_experts; // over as many ranks as divide them, since the recipe has no parallel.ep
     int64_t least_experts;
     int64_t dropped_layers; // leading dense ones that can go without changing the patterns
     int expert_rungs, rungs;
@@ -27,8 +28,7 @@ typedef struct {
 } Cut;
 
 // `original` is the draft's recipe. Both must outlast the result.
-Cuts cuts_prepare(const Draft *draft, const Recipe *original, const char *hardware,
-                  int64_t devices);
+Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budget);
 
 // All but the number of layers.
 Draft cuts_draft(const Cuts *cuts, Cut cut);

@@ -115,16 +115,10 @@ static bool check_entry(Hardware *hardware, const Entries *entries, const Entry 
         return read_seconds(hardware, entries, entry, notes, error);
     if (setting && !applies(hardware, setting))
         note(notes, "%s: %s has no effect on this kind of hardware", entry->origin, entry->key);
-    if (setting)
-        return true;
-    Nearest nearest = {.typed = entry->key};
-    for (const Setting *s = HARDWARE_SETTINGS; s->key; s++)
-        nearest_offer(&nearest, s->key);
-    if (nearest.best)
-        return fail_input(error, "%s: unknown key %s; did you mean %s?", entry->origin, entry->key,
-                          nearest.best);
-    return fail_input(error, "%s: unknown key %s; `moxie hardware --keys` lists a profile's keys",
-                      entry->origin, entry->key);
+    if (!setting)
+        settings_refuse_key(HARDWARE_SETTINGS, entry->origin, entry->key, "moxie hardware --keys",
+                            error);
+    return setting;
 }
 
 void hardware_complete(Hardware *h) {
@@ -164,21 +158,13 @@ static bool load(Hardware *hardware, Entries *entries, const char *name, const N
 }
 
 bool hardware_read(Hardware *hardware, const char *name, const Notes *notes, Error *error) {
-    static const Shelf PROFILES = {SHIPPED_HARDWARE, "hardware profile"};
-    char *typed = path_absolute(name);
-    const bool is_file = path_exists(typed) && !path_is_folder(typed);
-    char *own = is_file ? NULL : hardware_own_file(name);
+    static const Shelf PROFILES = {SHIPPED_HARDWARE, "shipped hardware profile",
+                                   .own_file = hardware_own_file};
     Entries entries = {0};
     *hardware = (Hardware){.name = string_copy(name)};
-    const bool ok = shelf_read(&PROFILES, &entries,
-                               is_file ? typed
-                               : own   ? own
-                                       : name,
-                               error) &&
+    const bool ok = shelf_read(&PROFILES, &entries, name, error) &&
                     load(hardware, &entries, name, notes, error);
     entries_free(&entries);
-    free(own);
-    free(typed);
     return ok;
 }
 

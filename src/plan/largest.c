@@ -26,9 +26,9 @@ static Verdict judge_value(const Draft *draft, const char *key, int64_t value, J
 }
 
 // It doubles until something is too large, and then bisects.
-int64_t largest_value(const Draft *draft, const char *key, int64_t least, int64_t most,
-                      Judge judge) {
-    int64_t best = NONE_FITS, power = 1;
+Largest largest_value(const Draft *draft, const char *key, Bounds bounds, Judge judge) {
+    Largest found = {NONE_FITS};
+    int64_t least = bounds.least, most = bounds.most, power = max_i64(bounds.start, 1);
     for (bool bounded = false; least <= most;) {
         while (power < least)
             power *= 2;
@@ -38,7 +38,8 @@ int64_t largest_value(const Draft *draft, const char *key, int64_t least, int64_
         while (verdict == VERDICT_IMPOSSIBLE && value > max_i64(least, aim + 1 - LONGEST_GAP))
             verdict = judge_value(draft, key, --value, judge);
         if (verdict == VERDICT_FITS)
-            best = value;
+            found.value = value;
+        found.overflows |= verdict == VERDICT_TOO_LARGE;
         if (verdict == VERDICT_FITS || (verdict == VERDICT_IMPOSSIBLE && value == least)) {
             least = aim + 1;
         } else {
@@ -46,5 +47,5 @@ int64_t largest_value(const Draft *draft, const char *key, int64_t least, int64_
             bounded = true;
         }
     }
-    return best;
+    return found;
 }

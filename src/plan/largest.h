@@ -15,7 +15,16 @@ Judge memory_judge(const Hardware *hardware);
 
 enum { NONE_FITS = -1 };
 
+typedef struct {
+    int64_t least, most;
+    int64_t start; // it is doubled from here, so it had best be a value that divides
+} Bounds;
+
+typedef struct {
+    int64_t value;  // or NONE_FITS
+    bool overflows; // whether a larger one was too large, and not just impossible
+} Largest;
+
 // Values that are impossible, as when they do not divide, are passed over. Of the others, all up to
 // some size are taken to fit.
-int64_t largest_value(const Draft *draft, const char *key, int64_t least, int64_t most,
-                      Judge judge);
+Largest largest_value(const Draft *draft, const char *key, Bounds bounds, Judge judge);

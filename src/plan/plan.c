@@ -69,6 +69,11 @@ int64_t recipe_devices(const Recipe *recipe) {
                                    : common_multiple(p->tp * p->cp, p->ep) * p->pp;
 }
 
+int64_t recipe_data_ranks(const Recipe *recipe) {
+    const ParallelSettings *p = &recipe->parallel;
+    return max_i64(recipe_devices(recipe) / (p->tp * p->cp * p->pp), 1);
+}
+
 // Jobs use equal parts of their domains, and keep expert ranks together: 64 of an NVL72's GPUs.
 static int used_domain(const Hardware *hardware, int64_t devices, int64_t ep) {
     if (hardware->kind == HARDWARE_CPU || devices <= hardware->domain)

@@ -27,18 +27,22 @@ static Verdict judge_budget(const void *context, const Draft *draft) {
 
 // Gives the draft as many layers as the budget allows, if that is enough.
 static bool fill_with_layers(Draft *draft, Stretch layers, const Budget *budget) {
-    const int64_t most = largest_value(draft, LAYERS_KEY, layers.first, stretch_end(layers) - 1,
-                                       (Judge){judge_budget, budget});
+    const Bounds bounds = {layers.first, stretch_end(layers) - 1, layers.first};
+    const int64_t most =
+        largest_value(draft, LAYERS_KEY, bounds, (Judge){judge_budget, budget}).value;
     draft_set_integer(draft, LAYERS_KEY, most == NONE_FITS ? layers.first : most);
     return most != NONE_FITS;
 }
 
-static void list_differences(Recipe *proxy, const Recipe *original) {
+// The global batch may differ though neither recipe gives it, since its default follows the ranks.
+static void list_differences(Recipe *proxy, Recipe original) {
     StringList *items = &proxy->proxy.differences;
+    original.train.global_batch = recipe_global_batch(&original, recipe_data_ranks(&original));
     for (const Setting *s = SETTINGS; s->key; s++) {
-        char *before = setting_describe(s, original), *after = setting_describe(s, proxy);
-        if (recipe_pins(proxy, s->key) && strcmp(before, after) != 0 &&
-            !differences_mention(items, s) && s != setting_find(SETTINGS, "proxy.differences"))
+        char *before = setting_describe(s, &original), *after = setting_describe(s, proxy);
+        const bool is_set = recipe_pins(proxy, s->key) || strcmp(s->key, "train.global_batch") == 0;
+        if (is_set && s->kind != SETTING_TEXTS && strcmp(before, after) != 0 &&
+            !differences_mention(items, s))
             string_list_take(items, difference_text(s->key, before));
         free(before);
         free(after);
@@ -94,12 +98,12 @@ bool proxy_find(Plan *plan, const Draft *draft, const Budget *budget, Error *err
     *plan = (Plan){0};
     bool ok = draft_load(draft, &original, NULL, error);
     if (ok) {
-        const Cuts cuts = cuts_prepare(draft, &original, budget->hardware_name, budget->devices);
+        const Cuts cuts = cuts_prepare(draft, &original, budget);
         ok = (climb_down(&proxy, &cuts, budget) || refuse(&proxy, budget, error)) &&
              plan_within_budget(plan, &proxy, budget, error);
     }
     if (ok)
-        list_differences(&plan->recipe, &original);
+        list_differences(&plan->recipe, original);
     draft_free(&proxy);
     recipe_free(&original);
     return ok;

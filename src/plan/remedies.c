@@ -17,7 +17,7 @@ typedef enum {
 } Lever;
 
 typedef struct {
-    const Draft *draft;
+    const Draft *asked, *draft;
     const Plan *plan;
     Remedies found;
 } Inquiry;
@@ -63,7 +63,7 @@ static bool keep_if_it_fits(Inquiry *inquiry, Draft trial) {
         plan_create(&plan, &trial, inquiry->plan->hardware, PLAN_FULLEST, &(Error){0}) && plan.fits;
     if (fits)
         inquiry->found.items[inquiry->found.count++] =
-            (Remedy){draft_changes(&trial, inquiry->draft), plan_peak_bytes(&plan)};
+            (Remedy){draft_changes(&trial, inquiry->asked), plan_peak_bytes(&plan)};
     plan_free(&plan);
     draft_free(&trial);
     return fits;
@@ -122,14 +122,14 @@ static void try_fewer_layers(Inquiry *inquiry) {
     Draft trial = draft_copy(inquiry->draft);
     if (plan->layout.chunks_given)
         draft_set(&trial, "parallel.layout=null");
-    const int64_t layers = largest_value(&trial, KEY, 1, plan->recipe.model.num_hidden_layers - 1,
-                                         memory_judge(plan->hardware));
-    draft_set_integer(&trial, KEY, layers);
+    const Bounds fewer = {1, plan->recipe.model.num_hidden_layers - 1};
+    draft_set_integer(&trial, KEY,
+                      largest_value(&trial, KEY, fewer, memory_judge(plan->hardware)).value);
     keep_if_it_fits(inquiry, trial);
 }
 
-Remedies remedies_find(const Draft *draft, const Plan *plan) {
-    Inquiry inquiry = {draft, plan};
+Remedies remedies_find(const Draft *asked, const Draft *draft, const Plan *plan) {
+    Inquiry inquiry = {asked, draft, plan};
     for (Lever lever = 0; lever < LEVER_COUNT && inquiry.found.count < MOST_REMEDIES - 1; lever++) {
         const bool fits = try_levers(&inquiry, 1U << lever, plan->devices);
         lever +=

@@ -15,6 +15,7 @@ typedef struct {
     int count;
 } Remedies;
 
-// Each has been planned, and fits. The mildest come first, and fewer layers last.
-Remedies remedies_find(const Draft *draft, const Plan *plan);
+// Each has been planned, and fits. The mildest come first, and fewer layers last. `draft` is the
+// plan's, and is a copy of what the user `asked`, perhaps with more settings.
+Remedies remedies_find(const Draft *asked, const Draft *draft, const Plan *plan);
 void remedies_free(Remedies *remedies);

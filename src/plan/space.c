@@ -33,7 +33,7 @@ Space space_create(const Draft *draft, const Recipe *recipe) {
     if (!recipe->cluster.devices)
         draft_set_integer(&s.base, "cluster.devices", devices);
     if (!recipe->train.global_batch) { // its default would differ from layout to layout
-        recipe_resolve_batch(&s.recipe, devices, &(Error){0}); // the plans report any fault
+        s.recipe.train.global_batch = recipe_global_batch(recipe, recipe_data_ranks(recipe));
         draft_set_integer(&s.base, "train.global_batch", s.recipe.train.global_batch);
     }
     s.knobs[KNOB_TP] = divisors(devices, c->num_attention_heads);
