@@ -92,8 +92,7 @@ static void a_proxy_fills_the_memory_that_it_is_given(void **state) {
 
 static void unusual_patterns_of_layers_are_kept_too(void **state) {
     static const char *const RECIPES[] = {
-        "model: {config: glm-5.2, num_hidden_layers: 4, mlp_layer_types: [sparse, dense, dense, "
-        "sparse]}",
+        "model: {config: glm-5.2, num_hidden_layers: 3, mlp_layer_types: [sparse, dense, dense]}",
         "model: {config: glm-5.2, first_k_dense_replace: 10}",
         "{extends: deepseek-v3-gb300, mxfp8: {bf16_first_layers: 2, bf16_last_layers: 4}}",
     };

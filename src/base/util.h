@@ -34,7 +34,9 @@ static inline int64_t common_divisor(int64_t a, int64_t b) {
 }
 
 static inline int64_t common_multiple(int64_t a, int64_t b) {
-    return a / common_divisor(a, b) * b;
+    const int64_t multiple = a / common_divisor(a, b) * b;
+    REQUIRE(multiple > 0);
+    return multiple;
 }
 
 // Consecutive rows, columns, tokens or the like.

@@ -170,7 +170,6 @@ static void cut_sequences(const Cuts *c, Draft *draft, Cut cut) {
     const Recipe *r = c->original;
     const int64_t parts = c->sizes.n[TP] * c->sizes.n[CP],
                   multiple = common_multiple(SEQUENCE_MULTIPLE, 2 * parts);
-    REQUIRE(multiple > 0);
     int64_t length =
         min_i64(r->train.seq_len, max_i64(scaled(r->train.seq_len, width_scale(c, cut), multiple),
                                           round_up(SHORTEST_SEQUENCE, multiple)));
