@@ -19,7 +19,7 @@ if(MOXIE_MPI AND NOT CMAKE_CROSSCOMPILING)
   find_package(MPI QUIET COMPONENTS C)
 endif()
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET yaml-0.1 jansson libxxhash)
+pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET yaml-0.1 jansson libxxhash libpcre2-8 zlib libzstd)
 
 include_directories(src)
 add_compile_definitions(_GNU_SOURCE)
@@ -42,13 +42,15 @@ add_custom_command(
   VERBATIM)
 
 file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
-     src/base/*.c src/config/*.c src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c
+     src/base/*.c src/hub/*.c src/tokenizer/*.c src/config/*.c
+     src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c
      src/comm/*.c src/parallel/*.c src/model/*.c src/data/*.c src/checkpoint/*.c src/train/*.c
      src/plan/*.c)
 list(FILTER ENGINE_SOURCES EXCLUDE REGEX "/(processor_[a-z0-9]+|mpi|mpi_absent)\\.c$")
 add_library(engine STATIC ${ENGINE_SOURCES} shipped_files.c)
 target_compile_options(engine PRIVATE ${SOURCE_WARNINGS})
-target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES OpenMP::OpenMP_C Threads::Threads m)
+target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES OpenMP::OpenMP_C Threads::Threads m
+                                    ${CMAKE_DL_LIBS})
 
 # Compiles kernel sources against one simd.h, and adds them to a library with ISA in their names.
 # Only these objects get instruction-set flags, and they are entered only after the processor has

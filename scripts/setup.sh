@@ -14,6 +14,10 @@ need_command pkg-config pkg-config
 need_library yaml-0.1 libyaml-dev
 need_library jansson libjansson-dev
 need_library libxxhash libxxhash-dev
+need_library libpcre2-8 libpcre2-dev
+need_library zlib zlib1g-dev
+need_library libzstd libzstd-dev
+need_library libcurl libcurl4-openssl-dev
 need_library cmocka libcmocka-dev
 for pair in "$@"; do need_command "${pair%%:*}" "${pair#*:}"; done
 [ ${#missing[@]} -gt 0 ] || exit 0

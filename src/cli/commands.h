@@ -11,7 +11,7 @@ typedef struct {
 } Command;
 
 extern const Command TRAIN_COMMAND, PROBE_COMMAND, PLAN_COMMAND, PROXY_COMMAND, RECIPES_COMMAND,
-    HARDWARE_COMMAND, MACHINE_COMMAND, HELP_COMMAND;
+    HARDWARE_COMMAND, MACHINE_COMMAND, TOKENIZE_COMMAND, DATA_COMMAND, EXPORT_COMMAND, HELP_COMMAND;
 extern const Command *const COMMANDS[]; // ends with NULL
 
 const Command *command_find(const char *name, Error *error);

@@ -21,9 +21,18 @@ typedef enum { GRADIENTS_AUTO, GRADIENTS_FP32, GRADIENTS_BF16 } GradientType;
 typedef enum { SHARD_OPTIMIZER, SHARD_PARAMETERS } Sharding;
 typedef enum { DISPATCH_BF16, DISPATCH_MXFP8 } DispatchType;
 typedef enum { BACKGROUND_AUTO, BACKGROUND_NEVER, BACKGROUND_ALWAYS } Background;
+typedef enum { LORA_ATTENTION, LORA_MLP, LORA_EXPERTS, LORA_TARGETS } LoraTarget;
+
+typedef struct {
+    int64_t rank; // 0 without LoRA
+    double alpha;
+    IntegerList targets; // each a LoraTarget, in that order
+} LoraSettings;
 
 typedef struct {
     StringList path;
+    char *tokenizer; // NULL until recipe_locate() has chosen
+    char *chat;
     bool mock;
     double validation;
 } DataSettings;
@@ -80,6 +89,7 @@ typedef struct {
         int64_t bf16_first_layers, bf16_last_layers, report_every;
         bool head;
     } mxfp8;
+    LoraSettings lora;
     OptimizerSettings optimizer;
     ParallelSettings parallel;
     struct {
@@ -113,6 +123,10 @@ bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
 // The same from the text of a resolved recipe.
 bool recipe_parse(Recipe *recipe, const char *text, const char *name, Error *error);
 void recipe_free(Recipe *recipe);
+
+// Settles what may need the network, and so what a plan does without: the commits of models on the
+// hub, and the default tokenizer.
+bool recipe_locate(Recipe *recipe, const Notes *notes, Error *error);
 
 // Where the key's value came from. A default counts as the model type's.
 Source recipe_source(const Recipe *recipe, const char *key);

@@ -25,11 +25,12 @@ const char *recipe_unmet_need(const Recipe *r, const Setting *setting) {
         {WITH_PIPELINE, r->parallel.pp > 1, "parallel.pp"},
         {WITH_EXPERT_RANKS, r->parallel.ep > 1, "parallel.ep"},
         {WITH_MXFP8, r->precision == PRECISION_MXFP8, "precision=mxfp8"},
+        {WITH_LORA, r->lora.rank > 0, "lora.rank"},
         {WITH_MTP, r->loss.mtp > 0,
          "multi-token prediction (model.num_nextn_predict_layers and loss.mtp)"},
         {WITH_INDEXER_WARMUP, r->indexer.warmup_steps > 0, "an indexer and indexer.warmup_steps"},
-        {WITH_ROUTER_BIAS, r->model.topk_method == TOPK_NOAUX_TC,
-         "a router bias (model.topk_method=noaux_tc)"},
+        {WITH_ROUTER_BIAS, r->model.topk_method == TOPK_NOAUX_TC && !r->lora.rank,
+         "a router bias (model.topk_method=noaux_tc) that LoRA does not freeze"},
     };
     for (size_t i = 0; i < COUNT_OF(needs); i++) {
         if (setting->flags & needs[i].flag && !needs[i].met)
@@ -77,6 +78,33 @@ static bool resolve_indexer(Recipe *r, Error *error) {
                "indexer.warmup_steps trains the indexer alone, so loss.indexer must be above 0");
 }
 
+// Nothing but the adapters may change, or they would not give the same model with their base.
+static bool resolve_lora(Recipe *r, Error *error) {
+    LoraSettings *lora = &r->lora;
+    if (!lora->rank)
+        return true;
+    if (r->optimizer.name == OPTIMIZER_MUON)
+        return fail_input(error, "lora.rank needs optimizer.name=adamw");
+    if (model_has_indexer(&r->model) && (r->loss.indexer > 0 || r->indexer.warmup_steps))
+        return fail_input(error, "with lora.rank the indexer is frozen, so loss.indexer and "
+                                 "indexer.warmup_steps must be 0");
+    if (r->loss.mtp > 0 || r->mtp.depth)
+        return fail_input(error, "with lora.rank the multi-token prediction layer is left as it "
+                                 "is, so loss.mtp must be 0, with no mtp.depth");
+    r->loss.indexer = r->loss.mtp = 0;
+    lora->alpha = lora->alpha > 0 ? lora->alpha : 2 * (double)lora->rank;
+    bool given[LORA_TARGETS] = {0};
+    for (size_t i = 0; i < lora->targets.count; i++)
+        given[lora->targets.items[i]] = true;
+    const bool all = !lora->targets.count;
+    lora->targets = (IntegerList){reallocate(lora->targets.items, LORA_TARGETS, sizeof(int64_t))};
+    for (LoraTarget target = 0; target < LORA_TARGETS; target++) {
+        if (all || given[target])
+            lora->targets.items[lora->targets.count++] = target;
+    }
+    return true;
+}
+
 bool recipe_has_experts(const Recipe *r) {
     bool has_experts = r->mtp.depth > 0;
     for (size_t i = 0; i < r->model.mlp_layer_types.count; i++)
@@ -120,7 +148,7 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
     if (r->loss.balance < 0)
         r->loss.balance = r->model_weights ? 0 : r->model.aux_loss_alpha;
     if (!(check_length("optimizer.warmup", r->optimizer.warmup, error) &&
-          check_length("optimizer.decay", r->optimizer.decay, error) &&
+          check_length("optimizer.decay", r->optimizer.decay, error) && resolve_lora(r, error) &&
           resolve_mtp(r, notes, error) && resolve_indexer(r, error)))
         return false;
     note_surprises(r, notes);

@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "hub/model_folder.h"
 
 // The place of `word` in "a|b|c", ignoring case and spaces around it, or -1.
 static int find_choice(const char *choices, const char *word) {
@@ -85,6 +86,11 @@ static bool assign_none(const Setting *s, void *field, Error *error) {
     return true;
 }
 
+static bool is_path(const Setting *s, const char *text) {
+    return s->kind == SETTING_PATH &&
+           !(s->flags & MAY_BE_NAME && (hub_is_name(text) || strcasecmp(text, "bytes") == 0));
+}
+
 static bool assign_scalar(const Setting *s, void *field, const char *text, Error *error) {
     if (!text || !*text || (s->flags & OPTIONAL && find_choice("auto|none", text) >= 0))
         return assign_none(s, field, error);
@@ -108,7 +114,7 @@ static bool assign_scalar(const Setting *s, void *field, const char *text, Error
         return equals_fixed(s->fallback, text) ||
                fail_input(error, "'%s' is not supported; it must be %s", text, s->fallback);
     default:
-        *(char **)field = s->kind == SETTING_PATH ? path_absolute(text) : string_copy(text);
+        *(char **)field = is_path(s, text) ? path_absolute(text) : string_copy(text);
         return check_utf8(*(char **)field, error);
     }
 }

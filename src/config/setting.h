@@ -42,6 +42,9 @@ enum {
     WITH_MXFP8 = 1 << 18,
     WITH_PIPELINE = 1 << 19,
     WITH_EXPERT_RANKS = 1 << 20,
+    WITH_LORA = 1 << 21,
+
+    MAY_BE_NAME = 1 << 30, // a path, unless it is a model on the hub or the word "bytes"
 };
 
 typedef struct {

@@ -40,7 +40,8 @@ const Setting SETTINGS[] = {
     FIXED("device", "cpu", MAY_CHANGE, "where the model runs"),
 
     PLAIN(SETTING_PATHS, "data.path", data.path, NULL, MAY_CHANGE, "text files, or folders of them, read as bytes; a run may follow them if they move"),
-    FIXED("data.tokenizer", "bytes", 0, "each byte's id is its value"),
+    PLAIN(SETTING_PATH, "data.tokenizer", data.tokenizer, NULL, MAY_CHANGE | MAY_BE_NAME, "a tokenizer.json, a tiktoken file, a model's folder or name, or bytes (default: that of model.weights, or else bytes)"),
+    PLAIN(SETTING_TEXT, "data.chat", data.chat, "auto", MAY_CHANGE, "the chat format of conversations; auto goes by the tokenizer"),
     PLAIN(SETTING_FLAG, "data.mock", data.mock, "false", 0, "train on random tokens, for benchmarks"),
     REAL("data.validation", data.validation, "0.05", 0, 1, BELOW_MOST | WITH_TEXT, "share of the text, from its end, that is held out"),
 
@@ -67,6 +68,10 @@ const Setting SETTINGS[] = {
     INTEGER("indexer.dense_steps", indexer.dense_steps, "0", 0, STEPS, WITH_INDEXER, "first steps, with dense attention and the indexer idle"),
     INTEGER("indexer.warmup_steps", indexer.warmup_steps, "0", 0, STEPS, WITH_INDEXER, "next steps, with dense attention and only the indexer learning"),
     REAL("indexer.warmup_lr", indexer.warmup_lr, "1e-3", 0, 1e38, WITH_INDEXER_WARMUP, "the learning rate during those"),
+
+    INTEGER("lora.rank", lora.rank, "0", 0, 4096, 0, "rank of the LoRA adapters, which then alone are trained; 0 for none"),
+    REAL("lora.alpha", lora.alpha, NULL, 1e-6, 1e6, OPTIONAL | WITH_LORA, "an adapter's output is scaled by this over the rank (default: twice the rank)"),
+    {"lora.targets", SETTING_CHOICES, AT(lora.targets), NULL, "the layers that get adapters; mlp is the dense MLPs and shared experts (default: all)", WITH_LORA, 0, 0, "attention|mlp|experts"},
 
     PLAIN(SETTING_FLAG, "mxfp8.head", mxfp8.head, "false", WITH_MXFP8, "quantise the output projection too"),
     INTEGER("mxfp8.bf16_first_layers", mxfp8.bf16_first_layers, "0", 0, LAYERS, WITH_MXFP8, "leading layers to leave in BF16"),
@@ -117,7 +122,7 @@ const Setting SETTINGS[] = {
     INTEGER("log.expert_load_every", log.expert_load_every, "1", 0, STEPS, MAY_CHANGE, "steps between expert loads in the metrics; 0 for none"),
 
     PLAIN(SETTING_TEXT, "model.config", model_config, NULL, MAY_CHANGE, "a config.json, a preset, or none (default: that of model.weights, or else glm-5.2-tiny)"),
-    PLAIN(SETTING_PATH, "model.weights", model_weights, NULL, 0, "a Hugging Face safetensors folder to start from"),
+    PLAIN(SETTING_PATH, "model.weights", model_weights, NULL, MAY_BE_NAME, "what to start from: a Hugging Face folder, a model's name on the hub, or a run's folder"),
     CHOICE("model.model_type", model.model_type, "glm_moe_dsa", "glm_moe_dsa|deepseek_v32|deepseek_v3|kimi_k2|glm4_moe_lite|deepseek_v2", 0, "the architecture"),
     MODEL_INTEGER(vocab_size, "154880", 2, TOKENS, MODEL_SIZE, "rows of the embedding and the head"),
     MODEL_INTEGER(hidden_size, "6144", 1, WIDTH, MODEL_SIZE, "width of the residual stream"),

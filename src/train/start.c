@@ -80,7 +80,8 @@ bool plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const No
     Comm *comm = &job->comm;
     Backend backend;
     Layout layout;
-    if (!check_same_recipe(job, recipe, trains, error))
+    if (!comm_agree(comm, recipe_locate(recipe, notes, error), error) ||
+        !check_same_recipe(job, recipe, trains, error))
         return false;
     const bool ok =
         layout_create(&layout, recipe, comm->rank, comm->size, job_host_block(job), error) &&

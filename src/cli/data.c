@@ -1,0 +1,3 @@
+#include "cli/commands.h"
+
+const Command DATA_COMMAND = {.name = "data", .usage = "", .summary = "", .details = ""};

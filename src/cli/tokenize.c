@@ -1,0 +1,3 @@
+#include "cli/commands.h"
+
+const Command TOKENIZE_COMMAND = {.name = "tokenize", .usage = "", .summary = "", .details = ""};
