@@ -11,6 +11,7 @@ typedef struct {
     size_t count, room;
 } Tokens;
 
+void tokens_reserve(Tokens *tokens, size_t more); // makes room for that many more
 void tokens_append(Tokens *tokens, int32_t id);
 void tokens_free(Tokens *tokens);
 
