@@ -1,8 +1,63 @@
 // Pins a recipe's model and tokenizer.
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/file.h"
 #include "config/recipe.h"
+#include "config/stored_run.h"
+#include "hub/model_folder.h"
+
+static void replace(char **field, const char *value) {
+    char *copy = string_copy(value);
+    free(*field);
+    *field = copy;
+}
+
+// A run keeps the tokenizer that it began with, whatever has become of its starting weights.
+static void adopt_tokenizer(Recipe *recipe) {
+    Entries stored = {0};
+    if (stored_run_read(&stored, recipe->out, SOURCE_RECIPE, &(Error){0})) {
+        const char *weights = entry_scalar(entries_find(&stored, "model.weights")),
+                   *tokenizer = entry_scalar(entries_find(&stored, "data.tokenizer"));
+        if (weights && tokenizer && strcmp(weights, recipe->model_weights) == 0)
+            replace(&recipe->data.tokenizer, tokenizer);
+    }
+    entries_free(&stored);
+}
+
+static bool take_models_tokenizer(Recipe *recipe, const Notes *notes, Error *error) {
+    static const char *const FILES[] = {"tokenizer.json", "tiktoken.model"};
+    const char *weights = recipe->model_weights;
+    char *home = string_format(folder_is_run(weights) ? "%s/base" : "%s", weights), *path = NULL;
+    ModelFolder folder = {0};
+    bool ok = true;
+    if (hub_is_name(home) || path_is_folder(home)) { // reading the weights reports a missing folder
+        ok = model_folder_open(&folder, home, notes, error);
+        for (size_t i = 0; ok && !path && i < COUNT_OF(FILES); i++)
+            ok = model_folder_find(&folder, FILES[i], &path, error);
+    }
+    if (path)
+        replace(&recipe->data.tokenizer, weights);
+    model_folder_close(&folder);
+    free(path);
+    free(home);
+    return ok || fail_within(error, "model.weights");
+}
 
 bool recipe_locate(Recipe *recipe, const Notes *notes, Error *error) {
-    if (!recipe->data.tokenizer)
-        recipe->data.tokenizer = string_copy("bytes");
+    const char *weights = recipe->model_weights;
+    // Commands that write no run leave `out` at its default, which may well be the run to read.
+    if (weights && recipe_gives(recipe, "out") && strcmp(weights, recipe->out) == 0)
+        return fail_input(error,
+                          "model.weights and `out` are both %s; choose another `out`, or resume "
+                          "a run with the command that began it",
+                          weights);
+    if (weights && !recipe->data.tokenizer)
+        adopt_tokenizer(recipe);
+    if (weights && !recipe->data.tokenizer && !take_models_tokenizer(recipe, notes, error))
+        return false;
+    if (!recipe->data.tokenizer || strcasecmp(recipe->data.tokenizer, "bytes") == 0)
+        replace(&recipe->data.tokenizer, "bytes");
     return true;
 }

@@ -66,7 +66,7 @@ static inline bool layer_has_indexer(const ModelConfig *model, int64_t layer) {
     return model_has_indexer(model) && model->indexer_types.items[layer] == INDEXER_FULL;
 }
 
-// Appends the keys of a preset, a config.json, or a folder that has one.
+// Appends the keys of a preset, a config.json, a folder that has one, or a run's folder.
 bool model_config_read(Entries *entries, const char *name, Error *error);
 
 // Appends transformers' defaults for the model_type in `entries`, where they differ from the

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "config/model_config.h"
 #include "config/shipped.h"
+#include "config/stored_run.h"
 
 const char *const INERT_MODEL_KEYS[] = {
     "_name_or_path",
@@ -143,12 +144,30 @@ static bool add_config_file(Entries *entries, const char *path, Error *error) {
     return ok;
 }
 
+// The model that a run trained, but not where that came from.
+static bool add_run(Entries *entries, const char *folder, Error *error) {
+    Entries stored = {0};
+    const bool ok = stored_run_read(&stored, folder, SOURCE_MODEL_CONFIG, error);
+    for (size_t i = 0; ok && i < stored.count; i++) {
+        Entry *entry = &stored.items[i];
+        if (after_head(entry->key, "model") && !after_head(entry->key, "model.config") &&
+            !after_head(entry->key, "model.weights")) {
+            *entries_append(entries, NULL, 0, NULL) = *entry;
+            *entry = (Entry){0};
+        }
+    }
+    entries_free(&stored);
+    return ok;
+}
+
 bool model_config_read(Entries *entries, const char *name, Error *error) {
     char *path = path_absolute(name), *inside = string_format("%s/config.json", path);
     const ShippedFile *preset = shipped_find(SHIPPED_PRESETS, name);
     bool ok = true;
     if (preset) // a folder that happens to have a preset's name is ./NAME
         add_preset(entries, preset);
+    else if (folder_is_run(path))
+        ok = add_run(entries, path, error);
     else if (path_exists(path) || strchr(name, '/'))
         ok = add_config_file(entries, path_is_folder(path) ? inside : path, error);
     else {

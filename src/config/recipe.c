@@ -30,8 +30,10 @@ static void look_beside(Entries *entries, const char *recipe_path) {
     static const struct {
         const char *key;
         const ShippedFile *names;
+        const char *word; // that is no path
     } INPUTS[] = {{"data.path", SHIPPED_PRESETS},
-                  {"model.config", SHIPPED_PRESETS},
+                  {"data.tokenizer", SHIPPED_PRESETS, "bytes"},
+                  {"model.config", SHIPPED_PRESETS, "none"},
                   {"model.weights", SHIPPED_PRESETS},
                   {"cluster.hardware", SHIPPED_HARDWARE}};
     for (size_t k = 0; k < COUNT_OF(INPUTS); k++) {
@@ -39,7 +41,8 @@ static void look_beside(Entries *entries, const char *recipe_path) {
         for (size_t i = 0; entry && i < entry->values.count; i++) {
             char **path = &entry->values.items[i], *beside = path_beside(recipe_path, *path);
             const bool use = **path && !path_exists(*path) && path_exists(beside) &&
-                             !shipped_find(INPUTS[k].names, *path);
+                             !shipped_find(INPUTS[k].names, *path) &&
+                             !(INPUTS[k].word && strcasecmp(*path, INPUTS[k].word) == 0);
             free(use ? *path : beside);
             *path = use ? beside : *path;
         }

@@ -86,9 +86,27 @@ static bool assign_none(const Setting *s, void *field, Error *error) {
     return true;
 }
 
-static bool is_path(const Setting *s, const char *text) {
-    return s->kind == SETTING_PATH &&
-           !(s->flags & MAY_BE_NAME && (hub_is_name(text) || strcasecmp(text, "bytes") == 0));
+// A model's file is read with those beside it, and in the hub's cache it is a link that leads away
+// from them. So only its folder is resolved.
+static char *absolute_among_neighbours(const char *path) {
+    char *beside = path_beside(path, "."), *folder = path_absolute(beside);
+    const char *slash = strrchr(path, '/');
+    char *absolute = string_format("%s/%s", folder, slash ? slash + 1 : path);
+    free(folder);
+    free(beside);
+    return absolute;
+}
+
+static char *text_value(const Setting *s, const char *text) {
+    const bool of_model = s->flags & MAY_BE_NAME;
+    if (s->kind != SETTING_PATH ||
+        (of_model && (hub_is_name(text) || strcasecmp(text, "bytes") == 0)))
+        return string_copy(text);
+    char *path = path_absolute(text);
+    if (!of_model || !path_is_file(path))
+        return path;
+    free(path);
+    return absolute_among_neighbours(text);
 }
 
 static bool assign_scalar(const Setting *s, void *field, const char *text, Error *error) {
@@ -114,7 +132,7 @@ static bool assign_scalar(const Setting *s, void *field, const char *text, Error
         return equals_fixed(s->fallback, text) ||
                fail_input(error, "'%s' is not supported; it must be %s", text, s->fallback);
     default:
-        *(char **)field = is_path(s, text) ? path_absolute(text) : string_copy(text);
+        *(char **)field = text_value(s, text);
         return check_utf8(*(char **)field, error);
     }
 }

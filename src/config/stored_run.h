@@ -1,0 +1,10 @@
+// What a run's folder says of its settings, without loading them as a recipe.
+#pragma once
+
+#include "config/entries.h"
+
+// Whether the folder is a run's, rather than a Hugging Face model's.
+bool folder_is_run(const char *folder);
+
+// Appends the run's resolved settings as `source`.
+bool stored_run_read(Entries *entries, const char *folder, Source source, Error *error);

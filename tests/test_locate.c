@@ -1,0 +1,90 @@
+// Where a recipe's model and tokenizer come from, when they are on this machine.
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "support/process.h"
+#include "support/rig.h"
+
+static const char *located(const char *file, const char *settings) {
+    Recipe recipe;
+    assert_ok(load_settings(&recipe, file, settings, NULL, &error) &&
+              recipe_locate(&recipe, NULL, &error));
+    const char *yaml = keep(recipe_to_yaml(&recipe));
+    recipe_free(&recipe);
+    return yaml;
+}
+
+static const char *shape_of(const char *yaml) {
+    return strstr(yaml, "  model_type:");
+}
+
+static const char *tokenizer_line(const char *path) {
+    return text_of("tokenizer: \"%s\"\n", (char *)keep(path_absolute(path)));
+}
+
+static void write_model(const char *folder, const char *tokenizer) {
+    mkdir(folder, 0777);
+    write_text(text_of("%s/config.json", folder), read_file(FIXTURES "/glm/config.json", NULL));
+    if (tokenizer)
+        write_text(text_of("%s/%s", folder, tokenizer), "{}");
+}
+
+static void a_run_gives_its_model(void **state) {
+    run_moxie(0, "train " SMALL_MODEL "data.mock=true train.steps=1 model.index_topk_pattern=FSFS "
+                 "model.num_hidden_layers=4 model.rope_scaling={type:\tyarn,factor:\t4} out=run");
+    const char *shape = shape_of(read_file("run/recipe.yaml", NULL));
+    assert_string_equal(shape_of(located(NULL, "model.weights=run")), shape);
+    assert_string_equal(shape_of(located(NULL, "model.config=run")), shape);
+    assert_contains(located(NULL, "model.config=run"), "weights: null");
+    assert_contains(located(NULL, "model.weights=run"), "  steps: 1000\n");
+    const char *cut = located(NULL, "model.weights=run model.num_hidden_layers=2");
+    assert_contains(cut, "indexer_types: [full, shared]");
+    assert_contains(cut, "model.num_hidden_layers was 4");
+    assert_contains(located(NULL, "model.config=" FIXTURES "/run_v1"), "model_type");
+
+    assert_contains(run_moxie(2, "train model.weights=run data.mock=true out=./run/"),
+                    "model.weights and `out` are both");
+    write_text("run/recipe.yaml", "model: {hidden_size: 8}\n");
+    assert_contains(run_moxie(2, "plan model.config=run"), "Moxie did not write it");
+}
+
+static void the_tokenizer_is_that_of_the_weights(void **state) {
+    write_model("plain", NULL);
+    write_model("json", "tokenizer.json");
+    write_model("ranks", "tiktoken.model");
+    assert_contains(located(NULL, "model.config=json"), "tokenizer: \"bytes\"");
+    assert_contains(located(NULL, "model.weights=plain"), "tokenizer: \"bytes\"");
+    assert_contains(located(NULL, "model.weights=json"), tokenizer_line("json"));
+    assert_contains(located(NULL, "model.weights=ranks"), tokenizer_line("ranks"));
+    assert_contains(located(NULL, "model.weights=json data.tokenizer=Bytes"), "tokenizer: \"bytes");
+
+    mkdir("run", 0777);
+    write_text("run/recipe.yaml",
+               text_of("%s\n%s", RUN_RECIPE_HEADING,
+                       located(NULL, "model.weights=json data.tokenizer=bytes")));
+    assert_contains(located(NULL, "model.weights=json out=run"), "tokenizer: \"bytes\"");
+    assert_contains(located(NULL, "model.weights=run"), "tokenizer: \"bytes\"");
+    write_model("run/base", "tokenizer.json");
+    assert_contains(located(NULL, "model.weights=run"), tokenizer_line("run"));
+}
+
+static void a_tokenizer_may_be_beside_its_recipe(void **state) {
+    write_model("project", "tokenizer.json");
+    write_text("project/a.yaml", "data: {tokenizer: tokenizer.json}\n");
+    assert_contains(located("project/a.yaml", ""), tokenizer_line("project/tokenizer.json"));
+    write_text("project/bytes", "not meant");
+    write_text("project/a.yaml", "data: {tokenizer: bytes}\n");
+    assert_contains(located("project/a.yaml", ""), "tokenizer: \"bytes\"");
+
+    assert_int_equal(symlink("project/tokenizer.json", "link.json"), 0);
+    assert_contains(located(NULL, "data.tokenizer=link.json"), "/link.json\"");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(a_run_gives_its_model),
+        TEST(the_tokenizer_is_that_of_the_weights),
+        TEST(a_tokenizer_may_be_beside_its_recipe),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
