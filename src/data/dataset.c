@@ -25,13 +25,16 @@ static bool split(Dataset *dataset, const Recipe *recipe, Error *error) {
     return true;
 }
 
-bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
+static bool open_corpus(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
     const DataSettings *data = &recipe->data;
     *dataset = (Dataset){
         .seq_len = recipe->train.seq_len,
         .vocab_size = recipe->model.vocab_size,
         .key = random_key((uint64_t)recipe->train.seed, "data"),
     };
+    dataset->tokenizer = tokenizer_open(data->tokenizer ? data->tokenizer : "bytes", notes, error);
+    if (!dataset->tokenizer)
+        return false;
     if (data->mock) {
         if (data->path.count)
             note(notes, "data.mock is true, so data.path is not read");
@@ -43,11 +46,25 @@ bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Er
     if (!corpus_open(&dataset->corpus, &data->path, recipe->out, dataset->vocab_size, notes, error))
         return false;
     dataset->fingerprint = corpus_fingerprint(&dataset->corpus);
-    return split(dataset, recipe, error);
+    return true;
+}
+
+bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
+    return open_corpus(dataset, recipe, notes, error) &&
+           (recipe->data.mock || split(dataset, recipe, error));
+}
+
+bool dataset_open_whole(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
+    if (!open_corpus(dataset, recipe, notes, error))
+        return false;
+    dataset->validation_sequences = ceil_div(dataset->corpus.size - 1, dataset->seq_len);
+    return dataset->corpus.size > 1 || fail_input(error, "data.path has no token to predict");
 }
 
 void dataset_close(Dataset *dataset) {
     corpus_close(&dataset->corpus);
+    if (dataset->tokenizer)
+        tokenizer_close((Tokenizer *)dataset->tokenizer);
 }
 
 static void number_positions(const Batch *out) {
@@ -93,10 +110,21 @@ static void fetch_validation(const void *context, int64_t index, const Batch *ou
     fetch_window(dataset, dataset->train_tokens + window * dataset->seq_len, out);
 }
 
+static void fetch_whole(const void *context, int64_t index, const Batch *out) {
+    const Dataset *dataset = context;
+    const int64_t first = index * out->seq_len,
+                  count = min_i64(out->seq_len, dataset->corpus.size - 1 - first);
+    corpus_read(&dataset->corpus, first, count, out->ids);
+    corpus_read(&dataset->corpus, first + 1, count, out->targets);
+    number_positions(out);
+    for (int64_t i = count; i < out->seq_len; i++)
+        out->ids[i] = 0, out->targets[i] = NO_TARGET, out->positions[i] = PADDING;
+}
+
 SequenceSource dataset_training(const Dataset *dataset) {
     return (SequenceSource){dataset->corpus.size ? fetch_training : fetch_mock, dataset};
 }
 
 SequenceSource dataset_validation(const Dataset *dataset) {
-    return (SequenceSource){fetch_validation, dataset};
+    return (SequenceSource){dataset->train_tokens ? fetch_validation : fetch_whole, dataset};
 }

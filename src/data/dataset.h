@@ -5,8 +5,11 @@
 #include "config/recipe.h"
 #include "data/corpus.h"
 #include "data/source.h"
+#include "tokenizer/chat.h"
 
 typedef struct {
+    const Tokenizer *tokenizer;
+    const ChatFormat *chat; // NULL unless there are conversations
     Corpus corpus; // empty for mock data
     int64_t seq_len, vocab_size;
     int64_t train_tokens; // the rest of the corpus is held out
@@ -16,6 +19,10 @@ typedef struct {
 
 // Close it whether or not this succeeds.
 bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error);
+
+// The same, but dataset_validation() is then all the data, once and in order, with the last
+// sequence padded. There is nothing to train on.
+bool dataset_open_whole(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error);
 void dataset_close(Dataset *dataset);
 
 // Endless. Each epoch cuts the text at a new offset, and visits every window once in a new order.
