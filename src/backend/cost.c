@@ -101,7 +101,7 @@ OpCost grouped_matmul_cost(const GroupedMatmulArgs *a) {
                          : is_real_shaped(a->weights, experts * depth, n));
     const Tensor used = tensor_rows(a->out, 0, a->out.rows - a->spare_rows);
     return (OpCost){2 * (double)tensor_elements(used) * (double)depth,
-                    BYTES(used, a->x, a->weights),
+                    (1 + a->accumulate) * BYTES(used) + BYTES(a->x, a->weights),
                     are_bf16(a->x, a->weights),
                     {experts, used.rows / experts, n, depth},
                     a->mxfp8};
@@ -143,7 +143,7 @@ OpCost norm_cost(const NormArgs *a) {
 OpCost norm_backward_cost(const NormBackwardArgs *a) {
     REQUIRE(is_real(a->x) && is_like(a->dx, a->x) && is_like(a->dy, a->x));
     REQUIRE(is_absent_or_like(a->addend, a->x) && is_real_shaped(a->gain, 1, a->x.cols));
-    REQUIRE(is_array(a->dgain, DTYPE_F32, 1, a->x.cols));
+    REQUIRE(!tensor_present(a->dgain) || is_array(a->dgain, DTYPE_F32, 1, a->x.cols));
     REQUIRE(!tensor_present(a->dbias) || is_array(a->dbias, DTYPE_F32, 1, a->x.cols));
     return (OpCost){0, BYTES(a->dx, a->dy, a->x, a->addend)};
 }

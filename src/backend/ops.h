@@ -89,6 +89,7 @@ typedef struct {
     bool transpose;
     bool mxfp8;         // for both factors, as above
     int64_t spare_rows; // are neither read nor written, and do not change the workspace
+    bool accumulate;
 } GroupedMatmulArgs;
 
 // Expert e's matrix in grad is dy^T * x over its rows: zero for an expert that has none.
@@ -131,7 +132,7 @@ typedef struct {
 
 typedef struct {
     Tensor dx;    // = addend + the gradient; may be `dy` or `addend`
-    Tensor dgain; // F32, accumulates
+    Tensor dgain; // optional F32, accumulates
     Tensor dbias; // F32, accumulates; present for a LayerNorm
     Tensor dy, x, gain;
     Tensor addend; // optional

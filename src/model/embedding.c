@@ -13,6 +13,8 @@ void embedding_forward(const Pass *pass, const Param *table, Tensor out, Tensor 
 }
 
 void embedding_backward(const Pass *pass, Param *table, Tensor dy, Tensor ids) {
+    if (table->spec.frozen)
+        return;
     const GradHold hold = grad_hold(table);
     op_embed_backward(pass->device,
                       &(EmbedBackwardArgs){.grad = param_grad_to_add(pass->device, table),

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "model/params.h"
+
 // All of these count multiply-adds for one token, forward.
 
 static double projections(const ModelConfig *c) {
@@ -45,6 +47,29 @@ static double indexer(const Recipe *recipe, Stage stage) {
     return stage == STAGE_DENSE ? 0 : weights + visible * per_key + loss;
 }
 
+// An adapter has a row for each of its matrix's inputs and outputs.
+static double adapters(const Recipe *recipe, bool dense) {
+    const ModelConfig *c = &recipe->model;
+    const LoraSettings *lora = &recipe->lora;
+    const int64_t hidden = c->hidden_size, heads = c->num_attention_heads,
+                  width = c->moe_intermediate_size, shared = c->n_shared_experts;
+    const int64_t attention_rows =
+        3 * hidden + 2 * (c->q_lora_rank + c->kv_lora_rank) + c->qk_rope_head_dim +
+        heads * (2 * (c->qk_nope_head_dim + c->v_head_dim) + c->qk_rope_head_dim);
+    const int64_t mlp_rows = dense    ? 3 * (hidden + c->intermediate_size)
+                             : shared ? 3 * (hidden + shared * width)
+                                      : 0;
+    const int64_t expert_rows = dense ? 0 : c->num_experts_per_tok * 3 * (hidden + width);
+    return (double)(lora->rank * (lora_adapts(lora, LORA_ATTENTION) * attention_rows +
+                                  lora_adapts(lora, LORA_MLP) * mlp_rows +
+                                  lora_adapts(lora, LORA_EXPERTS) * expert_rows));
+}
+
+// Of a matrix's three products, a frozen one lacks that of its own gradient.
+static double each_weight(const Recipe *recipe, double each) {
+    return recipe->lora.rank ? 4 : each;
+}
+
 // `layer` may be one of multi-token prediction.
 static double layer_flops(const Recipe *recipe, Stage stage, int64_t layer, double each) {
     const ModelConfig *c = &recipe->model;
@@ -53,8 +78,8 @@ static double layer_flops(const Recipe *recipe, Stage stage, int64_t layer, doub
     const int64_t width =
         dense ? c->intermediate_size
               : (c->num_experts_per_tok + c->n_shared_experts) * c->moe_intermediate_size;
-    return each *
-               (projections(c) + attention(recipe, stage) + 3 * (double)(c->hidden_size * width)) +
+    return each_weight(recipe, each) * (projections(c) + 3 * (double)(c->hidden_size * width)) +
+           each * (attention(recipe, stage) + adapters(recipe, dense)) +
            (is_mtp || layer_has_indexer(c, layer) ? 2 * indexer(recipe, stage) : 0);
 }
 
@@ -70,7 +95,7 @@ double block_flops_per_token(const Recipe *recipe, Stage stage, int64_t block) {
         return depth * (each * hidden * (2 * hidden + 3) +
                         layer_flops(recipe, stage, c->num_hidden_layers, each));
     case BLOCK_HEAD:
-        return each * (1 + depth) * hidden * (double)c->vocab_size;
+        return each_weight(recipe, each) * (1 + depth) * hidden * (double)c->vocab_size;
     default:
         return 0;
     }

@@ -1,14 +1,11 @@
-// y = W x, for one matrix or for each row's expert. The products' precision is decided here.
+// y = W x, for one matrix or for each row's expert, with whatever adapters it has.
 //
-// In MXFP8 each of the three products quantises both factors along the axis that it sums over,
-// always from the BF16 tensor: turning codes on their side would be wrong.
-//
-// So is tensor parallelism. With SHARD_ROWS the input may be of this rank's tokens and the output
-// of the wide ones, and with SHARD_COLS the reverse. The layer then gathers or sums as it must.
+// Tensor parallelism is handled here. With SHARD_ROWS the input may be of this rank's tokens and
+// the output of the wide ones, and with SHARD_COLS the reverse. The layer then gathers or sums as
+// it must.
 #pragma once
 
-#include "model/params.h"
-#include "model/pass.h"
+#include "model/adapter.h"
 
 Param *linear_declare(Scope scope, const char *name, int64_t outputs, int64_t inputs,
                       ShardAxis shard);

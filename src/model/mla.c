@@ -16,31 +16,38 @@ static const MlaForm *choose_form(const Recipe *recipe, Stage stage, bool has_in
     return expands && !learns ? &MLA_EXPANDED : &MLA_ABSORBED;
 }
 
+static Param *declare_projection(Scope scope, const char *name, int64_t outputs, int64_t inputs,
+                                 ShardAxis shard) {
+    return with_adapters(scope, LORA_ATTENTION,
+                         linear_declare(scope, name, outputs, inputs, shard));
+}
+
 Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer) {
     const ModelConfig *config = &recipe->model;
     const MlaSizes n = mla_whole_sizes(config);
     const int64_t hidden = config->hidden_size, query_width = n.heads * (n.nope + n.rope);
     Mla mla = {.has_indexer = has_indexer};
     if (n.query_rank) {
-        mla.down =
+        mla.down = with_adapters(
+            scope, LORA_ATTENTION,
             param_add(scope, (ParamSpec){.parts = {{"q_a_proj.weight", n.query_rank},
                                                    {"kv_a_proj_with_mqa.weight", n.rank + n.rope}},
-                                         .cols = hidden});
+                                         .cols = hidden}));
         mla.query_norm =
             norm_declare(scope, "q_a_layernorm.weight", n.query_rank, config->latent_norm_eps);
         mla.query_up =
-            linear_declare(scope, "q_b_proj.weight", query_width, n.query_rank, SHARD_ROWS);
+            declare_projection(scope, "q_b_proj.weight", query_width, n.query_rank, SHARD_ROWS);
     } else {
-        mla.down =
-            linear_declare(scope, "kv_a_proj_with_mqa.weight", n.rank + n.rope, hidden, SHARD_NONE);
-        mla.query_up = linear_declare(scope, "q_proj.weight", query_width, hidden, SHARD_ROWS);
+        mla.down = declare_projection(scope, "kv_a_proj_with_mqa.weight", n.rank + n.rope, hidden,
+                                      SHARD_NONE);
+        mla.query_up = declare_projection(scope, "q_proj.weight", query_width, hidden, SHARD_ROWS);
     }
     mla.latent_norm = norm_declare(scope, "kv_a_layernorm.weight", n.rank, config->latent_norm_eps);
     Scope unquantised = scope; // it is part of the attention, in either form
     unquantised.mxfp8 = false;
-    mla.latent_up = linear_declare(unquantised, "kv_b_proj.weight", n.heads * (n.nope + n.value),
-                                   n.rank, SHARD_ROWS);
-    mla.output = linear_declare(scope, "o_proj.weight", hidden, n.heads * n.value, SHARD_COLS);
+    mla.latent_up = declare_projection(unquantised, "kv_b_proj.weight",
+                                       n.heads * (n.nope + n.value), n.rank, SHARD_ROWS);
+    mla.output = declare_projection(scope, "o_proj.weight", hidden, n.heads * n.value, SHARD_COLS);
     mla.query_up->spec.head_rows[0] = n.nope + n.rope;
     mla.latent_up->spec.head_rows[0] = n.nope;
     mla.latent_up->spec.head_rows[1] = n.value;

@@ -24,6 +24,8 @@ typedef enum { A_B, A_BT, AT_B, ADD_AT_B } HeadProduct;
 
 static void multiply_heads(const Pass *pass, HeadProduct product, PerHead out, PerHead a,
                            PerHead b) {
+    if (!tensor_present(out.first)) // the gradient of frozen weights
+        return;
     op_matmul(pass->device, &(MatmulArgs){.out = out.first,
                                           .a = a.first,
                                           .b = b.first,
@@ -39,8 +41,11 @@ static void multiply_heads(const Pass *pass, HeadProduct product, PerHead out, P
 static void prepare(const Pass *pass, const Mla *mla, MlaSaved *s) {
     const MlaSizes n = mla_sizes(pass);
     s->absorbed.queries = cheap_rows(pass, "mla absorbed queries", n.heads * (n.rank + n.rope));
+    const ArenaMark mark = scratch_mark(pass->device);
     multiply_heads(pass, A_B, leading_cols(n, s->absorbed.queries, n.rank),
-                   leading_cols(n, s->queries, n.nope), key_rows(n, mla->latent_up->value));
+                   leading_cols(n, s->queries, n.nope),
+                   key_rows(n, adapter_merged(pass, mla->latent_up)));
+    device_release(pass->device, mark);
     mla_rotate(pass, s->absorbed.queries, s->queries, n.heads, false);
 }
 
@@ -62,8 +67,11 @@ static void attend(const Pass *pass, MlaSaved *s, Tensor largest) {
 static Tensor find_values(const Pass *pass, const Mla *mla, MlaSaved *s) {
     const MlaSizes n = mla_sizes(pass);
     const Tensor values = linear_input_rows(pass, mla->output, "mla values");
+    const ArenaMark mark = scratch_mark(pass->device);
     multiply_heads(pass, A_BT, leading_cols(n, values, n.value),
-                   leading_cols(n, s->absorbed.out, n.rank), value_rows(n, mla->latent_up->value));
+                   leading_cols(n, s->absorbed.out, n.rank),
+                   value_rows(n, adapter_merged(pass, mla->latent_up)));
+    device_release(pass->device, mark);
     s->values = linear_keep(pass, mla->output, values);
     return values;
 }
@@ -71,9 +79,14 @@ static Tensor find_values(const Pass *pass, const Mla *mla, MlaSaved *s) {
 static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor dkeys,
                        Tensor dvalues) {
     const MlaSizes n = mla_sizes(pass);
-    const GradHold hold = grad_hold(mla->latent_up);
-    const Tensor weights = mla->latent_up->value, grad = mla->latent_up->grad;
-    const HeadProduct weight_product = param_grad_accumulates(mla->latent_up) ? ADD_AT_B : AT_B;
+    Param *up = mla->latent_up;
+    const GradHold hold = grad_hold(up);
+    const Tensor weights = adapter_merged(pass, up),
+                 grad = up->adapter_count
+                            ? scratch_like(pass->device, "merged weights' gradient", weights)
+                            : up->grad;
+    const HeadProduct weight_product =
+        !up->spec.frozen && param_grad_accumulates(up) ? ADD_AT_B : AT_B;
 
     const Tensor dmixed = s->absorbed.out; // the attention's backward pass does not read its output
     multiply_heads(pass, weight_product, value_rows(n, grad), leading_cols(n, dvalues, n.value),
@@ -94,6 +107,8 @@ static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tens
     multiply_heads(pass, A_BT, leading_cols(n, dqueries, n.nope),
                    leading_cols(n, dabsorbed, n.rank), key_rows(n, weights));
     mla_rotate(pass, dqueries, dabsorbed, n.heads, true);
+    if (up->adapter_count)
+        adapter_add_merged_grad(pass, up, grad);
     grad_release(hold); // and the scratch memory with it
     return dqueries;
 }

@@ -26,7 +26,8 @@ typedef struct {
     double *host_loads;    // [layer_count, experts], to sum over ranks in
 } Model;
 
-// Allocates the parameters, but gives them no values. The model must not move afterwards.
+// Allocates the parameters, but gives them no values. The model must not move afterwards. A recipe
+// of no steps gives one that only runs forward, and has no gradients.
 void model_create(Model *model, Device *device, Comm *comm, const Layout *layout,
                   const Recipe *recipe, GradientStream stream);
 void model_free(Model *model);

@@ -13,12 +13,13 @@ void norm_forward(const Pass *pass, const Norm *norm, Tensor out, Tensor x) {
 
 void norm_backward(const Pass *pass, const Norm *norm, Tensor dx, Tensor dy, Tensor x,
                    Tensor addend) {
-    op_norm_backward(pass->device,
-                     &(NormBackwardArgs){.dx = dx,
-                                         .dgain = param_grad_to_add(pass->device, norm->gain),
-                                         .dy = dy,
-                                         .x = x,
-                                         .gain = norm->gain->value,
-                                         .addend = addend,
-                                         .epsilon = norm->epsilon});
+    const Tensor dgain =
+        norm->gain->spec.frozen ? (Tensor){0} : param_grad_to_add(pass->device, norm->gain);
+    op_norm_backward(pass->device, &(NormBackwardArgs){.dx = dx,
+                                                       .dgain = dgain,
+                                                       .dy = dy,
+                                                       .x = x,
+                                                       .gain = norm->gain->value,
+                                                       .addend = addend,
+                                                       .epsilon = norm->epsilon});
 }

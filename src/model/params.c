@@ -91,6 +91,7 @@ static void allocate_part(Param *param) {
 Param *param_add(Scope scope, ParamSpec spec) {
     ParamTable *table = scope.table;
     Param *param = allocate(1, sizeof *param);
+    spec.frozen |= !table->trains || (table->lora && !spec.factor);
     *param = (Param){.table = table, .spec = spec, .index = table->count};
     memcpy(param->prefix, scope.prefix, sizeof param->prefix);
     table->items = reallocate(table->items, table->count + 1, sizeof(Param *));
@@ -153,7 +154,8 @@ Tensor param_grad_to_add(Device *device, Param *param) {
 }
 
 GradHold grad_hold(Param *param) {
-    return grad_hold_range(param->table, param->index, param->index + 1, param->spec.group);
+    return grad_hold_range(param->table, param->index,
+                           param->index + 1 + 2 * (size_t)param->adapter_count, param->spec.group);
 }
 
 GradHold grad_hold_range(ParamTable *table, size_t first, size_t end, ParamGroup group) {

@@ -32,6 +32,8 @@ typedef struct {
     bool frozen; // no gradient and no optimizer state
     ParamGroup group;
     bool over_vocabulary; // the embedding or the head, and so no hidden matrix
+    const char *factor;   // of an adapter: "lora_A" or "lora_B", which goes before ".weight"
+    float deviation;      // for INIT_NORMAL, if it is not the model's
     int64_t head_rows[2]; // if not 0, the rows repeat for each head in one or two blocks of these
 } ParamSpec;
 
@@ -40,8 +42,14 @@ enum { NAME_SIZE = 128 };
 typedef enum { OPERAND_INPUT, OPERAND_WEIGHT, OPERAND_GRADIENT, OPERANDS } LinearOperand;
 
 typedef struct ParamTable ParamTable;
+typedef struct Param Param;
 
+// LoRA: one part of a frozen matrix W stands for W + scale * B A.
 typedef struct {
+    Param *a, *b; // [rank, inputs] and [outputs, rank], for each expert
+} Adapter;
+
+struct Param {
     ParamTable *table;
     ParamSpec spec;
     char prefix[NAME_SIZE / 2];
@@ -59,11 +67,14 @@ typedef struct {
     bool dispersed;
     Tensor own_value, own_grad; // of a dispersed one
 
+    Adapter adapters[2]; // none, or one for each part; they follow it in the table
+    int adapter_count;
+
     bool mxfp8;      // whether its products are
     Tensor numerics; // F64 [OPERANDS, MX_STATISTICS]; present if so
     int holds;
     bool grad_started, own_grad_started; // whether this step has written them yet
-} Param;
+};
 
 // Is given each streamed gradient once it is whole and its weights have had their last use.
 typedef struct {
@@ -73,13 +84,22 @@ typedef struct {
 
 struct ParamTable {
     Device *device;
-    Dtype dtype, grad_dtype; // of the matrices
-    GradientStream stream;   // optional; with it, the matrices' gradients are scratch memory
-    const Layout *layout;    // NULL for one rank
-    bool disperses;          // replicas keep only their own rows of the matrices
+    Dtype dtype, grad_dtype;  // of the matrices
+    GradientStream stream;    // optional; with it, the matrices' gradients are scratch memory
+    const Layout *layout;     // NULL for one rank
+    bool disperses;           // replicas keep only their own rows of the matrices
+    bool trains;              // else every parameter is frozen
+    const LoraSettings *lora; // optional; with it, all but the adapters are frozen
     Param **items;
     size_t count;
 };
+
+static inline bool lora_adapts(const LoraSettings *lora, LoraTarget target) {
+    bool found = false;
+    for (size_t i = 0; lora && i < lora->targets.count; i++)
+        found |= lora->targets.items[i] == target;
+    return found && lora->rank;
+}
 
 // Where a module declares its parameters: a table, and the start of their names.
 typedef struct {
@@ -114,7 +134,7 @@ bool param_grad_accumulates(Param *param);              // false once per step
 Tensor param_grad_to_add(Device *device, Param *param); // for ops that can only add
 
 // Whoever writes a gradient holds it meanwhile. Holds nest, and if gradients are streamed, the
-// outermost one gives it memory and finally hands it on.
+// outermost one gives it memory and finally hands it on. A parameter's hold covers its adapters.
 typedef struct {
     ParamTable *table;
     size_t first, end; // it may have opened those of the group among these

@@ -32,8 +32,12 @@ Slice param_slice(const Param *param, int64_t index, Tensor own, const char *lab
     char number[24] = "";
     if (spec->experts)
         snprintf(number, sizeof number, "%lld.", (long long)expert);
-    const int length = snprintf(slice.name, sizeof slice.name, "%s%s%s%s", label, param->prefix,
-                                number, spec->parts[part].name);
+    const char *name = spec->parts[part].name;
+    const int length =
+        spec->factor ? snprintf(slice.name, sizeof slice.name, "%s%s%s%.*s.%s.weight", label,
+                                param->prefix, number, (int)strcspn(name, "."), name, spec->factor)
+                     : snprintf(slice.name, sizeof slice.name, "%s%s%s%s", label, param->prefix,
+                                number, name);
     REQUIRE(length < (int)sizeof slice.name);
     return slice;
 }
@@ -60,7 +64,8 @@ void param_initial_rows(Device *device, const Param *param, const Slice *slice, 
                                          .key = random_key(seed, slice->name),
                                          .first = (slice->offset[0] + first_row) * slice->shape[1] +
                                                   slice->offset[1],
-                                         .scale = deviation,
+                                         .scale = param->spec.deviation > 0 ? param->spec.deviation
+                                                                            : deviation,
                                          .skipped = slice->shape[1] - out.cols});
     else
         op_fill(device, &(FillArgs){out, param->spec.init == INIT_ONES ? 1 : 0});

@@ -39,7 +39,7 @@ Losses model_losses(Model *model, const BatchCounts *counts);
 // Collective: makes each rank's loads and largest logits those of the whole batch.
 void model_join_tallies(Model *model);
 
-// Moves each router's bias towards an even load. Once per optimizer step.
+// Moves each router's bias towards an even load. Once per optimizer step, but never under LoRA.
 void model_balance_routers(Model *model);
 
 // Writes n_routed_experts counts of this step's tokens for each MoE layer. Returns how many layers.

@@ -35,8 +35,9 @@ static Finding examine(Engine *engine, const Losses *losses) {
     if (!isfinite(losses->total))
         return (Finding){0, string_copy("the activations overflowed, so the loss is not finite")};
     if (streamed)
-        return (Finding){0, string_format("the gradient of %s%s is not finite", streamed->prefix,
-                                          streamed->spec.parts[0].name)};
+        return (Finding){0, string_format("the gradient of %s%s%s is not finite",
+                                          streamed->spec.factor ? "the adapter of " : "",
+                                          streamed->prefix, streamed->spec.parts[0].name)};
     // Gradients flow from the last parameter to the first, so the fault starts at the last bad one.
     for (size_t i = count; i-- > 0;) {
         if (params->items[i]->grad_started &&

@@ -54,12 +54,13 @@ static void grouped_matmul(Trial *t, const int64_t *n) {
     GroupedMatmulArgs args = {.transpose = n[4] & TRANSPOSE_B,
                               .mxfp8 = quantises(t, n[4]),
                               .offsets = group_offsets(t, n[0], n[1] - n[6], n[5]),
-                              .spare_rows = n[6]};
+                              .spare_rows = n[6],
+                              .accumulate = n[4] & IN_PLACE};
     args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_A, &args.x_rows);
     args.weights =
         normal(t, t->dtype, n[0] * n[args.transpose ? 2 : 3], n[args.transpose ? 3 : 2], DENSE, 1);
-    args.out = result(t, n[6] ? normal(t, t->dtype, n[1], n[2], PADDED, 1)
-                              : blank(t, t->dtype, n[1], n[2], PADDED));
+    args.out = result(t, n[6] || args.accumulate ? normal(t, t->dtype, n[1], n[2], PADDED, 1)
+                                                 : blank(t, t->dtype, n[1], n[2], PADDED));
     op_grouped_matmul(&t->device, &args);
 }
 
@@ -126,6 +127,8 @@ const Case PRODUCT_CASES[] = {
     {OP_grouped_matmul, grouped_matmul, {5, 2300, 33, 17, 0, true}},
     {OP_grouped_matmul, grouped_matmul, {7, 150, 35, 70, GATHER_A | MXFP8}},
     {OP_grouped_matmul, grouped_matmul, {7, 150, 35, 27, GATHER_A, false, 60}},
+    {OP_grouped_matmul, grouped_matmul, {7, 150, 35, 3, TRANSPOSE_B | IN_PLACE, false, 60}},
+    {OP_grouped_matmul, grouped_matmul, {4, 40, 9, 803, IN_PLACE}},
     {OP_grouped_matmul, grouped_matmul, {3, 40, 35, 27, 0, false, 40}},
 
     {OP_grouped_weight_grad, grouped_weight_grad, {1, 1, 1, 1, F32_OUT}},

@@ -81,13 +81,14 @@ static void norm(Trial *t, const int64_t *n) {
     op_norm(&t->device, &args);
 }
 
-// as above, then: in place on 1 dy, or 2 the addend
+// as above, then: in place on 1 dy, or 2 the addend; frozen
 static void norm_backward(Trial *t, const int64_t *n) {
     const NormArgs forward = norm_inputs(t, n);
     NormBackwardArgs args = {
         .x = forward.x, .gain = forward.gain, .epsilon = forward.epsilon, .dbias = forward.bias};
     args.dy = normal(t, t->dtype, n[0], n[1], PADDED, 1);
-    args.dgain = result(t, normal(t, DTYPE_F32, 1, n[1], DENSE, 1));
+    if (!n[5])
+        args.dgain = result(t, normal(t, DTYPE_F32, 1, n[1], DENSE, 1));
     if (n[2])
         result(t, args.dbias);
     if (n[4] == 2)
@@ -213,6 +214,7 @@ const Case ROW_CASES[] = {
     {OP_norm_backward, norm_backward, {700, 37, false, false, 2}},
     {OP_norm_backward, norm_backward, {33, 64, false, true, 1}},
     {OP_norm_backward, norm_backward, {70, 21, true}},
+    {OP_norm_backward, norm_backward, {70, 21, false, false, 2, true}},
     {OP_rope_table, rope_table, {1, 2}},
     {OP_rope_table, rope_table, {700, 38}},
     {OP_rope, rope, {1, 2, 1, true}},

@@ -43,10 +43,9 @@ static Gemm grouped_block(const void *context, int64_t index) {
     const GroupedMatmulArgs *a = job->args;
     const Run run = job->runs[index / job->plan.col_blocks];
     const int64_t rows_each = a->weights.rows / (a->offsets.cols - 1);
+    const Rows out = rows_from(rows_of(a->out), run.first, 0);
     const Gemm gemm = {
-        .target = {.out = rows_from(rows_of(a->out), run.first, 0),
-                   .rows = run.count,
-                   .cols = a->out.cols},
+        .target = {out, a->accumulate ? out : (Rows){0}, run.count, a->out.cols},
         .a = {indexed_rows(a->x, a->x_rows, run.first), true, a->mxfp8},
         .b = {rows_from(rows_of(a->weights), run.expert * rows_each, 0), a->transpose, a->mxfp8},
         .depth = a->x.cols,

@@ -151,7 +151,7 @@ static void norm_backward_task(const void *context, int64_t block, Workspace *ow
 }
 
 static void add_rows(Tensor total, Tensor parts) {
-    for (int64_t i = 0; i < parts.rows; i++) {
+    for (int64_t i = 0; tensor_present(total) && i < parts.rows; i++) {
         float *restrict sum = tensor_at(total, 0, 0);
         const float *restrict part = tensor_at(parts, i, 0);
         for (int64_t j = 0; j < parts.cols; j++)

@@ -62,11 +62,13 @@ void ref_grouped_matmul_size(const Backend *backend, const GroupedMatmulArgs *a,
 void ref_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Workspace *workspace) {
     const int64_t experts = a->offsets.cols - 1, rows_each = a->weights.rows / experts;
     const int32_t *offsets = index_at(a->offsets, 0, 0);
-    for (int64_t e = 0; e < experts; e++)
-        multiply(tensor_rows(a->out, offsets[e], offsets[e + 1] - offsets[e]), (Tensor){0},
+    for (int64_t e = 0; e < experts; e++) {
+        const Tensor out = tensor_rows(a->out, offsets[e], offsets[e + 1] - offsets[e]);
+        multiply(out, a->accumulate ? out : (Tensor){0},
                  (Factor){a->x, a->x_rows, offsets[e], true, a->mxfp8},
                  (Factor){a->weights, {0}, e * rows_each, a->transpose, a->mxfp8}, a->x.cols,
                  *workspace);
+    }
 }
 
 void ref_grouped_weight_grad_size(const Backend *backend, const GroupedWeightGradArgs *a,

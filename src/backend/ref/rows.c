@@ -60,7 +60,8 @@ void ref_norm_backward(const Backend *backend, const NormBackwardArgs *a, Worksp
                          n = (get(a->x, t, j) - moments.mean) * moments.scale;
             const double dx = moments.scale * (get(a->gain, 0, j) * dy - mean_u - n * mean_un);
             set(a->dx, t, j, get(a->addend, t, j) + dx);
-            add(a->dgain, 0, j, dy * n);
+            if (tensor_present(a->dgain))
+                add(a->dgain, 0, j, dy * n);
             if (centred)
                 add(a->dbias, 0, j, dy);
         }
