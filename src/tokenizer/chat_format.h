@@ -1,0 +1,53 @@
+// What a chat format supplies. Each family's file has its writer beside the Jinja that mirrors it.
+#pragma once
+
+#include "tokenizer/chat_script.h"
+
+struct ChatFormat {
+    const char *name;
+    const char *const *markers; // they start or end a turn, and each begins with < or [
+    const char *const *stops;
+    const char *template;
+    bool has_modes; // whether the prompt says if the model is to think
+    bool (*write)(const Chat *chat, Script *script, Error *error);
+};
+
+extern const ChatFormat GLM_5_CHAT, GLM_5_1_CHAT, GLM_5_2_CHAT;
+extern const ChatFormat DEEPSEEK_V3_CHAT, DEEPSEEK_V3_1_CHAT, DEEPSEEK_V3_2_CHAT;
+extern const ChatFormat CHATML_CHAT;
+
+// How GLM and Qwen both lead into the list of tools.
+#define TOOLS_HEADING                                                                \
+    "# Tools\n\nYou may call one or more functions to assist with the user query.\n" \
+    "\nYou are provided with function signatures within <tools></tools> XML tags:\n<tools>\n"
+
+// The start of every template: chat_read() in Jinja, which leaves `chat.turns` and `chat.thinks`.
+// The template has set `has_modes` before it. Every tag trims the white space before itself.
+#define JINJA_READ_CHAT                                                                        \
+    "{%- set chat = namespace(turns=[], thinks=false) %}\n"                                    \
+    "{%- for message in messages %}\n"                                                         \
+    "  {%- if message.role not in ['system', 'user', 'assistant', 'tool'] %}\n"                \
+    "    {{- raise_exception('unknown role: ' ~ message.role) }}\n"                            \
+    "  {%- endif %}\n"                                                                         \
+    "  {%- set turn = namespace(content='', reasoning=message.reasoning_content or none) %}\n" \
+    "  {%- for part in [message.content] if message.content is string "                        \
+    "else message.content or [] %}\n"                                                          \
+    "    {%- if part is not string and part.text is not string %}\n"                           \
+    "      {{- raise_exception('only text parts are supported') }}\n"                          \
+    "    {%- endif %}\n"                                                                       \
+    "    {%- set turn.content = turn.content + (part if part is string else part.text) %}\n"   \
+    "  {%- endfor %}\n"                                                                        \
+    "  {%- if has_modes and message.role == 'assistant' and turn.reasoning is none "           \
+    "and '</think>' in turn.content %}\n"                                                      \
+    "    {%- set head, tail = turn.content.split('</think>', 1) %}\n"                          \
+    "    {%- set turn.reasoning = head.split('<think>', 1)[1] "                                \
+    "if head.strip().startswith('<think>') else head %}\n"                                     \
+    "    {%- set turn.content = tail %}\n"                                                     \
+    "  {%- endif %}\n"                                                                         \
+    "  {%- set chat.thinks = chat.thinks or turn.reasoning is not none %}\n"                   \
+    "  {%- set chat.turns = chat.turns + [{'role': message.role, 'content': turn.content, "    \
+    "'reasoning': turn.reasoning, 'calls': message.tool_calls or []}] %}\n"                    \
+    "{%- endfor %}\n"                                                                          \
+    "{%- for choice in [enable_thinking, thinking] if choice is boolean %}\n"                  \
+    "  {%- set chat.thinks = choice %}\n"                                                      \
+    "{%- endfor %}\n"

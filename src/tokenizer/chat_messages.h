@@ -1,0 +1,52 @@
+// A line of JSON Lines as checked messages, whichever of the accepted shapes it had.
+#pragma once
+
+#include <jansson.h>
+#include <string.h>
+
+#include "base/util.h"
+
+// Borrowed UTF-8, which may hold zero bytes. All zeros is no text, as opposed to an empty one.
+typedef struct {
+    const char *bytes;
+    size_t size;
+} Phrase;
+
+static inline Phrase phrase_of(const json_t *string) {
+    return (Phrase){json_string_value(string), json_string_length(string)};
+}
+
+Phrase phrase_trimmed(Phrase phrase); // as by Python's strip()
+
+typedef enum { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL, ROLE_NONE } Role;
+
+typedef struct {
+    Role role;
+    Phrase content;
+    Phrase reasoning;    // a reply's
+    const json_t *calls; // a reply's: a list that is not empty, or NULL
+    bool learned;
+} Message;
+
+// Of a call or a tool: what is under `function`, or else itself. It has a `name`, and a call's has
+// `arguments`, which are an object or a string.
+const json_t *function_of(const json_t *entry);
+
+typedef struct {
+    Message *messages;
+    size_t count;
+    const json_t *tools; // a list that is not empty, or NULL
+    bool thinks;         // whether the last replies are in thinking mode
+    bool prompts;        // whether it ends by asking for a reply
+    json_t *made;        // holds what the line itself does not
+} Chat;
+
+// `has_modes` is for formats with a thinking mode, where a reply's own <think> block is its
+// reasoning. `chat` borrows from `example`, and is to be freed even after a failure.
+bool chat_read(const json_t *example, bool has_modes, bool prompts, Chat *chat, Error *error);
+void chat_free(Chat *chat);
+
+// ROLE_NONE beyond either end.
+static inline Role role_at(const Chat *chat, size_t index) {
+    return index < chat->count ? chat->messages[index].role : ROLE_NONE;
+}
