@@ -7,11 +7,28 @@
 #include "config/recipe.h"
 #include "config/stored_run.h"
 #include "hub/model_folder.h"
+#include "hub/name.h"
 
 static void replace(char **field, const char *value) {
     char *copy = string_copy(value);
     free(*field);
     *field = copy;
+}
+
+// Pins `field`, and `other` too if it is the same name.
+static bool pin(char **field, char **other, const char *key, const Notes *notes, Error *error) {
+    HubName name;
+    if (!*field || !hub_is_name(*field) ||
+        (hub_name_parse(&name, *field) && is_commit(name.revision)))
+        return true;
+    ModelFolder folder;
+    const bool ok = model_folder_open(&folder, *field, notes, error);
+    if (ok && *other && strcmp(*other, *field) == 0)
+        replace(other, folder.name);
+    if (ok)
+        replace(field, folder.name);
+    model_folder_close(&folder);
+    return ok || fail_within(error, "%s", key);
 }
 
 // A run keeps the tokenizer that it began with, whatever has become of its starting weights.
@@ -39,6 +56,11 @@ static bool take_models_tokenizer(Recipe *recipe, const Notes *notes, Error *err
     }
     if (path)
         replace(&recipe->data.tokenizer, weights);
+    else if (ok && folder.guessed && recipe->data.path.count && recipe->model.vocab_size > 256)
+        ok = fail_input(error,
+                        "the cache has no tokenizer of %s, and the hub cannot be asked for "
+                        "one; set data.tokenizer",
+                        weights);
     model_folder_close(&folder);
     free(path);
     free(home);
@@ -53,9 +75,13 @@ bool recipe_locate(Recipe *recipe, const Notes *notes, Error *error) {
                           "model.weights and `out` are both %s; choose another `out`, or resume "
                           "a run with the command that began it",
                           weights);
-    if (weights && !recipe->data.tokenizer)
+    if (!pin(&recipe->model_weights, &recipe->data.tokenizer, "model.weights", notes, error) ||
+        !pin(&recipe->data.tokenizer, &recipe->model_weights, "data.tokenizer", notes, error))
+        return false;
+    if (recipe->model_weights && !recipe->data.tokenizer)
         adopt_tokenizer(recipe);
-    if (weights && !recipe->data.tokenizer && !take_models_tokenizer(recipe, notes, error))
+    if (recipe->model_weights && !recipe->data.tokenizer &&
+        !take_models_tokenizer(recipe, notes, error))
         return false;
     if (!recipe->data.tokenizer || strcasecmp(recipe->data.tokenizer, "bytes") == 0)
         replace(&recipe->data.tokenizer, "bytes");

@@ -9,7 +9,9 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "config/differences.h"
+#include "config/pins.h"
 #include "config/shelf.h"
+#include "hub/model_folder.h"
 
 const char RUN_RECIPE_HEADING[] = "# Resolved by Moxie.";
 
@@ -54,12 +56,13 @@ static void adapt_to_file(Entries *entries, const char *path, const char *text) 
     follow_run_folder(entries, path, text);
 }
 
-// A preset or a config.json stands for a recipe of that model, with every default.
+// A preset, a config.json or a name on the hub stands for a recipe of that model, with every
+// default.
 static bool stand_for_model(Entries *entries, const char *name, Source source) {
     const bool is_file = path_is_file(name);
     json_t *config = is_file ? json_object_read(name, 16 << 20, &(Error){0}) : NULL;
     const bool is_model = is_file ? json_is_string(json_object_get(config, "model_type"))
-                                  : shipped_find(SHIPPED_PRESETS, name) != NULL;
+                                  : shipped_find(SHIPPED_PRESETS, name) || hub_is_name(name);
     json_decref(config);
     if (is_model)
         entries_add_value(entries, "model.config", name, source, name);
@@ -68,11 +71,17 @@ static bool stand_for_model(Entries *entries, const char *name, Source source) {
 
 static const Shelf RECIPES = {SHIPPED_RECIPES, "shipped recipe", adapt_to_file, stand_for_model};
 
-static bool read_model_config(Entries *entries, Error *error) {
+// A load without notes is one of the many trials that follow a first, as in a search. It must get
+// that one's model, and not ask the hub again.
+static bool read_model_config(Entries *entries, const Notes *notes, Error *error) {
     const char *name = entry_scalar(entries_find(entries, "model.config"));
     const char *weights = entry_scalar(entries_find(entries, "model.weights"));
     if (name && strcasecmp(name, "none") == 0)
         return true;
+    const char *source = name ? name : weights;
+    if (source && hub_is_name(source))
+        return pins_read_config(entries, source, !notes, notes, error) ||
+               fail_within(error, "%s", name ? "model.config" : "model.weights");
     if (name || !weights)
         return model_config_read(entries, name ? name : "glm-5.2-tiny", error) ||
                fail_within(error, "model.config");
@@ -162,7 +171,10 @@ bool recipe_gives(const Recipe *recipe, const char *key) {
 static bool load(Recipe *recipe, Entries *entries, const Notes *notes, Error *error) {
     model_config_respell(entries);
     if (!settings_check_version(entries, "recipe", RECIPE_VERSION, error) ||
-        !check_keys(entries, false, notes, error) || !read_model_config(entries, error))
+        !check_keys(entries, false, notes, error))
+        return false;
+    pins_adopt(entries, notes);
+    if (!read_model_config(entries, notes, error))
         return false;
     // Values first, so that another architecture is refused as that, not for its unknown keys.
     model_config_respell(entries);

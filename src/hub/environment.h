@@ -1,0 +1,18 @@
+// The variables that Hugging Face's own tools obey. docs/hub.md lists them.
+#pragma once
+
+#include "base/util.h"
+
+typedef struct {
+    char *cache, *endpoint;
+    const char *ca_file, *ca_folder;       // NULL for the system's
+    double etag_timeout, download_timeout; // the longest silence, in seconds
+    bool offline, shows_progress;
+} HubEnvironment;
+
+// Free it whether or not this succeeds.
+bool hub_environment_read(HubEnvironment *environment, Error *error);
+void hub_environment_free(HubEnvironment *environment);
+
+// Sets `*token`, which the caller frees, to the user's secret, or to NULL if there is none.
+bool hub_token_read(char **token, Error *error);

@@ -1,0 +1,78 @@
+#include "hub/sha256.h"
+
+#include <stdio.h>
+#include <string.h>
+
+// The fractions of the cube roots of the first 64 primes.
+static const uint32_t ROUND_CONSTANTS[64] = {
+    0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5dba5, 0x3956c25b, 0x59f111f1, 0x923f82a4, 0xab1c5ed5,
+    0xd807aa98, 0x12835b01, 0x243185be, 0x550c7dc3, 0x72be5d74, 0x80deb1fe, 0x9bdc06a7, 0xc19bf174,
+    0xe49b69c1, 0xefbe4786, 0x0fc19dc6, 0x240ca1cc, 0x2de92c6f, 0x4a7484aa, 0x5cb0a9dc, 0x76f988da,
+    0x983e5152, 0xa831c66d, 0xb00327c8, 0xbf597fc7, 0xc6e00bf3, 0xd5a79147, 0x06ca6351, 0x14292967,
+    0x27b70a85, 0x2e1b2138, 0x4d2c6dfc, 0x53380d13, 0x650a7354, 0x766a0abb, 0x81c2c92e, 0x92722c85,
+    0xa2bfe8a1, 0xa81a664b, 0xc24b8b70, 0xc76c51a3, 0xd192e819, 0xd6990624, 0xf40e3585, 0x106aa070,
+    0x19a4c116, 0x1e376c08, 0x2748774c, 0x34b0bcb5, 0x391c0cb3, 0x4ed8aa4a, 0x5b9cca4f, 0x682e6ff3,
+    0x748f82ee, 0x78a5636f, 0x84c87814, 0x8cc70208, 0x90befffa, 0xa4506ceb, 0xbef9a3f7, 0xc67178f2,
+};
+
+static inline uint32_t rotate(uint32_t x, int bits) {
+    return x >> bits | x << (32 - bits);
+}
+
+// Unrolled, the variables take turns in their roles and nothing is moved.
+static void compress(uint32_t state[8], const uint8_t *block) {
+    uint32_t w[16], v[8];
+    memcpy(v, state, sizeof v);
+    for (int t = 0; t < 16; t++, block += 4)
+        w[t] = (uint32_t)block[0] << 24 | (uint32_t)block[1] << 16 | (uint32_t)block[2] << 8 |
+               block[3];
+#pragma GCC unroll 64
+    for (unsigned t = 0; t < 64; t++) {
+        if (t >= 16) {
+            const uint32_t x = w[(t - 15) % 16], y = w[(t - 2) % 16];
+            w[t % 16] += (rotate(x, 7) ^ rotate(x, 18) ^ x >> 3) + w[(t - 7) % 16] +
+                         (rotate(y, 17) ^ rotate(y, 19) ^ y >> 10);
+        }
+        const uint32_t a = v[(0 - t) % 8], b = v[(1 - t) % 8], c = v[(2 - t) % 8];
+        const uint32_t e = v[(4 - t) % 8], f = v[(5 - t) % 8], g = v[(6 - t) % 8];
+        uint32_t *d = &v[(3 - t) % 8], *h = &v[(7 - t) % 8];
+        *h += (rotate(e, 6) ^ rotate(e, 11) ^ rotate(e, 25)) + (g ^ (e & (f ^ g))) +
+              ROUND_CONSTANTS[t] + w[t % 16];
+        *d += *h;
+        *h += (rotate(a, 2) ^ rotate(a, 13) ^ rotate(a, 22)) + ((a & b) | (c & (a | b)));
+    }
+    for (int i = 0; i < 8; i++)
+        state[i] += v[i];
+}
+
+// The fractions of the square roots of the first eight primes.
+Sha256 sha256_begin(void) {
+    return (Sha256){{0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a, 0x510e527f, 0x9b05688c,
+                     0x1f83d9ab, 0x5be0cd19}};
+}
+
+void sha256_add(Sha256 *hash, const void *data, size_t size) {
+    for (const uint8_t *bytes = data; size;) {
+        const size_t held = hash->size % 64, count = size < 64 - held ? size : 64 - held;
+        if (count < 64)
+            memcpy(hash->block + held, bytes, count);
+        if (held + count == 64)
+            compress(hash->state, held ? hash->block : bytes);
+        hash->size += count;
+        bytes += count;
+        size -= count;
+    }
+}
+
+Digest sha256_digest(Sha256 hash) {
+    const uint64_t bits = hash.size * 8;
+    sha256_add(&hash, &(uint8_t){0x80}, 1);
+    while (hash.size % 64 != 56)
+        sha256_add(&hash, &(uint8_t){0}, 1);
+    for (int shift = 56; shift >= 0; shift -= 8)
+        sha256_add(&hash, &(uint8_t){(uint8_t)(bits >> shift)}, 1);
+    Digest digest;
+    for (size_t i = 0; i < 8; i++)
+        snprintf(digest.text + 8 * i, 9, "%08x", hash.state[i]);
+    return digest;
+}
