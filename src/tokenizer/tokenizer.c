@@ -1,113 +1,99 @@
-#include "tokenizer/tokenizer.h"
-
+#include <endian.h>
 #include <stdlib.h>
-#include <string.h>
 #include <xxhash.h>
 
-#include "base/file.h"
-#include "base/text.h"
-#include "tokenizer/spelling.h"
+#include "tokenizer/internal.h"
 
-struct Tokenizer {
-    char texts[256];
-};
-
-struct Encoder {
-    const Tokenizer *tokenizer;
-};
-
-Tokenizer *tokenizer_open(const char *name, const Notes *notes, Error *error) {
-    if (strcmp(name, "bytes") != 0) {
-        error_set(error, ERROR_INPUT, "%s: the only tokenizer is bytes", name);
-        return NULL;
+static bool is_bytes(const Tokenizer *tokenizer) {
+    for (int32_t byte = 0; byte < 256; byte++) {
+        if (tokenizer->merges.byte_tokens[byte] != byte)
+            return false;
     }
-    Tokenizer *tokenizer = allocate(1, sizeof *tokenizer);
-    for (int i = 0; i < 256; i++)
-        tokenizer->texts[i] = (char)i;
-    return tokenizer;
+    return tokenizer_size(tokenizer) == 256 && !tokenizer->splitter.adds_space &&
+           !tokenizer->added[0].count && !tokenizer->added[1].count;
+}
+
+bool tokenizer_finish(Tokenizer *tokenizer, const char *path, const Notes *notes, Error *error) {
+    merges_index(&tokenizer->merges, &tokenizer->vocabulary);
+    tokenizer->is_bytes = is_bytes(tokenizer);
+    int lacking = 0;
+    for (int byte = 0; byte < 0xF5; byte++) // UTF-8 has no others, nor C0 or C1
+        lacking += tokenizer->merges.byte_tokens[byte] == NO_TOKEN && byte != 0xC0 && byte != 0xC1;
+    if (lacking)
+        note(notes, "%s has no token for %d of the bytes that text can hold, and drops them", path,
+             lacking);
+    return splitter_compile(&tokenizer->splitter, error) || fail_within(error, "%s", path);
 }
 
 void tokenizer_close(Tokenizer *tokenizer) {
+    if (!tokenizer)
+        return;
+    added_tokens_free(&tokenizer->added[0]);
+    added_tokens_free(&tokenizer->added[1]);
+    splitter_free(&tokenizer->splitter);
+    vocabulary_free(&tokenizer->vocabulary);
+    merges_free(&tokenizer->merges);
+    string_list_free(&tokenizer->file_names);
+    string_list_free(&tokenizer->file_texts);
     free(tokenizer);
 }
 
 int64_t tokenizer_size(const Tokenizer *tokenizer) {
-    return 256;
+    return (int64_t)tokenizer->vocabulary.size;
 }
 
 bool tokenizer_is_bytes(const Tokenizer *tokenizer) {
-    return true;
+    return tokenizer->is_bytes;
+}
+
+static uint64_t with_number(uint64_t hash, uint64_t number) {
+    const uint64_t stored = htole64(number);
+    return XXH3_64bits_withSeed(&stored, sizeof stored, hash);
+}
+
+static uint64_t with_text(uint64_t hash, const char *text) {
+    return XXH3_64bits_withSeed(text, strlen(text), hash);
 }
 
 uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer) {
-    return XXH3_64bits("bytes", 5);
+    if (tokenizer->is_bytes)
+        return with_text(0, "bytes");
+    uint64_t hash = with_number(0, tokenizer->ignores_merges);
+    for (int32_t id = 0; id < tokenizer_size(tokenizer); id++) {
+        size_t size;
+        const char *bytes = tokenizer_text(tokenizer, id, &size);
+        hash = XXH3_64bits_withSeed(bytes, size, hash);
+    }
+    for (size_t i = 0; i < tokenizer->merges.count; i++) {
+        const Merge merge = tokenizer->merges.list[i];
+        hash = with_number(hash, (uint64_t)merge.left << 32 | (uint64_t)merge.right);
+    }
+    const Splitter *splitter = &tokenizer->splitter;
+    for (size_t i = 0; i < splitter->count; i++)
+        hash = with_text(hash, splitter->patterns[i].source);
+    hash = with_number(hash, splitter->adds_space ? 1 + splitter->space_follows : 0);
+
+    // A sum, since transformers may change which added tokens are `normalized` when it saves them.
+    for (const AddedTokens *added = tokenizer->added; added < tokenizer->added + 2; added++) {
+        for (size_t i = 0; i < added->count; i++)
+            hash += with_text((uint64_t)added->tokens[i].id, added->tokens[i].text);
+    }
+    return hash;
 }
 
 int32_t tokenizer_added_token(const Tokenizer *tokenizer, const char *text) {
-    return NO_TOKEN;
+    const int32_t id = added_tokens_find(&tokenizer->added[0], text);
+    return id != NO_TOKEN ? id : added_tokens_find(&tokenizer->added[1], text);
 }
 
 int32_t tokenizer_bos(const Tokenizer *tokenizer) {
-    return NO_TOKEN;
+    return tokenizer->bos;
 }
 
 int32_t tokenizer_eos(const Tokenizer *tokenizer) {
-    return NO_TOKEN;
+    return tokenizer->eos;
 }
 
 const char *tokenizer_text(const Tokenizer *tokenizer, int32_t id, size_t *size) {
-    *size = id >= 0 && id < 256;
-    return *size ? &tokenizer->texts[id] : "";
-}
-
-static bool write_json(const char *folder, const char *name, json_t *json, Error *error) {
-    char *path = string_format("%s/%s", folder, name), *text = json_dumps(json, JSON_INDENT(2));
-    const bool ok = file_replace(path, text, error);
-    free(path);
-    free(text);
-    json_decref(json);
-    return ok;
-}
-
-bool tokenizer_save(const Tokenizer *tokenizer, const char *folder, Error *error) {
-    if (!folder_create(folder, error))
-        return false;
-    json_t *vocab = json_object();
-    for (int byte = 0; byte < 256; byte++) {
-        char text[3];
-        spell_byte((uint8_t)byte, text);
-        json_object_set_new(vocab, text, json_integer(byte));
-    }
-    json_t *level = json_pack("{ss sb sb sb}", "type", "ByteLevel", "add_prefix_space", false,
-                              "trim_offsets", false, "use_regex", false);
-    return write_json(folder, "tokenizer.json",
-                      json_pack("{ss s[] sO so s{ss so s[]}}", "version", "1.0", "added_tokens",
-                                "pre_tokenizer", level, "decoder", level, "model", "type", "BPE",
-                                "vocab", vocab, "merges"),
-                      error) &&
-           write_json(folder, "tokenizer_config.json",
-                      json_pack("{ss sb}", "tokenizer_class", "PreTrainedTokenizerFast",
-                                "clean_up_tokenization_spaces", false),
-                      error);
-}
-
-Encoder *encoder_create(const Tokenizer *tokenizer) {
-    Encoder *encoder = allocate(1, sizeof *encoder);
-    encoder->tokenizer = tokenizer;
-    return encoder;
-}
-
-void encoder_free(Encoder *encoder) {
-    free(encoder);
-}
-
-const Tokenizer *encoder_tokenizer(const Encoder *encoder) {
-    return encoder->tokenizer;
-}
-
-bool encoder_encode(Encoder *encoder, const char *text, size_t size, Tokens *tokens, Error *error) {
-    tokens_reserve(tokens, size);
-    for (size_t i = 0; i < size; i++)
-        tokens->ids[tokens->count++] = (uint8_t)text[i];
-    return true;
+    return vocabulary_text(&tokenizer->vocabulary, id, size);
 }

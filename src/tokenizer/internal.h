@@ -1,0 +1,49 @@
+// What a tokenizer is made of, for the files that read, write and run one.
+#pragma once
+
+#include <jansson.h>
+#include <string.h>
+
+#include "tokenizer/added_tokens.h"
+#include "tokenizer/merges.h"
+#include "tokenizer/splitter.h"
+
+#define JSON_FILE "tokenizer.json"
+#define RANK_FILE "tiktoken.model"
+#define CONFIG_FILE "tokenizer_config.json"
+
+struct Tokenizer {
+    // The second are those marked `normalized`, which are sought only between the first.
+    AddedTokens added[2];
+    Splitter splitter;
+    Vocabulary vocabulary;
+    Merges merges;
+    bool ignores_merges; // for a word that is a token already
+    bool is_bytes;
+    int32_t bos, eos;
+
+    StringList file_names, file_texts; // to be saved
+};
+
+// Each fills in an empty tokenizer, up to `ignores_merges`. `path` is for messages.
+bool tokenizer_read_json(Tokenizer *tokenizer, const char *text, const char *path,
+                         const Notes *notes, Error *error);
+bool tokenizer_read_ranks(Tokenizer *tokenizer, const char *text, const char *path,
+                          const json_t *config, const Notes *notes, Error *error);
+
+bool splitter_read_json(Splitter *splitter, const json_t *pre_tokenizer, Error *error);
+
+// The tokenizer.json of bytes. The caller frees it.
+char *bytes_as_json(void);
+
+// Makes what has been read ready to encode.
+bool tokenizer_finish(Tokenizer *tokenizer, const char *path, const Notes *notes, Error *error);
+
+// Finds BOS and EOS. Returns whether it changed `config`, so that transformers reads it as we do.
+bool tokenizer_configure(Tokenizer *tokenizer, json_t *config, const json_t *special_tokens_map,
+                         const char *path, const Notes *notes);
+
+static inline bool json_says(const json_t *object, const char *key, const char *value) {
+    const char *text = json_string_value(json_object_get(object, key));
+    return text && strcmp(text, value) == 0;
+}
