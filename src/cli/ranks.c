@@ -26,6 +26,18 @@ static void report_missing_ranks(int number) {
     give_up();
 }
 
+typedef struct {
+    Notes console;
+    Vitals *vitals;
+} PulsingNotes;
+
+// Long work that computes no op, such as tokenizing, reports its progress: it has not stalled.
+static void note_and_pulse(void *context, const char *message) {
+    const PulsingNotes *notes = context;
+    notes->vitals->pulse++;
+    notes->console.write(notes->console.context, message);
+}
+
 int run_as_rank(int (*run)(Console *, Job *, int, char **), Console *console, int count,
                 char **arguments) {
     Error error;
@@ -39,9 +51,13 @@ int run_as_rank(int (*run)(Console *, Job *, int, char **), Console *console, in
     Job job = job_open(transport);
     console->is_silent = !job_leads(&job);
     Watch *watch = transport ? watch_start(&job, (Alarm){report, give_up}, &console->notes) : NULL;
-    if (transport)
+    PulsingNotes notes = {console->notes, transport ? &transport->vitals : NULL};
+    if (transport) {
         alarm(0);
+        console->notes = (Notes){note_and_pulse, &notes};
+    }
     const int status = run(console, &job, count, arguments);
+    console->notes = notes.console;
     if (transport) {
         watch_relax(watch);
         mpi_leave(transport);

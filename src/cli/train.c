@@ -60,6 +60,28 @@ static void print_device(Console *console, const Trainer *trainer) {
                      format_bytes(staging).text);
 }
 
+static void print_data(Console *console, const Dataset *data) {
+    const DatasetCounts counts = dataset_counts(data);
+    const double trained = (double)counts.train_tokens, held_out = (double)counts.held_out_tokens;
+    if (!data->part_count)
+        console_line(console, "data    random tokens");
+    else if (data->chat && data->part_count == 1)
+        console_line(console,
+                     "data    %s conversations (%s) packed into %s sequences, and %s held out",
+                     format_grouped(counts.conversations).text, chat_format_name(data->chat),
+                     format_grouped(data->parts->epoch).text,
+                     format_grouped(counts.held_out_conversations).text);
+    else if (data->part_count > 1)
+        console_line(console, "data    %s tokens in a blend of %zu, and %s held out",
+                     format_count(trained).text, data->part_count, format_count(held_out).text);
+    else if (tokenizer_is_bytes(data->tokenizer))
+        console_line(console, "data    %s of text, and %s held out", format_bytes(trained).text,
+                     format_bytes(held_out).text);
+    else
+        console_line(console, "data    %s tokens, and %s held out", format_count(trained).text,
+                     format_count(held_out).text);
+}
+
 static void print_run(Console *console, const Trainer *trainer) {
     const Recipe *recipe = trainer->recipe;
     const Engine *engine = &trainer->engine;
@@ -74,13 +96,7 @@ static void print_run(Console *console, const Trainer *trainer) {
                  (long long)recipe->model.num_hidden_layers,
                  recipe->precision == PRECISION_MXFP8 ? "MXFP8"
                                                       : dtype_name(engine->model.params.dtype));
-    const Dataset *data = &trainer->dataset;
-    if (recipe->data.mock)
-        console_line(console, "data    random tokens");
-    else
-        console_line(console, "data    %s of text, and %s held out",
-                     format_bytes((double)data->train_tokens).text,
-                     format_bytes((double)(data->corpus.size - data->train_tokens)).text);
+    print_data(console, &trainer->dataset);
     console_line(console, "batch   %lld x %lld tokens, in micro-batches of %lld",
                  (long long)recipe->train.global_batch, (long long)recipe->train.seq_len,
                  (long long)recipe->train.micro_batch);

@@ -21,6 +21,7 @@ typedef enum { GRADIENTS_AUTO, GRADIENTS_FP32, GRADIENTS_BF16 } GradientType;
 typedef enum { SHARD_OPTIMIZER, SHARD_PARAMETERS } Sharding;
 typedef enum { DISPATCH_BF16, DISPATCH_MXFP8 } DispatchType;
 typedef enum { BACKGROUND_AUTO, BACKGROUND_NEVER, BACKGROUND_ALWAYS } Background;
+typedef enum { DATA_AUTO, DATA_TEXT, DATA_JSONL } DataFormat;
 typedef enum { LORA_ATTENTION, LORA_MLP, LORA_EXPERTS, LORA_TARGETS } LoraTarget;
 
 typedef struct {
@@ -31,9 +32,12 @@ typedef struct {
 
 typedef struct {
     StringList path;
-    char *tokenizer; // NULL until recipe_locate() has chosen
+    RealList weights; // one for each path, or none
+    DataFormat format;
+    char *field, *cache; // NULL for the defaults
+    char *tokenizer;     // NULL until recipe_locate() has chosen
     char *chat;
-    bool mock;
+    bool isolate_documents, mock;
     double validation;
 } DataSettings;
 

@@ -19,7 +19,7 @@ const char *recipe_unmet_need(const Recipe *r, const Setting *setting) {
         {WITH_YARN, r->model.rope_type == ROPE_YARN, "model.rope_parameters.rope_type=yarn"},
         {WITH_WSD, r->optimizer.schedule == SCHEDULE_WSD, "optimizer.schedule=wsd"},
         {WITH_DECAY, r->optimizer.schedule != SCHEDULE_CONSTANT, "a schedule that decays"},
-        {WITH_TEXT, !r->data.mock, "text to hold out"},
+        {WITH_TEXT, !r->data.mock, "data.mock=false"},
         {WITH_CHECKPOINTS, r->checkpoint.every > 0, "checkpoint.every"},
         {WITH_MUON, r->optimizer.name == OPTIMIZER_MUON, "optimizer.name=muon"},
         {WITH_PIPELINE, r->parallel.pp > 1, "parallel.pp"},
@@ -76,6 +76,14 @@ static bool resolve_indexer(Recipe *r, Error *error) {
            fail_input(
                error,
                "indexer.warmup_steps trains the indexer alone, so loss.indexer must be above 0");
+}
+
+static bool check_weights(const DataSettings *data, Error *error) {
+    return !data->weights.count || !data->path.count || data->weights.count == data->path.count ||
+           fail_input(
+               error,
+               "data.weights needs one weight for each of the %zu items of data.path, but has %zu",
+               data->path.count, data->weights.count);
 }
 
 // Nothing but the adapters may change, or they would not give the same model with their base.
@@ -148,7 +156,8 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
     if (r->loss.balance < 0)
         r->loss.balance = r->model_weights ? 0 : r->model.aux_loss_alpha;
     if (!(check_length("optimizer.warmup", r->optimizer.warmup, error) &&
-          check_length("optimizer.decay", r->optimizer.decay, error) && resolve_lora(r, error) &&
+          check_length("optimizer.decay", r->optimizer.decay, error) &&
+          check_weights(&r->data, error) && resolve_lora(r, error) &&
           resolve_mtp(r, notes, error) && resolve_indexer(r, error)))
         return false;
     note_surprises(r, notes);

@@ -59,6 +59,12 @@ static bool parse_item(const Setting *s, const char *text, int64_t *value, Error
     return check_range(s, (double)*value, text, error);
 }
 
+static bool parse_real(const Setting *s, const char *text, double *value, Error *error) {
+    if (!text_to_real(text, value))
+        return fail_input(error, "expected a number, not '%s'", text);
+    return check_range(s, *value, text, error);
+}
+
 static bool equals_fixed(const char *fixed, const char *text) {
     double number, fixed_number;
     bool flag, fixed_flag;
@@ -117,9 +123,7 @@ static bool assign_scalar(const Setting *s, void *field, const char *text, Error
     case SETTING_INTEGER:
         return parse_item(s, text, field, error);
     case SETTING_REAL:
-        if (!text_to_real(text, field))
-            return fail_input(error, "expected a number, not '%s'", text);
-        return check_range(s, *(double *)field, text, error);
+        return parse_real(s, text, field, error);
     case SETTING_FLAG:
         return parse_flag(text, field) ||
                fail_input(error, "expected true or false, not '%s'", text);
@@ -149,6 +153,11 @@ static bool append_item(const Setting *s, void *field, const char *text, Error *
         string_list_take(field, path);
         return check_utf8(path, error);
     }
+    if (s->kind == SETTING_REALS) {
+        RealList *reals = field;
+        reals->items = reallocate(reals->items, reals->count + 1, sizeof *reals->items);
+        return parse_real(s, text, &reals->items[reals->count++], error);
+    }
     IntegerList *list = field;
     list->items = reallocate(list->items, list->count + 1, sizeof *list->items);
     return parse_item(s, text, &list->items[list->count++], error);
@@ -174,7 +183,8 @@ static bool has_strings(const Setting *s) {
 }
 
 static bool is_list(const Setting *s) {
-    return has_strings(s) || s->kind == SETTING_INTEGERS || s->kind == SETTING_CHOICES;
+    return has_strings(s) || s->kind == SETTING_INTEGERS || s->kind == SETTING_CHOICES ||
+           s->kind == SETTING_REALS;
 }
 
 static bool assign_entry(const Setting *s, void *field, const Entry *entry, Error *error) {
@@ -286,6 +296,11 @@ bool setting_values(const Setting *s, const void *record, StringList *values) {
         for (size_t i = 0; i < ((const IntegerList *)field)->count; i++)
             string_list_take(values, item_text(s, ((const IntegerList *)field)->items[i]));
         break;
+    case SETTING_REALS:
+        for (size_t i = 0; i < ((const RealList *)field)->count; i++)
+            string_list_take(values,
+                             string_copy(format_real(((const RealList *)field)->items[i]).text));
+        break;
     case SETTING_FIXED:
         string_list_take(values, choice_text(s->fallback, 0));
         break;
@@ -308,6 +323,9 @@ void setting_free(const Setting *setting, void *record) {
         *(char **)field = NULL;
     } else if (has_strings(setting)) {
         string_list_free(field);
+    } else if (setting->kind == SETTING_REALS) {
+        free(((RealList *)field)->items);
+        *(RealList *)field = (RealList){0};
     } else if (is_list(setting)) {
         free(((IntegerList *)field)->items);
         *(IntegerList *)field = (IntegerList){0};

@@ -15,6 +15,7 @@ typedef enum {
     SETTING_TEXTS,    // StringList
     SETTING_INTEGERS, // IntegerList
     SETTING_CHOICES,  // IntegerList
+    SETTING_REALS,    // RealList
     SETTING_FIXED,    // no field: only the default is supported
 } SettingKind;
 
@@ -51,6 +52,11 @@ typedef struct {
     int64_t *items;
     size_t count;
 } IntegerList;
+
+typedef struct {
+    double *items;
+    size_t count;
+} RealList;
 
 typedef struct {
     const char *key;

@@ -39,11 +39,16 @@ const Setting SETTINGS[] = {
     CHOICE("precision", precision, "bf16", "fp32|bf16|mxfp8", 0, "type of weights and activations; mxfp8 is bf16 with 8-bit linear layers"),
     FIXED("device", "cpu", MAY_CHANGE, "where the model runs"),
 
-    PLAIN(SETTING_PATHS, "data.path", data.path, NULL, MAY_CHANGE, "text files, or folders of them, read as bytes; a run may follow them if they move"),
+    PLAIN(SETTING_PATHS, "data.path", data.path, NULL, MAY_CHANGE, "files of text or JSON Lines, plain, gzip or zstd; Megatron datasets; or folders of these. A run may follow them if they move"),
+    {"data.weights", SETTING_REALS, AT(data.weights), NULL, "for each item of data.path, its weight among the sequences (default: the items are joined)", WITH_TEXT, 1e-12, 1e15, NULL},
+    CHOICE("data.format", data.format, "auto", "auto|text|jsonl", MAY_CHANGE | WITH_TEXT, "how the files are read; auto goes by each one's name and first line"),
+    PLAIN(SETTING_TEXT, "data.field", data.field, NULL, MAY_CHANGE | WITH_TEXT, "the key of a document's text in JSON Lines (default: text)"),
     PLAIN(SETTING_PATH, "data.tokenizer", data.tokenizer, NULL, MAY_CHANGE | MAY_BE_NAME, "a tokenizer.json, a tiktoken file, a model's folder or name, or bytes (default: that of model.weights, or else bytes)"),
     PLAIN(SETTING_TEXT, "data.chat", data.chat, "auto", MAY_CHANGE, "the chat format of conversations; auto goes by the tokenizer"),
+    PLAIN(SETTING_FLAG, "data.isolate_documents", data.isolate_documents, "false", WITH_TEXT, "attention and positions start anew at each document, as they always do at each conversation"),
+    PLAIN(SETTING_PATH, "data.cache", data.cache, NULL, MAY_CHANGE | PER_RANK | WITH_TEXT, "the folder for tokenized data (default: moxie/data in XDG_CACHE_HOME or ~/.cache)"),
     PLAIN(SETTING_FLAG, "data.mock", data.mock, "false", 0, "train on random tokens, for benchmarks"),
-    REAL("data.validation", data.validation, "0.05", 0, 1, BELOW_MOST | WITH_TEXT, "share of the text, from its end, that is held out"),
+    REAL("data.validation", data.validation, "0.05", 0, 1, BELOW_MOST | WITH_TEXT, "share of the text or the conversations, from the end, that is held out"),
 
     INTEGER("train.steps", train.steps, "1000", 1, STEPS, MAY_CHANGE, "length of the run and of its schedule"),
     INTEGER("train.stop_after", train.stop_after, NULL, 1, STEPS, MAY_CHANGE | OPTIONAL | INPUT_ONLY, "save and stop after this step, leaving the schedule as it is"),

@@ -18,7 +18,8 @@ static int add_item(yaml_document_t *document, const Setting *s, const char *tex
     const bool is_users = s->kind == SETTING_TEXT || s->kind == SETTING_TEXTS ||
                           s->kind == SETTING_PATH || s->kind == SETTING_PATHS;
     // YAML 1.1 readers take 1e-05 for a string, but 1.0e-05 for a number.
-    const char *exponent = s->kind == SETTING_REAL && !strchr(text, '.') ? strchr(text, 'e') : NULL;
+    const bool is_real = s->kind == SETTING_REAL || s->kind == SETTING_REALS;
+    const char *exponent = is_real && !strchr(text, '.') ? strchr(text, 'e') : NULL;
     char *spelt = exponent ? string_format("%.*s.0%s", (int)(exponent - text), text, exponent)
                            : string_copy(text);
     const int node = add_text(document, spelt, strlen(spelt),

@@ -1,26 +1,40 @@
-// Text files as one stream of byte tokens. They are mapped, so they may be larger than memory.
+// Files as one stream of tokens, in documents. They are mapped, so they may be larger than memory.
 #pragma once
 
-#include "base/util.h"
+#include "data/token_file.h"
+#include "tokenizer/chat.h"
 
 typedef struct {
-    const unsigned char *bytes;
-    int64_t start, size; // `start` is within the stream
+    TokenFile tokens;
+    int64_t start, first_document; // within the stream
 } CorpusFile;
 
 typedef struct {
     CorpusFile *files;
     size_t count;
-    int64_t size;
+    int64_t size, documents;
+    const ChatFormat *chat; // if its documents are conversations
+    bool has_fields;        // whether some came from data.field
 } Corpus;
 
-// A folder stands for the files in and under it, by name, but for `excluded`. Close the corpus
-// whether or not this succeeds. Fails if a byte is not below `vocab_size`.
-bool corpus_open(Corpus *corpus, const StringList *paths, const char *excluded, int64_t vocab_size,
-                 const Notes *notes, Error *error);
+// Those items of data.path, with what needs tokenizing taken from the cache. Close the corpus
+// whether or not this succeeds.
+bool corpus_open(Corpus *corpus, Intake *intake, Stretch items, Error *error);
 void corpus_close(Corpus *corpus);
 
 void corpus_read(const Corpus *corpus, int64_t first, int64_t count, int32_t *tokens);
 
-// Changes if the text does. Past 64 MiB it covers the length and evenly spaced samples.
-uint64_t corpus_fingerprint(const Corpus *corpus);
+// Its tokens in the stream. It may be empty.
+Stretch corpus_document(const Corpus *corpus, int64_t document);
+
+// The document that has that token.
+int64_t corpus_document_at(const Corpus *corpus, int64_t place);
+
+// For each token of a conversation, whether it is learned.
+const unsigned char *corpus_mask(const Corpus *corpus, int64_t document);
+
+// Changes if the tokens do. Past 64 Mi of them it covers their number and evenly spaced samples.
+uint64_t corpus_fingerprint(const Corpus *corpus, Intake *intake);
+
+// Likewise for where the documents end, and for their masks.
+uint64_t corpus_document_fingerprint(const Corpus *corpus, Intake *intake);

@@ -1,81 +1,106 @@
 #include "data/dataset.h"
 
-#include <math.h>
+#include <stdlib.h>
 
 #include "base/random.h"
+#include "data/inputs.h"
 
-// A window is seq_len + 1 tokens: the first seq_len are inputs, and the last seq_len targets.
-static int64_t count_windows(int64_t tokens, int64_t seq_len) {
-    return max_i64(tokens - 1, 0) / seq_len;
+// By weight, but some from each part that has any.
+static int64_t count_validation(const Dataset *dataset, const Recipe *recipe, size_t part) {
+    const int64_t most = recipe->eval.sequences,
+                  share = llround(blend_share(&dataset->blend, part) * (double)most);
+    return min_i64(dataset->parts[part].held_out, max_i64(share, most > 0));
 }
 
-static bool split(Dataset *dataset, const Recipe *recipe, Error *error) {
-    const int64_t size = dataset->corpus.size, window = dataset->seq_len + 1;
-    const double share = recipe->data.validation;
-    const int64_t held_out = share > 0 ? max_i64(llround(share * (double)size), window) : 0;
-    dataset->train_tokens = size - held_out;
-    dataset->validation_sequences =
-        min_i64(count_windows(held_out, dataset->seq_len), recipe->eval.sequences);
-    if (dataset->train_tokens < window)
-        return fail_input(
-            error,
-            "data.path: the text is too short: it has %lld bytes, but one sequence needs %lld "
-            "(train.seq_len + 1) and data.validation holds out %lld",
-            (long long)size, (long long)window, (long long)held_out);
+static bool open_part(Dataset *dataset, Intake *intake, size_t index, bool whole, Error *error) {
+    const Recipe *recipe = intake->recipe;
+    const bool blends = dataset->part_count > 1;
+    const Stretch items = {(int64_t)index, blends ? 1 : (int64_t)recipe->data.path.count};
+    Part *part = &dataset->parts[index];
+    part->key = blends ? random_bits(random_mix(dataset->key), index) : dataset->key;
+    if (!corpus_open(&part->corpus, intake, items, error))
+        return false;
+    const ChatFormat *chat = part->corpus.chat;
+    if (chat && dataset->chat && chat != dataset->chat)
+        return fail_input(error, "data.path has conversations in two chat formats, %s and %s",
+                          chat_format_name(dataset->chat), chat_format_name(chat));
+    dataset->chat = chat ? chat : dataset->chat;
+    if (!part_split(part, intake, whole, error))
+        return fail_within(error, "data.path");
+    dataset->validation_sequences +=
+        whole ? part->held_out : count_validation(dataset, recipe, index);
+    dataset->validation_bounds[index + 1] = dataset->validation_sequences;
+    const uint64_t fingerprint = part_fingerprint(part, intake);
+    dataset->fingerprint = index ? random_bits(dataset->fingerprint, fingerprint) : fingerprint;
     return true;
 }
 
-static bool open_corpus(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
-    const DataSettings *data = &recipe->data;
-    *dataset = (Dataset){
-        .seq_len = recipe->train.seq_len,
-        .vocab_size = recipe->model.vocab_size,
-        .key = random_key((uint64_t)recipe->train.seed, "data"),
-    };
-    dataset->tokenizer = tokenizer_open(data->tokenizer ? data->tokenizer : "bytes", notes, error);
-    if (!dataset->tokenizer)
-        return false;
-    if (data->mock) {
-        if (data->path.count)
-            note(notes, "data.mock is true, so data.path is not read");
-        return true;
+static bool open_parts(Dataset *dataset, Intake *intake, bool whole, Error *error) {
+    dataset->blend = blend_create(&intake->recipe->data.weights);
+    dataset->part_count = dataset->blend.parts;
+    dataset->parts = allocate(dataset->part_count, sizeof *dataset->parts);
+    dataset->validation_bounds = allocate(dataset->part_count + 1, sizeof(int64_t));
+    bool has_fields = false;
+    for (size_t i = 0; i < dataset->part_count; i++) {
+        if (!open_part(dataset, intake, i, whole, error))
+            return false;
+        has_fields |= dataset->parts[i].corpus.has_fields;
     }
-    if (!data->path.count)
+    inputs_note_idle_settings(intake, has_fields, dataset->chat);
+    if (!tokenizer_is_bytes(dataset->tokenizer))
+        dataset->fingerprint =
+            random_bits(dataset->fingerprint, tokenizer_fingerprint(dataset->tokenizer));
+    return true;
+}
+
+static bool open_dataset(Dataset *dataset, const Recipe *recipe, bool whole, const Notes *notes,
+                         Error *error) {
+    const DataSettings *data = &recipe->data;
+    *dataset = (Dataset){.vocab_size = recipe->model.vocab_size,
+                         .key = random_key((uint64_t)recipe->train.seed, "data")};
+    if (whole && (data->mock || !data->path.count))
+        return fail_input(error, "there is no data to read: set data.path=FILE, without data.mock");
+    if (!data->mock && !data->path.count)
         return fail_input(error,
                           "there is nothing to train on: set data.path=FILE, or data.mock=true");
-    if (!corpus_open(&dataset->corpus, &data->path, recipe->out, dataset->vocab_size, notes, error))
-        return false;
-    dataset->fingerprint = corpus_fingerprint(&dataset->corpus);
-    return true;
+    if (data->mock && data->path.count)
+        note(notes, "data.mock is true, so data.path is not read");
+    dataset->tokenizer = tokenizer_open(data->tokenizer ? data->tokenizer : "bytes", notes, error);
+    if (!dataset->tokenizer)
+        return fail_within(error, "data.tokenizer");
+    Intake intake = intake_for(recipe, dataset->tokenizer, notes);
+    intake.vocab_size = dataset->vocab_size;
+    return data->mock || open_parts(dataset, &intake, whole, error);
 }
 
 bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
-    return open_corpus(dataset, recipe, notes, error) &&
-           (recipe->data.mock || split(dataset, recipe, error));
+    return open_dataset(dataset, recipe, false, notes, error);
 }
 
 bool dataset_open_whole(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
-    if (!open_corpus(dataset, recipe, notes, error))
-        return false;
-    dataset->validation_sequences = ceil_div(dataset->corpus.size - 1, dataset->seq_len);
-    return dataset->corpus.size > 1 || fail_input(error, "data.path has no token to predict");
+    return open_dataset(dataset, recipe, true, notes, error);
+}
+
+DatasetCounts dataset_counts(const Dataset *dataset) {
+    DatasetCounts counts = {0};
+    for (const Part *part = dataset->parts; part < dataset->parts + dataset->part_count; part++) {
+        counts.train_tokens += part->train_tokens;
+        counts.held_out_tokens += part->held_out_tokens;
+        counts.conversations += part->packing.training.conversations;
+        counts.held_out_conversations += part->packing.held_out.conversations;
+    }
+    return counts;
 }
 
 void dataset_close(Dataset *dataset) {
-    corpus_close(&dataset->corpus);
+    for (size_t i = 0; i < dataset->part_count; i++)
+        part_close(&dataset->parts[i]);
+    free(dataset->parts);
+    free(dataset->validation_bounds);
+    blend_free(&dataset->blend);
     if (dataset->tokenizer)
         tokenizer_close((Tokenizer *)dataset->tokenizer);
-}
-
-static void number_positions(const Batch *out) {
-    for (int64_t i = 0; i < out->seq_len; i++)
-        out->positions[i] = (int32_t)i;
-}
-
-static void fetch_window(const Dataset *dataset, int64_t first, const Batch *out) {
-    corpus_read(&dataset->corpus, first, out->seq_len, out->ids);
-    corpus_read(&dataset->corpus, first + 1, out->seq_len, out->targets);
-    number_positions(out);
+    *dataset = (Dataset){0};
 }
 
 static void fetch_mock(const void *context, int64_t index, const Batch *out) {
@@ -85,46 +110,34 @@ static void fetch_mock(const void *context, int64_t index, const Batch *out) {
     for (int64_t i = 0; i < out->seq_len; i++) {
         out->ids[i] = (int32_t)(random_bits(key, (uint64_t)i) % vocab_size);
         out->targets[i] = (int32_t)(random_bits(key, (uint64_t)i + 1) % vocab_size);
+        out->positions[i] = (int32_t)i;
     }
-    number_positions(out);
 }
 
 static void fetch_training(const void *context, int64_t index, const Batch *out) {
     const Dataset *dataset = context;
-    // One window fewer than would fit leaves room to shift them all by any offset.
-    const int64_t windows = max_i64(count_windows(dataset->train_tokens, dataset->seq_len) - 1, 1);
-    const int64_t offsets = dataset->train_tokens - windows * dataset->seq_len;
-    const uint64_t epoch_key = random_bits(dataset->key, (uint64_t)(index / windows));
-    const int64_t offset = (int64_t)(random_mix(epoch_key) % (uint64_t)offsets);
-    const int64_t window =
-        (int64_t)random_permute(epoch_key, (uint64_t)(index % windows), (uint64_t)windows);
-    fetch_window(dataset, offset + window * dataset->seq_len, out);
+    const size_t part = blend_find(&dataset->blend, &index);
+    part_fetch_training(&dataset->parts[part], index, out);
 }
 
+// A part's are evenly spaced among those that it holds out.
 static void fetch_validation(const void *context, int64_t index, const Batch *out) {
     const Dataset *dataset = context;
-    const int64_t windows =
-        count_windows(dataset->corpus.size - dataset->train_tokens, dataset->seq_len);
-    const int64_t window =
-        (int64_t)((double)index * (double)windows / (double)dataset->validation_sequences);
-    fetch_window(dataset, dataset->train_tokens + window * dataset->seq_len, out);
-}
-
-static void fetch_whole(const void *context, int64_t index, const Batch *out) {
-    const Dataset *dataset = context;
-    const int64_t first = index * out->seq_len,
-                  count = min_i64(out->seq_len, dataset->corpus.size - 1 - first);
-    corpus_read(&dataset->corpus, first, count, out->ids);
-    corpus_read(&dataset->corpus, first + 1, count, out->targets);
-    number_positions(out);
-    for (int64_t i = count; i < out->seq_len; i++)
-        out->ids[i] = 0, out->targets[i] = NO_TARGET, out->positions[i] = PADDING;
+    const int64_t *bounds = dataset->validation_bounds;
+    size_t low = 0, high = dataset->part_count;
+    while (high - low > 1) {
+        const size_t middle = (low + high) / 2;
+        *(bounds[middle] <= index ? &low : &high) = middle;
+    }
+    const Part *part = &dataset->parts[low];
+    const __int128 scaled = (__int128)(index - bounds[low]) * part->held_out;
+    part_fetch_held_out(part, (int64_t)(scaled / (bounds[low + 1] - bounds[low])), out);
 }
 
 SequenceSource dataset_training(const Dataset *dataset) {
-    return (SequenceSource){dataset->corpus.size ? fetch_training : fetch_mock, dataset};
+    return (SequenceSource){dataset->part_count ? fetch_training : fetch_mock, dataset};
 }
 
 SequenceSource dataset_validation(const Dataset *dataset) {
-    return (SequenceSource){dataset->train_tokens ? fetch_validation : fetch_whole, dataset};
+    return (SequenceSource){fetch_validation, dataset};
 }

@@ -2,22 +2,24 @@
 // the data is a single number, and any rank can fetch any sequence.
 #pragma once
 
-#include "config/recipe.h"
-#include "data/corpus.h"
+#include "data/blend.h"
+#include "data/part.h"
 #include "data/source.h"
-#include "tokenizer/chat.h"
 
 typedef struct {
     const Tokenizer *tokenizer;
     const ChatFormat *chat; // NULL unless there are conversations
-    Corpus corpus; // empty for mock data
-    int64_t seq_len, vocab_size;
-    int64_t train_tokens; // the rest of the corpus is held out
-    int64_t validation_sequences;
+    // One for each of data.weights, or else one for all of data.path. Mock data has none.
+    Part *parts;
+    size_t part_count;
+    Blend blend;
+    int64_t *validation_bounds; // where each part's validation sequences start, and then their end
+    int64_t vocab_size, validation_sequences;
     uint64_t key, fingerprint;
 } Dataset;
 
-// Close it whether or not this succeeds.
+// What needs tokenizing is prepared, unless the cache has it. While that or any other long work
+// goes on, notes come well within parallel.timeout. Close the dataset whether or not this succeeds.
 bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error);
 
 // The same, but dataset_validation() is then all the data, once and in order, with the last
@@ -25,6 +27,11 @@ bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Er
 bool dataset_open_whole(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error);
 void dataset_close(Dataset *dataset);
 
-// Endless. Each epoch cuts the text at a new offset, and visits every window once in a new order.
-SequenceSource dataset_training(const Dataset *dataset);
+typedef struct {
+    int64_t train_tokens, held_out_tokens, conversations, held_out_conversations;
+} DatasetCounts;
+
+DatasetCounts dataset_counts(const Dataset *dataset); // over all parts
+
+SequenceSource dataset_training(const Dataset *dataset); // endless
 SequenceSource dataset_validation(const Dataset *dataset);

@@ -31,8 +31,11 @@ void *keep(void *memory) {
 int enter_scratch_folder(void **state) {
     const char *parent = getenv("TMPDIR");
     *state = keep(string_format("%s/moxie-test-XXXXXX", parent ? parent : "/tmp"));
-    // No test reads or writes the user's own hardware profiles.
-    return mkdtemp(*state) && setenv("XDG_CONFIG_HOME", *state, 1) == 0 ? chdir(*state) : -1;
+    // No test reads or writes the user's own hardware profiles or caches.
+    if (!mkdtemp(*state) || setenv("XDG_CONFIG_HOME", *state, 1) ||
+        setenv("XDG_CACHE_HOME", *state, 1))
+        return -1;
+    return chdir(*state);
 }
 
 static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk) {

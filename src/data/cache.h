@@ -1,0 +1,44 @@
+// The folder data.cache, which keeps what is slow to make from the data. It may be emptied whenever
+// nothing is being prepared.
+#pragma once
+
+#include "data/bytes.h"
+#include "data/intake.h"
+
+// The caller frees these. The second creates nothing.
+char *cache_folder(const Intake *intake);
+char *cache_path(const Intake *intake, uint64_t key, const char *extension);
+bool cache_create(const Intake *intake, Error *error);
+
+// Keeps other processes, on any host, from making the same file at the same time.
+typedef struct {
+    int fd;
+    char *path;
+} Lock;
+
+// Waits for it. Fails if the holder that it waited for failed, so that ranks do not each repeat the
+// work up to the same fault. `what` is for messages.
+bool lock_take(Lock *lock, Intake *intake, const char *path, const char *what, Error *error);
+
+// After a successful take. `failure` is NULL if all went well.
+void lock_release(Lock *lock, const Error *failure);
+
+// A number that takes reading the whole of some files.
+typedef struct {
+    const char *name;
+    StringList files;
+    bool (*measure)(Intake *intake, const void *context, uint64_t *value, Error *error);
+    const void *context;
+} Measurement;
+
+// For large files it is kept, for as long as their sizes, times and inodes stay the same.
+bool cache_measure(Intake *intake, const Measurement *measurement, uint64_t *value, Error *error);
+
+// A hash of the files' content, in order.
+bool cache_hash_files(Intake *intake, StringList files, uint64_t *hash, Error *error);
+
+// The same of a mapping, which is not kept.
+uint64_t hash_mapping(Intake *intake, const char *path, Mapping mapping);
+
+// Zeroed memory. If it is large a nameless file backs it, so that it need not stay resident.
+Mapping cache_scratch(const Intake *intake, int64_t size);

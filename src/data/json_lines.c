@@ -1,0 +1,71 @@
+#include "data/json_lines.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "data/bytes.h"
+
+Line line_take(Line *rest) {
+    const char *start = rest->text, *newline = memchr(start, '\n', rest->size),
+               *end = newline ? newline : start + rest->size;
+    const size_t taken = (size_t)(end - start) + (newline != NULL);
+    *rest = (Line){start + taken, rest->size - taken};
+    if (bytes_start_with(start, (size_t)(end - start), "\xEF\xBB\xBF")) // joined files have many
+        start += 3;
+    while (start < end && (*start == ' ' || *start == '\t' || *start == '\r'))
+        start++;
+    return (Line){start, (size_t)(end - start)};
+}
+
+json_t *line_parse(Line line, Error *error) {
+    json_error_t problem;
+    json_t *object = json_loadb(line.text, line.size, JSON_ALLOW_NUL | JSON_DECODE_ANY, &problem);
+    // Such as a hash that is kept beside the text.
+    if (!object && json_error_code(&problem) == json_error_numeric_overflow)
+        object =
+            json_loadb(line.text, line.size, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &problem);
+    if (json_is_object(object))
+        return object;
+    if (object)
+        error_set(error, ERROR_INPUT, "expected a JSON object, in braces");
+    else if (json_error_code(&problem) == json_error_premature_end_of_input)
+        error_set(
+            error, ERROR_INPUT,
+            "invalid JSON: the line ends early; JSON Lines has each object whole on one line");
+    else
+        error_set(error, ERROR_INPUT, "invalid JSON at column %d: %s", problem.column,
+                  problem.text);
+    json_decref(object);
+    return NULL;
+}
+
+bool line_is_conversation(const Intake *intake, const json_t *object) {
+    const char *field = intake->recipe->data.field;
+    return chat_is_example(object) && !(field && json_object_get(object, field));
+}
+
+static bool refuse_keys(const char *field, json_t *object, Error *error) {
+    StringList keys = {0};
+    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
+        string_list_take(&keys, string_copy(json_object_iter_key(at)));
+    char *listed = string_list_join(&keys, ", ");
+    error_set(
+        error, ERROR_INPUT,
+        "there is no \"%s\" among its keys (%.300s); data.field names the key of a document's "
+        "text, and a conversation has \"messages\", or \"prompt\" and \"completion\"",
+        field, listed);
+    free(listed);
+    string_list_free(&keys);
+    return false;
+}
+
+bool line_text(const Intake *intake, json_t *object, Line *text, Error *error) {
+    const char *field = intake_field(intake);
+    const json_t *value = json_object_get(object, field);
+    if (!value && chat_is_example(object))
+        return fail_input(error, "this is a conversation, but the first line is a document");
+    if (!value)
+        return refuse_keys(field, object, error);
+    *text = (Line){json_string_value(value), json_string_length(value)};
+    return text->text || fail_input(error, "\"%s\" must be a string", field);
+}

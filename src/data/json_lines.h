@@ -1,0 +1,25 @@
+// The lines of JSON Lines, each a document or a conversation.
+#pragma once
+
+#include "data/intake.h"
+#include "tokenizer/chat.h"
+
+enum { LONGEST_LINE = 1 << 30 };
+
+typedef struct {
+    const char *text;
+    size_t size;
+} Line;
+
+// Takes the first line off `rest`, without the spaces or byte-order mark before it. So a blank line
+// is empty.
+Line line_take(Line *rest);
+
+// Returns a new reference to an object, or NULL. The caller says where the line is.
+json_t *line_parse(Line line, Error *error);
+
+// With data.field set, a line that has both is a document.
+bool line_is_conversation(const Intake *intake, const json_t *object);
+
+// A document's text, which lasts as long as the object.
+bool line_text(const Intake *intake, json_t *object, Line *text, Error *error);

@@ -1,0 +1,174 @@
+#include "data/prepare.h"
+
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "data/cache.h"
+#include "data/tokenize.h"
+
+// Raise it when the same input would give other tokens, so that caches are made again.
+enum { PREPARATION_VERSION = 1 };
+
+static bool choose_chat(const Intake *intake, Inputs inputs, const ChatFormat **chat,
+                        Error *error) {
+    const Input *first = inputs.items;
+    const bool has_conversations = first->kind == INPUT_CONVERSATIONS;
+    for (const Input *input = first; input < first + inputs.count; input++) {
+        if ((input->kind == INPUT_CONVERSATIONS) != has_conversations)
+            return has_conversations ? refuse_mixture(first->path, input->path, error)
+                                     : refuse_mixture(input->path, first->path, error);
+    }
+    *chat = has_conversations
+                ? chat_format_find(intake->recipe->data.chat, intake->tokenizer, error)
+                : NULL;
+    return *chat || !has_conversations || fail_within(error, "%s", first->path);
+}
+
+static bool write_dataset(const char *prefix, Intake *intake, Inputs inputs, const ChatFormat *chat,
+                          Prepared *prepared, Sidecar *sidecar, Error *error) {
+    *sidecar = (Sidecar){string_copy(intake_tokenizer_name(intake)),
+                         tokenizer_fingerprint(intake->tokenizer),
+                         chat ? string_copy(chat_format_name(chat)) : NULL};
+    if (!chat && intake_document_end(intake, true) == NO_TOKEN)
+        note(intake->notes, "the tokenizer names no EOS token, so nothing marks a document's end; "
+                            "a tokenizer_config.json beside it can name one");
+    TokenWriter writer;
+    const bool ok =
+        writer_open(&writer, prefix, tokenizer_size(intake->tokenizer), chat, error) &&
+        tokenize_inputs(&writer, intake, inputs, chat, &sidecar->empty_documents, error) &&
+        (writer.tokens || fail_input(error, "%s has no text", inputs.items->path)) &&
+        writer_finish(&writer, intake, sidecar, error);
+    *prepared = (Prepared){writer.documents, writer.tokens, chat};
+    writer_close(&writer);
+    return ok;
+}
+
+static bool lock_dataset(Lock *lock, Intake *intake, const char *prefix, const char *what,
+                         Error *error) {
+    char *path = string_format("%s.idx.lock", prefix);
+    const bool ok = lock_take(lock, intake, path, what, error);
+    free(path);
+    return ok;
+}
+
+// Of all that the tokens depend on.
+static bool find_key(Intake *intake, Inputs inputs, const ChatFormat *chat, uint64_t *key,
+                     Error *error) {
+    char *method = string_format("%d %llx %d %s %s", PREPARATION_VERSION,
+                                 (unsigned long long)tokenizer_fingerprint(intake->tokenizer),
+                                 intake_document_end(intake, true),
+                                 chat ? chat_format_name(chat) : "documents",
+                                 chat ? chat_template(chat) : intake_field(intake));
+    *key = XXH3_64bits(method, strlen(method));
+    free(method);
+    StringList paths = {0};
+    for (size_t i = 0; i < inputs.count; i++) {
+        string_list_take(&paths, string_copy(inputs.items[i].path));
+        *key = XXH3_64bits_withSeed(&inputs.items[i].kind, sizeof(InputKind), *key);
+    }
+    uint64_t content = 0;
+    const bool ok = cache_hash_files(intake, paths, &content, error);
+    *key = XXH3_64bits_withSeed(&content, sizeof content, *key);
+    string_list_free(&paths);
+    return ok;
+}
+
+static bool reopen(TokenFile *file, Intake *intake, const char *prefix, Error *error) {
+    token_file_close(file);
+    return token_file_open(file, intake, prefix, error);
+}
+
+// An entry that is damaged is made again, like one that is missing.
+static bool fill_cache(TokenFile *file, Intake *intake, Inputs inputs, const ChatFormat *chat,
+                       const char *prefix, Error *error) {
+    const char *first = inputs.items->path;
+    Lock lock;
+    if (!cache_create(intake, error) || !lock_dataset(&lock, intake, prefix, first, error))
+        return false;
+    bool ok = reopen(file, intake, prefix, error);
+    if (!ok) {
+        note(intake->notes, "tokenizing %s%s, once, into %s.bin", first,
+             inputs.count > 1 ? " and the files after it" : "", prefix);
+        Sidecar sidecar;
+        ok = write_dataset(prefix, intake, inputs, chat, &(Prepared){0}, &sidecar, error) &&
+             reopen(file, intake, prefix, error);
+        sidecar_free(&sidecar);
+    }
+    lock_release(&lock, ok ? NULL : error);
+    return ok;
+}
+
+bool prepare_cached(TokenFile *file, Intake *intake, Inputs inputs, Error *error) {
+    *file = (TokenFile){0};
+    const ChatFormat *chat;
+    uint64_t key;
+    if (!choose_chat(intake, inputs, &chat, error) || !find_key(intake, inputs, chat, &key, error))
+        return false;
+    char *prefix = cache_path(intake, key, "");
+    const bool ok = token_file_open(file, intake, prefix, &(Error){0}) ||
+                    fill_cache(file, intake, inputs, chat, prefix, error);
+    free(prefix);
+    free(file->path);
+    file->path = string_copy(inputs.items->path);
+    return ok;
+}
+
+static bool check_destination(const char *prefix, Error *error) {
+    for (DatasetFile kind = 0; kind < FILE_SIDECAR; kind++) {
+        if (dataset_file_exists(prefix, kind) && !dataset_file_exists(prefix, FILE_SIDECAR))
+            return fail_input(error,
+                              "%s%s holds what Moxie did not write; remove it, or choose another "
+                              "prefix",
+                              prefix, DATASET_EXTENSIONS[kind]);
+    }
+    return true;
+}
+
+static bool list_unprepared(Inputs *inputs, Intake *intake, const char *prefix, Error *error) {
+    const StringList *paths = &intake->recipe->data.path;
+    for (size_t i = 0; i < paths->count; i++) {
+        if (!inputs_add(inputs, intake, paths->items[i], prefix, error))
+            return false;
+    }
+    bool has_documents = false;
+    for (size_t i = 0; i < inputs->count; i++) {
+        if (inputs->items[i].kind == INPUT_PREPARED)
+            return fail_input(error, "%s is prepared already; data.path can list several datasets",
+                              inputs->items[i].path);
+        has_documents |= inputs->items[i].kind == INPUT_DOCUMENTS;
+    }
+    if (!inputs->count)
+        return fail_input(error, "there is nothing to prepare");
+    inputs_note_idle_settings(intake, has_documents, inputs->items->kind == INPUT_CONVERSATIONS);
+    return true;
+}
+
+bool prepare_to(const char *prefix, Intake *intake, Prepared *prepared, Error *error) {
+    Inputs inputs = {0};
+    const ChatFormat *chat;
+    Lock lock;
+    char *copy = string_copy(prefix);
+    bool ok =
+        check_destination(prefix, error) &&
+        (list_unprepared(&inputs, intake, prefix, error) || fail_within(error, "data.path")) &&
+        choose_chat(intake, inputs, &chat, error) && folder_create(dirname(copy), error) &&
+        lock_dataset(&lock, intake, prefix, prefix, error);
+    if (ok) {
+        Sidecar sidecar;
+        ok = write_dataset(prefix, intake, inputs, chat, prepared, &sidecar, error);
+        note_empty_documents(intake, inputs.items->path, ok ? sidecar.empty_documents : 0);
+        sidecar_free(&sidecar);
+        lock_release(&lock, NULL); // whoever waits may have other inputs
+    }
+    free(copy);
+    inputs_free(&inputs);
+    return ok;
+}
+
+void note_empty_documents(const Intake *intake, const char *path, int64_t count) {
+    if (count)
+        note(intake->notes, "%s: left out %s empty document%s", path, format_grouped(count).text,
+             count > 1 ? "s" : "");
+}

@@ -1,0 +1,245 @@
+#include "data/token_file.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "data/cache.h"
+
+enum { CHECKS_A_REPORT = 1 << 20 };
+
+// The path without those two at its end, or NULL if it does not have them.
+static char *strip_extension(const char *path, const char *extension, const char *ending) {
+    char *tail = string_format("%s%s", extension, ending);
+    const size_t size = strlen(path), cut = strlen(tail);
+    const bool has = size > cut && strcmp(path + size - cut, tail) == 0;
+    free(tail);
+    return has ? string_format("%.*s", (int)(size - cut), path) : NULL;
+}
+
+static bool starts_as_index(const char *prefix) {
+    char *path = dataset_file_path(prefix, FILE_IDX);
+    Mapping index = {0};
+    const bool starts = mapping_open(&index, path, &(Error){0}) &&
+                        bytes_start_with(index.bytes, (size_t)index.size, INDEX_MAGIC);
+    mapping_close(&index);
+    free(path);
+    return starts;
+}
+
+// Whole or not: one that lacks a file must be refused, not read as text.
+static bool is_dataset(const char *prefix) {
+    return dataset_file_exists(prefix, FILE_SIDECAR) || starts_as_index(prefix) ||
+           (dataset_file_exists(prefix, FILE_BIN) && dataset_file_exists(prefix, FILE_IDX));
+}
+
+char *token_file_prefix(const char *path) {
+    if (!path_exists(path) && (is_dataset(path) || dataset_file_exists(path, FILE_BIN)))
+        return string_copy(path);
+    for (DatasetFile file = 0; file < FILE_KINDS; file++) {
+        char *prefix = strip_extension(path, DATASET_EXTENSIONS[file], "");
+        if (prefix && is_dataset(prefix))
+            return prefix;
+        free(prefix);
+    }
+    return NULL;
+}
+
+bool token_file_is_unfinished(const char *path) {
+    char *prefix = strip_extension(path, ".lengths", ".partial");
+    prefix = prefix ? prefix : strip_extension(path, ".idx", ".lock");
+    for (DatasetFile file = 0; !prefix && file < FILE_KINDS; file++)
+        prefix = strip_extension(path, DATASET_EXTENSIONS[file], ".partial");
+    const bool is_unfinished = prefix;
+    free(prefix);
+    return is_unfinished;
+}
+
+// Item `index` of an array of that type, which need not be aligned.
+static inline int64_t integer_at(const unsigned char *array, TokenType type, int64_t index) {
+#define LOAD(T) (int64_t) * (T *)memcpy(&(T){0}, array + index * (int64_t)sizeof(T), sizeof(T))
+    switch (type) {
+    case TOKEN_U16:
+        return LOAD(uint16_t);
+    case TOKEN_I32:
+        return LOAD(int32_t);
+    case TOKEN_I64:
+        return LOAD(int64_t);
+    case TOKEN_I16:
+        return LOAD(int16_t);
+    case TOKEN_I8:
+        return array[index] < 128 ? array[index] : array[index] - 256;
+    default:
+        return array[index];
+    }
+#undef LOAD
+}
+
+static int64_t length_at(const TokenFile *f, int64_t sequence) {
+    return integer_at(f->maps[FILE_IDX].bytes + sizeof(IndexHeader), TOKEN_I32, sequence);
+}
+
+static int64_t offset_at(const TokenFile *f, int64_t sequence) {
+    return integer_at(f->maps[FILE_IDX].bytes + sizeof(IndexHeader) + 4 * f->sequences, TOKEN_I64,
+                      sequence);
+}
+
+static int64_t mark_at(const TokenFile *f, int64_t document) {
+    return integer_at(f->maps[FILE_IDX].bytes + sizeof(IndexHeader) + 12 * f->sequences, TOKEN_I64,
+                      document);
+}
+
+static bool read_header(TokenFile *f, Error *error) {
+    const Mapping index = f->maps[FILE_IDX];
+    const uint64_t size = (uint64_t)index.size;
+    IndexHeader h;
+    if (size < sizeof h || memcmp(index.bytes, INDEX_MAGIC, sizeof h.magic) != 0)
+        return fail_input(error, "%s.idx is not a Megatron index", f->path);
+    memcpy(&h, index.bytes, sizeof h);
+    if (h.version != INDEX_VERSION)
+        return fail_input(error, "%s.idx has version %llu of Megatron's format, not 1", f->path,
+                          (unsigned long long)h.version);
+    if (h.type == TOKEN_F32 || h.type == TOKEN_F64)
+        return fail_input(error, "%s.bin holds floating-point numbers, not token ids", f->path);
+    if (h.type < TOKEN_U8 || h.type > TOKEN_U16)
+        return fail_input(error, "%s.idx is damaged: it has the unknown type %d", f->path, h.type);
+    const bool possible = h.sequences && h.sequences < size && h.marks && h.marks < size;
+    const uint64_t expected = sizeof h + 12 * h.sequences + 8 * h.marks;
+    if (possible && size == expected + h.sequences)
+        return fail_input(error, "%s is a multimodal dataset, which is not supported", f->path);
+    if (!possible || size != expected)
+        return fail_input(error, "%s.idx is damaged: its size does not fit its header", f->path);
+    f->type = h.type;
+    f->sequences = (int64_t)h.sequences;
+    f->marks = (int64_t)h.marks;
+    f->size = f->maps[FILE_BIN].size / token_type_size(f->type);
+    // A builder that never ended its last document leaves no mark for that.
+    f->documents = f->marks - (mark_at(f, f->marks - 1) == f->sequences);
+    return true;
+}
+
+static bool check_index(const TokenFile *f, Intake *intake, Error *error) {
+    int64_t end = 0;
+    for (int64_t i = 0; i < f->sequences && end <= f->maps[FILE_BIN].size; i++) {
+        if (length_at(f, i) < 0 || offset_at(f, i) != end)
+            return fail_input(error, "%s.idx is damaged at sequence %lld", f->path, (long long)i);
+        end += length_at(f, i) * token_type_size(f->type);
+        if (i % CHECKS_A_REPORT == 0)
+            intake_report(intake, "checking the index of", f->path, i, f->sequences);
+    }
+    if (end != f->maps[FILE_BIN].size)
+        return fail_input(error, "%s.bin is damaged: it is %s than its index says", f->path,
+                          end > f->maps[FILE_BIN].size ? "shorter" : "longer");
+    for (int64_t i = 0; i < f->marks; i++) {
+        const int64_t mark = mark_at(f, i);
+        if (i ? mark < mark_at(f, i - 1) || mark > f->sequences : mark != 0)
+            return fail_input(error, "%s.idx is damaged at document %lld", f->path, (long long)i);
+        if (i % CHECKS_A_REPORT == 0)
+            intake_report(intake, "checking the documents of", f->path, i, f->marks);
+    }
+    return true;
+}
+
+// Checks everything, and finds the largest id.
+static bool survey(Intake *intake, const void *context, uint64_t *largest_id, Error *error) {
+    const TokenFile *f = context;
+    if (!check_index(f, intake, error))
+        return false;
+    for (DatasetFile kind = 0; f->sidecar.tokenizer && kind < FILE_SIDECAR; kind++) {
+        if (f->maps[kind].bytes &&
+            hash_mapping(intake, f->path, f->maps[kind]) != f->sidecar.checksums[kind])
+            return fail_input(error, "%s%s is damaged: it does not match its checksum", f->path,
+                              DATASET_EXTENSIONS[kind]);
+    }
+    uint64_t largest = 0; // a negative id is larger than any other
+    for (int64_t first = 0; first < f->size; first += CHECKS_A_REPORT) {
+        for (int64_t i = first; i < min_i64(first + CHECKS_A_REPORT, f->size); i++) {
+            const uint64_t id = (uint64_t)integer_at(f->maps[FILE_BIN].bytes, f->type, i);
+            largest = id > largest ? id : largest;
+        }
+        intake_report(intake, "checking the ids of", f->path, first, f->size);
+    }
+    *largest_id = largest;
+    return largest < INT32_MAX || fail_input(error, "%s.bin is damaged: it has the token id %lld",
+                                             f->path, (long long)largest);
+}
+
+static bool read_sidecar(TokenFile *f, const Intake *intake, Error *error) {
+    if (!dataset_file_exists(f->path, FILE_SIDECAR) && dataset_file_exists(f->path, FILE_MASK))
+        return fail_input(error, "%s has a loss mask, but its .moxie.json is missing", f->path);
+    if (!dataset_file_exists(f->path, FILE_SIDECAR))
+        return true;
+    return sidecar_read(&f->sidecar, f->path, error) &&
+           (f->sidecar.tokenizer_fingerprint == tokenizer_fingerprint(intake->tokenizer) ||
+            fail_input(error,
+                       "%s was made with another tokenizer (%s) than data.tokenizer (%s); set that "
+                       "to the same, or prepare the data again",
+                       f->path, f->sidecar.tokenizer, intake_tokenizer_name(intake)));
+}
+
+bool token_file_open(TokenFile *f, Intake *intake, const char *prefix, Error *error) {
+    *f = (TokenFile){string_copy(prefix)};
+    Measurement check = {".checked", .measure = survey, .context = f};
+    bool ok = read_sidecar(f, intake, error);
+    for (DatasetFile kind = 0; ok && kind < FILE_KINDS; kind++) {
+        if ((kind == FILE_MASK && !f->sidecar.chat) ||
+            (kind == FILE_SIDECAR && !f->sidecar.tokenizer))
+            continue;
+        char *path = dataset_file_path(prefix, kind);
+        string_list_take(&check.files, path);
+        ok = kind == FILE_SIDECAR || mapping_open(&f->maps[kind], path, error);
+    }
+    uint64_t largest_id = 0;
+    ok = ok && read_header(f, error) && cache_measure(intake, &check, &largest_id, error) &&
+         (!f->sidecar.chat || f->maps[FILE_MASK].size == f->size ||
+          fail_input(error, "%s.mask is damaged: it needs a byte for each token", prefix));
+    f->largest_id = (int64_t)largest_id;
+    string_list_free(&check.files);
+    return ok;
+}
+
+bool token_file_open_bytes(TokenFile *f, const Intake *intake, const char *path, Error *error) {
+    *f = (TokenFile){string_copy(path), .type = TOKEN_U8, .documents = 1,
+                     .largest_id = min_i64(UINT8_MAX, intake->vocab_size - 1)};
+    if (!mapping_open(&f->maps[FILE_BIN], path, error))
+        return false;
+    const unsigned char *bytes = f->maps[FILE_BIN].bytes;
+    f->size = f->maps[FILE_BIN].size;
+    if (bytes_start_with(bytes, (size_t)f->size, "\xFF\xFE") ||
+        bytes_start_with(bytes, (size_t)f->size, "\xFE\xFF"))
+        note(intake->notes,
+             "%s is UTF-16, and is read byte by byte as it is; as UTF-8 it would train better",
+             path);
+    for (int64_t i = 0; intake->vocab_size <= UINT8_MAX && i < f->size; i++) {
+        if (bytes[i] >= intake->vocab_size)
+            return fail_input(error,
+                              "%s has the byte %d at offset %lld, but model.vocab_size is %lld",
+                              path, bytes[i], (long long)i, (long long)intake->vocab_size);
+    }
+    return true;
+}
+
+void token_file_close(TokenFile *f) {
+    for (DatasetFile kind = 0; kind < FILE_SIDECAR; kind++)
+        mapping_close(&f->maps[kind]);
+    sidecar_free(&f->sidecar);
+    free(f->path);
+    *f = (TokenFile){0};
+}
+
+void token_file_read(const TokenFile *f, int64_t first, int64_t count, int32_t *ids) {
+    REQUIRE(first >= 0 && first + count <= f->size);
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t id = integer_at(f->maps[FILE_BIN].bytes, f->type, first + i);
+        const bool file_is_unchanged = id >= 0 && id <= f->largest_id;
+        REQUIRE(file_is_unchanged);
+        ids[i] = (int32_t)id;
+    }
+}
+
+int64_t token_file_document_start(const TokenFile *f, int64_t document) {
+    if (document == 0 || document == f->documents)
+        return document ? f->size : 0;
+    const int64_t sequence = mark_at(f, document);
+    return sequence < f->sequences ? offset_at(f, sequence) / token_type_size(f->type) : f->size;
+}

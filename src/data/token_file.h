@@ -1,0 +1,32 @@
+// Documents of tokens, mapped: a Megatron dataset, or a file whose bytes are its tokens.
+#pragma once
+
+#include "data/bytes.h"
+#include "data/intake.h"
+#include "data/megatron.h"
+#include "data/sidecar.h"
+
+typedef struct {
+    char *path; // for messages
+    Mapping maps[FILE_SIDECAR];
+    Sidecar sidecar; // all zeros if there is none
+    TokenType type;
+    int64_t size, documents, largest_id;
+    int64_t sequences, marks; // of the index
+} TokenFile;
+
+// The prefix of the dataset that `path` is a file or the prefix of, or NULL. The caller frees it.
+char *token_file_prefix(const char *path);
+
+// Whether it is left from writing a dataset.
+bool token_file_is_unfinished(const char *path);
+
+// Close it whether or not these succeed. A dataset is checked in full, and so is safe to read.
+bool token_file_open(TokenFile *file, Intake *intake, const char *prefix, Error *error);
+bool token_file_open_bytes(TokenFile *file, const Intake *intake, const char *path, Error *error);
+void token_file_close(TokenFile *file);
+
+void token_file_read(const TokenFile *file, int64_t first, int64_t count, int32_t *ids);
+
+// For a `document` up to the number that there are, whose start is the file's size.
+int64_t token_file_document_start(const TokenFile *file, int64_t document);
