@@ -45,7 +45,7 @@ file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
      src/base/*.c src/hub/*.c src/tokenizer/*.c src/config/*.c
      src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c
      src/comm/*.c src/parallel/*.c src/model/*.c src/data/*.c src/checkpoint/*.c src/train/*.c
-     src/plan/*.c)
+     src/plan/*.c src/infer/*.c)
 list(FILTER ENGINE_SOURCES EXCLUDE REGEX "/(processor_[a-z0-9]+|mpi|mpi_absent)\\.c$")
 add_library(engine STATIC ${ENGINE_SOURCES} shipped_files.c)
 target_compile_options(engine PRIVATE ${SOURCE_WARNINGS})

@@ -10,6 +10,7 @@
 #include <strings.h>
 
 #include "base/file.h"
+#include "base/utf8.h"
 
 // Our files start with an ASCII character, so one zero byte gives away UTF-16 that has no mark.
 static const char *utf16_encoding(const char *data, int64_t size) {
@@ -84,6 +85,21 @@ json_t *json_from_strings(const StringList *strings) {
     for (size_t i = 0; i < strings->count; i++)
         json_array_append_new(array, json_string(strings->items[i]));
     return array;
+}
+
+json_t *json_from_bytes(const char *bytes, size_t size) {
+    static const char REPLACEMENT[3] = "\xEF\xBF\xBD";
+    char *text = allocate(size + 1, sizeof REPLACEMENT), *end = text;
+    for (size_t at = 0; at < size;) {
+        uint32_t character;
+        const size_t length = utf8_read(bytes + at, size - at, &character);
+        end = length ? mempcpy(end, bytes + at, length)
+                     : mempcpy(end, REPLACEMENT, sizeof REPLACEMENT);
+        at += length ? length : 1;
+    }
+    json_t *string = json_stringn(text, (size_t)(end - text));
+    free(text);
+    return string;
 }
 
 // Copies a decimal number without its padding and digit separators.

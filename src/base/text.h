@@ -16,6 +16,9 @@ json_t *json_object_read(const char *path, int64_t size_limit, Error *error);
 // A new array. The strings must be UTF-8.
 json_t *json_from_strings(const StringList *strings);
 
+// A new string, with U+FFFD for each byte that is no part of a UTF-8 character.
+json_t *json_from_bytes(const char *bytes, size_t size);
+
 // Accepts 1000, 1_000, 1e3 and 1000.0, with spaces around. The number must be finite.
 bool text_to_real(const char *text, double *value);
 bool text_to_integer(const char *text, int64_t *value);

@@ -8,7 +8,7 @@
 static bool take_value(Draft *draft, Option *option, const char *value, Error *error) {
     if (option->kind == OPTION_VALUE && !*value)
         return fail_input(error, "%s needs a value", option->name);
-    if (option->kind == OPTION_VALUE && option->value && !option->key)
+    if (option->kind != OPTION_FILE && option->value && !option->key)
         return fail_input(error, "%s is given twice", option->name);
     option->value = value;
     if (option->key)

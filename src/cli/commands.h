@@ -11,14 +11,16 @@ typedef struct {
 } Command;
 
 extern const Command TRAIN_COMMAND, PROBE_COMMAND, PLAN_COMMAND, PROXY_COMMAND, RECIPES_COMMAND,
-    HARDWARE_COMMAND, MACHINE_COMMAND, TOKENIZE_COMMAND, DATA_COMMAND, EXPORT_COMMAND, HELP_COMMAND;
+    HARDWARE_COMMAND, MACHINE_COMMAND, TOKENIZE_COMMAND, DATA_COMMAND, EXPORT_COMMAND, EVAL_COMMAND,
+    GENERATE_COMMAND, HELP_COMMAND;
 extern const Command *const COMMANDS[]; // ends with NULL
 
 const Command *command_find(const char *name, Error *error);
 void print_help(const Command *command); // NULL for the overview
 void print_setting(const Setting *setting, bool markdown);
 
-typedef enum { OPTION_FILE, OPTION_VALUE, OPTION_FLAG } OptionKind; // the first is required
+// A file is required, and only a text may be empty.
+typedef enum { OPTION_FILE, OPTION_VALUE, OPTION_TEXT, OPTION_FLAG } OptionKind;
 
 // `--name VALUE` or `--name=VALUE`, or a flag. Its value is NULL unless given.
 typedef struct {

@@ -54,7 +54,9 @@ Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Te
     rotate(pass, p.index.queries, false);
 
     p.raw_keys = scratch_tensor(device, "indexer raw keys", DTYPE_F32, pass->tokens, width);
-    p.index.keys = scratch_rows(pass, "indexer keys", width);
+    const Tensor cached = pass->cache.index_keys;
+    p.index.keys = tensor_present(cached) ? own_cached_rows(pass, cached)
+                                          : scratch_rows(pass, "indexer keys", width);
     linear_forward(pass, indexer->key, p.raw_keys, plain(x), (Tensor){0});
     op_norm(device, &(NormArgs){.out = p.index.keys,
                                 .x = p.raw_keys,
@@ -62,7 +64,9 @@ Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Te
                                 .bias = indexer->key_bias->value,
                                 .epsilon = KEY_NORM_EPSILON});
     rotate(pass, p.index.keys, false);
-    p.index.keys = tokens_gather(&pass->sequence, "all indexer keys", p.index.keys);
+    p.index.keys = tensor_present(cached)
+                       ? cached
+                       : tokens_gather(&pass->sequence, "all indexer keys", p.index.keys);
 
     p.index.weights =
         scratch_tensor(device, "indexer head weights", DTYPE_F32, pass->tokens, heads);

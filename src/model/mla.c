@@ -102,10 +102,13 @@ static void attend(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x, Tens
 static Tensor make_keys(const Pass *pass, const Mla *mla, Tensor down) {
     const MlaSizes n = mla_sizes(pass);
     const ArenaMark mark = scratch_mark(pass->device);
-    const bool split = is_split(&pass->sequence);
-    const Tensor all = saved_tensor(pass->device, "mla keys", pass->dtype, pass->all_starts.rows,
-                                    n.rank + n.rope),
-                 own = split ? scratch_rows(pass, "own mla keys", all.cols) : all;
+    const bool split = is_split(&pass->sequence), cached = tensor_present(pass->cache.keys);
+    const Tensor all = cached ? pass->cache.keys
+                              : saved_tensor(pass->device, "mla keys", pass->dtype,
+                                             pass->all_starts.rows, n.rank + n.rope);
+    const Tensor own = cached  ? own_cached_rows(pass, all)
+                       : split ? scratch_rows(pass, "own mla keys", all.cols)
+                               : all;
     norm_forward(pass, &mla->latent_norm, tensor_cols(own, 0, n.rank),
                  tensor_cols(down, n.query_rank, n.rank));
     mla_rotate(pass, own, down, 1, false);

@@ -25,6 +25,12 @@ typedef struct {
     Tensor rope_table; // F32, of width qk_rope_head_dim
 } TokenFacts;
 
+// What one layer remembers of a sequence that is being decoded, a row for each token.
+typedef struct {
+    Tensor keys;       // the normalised latent, and the turned rotary key
+    Tensor index_keys; // if it has an indexer
+} KeyCache;
+
 typedef struct {
     Device *device;
     const ModelConfig *config;
@@ -35,6 +41,7 @@ typedef struct {
     TokenSplit tensor, sequence;
     Dispatcher *dispatcher; // NULL if this rank has every expert
     bool dispatches_mxfp8;
+    KeyCache cache; // absent unless decoding, when T is one run of tokens in one sequence
 
     float attention_scale;
     Stage stage;
@@ -58,6 +65,11 @@ static inline Pass widened(const Pass *pass) {
 // Of row t, within the global batch.
 static inline int64_t global_token(const Pass *pass, int64_t t) {
     return pass->first_token + sight_token(&pass->own.sight, t);
+}
+
+// The rows of a cache that this pass writes.
+static inline Tensor own_cached_rows(const Pass *pass, Tensor cached) {
+    return tensor_rows(cached, pass->own.sight.run_starts[0], pass->tokens);
 }
 
 // [T, width] activations.

@@ -22,6 +22,7 @@ Losses model_losses(Model *model, const BatchCounts *counts) {
         .lm = per(sums[SUM_DEPTH_0], counts->targets[0]),
         .indexer = per(sums[SUM_INDEXER], counts->tokens),
         .balance = per(sums[SUM_BALANCE], counts->documents),
+        .targets = counts->targets[0],
     };
     for (int64_t depth = 1; depth <= recipe->mtp.depth; depth++)
         losses.mtp +=

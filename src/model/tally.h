@@ -15,6 +15,7 @@ static inline double per(double value, int64_t count) {
 // balance loss are sums over layers.
 typedef struct {
     double total, lm, mtp, indexer, balance;
+    int64_t targets; // that `lm` is the mean over
 } Losses;
 
 // As the metrics and the probe call them.

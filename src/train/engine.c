@@ -67,15 +67,16 @@ static GlobalBatch dry_batch(const Engine *engine, Stage stage, int64_t micro_ba
 // What takes memory of its own, but is no part of a usual step: rounds of overflow, and the parcels
 // of validation, whose number stops growing after a few turns of the pipeline.
 static void rehearse_unusual(Engine *engine, Stage stage) {
+    const bool only_infers = !engine->model.params.trains;
     engine->model.dispatcher.dry_overflow = true;
     GlobalBatch batch = dry_batch(
         engine, stage,
         min_i64(engine->pipeline.tables[true].micro_batches, 2 * engine->layout.chunks.count));
-    if (engine->layout.experts.size > 1)
+    if (engine->layout.experts.size > 1 && !only_infers)
         engine_run(engine, &batch);
     batch = dry_batch(engine, stage, 4 * engine->layout.pipeline.size);
     batch.learns = batch.measures = false;
-    if (engine->trains && !engine->recipe->data.mock)
+    if (only_infers || (engine->trains && !engine->recipe->data.mock))
         engine_run(engine, &batch);
     engine->model.dispatcher.dry_overflow = false;
 }
@@ -87,6 +88,8 @@ void engine_rehearse(Engine *engine) {
     device_release(&engine->device, mark);
 
     const bool alone = engine->comm.size == 1;
+    if (!engine->model.params.trains)
+        rehearse_unusual(engine, recipe_stage(engine->recipe, 1));
     for (Stage stage = 0; !alone && stage < STAGE_COUNT; stage++) {
         if (recipe_has_stage(engine->recipe, stage))
             rehearse_unusual(engine, stage);

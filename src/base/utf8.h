@@ -1,0 +1,41 @@
+// Reading UTF-8.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+enum { CODE_POINT_END = 0x110000 };
+
+// The size of a character, from its first byte.
+static inline size_t utf8_size(uint8_t first) {
+    return (size_t)1 + (first >= 0xC0) + (first >= 0xE0) + (first >= 0xF0);
+}
+
+// Reads the first character of a text that is not empty. Returns its size, or 0 if it is not UTF-8.
+static inline size_t utf8_read(const char *text, size_t room, uint32_t *character) {
+    static const uint32_t LEAST[] = {0, 0, 0x80, 0x800, 0x10000};
+    const uint8_t first = (uint8_t)text[0];
+    const size_t size = utf8_size(first);
+    *character = first;
+    if (size == 1)
+        return first < 0x80;
+    if (size > room)
+        return 0;
+    uint32_t value = first & 0xFFu >> size;
+    for (size_t i = 1; i < size; i++) {
+        if ((text[i] & 0xC0) != 0x80)
+            return 0;
+        value = value << 6 | (text[i] & 0x3F);
+    }
+    *character = value;
+    const bool is_surrogate = value >= 0xD800 && value < 0xE000;
+    return value >= LEAST[size] && value < CODE_POINT_END && !is_surrogate ? size : 0;
+}
+
+static inline bool are_ascii(const char bytes[static 8]) {
+    uint64_t word;
+    memcpy(&word, bytes, sizeof word);
+    return (word & 0x8080808080808080) == 0;
+}

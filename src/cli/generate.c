@@ -1,0 +1,186 @@
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/random.h"
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/outputs.h"
+#include "comm/launch.h"
+#include "infer/generator.h"
+#include "infer/prompts.h"
+#include "infer/trained.h"
+
+enum {
+    PROMPT,
+    INPUT,
+    CHAT,
+    SYSTEM,
+    MAX_TOKENS,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    SEED,
+    STOP,
+    JSON,
+    OPTIONS
+};
+enum { MOST_TOKENS = 1 << 20 };
+
+// These two leave `*value` alone if the option is not given.
+static bool read_integer(const Option *option, int64_t least, int64_t most, int64_t *value,
+                         Error *error) {
+    return !option->value ||
+           (text_to_integer(option->value, value) && *value >= least && *value <= most) ||
+           fail_input(error, "%s must be a whole number from %lld to %lld, not '%s'", option->name,
+                      (long long)least, (long long)most, option->value);
+}
+
+static bool read_real(const Option *option, double most, double *value, Error *error) {
+    return !option->value ||
+           (text_to_real(option->value, value) && *value >= 0 && *value <= most) ||
+           fail_input(error, "%s must be a number from 0 to %g, not '%s'", option->name, most,
+                      option->value);
+}
+
+static bool read_request(Request *request, const Option *o, const Notes *notes, Error *error) {
+    const bool samples = o[TOP_K].value || o[TOP_P].value || o[SEED].value;
+    *request = (Request){.most_tokens = 256, .sampling = {.temperature = samples, .top_p = 1}};
+    int64_t seed = 0;
+    if (!read_integer(&o[MAX_TOKENS], 1, MOST_TOKENS, &request->most_tokens, error) ||
+        !read_real(&o[TEMPERATURE], 100, &request->sampling.temperature, error) ||
+        !read_integer(&o[TOP_K], 0, INT32_MAX, &request->sampling.top_k, error) ||
+        !read_real(&o[TOP_P], 1, &request->sampling.top_p, error) ||
+        !read_integer(&o[SEED], 0, INT64_MAX, &seed, error))
+        return false;
+    if (samples && request->sampling.temperature == 0)
+        note(notes, "--temperature 0 is greedy, so --top-k, --top-p and --seed have no effect");
+    request->key = random_key((uint64_t)seed, "sampling");
+    if (o[INPUT].value && (o[PROMPT].value || o[CHAT].value || o[SYSTEM].value))
+        return fail_input(
+            error,
+            "--input has its own prompts, so it cannot go with --prompt, --chat or --system");
+    if ((o[CHAT].value || o[SYSTEM].value) && !o[PROMPT].value)
+        return fail_input(error, "a chat needs --prompt TEXT");
+    return launched_ranks() <= 1 ||
+           fail_input(error, "generate runs as one rank; start it without mpirun or srun");
+}
+
+static bool read_prompts(Prompts *prompts, const Option *o, Error *error) {
+    if (o[INPUT].value)
+        return prompts_add_file(prompts, o[INPUT].value, error);
+    if (o[CHAT].value || o[SYSTEM].value)
+        return prompts_add_question(prompts, o[SYSTEM].value, o[PROMPT].value, error);
+    return prompts_add_text(prompts, o[PROMPT].value ? o[PROMPT].value : "", error);
+}
+
+// What a model writes must not drive the terminal.
+static void show(void *is_terminal, const char *text, size_t size) {
+    for (size_t i = 0; i < size; i++) {
+        const bool controls = (unsigned char)text[i] < ' ' && text[i] != '\n' && text[i] != '\t';
+        putchar(controls && *(bool *)is_terminal ? '?' : text[i]);
+    }
+    fflush(stdout);
+}
+
+static void print_json(const Completion *completion, const Prompt *prompt) {
+    json_t *ids = json_array();
+    for (size_t i = 0; i < completion->tokens.count; i++)
+        json_array_append_new(ids, json_integer(completion->tokens.ids[i]));
+    json_t *line = json_pack(
+        "{s:o, s:o, s:b, s:I}", "text", json_from_bytes(completion->text, completion->size), "ids",
+        ids, "stopped", completion->stopped, "prompt_tokens", (json_int_t)prompt->tokens.count);
+    json_dumpf(line, stdout, 0);
+    json_decref(line);
+}
+
+static bool complete_all(Generator *generator, const Prompts *prompts, Request request,
+                         const Option *o, Error *error) {
+    const bool as_json = o[JSON].value || o[INPUT].value;
+    const uint64_t key = request.key;
+    bool ok = true, is_terminal = isatty(STDOUT_FILENO);
+    request.show = as_json ? NULL : show;
+    request.context = &is_terminal;
+    for (size_t i = 0; ok && i < prompts->count; i++) {
+        const Prompt *prompt = &prompts->items[i];
+        StringList stops = {0};
+        for (const char *const *stop = prompt->is_chat ? chat_stops(prompts->chat) : NULL;
+             stop && *stop; stop++)
+            string_list_take(&stops, string_copy(*stop));
+        if (o[STOP].value)
+            string_list_take(&stops, string_copy(o[STOP].value));
+        request.prompt = &prompt->tokens;
+        request.stops = &stops;
+        request.key = random_bits(key, i);
+        Completion completion;
+        ok = generator_complete(generator, &request, &completion, error);
+        if (ok && as_json)
+            print_json(&completion, prompt);
+        ok = ok && putchar('\n') && output_flush(error);
+        completion_free(&completion);
+        string_list_free(&stops);
+    }
+    return ok;
+}
+
+static bool generate(Recipe *recipe, const Tokenizer *tokenizer, const Request *request,
+                     const Option *options, const Notes *notes, Error *error) {
+    Prompts prompts = {encoder_create(tokenizer), recipe->data.chat, recipe->model.vocab_size};
+    Generator generator = {0};
+    Job job = job_open(NULL);
+    const bool ok =
+        read_prompts(&prompts, options, error) &&
+        generator_open(&generator, recipe, tokenizer,
+                       (int64_t)prompts.longest + request->most_tokens, &job, notes, error) &&
+        complete_all(&generator, &prompts, *request, options, error);
+    generator_close(&generator);
+    job_close(&job);
+    prompts_free(&prompts);
+    encoder_free(prompts.encoder);
+    return ok;
+}
+
+static int run_generate(Console *console, int count, char **arguments) {
+    Option options[OPTIONS] = {
+        {"--prompt", OPTION_TEXT}, {"--input", OPTION_VALUE},      {"--chat", OPTION_FLAG},
+        {"--system", OPTION_TEXT}, {"--max-tokens", OPTION_VALUE}, {"--temperature", OPTION_VALUE},
+        {"--top-k", OPTION_VALUE}, {"--top-p", OPTION_VALUE},      {"--seed", OPTION_VALUE},
+        {"--stop", OPTION_VALUE},  {"--json", OPTION_FLAG}};
+    const Notes *notes = &console->notes;
+    Draft draft;
+    Recipe recipe = {0};
+    Request request;
+    Error error;
+    bool ok = arguments_parse(&draft, options, OPTIONS, count, arguments, &error) &&
+              read_request(&request, options, notes, &error) &&
+              trained_recipe_load(&recipe, &draft, &(bool){0}, notes, &error) &&
+              recipe_locate(&recipe, notes, &error);
+    Tokenizer *tokenizer = ok ? tokenizer_open(recipe.data.tokenizer, notes, &error) : NULL;
+    ok = tokenizer && generate(&recipe, tokenizer, &request, options, notes, &error);
+    if (tokenizer)
+        tokenizer_close(tokenizer);
+    recipe_free(&recipe);
+    draft_free(&draft);
+    return ok ? EXIT_SUCCESS : console_fail(console, &error);
+}
+
+const Command GENERATE_COMMAND = {
+    .name = "generate",
+    .run = run_generate,
+    .usage = "[RUN | MODEL | RECIPE] [key=value ...] [--prompt TEXT | --input FILE] [option ...]",
+    .summary = "Continue a text, or answer a prompt, with a trained model",
+    .details =
+        "\n"
+        "  --prompt TEXT     what to continue; only the new text is printed\n"
+        "  --chat            the prompt is a user's turn, in the format data.chat\n"
+        "  --system TEXT     the same, after this system message\n"
+        "  --input FILE      JSON Lines of text, prompt or messages; the output is as for --json\n"
+        "  --max-tokens N    the most new tokens (256)\n"
+        "  --stop TEXT       also stop at this\n"
+        "  --temperature T   0 is greedy (0, or 1 with any of the next three)\n"
+        "  --top-k K         sample from the K likeliest tokens\n"
+        "  --top-p P         and from the fewest of those that have this much probability\n"
+        "  --seed N          the same seed gives the same text (0)\n"
+        "  --json            print a line with text, ids, stopped and prompt_tokens\n",
+};

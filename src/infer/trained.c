@@ -1,0 +1,139 @@
+#include "infer/trained.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/text.h"
+#include "config/shipped.h"
+#include "config/stored_run.h"
+#include "hub/model_folder.h"
+
+static bool starts_with_any(const char *key, const char *const *prefixes) {
+    for (; *prefixes; prefixes++) {
+        if (strncmp(key, *prefixes, strlen(*prefixes)) == 0)
+            return true;
+    }
+    return false;
+}
+
+static void append_overrides(Draft *draft, const Draft *from) {
+    for (size_t i = 0; i < from->overrides.count; i++)
+        draft_set(draft, "%s", from->overrides.items[i]);
+}
+
+// A model in the place of a recipe stands for model.weights.
+static Draft spell_out(const Draft *asked) {
+    const char *name = asked->name;
+    Draft draft = {name};
+    if (name && (path_is_folder(name) || hub_is_name(name)) &&
+        !shipped_find(SHIPPED_RECIPES, name)) {
+        draft.name = NULL;
+        draft_set(&draft, "model.weights=%s", name);
+    }
+    append_overrides(&draft, asked);
+    return draft;
+}
+
+// The command that trained a run also names it, even if it started from other weights.
+static const char *choose_weights(const Recipe *asked) {
+    const bool means_out = recipe_gives(asked, "out") || !asked->model_weights;
+    return means_out && folder_is_run(asked->out) ? asked->out : asked->model_weights;
+}
+
+static void carry_setting(Draft *draft, const Entry *entry) {
+    json_t *list = json_from_strings(&entry->values);
+    char *text = entry->is_list ? json_dumps(list, 0) : string_copy(entry->values.items[0]);
+    draft_set(draft, "%s=%s", entry->key, text);
+    free(text);
+    json_decref(list);
+}
+
+static bool carry_settings(Draft *draft, const char *run, const Recipe *asked, bool with_data,
+                           Error *error) {
+    static const char *const OF_MODEL[] = {"precision",     "mxfp8.",    "lora.",
+                                           "train.seq_len", "data.chat", NULL};
+    static const char *const OF_DATA[] = {"data.", "train.seed", "eval.sequences", NULL};
+    const bool other_precision = recipe_gives(asked, "precision");
+    Entries stored = {0};
+    const bool ok = stored_run_read(&stored, run, SOURCE_RECIPE, error);
+    for (const Entry *e = stored.items; ok && e < stored.items + stored.count; e++) {
+        const bool wanted =
+            starts_with_any(e->key, OF_MODEL) || (with_data && starts_with_any(e->key, OF_DATA));
+        const bool obsolete = strcmp(e->key, "data.tokenizer") == 0 || // the run has its own copy
+                              (other_precision && strncmp(e->key, "mxfp8.", 6) == 0);
+        if (wanted && !obsolete && e->values.count && setting_find(SETTINGS, e->key) &&
+            !recipe_gives(asked, e->key))
+            carry_setting(draft, e);
+    }
+    entries_free(&stored);
+    return ok;
+}
+
+static void note_training_settings(const Recipe *asked, const Notes *notes) {
+    static const char *const OF_TRAINING[] = {"optimizer.",
+                                              "checkpoint.",
+                                              "log.",
+                                              "mtp.",
+                                              "indexer.",
+                                              "loss.mtp",
+                                              "loss.indexer",
+                                              "loss.balance",
+                                              "train.steps",
+                                              "train.stop_after",
+                                              "train.recompute",
+                                              "train.force_balance",
+                                              "train.profile",
+                                              "train.max_skipped",
+                                              "eval.every",
+                                              NULL};
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        if (starts_with_any(s->key, OF_TRAINING) && recipe_pins(asked, s->key))
+            note(notes, "%s has no effect, as nothing is trained", s->key);
+    }
+}
+
+static void leave_out_training(Recipe *recipe) {
+    recipe->train.steps = recipe->train.stop_after = 0;
+    recipe->train.force_balance = false;
+    recipe->loss.mtp = recipe->loss.indexer = recipe->loss.balance = 0;
+    recipe->mtp.depth = recipe->indexer.dense_steps = recipe->indexer.warmup_steps = 0;
+    recipe->optimizer.name = OPTIMIZER_ADAMW;
+    recipe->sources[setting_find(SETTINGS, "out") - SETTINGS] =
+        SOURCE_MODEL_TYPE; // nothing is written
+}
+
+static bool load_for(Recipe *recipe, const Draft *spelt, const Recipe *asked, bool *of_runs_data,
+                     const Notes *notes, Error *error) {
+    const char *weights = choose_weights(asked);
+    if (!weights)
+        return fail_input(error,
+                          "there is no trained model in %s; name a run's folder, or a model's",
+                          asked->out);
+    const bool is_run = folder_is_run(weights);
+    *of_runs_data = is_run && !asked->data.path.count;
+    Draft draft = draft_copy(spelt);
+    draft_set(&draft, "model.weights=%s", weights);
+    if (!recipe_gives(asked, "mtp.depth"))
+        draft_set(&draft, "loss.mtp=0");
+    const bool ok = (!is_run || carry_settings(&draft, weights, asked, *of_runs_data, error)) &&
+                    draft_load(&draft, recipe, notes, error);
+    draft_free(&draft);
+    if (ok) {
+        note_training_settings(asked, notes);
+        leave_out_training(recipe);
+    }
+    return ok;
+}
+
+bool trained_recipe_load(Recipe *recipe, const Draft *asked, bool *of_runs_data, const Notes *notes,
+                         Error *error) {
+    *recipe = (Recipe){0};
+    Draft spelt = spell_out(asked);
+    Recipe first;
+    const bool ok = draft_load(&spelt, &first, NULL, error) &&
+                    load_for(recipe, &spelt, &first, of_runs_data, notes, error);
+    recipe_free(&first);
+    draft_free(&spelt);
+    return ok;
+}
