@@ -146,7 +146,8 @@ static void each_shipped_recipe_fits_and_its_proxy_trains_on_the_same_axes(void 
     for (const ShippedFile *file = SHIPPED_RECIPES; file->name; file++) {
         Planned *real = planned_open(file->name, "", true);
         const Layout *l = &real->plan.layout;
-        const int ranks = l->pipeline.size > 1 ? 4 : l->world.size > 1 ? 2 : 1;
+        const int ranks = 1 << ((l->pipeline.size > 1) + (real->plan.recipe.parallel.cp > 1) +
+                                (l->data.size > 1));
         Planned *p = proxy_of(text_of("%s --parameters 1M --devices %d", file->name, ranks));
         const Layout *small = &p->plan.layout;
         CHECK(real->plan.fits, "%s does not fit", file->name);
@@ -155,6 +156,8 @@ static void each_shipped_recipe_fits_and_its_proxy_trains_on_the_same_axes(void 
                          l->chunks.count > l->pipeline.size);
         assert_int_equal(small->experts.size > 1, l->experts.size > 1);
         assert_int_equal(small->data.size > 1, l->data.size > 1);
+        assert_int_equal(p->plan.recipe.parallel.cp > 1, real->plan.recipe.parallel.cp > 1);
+        assert_int_equal(p->plan.recipe.lora.rank, real->plan.recipe.lora.rank);
         assert_int_equal(p->plan.recipe.parallel.shard, real->plan.recipe.parallel.shard);
         assert_int_equal(p->plan.recipe.precision, real->plan.recipe.precision);
 

@@ -5,8 +5,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/utf8.h"
 #include "tokenizer/unicode_tables.h"
-#include "tokenizer/utf8.h"
 
 enum { LONGEST_PATTERN = 4096, DEEPEST_NESTING = 32 };
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tokenizer/utf8.h"
+#include "base/utf8.h"
 
 // Only a pattern that repeats a group needs more than the least.
 enum { LEAST_STACK = 32 << 10, MOST_STACK = 64 << 20 };
