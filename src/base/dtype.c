@@ -5,8 +5,9 @@
 #include "base/util.h"
 
 static const char *const NAMES[] = {
-    [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16", [DTYPE_F64] = "F64",
-    [DTYPE_U8] = "U8",   [DTYPE_I16] = "I16",   [DTYPE_I32] = "I32", [DTYPE_I64] = "I64",
+    [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16",
+    [DTYPE_F64] = "F64", [DTYPE_U8] = "U8",     [DTYPE_I16] = "I16",
+    [DTYPE_I32] = "I32", [DTYPE_I64] = "I64",   [DTYPE_E4M3] = "F8_E4M3",
 };
 
 const char *dtype_name(Dtype dtype) {
@@ -23,27 +24,95 @@ bool dtype_from_name(const char *name, Dtype *dtype) {
     return false;
 }
 
-static float f16_to_f32(uint16_t half) {
-    const int exponent = (half >> 10) & 31, mantissa = half & 1023;
-    float magnitude = mantissa ? NAN : INFINITY;
-    if (exponent == 0)
-        magnitude = ldexpf((float)mantissa, -24);
-    else if (exponent < 31)
-        magnitude = ldexpf((float)(mantissa + 1024), exponent - 25);
-    return half >> 15 ? -magnitude : magnitude;
+// A sign, and then an exponent and a mantissa as in IEEE 754.
+typedef struct {
+    int bits, mantissa_bits;
+    uint32_t bias;
+} Format;
+
+static const Format F16 = {16, 10, 15}, E4M3 = {8, 3, 7};
+enum { F16_INFINITY = 0x7C00, F16_NAN = 0x7E00, E4M3_NAN = 0x7F };
+
+static inline uint32_t magnitude_of(uint32_t code, Format format) {
+    return code & ((1U << (format.bits - 1)) - 1);
+}
+
+// Of a finite code. No step is a subnormal float, which a thread may be set to flush.
+static inline float decode(uint32_t code, Format format) {
+    const uint32_t magnitude = magnitude_of(code, format), rebias = (127 - format.bias) << 23;
+    const float normal = f32_from_bits((magnitude << (23 - format.mantissa_bits)) + rebias);
+    const float value =
+        magnitude >> format.mantissa_bits ? normal : 2 * (normal - f32_from_bits(rebias));
+    return f32_from_bits(f32_bits(value) | code >> (format.bits - 1) << 31);
+}
+
+// Magnitudes past the code `most` become that.
+static inline uint32_t encode(float value, Format format, uint32_t most, uint32_t nan) {
+    const uint32_t dropped = (uint32_t)(23 - format.mantissa_bits), bits = f32_bits(fabsf(value)),
+                   rebias = (127 - format.bias) << 23, least_normal = rebias + (1U << 23);
+    // Adding a number whose last bit is worth one subnormal step rounds to that step.
+    const uint32_t magic = least_normal + (dropped << 23),
+                   subnormal = f32_bits(fabsf(value) + f32_from_bits(magic)) - magic,
+                   normal = (bits - rebias + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1)) >>
+                            dropped;
+    const uint32_t magnitude = bits < least_normal ? subnormal : normal < most ? normal : most;
+    return (isnan(value) ? nan : magnitude) | f32_bits(value) >> 31 << (format.bits - 1);
+}
+
+static float f16_to_f32(uint16_t code) {
+    const uint32_t magnitude = magnitude_of(code, F16);
+    const float value = decode(code, F16);
+    return magnitude < F16_INFINITY ? value
+                                    : copysignf(magnitude > F16_INFINITY ? NAN : INFINITY, value);
+}
+
+static float e4m3_to_f32(uint8_t code) {
+    return magnitude_of(code, E4M3) == E4M3_NAN ? NAN : decode(code, E4M3);
 }
 
 bool dtype_widens_to_f32(Dtype dtype) {
-    return dtype == DTYPE_F32 || dtype == DTYPE_BF16 || dtype == DTYPE_F16;
+    return dtype == DTYPE_F32 || dtype == DTYPE_BF16 || dtype == DTYPE_F16 || dtype == DTYPE_E4M3;
 }
+
+// Elements pass through a copy of this many, so that the loops over them are vectorised.
+enum { RUN = 1024 };
+
+typedef union {
+    uint16_t halves[RUN];
+    uint8_t bytes[RUN];
+} Codes;
 
 void widen_to_f32(float *buffer, Dtype dtype, int64_t count) {
     REQUIRE(dtype_widens_to_f32(dtype));
-    if (dtype == DTYPE_F32)
-        return;
-    for (int64_t i = count - 1; i >= 0; i--) { // backwards: each float lands past unread halves
-        uint16_t half;
-        memcpy(&half, (const char *)buffer + i * 2, sizeof half);
-        buffer[i] = dtype == DTYPE_BF16 ? bf16_to_f32(half) : f16_to_f32(half);
+    const int64_t size = dtype_size(dtype);
+    // Backwards: each run of floats lands past the codes that are still unread.
+    for (int64_t end = count; dtype != DTYPE_F32 && end > 0; end -= RUN) {
+        const int64_t length = min_i64(end, RUN);
+        float *values = buffer + end - length;
+        Codes codes;
+        memcpy(&codes, (const char *)buffer + (end - length) * size, (size_t)(length * size));
+        for (int64_t i = 0; dtype == DTYPE_BF16 && i < length; i++)
+            values[i] = bf16_to_f32(codes.halves[i]);
+        for (int64_t i = 0; dtype == DTYPE_F16 && i < length; i++)
+            values[i] = f16_to_f32(codes.halves[i]);
+        for (int64_t i = 0; dtype == DTYPE_E4M3 && i < length; i++)
+            values[i] = e4m3_to_f32(codes.bytes[i]);
+    }
+}
+
+void narrow_from_f32(float *buffer, Dtype dtype, int64_t count) {
+    REQUIRE(dtype_widens_to_f32(dtype));
+    const int64_t size = dtype_size(dtype);
+    for (int64_t first = 0; dtype != DTYPE_F32 && first < count; first += RUN) {
+        const int64_t length = min_i64(count - first, RUN);
+        const float *values = buffer + first;
+        Codes codes;
+        for (int64_t i = 0; dtype == DTYPE_BF16 && i < length; i++)
+            codes.halves[i] = bf16_from_f32(values[i]);
+        for (int64_t i = 0; dtype == DTYPE_F16 && i < length; i++)
+            codes.halves[i] = (uint16_t)encode(values[i], F16, F16_INFINITY, F16_NAN);
+        for (int64_t i = 0; dtype == DTYPE_E4M3 && i < length; i++)
+            codes.bytes[i] = (uint8_t)encode(values[i], E4M3, E4M3_NAN - 1, E4M3_NAN);
+        memcpy((char *)buffer + first * size, &codes, (size_t)(length * size));
     }
 }

@@ -16,12 +16,14 @@ typedef enum {
     DTYPE_U8,
     DTYPE_I16,
     DTYPE_I32,
-    DTYPE_I64
+    DTYPE_I64,
+    DTYPE_E4M3 // only in files
 } Dtype;
 
 static inline int64_t dtype_size(Dtype dtype) {
     switch (dtype) {
     case DTYPE_U8:
+    case DTYPE_E4M3:
         return 1;
     case DTYPE_BF16:
     case DTYPE_F16:
@@ -63,7 +65,12 @@ static inline uint16_t bf16_from_f32(float value) {
     return (uint16_t)((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
 }
 
+enum { E4M3_LARGEST = 448 };
+
 bool dtype_widens_to_f32(Dtype dtype);
 
 // Turns `count` elements at the start of `buffer` into floats, in place.
 void widen_to_f32(float *buffer, Dtype dtype, int64_t count);
+
+// The reverse, to the nearest with ties to even. E4M3, which has no infinity, saturates.
+void narrow_from_f32(float *buffer, Dtype dtype, int64_t count);

@@ -118,3 +118,21 @@ ManifestStatus checkpoint_read_manifest(const char *folder, json_t **manifest, E
     free(path);
     return status;
 }
+
+json_t *checkpoint_read_listing(const char *folder, json_t *listing, Error *error) {
+    const char *file, *expected;
+    if (json_unpack(listing, "{s:s, s:s}", "file", &file, "xxh3", &expected) != 0 ||
+        strchr(file, '/')) {
+        error_set(error, ERROR_INPUT, "the manifest's listings are malformed");
+        return NULL;
+    }
+    char *path = string_format("%s/%s", folder, file);
+    json_t *tensors = json_object_read(path, (int64_t)4 << 30, error);
+    if (tensors && strcmp(json_checksum(tensors).text, expected) != 0) {
+        error_set(error, ERROR_INPUT, "%s does not match its checksum", path);
+        json_decref(tensors);
+        tensors = NULL;
+    }
+    free(path);
+    return tensors;
+}

@@ -30,6 +30,9 @@ typedef enum { MANIFEST_GOOD, MANIFEST_DAMAGED, MANIFEST_TOO_NEW } ManifestStatu
 // If it is good, the caller owns `*manifest`. If not, `error` says why.
 ManifestStatus checkpoint_read_manifest(const char *folder, json_t **manifest, Error *error);
 
+// The `tensors` that one of a manifest's `listings` stands for, or NULL. The caller owns them.
+json_t *checkpoint_read_listing(const char *folder, json_t *listing, Error *error);
+
 // Fills the slices from whichever stored ones overlap them, verifying each one's checksum. It
 // looks first at the shard of that `rank`, which under the same layout has them all.
 bool checkpoint_load(const char *folder, const json_t *manifest, int rank, Device *device,

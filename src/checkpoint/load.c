@@ -124,18 +124,9 @@ static bool load_listed(Loader *loader, const json_t *tensors, Error *error) {
 }
 
 static bool load_listing(Loader *loader, json_t *listing, Error *error) {
-    const char *file, *expected;
-    if (json_unpack(listing, "{s:s, s:s}", "file", &file, "xxh3", &expected) != 0 ||
-        strchr(file, '/'))
-        return fail_input(error, "the manifest's listings are malformed");
-    char *path = string_format("%s/%s", loader->shards.folder, file);
-    json_t *tensors = json_object_read(path, (int64_t)4 << 30, error);
-    const bool ok = tensors &&
-                    (strcmp(json_checksum(tensors).text, expected) == 0 ||
-                     fail_input(error, "%s does not match its checksum", path)) &&
-                    load_listed(loader, tensors, error);
+    json_t *tensors = checkpoint_read_listing(loader->shards.folder, listing, error);
+    const bool ok = tensors && load_listed(loader, tensors, error);
     json_decref(tensors);
-    free(path);
     return ok;
 }
 

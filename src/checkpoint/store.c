@@ -1,8 +1,10 @@
 #include "checkpoint/store.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -46,6 +48,22 @@ bool store_list(const char *root, IntegerList *steps, Error *error) {
     return list_steps(root, true, steps, error);
 }
 
+static int open_manifest(const char *root, int64_t step, int mode) {
+    char *folder = store_step_folder(root, step),
+         *path = string_format("%s/%s", folder, CHECKPOINT_MANIFEST);
+    const int fd = open(path, mode | O_CLOEXEC);
+    free(path);
+    free(folder);
+    return fd;
+}
+
+int store_hold(const char *root, int64_t step) {
+    const int fd = open_manifest(root, step, O_RDONLY);
+    if (fd >= 0)
+        flock(fd, LOCK_SH);
+    return fd;
+}
+
 static bool remove_file(const char *folder, const char *name, Error *error) {
     char *path = string_format("%s/%s", folder, name);
     const bool ok = unlink(path) == 0 || errno == ENOENT ||
@@ -69,11 +87,21 @@ static bool remove_step(const char *root, int64_t step, Error *error) {
     return ok;
 }
 
+// One that is held is left for a later save to remove.
+static bool remove_unless_held(const char *root, int64_t step, Error *error) {
+    const int fd = open_manifest(root, step, O_RDWR); // as NFS needs for this kind of lock
+    const bool held = fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    const bool ok = held || remove_step(root, step, error);
+    if (fd >= 0)
+        close(fd);
+    return ok;
+}
+
 bool store_prune(const char *root, int64_t keep, Error *error) {
     IntegerList whole = {0}, partial = {0};
     bool ok = list_steps(root, true, &whole, error) && list_steps(root, false, &partial, error);
     for (size_t i = 0; ok && keep > 0 && i + (size_t)keep < whole.count; i++)
-        ok = remove_step(root, whole.items[i], error);
+        ok = remove_unless_held(root, whole.items[i], error);
     for (size_t i = 0; ok && i < partial.count; i++)
         ok = remove_step(root, partial.items[i], error);
     free(whole.items);

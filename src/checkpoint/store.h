@@ -8,6 +8,9 @@ char *store_step_folder(const char *root, int64_t step);
 // The steps that have a manifest, ascending. The caller frees `items`.
 bool store_list(const char *root, IntegerList *steps, Error *error);
 
+// Keeps a step from being pruned, until the descriptor that this returns is closed. It may be -1.
+int store_hold(const char *root, int64_t step);
+
 // Removes all but the newest `keep` (0 keeps all), and what interrupted saves left behind.
 bool store_prune(const char *root, int64_t keep, Error *error);
 

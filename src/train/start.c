@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "train/footprint.h"
-#include "train/weights.h"
 
 // A line for each thing that the ranks must agree on.
 static char *describe_job(const Recipe *recipe, bool trains) {
@@ -131,30 +130,36 @@ static bool refuse_size(const ArenaPeak *plan, int64_t left, int ranks, Error *e
                       advice);
 }
 
-bool allocate_engine(Engine *engine, Job *job, Error *error) {
+static bool check_fits(const Engine *engine, Job *job, Error *error) {
     const int64_t left = memory_left(engine, job, engine->plan.bytes);
-    const bool ok = left >= 0 ? engine_allocate(engine, job->comm.transport, error)
-                              : refuse_size(&engine->plan, left, job->comm.size, error);
-    return comm_agree(&job->comm, ok, error);
+    return comm_agree(&job->comm,
+                      left >= 0 || refuse_size(&engine->plan, left, job->comm.size, error), error);
 }
 
-static bool read_weights(Engine *engine, const Notes *notes, Error *error) {
-    Pretrained pretrained;
-    const bool ok =
-        pretrained_open(&pretrained, engine->recipe->model_weights, &engine->model.params,
-                        engine->model.layer_count, notes, error) &&
-        weights_start(engine, &pretrained, error);
-    pretrained_close(&pretrained);
-    return ok;
+bool allocate_engine(Engine *engine, Job *job, Error *error) {
+    return check_fits(engine, job, error) &&
+           comm_agree(&job->comm, engine_allocate(engine, job->comm.transport, error), error);
 }
 
-bool start_engine(Engine *engine, Job *job, const Notes *notes, Error *error) {
+// Nothing is downloaded for a model that would not fit.
+bool start_engine_from(Engine *engine, Job *job, const char *name, Origin *origin,
+                       const Notes *notes, Error *error) {
+    *origin = (Origin){0};
+    if (name && !check_fits(engine, job, error))
+        return false;
+    if (name && !origin_open(origin, name, engine, &job->comm, notes, error))
+        return fail_within(error, "model.weights");
     if (!allocate_engine(engine, job, error) ||
-        !comm_agree(&job->comm,
-                    engine->recipe->model_weights ? read_weights(engine, notes, error)
-                                                  : weights_start(engine, NULL, error),
-                    error))
+        !comm_agree(&job->comm, weights_start(engine, origin, error), error))
         return false;
     replicas_share_weights(&engine->replicas, true);
     return true;
+}
+
+bool start_engine(Engine *engine, Job *job, const Notes *notes, Error *error) {
+    Origin origin;
+    const bool ok =
+        start_engine_from(engine, job, engine->recipe->model_weights, &origin, notes, error);
+    origin_close(&origin);
+    return ok;
 }

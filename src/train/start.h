@@ -3,7 +3,7 @@
 #pragma once
 
 #include "comm/job.h"
-#include "train/engine.h"
+#include "train/weights.h"
 
 // Checks that all ranks have the same recipe, and that it divides over them. Then resolves the
 // batch sizes, chooses the back end and makes the dry pass.
@@ -21,3 +21,8 @@ bool allocate_engine(Engine *engine, Job *job, Error *error);
 
 // Does that, and gives it model.weights or random ones.
 bool start_engine(Engine *engine, Job *job, const Notes *notes, Error *error);
+
+// The same from the source `name`, or at random if that is NULL. It leaves `origin` open: close it
+// whether or not this succeeds.
+bool start_engine_from(Engine *engine, Job *job, const char *name, Origin *origin,
+                       const Notes *notes, Error *error);

@@ -1,11 +1,23 @@
 // An engine's first weights.
 #pragma once
 
-#include "checkpoint/pretrained.h"
+#include "checkpoint/import.h"
 #include "train/engine.h"
+
+// What an engine starts from. All zeros is random weights. It must not move once opened.
+typedef struct {
+    WeightSource source;
+    Import import;
+} Origin;
+
+// Collective. Checks the source `name` against an engine, which may be dry, and fetches the files
+// with this rank's rows. Close the origin whether or not this succeeds.
+bool origin_open(Origin *origin, const char *name, const Engine *engine, Comm *comm,
+                 const Notes *notes, Error *error);
+void origin_close(Origin *origin);
 
 // Scratch memory for the most rows of any parameter that move at one time.
 Tensor weights_take_staging(Engine *engine);
 
-// Sets this rank's own rows: from `pretrained`, or at random if that is NULL.
-bool weights_start(Engine *engine, Pretrained *pretrained, Error *error);
+// Sets this rank's own rows. Adapters that the origin lacks start anew.
+bool weights_start(Engine *engine, const Origin *origin, Error *error);

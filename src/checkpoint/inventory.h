@@ -1,0 +1,32 @@
+// A model's tensors as they are on disk, from its config alone.
+#pragma once
+
+#include "base/safetensors.h"
+#include "config/recipe.h"
+#include "model/params.h"
+
+typedef enum {
+    ROLE_PROJECTION, // a matrix that released FP8 models quantise
+    ROLE_PLAIN,
+    ROLE_ROUTER_BIAS,
+    ROLE_ADAPTER,
+} Role;
+
+typedef struct {
+    char name[NAME_SIZE];
+    Shape shape;
+    Role role;
+} Listed;
+
+typedef struct {
+    Listed *items;
+    size_t count, room;
+} Inventory;
+
+// With the recipe's adapters, and if `with_mtp` all of its config's MTP layers.
+Inventory inventory_of(const Recipe *recipe, bool with_mtp);
+void inventory_add(Inventory *inventory, const char *name, Shape shape, Role role);
+void inventory_free(Inventory *inventory);
+
+// N of model.layers.N.*, or -1. `rest`, which may be NULL, gets what follows the number.
+int64_t name_layer(const char *name, const char **rest);

@@ -1,0 +1,158 @@
+#include "checkpoint/source.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/store.h"
+#include "comm/collectives.h"
+#include "config/stored_run.h"
+
+const char BASE_FOLDER[] = "base", BASE_RECORD[] = "moxie-base.json";
+
+enum { RELEASED_BLOCK = 128, MOST_BLOCK = 1 << 16 };
+
+bool source_has(const WeightSource *source, const char *name) {
+    return archive_has(&source->files, name) || archive_has(&source->trained, name);
+}
+
+bool source_read_json(WeightSource *source, const char *file, json_t **json, Error *error) {
+    char *path = NULL;
+    *json = NULL;
+    const bool ok = !source->files.folder.path ||
+                    (model_folder_find(&source->files.folder, file, &path, error) &&
+                     (!path || (*json = json_object_read(path, 256 << 20, error))));
+    free(path);
+    return ok;
+}
+
+static bool read_block_size(WeightSource *source, Error *error) {
+    const json_t *sizes = json_object_get(json_object_get(source->config, "quantization_config"),
+                                          "weight_block_size");
+    for (size_t axis = 0; sizes && !json_is_null(sizes) && axis < 2; axis++) {
+        source->block[axis] = json_integer_value(json_array_get(sizes, axis));
+        if (json_array_size(sizes) != 2 || source->block[axis] < 1 ||
+            source->block[axis] > MOST_BLOCK)
+            return fail_input(error,
+                              "%s: quantization_config.weight_block_size must be two sizes, such "
+                              "as [128, 128]",
+                              source->files.folder.name);
+    }
+    return true;
+}
+
+static bool open_model(WeightSource *source, const char *name, const Notes *notes, Error *error) {
+    return archive_open_model(&source->files, name, notes, error) &&
+           source_read_json(source, "config.json", &source->config, error) &&
+           read_block_size(source, error);
+}
+
+// Runs from before there were bases have none.
+static bool open_base(WeightSource *source, Error *error) {
+    char *base = string_format("%s/%s", source->name, BASE_FOLDER),
+         *record = string_format("%s/%s", base, BASE_RECORD);
+    bool ok = !path_exists(record) || (source->record = json_object_read(record, 256 << 20, error));
+    if (json_integer_value(json_object_get(source->record, "version")) > BASE_VERSION)
+        ok = fail_input(error, "%s has a format that needs a newer Moxie", record);
+    ok = ok && (!source->record || open_model(source, base, NULL, error));
+    free(record);
+    free(base);
+    return ok;
+}
+
+static bool open_step(WeightSource *source, const char *root, Error *error) {
+    source->hold = store_hold(root, source->step);
+    char *folder = store_step_folder(root, source->step);
+    json_t *manifest;
+    const ManifestStatus status = checkpoint_read_manifest(folder, &manifest, error);
+    source->trained.damaged = status == MANIFEST_DAMAGED;
+    const char *recipe =
+        json_string_value(json_object_get(json_object_get(manifest, "state"), "recipe"));
+    const bool ok = status == MANIFEST_GOOD &&
+                    (recipe || fail_input(error, "the manifest in %s has no recipe", folder)) &&
+                    recipe_parse(&source->recipe, recipe, folder, error) &&
+                    archive_open_checkpoint(&source->trained, folder, manifest, error);
+    json_decref(manifest);
+    free(folder);
+    return ok && open_base(source, error);
+}
+
+static bool list_has(const IntegerList *list, int64_t item) {
+    for (size_t i = 0; i < list->count; i++) {
+        if (list->items[i] == item)
+            return true;
+    }
+    return false;
+}
+
+// They are listed anew each time, since the run may be going on.
+static bool choose_step(SourceRequest request, const char *root, const IntegerList *damaged,
+                        int64_t *step, Error *error) {
+    IntegerList steps;
+    const bool listed = store_list(root, &steps, error);
+    for (size_t i = 0; i < steps.count; i++) {
+        if (!list_has(damaged, steps.items[i]) && (!request.step || steps.items[i] == request.step))
+            *step = steps.items[i];
+    }
+    free(steps.items);
+    if (!listed || *step)
+        return listed;
+    if (request.step)
+        return fail_input(error, "%s has no checkpoint of step %lld", root,
+                          (long long)request.step);
+    return damaged->count ? fail_input(error, "every checkpoint in %s is damaged", root)
+                          : fail_input(error, "the run in %s has no checkpoint", request.name);
+}
+
+typedef enum { OPENED, DAMAGED, REFUSED } Outcome;
+
+static Outcome attempt(WeightSource *source, SourceRequest request, const IntegerList *damaged,
+                       Comm *comm, const Notes *notes, Error *error) {
+    *source = (WeightSource){string_copy(request.name), .block = {RELEASED_BLOCK, RELEASED_BLOCK},
+                             .hold = -1};
+    char *root = string_format("%s/checkpoints", request.name);
+    bool ok = comm_agree(comm,
+                         comm->rank || !folder_is_run(request.name) ||
+                             choose_step(request, root, damaged, &source->step, error),
+                         error);
+    comm_broadcast(comm, 0, &source->step, sizeof source->step);
+    if (ok && request.step && !source->step)
+        ok = fail_input(error, "%s is not a run's folder, so it has no steps", request.name);
+    ok = ok && (source->step ? open_step(source, root, error)
+                             : open_model(source, request.name, notes, error));
+    free(root);
+    source->files.pulse = source->trained.pulse =
+        comm->transport ? &comm->transport->vitals.pulse : NULL;
+    if (ok && request.check(request.context, source, error))
+        return OPENED;
+    return source->trained.damaged && !request.step ? DAMAGED : REFUSED;
+}
+
+bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const Notes *notes,
+                 Error *error) {
+    IntegerList damaged = {0};
+    Outcome outcome;
+    while ((outcome = (Outcome)comm_verdict(
+                comm, (int)attempt(source, request, &damaged, comm, notes, error), error)) ==
+           DAMAGED) {
+        note(notes, "passing over the checkpoint of step %lld, which is damaged: %s",
+             (long long)source->step, error->message);
+        damaged.items = reallocate(damaged.items, damaged.count + 1, sizeof *damaged.items);
+        damaged.items[damaged.count++] = source->step;
+        source_close(source);
+    }
+    free(damaged.items);
+    return outcome == OPENED;
+}
+
+void source_close(WeightSource *source) {
+    if (source->step && source->hold >= 0)
+        close(source->hold);
+    archive_close(&source->files);
+    archive_close(&source->trained);
+    recipe_free(&source->recipe);
+    json_decref(source->config);
+    json_decref(source->record);
+    free(source->name);
+    *source = (WeightSource){0};
+}

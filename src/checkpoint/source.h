@@ -1,0 +1,43 @@
+// Where weights come from: a Hugging Face model, or a run's newest whole checkpoint and its base.
+#pragma once
+
+#include "checkpoint/archive.h"
+#include "comm/comm.h"
+#include "config/recipe.h"
+
+// A run's base is a model folder with what its checkpoints lack, and this record of it.
+extern const char BASE_FOLDER[], BASE_RECORD[];
+enum { BASE_VERSION = 1 };
+
+typedef struct {
+    char *name;       // for messages
+    Archive files;    // the model, or the run's base; where both have a tensor, this one counts
+    json_t *config;   // its config.json, or NULL
+    int64_t block[2]; // the rows and columns that share an FP8 scale
+
+    // Of a run.
+    int64_t step; // 0 for a model
+    Archive trained;
+    Recipe recipe;
+    json_t *record; // NULL if it has no base
+    int hold;       // see store_hold()
+} WeightSource;
+
+typedef struct {
+    const char *name; // a folder, or a name on the hub
+    int64_t step;     // of a run; 0 for its newest
+    // Finds and verifies all that will be read.
+    bool (*check)(void *context, WeightSource *source, Error *error);
+    void *context;
+} SourceRequest;
+
+// Collective. If a checkpoint turns out damaged on any rank, all go on to the one before it, with a
+// note. Close the source whether or not this succeeds.
+bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const Notes *notes,
+                 Error *error);
+void source_close(WeightSource *source);
+
+bool source_has(const WeightSource *source, const char *name);
+
+// One of the model's small JSON files. `*json` is NULL if there is none.
+bool source_read_json(WeightSource *source, const char *file, json_t **json, Error *error);
