@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/ranks.h"
+#include "config/stored_run.h"
 #include "train/trainer.h"
 
 // The one mutable global: a signal handler can be given nothing else.
@@ -187,11 +188,25 @@ static int train(Console *console, Trainer *trainer) {
     return step < last_step ? 128 + stop : EXIT_SUCCESS;
 }
 
+// A run from before there was data.format read every file as plain text, and must go on so.
+static void adopt_format(Recipe *recipe) {
+    char *checkpoints = string_format("%s/checkpoints", recipe->out);
+    Entries stored = {0};
+    if (recipe->data.format == DATA_AUTO && path_is_folder(checkpoints) &&
+        stored_run_read(&stored, recipe->out, SOURCE_RECIPE, &(Error){0}) &&
+        entries_find(&stored, "data.validation") && !entries_find(&stored, "data.format"))
+        recipe->data.format = DATA_TEXT;
+    entries_free(&stored);
+    free(checkpoints);
+}
+
 static int open_and_train(Console *console, Job *job, int count, char **arguments) {
     Recipe recipe;
     Trainer trainer = {0};
     Error error;
     const bool read = arguments_read(&recipe, NULL, 0, count, arguments, &console->notes, &error);
+    if (read)
+        adopt_format(&recipe);
     const bool ready = comm_agree(&job->comm, read, &error) &&
                        trainer_open(&trainer, &recipe, job, &console->notes, &error);
     const int status = ready ? train(console, &trainer) : console_fail(console, &error);

@@ -27,6 +27,14 @@ static void follow_run_folder(Entries *entries, const char *recipe_path, const c
     free(copy);
 }
 
+// A Megatron dataset is named by the start of its files' names.
+static bool input_exists(const char *path) {
+    char *index = string_format("%s.idx", path);
+    const bool exists = path_exists(path) || path_exists(index);
+    free(index);
+    return exists;
+}
+
 // An input that is not in the working directory may be beside the recipe that names it.
 static void look_beside(Entries *entries, const char *recipe_path) {
     static const struct {
@@ -42,7 +50,7 @@ static void look_beside(Entries *entries, const char *recipe_path) {
         const Entry *entry = entries_find(entries, INPUTS[k].key);
         for (size_t i = 0; entry && i < entry->values.count; i++) {
             char **path = &entry->values.items[i], *beside = path_beside(recipe_path, *path);
-            const bool use = **path && !path_exists(*path) && path_exists(beside) &&
+            const bool use = **path && !input_exists(*path) && input_exists(beside) &&
                              !shipped_find(INPUTS[k].names, *path) &&
                              !(INPUTS[k].word && strcasecmp(*path, INPUTS[k].word) == 0);
             free(use ? *path : beside);

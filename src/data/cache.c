@@ -139,12 +139,16 @@ bool cache_measure(Intake *intake, const Measurement *m, uint64_t *value, Error 
     return ok;
 }
 
-uint64_t hash_mapping(Intake *intake, const char *path, Mapping mapping) {
+uint64_t mapping_scan(Mapping mapping, Intake *intake, const char *path, Visitor visitor) {
     XXH3_state_t *state = XXH3_createState();
     REQUIRE(state);
     XXH3_64bits_reset(state);
     for (int64_t at = 0; at < mapping.size; at += LARGE) {
-        XXH3_64bits_update(state, mapping.bytes + at, (size_t)min_i64(LARGE, mapping.size - at));
+        const int64_t size = min_i64(LARGE, mapping.size - at);
+        XXH3_64bits_update(state, mapping.bytes + at, (size_t)size);
+        if (visitor.visit)
+            visitor.visit(visitor.context, mapping.bytes + at, size);
+        madvise(mapping.bytes + at, (size_t)size, MADV_DONTNEED);
         intake_report(intake, "reading", path, at, mapping.size);
     }
     const uint64_t hash = XXH3_64bits_digest(state);
@@ -159,7 +163,7 @@ static bool hash_files(Intake *intake, const void *context, uint64_t *hash, Erro
         Mapping content;
         if (!mapping_open(&content, files->items[i], error))
             return false;
-        const uint64_t own = hash_mapping(intake, files->items[i], content);
+        const uint64_t own = mapping_scan(content, intake, files->items[i], (Visitor){0});
         *hash = XXH3_64bits_withSeed(&own, sizeof own, *hash);
         mapping_close(&content);
     }

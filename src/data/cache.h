@@ -37,8 +37,14 @@ bool cache_measure(Intake *intake, const Measurement *measurement, uint64_t *val
 // A hash of the files' content, in order.
 bool cache_hash_files(Intake *intake, StringList files, uint64_t *hash, Error *error);
 
-// The same of a mapping, which is not kept.
-uint64_t hash_mapping(Intake *intake, const char *path, Mapping mapping);
+// It sees a file in blocks, whose size is a multiple of 8 but for the last. `visit` may be NULL.
+typedef struct {
+    void (*visit)(void *context, const unsigned char *block, int64_t size);
+    void *context;
+} Visitor;
+
+// Reads a mapped file through, leaving none of it resident, and returns its XXH3.
+uint64_t mapping_scan(Mapping mapping, Intake *intake, const char *path, Visitor visitor);
 
 // Zeroed memory. If it is large a nameless file backs it, so that it need not stay resident.
 Mapping cache_scratch(const Intake *intake, int64_t size);

@@ -2,31 +2,47 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <xxhash.h>
 
+#include "base/text.h"
 #include "data/prepare.h"
 
-static bool adopt_chat(Corpus *corpus, const Intake *intake, const TokenFile *file, Error *error) {
+// A run's recipe tells exporting and generating the format, so it must be that of the data.
+static bool check_chat(Corpus *corpus, const Intake *intake, const TokenFile *file, Error *error) {
     const TokenFile *first = &corpus->files->tokens;
-    const char *name = file->sidecar.chat, *wanted = intake->recipe->data.chat;
+    const char *name = file->sidecar.chat;
     if (!name != !first->sidecar.chat)
         return name ? refuse_mixture(file->path, first->path, error)
                     : refuse_mixture(first->path, file->path, error);
     if (!name)
         return true;
-    const ChatFormat *own = chat_format_find(name, intake->tokenizer, error);
-    if (own && !corpus->chat)
-        corpus->chat = strcasecmp(wanted, "auto") == 0
-                           ? own
-                           : chat_format_find(wanted, intake->tokenizer, error);
-    if (!own || !corpus->chat)
-        return fail_within(error, "%s", file->path);
-    return own == corpus->chat ||
-           fail_input(error,
-                      "%s was prepared in the chat format %s, not %s; set data.chat to that, or "
-                      "prepare it again",
-                      file->path, name, chat_format_name(corpus->chat));
+    corpus->chat = chat_format_find(intake->recipe->data.chat, intake->tokenizer, error);
+    return corpus->chat && (strcmp(name, chat_format_name(corpus->chat)) == 0 ||
+                            fail_input(error,
+                                       "%s was prepared in the chat format %s, not %s; set "
+                                       "data.chat=%s, or prepare it again",
+                                       file->path, name, chat_format_name(corpus->chat), name));
+}
+
+// Only the ids can tell which tokenizer made a dataset of Megatron's own.
+static bool check_foreign(const Intake *intake, const TokenFile *file, Error *error) {
+    const char *name = intake_tokenizer_name(intake);
+    if (tokenizer_is_bytes(intake->tokenizer)) {
+        note(intake->notes,
+             "%s does not say which tokenizer made it; name that in data.tokenizer, "
+             "so that the model can read and write text",
+             file->path);
+        return true;
+    }
+    if (file->largest_id >= tokenizer_size(intake->tokenizer))
+        return fail_input(error,
+                          "%s was made with another tokenizer: it has the token id %lld, but "
+                          "data.tokenizer (%s) has only %lld tokens",
+                          file->path, (long long)file->largest_id, name,
+                          (long long)tokenizer_size(intake->tokenizer));
+    note(intake->notes, "%s does not say which tokenizer made it, so it is taken to be %s",
+         file->path, name);
+    return true;
 }
 
 static bool is_ready(const Intake *intake, const Input *input) {
@@ -44,16 +60,17 @@ static bool add_file(Corpus *corpus, Intake *intake, Inputs inputs, Error *error
                     : input->kind == INPUT_TEXT
                         ? token_file_open_bytes(file, intake, input->path, error)
                         : token_file_open(file, intake, input->path, error);
-    if (!ok || !intake_check_id(intake, file->path, file->largest_id, error))
+    const bool is_foreign = input->kind == INPUT_PREPARED && !file->sidecar.tokenizer;
+    if (!ok || (is_foreign && !check_foreign(intake, file, error)) ||
+        !token_file_check_ids(file, intake, error))
         return false;
-    if (input->kind == INPUT_PREPARED && !file->sidecar.tokenizer)
-        note(intake->notes,
-             "%s does not say which tokenizer made it, so it is taken to be data.tokenizer (%s)",
-             file->path, intake_tokenizer_name(intake));
-    note_empty_documents(intake, file->path, file->sidecar.empty_documents);
+    const int64_t empty = file->sidecar.empty_documents;
+    if (empty)
+        note(intake->notes, "%s: left out %s empty document%s", file->path,
+             format_grouped(empty).text, empty > 1 ? "s" : "");
     corpus->size += file->size;
     corpus->documents += file->documents;
-    return adopt_chat(corpus, intake, file, error);
+    return check_chat(corpus, intake, file, error);
 }
 
 // Files that follow each other share an entry of the cache, since a folder may have very many.

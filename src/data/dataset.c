@@ -1,6 +1,7 @@
 #include "data/dataset.h"
 
 #include <stdlib.h>
+#include <strings.h>
 
 #include "base/random.h"
 #include "data/inputs.h"
@@ -12,73 +13,107 @@ static int64_t count_validation(const Dataset *dataset, const Recipe *recipe, si
     return min_i64(dataset->parts[part].held_out, max_i64(share, most > 0));
 }
 
-static bool open_part(Dataset *dataset, Intake *intake, size_t index, bool whole, Error *error) {
-    const Recipe *recipe = intake->recipe;
+static bool open_corpus(Dataset *dataset, Intake *intake, size_t index, Error *error) {
     const bool blends = dataset->part_count > 1;
-    const Stretch items = {(int64_t)index, blends ? 1 : (int64_t)recipe->data.path.count};
+    const Stretch items = {(int64_t)index, blends ? 1 : (int64_t)intake->recipe->data.path.count};
     Part *part = &dataset->parts[index];
     part->key = blends ? random_bits(random_mix(dataset->key), index) : dataset->key;
-    if (!corpus_open(&part->corpus, intake, items, error))
-        return false;
-    const ChatFormat *chat = part->corpus.chat;
-    if (chat && dataset->chat && chat != dataset->chat)
-        return fail_input(error, "data.path has conversations in two chat formats, %s and %s",
-                          chat_format_name(dataset->chat), chat_format_name(chat));
-    dataset->chat = chat ? chat : dataset->chat;
-    if (!part_split(part, intake, whole, error))
-        return fail_within(error, "data.path");
-    dataset->validation_sequences +=
-        whole ? part->held_out : count_validation(dataset, recipe, index);
-    dataset->validation_bounds[index + 1] = dataset->validation_sequences;
-    const uint64_t fingerprint = part_fingerprint(part, intake);
-    dataset->fingerprint = index ? random_bits(dataset->fingerprint, fingerprint) : fingerprint;
-    return true;
+    const bool ok = corpus_open(&part->corpus, intake, items, error);
+    dataset->chat = dataset->chat ? dataset->chat : part->corpus.chat;
+    return ok;
 }
 
-static bool open_parts(Dataset *dataset, Intake *intake, bool whole, Error *error) {
+static bool open_corpora(Dataset *dataset, Intake *intake, Error *error) {
     dataset->blend = blend_create(&intake->recipe->data.weights);
     dataset->part_count = dataset->blend.parts;
     dataset->parts = allocate(dataset->part_count, sizeof *dataset->parts);
-    dataset->validation_bounds = allocate(dataset->part_count + 1, sizeof(int64_t));
     bool has_fields = false;
     for (size_t i = 0; i < dataset->part_count; i++) {
-        if (!open_part(dataset, intake, i, whole, error))
+        if (!open_corpus(dataset, intake, i, error))
             return false;
         has_fields |= dataset->parts[i].corpus.has_fields;
     }
-    inputs_note_idle_settings(intake, has_fields, dataset->chat);
-    if (!tokenizer_is_bytes(dataset->tokenizer))
+    inputs_note_idle_field(intake, has_fields);
+    if (!dataset->chat && strcasecmp(intake->recipe->data.chat, "auto") != 0)
+        note(intake->notes, "there are no conversations, so data.chat has no effect on the data");
+    return true;
+}
+
+static bool open_documents(Dataset *dataset, const Recipe *recipe, int64_t vocab_size,
+                           const Notes *notes, Error *error) {
+    const char *name = recipe->data.tokenizer;
+    dataset->key = random_key((uint64_t)recipe->train.seed, "data");
+    dataset->vocab_size = vocab_size;
+    dataset->tokenizer = tokenizer_open(name ? name : "bytes", notes, error);
+    if (!dataset->tokenizer)
+        return fail_within(error, "data.tokenizer");
+    Intake intake = intake_for(recipe, dataset->tokenizer, notes);
+    intake.vocab_size = vocab_size;
+    return recipe->data.mock || open_corpora(dataset, &intake, error);
+}
+
+static bool split(Dataset *dataset, const Recipe *recipe, bool whole, const Notes *notes,
+                  Error *error) {
+    Intake intake = intake_for(recipe, dataset->tokenizer, notes);
+    dataset->validation_bounds = allocate(dataset->part_count + 1, sizeof(int64_t));
+    for (size_t i = 0; i < dataset->part_count; i++) {
+        Part *part = &dataset->parts[i];
+        if (!part_split(part, &intake, whole, error))
+            return fail_within(error, "data.path");
+        dataset->validation_sequences +=
+            whole ? part->held_out : count_validation(dataset, recipe, i);
+        dataset->validation_bounds[i + 1] = dataset->validation_sequences;
+        const uint64_t fingerprint = part_fingerprint(part, &intake);
+        dataset->fingerprint = i ? random_bits(dataset->fingerprint, fingerprint) : fingerprint;
+    }
+    if (dataset->part_count && !tokenizer_is_bytes(dataset->tokenizer))
         dataset->fingerprint =
             random_bits(dataset->fingerprint, tokenizer_fingerprint(dataset->tokenizer));
     return true;
 }
 
-static bool open_dataset(Dataset *dataset, const Recipe *recipe, bool whole, const Notes *notes,
-                         Error *error) {
+bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
     const DataSettings *data = &recipe->data;
-    *dataset = (Dataset){.vocab_size = recipe->model.vocab_size,
-                         .key = random_key((uint64_t)recipe->train.seed, "data")};
-    if (whole && (data->mock || !data->path.count))
-        return fail_input(error, "there is no data to read: set data.path=FILE, without data.mock");
+    *dataset = (Dataset){0};
     if (!data->mock && !data->path.count)
         return fail_input(error,
                           "there is nothing to train on: set data.path=FILE, or data.mock=true");
     if (data->mock && data->path.count)
         note(notes, "data.mock is true, so data.path is not read");
-    dataset->tokenizer = tokenizer_open(data->tokenizer ? data->tokenizer : "bytes", notes, error);
-    if (!dataset->tokenizer)
-        return fail_within(error, "data.tokenizer");
-    Intake intake = intake_for(recipe, dataset->tokenizer, notes);
-    intake.vocab_size = dataset->vocab_size;
-    return data->mock || open_parts(dataset, &intake, whole, error);
+    return open_documents(dataset, recipe, recipe->model.vocab_size, notes, error) &&
+           split(dataset, recipe, false, notes, error);
 }
 
-bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
-    return open_dataset(dataset, recipe, false, notes, error);
+bool dataset_check_named(const Recipe *recipe, Error *error) {
+    return (recipe->data.path.count && !recipe->data.mock) ||
+           fail_input(error, "there is no data to read: set data.path=FILE%s",
+                      recipe->data.mock ? " and data.mock=false" : "");
 }
 
 bool dataset_open_whole(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
-    return open_dataset(dataset, recipe, true, notes, error);
+    *dataset = (Dataset){0};
+    return dataset_check_named(recipe, error) &&
+           open_documents(dataset, recipe, recipe->model.vocab_size, notes, error) &&
+           split(dataset, recipe, true, notes, error);
+}
+
+bool dataset_open_documents(Dataset *dataset, const Recipe *recipe, const Notes *notes,
+                            Error *error) {
+    *dataset = (Dataset){0};
+    return dataset_check_named(recipe, error) &&
+           open_documents(dataset, recipe, ANY_VOCAB_SIZE, notes, error);
+}
+
+bool dataset_split(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
+    Intake intake = intake_for(recipe, dataset->tokenizer, notes);
+    intake.vocab_size = recipe->model.vocab_size;
+    for (const Part *part = dataset->parts; part < dataset->parts + dataset->part_count; part++) {
+        for (size_t i = 0; i < part->corpus.count; i++) {
+            if (!token_file_check_ids(&part->corpus.files[i].tokens, &intake, error))
+                return false;
+        }
+    }
+    return split(dataset, recipe, false, notes, error);
 }
 
 DatasetCounts dataset_counts(const Dataset *dataset) {

@@ -23,8 +23,16 @@ typedef struct {
 bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error);
 
 // The same, but dataset_validation() is then all the data, once and in order, with the last
-// sequence padded. There is nothing to train on.
+// sequence padded and long conversations divided. There is nothing to train on.
 bool dataset_open_whole(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error);
+
+// dataset_open() in two steps, of which the first depends on neither the model nor the sequences.
+bool dataset_open_documents(Dataset *dataset, const Recipe *recipe, const Notes *notes,
+                            Error *error);
+bool dataset_split(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error);
+
+bool dataset_check_named(const Recipe *recipe,
+                         Error *error); // fails unless there are files to read
 void dataset_close(Dataset *dataset);
 
 typedef struct {

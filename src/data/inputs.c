@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/stat.h>
 
 #include "base/file.h"
 #include "data/cache.h"
@@ -138,12 +139,29 @@ typedef struct {
     Inputs *inputs;
     Intake *intake;
     const char *cache, *output;
+    StringList *empty; // the files that were passed over
 } Walk;
+
+// Of a dataset, an empty file is damage, which opening it reports.
+static bool is_empty(const char *path) {
+    struct stat status;
+    if (stat(path, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > 0)
+        return false;
+    char *prefix = token_file_prefix(path);
+    const bool is_alone = !prefix;
+    free(prefix);
+    return is_alone;
+}
 
 static bool add_file(const Walk *walk, const char *path, bool in_folder, Error *error) {
     Inputs *inputs = walk->inputs;
     intake_report(walk->intake, "looking at", path, 0, 0);
-    char *prefix = walk->intake->recipe->data.format == DATA_AUTO ? token_file_prefix(path) : NULL;
+    if (in_folder && is_empty(path)) {
+        string_list_take(walk->empty, string_copy(path));
+        return true;
+    }
+    const bool is_text = walk->intake->recipe->data.format == DATA_TEXT && path_exists(path);
+    char *prefix = is_text ? NULL : token_file_prefix(path);
     if (!prefix)
         return classify(walk->intake, append(inputs, string_copy(path), INPUT_TEXT), in_folder,
                         error);
@@ -193,9 +211,14 @@ bool inputs_add(Inputs *inputs, Intake *intake, const char *path, const char *ou
         return fail_input(error, "%s is the run's own folder", path);
     const size_t before = inputs->count;
     char *cache = cache_folder(intake);
-    const bool ok =
-        add_path(&(Walk){inputs, intake, cache, output}, path, 0, error) &&
-        (inputs->count > before || fail_input(error, "the folder %s has no files", path));
+    StringList empty = {0};
+    const bool ok = add_path(&(Walk){inputs, intake, cache, output, &empty}, path, 0, error) &&
+                    (inputs->count > before ||
+                     fail_input(error, "the folder %s has no files with content", path));
+    if (ok && empty.count)
+        note(intake->notes, "passed over %zu empty file%s in %s, such as %s", empty.count,
+             empty.count > 1 ? "s" : "", path, empty.items[0]);
+    string_list_free(&empty);
     free(cache);
     if (ok)
         note_stray_text(intake, path, (Inputs){inputs->items + before, inputs->count - before});
@@ -216,10 +239,7 @@ bool refuse_mixture(const char *conversations, const char *other, Error *error) 
                       conversations, other);
 }
 
-void inputs_note_idle_settings(const Intake *intake, bool has_documents, bool has_conversations) {
-    const DataSettings *data = &intake->recipe->data;
-    if (data->field && !has_documents)
-        note(intake->notes, "data.field has no effect without documents in JSON Lines");
-    if (strcasecmp(data->chat, "auto") != 0 && !has_conversations)
-        note(intake->notes, "data.chat has no effect without conversations");
+void inputs_note_idle_field(const Intake *intake, bool has_documents) {
+    if (intake->recipe->data.field && !has_documents)
+        note(intake->notes, "data.field has no effect without raw documents in JSON Lines");
 }

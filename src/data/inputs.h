@@ -26,5 +26,5 @@ void inputs_free(Inputs *inputs);
 // Refuses to join what holds conversations to what does not.
 bool refuse_mixture(const char *conversations, const char *other, Error *error);
 
-// Notes the settings that these inputs have no use for.
-void inputs_note_idle_settings(const Intake *intake, bool has_documents, bool has_conversations);
+// Says so if data.field is set in vain.
+void inputs_note_idle_field(const Intake *intake, bool has_documents);

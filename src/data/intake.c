@@ -5,7 +5,7 @@
 #include "base/host.h"
 
 Intake intake_for(const Recipe *recipe, const Tokenizer *tokenizer, const Notes *notes) {
-    return (Intake){recipe, tokenizer, INT32_MAX, notes, monotonic_seconds()};
+    return (Intake){recipe, tokenizer, ANY_VOCAB_SIZE, notes, monotonic_seconds()};
 }
 
 void intake_report(Intake *intake, const char *doing, const char *path, int64_t done,

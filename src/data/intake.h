@@ -4,6 +4,8 @@
 #include "config/recipe.h"
 #include "tokenizer/tokenizer.h"
 
+enum { ANY_VOCAB_SIZE = INT32_MAX };
+
 typedef struct {
     const Recipe *recipe;
     const Tokenizer *tokenizer;
@@ -12,7 +14,7 @@ typedef struct {
     double last_report;
 } Intake;
 
-// Takes any id that a model could.
+// With ANY_VOCAB_SIZE.
 Intake intake_for(const Recipe *recipe, const Tokenizer *tokenizer, const Notes *notes);
 
 // Long work calls this often, and now and then it makes a note: well within parallel.timeout, so

@@ -39,22 +39,43 @@ static bool has_target(const Corpus *corpus, int64_t document, int64_t length) {
     return false;
 }
 
-// Its length, or 0 if it cannot be used. Then it is counted in `tally`, unless that is NULL.
-static int64_t usable_length(const Corpus *corpus, Intake *intake, int64_t document,
-                             Packing *tally) {
+// Its length, or 0 if it cannot be used.
+static int64_t usable_length(const Packing *packing, const Corpus *corpus, Intake *intake,
+                             int64_t document) {
     if (document % 1024 == 0)
         intake_report(intake, "packing", corpus->files->tokens.path, document, corpus->documents);
     const int64_t length = corpus_document(corpus, document).count;
-    const bool learns = has_target(corpus, document, length);
-    if (tally && learns)
-        tally->longest = max_i64(tally->longest, length);
-    if (learns && length <= intake->recipe->train.seq_len)
-        return length;
-    if (tally) {
-        LeftOut *left_out = learns ? &tally->too_long : &tally->unlearned;
-        left_out->first = left_out->count++ ? left_out->first : document;
+    const bool fits = packing->divides || length <= intake->recipe->train.seq_len;
+    return fits && has_target(corpus, document, length) ? length : 0;
+}
+
+// The sequences that it spans. Its last token is only a target, so it needs no place.
+static int64_t count_pieces(int64_t length, int64_t seq_len) {
+    return ceil_div(length - 1, seq_len);
+}
+
+static void tally(Misfits *misfits, int64_t document) {
+    misfits->first = misfits->count++ ? misfits->first : document;
+}
+
+// Returns how many conversations can be used.
+static int64_t take_stock(Packing *packing, const Corpus *corpus, Intake *intake) {
+    const int64_t seq_len = intake->recipe->train.seq_len;
+    int64_t usable = 0;
+    for (int64_t document = 0; document < corpus->documents; document++) {
+        const int64_t length = corpus_document(corpus, document).count;
+        usable += usable_length(packing, corpus, intake, document) > 0;
+        if (!has_target(corpus, document, length)) {
+            tally(&packing->unlearned, document);
+            continue;
+        }
+        packing->longest = max_i64(packing->longest, length);
+        if (length > seq_len)
+            tally(&packing->too_long, document);
+        if (packing->divides)
+            packing->held_out_pieces += count_pieces(length, seq_len) - 1;
     }
-    return 0;
+    return usable;
 }
 
 // The longest length up to `length` that has conversations left, or 0.
@@ -99,14 +120,14 @@ static int64_t plan_training(Packing *packing, const Corpus *corpus, Intake *int
     Pile *piles = allocate((size_t)most + 1, sizeof *piles); // the first is of those left out
     int64_t end = 0;
     while (end - piles[0].peers.count < packing->training.conversations)
-        piles[usable_length(corpus, intake, end++, NULL)].peers.count++;
+        piles[usable_length(packing, corpus, intake, end++)].peers.count++;
     for (int64_t length = 1, first = 0; length <= most; first += piles[length++].peers.count) {
         piles[length].peers.first = first;
         piles[length].shorter = length - 1;
         packing->training.tokens += length * piles[length].peers.count;
     }
     for (int64_t document = 0; document < end; document++) {
-        Pile *pile = &piles[usable_length(corpus, intake, document, NULL)];
+        Pile *pile = &piles[usable_length(packing, corpus, intake, document)];
         if (pile != piles)
             table_of(packing)[pile->peers.first + pile->left++] = document;
     }
@@ -117,32 +138,35 @@ static int64_t plan_training(Packing *packing, const Corpus *corpus, Intake *int
 }
 
 static void plan_held_out(Packing *packing, const Corpus *corpus, Intake *intake, int64_t first) {
+    const int64_t seq_len = intake->recipe->train.seq_len;
     Packed *held = &packing->held_out;
     int64_t *documents = table_of(packing) + packing->training.conversations,
-            *starts = documents + held->conversations;
-    for (int64_t document = first, count = 0, room = 0; count < held->conversations; document++) {
-        const int64_t length = usable_length(corpus, intake, document, NULL);
-        if (length > room) {
-            starts[held->sequences++] = count;
-            room = intake->recipe->train.seq_len;
-        }
-        if (length)
+            *starts = documents + packing->held_out_pieces;
+    for (int64_t document = first, count = 0, room = 0; count < packing->held_out_pieces;
+         document++) {
+        const int64_t length = usable_length(packing, corpus, intake, document);
+        for (int64_t left = length ? count_pieces(length, seq_len) : 0; left > 0; left--) {
+            if (length > room) {
+                starts[held->sequences++] = count;
+                room = seq_len;
+            }
             documents[count++] = document;
-        room -= length;
+            room -= length;
+        }
         held->tokens += length;
     }
-    starts[held->sequences] = held->conversations;
+    starts[held->sequences] = packing->held_out_pieces;
 }
 
-static bool report_left_out(const Packing *packing, const Corpus *corpus, const Intake *intake,
-                            Error *error) {
+static bool report_misfits(const Packing *packing, const Corpus *corpus, const Intake *intake,
+                           Error *error) {
     const char *path = corpus->files->tokens.path;
-    const LeftOut too_long = packing->too_long, unlearned = packing->unlearned;
+    const Misfits too_long = packing->too_long, unlearned = packing->unlearned;
     const ShortText all = format_grouped(corpus->documents);
     const long long longest = packing->longest, seq_len = intake->recipe->train.seq_len;
     if (unlearned.count == corpus->documents)
         return fail_input(error, "%s: no conversation has a reply to learn", path);
-    if (unlearned.count + too_long.count == corpus->documents)
+    if (!packing->divides && unlearned.count + too_long.count == corpus->documents)
         return fail_input(error,
                           "%s: no conversation fits train.seq_len (%lld); with train.seq_len=%lld "
                           "all do",
@@ -154,25 +178,25 @@ static bool report_left_out(const Packing *packing, const Corpus *corpus, const 
              path, format_grouped(unlearned.count).text, all.text, (long long)unlearned.first + 1);
     if (too_long.count)
         note(intake->notes,
-             "%s: left out %s of %s conversations for being longer than train.seq_len (%lld); the "
+             "%s: %s %s of %s conversations for being longer than train.seq_len (%lld); the "
              "first is number %lld, and with train.seq_len=%lld all fit",
-             path, format_grouped(too_long.count).text, all.text, seq_len,
-             (long long)too_long.first + 1, longest);
+             path, packing->divides ? "divided" : "left out", format_grouped(too_long.count).text,
+             all.text, seq_len, (long long)too_long.first + 1, longest);
     return true;
 }
 
 bool packing_open(Packing *packing, const Corpus *corpus, Intake *intake, double share,
                   Error *error) {
-    *packing = (Packing){0};
-    int64_t usable = 0;
-    for (int64_t document = 0; document < corpus->documents; document++)
-        usable += usable_length(corpus, intake, document, packing) > 0;
-    if (!report_left_out(packing, corpus, intake, error))
+    *packing = (Packing){.divides = share == 1};
+    const int64_t usable = take_stock(packing, corpus, intake);
+    if (!report_misfits(packing, corpus, intake, error))
         return false;
     const int64_t held = share < 1 ? min_i64(llround(share * (double)usable), usable - 1) : usable;
     packing->training.conversations = usable - held;
     packing->held_out.conversations = held;
-    packing->table = cache_scratch(intake, (usable + held + 1) * (int64_t)sizeof(int64_t));
+    packing->held_out_pieces += held;
+    const int64_t entries = usable - held + 2 * packing->held_out_pieces + 1;
+    packing->table = cache_scratch(intake, entries * (int64_t)sizeof(int64_t));
     plan_held_out(packing, corpus, intake, plan_training(packing, corpus, intake));
     return true;
 }
@@ -191,18 +215,23 @@ void pad_sequence(const Batch *out, int64_t first) {
     }
 }
 
-// Puts a conversation at token `at`, and returns where it ends.
-static int64_t place(const Corpus *corpus, int64_t document, const Batch *out, int64_t at) {
-    const Stretch tokens = corpus_document(corpus, document);
-    const unsigned char *mask = corpus_mask(corpus, document);
-    REQUIRE(at + tokens.count <= out->seq_len);
-    corpus_read(corpus, tokens.first, tokens.count, out->ids + at);
-    for (int64_t i = 0; i < tokens.count; i++) {
-        out->targets[at + i] =
-            i + 1 < tokens.count && mask[i + 1] ? out->ids[at + i + 1] : NO_TARGET;
+// Puts a conversation, or that piece of a long one, at token `at`, and returns where it ends.
+static int64_t place(const Corpus *corpus, int64_t document, int64_t piece, const Batch *out,
+                     int64_t at) {
+    const Stretch all = corpus_document(corpus, document);
+    const int64_t skipped = piece * out->seq_len, first = all.first + skipped,
+                  count = min_i64(all.count - skipped, out->seq_len),
+                  predicted = min_i64(all.count - skipped - 1, out->seq_len);
+    const unsigned char *mask = corpus_mask(corpus, document) + skipped;
+    REQUIRE(at + count <= out->seq_len);
+    corpus_read(corpus, first, count, out->ids + at);
+    corpus_read(corpus, first + 1, predicted, out->targets + at);
+    for (int64_t i = 0; i < count; i++) {
+        if (i == predicted || !mask[i + 1])
+            out->targets[at + i] = NO_TARGET;
         out->positions[at + i] = (int32_t)i;
     }
-    return at + tokens.count;
+    return at + count;
 }
 
 static const Pattern *pattern_of(const Packing *packing, int64_t sequence) {
@@ -231,7 +260,7 @@ void packing_fetch_training(const Packing *packing, const Corpus *corpus, uint64
         const int64_t first = slot->dealt + (sequence - pattern->first_sequence) * slot->count;
         for (int64_t i = first; i < first + slot->count; i++) {
             const int64_t peer = slot->peers.first + permuted(key, i, slot->peers.count);
-            at = place(corpus, table_of(packing)[peer], out, at);
+            at = place(corpus, table_of(packing)[peer], 0, out, at);
         }
     }
     pad_sequence(out, at);
@@ -240,9 +269,13 @@ void packing_fetch_training(const Packing *packing, const Corpus *corpus, uint64
 void packing_fetch_held_out(const Packing *packing, const Corpus *corpus, int64_t index,
                             const Batch *out) {
     const int64_t *documents = table_of(packing) + packing->training.conversations,
-                  *starts = documents + packing->held_out.conversations;
+                  *starts = documents + packing->held_out_pieces;
     int64_t at = 0;
-    for (int64_t i = starts[index]; i < starts[index + 1]; i++)
-        at = place(corpus, documents[i], out, at);
+    for (int64_t i = starts[index]; i < starts[index + 1]; i++) {
+        int64_t piece = 0;
+        while (piece < i && documents[i - piece - 1] == documents[i])
+            piece++;
+        at = place(corpus, documents[i], piece, out, at);
+    }
     pad_sequence(out, at);
 }

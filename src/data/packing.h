@@ -15,21 +15,22 @@ typedef struct {
 
 typedef struct {
     int64_t count, first; // the first of them, from 0
-} LeftOut;
+} Misfits;
 
 // All zeros is none.
 typedef struct {
     Packed training, held_out;
-    LeftOut too_long, unlearned;
-    int64_t longest;
+    Misfits too_long, unlearned;
+    bool divides; // those that are too long, rather than leave them out
+    int64_t longest, held_out_pieces;
     Bytes patterns, slots;
-    // Document numbers: those for training by length, and then those held out. After them, where
-    // each held-out sequence starts among the latter.
+    // Document numbers: those for training by length, and then those held out, once for each piece.
+    // After them, where each held-out sequence starts among the latter.
     Mapping table;
 } Packing;
 
-// Holds out the last `share` of the conversations, which may be all, and notes those that it cannot
-// use. Close it whether or not this succeeds.
+// Holds out the last `share` of the conversations, and notes those that it cannot use. A share of 1
+// loses no target: it divides the long ones. Close it whether or not this succeeds.
 bool packing_open(Packing *packing, const Corpus *corpus, Intake *intake, double share,
                   Error *error);
 void packing_close(Packing *packing);

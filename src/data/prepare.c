@@ -1,10 +1,9 @@
 #include "data/prepare.h"
 
-#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
+#include "base/file.h"
 #include "data/cache.h"
 #include "data/tokenize.h"
 
@@ -27,20 +26,21 @@ static bool choose_chat(const Intake *intake, Inputs inputs, const ChatFormat **
 }
 
 static bool write_dataset(const char *prefix, Intake *intake, Inputs inputs, const ChatFormat *chat,
-                          Prepared *prepared, Sidecar *sidecar, Error *error) {
-    *sidecar = (Sidecar){string_copy(intake_tokenizer_name(intake)),
-                         tokenizer_fingerprint(intake->tokenizer),
-                         chat ? string_copy(chat_format_name(chat)) : NULL};
+                          int64_t *tokens, Error *error) {
+    Sidecar sidecar = {string_copy(intake_tokenizer_name(intake)),
+                       tokenizer_fingerprint(intake->tokenizer),
+                       chat ? string_copy(chat_format_name(chat)) : NULL};
     if (!chat && intake_document_end(intake, true) == NO_TOKEN)
         note(intake->notes, "the tokenizer names no EOS token, so nothing marks a document's end; "
                             "a tokenizer_config.json beside it can name one");
     TokenWriter writer;
     const bool ok =
         writer_open(&writer, prefix, tokenizer_size(intake->tokenizer), chat, error) &&
-        tokenize_inputs(&writer, intake, inputs, chat, &sidecar->empty_documents, error) &&
+        tokenize_inputs(&writer, intake, inputs, chat, &sidecar.empty_documents, error) &&
         (writer.tokens || fail_input(error, "%s has no text", inputs.items->path)) &&
-        writer_finish(&writer, intake, sidecar, error);
-    *prepared = (Prepared){writer.documents, writer.tokens, chat};
+        writer_finish(&writer, intake, &sidecar, error);
+    *tokens = writer.tokens;
+    sidecar_free(&sidecar);
     writer_close(&writer);
     return ok;
 }
@@ -91,10 +91,8 @@ static bool fill_cache(TokenFile *file, Intake *intake, Inputs inputs, const Cha
     if (!ok) {
         note(intake->notes, "tokenizing %s%s, once, into %s.bin", first,
              inputs.count > 1 ? " and the files after it" : "", prefix);
-        Sidecar sidecar;
-        ok = write_dataset(prefix, intake, inputs, chat, &(Prepared){0}, &sidecar, error) &&
+        ok = write_dataset(prefix, intake, inputs, chat, &(int64_t){0}, error) &&
              reopen(file, intake, prefix, error);
-        sidecar_free(&sidecar);
     }
     lock_release(&lock, ok ? NULL : error);
     return ok;
@@ -115,7 +113,14 @@ bool prepare_cached(TokenFile *file, Intake *intake, Inputs inputs, Error *error
     return ok;
 }
 
-static bool check_destination(const char *prefix, Error *error) {
+static bool check_destination(const char *out, const char *prefix, Error *error) {
+    if (out[strlen(out) - 1] == '/' || path_is_folder(prefix))
+        return fail_input(
+            error,
+            "%s is a folder, but a dataset needs the start of its files' names, such as %s%sdata",
+            out, out, out[strlen(out) - 1] == '/' ? "" : "/");
+    if (path_exists(prefix)) // data.path=PREFIX would read that file
+        return fail_input(error, "%s is a file; choose a prefix that is not", prefix);
     for (DatasetFile kind = 0; kind < FILE_SIDECAR; kind++) {
         if (dataset_file_exists(prefix, kind) && !dataset_file_exists(prefix, FILE_SIDECAR))
             return fail_input(error,
@@ -139,36 +144,48 @@ static bool list_unprepared(Inputs *inputs, Intake *intake, const char *prefix, 
                               inputs->items[i].path);
         has_documents |= inputs->items[i].kind == INPUT_DOCUMENTS;
     }
-    if (!inputs->count)
-        return fail_input(error, "there is nothing to prepare");
-    inputs_note_idle_settings(intake, has_documents, inputs->items->kind == INPUT_CONVERSATIONS);
+    inputs_note_idle_field(intake, has_documents);
     return true;
 }
 
-bool prepare_to(const char *prefix, Intake *intake, Prepared *prepared, Error *error) {
-    Inputs inputs = {0};
-    const ChatFormat *chat;
-    Lock lock;
-    char *copy = string_copy(prefix);
-    bool ok =
-        check_destination(prefix, error) &&
-        (list_unprepared(&inputs, intake, prefix, error) || fail_within(error, "data.path")) &&
-        choose_chat(intake, inputs, &chat, error) && folder_create(dirname(copy), error) &&
-        lock_dataset(&lock, intake, prefix, prefix, error);
-    if (ok) {
-        Sidecar sidecar;
-        ok = write_dataset(prefix, intake, inputs, chat, prepared, &sidecar, error);
-        note_empty_documents(intake, inputs.items->path, ok ? sidecar.empty_documents : 0);
-        sidecar_free(&sidecar);
-        lock_release(&lock, NULL); // whoever waits may have other inputs
-    }
-    free(copy);
-    inputs_free(&inputs);
+// With the links in its folder resolved, as they are in the paths of the inputs.
+static char *absolute_prefix(const char *out) {
+    char *beside = path_beside(out, "."), *folder = path_absolute(beside);
+    const char *slash = strrchr(out, '/'), *name = slash ? slash + 1 : out,
+               *dot = strrchr(name, '.');
+    const bool is_of_file =
+        dot && dot > name && (strcmp(dot, ".bin") == 0 || strcmp(dot, ".idx") == 0);
+    char *prefix = string_format("%s/%.*s", folder,
+                                 (int)(is_of_file ? (size_t)(dot - name) : strlen(name)), name);
+    free(folder);
+    free(beside);
+    return prefix;
+}
+
+static bool create_destination(const char *out, Prepared *prepared, Error *error) {
+    char *folder = path_beside(prepared->prefix, ".");
+    const bool ok = folder_create(folder, error);
+    free(folder);
+    free(prepared->prefix);
+    prepared->prefix = absolute_prefix(out);
     return ok;
 }
 
-void note_empty_documents(const Intake *intake, const char *path, int64_t count) {
-    if (count)
-        note(intake->notes, "%s: left out %s empty document%s", path, format_grouped(count).text,
-             count > 1 ? "s" : "");
+bool prepare_to(const char *out, Intake *intake, Prepared *prepared, Error *error) {
+    *prepared = (Prepared){absolute_prefix(out)};
+    Inputs inputs = {0};
+    const ChatFormat *chat;
+    Lock lock;
+    bool ok = check_destination(out, prepared->prefix, error) &&
+              (list_unprepared(&inputs, intake, prepared->prefix, error) ||
+               fail_within(error, "data.path")) &&
+              choose_chat(intake, inputs, &chat, error) &&
+              create_destination(out, prepared, error) &&
+              lock_dataset(&lock, intake, prepared->prefix, prepared->prefix, error);
+    if (ok) {
+        ok = write_dataset(prepared->prefix, intake, inputs, chat, &prepared->tokens, error);
+        lock_release(&lock, NULL); // whoever waits may have other inputs
+    }
+    inputs_free(&inputs);
+    return ok;
 }

@@ -10,12 +10,10 @@
 bool prepare_cached(TokenFile *file, Intake *intake, Inputs inputs, Error *error);
 
 typedef struct {
-    int64_t documents, tokens;
-    bool has_conversations;
+    char *prefix; // absolute; the caller frees it, whether or not the preparing succeeds
+    int64_t tokens;
 } Prepared;
 
-// All of data.path, into the dataset at `prefix`. It replaces only one that Moxie made.
-bool prepare_to(const char *prefix, Intake *intake, Prepared *prepared, Error *error);
-
-// Of a dataset that `path` led to.
-void note_empty_documents(const Intake *intake, const char *path, int64_t count);
+// All of data.path, into the dataset whose prefix or .bin is `out`. It replaces only one that Moxie
+// made.
+bool prepare_to(const char *out, Intake *intake, Prepared *prepared, Error *error);

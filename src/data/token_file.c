@@ -140,28 +140,48 @@ static bool check_index(const TokenFile *f, Intake *intake, Error *error) {
     return true;
 }
 
+// A negative id is larger than any other.
+static inline uint64_t largest_of(const unsigned char *ids, TokenType type, int64_t count) {
+    uint64_t largest = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const uint64_t id = (uint64_t)integer_at(ids, type, i);
+        largest = id > largest ? id : largest;
+    }
+    return largest;
+}
+
+typedef struct {
+    TokenType type;
+    uint64_t largest;
+} IdSearch;
+
+static void search_ids(void *context, const unsigned char *ids, int64_t size) {
+    IdSearch *search = context;
+    const int64_t count = size / token_type_size(search->type);
+    // The usual types get loops of their own.
+    const uint64_t largest = search->type == TOKEN_U16   ? largest_of(ids, TOKEN_U16, count)
+                             : search->type == TOKEN_I32 ? largest_of(ids, TOKEN_I32, count)
+                                                         : largest_of(ids, search->type, count);
+    search->largest = largest > search->largest ? largest : search->largest;
+}
+
 // Checks everything, and finds the largest id.
 static bool survey(Intake *intake, const void *context, uint64_t *largest_id, Error *error) {
     const TokenFile *f = context;
     if (!check_index(f, intake, error))
         return false;
-    for (DatasetFile kind = 0; f->sidecar.tokenizer && kind < FILE_SIDECAR; kind++) {
-        if (f->maps[kind].bytes &&
-            hash_mapping(intake, f->path, f->maps[kind]) != f->sidecar.checksums[kind])
+    IdSearch search = {f->type};
+    for (DatasetFile kind = 0; kind < FILE_SIDECAR; kind++) {
+        const Visitor visitor = {kind == FILE_BIN ? search_ids : NULL, &search};
+        const uint64_t checksum = mapping_scan(f->maps[kind], intake, f->path, visitor);
+        if (f->sidecar.tokenizer && f->maps[kind].bytes && checksum != f->sidecar.checksums[kind])
             return fail_input(error, "%s%s is damaged: it does not match its checksum", f->path,
                               DATASET_EXTENSIONS[kind]);
     }
-    uint64_t largest = 0; // a negative id is larger than any other
-    for (int64_t first = 0; first < f->size; first += CHECKS_A_REPORT) {
-        for (int64_t i = first; i < min_i64(first + CHECKS_A_REPORT, f->size); i++) {
-            const uint64_t id = (uint64_t)integer_at(f->maps[FILE_BIN].bytes, f->type, i);
-            largest = id > largest ? id : largest;
-        }
-        intake_report(intake, "checking the ids of", f->path, first, f->size);
-    }
-    *largest_id = largest;
-    return largest < INT32_MAX || fail_input(error, "%s.bin is damaged: it has the token id %lld",
-                                             f->path, (long long)largest);
+    *largest_id = search.largest;
+    return search.largest < ANY_VOCAB_SIZE ||
+           fail_input(error, "%s.bin is damaged: it has the token id %lld", f->path,
+                      (long long)search.largest);
 }
 
 static bool read_sidecar(TokenFile *f, const Intake *intake, Error *error) {
@@ -199,8 +219,7 @@ bool token_file_open(TokenFile *f, Intake *intake, const char *prefix, Error *er
 }
 
 bool token_file_open_bytes(TokenFile *f, const Intake *intake, const char *path, Error *error) {
-    *f = (TokenFile){string_copy(path), .type = TOKEN_U8, .documents = 1,
-                     .largest_id = min_i64(UINT8_MAX, intake->vocab_size - 1)};
+    *f = (TokenFile){string_copy(path), .type = TOKEN_U8, .documents = 1, .largest_id = UINT8_MAX};
     if (!mapping_open(&f->maps[FILE_BIN], path, error))
         return false;
     const unsigned char *bytes = f->maps[FILE_BIN].bytes;
@@ -210,11 +229,18 @@ bool token_file_open_bytes(TokenFile *f, const Intake *intake, const char *path,
         note(intake->notes,
              "%s is UTF-16, and is read byte by byte as it is; as UTF-8 it would train better",
              path);
+    return true;
+}
+
+bool token_file_check_ids(const TokenFile *f, const Intake *intake, Error *error) {
+    if (f->maps[FILE_IDX].bytes)
+        return intake_check_id(intake, f->path, f->largest_id, error);
+    const unsigned char *bytes = f->maps[FILE_BIN].bytes;
     for (int64_t i = 0; intake->vocab_size <= UINT8_MAX && i < f->size; i++) {
         if (bytes[i] >= intake->vocab_size)
             return fail_input(error,
                               "%s has the byte %d at offset %lld, but model.vocab_size is %lld",
-                              path, bytes[i], (long long)i, (long long)intake->vocab_size);
+                              f->path, bytes[i], (long long)i, (long long)intake->vocab_size);
     }
     return true;
 }

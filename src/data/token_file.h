@@ -26,6 +26,9 @@ bool token_file_open(TokenFile *file, Intake *intake, const char *prefix, Error 
 bool token_file_open_bytes(TokenFile *file, const Intake *intake, const char *path, Error *error);
 void token_file_close(TokenFile *file);
 
+// Against the model's vocabulary.
+bool token_file_check_ids(const TokenFile *file, const Intake *intake, Error *error);
+
 void token_file_read(const TokenFile *file, int64_t first, int64_t count, int32_t *ids);
 
 // For a `document` up to the number that there are, whose start is the file's size.
