@@ -108,9 +108,7 @@ const Command TOKENIZE_COMMAND = {
     .run = run_tokenize,
     .usage = "--tokenizer FILE [--decode]",
     .summary = "Print the token ids of standard input, as a JSON array",
-    .details =
-        "\nFILE is a tokenizer.json, Kimi's tiktoken.model, a folder that has one, a run's "
-        "folder,\n"
-        "a model on the hub, or `bytes`. The text is taken byte for byte, and gets no BOS or EOS.\n"
-        "--decode reads such an array, and prints the text.\n",
+    .details = "\nFILE is a tokenizer.json, Kimi's tiktoken.model, a folder that has one, a run's\n"
+               "folder, a model on the hub, or `bytes`. The text is taken byte for byte, and gets\n"
+               "no BOS or EOS. --decode reads such an array, and prints the text.\n",
 };

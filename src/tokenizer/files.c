@@ -1,5 +1,6 @@
 // Finding a tokenizer's files, and saving them again.
 #include <stdlib.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -78,24 +79,28 @@ static bool load(Tokenizer *tokenizer, char *text, const char *path, ModelFolder
     return ok;
 }
 
-// Such a file is a protocol buffer that starts with its first piece.
-static bool is_sentencepiece(const char *path) {
+// Names two files that are easily taken for a tokenizer that can be read.
+static bool check_start(const char *path, Error *error) {
+    static const char LFS[] = "version https://git-lfs";
     int64_t size;
-    Error ignored;
-    char start[4] = "";
-    const int fd = file_open_input(path, &size, &ignored);
-    if (fd >= 0) {
-        file_read_at(fd, path, 0, start, sizeof start, &ignored);
-        close(fd);
-    }
-    return start[0] == '\n' && start[2] == '\n' && start[1] > '\0' && start[1] < ' ' &&
-           start[3] == start[1] - 9;
+    char start[sizeof LFS] = "";
+    const int fd = file_open_input(path, &size, error);
+    if (fd < 0)
+        return false;
+    const bool ok = file_read_at(fd, path, 0, start, min_i64(size, sizeof start - 1), error);
+    close(fd);
+    if (strcmp(start, LFS) == 0)
+        return fail_input(error, "%s is a Git LFS pointer; `git lfs pull` gets the file", path);
+    // A protocol buffer whose first piece has a text, and then a score and a type in 9 bytes.
+    if (start[0] == '\n' && start[2] == '\n' && start[1] > '\n' && start[1] < ' ' &&
+        start[3] == start[1] - 9)
+        return fail_input(error, "%s: SentencePiece " ONLY_BPE, path);
+    return ok;
 }
 
 static bool load_file(Tokenizer *tokenizer, const char *path, ModelFolder *folder, Error *error) {
-    if (is_sentencepiece(path))
-        return fail_input(error, "%s: SentencePiece is not supported; Moxie reads byte-level BPE",
-                          path);
+    if (!check_start(path, error))
+        return false;
     char *text = text_read(path, LARGEST_FILE, error);
     return text && load(tokenizer, text, path, folder, folder->notes, error);
 }
@@ -153,7 +158,7 @@ Tokenizer *tokenizer_open(const char *name, const Notes *notes, Error *error) {
     Tokenizer *tokenizer = allocate(1, sizeof *tokenizer);
     char *path = path_absolute(name), *base = string_format("%s/base", path);
     bool ok;
-    if (strcmp(name, "bytes") == 0 || (is_run(path) && !has_tokenizer(base)))
+    if (strcasecmp(name, "bytes") == 0 || (is_run(path) && !has_tokenizer(base)))
         ok = load(tokenizer, bytes_as_json(), name, NULL, notes, error);
     else if (path_is_folder(path))
         ok = load_folder(tokenizer, is_run(path) ? base : path, notes, error);
@@ -173,6 +178,8 @@ Tokenizer *tokenizer_open(const char *name, const Notes *notes, Error *error) {
 }
 
 bool tokenizer_save(const Tokenizer *tokenizer, const char *folder, Error *error) {
+    if (strcmp(tokenizer->file_names.items[0], RANK_FILE) == 0 && folder_has(folder, JSON_FILE))
+        return fail_input(error, "%s has a " JSON_FILE ", which would hide this tokenizer", folder);
     bool ok = folder_create(folder, error);
     for (size_t i = 0; ok && i < tokenizer->file_names.count; i++) {
         char *path = string_format("%s/%s", folder, tokenizer->file_names.items[i]);

@@ -11,6 +11,7 @@
 #define JSON_FILE "tokenizer.json"
 #define RANK_FILE "tiktoken.model"
 #define CONFIG_FILE "tokenizer_config.json"
+#define ONLY_BPE "is not supported; Moxie reads byte-level BPE"
 
 struct Tokenizer {
     // The second are those marked `normalized`, which are sought only between the first.
@@ -22,7 +23,7 @@ struct Tokenizer {
     bool is_bytes;
     int32_t bos, eos;
 
-    StringList file_names, file_texts; // to be saved
+    StringList file_names, file_texts; // to be saved; the vocabulary's is the first
 };
 
 // Each fills in an empty tokenizer, up to `ignores_merges`. `path` is for messages.

@@ -5,8 +5,6 @@
 #include "tokenizer/internal.h"
 #include "tokenizer/spelling.h"
 
-#define ONLY_BPE "is not supported; Moxie reads byte-level BPE"
-
 static bool is_set(const json_t *value) {
     return json_is_true(value) || json_number_value(value) != 0 || json_string_length(value) ||
            json_object_size(value) || json_array_size(value);

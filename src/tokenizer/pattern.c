@@ -10,6 +10,8 @@
 
 enum { LONGEST_PATTERN = 4096, DEEPEST_NESTING = 32 };
 
+static const char END_OF_LINE[] = "(?![^\\n])"; // nothing else grows as much in translation
+
 typedef struct {
     const char *at, *end;
     const char *refused; // where the first thing that is not supported starts
@@ -221,8 +223,10 @@ static char *translate(Parser *parser, Pattern *pattern, char *out) {
     case '{':
         read_count(parser);
         return mempcpy(out, start, (size_t)(parser->at - start));
-    case '^':
     case '$':
+        parser->at++;
+        return stpcpy(out, END_OF_LINE);
+    case '^':
         refuse(parser, start);
         return out;
     default:
@@ -238,7 +242,7 @@ bool pattern_parse(Pattern *pattern, const char *source, Error *error) {
     if (size > LONGEST_PATTERN)
         return fail_input(error, "a pattern of over %d bytes is not supported", LONGEST_PATTERN);
     pattern->source = string_copy(source);
-    pattern->outline = allocate(3 * size + 1, 1);
+    pattern->outline = allocate(size + 1, sizeof END_OF_LINE);
     pattern->sets = allocate(size, sizeof *pattern->sets);
     Parser parser = {.at = source, .end = source + size};
     for (char *out = pattern->outline; *parser.at;)
