@@ -7,7 +7,8 @@
 
 typedef struct ChatFormat ChatFormat;
 
-// By a value of data.chat. "auto" goes by the tokenizer's added tokens. Returns NULL on failure.
+// By a value of data.chat. "auto" goes by the tokenizer's added tokens and its own template.
+// Returns NULL on failure.
 const ChatFormat *chat_format_find(const char *name, const Tokenizer *tokenizer, Error *error);
 const char *chat_format_name(const ChatFormat *format);
 
@@ -28,6 +29,7 @@ void conversation_free(Conversation *conversation);
 // Whether a line of JSON Lines has `messages`, or `prompt` and `completion`.
 bool chat_is_example(const json_t *line);
 
-// Replaces `out` with such a line's tokens. With `prompts` they end where the next reply begins.
+// Replaces `out` with such a line's tokens. With `prompts` they end where a reply is to begin: in
+// place of the completion, or of the last message if that is a reply.
 bool chat_encode(const ChatFormat *format, Encoder *encoder, const json_t *example, bool prompts,
                  Conversation *out, Error *error);

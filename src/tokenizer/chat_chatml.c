@@ -24,15 +24,24 @@ static void write_tools(const Chat *chat, Script *script) {
     script_write(script, CALLS_HEADING "<|im_end|>\n");
 }
 
+static Phrase without_newlines(Phrase phrase, bool at_end_too) {
+    for (; phrase.size && phrase.bytes[0] == '\n'; phrase.size--)
+        phrase.bytes++;
+    while (at_end_too && phrase.size && phrase.bytes[phrase.size - 1] == '\n')
+        phrase.size--;
+    return phrase;
+}
+
 static void write_reply(const Message *reply, Script *script) {
     script_write(script, "<|im_start|>assistant\n");
     script_begin_reply(script, reply->learned);
     if (reply->reasoning.bytes) {
         script_write(script, "<think>\n");
-        script_quote(script, reply->reasoning);
+        script_quote(script, without_newlines(reply->reasoning, true));
         script_write(script, "\n</think>\n\n");
     }
-    script_quote(script, reply->content);
+    script_quote(script,
+                 reply->reasoning.bytes ? without_newlines(reply->content, false) : reply->content);
     for (size_t i = 0; i < json_array_size(reply->calls); i++) {
         const json_t *function = function_of(json_array_get(reply->calls, i));
         script_write(script, i || reply->content.size ? "\n" : "");
@@ -47,7 +56,7 @@ static void write_reply(const Message *reply, Script *script) {
     script_write(script, "\n");
 }
 
-static bool write_chatml(const Chat *chat, Script *script, Error *error) {
+static bool write_chatml(const Chat *chat, int version, Script *script, Error *error) {
     if (chat->tools)
         write_tools(chat, script);
     for (size_t i = 0; i < chat->count; i++) {
@@ -71,8 +80,10 @@ static bool write_chatml(const Chat *chat, Script *script, Error *error) {
     return true;
 }
 
+// clang-format off
 static const char TEMPLATE[] =
-    "{%- set has_modes = false %}\n" JINJA_READ_CHAT "{%- if tools %}\n"
+    JINJA_READ_CHAT("chatml", "false")
+    "{%- if tools %}\n"
     "  {{- '<|im_start|>system\\n' }}\n"
     "  {%- if chat.turns[0].role == 'system' %}{{ chat.turns[0].content ~ '\\n\\n' }}{% endif %}\n"
     "  {{- '" TOOLS_HEADING "' }}\n"
@@ -86,9 +97,10 @@ static const char TEMPLATE[] =
     "    {%- if loop.last or loop.nextitem.role != 'tool' %}{{ '<|im_end|>\\n' }}{% endif %}\n"
     "  {%- elif not (tools and loop.first and turn.role == 'system') %}\n"
     "    {{- '<|im_start|>' ~ turn.role ~ '\\n' }}\n"
-    "    {%- if turn.reasoning %}{{ '<think>\\n' ~ turn.reasoning ~ '\\n</think>\\n\\n' }}"
-    "{% endif %}\n"
-    "    {{- turn.content }}\n"
+    "    {%- if turn.reasoning %}\n"
+    "      {{- '<think>\\n' ~ turn.reasoning.strip('\\n') ~ '\\n</think>\\n\\n' }}\n"
+    "    {%- endif %}\n"
+    "    {{- turn.content.lstrip('\\n') if turn.reasoning else turn.content }}\n"
     "    {%- for call in turn.calls %}\n"
     "      {%- set function = call.function or call %}\n"
     "      {{- '\\n' if turn.content or not loop.first else '' }}\n"
@@ -101,5 +113,6 @@ static const char TEMPLATE[] =
     "  {%- endif %}\n"
     "{%- endfor %}\n"
     "{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
+// clang-format on
 
-const ChatFormat CHATML_CHAT = {"chatml", MARKERS, STOPS, TEMPLATE, false, write_chatml};
+const ChatFormat CHATML_CHAT = {"chatml", MARKERS, STOPS, TEMPLATE, CONTROLS_NONE, 0, write_chatml};

@@ -8,8 +8,9 @@ struct ChatFormat {
     const char *const *markers; // they start or end a turn, and each begins with < or [
     const char *const *stops;
     const char *template;
-    bool has_modes; // whether the prompt says if the model is to think
-    bool (*write)(const Chat *chat, Script *script, Error *error);
+    Controls controls;
+    int version; // within its family, for `write`
+    bool (*write)(const Chat *chat, int version, Script *script, Error *error);
 };
 
 extern const ChatFormat GLM_5_CHAT, GLM_5_1_CHAT, GLM_5_2_CHAT;
@@ -22,32 +23,36 @@ extern const ChatFormat CHATML_CHAT;
     "\nYou are provided with function signatures within <tools></tools> XML tags:\n<tools>\n"
 
 // The start of every template: chat_read() in Jinja, which leaves `chat.turns` and `chat.thinks`.
-// The template has set `has_modes` before it. Every tag trims the white space before itself.
-#define JINJA_READ_CHAT                                                                        \
-    "{%- set chat = namespace(turns=[], thinks=false) %}\n"                                    \
-    "{%- for message in messages %}\n"                                                         \
-    "  {%- if message.role not in ['system', 'user', 'assistant', 'tool'] %}\n"                \
-    "    {{- raise_exception('unknown role: ' ~ message.role) }}\n"                            \
-    "  {%- endif %}\n"                                                                         \
-    "  {%- set turn = namespace(content='', reasoning=message.reasoning_content or none) %}\n" \
-    "  {%- for part in [message.content] if message.content is string "                        \
-    "else message.content or [] %}\n"                                                          \
-    "    {%- if part is not string and part.text is not string %}\n"                           \
-    "      {{- raise_exception('only text parts are supported') }}\n"                          \
-    "    {%- endif %}\n"                                                                       \
-    "    {%- set turn.content = turn.content + (part if part is string else part.text) %}\n"   \
-    "  {%- endfor %}\n"                                                                        \
-    "  {%- if has_modes and message.role == 'assistant' and turn.reasoning is none "           \
-    "and '</think>' in turn.content %}\n"                                                      \
-    "    {%- set head, tail = turn.content.split('</think>', 1) %}\n"                          \
-    "    {%- set turn.reasoning = head.split('<think>', 1)[1] "                                \
-    "if head.strip().startswith('<think>') else head %}\n"                                     \
-    "    {%- set turn.content = tail %}\n"                                                     \
-    "  {%- endif %}\n"                                                                         \
-    "  {%- set chat.thinks = chat.thinks or turn.reasoning is not none %}\n"                   \
-    "  {%- set chat.turns = chat.turns + [{'role': message.role, 'content': turn.content, "    \
-    "'reasoning': turn.reasoning, 'calls': message.tool_calls or []}] %}\n"                    \
-    "{%- endfor %}\n"                                                                          \
-    "{%- for choice in [enable_thinking, thinking] if choice is boolean %}\n"                  \
-    "  {%- set chat.thinks = choice %}\n"                                                      \
+// Every tag trims the white space before itself. Exported folders are known by the first line.
+#define JINJA_READ_CHAT(name, has_modes)                                                     \
+    "{#- Moxie's chat format: " name " #}\n"                                                 \
+    "{%- set has_modes = " has_modes " %}\n"                                                 \
+    "{%- set chat = namespace(turns=[], thinks=false) %}\n"                                  \
+    "{%- for message in messages %}\n"                                                       \
+    "  {%- set role = message.role | lower %}\n"                                             \
+    "  {%- if role not in ['system', 'user', 'assistant', 'tool'] %}\n"                      \
+    "    {{- raise_exception('unknown role: ' ~ message.role) }}\n"                          \
+    "  {%- endif %}\n"                                                                       \
+    "  {%- set turn = namespace(content='', reasoning=message.reasoning_content "            \
+    "or message.reasoning or message.thinking or none) %}\n"                                 \
+    "  {%- for part in ([message.content] if message.content is string "                     \
+    "else message.content or []) %}\n"                                                       \
+    "    {%- if part is not string and part.text is not string %}\n"                         \
+    "      {{- raise_exception('only text parts are supported') }}\n"                        \
+    "    {%- endif %}\n"                                                                     \
+    "    {%- set turn.content = turn.content + (part if part is string else part.text) %}\n" \
+    "  {%- endfor %}\n"                                                                      \
+    "  {%- if has_modes and role == 'assistant' and turn.reasoning is none "                 \
+    "and '</think>' in turn.content %}\n"                                                    \
+    "    {%- set head, tail = turn.content.split('</think>', 1) %}\n"                        \
+    "    {%- set turn.reasoning = head.split('<think>', 1)[1] "                              \
+    "if head.strip().startswith('<think>') else head %}\n"                                   \
+    "    {%- set turn.content = tail %}\n"                                                   \
+    "  {%- endif %}\n"                                                                       \
+    "  {%- set chat.thinks = chat.thinks or turn.reasoning is not none %}\n"                 \
+    "  {%- set chat.turns = chat.turns + [{'role': role, 'content': turn.content, "          \
+    "'reasoning': turn.reasoning, 'calls': message.tool_calls or []}] %}\n"                  \
+    "{%- endfor %}\n"                                                                        \
+    "{%- for choice in [enable_thinking, thinking] if choice is boolean %}\n"                \
+    "  {%- set chat.thinks = choice %}\n"                                                    \
     "{%- endfor %}\n"

@@ -7,15 +7,18 @@
     "{arg-value-1}</arg_value><arg_key>{arg-key-2}</arg_key><arg_value>{arg-value-2}"            \
     "</arg_value>...</tool_call>"
 
+enum { GLM_5, GLM_5_1, GLM_5_2 }; // the template has the same numbers
+
 static const char *const MARKERS[] = {"<|system|>", "<|user|>", "<|assistant|>", "<|observation|>",
                                       "[gMASK]",    "<sop>",    "<|endoftext|>", NULL};
 static const char *const STOPS[] = {"<|user|>", "<|observation|>", "<|endoftext|>", NULL};
 
 // From GLM-5.1 on, a tool is its bare function, without the keys that are meant for the server.
-static void write_tool(const json_t *tool, int minor, Script *script) {
-    json_t *shown = json_copy((json_t *)(minor ? function_of(tool) : tool));
-    const bool hidden = minor && json_is_true(json_object_get(shown, "defer_loading"));
-    if (minor) {
+static void write_tool(const json_t *tool, int version, Script *script) {
+    const bool is_bare = version >= GLM_5_1;
+    json_t *shown = json_copy((json_t *)(is_bare ? function_of(tool) : tool));
+    const bool hidden = is_bare && json_is_true(json_object_get(shown, "defer_loading"));
+    if (is_bare) {
         json_object_del(shown, "defer_loading");
         json_object_del(shown, "strict");
     }
@@ -59,17 +62,21 @@ static bool round_thinks(const Chat *chat, size_t first) {
     return chat->thinks;
 }
 
-static void write_prompt(bool thinks, int minor, Script *script) {
+static void write_prompt(bool thinks, int version, Script *script) {
     script_write(script, "<|assistant|>");
-    script_write(script, thinks ? "<think>" : minor >= 2 ? "<think></think>" : "</think>");
+    if (thinks || version >= GLM_5_2)
+        script_write(script, "<think>");
+    if (!thinks)
+        script_write(script, "</think>");
 }
 
-static bool write_reply(const Message *reply, Role next, bool thinks, int minor, Script *script,
+static bool write_reply(const Message *reply, Role next, bool thinks, int version, Script *script,
                         Error *error) {
-    write_prompt(thinks, minor, script);
+    write_prompt(thinks, version, script);
     script_begin_reply(script, reply->learned);
     if (thinks) {
-        script_quote(script, minor ? reply->reasoning : phrase_trimmed(reply->reasoning));
+        script_quote(script,
+                     version == GLM_5 ? phrase_trimmed(reply->reasoning) : reply->reasoning);
         script_write(script, "</think>");
     }
     script_quote(script, phrase_trimmed(reply->content));
@@ -78,21 +85,22 @@ static bool write_reply(const Message *reply, Role next, bool thinks, int minor,
             return fail_within(error, "tool call %zu", i + 1);
     if (next == ROLE_NONE)
         next = reply->calls ? ROLE_TOOL : ROLE_USER;
-    script_write(script, next == ROLE_USER   ? "<|user|>"
-                         : next == ROLE_TOOL ? "<|observation|>"
-                                             : "");
+    if (next == ROLE_USER || next == ROLE_TOOL) // no other marker is a stop
+        script_write(script, next == ROLE_USER ? "<|user|>" : "<|observation|>");
     script_end_reply(script);
     return true;
 }
 
-static bool write_glm(const Chat *chat, int minor, Script *script, Error *error) {
+static bool write_glm(const Chat *chat, int version, Script *script, Error *error) {
     script_write(script, "[gMASK]<sop>");
-    if (minor >= 2 && chat->thinks)
-        script_write(script, "<|system|>Reasoning Effort: Max");
+    if (version >= GLM_5_2 && chat->thinks) {
+        script_write(script, "<|system|>Reasoning Effort: ");
+        script_write(script, chat->eases_effort ? "High" : "Max");
+    }
     if (chat->tools) {
         script_write(script, "<|system|>\n" TOOLS_HEADING);
         for (size_t i = 0; i < json_array_size(chat->tools); i++)
-            write_tool(json_array_get(chat->tools, i), minor, script);
+            write_tool(json_array_get(chat->tools, i), version, script);
         script_write(script, CALLS_HEADING);
     }
     bool thinks = round_thinks(chat, 0);
@@ -101,7 +109,7 @@ static bool write_glm(const Chat *chat, int minor, Script *script, Error *error)
         if (message->role == ROLE_ASSISTANT) {
             const bool asks_again = chat->prompts && i + 1 == chat->count;
             const Role next = asks_again ? ROLE_ASSISTANT : role_at(chat, i + 1);
-            if (!write_reply(message, next, thinks, minor, script, error))
+            if (!write_reply(message, next, thinks, version, script, error))
                 return fail_within(error, "message %zu", i + 1);
             continue;
         }
@@ -115,23 +123,27 @@ static bool write_glm(const Chat *chat, int minor, Script *script, Error *error)
         script_write(script, message->role == ROLE_TOOL ? "</tool_response>" : "");
     }
     if (chat->prompts)
-        write_prompt(chat->thinks, minor, script);
+        write_prompt(chat->thinks, version, script);
     return true;
 }
 
-#define TEMPLATE(minor)                                                                            \
-    "{%- set minor, has_modes = " #minor ", true %}\n" JINJA_READ_CHAT                             \
+#define TEMPLATE(name, version)                                                                    \
+    JINJA_READ_CHAT(name, "true")                                                                  \
+    "{%- set version = " #version " %}\n"                                                          \
     "{%- macro prompt(thinks) %}\n"                                                                \
-    "  {{- '<|assistant|>' ~ ('<think>' if thinks or minor >= 2 else '') "                         \
+    "  {{- '<|assistant|>' ~ ('<think>' if thinks or version >= 2 else '') "                       \
     "~ ('' if thinks else '</think>') }}\n"                                                        \
     "{%- endmacro %}\n"                                                                            \
     "{{- '[gMASK]<sop>' }}\n"                                                                      \
-    "{%- if minor >= 2 and chat.thinks %}{{ '<|system|>Reasoning Effort: Max' }}{% endif %}\n"     \
+    "{%- if version >= 2 and chat.thinks %}\n"                                                     \
+    "  {{- '<|system|>Reasoning Effort: ' }}\n"                                                    \
+    "  {{- 'High' if reasoning_effort | lower == 'high' else 'Max' }}\n"                           \
+    "{%- endif %}\n"                                                                               \
     "{%- if tools %}\n"                                                                            \
     "  {{- '<|system|>\n" TOOLS_HEADING "' }}\n"                                                   \
     "  {%- for tool in tools %}\n"                                                                 \
     "    {%- set function = tool.function or tool %}\n"                                            \
-    "    {%- if minor == 0 %}\n"                                                                   \
+    "    {%- if version == 0 %}\n"                                                                 \
     "      {{- tool | tojson ~ '\\n' }}\n"                                                         \
     "    {%- elif function.defer_loading is not true %}\n"                                         \
     "      {%- for key, value in function.items() if key not in ['defer_loading', 'strict'] %}\n"  \
@@ -153,7 +165,7 @@ static bool write_glm(const Chat *chat, int minor, Script *script, Error *error)
     "    {%- set thinks = chat.thinks if round.thinks is none else round.thinks %}\n"              \
     "    {%- set reasoning = turn.reasoning or '' %}\n"                                            \
     "    {{- prompt(thinks) }}\n"                                                                  \
-    "    {%- if thinks %}{{ (reasoning if minor else reasoning.strip()) ~ '</think>' }}"           \
+    "    {%- if thinks %}{{ (reasoning if version else reasoning.strip()) ~ '</think>' }}"         \
     "{% endif %}\n"                                                                                \
     "    {{- turn.content.strip() }}\n"                                                            \
     "    {%- for call in turn.calls %}\n"                                                          \
@@ -181,18 +193,9 @@ static bool write_glm(const Chat *chat, int minor, Script *script, Error *error)
     "{%- endfor %}\n"                                                                              \
     "{%- if add_generation_prompt %}{{ prompt(chat.thinks) }}{% endif %}"
 
-static bool write_5(const Chat *chat, Script *script, Error *error) {
-    return write_glm(chat, 0, script, error);
-}
+#define FORMAT(name, version, controls) \
+    { name, MARKERS, STOPS, TEMPLATE(name, version), controls, version, write_glm }
 
-static bool write_5_1(const Chat *chat, Script *script, Error *error) {
-    return write_glm(chat, 1, script, error);
-}
-
-static bool write_5_2(const Chat *chat, Script *script, Error *error) {
-    return write_glm(chat, 2, script, error);
-}
-
-const ChatFormat GLM_5_CHAT = {"glm-5", MARKERS, STOPS, TEMPLATE(0), true, write_5};
-const ChatFormat GLM_5_1_CHAT = {"glm-5.1", MARKERS, STOPS, TEMPLATE(1), true, write_5_1};
-const ChatFormat GLM_5_2_CHAT = {"glm-5.2", MARKERS, STOPS, TEMPLATE(2), true, write_5_2};
+const ChatFormat GLM_5_CHAT = FORMAT("glm-5", 0, CONTROLS_MODE);
+const ChatFormat GLM_5_1_CHAT = FORMAT("glm-5.1", 1, CONTROLS_MODE);
+const ChatFormat GLM_5_2_CHAT = FORMAT("glm-5.2", 2, CONTROLS_EFFORT);

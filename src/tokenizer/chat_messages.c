@@ -1,14 +1,14 @@
 #include "tokenizer/chat_messages.h"
 
 #include <stdlib.h>
+#include <strings.h>
 
 #include "tokenizer/chat.h"
 
 static const char *const ROLES[] = {"system", "user", "assistant", "tool"};
 
 // Other keys, such as ids and scores, say nothing to the model. These do, and would be lost.
-static const char *const LOST_IN_MESSAGE[] = {"function_call", "reasoning", "thinking", "refusal",
-                                              "audio",         "images",    NULL};
+static const char *const LOST_IN_MESSAGE[] = {"function_call", "refusal", "audio", "images", NULL};
 static const char *const LOST_IN_LINE[] = {"system", "functions", "image", "images",
                                            "videos", "audios",    NULL};
 
@@ -135,7 +135,7 @@ static bool read_role(const json_t *object, Role *role, Error *error) {
     if (!name)
         return fail_input(error, "expected an object with `role` and `content`");
     for (*role = 0; *role < ROLE_NONE; ++*role)
-        if (strcmp(name, ROLES[*role]) == 0)
+        if (strcasecmp(name, ROLES[*role]) == 0)
             return true;
     return fail_input(error, "the role is '%s', not system, user, assistant or tool", name);
 }
@@ -152,22 +152,38 @@ static bool read_weight(const json_t *weight, Message *message, Error *error) {
     return true;
 }
 
+// Servers and datasets disagree on its name.
+static bool read_reasoning(const json_t *object, Message *message, Error *error) {
+    static const char *const KEYS[] = {"reasoning_content", "reasoning", "thinking"};
+    const json_t *found = NULL;
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
+        const json_t *value = filled_field(object, KEYS[i]);
+        if (!value)
+            continue;
+        if (message->role != ROLE_ASSISTANT)
+            return fail_input(error, "only a reply can have `%s`", KEYS[i]);
+        if (!json_is_string(value))
+            return fail_input(error, "`%s` must be a string", KEYS[i]);
+        if (found && !json_equal(found, value))
+            return fail_input(error, "`%s` differs from the reasoning beside it", KEYS[i]);
+        found = value;
+    }
+    message->reasoning = phrase_of(found);
+    return true;
+}
+
 static bool read_message(const json_t *object, bool may_learn, Chat *chat, Error *error) {
     Message *message = &chat->messages[chat->count];
-    if (!read_role(object, &message->role, error) || !has_none_of(object, LOST_IN_MESSAGE, error))
+    if (!read_role(object, &message->role, error) || !has_none_of(object, LOST_IN_MESSAGE, error) ||
+        !read_reasoning(object, message, error))
         return false;
     const bool is_reply = message->role == ROLE_ASSISTANT;
     const json_t *content = field(object, "content");
-    const json_t *reasoning = filled_field(object, "reasoning_content");
-    message->reasoning = phrase_of(reasoning);
     message->calls = filled_field(object, "tool_calls");
     message->learned = is_reply && may_learn;
-    if (!is_reply && (reasoning || message->calls))
-        return fail_input(error, "only a reply can have `%s`",
-                          reasoning ? "reasoning_content" : "tool_calls");
-    if (reasoning && !json_is_string(reasoning))
-        return fail_input(error, "`reasoning_content` must be a string");
-    if (!json_object_get(object, "content") && !reasoning && !message->calls)
+    if (!is_reply && message->calls)
+        return fail_input(error, "only a reply can have `tool_calls`");
+    if (!content && !message->reasoning.bytes && !message->calls)
         return fail_input(error, "it has no `content`");
     const Role previous = role_at(chat, chat->count - 1);
     if (message->role == ROLE_TOOL && previous != ROLE_ASSISTANT && previous != ROLE_TOOL)
@@ -224,46 +240,69 @@ static void part_reasoning_from_content(Message *reply) {
         reply->reasoning = phrase_from(reply->reasoning, bare.bytes + opening);
 }
 
-// The line's own choice of mode, or NULL.
-static bool read_choice(const json_t *example, const json_t **choice, Error *error) {
-    json_t *options = json_object_get(example, "chat_template_kwargs"), *value;
-    if (options && !json_is_null(options) && !json_is_object(options))
+// The line's own choices, each of which may be NULL.
+typedef struct {
+    const json_t *thinks, *effort;
+} Choices;
+
+static bool read_choices(const json_t *example, Choices *choices, Error *error) {
+    *choices = (Choices){field(example, "enable_thinking"), field(example, "reasoning_effort")};
+    const json_t *options = field(example, "chat_template_kwargs"), *value;
+    if (options && !json_is_object(options))
         return fail_input(error, "`chat_template_kwargs` must be an object");
-    *choice = field(example, "enable_thinking");
     const char *key;
-    json_object_foreach (options, key, value) {
+    json_object_foreach ((json_t *)options, key, value) {
         if (json_is_null(value))
             continue;
-        if (strcmp(key, "enable_thinking") != 0 && strcmp(key, "thinking") != 0)
-            return fail_input(error, "`chat_template_kwargs` may set enable_thinking, not %s", key);
+        const bool is_mode = strcmp(key, "enable_thinking") == 0 || strcmp(key, "thinking") == 0;
+        if (!is_mode && strcmp(key, "reasoning_effort") != 0)
+            return fail_input(
+                error, "`chat_template_kwargs` may set enable_thinking or reasoning_effort, not %s",
+                key);
+        const json_t **choice = is_mode ? &choices->thinks : &choices->effort;
         if (*choice && !json_equal(*choice, value))
-            return fail_input(error, "`enable_thinking` is given twice, with two values");
+            return fail_input(error, "`%s` is given twice, with two values", key);
         *choice = value;
     }
-    return !*choice || json_is_boolean(*choice) ||
+    return !choices->thinks || json_is_boolean(choices->thinks) ||
            fail_input(error, "`enable_thinking` must be true or false");
 }
 
-static bool read_mode(const json_t *example, bool has_modes, Chat *chat, Error *error) {
-    const json_t *choice;
-    if (!read_choice(example, &choice, error))
-        return false;
-    if (!has_modes)
-        return !json_is_true(choice) ||
-               fail_input(error, "`enable_thinking` is true, but this chat format has no modes");
+static bool read_mode(const json_t *choice, Controls controls, Chat *chat, Error *error) {
+    if (controls < CONTROLS_MODE && json_is_true(choice))
+        return fail_input(error, "`enable_thinking` is true, but this chat format has no modes");
     bool reasons = false;
     size_t lately = 0; // the number of a reply that reasons after the user last spoke
     for (size_t i = 0; i < chat->count; i++) {
         Message *message = &chat->messages[i];
-        if (message->role == ROLE_ASSISTANT && !message->reasoning.bytes)
+        if (controls >= CONTROLS_MODE && message->role == ROLE_ASSISTANT &&
+            !message->reasoning.bytes)
             part_reasoning_from_content(message);
-        reasons = reasons || message->reasoning.bytes;
-        lately = message->reasoning.bytes ? i + 1 : message->role == ROLE_USER ? 0 : lately;
+        if (message->role == ROLE_USER)
+            lately = 0;
+        if (message->reasoning.bytes) {
+            reasons = true;
+            lately = i + 1;
+        }
     }
-    chat->thinks = choice ? json_is_true(choice) : reasons;
-    return chat->thinks || !lately ||
-           fail_input(error, "message %zu: it has reasoning, but `enable_thinking` is false",
-                      lately);
+    if (lately && json_is_false(choice))
+        return fail_input(error, "message %zu: it has reasoning, but `enable_thinking` is false",
+                          lately);
+    chat->thinks = controls >= CONTROLS_MODE && (choice ? json_is_true(choice) : reasons);
+    return true;
+}
+
+static bool read_effort(const json_t *effort, Controls controls, Chat *chat, Error *error) {
+    if (!effort)
+        return true;
+    if (controls < CONTROLS_EFFORT)
+        return fail_input(error, "this chat format has no place for `reasoning_effort`");
+    const char *level = json_is_string(effort) ? json_string_value(effort) : "";
+    chat->eases_effort = strcasecmp(level, "high") == 0;
+    if (!chat->eases_effort && strcasecmp(level, "max") != 0)
+        return fail_input(error, "`reasoning_effort` must be high or max");
+    return chat->thinks ||
+           fail_input(error, "`reasoning_effort` needs reasoning, or `enable_thinking`");
 }
 
 static bool has_reply_from(const Chat *chat, size_t first) {
@@ -273,7 +312,7 @@ static bool has_reply_from(const Chat *chat, size_t first) {
     return false;
 }
 
-bool chat_read(const json_t *example, bool has_modes, bool prompts, Chat *chat, Error *error) {
+bool chat_read(const json_t *example, Controls controls, bool prompts, Chat *chat, Error *error) {
     *chat = (Chat){.prompts = prompts, .made = json_array()};
     const bool is_pair = !field(example, "messages"), completes = field(example, "completion");
     if (is_pair && !(field(example, "prompt") && (completes || prompts)))
@@ -294,10 +333,17 @@ bool chat_read(const json_t *example, bool has_modes, bool prompts, Chat *chat, 
     if (!prompts && !has_reply_from(chat, given))
         return fail_input(error, "`%s` has no assistant's reply to learn",
                           is_pair ? "completion" : "messages");
-    if (!read_mode(example, has_modes, chat, error))
+    Choices choices;
+    if (!read_choices(example, &choices, error) ||
+        !read_mode(choices.thinks, controls, chat, error) ||
+        !read_effort(choices.effort, controls, chat, error))
         return false;
-    if (is_pair && prompts) // the completion is the reply to ask for, and has only set the mode
+
+    // The reply that is asked for has only set the mode.
+    if (prompts && completes)
         chat->count = given;
+    else if (prompts && role_at(chat, chat->count - 1) == ROLE_ASSISTANT)
+        chat->count--;
     return true;
 }
 

@@ -32,18 +32,25 @@ typedef struct {
 // `arguments`, which are an object or a string.
 const json_t *function_of(const json_t *entry);
 
+// What a line may choose in a format. Each has those before it too.
+typedef enum {
+    CONTROLS_NONE,
+    CONTROLS_MODE, // whether the model is to think; a reply's own <think> block is its reasoning
+    CONTROLS_EFFORT
+} Controls;
+
 typedef struct {
     Message *messages;
     size_t count;
     const json_t *tools; // a list that is not empty, or NULL
     bool thinks;         // whether the last replies are in thinking mode
+    bool eases_effort;   // whether `reasoning_effort` is high, which is less than max
     bool prompts;        // whether it ends by asking for a reply
     json_t *made;        // holds what the line itself does not
 } Chat;
 
-// `has_modes` is for formats with a thinking mode, where a reply's own <think> block is its
-// reasoning. `chat` borrows from `example`, and is to be freed even after a failure.
-bool chat_read(const json_t *example, bool has_modes, bool prompts, Chat *chat, Error *error);
+// `chat` borrows from `example`, and is to be freed even after a failure.
+bool chat_read(const json_t *example, Controls controls, bool prompts, Chat *chat, Error *error);
 void chat_free(Chat *chat);
 
 // ROLE_NONE beyond either end.
