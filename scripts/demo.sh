@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Trains a small GLM-5.2 for about a minute on $TEXT, or on this repository's own text.
+# Trains a small GLM-5.2 for about a minute on $TEXT, or on this repository's own text,
+# and lets it write.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -28,5 +29,8 @@ steps=$(sed 's/.*"step_time_s": \([^,]*\),.*/\1/' "$work/trial/metrics.jsonl" | 
     LC_ALL=C awk -v seconds=$seconds -v middle=$((trial_steps / 2)) \
         'NR == middle { print 10 * int(seconds / $1 / 10 + 1) }')
 
-"${train[@]}" "train.steps=$steps" "eval.every=$((steps / 5))" "log.every=$((steps / 10))" \
-    "out=$(mktemp -d "$root/runs/demo-XXXX")"
+run=$(mktemp -d "$root/runs/demo-XXXX")
+"${train[@]}" "train.steps=$steps" "eval.every=$((steps / 5))" "log.every=$((steps / 10))" "out=$run"
+
+printf '\nWhat it learned, from: build/moxie generate %q --temperature 0.7 --max-tokens 120\n\n' "${run#"$root/"}"
+"$root/build/moxie" generate "$run" --temperature 0.7 --max-tokens 120

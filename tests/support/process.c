@@ -62,6 +62,12 @@ static int64_t count_lines(const char *path) {
     return lines;
 }
 
+const char *after_notes(const char *output) {
+    while (strncmp(output, "note: ", 6) == 0)
+        output = strchr(output, '\n') + 1;
+    return output;
+}
+
 void wait_for_steps(const char *folder, int64_t steps) {
     const char *path = text_of("%s/metrics.jsonl", folder);
     for (const double start = monotonic_seconds(); count_lines(path) < steps; usleep(500))

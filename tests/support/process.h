@@ -31,6 +31,8 @@ Outcome finish(Process process);
 // Returns the output, having checked the exit status.
 const char *run_moxie(int status, const char *format, ...) PRINTF_LIKE(2);
 
+const char *after_notes(const char *output);
+
 void wait_for_steps(const char *folder, int64_t steps);
 
 // A field of each line of a run's metrics, NaN where it is null or missing.
