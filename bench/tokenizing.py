@@ -71,7 +71,14 @@ def chinese(library: Any, size: int) -> str:
 
 
 def compare(tokenizer: Path, library: Any, texts: dict[str, str], loading: float) -> None:
-    print_heading("Text", "MB", "Moxie, MB/s", "With its loading", "The library, MB/s", "Ratio")
+    print_heading(
+        "Text",
+        "MB",
+        "Moxie, MB/s",
+        "With its loading",
+        "The library, MB/s",
+        "Ratio of the last two",
+    )
     for name, text in texts.items():
         check_ids(tokenizer, library, text[:200_000])
         batch = [text[i : i + DOCUMENT] for i in range(0, len(text), DOCUMENT)]
@@ -81,7 +88,7 @@ def compare(tokenizer: Path, library: Any, texts: dict[str, str], loading: float
         # A short text's share is lost in the loading's spread.
         ours = whole - loading if whole > 1.2 * loading else None
         cells = [f"{size / s:.1f}" if s else "-" for s in (ours, whole, theirs)]
-        print_row([name, f"{size:.1f}", *cells, f"{theirs / ours:.1f}" if ours else "-"])
+        print_row([name, f"{size:.1f}", *cells, f"{theirs / whole:.1f}"])
 
 
 def long_words(tokenizer: Path, library: Any, total: int, loading: float) -> None:

@@ -144,6 +144,27 @@ static void a_megabyte_can_be_one_word(void **state) {
     tokenizer_close(tokenizer);
 }
 
+// Each pair of letters comes once, and the last merges first: so the end decides the first token.
+static void a_long_words_end_can_change_its_start(void **state) {
+    static const char LETTERS[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXY";
+    enum { SIZE = 51 * 51 };
+    char word[SIZE], *end = word, merges[4 * SIZE];
+    for (const char *first = LETTERS; *first; first++) {
+        *end++ = *first;
+        for (const char *second = first + 1; *second; second++)
+            end = mempcpy(end, (char[]){*first, *second}, 2);
+    }
+    for (size_t i = 0; i + 1 < SIZE; i++)
+        sprintf(merges + 4 * i, "%c+%c ", word[SIZE - 2 - i], word[SIZE - 1 - i]);
+    Tokenizer *tokenizer = open_named(saved_with(tokenizer_json(merges, ""), "{}"));
+    const Tokens tokens = encoded(tokenizer, word, SIZE);
+    assert_int_equal(tokens.count, SIZE / 2 + 1);
+    assert_int_equal(tokens.ids[0], 'a');
+    for (size_t i = 1; i < tokens.count; i++)
+        assert_int_equal(tokens.ids[i], 256 + SIZE - 1 - 2 * i);
+    tokenizer_close(tokenizer);
+}
+
 enum { WORDS = 100000, WORD_SIZE = 7 };
 
 typedef struct {
@@ -308,6 +329,11 @@ static void bos_and_eos_come_from_the_config(void **state) {
     write_text("tokenizer_config.json",
                "{\"bos_token\": {\"content\": \"<a>\"}, \"eos_token\": \"<b>\"}");
     assert_ends(path, 256, 257);
+    write_text("tokenizer_config.json", // as transformers saves it
+               "{\"model_max_length\": 1000000000000000019884624838656, \"eos_token\": \"<b>\"}");
+    assert_ends(path, 257, 257);
+    write_text("tokenizer_config.json", "{\n\"eos_token\": }");
+    assert_refused(tokenizer_open(path, NULL, &error), "tokenizer_config.json:2: invalid JSON");
     assert_ends("bytes", NO_TOKEN, NO_TOKEN);
 }
 
@@ -402,6 +428,8 @@ static void a_run_or_a_cached_model_names_a_tokenizer(void **state) {
     const char *link = text_of("%s/tokenizer.json", snapshot);
     assert_int_equal(rename(link, "hub/blob") || symlink("../../../blob", link), 0);
     assert_ends(link, NO_TOKEN, FIRST_SPECIAL);
+    setenv("HF_HUB_CACHE", keep(path_absolute("hub")), true);
+    assert_ends(text_of("lab/model@%s", commit), NO_TOKEN, FIRST_SPECIAL);
 }
 
 static const char *tokenize(int status, const char *input, const char *options) {
@@ -436,11 +464,13 @@ static void the_command_prints_ids_and_decodes_them(void **state) {
 }
 
 int main(void) {
+    setenv("HF_HUB_OFFLINE", "1", true);
     const struct CMUnitTest tests[] = {
         TEST(ids_are_those_of_the_libraries),
         TEST(the_earliest_merge_goes_first_and_then_the_leftmost),
         TEST(added_tokens_are_cut_out_leftmost_and_longest),
         TEST(a_megabyte_can_be_one_word),
+        TEST(a_long_words_end_can_change_its_start),
         TEST(threads_share_a_tokenizer_and_remember_words_rightly),
         TEST(text_must_be_utf8_unless_the_tokens_are_bytes),
         TEST(other_kinds_are_refused_by_name),

@@ -19,6 +19,26 @@ static const char *keep_file(Tokenizer *tokenizer, const char *name, char *text)
     return text;
 }
 
+// Python takes a key twice, and transformers writes 10^30 in full for a length that has no limit.
+static json_t *parse_config(const char *text, const char *path, Error *error) {
+    char *mended = string_copy(text);
+    json_error_t problem;
+    json_t *config;
+    while (!(config = json_loads(mended, 0, &problem)) &&
+           strncmp(problem.text, "too big", 7) == 0) {
+        char *longer =
+            string_format("%.*s.0%s", problem.position, mended, mended + problem.position);
+        free(mended);
+        mended = longer;
+    }
+    if (!json_is_object(config)) {
+        json_decref(config);
+        config = json_object_parse(mended, path, error); // to say what is wrong
+    }
+    free(mended);
+    return config;
+}
+
 // Keeps the folder's file of that name, if it has one. `json`, unless NULL, gets it parsed.
 static bool keep_companion(Tokenizer *tokenizer, ModelFolder *folder, const char *name,
                            json_t **json, Error *error) {
@@ -30,7 +50,7 @@ static bool keep_companion(Tokenizer *tokenizer, ModelFolder *folder, const char
     char *text = text_read(path, LARGEST_FILE, error);
     if (text)
         keep_file(tokenizer, name, text);
-    const bool ok = text && (!json || (*json = json_object_parse(text, path, error)));
+    const bool ok = text && (!json || (*json = parse_config(text, path, error)));
     free(path);
     return ok;
 }

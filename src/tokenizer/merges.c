@@ -4,6 +4,8 @@
 
 #define NO_RANK UINT32_MAX
 
+enum { WINDOW = 2048, OVERLAP = 256 }; // in bytes
+
 static const Merge NO_MERGE = {NO_TOKEN, NO_TOKEN, NO_TOKEN, NO_RANK};
 
 void merges_add(Merges *merges, Merge merge) {
@@ -111,8 +113,7 @@ static void merge_at(Word word, uint32_t place) {
         replay(word, pair_at(word, symbol->previous));
 }
 
-void merge_word(const Merges *merges, Merger *merger, const char *text, size_t size,
-                Tokens *tokens) {
+static Word merge_all(const Merges *merges, Merger *merger, const char *text, size_t size) {
     if (merger->room < size) {
         merger->room = size + size / 8;
         merger->symbols = reallocate(merger->symbols, merger->room, sizeof(Symbol));
@@ -125,17 +126,52 @@ void merge_word(const Merges *merges, Merger *merger, const char *text, size_t s
         word.count += id != NO_TOKEN;
     }
     if (!word.count)
-        return;
+        return word;
     for (uint32_t place = 0; place < word.count; place++)
         word.contest[word.count + place] = pair_at(word, place);
     for (size_t node = word.count - 1; node; node--)
         word.contest[node] = winner(word.contest[2 * node], word.contest[2 * node + 1]);
     while (word.contest[1] >> 32 != NO_RANK)
         merge_at(word, (uint32_t)word.contest[1]);
+    return word;
+}
 
+// Appends the tokens that end by `limit`, and returns where the next one starts.
+static uint32_t append_until(Word word, uint32_t limit, Tokens *tokens) {
     tokens_reserve(tokens, word.count);
-    for (uint32_t place = 0; place < word.count; place = word.symbols[place].next)
+    uint32_t place = 0;
+    for (; place < word.count && word.symbols[place].next <= limit;
+         place = word.symbols[place].next)
         tokens->ids[tokens->count++] = word.symbols[place].id;
+    return place;
+}
+
+// A long word goes in windows that stay in cache. A row of tokens is the encoding of its text if
+// each two neighbours are that of theirs. So two windows join exactly if the second starts with the
+// token that the first has there. False if one does not, which takes a contrived vocabulary.
+static bool merge_in_windows(const Merges *merges, Merger *merger, const char *text, size_t size,
+                             Tokens *tokens) {
+    for (int32_t joint = NO_TOKEN;;) {
+        const size_t count = size < WINDOW ? size : WINDOW;
+        const Word word = merge_all(merges, merger, text, count);
+        if (word.count < count || (joint != NO_TOKEN && word.symbols[0].id != joint))
+            return false;
+        const uint32_t done = append_until(word, count == size ? WINDOW : WINDOW - OVERLAP, tokens);
+        if (done == size || done == 0)
+            return done == size;
+        joint = word.symbols[done].id;
+        text += done;
+        size -= done;
+    }
+}
+
+void merge_word(const Merges *merges, Merger *merger, const char *text, size_t size,
+                Tokens *tokens) {
+    const size_t before = tokens->count;
+    if (size > WINDOW && merge_in_windows(merges, merger, text, size, tokens))
+        return;
+    tokens->count = before;
+    append_until(merge_all(merges, merger, text, size), UINT32_MAX, tokens);
 }
 
 void merger_free(Merger *merger) {

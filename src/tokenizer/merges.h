@@ -35,6 +35,6 @@ void merger_free(Merger *merger);
 
 enum { LONGEST_WORD = 1 << 30 };
 
-// Appends the word's tokens, in a time of n log n.
+// Appends the word's tokens, in linear time, or at worst n log n.
 void merge_word(const Merges *merges, Merger *merger, const char *text, size_t size,
                 Tokens *tokens);

@@ -101,6 +101,10 @@ def texts(seed: int, more: Sequence[Path]) -> dict[str, str]:
         "random Unicode": "".join(random_characters(draw, 60_000, *planes)),
         "hard cases": cases.mixture(draw, 40_000),
         "long runs": "".join(fragment * 700 for fragment in cases.FRAGMENTS),
+        "long words": " ".join(
+            "".join(draw.choices(letters, k=20_000))
+            for letters in ("ab", "etaoin", "=-", " \t", "的一是了我不人在", "😀👍🏽")
+        ),
         **{path.name: path.read_bytes().decode() for path in more},
     }
 
@@ -139,12 +143,14 @@ def main() -> None:
     parser.add_argument("files", nargs="*", type=Path, help="tokenizer.json files beside GPT-2's")
     parser.add_argument("--text", action="append", type=Path, default=[], help="one more text")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--quick", action="store_true", help="leave out the walk over code points")
     parser.add_argument("--moxie", type=Path, default=ROOT / "build" / "moxie")
     options = parser.parse_args()
     files = {"GPT-2": Path(hf_hub_download("openai-community/gpt2", "tokenizer.json"))}
     files |= {str(path): path for path in options.files}
     usual = texts(options.seed, options.text)
-    probing = {"hard cases": usual["hard cases"], "code points": code_points()}
+    probing = {name: usual[name] for name in ("hard cases", "long words")}
+    probing |= {} if options.quick else {"code points": code_points()}
     with tempfile.TemporaryDirectory() as folder:
         results = [
             agrees(options.moxie, subject, name, text)
