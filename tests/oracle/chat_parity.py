@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -259,7 +259,7 @@ def as_qwen_3(template: str, line: Json, prompts: bool, thinks: bool) -> str | N
 class Case:
     name: str
     tokens: list[str]  # to add to DeepSeek-V3's tokenizer
-    real: list[tuple[str, Callable[[str, Json, bool, bool], str | None]]]
+    real: Sequence[tuple[str, Callable[[str, Json, bool, bool], str | None]]]
 
 
 QWENS = [("qwen2_5", as_qwen), ("qwen3", as_qwen_3)]
@@ -343,6 +343,20 @@ def check_line(
         counts["masks"] += 1
 
 
+def check_any_order(rng: random.Random, case: Case, ours: Ours, own: str) -> None:
+    """Turns need not alternate, nor end with a reply. `own` is DeepSeek-V3's template."""
+    roles = [*rng.choices(["system", "user", "assistant"], k=rng.randint(0, 5)), "assistant"]
+    roles += rng.choice([[], [], ["user"], ["system"], ["tool"], ["tool", "tool", "user"]])
+    if case.name == "deepseek-v3.2":
+        roles = [role for role in roles if role != "tool"]
+    line = {"messages": [{"role": role, "content": text(rng)} for role in roles]}
+    for prompts in [False] if roles[-1] == "assistant" else [False, True]:
+        rendered = ours.decode(ours.encode(line, prompts)[0])
+        expect("our template", rendered, render(ours.template, line, prompts), line)
+        if case.name == "deepseek-v3":
+            expect("own", rendered, render(own, line, prompts), line)
+
+
 def check_choice(library: ctypes.CDLL, case: Case, file: Path, templates: list[str]) -> None:
     """`auto` finds the format from each of its templates."""
     for template in templates:
@@ -376,6 +390,7 @@ def main() -> None:
             counts: Counter[str] = Counter()
             for _ in range(arguments.trials):
                 check_line(rng, case, ours, templates, counts)
+                check_any_order(rng, case, ours, templates["own"])
             # ChatML's cases keep DeepSeek's markers, which decide before a real template does.
             real = [] if case.name == "chatml" else [templates[name] for name, _ in case.real]
             check_choice(library, case, file, [ours.template, *real])
