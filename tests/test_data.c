@@ -1,6 +1,6 @@
-// The order of the data, and the held-out split.
+// The order of text, its held-out split, and blends.
 #include "base/random.h"
-#include "data/dataset.h"
+#include "support/datasets.h"
 #include "support/rig.h"
 
 enum { SIZE = 250, SEQ_LEN = 7, TRAIN_TOKENS = 200, WINDOWS = 27 };
@@ -77,6 +77,125 @@ static void the_seed_sets_the_order(void **state) {
     assert_memory_not_equal(starts[0], starts[2], sizeof starts[0]);
 }
 
+static void write_run_of_bytes(const char *path, int first, int count) {
+    unsigned char bytes[256];
+    for (int i = 0; i < count; i++)
+        bytes[i] = (unsigned char)(first + i);
+    write_bytes(path, bytes, (size_t)count);
+}
+
+// Stored runs resume at a sequence's number, and check the fingerprint.
+static void bytes_keep_the_order_and_the_fingerprint_of_the_first_release(void **state) {
+    static const int64_t STARTS[][2] = {{0, 109},  {1, 116}, {2, 46},    {26, 60},
+                                        {27, 129}, {28, 17}, {1000, 14}, {123456789, 85}};
+    write_run_of_bytes("text", 0, SIZE);
+    Data data = data_open(dataset_open,
+                          "data.path=text data.validation=0.2 train.seq_len=7 eval.sequences=3");
+    assert_int_equal(data.dataset.fingerprint, 0x86a992e830199fa8);
+    for (size_t i = 0; i < COUNT_OF(STARTS); i++)
+        assert_int_equal(data_fetch(&data, dataset_training, STARTS[i][0])->ids[0], STARTS[i][1]);
+    assert_int_equal(data.dataset.validation_sequences, 3);
+    for (int i = 0; i < 3; i++)
+        assert_int_equal(data_fetch(&data, dataset_validation, i)->ids[0], TRAIN_TOKENS + 14 * i);
+    data_close(&data);
+}
+
+static void the_whole_data_gives_each_token_once(void **state) {
+    write_run_of_bytes("a", 0, 100);
+    write_run_of_bytes("b", 100, 50);
+    for (int blends = 0; blends < 2; blends++) {
+        for (int seq_len = 1; seq_len < 200; seq_len += seq_len < 12 ? 1 : 69) {
+            Data data = data_open(dataset_open_whole,
+                                  text_of("data.path=a,b train.seq_len=%d eval.sequences=1 %s",
+                                          seq_len, blends ? "data.weights=1,9" : ""));
+            int32_t next = 1;
+            for (int64_t i = 0; i < data.dataset.validation_sequences; i++) {
+                const Batch *batch = data_fetch(&data, dataset_validation, i);
+                for (int t = 0; t < seq_len; t++) {
+                    assert_int_equal(batch->targets[t] == NO_TARGET,
+                                     batch->positions[t] == PADDING);
+                    if (batch->targets[t] == NO_TARGET)
+                        continue;
+                    next += blends && next == 100; // nothing predicts a part's first token
+                    assert_int_equal(batch->ids[t], next - 1);
+                    assert_int_equal(batch->targets[t], next++);
+                }
+            }
+            assert_int_equal(next, 150);
+            data_close(&data);
+        }
+    }
+}
+
+static void isolated_documents_start_their_positions_anew(void **state) {
+    write_text(
+        "text.jsonl",
+        "{\"text\": \"a\"}\n{\"text\": \"abcdefghijkl\"}\n{\"text\": \"abc\"}\n{\"text\": \"ab\"}");
+    Data data = data_open(dataset_open,
+                          "data.path=text.jsonl data.isolate_documents=true data.validation=0");
+    int restarts = 0;
+    for (int64_t i = 0; i < 50; i++) {
+        const Batch *batch = data_fetch(&data, dataset_training, i);
+        for (int t = 0; t < batch->seq_len; t++) {
+            const bool starts = t == 0 || batch->ids[t] == 'a';
+            restarts += t > 0 && starts;
+            assert_int_equal(batch->positions[t], starts ? 0 : batch->positions[t - 1] + 1);
+            assert_int_equal(batch->targets[t] == NO_TARGET, batch->ids[t] == '\n');
+        }
+    }
+    assert_true(restarts > 0);
+    data_close(&data);
+}
+
+static void a_blend_keeps_to_its_shares_at_every_point(void **state) {
+    uint64_t counter = 0;
+    for (size_t parts = 1; parts <= 16; parts++) {
+        double weights[16];
+        int64_t given[16] = {0};
+        for (size_t i = 0; i < parts; i++)
+            weights[i] = (double)draw(&counter, 1, 999) * pow(10, (double)draw(&counter, -4, -2));
+        double total = 0;
+        for (size_t i = 0; i < parts; i++)
+            total += weights[i];
+        Blend blend = blend_create(&(RealList){weights, parts});
+        for (int64_t n = 0; n < 2000; n++) {
+            int64_t own = n;
+            const size_t part = blend_find(&blend, &own);
+            assert_int_equal(own, given[part]++);
+            for (size_t i = 0; i < parts; i++)
+                assert_near((double)given[i], weights[i] / total * (double)(n + 1),
+                            ceil(log2((double)parts)) / 2 + 1e-6);
+        }
+        blend_free(&blend);
+    }
+}
+
+static void blended_parts_have_their_own_epochs_and_validation(void **state) {
+    write_run_of_bytes("a", 0, 200);
+    write_run_of_bytes("b", 200, 50);
+    Data data = data_open(dataset_open, "data.path=a,b data.weights=[0.25,0.75] "
+                                        "data.validation=0.2 train.seq_len=4 eval.sequences=4");
+    int from_b = 0;
+    for (int64_t i = 0; i < 400; i++) {
+        const Batch *batch = data_fetch(&data, dataset_training, i);
+        const bool is_b = batch->ids[0] >= 200;
+        from_b += is_b;
+        assert_true(batch->targets[3] < (is_b ? 240 : 160));
+    }
+    assert_int_equal(from_b, 300);
+    static const int32_t HELD_OUT[] = {160, 240, 244};
+    assert_int_equal(data.dataset.validation_sequences, COUNT_OF(HELD_OUT));
+    for (size_t i = 0; i < COUNT_OF(HELD_OUT); i++)
+        assert_int_equal(data_fetch(&data, dataset_validation, (int64_t)i)->ids[0], HELD_OUT[i]);
+    data_close(&data);
+
+    assert_int_equal(order_of("data.path=a,b data.weights=1,3"),
+                     order_of("data.path=a,b data.weights=25,75"));
+    assert_data_refused("data.path=a,b data.weights=1", "one weight for each of the 2");
+    assert_data_refused("data.path=a,b data.weights=1,0", "data.weights: must be at least");
+    assert_data_refused("data.path=a,b data.weights=1,half", "not 'half'");
+}
+
 static void the_normal_draws_follow_the_c_librarys_functions(void **state) {
     enum { MOST = (1 << 24) - 1 };
     uint64_t counter = 0;
@@ -93,6 +212,11 @@ int main(void) {
         TEST(the_normal_draws_follow_the_c_librarys_functions),
         TEST(an_epoch_visits_each_window_once_and_never_the_held_out_text),
         TEST(the_seed_sets_the_order),
+        TEST(bytes_keep_the_order_and_the_fingerprint_of_the_first_release),
+        TEST(the_whole_data_gives_each_token_once),
+        TEST(isolated_documents_start_their_positions_anew),
+        TEST(a_blend_keeps_to_its_shares_at_every_point),
+        TEST(blended_parts_have_their_own_epochs_and_validation),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,32 @@
+// Datasets inside the test's own process. `settings` is as for split_words().
+#pragma once
+
+#include "data/dataset.h"
+#include "support/check.h"
+
+typedef bool DatasetOpener(Dataset *, const Recipe *, const Notes *, Error *);
+
+typedef struct {
+    Recipe recipe;
+    Dataset dataset;
+    const char *notes; // one on each line
+    Batch batch;       // what data_fetch() last gave
+} Data;
+
+Data data_open(DatasetOpener *opener, const char *settings);
+void data_close(Data *data);
+
+const Batch *data_fetch(Data *data, SequenceSource (*source)(const Dataset *), int64_t index);
+
+// The text of each document, with a | after it. An id that is no byte is shown as <ID>.
+const char *documents_of(const char *settings);
+
+const char *notes_of(const char *settings);
+
+void assert_data_refused(const char *settings, const char *message_part);
+
+// Of the dataset's fingerprint, its first training sequences and its validation.
+uint64_t order_of(const char *settings);
+
+// `moxie data --json`, without its notes. The caller releases it.
+json_t *data_report(const char *arguments);

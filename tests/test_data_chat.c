@@ -1,0 +1,189 @@
+// Packing conversations, and their loss mask.
+#include "support/datasets.h"
+#include "support/process.h"
+#include "support/tokenizers.h"
+
+#define CHATS "data.path=chats.jsonl data.tokenizer=bpe "
+
+// In ChatML a conversation has this many tokens besides its prompt and completion, and `PROMPT_AT`
+// before them.
+enum { COUNT = 120, FRAME = 20, PROMPT_AT = 5, SEQ_LEN = 96, IM_START = FIRST_SPECIAL + 1, IM_END };
+
+// Conversation i has its number, in three digits, for a prompt, and lengths[i] tokens in all.
+static void write_chats(int lengths[COUNT], int longest, uint64_t counter) {
+    write_tokenizer("bpe", CHATML_SPECIALS);
+    FILE *file = fopen("chats.jsonl", "w");
+    for (int i = 0; i < COUNT; i++) {
+        lengths[i] = (int)draw(&counter, FRAME + 4, longest);
+        fprintf(file, "{\"prompt\": \"%03d\", \"completion\": \"%0*d\"}\n", i,
+                lengths[i] - FRAME - 3, 0);
+    }
+    fclose(file);
+}
+
+// Checks each conversation of a sequence, and counts it in `seen`. Returns the first one's number.
+static int check_packed(const Batch *batch, const int *lengths, int *seen) {
+    int at = 0, first = -1;
+    while (at < batch->seq_len && batch->positions[at] != PADDING) {
+        const int32_t *ids = batch->ids + at, *digits = ids + PROMPT_AT;
+        const int number = (digits[0] - '0') * 100 + (digits[1] - '0') * 10 + digits[2] - '0';
+        assert_in_range(number, 0, COUNT - 1);
+        const int length = lengths[number], stop = length - 2, reply = stop - (length - FRAME - 3);
+        assert_true(at + length <= batch->seq_len);
+        assert_int_equal(ids[0], IM_START);
+        for (int t = 0; t < length; t++) {
+            assert_int_equal(batch->positions[at + t], t);
+            assert_int_equal(batch->targets[at + t], t + 1 == stop                ? IM_END
+                                                     : t + 1 >= reply && t < stop ? '0'
+                                                                                  : NO_TARGET);
+        }
+        seen[number]++;
+        first = at ? first : number;
+        at += length;
+    }
+    for (; at < batch->seq_len; at++)
+        assert_true(batch->positions[at] == PADDING && batch->targets[at] == NO_TARGET);
+    return first;
+}
+
+static int compare_descending(const void *a, const void *b) {
+    return *(const int *)b - *(const int *)a;
+}
+
+static int first_fit_decreasing(const int *lengths, int count) {
+    int sorted[COUNT], used[COUNT] = {0}, sequences = 0;
+    qsort(memcpy(sorted, lengths, sizeof sorted), (size_t)count, sizeof *sorted,
+          compare_descending);
+    for (int i = 0; i < count; i++) {
+        int sequence = 0;
+        while (used[sequence] + sorted[i] > SEQ_LEN)
+            sequence++;
+        sequences += !used[sequence];
+        used[sequence] += sorted[i];
+    }
+    return sequences;
+}
+
+static void an_epoch_has_each_conversation_once_with_only_its_reply_learned(void **state) {
+    enum { TRAINED = 108 };
+    for (int longest = FRAME + 6; longest <= SEQ_LEN; longest += 10) {
+        int lengths[COUNT], seen[COUNT] = {0}, firsts[3][COUNT] = {0};
+        write_chats(lengths, longest, (uint64_t)longest * 1000);
+        Data data = data_open(dataset_open, CHATS "train.seq_len=96 data.validation=0.1");
+        const int64_t epoch = data.dataset.parts->epoch;
+        assert_int_equal(epoch, first_fit_decreasing(lengths, TRAINED));
+        for (int pass = 0; pass < 3; pass++) {
+            for (int64_t i = 0; i < epoch; i++)
+                firsts[pass][i] = check_packed(
+                    data_fetch(&data, dataset_training, pass * epoch + i), lengths, seen);
+            for (int i = 0; i < COUNT; i++)
+                assert_int_equal(seen[i], i < TRAINED ? pass + 1 : 0);
+        }
+        assert_memory_not_equal(firsts[0], firsts[1], sizeof firsts[0]);
+        for (int64_t i = 0; i < data.dataset.validation_sequences; i++)
+            check_packed(data_fetch(&data, dataset_validation, i), lengths, seen);
+        for (int i = 0; i < COUNT; i++)
+            assert_int_equal(seen[i], i < TRAINED ? 3 : 1);
+        data_close(&data);
+    }
+}
+
+static void training_leaves_out_a_long_conversation_and_says_so(void **state) {
+    int lengths[COUNT], seen[COUNT] = {0}, too_long = 0, longest = 0;
+    write_chats(lengths, 2 * SEQ_LEN, 0);
+    Data data = data_open(dataset_open, CHATS "train.seq_len=96 data.validation=0");
+    for (int64_t i = 0; i < data.dataset.parts->epoch; i++)
+        check_packed(data_fetch(&data, dataset_training, i), lengths, seen);
+    for (int i = 0; i < COUNT; i++) {
+        assert_int_equal(seen[i], lengths[i] <= SEQ_LEN);
+        too_long += !seen[i];
+        longest = lengths[i] > longest ? lengths[i] : longest;
+    }
+    assert_contains(data.notes,
+                    text_of("left out %d of 120 conversations for being longer", too_long));
+    assert_contains(data.notes, text_of("with train.seq_len=%d all fit", longest));
+    data_close(&data);
+    assert_data_refused(CHATS "train.seq_len=20", "no conversation fits train.seq_len (20)");
+}
+
+static void the_whole_data_gives_each_learned_token_once_at_any_length(void **state) {
+    int lengths[COUNT];
+    write_chats(lengths, 2 * SEQ_LEN, 0);
+    for (int seq_len = 1; seq_len < 3 * SEQ_LEN; seq_len += seq_len / 2 + 1) {
+        Data data = data_open(dataset_open_whole, text_of(CHATS "train.seq_len=%d", seq_len));
+        int finished = 0, zeros = 0;
+        for (int64_t i = 0; i < data.dataset.validation_sequences; i++) {
+            const Batch *batch = data_fetch(&data, dataset_validation, i);
+            for (int t = 0; t < seq_len; t++) {
+                if (batch->targets[t] == NO_TARGET)
+                    continue;
+                assert_int_equal(batch->ids[t], zeros ? '0' : '\n');
+                const bool ends = zeros == lengths[finished] - FRAME - 3;
+                assert_int_equal(batch->targets[t], ends ? IM_END : '0');
+                zeros = ends ? 0 : zeros + 1;
+                finished += ends;
+            }
+        }
+        assert_int_equal(finished, COUNT);
+        data_close(&data);
+    }
+}
+
+static void bad_conversations_are_named(void **state) {
+    static const char GOOD[] = "{\"prompt\": \"a\", \"completion\": \"b\"}\n";
+    write_text("role.jsonl",
+               text_of("%s\n{\"messages\": [{\"role\": \"robot\", \"content\": \"a\"}]}", GOOD));
+    assert_data_refused("data.path=role.jsonl", "role.jsonl:3: ");
+    write_text("mixed.jsonl", text_of("%s{\"text\": \"a\"}", GOOD));
+    assert_data_refused("data.path=mixed.jsonl", "mixed.jsonl:2: expected a conversation");
+    write_text("good.jsonl", GOOD);
+    write_corpus("text");
+    assert_data_refused("data.path=text,good.jsonl", "good.jsonl holds conversations, but");
+    assert_data_refused("data.path=good.jsonl data.chat=llama", "data.chat: 'llama'");
+}
+
+static void the_fingerprint_covers_the_mask(void **state) {
+    static const char TURNS[] =
+        "{\"role\": \"user\", \"content\": \"a\"}, {\"role\": \"assistant\", \"content\": \"b\"}",
+                      LAST[] = "{\"role\": \"assistant\", \"content\": \"c\"}",
+                      ASK[] = "{\"role\": \"user\", \"content\": \"d\"}";
+    write_text("all.jsonl", text_of("{\"messages\": [%s, %s, %s]}", TURNS, ASK, LAST));
+    write_text("last.jsonl",
+               text_of("{\"prompt\": [%s, %s], \"completion\": [%s]}", TURNS, ASK, LAST));
+    assert_string_equal(documents_of("data.path=all.jsonl"), documents_of("data.path=last.jsonl"));
+    Data all = data_open(dataset_open, "data.path=all.jsonl train.seq_len=256"),
+         last = data_open(dataset_open, "data.path=last.jsonl train.seq_len=256");
+    assert_int_not_equal(all.dataset.fingerprint, last.dataset.fingerprint);
+    data_close(&all);
+    data_close(&last);
+}
+
+static void a_blend_with_conversations_resumes_exactly_from_its_prepared_form(void **state) {
+    int lengths[COUNT];
+    write_chats(lengths, 40, 0);
+    write_corpus("text");
+    const char *train = "train " SMALL_MODEL
+                        "train.seq_len=64 model.vocab_size=283 data.tokenizer=bpe data.weights=3,1 "
+                        "train.global_batch=2 train.steps=4 train.threads=1 eval.sequences=2 "
+                        "data.path=chats.jsonl,text";
+    assert_contains(run_moxie(0, "%s out=whole", train), "tokens in a blend of 2");
+    run_moxie(0, "%s out=parts train.stop_after=2", train);
+    assert_contains(run_moxie(2, "%s out=parts data.weights=1,1", train), "data.weights");
+    assert_contains(run_moxie(2, "%s out=parts data.chat=glm", train),
+                    "has changed since this run began");
+    run_moxie(0, "data " CHATS "--out prepared");
+    assert_contains(run_moxie(0, "train parts/recipe.yaml data.path=prepared,text"), "resuming");
+    assert_same_metric("whole", "parts", "loss");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(an_epoch_has_each_conversation_once_with_only_its_reply_learned),
+        TEST(training_leaves_out_a_long_conversation_and_says_so),
+        TEST(the_whole_data_gives_each_learned_token_once_at_any_length),
+        TEST(bad_conversations_are_named),
+        TEST(the_fingerprint_covers_the_mask),
+        TEST(a_blend_with_conversations_resumes_exactly_from_its_prepared_form),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

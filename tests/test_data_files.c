@@ -1,0 +1,299 @@
+// Raw files: their formats, their faults, and the cache of their tokens.
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zlib.h>
+#include <zstd.h>
+
+#include "support/datasets.h"
+#include "support/process.h"
+#include "support/tokenizers.h"
+
+static const char LINES[] = "{\"text\": \"one\"}\n{\"id\": 7, \"text\": \"tw\\u00f6\\n\"}\n";
+static const char DOCUMENTS[] = "one\n|twö\n\n|";
+
+// These two write two members, as `cat` of two such files would.
+static void write_gzip(const char *path, const char *text) {
+    const size_t size = strlen(text);
+    for (size_t half = 0; half < 2; half++) {
+        gzFile file = gzopen(path, half ? "ab1" : "wb1");
+        gzwrite(file, text + half * (size / 2), (unsigned)((size + half) / 2));
+        assert_int_equal(gzclose(file), Z_OK);
+    }
+}
+
+static void write_zstd(const char *path, const char *text) {
+    const size_t size = strlen(text), room = 2 * ZSTD_compressBound(size);
+    char *packed = keep(allocate(room, 1));
+    size_t used = 0;
+    for (size_t half = 0; half < 2; half++)
+        used += ZSTD_compress(packed + used, room - used, text + half * (size / 2),
+                              (size + half) / 2, 1);
+    write_bytes(path, packed, used);
+}
+
+static void write_utf16(const char *path, const char *ascii) {
+    const size_t size = strlen(ascii);
+    uint16_t *units = keep(allocate(size + 1, sizeof *units));
+    units[0] = 0xFEFF;
+    for (size_t i = 0; i < size; i++)
+        units[i + 1] = (uint16_t)ascii[i];
+    write_bytes(path, units, (size + 1) * sizeof *units);
+}
+
+static size_t count_files(const char *folder) {
+    StringList names;
+    assert_ok(folder_list(folder, &names, &error));
+    const size_t count = names.count;
+    string_list_free(&names);
+    return count;
+}
+
+// Several chunks long. Line `bad_line` of it is `bad`.
+static const char *many_lines(int count, int bad_line, const char *bad) {
+    Bytes text = {0};
+    for (int line = 1; line <= count; line++) {
+        char *at = bytes_reserve(&text, 200);
+        text.size +=
+            (size_t)(line == bad_line ? snprintf(at, 200, "%s\n", bad)
+                                      : snprintf(at, 200,
+                                                 "{\"text\": \"the router sends token %d to each "
+                                                 "expert, and then the next one\"}\n",
+                                                 line));
+    }
+    return keep(text.data);
+}
+
+static void json_lines_read_alike_however_they_are_saved(void **state) {
+    write_text("plain.jsonl", LINES);
+    write_text("UPPER.JSONL", LINES);
+    write_text("lines.json", LINES);
+    write_text("no extension", LINES);
+    write_gzip("a.jsonl.gz", LINES);
+    write_gzip("misnamed.jsonl", LINES);
+    write_zstd("a.json.zst", LINES);
+    write_utf16("wide.jsonl", LINES);
+    write_text("windows.jsonl", "\xEF\xBB\xBF\r\n {\"text\": \"one\"} \r\n\r\n{\"hash\": "
+                                "18446744073709551616, \"text\": \"twö\\n\"}");
+    static const char *const PATHS[] = {"plain.jsonl",   "UPPER.JSONL", "lines.json",
+                                        "no\textension", "a.jsonl.gz",  "misnamed.jsonl",
+                                        "a.json.zst",    "wide.jsonl",  "windows.jsonl"};
+    for (size_t i = 0; i < COUNT_OF(PATHS); i++)
+        assert_string_equal(documents_of(text_of("data.path=%s", PATHS[i])), DOCUMENTS);
+}
+
+static void settings_choose_the_format_and_the_field(void **state) {
+    write_text("a.txt", LINES);
+    write_text("a.jsonl", LINES);
+    write_text("code.jsonl",
+               "{\"content\": \"x\", \"text\": 1}\n{\"content\": \"\"}\n{\"content\": \"y\"}");
+    assert_string_equal(documents_of("data.path=a.txt"), text_of("%s|", LINES));
+    assert_contains(notes_of("data.path=a.txt"), "set data.format=jsonl");
+    assert_string_equal(documents_of("data.path=a.txt data.format=jsonl"), DOCUMENTS);
+    assert_string_equal(documents_of("data.path=a.jsonl data.format=text"), text_of("%s|", LINES));
+    assert_string_equal(documents_of("data.path=code.jsonl data.field=content"), "x\n|y\n|");
+    assert_contains(notes_of("data.path=code.jsonl data.field=content"),
+                    "left out 1 empty document");
+    assert_contains(notes_of("data.path=a.txt data.field=content"), "data.field has no effect");
+    assert_contains(notes_of("data.path=a.txt data.chat=glm"), "data.chat has no effect");
+}
+
+static void a_folder_joins_its_files_by_name(void **state) {
+    write_tokenizer("bpe", CHATML_SPECIALS);
+    assert_ok(folder_create("all/b", &error));
+    write_text("all/a.txt", "A");
+    write_gzip("all/b/1.txt.gz", "B1");
+    write_zstd("all/b/2.jsonl.zst", "{\"text\": \"B2\"}\n{\"text\": \"B3\"}");
+    write_text("all/b/empty", "");
+    write_text("all/c.json", "{\n\"not\": \"lines\"}");
+    assert_string_equal(documents_of("data.path=all"), "A|B1|B2\n|B3\n|{\n\"not\": \"lines\"}|");
+    assert_contains(notes_of("data.path=all"), "passed over 1 empty file");
+    assert_string_equal(documents_of("data.path=all/a.txt,all/b data.tokenizer=bpe"),
+                        "A<280>|B1<280>|B2<280>|B3<280>|");
+}
+
+// Runs of spaces and added tokens are where a careless cut would show.
+static void long_text_has_the_ids_of_the_whole_on_any_number_of_threads(void **state) {
+    static const char *const WORDS[] = {"the",   " router", " ", "  ",     "\n",         "\n\n",
+                                        "sends", "'s",      ".", "专家。", "<|im_end|>", " token"};
+    write_tokenizer("bpe", CHATML_SPECIALS);
+    Bytes text = {0};
+    for (uint64_t counter = 0; text.size < 900000;) {
+        const char *word = WORDS[draw(&counter, 0, COUNT_OF(WORDS) - 1)];
+        bytes_append(&text, word, strlen(word));
+    }
+    Tokenizer *tokenizer = tokenizer_open("bpe", NULL, &(Error){0});
+    Encoder *encoder = encoder_create(tokenizer);
+    Tokens expected = {0};
+    assert_ok(encoder_encode(encoder, text.data, text.size, &expected, &error));
+    tokens_append(&expected, FIRST_SPECIAL);
+    bytes_append(&text, "", 1);
+    write_text("1", text.data);
+    write_gzip("2", text.data);
+    write_zstd("3", text.data);
+    for (int i = 1; i <= 3; i++) {
+        Data data = data_open(dataset_open,
+                              text_of("data.path=%d data.tokenizer=bpe train.threads=%d", i, i));
+        const Corpus *corpus = &data.dataset.parts->corpus;
+        assert_int_equal(corpus->size, expected.count);
+        int32_t *ids = keep(allocate(expected.count, sizeof *ids));
+        corpus_read(corpus, 0, corpus->size, ids);
+        assert_true(memcmp(ids, expected.ids, expected.count * sizeof *ids) == 0);
+        data_close(&data);
+    }
+    tokens_free(&expected);
+    encoder_free(encoder);
+    tokenizer_close(tokenizer);
+    bytes_free(&text);
+}
+
+static void a_bad_line_is_reported_with_its_number(void **state) {
+    static const char *const CASES[][2] = {
+        {"{\"text\": \"open", "invalid JSON"},
+        {"{\"text\": \"a\",", "invalid JSON: the line ends early"},
+        {"{\"text\": \"\xFF\"}", "invalid JSON at column"},
+        {"\"text\"", "expected a JSON object"},
+        {"{\"text\": null}", "\"text\" must be a string"},
+        {"{\"id\": 1, \"body\": \"a\"}", "there is no \"text\" among its keys (id, body)"},
+        {"{\"prompt\": \"a\", \"completion\": \"b\"}", "this is a conversation"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        write_text("bad.jsonl", text_of("\n%s", many_lines(3, 2, CASES[i][0])));
+        assert_data_refused("data.path=bad.jsonl", text_of("bad.jsonl:3: %s", CASES[i][1]));
+    }
+    write_gzip("long.jsonl.gz",
+               text_of("%s%s", many_lines(9000, 7001, "}"), many_lines(4000, 3999, "]")));
+    for (int threads = 1; threads <= 4; threads += 3)
+        assert_data_refused(text_of("data.path=long.jsonl.gz train.threads=%d", threads),
+                            "long.jsonl.gz:7001: ");
+    write_tokenizer("bpe", CHATML_SPECIALS);
+    write_text("latin.txt", many_lines(5000, 4321, "caf\xE9"));
+    assert_data_refused("data.path=latin.txt data.tokenizer=bpe",
+                        "latin.txt:4321: this is not UTF-8");
+    assert_int_equal(count_files("moxie/data"), 0);
+}
+
+static void a_file_that_cannot_be_read_is_named_with_the_cause(void **state) {
+    static const char *const CASES[][3] = {
+        {"array.json", "[{\"text\": \"a\"}]", "array.json:1: this is a JSON array"},
+        {"pretty.json", "{\n  \"text\": \"a\"\n}", "each object whole on one line"},
+        {"blank.jsonl", "\n\r\n", "blank.jsonl has only blank lines"},
+        {"empty.jsonl", "{\"text\": \"\"}", "empty.jsonl has no text"},
+        {"a.parquet", "PAR1\x15\x04", "is a Parquet file"},
+        {"a.zip", "PK\x03\x04...", "unpack it first"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        write_text(CASES[i][0], CASES[i][1]);
+        assert_data_refused(text_of("data.path=%s", CASES[i][0]), CASES[i][2]);
+    }
+    for (int zstd = 0; zstd < 2; zstd++) {
+        int64_t size;
+        (zstd ? write_zstd : write_gzip)("whole", many_lines(2000, 0, NULL));
+        const char *bytes = read_file("whole", &size);
+        write_bytes("cut", bytes, (size_t)size - 3);
+        assert_data_refused("data.path=cut", "cut: the compressed data is cut short");
+        write_bytes("longer", bytes, (size_t)size);
+        FILE *file = fopen("longer", "a");
+        fputs("<html>Not found</html>", file);
+        fclose(file);
+        assert_data_refused("data.path=longer", "longer: the compressed data is damaged");
+    }
+    write_tokenizer("bpe", CHATML_SPECIALS);
+    write_corpus("text");
+    assert_data_refused("data.path=text data.tokenizer=bpe model.vocab_size=256",
+                        "set model.vocab_size=283");
+    assert_data_refused("data.path=text data.tokenizer=bpe data.cache=text/cache",
+                        "data.cache: cannot create");
+}
+
+static bool tokenizes(const char *settings) {
+    return strstr(notes_of(text_of("data.cache=cache %s", settings)), "tokenizing");
+}
+
+static void the_cache_goes_by_all_that_the_tokens_depend_on(void **state) {
+    write_tokenizer("bpe", CHATML_SPECIALS);
+    write_tokenizer("other", GLM_SPECIALS);
+    write_text("a.jsonl", "{\"text\": \"the router\", \"title\": \"each token\"}");
+    assert_true(tokenizes("data.path=a.jsonl data.tokenizer=bpe"));
+    assert_int_equal(rename("a.jsonl", "b.jsonl") | rename("bpe", "moved"), 0);
+    assert_false(tokenizes("data.path=b.jsonl data.tokenizer=moved train.seq_len=99 train.seed=1"));
+    assert_true(tokenizes("data.path=b.jsonl data.tokenizer=other"));
+    assert_true(tokenizes("data.path=b.jsonl data.tokenizer=moved data.field=title"));
+    assert_true(tokenizes("data.path=b.jsonl data.tokenizer=moved data.format=text"));
+    write_text("b.jsonl", "{\"text\": \"the rooter\", \"title\": \"each token\"}");
+    assert_true(tokenizes("data.path=b.jsonl data.tokenizer=moved"));
+}
+
+// A large file's hash is remembered.
+static void an_edit_that_keeps_size_and_time_is_noticed(void **state) {
+    enum { SIZE = 5 << 20 };
+    char *text = memset(keep(allocate(SIZE + 1, 1)), ' ', SIZE);
+    text[snprintf(text, SIZE, "{\"text\": \"one\"}")] = '\n';
+    write_text("large.jsonl", text);
+    assert_string_equal(documents_of("data.path=large.jsonl"), "one\n|");
+    assert_int_equal(count_files("moxie/data"), 4);
+    struct stat before, after;
+    assert_int_equal(stat("large.jsonl", &before), 0);
+    text[11] = 'r';
+    write_text("large.jsonl", text);
+    do { // the clock of files is coarse
+        assert_int_equal(utimensat(AT_FDCWD, "large.jsonl",
+                                   (struct timespec[]){before.st_atim, before.st_mtim}, 0),
+                         0);
+        assert_int_equal(stat("large.jsonl", &after), 0);
+    } while (memcmp(&before.st_ctim, &after.st_ctim, sizeof after.st_ctim) == 0);
+    assert_string_equal(documents_of("data.path=large.jsonl"), "ore\n|");
+}
+
+static void a_damaged_entry_of_the_cache_is_made_again(void **state) {
+    write_text("a.jsonl", LINES);
+    assert_string_equal(documents_of("data.path=a.jsonl data.cache=cache"), DOCUMENTS);
+    StringList names;
+    assert_ok(folder_list("cache", &names, &error));
+    assert_int_equal(names.count, 3);
+    for (size_t i = 0; i < 2 * names.count; i++) {
+        const char *path = text_of("cache/%s", names.items[i / 2]);
+        if (i % 2)
+            unlink(path);
+        else
+            flip_byte(path, 2);
+        assert_string_equal(documents_of("data.path=a.jsonl data.cache=cache"), DOCUMENTS);
+        assert_false(tokenizes("data.path=a.jsonl"));
+    }
+    string_list_free(&names);
+}
+
+static void processes_that_start_together_tokenize_once(void **state) {
+    write_text("good.jsonl", many_lines(10000, 0, NULL));
+    write_text("bad.jsonl", many_lines(10000, 9999, "{"));
+    for (int bad = 0; bad < 2; bad++) {
+        Process processes[3];
+        for (size_t i = 0; i < COUNT_OF(processes); i++)
+            processes[i] = start_moxie(text_of("data data.path=%s.jsonl", bad ? "bad" : "good"));
+        int tokenized = 0;
+        for (size_t i = 0; i < COUNT_OF(processes); i++) {
+            const Outcome outcome = finish(processes[i]);
+            assert_int_equal(outcome.status, bad ? 2 : 0);
+            assert_contains(outcome.output, bad ? "bad.jsonl:9999: " : "documents      10,000,");
+            tokenized += strstr(outcome.output, ", once, into") != NULL;
+        }
+        assert_true(bad || tokenized == 1);
+        assert_int_equal(count_files("moxie/data"), 3);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(json_lines_read_alike_however_they_are_saved),
+        TEST(settings_choose_the_format_and_the_field),
+        TEST(a_folder_joins_its_files_by_name),
+        TEST(long_text_has_the_ids_of_the_whole_on_any_number_of_threads),
+        TEST(a_bad_line_is_reported_with_its_number),
+        TEST(a_file_that_cannot_be_read_is_named_with_the_cause),
+        TEST(the_cache_goes_by_all_that_the_tokens_depend_on),
+        TEST(an_edit_that_keeps_size_and_time_is_noticed),
+        TEST(a_damaged_entry_of_the_cache_is_made_again),
+        TEST(processes_that_start_together_tokenize_once),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
