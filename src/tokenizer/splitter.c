@@ -115,6 +115,8 @@ size_t words_start(Words *words, const char *text, size_t size) {
     size_t count;
     const size_t valid =
         alphabet_write_text(&words->splitter->alphabet, text, size, words->letters + 1, &count);
+    words->letters[0] = 0;
+    memset(words->letters + 1 + count, 0, OVERREAD);
     words->is_at_start = true;
     words->at = 1;
     words->text = text;
