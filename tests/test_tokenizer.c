@@ -419,6 +419,10 @@ static void a_run_or_a_cached_model_names_a_tokenizer(void **state) {
     write_tokenizer("run/base", "<s>");
     write_text("run/recipe.yaml", "\n");
     assert_string_equal(cut_by("run", "the router<s>"), "the/ router/<s>");
+    assert_int_equal(unlink("run/base/tokenizer.json"), 0);
+    assert_refused(tokenizer_open("run", NULL, &error), "base has no tokenizer.json");
+    run_moxie(0, "train " SMALL_MODEL "data.mock=true model.vocab_size=300 train.steps=1 out=mock");
+    assert_int_equal(fingerprint_of("mock"), fingerprint_of("bytes"));
     assert_int_equal(fingerprint_of(FIXTURES "/run_v2"), fingerprint_of("bytes"));
 
     // The cache's files are links to nameless ones.

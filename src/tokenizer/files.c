@@ -174,14 +174,29 @@ static bool load_path(Tokenizer *tokenizer, const char *name, const Notes *notes
     return ok;
 }
 
+// A run of bytes need keep no tokenizer. Its recipe says so, in the one way that Moxie writes it.
+static bool load_run(Tokenizer *tokenizer, const char *run, const Notes *notes, Error *error) {
+    char *base = string_format("%s/base", run), *path = string_format("%s/recipe.yaml", run);
+    char *recipe = has_tokenizer(base) ? NULL : text_read(path, LARGEST_FILE, &(Error){0});
+    const bool ok = recipe && strstr(recipe, "\n  tokenizer: bytes\n")
+                        ? load(tokenizer, bytes_as_json(), run, NULL, notes, error)
+                        : load_folder(tokenizer, base, notes, error);
+    free(recipe);
+    free(path);
+    free(base);
+    return ok || fail_within(error, "the run's tokenizer");
+}
+
 Tokenizer *tokenizer_open(const char *name, const Notes *notes, Error *error) {
     Tokenizer *tokenizer = allocate(1, sizeof *tokenizer);
-    char *path = path_absolute(name), *base = string_format("%s/base", path);
+    char *path = path_absolute(name);
     bool ok;
-    if (strcasecmp(name, "bytes") == 0 || (is_run(path) && !has_tokenizer(base)))
+    if (strcasecmp(name, "bytes") == 0)
         ok = load(tokenizer, bytes_as_json(), name, NULL, notes, error);
+    else if (is_run(path))
+        ok = load_run(tokenizer, path, notes, error);
     else if (path_is_folder(path))
-        ok = load_folder(tokenizer, is_run(path) ? base : path, notes, error);
+        ok = load_folder(tokenizer, path, notes, error);
     else if (path_exists(path))
         ok = load_path(tokenizer, name, notes, error);
     else if (hub_is_name(name))
@@ -189,7 +204,6 @@ Tokenizer *tokenizer_open(const char *name, const Notes *notes, Error *error) {
     else
         ok = fail_input(
             error, "the tokenizer %s is not a file, a folder, a model on the hub or `bytes`", name);
-    free(base);
     free(path);
     if (ok)
         return tokenizer;
