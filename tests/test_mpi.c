@@ -5,6 +5,7 @@
 
 #include "base/host.h"
 #include "checkpoint/store.h"
+#include "support/hub_server.h"
 #include "support/layouts.h"
 
 #define MPIRUN \
@@ -198,7 +199,21 @@ static void a_save_that_fails_on_one_rank_leaves_nothing(void **state) {
     assert_int_equal(left.count, 0);
 }
 
-#define JOB_TEST(function) cmocka_unit_test_setup_teardown(function, prepare, leave_scratch_folder)
+// One rank downloads, and the other waits for its lock, for three times parallel.timeout.
+static void a_slow_download_is_shared_and_is_no_stall(void **state) {
+    HubServer *hub = hub_server_start();
+    serve_model(FIRST_COMMIT, FIXTURES "/glm");
+    hub_server_fail(hub, (Fault){"GET model.safetensors", .seconds = 3});
+    const char *output = run_job(0, 2,
+                                 "train model.weights=org/model data.mock=true train.seq_len=16 "
+                                 "train.steps=1 parallel.timeout=1 out=run");
+    assert_contains(output, "note: model.safetensors: ");
+    const char *log = hub_server_log(hub);
+    assert_contains(log, "GET model.safetensors");
+    assert_null(strstr(strstr(log, "GET model.safetensors") + 1, "GET model.safetensors"));
+}
+
+#define JOB_TEST(function) cmocka_unit_test_setup_teardown(function, prepare, leave_hub_folder)
 
 int main(void) {
     setenv("ASAN_OPTIONS", "detect_leaks=0", 1); // Open MPI keeps much until the process ends
@@ -212,6 +227,7 @@ int main(void) {
         JOB_TEST(every_rank_ends_itself_when_one_dies_or_stops),
         JOB_TEST(a_rank_that_stalls_or_dies_in_a_save_leaves_the_last_checkpoint),
         JOB_TEST(a_save_that_fails_on_one_rank_leaves_nothing),
+        JOB_TEST(a_slow_download_is_shared_and_is_no_stall),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -37,3 +37,8 @@ void note(const Notes *notes, const char *format, ...) {
     va_end(arguments);
     notes->write(notes->context, message);
 }
+
+void note_alive(const Notes *notes) {
+    if (notes && notes->pulse)
+        atomic_fetch_add_explicit(notes->pulse, 1, memory_order_relaxed);
+}

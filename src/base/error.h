@@ -1,6 +1,7 @@
 // Two kinds of failure: bad input or a failed run comes back as an Error; a bug aborts.
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
 
 #define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
@@ -32,6 +33,10 @@ _Noreturn void invariant_broken(const char *condition, const char *file, int lin
 typedef struct {
     void (*write)(void *context, const char *message);
     void *context;
+    atomic_llong *pulse; // optional: the sign of life that a job's watch looks for
 } Notes;
 
 void note(const Notes *notes, const char *format, ...) PRINTF_LIKE(2);
+
+// From a long wait or task that has a time limit of its own, so that it is not taken for a stall.
+void note_alive(const Notes *notes);

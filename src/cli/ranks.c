@@ -56,7 +56,9 @@ int run_as_rank(int (*run)(Console *, Job *, int, char **), Console *console, in
         alarm(0);
         console->notes = (Notes){note_and_pulse, &notes};
     }
+    console->notes.pulse = transport ? &transport->vitals.pulse : NULL;
     const int status = run(console, &job, count, arguments);
+    console->notes.pulse = NULL;
     console->notes = notes.console;
     if (transport) {
         watch_relax(watch);

@@ -1,7 +1,9 @@
 #include "hub/cache.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -144,6 +146,23 @@ bool cache_try_lock(const ModelCache *cache, const char *etag, int *lock, Error 
     return ok;
 }
 
+int64_t cache_partial_bytes(const ModelCache *cache, const char *etag) {
+    char *blobs = cache_blob(cache, ""), *pattern = string_format("%s*.incomplete", etag);
+    DIR *folder = opendir(blobs);
+    int64_t bytes = 0;
+    struct stat status;
+    for (const struct dirent *entry; folder && (entry = readdir(folder));) {
+        if (fnmatch(pattern, entry->d_name, 0) == 0 &&
+            fstatat(dirfd(folder), entry->d_name, &status, 0) == 0)
+            bytes += status.st_size;
+    }
+    if (folder)
+        closedir(folder);
+    free(pattern);
+    free(blobs);
+    return bytes;
+}
+
 bool cache_link(const ModelCache *cache, const char *etag, const char *path, Error *error) {
     if (path_exists(path))
         return true;
@@ -151,7 +170,7 @@ bool cache_link(const ModelCache *cache, const char *etag, const char *path, Err
     unlink(path); // a link whose blob is gone
     // Where the file system has no links, the snapshot holds the file itself.
     const bool ok =
-        symlink(target, path) == 0 ||
+        symlink(target, path) == 0 || errno == EEXIST ||
         ((errno == EPERM || errno == ENOTSUP || errno == ENOSYS) && rename(blob, path) == 0) ||
         fail_run(error, "cannot write %s: %s", path, strerror(errno));
     free(blob);

@@ -2,7 +2,8 @@
 //
 //   models--ORGANISATION--MODEL/refs/REVISION            holds a commit
 //                              /blobs/ETAG               a file's bytes
-//                              /snapshots/COMMIT/FILE    a link to its blob
+//                              /blobs/ETAG.incomplete    those so far; huggingface_hub adds an
+//                              infix /snapshots/COMMIT/FILE    a link to its blob
 //                              /.no_exist/COMMIT/FILE    empty: the commit has no such file
 //   .locks/models--ORGANISATION--MODEL/ETAG.lock         held with flock() to write that blob
 //
@@ -38,6 +39,9 @@ void cache_record_absent(const ModelCache *cache, const char *commit, const char
 // Sets `*lock` to a descriptor that holds the blob's lock until it is closed, or to -1 if another
 // has it.
 bool cache_try_lock(const ModelCache *cache, const char *etag, int *lock, Error *error);
+
+// How much of the blob has arrived, whichever tool is downloading it.
+int64_t cache_partial_bytes(const ModelCache *cache, const char *etag);
 
 // Makes `path`, in a snapshot, stand for the blob. The caller holds its lock.
 bool cache_link(const ModelCache *cache, const char *etag, const char *path, Error *error);

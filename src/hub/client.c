@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/host.h"
+#include "base/text.h"
 
 enum { MOST_RETRIES = 5, LONGEST_WAIT_SECONDS = 300 };
 
@@ -44,11 +45,6 @@ static Cause cause_of(const Reply *reply) {
     return cause;
 }
 
-// Whoever sets a short time-out wants short waits too.
-static double first_wait(const HubEnvironment *environment) {
-    return fmin(0.5, fmin(environment->etag_timeout, environment->download_timeout) / 20);
-}
-
 bool client_back_off(const HubClient *client, const char *file, const Reply *reply, int failures) {
     // A machine with no network, and a mistyped path on it, must not be kept waiting.
     const bool may_pass = reply->end == REPLY_BROKEN ||
@@ -56,12 +52,14 @@ bool client_back_off(const HubClient *client, const char *file, const Reply *rep
                           (reply->end == REPLY_WHOLE && is_passing_status(reply->last.status));
     if (!may_pass || failures > MOST_RETRIES || reply->last.retry_seconds > LONGEST_WAIT_SECONDS)
         return false;
-    const double seconds = fmax(ldexp(first_wait(&client->environment), failures - 1),
-                                (double)reply->last.retry_seconds);
+    uint8_t luck = 0; // ranks that were refused together should not return together
+    REQUIRE(getentropy(&luck, sizeof luck) == 0);
+    const double wait = ldexp(client->environment.first_wait, failures - 1),
+                 seconds = fmax(wait, (double)reply->last.retry_seconds) + wait * luck / 512;
     note(client->notes, "%s of %s: %s; trying again in %.3g s", file, client->name.repository,
          cause_of(reply).text, seconds);
-    for (const double end = monotonic_seconds() + seconds; monotonic_seconds() < end;)
-        usleep(5000);
+    for (const double end = monotonic_seconds() + seconds; monotonic_seconds() < end; usleep(5000))
+        note_alive(client->notes);
     return true;
 }
 
@@ -95,6 +93,11 @@ HubVerdict client_explain(const HubClient *client, const Reply *reply, Error *er
                   reply->from_hub ? "" : "the server that ", host,
                   reply->from_hub ? "" : " redirects to", cause.text);
         return HUB_OUT_OF_REACH;
+    }
+    if (is_passing_status(reply->last.status) && reply->last.retry_seconds > LONGEST_WAIT_SECONDS) {
+        error_set(error, ERROR_RUN, "the hub at %s asks for a wait of %s (%s)", host,
+                  format_duration((double)reply->last.retry_seconds).text, cause.text);
+        return HUB_FAILING;
     }
     if (reply->end != REPLY_WHOLE || is_passing_status(reply->last.status)) {
         error_set(error, ERROR_RUN, "the hub at %s failed (%s)", host, cause.text);
@@ -141,7 +144,7 @@ HubVerdict client_describe(HubClient *client, const char *revision, const char *
         error_set(error, ERROR_INPUT, "HF_HUB_OFFLINE forbids asking the hub");
         return HUB_OUT_OF_REACH;
     }
-    if (!client->http && !(client->http = http_open(&client->environment, error)))
+    if (!client->http && !(client->http = http_open(&client->environment, client->notes, error)))
         return HUB_OUT_OF_REACH;
     Reply reply = request(client, revision, file, NULL);
     for (int failures = 1; !is_description(&reply) && !can_do_without &&

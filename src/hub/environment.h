@@ -7,6 +7,7 @@ typedef struct {
     char *cache, *endpoint;
     const char *ca_file, *ca_folder;       // NULL for the system's
     double etag_timeout, download_timeout; // the longest silence, in seconds
+    double first_wait;                     // before a retry
     bool offline, shows_progress;
 } HubEnvironment;
 

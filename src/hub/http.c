@@ -17,6 +17,7 @@ enum {
 
 struct Http {
     const HubEnvironment *environment;
+    const Notes *notes;
     Libcurl curl;
     CURLM *connections;
     char *origin, *token;
@@ -47,9 +48,9 @@ static char *origin_of(const Libcurl *curl, const char *address) {
     return origin;
 }
 
-Http *http_open(const HubEnvironment *environment, Error *error) {
+Http *http_open(const HubEnvironment *environment, const Notes *notes, Error *error) {
     Http *http = allocate(1, sizeof *http);
-    http->environment = environment;
+    *http = (Http){environment, notes};
     if (libcurl_load(&http->curl, error) && hub_token_read(&http->token, error) &&
         ((http->origin = origin_of(&http->curl, environment->endpoint)) ||
          fail_input(error,
@@ -155,8 +156,10 @@ static CURLcode perform(const Http *http, CURL *request, Hop *hop) {
     hop->heard = monotonic_seconds();
     int running, queued;
     while (curl->multi_perform(http->connections, &running) == CURLM_OK && running &&
-           monotonic_seconds() - hop->heard < timeout)
+           monotonic_seconds() - hop->heard < timeout) {
+        note_alive(http->notes);
         curl->multi_poll(http->connections, NULL, 0, POLL_MILLISECONDS, NULL);
+    }
     const CURLMsg *done = curl->multi_info_read(http->connections, &queued);
     const CURLcode code = done ? done->data.result : CURLE_OPERATION_TIMEDOUT;
     curl->multi_remove_handle(http->connections, request);

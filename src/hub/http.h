@@ -7,8 +7,8 @@
 
 typedef struct Http Http;
 
-// The environment must outlast it. Returns NULL on failure.
-Http *http_open(const HubEnvironment *environment, Error *error);
+// The environment and the notes must outlast it. Returns NULL on failure.
+Http *http_open(const HubEnvironment *environment, const Notes *notes, Error *error);
 void http_close(Http *http);
 
 const char *http_host(const Http *http); // the hub's, for messages

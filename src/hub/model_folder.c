@@ -61,7 +61,7 @@ static bool resolve(HubModel *hub, const char *text, bool trusts_cache, Error *e
     if (verdict == HUB_ANSWERED)
         error_set(error, ERROR_INPUT, "the hub at %s has no such model or commit (HTTP 404)",
                   http_host(client->http));
-    if (hub->commit && verdict != HUB_REFUSED) {
+    if (hub->commit) {
         note(client->notes, "using %s@%s from the cache, since %s", client->name.repository,
              hub->commit, error->message);
         hub->out_of_reach = *error;

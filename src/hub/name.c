@@ -44,6 +44,10 @@ bool is_commit(const char *text) {
     return is_hexadecimal(text, COMMIT_LENGTH);
 }
 
+bool is_sha1(const char *text) {
+    return is_hexadecimal(text, 40);
+}
+
 bool is_sha256(const char *text) {
     return is_hexadecimal(text, 64);
 }

@@ -15,6 +15,7 @@ typedef struct {
 bool hub_name_parse(HubName *name, const char *text);
 
 bool is_commit(const char *text);
+bool is_sha1(const char *text);
 bool is_sha256(const char *text);
 bool is_etag(const char *text);
 bool is_file_name(const char *text); // with no folder

@@ -28,12 +28,30 @@ void *keep(void *memory) {
     return memory;
 }
 
+// A path that does not exist may look like a model's name. No test asks the real hub about it, or
+// sees the user's own cache or token.
+static bool shut_out_hub(const char *folder) {
+    static const char *const VARIABLES[] = {"HF_HUB_CACHE",
+                                            "HUGGINGFACE_HUB_CACHE",
+                                            "HF_TOKEN",
+                                            "HUGGING_FACE_HUB_TOKEN",
+                                            "HF_TOKEN_PATH",
+                                            "HF_ENDPOINT",
+                                            "HF_HUB_DISABLE_IMPLICIT_TOKEN",
+                                            "HF_HUB_DISABLE_PROGRESS_BARS",
+                                            "HF_HUB_ETAG_TIMEOUT",
+                                            "HF_HUB_DOWNLOAD_TIMEOUT"};
+    for (size_t i = 0; i < COUNT_OF(VARIABLES); i++)
+        unsetenv(VARIABLES[i]);
+    return setenv("HF_HUB_OFFLINE", "1", 1) == 0 && setenv("HF_HOME", folder, 1) == 0;
+}
+
 int enter_scratch_folder(void **state) {
     const char *parent = getenv("TMPDIR");
     *state = keep(string_format("%s/moxie-test-XXXXXX", parent ? parent : "/tmp"));
     // No test reads or writes the user's own hardware profiles or caches.
     if (!mkdtemp(*state) || setenv("XDG_CONFIG_HOME", *state, 1) ||
-        setenv("XDG_CACHE_HOME", *state, 1))
+        setenv("XDG_CACHE_HOME", *state, 1) || !shut_out_hub(*state))
         return -1;
     return chdir(*state);
 }

@@ -12,7 +12,6 @@ static Process start(const char *program, const char *command) {
     Process process = {.log = text_of("process-%d.log", started++)};
     StringList words = split_words(command);
     write_text(process.log, "\n");
-    setenv("HF_HUB_OFFLINE", "1", false); // a path that does not exist may look like a model's name
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);

@@ -1,4 +1,4 @@
-#include "hub/sha256.h"
+#include "hub/sha.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -19,13 +19,36 @@ static inline uint32_t rotate(uint32_t x, int bits) {
     return x >> bits | x << (32 - bits);
 }
 
-// Unrolled, the variables take turns in their roles and nothing is moved.
-static void compress(uint32_t state[8], const uint8_t *block) {
-    uint32_t w[16], v[8];
-    memcpy(v, state, sizeof v);
+static inline void read_words(uint32_t w[16], const uint8_t *block) {
     for (int t = 0; t < 16; t++, block += 4)
         w[t] = (uint32_t)block[0] << 24 | (uint32_t)block[1] << 16 | (uint32_t)block[2] << 8 |
                block[3];
+}
+
+static void compress_sha1(uint32_t state[8], const uint8_t *block) {
+    uint32_t w[80], v[5];
+    memcpy(v, state, sizeof v);
+    read_words(w, block);
+    for (int t = 0; t < 80; t++) {
+        if (t >= 16)
+            w[t] = rotate(w[t - 3] ^ w[t - 8] ^ w[t - 14] ^ w[t - 16], 31);
+        const uint32_t b = v[1], c = v[2], d = v[3];
+        const uint32_t mixed = t < 20   ? (d ^ (b & (c ^ d))) + 0x5a827999
+                               : t < 40 ? (b ^ c ^ d) + 0x6ed9eba1
+                               : t < 60 ? ((b & c) | (d & (b | c))) + 0x8f1bbcdc
+                                        : (b ^ c ^ d) + 0xca62c1d6;
+        const uint32_t next[5] = {rotate(v[0], 27) + mixed + v[4] + w[t], v[0], rotate(b, 2), c, d};
+        memcpy(v, next, sizeof v);
+    }
+    for (int i = 0; i < 5; i++)
+        state[i] += v[i];
+}
+
+// Unrolled, the variables take turns in their roles and nothing is moved.
+static void compress_sha256(uint32_t state[8], const uint8_t *block) {
+    uint32_t w[16], v[8];
+    memcpy(v, state, sizeof v);
+    read_words(w, block);
 #pragma GCC unroll 64
     for (unsigned t = 0; t < 64; t++) {
         if (t >= 16) {
@@ -45,34 +68,48 @@ static void compress(uint32_t state[8], const uint8_t *block) {
         state[i] += v[i];
 }
 
-// The fractions of the square roots of the first eight primes.
-Sha256 sha256_begin(void) {
-    return (Sha256){{0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a, 0x510e527f, 0x9b05688c,
-                     0x1f83d9ab, 0x5be0cd19}};
+Sha sha1_begin(void) {
+    return (Sha){5, {0x67452301, 0xefcdab89, 0x98badcfe, 0x10325476, 0xc3d2e1f0}};
 }
 
-void sha256_add(Sha256 *hash, const void *data, size_t size) {
+Sha sha1_begin_git_blob(int64_t size) {
+    char header[32];
+    const int length = snprintf(header, sizeof header, "blob %lld", (long long)size);
+    Sha hash = sha1_begin();
+    sha_add(&hash, header, (size_t)length + 1);
+    return hash;
+}
+
+// The fractions of the square roots of the first eight primes.
+Sha sha256_begin(void) {
+    return (Sha){8,
+                 {0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a, 0x510e527f, 0x9b05688c,
+                  0x1f83d9ab, 0x5be0cd19}};
+}
+
+void sha_add(Sha *hash, const void *data, size_t size) {
     for (const uint8_t *bytes = data; size;) {
         const size_t held = hash->size % 64, count = size < 64 - held ? size : 64 - held;
         if (count < 64)
             memcpy(hash->block + held, bytes, count);
         if (held + count == 64)
-            compress(hash->state, held ? hash->block : bytes);
+            (hash->words == 8 ? compress_sha256 : compress_sha1)(hash->state,
+                                                                 held ? hash->block : bytes);
         hash->size += count;
         bytes += count;
         size -= count;
     }
 }
 
-Digest sha256_digest(Sha256 hash) {
+Digest sha_digest(Sha hash) {
     const uint64_t bits = hash.size * 8;
-    sha256_add(&hash, &(uint8_t){0x80}, 1);
+    sha_add(&hash, &(uint8_t){0x80}, 1);
     while (hash.size % 64 != 56)
-        sha256_add(&hash, &(uint8_t){0}, 1);
+        sha_add(&hash, &(uint8_t){0}, 1);
     for (int shift = 56; shift >= 0; shift -= 8)
-        sha256_add(&hash, &(uint8_t){(uint8_t)(bits >> shift)}, 1);
-    Digest digest;
-    for (size_t i = 0; i < 8; i++)
+        sha_add(&hash, &(uint8_t){(uint8_t)(bits >> shift)}, 1);
+    Digest digest = {0};
+    for (size_t i = 0; i < hash.words; i++)
         snprintf(digest.text + 8 * i, 9, "%08x", hash.state[i]);
     return digest;
 }
