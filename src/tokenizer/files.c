@@ -174,13 +174,14 @@ static bool load_path(Tokenizer *tokenizer, const char *name, const Notes *notes
     return ok;
 }
 
-// A run of bytes need keep no tokenizer. Its recipe says so, in the one way that Moxie writes it.
+// A run of bytes need keep no tokenizer. Its recipe says so, with or without quotes.
 static bool load_run(Tokenizer *tokenizer, const char *run, const Notes *notes, Error *error) {
     char *base = string_format("%s/base", run), *path = string_format("%s/recipe.yaml", run);
     char *recipe = has_tokenizer(base) ? NULL : text_read(path, LARGEST_FILE, &(Error){0});
-    const bool ok = recipe && strstr(recipe, "\n  tokenizer: bytes\n")
-                        ? load(tokenizer, bytes_as_json(), run, NULL, notes, error)
-                        : load_folder(tokenizer, base, notes, error);
+    const bool is_bytes = recipe && (strstr(recipe, "\n  tokenizer: \"bytes\"\n") ||
+                                     strstr(recipe, "\n  tokenizer: bytes\n"));
+    const bool ok = is_bytes ? load(tokenizer, bytes_as_json(), run, NULL, notes, error)
+                             : load_folder(tokenizer, base, notes, error);
     free(recipe);
     free(path);
     free(base);
