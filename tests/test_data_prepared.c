@@ -1,4 +1,5 @@
 // Megatron's datasets, and the sidecar of ours.
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "data/token_writer.h"
@@ -68,6 +69,40 @@ static void a_foreign_dataset_is_checked_in_full(void **state) {
     assert_data_refused("data.path=set", "shorter than its index says");
     unlink("set.bin");
     assert_data_refused("data.path=set.idx", "set.bin: No such file");
+}
+
+static void put_id(const char *path, int64_t place, int32_t id) {
+    const int fd = open(path, O_WRONLY);
+    assert_int_equal(pwrite(fd, &id, sizeof id, place * (int64_t)sizeof id), sizeof id);
+    close(fd);
+}
+
+// The file is sparse. Reading it through would take minutes.
+static void a_huge_dataset_opens_unread_and_its_ids_are_checked_as_they_come(void **state) {
+    enum { DOCUMENTS = 64, LENGTH = 1 << 30 };
+    const int64_t size = (int64_t)DOCUMENTS * LENGTH;
+    FILE *file = fopen("huge.idx", "w");
+    fwrite(&(IndexHeader){INDEX_MAGIC, 1, TOKEN_I32, DOCUMENTS, DOCUMENTS + 1}, sizeof(IndexHeader),
+           1, file);
+    for (int i = 0; i < DOCUMENTS; i++)
+        fwrite(&(int32_t){LENGTH}, 4, 1, file);
+    for (int64_t i = 0; i <= 2 * DOCUMENTS; i++)
+        fwrite(&(int64_t){i < DOCUMENTS ? 4 * i * LENGTH : i - DOCUMENTS}, 8, 1, file);
+    fclose(file);
+    write_text("huge.bin", "");
+    assert_int_equal(truncate("huge.bin", 4 * size - 4), 0);
+    assert_data_refused("data.path=huge", "shorter than its index says");
+    const int64_t held_out = size / 4 * 3 + size / 4096;
+    put_id("huge.bin", size - 1, 0);
+    put_id("huge.bin", held_out + 2, 7777);
+    const char *output = run_moxie(
+        2, "train " SMALL_MODEL "data.tokenizer=" STORED
+           " model.vocab_size=9999 data.path=huge data.validation=0.249755859375 eval.sequences=1 "
+           "eval.every=2 train.steps=9 train.threads=1 checkpoint.every=2 out=run");
+    assert_contains(output, "step 1/9");
+    assert_contains(output,
+                    text_of("huge has the token id 7777 at place %lld", (long long)held_out + 2));
+    assert_false(path_exists("run/checkpoints"));
 }
 
 // A sequence's length has 32 bits, so a longer document is several.
@@ -145,6 +180,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(megatrons_datasets_open_by_any_of_their_names),
         TEST(a_foreign_dataset_is_checked_in_full),
+        TEST(a_huge_dataset_opens_unread_and_its_ids_are_checked_as_they_come),
         TEST(we_write_what_megatrons_builder_writes),
         TEST(our_dataset_needs_its_tokenizer_and_chat_format),
         TEST(damage_to_any_of_our_files_is_refused),

@@ -51,6 +51,11 @@ bool mapping_open(Mapping *mapping, const char *path, Error *error) {
     return true;
 }
 
+void mapping_release(Mapping mapping) {
+    if (mapping.bytes)
+        madvise(mapping.bytes, (size_t)mapping.size, MADV_DONTNEED);
+}
+
 void mapping_close(Mapping *mapping) {
     if (mapping->bytes)
         munmap(mapping->bytes, (size_t)mapping->size);

@@ -148,7 +148,7 @@ uint64_t mapping_scan(Mapping mapping, Intake *intake, const char *path, Visitor
         XXH3_64bits_update(state, mapping.bytes + at, (size_t)size);
         if (visitor.visit)
             visitor.visit(visitor.context, mapping.bytes + at, size);
-        madvise(mapping.bytes + at, (size_t)size, MADV_DONTNEED);
+        mapping_release((Mapping){mapping.bytes + at, size});
         intake_report(intake, "reading", path, at, mapping.size);
     }
     const uint64_t hash = XXH3_64bits_digest(state);

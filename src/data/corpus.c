@@ -157,14 +157,19 @@ const unsigned char *corpus_mask(const Corpus *corpus, int64_t document) {
 }
 
 uint64_t corpus_fingerprint(const Corpus *corpus, Intake *intake) {
-    enum { BLOCK = 1 << 16, MOST_BLOCKS = 1024 };
+    enum { BLOCK = 1 << 16, MOST_BLOCKS = 1024, FEW_BLOCKS = 64 };
     int32_t *tokens = allocate(BLOCK, sizeof *tokens);
-    const int64_t step = max_i64(BLOCK, ceil_div(corpus->size, MOST_BLOCKS));
+    // Every rank samples each part of a blend. Stored runs on bytes hold the larger sample's hash.
+    const bool takes_few =
+        corpus->size > (int64_t)BLOCK * MOST_BLOCKS && !tokenizer_is_bytes(intake->tokenizer);
+    const int64_t step =
+        max_i64(BLOCK, ceil_div(corpus->size, takes_few ? FEW_BLOCKS : MOST_BLOCKS));
     uint64_t hash = (uint64_t)corpus->size;
     for (int64_t first = 0; first < corpus->size; first += step) {
         const int64_t count = min_i64(BLOCK, corpus->size - first);
         corpus_read(corpus, first, count, tokens);
         hash = XXH3_64bits_withSeed(tokens, (size_t)count * sizeof *tokens, hash);
+        mapping_release(file_with(corpus, first, false)->tokens.maps[FILE_BIN]);
         intake_report(intake, "sampling", corpus->files->tokens.path, first, corpus->size);
     }
     free(tokens);

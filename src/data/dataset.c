@@ -39,16 +39,19 @@ static bool open_corpora(Dataset *dataset, Intake *intake, Error *error) {
     return true;
 }
 
-static bool open_documents(Dataset *dataset, const Recipe *recipe, int64_t vocab_size,
+typedef enum { TO_TRAIN, TO_EVALUATE, TO_INSPECT } Purpose;
+
+static bool open_documents(Dataset *dataset, const Recipe *recipe, Purpose purpose,
                            const Notes *notes, Error *error) {
     const char *name = recipe->data.tokenizer;
     dataset->key = random_key((uint64_t)recipe->train.seed, "data");
-    dataset->vocab_size = vocab_size;
+    dataset->vocab_size = purpose == TO_INSPECT ? ANY_VOCAB_SIZE : recipe->model.vocab_size;
     dataset->tokenizer = tokenizer_open(name ? name : "bytes", notes, error);
     if (!dataset->tokenizer)
         return fail_within(error, "data.tokenizer");
     Intake intake = intake_for(recipe, dataset->tokenizer, notes);
-    intake.vocab_size = vocab_size;
+    intake.vocab_size = dataset->vocab_size;
+    intake.hurries = purpose == TO_TRAIN;
     return recipe->data.mock || open_corpora(dataset, &intake, error);
 }
 
@@ -69,7 +72,7 @@ static bool split(Dataset *dataset, const Recipe *recipe, bool whole, const Note
     if (dataset->part_count && !tokenizer_is_bytes(dataset->tokenizer))
         dataset->fingerprint =
             random_bits(dataset->fingerprint, tokenizer_fingerprint(dataset->tokenizer));
-    return true;
+    return dataset_check_reads(dataset, error);
 }
 
 bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
@@ -80,7 +83,7 @@ bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Er
                           "there is nothing to train on: set data.path=FILE, or data.mock=true");
     if (data->mock && data->path.count)
         note(notes, "data.mock is true, so data.path is not read");
-    return open_documents(dataset, recipe, recipe->model.vocab_size, notes, error) &&
+    return open_documents(dataset, recipe, TO_TRAIN, notes, error) &&
            split(dataset, recipe, false, notes, error);
 }
 
@@ -93,7 +96,7 @@ bool dataset_check_named(const Recipe *recipe, Error *error) {
 bool dataset_open_whole(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
     *dataset = (Dataset){0};
     return dataset_check_named(recipe, error) &&
-           open_documents(dataset, recipe, recipe->model.vocab_size, notes, error) &&
+           open_documents(dataset, recipe, TO_EVALUATE, notes, error) &&
            split(dataset, recipe, true, notes, error);
 }
 
@@ -101,7 +104,7 @@ bool dataset_open_documents(Dataset *dataset, const Recipe *recipe, const Notes 
                             Error *error) {
     *dataset = (Dataset){0};
     return dataset_check_named(recipe, error) &&
-           open_documents(dataset, recipe, ANY_VOCAB_SIZE, notes, error);
+           open_documents(dataset, recipe, TO_INSPECT, notes, error);
 }
 
 bool dataset_split(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
@@ -116,9 +119,21 @@ bool dataset_split(Dataset *dataset, const Recipe *recipe, const Notes *notes, E
     return split(dataset, recipe, false, notes, error);
 }
 
+bool dataset_check_reads(const Dataset *dataset, Error *error) {
+    for (size_t part = 0; part < dataset->part_count; part++) {
+        const Corpus *corpus = &dataset->parts[part].corpus;
+        for (size_t i = 0; i < corpus->count; i++) {
+            if (!token_file_check_reads(&corpus->files[i].tokens, error))
+                return fail_within(error, "data.path");
+        }
+    }
+    return true;
+}
+
 DatasetCounts dataset_counts(const Dataset *dataset) {
     DatasetCounts counts = {0};
-    for (const Part *part = dataset->parts; part < dataset->parts + dataset->part_count; part++) {
+    for (size_t i = 0; i < dataset->part_count; i++) {
+        const Part *part = &dataset->parts[i];
         counts.train_tokens += part->train_tokens;
         counts.held_out_tokens += part->held_out_tokens;
         counts.conversations += part->packing.training.conversations;

@@ -35,6 +35,9 @@ bool dataset_check_named(const Recipe *recipe,
                          Error *error); // fails unless there are files to read
 void dataset_close(Dataset *dataset);
 
+// Fails if this process has fetched a bad id, which in a large dataset opening may not find.
+bool dataset_check_reads(const Dataset *dataset, Error *error);
+
 typedef struct {
     int64_t train_tokens, held_out_tokens, conversations, held_out_conversations;
 } DatasetCounts;

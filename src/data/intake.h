@@ -12,6 +12,7 @@ typedef struct {
     int64_t vocab_size; // ids must be below it
     const Notes *notes;
     double last_report;
+    bool hurries; // a large dataset is not read through before it is used
 } Intake;
 
 // With ANY_VOCAB_SIZE.

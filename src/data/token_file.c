@@ -6,7 +6,7 @@
 #include "base/file.h"
 #include "data/cache.h"
 
-enum { CHECKS_A_REPORT = 1 << 20 };
+enum { CHECKS_A_REPORT = 1 << 20, MOST_BYTES_CHECKED_IN_A_HURRY = 1 << 30 };
 
 // The path without those two at its end, or NULL if it does not have them.
 static char *strip_extension(const char *path, const char *extension, const char *ending) {
@@ -118,6 +118,13 @@ static bool read_header(TokenFile *f, Error *error) {
     return true;
 }
 
+// `end` is where the index says that the tokens end.
+static bool check_size(const TokenFile *f, __int128 end, Error *error) {
+    return end == f->maps[FILE_BIN].size ||
+           fail_input(error, "%s.bin is damaged: it is %s than its index says", f->path,
+                      end > f->maps[FILE_BIN].size ? "shorter" : "longer");
+}
+
 static bool check_index(const TokenFile *f, Intake *intake, Error *error) {
     int64_t end = 0;
     for (int64_t i = 0; i < f->sequences && end <= f->maps[FILE_BIN].size; i++) {
@@ -127,9 +134,8 @@ static bool check_index(const TokenFile *f, Intake *intake, Error *error) {
         if (i % CHECKS_A_REPORT == 0)
             intake_report(intake, "checking the index of", f->path, i, f->sequences);
     }
-    if (end != f->maps[FILE_BIN].size)
-        return fail_input(error, "%s.bin is damaged: it is %s than its index says", f->path,
-                          end > f->maps[FILE_BIN].size ? "shorter" : "longer");
+    if (!check_size(f, end, error))
+        return false;
     for (int64_t i = 0; i < f->marks; i++) {
         const int64_t mark = mark_at(f, i);
         if (i ? mark < mark_at(f, i - 1) || mark > f->sequences : mark != 0)
@@ -184,6 +190,32 @@ static bool survey(Intake *intake, const void *context, uint64_t *largest_id, Er
                       (long long)search.largest);
 }
 
+// Each host of a job would take hours to read terabytes through. Windows on a text need nothing of
+// its index, and their ids are checked as they are read.
+static bool check_dataset(TokenFile *f, Intake *intake, StringList files, Error *error) {
+    const int64_t last = f->sequences - 1;
+    if (intake->hurries && !f->sidecar.chat &&
+        f->maps[FILE_BIN].size > MOST_BYTES_CHECKED_IN_A_HURRY)
+        return intake->recipe->data.isolate_documents
+                   ? check_index(f, intake, error)
+                   : check_size(f,
+                                (__int128)offset_at(f, last) +
+                                    length_at(f, last) * token_type_size(f->type),
+                                error);
+    uint64_t largest_id = 0;
+    const bool ok =
+        cache_measure(intake, &(Measurement){".checked", files, survey, f}, &largest_id, error);
+    f->largest_id = (int64_t)largest_id;
+    return ok && (!f->sidecar.chat || f->maps[FILE_MASK].size == f->size ||
+                  fail_input(error, "%s.mask is damaged: it needs a byte for each token", f->path));
+}
+
+static TokenFile unopened(const char *path, const Intake *intake) {
+    int64_t *fault = allocate(1, sizeof *fault);
+    *fault = -1;
+    return (TokenFile){string_copy(path), .id_limit = intake->vocab_size, .fault = fault};
+}
+
 static bool read_sidecar(TokenFile *f, const Intake *intake, Error *error) {
     if (!dataset_file_exists(f->path, FILE_SIDECAR) && dataset_file_exists(f->path, FILE_MASK))
         return fail_input(error, "%s has a loss mask, but its .moxie.json is missing", f->path);
@@ -198,28 +230,28 @@ static bool read_sidecar(TokenFile *f, const Intake *intake, Error *error) {
 }
 
 bool token_file_open(TokenFile *f, Intake *intake, const char *prefix, Error *error) {
-    *f = (TokenFile){string_copy(prefix)};
-    Measurement check = {".checked", .measure = survey, .context = f};
+    *f = unopened(prefix, intake);
+    StringList files = {0};
     bool ok = read_sidecar(f, intake, error);
     for (DatasetFile kind = 0; ok && kind < FILE_KINDS; kind++) {
         if ((kind == FILE_MASK && !f->sidecar.chat) ||
             (kind == FILE_SIDECAR && !f->sidecar.tokenizer))
             continue;
         char *path = dataset_file_path(prefix, kind);
-        string_list_take(&check.files, path);
+        string_list_take(&files, path);
         ok = kind == FILE_SIDECAR || mapping_open(&f->maps[kind], path, error);
     }
-    uint64_t largest_id = 0;
-    ok = ok && read_header(f, error) && cache_measure(intake, &check, &largest_id, error) &&
-         (!f->sidecar.chat || f->maps[FILE_MASK].size == f->size ||
-          fail_input(error, "%s.mask is damaged: it needs a byte for each token", prefix));
-    f->largest_id = (int64_t)largest_id;
-    string_list_free(&check.files);
+    ok = ok && read_header(f, error) && check_dataset(f, intake, files, error);
+    if (!tokenizer_is_bytes(intake->tokenizer))
+        f->id_limit = min_i64(f->id_limit, tokenizer_size(intake->tokenizer));
+    string_list_free(&files);
     return ok;
 }
 
 bool token_file_open_bytes(TokenFile *f, const Intake *intake, const char *path, Error *error) {
-    *f = (TokenFile){string_copy(path), .type = TOKEN_U8, .documents = 1, .largest_id = UINT8_MAX};
+    *f = unopened(path, intake);
+    f->type = TOKEN_U8;
+    f->documents = 1;
     if (!mapping_open(&f->maps[FILE_BIN], path, error))
         return false;
     const unsigned char *bytes = f->maps[FILE_BIN].bytes;
@@ -250,6 +282,7 @@ void token_file_close(TokenFile *f) {
         mapping_close(&f->maps[kind]);
     sidecar_free(&f->sidecar);
     free(f->path);
+    free(f->fault);
     *f = (TokenFile){0};
 }
 
@@ -257,10 +290,21 @@ void token_file_read(const TokenFile *f, int64_t first, int64_t count, int32_t *
     REQUIRE(first >= 0 && first + count <= f->size);
     for (int64_t i = 0; i < count; i++) {
         const int64_t id = integer_at(f->maps[FILE_BIN].bytes, f->type, first + i);
-        const bool file_is_unchanged = id >= 0 && id <= f->largest_id;
-        REQUIRE(file_is_unchanged);
-        ids[i] = (int32_t)id;
+        const bool is_valid = id >= 0 && id < f->id_limit;
+        if (!is_valid && *f->fault < 0)
+            *f->fault = first + i;
+        ids[i] = is_valid ? (int32_t)id : 0;
     }
+}
+
+bool token_file_check_reads(const TokenFile *f, Error *error) {
+    return *f->fault < 0 ||
+           fail_input(error,
+                      "%s has the token id %lld at place %lld, but the model and data.tokenizer "
+                      "have only %lld; "
+                      "it is damaged, or was made with another tokenizer",
+                      f->path, (long long)integer_at(f->maps[FILE_BIN].bytes, f->type, *f->fault),
+                      (long long)*f->fault, (long long)f->id_limit);
 }
 
 int64_t token_file_document_start(const TokenFile *f, int64_t document) {

@@ -43,13 +43,13 @@ bool evaluate(Evaluation *result, Recipe *recipe, bool held_out, Job *job, const
               Error *error) {
     Engine engine = {0};
     Dataset dataset = {0};
-    const bool ok =
-        plan_engine(&engine, recipe, job, false, notes, error) &&
-        comm_agree(&job->comm, open_data(&dataset, recipe, held_out, notes, error), error) &&
-        check_same_input(job, "the data at data.path", dataset.fingerprint, error) &&
-        start_engine(&engine, job, notes, error);
+    bool ok = plan_engine(&engine, recipe, job, false, notes, error) &&
+              comm_agree(&job->comm, open_data(&dataset, recipe, held_out, notes, error), error) &&
+              check_same_input(job, "the data at data.path", dataset.fingerprint, error) &&
+              start_engine(&engine, job, notes, error);
     if (ok)
         *result = run_all(&engine, &dataset, notes);
+    ok = ok && comm_agree(&job->comm, dataset_check_reads(&dataset, error), error);
     dataset_close(&dataset);
     engine_close(&engine);
     return ok && (result->tokens > 0 || fail_input(error, "data.path has no token to predict"));

@@ -224,8 +224,11 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
                                                         .count = dataset->validation_sequences,
                                                         .step = m->step})
                 .lm;
-    const bool recorded = all_ok(
-        trainer, !job_leads(trainer->job) || metrics_append(&trainer->metrics, m, error), error);
+    const bool recorded =
+        all_ok(trainer,
+               dataset_check_reads(dataset, error) &&
+                   (!job_leads(trainer->job) || metrics_append(&trainer->metrics, m, error)),
+               error);
     free(m->numerics);
     m->numerics = NULL;
     if (!recorded || !goes_on)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import types
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -53,10 +54,7 @@ def check(what: str, agrees: bool) -> bool:
 def read_documents(megatron: Any, prefix: Path) -> list[list[int]]:
     dataset = megatron.IndexedDataset(str(prefix))
     marks = dataset.document_indices.tolist()
-    return [
-        numpy.concatenate(dataset[first:end]).tolist()
-        for first, end in zip(marks, marks[1:], strict=False)
-    ]
+    return [numpy.concatenate(dataset[first:end]).tolist() for first, end in pairwise(marks)]
 
 
 def build(megatron: Any, prefix: Path, documents: list[list[list[int]]], dtype: type) -> None:
