@@ -4,10 +4,12 @@
 #include <unistd.h>
 
 #include "base/host.h"
+#include "base/safetensors.h"
 #include "hub/model_folder.h"
 #include "hub/sha.h"
 #include "support/hub_server.h"
 #include "support/process.h"
+#include "support/tokenizers.h"
 
 #define WEIGHTS "model.safetensors"
 #define SERVED "served/" FIRST_COMMIT "/"
@@ -432,6 +434,62 @@ static void a_plan_fetches_at_most_the_config(void **state) {
                         "HEAD config.json\nHEAD config.json\nGET config.json\n");
 }
 
+// The last layer is in `last_file`.
+static void serve_shards(const char *commit, const char *last_file) {
+    serve_model(commit, FIXTURES "/glm");
+    const char *whole = text_of("served/%s/" WEIGHTS, commit);
+    SafetensorsReader reader;
+    assert_ok(safetensors_open(&reader, whole, &error));
+    json_t *files = json_object(), *index = json_pack("{s:o}", "weight_map", files), *entry;
+    const char *name;
+    json_object_foreach (reader.tensors, name, entry)
+        json_object_set_new(files, name,
+                            json_string(strstr(name, "layers.3.") ? last_file : "1.safetensors"));
+    write_json_file(text_of("%s.index.json", whole), index);
+    json_decref(index);
+    safetensors_close(&reader);
+    assert_int_equal(
+        finish(start_command(text_of("cp %s served/%s/1.safetensors", whole, commit))).status, 0);
+    assert_int_equal(rename(whole, text_of("served/%s/2.safetensors", commit)), 0);
+    flip_byte(text_of("served/%s/2.safetensors", commit), -2); // or they would share a blob
+}
+
+static void only_the_shards_in_use_are_fetched(void **state) {
+    HubServer *hub = start_hub();
+    serve_shards(SECOND_COMMIT, "2.safetensors");
+    run_moxie(0,
+              TRAIN "model.weights=org/model@" SECOND_COMMIT " model.num_hidden_layers=2 out=cut");
+    const char *log = hub_server_log(hub);
+    assert_contains(log, "GET 1.safetensors");
+    assert_null(strstr(log, "2.safetensors"));
+    setenv("HF_HUB_OFFLINE", "1", 1);
+    assert_contains(run_moxie(2, TRAIN "model.weights=org/model@" SECOND_COMMIT " out=whole"),
+                    "cannot get 2.safetensors of org/model@" SECOND_COMMIT
+                    ": it is not in the cache");
+    unsetenv("HF_HUB_OFFLINE");
+    serve_shards(FIRST_COMMIT, "../../../../" SERVED "2.safetensors");
+    assert_contains(run_moxie(2, TRAIN "model.weights=org/model out=whole"),
+                    "is not a file in org/model");
+}
+
+static void a_tokenizer_is_pinned_and_brings_no_weights(void **state) {
+    HubServer *hub = start_hub();
+    write_tokenizer(SERVED, GLM_SPECIALS);
+    write_corpus("text.txt");
+    const char *train =
+        "train " SMALL_MODEL "model.vocab_size=300 data.path=text.txt data.tokenizer=org/model "
+        "train.steps=2 train.threads=1 out=run";
+    run_moxie(0, "%s train.stop_after=1", train);
+    assert_contains(read_file("run/recipe.yaml", NULL),
+                    "tokenizer: \"org/model@" FIRST_COMMIT "\"");
+    const char *log = hub_server_log(hub);
+    assert_contains(log, "GET tokenizer.json");
+    assert_null(strstr(log, "safetensors"));
+    hub_server_move_main(hub, SECOND_COMMIT);
+    assert_contains(run_moxie(0, "%s", train), "data.tokenizer stays at");
+    assert_string_equal(hub_server_log(hub), "");
+}
+
 static void a_run_stays_at_the_commit_that_it_began_with(void **state) {
     static const char *const FORMS[] = {"model.weights=org/model",
                                         "model.weights=org/model model.config=" SERVED};
@@ -475,6 +533,8 @@ int main(void) {
         HUB_TEST(the_cache_serves_when_the_hub_does_not),
         HUB_TEST(processes_share_a_download_and_take_over_from_one_that_dies),
         HUB_TEST(a_plan_fetches_at_most_the_config),
+        HUB_TEST(only_the_shards_in_use_are_fetched),
+        HUB_TEST(a_tokenizer_is_pinned_and_brings_no_weights),
         HUB_TEST(a_run_stays_at_the_commit_that_it_began_with),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -87,7 +87,8 @@ static bool locate(Archive *archive, Archived *tensor, Piece *piece, Error *erro
     if (piece->start)
         return true;
     ArchiveFile *file = &archive->files[piece->file];
-    if (!file->path && !model_folder_find(&archive->folder, file->name, &file->path, error))
+    if (!file->path && !(archive->folder.hub ? model_folder_require : model_folder_find)(
+                           &archive->folder, file->name, &file->path, error))
         return false;
     if (!file->path)
         return fail_input(error, "%s lacks the file %s, which should have %s", archive->folder.name,

@@ -47,7 +47,7 @@ static void read_field(Reply *reply, const char *name, char *value) {
     else if (strcasecmp(name, "Retry-After") == 0)
         reply->last.retry_seconds = number_after(value, "");
     else if (strcasecmp(name, "RateLimit") == 0 && reply->last.status == 429) // "NAME";r=0;t=55
-        reply->last.retry_seconds = max_i64(reply->last.retry_seconds, number_after(value, ";t="));
+        reply->last.retry_seconds = max_i64(reply->last.retry_seconds, number_after(value, "t="));
 }
 
 void reply_read_header(Reply *reply, const char *line, size_t size) {
