@@ -82,6 +82,15 @@ static void json_lines_read_alike_however_they_are_saved(void **state) {
         assert_string_equal(documents_of(text_of("data.path=%s", PATHS[i])), DOCUMENTS);
 }
 
+static void numbers_beside_the_text_may_be_any_that_python_writes(void **state) {
+    write_text("a.jsonl", "{\"a\": NaN, \"text\": \"\\\"NaN\\\\\", \"b\": [-Infinity, Infinity]}");
+    assert_string_equal(documents_of("data.path=a.jsonl"), "\"NaN\\\n|");
+    write_text("chat.jsonl",
+               "{\"prompt\": \"a\", \"completion\": \"b\", \"score\": NaN}\n"
+               "{\"prompt\": \"a\", \"completion\": \"b\", \"tools\": [{\"most\": NaN}]}");
+    assert_data_refused("data.path=chat.jsonl", "chat.jsonl:2: invalid JSON");
+}
+
 static void settings_choose_the_format_and_the_field(void **state) {
     write_text("a.txt", LINES);
     write_text("a.jsonl", LINES);
@@ -107,6 +116,8 @@ static void a_folder_joins_its_files_by_name(void **state) {
     write_text("all/b/empty", "");
     write_text("all/c.json", "{\n\"not\": \"lines\"}");
     assert_string_equal(documents_of("data.path=all"), "A|B1|B2\n|B3\n|{\n\"not\": \"lines\"}|");
+    assert_string_equal(documents_of("data.path=all/*/*.zst,all/?.txt"), "B2\n|B3\n|A|");
+    assert_data_refused("data.path=all/*.csv", "no file matches");
     assert_contains(notes_of("data.path=all"), "passed over 1 empty file");
     assert_string_equal(documents_of("data.path=all/a.txt,all/b data.tokenizer=bpe"),
                         "A<280>|B1<280>|B2<280>|B3<280>|");
@@ -177,6 +188,7 @@ static void a_file_that_cannot_be_read_is_named_with_the_cause(void **state) {
     static const char *const CASES[][3] = {
         {"array.json", "[{\"text\": \"a\"}]", "array.json:1: this is a JSON array"},
         {"pretty.json", "{\n  \"text\": \"a\"\n}", "each object whole on one line"},
+        {"shard-0", "{\"body\": \"a\"}\n{\"body\": \"b\"}", "shard-0:1: there is no \"text\""},
         {"blank.jsonl", "\n\r\n", "blank.jsonl has only blank lines"},
         {"empty.jsonl", "{\"text\": \"\"}", "empty.jsonl has no text"},
         {"a.parquet", "PAR1\x15\x04", "is a Parquet file"},
@@ -285,6 +297,7 @@ static void processes_that_start_together_tokenize_once(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(json_lines_read_alike_however_they_are_saved),
+        TEST(numbers_beside_the_text_may_be_any_that_python_writes),
         TEST(settings_choose_the_format_and_the_field),
         TEST(a_folder_joins_its_files_by_name),
         TEST(long_text_has_the_ids_of_the_whole_on_any_number_of_threads),

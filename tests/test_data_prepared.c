@@ -34,6 +34,8 @@ static void megatrons_datasets_open_by_any_of_their_names(void **state) {
     }
     assert_string_equal(documents_of("data.path=folder/set.bin,folder/set.idx,folder"),
                         "abc|def|abc|def|abc|def|");
+    write_foreign("folder/set.copy", 4, 'g');
+    assert_string_equal(documents_of("data.path=folder/set*"), "abc|def|abc|deg|");
     assert_contains(notes_of("data.path=folder"), "does not say which tokenizer made it");
     write_text("folder/recipe.yaml", "data: {path: set}");
     assert_contains(run_moxie(0, "data folder/recipe.yaml"), "learned  \"abc\"");

@@ -39,7 +39,7 @@ const Setting SETTINGS[] = {
     CHOICE("precision", precision, "bf16", "fp32|bf16|mxfp8", 0, "type of weights and activations; mxfp8 is bf16 with 8-bit linear layers"),
     FIXED("device", "cpu", MAY_CHANGE, "where the model runs"),
 
-    PLAIN(SETTING_PATHS, "data.path", data.path, NULL, MAY_CHANGE, "files of text or JSON Lines, plain, gzip or zstd; Megatron datasets; or folders of these. A run may follow them if they move"),
+    PLAIN(SETTING_PATHS, "data.path", data.path, NULL, MAY_CHANGE, "files of text or JSON Lines, plain, gzip or zstd; Megatron datasets; or folders or patterns of these. A run may follow them if they move"),
     {"data.weights", SETTING_REALS, AT(data.weights), NULL, "for each item of data.path, its weight among the sequences (default: the items are joined)", WITH_TEXT, 1e-12, 1e15, NULL},
     CHOICE("data.format", data.format, "auto", "auto|text|jsonl", MAY_CHANGE | WITH_TEXT, "how the files are read; auto goes by each one's name and first line"),
     PLAIN(SETTING_TEXT, "data.field", data.field, NULL, MAY_CHANGE | WITH_TEXT, "the key of a document's text in JSON Lines (default: text)"),

@@ -1,5 +1,6 @@
 #include "data/inputs.h"
 
+#include <glob.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -60,45 +61,56 @@ static bool read_head(Input *input, bool checks, Error *error) {
     return ok;
 }
 
-// The first that is not blank. Of one that is no object it may give only the start.
-static bool read_first_line(const char *path, Bytes *text, Line *line, int64_t *number,
-                            Error *error) {
+// How a file begins.
+typedef struct {
+    Bytes text;
+    Line line; // the first that is not blank; of one that is no object, perhaps only the start
+    int64_t number;
+    Line rest;
+} Opening;
+
+static bool read_opening(const char *path, Opening *o, Error *error) {
     Stream *stream = stream_open(path, true, error);
     bool ok = stream, found = false;
-    while (ok && !found && (ok = stream_fill(stream, text, 2 * text->size + 1, error))) {
-        Line rest = {text->data, text->size};
-        *line = (Line){0};
-        for (*number = 0; rest.size && !line->size; ++*number)
-            *line = line_take(&rest);
-        found = stream_has_ended(stream) || text->size > LONGEST_LINE ||
-                (line->size && (rest.size || *line->text != '{'));
+    while (ok && !found && (ok = stream_fill(stream, &o->text, 2 * o->text.size + 1, error))) {
+        o->rest = (Line){o->text.data, o->text.size};
+        o->line = (Line){0};
+        for (o->number = 0; o->rest.size && !o->line.size; o->number++)
+            o->line = line_take(&o->rest);
+        found = stream_has_ended(stream) || o->text.size > LONGEST_LINE ||
+                (o->line.size && (o->rest.size || *o->line.text != '{'));
     }
     stream_close(stream);
     return ok;
 }
 
-static bool classify_line(const Intake *intake, Line line, InputKind *kind, Error *error) {
-    if (*line.text == '[')
+// A whole object on the first line, with another after it, is JSON Lines whatever its keys.
+static bool classify_opening(const Intake *intake, Opening o, InputKind *kind, Error *error) {
+    if (*o.line.text == '[')
         return fail_input(error, "this is a JSON array, but JSON Lines has one object on each "
                                  "line; `jq -c '.[]'` converts it");
-    json_t *object = line_parse(line, error);
-    *kind = object && line_is_conversation(intake, object) ? INPUT_CONVERSATIONS : INPUT_DOCUMENTS;
-    const bool ok =
-        object && (*kind == INPUT_CONVERSATIONS || line_text(intake, object, &(Line){0}, error));
+    json_t *object = line_parse(o.line, error);
+    if (!object)
+        return false;
+    const bool is_conversation = line_is_conversation(intake, object),
+               ok = is_conversation || line_text(intake, object, &(Line){0}, error);
     json_decref(object);
+    Line next = {0};
+    while (o.rest.size && !next.size)
+        next = line_take(&o.rest);
+    if (ok || (next.size && *next.text == '{'))
+        *kind = is_conversation ? INPUT_CONVERSATIONS : INPUT_DOCUMENTS;
     return ok;
 }
 
-// The first line decides.
+// It leaves `kind` alone unless the file is JSON Lines, which it may be even if this fails.
 static bool classify_lines(const Intake *intake, const char *path, InputKind *kind, Error *error) {
-    Bytes text = {0};
-    Line line;
-    int64_t number;
-    const bool ok = read_first_line(path, &text, &line, &number, error) &&
-                    (line.size || fail_input(error, "%s has only blank lines", path)) &&
-                    (classify_line(intake, line, kind, error) ||
-                     fail_within(error, "%s:%lld", path, (long long)number));
-    bytes_free(&text);
+    Opening opening = {0};
+    const bool ok = read_opening(path, &opening, error) &&
+                    (opening.line.size || fail_input(error, "%s has only blank lines", path)) &&
+                    (classify_opening(intake, opening, kind, error) ||
+                     fail_within(error, "%s:%lld", path, (long long)opening.number));
+    bytes_free(&opening.text);
     return ok;
 }
 
@@ -110,15 +122,16 @@ static bool classify(const Intake *intake, Input *input, bool in_folder, Error *
     if (format == DATA_TEXT)
         return true;
     // A folder of source code has .json files that are only text.
-    const bool is_json = has_extension(path, ".json");
-    if (format == DATA_JSONL || has_extension(path, ".jsonl") || has_extension(path, ".ndjson") ||
-        (is_json && !in_folder))
-        return classify_lines(intake, path, &input->kind, error);
-    InputKind kind;
-    const bool has_lines = classify_lines(intake, path, &kind, &(Error){0});
-    if (has_lines && !has_extension(path, ".txt"))
+    const bool is_json = has_extension(path, ".json"),
+               must_be_lines = format == DATA_JSONL || has_extension(path, ".jsonl") ||
+                               has_extension(path, ".ndjson") || (is_json && !in_folder);
+    InputKind kind = INPUT_TEXT;
+    const bool is_usable = classify_lines(intake, path, &kind, error);
+    if (must_be_lines || (kind != INPUT_TEXT && !has_extension(path, ".txt"))) {
         input->kind = kind;
-    else if (has_lines)
+        return is_usable;
+    }
+    if (kind != INPUT_TEXT)
         note(intake->notes, "%s is read as plain text; for JSON Lines, set data.format=jsonl",
              path);
     else if (is_json)
@@ -139,6 +152,8 @@ typedef struct {
     Inputs *inputs;
     Intake *intake;
     const char *cache, *output;
+    size_t first; // of the inputs that it adds
+    bool is_pattern;
     StringList *empty; // the files that were passed over
 } Walk;
 
@@ -153,6 +168,23 @@ static bool is_empty(const char *path) {
     return is_alone;
 }
 
+// Whether another of its files came before. Names come in order, so only its namesakes lie between.
+static bool has_dataset(const Walk *walk, const char *prefix) {
+    for (size_t i = walk->inputs->count; i > walk->first; i--) {
+        const Input *input = &walk->inputs->items[i - 1];
+        if (strncmp(input->path, prefix, strlen(prefix)) != 0)
+            break;
+        if (input->kind == INPUT_PREPARED && strcmp(input->path, prefix) == 0)
+            return true;
+    }
+    return false;
+}
+
+static bool is_moxies_own(const Walk *walk, const char *path) {
+    return strcmp(path, walk->intake->recipe->out) == 0 || strcmp(path, walk->cache) == 0 ||
+           token_file_is_unfinished(path);
+}
+
 static bool add_file(const Walk *walk, const char *path, bool in_folder, Error *error) {
     Inputs *inputs = walk->inputs;
     intake_report(walk->intake, "looking at", path, 0, 0);
@@ -165,9 +197,9 @@ static bool add_file(const Walk *walk, const char *path, bool in_folder, Error *
     if (!prefix)
         return classify(walk->intake, append(inputs, string_copy(path), INPUT_TEXT), in_folder,
                         error);
-    // A dataset in a folder comes once, in the place of its .bin.
-    if (in_folder && (strcmp(path + strlen(prefix), ".bin") != 0 ||
-                      (walk->output && strcmp(prefix, walk->output) == 0)))
+    const bool is_output =
+        (in_folder || walk->is_pattern) && walk->output && strcmp(prefix, walk->output) == 0;
+    if (is_output || has_dataset(walk, prefix))
         free(prefix);
     else
         append(inputs, prefix, INPUT_PREPARED);
@@ -184,11 +216,29 @@ static bool add_path(const Walk *walk, const char *path, int depth, Error *error
     bool ok = folder_list(path, &names, error);
     for (size_t i = 0; ok && i < names.count; i++) {
         char *inner = string_format("%s/%s", path, names.items[i]);
-        ok = strcmp(inner, walk->intake->recipe->out) == 0 || strcmp(inner, walk->cache) == 0 ||
-             token_file_is_unfinished(inner) || add_path(walk, inner, depth + 1, error);
+        ok = is_moxies_own(walk, inner) || add_path(walk, inner, depth + 1, error);
         free(inner);
     }
     string_list_free(&names);
+    return ok;
+}
+
+// No shell expands the pattern in data.path=shards/*.gz.
+static bool is_pattern(const char *path) {
+    char *prefix = token_file_prefix(path);
+    const bool is_name = prefix || path_exists(path);
+    free(prefix);
+    return !is_name && strpbrk(path, "*?[");
+}
+
+static bool add_matches(const Walk *walk, const char *pattern, Error *error) {
+    glob_t matches;
+    bool ok =
+        glob(pattern, 0, NULL, &matches) == 0 || fail_input(error, "no file matches %s", pattern);
+    for (size_t i = 0; ok && i < matches.gl_pathc; i++)
+        ok = is_moxies_own(walk, matches.gl_pathv[i]) ||
+             add_path(walk, matches.gl_pathv[i], 0, error);
+    globfree(&matches);
     return ok;
 }
 
@@ -212,9 +262,10 @@ bool inputs_add(Inputs *inputs, Intake *intake, const char *path, const char *ou
     const size_t before = inputs->count;
     char *cache = cache_folder(intake);
     StringList empty = {0};
-    const bool ok = add_path(&(Walk){inputs, intake, cache, output, &empty}, path, 0, error) &&
-                    (inputs->count > before ||
-                     fail_input(error, "the folder %s has no files with content", path));
+    const Walk walk = {inputs, intake, cache, output, before, is_pattern(path), &empty};
+    const bool ok =
+        (walk.is_pattern ? add_matches(&walk, path, error) : add_path(&walk, path, 0, error)) &&
+        (inputs->count > before || fail_input(error, "%s has no files with content", path));
     if (ok && empty.count)
         note(intake->notes, "passed over %zu empty file%s in %s, such as %s", empty.count,
              empty.count > 1 ? "s" : "", path, empty.items[0]);

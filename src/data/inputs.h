@@ -18,8 +18,8 @@ typedef struct {
     size_t count;
 } Inputs;
 
-// A folder stands for the files in and under it, by name, but for the run's folder, the cache, and
-// the dataset at the prefix `output`, which may be NULL.
+// A folder stands for the files in and under it, and a pattern for its matches. They come by name,
+// without the run's folder, the cache, and the dataset at the prefix `output`, which may be NULL.
 bool inputs_add(Inputs *inputs, Intake *intake, const char *path, const char *output, Error *error);
 void inputs_free(Inputs *inputs);
 

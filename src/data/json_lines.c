@@ -17,13 +17,46 @@ Line line_take(Line *rest) {
     return (Line){start, (size_t)(end - start)};
 }
 
+// Makes each NaN and Infinity outside a string a 0, and leaves the columns as they are.
+static void blank_non_finite(char *text, size_t size) {
+    bool in_string = false;
+    for (size_t i = 0; i < size; i++) {
+        const size_t word = in_string                                          ? 0
+                            : bytes_start_with(text + i, size - i, "NaN")      ? 3
+                            : bytes_start_with(text + i, size - i, "Infinity") ? 8
+                                                                               : 0;
+        if (word)
+            *(char *)memset(text + i, ' ', word) = '0';
+        else if (text[i] == '"')
+            in_string = !in_string;
+        else if (text[i] == '\\')
+            i++;
+    }
+}
+
+// Beside the text there may be a 64-bit hash, or the NaN that Python writes. This changes numbers,
+// so it is not for a conversation with tools, where they are text to learn.
+static json_t *parse_loosely(Line line, json_error_t *problem) {
+    Bytes copy = {0};
+    bytes_append(&copy, line.text, line.size);
+    blank_non_finite(copy.data, copy.size);
+    json_error_t left;
+    json_t *object = json_loadb(copy.data, copy.size,
+                                JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL | JSON_DECODE_ANY, &left);
+    bytes_free(&copy);
+    if (!object)
+        *problem = left;
+    if (!json_is_object(object) || !chat_is_example(object) ||
+        !memmem(line.text, line.size, "\"tool", 5))
+        return object;
+    json_decref(object);
+    return NULL;
+}
+
 json_t *line_parse(Line line, Error *error) {
     json_error_t problem;
     json_t *object = json_loadb(line.text, line.size, JSON_ALLOW_NUL | JSON_DECODE_ANY, &problem);
-    // Such as a hash that is kept beside the text.
-    if (!object && json_error_code(&problem) == json_error_numeric_overflow)
-        object =
-            json_loadb(line.text, line.size, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &problem);
+    object = object ? object : parse_loosely(line, &problem);
     if (json_is_object(object))
         return object;
     if (object)
@@ -49,11 +82,11 @@ static bool refuse_keys(const char *field, json_t *object, Error *error) {
     for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
         string_list_take(&keys, string_copy(json_object_iter_key(at)));
     char *listed = string_list_join(&keys, ", ");
-    error_set(
-        error, ERROR_INPUT,
-        "there is no \"%s\" among its keys (%.300s); data.field names the key of a document's "
-        "text, and a conversation has \"messages\", or \"prompt\" and \"completion\"",
-        field, listed);
+    error_set(error, ERROR_INPUT,
+              "there is no \"%s\" among its keys (%.300s); data.field names the key of the text, a "
+              "conversation has \"messages\", or \"prompt\" and \"completion\", and "
+              "data.format=text reads the file as it is",
+              field, listed);
     free(listed);
     string_list_free(&keys);
     return false;
