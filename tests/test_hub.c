@@ -116,7 +116,7 @@ static void hashes_equal_those_of_coreutils(void **state) {
 
 static void a_name_is_told_from_a_path(void **state) {
     static const char *const NAMES[] = {"zai-org/GLM-5.1", "a/b@v1.0", "a/b@refs/pr/7",
-                                        "a/b@" FIRST_COMMIT};
+                                        ("a/b@" FIRST_COMMIT)};
     static const char *const PATHS[] = {"gpt2", "a/b/c",    "./b",    "../b",          "/a/b",
                                         "a/b/", "a/b c",    "a--b/c", "a/config.json", "a/b.YAML",
                                         "a/b@", "a/b@../x", "a/b@/x", "here/model"};
