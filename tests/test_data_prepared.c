@@ -79,9 +79,9 @@ static void put_id(const char *path, int64_t place, int32_t id) {
     close(fd);
 }
 
-// The file is sparse. Reading it through would take minutes.
+// The file is sparse. Reading it through would find the bad id before the first step.
 static void a_huge_dataset_opens_unread_and_its_ids_are_checked_as_they_come(void **state) {
-    enum { DOCUMENTS = 64, LENGTH = 1 << 30 };
+    enum { DOCUMENTS = 2, LENGTH = 1 << 30 };
     const int64_t size = (int64_t)DOCUMENTS * LENGTH;
     FILE *file = fopen("huge.idx", "w");
     fwrite(&(IndexHeader){INDEX_MAGIC, 1, TOKEN_I32, DOCUMENTS, DOCUMENTS + 1}, sizeof(IndexHeader),

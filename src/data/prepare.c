@@ -13,6 +13,7 @@ enum { PREPARATION_VERSION = 1 };
 static bool choose_chat(const Intake *intake, Inputs inputs, const ChatFormat **chat,
                         Error *error) {
     const Input *first = inputs.items;
+    REQUIRE(first);
     const bool has_conversations = first->kind == INPUT_CONVERSATIONS;
     for (const Input *input = first; input < first + inputs.count; input++) {
         if ((input->kind == INPUT_CONVERSATIONS) != has_conversations)
@@ -100,7 +101,7 @@ static bool fill_cache(TokenFile *file, Intake *intake, Inputs inputs, const Cha
 
 bool prepare_cached(TokenFile *file, Intake *intake, Inputs inputs, Error *error) {
     *file = (TokenFile){0};
-    const ChatFormat *chat;
+    const ChatFormat *chat = NULL;
     uint64_t key;
     if (!choose_chat(intake, inputs, &chat, error) || !find_key(intake, inputs, chat, &key, error))
         return false;
@@ -174,7 +175,7 @@ static bool create_destination(const char *out, Prepared *prepared, Error *error
 bool prepare_to(const char *out, Intake *intake, Prepared *prepared, Error *error) {
     *prepared = (Prepared){absolute_prefix(out)};
     Inputs inputs = {0};
-    const ChatFormat *chat;
+    const ChatFormat *chat = NULL;
     Lock lock;
     bool ok = check_destination(out, prepared->prefix, error) &&
               (list_unprepared(&inputs, intake, prepared->prefix, error) ||

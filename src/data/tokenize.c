@@ -172,6 +172,10 @@ static void work(Crew *crew) {
     bytes_free(&w.ends);
 }
 
+static int count_threads(const Recipe *recipe) {
+    return recipe->train.threads ? (int)recipe->train.threads : host_cores();
+}
+
 bool tokenize_inputs(TokenWriter *writer, Intake *intake, Inputs inputs, const ChatFormat *chat,
                      int64_t *empty_documents, Error *error) {
     Crew crew = {intake,
@@ -184,8 +188,7 @@ bool tokenize_inputs(TokenWriter *writer, Intake *intake, Inputs inputs, const C
                  .error = error};
     for (size_t i = 0; i < inputs.count; i++)
         crew.total_bytes += inputs.items[i].size;
-    const int64_t threads = intake->recipe->train.threads;
-#pragma omp parallel num_threads(threads ? (int)threads : host_cores())
+#pragma omp parallel num_threads(count_threads(intake->recipe))
     work(&crew);
     if (!crew.failed && crew.chunker.forced_cuts)
         note(intake->notes,
