@@ -394,7 +394,8 @@ typedef struct {
     uint64_t key;     // for that; see backend/rounding.h
 } StoredWeights;
 
-// weights = keep * weights + factor * x. With keep 0 they are not read; x is optional.
+// weights = keep * weights + factor * x. With keep 0 they are not read; x is optional. Here and
+// in AdamW a term whose factor is 0 is left out, so that unchanged weights keep the signs of zeros.
 typedef struct {
     StoredWeights weights;
     Tensor x;

@@ -81,7 +81,7 @@ void model_join_tallies(Model *model) {
 
 void model_balance_routers(Model *model) {
     const float rate = (float)model->recipe->optimizer.router_bias_rate;
-    for (int64_t i = 0; !model->params.lora && i < model->layer_count; i++) {
+    for (int64_t i = 0; rate > 0 && !model->params.lora && i < model->layer_count; i++) {
         const Moe *moe = &model->layers[i].moe;
         if (moe->bias && moe->bias->rows)
             op_balance_bias(model->device, &(BalanceBiasArgs){moe->bias->value, moe->load, rate});

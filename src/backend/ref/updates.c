@@ -35,7 +35,11 @@ void ref_set_weights(const Backend *backend, const SetWeightsArgs *a, Workspace 
     for (int64_t i = 0; i < a->weights.value.rows; i++) {
         for (int64_t j = 0; j < a->weights.value.cols; j++) {
             const double kept = a->keep == 0 ? 0 : a->keep * get_weight(&a->weights, i, j);
-            set_weight(&a->weights, i, j, kept + a->factor * get(a->x, i, j));
+            const double added = a->factor * get(a->x, i, j);
+            set_weight(&a->weights, i, j,
+                       a->factor == 0 ? kept
+                       : a->keep == 0 ? added
+                                      : kept + added);
         }
     }
 }
@@ -50,8 +54,9 @@ void ref_adamw(const Backend *backend, const AdamwArgs *a, Workspace *workspace)
             const double direction = m / (sqrt(v) * rule.v_correction + rule.epsilon);
             set_rounded(&a->weights, ROUNDING_M, a->m, i, j, m);
             set_rounded(&a->weights, ROUNDING_V, a->v, i, j, v);
+            const double kept = rule.shrink * get_weight(&a->weights, i, j);
             set_weight(&a->weights, i, j,
-                       rule.shrink * get_weight(&a->weights, i, j) - rule.step_size * direction);
+                       rule.step_size == 0 ? kept : kept - rule.step_size * direction);
         }
     }
 }

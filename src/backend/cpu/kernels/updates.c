@@ -87,8 +87,12 @@ static void set_weights(const void *args, int64_t first, int64_t end) {
     const Weights w = weights_of(&a->weights, end);
     const Span x = flat_span(a->x, end);
     for (int64_t i = first; i < end; i += LANES) {
-        const Vec kept = a->keep == 0 ? vec_splat(0) : load_weights(&w, i) * a->keep;
-        store_weights(&w, i, x.data ? kept + load(x, i) * a->factor : kept);
+        if (!x.data || a->factor == 0)
+            store_weights(&w, i, a->keep == 0 ? vec_splat(0) : load_weights(&w, i) * a->keep);
+        else if (a->keep == 0)
+            store_weights(&w, i, load(x, i) * a->factor);
+        else
+            store_weights(&w, i, load_weights(&w, i) * a->keep + load(x, i) * a->factor);
     }
 }
 
@@ -98,7 +102,8 @@ INLINE Vec adamw_rule(const AdamwRule *rule, Vec weight, Vec grad, Vec *m, Vec *
     *m += rule->m_rate * (g - *m);
     *v += rule->v_rate * (g * g - *v);
     const Vec direction = *m / (vec_sqrt(*v) * rule->v_correction + rule->epsilon);
-    return rule->shrink * weight - rule->step_size * direction;
+    return rule->step_size == 0 ? rule->shrink * weight
+                                : rule->shrink * weight - rule->step_size * direction;
 }
 
 // Where every tensor has 16 bits an element, a vector's even elements are its lanes' lower halves
