@@ -5,8 +5,10 @@
 #include <xxhash.h>
 
 #include "checkpoint/archive_listing.h"
+#include "checkpoint/checksum.h"
 
-const char MODEL_FILE[] = "model.safetensors", MODEL_INDEX[] = "model.safetensors.index.json";
+const char MODEL_FILE[] = "model.safetensors", MODEL_INDEX[] = "model.safetensors.index.json",
+           MODEL_CONFIG[] = "config.json";
 
 Box box_of_shape(Shape shape) {
     const int64_t cols = shape.rank ? shape.sizes[shape.rank - 1] : 1;
@@ -83,18 +85,46 @@ static void place_all(const Archive *archive, const SafetensorsReader *reader, s
     }
 }
 
+bool file_fingerprint(const char *path, ShortText *fingerprint, Error *error) {
+    enum { SAMPLES = 128, SAMPLE_BYTES = 1024 };
+    int64_t size = 0;
+    const int fd = file_open_input(path, &size, error);
+    uint64_t hash = (uint64_t)size;
+    bool ok = fd >= 0;
+    for (int64_t i = 0; ok && i < SAMPLES; i++) {
+        char bytes[SAMPLE_BYTES];
+        const Stretch part = share_of(size, SAMPLES, i);
+        const int64_t count = min_i64(part.count, SAMPLE_BYTES);
+        ok = file_read_at(fd, path, stretch_end(part) - count, bytes, count, error);
+        hash = ok ? XXH3_64bits_withSeed(bytes, (size_t)count, hash) : 0;
+    }
+    if (fd >= 0)
+        close(fd);
+    *fingerprint = hexadecimal(hash);
+    return ok;
+}
+
+// A hard link changes with the file that it was made from, if that is overwritten in place.
+static bool check_fingerprint(const Archive *archive, const ArchiveFile *file, Error *error) {
+    const char *expected = json_string_value(json_object_get(archive->fingerprints, file->name));
+    ShortText found;
+    return !expected || (file_fingerprint(file->path, &found, error) &&
+                         (strcmp(found.text, expected) == 0 ||
+                          fail_input(error,
+                                     "%s has changed since the run began; if it is a link to a "
+                                     "file of model.weights, restore that",
+                                     file->path)));
+}
+
 static bool locate(Archive *archive, Archived *tensor, Piece *piece, Error *error) {
     if (piece->start)
         return true;
     ArchiveFile *file = &archive->files[piece->file];
-    if (!file->path && !(archive->folder.hub ? model_folder_require : model_folder_find)(
-                           &archive->folder, file->name, &file->path, error))
-        return false;
-    if (!file->path)
-        return fail_input(error, "%s lacks the file %s, which should have %s", archive->folder.name,
-                          file->name, tensor->name);
-    SafetensorsReader reader;
-    const bool ok = safetensors_open(&reader, file->path, error) &&
+    if (!file->path && !model_folder_require(&archive->folder, file->name, &file->path, error))
+        return fail_within(error, "cannot read %s", tensor->name);
+    SafetensorsReader reader = {0};
+    const bool ok = check_fingerprint(archive, file, error) &&
+                    safetensors_open(&reader, file->path, error) &&
                     place_piece(archive, &reader, tensor, piece, error);
     if (ok)
         place_all(archive, &reader, piece->file);

@@ -7,7 +7,7 @@
 #include "base/safetensors.h"
 #include "hub/model_folder.h"
 
-extern const char MODEL_FILE[], MODEL_INDEX[];
+extern const char MODEL_FILE[], MODEL_INDEX[], MODEL_CONFIG[];
 
 // Of a matrix. A vector is one row.
 typedef struct {
@@ -49,6 +49,7 @@ typedef struct {
     ArchiveFile *files;
     size_t tensor_count, file_count;
     json_t *tensor_numbers, *file_numbers; // by name
+    const json_t *fingerprints;            // optional, and borrowed: what each file's must be
     bool is_checkpoint;
     bool damaged;        // a checkpoint that has failed to give what it lists
     atomic_llong *pulse; // optional: counts reads, as a sign of life
@@ -63,6 +64,9 @@ bool archive_open_model(Archive *archive, const char *name, const Notes *notes, 
 bool archive_open_checkpoint(Archive *archive, const char *folder, const json_t *manifest,
                              Error *error);
 void archive_close(Archive *archive);
+
+// Of a file's size and of samples from all through it, which tells if it was written anew.
+bool file_fingerprint(const char *path, ShortText *fingerprint, Error *error);
 
 bool archive_has(const Archive *archive, const char *name);
 

@@ -142,6 +142,10 @@ static bool check_names(Import *import, Error *error) {
             ok = json_object_get(wanted, name) || account_for(import, archives[a], name, error);
         }
     }
+    const char *copy;
+    json_t *original;
+    json_object_foreach (source->copies, copy, original)
+        ok = ok && account_for(import, &source->files, copy, error);
     json_decref(wanted);
     return ok;
 }
@@ -162,6 +166,15 @@ void import_free(Import *import) {
     inventory_free(&import->inventory);
     string_list_free(&import->extras);
     *import = (Import){0};
+}
+
+bool import_cuts(const Import *import) {
+    return import->model->num_hidden_layers < import->source_layers ||
+           import->model->n_routed_experts < import->source_experts;
+}
+
+bool import_is_mtp(const Import *import, const char *name) {
+    return name_layer(name, NULL) >= import->model->num_hidden_layers;
 }
 
 void import_note(const Import *import, const Notes *notes) {

@@ -21,6 +21,9 @@ bool import_match(Import *import, WeightSource *source, const Recipe *recipe, bo
                   Error *error);
 void import_free(Import *import);
 
+bool import_cuts(const Import *import);
+bool import_is_mtp(const Import *import, const char *name);
+
 // Says what is cut or merged.
 void import_note(const Import *import, const Notes *notes);
 

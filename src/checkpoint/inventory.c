@@ -9,7 +9,7 @@
 #include "model/flops.h"
 #include "model/model.h"
 
-void inventory_add(Inventory *inventory, const char *name, Shape shape, Role role) {
+static void inventory_add(Inventory *inventory, const char *name, Shape shape, Role role) {
     if (inventory->count == inventory->room) {
         inventory->room = 2 * inventory->room + 64;
         inventory->items = reallocate(inventory->items, inventory->room, sizeof(Listed));
@@ -24,7 +24,10 @@ static Role role_of(const Param *param, const char *name) {
         return ROLE_ADAPTER;
     if (strstr(name, ".e_score_correction_bias"))
         return ROLE_ROUTER_BIAS;
-    return param_is_small(param) || param->spec.over_vocabulary || strstr(name, ".eh_proj.")
+    if (param_is_small(param))
+        return ROLE_SMALL;
+    return param->spec.over_vocabulary || strstr(name, ".eh_proj.") ||
+                   strstr(name, ".weights_proj.")
                ? ROLE_PLAIN
                : ROLE_PROJECTION;
 }

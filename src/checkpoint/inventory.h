@@ -8,6 +8,7 @@
 typedef enum {
     ROLE_PROJECTION, // a matrix that released FP8 models quantise
     ROLE_PLAIN,
+    ROLE_SMALL, // which a run keeps in F32
     ROLE_ROUTER_BIAS,
     ROLE_ADAPTER,
 } Role;
@@ -25,7 +26,6 @@ typedef struct {
 
 // With the recipe's adapters, and if `with_mtp` all of its config's MTP layers.
 Inventory inventory_of(const Recipe *recipe, bool with_mtp);
-void inventory_add(Inventory *inventory, const char *name, Shape shape, Role role);
 void inventory_free(Inventory *inventory);
 
 // N of model.layers.N.*, or -1. `rest`, which may be NULL, gets what follows the number.

@@ -12,18 +12,20 @@ const char BASE_FOLDER[] = "base", BASE_RECORD[] = "moxie-base.json";
 
 enum { RELEASED_BLOCK = 128, MOST_BLOCK = 1 << 16 };
 
+const char *source_resolve(const WeightSource *source, const char *name) {
+    const char *original = json_string_value(json_object_get(source->copies, name));
+    return original ? original : name;
+}
+
 bool source_has(const WeightSource *source, const char *name) {
+    name = source_resolve(source, name);
     return archive_has(&source->files, name) || archive_has(&source->trained, name);
 }
 
-bool source_read_json(WeightSource *source, const char *file, json_t **json, Error *error) {
-    char *path = NULL;
-    *json = NULL;
-    const bool ok = !source->files.folder.path ||
-                    (model_folder_find(&source->files.folder, file, &path, error) &&
-                     (!path || (*json = json_object_read(path, 256 << 20, error))));
-    free(path);
-    return ok;
+bool source_find_file(WeightSource *source, const char *file, char **path, Error *error) {
+    *path = NULL;
+    return !source->files.folder.path ||
+           model_folder_find(&source->files.folder, file, path, error);
 }
 
 static bool read_block_size(WeightSource *source, Error *error) {
@@ -43,7 +45,9 @@ static bool read_block_size(WeightSource *source, Error *error) {
 
 static bool open_model(WeightSource *source, const char *name, const Notes *notes, Error *error) {
     return archive_open_model(&source->files, name, notes, error) &&
-           source_read_json(source, "config.json", &source->config, error) &&
+           source_find_file(source, MODEL_CONFIG, &source->config_path, error) &&
+           (!source->config_path ||
+            (source->config = json_object_read(source->config_path, 16 << 20, error))) &&
            read_block_size(source, error);
 }
 
@@ -55,6 +59,8 @@ static bool open_base(WeightSource *source, Error *error) {
     if (json_integer_value(json_object_get(source->record, "version")) > BASE_VERSION)
         ok = fail_input(error, "%s has a format that needs a newer Moxie", record);
     ok = ok && (!source->record || open_model(source, base, NULL, error));
+    source->files.fingerprints = json_object_get(source->record, "fingerprints");
+    source->copies = json_object_get(source->record, "copies");
     free(record);
     free(base);
     return ok;
@@ -153,6 +159,7 @@ void source_close(WeightSource *source) {
     recipe_free(&source->recipe);
     json_decref(source->config);
     json_decref(source->record);
+    free(source->config_path);
     free(source->name);
     *source = (WeightSource){0};
 }

@@ -10,9 +10,10 @@ extern const char BASE_FOLDER[], BASE_RECORD[];
 enum { BASE_VERSION = 1 };
 
 typedef struct {
-    char *name;       // for messages
-    Archive files;    // the model, or the run's base; where both have a tensor, this one counts
-    json_t *config;   // its config.json, or NULL
+    char *name;     // for messages
+    Archive files;  // the model, or the run's base; where both have a tensor, this one counts
+    json_t *config; // its config.json, or NULL
+    char *config_path;
     int64_t block[2]; // the rows and columns that share an FP8 scale
 
     // Of a run.
@@ -20,6 +21,7 @@ typedef struct {
     Archive trained;
     Recipe recipe;
     json_t *record; // NULL if it has no base
+    json_t *copies; // the record's: for each tensor that only repeats another, that one's name
     int hold;       // see store_hold()
 } WeightSource;
 
@@ -39,5 +41,8 @@ void source_close(WeightSource *source);
 
 bool source_has(const WeightSource *source, const char *name);
 
-// One of the model's small JSON files. `*json` is NULL if there is none.
-bool source_read_json(WeightSource *source, const char *file, json_t **json, Error *error);
+// The name under which a tensor is stored.
+const char *source_resolve(const WeightSource *source, const char *name);
+
+// One of the model's other files. The caller frees `*path`, which is NULL if there is none.
+bool source_find_file(WeightSource *source, const char *file, char **path, Error *error);

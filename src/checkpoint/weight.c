@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-const char SCALES_SUFFIX[] = "_scale_inv";
+const char SCALES_SUFFIX[] = "_scale_inv", FORMER_SCALES_PREFIX[] = "former_scales.";
 static const char REMAINDER_PREFIX[] = "remainder.", WEIGHT_SUFFIX[] = "weight";
 
 Shape shape_of_scales(Shape shape, const int64_t block[2]) {
@@ -27,7 +27,7 @@ static bool check_scales(const WeightSource *source, const Archived *scales, Sha
                       scales->name, dtype_name(scales->dtype));
 }
 
-Archived *scales_find(WeightSource *source, const char *name, Shape shape, Error *error) {
+static Archived *scales_find(WeightSource *source, const char *name, Shape shape, Error *error) {
     char *own_name = string_format("%s%s", name, SCALES_SUFFIX);
     Archived *scales = NULL;
     if (shape.rank != 2)
@@ -84,6 +84,7 @@ static bool find_remainder(Encoded *encoded, Error *error) {
 static bool find_encoded(Encoded *encoded, WeightSource *source, const char *name, Error *error) {
     if (!source_has(source, name))
         return fail_input(error, "%s has no tensor %s", source->name, name);
+    name = source_resolve(source, name);
     Archive *archive = archive_has(&source->files, name) ? &source->files : &source->trained;
     *encoded = (Encoded){archive, archive_find(archive, name, error)};
     const Archived *values = encoded->values;
@@ -95,6 +96,10 @@ static bool find_encoded(Encoded *encoded, WeightSource *source, const char *nam
         return fail_input(error, "%s: %s has type %s; weights must be F32, BF16, F16 or F8_E4M3",
                           archive_path(archive, values), name, dtype_name(values->dtype));
     return archive->is_checkpoint ? find_remainder(encoded, error) : check_unscaled(encoded, error);
+}
+
+static bool starts_with(const char *text, const char *start) {
+    return strncmp(text, start, strlen(start)) == 0;
 }
 
 static bool ends_with(const char *text, const char *end) {
@@ -120,10 +125,27 @@ static bool find_adapter(Weight *weight, const char *name, Error *error) {
     return ok;
 }
 
+static bool find_former(Weight *weight, const char *name, Error *error) {
+    WeightSource *source = weight->source;
+    const char *type =
+        json_string_value(json_object_get(json_object_get(source->record, "types"), name));
+    weight->former.dtype = weight->own.values->dtype;
+    weight->former.scales = weight->own.scales;
+    weight->former.is_known =
+        !source->step || (type && dtype_from_name(type, &weight->former.dtype));
+    if (weight->former.dtype != DTYPE_E4M3 || weight->former.scales)
+        return true;
+    char *scales = string_format("%s%s", FORMER_SCALES_PREFIX, name);
+    weight->former.scales = archive_find(&source->files, scales, error);
+    free(scales);
+    return weight->former.scales &&
+           check_scales(source, weight->former.scales, weight->own.values->shape, error);
+}
+
 bool weight_find(Weight *weight, WeightSource *source, const char *name, bool merges,
                  Error *error) {
     *weight = (Weight){source};
-    return find_encoded(&weight->own, source, name, error) &&
+    return find_encoded(&weight->own, source, name, error) && find_former(weight, name, error) &&
            (!merges || !source->recipe.lora.rank || !ends_with(name, WEIGHT_SUFFIX) ||
             find_adapter(weight, name, error));
 }
@@ -133,8 +155,8 @@ bool weight_is_original(const Weight *weight) {
 }
 
 bool name_is_auxiliary(const WeightSource *source, const char *name) {
-    if (source->step &&
-        (strncmp(name, REMAINDER_PREFIX, strlen(REMAINDER_PREFIX)) == 0 || strstr(name, ".lora_")))
+    if (source->step && (starts_with(name, REMAINDER_PREFIX) ||
+                         starts_with(name, FORMER_SCALES_PREFIX) || strstr(name, ".lora_")))
         return true;
     if (!ends_with(name, SCALES_SUFFIX))
         return false;

@@ -6,6 +6,9 @@
 // After an FP8 tensor's name. It is a factor, for all that it says.
 extern const char SCALES_SUFFIX[];
 
+// In a run's base, before the name of a tensor that came as FP8 and is now kept otherwise.
+extern const char FORMER_SCALES_PREFIX[];
+
 typedef struct {
     Archive *archive;
     Archived *values;
@@ -17,6 +20,13 @@ typedef struct {
     WeightSource *source;
     Encoded own;
     Encoded lora_a, lora_b; // absent unless they are to be merged in
+
+    // As it was in the model's file that it came from, through however many runs.
+    struct {
+        bool is_known;
+        Dtype dtype;
+        Archived *scales;
+    } former;
 } Weight;
 
 // With `merges`, the weight includes the run's adapter of it, if there is one.
@@ -32,10 +42,6 @@ bool weight_read(const Weight *weight, Box box, float *out, Error *error);
 bool name_is_auxiliary(const WeightSource *source, const char *name);
 
 Shape shape_of_scales(Shape shape, const int64_t block[2]);
-
-// Finds the scales of the source's matrix `name`, and checks them against its shape. NULL on
-// failure.
-Archived *scales_find(WeightSource *source, const char *name, Shape shape, Error *error);
 
 // Those of the blocks that a box touches, or NULL. The caller frees them.
 float *scales_read(WeightSource *source, Archived *scales, Box box, Error *error);

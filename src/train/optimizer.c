@@ -226,6 +226,8 @@ SliceList optimizer_state(const Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
         const Param *param = optimizer->params->items[i];
         const ParamState *state = &optimizer->states[i];
+        if (param->spec.frozen && saves_only_adapters(optimizer->recipe))
+            continue;
         slices_add_param(&slices, param,
                          tensor_present(state->master) ? state->master : param_own_value(param),
                          "");

@@ -30,6 +30,11 @@ typedef struct {
 // whole: it is clipped by the last step's norm, and skipped on its own if it is not finite.
 GradientStream optimizer_stream(Optimizer *optimizer, const Recipe *recipe, int ranks);
 
+// The run's base then has the frozen weights. Random ones come from no file, and so are saved.
+static inline bool saves_only_adapters(const Recipe *recipe) {
+    return recipe->lora.rank && recipe->model_weights;
+}
+
 void optimizer_create(Optimizer *optimizer, Model *model);
 void optimizer_free(Optimizer *optimizer);
 

@@ -10,6 +10,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "checkpoint/base.h"
 
 RunFolder run_folder_at(const char *path) {
     return (RunFolder){string_format("%s/checkpoints", path), -1};
@@ -55,7 +56,7 @@ static bool check_contents(RunFolder *folder, const Recipe *recipe, Error *error
         ok = fail_input(error, "it has a run's files but no recipe.yaml; choose another `out`");
     free(metrics);
     free(path);
-    return ok;
+    return ok && (!recipe->checkpoint.every || base_check_place(recipe->out, error));
 }
 
 bool run_folder_claim(RunFolder *folder, const Recipe *recipe, Error *error) {

@@ -31,16 +31,32 @@ static bool list_checkpoints(Trainer *trainer, IntegerList *steps, Error *error)
     return true;
 }
 
-static bool start_or_resume(Trainer *trainer, Error *error) {
+// Where checkpoints have only adapters, the rest comes from the run's own base.
+static bool prepare_to_resume(Trainer *trainer, Error *error) {
+    Engine *engine = &trainer->engine;
+    Comm *comm = &trainer->job->comm;
+    const char *out = trainer->recipe->out;
+    if (!allocate_engine(engine, trainer->job, error))
+        return false;
+    Origin own = {0};
+    const bool ok = !saves_only_adapters(trainer->recipe) ||
+                    (origin_open(&own, out, engine, comm, NULL, error) &&
+                     comm_agree(comm, weights_start(engine, &own, error), error));
+    origin_close(&own);
+    return ok || fail_within(error, "cannot resume %s", out);
+}
+
+static bool start_or_resume(Trainer *trainer, Origin *origin, Error *error) {
     IntegerList steps = {0};
     bool ok = list_checkpoints(trainer, &steps, error);
     if (ok && steps.count)
         ok = run_folder_check_shared(trainer->job, trainer->recipe->out, error) &&
-             allocate_engine(&trainer->engine, trainer->job, error) &&
+             prepare_to_resume(trainer, error) &&
              snapshot_resume(trainer->folder.checkpoints, &steps, &trainer->engine,
                              &trainer->progress, trainer->notes, error);
     else if (ok)
-        ok = start_engine(&trainer->engine, trainer->job, trainer->notes, error);
+        ok = start_engine_from(&trainer->engine, trainer->job, trainer->recipe->model_weights,
+                               origin, trainer->notes, error);
     free(steps.items);
     trainer->saver.saved_step = trainer->progress.step;
     trainer->first_step = trainer->progress.step + 1;
@@ -66,6 +82,19 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
            store_prune(trainer->folder.checkpoints, 0, error);
 }
 
+static bool prepare_to_save(Trainer *trainer, const Origin *origin, Error *error) {
+    const Recipe *recipe = trainer->recipe;
+    const Tokenizer *tokenizer = trainer->dataset.tokenizer;
+    // Random tokens are no reason to give a model the tokenizer of bytes.
+    if (tokenizer && recipe->data.mock && tokenizer_is_bytes(tokenizer) &&
+        recipe->model.vocab_size != tokenizer_size(tokenizer))
+        tokenizer = NULL;
+    return run_folder_check_shared(trainer->job, recipe->out, error) &&
+           (trainer->progress.step ||
+            origin_keep(origin, &trainer->engine, tokenizer, trainer->dataset.chat,
+                        &trainer->job->comm, trainer->notes, error));
+}
+
 bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes, Error *error) {
     *trainer = (Trainer){.recipe = recipe,
                          .notes = notes,
@@ -86,12 +115,16 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
 
     // An existing folder is locked before it is read; a new one is made only once all else is well.
     const bool existed = job_leads(job) && path_exists(recipe->out);
-    return all_ok(trainer, !existed || run_folder_claim(&trainer->folder, recipe, error), error) &&
-           saver_open(&trainer->saver, &trainer->engine, job, trainer->folder.checkpoints, notes,
-                      error) &&
-           start_or_resume(trainer, error) &&
-           all_ok(trainer, !job_leads(job) || take_over_folder(trainer, existed, error), error) &&
-           (!recipe->checkpoint.every || run_folder_check_shared(job, recipe->out, error));
+    Origin origin = {0};
+    const bool ok =
+        all_ok(trainer, !existed || run_folder_claim(&trainer->folder, recipe, error), error) &&
+        saver_open(&trainer->saver, &trainer->engine, job, trainer->folder.checkpoints, notes,
+                   error) &&
+        start_or_resume(trainer, &origin, error) &&
+        all_ok(trainer, !job_leads(job) || take_over_folder(trainer, existed, error), error) &&
+        (!recipe->checkpoint.every || prepare_to_save(trainer, &origin, error));
+    origin_close(&origin);
+    return ok;
 }
 
 // A periodic save that fails does not end the run.

@@ -24,7 +24,21 @@ static Box box_of_rows(const Slice *slice, int64_t first, int64_t count) {
 typedef struct {
     Import *import;
     const Engine *engine;
+    bool leads;
 } Fitting;
+
+// They are not in the engine, and rank 0 will keep them in the run's base.
+static bool check_idle_mtp(const Import *import, Error *error) {
+    bool ok = true;
+    for (size_t i = 0; ok && i < import->inventory.count; i++) {
+        const Listed *item = &import->inventory.items[i];
+        Weight weight;
+        ok = !import_is_mtp(import, item->name) || item->role == ROLE_ADAPTER ||
+             (import_find(import, item->name, &item->shape, &weight, error) &&
+              weight_verify(&weight, box_of_shape(item->shape), error));
+    }
+    return ok;
+}
 
 static bool check_own_slices(void *context, WeightSource *source, Error *error) {
     const Fitting *fitting = context;
@@ -43,14 +57,15 @@ static bool check_own_slices(void *context, WeightSource *source, Error *error) 
                   weight_verify(&weight, box_of_rows(&slice, 0, slice.tensor.rows), error));
         }
     }
-    return ok;
+    return ok &&
+           (!fitting->leads || recipe_mtp_layers(engine->recipe) || check_idle_mtp(import, error));
 }
 
 bool origin_open(Origin *origin, const char *name, const Engine *engine, Comm *comm,
                  const Notes *notes, Error *error) {
     *origin = (Origin){0};
     const SourceRequest request = {name, .check = check_own_slices,
-                                   .context = &(Fitting){&origin->import, engine}};
+                                   .context = &(Fitting){&origin->import, engine, comm->rank == 0}};
     if (!source_open(&origin->source, request, comm, notes, error))
         return false;
     if (origin->source.step)
@@ -63,6 +78,30 @@ bool origin_open(Origin *origin, const char *name, const Engine *engine, Comm *c
 void origin_close(Origin *origin) {
     import_free(&origin->import);
     source_close(&origin->source);
+}
+
+// A tensor is seen to by the rank with its first element, which has already fetched its file.
+// Without LoRA, a router's bias moves although it has no gradient.
+bool origin_keep(const Origin *origin, const Engine *engine, const Tokenizer *tokenizer,
+                 const ChatFormat *chat, Comm *comm, const Notes *notes, Error *error) {
+    json_t *trained = json_object(), *own = json_object();
+    for (size_t i = 0; origin->import.source && i < engine->model.params.count; i++) {
+        const Param *param = engine->model.params.items[i];
+        const bool moves = !param->spec.frozen ||
+                           (!engine->recipe->lora.rank && param->spec.group != GROUP_INDEXER);
+        for (int64_t j = 0; j < param_slice_count(param); j++) {
+            const Slice slice = param_slice(param, j, param_own_value(param), "");
+            if (moves)
+                json_object_set_new(trained, slice.name, json_true());
+            if (slice.tensor.rows && slice.tensor.cols && !slice.offset[0] && !slice.offset[1])
+                json_object_set_new(own, slice.name, json_true());
+        }
+    }
+    const BaseRequest request = {engine->recipe, &origin->import, tokenizer, chat, trained, own};
+    const bool ok = base_write(&request, comm, notes, error);
+    json_decref(trained);
+    json_decref(own);
+    return ok;
 }
 
 Tensor weights_take_staging(Engine *engine) {

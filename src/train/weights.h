@@ -1,7 +1,7 @@
 // An engine's first weights.
 #pragma once
 
-#include "checkpoint/import.h"
+#include "checkpoint/base.h"
 #include "train/engine.h"
 
 // What an engine starts from. All zeros is random weights. It must not move once opened.
@@ -15,6 +15,10 @@ typedef struct {
 bool origin_open(Origin *origin, const char *name, const Engine *engine, Comm *comm,
                  const Notes *notes, Error *error);
 void origin_close(Origin *origin);
+
+// Collective. Writes the run's base, so that nothing later needs the origin.
+bool origin_keep(const Origin *origin, const Engine *engine, const Tokenizer *tokenizer,
+                 const ChatFormat *chat, Comm *comm, const Notes *notes, Error *error);
 
 // Scratch memory for the most rows of any parameter that move at one time.
 Tensor weights_take_staging(Engine *engine);

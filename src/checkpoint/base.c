@@ -1,0 +1,265 @@
+#include "checkpoint/base.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "checkpoint/archive_listing.h"
+#include "checkpoint/companions.h"
+#include "checkpoint/pack.h"
+#include "comm/collectives.h"
+
+// The parts of the record and of the index that each rank adds to.
+enum { TYPES, COPIES, FINGERPRINTS, FILES, PARTS };
+
+typedef struct {
+    const BaseRequest *request;
+    const Import *import;
+    Staging staging;
+    bool *links; // for each of the source's files, whether to link it
+    Pack pack;
+    json_t *parts; // an array of objects
+} Writer;
+
+static json_t *part(const Writer *writer, size_t which) {
+    return json_array_get(writer->parts, which);
+}
+
+bool base_check_place(const char *out, Error *error) {
+    char *base = string_format("%s/%s", out, BASE_FOLDER),
+         *record = string_format("%s/%s", base, BASE_RECORD);
+    StringList files = {0};
+    const bool ok =
+        !path_exists(base) || path_exists(record) ||
+        (folder_list(base, &files, &(Error){0}) && !files.count) ||
+        fail_input(error, "it has a `%s` that Moxie did not write; choose another `out`",
+                   BASE_FOLDER);
+    string_list_free(&files);
+    free(record);
+    free(base);
+    return ok;
+}
+
+static bool keeps(const Writer *writer, const Listed *item) {
+    return item->role != ROLE_ADAPTER && !json_object_get(writer->request->trained, item->name);
+}
+
+// A link takes no room, but whoever copies the run copies the whole file. So at least half of its
+// tensors must be needed.
+static void choose_links(Writer *writer) {
+    const Import *import = writer->import;
+    const Archive *files = &import->source->files;
+    int64_t *balance = allocate(files->file_count, sizeof *balance);
+    for (size_t i = 0; i < files->tensor_count; i++)
+        balance[files->tensors[i].pieces->file] -=
+            !name_is_auxiliary(import->source, files->tensors[i].name);
+    for (size_t i = 0; i < import->inventory.count; i++) {
+        const Listed *item = &import->inventory.items[i];
+        const Archived *stored = archive_lookup(files, item->name);
+        if (stored && keeps(writer, item))
+            balance[stored->pieces->file] += 2;
+    }
+    writer->links = allocate(files->file_count, sizeof *writer->links);
+    for (size_t i = 0; i < files->file_count; i++)
+        writer->links[i] = balance[i] >= 0;
+    free(balance);
+}
+
+// It fails across file systems, among other places. Another rank may have made it already.
+static bool link_tensor(Writer *writer, const Archived *tensor) {
+    const Archive *files = &writer->import->source->files;
+    char *file = string_format("linked-%05zu.safetensors", tensor->pieces->file),
+         *path = staging_path(&writer->staging, file);
+    const bool linked =
+        json_object_get(part(writer, FINGERPRINTS), file) ||
+        linkat(AT_FDCWD, archive_path(files, tensor), AT_FDCWD, path, AT_SYMLINK_FOLLOW) == 0 ||
+        errno == EEXIST;
+    if (linked) {
+        json_object_set_new(part(writer, FILES), tensor->name, json_string(file));
+        json_object_set_new(part(writer, FINGERPRINTS), file, json_null());
+    }
+    writer->links[tensor->pieces->file] &= linked;
+    free(path);
+    free(file);
+    return linked;
+}
+
+static bool try_link(Writer *writer, const char *name, Shape shape, const Weight *weight) {
+    const Encoded *own = &weight->own;
+    return weight_is_original(weight) && writer->links[own->values->pieces->file] &&
+           strcmp(own->values->name, name) == 0 && shape_equal(own->values->shape, shape) &&
+           (!own->scales || link_tensor(writer, own->scales)) && link_tensor(writer, own->values);
+}
+
+// What does not come straight from a file is kept as the run computes with it.
+static void add_tensor(Writer *writer, const char *name, Shape shape, const Weight *weight,
+                       bool is_kept, bool is_exact) {
+    const bool is_original = weight_is_original(weight);
+    if (weight->former.is_known)
+        json_object_set_new(part(writer, TYPES), name,
+                            json_string(dtype_name(weight->former.dtype)));
+    if (is_kept && !try_link(writer, name, shape, weight))
+        pack_add(&writer->pack, string_copy(name), weight, shape,
+                 is_original ? weight->own.values->dtype
+                 : is_exact  ? DTYPE_F32
+                             : DTYPE_BF16);
+    WeightSource *source = weight->source;
+    Archived *scales = weight->former.scales;
+    if (scales && !(is_kept && is_original && weight->own.scales))
+        pack_add(&writer->pack, string_format("%s%s", FORMER_SCALES_PREFIX, name),
+                 &(Weight){source, {&source->files, scales}}, shape_of_scales(shape, source->block),
+                 scales->dtype);
+}
+
+static bool add_listed(Writer *writer, bool leads, Error *error) {
+    const BaseRequest *request = writer->request;
+    const Import *import = writer->import;
+    for (size_t i = 0; i < import->inventory.count; i++) {
+        const Listed *item = &import->inventory.items[i];
+        const bool is_idle =
+            import_is_mtp(import, item->name) && !recipe_mtp_layers(request->recipe);
+        Weight weight;
+        if (item->role == ROLE_ADAPTER ||
+            !(is_idle ? leads : !!json_object_get(request->own, item->name)))
+            continue;
+        if (!import_find(import, item->name, &item->shape, &weight, error))
+            return false;
+        add_tensor(writer, item->name, item->shape, &weight, keeps(writer, item),
+                   request->recipe->precision == PRECISION_FP32 || item->role == ROLE_SMALL ||
+                       item->role == ROLE_ROUTER_BIAS);
+    }
+    return true;
+}
+
+static bool compare_weights(const Weight *a, const Weight *b, bool *same, Error *error) {
+    const Box whole = box_of_shape(a->own.values->shape);
+    const int64_t step = max_i64(1, (1 << 18) / max_i64(whole.cols.count, 1)),
+                  room = step * whole.cols.count;
+    float *values = reallocate(NULL, (size_t)room, 2 * sizeof *values);
+    bool ok = true;
+    *same = shape_equal(a->own.values->shape, b->own.values->shape);
+    for (int64_t row = 0; ok && *same && a->own.values != b->own.values && row < whole.rows.count;
+         row += step) {
+        const Box box = {stretch_overlap((Stretch){row, step}, whole.rows), whole.cols};
+        ok = weight_read(a, box, values, error) && weight_read(b, box, values + room, error);
+        *same = ok && !memcmp(values, values + room, (size_t)box_elements(box) * sizeof *values);
+    }
+    free(values);
+    return ok;
+}
+
+// An MTP layer's copy of the embedding or the head follows that through training, unless the layer
+// is idle and its copy was never a true one.
+static bool add_extra(Writer *writer, const char *name, Error *error) {
+    const char *original_name = name_of_original(name);
+    Weight weight, original;
+    bool follows = original_name && recipe_mtp_layers(writer->request->recipe);
+    if (!import_find(writer->import, name, NULL, &weight, error) ||
+        (original_name && !follows &&
+         !(import_find(writer->import, original_name, NULL, &original, error) &&
+           compare_weights(&weight, &original, &follows, error))))
+        return false;
+    if (follows)
+        json_object_set_new(part(writer, COPIES), name, json_string(original_name));
+    add_tensor(writer, name, weight.own.values->shape, &weight, !follows, true);
+    return true;
+}
+
+static bool write_own_tensors(Writer *writer, int rank, const Notes *notes, Error *error) {
+    const Import *import = writer->import;
+    choose_links(writer);
+    bool ok = add_listed(writer, rank == 0, error);
+    for (size_t i = 0; ok && rank == 0 && i < import->extras.count; i++)
+        ok = add_extra(writer, import->extras.items[i], error);
+    const Pack *pack = &writer->pack;
+    if (!ok || !pack->count)
+        return ok;
+    int64_t bytes = 0;
+    for (size_t i = 0; i < pack->count; i++)
+        bytes += packed_bytes(&pack->items[i]);
+    if (bytes >= 1 << 30)
+        note(notes, "copying %s of weights that the run leaves as they are to %s",
+             format_bytes((double)bytes).text, writer->staging.folder);
+    char *file = string_format("rank-%05d.safetensors", rank),
+         *path = staging_path(&writer->staging, file);
+    pack_list(pack->items, pack->count, file, part(writer, FILES));
+    json_object_set_new(part(writer, FINGERPRINTS), file, json_null());
+    ok = pack_write(pack->items, pack->count, path, error);
+    free(path);
+    free(file);
+    return ok;
+}
+
+static bool take_fingerprints(Writer *writer, Error *error) {
+    bool ok = true;
+    const char *file;
+    json_t *unset;
+    json_object_foreach (part(writer, FINGERPRINTS), file, unset) {
+        char *path = staging_path(&writer->staging, file);
+        ShortText fingerprint = {""};
+        ok = ok && file_fingerprint(path, &fingerprint, error);
+        json_object_set_new(part(writer, FINGERPRINTS), file, json_string(fingerprint.text));
+        free(path);
+    }
+    return ok;
+}
+
+// The model that has just these frozen weights, for PEFT's config; or NULL.
+static json_t *origin_of(const Import *import) {
+    const WeightSource *source = import->source;
+    if (!source || import_cuts(import) || (source->step && !import->takes_adapters))
+        return NULL;
+    return source->step ? json_incref(json_object_get(source->record, "origin"))
+                        : json_string(source->files.folder.name);
+}
+
+static bool write_descriptions(Writer *writer, Error *error) {
+    const BaseRequest *request = writer->request;
+    const Staging *staging = &writer->staging;
+    WeightSource none = {0}, *source = writer->import->source ? writer->import->source : &none;
+    for (size_t i = PARTS; i < json_array_size(writer->parts); i++)
+        json_object_update(part(writer, i % PARTS), part(writer, i));
+    json_t *index = json_pack("{s:O}", "weight_map", part(writer, FILES)),
+           *record = json_pack("{s:s, s:i, s:o?, s:O, s:O, s:O}", "format", "moxie-base", "version",
+                               BASE_VERSION, "origin", origin_of(writer->import), "fingerprints",
+                               part(writer, FINGERPRINTS), "copies", part(writer, COPIES), "types",
+                               part(writer, TYPES));
+    const bool ok =
+        companions_write(staging, source, &request->recipe->model, request->tokenizer,
+                         request->chat, error) &&
+        (!source->config || staging_write_json(staging, MODEL_CONFIG, source->config, error)) &&
+        staging_write_json(staging, MODEL_INDEX, index, error) &&
+        staging_write_json(staging, BASE_RECORD, record, error);
+    json_decref(record);
+    json_decref(index);
+    return ok;
+}
+
+// The record goes in first, so that a base that was cut short is still known as Moxie's own.
+bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Error *error) {
+    const bool leads = comm->rank == 0;
+    char *folder = string_format("%s/%s", request->recipe->out, BASE_FOLDER);
+    Writer writer = {request, request->import, staging_at(folder), .parts = json_array()};
+    for (int i = 0; i < PARTS; i++)
+        json_array_append_new(writer.parts, json_object());
+    bool ok = comm_agree(comm, !leads || staging_begin(&writer.staging, error), error) &&
+              comm_agree(comm,
+                         !request->import->source ||
+                             (write_own_tensors(&writer, comm->rank, notes, error) &&
+                              take_fingerprints(&writer, error)),
+                         error);
+    if (ok)
+        comm_collect_json(comm, writer.parts);
+    ok = ok &&
+         comm_agree(comm,
+                    !leads || (write_descriptions(&writer, error) &&
+                               staging_commit(&writer.staging, NULL, BASE_RECORD, true, error)),
+                    error);
+    json_decref(writer.parts);
+    pack_free(&writer.pack);
+    free(writer.links);
+    staging_close(&writer.staging);
+    free(folder);
+    return ok;
+}

@@ -1,0 +1,18 @@
+// The files that go with a model's weights and config: its tokenizer, chat template, settings for
+// generation, licence and code.
+#pragma once
+
+#include "checkpoint/source.h"
+#include "checkpoint/staging.h"
+#include "tokenizer/chat.h"
+
+// Gives the draft the source's own, but with a `tokenizer` that one's files, and with a `chat` that
+// format's template. The tokens that end a text or a reply become those that stop generation.
+bool companions_write(const Staging *staging, WeightSource *source, const ModelConfig *model,
+                      const Tokenizer *tokenizer, const ChatFormat *chat, Error *error);
+
+// Whether the draft has all of the Python files that a config's auto_map names.
+bool companions_have_code(const Staging *staging, const json_t *config);
+
+// Whether a file of that name is part of a tokenizer, or has settings for generation.
+bool is_companion(const char *file);

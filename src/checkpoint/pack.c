@@ -1,0 +1,184 @@
+#include "checkpoint/pack.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+enum { CHUNK_ELEMENTS = 1 << 20 };
+
+void pack_add(Pack *pack, char *name, const Weight *weight, Shape shape, Dtype dtype) {
+    if (pack->count == pack->room) {
+        pack->room = 2 * pack->room + 64;
+        pack->items = reallocate(pack->items, pack->room, sizeof *pack->items);
+    }
+    Packed *item = &pack->items[pack->count++];
+    *item = (Packed){.weight = *weight, .shape = shape, .dtype = dtype};
+    item->name = name;
+}
+
+void pack_free(Pack *pack) {
+    for (size_t i = 0; i < pack->count; i++)
+        free(pack->items[i].name);
+    free(pack->items);
+    *pack = (Pack){0};
+}
+
+// Its bytes then go across untouched.
+static bool is_copied(const Packed *item) {
+    return weight_is_original(&item->weight) && item->weight.own.values->dtype == item->dtype;
+}
+
+static StoredTensor scales_of(const Packed *item) {
+    return (StoredTensor){is_copied(item) ? item->weight.own.scales->dtype : DTYPE_F32,
+                          shape_of_scales(item->shape, item->weight.source->block)};
+}
+
+int64_t packed_bytes(const Packed *item) {
+    const int64_t values = shape_elements(item->shape) * dtype_size(item->dtype);
+    if (item->dtype != DTYPE_E4M3)
+        return values;
+    const StoredTensor scales = scales_of(item);
+    return values + shape_elements(scales.shape) * dtype_size(scales.dtype);
+}
+
+void pack_list(const Packed *items, size_t count, const char *file, json_t *weight_map) {
+    json_t *place = json_string(file);
+    for (const Packed *item = items; item < items + count; item++) {
+        char *scales = string_format("%s%s", item->name, SCALES_SUFFIX);
+        json_object_set(weight_map, item->name, place);
+        if (item->dtype == DTYPE_E4M3)
+            json_object_set(weight_map, scales, place);
+        free(scales);
+    }
+    json_decref(place);
+}
+
+static Box chunk_at(Box whole, int64_t row, int64_t rows) {
+    return (Box){{row, min_i64(rows, whole.rows.count - row)}, whole.cols};
+}
+
+static int64_t chunk_rows(Box whole) {
+    return max_i64(1, min_i64(whole.rows.count, CHUNK_ELEMENTS / max_i64(whole.cols.count, 1)));
+}
+
+static bool write_chunk(SafetensorsWriter *writer, size_t number, Box box, const void *data,
+                        Error *error) {
+    return safetensors_write(writer, number, box.rows.first * box.cols.count, box_elements(box),
+                             data, error);
+}
+
+static bool copy_tensor(SafetensorsWriter *writer, size_t number, Archive *archive,
+                        Archived *tensor, Error *error) {
+    const Box whole = box_of_shape(writer->tensors[number].shape);
+    const int64_t step = chunk_rows(whole);
+    void *bytes =
+        reallocate(NULL, (size_t)(step * whole.cols.count), (size_t)dtype_size(tensor->dtype));
+    bool ok = true;
+    for (int64_t row = 0; ok && row < whole.rows.count; row += step) {
+        const Box box = chunk_at(whole, row, step);
+        ok = archive_read(archive, tensor, box, bytes, error) &&
+             write_chunk(writer, number, box, bytes, error);
+    }
+    free(bytes);
+    return ok;
+}
+
+// As the bits of a magnitude, which sort as it does, with NaN above all.
+static uint32_t largest_in(const float *values, int64_t stride, int64_t rows, int64_t cols) {
+    uint32_t largest = 0;
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t col = 0; col < cols; col++) {
+            const uint32_t bits = f32_bits(values[row * stride + col]) & 0x7FFFFFFF;
+            largest = bits > largest ? bits : largest;
+        }
+    }
+    return largest;
+}
+
+// A block keeps its former scale while its values still fit that, so that unchanged weights get
+// their former codes, even if they have been rounded to BF16 since.
+static float choose_scale(float largest, float former, bool is_power_of_two) {
+    if (former >= FLT_MIN && largest <= former * (E4M3_LARGEST + 4))
+        return former;
+    const float scale = largest > 0 ? fmaxf(largest / E4M3_LARGEST, FLT_MIN) : 1;
+    return is_power_of_two ? f32_from_bits((f32_bits(scale) + 0x7FFFFF) & 0x7F800000) : scale;
+}
+
+// Divides one row of blocks by their scales, and writes those.
+static bool scale_blocks(SafetensorsWriter *writer, size_t number, const Packed *item, Box box,
+                         float *values, Error *error) {
+    WeightSource *source = item->weight.source;
+    const int64_t width = source->block[1], cols = box.cols.count, blocks = ceil_div(cols, width);
+    const char *format = json_string_value(
+        json_object_get(json_object_get(source->config, "quantization_config"), "scale_fmt"));
+    Archived *former = item->weight.former.scales;
+    float *scales =
+        former ? scales_read(source, former, box, error) : allocate((size_t)blocks, sizeof *scales);
+    bool ok = scales;
+    for (int64_t block = 0; ok && block < blocks; block++) {
+        float *first = values + block * width;
+        const int64_t count = min_i64(width, cols - block * width);
+        const float largest = f32_from_bits(largest_in(first, cols, box.rows.count, count)),
+                    scale =
+                        choose_scale(largest, scales[block], format && !strcmp(format, "ue8m0"));
+        for (int64_t row = 0; row < box.rows.count; row++) {
+            for (int64_t col = 0; col < count; col++)
+                first[row * cols + col] /= scale;
+        }
+        scales[block] = scale;
+        ok = isfinite(largest) || fail_input(error, "%s: %s is not finite, so it cannot be FP8",
+                                             source->name, item->name);
+    }
+    ok = ok && safetensors_write(writer, number, box.rows.first / source->block[0] * blocks, blocks,
+                                 scales, error);
+    free(scales);
+    return ok;
+}
+
+static bool convert_tensor(SafetensorsWriter *writer, size_t number, const Packed *item,
+                           Error *error) {
+    const bool is_fp8 = item->dtype == DTYPE_E4M3;
+    const Box whole = box_of_shape(item->shape);
+    const int64_t step =
+        is_fp8 ? min_i64(item->weight.source->block[0], whole.rows.count) : chunk_rows(whole);
+    float *values = reallocate(NULL, (size_t)(step * whole.cols.count), sizeof *values);
+    bool ok = true;
+    for (int64_t row = 0; ok && row < whole.rows.count; row += step) {
+        const Box box = chunk_at(whole, row, step);
+        ok = weight_read(&item->weight, box, values, error) &&
+             (!is_fp8 || scale_blocks(writer, number + 1, item, box, values, error));
+        if (ok)
+            narrow_from_f32(values, item->dtype, box_elements(box));
+        ok = ok && write_chunk(writer, number, box, values, error);
+    }
+    free(values);
+    return ok;
+}
+
+static bool write_item(SafetensorsWriter *writer, size_t number, const Packed *item, Error *error) {
+    const Encoded *own = &item->weight.own;
+    if (!is_copied(item))
+        return convert_tensor(writer, number, item, error);
+    return copy_tensor(writer, number, own->archive, own->values, error) &&
+           (!own->scales || copy_tensor(writer, number + 1, own->archive, own->scales, error));
+}
+
+bool pack_write(const Packed *items, size_t count, const char *path, Error *error) {
+    SafetensorsWriter writer = {0};
+    for (const Packed *item = items; item < items + count; item++) {
+        safetensors_declare(&writer, item->name, item->dtype, item->shape);
+        if (item->dtype != DTYPE_E4M3)
+            continue;
+        char *name = string_format("%s%s", item->name, SCALES_SUFFIX);
+        safetensors_declare(&writer, name, scales_of(item).dtype, scales_of(item).shape);
+        free(name);
+    }
+    bool ok = safetensors_begin(&writer, path, error);
+    for (size_t i = 0, number = 0; ok && i < count; i++) {
+        ok = write_item(&writer, number, &items[i], error);
+        number += items[i].dtype == DTYPE_E4M3 ? 2 : 1;
+    }
+    ok = ok && safetensors_commit(&writer, error);
+    safetensors_writer_close(&writer);
+    return ok;
+}

@@ -1,0 +1,61 @@
+#include "checkpoint/peft.h"
+
+#include <math.h>
+
+#include "hub/name.h"
+
+const char PEFT_CONFIG[] = "adapter_config.json", PEFT_WEIGHTS[] = "adapter_model.safetensors",
+           PEFT_PREFIX[] = "base_model.model.";
+
+// PEFT matches the ends of modules' names. The three MLP matrices have the same names in every kind
+// of MLP, so unless all kinds have adapters they need their parent's too.
+static json_t *target_modules(const Import *import, const LoraSettings *lora) {
+    const bool all_mlps = lora_adapts(lora, LORA_MLP) && lora_adapts(lora, LORA_EXPERTS);
+    json_t *seen = json_object(), *targets = json_array();
+    for (size_t i = 0; i < import->inventory.count; i++) {
+        const char *name = import->inventory.items[i].name, *end = strstr(name, ".lora_A.");
+        if (!end || import_is_mtp(import, name))
+            continue;
+        const char *leaf = end;
+        while (leaf[-1] != '.')
+            leaf--;
+        const char *parent = all_mlps || !strstr(name, ".mlp.") ? ""
+                             : strstr(name, ".shared_experts.") ? "shared_experts."
+                             : strstr(name, ".experts.")        ? "experts."
+                                                                : "mlp.";
+        json_t *target = json_sprintf("%s%.*s", parent, (int)(end - leaf), leaf);
+        if (!json_object_get(seen, json_string_value(target)))
+            json_array_append(targets, target);
+        json_object_set_new(seen, json_string_value(target), target);
+    }
+    json_decref(seen);
+    return targets;
+}
+
+static void name_base(json_t *config, const Import *import, const Notes *notes) {
+    const WeightSource *source = import->source;
+    const char *origin = json_string_value(json_object_get(source->record, "origin"));
+    HubName name;
+    if (!origin || import_cuts(import)) {
+        note(notes, "no model folder has just the weights that these adapters go with; export "
+                    "those with --adapters none");
+    } else if (*origin != '/' && hub_name_parse(&name, origin)) {
+        json_object_set_new(config, "base_model_name_or_path", json_string(name.repository));
+        json_object_set_new(config, "revision", json_string(name.revision));
+    } else {
+        json_object_set_new(config, "base_model_name_or_path", json_string(origin));
+    }
+}
+
+json_t *peft_config(const Import *import, const Notes *notes) {
+    const LoraSettings *lora = &import->source->recipe.lora;
+    json_t *alpha = lora->alpha == floor(lora->alpha) ? json_integer((json_int_t)lora->alpha)
+                                                      : json_real(lora->alpha);
+    json_t *config =
+        json_pack("{s:s, s:s, s:n, s:I, s:o, s:f, s:s, s:b, s:b, s:o}", "peft_type", "LORA",
+                  "task_type", "CAUSAL_LM", "base_model_name_or_path", "r", (json_int_t)lora->rank,
+                  "lora_alpha", alpha, "lora_dropout", 0.0, "bias", "none", "fan_in_fan_out", false,
+                  "inference_mode", true, "target_modules", target_modules(import, lora));
+    name_base(config, import, notes);
+    return config;
+}

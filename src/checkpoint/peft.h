@@ -1,0 +1,12 @@
+// LoRA adapters in PEFT's format.
+#pragma once
+
+#include "checkpoint/import.h"
+
+extern const char PEFT_CONFIG[], PEFT_WEIGHTS[];
+
+// Before a tensor's name.
+extern const char PEFT_PREFIX[];
+
+// The adapter_config.json of an import that takes a run's adapters. The caller owns it.
+json_t *peft_config(const Import *import, const Notes *notes);

@@ -1,0 +1,114 @@
+#include "checkpoint/staging.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+Staging staging_at(const char *folder) {
+    return (Staging){string_copy(folder), string_format("%s/.moxie-partial", folder), -1};
+}
+
+char *staging_path(const Staging *staging, const char *file) {
+    return string_format("%s/%s", staging->draft, file);
+}
+
+static bool remove_file(const char *folder, const char *file, Error *error) {
+    char *path = string_format("%s/%s", folder, file);
+    const bool ok = unlink(path) == 0 || errno == ENOENT ||
+                    fail_run(error, "cannot remove %s: %s", path, strerror(errno));
+    free(path);
+    return ok;
+}
+
+// Without a test, all of them.
+static bool remove_files(const char *folder, bool (*is_stale)(const char *), const char *spared,
+                         Error *error) {
+    StringList files;
+    bool ok = folder_list(folder, &files, error);
+    for (size_t i = 0; ok && i < files.count; i++)
+        ok = (is_stale && !is_stale(files.items[i])) || strcmp(files.items[i], spared) == 0 ||
+             remove_file(folder, files.items[i], error);
+    string_list_free(&files);
+    return ok;
+}
+
+bool staging_begin(Staging *staging, Error *error) {
+    const bool existed = path_exists(staging->folder);
+    if (!folder_create(staging->folder, error))
+        return false;
+    const int fd = open(staging->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return fail_input(error, "cannot open %s: %s", staging->folder, strerror(errno));
+    if (flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) { // not all systems can lock one
+        close(fd);
+        return fail_input(error, "another process is writing to %s", staging->folder);
+    }
+    staging->lock = fd;
+    staging->created = !existed;
+    return folder_create(staging->draft, error) && remove_files(staging->draft, NULL, "", error);
+}
+
+static bool move_in(const Staging *staging, const char *file, Error *error) {
+    char *from = staging_path(staging, file), *to = string_format("%s/%s", staging->folder, file);
+    const bool ok =
+        rename(from, to) == 0 || fail_run(error, "cannot write %s: %s", to, strerror(errno));
+    free(to);
+    free(from);
+    return ok;
+}
+
+bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const char *key,
+                    bool key_first, Error *error) {
+    StringList files = {0};
+    bool ok =
+        (key_first ? move_in(staging, key, error) : remove_file(staging->folder, key, error)) &&
+        remove_files(staging->folder, is_stale, key, error) &&
+        folder_list(staging->draft, &files, error);
+    for (size_t i = 0; ok && i < files.count; i++)
+        ok = strcmp(files.items[i], key) == 0 || move_in(staging, files.items[i], error);
+    string_list_free(&files);
+    ok = ok && (key_first || move_in(staging, key, error));
+    fsync(staging->lock);
+    return ok;
+}
+
+void staging_close(Staging *staging) {
+    if (staging->folder && staging->lock >= 0) {
+        remove_files(staging->draft, NULL, "", &(Error){0});
+        rmdir(staging->draft);
+        if (staging->created)
+            rmdir(staging->folder); // if it is still empty
+        close(staging->lock);
+    }
+    free(staging->draft);
+    free(staging->folder);
+    *staging = (Staging){0};
+}
+
+bool staging_write_text(const Staging *staging, const char *file, const char *text, Error *error) {
+    char *path = staging_path(staging, file);
+    const bool ok = file_replace(path, text, error);
+    free(path);
+    return ok;
+}
+
+// With 15 digits if they are enough, so that 1e-5 reads as that.
+bool staging_write_json(const Staging *staging, const char *file, const json_t *json,
+                        Error *error) {
+    char *text = json_dumps(json, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
+    json_t *read_back = json_loads(text, 0, NULL);
+    if (!json_equal(json, read_back)) {
+        free(text);
+        text = json_dumps(json, JSON_INDENT(2));
+    }
+    char *line = string_format("%s\n", text);
+    const bool ok = staging_write_text(staging, file, line, error);
+    free(line);
+    json_decref(read_back);
+    free(text);
+    return ok;
+}
