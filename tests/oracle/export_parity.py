@@ -1,0 +1,168 @@
+"""Train small models, export them, and compare transformers and PEFT with Moxie's own run."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import reference
+import torch
+import transformers
+from peft import AutoPeftModelForCausalLM, PeftModel
+from safetensors.torch import load_file, save_file
+
+ROOT = Path(__file__).resolve().parents[2]
+PROMPTS = ("The run ", "A checkpoint is", "| `")
+NEW_TOKENS = 24
+TOLERANCE = 1e-5
+
+# With many indexer heads no two keys score the same, which torch.topk would order its own way.
+SHAPE = {
+    "vocab_size": 256,
+    "initializer_range": 0.1,  # large enough for greedy text to vary
+    "hidden_size": 144,
+    "intermediate_size": 160,
+    "moe_intermediate_size": 24,
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 2,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "bos_token_id": "null",
+    "eos_token_id": "null",
+    "pad_token_id": "null",
+}
+LATENT = {"q_lora_rank": 32}
+GROUPS = {"n_group": 2, "topk_group": 1}
+INDEXER = {"index_n_heads": 24, "index_head_dim": 12, "index_topk": 14}
+MODELS: dict[str, dict[str, Any]] = {
+    "glm-5.2": LATENT | INDEXER | {"indexer_types": "[full,shared,full]"},
+    "deepseek-v3.2": LATENT | INDEXER | GROUPS,
+    "deepseek-v3": LATENT | GROUPS,
+    "kimi-k2": LATENT,
+    "glm-4.7-flash": LATENT,
+    "deepseek-v2-lite": {},
+}
+TARGETS = ("attention,mlp,experts", "attention", "mlp", "experts")
+
+
+def moxie(*arguments: object) -> str:
+    command = [str(part) for part in (ROOT / "build" / "moxie", *arguments)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{' '.join(command)}\n{result.stderr}")
+    return result.stdout
+
+
+def train(run: Path, *settings: str) -> None:
+    usual = ("precision=fp32", "train.steps=30", "train.seq_len=48", "train.global_batch=2")
+    moxie("train", f"data.path={ROOT / 'docs'}", "train.threads=1", *usual, *settings, f"out={run}")
+
+
+def load(folder: Path) -> Any:
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    mtp = f"model.layers.{model.config.num_hidden_layers}."
+    assert not report["missing_keys"], report
+    assert all(name.startswith(mtp) for name in report["unexpected_keys"]), report
+    return model.eval()
+
+
+def compare(label: str, model: Any, folder: Path, source: Path, *settings: str) -> bool:
+    """Compare `model` and the tokenizer in `folder` with Moxie's own use of `source`."""
+    batch, out = folder.parent / "batch.safetensors", folder.parent / "out.safetensors"
+    ids = torch.randint(256, (2, 40), generator=torch.Generator().manual_seed(0))
+    save_file({"input_ids": ids}, batch)
+    common = (f"model.weights={source}", "precision=fp32", "train.threads=1", *settings)
+    moxie("probe", *common, "--batch", batch, "--out", out)
+    with torch.no_grad():
+        error = reference.relative_error(model(ids).logits, load_file(out)["logits"])
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    same = 0
+    for prompt in PROMPTS:
+        options = ("--prompt", prompt, "--max-tokens", NEW_TOKENS, "--json")
+        ours = json.loads(moxie("generate", *common, *options))
+        start = tokenizer(prompt, return_tensors="pt").input_ids
+        new = model.generate(input_ids=start, max_new_tokens=NEW_TOKENS, do_sample=False)
+        theirs = new[0, start.shape[1] :].tolist()
+        same += theirs == ours["ids"] and tokenizer.decode(theirs) == ours["text"]
+    print(f"{label}: logits off by {error:.1e}; {same} of {len(PROMPTS)} greedy texts the same")
+    return error <= TOLERANCE and same == len(PROMPTS)
+
+
+def check_adapters(name: str, folder: Path, targets: str) -> Iterator[bool]:
+    run, adapter, merged = (folder / f"{part} {targets}" for part in ("run", "adapter", "merged"))
+    lora = ("lora.rank=3", "lora.alpha=5", f"lora.targets=[{targets}]")
+    train(run, f"model.weights={folder / 'model'}", "optimizer.lr=0.01", "train.steps=8", *lora)
+    moxie("export", run, adapter, "--adapters", "peft")
+    adapted = PeftModel.from_pretrained(load(folder / "model"), adapter)
+    yield compare(f"{name}, PEFT on {targets}", adapted, adapter, run, *lora)
+    if targets == TARGETS[0]:
+        found = AutoPeftModelForCausalLM.from_pretrained(adapter, experts_implementation="eager")
+        yield compare(f"{name}, PEFT finding its base", found, adapter, run, *lora)
+        moxie("export", run, merged)
+        yield compare(f"{name}, merged", load(merged), merged, run, *lora)
+
+
+def check_fp8(name: str, folder: Path) -> bool:
+    """torch decodes the codes, and the result goes to transformers as a plain model."""
+    fp8, plain = folder / "fp8", folder / "plain"
+    moxie("export", folder / "run", fp8, "--precision", "fp8")
+    moxie("export", folder / "run", plain)
+    stored, tensors = load_file(fp8 / "model.safetensors"), load_file(plain / "model.safetensors")
+    for key, exact in tensors.items():
+        tensors[key] = stored[key].float()
+        if stored[key].dtype == torch.float8_e4m3fn:
+            scales = stored[f"{key}_scale_inv"].repeat_interleave(128, 0).repeat_interleave(128, 1)
+            scales = scales[: exact.shape[0], : exact.shape[1]]
+            assert torch.equal((exact / scales).to(torch.float8_e4m3fn).float(), tensors[key]), key
+            tensors[key] *= scales
+    (plain / "model.safetensors").unlink()
+    save_file(tensors, plain / "model.safetensors", {"format": "pt"})
+    return compare(f"{name}, FP8", load(plain), plain, fp8)
+
+
+def check_model(name: str, folder: Path) -> Iterator[bool]:
+    run, model, cut = folder / "run", folder / "model", folder / "cut"
+    shape = (f"model.{key}={value}" for key, value in (SHAPE | MODELS[name]).items())
+    train(run, f"model.config={name}", "optimizer.lr=0.003", *shape)
+    moxie("export", run, model, "--shard-size", "300KB")
+    yield compare(name, load(model), model, run)
+    cuts = ("model.num_hidden_layers=2", "model.n_routed_experts=4")
+    moxie("export", model, cut, *cuts)
+    yield compare(f"{name}, cut", load(cut), cut, run, *cuts)
+    yield check_fp8(name, folder)
+    for targets in TARGETS if name == "glm-5.2" else TARGETS[:1]:
+        yield from check_adapters(name, folder, targets)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    results: list[bool] = []
+    for name in parser.parse_args().models:
+        with tempfile.TemporaryDirectory() as folder:
+            results += check_model(name, Path(folder))
+    print(f"{sum(results)} of {len(results)} agree")
+    return int(not all(results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
