@@ -17,6 +17,7 @@ enum {
     INPUT,
     CHAT,
     SYSTEM,
+    THINK,
     MAX_TOKENS,
     TEMPERATURE,
     TOP_K,
@@ -44,6 +45,10 @@ static bool read_real(const Option *option, double most, double *value, Error *e
                       option->value);
 }
 
+static bool is_chat(const Option *o) {
+    return o[CHAT].value || o[SYSTEM].value || o[THINK].value;
+}
+
 static bool read_request(Request *request, const Option *o, const Notes *notes, Error *error) {
     const bool samples = o[TOP_K].value || o[TOP_P].value || o[SEED].value;
     *request = (Request){.most_tokens = 256, .sampling = {.temperature = samples, .top_p = 1}};
@@ -57,11 +62,10 @@ static bool read_request(Request *request, const Option *o, const Notes *notes, 
     if (samples && request->sampling.temperature == 0)
         note(notes, "--temperature 0 is greedy, so --top-k, --top-p and --seed have no effect");
     request->key = random_key((uint64_t)seed, "sampling");
-    if (o[INPUT].value && (o[PROMPT].value || o[CHAT].value || o[SYSTEM].value))
-        return fail_input(
-            error,
-            "--input has its own prompts, so it cannot go with --prompt, --chat or --system");
-    if ((o[CHAT].value || o[SYSTEM].value) && !o[PROMPT].value)
+    if (o[INPUT].value && (o[PROMPT].value || is_chat(o)))
+        return fail_input(error, "--input has its own prompts, so it cannot go with --prompt, "
+                                 "--chat, --system or --think");
+    if (is_chat(o) && !o[PROMPT].value)
         return fail_input(error, "a chat needs --prompt TEXT");
     return launched_ranks() <= 1 ||
            fail_input(error, "generate runs as one rank; start it without mpirun or srun");
@@ -70,8 +74,9 @@ static bool read_request(Request *request, const Option *o, const Notes *notes, 
 static bool read_prompts(Prompts *prompts, const Option *o, Error *error) {
     if (o[INPUT].value)
         return prompts_add_file(prompts, o[INPUT].value, error);
-    if (o[CHAT].value || o[SYSTEM].value)
-        return prompts_add_question(prompts, o[SYSTEM].value, o[PROMPT].value, error);
+    if (is_chat(o))
+        return prompts_add_question(prompts, o[SYSTEM].value, o[PROMPT].value, o[THINK].value,
+                                    error);
     return prompts_add_text(prompts, o[PROMPT].value ? o[PROMPT].value : "", error);
 }
 
@@ -143,10 +148,10 @@ static bool generate(Recipe *recipe, const Tokenizer *tokenizer, const Request *
 
 static int run_generate(Console *console, int count, char **arguments) {
     Option options[OPTIONS] = {
-        {"--prompt", OPTION_TEXT}, {"--input", OPTION_VALUE},      {"--chat", OPTION_FLAG},
-        {"--system", OPTION_TEXT}, {"--max-tokens", OPTION_VALUE}, {"--temperature", OPTION_VALUE},
-        {"--top-k", OPTION_VALUE}, {"--top-p", OPTION_VALUE},      {"--seed", OPTION_VALUE},
-        {"--stop", OPTION_VALUE},  {"--json", OPTION_FLAG}};
+        {"--prompt", OPTION_TEXT},       {"--input", OPTION_VALUE}, {"--chat", OPTION_FLAG},
+        {"--system", OPTION_TEXT},       {"--think", OPTION_FLAG},  {"--max-tokens", OPTION_VALUE},
+        {"--temperature", OPTION_VALUE}, {"--top-k", OPTION_VALUE}, {"--top-p", OPTION_VALUE},
+        {"--seed", OPTION_VALUE},        {"--stop", OPTION_VALUE},  {"--json", OPTION_FLAG}};
     const Notes *notes = &console->notes;
     Draft draft;
     Recipe recipe = {0};
@@ -175,6 +180,7 @@ const Command GENERATE_COMMAND = {
         "  --prompt TEXT     what to continue; only the new text is printed\n"
         "  --chat            the prompt is a user's turn, in the format data.chat\n"
         "  --system TEXT     the same, after this system message\n"
+        "  --think           the same, and the model reasons before it answers\n"
         "  --input FILE      JSON Lines of text, prompt or messages; the output is as for --json\n"
         "  --max-tokens N    the most new tokens (256)\n"
         "  --stop TEXT       also stop at this\n"

@@ -61,9 +61,11 @@ static bool add_message(json_t *messages, const char *role, const char *content,
            fail_input(error, "the %s message is not UTF-8", role);
 }
 
-bool prompts_add_question(Prompts *prompts, const char *system, const char *question,
+bool prompts_add_question(Prompts *prompts, const char *system, const char *question, bool thinks,
                           Error *error) {
-    json_t *messages = json_array(), *example = json_pack("{s:o}", "messages", messages);
+    json_t *messages = json_array();
+    json_t *example = json_pack("{s:o, s:o*}", "messages", messages, "enable_thinking",
+                                thinks ? json_true() : NULL);
     const bool ok = (!system || add_message(messages, "system", system, error)) &&
                     add_message(messages, "user", question, error) &&
                     add_conversation(prompts, example, error);
@@ -71,24 +73,12 @@ bool prompts_add_question(Prompts *prompts, const char *system, const char *ques
     return ok;
 }
 
-static bool add_example(Prompts *prompts, json_t *example, Error *error) {
-    json_t *prompt = json_object_get(example, "prompt"), *text = json_object_get(example, "text");
-    if (json_is_string(prompt))
-        return prompts_add_question(prompts, NULL, json_string_value(prompt), error);
-    if (prompt) {
-        json_object_set(example, "messages", prompt);
-        json_object_del(example, "prompt");
-        json_object_del(example, "completion");
-    }
-    json_t *messages = json_object_get(example, "messages");
-    if (!messages)
-        return json_is_string(text) ? prompts_add_text(prompts, json_string_value(text), error)
-                                    : fail_input(error, "it has no text, prompt or messages");
-    const size_t last = json_array_size(messages) - 1;
-    const char *role = json_string_value(json_object_get(json_array_get(messages, last), "role"));
-    if (role && strcmp(role, "assistant") == 0)
-        json_array_remove(messages, last);
-    return add_conversation(prompts, example, error);
+static bool add_example(Prompts *prompts, const json_t *example, Error *error) {
+    if (json_object_get(example, "prompt") || json_object_get(example, "messages"))
+        return add_conversation(prompts, example, error);
+    const char *text = json_string_value(json_object_get(example, "text"));
+    return text ? prompts_add_text(prompts, text, error)
+                : fail_input(error, "it has no text, prompt or messages");
 }
 
 static bool add_line(Prompts *prompts, const char *line, Error *error) {

@@ -23,7 +23,8 @@ typedef struct {
 bool prompts_add_text(Prompts *prompts, const char *text, Error *error);
 
 // A user's turn. `system` is optional.
-bool prompts_add_question(Prompts *prompts, const char *system, const char *question, Error *error);
+bool prompts_add_question(Prompts *prompts, const char *system, const char *question, bool thinks,
+                          Error *error);
 
 // JSON Lines: `text` to continue, or `messages` or a `prompt` to answer. A reply at the end, as
 // training data has, is left out.
