@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "checkpoint/export.h"
+#include "support/hub_server.h"
 #include "support/layouts.h"
 #include "support/model_files.h"
 #include "support/ranks.h"
@@ -265,7 +266,8 @@ static void fp8_is_written_within_half_a_step(void **state) {
     for (int i = 0; i < 576 * 256; i++) {
         const int block = i / 256 / 128 * 2 + i % 256 / 128;
         largest[block] = fmaxf(largest[block], fabsf(codes[i]));
-        assert_near(codes[i], values[i] / scales[block], fmaxf(fabsf(codes[i]) / 16, 0x1p-10F));
+        assert_near(codes[i], (double)(values[i] / scales[block]),
+                    fmaxf(fabsf(codes[i]) / 16, 0x1p-10F));
     }
     for (int block = 0; block < 10; block++)
         assert_true(largest[block] == 448);
@@ -380,6 +382,43 @@ static void the_tokenizer_template_and_stops_go_along(void **state) {
     assert_contains(run_moxie(2, "export " MTP " small data.tokenizer=moved"), "has 283 tokens");
 }
 
+static void a_model_on_the_hub_is_converted_and_named_as_a_base(void **state) {
+    hub_server_start();
+    serve_model(FIRST_COMMIT, MTP);
+    serve_file(FIRST_COMMIT, "LICENSE", "terms", 5);
+    assert_null(strstr(run_moxie(0, "export org/model copy"), "left out"));
+    assert_same_model("copy", MTP);
+    run_moxie(0, "train " LORA "model.weights=org/model out=run");
+    run_moxie(0, "export run adapters --adapters peft");
+    const char *config = "adapters/adapter_config.json";
+    assert_string_equal(json_key(config, "base_model_name_or_path"), "\"org/model\"");
+    assert_string_equal(json_key(config, "revision"), "\"" FIRST_COMMIT "\"");
+    assert_string_equal(read_file("adapters/LICENSE", NULL), "terms");
+}
+
+static void an_older_config_keeps_its_style_and_its_code(void **state) {
+    ModelFiles model = model_files_read(FIXTURES "/deepseek_v2");
+    json_t *config = json_file(FIXTURES "/deepseek_v2/config.json");
+    json_object_del(config, "rope_parameters");
+    json_object_set_new(config, "rope_theta", json_integer(50));
+    json_object_set_new(config, "auto_map", json_pack("{s:s}", "AutoModel", "modeling.Model"));
+    model.config = text_of("\xEF\xBB\xBF%s\r\n", (char *)keep(json_dumps(config, 0)));
+    json_decref(config);
+    model_files_write(&model, "model", 1);
+    const char *yarn = "model.rope_scaling.type=yarn model.rope_scaling.factor=4";
+    run_moxie(0, "export model bare %s", yarn);
+    assert_string_equal(json_key("bare/config.json", "auto_map"), "absent");
+    assert_string_equal(json_key("bare/config.json", "rope_parameters"), "absent");
+    assert_contains(json_key("bare/config.json", "rope_scaling"), "\"type\":\"yarn\"");
+    assert_arrays_agree(logits_of("model.weights=bare"),
+                        logits_of(text_of("model.weights=model %s", yarn)), 0);
+
+    write_text("model/modeling.py", "pass\n");
+    run_moxie(0, "export model coded");
+    assert_contains(json_key("coded/config.json", "auto_map"), "modeling.Model");
+    assert_string_equal(read_file("coded/modeling.py", NULL), "pass\n");
+}
+
 static void runs_from_before_bases_are_exported(void **state) {
     for (int version = 1; version <= 2; version++) {
         const char *run = text_of(FIXTURES "/run_v%d", version), *out = text_of("v%d", version);
@@ -443,6 +482,8 @@ int main(void) {
         TEST(a_lora_run_saves_adapters_and_links_the_rest),
         TEST(adapters_go_out_merged_or_alone),
         TEST(the_tokenizer_template_and_stops_go_along),
+        HUB_TEST(a_model_on_the_hub_is_converted_and_named_as_a_base),
+        TEST(an_older_config_keeps_its_style_and_its_code),
         TEST(runs_from_before_bases_are_exported),
         TEST(bad_input_is_refused_and_loses_nothing),
     };
