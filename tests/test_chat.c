@@ -279,6 +279,11 @@ static void a_reply_may_be_left_unlearned(void **state) {
     const char *weighted = LINE(
         USER("U") ", {'role': 'assistant', 'content': 'A', 'weight': 0}," USER("V") "," REPLY("B"));
     assert_string_equal(trained("glm", weighted), expected);
+    const char *also_marked =
+        LINE(USER("U") ", {'role': 'assistant', 'content': 'A', 'weight': 0, 'train': false},"
+                       "{'role': 'user', 'content': 'V', 'train': false},"
+                       "{'role': 'assistant', 'content': 'B', 'train': true}");
+    assert_string_equal(trained("glm", also_marked), expected);
 }
 
 static const char *random_text(uint64_t *seed) {
@@ -380,6 +385,8 @@ static void bad_lines_are_refused(void **state) {
         {"glm", LINE("{'role': 'user', 'content': [{'type': 'image'}]}"), "part 1: its type is"},
         {"glm", LINE("{'role': 'user', 'content': 'U', 'weight': 1}"), "only replies"},
         {"glm", LINE("{'role': 'assistant', 'content': 'A', 'weight': 0.5}"), "must be 0 or 1"},
+        {"glm", LINE("{'role': 'assistant', 'content': 'A', 'loss': false}"), "`loss` does not"},
+        {"glm", LINE("{'role': 'assistant', 'content': 'A', 'masked': true}"), "\"weight\": 0"},
         {"glm", LINE("{'role': 'user', 'reasoning': 'R'}"), "only a reply can have `reasoning`"},
         {"glm", LINE("{'role': 'assistant', 'reasoning': 'R', 'thinking': 'Q'}"), "differs"},
         {"glm", LINE(USER("U") "," TOOL("1") "," REPLY("A")), "message 2: a tool's output must"},
@@ -449,6 +456,11 @@ static void auto_goes_by_the_tokens_and_the_template(void **state) {
     write_text("old/tokenizer_config.json",
                "{\"chat_template\": [{\"name\": \"default\", \"template\": \"<arg_key>\"}]}");
     assert_string_equal(chosen_in("old", "auto"), "glm-5");
+    write_text("old/tokenizer_config.json",
+               "{\"tokenizer_class\": \"PreTrainedTokenizer\", \"eos_token\": \"<|endoftext|>\", "
+               "\"model_max_length\": 1000000000000000019884624838656, "
+               "\"chat_template\": \"Reasoning Effort\"}");
+    assert_string_equal(chosen_in("old", "auto"), "glm-5.2");
 }
 
 static void an_exported_template_gives_its_format_back(void **state) {

@@ -28,7 +28,8 @@ static char *template_of(const Tokenizer *tokenizer) {
     if (text)
         return string_copy(text);
     text = file_of(tokenizer, CONFIG_FILE);
-    json_t *config = text ? json_loads(text, 0, NULL) : NULL;
+    // transformers writes 10^30 in full for a length that has no limit.
+    json_t *config = text ? json_loads(text, JSON_DECODE_INT_AS_REAL, NULL) : NULL;
     const json_t *given = json_object_get(config, "chat_template");
     text = json_string_value(given);
     for (size_t i = 0; i < json_array_size(given); i++)

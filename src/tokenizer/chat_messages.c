@@ -152,6 +152,22 @@ static bool read_weight(const json_t *weight, Message *message, Error *error) {
     return true;
 }
 
+// Other trainers have keys of their own for a reply that is only context.
+static bool check_not_masked(const json_t *object, Error *error) {
+    static const struct {
+        const char *key;
+        bool masks;
+    } KEYS[] = {{"loss", false}, {"train", false}, {"training", false}, {"masked", true}};
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
+        const json_t *value = field(object, KEYS[i].key);
+        if (json_is_boolean(value) && json_is_true(value) == KEYS[i].masks)
+            return fail_input(error,
+                              "`%s` does not keep a reply from being learned; \"weight\": 0 does",
+                              KEYS[i].key);
+    }
+    return true;
+}
+
 // Servers and datasets disagree on its name.
 static bool read_reasoning(const json_t *object, Message *message, Error *error) {
     static const char *const KEYS[] = {"reasoning_content", "reasoning", "thinking"};
@@ -190,7 +206,8 @@ static bool read_message(const json_t *object, bool may_learn, Chat *chat, Error
         return fail_input(error, "a tool's output must follow the reply that called it");
     return read_content(content, chat, &message->content, error) &&
            check_functions(message->calls, true, error) &&
-           read_weight(field(object, "weight"), message, error);
+           read_weight(field(object, "weight"), message, error) &&
+           (!message->learned || check_not_masked(object, error));
 }
 
 // A string stands for one message in the role `speaker`, unless that is ROLE_NONE.
