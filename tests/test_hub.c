@@ -515,6 +515,25 @@ static void a_run_stays_at_the_commit_that_it_began_with(void **state) {
                     "model.weights was org/model@" FIRST_COMMIT);
 }
 
+static void a_model_that_is_only_read_follows_its_branch(void **state) {
+    HubServer *hub = start_hub();
+    serve_model(SECOND_COMMIT, FIXTURES "/glm");
+    run_moxie(0, TRAIN "model.weights=org/model data.tokenizer=bytes"); // in the default `out`
+    hub_server_move_main(hub, SECOND_COMMIT);
+    write_text("text", "!#$%&!#$%&");
+    const char *eval = "eval org/model data.path=text train.seq_len=8 train.threads=1";
+    assert_contains(run_moxie(0, "%s", eval), "org/model@" SECOND_COMMIT);
+    assert_null(strstr(run_moxie(0, "export org/model copy"), "stays at"));
+
+    // Nor does that run lend its tokenizer.
+    write_text("served/" FIRST_COMMIT "/tokenizer.json", "{}");
+    empty_cache();
+    hub_server_move_main(hub, FIRST_COMMIT);
+    assert_contains(run_moxie(2, "%s", eval), "it has no `model`");
+    run_moxie(0, "export org/model other");
+    assert_string_equal(read_file("other/tokenizer.json", NULL), "{}");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         HUB_TEST(hashes_equal_those_of_coreutils),
@@ -536,6 +555,7 @@ int main(void) {
         HUB_TEST(only_the_shards_in_use_are_fetched),
         HUB_TEST(a_tokenizer_is_pinned_and_brings_no_weights),
         HUB_TEST(a_run_stays_at_the_commit_that_it_began_with),
+        HUB_TEST(a_model_that_is_only_read_follows_its_branch),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/ranks.h"
+#include "config/stored_run.h"
 #include "hub/model_folder.h"
 
 enum { PRECISION, ADAPTERS, STEP, SHARD_SIZE, OVERWRITE, OPTION_COUNT };
@@ -80,6 +81,7 @@ static bool load_recipe(Recipe *recipe, Arguments *a, const Notes *notes, Error 
           fail_input(error, "%s is not a run's folder, a model's, or a model's name on the hub",
                      a->source));
     draft_set(&draft, "model.weights=%s", source);
+    draft_set(&draft, "out=" NO_RUN);
     draft_set(&draft, "loss.mtp=0"); // or there would be a note that those layers are not trained
     ok = ok && draft_load(&draft, recipe, notes, error);
     free(source);

@@ -3,6 +3,10 @@
 
 #include "config/entries.h"
 
+// The `out` of a command that has no run. Left at its default, the run that happens to be there
+// would lend it its commits and its tokenizer.
+#define NO_RUN "/dev/null"
+
 // Whether the folder is a run's, rather than a Hugging Face model's.
 bool folder_is_run(const char *folder);
 

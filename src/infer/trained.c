@@ -113,7 +113,10 @@ static bool load_for(Recipe *recipe, const Draft *spelt, const Recipe *asked, bo
     const bool is_run = folder_is_run(weights);
     *of_runs_data = is_run && !asked->data.path.count;
     Draft draft = draft_copy(spelt);
-    draft_set(&draft, "model.weights=%s", weights);
+    if (is_run) // a name on the hub stays as it was typed, since `asked` has only the cache's
+                // commit
+        draft_set(&draft, "model.weights=%s", weights);
+    draft_set(&draft, "out=%s", is_run ? weights : NO_RUN);
     if (!recipe_gives(asked, "mtp.depth"))
         draft_set(&draft, "loss.mtp=0");
     const bool ok = (!is_run || carry_settings(&draft, weights, asked, *of_runs_data, error)) &&
