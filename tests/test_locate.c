@@ -68,6 +68,16 @@ static void the_tokenizer_is_that_of_the_weights(void **state) {
     assert_contains(located(NULL, "model.weights=run"), tokenizer_line("run"));
 }
 
+static void a_large_vocabulary_is_not_given_bytes_in_silence(void **state) {
+    write_model("plain", NULL);
+    write_corpus("text");
+    const char *data = "data model.weights=plain data.path=text",
+               *note = "so text is read as bytes";
+    assert_contains(run_moxie(0, "%s model.vocab_size=300", data), note);
+    assert_null(strstr(run_moxie(0, "%s model.vocab_size=300 data.tokenizer=bytes", data), note));
+    assert_null(strstr(run_moxie(0, "%s model.vocab_size=256", data), note));
+}
+
 static void a_tokenizer_may_be_beside_its_recipe(void **state) {
     write_model("project", "tokenizer.json");
     write_text("project/a.yaml", "data: {tokenizer: tokenizer.json}\n");
@@ -84,6 +94,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_run_gives_its_model),
         TEST(the_tokenizer_is_that_of_the_weights),
+        TEST(a_large_vocabulary_is_not_given_bytes_in_silence),
         TEST(a_tokenizer_may_be_beside_its_recipe),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

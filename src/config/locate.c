@@ -54,13 +54,20 @@ static bool take_models_tokenizer(Recipe *recipe, const Notes *notes, Error *err
         for (size_t i = 0; ok && !path && i < COUNT_OF(FILES); i++)
             ok = model_folder_find(&folder, FILES[i], &path, error);
     }
+    const bool needs_one = ok && folder.path && recipe->data.path.count && !recipe->data.mock &&
+                           recipe->model.vocab_size > 256;
     if (path)
         replace(&recipe->data.tokenizer, weights);
-    else if (ok && folder.guessed && recipe->data.path.count && recipe->model.vocab_size > 256)
+    else if (needs_one && folder.guessed)
         ok = fail_input(error,
                         "the cache has no tokenizer of %s, and the hub cannot be asked for "
                         "one; set data.tokenizer",
                         weights);
+    else if (needs_one)
+        note(notes,
+             "%s has no tokenizer.json or tiktoken.model, so text is read as bytes, though "
+             "the model has %lld tokens; data.tokenizer names its tokenizer",
+             weights, (long long)recipe->model.vocab_size);
     model_folder_close(&folder);
     free(path);
     free(home);
