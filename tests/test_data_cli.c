@@ -107,6 +107,12 @@ static void it_replaces_only_its_own_dataset_and_only_with_a_whole_one(void **st
     assert_contains(run_moxie(2, "data data.path=my\tdata/a.jsonl --out theirs"),
                     "holds what Moxie did not write");
     assert_string_equal(read_file("theirs.bin", NULL), "precious");
+
+    assert_ok(folder_create("texts", &error));
+    write_text("texts/a", "one");
+    for (int again = 0; again < 2; again++)
+        assert_contains(run_moxie(0, "data data.path=texts data.format=text --out texts/set"),
+                        "wrote 3 tokens");
 }
 
 static void bad_arguments_exit_2(void **state) {
@@ -126,6 +132,11 @@ static void bad_arguments_exit_2(void **state) {
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
         assert_contains(run_moxie(2, "data %s", CASES[i][0]), CASES[i][1]);
     assert_false(path_exists("new") || path_exists("set.bin"));
+
+    assert_ok(folder_create("caf\xE9", &error));
+    assert_int_equal(chdir("caf\xE9"), 0);
+    assert_contains(run_moxie(2, "data data.path=../a.jsonl"), "is not valid UTF-8");
+    assert_int_equal(chdir(".."), 0);
 }
 
 static void a_run_from_before_data_format_goes_on_reading_json_lines_as_bytes(void **state) {

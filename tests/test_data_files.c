@@ -121,6 +121,9 @@ static void a_folder_joins_its_files_by_name(void **state) {
     assert_contains(notes_of("data.path=all"), "passed over 1 empty file");
     assert_string_equal(documents_of("data.path=all/a.txt,all/b data.tokenizer=bpe"),
                         "A<280>|B1<280>|B2<280>|B3<280>|");
+    assert_data_refused("data.path=all data.cache=all", "is also data.cache");
+    assert_int_equal(rename("all", "all[1]"), 0);
+    assert_string_equal(documents_of("data.path=all[1]/[ab]/*.zst"), "B2\n|B3\n|");
 }
 
 // Runs of spaces and added tokens are where a careless cut would show.

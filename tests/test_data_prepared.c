@@ -39,6 +39,13 @@ static void megatrons_datasets_open_by_any_of_their_names(void **state) {
     assert_contains(notes_of("data.path=folder"), "does not say which tokenizer made it");
     write_text("folder/recipe.yaml", "data: {path: set}");
     assert_contains(run_moxie(0, "data folder/recipe.yaml"), "learned  \"abc\"");
+
+    // As in the hub's cache.
+    assert_int_equal(rename("folder/set.bin", "blob"), 0);
+    assert_int_equal(symlink("../blob", "folder/set.bin"), 0);
+    assert_string_equal(documents_of("data.path=folder/set.bin"), "abc|def|");
+    write_text("folder/recipe.yaml", "data: {path: set.bin}");
+    assert_contains(run_moxie(0, "data folder/recipe.yaml"), "learned  \"abc\"");
 }
 
 static void a_foreign_dataset_is_checked_in_full(void **state) {

@@ -92,12 +92,16 @@ static bool assign_none(const Setting *s, void *field, Error *error) {
     return true;
 }
 
-// A model's file is read with those beside it, and in the hub's cache it is a link that leads away
-// from them. So only its folder is resolved.
+// A model's or a dataset's file is read with those beside it, and in the hub's cache it is a link
+// that leads away from them. So of a file, only the folder is resolved.
 static char *absolute_among_neighbours(const char *path) {
+    char *absolute = path_absolute(path);
+    if (!path_is_file(absolute))
+        return absolute;
+    free(absolute);
     char *beside = path_beside(path, "."), *folder = path_absolute(beside);
     const char *slash = strrchr(path, '/');
-    char *absolute = string_format("%s/%s", folder, slash ? slash + 1 : path);
+    absolute = string_format("%s/%s", folder, slash ? slash + 1 : path);
     free(folder);
     free(beside);
     return absolute;
@@ -108,11 +112,7 @@ static char *text_value(const Setting *s, const char *text) {
     if (s->kind != SETTING_PATH ||
         (of_model && (hub_is_name(text) || strcasecmp(text, "bytes") == 0)))
         return string_copy(text);
-    char *path = path_absolute(text);
-    if (!of_model || !path_is_file(path))
-        return path;
-    free(path);
-    return absolute_among_neighbours(text);
+    return of_model ? absolute_among_neighbours(text) : path_absolute(text);
 }
 
 static bool assign_scalar(const Setting *s, void *field, const char *text, Error *error) {
@@ -149,7 +149,7 @@ static bool append_item(const Setting *s, void *field, const char *text, Error *
     if (s->kind == SETTING_PATHS) {
         if (!*text)
             return fail_input(error, "a path in the list is empty");
-        char *path = path_absolute(text);
+        char *path = absolute_among_neighbours(text);
         string_list_take(field, path);
         return check_utf8(path, error);
     }
@@ -207,20 +207,18 @@ bool setting_assign(const Setting *setting, void *record, const Entry *entry, Er
            fail_within(error, "%s: %s", entry->origin, entry->key);
 }
 
-void setting_assign_default(const Setting *setting, void *record) {
-    Error error;
+// A path can fail, since it starts at the working folder.
+static bool assign_default(const Setting *setting, void *record, Error *error) {
     setting_free(setting, record);
-    if (!is_list(setting) && setting->kind != SETTING_FIXED)
-        REQUIRE(
-            assign_scalar(setting, (char *)record + setting->offset, setting->fallback, &error));
+    return is_list(setting) || setting->kind == SETTING_FIXED ||
+           assign_scalar(setting, (char *)record + setting->offset, setting->fallback, error) ||
+           fail_within(error, "%s", setting->key);
 }
 
 bool settings_assign(const Setting *table, void *record, const Entries *entries, Error *error) {
     for (const Setting *s = table; s->key; s++) {
         const Entry *entry = entries_find(entries, s->key);
-        if (!entry)
-            setting_assign_default(s, record);
-        else if (!setting_assign(s, record, entry, error))
+        if (!(entry ? setting_assign(s, record, entry, error) : assign_default(s, record, error)))
             return false;
     }
     return true;

@@ -76,8 +76,7 @@ const Setting *setting_find(const Setting *table, const char *key);
 void settings_refuse_key(const Setting *table, const char *origin, const char *key,
                          const char *listing, Error *error);
 
-// `record` is what the table describes, such as the Recipe. These two replace the field's value.
-void setting_assign_default(const Setting *setting, void *record);
+// `record` is what the table describes, such as the Recipe. This replaces the field's value.
 bool setting_assign(const Setting *setting, void *record, const Entry *entry, Error *error);
 
 // Gives each of the table's settings its entry's value, or else its default.

@@ -192,24 +192,26 @@ static bool add_file(const Walk *walk, const char *path, bool in_folder, Error *
         string_list_take(walk->empty, string_copy(path));
         return true;
     }
-    const bool is_text = walk->intake->recipe->data.format == DATA_TEXT && path_exists(path);
-    char *prefix = is_text ? NULL : token_file_prefix(path);
-    if (!prefix)
-        return classify(walk->intake, append(inputs, string_copy(path), INPUT_TEXT), in_folder,
-                        error);
-    const bool is_output =
-        (in_folder || walk->is_pattern) && walk->output && strcmp(prefix, walk->output) == 0;
-    if (is_output || has_dataset(walk, prefix))
-        free(prefix);
-    else
-        append(inputs, prefix, INPUT_PREPARED);
-    return true;
+    char *prefix = token_file_prefix(path);
+    const bool is_output = prefix && (in_folder || walk->is_pattern) && walk->output &&
+                           strcmp(prefix, walk->output) == 0,
+               is_text = walk->intake->recipe->data.format == DATA_TEXT && path_exists(path);
+    bool ok = true;
+    if (!is_output && (!prefix || is_text))
+        ok =
+            classify(walk->intake, append(inputs, string_copy(path), INPUT_TEXT), in_folder, error);
+    else if (!is_output && !has_dataset(walk, prefix))
+        append(inputs, string_copy(prefix), INPUT_PREPARED);
+    free(prefix);
+    return ok;
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): bounded by MOST_FOLDER_DEPTH
 static bool add_path(const Walk *walk, const char *path, int depth, Error *error) {
     if (!path_is_folder(path))
         return add_file(walk, path, depth > 0, error);
+    if (strcmp(path, walk->cache) == 0) // its entries would be read beside what they came from
+        return fail_input(error, "%s is also data.cache; give the cache a folder of its own", path);
     if (depth > MOST_FOLDER_DEPTH)
         return fail_input(error, "folders are nested too deeply, or in a loop, at %s", path);
     StringList names;
@@ -231,10 +233,29 @@ static bool is_pattern(const char *path) {
     return !is_name && strpbrk(path, "*?[");
 }
 
+// The folders that it starts with are only names, even one such as "data [old]".
+static char *escape_folders(const char *pattern) {
+    char *folder = string_copy(pattern), *slash;
+    do {
+        slash = strrchr(folder, '/');
+        *(slash ? slash : folder) = '\0';
+    } while (*folder && !path_is_folder(folder));
+    char *escaped = allocate(2 * strlen(pattern) + 1, 1), *end = escaped;
+    for (const char *at = folder; *at; *end++ = *at++) {
+        if (strchr("*?[\\", *at))
+            *end++ = '\\';
+    }
+    stpcpy(end, pattern + strlen(folder));
+    free(folder);
+    return escaped;
+}
+
 static bool add_matches(const Walk *walk, const char *pattern, Error *error) {
+    char *escaped = escape_folders(pattern);
     glob_t matches;
     bool ok =
-        glob(pattern, 0, NULL, &matches) == 0 || fail_input(error, "no file matches %s", pattern);
+        glob(escaped, 0, NULL, &matches) == 0 || fail_input(error, "no file matches %s", pattern);
+    free(escaped);
     for (size_t i = 0; ok && i < matches.gl_pathc; i++)
         ok = is_moxies_own(walk, matches.gl_pathv[i]) ||
              add_path(walk, matches.gl_pathv[i], 0, error);
