@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "cli/commands.h"
+#include "cli/outputs.h"
 #include "tokenizer/tokenizer.h"
 
 // The caller frees `*text` in any case.
@@ -81,10 +82,7 @@ static bool convert(const Tokenizer *tokenizer, bool decodes, Error *error) {
     const bool ok = read_input(&text, &size, error) &&
                     (decodes ? decode : encode)(tokenizer, text, size, error);
     free(text);
-    if (!ok)
-        return fail_within(error, "standard input");
-    return (fflush(stdout) == 0 && !ferror(stdout)) ||
-           fail_run(error, "cannot write to standard output: %s", strerror(errno));
+    return ok ? output_flush(error) : fail_within(error, "standard input");
 }
 
 static int run_tokenize(Console *console, int count, char **arguments) {

@@ -33,12 +33,7 @@ bool intake_check_id(const Intake *intake, const char *path, int64_t largest_id,
 int32_t intake_document_end(const Intake *intake, bool of_json_lines) {
     if (tokenizer_is_bytes(intake->tokenizer))
         return of_json_lines ? '\n' : NO_TOKEN;
-    // A tokenizer.json that comes alone does not say which token it is.
-    static const char *const USUAL[] = {"<|endoftext|>", "<｜end▁of▁sentence｜>", "[EOS]"};
-    int32_t id = tokenizer_eos(intake->tokenizer);
-    for (size_t i = 0; id == NO_TOKEN && i < COUNT_OF(USUAL); i++)
-        id = tokenizer_added_token(intake->tokenizer, USUAL[i]);
-    return id;
+    return tokenizer_eos(intake->tokenizer);
 }
 
 const char *intake_tokenizer_name(const Intake *intake) {
