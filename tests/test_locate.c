@@ -4,6 +4,7 @@
 
 #include "support/process.h"
 #include "support/rig.h"
+#include "support/tokenizers.h"
 
 static const char *located(const char *file, const char *settings) {
     Recipe recipe;
@@ -78,6 +79,33 @@ static void a_large_vocabulary_is_not_given_bytes_in_silence(void **state) {
     assert_null(strstr(run_moxie(0, "%s model.vocab_size=256", data), note));
 }
 
+static void a_run_outlives_the_source_of_its_tokenizer(void **state) {
+    const char *begin = "train " SMALL_MODEL "model.vocab_size=290 data.path=text.txt "
+                        "data.tokenizer=words train.threads=1 out=first";
+    write_corpus("text.txt");
+    write_tokenizer("words", CHATML_SPECIALS);
+    run_moxie(0, "%s train.steps=1", begin);
+    run_moxie(0, "export first model");
+    run_moxie(0, "train model.weights=model data.path=text.txt lora.rank=2 train.seq_len=16 "
+                 "train.threads=1 train.steps=1 out=tuned");
+
+    assert_int_equal(rename("first/base", "base"), 0);
+    assert_contains(located(NULL, "model.weights=first"), tokenizer_line("words"));
+    assert_int_equal(rename("words", "gone"), 0);
+    assert_contains(run_moxie(2, "generate first"), "/words is not a file");
+    assert_int_equal(rename("base", "first/base"), 0);
+    for (int steps = 2; steps <= 3; steps++)
+        assert_contains(run_moxie(0, "%s train.steps=%d", begin, steps), "the run's own copy");
+
+    assert_int_equal(rename("model", "bare"), 0);
+    assert_contains(run_moxie(0, "train tuned/recipe.yaml train.steps=2"), "step 2/2");
+    assert_int_equal(rename("tuned", "moved"), 0);
+    assert_contains(run_moxie(0, "train moved/recipe.yaml train.steps=3"), "step 3/3");
+
+    assert_int_equal(unlink("bare/tokenizer.json"), 0);
+    assert_contains(run_moxie(0, "generate bare --max-tokens 1"), "text is read as bytes");
+}
+
 static void a_tokenizer_may_be_beside_its_recipe(void **state) {
     write_model("project", "tokenizer.json");
     write_text("project/a.yaml", "data: {tokenizer: tokenizer.json}\n");
@@ -95,6 +123,7 @@ int main(void) {
         TEST(a_run_gives_its_model),
         TEST(the_tokenizer_is_that_of_the_weights),
         TEST(a_large_vocabulary_is_not_given_bytes_in_silence),
+        TEST(a_run_outlives_the_source_of_its_tokenizer),
         TEST(a_tokenizer_may_be_beside_its_recipe),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

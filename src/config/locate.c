@@ -31,22 +31,43 @@ static bool pin(char **field, char **other, const char *key, const Notes *notes,
     return ok || fail_within(error, "%s", key);
 }
 
+// One of a run's settings, or NULL. The caller frees it.
+static char *stored_value(const char *run, const char *key) {
+    Entries stored = {0};
+    const char *value = stored_run_read(&stored, run, SOURCE_RECIPE, &(Error){0})
+                            ? entry_scalar(entries_find(&stored, key))
+                            : NULL;
+    char *copy = value ? string_copy(value) : NULL;
+    entries_free(&stored);
+    return copy;
+}
+
 // A run keeps the tokenizer that it began with, whatever has become of its starting weights.
 static void adopt_tokenizer(Recipe *recipe) {
-    Entries stored = {0};
-    if (stored_run_read(&stored, recipe->out, SOURCE_RECIPE, &(Error){0})) {
-        const char *weights = entry_scalar(entries_find(&stored, "model.weights")),
-                   *tokenizer = entry_scalar(entries_find(&stored, "data.tokenizer"));
-        if (weights && tokenizer && strcmp(weights, recipe->model_weights) == 0)
-            replace(&recipe->data.tokenizer, tokenizer);
+    char *weights = stored_value(recipe->out, "model.weights");
+    if (weights && strcmp(weights, recipe->model_weights) == 0)
+        recipe->data.tokenizer = stored_value(recipe->out, "data.tokenizer");
+    free(weights);
+}
+
+static void fall_back_on_own_tokenizer(Recipe *recipe, const Notes *notes) {
+    const char *name = recipe->data.tokenizer, *out = recipe->out;
+    if (*name != '/' || path_exists(name))
+        return;
+    char *stored = stored_value(out, "data.tokenizer"), *base = string_format("%s/base", out);
+    if (stored && (strcmp(stored, name) == 0 || strcmp(stored, out) == 0) && path_is_folder(base)) {
+        note(notes, "%s is gone, so the tokenizer is the run's own copy", name);
+        replace(&recipe->data.tokenizer, out);
     }
-    entries_free(&stored);
+    free(base);
+    free(stored);
 }
 
 static bool take_models_tokenizer(Recipe *recipe, const Notes *notes, Error *error) {
     static const char *const FILES[] = {"tokenizer.json", "tiktoken.model"};
     const char *weights = recipe->model_weights;
-    char *home = string_format(folder_is_run(weights) ? "%s/base" : "%s", weights), *path = NULL;
+    const bool is_run = folder_is_run(weights);
+    char *home = string_format(is_run ? "%s/base" : "%s", weights), *path = NULL;
     ModelFolder folder = {0};
     bool ok = true;
     if (hub_is_name(home) || path_is_folder(home)) { // reading the weights reports a missing folder
@@ -54,11 +75,13 @@ static bool take_models_tokenizer(Recipe *recipe, const Notes *notes, Error *err
         for (size_t i = 0; ok && !path && i < COUNT_OF(FILES); i++)
             ok = model_folder_find(&folder, FILES[i], &path, error);
     }
-    const bool needs_one = ok && folder.path && recipe->data.path.count && !recipe->data.mock &&
-                           recipe->model.vocab_size > 256;
+    const bool needs_one =
+        ok && folder.path && !recipe->data.mock && recipe->model.vocab_size > 256;
     if (path)
         replace(&recipe->data.tokenizer, weights);
-    else if (needs_one && folder.guessed)
+    else if (is_run) // without its base, it still says which it used
+        recipe->data.tokenizer = stored_value(weights, "data.tokenizer");
+    else if (needs_one && folder.guessed && recipe->data.path.count)
         ok = fail_input(error,
                         "the cache has no tokenizer of %s, and the hub cannot be asked for "
                         "one; set data.tokenizer",
@@ -92,5 +115,6 @@ bool recipe_locate(Recipe *recipe, const Notes *notes, Error *error) {
         return false;
     if (!recipe->data.tokenizer || strcasecmp(recipe->data.tokenizer, "bytes") == 0)
         replace(&recipe->data.tokenizer, "bytes");
+    fall_back_on_own_tokenizer(recipe, notes);
     return true;
 }
