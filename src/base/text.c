@@ -278,3 +278,11 @@ ShortText format_duration(double seconds) {
         snprintf(out.text, sizeof out.text, "%lldh%02lldm", whole / 3600, whole / 60 % 60);
     return out;
 }
+
+bool starts_with(const char *text, const char *start) {
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
+bool starts_with_any_case(const char *text, const char *start) {
+    return strncasecmp(text, start, strlen(start)) == 0;
+}

@@ -19,6 +19,9 @@ json_t *json_from_strings(const StringList *strings);
 // A new string, with U+FFFD for each byte that is no part of a UTF-8 character.
 json_t *json_from_bytes(const char *bytes, size_t size);
 
+bool starts_with(const char *text, const char *start);
+bool starts_with_any_case(const char *text, const char *start);
+
 // Accepts 1000, 1_000, 1e3 and 1000.0, with spaces around. The number must be finite.
 bool text_to_real(const char *text, double *value);
 bool text_to_integer(const char *text, int64_t *value);

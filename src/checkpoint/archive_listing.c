@@ -81,7 +81,7 @@ bool archive_open_model(Archive *archive, const char *name, const Notes *notes, 
 }
 
 static bool is_optimizer_history(const char *name) {
-    return strncmp(name, "adam_", 5) == 0 || strncmp(name, "momentum.", 9) == 0;
+    return starts_with(name, "adam_") || starts_with(name, "momentum.");
 }
 
 static bool list_slice(Archive *archive, const char *name, json_t *entry, json_t *slice) {

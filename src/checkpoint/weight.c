@@ -98,10 +98,6 @@ static bool find_encoded(Encoded *encoded, WeightSource *source, const char *nam
     return archive->is_checkpoint ? find_remainder(encoded, error) : check_unscaled(encoded, error);
 }
 
-static bool starts_with(const char *text, const char *start) {
-    return strncmp(text, start, strlen(start)) == 0;
-}
-
 static bool ends_with(const char *text, const char *end) {
     return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
 }

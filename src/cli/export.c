@@ -54,20 +54,18 @@ static bool split_arguments(Arguments *a, int count, char **arguments, Error *er
     return ok;
 }
 
-static bool has_start(const char *text, const char *start) {
-    return strncasecmp(text, start, strlen(start)) == 0;
-}
-
 // `precision=` stands for the option. It does not go to the recipe, where it means another thing.
 static bool load_recipe(Recipe *recipe, Arguments *a, const Notes *notes, Error *error) {
     Draft draft = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < a->draft.overrides.count; i++) {
         const char *setting = a->draft.overrides.items[i];
-        if (has_start(setting, "precision="))
+        if (starts_with_any_case(setting, "precision="))
             a->options[PRECISION].value = strchr(setting, '=') + 1;
-        else if ((has_start(setting, "model.") && !has_start(setting, "model.weights=")) ||
-                 has_start(setting, "data.tokenizer=") || has_start(setting, "data.chat="))
+        else if ((starts_with_any_case(setting, "model.") &&
+                  !starts_with_any_case(setting, "model.weights=")) ||
+                 starts_with_any_case(setting, "data.tokenizer=") ||
+                 starts_with_any_case(setting, "data.chat="))
             draft_set(&draft, "%s", setting);
         else
             ok = fail_input(error,

@@ -4,15 +4,12 @@
 #include <strings.h>
 
 #include "base/file.h"
+#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/outputs.h"
 #include "plan/calibrate.h"
 #include "plan/local.h"
 #include "train/engine.h"
-
-static bool starts_with(const char *text, const char *start) {
-    return strncasecmp(text, start, strlen(start)) == 0;
-}
 
 enum { JSON, SAVE, OUT, OPTION_COUNT };
 
@@ -20,7 +17,8 @@ static bool check_arguments(const Draft *draft, const Option *options, Error *er
     const char *stranger = draft->name;
     for (size_t i = 0; i < draft->overrides.count; i++) {
         const char *argument = draft->overrides.items[i];
-        if (!starts_with(argument, "train.threads=") && !starts_with(argument, "train.backend="))
+        if (!starts_with_any_case(argument, "train.threads=") &&
+            !starts_with_any_case(argument, "train.backend="))
             stranger = argument;
     }
     if (stranger)
