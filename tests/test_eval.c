@@ -41,6 +41,26 @@ static void a_run_is_evaluated_on_what_it_held_out(void **state) {
     assert_contains(run_moxie(0, "eval run optimizer.lr=1"), "optimizer.lr has no effect");
 }
 
+static void trained_tokens_are_never_called_held_out(void **state) {
+    write_corpus("corpus.txt");
+    write_bytes("text.txt", read_file("corpus.txt", NULL), 2000);
+    run_moxie(0, TRAIN "train.steps=1");
+    assert_contains(run_moxie(0, "eval run train.seq_len=48"), "96 held-out tokens");
+    assert_contains(run_moxie(2, "eval run train.seq_len=200"), "this train.seq_len");
+    assert_contains(run_moxie(2, "eval run data.validation=0.5"), "data.validation is above");
+    write_bytes("text.txt", read_file("corpus.txt", NULL), 1000);
+    assert_contains(run_moxie(2, "eval run"), "data has changed");
+}
+
+static void settings_that_do_not_apply_are_noted(void **state) {
+    write_corpus("text.txt");
+    run_moxie(0, TRAIN "train.steps=2 lora.rank=2");
+    const char *output = run_moxie(0, "generate run lora.alpha=9 train.seed=3 --max-tokens 1");
+    assert_contains(output, "lora.alpha has no effect");
+    assert_contains(output, "train.seed has no effect on generating; --seed has");
+    assert_null(strstr(output, "merging"));
+}
+
 static void named_data_is_evaluated_whole(void **state) {
     static const char TEXT[] = "Thirty-nine bytes, in three sequences.\n";
     write_text("short.txt", TEXT);
@@ -151,6 +171,8 @@ static void bad_input_is_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_run_is_evaluated_on_what_it_held_out),
+        TEST(trained_tokens_are_never_called_held_out),
+        TEST(settings_that_do_not_apply_are_noted),
         TEST(named_data_is_evaluated_whole),
         TEST(the_loss_does_not_depend_on_the_layout),
         TEST(a_trained_model_continues_its_text),

@@ -72,8 +72,10 @@ static bool open_step(WeightSource *source, const char *root, Error *error) {
     json_t *manifest;
     const ManifestStatus status = checkpoint_read_manifest(folder, &manifest, error);
     source->trained.damaged = status == MANIFEST_DAMAGED;
-    const char *recipe =
-        json_string_value(json_object_get(json_object_get(manifest, "state"), "recipe"));
+    const json_t *state = json_object_get(manifest, "state");
+    const char *recipe = json_string_value(json_object_get(state, "recipe")),
+               *fingerprint = json_string_value(json_object_get(state, "data_fingerprint"));
+    source->data_fingerprint = fingerprint ? strtoull(fingerprint, NULL, 16) : 0;
     const bool ok = status == MANIFEST_GOOD &&
                     (recipe || fail_input(error, "the manifest in %s has no recipe", folder)) &&
                     recipe_parse(&source->recipe, recipe, folder, error) &&

@@ -20,6 +20,7 @@ typedef struct {
     int64_t step; // 0 for a model
     Archive trained;
     Recipe recipe;
+    uint64_t data_fingerprint;
     json_t *record; // NULL if it has no base
     json_t *copies; // the record's: for each tensor that only repeats another, that one's name
     int hold;       // see store_hold()

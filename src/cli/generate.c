@@ -159,7 +159,7 @@ static int run_generate(Console *console, int count, char **arguments) {
     Error error;
     bool ok = arguments_parse(&draft, options, OPTIONS, count, arguments, &error) &&
               read_request(&request, options, notes, &error) &&
-              trained_recipe_load(&recipe, &draft, &(bool){0}, notes, &error) &&
+              trained_recipe_load(&recipe, &draft, NULL, notes, &error) &&
               recipe_locate(&recipe, notes, &error);
     Tokenizer *tokenizer = ok ? tokenizer_open(recipe.data.tokenizer, notes, &error) : NULL;
     ok = tokenizer && generate(&recipe, tokenizer, &request, options, notes, &error);

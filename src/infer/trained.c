@@ -11,7 +11,7 @@
 
 static bool starts_with_any(const char *key, const char *const *prefixes) {
     for (; *prefixes; prefixes++) {
-        if (strncmp(key, *prefixes, strlen(*prefixes)) == 0)
+        if (starts_with(key, *prefixes))
             return true;
     }
     return false;
@@ -61,35 +61,35 @@ static bool carry_settings(Draft *draft, const char *run, const Recipe *asked, b
         const bool wanted =
             starts_with_any(e->key, OF_MODEL) || (with_data && starts_with_any(e->key, OF_DATA));
         const bool obsolete = strcmp(e->key, "data.tokenizer") == 0 || // the run has its own copy
-                              (other_precision && strncmp(e->key, "mxfp8.", 6) == 0);
+                              (other_precision && starts_with(e->key, "mxfp8."));
         if (wanted && !obsolete && e->values.count && setting_find(SETTINGS, e->key) &&
-            !recipe_gives(asked, e->key))
+            (!recipe_gives(asked, e->key) || starts_with(e->key, "lora.")))
             carry_setting(draft, e);
     }
     entries_free(&stored);
     return ok;
 }
 
-static void note_training_settings(const Recipe *asked, const Notes *notes) {
-    static const char *const OF_TRAINING[] = {"optimizer.",
-                                              "checkpoint.",
-                                              "log.",
-                                              "mtp.",
-                                              "indexer.",
-                                              "loss.mtp",
-                                              "loss.indexer",
-                                              "loss.balance",
-                                              "train.steps",
-                                              "train.stop_after",
-                                              "train.recompute",
-                                              "train.force_balance",
-                                              "train.profile",
-                                              "train.max_skipped",
-                                              "eval.every",
-                                              NULL};
+static void note_idle_settings(const Recipe *asked, bool reads_data, const Notes *notes) {
+    // clang-format off
+    static const char *const OF_TRAINING[] = {
+        "optimizer.", "checkpoint.", "log.", "mtp.", "indexer.", "lora.", "loss.mtp",
+        "loss.indexer", "loss.balance", "train.steps", "train.stop_after", "train.recompute",
+        "train.force_balance", "train.profile", "train.max_skipped", "eval.every", NULL};
+    static const char *const OF_BATCHES[] = {
+        "data.", "eval.", "train.seed", "train.seq_len", "train.global_batch", "train.micro_batch",
+        "train.attention", NULL};
+    // clang-format on
+    static const char *const OF_PROMPTS[] = {"data.tokenizer", "data.chat", NULL};
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (starts_with_any(s->key, OF_TRAINING) && recipe_pins(asked, s->key))
+        if (!recipe_pins(asked, s->key))
+            continue;
+        if (starts_with_any(s->key, OF_TRAINING))
             note(notes, "%s has no effect, as nothing is trained", s->key);
+        else if (!reads_data && starts_with_any(s->key, OF_BATCHES) &&
+                 !starts_with_any(s->key, OF_PROMPTS))
+            note(notes, "%s has no effect on generating%s", s->key,
+                 strcmp(s->key, "train.seed") == 0 ? "; --seed has" : "");
     }
 }
 
@@ -111,7 +111,9 @@ static bool load_for(Recipe *recipe, const Draft *spelt, const Recipe *asked, bo
                           "there is no trained model in %s; name a run's folder, or a model's",
                           asked->out);
     const bool is_run = folder_is_run(weights);
-    *of_runs_data = is_run && !asked->data.path.count;
+    const bool with_data = of_runs_data && is_run && !asked->data.path.count;
+    if (of_runs_data)
+        *of_runs_data = with_data;
     Draft draft = draft_copy(spelt);
     if (is_run) // a name on the hub stays as it was typed, since `asked` has only the cache's
                 // commit
@@ -119,11 +121,11 @@ static bool load_for(Recipe *recipe, const Draft *spelt, const Recipe *asked, bo
     draft_set(&draft, "out=%s", is_run ? weights : NO_RUN);
     if (!recipe_gives(asked, "mtp.depth"))
         draft_set(&draft, "loss.mtp=0");
-    const bool ok = (!is_run || carry_settings(&draft, weights, asked, *of_runs_data, error)) &&
+    const bool ok = (!is_run || carry_settings(&draft, weights, asked, with_data, error)) &&
                     draft_load(&draft, recipe, notes, error);
     draft_free(&draft);
     if (ok) {
-        note_training_settings(asked, notes);
+        note_idle_settings(asked, of_runs_data != NULL, notes);
         leave_out_training(recipe);
     }
     return ok;
