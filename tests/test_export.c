@@ -360,6 +360,17 @@ static void adapters_go_out_merged_or_alone(void **state) {
     assert_same_model("again", "adapters");
 }
 
+static void adapters_neither_replace_their_base_nor_name_a_wrong_one(void **state) {
+    run_moxie(0, "export " MTP " model");
+    train_on(1, LORA "model.weights=model model.rope_theta=77", "run");
+    assert_contains(run_moxie(2, "export run model --adapters peft --overwrite"),
+                    "the model that these adapters need");
+    assert_same_model("model", MTP);
+    assert_contains(run_moxie(0, "export run adapters --adapters peft"), "--adapters none");
+    assert_string_equal(json_key("adapters/adapter_config.json", "base_model_name_or_path"),
+                        "null");
+}
+
 static void the_tokenizer_template_and_stops_go_along(void **state) {
     write_tokenizer("words", CHATML_SPECIALS);
     FILE *file = fopen("chat.jsonl", "w");
@@ -481,6 +492,7 @@ int main(void) {
         TEST(tensors_that_do_not_fit_are_named),
         TEST(a_lora_run_saves_adapters_and_links_the_rest),
         TEST(adapters_go_out_merged_or_alone),
+        TEST(adapters_neither_replace_their_base_nor_name_a_wrong_one),
         TEST(the_tokenizer_template_and_stops_go_along),
         HUB_TEST(a_model_on_the_hub_is_converted_and_named_as_a_base),
         TEST(an_older_config_keeps_its_style_and_its_code),

@@ -222,3 +222,13 @@ json_t *config_file_of(const Recipe *recipe, const WeightSource *source, const P
     recipe_free(&before);
     return r.json;
 }
+
+bool config_file_fits(const Recipe *recipe, const WeightSource *source) {
+    Recipe before = {0};
+    bool fits = load_before(&before, source, recipe->model.model_type);
+    before.model.num_nextn_predict_layers = recipe->model.num_nextn_predict_layers;
+    for (const Setting *s = SETTINGS; fits && s->key; s++)
+        fits = !is_stored(recipe, s, MODEL) || !has_changed(&(Rewrite){recipe, &before}, s->key);
+    recipe_free(&before);
+    return fits;
+}

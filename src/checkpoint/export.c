@@ -118,7 +118,7 @@ static bool write_descriptions(const ExportPlan *plan, const Staging *staging, c
         return false;
     if (plan->request->adapters != ADAPTERS_PEFT)
         return write_index(plan, staging, error) && write_config(plan, staging, notes, error);
-    json_t *config = peft_config(&plan->import, notes);
+    json_t *config = peft_config(&plan->recipe, &plan->import, notes);
     const bool ok = staging_write_json(staging, PEFT_CONFIG, config, error);
     json_decref(config);
     return ok;

@@ -126,6 +126,11 @@ static bool plan_from(void *context, WeightSource *source, Error *error) {
     forget_tensors(plan);
     if (adapters != ADAPTERS_MERGED && !source->recipe.lora.rank)
         return fail_input(error, "--adapters needs a LoRA run, which %s is not", source->name);
+    if (adapters == ADAPTERS_PEFT && peft_base(source) &&
+        strcmp(peft_base(source), plan->request->folder) == 0)
+        return fail_input(
+            error, "%s has the model that these adapters need; export them to another folder",
+            plan->request->folder);
     plan->recipe = *plan->request->recipe;
     plan->recipe.lora = adapters == ADAPTERS_MERGED ? (LoraSettings){0} : source->recipe.lora;
     if (!import_match(&plan->import, source, &plan->recipe, true, error) ||

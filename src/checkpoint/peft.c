@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "checkpoint/config_file.h"
 #include "hub/name.h"
 
 const char PEFT_CONFIG[] = "adapter_config.json", PEFT_WEIGHTS[] = "adapter_model.safetensors",
@@ -32,13 +33,17 @@ static json_t *target_modules(const Import *import, const LoraSettings *lora) {
     return targets;
 }
 
-static void name_base(json_t *config, const Import *import, const Notes *notes) {
-    const WeightSource *source = import->source;
-    const char *origin = json_string_value(json_object_get(source->record, "origin"));
+const char *peft_base(const WeightSource *source) {
+    return json_string_value(json_object_get(source->record, "origin"));
+}
+
+static void name_base(json_t *config, const Recipe *recipe, const Import *import,
+                      const Notes *notes) {
+    const char *origin = peft_base(import->source);
     HubName name;
-    if (!origin || import_cuts(import)) {
-        note(notes, "no model folder has just the weights that these adapters go with; export "
-                    "those with --adapters none");
+    if (!origin || import_cuts(import) || !config_file_fits(recipe, import->source)) {
+        note(notes, "no model folder has just the weights and config that these adapters go "
+                    "with; export those with --adapters none");
     } else if (*origin != '/' && hub_name_parse(&name, origin)) {
         json_object_set_new(config, "base_model_name_or_path", json_string(name.repository));
         json_object_set_new(config, "revision", json_string(name.revision));
@@ -47,7 +52,7 @@ static void name_base(json_t *config, const Import *import, const Notes *notes) 
     }
 }
 
-json_t *peft_config(const Import *import, const Notes *notes) {
+json_t *peft_config(const Recipe *recipe, const Import *import, const Notes *notes) {
     const LoraSettings *lora = &import->source->recipe.lora;
     json_t *alpha = lora->alpha == floor(lora->alpha) ? json_integer((json_int_t)lora->alpha)
                                                       : json_real(lora->alpha);
@@ -56,6 +61,6 @@ json_t *peft_config(const Import *import, const Notes *notes) {
                   "task_type", "CAUSAL_LM", "base_model_name_or_path", "r", (json_int_t)lora->rank,
                   "lora_alpha", alpha, "lora_dropout", 0.0, "bias", "none", "fan_in_fan_out", false,
                   "inference_mode", true, "target_modules", target_modules(import, lora));
-    name_base(config, import, notes);
+    name_base(config, recipe, import, notes);
     return config;
 }

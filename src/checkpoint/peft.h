@@ -9,4 +9,7 @@ extern const char PEFT_CONFIG[], PEFT_WEIGHTS[];
 extern const char PEFT_PREFIX[];
 
 // The adapter_config.json of an import that takes a run's adapters. The caller owns it.
-json_t *peft_config(const Import *import, const Notes *notes);
+json_t *peft_config(const Recipe *recipe, const Import *import, const Notes *notes);
+
+// The folder or name of the model that a run's adapters go with, or NULL.
+const char *peft_base(const WeightSource *source);
