@@ -61,6 +61,14 @@ static void settings_that_do_not_apply_are_noted(void **state) {
     assert_null(strstr(output, "merging"));
 }
 
+static void a_run_that_is_not_yet_sparse_is_noted(void **state) {
+    write_corpus("text.txt");
+    run_moxie(0, TRAIN "train.steps=2 indexer.dense_steps=1 checkpoint.every=1");
+    assert_null(strstr(run_moxie(0, "eval run"), "densely"));
+    assert_int_equal(rename("run/checkpoints/step-000000000002", "later"), 0);
+    assert_contains(run_moxie(0, "eval run"), "at step 1 the run still attended densely");
+}
+
 static void named_data_is_evaluated_whole(void **state) {
     static const char TEXT[] = "Thirty-nine bytes, in three sequences.\n";
     write_text("short.txt", TEXT);
@@ -173,6 +181,7 @@ int main(void) {
         TEST(a_run_is_evaluated_on_what_it_held_out),
         TEST(trained_tokens_are_never_called_held_out),
         TEST(settings_that_do_not_apply_are_noted),
+        TEST(a_run_that_is_not_yet_sparse_is_noted),
         TEST(named_data_is_evaluated_whole),
         TEST(the_loss_does_not_depend_on_the_layout),
         TEST(a_trained_model_continues_its_text),

@@ -193,6 +193,12 @@ void import_note(const Import *import, const Notes *notes) {
     if (model->n_routed_experts < import->source_experts)
         note(notes, "taking the first %lld of each layer's %lld experts",
              (long long)model->n_routed_experts, (long long)import->source_experts);
+    if (source->step && model_has_indexer(model) &&
+        recipe_stage(&source->recipe, source->step) != STAGE_SPARSE)
+        note(notes,
+             "at step %lld the run still attended densely, so its indexer may not be "
+             "ready for sparse attention",
+             (long long)source->step);
     if (source->recipe.lora.rank && !import->takes_adapters)
         note(notes, "merging the run's adapters into its weights");
 }
