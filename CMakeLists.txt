@@ -5,6 +5,7 @@ option(MOXIE_TESTS "Build the tests" ON)
 option(MOXIE_MPI "Use MPI if it is installed" ON)
 option(MOXIE_WERROR "Treat warnings in src/ as errors" OFF)
 set(MOXIE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+set(MOXIE_KERNEL_FLAGS "" CACHE STRING "Compiler flags for the kernels alone")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -20,8 +21,10 @@ if(MOXIE_MPI AND NOT CMAKE_CROSSCOMPILING)
 endif()
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET yaml-0.1 jansson libxxhash libpcre2-8 zlib libzstd)
+pkg_check_modules(CURL REQUIRED libcurl) # only its headers: it is loaded when first needed
 
 include_directories(src)
+include_directories(SYSTEM ${CURL_INCLUDE_DIRS})
 add_compile_definitions(_GNU_SOURCE)
 # Multiply-adds are fused only where the source says so, whichever the compiler.
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wno-unused-parameter
@@ -68,7 +71,7 @@ endfunction()
 function(add_engine_kernels name simd sources)
   string(TOUPPER ${simd} isa)
   add_kernels(${name} SIMD ${simd} ISA ${isa} TO engine SOURCES ${sources}
-              FLAGS ${SOURCE_WARNINGS} ${ARGN})
+              FLAGS ${SOURCE_WARNINGS} ${MOXIE_KERNEL_FLAGS} ${ARGN})
 endfunction()
 
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS src/backend/cpu/kernels/*.c)

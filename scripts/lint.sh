@@ -39,9 +39,11 @@ done
 
 # clang-tidy needs Clang's own omp.h, since it cannot parse GCC's.
 compgen -G '/usr/lib/llvm-*/lib/clang/*/include/omp.h' >/dev/null || scripts/setup.sh :libomp-dev
+# The analyzer follows so many steps from each function. Clang's own 225000 takes four times as long.
+analysis=(--extra-arg={-Xclang,-analyzer-config,-Xclang,"max-nodes=${ANALYZER_STEPS:-25000}"})
 tidy() { # the sources of build folder $1 that match $2
     sed -n 's/.*"file": "\(.*\)".*/\1/p' "$1/compile_commands.json" | grep -v /shipped_files.c | grep -E "$2" | sort -u |
-        xargs -d '\n' -P "$(nproc)" -n "$3" clang-tidy -p "$1" --quiet "${@:4}" 2> >(grep -v 'warnings\? generated' >&2)
+        xargs -d '\n' -P "$(nproc)" -n "$3" clang-tidy -p "$1" --quiet "${analysis[@]}" "${@:4}" 2> >(grep -v 'warnings\? generated' >&2)
 }
 tidy build . 8
 if [ -e build/arm/compile_commands.json ]; then # make test-arm leaves it

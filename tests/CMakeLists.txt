@@ -1,5 +1,7 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
+add_compile_options(-O1) # the time goes in the engine, so the tests need only build quickly
+
 file(GLOB SUPPORT_SOURCES CONFIGURE_DEPENDS support/*.c)
 add_library(support STATIC ${SUPPORT_SOURCES})
 target_include_directories(support PUBLIC .)
@@ -11,7 +13,7 @@ if(AVX512_FLAGS)
   add_kernels(kernels_stand_in SIMD avx512 ISA STAND_IN TO support
               SOURCES ${KERNEL_SOURCES} ${SIMD_FOLDER}/avx512/gemm_bf16.c
                       ${SIMD_FOLDER}/avx512/gemm_amx.c
-              FLAGS -I${CMAKE_CURRENT_SOURCE_DIR}/support/stand_in -O1 -g0 -Wno-psabi)
+              FLAGS -I${CMAKE_CURRENT_SOURCE_DIR}/support/stand_in -ftree-vectorize -fno-trapping-math -g0 -Wno-psabi)
   # Their sources are linted once, as the engine builds them.
   set_target_properties(kernels_stand_in PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endif()

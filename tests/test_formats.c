@@ -36,7 +36,7 @@ static void malformed_safetensors_are_refused(void **state) {
         {HEADER("F32", "[1]", "[0,8]"), "does not match its shape"},
         {HEADER("F32", "[-2]", "[8,0]"), "malformed"},
         {HEADER("F32", "[4294967296,4294967296]", "[0,0]"), "malformed"},
-        {HEADER("F8_E4M3", "[8]", "[0,8]"), "F8_E4M3"},
+        {HEADER("F8_E5M2", "[8]", "[0,8]"), "F8_E5M2"},
         {"[1]", "not a safetensors file"},
     };
     assert_ok(find_in_file_with_header(HEADER("F32", "[2]", "[0,8]"), &error));

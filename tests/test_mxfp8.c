@@ -136,7 +136,8 @@ static void assert_matches(const char *name, Tensor got) {
 }
 
 static void check_products(Device *device) {
-    ParamTable table = {.device = device, .dtype = DTYPE_BF16, .grad_dtype = DTYPE_F32};
+    ParamTable table = {
+        .device = device, .dtype = DTYPE_BF16, .grad_dtype = DTYPE_F32, .trains = true};
     const Scope scope = {&table, .mxfp8 = true};
     Param *weight = linear_declare(scope, "w", 36, 40, SHARD_NONE);
     Param *experts = param_add(scope, (ParamSpec){.parts = {{"w", 36}}, .cols = 40, .experts = 2});

@@ -141,12 +141,15 @@ static void print_other_ways(FILE *text, const Recipe *recipe, Sizes wanted, int
                              int64_t given) {
     enum { FARTHEST = 1 << 16 };
     Error unused;
+    const int64_t batch = recipe->train.global_batch; // which the data ranks must divide
+    const int64_t end =
+        min_i64(ranks + FARTHEST, batch ? batch * ranks_of_a_copy(wanted) + 1 : INT64_MAX);
     int64_t fewer = ranks, more = ranks;
     while (--fewer > 0 && !check_divisible(recipe, wanted, fewer, given, &unused))
         ;
-    while (++more < ranks + FARTHEST && !check_divisible(recipe, wanted, more, given, &unused))
+    while (++more < end && !check_divisible(recipe, wanted, more, given, &unused))
         ;
-    const int64_t counts[] = {fewer, more < ranks + FARTHEST ? more : 0};
+    const int64_t counts[] = {fewer, more < end ? more : 0};
     if (counts[0] && counts[1])
         fprintf(text, "\nthe layout as it is runs on %lld or %lld ranks", (long long)fewer,
                 (long long)more);
