@@ -62,8 +62,8 @@ static void cached_logits_equal_those_of_training(void **state) {
     static const char *const CASES[] = {
         "", // sparse from the 11th token, with layers that share an indexer
         "model.index_topk=1000 train.attention=expanded",
-        "model.config=deepseek-v3.2 model.vocab_size=256 model.n_routed_experts=32 "
-        "model.index_n_heads=4 loss.mtp=0", // YaRN, groups of experts
+        ("model.config=deepseek-v3.2 model.vocab_size=256 model.n_routed_experts=32 "
+         "model.index_n_heads=4 loss.mtp=0"), // YaRN, groups of experts
         "model.model_type=deepseek_v3 model.q_lora_rank=null",
         "lora.rank=2",
     };

@@ -440,6 +440,23 @@ static void runs_from_before_bases_are_exported(void **state) {
     }
 }
 
+// The fixture is a LoRA run after two steps, whose starting model is gone.
+static void a_stored_base_goes_on(void **state) {
+    static const double LOSSES[] = {2.7149243354797363, 2.7303690910339355};
+    assert_int_equal(symlink(FIXTURES "/base_v1", "stored"), 0);
+    assert_int_equal(finish(start_command("cp -rL stored run")).status, 0);
+    const char *log = run_moxie(0, "train run/recipe.yaml train.stop_after=4");
+    for (int i = 0; i < 2; i++)
+        assert_near(read_metric("run", "loss").values[2 + i], LOSSES[i], 1e-5);
+
+    run_moxie(0, "export run adapters --adapters peft");
+    const Arrays saved = arrays_read("adapters/adapter_model.safetensors");
+    long long elements = 0;
+    for (size_t i = 0; i < saved.count; i++)
+        elements += saved.items[i].count;
+    assert_contains(log, text_of("(%lld trained)", elements));
+}
+
 static void bad_input_is_refused_and_loses_nothing(void **state) {
     static const char *const CASES[][2] = {
         {"run", "SOURCE and a DEST"},
@@ -497,6 +514,7 @@ int main(void) {
         HUB_TEST(a_model_on_the_hub_is_converted_and_named_as_a_base),
         TEST(an_older_config_keeps_its_style_and_its_code),
         TEST(runs_from_before_bases_are_exported),
+        TEST(a_stored_base_goes_on),
         TEST(bad_input_is_refused_and_loses_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
