@@ -5,7 +5,7 @@ option(MOXIE_TESTS "Build the tests" ON)
 option(MOXIE_MPI "Use MPI if it is installed" ON)
 option(MOXIE_WERROR "Treat warnings in src/ as errors" OFF)
 set(MOXIE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
-set(MOXIE_KERNEL_FLAGS "" CACHE STRING "Compiler flags for the kernels alone")
+set(MOXIE_BACKEND_FLAGS "" CACHE STRING "Compiler flags for src/backend alone")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -55,6 +55,9 @@ target_compile_options(engine PRIVATE ${SOURCE_WARNINGS})
 target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES OpenMP::OpenMP_C Threads::Threads m
                                     ${CMAKE_DL_LIBS})
 
+file(GLOB_RECURSE BACKEND_SOURCES src/backend/*.c)
+set_source_files_properties(${BACKEND_SOURCES} PROPERTIES COMPILE_OPTIONS "${MOXIE_BACKEND_FLAGS}")
+
 # Compiles kernel sources against one simd.h, and adds them to a library with ISA in their names.
 # Only these objects get instruction-set flags, and they are entered only after the processor has
 # been asked.
@@ -71,7 +74,7 @@ endfunction()
 function(add_engine_kernels name simd sources)
   string(TOUPPER ${simd} isa)
   add_kernels(${name} SIMD ${simd} ISA ${isa} TO engine SOURCES ${sources}
-              FLAGS ${SOURCE_WARNINGS} ${MOXIE_KERNEL_FLAGS} ${ARGN})
+              FLAGS ${SOURCE_WARNINGS} ${ARGN})
 endfunction()
 
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS src/backend/cpu/kernels/*.c)

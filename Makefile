@@ -27,7 +27,7 @@ test-arm:
 sanitize: mpi
 	@scripts/configure.sh sanitize build/sanitize $(CMAKE_FLAGS)
 	@cmake --build build/sanitize -j $(JOBS)
-	@ctest --test-dir build/sanitize --output-on-failure -j $(JOBS)
+	@ctest --test-dir build/sanitize --output-on-failure -j $(JOBS) $(if $(QUICK),-LE long,-E a_third)
 
 lint: all
 	@scripts/lint.sh

@@ -37,6 +37,18 @@ set_tests_properties(fit_forecast PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive
 
 set_tests_properties(test_layouts test_ops test_parity PROPERTIES COST 1000) # the longest start first
 
+# `make sanitize QUICK=1` leaves out those that take a minute or more under the sanitizers.
+set(LONG_TESTS fit_forecast test_fine_tuning test_layouts test_memory test_model test_ops test_parity
+               test_plan_cli test_planner test_proxy test_ranks test_resume)
+if(MPI_C_FOUND)
+  list(APPEND LONG_TESTS test_mpi)
+endif()
+set_tests_properties(${LONG_TESTS} PROPERTIES LABELS long)
+if(MOXIE_SANITIZE)
+  add_test(NAME a_third_of_test_ops COMMAND test_ops 1/3)
+  set_tests_properties(a_third_of_test_ops PROPERTIES COST 1000 ENVIRONMENT OMP_WAIT_POLICY=passive)
+endif()
+
 file(GLOB OP_SOURCES CONFIGURE_DEPENDS ops/*.c)
 target_sources(test_ops PRIVATE ${OP_SOURCES})
 target_link_options(test_memory PRIVATE -Wl,--wrap=malloc,--wrap=calloc,--wrap=reallocarray)

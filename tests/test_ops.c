@@ -92,6 +92,14 @@ static void check_case(const Case *c, int number, Dtype dtype) {
     device_close(&expected.device);
 }
 
+// With the argument I/N, this process takes every Nth case from the Ith on.
+static long share = 1, shares = 1;
+
+static bool is_ours(void) {
+    static long seen;
+    return seen++ % shares == share - 1;
+}
+
 static Op next_op;
 
 static void test_op(void **state) {
@@ -99,10 +107,11 @@ static void test_op(void **state) {
     int count = 0;
     for (size_t list = 0; list < COUNT_OF(LISTS); list++) {
         for (const Case *c = LISTS[list]; c->run; c++) {
-            if (c->op == op) {
+            if (c->op == op && is_ours()) {
                 check_case(c, count, DTYPE_F32);
-                check_case(c, count++, DTYPE_BF16);
+                check_case(c, count, DTYPE_BF16);
             }
+            count += c->op == op;
         }
     }
     CHECK(count >= 2, "%s needs cases", op_name(op));
@@ -112,11 +121,18 @@ static void products_of_random_shape(void **state) {
     uint64_t counter = 0;
     for (int trial = 0; trial < 60; trial++) {
         const Case c = random_matmul(&counter);
-        check_case(&c, trial, trial % 3 ? DTYPE_BF16 : DTYPE_F32);
+        if (is_ours())
+            check_case(&c, trial, trial % 3 ? DTYPE_BF16 : DTYPE_F32);
     }
 }
 
-int main(void) {
+int main(int count, char **arguments) {
+    if (count > 1) {
+        char *rest;
+        share = strtol(arguments[1], &rest, 10);
+        shares = *rest == '/' ? strtol(rest + 1, NULL, 10) : 0;
+        REQUIRE(share >= 1 && share <= shares);
+    }
     for (int i = 0; testable_kernels(i); i++)
         printf("kernels under test: %s\n", cpu_kernels_name(testable_kernels(i)));
     struct CMUnitTest tests[OP_COUNT + 1] = {[OP_COUNT] = TEST(products_of_random_shape)};

@@ -13,9 +13,11 @@ static double score_of(const RouteArgs *a, int64_t t, int64_t e) {
 static void score_backward(const RouteArgs *a, Tensor dlogits, int64_t t, int64_t e,
                            double dscore) {
     const double score = score_of(a, t, e);
-    for (int64_t i = 0; i < a->logits.cols; i++) {
-        if (i == e || a->rule.softmax)
-            add(dlogits, t, i, dscore * score * ((i == e) - score_of(a, t, i)));
+    for (int64_t i = 0; score != 0 && i < a->logits.cols; i++) {
+        if (i != e && !a->rule.softmax)
+            continue;
+        const double other = score * exp(get(a->logits, t, i) - get(a->logits, t, e));
+        add(dlogits, t, i, dscore * score * ((i == e) - other));
     }
 }
 
