@@ -37,9 +37,10 @@ set_tests_properties(fit_forecast PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive
 
 set_tests_properties(test_layouts test_ops test_parity PROPERTIES COST 1000) # the longest start first
 
-# `make sanitize QUICK=1` leaves out those that take a minute or more under the sanitizers.
-set(LONG_TESTS fit_forecast test_fine_tuning test_layouts test_memory test_model test_ops test_parity
-               test_plan_cli test_planner test_proxy test_ranks test_resume)
+# `make sanitize QUICK=1` leaves out these, which take longest under the sanitizers.
+set(LONG_TESTS fit_forecast test_fine_tuning test_hardware test_layouts test_memory test_model
+               test_mxfp8 test_ops test_parity test_plan_cli test_planner test_proxy test_ranks
+               test_resume)
 if(MPI_C_FOUND)
   list(APPEND LONG_TESTS test_mpi)
 endif()
