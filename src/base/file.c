@@ -168,6 +168,14 @@ bool file_replace(const char *path, const char *text, Error *error) {
     return ok;
 }
 
+bool file_remove(const char *folder, const char *name, Error *error) {
+    char *path = string_format("%s/%s", folder, name);
+    const bool ok = unlink(path) == 0 || errno == ENOENT ||
+                    fail_run(error, "cannot remove %s: %s", path, strerror(errno));
+    free(path);
+    return ok;
+}
+
 bool folder_create(const char *path, Error *error) {
     char *prefix = string_format("%s/", path);
     bool ok = true;

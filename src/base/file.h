@@ -40,6 +40,8 @@ void atomic_file_close(AtomicFile *file); // discards it unless committed
 
 bool file_replace(const char *path, const char *text, Error *error);
 
+bool file_remove(const char *folder, const char *name, Error *error); // it need not exist
+
 bool folder_create(const char *path, Error *error); // with its parents
 
 // Names in byte order, without those that start with a dot.

@@ -80,6 +80,10 @@ json_t *json_object_read(const char *path, int64_t size_limit, Error *error) {
     return root;
 }
 
+void json_put_integer(json_t *object, const char *key, int64_t value) {
+    json_object_set_new(object, key, json_integer(value));
+}
+
 json_t *json_from_strings(const StringList *strings) {
     json_t *array = json_array();
     for (size_t i = 0; i < strings->count; i++)

@@ -13,6 +13,8 @@ char *text_read(const char *path, int64_t size_limit, Error *error);
 json_t *json_object_parse(const char *text, const char *name, Error *error);
 json_t *json_object_read(const char *path, int64_t size_limit, Error *error);
 
+void json_put_integer(json_t *object, const char *key, int64_t value);
+
 // A new array. The strings must be UTF-8.
 json_t *json_from_strings(const StringList *strings);
 

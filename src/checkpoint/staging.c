@@ -16,14 +16,6 @@ char *staging_path(const Staging *staging, const char *file) {
     return string_format("%s/%s", staging->draft, file);
 }
 
-static bool remove_file(const char *folder, const char *file, Error *error) {
-    char *path = string_format("%s/%s", folder, file);
-    const bool ok = unlink(path) == 0 || errno == ENOENT ||
-                    fail_run(error, "cannot remove %s: %s", path, strerror(errno));
-    free(path);
-    return ok;
-}
-
 // Without a test, all of them.
 static bool remove_files(const char *folder, bool (*is_stale)(const char *), const char *spared,
                          Error *error) {
@@ -31,7 +23,7 @@ static bool remove_files(const char *folder, bool (*is_stale)(const char *), con
     bool ok = folder_list(folder, &files, error);
     for (size_t i = 0; ok && i < files.count; i++)
         ok = (is_stale && !is_stale(files.items[i])) || strcmp(files.items[i], spared) == 0 ||
-             remove_file(folder, files.items[i], error);
+             file_remove(folder, files.items[i], error);
     string_list_free(&files);
     return ok;
 }
@@ -65,7 +57,7 @@ bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const 
                     bool key_first, Error *error) {
     StringList files = {0};
     bool ok =
-        (key_first ? move_in(staging, key, error) : remove_file(staging->folder, key, error)) &&
+        (key_first ? move_in(staging, key, error) : file_remove(staging->folder, key, error)) &&
         remove_files(staging->folder, is_stale, key, error) &&
         folder_list(staging->draft, &files, error);
     for (size_t i = 0; ok && i < files.count; i++)

@@ -64,22 +64,14 @@ int store_hold(const char *root, int64_t step) {
     return fd;
 }
 
-static bool remove_file(const char *folder, const char *name, Error *error) {
-    char *path = string_format("%s/%s", folder, name);
-    const bool ok = unlink(path) == 0 || errno == ENOENT ||
-                    fail_run(error, "cannot remove %s: %s", path, strerror(errno));
-    free(path);
-    return ok;
-}
-
 // The manifest goes first: if this is interrupted, what is left no longer counts as a checkpoint.
 static bool remove_step(const char *root, int64_t step, Error *error) {
     char *folder = store_step_folder(root, step);
     StringList names = {0};
-    bool ok = remove_file(folder, CHECKPOINT_MANIFEST, error) && folder_list(folder, &names, error);
+    bool ok = file_remove(folder, CHECKPOINT_MANIFEST, error) && folder_list(folder, &names, error);
     for (size_t i = 0; ok && i < names.count; i++) {
         if (strncmp(names.items[i], "rank-", 5) == 0 || strstr(names.items[i], CHECKPOINT_MANIFEST))
-            ok = remove_file(folder, names.items[i], error);
+            ok = file_remove(folder, names.items[i], error);
     }
     rmdir(folder); // stays if the user keeps files of their own in it
     string_list_free(&names);

@@ -11,10 +11,6 @@
 
 enum { PLAN_VERSION = 1 };
 
-static void put_integer(json_t *object, const char *key, int64_t value) {
-    json_object_set_new(object, key, json_integer(value));
-}
-
 static void put_real(json_t *object, const char *key, double value) {
     json_object_set_new(object, key, isfinite(value) ? json_real(value) : json_null());
 }
@@ -26,20 +22,20 @@ static void put_text(json_t *object, const char *key, char *owned) {
 
 static json_t *links_json(const Traffic *traffic) {
     json_t *links = json_object();
-    put_integer(links, "scale_up", llround(fmin(traffic->bytes[LINK_SCALE_UP], 0x1p62)));
-    put_integer(links, "scale_out", llround(fmin(traffic->bytes[LINK_SCALE_OUT], 0x1p62)));
+    json_put_integer(links, "scale_up", llround(fmin(traffic->bytes[LINK_SCALE_UP], 0x1p62)));
+    json_put_integer(links, "scale_out", llround(fmin(traffic->bytes[LINK_SCALE_OUT], 0x1p62)));
     return links;
 }
 
 static json_t *stage_json(const StagePlan *stage) {
     json_t *object = json_object(), *memory = json_object(), *sent = json_object();
-    put_integer(object, "rank", stage->rank);
-    put_integer(object, "arena_bytes", stage->arena.bytes);
-    put_integer(object, "peak_bytes", stage->peak_bytes);
+    json_put_integer(object, "rank", stage->rank);
+    json_put_integer(object, "arena_bytes", stage->arena.bytes);
+    json_put_integer(object, "peak_bytes", stage->peak_bytes);
     for (MemoryKind kind = 0; kind < MEMORY_KINDS; kind++)
-        put_integer(memory, memory_kind_name(kind), stage->arena.by_kind[kind]);
-    put_integer(memory, "staging", stage->staging_bytes);
-    put_integer(memory, "runtime_allowance", stage->runtime_bytes);
+        json_put_integer(memory, memory_kind_name(kind), stage->arena.by_kind[kind]);
+    json_put_integer(memory, "staging", stage->staging_bytes);
+    json_put_integer(memory, "runtime_allowance", stage->runtime_bytes);
     json_object_set_new(object, "memory", memory);
     Traffic all = {0};
     for (Payload kind = 0; kind < PAYLOAD_COUNT; kind++) {
@@ -54,12 +50,12 @@ static json_t *stage_json(const StagePlan *stage) {
 
 static void put_model(json_t *object, const Plan *plan) {
     const Counts *c = &plan->counts;
-    put_integer(object, "parameters", c->parameters);
-    put_integer(object, "active_parameters", c->active);
-    put_integer(object, "trained_parameters", c->trained);
-    put_integer(object, "tensors", c->tensors);
-    put_integer(object, "mtp_parameters", c->mtp_parameters);
-    put_integer(object, "mtp_tensors", c->mtp_tensors);
+    json_put_integer(object, "parameters", c->parameters);
+    json_put_integer(object, "active_parameters", c->active);
+    json_put_integer(object, "trained_parameters", c->trained);
+    json_put_integer(object, "tensors", c->tensors);
+    json_put_integer(object, "mtp_parameters", c->mtp_parameters);
+    json_put_integer(object, "mtp_tensors", c->mtp_tensors);
     put_real(object, "flops_per_token", sparse_flops_per_token(&plan->recipe));
     put_real(object, "flops_per_token_dense", model_flops_per_token(&plan->recipe, STAGE_DENSE));
     StringList caveats = recipe_caveats(&plan->recipe);
@@ -72,19 +68,19 @@ static json_t *layout_json(const Plan *plan) {
     const Recipe *r = &plan->recipe;
     const Layout *l = &plan->layout;
     json_t *object = json_object();
-    put_integer(object, "tp", r->parallel.tp);
-    put_integer(object, "cp", r->parallel.cp);
-    put_integer(object, "dp", l->data.size);
-    put_integer(object, "pp", r->parallel.pp);
-    put_integer(object, "vp", l->chunks.count / r->parallel.pp);
-    put_integer(object, "ep", r->parallel.ep);
-    put_integer(object, "domain", plan->domain);
+    json_put_integer(object, "tp", r->parallel.tp);
+    json_put_integer(object, "cp", r->parallel.cp);
+    json_put_integer(object, "dp", l->data.size);
+    json_put_integer(object, "pp", r->parallel.pp);
+    json_put_integer(object, "vp", l->chunks.count / r->parallel.pp);
+    json_put_integer(object, "ep", r->parallel.ep);
+    json_put_integer(object, "domain", plan->domain);
     put_text(object, "chunks", chunks_describe(&l->chunks, r));
     put_text(object, "shard", setting_describe(setting_find(SETTINGS, "parallel.shard"), r));
     put_text(object, "recompute", setting_describe(setting_find(SETTINGS, "train.recompute"), r));
-    put_integer(object, "seq_len", r->train.seq_len);
-    put_integer(object, "global_batch", r->train.global_batch);
-    put_integer(object, "micro_batch", r->train.micro_batch);
+    json_put_integer(object, "seq_len", r->train.seq_len);
+    json_put_integer(object, "global_batch", r->train.global_batch);
+    json_put_integer(object, "micro_batch", r->train.micro_batch);
     return object;
 }
 
@@ -102,15 +98,15 @@ static void put_forecast(json_t *object, const Plan *plan) {
 
 json_t *plan_json(const Plan *plan, const Remedies *remedies) {
     json_t *object = json_object(), *stages = json_array(), *ways = json_array();
-    put_integer(object, "version", PLAN_VERSION);
+    json_put_integer(object, "version", PLAN_VERSION);
     put_model(object, plan);
     put_text(object, "hardware", string_copy(plan->hardware->name));
-    put_integer(object, "devices", plan->devices);
+    json_put_integer(object, "devices", plan->devices);
     json_object_set_new(object, "layout", layout_json(plan));
-    put_integer(object, "state_bytes", plan_state_bytes(plan));
-    put_integer(object, "arena_bytes", plan->stages[plan->fullest].arena.bytes);
-    put_integer(object, "peak_bytes", plan_peak_bytes(plan));
-    put_integer(object, "capacity_bytes", plan->capacity_bytes);
+    json_put_integer(object, "state_bytes", plan_state_bytes(plan));
+    json_put_integer(object, "arena_bytes", plan->stages[plan->fullest].arena.bytes);
+    json_put_integer(object, "peak_bytes", plan_peak_bytes(plan));
+    json_put_integer(object, "capacity_bytes", plan->capacity_bytes);
     json_object_set_new(object, "fits", json_boolean(plan->fits));
     for (int i = 0; remedies && i < remedies->count; i++)
         json_array_append_new(ways,

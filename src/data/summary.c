@@ -8,10 +8,6 @@
 
 enum { SUMMARY_VERSION = 1 };
 
-static void put_integer(json_t *object, const char *key, int64_t value) {
-    json_object_set_new(object, key, json_integer(value));
-}
-
 static int64_t count_learned(const Corpus *corpus) {
     if (!corpus->chat)
         return corpus->size;
@@ -32,19 +28,19 @@ static void put_counts(json_t *object, const Corpus *corpus) {
         longest = max_i64(longest, length);
     }
     json_object_set_new(object, "kind", json_string(corpus->chat ? "conversations" : "documents"));
-    put_integer(object, "documents", corpus->documents);
-    put_integer(object, "tokens", corpus->size);
-    put_integer(object, "learned_tokens", count_learned(corpus));
-    put_integer(object, "shortest", shortest);
-    put_integer(object, "longest", longest);
+    json_put_integer(object, "documents", corpus->documents);
+    json_put_integer(object, "tokens", corpus->size);
+    json_put_integer(object, "learned_tokens", count_learned(corpus));
+    json_put_integer(object, "shortest", shortest);
+    json_put_integer(object, "longest", longest);
 }
 
 static json_t *side_json(const Part *part, int64_t tokens, int64_t sequences, Packed packed) {
     json_t *object = json_object();
-    put_integer(object, "tokens", tokens);
-    put_integer(object, "sequences", sequences);
+    json_put_integer(object, "tokens", tokens);
+    json_put_integer(object, "sequences", sequences);
     if (part->corpus.chat)
-        put_integer(object, "conversations", packed.conversations);
+        json_put_integer(object, "conversations", packed.conversations);
     return object;
 }
 
@@ -57,8 +53,8 @@ static void put_split(json_t *object, const Part *part, double sequences) {
                         side_json(part, part->held_out_tokens, part->held_out, packing->held_out));
     json_object_set_new(object, "epochs", json_real(sequences / (double)part->epoch));
     if (part->corpus.chat) {
-        put_integer(object, "too_long", packing->too_long.count);
-        put_integer(object, "without_reply", packing->unlearned.count);
+        json_put_integer(object, "too_long", packing->too_long.count);
+        json_put_integer(object, "without_reply", packing->unlearned.count);
     }
 }
 
@@ -95,8 +91,8 @@ json_t *dataset_summary(const Dataset *dataset, const Recipe *recipe, const char
                                 dataset->chat ? chat_format_name(dataset->chat) : NULL);
     REQUIRE(summary);
     for (size_t i = 0; i < COUNT_OF(TOTALS); i++)
-        put_integer(summary, TOTALS[i], sum_over(parts, TOTALS[i]));
-    put_integer(summary, "seq_len", recipe->train.seq_len);
+        json_put_integer(summary, TOTALS[i], sum_over(parts, TOTALS[i]));
+    json_put_integer(summary, "seq_len", recipe->train.seq_len);
     json_object_set_new(summary, "problem",
                         problem ? json_from_bytes(problem, strlen(problem)) : json_null());
     json_object_set_new(summary, "parts", parts);

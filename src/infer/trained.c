@@ -115,8 +115,8 @@ static bool load_for(Recipe *recipe, const Draft *spelt, const Recipe *asked, bo
     if (of_runs_data)
         *of_runs_data = with_data;
     Draft draft = draft_copy(spelt);
-    if (is_run) // a name on the hub stays as it was typed, since `asked` has only the cache's
-                // commit
+    // A name on the hub stays as it was typed, since `asked` has only the cache's commit.
+    if (is_run)
         draft_set(&draft, "model.weights=%s", weights);
     draft_set(&draft, "out=%s", is_run ? weights : NO_RUN);
     if (!recipe_gives(asked, "mtp.depth"))
