@@ -14,7 +14,7 @@ typedef struct {
     int64_t used;
 } Workspace;
 
-enum { MEMORY_ALIGNMENT = 64 };
+enum { MEMORY_ALIGNMENT = 256 }; // what NVIDIA's libraries are fastest with
 
 // What a tensor takes of a buffer that holds several.
 static inline int64_t tensor_room(Tensor tensor) {
@@ -39,8 +39,15 @@ typedef struct {
     int64_t (*available)(void);
     void *(*reserve)(int64_t bytes); // NULL on failure
     void (*release)(void *memory, int64_t bytes);
-    void (*upload)(void *device, const void *host, int64_t bytes);
-    void (*download)(void *host, const void *device, int64_t bytes);
+
+    // The host's memory is free again, or filled, on return.
+    void (*upload)(const Backend *, void *device, const void *host, int64_t bytes);
+    void (*download)(const Backend *, void *host, const void *device, int64_t bytes);
+
+    // Only for a device that works apart from the host, and has a `state` while it is open.
+    bool (*open)(Backend *, Error *);
+    void (*close)(Backend *);
+    void (*finish)(const Backend *); // waits until the ops so far have run
 } MemoryTable;
 
 // The most that a device can do in a second, as measured.
@@ -58,8 +65,10 @@ struct Backend {
     const MemoryTable *memory;
     Roofline (*measure)(const Backend *, Effort); // NULL for the oracle
     const void *kernels;                          // the back end's own
+    void *state;
     int threads;
     int64_t cache_bytes; // of L2, for each thread
+    bool any_order;      // sums need not repeat bit for bit, where that is faster
 };
 
 // For back ends whose tensors live in the process's own memory.

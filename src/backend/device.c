@@ -16,18 +16,27 @@ Device device_dry(Backend backend) {
 }
 
 bool device_open(Device *device, Backend backend, int64_t bytes, Error *error) {
-    void *memory = backend.memory->reserve(bytes);
-    if (!memory)
-        return fail_input(error, "the system refused the %s of memory that this run needs",
-                          format_bytes((double)bytes).text);
+    const MemoryTable *table = backend.memory;
+    if (table->open && !table->open(&backend, error))
+        return false;
+    void *memory = table->reserve(bytes);
+    if (!memory) {
+        if (table->close)
+            table->close(&backend);
+        return fail_input(error, "the %s refused the %s of memory that this run needs",
+                          table->open ? "GPU" : "system", format_bytes((double)bytes).text);
+    }
     *device = (Device){.backend = backend, .arena = arena_over(memory, bytes)};
     return true;
 }
 
 void device_close(Device *device) {
     if (device->arena.base && !device->arena.dry) {
+        const MemoryTable *table = device->backend.memory;
         arena_close(&device->arena);
-        device->backend.memory->release(device->arena.base, device->arena.capacity);
+        if (table->close)
+            table->close(&device->backend);
+        table->release(device->arena.base, device->arena.capacity);
     }
     *device = (Device){0};
 }
@@ -58,7 +67,7 @@ void device_write(Device *device, Tensor to, const void *from) {
     REQUIRE(tensor_contiguous(to));
     show_life(device);
     if (!device->arena.dry)
-        device->backend.memory->upload(to.data, from, tensor_bytes(to));
+        device->backend.memory->upload(&device->backend, to.data, from, tensor_bytes(to));
 }
 
 void device_read(Device *device, void *to, Tensor from) {
@@ -67,7 +76,28 @@ void device_read(Device *device, void *to, Tensor from) {
     if (device->arena.dry)
         memset(to, 0, (size_t)tensor_bytes(from));
     else
-        device->backend.memory->download(to, from.data, tensor_bytes(from));
+        device->backend.memory->download(&device->backend, to, from.data, tensor_bytes(from));
+}
+
+void device_finish(Device *device) {
+    if (!device->arena.dry && device->backend.memory->finish)
+        device->backend.memory->finish(&device->backend);
+}
+
+double span_start(Device *device) {
+    if (device->timeline)
+        device_finish(device);
+    return timeline_now(device->timeline);
+}
+
+static void end_event(Device *device, Event event) {
+    if (device->timeline)
+        device_finish(device);
+    timeline_add(device->timeline, event);
+}
+
+void span_end(Device *device, double start, const char *name, int64_t number) {
+    end_event(device, (Event){.span = name, .number = number, .start = start});
 }
 
 static void count_call(Device *device, Op op, const OpCost *cost) {
@@ -102,7 +132,7 @@ static void provide(Device *device, Op op, Workspace *workspace) {
             backend->ops->name.run(backend, args, &workspace);                        \
         device_release(device, mark);                                                 \
         show_life(device);                                                            \
-        timeline_add(device->timeline, event);                                        \
+        end_event(device, event);                                                     \
     }
 FOR_EACH_OP(X)
 #undef X

@@ -68,14 +68,12 @@ static inline void device_release(Device *device, ArenaMark mark) {
     arena_release(&device->arena, mark);
 }
 
-// Names, in a profile, the ops since span_start().
-static inline double span_start(const Device *device) {
-    return timeline_now(device->timeline);
-}
+// An op may return before it has run. Reading waits for it, and so does this.
+void device_finish(Device *device);
 
-static inline void span_end(Device *device, double start, const char *name, int64_t number) {
-    timeline_add(device->timeline, (Event){.span = name, .number = number, .start = start});
-}
+// Names, in a profile, the ops since span_start().
+double span_start(Device *device);
+void span_end(Device *device, double start, const char *name, int64_t number);
 
 // Copies between a contiguous tensor and host memory of the same type.
 void device_write(Device *device, Tensor to, const void *from);

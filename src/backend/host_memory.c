@@ -16,7 +16,7 @@ static void release(void *memory, int64_t bytes) {
     munmap(memory, (size_t)bytes);
 }
 
-static void copy(void *to, const void *from, int64_t bytes) {
+static void copy(const Backend *backend, void *to, const void *from, int64_t bytes) {
     memcpy(to, from, (size_t)bytes);
 }
 

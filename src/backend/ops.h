@@ -232,7 +232,7 @@ typedef struct {
     MxTensor mx;
 } DequantizeArgs;
 
-static inline int64_t quantized_rows(const QuantizeArgs *a) {
+ANYWHERE int64_t quantized_rows(const QuantizeArgs *a) {
     return tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;
 }
 

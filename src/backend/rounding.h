@@ -6,6 +6,6 @@
 
 typedef enum { ROUNDING_VALUE, ROUNDING_M, ROUNDING_V } RoundingStream;
 
-static inline uint32_t rounding_seed(uint64_t key, RoundingStream stream) {
+ANYWHERE uint32_t rounding_seed(uint64_t key, RoundingStream stream) {
     return (uint32_t)random_bits(key, stream);
 }

@@ -13,24 +13,24 @@ typedef struct {
     int64_t run_starts[2]; // within a sequence; the second is 0 if there is one run
 } Sight;
 
-static inline int64_t sight_run_len(const Sight *s) {
+ANYWHERE int64_t sight_run_len(const Sight *s) {
     return s->run_len ? s->run_len : s->seq_len;
 }
 
 // These two are of one sequence.
-static inline int64_t sight_runs(const Sight *s) {
+ANYWHERE int64_t sight_runs(const Sight *s) {
     return s->run_starts[1] ? 2 : 1;
 }
 
-static inline int64_t sight_queries(const Sight *s) {
+ANYWHERE int64_t sight_queries(const Sight *s) {
     return sight_runs(s) * sight_run_len(s);
 }
 
-static inline int64_t sight_sequences(const Sight *s) {
+ANYWHERE int64_t sight_sequences(const Sight *s) {
     return s->starts.rows / sight_queries(s);
 }
 
-static inline int64_t sight_token(const Sight *s, int64_t row) {
+ANYWHERE int64_t sight_token(const Sight *s, int64_t row) {
     if (!s->run_len)
         return row;
     const int64_t place = row % sight_queries(s);
@@ -39,6 +39,6 @@ static inline int64_t sight_token(const Sight *s, int64_t row) {
 }
 
 // For back ends, which alone read tensors.
-static inline int64_t sight_start(const Sight *s, int64_t row) {
+ANYWHERE int64_t sight_start(const Sight *s, int64_t row) {
     return *(const int32_t *)tensor_at(s->starts, row, 0);
 }

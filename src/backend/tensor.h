@@ -11,11 +11,11 @@ typedef struct {
     int64_t stride; // elements from one row to the next
 } Tensor;
 
-static inline bool tensor_present(Tensor t) {
+ANYWHERE bool tensor_present(Tensor t) {
     return t.data != NULL;
 }
 
-static inline int64_t tensor_elements(Tensor t) {
+ANYWHERE int64_t tensor_elements(Tensor t) {
     return t.rows * t.cols;
 }
 
@@ -27,7 +27,7 @@ static inline bool tensor_contiguous(Tensor t) {
     return t.stride == t.cols || t.rows == 1;
 }
 
-static inline void *tensor_at(Tensor t, int64_t row, int64_t col) {
+ANYWHERE void *tensor_at(Tensor t, int64_t row, int64_t col) {
     return t.data + (row * t.stride + col) * dtype_size(t.dtype);
 }
 
@@ -36,14 +36,14 @@ static inline Tensor tensor_rows(Tensor t, int64_t first, int64_t count) {
     if (!tensor_present(t))
         return t;
     REQUIRE(first >= 0 && count >= 0 && first + count <= t.rows);
-    return (Tensor){tensor_at(t, first, 0), t.dtype, count, t.cols, t.stride};
+    return (Tensor){(char *)tensor_at(t, first, 0), t.dtype, count, t.cols, t.stride};
 }
 
 static inline Tensor tensor_cols(Tensor t, int64_t first, int64_t count) {
     if (!tensor_present(t))
         return t;
     REQUIRE(first >= 0 && count >= 0 && first + count <= t.cols);
-    return (Tensor){tensor_at(t, 0, first), t.dtype, t.rows, count, t.stride};
+    return (Tensor){(char *)tensor_at(t, 0, first), t.dtype, t.rows, count, t.stride};
 }
 
 // The same elements in rows of `cols`: [T, H * W] becomes [T * H, W], one head a row.

@@ -1,12 +1,14 @@
 // Element types, and exact conversions between the floating-point ones.
 #pragma once
 
+#include <assert.h>
 #include <stdint.h>
 #include <string.h>
 
+#include "base/anywhere.h"
 #include "base/error.h"
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files and kernels are little-endian");
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files and kernels are little-endian");
 
 typedef enum {
     DTYPE_F32,
@@ -20,7 +22,7 @@ typedef enum {
     DTYPE_E4M3 // only in files
 } Dtype;
 
-static inline int64_t dtype_size(Dtype dtype) {
+ANYWHERE int64_t dtype_size(Dtype dtype) {
     switch (dtype) {
     case DTYPE_U8:
     case DTYPE_E4M3:
@@ -41,24 +43,24 @@ static inline int64_t dtype_size(Dtype dtype) {
 const char *dtype_name(Dtype dtype);
 bool dtype_from_name(const char *name, Dtype *dtype);
 
-static inline uint32_t f32_bits(float value) {
+ANYWHERE uint32_t f32_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
 }
 
-static inline float f32_from_bits(uint32_t bits) {
+ANYWHERE float f32_from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
-static inline float bf16_to_f32(uint16_t value) {
+ANYWHERE float bf16_to_f32(uint16_t value) {
     return f32_from_bits((uint32_t)value << 16);
 }
 
 // Rounds to nearest, ties to even. A NaN stays a NaN, though its payload might carry into the sign.
-static inline uint16_t bf16_from_f32(float value) {
+ANYWHERE uint16_t bf16_from_f32(float value) {
     const uint32_t bits = f32_bits(value);
     if (value != value)
         return 0x7FC0;

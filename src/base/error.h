@@ -1,7 +1,6 @@
 // Two kinds of failure: bad input or a failed run comes back as an Error; a bug aborts.
 #pragma once
 
-#include <stdatomic.h>
 #include <stdbool.h>
 
 #define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
@@ -23,11 +22,14 @@ void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);
 #define fail_run(error, ...) (error_set(error, ERROR_RUN, __VA_ARGS__), false)
 #define fail_within(error, ...) (error_prefix(error, __VA_ARGS__), false)
 
-_Noreturn void invariant_broken(const char *condition, const char *file, int line);
+__attribute__((noreturn)) void invariant_broken(const char *condition, const char *file, int line);
 
 // Checked in every build.
 #define REQUIRE(condition) \
     ((condition) ? (void)0 : invariant_broken(#condition, __FILE__, __LINE__))
+
+#ifndef __cplusplus // which has no C atomics
+#include <stdatomic.h>
 
 // Where library code sends what the user should know but need not stop for. NULL discards it.
 typedef struct {
@@ -40,3 +42,4 @@ void note(const Notes *notes, const char *format, ...) PRINTF_LIKE(2);
 
 // From a long wait or task that has a time limit of its own, so that it is not taken for a stall.
 void note_alive(const Notes *notes);
+#endif

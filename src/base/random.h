@@ -8,13 +8,13 @@
 #include "base/dtype.h"
 
 // The SplitMix64 finaliser.
-static inline uint64_t random_mix(uint64_t x) {
+ANYWHERE uint64_t random_mix(uint64_t x) {
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9U;
     x = (x ^ (x >> 27)) * 0x94D049BB133111EBU;
     return x ^ (x >> 31);
 }
 
-static inline uint64_t random_bits(uint64_t key, uint64_t index) {
+ANYWHERE uint64_t random_bits(uint64_t key, uint64_t index) {
     return random_mix(key + (index + 1) * 0x9E3779B97F4A7C15U);
 }
 
@@ -32,7 +32,7 @@ static inline uint64_t random_key(uint64_t seed, const char *name) {
 
 // The Box-Muller transform of 24-bit numbers. It has its own series, which are plain arithmetic
 // with no branch: they give the same bits everywhere, and a loop over them vectorises.
-static inline float box_muller(int32_t radial, int32_t turn) {
+ANYWHERE float box_muller(int32_t radial, int32_t turn) {
     // log(m * 2^n) with m near 1, by the series of 2 atanh((m - 1) / (m + 1))
     const uint32_t bits = f32_bits((float)(radial + 1) * 0x1p-24F);
     const int32_t n = ((int32_t)bits - 0x3F3504F3) >> 23; // those are the bits of sqrt(1/2)
@@ -47,16 +47,16 @@ static inline float box_muller(int32_t radial, int32_t turn) {
     return sqrtf(-2 * logarithm) * (x + x * xx * series);
 }
 
-static inline int32_t radial_bits(uint64_t bits) {
+ANYWHERE int32_t radial_bits(uint64_t bits) {
     return (int32_t)(bits >> 40);
 }
 
-static inline int32_t turn_bits(uint64_t bits) {
+ANYWHERE int32_t turn_bits(uint64_t bits) {
     return (int32_t)(bits & 0xFFFFFF);
 }
 
 // N(0, 1)
-static inline float random_normal(uint64_t key, uint64_t index) {
+ANYWHERE float random_normal(uint64_t key, uint64_t index) {
     const uint64_t bits = random_bits(key, index);
     return box_muller(radial_bits(bits), turn_bits(bits));
 }

@@ -4,23 +4,24 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/anywhere.h"
 #include "base/error.h"
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
-static inline int64_t min_i64(int64_t a, int64_t b) {
+ANYWHERE int64_t min_i64(int64_t a, int64_t b) {
     return a < b ? a : b;
 }
 
-static inline int64_t max_i64(int64_t a, int64_t b) {
+ANYWHERE int64_t max_i64(int64_t a, int64_t b) {
     return a > b ? a : b;
 }
 
-static inline int64_t ceil_div(int64_t a, int64_t b) {
+ANYWHERE int64_t ceil_div(int64_t a, int64_t b) {
     return (a + b - 1) / b;
 }
 
-static inline int64_t round_up(int64_t a, int64_t multiple) {
+ANYWHERE int64_t round_up(int64_t a, int64_t multiple) {
     return ceil_div(a, multiple) * multiple;
 }
 

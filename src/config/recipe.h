@@ -12,6 +12,7 @@ enum {
 };
 
 typedef enum { PRECISION_FP32, PRECISION_BF16, PRECISION_MXFP8 } Precision;
+typedef enum { DEVICE_CPU, DEVICE_CUDA } DeviceKind;
 typedef enum { RECOMPUTE_NONE, RECOMPUTE_SELECTIVE, RECOMPUTE_FULL } Recompute;
 typedef enum { ATTENTION_AUTO, ATTENTION_ABSORBED, ATTENTION_EXPANDED } AttentionForm;
 typedef enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD } Schedule;
@@ -44,10 +45,11 @@ typedef struct {
 typedef struct {
     int64_t steps, stop_after, seq_len, micro_batch, global_batch, seed, max_skipped;
     int64_t threads; // 0 for all
+    DeviceKind device;
     char *backend;
     Recompute recompute;
     AttentionForm attention;
-    bool force_balance, profile;
+    bool repeatable, force_balance, profile;
 } TrainSettings;
 
 typedef struct {

@@ -37,7 +37,7 @@ const Setting SETTINGS[] = {
     INTEGER("version", version, "1", 1, 1e9, MAY_CHANGE, "version of the recipe format"),
     PLAIN(SETTING_PATH, "out", out, "runs/default", MAY_CHANGE, "the run's folder"),
     CHOICE("precision", precision, "bf16", "fp32|bf16|mxfp8", 0, "type of weights and activations; mxfp8 is bf16 with 8-bit linear layers"),
-    FIXED("device", "cpu", MAY_CHANGE, "where the model runs"),
+    CHOICE("device", train.device, "cpu", "cpu|cuda", MAY_CHANGE, "where the model runs; cuda needs the program that `make CUDA=1` builds"),
 
     PLAIN(SETTING_PATHS, "data.path", data.path, NULL, MAY_CHANGE, "files of text or JSON Lines, plain, gzip or zstd; Megatron datasets; or folders or patterns of these. A run may follow them if they move"),
     {"data.weights", SETTING_REALS, AT(data.weights), NULL, "for each item of data.path, its weight among the sequences (default: the items are joined)", WITH_TEXT, 1e-12, 1e15, NULL},
@@ -60,6 +60,7 @@ const Setting SETTINGS[] = {
     PLAIN(SETTING_TEXT, "train.backend", train.backend, "auto", MAY_CHANGE | PER_RANK, "auto, amx, avx512bf16, avx512, avx2, neonbf16, neon, portable, or ref (the slow oracle)"),
     CHOICE("train.recompute", train.recompute, "none", "none|selective|full", MAY_CHANGE, "what the backward pass redoes rather than keeps: the norms and MLA's up-projections, or whole layers"),
     CHOICE("train.attention", train.attention, "auto", "auto|absorbed|expanded", MAY_CHANGE, "the form of MLA; auto takes the one with fewer FLOPs, and a layer whose indexer is learning is always absorbed"),
+    PLAIN(SETTING_FLAG, "train.repeatable", train.repeatable, "true", MAY_CHANGE, "every sum has a fixed order, so a run repeats bit for bit; false lets a GPU use atomic additions"),
     PLAIN(SETTING_FLAG, "train.force_balance", train.force_balance, "false", 0, "route tokens at random, for benchmarks"),
     PLAIN(SETTING_FLAG, "train.profile", train.profile, "false", MAY_CHANGE | INPUT_ONLY, "time each op, print a table at the end, and write trace.json to the run's folder"),
     INTEGER("train.max_skipped", train.max_skipped, "5", 1, STEPS, MAY_CHANGE, "stop after this many non-finite steps in a row"),

@@ -5,6 +5,7 @@
 #include <strings.h>
 
 #include "backend/cpu/cpu.h"
+#include "backend/cuda/cuda.h"
 #include "backend/ref/ref.h"
 #include "base/host.h"
 #include "base/random.h"
@@ -14,6 +15,12 @@
 
 bool backend_choose(Backend *backend, const TrainSettings *settings, int core_sharers,
                     Error *error) {
+    if (settings->device == DEVICE_CUDA) {
+        if (!cuda_backend(backend, error))
+            return fail_within(error, "device=cuda");
+        backend->any_order = !settings->repeatable;
+        return true;
+    }
     if (strcasecmp(settings->backend, "ref") == 0) {
         *backend = ref_backend();
         return true;

@@ -9,12 +9,15 @@
 #include "backend/ref/ref.h"
 #include "support/check.h"
 
-enum { MOST_RESULTS = 8 };
+enum { MOST_RESULTS = 8, MOST_TENSORS = 48 };
 
 typedef struct {
     Device device;
     Dtype dtype;
+    bool aligns; // padded rows start on multiples of 16 bytes, which they otherwise avoid
     uint64_t counter;
+    Tensor tensors[MOST_TENSORS]; // all that it has made, padding included
+    int tensor_count;
     Tensor results[MOST_RESULTS];
     int result_count;
     bool exact;         // its BF16 results must be equal
@@ -25,13 +28,27 @@ typedef struct {
     Op op;
     void (*run)(Trial *trial, const int64_t *n);
     int64_t n[9]; // sizes and flags, as each `run` describes
+    enum {
+        EVERYWHERE,
+        ON_GPUS,      // at the edge of a GPU kernel's tiles, and nothing new for a CPU
+        ON_REAL_GPUS, // too large to emulate often
+    } reach;
 } Case;
 
 // Each ends with a NULL `run`.
 extern const Case PRODUCT_CASES[], ROW_CASES[], ATTENTION_CASES[], EXPERT_CASES[], UPDATE_CASES[],
     MXFP8_CASES[];
 
+// Case `number` of the op, or NULL past its last.
+const Case *case_of(Op op, int number);
+
 Case random_matmul(uint64_t *counter);
+
+// Of a trial that has its `dtype` and `aligns`. Close its device afterwards.
+void trial_run(Trial *trial, const Case *c, Backend backend);
+
+void assert_trial_agrees(const char *label, const Trial *trial, const Trial *expected);
+void assert_same_bits(const char *label, const Trial *trial, const Trial *other);
 
 typedef enum { DENSE, PADDED } Spacing;
 

@@ -1,9 +1,36 @@
 #include "ops/cases.h"
 
+const Case *case_of(Op op, int number) {
+    static const Case *const LISTS[] = {PRODUCT_CASES, ROW_CASES,    ATTENTION_CASES,
+                                        EXPERT_CASES,  UPDATE_CASES, MXFP8_CASES};
+    for (size_t list = 0; list < COUNT_OF(LISTS); list++) {
+        for (const Case *c = LISTS[list]; c->run; c++) {
+            if (c->op == op && number-- == 0)
+                return c;
+        }
+    }
+    return NULL;
+}
+
+void trial_run(Trial *trial, const Case *c, Backend backend) {
+    assert_ok(device_open(&trial->device, backend, (c->reach ? 512 : 32) << 20, &error));
+    trial->device.poison = true;
+    c->run(trial, c->n);
+    CHECK(trial->device.totals[c->op].calls > 0 && trial->result_count > 0,
+          "a case of %s tests nothing", op_name(c->op));
+}
+
 Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing) {
-    return tensor_cols(
-        saved_tensor(&trial->device, "case", dtype, rows, cols + (spacing == PADDED ? 3 : 0)), 0,
-        cols);
+    const int64_t stride = spacing == DENSE ? cols
+                           : trial->aligns  ? round_up(cols + 1, 8)
+                                            : cols + 3;
+    const Backend tested = trial->device.backend;
+    trial->device.backend = ref_backend(); // which poisons it
+    CHECK(trial->tensor_count < MOST_TENSORS, "too many tensors");
+    const Tensor whole = trial->tensors[trial->tensor_count++] =
+        saved_tensor(&trial->device, "case", dtype, rows, stride);
+    trial->device.backend = tested;
+    return tensor_cols(whole, 0, cols);
 }
 
 Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing,

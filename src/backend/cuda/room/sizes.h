@@ -1,0 +1,30 @@
+// The ops that need workspace. This folder says how each divides it, in C and without CUDA, so that
+// any machine can plan for a GPU. A kernel's launcher calls the same function for its parts.
+#pragma once
+
+#include "backend/cuda/cuda.h"
+
+#define PRODUCT_SIZES(X)
+
+#define GROUPED_SIZES(X)
+
+#define EXPANDED_SIZES(X)
+
+#define ABSORBED_SIZES(X)
+
+#define INDEXER_SIZES(X)
+
+#define ROUTING_SIZES(X)
+
+#define ROW_SIZES(X)
+
+#define FOR_EACH_CUDA_OP_WITH_WORKSPACE(X) \
+    PRODUCT_SIZES(X)                       \
+    GROUPED_SIZES(X)                       \
+    EXPANDED_SIZES(X) ABSORBED_SIZES(X) INDEXER_SIZES(X) ROUTING_SIZES(X) ROW_SIZES(X)
+
+#define X(op, Args) void cuda_##op##_size(const Backend *, const Args *, Workspace *);
+FOR_EACH_CUDA_OP_WITH_WORKSPACE(X)
+#undef X
+
+#define CUDA_SIZE(op, Args) .op.size = cuda_##op##_size,

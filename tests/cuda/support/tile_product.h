@@ -1,0 +1,11 @@
+// A 16 x 16 x 16 product through each function of tiles.cuh.
+#pragma once
+
+#include "backend/cuda/gpu.h"
+
+#ifdef __cplusplus
+extern "C"
+#endif
+    // `rounded` gets the product by way of a BF16 tile.
+    void
+    tile_product(const MatmulArgs *a, Tensor rounded);

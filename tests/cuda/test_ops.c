@@ -1,0 +1,120 @@
+// Runs every op's cases on the GPU, against `ref`. Arguments choose some: OP, or OP:CASE, which
+// runs even a case that is too large to emulate often.
+#include "cuda/support/gpus.h"
+#include "cuda/support/remote.h"
+
+enum { HOPPER = 90, BLACKWELL = 100 };
+
+// Under emulation the two runs of a case differ in the order of threads and the GPU's size.
+static void emulate(int capability, bool second_run) {
+    if (emulation()) {
+        emulation()->capability = capability;
+        emulation()->reversed = second_run;
+        emulation()->multiprocessors = second_run ? 2 : 3;
+    }
+}
+
+typedef struct {
+    const Case *c;
+    const char *label;
+    Trial expected;
+    bool mxfp8;
+} Check;
+
+static Trial run_once(Check *check, bool aligns, bool any_order) {
+    static Device gpu; // which stays open on a real GPU, where opening takes long
+    if (!gpu.arena.base)
+        gpu = gpu_open(1 << 30);
+    gpu.backend.any_order = any_order;
+    Trial trial = {.dtype = check->expected.dtype, .aligns = aligns};
+    check->mxfp8 = trial_run_remotely(&trial, check->c, &gpu);
+    if (emulation())
+        device_close(&gpu);
+    assert_trial_agrees(
+        text_of("%s%s%s%s", check->label, aligns ? ", aligned" : "",
+                any_order ? ", in any order" : "",
+                emulation() && emulation()->capability != HOPPER ? ", Blackwell" : ""),
+        &trial, &check->expected);
+    return trial;
+}
+
+static void check_on(Check *check, int capability) {
+    emulate(capability, false);
+    Trial first = run_once(check, true, false);
+    emulate(capability, true);
+    Trial second = run_once(check, false, false);
+    if (!emulation()) { // the real library's sums depend on alignment
+        device_close(&second.device);
+        second = run_once(check, true, false);
+    }
+    assert_same_bits(check->label, &first, &second);
+    device_close(&first.device);
+    device_close(&second.device);
+}
+
+static bool has_faster_order(Op op) {
+    return op == OP_attention_backward || op == OP_expanded_backward || op == OP_index_loss;
+}
+
+static void check_case(const Case *c, int number, Dtype dtype) {
+    Check check = {c, text_of("%s case %d in %s", op_name(c->op), number, dtype_name(dtype)),
+                   .expected.dtype = dtype};
+    trial_run(&check.expected, c, ref_backend());
+    check_on(&check, HOPPER);
+    if (check.mxfp8 && emulation())
+        check_on(&check, BLACKWELL);
+    if (has_faster_order(c->op) && (!emulation() || (dtype == DTYPE_BF16 && number % 2))) {
+        Trial trial = run_once(&check, true, true);
+        device_close(&trial.device);
+    }
+    device_close(&check.expected.device);
+}
+
+static char **choices;
+
+static bool is_named(const char *name) {
+    for (char **choice = choices; *choice; choice++) {
+        if (strcmp(*choice, name) == 0)
+            return true;
+    }
+    return false;
+}
+
+static Op next_op;
+
+static void test_op(void **state) {
+    const Op op = next_op++;
+    const bool whole = !*choices || is_named(op_name(op));
+    int count = 0;
+    const Case *c;
+    for (int number = 0; (c = case_of(op, number)); number++) {
+        if (is_named(text_of("%s:%d", op_name(op), number)) ||
+            (whole && (c->reach != ON_REAL_GPUS || !emulation()))) {
+            check_case(c, number, DTYPE_F32);
+            check_case(c, number, DTYPE_BF16);
+            count++;
+        }
+    }
+    if (!count)
+        skip();
+}
+
+static void products_of_random_shape(void **state) {
+    if (*choices && !is_named("matmul"))
+        skip();
+    uint64_t counter = 0;
+    for (int trial = 0; trial < (emulation() ? 20 : 200); trial++) {
+        const Case c = random_matmul(&counter);
+        check_case(&c, trial, trial % 3 ? DTYPE_BF16 : DTYPE_F32);
+    }
+}
+
+int main(int count, char **arguments) {
+    choices = arguments + 1;
+    struct CMUnitTest tests[OP_COUNT + 1] = {[OP_COUNT] = TEST(products_of_random_shape)};
+    for (int op = 0; op < OP_COUNT; op++) {
+        tests[op] = (struct CMUnitTest)TEST(test_op);
+        tests[op].name = op_name((Op)op);
+    }
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,48 @@
+// cp.async: each thread's copies that have started and not landed.
+#include <string.h>
+
+#include "emulator/block.h"
+
+enum { MOST_THREADS = 1024, MOST_COPIES = 256 };
+
+typedef struct {
+    char bytes[16];
+    void *to;
+    int size;
+    unsigned group;
+} Copy;
+
+typedef struct {
+    unsigned started, landed, groups;
+    Copy ring[MOST_COPIES];
+} Queue;
+
+static Queue queues[MOST_THREADS];
+
+void emulator_copy_start(void *to, const void *from, int size, int bytes) {
+    Queue *q = &queues[threadIdx.x];
+    RULE(((uintptr_t)to | (uintptr_t)from) % (unsigned)size == 0, "cp.async is misaligned");
+    RULE(bytes >= 0 && bytes <= size, "cp.async reads %d bytes of %d", bytes, size);
+    RULE(emulator_in_shared(to, (size_t)size) && emulator_on_device(from, (size_t)bytes),
+         "cp.async must go from global to shared memory");
+    RULE(q->started - q->landed < MOST_COPIES, "a thread has too many copies under way");
+    Copy *copy = &q->ring[q->started++ % MOST_COPIES];
+    *copy = (Copy){.to = to, .size = size, .group = q->groups};
+    memcpy(copy->bytes, from, (size_t)bytes);
+    memset(to, 0xFF, (size_t)size);
+}
+
+void emulator_copy_commit(void) {
+    queues[threadIdx.x].groups++;
+}
+
+void emulator_copy_wait(int pending_groups) {
+    Queue *q = &queues[threadIdx.x];
+    for (; q->landed != q->started; q->landed++) {
+        const Copy *copy = &q->ring[q->landed % MOST_COPIES];
+        if (q->groups - copy->group <= (unsigned)pending_groups)
+            return;
+        memcpy(copy->to, copy->bytes, (size_t)copy->size);
+    }
+    q->started = q->landed = 0;
+}

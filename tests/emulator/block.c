@@ -1,0 +1,209 @@
+// This file is built without sanitizers, which would not follow its changes of stack.
+#include "emulator/block.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+enum {
+    WARP = 32,
+    MOST_THREADS = 1024,
+    BARRIERS = 16,
+    STACK_BYTES = 256 << 10,
+    PAGE_BYTES = 1 << 16
+};
+
+typedef enum { READY, AT_WARP, AT_BARRIER, RETURNED } State;
+
+typedef struct {
+    void *jump[5]; // for __builtin_setjmp, which unlike swapcontext makes no system call
+    State state;
+    WarpInstruction *instruction;
+    int barrier, barrier_threads, votes, barriers_passed;
+} Fibre;
+
+uint3 threadIdx, blockIdx;
+dim3 blockDim, gridDim;
+char *emulator_shared;
+
+static Fibre fibres[MOST_THREADS], scheduler;
+static void *operands_of[MOST_THREADS];
+static int fibres_made;
+static int step; // from each lane, warp or block to the next
+static size_t shared_bytes;
+static void (*body)(void *);
+static void *body_context;
+
+__attribute__((noinline, noreturn)) static void resume(Fibre *fibre) {
+    __builtin_longjmp(fibre->jump, 1);
+}
+
+__attribute__((noinline)) static void switch_fibres(Fibre *from, Fibre *to) {
+    if (!__builtin_setjmp(from->jump))
+        resume(to);
+}
+
+// The next lane of that warp that can run, from `lane` on; or else the scheduler.
+static Fibre *next_ready(int warp, int lane) {
+    for (; lane >= 0 && lane < WARP; lane += step) {
+        if (fibres[warp * WARP + lane].state == READY) {
+            threadIdx.x = (unsigned)(warp * WARP + lane);
+            return &fibres[threadIdx.x];
+        }
+    }
+    return &scheduler;
+}
+
+static void pause_as(State state) {
+    const int thread = (int)threadIdx.x;
+    fibres[thread].state = state;
+    switch_fibres(&fibres[thread], next_ready(thread / WARP, thread % WARP + step));
+}
+
+static void fibre_main(void) {
+    switch_fibres(&fibres[fibres_made], &scheduler);
+    for (;;) {
+        body(body_context);
+        emulator_copy_commit();
+        emulator_copy_wait(0);
+        pause_as(RETURNED);
+    }
+}
+
+__attribute__((noinline)) static void make_fibre(void) {
+    static ucontext_t context;
+    char *stack = mmap(NULL, STACK_BYTES, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    RULE(stack != MAP_FAILED && mprotect(stack, PAGE_BYTES, PROT_NONE) == 0 &&
+             getcontext(&context) == 0,
+         "no stack for a thread");
+    context.uc_stack.ss_sp = stack;
+    context.uc_stack.ss_size = STACK_BYTES - fibres_made % 64 * 448; // to spread over the cache
+    makecontext(&context, fibre_main, 0);
+    if (!__builtin_setjmp(scheduler.jump))
+        setcontext(&context);
+    fibres_made++;
+}
+
+void emulator_warp(WarpInstruction *combine, void *operands) {
+    fibres[threadIdx.x].instruction = combine;
+    operands_of[threadIdx.x] = operands;
+    pause_as(AT_WARP);
+}
+
+int emulator_barrier(int number, int threads, bool vote) {
+    Fibre *fibre = &fibres[threadIdx.x];
+    RULE(number >= 0 && number < BARRIERS && threads % WARP == 0, "a barrier is malformed");
+    if (++fibre->barriers_passed == emulator_settings()->dropped_barrier)
+        return vote;
+    fibre->barrier = number;
+    fibre->barrier_threads = threads;
+    fibre->votes = vote;
+    pause_as(AT_BARRIER);
+    return fibre->votes;
+}
+
+bool emulator_in_shared(const void *pointer, size_t bytes) {
+    const uintptr_t offset = (uintptr_t)pointer - (uintptr_t)emulator_shared;
+    return offset <= shared_bytes && bytes <= shared_bytes - offset;
+}
+
+// Until each lane has returned or is at a barrier.
+static void run_warp(int warp) {
+    Fibre *lanes = &fibres[warp * WARP];
+    for (Fibre *first; (first = next_ready(warp, step > 0 ? 0 : WARP - 1)) != &scheduler;) {
+        switch_fibres(&scheduler, first);
+        int waiting = 0, agreeing = 0;
+        for (int lane = 0; lane < WARP; lane++) {
+            waiting += lanes[lane].state == AT_WARP;
+            agreeing += lanes[lane].instruction == lanes->instruction;
+        }
+        if (!waiting)
+            return;
+        RULE(waiting == WARP && agreeing == WARP,
+             "not all lanes of warp %d reach the same collective instruction", warp);
+        lanes->instruction(&operands_of[warp * WARP]);
+        for (int lane = 0; lane < WARP; lane++)
+            lanes[lane].state = READY;
+    }
+}
+
+// Returns false once all threads have returned.
+static bool release_barriers(int threads) {
+    int arrived[BARRIERS] = {0}, votes[BARRIERS] = {0}, alive = 0, released = 0;
+    for (const Fibre *f = fibres; f < fibres + threads; f++) {
+        if (f->state == AT_BARRIER) {
+            alive++;
+            arrived[f->barrier]++;
+            votes[f->barrier] += f->votes;
+        }
+    }
+    for (Fibre *f = fibres; f < fibres + threads; f++) {
+        if (f->state == AT_BARRIER &&
+            arrived[f->barrier] == (f->barrier_threads ? f->barrier_threads : alive)) {
+            f->state = READY;
+            f->votes = votes[f->barrier];
+            released++;
+        }
+    }
+    RULE(released || !alive, "threads wait at barriers that the others never reach");
+    return alive;
+}
+
+static void run_block(int threads) {
+    memset(emulator_shared, 0xFF, shared_bytes);
+    for (Fibre *f = fibres; f < fibres + threads; f++) {
+        f->state = READY;
+        f->barriers_passed = 0;
+    }
+    const int warps = threads / WARP;
+    do {
+        for (int i = 0; i < warps; i++)
+            run_warp(step > 0 ? i : warps - 1 - i);
+    } while (release_barriers(threads));
+}
+
+// The last kernel to have asked for more shared memory than the default, and how much.
+static const void *raised_kernel;
+static size_t raised_bytes;
+
+cudaError_t cudaFuncSetAttribute(const void *kernel, enum cudaFuncAttribute attribute, int value) {
+    RULE(attribute == cudaFuncAttributeMaxDynamicSharedMemorySize && value <= 227 << 10,
+         "a block cannot have %d bytes of shared memory", value);
+    raised_kernel = kernel;
+    raised_bytes = (size_t)value;
+    return cudaSuccess;
+}
+
+void emulator_launch(const cudaLaunchConfig_t *config, const void *kernel, void (*run)(void *),
+                     void *context) {
+    gridDim = config->gridDim;
+    blockDim = config->blockDim;
+    shared_bytes = config->dynamicSmemBytes;
+    const int threads = (int)blockDim.x;
+    const int64_t blocks = (int64_t)gridDim.x * gridDim.y * gridDim.z;
+    RULE(threads > 0 && threads <= MOST_THREADS && threads % WARP == 0 &&
+             blockDim.y * blockDim.z == 1,
+         "a block cannot have %d threads", threads);
+    RULE(blocks > 0 && gridDim.x <= INT32_MAX && gridDim.y <= 65535 && gridDim.z <= 65535,
+         "a grid cannot be %u x %u x %u", gridDim.x, gridDim.y, gridDim.z);
+    RULE(shared_bytes <= (kernel == raised_kernel ? raised_bytes : 48 << 10),
+         "a kernel has not asked for its %zu bytes of shared memory", shared_bytes);
+    while (fibres_made < threads)
+        make_fibre();
+    // From the heap, so that AddressSanitizer guards both ends.
+    RULE(posix_memalign((void **)&emulator_shared, 128, shared_bytes) == 0, "no shared memory");
+    step = emulator_settings()->reversed ? -1 : 1;
+    body = run;
+    body_context = context;
+    emulator_begin_work(config->stream);
+    for (int64_t i = 0; i < blocks; i++) {
+        const int64_t block = step > 0 ? i : blocks - 1 - i;
+        blockIdx = (uint3){(unsigned)(block % gridDim.x), (unsigned)(block / gridDim.x % gridDim.y),
+                           (unsigned)(block / gridDim.x / gridDim.y)};
+        run_block(threads);
+    }
+    emulator_end_work(config->stream);
+    free(emulator_shared);
+}

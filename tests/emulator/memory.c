@@ -1,0 +1,127 @@
+// The runtime's memory. The GPU's is mapped with no access, except while work runs.
+#include <cuda_runtime_api.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "emulator/emulator.h"
+
+typedef struct {
+    char *start; // NULL for a free place
+    size_t bytes;
+    bool on_device;
+} Allocation;
+
+enum { MOST_ALLOCATIONS = 64, GUARD_BYTES = 1 << 16, MOST_POISONED_BYTES = 16 << 20 };
+
+static Allocation allocations[MOST_ALLOCATIONS];
+static int openings;
+
+#define FOR_EACH_ALLOCATION(a) \
+    for (Allocation *a = allocations; a < allocations + MOST_ALLOCATIONS; a++)
+
+static Allocation *find(const void *pointer, size_t bytes, bool on_device) {
+    FOR_EACH_ALLOCATION (a) {
+        const uintptr_t offset = (uintptr_t)pointer - (uintptr_t)a->start;
+        if (a->start && a->on_device == on_device && offset <= a->bytes &&
+            bytes <= a->bytes - offset)
+            return a;
+    }
+    return NULL;
+}
+
+bool emulator_on_device(const void *pointer, size_t bytes) {
+    return find(pointer, bytes, true);
+}
+
+bool emulator_pinned(const void *pointer, size_t bytes) {
+    return find(pointer, bytes, false);
+}
+
+static void protect(int access) {
+    FOR_EACH_ALLOCATION (a) {
+        if (a->start && a->on_device)
+            RULE(mprotect(a->start, a->bytes, access) == 0, "mprotect failed");
+    }
+}
+
+void emulator_open_memory(void) {
+    if (openings++ == 0)
+        protect(PROT_READ | PROT_WRITE);
+}
+
+void emulator_shut_memory(void) {
+    if (--openings == 0)
+        protect(PROT_NONE);
+}
+
+cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total) {
+    *free_bytes = *total = (size_t)emulator_settings()->memory_mib << 20;
+    FOR_EACH_ALLOCATION (a)
+        *free_bytes -= a->on_device ? a->bytes : 0;
+    return cudaSuccess;
+}
+
+static cudaError_t take(void **memory, size_t bytes, bool on_device) {
+    Allocation *a = allocations;
+    while (a->start)
+        RULE(++a < allocations + MOST_ALLOCATIONS, "too many allocations");
+    char *mapped = mmap(NULL, bytes + 2 * GUARD_BYTES, PROT_NONE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (mapped == MAP_FAILED)
+        return cudaErrorMemoryAllocation;
+    *a = (Allocation){mapped + GUARD_BYTES, bytes, on_device};
+    mprotect(a->start, bytes, PROT_READ | PROT_WRITE);
+    if (bytes <= MOST_POISONED_BYTES)
+        memset(a->start, 0xFF, bytes);
+    if (on_device && !openings)
+        mprotect(a->start, bytes, PROT_NONE);
+    *memory = a->start;
+    return cudaSuccess;
+}
+
+static cudaError_t give_back(void *memory, bool on_device) {
+    if (!memory)
+        return cudaSuccess;
+    Allocation *a = find(memory, 1, on_device);
+    RULE(a && a->start == memory, "memory is freed that was not allocated so");
+    munmap(a->start - GUARD_BYTES, a->bytes + 2 * GUARD_BYTES);
+    *a = (Allocation){0};
+    return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void **memory, size_t bytes) {
+    size_t free_bytes, total;
+    cudaMemGetInfo(&free_bytes, &total);
+    return bytes <= free_bytes ? take(memory, bytes, true) : cudaErrorMemoryAllocation;
+}
+
+cudaError_t cudaFree(void *memory) {
+    return give_back(memory, true);
+}
+
+cudaError_t cudaMallocHost(void **memory, size_t bytes) {
+    return take(memory, bytes, false);
+}
+
+cudaError_t cudaFreeHost(void *memory) {
+    return give_back(memory, false);
+}
+
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+    RULE(emulator_on_device(to, bytes) == (kind != cudaMemcpyDeviceToHost) &&
+             emulator_on_device(from, bytes) == (kind != cudaMemcpyHostToDevice),
+         "a copy's direction does not match its memory");
+    emulator_begin_work(stream);
+    memcpy(to, from, bytes); // AddressSanitizer refuses an overlap, as CUDA does
+    emulator_end_work(stream);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t stream) {
+    RULE(emulator_on_device(memory, bytes), "cudaMemsetAsync needs the GPU's memory");
+    emulator_begin_work(stream);
+    memset(memory, value, bytes);
+    emulator_end_work(stream);
+    return cudaSuccess;
+}

@@ -1,0 +1,107 @@
+// The runtime's view of its GPUs.
+#include <cuda_runtime_api.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "emulator/emulator.h"
+
+void emulator_fail(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    fputs("emulator: ", stderr);
+    vfprintf(stderr, format, arguments);
+    fputs("\n", stderr);
+    va_end(arguments);
+    _Exit(70);
+}
+
+static EmulatorSettings settings = {.capability = 90,
+                                    .gpus = 8,
+                                    .multiprocessors = 3,
+                                    .memory_mib = 4096,
+                                    .driver = CUDART_VERSION};
+
+__attribute__((constructor)) static void read_settings(void) {
+#define NAMED(field) \
+    { #field "=", &settings.field }
+    const struct {
+        const char *name;
+        int *value;
+    } fields[] = {NAMED(capability), NAMED(gpus),     NAMED(multiprocessors), NAMED(memory_mib),
+                  NAMED(driver),     NAMED(reversed), NAMED(dropped_barrier), {0}};
+    const char *text = getenv("MOXIE_EMULATE");
+    while (text && *(text += strspn(text, " "))) {
+        int i = 0;
+        while (fields[i].name && strncmp(text, fields[i].name, strlen(fields[i].name)) != 0)
+            i++;
+        RULE(fields[i].name, "MOXIE_EMULATE has an unknown word: %s", text);
+        char *rest;
+        *fields[i].value = (int)strtol(text + strlen(fields[i].name), &rest, 10);
+        text = rest;
+    }
+}
+
+EmulatorSettings *emulator_settings(void) {
+    return &settings;
+}
+
+static _Thread_local int current_gpu;
+
+cudaError_t cudaDriverGetVersion(int *version) {
+    *version = settings.driver;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int *count) {
+    *count = settings.gpus;
+    return settings.driver / 1000 < CUDART_VERSION / 1000 ? cudaErrorInsufficientDriver
+           : settings.gpus                                ? cudaSuccess
+                                                          : cudaErrorNoDevice;
+}
+
+static cudaError_t check_index(int index) {
+    return index >= 0 && index < settings.gpus ? cudaSuccess : cudaErrorInvalidDevice;
+}
+
+cudaError_t cudaSetDevice(int index) {
+    if (check_index(index) == cudaSuccess)
+        current_gpu = index;
+    return check_index(index);
+}
+
+cudaError_t cudaGetDevice(int *index) {
+    *index = current_gpu;
+    return check_index(current_gpu);
+}
+
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *gpu, int index) {
+    *gpu = (struct cudaDeviceProp){.name = "emulated GPU",
+                                   .major = settings.capability / 10,
+                                   .minor = settings.capability % 10,
+                                   .multiProcessorCount = settings.multiprocessors,
+                                   .totalGlobalMem = (size_t)settings.memory_mib << 20};
+    return check_index(index);
+}
+
+cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int index) {
+    RULE(attribute == cudaDevAttrMultiProcessorCount, "attribute %d is not emulated", attribute);
+    *value = settings.multiprocessors;
+    return check_index(index);
+}
+
+cudaError_t cudaGetLastError(void) {
+    return cudaSuccess;
+}
+
+const char *cudaGetErrorString(cudaError_t status) {
+    switch (status) {
+    case cudaErrorMemoryAllocation:
+        return "out of memory";
+    case cudaErrorInvalidDevice:
+        return "invalid device ordinal";
+    default:
+        return "an emulated error";
+    }
+}
