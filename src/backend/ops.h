@@ -76,7 +76,8 @@ typedef struct {
     int64_t out_step, a_step, b_step;
     struct {
         bool a, b;
-    } mxfp8; // that factor is BF16, and counts as if quantised in blocks along the depth
+    } mxfp8;        // that factor is BF16, and counts as if quantised in blocks along the depth
+    bool b_decoded; // b came from such blocks, so quantising it would change no value
 } MatmulArgs;
 
 // Rows offsets[e] to offsets[e + 1] of out are those rows of x times expert e's matrix.

@@ -69,8 +69,10 @@ static void add_weight_grad(const Pass *pass, Param *weight, Tensor offsets, Lin
     const Grouping g = {pass, offsets};
     const Factor dy = in_full(pass, gradient);
     Factor x = in_full(pass, input);
-    if (!tensor_present(offsets) && x.values.rows < dy.values.rows)
+    if (!tensor_present(offsets) && x.values.rows < dy.values.rows) {
+        x.shifted = x.values.rows / (pass->tensor.sequences * pass->tensor.runs) % MX_BLOCK != 0;
         x.values = tokens_gather(&pass->tensor, "wide input", x.values);
+    }
     if (weight->spec.frozen)
         adapters_add_grads(g, weight, dy, x);
     else

@@ -68,5 +68,6 @@ void product_add_grad(Grouping g, Param *weight, Factor dy, Factor x) {
                                         .transpose_a = true,
                                         .b = x.values,
                                         .addend = accumulate ? weight->grad : (Tensor){0},
-                                        .mxfp8 = {weight->mxfp8, weight->mxfp8 && !x.quantised}});
+                                        .mxfp8 = {weight->mxfp8, weight->mxfp8 && !x.quantised},
+                                        .b_decoded = x.quantised && !x.shifted});
 }

@@ -13,6 +13,7 @@ typedef struct {
     Tensor index;       // optional: the rows of `values` to use, for experts
     int64_t spare_rows; // for experts: the last so many are not in use
     bool quantised;     // they were decoded from MXFP8, with blocks along the tokens
+    bool shifted;       // gathering the tokens has moved those blocks off multiples of 32
 } Factor;
 
 // Rows offsets[e] to offsets[e + 1] belong to expert e. Without experts, `offsets` is absent.
