@@ -39,7 +39,8 @@ __attribute__((noinline, noreturn)) static void resume(Fibre *fibre) {
     __builtin_longjmp(fibre->jump, 1);
 }
 
-__attribute__((noinline)) static void switch_fibres(Fibre *from, Fibre *to) {
+// With only noinline, GCC lets callers keep values in registers that other fibres overwrite.
+__attribute__((noipa)) static void switch_fibres(Fibre *from, Fibre *to) {
     if (!__builtin_setjmp(from->jump))
         resume(to);
 }
