@@ -64,7 +64,6 @@ void parallel_ranges(const Backend *backend, RangeKernel *kernel, const void *ar
                      int64_t elements_each) {
     int64_t step = max_i64(ceil_div(LEAST_RANGE_ELEMENTS, elements_each),
                            ceil_div(count, (int64_t)backend->threads * RANGES_PER_THREAD));
-    enum { CACHE_LINE = 64 };
     if (elements_each == 1 || step > CACHE_LINE) // keep threads off each other's lines
         step = round_up(step, CACHE_LINE);
     const RangeJob job = {kernel, args, count, step};
