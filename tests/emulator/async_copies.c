@@ -23,12 +23,14 @@ void emulator_copy_start(void *to, const void *from, int size, int bytes) {
     Queue *q = &queues[threadIdx.x];
     RULE(((uintptr_t)to | (uintptr_t)from) % (unsigned)size == 0, "cp.async is misaligned");
     RULE(bytes >= 0 && bytes <= size, "cp.async reads %d bytes of %d", bytes, size);
-    RULE(emulator_in_shared(to, (size_t)size) && emulator_on_device(from, (size_t)bytes),
+    RULE(emulator_in_shared(to, (size_t)size) &&
+             (from ? emulator_on_device(from, (size_t)bytes) : !bytes),
          "cp.async must go from global to shared memory");
     RULE(q->started - q->landed < MOST_COPIES, "a thread has too many copies under way");
     Copy *copy = &q->ring[q->started++ % MOST_COPIES];
     *copy = (Copy){.to = to, .size = size, .group = q->groups};
-    memcpy(copy->bytes, from, (size_t)bytes);
+    if (bytes)
+        memcpy(copy->bytes, from, (size_t)bytes);
     memset(to, 0xFF, (size_t)size);
 }
 

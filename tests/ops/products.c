@@ -7,8 +7,6 @@ enum {
     ADDEND = 8,
     IN_PLACE = 16,
     F32_B = 32,
-    GATHER_A = 64,
-    GATHER_B = 128,
     MXFP8 = 256 // in the BF16 run
 };
 
@@ -41,41 +39,6 @@ static void matmul(Trial *t, const int64_t *n) {
     if (flags & (ADDEND | IN_PLACE))
         args.addend = flags & IN_PLACE ? args.out : normal(t, t->dtype, n[0], n[1], DENSE, 5);
     op_matmul(&t->device, &args);
-}
-
-static Tensor maybe_gathered(Trial *t, int64_t rows, int64_t cols, bool gather, Tensor *index) {
-    if (gather)
-        *index = integers(t, DTYPE_I32, rows, 1, 0, 36);
-    return normal(t, t->dtype, gather ? 37 : rows, cols, PADDED, 1);
-}
-
-// experts, rows, outputs, inputs, flags, collapsed, spare rows
-static void grouped_matmul(Trial *t, const int64_t *n) {
-    GroupedMatmulArgs args = {.transpose = n[4] & TRANSPOSE_B,
-                              .mxfp8 = quantises(t, n[4]),
-                              .offsets = group_offsets(t, n[0], n[1] - n[6], n[5]),
-                              .spare_rows = n[6],
-                              .accumulate = n[4] & IN_PLACE};
-    args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_A, &args.x_rows);
-    args.weights =
-        normal(t, t->dtype, n[0] * n[args.transpose ? 2 : 3], n[args.transpose ? 3 : 2], DENSE, 1);
-    args.out = result(t, n[6] || args.accumulate ? normal(t, t->dtype, n[1], n[2], PADDED, 1)
-                                                 : blank(t, t->dtype, n[1], n[2], PADDED));
-    op_grouped_matmul(&t->device, &args);
-}
-
-// as above
-static void grouped_weight_grad(Trial *t, const int64_t *n) {
-    GroupedWeightGradArgs args = {.accumulate = n[4] & IN_PLACE,
-                                  .mxfp8 = quantises(t, n[4]),
-                                  .offsets = group_offsets(t, n[0], n[1] - n[6], n[5]),
-                                  .spare_rows = n[6]};
-    args.dy = maybe_gathered(t, n[1], n[2], n[4] & GATHER_A, &args.dy_rows);
-    args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_B, &args.x_rows);
-    const Dtype dtype = n[4] & F32_OUT ? DTYPE_F32 : t->dtype;
-    args.grad = result(t, args.accumulate ? normal(t, dtype, n[0] * n[2], n[3], DENSE, 1)
-                                          : blank(t, dtype, n[0] * n[2], n[3], DENSE));
-    op_grouped_weight_grad(&t->device, &args);
 }
 
 // A size near one of the drivers' block sizes, or any up to `most`.
@@ -119,25 +82,5 @@ const Case PRODUCT_CASES[] = {
     {OP_matmul, matmul, {1024, 16, 64, TRANSPOSE_A}},
     {OP_matmul, matmul, {37, 35, 811, TRANSPOSE_B | F32_OUT | MXFP8}},
     {OP_matmul, matmul, {37, 35, 811, TRANSPOSE_A | F32_OUT | MXFP8}},
-
-    {OP_grouped_matmul, grouped_matmul, {1, 1, 1, 1, 0}},
-    {OP_grouped_matmul, grouped_matmul, {7, 150, 35, 27, TRANSPOSE_B | GATHER_A}},
-    {OP_grouped_matmul, grouped_matmul, {64, 70, 32, 64, GATHER_A}},
-    {OP_grouped_matmul, grouped_matmul, {4, 40, 9, 803, TRANSPOSE_B}},
-    {OP_grouped_matmul, grouped_matmul, {5, 2300, 33, 17, 0, true}},
-    {OP_grouped_matmul, grouped_matmul, {7, 150, 35, 70, GATHER_A | MXFP8}},
-    {OP_grouped_matmul, grouped_matmul, {7, 150, 35, 27, GATHER_A, false, 60}},
-    {OP_grouped_matmul, grouped_matmul, {7, 150, 35, 3, TRANSPOSE_B | IN_PLACE, false, 60}},
-    {OP_grouped_matmul, grouped_matmul, {4, 40, 9, 803, IN_PLACE}},
-    {OP_grouped_matmul, grouped_matmul, {3, 40, 35, 27, 0, false, 40}},
-
-    {OP_grouped_weight_grad, grouped_weight_grad, {1, 1, 1, 1, F32_OUT}},
-    {OP_grouped_weight_grad, grouped_weight_grad, {7, 150, 35, 27, F32_OUT | GATHER_A}},
-    {OP_grouped_weight_grad, grouped_weight_grad, {7, 151, 27, 35, F32_OUT | GATHER_B | IN_PLACE}},
-    {OP_grouped_weight_grad, grouped_weight_grad, {4, 901, 70, 100, GATHER_A | GATHER_B, true}},
-    {OP_grouped_weight_grad, grouped_weight_grad, {5, 600, 130, 150, F32_OUT, true}},
-    {OP_grouped_weight_grad, grouped_weight_grad, {7, 250, 35, 27, F32_OUT | GATHER_A | MXFP8}},
-    {OP_grouped_weight_grad, grouped_weight_grad, {7, 150, 35, 27, GATHER_B, false, 60}},
-    {OP_grouped_weight_grad, grouped_weight_grad, {3, 40, 35, 27, 0, false, 40}},
     {0},
 };

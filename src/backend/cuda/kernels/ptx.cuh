@@ -71,6 +71,15 @@ __device__ __forceinline__ void cp_async_4(void *to, const void *from, int bytes
                  : "memory");
 }
 
+// All 16 bytes, or else zeros, and then `from` may be any multiple of 16. This is one machine
+// instruction, where a count of bytes takes about six.
+__device__ __forceinline__ void cp_async_16_if(void *to, const void *from, bool reads) {
+    asm volatile("{ .reg .pred skips; setp.eq.u32 skips, %2, 0; "
+                 "cp.async.cg.shared.global [%0], [%1], 16, skips; }" ::"r"(shared_address(to)),
+                 "l"(__cvta_generic_to_global(from)), "r"((uint32_t)reads)
+                 : "memory");
+}
+
 // Closes a group of this thread's copies, which may be empty.
 __device__ __forceinline__ void cp_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");

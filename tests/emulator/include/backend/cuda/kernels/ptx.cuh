@@ -35,6 +35,10 @@ inline void cp_async_4(void *to, const void *from, int bytes) {
     emulator_copy_start(to, from, 4, bytes);
 }
 
+inline void cp_async_16_if(void *to, const void *from, bool reads) {
+    emulator_copy_start(to, reads ? from : nullptr, 16, reads ? 16 : 0);
+}
+
 inline void cp_async_commit() {
     emulator_copy_commit();
 }

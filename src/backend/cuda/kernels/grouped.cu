@@ -1,0 +1,191 @@
+// The experts' products of F32 and BF16 factors.
+#include "backend/cuda/kernels/grouped_pipeline.cuh"
+
+namespace {
+
+// The widest tile that the registers hold, which asks least of L2.
+template <bool TRANSPOSE> using Applying = Pipeline<128, 256, 4, false, !TRANSPOSE>;
+
+// A gradient is only as deep as its expert has rows, and is large. With two blocks on a
+// multiprocessor, one multiplies while the other writes.
+using Summing = Pipeline<128, 128, 3, true, true>;
+
+// Those 16 bytes of the output, plus the sums.
+__device__ __forceinline__ uint4 plus(uint4 old, const float *sums, bool narrow) {
+    const float4 a = *reinterpret_cast<const float4 *>(sums);
+    if (!narrow)
+        return make_uint4(__float_as_uint(__uint_as_float(old.x) + a.x),
+                          __float_as_uint(__uint_as_float(old.y) + a.y),
+                          __float_as_uint(__uint_as_float(old.z) + a.z),
+                          __float_as_uint(__uint_as_float(old.w) + a.w));
+    const float4 b = *reinterpret_cast<const float4 *>(sums + 4);
+    const Octet o = unpack_octet(old);
+    return pack_octet({{o.v[0] + a.x, o.v[1] + a.y, o.v[2] + a.z, o.v[3] + a.w, o.v[4] + b.x,
+                        o.v[5] + b.y, o.v[6] + b.z, o.v[7] + b.w}});
+}
+
+// 16 bytes for each thread, and the old values of several rows at once, to hide their latency.
+template <typename P, typename Element>
+__device__ __forceinline__ void write_aligned(const Tensor &out, const Task &task,
+                                              const typename P::Shared &s, bool accumulate) {
+    constexpr int WIDTH = 16 / sizeof(Element), ACROSS = P::COLS / WIDTH,
+                  DOWN = P::THREADS / ACROSS, AT_ONCE = 16;
+    const int col = thread_index() % ACROSS * WIDTH;
+    if (col >= task.cols)
+        return;
+#pragma unroll 1
+    for (int top = thread_index() / ACROSS; top < task.rows; top += AT_ONCE * DOWN) {
+        Element *first = row_of<Element>(out, task.out_row + top) + task.out_col + col;
+        const auto place = [&](int i) {
+            return reinterpret_cast<uint4 *>(first + out.stride * i * DOWN);
+        };
+        uint4 old[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            old[i] = accumulate && top + i * DOWN < task.rows ? *place(i) : make_uint4(0, 0, 0, 0);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            if (top + i * DOWN < task.rows)
+                *place(i) = plus(old[i], &s.sums[top + i * DOWN][col], sizeof(Element) == 2);
+        }
+    }
+}
+
+__device__ __forceinline__ void write_one(const Tensor &out, const Task &task, int r, int c,
+                                          float sum, bool accumulate) {
+    const int64_t row = task.out_row + r, col = task.out_col + c;
+    store(out, row, col, (accumulate ? load(out, row, col) : 0) + sum);
+}
+
+template <typename P>
+__device__ __forceinline__ void run_task(const Tensor &out, const Task &task, bool accumulate) {
+    typename P::Shared &s = shared<typename P::Shared>();
+    P::multiply(s, task);
+    if (!rows_aligned(out) || task.cols % OCTET) {
+#pragma unroll 1
+        for (int i = thread_index(); i < task.rows * task.cols; i += P::THREADS)
+            write_one(out, task, i / task.cols, i % task.cols, s.sums[i / task.cols][i % task.cols],
+                      accumulate);
+    } else if (out.dtype == DTYPE_BF16) {
+        write_aligned<P, uint16_t>(out, task, s, accumulate);
+    } else {
+        write_aligned<P, float>(out, task, s, accumulate);
+    }
+}
+
+// The grid may be smaller than the tasks turn out to be.
+template <typename P>
+__global__ void __launch_bounds__(P::THREADS, 1)
+    apply_experts(const __grid_constant__ GroupedMatmulArgs a) {
+    for (int number = (int)blockIdx.x;; number += (int)gridDim.x) {
+        const Task task = find_task<P::ROWS, P::COLS>(a, number);
+        if (task.last)
+            return;
+        if (task.rows) {
+            run_task<P>(a.out, task, a.accumulate);
+            __syncthreads();
+        }
+    }
+}
+
+__global__ void __launch_bounds__(Summing::THREADS, 2)
+    sum_expert_gradients(const __grid_constant__ GroupedWeightGradArgs a) {
+    const Task task = find_task<Summing::ROWS, Summing::COLS>(a, (int)blockIdx.x);
+    if (task.rows)
+        run_task<Summing>(a.grad, task, a.accumulate);
+}
+
+// Without tensor cores, each thread makes a few rows and columns straight from global memory.
+constexpr int PLAIN_SIDE = 32, PLAIN_OWN = 4, PLAIN_ACROSS = PLAIN_SIDE / PLAIN_OWN,
+              PLAIN_THREADS = PLAIN_ACROSS * PLAIN_ACROSS;
+
+__device__ __forceinline__ float element(const Panel &p, bool down, int lane, int k) {
+    return load(*p.values, p.source_row(down ? k : lane), p.first_col + (down ? lane : k));
+}
+
+__device__ __forceinline__ void run_plainly(const Tensor &out, const Task &task, bool left_down,
+                                            bool right_down, bool accumulate) {
+    const int m = thread_index() / PLAIN_ACROSS * PLAIN_OWN,
+              n = thread_index() % PLAIN_ACROSS * PLAIN_OWN;
+    if (m >= task.rows || n >= task.cols)
+        return;
+    float sums[PLAIN_OWN][PLAIN_OWN] = {};
+#pragma unroll 1
+    for (int k = 0; k < task.depth; k++) {
+        float left[PLAIN_OWN], right[PLAIN_OWN];
+#pragma unroll
+        for (int i = 0; i < PLAIN_OWN; i++) {
+            left[i] = element(task.left, left_down, min(m + i, task.rows - 1), k);
+            right[i] = element(task.right, right_down, min(n + i, task.cols - 1), k);
+        }
+#pragma unroll
+        for (int i = 0; i < PLAIN_OWN; i++) {
+#pragma unroll
+            for (int j = 0; j < PLAIN_OWN; j++)
+                sums[i][j] = fmaf(left[i], right[j], sums[i][j]);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < PLAIN_OWN; i++) {
+#pragma unroll
+        for (int j = 0; j < PLAIN_OWN; j++) {
+            if (m + i < task.rows && n + j < task.cols)
+                write_one(out, task, m + i, n + j, sums[i][j], accumulate);
+        }
+    }
+}
+
+__global__ void apply_experts_plainly(const __grid_constant__ GroupedMatmulArgs a) {
+    run_plainly(a.out, find_task<PLAIN_SIDE, PLAIN_SIDE>(a, (int)blockIdx.x), false, !a.transpose,
+                a.accumulate);
+}
+
+__global__ void sum_expert_gradients_plainly(const __grid_constant__ GroupedWeightGradArgs a) {
+    run_plainly(a.grad, find_task<PLAIN_SIDE, PLAIN_SIDE>(a, (int)blockIdx.x), true, true,
+                a.accumulate);
+}
+
+// Feeds count rows, and the bytes between them, in 32 bits.
+bool suits_tensor_cores(Tensor left, Tensor right) {
+    REQUIRE(max_i64(max_i64(left.rows, right.rows), max_i64(left.stride, right.stride)) < 1 << 30);
+    return left.dtype == DTYPE_BF16 && right.dtype == DTYPE_BF16;
+}
+
+int64_t most_tasks(const GroupedMatmulArgs *a, int64_t rows, int tile_rows, int tile_cols) {
+    return rows ? first_strip(rows, a->offsets.cols - 1, tile_rows) *
+                      ceil_div(a->out.cols, tile_cols)
+                : 0;
+}
+
+template <typename P> void launch_applying(const GroupedMatmulArgs *a, int64_t likely_rows) {
+    launch(apply_experts<P>,
+           {{most_tasks(a, likely_rows, P::ROWS, P::COLS)}, P::THREADS, sizeof(typename P::Shared)},
+           *a);
+}
+
+} // namespace
+
+void cuda_grouped_matmul(const Backend *, const GroupedMatmulArgs *a, Workspace *) {
+    REQUIRE(!a->mxfp8);
+    const int64_t rows = a->out.rows - a->spare_rows;
+    if (!suits_tensor_cores(a->x, a->weights))
+        launch(apply_experts_plainly,
+               {{most_tasks(a, rows, PLAIN_SIDE, PLAIN_SIDE)}, PLAIN_THREADS}, *a);
+    else if (a->transpose)
+        launch_applying<Applying<true>>(a, rows);
+    else
+        launch_applying<Applying<false>>(a, rows);
+}
+
+void cuda_grouped_weight_grad(const Backend *, const GroupedWeightGradArgs *a, Workspace *) {
+    REQUIRE(!a->mxfp8);
+    const auto tasks = [&](int rows, int cols) {
+        return (a->offsets.cols - 1) * ceil_div(a->dy.cols, rows) * ceil_div(a->x.cols, cols);
+    };
+    if (suits_tensor_cores(a->dy, a->x))
+        launch(sum_expert_gradients,
+               {{tasks(Summing::ROWS, Summing::COLS)}, Summing::THREADS, sizeof(Summing::Shared)},
+               *a);
+    else
+        launch(sum_expert_gradients_plainly, {{tasks(PLAIN_SIDE, PLAIN_SIDE)}, PLAIN_THREADS}, *a);
+}

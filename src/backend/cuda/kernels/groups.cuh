@@ -1,0 +1,34 @@
+// Cutting groups of rows into strips, where only the GPU knows the groups' sizes.
+//
+// Group e's strips are numbered from (the rows before it) / HEIGHT + e. That wastes at most one
+// number for each group, and needs no running sum: any block can find its own group.
+#pragma once
+
+#include "backend/cuda/kernels/elements.cuh"
+
+ANYWHERE int64_t first_strip(int64_t rows_before, int64_t group, int height) {
+    return rows_before / height + group;
+}
+
+struct Group {
+    int number; // past the last group, it is their count, and there are no rows
+    int first_row, rows;
+    int first_strip;
+};
+
+// The group that has the strip's number, though it may be the wasted one. For whole warps.
+// `offsets` may be a part of a longer list.
+template <int HEIGHT>
+__device__ __forceinline__ Group group_of_strip(const Tensor &offsets, int strip) {
+    const int32_t *at = row_of<int32_t>(offsets, 0);
+    const int groups = (int)offsets.cols - 1;
+    const auto start = [&](int e) {
+        return (int)first_strip((unsigned)(at[e] - at[0]), e, HEIGHT);
+    };
+    int passed = 0;
+#pragma unroll 4
+    for (int e = 1 + lane_index(); e <= groups; e += WARP)
+        passed += start(e) <= strip;
+    const int e = __reduce_add_sync(ALL_LANES, passed);
+    return {e, at[e], at[min(e + 1, groups)] - at[e], start(e)};
+}

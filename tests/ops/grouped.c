@@ -1,0 +1,89 @@
+#include "ops/cases.h"
+
+enum {
+    TRANSPOSE_B = 1,
+    F32_OUT = 2,
+    IN_PLACE = 4,
+    GATHER_A = 8,
+    GATHER_B = 16,
+    MXFP8 = 32 // in the BF16 run
+};
+
+static bool quantises(const Trial *t, int64_t flags) {
+    return flags & MXFP8 && t->dtype == DTYPE_BF16;
+}
+
+static Tensor maybe_gathered(Trial *t, int64_t rows, int64_t cols, bool gather, Tensor *index) {
+    if (gather)
+        *index = integers(t, DTYPE_I32, rows, 1, 0, 36);
+    return normal(t, t->dtype, gather ? 37 : rows, cols, PADDED, 1);
+}
+
+// experts, rows, outputs, inputs, flags, collapsed, spare rows
+static void grouped_matmul(Trial *t, const int64_t *n) {
+    GroupedMatmulArgs args = {.transpose = n[4] & TRANSPOSE_B,
+                              .mxfp8 = quantises(t, n[4]),
+                              .offsets = group_offsets(t, n[0], n[1] - n[6], n[5]),
+                              .spare_rows = n[6],
+                              .accumulate = n[4] & IN_PLACE};
+    args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_A, &args.x_rows);
+    args.weights =
+        normal(t, t->dtype, n[0] * n[args.transpose ? 2 : 3], n[args.transpose ? 3 : 2], DENSE, 1);
+    const Dtype dtype = n[4] & F32_OUT ? DTYPE_F32 : t->dtype;
+    args.out = result(t, n[6] || args.accumulate ? normal(t, dtype, n[1], n[2], PADDED, 1)
+                                                 : blank(t, dtype, n[1], n[2], PADDED));
+    op_grouped_matmul(&t->device, &args);
+}
+
+// as above
+static void grouped_weight_grad(Trial *t, const int64_t *n) {
+    GroupedWeightGradArgs args = {.accumulate = n[4] & IN_PLACE,
+                                  .mxfp8 = quantises(t, n[4]),
+                                  .offsets = group_offsets(t, n[0], n[1] - n[6], n[5]),
+                                  .spare_rows = n[6]};
+    args.dy = maybe_gathered(t, n[1], n[2], n[4] & GATHER_A, &args.dy_rows);
+    args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_B, &args.x_rows);
+    const Dtype dtype = n[4] & F32_OUT ? DTYPE_F32 : t->dtype;
+    args.grad = result(t, args.accumulate ? normal(t, dtype, n[0] * n[2], n[3], DENSE, 1)
+                                          : blank(t, dtype, n[0] * n[2], n[3], DENSE));
+    op_grouped_weight_grad(&t->device, &args);
+}
+
+#define APPLY(reach, ...) \
+    { OP_grouped_matmul, grouped_matmul, {__VA_ARGS__}, reach }
+#define SUM(reach, ...) \
+    { OP_grouped_weight_grad, grouped_weight_grad, {__VA_ARGS__}, reach }
+
+const Case GROUPED_CASES[] = {
+    APPLY(EVERYWHERE, 1, 1, 1, 1, 0),
+    APPLY(EVERYWHERE, 7, 150, 35, 27, TRANSPOSE_B | GATHER_A),
+    APPLY(EVERYWHERE, 64, 70, 32, 64, GATHER_A),
+    APPLY(EVERYWHERE, 4, 40, 9, 803, TRANSPOSE_B),
+    APPLY(EVERYWHERE, 5, 2300, 33, 17, 0, true),
+    APPLY(EVERYWHERE, 7, 150, 35, 70, GATHER_A | MXFP8),
+    APPLY(EVERYWHERE, 7, 150, 35, 27, GATHER_A, false, 60),
+    APPLY(EVERYWHERE, 7, 150, 35, 3, TRANSPOSE_B | IN_PLACE, false, 60),
+    APPLY(EVERYWHERE, 4, 40, 9, 803, IN_PLACE),
+    APPLY(EVERYWHERE, 3, 40, 35, 27, 0, false, 40),
+    APPLY(ON_GPUS, 3, 129, 264, 328, TRANSPOSE_B | GATHER_A, true),
+    APPLY(ON_GPUS, 3, 150, 264, 328, IN_PLACE, false, 7),
+    APPLY(ON_GPUS, 3, 2177, 264, 8, TRANSPOSE_B | IN_PLACE, true),
+    APPLY(ON_GPUS, 40, 90, 16, 64, F32_OUT),
+    APPLY(ON_GPUS, 1, 5, 16, 6144, TRANSPOSE_B | GATHER_A),
+    APPLY(ON_REAL_GPUS, 16, 6000, 2048, 136, TRANSPOSE_B | GATHER_A),
+    APPLY(ON_REAL_GPUS, 4, 700, 1032, 2048, 0),
+
+    SUM(EVERYWHERE, 1, 1, 1, 1, F32_OUT),
+    SUM(EVERYWHERE, 7, 150, 35, 27, F32_OUT | GATHER_A),
+    SUM(EVERYWHERE, 7, 151, 27, 35, F32_OUT | GATHER_B | IN_PLACE),
+    SUM(EVERYWHERE, 4, 901, 70, 100, GATHER_A | GATHER_B, true),
+    SUM(EVERYWHERE, 5, 600, 130, 150, F32_OUT, true),
+    SUM(EVERYWHERE, 7, 250, 35, 27, F32_OUT | GATHER_A | MXFP8),
+    SUM(EVERYWHERE, 7, 150, 35, 27, GATHER_B, false, 60),
+    SUM(EVERYWHERE, 3, 40, 35, 27, 0, false, 40),
+    SUM(ON_GPUS, 3, 257, 136, 136, F32_OUT | GATHER_A | IN_PLACE, true),
+    SUM(ON_GPUS, 4, 200, 72, 264, GATHER_B | IN_PLACE, false, 9),
+    SUM(ON_GPUS, 2, 20, 2056, 136, F32_OUT),
+    SUM(ON_REAL_GPUS, 12, 900, 1024, 1536, F32_OUT | GATHER_B | IN_PLACE),
+    {0},
+};
