@@ -8,7 +8,8 @@
 
 #define GROUPED_SIZES(X)
 
-#define EXPANDED_SIZES(X)
+#define EXPANDED_SIZES(X) \
+    X(expanded_attention, ExpandedAttentionArgs) X(expanded_backward, ExpandedBackwardArgs)
 
 #define ABSORBED_SIZES(X)
 
