@@ -17,7 +17,11 @@
 
 #define ROUTING_SIZES(X)
 
-#define ROW_SIZES(X)
+#define ROW_SIZES(X)                                                        \
+    X(reduce, ReduceArgs)                                                   \
+    X(embed_backward, EmbedBackwardArgs) X(norm_backward, NormBackwardArgs) \
+        X(cross_entropy, CrossEntropyArgs) X(part_softmax, PartSoftmaxArgs) \
+            X(part_cross_entropy, PartCrossEntropyArgs)
 
 #define FOR_EACH_CUDA_OP_WITH_WORKSPACE(X) \
     PRODUCT_SIZES(X)                       \

@@ -1,0 +1,167 @@
+// RoPE and SwiGLU.
+#include "backend/cuda/kernels/octets.cuh"
+#include "backend/cuda/kernels/swiglu.cuh"
+#include "backend/cuda/kernels/teams.cuh"
+
+namespace {
+
+// The first half of each row's columns, and the second.
+struct Halves {
+    Tensor first, second;
+};
+
+Halves halves_of(Tensor t) {
+    return {tensor_cols(t, 0, t.cols / 2), tensor_cols(t, t.cols / 2, t.cols / 2)};
+}
+
+// ---- RoPE
+
+struct Turn {
+    double cosine, sine;
+};
+
+// Within 1e-13 for any angle that a position can have. The library's functions would do as well,
+// but they need a stack.
+__device__ __forceinline__ Turn turn_of(double angle) {
+    const double quarters = rint(angle * 0.6366197723675814);
+    const double x =
+        fma(-quarters, 6.123233995736766e-17, fma(-quarters, 1.5707963267948966, angle));
+    double cosine = 1, sine = 1;
+#pragma unroll
+    for (int n = 14; n; n -= 2) {
+        cosine = fma(cosine * (x * x), -1.0 / (n * (n - 1)), 1.0);
+        sine = fma(sine * (x * x), -1.0 / (n * (n + 1)), 1.0);
+    }
+    sine *= x;
+    const int64_t quadrant = (int64_t)quarters;
+    const Turn turn = quadrant & 1 ? Turn{-sine, cosine} : Turn{cosine, sine};
+    return quadrant & 2 ? Turn{-turn.cosine, -turn.sine} : turn;
+}
+
+__global__ void tabulate_turns(const __grid_constant__ RopeTableArgs a, Sweep sweep) {
+    const Place p = own_place(sweep);
+    if (!p.inside)
+        return;
+    // Rounded to FP32, as the models were trained.
+    const Turn turn = turn_of((float)((double)row_of<int32_t>(a.positions, 0)[p.row] *
+                                      row_of<float>(a.frequencies, 0)[p.col]));
+    float *out = row_of<float>(a.out, p.row) + p.col;
+    out[0] = (float)(a.scale * turn.cosine);
+    out[a.frequencies.cols] = (float)(a.scale * turn.sine);
+}
+
+struct Rope {
+    Halves out, x; // when interleaved, both halves are the whole
+    Halves table;
+    Divisor heads;
+    float sine_sign;
+};
+
+// A thread for each eight pairs, which are two octets.
+template <bool INTERLEAVED>
+__global__ void turn_pairs(const __grid_constant__ Rope a, Sweep sweep) {
+    const Place p = own_place(sweep);
+    if (!p.inside)
+        return;
+    const int64_t token = quotient(p.row, a.heads), first = INTERLEAVED ? 2 * p.col : p.col,
+                  second = INTERLEAVED ? first + OCTET : first;
+    const Fetched fetched[] = {fetch(a.x.first, p.row, first), fetch(a.x.second, p.row, second),
+                               fetch(a.table.first, token, p.col),
+                               fetch(a.table.second, token, p.col)};
+    Octet x[] = {widen(a.x.first, fetched[0]), widen(a.x.second, fetched[1])};
+    const Octet cosines = widen(a.table.first, fetched[2]),
+                sines = widen(a.table.second, fetched[3]);
+#pragma unroll
+    for (int i = 0; i < OCTET; i++) {
+        float &u = INTERLEAVED ? x[i / 4].v[i % 4 * 2] : x[0].v[i];
+        float &w = INTERLEAVED ? x[i / 4].v[i % 4 * 2 + 1] : x[1].v[i];
+        const float sine = sines.v[i] * a.sine_sign, turned = fmaf(u, cosines.v[i], -w * sine);
+        w = fmaf(w, cosines.v[i], u * sine);
+        u = turned;
+    }
+    store_octet(a.out.first, p.row, first, x[0]);
+    if (second < a.out.second.cols)
+        store_octet(a.out.second, p.row, second, x[1]);
+}
+
+// ---- SwiGLU
+
+struct Swiglu {
+    Tensor y; // the output, or its gradient
+    Halves gate_up, dgate_up;
+    const float *scale;
+    float *dscale;
+};
+
+__global__ void gate_rows(const __grid_constant__ Swiglu a, Sweep sweep) {
+    const Place p = own_place(sweep);
+    if (!p.inside)
+        return;
+    const Tensor &gates = a.gate_up.first, &ups = a.gate_up.second;
+    const float scale = a.scale ? a.scale[p.row] : 1;
+    const Fetched fetched[] = {fetch(gates, p.row, p.col), fetch(ups, p.row, p.col)};
+    const Octet gate = widen(gates, fetched[0]), up = widen(ups, fetched[1]);
+    Octet out;
+#pragma unroll
+    for (int i = 0; i < OCTET; i++)
+        out.v[i] = swiglu(gate.v[i], up.v[i], scale);
+    store_octet(a.y, p.row, p.col, out);
+}
+
+__global__ void gate_rows_backward(const __grid_constant__ Swiglu a, int team_size) {
+    const Team team = own_team(team_size);
+    const Tensor &gates = a.gate_up.first, &ups = a.gate_up.second;
+    const int64_t row = (int64_t)blockIdx.x * team.count + team.index;
+    const int cols = row < a.y.rows ? (int)a.y.cols : 0;
+    const float scale = a.scale && cols ? a.scale[row] : 1;
+    float dscale[1] = {};
+#pragma unroll 1
+    for (int col = team.lane * OCTET; col < cols; col += team.size * OCTET) {
+        const Fetched fetched[] = {fetch(gates, row, col), fetch(ups, row, col),
+                                   fetch(a.y, row, col)};
+        Octet gate = widen(gates, fetched[0]), up = widen(ups, fetched[1]);
+        const Octet dy = widen(a.y, fetched[2]);
+#pragma unroll
+        for (int i = 0; i < OCTET; i++) {
+            const SwigluGradient gradient = swiglu_gradient(gate.v[i], up.v[i], scale, dy.v[i]);
+            gate.v[i] = gradient.gate;
+            up.v[i] = gradient.up;
+            dscale[0] += gradient.scale;
+        }
+        store_octet(a.dgate_up.first, row, col, gate);
+        store_octet(a.dgate_up.second, row, col, up);
+    }
+    if (!a.scale)
+        return;
+    sum_over(team, dscale);
+    if (cols && team.lane == 0)
+        a.dscale[row] = dscale[0];
+}
+
+} // namespace
+
+void cuda_rope_table(const Backend *, const RopeTableArgs *a, Workspace *) {
+    const Sweep sweep = sweep_of(a->out.rows, a->frequencies.cols, 1);
+    launch(tabulate_turns, launch_of(sweep), *a, sweep);
+}
+
+void cuda_rope(const Backend *, const RopeArgs *a, Workspace *) {
+    const Sweep sweep = sweep_of(a->x.rows, a->x.cols / 2);
+    const Rope rope = {a->interleaved ? Halves{a->out, a->out} : halves_of(a->out),
+                       a->interleaved ? Halves{a->x, a->x} : halves_of(a->x), halves_of(a->table),
+                       divisor_of(a->x.rows / a->table.rows), a->inverse ? -1.0F : 1.0F};
+    launch(a->interleaved ? turn_pairs<true> : turn_pairs<false>, launch_of(sweep), rope, sweep);
+}
+
+void cuda_swiglu(const Backend *, const SwigluArgs *a, Workspace *) {
+    const Sweep sweep = sweep_of(a->out.rows, a->out.cols);
+    launch(gate_rows, launch_of(sweep),
+           Swiglu{a->out, halves_of(a->gate_up), {}, (const float *)a->scale.data}, sweep);
+}
+
+void cuda_swiglu_backward(const Backend *, const SwigluBackwardArgs *a, Workspace *) {
+    launch(gate_rows_backward, team_launch(a->dy),
+           Swiglu{a->dy, halves_of(a->gate_up), halves_of(a->dgate_up),
+                  (const float *)a->scale.data, (float *)a->dscale.data},
+           team_size(a->dy.cols));
+}
