@@ -18,34 +18,50 @@ typedef struct {
     _Alignas(2 * CACHE_LINE) _Atomic int64_t next;
 } Queue;
 
+typedef struct {
+    Task *task;
+    const void *job;
+    int64_t count;
+    ThreadWorkspaces workspaces;
+    Queue *queues;
+    int busy; // threads that have a queue
+} Tasks;
+
+static void work_through(const Backend *backend, Tasks tasks, int self) {
+    const GemmKernels *products = ((const CpuKernels *)backend->kernels)->gemm_bf16;
+    const ThreadWorkspaces workspaces = tasks.workspaces;
+    const uint32_t mode = subnormals_flush();
+    if (products->enter)
+        products->enter();
+    char *base = workspaces.base ? workspaces.base + self * workspaces.bytes_each : NULL;
+    for (int turn = 0; self < tasks.busy && turn < tasks.busy; turn++) { // its own, then others'
+        _Atomic int64_t *next = &tasks.queues[(self + turn) % tasks.busy].next;
+        for (int64_t index; atomic_load_explicit(next, memory_order_relaxed) < tasks.count &&
+                            (index = atomic_fetch_add(next, backend->threads)) < tasks.count;) {
+            Workspace own = {.base = base};
+            tasks.task(tasks.job, index, &own);
+            REQUIRE(own.used <= workspaces.bytes_each);
+        }
+    }
+    if (products->leave)
+        products->leave();
+    subnormals_restore(mode);
+}
+
 void parallel_tasks(const Backend *backend, Task *task, const void *job, int64_t count,
                     ThreadWorkspaces workspaces) {
-    const int threads = backend->threads, busy = (int)min_i64(threads, count);
-    const GemmKernels *products = ((const CpuKernels *)backend->kernels)->gemm_bf16;
     Queue queues[MOST_THREADS];
-    REQUIRE(threads <= MOST_THREADS);
-    for (int t = 0; t < busy; t++)
+    const Tasks tasks = {task,       job,    count,
+                         workspaces, queues, (int)min_i64(backend->threads, count)};
+    REQUIRE(backend->threads <= MOST_THREADS);
+    for (int t = 0; t < tasks.busy; t++)
         atomic_init(&queues[t].next, t);
-#pragma omp parallel num_threads(threads) if (count > 1)
-    {
-        const uint32_t mode = subnormals_flush();
-        if (products->enter)
-            products->enter();
-        const int self = omp_get_thread_num();
-        char *base = workspaces.base ? workspaces.base + self * workspaces.bytes_each : NULL;
-        for (int turn = 0; self < busy && turn < busy; turn++) { // its own, then the others'
-            _Atomic int64_t *next = &queues[(self + turn) % busy].next;
-            for (int64_t index; atomic_load_explicit(next, memory_order_relaxed) < count &&
-                                (index = atomic_fetch_add(next, threads)) < count;) {
-                Workspace own = {.base = base};
-                task(job, index, &own);
-                REQUIRE(own.used <= workspaces.bytes_each);
-            }
-        }
-        if (products->leave)
-            products->leave();
-        subnormals_restore(mode);
+    if (tasks.busy <= 1) { // even a team of one costs OpenMP an allocation and a system call
+        work_through(backend, tasks, 0);
+        return;
     }
+#pragma omp parallel num_threads(backend->threads)
+    work_through(backend, tasks, omp_get_thread_num());
 }
 
 typedef struct {
