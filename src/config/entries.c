@@ -29,7 +29,7 @@ const Entry *entries_find_up_to(const Entries *entries, const char *key, Source 
     const Entry *found = NULL;
     for (size_t i = 0; i < entries->count; i++) {
         const Entry *entry = &entries->items[i];
-        if (entry->source <= latest && strcasecmp(entry->key, key) == 0 &&
+        if (entry->source <= latest && is_same_key(entry->key, key) &&
             (!found || entry->source >= found->source))
             found = entry;
     }

@@ -1,6 +1,8 @@
 // What the user wrote, from any source, as a flat list of dotted keys with untyped values.
 #pragma once
 
+#include <strings.h>
+
 #include <jansson.h>
 
 #include "base/util.h"
@@ -42,6 +44,11 @@ void entries_add_value(Entries *entries, const char *key, const char *value, Sou
 
 // Takes ownership of `key` and `origin`.
 Entry *entries_append(Entries *entries, char *key, Source source, char *origin);
+
+// In any letter case. A search compares millions, and most differ in their first letter.
+static inline bool is_same_key(const char *a, const char *b) {
+    return (*a | ' ') == (*b | ' ') && strcasecmp(a, b) == 0;
+}
 
 // The entry that wins, or NULL.
 const Entry *entries_find(const Entries *entries, const char *key);

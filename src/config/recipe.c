@@ -117,11 +117,11 @@ static void note_empty_section(const Entries *entries, const Entry *section, con
 
 static bool check_key(const Entries *entries, const Entry *entry, const Notes *notes,
                       Error *error) {
+    if (setting_find(SETTINGS, entry->key))
+        return true;
     const Setting *inside = NULL;
-    for (const Setting *s = SETTINGS; s->key; s++) {
-        if (strcasecmp(s->key, entry->key) == 0)
-            return true;
-        if (!inside && is_in_section(s->key, entry->key))
+    for (const Setting *s = SETTINGS; !inside && s->key; s++) {
+        if (is_in_section(s->key, entry->key))
             inside = s;
     }
     if (inside && !entry->values.count)

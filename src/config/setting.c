@@ -238,7 +238,7 @@ bool settings_check_version(const Entries *entries, const char *kind, int64_t ne
 
 const Setting *setting_find(const Setting *table, const char *key) {
     for (; table->key; table++) {
-        if (strcasecmp(table->key, key) == 0)
+        if (is_same_key(table->key, key))
             return table;
     }
     return NULL;

@@ -26,11 +26,13 @@ Batch batch_sequence(const Batch *batch, int64_t index) {
 }
 
 void batch_find_documents(Batch *batch) {
-    for (int64_t t = 0; t < batch->sequences * batch->seq_len; t++) {
-        batch->real[t] = batch->positions[t] != PADDING;
-        const bool starts =
-            t % batch->seq_len == 0 || batch->positions[t] <= 0 || !batch->real[t - 1];
-        batch->starts[t] = starts ? (int32_t)t : batch->starts[t - 1];
+    for (int64_t first = 0; first < batch->sequences * batch->seq_len; first += batch->seq_len) {
+        for (int64_t t = first, start = first; t < first + batch->seq_len; t++) {
+            const int32_t position = batch->positions[t];
+            batch->real[t] = position != PADDING;
+            batch->starts[t] = (int32_t)(position <= 0 ? t : start);
+            start = position == PADDING ? t + 1 : position <= 0 ? t : start;
+        }
     }
 }
 

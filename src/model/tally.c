@@ -70,7 +70,7 @@ static void join_largest_logits(Model *model, Tensor largest) {
 }
 
 void model_join_tallies(Model *model) {
-    if (model->layout->world.size == 1)
+    if (model->layout->world.size == 1 || model->comm->uncounted)
         return;
     join_loads(model);
     for (int64_t i = 0; i < model->layer_count; i++) {

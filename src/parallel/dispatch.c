@@ -39,9 +39,7 @@ Dispatcher dispatcher_create(Device *device, Comm *comm, const Layout *layout, c
                   capacity_for(recipe, tokens, ranks.size * even_share(config, each), ranks.size)};
     d.slot_capacity =
         capacity_for(recipe, tokens, (double)chosen, ranks.size * min_i64(chosen, each));
-    const bool dry = device->arena.dry;
-    d.counts = allocate((size_t)((1 + dry) * traffic_table_size(&d)), sizeof *d.counts);
-    d.reported = d.counts + dry * traffic_table_size(&d);
+    d.counts = allocate((size_t)traffic_table_size(&d), sizeof *d.counts);
     d.offsets = allocate((size_t)config->n_routed_experts + 1, sizeof *d.offsets);
     return d;
 }

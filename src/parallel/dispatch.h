@@ -29,13 +29,11 @@ typedef struct {
     Hop hops[MOST_HOPS];
     int64_t tokens, slot_capacity; // a slot is a token at one expert
     int32_t *counts;               // what each rank has for each domain and rank, in this round
-    int32_t *reported;             // the same array, but in a dry pass one that is not read
     int32_t *offsets;              // to read the device's into
     bool dry_overflow;             // a dry pass then takes two rounds; else its routing is even
     struct {
-        int64_t tokens;
-        double fullness;
-    } assumed; // what a dry pass's `counts` are of
+        int64_t tokens, domain_rows, rank_rows; // a rank's, and its rows for each of those
+    } assumed;                                  // in a dry pass, in the place of `counts`
 } Dispatcher;
 
 // For `tokens` on each rank.

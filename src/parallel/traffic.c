@@ -45,13 +45,9 @@ int64_t traffic_table_size(const Dispatcher *d) {
     return d->ranks.size * counts_each(d);
 }
 
-static int64_t place_in_table(const Dispatcher *d, int source, Count count) {
-    return source * counts_each(d) +
-           (count == DOMAIN_ROWS ? 0 : domains_of(d) + (count == RANK_SLOTS) * d->ranks.size);
-}
-
 static int32_t *counts_of(const Dispatcher *d, int source, Count count) {
-    return d->counts + place_in_table(d, source, count);
+    return d->counts + source * counts_each(d) +
+           (count == DOMAIN_ROWS ? 0 : domains_of(d) + (count == RANK_SLOTS) * d->ranks.size);
 }
 
 static void count_own(Dispatcher *d, Tensor experts, Count count) {
@@ -66,27 +62,23 @@ static void count_own(Dispatcher *d, Tensor experts, Count count) {
     device_read(d->device, d->offsets, offsets);
     device_release(d->device, mark);
     for (int64_t i = 0; i < places; i++)
-        d->reported[place_in_table(d, d->ranks.index, count) + i] =
-            d->offsets[(i + 1) * step] - d->offsets[i * step];
+        counts_of(d, d->ranks.index, count)[i] = d->offsets[(i + 1) * step] - d->offsets[i * step];
 }
 
+// A dry pass is told only zeros, so it takes the routing to be even.
 static void assume_even(Dispatcher *d, int64_t tokens) {
     const int64_t each = d->config->n_routed_experts / d->ranks.size;
-    const double domain_rows = (double)tokens * even_share(d->config, each * d->domain),
-                 rank_rows = (double)tokens * even_share(d->config, each);
-    for (int source = 0; source < d->ranks.size; source++) {
-        for (int rank = 0; rank < d->ranks.size; rank++) {
-            counts_of(d, source, DOMAIN_ROWS)[rank / d->domain] = (int32_t)lround(domain_rows);
-            counts_of(d, source, RANK_ROWS)[rank] = (int32_t)lround(rank_rows);
-            counts_of(d, source, RANK_SLOTS)[rank] =
-                (int32_t)share_of(tokens * d->config->num_experts_per_tok, d->ranks.size, source)
-                    .count;
-        }
-    }
+    if (d->assumed.tokens == tokens)
+        return;
+    d->assumed.tokens = tokens;
+    d->assumed.domain_rows = lround((double)tokens * even_share(d->config, each * d->domain));
+    d->assumed.rank_rows = lround((double)tokens * even_share(d->config, each));
 }
 
 // Both are places among all the expert ranks.
 static int64_t rows_between(const Dispatcher *d, const Hop *hop, int from, int to) {
+    if (d->device->arena.dry)
+        return hop->between_domains ? d->assumed.domain_rows : domains_of(d) * d->assumed.rank_rows;
     if (hop->between_domains)
         return counts_of(d, from, DOMAIN_ROWS)[to / d->domain];
     int64_t rows = 0;
@@ -101,6 +93,8 @@ static int place_of(const Dispatcher *d, const Hop *hop, int rank, int member) {
 }
 
 static int64_t slots_on(const Dispatcher *d, int rank) {
+    if (d->device->arena.dry)
+        return d->assumed.tokens * d->config->num_experts_per_tok;
     int64_t slots = 0;
     for (int source = 0; source < d->ranks.size; source++)
         slots += counts_of(d, source, RANK_SLOTS)[rank];
@@ -109,8 +103,9 @@ static int64_t slots_on(const Dispatcher *d, int rank) {
 
 // The greatest share of its capacity that any buffer of any rank would need.
 static double fullness(const Dispatcher *d) {
+    const int distinct = d->device->arena.dry ? 1 : d->ranks.size;
     double most = 0;
-    for (int rank = 0; rank < d->ranks.size; rank++) {
+    for (int rank = 0; rank < distinct; rank++) {
         most = fmax(most, (double)slots_on(d, rank) / (double)d->slot_capacity);
         for (const Hop *hop = d->hops; hop < d->hops + d->hop_count; hop++) {
             int64_t sent = 0, received = 0;
@@ -124,17 +119,6 @@ static double fullness(const Dispatcher *d) {
     return most;
 }
 
-// A dry pass is told only zeros. What it assumes instead takes the square of the ranks to work
-// out, so it is kept from layer to layer.
-static double even_fullness(Dispatcher *d, int64_t tokens) {
-    if (d->assumed.tokens != tokens) {
-        assume_even(d, tokens);
-        d->assumed.tokens = tokens;
-        d->assumed.fullness = fullness(d);
-    }
-    return d->assumed.fullness;
-}
-
 Stretch traffic_agree(Dispatcher *d, Tensor experts, int64_t first) {
     static const double MARGIN = 0.97; // so that a second try nearly always fits
     Stretch tokens = {first, experts.rows - first};
@@ -144,9 +128,10 @@ Stretch traffic_agree(Dispatcher *d, Tensor experts, int64_t first) {
         for (Count count = DOMAIN_ROWS; count <= RANK_SLOTS; count++)
             count_own(d, tensor_rows(experts, tokens.first, tokens.count), count);
         if (!d->comm->uncounted)
-            comm_gather(d->comm, d->ranks, d->reported,
-                        counts_each(d) * (int64_t)sizeof *d->counts);
-        const double full = d->device->arena.dry ? even_fullness(d, tokens.count) : fullness(d);
+            comm_gather(d->comm, d->ranks, d->counts, counts_each(d) * (int64_t)sizeof *d->counts);
+        if (d->device->arena.dry)
+            assume_even(d, tokens.count);
+        const double full = fullness(d);
         if (full <= 1)
             return tokens;
         REQUIRE(tokens.count > 1);
