@@ -1,4 +1,5 @@
 // Runs every op's cases on every back end, against `ref`.
+#include "backend/cpu/kernels.h"
 #include "ops/cases.h"
 #include "support/backends.h"
 
@@ -9,23 +10,33 @@ static Backend crowded(const CpuKernels *kernels) {
     return backend;
 }
 
+// Some sets differ from the one before only in their products of BF16 factors.
+static bool repeats_the_last(int set, const Trial *expected, Op op) {
+    return set > 0 && testable_kernels(set)->rows == testable_kernels(set - 1)->rows &&
+           (expected->dtype == DTYPE_F32 || expected->device.totals[op].cost.flops == 0);
+}
+
 static void check_case(const Case *c, int number, Dtype dtype) {
-    Trial expected = {.dtype = dtype};
+    Tape tape = {0};
+    const Trial fresh = {.dtype = dtype, .tape = &tape};
+    Trial expected = fresh;
     trial_run(&expected, c, ref_backend());
     const CpuKernels *kernels;
     for (int i = 0; (kernels = testable_kernels(i)); i++) {
-        Trial one = {.dtype = dtype}, many = one;
+        if (repeats_the_last(i, &expected, c->op))
+            continue;
+        Trial one = fresh, many = fresh;
         trial_run(&one, c, cpu_backend(kernels, 1));
         trial_run(&many, c, crowded(kernels));
         const char *label = text_of("%s case %d in %s on %s", op_name(c->op), number,
                                     dtype_name(dtype), cpu_kernels_name(kernels));
         assert_trial_agrees(label, &one, &expected);
-        assert_trial_agrees(label, &many, &expected);
         assert_same_bits(label, &one, &many);
         device_close(&one.device);
         device_close(&many.device);
     }
     device_close(&expected.device);
+    free(tape.bytes);
 }
 
 // With the argument I/N, this process takes every Nth case from the Ith on.

@@ -11,10 +11,18 @@
 
 enum { MOST_RESULTS = 8, MOST_TENSORS = 48 };
 
+// What PREPARE made in a case's first trial, for the others to copy. Free `bytes` afterwards.
+typedef struct {
+    char *bytes;
+    size_t size;
+} Tape;
+
 typedef struct {
     Device device;
     Dtype dtype;
     bool aligns; // padded rows start on multiples of 16 bytes, which they otherwise avoid
+    Tape *tape;  // optional: shared by trials of one case, `dtype` and `aligns`
+    size_t played;
     uint64_t counter;
     Tensor tensors[MOST_TENSORS]; // all that it has made, padding included
     int tensor_count;
@@ -68,11 +76,21 @@ Tensor group_offsets(Trial *t, int64_t experts, int64_t rows, bool collapsed);
 // Marks the tensor for comparison, and returns it.
 Tensor result(Trial *trial, Tensor tensor);
 
+// Of the trial's tensors from `first` on. Playing fails past the tape's end.
+bool tape_play(Trial *trial, int first);
+void tape_record(Trial *trial, int first);
+
 // Runs an op on `ref`, to make inputs that are the same for every back end.
-#define PREPARE(trial, op, args)                        \
+#define PREPARE(trial, op, args) PREPARE_FROM(trial, 0, op, args)
+
+// If it writes to none of the trial's tensors before `first`.
+#define PREPARE_FROM(trial, first, op, args)            \
     do {                                                \
+        if (tape_play(trial, first))                    \
+            break;                                      \
         const Backend tested = (trial)->device.backend; \
         (trial)->device.backend = ref_backend();        \
         op_##op(&(trial)->device, args);                \
         (trial)->device.backend = tested;               \
+        tape_record(trial, first);                      \
     } while (0)

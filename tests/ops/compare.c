@@ -59,9 +59,10 @@ void assert_trial_agrees(const char *label, const Trial *trial, const Trial *exp
 void assert_same_bits(const char *label, const Trial *trial, const Trial *other) {
     for (int r = 0; r < trial->result_count; r++) {
         const Tensor ours = trial->results[r];
+        const int64_t width = trial->aligns == other->aligns ? ours.stride : ours.cols;
         for (int64_t row = 0; row < ours.rows; row++)
             CHECK(memcmp(tensor_at(ours, row, 0), tensor_at(other->results[r], row, 0),
-                         (size_t)(ours.cols * dtype_size(ours.dtype))) == 0,
+                         (size_t)(width * dtype_size(ours.dtype))) == 0,
                   "%s: row %lld of result %d does not repeat bit for bit", label, (long long)row,
                   r);
     }

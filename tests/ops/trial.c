@@ -20,6 +20,28 @@ void trial_run(Trial *trial, const Case *c, Backend backend) {
           "a case of %s tests nothing", op_name(c->op));
 }
 
+bool tape_play(Trial *trial, int first) {
+    if (!trial->tape || trial->played == trial->tape->size)
+        return false;
+    for (const Tensor *t = trial->tensors + first; t < trial->tensors + trial->tensor_count; t++) {
+        const size_t size = (size_t)tensor_bytes(*t);
+        CHECK(trial->played + size <= trial->tape->size, "the trials of a case differ");
+        memcpy(t->data, trial->tape->bytes + trial->played, size);
+        trial->played += size;
+    }
+    return true;
+}
+
+void tape_record(Trial *trial, int first) {
+    Tape *tape = trial->tape;
+    for (int i = first; tape && i < trial->tensor_count; i++) {
+        const size_t size = (size_t)tensor_bytes(trial->tensors[i]);
+        tape->bytes = reallocate(tape->bytes, tape->size + size, 1);
+        memcpy(tape->bytes + tape->size, trial->tensors[i].data, size);
+        trial->played = tape->size += size;
+    }
+}
+
 Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing) {
     const int64_t stride = spacing == DENSE ? cols
                            : trial->aligns  ? round_up(cols + 1, 8)
@@ -37,7 +59,7 @@ Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spa
               float deviation) {
     const FillNormalArgs args = {blank(trial, dtype, rows, cols, spacing), trial->counter++ << 32,
                                  0, deviation};
-    PREPARE(trial, fill_normal, &args);
+    PREPARE_FROM(trial, trial->tensor_count - 1, fill_normal, &args);
     return args.out;
 }
 

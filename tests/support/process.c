@@ -54,8 +54,11 @@ const char *run_moxie(int status, const char *format, ...) {
 static int64_t count_lines(const char *path) {
     FILE *file = fopen(path, "r");
     int64_t lines = 0;
-    for (int c; file && (c = getc(file)) != EOF;)
-        lines += c == '\n';
+    char *line = NULL;
+    size_t room = 0;
+    for (ssize_t length; file && (length = getline(&line, &room, file)) > 0;)
+        lines += line[length - 1] == '\n';
+    free(line);
     if (file)
         fclose(file);
     return lines;

@@ -2,13 +2,13 @@
 #include "base/random.h"
 
 void ref_fill(const Backend *backend, const FillArgs *a, Workspace *workspace) {
-    for (int64_t i = 0; i < a->out.rows; i++) {
-        for (int64_t j = 0; j < a->out.cols; j++) {
-            if (a->value == 0)
-                memset(tensor_at(a->out, i, j), 0, (size_t)dtype_size(a->out.dtype));
-            else
-                set(a->out, i, j, a->value);
-        }
+    const Tensor out = a->out;
+    const float value = a->value;
+    for (int64_t i = 0; i < out.rows; i++) {
+        if (value == 0)
+            memset(tensor_at(out, i, 0), 0, (size_t)(out.cols * dtype_size(out.dtype)));
+        for (int64_t j = 0; value != 0 && j < out.cols; j++)
+            set(out, i, j, value);
     }
 }
 
