@@ -58,6 +58,15 @@ target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES OpenMP::OpenMP_C Thread
 file(GLOB_RECURSE BACKEND_SOURCES src/backend/*.c)
 set_source_files_properties(${BACKEND_SOURCES} PROPERTIES COMPILE_OPTIONS "${MOXIE_BACKEND_FLAGS}")
 
+# Two kinds of check keep the inner loops' vectors and tensors out of registers, and find little in
+# them: those of scopes, and those of pointers that AddressSanitizer checks anyway.
+if(MOXIE_SANITIZE)
+  set(INNER_LOOP_FLAGS -O2 -DCOMPACT_KERNELS -fno-sanitize-address-use-after-scope
+                       -fno-sanitize=null,alignment,object-size,pointer-overflow,nonnull-attribute)
+  file(GLOB REF_SOURCES src/backend/ref/*.c)
+  set_property(SOURCE ${REF_SOURCES} APPEND PROPERTY COMPILE_OPTIONS ${INNER_LOOP_FLAGS})
+endif()
+
 # Compiles kernel sources against one simd.h, and adds them to a library with ISA in their names.
 # Only these objects get instruction-set flags, and they are entered only after the processor has
 # been asked.
@@ -67,7 +76,7 @@ function(add_kernels name)
   add_library(${name} OBJECT ${ARG_SOURCES})
   target_include_directories(${name} PRIVATE ${SIMD_FOLDER}/${ARG_SIMD})
   target_compile_definitions(${name} PRIVATE ISA=${ARG_ISA})
-  target_compile_options(${name} PRIVATE ${ARG_FLAGS})
+  target_compile_options(${name} PRIVATE ${ARG_FLAGS} ${INNER_LOOP_FLAGS})
   target_sources(${ARG_TO} PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
@@ -87,6 +96,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
                      -mavx512bf16)
   add_engine_kernels(kernels_amx avx512 ${SIMD_FOLDER}/avx512/gemm_amx.c ${AVX512_FLAGS}
                      -mavx512bf16 -mamx-tile -mamx-bf16)
+  # Editors and clang-tidy see these sources once, as the portable kernels.
+  set_target_properties(kernels_avx2 kernels_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   target_sources(engine PRIVATE src/backend/cpu/processor_x86.c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   # GCC's first scheduling pass hoists a tile's loads until its sums no longer fit the registers.

@@ -13,7 +13,8 @@ if(AVX512_FLAGS)
   add_kernels(kernels_stand_in SIMD avx512 ISA STAND_IN TO support
               SOURCES ${KERNEL_SOURCES} ${SIMD_FOLDER}/avx512/gemm_bf16.c
                       ${SIMD_FOLDER}/avx512/gemm_amx.c
-              FLAGS -I${CMAKE_CURRENT_SOURCE_DIR}/support/stand_in -ftree-vectorize -fno-trapping-math -g0 -Wno-psabi)
+              FLAGS -I${CMAKE_CURRENT_SOURCE_DIR}/support/stand_in -DCOMPACT_KERNELS
+                    -ftree-vectorize -fno-trapping-math -g0 -Wno-psabi)
   # Their sources are linted once, as the engine builds them.
   set_target_properties(kernels_stand_in PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endif()

@@ -18,15 +18,22 @@ typedef uint16_t __mmask16;
 #define __AVX512BF16__ 1
 #define _CMP_UNORD_Q 3
 
+// Sanitizers have nothing to find in an instruction that touches only registers.
+#define ON_MEMORY static __attribute__((unused, noinline))
+#define ON_REGISTERS ON_MEMORY __attribute__((no_sanitize("address", "undefined")))
+#define HELPER static inline __attribute__((always_inline))
+
 // Defines an intrinsic whose element i, of `count`, is an expression of i and the parameters.
-#define BY_ELEMENT(Result, name, parameters, Element, count, ...)     \
-    static __attribute__((unused, noinline)) Result name parameters { \
-        Element elements[count];                                      \
-        for (int i = 0; i < (count); i++)                             \
-            elements[i] = (Element)(__VA_ARGS__);                     \
-        Result result;                                                \
-        memcpy(&result, elements, sizeof result);                     \
-        return result;                                                \
+#define BY_ELEMENT(...) ON_REGISTERS ELEMENTS(__VA_ARGS__)
+#define LOAD(...) ON_MEMORY ELEMENTS(__VA_ARGS__)
+#define ELEMENTS(Result, name, parameters, Element, count, ...) \
+    Result name parameters {                                    \
+        Element elements[count];                                \
+        for (int i = 0; i < (count); i++)                       \
+            elements[i] = (Element)(__VA_ARGS__);               \
+        Result result;                                          \
+        memcpy(&result, elements, sizeof result);               \
+        return result;                                          \
     }
 
 #define FLOATS(name, parameters, ...) BY_ELEMENT(__m512, name, parameters, float, 16, __VA_ARGS__)
@@ -38,23 +45,35 @@ typedef uint16_t __mmask16;
 #define HALF(v, i) (((__m512bh)(v))[i])
 
 // The product is exact in double precision.
-static inline float fused(float a, float b, float c) {
+HELPER float fused(float a, float b, float c) {
     return (float)((double)a * b + c);
 }
 
-static inline float flushed(float x) {
+HELPER float flushed(float x) {
     return fabsf(x) < 0x1p-126F ? copysignf(0, x) : x;
 }
 
-static inline float add_product(float sum, uint16_t a, uint16_t b) {
-    return flushed(fused(flushed(bf16_to_f32(a)), flushed(bf16_to_f32(b)), flushed(sum)));
+// The same without a comparison, which GCC would do lane by lane.
+#define FLUSHED(v) \
+    ((__m512)((__m512i)(v) & ~(((((__m512i)(v)&0x7F800000) - 1) >> 31) & 0x7FFFFFFF)))
+
+// Each lane's first and second BF16 value.
+#define EVEN(pairs) FLUSHED((Words)(pairs) << 16)
+#define ODD(pairs) FLUSHED((Words)(pairs)&0xFFFF0000)
+typedef uint32_t Words __attribute__((vector_size(64)));
+
+// A product of BF16 values is exact in FP32, short of its range's ends, so it needs no fusing.
+ON_REGISTERS __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
+    sum = FLUSHED(sum) + ODD(a) * ODD(b);
+    sum = FLUSHED(sum) + EVEN(a) * EVEN(b);
+    return FLUSHED(sum);
 }
 
-static inline uint16_t saturated(int32_t x) {
+HELPER uint16_t saturated(int32_t x) {
     return x < 0 ? 0 : x > UINT16_MAX ? UINT16_MAX : (uint16_t)x;
 }
 
-static inline int nth_set_bit(unsigned mask, int n) {
+HELPER int nth_set_bit(unsigned mask, int n) {
     for (; n > 0; n--)
         mask &= mask - 1;
     return mask ? __builtin_ctz(mask) : -1;
@@ -65,7 +84,6 @@ FLOATS(_mm512_fmadd_ps, (__m512 a, __m512 b, __m512 c), fused(a[i], b[i], c[i]))
 FLOATS(_mm512_max_ps, (__m512 a, __m512 b), a[i] > b[i] ? a[i] : b[i])
 FLOATS(_mm512_min_ps, (__m512 a, __m512 b), a[i] < b[i] ? a[i] : b[i])
 FLOATS(_mm512_sqrt_ps, (__m512 a), sqrtf(a[i]))
-FLOATS(_mm512_dpbf16_ps, (__m512 sum, __m512bh a, __m512bh b), add_product(add_product(sum[i], a[2 * i + 1], b[2 * i + 1]), a[2 * i], b[2 * i]))
 BY_ELEMENT(__m512bh, _mm512_cvtne2ps_pbh, (__m512 high, __m512 low), uint16_t, 32, bf16_from_f32(flushed(i < 16 ? low[i] : high[i - 16])))
 
 WORDS(__m512, _mm512_set1_ps, (float a), f32_bits(a))
@@ -84,18 +102,18 @@ HALVES(_mm512_unpackhi_epi16, (__m512i a, __m512i b), HALF(i % 2 ? b : a, i / 8 
 HALVES(_mm512_packus_epi32, (__m512i a, __m512i b), saturated(WORD(i % 8 < 4 ? a : b, i / 8 * 4 + i % 4)))
 HALVES(_mm512_max_epu16, (__m512i a, __m512i b), HALF(a, i) > HALF(b, i) ? HALF(a, i) : HALF(b, i))
 HALVES(_mm512_min_epu16, (__m512i a, __m512i b), HALF(a, i) < HALF(b, i) ? HALF(a, i) : HALF(b, i))
-HALVES(_mm512_maskz_loadu_epi16, (uint32_t k, const void *from), k >> i & 1 ? ((const uint16_t *)from)[i] : 0)
-BY_ELEMENT(__m256i, _mm256_maskz_loadu_epi16, (__mmask16 k, const void *from), uint16_t, 16, k >> i & 1 ? ((const uint16_t *)from)[i] : 0)
-BY_ELEMENT(__m256i, _mm256_loadu_si256, (const void *from), uint16_t, 16, ((const uint16_t *)from)[i])
+LOAD(__m512i, _mm512_maskz_loadu_epi16, (uint32_t k, const void *from), uint16_t, 32, k >> i & 1 ? ((const uint16_t *)from)[i] : 0)
+LOAD(__m256i, _mm256_maskz_loadu_epi16, (__mmask16 k, const void *from), uint16_t, 16, k >> i & 1 ? ((const uint16_t *)from)[i] : 0)
+LOAD(__m256i, _mm256_loadu_si256, (const void *from), uint16_t, 16, ((const uint16_t *)from)[i])
 BY_ELEMENT(__m256i, _mm512_cvtepi32_epi16, (__m512i a), uint16_t, 16, a[i])
 // clang-format on
 
-#define BY_BIT(name, parameters, count, ...)                            \
-    static __attribute__((unused, noinline)) uint32_t name parameters { \
-        uint32_t mask = 0;                                              \
-        for (int i = 0; i < (count); i++)                               \
-            mask |= (uint32_t)(__VA_ARGS__) << i;                       \
-        return mask;                                                    \
+#define BY_BIT(name, parameters, count, ...)      \
+    ON_REGISTERS uint32_t name parameters {       \
+        uint32_t mask = 0;                        \
+        for (int i = 0; i < (count); i++)         \
+            mask |= (uint32_t)(__VA_ARGS__) << i; \
+        return mask;                              \
     }
 
 // clang-format off
@@ -104,8 +122,7 @@ BY_BIT(_mm512_cmplt_epu16_mask, (__m512i a, __m512i b), 32, HALF(a, i) < HALF(b,
 BY_BIT(_mm512_movepi32_mask, (__m512i a), 16, a[i] < 0)
 // clang-format on
 
-static __attribute__((unused, noinline)) void store_where(void *to, uint32_t mask,
-                                                          const void *from) {
+ON_MEMORY void store_where(void *to, uint32_t mask, const void *from) {
     for (int i = 0; i < 32; i++) {
         if (mask >> i & 1)
             memcpy((uint16_t *)to + i, (const uint16_t *)from + i, 2);
@@ -117,7 +134,7 @@ static __attribute__((unused, noinline)) void store_where(void *to, uint32_t mas
 #define _mm256_mask_storeu_epi16(to, k, a) store_where(to, k, (__m256i[]){a})
 #define _mm256_storeu_si256(to, a) store_where(to, UINT16_MAX, (__m256i[]){a})
 
-static __attribute__((unused, noinline)) float fold(__m512 a, bool by_maximum) {
+ON_REGISTERS float fold(__m512 a, bool by_maximum) {
     for (int half = 8; half > 0; half /= 2) {
         for (int i = 0; i < half; i++)
             a[i] = !by_maximum ? a[i] + a[i + half] : a[i + half] > a[i] ? a[i + half] : a[i];

@@ -4,10 +4,7 @@
 // NOLINTBEGIN(bugprone-reserved-identifier)
 typedef struct {
     int rows, row_bytes; // 0 unless configured
-    union {
-        uint16_t halves[16][32];
-        float floats[16][16];
-    };
+    __m512 values[16];
 } Tile;
 
 static inline Tile *all_tiles(void) {
@@ -40,13 +37,13 @@ static inline void _tile_loadconfig(const void *config) {
 }
 
 static inline void _tile_zero(int number) {
-    memset(tile_numbered(number)->floats, 0, sizeof all_tiles()->floats);
+    memset(tile_numbered(number)->values, 0, sizeof all_tiles()->values);
 }
 
 static inline void _tile_loadd(int number, const void *from, int64_t stride) {
     Tile *tile = tile_numbered(number);
     for (int i = 0; i < tile->rows; i++)
-        memcpy(tile->floats[i], (const char *)from + i * stride, (size_t)tile->row_bytes);
+        memcpy(&tile->values[i], (const char *)from + i * stride, (size_t)tile->row_bytes);
 }
 
 #define _tile_stream_loadd _tile_loadd
@@ -54,30 +51,31 @@ static inline void _tile_loadd(int number, const void *from, int64_t stride) {
 static inline void _tile_stored(int number, void *to, int64_t stride) {
     const Tile *tile = tile_numbered(number);
     for (int i = 0; i < tile->rows; i++)
-        memcpy((char *)to + i * stride, tile->floats[i], (size_t)tile->row_bytes);
+        memcpy((char *)to + i * stride, &tile->values[i], (size_t)tile->row_bytes);
 }
 
 // The even and the odd products are summed apart, then together, and then added to the sums.
-static inline void _tile_dpbf16ps(int sums_number, int a_number, int b_number) {
+ON_REGISTERS void _tile_dpbf16ps(int sums_number, int a_number, int b_number) {
     Tile *sums = tile_numbered(sums_number);
     const Tile *a = tile_numbered(a_number), *b = tile_numbered(b_number);
     REQUIRE(sums != a && sums != b && a != b && a->rows == sums->rows &&
             b->row_bytes == sums->row_bytes && a->row_bytes == 4 * b->rows);
-    float right[16][32];
+    __m512 b_even[16], b_odd[16];
     for (int k = 0; k < b->rows; k++) {
-        for (int n = 0; n < 32; n++)
-            right[k][n] = flushed(bf16_to_f32(b->halves[k][n]));
+        b_even[k] = EVEN(b->values[k]);
+        b_odd[k] = ODD(b->values[k]);
     }
     for (int m = 0; m < sums->rows; m++) {
-        float parts[32] = {0};
+        const __m512 a_even = EVEN(a->values[m]), a_odd = ODD(a->values[m]);
+        float even[16] = {0}, odd[16] = {0};
         for (int k = 0; k < b->rows; k++) {
-            const float left[2] = {flushed(bf16_to_f32(a->halves[m][2 * k])),
-                                   flushed(bf16_to_f32(a->halves[m][2 * k + 1]))};
-            for (int n = 0; n < 32; n++)
-                parts[n] += left[n % 2] * right[k][n]; // the product is exact
+            for (int n = 0; n < 16; n++) {
+                even[n] += a_even[k] * b_even[k][n];
+                odd[n] += a_odd[k] * b_odd[k][n];
+            }
         }
         for (int n = 0; n < sums->row_bytes / 4; n++)
-            sums->floats[m][n] = flushed(sums->floats[m][n] + (parts[2 * n] + parts[2 * n + 1]));
+            sums->values[m][n] = flushed(sums->values[m][n] + (even[n] + odd[n]));
     }
 }
 // NOLINTEND(bugprone-reserved-identifier)

@@ -12,7 +12,13 @@
 #define WITH_ISA(name, isa) JOIN_NAMES(name, isa)
 #define KERNELS(name) WITH_ISA(name, ISA)
 
+// Inlining makes a copy of a loop for each constant that it is called with. Builds that are only
+// for checks do without, and compile several times as fast.
+#ifdef COMPACT_KERNELS
+#define INLINE static inline
+#else
 #define INLINE static inline __attribute__((always_inline))
+#endif
 #define NOINLINE static __attribute__((noinline))
 
 // `count` is how many elements are left: a whole vector moves if it is LANES or more. Lanes past
