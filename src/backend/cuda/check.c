@@ -1,14 +1,19 @@
+#include "backend/cuda/check.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "backend/cuda/gpu.h"
 
-void cuda_check(cudaError_t status, const char *call) {
-    if (status == cudaSuccess)
-        return;
+void gpu_failed(const char *words, const char *call) {
     fprintf(stderr,
             "moxie: the GPU failed: %s, in %s. An earlier kernel may be the cause, which "
             "CUDA_LAUNCH_BLOCKING=1 shows.\n",
-            cudaGetErrorString(status), call);
+            words, call);
     abort();
+}
+
+void cuda_check(cudaError_t status, const char *call) {
+    if (status != cudaSuccess)
+        gpu_failed(cudaGetErrorString(status), call);
 }

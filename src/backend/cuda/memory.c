@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cuda/gpu.h"
+#include "backend/cuda/library.h"
 
 enum { PAGES = 8, PAGE_BYTES = 4 << 20 };
 
@@ -70,18 +70,25 @@ static void close_gpu(Backend *backend) {
     for (int page = 0; page < PAGES; page++)
         CUDA_CHECK(cudaEventDestroy(gpu->uploads->emptied[page]));
     CUDA_CHECK(cudaFreeHost(gpu->uploads->memory));
+    library_close(gpu->library);
     free(gpu->uploads);
     free(gpu);
     backend->state = NULL;
 }
 
 static bool open_gpu(Backend *backend, Error *error) {
+    struct Library *library = library_open(error);
+    if (!library)
+        return false;
     void *pinned;
     const cudaError_t status = cudaMallocHost(&pinned, (size_t)PAGES * PAGE_BYTES);
-    if (status != cudaSuccess)
+    if (status != cudaSuccess) {
+        library_close(library);
         return fail_run(error, "the system refused pinned memory for copies to the GPU: %s",
                         cudaGetErrorString(status));
+    }
     Gpu *gpu = backend->state = allocate(1, sizeof *gpu);
+    gpu->library = library;
     int index;
     CUDA_CHECK(cudaGetDevice(&index));
     CUDA_CHECK(

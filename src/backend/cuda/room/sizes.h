@@ -4,7 +4,7 @@
 
 #include "backend/cuda/cuda.h"
 
-#define PRODUCT_SIZES(X)
+#define PRODUCT_SIZES(X) X(matmul, MatmulArgs) X(quantize, QuantizeArgs)
 
 #define GROUPED_SIZES(X)
 
@@ -17,11 +17,11 @@
 
 #define ROUTING_SIZES(X)
 
-#define ROW_SIZES(X)                                                        \
-    X(reduce, ReduceArgs)                                                   \
-    X(embed_backward, EmbedBackwardArgs) X(norm_backward, NormBackwardArgs) \
-        X(cross_entropy, CrossEntropyArgs) X(part_softmax, PartSoftmaxArgs) \
-            X(part_cross_entropy, PartCrossEntropyArgs)
+#define ROW_SIZES(X)                                                      \
+    X(reduce, ReduceArgs)                                                 \
+    X(embed_backward, EmbedBackwardArgs)                                  \
+    X(norm_backward, NormBackwardArgs) X(cross_entropy, CrossEntropyArgs) \
+        X(part_softmax, PartSoftmaxArgs) X(part_cross_entropy, PartCrossEntropyArgs)
 
 #define FOR_EACH_CUDA_OP_WITH_WORKSPACE(X) \
     PRODUCT_SIZES(X)                       \

@@ -1,0 +1,75 @@
+// What the files of the stand-in for cuBLASLt share. It has the part of the library that multiplies
+// column-major F32, BF16 and block-scaled E4M3 matrices with FP32 sums, and refuses the rest.
+#pragma once
+
+#include <cublasLt.h>
+
+#include "emulator/emulator.h"
+
+// No struct here has padding, so that they can be compared and hashed as bytes.
+typedef struct {
+    uint32_t type;
+    int32_t batch;
+    uint64_t rows, cols;
+    int64_t leading, step;
+} LtLayout;
+
+typedef struct {
+    int32_t transposes[2], scale_modes[2]; // of A and B
+    const uint8_t *scales[2];
+} LtProduct;
+
+enum { LT_A, LT_B, LT_C, LT_D, LT_OPERANDS };
+
+typedef struct {
+    uint64_t workspace_bytes;
+    uint32_t alignments[LT_OPERANDS];
+    uint32_t reductions, unused;
+} LtPreference;
+
+typedef struct {
+    LtProduct product;
+    LtLayout layouts[LT_OPERANDS];
+} LtProblem;
+
+// These refuse what is not a live descriptor of that kind.
+LtProblem lt_problem(cublasLtHandle_t handle, cublasLtMatmulDesc_t product,
+                     const cublasLtMatrixLayout_t layouts[LT_OPERANDS]);
+LtPreference lt_preference(cublasLtMatmulPreference_t preference);
+
+static inline int64_t lt_element_bytes(const LtLayout *layout) {
+    return layout->type == CUDA_R_32F ? 4 : layout->type == CUDA_R_16BF ? 2 : 1;
+}
+
+// Whether the elements that one sum takes from A or B are neighbours in memory.
+static inline bool lt_depth_is_inner(const LtProblem *p, int factor) {
+    return (p->product.transposes[factor] == CUBLAS_OP_T) == (factor == LT_A);
+}
+
+static inline int64_t lt_depth(const LtProblem *p, int factor) {
+    const LtLayout *layout = &p->layouts[factor];
+    return (int64_t)(lt_depth_is_inner(p, factor) ? layout->rows : layout->cols);
+}
+
+// M for A, and N for B.
+static inline int64_t lt_outer(const LtProblem *p, int factor) {
+    const LtLayout *layout = &p->layouts[factor];
+    return (int64_t)(lt_depth_is_inner(p, factor) ? layout->cols : layout->rows);
+}
+
+// The bytes of a factor's scales, which are whole tiles.
+int64_t lt_scale_bytes(const LtProblem *p, int factor);
+
+typedef struct {
+    LtProblem problem;
+    const char *operands[LT_D];
+    char *d;
+    float alpha, beta;
+    bool rounds_parts; // it splits each sum, and keeps the first half in D's type
+} LtCall;
+
+// The GPU's memory must be open.
+void lt_multiply(const LtCall *call);
+
+// How often the heuristic has been asked, for tests.
+int64_t lt_queries(void);

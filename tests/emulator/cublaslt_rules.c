@@ -1,0 +1,194 @@
+// cuBLASLt's heuristic and product, with the rules of its manual.
+//
+// The algorithm that it chooses takes every liberty that the preference leaves: all the workspace,
+// all the alignment, and sums that are rounded halfway.
+#include <assert.h>
+#include <string.h>
+
+#include "emulator/cublaslt.h"
+
+typedef struct {
+    uint64_t problem; // a hash
+    LtPreference preference;
+} Algorithm;
+
+static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t), "it travels in one");
+
+static const char NAMES[] = "ABCD";
+
+static void check_layout(const LtProblem *p, int operand) {
+    const LtLayout *l = &p->layouts[operand];
+    RULE(l->rows >= 1 && l->cols >= 1 && l->rows <= INT32_MAX && l->cols <= INT32_MAX,
+         "cuBLASLt's %c is empty or too large", NAMES[operand]);
+    RULE(l->leading >= (int64_t)l->rows,
+         "cuBLASLt's %c has a leading dimension of %lld, below its %llu rows", NAMES[operand],
+         (long long)l->leading, (unsigned long long)l->rows);
+    RULE(l->batch >= 1 && l->batch == p->layouts[LT_D].batch && l->step >= 0,
+         "cuBLASLt's %c has another batch count than D, or a negative step", NAMES[operand]);
+}
+
+static void check_shapes(const LtProblem *p) {
+    for (int i = 0; i < LT_OPERANDS; i++)
+        check_layout(p, i);
+    for (int i = LT_A; i <= LT_B; i++)
+        RULE(p->product.transposes[i] == CUBLAS_OP_N || p->product.transposes[i] == CUBLAS_OP_T,
+             "cuBLASLt's %c has an unknown transpose", NAMES[i]);
+    const LtLayout *c = &p->layouts[LT_C], *d = &p->layouts[LT_D];
+    RULE(lt_depth(p, LT_A) == lt_depth(p, LT_B) && lt_outer(p, LT_A) == (int64_t)d->rows &&
+             lt_outer(p, LT_B) == (int64_t)d->cols && c->rows == d->rows && c->cols == d->cols,
+         "cuBLASLt's shapes do not agree, given their transposes");
+    RULE(d->batch == 1 || d->step >= (int64_t)d->rows, "the matrices of cuBLASLt's D overlap");
+}
+
+static bool is_scaled(const LtProblem *p) {
+    return p->layouts[LT_A].type == CUDA_R_8F_E4M3;
+}
+
+// Compute capability 10 takes other transposes too, but no other GPU with FP8 does.
+static void check_scaled(const LtProblem *p) {
+    RULE(emulator_settings()->capability >= 100, "block scales need compute capability 10.0");
+    RULE(lt_depth_is_inner(p, LT_A) && lt_depth_is_inner(p, LT_B), "an FP8 product is not TN");
+    RULE(p->layouts[LT_D].batch == 1, "batches of FP8 products are not emulated");
+    for (int i = 0; i < LT_OPERANDS; i++) {
+        const LtLayout *l = &p->layouts[i];
+        RULE(((int64_t)l->rows | l->leading) * lt_element_bytes(l) % 16 == 0,
+             "an FP8 product's %c needs rows and a leading dimension of whole 16 bytes", NAMES[i]);
+    }
+    for (int i = LT_A; i <= LT_B; i++) {
+        RULE(p->product.scale_modes[i] == CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0,
+             "the scale mode of %c is not VEC32_UE8M0", NAMES[i]);
+        RULE(p->product.scales[i] && (uintptr_t)p->product.scales[i] % 16 == 0,
+             "the scales of %c are missing or not aligned to 16 bytes", NAMES[i]);
+    }
+}
+
+static void check_problem(const LtProblem *p) {
+    check_shapes(p);
+    const uint32_t in = p->layouts[LT_A].type, out = p->layouts[LT_D].type;
+    const bool narrow = in == CUDA_R_16BF || in == CUDA_R_8F_E4M3;
+    RULE(in == p->layouts[LT_B].type && out == p->layouts[LT_C].type &&
+             (narrow ? out == CUDA_R_16BF || out == CUDA_R_32F : in == CUDA_R_32F && out == in),
+         "cuBLASLt has no product of those types");
+    if (is_scaled(p))
+        check_scaled(p);
+    for (int i = LT_A; i <= LT_B && !is_scaled(p); i++)
+        RULE(!p->product.scales[i] && !p->product.scale_modes[i], "only FP8 factors have scales");
+}
+
+static uint64_t hash_of(LtProblem problem) {
+    problem.product.scales[LT_A] = problem.product.scales[LT_B] = NULL; // they may move
+    uint64_t hash = (uint64_t)emulator_settings()->capability;
+    for (size_t i = 0; i < sizeof problem; i++)
+        hash = (hash ^ ((const uint8_t *)&problem)[i]) * 0x100000001B3;
+    return hash;
+}
+
+static _Atomic int64_t queries;
+
+int64_t lt_queries(void) {
+    return queries;
+}
+
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t product,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                              cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                              cublasLtMatmulPreference_t preference, int wanted,
+                                              cublasLtMatmulHeuristicResult_t results[],
+                                              int *found) {
+    const LtProblem problem = lt_problem(handle, product, (cublasLtMatrixLayout_t[]){a, b, c, d});
+    check_problem(&problem);
+    RULE(wanted > 0, "cuBLASLt is asked for no algorithm");
+    const Algorithm algorithm = {hash_of(problem), lt_preference(preference)};
+    for (int i = 0; i < LT_OPERANDS; i++) {
+        const int64_t alignment = algorithm.preference.alignments[i];
+        RULE((alignment & (alignment - 1)) == 0 &&
+                 alignment >= (is_scaled(&problem) ? 16 : lt_element_bytes(&problem.layouts[i])),
+             "no algorithm takes %c aligned to %lld bytes", NAMES[i], (long long)alignment);
+    }
+    results[0] =
+        (cublasLtMatmulHeuristicResult_t){.workspaceSize = algorithm.preference.workspace_bytes};
+    memcpy(&results[0].algo, &algorithm, sizeof algorithm);
+    *found = 1;
+    queries++;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+// From its first element to its last.
+static size_t span_of(const LtLayout *l) {
+    return (size_t)(((l->batch - 1) * l->step + ((int64_t)l->cols - 1) * l->leading +
+                     (int64_t)l->rows) *
+                    lt_element_bytes(l));
+}
+
+static bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes) {
+    return (uintptr_t)a < (uintptr_t)b + b_bytes && (uintptr_t)b < (uintptr_t)a + a_bytes;
+}
+
+static void check_memory(const LtCall *call, const LtPreference *needs, const void *workspace,
+                         size_t workspace_bytes) {
+    const LtProblem *p = &call->problem;
+    RULE(workspace_bytes >= needs->workspace_bytes, "cuBLASLt's workspace is too small");
+    RULE((uintptr_t)workspace % 256 == 0 &&
+             (!workspace_bytes || emulator_on_device(workspace, workspace_bytes)),
+         "cuBLASLt's workspace is not the GPU's memory, aligned to 256 bytes");
+    for (int i = 0; i < LT_OPERANDS; i++) {
+        const LtLayout *l = &p->layouts[i];
+        const char *start = i == LT_D ? call->d : call->operands[i];
+        const int64_t step_bytes = l->batch > 1 ? l->step * lt_element_bytes(l) : 0;
+        RULE(emulator_on_device(start, span_of(l)), "cuBLASLt's %c is not in the GPU's memory",
+             NAMES[i]);
+        RULE(((uintptr_t)start | (uintptr_t)step_bytes) % needs->alignments[i] == 0,
+             "cuBLASLt's %c is less aligned than the preference said", NAMES[i]);
+        RULE(!overlap(start, span_of(l), workspace, workspace_bytes),
+             "cuBLASLt's %c overlaps the workspace", NAMES[i]);
+    }
+    for (int i = LT_A; i <= LT_B; i++) {
+        RULE(call->operands[i] != call->d, "cuBLASLt's D is one of its factors");
+        RULE(!is_scaled(p) ||
+                 emulator_on_device(p->product.scales[i], (size_t)lt_scale_bytes(p, i)),
+             "the scales of %c are not whole tiles in the GPU's memory", NAMES[i]);
+    }
+    RULE(call->operands[LT_C] != call->d ||
+             memcmp(&p->layouts[LT_C], &p->layouts[LT_D], sizeof(LtLayout)) == 0,
+         "cuBLASLt's C is D, but has another layout");
+}
+
+// Both ends, which shows a workspace that is too short or still in use, and costs little.
+static void spoil(char *workspace, size_t bytes) {
+    const size_t end = bytes < 4096 ? bytes : 4096;
+    if (end) {
+        memset(workspace, 0xFF, end);
+        memset(workspace + bytes - end, 0xFF, end);
+    }
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t product,
+                              const void *alpha, const void *a, cublasLtMatrixLayout_t a_layout,
+                              const void *b, cublasLtMatrixLayout_t b_layout, const void *beta,
+                              const void *c, cublasLtMatrixLayout_t c_layout, void *d,
+                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t *chosen,
+                              void *workspace, size_t workspace_bytes, cudaStream_t stream) {
+    RULE(alpha && beta && !emulator_on_device(alpha, 0) && !emulator_on_device(beta, 0),
+         "cuBLASLt's alpha and beta are not in the host's memory");
+    RULE(chosen, "without an algorithm, cuBLASLt may round parts of its sums");
+    Algorithm algorithm;
+    memcpy(&algorithm, chosen, sizeof algorithm);
+    const LtCall call = {
+        lt_problem(handle, product,
+                   (cublasLtMatrixLayout_t[]){a_layout, b_layout, c_layout, d_layout}),
+        {a, b, c},
+        d,
+        *(const float *)alpha,
+        *(const float *)beta,
+        algorithm.preference.reductions &
+            (CUBLASLT_REDUCTION_SCHEME_INPLACE | CUBLASLT_REDUCTION_SCHEME_OUTPUT_TYPE)};
+    check_problem(&call.problem);
+    RULE(algorithm.problem == hash_of(call.problem),
+         "cuBLASLt's algorithm was chosen for another problem");
+    check_memory(&call, &algorithm.preference, workspace, workspace_bytes);
+    emulator_begin_work(stream);
+    spoil(workspace, algorithm.preference.workspace_bytes);
+    lt_multiply(&call);
+    emulator_end_work(stream);
+    return CUBLAS_STATUS_SUCCESS;
+}
