@@ -65,11 +65,11 @@ static void embed_backward(Trial *t, const int64_t *n) {
                                            ids, n[3], n[4]});
 }
 
-// LayerNorm; inputs so small that epsilon matters
+// LayerNorm; inputs so small that epsilon matters; and as n[6], gains of the trial's type
 static NormArgs norm_inputs(Trial *t, const int64_t *n) {
     NormArgs args = {.x = normal(t, t->dtype, n[0], n[1], PADDED, n[3] ? 1e-3F : 3),
                      .epsilon = 1e-5F};
-    args.gain = normal(t, DTYPE_F32, 1, n[1], DENSE, 1);
+    args.gain = normal(t, n[6] ? t->dtype : DTYPE_F32, 1, n[1], DENSE, 1);
     if (n[2])
         args.bias = normal(t, DTYPE_F32, 1, n[1], DENSE, 1);
     return args;
@@ -233,5 +233,34 @@ const Case ROW_CASES[] = {
     {OP_cross_entropy, cross_entropy, {700, 37, 100, true}},
     {OP_cross_entropy, cross_entropy, {3, 20011, 3, true}},
     {OP_cross_entropy, cross_entropy, {5, 64, 1, false}},
+    {OP_convert, convert, {3, 2056}, ON_GPUS},
+    {OP_copy_rows, copy_rows, {37, 520, 1}, ON_GPUS},
+    {OP_copy_rows, copy_rows, {37, 64, 2}, ON_GPUS},
+    {OP_add_parts, add_parts, {3, 1032, 8, true}, ON_GPUS},
+    {OP_embed, embed, {5, 6144, 4, 1}, ON_GPUS},
+    {OP_embed_backward, embed_backward, {1300, 24, 3, 2, 1}, ON_GPUS},
+    {OP_embed_backward, embed_backward, {512, 8, 1, -1}, ON_GPUS},
+    {OP_embed_backward, embed_backward, {257, 9, 300, -1}, ON_GPUS},
+    {OP_norm, norm, {3, 6144, [6] = true}, ON_GPUS},
+    {OP_norm, norm, {17, 512}, ON_GPUS},
+    {OP_norm, norm, {5, 1032, true}, ON_GPUS},
+    {OP_norm, norm, {2, 8200}, ON_GPUS},
+    {OP_norm_backward, norm_backward, {9, 7168, false, false, 2, false, true}, ON_GPUS},
+    {OP_norm_backward, norm_backward, {11, 1032, true, false, 1}, ON_GPUS},
+    {OP_norm_backward, norm_backward, {130, 128, true, false, 0, true}, ON_GPUS},
+    {OP_norm_backward, norm_backward, {9, 8200, true}, ON_GPUS},
+    {OP_rope, rope, {9, 64, 20, false, true}, ON_GPUS},
+    {OP_rope, rope, {3, 24, 5, true, true}, ON_GPUS},
+    {OP_swiglu, swiglu, {3, 2048, true, 2}, ON_GPUS},
+    {OP_swiglu_backward, swiglu_backward, {5, 2048, true, 2}, ON_GPUS},
+    {OP_cross_entropy, cross_entropy, {1, 154880, 3, true}, ON_GPUS},
+    {OP_part_softmax, part_softmax, {9, 2049, 3}, ON_GPUS},
+    {OP_copy_rows, copy_rows, {1500, 6144, 1}, ON_REAL_GPUS},
+    {OP_embed_backward, embed_backward, {20000, 256, 40, 3, 2}, ON_REAL_GPUS},
+    {OP_norm, norm, {1500, 6144}, ON_REAL_GPUS},
+    {OP_norm_backward, norm_backward, {4200, 2048, false, false, 2}, ON_REAL_GPUS},
+    {OP_rope, rope, {2048, 64, 64, true}, ON_REAL_GPUS},
+    {OP_swiglu_backward, swiglu_backward, {3000, 2048, true, 2}, ON_REAL_GPUS},
+    {OP_cross_entropy, cross_entropy, {64, 154880, 3, true}, ON_REAL_GPUS},
     {0},
 };

@@ -85,5 +85,9 @@ const Case UPDATE_CASES[] = {
     {OP_blend, blend, {701, 37, true}},
     {OP_column_max, column_max, {1, 1}},
     {OP_column_max, column_max, {9, 37}},
+    {OP_column_max, column_max, {161, 64}, ON_GPUS},
+    {OP_reduce, reduce, {8, 4096, true}, ON_GPUS},
+    {OP_reduce, reduce, {4000, 4099, true}, ON_REAL_GPUS},
+    {OP_adamw, adamw, {1000, 4099, REMAINDER}, ON_REAL_GPUS},
     {0},
 };

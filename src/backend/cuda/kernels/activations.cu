@@ -55,33 +55,47 @@ struct Rope {
     Halves table;
     Divisor heads;
     float sine_sign;
+    bool interleaved;
 };
 
+__device__ __forceinline__ void turn_pair(float &u, float &w, float cosine, float sine) {
+    const float turned = fmaf(u, cosine, -w * sine);
+    w = fmaf(w, cosine, u * sine);
+    u = turned;
+}
+
+template <bool PLAIN>
+__device__ __forceinline__ Octet table_octet(const Tensor &half, int64_t token, int64_t col) {
+    const Tensor t = known_f32(half);
+    return widen(t, PLAIN ? fetch_aligned(t, token, col) : fetch(t, token, col));
+}
+
 // A thread for each eight pairs, which are two octets.
-template <bool INTERLEAVED>
-__global__ void turn_pairs(const __grid_constant__ Rope a, Sweep sweep) {
+template <bool PLAIN> __global__ void turn_pairs(const __grid_constant__ Rope a, Sweep sweep) {
+    using X = Access<PLAIN>;
     const Place p = own_place(sweep);
     if (!p.inside)
         return;
-    const int64_t token = quotient(p.row, a.heads), first = INTERLEAVED ? 2 * p.col : p.col,
-                  second = INTERLEAVED ? first + OCTET : first;
-    const Fetched fetched[] = {fetch(a.x.first, p.row, first), fetch(a.x.second, p.row, second),
-                               fetch(a.table.first, token, p.col),
-                               fetch(a.table.second, token, p.col)};
-    Octet x[] = {widen(a.x.first, fetched[0]), widen(a.x.second, fetched[1])};
-    const Octet cosines = widen(a.table.first, fetched[2]),
-                sines = widen(a.table.second, fetched[3]);
+    const int64_t token = quotient(p.row, a.heads), first = a.interleaved ? 2 * p.col : p.col,
+                  second = a.interleaved ? first + OCTET : first;
+    const Fetched fetched[] = {X::start(a.x.first, p.row, first),
+                               X::start(a.x.second, p.row, second)};
+    const Octet cosines = table_octet<PLAIN>(a.table.first, token, p.col),
+                sines = table_octet<PLAIN>(a.table.second, token, p.col);
+    Octet x[] = {X::finish(a.x.first, fetched[0]), X::finish(a.x.second, fetched[1])};
+    if (a.interleaved) {
 #pragma unroll
-    for (int i = 0; i < OCTET; i++) {
-        float &u = INTERLEAVED ? x[i / 4].v[i % 4 * 2] : x[0].v[i];
-        float &w = INTERLEAVED ? x[i / 4].v[i % 4 * 2 + 1] : x[1].v[i];
-        const float sine = sines.v[i] * a.sine_sign, turned = fmaf(u, cosines.v[i], -w * sine);
-        w = fmaf(w, cosines.v[i], u * sine);
-        u = turned;
+        for (int i = 0; i < OCTET; i++)
+            turn_pair(x[i / 4].v[i % 4 * 2], x[i / 4].v[i % 4 * 2 + 1], cosines.v[i],
+                      sines.v[i] * a.sine_sign);
+    } else {
+#pragma unroll
+        for (int i = 0; i < OCTET; i++)
+            turn_pair(x[0].v[i], x[1].v[i], cosines.v[i], sines.v[i] * a.sine_sign);
     }
-    store_octet(a.out.first, p.row, first, x[0]);
-    if (second < a.out.second.cols)
-        store_octet(a.out.second, p.row, second, x[1]);
+    X::write(a.out.first, p.row, first, x[0]);
+    if (PLAIN || second < a.out.second.cols)
+        X::write(a.out.second, p.row, second, x[1]);
 }
 
 // ---- SwiGLU
@@ -93,22 +107,25 @@ struct Swiglu {
     float *dscale;
 };
 
-__global__ void gate_rows(const __grid_constant__ Swiglu a, Sweep sweep) {
+template <bool PLAIN> __global__ void gate_rows(const __grid_constant__ Swiglu a, Sweep sweep) {
+    using X = Access<PLAIN>;
     const Place p = own_place(sweep);
     if (!p.inside)
         return;
     const Tensor &gates = a.gate_up.first, &ups = a.gate_up.second;
     const float scale = a.scale ? a.scale[p.row] : 1;
-    const Fetched fetched[] = {fetch(gates, p.row, p.col), fetch(ups, p.row, p.col)};
-    const Octet gate = widen(gates, fetched[0]), up = widen(ups, fetched[1]);
+    const Fetched fetched[] = {X::start(gates, p.row, p.col), X::start(ups, p.row, p.col)};
+    const Octet gate = X::finish(gates, fetched[0]), up = X::finish(ups, fetched[1]);
     Octet out;
 #pragma unroll
     for (int i = 0; i < OCTET; i++)
         out.v[i] = swiglu(gate.v[i], up.v[i], scale);
-    store_octet(a.y, p.row, p.col, out);
+    X::write(a.y, p.row, p.col, out);
 }
 
+template <bool PLAIN>
 __global__ void gate_rows_backward(const __grid_constant__ Swiglu a, int team_size) {
+    using X = Access<PLAIN>;
     const Team team = own_team(team_size);
     const Tensor &gates = a.gate_up.first, &ups = a.gate_up.second;
     const int64_t row = (int64_t)blockIdx.x * team.count + team.index;
@@ -117,10 +134,10 @@ __global__ void gate_rows_backward(const __grid_constant__ Swiglu a, int team_si
     float dscale[1] = {};
 #pragma unroll 1
     for (int col = team.lane * OCTET; col < cols; col += team.size * OCTET) {
-        const Fetched fetched[] = {fetch(gates, row, col), fetch(ups, row, col),
-                                   fetch(a.y, row, col)};
-        Octet gate = widen(gates, fetched[0]), up = widen(ups, fetched[1]);
-        const Octet dy = widen(a.y, fetched[2]);
+        const Fetched fetched[] = {X::start(gates, row, col), X::start(ups, row, col),
+                                   X::start(a.y, row, col)};
+        Octet gate = X::finish(gates, fetched[0]), up = X::finish(ups, fetched[1]);
+        const Octet dy = X::finish(a.y, fetched[2]);
 #pragma unroll
         for (int i = 0; i < OCTET; i++) {
             const SwigluGradient gradient = swiglu_gradient(gate.v[i], up.v[i], scale, dy.v[i]);
@@ -128,8 +145,8 @@ __global__ void gate_rows_backward(const __grid_constant__ Swiglu a, int team_si
             up.v[i] = gradient.up;
             dscale[0] += gradient.scale;
         }
-        store_octet(a.dgate_up.first, row, col, gate);
-        store_octet(a.dgate_up.second, row, col, up);
+        X::write(a.dgate_up.first, row, col, gate);
+        X::write(a.dgate_up.second, row, col, up);
     }
     if (!a.scale)
         return;
@@ -148,19 +165,25 @@ void cuda_rope_table(const Backend *, const RopeTableArgs *a, Workspace *) {
 void cuda_rope(const Backend *, const RopeArgs *a, Workspace *) {
     const Sweep sweep = sweep_of(a->x.rows, a->x.cols / 2);
     const Rope rope = {a->interleaved ? Halves{a->out, a->out} : halves_of(a->out),
-                       a->interleaved ? Halves{a->x, a->x} : halves_of(a->x), halves_of(a->table),
-                       divisor_of(a->x.rows / a->table.rows), a->inverse ? -1.0F : 1.0F};
-    launch(a->interleaved ? turn_pairs<true> : turn_pairs<false>, launch_of(sweep), rope, sweep);
+                       a->interleaved ? Halves{a->x, a->x} : halves_of(a->x),
+                       halves_of(a->table),
+                       divisor_of(a->x.rows / a->table.rows),
+                       a->inverse ? -1.0F : 1.0F,
+                       a->interleaved};
+    const bool plain =
+        are_plain(a->out, a->x) && a->x.cols / 2 % OCTET == 0 && rows_aligned(a->table);
+    launch(plain ? turn_pairs<true> : turn_pairs<false>, launch_of(sweep), rope, sweep);
 }
 
 void cuda_swiglu(const Backend *, const SwigluArgs *a, Workspace *) {
     const Sweep sweep = sweep_of(a->out.rows, a->out.cols);
-    launch(gate_rows, launch_of(sweep),
+    launch(are_plain(a->out, a->gate_up) ? gate_rows<true> : gate_rows<false>, launch_of(sweep),
            Swiglu{a->out, halves_of(a->gate_up), {}, (const float *)a->scale.data}, sweep);
 }
 
 void cuda_swiglu_backward(const Backend *, const SwigluBackwardArgs *a, Workspace *) {
-    launch(gate_rows_backward, team_launch(a->dy),
+    const bool plain = are_plain(a->dy, a->gate_up, a->dgate_up);
+    launch(plain ? gate_rows_backward<true> : gate_rows_backward<false>, team_launch(a->dy),
            Swiglu{a->dy, halves_of(a->gate_up), halves_of(a->dgate_up),
                   (const float *)a->scale.data, (float *)a->dscale.data},
            team_size(a->dy.cols));

@@ -111,7 +111,7 @@ void cuda_convert(const Backend *backend, const ConvertArgs *a, Workspace *works
 }
 
 void cuda_copy_rows(const Backend *, const CopyRowsArgs *a, Workspace *) {
-    if (!copy_as<uint4>(a) && !copy_as<uint32_t>(a) && !copy_as<uint16_t>(a))
+    if (!copy_as<uint4>(a) && !copy_as<uint32_t>(a))
         copy_as<uint8_t>(a);
 }
 

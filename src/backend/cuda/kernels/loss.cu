@@ -19,12 +19,6 @@ __device__ __forceinline__ float fast_exp(float x) {
     return fast_exp2(x * 1.44269504F);
 }
 
-// The compiler then leaves out the code for BF16.
-__device__ __forceinline__ Tensor known_f32(Tensor t) {
-    t.dtype = DTYPE_F32;
-    return t;
-}
-
 struct Logits {
     Tensor values;
     const int32_t *targets;

@@ -1,4 +1,4 @@
-// RMS norm and LayerNorm. With HELD, rows are aligned BF16 and stay in registers from one pass over
+// RMS norm and LayerNorm. With HELD, rows are plain and stay in registers from one pass over
 // them to the next; without it, any row is read again from the cache. Both give the same bits.
 #include "backend/cuda/kernels/octets.cuh"
 #include "backend/cuda/kernels/teams.cuh"
@@ -41,13 +41,6 @@ template <bool HELD> struct Share {
     __device__ __forceinline__ Octet parameter(const Tensor &t, int k) const {
         return widen(t, HELD ? fetch_aligned(t, 0, col(k)) : fetch(t, 0, col(k)));
     }
-
-    __device__ __forceinline__ void write(const Tensor &t, int k, const Octet &o) const {
-        if constexpr (HELD)
-            *reinterpret_cast<uint4 *>(row_of<uint16_t>(t, row) + col(k)) = pack_octet(o);
-        else
-            store_octet(t, row, col(k), o);
-    }
 };
 
 // That share of a tensor, which is zeros if the tensor is absent.
@@ -61,7 +54,7 @@ template <bool HELD> struct Input {
         if constexpr (HELD) {
             share.each([&](int k) {
                 if (t.data)
-                    held[k] = *reinterpret_cast<uint4 *>(row_of<uint16_t>(t, own.row) + own.col(k));
+                    held[k] = Access<HELD>::start(t, own.row, own.col(k)).low;
             });
         }
     }
@@ -122,7 +115,7 @@ __global__ void __launch_bounds__(TEAM_BLOCK)
             o.v[i] = o.v[i] * scale * gain.v[i];
         if (a.bias.data)
             add_to(o, share.parameter(a.bias, k));
-        share.write(a.out, k, o);
+        Access<HELD>::write(a.out, share.row, share.col(k), o);
     });
 }
 
@@ -172,7 +165,7 @@ __device__ __forceinline__ void row_backward(const NormBackwardArgs &a, const Sh
             dx.v[i] = fmaf(scale, fmaf(-n, mean_un, gain.v[i] * d.v[i] - mean_u), dx.v[i]);
             of_gain.v[i] = d.v[i] * n;
         }
-        share.write(a.dx, k, dx);
+        Access<HELD>::write(a.dx, share.row, share.col(k), dx);
         if (a.dgain.data)
             add_running(dgain, k, of_gain);
         if (a.dbias.data)
@@ -230,23 +223,20 @@ __global__ void join_blocks(float *dgain, float *dbias, int64_t cols, NormRoom r
     gradient[col] += sum;
 }
 
-// Absent tensors pass.
-template <typename... Tensors> bool can_hold(Tensors... t) {
-    return ((!tensor_present(t) || (t.dtype == DTYPE_BF16 && rows_aligned(t) &&
-                                    t.cols % OCTET == 0 && t.cols <= TEAM_COLS)) &&
-            ...);
+bool can_hold(Tensor x, Tensor gain) {
+    return are_plain(x) && x.cols <= TEAM_COLS && rows_aligned(gain);
 }
 
 } // namespace
 
 void cuda_norm(const Backend *, const NormArgs *a, Workspace *) {
-    const bool held = can_hold(a->out, a->x) && rows_aligned(a->gain) && rows_aligned(a->bias);
+    const bool held = can_hold(a->x, a->gain) && are_plain(a->out) && rows_aligned(a->bias);
     launch(held ? normalize<true> : normalize<false>, team_launch(a->x), *a, team_size(a->x.cols));
 }
 
 void cuda_norm_backward(const Backend *, const NormBackwardArgs *a, Workspace *workspace) {
     const NormRoom room = norm_backward_room(a, workspace);
-    const bool held = can_hold(a->dx, a->dy, a->x, a->addend) && rows_aligned(a->gain);
+    const bool held = can_hold(a->x, a->gain) && are_plain(a->dx, a->dy, a->addend);
     const size_t running_bytes =
         room.running ? 0 : sizeof(float[TEAM_COLS]) * (size_t)room.gradients;
     launch(held ? normalize_backward<true> : normalize_backward<false>,

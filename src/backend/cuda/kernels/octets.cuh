@@ -52,6 +52,12 @@ __device__ __forceinline__ Octet widen(const Tensor &t, const Fetched &f) {
              __uint_as_float(f.high.z), __uint_as_float(f.high.w)}};
 }
 
+// The compiler then leaves out the code for BF16.
+__device__ __forceinline__ Tensor known_f32(Tensor t) {
+    t.dtype = DTYPE_F32;
+    return t;
+}
+
 __device__ __forceinline__ void add_to(Octet &sum, const Octet &o) {
 #pragma unroll
     for (int i = 0; i < OCTET; i++)
@@ -83,6 +89,38 @@ __device__ __forceinline__ void add_rows(Octet &sum, const Tensor &t, int64_t co
 inline Tensor flat(Tensor t) {
     return {t.data, t.dtype, 1, tensor_elements(t), tensor_elements(t)};
 }
+
+// ---- Plain tensors: BF16, in whole and aligned octets
+
+// Absent tensors pass.
+template <typename... Tensors> bool are_plain(Tensors... t) {
+    return (
+        (!tensor_present(t) || (t.dtype == DTYPE_BF16 && rows_aligned(t) && t.cols % OCTET == 0)) &&
+        ...);
+}
+
+// Testing the type and alignment takes more instructions than most ops do. So those that every
+// layer runs have a second kernel without the tests, which gives the same bits.
+template <bool PLAIN> struct Access {
+    static __device__ __forceinline__ Fetched start(const Tensor &t, int64_t row, int64_t col) {
+        if constexpr (PLAIN)
+            return {*reinterpret_cast<const uint4 *>(row_of<uint16_t>(t, row) + col)};
+        else
+            return fetch(t, row, col);
+    }
+
+    static __device__ __forceinline__ Octet finish(const Tensor &t, const Fetched &f) {
+        return PLAIN ? unpack_octet(f.low) : widen(t, f);
+    }
+
+    static __device__ __forceinline__ void write(const Tensor &t, int64_t row, int64_t col,
+                                                 const Octet &o) {
+        if constexpr (PLAIN)
+            *reinterpret_cast<uint4 *>(row_of<uint16_t>(t, row) + col) = pack_octet(o);
+        else
+            store_octet(t, row, col, o);
+    }
+};
 
 // ---- Threads for the pieces of a matrix
 

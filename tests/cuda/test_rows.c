@@ -1,0 +1,107 @@
+// What the ops' cases cannot see within their tolerance: exact bits, and values that are not
+// finite.
+#include "cuda/support/gpus.h"
+#include "cuda/support/remote.h"
+
+static Trial run_on_gpu(const Case *c, Dtype dtype) {
+    Device gpu = gpu_open(1 << 24);
+    Trial trial = {.dtype = dtype};
+    trial_run_remotely(&trial, c, &gpu);
+    device_close(&gpu);
+    return trial;
+}
+
+typedef void Comparison(const char *label, const Trial *trial, const Trial *expected);
+
+static void compare_with_ref(Case c, Dtype dtype, Comparison *compare) {
+    Trial trial = run_on_gpu(&c, dtype), expected = {.dtype = dtype};
+    trial_run(&expected, &c, ref_backend());
+    compare(op_name(c.op), &trial, &expected);
+    device_close(&trial.device);
+    device_close(&expected.device);
+}
+
+static void random_numbers_have_the_same_bits_as_on_the_cpu(void **state) {
+    compare_with_ref(*case_of(OP_fill_normal, 1), DTYPE_F32, assert_same_bits);
+}
+
+// elements, and how many lie before them
+static void round_shifted(Trial *t, const int64_t *n) {
+    const Tensor value = tensor_cols(blank(t, DTYPE_BF16, 1, n[0] + n[1], DENSE), n[1], n[0]),
+                 x = tensor_cols(normal(t, DTYPE_F32, 1, n[0] + n[1], DENSE, 1), n[1], n[0]);
+    const StoredWeights weights = {
+        .value = result(t, tensor_reshape(value, n[0])), .stochastic = true, .key = 9};
+    op_set_weights(&t->device, &(SetWeightsArgs){.weights = weights, .x = x, .factor = 1});
+}
+
+static void stochastic_rounding_has_the_same_bits_wherever_a_tensor_starts(void **state) {
+    for (int64_t shift = 0; shift < 2; shift++)
+        compare_with_ref((Case){OP_set_weights, round_shifted, {5003, shift}}, DTYPE_BF16,
+                         assert_same_bits);
+}
+
+static void far_turns(Trial *t, const int64_t *n) {
+    const Tensor positions = integers(t, DTYPE_I32, 100, 1, 0, n[0]),
+                 frequencies = normal(t, DTYPE_F32, 1, 32, DENSE, 1);
+    op_rope_table(&t->device, &(RopeTableArgs){result(t, blank(t, DTYPE_F32, 100, 64, DENSE)),
+                                               positions, frequencies, 1});
+}
+
+static void assert_within_last_place(const char *label, const Trial *trial, const Trial *expected) {
+    const float *got = tensor_at(trial->results[0], 0, 0),
+                *wanted = tensor_at(expected->results[0], 0, 0);
+    for (int64_t i = 0; i < tensor_elements(trial->results[0]); i++)
+        CHECK(fabsf(got[i] - wanted[i]) <= 0x1p-23F * fabsf(wanted[i]), "%s has %.9g, not %.9g",
+              label, got[i], wanted[i]);
+}
+
+static void angles_are_accurate_at_any_position(void **state) {
+    for (int bits = 10; bits <= 30; bits += 10)
+        compare_with_ref((Case){OP_rope_table, far_turns, {1 << bits}}, DTYPE_F32,
+                         assert_within_last_place);
+}
+
+// Only the last few are possible, and one of those is the target.
+static void masked_logits(Trial *t, const int64_t *n) {
+    const Tensor logits = normal(t, DTYPE_F32, 3, 2100, DENSE, 1);
+    PREPARE(t, fill, (&(FillArgs){tensor_cols(logits, 0, 2090), -INFINITY}));
+    op_cross_entropy(&t->device,
+                     &(CrossEntropyArgs){result(t, blank(t, DTYPE_F32, 3, 1, DENSE)),
+                                         result(t, blank(t, t->dtype, 3, 2100, DENSE)), logits,
+                                         integers(t, DTYPE_I32, 3, 1, 2090, 2099), 1});
+}
+
+static void impossible_tokens_add_nothing_to_the_loss(void **state) {
+    compare_with_ref((Case){OP_cross_entropy, masked_logits}, DTYPE_F32, assert_trial_agrees);
+}
+
+// with a remainder, or else stochastically
+static void store_nan(Trial *t, const int64_t *n) {
+    StoredWeights weights = {result(t, normal(t, DTYPE_BF16, 1, 9, DENSE, 1)), .stochastic = !n[0]};
+    if (n[0])
+        weights.remainder = blank(t, DTYPE_I16, 1, 9, DENSE);
+    const Tensor x = blank(t, DTYPE_F32, 1, 9, DENSE);
+    for (int64_t i = 0; i < x.cols; i++)
+        *(uint32_t *)tensor_at(x, 0, i) = 0x7FFFFFFF; // as a GPU's arithmetic makes it
+    op_set_weights(&t->device, &(SetWeightsArgs){.weights = weights, .x = x, .factor = 1});
+}
+
+static void a_weight_that_is_not_a_number_stays_so(void **state) {
+    for (int64_t form = 0; form < 2; form++) {
+        Trial trial = run_on_gpu(&(Case){OP_set_weights, store_nan, {form}}, DTYPE_BF16);
+        for (int64_t i = 0; i < trial.results[0].cols; i++)
+            assert_true(isnan(bf16_to_f32(*(uint16_t *)tensor_at(trial.results[0], 0, i))));
+        device_close(&trial.device);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(random_numbers_have_the_same_bits_as_on_the_cpu),
+        TEST(stochastic_rounding_has_the_same_bits_wherever_a_tensor_starts),
+        TEST(angles_are_accurate_at_any_position),
+        TEST(impossible_tokens_add_nothing_to_the_loss),
+        TEST(a_weight_that_is_not_a_number_stays_so),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
