@@ -84,6 +84,7 @@ OpCost matmul_cost(const MatmulArgs *a) {
     REQUIRE(a->transpose_a ? is_real_shaped(a->a, depth, m) : is_real_shaped(a->a, m, depth));
     REQUIRE(a->transpose_b ? is_real_shaped(a->b, n, depth) : is_real_shaped(a->b, depth, n));
     REQUIRE((!a->mxfp8.a || a->a.dtype == DTYPE_BF16) && (!a->mxfp8.b || a->b.dtype == DTYPE_BF16));
+    REQUIRE(!a->b_decoded || a->b.dtype == DTYPE_BF16);
     const double batch = (double)max_i64(a->batch, 1);
     return (OpCost){2 * batch * (double)(m * n) * (double)depth,
                     batch * BYTES(a->out, a->a, a->b, a->addend),

@@ -42,6 +42,21 @@ static void quantize(Trial *t, const int64_t *n) {
     op_quantize(&t->device, &args);
 }
 
+// rows, columns, blocks run down. Every BF16 there is: first in order, so that blocks have one
+// magnitude, and in the other run scattered, so that NaN and infinity meet all the others.
+static void every_value(Trial *t, const int64_t *n) {
+    const QuantizeArgs args = {.mx = blank_mx(t, n), .x = blank(t, DTYPE_BF16, n[0], n[1], PADDED)};
+    for (int64_t i = 0; i < n[0] * n[1]; i++) {
+        const float value = bf16_to_f32((uint16_t)(t->dtype == DTYPE_F32 ? i + 1 : i * 37));
+        uint16_t *at =
+            n[2] ? tensor_at(args.x, i % n[0], i / n[0]) : tensor_at(args.x, i / n[1], i % n[1]);
+        *at = bf16_from_f32(value); // so that a NaN is quiet, as those of arithmetic are
+    }
+    result(t, args.mx.codes);
+    result(t, args.mx.scales);
+    op_quantize(&t->device, &args);
+}
+
 // rows, columns, blocks run down. A product with the identity shows each value as it was rounded.
 static void rounded_factor(Trial *t, const int64_t *n) {
     const bool on_the_left = t->dtype == DTYPE_F32, down = n[2];
@@ -81,5 +96,17 @@ const Case MXFP8_CASES[] = {
     {OP_dequantize, dequantize, {1, 1, true}},
     {OP_dequantize, dequantize, {270, 101, false}},
     {OP_dequantize, dequantize, {270, 101, true}},
+
+    {OP_quantize, every_value, {256, 256, false}, ON_GPUS},
+    {OP_quantize, every_value, {256, 256, true}, ON_GPUS},
+    {OP_quantize, quantize, {129, 264, false, STORED}, ON_GPUS},
+    {OP_quantize, quantize, {161, 136, true, STORED}, ON_GPUS},
+    {OP_quantize, quantize, {300, 40, false, GATHERED_GROUPS}, ON_GPUS},
+    {OP_quantize, quantize, {399, 130, true, EQUAL_GROUPS}, ON_GPUS},
+    {OP_quantize, quantize, {140000, 4, true, STORED}, ON_REAL_GPUS},
+    {OP_matmul, rounded_factor, {129, 136, false}, ON_GPUS},
+    {OP_matmul, rounded_factor, {136, 129, true}, ON_GPUS},
+    {OP_dequantize, dequantize, {33, 520, false}, ON_GPUS},
+    {OP_dequantize, dequantize, {65, 264, true}, ON_GPUS},
     {0},
 };

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/room/sizes.h"
 
-enum { COUNTING_BLOCKS = 4096 }; // enough to fill a GPU
+enum { COUNTING_BLOCKS = 1024 }; // enough to fill a GPU
 
 QuantizeRoom quantize_room(const QuantizeArgs *a, Workspace *workspace) {
     const int64_t rows = quantized_rows(a);

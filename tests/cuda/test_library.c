@@ -1,0 +1,257 @@
+// The stand-in for cuBLASLt refuses broken calls, and the back end asks it no more than it must.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cuda/support/gpus.h"
+#include "emulator/cublaslt.h"
+#include "emulator/instructions.h"
+#include "support/check.h"
+
+// Absent on a real GPU, where these tests are skipped.
+#pragma weak emulator_to_e4m3
+#pragma weak emulator_from_e4m3
+#pragma weak lt_queries
+
+enum { M = 32, N = 5, K = 64, PART_BYTES = 16384 };
+
+// D = A^T * B + C, in the library's own terms.
+typedef struct {
+    int capability;
+    struct {
+        cudaDataType type;
+        uint64_t rows, cols;
+        int64_t leading;
+        char *start;
+    } at[LT_OPERANDS];
+    int32_t transpose_a;
+    size_t transpose_size;
+    char *scales[2], *workspace;
+    size_t workspace_bytes;
+    bool changes_after_choice;
+} Call;
+
+static Call good_call(char *memory, bool scaled) {
+    const cudaDataType in = scaled ? CUDA_R_8F_E4M3 : CUDA_R_16BF;
+    return (Call){.capability = scaled ? 100 : 90,
+                  .at = {{in, K, M, K, memory},
+                         {in, K, N, K, memory + PART_BYTES},
+                         {CUDA_R_16BF, M, N, M, memory + 2 * PART_BYTES},
+                         {CUDA_R_16BF, M, N, M, memory + 3 * PART_BYTES}},
+                  .transpose_a = CUBLAS_OP_T,
+                  .transpose_size = sizeof(int32_t),
+                  .scales = {scaled ? memory + 4 * PART_BYTES : NULL,
+                             scaled ? memory + 5 * PART_BYTES : NULL},
+                  .workspace = memory + 6 * PART_BYTES,
+                  .workspace_bytes = PART_BYTES};
+}
+
+static cublasLtMatmulDesc_t describe(const Call *c) {
+    cublasLtMatmulDesc_t product;
+    cublasLtMatmulDescCreate(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    cublasLtMatmulDescSetAttribute(product, CUBLASLT_MATMUL_DESC_TRANSA, &c->transpose_a,
+                                   c->transpose_size);
+    const int32_t mode = CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0;
+    for (int i = 0; i < 2 && c->scales[0]; i++) {
+        cublasLtMatmulDescSetAttribute(
+            product, i ? CUBLASLT_MATMUL_DESC_B_SCALE_MODE : CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
+            &mode, sizeof mode);
+        cublasLtMatmulDescSetAttribute(product,
+                                       i ? CUBLASLT_MATMUL_DESC_B_SCALE_POINTER
+                                         : CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+                                       (const void *)&c->scales[i], sizeof c->scales[i]);
+    }
+    return product;
+}
+
+// In a process that then ends.
+static void make_call(const Call *c) {
+    emulation()->capability = c->capability;
+    cublasLtHandle_t handle;
+    cublasLtMatmulPreference_t preference;
+    cublasLtMatrixLayout_t l[LT_OPERANDS];
+    cublasLtMatmulDesc_t product = describe(c);
+    cublasLtCreate(&handle);
+    cublasLtMatmulPreferenceCreate(&preference);
+    cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                         &(uint64_t){PART_BYTES}, sizeof(uint64_t));
+    for (int i = 0; i < LT_OPERANDS; i++)
+        cublasLtMatrixLayoutCreate(&l[i], c->at[i].type, c->at[i].rows, c->at[i].cols,
+                                   c->at[i].leading);
+    cublasLtMatmulHeuristicResult_t best;
+    int found;
+    cublasLtMatmulAlgoGetHeuristic(handle, product, l[0], l[1], l[2], l[3], preference, 1, &best,
+                                   &found);
+    if (c->changes_after_choice)
+        cublasLtMatrixLayoutSetAttribute(l[LT_B], CUBLASLT_MATRIX_LAYOUT_LD, &(int64_t){K + 8},
+                                         sizeof(int64_t));
+    const float one = 1;
+    cublasLtMatmul(handle, product, &one, c->at[0].start, l[0], c->at[1].start, l[1], &one,
+                   c->at[2].start, l[2], c->at[3].start, l[3], &best.algo, c->workspace,
+                   c->workspace_bytes, cudaStreamPerThread);
+}
+
+static void assert_outcome(const Call *call, const char *words) {
+    fflush(NULL);
+    const pid_t child = fork();
+    if (child == 0) {
+        if (freopen("errors", "w", stderr) && setvbuf(stderr, NULL, _IONBF, 0) == 0)
+            make_call(call);
+        _Exit(0);
+    }
+    int status;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    int64_t size;
+    const char *errors = status ? read_file("errors", &size) : "no error";
+    assert_contains(errors, words);
+}
+
+#define assert_refuses(good, change, words) \
+    do {                                    \
+        Call c = good;                      \
+        change;                             \
+        assert_outcome(&c, words);          \
+    } while (0)
+
+static Device open_emulated(void) {
+    if (!emulation())
+        skip();
+    return gpu_open(256 << 10);
+}
+
+static Tensor filled(Device *gpu, Dtype dtype, int64_t rows, int64_t cols, float value) {
+    const Tensor tensor = saved_tensor(gpu, "operand", dtype, rows, cols);
+    op_fill(gpu, &(FillArgs){tensor, value});
+    return tensor;
+}
+
+static void broken_products_are_refused(void **state) {
+    static _Alignas(256) char on_host[PART_BYTES];
+    Device gpu = open_emulated();
+    const Call good = good_call(filled(&gpu, DTYPE_U8, 8, PART_BYTES, 0).data, false);
+    assert_outcome(&good, "no error");
+    assert_refuses(good, c.at[LT_A].leading = M, "A has a leading dimension of 32, below its 64");
+    assert_refuses(good, c.at[LT_D].leading = N, "D has a leading dimension");
+    assert_refuses(good, c.at[LT_B].leading = 1 << 24, "B is not in the GPU's memory");
+    assert_refuses(good, c.transpose_a = CUBLAS_OP_N, "shapes do not agree");
+    assert_refuses(good, c.transpose_size = 1, "TRANSA has a size of 4 bytes");
+    assert_refuses(good, c.at[LT_B].type = CUDA_R_32F, "no product of those types");
+    assert_refuses(good, c.at[LT_C].type = CUDA_R_32F, "no product of those types");
+    assert_refuses(good, c.at[LT_A].type = c.at[LT_B].type = CUDA_R_32F, "no product of those");
+    assert_refuses(good, c.at[LT_B].start += 2, "B is less aligned");
+    assert_refuses(good, c.at[LT_C].start = on_host, "C is not in the GPU's memory");
+    assert_refuses(good, c.at[LT_D].start = c.at[LT_A].start, "D is one of its factors");
+    assert_refuses(good, (c.at[LT_C] = c.at[LT_D], c.at[LT_C].leading += 8), "has another layout");
+    assert_refuses(good, c.workspace += 16, "aligned to 256 bytes");
+    assert_refuses(good, c.workspace_bytes--, "workspace is too small");
+    assert_refuses(good, c.workspace = c.at[LT_D].start, "D overlaps the workspace");
+    assert_refuses(good, c.scales[0] = c.workspace, "only FP8 factors have scales");
+    assert_refuses(good, c.changes_after_choice = true, "chosen for another problem");
+    device_close(&gpu);
+}
+
+static void broken_scaled_products_are_refused(void **state) {
+    Device gpu = open_emulated();
+    const Call good = good_call(filled(&gpu, DTYPE_U8, 8, PART_BYTES, 0).data, true);
+    char *ones = filled(&gpu, DTYPE_BF16, 1, 256, 1).data,
+         *end = gpu.arena.base + gpu.arena.capacity;
+    assert_outcome(&good, "no error");
+    assert_refuses(good, c.capability = 90, "need compute capability 10.0");
+    assert_refuses(good, (c.transpose_a = CUBLAS_OP_N, c.at[LT_A].rows = M, c.at[LT_A].cols = K),
+                   "not TN");
+    assert_refuses(good, c.at[LT_A].leading += 8, "A needs rows and a leading dimension");
+    assert_refuses(good, c.at[LT_A].rows = c.at[LT_B].rows = K - 8, "A needs rows");
+    assert_refuses(good, c.at[LT_D].leading += 4, "D needs rows and a leading dimension");
+    assert_refuses(good, c.scales[0] = NULL, "scale mode of A");
+    assert_refuses(good, c.scales[1] = NULL, "scales of B are missing");
+    assert_refuses(good, c.scales[1] += 4, "not aligned to 16 bytes");
+    assert_refuses(good, c.scales[1] = end - 256, "not whole tiles");
+    assert_refuses(good, c.scales[1] = ones, "padding of cuBLASLt's scales");
+    device_close(&gpu);
+}
+
+static int64_t queries_for_rows(Device *gpu, Tensor out, Tensor a, Tensor b, int64_t most) {
+    const int64_t before = lt_queries();
+    for (int64_t rows = 1; rows <= most; rows++)
+        op_matmul(gpu, &(MatmulArgs){tensor_rows(out, 0, rows), tensor_rows(a, 0, rows), b});
+    return lt_queries() - before;
+}
+
+static void algorithms_are_chosen_once_for_each_shape(void **state) {
+    enum { ROWS = 300 };
+    Device gpu = open_emulated();
+    const Tensor out = filled(&gpu, DTYPE_F32, ROWS, 1, 0), a = filled(&gpu, DTYPE_F32, ROWS, 2, 1),
+                 b = filled(&gpu, DTYPE_F32, 2, 1, 1);
+    assert_int_equal(queries_for_rows(&gpu, out, a, b, ROWS), ROWS);
+    assert_int_equal(queries_for_rows(&gpu, out, a, b, ROWS), 0);
+    device_close(&gpu);
+}
+
+// The stand-in would refuse an algorithm that had been kept for another of them.
+static void forgotten_shapes_are_chosen_again(void **state) {
+    enum { SHAPES = 2000 };
+    Device gpu = open_emulated();
+    const Tensor out = filled(&gpu, DTYPE_F32, 1, 1, 0), b = filled(&gpu, DTYPE_F32, 1, 1, 1);
+    Tensor a = b;
+    const int64_t before = lt_queries();
+    for (int64_t i = 0; i < 2 * (int64_t)SHAPES; i++) {
+        a.stride = 1 + i % SHAPES;
+        op_matmul(&gpu, &(MatmulArgs){.out = out, .a = a, .b = b, .addend = out});
+    }
+    float total;
+    device_read(&gpu, &total, out);
+    assert_near(total, 2 * SHAPES, 0);
+    assert_true(lt_queries() - before > SHAPES);
+    device_close(&gpu);
+}
+
+static void e4m3_is_the_projects_own(void **state) {
+    if (!emulation())
+        skip();
+    for (int code = 0; code < 256; code++) {
+        float value = f32_from_bits((uint32_t)code);
+        widen_to_f32(&value, DTYPE_E4M3, 1);
+        const float emulated = emulator_from_e4m3((uint8_t)code);
+        CHECK(isnan(value) ? isnan(emulated) : f32_bits(value) == f32_bits(emulated), "code %d",
+              code);
+    }
+    // Every BF16, which includes every tie, and the floats on either side of each.
+    for (uint32_t i = 0; i < 3 << 16; i++) {
+        const float value = f32_from_bits((i / 3 << 16) + i % 3 - 1);
+        float narrowed = value;
+        narrow_from_f32(&narrowed, DTYPE_E4M3, 1);
+        const uint8_t code = isnan(value) ? 0x7F : (uint8_t)f32_bits(narrowed);
+        CHECK(emulator_to_e4m3(value) == code, "%a", (double)value);
+    }
+}
+
+// Through a kernel, so that on a real GPU this checks the instruction itself.
+static void bf16_is_the_projects_own(void **state) {
+    enum { COUNT = 3 << 16 };
+    float *values = keep(allocate(COUNT, sizeof *values));
+    uint16_t *codes = keep(allocate(COUNT, sizeof *codes));
+    for (uint32_t i = 0; i < COUNT; i++) // every tie, and the floats on either side
+        values[i] = f32_from_bits((i / 3 << 16) + 0x7FFF + i % 3);
+    Device gpu = gpu_open(8 << 20);
+    const ConvertArgs args = {saved_tensor(&gpu, "codes", DTYPE_BF16, 1, COUNT),
+                              saved_tensor(&gpu, "values", DTYPE_F32, 1, COUNT)};
+    device_write(&gpu, args.x, values);
+    op_convert(&gpu, &args);
+    device_read(&gpu, codes, args.out);
+    device_close(&gpu);
+    for (int i = 0; i < COUNT; i++)
+        CHECK(isnan(values[i]) ? isnan(bf16_to_f32(codes[i]))
+                               : codes[i] == bf16_from_f32(values[i]),
+              "%a", (double)values[i]);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(broken_products_are_refused),
+        TEST(broken_scaled_products_are_refused),
+        TEST(algorithms_are_chosen_once_for_each_shape),
+        TEST(forgotten_shapes_are_chosen_again),
+        TEST(e4m3_is_the_projects_own),
+        TEST(bf16_is_the_projects_own),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
