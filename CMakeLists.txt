@@ -3,6 +3,8 @@ project(moxie VERSION 0.1.0 LANGUAGES C)
 
 option(MOXIE_TESTS "Build the tests" ON)
 option(MOXIE_MPI "Use MPI if it is installed" ON)
+option(MOXIE_CUDA "Also build cuda/moxie, for NVIDIA GPUs" OFF)
+option(MOXIE_EMULATOR "Also build emulated/moxie, which runs the GPU's kernels on the host" OFF)
 option(MOXIE_WERROR "Treat warnings in src/ as errors" OFF)
 set(MOXIE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 set(MOXIE_BACKEND_FLAGS "" CACHE STRING "Compiler flags for src/backend alone")
@@ -47,9 +49,13 @@ add_custom_command(
 file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
      src/base/*.c src/hub/*.c src/tokenizer/*.c src/config/*.c
      src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c
+     src/backend/cuda/absent.c src/backend/cuda/room/*.c
      src/comm/*.c src/parallel/*.c src/model/*.c src/data/*.c src/checkpoint/*.c src/train/*.c
      src/plan/*.c src/infer/*.c)
 list(FILTER ENGINE_SOURCES EXCLUDE REGEX "/(processor_[a-z0-9]+|mpi|mpi_absent)\\.c$")
+file(GLOB NCCL_SOURCES CONFIGURE_DEPENDS src/comm/nccl*.c)
+list(FILTER NCCL_SOURCES EXCLUDE REGEX "_absent\\.c$")
+list(REMOVE_ITEM ENGINE_SOURCES ${NCCL_SOURCES} "")
 add_library(engine STATIC ${ENGINE_SOURCES} shipped_files.c)
 target_compile_options(engine PRIVATE ${SOURCE_WARNINGS})
 target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES OpenMP::OpenMP_C Threads::Threads m
@@ -111,17 +117,34 @@ else()
 endif()
 
 file(GLOB CLI_SOURCES CONFIGURE_DEPENDS src/cli/*.c)
-add_executable(moxie ${CLI_SOURCES})
-target_compile_definitions(moxie PRIVATE MOXIE_VERSION="${PROJECT_VERSION}")
-target_compile_options(moxie PRIVATE ${SOURCE_WARNINGS})
-target_link_libraries(moxie PRIVATE engine)
+add_library(commands OBJECT ${CLI_SOURCES})
+target_compile_definitions(commands PRIVATE MOXIE_VERSION="${PROJECT_VERSION}")
+add_library(without_mpi OBJECT src/comm/mpi_absent.c)
 if(MPI_C_FOUND)
   message(STATUS "With MPI ${MPI_C_VERSION}")
-  target_sources(moxie PRIVATE src/comm/mpi.c)
-  target_link_libraries(moxie PRIVATE MPI::MPI_C)
+  add_library(with_mpi OBJECT src/comm/mpi.c)
+  target_link_libraries(with_mpi PUBLIC MPI::MPI_C)
+  set(MPI_PART with_mpi)
 else()
-  message(STATUS "Without MPI: this build runs as one rank")
-  target_sources(moxie PRIVATE src/comm/mpi_absent.c)
+  message(STATUS "Without MPI: on CPUs this build runs as one rank")
+  set(MPI_PART without_mpi)
+endif()
+foreach(part commands ${MPI_PART})
+  target_compile_options(${part} PRIVATE ${SOURCE_WARNINGS})
+  target_link_libraries(${part} PRIVATE engine)
+endforeach()
+
+# A program called moxie in that folder of the build, with those further parts.
+function(add_moxie name folder)
+  add_executable(${name})
+  target_link_libraries(${name} PRIVATE commands ${ARGN} engine)
+  set_target_properties(${name} PROPERTIES OUTPUT_NAME moxie
+                                           RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${folder})
+endfunction()
+
+add_moxie(moxie "" ${MPI_PART})
+if(MOXIE_CUDA OR MOXIE_EMULATOR)
+  include(cmake/cuda.cmake)
 endif()
 
 foreach(tool time_matmul fit_forecast)

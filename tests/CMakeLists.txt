@@ -52,5 +52,11 @@ if(MOXIE_SANITIZE)
 endif()
 
 file(GLOB OP_SOURCES CONFIGURE_DEPENDS ops/*.c)
-target_sources(test_ops PRIVATE ${OP_SOURCES})
+add_library(op_cases STATIC ${OP_SOURCES})
+target_link_libraries(op_cases PUBLIC support)
+target_link_libraries(test_ops PRIVATE op_cases)
 target_link_options(test_memory PRIVATE -Wl,--wrap=malloc,--wrap=calloc,--wrap=reallocarray)
+
+if(MOXIE_CUDA OR MOXIE_EMULATOR)
+  add_subdirectory(cuda EXCLUDE_FROM_ALL)
+endif()

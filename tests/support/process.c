@@ -28,8 +28,13 @@ Process start_command(const char *command) {
     return start(NULL, command);
 }
 
+const char *moxie_program(void) {
+    const char *other = getenv("MOXIE_PROGRAM");
+    return other ? other : MOXIE;
+}
+
 Process start_moxie(const char *arguments) {
-    return start(MOXIE, text_of("moxie %s", arguments));
+    return start(moxie_program(), text_of("moxie %s", arguments));
 }
 
 Outcome finish(Process process) {

@@ -24,6 +24,8 @@ typedef struct {
     const char *output; // both streams
 } Outcome;
 
+const char *moxie_program(void); // MOXIE_PROGRAM, or else the plain one
+
 Process start_command(const char *command);
 Process start_moxie(const char *arguments);
 Outcome finish(Process process);

@@ -1,0 +1,56 @@
+# The CUDA back end. Its programs share the engine with the plain one, and are built only by name.
+enable_language(CXX)
+set(CMAKE_CXX_STANDARD 20)
+find_package(CUDAToolkit 13.0 REQUIRED)
+find_path(NCCL_HEADERS nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_ROOT PATH_SUFFIXES include
+          REQUIRED)
+add_library(nvidia_headers INTERFACE)
+target_include_directories(nvidia_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_HEADERS})
+
+file(GLOB GPU_KERNELS CONFIGURE_DEPENDS src/backend/cuda/kernels/*.cu)
+file(GLOB GPU_DRIVERS CONFIGURE_DEPENDS src/backend/cuda/*.c)
+list(FILTER GPU_DRIVERS EXCLUDE REGEX "/absent\\.c$")
+add_library(gpu_drivers OBJECT EXCLUDE_FROM_ALL ${GPU_DRIVERS} ${NCCL_SOURCES})
+target_compile_options(gpu_drivers PRIVATE ${SOURCE_WARNINGS})
+target_link_libraries(gpu_drivers PUBLIC nvidia_headers engine)
+
+if(NOT MOXIE_CUDA)
+  return()
+endif()
+find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${CUDAToolkit_LIBRARY_DIR} ENV NCCL_ROOT
+             PATH_SUFFIXES lib REQUIRED)
+find_library(CUBLASLT_LIBRARY NAMES cublasLt libcublasLt.so.13 HINTS ${CUDAToolkit_LIBRARY_DIR}
+             REQUIRED)
+
+# The kernels use nothing that Hopper's PTX lacks, so it is made once and assembled for each GPU.
+set(MOXIE_GPUS sm_90a,sm_100a,sm_103a CACHE STRING "The GPUs to build for")
+set(NVCC_FLAGS -std=c++20 -O3 --fmad=false -lineinfo -I${PROJECT_SOURCE_DIR}/src
+               -I${PROJECT_SOURCE_DIR}/tests "-gencode=arch=compute_90,code=[${MOXIE_GPUS}]"
+               -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
+               $<$<BOOL:${MOXIE_WERROR}>:-Werror=all-warnings>)
+
+# A library of those .cu files, compiled by nvcc.
+function(add_gpu_kernels name)
+  foreach(source ${ARGN})
+    get_filename_component(stem ${source} NAME_WE)
+    set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.objects/${stem}.o)
+    add_custom_command(
+      OUTPUT ${object}
+      COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} ${NVCC_FLAGS} -MMD -MF ${object}.d -c ${source} -o ${object}
+      DEPENDS ${source}
+      DEPFILE ${object}.d
+      COMMENT "Compiling ${stem}.cu for ${MOXIE_GPUS}"
+      COMMAND_EXPAND_LISTS VERBATIM)
+    list(APPEND objects ${object})
+  endforeach()
+  file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${name}.objects)
+  add_library(${name} STATIC EXCLUDE_FROM_ALL ${objects})
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
+  target_link_libraries(${name} PUBLIC CUDA::cudart_static)
+endfunction()
+
+add_gpu_kernels(cuda_kernels ${GPU_KERNELS})
+set(CUDA_PARTS gpu_drivers cuda_kernels ${CUBLASLT_LIBRARY} ${NCCL_LIBRARY})
+add_moxie(cuda_moxie cuda ${MPI_PART} ${CUDA_PARTS})
+add_moxie(cuda_moxie_without_mpi cuda/without_mpi without_mpi ${CUDA_PARTS})
+set_target_properties(cuda_moxie cuda_moxie_without_mpi PROPERTIES EXCLUDE_FROM_ALL ON)

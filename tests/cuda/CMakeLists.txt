@@ -1,0 +1,59 @@
+# Each test here is linked with the emulator, as emulated/test_NAME, or for a GPU, as cuda/test_NAME.
+# The targets emulated_tests and cuda_tests build them.
+file(GLOB GPU_SUPPORT CONFIGURE_DEPENDS support/*.c)
+file(GLOB TEST_KERNELS CONFIGURE_DEPENDS support/*.cu)
+file(GLOB GPU_TESTS CONFIGURE_DEPENDS test_*.c)
+add_library(gpu_support STATIC ${GPU_SUPPORT})
+target_link_libraries(gpu_support PUBLIC op_cases nvidia_headers)
+
+# These test the stand-ins themselves, or plant faults in them.
+set(EMULATED_ONLY "^test_(library|faults)$")
+
+function(add_gpu_tests kind)
+  add_custom_target(${kind}_tests)
+  add_dependencies(${kind}_tests ${kind}_moxie)
+  foreach(source ${GPU_TESTS})
+    get_filename_component(name ${source} NAME_WE)
+    if(kind STREQUAL cuda AND name MATCHES ${EMULATED_ONLY})
+      continue()
+    endif()
+    add_executable(${kind}_${name} ${source})
+    target_link_libraries(${kind}_${name} PRIVATE gpu_support ${ARGN})
+    set_target_properties(${kind}_${name} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY
+                                                                         ${PROJECT_BINARY_DIR}/${kind})
+    add_dependencies(${kind}_tests ${kind}_${name})
+    add_test(NAME ${kind}_${name} COMMAND ${kind}_${name} CONFIGURATIONS ${kind})
+    set_tests_properties(${kind}_${name} PROPERTIES TIMEOUT 900 ENVIRONMENT
+                         "OMP_WAIT_POLICY=passive;MOXIE_PROGRAM=$<TARGET_FILE:${kind}_moxie>")
+  endforeach()
+endfunction()
+
+if(MOXIE_CUDA)
+  add_gpu_kernels(cuda_test_kernels ${TEST_KERNELS})
+  add_gpu_tests(cuda cuda_test_kernels ${CUDA_PARTS})
+endif()
+
+if(MOXIE_EMULATOR)
+  file(GLOB EMULATOR_SOURCES CONFIGURE_DEPENDS ../emulator/*.c)
+  add_library(emulator OBJECT ${EMULATOR_SOURCES})
+  target_link_libraries(emulator PUBLIC engine nvidia_headers)
+  target_include_directories(emulator PUBLIC ..)
+  set_source_files_properties(../emulator/block.c ../emulator/instructions.c PROPERTIES
+                              COMPILE_OPTIONS "-O3;-fno-sanitize=all;-fcf-protection=none")
+
+  # The shipped .cu files, compiled by the host's compiler.
+  set_source_files_properties(${GPU_KERNELS} ${TEST_KERNELS} PROPERTIES LANGUAGE CXX)
+  function(add_emulated_kernels name)
+    add_library(${name} OBJECT ${ARGN})
+    target_include_directories(${name} BEFORE PRIVATE ../emulator/include ..)
+    target_compile_options(${name} PRIVATE -fno-exceptions -fno-strict-aliasing -Wno-unknown-pragmas)
+    target_link_libraries(${name} PRIVATE nvidia_headers)
+  endfunction()
+  add_emulated_kernels(emulated_kernels ${GPU_KERNELS})
+  add_emulated_kernels(emulated_test_kernels ${TEST_KERNELS})
+  target_compile_options(emulated_kernels PRIVATE -Wconversion $<$<BOOL:${MOXIE_WERROR}>:-Werror>)
+
+  set(EMULATED_PARTS gpu_drivers emulated_kernels emulator)
+  add_moxie(emulated_moxie emulated ${MPI_PART} ${EMULATED_PARTS})
+  add_gpu_tests(emulated emulated_test_kernels ${EMULATED_PARTS})
+endif()
