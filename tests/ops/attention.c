@@ -73,18 +73,28 @@ static void attention_backward(Trial *t, const int64_t *n) {
     op_attention_backward(&t->device, &args);
 }
 
-// heads, own width, shared width, sharpness. Values are three wider than the own keys.
+// Three wider than the own keys; but beside whole multiples of 32, a power of two as models have.
+static int64_t value_width(int64_t own) {
+    if (own % 32)
+        return own + 3;
+    int64_t width = 64;
+    while (width < own)
+        width *= 2;
+    return width;
+}
+
+// heads, own width, shared width, sharpness
 static ExpandedAttentionArgs expanded_inputs(Trial *t, const int64_t *n) {
     const AttentionArgs like = attention_inputs(t, n);
-    const int64_t tokens = like.out.rows, heads = n[4];
+    const int64_t tokens = like.out.rows, heads = n[4], value = value_width(n[5]);
     ExpandedAttentionArgs args = {.logsumexp = like.logsumexp,
                                   .queries = like.queries,
                                   .shared_keys = tensor_cols(like.keys, n[5], n[6]),
                                   .selection = like.selection,
                                   .sight = like.sight,
                                   .scale = like.scale};
-    args.keys_values = normal(t, t->dtype, like.keys.rows, heads * (2 * n[5] + 3), DENSE, 1);
-    args.out = blank(t, t->dtype, tokens, heads * (n[5] + 3), DENSE);
+    args.keys_values = normal(t, t->dtype, like.keys.rows, heads * (n[5] + value), DENSE, 1);
+    args.out = blank(t, t->dtype, tokens, heads * value, DENSE);
     return args;
 }
 
@@ -140,6 +150,11 @@ static void index_loss(Trial *t, const int64_t *n) {
         }                                                         \
     }
 
+#define EXPANDED_ON(reach, ...)                                          \
+    {OP_expanded_attention, expanded_attention, {__VA_ARGS__}, reach}, { \
+        OP_expanded_backward, expanded_backward, {__VA_ARGS__}, reach    \
+    }
+
 const Case ATTENTION_CASES[] = {
     {OP_index_select, index_select, {1, 1, 1, 0, 1, 2, 3}},
     {OP_index_select, index_select, {2, 9, 9, 0, 2, 4, 3}},
@@ -186,5 +201,17 @@ const Case ATTENTION_CASES[] = {
     EXPANDED(1, 606, 0, 250, 1, 3, 2, 1, 3),
     EXPANDED(2, 60, 9, 25, 3, 5, 2, 1, 3),
     EXPANDED(2, 303, 0, 0, 1, 3, 2, 1, -3),
+    // GLM-5's widths and DeepSeek-V3's, then those padded with zeros.
+    EXPANDED_ON(ON_GPUS, 1, 129, 100, 0, 1, 192, 64, 1),
+    EXPANDED_ON(ON_GPUS, 1, 128, 0, 50, 2, 128, 64, 1),
+    EXPANDED_ON(ON_GPUS, 1, 20, 0, 0, 2, 160, 8, 1),
+    EXPANDED_ON(ON_GPUS, 1, 65, 0, 0, 2, 45, 3, 1),
+    // More heads than a launch takes, more tiles than a band has, and keys that no query sees.
+    EXPANDED_ON(ON_GPUS, 1, 5, 0, 0, 17, 32, 8, 1),
+    EXPANDED_ON(ON_GPUS, 130, 3, 2, 0, 1, 32, 8, 1),
+    EXPANDED_ON(ON_GPUS, 1, 512, 0, 40, 1, 32, 32, 1, 4),
+    EXPANDED_ON(ON_REAL_GPUS, 27, 260, 50, 100, 1, 32, 8, 1),
+    EXPANDED_ON(ON_REAL_GPUS, 3, 260, 0, 40, 18, 192, 64, 1),
+    EXPANDED_ON(ON_REAL_GPUS, 2, 700, 60, 0, 12, 128, 64, 1),
     {0},
 };

@@ -1,16 +1,15 @@
 // The backward pass on tensor cores: one kernel holds queries and another keys, so each sum has one
 // owner and a fixed order. Both find every pair's probability and its logit's gradient.
 //
-// For that a block is two teams of four warps. One multiplies queries by keys, and the other dout
-// by values, so that a warp's 32 x 32 pairs read a third less shared memory than 16 x 32 of both.
+// For that the first team multiplies queries by keys, and the second dout by values: a warp's
+// 32 x 32 pairs read a third less shared memory than 16 x 32 of both would. The second team also
+// fetches the passing tiles, which puts its product beside the first's exponentials.
 #pragma once
 
 #include "backend/cuda/kernels/expanded/products.cuh"
 #include "backend/cuda/kernels/sums.cuh"
 
 namespace expanded {
-
-constexpr int TEAM = THREADS / 2;
 
 // Queries and dout, or keys and values.
 template <typename S> struct Side {
@@ -38,20 +37,12 @@ template <typename S> struct BackwardTiles {
     Tile<TILE, TILE> probabilities, dlogits; // [query, key]; `scale` is left to the end
 };
 
-__device__ __forceinline__ bool in_first_team() {
-    return thread_index() < TEAM;
-}
-
-__device__ __forceinline__ Patch patch_of(int tile_query, int tile_key) {
-    return {tile_query, tile_key, warp_index() / 2 % 2 * 32, warp_index() % 2 * 32};
-}
-
 // Of a lane's four rows: the logsumexp in the first team, and the mean in the second.
 struct Statistics {
     float v[4];
 
     __device__ __forceinline__ Statistics(const Problem &p, const Held &held, const Patch &at) {
-        const float *all = in_first_team() ? p.logsumexp : p.means;
+        const float *all = team_index() == 0 ? p.logsumexp : p.means;
 #pragma unroll
         for (int r = 0; r < 4; r++) {
             const int query = min(at.tile_query + at.m + sum_row(2 * r), p.sequences.queries - 1);
@@ -66,10 +57,10 @@ template <typename S, int STEPS>
 __device__ __forceinline__ void
 weigh_pairs(BackwardTiles<S> &tiles, const Problem &p, const Sweep &sweep, const Held &held,
             int passing, const Patch &at, const Side<S> &queries, const Side<S> &keys,
-            const Kept<2, STEPS> &kept, const Statistics &statistics) {
+            const Kept<STEPS> &kept, const Statistics &statistics) {
     Sums dots[2][2] = {};
-    if (in_first_team()) {
-        Mask<2, 2> mask(p.sequences, sweep, held, passing, at);
+    if (team_index() == 0) {
+        const Mask mask(p.sequences, sweep, held, passing, at);
         add_dots(dots, kept, queries.first, at.m, keys.first, at.n);
         const float scale = p.scale * LOG2_E;
         for_each_sum(dots, [&](float &x, int r) { x = fmaf(x, scale, -LOG2_E * statistics.v[r]); });
@@ -90,7 +81,7 @@ weigh_pairs(BackwardTiles<S> &tiles, const Problem &p, const Sweep &sweep, const
         for_each_sum(dots, [&](float &x, int r) { x -= statistics.v[r]; });
     }
     __syncthreads();
-    if (in_first_team())
+    if (team_index() == 0)
         return;
 #pragma unroll
     for (int b = 0; b < 4; b++) {
@@ -110,25 +101,27 @@ __global__ void __launch_bounds__(THREADS, 1)
     find_query_gradients(const __grid_constant__ Problem p, const __grid_constant__ Sweep sweep) {
     BackwardTiles<S> &tiles = shared<BackwardTiles<S>>();
     const Held held = held_by_block(sweep);
-    tiles.held.fetch_queries(p, held, held.first);
     const Span span = keys_seen(p.sequences, held, TILE);
-    tiles.passing[span.first % 2].fetch_keys(p, held, span.first * TILE);
+    if (team_index() == 0)
+        tiles.held.fetch_queries(p, held, held.first);
+    else
+        tiles.passing[span.first & 1].fetch_keys(p, held, span.first * TILE);
     Patch patch = patch_of(held.first, 0);
     const Statistics statistics(p, held, patch);
-    cp_async_wait<1>();
+    cp_async_wait<0>();
     __syncthreads();
 
-    Kept < 2, S::VALUE<128 ? S::VALUE / 16 : 8> kept;
-    if (in_first_team())
+    Kept<S::KEY == 256 ? 6 : 8> kept;
+    if (team_index() == 0)
         kept.load(tiles.held.first, patch.m);
     else
         kept.load(tiles.held.second, patch.m);
-    const int out_row = warp_index() / 4 * 32;
+    const int out_row = team_index() * 32;
     Sums sums[2][S::KEY / 64] = {};
     for (int tile = span.first; tile < span.end; tile++) {
         cp_async_wait<0>();
         __syncthreads();
-        if (tile + 1 < span.end)
+        if (team_index() == 1 && tile + 1 < span.end)
             tiles.passing[(tile + 1) & 1].fetch_keys(p, held, (tile + 1) * TILE);
         const Side<S> &keys = tiles.passing[tile & 1];
         patch.tile_key = tile * TILE;
@@ -141,8 +134,10 @@ __global__ void __launch_bounds__(THREADS, 1)
     store_blocks<S::KEY / 64>(tiles.held.first, out_row, first_col<S::KEY>(), sums);
     __syncthreads();
     const Rows rows = query_rows(p.sequences, held, held.first);
-    store_part<0, S::OWN>(p.d.own_queries, rows, tiles.held.first);
-    store_part<S::OWN, S::SHARED>(p.d.shared_queries, rows, tiles.held.first);
+    if (team_index() == 0)
+        store_part(p.d.own_queries, rows, tiles.held.first);
+    else
+        store_part(p.d.shared_queries, rows, tiles.held.first, S::OWN);
 }
 
 // In ExpandedRoom's shared_parts. `head` and `key` count from the sweep's first.
@@ -158,12 +153,13 @@ __device__ __forceinline__ void store_shared_part(float *part, const Sums (&sums
         const int col = first_col<S::KEY>() + j * 16 - S::OWN;
         if (col < 0)
             continue;
+        float2 *first = reinterpret_cast<float2 *>(part + sum_row(0) * EXPANDED_WIDEST_SHARED +
+                                                   col + sum_col(0, 0));
 #pragma unroll
         for (int i = 0; i < 16; i++) {
             const int r = i / 2, half = i % 2;
             const float *pair = &sums[r / 2][j].v[half][r % 2 * 2];
-            *reinterpret_cast<float2 *>(part + sum_row(2 * r) * EXPANDED_WIDEST_SHARED + col +
-                                        sum_col(half, 0)) = make_float2(pair[0], pair[1]);
+            first[(r * 8 * EXPANDED_WIDEST_SHARED + half * 8) / 2] = make_float2(pair[0], pair[1]);
         }
     }
 }
@@ -176,32 +172,33 @@ __global__ void __launch_bounds__(THREADS, 1)
                        float *shared_parts) {
     BackwardTiles<S> &tiles = shared<BackwardTiles<S>>();
     const Held held = held_by_block(sweep);
-    tiles.held.fetch_keys(p, held, held.first);
+    if (team_index() == 0)
+        tiles.held.fetch_keys(p, held, held.first);
     const Span span = queries_seeing(p.sequences, held);
-    if (span.first < span.end)
+    if (team_index() == 1 && span.first < span.end)
         tiles.passing[(span.end - 1) & 1].fetch_queries(p, held, (span.end - 1) * TILE);
 
     Sums sums[4][S::KEY / 64] = {};
     for (int tile = span.end - 1; tile >= span.first; tile--) {
         cp_async_wait<0>();
         __syncthreads();
-        if (tile > span.first)
+        if (team_index() == 1 && tile > span.first)
             tiles.passing[(tile - 1) & 1].fetch_queries(p, held, (tile - 1) * TILE);
         const Side<S> &queries = tiles.passing[tile & 1];
         const Patch patch = patch_of(tile * TILE, held.first);
-        weigh_pairs(tiles, p, sweep, held, tile, patch, queries, tiles.held, Kept<2, 0>(),
+        weigh_pairs(tiles, p, sweep, held, tile, patch, queries, tiles.held, Kept<0>(),
                     Statistics(p, held, patch));
-        if (in_first_team()) {
+        if (team_index() == 0) {
             add_weighted<true>(sums, tiles.probabilities, 0, queries.second);
         } else {
-            barrier(1, TEAM);
+            team_barrier();
             add_weighted<true>(sums, tiles.dlogits, 0, queries.first);
         }
     }
 
     cp_async_wait<0>(); // if no query sees them, the keys may still be on their way
     __syncthreads();
-    if (in_first_team()) {
+    if (team_index() == 0) {
         store_blocks<S::VALUE / 64>(tiles.held.second, 0, first_col<S::VALUE>(), sums);
     } else {
         for_each_sum(sums, [&](float &x, int) { x *= p.scale; });
@@ -212,8 +209,10 @@ __global__ void __launch_bounds__(THREADS, 1)
     }
     __syncthreads();
     const Rows rows = key_rows(p.sequences, held, held.first);
-    store_part<0, S::OWN>(p.d.own_keys, rows, tiles.held.first);
-    store_part<0, S::VALUE>(p.d.values, rows, tiles.held.second);
+    if (team_index() == 0)
+        store_part(p.d.own_keys, rows, tiles.held.first);
+    else
+        store_part(p.d.values, rows, tiles.held.second);
 }
 
 // A thread for each of the band's keys and each shared column. The heads are added in their order.
@@ -225,6 +224,7 @@ static __global__ void add_shared_parts(Tensor out, Sequences s, Sweep sweep, co
         return;
     float *to = row_of<float>(out, s.key_row(tile / sweep.held_tiles, key)) + col;
     float sum = sweep.first_head ? *to : 0;
+#pragma unroll 4
     for (int head = 0; head < sweep.heads; head++)
         sum += parts[shared_part_offset(sweep, head, in_band) + col];
     *to = sum;

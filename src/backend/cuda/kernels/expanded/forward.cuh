@@ -1,9 +1,12 @@
-// The forward pass on tensor cores. A block holds 128 queries, and each tile of keys takes two
-// phases, in which the other phase's tile is on its way:
+// The forward pass on tensor cores. Each team holds 64 queries, and takes two turns at a tile of
+// keys:
 //
-// 1. A warp finds the logits of 16 queries, and their softmax so far, with no help from another.
-// 2. A warp adds the values to 64 queries' sums, in a quarter of the columns. Passing the weights
-//    through shared memory for this halves what the phase reads from there.
+// 1. A warp finds 32 x 32 logits, and each row's largest.
+// 2. It turns them into weights, and then adds the values to all 64 queries' sums, in a quarter of
+//    the columns. Passing the weights through shared memory halves what that reads from there.
+//
+// The second team is a turn behind the first, so one's softmax runs during the other's product.
+// The first fetches keys for both, and the second values.
 #pragma once
 
 #include <float.h>
@@ -15,30 +18,48 @@ namespace expanded {
 
 constexpr int QUERIES = EXPANDED_FORWARD_TILE;
 
-template <typename S> struct ForwardTiles {
-    Tile<QUERIES, S::KEY> queries; // and at the end, the result
-    Tile<TILE, S::KEY> keys;
-    Tile<TILE, S::VALUE> values;
-    Tile<QUERIES, TILE> weights;
-    float factors[QUERIES]; // by which the sums so far are to be multiplied
+// For each query. Two warps share its logits.
+struct RowNotes {
+    float halves[2][QUERIES]; // each warp's largest, and at the end its sum
+    float factors[QUERIES];   // for the sums so far
 };
 
-// Of a lane's two rows, in base 2. Four lanes share a row, and each has its own part of the sum.
-struct Softmax {
-    float most[2] = {-FLT_MAX, -FLT_MAX}, sums[2] = {};
+template <typename S> struct ForwardTiles {
+    Tile<TILE, S::KEY> queries[2]; // each team's, and at the end its result
+    Tile<TILE, TILE> weights[2];   // each team's
+    Tile<TILE, S::KEY> keys[2];
+    Tile<TILE, S::VALUE> values[2];
+    RowNotes notes;
+};
 
-    // Turns logits into weights.
-    __device__ __forceinline__ void add(Sums (&logits)[1][TILE / 16], float *factors) {
-        float next[2] = {most[0], most[1]};
+// Of a lane's four rows, in base 2. Each lane has its own part of a row's sum.
+struct Softmax {
+    float most[4] = {-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX}, sums[4] = {};
+
+    static __device__ __forceinline__ int row(int r) {
+        return warp_index() / 2 * 32 + sum_row(2 * r);
+    }
+
+    __device__ __forceinline__ void note_largest(Sums (&logits)[2][2], RowNotes &notes) const {
+        float next[4] = {most[0], most[1], most[2], most[3]};
         for_each_sum(logits, [&](float &x, int r) { next[r] = fmaxf(next[r], x); });
 #pragma unroll
-        for (int r = 0; r < 2; r++) {
+        for (int r = 0; r < 4; r++) {
             next[r] = warp_max<4>(next[r]);
-            const float factor = fast_exp2(most[r] - next[r]);
             if (lane_index() % 4 == 0)
-                factors[sum_row(2 * r)] = factor;
+                notes.halves[warp_index() % 2][row(r)] = next[r];
+        }
+    }
+
+    __device__ __forceinline__ void make_weights(Sums (&logits)[2][2], RowNotes &notes) {
+#pragma unroll
+        for (int r = 0; r < 4; r++) {
+            const float next = fmaxf(notes.halves[0][row(r)], notes.halves[1][row(r)]),
+                        factor = fast_exp2(most[r] - next);
+            if (leads_row())
+                notes.factors[row(r)] = factor;
             sums[r] *= factor;
-            most[r] = next[r];
+            most[r] = next;
         }
         for_each_sum(logits, [&](float &x, int r) {
             x = fast_exp2(x - most[r]);
@@ -46,32 +67,58 @@ struct Softmax {
         });
     }
 
-    __device__ __forceinline__ void finish(const Problem &p, const Held &held, int first_query,
-                                           float *factors) const {
+    // For the whole block. It leaves the factors that finish the result.
+    __device__ __forceinline__ void finish(const Problem &p, const Held &held,
+                                           RowNotes &notes) const {
 #pragma unroll
-        for (int r = 0; r < 2; r++) {
+        for (int r = 0; r < 4; r++) {
             const float sum = warp_sum<4>(sums[r]);
-            const int query = first_query + sum_row(2 * r);
-            if (lane_index() % 4 != 0)
-                continue;
-            factors[sum_row(2 * r)] = __fdividef(1, fmaxf(sum, 1)); // a query's is at least 1
-            if (query >= p.sequences.queries)
-                continue;
-            const int64_t at = p.statistic(held.sequence, query, held.head);
-            p.logsumexp[at] = fmaf(most[r], LN_2, logf(sum));
-            if (p.largest)
-                p.largest[at] = most[r] * LN_2;
+            if (lane_index() % 4 == 0)
+                notes.halves[warp_index() % 2][row(r)] = sum;
+            if (leads_row())
+                notes.factors[row(r)] = most[r];
         }
+        __syncthreads();
+        const int r = thread_index();
+        if (r < QUERIES && held.first + r < p.sequences.queries) {
+            const float sum = notes.halves[0][r] + notes.halves[1][r], largest = notes.factors[r];
+            const int64_t at = p.statistic(held.sequence, held.first + r, held.head);
+            p.logsumexp[at] = fmaf(largest, LN_2, logf(sum));
+            if (p.largest)
+                p.largest[at] = largest * LN_2;
+            notes.factors[r] = __fdividef(1, sum);
+        }
+        __syncthreads();
+    }
+
+    static __device__ __forceinline__ bool leads_row() {
+        return warp_index() % 2 == 0 && lane_index() % 4 == 0;
     }
 };
 
-template <int M, int N>
-__device__ __forceinline__ void scale_rows(Sums (&sums)[M][N], const float *factors) {
-    float own[2 * M];
+template <int N>
+__device__ __forceinline__ void scale_rows(Sums (&sums)[4][N], const RowNotes &notes) {
+    float factors[8];
 #pragma unroll
-    for (int r = 0; r < 2 * M; r++)
-        own[r] = factors[sum_row(2 * r)];
-    for_each_sum(sums, [&](float &x, int r) { x *= own[r]; });
+    for (int r = 0; r < 8; r++)
+        factors[r] = notes.factors[team_index() * TILE + sum_row(2 * r)];
+    for_each_sum(sums, [&](float &x, int r) { x *= factors[r]; });
+}
+
+template <typename S>
+__device__ __forceinline__ void fetch_passing(ForwardTiles<S> &tiles, const Problem &p,
+                                              const Held &held, int tile) {
+    const Rows rows = key_rows(p.sequences, held, tile * TILE);
+    if (team_index() == 0)
+        fetch_parts<S>(tiles.keys[tile & 1], p.x.own_keys, p.x.shared_keys, rows);
+    else
+        fetch_part<0, S::VALUE>(tiles.values[tile & 1], p.x.values, rows);
+    cp_async_commit();
+}
+
+// The teams reach it from different places, which __syncthreads() does not allow.
+__device__ __forceinline__ void end_turn() {
+    barrier(3, THREADS);
 }
 
 template <typename S>
@@ -80,53 +127,55 @@ __global__ void __launch_bounds__(THREADS, 1)
     ForwardTiles<S> &tiles = shared<ForwardTiles<S>>();
     const Sequences &s = p.sequences;
     const Held held = held_by_block(sweep);
-    fetch_parts<S>(tiles.queries, p.x.own_queries, p.x.shared_queries,
-                   query_rows(s, held, held.first));
+    const int team = team_index();
+    Tile<TILE, S::KEY> &queries = tiles.queries[team];
+    fetch_parts<S>(queries, p.x.own_queries, p.x.shared_queries,
+                   query_rows(s, held, held.first + team * TILE));
     cp_async_commit();
     const Span span = keys_seen(s, held, QUERIES);
-    fetch_parts<S>(tiles.keys, p.x.own_keys, p.x.shared_keys, key_rows(s, held, span.first * TILE));
-    cp_async_commit();
+    fetch_passing(tiles, p, held, span.first);
     cp_async_wait<1>();
-    __syncthreads();
+    team_barrier();
 
-    const int logit_row = warp_index() * 16, out_row = warp_index() / 4 * 64;
-    const float scale = p.scale * LOG2_E;
-    Kept<1, S::VALUE <= 128 ? S::KEY / 16 : 4> kept;
-    kept.load(tiles.queries, logit_row);
+    Patch patch = patch_of(held.first, 0);
+    const int m = patch.m;
+    patch.m += team * TILE;
+    Kept<S::VALUE <= 128 ? 6 : 0> kept;
+    kept.load(queries, m);
     Softmax softmax;
     Sums out[4][S::VALUE / 64] = {};
+    if (team == 1)
+        end_turn();
     for (int tile = span.first; tile < span.end; tile++) {
         cp_async_wait<0>();
-        __syncthreads();
-        fetch_part<0, S::VALUE>(tiles.values, p.x.values, key_rows(s, held, tile * TILE));
-        cp_async_commit();
-
-        const Patch patch = {held.first, tile * TILE, logit_row, 0};
-        Mask<1, TILE / 16> mask(s, sweep, held, tile, patch);
-        Sums logits[1][TILE / 16] = {};
-        add_dots(logits, kept, tiles.queries, logit_row, tiles.keys, 0);
+        end_turn();
+        patch.tile_key = tile * TILE;
+        const Mask mask(s, sweep, held, tile, patch);
+        Sums logits[2][2] = {};
+        add_dots(logits, kept, queries, m, tiles.keys[tile & 1], patch.n);
+        if (tile + 1 < span.end)
+            fetch_passing(tiles, p, held, tile + 1);
+        const float scale = p.scale * LOG2_E;
         for_each_sum(logits, [&](float &x, int) { x *= scale; });
         mask.apply(logits, s, sweep, held, patch);
-        softmax.add(logits, tiles.factors + logit_row);
-        store_blocks<TILE / 16>(tiles.weights, logit_row, 0, logits);
+        softmax.note_largest(logits, tiles.notes);
 
-        cp_async_wait<0>();
-        __syncthreads();
-        if (tile + 1 < span.end)
-            fetch_parts<S>(tiles.keys, p.x.own_keys, p.x.shared_keys,
-                           key_rows(s, held, (tile + 1) * TILE));
-        cp_async_commit();
-        scale_rows(out, tiles.factors + out_row);
-        add_weighted<false>(out, tiles.weights, out_row, tiles.values);
+        end_turn();
+        softmax.make_weights(logits, tiles.notes);
+        store_blocks<2>(tiles.weights[team], m, patch.n, logits);
+        team_barrier();
+        scale_rows(out, tiles.notes);
+        add_weighted<false>(out, tiles.weights[team], 0, tiles.values[tile & 1]);
     }
+    if (team == 0)
+        end_turn();
 
-    __syncthreads();
-    softmax.finish(p, held, held.first + logit_row, tiles.factors + logit_row);
-    __syncthreads();
-    scale_rows(out, tiles.factors + out_row);
-    store_blocks<S::VALUE / 64>(tiles.queries, out_row, first_col<S::VALUE>(), out);
-    __syncthreads();
-    store_part<0, S::VALUE>(p.x.out, query_rows(s, held, held.first), tiles.queries);
+    team_barrier();
+    softmax.finish(p, held, tiles.notes);
+    scale_rows(out, tiles.notes);
+    store_blocks<S::VALUE / 64>(queries, 0, first_col<S::VALUE>(), out);
+    team_barrier();
+    store_part(p.x.out, query_rows(s, held, held.first + team * TILE), queries);
 }
 
 template <typename S> void attend_in_tiles(const Problem &p, const ExpandedRoom &room) {

@@ -18,6 +18,7 @@ struct Part {
 };
 
 inline Part part_of(Tensor t, int first_col, int cols, int step) {
+    REQUIRE(t.stride <= INT32_MAX);
     const Tensor first = tensor_cols(t, first_col, cols);
     return {first, step, rows_aligned(first) && step % OCTET == 0};
 }

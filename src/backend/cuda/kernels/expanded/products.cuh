@@ -31,102 +31,147 @@ __device__ __forceinline__ Rows key_rows(const Sequences &s, const Held &held, i
     return {s.key_row(held.sequence, first), s.keys - first, held.head};
 }
 
-// The block starts to fill WIDTH columns of the tile, from FIRST on.
-template <int FIRST, int WIDTH, int ROWS, int COLS>
-__device__ __forceinline__ void fetch_part(Tile<ROWS, COLS> &tile, const Part &part, Rows rows) {
-    constexpr int CHUNKS = WIDTH / OCTET, ACROSS = CHUNKS < 8 ? CHUNKS : 8, DOWN = THREADS / ACROSS;
-    const uint16_t *corner = part.row<uint16_t>(rows.first, rows.head);
-    if (part.aligned && part.first.cols == WIDTH && rows.count >= ROWS) {
-        const int r = thread_index() / ACROSS, c = thread_index() % ACROSS * OCTET;
-#pragma unroll
-        for (int down = 0; down < ROWS; down += DOWN) {
-            const uint16_t *from = corner + (r + down) * part.first.stride + c;
-#pragma unroll
-            for (int across = 0; across < WIDTH; across += ACROSS * OCTET)
-                cp_async_16(&tile.at[r + down][FIRST + c + across], from + across, 16);
-        }
-        return;
-    }
+// Some of a tile's columns, and their place in a tensor, which may have fewer rows or columns.
+struct Window {
+    uint16_t *in_tile, *in_tensor;
+    int pitch, stride; // in each
+    int width, rows, cols;
+    bool aligned;
+};
+
+template <int COLS>
+__device__ __forceinline__ Window window(Tile<TILE, COLS> &tile, int first, int width,
+                                         const Part &part, Rows rows) {
+    return {&tile.at[0][first],
+            part.row<uint16_t>(rows.first, rows.head),
+            COLS + OCTET,
+            (int)part.first.stride,
+            width,
+            min(rows.count, TILE),
+            (int)part.first.cols,
+            part.aligned};
+}
+
+// A team's threads take a tile's chunks eight to a row, which is 128 bytes.
+constexpr int ACROSS = 8 * OCTET, DOWN = TEAM / 8;
+
+__device__ __forceinline__ int chunk_row() {
+    return thread_index() % TEAM / 8;
+}
+
+__device__ __forceinline__ int chunk_col() {
+    return thread_index() % 8 * OCTET;
+}
+
+// These two are not inlined, which keeps the kernels' loops short and their registers free.
+
+static __device__ __attribute__((noinline)) void fetch_window(Window w) {
 #pragma unroll 1
-    for (int chunk = thread_index(); chunk < ROWS * CHUNKS; chunk += THREADS) {
-        const int r = chunk / CHUNKS, c = chunk % CHUNKS * OCTET,
-                  count = r < rows.count ? (int)part.first.cols - c : 0;
-        if (count > 0)
-            fetch_chunk(&tile.at[r][FIRST + c], corner + r * part.first.stride + c, count,
-                        part.aligned);
-        else
-            *reinterpret_cast<uint4 *>(&tile.at[r][FIRST + c]) = make_uint4(0, 0, 0, 0);
+    for (int r = chunk_row(); r < TILE; r += DOWN) {
+#pragma unroll 1
+        for (int c = chunk_col(); c < w.width; c += ACROSS) {
+            uint16_t *chunk = w.in_tile + r * w.pitch + c;
+            if (r < w.rows && c < w.cols)
+                fetch_chunk(chunk, w.in_tensor + (int64_t)r * w.stride + c, w.cols - c, w.aligned);
+            else
+                *reinterpret_cast<uint4 *>(chunk) = make_uint4(0, 0, 0, 0);
+        }
     }
 }
 
-template <typename S, int ROWS>
-__device__ __forceinline__ void fetch_parts(Tile<ROWS, S::KEY> &tile, const Part &own,
+static __device__ __attribute__((noinline)) void store_window(Window w) {
+#pragma unroll 1
+    for (int r = chunk_row(); r < w.rows; r += DOWN) {
+        uint16_t *to = w.in_tensor + (int64_t)r * w.stride;
+        const uint16_t *from = w.in_tile + r * w.pitch;
+#pragma unroll 1
+        for (int c = chunk_col(); c < w.cols; c += ACROSS) {
+            if (w.aligned && c + OCTET <= w.cols) {
+                *reinterpret_cast<uint4 *>(to + c) = *reinterpret_cast<const uint4 *>(from + c);
+                continue;
+            }
+#pragma unroll 1
+            for (int i = c; i < min(c + OCTET, w.cols); i++)
+                to[i] = from[i];
+        }
+    }
+}
+
+// A team stores the tile's columns from `first` on.
+template <int COLS>
+__device__ __forceinline__ void store_part(const Part &part, Rows rows, Tile<TILE, COLS> &tile,
+                                           int first = 0) {
+    store_window(window(tile, first, COLS - first, part, rows));
+}
+
+// A team starts to fill WIDTH columns from FIRST on, with zeros where the part has no more.
+template <int FIRST, int WIDTH, int COLS>
+__device__ __forceinline__ void fetch_part(Tile<TILE, COLS> &tile, const Part &part, Rows rows) {
+    const Window w = window(tile, FIRST, WIDTH, part, rows);
+    if constexpr (WIDTH % ACROSS == 0) {
+        if (w.aligned && w.cols == WIDTH && w.rows == TILE) {
+#pragma unroll
+            for (int down = 0; down < TILE; down += DOWN) {
+                const int r = chunk_row() + down, c = chunk_col();
+                const uint16_t *from = w.in_tensor + c + (int64_t)r * w.stride;
+#pragma unroll
+                for (int across = 0; across < WIDTH; across += ACROSS)
+                    cp_async_16(&tile.at[r][FIRST + c + across], from + across, 16);
+            }
+            return;
+        }
+    }
+    fetch_window(w);
+}
+
+template <typename S>
+__device__ __forceinline__ void fetch_parts(Tile<TILE, S::KEY> &tile, const Part &own,
                                             const Part &shared_part, Rows rows) {
     fetch_part<0, S::OWN>(tile, own, rows);
     fetch_part<S::OWN, S::SHARED>(tile, shared_part, rows);
 }
 
-template <int FIRST, int WIDTH, int ROWS, int COLS>
-__device__ __forceinline__ void store_part(const Part &part, Rows rows,
-                                           const Tile<ROWS, COLS> &tile) {
-    constexpr int CHUNKS = WIDTH / OCTET;
-#pragma unroll 1
-    for (int chunk = thread_index(); chunk < min(ROWS, rows.count) * CHUNKS; chunk += THREADS) {
-        const int r = chunk / CHUNKS, c = chunk % CHUNKS * OCTET, count = (int)part.first.cols - c;
-        const uint16_t *from = &tile.at[r][FIRST + c];
-        uint16_t *to = part.row<uint16_t>(rows.first + r, rows.head);
-        if (part.aligned && count >= OCTET) {
-            *reinterpret_cast<uint4 *>(to + c) = *reinterpret_cast<const uint4 *>(from);
-        } else {
-#pragma unroll 1
-            for (int i = 0; i < min(count, OCTET); i++)
-                to[c + i] = from[i];
-        }
-    }
-}
-
 // Shared memory is what limits these kernels, so registers that are to spare keep the first STEPS
-// blocks of a factor that stays the same.
-template <int M, int STEPS> struct Kept {
-    Fragment at[M][STEPS ? STEPS : 1];
+// blocks of 32 rows that stay the same.
+template <int STEPS> struct Kept {
+    Fragment at[2][STEPS ? STEPS : 1];
 
-    template <int ROWS, int COLS>
-    __device__ __forceinline__ void load(const Tile<ROWS, COLS> &tile, int m) {
+    template <int COLS> __device__ __forceinline__ void load(const Tile<TILE, COLS> &tile, int m) {
 #pragma unroll
-        for (int i = 0; i < M * STEPS; i++)
-            at[i % M][i / M] = left_from_mk(tile, m + i % M * 16, i / M * 16);
+        for (int i = 0; i < 2 * STEPS; i++) {
+            if (i / 2 < COLS / 16)
+                at[i % 2][i / 2] = left_from_mk(tile, m + i % 2 * 16, i / 2 * 16);
+        }
     }
 };
 
 // dots += rows of `left` from m on, times rows of `right` from n on
-template <int M, int N, int STEPS, int ROWS, int DEPTH>
-__device__ __forceinline__ void add_dots(Sums (&dots)[M][N], const Kept<M, STEPS> &kept,
-                                         const Tile<ROWS, DEPTH> &left, int m,
+template <int STEPS, int DEPTH>
+__device__ __forceinline__ void add_dots(Sums (&dots)[2][2], const Kept<STEPS> &kept,
+                                         const Tile<TILE, DEPTH> &left, int m,
                                          const Tile<TILE, DEPTH> &right, int n) {
 #pragma unroll
     for (int step = 0; step < DEPTH / 16; step++) {
-        Fragment lefts[M];
+        Fragment lefts[2], rights[2];
 #pragma unroll
-        for (int i = 0; i < M; i++)
+        for (int i = 0; i < 2; i++) {
             lefts[i] = step < STEPS ? kept.at[i][step] : left_from_mk(left, m + i * 16, step * 16);
-#pragma unroll
-        for (int j = 0; j < N; j++) {
-            const Fragment f = right_from_nk(right, n + j * 16, step * 16);
-#pragma unroll
-            for (int i = 0; i < M; i++)
-                multiply_add(dots[i][j], lefts[i], f);
+            rights[i] = right_from_nk(right, n + i * 16, step * 16);
         }
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            multiply_add(dots[i / 2][i % 2], lefts[i / 2], rights[i % 2]);
     }
 }
 
-// Four neighbouring warps divide a result's columns.
+// A team's warps divide a result's columns.
 template <int COLS> __device__ __forceinline__ int first_col() {
     return warp_index() % 4 * (COLS / 4);
 }
 
 // sums += rows of `weights` from m on, or its columns if TRANSPOSED, times the warp's columns of x
-template <bool TRANSPOSED, int M, int N, int ROWS, int COLS>
-__device__ __forceinline__ void add_weighted(Sums (&sums)[M][N], const Tile<ROWS, TILE> &weights,
+template <bool TRANSPOSED, int M, int N, int COLS>
+__device__ __forceinline__ void add_weighted(Sums (&sums)[M][N], const Tile<TILE, TILE> &weights,
                                              int m, const Tile<TILE, COLS> &x) {
 #pragma unroll
     for (int k = 0; k < TILE; k += 16) {
@@ -163,8 +208,8 @@ __device__ __forceinline__ Sums sums_from_left(const Fragment &f) {
 }
 
 // The first WIDE blocks of each row of them.
-template <int WIDE, int M, int N, int ROWS, int COLS>
-__device__ __forceinline__ void store_blocks(Tile<ROWS, COLS> &tile, int m, int n,
+template <int WIDE, int M, int N, int COLS>
+__device__ __forceinline__ void store_blocks(Tile<TILE, COLS> &tile, int m, int n,
                                              const Sums (&sums)[M][N]) {
 #pragma unroll
     for (int i = 0; i < M * WIDE; i++)

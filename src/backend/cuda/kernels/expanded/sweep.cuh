@@ -12,6 +12,17 @@ namespace expanded {
 constexpr int THREADS = 256, TILE = EXPANDED_TILE;
 constexpr int WORD = 32; // keys in a word of the mask
 
+// A block is two teams. Each has one warp on each of the SM's four schedulers.
+constexpr int TEAM = THREADS / 2;
+
+__device__ __forceinline__ int team_index() {
+    return thread_index() / TEAM;
+}
+
+__device__ __forceinline__ void team_barrier() {
+    barrier(1 + team_index(), TEAM);
+}
+
 // A launch's blocks: one for each of some heads, and each held tile of a band.
 struct Sweep {
     bool holds_keys;
@@ -20,11 +31,11 @@ struct Sweep {
     int first_tile, tiles;
     int first_head, heads;
     int heads_together; // whose passing tiles fit in the L2 cache
-    uint32_t *mask;     // [tiles, passing_tiles, query_tile, TILE / WORD], or NULL
+    uint32_t *mask;     // [tiles, passing_tiles, TILE / WORD, query_tile], or NULL
 
     // `tile` counts from the band's first.
-    __device__ __forceinline__ int64_t mask_offset(int tile, int passing) const {
-        return ((int64_t)tile * passing_tiles + passing) * query_tile * (TILE / WORD);
+    __device__ __forceinline__ int64_t mask_offset(int tile, int passing, int word) const {
+        return (((int64_t)tile * passing_tiles + passing) * (TILE / WORD) + word) * query_tile;
     }
 };
 
@@ -73,63 +84,49 @@ __device__ __forceinline__ uint32_t bits_below(int count) {
     return count >= WORD ? ~0U : (1U << max(count, 0)) - 1;
 }
 
-// Where a warp's logits lie: the first query and key of their tile, and their own in the tile.
+// Where a warp's 32 x 32 logits lie: the first query and key of their tile, and their own in it.
 struct Patch {
     int tile_query, tile_key, m, n;
 };
 
-// The mask of a warp's M x N blocks of logits. It is read before they are multiplied, which hides
+__device__ __forceinline__ Patch patch_of(int tile_query, int tile_key) {
+    return {tile_query, tile_key, warp_index() / 2 % 2 * 32, warp_index() % 2 * 32};
+}
+
+// A patch's mask, with a lane for each row. It is read before the logits are found, which hides
 // the wait.
-template <int M, int N> struct Mask {
-    static constexpr int WORDS = N * 16 / WORD;
-    uint32_t words[2 * M][WORDS]; // of each row's selection, or else its document's start
+struct Mask {
+    uint32_t word; // of the selection, or else the document's start
 
     __device__ __forceinline__ Mask(const Sequences &s, const Sweep &sweep, const Held &held,
                                     int passing, const Patch &at) {
-#pragma unroll
-        for (int r = 0; r < 2 * M; r++) {
-            const int row = at.m + sum_row(2 * r);
-            const uint32_t *from =
-                sweep.mask
-                    ? sweep.mask + sweep.mask_offset(held.in_band, passing) + row * (TILE / WORD) +
-                          at.n / WORD
-                    : reinterpret_cast<const uint32_t *>(s.starts) +
-                          s.query_row(held.sequence, min(at.tile_query + row, s.queries - 1));
-#pragma unroll
-            for (int w = 0; w < WORDS; w++)
-                words[r][w] = from[sweep.mask ? w : 0];
-        }
+        const int row = at.m + lane_index();
+        if (sweep.mask)
+            word = sweep.mask[sweep.mask_offset(held.in_band, passing, at.n / WORD) + row];
+        else
+            word =
+                (uint32_t)
+                    s.starts[s.query_row(held.sequence, min(at.tile_query + row, s.queries - 1))];
     }
 
     // Pairs that do not attend become -infinity.
-    __device__ __forceinline__ void apply(Sums (&logits)[M][N], const Sequences &s,
-                                          const Sweep &sweep, const Held &held, const Patch &at) {
-        const int key = at.tile_key + at.n, first_query = at.tile_query + at.m,
-                  key_row = s.key_row(held.sequence, key);
-        bool all = true;
-        if (sweep.mask) {
-#pragma unroll
-            for (int i = 0; i < 2 * M * WORDS; i++)
-                all &= words[i / WORDS][i % WORDS] == ~0U;
-        } else {
-            all = first_query + 16 * M <= s.queries &&
-                  s.last_key(first_query) >= key + 16 * N - 1 &&
-                  (int)words[2 * M - 1][0] <= key_row;
-        }
-        if (__all_sync(ALL_LANES, all))
+    __device__ __forceinline__ void apply(Sums (&logits)[2][2], const Sequences &s,
+                                          const Sweep &sweep, const Held &held,
+                                          const Patch &at) const {
+        const int key = at.tile_key + at.n, query = at.tile_query + at.m + lane_index();
+        const uint32_t seen =
+            sweep.mask ? word
+                       : bits_below(query < s.queries ? s.last_key(query) + 1 - key : 0) &
+                             ~bits_below((int)word - s.key_row(held.sequence, key));
+        if (__all_sync(ALL_LANES, seen == ~0U))
             return;
 #pragma unroll
-        for (int i = 0; i < 2 * M * WORDS; i++) {
-            const int r = i / WORDS, w = i % WORDS, query = first_query + sum_row(2 * r);
-            uint32_t bits = words[r][w];
-            if (!sweep.mask)
-                bits = bits_below(query < s.queries ? s.last_key(query) + 1 - key - w * WORD : 0) &
-                       ~bits_below((int)bits - key_row - w * WORD);
-            bits >>= sum_col(0, 0);
+        for (int r = 0; r < 4; r++) {
+            const uint32_t bits = __shfl_sync(ALL_LANES, seen, sum_row(2 * r)) >> sum_col(0, 0);
 #pragma unroll
             for (int j = 0; j < 8; j++) {
                 if (!(bits >> (j / 2 * 8 + j % 2) & 1))
-                    logits[r / 2][2 * w + j / 4].v[j / 2 % 2][r % 2 * 2 + j % 2] = -INFINITY;
+                    logits[r / 2][j / 4].v[j / 2 % 2][r % 2 * 2 + j % 2] = -INFINITY;
             }
         }
     }
@@ -147,6 +144,7 @@ static __global__ void mark_selected(Tensor selection, Sequences s, Sweep sweep,
               end = min(first + OCTET, (int)selection.cols);
     const int32_t *rows = row_of<int32_t>(selection, row);
     uint32_t bits = 0;
+#pragma unroll 1
     for (int i = first; i < end && rows[i] >= 0; i++) {
         const int key = rows[i] - s.key_row(sequence, 0);
         bits |= 1U << key % WORD;
@@ -157,8 +155,9 @@ static __global__ void mark_selected(Tensor selection, Sequences s, Sweep sweep,
                          (sweep.holds_keys ? key / TILE : query_tile);
         if (tile >= 0 && tile < sweep.tiles)
             atomicOr(sweep.mask +
-                         sweep.mask_offset(tile, sweep.holds_keys ? query_tile : key / TILE) +
-                         query % sweep.query_tile * (TILE / WORD) + key % TILE / WORD,
+                         sweep.mask_offset(tile, sweep.holds_keys ? query_tile : key / TILE,
+                                           key % TILE / WORD) +
+                         query % sweep.query_tile,
                      bits);
         bits = 0;
     }
