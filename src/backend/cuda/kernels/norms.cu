@@ -5,6 +5,8 @@
 
 namespace {
 
+// NOLINTBEGIN(misc-non-private-member-variables-in-classes): these are plain views
+
 // A thread's octets of one row. A team past the last row has no columns, yet joins in the sums.
 template <bool HELD> struct Share {
     Team team;
@@ -74,6 +76,8 @@ template <bool HELD> struct Input {
         return o;
     }
 };
+
+// NOLINTEND(misc-non-private-member-variables-in-classes)
 
 template <bool HELD> __device__ __forceinline__ float mean_of(const Input<HELD> &x) {
     float sum[1] = {};
