@@ -160,8 +160,8 @@ static void check_products(Device *device) {
     assert_matches("linear.dx", dx);
     assert_matches("linear.dw", weight->grad);
 
-    experts_forward(&pass, experts, offsets, y, plain(x));
-    experts_backward(&pass, experts, offsets, dx, plain(dy), plain(x));
+    experts_forward(&pass, experts, offsets, y, plain(x), (SwigluArgs){0});
+    experts_backward(&pass, experts, offsets, dx, plain(dy), plain(x), none);
     assert_matches("experts.y", y);
     assert_matches("experts.dx", dx);
     assert_matches("experts.dw", experts->grad);

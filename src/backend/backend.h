@@ -69,6 +69,7 @@ struct Backend {
     int threads;
     int64_t cache_bytes; // of L2, for each thread
     bool any_order;      // sums need not repeat bit for bit, where that is faster
+    bool fuses_swiglu;   // a product with Gating is faster than the ops that it stands for
 };
 
 // For back ends whose tensors live in the process's own memory.

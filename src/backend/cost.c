@@ -93,6 +93,34 @@ OpCost matmul_cost(const MatmulArgs *a) {
                     a->mxfp8.a || a->mxfp8.b};
 }
 
+static bool is_same(Tensor t, Tensor other) {
+    return t.data == other.data && t.dtype == other.dtype && t.rows == other.rows &&
+           t.cols == other.cols && t.stride == other.stride;
+}
+
+static double gating_bytes(const GroupedMatmulArgs *a, Tensor used) {
+    const Gating *g = &a->gating;
+    const bool backward = tensor_present(g->backward.dy);
+    double bytes = 0;
+    if (tensor_present(g->before.out)) {
+        REQUIRE(!tensor_present(a->x_rows) && g->before.gate_up.dtype == a->x.dtype);
+        REQUIRE(is_same(g->before.out, tensor_rows(a->x, 0, used.rows)));
+        bytes += swiglu_cost(&g->before).bytes;
+    }
+    if (tensor_present(g->after.out)) {
+        REQUIRE(is_same(g->after.gate_up, backward ? g->backward.gate_up : used));
+        REQUIRE(!backward || g->after.scale.data == g->backward.scale.data);
+        REQUIRE(g->after.out.dtype == used.dtype);
+        bytes += swiglu_cost(&g->after).bytes;
+    }
+    if (backward) {
+        REQUIRE(is_same(g->backward.dy, used) && g->backward.gate_up.dtype == used.dtype &&
+                g->backward.dgate_up.dtype == used.dtype);
+        bytes += swiglu_backward_cost(&g->backward).bytes;
+    }
+    return bytes;
+}
+
 OpCost grouped_matmul_cost(const GroupedMatmulArgs *a) {
     const int64_t experts = a->offsets.cols - 1, n = a->out.cols, depth = a->x.cols;
     REQUIRE(is_real(a->out) && is_array(a->offsets, DTYPE_I32, 1, experts + 1));
@@ -101,11 +129,13 @@ OpCost grouped_matmul_cost(const GroupedMatmulArgs *a) {
     REQUIRE(a->transpose ? is_real_shaped(a->weights, experts * n, depth)
                          : is_real_shaped(a->weights, experts * depth, n));
     const Tensor used = tensor_rows(a->out, 0, a->out.rows - a->spare_rows);
+    const double gating = gating_bytes(a, used);
     return (OpCost){2 * (double)tensor_elements(used) * (double)depth,
-                    (1 + a->accumulate) * BYTES(used) + BYTES(a->x, a->weights),
+                    (1 + a->accumulate) * BYTES(used) + BYTES(a->x, a->weights) + gating,
                     are_bf16(a->x, a->weights),
                     {experts, used.rows / experts, n, depth},
-                    a->mxfp8};
+                    a->mxfp8,
+                    .gating = gating};
 }
 
 OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {

@@ -12,6 +12,7 @@ typedef struct {
     double masked;    // FLOPs beyond `flops`, on pairs of tokens that a selection then drops
     double scores;    // logits that it makes: pairs of tokens, times heads
     double gathered;  // elements of keys that it fetches for one query at a time
+    double gating;    // of `bytes`, those of a product's SwiGLU
 } OpCost;
 
 // These abort if the shapes do not fit together.

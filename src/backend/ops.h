@@ -63,6 +63,30 @@ typedef struct {
     bool squares;
 } ReduceArgs;
 
+// ---- SwiGLU
+
+// out = scale * silu(gate) * up
+typedef struct {
+    Tensor out;     // [R, f]
+    Tensor gate_up; // [R, 2f], the gate first
+    Tensor scale;   // optional F32 [R, 1]
+} SwigluArgs;
+
+typedef struct {
+    Tensor dgate_up; // may be `gate_up`
+    Tensor dscale;   // present with `scale`
+    Tensor dy, gate_up, scale;
+} SwigluBackwardArgs;
+
+// The SwiGLU around a product, over its rows in use. Each part is optional, and they count as if
+// run in this order. But a GPU keeps what is only handed on out of memory, so afterwards the x that
+// `before` makes is undefined, as is the `out` that `backward` takes.
+typedef struct {
+    SwigluArgs before;           // makes x, which is not gathered
+    SwigluArgs after;            // of `out`; or with `backward`, of that one's gate_up and scale
+    SwigluBackwardArgs backward; // its dy is `out`
+} Gating;
+
 // ---- Matrix products
 
 // out = addend + a * b, for each of `batch` sets of matrices that lie `*_step` elements apart.
@@ -91,6 +115,7 @@ typedef struct {
     bool mxfp8;         // for both factors, as above
     int64_t spare_rows; // are neither read nor written, and do not change the workspace
     bool accumulate;
+    Gating gating; // in the types of x and `out`
 } GroupedMatmulArgs;
 
 // Expert e's matrix in grad is dy^T * x over its rows: zero for an expert that has none.
@@ -155,19 +180,6 @@ typedef struct {
     bool interleaved; // pairs are (2i, 2i + 1), not (i, i + width / 2)
     bool inverse;
 } RopeArgs;
-
-// out = scale * silu(gate) * up
-typedef struct {
-    Tensor out;     // [R, f]
-    Tensor gate_up; // [R, 2f], the gate first
-    Tensor scale;   // optional F32 [R, 1]
-} SwigluArgs;
-
-typedef struct {
-    Tensor dgate_up; // may be `gate_up`
-    Tensor dscale;   // present with `scale`
-    Tensor dy, gate_up, scale;
-} SwigluBackwardArgs;
 
 // A negative target gives loss 0 and no gradient.
 typedef struct {

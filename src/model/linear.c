@@ -30,6 +30,20 @@ LinearInput linear_keep(const Pass *pass, const Param *weight, Tensor x) {
     return (LinearInput){.mx = mx};
 }
 
+static Tensor rows_in_use(Tensor t, int64_t spare_rows) {
+    return tensor_rows(t, 0, t.rows - spare_rows);
+}
+
+Tensor activation_room(const Pass *pass, Tensor gate_up) {
+    return scratch_tensor(pass->device, "mlp activation", gate_up.dtype, gate_up.rows,
+                          gate_up.cols / 2);
+}
+
+static SwigluArgs gating_of(LinearInput x, Tensor activation) {
+    return (SwigluArgs){rows_in_use(activation, x.spare_rows), rows_in_use(x.values, x.spare_rows),
+                        rows_in_use(x.gate_scale, x.spare_rows)};
+}
+
 // It may take scratch memory.
 static Factor in_full(const Pass *pass, LinearInput x) {
     Device *device = pass->device;
@@ -41,29 +55,29 @@ static Factor in_full(const Pass *pass, LinearInput x) {
     }
     if (!x.gated)
         return (Factor){x.values, x.index, x.spare_rows};
-    const Tensor activation =
-        scratch_tensor(device, "mlp activation", x.values.dtype, x.values.rows, x.values.cols / 2);
-    const int64_t rows = activation.rows - x.spare_rows;
-    op_swiglu(device,
-              &(SwigluArgs){tensor_rows(activation, 0, rows), tensor_rows(x.values, 0, rows),
-                            tensor_rows(x.gate_scale, 0, rows)});
+    const Tensor activation = activation_room(pass, x.values);
+    const SwigluArgs gate = gating_of(x, activation);
+    op_swiglu(device, &gate);
     return (Factor){.values = activation, .spare_rows = x.spare_rows};
 }
 
 // out = addend + x W^T going forward, and addend + x W going back.
-static void apply(const Pass *pass, const Param *weight, Tensor offsets, Tensor out,
-                  LinearInput input, Tensor addend, bool forward) {
-    const ArenaMark mark = scratch_mark(pass->device);
-    const Grouping g = {pass, offsets};
-    const Factor x = in_full(pass, input);
+static void apply(Grouping g, const Param *weight, Tensor out, LinearInput input, Tensor addend,
+                  bool forward) {
+    const ArenaMark mark = scratch_mark(g.pass->device);
+    const Factor x = in_full(g.pass, input);
     product_apply(g, weight, out, x, addend, forward);
     adapters_apply(g, weight, out, x, forward);
-    device_release(pass->device, mark);
+    device_release(g.pass->device, mark);
+}
+
+static bool has_gradients(const Param *weight) {
+    return !weight->spec.frozen || weight->adapter_count;
 }
 
 static void add_weight_grad(const Pass *pass, Param *weight, Tensor offsets, LinearInput gradient,
                             LinearInput input) {
-    if (weight->spec.frozen && !weight->adapter_count)
+    if (!has_gradients(weight))
         return;
     const ArenaMark mark = scratch_mark(pass->device);
     const Grouping g = {pass, offsets};
@@ -87,15 +101,14 @@ static int64_t rows_in(LinearInput x) {
 // As apply(), where x may be wide and `out` not.
 static void apply_and_sum(const Pass *pass, const Param *weight, Tensor out, LinearInput x,
                           Tensor addend, bool forward) {
-    const Tensor none = {0};
     if (rows_in(x) == out.rows) {
-        apply(pass, weight, none, out, x, addend, forward);
+        apply((Grouping){pass}, weight, out, x, addend, forward);
         return;
     }
     const ArenaMark mark = scratch_mark(pass->device);
     const Tensor partial =
         scratch_tensor(pass->device, "partial sums", pass->dtype, rows_in(x), out.cols);
-    apply(pass, weight, none, partial, x, none, forward);
+    apply((Grouping){pass}, weight, partial, x, (Tensor){0}, forward);
     tokens_scatter_sum(&pass->tensor, out, partial, addend);
     device_release(pass->device, mark);
 }
@@ -120,15 +133,52 @@ void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Line
     grad_release(hold); // and the scratch memory with it
 }
 
+// Adapters read the input and add to the output, so with them SwiGLU cannot be in the product.
+static void apply_gated(Grouping g, const Param *weights, Tensor out, LinearInput x,
+                        const Gating *gating, bool forward) {
+    Device *device = g.pass->device;
+    if (device->backend.fuses_swiglu && !weights->adapter_count) {
+        g.gating = gating;
+        apply(g, weights, out, x, (Tensor){0}, forward);
+        return;
+    }
+    if (tensor_present(gating->before.out))
+        op_swiglu(device, &gating->before);
+    apply(g, weights, out, x, (Tensor){0}, forward);
+    if (tensor_present(gating->after.out))
+        op_swiglu(device, &gating->after);
+    if (tensor_present(gating->backward.dy))
+        op_swiglu_backward(device, &gating->backward);
+}
+
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,
-                     LinearInput x) {
-    apply(pass, weights, offsets, out, x, (Tensor){0}, true);
+                     LinearInput x, SwigluArgs then) {
+    const ArenaMark mark = scratch_mark(pass->device);
+    Gating gating = {.after = then};
+    if (x.gated) {
+        const Tensor activation = activation_room(pass, x.values);
+        gating.before = gating_of(x, activation);
+        x = (LinearInput){.values = activation, .spare_rows = x.spare_rows};
+    }
+    apply_gated((Grouping){pass, offsets}, weights, out, x, &gating, true);
+    device_release(pass->device, mark);
 }
 
 void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor dx, LinearInput dy,
-                      LinearInput x) {
+                      LinearInput x, Tensor dgate_scale) {
     const GradHold hold = grad_hold(weights);
+    Gating gating = {0};
+    if (x.gated) {
+        const SwigluArgs gate = gating_of(x, dx);
+        gating.backward = (SwigluBackwardArgs){gate.gate_up, rows_in_use(dgate_scale, x.spare_rows),
+                                               gate.out, gate.gate_up, gate.scale};
+    }
+    if (x.gated && has_gradients(weights)) { // the activation is made as its source is replaced
+        const Tensor activation = activation_room(pass, x.values);
+        gating.after = gating_of(x, activation);
+        x = (LinearInput){.values = activation, .spare_rows = x.spare_rows};
+    }
+    apply_gated((Grouping){pass, offsets}, weights, dx, dy, &gating, false);
     add_weight_grad(pass, weights, offsets, dy, x);
-    apply(pass, weights, offsets, dx, dy, (Tensor){0}, false);
     grad_release(hold);
 }

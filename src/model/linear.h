@@ -39,8 +39,14 @@ void linear_forward(const Pass *pass, const Param *weight, Tensor out, LinearInp
 void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, LinearInput x,
                      Tensor addend);
 
-// Rows offsets[e] to offsets[e + 1] belong to expert e.
+// Scratch memory for the SwiGLU of that.
+Tensor activation_room(const Pass *pass, Tensor gate_up);
+
+// Rows offsets[e] to offsets[e + 1] belong to expert e. `then` is optional: a SwiGLU of `out`.
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,
-                     LinearInput x);
+                     LinearInput x, SwigluArgs then);
+
+// It goes on through the SwiGLU of a gated x, whose values become their gradient. Then dx is only
+// scratch memory, and the scale's gradient goes to `dgate_scale`.
 void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor dx, LinearInput dy,
-                      LinearInput x);
+                      LinearInput x, Tensor dgate_scale);

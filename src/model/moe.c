@@ -78,8 +78,9 @@ MoeSaved moe_forward(const Pass *pass, const Moe *moe, Tensor out, Tensor x, Ten
     }
     saved.gate_up = saved_tensor(device, "expert gate and up", pass->dtype, slots.slot_rows.rows,
                                  2 * moe->experts.width);
-    routed_up(pass, &moe->experts, &slots, saved.gate_up, x);
-    routed_down(pass, &moe->experts, &slots, out, saved.gate_up, so_far);
+    const Activations activations = routed_activations(pass, &moe->experts, saved.gate_up);
+    routed_up(pass, &moe->experts, &slots, activations, x);
+    routed_down(pass, &moe->experts, &slots, out, activations, so_far);
     device_release(device, mark);
     return saved;
 }

@@ -102,11 +102,12 @@ static void forward_round(const Forward *f, Round *round) {
     device_release(pass->device, mark);
 
     const Slots slots = sort_arrivals(pass, moe, round, f->weights.there);
+    const Activations activations = routed_activations(pass, &moe->experts, f->saved->gate_up);
     const ArenaMark sorted = scratch_mark(pass->device);
-    routed_up(pass, &moe->experts, &slots, f->saved->gate_up, decoded(pass, round, f->arrived));
+    routed_up(pass, &moe->experts, &slots, activations, decoded(pass, round, f->arrived));
     device_release(pass->device, sorted);
     const Tensor outputs = scratch_there(pass, "expert outputs", pass->dtype, f->out.cols);
-    routed_down(pass, &moe->experts, &slots, outputs, f->saved->gate_up, (Tensor){0});
+    routed_down(pass, &moe->experts, &slots, outputs, activations, (Tensor){0});
     dispatch_return(round, (Cargo[]){{f->out, outputs}, NO_CARGO}, f->so_far);
 }
 
@@ -175,7 +176,7 @@ static void backward_round(const Backward *b, Round *round) {
                          .gate_up = b->saved->gate_up};
     g.dslot_weights = scratch_like(device, "slot weight gradients", slots.slot_weights);
     if (overflow)
-        routed_up(pass, &moe->experts, &slots, g.gate_up, g.x);
+        routed_up(pass, &moe->experts, &slots, (Activations){g.gate_up}, g.x);
     routed_backward(pass, &moe->experts, &slots, &g);
     const Tensor dweights = tensor_rows(b->weights.there, 0, round->rows); // they have been sorted
     op_copy_rows(device, &(CopyRowsArgs){.out = column(dweights),

@@ -26,6 +26,9 @@ static void measure(Grouping g, const Param *weight, LinearOperand operand, Fact
 void product_apply(Grouping g, const Param *weight, Tensor out, Factor x, Tensor addend,
                    bool forward) {
     Device *device = g.pass->device;
+    const Gating gating = g.gating ? *g.gating : (Gating){0};
+    if (g.pass->measures && tensor_present(gating.before.out))
+        op_swiglu(device, &gating.before); // the product need not leave x in memory
     measure(g, weight, forward ? OPERAND_INPUT : OPERAND_GRADIENT, x, SUM_ACROSS);
     measure(g, weight, OPERAND_WEIGHT, (Factor){weight->value}, forward ? SUM_ACROSS : SUM_DOWN);
     if (tensor_present(g.offsets))
@@ -37,7 +40,8 @@ void product_apply(Grouping g, const Param *weight, Tensor out, Factor x, Tensor
                                                        .transpose = forward,
                                                        .mxfp8 = weight->mxfp8,
                                                        .spare_rows = x.spare_rows,
-                                                       .accumulate = tensor_present(addend)});
+                                                       .accumulate = tensor_present(addend),
+                                                       .gating = gating});
     else
         op_matmul(device, &(MatmulArgs){.out = out,
                                         .a = x.values,

@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
     const Pass *pass;
     Tensor offsets;
+    const Gating *gating; // optional, for the experts' product_apply()
 } Grouping;
 
 // out = addend + x W^T going forward, and addend + x W going back. The addend is optional, and for

@@ -24,15 +24,28 @@ static void sum_slots(const Pass *pass, const Slots *s, Tensor out, Tensor rows,
                                             s->slots, addend});
 }
 
-void routed_up(const Pass *pass, const Mlp *experts, const Slots *s, Tensor gate_up, Tensor x) {
-    experts_forward(pass, experts->gate_up, s->offsets, gate_up, by_slot(s, x));
+// SwiGLU is cheapest where a value is in registers anyway: as the down projection quantises its
+// input, or else as the up projection writes its output.
+Activations routed_activations(const Pass *pass, const Mlp *experts, Tensor gate_up) {
+    const bool early = pass->device->backend.fuses_swiglu && !experts->down->mxfp8;
+    return (Activations){gate_up, early ? activation_room(pass, gate_up) : (Tensor){0}};
 }
 
-void routed_down(const Pass *pass, const Mlp *experts, const Slots *s, Tensor out, Tensor gate_up,
+void routed_up(const Pass *pass, const Mlp *experts, const Slots *s, Activations a, Tensor x) {
+    experts_forward(
+        pass, experts->gate_up, s->offsets, a.gate_up, by_slot(s, x),
+        (SwigluArgs){in_use(s, a.gated), in_use(s, a.gate_up), in_use(s, s->slot_weights)});
+}
+
+void routed_down(const Pass *pass, const Mlp *experts, const Slots *s, Tensor out, Activations a,
                  Tensor addend) {
     const ArenaMark mark = scratch_mark(pass->device);
     const Tensor outputs = scratch_slots(pass, s, "expert outputs", out.cols);
-    experts_forward(pass, experts->down, s->offsets, outputs, activation(s, gate_up));
+    experts_forward(pass, experts->down, s->offsets, outputs,
+                    tensor_present(a.gated)
+                        ? (LinearInput){.values = a.gated, .spare_rows = s->spare}
+                        : activation(s, a.gate_up),
+                    (SwigluArgs){0});
     sum_slots(pass, s, out, outputs, addend);
     device_release(pass->device, mark);
 }
@@ -43,17 +56,13 @@ void routed_backward(const Pass *pass, const Mlp *experts, const Slots *s,
     const Tensor dactivation = scratch_slots(pass, s, "expert activation gradient", experts->width),
                  dgate_up = g->gate_up;
     experts_backward(pass, experts->down, s->offsets, dactivation, by_slot(s, g->dy),
-                     activation(s, g->gate_up));
-    op_swiglu_backward(pass->device, &(SwigluBackwardArgs){.dgate_up = in_use(s, dgate_up),
-                                                           .dscale = in_use(s, g->dslot_weights),
-                                                           .dy = in_use(s, dactivation),
-                                                           .gate_up = in_use(s, g->gate_up),
-                                                           .scale = in_use(s, s->slot_weights)});
+                     activation(s, g->gate_up), g->dslot_weights);
     device_release(pass->device, mark);
 
     const Tensor dinputs = scratch_slots(pass, s, "expert input gradients", g->dx.cols);
     experts_backward(pass, experts->gate_up, s->offsets, dinputs,
-                     (LinearInput){.values = dgate_up, .spare_rows = s->spare}, by_slot(s, g->x));
+                     (LinearInput){.values = dgate_up, .spare_rows = s->spare}, by_slot(s, g->x),
+                     (Tensor){0});
     sum_slots(pass, s, g->dx, dinputs, g->addend);
     device_release(pass->device, mark);
 }

@@ -11,12 +11,21 @@ typedef struct {
     int64_t spare;       // of that room
 } Slots;
 
-// gate_up is [slots, 2 * width].
-void routed_up(const Pass *pass, const Mlp *experts, const Slots *slots, Tensor gate_up, Tensor x);
+// What the up projection hands to the down projection.
+typedef struct {
+    Tensor gate_up; // [slots, 2 * width]
+    Tensor gated;   // optional: its SwiGLU
+} Activations;
+
+// It may take scratch memory.
+Activations routed_activations(const Pass *pass, const Mlp *experts, Tensor gate_up);
+
+void routed_up(const Pass *pass, const Mlp *experts, const Slots *slots, Activations activations,
+               Tensor x);
 
 // out = addend + each row's weighted outputs. The addend is optional.
 void routed_down(const Pass *pass, const Mlp *experts, const Slots *slots, Tensor out,
-                 Tensor gate_up, Tensor addend);
+                 Activations activations, Tensor addend);
 
 typedef struct {
     Tensor dx, addend; // dx may be either dy or the addend, which is optional

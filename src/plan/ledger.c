@@ -15,7 +15,11 @@ typedef struct {
 
 static void count_op(void *context, Op op, const OpCost *cost) {
     const Clerk *clerk = context;
-    terms_add(clerk->work->ops.of[op], cost, clerk->times);
+    OpCost own = *cost;
+    own.bytes -= cost->gating;
+    terms_add(clerk->work->ops.of[op], &own, clerk->times);
+    if (cost->gating > 0) // prices are fitted with SwiGLU as an op of its own
+        terms_add(clerk->work->ops.of[OP_swiglu], &(OpCost){.bytes = cost->gating}, clerk->times);
 }
 
 static int open_exchange(Transport *transport, Channel channel, Group group) {

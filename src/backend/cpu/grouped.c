@@ -1,6 +1,7 @@
 // The experts' products. Their sizes are known only once the tokens are routed, so each op lists
 // its tasks as it starts.
 #include "backend/cpu/blocking.h"
+#include "backend/gating.h"
 
 static Rows indexed_rows(Tensor x, Tensor index, int64_t first) {
     Rows rows = rows_of(x);
@@ -76,7 +77,9 @@ void cpu_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
         }
     }
     job.plan.tasks = count * job.plan.col_blocks;
+    gate_before(backend, &a->gating);
     parallel_tasks(backend, grouped_task, &job, job.plan.tasks, job.plan.workspaces);
+    gate_after(backend, &a->gating);
 }
 
 // A weight gradient's depth is its expert's rows, and one thread must sum them all. So the blocks

@@ -28,6 +28,11 @@ static inline Gpu *gpu_of(const Backend *backend) {
 
 extern const MemoryTable GPU_MEMORY;
 
+// Reads a small tensor without waiting for the work that is launched between these two calls. The
+// host's copy is there once the second returns, and lasts until the next upload or peek.
+const void *peek_start(const Backend *backend, Tensor tensor);
+void peek_finish(const Backend *backend);
+
 #define X(op, Args) \
     __attribute__((weak)) void cuda_##op(const Backend *, const Args *, Workspace *);
 FOR_EACH_OP(X)

@@ -10,7 +10,7 @@ enum { PAGES = 8, PAGE_BYTES = 4 << 20 };
 // pages. The host waits only if it laps the GPU.
 struct Uploads {
     char *memory;
-    cudaEvent_t emptied[PAGES];
+    cudaEvent_t emptied[PAGES], peeked;
     int page;
     int64_t used; // of that page
 };
@@ -54,6 +54,23 @@ static void upload(const Backend *backend, void *device, const void *host, int64
     }
 }
 
+const void *peek_start(const Backend *backend, Tensor tensor) {
+    struct Uploads *u = gpu_of(backend)->uploads;
+    const int64_t bytes = tensor_bytes(tensor);
+    REQUIRE(tensor_contiguous(tensor) && bytes <= PAGE_BYTES);
+    if (u->used + bytes > PAGE_BYTES)
+        turn_page(u);
+    char *pinned = u->memory + (int64_t)u->page * PAGE_BYTES + u->used;
+    CUDA_CHECK(cudaMemcpyAsync(pinned, tensor.data, (size_t)bytes, cudaMemcpyDeviceToHost,
+                               COMPUTE_STREAM));
+    CUDA_CHECK(cudaEventRecord(u->peeked, COMPUTE_STREAM));
+    return pinned;
+}
+
+void peek_finish(const Backend *backend) {
+    CUDA_CHECK(cudaEventSynchronize(gpu_of(backend)->uploads->peeked));
+}
+
 static void finish(const Backend *backend) {
     CUDA_CHECK(cudaStreamSynchronize(COMPUTE_STREAM));
 }
@@ -69,6 +86,7 @@ static void close_gpu(Backend *backend) {
     finish(backend);
     for (int page = 0; page < PAGES; page++)
         CUDA_CHECK(cudaEventDestroy(gpu->uploads->emptied[page]));
+    CUDA_CHECK(cudaEventDestroy(gpu->uploads->peeked));
     CUDA_CHECK(cudaFreeHost(gpu->uploads->memory));
     library_close(gpu->library);
     free(gpu->uploads);
@@ -97,6 +115,7 @@ static bool open_gpu(Backend *backend, Error *error) {
     gpu->uploads->memory = pinned;
     for (int page = 0; page < PAGES; page++)
         CUDA_CHECK(cudaEventCreateWithFlags(&gpu->uploads->emptied[page], cudaEventDisableTiming));
+    CUDA_CHECK(cudaEventCreateWithFlags(&gpu->uploads->peeked, cudaEventDisableTiming));
     return true;
 }
 

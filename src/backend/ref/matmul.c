@@ -1,3 +1,4 @@
+#include "backend/gating.h"
 #include "backend/ref/internal.h"
 
 // Some of a tensor's rows, as one side of a product. A lane is a row of the left factor or a column
@@ -62,6 +63,7 @@ void ref_grouped_matmul_size(const Backend *backend, const GroupedMatmulArgs *a,
 void ref_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Workspace *workspace) {
     const int64_t experts = a->offsets.cols - 1, rows_each = a->weights.rows / experts;
     const int32_t *offsets = index_at(a->offsets, 0, 0);
+    gate_before(backend, &a->gating);
     for (int64_t e = 0; e < experts; e++) {
         const Tensor out = tensor_rows(a->out, offsets[e], offsets[e + 1] - offsets[e]);
         multiply(out, a->accumulate ? out : (Tensor){0},
@@ -69,6 +71,7 @@ void ref_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
                  (Factor){a->weights, {0}, e * rows_each, a->transpose, a->mxfp8}, a->x.cols,
                  *workspace);
     }
+    gate_after(backend, &a->gating);
 }
 
 void ref_grouped_weight_grad_size(const Backend *backend, const GroupedWeightGradArgs *a,

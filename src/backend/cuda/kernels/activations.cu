@@ -1,4 +1,5 @@
 // RoPE and SwiGLU.
+#include "backend/cuda/grouped.h"
 #include "backend/cuda/kernels/octets.cuh"
 #include "backend/cuda/kernels/swiglu.cuh"
 #include "backend/cuda/kernels/teams.cuh"
@@ -105,6 +106,7 @@ struct Swiglu {
     Halves gate_up, dgate_up;
     const float *scale;
     float *dscale;
+    Tensor activation; // optional: the output again, going back
 };
 
 template <bool PLAIN> __global__ void gate_rows(const __grid_constant__ Swiglu a, Sweep sweep) {
@@ -116,11 +118,7 @@ template <bool PLAIN> __global__ void gate_rows(const __grid_constant__ Swiglu a
     const float scale = a.scale ? a.scale[p.row] : 1;
     const Fetched fetched[] = {X::start(gates, p.row, p.col), X::start(ups, p.row, p.col)};
     const Octet gate = X::finish(gates, fetched[0]), up = X::finish(ups, fetched[1]);
-    Octet out;
-#pragma unroll
-    for (int i = 0; i < OCTET; i++)
-        out.v[i] = swiglu(gate.v[i], up.v[i], scale);
-    X::write(a.y, p.row, p.col, out);
+    X::write(a.y, p.row, p.col, swiglu(gate, up, scale));
 }
 
 template <bool PLAIN>
@@ -138,13 +136,9 @@ __global__ void gate_rows_backward(const __grid_constant__ Swiglu a, int team_si
                                    X::start(a.y, row, col)};
         Octet gate = X::finish(gates, fetched[0]), up = X::finish(ups, fetched[1]);
         const Octet dy = X::finish(a.y, fetched[2]);
-#pragma unroll
-        for (int i = 0; i < OCTET; i++) {
-            const SwigluGradient gradient = swiglu_gradient(gate.v[i], up.v[i], scale, dy.v[i]);
-            gate.v[i] = gradient.gate;
-            up.v[i] = gradient.up;
-            dscale[0] += gradient.scale;
-        }
+        if (tensor_present(a.activation))
+            X::write(a.activation, row, col, swiglu(gate, up, scale));
+        dscale[0] = to_swiglu_gradients(gate, up, scale, dy, dscale[0]);
         X::write(a.dgate_up.first, row, col, gate);
         X::write(a.dgate_up.second, row, col, up);
     }
@@ -181,10 +175,14 @@ void cuda_swiglu(const Backend *, const SwigluArgs *a, Workspace *) {
            Swiglu{a->out, halves_of(a->gate_up), {}, (const float *)a->scale.data}, sweep);
 }
 
-void cuda_swiglu_backward(const Backend *, const SwigluBackwardArgs *a, Workspace *) {
-    const bool plain = are_plain(a->dy, a->gate_up, a->dgate_up);
+void swiglu_both_ways(const SwigluBackwardArgs *a, Tensor activation) {
+    const bool plain = are_plain(a->dy, a->gate_up, a->dgate_up, activation);
     launch(plain ? gate_rows_backward<true> : gate_rows_backward<false>, team_launch(a->dy),
            Swiglu{a->dy, halves_of(a->gate_up), halves_of(a->dgate_up),
-                  (const float *)a->scale.data, (float *)a->dscale.data},
+                  (const float *)a->scale.data, (float *)a->dscale.data, activation},
            team_size(a->dy.cols));
+}
+
+void cuda_swiglu_backward(const Backend *, const SwigluBackwardArgs *a, Workspace *) {
+    swiglu_both_ways(a, {});
 }

@@ -1,10 +1,13 @@
 // The experts' products of F32 and BF16 factors.
-#include "backend/cuda/kernels/grouped_pipeline.cuh"
+#include "backend/cuda/grouped.h"
+
+#include "backend/cuda/kernels/grouped/gating.cuh"
+#include "backend/cuda/kernels/grouped/pipeline.cuh"
 
 namespace {
 
 // The widest tile that the registers hold, which asks least of L2.
-template <bool TRANSPOSE> using Applying = Pipeline<128, 256, 4, false, !TRANSPOSE>;
+template <bool TRANSPOSE> using Applying = Pipeline<128, GROUPED_TILE_COLS, 4, false, !TRANSPOSE>;
 
 // A gradient is only as deep as its expert has rows, and is large. With two blocks on a
 // multiprocessor, one multiplies while the other writes.
@@ -58,9 +61,8 @@ __device__ __forceinline__ void write_one(const Tensor &out, const Task &task, i
 }
 
 template <typename P>
-__device__ __forceinline__ void run_task(const Tensor &out, const Task &task, bool accumulate) {
-    typename P::Shared &s = shared<typename P::Shared>();
-    P::multiply(s, task);
+__device__ __forceinline__ void write_sums(const Tensor &out, const Task &task,
+                                           const typename P::Shared &s, bool accumulate) {
     if (!rows_aligned(out) || task.cols % OCTET) {
 #pragma unroll 1
         for (int i = thread_index(); i < task.rows * task.cols; i += P::THREADS)
@@ -73,26 +75,49 @@ __device__ __forceinline__ void run_task(const Tensor &out, const Task &task, bo
     }
 }
 
-// The grid may be smaller than the tasks turn out to be.
+// The grid may be smaller than the tasks turn out to be. If it `fuses`, that is the SwiGLU after a
+// product with transposed weights, or its backward pass after one without.
 template <typename P>
 __global__ void __launch_bounds__(P::THREADS, 1)
-    apply_experts(const __grid_constant__ GroupedMatmulArgs a) {
+    apply_experts(const __grid_constant__ GroupedMatmulArgs a, bool fuses,
+                  const __grid_constant__ Tensor dscale_parts) {
+    typename P::Shared &s = shared<typename P::Shared>();
     for (int number = (int)blockIdx.x;; number += (int)gridDim.x) {
-        const Task task = find_task<P::ROWS, P::COLS>(a, number);
+        const Task task = find_task<P::ROWS, P::COLS>(a, number, P::TRANSPOSES && fuses);
         if (task.last)
             return;
-        if (task.rows) {
-            run_task<P>(a.out, task, a.accumulate);
-            __syncthreads();
-        }
+        if (!task.rows)
+            continue;
+        P::multiply(s, task);
+        if (!fuses)
+            write_sums<P>(a.out, task, s, a.accumulate);
+        else if constexpr (P::TRANSPOSES)
+            write_gated<P>(a.gating.after, task, s);
+        else
+            write_gate_gradients<P>(a.gating, dscale_parts, task, s);
+        __syncthreads();
     }
 }
 
 __global__ void __launch_bounds__(Summing::THREADS, 2)
     sum_expert_gradients(const __grid_constant__ GroupedWeightGradArgs a) {
+    Summing::Shared &s = shared<Summing::Shared>();
     const Task task = find_task<Summing::ROWS, Summing::COLS>(a, (int)blockIdx.x);
-    if (task.rows)
-        run_task<Summing>(a.grad, task, a.accumulate);
+    if (!task.rows)
+        return;
+    Summing::multiply(s, task);
+    write_sums<Summing>(a.grad, task, s, a.accumulate);
+}
+
+constexpr int ROW_THREADS = 128;
+
+__global__ void sum_each_row(Tensor out, Tensor parts) {
+    if (grid_index() >= out.rows)
+        return;
+    float sum = 0;
+    for (int i = 0; i < parts.cols; i++)
+        sum += row_of<float>(parts, grid_index())[i];
+    row_of<float>(out, 0)[grid_index()] = sum;
 }
 
 // Without tensor cores, each thread makes a few rows and columns straight from global memory.
@@ -152,33 +177,35 @@ bool suits_tensor_cores(Tensor left, Tensor right) {
 }
 
 int64_t most_tasks(const GroupedMatmulArgs *a, int64_t rows, int tile_rows, int tile_cols) {
-    return rows ? first_strip(rows, a->offsets.cols - 1, tile_rows) *
-                      ceil_div(a->out.cols, tile_cols)
-                : 0;
+    return first_strip(rows, a->offsets.cols - 1, tile_rows) * ceil_div(a->out.cols, tile_cols);
 }
 
-template <typename P> void launch_applying(const GroupedMatmulArgs *a, int64_t likely_rows) {
+template <typename P>
+void launch_applying(const GroupedMatmulArgs *a, const GroupedRoom *room, int64_t rows) {
     launch(apply_experts<P>,
-           {{most_tasks(a, likely_rows, P::ROWS, P::COLS)}, P::THREADS, sizeof(typename P::Shared)},
-           *a);
+           {{most_tasks(a, rows, P::ROWS, P::COLS)}, P::THREADS, sizeof(typename P::Shared)}, *a,
+           room->fused != FUSED_NOTHING, room->dscale_parts);
 }
 
 } // namespace
 
-void cuda_grouped_matmul(const Backend *, const GroupedMatmulArgs *a, Workspace *) {
-    REQUIRE(!a->mxfp8);
-    const int64_t rows = a->out.rows - a->spare_rows;
+void multiply_groups(const GroupedMatmulArgs *a, const GroupedRoom *room, int64_t likely_rows) {
     if (!suits_tensor_cores(a->x, a->weights))
-        launch(apply_experts_plainly,
-               {{most_tasks(a, rows, PLAIN_SIDE, PLAIN_SIDE)}, PLAIN_THREADS}, *a);
+        launch(
+            apply_experts_plainly,
+            {{most_tasks(a, a->out.rows - a->spare_rows, PLAIN_SIDE, PLAIN_SIDE)}, PLAIN_THREADS},
+            *a);
     else if (a->transpose)
-        launch_applying<Applying<true>>(a, rows);
+        launch_applying<Applying<true>>(a, room, likely_rows);
     else
-        launch_applying<Applying<false>>(a, rows);
+        launch_applying<Applying<false>>(a, room, likely_rows);
 }
 
-void cuda_grouped_weight_grad(const Backend *, const GroupedWeightGradArgs *a, Workspace *) {
-    REQUIRE(!a->mxfp8);
+void sum_across(Tensor out, Tensor parts) {
+    launch(sum_each_row, {{ceil_div(out.rows, ROW_THREADS)}, ROW_THREADS}, out, parts);
+}
+
+void sum_group_gradients(const GroupedWeightGradArgs *a) {
     const auto tasks = [&](int rows, int cols) {
         return (a->offsets.cols - 1) * ceil_div(a->dy.cols, rows) * ceil_div(a->x.cols, cols);
     };

@@ -91,11 +91,10 @@ template <bool DOWN> struct MxPatch {
 };
 
 // A block of MX_TILE_THREADS writes every code and scale of the tile of `out` that starts at that
-// lane and depth. `load` is MxPatch's, and gives zeros for the padding.
-template <bool DOWN, typename Load>
+// lane and depth. Patches have zeros for the padding.
+template <bool DOWN>
 __device__ __forceinline__ void pack_tile(const PackedMx &out, int64_t first_lane, int64_t first_at,
-                                          Load load) {
-    const MxPatch<DOWN> patch(load);
+                                          const MxPatch<DOWN> &patch) {
     const int64_t lane = first_lane + patch.lane, at = first_at + patch.at;
     uint8_t *codes = out.codes + lane * out.depth + at,
             *scales = out.scales + packed_scale_index(out.depth, lane, at);

@@ -37,7 +37,7 @@ template <bool DOWN>
 __global__ void __launch_bounds__(MX_TILE_THREADS)
     pack_factor(const __grid_constant__ PackedMx out, const __grid_constant__ Tensor x) {
     const SourceTile<DOWN> tile(x);
-    pack_tile<DOWN>(out, tile.first_lane(), tile.first_at(), tile);
+    pack_tile(out, tile.first_lane(), tile.first_at(), MxPatch<DOWN>(tile));
 }
 
 // The rows of `out` are aligned, and padded to whole runs.

@@ -19,3 +19,14 @@ PackedMx take_packed(Workspace *workspace, int64_t lanes, int64_t depth) {
     packed.scales = workspace_take(workspace, packed.lanes * packed.depth / MX_BLOCK);
     return packed;
 }
+
+Tensor take_matrix(Workspace *workspace, Dtype dtype, int64_t rows, int64_t cols) {
+    const int64_t stride = round_up(cols, 8);
+    return (Tensor){workspace_take(workspace, rows * stride * dtype_size(dtype)), dtype, rows, cols,
+                    stride};
+}
+
+bool suits_packed(Tensor t, int64_t step) {
+    const uintptr_t bits = (uintptr_t)t.data | (uintptr_t)((t.stride | step) * dtype_size(t.dtype));
+    return !tensor_present(t) || (bits % 16 == 0 && t.cols % PACKED_COLS == 0);
+}

@@ -17,6 +17,7 @@ LibraryRoom take_library_room(Workspace *workspace, int64_t m, int64_t n, int64_
                               bool packed);
 
 enum { PACKED_TILE = 128 };
+enum { PACKED_COLS = 16 }; // packed factors are multiplied to a multiple of so many columns
 
 // A factor in MXFP8. A lane is a row of the left factor or a column of the right one. Both sizes
 // are padded with zeros to whole tiles, so lanes from a multiple of 128 on are a factor too.
@@ -28,6 +29,13 @@ typedef struct {
 
 // It rounds both sizes up.
 PackedMx take_packed(Workspace *workspace, int64_t lanes, int64_t depth);
+
+// Its rows are aligned to 16 bytes.
+Tensor take_matrix(Workspace *workspace, Dtype dtype, int64_t rows, int64_t cols);
+
+// As an output, or absent. FP8 products, unlike the others, must be aligned. A dry device's
+// addresses are aligned as a real one's, so plans see the same.
+bool suits_packed(Tensor t, int64_t step);
 
 // The factor that starts `first` codes into `whole`. All three numbers are multiples of 128, and
 // `first` of 128 * 128.

@@ -4,13 +4,6 @@
 
 enum { MOST_PANEL_LANES = 16384 };
 
-// Its rows are aligned to 16 bytes.
-static Tensor take_matrix(Workspace *workspace, Dtype dtype, int64_t rows, int64_t cols) {
-    const int64_t stride = round_up(cols, 8);
-    return (Tensor){workspace_take(workspace, rows * stride * dtype_size(dtype)), dtype, rows, cols,
-                    stride};
-}
-
 static void take_factor(Workspace *workspace, FactorRoom *f, int64_t lanes, int64_t depth,
                         bool down) {
     const int64_t deep = f->slices * slice_depth(depth);
@@ -28,13 +21,6 @@ static FactorRoom unpacked_staging(Tensor factor, bool mxfp8, Tensor other, Tens
     if (factor.dtype == DTYPE_BF16 || (other.dtype == DTYPE_F32 && out.dtype == DTYPE_F32))
         return (FactorRoom){STAGED_NOT};
     return (FactorRoom){STAGED_SLICED, .slices = other.dtype == DTYPE_BF16 ? SLICES : SLICE_PAIRS};
-}
-
-// FP8 products, unlike the others, must be aligned. A dry device's addresses are aligned as a real
-// one's, so plans see the same.
-static bool suits_packed(Tensor t, int64_t step) {
-    const uintptr_t bits = (uintptr_t)t.data | (uintptr_t)((t.stride | step) * dtype_size(t.dtype));
-    return !tensor_present(t) || (bits % 16 == 0 && t.cols % PACKED_COLS == 0);
 }
 
 // BF16 must be rounded once, when the whole sum is there.

@@ -14,8 +14,6 @@ typedef enum {
 // factor each slice makes a product. Two F32 factors make one, of the six pairs that FP32 can see.
 enum { SLICES = 3, SLICE_PAIRS = 6 };
 
-enum { PACKED_COLS = 16 }; // packed factors are multiplied to a multiple of so many columns
-
 typedef struct {
     Staging staging;
     Tensor copy; // rounded or sliced

@@ -6,7 +6,8 @@
 
 #define PRODUCT_SIZES(X) X(matmul, MatmulArgs) X(quantize, QuantizeArgs)
 
-#define GROUPED_SIZES(X)
+#define GROUPED_SIZES(X) \
+    X(grouped_matmul, GroupedMatmulArgs) X(grouped_weight_grad, GroupedWeightGradArgs)
 
 #define EXPANDED_SIZES(X) \
     X(expanded_attention, ExpandedAttentionArgs) X(expanded_backward, ExpandedBackwardArgs)
@@ -17,11 +18,12 @@
 
 #define ROUTING_SIZES(X)
 
-#define ROW_SIZES(X)                                                      \
-    X(reduce, ReduceArgs)                                                 \
-    X(embed_backward, EmbedBackwardArgs)                                  \
-    X(norm_backward, NormBackwardArgs) X(cross_entropy, CrossEntropyArgs) \
-        X(part_softmax, PartSoftmaxArgs) X(part_cross_entropy, PartCrossEntropyArgs)
+#define ROW_SIZES(X)                     \
+    X(reduce, ReduceArgs)                \
+    X(embed_backward, EmbedBackwardArgs) \
+    X(norm_backward, NormBackwardArgs)   \
+    X(cross_entropy, CrossEntropyArgs)   \
+    X(part_softmax, PartSoftmaxArgs) X(part_cross_entropy, PartCrossEntropyArgs)
 
 #define FOR_EACH_CUDA_OP_WITH_WORKSPACE(X) \
     PRODUCT_SIZES(X)                       \

@@ -1,14 +1,8 @@
-// Cutting groups of rows into strips, where only the GPU knows the groups' sizes.
-//
-// Group e's strips are numbered from (the rows before it) / HEIGHT + e. That wastes at most one
-// number for each group, and needs no running sum: any block can find its own group.
+// Finding the group of rows that a strip belongs to; see first_strip().
 #pragma once
 
 #include "backend/cuda/kernels/elements.cuh"
-
-ANYWHERE int64_t first_strip(int64_t rows_before, int64_t group, int height) {
-    return rows_before / height + group;
-}
+#include "backend/cuda/room/grouped.h"
 
 struct Group {
     int number; // past the last group, it is their count, and there are no rows

@@ -2,7 +2,7 @@
 // from which each warp makes 64 x 64 of the tile.
 #pragma once
 
-#include "backend/cuda/kernels/grouped_tasks.cuh"
+#include "backend/cuda/kernels/grouped/tasks.cuh"
 #include "backend/cuda/kernels/tiles.cuh"
 
 constexpr int STEP = 64; // of the depth, in each stage
@@ -62,6 +62,7 @@ template <int LANES, bool DOWN, int THREADS> struct Feed {
 template <int ROWS_, int COLS_, int STAGES, bool LEFT_DOWN, bool RIGHT_DOWN> struct Pipeline {
     static constexpr int ROWS = ROWS_, COLS = COLS_, WARPS_ACROSS = COLS / WARP_SIDE,
                          THREADS = ROWS / WARP_SIDE * WARPS_ACROSS * WARP;
+    static constexpr bool TRANSPOSES = !RIGHT_DOWN;
     using Left = Feed<ROWS, LEFT_DOWN, THREADS>;
     using Right = Feed<COLS, RIGHT_DOWN, THREADS>;
 
@@ -116,7 +117,7 @@ template <int ROWS_, int COLS_, int STAGES, bool LEFT_DOWN, bool RIGHT_DOWN> str
         // whichever edge it is, the rest are on different schedulers.
         const int warp = __shfl_sync(ALL_LANES, warp_index(), 0), down = warp / WARPS_ACROSS,
                   m = down * WARP_SIDE, n = (warp + 2 * down) % WARPS_ACROSS * WARP_SIDE;
-        const bool busy = m < task.rows && n < task.cols;
+        const bool busy = m < task.rows && (task.right.twin ? n % TWIN_LANES : n) < task.cols;
         const int steps = (task.depth + STEP - 1) / STEP;
         Left left(task.left);
         Right right(task.right);
