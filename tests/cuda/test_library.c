@@ -199,7 +199,7 @@ static void forgotten_shapes_are_chosen_again(void **state) {
     }
     float total;
     device_read(&gpu, &total, out);
-    assert_near(total, 2 * SHAPES, 0);
+    assert_true(total == 2 * SHAPES);
     assert_true(lt_queries() - before > SHAPES);
     device_close(&gpu);
 }

@@ -44,28 +44,27 @@ constexpr int UNIT_SCALE = 127;
 
 struct Losses {
     double of[MX_STATISTICS];
-
-    // Squares are summed in units of the scale, where FP32 has the range for them.
-    __device__ __forceinline__ void count(const Octet &run, int scale) {
-        const Octet rounded = mx_decode(mx_encode(run, scale), UNIT_SCALE);
-        int nonzero = 0, underflowed = 0;
-        float squares = 0, error_squares = 0;
-#pragma unroll
-        for (int i = 0; i < OCTET; i++) {
-            const float value = run.v[i] * mx_scale_value(254 - scale),
-                        error = rounded.v[i] - value;
-            nonzero += run.v[i] != 0;
-            underflowed += run.v[i] != 0 && rounded.v[i] == 0;
-            squares = fmaf(value, value, squares);
-            error_squares = fmaf(error, error, error_squares);
-        }
-        const double unit = mx_scale_value(scale);
-        of[MX_NONZERO] += nonzero;
-        of[MX_UNDERFLOWED] += underflowed;
-        of[MX_SQUARES] += unit * unit * squares;
-        of[MX_ERROR_SQUARES] += unit * unit * error_squares;
-    }
 };
+
+// Squares are summed in units of the scale, where FP32 has the range for them.
+__device__ __forceinline__ void count_losses(Losses &losses, const Octet &run, int scale) {
+    const Octet rounded = mx_decode(mx_encode(run, scale), UNIT_SCALE);
+    int nonzero = 0, underflowed = 0;
+    float squares = 0, error_squares = 0;
+#pragma unroll
+    for (int i = 0; i < OCTET; i++) {
+        const float value = run.v[i] * mx_scale_value(254 - scale), error = rounded.v[i] - value;
+        nonzero += run.v[i] != 0;
+        underflowed += run.v[i] != 0 && rounded.v[i] == 0;
+        squares = fmaf(value, value, squares);
+        error_squares = fmaf(error, error, error_squares);
+    }
+    const double unit = mx_scale_value(scale);
+    losses.of[MX_NONZERO] += nonzero;
+    losses.of[MX_UNDERFLOWED] += underflowed;
+    losses.of[MX_SQUARES] += unit * unit * squares;
+    losses.of[MX_ERROR_SQUARES] += unit * unit * error_squares;
+}
 
 // `scales` has a byte for each of the patch's lanes, and the tile starts at that row and column.
 template <bool DOWN>
@@ -115,7 +114,7 @@ __global__ void __launch_bounds__(THREADS)
             const int scale = mx_block_scale(patch.run(i));
             (i < 4 ? scales.x : scales.y) |= (unsigned)scale << i % 4 * 8;
             if (COUNTS)
-                losses.count(patch.run(i), scale);
+                count_losses(losses, patch.run(i), scale);
         }
         if (tensor_present(a.mx.codes))
             save_patch(a.mx, patch, scales, row, col);

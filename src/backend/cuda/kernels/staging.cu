@@ -6,10 +6,11 @@
 namespace {
 
 // A block for each tile of x. Neighbouring blocks read neighbouring columns.
-template <bool DOWN> struct SourceTile {
+template <bool DOWN> class SourceTile {
     const Tensor &x;
     int64_t row, col;
 
+  public:
     __device__ explicit SourceTile(const Tensor &source) : x(source) {
         const auto across = (unsigned)ceil_div(x.cols, PACKED_TILE);
         row = (int64_t)(blockIdx.x / across) * PACKED_TILE;
