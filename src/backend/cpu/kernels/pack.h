@@ -60,7 +60,7 @@ INLINE void copy_rows_as(const Packing packing, const Panels *to, const Rows *fr
 // Writes up to LANES source words, already transposed, to successive rows of a panel.
 INLINE void store_transposed(const Packing packing, Word *to, int64_t width, const Vec block[LANES],
                              int64_t words) {
-#pragma GCC unroll 16
+    UNROLL(16)
     for (int64_t p = 0; p < LANES; p++) {
         if (packing != BF16_TO_F32) {
             if (p < words)
@@ -86,14 +86,14 @@ INLINE void transpose_lanes(const Packing packing, Word *to, const int64_t width
     Vec block[LANES];
     int64_t half = 0, word = 0;
     for (; half + 2 * LANES <= halves; half += 2 * LANES, word += block_words) {
-#pragma GCC unroll 16
+        UNROLL(16)
         for (int i = 0; i < LANES; i++)
             block[i] = load_f32(rows[i] + 2 * half, LANES);
         vec_transpose(block);
         store_transposed(packing, to + word * width, width, block, block_words);
     }
     if (half < halves) {
-#pragma GCC unroll 16
+        UNROLL(16)
         for (int i = 0; i < LANES; i++)
             block[i] = vec_load_halves(rows[i] + 2 * half, halves - half);
         vec_transpose(block);
@@ -147,7 +147,7 @@ INLINE void pack_band(const Packing packing, Word *to, const int64_t width, cons
                       int64_t depth, int64_t offset, int64_t count) {
     const int64_t step = packing == BF16_TO_PAIRS ? 2 : 1;
     int64_t p = 0;
-#pragma GCC unroll 4
+    UNROLL(4)
     for (; p + step <= depth; p += step, to += width)
         pack_word(packing, to, width, rows[p] + offset, rows[p + step - 1] + offset, true, count);
     if (p < depth)

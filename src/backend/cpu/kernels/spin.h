@@ -5,15 +5,15 @@ static void spin(int64_t rounds) {
     volatile Vec unknown = vec_splat(0x1p-20F);
     const Vec factor = unknown;
     Vec sums[2 * TILE_ROWS];
-#pragma GCC unroll 24
+    UNROLL(24)
     for (int i = 0; i < 2 * TILE_ROWS; i++)
         sums[i] = unknown;
     for (int64_t round = 0; round < rounds; round++) {
-#pragma GCC unroll 24
+        UNROLL(24)
         for (int i = 0; i < 2 * TILE_ROWS; i++)
             sums[i] = multiply_add(factor, factor, sums[i]);
     }
-#pragma GCC unroll 24
+    UNROLL(24)
     for (int i = 0; i < 2 * TILE_ROWS; i++)
         unknown = sums[i];
 }

@@ -14,14 +14,14 @@ typedef struct {
                                         : function(TILE_ROW_STEP, __VA_ARGS__))
 
 INLINE void sums_clear(const int height, Sums *sums) {
-#pragma GCC unroll 12
+    UNROLL(12)
     for (int i = 0; i < height; i++)
         sums->rows[i][0] = sums->rows[i][1] = vec_splat(0);
 }
 
 INLINE void sums_end_as(const Ending ending, const int height, const Sums *sums, const Strip *strip,
                         int64_t col) {
-#pragma GCC unroll 12
+    UNROLL(12)
     for (int i = 0; i < height; i++)
         end_row(ending, strip, i, col, sums->rows[i][0], sums->rows[i][1]);
 }
@@ -31,7 +31,7 @@ INLINE void sums_end(const int height, const Sums *sums, const Strip *strip, int
         WITH_ENDING(strip->ending, sums_end_as, height, sums, strip, col);
     } else {
         Vec spilled[TILE_ROWS][2];
-#pragma GCC unroll 12
+        UNROLL(12)
         for (int i = 0; i < height; i++) {
             spilled[i][0] = sums->rows[i][0];
             spilled[i][1] = sums->rows[i][1];

@@ -8,7 +8,7 @@
 
 INLINE void sums_add(const int height, Sums *sums, const Word *a, const int64_t lane_step, Vec left,
                      Vec right) {
-#pragma GCC unroll 12
+    UNROLL(12)
     for (int i = 0; i < height; i++) {
         const Vec word = vec_splat(f32_from_bits(a[i * lane_step]));
         sums->rows[i][0] = multiply_add(word, left, sums->rows[i][0]);
@@ -30,7 +30,7 @@ INLINE void multiply_strip_as(const int height, const bool by_rows, const Strip 
             const int64_t words = min_i64(FETCH_WORDS, left);
             fetch_some(&fetches[0]);
             fetch_some(&fetches[1]);
-#pragma GCC unroll 4
+            UNROLL(4)
             for (int64_t p = 0; p < words; p++, a += word_step, b += TILE_COLS)
                 sums_add(height, &sums, a, lane_step, load_f32(b, LANES),
                          load_f32(b + LANES, LANES));
@@ -61,7 +61,7 @@ INLINE void multiply_unpacked_tile(const int height, const Packing packing, cons
     Sums sums;
     sums_clear(height, &sums);
     int64_t p = 0;
-#pragma GCC unroll 2
+    UNROLL(2)
     for (; p + step <= depth; p += step, a++) {
         const VecPair words = load_zipped(packing, columns + index[p] * stride,
                                           columns + index[p + step - 1] * stride, true, cols);
@@ -71,7 +71,7 @@ INLINE void multiply_unpacked_tile(const int height, const Packing packing, cons
         const VecPair words = load_zipped(packing, columns + index[p] * stride, NULL, false, cols);
         sums_add(height, &sums, a, ROW_WORDS, words.left, words.right);
     }
-#pragma GCC unroll 12
+    UNROLL(12)
     for (int i = 0; i < height; i++) {
         const VecPair row = in_order(packing, (VecPair){sums.rows[i][0], sums.rows[i][1]});
         sums.rows[i][0] = row.left;

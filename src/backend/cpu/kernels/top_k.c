@@ -13,7 +13,7 @@ INLINE VecI load_ints(const int32_t *from) {
 
 static int64_t count_above(const TopK *top, int32_t limit) {
     VecI counts = {0};
-#pragma GCC unroll 4
+    UNROLL(4)
     for (int64_t i = 0; i < top->count; i += LANES)
         counts -= load_ints(top->ranks + i) > limit;
     return (int64_t)vec_sum(__builtin_convertvector(counts, Vec));

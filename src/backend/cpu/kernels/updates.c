@@ -136,7 +136,7 @@ INLINE int64_t adamw_halves(const AdamwArgs *a, const Weights *w, const bool sto
         const VecU low = stochastic ? (VecU){0} : (VecU)load_f32(lows + i, LANES);
         const VecU old_m = (VecU)load_f32(ms + i, LANES), old_v = (VecU)load_f32(vs + i, LANES);
         VecU new_value = {0}, new_low = {0}, new_m = {0}, new_v = {0};
-#pragma GCC unroll 2
+        UNROLL(2)
         for (int odd = 0; odd < 2; odd++) {
             Vec m = (Vec)part_of(old_m, odd), v = (Vec)part_of(old_v, odd);
             const VecU old = part_of(value, odd) + (VecU)((VecI)part_of(low, odd) >> 16);

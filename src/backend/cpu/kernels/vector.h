@@ -12,12 +12,15 @@
 #define WITH_ISA(name, isa) JOIN_NAMES(name, isa)
 #define KERNELS(name) WITH_ISA(name, ISA)
 
-// Inlining makes a copy of a loop for each constant that it is called with. Builds that are only
-// for checks do without, and compile several times as fast.
+// Inlining and unrolling make many copies of each loop. Builds that are only for checks do without,
+// and compile several times as fast.
 #ifdef COMPACT_KERNELS
 #define INLINE static inline
+#define UNROLL(times)
 #else
 #define INLINE static inline __attribute__((always_inline))
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL(times) PRAGMA(GCC unroll times)
 #endif
 #define NOINLINE static __attribute__((noinline))
 
