@@ -41,11 +41,17 @@ done
 compgen -G '/usr/lib/llvm-*/lib/clang/*/include/omp.h' >/dev/null || scripts/setup.sh :libomp-dev
 # The analyzer follows so many steps from each function. Clang's own 225000 takes four times as long.
 analysis=(--extra-arg={-Xclang,-analyzer-config,-Xclang,"max-nodes=${ANALYZER_STEPS:-25000}"})
+export GLIBC_TUNABLES=glibc.malloc.top_pad=67108864 # else it returns each file's memory, and faults it in again
 tidy() { # the sources of build folder $1 that match $2
     sed -n 's/.*"file": "\(.*\)".*/\1/p' "$1/compile_commands.json" | grep -v /shipped_files.c | grep -E "$2" | sort -u |
         xargs -d '\n' -P "$(nproc)" -n "$3" clang-tidy -p "$1" --quiet "${analysis[@]}" "${@:4}" 2> >(grep -v 'warnings\? generated' >&2)
 }
 tidy build . 8
+# That has seen the kernels as the portable ones, and AVX-512's primitives with its BF16 products.
+if [ "$(uname -m)" = x86_64 ]; then
+    clang-tidy --quiet src/backend/cpu/kernels/random.c -- -std=c11 -I"$PWD"/src{,/backend/cpu/simd/avx2} \
+        -DISA=AVX2 -mavx2 -mfma 2> >(grep -v 'warnings\? generated' >&2)
+fi
 if [ -e build/arm/compile_commands.json ]; then # make test-arm leaves it
     tidy build/arm '/(processor_arm|neon/gemm_bf16)\.c$' 1 --extra-arg={--target=aarch64-linux-gnu,-Wno-ignored-optimization-argument}
 fi

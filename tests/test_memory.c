@@ -6,7 +6,6 @@
 #include "support/rig.h"
 
 // The linker sends the engine's allocations through these.
-// NOLINTBEGIN(bugprone-reserved-identifier)
 static int64_t allocations;
 void *__real_malloc(size_t size), *__real_calloc(size_t count, size_t size);
 void *__real_reallocarray(void *memory, size_t count, size_t size);
@@ -25,7 +24,6 @@ void *__wrap_reallocarray(void *memory, size_t count, size_t size) {
     allocations++;
     return __real_reallocarray(memory, count, size);
 }
-// NOLINTEND(bugprone-reserved-identifier)
 
 static const char *random_settings(uint64_t *counter) {
     static const struct {

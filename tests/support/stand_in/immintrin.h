@@ -2,7 +2,6 @@
 // its instruction. A masked access touches only what its mask allows, so sanitizers check it.
 #pragma once
 
-// NOLINTBEGIN(bugprone-reserved-identifier)
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -146,4 +145,3 @@ ON_REGISTERS float fold(__m512 a, bool by_maximum) {
 #define _mm512_reduce_max_ps(a) fold(a, true)
 
 #include "tiles.h"
-// NOLINTEND(bugprone-reserved-identifier)

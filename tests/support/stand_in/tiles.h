@@ -1,7 +1,6 @@
 // AMX's registers. Where the processor would fault, these abort.
 #pragma once
 
-// NOLINTBEGIN(bugprone-reserved-identifier)
 typedef struct {
     int rows, row_bytes; // 0 unless configured
     __m512 values[16];
@@ -78,4 +77,3 @@ ON_REGISTERS void _tile_dpbf16ps(int sums_number, int a_number, int b_number) {
             sums->values[m][n] = flushed(sums->values[m][n] + (even[n] + odd[n]));
     }
 }
-// NOLINTEND(bugprone-reserved-identifier)
