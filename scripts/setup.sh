@@ -28,6 +28,7 @@ if ! command -v apt-get >/dev/null || ! command -v "${as_root[0]:-true}" >/dev/n
     echo "Moxie needs these packages (Debian's names), and cannot install them here: ${missing[*]}" >&2
     exit 1
 fi
+exec 9<"$0" && flock 9 # apt-get would fail if another of these were at work
 echo "Installing missing system packages with apt-get: ${missing[*]}" >&2
 # One unreachable package source should not stop us if the others have what we need.
 "${as_root[@]}" apt-get update -qq || true

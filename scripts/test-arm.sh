@@ -24,7 +24,7 @@ libraries=$root/usr/lib/aarch64-linux-gnu
 PKG_CONFIG_LIBDIR=$libraries/pkgconfig PKG_CONFIG_SYSROOT_DIR=$root \
     cmake -S . -B build/arm -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
     -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DMOXIE_WERROR=ON \
-    -DCMAKE_C_FLAGS_RELEASE=-O1 -DMOXIE_BACKEND_FLAGS=-O3 >/dev/null
+    -DCMAKE_C_FLAGS_RELEASE=-O0 -DMOXIE_BACKEND_FLAGS=-O3 >/dev/null
 cmake --build build/arm -j "$(nproc)" --target test_ops
 
 export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu QEMU_SET_ENV=LD_LIBRARY_PATH=$libraries OMP_WAIT_POLICY=passive
