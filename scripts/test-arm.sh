@@ -21,16 +21,18 @@ if [ ! -d "$root" ]; then
 fi
 
 libraries=$root/usr/lib/aarch64-linux-gnu
+# Only what runs for long is optimised. The portable kernels are left to `make test`.
+backend_flags='$<IF:$<STREQUAL:$<TARGET_PROPERTY:NAME>,kernels_portable>,-DCOMPACT_KERNELS,-O3>'
 PKG_CONFIG_LIBDIR=$libraries/pkgconfig PKG_CONFIG_SYSROOT_DIR=$root \
     cmake -S . -B build/arm -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
     -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DMOXIE_WERROR=ON \
-    -DCMAKE_C_FLAGS_RELEASE=-O0 -DMOXIE_BACKEND_FLAGS=-O3 >/dev/null
+    -DCMAKE_C_FLAGS_RELEASE=-O0 -DMOXIE_BACKEND_FLAGS="$backend_flags" >/dev/null
 cmake --build build/arm -j "$(nproc)" --target test_ops
 
 export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu QEMU_SET_ENV=LD_LIBRARY_PATH=$libraries OMP_WAIT_POLICY=passive
 # Without SVE, since the C library would use it, and QEMU is slow at it.
 cores=$(nproc)
-seq -f "%g/$cores" "$cores" | xargs -P "$cores" -n 1 qemu-aarch64 -cpu max,sve=off build/arm/tests/test_ops
+seq -f "%g/$cores" "$cores" | xargs -P "$cores" -I SHARE qemu-aarch64 -cpu max,sve=off build/arm/tests/test_ops SHARE neon
 
 # A processor without BF16 must choose the plain kernels, and train with them.
 run=$(mktemp -d)

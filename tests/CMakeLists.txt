@@ -36,7 +36,7 @@ endforeach()
 add_test(NAME fit_forecast COMMAND fit_forecast)
 set_tests_properties(fit_forecast PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 
-set_tests_properties(test_layouts test_ops test_parity PROPERTIES COST 1000) # the longest start first
+set_tests_properties(test_layouts test_ops test_planner PROPERTIES COST 1000) # the longest start first
 
 # `make sanitize QUICK=1` leaves out these, which take longest under the sanitizers.
 set(LONG_TESTS fit_forecast test_fine_tuning test_hardware test_layouts test_memory test_model
@@ -44,6 +44,7 @@ set(LONG_TESTS fit_forecast test_fine_tuning test_hardware test_layouts test_mem
                test_resume)
 if(MPI_C_FOUND)
   list(APPEND LONG_TESTS test_mpi)
+  set_tests_properties(test_mpi PROPERTIES COST 1000)
 endif()
 set_tests_properties(${LONG_TESTS} PROPERTIES LABELS long)
 if(MOXIE_SANITIZE)

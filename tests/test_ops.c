@@ -1,5 +1,6 @@
 // Runs every op's cases on every back end, against `ref`.
 #include "backend/cpu/kernels.h"
+#include "base/text.h"
 #include "ops/cases.h"
 #include "support/backends.h"
 
@@ -10,9 +11,21 @@ static Backend crowded(const CpuKernels *kernels) {
     return backend;
 }
 
+// A second argument, such as neon, takes only the sets of kernels whose names start with it.
+static const char *chosen_kernels = "";
+
+static const CpuKernels *tested_kernels(int index) {
+    const CpuKernels *kernels;
+    for (int i = 0; (kernels = testable_kernels(i)); i++) {
+        if (starts_with(cpu_kernels_name(kernels), chosen_kernels) && index-- == 0)
+            break;
+    }
+    return kernels;
+}
+
 // Some sets differ from the one before only in their products of BF16 factors.
 static bool repeats_the_last(int set, const Trial *expected, Op op) {
-    return set > 0 && testable_kernels(set)->rows == testable_kernels(set - 1)->rows &&
+    return set > 0 && tested_kernels(set)->rows == tested_kernels(set - 1)->rows &&
            (expected->dtype == DTYPE_F32 || expected->device.totals[op].cost.flops == 0);
 }
 
@@ -22,7 +35,7 @@ static void check_case(const Case *c, int number, Dtype dtype) {
     Trial expected = fresh;
     trial_run(&expected, c, ref_backend());
     const CpuKernels *kernels;
-    for (int i = 0; (kernels = testable_kernels(i)); i++) {
+    for (int i = 0; (kernels = tested_kernels(i)); i++) {
         if (repeats_the_last(i, &expected, c->op))
             continue;
         Trial one = fresh, many = fresh;
@@ -77,8 +90,11 @@ int main(int count, char **arguments) {
         shares = *rest == '/' ? strtol(rest + 1, NULL, 10) : 0;
         REQUIRE(share >= 1 && share <= shares);
     }
-    for (int i = 0; testable_kernels(i); i++)
-        printf("kernels under test: %s\n", cpu_kernels_name(testable_kernels(i)));
+    if (count > 2)
+        chosen_kernels = arguments[2];
+    REQUIRE(tested_kernels(0));
+    for (int i = 0; tested_kernels(i); i++)
+        printf("kernels under test: %s\n", cpu_kernels_name(tested_kernels(i)));
     struct CMUnitTest tests[OP_COUNT + 1] = {[OP_COUNT] = TEST(products_of_random_shape)};
     for (int op = 0; op < OP_COUNT; op++) {
         tests[op] = (struct CMUnitTest)TEST(test_op);

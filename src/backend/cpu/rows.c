@@ -3,21 +3,26 @@
 
 #include "backend/cpu/internal.h"
 
+// By copying what is there already, which is quick under sanitizers too.
+static void repeat(char *row, int64_t bytes, const void *element, int64_t size) {
+    enum { MOST_AT_ONCE = 4096 };
+    memcpy(row, element, (size_t)min_i64(size, bytes));
+    for (int64_t done = size, step; done < bytes; done += step) {
+        step = min_i64(min_i64(done, MOST_AT_ONCE), bytes - done);
+        memcpy(row + done, row, (size_t)step);
+    }
+}
+
 static void fill_rows(const void *args, int64_t first, int64_t end) {
     const FillArgs *a = args;
-    const int64_t cols = a->out.cols;
+    const int64_t size = dtype_size(a->out.dtype), bytes = a->out.cols * size;
     const uint16_t half = bf16_from_f32(a->value);
+    const void *element = a->out.dtype == DTYPE_BF16 ? (const void *)&half : &a->value;
     for (int64_t i = first; i < end; i++) {
-        void *row = tensor_at(a->out, i, 0);
-        if (a->value == 0) {
-            memset(row, 0, (size_t)(cols * dtype_size(a->out.dtype)));
-        } else if (a->out.dtype == DTYPE_BF16) {
-            for (int64_t j = 0; j < cols; j++)
-                ((uint16_t *)row)[j] = half;
-        } else {
-            for (int64_t j = 0; j < cols; j++)
-                ((float *)row)[j] = a->value;
-        }
+        if (a->value == 0)
+            memset(tensor_at(a->out, i, 0), 0, (size_t)bytes);
+        else
+            repeat(tensor_at(a->out, i, 0), bytes, element, size);
     }
 }
 
