@@ -194,6 +194,36 @@ static void the_model_is_near_bf16_and_saves_less(void **state) {
     rig_close(low);
 }
 
+static void measure_a_step(Rig *rig) {
+    const GlobalBatch batch = {batch_source(&rig->batch), .count = rig->batch.sequences, .step = 1,
+                               .learns = true, .measures = true};
+    engine_step(&rig->engine, batch, 0);
+}
+
+// The model asks for it only on a GPU. Here the first layer of experts is in BF16.
+static void fusing_swiglu_into_the_products_changes_no_bit(void **state) {
+    const char *settings = SMALL_MODEL "precision=mxfp8 mxfp8.bf16_first_layers=2";
+    Rig *apart = rig_open(settings, NULL, NULL);
+    Backend backend = apart->engine.device.backend;
+    backend.fuses_swiglu = true;
+    Rig *fused = rig_open(settings, NULL, &backend);
+    assert_arrays_agree(rig_probe(fused), rig_probe(apart), 0);
+    const OpTotal *fewer = fused->engine.device.totals, *more = apart->engine.device.totals;
+    assert_true(fewer[OP_swiglu].calls < more[OP_swiglu].calls);
+    assert_true(fewer[OP_swiglu_backward].calls < more[OP_swiglu_backward].calls);
+
+    measure_a_step(fused);
+    measure_a_step(apart);
+    for (size_t i = 0; i < apart->engine.model.params.count; i++) {
+        const Tensor ours = fused->engine.model.params.items[i]->numerics,
+                     theirs = apart->engine.model.params.items[i]->numerics;
+        if (tensor_present(ours))
+            assert_memory_equal(ours.data, theirs.data, (size_t)tensor_bytes(ours));
+    }
+    rig_close(apart);
+    rig_close(fused);
+}
+
 static void the_report_covers_just_the_quantised_layers(void **state) {
     const char *output =
         run_moxie(0, "train " SMALL_MODEL "data.mock=true train.steps=1 precision=mxfp8 "
@@ -224,6 +254,7 @@ int main(void) {
         TEST(scales_round_up_and_never_clip),
         TEST(the_three_products_match_the_emulation),
         TEST(the_model_is_near_bf16_and_saves_less),
+        TEST(fusing_swiglu_into_the_products_changes_no_bit),
         TEST(the_report_covers_just_the_quantised_layers),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -104,7 +104,7 @@ Tensor document_starts(Trial *trial, int64_t sequences, int64_t seq_len, int64_t
 }
 
 Tensor group_offsets(Trial *t, int64_t experts, int64_t rows, bool collapsed) {
-    int32_t offsets[65] = {0};
+    int32_t offsets[257] = {0};
     for (int64_t e = 1; e < experts; e++) {
         const int64_t left = rows - offsets[e - 1];
         const int64_t size =
