@@ -36,6 +36,17 @@ static void index_select(Trial *t, const int64_t *n) {
     op_index_select(&t->device, &args);
 }
 
+// The same, when a run has diverged.
+static void index_select_with_nan(Trial *t, const int64_t *n) {
+    const IndexSelectArgs args = index_inputs(t, n, n[4], n[5], n[6]);
+    for (int64_t row = 0; row < args.weights.rows; row += 3) {
+        *(float *)tensor_at(args.weights, row, 0) = NAN;
+        memset(tensor_at(args.keys, row, 0), 0xFF, (size_t)dtype_size(t->dtype));
+    }
+    result(t, args.selection);
+    op_index_select(&t->device, &args);
+}
+
 // heads, rank, rotary width, sharpness
 static AttentionArgs attention_inputs(Trial *t, const int64_t *n) {
     const IndexSelectArgs index = index_inputs(t, n, 2, 4, 9);
@@ -120,12 +131,13 @@ static void expanded_backward(Trial *t, const int64_t *n) {
     op_expanded_backward(&t->device, &args);
 }
 
-// as above. The indexer's whole numbers keep its ReLU from flipping on a rounding error.
-static void index_loss(Trial *t, const int64_t *n) {
+// The indexer's whole numbers keep its ReLU from flipping on a rounding error.
+static void index_loss_with(Trial *t, const int64_t *n, int64_t heads, int64_t width,
+                            float score_scale) {
     IndexLossArgs args = {
-        .attention = attention_inputs(t, n), .score_scale = 0.5F, .grad_scale = 0.3F};
+        .attention = attention_inputs(t, n), .score_scale = score_scale, .grad_scale = 0.3F};
     PREPARE(t, attention, &args.attention);
-    const int64_t tokens = args.attention.out.rows, heads = n[4] / 2 + 1, width = n[6] + 3;
+    const int64_t tokens = args.attention.out.rows;
     args.index = index_inputs(t, n, heads, width, 2);
     args.real = integers(t, DTYPE_I32, tokens, 1, 0, 7);
     args.losses = result(t, blank(t, DTYPE_F32, tokens, 1, DENSE));
@@ -133,6 +145,17 @@ static void index_loss(Trial *t, const int64_t *n) {
     args.dkeys = result(t, blank(t, DTYPE_F32, args.index.keys.rows, width, DENSE));
     args.dweights = result(t, blank(t, DTYPE_F32, tokens, heads, DENSE));
     op_index_loss(&t->device, &args);
+}
+
+// as attention
+static void index_loss(Trial *t, const int64_t *n) {
+    index_loss_with(t, n, n[4] / 2 + 1, n[6] + 3, 0.5F);
+}
+
+// With the published models' proportions, and scores that vary by about 1.
+static void index_loss_as_published(Trial *t, const int64_t *n) {
+    const int64_t heads = n[4] / 2, width = 2 * n[6];
+    index_loss_with(t, n, heads, width, 0.5F / sqrtf((float)(heads * width)));
 }
 
 #define ATTENTION(...)                                                \
@@ -188,6 +211,24 @@ const Case ATTENTION_CASES[] = {
     ATTENTION(2, 120, 20, 50, 3, 11, 6, 1, 3),
     ATTENTION(2, 204, 0, 70, 4, 5, 2, 1, 3),
     ATTENTION(2, 45, 0, 0, 8, 5, 2, 1, -3),
+
+    {OP_index_select, index_select_with_nan, {1, 40, 8, 0, 2, 4, 3}, ON_GPUS},
+    {OP_index_select, index_select, {1, 21, 9, 0, 32, 128, 3}, ON_GPUS},
+    {OP_index_select, index_select, {1, 21, 9, 0, 2, 130, 3}, ON_GPUS},
+    // A few queries see more keys than shared memory holds, with few ties and with many.
+    {OP_index_select, index_select, {1, 12000, 2048, 0, 2, 4, 99, 0, 3000}, ON_GPUS},
+    {OP_index_select, index_select, {1, 12000, 300, 0, 1, 2, 1, 0, 3000}, ON_GPUS},
+    // So long that each run of queries is a chunk.
+    {OP_index_select, index_select, {1, 540000, 5, 700, 1, 2, 9, 0, 135000}, ON_GPUS},
+    {OP_index_select, index_select, {2, 2048, 64, 0, 4, 128, 3}, ON_REAL_GPUS},
+    {OP_index_select, index_select, {1, 131072, 2048, 0, 8, 128, 3, 0, 32768}, ON_REAL_GPUS},
+    {OP_index_loss, index_loss_as_published, {1, 6, 4, 0, 64, 512, 64, 1}, ON_GPUS},
+    {OP_index_loss, index_loss_as_published, {1, 5, 0, 0, 128, 32, 64, 1}, ON_GPUS},
+    {OP_index_loss, index_loss_as_published, {1, 6, 4, 0, 4, 1500, 66, 1}, ON_GPUS},
+    {OP_index_loss, index_loss_as_published, {1, 1200, 1100, 0, 4, 8, 64, 1, 600}, ON_GPUS},
+    {OP_index_loss, index_loss_as_published, {1, 300, 0, 0, 6, 8, 24, 1, 75}, ON_GPUS},
+    {OP_index_loss, index_loss_as_published, {2, 600, 160, 0, 4, 64, 64, 1}, ON_REAL_GPUS},
+    {OP_index_loss, index_loss_as_published, {1, 12000, 0, 20, 4, 16, 16, 1}, ON_REAL_GPUS},
 
     // With up to three heads in all, five threads share each head's backward pass, and one does
     // not.

@@ -21,6 +21,16 @@ static void route(Trial *t, const int64_t *n) {
     op_route(&t->device, &args);
 }
 
+// When a run has diverged, the choices are still those of a sort.
+static void route_with_nan(Trial *t, const int64_t *n) {
+    const RouteArgs args = route_inputs(t, n);
+    for (int64_t row = 0; row < n[0]; row += 2)
+        memset(tensor_at(args.logits, row, 0), 0xFF, (size_t)n[1] * sizeof(float));
+    t->result_count = 3; // the experts, their slots and the slots' tokens
+    result(t, args.offsets);
+    op_route(&t->device, &args);
+}
+
 static void route_backward(Trial *t, const int64_t *n) {
     RouteBackwardArgs args = {.forward = route_inputs(t, n)};
     PREPARE(t, route, &args.forward);
@@ -81,6 +91,12 @@ static void combine(Trial *t, const int64_t *n) {
         }                                                                         \
     }
 
+#define ROUTE_ON(reach, ...)                                                                    \
+    {OP_route, route, {__VA_ARGS__}, reach}, {OP_favourites, favourites, {__VA_ARGS__}, reach}, \
+        {OP_balance_loss, balance_loss, {__VA_ARGS__}, reach}, {                                \
+        OP_route_backward, route_backward, {__VA_ARGS__}, reach                                 \
+    }
+
 const Case EXPERT_CASES[] = {
     ROUTE(1, 1, 1, 1, 1, false),
     ROUTE(301, 67, 5, 1, 1, true),
@@ -98,5 +114,17 @@ const Case EXPERT_CASES[] = {
     {OP_sort_choices, sort_choices, {301, 5, 7, 1}},
     {OP_sort_choices, sort_choices, {70, 8, 3, 4}},
     {OP_sort_choices, sort_choices, {70, 8, 3, 4, true}},
+
+    ROUTE_ON(ON_GPUS, 40, 256, 8, 8, 4, true),
+    ROUTE_ON(ON_GPUS, 12, 99, 70, 33, 30, true, true),
+    {OP_route, route, {2, 16384, 3, 8192, 5, false}, ON_GPUS},
+    {OP_route, route_with_nan, {9, 35, 4, 5, 2, true}, ON_GPUS},
+    {OP_route, route_with_nan, {9, 35, 4, 5, 2, true, false, true}, ON_GPUS},
+    ROUTE_ON(ON_REAL_GPUS, 20000, 256, 8, 8, 4, true),
+    {OP_combine, combine, {5, 6144, 9}, ON_GPUS},
+    {OP_combine, combine, {2048, 2048, 8}, ON_REAL_GPUS},
+    {OP_sort_choices, sort_choices, {1100, 8, 32, 2}, ON_GPUS},
+    {OP_sort_choices, sort_choices, {3, 300, 100, 2}, ON_GPUS},
+    {OP_sort_choices, sort_choices, {50000, 8, 64, 4}, ON_REAL_GPUS},
     {0},
 };

@@ -14,9 +14,10 @@
 
 #define ABSORBED_SIZES(X)
 
-#define INDEXER_SIZES(X)
+#define INDEXER_SIZES(X) X(index_select, IndexSelectArgs) X(index_loss, IndexLossArgs)
 
-#define ROUTING_SIZES(X)
+#define ROUTING_SIZES(X) \
+    X(route, RouteArgs) X(balance_loss, BalanceLossArgs) X(sort_choices, SortChoicesArgs)
 
 #define ROW_SIZES(X)                     \
     X(reduce, ReduceArgs)                \
