@@ -1,5 +1,6 @@
 // MXFP8 against ml_dtypes, through a fixture from oracle/make_mxfp8_fixture.py.
 #include "backend/ref/ref.h"
+#include "data/batch_file.h"
 #include "model/linear.h"
 #include "support/backends.h"
 #include "support/process.h"
