@@ -149,12 +149,12 @@ __global__ void __launch_bounds__(THREADS, 1)
     for (int tile = span.first; tile < span.end; tile++) {
         cp_async_wait<0>();
         end_turn();
+        if (tile + 1 < span.end)
+            fetch_passing(tiles, p, held, tile + 1);
         patch.tile_key = tile * TILE;
         const Mask mask(s, sweep, held, tile, patch);
         Sums logits[2][2] = {};
         add_dots(logits, kept, queries, m, tiles.keys[tile & 1], patch.n);
-        if (tile + 1 < span.end)
-            fetch_passing(tiles, p, held, tile + 1);
         const float scale = p.scale * LOG2_E;
         for_each_sum(logits, [&](float &x, int) { x *= scale; });
         mask.apply(logits, s, sweep, held, patch);

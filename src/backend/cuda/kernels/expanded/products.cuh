@@ -110,13 +110,13 @@ __device__ __forceinline__ void fetch_part(Tile<TILE, COLS> &tile, const Part &p
     const Window w = window(tile, FIRST, WIDTH, part, rows);
     if constexpr (WIDTH % ACROSS == 0) {
         if (w.aligned && w.cols == WIDTH && w.rows == TILE) {
-#pragma unroll
-            for (int down = 0; down < TILE; down += DOWN) {
-                const int r = chunk_row() + down, c = chunk_col();
-                const uint16_t *from = w.in_tensor + c + (int64_t)r * w.stride;
+            const int r = chunk_row(), c = chunk_col();
+            const uint16_t *from = part.row<uint16_t>(rows.first + r, rows.head) + c;
+#pragma unroll 1
+            for (int down = 0; down < TILE; down += DOWN, from += DOWN * part.first.stride) {
 #pragma unroll
                 for (int across = 0; across < WIDTH; across += ACROSS)
-                    cp_async_16(&tile.at[r][FIRST + c + across], from + across, 16);
+                    cp_async_16(&tile.at[r + down][FIRST + c + across], from + across, 16);
             }
             return;
         }
