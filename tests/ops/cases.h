@@ -44,8 +44,8 @@ typedef struct {
 } Case;
 
 // Each ends with a NULL `run`.
-extern const Case PRODUCT_CASES[], GROUPED_CASES[], ROW_CASES[], ATTENTION_CASES[], EXPERT_CASES[],
-    UPDATE_CASES[], MXFP8_CASES[];
+extern const Case PRODUCT_CASES[], GROUPED_CASES[], ROW_CASES[], ATTENTION_CASES[],
+    ABSORBED_CASES[], EXPERT_CASES[], UPDATE_CASES[], MXFP8_CASES[];
 
 // Case `number` of the op, or NULL past its last.
 const Case *case_of(Op op, int number);

@@ -1,8 +1,9 @@
 #include "ops/cases.h"
 
 const Case *case_of(Op op, int number) {
-    static const Case *const LISTS[] = {PRODUCT_CASES, GROUPED_CASES, ROW_CASES,  ATTENTION_CASES,
-                                        EXPERT_CASES,  UPDATE_CASES,  MXFP8_CASES};
+    static const Case *const LISTS[] = {PRODUCT_CASES,   GROUPED_CASES,  ROW_CASES,
+                                        ATTENTION_CASES, ABSORBED_CASES, EXPERT_CASES,
+                                        UPDATE_CASES,    MXFP8_CASES};
     for (size_t list = 0; list < COUNT_OF(LISTS); list++) {
         for (const Case *c = LISTS[list]; c->run; c++) {
             if (c->op == op && number-- == 0)

@@ -12,7 +12,7 @@
 #define EXPANDED_SIZES(X) \
     X(expanded_attention, ExpandedAttentionArgs) X(expanded_backward, ExpandedBackwardArgs)
 
-#define ABSORBED_SIZES(X)
+#define ABSORBED_SIZES(X) X(attention, AttentionArgs) X(attention_backward, AttentionBackwardArgs)
 
 #define INDEXER_SIZES(X) X(index_select, IndexSelectArgs) X(index_loss, IndexLossArgs)
 
