@@ -54,7 +54,7 @@ __device__ __forceinline__ int mixer_col(int block) {
 
 __device__ __forceinline__ void find_dots(Sums (&dots)[2][2], const HeadTile &queries,
                                           const KeyTile &tile, Extent e) {
-#pragma unroll 4
+#pragma unroll 12
     for (int k = 0; k < e.width; k += 16) {
         const Fragment keys[2] = {right_from_nk(tile, scorer_key(0), k),
                                   right_from_nk(tile, scorer_key(1), k)};
