@@ -220,7 +220,7 @@ const Case ATTENTION_CASES[] = {
     {OP_index_select, index_select, {1, 12000, 300, 0, 1, 2, 1, 0, 3000}, ON_GPUS},
     // So long that each run of queries is a chunk.
     {OP_index_select, index_select, {1, 540000, 5, 700, 1, 2, 9, 0, 135000}, ON_GPUS},
-    {OP_index_select, index_select, {2, 2048, 64, 0, 4, 128, 3}, ON_REAL_GPUS},
+    {OP_index_select, index_select, {2, 1100, 64, 0, 2, 128, 3}, ON_REAL_GPUS},
     {OP_index_select, index_select, {1, 131072, 2048, 0, 8, 128, 3, 0, 32768}, ON_REAL_GPUS},
     {OP_index_loss, index_loss_as_published, {1, 6, 4, 0, 64, 512, 64, 1}, ON_GPUS},
     {OP_index_loss, index_loss_as_published, {1, 5, 0, 0, 128, 32, 64, 1}, ON_GPUS},

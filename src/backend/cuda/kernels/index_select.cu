@@ -47,12 +47,12 @@ template <int DEPTH> struct RankingShared {
 // Where a block is in its stream: at these heads of the 16 queries from this one.
 struct Cursor {
     int query, head;
-
-    __device__ void advance(int heads) {
-        head = head + STAGE_HEADS < heads ? head + STAGE_HEADS : 0;
-        query += head ? 0 : 16;
-    }
 };
+
+__device__ Cursor after(Cursor at, int heads) {
+    return at.head + STAGE_HEADS < heads ? Cursor{at.query, at.head + STAGE_HEADS}
+                                         : Cursor{at.query + 16, 0};
+}
 
 // The band's queries from the first to the last that must rank one of the block's keys.
 struct Span {
@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     cp_async_commit();
     Cursor at = {span.first, 0}, ahead = at;
 #pragma unroll 1
-    for (int stage = 0; stage < STAGES - 1; stage++, ahead.advance(count))
+    for (int stage = 0; stage < STAGES - 1; stage++, ahead = after(ahead, count))
         fetch_stage(s.stages[stage], a, aligned, ahead, span.end);
     cp_async_wait<STAGES - 1>();
     __syncthreads();
@@ -177,11 +177,11 @@ __global__ void __launch_bounds__(THREADS, 1)
 
     const int warp_key = block_key + warp_index() * WARP_KEYS;
     Sums scores[WARP_KEYS / 16] = {};
-    for (int stage = 0; at.query < span.end; stage = (stage + 1) % STAGES, at.advance(count)) {
+    for (int stage = 0; at.query < span.end; stage = (stage + 1) % STAGES, at = after(at, count)) {
         cp_async_wait<STAGES - 2>();
         __syncthreads();
         fetch_stage(s.stages[(stage + STAGES - 1) % STAGES], a, aligned, ahead, span.end);
-        ahead.advance(count);
+        ahead = after(ahead, count);
         if (warp_key >= min(at.query + 16, span.end) + span.lead)
             continue;
 #pragma unroll 1
