@@ -5,8 +5,8 @@
 
 #include "base/host.h"
 #include "base/safetensors.h"
+#include "base/sha.h"
 #include "hub/model_folder.h"
-#include "hub/sha.h"
 #include "support/hub_server.h"
 #include "support/process.h"
 #include "support/tokenizers.h"

@@ -11,9 +11,9 @@
 
 #include "base/file.h"
 #include "base/host.h"
+#include "base/sha.h"
 #include "base/text.h"
 #include "hub/progress.h"
-#include "hub/sha.h"
 
 enum {
     NOTEWORTHY_BYTES = 1 << 20,

@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "hub/sha.h"
+#include "base/sha.h"
 
 struct HubServer {
     int listener;

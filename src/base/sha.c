@@ -1,4 +1,4 @@
-#include "hub/sha.h"
+#include "base/sha.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -101,15 +101,52 @@ void sha_add(Sha *hash, const void *data, size_t size) {
     }
 }
 
-Digest sha_digest(Sha hash) {
+static Sha padded(Sha hash) {
     const uint64_t bits = hash.size * 8;
     sha_add(&hash, &(uint8_t){0x80}, 1);
     while (hash.size % 64 != 56)
         sha_add(&hash, &(uint8_t){0}, 1);
     for (int shift = 56; shift >= 0; shift -= 8)
         sha_add(&hash, &(uint8_t){(uint8_t)(bits >> shift)}, 1);
+    return hash;
+}
+
+Digest sha_digest(Sha hash) {
+    hash = padded(hash);
     Digest digest = {0};
     for (size_t i = 0; i < hash.words; i++)
         snprintf(digest.text + 8 * i, 9, "%08x", hash.state[i]);
     return digest;
+}
+
+static Mac sha256_of_two(const void *first, size_t first_size, const void *second, size_t size) {
+    Sha hash = sha256_begin();
+    sha_add(&hash, first, first_size);
+    sha_add(&hash, second, size);
+    hash = padded(hash);
+    Mac mac;
+    for (size_t i = 0; i < sizeof mac.bytes; i++)
+        mac.bytes[i] = (uint8_t)(hash.state[i / 4] >> (24 - 8 * (i % 4)));
+    return mac;
+}
+
+Mac hmac_sha256(const void *key, size_t key_size, const void *data, size_t size) {
+    uint8_t inner[64] = {0}, outer[64];
+    if (key_size > sizeof inner)
+        memcpy(inner, sha256_of_two(key, key_size, NULL, 0).bytes, sizeof(Mac));
+    else
+        memcpy(inner, key, key_size);
+    for (size_t i = 0; i < sizeof inner; i++) {
+        outer[i] = inner[i] ^ 0x5c;
+        inner[i] ^= 0x36;
+    }
+    const Mac first = sha256_of_two(inner, sizeof inner, data, size);
+    return sha256_of_two(outer, sizeof outer, &first, sizeof first);
+}
+
+bool macs_equal(Mac a, Mac b) {
+    volatile int difference = 0;
+    for (size_t i = 0; i < sizeof a.bytes; i++)
+        difference |= a.bytes[i] ^ b.bytes[i];
+    return !difference;
 }
