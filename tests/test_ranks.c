@@ -219,9 +219,13 @@ static void wait_at_border(Transport *t, int ticket) {
     ((Border *)t)->inner->wait(((Border *)t)->inner, ticket);
 }
 
+static void connect_at_border(Transport *t, Channel channel, Group group) {
+    ((Border *)t)->inner->connect(((Border *)t)->inner, channel, group);
+}
+
 static int64_t bytes_crossing(Job *job, const char *settings) {
     Border border = {{job->comm.rank, job->comm.size, open_at_border, add_at_border,
-                      start_at_border, wait_at_border},
+                      start_at_border, wait_at_border, .connect = connect_at_border},
                      job->comm.transport};
     Job watched = *job;
     watched.comm.transport = &border.transport;

@@ -22,7 +22,6 @@ static void give_up(void) {
 // Ranks 0 and 1 wait for rank 2, which works for a while, and then waits too.
 static void wait_in_vain(Job *job, void *unused) {
     Vitals *vitals = &job->comm.transport->vitals;
-    vitals->unreachable = NO_RANK;
     vitals->awaited = job->comm.rank < 2 ? 2 : NO_RANK;
     Watch *watch = watch_start(job, (Alarm){report, give_up}, NULL);
     vitals->timeout = TIMEOUT;

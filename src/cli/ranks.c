@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "comm/launch.h"
-#include "comm/watch.h"
+#include "backend/cuda/cuda.h"
+#include "comm/gpu_transport.h"
 
 // Not through stdio: the main thread may be stuck holding its lock.
 static void report(int rank, const char *fault) {
@@ -26,6 +26,62 @@ static void report_missing_ranks(int number) {
     give_up();
 }
 
+static void report_unconnected_ranks(int number) {
+    static const char MESSAGE[] =
+        "moxie: the job's ranks have met, but NCCL has not connected them "
+        "after ten minutes; NCCL_DEBUG=INFO shows how far it gets\n";
+    (void)!write(STDERR_FILENO, MESSAGE, sizeof MESSAGE - 1);
+    give_up();
+}
+
+static void limit_start_up(void (*complain)(int)) {
+    signal(SIGALRM, complain);
+    alarm(START_UP_SECONDS);
+}
+
+static bool meet(Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
+    if (!rendezvous_read(r, error))
+        return fail_within(error, "the environment makes this process one of several ranks");
+    if (!cuda_select(r->local_rank, error))
+        return fail_within(error, "with WORLD_SIZE=%d and no mpirun or srun, each rank needs a GPU",
+                           r->own.size);
+    return nccl_meet(r, id, notes, error) || fail_within(error, "rank %d", r->own.rank);
+}
+
+static Transport *join_by_rendezvous(const Notes *notes, Error *error) {
+    Rendezvous rendezvous;
+    JobId id;
+    if (!meet(&rendezvous, &id, notes, error))
+        return NULL;
+    limit_start_up(report_unconnected_ranks);
+    return nccl_join(rendezvous.own.rank, rendezvous.own.size, &id, (Alarm){report, give_up});
+}
+
+// NULL on failure.
+static Transport *join(const Notes *notes, Error *error) {
+    // CUDA reads this as it starts. With its usual 8 queues, NCCL's streams would hold up compute.
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);
+    if (rendezvous_wanted())
+        return join_by_rendezvous(notes, error);
+    limit_start_up(report_missing_ranks);
+    return mpi_join(error);
+}
+
+static void leave(Transport *transport, Watch *watch) {
+    Transport *gpus = transport->gpus;
+    const bool has_mpi = gpus != transport;
+    watch_relax(watch);
+    if (gpus)
+        nccl_leave(gpus);
+    if (has_mpi)
+        mpi_leave(transport);
+    watch_stop(watch);
+    if (gpus)
+        nccl_free(gpus);
+    if (has_mpi)
+        mpi_free(transport);
+}
+
 typedef struct {
     Notes console;
     Vitals *vitals;
@@ -42,12 +98,9 @@ int run_as_rank(int (*run)(Console *, Job *, int, char **), Console *console, in
                 char **arguments) {
     Error error;
     Transport *transport = NULL;
-    if (launched_ranks() > 1) {
-        signal(SIGALRM, report_missing_ranks);
-        alarm(START_UP_SECONDS);
-        if (!(transport = mpi_join(&error)))
-            return console_fail(console, &error);
-    }
+    if ((rendezvous_wanted() || launched_ranks() > 1) &&
+        !(transport = join(&console->notes, &error)))
+        return console_fail(console, &error);
     Job job = job_open(transport);
     console->is_silent = !job_leads(&job);
     Watch *watch = transport ? watch_start(&job, (Alarm){report, give_up}, &console->notes) : NULL;
@@ -60,12 +113,8 @@ int run_as_rank(int (*run)(Console *, Job *, int, char **), Console *console, in
     const int status = run(console, &job, count, arguments);
     console->notes.pulse = NULL;
     console->notes = notes.console;
-    if (transport) {
-        watch_relax(watch);
-        mpi_leave(transport);
-        watch_stop(watch);
-        mpi_free(transport);
-    }
+    if (transport)
+        leave(transport, watch);
     job_close(&job);
     return status;
 }

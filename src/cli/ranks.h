@@ -4,6 +4,7 @@
 #include "cli/console.h"
 #include "comm/job.h"
 
-// Joins the job if a launcher started one, and silences the console of every rank but the first.
+// Joins the job if a launcher or the environment names one, and silences the console of every rank
+// but the first.
 int run_as_rank(int (*run)(Console *, Job *, int count, char **arguments), Console *console,
                 int count, char **arguments);

@@ -33,7 +33,7 @@ static int reach_of(int place, int size) {
     return reach;
 }
 
-static void spread(Comm *comm, Group group, int root, void *data, int64_t bytes) {
+void comm_spread(Comm *comm, Group group, int root, void *data, int64_t bytes) {
     const int size = group.size, place = (group.index - root + size) % size,
               reach = reach_of(place, size);
     if (place)
@@ -59,7 +59,7 @@ void comm_combine(Comm *comm, Group group, Combination combination, double *valu
         }
         if (place)
             transfer(comm, group, place - reach, true, ours, bytes);
-        spread(comm, group, 0, ours, bytes);
+        comm_spread(comm, group, 0, ours, bytes);
     }
 }
 
@@ -81,7 +81,7 @@ double comm_max(Comm *comm, double value) {
 }
 
 void comm_broadcast(Comm *comm, int from_rank, void *data, int64_t bytes) {
-    spread(comm, comm_world(comm), from_rank, data, bytes);
+    comm_spread(comm, comm_world(comm), from_rank, data, bytes);
 }
 
 char *comm_broadcast_text(Comm *comm, int from_rank, const char *text) {

@@ -20,6 +20,9 @@ void comm_combine(Comm *comm, Group group, Combination combination, double *valu
 // `all` has `bytes` for each member, and comes in with this rank's filled in.
 void comm_gather(Comm *comm, Group group, void *all, int64_t bytes);
 
+// From the member at place `root` to the others.
+void comm_spread(Comm *comm, Group group, int root, void *data, int64_t bytes);
+
 // The rest are over the whole world.
 
 double comm_max(Comm *comm, double value);

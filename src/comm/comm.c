@@ -8,11 +8,15 @@ Exchange exchange_open(Comm *comm, Channel channel, Group group) {
     return (Exchange){comm, channel, group};
 }
 
+static Transport *carrier(const Exchange *exchange) {
+    return transport_for(exchange->comm->transport, exchange->channel);
+}
+
 static void add(Exchange *exchange, int member, bool sends, void *data, int64_t bytes) {
     REQUIRE(member >= 0 && member < exchange->group.size && member != exchange->group.index);
-    Transport *transport = exchange->comm->transport;
-    if (!bytes || !transport)
+    if (!bytes || !exchange->comm->transport)
         return;
+    Transport *transport = carrier(exchange);
     if (!exchange->has_messages)
         exchange->ticket = transport->open(transport, exchange->channel, exchange->group);
     exchange->has_messages = true;
@@ -33,11 +37,11 @@ void exchange_receive(Exchange *exchange, int member, void *data, int64_t bytes)
 
 void exchange_start(Exchange *exchange) {
     if (exchange->has_messages)
-        exchange->comm->transport->start(exchange->comm->transport, exchange->ticket);
+        carrier(exchange)->start(carrier(exchange), exchange->ticket);
 }
 
 void exchange_wait(Exchange *exchange) {
     if (exchange->has_messages)
-        exchange->comm->transport->wait(exchange->comm->transport, exchange->ticket);
+        carrier(exchange)->wait(carrier(exchange), exchange->ticket);
     *exchange = (Exchange){0};
 }

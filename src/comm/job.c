@@ -38,6 +38,13 @@ double job_host_total(Job *job, double value) {
     return total;
 }
 
+int job_host_place(const Job *job) {
+    int place = 0;
+    for (int rank = 0; rank < job->comm.rank; rank++)
+        place += same_host(job, rank, job->comm.rank);
+    return place;
+}
+
 int job_core_sharers(const Job *job) {
     const int own = job->comm.rank;
     int count = 0;

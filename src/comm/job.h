@@ -26,6 +26,9 @@ static inline bool job_leads(const Job *job) {
 // Collective: the sum over the ranks on this one's host.
 double job_host_total(Job *job, double value);
 
+// How many earlier ranks are on this one's host.
+int job_host_place(const Job *job);
+
 // How many ranks may run on just the cores that this one may, itself included.
 int job_core_sharers(const Job *job);
 

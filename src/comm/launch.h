@@ -4,8 +4,13 @@
 #include "base/error.h"
 #include "comm/transport.h"
 
+enum { START_UP_SECONDS = 600 }; // the timeout until the ranks have planned their run
+
 // How many ranks the launcher says that it started; 1 if there is none.
 int launched_ranks(void);
+
+// This rank's place among those on its host, if the launcher says.
+int launched_local_rank(int otherwise);
 
 // NULL on failure, as in a build without MPI.
 Transport *mpi_join(Error *error);

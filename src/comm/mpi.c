@@ -164,13 +164,8 @@ Transport *mpi_join(Error *error) {
         return NULL;
     }
     Mpi *mpi = allocate(1, sizeof *mpi);
-    mpi->transport = (Transport){rank,
-                                 size,
-                                 open_ticket,
-                                 add_message,
-                                 start_ticket,
-                                 wait_for_ticket,
-                                 {.awaited = NO_RANK, .unreachable = NO_RANK}};
+    mpi->transport = (Transport){
+        rank, size, open_ticket, add_message, start_ticket, wait_for_ticket, VITALS_AT_REST};
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     REQUIRE(pthread_mutex_init(&mpi->lock, NULL) == 0 &&
             pthread_cond_init(&mpi->started, NULL) == 0 &&

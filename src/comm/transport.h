@@ -5,6 +5,10 @@
 //   were made, and both sides know their sizes.
 // - A send may not end before its receive has started.
 // - An exchange may not start before earlier ones with the same channel and group have ended.
+// - Starting an exchange may block until the other ranks have started theirs. So all of a job's
+//   exchanges, whatever their channels, must fit one order, in which each rank starts its own. That
+//   is NCCL's rule for using several communicators at once.
+// - A rank opens and starts one exchange at a time.
 //
 // Nothing fails: a transport that loses a rank waits for the watch to end the process.
 #pragma once
@@ -47,8 +51,15 @@ typedef struct {
     atomic_llong pulse;     // rises with each op and copy, and as each wait ends
     atomic_int awaited;     // a rank that the wait under way is for
     atomic_int unreachable; // a rank that a message has failed with
-    _Atomic double timeout; // seconds
+    _Atomic double timeout; // seconds; 0 until there is a watch
+
+    // A GPU's waits are queued, and the rank may be held up by them anywhere.
+    atomic_int gpu_awaited;        // a rank that the GPU is waiting for
+    _Atomic(const char *) failure; // a line on what has gone wrong with this rank
 } Vitals;
+
+#define VITALS_AT_REST \
+    { .awaited = NO_RANK, .unreachable = NO_RANK, .gpu_awaited = NO_RANK }
 
 typedef struct Transport Transport;
 
@@ -59,4 +70,13 @@ struct Transport {
     void (*start)(Transport *, int ticket);
     void (*wait)(Transport *, int ticket);
     Vitals vitals;
+
+    // Optional. All of a group's ranks call it before they first use it on a device's channel.
+    void (*connect)(Transport *, Channel, Group);
+
+    Transport *gpus; // if the devices are GPUs, it carries their channels; it may be this one
 };
+
+static inline Transport *transport_for(Transport *transport, Channel channel) {
+    return transport->gpus && channel != CHANNEL_HOST ? transport->gpus : transport;
+}

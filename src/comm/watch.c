@@ -16,7 +16,7 @@
 // A line carries beats, and at the end perhaps a fault: text, and then a newline. A busy beat says
 // that its rank has worked since the last; from rank 0, that any has.
 enum { IDLE_BEAT = 1, BUSY_BEAT = 2 };
-enum { FAULT_SIZE = 256, POLL_MILLISECONDS = 50, FAREWELL_MICROSECONDS = 300000 };
+enum { FAULT_SIZE = 512, POLL_MILLISECONDS = 50, FAREWELL_MICROSECONDS = 300000 };
 
 typedef struct {
     double heard;
@@ -89,11 +89,15 @@ static void hear(Watch *watch, int rank) {
 
 static void look_for_faults(const Watch *watch) {
     const double timeout = watch->timeout, idle = watch->now - watch->pulse_felt;
-    const int awaited = watch->vitals->awaited, unreachable = watch->vitals->unreachable;
+    const int by_host = watch->vitals->awaited, unreachable = watch->vitals->unreachable;
+    const int awaited = by_host != NO_RANK ? by_host : watch->vitals->gpu_awaited;
+    const char *failure = watch->vitals->failure;
     for (int rank = 0; rank < watch->job->comm.size; rank++) {
         if (watch->polls[rank].fd >= 0 && watch->now - watch->lines[rank].heard > timeout)
             blame(watch, rank, "has stopped or been cut off: it has been silent", timeout);
     }
+    if (failure)
+        blame(watch, watch->job->comm.rank, failure, 0);
     if (unreachable != NO_RANK)
         blame(watch, unreachable, "cannot be reached: a message has failed", 0);
     if (awaited == NO_RANK && idle > timeout && watch->pulse == watch->vitals->pulse)

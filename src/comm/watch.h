@@ -6,10 +6,9 @@
 #pragma once
 
 #include "comm/job.h"
+#include "comm/launch.h"
 
 typedef struct Watch Watch;
-
-enum { START_UP_SECONDS = 600 }; // the timeout until the ranks have planned their run
 
 // Both are called from the watch's thread.
 typedef struct {

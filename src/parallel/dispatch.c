@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "parallel/groups.h"
 #include "parallel/traffic.h"
 
 // There is always room for one token from every rank, and never for more than can come.
@@ -18,24 +19,17 @@ Dispatcher dispatcher_create(Device *device, Comm *comm, const Layout *layout, c
                              int64_t tokens) {
     const ModelConfig *config = &recipe->model;
     const Group ranks = layout->experts;
-    const int domain = layout->domain, domains = ranks.size / domain, place = ranks.index % domain,
-              own = ranks.index / domain;
+    const int domain = layout->domain, domains = ranks.size / domain, own = ranks.index / domain;
     const int64_t each = config->n_routed_experts / ranks.size,
                   chosen = config->num_experts_per_tok;
     Dispatcher d = {device, comm, config, ranks, domain, .tokens = tokens};
     if (domains > 1)
         d.hops[d.hop_count++] = (Hop){
-            {ranks.first + place, domain, domains, own},
-            true,
-            0,
-            each * domain,
+            across_domains(layout), true, 0, each * domain,
             capacity_for(recipe, tokens, domains * even_share(config, each * domain), domains)};
     if (domain > 1)
         d.hops[d.hop_count++] =
-            (Hop){{ranks.first + own * domain, 1, domain, place},
-                  false,
-                  own * each * domain,
-                  each,
+            (Hop){within_domain(layout), false, own * each * domain, each,
                   capacity_for(recipe, tokens, ranks.size * even_share(config, each), ranks.size)};
     d.slot_capacity =
         capacity_for(recipe, tokens, (double)chosen, ranks.size * min_i64(chosen, each));

@@ -174,6 +174,18 @@ static void expect_parcel(Play *play, int from, bool backward) {
         add_action(play, true, next)->in = take_parcel(play, next, INT64_MAX);
 }
 
+// From the neighbours among stages `first` to `end`, in their order.
+static void expect_parcels(Play *play, int first, int end) {
+    const TimetableSpec *s = play->spec;
+    const int senders[2] = {s->stage ? s->stage - 1 : s->stages - 1,
+                            s->stage + 1 < s->stages ? s->stage + 1 : 0};
+    for (int i = 0; i < 2; i++) {
+        const bool backward = i != (senders[true] < senders[false]);
+        if (senders[backward] >= first && senders[backward] < end)
+            expect_parcel(play, senders[backward], backward);
+    }
+}
+
 // Returns whether any stage had work.
 static bool play_tick(Play *play) {
     const TimetableSpec *s = play->spec;
@@ -186,11 +198,11 @@ static bool play_tick(Play *play) {
         moves |= player->playing != NULL;
     }
     REQUIRE(moves || !unfinished);
-    expect_parcel(play, s->stage ? s->stage - 1 : s->stages - 1, false);
-    expect_parcel(play, s->stage + 1 < s->stages ? s->stage + 1 : 0, true);
+    expect_parcels(play, 0, s->stage);
     const Work *own = play->players[s->stage].playing;
     if (own && own->micro < s->micro_batches)
         add_work(play, *own);
+    expect_parcels(play, s->stage, s->stages);
     for (Player *player = play->players; player < end; player++) {
         if (player->playing) {
             ++*done_count(play, *player->playing);

@@ -2,7 +2,8 @@
 //
 // The table comes from playing all stages through in ticks. A receive is posted in the tick in
 // which its message is made, and every wait is for something of an earlier tick, so none can last
-// for ever.
+// for ever. Within a tick, messages go by their senders' stages: that is the one order which
+// comm/transport.h asks for.
 #pragma once
 
 #include "base/util.h"

@@ -1,5 +1,7 @@
 #include "train/parcels.h"
 
+#include "parallel/groups.h"
+
 // Of what crosses the start of a chunk.
 static Flow shapes_at(const Parcels *p, int chunk, bool forward) {
     return forward ? flow_before(p->model, p->errand, p->model->layout->chunks.starts[chunk])
@@ -33,13 +35,8 @@ static Tensor parcel(const Parcels *p, int number) {
     return tensor_rows(p->memory, number, 1);
 }
 
-// Each direction of each link is a group of its own, so that no send holds up a receive.
 static void post(const Parcels *p, int number, bool forward, bool sends, int64_t bytes) {
-    const Group stages = p->model->layout->pipeline;
-    const int own = group_rank(stages, stages.index),
-              other = group_rank(
-                  stages, (stages.index + stages.size + (forward == sends ? 1 : -1)) % stages.size);
-    const Group link = sends ? (Group){own, other - own, 2, 0} : (Group){other, own - other, 2, 1};
+    const Group link = pipeline_link(p->model->layout, forward, sends);
     Exchange *exchange = &p->posts[number];
     *exchange = exchange_open(p->model->comm, forward ? CHANNEL_FORWARD : CHANNEL_BACKWARD, link);
     (sends ? send_tensor : receive_tensor)(exchange, sends,

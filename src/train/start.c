@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "comm/gpu_transport.h"
+#include "parallel/groups.h"
 #include "train/footprint.h"
 
 // A line for each thing that the ranks must agree on.
@@ -74,13 +76,25 @@ static void note_surprises(const Recipe *recipe, const Job *job, bool trains, co
              host_cores(), host_cores() > 1 ? "s" : "");
 }
 
+// MPI is joined before any recipe is read, so only now can NCCL be added to it.
+static bool match_transport(Job *job, const Recipe *recipe, Error *error) {
+    const Transport *transport = job->comm.transport;
+    const bool on_gpus = recipe->train.device == DEVICE_CUDA;
+    if (!transport || on_gpus == (transport->gpus != NULL))
+        return true;
+    if (on_gpus)
+        return nccl_attach(job, error) || fail_within(error, "device=cuda");
+    return fail_input(error, "ranks that meet through RANK and WORLD_SIZE need device=cuda; start "
+                             "those that compute on CPUs with mpirun or srun");
+}
+
 bool plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const Notes *notes,
                  Error *error) {
     Comm *comm = &job->comm;
     Backend backend;
     Layout layout;
     if (!comm_agree(comm, recipe_locate(recipe, notes, error), error) ||
-        !check_same_recipe(job, recipe, trains, error))
+        !check_same_recipe(job, recipe, trains, error) || !match_transport(job, recipe, error))
         return false;
     const bool ok =
         layout_create(&layout, recipe, comm->rank, comm->size, job_host_block(job), error) &&
@@ -88,6 +102,7 @@ bool plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const No
     if (!comm_agree(comm, ok, error))
         return false;
     note_surprises(recipe, job, trains, notes);
+    groups_connect(&layout, comm);
     engine_plan(engine, recipe, &layout, backend, trains);
     if (comm->transport)
         comm->transport->vitals.timeout = recipe->parallel.timeout;

@@ -1,11 +1,62 @@
-// The runtime's streams and events.
-#include <cuda_runtime_api.h>
+// The runtime's streams and events. Other threads may only query events.
+#include "emulator/streams.h"
+
+#include <pthread.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "emulator/emulator.h"
 
+enum { LOWEST_PRIORITY = 0, HIGHEST_PRIORITY = -5 };
+
+// Work is counted from 1.
+struct CUstream_st {
+    int64_t queued, ended;
+    int64_t stuck_at;     // the first work that will never end, or 0
+    int64_t compute_seen; // how much of the compute stream's work it has waited for
+    Deferred *first, *last;
+};
+
+struct CUevent_st {
+    cudaStream_t stream; // NULL until it is recorded
+    int64_t place;
+    bool stuck;
+};
+
+static struct CUstream_st compute;
+static pthread_mutex_t events_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static cudaStream_t stream_of(cudaStream_t handle) {
+    RULE(handle && handle != cudaStreamLegacy, "the legacy default stream is used");
+    return handle == cudaStreamPerThread ? &compute : handle;
+}
+
+static cudaStream_t side_stream(cudaStream_t handle) {
+    RULE(stream_of(handle) != &compute, "the compute stream is used where it would not overlap");
+    return handle;
+}
+
+static void hang_if(bool stuck) {
+    if (stuck)
+        for (;;)
+            pause();
+}
+
+static void drain(cudaStream_t stream, int64_t place) {
+    hang_if(stream->stuck_at && stream->stuck_at <= place);
+    for (; stream->ended < place; stream->ended++) {
+        Deferred *work = stream->first;
+        stream->first = work->next;
+        emulator_open_memory();
+        work->end(work);
+        emulator_shut_memory();
+    }
+}
+
 void emulator_begin_work(cudaStream_t stream) {
     RULE(stream == cudaStreamPerThread, "work is not on the compute stream");
+    hang_if(compute.stuck_at);
+    compute.ended = ++compute.queued;
     emulator_open_memory();
 }
 
@@ -13,12 +64,63 @@ void emulator_end_work(cudaStream_t stream) {
     emulator_shut_memory();
 }
 
+void stream_defer(cudaStream_t handle, Deferred *work) {
+    cudaStream_t stream = side_stream(handle);
+    work->next = NULL;
+    *(stream->first ? &stream->last->next : &stream->first) = work;
+    stream->last = work;
+    stream->queued++;
+    if (!work->end && !stream->stuck_at)
+        stream->stuck_at = stream->queued;
+}
+
+bool stream_follows_compute(cudaStream_t stream) {
+    return side_stream(stream)->compute_seen == compute.queued;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int *lowest, int *highest) {
+    *lowest = LOWEST_PRIORITY;
+    *highest = HIGHEST_PRIORITY;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) {
+    RULE(flags == cudaStreamNonBlocking, "a stream would wait for the legacy default stream");
+    RULE(priority == HIGHEST_PRIORITY, "a stream's kernels would queue behind those that compute");
+    *stream = calloc(1, sizeof **stream);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+    RULE(!side_stream(stream)->first, "a stream is destroyed with work that nothing waited for");
+    free(stream);
+    return cudaSuccess;
+}
+
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    drain(stream_of(stream), stream_of(stream)->queued);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned flags) {
+    cudaStream_t stream = stream_of(handle);
+    RULE(flags == cudaEventWaitDefault, "only plain waits for events are emulated");
+    RULE(event->stream, "a stream waits for an event that was never recorded, which does nothing");
+    RULE((stream == &compute) != (event->stream == &compute),
+         "only waits between the compute stream and another are emulated");
+    if (stream != &compute && event->place > stream->compute_seen)
+        stream->compute_seen = event->place;
+    if (event->stuck && !stream->stuck_at && stream == &compute)
+        stream->stuck_at = ++stream->queued;
+    else if (event->stuck && !stream->stuck_at)
+        stream->stuck_at = stream->queued + 1;
+    else if (!event->stuck)
+        drain(event->stream, event->place);
     return cudaSuccess;
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
-    *event = malloc(1);
+    *event = calloc(1, sizeof **event);
     return cudaSuccess;
 }
 
@@ -27,10 +129,25 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
     return cudaSuccess;
 }
 
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
+    cudaStream_t stream = stream_of(handle);
+    pthread_mutex_lock(&events_lock);
+    *event = (struct CUevent_st){stream, stream->queued, stream->stuck_at != 0};
+    pthread_mutex_unlock(&events_lock);
     return cudaSuccess;
 }
 
+// It tells whether the work can end. Its results still come only with a wait.
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+    pthread_mutex_lock(&events_lock);
+    const bool stuck = event->stuck;
+    pthread_mutex_unlock(&events_lock);
+    return stuck ? cudaErrorNotReady : cudaSuccess;
+}
+
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    hang_if(event->stuck);
+    if (event->stream)
+        drain(event->stream, event->place);
     return cudaSuccess;
 }

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/host.h"
+#include "comm/sockets.h"
 
 static Process start(const char *program, const char *command) {
     static int started;
@@ -102,6 +103,12 @@ void assert_same_metric(const char *folder, const char *other, const char *field
     assert_int_equal(a.count, b.count);
     CHECK(isfinite(a.values[a.count - 1]), "%s has no final %s", folder, field);
     assert_memory_equal(a.values, b.values, (size_t)a.count * sizeof(double));
+}
+
+int unused_port(void) {
+    Address address = {.v4 = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}}};
+    assert_int_equal(close(listen_at(&address)), 0);
+    return address_port(&address);
 }
 
 void write_corpus(const char *path) {

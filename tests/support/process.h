@@ -46,5 +46,8 @@ typedef struct {
 Series read_metric(const char *folder, const char *field);
 void assert_same_metric(const char *folder, const char *other, const char *field);
 
+// One on the loopback address that is free just now.
+int unused_port(void);
+
 // Text with plenty to learn.
 void write_corpus(const char *path);

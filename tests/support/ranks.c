@@ -5,7 +5,7 @@
 
 #include "support/check.h"
 
-enum { MOST_RANKS = 16, MOST_TICKETS = 256, MOST_MESSAGES = 512 };
+enum { MOST_RANKS = 16, MOST_TICKETS = 256, MOST_MESSAGES = 512, MOST_CONNECTED = 256 };
 
 typedef struct {
     Message message;
@@ -32,7 +32,10 @@ typedef struct {
     Ticket tickets[MOST_TICKETS];
     int ticket_count;
     int64_t turns;
-    const Ticket *awaited;
+    const Ticket *awaited, *starting;
+    int64_t started[CHANNEL_BACKWARD + 1][MOST_RANKS][2]; // messages, by peer and direction
+    Ticket connected[MOST_CONNECTED];                     // only channels and groups
+    int connected_count;
     bool ended;
 } Rank;
 
@@ -46,9 +49,35 @@ struct Network {
     void *context;
 };
 
+static bool same_line(const Ticket *a, const Ticket *b) {
+    return a->channel == b->channel && a->group.first == b->group.first &&
+           a->group.stride == b->group.stride && a->group.size == b->group.size;
+}
+
+static bool is_connected(const Rank *rank, Channel channel, Group group) {
+    for (int i = 0; i < rank->connected_count; i++) {
+        if (same_line(&rank->connected[i], &(Ticket){.channel = channel, .group = group}))
+            return true;
+    }
+    return false;
+}
+
+// It is collective, so the ranks meet.
+static void connect_group(Transport *transport, Channel channel, Group group) {
+    Rank *rank = (Rank *)transport;
+    if (is_connected(rank, channel, group))
+        return;
+    CHECK(rank->connected_count < MOST_CONNECTED, "too many groups");
+    rank->connected[rank->connected_count++] = (Ticket){.channel = channel, .group = group};
+    comm_combine(&(Comm){transport, transport->rank, transport->size}, group, COMBINE_MAX,
+                 &(double){0}, 1);
+}
+
 static int open_ticket(Transport *transport, Channel channel, Group group) {
     Rank *rank = (Rank *)transport;
     CHECK(group_rank(group, group.index) == transport->rank, "a rank is not in its own group");
+    CHECK(channel == CHANNEL_HOST || is_connected(rank, channel, group),
+          "a group on channel %d was never connected", channel);
     pthread_mutex_lock(&rank->network->lock);
     int number = 0;
     while (number < MOST_TICKETS && rank->tickets[number].in_use)
@@ -70,26 +99,6 @@ static void add_message(Transport *transport, int number, Message message) {
 
 static uint64_t checksum(const Message *message) {
     return XXH3_64bits(message->data, (size_t)message->bytes);
-}
-
-static void start_ticket(Transport *transport, int number) {
-    Rank *rank = (Rank *)transport;
-    Ticket *ticket = &rank->tickets[number];
-    for (Letter *letter = ticket->letters; letter < ticket->letters + ticket->count; letter++) {
-        if (letter->message.sends)
-            letter->checksum = checksum(&letter->message);
-        else
-            memset(letter->message.data, 0xFF, (size_t)letter->message.bytes); // NaN
-    }
-    pthread_mutex_lock(&rank->network->lock);
-    ticket->turn = ++rank->turns;
-    ticket->left = ticket->count;
-    pthread_mutex_unlock(&rank->network->lock);
-}
-
-static bool same_line(const Ticket *a, const Ticket *b) {
-    return a->channel == b->channel && a->group.first == b->group.first &&
-           a->group.stride == b->group.stride && a->group.size == b->group.size;
 }
 
 static bool is_first_in_line(const Rank *rank, const Ticket *ticket) {
@@ -148,9 +157,21 @@ static bool deliver_all(Network *network) {
     return any;
 }
 
+// Whether it is starting an exchange that another rank has yet to start.
+static bool is_unmet(const Rank *rank) {
+    const Ticket *t = rank->starting;
+    for (int i = 0; t && i < t->count; i++) {
+        const Message *m = &t->letters[i].message;
+        if (rank->network->ranks[m->rank].started[t->channel][rank->transport.rank][!m->sends] <
+            rank->started[t->channel][m->rank][m->sends])
+            return true;
+    }
+    return false;
+}
+
 static bool is_stuck(const Network *network) {
     for (const Rank *rank = network->ranks; rank < network->ranks + network->size; rank++) {
-        if (!rank->ended && !(rank->awaited && rank->awaited->left))
+        if (!rank->ended && !(rank->awaited && rank->awaited->left) && !is_unmet(rank))
             return false;
     }
     return true;
@@ -165,9 +186,32 @@ static void move_if_stuck(Network *network) {
     while (!ended && is_stuck(network))
         CHECK(deliver_all(network), "deadlock");
     for (Rank *rank = network->ranks; rank < network->ranks + network->size; rank++) {
-        if (rank->awaited && !rank->awaited->left)
+        if ((rank->awaited && !rank->awaited->left) || (rank->starting && !is_unmet(rank)))
             pthread_cond_signal(&rank->woken);
     }
+}
+
+static void start_ticket(Transport *transport, int number) {
+    Rank *rank = (Rank *)transport;
+    Ticket *ticket = &rank->tickets[number];
+    for (Letter *letter = ticket->letters; letter < ticket->letters + ticket->count; letter++) {
+        if (letter->message.sends)
+            letter->checksum = checksum(&letter->message);
+        else
+            memset(letter->message.data, 0xFF, (size_t)letter->message.bytes); // NaN
+    }
+    pthread_mutex_lock(&rank->network->lock);
+    ticket->turn = ++rank->turns;
+    ticket->left = ticket->count;
+    for (const Letter *letter = ticket->letters; letter < ticket->letters + ticket->count; letter++)
+        rank->started[ticket->channel][letter->message.rank][letter->message.sends]++;
+    rank->starting = ticket->channel == CHANNEL_HOST ? NULL : ticket; // those are awaited at once
+    if (rank->starting)
+        move_if_stuck(rank->network);
+    while (is_unmet(rank))
+        pthread_cond_wait(&rank->woken, &rank->network->lock);
+    rank->starting = NULL;
+    pthread_mutex_unlock(&rank->network->lock);
 }
 
 static void wait_for_ticket(Transport *transport, int number) {
@@ -207,8 +251,14 @@ static void run(int count, bool prompt, void (*body)(Job *job, void *context), v
     *network = (Network){PTHREAD_MUTEX_INITIALIZER, .size = count, .prompt = prompt, .body = body,
                          .context = context};
     for (int i = 0; i < count; i++) {
-        network->ranks[i].transport =
-            (Transport){i, count, open_ticket, add_message, start_ticket, wait_for_ticket};
+        network->ranks[i].transport = (Transport){i,
+                                                  count,
+                                                  open_ticket,
+                                                  add_message,
+                                                  start_ticket,
+                                                  wait_for_ticket,
+                                                  VITALS_AT_REST,
+                                                  connect_group};
         network->ranks[i].network = network;
         pthread_cond_init(&network->ranks[i].woken, NULL);
     }

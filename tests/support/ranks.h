@@ -1,8 +1,9 @@
 // A job whose ranks are threads of the test, over a transport that is as strict as its contract
 // allows.
 //
-// Nothing moves until every rank waits, and then only between exchanges that are first in their
-// lines. It aborts on sizes that differ, on a buffer that changes while it is being sent, and on
+// A start blocks until the other ranks have started too. Nothing moves until every rank waits, and
+// then only between exchanges that are first in their lines. It aborts on groups that were not
+// connected, on sizes that differ, on a buffer that changes while it is being sent, and on
 // deadlock.
 #pragma once
 

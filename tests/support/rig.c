@@ -1,6 +1,7 @@
 #include "support/rig.h"
 
 #include "data/batch_file.h"
+#include "parallel/groups.h"
 #include "train/start.h"
 
 bool load_settings(Recipe *recipe, const char *file, const char *settings, const Notes *notes,
@@ -42,6 +43,7 @@ static Rig *open_rig(Job *job, const char *settings, const char *batch_file,
         rig->batch = random_batch(recipe);
     Backend chosen;
     assert_ok(backend_choose(&chosen, &recipe->train, job->comm.size, &error));
+    groups_connect(&layout, &job->comm);
     engine_plan(&rig->engine, recipe, &layout, backend ? *backend : chosen, true);
     assert_ok(start_engine(&rig->engine, job, NULL, &error));
     return rig;

@@ -1,0 +1,21 @@
+// Jobs whose ranks are processes on this host, with a GPU each.
+#pragma once
+
+#include "support/process.h"
+
+// Skips the test if there are fewer. Returns how many there are.
+int require_gpus(int count);
+
+enum { MOST_JOB_RANKS = 8 };
+
+typedef struct {
+    int size;
+    Process ranks[MOST_JOB_RANKS];
+} Launched;
+
+// They meet through the rendezvous. The command may begin with variables, as for `env`, and has
+// its rank in place of each '#'.
+Launched launch_ranks(int size, const char *command);
+
+// Returns all their output, having checked each exit status.
+const char *finish_ranks(const Launched *job, int status);

@@ -1,0 +1,305 @@
+// The transport on NCCL alone. Each rank is this program again, given the name of a scene to play.
+#include <signal.h>
+#include <unistd.h>
+
+#include "backend/cuda/gpu.h"
+#include "comm/nccl_state.h"
+#include "cuda/support/gpus.h"
+#include "cuda/support/jobs.h"
+#include "emulator/nccl_stand_in.h"
+
+#pragma weak nccl_emulation
+
+// ---- The ranks
+
+typedef struct {
+    Comm *comm;
+    Group world;
+    char *memory; // on the GPU, in slots
+    int64_t slot_bytes;
+} Stage;
+
+enum { SLOTS = 1 + 12 * MOST_JOB_RANKS };
+
+static char *slot(const Stage *s, int number) {
+    return s->memory + number * s->slot_bytes;
+}
+
+static void compute(const Stage *s, int number, int value) {
+    CUDA_CHECK(cudaMemsetAsync(slot(s, number), value, (size_t)s->slot_bytes, COMPUTE_STREAM));
+}
+
+static bool holds(const Stage *s, int number, int value) {
+    uint8_t *bytes = allocate((size_t)s->slot_bytes, 1);
+    CUDA_CHECK(cudaMemcpyAsync(bytes, slot(s, number), (size_t)s->slot_bytes,
+                               cudaMemcpyDeviceToHost, COMPUTE_STREAM));
+    CUDA_CHECK(cudaStreamSynchronize(COMPUTE_STREAM));
+    const bool same = *bytes == value && memcmp(bytes, bytes + 1, (size_t)s->slot_bytes - 1) == 0;
+    free(bytes);
+    return same;
+}
+
+// Sends that slot to the next rank, and fills the one after it from the rank before.
+static Exchange pass_on(const Stage *s, Channel channel, int number, int64_t bytes) {
+    const int own = s->world.index, size = s->world.size;
+    Exchange exchange = exchange_open(s->comm, channel, s->world);
+    exchange_send(&exchange, (own + 1) % size, slot(s, number), bytes);
+    exchange_receive(&exchange, (own + size - 1) % size, slot(s, number + 1), bytes);
+    exchange_start(&exchange);
+    return exchange;
+}
+
+static void host_memory(const Stage *s) {
+    const int own = s->world.index, size = s->world.size;
+    const int64_t bytes = (2 << 20) + 12345; // several pieces, and more than the staging holds
+    uint8_t *all = allocate((size_t)size, (size_t)bytes);
+    for (int64_t i = own * bytes; i < (own + 1) * bytes; i++)
+        all[i] = (uint8_t)(i % 251);
+    comm_gather(s->comm, s->world, all, bytes);
+    for (int64_t i = 0; i < size * bytes; i++)
+        REQUIRE(all[i] == i % 251);
+    free(all);
+    REQUIRE(comm_max(s->comm, own) == size - 1);
+}
+
+// Two messages each way between all pairs, on three channels at once.
+static void all_to_all(const Stage *s) {
+    const int own = s->world.index, size = s->world.size;
+    Exchange exchanges[3];
+    for (int c = 0; c < 3; c++) {
+        exchanges[c] = exchange_open(s->comm, (Channel)(CHANNEL_MODEL + c), s->world);
+        for (int i = 0; i < 2 * size; i++) {
+            const int out = 2 * (2 * size * c + i);
+            compute(s, out, out / 2 + 20 * own);
+            compute(s, out + 1, 0);
+            if (i / 2 != own) {
+                exchange_send(&exchanges[c], i / 2, slot(s, out), s->slot_bytes);
+                exchange_receive(&exchanges[c], i / 2, slot(s, out + 1), s->slot_bytes);
+            }
+        }
+        exchange_start(&exchanges[c]);
+        comm_barrier(s->comm);
+    }
+    for (int c = 2; c >= 0; c--) {
+        exchange_wait(&exchanges[c]);
+        for (int i = 0; i < 2 * size; i++) {
+            const int out = 2 * (2 * size * c + i), sent = 2 * (size * c + own) + i % 2;
+            compute(s, out, 0);
+            REQUIRE(holds(s, out + 1, i / 2 == own ? 0 : sent + 20 * (i / 2)));
+        }
+    }
+}
+
+static void long_wait(const Stage *s) {
+    for (int others = LAUNCH_RING - 1; others <= LAUNCH_RING; others++) {
+        compute(s, 0, others % 100);
+        Exchange first = pass_on(s, CHANNEL_WEIGHTS, 0, s->slot_bytes);
+        for (int i = 0; i < others; i++) {
+            Exchange next = pass_on(s, CHANNEL_MODEL, 2, 1);
+            exchange_wait(&next);
+        }
+        exchange_wait(&first);
+        REQUIRE(holds(s, 1, others % 100));
+    }
+}
+
+static void traffic(const Stage *s) {
+    host_memory(s);
+    const int connections = nccl_emulation ? nccl_emulation()->connections : 0;
+    all_to_all(s);
+    long_wait(s);
+    REQUIRE(!nccl_emulation || nccl_emulation()->connections == connections);
+}
+
+static void trade(const Stage *s) {
+    compute(s, 0, 7);
+    Exchange exchange = pass_on(s, CHANNEL_MODEL, 0, s->slot_bytes);
+    exchange_wait(&exchange);
+    REQUIRE(holds(s, 1, 7));
+}
+
+static void death(const Stage *s) {
+    comm_barrier(s->comm);
+    if (s->world.index == 1)
+        raise(SIGKILL);
+    trade(s);
+}
+
+static void loss(const Stage *s) {
+    nccl_emulation()->loses = true;
+    Exchange exchange = pass_on(s, CHANNEL_MODEL, 0, 1);
+    exchange_wait(&exchange);
+    comm_barrier(s->comm);
+    dprintf(STDERR_FILENO, "the host goes on\n");
+    s->comm->transport->vitals.timeout = 1.5;
+    holds(s, 1, 0);
+}
+
+static void failure(const Stage *s) {
+    nccl_emulation()->fails = s->world.index == 1;
+    trade(s);
+}
+
+static void early_read(const Stage *s) {
+    compute(s, 0, 7);
+    compute(s, 1, 7);
+    Exchange exchange = pass_on(s, CHANNEL_MODEL, 0, s->slot_bytes);
+    REQUIRE(holds(s, 1, 0xFF));
+    exchange_wait(&exchange);
+    REQUIRE(holds(s, 1, 7));
+}
+
+static void write_early(const Stage *s, int number) {
+    Exchange exchange = pass_on(s, CHANNEL_MODEL, 0, s->slot_bytes);
+    compute(s, number, 7);
+    exchange_wait(&exchange);
+}
+
+static void changed_send(const Stage *s) {
+    write_early(s, 0);
+}
+
+static void changed_receive(const Stage *s) {
+    write_early(s, 1);
+}
+
+static void hasty_send(const Stage *s) {
+    const Line *line = nccl_find_line((Nccl *)s->comm->transport, CHANNEL_MODEL, s->world);
+    compute(s, 0, 7);
+    ncclSend(slot(s, 0), 1, ncclUint8, !s->world.index, line->comm, line->stream);
+}
+
+static void other_size(const Stage *s) {
+    pass_on(s, CHANNEL_MODEL, 0, 1 + s->world.index);
+}
+
+static void report(int rank, const char *fault) {
+    dprintf(STDERR_FILENO, "rank %d says: %s\n", rank, fault);
+}
+
+static void give_up(void) {
+    _exit(EXIT_FAILURE);
+}
+
+static int play(void (*scene)(const Stage *)) {
+    const Alarm sound = {report, give_up};
+    Rendezvous r;
+    JobId id;
+    Error error;
+    alarm(240);
+    if (!rendezvous_read(&r, &error) || !cuda_select(r.local_rank, &error) ||
+        !nccl_meet(&r, &id, NULL, &error))
+        return puts(error.message), 2;
+    Transport *transport = nccl_join(r.own.rank, r.own.size, &id, sound);
+    Job job = job_open(transport);
+    Watch *watch = watch_start(&job, sound, NULL);
+    // On real GPUs, work must last long enough that a missing event shows.
+    Stage stage = {&job.comm, comm_world(&job.comm), .slot_bytes = emulation() ? 1001 : 16 << 20};
+    for (Channel channel = CHANNEL_MODEL; channel <= CHANNEL_GRADIENTS; channel++)
+        transport->connect(transport, channel, stage.world);
+    CUDA_CHECK(cudaMalloc((void **)&stage.memory, (size_t)(SLOTS * stage.slot_bytes)));
+    scene(&stage);
+    CUDA_CHECK(cudaFree(stage.memory));
+    watch_relax(watch);
+    nccl_leave(transport);
+    watch_stop(watch);
+    nccl_free(transport);
+    job_close(&job);
+    return EXIT_SUCCESS;
+}
+
+// ---- The tests
+
+static Launched launch(int size, const char *variables, const char *scene) {
+    return launch_ranks(size, text_of("%s /proc/%d/exe %s", variables, getpid(), scene));
+}
+
+static const char *run_two(int status, const char *variables, const char *scene) {
+    const Launched job = launch(2, variables, scene);
+    return finish_ranks(&job, status);
+}
+
+static void require_emulation(void) {
+    if (!emulation())
+        skip();
+}
+
+static void exchanges_overlap_and_keep_their_place_among_the_ops(void **state) {
+    const int gpus = require_gpus(2);
+    const Launched job =
+        launch((int)min_i64(gpus, emulation() ? 3 : MOST_JOB_RANKS), "", "traffic");
+    finish_ranks(&job, 0);
+}
+
+static void a_dead_rank_is_named(void **state) {
+    require_gpus(2);
+    const Launched job = launch(2, "", "death");
+    const Outcome survivor = finish(job.ranks[0]);
+    assert_int_equal(finish(job.ranks[1]).status, -SIGKILL);
+    assert_contains(survivor.output, text_of("rank 1 on %s has died", host_name().text));
+    assert_int_equal(survivor.status, 1);
+}
+
+static void a_read_behind_a_lost_message_ends_with_the_peers_name(void **state) {
+    require_emulation();
+    const char *output = run_two(1, "", "loss");
+    assert_contains(output, "the host goes on");
+    assert_contains(output, text_of("on %s does not answer", host_name().text));
+}
+
+static void an_asynchronous_error_reaches_every_rank(void **state) {
+    require_emulation();
+    assert_contains(run_two(1, "", "failure"),
+                    text_of("rank 0 says: rank 1 on %s has an error from NCCL, in an exchange with "
+                            "rank 0: remote process exited",
+                            host_name().text));
+}
+
+static void each_rank_needs_a_gpu_of_its_own(void **state) {
+    require_emulation();
+    run_two(0, "MOXIE_EMULATE=gpus=1 CUDA_VISIBLE_DEVICES=#", "trade");
+    assert_contains(run_two(1, "LOCAL_RANK=0", "trade"), "Duplicate GPU");
+    assert_contains(run_two(2, "MOXIE_EMULATE=gpus=2 WORLD_SIZE=4 LOCAL_RANK=2", "trade"),
+                    "local rank 2 has no GPU");
+}
+
+static void the_stand_in_catches_missing_events(void **state) {
+    static const char *const CASES[][2] = {
+        {"changed_send", "the buffer of a send was written"},
+        {"changed_receive", "the buffer of a receive was written"},
+        {"hasty_send", "has not waited for the compute"},
+        {"other_size", "differ in number or size"},
+    };
+    require_emulation();
+    run_two(0, "", "early_read");
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        const Launched job = launch(2, "", CASES[i][0]);
+        const Outcome first = finish(job.ranks[0]), second = finish(job.ranks[1]);
+        assert_contains(text_of("%s%s", first.output, second.output), CASES[i][1]);
+        assert_true(first.status && second.status);
+    }
+}
+
+int main(int count, char **arguments) {
+#define SCENE(function) \
+    { #function, function }
+    static const struct {
+        const char *name;
+        void (*play)(const Stage *);
+    } SCENES[] = {SCENE(traffic),    SCENE(trade),      SCENE(death),        SCENE(loss),
+                  SCENE(failure),    SCENE(early_read), SCENE(changed_send), SCENE(changed_receive),
+                  SCENE(hasty_send), SCENE(other_size)};
+    for (size_t i = 0; count == 2 && i < COUNT_OF(SCENES); i++) {
+        if (strcmp(arguments[1], SCENES[i].name) == 0)
+            return play(SCENES[i].play);
+    }
+    const struct CMUnitTest tests[] = {
+        TEST(exchanges_overlap_and_keep_their_place_among_the_ops),
+        TEST(a_dead_rank_is_named),
+        TEST(a_read_behind_a_lost_message_ends_with_the_peers_name),
+        TEST(an_asynchronous_error_reaches_every_rank),
+        TEST(each_rank_needs_a_gpu_of_its_own),
+        TEST(the_stand_in_catches_missing_events),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,24 @@
+// What the files of the stand-in for NCCL share.
+#pragma once
+
+#include <nccl.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+enum { MOST_PEERS = 16 };
+
+struct ncclComm {
+    int rank, size, gpu;
+    int sockets[MOST_PEERS];
+    bool connected[MOST_PEERS][2];
+    int unfinished; // launches
+    bool finalized;
+    ncclResult_t state;
+    atomic_bool in_use;
+};
+
+// Sets the text of ncclGetLastError(), and returns the status.
+ncclResult_t nccl_refuse(ncclResult_t status, const char *reason);
+
+void comm_enter(ncclComm_t comm);
+void comm_exit(ncclComm_t comm);

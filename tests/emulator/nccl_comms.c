@@ -1,0 +1,206 @@
+// NCCL's communicators: a socket between each two ranks.
+#include <ifaddrs.h>
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/host.h"
+#include "comm/sockets.h"
+#include "emulator/emulator.h"
+#include "emulator/nccl_comm.h"
+
+static const double FOREVER = 1e18;
+static const char MARK[8] = "emulated";
+
+typedef struct {
+    char mark[sizeof MARK];
+    Address root;
+    int listener; // in the process that made the id
+    pid_t maker;
+} Id;
+
+typedef struct {
+    int rank, size;
+    Address address;
+    char gpu[160]; // which one, in all the world
+} Member;
+
+static _Atomic(const char *) last_error = "";
+
+ncclResult_t nccl_refuse(ncclResult_t status, const char *reason) {
+    last_error = reason;
+    return status;
+}
+
+const char *ncclGetLastError(ncclComm_t comm) {
+    return last_error;
+}
+
+const char *ncclGetErrorString(ncclResult_t status) {
+    return status == ncclRemoteError    ? "remote process exited or there was a network error"
+           : status == ncclInvalidUsage ? "invalid usage"
+                                        : "an emulated error";
+}
+
+void comm_enter(ncclComm_t comm) {
+    RULE(!atomic_exchange(&comm->in_use, true), "two threads use one NCCL communicator at once");
+}
+
+void comm_exit(ncclComm_t comm) {
+    comm->in_use = false;
+}
+
+static int listen_here(Address *address) {
+    const char *name = getenv("NCCL_SOCKET_IFNAME");
+    struct ifaddrs *all;
+    AddressList found = {0};
+    RULE(getifaddrs(&all) == 0, "the network's interfaces cannot be listed");
+    for (const struct ifaddrs *i = all; i; i = i->ifa_next) {
+        if (i->ifa_addr && i->ifa_addr->sa_family == AF_INET &&
+            strcmp(i->ifa_name, name ? name : "lo") == 0)
+            addresses_add(&found, i->ifa_addr, 0);
+    }
+    freeifaddrs(all);
+    *address = found.items[0];
+    return found.count ? listen_at(address) : -1;
+}
+
+static const char NO_INTERFACE[] = "no socket interface found";
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *unique) {
+    Id id = {.maker = getpid()};
+    memcpy(id.mark, MARK, sizeof MARK);
+    if ((id.listener = listen_here(&id.root)) < 0)
+        return nccl_refuse(ncclSystemError, NO_INTERFACE);
+    *unique = (ncclUniqueId){0};
+    memcpy(unique, &id, sizeof id);
+    return ncclSuccess;
+}
+
+static bool call(ncclComm_t comm, int peer, const Address *address, const Member *own) {
+    const int socket = comm->sockets[peer] = start_connecting(address);
+    return socket >= 0 && poll_until(&(struct pollfd){socket, POLLOUT}, 1, FOREVER) &&
+           send_at_once(socket, own, sizeof *own);
+}
+
+// Takes the calls of all the later ranks.
+static bool answer(ncclComm_t comm, int listener, Member *members) {
+    for (int calls = comm->rank + 1; calls < comm->size; calls++) {
+        Member caller;
+        poll_until(&(struct pollfd){listener, POLLIN}, 1, FOREVER);
+        const int socket = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+        if (socket < 0 || !receive_by(socket, &caller, sizeof caller, FOREVER))
+            return false;
+        RULE(caller.size == comm->size, "ranks disagree on a communicator's size");
+        RULE(caller.rank > comm->rank && comm->sockets[caller.rank] < 0,
+             "two processes are rank %d of a communicator", caller.rank);
+        comm->sockets[caller.rank] = socket;
+        members[caller.rank] = caller;
+    }
+    return true;
+}
+
+static bool weave(ncclComm_t comm, const Id *id, int listener, Member *members) {
+    const size_t bytes = (size_t)comm->size * sizeof *members;
+    const Member own = members[comm->rank];
+    bool ok = comm->rank == 0 || (call(comm, 0, &id->root, &own) &&
+                                  receive_by(comm->sockets[0], members, bytes, FOREVER));
+    for (int peer = 1; ok && peer < comm->rank; peer++)
+        ok = call(comm, peer, &members[peer].address, &own);
+    ok = ok && answer(comm, listener, members);
+    for (int peer = 0; ok && peer < comm->size; peer++) {
+        if (peer == comm->rank)
+            continue;
+        setsockopt(comm->sockets[peer], IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+        ok = comm->rank || send_at_once(comm->sockets[peer], members, bytes);
+    }
+    return ok;
+}
+
+static bool share_a_gpu(const Member *members, int count) {
+    for (int i = 0; i < count; i++) {
+        for (int j = 0; j < i; j++) {
+            if (strcmp(members[i].gpu, members[j].gpu) == 0)
+                return true;
+        }
+    }
+    return false;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId unique, int rank,
+                                    ncclConfig_t *config) {
+    const ncclConfig_t initial = NCCL_CONFIG_INITIALIZER;
+    Id id;
+    memcpy(&id, &unique, sizeof id);
+    RULE(memcmp(id.mark, MARK, sizeof MARK) == 0, "an id is not from ncclGetUniqueId");
+    RULE(rank >= 0 && rank < size && size <= MOST_PEERS, "rank %d of %d is out of range", rank,
+         size);
+    RULE(rank || id.maker == getpid(), "only ids that rank 0 has made are emulated");
+    RULE(config->magic == initial.magic && config->size == initial.size,
+         "a configuration is not from NCCL_CONFIG_INITIALIZER");
+    RULE(config->blocking == 1, "only blocking communicators are emulated");
+    RULE(config->maxCTAs == initial.maxCTAs || (config->maxCTAs >= 1 && config->maxCTAs <= 32),
+         "maxCTAs is out of range");
+
+    ncclComm_t comm = *made = calloc(1, sizeof *comm);
+    *comm = (struct ncclComm){rank, size};
+    memset(comm->sockets, -1, sizeof comm->sockets);
+    cudaGetDevice(&comm->gpu);
+    Member members[MOST_PEERS] = {0}, *own = &members[rank];
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    *own = (Member){rank, size};
+    snprintf(own->gpu, sizeof own->gpu, "%s %.64s %d", host_name().text, visible ? visible : "",
+             comm->gpu);
+    const int listener = rank ? listen_here(&own->address) : id.listener;
+    if (listener < 0)
+        return nccl_refuse(ncclSystemError, NO_INTERFACE);
+    const bool woven = weave(comm, &id, listener, members);
+    close(listener);
+    return !woven                       ? nccl_refuse(ncclRemoteError, "a peer cannot be reached")
+           : share_a_gpu(members, size) ? nccl_refuse(ncclInvalidUsage, "Duplicate GPU detected")
+                                        : ncclSuccess;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
+    comm_enter(comm);
+    *state = comm->state;
+    comm_exit(comm);
+    return ncclSuccess;
+}
+
+// It is collective: each rank waits for the others to stop sending.
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+    comm_enter(comm);
+    RULE(!comm->finalized, "a communicator is finalized twice");
+    RULE(!comm->unfinished, "a communicator is finalized with work that nothing waited for");
+    comm->finalized = true;
+    for (int peer = 0; peer < comm->size; peer++) {
+        if (peer != comm->rank)
+            shutdown(comm->sockets[peer], SHUT_WR);
+    }
+    for (int peer = 0; peer < comm->size; peer++)
+        RULE(peer == comm->rank || !receive_by(comm->sockets[peer], &(char){0}, 1, FOREVER),
+             "rank %d of a communicator has an operation that rank %d never matched", peer,
+             comm->rank);
+    comm_exit(comm);
+    return comm->state;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    comm_enter(comm);
+    for (int peer = 0; peer < comm->size; peer++) {
+        if (comm->sockets[peer] >= 0)
+            close(comm->sockets[peer]);
+    }
+    free(comm);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+    RULE(comm->state == ncclSuccess, "a communicator that has failed is destroyed, not aborted");
+    if (!comm->finalized)
+        ncclCommFinalize(comm);
+    return ncclCommAbort(comm);
+}

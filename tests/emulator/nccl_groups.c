@@ -1,0 +1,209 @@
+// NCCL's sends and receives, and groups of them.
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include "base/util.h"
+#include "emulator/emulator.h"
+#include "emulator/nccl_comm.h"
+#include "emulator/nccl_stand_in.h"
+#include "emulator/streams.h"
+
+enum { POISON = 0xFF };
+
+typedef struct {
+    bool sends;
+    int peer;
+    char *buffer;
+    size_t bytes;
+    char *copy; // in a flow
+} Operation;
+
+// Leads all that a group sends to a peer. Each is a hash of sizes in their order.
+typedef struct {
+    uint64_t receives, sends;
+} Manifest;
+
+// The bytes to or from a peer.
+typedef struct {
+    char *bytes;
+    size_t size, moved;
+} Flow;
+
+typedef struct {
+    Deferred deferred;
+    ncclComm_t comm;
+    cudaStream_t stream;
+    bool on_device;
+    Operation *operations;
+    size_t count;
+    Manifest manifests[MOST_PEERS];
+    Flow flows[MOST_PEERS][2]; // by whether it is sent
+} Batch;
+
+static _Thread_local int depth;
+static _Thread_local Batch *open_batch;
+
+NcclEmulation *nccl_emulation(void) {
+    static NcclEmulation emulation;
+    return &emulation;
+}
+
+static bool overlap(const Operation *a, const Operation *b) {
+    return (uintptr_t)a->buffer < (uintptr_t)b->buffer + b->bytes &&
+           (uintptr_t)b->buffer < (uintptr_t)a->buffer + a->bytes;
+}
+
+static ncclResult_t add(Operation new, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
+    const bool on_device = emulator_on_device(new.buffer, new.bytes);
+    RULE(type == ncclUint8, "only bytes are emulated");
+    RULE(!comm->finalized, "a communicator is used after ncclCommFinalize");
+    RULE(new.peer >= 0 && new.peer < comm->size &&new.peer != comm->rank, "peer %d is out of range",
+         new.peer);
+    RULE(on_device || emulator_pinned(new.buffer, new.bytes),
+         "NCCL is given memory that the GPU cannot reach");
+    RULE(!on_device || stream_follows_compute(stream),
+         "NCCL's stream has not waited for the compute that came before");
+    ncclGroupStart();
+    if (!open_batch) {
+        open_batch = allocate(1, sizeof *open_batch);
+        *open_batch = (Batch){.comm = comm, .stream = stream};
+    }
+    Batch *b = open_batch;
+    RULE(b->comm == comm && b->stream == stream,
+         "only groups on one communicator and stream are emulated");
+    for (const Operation *o = b->operations; o && o < b->operations + b->count; o++)
+        RULE((o->sends && new.sends) || !overlap(o, &new), "a receive overlaps another buffer");
+    b->operations = reallocate(b->operations, b->count + 1, sizeof new);
+    b->operations[b->count++] = new;
+    b->on_device |= on_device;
+    nccl_emulation()->connections += !comm->connected[new.peer][new.sends];
+    comm->connected[new.peer][new.sends] = true;
+    return ncclGroupEnd();
+}
+
+ncclResult_t ncclSend(const void *buffer, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+    return add((Operation){true, peer, (char *)buffer, count}, type, comm, stream);
+}
+
+ncclResult_t ncclRecv(void *buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+    return add((Operation){false, peer, buffer, count}, type, comm, stream);
+}
+
+static void pack(Batch *b) {
+    size_t used[MOST_PEERS][2] = {0};
+    for (const Operation *o = b->operations; o < b->operations + b->count; o++) {
+        uint64_t *hash = o->sends ? &b->manifests[o->peer].sends : &b->manifests[o->peer].receives;
+        *hash = *hash * 1000003 + o->bytes + 1;
+        b->flows[o->peer][o->sends].size += o->bytes;
+    }
+    for (int peer = 0; peer < b->comm->size; peer++) {
+        const Manifest *manifest = &b->manifests[peer];
+        for (int sends = 0; (manifest->sends || manifest->receives) && sends < 2; sends++) {
+            Flow *flow = &b->flows[peer][sends];
+            flow->size += used[peer][sends] = sizeof *manifest;
+            flow->bytes = memcpy(allocate(flow->size, 1), manifest, sizeof *manifest);
+        }
+    }
+    emulator_open_memory();
+    for (Operation *o = b->operations; o < b->operations + b->count; o++) {
+        o->copy = b->flows[o->peer][o->sends].bytes + used[o->peer][o->sends];
+        used[o->peer][o->sends] += o->bytes;
+        if (o->sends)
+            memcpy(o->copy, o->buffer, o->bytes);
+        else
+            memset(o->buffer, POISON, o->bytes);
+    }
+    emulator_shut_memory();
+}
+
+// Returns whether the peer is still there.
+static bool advance(Batch *b, int peer, bool sends) {
+    Flow *flow = &b->flows[peer][sends];
+    const int socket = b->comm->sockets[peer];
+    if (flow->moved == flow->size)
+        return true;
+    char *rest = flow->bytes + flow->moved;
+    const ssize_t count = sends ? send(socket, rest, flow->size - flow->moved, MSG_NOSIGNAL)
+                                : recv(socket, rest, flow->size - flow->moved, 0);
+    if (count <= 0)
+        return count < 0 && errno == EAGAIN;
+    flow->moved += (size_t)count;
+    const Manifest mirrored = {b->manifests[peer].sends, b->manifests[peer].receives};
+    RULE(sends || flow->moved < sizeof mirrored || !memcmp(flow->bytes, &mirrored, sizeof mirrored),
+         "the sends and receives of ranks %d and %d differ in number or size", b->comm->rank, peer);
+    return true;
+}
+
+static bool move(Batch *b) {
+    for (;;) {
+        struct pollfd polls[MOST_PEERS];
+        nfds_t count = 0;
+        for (int peer = 0; peer < b->comm->size; peer++) {
+            if (!advance(b, peer, true) || !advance(b, peer, false))
+                return false;
+            const Flow *in = &b->flows[peer][false], *out = &b->flows[peer][true];
+            const int events =
+                (in->moved < in->size ? POLLIN : 0) | (out->moved < out->size ? POLLOUT : 0);
+            if (events)
+                polls[count++] = (struct pollfd){b->comm->sockets[peer], (short)events};
+        }
+        if (!count)
+            return true;
+        poll(polls, count, -1);
+    }
+}
+
+static bool is_poison(const char *bytes, size_t count) {
+    return !count || (*bytes == (char)POISON && memcmp(bytes, bytes + 1, count - 1) == 0);
+}
+
+static void deliver(Deferred *deferred) {
+    Batch *b = (Batch *)deferred;
+    for (const Operation *o = b->operations; o < b->operations + b->count; o++) {
+        RULE(o->sends ? memcmp(o->buffer, o->copy, o->bytes) == 0 : is_poison(o->buffer, o->bytes),
+             "the buffer of a %s was written before anything waited for it",
+             o->sends ? "send" : "receive");
+        if (!o->sends)
+            memcpy(o->buffer, o->copy, o->bytes);
+    }
+    for (int peer = 0; peer < b->comm->size; peer++) {
+        free(b->flows[peer][false].bytes);
+        free(b->flows[peer][true].bytes);
+    }
+    b->comm->unfinished--;
+    free(b->operations);
+    free(b);
+}
+
+ncclResult_t ncclGroupStart(void) {
+    depth++;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd(void) {
+    RULE(depth > 0, "ncclGroupEnd has no ncclGroupStart");
+    if (--depth || !open_batch)
+        return ncclSuccess;
+    Batch *b = open_batch;
+    ncclComm_t comm = b->comm;
+    const NcclEmulation *planted = nccl_emulation();
+    int gpu;
+    open_batch = NULL;
+    comm_enter(comm);
+    RULE(cudaGetDevice(&gpu) == cudaSuccess && gpu == comm->gpu,
+         "a communicator is used from another GPU");
+    pack(b);
+    if (comm->state == ncclSuccess && (!move(b) || (b->on_device && planted->fails)))
+        comm->state = nccl_refuse(ncclRemoteError, "connection closed by remote peer");
+    if (comm->state == ncclSuccess && !(b->on_device && planted->loses))
+        b->deferred.end = deliver;
+    comm->unfinished++;
+    stream_defer(b->stream, &b->deferred);
+    comm_exit(comm);
+    return ncclSuccess;
+}

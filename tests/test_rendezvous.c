@@ -1,0 +1,239 @@
+// Ranks, as threads, meeting on the loopback address.
+#include <errno.h>
+#include <pthread.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/host.h"
+#include "comm/door.h"
+#include "comm/rendezvous.h"
+#include "support/process.h"
+
+#define SECRET "what only this job knows"
+
+static const JobId ID = {"the id, which is all that ranks are told"};
+static const double AMPLE = 60;
+
+typedef struct {
+    Rendezvous rendezvous;
+    pthread_t thread;
+    JobId id;
+    Error error;
+    bool ok;
+} Guest;
+
+static Address loopback(int port) {
+    return (Address){.v4 = {AF_INET, htons((uint16_t)port), {htonl(INADDR_LOOPBACK)}}};
+}
+
+static void *attend(void *context) {
+    Guest *guest = context;
+    guest->ok = rendezvous_meet(&guest->rendezvous, &guest->id, NULL, &guest->error);
+    return NULL;
+}
+
+static Guest *arrive_as(Rendezvous rendezvous) {
+    Guest *guest = keep(allocate(1, sizeof *guest));
+    guest->rendezvous = rendezvous;
+    if (rendezvous.own.rank == 0)
+        guest->id = ID;
+    assert_int_equal(pthread_create(&guest->thread, NULL, attend, guest), 0);
+    return guest;
+}
+
+static Guest *arrive(int rank, int size, int port) {
+    return arrive_as((Rendezvous){{SECRET, rank, size}, "127.0.0.1", port, AMPLE});
+}
+
+static void assert_joins(Guest *guest) {
+    pthread_join(guest->thread, NULL);
+    CHECK(guest->ok, "%s", guest->error.message);
+    assert_memory_equal(&guest->id, &ID, sizeof ID);
+}
+
+static void assert_fails(Guest *guest, ErrorKind kind, const char *cause) {
+    pthread_join(guest->thread, NULL);
+    assert_false(guest->ok);
+    assert_contains(guest->error.message, cause);
+    assert_int_equal(guest->error.kind, kind);
+    assert_null(strstr(guest->error.message, SECRET));
+    assert_true(guest->rendezvous.own.rank == 0 || !guest->id.bytes[0]);
+}
+
+// A connection that has had its challenge.
+static int connect_to(int port, Challenge *challenge) {
+    const Address address = loopback(port);
+    for (const double deadline = monotonic_seconds() + AMPLE;; usleep(1000)) {
+        assert_true(monotonic_seconds() < deadline);
+        const int socket = start_connecting(&address);
+        if (socket >= 0 && receive_by(socket, challenge, sizeof *challenge, deadline))
+            return socket;
+        close(socket);
+    }
+}
+
+static Session take_seat(int rank, int size, int port) {
+    Session session;
+    close(connect_to(port, &(Challenge){0}));
+    assert_int_equal(session_call(&session, &(AddressList){1, {loopback(port)}},
+                                  &(Credentials){SECRET, rank, size}, monotonic_seconds() + AMPLE,
+                                  &(Letter){0}),
+                     CALL_ADMITTED);
+    return session;
+}
+
+static const char *hex_of(Mac mac) {
+    const char *text = "";
+    for (size_t i = 0; i < sizeof mac; i++)
+        text = text_of("%s%02x", text, mac.bytes[i]);
+    return text;
+}
+
+static void hmac_gives_the_values_of_rfc_4231(void **state) {
+    assert_string_equal(hex_of(hmac_sha256("Jefe", 4, "what do ya want for nothing?", 28)),
+                        "5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843");
+    uint8_t key[131];
+    memset(key, 0xAA, sizeof key);
+    const char *data = "Test Using Larger Than Block-Size Key - Hash Key First";
+    assert_string_equal(hex_of(hmac_sha256(key, sizeof key, data, strlen(data))),
+                        "60e431591ee0b67f0d8a26aacbf5b77f8e0bc6213728c5140546040f0ee37f54");
+}
+
+static void ranks_meet_in_any_order_on_either_protocol(void **state) {
+    static const char *const HOSTS[] = {"127.0.0.1", "localhost", "::1", "[::1]"};
+    const int probe = listen_at(&(Address){.v6 = {AF_INET6, .sin6_addr = IN6ADDR_LOOPBACK_INIT}});
+    if (probe < 0)
+        print_message("this machine has no IPv6\n");
+    close(probe);
+    const int port = unused_port(); // the same each time, as for a job that is started again
+    for (size_t h = 0; h < (probe < 0 ? 2 : COUNT_OF(HOSTS)); h++) {
+        Guest *guests[12];
+        for (int i = 0; i < 12; i++) {
+            guests[i] = arrive_as((Rendezvous){{SECRET, (i + 6) % 12, 12}, HOSTS[h], port, AMPLE});
+            usleep(i == 5 ? 50000 : 0);
+        }
+        for (int i = 0; i < 12; i++)
+            assert_joins(guests[i]);
+    }
+}
+
+static void callers_that_do_not_belong_neither_join_nor_hold_up_the_job(void **state) {
+    const int port = unused_port();
+    Guest *leader = arrive(0, 3, port);
+    int idle[100]; // more than the door has room for
+    for (size_t i = 0; i < COUNT_OF(idle); i++)
+        idle[i] = connect_to(port, &(Challenge){0});
+    assert_true(send_at_once(idle[99], "GET / HTTP/1.1\r\n\r\n", 18));
+    assert_fails(
+        arrive_as((Rendezvous){{"the secret of another job", 1, 3}, "127.0.0.1", port, AMPLE}),
+        ERROR_INPUT, "different secrets");
+    assert_fails(arrive(1, 4, port), ERROR_INPUT, "rank 1 has WORLD_SIZE=4, but rank 0 has 3");
+    assert_fails(arrive(0, 3, port), ERROR_INPUT, "only one process has RANK=0");
+
+    const Session first = take_seat(1, 3, port);
+    assert_fails(arrive(1, 3, port), ERROR_INPUT, "RANK=1 is taken");
+    close(first.socket); // its pod is started again
+    Guest *again = arrive(1, 3, port);
+    assert_joins(arrive(2, 3, port));
+    assert_joins(again);
+    assert_joins(leader);
+    for (size_t i = 0; i < COUNT_OF(idle); i++)
+        close(idle[i]);
+}
+
+static void the_id_is_sealed_and_a_claim_serves_once(void **state) {
+    const int port = unused_port();
+    const double deadline = monotonic_seconds() + AMPLE;
+    Guest *leader = arrive(0, 2, port);
+    Challenge challenge;
+    Claim claim = {"a number used once", htonl(1), htonl(2)};
+    const int socket = connect_to(port, &challenge), other = connect_to(port, &(Challenge){0});
+    Session session = session_begin(socket, SECRET, &challenge, &claim);
+    claim.proof = session_proof(&session);
+
+    SealedLetter wire[2];
+    assert_true(send_at_once(other, &claim, sizeof claim));
+    assert_true(receive_by(other, wire, sizeof *wire, deadline));
+    assert_memory_equal(wire, &(SealedLetter){0}, sizeof *wire);
+
+    assert_true(send_at_once(socket, &claim, sizeof claim));
+    assert_true(receive_by(socket, wire, sizeof wire, deadline));
+    assert_joins(leader);
+    assert_null(memmem(wire, sizeof wire, ID.bytes, 6));
+
+    // The same bytes again, first with one changed.
+    int pair[2];
+    Letter letter;
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM, 0, pair), 0);
+    session.socket = pair[0];
+    SealedLetter changed = wire[0];
+    changed.letter.body[7] ^= 1;
+    assert_true(send_at_once(pair[1], &changed, sizeof changed));
+    assert_true(send_at_once(pair[1], wire, sizeof wire));
+    assert_true(!session_receive(&session, &letter, deadline) && errno == EBADMSG);
+    assert_true(session_receive(&session, &letter, deadline) && letter.kind == LETTER_ADMITTED);
+    assert_true(session_receive(&session, &letter, deadline) && letter.kind == LETTER_ID);
+    assert_memory_equal(letter.body, &ID, sizeof ID);
+    for (int i = 0; i < 4; i++)
+        close((int[]){socket, other, pair[0], pair[1]}[i]);
+}
+
+static void the_time_limit_names_what_is_missing(void **state) {
+    Address mute = loopback(0);
+    const int listener = listen_at(&mute), port = unused_port();
+    Guest *leader = arrive_as((Rendezvous){{SECRET, 0, 8}, "127.0.0.1", port, 2.5});
+    const Session fourth = take_seat(4, 8, port);
+    Guest *patient = arrive(2, 8, port), *wrong = arrive(3, 9, port);
+    Guest *alone = arrive_as((Rendezvous){{SECRET, 1, 2}, "127.0.0.1", unused_port(), 0.5});
+    Guest *ignored = arrive_as((Rendezvous){{SECRET, 1, 2}, "127.0.0.1", address_port(&mute), 0.5});
+    assert_fails(wrong, ERROR_INPUT, "WORLD_SIZE=9");
+    assert_fails(alone, ERROR_RUN, "rank 0 cannot be reached at 127.0.0.1");
+    assert_fails(ignored, ERROR_RUN, "nothing answers there");
+    assert_fails(leader, ERROR_RUN,
+                 "within 2.5 s (see MOXIE_JOIN_TIMEOUT): ranks 1, 3, 5-7 have not come; a caller "
+                 "was refused: rank 3 has WORLD_SIZE=9");
+    assert_fails(patient, ERROR_RUN, "rank 0 has given up waiting: ranks 1, 3, 5-7 have not come");
+    close(fourth.socket);
+    close(listener);
+}
+
+#define JOB \
+    "RANK=1 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=1 MOXIE_JOB_SECRET=0123456789abcdef "
+
+static void a_process_of_a_job_never_trains_alone(void **state) {
+    static const char *const CASES[][2] = {
+        {JOB, "built without CUDA"},
+        {"WORLD_SIZE=2", "RANK is not set"},
+        {"RANK=1 MASTER_ADDR=127.0.0.1", "WORLD_SIZE is not set"},
+        {JOB "WORLD_SIZE=two", "WORLD_SIZE is 'two'"},
+        {JOB "RANK=2", "from 0 to 1"},
+        {JOB "MASTER_ADDR=", "MASTER_ADDR is not set"},
+        {JOB "MASTER_PORT=65536", "MASTER_PORT is '65536'"},
+        {JOB "MOXIE_JOB_SECRET=", "MOXIE_JOB_SECRET is not set"},
+        {JOB "MOXIE_JOB_SECRET=0123456789", "at least 16 characters"},
+        {JOB "MOXIE_JOIN_TIMEOUT=0", "MOXIE_JOIN_TIMEOUT is '0'"},
+        {JOB "LOCAL_RANK=-1", "LOCAL_RANK is '-1'"},
+    };
+    assert_int_equal(symlink(MOXIE, "moxie"), 0);
+    const char *train = "./moxie train " SMALL_MODEL "data.mock=true train.steps=1 out=run";
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        const Outcome outcome = finish(start_command(text_of("env %s %s", CASES[i][0], train)));
+        assert_contains(outcome.output, CASES[i][1]);
+        assert_null(strstr(outcome.output, "0123456789"));
+        assert_int_equal(outcome.status, 2);
+    }
+    assert_false(path_exists("run"));
+    assert_int_equal(finish(start_command(text_of("env RANK=0 WORLD_SIZE=1 %s", train))).status, 0);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(hmac_gives_the_values_of_rfc_4231),
+        TEST(ranks_meet_in_any_order_on_either_protocol),
+        TEST(callers_that_do_not_belong_neither_join_nor_hold_up_the_job),
+        TEST(the_id_is_sealed_and_a_claim_serves_once),
+        TEST(the_time_limit_names_what_is_missing),
+        TEST(a_process_of_a_job_never_trains_alone),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
