@@ -32,7 +32,7 @@ __global__ void multiply(Tensor out, Tensor rounded, Tensor a, Tensor b, bool tr
 
 } // namespace
 
-void tile_product(const MatmulArgs *a, Tensor rounded) {
+void gpu_tile_product(const MatmulArgs *a, Tensor rounded) {
     launch(multiply, {{1}, WARP, sizeof(Tiles)}, a->out, rounded, a->a, a->b, a->transpose_a,
            a->transpose_b);
 }

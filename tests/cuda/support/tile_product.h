@@ -8,4 +8,4 @@ extern "C"
 #endif
     // `rounded` gets the product by way of a BF16 tile.
     void
-    tile_product(const MatmulArgs *a, Tensor rounded);
+    gpu_tile_product(const MatmulArgs *a, Tensor rounded);
