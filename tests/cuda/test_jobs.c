@@ -1,0 +1,133 @@
+// Jobs of the CUDA build's moxie, against one rank on the CPU.
+#include <signal.h>
+#include <unistd.h>
+
+#include "base/host.h"
+#include "cuda/support/gpus.h"
+#include "cuda/support/jobs.h"
+#include "support/layouts.h"
+
+#define MODEL                                                           \
+    SMALL_MODEL                                                         \
+    "model.num_hidden_layers=2 model.first_k_dense_replace=1 "          \
+    "model.vocab_size=131 model.initializer_range=0.15 precision=fp32 " \
+    "loss.balance=0.1 loss.indexer=0.5 train.global_batch=2 "
+#define RUN MODEL "data.mock=true train.steps=2 "
+#define MPIRUN \
+    "mpirun --allow-run-as-root --oversubscribe --timeout 240 --mca pml ob1 --mca btl self,vader "
+
+static const double TOLERANCE = 1e-4;
+
+static int prepare(void **state) {
+    return enter_scratch_folder(state) != 0 ? -1 : symlink(moxie_program(), "moxie");
+}
+
+static void require_command(const char *command) {
+    if (finish(start_command(text_of("env %s", command))).status != 0) {
+        print_message("this needs `%s` to work\n", command);
+        skip();
+    }
+}
+
+static const char *run_ranks(int size, int status, const char *arguments) {
+    const Launched job = launch_ranks(size, text_of("./moxie %s", arguments));
+    return finish_ranks(&job, status);
+}
+
+static void assert_run_agrees(const char *out) {
+    train_on(1, RUN, "cpu");
+    assert_curves_agree(out, "cpu", "loss", TOLERANCE);
+    assert_curves_agree(out, "cpu", "grad_norm", TOLERANCE);
+}
+
+static void assert_probe_agrees(int ranks, const char *settings) {
+    require_gpus(ranks);
+    write_awkward_batch("batch.st", 2, 16, 1);
+    run_ranks(ranks, 0,
+              text_of("probe " MODEL "device=cuda %s --batch batch.st --out many.st", settings));
+    assert_probes_agree(arrays_read("many.st"), probe_on(1, MODEL), TOLERANCE, settings);
+}
+
+static void expert_ranks_give_one_ranks_gradients(void **state) {
+    assert_probe_agrees(2, "parallel.ep=2 parallel.shard=parameters parallel.capacity=0.8");
+}
+
+static void an_interleaved_pipeline_of_tensor_ranks_does_too(void **state) {
+    assert_probe_agrees(4, "parallel.pp=2 parallel.vp=2 parallel.tp=2");
+}
+
+// A token's arithmetic does not depend on its rank, so only the order of some sums differs.
+static void expert_ranks_train_in_8_bits_as_one_gpu_does(void **state) {
+#define NARROW "train " RUN "device=cuda precision=mxfp8 "
+    require_gpus(2);
+    run_moxie(0, NARROW "out=one");
+    run_ranks(2, 0, NARROW "parallel.ep=2 parallel.dispatch=mxfp8 out=two");
+    assert_curves_agree("two", "one", "loss", 2e-3);
+    assert_curves_agree("two", "one", "grad_norm", 2e-2);
+}
+
+static void expert_ranks_train_under_mpirun(void **state) {
+    require_gpus(2);
+    require_command("mpirun --version");
+    // Open MPI keeps much until the process ends.
+    const Outcome outcome =
+        finish(start_command("env ASAN_OPTIONS=detect_leaks=0 " MPIRUN "-n 2 ./moxie train " RUN
+                             "device=cuda parallel.ep=2 out=run"));
+    if (strstr(outcome.output, "built without MPI"))
+        skip();
+    CHECK(outcome.status == 0, "%s", outcome.output);
+    assert_run_agrees("run");
+}
+
+static void a_killed_stage_ends_the_job_which_then_resumes(void **state) {
+    require_gpus(2);
+#define ENDLESS "train " RUN "device=cuda parallel.pp=2 train.steps=1e6 out=run "
+    const Launched job =
+        launch_ranks(2, "./moxie " ENDLESS "checkpoint.every=1 checkpoint.background=false");
+    wait_for_steps("run", 2);
+    kill(job.ranks[1].id, SIGKILL);
+    assert_int_equal(finish(job.ranks[1]).status, -SIGKILL);
+    const Outcome survivor = finish(job.ranks[0]);
+    assert_contains(survivor.output, text_of("rank 1 on %s has died", host_name().text));
+    assert_int_equal(survivor.status, 1);
+    const long long steps = read_metric("run", "loss").count;
+    assert_contains(run_ranks(2, 0, text_of(ENDLESS "train.stop_after=%lld", steps + 1)),
+                    "resuming from the checkpoint");
+}
+
+static void ranks_that_cannot_run_are_refused_together(void **state) {
+    require_gpus(2);
+    assert_contains(run_ranks(2, 2, "train " RUN "out=run"), "need device=cuda");
+    assert_contains(run_ranks(2, 2, "train " RUN "device=cuda out=run train.seed=#"),
+                    "the ranks disagree on the recipe");
+    assert_false(path_exists("run"));
+}
+
+static void expert_ranks_train_across_two_hosts(void **state) {
+#define UNSHARE "unshare --map-root-user --net --mount --pid --fork --kill-child --mount-proc "
+    if (!emulation())
+        skip();
+    require_command(UNSHARE "ip link show");
+    const Outcome outcome =
+        finish(start_command(UNSHARE "bash " ROOT "/tests/cuda/two_hosts.sh ./moxie train " RUN
+                                     "device=cuda parallel.ep=2 out=run"));
+    CHECK(outcome.status == 0, "%s", outcome.output);
+    assert_contains(outcome.output, "experts over 2, in domains of 1");
+    assert_null(strstr(outcome.output, "not every rank can reach rank 0"));
+    assert_run_agrees("run");
+}
+
+#define JOB_TEST(function) cmocka_unit_test_setup_teardown(function, prepare, leave_scratch_folder)
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        JOB_TEST(expert_ranks_give_one_ranks_gradients),
+        JOB_TEST(an_interleaved_pipeline_of_tensor_ranks_does_too),
+        JOB_TEST(expert_ranks_train_in_8_bits_as_one_gpu_does),
+        JOB_TEST(expert_ranks_train_under_mpirun),
+        JOB_TEST(a_killed_stage_ends_the_job_which_then_resumes),
+        JOB_TEST(ranks_that_cannot_run_are_refused_together),
+        JOB_TEST(expert_ranks_train_across_two_hosts),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
