@@ -13,8 +13,10 @@ enum { LOOK_MICROSECONDS = 20000, FAILURE_SIZE = 384 };
 enum { DEFERENCE_MICROSECONDS = 500000 };
 
 static _Noreturn void end_job(Nccl *nccl, char *failure) {
-    for (char *c = failure; *c; c++)
-        *c = (unsigned char)*c < ' ' ? ' ' : *c;
+    for (char *c = failure; *c; c++) {
+        if ((unsigned char)*c < ' ') // on a lifeline, such bytes are beats and ends
+            *c = ' ';
+    }
     nccl->vitals->failure = failure;
     if (nccl->vitals->timeout == 0) {
         char line[FAILURE_SIZE + 128];

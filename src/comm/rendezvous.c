@@ -21,7 +21,8 @@ static const double CALL_SECONDS = 10, FIRST_PAUSE_SECONDS = 0.02, LONGEST_PAUSE
 enum { SHORTEST_SECRET = 16, MOST_RANKS = 1 << 20 };
 
 static bool is_set(const char *name) {
-    return getenv(name) && *getenv(name);
+    const char *text = getenv(name);
+    return text && *text;
 }
 
 // Job scripts often set PyTorch's variables under srun as well. Then only the secret says which.
@@ -36,7 +37,7 @@ bool rendezvous_wanted(void) {
 
 static bool read_text(const char *name, const char *meaning, const char **text, Error *error) {
     *text = getenv(name);
-    return is_set(name) || fail_input(error, "%s is not set; it is %s", name, meaning);
+    return (*text && **text) || fail_input(error, "%s is not set; it is %s", name, meaning);
 }
 
 static bool read_number(const char *name, const char *meaning, int least, int most, int *number,

@@ -56,7 +56,7 @@ static void an_interleaved_pipeline_of_tensor_ranks_does_too(void **state) {
     assert_probe_agrees(4, "parallel.pp=2 parallel.vp=2 parallel.tp=2");
 }
 
-// A token's arithmetic does not depend on its rank, so only the order of some sums differs.
+// The ranks' sums of expert outputs are rounded to BF16, and tokens are quantised to travel.
 static void expert_ranks_train_in_8_bits_as_one_gpu_does(void **state) {
 #define NARROW "train " RUN "device=cuda precision=mxfp8 "
     require_gpus(2);
