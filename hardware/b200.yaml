@@ -1,4 +1,5 @@
 # NVIDIA B200, on boards of 8.
+family: blackwell
 memory_gib: 179.06 # nvidia-smi shows 183,359 MiB
 memory_gb_per_s: 7700
 bf16_tflops: 2250

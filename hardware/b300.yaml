@@ -1,4 +1,5 @@
 # NVIDIA B300, on boards of 8.
+family: blackwell
 memory_gib: 268.59 # nvidia-smi shows 275,040 MiB
 memory_gb_per_s: 7700
 bf16_tflops: 2250

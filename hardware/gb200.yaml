@@ -1,4 +1,5 @@
 # One GPU of an NVIDIA GB200 NVL72, with the network of Google's A4X.
+family: blackwell
 memory_gib: 185.03 # nvidia-smi shows 189,471 MiB
 memory_gb_per_s: 8000
 bf16_tflops: 2500

@@ -1,4 +1,5 @@
 # One GPU of an NVIDIA GB300 NVL72.
+family: blackwell
 memory_gib: 277.54 # nvidia-smi shows 284,208 MiB
 memory_gb_per_s: 8000
 bf16_tflops: 2500

@@ -1,4 +1,5 @@
 # NVIDIA H100 SXM, on boards of 8.
+family: hopper
 memory_gib: 79.64 # nvidia-smi shows 81,559 MiB
 memory_gb_per_s: 3350
 bf16_tflops: 989

@@ -18,12 +18,14 @@ static bool check_arguments(const Draft *draft, const Option *options, Error *er
     for (size_t i = 0; i < draft->overrides.count; i++) {
         const char *argument = draft->overrides.items[i];
         if (!starts_with_any_case(argument, "train.threads=") &&
-            !starts_with_any_case(argument, "train.backend="))
+            !starts_with_any_case(argument, "train.backend=") &&
+            !starts_with_any_case(argument, "device="))
             stranger = argument;
     }
     if (stranger)
         return fail_input(
-            error, "machine takes only train.threads, train.backend and its options, not '%s'",
+            error,
+            "machine takes only device, train.threads, train.backend and its options, not '%s'",
             stranger);
     return !options[SAVE].value || !draft->overrides.count ||
            fail_input(
@@ -102,11 +104,14 @@ static int run_machine(Console *console, int count, char **arguments) {
     Recipe recipe = {0};
     Backend backend;
     Error error;
-    const bool ok = arguments_parse(&draft, options, OPTION_COUNT, count, arguments, &error) &&
-                    check_arguments(&draft, options, &error) &&
-                    draft_load(&draft, &recipe, &console->notes, &error) &&
-                    backend_choose(&backend, &recipe.train, 1, &error) &&
-                    measure(console, &backend, options, &error);
+    const bool ok =
+        arguments_parse(&draft, options, OPTION_COUNT, count, arguments, &error) &&
+        check_arguments(&draft, options, &error) &&
+        draft_load(&draft, &recipe, &console->notes, &error) &&
+        (recipe.train.device == DEVICE_CPU || !options[OUT].value ||
+         fail_input(&error, "--out is for CPUs; a GPU's profile is written by hand, or shipped")) &&
+        backend_choose(&backend, &recipe.train, 1, &error) &&
+        measure(console, &backend, options, &error);
     recipe_free(&recipe);
     draft_free(&draft);
     return ok ? EXIT_SUCCESS : console_fail(console, &error);
@@ -115,11 +120,11 @@ static int run_machine(Console *console, int count, char **arguments) {
 const Command MACHINE_COMMAND = {
     .name = "machine",
     .run = run_machine,
-    .usage = "[train.threads=N] [train.backend=NAME] [--json] [--save] [--out FILE]",
+    .usage = "[device=cuda] [train.threads=N] [train.backend=NAME] [--json] [--save] [--out FILE]",
     .summary = "Measure this machine, and with --save make it known to plan",
     .details = "\nThe peak is the kernels' matrix instruction in a loop that touches no memory. "
                "Without BF16\ninstructions, BF16 products run at the FP32 peak. Bandwidth counts "
-               "reads and writes.\n\n"
+               "reads and writes. A GPU's\npeak is its best square product.\n\n"
                "  --save      also time every op, and keep that as the hardware profile `local`\n"
                "  --out FILE  the same, written to a file for `moxie plan --hardware FILE`\n",
 };

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "backend/cuda/cuda.h"
 #include "base/file.h"
 #include "base/host.h"
 #include "base/text.h"
@@ -53,9 +54,13 @@ static void print_device(Console *console, const Trainer *trainer) {
     const Backend *backend = &trainer->engine.device.backend;
     const double bytes = comm_max(comm, (double)trainer->engine.plan.bytes),
                  staging = comm_max(comm, (double)tensor_bytes(trainer->saver.staging));
-    console_line(console, "device  %s kernels on %d thread%s, %s of memory%s", backend->name,
-                 backend->threads, backend->threads == 1 ? "" : "s", format_bytes(bytes).text,
-                 comm->size > 1 ? " on the fullest rank" : "");
+    char *place =
+        trainer->recipe->train.device == DEVICE_CUDA
+            ? cuda_gpu_name()
+            : string_format("%d thread%s", backend->threads, backend->threads == 1 ? "" : "s");
+    console_line(console, "device  %s kernels on %s, %s of memory%s", backend->name, place,
+                 format_bytes(bytes).text, comm->size > 1 ? " on the fullest rank" : "");
+    free(place);
     if (staging > 0)
         console_line(console, "saves   in the background, with %s more",
                      format_bytes(staging).text);

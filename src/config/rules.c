@@ -145,8 +145,11 @@ static void note_surprises(const Recipe *r, const Notes *notes) {
 
 // Left open, the extra losses are on when pre-training, and off when starting from model.weights.
 bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
+    // Each chunk reads and writes the head's whole gradient, which a GPU needs more tokens to hide.
+    const bool on_gpu = r->train.device == DEVICE_CUDA;
     if (r->loss.chunk < 32)
-        r->loss.chunk = max_i64(32, min_i64(512, (1 << 25) / r->model.vocab_size));
+        r->loss.chunk = max_i64(
+            32, min_i64(on_gpu ? 2048 : 512, (1 << (on_gpu ? 29 : 25)) / r->model.vocab_size));
     if (r->optimizer.gradients == GRADIENTS_AUTO)
         r->optimizer.gradients = r->optimizer.state == STATE_FP32 ? GRADIENTS_FP32 : GRADIENTS_BF16;
     if (r->optimizer.state == STATE_LEAN && r->precision == PRECISION_FP32)

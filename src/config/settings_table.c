@@ -68,7 +68,7 @@ const Setting SETTINGS[] = {
     REAL("loss.mtp", loss.mtp, NULL, 0, 1e6, OPTIONAL, "weight of the multi-token prediction loss; at 0 its layers are left out (default: 0.1, or 0 with model.weights)"),
     REAL("loss.indexer", loss.indexer, NULL, 0, 1e6, OPTIONAL | WITH_INDEXER, "weight of the indexer's loss; at 0 it is frozen (default: 0.001, or 0 with model.weights)"),
     REAL("loss.balance", loss.balance, NULL, 0, 1e6, OPTIONAL, "weight of the sequence-wise balance loss (default: model.aux_loss_alpha, or 0 with model.weights)"),
-    INTEGER("loss.chunk", loss.chunk, NULL, 32, TOKENS, MAY_CHANGE | OPTIONAL, "most tokens whose logits exist at one time (default: 512, or fewer to keep them under 128 MiB)"),
+    INTEGER("loss.chunk", loss.chunk, NULL, 32, TOKENS, MAY_CHANGE | OPTIONAL, "most tokens whose logits exist at one time (default: 512, or fewer to keep them under 128 MiB; on a GPU, 2048 and 2 GiB)"),
 
     INTEGER("mtp.depth", mtp.depth, NULL, 1, MOST_MTP_DEPTH, OPTIONAL | WITH_MTP, "extra tokens to predict (default: one for each MTP layer); a single layer serves every depth"),
     INTEGER("indexer.dense_steps", indexer.dense_steps, "0", 0, STEPS, WITH_INDEXER, "first steps, with dense attention and the indexer idle"),

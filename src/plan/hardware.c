@@ -25,8 +25,9 @@ enum { REQUIRED = 1 << 28, OF_ACCELERATOR = 1 << 29, OF_CPU = 1 << 30 };
 const Setting HARDWARE_SETTINGS[] = {
     INTEGER("version", version, "1", 1, 1e9, 0, "version of the profile format"),
     CHOICE("kind", kind, "accelerator", "accelerator|cpu", 0, "a CPU's profile is of a whole host, which its ranks divide"),
+    CHOICE("family", family, "none", "none|hopper|blackwell", OF_ACCELERATOR, "which of Moxie's GPU kernels it runs; a plan then is for device=cuda, and has their workspace"),
     RATE(memory_gib, REQUIRED, "all of the device's memory"),
-    REAL("runtime_gib", runtime_gib, "4", 0, 1e9, OF_ACCELERATOR, "allowance for the driver, libraries and kernels' workspace"),
+    REAL("runtime_gib", runtime_gib, "4", 0, 1e9, OF_ACCELERATOR, "allowance for the driver and libraries"),
     RATE(memory_gb_per_s, REQUIRED, "memory bandwidth"),
     RATE(bf16_tflops, REQUIRED, "dense peak"),
     RATE(fp8_tflops, 0, "dense peak (default: BF16's)"),
@@ -72,6 +73,7 @@ static bool assign(Hardware *hardware, Entries *entries, HardwareKind kind, Erro
     }
     const bool ok = settings_assign(HARDWARE_SETTINGS, hardware, entries, error);
     hardware->kind = kind;
+    hardware->family = kind == HARDWARE_CPU ? FAMILY_NONE : hardware->family;
     return ok;
 }
 

@@ -7,6 +7,7 @@
 enum { HARDWARE_VERSION = 1 };
 
 typedef enum { HARDWARE_ACCELERATOR, HARDWARE_CPU } HardwareKind;
+typedef enum { FAMILY_NONE, FAMILY_HOPPER, FAMILY_BLACKWELL } Family;
 
 // What a well-tuned stack makes of the peaks. The first six are shares of them.
 typedef struct {
@@ -21,6 +22,7 @@ typedef struct {
     bool is_local;
     int64_t version;
     HardwareKind kind;
+    Family family;
     double memory_gib, runtime_gib, memory_gb_per_s;
     double bf16_tflops, fp8_tflops, fp32_tflops, tera_exps_per_s;
     int64_t domain;

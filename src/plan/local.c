@@ -2,9 +2,13 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 
-#include "train/engine.h"
+#include "backend/cuda/cuda.h"
+#include "config/shipped.h"
+#include "plan/plan.h"
+#include "train/footprint.h"
 
 static double four_digits(double value) {
     const double scale = pow(10, 3 - floor(log10(value)));
@@ -63,12 +67,35 @@ static bool find_local(Hardware *hardware, const Backend *backend, const Notes *
     return true;
 }
 
+// The shipped profile that a word of the GPU's name has, with the memory that is free now.
+static bool find_local_gpu(Hardware *hardware, const Recipe *recipe, const Notes *notes,
+                           Error *error) {
+    Backend backend;
+    if (!backend_choose(&backend, &recipe->train, 1, error))
+        return fail_within(error, "a plan for another machine's GPU needs --hardware");
+    char *name = cuda_gpu_name(), *words = string_copy(name), *rest = words;
+    const ShippedFile *file = NULL;
+    while (rest && !file)
+        file = shipped_find(SHIPPED_HARDWARE, strsep(&rest, " -"));
+    const bool ok =
+        file ? hardware_read(hardware, file->name, notes, error)
+             : fail_input(error, "there is no profile of this GPU (%s); name one with --hardware",
+                          name);
+    hardware->memory_gib = available_gib(&backend);
+    hardware->runtime_gib = (double)gpu_allowance((int)recipe_devices(recipe)) / 0x1p30;
+    free(words);
+    free(name);
+    return ok;
+}
+
 bool hardware_for(Hardware *hardware, const Recipe *recipe, const Notes *notes, Error *error) {
     const char *name = recipe->cluster.hardware;
     *hardware = (Hardware){0};
     if (name && strcasecmp(name, LOCAL_HARDWARE) != 0)
         return hardware_read(hardware, name, notes, error) ||
                fail_within(error, "cluster.hardware");
+    if (recipe->train.device == DEVICE_CUDA)
+        return find_local_gpu(hardware, recipe, notes, error);
     Backend backend;
     if (!backend_choose(&backend, &(TrainSettings){.backend = recipe->train.backend}, 1, error))
         return false;

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "backend/cuda/cuda.h"
 #include "model/flops.h"
 #include "plan/forecast.h"
 #include "plan/fullest.h"
@@ -13,7 +14,7 @@ enum {
     MOST_DEVICES = 1 << 17,
 };
 
-// Stands for an accelerator's back end. Its kernels' workspace is part of the runtime's allowance.
+// For an accelerator that has no back end. Its workspace is part of the runtime's allowance.
 static const OpTable NO_WORKSPACE;
 
 // The settings allow models that no integer can count.
@@ -86,10 +87,25 @@ static int used_domain(const Hardware *hardware, int64_t devices, int64_t ep) {
     return (int)best;
 }
 
+// The hardware decides the device, on which some defaults depend.
+static bool load_for_hardware(Plan *plan, const Draft *draft, Error *error) {
+    Draft placed = draft_copy(draft);
+    if (plan->hardware->family)
+        draft_set(&placed, "device=cuda");
+    bool ok = draft_load(&placed, &plan->recipe, NULL, error);
+    if (ok && plan->hardware->kind == HARDWARE_CPU && plan->recipe.train.device != DEVICE_CPU) {
+        recipe_free(&plan->recipe);
+        draft_set(&placed, "device=cpu");
+        ok = draft_load(&placed, &plan->recipe, NULL, error);
+    }
+    draft_free(&placed);
+    return ok;
+}
+
 static bool lay_out(Plan *plan, const Draft *draft, bool explains, Error *error) {
     Recipe *recipe = &plan->recipe;
     const Hardware *hardware = plan->hardware;
-    if (!draft_load(draft, recipe, NULL, error))
+    if (!load_for_hardware(plan, draft, error))
         return false;
     const int64_t devices = recipe_devices(recipe);
     if (devices > MOST_DEVICES)
@@ -125,7 +141,10 @@ static bool choose_backend(const Plan *plan, Backend *backend, Error *error) {
     TrainSettings settings = plan->recipe.train;
     if (!settings.threads)
         settings.threads = max_i64(1, plan->hardware->cpu.threads / plan->devices);
-    *backend = (Backend){.ops = &NO_WORKSPACE};
+    const Family family = plan->hardware->family;
+    *backend = family ? cuda_planned(family == FAMILY_HOPPER ? &GPU_HOPPER : &GPU_BLACKWELL)
+                      : (Backend){.ops = &NO_WORKSPACE};
+    backend->any_order = !settings.repeatable;
     return plan->hardware->kind != HARDWARE_CPU || backend_choose(backend, &settings, 1, error);
 }
 

@@ -195,6 +195,7 @@ StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {
     }
     if (!result.skipped)
         replicas_share_weights(&engine->replicas, false);
+    device_finish(&engine->device); // so that a step's time is its own
     span_end(&engine->device, start, "update", -1);
     result.bytes_sent = engine->comm.bytes_sent - sent_before;
     return result;

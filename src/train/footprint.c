@@ -24,6 +24,10 @@ int64_t runtime_allowance(const Engine *engine) {
            (engine->recipe->checkpoint.every ? saving : 0);
 }
 
+int64_t gpu_allowance(int ranks) {
+    return (int64_t)(ranks > 1 ? 2048 : 512) << 20;
+}
+
 // There is nothing to do during a run's last save.
 bool may_stage_saves(const Recipe *recipe) {
     return recipe->checkpoint.background != BACKGROUND_NEVER && recipe->checkpoint.every &&

@@ -1,10 +1,14 @@
-// The host memory that a rank takes beside its arena.
+// The memory that a rank takes beside its arena.
 #pragma once
 
 #include "train/engine.h"
 
 // For code, stacks, the batch, MPI, and a checkpoint's buffers and listing. It is an estimate.
 int64_t runtime_allowance(const Engine *engine);
+
+// What a GPU still gives up once its context exists: to kernels that load at first use, to
+// cuBLASLt, and to NCCL's connections. It is an assumption.
+int64_t gpu_allowance(int ranks);
 
 // Whether the recipe would save from a copy of the state, if there were room.
 bool may_stage_saves(const Recipe *recipe);

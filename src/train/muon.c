@@ -131,14 +131,18 @@ static void clip_head(Optimizer *optimizer, const Mla *mla, int64_t head, double
 }
 
 void muon_clip_heads(Optimizer *optimizer, const Model *model) {
+    enum { PIECE = 256 }; // each read waits for the device
     const double limit = optimizer->recipe->optimizer.qk_clip;
     for (int64_t i = 0; i < model->layer_count; i++) {
         const Mla *mla = &model->layers[i].mla;
-        for (int64_t head = 0; head < mla->largest_logits.cols; head++) {
-            float largest;
-            device_read(model->device, &largest, tensor_cols(mla->largest_logits, head, 1));
-            if (largest > limit)
-                clip_head(optimizer, mla, head, limit / largest);
+        const int64_t heads = mla->largest_logits.cols;
+        float largest[PIECE];
+        for (int64_t head = 0; head < heads; head++) {
+            if (head % PIECE == 0)
+                device_read(model->device, largest,
+                            tensor_cols(mla->largest_logits, head, min_i64(PIECE, heads - head)));
+            if (largest[head % PIECE] > limit)
+                clip_head(optimizer, mla, head, limit / largest[head % PIECE]);
         }
     }
 }

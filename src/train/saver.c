@@ -13,13 +13,10 @@ bool saver_open(Saver *saver, Engine *engine, Job *job, const char *root, const 
     const Recipe *recipe = engine->recipe;
     *saver = (Saver){engine, &job->comm, root};
     // A model that cannot fit is refused later.
-    if (!may_stage_saves(recipe) ||
-        comm_max(&job->comm, memory_left(engine, job, engine->plan.bytes) < 0) > 0)
+    if (!may_stage_saves(recipe) || comm_max(&job->comm, memory_left(engine, job, 0) < 0) > 0)
         return true;
     const int64_t bytes = staging_bytes(engine), claim = staging_claim(recipe, bytes);
-    void *memory = memory_left(engine, job, engine->plan.bytes + claim) >= 0
-                       ? HOST_MEMORY.reserve(bytes)
-                       : NULL;
+    void *memory = memory_left(engine, job, claim) >= 0 ? HOST_MEMORY.reserve(bytes) : NULL;
     if (memory)
         saver->staging = (Tensor){memory, DTYPE_U8, 1, bytes, bytes};
     else

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
 
 #include "comm/gpu_transport.h"
 #include "parallel/groups.h"
@@ -69,7 +70,12 @@ static void note_surprises(const Recipe *recipe, const Job *job, bool trains, co
     if (recipe->parallel.shard == SHARD_PARAMETERS && job->comm.size == recipe->parallel.pp)
         note(notes,
              "parallel.shard=parameters has no effect, since no two ranks have the same weights");
-    if (job->comm.size > 1 && recipe->train.threads > host_cores())
+    const TrainSettings *t = &recipe->train;
+    if (t->device == DEVICE_CUDA && (t->threads || strcasecmp(t->backend, "auto") != 0))
+        note(notes, "train.threads and train.backend have no effect with device=cuda");
+    if (t->device == DEVICE_CPU && !t->repeatable)
+        note(notes, "train.repeatable=false has no effect on a CPU, whose sums always repeat");
+    if (t->device == DEVICE_CPU && job->comm.size > 1 && t->threads > host_cores())
         note(notes,
              "train.threads is above the %d core%s that rank 0 is bound to; see mpirun's --bind-to "
              "and --map-by",
@@ -109,13 +115,20 @@ bool plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const No
     return true;
 }
 
-int64_t memory_left(const Engine *engine, Job *job, int64_t bytes) {
-    const double available = (double)engine->device.backend.memory->available();
-    return (int64_t)fmax(
-        available - job_host_total(job, (double)(bytes + runtime_allowance(engine))), -0x1p62);
+static bool on_gpu(const Engine *engine) {
+    return engine->recipe->train.device == DEVICE_CUDA;
 }
 
-static bool refuse_size(const ArenaPeak *plan, int64_t left, int ranks, Error *error) {
+int64_t memory_left(const Engine *engine, Job *job, int64_t bytes) {
+    const double available = (double)host_available_memory(),
+                 arena = on_gpu(engine) ? 0 : (double)engine->plan.bytes;
+    return (int64_t)fmax(
+        available - job_host_total(job, arena + (double)(bytes + runtime_allowance(engine))),
+        -0x1p62);
+}
+
+static bool refuse_size(const Engine *engine, int64_t left, int ranks, Error *error) {
+    const ArenaPeak *plan = &engine->plan;
     char parts[256] = "";
     for (int kind = 0; kind < MEMORY_KINDS; kind++) {
         if (plan->by_kind[kind] > plan->bytes / 200)
@@ -127,11 +140,18 @@ static bool refuse_size(const ArenaPeak *plan, int64_t left, int ranks, Error *e
     const bool state_fits = left + passing >= 0;
     const char *advice =
         state_fits  ? "set train.recompute=full, or lower train.seq_len or the batch sizes"
-        : ranks > 1 ? "spread it over more hosts (parallel.pp, .ep, .tp, .shard), use a smaller "
+        : ranks > 1 ? "spread it further (parallel.pp, .ep, .tp, .shard), use a smaller "
                       "optimizer.state, or cut it down"
                     : "cut it down (model.num_hidden_layers, model.n_routed_experts, "
                       "model.hidden_size), or use optimizer.state=lean with one micro-batch";
     const ShortText needed = format_bytes((double)plan->bytes);
+    if (on_gpu(engine))
+        return fail_input(
+            error,
+            "the model is too large for this GPU: it needs %s of memory (%s) and %s for "
+            "NVIDIA's libraries, and %s is free; %s; `moxie plan` finds what fits",
+            needed.text, parts, format_bytes((double)gpu_allowance(ranks)).text,
+            format_bytes((double)engine->device.backend.memory->available()).text, advice);
     if (ranks > 1)
         return fail_input(
             error,
@@ -146,9 +166,11 @@ static bool refuse_size(const ArenaPeak *plan, int64_t left, int ranks, Error *e
 }
 
 static bool check_fits(const Engine *engine, Job *job, Error *error) {
-    const int64_t left = memory_left(engine, job, engine->plan.bytes);
-    return comm_agree(&job->comm,
-                      left >= 0 || refuse_size(&engine->plan, left, job->comm.size, error), error);
+    const int ranks = job->comm.size;
+    const int64_t left = on_gpu(engine) ? engine->device.backend.memory->available() -
+                                              gpu_allowance(ranks) - engine->plan.bytes
+                                        : memory_left(engine, job, 0);
+    return comm_agree(&job->comm, left >= 0 || refuse_size(engine, left, ranks, error), error);
 }
 
 bool allocate_engine(Engine *engine, Job *job, Error *error) {

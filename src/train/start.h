@@ -13,7 +13,8 @@ bool plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const No
 // Whether the ranks have the same `fingerprint` of their input, which is called `what`.
 bool check_same_input(Job *job, const char *what, uint64_t fingerprint, Error *error);
 
-// What this host would have left if its ranks each took their `bytes`. It may be below 0.
+// What this host would have left if its ranks each took their `bytes`, and any arena that lies in
+// its memory. It may be below 0.
 int64_t memory_left(const Engine *engine, Job *job, int64_t bytes);
 
 // Allocates the planned engine, if it fits.

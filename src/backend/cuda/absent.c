@@ -9,3 +9,7 @@ bool cuda_select(int local_rank, Error *error) {
 bool cuda_backend(Backend *backend, Error *error) {
     return cuda_select(0, error);
 }
+
+char *cuda_gpu_name(void) {
+    return NULL;
+}

@@ -23,3 +23,6 @@ Backend cuda_planned(const GpuFamily *family);
 bool cuda_select(int local_rank, Error *error);
 
 bool cuda_backend(Backend *backend, Error *error);
+
+// Of that back end's GPU, as its driver says it. The caller frees it.
+char *cuda_gpu_name(void);

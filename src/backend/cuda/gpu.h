@@ -33,8 +33,9 @@ extern const MemoryTable GPU_MEMORY;
 const void *peek_start(const Backend *backend, Tensor tensor);
 void peek_finish(const Backend *backend);
 
-#define X(op, Args) \
-    __attribute__((weak)) void cuda_##op(const Backend *, const Args *, Workspace *);
+Roofline cuda_measure(const Backend *backend, Effort effort);
+
+#define X(op, Args) void cuda_##op(const Backend *, const Args *, Workspace *);
 FOR_EACH_OP(X)
 #undef X
 

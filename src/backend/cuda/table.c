@@ -63,5 +63,14 @@ bool cuda_backend(Backend *backend, Error *error) {
     *backend = cuda_planned(family);
     backend->ops = &OPS;
     backend->memory = &GPU_MEMORY;
+    backend->measure = cuda_measure;
     return true;
+}
+
+char *cuda_gpu_name(void) {
+    struct cudaDeviceProp gpu;
+    int index;
+    CUDA_CHECK(cudaGetDevice(&index));
+    CUDA_CHECK(cudaGetDeviceProperties(&gpu, index));
+    return string_copy(gpu.name);
 }

@@ -8,7 +8,6 @@
 
 constexpr int HEAD_BLOCKS = HEAD_GROUP / 16;
 constexpr int ROW_LANES = 8; // threads that move one row together, a cache line at a time
-constexpr float LOG2_OF_E = 1.44269504F;
 
 // The ops' arguments as the kernels take them: `queries`, `out` and their gradients have a row for
 // each head of each query.

@@ -37,7 +37,6 @@ __global__ void sum_heads_plainly(const __grid_constant__ LossChunk c,
 // factors, which makes every load 16 bytes.
 
 constexpr int WARP_KEYS = 32, BLOCK_SLOTS = 1024, STEP = 32, WIDEST = 1536;
-constexpr float LOG2_OF_E = 1.44269504F;
 
 // The heads follow this, as the lanes will read them: [steps][HEADS / 16][2][WARP] fragments.
 struct SumShared {

@@ -10,6 +10,7 @@
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xFFFFFFFF;
+constexpr float LOG2_OF_E = 1.44269504F;     // turns an exponent into one for fast_exp2()
 constexpr int MOST_SHARED_BYTES = 227 << 10; // for a block, on every supported GPU
 
 // Blocks have one dimension. Only a grid's first may pass 65,535.
