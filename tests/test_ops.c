@@ -52,7 +52,6 @@ static void check_case(const Case *c, int number, Dtype dtype) {
     free(tape.bytes);
 }
 
-// With the argument I/N, this process takes every Nth case from the Ith on.
 static long share = 1, shares = 1;
 
 static bool is_ours(void) {
@@ -84,12 +83,8 @@ static void products_of_random_shape(void **state) {
 }
 
 int main(int count, char **arguments) {
-    if (count > 1) {
-        char *rest;
-        share = strtol(arguments[1], &rest, 10);
-        shares = *rest == '/' ? strtol(rest + 1, NULL, 10) : 0;
-        REQUIRE(share >= 1 && share <= shares);
-    }
+    if (count > 1)
+        read_share(arguments[1], &share, &shares);
     if (count > 2)
         chosen_kernels = arguments[2];
     REQUIRE(tested_kernels(0));

@@ -89,19 +89,13 @@ static void bf16_is_as_close_to_fp32_as_in_transformers(void **state) {
                             &backend);
         const Arrays low = rig_probe(rig);
         rig_close(rig);
-        double sum = 0, count = 0;
-        for (size_t j = 0; j < low.count; j++) {
-            if (strncmp(low.items[j].name, "grad.", 5) == 0) {
-                sum += relative_error(low.items[j], array_named(exact, low.items[j].name));
-                count++;
-            }
-        }
+        const double gradients = mean_gradient_error(low, exact);
         const double logits =
             relative_error(array_named(low, "logits"), array_named(exact, "logits"));
         printf("%s, %s: logits %.4f (transformers %.4f), gradients %.4f (%.4f)\n", backend.name,
-               form, logits, theirs[0], sum / count, theirs[1]);
+               form, logits, theirs[0], gradients, theirs[1]);
         assert_true(logits > 1e-4 && logits <= theirs[0]);
-        assert_true(sum / count <= theirs[1]);
+        assert_true(gradients <= theirs[1]);
     }
 }
 

@@ -6,15 +6,12 @@ file(GLOB GPU_TESTS CONFIGURE_DEPENDS test_*.c)
 add_library(gpu_support STATIC ${GPU_SUPPORT})
 target_link_libraries(gpu_support PUBLIC op_cases nvidia_headers)
 
-# These test the stand-ins themselves, or plant faults in them.
-set(EMULATED_ONLY "^test_(library|faults)$")
-
 function(add_gpu_tests kind)
   add_custom_target(${kind}_tests)
   add_dependencies(${kind}_tests ${kind}_moxie)
   foreach(source ${GPU_TESTS})
     get_filename_component(name ${source} NAME_WE)
-    if(kind STREQUAL cuda AND name MATCHES ${EMULATED_ONLY})
+    if(kind STREQUAL cuda AND name STREQUAL test_faults)
       continue()
     endif()
     add_executable(${kind}_${name} ${source})
@@ -26,11 +23,16 @@ function(add_gpu_tests kind)
     set_tests_properties(${kind}_${name} PROPERTIES TIMEOUT 900 ENVIRONMENT
                          "OMP_WAIT_POLICY=passive;MOXIE_PROGRAM=$<TARGET_FILE:${kind}_moxie>")
   endforeach()
+  set_tests_properties(${kind}_test_ops ${kind}_test_model PROPERTIES COST 1000)
+  target_link_options(${kind}_test_model PRIVATE
+                      -Wl,--wrap=cudaMalloc,--wrap=cudaMallocHost,--wrap=cudaStreamSynchronize)
 endfunction()
 
 if(MOXIE_CUDA)
   add_gpu_kernels(cuda_test_kernels ${TEST_KERNELS})
   add_gpu_tests(cuda cuda_test_kernels ${CUDA_PARTS})
+  add_custom_target(cuda_bundled)
+  add_dependencies(cuda_bundled cuda_tests cuda_moxie_without_mpi)
 endif()
 
 if(MOXIE_EMULATOR)

@@ -1,7 +1,4 @@
 // The stand-in for cuBLASLt refuses broken calls, and the back end asks it no more than it must.
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include "cuda/support/gpus.h"
 #include "emulator/cublaslt.h"
 #include "emulator/instructions.h"
@@ -64,7 +61,8 @@ static cublasLtMatmulDesc_t describe(const Call *c) {
 }
 
 // In a process that then ends.
-static void make_call(const Call *c) {
+static void make_call(const void *call) {
+    const Call *c = call;
     emulation()->capability = c->capability;
     cublasLtHandle_t handle;
     cublasLtMatmulPreference_t preference;
@@ -91,17 +89,7 @@ static void make_call(const Call *c) {
 }
 
 static void assert_outcome(const Call *call, const char *words) {
-    fflush(NULL);
-    const pid_t child = fork();
-    if (child == 0) {
-        if (freopen("errors", "w", stderr) && setvbuf(stderr, NULL, _IONBF, 0) == 0)
-            make_call(call);
-        _Exit(0);
-    }
-    int status;
-    assert_int_equal(waitpid(child, &status, 0), child);
-    int64_t size;
-    const char *errors = status ? read_file("errors", &size) : "no error";
+    const char *errors = last_words_of(make_call, call);
     assert_contains(errors, words);
 }
 

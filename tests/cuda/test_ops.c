@@ -1,5 +1,8 @@
-// Runs every op's cases on the GPU, against `ref`. Arguments choose some: OP, or OP:CASE, which
-// runs even a case that is too large to emulate often.
+// Runs every op's cases on the GPU, against `ref`. Arguments choose some:
+//
+//     OP, OP:CASE  those; a case that is named runs even if it is too large to emulate often
+//     I/N          every Nth case from the Ith on
+//     small        not the large ones, and each only once in each type, for compute-sanitizer
 #include "cuda/support/gpus.h"
 #include "cuda/support/remote.h"
 
@@ -18,18 +21,15 @@ typedef struct {
     const Case *c;
     const char *label;
     Trial expected;
+    Tape tapes[2]; // by `aligns`
     bool mxfp8;
 } Check;
 
 static Trial run_once(Check *check, bool aligns, bool any_order) {
-    static Device gpu; // which stays open on a real GPU, where opening takes long
-    if (!gpu.arena.base)
-        gpu = gpu_open(1 << 30);
-    gpu.backend.any_order = any_order;
-    Trial trial = {.dtype = check->expected.dtype, .aligns = aligns};
-    check->mxfp8 = trial_run_remotely(&trial, check->c, &gpu);
-    if (emulation())
-        device_close(&gpu);
+    Backend gpu = gpu_backend();
+    gpu.any_order = any_order;
+    Trial trial = {.dtype = check->expected.dtype, .aligns = aligns, .tape = &check->tapes[aligns]};
+    check->mxfp8 = trial_run_remotely(&trial, check->c, gpu);
     assert_trial_agrees(
         text_of("%s%s%s%s", check->label, aligns ? ", aligned" : "",
                 any_order ? ", in any order" : "",
@@ -38,9 +38,15 @@ static Trial run_once(Check *check, bool aligns, bool any_order) {
     return trial;
 }
 
+static bool small;
+
 static void check_on(Check *check, int capability) {
     emulate(capability, false);
     Trial first = run_once(check, true, false);
+    if (small) {
+        device_close(&first.device);
+        return;
+    }
     emulate(capability, true);
     Trial second = run_once(check, false, false);
     if (!emulation()) { // the real library's sums depend on alignment
@@ -53,12 +59,13 @@ static void check_on(Check *check, int capability) {
 }
 
 static bool has_faster_order(Op op) {
-    return op == OP_attention_backward || op == OP_expanded_backward || op == OP_index_loss;
+    return op == OP_attention_backward || op == OP_index_loss;
 }
 
 static void check_case(const Case *c, int number, Dtype dtype) {
     Check check = {c, text_of("%s case %d in %s", op_name(c->op), number, dtype_name(dtype)),
                    .expected.dtype = dtype};
+    check.expected.tape = &check.tapes[false];
     trial_run(&check.expected, c, ref_backend());
     check_on(&check, HOPPER);
     if (check.mxfp8 && emulation())
@@ -68,9 +75,13 @@ static void check_case(const Case *c, int number, Dtype dtype) {
         device_close(&trial.device);
     }
     device_close(&check.expected.device);
+    free(check.tapes[0].bytes);
+    free(check.tapes[1].bytes);
 }
 
 static char **choices;
+static bool chooses_ops;
+static long share = 1, shares = 1;
 
 static bool is_named(const char *name) {
     for (char **choice = choices; *choice; choice++) {
@@ -80,41 +91,58 @@ static bool is_named(const char *name) {
     return false;
 }
 
+static bool is_ours(void) {
+    static long seen;
+    return seen++ % shares == share - 1;
+}
+
 static Op next_op;
+static int cases_run;
 
 static void test_op(void **state) {
     const Op op = next_op++;
-    const bool whole = !*choices || is_named(op_name(op));
-    int count = 0;
+    const bool whole = !chooses_ops || is_named(op_name(op));
+    const int before = cases_run;
     const Case *c;
     for (int number = 0; (c = case_of(op, number)); number++) {
-        if (is_named(text_of("%s:%d", op_name(op), number)) ||
-            (whole && (c->reach != ON_REAL_GPUS || !emulation()))) {
+        const bool suits = c->reach != ON_REAL_GPUS || !(emulation() || small);
+        if (is_named(text_of("%s:%d", op_name(op), number)) || (whole && suits && is_ours())) {
+            cases_run++;
             check_case(c, number, DTYPE_F32);
             check_case(c, number, DTYPE_BF16);
-            count++;
         }
     }
-    if (!count)
+    if (cases_run == before)
         skip();
 }
 
 static void products_of_random_shape(void **state) {
-    if (*choices && !is_named("matmul"))
+    if (chooses_ops && !is_named("matmul"))
         skip();
     uint64_t counter = 0;
-    for (int trial = 0; trial < (emulation() ? 20 : 200); trial++) {
+    for (int trial = 0; trial < (emulation() || small ? 20 : 200); trial++) {
         const Case c = random_matmul(&counter);
-        check_case(&c, trial, trial % 3 ? DTYPE_BF16 : DTYPE_F32);
+        if (is_ours())
+            check_case(&c, trial, trial % 3 ? DTYPE_BF16 : DTYPE_F32);
     }
 }
 
 int main(int count, char **arguments) {
     choices = arguments + 1;
+    small = is_named("small");
+    for (char **choice = choices; *choice; choice++) {
+        if (strchr(*choice, '/'))
+            read_share(*choice, &share, &shares);
+        else
+            chooses_ops |= strcmp(*choice, "small") != 0;
+    }
     struct CMUnitTest tests[OP_COUNT + 1] = {[OP_COUNT] = TEST(products_of_random_shape)};
     for (int op = 0; op < OP_COUNT; op++) {
         tests[op] = (struct CMUnitTest)TEST(test_op);
         tests[op].name = op_name((Op)op);
     }
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    const int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    if (!cases_run)
+        fputs("The arguments choose no case.\n", stderr);
+    return failures || !cases_run;
 }

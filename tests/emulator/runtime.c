@@ -77,11 +77,14 @@ cudaError_t cudaGetDevice(int *index) {
 }
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *gpu, int index) {
-    *gpu = (struct cudaDeviceProp){.name = "emulated GPU",
-                                   .major = settings.capability / 10,
+    *gpu = (struct cudaDeviceProp){.major = settings.capability / 10,
                                    .minor = settings.capability % 10,
                                    .multiProcessorCount = settings.multiprocessors,
                                    .totalGlobalMem = (size_t)settings.memory_mib << 20};
+    snprintf(gpu->name, sizeof gpu->name, "emulated %s",
+             settings.capability == 90    ? "H100"
+             : settings.capability == 100 ? "B200"
+                                          : "GPU");
     return check_index(index);
 }
 

@@ -13,8 +13,16 @@ const Case *case_of(Op op, int number) {
     return NULL;
 }
 
+void read_share(const char *argument, long *share, long *shares) {
+    char *rest;
+    *share = strtol(argument, &rest, 10);
+    *shares = *rest == '/' ? strtol(rest + 1, NULL, 10) : 0;
+    REQUIRE(*share >= 1 && *share <= *shares);
+}
+
 void trial_run(Trial *trial, const Case *c, Backend backend) {
-    assert_ok(device_open(&trial->device, backend, (c->reach ? 512 : 32) << 20, &error));
+    static const int64_t MIB[] = {[EVERYWHERE] = 32, [ON_GPUS] = 64, [ON_REAL_GPUS] = 512};
+    assert_ok(device_open(&trial->device, backend, MIB[c->reach] << 20, &error));
     trial->device.poison = true;
     c->run(trial, c->n);
     CHECK(trial->device.totals[c->op].calls > 0 && trial->result_count > 0,

@@ -66,6 +66,17 @@ double relative_error(Array value, Array expected) {
     return difference == 0 ? 0 : sqrt(difference / size);
 }
 
+double mean_gradient_error(Arrays values, Arrays expected) {
+    double sum = 0, count = 0;
+    for (const Array *a = values.items; a < values.items + values.count; a++) {
+        if (strncmp(a->name, "grad.", 5) == 0) {
+            sum += relative_error(*a, array_named(expected, a->name));
+            count++;
+        }
+    }
+    return sum / count;
+}
+
 void assert_arrays_agree(Arrays values, Arrays expected, double tolerance) {
     CHECK(expected.count > 0, "nothing to compare");
     for (size_t i = 0; i < values.count; i++) {

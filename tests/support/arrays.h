@@ -28,6 +28,9 @@ Arrays arrays_without(Arrays arrays, const char *part); // those whose names lac
 // The norm of the difference over the norm of `expected`.
 double relative_error(Array value, Array expected);
 
+// The mean of that over the arrays whose names start with "grad.".
+double mean_gradient_error(Arrays values, Arrays expected);
+
 // The same names on both sides, each within `tolerance`. A tolerance of 0 demands equal bits.
 void assert_arrays_agree(Arrays values, Arrays expected, double tolerance);
 

@@ -9,3 +9,9 @@ EmulatorSettings *emulation(void);
 
 Backend gpu_backend(void);
 Device gpu_open(int64_t bytes);
+
+// MOXIE_FIXTURES, or else the source's folder.
+const char *fixture(const char *name);
+
+// What `run` writes to standard error in a child process if that fails, or else "no error".
+const char *last_words_of(void (*run)(const void *), const void *context);

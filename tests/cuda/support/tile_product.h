@@ -4,8 +4,12 @@
 #include "backend/cuda/gpu.h"
 
 #ifdef __cplusplus
-extern "C"
+extern "C" {
 #endif
-    // `rounded` gets the product by way of a BF16 tile.
-    void
-    gpu_tile_product(const MatmulArgs *a, Tensor rounded);
+
+// `rounded` gets the product by way of a BF16 tile.
+void gpu_tile_product(const MatmulArgs *a, Tensor rounded);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,95 @@
+// The emulator catches faults that are planted in the shipped kernels, or in their arguments.
+#include <signal.h>
+
+#include "cuda/support/gpus.h"
+#include "cuda/support/remote.h"
+
+typedef struct {
+    Op op;
+    int number; // of its case
+    int barrier;
+} Drop;
+
+static void run_without_barrier(const void *context) {
+    const Drop *drop = context;
+    const Case *c = case_of(drop->op, drop->number);
+    Trial expected = {.dtype = DTYPE_BF16};
+    trial_run(&expected, c, ref_backend());
+    setenv("CMOCKA_TEST_ABORT", "1", 1);
+    emulation()->dropped_barrier = drop->barrier;
+    for (int reversed = 0; reversed < 2; reversed++) {
+        emulation()->reversed = reversed;
+        Trial trial = {.dtype = DTYPE_BF16, .aligns = true};
+        trial_run_remotely(&trial, c, gpu_backend());
+        assert_trial_agrees("without a barrier", &trial, &expected);
+    }
+}
+
+static void a_dropped_barrier_is_caught(void **state) {
+    static const Drop DROPS[] = {{OP_grouped_matmul, 1, 1},     {OP_grouped_matmul, 3, 2},
+                                 {OP_expanded_attention, 1, 1}, {OP_attention, 1, 1},
+                                 {OP_index_select, 2, 1},       {OP_reduce, 1, 1}};
+    for (size_t i = 0; i < COUNT_OF(DROPS); i++) {
+        const Drop none = {DROPS[i].op, DROPS[i].number};
+        assert_string_equal(last_words_of(run_without_barrier, &none), "no error");
+        CHECK(strcmp(last_words_of(run_without_barrier, &DROPS[i]), "no error") != 0,
+              "%s passes without its barrier %d", op_name(DROPS[i].op), DROPS[i].barrier);
+    }
+}
+
+enum { SIDE = 24 };
+
+static Tensor ones(Device *gpu) {
+    const Tensor tensor = saved_tensor(gpu, "square", DTYPE_BF16, SIDE, SIDE);
+    op_fill(gpu, &(FillArgs){tensor, 1});
+    return tensor;
+}
+
+// The next tensor lies just beyond, so only AddressSanitizer can tell.
+static void read_from(const void *shift) {
+    Device gpu = gpu_open(1 << 20);
+    const Tensor x = tensor_advance(ones(&gpu), *(const int *)shift);
+    op_convert(&gpu, &(ConvertArgs){ones(&gpu), x});
+}
+
+static void an_overread_of_one_element_is_caught(void **state) {
+#ifndef __SANITIZE_ADDRESS__
+    skip();
+#endif
+    assert_string_equal(last_words_of(read_from, &(int){0}), "no error");
+    const char *words = last_words_of(read_from, &(int){1});
+    assert_contains(words, "AddressSanitizer");
+    assert_contains(words, "READ of size");
+}
+
+static void multiply_with(const void *stride) {
+    Device gpu = gpu_open(256 << 20);
+    MatmulArgs args = {ones(&gpu), ones(&gpu), ones(&gpu)};
+    args.a.stride = *(const int *)stride;
+    op_matmul(&gpu, &args);
+}
+
+static void a_wrong_leading_dimension_is_caught(void **state) {
+    assert_string_equal(last_words_of(multiply_with, &(int){SIDE}), "no error");
+    const char *words = last_words_of(multiply_with, &(int){SIDE - 8});
+    assert_contains(words, "leading dimension");
+}
+
+static void touch_from_the_host(const void *context) {
+    Device gpu = gpu_open(1 << 20);
+    (void)*(volatile const char *)ones(&gpu).data;
+}
+
+static void the_host_cannot_touch_the_gpus_memory(void **state) {
+    assert_string_equal(last_words_of(touch_from_the_host, NULL), strsignal(SIGSEGV));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(a_dropped_barrier_is_caught),
+        TEST(an_overread_of_one_element_is_caught),
+        TEST(a_wrong_leading_dimension_is_caught),
+        TEST(the_host_cannot_touch_the_gpus_memory),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,135 @@
+// The whole model on the GPU: against transformers and autograd in FP32, and in fewer bits against
+// the rounding that they and the CPU have.
+#include <cuda_runtime_api.h>
+
+#include "cuda/support/gpus.h"
+#include "support/process.h"
+#include "support/rig.h"
+
+static const char *const FORMS[] = {"train.attention=absorbed", "train.attention=expanded"};
+
+static void check_fixture(const char *name, const char *expected_file, const char *settings) {
+    const char *folder = fixture(name);
+    run_moxie(0,
+              "probe device=cuda model.weights=%s precision=fp32 train.micro_batch=4 %s --batch "
+              "%s/batch.safetensors --out out.safetensors",
+              folder, settings, folder);
+    Arrays ours = arrays_read("out.safetensors");
+    if (strstr(settings, "loss.balance")) // those fixtures have padding, whose logits mean nothing
+        ours = arrays_without(ours, "logits");
+    assert_arrays_agree(ours, arrays_read(text_of("%s/%s.safetensors", folder, expected_file)),
+                        1e-4);
+}
+
+static void fp32_agrees_with_transformers(void **state) {
+    check_fixture("glm", "expected", FORMS[0]);
+    check_fixture("glm_grouped", "expected", text_of("%s train.recompute=full", FORMS[1]));
+    check_fixture("deepseek_v3", "expected", FORMS[1]);
+}
+
+static void the_extra_losses_agree_with_autograd(void **state) {
+    const char *weights = "loss.mtp=0.3 loss.indexer=0.7 loss.balance=0.2";
+    check_fixture("mtp", "expected", weights);
+    check_fixture("mtp_shared", "warmup", text_of("%s indexer.warmup_steps=1", weights));
+}
+
+static Arrays probe_glm(const char *settings) {
+    return probe_with(text_of("model.weights=%s train.micro_batch=4 %s", fixture("glm"), settings),
+                      fixture("glm/bf16_batch.safetensors"));
+}
+
+typedef struct {
+    double logits, gradients;
+} Errors;
+
+static Errors errors_of(const char *name, Arrays values, Arrays exact) {
+    const Errors errors = {
+        relative_error(array_named(values, "logits"), array_named(exact, "logits")),
+        mean_gradient_error(values, exact)};
+    printf("%s: logits %.4f, gradients %.4f\n", name, errors.logits, errors.gradients);
+    return errors;
+}
+
+static void bf16_is_as_close_to_fp32_as_in_transformers(void **state) {
+    const float *theirs =
+        array_named(arrays_read(fixture("glm/bf16_errors.safetensors")), "errors").values;
+    const Arrays exact = probe_glm("precision=fp32");
+    for (int form = 0; form < 2; form++) {
+        const Errors ours = errors_of(
+            FORMS[form], probe_glm(text_of("device=cuda precision=bf16 %s", FORMS[form])), exact);
+        assert_true(ours.logits > 1e-4 && ours.logits <= theirs[0] && ours.gradients <= theirs[1]);
+    }
+}
+
+// A last bit in BF16 can tip a code, so the two are near but not equal. Blocks along a wrong axis
+// would leave the GPU as far from the CPU as each is from FP32.
+static void mxfp8_follows_the_cpu(void **state) {
+    const Arrays exact = probe_glm("precision=fp32"), on_cpu = probe_glm("precision=mxfp8");
+    const Errors rounding = errors_of("the CPU against FP32", on_cpu, exact);
+    for (int blackwell = 0; blackwell < (emulation() ? 2 : 1); blackwell++) {
+        if (emulation())
+            emulation()->capability = blackwell ? 100 : 90;
+        const Arrays ours = probe_glm("device=cuda precision=mxfp8");
+        const Errors apart = errors_of(gpu_backend().name, ours, on_cpu);
+        assert_true(apart.logits < rounding.logits / 2 && apart.gradients < rounding.gradients / 2);
+    }
+    if (emulation())
+        emulation()->capability = 90;
+}
+
+#define TINY SMALL_MODEL "model.num_hidden_layers=2 train.global_batch=1 data.mock=true "
+
+static Arrays weights_after_steps(const char *settings) {
+    Rig *rig = rig_open(text_of(TINY "precision=fp32 %s", settings), NULL, NULL);
+    for (int step = 0; step < 2; step++)
+        rig_step(rig, 1e-2);
+    const Arrays weights = rig_weights(rig);
+    rig_close(rig);
+    return weights;
+}
+
+static void updates_follow_the_cpu(void **state) {
+    static const char *const SETTINGS_TRIED[] = {
+        "optimizer.eps=1e-5", "optimizer.eps=1e-5 optimizer.name=muon optimizer.qk_clip=0.01",
+        "optimizer.eps=1e-5 lora.rank=2"};
+    for (size_t i = 0; i < COUNT_OF(SETTINGS_TRIED); i++)
+        assert_arrays_agree(weights_after_steps(text_of("device=cuda %s", SETTINGS_TRIED[i])),
+                            weights_after_steps(SETTINGS_TRIED[i]), 1e-4);
+}
+
+static int allocations, waits;
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
+#define COUNTED(counter, function, parameters, arguments) \
+    cudaError_t __real_##function parameters;             \
+    cudaError_t __wrap_##function parameters {            \
+        counter++;                                        \
+        return __real_##function arguments;               \
+    }
+COUNTED(allocations, cudaMalloc, (void **memory, size_t bytes), (memory, bytes))
+COUNTED(allocations, cudaMallocHost, (void **memory, size_t bytes), (memory, bytes))
+COUNTED(waits, cudaStreamSynchronize, (cudaStream_t stream), (stream))
+// NOLINTEND(bugprone-reserved-identifier)
+
+// For the losses, for the gradient's norm, and at its end.
+static void a_step_allocates_nothing_and_waits_three_times(void **state) {
+    Rig *rig = rig_open(TINY "device=cuda train.global_batch=2 train.micro_batch=1", NULL, NULL);
+    assert_true(allocations > 0);
+    allocations = waits = 0;
+    rig_step(rig, 1e-2);
+    assert_int_equal(allocations, 0);
+    assert_int_equal(waits, 3);
+    rig_close(rig);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(fp32_agrees_with_transformers),
+        TEST(the_extra_losses_agree_with_autograd),
+        TEST(bf16_is_as_close_to_fp32_as_in_transformers),
+        TEST(mxfp8_follows_the_cpu),
+        TEST(updates_follow_the_cpu),
+        TEST(a_step_allocates_nothing_and_waits_three_times),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
