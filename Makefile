@@ -3,11 +3,35 @@ JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
 export TEXT
 
-.PHONY: all demo test test-hosts test-arm sanitize lint format bench mpi clean
+WITH_CUDA = scripts/with-cuda.sh
 
-all:
+.PHONY: all cuda bundle emulated demo test test-cuda test-emulated test-hosts test-arm sanitize lint format bench mpi clean
+
+all: $(if $(filter 1,$(CUDA)),cuda)
 	@scripts/configure.sh release build $(CMAKE_FLAGS)
 	@cmake --build build --target moxie -j $(JOBS)
+
+# `make CUDA=1`. It shares build/ and the engine's objects with the plain program.
+cuda:
+	@$(WITH_CUDA) scripts/configure.sh release build -DMOXIE_CUDA=ON $(CMAKE_FLAGS) >/dev/null
+	@cmake --build build --target cuda_moxie -j $(JOBS)
+
+bundle: cuda
+	@cmake --build build --target cuda_bundled -j $(JOBS)
+	@scripts/bundle.sh build/cuda/without_mpi/moxie build/cuda build/moxie-gpu
+
+# All that can be checked of the GPU's code without one.
+test-cuda: bundle test-emulated
+	@$(WITH_CUDA) scripts/check_kernels.py build/libcuda_kernels.a
+
+emulated: mpi
+	@$(WITH_CUDA) scripts/configure.sh sanitize build/sanitize -DMOXIE_EMULATOR=ON $(CMAKE_FLAGS) >/dev/null
+	@cmake --build build/sanitize --target emulated_tests -j $(JOBS)
+	@scripts/bundle.sh build/sanitize/emulated/moxie build/sanitize/emulated build/moxie-emulated
+
+test-emulated: emulated
+	@ctest --test-dir build/sanitize --output-on-failure -j $(JOBS) -C emulated -R emulated_
+	@build/moxie-emulated/check build/rehearsal --test test_tiles
 
 demo: all
 	@scripts/demo.sh

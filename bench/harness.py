@@ -14,6 +14,7 @@ from typing import Any
 
 BENCH = Path(__file__).resolve().parent
 BUILD = BENCH.parent / "build"
+MOXIE = os.environ.get("MOXIE_PROGRAM", str(BUILD / "moxie"))
 MPIRUN = ("mpirun", "--allow-run-as-root", "-n", "2", "--bind-to", "hwthread")
 
 
@@ -22,10 +23,11 @@ class Workload:
     name: str
     sequences: int
     tokens: int
+    folder: Path = BENCH / "workloads"
 
     @property
     def config(self) -> Path:
-        return BENCH / "workloads" / f"{self.name}.json"
+        return self.folder / f"{self.name}.json"
 
     @property
     def has_indexer(self) -> bool:
@@ -126,7 +128,7 @@ def start_moxie(
 ) -> Started:
     folder = tempfile.TemporaryDirectory()
     arguments = [*arguments_for(workload, steps, changes), f"out={Path(folder.name) / 'run'}"]
-    command = [*launcher, str(BUILD / "moxie"), "train", *arguments]
+    command = [*launcher, MOXIE, "train", *arguments]
     with (Path(folder.name) / "log").open("wb") as log:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log)
     return Started(workload, process, folder)
@@ -137,7 +139,7 @@ def run_moxie(workload: Workload, steps: int, changes: Mapping[str, object] | No
 
 
 def measure_machine(*settings: str) -> dict[str, Any]:
-    command = [str(BUILD / "moxie"), "machine", "--json", *settings]
+    command = [MOXIE, "machine", "--json", *settings]
     machine: dict[str, Any] = json.loads(subprocess.check_output(command))
     return machine
 

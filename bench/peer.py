@@ -21,6 +21,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--experts", required=True)
     parser.add_argument("--attention", required=True)
     parser.add_argument("--compile", choices=["no", "yes"], required=True)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--micro-batches", type=int, default=1)
     return parser.parse_args()
 
 
@@ -29,26 +31,29 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**json.loads(args.config.read_text()))
-    model = transformers.AutoModelForCausalLM.from_config(
-        config,
-        dtype=torch.bfloat16 if args.precision == "bf16" else torch.float32,
-        attn_implementation=args.attention,
-        experts_implementation=args.experts,
-    ).train()
+    with torch.device(args.device):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config,
+            dtype=torch.bfloat16 if args.precision == "bf16" else torch.float32,
+            attn_implementation=args.attention,
+            experts_implementation=args.experts,
+        ).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), fused=True)
     forward = torch.compile(model) if args.compile == "yes" else model
 
     for _ in range(args.steps):
-        ids = torch.randint(config.vocab_size, (args.sequences, args.tokens))
+        batch = torch.randint(config.vocab_size, (args.sequences, args.tokens), device=args.device)
         start = time.perf_counter()
-        with torch.autocast("cpu", torch.bfloat16, enabled=args.precision == "autocast"):
-            loss = forward(input_ids=ids, labels=ids, use_cache=False).loss
-        loss.backward()
+        for ids in batch.chunk(args.micro_batches):
+            with torch.autocast(args.device, torch.bfloat16, enabled=args.precision == "autocast"):
+                loss = forward(input_ids=ids, labels=ids, use_cache=False).loss
+            (loss / args.micro_batches).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        finite = bool(loss.isfinite())  # which waits for a GPU
         seconds = time.perf_counter() - start
-        if not loss.isfinite():
+        if not finite:
             sys.exit("the loss is not finite")
         print(json.dumps({"step_time_s": seconds}), flush=True)
 

@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# bundle.sh PROGRAM TESTS_FOLDER OUT: packs what checks Moxie on a GPU machine into the folder OUT,
+# and OUT.tar.gz. There it needs only Python, the C and C++ libraries, NVIDIA's driver, cuBLASLt and
+# NCCL.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh patchelf:patchelf
+
+program=$1 tests=$2 out=$3
+rm -rf "$out"
+mkdir -p "$out"/{lib,bench/workloads}
+cp "$program" "$tests"/test_* "$out"
+mapfile -t programs < <(find "$out" -maxdepth 1 -type f)
+strip "${programs[@]}"
+
+hosts='^(libc|libm|libstdc\+\+|libgcc_s|libcuda|libcublasLt|libnccl|libdl|librt|libpthread)\.so'
+ldd "${programs[@]}" | awk '$2 == "=>" { print $1, $3 }' | sort -u | grep -vE "$hosts" |
+    while read -r name path; do cp -L "$path" "$out/lib/$name"; done
+# Unlike LD_LIBRARY_PATH this does not reach Python, and unlike a RUNPATH it holds for the libraries.
+# shellcheck disable=SC2016
+patchelf --force-rpath --set-rpath '$ORIGIN/lib' "${programs[@]}"
+
+cp -r tests/fixtures "$out"
+cp bench/{gpu,harness,peer,peer_kernels,peer_setup}.py "$out/bench"
+cp bench/workloads/gpu_*.json "$out/bench/workloads"
+install scripts/check_gpu.py "$out/check"
+git describe --always --dirty >"$out/VERSION" 2>/dev/null || echo "of an unknown commit" >"$out/VERSION"
+if [[ $tests == */emulated ]]; then
+    touch "$out/EMULATED"
+    exit
+fi
+
+tar -czf "$out.tar.gz" -C "$(dirname "$out")" "$(basename "$out")"
+bytes=$(du -sb "$out" | cut -f1)
+echo "$out has $((bytes / 1000000)) MB, and $out.tar.gz $(($(stat -c %s "$out.tar.gz") / 1000000)). On the GPU machine, run its ./check"
+[ "$bytes" -lt 50000000 ] || { echo "That is over 50 MB." >&2; exit 1; }

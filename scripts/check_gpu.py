@@ -1,0 +1,178 @@
+#!/usr/bin/env python3
+"""Check Moxie on this machine's GPU: its tests, compute-sanitizer, and the benchmark.
+
+This is the bundle's `check`. It ends within its time limit, and writes report.md and every log to
+OUT. The exit status is 0 only if nothing failed or was cut short.
+"""
+
+import argparse
+import glob
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+BUNDLE = Path(__file__).resolve().parent
+EMULATED = (BUNDLE / "EMULATED").exists()
+STAGES = ("tests", "benchmark", "sanitizer")
+SHARE_OF_TIME = {"tests": 0.3, "benchmark": 0.85, "sanitizer": 1}  # by when each must have ended
+OP_SHARES = 4
+NO_GPU_STATUSES = (2, 127)  # Moxie's refusal, and the loader's when a library is missing
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    verdict: str
+    seconds: float
+    output: str
+    status: int = 0
+
+
+def library_folders(python: str) -> list[str]:
+    """Where cuBLASLt and NCCL may be, if the system does not know: PyTorch brings both."""
+    script = "import sys; print(*sys.path, sep=chr(10))"
+    sites = subprocess.check_output([python, "-c", script], text=True).splitlines()
+    patterns = [f"{glob.escape(site)}/nvidia/*/lib" for site in sites if site]
+    patterns.append("/usr/local/cuda/lib64")
+    wanted = ("libcublasLt.so.13", "libnccl.so.2")
+    folders = (folder for pattern in patterns for folder in sorted(glob.glob(pattern)))
+    return [folder for folder in folders if any(Path(folder, name).exists() for name in wanted)]
+
+
+def environment(python: str) -> dict[str, str]:
+    folders = [os.environ.get("LD_LIBRARY_PATH", ""), *library_folders(python)]
+    return os.environ | {
+        "LD_LIBRARY_PATH": ":".join(filter(None, folders)),
+        "MOXIE_PROGRAM": str(BUNDLE / "moxie"),
+        "MOXIE_FIXTURES": str(BUNDLE / "fixtures"),
+        "OMP_WAIT_POLICY": "passive",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONDONTWRITEBYTECODE": "1",
+    }
+
+
+def run(name: str, command: Sequence[str | Path], deadline: float) -> Outcome:
+    start = time.monotonic()
+    if start >= deadline:
+        return Outcome(name, "CUT SHORT", 0, "")
+    process = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,
+    )
+    try:
+        output, _ = process.communicate(timeout=deadline - start)
+        verdict = "FAILED" if process.returncode else "passed"
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        output, _ = process.communicate()
+        verdict = "CUT SHORT"
+    outcome = Outcome(name, verdict, time.monotonic() - start, output, process.returncode)
+    print(f"{name}: {verdict}, {outcome.seconds:.0f} s", flush=True)
+    return outcome
+
+
+def test_commands(chosen: list[str]) -> dict[str, list[str | Path]]:
+    commands: dict[str, list[str | Path]] = {}
+    for test in [BUNDLE / name for name in chosen] or sorted(BUNDLE.glob("test_*")):
+        if test.name == "test_ops":
+            shares = (f"{i + 1}/{OP_SHARES}" for i in range(OP_SHARES))
+            commands |= {f"{test.name} {share}": [test, share] for share in shares}
+        else:
+            commands[test.name] = [test]
+    return commands
+
+
+def sanitizer_commands() -> dict[str, list[str | Path]]:
+    program = shutil.which("compute-sanitizer") or shutil.which(
+        "/usr/local/cuda/bin/compute-sanitizer"
+    )
+    if not program or EMULATED:
+        return {}
+    # Moxie's kernels are all in unnamed namespaces, and the libraries' are not ours to check.
+    options = ["--error-exitcode=1", "--print-limit=20", "--kernel-name", "kns=_GLOBAL__N_"]
+    return {
+        f"{tool} {share}": [
+            program,
+            f"--tool={tool}",
+            *options,
+            BUNDLE / "test_ops",
+            "small",
+            share,
+        ]
+        for tool in ("memcheck", "synccheck", "racecheck")
+        for share in ("1/2", "2/2")
+    }
+
+
+def run_stage(stage: str, args: argparse.Namespace, deadline: float) -> list[Outcome]:
+    if stage == "benchmark":
+        command = [sys.executable, str(BUNDLE / "bench" / "gpu.py"), "--python", args.python]
+        return [run(stage, command + ["--rehearse"] * EMULATED, deadline)]
+    commands = test_commands(args.test) if stage == "tests" else sanitizer_commands()
+    if not commands:
+        reason = "the emulator makes its own checks" if EMULATED else "it is not installed"
+        return [Outcome("compute-sanitizer", f"not run: {reason}", 0, "")]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(lambda name: run(name, commands[name], deadline), commands))
+
+
+def has_failed(outcome: Outcome) -> bool:
+    return outcome.verdict in ("FAILED", "CUT SHORT")
+
+
+def write_report(out: Path, outcomes: list[Outcome]) -> str:
+    lines = [f"# Moxie {(BUNDLE / 'VERSION').read_text().strip()}" + ", emulated" * EMULATED, ""]
+    lines += ["| Check | Verdict | Seconds |", "|---|---|---|"]
+    lines += [f"| {o.name} | {o.verdict} | {o.seconds:.0f} |" for o in outcomes]
+    for outcome in outcomes:
+        if outcome.name == "benchmark":
+            lines += ["", "## benchmark", "", outcome.output]
+        elif outcome.name == "machine" or has_failed(outcome):
+            news = [n for n in outcome.output.splitlines() if not n.startswith(("[ RUN", "[    "))]
+            lines += ["", f"## {outcome.name}", "", *(f"    {line}" for line in news[-30:])]
+    report = "\n".join(lines) + "\n"
+    (out / "report.md").write_text(report)
+    (out / "log.txt").write_text("".join(f"==== {o.name}\n{o.output}\n" for o in outcomes))
+    return report
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, nargs="?", default=Path("gpu-report"))
+    parser.add_argument("--seconds", type=float, default=570, help="the time limit")
+    parser.add_argument("--stage", choices=STAGES, action="append", help="only these")
+    tests = sorted(test.name for test in BUNDLE.glob("test_*"))
+    parser.add_argument("--test", choices=tests, action="append", default=[], help="only these")
+    parser.add_argument("--python", default=sys.executable, help="the one with PyTorch")
+    args = parser.parse_args()
+    start = time.monotonic()
+    if not shutil.which(args.python):
+        parser.error(f"there is no program {args.python}")
+    args.out.mkdir(parents=True, exist_ok=True)
+    os.environ.update(environment(args.python))
+
+    outcomes = [run("machine", [BUNDLE / "moxie", "machine", "device=cuda"], start + args.seconds)]
+    has_gpu = outcomes[0].status not in NO_GPU_STATUSES  # if a kernel failed, the tests say more
+    stages = [stage for stage in STAGES if has_gpu and stage in (args.stage or STAGES)]
+    for stage in stages:
+        share = 1 if stage == stages[-1] else SHARE_OF_TIME[stage]
+        outcomes += run_stage(stage, args, start + share * args.seconds)
+        write_report(args.out, outcomes)
+    print("\n" + write_report(args.out, outcomes))
+    sys.exit(any(map(has_failed, outcomes)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# with-cuda.sh COMMAND ...: runs it with the CUDA toolkit on the PATH. Whatever the machine lacks of
+# that is first installed into build/toolkit, from NVIDIA's Python packages.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+toolkit=$PWD/build/toolkit
+root=$toolkit/nvidia/cu13
+PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin:$root/bin
+
+fetch() { # into the folder $1
+    scripts/setup.sh python3:python3
+    python3 -m pip --version >/dev/null 2>&1 || scripts/setup.sh :python3-pip
+    echo "Installing into build/toolkit: ${*:2}" >&2
+    python3 -m pip install --quiet --disable-pip-version-check --root-user-action=ignore --no-deps --upgrade --target "$@"
+}
+
+scripts/setup.sh "${CXX:-c++}:g++"
+if ! command -v nvcc >/dev/null; then
+    fetch "$toolkit" nvidia-{cuda-{nvcc,crt,runtime,cccl},nvvm}==13.0.* 'nvidia-cublas==13.1.*' 'nvidia-nccl-cu13==2.28.*'
+    ln -sfn lib "$root/lib64"
+    ln -sf libcudart.so.13 "$root/lib/libcudart.so"
+fi
+[ ! -d "$toolkit/nvidia/nccl" ] || export NCCL_ROOT=${NCCL_ROOT:-$toolkit/nvidia/nccl}
+
+PATH=$PATH:$toolkit/disassembler/nvidia/cu13/bin
+if [[ $1 == */check_kernels.py ]] && ! { command -v cuobjdump && command -v nvdisasm; } >/dev/null; then
+    fetch "$toolkit/disassembler" nvidia-cuda-{cuobjdump,nvdisasm}==13.*
+fi
+exec "$@"
