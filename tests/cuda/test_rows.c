@@ -4,10 +4,8 @@
 #include "cuda/support/remote.h"
 
 static Trial run_on_gpu(const Case *c, Dtype dtype) {
-    Device gpu = gpu_open(1 << 24);
     Trial trial = {.dtype = dtype};
-    trial_run_remotely(&trial, c, &gpu);
-    device_close(&gpu);
+    trial_run_remotely(&trial, c, gpu_backend());
     return trial;
 }
 
@@ -95,6 +93,38 @@ static void a_weight_that_is_not_a_number_stays_so(void **state) {
     }
 }
 
+// The last few are too large for the 16 bits in which kernels/key_rows.cuh hands gradients on.
+static const float KEY_GRADIENTS[] = {0,        -1,        0x1p-100F, 0x1.FEp117F, -0x1.FEp117F,
+                                      0x1p118F, -0x1p127F, INFINITY,  -INFINITY,   NAN};
+
+// Each token attends to itself alone, and its key is zero, so that key's gradient is its dout.
+static void lone_tokens(Trial *t, const int64_t *n) {
+    const int64_t tokens = COUNT_OF(KEY_GRADIENTS);
+    const Tensor zeros = integers(t, DTYPE_BF16, tokens, 8, 0, 0);
+    const AttentionBackwardArgs args = {
+        .dqueries = blank(t, DTYPE_BF16, tokens, 8, DENSE),
+        .dkeys = result(t, blank(t, DTYPE_F32, tokens, 8, DENSE)),
+        .dout = integers(t, DTYPE_BF16, tokens, 8, 0, 0),
+        .forward = {.out = blank(t, DTYPE_BF16, tokens, 8, DENSE),
+                    .logsumexp = integers(t, DTYPE_F32, tokens, 1, 0, 0),
+                    .queries = zeros,
+                    .keys = zeros,
+                    .sight = {document_starts(t, 1, tokens, 1), tokens},
+                    .scale = 1}};
+    for (int64_t i = 0; i < tokens; i++)
+        *(uint16_t *)tensor_at(args.dout, i, i % 8) = bf16_from_f32(KEY_GRADIENTS[i]);
+    op_attention_backward(&t->device, &args);
+}
+
+static void a_key_gradient_that_cannot_be_packed_is_not_a_number(void **state) {
+    Trial trial = run_on_gpu(&(Case){OP_attention_backward, lone_tokens}, DTYPE_BF16);
+    for (int64_t i = 0; i < trial.results[0].rows; i++) {
+        const float got = *(float *)tensor_at(trial.results[0], i, i % 8), given = KEY_GRADIENTS[i];
+        CHECK(fabsf(given) < 0x1p118F ? got == given : isnan(got), "%a became %a", given, got);
+    }
+    device_close(&trial.device);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(random_numbers_have_the_same_bits_as_on_the_cpu),
@@ -102,6 +132,7 @@ int main(void) {
         TEST(angles_are_accurate_at_any_position),
         TEST(impossible_tokens_add_nothing_to_the_loss),
         TEST(a_weight_that_is_not_a_number_stays_so),
+        TEST(a_key_gradient_that_cannot_be_packed_is_not_a_number),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
