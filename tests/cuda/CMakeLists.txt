@@ -40,8 +40,9 @@ if(MOXIE_EMULATOR)
   add_library(emulator OBJECT ${EMULATOR_SOURCES})
   target_link_libraries(emulator PUBLIC engine nvidia_headers)
   target_include_directories(emulator PUBLIC ..)
-  set_source_files_properties(../emulator/block.c ../emulator/instructions.c PROPERTIES
-                              COMPILE_OPTIONS "-O3;-fno-sanitize=all;-fcf-protection=none")
+  set_source_files_properties(../emulator/async_copies.c ../emulator/block.c
+                              ../emulator/instructions.c PROPERTIES COMPILE_OPTIONS
+                              "-O3;-fno-sanitize=all;-fcf-protection=none")
 
   # The shipped .cu files, compiled by the host's compiler.
   set_source_files_properties(${GPU_KERNELS} ${TEST_KERNELS} PROPERTIES LANGUAGE CXX)

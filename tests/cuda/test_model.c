@@ -33,48 +33,63 @@ static void the_extra_losses_agree_with_autograd(void **state) {
     check_fixture("mtp_shared", "warmup", text_of("%s indexer.warmup_steps=1", weights));
 }
 
-static Arrays probe_glm(const char *settings) {
+static Arrays probe_glm(const char *batch, const char *settings) {
     return probe_with(text_of("model.weights=%s train.micro_batch=4 %s", fixture("glm"), settings),
-                      fixture("glm/bf16_batch.safetensors"));
+                      fixture(text_of("glm/%s.safetensors", batch)));
 }
 
 typedef struct {
     double logits, gradients;
 } Errors;
 
-static Errors errors_of(const char *name, Arrays values, Arrays exact) {
+static Errors errors_of(const char *batch, const char *settings, Arrays exact) {
+    const Arrays values = probe_glm(batch, settings);
     const Errors errors = {
         relative_error(array_named(values, "logits"), array_named(exact, "logits")),
         mean_gradient_error(values, exact)};
-    printf("%s: logits %.4f, gradients %.4f\n", name, errors.logits, errors.gradients);
+    printf("%s: logits %.4f, gradients %.4f\n", settings, errors.logits, errors.gradients);
     return errors;
 }
 
+// Most of this error is from flipped choices of experts and keys, so it takes a large batch.
 static void bf16_is_as_close_to_fp32_as_in_transformers(void **state) {
+    if (emulation() && !getenv("MOXIE_TRIALS"))
+        skip(); // it takes minutes
     const float *theirs =
         array_named(arrays_read(fixture("glm/bf16_errors.safetensors")), "errors").values;
-    const Arrays exact = probe_glm("precision=fp32");
+    const Arrays exact = probe_glm("bf16_batch", "precision=fp32");
     for (int form = 0; form < 2; form++) {
-        const Errors ours = errors_of(
-            FORMS[form], probe_glm(text_of("device=cuda precision=bf16 %s", FORMS[form])), exact);
+        const Errors ours =
+            errors_of("bf16_batch", text_of("device=cuda precision=bf16 %s", FORMS[form]), exact);
         assert_true(ours.logits > 1e-4 && ours.logits <= theirs[0] && ours.gradients <= theirs[1]);
     }
 }
 
-// A last bit in BF16 can tip a code, so the two are near but not equal. Blocks along a wrong axis
-// would leave the GPU as far from the CPU as each is from FP32.
-static void mxfp8_follows_the_cpu(void **state) {
-    const Arrays exact = probe_glm("precision=fp32"), on_cpu = probe_glm("precision=mxfp8");
-    const Errors rounding = errors_of("the CPU against FP32", on_cpu, exact);
-    for (int blackwell = 0; blackwell < (emulation() ? 2 : 1); blackwell++) {
-        if (emulation())
-            emulation()->capability = blackwell ? 100 : 90;
-        const Arrays ours = probe_glm("device=cuda precision=mxfp8");
-        const Errors apart = errors_of(gpu_backend().name, ours, on_cpu);
-        assert_true(apart.logits < rounding.logits / 2 && apart.gradients < rounding.gradients / 2);
-    }
-    if (emulation())
+// With routes drawn at random and nearly every key selected, rounding flips no choice that matters.
+#define SMOOTH "train.force_balance=true model.index_topk=22 "
+
+// A last bit can tip a code, and that tips more, so the devices' errors are of one size but not the
+// same errors. The lower bound shows that the GPU rounds at all.
+static void check_rounding(const char *settings) {
+    const Arrays exact = probe_glm("batch", SMOOTH "precision=fp32");
+    const Errors cpu = errors_of("batch", text_of(SMOOTH "%s", settings), exact),
+                 gpu = errors_of("batch", text_of(SMOOTH "%s device=cuda", settings), exact);
+    assert_near(gpu.logits / cpu.logits, 1, 0.25);
+    assert_near(gpu.gradients / cpu.gradients, 1, 0.25);
+}
+
+static void bf16_rounds_as_much_as_on_the_cpu(void **state) {
+    for (int form = 0; form < 2; form++)
+        check_rounding(text_of("precision=bf16 %s", FORMS[form]));
+}
+
+static void so_does_mxfp8(void **state) {
+    check_rounding("precision=mxfp8");
+    if (emulation()) {
+        emulation()->capability = 100;
+        check_rounding("precision=mxfp8");
         emulation()->capability = 90;
+    }
 }
 
 #define TINY SMALL_MODEL "model.num_hidden_layers=2 train.global_batch=1 data.mock=true "
@@ -127,7 +142,8 @@ int main(void) {
         TEST(fp32_agrees_with_transformers),
         TEST(the_extra_losses_agree_with_autograd),
         TEST(bf16_is_as_close_to_fp32_as_in_transformers),
-        TEST(mxfp8_follows_the_cpu),
+        TEST(bf16_rounds_as_much_as_on_the_cpu),
+        TEST(so_does_mxfp8),
         TEST(updates_follow_the_cpu),
         TEST(a_step_allocates_nothing_and_waits_three_times),
     };

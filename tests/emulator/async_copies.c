@@ -1,4 +1,5 @@
-// cp.async: each thread's copies that have started and not landed.
+// cp.async: each thread's copies that have started and not landed. This file is built without
+// sanitizers, for speed; AddressSanitizer still sees its calls of memcpy.
 #include <string.h>
 
 #include "emulator/block.h"
@@ -6,7 +7,7 @@
 enum { MOST_THREADS = 1024, MOST_COPIES = 256 };
 
 typedef struct {
-    char bytes[16];
+    signed char bytes[16];
     void *to;
     int size;
     unsigned group;
@@ -14,10 +15,19 @@ typedef struct {
 
 typedef struct {
     unsigned started, landed, groups;
-    Copy ring[MOST_COPIES];
 } Queue;
 
 static Queue queues[MOST_THREADS];
+static Copy rings[MOST_COPIES][MOST_THREADS];
+
+static const Copy POISON = {{-1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1}};
+
+static void fill(void *to, const Copy *copy, int size) {
+    if (size == sizeof copy->bytes)
+        memcpy(to, copy->bytes, sizeof copy->bytes);
+    else
+        memcpy(to, copy->bytes, (size_t)size);
+}
 
 void emulator_copy_start(void *to, const void *from, int size, int bytes) {
     Queue *q = &queues[threadIdx.x];
@@ -27,11 +37,12 @@ void emulator_copy_start(void *to, const void *from, int size, int bytes) {
              (from ? emulator_on_device(from, (size_t)bytes) : !bytes),
          "cp.async must go from global to shared memory");
     RULE(q->started - q->landed < MOST_COPIES, "a thread has too many copies under way");
-    Copy *copy = &q->ring[q->started++ % MOST_COPIES];
+    Copy *copy = &rings[q->started++ % MOST_COPIES][threadIdx.x];
     *copy = (Copy){.to = to, .size = size, .group = q->groups};
     if (bytes)
-        memcpy(copy->bytes, from, (size_t)bytes);
-    memset(to, 0xFF, (size_t)size);
+        if (bytes)
+            memcpy(copy->bytes, from, (size_t)bytes);
+    fill(to, &POISON, size);
 }
 
 void emulator_copy_commit(void) {
@@ -41,10 +52,10 @@ void emulator_copy_commit(void) {
 void emulator_copy_wait(int pending_groups) {
     Queue *q = &queues[threadIdx.x];
     for (; q->landed != q->started; q->landed++) {
-        const Copy *copy = &q->ring[q->landed % MOST_COPIES];
+        const Copy *copy = &rings[q->landed % MOST_COPIES][threadIdx.x];
         if (q->groups - copy->group <= (unsigned)pending_groups)
             return;
-        memcpy(copy->to, copy->bytes, (size_t)copy->size);
+        fill(copy->to, copy, copy->size);
     }
     q->started = q->landed = 0;
 }

@@ -16,7 +16,7 @@ Launch warps_for(int64_t count) {
 }
 
 __device__ __forceinline__ float fast_exp(float x) {
-    return fast_exp2(x * 1.44269504F);
+    return fast_exp2(x * LOG2_OF_E);
 }
 
 struct Logits {

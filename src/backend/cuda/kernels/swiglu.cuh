@@ -5,7 +5,7 @@
 
 // Within a few units in the last place, and exactly 0 or 1 far out.
 __device__ __forceinline__ float fast_sigmoid(float x) {
-    return __fdividef(1, 1 + fast_exp2(x * -1.44269504F));
+    return __fdividef(1, 1 + fast_exp2(x * -LOG2_OF_E));
 }
 
 __device__ __forceinline__ float swiglu(float gate, float up, float scale) {
