@@ -46,7 +46,7 @@ function(add_gpu_kernels name)
   file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${name}.objects)
   add_library(${name} STATIC EXCLUDE_FROM_ALL ${objects})
   set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
-  target_link_libraries(${name} PUBLIC CUDA::cudart_static)
+  target_link_libraries(${name} PUBLIC CUDA::cudart_static stdc++)
 endfunction()
 
 add_gpu_kernels(cuda_kernels ${GPU_KERNELS})

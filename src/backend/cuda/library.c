@@ -86,7 +86,8 @@ void library_close(struct Library *library) {
 
 static Operand operand_of(Tensor t, int64_t step, bool transposed) {
     REQUIRE(t.rows > 0 && t.cols > 0 && t.rows <= INT32_MAX && t.cols <= INT32_MAX && step >= 0);
-    const int64_t leading = max_i64(t.stride, t.cols); // a single row may have any stride
+    // A single row may have any stride.
+    const int64_t leading = t.rows > 1 ? t.stride : max_i64(t.stride, t.cols);
     const uintptr_t bits =
         (uintptr_t)t.data | (uintptr_t)((leading | step) * dtype_size(t.dtype)) | MEMORY_ALIGNMENT;
     return (Operand){.type = t.dtype == DTYPE_F32    ? CUDA_R_32F
