@@ -92,23 +92,36 @@ char *comm_broadcast_text(Comm *comm, int from_rank, const char *text) {
     return copy;
 }
 
+void comm_pool(Comm *comm, void *all, int64_t bytes) {
+    const int rank = comm->rank, later = comm->size - rank, reach = reach_of(rank, comm->size);
+    char *own = (char *)all + rank * bytes;
+    for (int bit = 1; bit < reach && bit < later; bit *= 2)
+        comm_receive(comm, rank + bit, own + bit * bytes, min_i64(bit, later - bit) * bytes);
+    if (rank)
+        comm_send(comm, rank - reach, own, min_i64(reach, later) * bytes);
+    comm_broadcast(comm, 0, all, comm->size * bytes);
+}
+
 void comm_collect_json(Comm *comm, json_t *array) {
+    const int rank = comm->rank, reach = reach_of(rank, comm->size);
+    json_t *branch = rank ? json_copy(array) : array;
     int64_t length = 0;
-    if (comm->rank) {
-        char *text = json_dumps(array, JSON_COMPACT);
-        length = (int64_t)strlen(text);
-        comm_send(comm, 0, &length, sizeof length);
-        comm_send(comm, 0, text, length);
-        free(text);
-    }
-    for (int rank = 1; comm->rank == 0 && rank < comm->size; rank++) {
-        comm_receive(comm, rank, &length, sizeof length);
+    for (int bit = 1; bit < reach && rank + bit < comm->size; bit *= 2) {
+        comm_receive(comm, rank + bit, &length, sizeof length);
         char *text = allocate((size_t)length + 1, 1);
-        comm_receive(comm, rank, text, length);
+        comm_receive(comm, rank + bit, text, length);
         json_t *items = json_loads(text, 0, NULL);
-        REQUIRE(json_array_extend(array, items) == 0);
+        REQUIRE(json_array_extend(branch, items) == 0);
         json_decref(items);
         free(text);
+    }
+    if (rank) {
+        char *text = json_dumps(branch, JSON_COMPACT);
+        length = (int64_t)strlen(text);
+        comm_send(comm, rank - reach, &length, sizeof length);
+        comm_send(comm, rank - reach, text, length);
+        free(text);
+        json_decref(branch);
     }
 }
 

@@ -23,7 +23,11 @@ void comm_gather(Comm *comm, Group group, void *all, int64_t bytes);
 // From the member at place `root` to the others.
 void comm_spread(Comm *comm, Group group, int root, void *data, int64_t bytes);
 
-// The rest are over the whole world.
+// The rest are over the whole world. They all go along one tree, but for a broadcast from another
+// rank than 0, since each pair of ranks that talks costs NCCL time to connect, and GPU memory.
+
+// As comm_gather(), in more steps.
+void comm_pool(Comm *comm, void *all, int64_t bytes);
 
 double comm_max(Comm *comm, double value);
 

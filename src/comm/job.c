@@ -10,12 +10,7 @@ Job job_open(Transport *transport) {
     Comm *comm = &job.comm;
     job.placements = allocate((size_t)comm->size, sizeof(Placement));
     job.placements[comm->rank] = (Placement){host_name(), host_affinity()};
-    // Through rank 0, so that the others need not all connect to each other.
-    if (comm->rank)
-        comm_send(comm, 0, &job.placements[comm->rank], sizeof(Placement));
-    for (int rank = 1; comm->rank == 0 && rank < comm->size; rank++)
-        comm_receive(comm, rank, &job.placements[rank], sizeof(Placement));
-    comm_broadcast(comm, 0, job.placements, comm->size * (int64_t)sizeof(Placement));
+    comm_pool(comm, job.placements, sizeof(Placement));
     return job;
 }
 
