@@ -213,6 +213,8 @@ static void a_process_of_a_job_never_trains_alone(void **state) {
         {JOB "MOXIE_JOB_SECRET=0123456789", "at least 16 characters"},
         {JOB "MOXIE_JOIN_TIMEOUT=0", "MOXIE_JOIN_TIMEOUT is '0'"},
         {JOB "LOCAL_RANK=-1", "LOCAL_RANK is '-1'"},
+        {JOB "MOXIE_JOB_SECRET= SLURM_STEP_NUM_TASKS=2 TORCHELASTIC_RUN_ID=none",
+         "MOXIE_JOB_SECRET is not set"},
     };
     assert_int_equal(symlink(MOXIE, "moxie"), 0);
     const char *train = "./moxie train " SMALL_MODEL "data.mock=true train.steps=1 out=run";
@@ -226,6 +228,25 @@ static void a_process_of_a_job_never_trains_alone(void **state) {
     assert_int_equal(finish(start_command(text_of("env RANK=0 WORLD_SIZE=1 %s", train))).status, 0);
 }
 
+static void ranks_leave_torchrun_its_port(void **state) {
+    static const char *const VARIABLES[][2] = {{"RANK", "1"},
+                                               {"WORLD_SIZE", "2"},
+                                               {"MASTER_ADDR", "127.0.0.1"},
+                                               {"MASTER_PORT", "29500"},
+                                               {"MOXIE_JOB_SECRET", SECRET},
+                                               {"TORCHELASTIC_USE_AGENT_STORE", "False"}};
+    for (size_t i = 0; i < COUNT_OF(VARIABLES); i++)
+        setenv(VARIABLES[i][0], VARIABLES[i][1], true);
+    Rendezvous plain, beside;
+    assert_ok(rendezvous_read(&plain, &error));
+    setenv("TORCHELASTIC_USE_AGENT_STORE", "True", true);
+    assert_ok(rendezvous_read(&beside, &error));
+    for (size_t i = 0; i < COUNT_OF(VARIABLES); i++)
+        unsetenv(VARIABLES[i][0]);
+    assert_int_equal(plain.port, 29500);
+    assert_int_equal(beside.port, 29501);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(hmac_gives_the_values_of_rfc_4231),
@@ -234,6 +255,7 @@ int main(void) {
         TEST(the_id_is_sealed_and_a_claim_serves_once),
         TEST(the_time_limit_names_what_is_missing),
         TEST(a_process_of_a_job_never_trains_alone),
+        TEST(ranks_leave_torchrun_its_port),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -41,7 +41,8 @@ static void limit_start_up(void (*complain)(int)) {
 
 static bool meet(Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
     if (!rendezvous_read(r, error))
-        return fail_within(error, "the environment makes this process one of several ranks");
+        return fail_within(error, "WORLD_SIZE or RANK makes this process one of several ranks "
+                                  "(unset both to run it alone)");
     if (!cuda_select(r->local_rank, error))
         return fail_within(error, "with WORLD_SIZE=%d and no mpirun or srun, each rank needs a GPU",
                            r->own.size);

@@ -18,17 +18,18 @@
 static const double NEWS_SECONDS = 1, SILENCE_SECONDS = 30, NOTE_SECONDS = 30;
 static const double CALL_SECONDS = 10, FIRST_PAUSE_SECONDS = 0.02, LONGEST_PAUSE_SECONDS = 2;
 
-enum { SHORTEST_SECRET = 16, MOST_RANKS = 1 << 20 };
+enum { SHORTEST_SECRET = 16, MOST_RANKS = 1 << 20, LAST_PORT = 65535 };
 
 static bool is_set(const char *name) {
     const char *text = getenv(name);
     return text && *text;
 }
 
-// Job scripts often set PyTorch's variables under srun as well. Then only the secret says which.
+// Job scripts often set PyTorch's variables under srun as well. Then only the secret says which,
+// unless it is torchrun that srun has started.
 bool rendezvous_wanted(void) {
     int64_t size = 0;
-    if (launched_ranks() > 1 && !is_set("MOXIE_JOB_SECRET"))
+    if (launched_ranks() > 1 && !is_set("MOXIE_JOB_SECRET") && !is_set("TORCHELASTIC_RUN_ID"))
         return false;
     if (is_set("WORLD_SIZE"))
         return !text_to_integer(getenv("WORLD_SIZE"), &size) || size != 1;
@@ -53,13 +54,22 @@ static bool read_number(const char *name, const char *meaning, int least, int mo
     return true;
 }
 
+// torchrun itself listens on the port that it names.
+static int port_beside_torchrun(int port) {
+    const char *holds_it = getenv("TORCHELASTIC_USE_AGENT_STORE");
+    if (!holds_it || strcmp(holds_it, "True") != 0)
+        return port;
+    return port < LAST_PORT ? port + 1 : port - 1;
+}
+
 bool rendezvous_read(Rendezvous *r, Error *error) {
     int seconds = START_UP_SECONDS;
     *r = (Rendezvous){.local_rank = launched_local_rank(0)};
     if (!read_number("WORLD_SIZE", "the number of ranks", 1, MOST_RANKS, &r->own.size, error) ||
         !read_number("RANK", "this process's rank", 0, r->own.size - 1, &r->own.rank, error) ||
         !read_text("MASTER_ADDR", "the name or address of rank 0's host", &r->host, error) ||
-        !read_number("MASTER_PORT", "a free port on rank 0's host", 1, 65535, &r->port, error) ||
+        !read_number("MASTER_PORT", "a free port on rank 0's host", 1, LAST_PORT, &r->port,
+                     error) ||
         !read_text("MOXIE_JOB_SECRET",
                    "a text that only the job's ranks know, as from `openssl rand -hex 16`",
                    &r->own.secret, error) ||
@@ -69,6 +79,7 @@ bool rendezvous_read(Rendezvous *r, Error *error) {
          !read_number("MOXIE_JOIN_TIMEOUT", "a number of seconds", 1, INT32_MAX, &seconds, error)))
         return false;
     r->seconds = seconds;
+    r->port = port_beside_torchrun(r->port);
     return strlen(r->own.secret) >= SHORTEST_SECRET ||
            fail_input(error, "MOXIE_JOB_SECRET must have at least %d characters", SHORTEST_SECRET);
 }
@@ -145,7 +156,7 @@ static void note_now_and_then(const Notes *notes, double *last, const char *reas
 static bool receive_ranks(const Rendezvous *r, const JobId *id, const Notes *notes, Error *error) {
     const int listener = listen_for_ranks(r);
     if (listener < 0)
-        return fail_input(error, "rank 0 cannot listen on MASTER_PORT=%d: %s%s", r->port,
+        return fail_input(error, "rank 0 cannot listen on port %d (see MASTER_PORT): %s%s", r->port,
                           strerror(errno),
                           errno == EADDRINUSE ? "; choose another, or see that only one process "
                                                 "has RANK=0"
