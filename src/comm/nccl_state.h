@@ -27,8 +27,9 @@ typedef struct {
     atomic_int peer;
 } Launch;
 
-// The host may be so many launches ahead of the GPU.
-enum { MOST_LINES = 16, LAUNCH_RING = 512 };
+// The host may be so many launches ahead of the oldest that has not ended. That is often a
+// pipeline's receive, behind which come all of a chunk's, two for each sharded weight.
+enum { MOST_LINES = 16, LAUNCH_RING = 2048 };
 
 typedef struct {
     Transport transport;
