@@ -1,5 +1,6 @@
 // The stand-in for cuBLASLt refuses broken calls, and the back end asks it no more than it must.
 #include "cuda/support/gpus.h"
+#include "cuda/support/remote.h"
 #include "emulator/cublaslt.h"
 #include "emulator/instructions.h"
 #include "support/check.h"
@@ -8,6 +9,7 @@
 #pragma weak emulator_to_e4m3
 #pragma weak emulator_from_e4m3
 #pragma weak lt_queries
+#pragma weak lt_decline
 
 enum { M = 32, N = 5, K = 64, PART_BYTES = 16384 };
 
@@ -192,6 +194,40 @@ static void forgotten_shapes_are_chosen_again(void **state) {
     device_close(&gpu);
 }
 
+static void declined_products_are_made_without_the_library(void **state) {
+    if (!emulation())
+        skip();
+    emulation()->capability = 100;
+    const Case *c;
+    for (int number = 0; (c = case_of(OP_matmul, number)); number++) {
+        if (c->n[0] * c->n[1] > 1500 || c->n[2] > 1000)
+            continue;
+        lt_decline(number % 2 ? LT_DECLINES_TO_CHOOSE : LT_DECLINES_TO_RUN);
+        Trial trial = {.dtype = DTYPE_BF16}, expected = trial;
+        trial_run_remotely(&trial, c, gpu_backend());
+        trial_run(&expected, c, ref_backend());
+        assert_trial_agrees(text_of("case %d", number), &trial, &expected);
+        device_close(&trial.device);
+        device_close(&expected.device);
+    }
+    lt_decline(LT_DECLINES_NOTHING);
+    emulation()->capability = 90;
+}
+
+static void decline_large_product(const void *unused) {
+    Device gpu = gpu_open(64 << 20);
+    const Tensor x = saved_tensor(&gpu, "x", DTYPE_BF16, 1100, 1100);
+    lt_decline(LT_DECLINES_TO_CHOOSE);
+    op_matmul(&gpu, &(MatmulArgs){scratch_like(&gpu, "out", x), x, x});
+}
+
+static void a_large_declined_product_is_named(void **state) {
+    if (!emulation())
+        skip();
+    assert_string_equal(last_words_of(decline_large_product, NULL), "Aborted");
+    assert_contains(read_file("errors", NULL), "product of 1100 x 1100 x 1100");
+}
+
 static void e4m3_is_the_projects_own(void **state) {
     if (!emulation())
         skip();
@@ -238,6 +274,8 @@ int main(void) {
         TEST(broken_scaled_products_are_refused),
         TEST(algorithms_are_chosen_once_for_each_shape),
         TEST(forgotten_shapes_are_chosen_again),
+        TEST(declined_products_are_made_without_the_library),
+        TEST(a_large_declined_product_is_named),
         TEST(e4m3_is_the_projects_own),
         TEST(bf16_is_the_projects_own),
     };

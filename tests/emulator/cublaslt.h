@@ -73,3 +73,7 @@ void lt_multiply(const LtCall *call);
 
 // How often the heuristic has been asked, for tests.
 int64_t lt_queries(void);
+
+// For tests: the step at which every product is declined from now on.
+typedef enum { LT_DECLINES_NOTHING, LT_DECLINES_TO_CHOOSE, LT_DECLINES_TO_RUN } LtDeclines;
+void lt_decline(LtDeclines step);

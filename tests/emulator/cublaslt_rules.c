@@ -89,6 +89,12 @@ int64_t lt_queries(void) {
     return queries;
 }
 
+static LtDeclines declines;
+
+void lt_decline(LtDeclines step) {
+    declines = step;
+}
+
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t product,
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
@@ -108,7 +114,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     results[0] =
         (cublasLtMatmulHeuristicResult_t){.workspaceSize = algorithm.preference.workspace_bytes};
     memcpy(&results[0].algo, &algorithm, sizeof algorithm);
-    *found = 1;
+    *found = declines != LT_DECLINES_TO_CHOOSE;
     queries++;
     return CUBLAS_STATUS_SUCCESS;
 }
@@ -186,6 +192,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t prod
     RULE(algorithm.problem == hash_of(call.problem),
          "cuBLASLt's algorithm was chosen for another problem");
     check_memory(&call, &algorithm.preference, workspace, workspace_bytes);
+    RULE(declines != LT_DECLINES_TO_CHOOSE, "cuBLASLt's algorithm was never found");
+    if (declines == LT_DECLINES_TO_RUN)
+        return CUBLAS_STATUS_NOT_SUPPORTED;
     emulator_begin_work(stream);
     spoil(workspace, algorithm.preference.workspace_bytes);
     lt_multiply(&call);

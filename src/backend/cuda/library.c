@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "backend/cuda/check.h"
+#include "backend/cuda/staging.h"
 
 enum { A, B, C, D, OPERANDS };
 
@@ -21,8 +22,8 @@ typedef struct {
 
 typedef struct {
     Problem problem;
-    cublasLtMatmulAlgo_t algorithm;
-    int64_t last_use; // 0 while it is empty
+    cublasLtMatmulHeuristicResult_t best; // it has an algorithm only if its state is success
+    int64_t last_use;                     // 0 while it is empty
 } Choice;
 
 enum { SETS = 1024, WAYS = 4 };
@@ -119,8 +120,8 @@ static void describe(struct Library *library, cublasLtMatmulDesc_t product, cons
 }
 
 // Of the problem that the descriptors hold. Nothing is timed, so every run chooses the same.
-static cublasLtMatmulAlgo_t ask(struct Library *library, cublasLtMatmulDesc_t product,
-                                const Problem *p) {
+static cublasLtMatmulHeuristicResult_t ask(struct Library *library, cublasLtMatmulDesc_t product,
+                                           const Problem *p) {
     static const cublasLtMatmulPreferenceAttributes_t ALIGNMENTS[OPERANDS] = {
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES};
@@ -134,13 +135,9 @@ static cublasLtMatmulAlgo_t ask(struct Library *library, cublasLtMatmulDesc_t pr
     const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
         library->handle, product, library->layouts[A], library->layouts[B], library->layouts[C],
         library->layouts[D], library->preference, 1, &best, &found);
-    if (status != CUBLAS_STATUS_SUCCESS || !found || best.state != CUBLAS_STATUS_SUCCESS)
-        gpu_failed(status ? cublasLtGetStatusString(status) : "no algorithm fits",
-                   string_format("cuBLASLt's choice for a product of %lld x %lld x %lld "
-                                 "(CUBLASLT_LOG_LEVEL=5 says more)",
-                                 (long long)o[D].cols, (long long)o[D].rows,
-                                 (long long)(o[A].transposed ? o[A].rows : o[A].cols)));
-    return best.algo;
+    if (status != CUBLAS_STATUS_SUCCESS || !found)
+        best.state = status ? status : CUBLAS_STATUS_NOT_SUPPORTED;
+    return best;
 }
 
 static Choice *set_of(struct Library *library, const Problem *p) {
@@ -151,22 +148,36 @@ static Choice *set_of(struct Library *library, const Problem *p) {
     return library->choices[(hash >> 32) % SETS];
 }
 
-static const cublasLtMatmulAlgo_t *choose(struct Library *library, cublasLtMatmulDesc_t product,
-                                          const Problem *p) {
+static const cublasLtMatmulHeuristicResult_t *
+choose(struct Library *library, cublasLtMatmulDesc_t product, const Problem *p) {
     Choice *set = set_of(library, p), *oldest = set;
     for (Choice *choice = set; choice < set + WAYS; choice++) {
         if (memcmp(&choice->problem, p, sizeof *p) == 0) {
             choice->last_use = ++library->calls;
-            return &choice->algorithm;
+            return &choice->best;
         }
         oldest = choice->last_use < oldest->last_use ? choice : oldest;
     }
     *oldest = (Choice){*p, ask(library, product, p), ++library->calls};
-    return &oldest->algorithm;
+    return &oldest->best;
 }
 
-static void multiply(struct Library *library, cublasLtMatmulDesc_t product, const MatmulArgs *a,
-                     LibraryRoom room) {
+// A large product would be so slow without the library that it is better to say so.
+static void do_without(const MatmulArgs *a, const uint8_t *a_scales, const uint8_t *b_scales,
+                       cublasStatus_t status) {
+    enum { MOST_TERMS = 1 << 30 };
+    const int64_t depth = a->transpose_a ? a->a.rows : a->a.cols;
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED ||
+        max_i64(a->batch, 1) * tensor_elements(a->out) > MOST_TERMS / depth)
+        gpu_failed(cublasLtGetStatusString(status),
+                   string_format("cuBLASLt's product of %lld x %lld x %lld "
+                                 "(CUBLASLT_LOG_LEVEL=5 says more)",
+                                 (long long)a->out.rows, (long long)a->out.cols, (long long)depth));
+    multiply_plainly(a, a_scales, b_scales);
+}
+
+static void multiply(struct Library *library, const MatmulArgs *a, const uint8_t *a_scales,
+                     const uint8_t *b_scales, LibraryRoom room) {
     if (tensor_elements(a->out) == 0)
         return;
     const bool batched = a->batch > 1;
@@ -178,20 +189,23 @@ static void multiply(struct Library *library, cublasLtMatmulDesc_t product, cons
                               [D] = operand_of(a->out, batched * a->out_step, false)},
                              max_i64(a->batch, 1),
                              room.bytes};
+    cublasLtMatmulDesc_t product = a_scales ? library->scaled : library->plain;
     describe(library, product, &problem);
     const float alpha = 1, beta = tensor_present(a->addend) ? 1 : 0;
-    const cublasLtMatmulAlgo_t *algorithm = choose(library, product, &problem);
+    const cublasLtMatmulHeuristicResult_t *best = choose(library, product, &problem);
     const cublasLtMatrixLayout_t *layouts = library->layouts;
-    check(cublasLtMatmul(library->handle, product, &alpha, a->b.data, layouts[A], a->a.data,
-                         layouts[B], &beta, addend.data,
-                         layouts[addend.data == a->out.data ? D : C], a->out.data, layouts[D],
-                         algorithm, room.memory, (size_t)room.bytes, COMPUTE_STREAM),
-          "cublasLtMatmul");
+    cublasStatus_t status = best->state;
+    if (status == CUBLAS_STATUS_SUCCESS)
+        status = cublasLtMatmul(
+            library->handle, product, &alpha, a->b.data, layouts[A], a->a.data, layouts[B], &beta,
+            addend.data, layouts[addend.data == a->out.data ? D : C], a->out.data, layouts[D],
+            &best->algo, room.memory, (size_t)room.bytes, COMPUTE_STREAM);
+    if (status != CUBLAS_STATUS_SUCCESS)
+        do_without(a, a_scales, b_scales, status);
 }
 
 void library_multiply(const Backend *backend, const MatmulArgs *args, LibraryRoom room) {
-    struct Library *library = gpu_of(backend)->library;
-    multiply(library, library->plain, args, room);
+    multiply(gpu_of(backend)->library, args, NULL, NULL, room);
 }
 
 static Tensor codes_of(PackedMx packed, int64_t lanes) {
@@ -205,11 +219,11 @@ void library_multiply_packed(const Backend *backend, Tensor out, PackedMx a, Pac
     // The choice of an algorithm needs these too, though not what they point to.
     SET(MatmulDesc, library->scaled, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, void *, b.scales);
     SET(MatmulDesc, library->scaled, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, void *, a.scales);
-    multiply(library, library->scaled,
+    multiply(library,
              &(MatmulArgs){.out = out,
                            .a = codes_of(a, out.rows),
                            .b = codes_of(b, out.cols),
                            .addend = addend,
                            .transpose_b = true},
-             room);
+             a.scales, b.scales, room);
 }

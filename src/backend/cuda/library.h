@@ -1,7 +1,8 @@
 // Products on cuBLASLt. Sums are FP32, and the same call gives the same bits.
 //
 // The algorithms of the last few thousand shapes are remembered. A new shape costs the host a
-// query of the library, and no allocation here.
+// query of the library, and no allocation here. The library promises no algorithm for any given
+// shape and alignment, so a small product that it declines is made without it.
 #pragma once
 
 #include "backend/cuda/gpu.h"

@@ -20,6 +20,9 @@ void stage_slices(Tensor out, Tensor x, bool down, int count, uint32_t order);
 // out = addend + sums. Either may be absent, or be `out`.
 void add_sums(Tensor out, Tensor sums, Tensor addend);
 
+// In the library's place, and slowly. Factors that have scales are the codes of a PackedMx.
+void multiply_plainly(const MatmulArgs *args, const uint8_t *a_scales, const uint8_t *b_scales);
+
 #ifdef __cplusplus
 }
 #endif
