@@ -19,8 +19,10 @@ template <int LANES, bool DOWN, int THREADS> struct Feed {
     bool aligned;
     int rows[OWN_ROWS]; // for the next fetch, so that no copy waits for its index
 
+    // Even a lone row's stride counts, since the rows that are not read have addresses too.
     __device__ __forceinline__ explicit Feed(const Panel &p)
-        : panel(p), aligned(rows_aligned(*p.values) && p.values->cols % OCTET == 0) {
+        : panel(p), aligned(is_aligned(p.values->data, 16) &&
+                            (p.values->stride | p.values->cols) % OCTET == 0) {
         look_up_rows();
     }
 
