@@ -4,6 +4,7 @@
 #include "model/linear.h"
 #include "support/backends.h"
 #include "support/process.h"
+#include "support/ranks.h"
 #include "support/rig.h"
 
 static void *fixture(const char *name) {
@@ -225,6 +226,42 @@ static void fusing_swiglu_into_the_products_changes_no_bit(void **state) {
     rig_close(fused);
 }
 
+static _Thread_local struct {
+    const OpTable *ops;
+    int promises;
+} audit;
+
+// Only Blackwell acts on the promise, and a false one changes too few values to show in a gradient.
+static void audited_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
+    audit.promises += a->b_decoded;
+    audit.ops->matmul.run(backend, a, workspace);
+}
+
+static int promises_in_a_step(Job *job, const char *settings) {
+    Rig *rig = rig_open_as_rank(job, settings, NULL);
+    OpTable ops = *(audit.ops = rig->engine.device.backend.ops);
+    ops.matmul.run = audited_matmul;
+    rig->engine.device.backend.ops = &ops;
+    audit.promises = 0;
+    rig_step(rig, 0);
+    rig_close(rig);
+    return audit.promises;
+}
+
+// Each rank has two runs of a sequence: of one block each, and then of half a block more.
+static void audit_tensor_ranks(Job *job, void *unused) {
+#define GATHERED                                                           \
+    SMALL_MODEL "model.num_hidden_layers=2 precision=mxfp8 parallel.tp=2 " \
+                "train.global_batch=1 train.threads=1 "
+    const int whole = promises_in_a_step(job, GATHERED "train.seq_len=128"),
+              shifted = promises_in_a_step(job, GATHERED "train.seq_len=192");
+    CHECK(whole > shifted && shifted > 0, "%d and %d", whole, shifted);
+}
+
+static void a_gathered_input_counts_as_decoded_only_if_its_blocks_stay_whole(void **state) {
+    run_ranks(2, audit_tensor_ranks, NULL);
+}
+
 static void the_report_covers_just_the_quantised_layers(void **state) {
     const char *output =
         run_moxie(0, "train " SMALL_MODEL "data.mock=true train.steps=1 precision=mxfp8 "
@@ -256,6 +293,7 @@ int main(void) {
         TEST(the_three_products_match_the_emulation),
         TEST(the_model_is_near_bf16_and_saves_less),
         TEST(fusing_swiglu_into_the_products_changes_no_bit),
+        TEST(a_gathered_input_counts_as_decoded_only_if_its_blocks_stay_whole),
         TEST(the_report_covers_just_the_quantised_layers),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -61,7 +61,7 @@ static void expert_ranks_train_in_8_bits_as_one_gpu_does(void **state) {
 #define NARROW "train " RUN "device=cuda precision=mxfp8 "
     require_gpus(2);
     run_moxie(0, NARROW "out=one");
-    run_ranks(2, 0, NARROW "parallel.ep=2 parallel.dispatch=mxfp8 out=two");
+    run_ranks(2, 0, NARROW "parallel.ep=2 parallel.dispatch=mxfp8 parallel.capacity=0.8 out=two");
     assert_curves_agree("two", "one", "loss", 2e-3);
     assert_curves_agree("two", "one", "grad_norm", 2e-2);
 }
