@@ -65,10 +65,13 @@ static void embed_backward(Trial *t, const int64_t *n) {
                                            ids, n[3], n[4]});
 }
 
-// LayerNorm; inputs so small that epsilon matters; and as n[6], gains of the trial's type
+enum { F32_X = 1, F32_DY = 2 }; // whatever the trial's type
+
+// LayerNorm; inputs so small that epsilon matters; as n[6], gains of the trial's type; and as n[7],
+// the flags above
 static NormArgs norm_inputs(Trial *t, const int64_t *n) {
-    NormArgs args = {.x = normal(t, t->dtype, n[0], n[1], PADDED, n[3] ? 1e-3F : 3),
-                     .epsilon = 1e-5F};
+    const Dtype dtype = n[7] & F32_X ? DTYPE_F32 : t->dtype;
+    NormArgs args = {.x = normal(t, dtype, n[0], n[1], PADDED, n[3] ? 1e-3F : 3), .epsilon = 1e-5F};
     args.gain = normal(t, n[6] ? t->dtype : DTYPE_F32, 1, n[1], DENSE, 1);
     if (n[2])
         args.bias = normal(t, DTYPE_F32, 1, n[1], DENSE, 1);
@@ -86,7 +89,7 @@ static void norm_backward(Trial *t, const int64_t *n) {
     const NormArgs forward = norm_inputs(t, n);
     NormBackwardArgs args = {
         .x = forward.x, .gain = forward.gain, .epsilon = forward.epsilon, .dbias = forward.bias};
-    args.dy = normal(t, t->dtype, n[0], n[1], PADDED, 1);
+    args.dy = normal(t, n[7] & F32_DY ? DTYPE_F32 : t->dtype, n[0], n[1], PADDED, 1);
     if (!n[5])
         args.dgain = result(t, normal(t, DTYPE_F32, 1, n[1], DENSE, 1));
     if (n[2])
@@ -245,10 +248,16 @@ const Case ROW_CASES[] = {
     {OP_norm, norm, {17, 512}, ON_GPUS},
     {OP_norm, norm, {5, 1032, true}, ON_GPUS},
     {OP_norm, norm, {2, 8200}, ON_GPUS},
+    {OP_norm, norm, {2, 8192, [7] = F32_X}, ON_GPUS},
+    {OP_norm, norm, {35, 136, true, [7] = F32_X}, ON_GPUS},
     {OP_norm_backward, norm_backward, {9, 7168, false, false, 2, false, true}, ON_GPUS},
     {OP_norm_backward, norm_backward, {11, 1032, true, false, 1}, ON_GPUS},
     {OP_norm_backward, norm_backward, {130, 128, true, false, 0, true}, ON_GPUS},
     {OP_norm_backward, norm_backward, {9, 8200, true}, ON_GPUS},
+    {OP_norm_backward, norm_backward, {3, 8192, [4] = 2, [7] = F32_X | F32_DY}, ON_GPUS},
+    {OP_norm_backward, norm_backward, {70, 136, true, [7] = F32_X | F32_DY}, ON_GPUS},
+    {OP_norm_backward, norm_backward, {3, 6144, [4] = 1, [7] = F32_X}, ON_GPUS},
+    {OP_norm_backward, norm_backward, {35, 512, [7] = F32_DY}, ON_GPUS},
     {OP_rope, rope, {9, 64, 20, false, true}, ON_GPUS},
     {OP_rope, rope, {3, 24, 5, true, true}, ON_GPUS},
     {OP_swiglu, swiglu, {3, 2048, true, 2}, ON_GPUS},
@@ -259,6 +268,7 @@ const Case ROW_CASES[] = {
     {OP_embed_backward, embed_backward, {20000, 256, 40, 3, 2}, ON_REAL_GPUS},
     {OP_norm, norm, {1500, 6144}, ON_REAL_GPUS},
     {OP_norm_backward, norm_backward, {4200, 2048, false, false, 2}, ON_REAL_GPUS},
+    {OP_norm_backward, norm_backward, {4200, 2048, [4] = 2, [7] = F32_X | F32_DY}, ON_REAL_GPUS},
     {OP_rope, rope, {2048, 64, 64, true}, ON_REAL_GPUS},
     {OP_swiglu_backward, swiglu_backward, {3000, 2048, true, 2}, ON_REAL_GPUS},
     {OP_cross_entropy, cross_entropy, {64, 154880, 3, true}, ON_REAL_GPUS},

@@ -1,5 +1,6 @@
-// RMS norm and LayerNorm. With HELD, rows are plain and stay in registers from one pass over
-// them to the next; without it, any row is read again from the cache. Both give the same bits.
+// RMS norm and LayerNorm. With HELD, rows stay in registers from one pass over them to the next:
+// x and dy are whole, aligned octets of the types X and DY, and the other rows are plain. Without
+// it, any row of any type is read again from the cache. Both give the same bits.
 #include "backend/cuda/kernels/octets.cuh"
 #include "backend/cuda/kernels/teams.cuh"
 
@@ -45,25 +46,32 @@ template <bool HELD> struct Share {
     }
 };
 
-// That share of a tensor, which is zeros if the tensor is absent.
-template <bool HELD> struct Input {
+// That share of a tensor, which is zeros if the tensor is absent. Only HELD heeds TYPE.
+template <bool HELD, Dtype TYPE> struct Input {
     const Share<HELD> &share;
     const Tensor &tensor;
-    uint4 held[TEAM_OCTETS] = {};
+    Fetched held[TEAM_OCTETS] = {};
 
     __device__ __forceinline__ Input(const Share<HELD> &own, const Tensor &t)
         : share(own), tensor(t) {
         if constexpr (HELD) {
             share.each([&](int k) {
                 if (t.data)
-                    held[k] = Access<HELD>::start(t, own.row, own.col(k)).low;
+                    held[k] = fetch_aligned(typed(), own.row, own.col(k));
             });
         }
     }
 
+    // The compiler then leaves out the code and the registers for the other type.
+    __device__ __forceinline__ Tensor typed() const {
+        Tensor t = tensor;
+        t.dtype = TYPE;
+        return t;
+    }
+
     __device__ __forceinline__ Octet operator[](int k) const {
         if constexpr (HELD)
-            return unpack_octet(held[k]);
+            return widen(typed(), held[k]);
         else
             return widen(tensor, fetch(tensor, share.row, share.col(k)));
     }
@@ -79,7 +87,7 @@ template <bool HELD> struct Input {
 
 // NOLINTEND(misc-non-private-member-variables-in-classes)
 
-template <bool HELD> __device__ __forceinline__ float mean_of(const Input<HELD> &x) {
+template <bool HELD, Dtype X> __device__ __forceinline__ float mean_of(const Input<HELD, X> &x) {
     float sum[1] = {};
     x.share.each([&](int k) {
         const Octet o = x[k];
@@ -95,12 +103,12 @@ __device__ __forceinline__ float scale_of(float squares, int64_t cols, float eps
     return 1 / sqrtf(squares / (float)cols + epsilon);
 }
 
-template <bool HELD>
+template <bool HELD, Dtype X = DTYPE_BF16>
 __global__ void __launch_bounds__(TEAM_BLOCK)
     normalize(const __grid_constant__ NormArgs a, int team_size) {
     const Team team = own_team(team_size);
     const Share<HELD> share(team, (int64_t)blockIdx.x * team.count + team.index, a.x);
-    const Input<HELD> x(share, a.x);
+    const Input<HELD, X> x(share, a.x);
     const float mean = a.bias.data ? mean_of(x) : 0;
     float squares[1] = {};
     share.each([&](int k) {
@@ -139,10 +147,12 @@ __device__ __forceinline__ void add_running(float *running, int k, const Octet &
     }
 }
 
-template <bool HELD>
+template <bool HELD, Dtype X, Dtype DY>
 __device__ __forceinline__ void row_backward(const NormBackwardArgs &a, const Share<HELD> &share,
                                              float *dgain, float *dbias) {
-    const Input<HELD> x(share, a.x), dy(share, a.dy), addend(share, a.addend);
+    const Input<HELD, X> x(share, a.x);
+    const Input<HELD, DY> dy(share, a.dy);
+    const Input<HELD, DTYPE_BF16> addend(share, a.addend);
     const float mean = a.dbias.data ? mean_of(x) : 0;
     enum { SQUARES, U, UX, SUMS }; // u = gain * dy, and x is less its mean
     float sums[SUMS] = {};
@@ -177,7 +187,7 @@ __device__ __forceinline__ void row_backward(const NormBackwardArgs &a, const Sh
     });
 }
 
-template <bool HELD>
+template <bool HELD, Dtype X = DTYPE_BF16, Dtype DY = DTYPE_BF16>
 __global__ void __launch_bounds__(TEAM_BLOCK, 2)
     normalize_backward(const __grid_constant__ NormBackwardArgs a, int team_size, NormRoom room) {
     const Team team = own_team(team_size);
@@ -189,7 +199,8 @@ __global__ void __launch_bounds__(TEAM_BLOCK, 2)
         reinterpret_cast<float4 *>(running)[i] = make_float4(0, 0, 0, 0);
     for (int64_t first = (int64_t)blockIdx.x * team.count; first < a.x.rows;
          first += (int64_t)gridDim.x * team.count)
-        row_backward(a, Share<HELD>(team, first + team.index, a.x), running, running + each);
+        row_backward<HELD, X, DY>(a, Share<HELD>(team, first + team.index, a.x), running,
+                                  running + each);
 
     __syncthreads();
     for (int gradient = 0; gradient < room.gradients; gradient++) {
@@ -228,24 +239,41 @@ __global__ void join_blocks(float *dgain, float *dbias, int64_t cols, NormRoom r
 }
 
 bool can_hold(Tensor x, Tensor gain) {
-    return are_plain(x) && x.cols <= TEAM_COLS && rows_aligned(gain);
+    return x.cols % OCTET == 0 && x.cols <= TEAM_COLS && rows_aligned(x) && rows_aligned(gain);
+}
+
+auto forward_kernel(const NormArgs *a) {
+    if (!can_hold(a->x, a->gain) || !are_plain(a->out) || !rows_aligned(a->bias))
+        return normalize<false>;
+    return a->x.dtype == DTYPE_F32 ? normalize<true, DTYPE_F32> : normalize<true, DTYPE_BF16>;
+}
+
+template <Dtype X> auto held_backward_kernel(Dtype dy) {
+    return dy == DTYPE_F32 ? normalize_backward<true, X, DTYPE_F32>
+                           : normalize_backward<true, X, DTYPE_BF16>;
+}
+
+// In BF16 training x is F32 where it is the residual stream, and dy where it is a sum of several
+// gradients. The model has all four pairs.
+auto backward_kernel(const NormBackwardArgs *a) {
+    if (!can_hold(a->x, a->gain) || !rows_aligned(a->dy) || !are_plain(a->dx, a->addend))
+        return normalize_backward<false>;
+    return a->x.dtype == DTYPE_F32 ? held_backward_kernel<DTYPE_F32>(a->dy.dtype)
+                                   : held_backward_kernel<DTYPE_BF16>(a->dy.dtype);
 }
 
 } // namespace
 
 void cuda_norm(const Backend *, const NormArgs *a, Workspace *) {
-    const bool held = can_hold(a->x, a->gain) && are_plain(a->out) && rows_aligned(a->bias);
-    launch(held ? normalize<true> : normalize<false>, team_launch(a->x), *a, team_size(a->x.cols));
+    launch(forward_kernel(a), team_launch(a->x), *a, team_size(a->x.cols));
 }
 
 void cuda_norm_backward(const Backend *, const NormBackwardArgs *a, Workspace *workspace) {
     const NormRoom room = norm_backward_room(a, workspace);
-    const bool held = can_hold(a->x, a->gain) && are_plain(a->dx, a->dy, a->addend);
     const size_t running_bytes =
         room.running ? 0 : sizeof(float[TEAM_COLS]) * (size_t)room.gradients;
-    launch(held ? normalize_backward<true> : normalize_backward<false>,
-           {{room.blocks}, TEAM_BLOCK, sizeof(TeamSums) + running_bytes}, *a, team_size(a->x.cols),
-           room);
+    launch(backward_kernel(a), {{room.blocks}, TEAM_BLOCK, sizeof(TeamSums) + running_bytes}, *a,
+           team_size(a->x.cols), room);
     if (room.gradients)
         launch(join_blocks,
                {{ceil_div(a->x.cols, WARP), room.gradients}, JOIN_WARPS * WARP, sizeof(JoinedSums)},
