@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness import BENCH, MOXIE, Run, Workload, print_heading, print_row, run_moxie
@@ -19,7 +19,6 @@ GLM, V3, LONG = (
     Workload("gpu_v3", 4, 4096),
     Workload("gpu_glm", 1, 16384),
 )
-TARGET_RATIO, TARGET_SHARE = 2, 0.4
 
 # For a rehearsal, which shows only that every part runs.
 SMALL = {
@@ -48,6 +47,7 @@ SMALL = {
 class Bench:
     python: str | None  # with PyTorch and transformers
     small_configs: Path | None  # in a rehearsal
+    failures: list[str] = field(default_factory=list)
 
     @property
     def steps(self) -> int:
@@ -65,9 +65,14 @@ class Bench:
         small.config.write_text(json.dumps({k: SMALL.get(k, v) for k, v in config.items()}))
         return small
 
-    def run(self, workload: Workload, changes: dict[str, object], steps: int = 0) -> Run:
+    def run(self, workload: Workload, changes: dict[str, object], steps: int = 0) -> Run | None:
         settings = {"device": "cuda", "train.micro_batch": 1, **changes}
-        return run_moxie(workload, steps or self.steps, settings)
+        try:
+            return run_moxie(workload, steps or self.steps, settings)
+        except SystemExit as failure:  # the other runs may still have something to say
+            self.failures.append(str(failure))
+            print(failure, file=sys.stderr)
+            return None
 
     def peer_seconds(self, workload: Workload) -> float | None:
         """The better of two set-ups, in BF16 throughout, with fused AdamW and no compiling."""
@@ -77,7 +82,7 @@ class Bench:
             choices |= {"malloc": "default", "compile": "no", "device": self.peer_device}
             choices["micro-batches"] = str(workload.sequences)
             try:
-                run = run_peer(Setup(str(self.python), 4, choices), workload, self.steps, 40)
+                run = run_peer(Setup(str(self.python), 4, choices), workload, self.steps, 70)
                 times.append(statistics.median(run.seconds))
             except PeerError as error:
                 print(f"the peer failed with {experts} experts: {error}", file=sys.stderr)
@@ -106,7 +111,9 @@ def makers_peak() -> float | None:
     return None
 
 
-def print_kernels(title: str, run: Run, peer_rates: dict[str, float]) -> None:
+def print_kernels(title: str, run: Run | None, peer_rates: dict[str, float]) -> None:
+    if not run:
+        return
     ops: dict[str, list[dict[str, float]]] = defaultdict(list)
     for event in run.trace["traceEvents"]:
         if event.get("cat") == "op":
@@ -125,9 +132,7 @@ def print_kernels(title: str, run: Run, peer_rates: dict[str, float]) -> None:
 
 def print_steps(bench: Bench) -> None:
     peak = makers_peak()
-    print(
-        f"\nWhole steps. The targets are {TARGET_RATIO}x the peer and {TARGET_SHARE:.0%} of the peak."
-    )
+    print("\nWhole steps. The targets are twice the peer's speed, and 40% of the peak.")
     print_heading(
         "Proxy",
         "Settings",
@@ -146,7 +151,8 @@ def print_steps(bench: Bench) -> None:
     ]
     for original, changes in variants:
         workload = bench.sized(original)
-        run = bench.run(workload, changes)
+        if not (run := bench.run(workload, changes)):
+            continue
         seconds, tokens, tflops = (
             statistics.median(step[key] for step in run.steps)
             for key in ("step_time_s", "tokens_per_s", "model_tflops_per_device")
@@ -191,8 +197,9 @@ def main() -> None:
         sys.exit(f"there is no {MOXIE}; MOXIE_PROGRAM names the CUDA build")
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(args.python if has_peer else None, Path(folder) if args.rehearse else None)
-        print_steps(bench)
         print_profiles(bench)
+        print_steps(bench)
+    sys.exit(bool(bench.failures))
 
 
 if __name__ == "__main__":

@@ -24,8 +24,10 @@ find_library(CUBLASLT_LIBRARY NAMES cublasLt libcublasLt.so.13 HINTS ${CUDAToolk
 
 # The kernels use nothing that Hopper's PTX lacks, so it is made once and assembled for each GPU.
 set(MOXIE_GPUS sm_90a,sm_100a,sm_103a CACHE STRING "The GPUs to build for")
-set(NVCC_FLAGS -std=c++20 -O3 --fmad=false -lineinfo -I${PROJECT_SOURCE_DIR}/src
-               -I${PROJECT_SOURCE_DIR}/tests "-gencode=arch=compute_90,code=[${MOXIE_GPUS}]"
+set(MOXIE_NVCC_FLAGS "" CACHE STRING "Further flags for nvcc, such as -lineinfo")
+set(NVCC_FLAGS ${MOXIE_NVCC_FLAGS} -std=c++20 -O3 --fmad=false --compress-mode=size
+               -Xfatbin=-compress-all -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/tests
+               "-gencode=arch=compute_90,code=[${MOXIE_GPUS}]"
                -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
                $<$<BOOL:${MOXIE_WERROR}>:-Werror=all-warnings>)
 

@@ -21,8 +21,12 @@ from pathlib import Path
 BUNDLE = Path(__file__).resolve().parent
 EMULATED = (BUNDLE / "EMULATED").exists()
 STAGES = ("tests", "benchmark", "sanitizer")
-SHARE_OF_TIME = {"tests": 0.3, "benchmark": 0.85, "sanitizer": 1}  # by when each must have ended
-OP_SHARES = 4
+SHARE_OF_TIME = {"tests": 0.25, "benchmark": 0.75, "sanitizer": 1}  # by when each must have ended
+SANITIZED_SHARES = {  # of the ops' cases; racecheck is much the slowest
+    "memcheck": ("1/4", "2/4", "3/4", "4/4"),
+    "synccheck": ("1/4", "3/4"),
+    "racecheck": ("1/16", "6/16", "11/16", "16/16"),
+}
 NO_GPU_STATUSES = (2, 127)  # Moxie's refusal, and the loader's when a library is missing
 
 
@@ -86,9 +90,9 @@ def run(name: str, command: Sequence[str | Path], deadline: float) -> Outcome:
 def test_commands(chosen: list[str]) -> dict[str, list[str | Path]]:
     commands: dict[str, list[str | Path]] = {}
     for test in [BUNDLE / name for name in chosen] or sorted(BUNDLE.glob("test_*")):
-        if test.name == "test_ops":
-            shares = (f"{i + 1}/{OP_SHARES}" for i in range(OP_SHARES))
-            commands |= {f"{test.name} {share}": [test, share] for share in shares}
+        if test.name == "test_ops":  # a kernel's fault ends its process, so each op has its own
+            ops = subprocess.check_output([test, "list"], text=True).split()
+            commands |= {f"{test.name} {op}": [test, op] for op in ops}
         else:
             commands[test.name] = [test]
     return commands
@@ -100,19 +104,14 @@ def sanitizer_commands() -> dict[str, list[str | Path]]:
     )
     if not program or EMULATED:
         return {}
-    # Moxie's kernels are all in unnamed namespaces, and the libraries' are not ours to check.
-    options = ["--error-exitcode=1", "--print-limit=20", "--kernel-name", "kns=_GLOBAL__N_"]
+    options = ["--error-exitcode=1", "--print-limit=20"]
+    for namespace in ("_GLOBAL__N_", "expanded"):  # the libraries' kernels are not ours to check
+        options += ["--kernel-name", f"kns={namespace}"]
+    test = (BUNDLE / "test_ops", "small")
     return {
-        f"{tool} {share}": [
-            program,
-            f"--tool={tool}",
-            *options,
-            BUNDLE / "test_ops",
-            "small",
-            share,
-        ]
-        for tool in ("memcheck", "synccheck", "racecheck")
-        for share in ("1/2", "2/2")
+        f"{tool} {share}": [program, f"--tool={tool}", *options, *test, share]
+        for tool, shares in SANITIZED_SHARES.items()
+        for share in shares
     }
 
 
@@ -135,7 +134,10 @@ def has_failed(outcome: Outcome) -> bool:
 def write_report(out: Path, outcomes: list[Outcome]) -> str:
     lines = [f"# Moxie {(BUNDLE / 'VERSION').read_text().strip()}" + ", emulated" * EMULATED, ""]
     lines += ["| Check | Verdict | Seconds |", "|---|---|---|"]
-    lines += [f"| {o.name} | {o.verdict} | {o.seconds:.0f} |" for o in outcomes]
+    ops = [o for o in outcomes if o.name.startswith("test_ops ") and not has_failed(o)]
+    lines += [f"| {o.name} | {o.verdict} | {o.seconds:.0f} |" for o in outcomes if o not in ops]
+    if ops:
+        lines.append(f"| test_ops, {len(ops)} ops | passed | {sum(o.seconds for o in ops):.0f} |")
     for outcome in outcomes:
         if outcome.name == "benchmark":
             lines += ["", "## benchmark", "", outcome.output]

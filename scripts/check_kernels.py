@@ -12,10 +12,24 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 GPUS = ("sm_90a", "sm_100a", "sm_103a")
-# Kernels by their file and a part of their name.
-ON_TENSOR_CORES = TENSOR_CORE_LIST
-# A product, a fragment's load, and an asynchronous copy.
-INSTRUCTIONS = ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS")
+PRODUCT = ("HMMA.16816.F32.BF16",)
+PIPELINED = (*PRODUCT, "LDSM", "LDGSTS")  # with ldmatrix and cp.async
+
+# The instructions that each kernel of that name must have.
+ON_TENSOR_CORES = {
+    "apply_experts": PIPELINED,
+    "sum_expert_gradients": PIPELINED,
+    "attend": PIPELINED,
+    "find_query_gradients": PIPELINED,
+    "find_key_gradients": PIPELINED,
+    "find_products": PIPELINED,
+    "find_dqueries": PIPELINED,
+    "find_key_rows": PIPELINED,
+    "rank_in_tiles": PIPELINED,
+    "go_back_by_query": PIPELINED,
+    "go_back_by_key": PIPELINED,
+    "sum_heads_in_tiles": PRODUCT,
+}
 
 
 def output_of(*command: str | Path, folder: Path | None = None) -> str:
@@ -30,19 +44,21 @@ def resources(cubin: Path) -> dict[str, dict[str, int]]:
     }
 
 
-def is_hot(kernel: str) -> bool:
-    return any(name in kernel for name in ON_TENSOR_CORES)
+def hot_name(kernel: str) -> str | None:
+    """A mangled name has each part's length before it."""
+    return next((name for name in ON_TENSOR_CORES if f"{len(name)}{name}" in kernel), None)
 
 
 def faults_of(cubin: Path, kernels: dict[str, dict[str, int]]) -> list[str]:
     faults = [f"{name} spills" for name, use in kernels.items() if use["STACK"] or use["LOCAL"]]
-    if any(map(is_hot, kernels)):
+    if any(map(hot_name, kernels)):
         parts = re.split(
             r"^\.text\.(\S+):$", output_of("nvdisasm", "-c", "-ndf", cubin), flags=re.M
         )
         code = dict(zip(parts[1::2], parts[2::2], strict=True))
-        for name in filter(is_hot, kernels):
-            faults += [f"{name} has no {i}" for i in INSTRUCTIONS if i not in code[name]]
+        for kernel in kernels:
+            wanted = ON_TENSOR_CORES.get(hot_name(kernel) or "", ())
+            faults += [f"{kernel} has no {i}" for i in wanted if i not in code[kernel]]
     return [f"{cubin.name}: {fault}" for fault in faults]
 
 
@@ -58,13 +74,12 @@ def main() -> None:
         names[cubin.stem.rpartition(".")[2]] |= kernels.keys()
     everywhere = set().union(*names.values())
     faults += [f"not all kernels are built for {gpu}" for gpu in GPUS if names[gpu] != everywhere]
-    faults += [f"no kernel is {n}" for n in ON_TENSOR_CORES if not any(n in k for k in everywhere)]
+    hot = list(filter(None, map(hot_name, everywhere)))
+    faults += [f"no kernel is called {name}" for name in ON_TENSOR_CORES if name not in hot]
     if faults:
         sys.exit("\n".join(faults))
-    hot = sum(map(is_hot, everywhere))
-    print(
-        f"{len(everywhere)} kernels for {', '.join(GPUS)}: none spills, and the {hot} that should use tensor cores do."
-    )
+    print(f"{len(everywhere)} kernels for {', '.join(GPUS)}:", end=" ")
+    print(f"none spills, and the {len(hot)} that should use the tensor cores do.")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ if [ ! -x $tools/bin/mypy ]; then
     python3 -m venv $tools
     $tools/bin/pip install --quiet --disable-pip-version-check 'ruff==0.8.*' 'mypy==1.13.*'
 fi
-mapfile -t c_files < <(find src tests bench -name '*.[ch]')
+mapfile -t c_files < <(find src tests bench -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
 if [ "${1:-}" = --fix ]; then
     clang-format -i "${c_files[@]}"
@@ -22,7 +22,7 @@ if [ "${1:-}" = --fix ]; then
 fi
 
 clang-format --dry-run --Werror "${c_files[@]}"
-shellcheck .ci/run scripts/*.sh
+shellcheck .ci/run scripts/*.sh tests/cuda/*.sh
 $tools/bin/ruff format --check --quiet
 $tools/bin/ruff check --quiet
 $tools/bin/mypy
@@ -42,8 +42,9 @@ compgen -G '/usr/lib/llvm-*/lib/clang/*/include/omp.h' >/dev/null || scripts/set
 # The analyzer follows so many steps from each function. Clang's own 225000 takes four times as long.
 analysis=(--extra-arg={-Xclang,-analyzer-config,-Xclang,"max-nodes=${ANALYZER_STEPS:-25000}"})
 export GLIBC_TUNABLES=glibc.malloc.top_pad=67108864 # else it returns each file's memory, and faults it in again
+gpu_sources='(/|^)(src/backend/cuda/[a-z_]+|src/comm/nccl[a-z_]*|tests/cuda/.*|tests/emulator/.*)\.c$'
 tidy() { # the sources of build folder $1 that match $2
-    sed -n 's/.*"file": "\(.*\)".*/\1/p' "$1/compile_commands.json" | grep -v /shipped_files.c | grep -E "$2" | sort -u |
+    sed -n 's/.*"file": "\(.*\)".*/\1/p' "$1/compile_commands.json" | grep -vE "/shipped_files.c|$gpu_sources" | grep -E "$2" | sort -u |
         xargs -d '\n' -P "$(nproc)" -n "$3" clang-tidy -p "$1" --quiet "${analysis[@]}" "${@:4}" 2> >(grep -v 'warnings\? generated' >&2)
 }
 tidy build . 8
@@ -55,4 +56,13 @@ fi
 if [ -e build/arm/compile_commands.json ]; then # make test-arm leaves it
     tidy build/arm '/(processor_arm|neon/gemm_bf16)\.c$' 1 --extra-arg={--target=aarch64-linux-gnu,-Wno-ignored-optimization-argument}
 fi
+# The GPU's sources need NVIDIA's headers. Its kernels are read as the emulator compiles them.
+# shellcheck disable=SC2016
+mapfile -t headers < <(scripts/with-cuda.sh bash -c 'printf -- "-isystem%s/include\n" "$(dirname "$(command -v nvcc)")/.." ${NCCL_ROOT:+"$NCCL_ROOT"}')
+tidy_gpu() { # the sources that match $1, with those flags
+    printf '%s\n' "${c_files[@]}" | grep -E "$1" | xargs -d '\n' -P "$(nproc)" -I{} clang-tidy --quiet "${analysis[@]}" {} -- \
+        "${@:2}" "${headers[@]}" -I"$PWD"/{src,tests} -D_GNU_SOURCE -D{ROOT,MOXIE}='""' 2> >(grep -v 'warnings\? generated' >&2)
+}
+tidy_gpu "$gpu_sources" -std=c11
+tidy_gpu '\.cu$' -x c++ -std=c++20 -I"$PWD"/tests/emulator/include
 echo "Lint and type checks passed."

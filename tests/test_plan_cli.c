@@ -131,6 +131,23 @@ static void a_written_recipe_means_the_same_from_anywhere(void **state) {
     assert_string_equal(resolved("b/flat.yaml"), resolved(nulls));
 }
 
+static void the_hardware_decides_the_device(void **state) {
+    const char *output = run_moxie(2, "plan tiny device=cuda");
+    assert_contains(output, "needs --hardware");
+    output = run_moxie(2, "train tiny data.mock=true device=cuda");
+    assert_contains(output, "make CUDA=1");
+
+    write_text("bare.yaml", "extends: h100\nfamily: none\n");
+    const char *const HARDWARE[] = {"bare.yaml", "H100"};
+    int64_t bytes[2];
+    for (int i = 0; i < 2; i++) {
+        output =
+            run_moxie(0, "plan tiny device=cuda precision=mxfp8 --json --hardware %s", HARDWARE[i]);
+        bytes[i] = strtoll(strchr(strstr(output, "arena_bytes"), ':') + 1, NULL, 10);
+    }
+    assert_true(bytes[0] > 0 && bytes[1] > bytes[0]); // by the kernels' workspace
+}
+
 static void bad_requests_are_refused_and_lose_nothing(void **state) {
     static const char *const CASES[][2] = {
         {"--devices 0", "must be at least 1"},
@@ -216,6 +233,7 @@ int main(void) {
         TEST(the_largest_value_says_when_memory_is_not_the_limit),
         TEST(a_search_keeps_the_default_batch_and_gives_advice_that_can_be_typed),
         TEST(a_written_recipe_means_the_same_from_anywhere),
+        TEST(the_hardware_decides_the_device),
         TEST(bad_requests_are_refused_and_lose_nothing),
         TEST(the_largest_model_that_the_settings_allow_does_not_overflow),
         TEST(recipes_are_listed_and_shown),

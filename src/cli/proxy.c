@@ -13,15 +13,15 @@ enum { PARAMETERS, MEMORY, HARDWARE, DEVICES, OUT, OPTION_COUNT };
 // What is free now may not be later.
 static const double LOCAL_SHARE = 0.8;
 
-// The proxy's cluster is not the original's, so the command line's cluster.* and device go to
-// another draft.
+// The proxy's cluster is not the original's, so the command line's cluster.* go to another draft.
+// Its device goes to both.
 static Draft take_cluster(Draft *draft) {
     Draft cluster = {0}, rest = {draft->name};
     for (size_t i = 0; i < draft->overrides.count; i++) {
         const char *setting = draft->overrides.items[i];
-        const bool places =
-            starts_with_any_case(setting, "cluster.") || starts_with_any_case(setting, "device=");
-        draft_set(places ? &cluster : &rest, "%s", setting);
+        draft_set(strncasecmp(setting, "cluster.", 8) == 0 ? &cluster : &rest, "%s", setting);
+        if (starts_with_any_case(setting, "device="))
+            draft_set(&cluster, "%s", setting);
     }
     draft_free(draft);
     *draft = rest;

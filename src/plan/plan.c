@@ -87,17 +87,21 @@ static int used_domain(const Hardware *hardware, int64_t devices, int64_t ep) {
     return (int)best;
 }
 
-// The hardware decides the device, on which some defaults depend.
-static bool load_for_hardware(Plan *plan, const Draft *draft, Error *error) {
+// The hardware decides the device, on which some defaults depend. A recipe that left the device
+// open is still written without one.
+static bool load_for_hardware(Recipe *recipe, const Draft *draft, const Hardware *hardware,
+                              Error *error) {
+    if (!draft_load(draft, recipe, NULL, error))
+        return false;
+    const bool on_gpu = recipe->train.device == DEVICE_CUDA;
+    if (on_gpu ? hardware->kind != HARDWARE_CPU : !hardware->family)
+        return true;
+    const Source source = recipe_source(recipe, "device");
     Draft placed = draft_copy(draft);
-    if (plan->hardware->family)
-        draft_set(&placed, "device=cuda");
-    bool ok = draft_load(&placed, &plan->recipe, NULL, error);
-    if (ok && plan->hardware->kind == HARDWARE_CPU && plan->recipe.train.device != DEVICE_CPU) {
-        recipe_free(&plan->recipe);
-        draft_set(&placed, "device=cpu");
-        ok = draft_load(&placed, &plan->recipe, NULL, error);
-    }
+    draft_set(&placed, "device=%s", on_gpu ? "cpu" : "cuda");
+    recipe_free(recipe);
+    const bool ok = draft_load(&placed, recipe, NULL, error);
+    recipe->sources[setting_find(SETTINGS, "device") - SETTINGS] = source;
     draft_free(&placed);
     return ok;
 }
@@ -105,7 +109,7 @@ static bool load_for_hardware(Plan *plan, const Draft *draft, Error *error) {
 static bool lay_out(Plan *plan, const Draft *draft, bool explains, Error *error) {
     Recipe *recipe = &plan->recipe;
     const Hardware *hardware = plan->hardware;
-    if (!load_for_hardware(plan, draft, error))
+    if (!load_for_hardware(recipe, draft, hardware, error))
         return false;
     const int64_t devices = recipe_devices(recipe);
     if (devices > MOST_DEVICES)

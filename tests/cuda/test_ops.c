@@ -3,6 +3,7 @@
 //     OP, OP:CASE  those; a case that is named runs even if it is too large to emulate often
 //     I/N          every Nth case from the Ith on
 //     small        not the large ones, and each only once in each type, for compute-sanitizer
+//     list         none: it prints the ops' names
 #include "cuda/support/gpus.h"
 #include "cuda/support/remote.h"
 
@@ -129,6 +130,11 @@ static void products_of_random_shape(void **state) {
 
 int main(int count, char **arguments) {
     choices = arguments + 1;
+    if (is_named("list")) {
+        for (int op = 0; op < OP_COUNT; op++)
+            puts(op_name((Op)op));
+        return 0;
+    }
     small = is_named("small");
     for (char **choice = choices; *choice; choice++) {
         if (strchr(*choice, '/'))

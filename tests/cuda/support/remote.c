@@ -2,10 +2,13 @@
 
 #include <sanitizer/asan_interface.h>
 
+enum { GAP_BYTES = 4096, CANARY = 0xFF };
+
+// Each copy is followed by a gap, which AddressSanitizer guards, and which must keep its bytes.
 typedef struct {
     Trial *trial;
     Device gpu;
-    Tensor copies[MOST_TENSORS];
+    Tensor copies[MOST_TENSORS], gaps[MOST_TENSORS];
     bool mxfp8;
 } Remote;
 
@@ -29,9 +32,16 @@ static void send_tensors(Remote *remote) {
         const Tensor tensor = remote->trial->tensors[i];
         remote->copies[i] = saved_tensor(gpu, "copy", tensor.dtype, tensor.rows, tensor.cols);
         device_write(gpu, remote->copies[i], tensor.data);
-        const Tensor gap = saved_tensor(gpu, "gap", DTYPE_U8, 1, 4096);
-        if (!gpu->arena.dry)
-            ASAN_POISON_MEMORY_REGION(gap.data, (size_t)tensor_bytes(gap));
+        saved_tensor(gpu, "gap", DTYPE_U8, 1, GAP_BYTES);
+        const Tensor gap = remote->gaps[i] = (Tensor){remote->copies[i].data + tensor_bytes(tensor),
+                                                      DTYPE_U8, 1, GAP_BYTES, GAP_BYTES};
+        if (!gpu->arena.dry) {
+            char canaries[GAP_BYTES];
+            ASAN_UNPOISON_MEMORY_REGION(gap.data, GAP_BYTES);
+            device_write(gpu, gap, memset(canaries, CANARY, GAP_BYTES));
+            ASAN_POISON_MEMORY_REGION(
+                gap.data, (size_t)(tensor_room(tensor) - tensor_bytes(tensor)) + GAP_BYTES);
+        }
     }
 }
 
@@ -45,8 +55,14 @@ static void open_and_send(Remote *remote) {
 
 static void fetch_and_close(Remote *remote) {
     const Backend backend = remote->gpu.backend;
-    for (int i = 0; i < remote->trial->tensor_count; i++)
+    for (int i = 0; i < remote->trial->tensor_count; i++) {
+        uint8_t canaries[GAP_BYTES];
         device_read(&remote->gpu, remote->trial->tensors[i].data, remote->copies[i]);
+        ASAN_UNPOISON_MEMORY_REGION(remote->gaps[i].data, GAP_BYTES);
+        device_read(&remote->gpu, canaries, remote->gaps[i]);
+        CHECK(canaries[0] == CANARY && memcmp(canaries, canaries + 1, GAP_BYTES - 1) == 0,
+              "an op wrote past the end of its case's tensor %d", i);
+    }
     device_close(&remote->gpu);
     remote->gpu = device_dry(backend);
 }

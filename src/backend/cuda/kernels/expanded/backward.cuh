@@ -62,8 +62,9 @@ weigh_pairs(BackwardTiles<S> &tiles, const Problem &p, const Sweep &sweep, const
     if (team_index() == 0) {
         const Mask mask(p.sequences, sweep, held, passing, at);
         add_dots(dots, kept, queries.first, at.m, keys.first, at.n);
-        const float scale = p.scale * LOG2_E;
-        for_each_sum(dots, [&](float &x, int r) { x = fmaf(x, scale, -LOG2_E * statistics.v[r]); });
+        const float scale = p.scale * LOG2_OF_E;
+        for_each_sum(dots,
+                     [&](float &x, int r) { x = fmaf(x, scale, -LOG2_OF_E * statistics.v[r]); });
         mask.apply(dots, p.sequences, sweep, held, at);
         for_each_sum(dots, [](float &x, int) { x = fast_exp2(x); });
         store_blocks<2>(tiles.probabilities, at.m, at.n, dots);

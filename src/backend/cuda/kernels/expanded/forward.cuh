@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         const Mask mask(s, sweep, held, tile, patch);
         Sums logits[2][2] = {};
         add_dots(logits, kept, queries, m, tiles.keys[tile & 1], patch.n);
-        const float scale = p.scale * LOG2_E;
+        const float scale = p.scale * LOG2_OF_E;
         for_each_sum(logits, [&](float &x, int) { x *= scale; });
         mask.apply(logits, s, sweep, held, patch);
         softmax.note_largest(logits, tiles.notes);

@@ -5,7 +5,7 @@
 
 namespace expanded {
 
-constexpr float LOG2_E = 1.4426950408889634F, LN_2 = 0.6931471805599453F;
+constexpr float LN_2 = 0.6931471805599453F;
 
 // The widths that a kernel is compiled for. Narrower heads are padded with zeros. A tile of
 // queries or keys has their own part, and from column OWN the shared one.

@@ -36,6 +36,7 @@ inline void cp_async_4(void *to, const void *from, int bytes) {
 }
 
 inline void cp_async_16_if(void *to, const void *from, bool reads) {
+    RULE((uintptr_t)from % 16 == 0, "cp.async is misaligned, though it reads nothing");
     emulator_copy_start(to, reads ? from : nullptr, 16, reads ? 16 : 0);
 }
 
