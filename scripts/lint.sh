@@ -40,7 +40,8 @@ done
 # clang-tidy needs Clang's own omp.h, since it cannot parse GCC's.
 compgen -G '/usr/lib/llvm-*/lib/clang/*/include/omp.h' >/dev/null || scripts/setup.sh :libomp-dev
 # The analyzer follows so many steps from each function. Clang's own 225000 takes four times as long.
-analysis=(--extra-arg={-Xclang,-analyzer-config,-Xclang,"max-nodes=${ANALYZER_STEPS:-25000}"})
+analyze() { analysis=(--extra-arg={-Xclang,-analyzer-config,-Xclang,"max-nodes=${ANALYZER_STEPS:-$1}"}); }
+analyze 25000
 export GLIBC_TUNABLES=glibc.malloc.top_pad=67108864 # else it returns each file's memory, and faults it in again
 gpu_sources='(/|^)(src/backend/cuda/[a-z_]+|src/comm/nccl[a-z_]*|tests/cuda/.*|tests/emulator/.*)\.c$'
 tidy() { # the sources of build folder $1 that match $2
@@ -64,5 +65,6 @@ tidy_gpu() { # the sources that match $1, with those flags
         "${@:2}" "${headers[@]}" -I"$PWD"/{src,tests} -D_GNU_SOURCE -D{ROOT,MOXIE}='""' 2> >(grep -v 'warnings\? generated' >&2)
 }
 tidy_gpu "$gpu_sources" -std=c11
+analyze 5000 # their unrolled loops would use up any number
 tidy_gpu '\.cu$' -x c++ -std=c++20 -I"$PWD"/tests/emulator/include
 echo "Lint and type checks passed."

@@ -101,7 +101,7 @@ static bool load_for_hardware(Recipe *recipe, const Draft *draft, const Hardware
     draft_set(&placed, "device=%s", on_gpu ? "cpu" : "cuda");
     recipe_free(recipe);
     const bool ok = draft_load(&placed, recipe, NULL, error);
-    recipe->sources[setting_find(SETTINGS, "device") - SETTINGS] = source;
+    recipe->sources[setting_find(SETTINGS, "device") - SETTINGS] = (uint8_t)source;
     draft_free(&placed);
     return ok;
 }

@@ -6,6 +6,13 @@ file(GLOB GPU_TESTS CONFIGURE_DEPENDS test_*.c)
 add_library(gpu_support STATIC ${GPU_SUPPORT})
 target_link_libraries(gpu_support PUBLIC op_cases nvidia_headers)
 
+# Only `ctest -C KIND` runs it.
+function(add_gpu_test kind title program)
+  add_test(NAME ${kind}_${title} COMMAND ${kind}_${program} ${ARGN} CONFIGURATIONS ${kind})
+  set_tests_properties(${kind}_${title} PROPERTIES TIMEOUT 900 ENVIRONMENT
+                       "OMP_WAIT_POLICY=passive;MOXIE_PROGRAM=$<TARGET_FILE:${kind}_moxie>")
+endfunction()
+
 function(add_gpu_tests kind)
   add_custom_target(${kind}_tests)
   add_dependencies(${kind}_tests ${kind}_moxie)
@@ -19,11 +26,14 @@ function(add_gpu_tests kind)
     set_target_properties(${kind}_${name} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY
                                                                          ${PROJECT_BINARY_DIR}/${kind})
     add_dependencies(${kind}_tests ${kind}_${name})
-    add_test(NAME ${kind}_${name} COMMAND ${kind}_${name} CONFIGURATIONS ${kind})
-    set_tests_properties(${kind}_${name} PROPERTIES TIMEOUT 900 ENVIRONMENT
-                         "OMP_WAIT_POLICY=passive;MOXIE_PROGRAM=$<TARGET_FILE:${kind}_moxie>")
+    if(name STREQUAL test_ops) # the longest, so in halves
+      add_gpu_test(${kind} ${name}_1 ${name} 1/2)
+      add_gpu_test(${kind} ${name}_2 ${name} 2/2)
+    else()
+      add_gpu_test(${kind} ${name} ${name})
+    endif()
   endforeach()
-  set_tests_properties(${kind}_test_ops ${kind}_test_model PROPERTIES COST 1000)
+  set_tests_properties(${kind}_test_ops_1 ${kind}_test_ops_2 PROPERTIES COST 1000)
   target_link_options(${kind}_test_model PRIVATE
                       -Wl,--wrap=cudaMalloc,--wrap=cudaMallocHost,--wrap=cudaStreamSynchronize)
 endfunction()

@@ -114,7 +114,6 @@ static void updates_follow_the_cpu(void **state) {
 
 static int allocations, waits;
 
-// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
 #define COUNTED(counter, function, parameters, arguments) \
     cudaError_t __real_##function parameters;             \
     cudaError_t __wrap_##function parameters {            \
@@ -124,7 +123,6 @@ static int allocations, waits;
 COUNTED(allocations, cudaMalloc, (void **memory, size_t bytes), (memory, bytes))
 COUNTED(allocations, cudaMallocHost, (void **memory, size_t bytes), (memory, bytes))
 COUNTED(waits, cudaStreamSynchronize, (cudaStream_t stream), (stream))
-// NOLINTEND(bugprone-reserved-identifier)
 
 // For the losses, for the gradient's norm, and at its end.
 static void a_step_allocates_nothing_and_waits_three_times(void **state) {

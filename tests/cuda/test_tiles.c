@@ -29,7 +29,7 @@ static void fragments_multiply_in_every_layout(void **state) {
         device_read(&gpu, out, outs);
         for (int i = 0; i < N * N; i++) {
             const int m = i / N, n = i % N;
-            float sum = 0;
+            double sum = 0;
             for (int k = 0; k < N; k++)
                 sum +=
                     (args.transpose_a ? a[k][m] : a[m][k]) * (args.transpose_b ? b[n][k] : b[k][n]);

@@ -40,7 +40,11 @@ __attribute__((noinline, noreturn)) static void resume(Fibre *fibre) {
 }
 
 // With only noinline, GCC lets callers keep values in registers that other fibres overwrite.
-__attribute__((noipa)) static void switch_fibres(Fibre *from, Fibre *to) {
+#if __has_attribute(noipa)
+__attribute__((noipa))
+#endif
+__attribute__((noinline)) static void
+switch_fibres(Fibre *from, Fibre *to) {
     if (!__builtin_setjmp(from->jump))
         resume(to);
 }

@@ -37,7 +37,7 @@ static Tensor random_square(Device *device, Dtype dtype, int64_t side) {
 static double best_rate(Device *device, Dtype dtype, bool multiplies, double patience) {
     double best = 0;
     int calls = 2;
-    for (int64_t side = 128; calls > 1 && side <= MOST_SIDE; side *= 4) {
+    for (int64_t side = 128; calls > 1 && side <= MOST_SIDE; side *= 2) {
         const ArenaMark mark = scratch_mark(device);
         const Tensor x = random_square(device, dtype, side),
                      out = random_square(device, dtype, side);

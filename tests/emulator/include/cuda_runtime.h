@@ -25,6 +25,7 @@ template <typename T> void check_argument(T *const &pointer) {
 template <typename... Parameters, typename... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Parameters...),
                                const Arguments &...arguments) {
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): a pointer is passed as a pointer
     static_assert((sizeof(Parameters) + ... + 0) <= 4096);
     (check_argument(arguments), ...);
     auto call = [&] { kernel(arguments...); };

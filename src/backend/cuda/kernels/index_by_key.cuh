@@ -43,7 +43,7 @@ __device__ __forceinline__ void fetch_query(Stage &stage, const LossChunk &c, co
         const bool seen = slot >= 0 && slot < attended.count;
         cp_async_4(&stage.dscores[thread_index()],
                    row_of<float>(c.room.scores, query) + (seen ? slot : 0), seen ? 4 : 0);
-    } else if (head < (int)COUNT_OF(stage.weights)) {
+    } else if (head < (int)(sizeof stage.weights / sizeof(float))) {
         const bool present = head < weights.cols;
         cp_async_4(&stage.weights[head],
                    row_of<float>(weights, 0) + first_row + (present ? head : 0), present ? 4 : 0);

@@ -6,8 +6,6 @@
 
 namespace {
 
-// NOLINTBEGIN(misc-non-private-member-variables-in-classes): these are plain views
-
 // A thread's octets of one row. A team past the last row has no columns, yet joins in the sums.
 template <bool HELD> struct Share {
     Team team;
@@ -84,8 +82,6 @@ template <bool HELD, Dtype TYPE> struct Input {
         return o;
     }
 };
-
-// NOLINTEND(misc-non-private-member-variables-in-classes)
 
 template <bool HELD, Dtype X> __device__ __forceinline__ float mean_of(const Input<HELD, X> &x) {
     float sum[1] = {};
