@@ -25,7 +25,7 @@ static bool check_arguments(const Draft *draft, const Option *options, Error *er
     if (stranger)
         return fail_input(
             error,
-            "machine takes only device, train.threads, train.backend and its options, not '%s'",
+            "machine takes only train.threads, train.backend, device and its options, not '%s'",
             stranger);
     return !options[SAVE].value || !draft->overrides.count ||
            fail_input(
