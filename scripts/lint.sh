@@ -58,8 +58,9 @@ if [ -e build/arm/compile_commands.json ]; then # make test-arm leaves it
     tidy build/arm '/(processor_arm|neon/gemm_bf16)\.c$' 1 --extra-arg={--target=aarch64-linux-gnu,-Wno-ignored-optimization-argument}
 fi
 # The GPU's sources need NVIDIA's headers. Its kernels are read as the emulator compiles them.
-# shellcheck disable=SC2016
-mapfile -t headers < <(scripts/with-cuda.sh bash -c 'printf -- "-isystem%s/include\n" "$(dirname "$(command -v nvcc)")/.." ${NCCL_ROOT:+"$NCCL_ROOT"}')
+toolkit=$(scripts/with-cuda.sh nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^#\$ INCLUDES="-I\([^"]*\)".*/\1/p')
+nccl=$(scripts/with-cuda.sh printenv NCCL_ROOT || true)
+headers=(-isystem"$toolkit" ${nccl:+-isystem"$nccl/include"})
 tidy_gpu() { # the sources that match $1, with those flags
     printf '%s\n' "${c_files[@]}" | grep -E "$1" | xargs -d '\n' -P "$(nproc)" -I{} clang-tidy --quiet "${analysis[@]}" {} -- \
         "${@:2}" "${headers[@]}" -I"$PWD"/{src,tests} -D_GNU_SOURCE -D{ROOT,MOXIE}='""' 2> >(grep -v 'warnings\? generated' >&2)
