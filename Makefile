@@ -3,6 +3,9 @@ JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
 export TEXT
 
+ifeq ($(origin CUDA),command line)
+$(if $(filter-out 0 1,$(CUDA)),$(error CUDA must be 0 or 1, not $(CUDA)))
+endif
 WITH_CUDA = scripts/with-cuda.sh
 
 .PHONY: all cuda bundle emulated demo test test-cuda test-emulated test-hosts test-arm sanitize lint format bench mpi clean
@@ -39,7 +42,7 @@ demo: all
 test: mpi
 	@scripts/configure.sh release build $(CMAKE_FLAGS)
 	@cmake --build build -j $(JOBS)
-	@ctest --test-dir build --output-on-failure -j $(JOBS)
+	@ctest --test-dir build --output-on-failure -j $$(($(JOBS) + 1)) # test_mpi mostly waits
 
 test-hosts: mpi
 	@$(MAKE) all
