@@ -52,13 +52,6 @@ static void check_case(const Case *c, int number, Dtype dtype) {
     free(tape.bytes);
 }
 
-static long share = 1, shares = 1;
-
-static bool is_ours(void) {
-    static long seen;
-    return seen++ % shares == share - 1;
-}
-
 static Op next_op;
 
 static void test_op(void **state) {
@@ -84,7 +77,7 @@ static void products_of_random_shape(void **state) {
 
 int main(int count, char **arguments) {
     if (count > 1)
-        read_share(arguments[1], &share, &shares);
+        take_share(arguments[1]);
     if (count > 2)
         chosen_kernels = arguments[2];
     REQUIRE(tested_kernels(0));

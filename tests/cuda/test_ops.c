@@ -82,7 +82,6 @@ static void check_case(const Case *c, int number, Dtype dtype) {
 
 static char **choices;
 static bool chooses_ops;
-static long share = 1, shares = 1;
 
 static bool is_named(const char *name) {
     for (char **choice = choices; *choice; choice++) {
@@ -90,11 +89,6 @@ static bool is_named(const char *name) {
             return true;
     }
     return false;
-}
-
-static bool is_ours(void) {
-    static long seen;
-    return seen++ % shares == share - 1;
 }
 
 static Op next_op;
@@ -138,7 +132,7 @@ int main(int count, char **arguments) {
     small = is_named("small");
     for (char **choice = choices; *choice; choice++) {
         if (strchr(*choice, '/'))
-            read_share(*choice, &share, &shares);
+            take_share(*choice);
         else
             chooses_ops |= strcmp(*choice, "small") != 0;
     }

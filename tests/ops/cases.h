@@ -53,7 +53,8 @@ const Case *case_of(Op op, int number);
 Case random_matmul(uint64_t *counter);
 
 // From the argument I/N, with which a process takes every Nth case from the Ith on.
-void read_share(const char *argument, long *share, long *shares);
+void take_share(const char *argument);
+bool is_ours(void); // of the next case
 
 // Of a trial that has its `dtype` and `aligns`. Close its device afterwards.
 void trial_run(Trial *trial, const Case *c, Backend backend);

@@ -13,11 +13,18 @@ const Case *case_of(Op op, int number) {
     return NULL;
 }
 
-void read_share(const char *argument, long *share, long *shares) {
+static long share = 1, shares = 1;
+
+void take_share(const char *argument) {
     char *rest;
-    *share = strtol(argument, &rest, 10);
-    *shares = *rest == '/' ? strtol(rest + 1, NULL, 10) : 0;
-    REQUIRE(*share >= 1 && *share <= *shares);
+    share = strtol(argument, &rest, 10);
+    shares = *rest == '/' ? strtol(rest + 1, NULL, 10) : 0;
+    REQUIRE(share >= 1 && share <= shares);
+}
+
+bool is_ours(void) {
+    static long seen;
+    return seen++ % shares == share - 1;
 }
 
 void trial_run(Trial *trial, const Case *c, Backend backend) {
