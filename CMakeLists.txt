@@ -7,6 +7,7 @@ option(MOXIE_CUDA "Also build cuda/moxie, for NVIDIA GPUs" OFF)
 option(MOXIE_EMULATOR "Also build emulated/moxie, which runs the GPU's kernels on the host" OFF)
 option(MOXIE_WERROR "Treat warnings in src/ as errors" OFF)
 set(MOXIE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+set(MOXIE_COMMIT "" CACHE STRING "The commit that cards record, for sources without their .git")
 set(MOXIE_BACKEND_FLAGS "" CACHE STRING "Compiler flags for src/backend alone")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -38,7 +39,8 @@ endif()
 set(SOURCE_WARNINGS -Wconversion -Wstrict-prototypes -Wmissing-prototypes -Wvla
                     $<$<BOOL:${MOXIE_WERROR}>:-Werror>)
 
-file(GLOB SHIPPED_FILES CONFIGURE_DEPENDS presets/*.yaml recipes/*.yaml hardware/*.yaml)
+file(GLOB SHIPPED_FILES CONFIGURE_DEPENDS presets/*.yaml recipes/*.yaml hardware/*.yaml
+     src/*/assets/*)
 add_custom_command(
   OUTPUT shipped_files.c
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=shipped_files.c -P
@@ -46,17 +48,25 @@ add_custom_command(
   DEPENDS ${SHIPPED_FILES} cmake/embed.cmake
   VERBATIM)
 
+add_custom_target(
+  find_commit
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DCOMMIT=${MOXIE_COMMIT} -DOUTPUT=commit.c -P
+          ${PROJECT_SOURCE_DIR}/cmake/commit.cmake
+  BYPRODUCTS commit.c
+  VERBATIM)
+
 file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
      src/base/*.c src/hub/*.c src/tokenizer/*.c src/config/*.c
      src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c
      src/backend/cuda/absent.c src/backend/cuda/room/*.c
      src/comm/*.c src/parallel/*.c src/model/*.c src/data/*.c src/checkpoint/*.c src/train/*.c
-     src/plan/*.c src/infer/*.c)
+     src/plan/*.c src/infer/*.c src/card/*.c src/report/*.c src/launch/*.c)
 list(FILTER ENGINE_SOURCES EXCLUDE REGEX "/(processor_[a-z0-9]+|mpi|mpi_absent)\\.c$")
 file(GLOB NCCL_SOURCES CONFIGURE_DEPENDS src/comm/nccl*.c)
 list(FILTER NCCL_SOURCES EXCLUDE REGEX "_absent\\.c$")
 list(REMOVE_ITEM ENGINE_SOURCES ${NCCL_SOURCES} "")
-add_library(engine STATIC ${ENGINE_SOURCES} shipped_files.c)
+add_library(engine STATIC ${ENGINE_SOURCES} shipped_files.c commit.c)
+add_dependencies(engine find_commit)
 target_compile_options(engine PRIVATE ${SOURCE_WARNINGS})
 target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES OpenMP::OpenMP_C Threads::Threads m
                                     ${CMAKE_DL_LIBS})

@@ -8,7 +8,7 @@ $(if $(filter-out 0 1,$(CUDA)),$(error CUDA must be 0 or 1, not $(CUDA)))
 endif
 WITH_CUDA = scripts/with-cuda.sh
 
-.PHONY: all cuda bundle emulated demo test test-cuda test-emulated test-hosts test-arm sanitize lint format bench mpi clean
+.PHONY: all cuda bundle emulated demo test test-cuda test-emulated test-hosts test-services test-arm sanitize lint format bench mpi clean
 
 all: $(if $(filter 1,$(CUDA)),cuda)
 	@scripts/configure.sh release build $(CMAKE_FLAGS)
@@ -47,6 +47,11 @@ test: mpi
 test-hosts: mpi
 	@$(MAKE) all
 	@scripts/test-hosts.sh
+
+# Against the real programs that Moxie works with, side by side. Some train on the emulated GPU.
+test-services: emulated
+	@$(MAKE) all
+	@scripts/test-services.sh
 
 test-arm:
 	@scripts/test-arm.sh

@@ -6,5 +6,6 @@ bf16_tflops: 2500
 fp8_tflops: 5000
 tera_exps_per_s: 5
 domain: 72
+node: 4
 scale_up_gb_per_s: 1800
 scale_out_gbit_per_s: 400

@@ -22,14 +22,14 @@ if [ "${1:-}" = --fix ]; then
 fi
 
 clang-format --dry-run --Werror "${c_files[@]}"
-shellcheck .ci/run scripts/*.sh tests/cuda/*.sh
+shellcheck .ci/run scripts/*.sh tests/*/*.sh
 $tools/bin/ruff format --check --quiet
 $tools/bin/ruff check --quiet
 $tools/bin/mypy
 
 # A folder includes only itself and those before it.
 allowed=
-for folder in base hub tokenizer config backend comm parallel model data checkpoint train plan infer cli; do
+for folder in base hub tokenizer config backend comm parallel model data checkpoint train plan infer launch report card cli; do
     allowed+="$folder/|"
     if grep -rn '#include "' src/$folder | grep -vE "#include \"(${allowed}simd\.h)"; then
         echo "src/$folder includes a folder above it" >&2
@@ -45,7 +45,7 @@ analyze 25000
 export GLIBC_TUNABLES=glibc.malloc.top_pad=67108864 # else it returns each file's memory, and faults it in again
 gpu_sources='(/|^)(src/backend/cuda/[a-z_]+|src/comm/nccl[a-z_]*|tests/cuda/.*|tests/emulator/.*)\.c$'
 tidy() { # the sources of build folder $1 that match $2
-    sed -n 's/.*"file": "\(.*\)".*/\1/p' "$1/compile_commands.json" | grep -vE "/shipped_files.c|$gpu_sources" | grep -E "$2" | sort -u |
+    sed -n 's/.*"file": "\(.*\)".*/\1/p' "$1/compile_commands.json" | grep -vE "/(shipped_files|commit).c|$gpu_sources" | grep -E "$2" | sort -u |
         xargs -d '\n' -P "$(nproc)" -n "$3" clang-tidy -p "$1" --quiet "${analysis[@]}" "${@:4}" 2> >(grep -v 'warnings\? generated' >&2)
 }
 tidy build . 8

@@ -6,13 +6,11 @@
 #include "cli/commands.h"
 #include "config/shipped.h"
 
-const Command *const COMMANDS[] = {&TRAIN_COMMAND,    &PROBE_COMMAND,
-                                   &EVAL_COMMAND,     &GENERATE_COMMAND,
-                                   &EXPORT_COMMAND,   &DATA_COMMAND,
-                                   &TOKENIZE_COMMAND, &PLAN_COMMAND,
-                                   &PROXY_COMMAND,    &RECIPES_COMMAND,
-                                   &HARDWARE_COMMAND, &MACHINE_COMMAND,
-                                   &HELP_COMMAND,     NULL};
+const Command *const COMMANDS[] = {
+    &TRAIN_COMMAND,   &PROBE_COMMAND,    &EVAL_COMMAND,    &GENERATE_COMMAND, &EXPORT_COMMAND,
+    &DATA_COMMAND,    &TOKENIZE_COMMAND, &PLAN_COMMAND,    &PROXY_COMMAND,    &LAUNCH_COMMAND,
+    &RECIPES_COMMAND, &HARDWARE_COMMAND, &MACHINE_COMMAND, &HELP_COMMAND,     NULL,
+};
 
 const Command *command_find(const char *name, Error *error) {
     Nearest nearest = {.typed = name};

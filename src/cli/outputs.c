@@ -50,8 +50,9 @@ bool output_check(const char *path, Error *error) {
 }
 
 bool output_write(const char *path, const char *comment, const char *yaml, Error *error) {
-    char *text = string_format("# %s\n%s", comment, yaml), *seal = seal_for(text, strlen(text)),
-         *sealed = string_format("%s%s", text, seal), *whole = path ? path_absolute(path) : NULL;
+    char *text = comment ? string_format("# %s\n%s", comment, yaml) : string_copy(yaml),
+         *seal = seal_for(text, strlen(text)), *sealed = string_format("%s%s", text, seal),
+         *whole = path ? path_absolute(path) : NULL;
     const bool ok = !path || file_replace(whole, sealed, error);
     if (!path)
         fputs(text, stdout);

@@ -1,4 +1,4 @@
-// YAML files that a command writes where the user says.
+// YAML files and scripts that a command writes where the user says.
 #pragma once
 
 #include "config/recipe.h"
@@ -7,7 +7,8 @@
 // wrote it. `path` may be NULL.
 bool output_check(const char *path, Error *error);
 
-// These write to standard output if `path` is NULL. The recipe is as short as will do.
+// These write to standard output if `path` is NULL. The comment is optional. The recipe is as short
+// as will do.
 bool output_write(const char *path, const char *comment, const char *yaml, Error *error);
 bool output_recipe(const char *path, const char *comment, const Recipe *recipe, Error *error);
 

@@ -11,6 +11,7 @@
 #include "config/differences.h"
 #include "config/pins.h"
 #include "config/shelf.h"
+#include "config/variables.h"
 #include "hub/model_folder.h"
 
 const char RUN_RECIPE_HEADING[] = "# Resolved by Moxie.";
@@ -100,14 +101,10 @@ static bool read_model_config(Entries *entries, const Notes *notes, Error *error
     return ok || fail_within(error, "model.weights");
 }
 
-static bool is_in_section(const char *key, const char *section) {
-    return strncasecmp(key, section, strlen(section)) == 0 && key[strlen(section)] == '.';
-}
-
 static void note_empty_section(const Entries *entries, const Entry *section, const Notes *notes) {
     for (const Entry *e = entries->items; e < entries->items + entries->count; e++) {
         if (e->source > SOURCE_MODEL_CONFIG && e->source < section->source &&
-            is_in_section(e->key, section->key)) {
+            name_in_section(e->key, section->key)) {
             note(notes, "%s: an empty %s clears nothing; set its keys, such as %s", section->origin,
                  section->key, e->key);
             return;
@@ -117,11 +114,11 @@ static void note_empty_section(const Entries *entries, const Entry *section, con
 
 static bool check_key(const Entries *entries, const Entry *entry, const Notes *notes,
                       Error *error) {
-    if (setting_find(SETTINGS, entry->key))
+    if (setting_find(SETTINGS, entry->key) || name_in_section(entry->key, "env"))
         return true;
     const Setting *inside = NULL;
     for (const Setting *s = SETTINGS; !inside && s->key; s++) {
-        if (is_in_section(s->key, entry->key))
+        if (name_in_section(s->key, entry->key))
             inside = s;
     }
     if (inside && !entry->values.count)

@@ -1,11 +1,12 @@
 // Every setting of a run, resolved. docs/settings.md describes each.
 #pragma once
 
+#include "config/launch_settings.h"
 #include "config/model_config.h"
 
 enum {
     RECIPE_VERSION = 1,
-    MOST_SETTINGS = 192,
+    MOST_SETTINGS = 256,
     MOST_MTP_DEPTH = 16,
     MOST_LAYERS = 1024,
     MOST_RANKS = 1 << 20
@@ -22,6 +23,7 @@ typedef enum { GRADIENTS_AUTO, GRADIENTS_FP32, GRADIENTS_BF16 } GradientType;
 typedef enum { SHARD_OPTIMIZER, SHARD_PARAMETERS } Sharding;
 typedef enum { DISPATCH_BF16, DISPATCH_MXFP8 } DispatchType;
 typedef enum { BACKGROUND_AUTO, BACKGROUND_NEVER, BACKGROUND_ALWAYS } Background;
+typedef enum { STORAGE_AUTO, STORAGE_DISK, STORAGE_BUCKET } Storage;
 typedef enum { DATA_AUTO, DATA_TEXT, DATA_JSONL } DataFormat;
 typedef enum { LORA_ATTENTION, LORA_MLP, LORA_EXPERTS, LORA_TARGETS } LoraTarget;
 
@@ -75,6 +77,7 @@ typedef struct {
 typedef struct {
     int64_t version;
     char *out;
+    Storage storage;
     Precision precision;
     char *model_config, *model_weights;
     ModelConfig model;
@@ -114,7 +117,16 @@ typedef struct {
     } checkpoint;
     struct {
         int64_t every, expert_load_every;
+        double flush_seconds;
+        bool tensorboard;
     } log;
+    struct {
+        double seconds;
+    } lease;
+    StringList env; // NAME=VALUE
+    LaunchSettings launch;
+    SlurmSettings slurm;
+    GkeSettings gke;
     uint8_t sources[MOST_SETTINGS]; // see recipe_source()
 } Recipe;
 
@@ -163,6 +175,9 @@ int64_t recipe_last_step(const Recipe *recipe);
 
 bool recipe_has_experts(const Recipe *recipe);
 
+// Whether that path, `out` or another that the job writes, is to be treated as a bucket's.
+bool recipe_on_bucket(const Recipe *recipe, const char *path);
+
 // Layers of multi-token prediction that have weights.
 int64_t recipe_mtp_layers(const Recipe *recipe);
 
@@ -177,6 +192,9 @@ extern const char RUN_RECIPE_HEADING[];
 
 // YAML that loads to the same recipe without the model's config file. The caller frees it.
 char *recipe_to_yaml(const Recipe *recipe);
+
+// The same for the nodes of a launched job, with the settings that only they need.
+char *recipe_to_carried_yaml(const Recipe *recipe);
 
 // The same with only the settings that a recipe or the command line gave.
 char *recipe_to_short_yaml(const Recipe *recipe);

@@ -11,10 +11,23 @@ static bool is_resolved(const void *recipe, const Setting *s) {
     return !(s->flags & INPUT_ONLY) && !recipe_unmet_need(recipe, s);
 }
 
-char *recipe_to_yaml(const Recipe *recipe) {
+static bool is_carried(const void *recipe, const Setting *s) {
+    return is_resolved(recipe, s) || (s->flags & FOR_NODES && recipe_gives(recipe, s->key));
+}
+
+static char *standalone_yaml(const Recipe *recipe,
+                             bool (*includes)(const void *, const Setting *)) {
     Recipe standalone = *recipe;
     standalone.model_config = (char[]){"none"};
-    return settings_to_yaml(SETTINGS, &standalone, is_resolved);
+    return settings_to_yaml(SETTINGS, &standalone, includes);
+}
+
+char *recipe_to_yaml(const Recipe *recipe) {
+    return standalone_yaml(recipe, is_resolved);
+}
+
+char *recipe_to_carried_yaml(const Recipe *recipe) {
+    return standalone_yaml(recipe, is_carried);
 }
 
 static bool is_null(const Recipe *recipe, const Setting *s) {
@@ -36,6 +49,7 @@ static bool is_in_short_form(const void *context, const Setting *s) {
     } exceptions[] = {
         {"version", true},
         {"proxy.differences", r->proxy.differences.count > 0},
+        {"env", true},
         {"model.index_topk_pattern", false},
         {"model.index_topk_freq", !lists_indexers && recipe_gives(r, s->key)},
         {"model.index_skip_topk_offset", !lists_indexers && recipe_gives(r, s->key)},

@@ -1,4 +1,5 @@
 // How settings bear on one another.
+#include "base/bucket.h"
 #include "base/text.h"
 #include "config/recipe.h"
 
@@ -26,6 +27,9 @@ const char *recipe_unmet_need(const Recipe *r, const Setting *setting) {
         {WITH_EXPERT_RANKS, r->parallel.ep > 1, "parallel.ep"},
         {WITH_MXFP8, r->precision == PRECISION_MXFP8, "precision=mxfp8"},
         {WITH_LORA, r->lora.rank > 0, "lora.rank"},
+        {WITH_GKE, r->launch.target == TARGET_GKE, "launch.target=gke"},
+        {WITH_SLURM, r->launch.target == TARGET_SLURM, "launch.target=slurm"},
+        {WITH_SCHEDULER, r->launch.target != TARGET_LOCAL, "launch.target=slurm or gke"},
         {WITH_MTP, r->loss.mtp > 0,
          "multi-token prediction (model.num_nextn_predict_layers and loss.mtp)"},
         {WITH_INDEXER_WARMUP, r->indexer.warmup_steps > 0, "an indexer and indexer.warmup_steps"},
@@ -225,4 +229,9 @@ bool recipe_resolve_batch(Recipe *recipe, int64_t data_ranks, Error *error) {
             error, "train.micro_batch x train.seq_len is %lld tokens, too large for one pass",
             (long long)tokens);
     return true;
+}
+
+bool recipe_on_bucket(const Recipe *recipe, const char *path) {
+    return recipe->storage == STORAGE_AUTO ? path_is_on_bucket(path)
+                                           : recipe->storage == STORAGE_BUCKET;
 }

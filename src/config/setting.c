@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "config/variables.h"
 #include "hub/model_folder.h"
 
 // The place of `word` in "a|b|c", ignoring case and spaces around it, or -1.
@@ -179,7 +180,7 @@ static bool append_items(const Setting *s, void *field, const char *text, Error 
 }
 
 static bool has_strings(const Setting *s) {
-    return s->kind == SETTING_PATHS || s->kind == SETTING_TEXTS;
+    return s->kind == SETTING_PATHS || s->kind == SETTING_TEXTS || s->kind == SETTING_VARIABLES;
 }
 
 static bool is_list(const Setting *s) {
@@ -215,10 +216,18 @@ static bool assign_default(const Setting *setting, void *record, Error *error) {
            fail_within(error, "%s", setting->key);
 }
 
+static bool assign_from(const Setting *s, void *record, const Entries *entries, Error *error) {
+    if (s->kind == SETTING_VARIABLES) {
+        setting_free(s, record);
+        return variables_read((void *)((char *)record + s->offset), entries, s->key, error);
+    }
+    const Entry *entry = entries_find(entries, s->key);
+    return entry ? setting_assign(s, record, entry, error) : assign_default(s, record, error);
+}
+
 bool settings_assign(const Setting *table, void *record, const Entries *entries, Error *error) {
     for (const Setting *s = table; s->key; s++) {
-        const Entry *entry = entries_find(entries, s->key);
-        if (!(entry ? setting_assign(s, record, entry, error) : assign_default(s, record, error)))
+        if (!assign_from(s, record, entries, error))
             return false;
     }
     return true;
@@ -286,6 +295,7 @@ bool setting_values(const Setting *s, const void *record, StringList *values) {
         break;
     case SETTING_PATHS:
     case SETTING_TEXTS:
+    case SETTING_VARIABLES:
         for (size_t i = 0; i < ((const StringList *)field)->count; i++)
             string_list_take(values, string_copy(((const StringList *)field)->items[i]));
         break;

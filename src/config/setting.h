@@ -5,18 +5,19 @@
 
 // The comment gives the type of the field in Recipe.
 typedef enum {
-    SETTING_INTEGER,  // int64_t
-    SETTING_REAL,     // double
-    SETTING_FLAG,     // bool
-    SETTING_CHOICE,   // an enum, in the order of `choices`
-    SETTING_TEXT,     // char *, NULL for none
-    SETTING_PATH,     // the same, made absolute
-    SETTING_PATHS,    // StringList
-    SETTING_TEXTS,    // StringList
-    SETTING_INTEGERS, // IntegerList
-    SETTING_CHOICES,  // IntegerList
-    SETTING_REALS,    // RealList
-    SETTING_FIXED,    // no field: only the default is supported
+    SETTING_INTEGER,   // int64_t
+    SETTING_REAL,      // double
+    SETTING_FLAG,      // bool
+    SETTING_CHOICE,    // an enum, in the order of `choices`
+    SETTING_TEXT,      // char *, NULL for none
+    SETTING_PATH,      // the same, made absolute
+    SETTING_PATHS,     // StringList
+    SETTING_TEXTS,     // StringList
+    SETTING_INTEGERS,  // IntegerList
+    SETTING_CHOICES,   // IntegerList
+    SETTING_REALS,     // RealList
+    SETTING_VARIABLES, // StringList of NAME=VALUE, sorted; a section with keys of the user's own
+    SETTING_FIXED,     // no field: only the default is supported
 } SettingKind;
 
 enum {
@@ -44,7 +45,11 @@ enum {
     WITH_PIPELINE = 1 << 19,
     WITH_EXPERT_RANKS = 1 << 20,
     WITH_LORA = 1 << 21,
+    WITH_GKE = 1 << 22,
+    WITH_SLURM = 1 << 23,
+    WITH_SCHEDULER = 1 << 24,
 
+    FOR_NODES = 1 << 25,   // input only, yet a launched job's nodes need it
     MAY_BE_NAME = 1 << 30, // a path, unless it is a model on the hub or the word "bytes"
 };
 

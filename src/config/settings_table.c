@@ -14,6 +14,11 @@
 #define MODEL_LAYERS(field, choices, flags, help) \
     { "model." #field, SETTING_CHOICES, AT(model.field), NULL, help, flags, 0, 0, choices }
 
+// A run's own recipe does not record how it was launched.
+#define LAUNCH (MAY_CHANGE | INPUT_ONLY)
+#define SLURM (LAUNCH | WITH_SLURM)
+#define GKE (LAUNCH | WITH_GKE)
+
 #define YARN(field, fallback, least, flags, help)                                 \
     REAL("model.rope_parameters." #field, model.yarn.field, fallback, least, 1e9, \
          (flags) | WITH_YARN, help)
@@ -36,6 +41,7 @@ _Static_assert(sizeof(Precision) == sizeof(int), "a choice is stored through an 
 const Setting SETTINGS[] = {
     INTEGER("version", version, "1", 1, 1e9, MAY_CHANGE, "version of the recipe format"),
     PLAIN(SETTING_PATH, "out", out, "runs/default", MAY_CHANGE, "the run's folder"),
+    CHOICE("storage", storage, "auto", "auto|disk|bucket", MAY_CHANGE, "what that folder is on; a bucket gets segments and a lease in place of appends and a lock, and auto goes by the mount"),
     CHOICE("precision", precision, "bf16", "fp32|bf16|mxfp8", 0, "type of weights and activations; mxfp8 is bf16 with 8-bit linear layers"),
     CHOICE("device", train.device, "cpu", "cpu|cuda", MAY_CHANGE, "where the model runs; cuda needs the program that `make CUDA=1` builds"),
 
@@ -51,7 +57,7 @@ const Setting SETTINGS[] = {
     REAL("data.validation", data.validation, "0.05", 0, 1, BELOW_MOST | WITH_TEXT, "share of the text or the conversations, from the end, that is held out"),
 
     INTEGER("train.steps", train.steps, "1000", 1, STEPS, MAY_CHANGE, "length of the run and of its schedule"),
-    INTEGER("train.stop_after", train.stop_after, NULL, 1, STEPS, MAY_CHANGE | OPTIONAL | INPUT_ONLY, "save and stop after this step, leaving the schedule as it is"),
+    INTEGER("train.stop_after", train.stop_after, NULL, 1, STEPS, MAY_CHANGE | OPTIONAL | INPUT_ONLY | FOR_NODES, "save and stop after this step, leaving the schedule as it is"),
     INTEGER("train.seq_len", train.seq_len, "256", 1, TOKENS, 0, "tokens in a sequence"),
     INTEGER("train.global_batch", train.global_batch, NULL, 1, TOKENS, OPTIONAL, "sequences in a step (default: micro_batch for each data rank, or else 8, rounded up to a multiple of them)"),
     INTEGER("train.micro_batch", train.micro_batch, NULL, 1, TOKENS, MAY_CHANGE | OPTIONAL, "sequences in one pass (default: as many as fit 2048 tokens, and leave four passes for each stage of a pipeline)"),
@@ -62,7 +68,7 @@ const Setting SETTINGS[] = {
     CHOICE("train.attention", train.attention, "auto", "auto|absorbed|expanded", MAY_CHANGE, "the form of MLA; auto takes the one with fewer FLOPs, and a layer whose indexer is learning is always absorbed"),
     PLAIN(SETTING_FLAG, "train.repeatable", train.repeatable, "true", MAY_CHANGE, "every sum has a fixed order, so a run repeats bit for bit; false lets a GPU use atomic additions"),
     PLAIN(SETTING_FLAG, "train.force_balance", train.force_balance, "false", 0, "route tokens at random, for benchmarks"),
-    PLAIN(SETTING_FLAG, "train.profile", train.profile, "false", MAY_CHANGE | INPUT_ONLY, "time each op, print a table at the end, and write trace.json to the run's folder"),
+    PLAIN(SETTING_FLAG, "train.profile", train.profile, "false", MAY_CHANGE | INPUT_ONLY | FOR_NODES, "time each op, print a table at the end, and write trace.json to the run's folder"),
     INTEGER("train.max_skipped", train.max_skipped, "5", 1, STEPS, MAY_CHANGE, "stop after this many non-finite steps in a row"),
 
     REAL("loss.mtp", loss.mtp, NULL, 0, 1e6, OPTIONAL, "weight of the multi-token prediction loss; at 0 its layers are left out (default: 0.1, or 0 with model.weights)"),
@@ -115,7 +121,7 @@ const Setting SETTINGS[] = {
     CHOICE("parallel.shard", parallel.shard, "optimizer", "optimizer|parameters", MAY_CHANGE, "what the ranks with the same weights divide: optimizer state, or weights and gradients too"),
     REAL("parallel.timeout", parallel.timeout, "600", 1, 1e9, MAY_CHANGE, "seconds that a rank may be silent or stalled before the job ends"),
 
-    PLAIN(SETTING_TEXT, "cluster.hardware", cluster.hardware, NULL, MAY_CHANGE, "what `moxie plan` plans for: a profile's name or file (default: this machine)"),
+    PLAIN(SETTING_TEXT, "cluster.hardware", cluster.hardware, NULL, MAY_CHANGE, "what `moxie plan` and `launch` plan for: a profile's name or file (default: this machine)"),
     INTEGER("cluster.devices", cluster.devices, NULL, 1, RANKS, MAY_CHANGE | OPTIONAL, "how many of those, each with one rank (default: the fewest that the layout needs)"),
     PLAIN(SETTING_TEXTS, "proxy.differences", proxy.differences, NULL, MAY_CHANGE, "how this differs from the run that it stands for, each as `KEY was VALUE` or in words; it adds to what the recipe extends, and cuts to model.config join it"),
 
@@ -126,6 +132,42 @@ const Setting SETTINGS[] = {
     CHOICE("checkpoint.background", checkpoint.background, "auto", "auto|false|true", MAY_CHANGE | WITH_CHECKPOINTS, "write from a copy of the state while training goes on; auto does if the copy fits"),
     INTEGER("log.every", log.every, "10", 1, STEPS, MAY_CHANGE, "steps between progress lines when not on a terminal"),
     INTEGER("log.expert_load_every", log.expert_load_every, "1", 0, STEPS, MAY_CHANGE, "steps between expert loads in the metrics; 0 for none"),
+    PLAIN(SETTING_FLAG, "log.tensorboard", log.tensorboard, "true", MAY_CHANGE, "write TensorBoard's event files too"),
+    REAL("log.flush_seconds", log.flush_seconds, "30", 0, 1e6, MAY_CHANGE, "on a bucket, the longest that metrics wait for their segment"),
+    REAL("lease.seconds", lease.seconds, "60", 1, 1e6, MAY_CHANGE, "on a bucket, how long the folder stays a job's after its last sign of life"),
+
+    PLAIN(SETTING_VARIABLES, "env", env, NULL, MAY_CHANGE, "a section of environment variables for every rank, such as env.NCCL_DEBUG; secrets are refused"),
+    CHOICE("launch.target", launch.target, "local", "local|slurm|gke", LAUNCH, "where `moxie launch` takes the recipe"),
+    PLAIN(SETTING_TEXT, "launch.name", launch.name, NULL, LAUNCH | WITH_SCHEDULER, "the job's name (default: from the recipe's)"),
+    PLAIN(SETTING_TEXT, "launch.image", launch.image, NULL, LAUNCH | WITH_SCHEDULER, "the container image; GKE needs one"),
+    PLAIN(SETTING_TEXT, "launch.program", launch.program, NULL, LAUNCH | WITH_SCHEDULER, "Moxie as the nodes find it (default: moxie in an image, and else this program)"),
+    INTEGER("launch.devices_per_node", launch.devices_per_node, NULL, 1, 1024, LAUNCH | OPTIONAL | WITH_SCHEDULER, "ranks on each node (default: one for each of its GPUs; on CPUs, all on one node)"),
+    INTEGER("launch.restarts", launch.restarts, "3", 0, 1e6, LAUNCH | WITH_SCHEDULER, "restarts after a failure; pre-emptions do not count, and bad input gets none"),
+    REAL("launch.hours", launch.hours, NULL, 0.01, 1e5, LAUNCH | OPTIONAL | WITH_SCHEDULER, "the time limit of one attempt (default: the site's)"),
+    INTEGER("launch.grace", launch.grace, "300", 1, 65535, LAUNCH | FOR_NODES, "seconds that a job which is told to stop has to finish its step and save"),
+    INTEGER("launch.port", launch.port, "29500", 1, 65535, LAUNCH | FOR_NODES, "where the ranks meet, on the first node"),
+    PLAIN(SETTING_FLAG, "launch.numa", launch.numa, "true", LAUNCH | FOR_NODES, "bind each rank to the cores and memory nearest its GPU"),
+
+    PLAIN(SETTING_TEXT, "slurm.partition", slurm.partition, NULL, SLURM, "the partition (default: the site's)"),
+    PLAIN(SETTING_TEXT, "slurm.account", slurm.account, NULL, SLURM, "the account to charge"),
+    PLAIN(SETTING_TEXT, "slurm.qos", slurm.qos, NULL, SLURM, "the quality of service"),
+    CHOICE("slurm.containers", slurm.containers, "pyxis", "pyxis|apptainer", SLURM, "what runs launch.image"),
+    PLAIN(SETTING_TEXTS, "slurm.mounts", slurm.mounts, NULL, SLURM, "further folders for the container, each as PATH or OUTSIDE:INSIDE"),
+    PLAIN(SETTING_TEXTS, "slurm.options", slurm.options, NULL, SLURM, "further options for sbatch, such as --constraint=x"),
+
+    PLAIN(SETTING_TEXT, "gke.machine", gke.machine, NULL, GKE, "the machine series (default: by cluster.hardware)"),
+    PLAIN(SETTING_TEXT, "gke.namespace", gke.name_space, NULL, GKE, "the namespace (default: kubectl's)"),
+    PLAIN(SETTING_TEXT, "gke.queue", gke.queue, NULL, GKE, "Kueue's local queue, which places the pods by topology"),
+    PLAIN(SETTING_TEXT, "gke.node_pool", gke.node_pool, NULL, GKE, "the node pool (default: any that suits)"),
+    PLAIN(SETTING_TEXT, "gke.service_account", gke.service_account, NULL, GKE, "the pods' service account, which may write to the bucket"),
+    PLAIN(SETTING_TEXT, "gke.secret", gke.secret, NULL, GKE, "a Secret whose keys, such as HF_TOKEN, become the pods' variables"),
+    PLAIN(SETTING_TEXT, "gke.bucket", gke.bucket, NULL, GKE, "the Cloud Storage bucket for the run's folder and its inputs"),
+    PLAIN(SETTING_TEXT, "gke.mount", gke.mount, "/bucket", GKE, "where the pods see it"),
+    PLAIN(SETTING_TEXTS, "gke.mount_options", gke.mount_options, NULL, GKE, "further options for gcsfuse"),
+    PLAIN(SETTING_FLAG, "gke.host_network", gke.host_network, "true", GKE, "the pods use their nodes' network; false claims the RDMA interfaces instead"),
+    PLAIN(SETTING_FLAG, "gke.privileged", gke.privileged, "true", GKE, "the container is privileged, which RDMA on the node's network needs"),
+    INTEGER("gke.slice_nodes", gke.slice_nodes, NULL, 1, 1024, GKE | OPTIONAL, "nodes that are placed together in one NVLink domain (default: as the plan has it)"),
+    INTEGER("gke.shm_gib", gke.shm_gib, "250", 1, 1e5, GKE, "the limit of /dev/shm"),
 
     PLAIN(SETTING_TEXT, "model.config", model_config, NULL, MAY_CHANGE, "a config.json, a preset, or none (default: that of model.weights, or else glm-5.2-tiny)"),
     PLAIN(SETTING_PATH, "model.weights", model_weights, NULL, MAY_BE_NAME, "what to start from: a Hugging Face folder, a model's name on the hub, or a run's folder"),

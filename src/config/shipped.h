@@ -10,6 +10,9 @@ typedef struct {
 // Each ends with a NULL name.
 extern const ShippedFile SHIPPED_PRESETS[], SHIPPED_RECIPES[], SHIPPED_HARDWARE[];
 
+// Style sheets and scripts, from each src/FOLDER/assets, by their whole file names.
+extern const ShippedFile SHIPPED_ASSETS[];
+
 // Ignores letter case. NULL if there is none.
 const ShippedFile *shipped_find(const ShippedFile *files, const char *name);
 

@@ -4,7 +4,7 @@
 #include <strings.h>
 #include <yaml.h>
 
-#include "config/entries.h"
+#include "config/variables.h"
 
 enum { MOST_NESTING = 16, MOST_KEYS = 4096 };
 
@@ -90,7 +90,8 @@ static bool read_value(Reader *reader, const char *key, yaml_mark_t mark) {
     if (entries->count - reader->first_entry >= MOST_KEYS)
         return refuse(reader, "there are too many keys");
     for (size_t i = reader->first_entry; i < entries->count; i++) {
-        if (strcasecmp(entries->items[i].key, key) == 0) {
+        // A variable's name has a letter case: people set both http_proxy and HTTP_PROXY.
+        if ((name_in_section(key, "env") ? strcmp : strcasecmp)(entries->items[i].key, key) == 0) {
             error_set(reader->error, ERROR_INPUT, "%s is set twice (first at %s)", key,
                       entries->items[i].origin);
             return fail_at(reader, mark);

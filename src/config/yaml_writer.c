@@ -1,9 +1,9 @@
 // Writes settings as YAML. libyaml quotes whatever needs it, so users' text stays text.
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <yaml.h>
 
+#include "base/yaml_text.h"
 #include "config/setting.h"
 
 static int add_text(yaml_document_t *document, const char *text, size_t length,
@@ -17,11 +17,8 @@ static int add_text(yaml_document_t *document, const char *text, size_t length,
 static int add_item(yaml_document_t *document, const Setting *s, const char *text) {
     const bool is_users = s->kind == SETTING_TEXT || s->kind == SETTING_TEXTS ||
                           s->kind == SETTING_PATH || s->kind == SETTING_PATHS;
-    // YAML 1.1 readers take 1e-05 for a string, but 1.0e-05 for a number.
     const bool is_real = s->kind == SETTING_REAL || s->kind == SETTING_REALS;
-    const char *exponent = is_real && !strchr(text, '.') ? strchr(text, 'e') : NULL;
-    char *spelt = exponent ? string_format("%.*s.0%s", (int)(exponent - text), text, exponent)
-                           : string_copy(text);
+    char *spelt = is_real ? yaml_spell_real(text) : string_copy(text);
     const int node = add_text(document, spelt, strlen(spelt),
                               is_users ? YAML_DOUBLE_QUOTED_SCALAR_STYLE : YAML_PLAIN_SCALAR_STYLE);
     free(spelt);
@@ -66,6 +63,19 @@ static int section(yaml_document_t *document, int parent, const char *name, size
     return child;
 }
 
+static void add_variables(yaml_document_t *document, int parent, const Setting *s,
+                          const void *record) {
+    StringList variables;
+    setting_values(s, record, &variables);
+    for (size_t i = 0; i < variables.count; i++) {
+        const char *name = variables.items[i], *value = strchr(name, '=') + 1;
+        add_pair(document, section(document, parent, s->key, strlen(s->key)), name,
+                 (size_t)(value - 1 - name),
+                 add_text(document, value, strlen(value), YAML_DOUBLE_QUOTED_SCALAR_STYLE));
+    }
+    string_list_free(&variables);
+}
+
 char *settings_to_yaml(const Setting *table, const void *record,
                        bool (*includes)(const void *record, const Setting *setting)) {
     yaml_document_t document;
@@ -74,24 +84,15 @@ char *settings_to_yaml(const Setting *table, const void *record,
     for (const Setting *s = table; s->key; s++) {
         if (!includes(record, s))
             continue;
+        if (s->kind == SETTING_VARIABLES) {
+            add_variables(&document, root, s, record);
+            continue;
+        }
         int mapping = root;
         const char *key = s->key;
         for (const char *dot; (dot = strchr(key, '.')); key = dot + 1)
             mapping = section(&document, mapping, key, (size_t)(dot - key));
         add_pair(&document, mapping, key, strlen(key), add_value(&document, s, record));
     }
-
-    char *text = NULL;
-    size_t size = 0;
-    FILE *stream = open_memstream(&text, &size);
-    yaml_emitter_t emitter;
-    REQUIRE(stream && yaml_emitter_initialize(&emitter));
-    yaml_emitter_set_output_file(&emitter, stream);
-    yaml_emitter_set_unicode(&emitter, 1);
-    yaml_emitter_set_width(&emitter, -1);
-    REQUIRE(yaml_emitter_dump(&emitter, &document) &&
-            yaml_emitter_close(&emitter)); // frees the document
-    yaml_emitter_delete(&emitter);
-    fclose(stream);
-    return text;
+    return yaml_document_text(&document);
 }

@@ -34,6 +34,7 @@ const Setting HARDWARE_SETTINGS[] = {
     RATE(fp32_tflops, 0, "for products of FP32 factors (default: half of BF16's, as with TF32)"),
     RATE(tera_exps_per_s, 0, "exponentials, which bound softmax (default: one for each 250 BF16 FLOPs)"),
     INTEGER("domain", domain, "1", 1, MOST_RANKS, OF_ACCELERATOR, "devices that the scale-up links join"),
+    INTEGER("node", node, NULL, 1, 1024, OPTIONAL | OF_ACCELERATOR, "devices in one host, for `moxie launch` (default: a domain's, up to 8)"),
     RATE(scale_up_gb_per_s, 0, "a device's links in its domain, both ways together; needed if `domain` is above 1"),
     RATE(scale_out_gbit_per_s, OF_ACCELERATOR, "a device's network, one way; needed for jobs beyond a domain"),
     SHARE(products, "0.4", "share of the BF16 and FP32 peaks that matrix products reach"),

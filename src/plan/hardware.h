@@ -25,7 +25,7 @@ typedef struct {
     Family family;
     double memory_gib, runtime_gib, memory_gb_per_s;
     double bf16_tflops, fp8_tflops, fp32_tflops, tera_exps_per_s;
-    int64_t domain;
+    int64_t domain, node; // devices; the second is 0 if left open
     double scale_up_gb_per_s, scale_out_gbit_per_s;
     Achieved achieved;
     struct {

@@ -12,8 +12,9 @@
 #include "base/text.h"
 #include "checkpoint/base.h"
 
-RunFolder run_folder_at(const char *path) {
-    return (RunFolder){string_format("%s/checkpoints", path), -1};
+RunFolder run_folder_of(const Recipe *recipe) {
+    return (RunFolder){string_format("%s/checkpoints", recipe->out), -1,
+                       .on_bucket = recipe_on_bucket(recipe, recipe->out)};
 }
 
 // The kernel drops the lock when its holder dies, so there is never a stale one to clear.

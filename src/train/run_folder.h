@@ -7,10 +7,10 @@
 typedef struct {
     char *checkpoints; // the root of them
     int lock;          // a descriptor; -1 until the folder is claimed
-    bool had_run;
+    bool had_run, on_bucket;
 } RunFolder;
 
-RunFolder run_folder_at(const char *path);
+RunFolder run_folder_of(const Recipe *recipe);
 
 // Creates and locks `recipe->out`, unless that is done. Fails if it holds a run that the recipe may
 // not continue.

@@ -99,7 +99,7 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
     *trainer = (Trainer){.recipe = recipe,
                          .notes = notes,
                          .job = job,
-                         .folder = run_folder_at(recipe->out),
+                         .folder = run_folder_of(recipe),
                          .caveats = recipe_caveats(recipe)};
     run_folder_adopt_batch(job, recipe, notes);
     if (!plan_engine(&trainer->engine, recipe, job, true, notes, error) ||

@@ -1,0 +1,5 @@
+// What this program was built from.
+#pragma once
+
+// Forty hexadecimal digits, with "-dirty" after them if the sources had changed; or "unknown".
+const char *build_commit(void);

@@ -1,0 +1,32 @@
+// The parts of a recipe that say where and how it is launched.
+#pragma once
+
+#include "base/util.h"
+
+typedef enum { TARGET_LOCAL, TARGET_SLURM, TARGET_GKE } Target;
+
+typedef struct {
+    Target target;
+    char *name, *image, *program;
+    int64_t devices_per_node; // 0 if left open
+    int64_t restarts, grace, port;
+    double hours; // below 0 for no limit
+    bool numa;
+} LaunchSettings;
+
+typedef enum { CONTAINERS_PYXIS, CONTAINERS_APPTAINER } Containers;
+
+typedef struct {
+    char *partition, *account, *qos;
+    Containers containers;
+    StringList mounts, options;
+} SlurmSettings;
+
+typedef struct {
+    char *machine, *name_space, *queue, *node_pool, *service_account, *secret;
+    char *bucket, *mount;
+    StringList mount_options;
+    bool host_network, privileged;
+    int64_t slice_nodes; // 0 if left open
+    int64_t shm_gib;
+} GkeSettings;

@@ -1,0 +1,3 @@
+#include "launch/launch.h"
+
+const Launcher GKE_LAUNCHER = {0};

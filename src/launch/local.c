@@ -1,0 +1,3 @@
+#include "launch/launch.h"
+
+const Launcher LOCAL_LAUNCHER = {0};

@@ -1,0 +1,3 @@
+#include "launch/launch.h"
+
+const Launcher SLURM_LAUNCHER = {0};
