@@ -22,11 +22,19 @@ typedef struct {
     StringList mounts, options;
 } SlurmSettings;
 
+typedef enum { TOPOLOGY_AUTO, TOPOLOGY_REQUIRED, TOPOLOGY_PREFERRED, TOPOLOGY_NONE } Topology;
+
 typedef struct {
-    char *machine, *name_space, *queue, *node_pool, *service_account, *secret;
-    char *bucket, *mount;
-    StringList mount_options;
-    bool host_network, privileged;
+    char *machine, *name_space, *queue, *priority_class, *node_pool;
+    StringList node_labels, tolerations;
+    Topology topology;
     int64_t slice_nodes; // 0 if left open
+    char *service_account, *secret, *pull_secret;
+    char *bucket, *mount;
+    StringList mount_options, volumes;
+    bool host_network, privileged;
+    StringList networks;
+    char *tcpxo_image;
     int64_t shm_gib;
+    double keep_hours; // below 0 for no limit
 } GkeSettings;
