@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/outputs.h"
+#include "comm/launch.h"
 
 enum { TARGET, HARDWARE, DEVICES, IMAGE, NAME, DRY_RUN, OUT, OPTION_COUNT };
 
@@ -39,6 +40,7 @@ static bool serve(Console *console, const Option *options, Launch *launch, Error
                                                 [TARGET_SLURM] = &SLURM_LAUNCHER,
                                                 [TARGET_GKE] = &GKE_LAUNCHER};
     const Launcher *launcher = LAUNCHERS[launch->recipe->launch.target];
+    launch->mpirun = mpi_launcher();
     char *text = launcher->write(launch, &console->notes, error);
     if (!text)
         return false;

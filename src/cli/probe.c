@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "cli/commands.h"
+#include "cli/environment.h"
 #include "cli/ranks.h"
 
 static int probe(Console *console, Job *job, int count, char **arguments) {
@@ -23,6 +24,8 @@ static int probe(Console *console, Job *job, int count, char **arguments) {
 }
 
 static int run_probe(Console *console, int count, char **arguments) {
+    Option options[] = {{.name = "--batch"}, {.name = "--out"}};
+    start_with_recipe_env(console, &PROBE_COMMAND, options, COUNT_OF(options), count, arguments);
     return run_as_rank(probe, console, count, arguments);
 }
 

@@ -3,10 +3,12 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "backend/cuda/cuda.h"
 #include "comm/gpu_transport.h"
+#include "launch/node_numa.h"
 
 // Not through stdio: the main thread may be stuck holding its lock.
 static void report(int rank, const char *fault) {
@@ -39,6 +41,18 @@ static void limit_start_up(void (*complain)(int)) {
     alarm(START_UP_SECONDS);
 }
 
+static bool is_to_bind(void) {
+    const char *wanted = getenv(BIND_VARIABLE);
+    return wanted && strcmp(wanted, "1") == 0;
+}
+
+// Before NCCL starts its threads and takes its buffers.
+static void bind_to_gpu(const Notes *notes) {
+    char *address = cuda_pci_address();
+    numa_bind("/sys", address, notes);
+    free(address);
+}
+
 static bool meet(Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
     if (!rendezvous_read(r, error))
         return fail_within(error, "WORLD_SIZE or RANK makes this process one of several ranks "
@@ -46,6 +60,8 @@ static bool meet(Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
     if (!cuda_select(r->local_rank, error))
         return fail_within(error, "with WORLD_SIZE=%d and no mpirun or srun, each rank needs a GPU",
                            r->own.size);
+    if (is_to_bind())
+        bind_to_gpu(notes);
     return nccl_meet(r, id, notes, error) || fail_within(error, "rank %d", r->own.rank);
 }
 
@@ -102,6 +118,8 @@ int run_as_rank(int (*run)(Console *, Job *, int, char **), Console *console, in
     if ((rendezvous_wanted() || launched_ranks() > 1) &&
         !(transport = join(&console->notes, &error)))
         return console_fail(console, &error);
+    if (!transport && is_to_bind() && cuda_select(0, &error)) // the run reports a missing GPU
+        bind_to_gpu(&console->notes);
     Job job = job_open(transport);
     console->is_silent = !job_leads(&job);
     Watch *watch = transport ? watch_start(&job, (Alarm){report, give_up}, &console->notes) : NULL;

@@ -8,6 +8,7 @@
 #include "base/host.h"
 #include "base/text.h"
 #include "cli/commands.h"
+#include "cli/environment.h"
 #include "cli/ranks.h"
 #include "config/stored_run.h"
 #include "train/trainer.h"
@@ -16,7 +17,7 @@
 static volatile sig_atomic_t stop_signal;
 
 static void request_stop(int number) {
-    stop_signal = number;
+    stop_signal = number == SIGUSR1 ? SIGTERM : number; // as schedulers and mpirun pass it on
 }
 
 // The text is mapped, so this is what reading past its new end raises.
@@ -32,6 +33,7 @@ static void catch_signals(void) {
     const struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
+    sigaction(SIGUSR1, &action, NULL);
     signal(SIGBUS, report_lost_text);
     signal(SIGPIPE,
            SIG_IGN); // Ctrl-C also ends the `tee` that reads our log, and we must still save
@@ -221,6 +223,7 @@ static int open_and_train(Console *console, Job *job, int count, char **argument
 }
 
 static int run_train(Console *console, int count, char **arguments) {
+    start_with_recipe_env(console, &TRAIN_COMMAND, NULL, 0, count, arguments);
     return run_as_rank(open_and_train, console, count, arguments);
 }
 

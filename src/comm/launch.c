@@ -27,3 +27,14 @@ int launched_local_rank(int otherwise) {
                                         "SLURM_LOCALID"};
     return first_number(NAMES, COUNT_OF(NAMES), 0, otherwise);
 }
+
+bool is_launchers_variable(const char *entry) {
+    static const char *const STARTS[] = {
+        "OMPI_COMM_WORLD_", "PMI_",          "PMIX_", "MPI_LOCALRANKID=", "SLURM_STEP_NUM_TASKS=",
+        "SLURM_LOCALID=",   "TORCHELASTIC_", "RANK=", "LOCAL_RANK=",      "WORLD_SIZE="};
+    for (size_t i = 0; i < COUNT_OF(STARTS); i++) {
+        if (starts_with(entry, STARTS[i]))
+            return !starts_with(entry, "PMIX_MCA_"); // a setting of the user's
+    }
+    return false;
+}

@@ -12,6 +12,12 @@ int launched_ranks(void);
 // This rank's place among those on its host, if the launcher says.
 int launched_local_rank(int otherwise);
 
+// Whether that NAME=VALUE is one by which another launcher would speak to a rank.
+bool is_launchers_variable(const char *entry);
+
+// mpirun and its options for ranks on one host, ending with NULL; or NULL in a build without MPI.
+const char *const *mpi_launcher(void);
+
 // NULL on failure, as in a build without MPI.
 Transport *mpi_join(Error *error);
 

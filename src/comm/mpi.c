@@ -146,6 +146,18 @@ static void *help(void *context) {
     return NULL;
 }
 
+// Unbound, the ranks divide all the cores among them. Open MPI would tie each to one, refuse root
+// or more ranks than cores, and follow every exit status but 0 with a page of its own.
+const char *const *mpi_launcher(void) {
+#ifdef OPEN_MPI
+    static const char *const WORDS[] = {
+        "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--quiet", NULL};
+#else
+    static const char *const WORDS[] = {"mpiexec", NULL};
+#endif
+    return WORDS;
+}
+
 Transport *mpi_join(Error *error) {
     int threading, rank, size;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &threading);

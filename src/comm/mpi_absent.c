@@ -3,6 +3,10 @@
 
 #include "comm/launch.h"
 
+const char *const *mpi_launcher(void) {
+    return NULL;
+}
+
 Transport *mpi_join(Error *error) {
     error_set(error, ERROR_INPUT,
               "%d ranks were started, but this Moxie was built without MPI; install Open MPI "

@@ -194,14 +194,30 @@ static bool load(Recipe *recipe, Entries *entries, const Notes *notes, Error *er
     return true;
 }
 
+static bool read_entries(Entries *entries, const char *name, const char *const *overrides,
+                         size_t override_count, Error *error) {
+    bool ok = !name || shelf_read(&RECIPES, entries, name, error);
+    for (size_t i = 0; ok && i < override_count; i++)
+        ok = entries_add_argument(entries, overrides[i], error);
+    return ok;
+}
+
+bool recipe_read_env(StringList *variables, const char *name, const StringList *overrides,
+                     Error *error) {
+    Entries entries = {0};
+    const bool ok = read_entries(&entries, name, (const char *const *)overrides->items,
+                                 overrides->count, error) &&
+                    variables_read(variables, &entries, "env", error);
+    entries_free(&entries);
+    return ok;
+}
+
 bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
                  size_t override_count, const Notes *notes, Error *error) {
     *recipe = (Recipe){0};
     Entries entries = {0};
-    bool ok = !name || shelf_read(&RECIPES, &entries, name, error);
-    for (size_t i = 0; ok && i < override_count; i++)
-        ok = entries_add_argument(&entries, overrides[i], error);
-    ok = ok && load(recipe, &entries, notes, error);
+    const bool ok = read_entries(&entries, name, overrides, override_count, error) &&
+                    load(recipe, &entries, notes, error);
     entries_free(&entries);
     return ok;
 }

@@ -15,3 +15,7 @@ bool variables_read(StringList *variables, const Entries *entries, const char *s
 
 // Its value, or NULL.
 const char *variables_find(const StringList *variables, const char *name);
+
+// A recipe's `env` alone, for which neither its model nor the network is needed.
+bool recipe_read_env(StringList *variables, const char *name, const StringList *overrides,
+                     Error *error);

@@ -140,12 +140,13 @@ bool launch_open(Launch *launch, const Draft *given, const Notes *notes, Error *
     if (ok)
         settle(launch, given);
     recipe_free(&asked);
-    draft_free(&draft);
+    launch->draft = draft;
     return ok;
 }
 
 void launch_free(Launch *launch) {
     plan_free(&launch->plan);
+    draft_free(&launch->draft);
     hardware_free(&launch->hardware);
     free(launch->name);
     free(launch->program);

@@ -5,13 +5,15 @@
 
 // It must not move once opened.
 typedef struct {
+    Draft draft; // as asked for, with the hardware and the device settled
     Hardware hardware;
     Plan plan;
     Recipe *recipe; // the plan's, with its device, its batch and its NVLink domain settled
     char *name;     // the user's, unchecked; or else one that any scheduler takes
     char *program;  // as the nodes find it
     int nodes, node_ranks;
-    int node_gpus; // that such a node has; 0 on CPUs
+    int node_gpus;             // that such a node has; 0 on CPUs
+    const char *const *mpirun; // for the caller to set; see mpi_launcher()
 } Launch;
 
 // Refuses what does not fit, and says what would. Free the launch whether or not this succeeds.

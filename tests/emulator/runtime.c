@@ -80,6 +80,8 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *gpu, int index) {
     *gpu = (struct cudaDeviceProp){.major = settings.capability / 10,
                                    .minor = settings.capability % 10,
                                    .multiProcessorCount = settings.multiprocessors,
+                                   .pciDomainID = 0xFFFE, // where a real machine has nothing
+                                   .pciBusID = 0x1A + index,
                                    .totalGlobalMem = (size_t)settings.memory_mib << 20};
     snprintf(gpu->name, sizeof gpu->name, "emulated %s",
              settings.capability == 90    ? "H100"

@@ -13,3 +13,7 @@ bool cuda_backend(Backend *backend, Error *error) {
 char *cuda_gpu_name(void) {
     return NULL;
 }
+
+char *cuda_pci_address(void) {
+    return NULL;
+}

@@ -26,3 +26,6 @@ bool cuda_backend(Backend *backend, Error *error);
 
 // Of that back end's GPU, as its driver says it. The caller frees it.
 char *cuda_gpu_name(void);
+
+// Of this thread's GPU, as sysfs spells it. The caller frees it.
+char *cuda_pci_address(void);

@@ -67,10 +67,21 @@ bool cuda_backend(Backend *backend, Error *error) {
     return true;
 }
 
-char *cuda_gpu_name(void) {
+static struct cudaDeviceProp own_gpu(void) {
     struct cudaDeviceProp gpu;
     int index;
     CUDA_CHECK(cudaGetDevice(&index));
     CUDA_CHECK(cudaGetDeviceProperties(&gpu, index));
+    return gpu;
+}
+
+char *cuda_gpu_name(void) {
+    const struct cudaDeviceProp gpu = own_gpu();
     return string_copy(gpu.name);
+}
+
+// A GPU is function 0 of its device.
+char *cuda_pci_address(void) {
+    const struct cudaDeviceProp gpu = own_gpu();
+    return string_format("%04x:%02x:%02x.0", gpu.pciDomainID, gpu.pciBusID, gpu.pciDeviceID);
 }

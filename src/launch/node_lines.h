@@ -1,0 +1,26 @@
+// A process's output as whole lines, with the values of secret variables masked.
+#pragma once
+
+#include "base/util.h"
+
+// What is to be masked, from entries NAME=VALUE.
+void secrets_gather(StringList *secrets, const StringList *environment);
+
+// The caller frees it.
+char *secrets_mask(const StringList *secrets, const char *text);
+
+enum { LONGEST_LINE = 16 << 10 };
+
+typedef struct {
+    int fd; // does not block; -1 after its end
+    const StringList *secrets;
+    size_t size;
+    bool overflowed;
+    char text[LONGEST_LINE + 1];
+} LineReader;
+
+// Reads once, and gives `lines` each line that is then whole. Returns whether it got anything.
+bool lines_read(LineReader *reader, const Notes *lines);
+
+// Gives what is left, and closes the descriptor.
+void lines_close(LineReader *reader, const Notes *lines);
