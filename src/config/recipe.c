@@ -20,10 +20,12 @@ const char RUN_RECIPE_HEADING[] = "# Resolved by Moxie.";
 static void follow_run_folder(Entries *entries, const char *recipe_path, const char *text) {
     char *copy = path_absolute(recipe_path);
     const char *folder = dirname(copy);
-    char *metrics = string_format("%s/metrics.jsonl", folder);
+    char *metrics = string_format("%s/metrics.jsonl", folder),
+         *segments = string_format("%s/metrics", folder);
     if (entries->count && strncmp(text, RUN_RECIPE_HEADING, strlen(RUN_RECIPE_HEADING)) == 0 &&
-        path_exists(metrics))
+        (path_exists(metrics) || path_is_folder(segments)))
         entries_add_value(entries, "out", folder, entries->items[0].source, recipe_path);
+    free(segments);
     free(metrics);
     free(copy);
 }

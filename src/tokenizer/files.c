@@ -138,8 +138,8 @@ static bool has_tokenizer(const char *folder) {
 
 static bool is_run(const char *folder) {
     return folder_has(folder, "recipe.yaml") && !has_tokenizer(folder) &&
-           (folder_has(folder, "metrics.jsonl") || folder_has(folder, "checkpoints") ||
-            folder_has(folder, "base"));
+           (folder_has(folder, "metrics.jsonl") || folder_has(folder, "metrics") ||
+            folder_has(folder, "checkpoints") || folder_has(folder, "base"));
 }
 
 static bool load_folder(Tokenizer *tokenizer, const char *name, const Notes *notes, Error *error) {

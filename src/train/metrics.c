@@ -1,45 +1,11 @@
 #include "train/metrics.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
-#include "base/file.h"
 #include "base/text.h"
 
-// The length of the file up to the end of the last line to keep.
-static int64_t kept_size(const char *path, int64_t last_step) {
-    FILE *stream = fopen(path, "re");
-    char *line = NULL;
-    size_t capacity = 0;
-    int64_t read = 0, kept = 0, step = 0;
-    for (ssize_t length;
-         stream && step < last_step && (length = getline(&line, &capacity, stream)) > 0;) {
-        read += length;
-        json_t *record = json_loads(line, 0, NULL);
-        step = json_integer_value(json_object_get(record, "step"));
-        json_decref(record);
-        if (step > 0 && step <= last_step && line[length - 1] == '\n')
-            kept = read;
-    }
-    free(line);
-    if (stream)
-        fclose(stream);
-    return kept;
-}
-
-bool metrics_open(MetricsFile *file, const char *folder, int64_t last_step, Error *error) {
-    file->path = string_format("%s/metrics.jsonl", folder);
-    file->size = kept_size(file->path, last_step);
-    file->fd = open(file->path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
-    if (file->fd < 0 || ftruncate(file->fd, file->size) != 0)
-        return fail_input(error, "cannot write %s: %s", file->path, strerror(errno));
-    return true;
-}
+#define LINE_START "{\"step\": "
 
 // JSON has no NaN or infinity.
 static void print_real(FILE *line, const char *name, double value) {
@@ -73,12 +39,12 @@ static void print_caveats(FILE *line, const StepMetrics *m) {
     }
 }
 
-bool metrics_append(MetricsFile *file, const StepMetrics *m, Error *error) {
+void metrics_add_line(Buffer *buffer, const StepMetrics *m) {
     char *text = NULL;
     size_t size = 0;
     FILE *line = open_memstream(&text, &size);
     REQUIRE(line);
-    fprintf(line, "{\"step\": %lld", (long long)m->step);
+    fprintf(line, LINE_START "%lld", (long long)m->step);
     for (int i = 0; i < LOSS_COUNT; i++)
         print_real(line, named_loss(&m->losses, i).name, named_loss(&m->losses, i).value);
     if (m->validated)
@@ -100,21 +66,31 @@ bool metrics_append(MetricsFile *file, const StepMetrics *m, Error *error) {
         fprintf(line, ", \"mxfp8\": %s", m->numerics);
     fputs("}\n", line);
     fclose(line);
-
-    const bool ok = file_write_at(file->fd, file->path, file->size, text, (int64_t)size, error);
-    file->size += ok ? (int64_t)size : 0;
+    buffer_add(buffer, text, size);
     free(text);
-    return ok;
 }
 
-bool metrics_sync(MetricsFile *file, Error *error) {
-    return fsync(file->fd) == 0 ||
-           fail_run(error, "cannot write %s: %s", file->path, strerror(errno));
+// Only a line that another program has rewritten needs parsing.
+static int64_t step_of(const char *line) {
+    if (starts_with(line, LINE_START))
+        return max_i64(0, strtoll(line + sizeof LINE_START - 1, NULL, 10));
+    json_t *object = json_loads(past_byte_order_mark(line), 0, NULL);
+    const int64_t step = json_integer_value(json_object_get(object, "step"));
+    json_decref(object);
+    return max_i64(0, step);
 }
 
-void metrics_close(MetricsFile *file) {
-    if (file->path && file->fd >= 0)
-        close(file->fd);
-    free(file->path);
-    *file = (MetricsFile){0};
+static bool read_line(FILE *stream, Record *record) {
+    Buffer *line = &record->bytes;
+    const ssize_t length = getline(&line->data, &line->capacity, stream);
+    line->size = (size_t)max_i64(0, length);
+    record->step = length > 0 ? step_of(line->data) : 0;
+    return length > 0 && line->data[length - 1] == '\n';
+}
+
+const LogFormat METRICS_FORMAT = {
+    .folder = "metrics", .prefix = "", .suffix = ".jsonl", .read = read_line};
+
+const char *past_byte_order_mark(const char *line) {
+    return starts_with(line, "\xef\xbb\xbf") ? line + 3 : line;
 }

@@ -1,7 +1,8 @@
-// metrics.jsonl: one line of JSON for each step.
+// A run's metrics: one line of JSON for each step.
 #pragma once
 
 #include "model/tally.h"
+#include "train/records.h"
 
 typedef struct {
     int64_t step;
@@ -18,14 +19,9 @@ typedef struct {
     const StringList *caveats; // why the run is not train-equivalent
 } StepMetrics;
 
-typedef struct {
-    char *path;
-    int fd;
-    int64_t size;
-} MetricsFile;
+// A record is a line, with a NUL after it. It is left in the record even if it is cut short.
+extern const LogFormat METRICS_FORMAT;
 
-// Keeps the lines up to `last_step`, and drops what a killed run wrote after its checkpoint.
-bool metrics_open(MetricsFile *file, const char *folder, int64_t last_step, Error *error);
-bool metrics_append(MetricsFile *file, const StepMetrics *metrics, Error *error);
-bool metrics_sync(MetricsFile *file, Error *error);
-void metrics_close(MetricsFile *file);
+void metrics_add_line(Buffer *buffer, const StepMetrics *metrics);
+
+const char *past_byte_order_mark(const char *line);

@@ -11,6 +11,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "checkpoint/base.h"
+#include "train/history.h"
 
 RunFolder run_folder_of(const Recipe *recipe) {
     return (RunFolder){string_format("%s/checkpoints", recipe->out), -1,
@@ -47,15 +48,13 @@ static bool check_stored_recipe(const char *path, const Recipe *recipe, Error *e
 }
 
 static bool check_contents(RunFolder *folder, const Recipe *recipe, Error *error) {
-    char *path = string_format("%s/recipe.yaml", recipe->out),
-         *metrics = string_format("%s/metrics.jsonl", recipe->out);
+    char *path = string_format("%s/recipe.yaml", recipe->out);
     bool ok = true;
     folder->had_run = path_exists(path);
     if (folder->had_run)
         ok = check_stored_recipe(path, recipe, error);
-    else if (path_exists(metrics) || path_exists(folder->checkpoints))
+    else if (history_exists(recipe->out) || path_exists(folder->checkpoints))
         ok = fail_input(error, "it has a run's files but no recipe.yaml; choose another `out`");
-    free(metrics);
     free(path);
     return ok && (!recipe->checkpoint.every || base_check_place(recipe->out, error));
 }

@@ -78,7 +78,8 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
         return true; // there is nothing to do, so the record of the longer run stays as it is
     // A save that was cut short may have left shards of ranks that this job does not have.
     return run_folder_write_recipe(recipe, error) &&
-           metrics_open(&trainer->metrics, recipe->out, trainer->progress.step, error) &&
+           logbook_open(&trainer->logbook, recipe, trainer->folder.on_bucket,
+                        trainer->progress.step, trainer->notes, error) &&
            store_prune(trainer->folder.checkpoints, 0, error);
 }
 
@@ -145,7 +146,7 @@ void trainer_close(Trainer *trainer) {
     free(trainer->expert_load);
     string_list_free(&trainer->caveats);
     profile_close(&trainer->profile);
-    metrics_close(&trainer->metrics);
+    logbook_close(&trainer->logbook);
     engine_close(&trainer->engine);
     dataset_close(&trainer->dataset);
     run_folder_close(&trainer->folder);
@@ -153,7 +154,7 @@ void trainer_close(Trainer *trainer) {
 
 // The metrics first, so that no checkpoint is ever ahead of them.
 static bool begin_save(Trainer *trainer, bool may_go_on, Error *error) {
-    if (!all_ok(trainer, !job_leads(trainer->job) || metrics_sync(&trainer->metrics, error), error))
+    if (!all_ok(trainer, !job_leads(trainer->job) || logbook_sync(&trainer->logbook, error), error))
         return false;
     saver_begin(&trainer->saver, &trainer->progress, may_go_on);
     return true;
@@ -260,10 +261,12 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
     const bool recorded =
         all_ok(trainer,
                dataset_check_reads(dataset, error) &&
-                   (!job_leads(trainer->job) || metrics_append(&trainer->metrics, m, error)),
+                   (!job_leads(trainer->job) || logbook_add(&trainer->logbook, m, error)),
                error);
     free(m->numerics);
     m->numerics = NULL;
+    if (recorded && !goes_on) // its last steps show why
+        logbook_finish(&trainer->logbook, &(Error){0});
     if (!recorded || !goes_on)
         return false;
 
@@ -283,6 +286,8 @@ bool trainer_finish(Trainer *trainer, Error *error) {
     advance_save(trainer, true);
     if (trainer->recipe->checkpoint.every && trainer->saver.saved_step != step &&
         !(begin_save(trainer, false, error) && saver_advance(&trainer->saver, true, error)))
+        return false;
+    if (!all_ok(trainer, logbook_finish(&trainer->logbook, error), error))
         return false;
     return step < trainer->first_step ||
            roster_write(trainer->job, &trainer->saver, recipe_stage(trainer->recipe, step),

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "data/dataset.h"
-#include "train/metrics.h"
+#include "train/logbook.h"
 #include "train/profile.h"
 #include "train/run_folder.h"
 #include "train/saver.h"
@@ -16,7 +16,7 @@ typedef struct {
     Dataset dataset;
     Engine engine;
     RunFolder folder;
-    MetricsFile metrics;
+    Logbook logbook;
     Saver saver;
     Progress progress;
     Profile profile;      // with train.profile

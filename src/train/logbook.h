@@ -1,0 +1,40 @@
+// What rank 0 records of each step: its metrics, and its events for TensorBoard. On a disk they are
+// appended to files, and on a bucket spooled into segments. Only the metrics can fail a run.
+#pragma once
+
+#include "config/recipe.h"
+#include "train/metrics.h"
+#include "train/spool.h"
+
+typedef struct {
+    bool active, warned;
+    Spool spool;          // on a bucket
+    int64_t first_serial; // of this job
+    char *path;           // on a disk
+    int fd;
+    int64_t size;
+} Log;
+
+// It must not move once opened.
+typedef struct {
+    const Recipe *recipe;
+    const Notes *notes;
+    bool on_bucket;
+    int64_t first_step;
+    Log metrics, events;
+    Buffer records; // of one step
+} Logbook;
+
+// Keeps the steps up to `last_step`, and drops what a killed run wrote after its checkpoint.
+bool logbook_open(Logbook *book, const Recipe *recipe, bool on_bucket, int64_t last_step,
+                  const Notes *notes, Error *error);
+bool logbook_add(Logbook *book, const StepMetrics *metrics, Error *error);
+
+// Returns once every step so far is stored.
+bool logbook_sync(Logbook *book, Error *error);
+
+// No step may follow. On a bucket it stores the rest, and then metrics.jsonl.
+bool logbook_finish(Logbook *book, Error *error);
+
+// It writes nothing more. This and logbook_finish() do nothing to a book of zeros.
+void logbook_close(Logbook *book);

@@ -1,0 +1,43 @@
+#include "train/records.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+char *buffer_extend(Buffer *buffer, size_t size) {
+    if (!buffer->data || buffer->size + size > buffer->capacity) {
+        buffer->capacity = 2 * (buffer->size + size) + 64;
+        buffer->data = reallocate(buffer->data, buffer->capacity, 1);
+    }
+    buffer->size += size;
+    return buffer->data + buffer->size - size;
+}
+
+void buffer_add(Buffer *buffer, const void *data, size_t size) {
+    if (size)
+        memcpy(buffer_extend(buffer, size), data, size);
+}
+
+void buffer_free(Buffer *buffer) {
+    free(buffer->data);
+    *buffer = (Buffer){0};
+}
+
+bool log_truncate(const LogFormat *format, const char *path, int64_t last_step, Error *error) {
+    FILE *stream = fopen(path, "r+e");
+    if (!stream)
+        return errno == ENOENT || fail_input(error, "cannot write %s: %s", path, strerror(errno));
+    Record record = {0};
+    int64_t read = 0, kept = 0;
+    while (last_step && format->read(stream, &record) && record.step <= last_step) {
+        read += (int64_t)record.bytes.size;
+        if (record.step)
+            kept = read;
+    }
+    const bool ok = (!ferror(stream) && ftruncate(fileno(stream), kept) == 0) ||
+                    fail_input(error, "cannot write %s: %s", path, strerror(errno));
+    buffer_free(&record.bytes);
+    fclose(stream);
+    return ok;
+}

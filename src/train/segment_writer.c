@@ -1,0 +1,202 @@
+#include "train/segment_writer.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/text.h"
+
+enum { MERGE_RATIO = 8, SETTLED_BYTES = 4 << 20, WRITE_BYTES = 1 << 20 };
+
+#define UNFINISHED "unfinished-"
+
+// A file on its way. Even on a bucket a killed writer's is stored as far as it got, so it has
+// another name until it is whole.
+typedef struct {
+    AtomicFile file;
+    Buffer waiting;
+    int64_t size;
+} Output;
+
+static bool output_drain(Output *output, Error *error) {
+    const int64_t at = output->size, size = (int64_t)output->waiting.size;
+    output->size += size;
+    output->waiting.size = 0;
+    return file_write_at(output->file.fd, output->file.path, at, output->waiting.data, size, error);
+}
+
+static bool output_add(Output *output, const Buffer *bytes, Error *error) {
+    buffer_add(&output->waiting, bytes->data, bytes->size);
+    return output->waiting.size < WRITE_BYTES || output_drain(output, error);
+}
+
+static bool output_copy(Output *output, SegmentReader reader, Error *error) {
+    Record record = {0};
+    bool ok = true;
+    while (ok && segment_reader_next(&reader, &record, error))
+        ok = output_add(output, &record.bytes, error);
+    segment_reader_close(&reader);
+    buffer_free(&record.bytes);
+    return ok && !reader.failed;
+}
+
+// Commits it if all is well so far.
+static bool output_close(Output *output, bool ok, Error *error) {
+    ok = ok && output_drain(output, error) && atomic_file_commit(&output->file, error);
+    atomic_file_close(&output->file);
+    buffer_free(&output->waiting);
+    return ok;
+}
+
+// TensorBoard reads any file with "tfevents" in its name, so the unfinished one has none of it.
+static bool begin_segment(Output *output, const Segments *segments, const Segment *segment,
+                          Error *error) {
+    char *name =
+        string_format("%s/" UNFINISHED "%lld", segments->folder, (long long)segment->serial);
+    *output = (Output){0};
+    const bool ok = atomic_file_open(&output->file, name, error);
+    free(name);
+    free(output->file.path);
+    output->file.path = segment_path(segments, segment);
+    if (segments->format->add_heading)
+        segments->format->add_heading(&output->waiting, segment->first);
+    return ok;
+}
+
+// A write that is reported to have failed may yet have made the file. That does no harm, since the
+// next attempt has a later serial.
+static bool end_segment(Output *output, Segments *segments, Segment segment, bool ok,
+                        Error *error) {
+    if (!output_close(output, ok, error))
+        return false;
+    segment.bytes = output->size;
+    segments_admit(segments, segment);
+    return true;
+}
+
+bool segments_prepare(Segments *segments, Error *error) {
+    StringList names = {0};
+    bool ok =
+        folder_create(segments->folder, error) && folder_list(segments->folder, &names, error);
+    for (size_t i = 0; ok && i < names.count; i++) {
+        if (starts_with(names.items[i], UNFINISHED))
+            ok = file_remove(segments->folder, names.items[i], error);
+    }
+    string_list_free(&names);
+    return ok;
+}
+
+bool segments_add(Segments *segments, const Buffer *records, int64_t first, int64_t last,
+                  Error *error) {
+    const Segment segment = segments_next(segments, first, last);
+    Output output;
+    const bool ok =
+        begin_segment(&output, segments, &segment, error) && output_add(&output, records, error);
+    return end_segment(&output, segments, segment, ok, error);
+}
+
+bool segments_import(Segments *segments, const char *path, int64_t last, Error *error) {
+    FILE *stream = fopen(path, "re");
+    if (!stream)
+        return fail_run(error, "cannot read %s: %s", path, strerror(errno));
+    const Segment segment = segments_next(segments, 1, last);
+    Output output;
+    Record record = {0};
+    bool ok = begin_segment(&output, segments, &segment, error);
+    while (ok && segments->format->read(stream, &record) && record.step <= last)
+        ok = !record.step || output_add(&output, &record.bytes, error);
+    if (ok && ferror(stream))
+        ok = fail_run(error, "cannot read %s: %s", path, strerror(errno));
+    buffer_free(&record.bytes);
+    fclose(stream);
+    return end_segment(&output, segments, segment, ok, error);
+}
+
+bool segments_export(const Segments *segments, const char *path, Error *error) {
+    Output output = {0};
+    const bool ok = atomic_file_open(&output.file, path, error) &&
+                    output_copy(&output, (SegmentReader){segments, 1, OPEN_END}, error);
+    return output_close(&output, ok, error);
+}
+
+// Those steps become one new segment, and the last.
+static bool rewrite(Segments *segments, int64_t first, int64_t last, Error *error) {
+    const Segment segment = segments_next(segments, first, last);
+    Output output;
+    const bool ok = begin_segment(&output, segments, &segment, error) &&
+                    output_copy(&output, (SegmentReader){segments, first, last}, error);
+    return end_segment(&output, segments, segment, ok, error);
+}
+
+bool segments_drop_after(Segments *segments, int64_t step, Error *error) {
+    for (size_t i = 0; i < segments->count; i++) {
+        const Segment *segment = &segments->items[i];
+        if (!segment_is_replaced(segment) && segment_end(segment) > step)
+            return rewrite(segments, min_i64(segment->first, step + 1), step, error);
+    }
+    return true;
+}
+
+static bool measure(const Segments *segments, Segment *segment, Error *error) {
+    if (segment->bytes >= 0)
+        return true;
+    char *path = segment_path(segments, segment);
+    struct stat status;
+    const bool ok =
+        stat(path, &status) == 0 || fail_run(error, "cannot read %s: %s", path, strerror(errno));
+    if (ok)
+        segment->bytes = status.st_size;
+    free(path);
+    return ok;
+}
+
+bool segments_compact(Segments *segments, Error *error) {
+    int64_t total = 0, first = 0;
+    for (size_t i = segments->count; i--;) {
+        Segment *segment = &segments->items[i];
+        if (segment_is_replaced(segment))
+            continue;
+        if (!measure(segments, segment, error))
+            return false;
+        if (segment->bytes >= SETTLED_BYTES && total)
+            break;
+        total += segment->bytes;
+        if (i + 1 < segments->count && total >= MERGE_RATIO * segment->bytes)
+            first = segment->first;
+    }
+    return !first || rewrite(segments, first, segments_last_step(segments), error);
+}
+
+static bool remove_segment(const Segments *segments, const Segment *segment, Error *error) {
+    char *path = segment_path(segments, segment);
+    const bool ok = file_remove(segments->folder, strrchr(path, '/') + 1, error);
+    free(path);
+    return ok;
+}
+
+void segments_sweep(Segments *segments, int64_t spare_from) {
+    size_t kept = 0;
+    for (size_t i = 0; i < segments->count; i++) {
+        const Segment *segment = &segments->items[i];
+        const bool spared =
+            i + segments->format->spared >= segments->count && segment->serial >= spare_from;
+        Error unused; // the next sweep tries again
+        if (!segment_is_replaced(segment) || spared || !remove_segment(segments, segment, &unused))
+            segments->items[kept++] = *segment;
+    }
+    segments->count = kept;
+}
+
+bool segments_remove_all(Segments *segments, Error *error) {
+    bool ok = segments_prepare(segments, error);
+    for (size_t i = 0; ok && i < segments->count; i++)
+        ok = remove_segment(segments, &segments->items[i], error);
+    if (ok) {
+        segments->count = 0;
+        rmdir(segments->folder);
+    }
+    return ok;
+}
