@@ -105,7 +105,7 @@ static json_t *job_set(const GkeJob *job) {
                  "podFailurePolicy", pod_failure_policy(), "template", gke_pod_template(job));
     json_t *jobs =
         gke_pack("[{ss si s{so}}]", "name", GKE_JOB_ROLE, "replicas", 1, "template", "spec", spec);
-    json_t *set = object(job, "jobset.x-k8s.io/v1alpha2", "JobSet", "",
+    json_t *set = object(job, GKE_JOB_SET_VERSION, "JobSet", "",
                          gke_pack("{s{so* so* s{sb ss} so so}}", "spec", "suspend",
                                   queue ? json_true() : NULL, "ttlSecondsAfterFinished",
                                   seconds_in(job->settings->keep_hours), "network",

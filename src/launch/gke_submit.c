@@ -67,14 +67,17 @@ static bool check_name_is_free(const GkeJob *job, Error *error) {
     return ok;
 }
 
-// An earlier job's pods may still be saving, and a manifest applied by hand leaves its objects.
+// An earlier job's pods may still be saving, and need its ComputeDomain until they have gone.
 static bool clear_remains(const GkeJob *job, Error *error) {
-    return kubectl(job, NULL, NULL, error,
-                   "delete pods,configmaps,secrets,services%s%s --timeout=%llds "
-                   "-l " GKE_MANAGER_LABEL "=moxie," GKE_INSTANCE_LABEL "=%s",
-                   job->has_compute_domain ? ",computedomains" : "",
-                   job->claims_rdma ? ",resourceclaimtemplates" : "",
-                   (long long)job->launch->recipe->launch.grace + SPARE_SECONDS, job->launch->name);
+    char *ours = string_format(
+        "-l " GKE_MANAGER_LABEL "=moxie," GKE_INSTANCE_LABEL "=%s --timeout=%llds",
+        job->launch->name, (long long)job->launch->recipe->launch.grace + SPARE_SECONDS);
+    const bool ok = kubectl(job, NULL, NULL, error, "delete pods %s", ours) &&
+                    kubectl(job, NULL, NULL, error, "delete configmaps,secrets,services%s%s %s",
+                            job->has_compute_domain ? ",computedomains" : "",
+                            job->claims_rdma ? ",resourceclaimtemplates" : "", ours);
+    free(ours);
+    return ok;
 }
 
 // The Secret comes first, so that no pod starts without it. The caller frees it.
@@ -91,17 +94,21 @@ static char *with_new_key(const GkeJob *job, const char *manifest) {
     return all;
 }
 
-// `parts` are KIND/NAME, with spaces between. They will now be deleted with the JobSet.
-static bool tie_to_job_set(const GkeJob *job, const char *parts, Error *error) {
+// These are then deleted with it. A ComputeDomain is not: its daemons would go at once, and with
+// them the NVLink that the pods need in order to finish their step and save.
+static bool tie_to_job_set(const GkeJob *job, Error *error) {
     const char *name = job->launch->name;
-    char *uid;
+    char *uid, *claim = job->claims_rdma
+                            ? string_format(" resourceclaimtemplate/%s" GKE_RDMA_SUFFIX, name)
+                            : string_copy("");
     const bool ok =
         kubectl(job, NULL, &uid, error, "get jobset %s -o jsonpath={.metadata.uid}", name) &&
-        kubectl(
-            job, NULL, NULL, error,
-            "patch %s --type merge -p {\"metadata\":{\"ownerReferences\":[{\"apiVersion\":"
-            "\"jobset.x-k8s.io/v1alpha2\",\"kind\":\"JobSet\",\"name\":\"%s\",\"uid\":\"%s\"}]}}",
-            parts, name, uid);
+        kubectl(job, NULL, NULL, error,
+                "patch secret/%s" GKE_KEY_SUFFIX " configmap/%s service/%s%s --type merge -p "
+                "{\"metadata\":{\"ownerReferences\":[{\"apiVersion\":\"" GKE_JOB_SET_VERSION "\","
+                "\"kind\":\"JobSet\",\"name\":\"%s\",\"uid\":\"%s\"}]}}",
+                name, name, name, claim, name, uid);
+    free(claim);
     free(uid);
     return ok;
 }
@@ -115,15 +122,11 @@ static bool create(const GkeJob *job, const char *objects, const Notes *notes, E
     const bool ok = kubectl(job, objects, &made, error, "create --validate=strict -o name -f -");
     for (char *end = strchr(made, '\n'); end; end = strchr(end, '\n'))
         *end = end[1] ? ' ' : '\0';
-    char *job_set = strrchr(made, ' ');
     Error other;
-    if (ok && job_set) {
-        *job_set = '\0';
-        if (!tie_to_job_set(job, made, &other))
-            note(notes, "%s will not be deleted with the job: %s", made, other.message);
-    } else if (!ok && *made && !kubectl(job, NULL, NULL, &other, "delete %s", made)) {
+    if (ok && !tie_to_job_set(job, &other))
+        note(notes, "the job's other objects will not be deleted with it: %s", other.message);
+    if (!ok && *made && !kubectl(job, NULL, NULL, &other, "delete %s", made))
         note(notes, "%s are left on the cluster: %s", made, other.message);
-    }
     free(made);
     return ok;
 }

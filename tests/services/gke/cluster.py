@@ -29,7 +29,8 @@ EVERY_OPTION = """gke.bucket=gs://a-bucket gke.mount_options=[file-cache:max-siz
     gke.namespace=team gke.queue=a4x-max gke.service_account=trainer gke.secret=tokens
     gke.pull_secret=registry gke.priority_class=high gke.node_pool=one gke.tolerations=[spot]
     gke.node_labels=[cloud.google.com/reservation-name=ours] gke.volumes=[lustre:/data]
-    gke.topology=preferred launch.hours=4 gke.keep_hours=12 gke.privileged=false env.NCCL_DEBUG=INFO""".split()
+    gke.topology=preferred launch.hours=4 gke.keep_hours=12
+    gke.privileged=false env.NCCL_DEBUG=INFO""".split()
 TRUSTED = ssl.create_default_context(cafile="certificate.pem")
 
 
@@ -153,8 +154,8 @@ def check_machines() -> None:
     longest = "n" * (63 - len("-workload-0-3-abcde"))
     check_accepted(print_manifest(longest, "GB200", 16, *SMALL))
     # YAML 1.1 has other meanings for these.
-    settings = "gke.queue=1e3 gke.node_pool=0x1f gke.node_labels=[y=012] gke.bucket=1_000"
-    check_accepted(print_manifest("no", "GB200", 8, *SMALL, *settings.split()))
+    odd = "gke.queue=1e3 gke.node_pool=0x1f gke.node_labels=[y=012] gke.bucket=1_000"
+    check_accepted(print_manifest("no", "GB200", 8, *SMALL, *odd.split()))
 
 
 def check_hostile_text() -> None:
@@ -178,7 +179,8 @@ def verdict(manifest: Manifest, name: str, code: int, disrupted: bool) -> str:
     uid = accept(json.dumps(job), keep=True)["metadata"]["uid"]
     pods = "/api/v1/namespaces/default/pods"
     listing = f"{pods}?labelSelector=job-name%3D{name}"
-    pod = wait_for("a pod", lambda: call("GET", listing)[1]["items"])[0]
+    made: list[Object] = wait_for("a pod", lambda: call("GET", listing)[1]["items"])
+    pod = made[0]
     assert pod["metadata"]["labels"]["batch.kubernetes.io/controller-uid"] == uid
     container = {
         "name": pod["spec"]["containers"][0]["name"],
@@ -223,7 +225,7 @@ def parts_of(name: str) -> dict[str, Object]:
 
 def check_submission() -> None:
     arguments = [*launch_arguments("real", "GB300", 8), *SMALL, "gke.host_network=false"]
-    # What remains of a manifest that was applied by hand: a ComputeDomain cannot be changed.
+    # An earlier job's ComputeDomain, which cannot be changed.
     old = print_manifest("real", "GB300", 16, *SMALL).find("ComputeDomain")
     accept(json.dumps(old), keep=True)
     done = moxie(*arguments)
@@ -238,7 +240,7 @@ def check_submission() -> None:
     kubectl("delete", "jobset", "real")
     secret_path = f"{collection(parts['Secret'])}/{parts['Secret']['metadata']['name']}"
     wait_for("the job's Secret to go with it", lambda: call("GET", secret_path)[0] == 404)
-    wait_for("the job's parts to go with it", lambda: not parts_of("real"))
+    wait_for("the job's parts to go with it", lambda: list(parts_of("real")) == ["ComputeDomain"])
 
     # Another's object of the same name is neither replaced nor removed.
     service = copy.deepcopy(parts["Service"])
