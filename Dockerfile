@@ -1,0 +1,62 @@
+# The image that `moxie launch` runs, for amd64 and arm64; see docs/gke.md.
+ARG CUDA=13.0.2
+# A4X MAX needs at least this NCCL.
+ARG NCCL=2.28.9-1+cuda13.0
+
+FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04 AS build
+ARG NCCL
+ARG DEBIAN_FRONTEND=noninteractive
+RUN apt-get update && \
+    apt-get install -y --no-install-recommends --allow-change-held-packages --allow-downgrades \
+        cmake make g++ pkg-config libyaml-dev libjansson-dev libxxhash-dev libpcre2-dev zlib1g-dev \
+        libzstd-dev libcurl4-openssl-dev "libnccl2=${NCCL}" "libnccl-dev=${NCCL}"
+WORKDIR /source
+COPY . .
+# For verification cards: --build-arg COMMIT=$(git rev-parse HEAD)
+ARG COMMIT=
+RUN cmake -S . -B build -DMOXIE_CUDA=ON -DMOXIE_MPI=OFF -DMOXIE_TESTS=OFF "-DMOXIE_COMMIT=${COMMIT}" && \
+    cmake --build build --target cuda_moxie -j "$(nproc)"
+
+FROM nvidia/cuda:${CUDA}-runtime-ubuntu24.04 AS libraries
+ARG NCCL
+ARG DOCA=3.1.0
+ARG TARGETARCH
+ARG DEBIAN_FRONTEND=noninteractive
+# libcurl is loaded only for a download. A4X MAX's network cards need DOCA's RDMA libraries.
+RUN apt-get update && \
+    apt-get install -y --no-install-recommends --allow-change-held-packages --allow-downgrades \
+        libyaml-0-2 libjansson4 libxxhash0 libpcre2-8-0 zlib1g libzstd1 libgomp1 libcurl4t64 \
+        ca-certificates curl "libnccl2=${NCCL}" && \
+    if [ "${TARGETARCH}" = arm64 ]; then \
+        doca=https://linux.mellanox.com/public/repo/doca && \
+        curl -fsS --retry 5 -o /etc/apt/keyrings/doca.asc "$doca/GPG-KEY-Mellanox.pub" && \
+        echo "deb [signed-by=/etc/apt/keyrings/doca.asc] $doca/${DOCA}/ubuntu24.04/arm64-sbsa/ ./" \
+            >/etc/apt/sources.list.d/doca.list && \
+        apt-get update && \
+        apt-get install -y --no-install-recommends doca-ofed-userspace; \
+    else \
+        apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers; \
+    fi && \
+    rm -rf /var/lib/apt/lists/*
+
+# Google's NCCL plugins. Their package also turns them on for every program, which would break NCCL
+# on other networks. So only their folder is kept, and a manifest turns them on where they belong.
+FROM libraries AS gib
+ARG GIB=1.1.2
+ARG DEBIAN_FRONTEND=noninteractive
+RUN google=https://packages.cloud.google.com/apt && \
+    curl -fsS --retry 5 -o /etc/apt/keyrings/google.asc "$google/doc/apt-key.gpg" && \
+    echo "deb [signed-by=/etc/apt/keyrings/google.asc] $google gpudirect-gib-apt main" \
+        >/etc/apt/sources.list.d/gib.list && \
+    apt-get update && \
+    apt-get install -y --no-install-recommends "nccl-gib-plugins=${GIB}*" && \
+    test -r /usr/local/gib/scripts/set_nccl_env.sh && \
+    cp -RL /usr/local/gib /gib
+
+FROM libraries
+COPY --from=gib /gib /usr/local/gib
+COPY --from=build /source/build/cuda/moxie /usr/local/bin/moxie
+# This fails if a library is missing.
+RUN moxie help >/dev/null
+ENTRYPOINT []
+CMD ["moxie", "help"]
