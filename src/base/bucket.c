@@ -1,25 +1,41 @@
 #include "base/bucket.h"
 
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <linux/magic.h>
 #include <mntent.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
 
-#include "base/file.h"
+#include "base/host.h"
 
+enum { MOST_RETRIES = 5, FIRST_PAUSE_MICROSECONDS = 100000, COPY_BYTES = 1 << 20 };
+
+// gcsfuse remembers a missing name for 5 s, and its older versions for 60.
+static const double MOST_STALE_SECONDS = 70;
+
+// GKE's driver and Mountpoint for S3 give no type but "fuse". To take some other file system for a
+// bucket costs a little time, while the opposite mistake can cost a run.
 static bool is_bucket(const struct mntent *mount) {
-    static const char *const DRIVERS[] = {"gcsfuse", "s3fs", "mountpoint-s3", "rclone", "blobfuse"};
+    static const char *const DRIVERS[] = {"gcsfuse",  "s3fs",   "mountpoint-s3", "rclone",
+                                          "blobfuse", "goofys", "geesefs"};
     for (size_t i = 0; strncmp(mount->mnt_type, "fuse", 4) == 0 && i < COUNT_OF(DRIVERS); i++) {
         if (strstr(mount->mnt_type, DRIVERS[i]) || strstr(mount->mnt_fsname, DRIVERS[i]))
             return true;
     }
-    return false;
+    return strcmp(mount->mnt_type, "fuse") == 0;
 }
 
-bool path_is_on_bucket(const char *path) {
+static bool mount_is_bucket(const char *path) {
     FILE *mounts = setmntent("/proc/self/mounts", "re");
     if (!mounts)
-        return false;
+        return true;
     char *whole = path_absolute(path), line[8192];
     size_t longest = 0;
     bool found = false;
@@ -34,4 +50,184 @@ bool path_is_on_bucket(const char *path) {
     free(whole);
     endmntent(mounts);
     return found;
+}
+
+// NULL at the top. The caller frees it.
+static char *parent_of(const char *path) {
+    char *copy = string_copy(path);
+    const char *parent = dirname(copy);
+    char *result = strcmp(parent, path) ? string_copy(parent) : NULL;
+    free(copy);
+    return result;
+}
+
+bool path_is_on_bucket(const char *path) {
+    char *nearest = string_copy(path);
+    struct statfs system = {0};
+    bool has_failed = false;
+    while (nearest && !has_failed && statfs(nearest, &system) != 0) {
+        has_failed = is_storage_fault(errno);
+        char *parent = has_failed ? string_copy(nearest) : parent_of(nearest);
+        free(nearest);
+        nearest = parent;
+    }
+    const bool found =
+        nearest && (has_failed || system.f_type == FUSE_SUPER_MAGIC) && mount_is_bucket(nearest);
+    free(nearest);
+    return found;
+}
+
+bool is_storage_fault(int cause) {
+    return cause == EIO || cause == ESTALE || cause == ETIMEDOUT || cause == EAGAIN ||
+           cause == ENOTCONN || cause == ECONNABORTED || cause == ECONNRESET;
+}
+
+bool bucket_retries(const char *path, int cause, int *attempts) {
+    const int before = errno;
+    const bool retries =
+        is_storage_fault(cause) && *attempts < MOST_RETRIES && path_is_on_bucket(path);
+    if (retries)
+        usleep((useconds_t)FIRST_PAUSE_MICROSECONDS << (*attempts)++);
+    errno = before;
+    return retries;
+}
+
+static int read_names(const char *path, bool with_hidden, StringList *names) {
+    DIR *folder = opendir(path);
+    if (!folder)
+        return errno;
+    for (const struct dirent *entry; errno = 0, (entry = readdir(folder));) {
+        if (with_hidden || entry->d_name[0] != '.')
+            string_list_take(names, string_copy(entry->d_name));
+    }
+    const int cause = errno;
+    closedir(folder);
+    return cause;
+}
+
+int folder_read(const char *path, bool with_hidden, StringList *names) {
+    for (int attempts = 0;;) {
+        *names = (StringList){0};
+        const int cause = read_names(path, with_hidden, names);
+        if (cause)
+            string_list_free(names);
+        if (!bucket_retries(path, cause, &attempts))
+            return cause;
+    }
+}
+
+static bool look_up(const char *path, bool *exists, Error *error) {
+    struct stat status;
+    for (int attempts = 0; !(*exists = stat(path, &status) == 0) && is_storage_fault(errno);) {
+        if (!bucket_retries(path, errno, &attempts))
+            return fail_run(error, "cannot look for %s: %s", path, strerror(errno));
+    }
+    return true;
+}
+
+static bool is_listed(const char *path, bool *listed, Error *error) {
+    char *parent = parent_of(path), *copy = string_copy(path);
+    const char *name = basename(copy);
+    StringList names = {0};
+    const int cause = parent ? folder_read(parent, true, &names) : 0;
+    *listed = false;
+    for (size_t i = 0; i < names.count; i++)
+        *listed |= strcmp(names.items[i], name) == 0;
+    string_list_free(&names);
+    free(copy);
+    free(parent);
+    return !is_storage_fault(cause) ||
+           fail_run(error, "cannot look for %s: %s", path, strerror(cause));
+}
+
+// Its folder can be seen. A name that is listed but cannot be opened is in this host's cache of
+// missing ones.
+static bool await_listed(const char *path, bool *exists, Error *error) {
+    const double end = monotonic_seconds() + MOST_STALE_SECONDS;
+    for (int attempts = 0; is_listed(path, exists, error); attempts += attempts < 4) {
+        struct stat status;
+        if (!*exists || lstat(path, &status) == 0 || (errno != ENOENT && !is_storage_fault(errno)))
+            return true;
+        if (monotonic_seconds() > end)
+            return fail_run(error,
+                            "%s is listed, but cannot be opened; mount the bucket with "
+                            "implicit-dirs and metadata-cache:negative-ttl-secs:0",
+                            path);
+        usleep((useconds_t)FIRST_PAUSE_MICROSECONDS << attempts);
+    }
+    return false;
+}
+
+// Waits for each missing part of the path in turn, from the top.
+bool path_find(const char *path, bool *exists, Error *error) {
+    bool ok = look_up(path, exists, error);
+    if (!ok || *exists || !path_is_on_bucket(path))
+        return ok;
+    char *part = string_format("%s/", path);
+    *exists = true;
+    for (char *slash = part; ok && *exists && (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        ok = look_up(part, exists, error) && (*exists || await_listed(part, exists, error));
+        *slash = '/';
+    }
+    free(part);
+    *exists &= ok;
+    return ok;
+}
+
+bool path_appears(const char *path) {
+    bool exists;
+    return path_find(path, &exists, &(Error){0}) && exists;
+}
+
+bool path_find_listed(const char *path, bool *exists, Error *error) {
+    char *parent = parent_of(path);
+    *exists = false;
+    const bool ok = !parent || (path_find(parent, exists, error) &&
+                                (!*exists || is_listed(path, exists, error)));
+    free(parent);
+    return ok;
+}
+
+static bool copy_file(const char *from, const char *to, Error *error) {
+    int64_t size = 0;
+    struct stat status;
+    const bool is_empty = stat(from, &status) == 0 && status.st_size == 0;
+    const int fd = is_empty ? -1 : file_open_input(from, &size, error);
+    if (fd < 0 && !is_empty)
+        return false;
+    char *buffer = allocate(COPY_BYTES, 1);
+    AtomicFile copy = {.fd = -1};
+    // The first part is read before the old file goes, so that a small one is missing only briefly.
+    bool ok = file_read_at(fd, from, 0, buffer, min_i64(size, COPY_BYTES), error) &&
+              (unlink(to) == 0 || errno == ENOENT ||
+               fail_run(error, "cannot replace %s: %s", to, strerror(errno))) &&
+              atomic_file_open_in_place(&copy, to, error);
+    for (int64_t at = 0; ok && at < size; at += COPY_BYTES) {
+        const int64_t count = min_i64(size - at, COPY_BYTES);
+        ok = (at == 0 || file_read_at(fd, from, at, buffer, count, error)) &&
+             file_write_at(copy.fd, to, at, buffer, count, error);
+    }
+    ok = ok && atomic_file_finish(&copy, error) &&
+         (!copy.partial_path || fail_run(error, "another process is writing %s", to));
+    const bool is_torn = !ok && copy.path && !copy.partial_path;
+    atomic_file_close(&copy);
+    if (ok || is_torn)
+        unlink(ok ? from : to);
+    free(buffer);
+    if (fd >= 0)
+        close(fd);
+    return ok;
+}
+
+bool file_move(const char *from, const char *to, Error *error) {
+    if (rename(from, to) == 0 ||
+        (errno == ENOENT && path_is_on_bucket(from) && path_appears(from) && rename(from, to) == 0))
+        return true;
+    const int cause = errno;
+    if (cause == ENOSYS || cause == EOPNOTSUPP)
+        return copy_file(from, to, error);
+    error_set(error, ERROR_RUN, "cannot write %s: %s", to, strerror(cause));
+    errno = cause;
+    return false;
 }

@@ -1,6 +1,5 @@
 #include "base/file.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
@@ -9,6 +8,8 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include "base/bucket.h"
 
 bool path_exists(const char *path) {
     return access(path, F_OK) == 0;
@@ -49,12 +50,35 @@ char *path_beside(const char *file, const char *name) {
                          name);
 }
 
+static ErrorKind kind_of(int cause) {
+    return is_storage_fault(cause) ? ERROR_RUN : ERROR_INPUT;
+}
+
+// Returns 0, or the cause of the failure.
+static int open_with_status(const char *path, int *fd, struct stat *status) {
+    for (int attempts = 0;;) {
+        *fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // a pipe must not block us
+        if (*fd >= 0 && fstat(*fd, status) == 0)
+            return 0;
+        const int cause = errno;
+        if (*fd >= 0)
+            close(*fd);
+        *fd = -1;
+        bool exists = false;
+        if (cause == ENOENT && !attempts++ && !path_find(path, &exists, &(Error){0}))
+            return EIO;
+        if (!exists && !bucket_retries(path, cause, &attempts))
+            return cause ? cause : EIO;
+    }
+}
+
 int file_open_input(const char *path, int64_t *size, Error *error) {
-    const int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // a pipe must not block us
+    int fd;
     struct stat status;
+    const int cause = open_with_status(path, &fd, &status);
     const char *problem = NULL;
-    if (fd < 0 || fstat(fd, &status) != 0)
-        problem = strerror(errno);
+    if (cause)
+        problem = strerror(cause);
     else if (S_ISDIR(status.st_mode))
         problem = "it is a folder, not a file";
     else if (!S_ISREG(status.st_mode))
@@ -65,7 +89,7 @@ int file_open_input(const char *path, int64_t *size, Error *error) {
         *size = status.st_size;
         return fd;
     }
-    error_set(error, ERROR_INPUT, "cannot read %s: %s", path, problem);
+    error_set(error, kind_of(cause), "cannot read %s: %s", path, problem);
     if (fd >= 0)
         close(fd);
     return -1;
@@ -91,13 +115,14 @@ char *file_read(const char *path, int64_t size_limit, int64_t *size, Error *erro
 }
 
 bool file_read_at(int fd, const char *path, int64_t at, void *data, int64_t size, Error *error) {
+    int attempts = 0;
     for (int64_t done = 0; done < size;) {
         const ssize_t count = pread(fd, (char *)data + done, (size_t)(size - done), at + done);
         if (count > 0)
             done += count;
         else if (count == 0)
             return fail_input(error, "%s is cut short", path);
-        else if (errno != EINTR)
+        else if (errno != EINTR && !bucket_retries(path, errno, &attempts))
             return fail_run(error, "cannot read %s: %s", path, strerror(errno));
     }
     return true;
@@ -127,6 +152,13 @@ static void sync_parent(const char *path) {
     free(copy);
 }
 
+static bool create(AtomicFile *file, const char *name, int flags, Error *error) {
+    file->fd = open(name, O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666);
+    if (file->fd < 0)
+        error_set(error, kind_of(errno), "cannot write %s: %s", file->path, strerror(errno));
+    return file->fd >= 0;
+}
+
 bool atomic_file_open(AtomicFile *file, const char *path, Error *error) {
     *file = (AtomicFile){.fd = -1};
     struct stat status;
@@ -134,38 +166,57 @@ bool atomic_file_open(AtomicFile *file, const char *path, Error *error) {
         return fail_input(error, "cannot write %s: it is not a regular file", path);
     file->path = string_copy(path);
     file->partial_path = string_format("%s.partial", path);
-    file->fd = open(file->partial_path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-    if (file->fd < 0)
-        return fail_input(error, "cannot write %s: %s", path, strerror(errno));
-    return true;
+    if (path_exists(file->partial_path) && path_is_on_bucket(path))
+        unlink(file->partial_path); // an object cannot be cut short
+    return create(file, file->partial_path, O_TRUNC, error);
+}
+
+bool atomic_file_open_in_place(AtomicFile *file, const char *path, Error *error) {
+    if (path_exists(path))
+        return atomic_file_open(file, path, error);
+    *file = (AtomicFile){.path = string_copy(path)};
+    return create(file, path, O_EXCL, error);
+}
+
+bool atomic_file_finish(AtomicFile *file, Error *error) {
+    const int result = close(file->fd);
+    file->fd = -1;
+    return result == 0 || fail_run(error, "cannot write %s: %s", file->path, strerror(errno));
 }
 
 bool atomic_file_commit(AtomicFile *file, Error *error) {
-    if (fsync(file->fd) != 0 || rename(file->partial_path, file->path) != 0)
+    if (fsync(file->fd) != 0)
         return fail_run(error, "cannot write %s: %s", file->path, strerror(errno));
-    close(file->fd);
-    file->fd = -1;
+    if (!atomic_file_finish(file, error) ||
+        (file->partial_path && !file_move(file->partial_path, file->path, error)))
+        return false;
+    free(file->partial_path);
+    file->partial_path = NULL;
     sync_parent(file->path);
     return true;
 }
 
 void atomic_file_close(AtomicFile *file) {
-    if (file->path && file->fd >= 0) {
+    if (file->path && file->fd >= 0)
         close(file->fd);
+    if (file->partial_path)
         unlink(file->partial_path);
-    }
     free(file->path);
     free(file->partial_path);
     *file = (AtomicFile){.fd = -1};
 }
 
 bool file_replace(const char *path, const char *text, Error *error) {
-    AtomicFile file;
-    const bool ok = atomic_file_open(&file, path, error) &&
-                    file_write_at(file.fd, path, 0, text, (int64_t)strlen(text), error) &&
-                    atomic_file_commit(&file, error);
-    atomic_file_close(&file);
-    return ok;
+    for (int attempts = 0;;) {
+        AtomicFile file;
+        const bool ok = atomic_file_open(&file, path, error) &&
+                        file_write_at(file.fd, path, 0, text, (int64_t)strlen(text), error) &&
+                        atomic_file_commit(&file, error);
+        const int cause = errno;
+        atomic_file_close(&file);
+        if (ok || error->kind != ERROR_RUN || !bucket_retries(path, cause, &attempts))
+            return ok;
+    }
 }
 
 bool file_remove(const char *folder, const char *name, Error *error) {
@@ -184,9 +235,12 @@ bool folder_create(const char *path, Error *error) {
         if (mkdir(prefix, 0777) == 0) {
             sync_parent(prefix);
         } else {
-            const char *reason = errno == EEXIST ? "a file has that name" : strerror(errno);
-            if (!path_is_folder(prefix))
-                ok = fail_input(error, "cannot create the folder %s: %s", prefix, reason);
+            const int cause = errno;
+            // Another host may have made it just after this one was told that there was none.
+            ok = path_is_folder(prefix) || (path_appears(prefix) && path_is_folder(prefix));
+            if (!ok)
+                error_set(error, kind_of(cause), "cannot create the folder %s: %s", prefix,
+                          cause == EEXIST ? "a file has that name" : strerror(cause));
         }
         *slash = '/';
     }
@@ -199,15 +253,11 @@ static int compare_names(const void *a, const void *b) {
 }
 
 bool folder_list(const char *path, StringList *names, Error *error) {
-    *names = (StringList){0};
-    DIR *folder = opendir(path);
-    if (!folder)
-        return fail_input(error, "cannot list %s: %s", path, strerror(errno));
-    for (const struct dirent *entry; (entry = readdir(folder));) {
-        if (entry->d_name[0] != '.')
-            string_list_take(names, string_copy(entry->d_name));
+    const int cause = folder_read(path, false, names);
+    if (cause) {
+        error_set(error, kind_of(cause), "cannot list %s: %s", path, strerror(cause));
+        return false;
     }
-    closedir(folder);
     if (names->count)
         qsort(names->items, names->count, sizeof *names->items, compare_names);
     return true;

@@ -160,7 +160,7 @@ bool safetensors_begin(SafetensorsWriter *writer, const char *path, Error *error
     char *padded = string_format("%-*s", (int)length, text);
     for (size_t i = 0; i < writer->names.count; i++)
         writer->tensors[i].start += (int64_t)sizeof length + length;
-    const bool ok = atomic_file_open(&writer->file, path, error) &&
+    const bool ok = (writer->file.path || atomic_file_open(&writer->file, path, error)) &&
                     file_write_at(writer->file.fd, path, 0, &length, sizeof length, error) &&
                     file_write_at(writer->file.fd, path, sizeof length, padded, length, error);
     free(padded);

@@ -48,9 +48,9 @@ bool safetensors_read(const SafetensorsReader *reader, const StoredTensor *tenso
 bool safetensors_read_f32(const SafetensorsReader *reader, const StoredTensor *tensor,
                           int64_t first, int64_t count, float *out, Error *error);
 
-// Declare every tensor, begin, write in any order, and commit. The file appears only then.
+// Declare every tensor, begin, write in any order, and commit. The file has wider types first.
 typedef struct {
-    AtomicFile file;
+    AtomicFile file; // beginning opens it, unless the caller has
     StringList names;
     StoredTensor *tensors;
 } SafetensorsWriter;

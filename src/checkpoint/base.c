@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/bucket.h"
 #include "checkpoint/archive_listing.h"
 #include "checkpoint/companions.h"
 #include "checkpoint/pack.h"
@@ -31,7 +32,7 @@ bool base_check_place(const char *out, Error *error) {
          *record = string_format("%s/%s", base, BASE_RECORD);
     StringList files = {0};
     const bool ok =
-        !path_exists(base) || path_exists(record) ||
+        !path_appears(base) || path_appears(record) ||
         (folder_list(base, &files, &(Error){0}) && !files.count) ||
         fail_input(error, "it has a `%s` that Moxie did not write; choose another `out`",
                    BASE_FOLDER);
@@ -46,7 +47,7 @@ static bool keeps(const Writer *writer, const Listed *item) {
 }
 
 // A link takes no room, but whoever copies the run copies the whole file. So at least half of its
-// tensors must be needed.
+// tensors must be needed. A bucket has no links.
 static void choose_links(Writer *writer) {
     const Import *import = writer->import;
     const Archive *files = &import->source->files;
@@ -62,7 +63,7 @@ static void choose_links(Writer *writer) {
     }
     writer->links = allocate(files->file_count, sizeof *writer->links);
     for (size_t i = 0; i < files->file_count; i++)
-        writer->links[i] = balance[i] >= 0;
+        writer->links[i] = balance[i] >= 0 && !writer->staging.on_bucket;
     free(balance);
 }
 
@@ -185,7 +186,9 @@ static bool write_own_tensors(Writer *writer, int rank, const Notes *notes, Erro
          *path = staging_path(&writer->staging, file);
     pack_list(pack->items, pack->count, file, part(writer, FILES));
     json_object_set_new(part(writer, FINGERPRINTS), file, json_null());
-    ok = pack_write(pack->items, pack->count, path, error);
+    // Rank 0 has made the folder, but a bucket may not yet show it to this host.
+    ok = (!writer->staging.on_bucket || folder_create(writer->staging.draft, error)) &&
+         pack_write(pack->items, pack->count, path, writer->staging.on_bucket, error);
     free(path);
     free(file);
     return ok;
@@ -241,9 +244,14 @@ bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Erro
     const bool leads = comm->rank == 0;
     char *folder = string_format("%s/%s", request->recipe->out, BASE_FOLDER);
     Writer writer = {request, request->import, staging_at(folder), .parts = json_array()};
+    writer.staging.on_bucket = request->on_bucket;
+    writer.staging.lease = request->lease;
     for (int i = 0; i < PARTS; i++)
         json_array_append_new(writer.parts, json_object());
-    bool ok = comm_agree(comm, !leads || staging_begin(&writer.staging, error), error) &&
+    bool ok = comm_agree(comm,
+                         !leads || staging_begin(&writer.staging, request->recipe->lease.seconds,
+                                                 notes, error),
+                         error) &&
               comm_agree(comm,
                          !request->import->source ||
                              (write_own_tensors(&writer, comm->rank, notes, error) &&

@@ -1,6 +1,7 @@
 // A run's base: a model folder with what its checkpoints lack. docs/checkpoints.md has its format.
 #pragma once
 
+#include "base/lease.h"
 #include "checkpoint/import.h"
 #include "tokenizer/chat.h"
 
@@ -12,6 +13,8 @@ typedef struct {
     // Objects with tensors' names as keys.
     const json_t *trained; // those that the run may change
     const json_t *own;     // those that this rank sees to; some rank has each of the recipe's
+    bool on_bucket;
+    Lease *lease; // the run's, on rank 0; or NULL
 } BaseRequest;
 
 // Refuses a run's folder in which something else has the base's name.

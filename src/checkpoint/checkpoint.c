@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/bucket.h"
 #include "checkpoint/checksum.h"
 #include "checkpoint/transfer.h"
 
@@ -24,6 +25,22 @@ static void list_slice(json_t *tensors, const Slice *slice, const char *file, ui
                   "xxh3", hexadecimal(checksum).text));
 }
 
+// In the file's own order, since a bucket takes no other.
+static bool write_slices(SafetensorsWriter *writer, Device *device, const SliceList *slices,
+                         uint64_t *checksums, Error *error) {
+    bool ok = true;
+    for (int64_t width = 8; width > 0; width /= 2) {
+        for (size_t i = 0; ok && i < slices->count; i++) {
+            const Tensor tensor = slices->items[i].tensor;
+            ok = dtype_size(tensor.dtype) != width ||
+                 transfer_to_file(writer, i, device, tensor, &checksums[i], error);
+        }
+    }
+    return ok;
+}
+
+// A bucket may rename a file by copying it. A shard needs no rename: without a manifest it counts
+// for nothing.
 bool checkpoint_write_shard(const char *folder, const char *file, Device *device,
                             const SliceList *slices, json_t *tensors, Error *error) {
     SafetensorsWriter writer = {0};
@@ -33,13 +50,16 @@ bool checkpoint_write_shard(const char *folder, const char *file, Device *device
                             shape_of_rank(slice->rank, slice->tensor.rows, slice->tensor.cols));
     }
     char *path = string_format("%s/%s", folder, file);
-    bool ok = folder_create(folder, error) && safetensors_begin(&writer, path, error);
-    for (size_t i = 0; ok && i < slices->count; i++) {
-        uint64_t checksum;
-        ok = transfer_to_file(&writer, i, device, slices->items[i].tensor, &checksum, error);
-        list_slice(tensors, &slices->items[i], file, checksum);
-    }
-    ok = ok && safetensors_commit(&writer, error);
+    uint64_t *checksums = allocate(slices->count, sizeof *checksums);
+    const bool ok =
+        folder_create(folder, error) &&
+        (!path_is_on_bucket(folder) || atomic_file_open_in_place(&writer.file, path, error)) &&
+        safetensors_begin(&writer, path, error) &&
+        write_slices(&writer, device, slices, checksums, error) &&
+        safetensors_commit(&writer, error);
+    for (size_t i = 0; ok && i < slices->count; i++)
+        list_slice(tensors, &slices->items[i], file, checksums[i]);
+    free(checksums);
     safetensors_writer_close(&writer);
     free(path);
     return ok;
@@ -60,14 +80,13 @@ json_t *checkpoint_write_listing(const char *folder, const char *file, const jso
                : NULL;
 }
 
-// Older checkpoints are pruned once this one counts, so its other ranks' files must really be here.
-static bool check_present(const char *folder, const json_t *listings, Error *error) {
+bool checkpoint_check_present(const char *folder, const json_t *listings, Error *error) {
     bool ok = true;
     for (size_t i = 0; ok && i < json_array_size(listings); i++) {
         char *path =
             string_format("%s/%s", folder,
                           json_string_value(json_object_get(json_array_get(listings, i), "file")));
-        ok = path_exists(path) ||
+        ok = path_appears(path) ||
              fail_run(error, "another rank wrote %s, but this one cannot see it", path);
         free(path);
     }
@@ -81,8 +100,7 @@ bool checkpoint_commit(const char *folder, json_t *tensors, json_t *listings, js
         json_pack("{s:s, s:i, s:O, s:O, s:O*}", "format", FORMAT, "version", lists ? 2 : 1, "state",
                   state, "tensors", tensors, "listings", lists ? listings : NULL);
     json_object_set_new(manifest, "xxh3", json_string(json_checksum(manifest).text));
-    const bool ok = check_present(folder, listings, error) &&
-                    write_json(folder, CHECKPOINT_MANIFEST, manifest, error);
+    const bool ok = write_json(folder, CHECKPOINT_MANIFEST, manifest, error);
     json_decref(manifest);
     return ok;
 }

@@ -20,8 +20,11 @@ bool checkpoint_write_shard(const char *folder, const char *file, Device *device
 json_t *checkpoint_write_listing(const char *folder, const char *file, const json_t *tensors,
                                  Error *error);
 
-// `listings` is an array of those, which may be empty. `state` is whatever else the run needs to go
-// on.
+// `listings` is an array of those, which may be empty. Older checkpoints are pruned once this one
+// counts, so its other ranks' files must really be here.
+bool checkpoint_check_present(const char *folder, const json_t *listings, Error *error);
+
+// `state` is whatever else the run needs to go on.
 bool checkpoint_commit(const char *folder, json_t *tensors, json_t *listings, json_t *state,
                        Error *error);
 

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 
+#include "base/bucket.h"
 #include "checkpoint/companions.h"
 #include "checkpoint/config_file.h"
 #include "checkpoint/export_plan.h"
@@ -50,7 +51,7 @@ static bool write_shards(const ExportPlan *plan, const Staging *staging, const N
         if (plan->shard_count > 1)
             note(notes, "writing %s (%s)", shard->file, format_bytes((double)shard->bytes).text);
         char *path = staging_path(staging, shard->file);
-        ok = pack_write(shard->items, shard->count, path, error);
+        ok = pack_write(shard->items, shard->count, path, staging->on_bucket, error);
         free(path);
     }
     return ok;
@@ -125,7 +126,7 @@ static bool write_descriptions(const ExportPlan *plan, const Staging *staging, c
 }
 
 static bool check_shared(const Staging *staging, Error *error) {
-    return path_is_folder(staging->draft) ||
+    return path_appears(staging->draft) ||
            fail_input(error, "its %s is not rank 0's; export to a folder that all hosts share",
                       staging->folder);
 }
@@ -137,7 +138,10 @@ bool export_write(const ExportRequest *request, Comm *comm, ExportResult *result
     Staging staging = staging_at(request->folder);
     ExportPlan plan = {0};
     const bool ok =
-        comm_agree(comm, !leads || (staging_begin(&staging, error) && check_folder(request, error)),
+        comm_agree(comm,
+                   !leads ||
+                       (staging_begin(&staging, request->recipe->lease.seconds, notes, error) &&
+                        check_folder(request, error)),
                    error) &&
         comm_agree(comm, check_shared(&staging, error), error) &&
         export_plan(&plan, request, comm, notes, error) &&

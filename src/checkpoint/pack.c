@@ -4,6 +4,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/bucket.h"
+
 enum { CHUNK_ELEMENTS = 1 << 20 };
 
 void pack_add(Pack *pack, char *name, const Weight *weight, Shape shape, Dtype dtype) {
@@ -61,15 +63,27 @@ static int64_t chunk_rows(Box whole) {
     return max_i64(1, min_i64(whole.rows.count, CHUNK_ELEMENTS / max_i64(whole.cols.count, 1)));
 }
 
-static bool write_chunk(SafetensorsWriter *writer, size_t number, Box box, const void *data,
-                        Error *error) {
-    return safetensors_write(writer, number, box.rows.first * box.cols.count, box_elements(box),
-                             data, error);
+// The file has wider types first. To write it in order takes a pass for each width, in which what
+// becomes FP8 is read twice: for its scales, and for its values.
+typedef struct {
+    SafetensorsWriter file;
+    int64_t width; // of the elements that this pass writes; 0 for all
+} Pass;
+
+static bool is_due(const Pass *pass, size_t number) {
+    return !pass->width || dtype_size(pass->file.tensors[number].dtype) == pass->width;
 }
 
-static bool copy_tensor(SafetensorsWriter *writer, size_t number, Archive *archive,
-                        Archived *tensor, Error *error) {
-    const Box whole = box_of_shape(writer->tensors[number].shape);
+static bool write_chunk(Pass *pass, size_t number, Box box, const void *data, Error *error) {
+    return safetensors_write(&pass->file, number, box.rows.first * box.cols.count,
+                             box_elements(box), data, error);
+}
+
+static bool copy_tensor(Pass *pass, size_t number, Archive *archive, Archived *tensor,
+                        Error *error) {
+    if (!is_due(pass, number))
+        return true;
+    const Box whole = box_of_shape(pass->file.tensors[number].shape);
     const int64_t step = chunk_rows(whole);
     void *bytes =
         reallocate(NULL, (size_t)(step * whole.cols.count), (size_t)dtype_size(tensor->dtype));
@@ -77,7 +91,7 @@ static bool copy_tensor(SafetensorsWriter *writer, size_t number, Archive *archi
     for (int64_t row = 0; ok && row < whole.rows.count; row += step) {
         const Box box = chunk_at(whole, row, step);
         ok = archive_read(archive, tensor, box, bytes, error) &&
-             write_chunk(writer, number, box, bytes, error);
+             write_chunk(pass, number, box, bytes, error);
     }
     free(bytes);
     return ok;
@@ -105,8 +119,8 @@ static float choose_scale(float largest, float former, bool is_power_of_two) {
 }
 
 // Divides one row of blocks by their scales, and writes those.
-static bool scale_blocks(SafetensorsWriter *writer, size_t number, const Packed *item, Box box,
-                         float *values, Error *error) {
+static bool scale_blocks(Pass *pass, size_t number, const Packed *item, Box box, float *values,
+                         Error *error) {
     WeightSource *source = item->weight.source;
     const int64_t width = source->block[1], cols = box.cols.count, blocks = ceil_div(cols, width);
     const char *format = json_string_value(
@@ -129,15 +143,17 @@ static bool scale_blocks(SafetensorsWriter *writer, size_t number, const Packed 
         ok = isfinite(largest) || fail_input(error, "%s: %s is not finite, so it cannot be FP8",
                                              source->name, item->name);
     }
-    ok = ok && safetensors_write(writer, number, box.rows.first / source->block[0] * blocks, blocks,
-                                 scales, error);
+    ok = ok && (!is_due(pass, number) ||
+                safetensors_write(&pass->file, number, box.rows.first / source->block[0] * blocks,
+                                  blocks, scales, error));
     free(scales);
     return ok;
 }
 
-static bool convert_tensor(SafetensorsWriter *writer, size_t number, const Packed *item,
-                           Error *error) {
+static bool convert_tensor(Pass *pass, size_t number, const Packed *item, Error *error) {
     const bool is_fp8 = item->dtype == DTYPE_E4M3;
+    if (!is_due(pass, number) && !(is_fp8 && is_due(pass, number + 1)))
+        return true;
     const Box whole = box_of_shape(item->shape);
     const int64_t step =
         is_fp8 ? min_i64(item->weight.source->block[0], whole.rows.count) : chunk_rows(whole);
@@ -146,39 +162,51 @@ static bool convert_tensor(SafetensorsWriter *writer, size_t number, const Packe
     for (int64_t row = 0; ok && row < whole.rows.count; row += step) {
         const Box box = chunk_at(whole, row, step);
         ok = weight_read(&item->weight, box, values, error) &&
-             (!is_fp8 || scale_blocks(writer, number + 1, item, box, values, error));
-        if (ok)
+             (!is_fp8 || scale_blocks(pass, number + 1, item, box, values, error));
+        if (ok && is_due(pass, number)) {
             narrow_from_f32(values, item->dtype, box_elements(box));
-        ok = ok && write_chunk(writer, number, box, values, error);
+            ok = write_chunk(pass, number, box, values, error);
+        }
     }
     free(values);
     return ok;
 }
 
-static bool write_item(SafetensorsWriter *writer, size_t number, const Packed *item, Error *error) {
+static bool write_item(Pass *pass, size_t number, const Packed *item, Error *error) {
     const Encoded *own = &item->weight.own;
     if (!is_copied(item))
-        return convert_tensor(writer, number, item, error);
-    return copy_tensor(writer, number, own->archive, own->values, error) &&
-           (!own->scales || copy_tensor(writer, number + 1, own->archive, own->scales, error));
+        return convert_tensor(pass, number, item, error);
+    return copy_tensor(pass, number, own->archive, own->values, error) &&
+           (!own->scales || copy_tensor(pass, number + 1, own->archive, own->scales, error));
 }
 
-bool pack_write(const Packed *items, size_t count, const char *path, Error *error) {
-    SafetensorsWriter writer = {0};
+static bool write_items(Pass *pass, const Packed *items, size_t count, Error *error) {
+    bool ok = true;
+    for (size_t i = 0, number = 0; ok && i < count; i++) {
+        ok = write_item(pass, number, &items[i], error);
+        number += items[i].dtype == DTYPE_E4M3 ? 2 : 1;
+    }
+    return ok;
+}
+
+bool pack_write(const Packed *items, size_t count, const char *path, bool on_bucket, Error *error) {
+    Pass pass = {.width = on_bucket ? 8 : 0};
+    SafetensorsWriter *writer = &pass.file;
     for (const Packed *item = items; item < items + count; item++) {
-        safetensors_declare(&writer, item->name, item->dtype, item->shape);
+        safetensors_declare(writer, item->name, item->dtype, item->shape);
         if (item->dtype != DTYPE_E4M3)
             continue;
         char *name = string_format("%s%s", item->name, SCALES_SUFFIX);
-        safetensors_declare(&writer, name, scales_of(item).dtype, scales_of(item).shape);
+        safetensors_declare(writer, name, scales_of(item).dtype, scales_of(item).shape);
         free(name);
     }
-    bool ok = safetensors_begin(&writer, path, error);
-    for (size_t i = 0, number = 0; ok && i < count; i++) {
-        ok = write_item(&writer, number, &items[i], error);
-        number += items[i].dtype == DTYPE_E4M3 ? 2 : 1;
-    }
-    ok = ok && safetensors_commit(&writer, error);
-    safetensors_writer_close(&writer);
+    bool ok = (!on_bucket || atomic_file_open_in_place(&writer->file, path, error)) &&
+              safetensors_begin(writer, path, error);
+    do {
+        ok = ok && write_items(&pass, items, count, error);
+        pass.width /= 2;
+    } while (pass.width);
+    ok = ok && safetensors_commit(writer, error);
+    safetensors_writer_close(writer);
     return ok;
 }

@@ -25,4 +25,5 @@ int64_t packed_bytes(const Packed *item);
 // Gives `weight_map` the file of each of their tensors.
 void pack_list(const Packed *items, size_t count, const char *file, json_t *weight_map);
 
-bool pack_write(const Packed *items, size_t count, const char *path, Error *error);
+// On a bucket it is written in order, and in place, so `path` must be in a draft.
+bool pack_write(const Packed *items, size_t count, const char *path, bool on_bucket, Error *error);

@@ -1,10 +1,9 @@
 #include "checkpoint/source.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
+#include "base/bucket.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/store.h"
 #include "comm/collectives.h"
 #include "config/stored_run.h"
 
@@ -55,7 +54,9 @@ static bool open_model(WeightSource *source, const char *name, const Notes *note
 static bool open_base(WeightSource *source, Error *error) {
     char *base = string_format("%s/%s", source->name, BASE_FOLDER),
          *record = string_format("%s/%s", base, BASE_RECORD);
-    bool ok = !path_exists(record) || (source->record = json_object_read(record, 256 << 20, error));
+    bool found;
+    bool ok = path_find(record, &found, error) &&
+              (!found || (source->record = json_object_read(record, 256 << 20, error)));
     if (json_integer_value(json_object_get(source->record, "version")) > BASE_VERSION)
         ok = fail_input(error, "%s has a format that needs a newer Moxie", record);
     ok = ok && (!source->record || open_model(source, base, NULL, error));
@@ -66,8 +67,8 @@ static bool open_base(WeightSource *source, Error *error) {
     return ok;
 }
 
-static bool open_step(WeightSource *source, const char *root, Error *error) {
-    source->hold = store_hold(root, source->step);
+static bool open_step(WeightSource *source, const char *root, bool leads, Error *error) {
+    source->hold = store_hold(root, source->step, leads);
     char *folder = store_step_folder(root, source->step);
     json_t *manifest;
     const ManifestStatus status = checkpoint_read_manifest(folder, &manifest, error);
@@ -116,8 +117,7 @@ typedef enum { OPENED, DAMAGED, REFUSED } Outcome;
 
 static Outcome attempt(WeightSource *source, SourceRequest request, const IntegerList *damaged,
                        Comm *comm, const Notes *notes, Error *error) {
-    *source = (WeightSource){string_copy(request.name), .block = {RELEASED_BLOCK, RELEASED_BLOCK},
-                             .hold = -1};
+    *source = (WeightSource){string_copy(request.name), .block = {RELEASED_BLOCK, RELEASED_BLOCK}};
     char *root = string_format("%s/checkpoints", request.name);
     bool ok = comm_agree(comm,
                          comm->rank || !folder_is_run(request.name) ||
@@ -126,14 +126,15 @@ static Outcome attempt(WeightSource *source, SourceRequest request, const Intege
     comm_broadcast(comm, 0, &source->step, sizeof source->step);
     if (ok && request.step && !source->step)
         ok = fail_input(error, "%s is not a run's folder, so it has no steps", request.name);
-    ok = ok && (source->step ? open_step(source, root, error)
+    ok = ok && (source->step ? open_step(source, root, comm->rank == 0, error)
                              : open_model(source, request.name, notes, error));
     free(root);
     source->files.pulse = source->trained.pulse =
         comm->transport ? &comm->transport->vitals.pulse : NULL;
     if (ok && request.check(request.context, source, error))
         return OPENED;
-    return source->trained.damaged && !request.step ? DAMAGED : REFUSED;
+    const bool is_outage = error->kind == ERROR_RUN && path_is_on_bucket(request.name);
+    return source->trained.damaged && !request.step && !is_outage ? DAMAGED : REFUSED;
 }
 
 bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const Notes *notes,
@@ -154,8 +155,7 @@ bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const 
 }
 
 void source_close(WeightSource *source) {
-    if (source->step && source->hold >= 0)
-        close(source->hold);
+    store_release(&source->hold);
     archive_close(&source->files);
     archive_close(&source->trained);
     recipe_free(&source->recipe);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/archive.h"
+#include "checkpoint/store.h"
 #include "comm/comm.h"
 #include "config/recipe.h"
 
@@ -23,7 +24,7 @@ typedef struct {
     uint64_t data_fingerprint;
     json_t *record; // NULL if it has no base
     json_t *copies; // the record's: for each tensor that only repeats another, that one's name
-    int hold;       // see store_hold()
+    Hold hold;
 } WeightSource;
 
 typedef struct {

@@ -2,14 +2,16 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
 
+#include "base/bucket.h"
+
 Staging staging_at(const char *folder) {
-    return (Staging){string_copy(folder), string_format("%s/.moxie-partial", folder), -1};
+    return (Staging){string_copy(folder), string_format("%s/.moxie-partial", folder), -1,
+                     .on_bucket = path_is_on_bucket(folder)};
 }
 
 char *staging_path(const Staging *staging, const char *file) {
@@ -28,7 +30,19 @@ static bool remove_files(const char *folder, bool (*is_stale)(const char *), con
     return ok;
 }
 
-bool staging_begin(Staging *staging, Error *error) {
+static char *lease_folder(const Staging *staging) {
+    return staging_path(staging, ".lease");
+}
+
+static bool take_lease(Staging *staging, double seconds, const Notes *notes, Error *error) {
+    char *folder = lease_folder(staging);
+    staging->lease = lease_take((LeaseRequest){folder, seconds, notes}, error);
+    staging->owns_lease = staging->lease;
+    free(folder);
+    return staging->lease || fail_within(error, "cannot write to %s", staging->folder);
+}
+
+bool staging_begin(Staging *staging, double lease_seconds, const Notes *notes, Error *error) {
     const bool existed = path_exists(staging->folder);
     if (!folder_create(staging->folder, error))
         return false;
@@ -39,15 +53,20 @@ bool staging_begin(Staging *staging, Error *error) {
         close(fd);
         return fail_input(error, "another process is writing to %s", staging->folder);
     }
+    if (staging->on_bucket && !staging->lease &&
+        !take_lease(staging, lease_seconds, notes, error)) {
+        close(fd);
+        return false;
+    }
     staging->lock = fd;
     staging->created = !existed;
-    return folder_create(staging->draft, error) && remove_files(staging->draft, NULL, "", error);
+    return lease_check(staging->lease, error) && folder_create(staging->draft, error) &&
+           remove_files(staging->draft, NULL, "", error);
 }
 
 static bool move_in(const Staging *staging, const char *file, Error *error) {
     char *from = staging_path(staging, file), *to = string_format("%s/%s", staging->folder, file);
-    const bool ok =
-        rename(from, to) == 0 || fail_run(error, "cannot write %s: %s", to, strerror(errno));
+    const bool ok = lease_check(staging->lease, error) && file_move(from, to, error);
     free(to);
     free(from);
     return ok;
@@ -57,6 +76,7 @@ bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const 
                     bool key_first, Error *error) {
     StringList files = {0};
     bool ok =
+        lease_check(staging->lease, error) &&
         (key_first ? move_in(staging, key, error) : file_remove(staging->folder, key, error)) &&
         remove_files(staging->folder, is_stale, key, error) &&
         folder_list(staging->draft, &files, error);
@@ -70,7 +90,14 @@ bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const 
 
 void staging_close(Staging *staging) {
     if (staging->folder && staging->lock >= 0) {
-        remove_files(staging->draft, NULL, "", &(Error){0});
+        if (lease_check(staging->lease, &(Error){0}))
+            remove_files(staging->draft, NULL, "", &(Error){0});
+        if (staging->owns_lease) {
+            char *folder = lease_folder(staging);
+            lease_release(staging->lease);
+            rmdir(folder);
+            free(folder);
+        }
         rmdir(staging->draft);
         if (staging->created)
             rmdir(staging->folder); // if it is still empty

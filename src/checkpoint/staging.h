@@ -5,19 +5,22 @@
 #include <jansson.h>
 
 #include "base/file.h"
+#include "base/lease.h"
 
 typedef struct {
     char *folder;
     char *draft; // where the files are written
     int lock;    // a descriptor; -1 in a process that only writes files
-    bool created;
+    bool created, on_bucket;
+    Lease *lease; // that of a folder around this one; without that, a bucket needs one of its own
+    bool owns_lease;
 } Staging;
 
 Staging staging_at(const char *folder);
 
 // One process calls these two. The first creates and locks the folder. The second removes the files
 // that `is_stale` accepts, and moves the new ones in: `key` last, or with `key_first` first.
-bool staging_begin(Staging *staging, Error *error);
+bool staging_begin(Staging *staging, double lease_seconds, const Notes *notes, Error *error);
 bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const char *key,
                     bool key_first, Error *error);
 

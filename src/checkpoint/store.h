@@ -1,6 +1,7 @@
 // A run's checkpoints: one folder for each saved step, under a root.
 #pragma once
 
+#include "base/lease.h"
 #include "config/setting.h"
 
 char *store_step_folder(const char *root, int64_t step);
@@ -8,11 +9,22 @@ char *store_step_folder(const char *root, int64_t step);
 // The steps that have a manifest, ascending. The caller frees `items`.
 bool store_list(const char *root, IntegerList *steps, Error *error);
 
-// Keeps a step from being pruned, until the descriptor that this returns is closed. It may be -1.
-int store_hold(const char *root, int64_t step);
+// Keeps a step from being pruned: with a lock, or on a bucket with a file that expires. All zeros
+// holds nothing.
+typedef struct {
+    bool is_locked;
+    int fd;
+    char *marker;
+} Hold;
 
-// Removes all but the newest `keep` (0 keeps all), and what interrupted saves left behind.
-bool store_prune(const char *root, int64_t keep, Error *error);
+// One of a job's ranks `leads`. Whoever may not write there gets no hold on a bucket.
+Hold store_hold(const char *root, int64_t step, bool leads);
+void store_release(Hold *hold);
 
-// Renames a step's folder, so that it is neither used, pruned nor overwritten.
-bool store_set_aside(const char *root, int64_t step, Error *error);
+// Removes all but the newest `keep` (0 keeps all), and what interrupted saves left behind. It stops
+// if the lease, which may be NULL, is lost.
+bool store_prune(const char *root, int64_t keep, Lease *lease, Error *error);
+
+// Renames a step's folder, so that it is neither used, pruned nor overwritten. On a bucket it
+// moves the files one by one.
+bool store_set_aside(const char *root, int64_t step, bool on_bucket, Lease *lease, Error *error);

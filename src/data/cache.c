@@ -5,13 +5,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "base/file.h"
+#include "base/bucket.h"
+#include "data/lock.h"
 
 enum { LARGE = 4 << 20, HEX_DIGITS = 16 };
 
@@ -42,48 +42,6 @@ bool cache_create(const Intake *intake, Error *error) {
     return ok || fail_within(error, "data.cache");
 }
 
-static bool wait_for(int fd, Intake *intake, const char *path, const char *what, Error *error) {
-    enum { POLL_MICROSECONDS = 20000 };
-    while (flock(fd, LOCK_EX | LOCK_NB) != 0) {
-        if (errno != EWOULDBLOCK && errno != EINTR)
-            return fail_input(error, "cannot lock %s: %s", path, strerror(errno));
-        intake_report(intake, "waiting for another process to finish with", what, 0, 0);
-        usleep(POLL_MICROSECONDS);
-    }
-    char left[sizeof error->message] = "";
-    if (pread(fd, left, sizeof left - 1, 0) <= 0)
-        return true;
-    error_set(error, left[0] == 'I' ? ERROR_INPUT : ERROR_RUN, "%s", left + 1);
-    return false;
-}
-
-// The kernel drops a lock when its holder dies. One that lives removes the file, so a waiter may
-// find that it has locked a file that is gone, and must try again.
-bool lock_take(Lock *lock, Intake *intake, const char *path, const char *what, Error *error) {
-    for (;;) {
-        const int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-        if (fd < 0)
-            return fail_input(error, "cannot write %s: %s", path, strerror(errno));
-        struct stat held, named;
-        const bool ok = wait_for(fd, intake, path, what, error);
-        if (ok && fstat(fd, &held) == 0 && stat(path, &named) == 0 && held.st_ino == named.st_ino) {
-            *lock = (Lock){fd, string_copy(path)};
-            return true;
-        }
-        close(fd);
-        if (!ok)
-            return false;
-    }
-}
-
-void lock_release(Lock *lock, const Error *failure) {
-    // Only those who wait already can read a file that has no name.
-    if (unlink(lock->path) == 0 && failure)
-        dprintf(lock->fd, "%c%s", failure->kind == ERROR_INPUT ? 'I' : 'R', failure->message);
-    close(lock->fd);
-    free(lock->path);
-}
-
 // Returns the files' total size.
 static int64_t stamp_files(const Measurement *m, uint64_t *stamp) {
     int64_t total = 0;
@@ -92,6 +50,10 @@ static int64_t stamp_files(const Measurement *m, uint64_t *stamp) {
         struct stat s;
         if (stat(m->files.items[i], &s) != 0)
             return 0;
+        if (path_is_on_bucket(m->files.items[i])) { // where each mount makes these up anew
+            s.st_ino = 0;
+            s.st_ctim = s.st_mtim;
+        }
         const int64_t facts[] = {(int64_t)s.st_ino, s.st_size,        s.st_mtim.tv_sec,
                                  s.st_mtim.tv_nsec, s.st_ctim.tv_sec, s.st_ctim.tv_nsec};
         *stamp = XXH3_64bits_withSeed(facts, sizeof facts, *stamp);
@@ -110,13 +72,18 @@ static bool recall(const char *path, uint64_t *value) {
     return found;
 }
 
-static bool measure_and_keep(Intake *intake, const Measurement *m, const char *path,
-                             uint64_t *value, Error *error) {
+static bool is_kept(void *path) {
+    return recall(path, &(uint64_t){0});
+}
+
+static bool measure_and_keep(Intake *intake, const Measurement *m, char *path, uint64_t *value,
+                             Error *error) {
     char *lock_path = string_format("%s.lock", path), text[HEX_DIGITS + 1];
     Lock lock;
     Error unused; // a cache that cannot be written only costs time
-    const bool locked = cache_create(intake, &unused) &&
-                        lock_take(&lock, intake, lock_path, m->files.items[0], &unused);
+    const bool locked =
+        cache_create(intake, &unused) &&
+        lock_take(&lock, intake, lock_path, (Work){m->files.items[0], is_kept, path}, &unused);
     const bool known = recall(path, value),
                ok = known || m->measure(intake, m->context, value, error);
     if (locked && ok && !known) {
@@ -176,7 +143,9 @@ bool cache_hash_files(Intake *intake, StringList files, uint64_t *hash, Error *e
 
 Mapping cache_scratch(const Intake *intake, int64_t size) {
     char *path = cache_path(intake, 0, ".XXXXXX");
-    const int fd = size >= LARGE && cache_create(intake, &(Error){0}) ? mkstemp(path) : -1;
+    const int fd = size >= LARGE && !path_is_on_bucket(path) && cache_create(intake, &(Error){0})
+                       ? mkstemp(path)
+                       : -1;
     void *bytes = MAP_FAILED;
     if (fd >= 0) {
         unlink(path);

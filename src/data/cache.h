@@ -10,19 +10,6 @@ char *cache_folder(const Intake *intake);
 char *cache_path(const Intake *intake, uint64_t key, const char *extension);
 bool cache_create(const Intake *intake, Error *error);
 
-// Keeps other processes, on any host, from making the same file at the same time.
-typedef struct {
-    int fd;
-    char *path;
-} Lock;
-
-// Waits for it. Fails if the holder that it waited for failed, so that ranks do not each repeat the
-// work up to the same fault. `what` is for messages.
-bool lock_take(Lock *lock, Intake *intake, const char *path, const char *what, Error *error);
-
-// After a successful take. `failure` is NULL if all went well.
-void lock_release(Lock *lock, const Error *failure);
-
 // A number that takes reading the whole of some files.
 typedef struct {
     const char *name;
@@ -46,5 +33,5 @@ typedef struct {
 // Reads a mapped file through, leaving none of it resident, and returns its XXH3.
 uint64_t mapping_scan(Mapping mapping, Intake *intake, const char *path, Visitor visitor);
 
-// Zeroed memory. If it is large a nameless file backs it, so that it need not stay resident.
+// Zeroed memory. If large it has a nameless file, except on a bucket, so it need not stay resident.
 Mapping cache_scratch(const Intake *intake, int64_t size);

@@ -5,6 +5,7 @@
 
 #include "base/file.h"
 #include "data/cache.h"
+#include "data/lock.h"
 #include "data/tokenize.h"
 
 // Raise it when the same input would give other tokens, so that caches are made again.
@@ -46,10 +47,9 @@ static bool write_dataset(const char *prefix, Intake *intake, Inputs inputs, con
     return ok;
 }
 
-static bool lock_dataset(Lock *lock, Intake *intake, const char *prefix, const char *what,
-                         Error *error) {
+static bool lock_dataset(Lock *lock, Intake *intake, const char *prefix, Work work, Error *error) {
     char *path = string_format("%s.idx.lock", prefix);
-    const bool ok = lock_take(lock, intake, path, what, error);
+    const bool ok = lock_take(lock, intake, path, work, error);
     free(path);
     return ok;
 }
@@ -81,12 +81,24 @@ static bool reopen(TokenFile *file, Intake *intake, const char *prefix, Error *e
     return token_file_open(file, intake, prefix, error);
 }
 
+typedef struct {
+    TokenFile *file;
+    Intake *intake;
+    const char *prefix;
+} CacheEntry;
+
+static bool is_whole(void *context) {
+    const CacheEntry *entry = context;
+    return reopen(entry->file, entry->intake, entry->prefix, &(Error){0});
+}
+
 // An entry that is damaged is made again, like one that is missing.
 static bool fill_cache(TokenFile *file, Intake *intake, Inputs inputs, const ChatFormat *chat,
                        const char *prefix, Error *error) {
     const char *first = inputs.items->path;
+    const Work work = {first, is_whole, &(CacheEntry){file, intake, prefix}};
     Lock lock;
-    if (!cache_create(intake, error) || !lock_dataset(&lock, intake, prefix, first, error))
+    if (!cache_create(intake, error) || !lock_dataset(&lock, intake, prefix, work, error))
         return false;
     bool ok = reopen(file, intake, prefix, error);
     if (!ok) {
@@ -182,7 +194,7 @@ bool prepare_to(const char *out, Intake *intake, Prepared *prepared, Error *erro
                fail_within(error, "data.path")) &&
               choose_chat(intake, inputs, &chat, error) &&
               create_destination(out, prepared, error) &&
-              lock_dataset(&lock, intake, prepared->prefix, prepared->prefix, error);
+              lock_dataset(&lock, intake, prepared->prefix, (Work){prepared->prefix}, error);
     if (ok) {
         ok = write_dataset(prepared->prefix, intake, inputs, chat, &prepared->tokens, error);
         lock_release(&lock, NULL); // whoever waits may have other inputs

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/file.h"
+#include "base/bucket.h"
 #include "base/text.h"
 
 const char *const DATASET_EXTENSIONS[FILE_KINDS] = {".bin", ".mask", ".idx", ".moxie.json"};
@@ -15,7 +15,7 @@ char *dataset_file_path(const char *prefix, DatasetFile file) {
 
 bool dataset_file_exists(const char *prefix, DatasetFile file) {
     char *path = dataset_file_path(prefix, file);
-    const bool exists = path_is_file(path);
+    const bool exists = path_appears(path) && !path_is_folder(path);
     free(path);
     return exists;
 }

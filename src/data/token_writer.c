@@ -4,6 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/bucket.h"
+
 enum { SINK_BYTES = 1 << 20, MEGATRONS_U16_LIMIT = 65500 };
 
 static bool sink_open(Sink *sink, const char *prefix, const char *extension, Error *error) {
@@ -124,7 +126,7 @@ static void remove_file(const char *prefix, DatasetFile kind) {
 
 bool writer_finish(TokenWriter *w, Intake *intake, Sidecar *sidecar, Error *error) {
     Mapping lengths = {0};
-    bool ok = sink_flush(&w->lengths, error) &&
+    bool ok = sink_flush(&w->lengths, error) && atomic_file_finish(&w->lengths.file, error) &&
               mapping_open(&lengths, w->lengths.file.partial_path, error) &&
               write_index(w, intake, (const void *)lengths.bytes, error);
     mapping_close(&lengths);

@@ -8,7 +8,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-#include "base/file.h"
+#include "base/bucket.h"
 #include "base/text.h"
 #include "checkpoint/base.h"
 #include "train/history.h"
@@ -23,11 +23,32 @@ static bool take_lock(RunFolder *folder, const char *out, Error *error) {
     char *path = string_format("%s/.lock", out);
     folder->lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     const bool ok = folder->lock >= 0 && flock(folder->lock, LOCK_EX | LOCK_NB) == 0;
-    if (!ok && errno == EWOULDBLOCK)
+    const bool is_held = !ok && errno == EWOULDBLOCK;
+    if (is_held)
         error_set(error, ERROR_INPUT, "it is in use by another process");
     else if (!ok)
         error_set(error, ERROR_INPUT, "cannot lock %s: %s", path, strerror(errno));
+    const bool may_lack = folder->on_bucket && !is_held; // then it has the lease to go by
     free(path);
+    return ok || may_lack;
+}
+
+// Jobs that disagree on `storage` must meet at the lock or at the lease. So one that takes a disk
+// for a bucket also locks it, and one that takes a bucket for a disk also leases it.
+static bool keep_others_out(RunFolder *folder, const Recipe *recipe, const Notes *notes,
+                            Error *error) {
+    char *leases = string_format("%s/.lease", recipe->out);
+    const bool is_mounted = path_is_on_bucket(recipe->out),
+               needs_lease = folder->on_bucket || is_mounted || lease_is_present(leases);
+    if (needs_lease)
+        folder->lease = lease_take((LeaseRequest){leases, recipe->lease.seconds, notes}, error);
+    free(leases);
+    const bool ok = (!needs_lease || folder->lease) &&
+                    ((folder->on_bucket && is_mounted) || take_lock(folder, recipe->out, error));
+    if (!folder->on_bucket && !is_mounted) { // it has only cleared a dead job's lease away
+        lease_release(folder->lease);
+        folder->lease = NULL;
+    }
     return ok;
 }
 
@@ -49,22 +70,20 @@ static bool check_stored_recipe(const char *path, const Recipe *recipe, Error *e
 
 static bool check_contents(RunFolder *folder, const Recipe *recipe, Error *error) {
     char *path = string_format("%s/recipe.yaml", recipe->out);
-    bool ok = true;
-    folder->had_run = path_exists(path);
-    if (folder->had_run)
+    bool ok = path_find(path, &folder->had_run, error);
+    if (ok && folder->had_run)
         ok = check_stored_recipe(path, recipe, error);
-    else if (history_exists(recipe->out) || path_exists(folder->checkpoints))
+    else if (ok && (history_exists(recipe->out) || path_appears(folder->checkpoints)))
         ok = fail_input(error, "it has a run's files but no recipe.yaml; choose another `out`");
     free(path);
     return ok && (!recipe->checkpoint.every || base_check_place(recipe->out, error));
 }
 
-bool run_folder_claim(RunFolder *folder, const Recipe *recipe, Error *error) {
-    if (folder->lock >= 0)
-        return true;
-    return (folder_create(recipe->out, error) && take_lock(folder, recipe->out, error) &&
-            check_contents(folder, recipe, error)) ||
-           fail_within(error, "cannot use the run folder %s", recipe->out);
+bool run_folder_claim(RunFolder *folder, const Recipe *recipe, const Notes *notes, Error *error) {
+    folder->is_claimed = folder->is_claimed || (folder_create(recipe->out, error) &&
+                                                keep_others_out(folder, recipe, notes, error) &&
+                                                check_contents(folder, recipe, error));
+    return folder->is_claimed || fail_within(error, "cannot use the run folder %s", recipe->out);
 }
 
 bool run_folder_check_shared(Job *job, const char *out, Error *error) {
@@ -75,13 +94,15 @@ bool run_folder_check_shared(Job *job, const char *out, Error *error) {
     REQUIRE(getentropy(&number, sizeof number) == 0);
     comm_broadcast(&job->comm, 0, &number, sizeof number);
     char *path = string_format("%s/.shared-%016llx", out, number);
+    bool found;
     const bool ok =
         comm_agree(&job->comm, !job_leads(job) || file_replace(path, "\n", error), error) &&
         comm_agree(&job->comm,
-                   path_exists(path) || fail_input(error,
-                                                   "its %s is not rank 0's; checkpoints need `out` "
-                                                   "to be a folder that all hosts share",
-                                                   out),
+                   path_find(path, &found, error) &&
+                       (found || fail_input(error,
+                                            "its %s is not rank 0's; checkpoints need `out` "
+                                            "to be a folder that all hosts share",
+                                            out)),
                    error);
     if (job_leads(job))
         unlink(path);
@@ -95,7 +116,7 @@ void run_folder_adopt_batch(Job *job, Recipe *recipe, const Notes *notes) {
     Recipe stored = {0};
     Error unused; // claiming the folder reports it
     const bool found =
-        job_leads(job) && path_exists(path) && recipe_load(&stored, path, NULL, 0, NULL, &unused);
+        job_leads(job) && path_appears(path) && recipe_load(&stored, path, NULL, 0, NULL, &unused);
     int64_t sizes[] = {found ? stored.train.global_batch : 0, found ? stored.train.micro_batch : 0};
     recipe_free(&stored);
     free(path);
@@ -129,6 +150,7 @@ bool run_folder_write_recipe(const Recipe *recipe, Error *error) {
 void run_folder_close(RunFolder *folder) {
     if (folder->checkpoints && folder->lock >= 0)
         close(folder->lock);
+    lease_release(folder->lease);
     free(folder->checkpoints);
     *folder = (RunFolder){0};
 }

@@ -1,20 +1,27 @@
-// A run's folder belongs to one recipe, and to one process at a time.
+// A run's folder belongs to one recipe, and to one job at a time.
 #pragma once
 
+#include "base/lease.h"
 #include "comm/job.h"
 #include "config/recipe.h"
 
 typedef struct {
     char *checkpoints; // the root of them
-    int lock;          // a descriptor; -1 until the folder is claimed
-    bool had_run, on_bucket;
+    int lock;          // a descriptor, or -1
+    Lease *lease;      // rank 0's, on a bucket; or NULL
+    bool is_claimed, had_run, on_bucket;
 } RunFolder;
 
 RunFolder run_folder_of(const Recipe *recipe);
 
-// Creates and locks `recipe->out`, unless that is done. Fails if it holds a run that the recipe may
-// not continue.
-bool run_folder_claim(RunFolder *folder, const Recipe *recipe, Error *error);
+// Creates `recipe->out` and locks or leases it, unless that is done. It waits for the lease of a
+// job that has died. Fails if the folder holds a run that the recipe may not continue.
+bool run_folder_claim(RunFolder *folder, const Recipe *recipe, const Notes *notes, Error *error);
+
+// From any thread, before anything in the folder is written or removed. Only rank 0 can fail.
+static inline bool run_folder_is_ours(const RunFolder *folder, Error *error) {
+    return lease_check(folder->lease, error);
+}
 
 // Collective. A folder that each host has for itself would give checkpoints that no rank can read
 // whole.

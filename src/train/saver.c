@@ -8,10 +8,10 @@
 #include "train/footprint.h"
 #include "train/start.h"
 
-bool saver_open(Saver *saver, Engine *engine, Job *job, const char *root, const Notes *notes,
+bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder, const Notes *notes,
                 Error *error) {
     const Recipe *recipe = engine->recipe;
-    *saver = (Saver){engine, &job->comm, root};
+    *saver = (Saver){engine, &job->comm, folder};
     // A model that cannot fit is refused later.
     if (!may_stage_saves(recipe) || comm_max(&job->comm, memory_left(engine, job, 0) < 0) > 0)
         return true;
@@ -57,16 +57,22 @@ static bool write_shard(Saver *saver, const char *folder) {
     return ok;
 }
 
+static bool prune(Saver *saver, int64_t keep) {
+    return store_prune(saver->folder->checkpoints, keep, saver->folder->lease, &saver->error);
+}
+
 static bool commit(Saver *saver, const char *folder) {
-    return checkpoint_commit(folder, saver->tensors, saver->listings, saver->state,
+    return checkpoint_check_present(folder, saver->listings, &saver->error) &&
+           run_folder_is_ours(saver->folder, &saver->error) &&
+           checkpoint_commit(folder, saver->tensors, saver->listings, saver->state,
                              &saver->error) &&
-           store_prune(saver->root, saver->keep, &saver->error);
+           prune(saver, saver->keep);
 }
 
 // A rank that is alone has nobody to wait for between the two phases.
 static void *work(void *context) {
     Saver *saver = context;
-    char *folder = store_step_folder(saver->root, saver->step);
+    char *folder = store_step_folder(saver->folder->checkpoints, saver->step);
     if (saver->phase == SAVER_WRITING)
         saver->ok = write_shard(saver, folder) && (saver->comm->size > 1 || commit(saver, folder));
     else if (saver->comm->rank == 0)
@@ -122,7 +128,7 @@ bool saver_advance(Saver *saver, bool waits, Error *error) {
         if (!comm_agree(saver->comm, saver->ok, &saver->error)) {
             *error = saver->error;
             if (saver->comm->rank == 0) // the shards that were written may be what fills the disk
-                store_prune(saver->root, 0, &saver->error);
+                prune(saver, 0);
             comm_barrier(saver->comm); // before any rank begins another
             end_save(saver);
             return false;

@@ -16,7 +16,7 @@ typedef enum { SAVER_IDLE, SAVER_WRITING, SAVER_COMMITTING } SaverPhase;
 typedef struct {
     Engine *engine;
     Comm *comm;
-    const char *root;
+    const RunFolder *folder;
     Tensor staging; // host memory for the copy; absent if training waits for each save
     int64_t saved_step;
 
@@ -34,7 +34,7 @@ typedef struct {
 } Saver;
 
 // Decides from the plan whether to save in the background. The engine is still dry.
-bool saver_open(Saver *saver, Engine *engine, Job *job, const char *root, const Notes *notes,
+bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder, const Notes *notes,
                 Error *error);
 void saver_close(Saver *saver);
 

@@ -78,13 +78,17 @@ static Outcome load(const char *folder, Engine *engine, Progress *progress, Erro
     return outcome;
 }
 
-bool snapshot_resume(const char *root, const IntegerList *steps, Engine *engine, Progress *progress,
-                     const Notes *notes, Error *error) {
+bool snapshot_resume(const RunFolder *run, const IntegerList *steps, Engine *engine,
+                     Progress *progress, const Notes *notes, Error *error) {
+    const char *root = run->checkpoints;
     size_t count = steps->count;
     for (; count > 0; count--) {
         char *folder = store_step_folder(root, steps->items[count - 1]);
-        const Outcome outcome =
-            (Outcome)comm_verdict(&engine->comm, (int)load(folder, engine, progress, error), error);
+        Outcome outcome = load(folder, engine, progress, error);
+        // What a disk cannot read is lost, but a bucket is only out of reach.
+        if (outcome == DAMAGED && run->on_bucket && error->kind == ERROR_RUN)
+            outcome = REFUSED;
+        outcome = (Outcome)comm_verdict(&engine->comm, (int)outcome, error);
         free(folder);
         if (outcome == REFUSED)
             return fail_within(error, "cannot resume %s", engine->recipe->out);
@@ -98,7 +102,7 @@ bool snapshot_resume(const char *root, const IntegerList *steps, Engine *engine,
             error, "every checkpoint in %s is damaged; move that folder away to start again", root);
     bool ok = true;
     for (; ok && engine->comm.rank == 0 && count < steps->count; count++)
-        ok = store_set_aside(root, steps->items[count], error);
+        ok = store_set_aside(root, steps->items[count], run->on_bucket, run->lease, error);
     optimizer_restore(&engine->optimizer);
     replicas_share_weights(&engine->replicas, true);
     return comm_agree(&engine->comm, ok, error);

@@ -4,6 +4,7 @@
 #include <jansson.h>
 
 #include "train/engine.h"
+#include "train/run_folder.h"
 
 // Random draws are keyed by the seed and these counters, so these are the random state too.
 typedef struct {
@@ -19,5 +20,5 @@ json_t *snapshot_state(const Engine *engine, const Progress *progress);
 // Collective. Loads the newest whole checkpoint of `steps`, which must not be empty. Newer, damaged
 // ones are set aside with a note. `progress` comes in with the fingerprint of today's data, which
 // must match.
-bool snapshot_resume(const char *root, const IntegerList *steps, Engine *engine, Progress *progress,
-                     const Notes *notes, Error *error);
+bool snapshot_resume(const RunFolder *run, const IntegerList *steps, Engine *engine,
+                     Progress *progress, const Notes *notes, Error *error);

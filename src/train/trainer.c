@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/file.h"
+#include "base/bucket.h"
 #include "base/host.h"
 #include "checkpoint/store.h"
 #include "config/differences.h"
@@ -52,8 +52,8 @@ static bool start_or_resume(Trainer *trainer, Origin *origin, Error *error) {
     if (ok && steps.count)
         ok = run_folder_check_shared(trainer->job, trainer->recipe->out, error) &&
              prepare_to_resume(trainer, error) &&
-             snapshot_resume(trainer->folder.checkpoints, &steps, &trainer->engine,
-                             &trainer->progress, trainer->notes, error);
+             snapshot_resume(&trainer->folder, &steps, &trainer->engine, &trainer->progress,
+                             trainer->notes, error);
     else if (ok)
         ok = start_engine_from(&trainer->engine, trainer->job, trainer->recipe->model_weights,
                                origin, trainer->notes, error);
@@ -66,9 +66,13 @@ static bool start_or_resume(Trainer *trainer, Origin *origin, Error *error) {
 // Rank 0's part, once all else is well.
 static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
     const Recipe *recipe = trainer->recipe;
-    if (!run_folder_claim(&trainer->folder, recipe, error))
+    RunFolder *folder = &trainer->folder;
+    bool was_overtaken = false;
+    if (!run_folder_claim(folder, recipe, trainer->notes, error) ||
+        !run_folder_is_ours(folder, error) ||
+        (!existed && !path_find(folder->checkpoints, &was_overtaken, error)))
         return false;
-    if (!existed && path_exists(trainer->folder.checkpoints))
+    if (was_overtaken)
         return fail_input(error, "another process began a run in %s while this one was starting",
                           recipe->out);
     if (trainer->progress.step == 0 && trainer->folder.had_run)
@@ -78,9 +82,9 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
         return true; // there is nothing to do, so the record of the longer run stays as it is
     // A save that was cut short may have left shards of ranks that this job does not have.
     return run_folder_write_recipe(recipe, error) &&
-           logbook_open(&trainer->logbook, recipe, trainer->folder.on_bucket,
-                        trainer->progress.step, trainer->notes, error) &&
-           store_prune(trainer->folder.checkpoints, 0, error);
+           logbook_open(&trainer->logbook, recipe, folder->on_bucket, trainer->progress.step,
+                        trainer->notes, error) &&
+           store_prune(folder->checkpoints, 0, folder->lease, error);
 }
 
 static bool prepare_to_save(Trainer *trainer, const Origin *origin, Error *error) {
@@ -93,7 +97,7 @@ static bool prepare_to_save(Trainer *trainer, const Origin *origin, Error *error
     return run_folder_check_shared(trainer->job, recipe->out, error) &&
            (trainer->progress.step ||
             origin_keep(origin, &trainer->engine, tokenizer, trainer->dataset.chat,
-                        &trainer->job->comm, trainer->notes, error));
+                        &trainer->folder, &trainer->job->comm, trainer->notes, error));
 }
 
 bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes, Error *error) {
@@ -115,12 +119,15 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
                  sizeof(int64_t));
 
     // An existing folder is locked before it is read; a new one is made only once all else is well.
-    const bool existed = job_leads(job) && path_exists(recipe->out);
+    bool existed = false;
     Origin origin = {0};
     const bool ok =
-        all_ok(trainer, !existed || run_folder_claim(&trainer->folder, recipe, error), error) &&
-        saver_open(&trainer->saver, &trainer->engine, job, trainer->folder.checkpoints, notes,
-                   error) &&
+        all_ok(trainer,
+               !job_leads(job) ||
+                   (path_find(recipe->out, &existed, error) &&
+                    (!existed || run_folder_claim(&trainer->folder, recipe, notes, error))),
+               error) &&
+        saver_open(&trainer->saver, &trainer->engine, job, &trainer->folder, notes, error) &&
         start_or_resume(trainer, &origin, error) &&
         all_ok(trainer, !job_leads(job) || take_over_folder(trainer, existed, error), error) &&
         (!recipe->checkpoint.every || prepare_to_save(trainer, &origin, error));
@@ -154,7 +161,10 @@ void trainer_close(Trainer *trainer) {
 
 // The metrics first, so that no checkpoint is ever ahead of them.
 static bool begin_save(Trainer *trainer, bool may_go_on, Error *error) {
-    if (!all_ok(trainer, !job_leads(trainer->job) || logbook_sync(&trainer->logbook, error), error))
+    if (!all_ok(trainer,
+                !job_leads(trainer->job) || (run_folder_is_ours(&trainer->folder, error) &&
+                                             logbook_sync(&trainer->logbook, error)),
+                error))
         return false;
     saver_begin(&trainer->saver, &trainer->progress, may_go_on);
     return true;
@@ -260,7 +270,7 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
                 .lm;
     const bool recorded =
         all_ok(trainer,
-               dataset_check_reads(dataset, error) &&
+               dataset_check_reads(dataset, error) && run_folder_is_ours(&trainer->folder, error) &&
                    (!job_leads(trainer->job) || logbook_add(&trainer->logbook, m, error)),
                error);
     free(m->numerics);
@@ -290,6 +300,7 @@ bool trainer_finish(Trainer *trainer, Error *error) {
     if (!all_ok(trainer, logbook_finish(&trainer->logbook, error), error))
         return false;
     return step < trainer->first_step ||
-           roster_write(trainer->job, &trainer->saver, recipe_stage(trainer->recipe, step),
-                        trainer->bytes_sent, error);
+           (all_ok(trainer, run_folder_is_ours(&trainer->folder, error), error) &&
+            roster_write(trainer->job, &trainer->saver, recipe_stage(trainer->recipe, step),
+                         trainer->bytes_sent, error));
 }

@@ -83,7 +83,8 @@ void origin_close(Origin *origin) {
 // A tensor is seen to by the rank with its first element, which has already fetched its file.
 // Without LoRA, a router's bias moves although it has no gradient.
 bool origin_keep(const Origin *origin, const Engine *engine, const Tokenizer *tokenizer,
-                 const ChatFormat *chat, Comm *comm, const Notes *notes, Error *error) {
+                 const ChatFormat *chat, const RunFolder *folder, Comm *comm, const Notes *notes,
+                 Error *error) {
     json_t *trained = json_object(), *own = json_object();
     for (size_t i = 0; origin->import.source && i < engine->model.params.count; i++) {
         const Param *param = engine->model.params.items[i];
@@ -97,7 +98,8 @@ bool origin_keep(const Origin *origin, const Engine *engine, const Tokenizer *to
                 json_object_set_new(own, slice.name, json_true());
         }
     }
-    const BaseRequest request = {engine->recipe, &origin->import, tokenizer, chat, trained, own};
+    const BaseRequest request = {engine->recipe,    &origin->import, tokenizer, chat, trained, own,
+                                 folder->on_bucket, folder->lease};
     const bool ok = base_write(&request, comm, notes, error);
     json_decref(trained);
     json_decref(own);

@@ -3,6 +3,7 @@
 
 #include "checkpoint/base.h"
 #include "train/engine.h"
+#include "train/run_folder.h"
 
 // What an engine starts from. All zeros is random weights. It must not move once opened.
 typedef struct {
@@ -18,7 +19,8 @@ void origin_close(Origin *origin);
 
 // Collective. Writes the run's base, so that nothing later needs the origin.
 bool origin_keep(const Origin *origin, const Engine *engine, const Tokenizer *tokenizer,
-                 const ChatFormat *chat, Comm *comm, const Notes *notes, Error *error);
+                 const ChatFormat *chat, const RunFolder *folder, Comm *comm, const Notes *notes,
+                 Error *error);
 
 // Scratch memory for the most rows of any parameter that move at one time.
 Tensor weights_take_staging(Engine *engine);

@@ -1,0 +1,25 @@
+// Keeps other processes, on any host, from making the same file at the same time.
+#pragma once
+
+#include "base/lease.h"
+#include "data/intake.h"
+
+typedef struct {
+    int fd;       // -1 on a bucket
+    Lease *lease; // there; NULL if the work turned out to be done
+    char *path;
+} Lock;
+
+typedef struct {
+    const char *what; // for messages
+    // Optional. A lease is slow to take, so it is not taken just to learn this.
+    bool (*is_done)(void *context);
+    void *context;
+} Work;
+
+// Waits for it. Fails if the holder that it waited for failed, so that ranks do not each repeat the
+// work up to the same fault.
+bool lock_take(Lock *lock, Intake *intake, const char *path, Work work, Error *error);
+
+// After a successful take. `failure` is NULL if all went well.
+void lock_release(Lock *lock, const Error *failure);
