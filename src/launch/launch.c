@@ -114,6 +114,13 @@ static bool refuse_as_too_large(const Plan *plan, const Draft *draft, Error *err
     return false;
 }
 
+// A scheduler restarts a job by itself, which is of little use if it starts from nothing.
+static void note_lost_work(const Recipe *recipe, const Notes *notes) {
+    if (recipe->launch.target != TARGET_LOCAL && !recipe->checkpoint.every && !recipe->data.mock)
+        note(notes, "with checkpoint.every=0 nothing is saved, and a job that is pre-empted or "
+                    "fails starts again from its first step");
+}
+
 static void settle(Launch *launch, const Draft *draft) {
     Recipe *recipe = launch->recipe = &launch->plan.recipe;
     const LaunchSettings *settings = &recipe->launch;
@@ -137,8 +144,10 @@ bool launch_open(Launch *launch, const Draft *given, const Notes *notes, Error *
         divide_over_nodes(launch, &asked, error) &&
         plan_create(&launch->plan, &draft, &launch->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error) &&
         (launch->plan.fits || refuse_as_too_large(&launch->plan, &draft, error));
-    if (ok)
+    if (ok) {
         settle(launch, given);
+        note_lost_work(launch->recipe, notes);
+    }
     recipe_free(&asked);
     launch->draft = draft;
     return ok;
