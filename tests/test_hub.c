@@ -387,6 +387,18 @@ static void the_cache_serves_when_the_hub_does_not(void **state) {
     assert_false(path_exists(CACHED ".no_exist"));
 }
 
+static void a_launched_job_waits_for_its_network_and_may_be_restarted(void **state) {
+    start_hub();
+    const int port = hub_put_out_of_reach();
+    assert_null(strstr(fail_to_get(WEIGHTS, ERROR_INPUT, "cannot be reached"), "trying again"));
+    setenv("MOXIE_RETRY_SECONDS", "1", 1);
+    const Fetched fetched = fetch_as(true, "org/model", WEIGHTS);
+    unsetenv("MOXIE_RETRY_SECONDS");
+    close(port);
+    assert_int_equal(fetched.failure, ERROR_RUN);
+    assert_contains(fetched.said, "trying again");
+}
+
 static void wait_for_output(Process process, const char *part) {
     for (const double start = monotonic_seconds(); !strstr(read_file(process.log, NULL), part);
          usleep(5000))
@@ -550,6 +562,7 @@ int main(void) {
         HUB_TEST(refusals_are_explained_and_not_retried),
         HUB_TEST(nothing_from_a_server_leads_out_of_the_cache),
         HUB_TEST(the_cache_serves_when_the_hub_does_not),
+        HUB_TEST(a_launched_job_waits_for_its_network_and_may_be_restarted),
         HUB_TEST(processes_share_a_download_and_take_over_from_one_that_dies),
         HUB_TEST(a_plan_fetches_at_most_the_config),
         HUB_TEST(only_the_shards_in_use_are_fetched),

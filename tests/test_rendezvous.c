@@ -1,9 +1,11 @@
 // Ranks, as threads, meeting on the loopback address.
 #include <errno.h>
 #include <pthread.h>
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/backoff.h"
 #include "base/host.h"
 #include "comm/door.h"
 #include "comm/rendezvous.h"
@@ -141,6 +143,76 @@ static void callers_that_do_not_belong_neither_join_nor_hold_up_the_job(void **s
         close(idle[i]);
 }
 
+// It hangs up on the next caller.
+static void turn_away(int listener) {
+    assert_true(poll_until(&(struct pollfd){listener, POLLIN}, 1, monotonic_seconds() + AMPLE));
+    close(accept(listener, NULL, NULL));
+}
+
+static void a_launched_job_outwaits_what_its_last_attempt_holds(void **state) {
+    Address held = loopback(0);
+    const int holder = listen_at(&held), port = address_port(&held);
+    Rendezvous r = {{SECRET, 0, 2}, "127.0.0.1", port, AMPLE, .retry_seconds = 0.05};
+    assert_fails(arrive_as(r), ERROR_RUN, "cannot listen on port");
+    r.retry_seconds = AMPLE;
+    Guest *leader = arrive_as(r);
+    r.own.rank = 1;
+    Guest *other = arrive_as(r);
+    for (int i = 0; i < 3; i++)
+        turn_away(holder);
+    close(holder);
+    assert_joins(other);
+    assert_joins(leader);
+
+    Door door = door_open(listen_at(&held), (Credentials){SECRET, 0, 3});
+    door.seats[1].socket = eventfd(0, 0); // as silent as a vanished host
+    door.absent--;
+    r.own.size = 3;
+    other = arrive_as(r);
+    const double deadline = monotonic_seconds() + AMPLE;
+    while (door.calls < 2 && monotonic_seconds() < deadline)
+        door_serve(&door, monotonic_seconds() + 0.01);
+    assert_string_equal(door.last_refusal, "RANK=1 is taken");
+    door_close(&door);
+    leader = arrive(0, 3, port);
+    assert_joins(arrive(2, 3, port));
+    assert_joins(other);
+    assert_joins(leader);
+}
+
+static void *insist(void *context) {
+    Guest *guest = context;
+    Session session;
+    guest->ok = session_insist(&session, &(AddressList){1, {loopback(guest->rendezvous.port)}},
+                               &guest->rendezvous.own, monotonic_seconds() + AMPLE);
+    return NULL;
+}
+
+static void a_lifeline_that_is_hung_up_on_calls_again(void **state) {
+    Address address = loopback(0);
+    const int listener = listen_at(&address);
+    Guest guest = {{{SECRET, 1, 2}, .port = address_port(&address)}};
+    assert_int_equal(pthread_create(&guest.thread, NULL, insist, &guest), 0);
+    for (int i = 0; i < 3; i++)
+        turn_away(listener);
+    Door door = door_open(listener, (Credentials){SECRET, 0, 2});
+    assert_true(door_serve(&door, monotonic_seconds() + AMPLE));
+    pthread_join(guest.thread, NULL);
+    assert_true(guest.ok);
+    door_close(&door);
+}
+
+static void pauses_double_up_to_a_limit_and_differ(void **state) {
+    Backoff one = {1, 8}, other = one;
+    int alike = 0;
+    for (int i = 0; i < 10; i++) {
+        const double pause = backoff_next(&one);
+        assert_near(pause / fmin(1 << i, 8), 0.75, 0.25);
+        alike += pause == backoff_next(&other);
+    }
+    assert_true(alike < 5);
+}
+
 static void the_id_is_sealed_and_a_claim_serves_once(void **state) {
     const int port = unused_port();
     const double deadline = monotonic_seconds() + AMPLE;
@@ -252,6 +324,9 @@ int main(void) {
         TEST(hmac_gives_the_values_of_rfc_4231),
         TEST(ranks_meet_in_any_order_on_either_protocol),
         TEST(callers_that_do_not_belong_neither_join_nor_hold_up_the_job),
+        TEST(a_launched_job_outwaits_what_its_last_attempt_holds),
+        TEST(a_lifeline_that_is_hung_up_on_calls_again),
+        TEST(pauses_double_up_to_a_limit_and_differ),
         TEST(the_id_is_sealed_and_a_claim_serves_once),
         TEST(the_time_limit_names_what_is_missing),
         TEST(a_process_of_a_job_never_trains_alone),

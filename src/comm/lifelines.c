@@ -61,8 +61,8 @@ static bool admit_all(int listener, const Invitation *invitation, int *sockets, 
 static bool call_leader(const Invitation *invitation, const Comm *comm, int *socket) {
     const Credentials own = {invitation->secret, comm->rank, comm->size};
     Session session;
-    if (session_call(&session, &invitation->addresses, &own, monotonic_seconds() + PATIENCE_SECONDS,
-                     &(Letter){0}) != CALL_ADMITTED)
+    if (!session_insist(&session, &invitation->addresses, &own,
+                        monotonic_seconds() + PATIENCE_SECONDS))
         return false;
     *socket = session.socket;
     return true;

@@ -9,6 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/backoff.h"
 #include "base/host.h"
 #include "base/text.h"
 #include "comm/door.h"
@@ -16,7 +17,8 @@
 
 // Rank 0 tells those who wait who is missing. So they also know that it is still there.
 static const double NEWS_SECONDS = 1, SILENCE_SECONDS = 30, NOTE_SECONDS = 30;
-static const double CALL_SECONDS = 10, FIRST_PAUSE_SECONDS = 0.02, LONGEST_PAUSE_SECONDS = 2;
+static const double CALL_SECONDS = 10, LAST_CALL_SECONDS = 0.02;
+static const Backoff BETWEEN_CALLS = {0.02, 2};
 
 enum { SHORTEST_SECRET = 16, MOST_RANKS = 1 << 20, LAST_PORT = 65535 };
 
@@ -75,8 +77,9 @@ bool rendezvous_read(Rendezvous *r, Error *error) {
                    &r->own.secret, error) ||
         (is_set("LOCAL_RANK") && !read_number("LOCAL_RANK", "its place among the ranks on its host",
                                               0, r->own.size - 1, &r->local_rank, error)) ||
-        (is_set("MOXIE_JOIN_TIMEOUT") &&
-         !read_number("MOXIE_JOIN_TIMEOUT", "a number of seconds", 1, INT32_MAX, &seconds, error)))
+        (is_set("MOXIE_JOIN_TIMEOUT") && !read_number("MOXIE_JOIN_TIMEOUT", "a number of seconds",
+                                                      1, INT32_MAX, &seconds, error)) ||
+        !retry_seconds_read(&r->retry_seconds, error))
         return false;
     r->seconds = seconds;
     r->port = port_beside_torchrun(r->port);
@@ -153,14 +156,28 @@ static void note_now_and_then(const Notes *notes, double *last, const char *reas
     note(notes, "waiting for the job to meet: %s", reason);
 }
 
+// Returns the listener, or -1.
+static int take_port(const Rendezvous *r, Error *error) {
+    const double deadline = monotonic_seconds() + r->retry_seconds;
+    Backoff backoff = BETWEEN_CALLS;
+    int listener;
+    while ((listener = listen_for_ranks(r)) < 0 && errno == EADDRINUSE &&
+           monotonic_seconds() < deadline)
+        backoff_wait(&backoff, deadline);
+    if (listener >= 0)
+        return listener;
+    const bool taken = errno == EADDRINUSE;
+    error_set(error, taken && r->retry_seconds > 0 ? ERROR_RUN : ERROR_INPUT,
+              "rank 0 cannot listen on port %d (see MASTER_PORT, or launch.port): %s%s", r->port,
+              strerror(errno),
+              taken ? "; choose another, or see that only one process has RANK=0" : "");
+    return -1;
+}
+
 static bool receive_ranks(const Rendezvous *r, const JobId *id, const Notes *notes, Error *error) {
-    const int listener = listen_for_ranks(r);
+    const int listener = take_port(r, error);
     if (listener < 0)
-        return fail_input(error, "rank 0 cannot listen on port %d (see MASTER_PORT): %s%s", r->port,
-                          strerror(errno),
-                          errno == EADDRINUSE ? "; choose another, or see that only one process "
-                                                "has RANK=0"
-                                              : "");
+        return false;
     Door door = door_open(listener, r->own);
     double noted = monotonic_seconds();
     const double deadline = noted + r->seconds;
@@ -215,16 +232,20 @@ static Letter call_once(const Rendezvous *r, double deadline) {
 }
 
 static bool visit_leader(const Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
-    double noted = monotonic_seconds(), pause = FIRST_PAUSE_SECONDS;
+    double noted = monotonic_seconds(), refused = INFINITY;
     const double deadline = noted + r->seconds;
-    const double spread = 1 - (r->own.rank % 16) / 32.0; // so that the ranks do not call in step
+    Backoff backoff = BETWEEN_CALLS;
     Letter letter;
-    while ((letter = call_once(r, deadline)).kind == LETTER_NEWS &&
-           monotonic_seconds() + 2 * FIRST_PAUSE_SECONDS < deadline) {
+    for (;;) {
+        letter = call_once(r, deadline);
+        const double now = monotonic_seconds();
+        refused = letter.kind == LETTER_REFUSED ? fmin(refused, now) : INFINITY;
+        const bool may_pass = letter.kind == LETTER_NEWS ||
+                              (letter.kind == LETTER_REFUSED && now - refused < r->retry_seconds);
+        if (!may_pass || now + 2 * LAST_CALL_SECONDS >= deadline)
+            break;
         note_now_and_then(notes, &noted, letter.body);
-        poll_until(NULL, 0,
-                   fmin(monotonic_seconds() + pause * spread, deadline - FIRST_PAUSE_SECONDS));
-        pause = fmin(2 * pause, LONGEST_PAUSE_SECONDS);
+        backoff_wait(&backoff, deadline - LAST_CALL_SECONDS);
     }
     if (letter.kind == LETTER_REFUSED)
         return fail_input(error, "%s", letter.body);

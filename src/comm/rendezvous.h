@@ -11,6 +11,7 @@ typedef struct {
     int port;
     double seconds; // the time limit
     int local_rank;
+    double retry_seconds; // for which the last attempt may still hold the port, or a seat
 } Rendezvous;
 
 typedef struct {
@@ -20,8 +21,8 @@ typedef struct {
 // Whether the environment makes this process one of several that are to meet so.
 bool rendezvous_wanted(void);
 
-// From RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR, MASTER_PORT, MOXIE_JOB_SECRET and
-// MOXIE_JOIN_TIMEOUT.
+// From RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR, MASTER_PORT, MOXIE_JOB_SECRET,
+// MOXIE_JOIN_TIMEOUT and MOXIE_RETRY_SECONDS.
 bool rendezvous_read(Rendezvous *rendezvous, Error *error);
 
 // Rank 0 brings the id, and the others get it.

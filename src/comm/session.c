@@ -5,7 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/error.h"
+#include "base/backoff.h"
+#include "base/host.h"
 
 Session session_begin(int socket, const char *secret, const Challenge *challenge,
                       const Claim *claim) {
@@ -114,4 +115,16 @@ CallResult session_call(Session *session, const AddressList *addresses, const Cr
     while (open)
         close(calls[--open].fd);
     return result;
+}
+
+// A door that many call at once, on many addresses each, hangs up on some of them.
+bool session_insist(Session *session, const AddressList *addresses, const Credentials *own,
+                    double deadline) {
+    Backoff backoff = {0.02, 1};
+    CallResult result;
+    while ((result = session_call(session, addresses, own, deadline, &(Letter){0})) ==
+               CALL_UNANSWERED &&
+           addresses->count && monotonic_seconds() < deadline)
+        backoff_wait(&backoff, deadline);
+    return result == CALL_ADMITTED;
 }

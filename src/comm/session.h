@@ -66,3 +66,7 @@ typedef enum {
 // Calls rank 0's door at all these addresses at once. Unless admitted, `why` has the reason.
 CallResult session_call(Session *session, const AddressList *addresses, const Credentials *own,
                         double deadline, Letter *why);
+
+// The same, again and again until it is answered. Returns whether it was admitted.
+bool session_insist(Session *session, const AddressList *addresses, const Credentials *own,
+                    double deadline);

@@ -50,11 +50,16 @@ bool client_back_off(const HubClient *client, const char *file, const Reply *rep
     const bool may_pass = reply->end == REPLY_BROKEN ||
                           (reply->end == REPLY_UNREACHABLE && client->reached) ||
                           (reply->end == REPLY_WHOLE && is_passing_status(reply->last.status));
-    if (!may_pass || failures > MOST_RETRIES || reply->last.retry_seconds > LONGEST_WAIT_SECONDS)
+    // But a pod's network may come up after the pod.
+    const bool is_early = reply->end == REPLY_UNREACHABLE &&
+                          monotonic_seconds() - client->opened < client->environment.retry_seconds;
+    if (!is_early &&
+        (!may_pass || failures > MOST_RETRIES || reply->last.retry_seconds > LONGEST_WAIT_SECONDS))
         return false;
     uint8_t luck = 0; // ranks that were refused together should not return together
     REQUIRE(getentropy(&luck, sizeof luck) == 0);
-    const double wait = ldexp(client->environment.first_wait, failures - 1),
+    const double wait = ldexp(client->environment.first_wait,
+                              (int)min_i64(failures, MOST_RETRIES) - 1),
                  seconds = fmax(wait, (double)reply->last.retry_seconds) + wait * luck / 512;
     note(client->notes, "%s of %s: %s; trying again in %.3g s", file, client->name.repository,
          cause_of(reply).text, seconds);
@@ -144,6 +149,7 @@ HubVerdict client_describe(HubClient *client, const char *revision, const char *
         error_set(error, ERROR_INPUT, "HF_HUB_OFFLINE forbids asking the hub");
         return HUB_OUT_OF_REACH;
     }
+    client->opened = client->http ? client->opened : monotonic_seconds();
     if (!client->http && !(client->http = http_open(&client->environment, client->notes, error)))
         return HUB_OUT_OF_REACH;
     Reply reply = request(client, revision, file, NULL);

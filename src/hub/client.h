@@ -8,8 +8,9 @@ typedef struct {
     HubEnvironment environment;
     HubName name;
     const Notes *notes;
-    Http *http;   // opened by the first request
-    bool reached; // the hub has answered, so a failure to connect is likely to pass
+    Http *http;    // opened by the first request
+    bool reached;  // the hub has answered, so a failure to connect is likely to pass
+    double opened; // when it was first asked
 } HubClient;
 
 typedef struct {

@@ -6,6 +6,7 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include "base/backoff.h"
 #include "base/file.h"
 #include "base/text.h"
 
@@ -68,7 +69,8 @@ bool hub_environment_read(HubEnvironment *environment, Error *error) {
         environment->endpoint[--end] = '\0';
     return read_seconds("HF_HUB_ETAG_TIMEOUT", 10, &environment->etag_timeout, error) &&
            read_seconds("HF_HUB_DOWNLOAD_TIMEOUT", 10, &environment->download_timeout, error) &&
-           read_seconds("MOXIE_HUB_BACKOFF", 0.5, &environment->first_wait, error);
+           read_seconds("MOXIE_HUB_BACKOFF", 0.5, &environment->first_wait, error) &&
+           retry_seconds_read(&environment->retry_seconds, error);
 }
 
 void hub_environment_free(HubEnvironment *environment) {

@@ -8,6 +8,7 @@ typedef struct {
     const char *ca_file, *ca_folder;       // NULL for the system's
     double etag_timeout, download_timeout; // the longest silence, in seconds
     double first_wait;                     // before a retry
+    double retry_seconds;                  // see RETRY_VARIABLE
     bool offline, shows_progress;
 } HubEnvironment;
 

@@ -68,9 +68,11 @@ static bool resolve(HubModel *hub, const char *text, bool trusts_cache, Error *e
         return true;
     }
     const Error cause = *error;
-    error_set(error, verdict == HUB_FAILING ? ERROR_RUN : ERROR_INPUT,
-              "there is no file or folder %s%s, and %s", text,
-              verdict == HUB_OUT_OF_REACH ? ", the cache has no such model" : "", cause.message);
+    // With no network, the name is most likely a mistyped path; but not in a launched job.
+    const bool may_pass = verdict == HUB_FAILING || client->environment.retry_seconds > 0;
+    error_set(error, may_pass ? cause.kind : ERROR_INPUT, "there is no file or folder %s%s, and %s",
+              text, verdict == HUB_OUT_OF_REACH ? ", the cache has no such model" : "",
+              cause.message);
     return false;
 }
 
