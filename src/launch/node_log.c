@@ -15,7 +15,6 @@
 
 enum { BACKLOG_BYTES = 1 << 20 };
 
-// Cloud Storage takes one write a second to an object.
 LogSettings log_settings(const Recipe *recipe, const char *folder, const char *name) {
     return (LogSettings){recipe,
                          folder,
@@ -150,7 +149,8 @@ void node_log_tend(NodeLog *log) {
 
 // Returns whether the writer has ended.
 static bool see_writer_out(NodeLog *log) {
-    const double deadline = monotonic_seconds() + log->settings.patience;
+    hear_writer(log);
+    const double deadline = log->heard + log->settings.patience;
     while (hear_writer(log)) {
         if (monotonic_seconds() > deadline)
             return false;

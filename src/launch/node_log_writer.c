@@ -19,10 +19,11 @@ static const double NEWS_SECONDS = 1, DISK_SECONDS = 0.1, LONGEST_PAUSE_SECONDS 
 typedef struct {
     const LogSettings *settings;
     const char *stem;
-    bool in_segments;      // each is written whole, and nothing is appended
+    bool in_segments;      // no file is written twice
     char *text;            // what is not yet in a file that is finished with
     int64_t size, written; // of that text
     int64_t segment;       // the current one, from 1
+    int64_t tries, stored; // to write it, and which of them its file is from; 0 for none
     int64_t file_size;     // without segments
 } Writer;
 
@@ -37,8 +38,17 @@ static bool write_to(const char *path, int flags, int64_t at, const char *text, 
     return close(fd) == 0 ? ok : fail_run(error, "cannot write %s: %s", path, strerror(errno));
 }
 
-static char *segment_path(const Writer *w, int64_t segment) {
-    return string_format("%s.%06lld.log", w->stem, (long long)segment);
+// A segment that still grows has a new name each time. `version` is 0 for one that is full.
+static char *segment_path(const Writer *w, int64_t segment, int64_t version) {
+    return version ? string_format("%s.%06lld.%lld.log", w->stem, (long long)segment,
+                                   (long long)version)
+                   : string_format("%s.%06lld.log", w->stem, (long long)segment);
+}
+
+static void remove_segment(const Writer *w, int64_t segment, int64_t version) {
+    char *path = segment_path(w, segment, version);
+    unlink(path);
+    free(path);
 }
 
 static void forget(Writer *w, int64_t bytes) {
@@ -49,11 +59,9 @@ static void forget(Writer *w, int64_t bytes) {
 static void begin_next_segment(Writer *w) {
     const int64_t kept = w->settings->kept_segments, oldest = w->segment++ - kept;
     forget(w, w->written);
-    if (oldest <= kept)
-        return;
-    char *path = segment_path(w, oldest);
-    unlink(path);
-    free(path);
+    w->tries = 0;
+    if (oldest > kept)
+        remove_segment(w, oldest, 0);
 }
 
 // Up to the end of the last whole line, or of the one that fills a segment.
@@ -69,22 +77,34 @@ static bool has_news(const Writer *w) {
     return bytes_to_write(w) > w->written;
 }
 
-static bool write_once(Writer *w, Error *error) {
-    const LogSettings *s = w->settings;
-    const int64_t size = bytes_to_write(w);
-    char *path = w->in_segments ? segment_path(w, w->segment) : string_format("%s.log", w->stem);
-    const bool ok =
-        write_to(path, w->in_segments ? O_TRUNC : 0, w->file_size, w->text, size, error);
+static bool extend_file(Writer *w, int64_t size, Error *error) {
+    char *path = string_format("%s.log", w->stem);
+    const bool ok = write_to(path, 0, w->file_size, w->text, size, error);
+    free(path);
+    if (ok) {
+        w->file_size += size;
+        forget(w, size);
+    }
+    return ok;
+}
+
+// The shorter version goes only once the longer one is stored.
+static bool store_segment(Writer *w, int64_t size, Error *error) {
+    const bool is_full = size > w->settings->segment_bytes;
+    const int64_t version = is_full ? 0 : ++w->tries;
+    char *path = segment_path(w, w->segment, version);
+    const bool ok = write_to(path, O_EXCL, 0, w->text, size, error);
+    if (!ok)
+        unlink(path); // a part of it may be there
     free(path);
     if (!ok)
         return false;
+    if (w->stored)
+        remove_segment(w, w->segment, w->stored);
+    w->stored = version;
     w->written = size;
-    if (!w->in_segments) {
-        w->file_size += size;
-        forget(w, size);
-    } else if (size > s->segment_bytes) {
+    if (is_full)
         begin_next_segment(w);
-    }
     return true;
 }
 
@@ -98,7 +118,7 @@ static bool flush(Writer *w, int socket) {
     Error error;
     bool ok = path_is_folder(w->settings->folder) || folder_create(w->settings->folder, &error);
     while (ok && has_news(w)) {
-        ok = write_once(w, &error);
+        ok = (w->in_segments ? store_segment : extend_file)(w, bytes_to_write(w), &error);
         tell(socket, "");
     }
     if (!ok)
