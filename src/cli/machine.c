@@ -97,6 +97,16 @@ static bool measure(Console *console, const Backend *backend, const Option *opti
     return ok;
 }
 
+static bool check_device(const Recipe *recipe, const Option *options, const Notes *notes,
+                         Error *error) {
+    if (recipe->train.device == DEVICE_CPU)
+        return true;
+    if (recipe_gives(recipe, "train.threads") || recipe_gives(recipe, "train.backend"))
+        note(notes, "train.threads and train.backend have no effect with device=cuda");
+    return !options[OUT].value ||
+           fail_input(error, "--out is for CPUs; a GPU's profile is written by hand, or shipped");
+}
+
 static int run_machine(Console *console, int count, char **arguments) {
     Option options[OPTION_COUNT] = {
         {"--json", OPTION_FLAG}, {"--save", OPTION_FLAG}, {"--out", OPTION_VALUE}};
@@ -104,14 +114,12 @@ static int run_machine(Console *console, int count, char **arguments) {
     Recipe recipe = {0};
     Backend backend;
     Error error;
-    const bool ok =
-        arguments_parse(&draft, options, OPTION_COUNT, count, arguments, &error) &&
-        check_arguments(&draft, options, &error) &&
-        draft_load(&draft, &recipe, &console->notes, &error) &&
-        (recipe.train.device == DEVICE_CPU || !options[OUT].value ||
-         fail_input(&error, "--out is for CPUs; a GPU's profile is written by hand, or shipped")) &&
-        backend_choose(&backend, &recipe.train, 1, &error) &&
-        measure(console, &backend, options, &error);
+    const bool ok = arguments_parse(&draft, options, OPTION_COUNT, count, arguments, &error) &&
+                    check_arguments(&draft, options, &error) &&
+                    draft_load(&draft, &recipe, &console->notes, &error) &&
+                    check_device(&recipe, options, &console->notes, &error) &&
+                    backend_choose(&backend, &recipe.train, 1, &error) &&
+                    measure(console, &backend, options, &error);
     recipe_free(&recipe);
     draft_free(&draft);
     return ok ? EXIT_SUCCESS : console_fail(console, &error);

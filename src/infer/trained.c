@@ -76,12 +76,14 @@ static void note_idle_settings(const Recipe *asked, bool reads_data, const Notes
         "optimizer.", "checkpoint.", "log.", "mtp.", "indexer.", "lora.", "loss.mtp",
         "loss.indexer", "loss.balance", "train.steps", "train.stop_after", "train.recompute",
         "train.force_balance", "train.profile", "train.max_skipped", "eval.every", "storage",
-        "lease.", "launch.", NULL};
+        "lease.", "launch.", "slurm.", "gke.", NULL};
     static const char *const OF_BATCHES[] = {
         "data.", "eval.", "train.seed", "train.seq_len", "train.global_batch", "train.micro_batch",
         "train.attention", NULL};
     // clang-format on
     static const char *const OF_PROMPTS[] = {"data.tokenizer", "data.chat", NULL};
+    if (asked->env.count)
+        note(notes, "env has no effect, as nothing is trained; export its variables instead");
     for (const Setting *s = SETTINGS; s->key; s++) {
         if (!recipe_pins(asked, s->key))
             continue;
