@@ -86,6 +86,8 @@ static int run_node(Console *console, int count, char **arguments) {
         set_recipe_env(&draft); // the hub's variables bear on loading it
         ok = draft_load(&draft, &recipe, &(Notes){drop_note}, &error);
     }
+    if (ok)
+        note_idle_keys(&recipe, "node", &console->notes);
     sigprocmask(SIG_BLOCK, &signals, NULL); // for good: a late one must not change the status
     if (!ok || !node_run(&node, &(Notes){print_line}, &status, &error)) {
         leave_last_words(node.last_words, error.message);

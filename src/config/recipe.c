@@ -6,7 +6,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/file.h"
+#include "base/bucket.h"
 #include "base/text.h"
 #include "config/differences.h"
 #include "config/pins.h"
@@ -97,8 +97,9 @@ static bool read_model_config(Entries *entries, const Notes *notes, Error *error
         return model_config_read(entries, name ? name : "glm-5.2-tiny", error) ||
                fail_within(error, "model.config");
     char *folder = path_absolute(weights);
-    const bool ok = path_is_folder(folder) ? model_config_read(entries, folder, error)
-                                           : fail_input(error, "%s is not a folder", folder);
+    const bool ok = path_find(folder, &(bool){0}, error) &&
+                    (path_is_folder(folder) ? model_config_read(entries, folder, error)
+                                            : fail_input(error, "%s is not a folder", folder));
     free(folder);
     return ok || fail_within(error, "model.weights");
 }

@@ -14,7 +14,10 @@ typedef struct {
     const char *const *mpirun;         // see mpi_launcher()
 } Node;
 
-// PROGRAM COMMAND [RECIPE] [key=value ...]
+// Of the launch.*, slurm.* and gke.* keys on the command line of "train" or "node".
+void note_idle_keys(const Recipe *recipe, const char *command, const Notes *notes);
+
+// PROGRAM COMMAND [RECIPE] [key=value ...], without those keys.
 StringList command_for(const char *program, const char *command, const Draft *draft);
 
 // The words that start so many ranks on this machine's CPUs, up to their own command.
