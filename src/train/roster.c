@@ -1,15 +1,44 @@
 #include "train/roster.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/utsname.h>
+#include <time.h>
 
+#include "backend/cuda/cuda.h"
+#include "base/build.h"
 #include "base/file.h"
 
-enum { ROSTER_VERSION = 1 };
+ShortText date_now(void) {
+    ShortText date;
+    struct tm parts;
+    strftime(date.text, sizeof date.text, "%Y-%m-%dT%H:%M:%SZ",
+             gmtime_r(&(time_t){time(NULL)}, &parts));
+    return date;
+}
+
+// Arm's kernels name no model, but a part.
+char *processor_name(DeviceKind device) {
+    char *name = device == DEVICE_CUDA ? cuda_gpu_name() : NULL, line[256], value[sizeof line];
+    struct utsname system;
+    REQUIRE(uname(&system) == 0);
+    FILE *stream = name ? NULL : fopen("/proc/cpuinfo", "re");
+    while (stream && !name && fgets(line, sizeof line, stream)) {
+        if (sscanf(line, "model name : %255[^\n]", value) == 1)
+            name = string_copy(value);
+        else if (sscanf(line, "CPU part : %255[^\n]", value) == 1)
+            name = string_format("%s, part %s", system.machine, value);
+    }
+    if (stream)
+        fclose(stream);
+    return name ? name : string_copy(system.machine);
+}
 
 static json_t *own_entry(const Job *job, const Saver *saver, Stage stage, int64_t bytes_sent) {
     const Engine *engine = saver->engine;
     const Layout *l = &engine->layout;
-    return json_pack(
+    json_t *entry = json_pack(
         "{s:i, s:s, s:i, s:i, s:i, s:i, s:i, s:i, s:I, s:I, s:I, s:I, s:I}", "rank", job->comm.rank,
         "host", job->placements[job->comm.rank].host.text, "threads",
         engine->device.backend.threads, "tensor", l->tensor.index, "context",
@@ -18,11 +47,17 @@ static json_t *own_entry(const Job *job, const Saver *saver, Stage stage, int64_
         "peak_bytes", (json_int_t)engine->device.arena.peak.bytes, "staging_bytes",
         (json_int_t)tensor_bytes(saver->staging), "planned_bytes_sent",
         (json_int_t)engine->planned_bytes_sent[stage], "bytes_sent", (json_int_t)bytes_sent);
+    char *processor = processor_name(engine->recipe->train.device);
+    json_object_set_new(entry, "processor", json_from_bytes(processor, strlen(processor)));
+    json_object_set_new(entry, "kernels", json_string(engine->device.backend.name));
+    free(processor);
+    return entry;
 }
 
 bool roster_write(Job *job, const Saver *saver, Stage stage, int64_t bytes_sent, Error *error) {
     json_t *ranks = json_pack("[o]", own_entry(job, saver, stage, bytes_sent)),
-           *roster = json_pack("{s:i, s:o}", "version", ROSTER_VERSION, "ranks", ranks);
+           *roster = json_pack("{s:i, s:s, s:s, s:o}", "version", ROSTER_VERSION, "commit",
+                               build_commit(), "date", date_now().text, "ranks", ranks);
     comm_collect_json(&job->comm, ranks);
     char *text = json_dumps(roster, JSON_INDENT(1)),
          *path = string_format("%s/ranks.json", saver->engine->recipe->out);

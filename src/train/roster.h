@@ -1,7 +1,16 @@
 // ranks.json: where each rank of a job ran, and what it used beside what was planned.
 #pragma once
 
+#include "base/text.h"
 #include "train/saver.h"
+
+enum { ROSTER_VERSION = 1 };
 
 // Collective. `bytes_sent` is of this rank's latest step, which was in `stage`.
 bool roster_write(Job *job, const Saver *saver, Stage stage, int64_t bytes_sent, Error *error);
+
+// In UTC, as ISO 8601 has it.
+ShortText date_now(void);
+
+// Of this machine's CPU, or of this rank's GPU. The caller frees it.
+char *processor_name(DeviceKind device);

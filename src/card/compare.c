@@ -1,0 +1,139 @@
+#include "card/compare.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "card/changes.h"
+#include "card/compose.h"
+#include "card/inputs.h"
+#include "card/items.h"
+
+static const char *const MEASURE_NAMES[] = {"speed", "memory", "loss"};
+
+static bool parse_share(Tolerance *tolerance, char *part) {
+    char *equals = strchr(part, '='), *number = equals ? equals + 1 : part,
+         *percent = strchr(number, '%');
+    if (equals)
+        *equals = '\0';
+    if (percent && !percent[1])
+        *percent = '\0';
+    double value;
+    if (!text_to_real(number, &value) || value < 0 || (!percent && value >= 1))
+        return false;
+    bool known = false;
+    for (Measure m = 0; m < MEASURE_COUNT; m++) {
+        if (!equals || strcasecmp(part + strspn(part, " "), MEASURE_NAMES[m]) == 0)
+            tolerance->shares[m] = percent ? value / 100 : value, known = true;
+    }
+    return known;
+}
+
+bool tolerance_parse(Tolerance *tolerance, const char *text, Error *error) {
+    *tolerance = (Tolerance){{0.05, 0.01, 0.01}};
+    char *copy = text ? string_copy(text) : NULL, *rest = copy;
+    bool ok = true;
+    while (ok && rest)
+        ok = parse_share(tolerance, strsep(&rest, ","));
+    free(copy);
+    return ok || fail_input(error,
+                            "--tolerance is a share such as 10%%, or a list such as "
+                            "speed=10%%,memory=0,loss=1%%; not '%s'",
+                            text);
+}
+
+typedef struct {
+    const Card *card;
+    const json_t *entry;
+    const char *recipe;
+} Side;
+
+static Side side_of(const Card *card, const char *item) {
+    const char *recipe = text_in(json_object_get(card->evidence, item), "recipe");
+    return (Side){card, json_object_get(json_object_get(card->stated, "items"), item),
+                  *recipe ? recipe : card->recipe_text};
+}
+
+static bool has_same_inputs(const Card *a, const Card *b) {
+    const json_t *ours = json_object_get(a->setup, "inputs"),
+                 *theirs = json_object_get(b->setup, "inputs");
+    bool same = json_object_size(ours) == json_object_size(theirs);
+    const char *role;
+    json_t *input;
+    json_object_foreach ((json_t *)ours, role, input)
+        same &= card_inputs_are_same(input, json_object_get(theirs, role));
+    return same;
+}
+
+// Why their figures of that measure say nothing of each other, or NULL. The caller frees it.
+static char *mismatch(const Side *was, const Side *is, Measure measure) {
+    json_t *changes = recipe_changes(was->recipe, is->recipe, (ChangeRule){.counts_open = true});
+    char *change = value_text(json_array_get(changes, 0)),
+         *reason = json_array_size(changes) ? string_format("another recipe (%s)", change) : NULL;
+    free(change);
+    json_decref(changes);
+    if (reason)
+        return reason;
+    if (!has_same_inputs(was->card, is->card))
+        return string_copy("other weights or data");
+    // A loss should be the same anywhere. A kernel's workspace is not.
+    return measure != MEASURE_LOSS && !json_equal(json_object_get(was->entry, "hardware"),
+                                                  json_object_get(is->entry, "hardware"))
+               ? string_copy("other hardware")
+               : NULL;
+}
+
+static void compare_figure(Comparison *c, const char *item, const Side *was, const Side *is,
+                           const char *key, Measure measure, const Tolerance *tolerance) {
+    const double before = number_in(json_object_get(was->entry, "figures"), key),
+                 after = number_in(json_object_get(is->entry, "figures"), key);
+    if (!(before > 0 && after >= 0))
+        return;
+    const double change = after / before - 1;
+    char *reason = mismatch(was, is, measure);
+    const bool compared = !reason || tolerance->forces,
+               regressed = compared && (measure == MEASURE_SPEED ? -change : change) >
+                                           tolerance->shares[measure];
+    c->regressions += regressed;
+    c->uncompared += !compared;
+    string_list_take(&c->lines, string_format("%-12s %-17s %s from %.6g to %.6g (%+.1f%%)%s%s",
+                                              regressed  ? "REGRESSION"
+                                              : compared ? "ok"
+                                                         : "not compared",
+                                              item, key, before, after, 100 * change,
+                                              reason ? ", with " : "", reason ? reason : ""));
+    free(reason);
+}
+
+static void compare_item(Comparison *c, const char *item, const Side *was, const Side *is,
+                         const Tolerance *tolerance) {
+    static const struct {
+        const char *key;
+        Measure measure;
+    } FIGURES[] = {{"tokens_per_s_per_device", MEASURE_SPEED},
+                   {"peak_bytes", MEASURE_MEMORY},
+                   {"last_lm_loss", MEASURE_LOSS},
+                   {"last_mtp_loss", MEASURE_LOSS},
+                   {"held_out_loss", MEASURE_LOSS}};
+    const bool was_good = has_status(was->entry, "verified"),
+               is_good = has_status(is->entry, "verified");
+    if (!has_status(was->entry, text_in(is->entry, "status"))) {
+        const bool regressed = was_good || has_status(is->entry, "failed");
+        c->regressions += regressed;
+        string_list_take(&c->lines, string_format("%-12s %-17s was %s, and is %s",
+                                                  regressed ? "REGRESSION" : "ok", item,
+                                                  text_in(was->entry, "status"),
+                                                  text_in(is->entry, "status")));
+    }
+    for (size_t i = 0; was_good && is_good && i < COUNT_OF(FIGURES); i++)
+        compare_figure(c, item, was, is, FIGURES[i].key, FIGURES[i].measure, tolerance);
+}
+
+Comparison cards_compare(const Card *earlier, const Card *later, const Tolerance *tolerance) {
+    Comparison comparison = {0};
+    for (const Item *item = ITEMS; item < ITEMS + ITEM_COUNT; item++) {
+        const Side was = side_of(earlier, item->name), is = side_of(later, item->name);
+        compare_item(&comparison, item->name, &was, &is, tolerance);
+    }
+    return comparison;
+}

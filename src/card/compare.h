@@ -1,0 +1,22 @@
+// A card against an earlier one.
+#pragma once
+
+#include "card/card.h"
+
+typedef enum { MEASURE_SPEED, MEASURE_MEMORY, MEASURE_LOSS, MEASURE_COUNT } Measure;
+
+typedef struct {
+    double shares[MEASURE_COUNT]; // by which each may be worse
+    bool forces;                  // compares figures even of another recipe or hardware
+} Tolerance;
+
+// `text` is NULL for the defaults, or "10%", or a list such as "speed=10%,loss=0".
+bool tolerance_parse(Tolerance *tolerance, const char *text, Error *error);
+
+typedef struct {
+    StringList lines; // for people
+    int regressions, uncompared;
+} Comparison;
+
+// Both must be valid. Free the lines.
+Comparison cards_compare(const Card *earlier, const Card *later, const Tolerance *tolerance);

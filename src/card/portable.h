@@ -1,0 +1,23 @@
+// Text and recipes with nothing in them that belongs to one machine.
+#pragma once
+
+#include "config/recipe.h"
+
+bool has_absolute_path(const char *text);
+
+// Whether it is UTF-8 with no control characters.
+bool is_one_line(const char *text);
+
+const char *last_component(const char *path);
+
+// With each absolute path cut to its last component. The caller frees it.
+char *without_paths(const char *text);
+
+// The same on one line, and without this host's name.
+char *portable_message(const char *text);
+
+// The card's own: every setting, but for `out` and the inputs, which each command names.
+char *portable_card_recipe(const Recipe *recipe);
+
+// A run's, with each path as `names` has it, or else cut to its last component.
+char *portable_run_recipe(const Recipe *recipe, const json_t *names);

@@ -1,0 +1,43 @@
+// The judges. What they write is part of a card's format: other words or limits need a new version.
+#pragma once
+
+#include "card/figures.h"
+#include "card/items.h"
+
+void judge_round_trip(Verdict *v);
+void judge_forward_match(Verdict *v);
+void judge_inference(Verdict *v);
+
+void judge_pretrain(Verdict *v);
+void judge_resume(Verdict *v);
+void judge_sft(Verdict *v);
+void judge_long_context(Verdict *v);
+void judge_lora(Verdict *v);
+
+void judge_bf16(Verdict *v);
+void judge_mxfp8(Verdict *v);
+void judge_tuning(Verdict *v);
+
+// A new array of the settings that make a run a tuning run, rather than one of the card's recipe.
+json_t *tuned_settings(const Card *card, const json_t *evidence);
+
+// What they share.
+
+void criterion(Verdict *v, bool holds, const char *format, ...) PRINTF_LIKE(3);
+
+// Whether the card was made with that input of the user's.
+bool was_given(const Verdict *v, const char *role);
+
+// Among the differences: that there were no released weights, and how the run's recipe differs
+// from the card's in other than `ignored`.
+void note_stand_in_weights(Verdict *v);
+void note_changes(Verdict *v, const char *ignored);
+
+// The losses, counts and memory of a run that should have had `steps`.
+void judge_health(Verdict *v, const RunFigures *run, int64_t steps);
+
+// That two runs' losses and norms are this far apart, which must be 0 where sums are repeatable.
+void judge_agreement(Verdict *v, double distance, const char *subject);
+
+// That the model in `observed` has come out as it went in.
+void judge_tensors(Verdict *v, const char *subject);

@@ -1,0 +1,20 @@
+// Gives a card its evidence: from a trial here, or from runs that were made elsewhere.
+#pragma once
+
+#include "card/bench.h"
+
+typedef enum {
+    TRIAL_RECORDED, // whatever its status
+    TRIAL_NOT_RUN,  // it could not run here, and the card says so unless it had better evidence
+    TRIAL_REFUSED,  // the same, for bad input
+    TRIAL_ABORTED,  // the card is as it was, and nothing more should be tried
+} TrialResult;
+
+// `name` is an item's or a tuning run's. All but the first result set `error`.
+TrialResult verify_item(Card *card, Bench *bench, const char *name, Error *error);
+
+// Makes the first TIMED_STEPS of those runs the evidence of a timed item.
+bool verify_record(Card *card, const char *name, const StringList *folders, Error *error);
+
+// Whether the settings can be a tuning run's.
+bool tuning_check(const Card *card, const StringList *settings, const Notes *notes, Error *error);
