@@ -3,8 +3,10 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/random.h"
 #include "base/safetensors.h"
 #include "data/batch_file.h"
+#include "infer/sampling.h"
 
 // Read a token's at a time.
 typedef struct {
@@ -137,15 +139,25 @@ bool batch_write_ids(const char *path, const int32_t *ids, int64_t count, Error 
     return ok;
 }
 
-bool logits_shortfall(double *shortfall, const char *path, const int32_t *ids, int64_t first,
-                      int64_t count, int64_t vocab_size, Error *error) {
+// A token's id rises with its draw. The margin is for the rounding in which two passes differ.
+static bool could_draw(const Logits *logits, uint64_t bits, int32_t id) {
+    const uint64_t margin = UINT64_MAX / 100000, low = bits > margin ? bits - margin : 0,
+                   high = bits < UINT64_MAX - margin ? bits + margin : UINT64_MAX;
+    const Sampling plain = {.temperature = 1, .top_p = 1};
+    return sample_token(&plain, logits->row, logits->width, low) <= id &&
+           id <= sample_token(&plain, logits->row, logits->width, high);
+}
+
+bool logits_replay(int64_t *agreeing, const char *path, const Tokens *tokens, int64_t first,
+                   int64_t vocab_size, Error *error) {
+    const uint64_t key = random_bits(random_key(0, "sampling"), 0); // of a file's first prompt
+    const int64_t count = (int64_t)tokens->count;
     Logits logits = {0};
     bool ok = logits_open(&logits, path, (Shape){3, {1, count, vocab_size}}, error);
-    *shortfall = 0;
+    *agreeing = 0;
     for (int64_t t = first; ok && t < count; t++) {
         ok = read_row(&logits, t - 1, error);
-        const double gap = (double)logits.row[top_of(&logits)] - (double)logits.row[ids[t]];
-        *shortfall = gap > *shortfall || isnan(gap) ? gap : *shortfall;
+        *agreeing += could_draw(&logits, random_bits(key, (uint64_t)(t - first)), tokens->ids[t]);
     }
     logits_close(&logits);
     return ok;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "card/values.h"
+#include "tokenizer/tokenizer.h"
 
 // That it has input_ids, and logits for them. `*is_exact` tells whether those have more bits than a
 // 16-bit type, and so were computed in FP32.
@@ -14,7 +15,7 @@ bool logits_compare(json_t *observed, const char *path, const char *reference, i
 // Writes one sequence as a batch.
 bool batch_write_ids(const char *path, const int32_t *ids, int64_t count, Error *error);
 
-// The most by which a token of that sequence, from `first` on, lies below the largest of the
-// logits that predict it. NaN if one of them is not finite.
-bool logits_shortfall(double *shortfall, const char *path, const int32_t *ids, int64_t first,
-                      int64_t count, int64_t vocab_size, Error *error);
+// How many of that sequence's tokens, from `first` on, `moxie generate` would draw from these
+// logits, at temperature 1 and with seed 0.
+bool logits_replay(int64_t *agreeing, const char *path, const Tokens *tokens, int64_t first,
+                   int64_t vocab_size, Error *error);

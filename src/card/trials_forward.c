@@ -63,10 +63,11 @@ bool try_forward_match(Bench *bench, Error *error) {
     return ok;
 }
 
-// A new reference to what it printed, or NULL.
+// A new reference to what it printed, or NULL. It samples, since a model that is barely trained has
+// one likeliest token whatever it attends to.
 static json_t *decode(Bench *bench, const char *model, Error *error) {
     Draft words = on_one_rank(bench, "generate", model, "fp32");
-    draft_set_words(&words, "--input prompt.jsonl --max-tokens");
+    draft_set_words(&words, "--input prompt.jsonl --temperature 1 --seed 0 --max-tokens");
     draft_set(&words, "%d", NEW_TOKENS);
     char *output = NULL;
     json_t *answer = NULL;
@@ -125,7 +126,7 @@ static bool compare_with_forward(Bench *bench, const char *model, const json_t *
     const json_t *ids = json_object_get(answer, "ids");
     char *batch = bench_path(bench, BATCH), *out = bench_path(bench, OUT);
     Tokens tokens = {0};
-    double shortfall = 0;
+    int64_t agreeing = 0;
     bool ok = encode_prompt(&tokens, bench, model, error) &&
               ((double)tokens.count == number_in(answer, "prompt_tokens") ||
                fail_run(error, "moxie generate read the prompt as other tokens"));
@@ -134,10 +135,8 @@ static bool compare_with_forward(Bench *bench, const char *model, const json_t *
         tokens_append(&tokens, (int32_t)json_integer_value(json_array_get(ids, i)));
     ok = ok && batch_write_ids(batch, tokens.ids, count, error) &&
          probe(bench, model, "fp32", BATCH, OUT, error) &&
-         logits_shortfall(&shortfall, out, tokens.ids, first, count,
-                          bench->card->recipe.model.vocab_size, error);
-    if (ok)
-        json_object_set_new(bench_observed(bench), "largest_shortfall", json_real(shortfall));
+         logits_replay(&agreeing, out, &tokens, first, bench->card->recipe.model.vocab_size, error);
+    json_put_integer(bench_observed(bench), "agreeing_tokens", agreeing);
     tokens_free(&tokens);
     free(out);
     free(batch);

@@ -43,16 +43,15 @@ void judge_forward_match(Verdict *v) {
 
 void judge_inference(Verdict *v) {
     const json_t *ids = json_object_get(v->observed, "ids");
-    const double shortfall = number_in(v->observed, "largest_shortfall");
+    const double agreeing = number_in(v->observed, "agreeing_tokens");
     put_figure(v->figures, "prompt_tokens", number_in(v->observed, "prompt_tokens"));
     json_put_integer(v->figures, "new_tokens", (int64_t)json_array_size(ids));
     put_text(v->figures, "text", text_in(v->observed, "text"));
-    put_figure(v->figures, "largest_shortfall", shortfall);
+    put_figure(v->figures, "agreeing_tokens", agreeing);
     criterion(v, json_array_size(ids) && json_equal(ids, json_object_get(v->observed, "ids_again")),
               "two processes decode the same tokens");
-    criterion(v, shortfall <= FP32_ERROR,
-              "in a whole forward pass, each of them is within %g of the largest logit",
-              FP32_ERROR);
+    criterion(v, agreeing == (double)json_array_size(ids),
+              "a whole forward pass, with the same random draws, chooses each of them");
     note_stand_in_weights(v);
     append_text(v->differences, "it decodes in FP32");
 }

@@ -1,0 +1,74 @@
+"""Write transformers' FP32 logits for `moxie verify --reference`.
+
+They are of the weights that the recipe starts from: its model.weights, or else its initial ones.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+MOXIE = Path(__file__).resolve().parents[2] / "build" / "moxie"
+STEP_THAT_CHANGES_NOTHING = (
+    *("precision=fp32", "data.mock=true", "train.steps=1", "train.seq_len=16"),
+    *("optimizer.lr=0", "optimizer.router_bias_rate=0"),
+)
+
+
+def moxie(*arguments: object) -> None:
+    command = [str(part) for part in (MOXIE, *arguments)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{' '.join(command)}\n{result.stderr}")
+
+
+def earliest_topk(scores: torch.Tensor, k: int, dim: int = -1) -> Any:
+    """torch.topk leaves the order of ties open, and few indexer heads give many scores of 0."""
+    ranked = scores.sort(dim=dim, descending=True, stable=True)
+    return torch.return_types.topk([part.narrow(dim, 0, k) for part in ranked])
+
+
+def load(folder: Path) -> Any:
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    mtp = f"model.layers.{model.config.num_hidden_layers}."
+    assert not report["missing_keys"], report
+    assert all(name.startswith(mtp) for name in report["unexpected_keys"]), report
+    return model.eval()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipe", nargs="+", help="a recipe for one rank, and key=value settings")
+    parser.add_argument("--out", type=Path, required=True)
+    arguments = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as work:
+        run, folder = Path(work, "run"), Path(work, "model")
+        moxie("train", *arguments.recipe, *STEP_THAT_CHANGES_NOTHING, f"out={run}")
+        moxie("export", run, folder, "--precision", "fp32")
+        config = json.loads((folder / "config.json").read_text())
+        shape = (2, 64 + config.get("index_topk", 128))  # so that sparse attention leaves keys out
+        ids = torch.randint(config["vocab_size"], shape, generator=torch.Generator().manual_seed(0))
+        with torch.no_grad(), mock.patch.object(torch.Tensor, "topk", earliest_topk):
+            logits = load(folder)(ids, use_cache=False).logits
+    save_file({"input_ids": ids, "logits": logits.contiguous()}, arguments.out)
+    print(f"transformers {transformers.__version__}")
+
+
+if __name__ == "__main__":
+    main()
