@@ -72,20 +72,37 @@ static void find_prices(const Plan *plan, const Hardware *h, OpTerms *prices) {
 }
 
 // An accelerator's kernels fetch while they multiply, so only the longer of the two counts.
+static double op_seconds(const Hardware *h, const OpTerms *prices, const Work *work, int op) {
+    const double *price = prices->of[op], *amount = work->ops.of[op];
+    if (amount[TERM_CALLS] == 0)
+        return 0;
+    double all = 0;
+    for (int term = 0; term < TERM_COUNT; term++)
+        all += price[term] * amount[term];
+    const double fetching = price[TERM_BYTES] * amount[TERM_BYTES],
+                 multiplying = all - fetching - price[TERM_CALLS] * amount[TERM_CALLS];
+    return all - (h->kind == HARDWARE_ACCELERATOR) * fmin(fetching, multiplying);
+}
+
 static double compute_seconds(const Hardware *h, const OpTerms *prices, const Work *work) {
     double seconds = 0;
-    for (int op = 0; op < OP_COUNT; op++) {
-        const double *price = prices->of[op], *amount = work->ops.of[op];
-        if (amount[TERM_CALLS] == 0)
-            continue;
-        double all = 0;
-        for (int term = 0; term < TERM_COUNT; term++)
-            all += price[term] * amount[term];
-        const double fetching = price[TERM_BYTES] * amount[TERM_BYTES],
-                     multiplying = all - fetching - price[TERM_CALLS] * amount[TERM_CALLS];
-        seconds += all - (h->kind == HARDWARE_ACCELERATOR) * fmin(fetching, multiplying);
-    }
+    for (int op = 0; op < OP_COUNT; op++)
+        seconds += op_seconds(h, prices, work, op);
     return seconds;
+}
+
+double forecast_op_seconds(const Plan *plan, Op op) {
+    const int stages = plan->layout.pipeline.size;
+    OpTerms prices;
+    find_prices(plan, plan->hardware, &prices);
+    double seconds = 0;
+    for (int stage = 0; stage < stages; stage++) {
+        const Ledger *ledger = &plan->stages[stage].ledger;
+        seconds += op_seconds(plan->hardware, &prices, &ledger->update, (int)op);
+        for (int i = 0; i < 2 * ledger->chunks; i++)
+            seconds += op_seconds(plan->hardware, &prices, &ledger->passes[i / 2][i % 2], (int)op);
+    }
+    return seconds / stages;
 }
 
 // A tuned library pools weights and gradients within a domain, so that few of them cross.

@@ -1,0 +1,26 @@
+// The range of an axis, and round values to label it with.
+#pragma once
+
+#include "base/text.h"
+
+enum { MOST_TICKS = 12 };
+
+typedef struct {
+    double least, most;
+    bool logarithmic;
+    int count;
+    double ticks[MOST_TICKS];
+    ShortText labels[MOST_TICKS];
+} Axis;
+
+// Covers the values, which are finite, from one tick to another.
+Axis axis_linear(double least, double most);
+
+// The values must be above 0.
+Axis axis_logarithmic(double least, double most);
+
+// For steps, layers and experts: just that range, with ticks at whole numbers.
+Axis axis_whole(int64_t first, int64_t last);
+
+// From 0 at the axis's least to 1 at its most.
+double axis_place(const Axis *axis, double value);
