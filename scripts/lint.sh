@@ -22,7 +22,7 @@ if [ "${1:-}" = --fix ]; then
 fi
 
 clang-format --dry-run --Werror "${c_files[@]}"
-shellcheck .ci/run scripts/*.sh tests/*/*.sh
+shellcheck .ci/run scripts/*.sh tests/*/*.sh src/*/assets/*.sh
 $tools/bin/ruff format --check --quiet
 $tools/bin/ruff check --quiet
 $tools/bin/mypy

@@ -17,7 +17,8 @@ typedef struct {
 typedef enum { CONTAINERS_PYXIS, CONTAINERS_APPTAINER } Containers;
 
 typedef struct {
-    char *partition, *account, *qos;
+    char *partition, *account, *qos, *mpi;
+    int64_t segment; // below 0 if left open
     Containers containers;
     StringList mounts, options;
 } SlurmSettings;

@@ -1,0 +1,24 @@
+# shellcheck shell=bash disable=SC2016,SC2034,SC2154 # the other parts of the script set and use these
+# One `moxie node` on each node, which starts a rank for each GPU.
+start_ranks() {
+    local places order='' leader=localhost
+    if [ "$nodes" -gt 1 ]; then
+        # Slurm numbers nodes by their names, but neighbouring ranks should share a rack or a switch.
+        places=$(srun --export=ALL --mpi=none --ntasks="$nodes" --ntasks-per-node=1 --kill-on-bad-exit=1 \
+            --wait=0 sh -c 'echo "place ${SLURM_TOPOLOGY_ADDR:-none} $SLURMD_NODENAME $(uname -n)"' |
+            grep '^place ' | LC_ALL=C sort -V) || return
+        order=$(cut -d ' ' -f 3 <<<"$places")
+        leader=$(head -n 1 <<<"$places" | cut -d ' ' -f 4)
+    fi
+    # It admits the ranks to this attempt, and is only ever in their environment.
+    MOXIE_JOB_SECRET=$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n') || return
+    export MOXIE_JOB_SECRET
+
+    local on_node='index=0
+        for node in $1; do [ "$node" != "$SLURMD_NODENAME" ] || break; index=$((index + 1)); done
+        shift
+        exec "$@" --index $index'
+    "${step[@]}" sh -c "$on_node" sh "$order" "$program" node "$recipe" "launch.port=$port" \
+        --ranks "$node_ranks" --nodes "$nodes" --leader "$leader" --log-folder "$logs" --log-name "$attempt" &
+    srun_id=$!
+}

@@ -1,0 +1,244 @@
+// What `moxie launch` makes for Slurm, with stand-ins for Slurm's commands. tests/services runs it
+// under a real one.
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/process.h"
+#include "base/text.h"
+#include "launch/launch.h"
+#include "support/process.h"
+
+#define SMALL SMALL_MODEL "data.mock=true launch.target=slurm out=run "
+#define ON(hardware, devices) "cluster.hardware=" #hardware " cluster.devices=" #devices " "
+#define HOSTILE "a\t'b'\t\"c\"\t$(touch\tpwned)\t`touch\tpwned`\t%j\t#<script>"
+#define AS_TYPED "a 'b' \"c\" $(touch pwned) `touch pwned` %j #<script>"
+
+#define assert_lacks(text, part) CHECK(!strstr(text, part), "found '%s' in: %s", part, text)
+
+typedef struct {
+    const char *text, *notes; // the first is NULL if it was refused, and the second says why
+} Written;
+
+static void gather(void *context, const char *message) {
+    Written *written = context;
+    written->notes = text_of("%s%s\n", written->notes, message);
+}
+
+static Written try_job(const char *settings) {
+    Written written = {.notes = ""};
+    const Notes notes = {gather, &written};
+    const Draft draft = {"tiny", split_words(text_of(SMALL "%s", settings))};
+    Launch launch;
+    Error error;
+    if (launch_open(&launch, &draft, &notes, &error))
+        written.text = keep(SLURM_LAUNCHER.write(&launch, &notes, &error));
+    if (!written.text)
+        written.notes = text_of("%s: %s", error.kind == ERROR_INPUT ? "bad" : "?", error.message);
+    launch_free(&launch);
+    return written;
+}
+
+static const char *script_for(const char *settings) {
+    const Written written = try_job(settings);
+    CHECK(written.text, "%s", written.notes);
+    return written.text;
+}
+
+static const char *here(void) {
+    return keep(path_absolute("."));
+}
+
+static void write_program(const char *name, const char *body) {
+    write_text(name, text_of("#!/bin/sh\n%s\n", body));
+    assert_int_equal(chmod(name, 0755), 0);
+}
+
+// The words that put the stand-ins first, and keep a real Slurm out of reach.
+static const char *with_stand_ins(const char *variables) {
+    write_text("slurm.conf", "");
+    return text_of("env PATH=%s:/usr/bin:/bin SLURM_CONF=%s/slurm.conf %s", here(), here(),
+                   variables);
+}
+
+// One attempt of job 5. `standing` is what squeue says of it. The file `requeued` tells if it was.
+static Outcome run_script(const char *script, int attempt, const char *standing) {
+    write_text("job.sh", script);
+    write_program("srun", "case \"$*\" in *place*) exec cat places;; esac\n"
+                          "while [ \"${1#--}\" != \"$1\" ]; do shift; done\n"
+                          "exec \"$@\"");
+    write_program("squeue", text_of("echo %s", standing));
+    write_program("scontrol", "echo \"$@\" >requeued");
+    unlink("requeued");
+    const char *variables =
+        text_of("SLURM_JOB_ID=5 SLURM_RESTART_COUNT=%d SLURMD_NODENAME=n2", attempt);
+    return finish(start_command(text_of("%s bash job.sh", with_stand_ins(variables))));
+}
+
+static void the_published_job_asks_for_whole_nodes_in_racks(void **state) {
+    const char *output = run_moxie(0, "launch deepseek-v3-gb300 --target slurm --hardware GB300 "
+                                      "--devices 256 --image IMAGE --name NAME --dry-run");
+    assert_contains(output, "#SBATCH --job-name=NAME\n#SBATCH --nodes=64\n"
+                            "#SBATCH --ntasks-per-node=1\n#SBATCH --gres=gpu:4\n"
+                            "#SBATCH --exclusive\n#SBATCH --mem=0\n#SBATCH --segment=16\n"
+                            "#SBATCH --requeue\n#SBATCH --open-mode=append\n");
+    assert_contains(output, "--container-image=IMAGE\n");
+    assert_contains(output, "program=moxie\n");
+    assert_contains(output, "  domain: 32\n");
+}
+
+static void the_request_follows_the_settings(void **state) {
+    const struct {
+        const char *settings, *has, *lacks;
+    } cases[] = {
+        {ON(H100, 2), "--gres=gpu:2\n#SBATCH --cpus-per-task=8\n", "--exclusive"},
+        {ON(H100, 16), "--nodes=2\n", "--segment"},
+        {ON(H100, 8) "slurm.options=[--gpus-per-node=8,--mem=1T]", "--mem=1T\n", "--gres"},
+        {ON(GB200, 8) "parallel.ep=8", "--segment=2\n", "--time"},
+        {ON(GB200, 8) "parallel.ep=8 slurm.segment=0", "--exclusive\n", "--segment"},
+        {"cluster.devices=4 launch.devices_per_node=2", "--mpi=pmix\n", "--gres"},
+        {"train.threads=1", "--cpus-per-task=1\n", "--mpi=pmix"},
+        {"launch.hours=25.5 launch.grace=90", "--time=25:30:00\n#SBATCH --signal=B:USR1@90\n",
+         "--qos"},
+        {"checkpoint.every=0", "--requeue\n", "--signal"},
+        {"slurm.partition=a,b slurm.account=c slurm.qos=d",
+         "--partition=a,b\n#SBATCH --account=c\n#SBATCH --qos=d\n", "--container"},
+        {"launch.name=a\t\"b\"\\#$(c)", "--job-name=\"a \\\"b\\\"\\\\#$(c)\"\n", "--qos"},
+        {"launch.image=nvcr.io/a/b:1", "--container-image=nvcr.io#a/b:1", "apptainer"},
+        {"launch.image=docker.io/a/b", "--container-image=a/b\n", "docker.io"},
+        {"launch.image=a/b slurm.containers=apptainer", "docker://a/b\n", "--nv"},
+        {ON(H100, 1) "launch.image=/images/a.sif", "--nv\n", "--container"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        const char *script = script_for(cases[i].settings);
+        assert_contains(script, cases[i].has);
+        assert_lacks(script, cases[i].lacks);
+    }
+    assert_contains(try_job("slurm.mounts=/a").notes, "slurm.mounts has no effect");
+    assert_contains(try_job(ON(GB200, 8) "parallel.ep=8 slurm.segment=0").notes, "NVLink domain");
+}
+
+static void a_container_gets_the_folders_that_the_run_needs(void **state) {
+    const char *script = script_for(
+        "launch.image=a out=/work/runs/my\trun data.mock=false data.cache=/work/runs/cache "
+        "data.path=[/data/a/*.txt,/data/a/b.txt] slurm.mounts=[/x,/y:/z:ro]");
+    assert_contains(script, "=/work/runs:/work/runs,/data/a:/data/a,/x:/x,/y:/z:ro'\n");
+    assert_contains(script, "    /work/runs/cache\n");
+}
+
+static void what_cannot_be_written_safely_is_refused(void **state) {
+    const char *const cases[][2] = {
+        {"launch.name=a\n#SBATCH\t--hold", "launch.name"},
+        {"slurm.account=a\rb", "slurm.account"},
+        {"slurm.options=--comment=a\nb", "slurm.options"},
+        {"slurm.options=-N2", "--NAME=VALUE"},
+        {"slurm.options=--hold\t--nodes=2", "--NAME=VALUE"},
+        {"slurm.options=--nodes=2", "use --devices"},
+        {"launch.image=a$(b)", "launch.image"},
+        {"launch.image=--help", "launch.image"},
+        {"launch.image=a out=/a,b/run", "cannot be mounted"},
+        {"launch.image=a slurm.mounts=/a\tb", "slurm.mounts"},
+        {"launch.program=--help", "launch.program"},
+        {"launch.hours=0.1", "no time to train"},
+        {ON(GB200, 8) "slurm.segment=3", "does not divide"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        const Written written = try_job(cases[i][0]);
+        CHECK(!written.text && starts_with(written.notes, "bad"), "%s: %s", cases[i][0],
+              written.notes);
+        assert_contains(written.notes, cases[i][1]);
+    }
+}
+
+static void a_node_is_told_its_place_and_every_value_stays_text(void **state) {
+    write_program(AS_TYPED, "printf '[%s]' \"$@\"; echo $MOXIE_JOB_SECRET >secret");
+    write_text("places", "place rack10.n1 n1 h1\nplace rack9.n3 n3 h3\nplace rack9.n2 n2 h2\n"
+                         "place rack2.n4 n4 h4\n");
+    const char *script = script_for(
+        ON(GB200, 4) "launch.devices_per_node=1 launch.program=./" HOSTILE " out=" HOSTILE
+                     "\nx env.A=" HOSTILE "\nEND_OF_RECIPE\n#SBATCH\t--hold\n");
+    assert_lacks(script, "\n#SBATCH --hold");
+    const Outcome outcome = run_script(script, 0, "RUNNING N/A");
+    const char *logs = text_of("%s/%s\nx/logs", here(), AS_TYPED),
+               *recipe = text_of("%s/slurm-5-0.yaml", logs);
+    assert_int_equal(outcome.status, 0);
+    assert_contains(outcome.output,
+                    text_of("[node][%s][launch.port=20005][--ranks][1][--nodes][4][--leader][h4]"
+                            "[--log-folder][%s][--log-name][slurm-5-0][--index][1]",
+                            recipe, logs));
+    assert_false(path_exists("pwned"));
+    assert_contains(read_file(recipe, NULL), "#<script>\\nEND_OF_RECIPE\\n#SBATCH --hold\\n");
+
+    const char *secret = read_file("secret", NULL);
+    assert_int_equal(strspn(secret, "0123456789abcdef"), 48);
+    run_script(script, 1, "RUNNING N/A");
+    assert_string_not_equal(read_file("secret", NULL), secret);
+}
+
+static void only_some_ends_are_followed_by_a_restart(void **state) {
+#define SIGNALLED(name) "trap 'exit 143' USR1; kill -" name " $PPID; while :; do sleep 0.01; done"
+    const struct {
+        const char *ranks, *standing;
+        int status;
+        bool is_requeued;
+        const char *why;
+    } attempts[] = {
+        {"exit 0", "RUNNING N/A", 0, false, "starts"},
+        {"exit 2", "RUNNING N/A", 2, false, "bad input"},
+        {SIGNALLED("TERM"), "RUNNING N/A", 143, false, "from outside"},
+        {"exit 143", "CANCELLED N/A", 143, false, "from outside"},
+        {"exit 143", "RUNNING N/A", 143, false, "told to stop"},
+        {"exit 7", "RUNNING N/A", 7, true, "status 7 (restart 1 of 2)"},
+        {"exit 143", "RUNNING 2030-01-01T00:00:00", 143, true, "pre-empted"},
+        {SIGNALLED("USR1"), "RUNNING N/A", 143, true, "time is up (restart 2 of 2)"},
+        {"exit 7", "RUNNING N/A", 7, false, "launch.restarts=2 is used up"},
+    };
+    const char *script = script_for("launch.program=./ranks launch.restarts=2");
+    for (size_t i = 0; i < COUNT_OF(attempts); i++) {
+        write_program("ranks", attempts[i].ranks);
+        const Outcome outcome = run_script(script, (int)i, attempts[i].standing);
+        assert_contains(outcome.output, attempts[i].why);
+        assert_int_equal(outcome.status, attempts[i].status);
+        assert_int_equal(path_exists("requeued"), attempts[i].is_requeued);
+    }
+}
+
+static Outcome submit(const char *sbatch, const char *settings) {
+    write_program("sbatch",
+                  text_of("printf '[%%s]' \"$@\" >words; env >variables; cat >script; %s", sbatch));
+    return finish(start_command(text_of("%s %s launch tiny " SMALL "%s",
+                                        with_stand_ins("HF_TOKEN=hidden MOXIE_JOB_SECRET=hidden"),
+                                        moxie_program(), settings)));
+}
+
+static void sbatch_gets_the_script_and_no_token(void **state) {
+    Outcome outcome = submit("echo welcome; echo '42;cluster'", "out=100% slurm.account=a\tb");
+    assert_contains(outcome.output, text_of("job 42\noutput  %s/100%%/logs/slurm-42.out", here()));
+    assert_int_equal(outcome.status, 0);
+    assert_true(path_is_folder("100%/logs"));
+    assert_contains(read_file("words", NULL), "/100%%/logs/slurm-%j.out]");
+    assert_contains(read_file("words", NULL), "[--account=a b]");
+    assert_true(starts_with(read_file("script", NULL), "#!/bin/bash\n"));
+    assert_lacks(read_file("variables", NULL), "=hidden");
+
+    submit("echo 43", "storage=bucket slurm.options=--export=ALL");
+    assert_lacks(read_file("words", NULL), "--output");
+    assert_contains(read_file("variables", NULL), "HF_TOKEN=hidden");
+
+    outcome = submit("echo invalid partition >&2; exit 1", "");
+    assert_contains(outcome.output, "sbatch failed with status 1: invalid partition");
+    assert_int_equal(outcome.status, 1);
+    assert_contains(submit("true", "").output, "no job's id");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(the_published_job_asks_for_whole_nodes_in_racks),
+        TEST(the_request_follows_the_settings),
+        TEST(a_container_gets_the_folders_that_the_run_needs),
+        TEST(what_cannot_be_written_safely_is_refused),
+        TEST(a_node_is_told_its_place_and_every_value_stays_text),
+        TEST(only_some_ends_are_followed_by_a_restart),
+        TEST(sbatch_gets_the_script_and_no_token),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
