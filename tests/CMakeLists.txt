@@ -57,6 +57,8 @@ add_library(op_cases STATIC ${OP_SOURCES})
 target_link_libraries(op_cases PUBLIC support)
 target_link_libraries(test_ops PRIVATE op_cases)
 target_link_options(test_memory PRIVATE -Wl,--wrap=malloc,--wrap=calloc,--wrap=reallocarray)
+target_link_options(test_logs PRIVATE
+                    -Wl,--wrap=rename,--wrap=unlink,--wrap=pwrite,--wrap=fsync,--wrap=usleep)
 
 if(MOXIE_CUDA OR MOXIE_EMULATOR)
   add_subdirectory(cuda EXCLUDE_FROM_ALL)

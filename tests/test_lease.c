@@ -1,6 +1,8 @@
 // The lease that stands in for a lock on a bucket. tests/services/bucket.sh tries it on a mount.
+#include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/host.h"
@@ -61,6 +63,20 @@ static void a_dead_holders_lease_is_waited_out(void **state) {
     assert_int_equal(names_in("lease").count, 1);
 }
 
+static void the_holders_clock_does_not_matter(void **state) {
+    const char *name = "v1-00000000000000ab-3-100ms.json";
+    for (int hours = -24; hours <= 24; hours += 48) {
+        leave_dead_lease("lease", name);
+        const struct timespec written = {time(NULL) + 3600L * hours};
+        assert_int_equal(utimensat(AT_FDCWD, text_of("lease/%s", name),
+                                   (struct timespec[]){written, written}, 0),
+                         0);
+        const double start = monotonic_seconds();
+        lease_release(take(1e6));
+        assert_true(monotonic_seconds() - start >= 0.1);
+    }
+}
+
 static void a_newer_format_is_refused(void **state) {
     leave_dead_lease("lease", "v2-whatever");
     assert_refused(lease_take((LeaseRequest){"lease", 1}, &error), "a newer Moxie");
@@ -119,8 +135,8 @@ static void a_holder_that_cannot_renew_prunes_nothing(void **state) {
 
 static Process start_run(const char *settings) {
     const Process process = start_moxie(text_of(TRAIN "train.steps=1e6 %s", settings));
-    while (!path_exists("run/recipe.yaml"))
-        usleep(2000);
+    for (const double start = monotonic_seconds(); !path_exists("run/recipe.yaml"); usleep(2000))
+        CHECK(monotonic_seconds() - start < 120, "the run did not start");
     return process;
 }
 
@@ -150,6 +166,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_live_holder_is_named_and_a_released_lease_is_free),
         TEST(a_dead_holders_lease_is_waited_out),
+        TEST(the_holders_clock_does_not_matter),
         TEST(a_newer_format_is_refused),
         TEST(of_many_that_start_at_once_one_holds_it),
         TEST(a_holder_that_cannot_renew_prunes_nothing),

@@ -34,3 +34,6 @@ bool atomic_file_open_in_place(AtomicFile *file, const char *path, Error *error)
 
 // Ends the writing, so that the file can be read, but does not commit it.
 bool atomic_file_finish(AtomicFile *file, Error *error);
+
+// The same, and durably, so that all that is left for the commit is a rename.
+bool atomic_file_store(AtomicFile *file, Error *error);

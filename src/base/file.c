@@ -184,10 +184,14 @@ bool atomic_file_finish(AtomicFile *file, Error *error) {
     return result == 0 || fail_run(error, "cannot write %s: %s", file->path, strerror(errno));
 }
 
+bool atomic_file_store(AtomicFile *file, Error *error) {
+    return fsync(file->fd) == 0
+               ? atomic_file_finish(file, error)
+               : fail_run(error, "cannot write %s: %s", file->path, strerror(errno));
+}
+
 bool atomic_file_commit(AtomicFile *file, Error *error) {
-    if (fsync(file->fd) != 0)
-        return fail_run(error, "cannot write %s: %s", file->path, strerror(errno));
-    if (!atomic_file_finish(file, error) ||
+    if ((file->fd >= 0 && !atomic_file_store(file, error)) ||
         (file->partial_path && !file_move(file->partial_path, file->path, error)))
         return false;
     free(file->partial_path);

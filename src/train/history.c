@@ -3,17 +3,18 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
+#include "base/bucket.h"
 #include "train/metrics.h"
 
 enum { FIRST_TAIL_BYTES = 1 << 16, ATTEMPTS = 5 };
 
 // Reads ever more of the file's end, until that holds a whole line.
-static bool find_last_step(const char *path, int64_t size, int64_t *step, Error *error) {
+static bool find_last_step(const char *path, int64_t *step, Error *error) {
     FILE *stream = fopen(path, "re");
     Record record = {0};
-    bool ok = stream;
+    bool ok = stream && fseeko(stream, 0, SEEK_END) == 0;
+    const int64_t size = ok ? ftello(stream) : 0;
     *step = 0;
     for (int64_t tail = FIRST_TAIL_BYTES, start = size; ok && start && !*step; tail *= 4) {
         start = max_i64(0, size - tail);
@@ -35,15 +36,16 @@ bool history_locate(History *history, const char *run_folder, Error *error) {
     *history = (History){.path = string_format("%s/metrics.jsonl", run_folder)};
     if (!segments_list(&history->segments, &METRICS_FORMAT, run_folder, error))
         return false;
-    struct stat status;
-    history->has_file = stat(history->path, &status) == 0;
-    if (!history->has_file && errno != ENOENT)
-        return fail_input(error, "cannot read %s: %s", history->path, strerror(errno));
+    // Each job on a bucket removes the file and writes it anew, so a cache may be wrong either way.
+    if (!path_find(history->path, &history->has_file, error) ||
+        (history->has_file && path_is_on_bucket(history->path) &&
+         !path_find_listed(history->path, &history->has_file, error)))
+        return false;
     history->in_segments = history->segments.count;
     if (!history->has_file || !history->in_segments)
         return true;
     int64_t in_file;
-    if (!find_last_step(history->path, status.st_size, &in_file, error))
+    if (!find_last_step(history->path, &in_file, error))
         return false;
     const int64_t lead = segments_last_step(&history->segments) - in_file;
     history->in_segments = lead > 0 || (!lead && segments_have_every_step(&history->segments));

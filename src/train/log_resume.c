@@ -20,15 +20,17 @@ bool resume_metrics_on_disk(const char *out, int64_t step, Error *error) {
 }
 
 // metrics.jsonl goes, since it would fall behind and pass for the whole run.
-bool resume_metrics_on_bucket(Segments *segments, const char *out, int64_t step, Error *error) {
+bool resume_metrics_on_bucket(Segments *segments, const char *out, int64_t step, Lease *lease,
+                              Error *error) {
     History history;
     bool ok = history_locate(&history, out, error);
     *segments = history.segments;
+    segments->lease = lease;
     history.segments = (Segments){0};
     ok = ok && segments_prepare(segments, error);
     if (ok && history.has_file)
         ok = (history.in_segments || segments_import(segments, history.path, step, error)) &&
-             file_remove(out, "metrics.jsonl", error);
+             lease_check(lease, error) && file_remove(out, "metrics.jsonl", error);
     history_close(&history);
     if (ok && !segments->count) // so that readers find a run without steps, as on a disk
         return segments_add(segments, &(Buffer){0}, step + 1, step, error);
@@ -40,7 +42,7 @@ bool resume_events_on_disk(Segments *segments, const char *out, int64_t step, Er
     bool ok =
         segments_list(segments, &EVENT_FORMAT, out, error) && segments_prepare(segments, error);
     if (ok)
-        segments_sweep(segments, 0);
+        segments_sweep(segments, EVENT_FORMAT.spared);
     for (size_t i = 0; ok && i < segments->count; i++) {
         const Segment *segment = &segments->items[i];
         char *path = segment_path(segments, segment);
@@ -51,7 +53,10 @@ bool resume_events_on_disk(Segments *segments, const char *out, int64_t step, Er
     return ok;
 }
 
-bool resume_events_on_bucket(Segments *segments, const char *out, int64_t step, Error *error) {
-    return segments_list(segments, &EVENT_FORMAT, out, error) &&
-           segments_prepare(segments, error) && segments_drop_after(segments, step, error);
+bool resume_events_on_bucket(Segments *segments, const char *out, int64_t step, Lease *lease,
+                             Error *error) {
+    const bool listed = segments_list(segments, &EVENT_FORMAT, out, error);
+    segments->lease = lease;
+    return listed && segments_prepare(segments, error) &&
+           segments_drop_after(segments, step, error);
 }

@@ -8,6 +8,8 @@
 bool resume_metrics_on_disk(const char *out, int64_t step, Error *error);
 
 // These list the segments. Free them in any case.
-bool resume_metrics_on_bucket(Segments *segments, const char *out, int64_t step, Error *error);
+bool resume_metrics_on_bucket(Segments *segments, const char *out, int64_t step, Lease *lease,
+                              Error *error);
 bool resume_events_on_disk(Segments *segments, const char *out, int64_t step, Error *error);
-bool resume_events_on_bucket(Segments *segments, const char *out, int64_t step, Error *error);
+bool resume_events_on_bucket(Segments *segments, const char *out, int64_t step, Lease *lease,
+                             Error *error);

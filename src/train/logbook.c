@@ -15,7 +15,7 @@ enum { RETRIES = 5, FIRST_PAUSE_US = 100000 };
 
 // After a failure on the bucket that training has to wait for. The pauses come to 3 seconds.
 static bool tries_again(const Logbook *book, int *retries) {
-    if (*retries == RETRIES)
+    if (*retries == RETRIES || !lease_check(book->lease, &(Error){0}))
         return false;
     usleep(FIRST_PAUSE_US << (*retries)++);
     note_alive(book->notes);
@@ -28,17 +28,18 @@ static bool open_file(Log *log, Error *error) {
     return log->size >= 0 || fail_input(error, "cannot write %s: %s", log->path, strerror(errno));
 }
 
-typedef bool (*Resume)(Segments *segments, const char *out, int64_t step, Error *error);
+typedef bool (*Resume)(Segments *segments, const char *out, int64_t step, Lease *lease,
+                       Error *error);
 
 static bool open_spool(Logbook *book, Log *log, Resume resume, Error *error) {
     Segments *segments = &log->spool.segments;
-    for (int retries = 0; !resume(segments, book->recipe->out, book->first_step - 1, error);) {
+    for (int retries = 0;
+         !resume(segments, book->recipe->out, book->first_step - 1, book->lease, error);) {
         segments_free(segments);
         if (!tries_again(book, &retries))
             return false;
     }
-    log->first_serial = segments->next_serial;
-    segments_sweep(segments, 0);
+    segments_sweep(segments, segments->format->spared);
     return spool_start(&log->spool, book->recipe->log.flush_seconds, error);
 }
 
@@ -75,9 +76,10 @@ static void give_up_events(Logbook *book, const Error *error) {
     book->events.active = false;
 }
 
-bool logbook_open(Logbook *book, const Recipe *recipe, bool on_bucket, int64_t last_step,
-                  const Notes *notes, Error *error) {
-    *book = (Logbook){recipe, notes, on_bucket, last_step + 1, .metrics.fd = -1, .events.fd = -1};
+bool logbook_open(Logbook *book, const Recipe *recipe, bool on_bucket, Lease *lease,
+                  int64_t last_step, const Notes *notes, Error *error) {
+    *book = (Logbook){recipe,           notes,          on_bucket, lease, last_step + 1,
+                      .metrics.fd = -1, .events.fd = -1};
     book->metrics.active = open_metrics(book, error);
     book->events.active = book->metrics.active && recipe->log.tensorboard;
     Error problem;
@@ -168,11 +170,11 @@ bool logbook_sync(Logbook *book, Error *error) {
     return sync_file(&book->metrics, error);
 }
 
-// By now any reader has moved on from what earlier jobs left and this one has replaced.
+// A job that ends leaves each step in one file, for tools that know nothing of replacing.
 static void finish_spool(Log *log) {
     spool_stop(&log->spool);
     if (log->active)
-        segments_sweep(&log->spool.segments, log->first_serial);
+        segments_sweep(&log->spool.segments, 0);
     log->active = false;
 }
 

@@ -8,9 +8,8 @@
 
 typedef struct {
     bool active, warned;
-    Spool spool;          // on a bucket
-    int64_t first_serial; // of this job
-    char *path;           // on a disk
+    Spool spool; // on a bucket
+    char *path;  // on a disk
     int fd;
     int64_t size;
 } Log;
@@ -20,14 +19,15 @@ typedef struct {
     const Recipe *recipe;
     const Notes *notes;
     bool on_bucket;
+    Lease *lease; // of the folder, or NULL; it must outlast the book
     int64_t first_step;
     Log metrics, events;
     Buffer records; // of one step
 } Logbook;
 
 // Keeps the steps up to `last_step`, and drops what a killed run wrote after its checkpoint.
-bool logbook_open(Logbook *book, const Recipe *recipe, bool on_bucket, int64_t last_step,
-                  const Notes *notes, Error *error);
+bool logbook_open(Logbook *book, const Recipe *recipe, bool on_bucket, Lease *lease,
+                  int64_t last_step, const Notes *notes, Error *error);
 bool logbook_add(Logbook *book, const StepMetrics *metrics, Error *error);
 
 // Returns once every step so far is stored.

@@ -26,7 +26,7 @@ typedef struct {
     // False at the end, at a record that is cut short, and when the stream fails.
     bool (*read)(FILE *stream, Record *record);
     void (*add_heading)(Buffer *buffer, int64_t first_step); // optional: how each file starts
-    size_t spared; // so many of the newest segments stay even if replaced, for readers that need it
+    size_t spared; // while a job runs, so many of the newest segments stay even if replaced
 } LogFormat;
 
 // Drops what follows the last record up to that step. The file need not exist. Not for a bucket.

@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/file.h"
+#include "base/bucket.h"
 #include "base/text.h"
 
 enum { MERGE_RATIO = 8, SETTLED_BYTES = 4 << 20, WRITE_BYTES = 1 << 20 };
@@ -16,6 +16,7 @@ enum { MERGE_RATIO = 8, SETTLED_BYTES = 4 << 20, WRITE_BYTES = 1 << 20 };
 // A file on its way. Even on a bucket a killed writer's is stored as far as it got, so it has
 // another name until it is whole.
 typedef struct {
+    Lease *lease;
     AtomicFile file;
     Buffer waiting;
     int64_t size;
@@ -43,9 +44,16 @@ static bool output_copy(Output *output, SegmentReader reader, Error *error) {
     return ok && !reader.failed;
 }
 
-// Commits it if all is well so far.
+static bool output_open(Output *output, const Segments *segments, const char *path, Error *error) {
+    *output = (Output){segments->lease};
+    return lease_check(output->lease, error) && atomic_file_open(&output->file, path, error);
+}
+
+// Commits it if all is well so far. A writer that stalls after the check cannot rename a segment
+// late, since whoever takes the lease first removes the unfinished ones.
 static bool output_close(Output *output, bool ok, Error *error) {
-    ok = ok && output_drain(output, error) && atomic_file_commit(&output->file, error);
+    ok = ok && output_drain(output, error) && atomic_file_store(&output->file, error) &&
+         lease_check(output->lease, error) && atomic_file_commit(&output->file, error);
     atomic_file_close(&output->file);
     buffer_free(&output->waiting);
     return ok;
@@ -56,8 +64,7 @@ static bool begin_segment(Output *output, const Segments *segments, const Segmen
                           Error *error) {
     char *name =
         string_format("%s/" UNFINISHED "%lld", segments->folder, (long long)segment->serial);
-    *output = (Output){0};
-    const bool ok = atomic_file_open(&output->file, name, error);
+    const bool ok = output_open(output, segments, name, error);
     free(name);
     free(output->file.path);
     output->file.path = segment_path(segments, segment);
@@ -83,7 +90,8 @@ bool segments_prepare(Segments *segments, Error *error) {
         folder_create(segments->folder, error) && folder_list(segments->folder, &names, error);
     for (size_t i = 0; ok && i < names.count; i++) {
         if (starts_with(names.items[i], UNFINISHED))
-            ok = file_remove(segments->folder, names.items[i], error);
+            ok = lease_check(segments->lease, error) &&
+                 file_remove(segments->folder, names.items[i], error);
     }
     string_list_free(&names);
     return ok;
@@ -116,8 +124,8 @@ bool segments_import(Segments *segments, const char *path, int64_t last, Error *
 }
 
 bool segments_export(const Segments *segments, const char *path, Error *error) {
-    Output output = {0};
-    const bool ok = atomic_file_open(&output.file, path, error) &&
+    Output output;
+    const bool ok = output_open(&output, segments, path, error) &&
                     output_copy(&output, (SegmentReader){segments, 1, OPEN_END}, error);
     return output_close(&output, ok, error);
 }
@@ -172,19 +180,19 @@ bool segments_compact(Segments *segments, Error *error) {
 
 static bool remove_segment(const Segments *segments, const Segment *segment, Error *error) {
     char *path = segment_path(segments, segment);
-    const bool ok = file_remove(segments->folder, strrchr(path, '/') + 1, error);
+    const bool ok = lease_check(segments->lease, error) &&
+                    file_remove(segments->folder, strrchr(path, '/') + 1, error);
     free(path);
     return ok;
 }
 
-void segments_sweep(Segments *segments, int64_t spare_from) {
+void segments_sweep(Segments *segments, size_t spared) {
     size_t kept = 0;
     for (size_t i = 0; i < segments->count; i++) {
         const Segment *segment = &segments->items[i];
-        const bool spared =
-            i + segments->format->spared >= segments->count && segment->serial >= spare_from;
         Error unused; // the next sweep tries again
-        if (!segment_is_replaced(segment) || spared || !remove_segment(segments, segment, &unused))
+        if (!segment_is_replaced(segment) || i + spared >= segments->count ||
+            !remove_segment(segments, segment, &unused))
             segments->items[kept++] = *segment;
     }
     segments->count = kept;

@@ -21,8 +21,8 @@ bool segments_drop_after(Segments *segments, int64_t step, Error *error);
 // written a few times at most, and the count grows by one for every 4 MiB or more.
 bool segments_compact(Segments *segments, Error *error);
 
-// Removes those that are replaced. The format spares none with a serial below `spare_from`.
-void segments_sweep(Segments *segments, int64_t spare_from);
+// Removes those that are replaced, unless they are among the newest `spared`.
+void segments_sweep(Segments *segments, size_t spared);
 
 // With their folder. Until the last is gone, segments_last_step() stays the same.
 bool segments_remove_all(Segments *segments, Error *error);

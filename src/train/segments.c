@@ -3,9 +3,8 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
-#include "base/file.h"
+#include "base/bucket.h"
 #include "base/text.h"
 
 enum { VERSION = 1 };
@@ -50,9 +49,10 @@ static bool admit_name(Segments *segments, const char *name, Error *error) {
 bool segments_list(Segments *segments, const LogFormat *format, const char *run, Error *error) {
     *segments = (Segments){format, string_format("%s/%s", run, format->folder), .next_serial = 1};
     // A bucket that fails to answer must not pass for an empty one.
-    struct stat status;
-    if (stat(segments->folder, &status) == 0 ? !S_ISDIR(status.st_mode)
-                                             : errno == ENOENT || errno == ENOTDIR)
+    bool exists;
+    if (!path_find(segments->folder, &exists, error))
+        return false;
+    if (!exists || path_is_file(segments->folder))
         return true;
     StringList names;
     bool ok = folder_list(segments->folder, &names, error);

@@ -5,6 +5,7 @@
 // and the log is whole between any two operations. TensorBoard reads a folder by the same rule.
 #pragma once
 
+#include "base/lease.h"
 #include "train/records.h"
 
 // The last step of a segment that grows on a disk.
@@ -31,6 +32,7 @@ typedef struct {
     Segment *items; // by serial
     size_t count;
     int64_t next_serial;
+    Lease *lease; // if a writer sets this, nothing is added or removed once it is lost
 } Segments;
 
 // A folder that does not exist has none. Free them whether or not this succeeds.

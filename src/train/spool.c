@@ -59,7 +59,7 @@ static void *work(void *context) {
         pthread_mutex_unlock(&spool->lock);
         clear(taken);
         segments_compact(&spool->segments, &error);
-        segments_sweep(&spool->segments, 0);
+        segments_sweep(&spool->segments, spool->segments.format->spared);
         pthread_mutex_lock(&spool->lock);
     }
     pthread_mutex_unlock(&spool->lock);

@@ -82,8 +82,8 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
         return true; // there is nothing to do, so the record of the longer run stays as it is
     // A save that was cut short may have left shards of ranks that this job does not have.
     return run_folder_write_recipe(recipe, error) &&
-           logbook_open(&trainer->logbook, recipe, folder->on_bucket, trainer->progress.step,
-                        trainer->notes, error) &&
+           logbook_open(&trainer->logbook, recipe, folder->on_bucket, folder->lease,
+                        trainer->progress.step, trainer->notes, error) &&
            store_prune(folder->checkpoints, 0, folder->lease, error);
 }
 
