@@ -38,6 +38,14 @@ RunFigures run_figures(const json_t *lines, const Recipe *recipe) {
     return f;
 }
 
+const json_t *first_held_out(const json_t *lines) {
+    for (size_t i = 0; i < json_array_size(lines); i++) {
+        if (json_object_get(json_array_get(lines, i), "val_loss"))
+            return json_array_get(lines, i);
+    }
+    return NULL;
+}
+
 double tokens_per_s(const Recipe *recipe, double step_time_s) {
     return (double)(recipe->train.global_batch * recipe->train.seq_len) / step_time_s;
 }

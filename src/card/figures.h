@@ -16,6 +16,9 @@ typedef struct {
 
 RunFigures run_figures(const json_t *lines, const Recipe *recipe);
 
+// The first line that has a held-out loss, or NULL.
+const json_t *first_held_out(const json_t *lines);
+
 double tokens_per_s(const Recipe *recipe, double step_time_s);
 double tflops_per_device(double flops_per_token, double tokens_a_second, double devices);
 

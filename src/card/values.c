@@ -64,7 +64,7 @@ char *value_text(const json_t *value) {
     StringList items = {0};
     for (size_t i = 0; i < json_array_size(value); i++)
         string_list_take(&items, item_text(json_array_get(value, i)));
-    char *text = string_list_join(&items, ", ");
+    char *text = string_list_join(&items, "; ");
     string_list_free(&items);
     return text;
 }

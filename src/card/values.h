@@ -16,7 +16,7 @@ void append_text(json_t *array, const char *format, ...) PRINTF_LIKE(2);
 
 bool array_has(const json_t *array, const json_t *value);
 
-// A string as it is, a list with commas, and all else as JSON. The caller frees it.
+// A string as it is, a list with semicolons, and all else as JSON. The caller frees it.
 char *value_text(const json_t *value);
 
 // A file of the card's, with LF for CRLF; or NULL. The caller frees it.

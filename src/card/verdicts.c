@@ -19,6 +19,10 @@ bool was_given(const Verdict *v, const char *role) {
     return json_object_get(json_object_get(v->card->setup, "inputs"), role);
 }
 
+bool was_recorded(const Verdict *v) {
+    return json_is_true(json_object_get(v->observed, "recorded"));
+}
+
 void note_stand_in_weights(Verdict *v) {
     if (!was_given(v, "weights"))
         append_text(v->differences, "the weights are those of %lld steps of pre-training",

@@ -19,7 +19,11 @@ void judge_mxfp8(Verdict *v);
 void judge_tuning(Verdict *v);
 
 // A new array of the settings that make a run a tuning run, rather than one of the card's recipe.
-json_t *tuned_settings(const Card *card, const json_t *evidence);
+// `ignored` is as in a ChangeRule.
+json_t *tuned_settings(const Card *card, const json_t *evidence, const char *ignored);
+
+// These make a run more like real training, or say what kind of run it is.
+#define FOR_LEARNING "data. train.force_balance lora."
 
 // What they share.
 
@@ -27,6 +31,9 @@ void criterion(Verdict *v, bool holds, const char *format, ...) PRINTF_LIKE(3);
 
 // Whether the card was made with that input of the user's.
 bool was_given(const Verdict *v, const char *role);
+
+// Whether its runs were made elsewhere, on data of their own.
+bool was_recorded(const Verdict *v);
 
 // Among the differences: that there were no released weights, and how the run's recipe differs
 // from the card's in other than `ignored`.

@@ -6,23 +6,26 @@
 
 static const double LEAST_FALL = 1e-3;
 
-// These make a run more like real training, or say what kind of run it is.
-#define INTENDED "data. train.force_balance lora."
-
 static RunFigures figures_of(const Verdict *v, const char *run) {
     return run_figures(json_object_get(v->metrics, run), v->recipe);
 }
 
 static void note_data(Verdict *v, const char *role) {
-    note_changes(v, INTENDED);
-    if (!was_given(v, role))
+    note_changes(v, FOR_LEARNING);
+    if (!was_given(v, role) && !was_recorded(v))
         append_text(v->differences, "generated %s", role);
 }
 
 static void judge_learning(Verdict *v, int64_t steps, const char *role) {
     const RunFigures run = figures_of(v, "run");
-    const double before = number_in(v->observed, "held_out_loss_before");
+    const json_t *first = first_held_out(json_object_get(v->metrics, "run"));
+    const double before = was_recorded(v) ? number_in(first, "val_loss")
+                                          : number_in(v->observed, "held_out_loss_before");
     judge_health(v, &run, steps);
+    if (was_recorded(v))
+        put_figure(v->figures, "first_held_out_step", number_in(first, "step"));
+    if (steps < v->recipe->train.steps)
+        append_text(v->differences, "only the first %lld steps", (long long)steps);
     put_figure(v->figures, "held_out_loss_before", before);
     put_figure(v->figures, "held_out_loss", run.held_out);
     criterion(v, !v->recipe->data.mock && run.held_out <= before * (1 - LEAST_FALL),

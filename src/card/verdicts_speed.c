@@ -1,5 +1,6 @@
 // The judges of the timed runs.
 #include <math.h>
+#include <stdlib.h>
 
 #include "card/changes.h"
 #include "card/verdicts.h"
@@ -9,9 +10,11 @@
     "precision train.steps indexer.dense_steps indexer.warmup_steps device train.threads " \
     "train.backend loss.chunk parallel.domain parallel.timeout env."
 
-json_t *tuned_settings(const Card *card, const json_t *evidence) {
+json_t *tuned_settings(const Card *card, const json_t *evidence, const char *ignored) {
+    char *all = string_format(UNTUNED " %s", ignored);
     json_t *changes =
-        recipe_changes(card->recipe_text, text_in(evidence, "recipe"), (ChangeRule){UNTUNED});
+        recipe_changes(card->recipe_text, text_in(evidence, "recipe"), (ChangeRule){all});
+    free(all);
     const double devices = number_in(json_object_get(evidence, "hardware"), "devices");
     if (card->recipe.cluster.devices && devices != (double)card->recipe.cluster.devices)
         append_text(changes, "it had %g devices, not %lld", devices,
@@ -77,12 +80,12 @@ static void judge_speed(Verdict *v) {
     json_object_set_new(v->figures, "runs", each);
     json_decref(times);
     append_text(v->differences, "only the first %d steps", TIMED_STEPS);
-    if (!v->recipe->data.mock && !was_given(v, "text"))
-        append_text(v->differences, "other text than the recipe's, which names none");
+    if (!v->recipe->data.mock && !was_given(v, "text") && !was_recorded(v))
+        append_text(v->differences, "generated text");
 }
 
 static void judge_canonical(Verdict *v, Precision precision) {
-    json_t *tuned = tuned_settings(v->card, v->evidence);
+    json_t *tuned = tuned_settings(v->card, v->evidence, "");
     criterion(v, v->recipe->precision == precision && !json_array_size(tuned),
               "it is the card's recipe, untuned, in %s",
               precision == PRECISION_BF16 ? "BF16" : "MXFP8");

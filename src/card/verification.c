@@ -3,11 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "card/changes.h"
 #include "card/figures.h"
 #include "card/portable.h"
 #include "card/runs.h"
-#include "card/verdicts.h"
 
 static void put_message(json_t *evidence, const char *key, const Error *error) {
     char *message = portable_message(error->message);
@@ -67,75 +65,6 @@ TrialResult verify_item(Card *card, Bench *bench, const char *name, Error *error
     json_decref(bench->evidence);
     bench->evidence = NULL;
     return result;
-}
-
-static bool refuse_changes(json_t *changes, const char *subject, const char *advice, Error *error) {
-    char *list = value_text(changes);
-    const bool ok =
-        !json_array_size(changes) || fail_input(error, "%s: %.1200s; %s", subject, list, advice);
-    free(list);
-    json_decref(changes);
-    return ok;
-}
-
-static bool check_repeat(const json_t *first, const json_t *evidence, Error *error) {
-    const bool same_place =
-        json_equal(json_object_get(first, "hardware"), json_object_get(evidence, "hardware")) &&
-        json_equal(json_object_get(first, "commit"), json_object_get(evidence, "commit"));
-    return refuse_changes(recipe_changes(text_in(first, "recipe"), text_in(evidence, "recipe"),
-                                         (ChangeRule){.counts_open = true}),
-                          "it is no repeat of the first run", "record it apart", error) &&
-           (same_place ||
-            fail_input(error,
-                       "it ran on other hardware, or at another commit, than the first run"));
-}
-
-static bool add_recorded_run(json_t *evidence, const char *folder, Error *error) {
-    json_t *first = json_copy(evidence), *metrics = json_object_get(evidence, "metrics"), *lines;
-    const size_t count = json_object_size(metrics);
-    char *name = string_format("run-%zu", count + 1);
-    bool ok = evidence_add_run(evidence, name, folder, TIMED_STEPS, NULL, error) &&
-              (!count || check_repeat(first, evidence, error));
-    const json_t *own = json_object_get(metrics, name);
-    if (ok && json_array_size(own) < TIMED_STEPS)
-        ok = fail_input(error, "it has %zu steps, and %d are needed", json_array_size(own),
-                        TIMED_STEPS);
-    const char *other;
-    json_object_foreach (metrics, other, lines) {
-        if (ok && lines != own && json_equal(lines, own))
-            ok = fail_input(error, "it is given twice, or is a copy of another");
-    }
-    free(name);
-    json_decref(first);
-    return ok || fail_within(error, "cannot record %s", folder);
-}
-
-static bool check_canonical(const Card *card, const json_t *evidence, Error *error) {
-    const char *name = text_in(evidence, "item"), *precision = strchr(name, '_') + 1;
-    char *wanted = string_format("precision: %s", precision);
-    json_t *changes = recipe_changes(wanted, text_in(evidence, "recipe"), (ChangeRule){"env."}),
-           *tuned = tuned_settings(card, evidence);
-    json_array_extend(changes, tuned);
-    json_decref(tuned);
-    free(wanted);
-    return refuse_changes(changes, "these runs are not of the card's recipe",
-                          "record them with --as-tuning", error);
-}
-
-// The command is the one that runs its recipe again: a run does not keep the one that began it.
-bool verify_record(Card *card, const char *name, const StringList *folders, Error *error) {
-    json_t *evidence = evidence_create(name, card->recipe_text);
-    bool ok = true;
-    for (size_t i = 0; ok && i < folders->count; i++)
-        ok = add_recorded_run(evidence, folders->items[i], error);
-    append_text(json_object_get(evidence, "commands"),
-                "moxie launch evidence/%s/recipe.yaml --devices %.0f train.stop_after=%d "
-                "# recorded from runs made elsewhere",
-                name, number_in(json_object_get(evidence, "hardware"), "devices"), TIMED_STEPS);
-    ok = ok && (starts_with(name, TUNING) || check_canonical(card, evidence, error)) &&
-         card_put(card, evidence, error);
-    json_decref(evidence);
-    return ok;
 }
 
 static bool check_loads(const Card *card, const StringList *settings, const Notes *notes,

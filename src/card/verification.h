@@ -1,4 +1,4 @@
-// Gives a card its evidence: from a trial here, or from runs that were made elsewhere.
+// Gives a card its evidence from a trial here.
 #pragma once
 
 #include "card/bench.h"
@@ -12,9 +12,6 @@ typedef enum {
 
 // `name` is an item's or a tuning run's. All but the first result set `error`.
 TrialResult verify_item(Card *card, Bench *bench, const char *name, Error *error);
-
-// Makes the first TIMED_STEPS of those runs the evidence of a timed item.
-bool verify_record(Card *card, const char *name, const StringList *folders, Error *error);
 
 // Whether the settings can be a tuning run's.
 bool tuning_check(const Card *card, const StringList *settings, const Notes *notes, Error *error);

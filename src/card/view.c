@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "card/compose.h"
 #include "card/items.h"
@@ -20,6 +21,11 @@ static bool opens_block(const char *text, const char *c) {
                            !is_alnum(c[1]);
 }
 
+// Whether GitHub's Markdown would make a link of the address that this character is in.
+static bool opens_link(const char *text, const char *c) {
+    return starts_with(c, "://") || (c - text >= 3 && strncasecmp(c - 3, "www.", 4) == 0);
+}
+
 // As text on one line, whatever it holds.
 static void print_text(FILE *out, const char *text) {
     while (*text == ' ' || iscntrl((unsigned char)*text)) {
@@ -30,7 +36,8 @@ static void print_text(FILE *out, const char *text) {
         const bool within_word = *c == '_' && c > text && is_alnum(c[-1]) && is_alnum(c[1]);
         if (*c == '<' || *c == '>' || *c == '&')
             fputs(*c == '<' ? "&lt;" : *c == '>' ? "&gt;" : "&amp;", out);
-        else if ((strchr("\\`*_[]|#~$", *c) && !within_word) || opens_block(text, c))
+        else if ((strchr("\\`*_[]|#~$", *c) && !within_word) || opens_block(text, c) ||
+                 opens_link(text, c))
             fprintf(out, "\\%c", *c);
         else
             fputc(iscntrl((unsigned char)*c) ? ' ' : *c, out);

@@ -8,7 +8,8 @@
 #include "card/check.h"
 #include "card/compare.h"
 #include "card/compose.h"
-#include "card/verification.h"
+#include "card/items.h"
+#include "card/record.h"
 #include "card/view.h"
 #include "cli/outputs.h"
 
@@ -147,16 +148,17 @@ static int compare(Console *console, int count, char **arguments) {
 }
 
 // The caller frees it.
-static char *timed_name(const char *typed, bool is_tuning, Error *error) {
+static char *recorded_name(const char *typed, bool is_tuning, Error *error) {
     if (is_tuning)
         return tuning_name(typed, error);
     const Item *item = item_find(typed, error);
-    if (item && item->is_timed)
+    if (item && (item->is_timed || strcmp(item->name, "pretrain") == 0))
         return string_copy(item->name);
-    error_set(error, ERROR_INPUT,
-              "runs are recorded as performance_bf16 or performance_mxfp8, or with --as-tuning "
-              "under a name of your own; not as '%s'",
-              typed);
+    error_set(
+        error, ERROR_INPUT,
+        "runs are recorded as pretrain, performance_bf16 or performance_mxfp8, or with --as-tuning "
+        "under a name of your own; not as '%s'",
+        typed);
     return NULL;
 }
 
@@ -168,7 +170,7 @@ static int record(Console *console, int count, char **arguments) {
     Card card = {0};
     Error error;
     char *name = verify_arguments_read(&a, syntax, count, arguments, &error)
-                     ? timed_name(a.words.items[1], as_tuning.value, &error)
+                     ? recorded_name(a.words.items[1], as_tuning.value, &error)
                      : NULL;
     const bool ok =
         name && card_open_to_change(&card, a.words.items[0], &error) &&
@@ -232,8 +234,9 @@ const Command VERIFY_COMMAND = {
         "  moxie verify compare EARLIER CARD        status 1 on a regression; --tolerance 10% or\n"
         "                                           speed=5%,memory=1%,loss=1%; --force\n"
         "  moxie verify tune CARD NAME key=value .. time other settings, apart from its figures\n"
-        "  moxie verify record CARD ITEM RUN ...    take a performance item from runs made\n"
-        "                                           elsewhere; with --as-tuning, ITEM is a NAME\n"
+        "  moxie verify record CARD ITEM RUN ...    take pretrain or a performance item from runs\n"
+        "                                           made elsewhere; with --as-tuning, ITEM is a "
+        "NAME\n"
         "  moxie verify refresh CARD                write it again, after editing its summary\n"
         "  moxie verify prepare CARD FOLDER         make a folder to type its commands in\n",
 };

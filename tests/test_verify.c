@@ -1,0 +1,203 @@
+// `moxie verify` as it makes cards: every item can be verified, and can fail.
+#include <signal.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/host.h"
+#include "base/safetensors.h"
+#include "support/process.h"
+
+#define MODEL                                                                                 \
+    SMALL_MODEL "model.num_hidden_layers=2 model.num_nextn_predict_layers=1 train.threads=1 " \
+                "train.global_batch=2 optimizer.lr=0.01 "
+#define VERIFY "verify " MODEL "data.mock=true --steps 4 --out card "
+#define GLM "model.weights=" FIXTURES "/glm train.threads=1 train.seq_len=16 "
+
+static void assert_item(const char *output, const char *item, const char *status) {
+    assert_contains(output, text_of("%-17s  %s", item, status));
+}
+
+static void assert_card(const char *counts) {
+    assert_contains(run_moxie(0, "verify check card"), text_of("valid; %s", counts));
+}
+
+static void assert_nothing_of_this_machine(void) {
+    const Outcome found = finish(start_command(
+        text_of("grep -rF -e %s -e " ROOT " card", (char *)keep(path_absolute(".")))));
+    CHECK(found.status == 1, "%s", found.output);
+    if (strlen(host_name().text) > 8) // a short name may be a word of the card's
+        assert_int_equal(
+            finish(start_command(text_of("grep -rFw %s card", host_name().text))).status, 1);
+}
+
+static void every_item_is_verified_and_a_stop_loses_none(void **state) {
+    assert_int_equal(mkdir("scratch", 0777), 0);
+    const Process process =
+        start_command(text_of("env TMPDIR=scratch %s " VERIFY, moxie_program()));
+    for (const double start = monotonic_seconds(); !path_exists("card/evidence/round_trip");
+         usleep(500))
+        CHECK(monotonic_seconds() - start < 600, "the first item never ended");
+    kill(process.id, SIGTERM);
+    assert_int_equal(finish(process).status, 128 + SIGTERM);
+    assert_int_equal(rmdir("scratch"), 0);
+    assert_contains(run_moxie(0, "verify check card"), "0 failed");
+    const char *record = read_file("card/evidence/round_trip/record.json", NULL);
+
+    const char *output = run_moxie(0, VERIFY "--work work");
+    assert_item(output, "forward_match", "unverified  no reference logits");
+    assert_card("9 verified, 0 failed, 1 unverified");
+    assert_string_equal(read_file("card/evidence/round_trip/record.json", NULL), record);
+    assert_false(path_exists("work/round_trip-run"));
+    assert_nothing_of_this_machine();
+
+    double seconds = 0;
+    for (int run = 1; run <= 2; run++) {
+        const Series times = read_metric(text_of("work/performance_bf16-%d", run), "step_time_s");
+        assert_int_equal(times.count, 20);
+        for (int step = 10; step < 20; step++)
+            seconds += times.values[step] / 20;
+    }
+    const char *item = strstr(read_file("card/card.yaml", NULL), "  performance_bf16:");
+    assert_near(strtod(strstr(item, "tokens_per_s:") + strlen("tokens_per_s:"), NULL), 32 / seconds,
+                1e-5 * 32 / seconds);
+    assert_contains(run_moxie(2, VERIFY "train.seed=3"), "another recipe (train.seed is 3");
+}
+
+static void a_run_that_does_not_learn_fails(void **state) {
+    assert_item(run_moxie(1, VERIFY "optimizer.lr=0 optimizer.router_bias_rate=0 --only pretrain"),
+                "pretrain", "failed      it does not hold that the held-out loss fell");
+    assert_card("0 verified, 1 failed");
+}
+
+static void a_run_that_diverges_fails(void **state) {
+    assert_item(run_moxie(1, VERIFY "optimizer.lr=1e30 --only performance_bf16"),
+                "performance_bf16", "failed");
+    assert_card("0 verified, 1 failed");
+    assert_null(strstr(read_file("card/card.yaml", NULL), "nan_steps: 0"));
+    assert_nothing_of_this_machine();
+}
+
+static void what_cannot_run_here_is_unverified(void **state) {
+    const char *output = run_moxie(
+        0, VERIFY "model.hidden_size=1000000 model.intermediate_size=10000000 --only pretrain");
+    assert_item(output, "pretrain", "unverified  the model is too large");
+    assert_card("0 verified, 0 failed, 10 unverified");
+    assert_contains(read_file("card/card.md", NULL), "too large");
+}
+
+// From the fixture's tensors, which transformers computed.
+static void write_reference(const char *path, float scale) {
+    static const char *const NAMES[] = {"input_ids", "logits"}, *const FILES[] = {
+                                                                    FIXTURES
+                                                                    "/glm/batch.safetensors",
+                                                                    FIXTURES
+                                                                    "/glm/expected.safetensors"};
+    SafetensorsWriter writer = {0};
+    void *data[2];
+    int64_t counts[2];
+    for (size_t i = 0; i < 2; i++) {
+        SafetensorsReader reader = {0};
+        StoredTensor tensor;
+        assert_ok(safetensors_open(&reader, FILES[i], &error) &&
+                  safetensors_find(&reader, NAMES[i], &tensor, &error));
+        counts[i] = shape_elements(tensor.shape);
+        data[i] = keep(allocate((size_t)counts[i], sizeof(int64_t)));
+        assert_ok(safetensors_read(&reader, &tensor, 0, counts[i], data[i], &error));
+        safetensors_declare(&writer, NAMES[i], tensor.dtype, tensor.shape);
+        safetensors_close(&reader);
+    }
+    for (int64_t i = 0; i < counts[1]; i++)
+        ((float *)data[1])[i] *= scale;
+    assert_ok(safetensors_begin(&writer, path, &error) &&
+              safetensors_write(&writer, 0, 0, counts[0], data[0], &error) &&
+              safetensors_write(&writer, 1, 0, counts[1], data[1], &error) &&
+              safetensors_commit(&writer, &error));
+    safetensors_writer_close(&writer);
+}
+
+static void given_weights_match_transformers_and_nothing_else(void **state) {
+    write_reference("right", 1);
+    write_reference("scaled", 1.01f); // which has the same cosine and next tokens
+    run_moxie(0, "verify " GLM "--out card --only round_trip,forward_match --reference right");
+    assert_card("2 verified, 0 failed");
+    assert_nothing_of_this_machine();
+    assert_int_equal(finish(start_command("cp -r card earlier")).status, 0);
+
+    assert_contains(run_moxie(2, "verify rerun card forward_match --reference scaled"),
+                    "given again with model.weights=");
+    assert_contains(run_moxie(2, "verify rerun card model.weights=" FIXTURES "/mtp"),
+                    "not what the card was made with");
+    assert_card("2 verified, 0 failed");
+    assert_contains(
+        run_moxie(1, "verify rerun card forward_match --reference scaled model.weights=" FIXTURES
+                     "/glm"),
+        "relative error");
+    assert_card("1 verified, 1 failed");
+    assert_contains(run_moxie(1, "verify compare earlier card"),
+                    "REGRESSION   forward_match     was verified, and is failed");
+}
+
+static void tuning_stays_apart_from_the_cards_figures(void **state) {
+    run_moxie(0, VERIFY "--only none");
+    assert_item(run_moxie(0, "verify tune card lean train.recompute=full"), "tuning-lean",
+                "verified");
+    assert_card("0 verified, 0 failed, 10 unverified");
+    assert_contains(read_file("card/card.md", NULL), "train.recompute is full, not none");
+    assert_contains(run_moxie(2, "verify rerun card train.recompute=full"), "moxie verify tune");
+    assert_contains(run_moxie(2, "verify tune card ../up train.recompute=full"),
+                    "a tuning run's name");
+}
+
+static void runs_made_elsewhere_are_recorded(void **state) {
+    run_moxie(0, VERIFY "--only none");
+    run_moxie(0, "train card/recipe.yaml train.stop_after=20 out=a");
+    run_moxie(0, "train card/recipe.yaml train.stop_after=20 out=b");
+    assert_item(run_moxie(0, "verify record card performance_bf16 a"), "performance_bf16",
+                "unverified");
+    assert_contains(run_moxie(2, "verify record card performance_bf16 a a"), "given twice");
+    assert_contains(run_moxie(2, "verify record card performance_mxfp8 a b"), "precision is bf16");
+    assert_contains(run_moxie(2, "verify record card pretrain a"),
+                    "needs a held-out loss at step 4");
+    assert_item(run_moxie(0, "verify record card performance_bf16 a b"), "performance_bf16",
+                "verified");
+
+    write_corpus("text.txt");
+    run_moxie(0, "train card/recipe.yaml data.mock=false data.path=text.txt data.validation=0.1 "
+                 "eval.every=2 train.stop_after=20 out=c");
+    assert_contains(run_moxie(2, "verify record card performance_bf16 c"), "--as-tuning");
+    assert_item(run_moxie(0, "verify record card on-text c --as-tuning"), "tuning-on-text",
+                "verified");
+    const Series losses = read_metric("c", "val_loss");
+    assert_contains(run_moxie(0, "verify record card pretrain c"),
+                    text_of("from %.4f to %.4f", losses.values[1], losses.values[3]));
+    assert_card("2 verified, 0 failed");
+    assert_contains(read_file("card/card.md", NULL), "only the first 4 steps");
+    assert_nothing_of_this_machine();
+}
+
+static void bad_input_writes_nothing(void **state) {
+    write_text("notes.txt", "mine");
+    assert_contains(run_moxie(2, "verify tiny"), "--out CARD is required");
+    assert_contains(run_moxie(2, VERIFY "--only pretrian"), "did you mean pretrain?");
+    assert_contains(run_moxie(2, VERIFY "--repeats 1"), "--repeats must be");
+    assert_contains(run_moxie(2, VERIFY "--chats absent.jsonl"), "absent.jsonl");
+    assert_contains(run_moxie(2, VERIFY "--reference notes.txt"), "notes.txt");
+    assert_contains(run_moxie(2, VERIFY "--summary It\tconverges."), "speaks of convergence");
+    assert_contains(run_moxie(2, VERIFY "env.PLUGINS=/opt/site"), "a path of this machine");
+    assert_false(path_exists("card"));
+    assert_contains(run_moxie(2, "verify " MODEL "--out ."), "and no card");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(every_item_is_verified_and_a_stop_loses_none),
+        TEST(a_run_that_does_not_learn_fails),
+        TEST(a_run_that_diverges_fails),
+        TEST(what_cannot_run_here_is_unverified),
+        TEST(given_weights_match_transformers_and_nothing_else),
+        TEST(tuning_stays_apart_from_the_cards_figures),
+        TEST(runs_made_elsewhere_are_recorded),
+        TEST(bad_input_writes_nothing),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
