@@ -126,6 +126,19 @@ static void a_signal_to_one_rank_saves_and_stops_them_all(void **state) {
     assert_int_equal(newest_checkpoint(), read_metric("run", "loss").count);
 }
 
+static void a_local_launch_saves_on_ctrl_c(void **state) {
+    const Process job =
+        start_command(text_of("./moxie launch %s launch.grace=200", &ENDLESS[strlen("train ")]));
+    wait_for_steps("run", 3);
+    kill(job.id, SIGINT);
+    const Outcome outcome = finish(job);
+    CHECK(outcome.status == 128 + SIGTERM, "status %d:\n%s", outcome.status, outcome.output);
+    assert_contains(outcome.output, "experts over 2");
+    assert_contains(outcome.output, "have 200 s to finish");
+    assert_null(strstr(outcome.output, "no effect"));
+    assert_int_equal(newest_checkpoint(), read_metric("run", "loss").count);
+}
+
 static void a_rank_killed_in_a_step_ends_the_job(void **state) {
     const Process job = start_job(2, false, ENDLESS "checkpoint.every=2");
     wait_for_steps("run", 7);
@@ -223,6 +236,7 @@ int main(void) {
         JOB_TEST(a_run_moves_between_layouts_and_reports_on_its_ranks),
         JOB_TEST(ranks_that_disagree_or_fail_alone_are_refused_together),
         JOB_TEST(a_signal_to_one_rank_saves_and_stops_them_all),
+        JOB_TEST(a_local_launch_saves_on_ctrl_c),
         JOB_TEST(a_rank_killed_in_a_step_ends_the_job),
         JOB_TEST(every_rank_ends_itself_when_one_dies_or_stops),
         JOB_TEST(a_rank_that_stalls_or_dies_in_a_save_leaves_the_last_checkpoint),

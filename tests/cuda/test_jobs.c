@@ -79,6 +79,21 @@ static void expert_ranks_train_under_mpirun(void **state) {
     assert_run_agrees("run");
 }
 
+static void a_local_launch_saves_on_ctrl_c_and_resumes(void **state) {
+#define LAUNCH "launch " RUN "device=cuda parallel.ep=2 train.steps=1e6 out=run "
+    require_gpus(2);
+    assert_contains(run_moxie(2, LAUNCH "env.MOXIE_JOIN_TIMEOUT=soon"), "[rank 1] moxie: ");
+    const Process job = start_moxie(LAUNCH);
+    wait_for_steps("run", 1);
+    kill(job.id, SIGINT);
+    const Outcome outcome = finish(job);
+    CHECK(outcome.status == 128 + SIGTERM, "status %d:\n%s", outcome.status, outcome.output);
+    assert_contains(outcome.output, "experts over 2");
+    const long long steps = read_metric("run", "loss").count;
+    assert_contains(run_moxie(0, LAUNCH "train.stop_after=%lld", steps),
+                    text_of("resuming from the checkpoint of step %lld", steps));
+}
+
 static void a_killed_stage_ends_the_job_which_then_resumes(void **state) {
     require_gpus(2);
 #define ENDLESS "train " RUN "device=cuda parallel.pp=2 train.steps=1e6 out=run "
@@ -125,6 +140,7 @@ int main(void) {
         JOB_TEST(an_interleaved_pipeline_of_tensor_ranks_does_too),
         JOB_TEST(expert_ranks_train_in_8_bits_as_one_gpu_does),
         JOB_TEST(expert_ranks_train_under_mpirun),
+        JOB_TEST(a_local_launch_saves_on_ctrl_c_and_resumes),
         JOB_TEST(a_killed_stage_ends_the_job_which_then_resumes),
         JOB_TEST(ranks_that_cannot_run_are_refused_together),
         JOB_TEST(expert_ranks_train_across_two_hosts),
