@@ -25,6 +25,19 @@ static bool names_a_run(const char *argument) {
     return is_run;
 }
 
+static bool check_settings(const Request *r, Error *error) {
+    const StringList *settings = &r->draft.overrides;
+    if (!r->folders.count)
+        return r->draft.name || settings->count ||
+               fail_input(error, "report needs runs or a recipe, as in: moxie report runs/book");
+    for (size_t i = 0; i < settings->count; i++) {
+        if (!r->options[HARDWARE].value || !starts_with(settings->items[i], "cluster.hardware="))
+            return fail_input(error, "%s is not a run's folder, and only a plan takes settings",
+                              settings->items[i]);
+    }
+    return true;
+}
+
 // Takes out the runs, and reads the rest as `moxie plan` would.
 static bool read_arguments(Request *r, int count, char **arguments, Error *error) {
     char **rest = allocate((size_t)count + 1, sizeof *rest);
@@ -38,22 +51,12 @@ static bool read_arguments(Request *r, int count, char **arguments, Error *error
     }
     const bool ok = arguments_parse(&r->draft, r->options, OPTION_COUNT, left, rest, error);
     free(rest);
-    if (!ok)
-        return r->draft.name && strchr(r->draft.name, '/') && !path_is_file(r->draft.name)
-                   ? fail_input(error, "%s is not a run's folder", r->draft.name)
-                   : false;
-    if (!r->folders.count)
-        return r->draft.name || r->draft.overrides.count ||
-               fail_input(error, "report needs runs or a recipe, as in: moxie report runs/book");
-    if (r->draft.name)
-        return fail_input(error, "%s is not a run's folder", r->draft.name);
-    for (size_t i = 0; i < r->draft.overrides.count; i++) {
-        if (!r->options[HARDWARE].value ||
-            !starts_with(r->draft.overrides.items[i], "cluster.hardware="))
-            return fail_input(error, "%s is not a run's folder, and only a plan takes settings",
-                              r->draft.overrides.items[i]);
-    }
-    return true;
+    const char *name = r->draft.name;
+    if (name && strcmp(basename(name), "metrics.jsonl") == 0)
+        return fail_input(error, "give the run's folder, not %s", name);
+    if (name && r->folders.count)
+        return fail_input(error, "%s is not a run's folder", name);
+    return ok && check_settings(r, error);
 }
 
 static bool check_destination(const char *path, Error *error) {

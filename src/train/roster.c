@@ -35,7 +35,23 @@ char *processor_name(DeviceKind device) {
     return name ? name : string_copy(system.machine);
 }
 
-static json_t *own_entry(const Job *job, const Saver *saver, Stage stage, int64_t bytes_sent) {
+// Collective. The capacity is what the rank holds and what is still free, which a CPU's ranks
+// share.
+static void put_memory(json_t *entry, Job *job, const Saver *saver) {
+    const Device *device = &saver->engine->device;
+    json_t *kinds = json_object();
+    for (MemoryKind kind = 0; kind < MEMORY_KINDS; kind++)
+        json_put_integer(kinds, memory_kind_name(kind), device->arena.peak.by_kind[kind]);
+    json_object_set_new(entry, "memory", kinds);
+    const int64_t arena = device->arena.capacity, spare = device->backend.memory->available();
+    const double held = job_host_total(job, (double)(arena + tensor_bytes(saver->staging))),
+                 share = ((double)spare + held) / job_host_total(job, 1);
+    json_put_integer(entry, "capacity_bytes",
+                     saver->engine->recipe->train.device == DEVICE_CPU ? (int64_t)share
+                                                                       : arena + spare);
+}
+
+static json_t *own_entry(Job *job, const Saver *saver, Stage stage, int64_t bytes_sent) {
     const Engine *engine = saver->engine;
     const Layout *l = &engine->layout;
     json_t *entry = json_pack(
@@ -51,6 +67,7 @@ static json_t *own_entry(const Job *job, const Saver *saver, Stage stage, int64_
     json_object_set_new(entry, "processor", json_from_bytes(processor, strlen(processor)));
     json_object_set_new(entry, "kernels", json_string(engine->device.backend.name));
     free(processor);
+    put_memory(entry, job, saver);
     return entry;
 }
 
