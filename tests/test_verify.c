@@ -79,7 +79,7 @@ static void a_run_that_diverges_fails(void **state) {
 
 static void what_cannot_run_here_is_unverified(void **state) {
     const char *output = run_moxie(
-        0, VERIFY "model.hidden_size=1000000 model.intermediate_size=10000000 --only pretrain");
+        0, VERIFY "model.hidden_size=1000000 model.intermediate_size=1000000 --only pretrain");
     assert_item(output, "pretrain", "unverified  the model is too large");
     assert_card("0 verified, 0 failed, 10 unverified");
     assert_contains(read_file("card/card.md", NULL), "too large");

@@ -27,13 +27,3 @@ int folder_read(const char *path, bool with_hidden, StringList *names);
 
 // Renames a file, or copies and removes it where the mount has no renames.
 bool file_move(const char *from, const char *to, Error *error);
-
-// For a file that counts only once another says so. If it is new it is written under its own name,
-// where a failure or a kill may leave a part of it.
-bool atomic_file_open_in_place(AtomicFile *file, const char *path, Error *error);
-
-// Ends the writing, so that the file can be read, but does not commit it.
-bool atomic_file_finish(AtomicFile *file, Error *error);
-
-// The same, and durably, so that all that is left for the commit is a rename.
-bool atomic_file_store(AtomicFile *file, Error *error);

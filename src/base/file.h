@@ -38,6 +38,16 @@ bool atomic_file_open(AtomicFile *file, const char *path, Error *error);
 bool atomic_file_commit(AtomicFile *file, Error *error);
 void atomic_file_close(AtomicFile *file); // discards it unless committed
 
+// For a file that counts only once another says so. If it is new it is written under its own name,
+// where a failure or a kill may leave a part of it.
+bool atomic_file_open_in_place(AtomicFile *file, const char *path, Error *error);
+
+// Ends the writing, so that the file can be read, but does not commit it.
+bool atomic_file_finish(AtomicFile *file, Error *error);
+
+// The same, and durably, so that all that is left for the commit is a rename.
+bool atomic_file_store(AtomicFile *file, Error *error);
+
 bool file_replace(const char *path, const char *text, Error *error);
 
 bool file_remove(const char *folder, const char *name, Error *error); // it need not exist

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 
 enum { CHUNK_ELEMENTS = 1 << 20 };
 

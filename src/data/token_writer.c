@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 
 enum { SINK_BYTES = 1 << 20, MEGATRONS_U16_LIMIT = 65500 };
 

@@ -94,7 +94,7 @@ static bool add_segment(StringList *options, const Launch *launch, const Notes *
     const int64_t nodes = given >= 0 ? given : planned % ranks ? 0 : planned / ranks;
     if (given > 0 || nodes > 1)
         add_number(options, "--segment", nodes);
-    if (given && planned > ranks && (!nodes || nodes * ranks % planned))
+    if (planned > ranks && (!nodes || nodes * ranks % planned))
         note(notes,
              "the plan has each %d GPUs in one NVLink domain, which Slurm is not asked to ensure, "
              "so the job may be slower than forecast",
