@@ -6,6 +6,11 @@ finish() { # why
     exit "$status"
 }
 
+leave_to_slurm() {
+    say "this attempt was ended from outside, with status $status; after a pre-emption Slurm requeues it"
+    exit "$status"
+}
+
 retry() {
     local pause
     for pause in 1 3 9; do
@@ -59,11 +64,11 @@ status=$? srun_id=''
 
 [ $status -ne 0 ] || exit 0
 [ $status -ne 2 ] || finish "a restart would not mend bad input"
-[ -z "$ended" ] || finish "this attempt was ended from outside"
+[ -z "$ended" ] || leave_to_slurm
 standing=$(retry squeue --noheader --states=all --jobs="$SLURM_JOB_ID" --Format=State:30,PreemptTime:30) ||
     finish "Slurm does not answer"
 read -r state preempted <<<"$standing"
-[ "$state" = RUNNING ] || finish "this attempt was ended from outside"
+[ "$state" = RUNNING ] || leave_to_slurm
 # Within its GraceTime a job still counts as running, and would be lost if it just ended.
 case $preempted in *[0-9]*) requeue "pre-empted" ;; esac
 

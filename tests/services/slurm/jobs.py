@@ -62,7 +62,8 @@ def check_gpus() -> list[str]:
     """Two nodes of two emulated GPUs are pre-empted with no grace time. Gives the secrets."""
     out = HOSTILE + "\nsecond line"
     settings = f"""--hardware GB200 --devices 4 launch.devices_per_node=2 parallel.ep=4
-        slurm.segment=0 launch.restarts=0 launch.program={os.environ["MOXIE_PROGRAM"]}"""
+        env.NCCL_SOCKET_IFNAME=eth0 slurm.segment=0
+        launch.restarts=0 launch.program={os.environ["MOXIE_PROGRAM"]}"""
     arguments = [write_recipe("gpus.yaml", out), *TRAINING, *settings.split(), "--name", NAME]
     job = submit(*arguments)
     assert job.field("JobName") == NAME
