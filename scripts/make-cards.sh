@@ -6,9 +6,6 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 cards=${CARDS:-$root/cards}
 moxie=$root/build/moxie
-# A quarter of the recipes' tokens a step, and still more than top-k in a sequence: two cores then
-# make a card in about two minutes.
-settings=(train.seq_len=256 train.global_batch=2)
 [ $# -gt 0 ] || set -- glm-5.2-laptop glm-5.1-laptop deepseek-v3-laptop
 
 work=$(mktemp -d)
@@ -19,10 +16,9 @@ for recipe; do
     name=$(basename "$recipe" .yaml)
     reference=$work/transformers.safetensors
     oracle=$("${PYTHON:-python3}" "$root/tests/oracle/card_reference.py" "$recipe" --out "$reference")
-    summary="The recipe $name with ${settings[*]}, on a CPU. The reference logits"
-    summary+=" are those of $oracle in FP32, with ties in top-k going to the earliest key."
-    "$moxie" verify "$recipe" "${settings[@]}" --steps 12 --reference "$reference" \
-        --summary "$summary" --out "$work/$name"
+    summary="The shipped recipe $name, on a CPU. The reference logits are those of $oracle"
+    summary+=" in FP32, with ties in top-k going to the earliest key."
+    "$moxie" verify "$recipe" --reference "$reference" --summary "$summary" --out "$work/$name"
     "$moxie" verify check "$work/$name"
     # For information: this machine need not be the earlier card's.
     [ ! -e "$cards/$name" ] || "$moxie" verify compare "$cards/$name" "$work/$name" || true
