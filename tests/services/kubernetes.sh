@@ -24,8 +24,7 @@ if [ "${1:-}" != --inside ]; then
     exit
 fi
 
-export MOXIE_CRDS MOXIE_PLAIN=$PWD/build/moxie
-MOXIE_CRDS=$(realpath -m "${MOXIE_CRDS:-../shared/k8s}")
+export MOXIE_CRDS=${MOXIE_CRDS:+$(realpath -m "$MOXIE_CRDS")} MOXIE_PLAIN=$PWD/build/moxie
 checks=$PWD/tests/services/gke/cluster.py
 mount -t tmpfs none "$2"
 cd "$2"

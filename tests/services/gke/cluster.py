@@ -23,7 +23,9 @@ from manifests import (
     wait_for,
 )
 
-CRDS = sorted(Path(os.environ["MOXIE_CRDS"]).glob("*-crd.yaml"))
+CRD_FOLDER = os.environ["MOXIE_CRDS"]
+CRDS = sorted(Path(CRD_FOLDER).glob("*-crd.yaml")) if CRD_FOLDER else []
+assert CRDS or not CRD_FOLDER, f"{CRD_FOLDER} has no *-crd.yaml"
 SMALL = [*SMALL_MODEL, "data.mock=true"]
 EVERY_OPTION = """gke.bucket=gs://a-bucket gke.mount_options=[file-cache:max-size-mb:100]
     gke.namespace=team gke.queue=a4x-max gke.service_account=trainer gke.secret=tokens
@@ -262,8 +264,7 @@ def main() -> None:
         check()
         print(check.__name__, "passed", flush=True)
     if not CRDS:
-        folder = os.environ["MOXIE_CRDS"]
-        print(f"SKIPPED: JOBSETS, COMPUTE DOMAINS AND SUBMISSION. {folder} has no *-crd.yaml.")
+        print("SKIPPED: JobSets, ComputeDomains and submission, since MOXIE_CRDS is not set.")
 
 
 if __name__ == "__main__":
