@@ -74,6 +74,10 @@ target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES OpenMP::OpenMP_C Thread
 file(GLOB_RECURSE BACKEND_SOURCES src/backend/*.c)
 set_source_files_properties(${BACKEND_SOURCES} PROPERTIES COMPILE_OPTIONS "${MOXIE_BACKEND_FLAGS}")
 
+# These spend their time waiting, or in libraries, and compile a third faster so.
+file(GLOB COLD_SOURCES src/hub/*.c src/launch/*.c src/report/*.c src/card/*.c src/cli/*.c)
+set_source_files_properties(${COLD_SOURCES} PROPERTIES COMPILE_OPTIONS -O1)
+
 # Two kinds of check keep the inner loops' vectors and tensors out of registers, and find little in
 # them: those of scopes, and those of pointers that AddressSanitizer checks anyway.
 if(MOXIE_SANITIZE)

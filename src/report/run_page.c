@@ -34,8 +34,8 @@ static void draw_op_times(Html *page, const Runs *runs) {
         }
         html(page, "</ul>\n");
     }
-    for (int i = 0; i < (any ? runs->count : 1); i++) {
-        if (!all[i]->count)
+    for (int i = 0; i < runs->count; i++) {
+        if (!all[i]->count && (any || i == 0))
             page_absence(page, any ? run_label(runs, i) : "",
                          "There is no profile. A job writes one as it ends, with",
                          "train.profile=true");

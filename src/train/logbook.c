@@ -17,7 +17,7 @@ enum { RETRIES = 5, FIRST_PAUSE_US = 100000 };
 static bool tries_again(const Logbook *book, int *retries) {
     if (*retries == RETRIES || !lease_check(book->lease, &(Error){0}))
         return false;
-    usleep(FIRST_PAUSE_US << (*retries)++);
+    usleep((useconds_t)FIRST_PAUSE_US << (*retries)++);
     note_alive(book->notes);
     return true;
 }

@@ -123,7 +123,9 @@ def check_failures() -> None:
     stub.write_text("#!/bin/sh\nexit 7\n")
     stub.chmod(0o755)
     common = ["tiny", *TRAINING, "slurm.options=--nodelist=cpu2", "--name", NAME]
-    job = submit_by_hand("stub.sh", *common, "out=stub", "launch.restarts=1", f"launch.program={stub}")
+    job = submit_by_hand(
+        "stub.sh", *common, "out=stub", "launch.restarts=1", f"launch.program={stub}"
+    )
     assert job.field("JobName") == NAME
     job.expect_end("FAILED", 7, restarts=1)
 
