@@ -5,6 +5,7 @@ option(MOXIE_TESTS "Build the tests" ON)
 option(MOXIE_MPI "Use MPI if it is installed" ON)
 option(MOXIE_CUDA "Also build cuda/moxie, for NVIDIA GPUs" OFF)
 option(MOXIE_EMULATOR "Also build emulated/moxie, which runs the GPU's kernels on the host" OFF)
+option(MOXIE_FUZZ "Also build tests/fuzz/fuzzer; needs Clang" OFF)
 option(MOXIE_WERROR "Treat warnings in src/ as errors" OFF)
 set(MOXIE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 set(MOXIE_COMMIT "" CACHE STRING "The commit that cards record, for sources without their .git")
@@ -73,6 +74,12 @@ target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES OpenMP::OpenMP_C Thread
 
 file(GLOB_RECURSE BACKEND_SOURCES src/backend/*.c)
 set_source_files_properties(${BACKEND_SOURCES} PROPERTIES COMPILE_OPTIONS "${MOXIE_BACKEND_FLAGS}")
+if(MOXIE_FUZZ)
+  target_compile_options(engine PRIVATE -fsanitize=fuzzer-no-link)
+  # Their loops parse nothing, and tracing them would take most of the time.
+  set_property(SOURCE ${BACKEND_SOURCES} src/tokenizer/alphabet.c src/tokenizer/character_set.c
+               APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=fuzzer-no-link)
+endif()
 
 # These spend their time waiting, or in libraries, and compile a third faster so.
 file(GLOB COLD_SOURCES src/hub/*.c src/launch/*.c src/report/*.c src/card/*.c src/cli/*.c)

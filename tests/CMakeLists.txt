@@ -60,6 +60,15 @@ target_link_options(test_memory PRIVATE -Wl,--wrap=malloc,--wrap=calloc,--wrap=r
 target_link_options(test_logs PRIVATE
                     -Wl,--wrap=rename,--wrap=unlink,--wrap=pwrite,--wrap=fsync,--wrap=usleep)
 
+add_library(fuzz_readers STATIC fuzz/bundle.c fuzz/readers.c fuzz/seals.c)
+target_link_libraries(fuzz_readers PUBLIC support)
+target_link_libraries(test_findings PRIVATE fuzz_readers)
+if(MOXIE_FUZZ)
+  add_executable(fuzzer fuzz/main.c)
+  target_link_libraries(fuzzer PRIVATE fuzz_readers without_mpi)
+  target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+endif()
+
 if(MOXIE_CUDA OR MOXIE_EMULATOR)
   add_subdirectory(cuda EXCLUDE_FROM_ALL)
 endif()

@@ -7,7 +7,7 @@
 
 #include "base/bucket.h"
 #include "base/host.h"
-#include "base/text.h"
+#include "base/json.h"
 
 enum { LEASE_VERSION = 1 };
 

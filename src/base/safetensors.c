@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/json.h"
+
 enum { MOST_HEADER_BYTES = 100000000 }; // the format's own limit
 
 bool shape_equal(Shape a, Shape b) {
@@ -61,10 +63,12 @@ bool safetensors_open(SafetensorsReader *reader, const char *path, Error *error)
     if (length > MOST_HEADER_BYTES)
         return fail_input(error, "%s is not a safetensors file", path);
     reader->data_start = (int64_t)(sizeof length + length);
+    if (reader->data_start > reader->size)
+        return fail_input(error, "%s is cut short", path);
 
     char *header = allocate(length + 1, 1);
     if (file_read_at(reader->fd, path, sizeof length, header, (int64_t)length, error)) {
-        reader->tensors = json_object_parse(header, "header", error);
+        reader->tensors = json_object_parse(header, "header", MOST_HEADER_BYTES, error);
         if (!reader->tensors)
             error_prefix(error, "%s is not a safetensors file", path);
     }

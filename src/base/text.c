@@ -10,7 +10,6 @@
 #include <strings.h>
 
 #include "base/file.h"
-#include "base/utf8.h"
 
 // Our files start with an ASCII character, so one zero byte gives away UTF-16 that has no mark.
 static const char *utf16_encoding(const char *data, int64_t size) {
@@ -58,52 +57,6 @@ char *text_read(const char *path, int64_t size_limit, Error *error) {
     if (strncmp(text, "\xEF\xBB\xBF", 3) == 0)
         memmove(text, text + 3, (size_t)size - 2);
     return text;
-}
-
-json_t *json_object_parse(const char *text, const char *name, Error *error) {
-    json_error_t problem;
-    json_t *root = json_loads(text, JSON_REJECT_DUPLICATES, &problem);
-    if (json_is_object(root))
-        return root;
-    if (root)
-        error_set(error, ERROR_INPUT, "%s: expected a JSON object, in braces", name);
-    else
-        error_set(error, ERROR_INPUT, "%s:%d: invalid JSON: %s", name, problem.line, problem.text);
-    json_decref(root);
-    return NULL;
-}
-
-json_t *json_object_read(const char *path, int64_t size_limit, Error *error) {
-    char *text = text_read(path, size_limit, error);
-    json_t *root = text ? json_object_parse(text, path, error) : NULL;
-    free(text);
-    return root;
-}
-
-void json_put_integer(json_t *object, const char *key, int64_t value) {
-    json_object_set_new(object, key, json_integer(value));
-}
-
-json_t *json_from_strings(const StringList *strings) {
-    json_t *array = json_array();
-    for (size_t i = 0; i < strings->count; i++)
-        json_array_append_new(array, json_string(strings->items[i]));
-    return array;
-}
-
-json_t *json_from_bytes(const char *bytes, size_t size) {
-    static const char REPLACEMENT[3] = "\xEF\xBF\xBD";
-    char *text = allocate(size + 1, sizeof REPLACEMENT), *end = text;
-    for (size_t at = 0; at < size;) {
-        uint32_t character;
-        const size_t length = utf8_read(bytes + at, size - at, &character);
-        end = length ? mempcpy(end, bytes + at, length)
-                     : mempcpy(end, REPLACEMENT, sizeof REPLACEMENT);
-        at += length ? length : 1;
-    }
-    json_t *string = json_stringn(text, (size_t)(end - text));
-    free(text);
-    return string;
 }
 
 // Copies a decimal number without its padding and digit separators.

@@ -1,25 +1,12 @@
 // Text as people save and type it, and numbers as they like to read them.
 #pragma once
 
-#include <jansson.h>
 #include <stdint.h>
 
 #include "base/util.h"
 
 // A text file as UTF-8 without a byte-order mark, whether saved as UTF-8 or UTF-16; or NULL.
 char *text_read(const char *path, int64_t size_limit, Error *error);
-
-// These return a new reference to a JSON object, or NULL. `name` is for messages.
-json_t *json_object_parse(const char *text, const char *name, Error *error);
-json_t *json_object_read(const char *path, int64_t size_limit, Error *error);
-
-void json_put_integer(json_t *object, const char *key, int64_t value);
-
-// A new array. The strings must be UTF-8.
-json_t *json_from_strings(const StringList *strings);
-
-// A new string, with U+FFFD for each byte that is no part of a UTF-8 character.
-json_t *json_from_bytes(const char *bytes, size_t size);
 
 bool starts_with(const char *text, const char *start);
 bool starts_with_any_case(const char *text, const char *start);

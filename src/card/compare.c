@@ -9,7 +9,7 @@
 #include "card/inputs.h"
 #include "card/items.h"
 
-static const char *const MEASURE_NAMES[] = {"speed", "memory", "loss"};
+static const char *const ASPECT_NAMES[] = {"speed", "memory", "loss"};
 
 static bool parse_share(Tolerance *tolerance, char *part) {
     char *equals = strchr(part, '='), *number = equals ? equals + 1 : part,
@@ -22,8 +22,8 @@ static bool parse_share(Tolerance *tolerance, char *part) {
     if (!text_to_real(number, &value) || value < 0 || (!percent && value >= 1))
         return false;
     bool known = false;
-    for (Measure m = 0; m < MEASURE_COUNT; m++) {
-        if (!equals || strcasecmp(part + strspn(part, " "), MEASURE_NAMES[m]) == 0)
+    for (Aspect m = 0; m < ASPECT_COUNT; m++) {
+        if (!equals || strcasecmp(part + strspn(part, " "), ASPECT_NAMES[m]) == 0)
             tolerance->shares[m] = percent ? value / 100 : value, known = true;
     }
     return known;
@@ -65,8 +65,8 @@ static bool has_same_inputs(const Card *a, const Card *b) {
     return same;
 }
 
-// Why their figures of that measure say nothing of each other, or NULL. The caller frees it.
-static char *mismatch(const Side *was, const Side *is, Measure measure) {
+// Why their figures of that aspect say nothing of each other, or NULL. The caller frees it.
+static char *mismatch(const Side *was, const Side *is, Aspect aspect) {
     json_t *changes = recipe_changes(was->recipe, is->recipe, (ChangeRule){.counts_open = true});
     char *change = value_text(json_array_get(changes, 0)),
          *reason = json_array_size(changes) ? string_format("another recipe (%s)", change) : NULL;
@@ -77,23 +77,23 @@ static char *mismatch(const Side *was, const Side *is, Measure measure) {
     if (!has_same_inputs(was->card, is->card))
         return string_copy("other weights or data");
     // A loss should be the same anywhere. A kernel's workspace is not.
-    return measure != MEASURE_LOSS && !json_equal(json_object_get(was->entry, "hardware"),
-                                                  json_object_get(is->entry, "hardware"))
+    return aspect != ASPECT_LOSS && !json_equal(json_object_get(was->entry, "hardware"),
+                                                json_object_get(is->entry, "hardware"))
                ? string_copy("other hardware")
                : NULL;
 }
 
 static void compare_figure(Comparison *c, const char *item, const Side *was, const Side *is,
-                           const char *key, Measure measure, const Tolerance *tolerance) {
+                           const char *key, Aspect aspect, const Tolerance *tolerance) {
     const double before = number_in(json_object_get(was->entry, "figures"), key),
                  after = number_in(json_object_get(is->entry, "figures"), key);
     if (!(before > 0 && after >= 0))
         return;
     const double change = after / before - 1;
-    char *reason = mismatch(was, is, measure);
+    char *reason = mismatch(was, is, aspect);
     const bool compared = !reason || tolerance->forces,
-               regressed = compared && (measure == MEASURE_SPEED ? -change : change) >
-                                           tolerance->shares[measure];
+               regressed = compared &&
+                           (aspect == ASPECT_SPEED ? -change : change) > tolerance->shares[aspect];
     c->regressions += regressed;
     c->uncompared += !compared;
     string_list_take(&c->lines, string_format("%-12s %-17s %s from %.6g to %.6g (%+.1f%%)%s%s",
@@ -109,12 +109,12 @@ static void compare_item(Comparison *c, const char *item, const Side *was, const
                          const Tolerance *tolerance) {
     static const struct {
         const char *key;
-        Measure measure;
-    } FIGURES[] = {{"tokens_per_s_per_device", MEASURE_SPEED},
-                   {"peak_bytes", MEASURE_MEMORY},
-                   {"last_lm_loss", MEASURE_LOSS},
-                   {"last_mtp_loss", MEASURE_LOSS},
-                   {"held_out_loss", MEASURE_LOSS}};
+        Aspect aspect;
+    } FIGURES[] = {{"tokens_per_s_per_device", ASPECT_SPEED},
+                   {"peak_bytes", ASPECT_MEMORY},
+                   {"last_lm_loss", ASPECT_LOSS},
+                   {"last_mtp_loss", ASPECT_LOSS},
+                   {"held_out_loss", ASPECT_LOSS}};
     const bool was_good = has_status(was->entry, "verified"),
                is_good = has_status(is->entry, "verified");
     if (!has_status(was->entry, text_in(is->entry, "status"))) {
@@ -126,7 +126,7 @@ static void compare_item(Comparison *c, const char *item, const Side *was, const
                                                   text_in(is->entry, "status")));
     }
     for (size_t i = 0; was_good && is_good && i < COUNT_OF(FIGURES); i++)
-        compare_figure(c, item, was, is, FIGURES[i].key, FIGURES[i].measure, tolerance);
+        compare_figure(c, item, was, is, FIGURES[i].key, FIGURES[i].aspect, tolerance);
 }
 
 Comparison cards_compare(const Card *earlier, const Card *later, const Tolerance *tolerance) {

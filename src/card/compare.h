@@ -3,11 +3,11 @@
 
 #include "card/card.h"
 
-typedef enum { MEASURE_SPEED, MEASURE_MEMORY, MEASURE_LOSS, MEASURE_COUNT } Measure;
+typedef enum { ASPECT_SPEED, ASPECT_MEMORY, ASPECT_LOSS, ASPECT_COUNT } Aspect;
 
 typedef struct {
-    double shares[MEASURE_COUNT]; // by which each may be worse
-    bool forces;                  // compares figures even of another recipe or hardware
+    double shares[ASPECT_COUNT]; // by which each may be worse
+    bool forces;                 // compares figures even of another recipe or hardware
 } Tolerance;
 
 // `text` is NULL for the defaults, or "10%", or a list such as "speed=10%,loss=0".

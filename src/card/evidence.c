@@ -96,7 +96,8 @@ bool evidence_write(const char *folder, const json_t *evidence, Error *error) {
 
 static bool parse_lines(json_t *lines, char *text, const char *name, Error *error) {
     for (char *line; (line = strsep(&text, "\n"));) {
-        if (*line && json_array_append_new(lines, json_object_parse(line, name, error)) != 0)
+        if (*line && json_array_append_new(
+                         lines, json_object_parse(line, name, LARGEST_CARD_FILE, error)) != 0)
             return false;
     }
     return true;

@@ -55,12 +55,10 @@ static json_t *hardware_of(const json_t *ranks) {
 }
 
 static bool add_roster(json_t *evidence, const char *folder, Error *error) {
-    json_t *roster = card_json_read(folder, "ranks.json", error);
+    json_t *roster = roster_read(folder, error);
     const json_t *ranks = json_object_get(roster, "ranks");
     const bool ok =
         (roster || fail_within(error, "a run says where it ran once it has ended")) &&
-        (!(number_in(roster, "version") > ROSTER_VERSION) ||
-         fail_input(error, "%s/ranks.json needs a newer Moxie", folder)) &&
         ((*text_in(roster, "commit") && *text_in(roster, "date") &&
           *text_in(json_array_get(ranks, 0), "processor")) ||
          fail_input(error,

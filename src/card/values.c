@@ -70,7 +70,8 @@ char *value_text(const json_t *value) {
 }
 
 char *card_file_read(const char *folder, const char *name, Error *error) {
-    char *path = string_format("%s/%s", folder, name), *text = text_read(path, 512 << 20, error);
+    const int64_t limit = strstr(name, ".jsonl") ? LARGEST_EVIDENCE : LARGEST_CARD_FILE;
+    char *path = string_format("%s/%s", folder, name), *text = text_read(path, limit, error);
     free(path);
     if (!text)
         return NULL;
@@ -92,7 +93,7 @@ bool card_file_write(const char *folder, const char *name, const char *text, Err
 
 json_t *card_json_read(const char *folder, const char *name, Error *error) {
     char *path = string_format("%s/%s", folder, name);
-    json_t *object = json_object_read(path, 64 << 20, error);
+    json_t *object = json_object_read(path, LARGEST_CARD_FILE, error);
     free(path);
     return object;
 }

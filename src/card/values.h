@@ -1,7 +1,11 @@
 // A card and its evidence are JSON values. These read them whatever an editor has done to them.
 #pragma once
 
+#include "base/json.h"
 #include "base/text.h"
+
+// In bytes. The second is of a run's metrics, of which a line has about 300.
+enum { LARGEST_CARD_FILE = 4 << 20, LARGEST_EVIDENCE = 512 << 20 };
 
 // "" and NaN where the key is missing or of another type.
 const char *text_in(const json_t *object, const char *key);

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "base/json.h"
 #include "checkpoint/checkpoint.h"
 
 // Doubles an array whenever its count reaches a power of two.
@@ -47,7 +48,7 @@ static bool list_lone_file(Archive *archive, const char *path, Error *error) {
 }
 
 static bool list_index(Archive *archive, const char *path, Error *error) {
-    json_t *index = json_object_read(path, 256 << 20, error),
+    json_t *index = json_object_read(path, 128 << 20, error),
            *files = json_object_get(index, "weight_map"), *file;
     bool ok = index && (json_is_object(files) || fail_input(error, "%s has no weight_map", path));
     const char *name;

@@ -3,11 +3,14 @@
 #include <stdlib.h>
 
 #include "base/bucket.h"
+#include "base/json.h"
 #include "checkpoint/checksum.h"
 #include "checkpoint/transfer.h"
 
 const char CHECKPOINT_MANIFEST[] = "manifest.json";
 static const char FORMAT[] = "moxie-checkpoint";
+
+enum { LARGEST_LISTING = 1 << 30 };
 
 static void list_slice(json_t *tensors, const Slice *slice, const char *file, uint64_t checksum) {
     if (!json_object_get(tensors, slice->name))
@@ -126,7 +129,7 @@ static ManifestStatus check_manifest(json_t *manifest, const char *path, Error *
 
 ManifestStatus checkpoint_read_manifest(const char *folder, json_t **manifest, Error *error) {
     char *path = string_format("%s/%s", folder, CHECKPOINT_MANIFEST);
-    *manifest = json_object_read(path, (int64_t)4 << 30, error);
+    *manifest = json_object_read(path, LARGEST_LISTING, error);
     const ManifestStatus status =
         *manifest ? check_manifest(*manifest, path, error) : MANIFEST_DAMAGED;
     if (status != MANIFEST_GOOD) {
@@ -145,7 +148,7 @@ json_t *checkpoint_read_listing(const char *folder, json_t *listing, Error *erro
         return NULL;
     }
     char *path = string_format("%s/%s", folder, file);
-    json_t *tensors = json_object_read(path, (int64_t)4 << 30, error);
+    json_t *tensors = json_object_read(path, LARGEST_LISTING, error);
     if (tensors && strcmp(json_checksum(tensors).text, expected) != 0) {
         error_set(error, ERROR_INPUT, "%s does not match its checksum", path);
         json_decref(tensors);

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "base/json.h"
 #include "base/text.h"
 
 static inline ShortText hexadecimal(uint64_t checksum) {

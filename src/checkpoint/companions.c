@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "base/json.h"
 #include "hub/name.h"
 
 static const char GENERATION[] = "generation_config.json", TEMPLATE[] = "chat_template.jinja",

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/bucket.h"
+#include "base/json.h"
 #include "checkpoint/checkpoint.h"
 #include "comm/collectives.h"
 #include "config/stored_run.h"
@@ -56,7 +57,7 @@ static bool open_base(WeightSource *source, Error *error) {
          *record = string_format("%s/%s", base, BASE_RECORD);
     bool found;
     bool ok = path_find(record, &found, error) &&
-              (!found || (source->record = json_object_read(record, 256 << 20, error)));
+              (!found || (source->record = json_object_read(record, 128 << 20, error)));
     if (json_integer_value(json_object_get(source->record, "version")) > BASE_VERSION)
         ok = fail_input(error, "%s has a format that needs a newer Moxie", record);
     ok = ok && (!source->record || open_model(source, base, NULL, error));

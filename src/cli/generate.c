@@ -3,6 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/json.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "cli/commands.h"

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/text.h"
+#include "base/json.h"
 #include "config/differences.h"
 #include "model/flops.h"
 #include "plan/forecast.h"

@@ -4,6 +4,7 @@
 #include <strings.h>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "card/changes.h"
 #include "card/logits.h"
 #include "card/portable.h"

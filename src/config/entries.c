@@ -77,27 +77,47 @@ static char *json_scalar_text(const json_t *value) {
     }
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): Jansson bounds the nesting
-void entries_add_json(Entries *entries, json_t *object, const char *name, const char *prefix,
-                      Source source) {
+static bool add_json_value(Entries *entries, const char *key, json_t *value, const char *name,
+                           Source source, Error *error) {
+    if (entries->count >= MOST_KEYS)
+        return fail_input(error, "%s has over %d keys", name, MOST_KEYS);
+    if (json_array_size(value) > MOST_KEYS)
+        return fail_input(error, "%s: %s has over %d values", name, key, MOST_KEYS);
+    Entry *entry = entries_append(entries, string_copy(key), source, string_copy(name));
+    entry->is_list = json_is_array(value);
+    for (size_t i = 0; i < json_array_size(value); i++)
+        string_list_take(&entry->values, json_scalar_text(json_array_get(value, i)));
+    if (!entry->is_list && !json_is_null(value))
+        string_list_take(&entry->values, json_scalar_text(value));
+    return true;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): bounded by LONGEST_KEY
+static bool add_json_object(Entries *entries, json_t *object, const char *name, const char *prefix,
+                            Source source, Error *error) {
     const char *key;
-    json_t *value, *item;
+    json_t *value;
     json_object_foreach (object, key, value) {
-        if (json_is_object(value)) {
-            char *inner = string_format("%s%s.", prefix, key);
-            entries_add_json(entries, value, name, inner, source);
-            free(inner);
-            continue;
-        }
-        Entry *entry =
-            entries_append(entries, string_format("%s%s", prefix, key), source, string_copy(name));
-        entry->is_list = json_is_array(value);
-        size_t i;
-        json_array_foreach (value, i, item)
-            string_list_take(&entry->values, json_scalar_text(item));
-        if (!entry->is_list && !json_is_null(value))
-            string_list_take(&entry->values, json_scalar_text(value));
+        if (strlen(prefix) + strlen(key) > LONGEST_KEY)
+            return fail_input(error, "%s: a key is too long, or nested too deeply: %.60s%.60s...",
+                              name, prefix, key);
+        char *whole = string_format("%s%s%s", prefix, key, json_is_object(value) ? "." : "");
+        const bool ok = json_is_object(value)
+                            ? add_json_object(entries, value, name, whole, source, error)
+                            : add_json_value(entries, whole, value, name, source, error);
+        free(whole);
+        if (!ok)
+            return false;
     }
+    return true;
+}
+
+bool entries_add_json(Entries *entries, json_t *object, const char *name, const char *prefix,
+                      Source source, Error *error) {
+    Entries own = {0};
+    const bool ok = add_json_object(&own, object, name, prefix, source, error);
+    entries_absorb(entries, &own, NULL);
+    return ok;
 }
 
 static bool is_bracketed(const char *value) {

@@ -9,6 +9,10 @@
 
 enum { MOST_EXTENDS = 16 };
 
+// Of one file. A key's length counts those of the sections that it is in, and so limits their
+// depth.
+enum { MOST_KEYS = 4096, LONGEST_KEY = 256 };
+
 // A later source overrides an earlier one. What a recipe extends is the source just before its own.
 typedef enum {
     SOURCE_MODEL_TYPE,
@@ -33,8 +37,8 @@ typedef struct {
 // Each of these appends, with `prefix` ("" or "model.") before every key. `name` is for messages.
 bool entries_add_yaml(Entries *entries, const char *text, const char *name, const char *prefix,
                       Source source, Error *error);
-void entries_add_json(Entries *entries, json_t *object, const char *name, const char *prefix,
-                      Source source);
+bool entries_add_json(Entries *entries, json_t *object, const char *name, const char *prefix,
+                      Source source, Error *error);
 
 // `argument` is key=value. The value is plain text unless it is a YAML [list] or {mapping}.
 bool entries_add_argument(Entries *entries, const char *argument, Error *error);

@@ -4,7 +4,7 @@
 #include <strings.h>
 
 #include "base/file.h"
-#include "base/text.h"
+#include "base/json.h"
 #include "config/model_config.h"
 #include "config/shipped.h"
 #include "config/stored_run.h"
@@ -135,11 +135,13 @@ static bool add_config_file(Entries *entries, const char *path, Error *error) {
     json_t *config = json_object_read(path, 16 << 20, error);
     if (!config)
         return false;
+    // A quantization_config may list every tensor.
+    for (const char *const *inert = INERT_MODEL_KEYS; *inert; inert++)
+        json_object_del(config, *inert);
     const bool ok =
-        json_is_string(json_object_get(config, "model_type")) ||
-        fail_input(error, "%s has no model_type, so it is not a model's config.json", path);
-    if (ok)
-        entries_add_json(entries, config, path, "model.", SOURCE_MODEL_CONFIG);
+        (json_is_string(json_object_get(config, "model_type")) ||
+         fail_input(error, "%s has no model_type, so it is not a model's config.json", path)) &&
+        entries_add_json(entries, config, path, "model.", SOURCE_MODEL_CONFIG, error);
     json_decref(config);
     return ok;
 }

@@ -7,6 +7,7 @@
 #include <strings.h>
 
 #include "base/bucket.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "config/differences.h"
 #include "config/pins.h"

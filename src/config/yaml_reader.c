@@ -6,7 +6,7 @@
 
 #include "config/variables.h"
 
-enum { MOST_NESTING = 16, MOST_KEYS = 4096 };
+enum { MOST_NESTING = 16, MOST_ANCHORS = 256, MOST_ALIASED_BYTES = 1 << 20, LONGEST_VALUE = 4096 };
 
 typedef struct {
     yaml_parser_t parser;
@@ -14,6 +14,7 @@ typedef struct {
     Entries *entries;
     size_t first_entry; // of this file
     StringList anchor_names, anchor_values;
+    size_t aliased_bytes;
     const char *name;
     Source source;
     Error *error;
@@ -59,24 +60,32 @@ static bool is_null(const yaml_event_t *event) {
     return !*text || strcmp(text, "~") == 0 || strcasecmp(text, "null") == 0;
 }
 
+static bool read_alias(Reader *reader, StringList *values) {
+    for (size_t i = reader->anchor_names.count; i-- > 0;) {
+        if (strcmp(reader->anchor_names.items[i], (const char *)reader->event.data.alias.anchor) !=
+            0)
+            continue;
+        const char *value = reader->anchor_values.items[i];
+        if ((reader->aliased_bytes += strlen(value) + 1) > MOST_ALIASED_BYTES)
+            return refuse(reader, "the aliases expand to over 1 MiB");
+        string_list_take(values, string_copy(value));
+        return true;
+    }
+    return refuse(reader, "an alias must refer to a single value anchored above it");
+}
+
 static bool read_scalar(Reader *reader, StringList *values) {
     const yaml_event_t *event = &reader->event;
-    if (event->type == YAML_ALIAS_EVENT) {
-        for (size_t i = reader->anchor_names.count; i-- > 0;) {
-            if (strcmp(reader->anchor_names.items[i], (const char *)event->data.alias.anchor) ==
-                0) {
-                string_list_take(values, string_copy(reader->anchor_values.items[i]));
-                return true;
-            }
-        }
-        return refuse(reader, "an alias must refer to a single value anchored above it");
-    }
+    if (event->type == YAML_ALIAS_EVENT)
+        return read_alias(reader, values);
     if (event->type != YAML_SCALAR_EVENT)
         return refuse(reader, "a list may hold only single values");
     const char *text = (const char *)event->data.scalar.value;
-    if (strlen(text) != event->data.scalar.length || event->data.scalar.length > 4096)
+    if (strlen(text) != event->data.scalar.length || event->data.scalar.length > LONGEST_VALUE)
         return refuse(reader, "a value may be at most 4096 bytes, none of them zero");
     if (event->data.scalar.anchor) {
+        if (reader->anchor_names.count == MOST_ANCHORS)
+            return refuse(reader, "there are too many anchors");
         string_list_take(&reader->anchor_names,
                          string_copy((const char *)event->data.scalar.anchor));
         string_list_take(&reader->anchor_values, string_copy(text));
@@ -122,6 +131,8 @@ static bool read_mapping(Reader *reader, const char *prefix, int depth) {
             return true;
         if (reader->event.type != YAML_SCALAR_EVENT)
             return refuse(reader, "a key must be plain text");
+        if (strlen(prefix) + reader->event.data.scalar.length > LONGEST_KEY)
+            return refuse(reader, "the key is too long");
         const yaml_mark_t mark = reader->event.start_mark;
         char *key = string_format("%s%s", prefix, (const char *)reader->event.data.scalar.value);
         char *inner = string_format("%s.", key);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "data/bytes.h"
 
 Line line_take(Line *rest) {
@@ -54,6 +55,8 @@ static json_t *parse_loosely(Line line, json_error_t *problem) {
 }
 
 json_t *line_parse(Line line, Error *error) {
+    if (!json_check_size(line.text, line.size, 128 << 20, error))
+        return NULL;
     json_error_t problem;
     json_t *object = json_loadb(line.text, line.size, JSON_ALLOW_NUL | JSON_DECODE_ANY, &problem);
     object = object ? object : parse_loosely(line, &problem);

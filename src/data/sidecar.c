@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/bucket.h"
-#include "base/text.h"
+#include "base/json.h"
 
 const char *const DATASET_EXTENSIONS[FILE_KINDS] = {".bin", ".mask", ".idx", ".moxie.json"};
 

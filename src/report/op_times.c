@@ -1,6 +1,7 @@
 #include "report/op_times.h"
 
 #include <errno.h>
+#include <jansson.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>

@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "config/stored_run.h"
 #include "train/history.h"
+#include "train/roster.h"
 
 static const char *const METRIC_KEYS[METRIC_LOSS_DIFFERENCE] = {
     "lm_loss",   "val_loss", "mtp_loss",    "indexer_loss", "balance_loss",
@@ -100,7 +101,7 @@ static void read_extras(Run *run, const Notes *notes) {
     if (path_exists(trace) && !op_times_read(&run->op_times, trace, &error))
         note(notes, "%s; the report goes without it", error.message);
     json_t *roster = NULL;
-    if (path_exists(path) && !(roster = json_object_read(path, 1 << 28, &error)))
+    if (path_exists(path) && !(roster = roster_read(run->folder, &error)))
         note(notes, "%s; the report goes without it", error.message);
     if (json_array_size(json_object_get(roster, "ranks")))
         run->ranks = json_incref(json_object_get(roster, "ranks"));

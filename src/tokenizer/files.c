@@ -4,11 +4,12 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "hub/model_folder.h"
 #include "tokenizer/internal.h"
 
-enum { LARGEST_FILE = 256 << 20 };
+enum { LARGEST_COMPANION = 32 << 20, MOST_LONG_NUMBERS = 8 };
 
 #define SPECIAL_TOKENS_FILE "special_tokens_map.json"
 
@@ -21,11 +22,16 @@ static const char *keep_file(Tokenizer *tokenizer, const char *name, char *text)
 
 // Python takes a key twice, and transformers writes 10^30 in full for a length that has no limit.
 static json_t *parse_config(const char *text, const char *path, Error *error) {
+    if (!json_check_size(text, strlen(text), LARGEST_COMPANION, error)) {
+        error_prefix(error, "%s", path);
+        return NULL;
+    }
     char *mended = string_copy(text);
     json_error_t problem;
     json_t *config;
-    while (!(config = json_loads(mended, 0, &problem)) &&
-           strncmp(problem.text, "too big", 7) == 0) {
+    for (int mends = 0; !(config = json_loads(mended, 0, &problem)) &&
+                        starts_with(problem.text, "too big") && mends < MOST_LONG_NUMBERS;
+         mends++) {
         char *longer =
             string_format("%.*s.0%s", problem.position, mended, mended + problem.position);
         free(mended);
@@ -33,7 +39,7 @@ static json_t *parse_config(const char *text, const char *path, Error *error) {
     }
     if (!json_is_object(config)) {
         json_decref(config);
-        config = json_object_parse(mended, path, error); // to say what is wrong
+        config = json_object_parse(mended, path, LARGEST_COMPANION, error); // to say what is wrong
     }
     free(mended);
     return config;
@@ -47,7 +53,7 @@ static bool keep_companion(Tokenizer *tokenizer, ModelFolder *folder, const char
         return false;
     if (!path)
         return true;
-    char *text = text_read(path, LARGEST_FILE, error);
+    char *text = text_read(path, LARGEST_COMPANION, error);
     if (text)
         keep_file(tokenizer, name, text);
     const bool ok = text && (!json || (*json = parse_config(text, path, error)));
@@ -177,7 +183,7 @@ static bool load_path(Tokenizer *tokenizer, const char *name, const Notes *notes
 // A run of bytes need keep no tokenizer. Its recipe says so, with or without quotes.
 static bool load_run(Tokenizer *tokenizer, const char *run, const Notes *notes, Error *error) {
     char *base = string_format("%s/base", run), *path = string_format("%s/recipe.yaml", run);
-    char *recipe = has_tokenizer(base) ? NULL : text_read(path, LARGEST_FILE, &(Error){0});
+    char *recipe = has_tokenizer(base) ? NULL : text_read(path, LARGEST_COMPANION, &(Error){0});
     const bool is_bytes = recipe && (strstr(recipe, "\n  tokenizer: \"bytes\"\n") ||
                                      strstr(recipe, "\n  tokenizer: bytes\n"));
     const bool ok = is_bytes ? load(tokenizer, bytes_as_json(), run, NULL, notes, error)

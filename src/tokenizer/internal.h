@@ -13,6 +13,8 @@
 #define CONFIG_FILE "tokenizer_config.json"
 #define ONLY_BPE "is not supported; Moxie reads byte-level BPE"
 
+enum { LARGEST_FILE = 128 << 20 };
+
 struct Tokenizer {
     // The second are those marked `normalized`, which are sought only between the first.
     AddedTokens added[2];

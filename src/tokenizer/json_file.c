@@ -1,7 +1,7 @@
 // The tokenizer.json of the `tokenizers` library.
 #include <stdlib.h>
 
-#include "base/text.h"
+#include "base/json.h"
 #include "tokenizer/internal.h"
 #include "tokenizer/spelling.h"
 
@@ -160,7 +160,7 @@ static bool read_root(Tokenizer *tokenizer, const json_t *root, size_t file_size
 
 bool tokenizer_read_json(Tokenizer *tokenizer, const char *text, const char *path,
                          const Notes *notes, Error *error) {
-    json_t *root = json_object_parse(text, path, error);
+    json_t *root = json_object_parse(text, path, LARGEST_FILE, error);
     bool is_renumbered = false;
     const bool ok = root && (read_root(tokenizer, root, strlen(text), &is_renumbered, error) ||
                              fail_within(error, "%s", path));

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
+#include "base/json.h"
 #include "train/events.h"
 
 // A layer's imbalance is its busiest expert's tokens over the mean.

@@ -9,6 +9,9 @@
 #include "backend/cuda/cuda.h"
 #include "base/build.h"
 #include "base/file.h"
+#include "base/json.h"
+
+enum { ROSTER_VERSION = 1 };
 
 ShortText date_now(void) {
     ShortText date;
@@ -83,4 +86,16 @@ bool roster_write(Job *job, const Saver *saver, Stage stage, int64_t bytes_sent,
     free(text);
     json_decref(roster);
     return comm_agree(&job->comm, ok, error);
+}
+
+json_t *roster_read(const char *folder, Error *error) {
+    char *path = string_format("%s/ranks.json", folder);
+    json_t *roster = json_object_read(path, 256 << 20, error);
+    if (json_number_value(json_object_get(roster, "version")) > ROSTER_VERSION) {
+        error_set(error, ERROR_INPUT, "%s needs a newer Moxie", path);
+        json_decref(roster);
+        roster = NULL;
+    }
+    free(path);
+    return roster;
 }

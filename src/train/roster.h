@@ -4,10 +4,11 @@
 #include "base/text.h"
 #include "train/saver.h"
 
-enum { ROSTER_VERSION = 1 };
-
 // Collective. `bytes_sent` is of this rank's latest step, which was in `stage`.
 bool roster_write(Job *job, const Saver *saver, Stage stage, int64_t bytes_sent, Error *error);
+
+// A new reference to that of a run's folder, or NULL.
+json_t *roster_read(const char *folder, Error *error);
 
 // In UTC, as ISO 8601 has it.
 ShortText date_now(void);

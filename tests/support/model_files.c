@@ -1,5 +1,7 @@
 #include "support/model_files.h"
 
+#include "base/json.h"
+
 enum { MOST_BLOBS = 2048 };
 
 static size_t size_of(const Blob *blob) {

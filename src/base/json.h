@@ -1,0 +1,22 @@
+// What Moxie adds to Jansson.
+#pragma once
+
+#include <jansson.h>
+
+#include "base/util.h"
+
+// A value takes up to 70 times its text once parsed. So a kind of file that may have `size_limit`
+// bytes may have a sixteenth as many values, and they are counted first.
+bool json_check_size(const char *text, size_t size, int64_t size_limit, Error *error);
+
+// These return a new reference to a JSON object, or NULL. `name` is for messages.
+json_t *json_object_parse(const char *text, const char *name, int64_t size_limit, Error *error);
+json_t *json_object_read(const char *path, int64_t size_limit, Error *error);
+
+void json_put_integer(json_t *object, const char *key, int64_t value);
+
+// A new array. The strings must be UTF-8.
+json_t *json_from_strings(const StringList *strings);
+
+// A new string, with U+FFFD for each byte that is no part of a UTF-8 character.
+json_t *json_from_bytes(const char *bytes, size_t size);

@@ -1,0 +1,83 @@
+#!/usr/bin/env bash
+# seeds.sh FOLDER: writes sound inputs for each reader, from the fixtures and from runs of build/moxie.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/../.." && pwd)
+fixtures=$root/tests/fixtures least=$root/tests/fuzz/least.yaml
+mkdir -p "$1"
+seeds=$(realpath "$1")
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+
+moxie() { "$root/build/moxie" "$@" >log 2>&1 || { cat log >&2; return 1; }; }
+seed() { mkdir -p "$seeds/$1" && cat >"$seeds/$1/$2"; }
+part() { printf '\n>>> %s\n' "$1" && cat "${2:--}"; }
+bundle() { # the files below folder $1 that those paths name
+    (cd "$1" && find "${@:2}" -type f ! -name '.*' | sort | while read -r file; do part "${file#./}" "$file"; done)
+}
+
+for file in "$root"/recipes/*.yaml "$fixtures"/{run_v1,card_v1}/recipe.yaml; do
+    seed recipe "$(cksum <"$file" | tr -d ' ')" <"$file"
+done
+for name in h100 gb300; do { cat "$least" && part hardware.yaml "$root/hardware/$name.yaml"; } | seed recipe $name; done
+{ cat "$least" && part hardware.yaml "$fixtures/hardware_v1.yaml"; } | seed recipe cpu
+{
+    printf '%s\n' 'extends: tiny.yaml' 'parallel: {pp: &two 2, ep: *two, layout: "Et*2|ttL"}' 'env: {A: "b c"}' \
+        'lora: {rank: 2, targets: [attention, mlp]}' 'precision: mxfp8' 'data: {path: [a, b], weights: [1, 2]}'
+    part tiny.yaml "$root/recipes/tiny.yaml"
+} | seed recipe extends
+
+for file in "$fixtures"/*/config.json; do seed config "$(basename "$(dirname "$file")")" <"$file"; done
+
+printf %s 'Et*4|(t*4|)*14tmL' | seed layout published
+printf %s 'E(t,t*2)*10|t*30||tm|L' | seed layout nested
+
+moxie train "$least" train.stop_after=1 out=one/run
+moxie export one/run plain
+moxie export one/run fp8 --precision fp8 --shard-size 1KB
+for model in plain fp8; do bundle $model . ! -name 'token*' ! -name 'gen*' | seed safetensors $model; done
+part batch.safetensors "$fixtures/glm/batch.safetensors" | seed safetensors batch
+
+mpirun --allow-run-as-root --oversubscribe -n 2 "$root/build/moxie" train "$least" parallel.ep=2 \
+    train.stop_after=1 out=two/run >log 2>&1
+for run in one two; do
+    rm $run/run/base/token* $run/run/ranks.json
+    sed -i 's/^ *//' $run/run/checkpoints/*/*.json
+    bundle $run run | seed checkpoint $run
+done
+
+bundle "$fixtures/data_v1" tokenizer{,_config}.json | seed tokenizer small
+seed tokenizer split <"$fixtures/tokenizers/tokenizer.json"
+bundle "$fixtures/tokenizers/kimi" . | seed tokenizer ranks
+
+for name in text chats; do
+    part data/a.jsonl "$fixtures/data_v1/$name.jsonl" | seed dataset $name-lines
+    gzip <"$fixtures/data_v1/$name.jsonl" | part data/a.jsonl.gz | seed dataset $name-gzip
+    for file in "$fixtures/data_v1/$name".{bin,idx,m*}; do part "data/${file##*/}" "$file"; done | seed dataset $name-prepared
+done
+zstd -q <"$fixtures/data_v1/text.jsonl" | part data/a.jsonl.zst | seed dataset zstd
+for file in "$fixtures"/data_v1/text.{bin,idx}; do part "data/${file##*/}" "$file"; done | seed dataset megatron
+head -c 900 "$root/README.md" | seed dataset plain
+head -c 900 "$root/LICENSE" | iconv -t UTF-16 | seed dataset utf-16
+
+echo '{"prompt": "a", "completion": "b"}' | seed chat completion
+seed chat tools <<'END'
+{"tools": [{"type": "function", "function": {"name": "f", "strict": true, "parameters": {"x": 1.5}}}], "enable_thinking": true,
+ "messages": [{"role": "system", "content": [{"type": "text", "text": "S"}]}, {"role": "user", "content": "U"},
+  {"role": "assistant", "content": null, "reasoning_content": "R", "tool_calls": [{"function": {"name": "f", "arguments": "{\"x\": [1]}"}},
+   {"name": "g", "arguments": {"y": "z"}}]}, {"role": "tool", "content": "1"}, {"role": "assistant", "content": "<think>T</think>A", "weight": 1}]}
+END
+
+for folder in "$fixtures"/card_v1/evidence/*/; do
+    item=$(basename "$folder")
+    {
+        printf '%s\n' 'format: moxie-card' 'version: 1' 'title: A' 'summary: "b"' 'claims: {convergence: false, failed: []}'
+        bundle "$fixtures/card_v1" recipe.yaml evidence/setup.json "evidence/$item"
+    } | seed card "$item"
+done
+
+moxie train "$least" precision=mxfp8 model.hidden_size=32 mxfp8.report_every=2 train.profile=true out=plain-run
+sed -i '12,$ { /"step /!d }' plain-run/trace.json
+bundle plain-run metrics.jsonl recipe.yaml ranks.json trace.json | seed metrics disk
+moxie train "$least" storage=bucket log.flush_seconds=0 out=bucket-run
+bundle bucket-run metrics recipe.yaml | seed metrics segments
