@@ -36,6 +36,8 @@ add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wn
 if(MOXIE_SANITIZE)
   add_compile_options(-fsanitize=${MOXIE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${MOXIE_SANITIZE})
+  # Unlike GCC's, Clang's check refuses NULL + 0, which is the end of an empty list.
+  add_compile_options($<$<COMPILE_LANG_AND_ID:C,Clang>:-fno-sanitize=pointer-overflow>)
 endif()
 set(SOURCE_WARNINGS -Wconversion -Wstrict-prototypes -Wmissing-prototypes -Wvla
                     $<$<BOOL:${MOXIE_WERROR}>:-Werror>)

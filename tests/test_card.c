@@ -71,6 +71,13 @@ static void a_stored_card_runs_again(void **state) {
     assert_contains(run_moxie(0, "verify check card"), "valid; 10 verified");
 }
 
+static void a_rerun_shows_forged_evidence(void **state) {
+    copy_card();
+    edit("card/evidence/pretrain/record.json", "observed", "loss_before\": ", "loss_before\": 1");
+    run_moxie(0, "verify refresh card");
+    assert_contains(run_moxie(1, "verify rerun card pretrain"), "but the card had 15.5");
+}
+
 static void an_edited_figure_is_invalid(void **state) {
     static const char *const FIGURES[][2] = {
         {"performance_bf16", "step_time_s"},    {"performance_bf16", "tokens_per_s"},
@@ -216,6 +223,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(stored_cards_are_valid),
         TEST(a_stored_card_runs_again),
+        TEST(a_rerun_shows_forged_evidence),
         TEST(an_edited_figure_is_invalid),
         TEST(edited_evidence_is_invalid),
         TEST(a_proxy_cannot_claim_convergence),

@@ -41,14 +41,6 @@ static void write_utf16(const char *path, const char *ascii) {
     write_bytes(path, units, (size + 1) * sizeof *units);
 }
 
-static size_t count_files(const char *folder) {
-    StringList names;
-    assert_ok(folder_list(folder, &names, &error));
-    const size_t count = names.count;
-    string_list_free(&names);
-    return count;
-}
-
 // Several chunks long. Line `bad_line` of it is `bad`.
 static const char *many_lines(int count, int bad_line, const char *bad) {
     Bytes text = {0};

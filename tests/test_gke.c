@@ -3,23 +3,14 @@
 
 #include "launch/gke_names.h"
 #include "launch/gke_objects.h"
+#include "support/launches.h"
 #include "support/process.h"
 
 #define SMALL SMALL_MODEL "data.mock=true launch.target=gke launch.image=moxie:1 launch.name=job "
-#define ON(hardware, devices) "cluster.hardware=" #hardware " cluster.devices=" #devices " "
 #define POD "spec replicatedJobs 0 template spec template "
 #define CONTAINER POD "spec containers 0 "
 
-typedef struct {
-    const char *text, *notes; // the first is NULL if it was refused, and the second says why
-    const char *objects;      // as JSON, by kind
-} Written;
-
-static void gather(void *context, const char *message) {
-    Written *written = context;
-    written->notes = text_of("%s%s\n", written->notes, message);
-}
-
+// As JSON, by kind.
 static const char *objects_of(const Launch *launch) {
     GkeJob job;
     assert_ok(gke_job_open(&job, launch, NULL, &error));
@@ -35,19 +26,7 @@ static const char *objects_of(const Launch *launch) {
 }
 
 static Written try_job(const char *settings) {
-    Written written = {.notes = ""};
-    const Notes notes = {gather, &written};
-    const Draft draft = {"tiny", split_words(text_of(SMALL "%s", settings))};
-    Launch launch;
-    Error error;
-    if (launch_open(&launch, &draft, &notes, &error))
-        written.text = keep(GKE_LAUNCHER.write(&launch, &notes, &error));
-    if (written.text)
-        written.objects = objects_of(&launch);
-    else
-        written.notes = text_of("%s: %s", error.kind == ERROR_INPUT ? "bad" : "?", error.message);
-    launch_free(&launch);
-    return written;
+    return try_writing(&GKE_LAUNCHER, text_of(SMALL "%s", settings), objects_of);
 }
 
 static Written write_job(const char *settings) {
@@ -58,7 +37,7 @@ static Written write_job(const char *settings) {
 
 // A string as it is, another value as JSON, or "none". The path is of keys and indices.
 static const char *at(Written written, const char *path) {
-    json_t *all = json_loads(written.objects, 0, NULL);
+    json_t *all = json_loads(written.view, 0, NULL);
     const json_t *value = all;
     const StringList steps = split_words(path);
     for (size_t i = 0; i < steps.count; i++)
@@ -72,7 +51,6 @@ static const char *at(Written written, const char *path) {
 }
 
 #define assert_set(written, path, value) assert_string_equal(at(written, "JobSet " path), value)
-#define assert_lacks(text, part) CHECK(!strstr(text, part), "found '%s' in: %s", part, text)
 
 static void the_published_job_needs_no_site_settings(void **state) {
     const char *output = run_moxie(0, "launch deepseek-v3-gb300 --target gke --hardware GB300 "
@@ -164,6 +142,13 @@ static void the_run_goes_where_the_pods_can_keep_it(void **state) {
     assert_contains(disk.text, "out: \"/d/run\"\n    storage: auto\n");
     assert_contains(disk.text, "claimName: nfs");
 
+    const char *by_name = ON(GB200, 4) "model.weights=some/model ";
+    assert_contains(write_job(by_name).notes, "is evicted if that fills");
+    const Written roomy = write_job(text_of("%s gke.requests=[ephemeral-storage=1Ti]", by_name));
+    assert_string_equal(at(roomy, "JobSet " CONTAINER "resources requests ephemeral-storage"),
+                        "1Ti");
+    assert_lacks(roomy.notes, "evicted");
+
     const Written none = write_job(ON(GB200, 8) "checkpoint.every=7");
     assert_contains(none.notes, "so they are turned off");
     assert_contains(none.text, "checkpoint:\n      every: 0\n");
@@ -181,6 +166,9 @@ static void what_a_cluster_would_refuse_is_refused_here(void **state) {
         {"gke.machine=a5", "the machines are a4x-max"},
         {"gke.namespace=--server", "gke.namespace"},
         {"gke.secret=<script>", "gke.secret"},
+        {"gke.requests=[memory=1GB]", "as in memory=600Gi"},
+        {"gke.requests=[nvidia.com/gpu=1]", "must be cpu, memory or ephemeral-storage"},
+        {"model.weights=gs://ours/m model.config=null", "give model.config too"},
         {"gke.node_labels=[a]", "must be KEY=VALUE"},
         {"gke.node_labels=[a=1,a=2]", "has a twice"},
         {"gke.slice_nodes=3", "must divide the job's 2 nodes"},

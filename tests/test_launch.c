@@ -57,6 +57,13 @@ static void what_does_not_fit_is_not_written(void **state) {
     assert_false(path_exists("job.yaml"));
 }
 
+static void a_job_that_cannot_train_is_not_started(void **state) {
+    assert_contains(run_moxie(0, "launch tiny --target slurm --dry-run"), "this job would fail");
+    assert_contains(run_moxie(2, "launch tiny"), "nothing to train on");
+    assert_contains(run_moxie(2, "train tiny data.mock=true out=gs://b/run"), "is an address");
+    assert_false(path_exists("gs:") || path_exists("runs"));
+}
+
 static void a_job_that_saves_nothing_is_told_so(void **state) {
     write_corpus("text");
     const char *job = "launch tiny " SMALL_MODEL "data.path=text --target gke --hardware H100 "
@@ -137,6 +144,7 @@ int main(void) {
         TEST(devices_fill_whole_nodes),
         TEST(impossible_jobs_are_refused),
         TEST(what_does_not_fit_is_not_written),
+        TEST(a_job_that_cannot_train_is_not_started),
         TEST(a_job_that_saves_nothing_is_told_so),
         TEST(the_default_name_suits_any_scheduler),
         TEST(variables_are_inherited_and_keep_their_letter_case),

@@ -107,14 +107,6 @@ static Series history_losses(const char *out) {
     return losses;
 }
 
-static size_t count_files(const char *folder) {
-    StringList names;
-    assert_ok(folder_list(folder, &names, &error));
-    const size_t count = names.count;
-    string_list_free(&names);
-    return count;
-}
-
 // What a job has told the test. A step's loss is the number of the job that made it.
 typedef struct {
     int64_t synced;

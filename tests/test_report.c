@@ -118,6 +118,15 @@ static void a_long_run_keeps_its_spike_and_its_nan_in_a_small_page(void **state)
     assert_contains(page, "first at step 70,001");
 }
 
+static void the_summary_hides_no_slow_step_and_no_nan(void **state) {
+    write_run("run",
+              "{\"step\": 1, \"lm_loss\": 3, \"step_time_s\": 1, \"tokens_per_s\": 600}\n"
+              "{\"step\": 2, \"lm_loss\": null, \"step_time_s\": 3, \"tokens_per_s\": 200}\n");
+    const char *page = page_of("run");
+    assert_contains(page, "<dt>Tokens/s</dt><dd>300<");
+    assert_lacks(page, "<dt>LM loss</dt><dd>3");
+}
+
 static void runs_are_compared_at_the_steps_that_both_have(void **state) {
     write_run("a/x", "{\"step\": 1, \"lm_loss\": 3}\n{\"step\": 2, \"lm_loss\": 2}\n"
                      "{\"step\": 4, \"lm_loss\": 1}\n");
@@ -258,6 +267,7 @@ int main(void) {
         TEST(a_resumed_run_has_every_section_with_its_own_figures),
         TEST(runs_of_earlier_releases_say_what_would_record_the_rest),
         TEST(a_long_run_keeps_its_spike_and_its_nan_in_a_small_page),
+        TEST(the_summary_hides_no_slow_step_and_no_nan),
         TEST(runs_are_compared_at_the_steps_that_both_have),
         TEST(a_trace_is_summed_by_op_and_a_broken_one_is_left_out),
         TEST(a_plan_shows_its_stages_and_what_would_fit),

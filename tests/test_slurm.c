@@ -5,37 +5,15 @@
 
 #include "base/process.h"
 #include "base/text.h"
-#include "launch/launch.h"
+#include "support/launches.h"
 #include "support/process.h"
 
 #define SMALL SMALL_MODEL "data.mock=true launch.target=slurm out=run "
-#define ON(hardware, devices) "cluster.hardware=" #hardware " cluster.devices=" #devices " "
 #define HOSTILE "a\t'b'\t\"c\"\t$(touch\tpwned)\t`touch\tpwned`\t%j\t#<script>"
 #define AS_TYPED "a 'b' \"c\" $(touch pwned) `touch pwned` %j #<script>"
 
-#define assert_lacks(text, part) CHECK(!strstr(text, part), "found '%s' in: %s", part, text)
-
-typedef struct {
-    const char *text, *notes; // the first is NULL if it was refused, and the second says why
-} Written;
-
-static void gather(void *context, const char *message) {
-    Written *written = context;
-    written->notes = text_of("%s%s\n", written->notes, message);
-}
-
 static Written try_job(const char *settings) {
-    Written written = {.notes = ""};
-    const Notes notes = {gather, &written};
-    const Draft draft = {"tiny", split_words(text_of(SMALL "%s", settings))};
-    Launch launch;
-    Error error;
-    if (launch_open(&launch, &draft, &notes, &error))
-        written.text = keep(SLURM_LAUNCHER.write(&launch, &notes, &error));
-    if (!written.text)
-        written.notes = text_of("%s: %s", error.kind == ERROR_INPUT ? "bad" : "?", error.message);
-    launch_free(&launch);
-    return written;
+    return try_writing(&SLURM_LAUNCHER, text_of(SMALL "%s", settings), NULL);
 }
 
 static const char *script_for(const char *settings) {
@@ -113,6 +91,9 @@ static void the_request_follows_the_settings(void **state) {
         assert_contains(script, cases[i].has);
         assert_lacks(script, cases[i].lacks);
     }
+    assert_contains(try_job("data.mock=false data.path=/absent").notes, "has no /absent");
+    assert_contains(run_moxie(0, "launch tiny --target slurm --name mine --dry-run"),
+                    "/runs/mine\n");
     assert_contains(try_job("slurm.mounts=/a").notes, "slurm.mounts has no effect");
     assert_contains(try_job(ON(GB200, 8) "parallel.ep=8 slurm.segment=0").notes, "NVLink domain");
 }
@@ -130,6 +111,12 @@ static void what_cannot_be_written_safely_is_refused(void **state) {
         {"launch.name=a\n#SBATCH\t--hold", "launch.name"},
         {"slurm.account=a\rb", "slurm.account"},
         {"slurm.options=--comment=a\nb", "slurm.options"},
+        {"slurm.options=--export=ALL,WANDB_KEY=1", "looks like a secret"},
+        {"slurm.options=--comment=hf_abcdefghijklmnopqrstuvwxyzabcdefgh", "looks like a secret"},
+        {"env.HEADER=Bearer\thf_abcdefghijklmnopqrstuvwxyzabcdefgh", "looks like a secret"},
+        {"env.HF_ENDPOINT=https://token@mirror.test", "looks like a secret"},
+        {"slurm.options=--no-requeue", "launch.restarts=0"},
+        {"out=gs://bucket/run", "out: gs://bucket/run is an address"},
         {"slurm.options=-N2", "--NAME=VALUE"},
         {"slurm.options=--hold\t--nodes=2", "--NAME=VALUE"},
         {"slurm.options=--nodes=2", "use --devices"},

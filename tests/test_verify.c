@@ -172,7 +172,39 @@ static void runs_made_elsewhere_are_recorded(void **state) {
                     text_of("from %.4f to %.4f", losses.values[1], losses.values[3]));
     assert_card("2 verified, 0 failed");
     assert_contains(read_file("card/card.md", NULL), "only the first 4 steps");
+    assert_contains(read_file("card/card.md", NULL), "data.path is text.txt, and not the card's");
     assert_nothing_of_this_machine();
+
+    run_moxie(0, "train card/recipe.yaml train.stop_after=21 out=a");
+    assert_contains(run_moxie(2, "verify record card performance_bf16 a b"), "it was resumed");
+    run_moxie(0, "train card/recipe.yaml train.stop_after=20 indexer.warmup_steps=30 out=d");
+    assert_contains(run_moxie(2, "verify record card performance_bf16 d"), "warmup_steps is 30");
+    assert_item(run_moxie(0, "verify rerun card"), "pretrain", "kept");
+}
+
+static void a_cards_recipe_launches_as_the_recipe_itself_does(void **state) {
+    run_moxie(0, "verify deepseek-v3-gb300 --only none --out card");
+    const char *script = run_moxie(0, "launch card/recipe.yaml --target slurm --dry-run");
+    assert_contains(script, "device: cuda\n");
+    assert_contains(script, "chunk: 2048\n");
+}
+
+static void a_fine_tuning_recipe_is_verified_on_its_own_conversations(void **state) {
+    const char *chats = "";
+    for (int i = 0; i < 60; i++)
+        chats = text_of("%s{\"prompt\": \"%d\", \"completion\": \"yes\"}\n", chats, i);
+    write_text("mine.jsonl", chats);
+    const char *verify =
+        "verify " MODEL "train.seq_len=80 data.path=mine.jsonl optimizer.warmup=2000 "
+        "train.steps=1e5 --steps 4 --out card";
+    assert_contains(run_moxie(2, "%s --chats mine.jsonl", verify), "has conversations already");
+    assert_item(run_moxie(0, "%s --only sft", verify), "sft", "verified");
+    const char *card = read_file("card/card.yaml", NULL);
+    assert_contains(card, "data.path=given-chats/mine.jsonl");
+    assert_contains(card, "optimizer.warmup is 0.1, not 2000");
+    flip_byte("mine.jsonl", 12);
+    assert_contains(run_moxie(2, "verify rerun card sft data.path=mine.jsonl"),
+                    "not what the card");
 }
 
 static void bad_input_writes_nothing(void **state) {
@@ -197,6 +229,8 @@ int main(void) {
         TEST(given_weights_match_transformers_and_nothing_else),
         TEST(tuning_stays_apart_from_the_cards_figures),
         TEST(runs_made_elsewhere_are_recorded),
+        TEST(a_cards_recipe_launches_as_the_recipe_itself_does),
+        TEST(a_fine_tuning_recipe_is_verified_on_its_own_conversations),
         TEST(bad_input_writes_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

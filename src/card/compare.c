@@ -1,5 +1,6 @@
 #include "card/compare.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -10,6 +11,7 @@
 #include "card/items.h"
 
 static const char *const ASPECT_NAMES[] = {"speed", "memory", "loss"};
+static const Tolerance USUAL = {{0.05, 0.01, 0.01}};
 
 static bool parse_share(Tolerance *tolerance, char *part) {
     char *equals = strchr(part, '='), *number = equals ? equals + 1 : part,
@@ -30,7 +32,7 @@ static bool parse_share(Tolerance *tolerance, char *part) {
 }
 
 bool tolerance_parse(Tolerance *tolerance, const char *text, Error *error) {
-    *tolerance = (Tolerance){{0.05, 0.01, 0.01}};
+    *tolerance = USUAL;
     char *copy = text ? string_copy(text) : NULL, *rest = copy;
     bool ok = true;
     while (ok && rest)
@@ -136,4 +138,17 @@ Comparison cards_compare(const Card *earlier, const Card *later, const Tolerance
         compare_item(&comparison, item->name, &was, &is, tolerance);
     }
     return comparison;
+}
+
+// Speeds differ from run to run, but a loss only by another machine's rounding.
+char *entry_contradiction(const json_t *earlier, const json_t *entry) {
+    static const char *const LOSSES[] = {"held_out_loss_before", "held_out_loss", "first_lm_loss",
+                                         "last_lm_loss"};
+    for (size_t i = 0; i < COUNT_OF(LOSSES); i++) {
+        const double was = number_in(json_object_get(earlier, "figures"), LOSSES[i]),
+                     is = number_in(json_object_get(entry, "figures"), LOSSES[i]);
+        if (fabs(is - was) > USUAL.shares[ASPECT_LOSS] * fabs(was))
+            return string_format("%s is %.6g, but the card had %.6g", LOSSES[i], is, was);
+    }
+    return NULL;
 }

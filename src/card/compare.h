@@ -18,5 +18,8 @@ typedef struct {
     int regressions, uncompared;
 } Comparison;
 
+// How an item's entry contradicts an earlier one of the same card, or NULL. The caller frees it.
+char *entry_contradiction(const json_t *earlier, const json_t *entry);
+
 // Both must be valid. Free the lines.
 Comparison cards_compare(const Card *earlier, const Card *later, const Tolerance *tolerance);

@@ -7,6 +7,10 @@
 #include "base/sha.h"
 #include "card/portable.h"
 #include "checkpoint/archive.h"
+#include "checkpoint/checksum.h"
+#include "config/stored_run.h"
+#include "data/inputs.h"
+#include "data/sidecar.h"
 
 enum { MOST_DEPTH = 8, FINGERPRINT_DIGITS = 16 };
 
@@ -19,20 +23,31 @@ const char *role_option(Role role) {
                             "--reference"}[role];
 }
 
+// A larger file is sampled.
+static bool fingerprint_of(const char *path, ShortText *fingerprint) {
+    Error unused; // the command that reads it reports what is wrong
+    int64_t size;
+    char *bytes = file_read(path, 64 << 20, &size, &unused);
+    if (!bytes)
+        return file_fingerprint(path, fingerprint, &unused);
+    *fingerprint = hexadecimal(XXH3_64bits(bytes, (size_t)size));
+    free(bytes);
+    return true;
+}
+
 // Returns how many files it has read.
 // NOLINTNEXTLINE(misc-no-recursion): bounded by MOST_DEPTH
 static int add_files(Sha *hash, const char *path, int depth) {
     ShortText fingerprint;
     StringList names = {0};
-    Error unused; // the command that reads it reports what is wrong
     if (!path_is_folder(path)) {
-        if (!file_fingerprint(path, &fingerprint, &unused))
+        if (!fingerprint_of(path, &fingerprint))
             return 0;
         sha_add(hash, fingerprint.text, strlen(fingerprint.text));
         return 1;
     }
     int count = 0;
-    const bool listed = depth < MOST_DEPTH && folder_list(path, &names, &unused);
+    const bool listed = depth < MOST_DEPTH && folder_list(path, &names, &(Error){0});
     for (size_t i = 0; listed && i < names.count; i++) {
         char *inner = string_format("%s/%s", path, names.items[i]);
         count += add_files(hash, inner, depth + 1);
@@ -118,6 +133,20 @@ static bool add_file(CardInputs *inputs, Role role, const char *path, Error *err
     return ok;
 }
 
+static bool has_conversations(const DataSettings *data) {
+    const Recipe recipe = {.out = (char[]){NO_RUN}, .data = *data};
+    Intake intake = {.recipe = &recipe};
+    Inputs files = {0};
+    const bool found = data->path.count &&
+                       inputs_add(&files, &intake, *data->path.items, NULL, &(Error){0}) &&
+                       files.count &&
+                       (files.items->kind == INPUT_CONVERSATIONS ||
+                        (files.items->kind == INPUT_PREPARED &&
+                         dataset_file_exists(files.items->path, FILE_MASK)));
+    inputs_free(&files);
+    return found;
+}
+
 bool card_inputs_find(CardInputs *inputs, const Recipe *recipe, const char *chats,
                       const char *reference, Error *error) {
     const DataSettings *data = &recipe->data;
@@ -126,9 +155,13 @@ bool card_inputs_find(CardInputs *inputs, const Recipe *recipe, const char *chat
         return false;
     if (data->cache)
         put_text(inputs->links, "cache", data->cache);
+    const Role of_data = has_conversations(data) ? IN_CHATS : IN_TEXT;
+    if (of_data == IN_CHATS && chats)
+        return fail_input(
+            error, "data.path has conversations already; give it text, or leave out --chats");
     return add_input(inputs, IN_WEIGHTS, &recipe->model_weights, 1, error) &&
            add_input(inputs, IN_TOKENIZER, &data->tokenizer, 1, error) &&
-           add_input(inputs, IN_TEXT, data->path.items, data->path.count, error) &&
+           add_input(inputs, of_data, data->path.items, data->path.count, error) &&
            add_file(inputs, IN_CHATS, chats, error) &&
            add_file(inputs, IN_REFERENCE, reference, error);
 }

@@ -73,8 +73,11 @@ static bool is_path(const Setting *s) {
     return s->kind == SETTING_PATH || s->kind == SETTING_PATHS;
 }
 
-// Those of MXFP8 are there for the item that has it.
+// Those of MXFP8 are there for the item that has it. What follows the device stays open, for a
+// launch to settle.
 static bool is_the_cards(const void *recipe, const Setting *s) {
+    if (strcmp(s->key, "device") == 0 || strcmp(s->key, "loss.chunk") == 0)
+        return recipe_gives(recipe, s->key);
     return !(s->flags & INPUT_ONLY) && !is_path(s) &&
            (!recipe_unmet_need(recipe, s) || s->flags & WITH_MXFP8 ||
             (s->flags & WITH_TEXT && recipe_gives(recipe, s->key)));

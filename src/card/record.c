@@ -6,6 +6,7 @@
 #include "card/changes.h"
 #include "card/runs.h"
 #include "card/verdicts.h"
+#include "train/roster.h"
 
 static bool refuse_changes(json_t *changes, const char *subject, const char *advice, Error *error) {
     char *list = value_text(changes);
@@ -28,12 +29,21 @@ static bool check_repeat(const json_t *first, const json_t *evidence, Error *err
                        "it ran on other hardware, or at another commit, than the first run"));
 }
 
+// A run's recipe and ranks.json are those of its latest job.
+static bool check_one_job(const char *folder, Error *error) {
+    json_t *roster = roster_read(folder, error);
+    const double first = number_in(roster, "first_step");
+    json_decref(roster);
+    return first == 1 || fail_input(error, "it was resumed, so its first steps may have had other "
+                                           "settings or hardware; time a run that goes unbroken");
+}
+
 static bool add_timed_run(json_t *evidence, const char *folder, Error *error) {
     json_t *first = json_copy(evidence), *metrics = json_object_get(evidence, "metrics"), *lines;
     const size_t count = json_object_size(metrics);
     char *name = string_format("run-%zu", count + 1);
     bool ok = evidence_add_run(evidence, name, folder, TIMED_STEPS, NULL, error) &&
-              (!count || check_repeat(first, evidence, error));
+              check_one_job(folder, error) && (!count || check_repeat(first, evidence, error));
     const json_t *own = json_object_get(metrics, name);
     if (ok && json_array_size(own) < TIMED_STEPS)
         ok = fail_input(error, "it has %zu steps, and %d are needed", json_array_size(own),
@@ -49,13 +59,8 @@ static bool add_timed_run(json_t *evidence, const char *folder, Error *error) {
 }
 
 static bool check_canonical(const Card *card, const json_t *evidence, Error *error) {
-    const char *name = text_in(evidence, "item"), *precision = strchr(name, '_') + 1;
-    char *wanted = string_format("precision: %s", precision);
-    json_t *changes = recipe_changes(wanted, text_in(evidence, "recipe"), (ChangeRule){"env."}),
-           *tuned = tuned_settings(card, evidence, "");
-    json_array_extend(changes, tuned);
-    json_decref(tuned);
-    free(wanted);
+    const bool is_bf16 = strstr(text_in(evidence, "item"), "bf16");
+    json_t *changes = canonical_changes(card, evidence, is_bf16 ? PRECISION_BF16 : PRECISION_MXFP8);
     return refuse_changes(changes, "these runs are not of the card's recipe",
                           "record them with --as-tuning", error);
 }

@@ -1,5 +1,6 @@
 #include "card/training.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -58,6 +59,9 @@ Draft settings_to_learn(const Bench *bench, const char *weights, Role role, int6
     settings_want(&settings, bench, "train.force_balance=false lora.rank=0");
     if (bench->card->recipe.data.validation == 0)
         draft_set(&settings, "data.validation=0.05");
+    const OptimizerSettings *optimizer = &bench->card->recipe.optimizer;
+    if (steps < bench->card->recipe.train.steps && optimizer->warmup >= fmax(1, (double)steps / 4))
+        draft_set(&settings, "optimizer.warmup=0.1"); // in steps, it would outlast so short a run
     draft_set_integer(&settings, "eval.sequences", HELD_OUT_SEQUENCES);
     draft_set_integer(&settings, "train.steps", steps);
     return settings;

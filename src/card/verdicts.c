@@ -3,8 +3,10 @@
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "card/changes.h"
+#include "card/portable.h"
 
 void criterion(Verdict *v, bool holds, const char *format, ...) {
     char wording[200];
@@ -29,7 +31,36 @@ void note_stand_in_weights(Verdict *v) {
                     (long long)card_setup(v->card, "steps"));
 }
 
+// Its files were on another machine, so only their names can be compared.
+static void note_other_input(Verdict *v, const char *role, const char *key, char *const *paths,
+                             size_t count) {
+    const json_t *names =
+        json_object_get(json_object_get(json_object_get(v->card->setup, "inputs"), role), "names");
+    bool same = json_array_size(names) == count;
+    for (size_t i = 0; same && i < count; i++) {
+        const char *name = json_string_value(json_array_get(names, i));
+        // A folder that was given has only the name of its link.
+        same = name && ((starts_with(name, "given-") && !strchr(name, '/')) ||
+                        strcmp(last_component(name), last_component(paths[i])) == 0);
+    }
+    if (!same)
+        append_text(v->differences, "its %s is %s, and not the card's", key,
+                    count ? last_component(*paths) : "unset");
+}
+
+static void note_other_inputs(Verdict *v) {
+    const Recipe *r = v->recipe;
+    note_other_input(v, "weights", "model.weights", &r->model_weights, r->model_weights != NULL);
+    if (!r->data.mock)
+        note_other_input(v, "text", "data.path", r->data.path.items, r->data.path.count);
+    if (was_given(v, "tokenizer"))
+        note_other_input(v, "tokenizer", "data.tokenizer", &r->data.tokenizer,
+                         r->data.tokenizer != NULL);
+}
+
 void note_changes(Verdict *v, const char *ignored) {
+    if (was_recorded(v))
+        note_other_inputs(v);
     json_t *changes =
         recipe_changes(v->card->recipe_text, text_in(v->evidence, "recipe"), (ChangeRule){ignored});
     if (json_object_get(v->evidence, "recipe"))

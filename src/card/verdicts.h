@@ -22,6 +22,9 @@ void judge_tuning(Verdict *v);
 // `ignored` is as in a ChangeRule.
 json_t *tuned_settings(const Card *card, const json_t *evidence, const char *ignored);
 
+// The same for a performance item, which also has that precision, and the sparse stage throughout.
+json_t *canonical_changes(const Card *card, const json_t *evidence, Precision precision);
+
 // These make a run more like real training, or say what kind of run it is.
 #define FOR_LEARNING "data. train.force_balance lora."
 

@@ -22,6 +22,17 @@ json_t *tuned_settings(const Card *card, const json_t *evidence, const char *ign
     return changes;
 }
 
+json_t *canonical_changes(const Card *card, const json_t *evidence, Precision precision) {
+    char *wanted = string_format("{precision: %s, indexer: {dense_steps: 0, warmup_steps: 0}}",
+                                 precision == PRECISION_BF16 ? "bf16" : "mxfp8");
+    json_t *changes = recipe_changes(wanted, text_in(evidence, "recipe"), (ChangeRule){"env."}),
+           *tuned = tuned_settings(card, evidence, "");
+    json_array_extend(changes, tuned);
+    json_decref(tuned);
+    free(wanted);
+    return changes;
+}
+
 static const char *convention(const Recipe *recipe) {
     return recipe_stage(recipe, TIMED_STEPS) == STAGE_SPARSE
                ? "Megatron-Bridge's for DSA: attention absorbed, over the selected keys, and the "
@@ -85,7 +96,7 @@ static void judge_speed(Verdict *v) {
 }
 
 static void judge_canonical(Verdict *v, Precision precision) {
-    json_t *tuned = tuned_settings(v->card, v->evidence, "");
+    json_t *tuned = canonical_changes(v->card, v->evidence, precision);
     criterion(v, v->recipe->precision == precision && !json_array_size(tuned),
               "it is the card's recipe, untuned, in %s",
               precision == PRECISION_BF16 ? "BF16" : "MXFP8");

@@ -1,4 +1,5 @@
 #include "launch/launch.h"
+#include "data/dataset.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,6 +18,8 @@ static void print_job(Console *console, const Launch *launch) {
     console_line(console, "memory  %s of %s on the fullest",
                  format_bytes((double)plan_peak_bytes(plan)).text,
                  format_bytes((double)plan->capacity_bytes).text);
+    if (launch->recipe->launch.target != TARGET_LOCAL)
+        console_line(console, "folder  %s", launch->recipe->out);
     if (launch->node_gpus || launch->nodes == 1) // a CPU's profile knows of no network
         console_line(
             console, "time    %s for %lld steps (a forecast)",
@@ -45,9 +48,13 @@ static bool serve(Console *console, const Option *options, Launch *launch, Error
     if (!text)
         return false;
     print_job(console, launch);
-    const bool ok = options[DRY_RUN].value || options[OUT].value
+    const bool only_writes = options[DRY_RUN].value || options[OUT].value,
+               has_data = dataset_check_source(launch->recipe, error);
+    if (only_writes && !has_data)
+        note(&console->notes, "warning: this job would fail, since %s", error->message);
+    const bool ok = only_writes
                         ? output_write(options[OUT].value, NULL, text, error)
-                        : submit(launcher, launch, text, &console->notes, error);
+                        : has_data && submit(launcher, launch, text, &console->notes, error);
     free(text);
     return ok;
 }

@@ -4,13 +4,12 @@
 #include <unistd.h>
 
 #include "backend/cuda/cuda.h"
-#include "base/bucket.h"
+#include "base/file.h"
 #include "base/host.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/environment.h"
 #include "cli/ranks.h"
-#include "config/stored_run.h"
 #include "launch/node.h"
 #include "train/trainer.h"
 
@@ -196,37 +195,13 @@ static int train(Console *console, Trainer *trainer) {
     return step < last_step ? 128 + stop : EXIT_SUCCESS;
 }
 
-// A run from before there was data.format read every file as plain text, and must go on so.
-static void adopt_format(Recipe *recipe) {
-    char *checkpoints = string_format("%s/checkpoints", recipe->out);
-    Entries stored = {0};
-    if (recipe->data.format == DATA_AUTO && path_is_folder(checkpoints) &&
-        stored_run_read(&stored, recipe->out, SOURCE_RECIPE, &(Error){0}) &&
-        entries_find(&stored, "data.validation") && !entries_find(&stored, "data.format"))
-        recipe->data.format = DATA_TEXT;
-    entries_free(&stored);
-    free(checkpoints);
-}
-
-// On a broken mount every file would seem to be missing, which is bad input, and gets no restart.
-static bool check_storage(const DataSettings *data, Error *error) {
-    bool exists, ok = (!data->tokenizer || path_find(data->tokenizer, &exists, error)) &&
-                      (!data->cache || path_find(data->cache, &exists, error));
-    for (size_t i = 0; ok && i < data->path.count; i++)
-        ok = path_find(data->path.items[i], &exists, error);
-    return ok;
-}
-
 static int open_and_train(Console *console, Job *job, int count, char **arguments) {
     Recipe recipe;
     Trainer trainer = {0};
     Error error;
-    const bool read = arguments_read(&recipe, NULL, 0, count, arguments, &console->notes, &error) &&
-                      check_storage(&recipe.data, &error);
-    if (read) {
+    const bool read = arguments_read(&recipe, NULL, 0, count, arguments, &console->notes, &error);
+    if (read)
         note_idle_keys(&recipe, "train", &console->notes);
-        adopt_format(&recipe);
-    }
     const bool ready = comm_agree(&job->comm, read, &error) &&
                        trainer_open(&trainer, &recipe, job, &console->notes, &error);
     const int status = ready ? train(console, &trainer) : console_fail(console, &error);

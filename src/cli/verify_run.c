@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "card/changes.h"
+#include "card/compare.h"
 #include "card/logits.h"
 #include "card/portable.h"
 #include "card/verification.h"
@@ -52,20 +53,44 @@ static Work work_begin(Console *console) {
                    {"--summary", OPTION_VALUE}}};
 }
 
+// It takes over `earlier`, the entry that the item had, which may be NULL.
+static int report_trial(Work *w, const char *name, json_t *earlier) {
+    const json_t *entry = json_object_get(json_object_get(w->card.stated, "items"), name);
+    char *contradiction = entry_contradiction(earlier, entry);
+    const bool failed = verify_print_item(w->console, &w->card, name) || contradiction;
+    if (contradiction)
+        console_line(w->console, "%-17s  %-10s  %s", name, "DIFFERS", contradiction);
+    if (strstr(text_in(entry, "reason"), "held-out loss"))
+        note(&w->console->notes, "at a low optimizer.lr, a card needs more --steps to show that");
+    free(contradiction);
+    json_decref(earlier);
+    return failed ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
 // The worse status wins: 2, then 1.
 static int run_one(Work *w, Bench *bench, const char *name, bool *goes_on) {
+    const json_t *evidence = json_object_get(w->card.evidence, name);
+    const bool had_run = evidence && !json_object_get(evidence, "not_run"),
+               was_recorded = json_object_get(json_object_get(evidence, "observed"), "recorded");
+    if (was_recorded && !w->are_named) {
+        console_line(w->console, "%-17s  %-10s  it ran elsewhere; name it to replace that", name,
+                     "kept");
+        return EXIT_SUCCESS;
+    }
     char *status_line = string_format("%-17s  running", name);
     if (w->console->is_terminal)
         console_status(w->console, status_line);
     free(status_line);
-    const json_t *earlier = json_object_get(w->card.evidence, name);
-    const bool had_run = earlier && !json_object_get(earlier, "not_run");
+    json_t *earlier =
+        was_recorded ? NULL
+                     : json_incref(json_object_get(json_object_get(w->card.stated, "items"), name));
     const TrialResult result = verify_item(&w->card, bench, name, &w->error);
     *goes_on = result != TRIAL_ABORTED;
+    if (result == TRIAL_RECORDED)
+        return report_trial(w, name, earlier);
+    json_decref(earlier);
     if (result == TRIAL_ABORTED)
         return signals_caught(&bench->signals) ? 0 : console_fail(w->console, &w->error);
-    if (result == TRIAL_RECORDED)
-        return verify_print_item(w->console, &w->card, name) ? EXIT_FAILURE : EXIT_SUCCESS;
     console_line(w->console, "%-17s  %-10s  %s", name, had_run ? "kept" : "unverified",
                  w->error.message);
     return result == TRIAL_REFUSED || (had_run && w->are_named) ? EXIT_BAD_INPUT : EXIT_SUCCESS;

@@ -27,7 +27,7 @@ typedef enum { TOPOLOGY_AUTO, TOPOLOGY_REQUIRED, TOPOLOGY_PREFERRED, TOPOLOGY_NO
 
 typedef struct {
     char *machine, *name_space, *queue, *priority_class, *node_pool;
-    StringList node_labels, tolerations;
+    StringList node_labels, tolerations, requests;
     Topology topology;
     int64_t slice_nodes; // 0 if left open
     char *service_account, *secret, *pull_secret;

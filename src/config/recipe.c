@@ -97,6 +97,11 @@ static bool read_model_config(Entries *entries, const Notes *notes, Error *error
     if (name || !weights)
         return model_config_read(entries, name ? name : "glm-5.2-tiny", error) ||
                fail_within(error, "model.config");
+    if (strstr(weights, "://"))
+        return fail_input(
+            error,
+            "model.weights: the config of %s cannot be read from here; give model.config too",
+            weights);
     char *folder = path_absolute(weights);
     const bool ok = path_find(folder, &(bool){0}, error) &&
                     (path_is_folder(folder) ? model_config_read(entries, folder, error)
@@ -238,6 +243,26 @@ bool recipe_parse(Recipe *recipe, const char *text, const char *name, Error *err
 void recipe_free(Recipe *recipe) {
     for (const Setting *s = SETTINGS; s->key; s++)
         setting_free(s, recipe);
+}
+
+// It has been taken for a relative path, and made absolute.
+static bool check_no_address(const char *key, const char *path, Error *error) {
+    const char *start = path ? strstr(path, "://") : NULL;
+    while (start && start > path && start[-1] != '/')
+        start--;
+    return !start || fail_input(error, "%s: %s is an address; mount it, and give the path of that",
+                                key, start);
+}
+
+bool recipe_check_mounted(const Recipe *recipe, Error *error) {
+    const DataSettings *data = &recipe->data;
+    bool ok = check_no_address("out", recipe->out, error) &&
+              check_no_address("model.weights", recipe->model_weights, error) &&
+              check_no_address("data.tokenizer", data->tokenizer, error) &&
+              check_no_address("data.cache", data->cache, error);
+    for (size_t i = 0; ok && i < data->path.count; i++)
+        ok = check_no_address("data.path", data->path.items[i], error);
+    return ok;
 }
 
 bool recipe_check_resume(const Recipe *stored, const Recipe *wanted, Error *error) {

@@ -178,6 +178,9 @@ bool recipe_has_experts(const Recipe *recipe);
 // Whether that path, `out` or another that the job writes, is to be treated as a bucket's.
 bool recipe_on_bucket(const Recipe *recipe, const char *path);
 
+// Refuses a path that is an address such as gs://, which only a launch on GKE mounts.
+bool recipe_check_mounted(const Recipe *recipe, Error *error);
+
 // Layers of multi-token prediction that have weights.
 int64_t recipe_mtp_layers(const Recipe *recipe);
 

@@ -162,6 +162,7 @@ const Setting SETTINGS[] = {
     PLAIN(SETTING_TEXT, "gke.queue", gke.queue, NULL, GKE, "Kueue's local queue, which places the pods by topology"),
     PLAIN(SETTING_TEXT, "gke.priority_class", gke.priority_class, NULL, GKE, "the pods' priority class"),
     PLAIN(SETTING_TEXT, "gke.node_pool", gke.node_pool, NULL, GKE, "the node pool (default: any that suits)"),
+    PLAIN(SETTING_TEXTS, "gke.requests", gke.requests, NULL, GKE, "what each pod asks for beside its GPUs, each RESOURCE=QUANTITY, such as memory=600Gi or ephemeral-storage=1Ti"),
     PLAIN(SETTING_TEXTS, "gke.node_labels", gke.node_labels, NULL, GKE, "further labels that the nodes must have, each KEY=VALUE, such as a reservation's"),
     PLAIN(SETTING_TEXTS, "gke.tolerations", gke.tolerations, NULL, GKE, "the keys of further taints that the pods tolerate"),
     CHOICE("gke.topology", gke.topology, "auto", "auto|required|preferred|none", GKE, "whether Kueue keeps the job in one block of the network; auto requires it on A4X and A4X MAX, and none asks for no placement at all"),

@@ -13,31 +13,30 @@ const char *name_in_section(const char *key, const char *section) {
     return strncasecmp(key, section, length) == 0 && key[length] == '.' ? key + length + 1 : NULL;
 }
 
-// By its last words, so that TOKENS_PER_CHUNK and HF_TOKEN_PATH are not taken for secrets.
+// By its last word, so that TOKENS_PER_CHUNK and HF_TOKEN_PATH are not taken for secrets.
 bool is_secret_name(const char *name) {
-    static const char *const ENDS[] = {"TOKEN",      "SECRET",      "PASSWORD",    "PASSWD",
-                                       "PASSPHRASE", "API_KEY",     "APIKEY",      "ACCESS_KEY",
-                                       "SECRET_KEY", "PRIVATE_KEY", "ACCOUNT_KEY", "JWT"};
-    for (const char *words = name; words; words = strchr(words, '_')) {
-        words += *words == '_';
-        for (size_t i = 0; i < COUNT_OF(ENDS); i++) {
-            if (strcasecmp(words, ENDS[i]) == 0)
-                return true;
-        }
+    static const char *const ENDS[] = {"TOKEN",      "SECRET", "PASSWORD", "PASSWD",
+                                       "PASSPHRASE", "KEY",    "APIKEY",   "JWT"};
+    const char *word = strrchr(name, '_') ? strrchr(name, '_') + 1 : name;
+    for (size_t i = 0; i < COUNT_OF(ENDS); i++) {
+        if (strcasecmp(word, ENDS[i]) == 0)
+            return true;
     }
     return false;
 }
 
-// A token of the hub's, or an address with a password in it.
-static bool is_secret_value(const char *value) {
-    if (starts_with(value, "hf_") && strspn(value + 3, LETTERS DIGITS) >= 30)
-        return true;
+// Over HTTP a lone user's name is a token too.
+bool is_secret_value(const char *value) {
+    for (const char *start = value; (start = strstr(start, "hf_")); start++) {
+        if (strspn(start + 3, LETTERS DIGITS) >= 30)
+            return true;
+    }
     const char *authority = strstr(value, "://");
     if (!authority)
         return false;
     authority += 3;
     const char *at = memrchr(authority, '@', strcspn(authority, "/"));
-    return at && memchr(authority, ':', (size_t)(at - authority));
+    return at && (strcasestr(value, "http") || memchr(authority, ':', (size_t)(at - authority)));
 }
 
 static bool is_a_ranks_own(const char *name) {

@@ -78,13 +78,17 @@ static bool split(Dataset *dataset, const Recipe *recipe, bool whole, const Note
 bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
     const DataSettings *data = &recipe->data;
     *dataset = (Dataset){0};
-    if (!data->mock && !data->path.count)
-        return fail_input(error,
-                          "there is nothing to train on: set data.path=FILE, or data.mock=true");
+    if (!dataset_check_source(recipe, error))
+        return false;
     if (data->mock && data->path.count)
         note(notes, "data.mock is true, so data.path is not read");
     return open_documents(dataset, recipe, TO_TRAIN, notes, error) &&
            split(dataset, recipe, false, notes, error);
+}
+
+bool dataset_check_source(const Recipe *recipe, Error *error) {
+    return recipe->data.mock || recipe->data.path.count ||
+           fail_input(error, "there is nothing to train on: set data.path=FILE, or data.mock=true");
 }
 
 bool dataset_check_named(const Recipe *recipe, Error *error) {

@@ -31,8 +31,10 @@ bool dataset_open_documents(Dataset *dataset, const Recipe *recipe, const Notes 
                             Error *error);
 bool dataset_split(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error);
 
-bool dataset_check_named(const Recipe *recipe,
-                         Error *error); // fails unless there are files to read
+// These fail unless there are files to read; for the second, mock data will do.
+bool dataset_check_named(const Recipe *recipe, Error *error);
+bool dataset_check_source(const Recipe *recipe, Error *error);
+
 void dataset_close(Dataset *dataset);
 
 // Fails if this process has fetched a bad id, which in a large dataset opening may not find.

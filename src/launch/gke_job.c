@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/text.h"
 #include "launch/gke_names.h"
 
 static bool check_job_name(const Launch *launch, Error *error) {
@@ -50,6 +51,28 @@ static bool read_node_label(json_t *labels, const char *pair, Error *error) {
         json_object_set_new(labels, key, json_string(equals + 1));
     free(key);
     return ok;
+}
+
+static bool read_request(json_t *requests, const char *pair, Error *error) {
+    static const char *const RESOURCES[] = {"cpu", "memory", "ephemeral-storage"};
+    static const char UNITS[] = "||m|k|M|G|T|Ki|Mi|Gi|Ti|";
+    for (size_t i = 0; i < COUNT_OF(RESOURCES); i++) {
+        const size_t length = strlen(RESOURCES[i]) + 1;
+        if (!starts_with(pair, RESOURCES[i]) || pair[length - 1] != '=')
+            continue;
+        const size_t digits = strspn(pair + length, "0123456789");
+        char *unit = string_format("|%s|", pair + length + digits);
+        const bool ok = digits && !strchr(pair, '|') && strstr(UNITS, unit);
+        free(unit);
+        if (ok) {
+            json_object_set_new(requests, RESOURCES[i], json_string(pair + length));
+            return true;
+        }
+    }
+    return fail_input(error,
+                      "gke.requests: '%s' must be cpu, memory or ephemeral-storage, then =, a "
+                      "whole number and any unit, as in memory=600Gi",
+                      pair);
 }
 
 // A privileged container sees all of a node's GPUs, so it must not share the node. Nor can the
@@ -144,10 +167,13 @@ static void note_what_is_unused(const GkeJob *job, const Notes *notes) {
 
 bool gke_job_open(GkeJob *job, const Launch *launch, const Notes *notes, Error *error) {
     const GkeSettings *s = &launch->recipe->gke;
-    *job = (GkeJob){launch, s, gke_machine_for(launch, error), .node_labels = json_object()};
+    *job = (GkeJob){launch, s, gke_machine_for(launch, error), .node_labels = json_object(),
+                    .requests = json_object()};
     bool ok = job->machine && check_names(launch, error);
     for (size_t i = 0; ok && i < s->node_labels.count; i++)
         ok = read_node_label(job->node_labels, s->node_labels.items[i], error);
+    for (size_t i = 0; ok && i < s->requests.count; i++)
+        ok = read_request(job->requests, s->requests.items[i], error);
     ok = ok && gke_read_volumes(job, error) && choose_network(job, error) &&
          choose_slices(job, notes, error);
     if (ok)
@@ -162,4 +188,5 @@ void gke_job_free(GkeJob *job) {
     }
     free(job->volumes);
     json_decref(job->node_labels);
+    json_decref(job->requests);
 }

@@ -38,7 +38,7 @@ typedef struct {
     int pod_gpus;
     int slice_nodes; // consecutive pods in one NVLink domain
     bool is_privileged, has_compute_domain, claims_rdma, names_networks;
-    json_t *node_labels;
+    json_t *node_labels, *requests;
     GkeVolume *volumes; // any bucket is first
     size_t volume_count;
 } GkeJob;

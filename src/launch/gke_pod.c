@@ -216,6 +216,7 @@ static json_t *container(const Pod *pod) {
         GKE_PUT(c, "envFrom", "[{s{ss}}]", "secretRef", "name", job->settings->secret);
     GKE_PUT(c, "resources", "{s{si} s{si} so*}", "requests", "nvidia.com/gpu", job->pod_gpus,
             "limits", "nvidia.com/gpu", job->pod_gpus, "claims", unless_empty(pod->claim_names));
+    json_object_update(json_object_get(json_object_get(c, "resources"), "requests"), job->requests);
     GKE_PUT(c, "securityContext", "{sb s{s[s]}}", "privileged", job->is_privileged, "capabilities",
             "add", "IPC_LOCK");
     GKE_PUT(c, "volumeMounts", "o", pod->mounts);

@@ -3,6 +3,8 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "config/variables.h"
+#include "hub/model_folder.h"
 #include "launch/gke_job.h"
 #include "launch/gke_names.h"
 
@@ -150,6 +152,19 @@ static bool place_output(const GkeJob *job, Recipe *recipe, const Notes *notes, 
     return true;
 }
 
+// A pod that fills its node's disk is evicted. That is no failure, so it would begin again for
+// ever.
+static void note_downloads(const GkeJob *job, const Recipe *recipe, const Notes *notes) {
+    if (recipe->model_weights && hub_is_name(recipe->model_weights) &&
+        !variables_find(&recipe->env, "HF_HOME") && !variables_find(&recipe->env, "HF_HUB_CACHE") &&
+        !json_object_get(job->requests, "ephemeral-storage"))
+        note(notes,
+             "each pod downloads its part of %s to its node's disk, and is evicted if that fills; "
+             "put the model on the bucket, or ask for room with "
+             "gke.requests=[ephemeral-storage=SIZE]",
+             recipe->model_weights);
+}
+
 bool gke_place_files(const GkeJob *job, Recipe *recipe, const Notes *notes, Error *error) {
     DataSettings *data = &recipe->data;
     bool ok = place_output(job, recipe, notes, error) &&
@@ -158,5 +173,7 @@ bool gke_place_files(const GkeJob *job, Recipe *recipe, const Notes *notes, Erro
               mount_address(job, "data.cache", &data->cache, error);
     for (size_t i = 0; ok && i < data->path.count; i++)
         ok = place_input(job, "data.path", &data->path.items[i], notes, error);
+    if (ok)
+        note_downloads(job, recipe, notes);
     return ok;
 }

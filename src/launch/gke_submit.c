@@ -139,8 +139,10 @@ char *gke_submit(const GkeJob *job, const char *manifest, const Notes *notes, Er
         answer = string_format("submitted the JobSet %s, whose folder is %s\n"
                                "  follow it:  kubectl logs%s -f -l " GKE_INSTANCE_LABEL
                                "=%s,batch.kubernetes.io/job-completion-index=0\n"
+                               "  no pods?    kubectl describe %s%s\n"
                                "  stop it:    kubectl delete jobset %s%s",
-                               name, job->launch->recipe->out, flag, name, name, flag);
+                               name, job->launch->recipe->out, flag, name,
+                               job->settings->queue ? "workloads" : "jobsets", flag, name, flag);
     free(flag);
     free(objects);
     return answer;

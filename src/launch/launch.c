@@ -140,6 +140,7 @@ bool launch_open(Launch *launch, const Draft *given, const Notes *notes, Error *
     Recipe asked;
     const bool ok =
         draft_load(&draft, &asked, notes, error) &&
+        (asked.launch.target == TARGET_GKE || recipe_check_mounted(&asked, error)) &&
         choose_hardware(launch, &draft, &asked, notes, error) &&
         divide_over_nodes(launch, &asked, error) &&
         plan_create(&launch->plan, &draft, &launch->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error) &&

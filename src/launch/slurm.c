@@ -8,6 +8,7 @@
 #include "base/file.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "data/sidecar.h"
 #include "launch/slurm_container.h"
 #include "launch/slurm_request.h"
 #include "launch/slurm_script.h"
@@ -30,12 +31,30 @@ static void note_idle_settings(const Launch *launch, const Notes *notes) {
     }
 }
 
+// It may be a pattern, or the start of a Megatron dataset's names.
+static void note_if_missing(const char *key, const char *path, const Notes *notes) {
+    if (path && *path == '/' && !strpbrk(path, "*?[") && !path_exists(path) &&
+        !dataset_file_exists(path, FILE_IDX))
+        note(notes, "%s: this machine has no %s; the nodes must", key, path);
+}
+
 static char *write_script(Launch *launch, const Notes *notes, Error *error) {
+    Recipe *recipe = launch->recipe;
+    if (!recipe_gives(recipe, "out")) {
+        char *folder = string_format("runs/%s", launch->name);
+        free(recipe->out);
+        recipe->out = path_absolute(folder);
+        free(folder);
+    }
     char *script = slurm_script(launch, notes, error);
     if (!script)
         return NULL;
     note_idle_settings(launch, notes);
-    if (!launch->recipe->checkpoint.every)
+    note_if_missing("model.weights", recipe->model_weights, notes);
+    note_if_missing("data.tokenizer", recipe->data.tokenizer, notes);
+    for (size_t i = 0; !recipe->data.mock && i < recipe->data.path.count; i++)
+        note_if_missing("data.path", recipe->data.path.items[i], notes);
+    if (!recipe->checkpoint.every)
         note(notes, "with checkpoint.every=0 a requeued job starts again from step 1, and one "
                     "that reaches its time limit ends there");
     return script;

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "config/variables.h"
 
 enum {
     CORES_PER_GPU = 4,    // on a node that is shared with other jobs
@@ -119,6 +120,18 @@ static bool add_time(StringList *options, const Recipe *recipe, Error *error) {
                       (long long)settings->grace);
 }
 
+static bool holds_secret(const char *option) {
+    const char *exported = value_of(option, "--export");
+    char *copy = string_copy(exported ? exported : ""), *rest = copy;
+    bool found = is_secret_value(option);
+    for (char *variable; (variable = strsep(&rest, ","));) {
+        const char *name = strsep(&variable, "=");
+        found |= variable && is_secret_name(name);
+    }
+    free(copy);
+    return found;
+}
+
 static bool check_given(const char *option, Error *error) {
     static const struct {
         const char *name, *instead;
@@ -130,11 +143,16 @@ static bool check_given(const char *option, Error *error) {
         {"--segment", "use slurm.segment"},
         {"--signal", "use launch.grace"},
         {"--open-mode", "a requeued job would lose its earlier output"},
+        {"--no-requeue", "use launch.restarts=0"},
         {"--array", "the array's jobs would all have the same `out`"},
         {"--wrap", "the job has a script of its own"},
     };
     if (!check_one_line("slurm.options", option, error))
         return false;
+    if (holds_secret(option))
+        return fail_input(error,
+                          "slurm.options has what looks like a secret, which would be written into "
+                          "the script; export it in your shell, and give --export=ALL");
     const size_t name = strspn(option, "abcdefghijklmnopqrstuvwxyz0123456789-_");
     if (!starts_with(option, "--") || name == 2 || (option[name] && option[name] != '='))
         return fail_input(error, "slurm.options: write each as --NAME or --NAME=VALUE, not '%s'",

@@ -50,13 +50,20 @@ void curve_add(Curve *curve, int64_t x, double value) {
     absorb(&curve->whole, one);
 }
 
+static double recent_mean(const Curve *curve, bool is_harmonic) {
+    const int64_t count = min_i64(entries(&curve->whole), RECENT_VALUES);
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += is_harmonic ? 1 / curve->recent[i] : curve->recent[i];
+    return !count ? NAN : is_harmonic ? (double)count / sum : sum / (double)count;
+}
+
 double curve_recent_mean(const Curve *curve) {
-    double sum = 0, count = 0;
-    for (int64_t i = 0; i < min_i64(entries(&curve->whole), RECENT_VALUES); i++) {
-        if (isfinite(curve->recent[i]))
-            sum += curve->recent[i], count++;
-    }
-    return count > 0 ? sum / count : NAN;
+    return recent_mean(curve, false);
+}
+
+double curve_recent_rate(const Curve *curve) {
+    return recent_mean(curve, true);
 }
 
 double curve_last(const Curve *curve) {

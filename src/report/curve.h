@@ -32,7 +32,9 @@ static inline double bin_middle(const Bin *bin) {
     return ((double)bin->first + (double)bin->last) / 2;
 }
 
-// Of the finite values among the last RECENT_VALUES, or NaN without any.
+// Of the last RECENT_VALUES; NaN if any of those is a gap. The second is for a rate of steps that
+// each do the same work, and so agrees with the mean of their times.
 double curve_recent_mean(const Curve *curve);
+double curve_recent_rate(const Curve *curve);
 
 double curve_last(const Curve *curve);

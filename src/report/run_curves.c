@@ -92,7 +92,8 @@ void draw_throughput(Html *page, const Runs *runs) {
     draw_metric(page, runs, METRIC_TOKENS_PER_S, "Tokens/s", "whole job", RANGE_FROM_ZERO);
     draw_metric(page, runs, METRIC_STEP_TIME, "Step time", "seconds", RANGE_FROM_ZERO);
     draw_metric(page, runs, METRIC_TFLOPS, "Model TFLOP/s", "a device", RANGE_FROM_ZERO);
-    html(page, "</div>\n<p class=note>Validation and saving are not counted. Model FLOPs are by "
-               "Megatron-Bridge's count: sparse attention over the selected keys, and nothing for "
-               "recomputation.</p>\n");
+    html(page,
+         "</div>\n<p class=note>Validation and saving are not counted. Model FLOPs are by "
+         "Megatron-Bridge's count, with nothing for recomputation; where attention is sparse, "
+         "only its selected keys count.</p>\n");
 }

@@ -57,11 +57,11 @@ static Figure figure_of(const Run *run, FigureKind kind) {
                  format_grouped(held_out->whole.last).text);
         return f;
     case FIGURE_TOKENS_PER_S:
-        return recent_mean("Tokens/s", speed, format_digits(curve_recent_mean(speed), 3));
+        return recent_mean("Tokens/s", speed, format_digits(curve_recent_rate(speed), 3));
     case FIGURE_STEP_TIME:
         return recent_mean("Step time", time, format_seconds(curve_recent_mean(time)));
     case FIGURE_TFLOPS:
-        return recent_mean("TFLOP/s a device", tflops, format_digits(curve_recent_mean(tflops), 3));
+        return recent_mean("TFLOP/s a device", tflops, format_digits(curve_recent_rate(tflops), 3));
     default:
         return (Figure){"Peak memory", format_bytes(run->peak_bytes), "fullest device",
                         run->peak_bytes <= 0};

@@ -74,10 +74,12 @@ static json_t *own_entry(Job *job, const Saver *saver, Stage stage, int64_t byte
     return entry;
 }
 
-bool roster_write(Job *job, const Saver *saver, Stage stage, int64_t bytes_sent, Error *error) {
+bool roster_write(Job *job, const Saver *saver, Stretch steps, int64_t bytes_sent, Error *error) {
+    const Stage stage = recipe_stage(saver->engine->recipe, stretch_end(steps) - 1);
     json_t *ranks = json_pack("[o]", own_entry(job, saver, stage, bytes_sent)),
-           *roster = json_pack("{s:i, s:s, s:s, s:o}", "version", ROSTER_VERSION, "commit",
-                               build_commit(), "date", date_now().text, "ranks", ranks);
+           *roster = json_pack("{s:i, s:s, s:s, s:I, s:o}", "version", ROSTER_VERSION, "commit",
+                               build_commit(), "date", date_now().text, "first_step",
+                               (json_int_t)steps.first, "ranks", ranks);
     comm_collect_json(&job->comm, ranks);
     char *text = json_dumps(roster, JSON_INDENT(1)),
          *path = string_format("%s/ranks.json", saver->engine->recipe->out);

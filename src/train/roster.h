@@ -4,8 +4,8 @@
 #include "base/text.h"
 #include "train/saver.h"
 
-// Collective. `bytes_sent` is of this rank's latest step, which was in `stage`.
-bool roster_write(Job *job, const Saver *saver, Stage stage, int64_t bytes_sent, Error *error);
+// Collective. `steps` are this job's, and `bytes_sent` is of this rank's in the last of them.
+bool roster_write(Job *job, const Saver *saver, Stretch steps, int64_t bytes_sent, Error *error);
 
 // A new reference to that of a run's folder, or NULL.
 json_t *roster_read(const char *folder, Error *error);

@@ -11,6 +11,7 @@
 #include "base/bucket.h"
 #include "base/text.h"
 #include "checkpoint/base.h"
+#include "config/stored_run.h"
 #include "train/history.h"
 
 RunFolder run_folder_of(const Recipe *recipe) {
@@ -108,6 +109,17 @@ bool run_folder_check_shared(Job *job, const char *out, Error *error) {
         unlink(path);
     free(path);
     return ok;
+}
+
+void run_folder_adopt_format(Recipe *recipe) {
+    char *checkpoints = string_format("%s/checkpoints", recipe->out);
+    Entries stored = {0};
+    if (recipe->data.format == DATA_AUTO && path_is_folder(checkpoints) &&
+        stored_run_read(&stored, recipe->out, SOURCE_RECIPE, &(Error){0}) &&
+        entries_find(&stored, "data.validation") && !entries_find(&stored, "data.format"))
+        recipe->data.format = DATA_TEXT;
+    entries_free(&stored);
+    free(checkpoints);
 }
 
 void run_folder_adopt_batch(Job *job, Recipe *recipe, const Notes *notes) {

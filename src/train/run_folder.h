@@ -31,5 +31,8 @@ bool run_folder_check_shared(Job *job, const char *out, Error *error);
 // open gets the run's. The run's micro-batch gives way if it is more than a data rank now has.
 void run_folder_adopt_batch(Job *job, Recipe *recipe, const Notes *notes);
 
+// A run from before there was data.format read every file as plain text, and must go on so.
+void run_folder_adopt_format(Recipe *recipe);
+
 bool run_folder_write_recipe(const Recipe *recipe, Error *error);
 void run_folder_close(RunFolder *folder);

@@ -100,12 +100,25 @@ static bool prepare_to_save(Trainer *trainer, const Origin *origin, Error *error
                         &trainer->folder, &trainer->job->comm, trainer->notes, error));
 }
 
+// On a broken mount every file would seem to be missing, which is bad input, and gets no restart.
+static bool check_storage(const DataSettings *data, Error *error) {
+    bool exists, ok = (!data->tokenizer || path_find(data->tokenizer, &exists, error)) &&
+                      (!data->cache || path_find(data->cache, &exists, error));
+    for (size_t i = 0; ok && i < data->path.count; i++)
+        ok = path_find(data->path.items[i], &exists, error);
+    return ok;
+}
+
 bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes, Error *error) {
     *trainer = (Trainer){.recipe = recipe,
                          .notes = notes,
                          .job = job,
                          .folder = run_folder_of(recipe),
                          .caveats = recipe_caveats(recipe)};
+    if (!all_ok(trainer, recipe_check_mounted(recipe, error) && check_storage(&recipe->data, error),
+                error))
+        return false;
+    run_folder_adopt_format(recipe);
     run_folder_adopt_batch(job, recipe, notes);
     if (!plan_engine(&trainer->engine, recipe, job, true, notes, error) ||
         !all_ok(trainer, dataset_open(&trainer->dataset, recipe, notes, error), error) ||
@@ -301,6 +314,7 @@ bool trainer_finish(Trainer *trainer, Error *error) {
         return false;
     return step < trainer->first_step ||
            (all_ok(trainer, run_folder_is_ours(&trainer->folder, error), error) &&
-            roster_write(trainer->job, &trainer->saver, recipe_stage(trainer->recipe, step),
+            roster_write(trainer->job, &trainer->saver,
+                         (Stretch){trainer->first_step, step + 1 - trainer->first_step},
                          trainer->bytes_sent, error));
 }

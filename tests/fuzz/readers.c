@@ -193,7 +193,8 @@ static bool read_chat(Error *error) {
     const bool is_example = ok;
     Conversation conversation = {0};
     for (size_t i = 0; is_example && i < 2 * COUNT_OF(FORMATS); i++) {
-        const ChatFormat *format = chat_format_find(FORMATS[i / 2], encoder_tokenizer(encoder), error);
+        const ChatFormat *format =
+            chat_format_find(FORMATS[i / 2], encoder_tokenizer(encoder), error);
         REQUIRE(format);
         ok &= chat_encode(format, encoder, example, i % 2, &conversation, error);
     }

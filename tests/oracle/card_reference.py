@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import reference
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -36,20 +37,6 @@ def earliest_topk(scores: torch.Tensor, k: int, dim: int = -1) -> Any:
     return torch.return_types.topk([part.narrow(dim, 0, k) for part in ranked])
 
 
-def load(folder: Path) -> Any:
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        experts_implementation="eager",
-        output_loading_info=True,
-    )
-    mtp = f"model.layers.{model.config.num_hidden_layers}."
-    assert not report["missing_keys"], report
-    assert all(name.startswith(mtp) for name in report["unexpected_keys"]), report
-    return model.eval()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe", nargs="+", help="a recipe for one rank, and key=value settings")
@@ -65,7 +52,7 @@ def main() -> None:
         shape = (2, 64 + config.get("index_topk", 128))  # so that sparse attention leaves keys out
         ids = torch.randint(config["vocab_size"], shape, generator=torch.Generator().manual_seed(0))
         with torch.no_grad(), mock.patch.object(torch.Tensor, "topk", earliest_topk):
-            logits = load(folder)(ids, use_cache=False).logits
+            logits = reference.load_export(folder)(ids, use_cache=False).logits
     save_file({"input_ids": ids, "logits": logits.contiguous()}, arguments.out)
     print(f"transformers {transformers.__version__}")
 

@@ -67,20 +67,6 @@ def train(run: Path, *settings: str) -> None:
     moxie("train", f"data.path={ROOT / 'docs'}", "train.threads=1", *usual, *settings, f"out={run}")
 
 
-def load(folder: Path) -> Any:
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        experts_implementation="eager",
-        output_loading_info=True,
-    )
-    mtp = f"model.layers.{model.config.num_hidden_layers}."
-    assert not report["missing_keys"], report
-    assert all(name.startswith(mtp) for name in report["unexpected_keys"]), report
-    return model.eval()
-
-
 def compare(label: str, model: Any, folder: Path, source: Path, *settings: str) -> bool:
     """Compare `model` and the tokenizer in `folder` with Moxie's own use of `source`."""
     batch, out = folder.parent / "batch.safetensors", folder.parent / "out.safetensors"
@@ -109,13 +95,13 @@ def check_adapters(name: str, folder: Path, targets: str) -> Iterator[bool]:
     lora = ("lora.rank=3", "lora.alpha=5", f"lora.targets=[{targets}]")
     train(run, f"model.weights={folder / 'model'}", "optimizer.lr=0.01", "train.steps=8", *lora)
     moxie("export", run, adapter, "--adapters", "peft")
-    adapted = PeftModel.from_pretrained(load(folder / "model"), adapter)
+    adapted = PeftModel.from_pretrained(reference.load_export(folder / "model"), adapter)
     yield compare(f"{name}, PEFT on {targets}", adapted, adapter, run, *lora)
     if targets == TARGETS[0]:
         found = AutoPeftModelForCausalLM.from_pretrained(adapter, experts_implementation="eager")
         yield compare(f"{name}, PEFT finding its base", found, adapter, run, *lora)
         moxie("export", run, merged)
-        yield compare(f"{name}, merged", load(merged), merged, run, *lora)
+        yield compare(f"{name}, merged", reference.load_export(merged), merged, run, *lora)
 
 
 def check_fp8(name: str, folder: Path) -> bool:
@@ -133,7 +119,7 @@ def check_fp8(name: str, folder: Path) -> bool:
             tensors[key] *= scales
     (plain / "model.safetensors").unlink()
     save_file(tensors, plain / "model.safetensors", {"format": "pt"})
-    return compare(f"{name}, FP8", load(plain), plain, fp8)
+    return compare(f"{name}, FP8", reference.load_export(plain), plain, fp8)
 
 
 def check_model(name: str, folder: Path) -> Iterator[bool]:
@@ -141,10 +127,10 @@ def check_model(name: str, folder: Path) -> Iterator[bool]:
     shape = (f"model.{key}={value}" for key, value in (SHAPE | MODELS[name]).items())
     train(run, f"model.config={name}", "optimizer.lr=0.003", *shape)
     moxie("export", run, model, "--shard-size", "300KB")
-    yield compare(name, load(model), model, run)
+    yield compare(name, reference.load_export(model), model, run)
     cuts = ("model.num_hidden_layers=2", "model.n_routed_experts=4")
     moxie("export", model, cut, *cuts)
-    yield compare(f"{name}, cut", load(cut), cut, run, *cuts)
+    yield compare(f"{name}, cut", reference.load_export(cut), cut, run, *cuts)
     yield check_fp8(name, folder)
     for targets in TARGETS if name == "glm-5.2" else TARGETS[:1]:
         yield from check_adapters(name, folder, targets)

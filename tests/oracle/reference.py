@@ -24,6 +24,21 @@ def build_model(config, seed):
     return model.train()
 
 
+def load_export(folder):
+    """For inference in FP32, having checked that only MTP's tensors are left unused."""
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    mtp = f"model.layers.{model.config.num_hidden_layers}."
+    assert not report["missing_keys"], report
+    assert all(name.startswith(mtp) for name in report["unexpected_keys"]), report
+    return model.eval()
+
+
 def load_model(folder, dtype):
     return AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"

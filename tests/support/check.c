@@ -104,6 +104,14 @@ void write_text(const char *path, const char *text) {
     write_bytes(path, text, strlen(text));
 }
 
+size_t count_files(const char *folder) {
+    StringList names;
+    assert_ok(folder_list(folder, &names, &error));
+    const size_t count = names.count;
+    string_list_free(&names);
+    return count;
+}
+
 void flip_byte(const char *path, int64_t offset) {
     int64_t size;
     char *data = read_file(path, &size);

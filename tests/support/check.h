@@ -28,6 +28,8 @@ _Noreturn void fail_test(const char *file, int line, const char *format, ...) PR
 
 #define assert_contains(text, part) CHECK(strstr(text, part), "expected '%s' in: %s", part, text)
 
+#define assert_lacks(text, part) CHECK(!strstr(text, part), "found '%s' in: %s", part, text)
+
 #define assert_refused(call, part)                       \
     do {                                                 \
         Error error = {0};                               \
@@ -54,6 +56,7 @@ StringList split_words(const char *text); // at spaces; a tab stands for a space
 
 void write_bytes(const char *path, const void *bytes, size_t size);
 void write_text(const char *path, const char *text);
+size_t count_files(const char *folder);
 void flip_byte(const char *path, int64_t offset); // from the end if negative
 
 // A seeded integer in [least, most].

@@ -32,6 +32,7 @@ EVERY_OPTION = """gke.bucket=gs://a-bucket gke.mount_options=[file-cache:max-siz
     gke.pull_secret=registry gke.priority_class=high gke.node_pool=one gke.tolerations=[spot]
     gke.node_labels=[cloud.google.com/reservation-name=ours] gke.volumes=[lustre:/data]
     gke.topology=preferred launch.hours=4 gke.keep_hours=12
+    gke.requests=[cpu=500m,memory=600Gi,ephemeral-storage=1T]
     gke.privileged=false env.NCCL_DEBUG=INFO""".split()
 TRUSTED = ssl.create_default_context(cafile="certificate.pem")
 

@@ -1,0 +1,23 @@
+#include "support/launches.h"
+
+static void gather(void *context, const char *message) {
+    Written *written = context;
+    written->notes = text_of("%s%s\n", written->notes, message);
+}
+
+Written try_writing(const Launcher *launcher, const char *settings,
+                    const char *(*view_of)(const Launch *)) {
+    Written written = {.notes = ""};
+    const Notes notes = {gather, &written};
+    const Draft draft = {"tiny", split_words(settings)};
+    Launch launch;
+    Error error;
+    if (launch_open(&launch, &draft, &notes, &error))
+        written.text = keep(launcher->write(&launch, &notes, &error));
+    if (!written.text)
+        written.notes = text_of("%s: %s", error.kind == ERROR_INPUT ? "bad" : "?", error.message);
+    else if (view_of)
+        written.view = view_of(&launch);
+    launch_free(&launch);
+    return written;
+}

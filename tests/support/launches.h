@@ -1,0 +1,16 @@
+// What a launcher writes for the recipe `tiny` with some settings.
+#pragma once
+
+#include "launch/launch.h"
+#include "support/check.h"
+
+#define ON(hardware, devices) "cluster.hardware=" #hardware " cluster.devices=" #devices " "
+
+typedef struct {
+    const char *text, *notes; // the first is NULL if it was refused, and the second says why
+    const char *view;
+} Written;
+
+// `view_of` is optional, and is shown the launch once it is written.
+Written try_writing(const Launcher *launcher, const char *settings,
+                    const char *(*view_of)(const Launch *));
