@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.21)
-project(moxie VERSION 0.1.0 LANGUAGES C)
+project(moxie VERSION 0.1.0 LANGUAGES C
+        DESCRIPTION "Training engine for the GLM-5 and DeepSeek-V3 model family")
 
 option(MOXIE_TESTS "Build the tests" ON)
 option(MOXIE_MPI "Use MPI if it is installed" ON)
@@ -17,6 +18,9 @@ endif()
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# The engine goes into libmoxie too, which shows only what its header has.
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
 
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(Threads REQUIRED)
@@ -53,8 +57,8 @@ add_custom_command(
 
 add_custom_target(
   find_commit
-  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DCOMMIT=${MOXIE_COMMIT} -DOUTPUT=commit.c -P
-          ${PROJECT_SOURCE_DIR}/cmake/commit.cmake
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DCOMMIT=${MOXIE_COMMIT} -DOUTPUT=commit.c
+          -DVERSION=${PROJECT_VERSION} -P ${PROJECT_SOURCE_DIR}/cmake/commit.cmake
   BYPRODUCTS commit.c
   VERBATIM)
 
@@ -141,7 +145,6 @@ endif()
 
 file(GLOB CLI_SOURCES CONFIGURE_DEPENDS src/cli/*.c)
 add_library(commands OBJECT ${CLI_SOURCES})
-target_compile_definitions(commands PRIVATE MOXIE_VERSION="${PROJECT_VERSION}")
 add_library(without_mpi OBJECT src/comm/mpi_absent.c)
 if(MPI_C_FOUND)
   message(STATUS "With MPI ${MPI_C_VERSION}")
@@ -169,6 +172,8 @@ add_moxie(moxie "" ${MPI_PART})
 if(MOXIE_CUDA OR MOXIE_EMULATOR)
   include(cmake/cuda.cmake)
 endif()
+
+include(cmake/install.cmake)
 
 foreach(tool time_matmul fit_forecast)
   add_executable(${tool} bench/${tool}.c)

@@ -1,18 +1,28 @@
 # A thin front for CMake. Each target first installs any system package that it lacks.
 JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
-export TEXT
+export TEXT PREFIX
 
 ifeq ($(origin CUDA),command line)
 $(if $(filter-out 0 1,$(CUDA)),$(error CUDA must be 0 or 1, not $(CUDA)))
 endif
 WITH_CUDA = scripts/with-cuda.sh
 
-.PHONY: all cuda bundle emulated demo test test-cuda test-emulated test-hosts test-services test-arm sanitize lint format bench mpi clean
+.PHONY: all installable install deb test-install test-docs fuzz cuda bundle emulated demo test test-cuda test-emulated test-hosts test-services test-arm sanitize lint format bench mpi clean
 
 all: $(if $(filter 1,$(CUDA)),cuda)
 	@scripts/configure.sh release build $(CMAKE_FLAGS)
 	@cmake --build build --target moxie -j $(JOBS)
+
+install: installable
+	@cmake --install build $(if $(PREFIX),--prefix "$$PREFIX")
+
+deb: installable
+	@scripts/setup.sh dpkg-shlibdeps:dpkg-dev file:file
+	@cpack --config build/CPackConfig.cmake -B build/package
+
+installable: all
+	@cmake --build build --target installable -j $(JOBS)
 
 # `make CUDA=1`. It shares build/ and the engine's objects with the plain program.
 cuda:
@@ -52,6 +62,17 @@ test-hosts: mpi
 test-services: emulated
 	@$(MAKE) all
 	@scripts/test-services.sh
+
+test-install: deb
+	@scripts/test-install.sh
+
+test-docs: mpi
+	@$(MAKE) installable
+	@python3 tests/docs/run_examples.py
+
+fuzz: mpi
+	@$(MAKE) all
+	@scripts/fuzz.sh $(READERS)
 
 test-arm:
 	@scripts/test-arm.sh

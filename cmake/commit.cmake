@@ -1,4 +1,4 @@
-# Writes OUTPUT, a C file that names ROOT's commit, or COMMIT if that is given. An unchanged file is
+# Writes OUTPUT, a C file that names VERSION and ROOT's commit, or COMMIT if that is given. An unchanged file is
 # left alone, so that nothing is linked again.
 if(NOT COMMIT AND EXISTS "${ROOT}/.git")
   execute_process(COMMAND git rev-parse HEAD WORKING_DIRECTORY "${ROOT}" OUTPUT_VARIABLE COMMIT
@@ -15,6 +15,10 @@ if(NOT COMMIT MATCHES "^[0-9a-f]+(-dirty)?$")
 endif()
 file(CONFIGURE OUTPUT "${OUTPUT}" CONTENT [[
 #include "base/build.h"
+
+const char *build_version(void) {
+    return "@VERSION@";
+}
 
 const char *build_commit(void) {
     return "@COMMIT@";

@@ -10,7 +10,7 @@ if [ ! -x $tools/bin/mypy ]; then
     python3 -m venv $tools
     $tools/bin/pip install --quiet --disable-pip-version-check 'ruff==0.8.*' 'mypy==1.13.*'
 fi
-mapfile -t c_files < <(find src tests bench -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+mapfile -t c_files < <(find src tests bench examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
 if [ "${1:-}" = --fix ]; then
     clang-format -i "${c_files[@]}"
@@ -22,14 +22,14 @@ if [ "${1:-}" = --fix ]; then
 fi
 
 clang-format --dry-run --Werror "${c_files[@]}"
-shellcheck .ci/run scripts/*.sh tests/*/*.sh src/*/assets/*.sh
+shellcheck .ci/run scripts/*.sh packaging/*.bash tests/*/*.sh src/*/assets/*.sh
 $tools/bin/ruff format --check --quiet
 $tools/bin/ruff check --quiet
 $tools/bin/mypy
 
 # A folder includes only itself and those before it.
 allowed=
-for folder in base hub tokenizer config backend comm parallel model data checkpoint train plan infer launch report card cli; do
+for folder in base hub tokenizer config backend comm parallel model data checkpoint train plan infer launch report card library cli; do
     allowed+="$folder/|"
     if grep -rn '#include "' src/$folder | grep -vE "#include \"(${allowed}simd\.h)"; then
         echo "src/$folder includes a folder above it" >&2

@@ -18,7 +18,6 @@ extern const Command *const COMMANDS[]; // ends with NULL
 
 const Command *command_find(const char *name, Error *error);
 void print_help(const Command *command); // NULL for the overview
-void print_setting(const Setting *setting, bool markdown);
 
 // A file is required, and only a text may be empty.
 typedef enum { OPTION_FILE, OPTION_VALUE, OPTION_TEXT, OPTION_FLAG } OptionKind;

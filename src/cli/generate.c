@@ -90,7 +90,7 @@ static void show(void *is_terminal, const char *text, size_t size) {
     fflush(stdout);
 }
 
-static void print_json(const Completion *completion, const Prompt *prompt) {
+static void print_completion(const Completion *completion, const Prompt *prompt) {
     json_t *ids = json_array();
     for (size_t i = 0; i < completion->tokens.count; i++)
         json_array_append_new(ids, json_integer(completion->tokens.ids[i]));
@@ -122,7 +122,7 @@ static bool complete_all(Generator *generator, const Prompts *prompts, Request r
         Completion completion;
         ok = generator_complete(generator, &request, &completion, error);
         if (ok && as_json)
-            print_json(&completion, prompt);
+            print_completion(&completion, prompt);
         ok = ok && putchar('\n') && output_flush(error);
         completion_free(&completion);
         string_list_free(&stops);

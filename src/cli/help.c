@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "cli/commands.h"
+#include "cli/manual.h"
 #include "config/shipped.h"
 
 const Command *const COMMANDS[] = {
@@ -27,6 +27,15 @@ const Command *const COMMANDS[] = {
     &HELP_COMMAND,
     NULL,
 };
+
+const char RECIPE_HELP[] =
+    "RECIPE is a YAML file or a shipped recipe. Each key=value overrides it, and the last one\n"
+    "wins. `moxie help settings` lists the keys. For example:\n\n"
+    "  moxie train tiny data.path=book.txt out=runs/book\n"
+    "  mpirun -n 4 moxie train tiny data.path=book.txt parallel.pp=2 parallel.ep=2\n"
+    "  moxie plan deepseek-v3-gb300\n"
+    "  moxie proxy glm-5.2 --parameters 100M --out small.yaml\n";
+const char STATUS_HELP[] = "0 done, 2 bad input, 128 + N stopped by signal N, 1 any other failure.";
 
 const Command *command_find(const char *name, Error *error) {
     Nearest nearest = {.typed = name};
@@ -61,33 +70,43 @@ void print_help(const Command *command) {
          "       moxie --help | --version\n");
     for (const Command *const *each = COMMANDS; *each; each++)
         printf("  %-10s%s\n", (*each)->name, (*each)->summary);
-    puts("\nRECIPE is a YAML file or a shipped recipe. Each key=value overrides it, and the last "
-         "one\n"
-         "wins. `moxie help settings` lists the keys. For example:\n\n"
-         "  moxie train tiny data.path=book.txt out=runs/book\n"
-         "  mpirun -n 4 moxie train tiny data.path=book.txt parallel.pp=2 parallel.ep=2\n"
-         "  moxie plan deepseek-v3-gb300\n"
-         "  moxie proxy glm-5.2 --parameters 100M --out small.yaml\n");
+    printf("\n%s\n", RECIPE_HELP);
     print_names("Shipped recipes", SHIPPED_RECIPES);
     print_names("Hardware", SHIPPED_HARDWARE);
     print_names("Presets for model.config", SHIPPED_PRESETS);
-    puts("\nExit status: 0 done, 2 bad input, 128 + N stopped by signal N, 1 any other failure.");
+    printf("\nExit status: %s\n", STATUS_HELP);
+}
+
+static char *setting_default(const Setting *s) {
+    const char *fallback = s->fallback ? s->fallback : "";
+    return string_format("%.*s%s", (int)strcspn(fallback, "|"), fallback,
+                         s->kind == SETTING_FIXED ? " only" : "");
+}
+
+char *setting_heading(const Setting *s) {
+    char *fallback = setting_default(s),
+         *heading = string_format("%s%s%s", s->key, *fallback ? " = " : "", fallback);
+    free(fallback);
+    return heading;
+}
+
+char *setting_meaning(const Setting *s) {
+    char *meaning =
+        s->choices ? string_format("%s (%s)", s->help, s->choices) : string_copy(s->help);
+    for (char *bar; (bar = strchr(meaning + strlen(s->help), '|'));)
+        *bar = '/';
+    return meaning;
 }
 
 void print_setting(const Setting *s, bool markdown) {
-    char *choices = s->choices ? string_format(" (%s)", s->choices) : string_copy("");
-    for (char *bar; (bar = strchr(choices, '|'));)
-        *bar = '/';
-    const char *fallback = s->fallback ? s->fallback : "";
-    const int length = (int)strcspn(fallback, "|");
-    const char *only = s->kind == SETTING_FIXED ? " only" : "";
+    char *start = markdown ? setting_default(s) : setting_heading(s), *meaning = setting_meaning(s);
     if (markdown)
-        printf("| `%s` | %.*s%s | %s%s | %s |\n", s->key, length, fallback, only, s->help, choices,
+        printf("| `%s` | %s | %s | %s |\n", s->key, start, meaning,
                s->flags & MAY_CHANGE ? "yes" : "");
     else
-        printf("%s%s%.*s%s\n    %s%s\n", s->key, length ? " = " : "", length, fallback, only,
-               s->help, choices);
-    free(choices);
+        printf("%s\n    %s\n", start, meaning);
+    free(meaning);
+    free(start);
 }
 
 static void print_settings(bool markdown) {
@@ -103,6 +122,14 @@ static void print_settings(bool markdown) {
 
 static int run_help(Console *console, int count, char **arguments) {
     Error error;
+    if (count && strcmp(arguments[0], "--complete") == 0) {
+        print_completions(count - 1, arguments + 1);
+        return EXIT_SUCCESS;
+    }
+    if (count == 1 && strcmp(arguments[0], "--man") == 0) {
+        print_man_page();
+        return EXIT_SUCCESS;
+    }
     const bool settings = count > 0 && strcmp(arguments[0], "settings") == 0;
     const bool markdown = settings && count > 1 && strcmp(arguments[1], "--markdown") == 0;
     if (count > 1 + markdown) {
@@ -123,7 +150,8 @@ static int run_help(Console *console, int count, char **arguments) {
 const Command HELP_COMMAND = {
     .name = "help",
     .run = run_help,
-    .usage = "[COMMAND | settings [--markdown]]",
+    .usage = "[COMMAND | settings [--markdown] | --man | --complete WORD ...]",
     .summary = "Describe a command, or list every setting",
-    .details = "",
+    .details =
+        "\n--man prints the man page, and --complete what a shell may offer for the last word.\n",
 };

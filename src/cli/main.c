@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/build.h"
 #include "cli/commands.h"
 
 static bool asks_for_help(int count, char **arguments) {
@@ -23,14 +24,16 @@ int main(int count, char **arguments) {
         return count < 2 ? EXIT_BAD_INPUT : EXIT_SUCCESS;
     }
     if (strcmp(arguments[1], "--version") == 0) {
-        puts("moxie " MOXIE_VERSION);
+        printf("moxie %s\n", build_version());
         return EXIT_SUCCESS;
     }
     Error error;
     const Command *command = command_find(arguments[1], &error);
     if (!command)
         return console_fail(&console, &error);
-    if (asks_for_help(count - 2, arguments + 2)) {
+    const bool completes =
+        command == &HELP_COMMAND && count > 2 && strcmp(arguments[2], "--complete") == 0;
+    if (!completes && asks_for_help(count - 2, arguments + 2)) {
         print_help(command);
         return EXIT_SUCCESS;
     }

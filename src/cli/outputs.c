@@ -74,3 +74,9 @@ bool output_flush(Error *error) {
     return (fflush(stdout) == 0 && !ferror(stdout)) ||
            fail_run(error, "cannot write to standard output: %s", strerror(errno));
 }
+
+void print_json(json_t *object) {
+    json_dumpf(object, stdout, JSON_INDENT(2));
+    putchar('\n');
+    json_decref(object);
+}

@@ -12,5 +12,8 @@ bool output_check(const char *path, Error *error);
 bool output_write(const char *path, const char *comment, const char *yaml, Error *error);
 bool output_recipe(const char *path, const char *comment, const Recipe *recipe, Error *error);
 
+// To standard output. It takes the reference.
+void print_json(json_t *object);
+
 // Whether all that was printed has reached standard output.
 bool output_flush(Error *error);

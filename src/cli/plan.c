@@ -4,11 +4,11 @@
 
 #include "cli/commands.h"
 #include "cli/outputs.h"
-#include "cli/plan_json.h"
 #include "cli/plan_sweep.h"
 #include "cli/plan_text.h"
 #include "plan/largest.h"
 #include "plan/local.h"
+#include "plan/plan_json.h"
 
 enum { HARDWARE, DEVICES, JSON, SWEEP, LARGEST, SEARCH, OUT, OPTION_COUNT };
 

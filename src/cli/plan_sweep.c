@@ -4,10 +4,11 @@
 #include <strings.h>
 
 #include "base/text.h"
-#include "cli/plan_json.h"
+#include "cli/outputs.h"
 #include "cli/plan_text.h"
 #include "plan/forecast.h"
 #include "plan/local.h"
+#include "plan/plan_json.h"
 #include "plan/sweep.h"
 
 void balance_chunks_to_vary(Draft *draft, const char *key, const Notes *notes) {

@@ -82,7 +82,7 @@ static char *page_of_runs(Request *r, Error *error) {
     Runs runs = {0};
     const bool ok = (!profile || hardware_for(&r->hardware, &naming, r->notes, error)) &&
                     runs_read(&runs, &r->folders, r->notes, error);
-    char *page = ok ? report_runs(&runs, profile ? &r->hardware : NULL, MOXIE_VERSION) : NULL;
+    char *page = ok ? report_runs(&runs, profile ? &r->hardware : NULL) : NULL;
     runs_free(&runs);
     return page;
 }
@@ -98,8 +98,8 @@ static char *page_of_plan(Request *r, Error *error) {
     } else if (hardware_for(&r->hardware, &recipe, r->notes, error) &&
                plan_create(&plan, &r->draft, &r->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error)) {
         Remedies remedies = plan.fits ? (Remedies){0} : remedies_find(&r->draft, &r->draft, &plan);
-        page = report_plan(name ? name : "The default recipe", &r->draft.overrides, &plan,
-                           &remedies, MOXIE_VERSION);
+        page =
+            report_plan(name ? name : "The default recipe", &r->draft.overrides, &plan, &remedies);
         remedies_free(&remedies);
     }
     plan_free(&plan);

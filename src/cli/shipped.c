@@ -6,7 +6,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "cli/commands.h"
+#include "cli/manual.h"
 #include "cli/outputs.h"
 #include "plan/local.h"
 

@@ -62,9 +62,9 @@ void page_begin(Html *page, const char *kind, const char *title, const Section *
     html(page, "</nav></header>\n<main>\n<section id=summary aria-label=Summary>\n");
 }
 
-char *page_end(Html *page, const char *version) {
+char *page_end(Html *page) {
     html(page, "</section>\n</main>\n<footer>Written by Moxie %s, commit %s.</footer>\n<script>",
-         version, build_commit());
+         build_version(), build_commit());
     html_verbatim(page, asset("report.js"));
     html(page, "</script>\n</body>\n</html>\n");
     return html_close(page);

@@ -19,7 +19,7 @@ void page_begin(Html *page, const char *kind, const char *title, const Section *
                 size_t count);
 
 // Closes the last section. The caller frees the text.
-char *page_end(Html *page, const char *version);
+char *page_end(Html *page);
 
 // Closes the one before.
 void page_section(Html *page, Section section);

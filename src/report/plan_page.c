@@ -124,7 +124,7 @@ static void draw_traffic(Html *page, const Plan *plan) {
 }
 
 char *report_plan(const char *name, const StringList *overrides, const Plan *plan,
-                  const Remedies *remedies, const char *version) {
+                  const Remedies *remedies) {
     Html page;
     page_begin(&page, "plan", name, SECTIONS, SECTION_COUNT);
     if (overrides->count) {
@@ -141,5 +141,5 @@ char *report_plan(const char *name, const StringList *overrides, const Plan *pla
     draw_traffic(&page, plan);
     page_section(&page, SECTIONS[RECIPE]);
     draw_whole_recipe(&page, "", &plan->recipe);
-    return page_end(&page, version);
+    return page_end(&page);
 }

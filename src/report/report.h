@@ -4,9 +4,9 @@
 #include "plan/remedies.h"
 #include "report/runs.h"
 
-// `hardware` is optional, and gives the capacity of the runs' devices. `version` is Moxie's.
-char *report_runs(const Runs *runs, const Hardware *hardware, const char *version);
+// `hardware` is optional, and gives the capacity of the runs' devices.
+char *report_runs(const Runs *runs, const Hardware *hardware);
 
 // `overrides` are the settings that were added to the recipe of that name.
 char *report_plan(const char *name, const StringList *overrides, const Plan *plan,
-                  const Remedies *remedies, const char *version);
+                  const Remedies *remedies);

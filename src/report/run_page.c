@@ -49,7 +49,7 @@ static char *title_of(const Runs *runs) {
                             : string_copy(runs->items[0].name);
 }
 
-char *report_runs(const Runs *runs, const Hardware *hardware, const char *version) {
+char *report_runs(const Runs *runs, const Hardware *hardware) {
     Html page;
     char *title = title_of(runs);
     const size_t first = runs->last_step ? LOSS : RECIPE;
@@ -74,5 +74,5 @@ char *report_runs(const Runs *runs, const Hardware *hardware, const char *versio
     page_section(&page, SECTIONS[RECIPE]);
     for (int i = 0; i < runs->count; i++)
         draw_whole_recipe(&page, run_label(runs, i), &runs->items[i].recipe);
-    return page_end(&page, version);
+    return page_end(&page);
 }

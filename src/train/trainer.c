@@ -304,13 +304,17 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
     return true;
 }
 
+bool trainer_save(Trainer *trainer, Error *error) {
+    advance_save(trainer, true);
+    return !trainer->recipe->checkpoint.every ||
+           trainer->saver.saved_step == trainer->progress.step ||
+           (begin_save(trainer, false, error) && saver_advance(&trainer->saver, true, error));
+}
+
 bool trainer_finish(Trainer *trainer, Error *error) {
     const int64_t step = trainer->progress.step;
-    advance_save(trainer, true);
-    if (trainer->recipe->checkpoint.every && trainer->saver.saved_step != step &&
-        !(begin_save(trainer, false, error) && saver_advance(&trainer->saver, true, error)))
-        return false;
-    if (!all_ok(trainer, logbook_finish(&trainer->logbook, error), error))
+    if (!trainer_save(trainer, error) ||
+        !all_ok(trainer, logbook_finish(&trainer->logbook, error), error))
         return false;
     return step < trainer->first_step ||
            (all_ok(trainer, run_folder_is_ours(&trainer->folder, error), error) &&

@@ -34,5 +34,8 @@ void trainer_close(Trainer *trainer);
 // Runs one step, with its validation and checkpoint if they are due.
 bool trainer_step(Trainer *trainer, StepMetrics *metrics, Error *error);
 
-// Saves the current step, unless that is done or checkpoints are off, and reports on the ranks.
+// Saves the current step and waits for that, unless it is done or checkpoints are off.
+bool trainer_save(Trainer *trainer, Error *error);
+
+// The same, and then ends the logs and reports on the ranks.
 bool trainer_finish(Trainer *trainer, Error *error);

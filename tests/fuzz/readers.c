@@ -229,7 +229,7 @@ static bool read_card(Error *error) {
 static bool read_metrics(Error *error) {
     Runs runs = {0};
     const bool ok = runs_read(&runs, &(StringList){(char *[]){"."}, 1}, &NOTES, error);
-    free(ok ? report_runs(&runs, NULL, "") : NULL);
+    free(ok ? report_runs(&runs, NULL) : NULL);
     runs_free(&runs);
     return ok;
 }

@@ -1,7 +1,6 @@
-#include "cli/plan_json.h"
+#include "plan/plan_json.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/json.h"
@@ -118,10 +117,4 @@ json_t *plan_json(const Plan *plan, const Remedies *remedies) {
         json_array_append_new(stages, stage_json(&plan->stages[stage]));
     json_object_set_new(object, "stages", stages);
     return object;
-}
-
-void print_json(json_t *object) {
-    json_dumpf(object, stdout, JSON_INDENT(2));
-    putchar('\n');
-    json_decref(object);
 }

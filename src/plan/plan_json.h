@@ -7,6 +7,3 @@
 
 // `remedies` is optional.
 json_t *plan_json(const Plan *plan, const Remedies *remedies);
-
-// To standard output. It takes the reference.
-void print_json(json_t *object);
