@@ -66,8 +66,8 @@ file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
      src/base/*.c src/hub/*.c src/tokenizer/*.c src/config/*.c
      src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c
      src/backend/cuda/absent.c src/backend/cuda/room/*.c
-     src/comm/*.c src/parallel/*.c src/model/*.c src/data/*.c src/checkpoint/*.c src/train/*.c
-     src/plan/*.c src/infer/*.c src/card/*.c src/report/*.c src/launch/*.c)
+     src/comm/*.c src/parallel/*.c src/model/*.c src/data/*.c src/checkpoint/*.c src/log/*.c
+     src/train/*.c src/plan/*.c src/infer/*.c src/card/*.c src/report/*.c src/launch/*.c)
 list(FILTER ENGINE_SOURCES EXCLUDE REGEX "/(processor_[a-z0-9]+|mpi|mpi_absent)\\.c$")
 file(GLOB NCCL_SOURCES CONFIGURE_DEPENDS src/comm/nccl*.c)
 list(FILTER NCCL_SOURCES EXCLUDE REGEX "_absent\\.c$")

@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,11 @@ BENCH = Path(__file__).resolve().parent
 BUILD = BENCH.parent / "build"
 MOXIE = os.environ.get("MOXIE_PROGRAM", str(BUILD / "moxie"))
 MPIRUN = ("mpirun", "--allow-run-as-root", "-n", "2", "--bind-to", "hwthread")
+
+# A step takes about a millisecond.
+SMALL_RUN = """tiny model.hidden_size=32 model.intermediate_size=40 model.moe_intermediate_size=12
+    model.q_lora_rank=16 model.kv_lora_rank=12 model.num_attention_heads=2 model.index_topk=10
+    data.mock=true train.seq_len=16 train.global_batch=4 train.threads=1""".split()
 
 
 @dataclass(frozen=True)
@@ -136,6 +142,27 @@ def start_moxie(
 
 def run_moxie(workload: Workload, steps: int, changes: Mapping[str, object] | None = None) -> Run:
     return start_moxie(workload, steps, changes).finish()
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    megabytes: float
+    output: str
+
+
+def measure(words: Sequence[str], folder: Path, status: int = 0, prefix: Sequence[str] = ()) -> Cost:
+    """GNU time starts it: a child of this process would count the memory that this one has."""
+    with tempfile.NamedTemporaryFile("r") as peak:
+        command = ["/usr/bin/time", "-qf", "%M", "-o", peak.name, *prefix, MOXIE, *words]
+        start = time.monotonic()
+        done = subprocess.run(
+            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+        )
+        seconds = time.monotonic() - start
+        if done.returncode != status:
+            sys.exit(f"moxie {' '.join(words)} {describe_exit(done.returncode)}:\n{done.stderr}")
+        return Cost(seconds, int(peak.read()) * 1024 / 1e6, done.stderr)
 
 
 def measure_machine(*settings: str) -> dict[str, Any]:

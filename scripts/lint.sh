@@ -29,7 +29,7 @@ $tools/bin/mypy
 
 # A folder includes only itself and those before it.
 allowed=
-for folder in base hub tokenizer config backend comm parallel model data checkpoint train plan infer launch report card library cli; do
+for folder in base hub tokenizer config backend comm parallel model data checkpoint log train plan infer launch report card library cli; do
     allowed+="$folder/|"
     if grep -rn '#include "' src/$folder | grep -vE "#include \"(${allowed}simd\.h)"; then
         echo "src/$folder includes a folder above it" >&2

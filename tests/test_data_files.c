@@ -99,6 +99,19 @@ static void settings_choose_the_format_and_the_field(void **state) {
     assert_contains(notes_of("data.path=a.txt data.chat=glm"), "data.chat has no effect");
 }
 
+// There are too many to map each. A run that did map them must find the same tokens.
+static void thousands_of_text_files_read_as_a_few_do(void **state) {
+    assert_ok(folder_create("all/a", &error) && folder_create("all/b", &error));
+    for (int i = 0; i < 4200; i++)
+        write_text(text_of("all/%c/%d", i % 2 ? 'a' : 'b', i),
+                   text_of("\xef\xbb\xbf%d\r\n\xff", i));
+    Data data = data_open(dataset_open, "data.path=all");
+    assert_int_equal(data.dataset.parts->corpus.count, 1);
+    data_close(&data);
+    assert_int_equal(order_of("data.path=all data.isolate_documents=true"),
+                     order_of("data.path=all/a,all/b data.isolate_documents=true"));
+}
+
 static void a_folder_joins_its_files_by_name(void **state) {
     write_tokenizer("bpe", CHATML_SPECIALS);
     assert_ok(folder_create("all/b", &error));
@@ -294,6 +307,7 @@ int main(void) {
         TEST(json_lines_read_alike_however_they_are_saved),
         TEST(numbers_beside_the_text_may_be_any_that_python_writes),
         TEST(settings_choose_the_format_and_the_field),
+        TEST(thousands_of_text_files_read_as_a_few_do),
         TEST(a_folder_joins_its_files_by_name),
         TEST(long_text_has_the_ids_of_the_whole_on_any_number_of_threads),
         TEST(a_bad_line_is_reported_with_its_number),

@@ -1,8 +1,9 @@
 // Hardware profiles: the shipped ones, users' own, and this machine's. No test depends on its
 // speed.
-#include "base/least_squares.h"
+#include "backend/choose.h"
 #include "config/shipped.h"
 #include "plan/calibrate.h"
+#include "plan/least_squares.h"
 #include "plan/local.h"
 #include "support/plans.h"
 

@@ -7,10 +7,10 @@
 
 #include "base/host.h"
 #include "base/text.h"
+#include "log/history.h"
+#include "log/logbook.h"
 #include "support/event_files.h"
 #include "support/process.h"
-#include "train/history.h"
-#include "train/logbook.h"
 
 // The linker sends what changes a file through these.
 static atomic_llong changes_to_live, bytes_written; // the first is off while it is not positive
@@ -88,9 +88,8 @@ static void close_run(Run *run) {
     recipe_free(&run->recipe);
 }
 
-static bool add_step(Run *run, int64_t step, double loss, Error *error) {
-    const StepMetrics m = {step, {.total = loss}, .caveats = &(StringList){0}};
-    return logbook_add(&run->book, &m, error);
+static void add_step(Run *run, int64_t step, double loss) {
+    logbook_add(&run->book, &(StepMetrics){step, {.total = loss}, .caveats = &(StringList){0}});
 }
 
 static bool take_loss(void *context, json_t *line, Error *error) {
@@ -119,8 +118,8 @@ static bool run_job(Run *run, Diary *diary, int job, bool on_bucket, uint64_t co
     const int64_t last = diary->synced + draw(&counter, 0, 40);
     for (int64_t step = diary->synced + 1; ok && step <= last; step++) {
         diary->losses[step - 1] = job;
-        ok = add_step(run, step, job, &error) &&
-             (draw(&counter, 0, 1) || logbook_sync(&run->book, &error));
+        add_step(run, step, job);
+        ok = (draw(&counter, 0, 1) || logbook_sync(&run->book, &error));
         if (ok && !draw(&counter, 0, 7) && (ok = logbook_sync(&run->book, &error)))
             diary->synced = step;
     }
@@ -173,7 +172,7 @@ static void a_bucket_that_hangs_or_fails_holds_up_only_a_checkpoint(void **state
     assert_ok(open_book(run, true, 0, &error));
     bucket_hangs = true;
     for (int step = 1; step <= 20; step++)
-        assert_ok(add_step(run, step, step, &error));
+        add_step(run, step, step);
     assert_int_equal(history_losses("run").count, 0);
 
     bucket_fails = true;
@@ -182,7 +181,7 @@ static void a_bucket_that_hangs_or_fails_holds_up_only_a_checkpoint(void **state
     assert_false(logbook_sync(&run->book, &problem));
     assert_contains(problem.message, strerror(EIO));
     for (int step = 21; step <= 30; step++)
-        assert_ok(add_step(run, step, step, &error));
+        add_step(run, step, step);
     assert_int_equal(run->note_count, 2); // one for each log
 
     bucket_fails = false; // nothing asks for this flush
@@ -200,8 +199,10 @@ static void a_bucket_that_hangs_or_fails_holds_up_only_a_checkpoint(void **state
 static void steps_that_wait_are_not_written_once_the_lease_is_lost(void **state) {
     Run *run = new_run(1e6);
     assert_ok(run->lease = lease_take((LeaseRequest){"lease", 2}, &error));
-    assert_ok(open_book(run, true, 0, &error) && add_step(run, 1, 1, &error) &&
-              logbook_sync(&run->book, &error) && add_step(run, 2, 2, &error));
+    assert_ok(open_book(run, true, 0, &error));
+    add_step(run, 1, 1);
+    assert_ok(logbook_sync(&run->book, &error));
+    add_step(run, 2, 2);
     assert_int_equal(rename("lease", "away"), 0);
     Error problem;
     while (lease_check(run->lease, &problem))
@@ -216,7 +217,7 @@ static void steps_that_wait_are_not_written_once_the_lease_is_lost(void **state)
 
 static void flush_step(Segments *segments, int64_t step) {
     char line[64];
-    const Buffer buffer = {
+    const Bytes buffer = {
         line,
         (size_t)snprintf(line, sizeof line, "{\"step\": %lld, \"loss\": 1}\n", (long long)step)};
     assert_ok(segments_add(segments, &buffer, step, step, &error) &&
@@ -291,7 +292,8 @@ static void events_sum_up_the_experts_and_mxfp8(void **state) {
                                (char[]){"{\"a\":{\"input\":{\"underflow\":0.5,\"error\":null}},"
                                         "\"b\":{\"input\":{\"underflow\":0,\"error\":0.25}}}"},
                            .caveats = &(StringList){0}};
-    assert_ok(open_book(run, false, 0, &error) && logbook_add(&run->book, &m, &error));
+    assert_ok(open_book(run, false, 0, &error));
+    logbook_add(&run->book, &m);
     static const NamedLoss EXPECTED[] = {
         {"imbalance/moe_layer_00", 1},       {"imbalance/moe_layer_01", 3},
         {"experts/imbalance_max", 3},        {"experts/imbalance_mean", 2},

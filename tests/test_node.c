@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "base/host.h"
+#include "launch/command.h"
 #include "launch/node.h"
 #include "launch/node_lines.h"
 #include "launch/node_supervisor.h"

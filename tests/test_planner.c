@@ -1,5 +1,6 @@
 // Plans against published figures, against real runs, and against the slow way of finding each
 // answer.
+#include "backend/choose.h"
 #include "base/text.h"
 #include "model/flops.h"
 #include "plan/largest.h"

@@ -251,9 +251,9 @@ static void axes_cover_any_values_with_distinct_labels(void **state) {
         const double least =
                          (double)draw(&counter, 1, 999) * pow(10, (double)draw(&counter, -90, 70)),
                      most = least * (1 + pow(10, (double)draw(&counter, -180, 200) / 10));
-        const Axis axis = most > 8 * least && trial % 2
-                              ? axis_logarithmic(least, most)
-                              : axis_linear(trial % 3 ? least : -least, most);
+        const ChartAxis axis = most > 8 * least && trial % 2
+                                   ? axis_logarithmic(least, most)
+                                   : axis_linear(trial % 3 ? least : -least, most);
         CHECK(axis.count >= 2 && axis_place(&axis, least) > -1e-6 &&
                   axis_place(&axis, most) < 1 + 1e-6,
               "%g to %g is not covered", least, most);

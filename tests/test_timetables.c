@@ -1,4 +1,5 @@
 // Layouts, layout strings and pipeline timetables, none of which needs a rank to run.
+#include "backend/choose.h"
 #include "parallel/timetable.h"
 #include "support/layouts.h"
 #include "support/rig.h"

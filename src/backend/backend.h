@@ -74,3 +74,9 @@ struct Backend {
 
 // For back ends whose tensors live in the process's own memory.
 extern const MemoryTable HOST_MEMORY;
+
+static inline Tensor workspace_tensor(Workspace *workspace, Dtype dtype, int64_t rows,
+                                      int64_t cols) {
+    return (Tensor){workspace_take(workspace, rows * cols * dtype_size(dtype)), dtype, rows, cols,
+                    cols};
+}

@@ -2,8 +2,8 @@
 //
 // Shapes use T tokens in a micro-batch, H heads, E experts and K experts per token. Floating-point
 // tensors are F32 or BF16 unless a type is named; arithmetic and sums are FP32 or wider. Outputs
-// are overwritten unless the comment says that they accumulate. Every sum has a fixed order, so
-// results depend on neither the thread count nor what the workspace held.
+// are overwritten unless the comment says that they accumulate. Unless `any_order` is set, every
+// sum has a fixed order, so results depend on neither the thread count nor what the workspace held.
 #pragma once
 
 #include "backend/sight.h"

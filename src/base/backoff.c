@@ -4,12 +4,13 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/entropy.h"
 #include "base/host.h"
 #include "base/text.h"
 
 double backoff_next(Backoff *backoff) {
     uint16_t luck = 0;
-    REQUIRE(getentropy(&luck, sizeof luck) == 0);
+    entropy_fill(&luck, sizeof luck);
     const double seconds = backoff->seconds * (1 - 0.5 * luck / UINT16_MAX);
     backoff->seconds = fmin(2 * backoff->seconds, backoff->longest);
     return seconds;

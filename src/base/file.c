@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -40,6 +41,30 @@ char *path_absolute(const char *path) {
         return absolute;
     free(absolute);
     return resolved;
+}
+
+const char *last_component(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+bool folder_has(const char *folder, const char *name) {
+    char *path = string_format("%s/%s", folder, name);
+    const bool exists = path_exists(path);
+    free(path);
+    return exists;
+}
+
+char *path_among_neighbours(const char *path) {
+    char *absolute = path_absolute(path);
+    if (!path_is_file(absolute))
+        return absolute;
+    free(absolute);
+    char *beside = path_beside(path, "."), *folder = path_absolute(beside);
+    absolute = string_format("%s/%s", folder, last_component(path));
+    free(folder);
+    free(beside);
+    return absolute;
 }
 
 char *path_beside(const char *file, const char *name) {
@@ -265,4 +290,15 @@ bool folder_list(const char *path, StringList *names, Error *error) {
     if (names->count)
         qsort(names->items, names->count, sizeof *names->items, compare_names);
     return true;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
+    (void)remove(path);
+    return 0;
+}
+
+void tree_remove(const char *folder, const char *name) {
+    char *path = string_format("%s%s%s", folder, *name ? "/" : "", name);
+    nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+    free(path);
 }

@@ -9,10 +9,17 @@
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
 bool path_is_file(const char *path); // anything but a folder
+bool folder_has(const char *folder, const char *name);
 
 // The absolute path with links resolved, or made absolute as it is if it does not exist. A leading
 // "~/" is the home folder, since shells leave it alone in `key=~/file`.
 char *path_absolute(const char *path);
+
+// A model's or a dataset's file is read with those beside it, and in the hub's cache it is a link
+// that leads away from them. So of a file, only the folder is resolved.
+char *path_among_neighbours(const char *path);
+
+const char *last_component(const char *path);
 
 // `name` as seen from the folder that holds `file`. The caller frees it.
 char *path_beside(const char *file, const char *name);
@@ -51,6 +58,9 @@ bool atomic_file_store(AtomicFile *file, Error *error);
 bool file_replace(const char *path, const char *text, Error *error);
 
 bool file_remove(const char *folder, const char *name, Error *error); // it need not exist
+
+// It need not exist. Links are removed, not followed.
+void tree_remove(const char *folder, const char *name);
 
 bool folder_create(const char *path, Error *error); // with its parents
 

@@ -117,3 +117,11 @@ double monotonic_seconds(void) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
+
+ShortText date_now(void) {
+    ShortText date;
+    struct tm parts;
+    strftime(date.text, sizeof date.text, "%Y-%m-%dT%H:%M:%SZ",
+             gmtime_r(&(time_t){time(NULL)}, &parts));
+    return date;
+}

@@ -3,6 +3,8 @@
 
 #include <stdint.h>
 
+#include "base/text.h"
+
 enum { MOST_THREADS = 1024 };
 
 typedef struct {
@@ -17,7 +19,7 @@ uint64_t host_affinity(void);
 // Cores allowed by the affinity mask and by cgroup quotas.
 int host_cores(void);
 
-// Bytes that can be taken now without swapping or passing a cgroup limit.
+// Bytes that can be taken now without swapping, or a cgroup's whole limit if that is less.
 int64_t host_available_memory(void);
 
 // A hardware thread's share of its L2 cache.
@@ -27,3 +29,6 @@ int64_t host_cache_bytes(void);
 int64_t host_page_faults(void);
 
 double monotonic_seconds(void);
+
+// In UTC, as ISO 8601 has it.
+ShortText date_now(void);

@@ -5,10 +5,10 @@
 #include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "base/entropy.h"
 #include "base/file.h"
 #include "base/lease_file.h"
 
@@ -37,12 +37,6 @@ static double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_BOOTTIME, &time);
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
-
-static unsigned long long random_bits(void) {
-    unsigned long long bits;
-    REQUIRE(getentropy(&bits, sizeof bits) == 0);
-    return bits;
 }
 
 static void wait_for_change(Lease *lease, double seconds) {
@@ -118,7 +112,7 @@ static bool look(const Lease *lease, View *view, Error *error) {
 typedef enum { WON, CONTESTED, FAILED } Claim;
 
 static Claim claim(Lease *lease, View *view, Error *error) {
-    lease->anchor = (LeaseFile){random_bits(), 0, (long long)ceil(1e3 * lease->seconds)};
+    lease->anchor = (LeaseFile){entropy_bits(), 0, (long long)ceil(1e3 * lease->seconds)};
     lease->safe_until = now() + SAFE * lease->seconds;
     bool ok = folder_create(lease->folder, error) &&
               lease_file_write(lease->folder, lease->anchor, error) && look(lease, view, error);
@@ -169,7 +163,7 @@ static bool acquire(Lease *lease, const LeaseRequest *request, View *view, Error
             return outcome == WON;
         // Those that gave way to each other must not come back together.
         clashes += clashes < 5;
-        rest(lease, pause * ldexp((double)random_bits(), clashes - 65));
+        rest(lease, pause * ldexp((double)entropy_bits(), clashes - 65));
     }
     return false;
 }

@@ -1,7 +1,11 @@
 // Other programs: running them, and writing down how to.
 #pragma once
 
+#include <signal.h>
+
 #include "base/util.h"
+
+enum { EXIT_BAD_INPUT = 2, EXIT_STOPPED = 128 + SIGTERM }; // beside EXIT_SUCCESS and EXIT_FAILURE
 
 // The absolute path of this program. The caller frees it.
 char *own_program(void);

@@ -131,7 +131,7 @@ bool safetensors_read_f32(const SafetensorsReader *reader, const StoredTensor *t
 size_t safetensors_declare(SafetensorsWriter *writer, const char *name, Dtype dtype, Shape shape) {
     const size_t number = writer->names.count;
     string_list_take(&writer->names, string_copy(name));
-    writer->tensors = reallocate(writer->tensors, number + 1, sizeof *writer->tensors);
+    writer->tensors = grow(writer->tensors, number, sizeof *writer->tensors);
     writer->tensors[number] = (StoredTensor){dtype, shape, 0};
     return number;
 }

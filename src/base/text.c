@@ -10,6 +10,7 @@
 #include <strings.h>
 
 #include "base/file.h"
+#include "base/utf8.h"
 
 // Our files start with an ASCII character, so one zero byte gives away UTF-16 that has no mark.
 static const char *utf16_encoding(const char *data, int64_t size) {
@@ -57,6 +58,15 @@ char *text_read(const char *path, int64_t size_limit, Error *error) {
     if (strncmp(text, "\xEF\xBB\xBF", 3) == 0)
         memmove(text, text + 3, (size_t)size - 2);
     return text;
+}
+
+bool text_is_utf8(const char *text) {
+    uint32_t character;
+    for (size_t size = strlen(text), length; size; text += length, size -= length) {
+        if (!(length = utf8_read(text, size, &character)))
+            return false;
+    }
+    return true;
 }
 
 // Copies a decimal number without its padding and digit separators.
@@ -143,49 +153,6 @@ bool text_to_bytes(const char *text, int64_t *value) {
     return text_to_units(text, UNITS, COUNT_OF(UNITS), value);
 }
 
-// Levenshtein distance, blind to letter case.
-static size_t edit_distance(const char *a, const char *b) {
-    const size_t length = strlen(b);
-    size_t *row = allocate(length + 1, sizeof *row);
-    for (size_t j = 0; j <= length; j++)
-        row[j] = j;
-    for (; *a; a++) {
-        size_t diagonal = row[0]++;
-        for (size_t j = 1; j <= length; j++) {
-            const size_t replace =
-                diagonal + (tolower((unsigned char)*a) != tolower((unsigned char)b[j - 1]));
-            const size_t insert = (row[j] < row[j - 1] ? row[j] : row[j - 1]) + 1;
-            diagonal = row[j];
-            row[j] = replace < insert ? replace : insert;
-        }
-    }
-    const size_t distance = row[length];
-    free(row);
-    return distance;
-}
-
-static const char *last_part(const char *key) {
-    const char *dot = strrchr(key, '.');
-    return dot && !isdigit((unsigned char)dot[1]) ? dot + 1 : key;
-}
-
-void nearest_offer(Nearest *nearest, const char *candidate) {
-    size_t distance = edit_distance(nearest->typed, candidate);
-    bool close = distance <= 1 + strlen(last_part(nearest->typed)) / 2;
-
-    // The right name in the wrong section, or in none: "lr" for "optimizer.lr".
-    const char *leaf = last_part(nearest->typed);
-    const size_t leaf_distance = edit_distance(leaf, last_part(candidate));
-    if (leaf_distance <= strlen(leaf) / 3 && leaf_distance + 1 <= distance) {
-        distance = leaf_distance + 1;
-        close = true;
-    }
-    if (close && (!nearest->best || distance < nearest->distance)) {
-        nearest->best = candidate;
-        nearest->distance = distance;
-    }
-}
-
 ShortText format_real(double value) {
     ShortText out;
     for (int digits = 15; digits <= 17; digits++) {
@@ -193,6 +160,12 @@ ShortText format_real(double value) {
         if (strtod(out.text, NULL) == value)
             break;
     }
+    return out;
+}
+
+ShortText format_hash(uint64_t hash) {
+    ShortText out;
+    snprintf(out.text, sizeof out.text, "%016llx", (unsigned long long)hash);
     return out;
 }
 
@@ -242,4 +215,8 @@ bool starts_with(const char *text, const char *start) {
 
 bool starts_with_any_case(const char *text, const char *start) {
     return strncasecmp(text, start, strlen(start)) == 0;
+}
+
+bool ends_with(const char *text, const char *end) {
+    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
 }

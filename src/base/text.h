@@ -8,7 +8,10 @@
 // A text file as UTF-8 without a byte-order mark, whether saved as UTF-8 or UTF-16; or NULL.
 char *text_read(const char *path, int64_t size_limit, Error *error);
 
+bool text_is_utf8(const char *text);
+
 bool starts_with(const char *text, const char *start);
+bool ends_with(const char *text, const char *end);
 bool starts_with_any_case(const char *text, const char *start);
 
 // Accepts 1000, 1_000, 1e3 and 1000.0, with spaces around. The number must be finite.
@@ -20,21 +23,13 @@ bool text_to_integer(const char *text, int64_t *value);
 bool text_to_count(const char *text, int64_t *value);
 bool text_to_bytes(const char *text, int64_t *value);
 
-// Finds the likeliest intended word: set `typed`, offer each candidate, then read `best`.
-typedef struct {
-    const char *typed;
-    const char *best; // NULL while nothing is close
-    size_t distance;
-} Nearest;
-
-void nearest_offer(Nearest *nearest, const char *candidate);
-
 // Returned by value, so that a call can be a printf argument: `format_bytes(n).text`.
 typedef struct {
     char text[40];
 } ShortText;
 
 ShortText format_real(double value); // the fewest digits that read back exactly
+ShortText format_hash(uint64_t hash);
 ShortText format_bytes(double bytes);
 ShortText format_count(double count);
 ShortText format_grouped(int64_t count); // 1,234,567

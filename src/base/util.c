@@ -26,23 +26,30 @@ void *reallocate(void *memory, size_t count, size_t size) {
     return allocated_memory;
 }
 
+void *grow(void *items, size_t count, size_t size) {
+    return count & (count - 1) ? items : reallocate(items, 2 * count, size);
+}
+
 char *string_copy(const char *text) {
     return string_format("%s", text);
 }
 
+char *string_vformat(const char *format, va_list arguments) {
+    char *text;
+    REQUIRE(vasprintf(&text, format, arguments) >= 0);
+    return text;
+}
+
 char *string_format(const char *format, ...) {
-    char *text = NULL;
     va_list arguments;
     va_start(arguments, format);
-    const int length = vasprintf(&text, format, arguments);
+    char *text = string_vformat(format, arguments);
     va_end(arguments);
-    REQUIRE(length >= 0);
     return text;
 }
 
 void string_list_take(StringList *list, char *item) {
-    if ((list->count & (list->count - 1)) == 0) // capacity doubles at each power of two
-        list->items = reallocate(list->items, list->count * 2, sizeof *list->items);
+    list->items = grow(list->items, list->count, sizeof *list->items);
     list->items[list->count++] = item;
 }
 

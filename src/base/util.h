@@ -1,6 +1,7 @@
 // Integer helpers and small host allocations. Tensors live in a device's arena instead.
 #pragma once
 
+#include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -71,8 +72,12 @@ double median_of(double *values, size_t count);
 // These never return NULL. Release the result with free().
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull)); // zeroed
 void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
+// Room for one more of an array that only this has grown. It doubles at each power of two.
+void *grow(void *items, size_t count, size_t size) __attribute__((returns_nonnull));
 char *string_copy(const char *text) __attribute__((returns_nonnull));
 char *string_format(const char *format, ...) PRINTF_LIKE(1) __attribute__((returns_nonnull));
+char *string_vformat(const char *format, va_list arguments)
+    __attribute__((returns_nonnull, format(printf, 1, 0)));
 
 // An owned list of owned strings. All zeros is an empty list.
 typedef struct {

@@ -11,17 +11,11 @@
 #include "base/yaml_text.h"
 #include "card/claims.h"
 #include "card/compose.h"
+#include "card/files.h"
 #include "card/items.h"
 #include "card/portable.h"
 #include "card/view.h"
 #include "card/yaml_value.h"
-
-bool folder_has_card(const char *folder) {
-    char *path = string_format("%s/card.yaml", folder);
-    const bool found = path_exists(path);
-    free(path);
-    return found;
-}
 
 static void place(Card *card, const char *path) {
     const bool is_file = strcmp(last_component(path), "card.yaml") == 0 && path_is_file(path);
@@ -40,7 +34,7 @@ static bool take_lock(Card *card, Error *error) {
 }
 
 static bool read_stated(Card *card, Error *error) {
-    card->is_foreign = !folder_has_card(card->folder);
+    card->is_foreign = !folder_has(card->folder, "card.yaml");
     if (card->is_foreign)
         return fail_input(error, "%s is not a card's folder: it has no card.yaml", card->folder);
     char *text = card_file_read(card->folder, "card.yaml", error),

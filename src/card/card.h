@@ -29,8 +29,6 @@ bool card_create(Card *card, const char *folder, const Recipe *recipe, json_t *s
 bool card_write_new(Card *card, Error *error);
 void card_close(Card *card);
 
-bool folder_has_card(const char *folder);
-
 int64_t card_setup(const Card *card, const char *key);
 
 // Computes `stated` again, and fails if the author's words claim too much. Opening to change does.

@@ -5,6 +5,7 @@
 
 #include "card/claims.h"
 #include "card/compose.h"
+#include "card/files.h"
 #include "card/view.h"
 
 static void compare(StringList *problems, const char *path, const json_t *stated,

@@ -56,7 +56,7 @@ static const char *first_unmet(const json_t *criteria) {
     return NULL;
 }
 
-static void put_status(json_t *entry, const Verdict *v) {
+static void put_status(json_t *entry, const Judgement *v) {
     const char *unmet = first_unmet(v->criteria);
     const bool crashed = json_object_get(v->evidence, "error");
     char *reason = crashed ? string_copy(text_in(v->evidence, "error"))
@@ -81,14 +81,14 @@ static void put_origin(json_t *entry, const Card *card, const json_t *evidence) 
 
 static json_t *judge(const Card *card, const Item *item, const json_t *evidence,
                      const Recipe *recipe) {
-    Verdict v = {.card = card,
-                 .evidence = evidence,
-                 .observed = json_object_get(evidence, "observed"),
-                 .metrics = json_object_get(evidence, "metrics"),
-                 .recipe = recipe,
-                 .criteria = json_object(),
-                 .figures = json_object(),
-                 .differences = json_array()};
+    Judgement v = {.card = card,
+                   .evidence = evidence,
+                   .observed = json_object_get(evidence, "observed"),
+                   .metrics = json_object_get(evidence, "metrics"),
+                   .recipe = recipe,
+                   .criteria = json_object(),
+                   .figures = json_object(),
+                   .differences = json_array()};
     if (!json_object_get(evidence, "error") || json_object_size(v.metrics))
         item->judge(&v);
     const char *meant = card->recipe.cluster.hardware;

@@ -8,7 +8,8 @@
 
 #include "base/build.h"
 #include "base/file.h"
-#include "train/roster.h"
+#include "base/host.h"
+#include "card/files.h"
 
 Digest text_digest(const char *text) {
     Sha hash = sha256_begin();

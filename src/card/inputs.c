@@ -3,22 +3,22 @@
 #include <glob.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "base/sha.h"
 #include "card/portable.h"
 #include "checkpoint/archive.h"
-#include "checkpoint/checksum.h"
 #include "config/stored_run.h"
 #include "data/inputs.h"
 #include "data/sidecar.h"
 
 enum { MOST_DEPTH = 8, FINGERPRINT_DIGITS = 16 };
 
-const char *role_name(Role role) {
+const char *role_name(InputRole role) {
     return (const char *[]){"weights", "tokenizer", "text", "chats", "reference"}[role];
 }
 
-const char *role_option(Role role) {
+const char *role_option(InputRole role) {
     return (const char *[]){"model.weights=", "data.tokenizer=", "data.path=", "--chats",
                             "--reference"}[role];
 }
@@ -30,7 +30,7 @@ static bool fingerprint_of(const char *path, ShortText *fingerprint) {
     char *bytes = file_read(path, 64 << 20, &size, &unused);
     if (!bytes)
         return file_fingerprint(path, fingerprint, &unused);
-    *fingerprint = hexadecimal(XXH3_64bits(bytes, (size_t)size));
+    *fingerprint = format_hash(XXH3_64bits(bytes, (size_t)size));
     free(bytes);
     return true;
 }
@@ -77,7 +77,7 @@ static bool add_contents(Sha *hash, const char *path) {
 }
 
 // The link is to a folder, since a file may be read with those beside it.
-static char *add_link(CardInputs *inputs, Role role, size_t index, const char *path) {
+static char *add_link(CardInputs *inputs, InputRole role, size_t index, const char *path) {
     char *folder = string_copy(path),
          *link = index ? string_format("given-%s-%zu", role_name(role), index + 1)
                        : string_format("given-%s", role_name(role));
@@ -91,7 +91,7 @@ static char *add_link(CardInputs *inputs, Role role, size_t index, const char *p
     return name;
 }
 
-static bool add_input(CardInputs *inputs, Role role, char *const *paths, size_t count,
+static bool add_input(CardInputs *inputs, InputRole role, char *const *paths, size_t count,
                       Error *error) {
     if (!count || !*paths)
         return true;
@@ -119,7 +119,7 @@ static bool add_input(CardInputs *inputs, Role role, char *const *paths, size_t 
 }
 
 // As a setting's path is resolved.
-static bool add_file(CardInputs *inputs, Role role, const char *path, Error *error) {
+static bool add_file(CardInputs *inputs, InputRole role, const char *path, Error *error) {
     if (!path)
         return true;
     Recipe holder = {0};
@@ -155,7 +155,7 @@ bool card_inputs_find(CardInputs *inputs, const Recipe *recipe, const char *chat
         return false;
     if (data->cache)
         put_text(inputs->links, "cache", data->cache);
-    const Role of_data = has_conversations(data) ? IN_CHATS : IN_TEXT;
+    const InputRole of_data = has_conversations(data) ? IN_CHATS : IN_TEXT;
     if (of_data == IN_CHATS && chats)
         return fail_input(
             error, "data.path has conversations already; give it text, or leave out --chats");
@@ -167,7 +167,7 @@ bool card_inputs_find(CardInputs *inputs, const Recipe *recipe, const char *chat
 }
 
 void card_inputs_free(CardInputs *inputs) {
-    for (Role role = 0; role < IN_ROLES; role++)
+    for (InputRole role = 0; role < IN_ROLES; role++)
         json_decref(inputs->given[role]);
     json_decref(inputs->links);
     json_decref(inputs->names);
@@ -176,7 +176,7 @@ void card_inputs_free(CardInputs *inputs) {
 
 json_t *card_inputs_describe(const CardInputs *inputs) {
     json_t *described = json_object();
-    for (Role role = 0; role < IN_REFERENCE; role++) {
+    for (InputRole role = 0; role < IN_REFERENCE; role++) {
         if (inputs->given[role])
             json_object_set(described, role_name(role), inputs->given[role]);
     }
@@ -189,7 +189,7 @@ bool card_inputs_are_same(const json_t *a, const json_t *b) {
 }
 
 bool card_inputs_match(CardInputs *inputs, const json_t *described, Error *error) {
-    for (Role role = 0; role < IN_REFERENCE; role++) {
+    for (InputRole role = 0; role < IN_REFERENCE; role++) {
         json_t *stored = json_object_get(described, role_name(role)),
                **given = &inputs->given[role];
         if (*given && !card_inputs_are_same(*given, stored))

@@ -5,7 +5,7 @@
 #include "card/values.h"
 #include "config/recipe.h"
 
-typedef enum { IN_WEIGHTS, IN_TOKENIZER, IN_TEXT, IN_CHATS, IN_REFERENCE, IN_ROLES } Role;
+typedef enum { IN_WEIGHTS, IN_TOKENIZER, IN_TEXT, IN_CHATS, IN_REFERENCE, IN_ROLES } InputRole;
 
 typedef struct {
     json_t *given[IN_ROLES]; // each with `names` and a `fingerprint`; or NULL
@@ -18,8 +18,8 @@ bool card_inputs_find(CardInputs *inputs, const Recipe *recipe, const char *chat
                       const char *reference, Error *error);
 void card_inputs_free(CardInputs *inputs);
 
-const char *role_name(Role role);
-const char *role_option(Role role); // how the user gives it
+const char *role_name(InputRole role);
+const char *role_option(InputRole role); // how the user gives it
 
 // A new object, for a card's setup. The reference is left out, since it may come later or change.
 json_t *card_inputs_describe(const CardInputs *inputs);

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/nearest.h"
 #include "card/trials.h"
 #include "card/verdicts.h"
 

@@ -12,7 +12,7 @@ enum {
     MOST_CONTEXT = 1 << 24
 };
 
-typedef struct Bench Bench;
+typedef struct Workbench Workbench;
 
 typedef struct {
     const Card *card;
@@ -21,12 +21,12 @@ typedef struct {
     json_t *criteria;     // whether each holds, by its wording
     json_t *figures, *differences;
     const char *lacks; // why it would be unverified although the criteria hold
-} Verdict;
+} Judgement;
 
 typedef struct {
     const char *name, *title;
-    bool (*trial)(Bench *bench, Error *error);
-    void (*judge)(Verdict *verdict);
+    bool (*trial)(Workbench *bench, Error *error);
+    void (*judge)(Judgement *verdict);
     bool is_timed;
 } Item;
 

@@ -150,7 +150,7 @@ static bool could_draw(const Logits *logits, uint64_t bits, int32_t id) {
 
 bool logits_replay(int64_t *agreeing, const char *path, const Tokens *tokens, int64_t first,
                    int64_t vocab_size, Error *error) {
-    const uint64_t key = random_bits(random_key(0, "sampling"), 0); // of a file's first prompt
+    const uint64_t key = random_bits(sampling_key(0), 0); // of a file's first prompt
     const int64_t count = (int64_t)tokens->count;
     Logits logits = {0};
     bool ok = logits_open(&logits, path, (Shape){3, {1, count, vocab_size}}, error);

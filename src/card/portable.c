@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "base/host.h"
 #include "base/text.h"
 
@@ -27,20 +28,14 @@ bool has_absolute_path(const char *text) {
 }
 
 bool is_one_line(const char *text) {
-    json_t *string = json_string(text);
-    bool ok = string;
-    json_decref(string);
+    bool ok = text_is_utf8(text);
     for (; ok && *text; text++)
         ok = !iscntrl((unsigned char)*text);
     return ok;
 }
 
-const char *last_component(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
-}
-
-char *without_paths(const char *text) {
+// With each absolute path cut to its last component. The caller frees it.
+static char *without_paths(const char *text) {
     char *plain = allocate(strlen(text) + 1, 1), *end = plain;
     for (const char *c = text; *c;) {
         if (starts_path(text, c))

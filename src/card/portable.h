@@ -8,12 +8,7 @@ bool has_absolute_path(const char *text);
 // Whether it is UTF-8 with no control characters.
 bool is_one_line(const char *text);
 
-const char *last_component(const char *path);
-
-// With each absolute path cut to its last component. The caller frees it.
-char *without_paths(const char *text);
-
-// The same on one line, and without this host's name.
+// On one line, with each absolute path cut to its last component, and without this host's name.
 char *portable_message(const char *text);
 
 // The card's own: every setting, but for `out` and the inputs, which each command names.

@@ -3,8 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/choose.h"
+#include "card/files.h"
 #include "card/portable.h"
-#include "train/history.h"
+#include "log/history.h"
 #include "train/roster.h"
 
 static json_t *describe(const char *processor, const char *kernels, size_t devices, size_t hosts,

@@ -10,7 +10,7 @@
 
 enum { HELD_OUT_SEQUENCES = 2 };
 
-void settings_want(Draft *settings, const Bench *bench, const char *words) {
+void settings_want(Draft *settings, const Workbench *bench, const char *words) {
     Draft wanted = {0};
     draft_set_words(&wanted, words);
     for (size_t i = 0; i < wanted.overrides.count; i++) {
@@ -25,7 +25,7 @@ void settings_want(Draft *settings, const Bench *bench, const char *words) {
     draft_free(&wanted);
 }
 
-Draft settings_begin(const Bench *bench, const char *weights) {
+Draft settings_begin(const Workbench *bench, const char *weights) {
     Draft settings = {0};
     weights = weights ? weights : bench_input(bench, IN_WEIGHTS);
     if (weights)
@@ -36,7 +36,7 @@ Draft settings_begin(const Bench *bench, const char *weights) {
     return settings;
 }
 
-void settings_add_data(Draft *settings, const Bench *bench, Role role) {
+void settings_add_data(Draft *settings, const Workbench *bench, InputRole role) {
     const json_t *names = json_object_get(bench->inputs->given[role], "names");
     const char *name = names             ? bench_input(bench, role)
                        : role == IN_TEXT ? "text.txt"
@@ -53,7 +53,8 @@ void settings_add_data(Draft *settings, const Bench *bench, Role role) {
     free(value);
 }
 
-Draft settings_to_learn(const Bench *bench, const char *weights, Role role, int64_t steps) {
+Draft settings_to_learn(const Workbench *bench, const char *weights, InputRole role,
+                        int64_t steps) {
     Draft settings = settings_begin(bench, weights);
     settings_add_data(&settings, bench, role);
     settings_want(&settings, bench, "train.force_balance=false lora.rank=0");
@@ -82,12 +83,12 @@ static void add_settings(Draft *words, const Draft *settings) {
     }
 }
 
-void settings_stand_still(Draft *settings, const Bench *bench) {
+void settings_stand_still(Draft *settings, const Workbench *bench) {
     draft_set_words(settings, "train.steps=1 optimizer.lr=0");
     settings_want(settings, bench, "optimizer.router_bias_rate=0 optimizer.name=adamw");
 }
 
-static bool begin_command(Draft *words, Bench *bench, const Draft *settings, Error *error) {
+static bool begin_command(Draft *words, Workbench *bench, const Draft *settings, Error *error) {
     char *path = bench_path(bench, "recipe.yaml");
     const Draft draft = {path, settings->overrides};
     Recipe recipe;
@@ -106,7 +107,7 @@ static bool begin_command(Draft *words, Bench *bench, const Draft *settings, Err
 }
 
 // A pattern is not resolved, so a run has it by its link.
-static json_t *path_names(const Bench *bench) {
+static json_t *path_names(const Workbench *bench) {
     json_t *names = json_copy(bench->inputs->names), *name;
     const char *path;
     json_object_foreach (bench->inputs->names, path, name) {
@@ -117,7 +118,7 @@ static json_t *path_names(const Bench *bench) {
     return names;
 }
 
-bool bench_train(Bench *bench, const Draft *settings, const char *out, const char *run,
+bool bench_train(Workbench *bench, const Draft *settings, const char *out, const char *run,
                  Error *error) {
     Draft words = {0};
     const bool begun = begin_command(&words, bench, settings, error);
@@ -136,14 +137,14 @@ bool bench_train(Bench *bench, const Draft *settings, const char *out, const cha
     return ok;
 }
 
-Draft settings_to_pretrain(const Bench *bench) {
+Draft settings_to_pretrain(const Workbench *bench) {
     const int64_t steps = card_setup(bench->card, "steps");
     Draft settings = settings_to_learn(bench, NULL, IN_TEXT, steps);
     draft_set_integer(&settings, "checkpoint.every", steps);
     return settings;
 }
 
-bool bench_model(Bench *bench, const char **name, Error *error) {
+bool bench_model(Workbench *bench, const char **name, Error *error) {
     *name = bench_input(bench, IN_WEIGHTS);
     if (*name)
         return true;
@@ -158,7 +159,7 @@ bool bench_model(Bench *bench, const char **name, Error *error) {
     return ok;
 }
 
-char *bench_model_path(const Bench *bench, const char *name) {
+char *bench_model_path(const Workbench *bench, const char *name) {
     char *path = bench_path(bench, name);
     if (path_exists(path))
         return path;

@@ -5,6 +5,7 @@
 #include "card/training.h"
 #include "card/trials.h"
 #include "checkpoint/archive.h"
+#include "checkpoint/weight.h"
 #include "config/differences.h"
 #include "config/stored_run.h"
 
@@ -53,7 +54,7 @@ static bool compare_models(json_t *observed, Archive *in, Archive *out, Error *e
 
 static bool has_fp8(const Archive *model) {
     for (size_t i = 0; i < model->tensor_count; i++) {
-        if (strstr(model->tensors[i].name, "_scale_inv"))
+        if (strstr(model->tensors[i].name, SCALES_SUFFIX))
             return true;
     }
     return false;
@@ -61,7 +62,7 @@ static bool has_fp8(const Archive *model) {
 
 // Given weights that are a run's, or that the recipe cuts, are no folder to compare with. Then
 // `*model` becomes their conversion.
-static bool convert_if_need_be(Bench *bench, const char **model, Error *error) {
+static bool convert_if_need_be(Workbench *bench, const char **model, Error *error) {
     static const char *const CUTS[] = {"model.num_hidden_layers", "model.n_routed_experts",
                                        "model.num_nextn_predict_layers"};
     const Recipe *recipe = &bench->card->recipe;
@@ -87,7 +88,7 @@ static bool convert_if_need_be(Bench *bench, const char **model, Error *error) {
     return ok;
 }
 
-bool try_export(Bench *bench, const char *model, const char *run, const char *options,
+bool try_export(Workbench *bench, const char *model, const char *run, const char *options,
                 Error *error) {
     if (!convert_if_need_be(bench, &model, error))
         return false;
@@ -115,7 +116,7 @@ bool try_export(Bench *bench, const char *model, const char *run, const char *op
 }
 
 // Through the engine and a checkpoint, not only from one file to another.
-bool try_round_trip(Bench *bench, Error *error) {
+bool try_round_trip(Workbench *bench, Error *error) {
     const char *model;
     if (!bench_model(bench, &model, error))
         return false;

@@ -4,9 +4,6 @@
 #include "base/json.h"
 #include "base/text.h"
 
-// In bytes. The second is of a run's metrics, of which a line has about 300.
-enum { LARGEST_CARD_FILE = 4 << 20, LARGEST_EVIDENCE = 512 << 20 };
-
 // "" and NaN where the key is missing or of another type.
 const char *text_in(const json_t *object, const char *key);
 double number_in(const json_t *object, const char *key);
@@ -22,14 +19,3 @@ bool array_has(const json_t *array, const json_t *value);
 
 // A string as it is, a list with semicolons, and all else as JSON. The caller frees it.
 char *value_text(const json_t *value);
-
-// A file of the card's, with LF for CRLF; or NULL. The caller frees it.
-char *card_file_read(const char *folder, const char *name, Error *error);
-bool card_file_write(const char *folder, const char *name, const char *text, Error *error);
-
-// The same for a JSON object.
-json_t *card_json_read(const char *folder, const char *name, Error *error);
-bool card_json_write(const char *folder, const char *name, const json_t *object, Error *error);
-
-// It need not exist. Links are removed, not followed.
-void tree_remove(const char *folder, const char *name);

@@ -5,10 +5,11 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "card/changes.h"
 #include "card/portable.h"
 
-void criterion(Verdict *v, bool holds, const char *format, ...) {
+void criterion(Judgement *v, bool holds, const char *format, ...) {
     char wording[200];
     va_list arguments;
     va_start(arguments, format);
@@ -17,22 +18,22 @@ void criterion(Verdict *v, bool holds, const char *format, ...) {
     json_object_set_new(v->criteria, wording, json_boolean(holds));
 }
 
-bool was_given(const Verdict *v, const char *role) {
+bool was_given(const Judgement *v, const char *role) {
     return json_object_get(json_object_get(v->card->setup, "inputs"), role);
 }
 
-bool was_recorded(const Verdict *v) {
+bool was_recorded(const Judgement *v) {
     return json_is_true(json_object_get(v->observed, "recorded"));
 }
 
-void note_stand_in_weights(Verdict *v) {
+void note_stand_in_weights(Judgement *v) {
     if (!was_given(v, "weights"))
         append_text(v->differences, "the weights are those of %lld steps of pre-training",
                     (long long)card_setup(v->card, "steps"));
 }
 
 // Its files were on another machine, so only their names can be compared.
-static void note_other_input(Verdict *v, const char *role, const char *key, char *const *paths,
+static void note_other_input(Judgement *v, const char *role, const char *key, char *const *paths,
                              size_t count) {
     const json_t *names =
         json_object_get(json_object_get(json_object_get(v->card->setup, "inputs"), role), "names");
@@ -48,7 +49,7 @@ static void note_other_input(Verdict *v, const char *role, const char *key, char
                     count ? last_component(*paths) : "unset");
 }
 
-static void note_other_inputs(Verdict *v) {
+static void note_other_inputs(Judgement *v) {
     const Recipe *r = v->recipe;
     note_other_input(v, "weights", "model.weights", &r->model_weights, r->model_weights != NULL);
     if (!r->data.mock)
@@ -58,7 +59,7 @@ static void note_other_inputs(Verdict *v) {
                          r->data.tokenizer != NULL);
 }
 
-void note_changes(Verdict *v, const char *ignored) {
+void note_changes(Judgement *v, const char *ignored) {
     if (was_recorded(v))
         note_other_inputs(v);
     json_t *changes =
@@ -68,7 +69,7 @@ void note_changes(Verdict *v, const char *ignored) {
     json_decref(changes);
 }
 
-void judge_health(Verdict *v, const RunFigures *run, int64_t steps) {
+void judge_health(Judgement *v, const RunFigures *run, int64_t steps) {
     const bool has_mtp = v->recipe->mtp.depth > 0;
     json_put_integer(v->figures, "steps", run->steps);
     put_figure(v->figures, "first_lm_loss", run->first_lm);
@@ -87,7 +88,7 @@ void judge_health(Verdict *v, const RunFigures *run, int64_t steps) {
     criterion(v, !run->skipped, "no step was skipped");
 }
 
-void judge_agreement(Verdict *v, double distance, const char *subject) {
+void judge_agreement(Judgement *v, double distance, const char *subject) {
     const TrainSettings *train = &v->recipe->train;
     const bool is_exact = train->repeatable || train->device == DEVICE_CPU;
     put_figure(v->figures, "largest_difference", distance);
@@ -95,7 +96,7 @@ void judge_agreement(Verdict *v, double distance, const char *subject) {
               is_exact ? "bit for bit" : "within 1%");
 }
 
-void judge_tensors(Verdict *v, const char *subject) {
+void judge_tensors(Judgement *v, const char *subject) {
     const double in = number_in(v->observed, "tensors_in"),
                  out = number_in(v->observed, "tensors_out"),
                  same = number_in(v->observed, "tensors_unchanged");

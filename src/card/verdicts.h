@@ -4,19 +4,19 @@
 #include "card/figures.h"
 #include "card/items.h"
 
-void judge_round_trip(Verdict *v);
-void judge_forward_match(Verdict *v);
-void judge_inference(Verdict *v);
+void judge_round_trip(Judgement *v);
+void judge_forward_match(Judgement *v);
+void judge_inference(Judgement *v);
 
-void judge_pretrain(Verdict *v);
-void judge_resume(Verdict *v);
-void judge_sft(Verdict *v);
-void judge_long_context(Verdict *v);
-void judge_lora(Verdict *v);
+void judge_pretrain(Judgement *v);
+void judge_resume(Judgement *v);
+void judge_sft(Judgement *v);
+void judge_long_context(Judgement *v);
+void judge_lora(Judgement *v);
 
-void judge_bf16(Verdict *v);
-void judge_mxfp8(Verdict *v);
-void judge_tuning(Verdict *v);
+void judge_bf16(Judgement *v);
+void judge_mxfp8(Judgement *v);
+void judge_tuning(Judgement *v);
 
 // A new array of the settings that make a run a tuning run, rather than one of the card's recipe.
 // `ignored` is as in a ChangeRule.
@@ -30,24 +30,24 @@ json_t *canonical_changes(const Card *card, const json_t *evidence, Precision pr
 
 // What they share.
 
-void criterion(Verdict *v, bool holds, const char *format, ...) PRINTF_LIKE(3);
+void criterion(Judgement *v, bool holds, const char *format, ...) PRINTF_LIKE(3);
 
 // Whether the card was made with that input of the user's.
-bool was_given(const Verdict *v, const char *role);
+bool was_given(const Judgement *v, const char *role);
 
 // Whether its runs were made elsewhere, on data of their own.
-bool was_recorded(const Verdict *v);
+bool was_recorded(const Judgement *v);
 
 // Among the differences: that there were no released weights, and how the run's recipe differs
 // from the card's in other than `ignored`.
-void note_stand_in_weights(Verdict *v);
-void note_changes(Verdict *v, const char *ignored);
+void note_stand_in_weights(Judgement *v);
+void note_changes(Judgement *v, const char *ignored);
 
 // The losses, counts and memory of a run that should have had `steps`.
-void judge_health(Verdict *v, const RunFigures *run, int64_t steps);
+void judge_health(Judgement *v, const RunFigures *run, int64_t steps);
 
 // That two runs' losses and norms are this far apart, which must be 0 where sums are repeatable.
-void judge_agreement(Verdict *v, double distance, const char *subject);
+void judge_agreement(Judgement *v, double distance, const char *subject);
 
 // That the model in `observed` has come out as it went in.
-void judge_tensors(Verdict *v, const char *subject);
+void judge_tensors(Judgement *v, const char *subject);

@@ -6,17 +6,17 @@
 
 static const double LEAST_FALL = 1e-3;
 
-static RunFigures figures_of(const Verdict *v, const char *run) {
+static RunFigures figures_of(const Judgement *v, const char *run) {
     return run_figures(json_object_get(v->metrics, run), v->recipe);
 }
 
-static void note_data(Verdict *v, const char *role) {
+static void note_data(Judgement *v, const char *role) {
     note_changes(v, FOR_LEARNING);
     if (!was_given(v, role) && !was_recorded(v))
         append_text(v->differences, "generated %s", role);
 }
 
-static void judge_learning(Verdict *v, int64_t steps, const char *role) {
+static void judge_learning(Judgement *v, int64_t steps, const char *role) {
     const RunFigures run = figures_of(v, "run");
     const json_t *first = first_held_out(json_object_get(v->metrics, "run"));
     const double before = was_recorded(v) ? number_in(first, "val_loss")
@@ -33,11 +33,11 @@ static void judge_learning(Verdict *v, int64_t steps, const char *role) {
     note_data(v, role);
 }
 
-void judge_pretrain(Verdict *v) {
+void judge_pretrain(Judgement *v) {
     judge_learning(v, card_setup(v->card, "steps"), "text");
 }
 
-void judge_resume(Verdict *v) {
+void judge_resume(Judgement *v) {
     const json_t *stopped = json_object_get(v->metrics, "stopped"),
                  *resumed = json_object_get(v->metrics, "resumed");
     const size_t stop = (size_t)steps_to_stop(v->card);
@@ -55,12 +55,12 @@ void judge_resume(Verdict *v) {
     note_data(v, "text");
 }
 
-void judge_sft(Verdict *v) {
+void judge_sft(Judgement *v) {
     note_stand_in_weights(v);
     judge_learning(v, steps_of_tuning(v->card), "chats");
 }
 
-void judge_long_context(Verdict *v) {
+void judge_long_context(Judgement *v) {
     const int64_t wanted = card_setup(v->card, "long_context");
     note_stand_in_weights(v);
     json_put_integer(v->figures, "seq_len", v->recipe->train.seq_len);
@@ -69,7 +69,7 @@ void judge_long_context(Verdict *v) {
     judge_learning(v, steps_of_long_context(v->card), "text");
 }
 
-void judge_lora(Verdict *v) {
+void judge_lora(Judgement *v) {
     const double base = number_in(v->observed, "lm_loss_before");
     note_stand_in_weights(v);
     json_put_integer(v->figures, "rank", v->recipe->lora.rank);

@@ -9,12 +9,12 @@
 static const double FP32_ERROR = 1e-3;
 static const double LEAST_COSINE = 0.99;
 
-void judge_round_trip(Verdict *v) {
+void judge_round_trip(Judgement *v) {
     note_stand_in_weights(v);
     judge_tensors(v, "the export has");
 }
 
-void judge_forward_match(Verdict *v) {
+void judge_forward_match(Judgement *v) {
     const json_t *o = v->observed;
     const double ours = number_in(o, "sum_of_squares"),
                  theirs = number_in(o, "reference_sum_of_squares"),
@@ -41,7 +41,7 @@ void judge_forward_match(Verdict *v) {
         append_text(v->differences, "no sequence is longer than top-k, so no key is left out");
 }
 
-void judge_inference(Verdict *v) {
+void judge_inference(Judgement *v) {
     const json_t *ids = json_object_get(v->observed, "ids");
     const double agreeing = number_in(v->observed, "agreeing_tokens");
     put_figure(v->figures, "prompt_tokens", number_in(v->observed, "prompt_tokens"));

@@ -41,7 +41,7 @@ static const char *convention(const Recipe *recipe) {
                  "recomputation, the router or a padded vocabulary";
 }
 
-static void put_speed(json_t *figures, const Verdict *v, const RunFigures *run) {
+static void put_speed(json_t *figures, const Judgement *v, const RunFigures *run) {
     const double devices = number_in(json_object_get(v->evidence, "hardware"), "devices"),
                  rate = tokens_per_s(v->recipe, run->step_time_s);
     put_figure(figures, "step_time_s", run->step_time_s);
@@ -52,7 +52,7 @@ static void put_speed(json_t *figures, const Verdict *v, const RunFigures *run) 
 }
 
 // The figure is the mean of all the runs, so that no best one can be picked.
-static void judge_speed(Verdict *v) {
+static void judge_speed(Judgement *v) {
     const json_t *first = json_object_iter_value(json_object_iter((json_t *)v->metrics));
     const size_t count = json_object_size(v->metrics);
     RunFigures all = run_figures(first, v->recipe);
@@ -95,7 +95,7 @@ static void judge_speed(Verdict *v) {
         append_text(v->differences, "generated text");
 }
 
-static void judge_canonical(Verdict *v, Precision precision) {
+static void judge_canonical(Judgement *v, Precision precision) {
     json_t *tuned = canonical_changes(v->card, v->evidence, precision);
     criterion(v, v->recipe->precision == precision && !json_array_size(tuned),
               "it is the card's recipe, untuned, in %s",
@@ -107,15 +107,15 @@ static void judge_canonical(Verdict *v, Precision precision) {
         v->lacks = "it has fewer independent runs than setup.repeats";
 }
 
-void judge_bf16(Verdict *v) {
+void judge_bf16(Judgement *v) {
     judge_canonical(v, PRECISION_BF16);
 }
 
-void judge_mxfp8(Verdict *v) {
+void judge_mxfp8(Judgement *v) {
     judge_canonical(v, PRECISION_MXFP8);
 }
 
-void judge_tuning(Verdict *v) {
+void judge_tuning(Judgement *v) {
     json_object_set_new(v->figures, "settings",
                         recipe_changes(v->card->recipe_text, text_in(v->evidence, "recipe"),
                                        (ChangeRule){"train.steps", .counts_open = true}));

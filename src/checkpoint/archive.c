@@ -100,7 +100,7 @@ bool file_fingerprint(const char *path, ShortText *fingerprint, Error *error) {
     }
     if (fd >= 0)
         close(fd);
-    *fingerprint = hexadecimal(hash);
+    *fingerprint = format_hash(hash);
     return ok;
 }
 

@@ -5,18 +5,14 @@
 
 #include "base/json.h"
 #include "checkpoint/checkpoint.h"
-
-// Doubles an array whenever its count reaches a power of two.
-static void *with_room(void *items, size_t count, size_t size) {
-    return count & (count - 1) ? items : reallocate(items, count ? 2 * count : 1, size);
-}
+#include "checkpoint/names.h"
 
 static size_t file_number(Archive *archive, const char *name) {
     const json_t *number = json_object_get(archive->file_numbers, name);
     if (number)
         return (size_t)json_integer_value(number);
     json_object_set_new(archive->file_numbers, name, json_integer((json_int_t)archive->file_count));
-    archive->files = with_room(archive->files, archive->file_count, sizeof *archive->files);
+    archive->files = grow(archive->files, archive->file_count, sizeof *archive->files);
     archive->files[archive->file_count] = (ArchiveFile){string_copy(name)};
     return archive->file_count++;
 }
@@ -26,12 +22,12 @@ static Archived *add_piece(Archive *archive, const char *name, const char *file,
     if (!tensor) {
         json_object_set_new(archive->tensor_numbers, name,
                             json_integer((json_int_t)archive->tensor_count));
-        archive->tensors = with_room(archive->tensors, archive->tensor_count, sizeof *tensor);
+        archive->tensors = grow(archive->tensors, archive->tensor_count, sizeof *tensor);
         tensor = &archive->tensors[archive->tensor_count++];
         *tensor = (Archived){string_copy(name)};
     }
     piece.file = file_number(archive, file);
-    tensor->pieces = with_room(tensor->pieces, tensor->piece_count, sizeof piece);
+    tensor->pieces = grow(tensor->pieces, tensor->piece_count, sizeof piece);
     tensor->pieces[tensor->piece_count++] = piece;
     return tensor;
 }
@@ -82,7 +78,8 @@ bool archive_open_model(Archive *archive, const char *name, const Notes *notes, 
 }
 
 static bool is_optimizer_history(const char *name) {
-    return starts_with(name, "adam_") || starts_with(name, "momentum.");
+    return starts_with(name, ADAM_M_PREFIX) || starts_with(name, ADAM_V_PREFIX) ||
+           starts_with(name, MOMENTUM_PREFIX);
 }
 
 static bool list_slice(Archive *archive, const char *name, json_t *entry, json_t *slice) {

@@ -8,6 +8,7 @@
 #include "base/bucket.h"
 #include "checkpoint/archive_listing.h"
 #include "checkpoint/companions.h"
+#include "checkpoint/names.h"
 #include "checkpoint/pack.h"
 #include "comm/collectives.h"
 
@@ -182,8 +183,7 @@ static bool write_own_tensors(Writer *writer, int rank, const Notes *notes, Erro
     if (bytes >= 1 << 30)
         note(notes, "copying %s of weights that the run leaves as they are to %s",
              format_bytes((double)bytes).text, writer->staging.folder);
-    char *file = string_format("rank-%05d.safetensors", rank),
-         *path = staging_path(&writer->staging, file);
+    char *file = string_format(SHARD_FORMAT, rank), *path = staging_path(&writer->staging, file);
     pack_list(pack->items, pack->count, file, part(writer, FILES));
     json_object_set_new(part(writer, FINGERPRINTS), file, json_null());
     // Rank 0 has made the folder, but a bucket may not yet show it to this host.

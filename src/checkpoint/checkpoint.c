@@ -25,7 +25,7 @@ static void list_slice(json_t *tensors, const Slice *slice, const char *file, ui
                   shape_to_json(shape_of_rank(slice->rank, slice->offset[0], slice->offset[1])),
                   "shape",
                   shape_to_json(shape_of_rank(slice->rank, slice->tensor.rows, slice->tensor.cols)),
-                  "xxh3", hexadecimal(checksum).text));
+                  "xxh3", format_hash(checksum).text));
 }
 
 // In the file's own order, since a bucket takes no other.

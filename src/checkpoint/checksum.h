@@ -9,16 +9,10 @@
 #include "base/json.h"
 #include "base/text.h"
 
-static inline ShortText hexadecimal(uint64_t checksum) {
-    ShortText out;
-    snprintf(out.text, sizeof out.text, "%016llx", (unsigned long long)checksum);
-    return out;
-}
-
 // Of the content, however its file is spaced.
 static inline ShortText json_checksum(const json_t *json) {
     char *text = json_dumps(json, JSON_COMPACT | JSON_SORT_KEYS);
     const uint64_t checksum = XXH3_64bits(text, strlen(text));
     free(text);
-    return hexadecimal(checksum);
+    return format_hash(checksum);
 }

@@ -13,7 +13,8 @@ static Dtype usual_type(const Weight *weight) {
     return source->step && weight->former.dtype == DTYPE_E4M3 ? DTYPE_BF16 : weight->former.dtype;
 }
 
-static Dtype choose_type(ExportPrecision precision, bool was_fp8, const Weight *weight, Role role) {
+static Dtype choose_type(ExportPrecision precision, bool was_fp8, const Weight *weight,
+                         TensorRole role) {
     if (precision == EXPORT_FP32 || (precision == EXPORT_AUTO && role == ROLE_ADAPTER))
         return DTYPE_F32;
     if (precision == EXPORT_AUTO || role == ROLE_ROUTER_BIAS)

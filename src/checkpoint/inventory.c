@@ -9,7 +9,7 @@
 #include "model/flops.h"
 #include "model/model.h"
 
-static void inventory_add(Inventory *inventory, const char *name, Shape shape, Role role) {
+static void inventory_add(Inventory *inventory, const char *name, Shape shape, TensorRole role) {
     if (inventory->count == inventory->room) {
         inventory->room = 2 * inventory->room + 64;
         inventory->items = reallocate(inventory->items, inventory->room, sizeof(Listed));
@@ -19,7 +19,7 @@ static void inventory_add(Inventory *inventory, const char *name, Shape shape, R
     snprintf(item->name, sizeof item->name, "%s", name);
 }
 
-static Role role_of(const Param *param, const char *name) {
+static TensorRole role_of(const Param *param, const char *name) {
     if (strstr(name, ".lora_"))
         return ROLE_ADAPTER;
     if (strstr(name, ".e_score_correction_bias"))

@@ -11,12 +11,12 @@ typedef enum {
     ROLE_SMALL, // which a run keeps in F32
     ROLE_ROUTER_BIAS,
     ROLE_ADAPTER,
-} Role;
+} TensorRole;
 
 typedef struct {
     char name[NAME_SIZE];
     Shape shape;
-    Role role;
+    TensorRole role;
 } Listed;
 
 typedef struct {

@@ -7,16 +7,16 @@
 // Rows [first[0], end[0]) and columns [first[1], end[1]) of a global tensor.
 typedef struct {
     int64_t first[2], end[2];
-} Box;
+} Corners;
 
-static Box box_of(Shape offset, Shape shape) {
+static Corners corners_of(Shape offset, Shape shape) {
     if (shape.rank == 1)
-        return (Box){{0, offset.sizes[0]}, {1, offset.sizes[0] + shape.sizes[0]}};
-    return (Box){{offset.sizes[0], offset.sizes[1]},
-                 {offset.sizes[0] + shape.sizes[0], offset.sizes[1] + shape.sizes[1]}};
+        return (Corners){{0, offset.sizes[0]}, {1, offset.sizes[0] + shape.sizes[0]}};
+    return (Corners){{offset.sizes[0], offset.sizes[1]},
+                     {offset.sizes[0] + shape.sizes[0], offset.sizes[1] + shape.sizes[1]}};
 }
 
-static Box overlap(Box box, const Slice *slice) {
+static Corners overlap(Corners box, const Slice *slice) {
     const int64_t sizes[2] = {slice->tensor.rows, slice->tensor.cols};
     for (int axis = 0; axis < 2; axis++) {
         box.first[axis] = max_i64(box.first[axis], slice->offset[axis]);
@@ -26,13 +26,13 @@ static Box overlap(Box box, const Slice *slice) {
     return box;
 }
 
-static int64_t box_elements(Box box) {
+static int64_t elements_within(Corners box) {
     return (box.end[0] - box.first[0]) * (box.end[1] - box.first[1]);
 }
 
 // Writes what the slice wants of `values`, which are the elements of `box`.
-static void place(Device *device, const Slice *slice, Box box, const char *values) {
-    const Box shared = overlap(box, slice);
+static void place(Device *device, const Slice *slice, Corners box, const char *values) {
+    const Corners shared = overlap(box, slice);
     const int64_t cols = shared.end[1] - shared.first[1], stride = box.end[1] - box.first[1];
     const int64_t rows = shared.end[0] - shared.first[0];
     const int64_t step = cols == stride && cols == slice->tensor.stride ? rows : 1;
@@ -45,7 +45,7 @@ static void place(Device *device, const Slice *slice, Box box, const char *value
 }
 
 // Reads all of a stored slice, since only the whole has a checksum.
-static bool read_stored(const SafetensorsReader *reader, const StoredTensor *stored, Box box,
+static bool read_stored(const SafetensorsReader *reader, const StoredTensor *stored, Corners box,
                         Device *device, const Slice *slice, uint64_t *checksum, Error *error) {
     const int64_t cols = box.end[1] - box.first[1], rows = box.end[0] - box.first[0];
     const int64_t step = min_i64(transfer_rows(cols), rows), size = dtype_size(stored->dtype);
@@ -54,12 +54,12 @@ static bool read_stored(const SafetensorsReader *reader, const StoredTensor *sto
     REQUIRE(XXH3_64bits_reset(hash) == XXH_OK);
     bool ok = true;
     for (int64_t row = 0; ok && row < rows; row += step) {
-        Box part = box;
+        Corners part = box;
         part.first[0] += row;
         part.end[0] = min_i64(part.first[0] + step, box.end[0]);
-        ok = safetensors_read(reader, stored, row * cols, box_elements(part), buffer, error);
+        ok = safetensors_read(reader, stored, row * cols, elements_within(part), buffer, error);
         if (ok) {
-            XXH3_64bits_update(hash, buffer, (size_t)(box_elements(part) * size));
+            XXH3_64bits_update(hash, buffer, (size_t)(elements_within(part) * size));
             place(device, slice, part, buffer);
         }
     }
@@ -86,8 +86,8 @@ static bool load_stored(Loader *loader, json_t *entry, size_t index, Error *erro
         !shape_from_json(offset_json, &offset) || !shape_from_json(shape_json, &shape) ||
         offset.rank != slice->rank || shape.rank != slice->rank)
         return fail_input(error, "the manifest's entry for %s is malformed", slice->name);
-    const Box box = box_of(offset, shape);
-    if (box_elements(overlap(box, slice)) == 0)
+    const Corners box = corners_of(offset, shape);
+    if (elements_within(overlap(box, slice)) == 0)
         return true;
 
     const SafetensorsReader *reader = shards_open(&loader->shards, file, error);
@@ -99,9 +99,9 @@ static bool load_stored(Loader *loader, json_t *entry, size_t index, Error *erro
         return fail_input(error, "%s: %s has the wrong type or shape", reader->path, slice->name);
     if (!read_stored(reader, &stored, box, loader->device, slice, &checksum, error))
         return false;
-    if (strcmp(hexadecimal(checksum).text, expected) != 0)
+    if (strcmp(format_hash(checksum).text, expected) != 0)
         return fail_input(error, "%s: %s does not match its checksum", reader->path, slice->name);
-    loader->missing[index] -= box_elements(overlap(box, slice));
+    loader->missing[index] -= elements_within(overlap(box, slice));
     return true;
 }
 

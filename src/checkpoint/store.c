@@ -5,13 +5,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/file.h>
-#include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "base/bucket.h"
+#include "base/entropy.h"
 #include "base/text.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/names.h"
 
 // Twelve digits, so that names sort as steps do.
 static const char PREFIX[] = "step-";
@@ -77,8 +78,7 @@ static int open_manifest(const char *folder, int mode) {
 }
 
 static char *write_marker(const char *folder) {
-    unsigned long long id;
-    REQUIRE(getentropy(&id, sizeof id) == 0);
+    unsigned long long id = entropy_bits();
     char *path = string_format("%s/%s%lld-%016llx", folder, HOLD_PREFIX,
                                (long long)time(NULL) + HOLD_SECONDS, id);
     file_replace(path, "\n", &(Error){0});
@@ -118,7 +118,7 @@ static bool remove_files(const char *folder, const StringList *names, Lease *lea
     bool ok = lease_check(lease, error) && file_remove(folder, CHECKPOINT_MANIFEST, error);
     for (size_t i = 0; ok && i < names->count; i++) {
         const char *name = names->items[i];
-        if (starts_with(name, "rank-") || starts_with(name, HOLD_PREFIX) ||
+        if (starts_with(name, RANK_FILE_PREFIX) || starts_with(name, HOLD_PREFIX) ||
             strstr(name, CHECKPOINT_MANIFEST))
             ok = lease_check(lease, error) && file_remove(folder, name, error);
     }

@@ -2,8 +2,10 @@
 
 #include <stdlib.h>
 
+#include "checkpoint/names.h"
+
 const char SCALES_SUFFIX[] = "_scale_inv", FORMER_SCALES_PREFIX[] = "former_scales.";
-static const char REMAINDER_PREFIX[] = "remainder.", WEIGHT_SUFFIX[] = "weight";
+static const char WEIGHT_SUFFIX[] = "weight";
 
 Shape shape_of_scales(Shape shape, const int64_t block[2]) {
     return (Shape){2, {ceil_div(shape.sizes[0], block[0]), ceil_div(shape.sizes[1], block[1])}};
@@ -96,10 +98,6 @@ static bool find_encoded(Encoded *encoded, WeightSource *source, const char *nam
         return fail_input(error, "%s: %s has type %s; weights must be F32, BF16, F16 or F8_E4M3",
                           archive_path(archive, values), name, dtype_name(values->dtype));
     return archive->is_checkpoint ? find_remainder(encoded, error) : check_unscaled(encoded, error);
-}
-
-static bool ends_with(const char *text, const char *end) {
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
 }
 
 static bool find_adapter(Weight *weight, const char *name, Error *error) {

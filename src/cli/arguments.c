@@ -1,9 +1,11 @@
+#include "cli/arguments.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/file.h"
+#include "base/nearest.h"
 #include "base/text.h"
-#include "cli/commands.h"
 
 static bool take_value(Draft *draft, Option *option, const char *value, Error *error) {
     if (option->kind == OPTION_VALUE && !*value)
@@ -84,4 +86,12 @@ bool arguments_read(Recipe *recipe, Option *options, size_t option_count, int co
                     draft_load(&draft, recipe, notes, error);
     draft_free(&draft);
     return ok;
+}
+
+bool option_integer(const Option *option, int64_t least, int64_t most, int64_t *value,
+                    Error *error) {
+    return !option->value ||
+           (text_to_integer(option->value, value) && *value >= least && *value <= most) ||
+           fail_input(error, "%s must be a whole number from %lld to %lld, not '%s'", option->name,
+                      (long long)least, (long long)most, option->value);
 }

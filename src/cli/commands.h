@@ -1,8 +1,8 @@
 // The commands. Each gets the arguments after its name, and returns the exit status.
 #pragma once
 
+#include "cli/arguments.h"
 #include "cli/console.h"
-#include "config/draft.h"
 
 typedef struct {
     const char *name;
@@ -18,22 +18,3 @@ extern const Command *const COMMANDS[]; // ends with NULL
 
 const Command *command_find(const char *name, Error *error);
 void print_help(const Command *command); // NULL for the overview
-
-// A file is required, and only a text may be empty.
-typedef enum { OPTION_FILE, OPTION_VALUE, OPTION_TEXT, OPTION_FLAG } OptionKind;
-
-// `--name VALUE` or `--name=VALUE`, or a flag. Its value is NULL unless given.
-typedef struct {
-    const char *name;
-    OptionKind kind;
-    const char *key; // if it stands for a setting
-    const char *value;
-} Option;
-
-// Reads [RECIPE] [key=value ...] and the options, in any order. Free the draft in any case.
-bool arguments_parse(Draft *draft, Option *options, size_t option_count, int count,
-                     char **arguments, Error *error);
-
-// The same, and loads the recipe. Free that in any case.
-bool arguments_read(Recipe *recipe, Option *options, size_t option_count, int count,
-                    char **arguments, const Notes *notes, Error *error);

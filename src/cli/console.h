@@ -1,7 +1,7 @@
 // Standard error: notes, failures, and on a terminal a status line that is redrawn in place.
 #pragma once
 
-#include "base/error.h"
+#include "base/process.h"
 
 typedef struct {
     bool is_terminal, is_silent, status_shown;
@@ -14,8 +14,6 @@ void console_status(Console *console, const char *text);
 
 // On standard output.
 void result_line(const char *format, ...) PRINTF_LIKE(1);
-
-enum { EXIT_BAD_INPUT = 2 };
 
 // Prints the error, and returns the exit status for it.
 int console_fail(Console *console, const Error *error);

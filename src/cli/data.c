@@ -18,21 +18,15 @@ typedef struct {
     bool of_sequences;
 } Sampling;
 
-static bool read_number(const Option *option, int64_t least, int64_t *value, Error *error) {
-    static const int64_t MOST = (int64_t)1 << 60;
-    return !option->value ||
-           (text_to_integer(option->value, value) && *value >= least && *value <= MOST) ||
-           fail_input(error, "%s needs a whole number from %lld, not '%s'", option->name,
-                      (long long)least, option->value);
-}
+static const int64_t MOST_SHOWN = (int64_t)1 << 60;
 
 static bool read_sampling(Sampling *sampling, const Option *options, Error *error) {
     *sampling = (Sampling){1, 1, 256, options[SEQUENCES].value};
     if (options[TOKENS].value && sampling->of_sequences)
         return fail_input(error, "--tokens shortens documents, so it cannot go with --sequences");
-    return read_number(&options[SHOW], 0, &sampling->count, error) &&
-           read_number(&options[FIRST], 1, &sampling->first, error) &&
-           read_number(&options[TOKENS], 1, &sampling->most_tokens, error);
+    return option_integer(&options[SHOW], 0, MOST_SHOWN, &sampling->count, error) &&
+           option_integer(&options[FIRST], 1, MOST_SHOWN, &sampling->first, error) &&
+           option_integer(&options[TOKENS], 1, MOST_SHOWN, &sampling->most_tokens, error);
 }
 
 static bool load(Recipe *recipe, const Draft *draft, const Notes *notes, Error *error) {

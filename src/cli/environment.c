@@ -6,7 +6,7 @@
 
 #include "base/process.h"
 #include "config/variables.h"
-#include "launch/node.h"
+#include "launch/command.h"
 #include "launch/node_spawn.h"
 
 bool set_recipe_env(const Draft *draft) {

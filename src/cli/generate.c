@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/outputs.h"
-#include "comm/launch.h"
+#include "comm/launched.h"
 #include "infer/generator.h"
 #include "infer/prompts.h"
 #include "infer/trained.h"
@@ -30,15 +30,7 @@ enum {
 };
 enum { MOST_TOKENS = 1 << 20 };
 
-// These two leave `*value` alone if the option is not given.
-static bool read_integer(const Option *option, int64_t least, int64_t most, int64_t *value,
-                         Error *error) {
-    return !option->value ||
-           (text_to_integer(option->value, value) && *value >= least && *value <= most) ||
-           fail_input(error, "%s must be a whole number from %lld to %lld, not '%s'", option->name,
-                      (long long)least, (long long)most, option->value);
-}
-
+// It leaves `*value` alone if the option is not given.
 static bool read_real(const Option *option, double most, double *value, Error *error) {
     return !option->value ||
            (text_to_real(option->value, value) && *value >= 0 && *value <= most) ||
@@ -54,15 +46,15 @@ static bool read_request(Request *request, const Option *o, const Notes *notes, 
     const bool samples = o[TOP_K].value || o[TOP_P].value || o[SEED].value;
     *request = (Request){.most_tokens = 256, .sampling = {.temperature = samples, .top_p = 1}};
     int64_t seed = 0;
-    if (!read_integer(&o[MAX_TOKENS], 1, MOST_TOKENS, &request->most_tokens, error) ||
+    if (!option_integer(&o[MAX_TOKENS], 1, MOST_TOKENS, &request->most_tokens, error) ||
         !read_real(&o[TEMPERATURE], 100, &request->sampling.temperature, error) ||
-        !read_integer(&o[TOP_K], 0, INT32_MAX, &request->sampling.top_k, error) ||
+        !option_integer(&o[TOP_K], 0, INT32_MAX, &request->sampling.top_k, error) ||
         !read_real(&o[TOP_P], 1, &request->sampling.top_p, error) ||
-        !read_integer(&o[SEED], 0, INT64_MAX, &seed, error))
+        !option_integer(&o[SEED], 0, INT64_MAX, &seed, error))
         return false;
     if (samples && request->sampling.temperature == 0)
         note(notes, "--temperature 0 is greedy, so --top-k, --top-p and --seed have no effect");
-    request->key = random_key((uint64_t)seed, "sampling");
+    request->key = sampling_key((uint64_t)seed);
     if (o[INPUT].value && (o[PROMPT].value || is_chat(o)))
         return fail_input(error, "--input has its own prompts, so it cannot go with --prompt, "
                                  "--chat, --system or --think");

@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/outputs.h"
-#include "comm/launch.h"
+#include "comm/mpi_transport.h"
 
 enum { TARGET, HARDWARE, DEVICES, IMAGE, NAME, DRY_RUN, OUT, OPTION_COUNT };
 

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "backend/choose.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "cli/commands.h"

@@ -9,7 +9,8 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/environment.h"
-#include "comm/launch.h"
+#include "comm/mpi_transport.h"
+#include "launch/command.h"
 #include "launch/node_supervisor.h"
 
 enum { RANKS, NODES, INDEX, LEADER, LOG_FOLDER, LOG_NAME, OPTION_COUNT };
@@ -18,11 +19,9 @@ enum { MOST_NODE_RANKS = 1024 };
 // An option that is not given leaves `*number` as it is.
 static bool read_number(const Option *option, int least, int most, int *number, Error *error) {
     int64_t value = *number;
-    if (option->value && (!text_to_integer(option->value, &value) || value < least || value > most))
-        return fail_input(error, "%s is '%s', but must be a whole number from %d to %d",
-                          option->name, option->value, least, most);
+    const bool ok = option_integer(option, least, most, &value, error);
     *number = (int)value;
-    return true;
+    return ok;
 }
 
 static bool read_options(Node *node, const Option *options, Error *error) {

@@ -39,7 +39,7 @@ static void print_model(const Plan *plan) {
                     format_grouped(c->tensors - c->mtp_tensors).text,
                     format_count((double)(c->active - c->mtp_active)).text);
     result_line("GFLOP     %.6g a token by the DSA convention, and %.6g by the dense one",
-                sparse_flops_per_token(r) / 1e9, model_flops_per_token(r, STAGE_DENSE) / 1e9);
+                final_flops_per_token(r) / 1e9, model_flops_per_token(r, STAGE_DENSE) / 1e9);
     StringList caveats = recipe_caveats(r);
     for (size_t i = 0; i < caveats.count; i++)
         result_line("%-10s%s%s", i ? "" : "caveat",

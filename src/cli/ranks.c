@@ -8,6 +8,8 @@
 
 #include "backend/cuda/cuda.h"
 #include "comm/gpu_transport.h"
+#include "comm/launched.h"
+#include "comm/mpi_transport.h"
 #include "launch/node_numa.h"
 
 // Not through stdio: the main thread may be stuck holding its lock.

@@ -20,7 +20,7 @@ typedef struct {
 
 static bool names_a_run(const char *argument) {
     char *folder = path_absolute(argument);
-    const bool is_run = *argument && *argument != '-' && is_run_folder(folder);
+    const bool is_run = *argument && *argument != '-' && folder_is_reportable(folder);
     free(folder);
     return is_run;
 }

@@ -10,7 +10,7 @@
 #include "cli/commands.h"
 #include "cli/environment.h"
 #include "cli/ranks.h"
-#include "launch/node.h"
+#include "launch/command.h"
 #include "train/trainer.h"
 
 // The one mutable global: a signal handler can be given nothing else.

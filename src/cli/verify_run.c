@@ -11,7 +11,7 @@
 #include "card/portable.h"
 #include "card/verification.h"
 #include "cli/verify.h"
-#include "comm/launch.h"
+#include "comm/launched.h"
 
 // The parts that start from a card take the first three.
 enum {
@@ -68,7 +68,7 @@ static int report_trial(Work *w, const char *name, json_t *earlier) {
 }
 
 // The worse status wins: 2, then 1.
-static int run_one(Work *w, Bench *bench, const char *name, bool *goes_on) {
+static int run_one(Work *w, Workbench *bench, const char *name, bool *goes_on) {
     const json_t *evidence = json_object_get(w->card.evidence, name);
     const bool had_run = evidence && !json_object_get(evidence, "not_run"),
                was_recorded = json_object_get(json_object_get(evidence, "observed"), "recorded");
@@ -96,7 +96,7 @@ static int run_one(Work *w, Bench *bench, const char *name, bool *goes_on) {
     return result == TRIAL_REFUSED || (had_run && w->are_named) ? EXIT_BAD_INPUT : EXIT_SUCCESS;
 }
 
-static int run_all(Work *w, Bench *bench) {
+static int run_all(Work *w, Workbench *bench) {
     int status = EXIT_SUCCESS;
     bool goes_on = true;
     bench->tuning = &w->tuning;
@@ -110,7 +110,7 @@ static int run_all(Work *w, Bench *bench) {
 
 // `save` is the first change to the card, once all else is well.
 static int work_end(Work *w, bool ok, bool (*save)(Card *, Error *)) {
-    Bench bench = {0};
+    Workbench bench = {0};
     ok = ok &&
          (launched_ranks() <= 1 ||
           fail_input(&w->error, "verify starts its own ranks; run it without mpirun or srun")) &&
@@ -170,9 +170,8 @@ static bool match_inputs(Work *w) {
 static bool put_option(json_t *setup, const char *key, const Option *option, int64_t least,
                        int64_t most, Error *error) {
     int64_t value = json_integer_value(json_object_get(setup, key));
-    if ((option->value && !text_to_integer(option->value, &value)) || value < least || value > most)
-        return fail_input(error, "%s must be a whole number from %lld to %lld", option->name,
-                          (long long)least, (long long)most);
+    if (!option_integer(option, least, most, &value, error))
+        return false;
     json_put_integer(setup, key, value);
     return true;
 }
@@ -281,7 +280,7 @@ int verify_make(Console *console, int count, char **arguments) {
     ok = ok && choose_items(&w, &only, only != NULL) &&
          draft_load(&draft, &recipe, &console->notes, &w.error) && check_recipe(&w, &recipe) &&
          find_inputs(&w, &recipe, recipe.model.vocab_size);
-    const bool exists = ok && folder_has_card(w.options[OUT].value);
+    const bool exists = ok && folder_has(w.options[OUT].value, "card.yaml");
     ok = ok && (exists ? continue_card(&w, &recipe) : begin_card(&w, &recipe, draft.name));
     recipe_free(&recipe);
     draft_free(&draft);

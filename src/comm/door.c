@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/entropy.h"
 #include "base/host.h"
 #include "base/util.h"
 
@@ -66,7 +67,8 @@ static Caller *place_for_caller(const Door *door) {
     return oldest;
 }
 
-static void challenge_next(Door *door) {
+// False if nobody was waiting.
+static bool challenge_next(Door *door) {
     const int socket = accept4(door->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (socket < 0 && (errno == EMFILE || errno == ENFILE)) {
         snprintf(door->last_refusal, sizeof door->last_refusal,
@@ -74,12 +76,13 @@ static void challenge_next(Door *door) {
         usleep(10000);
     }
     if (socket < 0)
-        return;
+        return false;
     Caller *caller = place_for_caller(door);
     *caller = (Caller){socket, ++door->calls, {SESSION_PROTOCOL}};
-    REQUIRE(getentropy(caller->challenge.nonce, sizeof caller->challenge.nonce) == 0);
+    entropy_fill(caller->challenge.nonce, sizeof caller->challenge.nonce);
     if (!send_at_once(socket, &caller->challenge, sizeof caller->challenge))
         hang_up(&caller->socket);
+    return true;
 }
 
 // Returns whether the caller has got a seat.
@@ -150,8 +153,9 @@ bool door_serve(Door *door, double deadline) {
             if (door->callers[i].socket >= 0 && next++->revents)
                 hear(door, &door->callers[i]);
         }
-        if (next->revents)
-            challenge_next(door);
+        // A round looks at every socket, so a large job's callers are taken in batches.
+        for (int batch = next->revents ? 1 + size / 16 : 0; batch && challenge_next(door);)
+            batch--;
     }
     return !door->absent;
 }

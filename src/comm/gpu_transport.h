@@ -2,6 +2,7 @@
 // do not hold up the host. Whatever goes wrong once it is made ends the job, through the watch.
 #pragma once
 
+#include "comm/mpi_transport.h"
 #include "comm/rendezvous.h"
 #include "comm/watch.h"
 

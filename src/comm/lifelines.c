@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/entropy.h"
 #include "base/util.h"
 #include "comm/door.h"
 
@@ -14,7 +15,7 @@ static const double PATIENCE_SECONDS = 15;
 
 // Sent through the transport, so only the job's ranks have it.
 typedef struct {
-    char secret[33];
+    Secret secret;
     AddressList addresses;
 } Invitation;
 
@@ -33,9 +34,7 @@ static void list_addresses(AddressList *list, int port) {
 
 // Returns the listener, or -1.
 static int invite(Invitation *invitation, bool loopback) {
-    unsigned long long random[2];
-    REQUIRE(getentropy(random, sizeof random) == 0);
-    snprintf(invitation->secret, sizeof invitation->secret, "%016llx%016llx", random[0], random[1]);
+    invitation->secret = entropy_secret();
     Address local = {.v4 = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}}};
     int port = 0;
     const int listener = loopback ? listen_at(&local) : listen_everywhere(&port);
@@ -47,7 +46,7 @@ static int invite(Invitation *invitation, bool loopback) {
 }
 
 static bool admit_all(int listener, const Invitation *invitation, int *sockets, int ranks) {
-    Door door = door_open(listener, (Credentials){invitation->secret, 0, ranks});
+    Door door = door_open(listener, (Credentials){invitation->secret.text, 0, ranks});
     const bool ok =
         invitation->addresses.count && door_serve(&door, monotonic_seconds() + PATIENCE_SECONDS);
     for (int rank = 0; rank < ranks; rank++) {
@@ -59,7 +58,7 @@ static bool admit_all(int listener, const Invitation *invitation, int *sockets, 
 }
 
 static bool call_leader(const Invitation *invitation, const Comm *comm, int *socket) {
-    const Credentials own = {invitation->secret, comm->rank, comm->size};
+    const Credentials own = {invitation->secret.text, comm->rank, comm->size};
     Session session;
     if (!session_insist(&session, &invitation->addresses, &own,
                         monotonic_seconds() + PATIENCE_SECONDS))

@@ -8,7 +8,8 @@
 
 #include "base/host.h"
 #include "base/util.h"
-#include "comm/launch.h"
+#include "comm/launched.h"
+#include "comm/mpi_transport.h"
 
 enum { MOST_MESSAGE_BYTES = 1 << 30, HELPER_MICROSECONDS = 1000 };
 

@@ -1,7 +1,8 @@
 // In place of mpi.c, where there is no MPI.
 #include <stddef.h>
 
-#include "comm/launch.h"
+#include "comm/launched.h"
+#include "comm/mpi_transport.h"
 
 const char *const *mpi_launcher(void) {
     return NULL;

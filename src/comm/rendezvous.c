@@ -13,7 +13,7 @@
 #include "base/host.h"
 #include "base/text.h"
 #include "comm/door.h"
-#include "comm/launch.h"
+#include "comm/launched.h"
 
 // Rank 0 tells those who wait who is missing. So they also know that it is still there.
 static const double NEWS_SECONDS = 1, SILENCE_SECONDS = 30, NOTE_SECONDS = 30;

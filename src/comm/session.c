@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/backoff.h"
+#include "base/entropy.h"
 #include "base/host.h"
 
 Session session_begin(int socket, const char *secret, const Challenge *challenge,
@@ -79,7 +80,7 @@ static CallResult answer_challenge(Session *session, int socket, const Credentia
         return explain(CALL_UNANSWERED, why, strerror(errno));
     if (memcmp(challenge.protocol, SESSION_PROTOCOL, sizeof challenge.protocol) != 0)
         return explain(CALL_UNANSWERED, why, "another program is listening there");
-    REQUIRE(getentropy(claim.nonce, sizeof claim.nonce) == 0);
+    entropy_fill(claim.nonce, sizeof claim.nonce);
     *session = session_begin(socket, own->secret, &challenge, &claim);
     claim.proof = session_proof(session);
     if (send_at_once(socket, &claim, sizeof claim) && session_receive(session, why, deadline))

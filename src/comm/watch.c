@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/util.h"
+#include "comm/launched.h"
 #include "comm/lifelines.h"
 
 // A line carries beats, and at the end perhaps a fault: text, and then a newline. A busy beat says
@@ -121,7 +122,8 @@ static void tick(Watch *watch) {
 static void *keep_watch(void *context) {
     static const double BEAT_SECONDS = 0.2;
     Watch *watch = context;
-    const int ranks = watch->job->comm.size;
+    // The others hear only rank 0, and poll() refuses a list beyond their limit on open files.
+    const int ranks = job_leads(watch->job) ? watch->job->comm.size : 1;
     while (!watch->stopping) {
         const int ready = poll(watch->polls, (nfds_t)ranks, POLL_MILLISECONDS);
         tick(watch);

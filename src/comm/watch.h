@@ -6,7 +6,6 @@
 #pragma once
 
 #include "comm/job.h"
-#include "comm/launch.h"
 
 typedef struct Watch Watch;
 

@@ -16,10 +16,9 @@ void draft_free(Draft *draft) {
 }
 
 void draft_set(Draft *draft, const char *format, ...) {
-    char *text = NULL;
     va_list arguments;
     va_start(arguments, format);
-    REQUIRE(vasprintf(&text, format, arguments) >= 0);
+    char *text = string_vformat(format, arguments);
     va_end(arguments);
     string_list_take(&draft->overrides, text);
 }

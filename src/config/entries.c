@@ -7,8 +7,7 @@
 #include "base/text.h"
 
 Entry *entries_append(Entries *entries, char *key, Source source, char *origin) {
-    if ((entries->count & (entries->count - 1)) == 0)
-        entries->items = reallocate(entries->items, entries->count * 2, sizeof *entries->items);
+    entries->items = grow(entries->items, entries->count, sizeof *entries->items);
     Entry *entry = &entries->items[entries->count++];
     *entry = (Entry){.key = key, .source = source, .origin = origin};
     return entry;
@@ -144,4 +143,9 @@ bool entries_add_argument(Entries *entries, const char *argument, Error *error) 
     if (*value && strcasecmp(value, "null") != 0)
         string_list_take(&entry->values, string_copy(value));
     return true;
+}
+
+const char *name_in_section(const char *key, const char *section) {
+    const size_t length = strlen(section);
+    return strncasecmp(key, section, length) == 0 && key[length] == '.' ? key + length + 1 : NULL;
 }

@@ -54,6 +54,9 @@ static inline bool is_same_key(const char *a, const char *b) {
     return (*a | ' ') == (*b | ' ') && strcasecmp(a, b) == 0;
 }
 
+// The NAME of the key SECTION.NAME, or NULL.
+const char *name_in_section(const char *key, const char *section);
+
 // The entry that wins, or NULL.
 const Entry *entries_find(const Entries *entries, const char *key);
 const Entry *entries_find_up_to(const Entries *entries, const char *key, Source latest);

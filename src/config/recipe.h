@@ -138,7 +138,11 @@ extern const Setting SETTINGS[];
 bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
                  size_t override_count, const Notes *notes, Error *error);
 
-// The same from the text of a resolved recipe.
+// A recipe's `env` alone, for which neither its model nor the network is needed.
+bool recipe_read_env(StringList *variables, const char *name, const StringList *overrides,
+                     Error *error);
+
+// recipe_load() from the text of a resolved recipe.
 bool recipe_parse(Recipe *recipe, const char *text, const char *name, Error *error);
 void recipe_free(Recipe *recipe);
 
@@ -183,6 +187,12 @@ bool recipe_check_mounted(const Recipe *recipe, Error *error);
 
 // Layers of multi-token prediction that have weights.
 int64_t recipe_mtp_layers(const Recipe *recipe);
+
+// cluster.devices, or else the fewest that the layout needs.
+int64_t recipe_devices(const Recipe *recipe);
+
+// Of those devices. It is at least 1, even if the layout does not divide them.
+int64_t recipe_data_ranks(const Recipe *recipe);
 
 // As given, or else its default.
 int64_t recipe_global_batch(const Recipe *recipe, int64_t data_ranks);

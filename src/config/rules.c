@@ -235,3 +235,14 @@ bool recipe_on_bucket(const Recipe *recipe, const char *path) {
     return recipe->storage == STORAGE_AUTO ? path_is_on_bucket(path)
                                            : recipe->storage == STORAGE_BUCKET;
 }
+
+int64_t recipe_devices(const Recipe *recipe) {
+    const ParallelSettings *p = &recipe->parallel;
+    return recipe->cluster.devices ? recipe->cluster.devices
+                                   : common_multiple(p->tp * p->cp, p->ep) * p->pp;
+}
+
+int64_t recipe_data_ranks(const Recipe *recipe) {
+    const ParallelSettings *p = &recipe->parallel;
+    return max_i64(recipe_devices(recipe) / (p->tp * p->cp * p->pp), 1);
+}

@@ -5,6 +5,7 @@
 #include <strings.h>
 
 #include "base/file.h"
+#include "base/nearest.h"
 #include "base/text.h"
 #include "config/variables.h"
 #include "hub/model_folder.h"
@@ -78,9 +79,7 @@ static bool equals_fixed(const char *fixed, const char *text) {
 
 // The resolved recipe must be able to hold it.
 static bool check_utf8(const char *text, Error *error) {
-    json_t *string = json_string(text);
-    json_decref(string);
-    return string || fail_input(error, "'%s' is not valid UTF-8", text);
+    return text_is_utf8(text) || fail_input(error, "'%s' is not valid UTF-8", text);
 }
 
 static bool assign_none(const Setting *s, void *field, Error *error) {
@@ -93,27 +92,12 @@ static bool assign_none(const Setting *s, void *field, Error *error) {
     return true;
 }
 
-// A model's or a dataset's file is read with those beside it, and in the hub's cache it is a link
-// that leads away from them. So of a file, only the folder is resolved.
-static char *absolute_among_neighbours(const char *path) {
-    char *absolute = path_absolute(path);
-    if (!path_is_file(absolute))
-        return absolute;
-    free(absolute);
-    char *beside = path_beside(path, "."), *folder = path_absolute(beside);
-    const char *slash = strrchr(path, '/');
-    absolute = string_format("%s/%s", folder, slash ? slash + 1 : path);
-    free(folder);
-    free(beside);
-    return absolute;
-}
-
 static char *text_value(const Setting *s, const char *text) {
     const bool of_model = s->flags & MAY_BE_NAME;
     if (s->kind != SETTING_PATH ||
         (of_model && (hub_is_name(text) || strcasecmp(text, "bytes") == 0)))
         return string_copy(text);
-    return of_model ? absolute_among_neighbours(text) : path_absolute(text);
+    return of_model ? path_among_neighbours(text) : path_absolute(text);
 }
 
 static bool assign_scalar(const Setting *s, void *field, const char *text, Error *error) {
@@ -150,7 +134,7 @@ static bool append_item(const Setting *s, void *field, const char *text, Error *
     if (s->kind == SETTING_PATHS) {
         if (!*text)
             return fail_input(error, "a path in the list is empty");
-        char *path = absolute_among_neighbours(text);
+        char *path = path_among_neighbours(text);
         string_list_take(field, path);
         return check_utf8(path, error);
     }

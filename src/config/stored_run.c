@@ -7,16 +7,9 @@
 #include "base/text.h"
 #include "config/recipe.h"
 
-static bool has(const char *folder, const char *name) {
-    char *path = string_format("%s/%s", folder, name);
-    const bool found = path_exists(path);
-    free(path);
-    return found;
-}
-
 bool folder_is_run(const char *folder) {
-    return has(folder, "recipe.yaml") &&
-           (has(folder, "checkpoints") || !has(folder, "config.json"));
+    return folder_has(folder, "recipe.yaml") &&
+           (folder_has(folder, "checkpoints") || !folder_has(folder, "config.json"));
 }
 
 bool stored_run_read(Entries *entries, const char *folder, Source source, Error *error) {

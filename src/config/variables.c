@@ -8,11 +8,6 @@
 #define LETTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 #define DIGITS "0123456789"
 
-const char *name_in_section(const char *key, const char *section) {
-    const size_t length = strlen(section);
-    return strncasecmp(key, section, length) == 0 && key[length] == '.' ? key + length + 1 : NULL;
-}
-
 // By its last word, so that TOKENS_PER_CHUNK and HF_TOKEN_PATH are not taken for secrets.
 bool is_secret_name(const char *name) {
     static const char *const ENDS[] = {"TOKEN",      "SECRET", "PASSWORD", "PASSWD",
@@ -63,9 +58,7 @@ static bool check_variable(const Entry *entry, const char *name, Error *error) {
                                  "and checkpoints; export it in your shell, or use gke.secret");
     if (is_a_ranks_own(name))
         return fail_input(error, "the launcher sets this for each rank");
-    json_t *string = json_string(value);
-    json_decref(string);
-    return string || fail_input(error, "the value is not valid UTF-8");
+    return text_is_utf8(value) || fail_input(error, "the value is not valid UTF-8");
 }
 
 typedef struct {

@@ -3,9 +3,6 @@
 
 #include "config/entries.h"
 
-// The NAME of the key SECTION.NAME, or NULL.
-const char *name_in_section(const char *key, const char *section);
-
 // Whether a variable of that name usually holds a token, key or password.
 bool is_secret_name(const char *name);
 
@@ -18,7 +15,3 @@ bool variables_read(StringList *variables, const Entries *entries, const char *s
 
 // Its value, or NULL.
 const char *variables_find(const StringList *variables, const char *name);
-
-// A recipe's `env` alone, for which neither its model nor the network is needed.
-bool recipe_read_env(StringList *variables, const char *name, const StringList *overrides,
-                     Error *error);

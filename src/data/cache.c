@@ -12,6 +12,7 @@
 
 #include "base/bucket.h"
 #include "data/lock.h"
+#include "data/mapping.h"
 
 enum { LARGE = 4 << 20, HEX_DIGITS = 16 };
 
@@ -81,9 +82,9 @@ static bool measure_and_keep(Intake *intake, const Measurement *m, char *path, u
     char *lock_path = string_format("%s.lock", path), text[HEX_DIGITS + 1];
     Lock lock;
     Error unused; // a cache that cannot be written only costs time
-    const bool locked =
-        cache_create(intake, &unused) &&
-        lock_take(&lock, intake, lock_path, (Work){m->files.items[0], is_kept, path}, &unused);
+    const bool locked = cache_create(intake, &unused) &&
+                        lock_take(&lock, intake, lock_path,
+                                  (LockedWork){m->files.items[0], is_kept, path}, &unused);
     const bool known = recall(path, value),
                ok = known || m->measure(intake, m->context, value, error);
     if (locked && ok && !known) {

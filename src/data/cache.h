@@ -2,8 +2,9 @@
 // nothing is being prepared.
 #pragma once
 
-#include "data/bytes.h"
+#include "base/bytes.h"
 #include "data/intake.h"
+#include "data/mapping.h"
 
 // The caller frees these. The second creates nothing.
 char *cache_folder(const Intake *intake);

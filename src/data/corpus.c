@@ -5,6 +5,7 @@
 #include <xxhash.h>
 
 #include "base/text.h"
+#include "data/mapping.h"
 #include "data/prepare.h"
 
 // A run's recipe tells exporting and generating the format, so it must be that of the data.
@@ -45,18 +46,21 @@ static bool check_foreign(const Intake *intake, const TokenFile *file, Error *er
     return true;
 }
 
-static bool is_ready(const Intake *intake, const Input *input) {
-    return input->kind == INPUT_PREPARED || (input->kind == INPUT_TEXT && !input->is_compressed &&
-                                             tokenizer_is_bytes(intake->tokenizer));
+// Whether it is mapped as it is. Very many text files are not, since a process has few mappings.
+static bool is_ready(const Intake *intake, const Inputs *all, const Input *input) {
+    enum { MOST_MAPPED_TEXTS = 4096 };
+    return input->kind == INPUT_PREPARED ||
+           (input->kind == INPUT_TEXT && !input->is_compressed && all->count <= MOST_MAPPED_TEXTS &&
+            tokenizer_is_bytes(intake->tokenizer));
 }
 
 // One input that is ready, or any number that are not.
-static bool add_file(Corpus *corpus, Intake *intake, Inputs inputs, Error *error) {
-    corpus->files = reallocate(corpus->files, corpus->count + 1, sizeof *corpus->files);
+static bool add_file(Corpus *corpus, Intake *intake, Inputs inputs, bool are_ready, Error *error) {
+    corpus->files = grow(corpus->files, corpus->count, sizeof *corpus->files);
     corpus->files[corpus->count] = (CorpusFile){{0}, corpus->size, corpus->documents};
     TokenFile *file = &corpus->files[corpus->count++].tokens;
     const Input *input = inputs.items;
-    const bool ok = !is_ready(intake, input) ? prepare_cached(file, intake, inputs, error)
+    const bool ok = !are_ready ? prepare_cached(file, intake, inputs, error)
                     : input->kind == INPUT_TEXT
                         ? token_file_open_bytes(file, intake, input->path, error)
                         : token_file_open(file, intake, input->path, error);
@@ -76,11 +80,11 @@ static bool add_file(Corpus *corpus, Intake *intake, Inputs inputs, Error *error
 // Files that follow each other share an entry of the cache, since a folder may have very many.
 static bool add_item(Corpus *corpus, Intake *intake, const Inputs *inputs, Error *error) {
     for (size_t first = 0, end = 0; first < inputs->count; first = end) {
+        const bool ready = is_ready(intake, inputs, &inputs->items[first]);
         do
             corpus->has_fields |= inputs->items[end++].kind == INPUT_DOCUMENTS;
-        while (end < inputs->count && !is_ready(intake, &inputs->items[first]) &&
-               !is_ready(intake, &inputs->items[end]));
-        if (!add_file(corpus, intake, (Inputs){inputs->items + first, end - first}, error))
+        while (end < inputs->count && !ready && !is_ready(intake, inputs, &inputs->items[end]));
+        if (!add_file(corpus, intake, (Inputs){inputs->items + first, end - first}, ready, error))
             return false;
     }
     return true;

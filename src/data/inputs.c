@@ -142,8 +142,7 @@ static bool classify(const Intake *intake, Input *input, bool in_folder, Error *
 }
 
 static Input *append(Inputs *inputs, char *path, InputKind kind) {
-    if ((inputs->count & (inputs->count - 1)) == 0) // room doubles at each power of two
-        inputs->items = reallocate(inputs->items, 2 * inputs->count, sizeof *inputs->items);
+    inputs->items = grow(inputs->items, inputs->count, sizeof *inputs->items);
     inputs->items[inputs->count] = (Input){path, kind};
     return &inputs->items[inputs->count++];
 }

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/bytes.h"
 #include "base/json.h"
-#include "data/bytes.h"
 
 Line line_take(Line *rest) {
     const char *start = rest->text, *newline = memchr(start, '\n', rest->size),

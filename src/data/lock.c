@@ -6,11 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/bucket.h"
+#include "base/entropy.h"
 #include "base/text.h"
 
 // On a bucket, a holder that fails leaves its message beside the lease, under a new name.
@@ -71,7 +71,7 @@ static char *find_failure(const char *folder) {
 
 typedef struct {
     const char *folder;
-    Work work;
+    LockedWork work;
     char *old_failure; // from before this process began to wait
     bool is_done;
 } Waiter;
@@ -91,7 +91,8 @@ static bool is_still_wanted(void *context, Error *error) {
     return is_wanted;
 }
 
-static bool take_on_bucket(Lock *lock, Intake *intake, const char *path, Work work, Error *error) {
+static bool take_on_bucket(Lock *lock, Intake *intake, const char *path, LockedWork work,
+                           Error *error) {
     char *folder = string_format("%s.d", path); // a disk's lock may have been copied here
     Waiter waiter = {folder, work, find_failure(folder)};
     const LeaseRequest request = {folder, intake->recipe->lease.seconds, intake->notes,
@@ -107,14 +108,13 @@ static bool take_on_bucket(Lock *lock, Intake *intake, const char *path, Work wo
     return false;
 }
 
-bool lock_take(Lock *lock, Intake *intake, const char *path, Work work, Error *error) {
+bool lock_take(Lock *lock, Intake *intake, const char *path, LockedWork work, Error *error) {
     return path_is_on_bucket(path) ? take_on_bucket(lock, intake, path, work, error)
                                    : take_on_disk(lock, intake, path, work.what, error);
 }
 
 static void leave_failure(const char *folder, const char *text) {
-    unsigned long long id;
-    REQUIRE(getentropy(&id, sizeof id) == 0);
+    unsigned long long id = entropy_bits();
     char *path = string_format("%s/%s%016llx", folder, FAILURE_PREFIX, id);
     AtomicFile file;
     Error unused;

@@ -15,11 +15,11 @@ typedef struct {
     // Optional. A lease is slow to take, so it is not taken just to learn this.
     bool (*is_done)(void *context);
     void *context;
-} Work;
+} LockedWork;
 
 // Waits for it. Fails if the holder that it waited for failed, so that ranks do not each repeat the
 // work up to the same fault.
-bool lock_take(Lock *lock, Intake *intake, const char *path, Work work, Error *error);
+bool lock_take(Lock *lock, Intake *intake, const char *path, LockedWork work, Error *error);
 
 // After a successful take. `failure` is NULL if all went well.
 void lock_release(Lock *lock, const Error *failure);

@@ -6,6 +6,7 @@
 #include "base/random.h"
 #include "base/text.h"
 #include "data/cache.h"
+#include "data/mapping.h"
 
 // `count` conversations of one length, in each sequence of a pattern.
 typedef struct {
@@ -139,7 +140,7 @@ static int64_t plan_training(Packing *packing, const Corpus *corpus, Intake *int
 
 static void plan_held_out(Packing *packing, const Corpus *corpus, Intake *intake, int64_t first) {
     const int64_t seq_len = intake->recipe->train.seq_len;
-    Packed *held = &packing->held_out;
+    PackedCounts *held = &packing->held_out;
     int64_t *documents = table_of(packing) + packing->training.conversations,
             *starts = documents + packing->held_out_pieces;
     for (int64_t document = first, count = 0, room = 0; count < packing->held_out_pieces;

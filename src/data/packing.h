@@ -7,11 +7,12 @@
 #pragma once
 
 #include "data/corpus.h"
+#include "data/mapping.h"
 #include "model/batch.h"
 
 typedef struct {
     int64_t conversations, tokens, sequences;
-} Packed;
+} PackedCounts;
 
 typedef struct {
     int64_t count, first; // the first of them, from 0
@@ -19,7 +20,7 @@ typedef struct {
 
 // All zeros is none.
 typedef struct {
-    Packed training, held_out;
+    PackedCounts training, held_out;
     Misfits too_long, unlearned;
     bool divides; // those that are too long, rather than leave them out
     int64_t longest, held_out_pieces;

@@ -47,7 +47,8 @@ static bool write_dataset(const char *prefix, Intake *intake, Inputs inputs, con
     return ok;
 }
 
-static bool lock_dataset(Lock *lock, Intake *intake, const char *prefix, Work work, Error *error) {
+static bool lock_dataset(Lock *lock, Intake *intake, const char *prefix, LockedWork work,
+                         Error *error) {
     char *path = string_format("%s.idx.lock", prefix);
     const bool ok = lock_take(lock, intake, path, work, error);
     free(path);
@@ -96,7 +97,7 @@ static bool is_whole(void *context) {
 static bool fill_cache(TokenFile *file, Intake *intake, Inputs inputs, const ChatFormat *chat,
                        const char *prefix, Error *error) {
     const char *first = inputs.items->path;
-    const Work work = {first, is_whole, &(CacheEntry){file, intake, prefix}};
+    const LockedWork work = {first, is_whole, &(CacheEntry){file, intake, prefix}};
     Lock lock;
     if (!cache_create(intake, error) || !lock_dataset(&lock, intake, prefix, work, error))
         return false;
@@ -194,7 +195,7 @@ bool prepare_to(const char *out, Intake *intake, Prepared *prepared, Error *erro
                fail_within(error, "data.path")) &&
               choose_chat(intake, inputs, &chat, error) &&
               create_destination(out, prepared, error) &&
-              lock_dataset(&lock, intake, prepared->prefix, (Work){prepared->prefix}, error);
+              lock_dataset(&lock, intake, prepared->prefix, (LockedWork){prepared->prefix}, error);
     if (ok) {
         ok = write_dataset(prepared->prefix, intake, inputs, chat, &prepared->tokens, error);
         lock_release(&lock, NULL); // whoever waits may have other inputs

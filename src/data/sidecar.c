@@ -6,6 +6,7 @@
 
 #include "base/bucket.h"
 #include "base/json.h"
+#include "base/text.h"
 
 const char *const DATASET_EXTENSIONS[FILE_KINDS] = {".bin", ".mask", ".idx", ".moxie.json"};
 
@@ -21,7 +22,7 @@ bool dataset_file_exists(const char *prefix, DatasetFile file) {
 }
 
 static json_t *hash_to_json(uint64_t hash) {
-    return json_sprintf("%016llx", (unsigned long long)hash);
+    return json_string(format_hash(hash).text);
 }
 
 static bool hash_from_json(const json_t *json, uint64_t *hash) {

@@ -1,7 +1,7 @@
 // A file's content from start to end, unpacked if it is gzip or zstd.
 #pragma once
 
-#include "data/bytes.h"
+#include "base/bytes.h"
 
 typedef struct Stream Stream;
 

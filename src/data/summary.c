@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "data/mapping.h"
 
 enum { SUMMARY_VERSION = 1 };
 
@@ -35,7 +36,7 @@ static void put_counts(json_t *object, const Corpus *corpus) {
     json_put_integer(object, "longest", longest);
 }
 
-static json_t *side_json(const Part *part, int64_t tokens, int64_t sequences, Packed packed) {
+static json_t *side_json(const Part *part, int64_t tokens, int64_t sequences, PackedCounts packed) {
     json_t *object = json_object();
     json_put_integer(object, "tokens", tokens);
     json_put_integer(object, "sequences", sequences);

@@ -5,6 +5,7 @@
 
 #include "base/file.h"
 #include "data/cache.h"
+#include "data/mapping.h"
 
 enum { CHECKS_A_REPORT = 1 << 20, MOST_BYTES_CHECKED_IN_A_HURRY = 1 << 30 };
 

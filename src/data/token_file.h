@@ -1,8 +1,9 @@
 // Documents of tokens, mapped: a Megatron dataset, or a file whose bytes are its tokens.
 #pragma once
 
-#include "data/bytes.h"
+#include "base/bytes.h"
 #include "data/intake.h"
+#include "data/mapping.h"
 #include "data/megatron.h"
 #include "data/sidecar.h"
 

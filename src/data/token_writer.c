@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "data/mapping.h"
 
 enum { SINK_BYTES = 1 << 20, MEGATRONS_U16_LIMIT = 65500 };
 

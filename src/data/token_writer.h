@@ -3,8 +3,8 @@
 
 #include <xxhash.h>
 
+#include "base/bytes.h"
 #include "base/file.h"
-#include "data/bytes.h"
 #include "data/intake.h"
 #include "data/megatron.h"
 #include "data/sidecar.h"

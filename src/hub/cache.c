@@ -8,10 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/entropy.h"
 #include "base/file.h"
 
 ModelCache cache_at(const char *root, const char *repository) {
@@ -68,8 +68,7 @@ char *cache_read_ref(const ModelCache *cache, const char *revision) {
 // Ranks do this at once and with no lock, so each writes a file of its own first.
 static bool write_ref(const ModelCache *cache, const char *revision, const char *commit,
                       Error *error) {
-    unsigned long long number = 0;
-    REQUIRE(getentropy(&number, sizeof number) == 0);
+    unsigned long long number = entropy_bits();
     char *path = string_format("%s/refs/%s", cache->folder, revision),
          *own = string_format("%s/.ref-%016llx", cache->folder, number);
     const bool ok =

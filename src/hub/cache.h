@@ -2,8 +2,8 @@
 //
 //   models--ORGANISATION--MODEL/refs/REVISION            holds a commit
 //                              /blobs/ETAG               a file's bytes
-//                              /blobs/ETAG.incomplete    those so far; huggingface_hub adds an
-//                              infix /snapshots/COMMIT/FILE    a link to its blob
+//                              /blobs/ETAG.incomplete    those so far
+//                              /snapshots/COMMIT/FILE    a link to its blob
 //                              /.no_exist/COMMIT/FILE    empty: the commit has no such file
 //   .locks/models--ORGANISATION--MODEL/ETAG.lock         held with flock() to write that blob
 //

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/entropy.h"
 #include "base/host.h"
 #include "base/text.h"
 
@@ -57,7 +58,7 @@ bool client_back_off(const HubClient *client, const char *file, const Reply *rep
         (!may_pass || failures > MOST_RETRIES || reply->last.retry_seconds > LONGEST_WAIT_SECONDS))
         return false;
     uint8_t luck = 0; // ranks that were refused together should not return together
-    REQUIRE(getentropy(&luck, sizeof luck) == 0);
+    entropy_fill(&luck, sizeof luck);
     const double wait = ldexp(client->environment.first_wait,
                               (int)min_i64(failures, MOST_RETRIES) - 1),
                  seconds = fmax(wait, (double)reply->last.retry_seconds) + wait * luck / 512;

@@ -69,10 +69,10 @@ bool evaluate(Evaluation *result, Recipe *recipe, bool held_out, Job *job, const
     Engine engine = {0};
     Dataset dataset = {0};
     Origin origin = {0};
-    bool ok = plan_engine(&engine, recipe, job, false, notes, error) &&
+    bool ok = job_plan_engine(&engine, recipe, job, false, notes, error) &&
               comm_agree(&job->comm, open_data(&dataset, recipe, held_out, notes, error), error) &&
               check_same_input(job, "the data at data.path", dataset.fingerprint, error) &&
-              start_engine_from(&engine, job, recipe->model_weights, &origin, notes, error) &&
+              job_start_engine_from(&engine, job, recipe->model_weights, &origin, notes, error) &&
               (!held_out || check_held_out(&dataset, recipe, &origin.source, error));
     origin_close(&origin);
     if (ok)

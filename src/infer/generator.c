@@ -15,13 +15,13 @@ bool generator_open(Generator *generator, Recipe *recipe, const Tokenizer *token
     if (capacity > recipe->model.max_position_embeddings)
         note(notes, "%lld tokens would go beyond model.max_position_embeddings (%lld)",
              (long long)capacity, (long long)recipe->model.max_position_embeddings);
-    if (!plan_engine(engine, recipe, job, false, notes, error))
+    if (!job_plan_engine(engine, recipe, job, false, notes, error))
         return false;
     Decoder dry = decoder_create(&engine->model, capacity);
     decoder_rehearse(&dry);
     decoder_free(&dry);
     engine->plan = engine->device.arena.peak;
-    if (!start_engine(engine, job, notes, error))
+    if (!job_start_engine(engine, job, notes, error))
         return false;
     generator->decoder = decoder_create(&engine->model, capacity);
     generator->logits = allocate((size_t)recipe->model.vocab_size, sizeof(float));

@@ -7,7 +7,7 @@
 
 // Takes the tokens.
 static bool add(Prompts *prompts, Tokens tokens, bool is_chat, Error *error) {
-    prompts->items = reallocate(prompts->items, prompts->count + 1, sizeof *prompts->items);
+    prompts->items = grow(prompts->items, prompts->count, sizeof *prompts->items);
     prompts->items[prompts->count++] = (Prompt){tokens, is_chat};
     prompts->longest = tokens.count > prompts->longest ? tokens.count : prompts->longest;
     for (size_t i = 0; i < tokens.count; i++) {

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/random.h"
 #include "base/util.h"
 
 typedef struct {
@@ -51,4 +52,8 @@ int32_t sample_token(const Sampling *s, const float *logits, int64_t count, uint
     const int32_t chosen = candidates[reach(candidates, count, draw) - 1].id;
     free(candidates);
     return chosen;
+}
+
+uint64_t sampling_key(uint64_t seed) {
+    return random_key(seed, "sampling");
 }

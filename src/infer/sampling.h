@@ -11,3 +11,6 @@ typedef struct {
 
 // `bits` is a random draw. Returns -1 if a logit is not finite.
 int32_t sample_token(const Sampling *sampling, const float *logits, int64_t count, uint64_t bits);
+
+// From which each prompt's draws are keyed by its number.
+uint64_t sampling_key(uint64_t seed);

@@ -4,7 +4,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 
-enum { STATUS_BAD_INPUT = 2, STATUS_STOPPED = 143 };
+#include "base/process.h"
 
 json_t *gke_pack(const char *format, ...) {
     va_list arguments;
@@ -70,7 +70,7 @@ static json_t *pod_failure_policy(void) {
     GKE_APPEND(rules, "{ss s[{ss ss}]}", "action", "FailJob", "onPodConditions", "type",
                "DisruptionTarget", "status", "True");
     GKE_APPEND(rules, "{ss s{ss ss s[ii]}}", "action", "FailJob", "onExitCodes", "containerName",
-               GKE_CONTAINER, "operator", "In", "values", STATUS_BAD_INPUT, STATUS_STOPPED);
+               GKE_CONTAINER, "operator", "In", "values", EXIT_BAD_INPUT, EXIT_STOPPED);
     return gke_pack("{so}", "rules", rules);
 }
 
@@ -80,10 +80,10 @@ static json_t *failure_policy(const GkeJob *job) {
     GKE_APPEND(rules, "{ss ss s[s] s[so]}", "name", "preempted", "action",
                "RestartJobSetAndIgnoreMaxRestarts", "onJobFailureReasons", "PodFailurePolicy",
                "onJobFailureMessagePatterns", "has condition DisruptionTarget",
-               json_sprintf("exit code %d\\b", STATUS_STOPPED));
+               json_sprintf("exit code %d\\b", EXIT_STOPPED));
     GKE_APPEND(rules, "{ss ss s[s] s[o]}", "name", "badInput", "action", "FailJobSet",
                "onJobFailureReasons", "PodFailurePolicy", "onJobFailureMessagePatterns",
-               json_sprintf("exit code %d\\b", STATUS_BAD_INPUT));
+               json_sprintf("exit code %d\\b", EXIT_BAD_INPUT));
     GKE_APPEND(rules, "{ss ss s[s]}", "name", "outOfTime", "action", "FailJobSet",
                "onJobFailureReasons", "DeadlineExceeded");
     return gke_pack("{si ss so}", "maxRestarts", (int)job->launch->recipe->launch.restarts,

@@ -3,24 +3,23 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 
+#include "base/entropy.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "base/yaml_text.h"
 #include "launch/gke_objects.h"
 
-enum { KEY_BYTES = 24, SPARE_SECONDS = GKE_CLOSING_SECONDS + 60 };
+enum { SPARE_SECONDS = GKE_CLOSING_SECONDS + 60 };
 
 // It runs kubectl with those words, which have no spaces: every name has been checked. `output`,
 // if wanted, is set even on failure, and the caller frees it.
 PRINTF_LIKE(5)
 static bool kubectl(const GkeJob *job, const char *input, char **output, Error *error,
                     const char *format, ...) {
-    char *line;
     va_list arguments;
     va_start(arguments, format);
-    REQUIRE(vasprintf(&line, format, arguments) >= 0);
+    char *line = string_vformat(format, arguments);
     va_end(arguments);
     const char **words = allocate(strlen(line) + 4, sizeof *words), **word = words;
     *word++ = "kubectl";
@@ -82,12 +81,7 @@ static bool clear_remains(const GkeJob *job, Error *error) {
 
 // The Secret comes first, so that no pod starts without it. The caller frees it.
 static char *with_new_key(const GkeJob *job, const char *manifest) {
-    unsigned char bytes[KEY_BYTES];
-    char key[2 * KEY_BYTES + 1];
-    REQUIRE(getentropy(bytes, sizeof bytes) == 0);
-    for (size_t i = 0; i < KEY_BYTES; i++)
-        sprintf(key + 2 * i, "%02x", bytes[i]);
-    json_t *secret = gke_key_secret(job, key);
+    json_t *secret = gke_key_secret(job, entropy_secret().text);
     char *yaml = json_to_yaml(secret), *all = string_format("%s---\n%s", yaml, manifest);
     free(yaml);
     json_decref(secret);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "plan/local.h"
@@ -13,7 +14,7 @@ enum { USUAL_NODE_GPUS = 8, LONGEST_DEFAULT_NAME = 30 };
 
 // From the recipe's file name, in lower-case letters, digits and hyphens.
 static char *default_name(const char *recipe) {
-    const char *stem = !recipe ? "" : strrchr(recipe, '/') ? strrchr(recipe, '/') + 1 : recipe;
+    const char *stem = recipe ? last_component(recipe) : "";
     const char *dot = strrchr(stem, '.');
     const char *end = dot && isalpha((unsigned char)dot[1]) ? dot : stem + strlen(stem);
     char name[LONGEST_DEFAULT_NAME + 1] = "";

@@ -1,6 +1,7 @@
 // A recipe that has been planned, fits, and is divided over nodes; and the places it can go.
 #pragma once
 
+#include "comm/mpi_transport.h"
 #include "plan/plan.h"
 
 // It must not move once opened.

@@ -3,8 +3,8 @@
 
 #include "base/file.h"
 #include "base/process.h"
+#include "launch/command.h"
 #include "launch/launch.h"
-#include "launch/node.h"
 #include "launch/node_spawn.h"
 
 // The recipe goes as it was asked for, so that `moxie train` with the same words resumes the run.

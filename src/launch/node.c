@@ -5,11 +5,13 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/entropy.h"
 #include "base/host.h"
 #include "base/text.h"
-#include "comm/launch.h"
+#include "comm/launched.h"
 #include "comm/sockets.h"
 #include "config/variables.h"
+#include "launch/command.h"
 #include "launch/node_numa.h"
 #include "launch/node_spawn.h"
 #include "launch/node_supervisor.h"
@@ -17,52 +19,6 @@
 static const double LINGER_SECONDS = 30;
 
 enum { LONGEST_LOG_NAME = 200 };
-
-// Of the keys that say how to launch, `moxie node` uses a few, and `moxie train` none.
-static bool is_idle_key(const char *key, const char *command) {
-    if (!name_in_section(key, "launch") && !name_in_section(key, "slurm") &&
-        !name_in_section(key, "gke"))
-        return false;
-    const Setting *setting = setting_find(SETTINGS, key);
-    return !(setting && setting->flags & FOR_NODES && strcmp(command, "node") == 0);
-}
-
-void note_idle_keys(const Recipe *recipe, const char *command, const Notes *notes) {
-    for (const Setting *s = SETTINGS; s->key; s++) {
-        if (is_idle_key(s->key, command) && recipe_pins(recipe, s->key))
-            note(notes, "%s has no effect on moxie %s; it is for moxie launch", s->key, command);
-    }
-}
-
-StringList command_for(const char *program, const char *command, const Draft *draft) {
-    StringList words = {0};
-    string_list_take(&words, string_copy(program));
-    string_list_take(&words, string_copy(command));
-    if (draft->name)
-        string_list_take(&words, string_copy(draft->name));
-    for (size_t i = 0; i < draft->overrides.count; i++) {
-        const char *setting = draft->overrides.items[i];
-        char *key = string_format("%.*s", (int)strcspn(setting, "="), setting);
-        if (!is_idle_key(key, command))
-            string_list_take(&words, string_copy(setting));
-        free(key);
-    }
-    return words;
-}
-
-bool mpirun_command(StringList *words, const char *const *mpirun, int ranks, Error *error) {
-    if (!mpirun)
-        return fail_input(error,
-                          "%d ranks on CPUs need MPI, and this Moxie was built without it; install "
-                          "Open MPI (libopenmpi-dev, openmpi-bin) and run make again, or use one "
-                          "rank, which takes every core",
-                          ranks);
-    for (; *mpirun; mpirun++)
-        string_list_take(words, string_copy(*mpirun));
-    string_list_take(words, string_copy("-n"));
-    string_list_take(words, string_format("%d", ranks));
-    return true;
-}
 
 static bool on_gpus(const Node *node) {
     return node->recipe->train.device == DEVICE_CUDA;
@@ -125,11 +81,8 @@ static StringList job_environment(const Node *node) {
     environment_set(&environment, "MASTER_ADDR=%s", node->nodes > 1 ? node->leader : "127.0.0.1");
     environment_set(&environment, "MASTER_PORT=%d", choose_port(node));
     environment_set(&environment, BIND_VARIABLE "=%d", on_gpus(node) && node->recipe->launch.numa);
-    if (!secret || !*secret) {
-        unsigned long long random[2];
-        REQUIRE(getentropy(random, sizeof random) == 0);
-        environment_set(&environment, "MOXIE_JOB_SECRET=%016llx%016llx", random[0], random[1]);
-    }
+    if (!secret || !*secret)
+        environment_set(&environment, "MOXIE_JOB_SECRET=%s", entropy_secret().text);
     return environment;
 }
 

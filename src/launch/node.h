@@ -1,6 +1,7 @@
 // One node's share of a job: the ranks that it starts, and what they are told. See docs/nodes.md.
 #pragma once
 
+#include "comm/mpi_transport.h"
 #include "config/draft.h"
 
 typedef struct {
@@ -13,15 +14,6 @@ typedef struct {
     const char *last_words;            // see Supervision
     const char *const *mpirun;         // see mpi_launcher()
 } Node;
-
-// Of the launch.*, slurm.* and gke.* keys on the command line of "train" or "node".
-void note_idle_keys(const Recipe *recipe, const char *command, const Notes *notes);
-
-// PROGRAM COMMAND [RECIPE] [key=value ...], without those keys.
-StringList command_for(const char *program, const char *command, const Draft *draft);
-
-// The words that start so many ranks on this machine's CPUs, up to their own command.
-bool mpirun_command(StringList *words, const char *const *mpirun, int ranks, Error *error);
 
 // Fails only if it starts nothing. Otherwise `*status` is the ranks', and `output` has had their
 // lines. The caller must have no other thread.

@@ -9,6 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/entropy.h"
 #include "base/host.h"
 #include "base/text.h"
 #include "comm/sockets.h"
@@ -60,7 +61,7 @@ static void become_writer(const NodeLog *log, int socket) {
 // The name is new without a look at the folder, which may hang, or show an old listing.
 void node_log_open(NodeLog *log, LogSettings settings, const Notes *notes) {
     unsigned short luck = 0;
-    REQUIRE(getentropy(&luck, sizeof luck) == 0);
+    entropy_fill(&luck, sizeof luck);
     *log = (NodeLog){settings, notes,
                      string_format("%s/%s.%s-%04x", settings.folder, settings.name,
                                    time_as("%Y%m%dT%H%M%SZ").text, luck),

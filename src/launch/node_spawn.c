@@ -22,10 +22,9 @@ StringList environment_inherit(bool (*leaves_out)(const char *entry)) {
 }
 
 void environment_set(StringList *environment, const char *format, ...) {
-    char *entry = NULL;
     va_list arguments;
     va_start(arguments, format);
-    REQUIRE(vasprintf(&entry, format, arguments) >= 0);
+    char *entry = string_vformat(format, arguments);
     va_end(arguments);
     for (size_t i = 0; i < environment->count; i++) {
         if (strncmp(environment->items[i], entry, strcspn(entry, "=") + 1) == 0) {

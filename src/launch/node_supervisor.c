@@ -63,10 +63,9 @@ static bool is_stop_signal(int number) {
 }
 
 static PRINTF_LIKE(2) void say(Supervisor *s, const char *format, ...) {
-    char *text = NULL;
     va_list arguments;
     va_start(arguments, format);
-    REQUIRE(vasprintf(&text, format, arguments) >= 0);
+    char *text = string_vformat(format, arguments);
     va_end(arguments);
     char *line = secrets_mask(&s->secrets, text);
     s->plan->output->write(s->plan->output->context, line);

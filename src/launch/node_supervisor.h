@@ -4,9 +4,8 @@
 
 #include <signal.h>
 
+#include "base/process.h"
 #include "launch/node_log.h"
-
-enum { EXIT_STOPPED = 128 + SIGTERM };
 
 typedef struct {
     char *name; // as "rank 3"

@@ -54,9 +54,8 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
     note_if_missing("data.tokenizer", recipe->data.tokenizer, notes);
     for (size_t i = 0; !recipe->data.mock && i < recipe->data.path.count; i++)
         note_if_missing("data.path", recipe->data.path.items[i], notes);
-    if (!recipe->checkpoint.every)
-        note(notes, "with checkpoint.every=0 a requeued job starts again from step 1, and one "
-                    "that reaches its time limit ends there");
+    if (!recipe->checkpoint.every && recipe->launch.hours > 0)
+        note(notes, "with checkpoint.every=0, a job that reaches launch.hours ends there");
     return script;
 }
 

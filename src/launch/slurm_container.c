@@ -22,11 +22,6 @@ static size_t plain_length(const char *text, const char *marks) {
     return (size_t)((const char *)c - text);
 }
 
-static bool has_suffix(const char *text, const char *suffix) {
-    const size_t length = strlen(text);
-    return length >= strlen(suffix) && strcmp(text + length - strlen(suffix), suffix) == 0;
-}
-
 // The longest start of an absolute path that can be mounted, which may be empty. A pattern of files
 // thus gives its folder. The caller frees it.
 static char *mountable_part(const char *path) {
@@ -79,7 +74,7 @@ static bool need_hub_cache(Container *container, StringList *needed, const Recip
         return *given != '/' || need_own_folder(container, needed, "env", given, error);
     HubEnvironment hub;
     bool ok = hub_environment_read(&hub, error);
-    const bool is_in_home = has_suffix(hub.cache, "/hub"); // which also has the token's file
+    const bool is_in_home = ends_with(hub.cache, "/hub"); // which also has the token's file
     if (is_in_home)
         *strrchr(hub.cache, '/') = '\0';
     container->variable =
@@ -157,8 +152,8 @@ static char *enroot_reference(const char *image) {
 
 static char *image_argument(const char *image, Containers tool) {
     const bool has_scheme = strstr(image, "://");
-    if (!has_scheme && (strchr("/.~", *image) || has_suffix(image, ".sif") ||
-                        has_suffix(image, ".sqsh") || has_suffix(image, ".squashfs")))
+    if (!has_scheme && (strchr("/.~", *image) || ends_with(image, ".sif") ||
+                        ends_with(image, ".sqsh") || ends_with(image, ".squashfs")))
         return path_absolute(image);
     if (tool == CONTAINERS_PYXIS)
         return enroot_reference(image);
@@ -188,7 +183,7 @@ bool container_open(Container *container, Recipe *recipe, Error *error) {
     const char *given = recipe->launch.image;
     if (!given)
         return true;
-    const Containers tool = has_suffix(given, ".sif") && !recipe_gives(recipe, "slurm.containers")
+    const Containers tool = ends_with(given, ".sif") && !recipe_gives(recipe, "slurm.containers")
                                 ? CONTAINERS_APPTAINER
                                 : recipe->slurm.containers;
     char *image = image_argument(given, tool);

@@ -6,7 +6,7 @@
 
 #include "base/file.h"
 #include "base/process.h"
-#include "comm/launch.h"
+#include "comm/launched.h"
 #include "config/shipped.h"
 #include "launch/slurm_container.h"
 #include "launch/slurm_request.h"

@@ -181,7 +181,7 @@ static bool take_step(MoxieRun *run, Error *error) {
     run->has_failed = !trainer_step(&run->trainer, &metrics, error);
     if (run->has_failed)
         return false;
-    Buffer line = {0};
+    Bytes line = {0};
     metrics_add_line(&line, &metrics);
     line.data[line.size - 1] = '\0'; // in place of the line's end
     figures_free(&run->metrics);

@@ -112,7 +112,7 @@ static Stage final_stage(const Recipe *recipe) {
     return model_has_indexer(&recipe->model) ? STAGE_SPARSE : STAGE_DENSE;
 }
 
-double sparse_flops_per_token(const Recipe *recipe) {
+double final_flops_per_token(const Recipe *recipe) {
     return model_flops_per_token(recipe, final_stage(recipe));
 }
 

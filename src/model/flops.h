@@ -8,7 +8,7 @@ double model_flops_per_token(const Recipe *recipe, Stage stage);
 double block_flops_per_token(const Recipe *recipe, Stage stage, int64_t block);
 
 // In the sparse stage, if the model has one.
-double sparse_flops_per_token(const Recipe *recipe);
+double final_flops_per_token(const Recipe *recipe);
 
 // The most even cut by those.
 Chunks chunks_by_flops(const Recipe *recipe, int count);

@@ -94,7 +94,7 @@ Param *param_add(Scope scope, ParamSpec spec) {
     spec.frozen |= !table->trains || (table->lora && !spec.factor);
     *param = (Param){.table = table, .spec = spec, .index = table->count};
     memcpy(param->prefix, scope.prefix, sizeof param->prefix);
-    table->items = reallocate(table->items, table->count + 1, sizeof(Param *));
+    table->items = grow(table->items, table->count, sizeof(Param *));
     table->items[table->count++] = param;
 
     find_part(param, scope.elsewhere);

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 
 #include "base/host.h"
-#include "base/least_squares.h"
 #include "config/draft.h"
 #include "data/dataset.h"
+#include "plan/least_squares.h"
 #include "train/start.h"
 
 #define COMMON                                                                             \
@@ -122,8 +122,8 @@ static bool time_shape(const char *shape, const Backend *backend, int threads, d
     Engine *engine = allocate(1, sizeof *engine);
     REQUIRE(draft_load(&draft, &recipe, NULL, error) &&
             dataset_open(&dataset, &recipe, NULL, error) &&
-            plan_engine(engine, &recipe, &job, true, NULL, error));
-    const bool ok = start_engine(engine, &job, NULL, error);
+            job_plan_engine(engine, &recipe, &job, true, NULL, error));
+    const bool ok = job_start_engine(engine, &job, NULL, error);
     if (ok)
         *step_seconds = time_steps(engine, &dataset, patience, ops);
     engine_close(engine);

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "backend/choose.h"
 #include "backend/cuda/cuda.h"
 #include "config/shipped.h"
 #include "plan/plan.h"

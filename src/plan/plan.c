@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "backend/choose.h"
 #include "backend/cuda/cuda.h"
 #include "model/flops.h"
 #include "plan/forecast.h"
@@ -62,17 +63,6 @@ Counts count_parameters(const Recipe *recipe) {
     const Counts counts = count(&model);
     model_free(&model);
     return counts;
-}
-
-int64_t recipe_devices(const Recipe *recipe) {
-    const ParallelSettings *p = &recipe->parallel;
-    return recipe->cluster.devices ? recipe->cluster.devices
-                                   : common_multiple(p->tp * p->cp, p->ep) * p->pp;
-}
-
-int64_t recipe_data_ranks(const Recipe *recipe) {
-    const ParallelSettings *p = &recipe->parallel;
-    return max_i64(recipe_devices(recipe) / (p->tp * p->cp * p->pp), 1);
 }
 
 // Jobs use equal parts of their domains, and keep expert ranks together: 64 of an NVL72's GPUs.

@@ -59,12 +59,6 @@ void plan_free(Plan *plan);
 // Of the whole model, whatever the layout.
 Counts count_parameters(const Recipe *recipe);
 
-// cluster.devices, or else the fewest that the layout needs.
-int64_t recipe_devices(const Recipe *recipe);
-
-// Of those devices. It is at least 1, even if the layout does not divide them.
-int64_t recipe_data_ranks(const Recipe *recipe);
-
 // Whether plan_create() would succeed. It is far quicker.
 bool plan_is_possible(const Draft *draft, const Hardware *hardware, Error *error);
 

@@ -55,7 +55,7 @@ static void put_model(json_t *object, const Plan *plan) {
     json_put_integer(object, "tensors", c->tensors);
     json_put_integer(object, "mtp_parameters", c->mtp_parameters);
     json_put_integer(object, "mtp_tensors", c->mtp_tensors);
-    put_real(object, "flops_per_token", sparse_flops_per_token(&plan->recipe));
+    put_real(object, "flops_per_token", final_flops_per_token(&plan->recipe));
     put_real(object, "flops_per_token_dense", model_flops_per_token(&plan->recipe, STAGE_DENSE));
     StringList caveats = recipe_caveats(&plan->recipe);
     json_object_set_new(object, "train_equivalent", json_boolean(!caveats.count));

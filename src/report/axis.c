@@ -28,20 +28,20 @@ static ShortText label(double value, double largest, double gap) {
     return tidy_number(printed);
 }
 
-static void add_tick(Axis *axis, double value, double largest, double gap) {
+static void add_tick(ChartAxis *axis, double value, double largest, double gap) {
     REQUIRE(axis->count < MOST_TICKS);
     axis->ticks[axis->count] = value;
     axis->labels[axis->count++] = label(value, largest, gap);
 }
 
-static void add_even_ticks(Axis *axis, double gap) {
+static void add_even_ticks(ChartAxis *axis, double gap) {
     const double largest = fmax(fabs(axis->least), fabs(axis->most));
     const int64_t last = (int64_t)floor(axis->most / gap + 1e-6);
     for (int64_t i = (int64_t)ceil(axis->least / gap - 1e-6); i <= last; i++)
         add_tick(axis, (double)i * gap, largest, gap);
 }
 
-Axis axis_linear(double least, double most) {
+ChartAxis axis_linear(double least, double most) {
     const double size = fmax(fabs(least), fabs(most));
     if (size < 1e-100) {
         least = 0, most = 1;
@@ -49,16 +49,16 @@ Axis axis_linear(double least, double most) {
         least -= size / 20, most += size / 20;
     }
     const double gap = round_gap((most - least) / 6);
-    Axis axis = {floor(least / gap + 1e-9) * gap, ceil(most / gap - 1e-9) * gap};
+    ChartAxis axis = {floor(least / gap + 1e-9) * gap, ceil(most / gap - 1e-9) * gap};
     add_even_ticks(&axis, gap);
     return axis;
 }
 
-Axis axis_logarithmic(double least, double most) {
+ChartAxis axis_logarithmic(double least, double most) {
     const int first = (int)floor(log10(least)), last = (int)floor(log10(most)) + 1;
     const double decades = log10(most) - log10(least);
     const int stride = (int)ceil_div(last - first, 6), parts = decades < 1.7 ? 3 : 1;
-    Axis axis = {.logarithmic = true};
+    ChartAxis axis = {.logarithmic = true};
     for (int i = 0; axis.most < most || axis.count < 2; i++) {
         const int power = first + i / parts * stride;
         const double unit = pow(10, power), tick = unit * (double[]){1, 2, 5}[i % parts];
@@ -70,13 +70,13 @@ Axis axis_logarithmic(double least, double most) {
     return axis;
 }
 
-Axis axis_whole(int64_t first, int64_t last) {
-    Axis axis = {(double)first, (double)max_i64(last, first + 1)};
+ChartAxis axis_whole(int64_t first, int64_t last) {
+    ChartAxis axis = {(double)first, (double)max_i64(last, first + 1)};
     add_even_ticks(&axis, fmax(1, round_gap((axis.most - axis.least) / 6)));
     return axis;
 }
 
-double axis_place(const Axis *axis, double value) {
+double axis_place(const ChartAxis *axis, double value) {
     if (axis->logarithmic)
         return (log(value) - log(axis->least)) / (log(axis->most) - log(axis->least));
     return (value - axis->least) / (axis->most - axis->least);

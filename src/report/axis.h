@@ -11,16 +11,16 @@ typedef struct {
     int count;
     double ticks[MOST_TICKS];
     ShortText labels[MOST_TICKS];
-} Axis;
+} ChartAxis;
 
 // Covers the values, which are finite, from one tick to another.
-Axis axis_linear(double least, double most);
+ChartAxis axis_linear(double least, double most);
 
 // The values must be above 0.
-Axis axis_logarithmic(double least, double most);
+ChartAxis axis_logarithmic(double least, double most);
 
 // For steps, layers and experts: just that range, with ticks at whole numbers.
-Axis axis_whole(int64_t first, int64_t last);
+ChartAxis axis_whole(int64_t first, int64_t last);
 
 // From 0 at the axis's least to 1 at its most.
-double axis_place(const Axis *axis, double value);
+double axis_place(const ChartAxis *axis, double value);

@@ -73,7 +73,7 @@ static void draw_labels(Html *page, const HeatMap *map, int64_t height) {
         html(page, "<text x=-7 y=%.4g%% dy=4>%s</text>",
              100 * ((double)i + 0.5) / (double)map->layers, map->layer_names[i].text);
     html(page, "</g>\n<g class=x>");
-    const Axis x = axis_whole(0, map->experts - 1);
+    const ChartAxis x = axis_whole(0, map->experts - 1);
     const bool names_all = map->experts <= 16;
     for (int i = 0; i < (names_all ? map->experts : x.count); i++) {
         const double expert = names_all ? i : x.ticks[i];

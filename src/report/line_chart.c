@@ -14,10 +14,10 @@ enum {
 typedef struct {
     Html *page;
     const LineChart *chart;
-    Axis x, y;
+    ChartAxis x, y;
 } Plot;
 
-void line_chart_add(LineChart *chart, Line line) {
+void line_chart_add(LineChart *chart, ChartLine line) {
     REQUIRE(chart->count < COLOURS);
     if (line.curve->used)
         chart->lines[chart->count++] = line;
@@ -46,9 +46,9 @@ static Points points_of(const LineChart *chart, const Curve *curve) {
     return points;
 }
 
-static Axis value_axis(const LineChart *chart) {
+static ChartAxis value_axis(const LineChart *chart) {
     double least = NAN, most = NAN, highest_mean = 0;
-    for (const Line *line = chart->lines; line < chart->lines + chart->count; line++) {
+    for (const ChartLine *line = chart->lines; line < chart->lines + chart->count; line++) {
         const Points points = points_of(chart, line->curve);
         for (int i = 0; i < points.count; i++) {
             least = fmin(least, points.bins[i]->least);
@@ -121,7 +121,7 @@ static bool has_band(const Points *points) {
     return false;
 }
 
-static void open_layer(const Plot *plot, const Line *line, const char *kind) {
+static void open_layer(const Plot *plot, const ChartLine *line, const char *kind) {
     html(plot->page,
          "<svg class=s%d data-line=%d viewBox=\"0 0 %d %d\" preserveAspectRatio=none>"
          "<path class=\"%s\" d=\"",
@@ -129,7 +129,7 @@ static void open_layer(const Plot *plot, const Line *line, const char *kind) {
 }
 
 // Along the greatest values of each piece, and back along the least.
-static void draw_band(const Plot *plot, const Line *line) {
+static void draw_band(const Plot *plot, const ChartLine *line) {
     const Points p = points_of(plot->chart, line->curve);
     if (!has_band(&p))
         return;
@@ -157,7 +157,7 @@ static void write_values(Html *page, const Points *points) {
     }
 }
 
-static void draw_line(const Plot *plot, const Line *line) {
+static void draw_line(const Plot *plot, const ChartLine *line) {
     Html *page = plot->page;
     const Points p = points_of(plot->chart, line->curve);
     Pen pen = {0};
@@ -185,7 +185,7 @@ static void draw_legend(const Plot *plot) {
     const LineChart *chart = plot->chart;
     int64_t gaps = 0;
     html(page, "<ul class=legend>");
-    for (const Line *line = chart->lines; line < chart->lines + chart->count; line++) {
+    for (const ChartLine *line = chart->lines; line < chart->lines + chart->count; line++) {
         for (const Bin *bin = line->curve->bins; bin < line->curve->bins + line->curve->used; bin++)
             gaps += is_in_view(chart, bin) ? bin->gaps : 0;
         if (!*line->name)

@@ -12,7 +12,7 @@ typedef struct {
     const Curve *curve;
     int style;
     bool dots;
-} Line;
+} ChartLine;
 
 typedef enum {
     RANGE_FITTED, // logarithmic if the values span too much to read otherwise
@@ -28,12 +28,12 @@ typedef struct {
     bool tall;
     const char *rule_name; // optional: a dashed line at `rule`
     double rule;
-    Line lines[COLOURS];
+    ChartLine lines[COLOURS];
     int count;
 } LineChart;
 
 // Leaves out a line that has nothing to show. Values that were not finite get a mark.
-void line_chart_add(LineChart *chart, Line line);
+void line_chart_add(LineChart *chart, ChartLine line);
 
 // Nothing if it has no lines.
 void line_chart_draw(Html *page, const LineChart *chart);

@@ -7,8 +7,8 @@ enum { LEAST_STEPS_TO_ZOOM = 100 };
 
 static void add_metric(LineChart *chart, const Runs *runs, Metric metric) {
     for (int i = 0; i < runs->count; i++)
-        line_chart_add(chart, (Line){run_label(runs, i), &runs->items[i].curves[metric], i,
-                                     .dots = metric == METRIC_VAL_LOSS});
+        line_chart_add(chart, (ChartLine){run_label(runs, i), &runs->items[i].curves[metric], i,
+                                          .dots = metric == METRIC_VAL_LOSS});
 }
 
 static void draw_metric(Html *page, const Runs *runs, Metric metric, const char *title,
@@ -28,8 +28,9 @@ static void draw_lm_loss(Html *page, const Runs *runs, bool second_half) {
     if (runs->count > 1) {
         add_metric(&chart, runs, METRIC_LM_LOSS);
     } else {
-        line_chart_add(&chart, (Line){"training", &curves[METRIC_LM_LOSS], 0});
-        line_chart_add(&chart, (Line){"validation", &curves[METRIC_VAL_LOSS], 1, .dots = true});
+        line_chart_add(&chart, (ChartLine){"training", &curves[METRIC_LM_LOSS], 0});
+        line_chart_add(&chart,
+                       (ChartLine){"validation", &curves[METRIC_VAL_LOSS], 1, .dots = true});
     }
     line_chart_draw(page, &chart);
 }

@@ -68,11 +68,11 @@ static void draw_balance(Html *page, const Runs *runs) {
     busiest.rule_name = "even";
     for (int i = 0; i < runs->count; i++) {
         const Loads *loads = &runs->items[i].loads;
-        line_chart_add(&busiest, (Line){runs->count > 1 ? run_label(runs, i) : "worst layer",
-                                        &loads->worst, i});
+        line_chart_add(&busiest, (ChartLine){runs->count > 1 ? run_label(runs, i) : "worst layer",
+                                             &loads->worst, i});
         if (runs->count == 1 && loads->layers > 1)
-            line_chart_add(&busiest, (Line){"mean of the layers", &loads->mean, 1});
-        line_chart_add(&idle, (Line){run_label(runs, i), &loads->idle, i});
+            line_chart_add(&busiest, (ChartLine){"mean of the layers", &loads->mean, 1});
+        line_chart_add(&idle, (ChartLine){run_label(runs, i), &loads->idle, i});
     }
     html(page, "<div class=\"row broad\">\n");
     line_chart_draw(page, &busiest);

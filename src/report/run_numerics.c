@@ -28,7 +28,7 @@ static Place place_of(const char *name) {
 static void draw_by_step(Html *page, const Runs *runs, const RoundingLog *log, Measure measure) {
     LineChart chart = step_chart(runs, TITLES[measure], "% in the worst matrix", RANGE_FROM_ZERO);
     for (int i = 0; i < OPERANDS; i++)
-        line_chart_add(&chart, (Line){ROUNDED_OPERANDS[i], &log->worst[measure][i], i, true});
+        line_chart_add(&chart, (ChartLine){ROUNDED_OPERANDS[i], &log->worst[measure][i], i, true});
     line_chart_draw(page, &chart);
 }
 
@@ -58,7 +58,7 @@ static void draw_by_layer(Html *page, const RoundingLog *log, Measure measure) {
     LineChart chart = {title, unit, "layer", .range = RANGE_FROM_ZERO};
     for (int i = 0; i < OPERANDS; i++) {
         chart.last_x = find_by_layer(&curves[i], log->latest, measure, i);
-        line_chart_add(&chart, (Line){ROUNDED_OPERANDS[i], &curves[i], i, true});
+        line_chart_add(&chart, (ChartLine){ROUNDED_OPERANDS[i], &curves[i], i, true});
     }
     line_chart_draw(page, &chart);
     free(unit);

@@ -6,7 +6,7 @@
 
 #include "base/file.h"
 #include "config/stored_run.h"
-#include "train/history.h"
+#include "log/history.h"
 #include "train/roster.h"
 
 static const char *const METRIC_KEYS[METRIC_LOSS_DIFFERENCE] = {
@@ -124,7 +124,7 @@ static void name_runs(Runs *runs) {
         runs->items[i].name = runs->items[i].folder + shared;
 }
 
-bool is_run_folder(const char *folder) {
+bool folder_is_reportable(const char *folder) {
     return path_is_folder(folder) && (folder_is_run(folder) || history_exists(folder));
 }
 
@@ -133,7 +133,7 @@ static bool check_folder(const Runs *runs, const char *folder, const char *typed
         if (strcmp(runs->items[i].folder, folder) == 0)
             return fail_input(error, "the run in %s is given twice", typed);
     }
-    return is_run_folder(folder) || fail_input(error, "%s is not a run's folder", typed);
+    return folder_is_reportable(folder) || fail_input(error, "%s is not a run's folder", typed);
 }
 
 bool runs_read(Runs *runs, const StringList *folders, const Notes *notes, Error *error) {

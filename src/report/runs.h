@@ -43,7 +43,7 @@ typedef struct {
     int64_t first_step, last_step; // of any
 } Runs;
 
-bool is_run_folder(const char *folder);
+bool folder_is_reportable(const char *folder);
 
 // Free the runs whether or not this succeeds.
 bool runs_read(Runs *runs, const StringList *folders, const Notes *notes, Error *error);

@@ -4,11 +4,17 @@
 #include <string.h>
 
 void added_tokens_insert(AddedTokens *added, const char *text, int32_t id) {
-    if ((added->count & (added->count - 1)) == 0)
-        added->tokens = reallocate(added->tokens, added->count * 2, sizeof *added->tokens);
-    size_t place = added->count++;
-    for (; place && strcmp(added->tokens[place - 1].text, text) > 0; place--)
-        added->tokens[place] = added->tokens[place - 1];
+    added->tokens = grow(added->tokens, added->count, sizeof *added->tokens);
+    size_t place = 0;
+    for (size_t end = added->count; place < end;) {
+        const size_t middle = (place + end) / 2;
+        if (strcmp(added->tokens[middle].text, text) > 0)
+            end = middle;
+        else
+            place = middle + 1;
+    }
+    memmove(&added->tokens[place + 1], &added->tokens[place],
+            (added->count++ - place) * sizeof *added->tokens);
     added->tokens[place] = (AddedToken){string_copy(text), id};
     added->starts[(uint8_t)text[0]] = true;
 }

@@ -14,8 +14,7 @@ void character_set_free(CharacterSet *set) {
 static void continue_set(CharacterSet *set, uint32_t first, bool are_members) {
     if (are_members == (set->count % 2 == 1) || first == CODE_POINT_END)
         return;
-    if ((set->count & (set->count - 1)) == 0)
-        set->edges = reallocate(set->edges, set->count * 2, sizeof *set->edges);
+    set->edges = grow(set->edges, set->count, sizeof *set->edges);
     set->edges[set->count++] = first;
 }
 

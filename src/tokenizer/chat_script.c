@@ -25,8 +25,7 @@ void script_write(Script *script, const char *text) {
 }
 
 static void end_passage(Script *script) {
-    if ((script->count & (script->count - 1)) == 0) // capacity doubles at each power of two
-        script->passages = reallocate(script->passages, script->count * 2, sizeof(Passage));
+    script->passages = grow(script->passages, script->count, sizeof(Passage));
     script->passages[script->count++] = (Passage){script->size, script->learning};
 }
 

@@ -131,13 +131,6 @@ static bool load_file(Tokenizer *tokenizer, const char *path, ModelFolder *folde
     return text && load(tokenizer, text, path, folder, folder->notes, error);
 }
 
-static bool folder_has(const char *folder, const char *name) {
-    char *path = string_format("%s/%s", folder, name);
-    const bool exists = path_exists(path);
-    free(path);
-    return exists;
-}
-
 static bool has_tokenizer(const char *folder) {
     return folder_has(folder, JSON_FILE) || folder_has(folder, RANK_FILE);
 }
@@ -167,16 +160,13 @@ static bool load_folder(Tokenizer *tokenizer, const char *name, const Notes *not
 
 // The hub's cache links a snapshot's files to nameless ones, so the folder is that of the link.
 static bool load_path(Tokenizer *tokenizer, const char *name, const Notes *notes, Error *error) {
-    char *beside = path_beside(name, "."), *parent = path_absolute(beside);
-    const char *slash = strrchr(name, '/');
-    char *path = string_format("%s/%s", parent, slash ? slash + 1 : name);
+    char *path = path_among_neighbours(name), *parent = path_beside(path, ".");
     ModelFolder folder;
     const bool ok = model_folder_open(&folder, parent, notes, error) &&
                     load_file(tokenizer, path, &folder, error);
     model_folder_close(&folder);
     free(path);
     free(parent);
-    free(beside);
     return ok;
 }
 

@@ -13,7 +13,7 @@
 #define CONFIG_FILE "tokenizer_config.json"
 #define ONLY_BPE "is not supported; Moxie reads byte-level BPE"
 
-enum { LARGEST_FILE = 128 << 20 };
+enum { LARGEST_FILE = 128 << 20, LONGEST_TOKEN = 4096, MOST_ADDED_TOKENS = 1 << 18 };
 
 struct Tokenizer {
     // The second are those marked `normalized`, which are sought only between the first.

@@ -9,8 +9,7 @@ enum { WINDOW = 2048, OVERLAP = 256 }; // in bytes
 static const Merge NO_MERGE = {NO_TOKEN, NO_TOKEN, NO_TOKEN, NO_RANK};
 
 void merges_add(Merges *merges, Merge merge) {
-    if ((merges->count & (merges->count - 1)) == 0)
-        merges->list = reallocate(merges->list, merges->count * 2, sizeof merge);
+    merges->list = grow(merges->list, merges->count, sizeof merge);
     merges->list[merges->count++] = merge;
 }
 

@@ -39,6 +39,8 @@ static bool read_line(Vocabulary *vocabulary, const char *line, char *scratch, E
     if (rank == gap || *rank < '0' || *rank > '9' || (*end && *end != '\n'))
         return fail_input(error, "expected a " JSON_FILE ", or a tiktoken file with a token in "
                                  "Base64 and its rank on each line");
+    if (size > LONGEST_TOKEN) // each of its prefixes is looked up
+        return fail_input(error, "the token has over %d bytes", LONGEST_TOKEN);
     return vocabulary_add(vocabulary, strtoll(rank, NULL, 10), scratch, size, error);
 }
 

@@ -26,7 +26,7 @@ static Slot *slot_for(const Vocabulary *vocabulary, const char *bytes, size_t si
         Slot *slot = &vocabulary->slots[i & vocabulary->slot_mask];
         if (slot->id == NO_TOKEN)
             return slot;
-        const Entry *entry = &vocabulary->entries[slot->id];
+        const VocabularyEntry *entry = &vocabulary->entries[slot->id];
         if (slot->check == hash >> 32 && entry->size == size &&
             memcmp(vocabulary->bytes + entry->at, bytes, size) == 0)
             return slot;
@@ -36,10 +36,11 @@ static Slot *slot_for(const Vocabulary *vocabulary, const char *bytes, size_t si
 static void make_room(Vocabulary *vocabulary, size_t id, size_t size) {
     if (id >= vocabulary->room) {
         vocabulary->room = 2 * id + 1;
-        vocabulary->entries = reallocate(vocabulary->entries, vocabulary->room, sizeof(Entry));
+        vocabulary->entries =
+            reallocate(vocabulary->entries, vocabulary->room, sizeof(VocabularyEntry));
     }
     while (vocabulary->size <= id)
-        vocabulary->entries[vocabulary->size++] = (Entry){0};
+        vocabulary->entries[vocabulary->size++] = (VocabularyEntry){0};
     if (vocabulary->byte_count + size > vocabulary->byte_room) {
         vocabulary->byte_room = 2 * (vocabulary->byte_count + size);
         vocabulary->bytes = reallocate(vocabulary->bytes, vocabulary->byte_room, 1);
@@ -55,7 +56,7 @@ bool vocabulary_add_unreachable(Vocabulary *vocabulary, int64_t id, const char *
     make_room(vocabulary, (size_t)id, size);
     if (vocabulary->entries[id].size)
         return fail_input(error, "another token also has the id %lld", (long long)id);
-    vocabulary->entries[id] = (Entry){(uint32_t)vocabulary->byte_count, (uint32_t)size};
+    vocabulary->entries[id] = (VocabularyEntry){(uint32_t)vocabulary->byte_count, (uint32_t)size};
     memcpy(vocabulary->bytes + vocabulary->byte_count, bytes, size);
     vocabulary->byte_count += size;
     return true;

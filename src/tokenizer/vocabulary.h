@@ -7,7 +7,7 @@ enum { MOST_TOKENS = 1 << 24 };
 
 typedef struct {
     uint32_t at, size; // in `bytes`
-} Entry;
+} VocabularyEntry;
 
 typedef struct {
     uint32_t check; // part of the hash
@@ -17,7 +17,7 @@ typedef struct {
 typedef struct {
     char *bytes;
     size_t byte_count, byte_room;
-    Entry *entries; // by id
+    VocabularyEntry *entries; // by id
     size_t size, room;
     Slot *slots;
     size_t slot_mask;

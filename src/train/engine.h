@@ -22,10 +22,6 @@ typedef struct {
     int64_t planned_bytes_sent[STAGE_COUNT]; // by a step, if its routing is even
 } Engine;
 
-// `core_sharers` ranks divide this process's cores.
-bool backend_choose(Backend *backend, const TrainSettings *settings, int core_sharers,
-                    Error *error);
-
 // It needs no other rank, so one process can plan for any.
 void engine_plan(Engine *engine, const Recipe *recipe, const Layout *layout, Backend backend,
                  bool trains);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/random.h"
+#include "checkpoint/names.h"
 #include "comm/collectives.h"
 #include "train/muon.h"
 
@@ -232,12 +233,12 @@ SliceList optimizer_state(const Optimizer *optimizer) {
                          tensor_present(state->master) ? state->master : param_own_value(param),
                          "");
         if (tensor_present(state->remainder))
-            slices_add_param(&slices, param, state->remainder, "remainder.");
+            slices_add_param(&slices, param, state->remainder, REMAINDER_PREFIX);
         if (tensor_present(state->m))
             slices_add_param(&slices, param, state->m,
-                             uses_muon(optimizer, param) ? "momentum." : "adam_m.");
+                             uses_muon(optimizer, param) ? MOMENTUM_PREFIX : ADAM_M_PREFIX);
         if (tensor_present(state->v))
-            slices_add_param(&slices, param, state->v, "adam_v.");
+            slices_add_param(&slices, param, state->v, ADAM_V_PREFIX);
     }
     return slices;
 }

@@ -131,9 +131,9 @@ bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out
         batch_file_read(&batch, batch_path, recipe->model.vocab_size, notes, error) &&
         adopt_shape(recipe, &batch, notes, error);
     const bool ok = comm_agree(&job->comm, ready, error) &&
-                    plan_engine(&probe.engine, recipe, job, false, notes, error) &&
+                    job_plan_engine(&probe.engine, recipe, job, false, notes, error) &&
                     check_same_input(job, "the batch file", batch_fingerprint(&batch), error) &&
-                    start_engine(&probe.engine, job, notes, error) &&
+                    job_start_engine(&probe.engine, job, notes, error) &&
                     run_and_write(&probe, &batch, out_path, loss, error);
     probe_file_close(&probe.file);
     engine_close(&probe.engine);

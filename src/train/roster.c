@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/utsname.h>
-#include <time.h>
 
 #include "backend/cuda/cuda.h"
 #include "base/build.h"
@@ -12,14 +11,6 @@
 #include "base/json.h"
 
 enum { ROSTER_VERSION = 1 };
-
-ShortText date_now(void) {
-    ShortText date;
-    struct tm parts;
-    strftime(date.text, sizeof date.text, "%Y-%m-%dT%H:%M:%SZ",
-             gmtime_r(&(time_t){time(NULL)}, &parts));
-    return date;
-}
 
 // Arm's kernels name no model, but a part.
 char *processor_name(DeviceKind device) {

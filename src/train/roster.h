@@ -10,8 +10,5 @@ bool roster_write(Job *job, const Saver *saver, Stretch steps, int64_t bytes_sen
 // A new reference to that of a run's folder, or NULL.
 json_t *roster_read(const char *folder, Error *error);
 
-// In UTC, as ISO 8601 has it.
-ShortText date_now(void);
-
 // Of this machine's CPU, or of this rank's GPU. The caller frees it.
 char *processor_name(DeviceKind device);

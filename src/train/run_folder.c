@@ -5,14 +5,14 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
-#include <sys/random.h>
 #include <unistd.h>
 
 #include "base/bucket.h"
+#include "base/entropy.h"
 #include "base/text.h"
 #include "checkpoint/base.h"
 #include "config/stored_run.h"
-#include "train/history.h"
+#include "log/history.h"
 
 RunFolder run_folder_of(const Recipe *recipe) {
     return (RunFolder){string_format("%s/checkpoints", recipe->out), -1,
@@ -91,8 +91,7 @@ bool run_folder_check_shared(Job *job, const char *out, Error *error) {
     if (job->comm.size == 1)
         return true;
     // A name that is new, so that neither an old file nor a host's cache can answer for it.
-    unsigned long long number = 0;
-    REQUIRE(getentropy(&number, sizeof number) == 0);
+    unsigned long long number = entropy_bits();
     comm_broadcast(&job->comm, 0, &number, sizeof number);
     char *path = string_format("%s/.shared-%016llx", out, number);
     bool found;

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/names.h"
 #include "checkpoint/store.h"
 #include "train/footprint.h"
 #include "train/start.h"
@@ -44,8 +45,7 @@ static bool write_shard(Saver *saver, const char *folder) {
     Device *device = &saver->engine->device,
            host = {.backend.memory = &HOST_MEMORY, .pulse = device->pulse};
     const int rank = saver->comm->rank;
-    char *file = string_format("rank-%05d.safetensors", rank),
-         *listing = string_format("rank-%05d.json", rank);
+    char *file = string_format(SHARD_FORMAT, rank), *listing = string_format(LISTING_FORMAT, rank);
     const bool ok =
         checkpoint_write_shard(folder, file, saver->in_background ? &host : device, &saver->slices,
                                saver->tensors, &saver->error) &&
@@ -66,7 +66,7 @@ static bool commit(Saver *saver, const char *folder) {
            run_folder_is_ours(saver->folder, &saver->error) &&
            checkpoint_commit(folder, saver->tensors, saver->listings, saver->state,
                              &saver->error) &&
-           prune(saver, saver->keep);
+           (!saver->keep || prune(saver, saver->keep)); // which looks at every step that is kept
 }
 
 // A rank that is alone has nobody to wait for between the two phases.

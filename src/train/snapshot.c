@@ -2,28 +2,24 @@
 
 #include <stdlib.h>
 
+#include "base/text.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/store.h"
 #include "comm/collectives.h"
 
 #define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:I, s:[ff], s:s, s:s}"
 
-static char *fingerprint_text(const Progress *progress) {
-    return string_format("%016llx", (unsigned long long)progress->data_fingerprint);
-}
-
 json_t *snapshot_state(const Engine *engine, const Progress *p) {
-    char *fingerprint = fingerprint_text(p), *recipe = recipe_to_yaml(engine->recipe);
+    char *recipe = recipe_to_yaml(engine->recipe);
     json_t *state =
         json_pack(STATE_FORMAT, "step", (json_int_t)p->step, "sequences", (json_int_t)p->sequences,
                   "updates", (json_int_t)engine->optimizer.updates[GROUP_MAIN], "indexer_updates",
                   (json_int_t)engine->optimizer.updates[GROUP_INDEXER], "skipped_steps",
                   (json_int_t)p->skipped_steps, "skipped_in_a_row", (json_int_t)p->skipped_in_a_row,
                   "grad_norms", engine->optimizer.last_norms[GROUP_MAIN],
-                  engine->optimizer.last_norms[GROUP_INDEXER], "data_fingerprint", fingerprint,
-                  "recipe", recipe);
+                  engine->optimizer.last_norms[GROUP_INDEXER], "data_fingerprint",
+                  format_hash(p->data_fingerprint).text, "recipe", recipe);
     free(recipe);
-    free(fingerprint);
     return state;
 }
 
@@ -48,10 +44,7 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
     recipe_free(&stored);
     if (!same_recipe)
         return REFUSED;
-    char *fingerprint = fingerprint_text(progress);
-    const bool same_data = strcmp(fingerprint, stored_fingerprint) == 0;
-    free(fingerprint);
-    if (!same_data) {
+    if (strcmp(format_hash(progress->data_fingerprint).text, stored_fingerprint) != 0) {
         error_set(error, ERROR_INPUT,
                   "the text at data.path has changed since this run began; restore it, or choose "
                   "another `out`");

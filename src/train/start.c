@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "backend/choose.h"
 #include "comm/gpu_transport.h"
 #include "parallel/groups.h"
 #include "train/footprint.h"
@@ -15,7 +16,7 @@ static char *describe_job(const Recipe *recipe, bool trains) {
     size_t size = 0;
     FILE *stream = open_memstream(&text, &size);
     REQUIRE(stream);
-    fprintf(stream, "the command %s\n", trains ? "train" : "probe");
+    fprintf(stream, "a command that %s\n", trains ? "trains" : "does not train");
     for (const Setting *s = SETTINGS; s->key; s++) {
         char *value = setting_describe(s, recipe);
         if (!(s->flags & PER_RANK))
@@ -94,8 +95,8 @@ static bool match_transport(Job *job, const Recipe *recipe, Error *error) {
                              "those that compute on CPUs with mpirun or srun");
 }
 
-bool plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const Notes *notes,
-                 Error *error) {
+bool job_plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const Notes *notes,
+                     Error *error) {
     Comm *comm = &job->comm;
     Backend backend;
     Layout layout;
@@ -173,30 +174,30 @@ static bool check_fits(const Engine *engine, Job *job, Error *error) {
     return comm_agree(&job->comm, left >= 0 || refuse_size(engine, left, ranks, error), error);
 }
 
-bool allocate_engine(Engine *engine, Job *job, Error *error) {
+bool job_allocate_engine(Engine *engine, Job *job, Error *error) {
     return check_fits(engine, job, error) &&
            comm_agree(&job->comm, engine_allocate(engine, job->comm.transport, error), error);
 }
 
 // Nothing is downloaded for a model that would not fit.
-bool start_engine_from(Engine *engine, Job *job, const char *name, Origin *origin,
-                       const Notes *notes, Error *error) {
+bool job_start_engine_from(Engine *engine, Job *job, const char *name, Origin *origin,
+                           const Notes *notes, Error *error) {
     *origin = (Origin){0};
     if (name && !check_fits(engine, job, error))
         return false;
     if (name && !origin_open(origin, name, engine, &job->comm, notes, error))
         return fail_within(error, "model.weights");
-    if (!allocate_engine(engine, job, error) ||
+    if (!job_allocate_engine(engine, job, error) ||
         !comm_agree(&job->comm, weights_start(engine, origin, error), error))
         return false;
     replicas_share_weights(&engine->replicas, true);
     return true;
 }
 
-bool start_engine(Engine *engine, Job *job, const Notes *notes, Error *error) {
+bool job_start_engine(Engine *engine, Job *job, const Notes *notes, Error *error) {
     Origin origin;
     const bool ok =
-        start_engine_from(engine, job, engine->recipe->model_weights, &origin, notes, error);
+        job_start_engine_from(engine, job, engine->recipe->model_weights, &origin, notes, error);
     origin_close(&origin);
     return ok;
 }

@@ -7,8 +7,8 @@
 
 // Checks that all ranks have the same recipe, and that it divides over them. Then resolves the
 // batch sizes, chooses the back end and makes the dry pass.
-bool plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const Notes *notes,
-                 Error *error);
+bool job_plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const Notes *notes,
+                     Error *error);
 
 // Whether the ranks have the same `fingerprint` of their input, which is called `what`.
 bool check_same_input(Job *job, const char *what, uint64_t fingerprint, Error *error);
@@ -18,12 +18,12 @@ bool check_same_input(Job *job, const char *what, uint64_t fingerprint, Error *e
 int64_t memory_left(const Engine *engine, Job *job, int64_t bytes);
 
 // Allocates the planned engine, if it fits.
-bool allocate_engine(Engine *engine, Job *job, Error *error);
+bool job_allocate_engine(Engine *engine, Job *job, Error *error);
 
 // Does that, and gives it model.weights or random ones.
-bool start_engine(Engine *engine, Job *job, const Notes *notes, Error *error);
+bool job_start_engine(Engine *engine, Job *job, const Notes *notes, Error *error);
 
 // The same from the source `name`, or at random if that is NULL. It leaves `origin` open: close it
 // whether or not this succeeds.
-bool start_engine_from(Engine *engine, Job *job, const char *name, Origin *origin,
-                       const Notes *notes, Error *error);
+bool job_start_engine_from(Engine *engine, Job *job, const char *name, Origin *origin,
+                           const Notes *notes, Error *error);

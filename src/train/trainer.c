@@ -36,7 +36,7 @@ static bool prepare_to_resume(Trainer *trainer, Error *error) {
     Engine *engine = &trainer->engine;
     Comm *comm = &trainer->job->comm;
     const char *out = trainer->recipe->out;
-    if (!allocate_engine(engine, trainer->job, error))
+    if (!job_allocate_engine(engine, trainer->job, error))
         return false;
     Origin own = {0};
     const bool ok = !saves_only_adapters(trainer->recipe) ||
@@ -55,8 +55,8 @@ static bool start_or_resume(Trainer *trainer, Origin *origin, Error *error) {
              snapshot_resume(&trainer->folder, &steps, &trainer->engine, &trainer->progress,
                              trainer->notes, error);
     else if (ok)
-        ok = start_engine_from(&trainer->engine, trainer->job, trainer->recipe->model_weights,
-                               origin, trainer->notes, error);
+        ok = job_start_engine_from(&trainer->engine, trainer->job, trainer->recipe->model_weights,
+                                   origin, trainer->notes, error);
     free(steps.items);
     trainer->saver.saved_step = trainer->progress.step;
     trainer->first_step = trainer->progress.step + 1;
@@ -120,7 +120,7 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
         return false;
     run_folder_adopt_format(recipe);
     run_folder_adopt_batch(job, recipe, notes);
-    if (!plan_engine(&trainer->engine, recipe, job, true, notes, error) ||
+    if (!job_plan_engine(&trainer->engine, recipe, job, true, notes, error) ||
         !all_ok(trainer, dataset_open(&trainer->dataset, recipe, notes, error), error) ||
         !check_same_input(job, "the text at data.path", trainer->dataset.fingerprint, error))
         return false;
@@ -281,11 +281,11 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
                                                         .count = dataset->validation_sequences,
                                                         .step = m->step})
                 .lm;
-    const bool recorded =
-        all_ok(trainer,
-               dataset_check_reads(dataset, error) && run_folder_is_ours(&trainer->folder, error) &&
-                   (!job_leads(trainer->job) || logbook_add(&trainer->logbook, m, error)),
-               error);
+    const bool recorded = all_ok(
+        trainer, dataset_check_reads(dataset, error) && run_folder_is_ours(&trainer->folder, error),
+        error);
+    if (recorded && job_leads(trainer->job))
+        logbook_add(&trainer->logbook, m);
     free(m->numerics);
     m->numerics = NULL;
     if (recorded && !goes_on) // its last steps show why

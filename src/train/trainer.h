@@ -3,7 +3,7 @@
 #pragma once
 
 #include "data/dataset.h"
-#include "train/logbook.h"
+#include "log/logbook.h"
 #include "train/profile.h"
 #include "train/run_folder.h"
 #include "train/saver.h"

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "card/values.h"
 #include "fuzz/fuzz.h"
 
 #define MARK "\n>>> "

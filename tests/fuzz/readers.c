@@ -92,8 +92,8 @@ static bool import(const char *settings, Error *error) {
     Job job = job_open(NULL);
     Engine engine = {0};
     const bool ok = load(&recipe, LEAST_RECIPE, settings, error) &&
-                    plan_engine(&engine, &recipe, &job, false, &NOTES, error) &&
-                    start_engine(&engine, &job, &NOTES, error);
+                    job_plan_engine(&engine, &recipe, &job, false, &NOTES, error) &&
+                    job_start_engine(&engine, &job, &NOTES, error);
     engine_close(&engine);
     job_close(&job);
     recipe_free(&recipe);

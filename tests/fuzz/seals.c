@@ -2,7 +2,7 @@
 
 #include "base/file.h"
 #include "card/evidence.h"
-#include "card/portable.h"
+#include "card/files.h"
 #include "checkpoint/checksum.h"
 #include "fuzz/fuzz.h"
 

@@ -1,5 +1,6 @@
 #include "support/rig.h"
 
+#include "backend/choose.h"
 #include "data/batch_file.h"
 #include "parallel/groups.h"
 #include "train/start.h"
@@ -45,7 +46,7 @@ static Rig *open_rig(Job *job, const char *settings, const char *batch_file,
     assert_ok(backend_choose(&chosen, &recipe->train, job->comm.size, &error));
     groups_connect(&layout, &job->comm);
     engine_plan(&rig->engine, recipe, &layout, backend ? *backend : chosen, true);
-    assert_ok(start_engine(&rig->engine, job, NULL, &error));
+    assert_ok(job_start_engine(&rig->engine, job, NULL, &error));
     return rig;
 }
 
@@ -62,7 +63,7 @@ Rig *rig_open_as_rank(Job *job, const char *settings, const char *batch_file) {
 void plan_alone(Engine *engine, Recipe *recipe, const char *settings) {
     Job job = job_open(NULL);
     assert_ok(load_settings(recipe, NULL, settings, NULL, &error) &&
-              plan_engine(engine, recipe, &job, true, NULL, &error));
+              job_plan_engine(engine, recipe, &job, true, NULL, &error));
     job_close(&job);
 }
 

@@ -37,12 +37,6 @@ static inline const CpuKernels *kernels_of(const Backend *backend) {
     return backend->kernels;
 }
 
-static inline Tensor workspace_tensor(Workspace *workspace, Dtype dtype, int64_t rows,
-                                      int64_t cols) {
-    return (Tensor){workspace_take(workspace, rows * cols * dtype_size(dtype)), dtype, rows, cols,
-                    cols};
-}
-
 // Its rows are an odd number of cache lines apart, so that a column of them spreads over the sets.
 static inline Tensor take_padded(Workspace *workspace, Dtype dtype, int64_t rows, int64_t cols) {
     const int64_t size = dtype_size(dtype), lines = ceil_div(cols * size, CACHE_LINE) | 1;

@@ -6,11 +6,6 @@
 // At 128k keys this ranks 512 queries at a time, which is about as many as a GPU runs at once.
 enum { CHUNK_BYTES = 256 << 20 };
 
-static Tensor take_matrix(Workspace *workspace, Dtype dtype, int64_t rows, int64_t cols) {
-    return (Tensor){workspace_take(workspace, rows * cols * dtype_size(dtype)), dtype, rows, cols,
-                    cols};
-}
-
 SelectRoom select_room(const IndexSelectArgs *a, Workspace *workspace) {
     const Sight *s = &a->sight;
     const int64_t cols = round_up(s->seq_len, 64), run = sight_run_len(s);
@@ -20,8 +15,8 @@ SelectRoom select_room(const IndexSelectArgs *a, Workspace *workspace) {
         return room;
     }
     room.chunk_bands = max_i64(1, CHUNK_BYTES / (BAND_QUERIES * cols * 4));
-    room.ranks = take_matrix(workspace, DTYPE_I32,
-                             min_i64(room.chunk_bands * BAND_QUERIES, a->queries.rows), cols);
+    room.ranks = workspace_tensor(workspace, DTYPE_I32,
+                                  min_i64(room.chunk_bands * BAND_QUERIES, a->queries.rows), cols);
     return room;
 }
 
@@ -50,10 +45,10 @@ IndexLossRoom index_loss_room(const Backend *backend, const IndexLossArgs *a,
     const Tensor rows = key_rows_like(a->index.keys, has_rows, slots); // of one query
     const int64_t fit = max_i64(1, CHUNK_BYTES / (4 * slots * (2 + heads) + tensor_bytes(rows)));
     const int64_t queries = min_i64(a->losses.rows, has_rows ? min_i64(fit, SUMMED_AT_ONCE) : fit);
-    room.targets = take_matrix(workspace, DTYPE_F32, queries, slots);
-    room.scores = take_matrix(workspace, DTYPE_F32, queries, slots);
-    room.key_rows = take_matrix(workspace, rows.dtype, queries * rows.rows, rows.cols);
-    room.ddots = take_matrix(workspace, DTYPE_F32, queries * slots, heads);
+    room.targets = workspace_tensor(workspace, DTYPE_F32, queries, slots);
+    room.scores = workspace_tensor(workspace, DTYPE_F32, queries, slots);
+    room.key_rows = workspace_tensor(workspace, rows.dtype, queries * rows.rows, rows.cols);
+    room.ddots = workspace_tensor(workspace, DTYPE_F32, queries * slots, heads);
     return room;
 }
 
