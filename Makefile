@@ -68,6 +68,7 @@ test-install: deb
 
 test-docs: mpi
 	@$(MAKE) installable
+	@scripts/setup.sh python3:python3 zstd:zstd
 	@python3 tests/docs/run_examples.py
 
 fuzz: mpi

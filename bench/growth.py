@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import BENCH, MOXIE, SMALL_RUN, measure, print_heading, print_row
+from harness import BENCH, MOXIE, SMALL_RUN, Cost, measure, print_heading, print_row
 
 TOKENIZER = f"data.tokenizer={BENCH.parent / 'tests/fixtures/data_v1'}"
 Commands = dict[str, list[str]]  # they run in this order
@@ -66,12 +66,18 @@ def with_steps(_: Path, steps: int) -> Commands:
     }
 
 
-def compare(unit: str, size: int, commands_for: Callable[[Path, int], Commands]) -> None:
-    costs = []
-    for count in size, 10 * size:
+def costs_at(count: int, commands_for: Callable[[Path, int], Commands]) -> dict[str, Cost]:
+    """The quicker of two tries: a virtual machine's first touch of its memory is slow."""
+    tries = []
+    for _ in range(2):
         with tempfile.TemporaryDirectory() as work:
             commands = commands_for(Path(work), count)
-            costs.append({name: measure(words, Path(work)) for name, words in commands.items()})
+            tries.append({name: measure(words, Path(work)) for name, words in commands.items()})
+    return {name: min((t[name] for t in tries), key=lambda c: c.seconds) for name in tries[0]}
+
+
+def compare(unit: str, size: int, commands_for: Callable[[Path, int], Commands]) -> None:
+    costs = [costs_at(count, commands_for) for count in (size, 10 * size)]
     for name, small in costs[0].items():
         large = costs[1][name]
         print_row(

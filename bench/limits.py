@@ -23,9 +23,9 @@ def cases() -> Iterator[Case]:
     lists = b"".join(b"k%d: [%s]\n" % (i, b"*a," * 4000) for i in range(80))
     yield "a recipe whose aliases make 1.3 GB", "input", b"a: &a " + b"x" * 4096 + b"\n" + lists, load
     yield "a recipe nested a million deep", "input", b"a: " + b"[" * 1000000, load
-    keys = b"".join(b'"k%d": 0,' % i for i in range(1000000))
+    keys = b"".join(b'"k%d": 0,' % i for i in range(260000))
     config = ["plan", "model.config=./input"]
-    yield "a config of a million keys", "input", b'{"model_type": "deepseek_v3",' + keys + b'"":0}', config
+    yield "a config of 260,000 keys", "input", b'{"model_type": "deepseek_v3",' + keys + b'"":0}', config
     yield "a config of 5 million objects", "input", objects(16 * MEBIBYTE), config
     weights = ["train", *SMALL_RUN, "model.weights=."]
     header = objects(99000000)

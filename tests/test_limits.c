@@ -59,8 +59,8 @@ static void a_config_has_few_keys_but_for_those_that_are_not_read(void **state) 
     assert_contains(run_moxie(2, "%s", load), "over 4096 values");
     write_repeated("c.json", text_of("%s\"", start), "key", 100, "\": 0}");
     assert_contains(run_moxie(2, "%s", load), "a key is too long");
-    write_repeated("c.json", text_of("%s\"a\": [", start), "{},", 600000, "{}]}");
-    assert_contains(run_moxie(2, "plan model.config=./c.json"), "over 1,048,576 values");
+    write_repeated("c.json", text_of("%s\"a\": [", start), "{},", 140000, "{}]}");
+    assert_contains(run_moxie(2, "plan model.config=./c.json"), "over 262,144 values");
     write_repeated("c.json", text_of("%s\"a\": ", start), "[", 3000, "");
     assert_contains(run_moxie(2, "plan model.config=./c.json"), "depth");
 }

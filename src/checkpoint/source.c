@@ -47,7 +47,7 @@ static bool open_model(WeightSource *source, const char *name, const Notes *note
     return archive_open_model(&source->files, name, notes, error) &&
            source_find_file(source, MODEL_CONFIG, &source->config_path, error) &&
            (!source->config_path ||
-            (source->config = json_object_read(source->config_path, 16 << 20, error))) &&
+            (source->config = config_json_read(source->config_path, error))) &&
            read_block_size(source, error);
 }
 

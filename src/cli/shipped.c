@@ -77,7 +77,11 @@ static void list_own_profiles(void) {
 }
 
 static bool show_profile(const char *name, Error *error) {
-    char *path = hardware_own_file(name), *text = path ? text_read(path, 1 << 20, error) : NULL;
+    char *path = path_is_file(name) ? string_copy(name) : hardware_own_file(name);
+    Hardware checked = {0};
+    char *text =
+        path && hardware_read(&checked, path, NULL, error) ? text_read(path, 1 << 20, error) : NULL;
+    hardware_free(&checked);
     const bool ok =
         path ? text != NULL
         : strcmp(name, LOCAL_HARDWARE) == 0

@@ -66,6 +66,9 @@ static inline bool layer_has_indexer(const ModelConfig *model, int64_t layer) {
     return model_has_indexer(model) && model->indexer_types.items[layer] == INDEXER_FULL;
 }
 
+// A new reference to a config.json, or NULL.
+json_t *config_json_read(const char *path, Error *error);
+
 // Appends the keys of a preset, a config.json, a folder that has one, or a run's folder.
 bool model_config_read(Entries *entries, const char *name, Error *error);
 

@@ -5,6 +5,7 @@
 
 #include "base/file.h"
 #include "base/json.h"
+#include "base/text.h"
 #include "config/model_config.h"
 #include "config/shipped.h"
 #include "config/stored_run.h"
@@ -131,8 +132,16 @@ static void add_preset(Entries *entries, const ShippedFile *preset) {
     entries_absorb(entries, &own, extends);
 }
 
+// A quantization_config may list every tensor's name, so it has many bytes for its values.
+json_t *config_json_read(const char *path, Error *error) {
+    char *text = text_read(path, 16 << 20, error);
+    json_t *config = text ? json_object_parse(text, path, 4 << 20, error) : NULL;
+    free(text);
+    return config;
+}
+
 static bool add_config_file(Entries *entries, const char *path, Error *error) {
-    json_t *config = json_object_read(path, 16 << 20, error);
+    json_t *config = config_json_read(path, error);
     if (!config)
         return false;
     // A quantization_config may list every tensor.

@@ -72,7 +72,7 @@ static void adapt_to_file(Entries *entries, const char *path, const char *text) 
 // default.
 static bool stand_for_model(Entries *entries, const char *name, Source source) {
     const bool is_file = path_is_file(name);
-    json_t *config = is_file ? json_object_read(name, 16 << 20, &(Error){0}) : NULL;
+    json_t *config = is_file ? config_json_read(name, &(Error){0}) : NULL;
     const bool is_model = is_file ? json_is_string(json_object_get(config, "model_type"))
                                   : shipped_find(SHIPPED_PRESETS, name) || hub_is_name(name);
     json_decref(config);
