@@ -50,6 +50,7 @@ demo: all
 	@scripts/demo.sh
 
 test: mpi
+	@scripts/setup.sh zstd:zstd
 	@scripts/configure.sh release build $(CMAKE_FLAGS)
 	@cmake --build build -j $(JOBS)
 	@ctest --test-dir build --output-on-failure -j $$(($(JOBS) + 1)) # test_mpi mostly waits

@@ -53,7 +53,13 @@ def with_tensors(_: Path, count: int) -> Commands:
         "step and save": train(*shape, "train.steps=2", "train.stop_after=1"),
         "resume, step and save": train(*shape, "train.steps=2"),
         "export": ["export", "run", "model"],
-        "import and step": ["train", "model.weights=model", *SMALL_RUN[-4:], "train.steps=1", "checkpoint.every=0"],
+        "import and step": [
+            "train",
+            "model.weights=model",
+            *SMALL_RUN[-4:],
+            "train.steps=1",
+            "checkpoint.every=0",
+        ],
     }
 
 

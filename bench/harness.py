@@ -151,7 +151,9 @@ class Cost:
     output: str
 
 
-def measure(words: Sequence[str], folder: Path, status: int = 0, prefix: Sequence[str] = ()) -> Cost:
+def measure(
+    words: Sequence[str], folder: Path, status: int = 0, prefix: Sequence[str] = ()
+) -> Cost:
     """GNU time starts it: a child of this process would count the memory that this one has."""
     with tempfile.NamedTemporaryFile("r") as peak:
         command = ["/usr/bin/time", "-qf", "%M", "-o", peak.name, *prefix, MOXIE, *words]

@@ -96,7 +96,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     dice = random.Random(arguments.seed)
-    print_heading("Ranks", "Kills", "During a save", "Steps", "Checkpoints lost", "Against an unbroken run")
+    print_heading(
+        "Ranks", "Kills", "During a save", "Steps", "Checkpoints lost", "Against an unbroken run"
+    )
     for ranks, layout, share in JOBS:
         with tempfile.TemporaryDirectory() as work:
             print_row(survive(ranks, layout, round(share * arguments.kills), Path(work), dice))

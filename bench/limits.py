@@ -21,16 +21,36 @@ def objects(size: int) -> bytes:
 def cases() -> Iterator[Case]:
     load = ["recipes", "./input", "--resolved"]
     lists = b"".join(b"k%d: [%s]\n" % (i, b"*a," * 4000) for i in range(80))
-    yield "a recipe whose aliases make 1.3 GB", "input", b"a: &a " + b"x" * 4096 + b"\n" + lists, load
+    yield (
+        "a recipe whose aliases make 1.3 GB",
+        "input",
+        b"a: &a " + b"x" * 4096 + b"\n" + lists,
+        load,
+    )
     yield "a recipe nested a million deep", "input", b"a: " + b"[" * 1000000, load
     keys = b"".join(b'"k%d": 0,' % i for i in range(260000))
     config = ["plan", "model.config=./input"]
-    yield "a config of 260,000 keys", "input", b'{"model_type": "deepseek_v3",' + keys + b'"":0}', config
+    yield (
+        "a config of 260,000 keys",
+        "input",
+        b'{"model_type": "deepseek_v3",' + keys + b'"":0}',
+        config,
+    )
     yield "a config of 5 million objects", "input", objects(16 * MEBIBYTE), config
     weights = ["train", *SMALL_RUN, "model.weights=."]
     header = objects(99000000)
-    yield "a safetensors header of 33 million", "model.safetensors", struct.pack("<Q", len(header)) + header, weights
-    yield "a header that claims 2^60 bytes", "model.safetensors", struct.pack("<Q", 1 << 60) + b"{}", weights
+    yield (
+        "a safetensors header of 33 million",
+        "model.safetensors",
+        struct.pack("<Q", len(header)) + header,
+        weights,
+    )
+    yield (
+        "a header that claims 2^60 bytes",
+        "model.safetensors",
+        struct.pack("<Q", 1 << 60) + b"{}",
+        weights,
+    )
     yield "an index of 44 million", "model.safetensors.index.json", objects(128 * MEBIBYTE), weights
     tokenize = ["tokenize", "--tokenizer", "."]
     yield "a tokenizer of 44 million", "tokenizer.json", objects(128 * MEBIBYTE), tokenize
@@ -39,7 +59,12 @@ def cases() -> Iterator[Case]:
     yield "a line of JSON Lines with 11 million", "input.jsonl", objects(32 * MEBIBYTE), data
     layout = ["plan", "parallel.pp=2", "parallel.layout=E(t|)*999999999999L", "--hardware", "h100"]
     yield "a layout of 10^12 stages", "input", b"", layout
-    yield "a card nested a million deep", "card.yaml", b"a: " + b"[" * 1000000, ["verify", "refresh", "."]
+    yield (
+        "a card nested a million deep",
+        "card.yaml",
+        b"a: " + b"[" * 1000000,
+        ["verify", "refresh", "."],
+    )
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ compgen -G '/usr/lib/llvm-*/lib/clang/*/lib/linux/libclang_rt.fuzzer-*' >/dev/nu
 scripts/setup.sh "${packages[@]}"
 scripts/configure.sh fuzz build/fuzz
 cmake --build build/fuzz --target fuzzer -j "$(nproc)" >/dev/null
-tests/fuzz/seeds.sh build/fuzz/corpus
+tests/fuzz/seeds.sh build/fuzz/corpus build/moxie
 
 # It unpacks each input, and a run syncs its files.
 [ ! -w /dev/shm ] || export TMPDIR=/dev/shm

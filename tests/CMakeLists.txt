@@ -66,7 +66,7 @@ target_link_options(test_logs PRIVATE
 
 add_library(fuzz_readers STATIC fuzz/bundle.c fuzz/readers.c fuzz/seals.c)
 target_link_libraries(fuzz_readers PUBLIC support)
-target_link_libraries(test_findings PRIVATE fuzz_readers)
+target_link_libraries(test_fuzzing PRIVATE fuzz_readers)
 if(MOXIE_FUZZ)
   add_executable(fuzzer fuzz/main.c)
   target_link_libraries(fuzzer PRIVATE fuzz_readers without_mpi)

@@ -204,6 +204,7 @@ static void the_authors_words_stay_text(void **state) {
 
 static void a_card_reads_the_same_after_a_checkout_on_windows(void **state) {
     copy_card();
+    edit("card/card.yaml", "\nsetup:", "repeats: 2", "repeats: \"2\"");
     shell("find card -type f -exec sed -i s/$/\\r/;1s/^/\\xef\\xbb\\xbf/ {} +");
     assert_contains(read_file("card/evidence/sft/run.jsonl", NULL), "}\r\n");
     assert_contains(run_moxie(0, "verify check card"), "valid; 10 verified");

@@ -11,6 +11,16 @@
 static void compare(StringList *problems, const char *path, const json_t *stated,
                     const json_t *computed);
 
+// An editor may have put a number in quotes.
+static bool says_the_same(const json_t *stated, const json_t *computed) {
+    double number = json_number_value(stated);
+    if (json_is_number(computed) &&
+        (json_is_number(stated) ||
+         (json_is_string(stated) && text_to_real(json_string_value(stated), &number))))
+        return number == json_number_value(computed);
+    return json_equal(stated, computed);
+}
+
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the computed card
 static void compare_keys(StringList *problems, const char *path, const json_t *stated,
                          const json_t *computed) {
@@ -41,9 +51,7 @@ static void compare(StringList *problems, const char *path, const json_t *stated
         string_list_take(problems, string_format("%s is verified, but has no evidence", path));
     } else if (json_is_object(stated) && json_is_object(computed)) {
         compare_keys(problems, path, stated, computed);
-    } else if (json_is_number(stated) && json_is_number(computed)
-                   ? json_number_value(stated) != json_number_value(computed)
-                   : !json_equal(stated, computed)) {
+    } else if (!says_the_same(stated, computed)) {
         char *says = value_text(stated), *is = value_text(computed);
         string_list_take(
             problems, string_format("%s is %.400s, but the evidence gives %.400s", path, says, is));

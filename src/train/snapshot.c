@@ -37,6 +37,13 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
         error_set(error, ERROR_INPUT, "its manifest lacks the run's state");
         return DAMAGED;
     }
+    const json_int_t counts[] = {step, sequences, updates, indexer_updates, skipped, in_a_row};
+    for (size_t i = 0; i < COUNT_OF(counts); i++) {
+        if (counts[i] < 0 || counts[i] > INT64_MAX / 2) {
+            error_set(error, ERROR_INPUT, "its manifest has a count of %lld", (long long)counts[i]);
+            return DAMAGED;
+        }
+    }
     // The folder's recipe.yaml may have been edited, so the checkpoint's own copy decides.
     Recipe stored;
     const bool same_recipe = recipe_parse(&stored, recipe, "its recipe", error) &&

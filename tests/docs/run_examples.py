@@ -115,7 +115,9 @@ def check_page(page: Path, work: Path) -> tuple[int, int, list[str]]:
             ran += 1
             (folder / "example.yaml").write_text(text)
             is_profile = "memory_gib:" in text
-            failure = run(f"moxie {'hardware' if is_profile else 'recipes --resolved'} example.yaml", folder)
+            failure = run(
+                f"moxie {'hardware' if is_profile else 'recipes --resolved'} example.yaml", folder
+            )
         else:
             ran += 1
             failure = run(text, folder)
@@ -143,7 +145,9 @@ def main() -> None:
     chosen = [page for page in pages if page.name in sys.argv[1:]] or pages
     with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor(os.cpu_count()) as pool:
         prepare(Path(work, "prepared"))
-        ran, read, failed = zip(*pool.map(lambda page: check_page(page, Path(work)), chosen), strict=True)
+        ran, read, failed = zip(
+            *pool.map(lambda page: check_page(page, Path(work)), chosen), strict=True
+        )
     failures = sum(failed, []) + sum(map(broken_links, pages), [])
     print(*failures, f"{sum(ran)} examples ran, and {sum(read)} were only read.", sep="\n\n")
     sys.exit(bool(failures))

@@ -24,6 +24,14 @@ static bool is_in_value(uint8_t c) {
     return isalnum(c) || c == '.' || c == '_' || c == '-';
 }
 
+// Half the time it is near an end of a file, where its headers and its own keys are.
+static size_t draw_place(const uint8_t *data, size_t size, uint64_t *counter) {
+    const int64_t last = (int64_t)size - 1, place = draw(counter, 0, last);
+    const uint8_t *next = memmem(data + place, size - (size_t)place, "\n>>> ", 5);
+    const int64_t near = (next ? next - data : 0) + draw(counter, -100, 400);
+    return (size_t)(draw(counter, 0, 1) ? place : max_i64(0, min_i64(near, last)));
+}
+
 // Most of what is read is JSON or YAML, which few changes of a byte leave whole. So half the time a
 // number or a string gives way to an awkward value, or a line goes.
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned seed) {
@@ -67,7 +75,7 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned
     const int64_t kind = draw(&counter, 0, 15);
     if (!size || kind < 8)
         return LLVMFuzzerMutate(data, size, room);
-    size_t first = (size_t)draw(&counter, 0, (int64_t)size - 1);
+    size_t first = draw_place(data, size, &counter);
     while (first < size && (kind == 8   ? data[first] != '\n'
                             : kind < 11 ? data[first] != '"'
                                         : !isdigit(data[first])))

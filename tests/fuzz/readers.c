@@ -189,14 +189,15 @@ static bool read_chat(Error *error) {
     int64_t size;
     char *text = file_read("chat.jsonl", INT32_MAX, &size, error);
     json_t *example = text ? line_parse((Line){text, (size_t)size}, error) : NULL;
-    bool ok = example && (chat_is_example(example) || fail_input(error, "no conversation"));
-    const bool is_example = ok;
+    const bool is_example =
+        example && (chat_is_example(example) || fail_input(error, "no conversation"));
+    bool ok = false; // in any format
     Conversation conversation = {0};
     for (size_t i = 0; is_example && i < 2 * COUNT_OF(FORMATS); i++) {
         const ChatFormat *format =
             chat_format_find(FORMATS[i / 2], encoder_tokenizer(encoder), error);
         REQUIRE(format);
-        ok &= chat_encode(format, encoder, example, i % 2, &conversation, error);
+        ok |= chat_encode(format, encoder, example, i % 2, &conversation, error);
     }
     conversation_free(&conversation);
     json_decref(example);

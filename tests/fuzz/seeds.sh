@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
-# seeds.sh FOLDER: writes sound inputs for each reader, from the fixtures and from runs of build/moxie.
+# seeds.sh FOLDER PROGRAM: writes sound inputs for each reader, from the fixtures and from runs.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 fixtures=$root/tests/fixtures least=$root/tests/fuzz/least.yaml
 mkdir -p "$1"
-seeds=$(realpath "$1")
+seeds=$(realpath "$1") program=$(realpath "$2")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
-moxie() { "$root/build/moxie" "$@" >log 2>&1 || { cat log >&2; return 1; }; }
+moxie() { "$program" "$@" >log 2>&1 || { cat log >&2; return 1; }; }
 seed() { mkdir -p "$seeds/$1" && cat >"$seeds/$1/$2"; }
 part() { printf '\n>>> %s\n' "$1" && cat "${2:--}"; }
 bundle() { # the files below folder $1 that those paths name
@@ -38,11 +38,9 @@ moxie export one/run fp8 --precision fp8 --shard-size 1KB
 for model in plain fp8; do bundle $model . ! -name 'token*' ! -name 'gen*' | seed safetensors $model; done
 part batch.safetensors "$fixtures/glm/batch.safetensors" | seed safetensors batch
 
-mpirun --allow-run-as-root --oversubscribe -n 2 "$root/build/moxie" train "$least" parallel.ep=2 \
-    train.stop_after=1 out=two/run >log 2>&1
+ASAN_OPTIONS=detect_leaks=0 moxie launch "$least" --devices 2 train.stop_after=1 out=two/run # MPI has some
 for run in one two; do
     rm $run/run/base/token* $run/run/ranks.json
-    sed -i 's/^ *//' $run/run/checkpoints/*/*.json
     bundle $run run | seed checkpoint $run
 done
 
@@ -76,7 +74,8 @@ for folder in "$fixtures"/card_v1/evidence/*/; do
     } | seed card "$item"
 done
 
-moxie train "$least" precision=mxfp8 model.hidden_size=32 mxfp8.report_every=2 train.profile=true out=plain-run
+moxie train tiny data.mock=true train.{steps=4,seq_len=8,global_batch=1} model.num_hidden_layers=2 precision=mxfp8 \
+    mxfp8.report_every=2 train.profile=true out=plain-run
 sed -i '12,$ { /"step /!d }' plain-run/trace.json
 bundle plain-run metrics.jsonl recipe.yaml ranks.json trace.json | seed metrics disk
 moxie train "$least" storage=bucket log.flush_seconds=0 out=bucket-run
