@@ -82,18 +82,17 @@ def costs_at(count: int, commands_for: Callable[[Path, int], Commands]) -> dict[
     return {name: min((t[name] for t in tries), key=lambda c: c.seconds) for name in tries[0]}
 
 
+def growth(small: float, large: float, form: str, unit: str) -> str:
+    return f"{small:{form}} to {large:{form}} {unit} ({large / small:.1f}x)"
+
+
 def compare(unit: str, size: int, commands_for: Callable[[Path, int], Commands]) -> None:
     costs = [costs_at(count, commands_for) for count in (size, 10 * size)]
     for name, small in costs[0].items():
         large = costs[1][name]
-        print_row(
-            [
-                f"{size:,} to {10 * size:,} {unit}",
-                name,
-                f"{small.seconds:.2f} to {large.seconds:.2f} s ({large.seconds / small.seconds:.1f}x)",
-                f"{small.megabytes:.0f} to {large.megabytes:.0f} MB ({large.megabytes / small.megabytes:.1f}x)",
-            ]
-        )
+        time = growth(small.seconds, large.seconds, ".2f", "s")
+        memory = growth(small.megabytes, large.megabytes, ".0f", "MB")
+        print_row([f"{size:,} to {10 * size:,} {unit}", name, time, memory])
 
 
 def anonymous_kibibytes(process: int) -> int:
@@ -103,8 +102,8 @@ def anonymous_kibibytes(process: int) -> int:
 
 def watch_memory(steps: int, *settings: str) -> list[str]:
     """The most in each fifth of a run that validates, saves and reports as it goes."""
-    usual = f"""data.mock=false data.path={BENCH.parent / "LICENSE"} train.steps={steps} log.every=10
-        precision=mxfp8 checkpoint.every=200 eval.every=100 eval.sequences=2"""
+    usual = f"""data.mock=false data.path={BENCH.parent / "LICENSE"} train.steps={steps}
+        log.every=10 precision=mxfp8 checkpoint.every=200 eval.every=100 eval.sequences=2"""
     peaks = [0] * 5
     with tempfile.TemporaryDirectory() as work:
         command = [MOXIE, *train(*usual.split(), *settings)]

@@ -4,6 +4,7 @@
 
 #include "backend/cuda/cuda.h"
 #include "base/util.h"
+#include "comm/launched.h"
 #include "comm/nccl_state.h"
 
 _Static_assert(sizeof(JobId) == sizeof(ncclUniqueId), "the rendezvous passes NCCL's id");

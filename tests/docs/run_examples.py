@@ -14,6 +14,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -148,7 +149,7 @@ def main() -> None:
         ran, read, failed = zip(
             *pool.map(lambda page: check_page(page, Path(work)), chosen), strict=True
         )
-    failures = sum(failed, []) + sum(map(broken_links, pages), [])
+    failures = list(chain(*failed, *map(broken_links, pages)))
     print(*failures, f"{sum(ran)} examples ran, and {sum(read)} were only read.", sep="\n\n")
     sys.exit(bool(failures))
 

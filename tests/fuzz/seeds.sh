@@ -27,7 +27,10 @@ for name in h100 gb300; do { cat "$least" && part hardware.yaml "$root/hardware/
     part tiny.yaml "$root/recipes/tiny.yaml"
 } | seed recipe extends
 
-for file in "$fixtures"/*/config.json; do seed config "$(basename "$(dirname "$file")")" <"$file"; done
+for file in "$fixtures"/*/config.json; do
+    name=$(basename "$(dirname "$file")")
+    seed config "$name" <"$file"
+done
 
 printf %s 'Et*4|(t*4|)*14tmL' | seed layout published
 printf %s 'E(t,t*2)*10|t*30||tm|L' | seed layout nested
