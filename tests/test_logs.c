@@ -334,6 +334,12 @@ static void events_that_cannot_be_written_get_one_warning(void **state) {
     assert_int_equal(read_metric("run", "loss").count, 9);
 }
 
+static void stored_segments_of_format_1_are_read(void **state) {
+    const char *lines = run_moxie(0, "metrics " FIXTURES "/segments_v1");
+    assert_contains(lines, "}\n{\"step\": 2, ");
+    assert_contains(lines, "}\n{\"step\": 3, \"loss\": 5.560637474060059,");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(jobs_killed_at_any_point_leave_each_step_once),
@@ -344,6 +350,7 @@ int main(void) {
         TEST(of_a_file_and_segments_those_that_reach_further_count),
         TEST(events_sum_up_the_experts_and_mxfp8),
         TEST(a_run_moves_between_a_bucket_and_a_disk),
+        TEST(stored_segments_of_format_1_are_read),
         TEST(events_that_cannot_be_written_get_one_warning),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -77,6 +77,6 @@ extern const MemoryTable HOST_MEMORY;
 
 static inline Tensor workspace_tensor(Workspace *workspace, Dtype dtype, int64_t rows,
                                       int64_t cols) {
-    return (Tensor){workspace_take(workspace, rows * cols * dtype_size(dtype)), dtype, rows, cols,
-                    cols};
+    char *data = (char *)workspace_take(workspace, rows * cols * dtype_size(dtype));
+    return (Tensor){data, dtype, rows, cols, cols};
 }
