@@ -90,8 +90,12 @@ bool arguments_read(Recipe *recipe, Option *options, size_t option_count, int co
 
 bool option_integer(const Option *option, int64_t least, int64_t most, int64_t *value,
                     Error *error) {
-    return !option->value ||
-           (text_to_integer(option->value, value) && *value >= least && *value <= most) ||
-           fail_input(error, "%s must be a whole number from %lld to %lld, not '%s'", option->name,
+    if (!option->value ||
+        (text_to_integer(option->value, value) && *value >= least && *value <= most))
+        return true;
+    if (most > INT32_MAX) // such a limit is of no interest
+        return fail_input(error, "%s needs a whole number from %lld, not '%s'", option->name,
+                          (long long)least, option->value);
+    return fail_input(error, "%s must be a whole number from %lld to %lld, not '%s'", option->name,
                       (long long)least, (long long)most, option->value);
 }
