@@ -1,8 +1,7 @@
 #include "backend/arena.h"
 
-#include <sanitizer/asan_interface.h>
-
 #include "backend/backend.h"
+#include "backend/poison.h"
 #include "base/util.h"
 
 // Beyond any real model, yet far enough from the top of the address space that views cannot wrap.

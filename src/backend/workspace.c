@@ -1,10 +1,9 @@
-#include <sanitizer/asan_interface.h>
-
 #include "backend/backend.h"
+#include "backend/poison.h"
 #include "base/util.h"
 
 // Under AddressSanitizer each part is followed by a gap that may not be touched.
-#ifdef __SANITIZE_ADDRESS__
+#ifdef WITH_ASAN
 enum { GAP = MEMORY_ALIGNMENT };
 #else
 enum { GAP = 0 };

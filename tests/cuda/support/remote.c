@@ -1,6 +1,6 @@
 #include "cuda/support/remote.h"
 
-#include <sanitizer/asan_interface.h>
+#include "backend/poison.h"
 
 enum { GAP_BYTES = 4096, CANARY = 0xFF };
 
