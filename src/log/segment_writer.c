@@ -9,7 +9,7 @@
 #include "base/file.h"
 #include "base/text.h"
 
-enum { MERGE_RATIO = 8, SETTLED_BYTES = 4 << 20, WRITE_BYTES = 1 << 20 };
+enum { MERGE_RATIO = 8, SETTLED_BYTES = 4 << 20, WRITE_BYTES = 1 << 16 };
 
 #define UNFINISHED "unfinished-"
 
