@@ -9,7 +9,7 @@ _moxie() {
     [[ ${words[-1]} != *=* ]] || COMPREPLY=("${COMPREPLY[@]#*=}")
     [[ ${COMPREPLY[0]:-} != *= ]] || compopt -o nospace
     if [[ ${#COMPREPLY[@]} -gt 0 && ${#words[@]} -gt 2 && ${words[-1]} != @(-*|*=*) ]]; then
-        mapfile -t -O ${#COMPREPLY[@]} COMPREPLY < <(compgen -f -X '!*.y*ml' -- "${words[-1]}")
+        mapfile -t -O ${#COMPREPLY[@]} COMPREPLY < <(compgen -o plusdirs -f -X '!*.y*ml' -- "${words[-1]}")
     fi
 }
 complete -o default -F _moxie moxie

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Trains a small GLM-5.2 for about a minute on $TEXT, or on this repository's own text,
+# Trains a small GLM-5.2 for about a minute, or $DEMO_SECONDS, on $TEXT, or on this repository's own text,
 # and lets it write.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
-seconds=60
+seconds=${DEMO_SECONDS:-60}
 trial_steps=12
 
 work=$(mktemp -d)

@@ -51,6 +51,8 @@ check_prefix() (
     if grep . warnings; then exit 1; fi
     expect "full" complete_in_bash "$share/bash-completion/completions/moxie" "moxie train tiny train.recompute=f"
     expect "gb200 gb300" complete_in_bash "$share/bash-completion/completions/moxie" "moxie plan --hardware gb"
+    expect " example" complete_in_bash "$share/bash-completion/completions/moxie" "moxie generate e"
+    expect "kimi-k2" complete_in_bash "$share/bash-completion/completions/moxie" "moxie proxy kim"
     expect "--dry-run" complete_in_zsh "$share/zsh/site-functions/_moxie" moxie launch --d
     expect "glm-5.2-laptop" fish --no-config -c "source $share/fish/vendor_completions.d/moxie.fish; complete -C 'moxie train glm'"
     echo "$1 works."

@@ -105,8 +105,13 @@ static void thousands_of_text_files_read_as_a_few_do(void **state) {
     for (int i = 0; i < 4200; i++)
         write_text(text_of("all/%c/%d", i % 2 ? 'a' : 'b', i),
                    text_of("\xef\xbb\xbf%d\r\n\xff", i));
+    write_text("all/a/wide", "\xff\xfe\x3b\x04");
     Data data = data_open(dataset_open, "data.path=all");
     assert_int_equal(data.dataset.parts->corpus.count, 1);
+    assert_contains(data.notes, "wide is UTF-16");
+    data_close(&data);
+    data = data_open(dataset_open, "data.path=all/a,all/b");
+    assert_int_equal(data.dataset.parts->corpus.count, 2101 + 1);
     data_close(&data);
     assert_int_equal(order_of("data.path=all data.isolate_documents=true"),
                      order_of("data.path=all/a,all/b data.isolate_documents=true"));

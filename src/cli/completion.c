@@ -66,8 +66,10 @@ static void offer_arguments(const char *typed, const Command *command, bool is_f
         offer_mentions(typed, command->details, "  moxie verify ", 0);
     if (is_first && command == &HARDWARE_COMMAND)
         offer_shipped(typed, "", SHIPPED_HARDWARE);
-    if (is_first && (strstr(command->usage, "RECIPE") || command == &RECIPES_COMMAND))
+    if (is_first && (strstr(command->usage, "RECIPE") || command == &RECIPES_COMMAND)) {
         offer_shipped(typed, "", SHIPPED_RECIPES);
+        offer_shipped(typed, "", SHIPPED_PRESETS);
+    }
     for (const Setting *s = SETTINGS; *typed && strstr(command->usage, "key=") && s->key; s++) {
         char *head = string_format("%s=", s->key);
         if (starts_with(typed, head))

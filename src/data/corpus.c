@@ -2,8 +2,10 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 #include <xxhash.h>
 
+#include "base/file.h"
 #include "base/text.h"
 #include "data/mapping.h"
 #include "data/prepare.h"
@@ -46,12 +48,27 @@ static bool check_foreign(const Intake *intake, const TokenFile *file, Error *er
     return true;
 }
 
-// Whether it is mapped as it is. Very many text files are not, since a process has few mappings.
-static bool is_ready(const Intake *intake, const Inputs *all, const Input *input) {
-    enum { MOST_MAPPED_TEXTS = 4096 };
-    return input->kind == INPUT_PREPARED ||
-           (input->kind == INPUT_TEXT && !input->is_compressed && all->count <= MOST_MAPPED_TEXTS &&
-            tokenizer_is_bytes(intake->tokenizer));
+static bool is_its_own_tokens(const Intake *intake, const Input *input) {
+    return input->kind == INPUT_TEXT && !input->is_compressed &&
+           tokenizer_is_bytes(intake->tokenizer);
+}
+
+// Whether it is mapped as it is.
+static bool is_ready(const Intake *intake, const Input *input, bool maps_text) {
+    return input->kind == INPUT_PREPARED || (maps_text && is_its_own_tokens(intake, input));
+}
+
+static void note_if_utf16(const Intake *intake, const char *path) {
+    char mark[3] = "";
+    const int fd = file_open_input(path, &(int64_t){0}, &(Error){0});
+    if (fd < 0)
+        return;
+    if (file_read_at(fd, path, 0, mark, 2, &(Error){0}) &&
+        (strcmp(mark, "\xFF\xFE") == 0 || strcmp(mark, "\xFE\xFF") == 0))
+        note(intake->notes,
+             "%s is UTF-16, and is read byte by byte as it is; as UTF-8 it would train better",
+             path);
+    close(fd);
 }
 
 // One input that is ready, or any number that are not.
@@ -79,11 +96,18 @@ static bool add_file(Corpus *corpus, Intake *intake, Inputs inputs, bool are_rea
 
 // Files that follow each other share an entry of the cache, since a folder may have very many.
 static bool add_item(Corpus *corpus, Intake *intake, const Inputs *inputs, Error *error) {
+    enum { MOST_MAPPED_FILES = 4096 }; // of all of data.path, since a process has few mappings
+    const bool maps_text = intake->mapped_files + inputs->count <= MOST_MAPPED_FILES;
+    intake->mapped_files += maps_text ? inputs->count : 0;
+    for (size_t i = 0; i < inputs->count; i++) {
+        if (is_its_own_tokens(intake, &inputs->items[i]))
+            note_if_utf16(intake, inputs->items[i].path);
+    }
     for (size_t first = 0, end = 0; first < inputs->count; first = end) {
-        const bool ready = is_ready(intake, inputs, &inputs->items[first]);
+        const bool ready = is_ready(intake, &inputs->items[first], maps_text);
         do
             corpus->has_fields |= inputs->items[end++].kind == INPUT_DOCUMENTS;
-        while (end < inputs->count && !ready && !is_ready(intake, inputs, &inputs->items[end]));
+        while (end < inputs->count && !ready && !is_ready(intake, &inputs->items[end], maps_text));
         if (!add_file(corpus, intake, (Inputs){inputs->items + first, end - first}, ready, error))
             return false;
     }

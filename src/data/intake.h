@@ -12,6 +12,7 @@ typedef struct {
     int64_t vocab_size; // ids must be below it
     const Notes *notes;
     double last_report;
+    size_t mapped_files;
     bool hurries; // a large dataset is not read through before it is used
 } Intake;
 

@@ -255,13 +255,7 @@ bool token_file_open_bytes(TokenFile *f, const Intake *intake, const char *path,
     f->documents = 1;
     if (!mapping_open(&f->maps[FILE_BIN], path, error))
         return false;
-    const unsigned char *bytes = f->maps[FILE_BIN].bytes;
     f->size = f->maps[FILE_BIN].size;
-    if (bytes_start_with(bytes, (size_t)f->size, "\xFF\xFE") ||
-        bytes_start_with(bytes, (size_t)f->size, "\xFE\xFF"))
-        note(intake->notes,
-             "%s is UTF-16, and is read byte by byte as it is; as UTF-8 it would train better",
-             path);
     return true;
 }
 
