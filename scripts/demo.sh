@@ -26,7 +26,7 @@ train=("$root/build/moxie" train tiny "data.path=$text")
     exit $status
 }
 steps=$(sed 's/.*"step_time_s": \([^,]*\),.*/\1/' "$work/trial/metrics.jsonl" | LC_ALL=C sort -g |
-    LC_ALL=C awk -v seconds=$seconds -v middle=$((trial_steps / 2)) \
+    LC_ALL=C awk -v seconds="$seconds" -v middle=$((trial_steps / 2)) \
         'NR == middle { print 10 * int(seconds / $1 / 10 + 1) }')
 
 run=$(mktemp -d "$root/runs/demo-XXXX")
