@@ -10,10 +10,7 @@
 #include "model/model.h"
 
 static void inventory_add(Inventory *inventory, const char *name, Shape shape, TensorRole role) {
-    if (inventory->count == inventory->room) {
-        inventory->room = 2 * inventory->room + 64;
-        inventory->items = reallocate(inventory->items, inventory->room, sizeof(Listed));
-    }
+    inventory->items = grow(inventory->items, inventory->count, sizeof *inventory->items);
     Listed *item = &inventory->items[inventory->count++];
     *item = (Listed){.shape = shape, .role = role};
     snprintf(item->name, sizeof item->name, "%s", name);

@@ -21,7 +21,7 @@ typedef struct {
 
 typedef struct {
     Listed *items;
-    size_t count, room;
+    size_t count;
 } Inventory;
 
 // With the recipe's adapters, and if `with_mtp` all of its config's MTP layers.

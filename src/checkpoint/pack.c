@@ -9,10 +9,7 @@
 enum { CHUNK_ELEMENTS = 1 << 20 };
 
 void pack_add(Pack *pack, char *name, const Weight *weight, Shape shape, Dtype dtype) {
-    if (pack->count == pack->room) {
-        pack->room = 2 * pack->room + 64;
-        pack->items = reallocate(pack->items, pack->room, sizeof *pack->items);
-    }
+    pack->items = grow(pack->items, pack->count, sizeof *pack->items);
     Packed *item = &pack->items[pack->count++];
     *item = (Packed){.weight = *weight, .shape = shape, .dtype = dtype};
     item->name = name;

@@ -13,7 +13,7 @@ typedef struct {
 // All zeros is an empty one.
 typedef struct {
     Packed *items;
-    size_t count, room;
+    size_t count;
 } Pack;
 
 // Takes over `name`.

@@ -23,7 +23,7 @@ typedef struct {
 // The first run's losses, which are all that grows with a run's length, and only in a comparison.
 typedef struct {
     StepLoss *items;
-    size_t count, capacity;
+    size_t count;
 } Baseline;
 
 typedef struct {
@@ -40,10 +40,7 @@ static double number_or_nan(const json_t *value) {
 static void compare_loss(Reading *reading, StepLoss own) {
     Baseline *base = reading->baseline;
     if (reading->is_baseline) {
-        if (base->count == base->capacity) {
-            base->capacity = 2 * base->capacity + 1024;
-            base->items = reallocate(base->items, base->capacity, sizeof *base->items);
-        }
+        base->items = grow(base->items, base->count, sizeof *base->items);
         base->items[base->count++] = own;
         return;
     }
