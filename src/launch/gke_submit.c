@@ -81,7 +81,9 @@ static bool clear_remains(const GkeJob *job, Error *error) {
 
 // The Secret comes first, so that no pod starts without it. The caller frees it.
 static char *with_new_key(const GkeJob *job, const char *manifest) {
-    json_t *secret = gke_key_secret(job, entropy_secret().text);
+    char *key = string_format("%s%016llx", entropy_secret().text, entropy_bits()); // 192 bits
+    json_t *secret = gke_key_secret(job, key);
+    free(key);
     char *yaml = json_to_yaml(secret), *all = string_format("%s---\n%s", yaml, manifest);
     free(yaml);
     json_decref(secret);
