@@ -199,6 +199,7 @@ static bool load(Recipe *recipe, Entries *entries, const Notes *notes, Error *er
         !recipe_resolve_training(recipe, notes, error))
         return false;
     note_sources(recipe, entries, notes);
+    recipe->train.seq_len_is_open = !entry_scalar(entries_find(entries, "train.seq_len"));
     differences_update(recipe, entries);
     return true;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "config/launch_settings.h"
+#include "config/lora.h"
 #include "config/model_config.h"
 
 enum {
@@ -25,28 +26,26 @@ typedef enum { DISPATCH_BF16, DISPATCH_MXFP8 } DispatchType;
 typedef enum { BACKGROUND_AUTO, BACKGROUND_NEVER, BACKGROUND_ALWAYS } Background;
 typedef enum { STORAGE_AUTO, STORAGE_DISK, STORAGE_BUCKET } Storage;
 typedef enum { DATA_AUTO, DATA_TEXT, DATA_JSONL } DataFormat;
-typedef enum { LORA_ATTENTION, LORA_MLP, LORA_EXPERTS, LORA_TARGETS } LoraTarget;
+typedef enum { TOO_LONG_AUTO, TOO_LONG_DROP, TOO_LONG_TRUNCATE } TooLong;
 
 typedef struct {
-    int64_t rank; // 0 without LoRA
-    double alpha;
-    IntegerList targets; // each a LoraTarget, in that order
-} LoraSettings;
-
-typedef struct {
-    StringList path;
+    StringList path, validation_path, ignore_keys;
     RealList weights; // one for each path, or none
     DataFormat format;
     char *field, *cache; // NULL for the defaults
     char *tokenizer;     // NULL until recipe_locate() has chosen
     char *chat;
     bool isolate_documents, mock;
-    double validation;
+    double validation, cache_gib;
+    TooLong too_long;
+    int64_t version;
 } DataSettings;
 
 typedef struct {
     int64_t steps, stop_after, seq_len, micro_batch, global_batch, seed, max_skipped;
-    int64_t threads; // 0 for all
+    double epochs;        // not above 0 if train.steps gives the length
+    bool seq_len_is_open; // nothing gave it, so opening the data may replace its default
+    int64_t threads;      // 0 for all
     DeviceKind device;
     char *backend;
     Recompute recompute;
@@ -166,6 +165,12 @@ const char *recipe_unmet_need(const Recipe *recipe, const Setting *setting);
 
 // Settles the values that depend on others, and checks that they go together.
 bool recipe_resolve_training(Recipe *recipe, const Notes *notes, Error *error);
+
+// The part of that for LoRA.
+bool recipe_resolve_lora(Recipe *recipe, Error *error);
+
+// Sets train.steps from train.epochs, if that gives the length. An epoch has so many sequences.
+void recipe_resolve_epochs(Recipe *recipe, int64_t sequences, int64_t data_ranks);
 
 // Dense attention with the indexer idle; dense attention with only the indexer learning; or sparse.
 typedef enum { STAGE_DENSE, STAGE_INDEXER_WARMUP, STAGE_SPARSE, STAGE_COUNT } Stage;

@@ -1,4 +1,6 @@
 // How settings bear on one another.
+#include <math.h>
+
 #include "base/bucket.h"
 #include "base/text.h"
 #include "config/recipe.h"
@@ -90,33 +92,6 @@ static bool check_weights(const DataSettings *data, Error *error) {
                data->path.count, data->weights.count);
 }
 
-// Nothing but the adapters may change, or they would not give the same model with their base.
-static bool resolve_lora(Recipe *r, Error *error) {
-    LoraSettings *lora = &r->lora;
-    if (!lora->rank)
-        return true;
-    if (r->optimizer.name == OPTIMIZER_MUON)
-        return fail_input(error, "lora.rank needs optimizer.name=adamw");
-    if (model_has_indexer(&r->model) && (r->loss.indexer > 0 || r->indexer.warmup_steps))
-        return fail_input(error, "with lora.rank the indexer is frozen, so loss.indexer and "
-                                 "indexer.warmup_steps must be 0");
-    if (r->loss.mtp > 0 || r->mtp.depth)
-        return fail_input(error, "with lora.rank the multi-token prediction layer is left as it "
-                                 "is, so loss.mtp must be 0, with no mtp.depth");
-    r->loss.indexer = r->loss.mtp = 0;
-    lora->alpha = lora->alpha > 0 ? lora->alpha : 2 * (double)lora->rank;
-    bool given[LORA_TARGETS] = {0};
-    for (size_t i = 0; i < lora->targets.count; i++)
-        given[lora->targets.items[i]] = true;
-    const bool all = !lora->targets.count;
-    lora->targets = (IntegerList){reallocate(lora->targets.items, LORA_TARGETS, sizeof(int64_t))};
-    for (LoraTarget target = 0; target < LORA_TARGETS; target++) {
-        if (all || given[target])
-            lora->targets.items[lora->targets.count++] = target;
-    }
-    return true;
-}
-
 bool recipe_has_experts(const Recipe *r) {
     bool has_experts = r->mtp.depth > 0;
     for (size_t i = 0; i < r->model.mlp_layer_types.count; i++)
@@ -164,11 +139,18 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
         r->loss.balance = r->model_weights ? 0 : r->model.aux_loss_alpha;
     if (!(check_length("optimizer.warmup", r->optimizer.warmup, error) &&
           check_length("optimizer.decay", r->optimizer.decay, error) &&
-          check_weights(&r->data, error) && resolve_lora(r, error) &&
+          check_weights(&r->data, error) && recipe_resolve_lora(r, error) &&
           resolve_mtp(r, notes, error) && resolve_indexer(r, error)))
         return false;
     note_surprises(r, notes);
     return true;
+}
+
+void recipe_resolve_epochs(Recipe *r, int64_t sequences, int64_t data_ranks) {
+    const double steps =
+        r->train.epochs * (double)sequences / (double)recipe_global_batch(r, data_ranks);
+    if (r->train.epochs > 0)
+        r->train.steps = (int64_t)fmin(ceil(steps), 1e11);
 }
 
 Stage recipe_stage(const Recipe *r, int64_t step) {

@@ -53,10 +53,16 @@ const Setting SETTINGS[] = {
     PLAIN(SETTING_TEXT, "data.chat", data.chat, "auto", MAY_CHANGE, "the chat format of conversations; auto goes by the tokenizer"),
     PLAIN(SETTING_FLAG, "data.isolate_documents", data.isolate_documents, "false", WITH_TEXT, "attention and positions start anew at each document, as they always do at each conversation"),
     PLAIN(SETTING_PATH, "data.cache", data.cache, NULL, MAY_CHANGE | PER_RANK | WITH_TEXT, "the folder for tokenized data (default: moxie/data in XDG_CACHE_HOME or ~/.cache)"),
+    REAL("data.cache_gib", data.cache_gib, "20", 0, 1e9, MAY_CHANGE | PER_RANK | WITH_TEXT, "the size of that folder, above which the entries that were used longest ago are removed"),
     PLAIN(SETTING_FLAG, "data.mock", data.mock, "false", 0, "train on random tokens, for benchmarks"),
-    REAL("data.validation", data.validation, "0.05", 0, 1, BELOW_MOST | WITH_TEXT, "share of the text or the conversations, from the end, that is held out"),
+    REAL("data.validation", data.validation, "0.05", 0, 1, BELOW_MOST | WITH_TEXT, "share of each input that is held out, unless there are files for validation"),
+    PLAIN(SETTING_PATHS, "data.validation_path", data.validation_path, NULL, MAY_CHANGE | WITH_TEXT, "held-out files, in place of a share of data.path (default: the validation split of a folder that has one)"),
+    CHOICE("data.too_long", data.too_long, "auto", "auto|drop|truncate", WITH_TEXT, "what becomes of a conversation that is longer than train.seq_len; auto drops up to 5% of them, and refuses to lose more"),
+    PLAIN(SETTING_TEXTS, "data.ignore_keys", data.ignore_keys, NULL, MAY_CHANGE | WITH_TEXT, "keys of a conversation or its messages to pass over, which would otherwise be refused as unknown"),
+    INTEGER("data.version", data.version, "2", 1, 2, WITH_TEXT, "the rules by which files are found, read and split; a run keeps those that it began with"),
 
     INTEGER("train.steps", train.steps, "1000", 1, STEPS, MAY_CHANGE, "length of the run and of its schedule"),
+    REAL("train.epochs", train.epochs, NULL, 0, 1e9, MAY_CHANGE | OPTIONAL | ABOVE_LEAST | WITH_TEXT, "the length in passes over the data, in place of train.steps"),
     INTEGER("train.stop_after", train.stop_after, NULL, 1, STEPS, MAY_CHANGE | OPTIONAL | INPUT_ONLY | FOR_NODES, "save and stop after this step, leaving the schedule as it is"),
     INTEGER("train.seq_len", train.seq_len, "256", 1, TOKENS, 0, "tokens in a sequence"),
     INTEGER("train.global_batch", train.global_batch, NULL, 1, TOKENS, OPTIONAL, "sequences in a step (default: micro_batch for each data rank, or else 8, rounded up to a multiple of them)"),
@@ -83,7 +89,7 @@ const Setting SETTINGS[] = {
 
     INTEGER("lora.rank", lora.rank, "0", 0, 4096, 0, "rank of the LoRA adapters, which then alone are trained; 0 for none"),
     REAL("lora.alpha", lora.alpha, NULL, 1e-6, 1e6, OPTIONAL | WITH_LORA, "an adapter's output is scaled by this over the rank (default: twice the rank)"),
-    {"lora.targets", SETTING_CHOICES, AT(lora.targets), NULL, "the layers that get adapters; mlp is the dense MLPs and shared experts (default: all)", WITH_LORA, 0, 0, "attention|mlp|experts"},
+    {"lora.targets", SETTING_CHOICES, AT(lora.targets), NULL, LORA_TARGETS_HELP, WITH_LORA, 0, 0, LORA_TARGET_CHOICES},
 
     PLAIN(SETTING_FLAG, "mxfp8.head", mxfp8.head, "false", WITH_MXFP8, "quantise the output projection too"),
     INTEGER("mxfp8.bf16_first_layers", mxfp8.bf16_first_layers, "0", 0, LAYERS, WITH_MXFP8, "leading layers to leave in BF16"),

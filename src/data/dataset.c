@@ -146,6 +146,13 @@ DatasetCounts dataset_counts(const Dataset *dataset) {
     return counts;
 }
 
+int64_t dataset_epoch(const Dataset *dataset) {
+    int64_t sequences = 0;
+    for (size_t i = 0; i < dataset->part_count; i++)
+        sequences += dataset->parts[i].epoch;
+    return sequences;
+}
+
 void dataset_close(Dataset *dataset) {
     for (size_t i = 0; i < dataset->part_count; i++)
         part_close(&dataset->parts[i]);

@@ -46,5 +46,8 @@ typedef struct {
 
 DatasetCounts dataset_counts(const Dataset *dataset); // over all parts
 
+// The training sequences of one pass over the data; 0 for mock data.
+int64_t dataset_epoch(const Dataset *dataset);
+
 SequenceSource dataset_training(const Dataset *dataset); // endless
 SequenceSource dataset_validation(const Dataset *dataset);
