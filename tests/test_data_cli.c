@@ -139,19 +139,6 @@ static void bad_arguments_exit_2(void **state) {
     assert_int_equal(chdir(".."), 0);
 }
 
-static void a_run_from_before_data_format_goes_on_reading_json_lines_as_bytes(void **state) {
-    write_text(
-        "a.jsonl",
-        "{\"text\": \"The router sends each token to its experts, and they send it back.\"}");
-    const char *train = "train " SMALL_MODEL "data.path=a.jsonl train.threads=1 out=run";
-    run_moxie(0, "%s train.steps=1 data.format=text", train);
-    assert_contains(run_moxie(2, "%s train.steps=2", train), "has changed since this run began");
-    char *recipe = read_file("run/recipe.yaml", NULL), *line = strstr(recipe, "format: text");
-    *line = '#';
-    write_text("run/recipe.yaml", recipe);
-    assert_contains(run_moxie(0, "%s train.steps=2", train), "resuming");
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(it_shows_each_reply_and_its_stop_as_learned),
@@ -160,7 +147,6 @@ int main(void) {
         TEST(it_shows_data_that_the_settings_could_not_train_on),
         TEST(it_replaces_only_its_own_dataset_and_only_with_a_whole_one),
         TEST(bad_arguments_exit_2),
-        TEST(a_run_from_before_data_format_goes_on_reading_json_lines_as_bytes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

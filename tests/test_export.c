@@ -14,7 +14,7 @@
 #define MOCK                                                                             \
     "data.mock=true train.seq_len=8 train.global_batch=2 train.threads=1 train.steps=2 " \
     "optimizer.warmup=0 "
-#define STILL MOCK "optimizer.lr=0 optimizer.router_bias_rate=0 "
+#define STILL MOCK "optimizer.lr=0 loss.mtp=0 "
 #define LORA MOCK "precision=fp32 lora.rank=2 lora.alpha=3 optimizer.lr=0.03 "
 #define EMBEDDING "model.embed_tokens.weight"
 #define EMBEDDING_COPY "model.layers.2.embed_tokens.weight"
@@ -99,7 +99,10 @@ static void a_conversion_changes_only_what_is_asked(void **state) {
 static void a_trained_model_is_exported_as_its_checkpoint_has_it(void **state) {
     const ModelFiles model = mixed_model();
     model_files_write(&model, "model", 2);
-    train_on(1, MOCK "model.weights=model loss.mtp=0.3 precision=fp32 checkpoint.every=1", "run");
+    train_on(1,
+             MOCK "model.weights=model loss.mtp=0.3 precision=fp32 optimizer.router_bias_rate=1e-3 "
+                  "checkpoint.every=1",
+             "run");
     run_moxie(0, "export run out --precision fp32");
     const ModelFiles out = model_files_read("out");
     const Arrays saved = arrays_without(

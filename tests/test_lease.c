@@ -127,7 +127,7 @@ static void a_holder_that_cannot_renew_prunes_nothing(void **state) {
         usleep(5000);
     assert_int_equal(error.kind, ERROR_RUN);
     assert_int_equal(rename("lease", "file") || rename("away", "lease"), 0);
-    assert_false(store_prune("saved", 0, lease, &error));
+    assert_false(store_prune("saved", (Retention){0}, lease, &error));
     assert_contains(error.message, "lost the lease");
     assert_true(path_exists("saved/step-000000000001"));
     lease_release(lease);

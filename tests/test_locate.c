@@ -63,7 +63,11 @@ static void the_tokenizer_is_that_of_the_weights(void **state) {
     write_text("run/recipe.yaml",
                text_of("%s\n%s", RUN_RECIPE_HEADING,
                        located(NULL, "model.weights=json data.tokenizer=bytes")));
-    assert_contains(located(NULL, "model.weights=json out=run"), "tokenizer: \"bytes\"");
+    Recipe resumed;
+    const StringList words = split_words("model.weights=json out=run");
+    assert_ok(recipe_load_to_resume(&resumed, NULL, &words, 1, NULL, &error));
+    assert_string_equal(resumed.data.tokenizer, "bytes");
+    recipe_free(&resumed);
     assert_contains(located(NULL, "model.weights=run"), "tokenizer: \"bytes\"");
     write_model("run/base", "tokenizer.json");
     assert_contains(located(NULL, "model.weights=run"), tokenizer_line("run"));
@@ -72,11 +76,10 @@ static void the_tokenizer_is_that_of_the_weights(void **state) {
 static void a_large_vocabulary_is_not_given_bytes_in_silence(void **state) {
     write_model("plain", NULL);
     write_corpus("text");
-    const char *data = "data model.weights=plain data.path=text",
-               *note = "so text is read as bytes";
-    assert_contains(run_moxie(0, "%s model.vocab_size=300", data), note);
-    assert_null(strstr(run_moxie(0, "%s model.vocab_size=300 data.tokenizer=bytes", data), note));
-    assert_null(strstr(run_moxie(0, "%s model.vocab_size=256", data), note));
+    const char *data = "data model.weights=plain data.path=text";
+    assert_contains(run_moxie(2, "%s model.vocab_size=300", data), "set data.tokenizer");
+    run_moxie(0, "%s model.vocab_size=300 data.tokenizer=bytes", data);
+    run_moxie(0, "%s model.vocab_size=256", data);
 }
 
 static void a_run_outlives_the_source_of_its_tokenizer(void **state) {

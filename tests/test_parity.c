@@ -103,7 +103,8 @@ static void check_twenty_steps(const char *settings, const char *expected_file) 
     enum { STEPS = 20, SEQUENCES = 4 };
     Rig *rig = rig_open(text_of("model.weights=" FIXTURES
                                 "/glm precision=fp32 train.global_batch=4 train.micro_batch=2 "
-                                "optimizer.lr=1e-2 optimizer.warmup=4 %s",
+                                "optimizer.lr=1e-2 optimizer.warmup=4 optimizer.weight_decay=0.1 "
+                                "optimizer.router_bias_rate=1e-3 %s",
                                 settings),
                         FIXTURES "/glm/steps_batch.safetensors", NULL);
     float losses[STEPS], norms[STEPS];

@@ -66,7 +66,7 @@ static void a_bad_recipe_is_refused_with_its_line(void **state) {
         {"# nothing\n", "holds no settings"},
         {"", "the file is empty"},
         {"out: caf\xE9\n", "not UTF-8"},
-        {"version: 2\nnew_key: 1\n", "needs a newer Moxie"},
+        {"version: 3\nnew_key: 1\n", "needs a newer Moxie"},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         write_text("recipe.yaml", CASES[i][0]);
@@ -214,7 +214,7 @@ static void the_schedule_waits_for_the_indexers_warmup(void **state) {
         NULL, &error));
     static const double RATES[] = {0.25, 7, 7, 7, 0.5, 0.75, 1, 0.55, 0.1};
     for (int i = 0; i < 9; i++)
-        assert_near(recipe_learning_rate(&recipe, i + 1), RATES[i], 1e-12);
+        assert_near(recipe_learning_rate(&recipe, (ScheduleStart){0}, i + 1), RATES[i], 1e-12);
     recipe_free(&recipe);
 }
 

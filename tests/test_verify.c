@@ -186,7 +186,7 @@ static void a_cards_recipe_launches_as_the_recipe_itself_does(void **state) {
     run_moxie(0, "verify deepseek-v3-gb300 --only none --out card");
     const char *script = run_moxie(0, "launch card/recipe.yaml --target slurm --dry-run");
     assert_contains(script, "device: cuda\n");
-    assert_contains(script, "chunk: 2048\n");
+    assert_lacks(script, "chunk:"); // so the nodes take a GPU's default
 }
 
 static void a_fine_tuning_recipe_is_verified_on_its_own_conversations(void **state) {

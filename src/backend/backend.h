@@ -68,6 +68,7 @@ struct Backend {
     void *state;
     int threads;
     int64_t cache_bytes; // of L2, for each thread
+    bool yields_cores;   // it uses fewer of its threads while other programs want their cores
     bool any_order;      // sums need not repeat bit for bit, where that is faster
     bool fuses_swiglu;   // a product with Gating is faster than the ops that it stands for
 };

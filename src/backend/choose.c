@@ -28,6 +28,7 @@ bool backend_choose(Backend *backend, const TrainSettings *settings, int core_sh
         if (strcasecmp(settings->backend, "auto") == 0 ||
             strcasecmp(settings->backend, cpu_kernels_name(kernels)) == 0) {
             *backend = cpu_backend(kernels, (int)(settings->threads ? settings->threads : share));
+            backend->yields_cores = !settings->threads;
             return true;
         }
         snprintf(choices + strlen(choices), sizeof choices - strlen(choices), "%s|",

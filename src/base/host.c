@@ -1,5 +1,6 @@
 #include "base/host.h"
 
+#include <fcntl.h>
 #include <math.h>
 #include <omp.h>
 #include <sched.h>
@@ -110,6 +111,17 @@ int64_t host_available_memory(void) {
 int64_t host_page_faults(void) {
     struct rusage usage;
     return getrusage(RUSAGE_SELF, &usage) == 0 ? usage.ru_minflt + usage.ru_majflt : 0;
+}
+
+// The file has the nanoseconds on a core, and then those in its queue. Steps call this, so it does
+// without stdio, which allocates.
+double thread_waited_seconds(void) {
+    char text[80] = "";
+    const int fd = open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);
+    const bool has_text = fd >= 0 && read(fd, text, sizeof text - 1) > 0;
+    if (fd >= 0)
+        close(fd);
+    return has_text ? 1e-9 * (double)strtoull(text + strcspn(text, " "), NULL, 10) : 0;
 }
 
 double monotonic_seconds(void) {

@@ -28,6 +28,10 @@ int64_t host_cache_bytes(void);
 // Of this process so far.
 int64_t host_page_faults(void);
 
+// How long the calling thread has been ready to run and had no core, or 0 if the kernel does not
+// say.
+double thread_waited_seconds(void);
+
 double monotonic_seconds(void);
 
 // In UTC, as ISO 8601 has it.

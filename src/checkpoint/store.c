@@ -145,16 +145,30 @@ static bool remove_step(const char *root, int64_t step, bool is_whole, Lease *le
     return ok;
 }
 
-bool store_prune(const char *root, int64_t keep, Lease *lease, Error *error) {
+bool store_prune(const char *root, Retention keep, Lease *lease, Error *error) {
     IntegerList whole, partial;
     bool ok = list_steps(root, &whole, &partial, error);
-    for (size_t i = 0; ok && keep > 0 && i + (size_t)keep < whole.count; i++)
-        ok = remove_step(root, whole.items[i], true, lease, error);
+    for (size_t i = 0; ok && keep.newest > 0 && i + (size_t)keep.newest < whole.count; i++)
+        ok = whole.items[i] == keep.best || remove_step(root, whole.items[i], true, lease, error);
     for (size_t i = 0; ok && i < partial.count; i++)
         ok = remove_step(root, partial.items[i], false, lease, error);
     free(whole.items);
     free(partial.items);
     return ok;
+}
+
+bool store_remove_oldest(const char *root, int64_t best, Lease *lease) {
+    IntegerList steps;
+    Error error;
+    bool stays = true; // as one that is held does
+    const bool listed = store_list(root, &steps, &error);
+    for (size_t i = 0; listed && stays && steps.count > 1 && i < steps.count; i++) {
+        if (steps.items[i] != best && !(remove_step(root, steps.items[i], true, lease, &error) &&
+                                        find_manifest(root, steps.items[i], &stays, &error)))
+            break;
+    }
+    free(steps.items);
+    return !stays;
 }
 
 // The manifest goes last: if this is interrupted, the next start finds the step damaged again, and
@@ -192,5 +206,19 @@ bool store_set_aside(const char *root, int64_t step, bool on_bucket, Lease *leas
                          fail_run(error, "cannot rename %s: %s", folder, strerror(errno)));
     free(aside);
     free(folder);
+    return ok;
+}
+
+bool store_set_aside_lost(const char *root, int64_t saved, bool on_bucket, Lease *lease,
+                          Error *error) {
+    IntegerList whole, partial;
+    bool ok = list_steps(root, &whole, &partial, error);
+    const int64_t newest = whole.count ? whole.items[whole.count - 1] : 0;
+    for (size_t i = 0; ok && i < partial.count; i++) {
+        if (partial.items[i] > newest && partial.items[i] <= saved)
+            ok = store_set_aside(root, partial.items[i], on_bucket, lease, error);
+    }
+    free(whole.items);
+    free(partial.items);
     return ok;
 }

@@ -21,9 +21,24 @@ typedef struct {
 Hold store_hold(const char *root, int64_t step, bool leads);
 void store_release(Hold *hold);
 
-// Removes all but the newest `keep` (0 keeps all), and what interrupted saves left behind. It stops
-// if the lease, which may be NULL, is lost.
-bool store_prune(const char *root, int64_t keep, Lease *lease, Error *error);
+// All zeros keeps every whole checkpoint.
+typedef struct {
+    int64_t newest; // how many of those
+    int64_t best;   // and this step
+} Retention;
+
+// Removes the others, and what interrupted saves left behind. It stops if the lease, which may be
+// NULL, is lost.
+bool store_prune(const char *root, Retention keep, Lease *lease, Error *error);
+
+// For a disk that is full: removes the oldest checkpoint that is not the `best`, unless it is the
+// only one. Returns whether it did.
+bool store_remove_oldest(const char *root, int64_t best, Lease *lease);
+
+// Sets aside the steps up to `saved` that are newer than every whole one. They were whole once, so
+// they have lost their manifests, and are not what an interrupted save left behind.
+bool store_set_aside_lost(const char *root, int64_t saved, bool on_bucket, Lease *lease,
+                          Error *error);
 
 // Renames a step's folder, so that it is neither used, pruned nor overwritten. On a bucket it
 // moves the files one by one.

@@ -34,6 +34,9 @@ static void catch_signals(void) {
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
     sigaction(SIGUSR1, &action, NULL);
+    struct sigaction before; // under nohup, a terminal that goes away is no reason to stop
+    if (sigaction(SIGHUP, NULL, &before) == 0 && before.sa_handler != SIG_IGN)
+        sigaction(SIGHUP, &action, NULL);
     signal(SIGBUS, report_lost_text);
     signal(SIGPIPE,
            SIG_IGN); // Ctrl-C also ends the `tee` that reads our log, and we must still save
@@ -108,6 +111,13 @@ static void print_run(Console *console, const Trainer *trainer) {
     console_line(console, "batch   %lld x %lld tokens, in micro-batches of %lld",
                  (long long)recipe->train.global_batch, (long long)recipe->train.seq_len,
                  (long long)recipe->train.micro_batch);
+    const int64_t epoch = dataset_epoch(&trainer->dataset);
+    if (epoch)
+        console_line(console, "length  %s steps, or %.3g epochs, at a peak rate of %g",
+                     format_grouped(recipe->train.steps).text,
+                     (double)recipe->train.steps * (double)recipe->train.global_batch /
+                         (double)epoch,
+                     recipe->optimizer.lr);
     print_ranks(console, engine);
     print_device(console, trainer);
     console_line(console, "folder  %s", recipe->out);
@@ -118,6 +128,10 @@ static void print_run(Console *console, const Trainer *trainer) {
     if (trainer->progress.step)
         console_line(console, "resuming from the checkpoint of step %lld",
                      (long long)trainer->progress.step);
+    const ScheduleStart schedule = trainer->progress.schedule;
+    if (schedule.step)
+        console_line(console, "the run's length has changed, so its rate goes on from %.2e",
+                     schedule.share * recipe->optimizer.lr);
 }
 
 typedef struct {
@@ -129,10 +143,17 @@ static void report(Console *console, const Trainer *trainer, const StepMetrics *
     const int64_t last_step = recipe_last_step(trainer->recipe);
     const double left = (now - pace->start) / (double)(m->step - trainer->first_step + 1) *
                         (double)(last_step - m->step);
-    char line[256];
-    snprintf(line, sizeof line, "step %lld/%lld  loss %.4f  %.0f tokens/s  %.3f TFLOP/s  %s left",
-             (long long)m->step, (long long)trainer->recipe->train.steps, m->losses.total,
-             m->tokens_per_s, m->model_tflops_per_device, format_duration(left).text);
+    const int64_t epoch = dataset_epoch(&trainer->dataset);
+    char line[256], epochs[40] = "";
+    if (epoch)
+        snprintf(epochs, sizeof epochs, "  epoch %.2f",
+                 (double)trainer->progress.sequences / (double)epoch);
+    snprintf(line, sizeof line,
+             "step %lld/%lld  loss %.4f%s  lr %.2e  grad norm %.3g  %s left  %.0f tokens/s  %.3f "
+             "TFLOP/s",
+             (long long)m->step, (long long)trainer->recipe->train.steps, m->losses.total, epochs,
+             m->lr, m->grad_norm, format_duration(left).text, m->tokens_per_s,
+             m->model_tflops_per_device);
     const bool at_an_end = m->step == trainer->first_step || m->step == last_step;
     if (at_an_end || (!console->is_terminal && m->step % trainer->recipe->log.every == 0)) {
         console_line(console, "%s", line);
@@ -192,14 +213,25 @@ static int train(Console *console, Trainer *trainer) {
     else
         console_line(console, "finished step %lld in %s (%s)", step,
                      format_duration(monotonic_seconds() - pace.start).text, saved);
+    const BestCheckpoint best = trainer->saver.best;
+    if (best.step && best.step != step && step >= trainer->recipe->train.steps)
+        console_line(console,
+                     "the best validation loss was %.4f, at step %lld; `moxie export --step %lld` "
+                     "takes that checkpoint",
+                     best.loss, (long long)best.step, (long long)best.step);
     return step < last_step ? 128 + stop : EXIT_SUCCESS;
 }
 
 static int open_and_train(Console *console, Job *job, int count, char **arguments) {
-    Recipe recipe;
+    Recipe recipe = {0};
     Trainer trainer = {0};
     Error error;
-    const bool read = arguments_read(&recipe, NULL, 0, count, arguments, &console->notes, &error);
+    Draft draft;
+    bool read = arguments_parse(&draft, NULL, 0, count, arguments, &error);
+    draft.resumes = true;
+    draft.ranks = job->comm.size;
+    read = read && draft_load(&draft, &recipe, &console->notes, &error);
+    draft_free(&draft);
     if (read)
         note_idle_keys(&recipe, "train", &console->notes);
     const bool ready = comm_agree(&job->comm, read, &error) &&
@@ -220,11 +252,12 @@ const Command TRAIN_COMMAND = {
     .run = run_train,
     .usage = "[RECIPE] [key=value ...]",
     .summary = "Train a model, or resume its run",
-    .details = "\nThe folder `out` gets metrics.jsonl, the resolved recipe.yaml and the "
-               "checkpoints. The same\n"
-               "command again resumes from the newest checkpoint. SIGINT and SIGTERM finish the "
-               "step, save\n"
-               "and stop. Under mpirun or srun it runs as that many ranks, laid out by the "
-               "parallel.* keys.\n"
-               "`moxie help settings` lists the keys.\n",
+    .details =
+        "\nThe folder `out` gets metrics.jsonl, the resolved recipe.yaml and the "
+        "checkpoints. The same\n"
+        "command again resumes from the newest checkpoint, and what it leaves out keeps the run's\n"
+        "value. SIGINT, SIGTERM and SIGHUP finish the step, save and stop.\n"
+        "Under mpirun or srun it runs as that many ranks, laid out by the "
+        "parallel.* keys.\n"
+        "`moxie help settings` lists the keys.\n",
 };

@@ -5,7 +5,7 @@
 #include <string.h>
 
 Draft draft_copy(const Draft *draft) {
-    Draft copy = {draft->name};
+    Draft copy = {draft->name, .resumes = draft->resumes, .ranks = draft->ranks};
     for (size_t i = 0; i < draft->overrides.count; i++)
         string_list_take(&copy.overrides, string_copy(draft->overrides.items[i]));
     return copy;
@@ -56,6 +56,9 @@ char *draft_changes(const Draft *draft, const Draft *base) {
 }
 
 bool draft_load(const Draft *draft, Recipe *recipe, const Notes *notes, Error *error) {
+    if (draft->resumes)
+        return recipe_load_to_resume(recipe, draft->name, &draft->overrides, draft->ranks, notes,
+                                     error);
     return recipe_load(recipe, draft->name, (const char *const *)draft->overrides.items,
                        draft->overrides.count, notes, error);
 }

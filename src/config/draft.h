@@ -7,6 +7,8 @@
 typedef struct {
     const char *name; // as for recipe_load(); not owned
     StringList overrides;
+    bool resumes; // it is to be trained, so it goes on from the run in `out` if there is one
+    int ranks;    // of that job, if they have started
 } Draft;
 
 Draft draft_copy(const Draft *draft);

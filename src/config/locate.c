@@ -42,14 +42,6 @@ static char *stored_value(const char *run, const char *key) {
     return copy;
 }
 
-// A run keeps the tokenizer that it began with, whatever has become of its starting weights.
-static void adopt_tokenizer(Recipe *recipe) {
-    char *weights = stored_value(recipe->out, "model.weights");
-    if (weights && strcmp(weights, recipe->model_weights) == 0)
-        recipe->data.tokenizer = stored_value(recipe->out, "data.tokenizer");
-    free(weights);
-}
-
 static void fall_back_on_own_tokenizer(Recipe *recipe, const Notes *notes) {
     const char *name = recipe->data.tokenizer, *out = recipe->out;
     if (*name != '/' || path_exists(name))
@@ -86,6 +78,11 @@ static bool take_models_tokenizer(Recipe *recipe, const Notes *notes, Error *err
                         "the cache has no tokenizer of %s, and the hub cannot be asked for "
                         "one; set data.tokenizer",
                         weights);
+    else if (needs_one && recipe->data.path.count)
+        ok = fail_input(error,
+                        "%s has no tokenizer.json or tiktoken.model, and its %lld tokens are not "
+                        "bytes; set data.tokenizer to its tokenizer, or to bytes",
+                        weights, (long long)recipe->model.vocab_size);
     else if (needs_one)
         note(notes,
              "%s has no tokenizer.json or tiktoken.model, so text is read as bytes, though "
@@ -108,8 +105,6 @@ bool recipe_locate(Recipe *recipe, const Notes *notes, Error *error) {
     if (!pin(&recipe->model_weights, &recipe->data.tokenizer, "model.weights", notes, error) ||
         !pin(&recipe->data.tokenizer, &recipe->model_weights, "data.tokenizer", notes, error))
         return false;
-    if (recipe->model_weights && !recipe->data.tokenizer)
-        adopt_tokenizer(recipe);
     if (recipe->model_weights && !recipe->data.tokenizer &&
         !take_models_tokenizer(recipe, notes, error))
         return false;

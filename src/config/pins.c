@@ -48,8 +48,7 @@ static void adopt(Entries *entries, const char *key, const char *out, const Note
 }
 
 void pins_adopt(Entries *entries, const Notes *notes) {
-    const char *given = entry_scalar(entries_find(entries, "out"));
-    char *out = path_absolute(given ? given : setting_find(SETTINGS, "out")->fallback);
+    char *out = stored_run_folder(entries);
     adopt(entries, "model.weights", out, notes);
     adopt(entries, "data.tokenizer", out, notes);
     free(out);

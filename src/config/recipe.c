@@ -9,9 +9,12 @@
 #include "base/bucket.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "config/defaults.h"
 #include "config/differences.h"
 #include "config/pins.h"
+#include "config/resume.h"
 #include "config/shelf.h"
+#include "config/stored_run.h"
 #include "config/variables.h"
 #include "hub/model_folder.h"
 
@@ -165,6 +168,7 @@ static void note_sources(Recipe *recipe, const Entries *entries, const Notes *no
         const Entry *entry = entries_find(entries, s->key);
         const char *need = recipe_unmet_need(recipe, s);
         recipe->sources[s - SETTINGS] = (uint8_t)(entry ? entry->source : SOURCE_MODEL_TYPE);
+        recipe->is_open[s - SETTINGS] = !entry || !entry->values.count;
         if (entry && entry->source > SOURCE_MODEL_CONFIG && entry->values.count && need)
             note(notes, "%s: %s has no effect without %s", entry->origin, s->key, need);
     }
@@ -176,31 +180,61 @@ Source recipe_source(const Recipe *recipe, const char *key) {
     return recipe->sources[setting - SETTINGS];
 }
 
+bool recipe_leaves_open(const Recipe *recipe, const char *key) {
+    return recipe->is_open[setting_find(SETTINGS, key) - SETTINGS];
+}
+
 bool recipe_gives(const Recipe *recipe, const char *key) {
     return recipe_source(recipe, key) > SOURCE_MODEL_CONFIG ||
            (strcmp(key, "model.indexer_types") == 0 &&
             recipe_source(recipe, "model.index_topk_pattern") > SOURCE_MODEL_CONFIG);
 }
 
-static bool load(Recipe *recipe, Entries *entries, const Notes *notes, Error *error) {
+// Of train.steps and train.epochs, the one from the later source counts. Among defaults that is the
+// length of the run that is resumed.
+static bool choose_length(Recipe *recipe, const Entries *entries, Error *error) {
+    const Entry *steps = entries_find(entries, "train.steps"),
+                *epochs = entries_find(entries, "train.epochs");
+    const bool has_both = entry_scalar(steps) && recipe->train.epochs > 0;
+    if (has_both && steps->source == epochs->source && steps->source > SOURCE_MODEL_CONFIG)
+        return fail_input(error, "%s: give train.steps or train.epochs, not both", epochs->origin);
+    if (recipe->data.mock || (has_both && steps->source >= epochs->source))
+        recipe->train.epochs = -1;
+    return true;
+}
+
+// `resume` is NULL unless the recipe is to be trained.
+static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const Notes *notes,
+                 Error *error) {
     model_config_respell(entries);
     if (!settings_check_version(entries, "recipe", RECIPE_VERSION, error) ||
         !check_keys(entries, false, notes, error))
         return false;
     pins_adopt(entries, notes);
+    if (resume)
+        resume_keep_origin(resume, entries);
     if (!read_model_config(entries, notes, error))
         return false;
-    // Values first, so that another architecture is refused as that, not for its unknown keys.
     model_config_respell(entries);
     model_config_add_defaults(entries);
+    defaults_add_fine_tuning(entries, resume && entries_find(&resume->stored, "lora.alpha"));
+    if (resume)
+        resume_keep_settings(resume, entries, notes);
+    defaults_undo_benchmark(entries, notes);
+    // Values first, so that another architecture is refused as that, not for its unknown keys.
     if (!settings_assign(SETTINGS, recipe, entries, error) ||
-        !check_keys(entries, true, notes, error) ||
+        !check_keys(entries, true, notes, error) || !choose_length(recipe, entries, error) ||
         !model_config_resolve(&recipe->model, entries, notes, error) ||
         !recipe_resolve_training(recipe, notes, error))
         return false;
+    recipe->version = RECIPE_VERSION;
     note_sources(recipe, entries, notes);
-    recipe->train.seq_len_is_open = !entry_scalar(entries_find(entries, "train.seq_len"));
+    recipe->train.seq_len_is_open = recipe_leaves_open(recipe, "train.seq_len");
     differences_update(recipe, entries);
+    if (resume) {
+        resume_record(resume, entries, recipe);
+        resume_fit_micro_batch(resume, recipe, notes);
+    }
     return true;
 }
 
@@ -215,9 +249,12 @@ static bool read_entries(Entries *entries, const char *name, const char *const *
 bool recipe_read_env(StringList *variables, const char *name, const StringList *overrides,
                      Error *error) {
     Entries entries = {0};
-    const bool ok = read_entries(&entries, name, (const char *const *)overrides->items,
-                                 overrides->count, error) &&
-                    variables_read(variables, &entries, "env", error);
+    bool ok = read_entries(&entries, name, (const char *const *)overrides->items, overrides->count,
+                           error);
+    Resume resume = resume_open(&entries, 0);
+    resume_keep_variables(&resume, &entries);
+    ok = ok && variables_read(variables, &entries, "env", error);
+    resume_close(&resume);
     entries_free(&entries);
     return ok;
 }
@@ -227,7 +264,20 @@ bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
     *recipe = (Recipe){0};
     Entries entries = {0};
     const bool ok = read_entries(&entries, name, overrides, override_count, error) &&
-                    load(recipe, &entries, notes, error);
+                    load(recipe, &entries, NULL, notes, error);
+    entries_free(&entries);
+    return ok;
+}
+
+bool recipe_load_to_resume(Recipe *recipe, const char *name, const StringList *overrides, int ranks,
+                           const Notes *notes, Error *error) {
+    *recipe = (Recipe){0};
+    Entries entries = {0};
+    bool ok = read_entries(&entries, name, (const char *const *)overrides->items, overrides->count,
+                           error);
+    Resume resume = resume_open(&entries, ranks);
+    ok = ok && load(recipe, &entries, &resume, notes, error);
+    resume_close(&resume);
     entries_free(&entries);
     return ok;
 }
@@ -235,8 +285,8 @@ bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
 bool recipe_parse(Recipe *recipe, const char *text, const char *name, Error *error) {
     *recipe = (Recipe){0};
     Entries entries = {0};
-    const bool ok = entries_add_yaml(&entries, text, name, "", SOURCE_RECIPE, error) &&
-                    load(recipe, &entries, NULL, error);
+    const bool ok = stored_recipe_read(&entries, text, name, SOURCE_RECIPE, error) &&
+                    load(recipe, &entries, NULL, NULL, error);
     entries_free(&entries);
     return ok;
 }

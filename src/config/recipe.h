@@ -6,7 +6,7 @@
 #include "config/model_config.h"
 
 enum {
-    RECIPE_VERSION = 1,
+    RECIPE_VERSION = 2,
     MOST_SETTINGS = 256,
     MOST_MTP_DEPTH = 16,
     MOST_LAYERS = 1024,
@@ -42,7 +42,7 @@ typedef struct {
 } DataSettings;
 
 typedef struct {
-    int64_t steps, stop_after, seq_len, micro_batch, global_batch, seed, max_skipped;
+    int64_t steps, stop_after, seq_len, micro_batch, global_batch, seed, max_skipped, max_diverged;
     double epochs;        // not above 0 if train.steps gives the length
     bool seq_len_is_open; // nothing gave it, so opening the data may replace its default
     int64_t threads;      // 0 for all
@@ -76,6 +76,7 @@ typedef struct {
 typedef struct {
     int64_t version;
     char *out;
+    StringList superseded; // see resume.h
     Storage storage;
     Precision precision;
     char *model_config, *model_weights;
@@ -127,6 +128,7 @@ typedef struct {
     SlurmSettings slurm;
     GkeSettings gke;
     uint8_t sources[MOST_SETTINGS]; // see recipe_source()
+    bool is_open[MOST_SETTINGS];    // see recipe_leaves_open()
 } Recipe;
 
 // In the order of the resolved recipe. Ends with a NULL key.
@@ -136,6 +138,11 @@ extern const Setting SETTINGS[];
 // key=value. Free the recipe whether or not this succeeds.
 bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
                  size_t override_count, const Notes *notes, Error *error);
+
+// The same for a job that will train, on so many `ranks`, or at 0 on as many as its layout needs.
+// If `out` holds a run, what is not given again keeps that run's value.
+bool recipe_load_to_resume(Recipe *recipe, const char *name, const StringList *overrides, int ranks,
+                           const Notes *notes, Error *error);
 
 // A recipe's `env` alone, for which neither its model nor the network is needed.
 bool recipe_read_env(StringList *variables, const char *name, const StringList *overrides,
@@ -155,6 +162,9 @@ Source recipe_source(const Recipe *recipe, const char *key);
 // By a recipe or on the command line. A pattern of indexers gives their list.
 bool recipe_gives(const Recipe *recipe, const char *key);
 
+// Nothing gave it a value, not even a run that is resumed, so the data or the weights may decide.
+bool recipe_leaves_open(const Recipe *recipe, const char *key);
+
 // What is given on the command line, a search or a proxy leaves alone.
 static inline bool recipe_pins(const Recipe *recipe, const char *key) {
     return recipe_source(recipe, key) == SOURCE_COMMAND_LINE;
@@ -168,6 +178,16 @@ bool recipe_resolve_training(Recipe *recipe, const Notes *notes, Error *error);
 
 // The part of that for LoRA.
 bool recipe_resolve_lora(Recipe *recipe, Error *error);
+
+// For a command that trains nothing: the extra losses are off with model.weights, unless given.
+void recipe_leave_out_default_losses(Recipe *recipe);
+
+// Whether only a default has the MTP layers of model.weights trained, which may turn out to lack
+// them.
+bool recipe_tunes_mtp_by_default(const Recipe *recipe);
+
+// Notes what train.steps is too short for. Loading does, unless train.epochs gives the length.
+void recipe_note_length(const Recipe *recipe, const Notes *notes);
 
 // Sets train.steps from train.epochs, if that gives the length. An epoch has so many sequences.
 void recipe_resolve_epochs(Recipe *recipe, int64_t sequences, int64_t data_ranks);
@@ -211,7 +231,7 @@ extern const char RUN_RECIPE_HEADING[];
 // YAML that loads to the same recipe without the model's config file. The caller frees it.
 char *recipe_to_yaml(const Recipe *recipe);
 
-// The same for the nodes of a launched job, with the settings that only they need.
+// The same for the nodes of a launched job, without the defaults that they settle themselves.
 char *recipe_to_carried_yaml(const Recipe *recipe);
 
 // The same with only the settings that a recipe or the command line gave.

@@ -7,12 +7,43 @@
 #include "config/recipe.h"
 #include "config/shipped.h"
 
-static bool is_resolved(const void *recipe, const Setting *s) {
-    return !(s->flags & INPUT_ONLY) && !recipe_unmet_need(recipe, s);
+static bool is_null(const Recipe *recipe, const Setting *s) {
+    StringList values;
+    setting_values(s, recipe, &values);
+    const bool empty = !values.count;
+    string_list_free(&values);
+    return empty;
 }
 
-static bool is_carried(const void *recipe, const Setting *s) {
-    return is_resolved(recipe, s) || (s->flags & FOR_NODES && recipe_gives(recipe, s->key));
+static bool is_resolved(const void *recipe, const Setting *s) {
+    return !(s->flags & INPUT_ONLY) && !recipe_unmet_need(recipe, s) &&
+           !(strcmp(s->key, "superseded") == 0 && is_null(recipe, s));
+}
+
+static bool has_fallback_value(const Recipe *recipe, const Setting *s) {
+    char *value = setting_describe(s, recipe);
+    const bool same = strcmp(value, s->fallback ? s->fallback : "null") == 0;
+    free(value);
+    return same;
+}
+
+// The nodes get the model, what was given and what launching has settled. The rest is left to them,
+// since they see the data, the weights and the run that may be there to resume.
+static bool is_carried(const void *context, const Setting *s) {
+    static const char *const SETTLED_BY_NODES[] = {"train", "loss", "mtp", "optimizer", "eval"};
+    const Recipe *recipe = context;
+    const bool has_epochs = recipe->train.epochs > 0;
+    if (strcmp(s->key, has_epochs ? "train.steps" : "train.epochs") == 0)
+        return false;
+    if (recipe_gives(recipe, s->key))
+        return is_resolved(recipe, s) || s->flags & FOR_NODES;
+    for (size_t i = 0; i < COUNT_OF(SETTLED_BY_NODES); i++) {
+        if (name_in_section(s->key, SETTLED_BY_NODES[i]))
+            return false;
+    }
+    return is_resolved(recipe, s) &&
+           (name_in_section(s->key, "model") || strcmp(s->key, "version") == 0 ||
+            !has_fallback_value(recipe, s));
 }
 
 static char *standalone_yaml(const Recipe *recipe,
@@ -26,16 +57,22 @@ char *recipe_to_yaml(const Recipe *recipe) {
     return standalone_yaml(recipe, is_resolved);
 }
 
+// Its `superseded` also names what the command line gave, which a run must not take for a recipe's.
 char *recipe_to_carried_yaml(const Recipe *recipe) {
-    return standalone_yaml(recipe, is_carried);
-}
-
-static bool is_null(const Recipe *recipe, const Setting *s) {
-    StringList values;
-    setting_values(s, recipe, &values);
-    const bool empty = !values.count;
-    string_list_free(&values);
-    return empty;
+    Recipe carried = *recipe;
+    carried.superseded = (StringList){0};
+    for (size_t i = 0; i < recipe->superseded.count; i++)
+        string_list_take(&carried.superseded, string_copy(recipe->superseded.items[i]));
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        if (s->kind > SETTING_CHOICE || !recipe_pins(recipe, s->key) || !is_carried(recipe, s))
+            continue;
+        char *value = setting_describe(s, recipe);
+        string_list_take(&carried.superseded, string_format("%s=%s", s->key, value));
+        free(value);
+    }
+    char *text = standalone_yaml(&carried, is_carried);
+    string_list_free(&carried.superseded);
+    return text;
 }
 
 // In one file no source is later than another, so a per-layer list, which is written as resolved,

@@ -1,5 +1,6 @@
 // How settings bear on one another.
 #include <math.h>
+#include <string.h>
 
 #include "base/bucket.h"
 #include "base/text.h"
@@ -51,13 +52,12 @@ static bool check_length(const char *key, double length, Error *error) {
                       format_real(length).text);
 }
 
-static bool resolve_mtp(Recipe *r, const Notes *notes, Error *error) {
+static bool resolve_mtp(Recipe *r, Error *error) {
     const long long layers = r->model.num_nextn_predict_layers;
-    if (r->loss.mtp < 0) {
-        r->loss.mtp = layers && (!r->model_weights || r->mtp.depth) ? 0.1 : 0;
-        if (layers && r->loss.mtp == 0)
-            note(notes, "the multi-token prediction layer is left out; set loss.mtp to train it");
-    }
+    const bool layout_omits_it = r->model_weights && !r->mtp.depth && r->parallel.pp > 1 &&
+                                 r->parallel.layout && !strchr(r->parallel.layout, 'm');
+    if (r->loss.mtp < 0)
+        r->loss.mtp = layers && !layout_omits_it ? 0.1 : 0;
     if (r->loss.mtp == 0) {
         r->mtp.depth = 0;
         return true;
@@ -77,7 +77,7 @@ static bool resolve_indexer(Recipe *r, Error *error) {
     if (!model_has_indexer(&r->model))
         r->loss.indexer = 0, r->indexer.dense_steps = r->indexer.warmup_steps = 0;
     if (r->loss.indexer < 0)
-        r->loss.indexer = !r->model_weights || r->indexer.warmup_steps ? 1e-3 : 0;
+        r->loss.indexer = 1e-3;
     return r->loss.indexer > 0 || !r->indexer.warmup_steps ||
            fail_input(
                error,
@@ -99,12 +99,7 @@ bool recipe_has_experts(const Recipe *r) {
     return has_experts;
 }
 
-static void note_surprises(const Recipe *r, const Notes *notes) {
-    const bool has_experts = recipe_has_experts(r);
-    if (!has_experts && (r->loss.balance > 0 || r->train.force_balance))
-        note(notes, "no layer has experts, so loss.balance and train.force_balance have no effect");
-    if (!has_experts && r->parallel.ep > 1)
-        note(notes, "no layer has experts, so parallel.ep has no effect");
+void recipe_note_length(const Recipe *r, const Notes *notes) {
     if (r->optimizer.warmup > (double)r->train.steps)
         note(
             notes,
@@ -112,6 +107,16 @@ static void note_surprises(const Recipe *r, const Notes *notes) {
     if (r->indexer.dense_steps + r->indexer.warmup_steps >= r->train.steps)
         note(notes, "train.steps ends before the sparse stage, which follows indexer.dense_steps "
                     "and indexer.warmup_steps");
+}
+
+static void note_surprises(const Recipe *r, const Notes *notes) {
+    const bool has_experts = recipe_has_experts(r);
+    if (r->train.epochs <= 0)
+        recipe_note_length(r, notes);
+    if (!has_experts && (r->loss.balance > 0 || r->train.force_balance))
+        note(notes, "no layer has experts, so loss.balance and train.force_balance have no effect");
+    if (!has_experts && r->parallel.ep > 1)
+        note(notes, "no layer has experts, so parallel.ep has no effect");
     if (r->precision == PRECISION_MXFP8 &&
         r->mxfp8.bf16_first_layers + r->mxfp8.bf16_last_layers >= r->model.num_hidden_layers)
         note(notes, "mxfp8.bf16_first_layers and mxfp8.bf16_last_layers leave every layer in BF16");
@@ -122,7 +127,6 @@ static void note_surprises(const Recipe *r, const Notes *notes) {
         note(notes, "optimizer.beta2 is so near 1 that a BF16 second moment may never decay");
 }
 
-// Left open, the extra losses are on when pre-training, and off when starting from model.weights.
 bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
     // Each chunk reads and writes the head's whole gradient, which a GPU needs more tokens to hide.
     const bool on_gpu = r->train.device == DEVICE_CUDA;
@@ -140,17 +144,33 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
     if (!(check_length("optimizer.warmup", r->optimizer.warmup, error) &&
           check_length("optimizer.decay", r->optimizer.decay, error) &&
           check_weights(&r->data, error) && recipe_resolve_lora(r, error) &&
-          resolve_mtp(r, notes, error) && resolve_indexer(r, error)))
+          resolve_mtp(r, error) && resolve_indexer(r, error)))
         return false;
     note_surprises(r, notes);
     return true;
 }
 
+void recipe_leave_out_default_losses(Recipe *r) {
+    if (r->model_weights && recipe_leaves_open(r, "loss.indexer") && !r->indexer.warmup_steps)
+        r->loss.indexer = 0;
+    if (recipe_tunes_mtp_by_default(r))
+        r->loss.mtp = 0, r->mtp.depth = 0;
+}
+
+bool recipe_tunes_mtp_by_default(const Recipe *r) {
+    return r->model_weights && r->mtp.depth && recipe_leaves_open(r, "loss.mtp") &&
+           recipe_leaves_open(r, "mtp.depth");
+}
+
+// A short run is validated after each epoch, so that its best one is kept, but at most ten times.
 void recipe_resolve_epochs(Recipe *r, int64_t sequences, int64_t data_ranks) {
-    const double steps =
-        r->train.epochs * (double)sequences / (double)recipe_global_batch(r, data_ranks);
-    if (r->train.epochs > 0)
-        r->train.steps = (int64_t)fmin(ceil(steps), 1e11);
+    if (r->train.epochs <= 0)
+        return;
+    const double batch = (double)recipe_global_batch(r, data_ranks);
+    r->train.steps = (int64_t)fmin(ceil(r->train.epochs * (double)sequences / batch), 1e11);
+    if (recipe_leaves_open(r, "eval.every"))
+        r->eval.every = min_i64(r->eval.every, max_i64(llround((double)sequences / batch),
+                                                       ceil_div(r->train.steps, 10)));
 }
 
 Stage recipe_stage(const Recipe *r, int64_t step) {

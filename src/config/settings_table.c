@@ -39,7 +39,7 @@ _Static_assert(sizeof(Precision) == sizeof(int), "a choice is stored through an 
 
 // clang-format off
 const Setting SETTINGS[] = {
-    INTEGER("version", version, "1", 1, 1e9, MAY_CHANGE, "version of the recipe format"),
+    INTEGER("version", version, "2", 1, 1e9, MAY_CHANGE, "version of the recipe format"),
     PLAIN(SETTING_PATH, "out", out, "runs/default", MAY_CHANGE, "the run's folder"),
     CHOICE("storage", storage, "auto", "auto|disk|bucket", MAY_CHANGE, "what that folder is on; a bucket gets segments and a lease in place of appends and a lock, and auto goes by the mount"),
     CHOICE("precision", precision, "bf16", "fp32|bf16|mxfp8", 0, "type of weights and activations; mxfp8 is bf16 with 8-bit linear layers"),
@@ -62,13 +62,13 @@ const Setting SETTINGS[] = {
     INTEGER("data.version", data.version, "2", 1, 2, WITH_TEXT, "the rules by which files are found, read and split; a run keeps those that it began with"),
 
     INTEGER("train.steps", train.steps, "1000", 1, STEPS, MAY_CHANGE, "length of the run and of its schedule"),
-    REAL("train.epochs", train.epochs, NULL, 0, 1e9, MAY_CHANGE | OPTIONAL | ABOVE_LEAST | WITH_TEXT, "the length in passes over the data, in place of train.steps"),
+    REAL("train.epochs", train.epochs, NULL, 0, 1e9, MAY_CHANGE | OPTIONAL | ABOVE_LEAST | INPUT_ONLY | FOR_NODES | WITH_TEXT, "the length in passes over the data, in place of train.steps (default: 3 with model.weights)"),
     INTEGER("train.stop_after", train.stop_after, NULL, 1, STEPS, MAY_CHANGE | OPTIONAL | INPUT_ONLY | FOR_NODES, "save and stop after this step, leaving the schedule as it is"),
-    INTEGER("train.seq_len", train.seq_len, "256", 1, TOKENS, 0, "tokens in a sequence"),
+    INTEGER("train.seq_len", train.seq_len, "256", 1, TOKENS, 0, "tokens in a sequence; left out, it follows the data and the model"),
     INTEGER("train.global_batch", train.global_batch, NULL, 1, TOKENS, OPTIONAL, "sequences in a step (default: micro_batch for each data rank, or else 8, rounded up to a multiple of them)"),
     INTEGER("train.micro_batch", train.micro_batch, NULL, 1, TOKENS, MAY_CHANGE | OPTIONAL, "sequences in one pass (default: as many as fit 2048 tokens, and leave four passes for each stage of a pipeline)"),
     INTEGER("train.seed", train.seed, "1234", 0, 0x1p63, 0, "seeds the initial weights and the data order"),
-    INTEGER("train.threads", train.threads, NULL, 1, MOST_THREADS, MAY_CHANGE | OPTIONAL | PER_RANK, "threads of each rank (default: its share of the cores that it may use)"),
+    INTEGER("train.threads", train.threads, NULL, 1, MOST_THREADS, MAY_CHANGE | OPTIONAL | PER_RANK, "threads of each rank (default: its share of the cores that it may use, and fewer while other programs want them)"),
     PLAIN(SETTING_TEXT, "train.backend", train.backend, "auto", MAY_CHANGE | PER_RANK, "auto, amx, avx512bf16, avx512, avx2, neonbf16, neon, portable, or ref (the slow oracle)"),
     CHOICE("train.recompute", train.recompute, "none", "none|selective|full", MAY_CHANGE, "what the backward pass redoes rather than keeps: the norms and MLA's up-projections, or whole layers"),
     CHOICE("train.attention", train.attention, "auto", "auto|absorbed|expanded", MAY_CHANGE, "the form of MLA; auto takes the one with fewer FLOPs, and a layer whose indexer is learning is always absorbed"),
@@ -76,9 +76,10 @@ const Setting SETTINGS[] = {
     PLAIN(SETTING_FLAG, "train.force_balance", train.force_balance, "false", 0, "route tokens at random, for benchmarks"),
     PLAIN(SETTING_FLAG, "train.profile", train.profile, "false", MAY_CHANGE | INPUT_ONLY | FOR_NODES, "time each op, print a table at the end, and write trace.json to the run's folder"),
     INTEGER("train.max_skipped", train.max_skipped, "5", 1, STEPS, MAY_CHANGE, "stop after this many non-finite steps in a row"),
+    INTEGER("train.max_diverged", train.max_diverged, "100", 0, STEPS, MAY_CHANGE, "stop after this many steps in a row whose loss is far above its earlier level; 0 for never"),
 
-    REAL("loss.mtp", loss.mtp, NULL, 0, 1e6, OPTIONAL, "weight of the multi-token prediction loss; at 0 its layers are left out (default: 0.1, or 0 with model.weights)"),
-    REAL("loss.indexer", loss.indexer, NULL, 0, 1e6, OPTIONAL | WITH_INDEXER, "weight of the indexer's loss; at 0 it is frozen (default: 0.001, or 0 with model.weights)"),
+    REAL("loss.mtp", loss.mtp, NULL, 0, 1e6, OPTIONAL, "weight of the multi-token prediction loss; at 0 its layers are left out (default: 0.1, or 0 with LoRA or if model.weights lacks them)"),
+    REAL("loss.indexer", loss.indexer, NULL, 0, 1e6, OPTIONAL | WITH_INDEXER, "weight of the indexer's loss; at 0 it is frozen (default: 0.001, or 0 with LoRA)"),
     REAL("loss.balance", loss.balance, NULL, 0, 1e6, OPTIONAL, "weight of the sequence-wise balance loss (default: model.aux_loss_alpha, or 0 with model.weights)"),
     INTEGER("loss.chunk", loss.chunk, NULL, 32, TOKENS, MAY_CHANGE | OPTIONAL, "most tokens whose logits exist at one time (default: 512, or fewer to keep them under 128 MiB; on a GPU, 2048 and 2 GiB)"),
 
@@ -99,7 +100,7 @@ const Setting SETTINGS[] = {
     CHOICE("optimizer.name", optimizer.name, "adamw", "adamw|muon", 0, "the update rule for hidden matrices; all else has AdamW"),
     CHOICE("optimizer.state", optimizer.state, "fp32", "fp32|bf16|lean", 0, "how the matrices' moments and master weights are kept"),
     CHOICE("optimizer.gradients", optimizer.gradients, "auto", "auto|fp32|bf16", 0, "type in which the matrices' gradients are kept and sent; auto follows the moments"),
-    REAL("optimizer.lr", optimizer.lr, "3e-4", 0, 1e38, 0, "peak learning rate"),
+    REAL("optimizer.lr", optimizer.lr, "3e-4", 0, 1e38, 0, "peak learning rate; with model.weights the default is 1e-5, or 1e-4 for LoRA"),
     CHOICE("optimizer.schedule", optimizer.schedule, "cosine", "cosine|linear|constant|wsd", 0, "how the rate falls after the warm-up"),
     REAL("optimizer.warmup", optimizer.warmup, "0.02", 0, STEPS, 0, "length of the warm-up: steps, or if below 1 a share of them"),
     REAL("optimizer.decay", optimizer.decay, "0.2", 0, STEPS, WITH_WSD, "length of wsd's final linear decay, given likewise"),
@@ -107,13 +108,13 @@ const Setting SETTINGS[] = {
     REAL("optimizer.beta1", optimizer.beta1, "0.9", 0, 1, BELOW_MOST, "decay of the first moment"),
     REAL("optimizer.beta2", optimizer.beta2, "0.95", 0, 1, BELOW_MOST, "decay of the second moment"),
     REAL("optimizer.eps", optimizer.eps, "1e-8", 1e-30, 1, 0, "added to the root of the second moment"),
-    REAL("optimizer.weight_decay", optimizer.weight_decay, "0.1", 0, 1e3, 0, "decoupled decay of matrices; vectors have none"),
+    REAL("optimizer.weight_decay", optimizer.weight_decay, "0.1", 0, 1e3, 0, "decoupled decay of matrices; vectors have none. With model.weights the default is 0"),
     REAL("optimizer.clip", optimizer.clip, "1", 0, 1e38, 0, "largest gradient norm; 0 for no clipping"),
     REAL("optimizer.momentum", optimizer.momentum, "0.95", 0, 1, BELOW_MOST | WITH_MUON, "Muon's momentum"),
     PLAIN(SETTING_FLAG, "optimizer.nesterov", optimizer.nesterov, "false", WITH_MUON, "Muon looks one step ahead"),
     PLAIN(SETTING_FLAG, "optimizer.split_heads", optimizer.split_heads, "true", WITH_MUON, "Muon treats each head's up-projections apart"),
     REAL("optimizer.qk_clip", optimizer.qk_clip, "100", 0, 1e38, WITH_MUON, "shrink a head whose attention logits pass this; 0 for never"),
-    REAL("optimizer.router_bias_rate", optimizer.router_bias_rate, "1e-3", 0, 1, WITH_ROUTER_BIAS, "how far a step moves each router bias towards balance"),
+    REAL("optimizer.router_bias_rate", optimizer.router_bias_rate, "1e-3", 0, 1, WITH_ROUTER_BIAS, "how far a step moves each router bias towards balance; with model.weights the default is 0"),
 
     INTEGER("parallel.tp", parallel.tp, "1", 1, RANKS, MAY_CHANGE, "tensor ranks, which divide the heads, dense MLPs and vocabulary, and elsewhere the tokens"),
     INTEGER("parallel.cp", parallel.cp, "1", 1, RANKS, MAY_CHANGE, "context ranks, which divide each sequence"),
@@ -131,10 +132,10 @@ const Setting SETTINGS[] = {
     INTEGER("cluster.devices", cluster.devices, NULL, 1, RANKS, MAY_CHANGE | OPTIONAL, "how many of those, each with one rank (default: the fewest that the layout needs)"),
     PLAIN(SETTING_TEXTS, "proxy.differences", proxy.differences, NULL, MAY_CHANGE, "how this differs from the run that it stands for, each as `KEY was VALUE` or in words; it adds to what the recipe extends, and cuts to model.config join it"),
 
-    INTEGER("eval.every", eval.every, "250", 0, STEPS, MAY_CHANGE | WITH_TEXT, "steps between validation losses; the last step always has one"),
+    INTEGER("eval.every", eval.every, "250", 0, STEPS, MAY_CHANGE | WITH_TEXT, "steps between validation losses; the last step always has one. With train.epochs the default is an epoch, if that is less"),
     INTEGER("eval.sequences", eval.sequences, "64", 0, STEPS, MAY_CHANGE | WITH_TEXT, "most held-out sequences to use, evenly spaced; 0 for no validation"),
     INTEGER("checkpoint.every", checkpoint.every, "500", 0, STEPS, MAY_CHANGE, "steps between checkpoints; 0 for none at all"),
-    INTEGER("checkpoint.keep", checkpoint.keep, "3", 0, STEPS, MAY_CHANGE | WITH_CHECKPOINTS, "how many of the newest to keep; 0 for all"),
+    INTEGER("checkpoint.keep", checkpoint.keep, "3", 0, STEPS, MAY_CHANGE | WITH_CHECKPOINTS, "how many of the newest to keep, beside the one with the best validation loss; 0 for all"),
     CHOICE("checkpoint.background", checkpoint.background, "auto", "auto|false|true", MAY_CHANGE | WITH_CHECKPOINTS, "write from a copy of the state while training goes on; auto does if the copy fits"),
     INTEGER("log.every", log.every, "10", 1, STEPS, MAY_CHANGE, "steps between progress lines when not on a terminal"),
     INTEGER("log.expert_load_every", log.expert_load_every, "1", 0, STEPS, MAY_CHANGE, "steps between expert loads in the metrics; 0 for none"),
@@ -186,6 +187,8 @@ const Setting SETTINGS[] = {
     PLAIN(SETTING_TEXT, "gke.tcpxo_image", gke.tcpxo_image, NULL, GKE, "on A3 Mega, the TCPXO daemon that goes with the nodes' plugin (default: Google's v1.0.20)"),
     INTEGER("gke.shm_gib", gke.shm_gib, "250", 1, 1e5, GKE, "the limit of /dev/shm"),
     REAL("gke.keep_hours", gke.keep_hours, NULL, 0, 1e5, GKE | OPTIONAL, "how long a job that has ended stays on the cluster (default: until it is deleted)"),
+
+    PLAIN(SETTING_TEXTS, "superseded", superseded, NULL, MAY_CHANGE | PER_RANK, "a run's record of the values that a command line replaced, which its recipe cannot bring back on resuming"),
 
     PLAIN(SETTING_TEXT, "model.config", model_config, NULL, MAY_CHANGE, "a config.json, a preset, or none (default: that of model.weights, or else glm-5.2-tiny)"),
     PLAIN(SETTING_PATH, "model.weights", model_weights, NULL, MAY_BE_NAME, "what to start from: a Hugging Face folder, a model's name on the hub, or a run's folder"),

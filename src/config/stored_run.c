@@ -12,13 +12,37 @@ bool folder_is_run(const char *folder) {
            (folder_has(folder, "checkpoints") || !folder_has(folder, "config.json"));
 }
 
+int64_t stored_integer(const Entries *entries, const char *key, int64_t otherwise) {
+    const char *text = entry_scalar(entries_find(entries, key));
+    int64_t value;
+    return text && text_to_integer(text, &value) ? value : otherwise;
+}
+
+char *stored_run_folder(const Entries *entries) {
+    const char *given = entry_scalar(entries_find(entries, "out"));
+    return path_absolute(given ? given : setting_find(SETTINGS, "out")->fallback);
+}
+
+// Version 1 had one way to read and split data, and dropped any number of long conversations.
+bool stored_recipe_read(Entries *entries, const char *text, const char *name, Source source,
+                        Error *error) {
+    if (!entries_add_yaml(entries, text, name, "", source, error) ||
+        !settings_check_version(entries, "recipe", RECIPE_VERSION, error))
+        return false;
+    if (stored_integer(entries, "version", RECIPE_VERSION) == 1 &&
+        entries_find(entries, "data.validation")) {
+        entries_add_value(entries, "data.version", "1", source, name);
+        entries_add_value(entries, "data.too_long", "drop", source, name);
+    }
+    return true;
+}
+
 bool stored_run_read(Entries *entries, const char *folder, Source source, Error *error) {
     char *path = string_format("%s/recipe.yaml", folder), *text = text_read(path, 1 << 20, error);
     const bool ok = text &&
                     (strncmp(text, RUN_RECIPE_HEADING, strlen(RUN_RECIPE_HEADING)) == 0 ||
                      fail_input(error, "%s is not a run's recipe: Moxie did not write it", path)) &&
-                    entries_add_yaml(entries, text, path, "", source, error) &&
-                    settings_check_version(entries, "recipe", RECIPE_VERSION, error);
+                    stored_recipe_read(entries, text, path, source, error);
     free(text);
     free(path);
     return ok;

@@ -10,5 +10,15 @@
 // Whether the folder is a run's, rather than a Hugging Face model's.
 bool folder_is_run(const char *folder);
 
-// Appends the run's resolved settings as `source`.
+// The absolute path of the `out` that these entries give. The caller frees it.
+char *stored_run_folder(const Entries *entries);
+
+// Appends a resolved recipe's settings as `source`, with those that its version implies.
+bool stored_recipe_read(Entries *entries, const char *text, const char *name, Source source,
+                        Error *error);
+
+// The same from a run's folder.
 bool stored_run_read(Entries *entries, const char *folder, Source source, Error *error);
+
+// One of those that is a whole number.
+int64_t stored_integer(const Entries *entries, const char *key, int64_t otherwise);

@@ -75,9 +75,9 @@ static void note_idle_settings(const Recipe *asked, bool reads_data, const Notes
     // clang-format off
     static const char *const OF_TRAINING[] = {
         "optimizer.", "checkpoint.", "log.", "mtp.", "indexer.", "lora.", "loss.mtp",
-        "loss.indexer", "loss.balance", "train.steps", "train.stop_after", "train.recompute",
-        "train.force_balance", "train.profile", "train.max_skipped", "eval.every", "storage",
-        "lease.", "launch.", "slurm.", "gke.", NULL};
+        "loss.indexer", "loss.balance", "train.steps", "train.epochs", "train.stop_after",
+        "train.recompute", "train.force_balance", "train.profile", "train.max_", "eval.every",
+        "storage", "lease.", "launch.", "slurm.", "gke.", NULL};
     static const char *const OF_BATCHES[] = {
         "data.", "eval.", "train.seed", "train.seq_len", "train.global_batch", "train.micro_batch",
         "train.attention", NULL};

@@ -138,6 +138,7 @@ static void settle(Launch *launch, const Draft *draft) {
 bool launch_open(Launch *launch, const Draft *given, const Notes *notes, Error *error) {
     *launch = (Launch){0};
     Draft draft = draft_copy(given);
+    draft.resumes = true;
     Recipe asked;
     const bool ok =
         draft_load(&draft, &asked, notes, error) &&

@@ -161,7 +161,8 @@ MoxieRun *moxie_run_open(const MoxieRecipe *r, MoxieError *error) {
     run->job = job_open(NULL);
     if (r->recipe.env.count)
         note(&run->notes, "env has no effect in libmoxie; set it before your program starts");
-    const bool ok = draft_load(&r->draft, &run->recipe, NULL, &call.error) &&
+    const Draft draft = {r->draft.name, r->draft.overrides, .resumes = true, .ranks = 1};
+    const bool ok = draft_load(&draft, &run->recipe, NULL, &call.error) &&
                     trainer_open(&run->trainer, &run->recipe, &run->job, &run->notes, &call.error);
     if (!ok)
         run_free(run);

@@ -124,6 +124,7 @@ static bool check_paths(const Recipe *recipe, const char *batch_path, const char
 
 bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out_path, double *loss,
                const Notes *notes, Error *error) {
+    recipe_leave_out_default_losses(recipe);
     Probe probe = {.file.comm = &job->comm};
     Batch batch = {0};
     const bool ready =

@@ -9,6 +9,7 @@
 
 #include "base/bucket.h"
 #include "base/entropy.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "checkpoint/base.h"
 #include "config/stored_run.h"
@@ -57,14 +58,13 @@ static bool check_stored_recipe(const char *path, const Recipe *recipe, Error *e
     char *text = text_read(path, 1 << 20, error);
     if (!text)
         return false;
-    const bool ours = strncmp(text, RUN_RECIPE_HEADING, strlen(RUN_RECIPE_HEADING)) == 0;
+    Recipe stored = {0};
+    const bool ok =
+        (starts_with(text, RUN_RECIPE_HEADING) ||
+         fail_input(error,
+                    "it has a recipe.yaml that Moxie did not write; choose another `out`")) &&
+        recipe_parse(&stored, text, path, error) && recipe_check_resume(&stored, recipe, error);
     free(text);
-    if (!ours)
-        return fail_input(error,
-                          "it has a recipe.yaml that Moxie did not write; choose another `out`");
-    Recipe stored;
-    const bool ok = recipe_load(&stored, path, NULL, 0, NULL, error) &&
-                    recipe_check_resume(&stored, recipe, error);
     recipe_free(&stored);
     return ok;
 }
@@ -110,41 +110,52 @@ bool run_folder_check_shared(Job *job, const char *out, Error *error) {
     return ok;
 }
 
-void run_folder_adopt_format(Recipe *recipe) {
-    char *checkpoints = string_format("%s/checkpoints", recipe->out);
-    Entries stored = {0};
-    if (recipe->data.format == DATA_AUTO && path_is_folder(checkpoints) &&
-        stored_run_read(&stored, recipe->out, SOURCE_RECIPE, &(Error){0}) &&
-        entries_find(&stored, "data.validation") && !entries_find(&stored, "data.format"))
-        recipe->data.format = DATA_TEXT;
-    entries_free(&stored);
-    free(checkpoints);
+static const char LAST_SAVE[] = "last_checkpoint.json";
+enum { LAST_SAVE_VERSION = 1 };
+
+void run_folder_record_save(const char *out, int64_t step) {
+    char *path = string_format("%s/%s", out, LAST_SAVE),
+         *text = string_format("{\"version\": %d, \"step\": %lld}\n", LAST_SAVE_VERSION,
+                               (long long)step);
+    file_replace(path, text, &(Error){0});
+    free(text);
+    free(path);
 }
 
-void run_folder_adopt_batch(Job *job, Recipe *recipe, const Notes *notes) {
-    TrainSettings *train = &recipe->train;
-    char *path = string_format("%s/recipe.yaml", recipe->out);
-    Recipe stored = {0};
-    Error unused; // claiming the folder reports it
-    const bool found =
-        job_leads(job) && path_appears(path) && recipe_load(&stored, path, NULL, 0, NULL, &unused);
-    int64_t sizes[] = {found ? stored.train.global_batch : 0, found ? stored.train.micro_batch : 0};
-    recipe_free(&stored);
+static bool take_step(void *last_step, json_t *line, Error *error) {
+    *(int64_t *)last_step = json_integer_value(json_object_get(line, "step"));
+    return true;
+}
+
+// A run with a recipe of version 1 has no record. It had saved if it came to an orderly end, which
+// writes ranks.json, or went past a step at which a save was due.
+static bool infer_last_save(const char *out, int64_t *step, Error *error) {
+    Entries stored = {0};
+    int64_t every = 0, last = 0;
+    if (stored_run_read(&stored, out, SOURCE_RECIPE, &(Error){0}) &&
+        stored_integer(&stored, "version", RECIPE_VERSION) == 1)
+        every = stored_integer(&stored, "checkpoint.every", 0);
+    entries_free(&stored);
+    if (every <= 0 || !history_exists(out))
+        return true;
+    const bool ok = history_read(out, take_step, &last, error);
+    *step = folder_has(out, "ranks.json") ? last : (last - 1) / every * every;
+    return ok;
+}
+
+bool run_folder_last_save(const char *out, int64_t *step, Error *error) {
+    char *path = string_format("%s/%s", out, LAST_SAVE);
+    json_t *record = NULL;
+    bool found;
+    *step = 0;
+    const bool ok = path_find(path, &found, error) &&
+                    (found ? (record = json_object_read(path, 1 << 10, error)) != NULL
+                           : infer_last_save(out, step, error));
+    if (record)
+        *step = json_integer_value(json_object_get(record, "step"));
+    json_decref(record);
     free(path);
-    comm_broadcast(&job->comm, 0, sizes, sizeof sizes);
-    if (!train->global_batch)
-        train->global_batch = sizes[0];
-    const int64_t data_ranks =
-        job->comm.size / (recipe->parallel.tp * recipe->parallel.cp * recipe->parallel.pp);
-    if (!sizes[1] || train->micro_batch != sizes[1] || data_ranks < 2 ||
-        train->global_batch % data_ranks)
-        return;
-    train->micro_batch = common_divisor(train->global_batch / data_ranks, sizes[1]);
-    if (train->micro_batch != sizes[1])
-        note(notes,
-             "train.micro_batch goes from the run's %lld to %lld, to divide its batch over %lld "
-             "data ranks",
-             (long long)sizes[1], (long long)train->micro_batch, (long long)data_ranks);
+    return ok;
 }
 
 bool run_folder_write_recipe(const Recipe *recipe, Error *error) {

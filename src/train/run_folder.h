@@ -27,12 +27,12 @@ static inline bool run_folder_is_ours(const RunFolder *folder, Error *error) {
 // whole.
 bool run_folder_check_shared(Job *job, const char *out, Error *error);
 
-// Collective. A run keeps its global batch on any number of ranks, so a recipe that leaves that
-// open gets the run's. The run's micro-batch gives way if it is more than a data rank now has.
-void run_folder_adopt_batch(Job *job, Recipe *recipe, const Notes *notes);
+// The record of the last step that was saved tells a run that has lost its checkpoints from one
+// that had none yet. The checkpoint counts whether or not this succeeds.
+void run_folder_record_save(const char *out, int64_t step);
 
-// A run from before there was data.format read every file as plain text, and must go on so.
-void run_folder_adopt_format(Recipe *recipe);
+// That step, or 0 if the run has never saved.
+bool run_folder_last_save(const char *out, int64_t *step, Error *error);
 
 bool run_folder_write_recipe(const Recipe *recipe, Error *error);
 void run_folder_close(RunFolder *folder);

@@ -1,6 +1,8 @@
 #include "train/saver.h"
 
+#include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/text.h"
 #include "checkpoint/checkpoint.h"
@@ -12,7 +14,7 @@
 bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder, const Notes *notes,
                 Error *error) {
     const Recipe *recipe = engine->recipe;
-    *saver = (Saver){engine, &job->comm, folder};
+    *saver = (Saver){engine, &job->comm, folder, notes};
     // A model that cannot fit is refused later.
     if (!may_stage_saves(recipe) || comm_max(&job->comm, memory_left(engine, job, 0) < 0) > 0)
         return true;
@@ -57,16 +59,18 @@ static bool write_shard(Saver *saver, const char *folder) {
     return ok;
 }
 
-static bool prune(Saver *saver, int64_t keep) {
+static bool prune(Saver *saver, Retention keep) {
     return store_prune(saver->folder->checkpoints, keep, saver->folder->lease, &saver->error);
 }
 
 static bool commit(Saver *saver, const char *folder) {
-    return checkpoint_check_present(folder, saver->listings, &saver->error) &&
-           run_folder_is_ours(saver->folder, &saver->error) &&
-           checkpoint_commit(folder, saver->tensors, saver->listings, saver->state,
-                             &saver->error) &&
-           (!saver->keep || prune(saver, saver->keep)); // which looks at every step that is kept
+    if (!checkpoint_check_present(folder, saver->listings, &saver->error) ||
+        !run_folder_is_ours(saver->folder, &saver->error) ||
+        !checkpoint_commit(folder, saver->tensors, saver->listings, saver->state, &saver->error))
+        return false;
+    run_folder_record_save(saver->engine->recipe->out, saver->step);
+    return !saver->keep.newest ||
+           prune(saver, saver->keep); // which looks at every step that is kept
 }
 
 // A rank that is alone has nobody to wait for between the two phases.
@@ -96,7 +100,9 @@ void saver_begin(Saver *saver, const Progress *progress, bool may_go_on) {
     Engine *engine = saver->engine;
     REQUIRE(saver->phase == SAVER_IDLE);
     saver->step = progress->step;
-    saver->keep = progress->skipped_in_a_row ? 0 : engine->recipe->checkpoint.keep;
+    saver->keep = (Retention){progress_is_sound(progress) ? engine->recipe->checkpoint.keep : 0,
+                              progress->best.step};
+    saver->next_best = progress->best;
     saver->in_background = may_go_on && tensor_present(saver->staging);
     saver->slices = optimizer_state(&engine->optimizer);
     saver->tensors = json_object();
@@ -121,23 +127,42 @@ static void end_save(Saver *saver) {
     json_decref(saver->listings);
 }
 
+// Rank 0's part after a failure. The shards that were written may be what fills the disk. If it is
+// full, an old checkpoint goes too, and this says to try again.
+static bool clean_up(Saver *saver, const Error *cause) {
+    const RunFolder *folder = saver->folder;
+    prune(saver, (Retention){0});
+    const bool is_full =
+        strstr(cause->message, strerror(ENOSPC)) || strstr(cause->message, strerror(EDQUOT));
+    if (!is_full || !saver->keep.newest ||
+        !store_remove_oldest(folder->checkpoints, saver->keep.best, folder->lease))
+        return false;
+    if (!saver->has_made_space)
+        note(saver->notes, "the disk has no space for checkpoint.keep checkpoints, so an older one "
+                           "goes before each is saved");
+    return saver->has_made_space = true;
+}
+
 bool saver_advance(Saver *saver, bool waits, Error *error) {
     while (saver->phase != SAVER_IDLE && (waits || comm_max(saver->comm, !saver->done) == 0)) {
         if (saver->has_thread)
             pthread_join(saver->thread, NULL);
         if (!comm_agree(saver->comm, saver->ok, &saver->error)) {
             *error = saver->error;
-            if (saver->comm->rank == 0) // the shards that were written may be what fills the disk
-                prune(saver, 0);
-            comm_barrier(saver->comm); // before any rank begins another
-            end_save(saver);
-            return false;
-        }
-        if (saver->phase == SAVER_WRITING && saver->comm->size > 1) {
+            // No rank begins another before this is done.
+            if (comm_max(saver->comm, saver->comm->rank == 0 && clean_up(saver, error)) == 0) {
+                end_save(saver);
+                return false;
+            }
+            json_object_clear(saver->tensors);
+            json_array_clear(saver->listings);
+            start_phase(saver, SAVER_WRITING);
+        } else if (saver->phase == SAVER_WRITING && saver->comm->size > 1) {
             comm_collect_json(saver->comm, saver->listings);
             start_phase(saver, SAVER_COMMITTING);
         } else {
             saver->saved_step = saver->step;
+            saver->best = saver->next_best;
             end_save(saver);
         }
     }

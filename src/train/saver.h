@@ -7,6 +7,7 @@
 
 #include <pthread.h>
 
+#include "checkpoint/store.h"
 #include "comm/job.h"
 #include "train/snapshot.h"
 
@@ -17,12 +18,17 @@ typedef struct {
     Engine *engine;
     Comm *comm;
     const RunFolder *folder;
+    const Notes *notes;
     Tensor staging; // host memory for the copy; absent if training waits for each save
     int64_t saved_step;
+    bool has_made_space;
+    BestCheckpoint best; // of those that are whole
 
     // Of the save under way, or of the last one.
     SaverPhase phase;
-    int64_t step, keep;
+    int64_t step;
+    Retention keep;
+    BestCheckpoint next_best; // once it is whole
     bool in_background, has_thread;
     pthread_t thread;
     atomic_bool done; // until it is, what follows is the thread's
@@ -38,8 +44,9 @@ bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder,
                 Error *error);
 void saver_close(Saver *saver);
 
-// No other save may be under way. It also prunes old checkpoints, unless the last step was skipped:
-// they may be the only good ones.
+// No other save may be under way. It also prunes old checkpoints, unless the last step was skipped
+// or its loss was high: they may be the only good ones. On a full disk it prunes first, and tries
+// again.
 void saver_begin(Saver *saver, const Progress *progress, bool may_go_on);
 
 // Takes the save as far as it can go now, or with `waits` to its end. False if it has just failed.

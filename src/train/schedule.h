@@ -3,8 +3,19 @@
 
 #include "config/recipe.h"
 
+// Where the schedule stood when the run's length was last changed. It goes on from there to the new
+// last step, so the rate does not jump. All zeros is the start of a run.
+typedef struct {
+    int64_t step; // of the schedule, which does not count the indexer's warm-up
+    double share; // of the peak rate
+    bool is_warm; // the warm-up is over, and does not come back
+} ScheduleStart;
+
 // `step` counts from 1 to `steps`.
 double learning_rate(const OptimizerSettings *settings, int64_t step, int64_t steps);
 
 // The indexer's warm-up has a rate of its own, and the schedule waits for it.
-double recipe_learning_rate(const Recipe *recipe, int64_t step);
+double recipe_learning_rate(const Recipe *recipe, ScheduleStart start, int64_t step);
+
+// Where the schedule of `recipe` from `start` stands after `step`.
+ScheduleStart schedule_position(const Recipe *recipe, ScheduleStart start, int64_t step);

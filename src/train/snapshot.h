@@ -3,8 +3,16 @@
 
 #include <jansson.h>
 
+#include "train/divergence.h"
 #include "train/engine.h"
 #include "train/run_folder.h"
+#include "train/schedule.h"
+
+// The saved step with the lowest validation loss. Its step is 0 if there is none.
+typedef struct {
+    int64_t step;
+    double loss;
+} BestCheckpoint;
 
 // Random draws are keyed by the seed and these counters, so these are the random state too.
 typedef struct {
@@ -12,7 +20,15 @@ typedef struct {
     int64_t sequences; // the position in the data
     int64_t skipped_steps, skipped_in_a_row;
     uint64_t data_fingerprint;
+    ScheduleStart schedule;
+    Divergence divergence;
+    BestCheckpoint best;
 } Progress;
+
+// The last step was neither skipped nor far above the loss of those before it.
+static inline bool progress_is_sound(const Progress *progress) {
+    return !progress->skipped_in_a_row && !progress->divergence.high_in_a_row;
+}
 
 // The part that is not tensors. The caller owns it.
 json_t *snapshot_state(const Engine *engine, const Progress *progress);

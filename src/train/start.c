@@ -95,25 +95,45 @@ static bool match_transport(Job *job, const Recipe *recipe, Error *error) {
                              "those that compute on CPUs with mpirun or srun");
 }
 
-bool job_plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const Notes *notes,
-                     Error *error) {
+static bool lay_out(Layout *layout, Recipe *recipe, Job *job, Error *error) {
+    return layout_create(layout, recipe, job->comm.rank, job->comm.size, job_host_block(job),
+                         error);
+}
+
+bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const Notes *notes,
+                 Error *error) {
     Comm *comm = &job->comm;
-    Backend backend;
     Layout layout;
     if (!comm_agree(comm, recipe_locate(recipe, notes, error), error) ||
         !check_same_recipe(job, recipe, trains, error) || !match_transport(job, recipe, error))
         return false;
-    const bool ok =
-        layout_create(&layout, recipe, comm->rank, comm->size, job_host_block(job), error) &&
-        backend_choose(&backend, &recipe->train, job_core_sharers(job), error);
+    const int64_t micro_batch = recipe->train.micro_batch; // its default depends on the length
+    const bool ok = lay_out(&layout, recipe, job, error) &&
+                    backend_choose(backend, &recipe->train, job_core_sharers(job), error);
     if (!comm_agree(comm, ok, error))
         return false;
-    note_surprises(recipe, job, trains, notes);
+    recipe->train.micro_batch = micro_batch;
     groups_connect(&layout, comm);
-    engine_plan(engine, recipe, &layout, backend, trains);
     if (comm->transport)
         comm->transport->vitals.timeout = recipe->parallel.timeout;
     return true;
+}
+
+bool job_plan_prepared(Engine *engine, Backend backend, Recipe *recipe, Job *job, bool trains,
+                       const Notes *notes, Error *error) {
+    Layout layout;
+    if (!comm_agree(&job->comm, lay_out(&layout, recipe, job, error), error))
+        return false;
+    note_surprises(recipe, job, trains, notes);
+    engine_plan(engine, recipe, &layout, backend, trains);
+    return true;
+}
+
+bool job_plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const Notes *notes,
+                     Error *error) {
+    Backend backend;
+    return job_prepare(&backend, recipe, job, trains, notes, error) &&
+           job_plan_prepared(engine, backend, recipe, job, trains, notes, error);
 }
 
 static bool on_gpu(const Engine *engine) {

@@ -10,6 +10,13 @@
 bool job_plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const Notes *notes,
                      Error *error);
 
+// The same in two parts, between which the length of the sequences, that of the run and the losses
+// may still be settled.
+bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const Notes *notes,
+                 Error *error);
+bool job_plan_prepared(Engine *engine, Backend backend, Recipe *recipe, Job *job, bool trains,
+                       const Notes *notes, Error *error);
+
 // Whether the ranks have the same `fingerprint` of their input, which is called `what`.
 bool check_same_input(Job *job, const char *what, uint64_t fingerprint, Error *error);
 

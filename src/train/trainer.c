@@ -3,153 +3,21 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/bucket.h"
 #include "base/host.h"
-#include "checkpoint/store.h"
-#include "config/differences.h"
+#include "comm/collectives.h"
 #include "model/flops.h"
 #include "train/diagnosis.h"
 #include "train/numerics.h"
 #include "train/roster.h"
 #include "train/schedule.h"
-#include "train/start.h"
 
 static bool all_ok(Trainer *trainer, bool ok, Error *error) {
     return comm_agree(&trainer->job->comm, ok, error);
 }
 
-// As rank 0 sees them.
-static bool list_checkpoints(Trainer *trainer, IntegerList *steps, Error *error) {
-    Comm *comm = &trainer->job->comm;
-    if (!all_ok(trainer, comm->rank || store_list(trainer->folder.checkpoints, steps, error),
-                error))
-        return false;
-    comm_broadcast(comm, 0, &steps->count, sizeof steps->count);
-    if (comm->rank)
-        steps->items = allocate(steps->count, sizeof *steps->items);
-    comm_broadcast(comm, 0, steps->items, (int64_t)(steps->count * sizeof *steps->items));
-    return true;
-}
-
-// Where checkpoints have only adapters, the rest comes from the run's own base.
-static bool prepare_to_resume(Trainer *trainer, Error *error) {
-    Engine *engine = &trainer->engine;
-    Comm *comm = &trainer->job->comm;
-    const char *out = trainer->recipe->out;
-    if (!job_allocate_engine(engine, trainer->job, error))
-        return false;
-    Origin own = {0};
-    const bool ok = !saves_only_adapters(trainer->recipe) ||
-                    (origin_open(&own, out, engine, comm, NULL, error) &&
-                     comm_agree(comm, weights_start(engine, &own, error), error));
-    origin_close(&own);
-    return ok || fail_within(error, "cannot resume %s", out);
-}
-
-static bool start_or_resume(Trainer *trainer, Origin *origin, Error *error) {
-    IntegerList steps = {0};
-    bool ok = list_checkpoints(trainer, &steps, error);
-    if (ok && steps.count)
-        ok = run_folder_check_shared(trainer->job, trainer->recipe->out, error) &&
-             prepare_to_resume(trainer, error) &&
-             snapshot_resume(&trainer->folder, &steps, &trainer->engine, &trainer->progress,
-                             trainer->notes, error);
-    else if (ok)
-        ok = job_start_engine_from(&trainer->engine, trainer->job, trainer->recipe->model_weights,
-                                   origin, trainer->notes, error);
-    free(steps.items);
-    trainer->saver.saved_step = trainer->progress.step;
-    trainer->first_step = trainer->progress.step + 1;
-    return ok;
-}
-
-// Rank 0's part, once all else is well.
-static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
-    const Recipe *recipe = trainer->recipe;
-    RunFolder *folder = &trainer->folder;
-    bool was_overtaken = false;
-    if (!run_folder_claim(folder, recipe, trainer->notes, error) ||
-        !run_folder_is_ours(folder, error) ||
-        (!existed && !path_find(folder->checkpoints, &was_overtaken, error)))
-        return false;
-    if (was_overtaken)
-        return fail_input(error, "another process began a run in %s while this one was starting",
-                          recipe->out);
-    if (trainer->progress.step == 0 && trainer->folder.had_run)
-        note(trainer->notes, "the run in %s has no checkpoint, so it starts again from step 1",
-             recipe->out);
-    if (trainer->progress.step > recipe->train.steps)
-        return true; // there is nothing to do, so the record of the longer run stays as it is
-    // A save that was cut short may have left shards of ranks that this job does not have.
-    return run_folder_write_recipe(recipe, error) &&
-           logbook_open(&trainer->logbook, recipe, folder->on_bucket, folder->lease,
-                        trainer->progress.step, trainer->notes, error) &&
-           store_prune(folder->checkpoints, 0, folder->lease, error);
-}
-
-static bool prepare_to_save(Trainer *trainer, const Origin *origin, Error *error) {
-    const Recipe *recipe = trainer->recipe;
-    const Tokenizer *tokenizer = trainer->dataset.tokenizer;
-    // Random tokens are no reason to give a model the tokenizer of bytes.
-    if (tokenizer && recipe->data.mock && tokenizer_is_bytes(tokenizer) &&
-        recipe->model.vocab_size != tokenizer_size(tokenizer))
-        tokenizer = NULL;
-    return run_folder_check_shared(trainer->job, recipe->out, error) &&
-           (trainer->progress.step ||
-            origin_keep(origin, &trainer->engine, tokenizer, trainer->dataset.chat,
-                        &trainer->folder, &trainer->job->comm, trainer->notes, error));
-}
-
-// On a broken mount every file would seem to be missing, which is bad input, and gets no restart.
-static bool check_storage(const DataSettings *data, Error *error) {
-    bool exists, ok = (!data->tokenizer || path_find(data->tokenizer, &exists, error)) &&
-                      (!data->cache || path_find(data->cache, &exists, error));
-    for (size_t i = 0; ok && i < data->path.count; i++)
-        ok = path_find(data->path.items[i], &exists, error);
-    return ok;
-}
-
-bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes, Error *error) {
-    *trainer = (Trainer){.recipe = recipe,
-                         .notes = notes,
-                         .job = job,
-                         .folder = run_folder_of(recipe),
-                         .caveats = recipe_caveats(recipe)};
-    if (!all_ok(trainer, recipe_check_mounted(recipe, error) && check_storage(&recipe->data, error),
-                error))
-        return false;
-    run_folder_adopt_format(recipe);
-    run_folder_adopt_batch(job, recipe, notes);
-    if (!job_plan_engine(&trainer->engine, recipe, job, true, notes, error) ||
-        !all_ok(trainer, dataset_open(&trainer->dataset, recipe, notes, error), error) ||
-        !check_same_input(job, "the text at data.path", trainer->dataset.fingerprint, error))
-        return false;
-    if (recipe->train.profile)
-        trainer->profile = profile_open(&trainer->engine.device.backend);
-    trainer->progress.data_fingerprint = trainer->dataset.fingerprint;
-    trainer->expert_load =
-        allocate((size_t)(trainer->engine.model.layer_count * recipe->model.n_routed_experts),
-                 sizeof(int64_t));
-
-    // An existing folder is locked before it is read; a new one is made only once all else is well.
-    bool existed = false;
-    Origin origin = {0};
-    const bool ok =
-        all_ok(trainer,
-               !job_leads(job) ||
-                   (path_find(recipe->out, &existed, error) &&
-                    (!existed || run_folder_claim(&trainer->folder, recipe, notes, error))),
-               error) &&
-        saver_open(&trainer->saver, &trainer->engine, job, &trainer->folder, notes, error) &&
-        start_or_resume(trainer, &origin, error) &&
-        all_ok(trainer, !job_leads(job) || take_over_folder(trainer, existed, error), error) &&
-        (!recipe->checkpoint.every || prepare_to_save(trainer, &origin, error));
-    origin_close(&origin);
-    return ok;
-}
-
 // A periodic save that fails does not end the run.
-static void note_lost_save(const Trainer *trainer, int64_t step, const Error *error) {
+static void note_lost_save(Trainer *trainer, int64_t step, const Error *error) {
+    trainer->progress.best = trainer->saver.best;
     note(trainer->notes, "going on without a checkpoint of step %lld: %s", (long long)step,
          error->message);
 }
@@ -200,7 +68,7 @@ static StepMetrics optimise(Trainer *trainer) {
     const double start = monotonic_seconds();
     StepMetrics m = {.step = ++progress->step, .caveats = &trainer->caveats};
     const Stage stage = recipe_stage(recipe, m.step);
-    m.lr = recipe_learning_rate(recipe, m.step);
+    m.lr = recipe_learning_rate(recipe, progress->schedule, m.step);
     const GlobalBatch batch = {.source = dataset_training(&trainer->dataset),
                                .first = progress->sequences,
                                .count = recipe->train.global_batch,
@@ -221,6 +89,12 @@ static StepMetrics optimise(Trainer *trainer) {
     progress->sequences += recipe->train.global_batch;
     progress->skipped_steps += m.skipped;
     progress->skipped_in_a_row = m.skipped ? progress->skipped_in_a_row + 1 : 0;
+    if (m.step == recipe_first_step(recipe, stage)) // the loss may jump when attention turns sparse
+        progress->divergence = (Divergence){0};
+    if (!m.skipped && recipe->train.max_diverged)
+        divergence_add(&progress->divergence, m.losses.lm);
+    else if (!m.skipped)
+        progress->divergence = (Divergence){0};
     m.tokens_per_s = (double)(recipe->train.global_batch * recipe->train.seq_len) / m.step_time_s;
     m.model_tflops_per_device =
         model_flops_per_token(recipe, stage) * m.tokens_per_s / 1e12 / comm->size;
@@ -234,6 +108,26 @@ static StepMetrics optimise(Trainer *trainer) {
     return m;
 }
 
+static int64_t last_good_step(const Progress *progress) {
+    return progress->step - progress->skipped_in_a_row - progress->divergence.high_in_a_row;
+}
+
+// Ends the message of a run that has blown up with what is left of it.
+static bool fail_blown_up(Trainer *trainer, int64_t good_step, Error *error) {
+    advance_save(trainer, true);
+    const long long best = trainer->saver.best.step, saved = trainer->saver.saved_step;
+    char *kept = best    ? string_format("the best checkpoint is of step %lld", best)
+                 : saved ? string_format("the last checkpoint is of step %lld", saved)
+                         : string_copy("there is no checkpoint");
+    const Error cause = *error;
+    error_set(
+        error, ERROR_RUN,
+        "%s. The last good step was %lld, and %s; start a new `out` with a lower optimizer.lr",
+        cause.message, (long long)good_step, kept);
+    free(kept);
+    return false;
+}
+
 // Goes on with a note, unless skipping has become the rule.
 static bool handle_skip(Trainer *trainer, const StepMetrics *m, Error *error) {
     const TrainSettings *train = &trainer->recipe->train;
@@ -245,13 +139,72 @@ static bool handle_skip(Trainer *trainer, const StepMetrics *m, Error *error) {
                                              : train->max_skipped);
     if (stop)
         error_set(error, ERROR_RUN,
-                  "stopping at step %lld after %lld non-finite steps in a row: %s; check the "
-                  "weights, or start a new `out` with a lower optimizer.lr",
+                  "stopping at step %lld after %lld non-finite steps in a row: %s",
                   (long long)m->step, (long long)in_a_row, cause);
     else
         note(trainer->notes, "skipped the non-finite step %lld: %s", (long long)m->step, cause);
     free(cause);
-    return !stop;
+    return !stop || fail_blown_up(trainer, last_good_step(&trainer->progress), error);
+}
+
+static bool check_divergence(Trainer *trainer, const StepMetrics *m, Error *error) {
+    const TrainSettings *train = &trainer->recipe->train;
+    const Divergence *d = &trainer->progress.divergence;
+    if (!divergence_is_sustained(d) ||
+        (d->high_in_a_row < train->max_diverged && m->step < train->steps))
+        return true;
+    error_set(error, ERROR_RUN,
+              "stopping at step %lld, since the run has diverged: the loss is %.4g, and has been "
+              "above %.4g for %lld steps (see train.max_diverged)",
+              (long long)m->step, m->losses.lm, d->limit, (long long)d->high_in_a_row);
+    return fail_blown_up(trainer, last_good_step(&trainer->progress), error);
+}
+
+// No later step tries the weights of the last update. So if nothing is held out, the sequence that
+// would come next does.
+static bool validate(Trainer *trainer, StepMetrics *m, Error *error) {
+    const Recipe *recipe = trainer->recipe;
+    const Dataset *dataset = &trainer->dataset;
+    const bool is_last = m->step == recipe->train.steps;
+    GlobalBatch batch = {.source = dataset_validation(dataset),
+                         .count = dataset->validation_sequences,
+                         .step = m->step};
+    m->validated = batch.count > 0 && (is_last || is_due(m->step, recipe->eval.every));
+    if (!m->validated && !(is_last && !recipe->data.mock && recipe->checkpoint.every))
+        return true;
+    if (!m->validated)
+        batch = (GlobalBatch){.source = dataset_training(dataset),
+                              .first = trainer->progress.sequences,
+                              .count = 1,
+                              .step = m->step};
+    const double loss = engine_run(&trainer->engine, &batch).lm;
+    m->val_loss = m->validated ? loss : 0;
+    if (!divergence_shows_in(&trainer->progress.divergence, loss, recipe->model.vocab_size))
+        return true;
+    error_set(error, ERROR_RUN, "stopping at step %lld, since the run has diverged: the %s is %.4g",
+              (long long)m->step, m->validated ? "validation loss" : "loss after it", loss);
+    return fail_blown_up(trainer, min_i64(m->step - 1, last_good_step(&trainer->progress)), error);
+}
+
+// A checkpoint is due every so many steps, and at each best validation loss. It waits for a sound
+// step, so that broken weights do not push the last good ones out.
+static void save_if_due(Trainer *trainer, const StepMetrics *m) {
+    const Recipe *recipe = trainer->recipe;
+    Progress *progress = &trainer->progress;
+    trainer->owes_save |= is_due(m->step, recipe->checkpoint.every);
+    if (!recipe->checkpoint.every || !progress_is_sound(progress) ||
+        !(trainer->owes_save || m->validated))
+        return;
+    advance_save(trainer, true);
+    const bool is_best =
+        m->validated && (!progress->best.step || m->val_loss < progress->best.loss);
+    if (is_best)
+        progress->best = (BestCheckpoint){m->step, m->val_loss};
+    Error error;
+    if ((is_best || trainer->owes_save) && m->step < recipe_last_step(recipe) &&
+        !begin_save(trainer, true, &error))
+        note_lost_save(trainer, m->step, &error);
+    trainer->owes_save = false;
 }
 
 bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
@@ -271,16 +224,8 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
         if (m->step == recipe->train.steps)
             numerics_note_worst(&trainer->engine.model.params, trainer->notes);
     }
-    const bool goes_on = !m->skipped || handle_skip(trainer, m, error);
-
-    m->validated = goes_on && dataset->validation_sequences > 0 &&
-                   (m->step == recipe->train.steps || is_due(m->step, recipe->eval.every));
-    if (m->validated)
-        m->val_loss =
-            engine_run(&trainer->engine, &(GlobalBatch){.source = dataset_validation(dataset),
-                                                        .count = dataset->validation_sequences,
-                                                        .step = m->step})
-                .lm;
+    const bool goes_on = (!m->skipped || handle_skip(trainer, m, error)) &&
+                         check_divergence(trainer, m, error) && validate(trainer, m, error);
     const bool recorded = all_ok(
         trainer, dataset_check_reads(dataset, error) && run_folder_is_ours(&trainer->folder, error),
         error);
@@ -293,13 +238,7 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
     if (!recorded || !goes_on)
         return false;
 
-    // Weights that give NaN must not push the last good checkpoints out.
-    if (is_due(m->step, recipe->checkpoint.every) && !m->skipped &&
-        m->step < recipe_last_step(recipe)) {
-        advance_save(trainer, true);
-        if (!begin_save(trainer, true, error))
-            note_lost_save(trainer, m->step, error);
-    }
+    save_if_due(trainer, m);
     advance_save(trainer, false);
     return true;
 }

@@ -22,6 +22,8 @@ typedef struct {
     Profile profile;      // with train.profile
     StringList caveats;   // why the run is not train-equivalent
     int64_t first_step;   // of this process
+    int64_t last_save;    // before this process, as rank 0 found it recorded
+    bool owes_save;       // a periodic one, which waits for a sound step
     int64_t bytes_sent;   // by this rank in the last step
     int64_t *expert_load; // of the last step
 } Trainer;

@@ -77,3 +77,14 @@ expect 0 "(saved)" "${train[@]}" out=whole train.stop_after=$((last + 1)) checkp
 cmp <(losses disk/run) <(losses whole) || fail "the losses differ"
 cmp {disk/run,whole}/checkpoints/"$(printf step-%012d $((last + 1)))"/rank-00000.safetensors || fail "the weights differ"
 echo "$((last + 1)) steps are the same."
+
+echo "With space for two checkpoints, a run that would keep three goes on saving:"
+mkdir small
+mount -t tmpfs -o size=64m none small
+large=("${train[@]}" out=small/run model.hidden_size=256 train.steps=100 checkpoint.every=10 checkpoint.keep=3)
+expect 0 "(saved)" "${large[@]}" train.stop_after=10
+mount -o remount,size=$(($(du -sk small/run/checkpoints | cut -f 1) * 5 / 2))k small
+expect 0 "finished step 100.*(saved)" "${large[@]}"
+! grep -q "going on without" log || fail "a save was lost"
+kept=$(find small/run -name manifest.json | sort | sed 's/.*step-0*//; s,/.*,,' | xargs)
+[ "$kept" = "90 100" ] || fail "it kept steps $kept"

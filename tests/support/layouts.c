@@ -47,7 +47,8 @@ static void train(Job *job, void *context) {
     Recipe recipe;
     Trainer *trainer = allocate(1, sizeof *trainer);
     Error error;
-    bool ok = load_settings(&recipe, name, settings, NULL, &error) &&
+    const StringList words = split_words(settings);
+    bool ok = recipe_load_to_resume(&recipe, name, &words, job->comm.size, NULL, &error) &&
               trainer_open(trainer, &recipe, job, NULL, &error);
     while (ok && trainer->progress.step < recipe_last_step(&recipe))
         ok = trainer_step(trainer, &(StepMetrics){0}, &error);

@@ -31,6 +31,7 @@ static Rig *open_rig(Job *job, const char *settings, const char *batch_file,
     Rig *rig = allocate(1, sizeof *rig);
     Recipe *recipe = &rig->recipe;
     assert_ok(load_settings(recipe, NULL, settings, NULL, &error));
+    recipe_leave_out_default_losses(recipe);
     if (batch_file) {
         assert_ok(batch_file_read(&rig->batch, batch_file, recipe->model.vocab_size, NULL, &error));
         recipe->train.seq_len = rig->batch.seq_len;

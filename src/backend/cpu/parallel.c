@@ -3,6 +3,7 @@
 #include <omp.h>
 #include <stdatomic.h>
 
+#include "backend/cpu/thread_team.h"
 #include "base/host.h"
 #include "base/util.h"
 
@@ -56,11 +57,14 @@ void parallel_tasks(const Backend *backend, Task *task, const void *job, int64_t
     REQUIRE(backend->threads <= MOST_THREADS);
     for (int t = 0; t < tasks.busy; t++)
         atomic_init(&queues[t].next, t);
-    if (tasks.busy <= 1) { // even a team of one costs OpenMP an allocation and a system call
+    const int team = tasks.busy <= 1         ? 1
+                     : backend->yields_cores ? thread_team_size(backend->threads)
+                                             : backend->threads;
+    if (team == 1) { // even a team of one costs OpenMP an allocation and a system call
         work_through(backend, tasks, 0);
         return;
     }
-#pragma omp parallel num_threads(backend->threads)
+#pragma omp parallel num_threads(team)
     work_through(backend, tasks, omp_get_thread_num());
 }
 

@@ -1,0 +1,11 @@
+// Defaults that depend on what else is given.
+#pragma once
+
+#include "config/entries.h"
+
+// Fine-tuning has a length, rates and a decay of its own. `resumes_lora` says that lora.rank will
+// come from the run that is resumed.
+void defaults_add_fine_tuning(Entries *entries, bool resumes_lora);
+
+// Data that is given over a benchmark's recipe makes it a real run: it is read, routed and saved.
+void defaults_undo_benchmark(Entries *entries, const Notes *notes);

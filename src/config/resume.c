@@ -1,0 +1,245 @@
+#include "config/resume.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/bucket.h"
+#include "base/text.h"
+#include "config/shipped.h"
+#include "config/stored_run.h"
+
+// A run that never saves has nothing to resume, and only rank 0 needs to see its folder.
+Resume resume_open(const Entries *entries, int ranks) {
+    Resume resume = {.ranks = ranks};
+    char *out = stored_run_folder(entries), *checkpoints = string_format("%s/checkpoints", out),
+         *recipe = string_format("%s/recipe.yaml", out);
+    if (!path_appears(recipe) ||
+        !stored_run_read(&resume.stored, out, SOURCE_RECIPE, &(Error){0}) ||
+        (!stored_integer(&resume.stored, "checkpoint.every", 0) && !path_appears(checkpoints)))
+        entries_free(&resume.stored);
+    const Entry *list = entries_find(&resume.stored, "superseded");
+    for (size_t i = 0; list && i < list->values.count; i++)
+        string_list_take(&resume.superseded, string_copy(list->values.items[i]));
+    resume.is_older = stored_integer(&resume.stored, "version", RECIPE_VERSION) < RECIPE_VERSION;
+    free(recipe);
+    free(checkpoints);
+    free(out);
+    return resume;
+}
+
+void resume_close(Resume *resume) {
+    entries_free(&resume->stored);
+    string_list_free(&resume->superseded);
+}
+
+// KEY=VALUE in one spelling, whichever the entry has. The caller frees it.
+static char *describe(const Entry *entry) {
+    const Setting *setting = setting_find(SETTINGS, entry->key);
+    Recipe scratch = {0};
+    char *value = setting_assign(setting, &scratch, entry, &(Error){0})
+                      ? setting_describe(setting, &scratch)
+                      : string_copy("?"), // loading reports it
+        *text = string_format("%s=%s", setting->key, value);
+    setting_free(setting, &scratch);
+    free(value);
+    return text;
+}
+
+static bool is_same_value(const Entry *entry, const Entry *other) {
+    char *text = describe(entry), *other_text = describe(other);
+    const bool same = strcmp(text, other_text) == 0;
+    free(other_text);
+    free(text);
+    return same;
+}
+
+static bool has_item(const StringList *list, const char *start, bool whole) {
+    for (size_t i = 0; i < list->count; i++) {
+        if (starts_with(list->items[i], start) && (!whole || !list->items[i][strlen(start)]))
+            return true;
+    }
+    return false;
+}
+
+// The entry that decides a setting. A run's length may also be given in epochs.
+static const Entry *deciding(const Entries *entries, const char *key, Source latest) {
+    const Entry *entry = entries_find_up_to(entries, key, latest),
+                *epochs = strcmp(key, "train.steps") == 0
+                              ? entries_find_up_to(entries, "train.epochs", latest)
+                              : NULL;
+    return entry_scalar(epochs) && (!entry || epochs->source > entry->source) ? epochs : entry;
+}
+
+static bool is_shipped(const Entry *entry) {
+    char *name = string_format("%.*s", (int)strcspn(entry->origin, ":"), entry->origin);
+    const bool found = shipped_find(SHIPPED_RECIPES, name);
+    free(name);
+    return found;
+}
+
+// A launched job's recipe lists as superseded the keys of the command line that it was made from.
+static bool is_from_command_line(const Entries *entries, const Entry *entry) {
+    const Entry *list = entries_find(entries, "superseded");
+    char *start = string_format("%s=", entry->key);
+    const bool found =
+        entry->source == SOURCE_COMMAND_LINE ||
+        (list && list->source == entry->source && has_item(&list->values, start, false));
+    free(start);
+    return found;
+}
+
+// An older run has no list. It keeps what may not change and what a shipped recipe gives, since
+// those may have changed with the release, but another model or precision is still refused.
+static bool older_run_keeps(const Setting *setting, const Entry *entry) {
+    if (setting->flags & (MODEL_SIZE | MODEL_PATTERN) || setting->kind == SETTING_PATH ||
+        setting->kind == SETTING_PATHS || strcmp(setting->key, "model.model_type") == 0 ||
+        strcmp(setting->key, "precision") == 0)
+        return false;
+    return !(setting->flags & MAY_CHANGE) || is_shipped(entry);
+}
+
+static bool is_given_again(const Resume *resume, const Entries *entries, const Entry *entry) {
+    if (!entry || entry->source == SOURCE_MODEL_TYPE)
+        return false;
+    if (is_from_command_line(entries, entry))
+        return true;
+    if (resume->is_older)
+        return !older_run_keeps(setting_find(SETTINGS, entry->key), entry);
+    char *item = describe(entry);
+    const bool is_superseded = has_item(&resume->superseded, item, true);
+    free(item);
+    return !is_superseded;
+}
+
+static void add_copy(Entries *entries, const Entry *entry, Source source) {
+    Entry *copy =
+        entries_append(entries, string_copy(entry->key), source, string_copy(entry->origin));
+    copy->is_list = entry->is_list;
+    for (size_t i = 0; i < entry->values.count; i++)
+        string_list_take(&copy->values, string_copy(entry->values.items[i]));
+}
+
+static bool differs_from_default(const Setting *setting, const Entry *entry) {
+    Entries defaults = {0};
+    if (setting->fallback)
+        entries_add_value(&defaults, setting->key, setting->fallback, SOURCE_MODEL_TYPE, "default");
+    const bool differs = defaults.count && !is_same_value(entry, defaults.items);
+    entries_free(&defaults);
+    return differs;
+}
+
+// Returns whether that changes what a recipe or a default would have given.
+static bool keep(const Resume *resume, Entries *entries, const Setting *setting) {
+    const Entry *stored = entries_find(&resume->stored, setting->key),
+                *given = deciding(entries, setting->key, SOURCE_COMMAND_LINE);
+    if (!stored || is_given_again(resume, entries, given) ||
+        (given && is_same_value(given, stored)))
+        return false;
+    const bool replaces = given && given->source > SOURCE_MODEL_TYPE,
+               differs = given || (!name_in_section(setting->key, "model") &&
+                                   differs_from_default(setting, stored));
+    // It takes the place of a default. Only recipes count towards proxy.differences, though.
+    add_copy(entries, stored,
+             replaces                                         ? SOURCE_COMMAND_LINE
+             : strcmp(setting->key, "proxy.differences") == 0 ? SOURCE_MODEL_CONFIG + 1
+                                                              : SOURCE_MODEL_TYPE);
+    return differs;
+}
+
+static bool is_among(const char *key, const char *const *keys) {
+    while (*keys && strcmp(*keys, key) != 0)
+        keys++;
+    return *keys;
+}
+
+static const char *const OF_LAYOUT[] = {
+    "parallel.tp",     "parallel.cp",     "parallel.pp",       "parallel.ep",     "parallel.vp",
+    "parallel.layout", "cluster.devices", "train.micro_batch", "parallel.domain", NULL};
+
+// A layout is kept whole or not at all: only if the job's ranks divide into it, and none of the
+// sizes that define it is changed.
+static bool keeps_layout(const Resume *resume, const Entries *entries) {
+    const Entries *stored = &resume->stored;
+    for (const char *const *key = OF_LAYOUT; strcmp(*key, "train.micro_batch") != 0; key++) {
+        const Entry *given = entries_find(entries, *key), *before = entries_find(stored, *key);
+        if (is_given_again(resume, entries, given) && !(before && is_same_value(given, before)))
+            return false;
+    }
+    int64_t sizes[4];
+    for (size_t i = 0; i < COUNT_OF(sizes); i++)
+        sizes[i] = min_i64(max_i64(stored_integer(stored, OF_LAYOUT[i], 1), 1), MOST_RANKS);
+    return resume->ranks % (sizes[0] * sizes[1] * sizes[2]) == 0 &&
+           resume->ranks % (sizes[2] * sizes[3]) == 0;
+}
+
+void resume_keep_origin(const Resume *resume, Entries *entries) {
+    if (!entries_find(entries, "model.config") && !entries_find(entries, "model.weights"))
+        keep(resume, entries, setting_find(SETTINGS, "model.config"));
+    keep(resume, entries, setting_find(SETTINGS, "model.weights"));
+}
+
+void resume_keep_settings(const Resume *resume, Entries *entries, const Notes *notes) {
+    static const char *const NEVER[] = {"version", "out", "superseded", "model.config", NULL};
+    const bool with_layout = keeps_layout(resume, entries);
+    StringList kept = {0};
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        if (s->kind != SETTING_VARIABLES && !is_among(s->key, NEVER) &&
+            (with_layout || !is_among(s->key, OF_LAYOUT)) && keep(resume, entries, s))
+            string_list_take(&kept, describe(entries_find(entries, s->key)));
+    }
+    resume_keep_variables(resume, entries);
+    char *list = string_list_join(&kept, " ");
+    if (*list)
+        note(notes, "the run keeps its own %s", list);
+    free(list);
+    string_list_free(&kept);
+}
+
+void resume_keep_variables(const Resume *resume, Entries *entries) {
+    for (size_t i = 0; i < resume->stored.count; i++) {
+        if (name_in_section(resume->stored.items[i].key, "env"))
+            add_copy(entries, &resume->stored.items[i], SOURCE_MODEL_TYPE);
+    }
+}
+
+static void supersede(StringList *list, const Entry *entry, const Entry *winner) {
+    char *item = entry && !is_same_value(entry, winner) ? describe(entry) : NULL;
+    if (item && !has_item(list, item, true))
+        string_list_take(list, item);
+    else
+        free(item);
+}
+
+// Texts, paths and lists are left out, so the list stays short and holds nothing private.
+void resume_record(const Resume *resume, const Entries *entries, Recipe *recipe) {
+    StringList *list = &recipe->superseded;
+    for (size_t i = 0; i < resume->superseded.count; i++) {
+        if (!has_item(list, resume->superseded.items[i], true))
+            string_list_take(list, string_copy(resume->superseded.items[i]));
+    }
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        const Entry *winner = deciding(entries, s->key, SOURCE_COMMAND_LINE),
+                    *below = deciding(entries, s->key, SOURCE_RECIPE);
+        if (s->kind > SETTING_CHOICE || s->flags & INPUT_ONLY || !winner ||
+            winner->source != SOURCE_COMMAND_LINE)
+            continue;
+        supersede(list, below && below->source > SOURCE_MODEL_TYPE ? below : NULL, winner);
+        supersede(list, entries_find(&resume->stored, s->key), winner);
+    }
+}
+
+void resume_fit_micro_batch(const Resume *resume, Recipe *recipe, const Notes *notes) {
+    TrainSettings *train = &recipe->train;
+    const ParallelSettings *p = &recipe->parallel;
+    const long long own = stored_integer(&resume->stored, "train.micro_batch", 0),
+                    data_ranks = resume->ranks ? resume->ranks / (p->tp * p->cp * p->pp)
+                                               : recipe_data_ranks(recipe);
+    if (!own || train->micro_batch != own || data_ranks < 2 || train->global_batch % data_ranks)
+        return;
+    train->micro_batch = common_divisor(train->global_batch / data_ranks, own);
+    if (train->micro_batch != own)
+        note(notes,
+             "train.micro_batch goes from the run's %lld to %lld, to divide its batch over %lld "
+             "data ranks",
+             own, (long long)train->micro_batch, data_ranks);
+}
