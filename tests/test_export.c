@@ -14,7 +14,7 @@
 #define MOCK                                                                             \
     "data.mock=true train.seq_len=8 train.global_batch=2 train.threads=1 train.steps=2 " \
     "optimizer.warmup=0 "
-#define STILL MOCK "optimizer.lr=0 loss.mtp=0 "
+#define STILL MOCK "optimizer.lr=0 optimizer.router_bias_rate=0 "
 #define LORA MOCK "precision=fp32 lora.rank=2 lora.alpha=3 optimizer.lr=0.03 "
 #define EMBEDDING "model.embed_tokens.weight"
 #define EMBEDDING_COPY "model.layers.2.embed_tokens.weight"
@@ -62,9 +62,10 @@ static void import_then_export_is_bit_identical(void **state) {
     const ModelFiles model = mixed_model();
     model_files_write(&model, "model", 5);
     for (size_t i = 0; i < COUNT_OF(SPLITS); i++)
-        train_on(SPLITS[i].ranks, text_of(STILL "model.weights=model %s", SPLITS[i].settings),
+        train_on(SPLITS[i].ranks,
+                 text_of(STILL "model.weights=model loss.mtp=0 %s", SPLITS[i].settings),
                  text_of("run%zu", i));
-    train_on(1, STILL "model.weights=run0", "run4");
+    train_on(1, STILL "model.weights=run0 loss.mtp=0", "run4");
     assert_int_equal(rename("model", "moved"), 0);
     for (size_t i = 0; i <= COUNT_OF(SPLITS); i++) {
         run_moxie(0, "export run%zu out%zu --shard-size 40KB", i, i);

@@ -139,7 +139,8 @@ static void the_run_goes_where_the_pods_can_keep_it(void **state) {
     assert_lacks(bucket.notes, "outlast");
 
     const Written disk = write_job(ON(GB200, 8) "gke.bucket=ours gke.volumes=[nfs:/d/] out=/d/run");
-    assert_contains(disk.text, "out: \"/d/run\"\n    storage: auto\n");
+    assert_contains(disk.text, "out: \"/d/run\"\n");
+    assert_lacks(disk.text, "storage: bucket");
     assert_contains(disk.text, "claimName: nfs");
 
     const char *by_name = ON(GB200, 4) "model.weights=some/model ";

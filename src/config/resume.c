@@ -101,10 +101,15 @@ static bool older_run_keeps(const Setting *setting, const Entry *entry) {
 static bool is_given_again(const Resume *resume, const Entries *entries, const Entry *entry) {
     if (!entry || entry->source == SOURCE_MODEL_TYPE)
         return false;
+    const Setting *setting = setting_find(SETTINGS, entry->key);
+    // A null leaves such a number to be chosen, and the run has chosen it.
+    if (!entry->values.count && (setting->flags & (OPTIONAL | MAY_CHANGE)) == OPTIONAL &&
+        !name_in_section(setting->key, "model"))
+        return false;
     if (is_from_command_line(entries, entry))
         return true;
     if (resume->is_older)
-        return !older_run_keeps(setting_find(SETTINGS, entry->key), entry);
+        return !older_run_keeps(setting, entry);
     char *item = describe(entry);
     const bool is_superseded = has_item(&resume->superseded, item, true);
     free(item);
