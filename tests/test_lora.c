@@ -1,6 +1,7 @@
 // LoRA: adapters against the full model that they stand for, in every layout and precision.
 #include "model/flops.h"
 #include "support/layouts.h"
+#include "support/model_files.h"
 #include "support/ranks.h"
 #include "support/rig.h"
 #include "train/start.h"
@@ -10,6 +11,7 @@
                 "model.initializer_range=0.15 loss.indexer=0 loss.balance=0.1 train.seq_len=24 " \
                 "train.global_batch=4 train.threads=1 precision=fp32 "
 #define LORA BASE "lora.rank=3 lora.alpha=5 "
+#define WITH_MTP "model.num_nextn_predict_layers=1 mtp.depth=2 loss.mtp=0.3 "
 static const double SCALE = 5.0 / 3;
 
 // A B of zeros would hide most faults, so each gets values that do not depend on the layout.
@@ -51,7 +53,8 @@ static void for_each_adapted(Rig *adapted, Rig *full, void (*visit)(const Slice 
                 : NULL;
         for (int64_t j = 0; twin && j < param_slice_count(twin); j++) {
             const Slice slice = param_slice(twin, j, twin->value, "");
-            visit(&slice, context);
+            if (params->items[i]->adapters[twin->spec.parts[1].name ? j % 2 : 0].a)
+                visit(&slice, context);
         }
     }
 }
@@ -96,6 +99,10 @@ static void gradients_are_the_merged_models_by_the_chain_rule(void **state) {
         {"train.attention=absorbed train.recompute=selective", "lora.targets=attention"},
         {"train.recompute=full", "lora.targets=[experts,mlp]"},
         {"model.model_type=deepseek_v3 model.q_lora_rank=null", ""},
+        {"train.attention=absorbed", "lora.targets=[kv_a_proj_with_mqa,kv_b_proj,gate_proj]"},
+        {"train.attention=expanded", "lora.targets=[q_a_proj,up_proj]"},
+        {WITH_MTP, ""},
+        {WITH_MTP "train.recompute=full", "lora.targets=attention"},
     };
     write_awkward_batch("batch.st", 4, 24, 1);
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
@@ -114,6 +121,40 @@ static void gradients_are_the_merged_models_by_the_chain_rule(void **state) {
     }
 }
 
+static void matrices_are_targeted_by_name_or_by_group(void **state) {
+    static const char *const CASES[][2] = {
+        // the targets, and which of these matrices then have adapters
+        {"attention", "QKO...."},         {"kv_a_proj_with_mqa", ".K....."},
+        {"[o_proj,q_a_proj]", "Q.O...."}, {"up_proj", "...DSE."},
+        {"[mlp,gate_proj]", "...DS.G"},
+    };
+    static const char *const MATRICES[] = {
+        "0.self_attn.q_a_proj",         "0.self_attn.kv_a_proj_with_mqa",
+        "3.self_attn.o_proj",           "0.mlp.up_proj",
+        "3.mlp.shared_experts.up_proj", "3.mlp.experts.1.up_proj",
+        "3.mlp.experts.1.gate_proj"};
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        Rig *rig = rig_open(text_of(LORA "lora.targets=%s", CASES[i][0]), NULL, NULL);
+        const Arrays weights = rig_weights(rig);
+        for (size_t m = 0; m < COUNT_OF(MATRICES); m++) {
+            const char *name = text_of("model.layers.%s.lora_A.weight", MATRICES[m]);
+            CHECK((arrays_without(weights, name).count < weights.count) == (CASES[i][1][m] != '.'),
+                  "%s, with %s", name, CASES[i][0]);
+        }
+        rig_close(rig);
+    }
+}
+
+static void a_frozen_indexers_loss_is_measured_and_changes_no_gradient(void **state) {
+    const Arrays measured = probe_with(LORA "train.attention=absorbed loss.indexer=0.5", NULL),
+                 off = probe_with(LORA "train.attention=absorbed", NULL),
+                 full = probe_with(BASE "train.attention=absorbed loss.indexer=0.5", NULL);
+    assert_arrays_agree(arrays_without(measured, "loss"), arrays_without(off, "loss"), 0);
+    assert_true(array_named(measured, "indexer_loss").values[0] > 0);
+    assert_true(relative_error(array_named(measured, "indexer_loss"),
+                               array_named(full, "indexer_loss")) == 0);
+}
+
 static void a_new_adapter_changes_nothing(void **state) {
     for (const char *const *p = (const char *[]){"fp32", "bf16", "mxfp8", NULL}; *p; p++)
         assert_arrays_agree(
@@ -123,7 +164,8 @@ static void a_new_adapter_changes_nothing(void **state) {
 
 static void only_adapters_move_and_only_they_have_state(void **state) {
     static const char *const CASES[] = {
-        "", "precision=bf16 optimizer.state=bf16 train.attention=absorbed", "precision=mxfp8",
+        WITH_MTP "loss.indexer=0.5", "precision=bf16 optimizer.state=bf16 train.attention=absorbed",
+        "precision=mxfp8",
         "precision=bf16 optimizer.state=lean train.micro_batch=4 train.attention=absorbed"};
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         Rig *rig =
@@ -198,13 +240,18 @@ static void every_layout_gives_one_ranks_gradients(void **state) {
         {8, "parallel.tp=2 parallel.cp=2 parallel.pp=2 parallel.ep=2 parallel.shard=parameters "
             "train.attention=absorbed train.recompute=selective"},
     };
+    static const char *const MODELS[] = {
+        LORA,
+        LORA WITH_MTP "loss.indexer=0.5 lora.targets=[kv_a_proj_with_mqa,kv_b_proj,up_proj] "};
     write_awkward_batch("batch.st", 4, 24, 2);
-    Rig *alone = open_disturbed(LORA);
-    Comparison c = {.expected = rig_probe(alone)};
-    rig_close(alone);
-    for (size_t i = 0; i < COUNT_OF(SPLITS); i++) {
-        c.settings = text_of(LORA "%s", SPLITS[i].settings);
-        run_ranks(SPLITS[i].ranks, compare_own_gradients, &c);
+    for (size_t m = 0; m < COUNT_OF(MODELS); m++) {
+        Rig *alone = open_disturbed(MODELS[m]);
+        Comparison c = {.expected = rig_probe(alone)};
+        rig_close(alone);
+        for (size_t i = 0; i < COUNT_OF(SPLITS); i++) {
+            c.settings = text_of("%s%s", MODELS[m], SPLITS[i].settings);
+            run_ranks(SPLITS[i].ranks, compare_own_gradients, &c);
+        }
     }
 }
 
@@ -224,17 +271,51 @@ static double products_of(const char *settings, double *formula) {
 
 // The formula leaves out the bottlenecks that are made twice, which cost one forward pass more.
 static void the_flops_of_adapters_are_counted(void **state) {
-    double small, large;
-    const double counted =
-        products_of(BASE "lora.rank=5", &large) - products_of(BASE "lora.rank=2", &small);
-    assert_near(counted, (large - small) * 4 / 3, 1e-6 * counted);
+    static const char *const TARGETS[] = {"", "lora.targets=[q_b_proj,kv_a_proj_with_mqa,up_proj]"};
+    for (size_t i = 0; i < COUNT_OF(TARGETS); i++) {
+        double small, large;
+        const double counted = products_of(text_of(BASE "lora.rank=5 %s", TARGETS[i]), &large) -
+                               products_of(text_of(BASE "lora.rank=2 %s", TARGETS[i]), &small);
+        assert_near(counted, (large - small) * 4 / 3, 1e-6 * counted);
+    }
 }
 
-static void what_would_change_the_base_is_refused(void **state) {
+static const char *peft_export_of(int status, const char *name, const char *settings) {
+    train_on(1,
+             text_of("model.weights=" FIXTURES "/mtp data.mock=true train.seq_len=8 train.steps=1 "
+                     "train.threads=1 lora.rank=2 %s",
+                     settings),
+             name);
+    return run_moxie(status, "export %s %s-peft --adapters peft", name, name);
+}
+
+static void a_peft_export_says_when_to_merge(void **state) {
+    const char *log = peft_export_of(0, "all", "lora.targets=attention loss.mtp=0.1");
+    assert_contains(log, "vLLM is reported to ignore an adapter of kv_b_proj");
+    assert_contains(log, "multi-token prediction are left out");
+    assert_lacks(peft_export_of(0, "some", "lora.targets=[o_proj,mlp,down_proj]"), "merged");
+    assert_string_equal(json_key("some-peft/adapter_config.json", "target_modules"),
+                        "[\"o_proj\",\"mlp.gate_proj\",\"mlp.up_proj\",\"down_proj\","
+                        "\"shared_experts.gate_proj\",\"shared_experts.up_proj\"]");
+    assert_contains(peft_export_of(2, "one", "lora.targets=up_proj"), "--adapters merged");
+    assert_contains(peft_export_of(2, "two", "lora.targets=[gate_proj,up_proj]"),
+                    "--adapters merged");
+    run_moxie(0, "export two merged");
+}
+
+static void what_would_change_the_base_or_names_no_matrix_is_refused(void **state) {
     Recipe recipe;
     assert_refused(load_settings(&recipe, NULL, LORA "optimizer.name=muon", NULL, &error), "adamw");
-    assert_refused(load_settings(&recipe, NULL, LORA "loss.indexer=0.1", NULL, &error), "frozen");
-    assert_refused(load_settings(&recipe, NULL, LORA "loss.mtp=0.1", NULL, &error), "loss.mtp");
+    assert_refused(load_settings(&recipe, NULL, LORA "indexer.warmup_steps=2", NULL, &error),
+                   "frozen");
+    assert_refused(load_settings(&recipe, NULL, LORA "lora.targets=q_proj", NULL, &error),
+                   "no q_proj");
+    assert_refused(
+        load_settings(&recipe, NULL,
+                      LORA
+                      "model.model_type=deepseek_v3 model.q_lora_rank=null lora.targets=q_b_proj",
+                      NULL, &error),
+        "come from q_proj");
     assert_refused(load_settings(&recipe, NULL, LORA "lora.targets=router", NULL, &error),
                    "attention");
 }
@@ -242,11 +323,14 @@ static void what_would_change_the_base_is_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(gradients_are_the_merged_models_by_the_chain_rule),
+        TEST(matrices_are_targeted_by_name_or_by_group),
+        TEST(a_frozen_indexers_loss_is_measured_and_changes_no_gradient),
         TEST(a_new_adapter_changes_nothing),
         TEST(only_adapters_move_and_only_they_have_state),
         TEST(every_layout_gives_one_ranks_gradients),
         TEST(the_flops_of_adapters_are_counted),
-        TEST(what_would_change_the_base_is_refused),
+        TEST(a_peft_export_says_when_to_merge),
+        TEST(what_would_change_the_base_or_names_no_matrix_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -11,7 +11,6 @@ const char PEFT_CONFIG[] = "adapter_config.json", PEFT_WEIGHTS[] = "adapter_mode
 // PEFT matches the ends of modules' names. The three MLP matrices have the same names in every kind
 // of MLP, so unless all kinds have adapters they need their parent's too.
 static json_t *target_modules(const Import *import, const LoraSettings *lora) {
-    const bool all_mlps = lora_adapts(lora, LORA_MLP) && lora_adapts(lora, LORA_EXPERTS);
     json_t *seen = json_object(), *targets = json_array();
     for (size_t i = 0; i < import->inventory.count; i++) {
         const char *name = import->inventory.items[i].name, *end = strstr(name, ".lora_A.");
@@ -20,6 +19,8 @@ static json_t *target_modules(const Import *import, const LoraSettings *lora) {
         const char *leaf = end;
         while (leaf[-1] != '.')
             leaf--;
+        const bool all_mlps =
+            lora_adapts(lora, LORA_MLP, leaf) && lora_adapts(lora, LORA_EXPERTS, leaf);
         const char *parent = all_mlps || !strstr(name, ".mlp.") ? ""
                              : strstr(name, ".shared_experts.") ? "shared_experts."
                              : strstr(name, ".experts.")        ? "experts."
@@ -31,6 +32,18 @@ static json_t *target_modules(const Import *import, const LoraSettings *lora) {
     }
     json_decref(seen);
     return targets;
+}
+
+// transformers fuses the routed experts' gate_proj and up_proj. PEFT 0.22 refuses an adapter of
+// just one of them, and drops the pair's, with only a warning, unless down_proj has one too.
+bool peft_check_targets(const Recipe *run, Error *error) {
+    const bool gate = lora_adapts(&run->lora, LORA_EXPERTS, "gate_proj"),
+               up = lora_adapts(&run->lora, LORA_EXPERTS, "up_proj"),
+               down = lora_adapts(&run->lora, LORA_EXPERTS, "down_proj");
+    return !recipe_has_experts(run) || (!gate && !up) || (gate && up && down) ||
+           fail_input(error, "PEFT reads adapters of the routed experts only if they are on "
+                             "down_proj alone or on all three matrices, and this run's are not; "
+                             "export it with --adapters merged");
 }
 
 const char *peft_base(const WeightSource *source) {
@@ -52,6 +65,17 @@ static void name_base(json_t *config, const Recipe *recipe, const Import *import
     }
 }
 
+// What a reader of these files would leave out, with no error, and a merged export keeps.
+static void note_when_to_merge(const Recipe *run, const Notes *notes) {
+    if (lora_adapts(&run->lora, LORA_ATTENTION, "kv_b_proj"))
+        note(notes, "vLLM is reported to ignore an adapter of kv_b_proj, which these have; to "
+                    "serve with it, export with --adapters merged, or leave kv_b_proj out of "
+                    "lora.targets");
+    if (recipe_mtp_layers(run))
+        note(notes, "the adapters of multi-token prediction are left out, since transformers has "
+                    "no such layer; --adapters merged keeps them");
+}
+
 json_t *peft_config(const Recipe *recipe, const Import *import, const Notes *notes) {
     const LoraSettings *lora = &import->source->recipe.lora;
     json_t *alpha = lora->alpha == floor(lora->alpha) ? json_integer((json_int_t)lora->alpha)
@@ -62,5 +86,6 @@ json_t *peft_config(const Recipe *recipe, const Import *import, const Notes *not
                   "lora_alpha", alpha, "lora_dropout", 0.0, "bias", "none", "fan_in_fan_out", false,
                   "inference_mode", true, "target_modules", target_modules(import, lora));
     name_base(config, recipe, import, notes);
+    note_when_to_merge(&import->source->recipe, notes);
     return config;
 }

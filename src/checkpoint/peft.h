@@ -8,6 +8,9 @@ extern const char PEFT_CONFIG[], PEFT_WEIGHTS[];
 // Before a tensor's name.
 extern const char PEFT_PREFIX[];
 
+// Refuses a run whose adapters PEFT would not read as Moxie does.
+bool peft_check_targets(const Recipe *run, Error *error);
+
 // The adapter_config.json of an import that takes a run's adapters. The caller owns it.
 json_t *peft_config(const Recipe *recipe, const Import *import, const Notes *notes);
 

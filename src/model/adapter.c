@@ -17,12 +17,12 @@ static Param *declare_factor(Scope scope, const ParamSpec *whole, int part, bool
         });
 }
 
-Param *with_adapters(Scope scope, LoraTarget target, Param *weight) {
+Param *with_adapters(Scope scope, LoraGroup group, Param *weight) {
     REQUIRE(weight->index + 1 == scope.table->count);
     scope.mxfp8 = false; // their rank is shorter than a block
-    for (int part = 0;
-         lora_adapts(scope.table->lora, target) && part < 2 && weight->spec.parts[part].name;
-         part++) {
+    for (int part = 0; part < 2 && weight->spec.parts[part].name; part++) {
+        if (!lora_adapts(scope.table->lora, group, weight->spec.parts[part].name))
+            continue;
         weight->adapters[part].a = declare_factor(scope, &weight->spec, part, true);
         weight->adapters[part].b = declare_factor(scope, &weight->spec, part, false);
         weight->adapter_count++;
@@ -59,8 +59,10 @@ static Factor narrow(Grouping g, const Param *weight, int part, Factor x, bool f
 
 void adapters_apply(Grouping g, const Param *weight, Tensor out, Factor x, bool forward) {
     const ArenaMark mark = scratch_mark(g.pass->device);
-    for (int part = 0; part < weight->adapter_count; part++) {
+    for (int part = 0; part < 2; part++) {
         const Adapter *adapter = &weight->adapters[part];
+        if (!adapter->a)
+            continue;
         const Tensor sum = forward ? part_cols(weight, part, out) : out;
         product_apply(g, forward ? adapter->b : adapter->a, sum,
                       narrow(g, weight, part, x, forward), sum, forward);
@@ -71,7 +73,9 @@ void adapters_apply(Grouping g, const Param *weight, Tensor out, Factor x, bool 
 void adapters_add_grads(Grouping g, const Param *weight, Factor dy, Factor x) {
     const ArenaMark mark = scratch_mark(g.pass->device);
     dy.spare_rows = x.spare_rows;
-    for (int part = 0; part < weight->adapter_count; part++) {
+    for (int part = 0; part < 2; part++) {
+        if (!weight->adapters[part].a)
+            continue;
         Factor part_dy = dy;
         part_dy.values = part_cols(weight, part, dy.values);
         product_add_grad(g, weight->adapters[part].b, part_dy, narrow(g, weight, part, x, true));

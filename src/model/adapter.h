@@ -7,8 +7,8 @@
 
 #include "model/product.h"
 
-// Gives adapters to the parameter that was declared last, if `target` is one of the recipe's.
-Param *with_adapters(Scope scope, LoraTarget target, Param *weight);
+// Gives an adapter to each part of the parameter that was declared last, if the recipe targets it.
+Param *with_adapters(Scope scope, LoraGroup group, Param *weight);
 
 // Adds their share of the matrix's product to `out`.
 void adapters_apply(Grouping g, const Param *weight, Tensor out, Factor x, bool forward);

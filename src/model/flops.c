@@ -42,27 +42,47 @@ static double indexer(const Recipe *recipe, Stage stage) {
     const double taught = stage == STAGE_SPARSE ? mean_keys(recipe, c->index_topk) : visible;
     const double attention_again =
         (double)(c->num_attention_heads * (c->kv_lora_rank + c->qk_rope_head_dim));
+    const double weight_grads = recipe->lora.rank ? 0 : weights;
     const double loss =
-        recipe->loss.indexer > 0 ? weights + taught * (2 * per_key + attention_again) : 0;
+        recipe->loss.indexer > 0 ? weight_grads + taught * (2 * per_key + attention_again) : 0;
     return stage == STAGE_DENSE ? 0 : weights + visible * per_key + loss;
 }
 
 // An adapter has a row for each of its matrix's inputs and outputs.
-static double adapters(const Recipe *recipe, bool dense) {
-    const ModelConfig *c = &recipe->model;
-    const LoraSettings *lora = &recipe->lora;
+static int64_t adapter(const Recipe *recipe, LoraGroup group, const char *matrix, int64_t inputs,
+                       int64_t outputs) {
+    return lora_adapts(&recipe->lora, group, matrix) ? recipe->lora.rank * (inputs + outputs) : 0;
+}
+
+static int64_t mlp_adapters(const Recipe *r, LoraGroup group, int64_t width) {
+    const int64_t hidden = r->model.hidden_size;
+    return !width ? 0
+                  : adapter(r, group, "gate_proj", hidden, width) +
+                        adapter(r, group, "up_proj", hidden, width) +
+                        adapter(r, group, "down_proj", width, hidden);
+}
+
+static int64_t attention_adapters(const Recipe *r) {
+    const ModelConfig *c = &r->model;
+    const LoraGroup group = LORA_ATTENTION;
     const int64_t hidden = c->hidden_size, heads = c->num_attention_heads,
-                  width = c->moe_intermediate_size, shared = c->n_shared_experts;
-    const int64_t attention_rows =
-        3 * hidden + 2 * (c->q_lora_rank + c->kv_lora_rank) + c->qk_rope_head_dim +
-        heads * (2 * (c->qk_nope_head_dim + c->v_head_dim) + c->qk_rope_head_dim);
-    const int64_t mlp_rows = dense    ? 3 * (hidden + c->intermediate_size)
-                             : shared ? 3 * (hidden + shared * width)
-                                      : 0;
-    const int64_t expert_rows = dense ? 0 : c->num_experts_per_tok * 3 * (hidden + width);
-    return (double)(lora->rank * (lora_adapts(lora, LORA_ATTENTION) * attention_rows +
-                                  lora_adapts(lora, LORA_MLP) * mlp_rows +
-                                  lora_adapts(lora, LORA_EXPERTS) * expert_rows));
+                  queries = heads * (c->qk_nope_head_dim + c->qk_rope_head_dim);
+    return (c->q_lora_rank ? adapter(r, group, "q_a_proj", hidden, c->q_lora_rank) +
+                                 adapter(r, group, "q_b_proj", c->q_lora_rank, queries)
+                           : adapter(r, group, "q_proj", hidden, queries)) +
+           adapter(r, group, "kv_a_proj_with_mqa", hidden, c->kv_lora_rank + c->qk_rope_head_dim) +
+           adapter(r, group, "kv_b_proj", c->kv_lora_rank,
+                   heads * (c->qk_nope_head_dim + c->v_head_dim)) +
+           adapter(r, group, "o_proj", heads * c->v_head_dim, hidden);
+}
+
+static double adapters(const Recipe *r, bool dense) {
+    const ModelConfig *c = &r->model;
+    const int64_t width = c->moe_intermediate_size;
+    const int64_t mlps = dense ? mlp_adapters(r, LORA_MLP, c->intermediate_size)
+                               : mlp_adapters(r, LORA_MLP, c->n_shared_experts * width) +
+                                     c->num_experts_per_tok * mlp_adapters(r, LORA_EXPERTS, width);
+    return (double)(attention_adapters(r) + mlps);
 }
 
 // Of a matrix's three products, a frozen one lacks that of its own gradient.

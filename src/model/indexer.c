@@ -97,10 +97,31 @@ static AttentionArgs with_all_heads(const Pass *pass, const Projected *p, Attent
     return a;
 }
 
+static void add_weight_grads(const Pass *pass, const Indexer *indexer, const Projected *p,
+                             const IndexLossArgs *loss) {
+    Device *device = pass->device;
+    const Tensor none = {0};
+    linear_backward(pass, indexer->head_weights, none, loss->dweights, plain(p->x), none);
+    rotate(pass, loss->dqueries, true);
+    linear_backward(pass, indexer->query, none, loss->dqueries, plain(p->query_latent), none);
+    const Tensor dkeys = tokens_own_sum(&pass->sequence, "own key gradients", loss->dkeys);
+    rotate(pass, dkeys, true);
+    const Tensor draw_keys =
+        tensor_rows(p->index.keys, 0, pass->tokens); // they are not needed again
+    op_norm_backward(device,
+                     &(NormBackwardArgs){.dx = draw_keys,
+                                         .dgain = param_grad_to_add(device, indexer->key_gain),
+                                         .dbias = param_grad_to_add(device, indexer->key_bias),
+                                         .dy = dkeys,
+                                         .x = p->raw_keys,
+                                         .gain = indexer->key_gain->value,
+                                         .epsilon = KEY_NORM_EPSILON});
+    linear_backward(pass, indexer->key, none, draw_keys, plain(p->x), none);
+}
+
 void indexer_learn(const Pass *pass, const Indexer *indexer, const Projected *p,
                    const AttentionArgs *attention) {
     Device *device = pass->device;
-    const Tensor none = {0};
     const ArenaMark mark = scratch_mark(device);
     IndexLossArgs loss = {
         .index = p->index,
@@ -117,21 +138,7 @@ void indexer_learn(const Pass *pass, const Indexer *indexer, const Projected *p,
     op_index_loss(device, &loss);
     op_reduce(device, &(ReduceArgs){.total = pass->indexer_loss.total, .x = loss.losses});
 
-    linear_backward(pass, indexer->head_weights, none, loss.dweights, plain(p->x), none);
-    rotate(pass, loss.dqueries, true);
-    linear_backward(pass, indexer->query, none, loss.dqueries, plain(p->query_latent), none);
-    const Tensor dkeys = tokens_own_sum(&pass->sequence, "own key gradients", loss.dkeys);
-    rotate(pass, dkeys, true);
-    const Tensor draw_keys =
-        tensor_rows(p->index.keys, 0, pass->tokens); // they are not needed again
-    op_norm_backward(device,
-                     &(NormBackwardArgs){.dx = draw_keys,
-                                         .dgain = param_grad_to_add(device, indexer->key_gain),
-                                         .dbias = param_grad_to_add(device, indexer->key_bias),
-                                         .dy = dkeys,
-                                         .x = p->raw_keys,
-                                         .gain = indexer->key_gain->value,
-                                         .epsilon = KEY_NORM_EPSILON});
-    linear_backward(pass, indexer->key, none, draw_keys, plain(p->x), none);
+    if (!indexer->query->spec.frozen) // under LoRA the loss is only measured
+        add_weight_grads(pass, indexer, p, &loss);
     device_release(device, mark);
 }

@@ -2,19 +2,19 @@
 
 static Mlp declare(Scope scope, int64_t hidden, int64_t width, int64_t experts, ShardAxis up,
                    ShardAxis down) {
-    const LoraTarget target = experts ? LORA_EXPERTS : LORA_MLP;
+    const LoraGroup group = experts ? LORA_EXPERTS : LORA_MLP;
     Mlp mlp;
     mlp.gate_up = param_add(
         scope, (ParamSpec){.parts = {{"gate_proj.weight", width}, {"up_proj.weight", width}},
                            .cols = hidden,
                            .experts = experts,
                            .shard = up});
-    with_adapters(scope, target, mlp.gate_up);
+    with_adapters(scope, group, mlp.gate_up);
     mlp.down = param_add(scope, (ParamSpec){.parts = {{"down_proj.weight", hidden}},
                                             .cols = width,
                                             .experts = experts,
                                             .shard = down});
-    with_adapters(scope, target, mlp.down);
+    with_adapters(scope, group, mlp.down);
     mlp.width = mlp.down->cols.count;
     return mlp;
 }

@@ -67,7 +67,7 @@ struct Param {
     bool dispersed;
     Tensor own_value, own_grad; // of a dispersed one
 
-    Adapter adapters[2]; // none, or one for each part; they follow it in the table
+    Adapter adapters[2]; // by part, with NULLs where there is none; they follow it in the table
     int adapter_count;
 
     bool mxfp8;      // whether its products are
@@ -93,13 +93,6 @@ struct ParamTable {
     Param **items;
     size_t count;
 };
-
-static inline bool lora_adapts(const LoraSettings *lora, LoraTarget target) {
-    bool found = false;
-    for (size_t i = 0; lora && i < lora->targets.count; i++)
-        found |= lora->targets.items[i] == target;
-    return found && lora->rank;
-}
 
 // Where a module declares its parameters: a table, and the start of their names.
 typedef struct {
