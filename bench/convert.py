@@ -124,6 +124,7 @@ def run_jobs(folder: Path, layers: int) -> Iterator[bool]:
     lora = ("lora.rank=4", "lora.targets=attention")
     yield train("Import, a LoRA step and its save", "lora", size(layers), *lora)
     yield export("Export that run, merged", "lora", "out")
+    shutil.rmtree(folder / "lora")
     shutil.rmtree(folder / "out")
     # With two moments beside each weight, a third of the layers make a checkpoint as large.
     third = max(1, layers // 3)
@@ -135,7 +136,7 @@ def run_jobs(folder: Path, layers: int) -> Iterator[bool]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=10, help="the checkpoint's size")
-    parser.add_argument("--folder", help="where to work; it needs 2.5 times that")
+    parser.add_argument("--folder", help="where to work; it needs 3 times that")
     options = parser.parse_args()
     wanted = options.gigabytes * 1e9 - bytes_of(ENDS)
     layers = max(1, math.ceil(wanted / bytes_of(layer_shapes(0))))

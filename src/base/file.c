@@ -4,11 +4,15 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <libgen.h>
+#include <linux/fs.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "base/bucket.h"
 
@@ -166,6 +170,23 @@ bool file_write_at(int fd, const char *path, int64_t at, const void *data, int64
     return true;
 }
 
+bool file_checksum(int fd, const char *path, int64_t at, int64_t size, uint64_t *checksum,
+                   Error *error) {
+    char piece[1 << 16];
+    XXH3_state_t *hash = XXH3_createState();
+    REQUIRE(XXH3_64bits_reset(hash) == XXH_OK);
+    bool ok = true;
+    for (const int64_t end = at + size; ok && at < end; at += (int64_t)sizeof piece) {
+        const int64_t count = min_i64(end - at, sizeof piece);
+        ok = file_read_at(fd, path, at, piece, count, error);
+        if (ok)
+            XXH3_64bits_update(hash, piece, (size_t)count);
+    }
+    *checksum = XXH3_64bits_digest(hash);
+    XXH3_freeState(hash);
+    return ok;
+}
+
 // Makes the entry for `path` durable. Some file systems cannot sync a folder, which is no error.
 static void sync_parent(const char *path) {
     char *copy = string_copy(path);
@@ -190,7 +211,7 @@ bool atomic_file_open(AtomicFile *file, const char *path, Error *error) {
     if (stat(path, &status) == 0 && !S_ISREG(status.st_mode))
         return fail_input(error, "cannot write %s: it is not a regular file", path);
     file->path = string_copy(path);
-    file->partial_path = string_format("%s.partial", path);
+    file->partial_path = string_format("%s" PARTIAL_SUFFIX, path);
     if (path_exists(file->partial_path) && path_is_on_bucket(path))
         unlink(file->partial_path); // an object cannot be cut short
     return create(file, file->partial_path, O_TRUNC, error);
@@ -246,6 +267,26 @@ bool file_replace(const char *path, const char *text, Error *error) {
         if (ok || error->kind != ERROR_RUN || !bucket_retries(path, cause, &attempts))
             return ok;
     }
+}
+
+bool file_reflink(const char *from, const char *to) {
+    Error unused;
+    AtomicFile copy = {.fd = -1};
+    const int fd = file_open_input(from, &(int64_t){0}, &unused);
+    const bool ok = fd >= 0 && atomic_file_open(&copy, to, &unused) &&
+                    ioctl(copy.fd, FICLONE, fd) == 0 && atomic_file_commit(&copy, &unused);
+    atomic_file_close(&copy);
+    if (fd >= 0)
+        close(fd);
+    return ok;
+}
+
+int64_t disk_free_bytes(const char *path) {
+    struct statvfs disk;
+    if (statvfs(path, &disk) != 0 || !disk.f_blocks)
+        return INT64_MAX;
+    const double bytes = (double)disk.f_bavail * (double)disk.f_frsize;
+    return bytes < 0x1p62 ? (int64_t)bytes : INT64_MAX;
 }
 
 bool file_remove(const char *folder, const char *name, Error *error) {

@@ -35,7 +35,14 @@ bool file_read_at(int fd, const char *path, int64_t at, void *data, int64_t size
 bool file_write_at(int fd, const char *path, int64_t at, const void *data, int64_t size,
                    Error *error);
 
-// A file that appears whole or not at all, even across a power cut.
+// The XXH3-64 of those bytes.
+bool file_checksum(int fd, const char *path, int64_t at, int64_t size, uint64_t *checksum,
+                   Error *error);
+
+#define PARTIAL_SUFFIX ".partial"
+
+// A file that appears whole or not at all, even across a power cut. Until then its name has that
+// suffix.
 typedef struct {
     int fd;
     char *path, *partial_path;
@@ -56,6 +63,14 @@ bool atomic_file_finish(AtomicFile *file, Error *error);
 bool atomic_file_store(AtomicFile *file, Error *error);
 
 bool file_replace(const char *path, const char *text, Error *error);
+
+// Makes `to` a reflink of `from`: a copy that shares its blocks until either is written. False if
+// the file system cannot.
+bool file_reflink(const char *from, const char *to);
+
+// The bytes that this user may still write on the disk that has `path`; INT64_MAX if it does not
+// say.
+int64_t disk_free_bytes(const char *path);
 
 bool file_remove(const char *folder, const char *name, Error *error); // it need not exist
 

@@ -73,6 +73,9 @@ bool safetensors_open(SafetensorsReader *reader, const char *path, Error *error)
             error_prefix(error, "%s is not a safetensors file", path);
     }
     free(header);
+    const char *kind = json_string_value(
+        json_object_get(json_object_get(reader->tensors, "__metadata__"), "moxie"));
+    snprintf(reader->kind.text, sizeof reader->kind.text, "%s", kind ? kind : "");
     json_object_del(reader->tensors, "__metadata__");
     return reader->tensors != NULL;
 }
@@ -128,6 +131,14 @@ bool safetensors_read_f32(const SafetensorsReader *reader, const StoredTensor *t
     return true;
 }
 
+bool safetensors_checksum(const SafetensorsReader *reader, const char *name, uint64_t *checksum,
+                          Error *error) {
+    StoredTensor tensor;
+    return safetensors_find(reader, name, &tensor, error) &&
+           file_checksum(reader->fd, reader->path, tensor.start,
+                         shape_elements(tensor.shape) * dtype_size(tensor.dtype), checksum, error);
+}
+
 size_t safetensors_declare(SafetensorsWriter *writer, const char *name, Dtype dtype, Shape shape) {
     const size_t number = writer->names.count;
     string_list_take(&writer->names, string_copy(name));
@@ -138,7 +149,8 @@ size_t safetensors_declare(SafetensorsWriter *writer, const char *name, Dtype dt
 
 // Wider types come first, so that every tensor is aligned with no holes between them.
 static char *lay_out(SafetensorsWriter *writer) {
-    json_t *header = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
+    json_t *header =
+        json_pack("{s:{s:s, s:s*}}", "__metadata__", "format", "pt", "moxie", writer->kind);
     int64_t end = 0;
     for (int64_t size = 8; size > 0; size /= 2) {
         for (size_t i = 0; i < writer->names.count; i++) {

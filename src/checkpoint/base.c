@@ -7,19 +7,25 @@
 
 #include "base/bucket.h"
 #include "checkpoint/archive_listing.h"
+#include "checkpoint/base_checksums.h"
 #include "checkpoint/companions.h"
 #include "checkpoint/names.h"
 #include "checkpoint/pack.h"
 #include "comm/collectives.h"
+#include "hub/name.h"
 
 // The parts of the record and of the index that each rank adds to.
-enum { TYPES, COPIES, FINGERPRINTS, FILES, PARTS };
+enum { TYPES, COPIES, CHECKSUMS, FILES, PARTS };
+
+// How one of the source's files gets into the base: by copies of its tensors, or whole.
+typedef enum { FILE_COPIED, FILE_TO_LINK, FILE_LINKED } FileUse;
 
 typedef struct {
     const BaseRequest *request;
     const Import *import;
     Staging staging;
-    bool *links; // for each of the source's files, whether to link it
+    int rank;
+    FileUse *uses; // for each of the source's files
     Pack pack;
     json_t *parts; // an array of objects
 } Writer;
@@ -62,34 +68,57 @@ static void choose_links(Writer *writer) {
         if (stored && keeps(writer, item))
             balance[stored->pieces->file] += 2;
     }
-    writer->links = allocate(files->file_count, sizeof *writer->links);
+    writer->uses = allocate(files->file_count, sizeof *writer->uses);
     for (size_t i = 0; i < files->file_count; i++)
-        writer->links[i] = balance[i] >= 0 && !writer->staging.on_bucket;
+        writer->uses[i] =
+            balance[i] >= 0 && !writer->staging.on_bucket ? FILE_TO_LINK : FILE_COPIED;
     free(balance);
 }
 
-// It fails across file systems, among other places. Another rank may have made it already.
+// Nothing rewrites a file that is named for its content in the hub's cache, or one in another run's
+// base. A base of version 1 is the exception, since it may hold links to anyone's files.
+static bool is_immutable(const WeightSource *source, const char *path) {
+    if (source->step)
+        return json_integer_value(json_object_get(source->record, "version")) > 1;
+    char *real = path_absolute(path);
+    const bool is_blob = strstr(real, "/blobs/") &&
+                         (is_sha256(last_component(real)) || is_sha1(last_component(real)));
+    free(real);
+    return is_blob;
+}
+
+// A hard link if that is safe, and else a reflink. Either fails across file systems, among other
+// places. Other ranks may be doing the same, so each makes its reflink under a name of its own.
+static bool link_file(const Writer *writer, const char *from, const char *to) {
+    if (path_exists(to) ||
+        (is_immutable(writer->import->source, from) &&
+         (linkat(AT_FDCWD, from, AT_FDCWD, to, AT_SYMLINK_FOLLOW) == 0 || errno == EEXIST)))
+        return true;
+    char *own = string_format("%s.%d", to, writer->rank);
+    const bool linked = file_reflink(from, own) && (link(own, to) == 0 || errno == EEXIST);
+    unlink(own);
+    free(own);
+    return linked;
+}
+
 static bool link_tensor(Writer *writer, const Archived *tensor) {
-    const Archive *files = &writer->import->source->files;
+    FileUse *use = &writer->uses[tensor->pieces->file];
     char *file = string_format("linked-%05zu.safetensors", tensor->pieces->file),
          *path = staging_path(&writer->staging, file);
-    const bool linked =
-        json_object_get(part(writer, FINGERPRINTS), file) ||
-        linkat(AT_FDCWD, archive_path(files, tensor), AT_FDCWD, path, AT_SYMLINK_FOLLOW) == 0 ||
-        errno == EEXIST;
-    if (linked) {
+    if (*use != FILE_LINKED)
+        *use = link_file(writer, archive_path(&writer->import->source->files, tensor), path)
+                   ? FILE_LINKED
+                   : FILE_COPIED;
+    if (*use == FILE_LINKED)
         json_object_set_new(part(writer, FILES), tensor->name, json_string(file));
-        json_object_set_new(part(writer, FINGERPRINTS), file, json_null());
-    }
-    writer->links[tensor->pieces->file] &= linked;
     free(path);
     free(file);
-    return linked;
+    return *use == FILE_LINKED;
 }
 
 static bool try_link(Writer *writer, const char *name, Shape shape, const Weight *weight) {
     const Encoded *own = &weight->own;
-    return weight_is_original(weight) && writer->links[own->values->pieces->file] &&
+    return weight_is_original(weight) && writer->uses[own->values->pieces->file] != FILE_COPIED &&
            strcmp(own->values->name, name) == 0 && shape_equal(own->values->shape, shape) &&
            (!own->scales || link_tensor(writer, own->scales)) && link_tensor(writer, own->values);
 }
@@ -114,7 +143,7 @@ static void add_tensor(Writer *writer, const char *name, Shape shape, const Weig
                  scales->dtype);
 }
 
-static bool add_listed(Writer *writer, bool leads, Error *error) {
+static bool add_listed(Writer *writer, Error *error) {
     const BaseRequest *request = writer->request;
     const Import *import = writer->import;
     for (size_t i = 0; i < import->inventory.count; i++) {
@@ -123,9 +152,12 @@ static bool add_listed(Writer *writer, bool leads, Error *error) {
             import_is_mtp(import, item->name) && !recipe_mtp_layers(request->recipe);
         Weight weight;
         if (item->role == ROLE_ADAPTER ||
-            !(is_idle ? leads : !!json_object_get(request->own, item->name)))
+            !(is_idle ? writer->rank == 0 : !!json_object_get(request->own, item->name)))
             continue;
-        if (!import_find(import, item->name, &item->shape, &weight, error))
+        // The run goes on with its source's adapters, but not those of a layer that it leaves idle.
+        Import finder = *import;
+        finder.takes_adapters &= !is_idle;
+        if (!import_find(&finder, item->name, &item->shape, &weight, error))
             return false;
         add_tensor(writer, item->name, item->shape, &weight, keeps(writer, item),
                    request->recipe->precision == PRECISION_FP32 || item->role == ROLE_SMALL ||
@@ -168,44 +200,67 @@ static bool add_extra(Writer *writer, const char *name, Error *error) {
     return true;
 }
 
-static bool write_own_tensors(Writer *writer, int rank, const Notes *notes, Error *error) {
+// Makes the links, and lists what is to be copied.
+static bool choose_own_tensors(Writer *writer, Error *error) {
     const Import *import = writer->import;
     choose_links(writer);
-    bool ok = add_listed(writer, rank == 0, error);
-    for (size_t i = 0; ok && rank == 0 && i < import->extras.count; i++)
+    bool ok = add_listed(writer, error);
+    for (size_t i = 0; ok && writer->rank == 0 && i < import->extras.count; i++)
         ok = add_extra(writer, import->extras.items[i], error);
-    const Pack *pack = &writer->pack;
-    if (!ok || !pack->count)
-        return ok;
-    int64_t bytes = 0;
-    for (size_t i = 0; i < pack->count; i++)
-        bytes += packed_bytes(&pack->items[i]);
+    return ok;
+}
+
+// Collective, since all ranks write to one disk.
+static bool check_disk(const Writer *writer, Comm *comm, const Notes *notes, Error *error) {
+    int64_t *shares = allocate((size_t)comm->size, sizeof *shares), bytes = 0;
+    for (size_t i = 0; i < writer->pack.count; i++)
+        shares[comm->rank] += packed_bytes(&writer->pack.items[i]);
+    comm_pool(comm, shares, sizeof *shares);
+    for (int rank = 0; rank < comm->size; rank++)
+        bytes += shares[rank];
+    free(shares);
+    if (comm->rank)
+        return true;
+    const char *folder = writer->staging.folder;
+    const int64_t available = disk_free_bytes(folder);
+    if (bytes > available)
+        return fail_input(error,
+                          "the run needs its own copy of the %s of weights that it leaves as they "
+                          "are, and the disk of %s has %s free; free some space, or choose another "
+                          "`out`",
+                          format_bytes((double)bytes).text, folder,
+                          format_bytes((double)available).text);
     if (bytes >= 1 << 30)
         note(notes, "copying %s of weights that the run leaves as they are to %s",
-             format_bytes((double)bytes).text, writer->staging.folder);
-    char *file = string_format(SHARD_FORMAT, rank), *path = staging_path(&writer->staging, file);
+             format_bytes((double)bytes).text, folder);
+    return true;
+}
+
+static bool write_copies(Writer *writer, Error *error) {
+    const Pack *pack = &writer->pack;
+    if (!pack->count)
+        return true;
+    char *file = string_format(SHARD_FORMAT, writer->rank),
+         *path = staging_path(&writer->staging, file);
     pack_list(pack->items, pack->count, file, part(writer, FILES));
-    json_object_set_new(part(writer, FINGERPRINTS), file, json_null());
     // Rank 0 has made the folder, but a bucket may not yet show it to this host.
-    ok = (!writer->staging.on_bucket || folder_create(writer->staging.draft, error)) &&
-         pack_write(pack->items, pack->count, path, writer->staging.on_bucket, error);
+    const bool ok = (!writer->staging.on_bucket || folder_create(writer->staging.draft, error)) &&
+                    pack_write(pack->items, pack->count, path, writer->staging.on_bucket, error);
     free(path);
     free(file);
     return ok;
 }
 
-static bool take_fingerprints(Writer *writer, Error *error) {
-    bool ok = true;
-    const char *file;
-    json_t *unset;
-    json_object_foreach (part(writer, FINGERPRINTS), file, unset) {
-        char *path = staging_path(&writer->staging, file);
-        ShortText fingerprint = {""};
-        ok = ok && file_fingerprint(path, &fingerprint, error);
-        json_object_set_new(part(writer, FINGERPRINTS), file, json_string(fingerprint.text));
-        free(path);
-    }
-    return ok;
+// Collective.
+static bool write_tensors(Writer *writer, Comm *comm, const Notes *notes, Error *error) {
+    return comm_agree(comm, choose_own_tensors(writer, error), error) &&
+           comm_agree(comm, check_disk(writer, comm, notes, error), error) &&
+           comm_agree(comm,
+                      write_copies(writer, error) &&
+                          base_checksums_take(part(writer, CHECKSUMS), writer->staging.draft,
+                                              part(writer, FILES),
+                                              writer->import->source->files.pulse, error),
+                      error);
 }
 
 // The model that has just these frozen weights, for PEFT's config; or NULL.
@@ -225,8 +280,8 @@ static bool write_descriptions(Writer *writer, Error *error) {
         json_object_update(part(writer, i % PARTS), part(writer, i));
     json_t *index = json_pack("{s:O}", "weight_map", part(writer, FILES)),
            *record = json_pack("{s:s, s:i, s:o?, s:O, s:O, s:O}", "format", "moxie-base", "version",
-                               BASE_VERSION, "origin", origin_of(writer->import), "fingerprints",
-                               part(writer, FINGERPRINTS), "copies", part(writer, COPIES), "types",
+                               BASE_VERSION, "origin", origin_of(writer->import), "checksums",
+                               part(writer, CHECKSUMS), "copies", part(writer, COPIES), "types",
                                part(writer, TYPES));
     const bool ok =
         companions_write(staging, source, &request->recipe->model, request->tokenizer,
@@ -243,7 +298,8 @@ static bool write_descriptions(Writer *writer, Error *error) {
 bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Error *error) {
     const bool leads = comm->rank == 0;
     char *folder = string_format("%s/%s", request->recipe->out, BASE_FOLDER);
-    Writer writer = {request, request->import, staging_at(folder), .parts = json_array()};
+    Writer writer = {request, request->import, staging_at(folder), comm->rank,
+                     .parts = json_array()};
     writer.staging.on_bucket = request->on_bucket;
     writer.staging.lease = request->lease;
     for (int i = 0; i < PARTS; i++)
@@ -252,11 +308,7 @@ bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Erro
                          !leads || staging_begin(&writer.staging, request->recipe->lease.seconds,
                                                  notes, error),
                          error) &&
-              comm_agree(comm,
-                         !request->import->source ||
-                             (write_own_tensors(&writer, comm->rank, notes, error) &&
-                              take_fingerprints(&writer, error)),
-                         error);
+              (!request->import->source || write_tensors(&writer, comm, notes, error));
     if (ok)
         comm_collect_json(comm, writer.parts);
     ok = ok &&
@@ -266,7 +318,7 @@ bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Erro
                     error);
     json_decref(writer.parts);
     pack_free(&writer.pack);
-    free(writer.links);
+    free(writer.uses);
     staging_close(&writer.staging);
     free(folder);
     return ok;
