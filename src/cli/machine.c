@@ -67,14 +67,12 @@ static bool write_profile(Console *console, const Backend *backend, Roofline roo
         "timing the ops, which takes half a minute on two fast cores; keep the machine idle");
     Hardware hardware = local_hardware(backend, roofline);
     bool ok = calibrate(&hardware, backend, &FULL_CALIBRATION, &console->notes, error);
-    char *yaml = hardware_to_yaml(&hardware);
     const char *paths[] = {home, out};
     for (size_t i = 0; ok && i < COUNT_OF(paths); i++) {
-        ok = !paths[i] || output_write(paths[i], "Measured by `moxie machine`.", yaml, error);
+        ok = !paths[i] || output_profile(paths[i], &hardware, error);
         if (ok && paths[i])
             console_line(console, "the profile is in %s", paths[i]);
     }
-    free(yaml);
     hardware_free(&hardware);
     return ok;
 }
@@ -84,8 +82,11 @@ static bool measure(Console *console, const Backend *backend, const Option *opti
     char *home = NULL;
     if (!backend->measure)
         return fail_input(error, "train.backend=%s has no peak to measure", backend->name);
-    if (!output_check(out, error) || !find_home(&options[SAVE], &home, error))
+    if (!output_check(out, OUTPUT_PROFILE, error) || !find_home(&options[SAVE], &home, error) ||
+        !output_check(home, OUTPUT_PROFILE, error)) {
+        free(home);
         return false;
+    }
     const Roofline roofline = backend->measure(backend, EFFORT_FULL);
     if (roofline.bytes > 0)
         print_roofline(backend, roofline, options[JSON].value);

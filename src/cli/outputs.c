@@ -9,6 +9,12 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "report/page.h"
+#include "train/probe_file.h"
+
+// How a recipe and a profile begin. A job's script or manifest begins in neither way.
+#define RECIPE_HEADING "# Written by `moxie "
+#define PROFILE_HEADING "# Measured by `moxie machine`.\n"
 
 // The last line of a file that is as Moxie wrote it. The caller frees it.
 static char *seal_for(const char *text, size_t length) {
@@ -24,48 +30,94 @@ static bool is_sealed(const char *text) {
     return sealed;
 }
 
-static bool check_existing(const char *path, Error *error) {
+static bool is_sealed_file(const char *path, OutputKind kind) {
+    char *text = text_read(path, 1 << 20, &(Error){0});
+    const bool is = text && is_sealed(text) &&
+                    kind == (starts_with(text, RECIPE_HEADING)    ? OUTPUT_RECIPE
+                             : starts_with(text, PROFILE_HEADING) ? OUTPUT_PROFILE
+                                                                  : OUTPUT_JOB);
+    free(text);
+    return is;
+}
+
+static bool is_report(const char *path) {
+    char start[PAGE_START_BYTES + 1] = "";
+    FILE *stream = fopen(path, "re");
+    const bool is = stream && fread(start, 1, PAGE_START_BYTES, stream) && page_is_report(start);
+    if (stream)
+        fclose(stream);
+    return is;
+}
+
+static bool check_existing(const char *path, OutputKind kind, Error *error) {
+    static const char *const NAMES[] = {[OUTPUT_RECIPE] = "a recipe",
+                                        [OUTPUT_PROFILE] = "a hardware profile",
+                                        [OUTPUT_JOB] = "a job",
+                                        [OUTPUT_REPORT] = "a report",
+                                        [OUTPUT_PROBE] = "the output of a probe"};
     struct stat status;
     if (stat(path, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size == 0)
         return true;
-    char *text = text_read(path, 1 << 20, &(Error){0});
-    const bool ours = text && is_sealed(text);
-    free(text);
-    return ours ||
-           fail_input(error, "%s holds what Moxie did not write; remove it, or choose another file",
-                      path);
+    const bool is_own = kind == OUTPUT_PROBE    ? is_probe_file(path)
+                        : kind == OUTPUT_REPORT ? is_report(path)
+                                                : is_sealed_file(path, kind);
+    return is_own || fail_input(error,
+                                "%s is not %s, or holds what Moxie did not write; remove it, or "
+                                "choose another file with --out",
+                                path, NAMES[kind]);
 }
 
-bool output_check(const char *path, Error *error) {
+// Writing goes through PATH.partial, so that must be no one else's either.
+bool output_check(const char *path, OutputKind kind, Error *error) {
     if (!path)
         return true;
     if (strcmp(path, "-") == 0)
         return fail_input(error, "--out needs a file; write ./- for one of that name");
-    char *whole = path_absolute(path);
+    char *whole = path_absolute(path), *partial = string_format("%s" PARTIAL_SUFFIX, whole);
     AtomicFile trial = {.fd = -1};
-    const bool ok = check_existing(whole, error) && atomic_file_open(&trial, whole, error);
+    const bool ok = check_existing(whole, kind, error) && check_existing(partial, kind, error) &&
+                    atomic_file_open(&trial, whole, error);
     atomic_file_close(&trial);
+    free(partial);
     free(whole);
     return ok;
 }
 
-bool output_write(const char *path, const char *comment, const char *yaml, Error *error) {
-    char *text = comment ? string_format("# %s\n%s", comment, yaml) : string_copy(yaml),
-         *seal = seal_for(text, strlen(text)), *sealed = string_format("%s%s", text, seal),
-         *whole = path ? path_absolute(path) : NULL;
-    const bool ok = !path || file_replace(whole, sealed, error);
-    if (!path)
+bool output_write(const char *path, OutputKind kind, const char *text, Error *error) {
+    if (!path) {
         fputs(text, stdout);
+        return true;
+    }
+    char *seal = kind == OUTPUT_REPORT ? string_copy("") : seal_for(text, strlen(text)),
+         *sealed = string_format("%s%s", text, seal), *whole = path_absolute(path);
+    const bool ok = output_check(path, kind, error) && file_replace(whole, sealed, error);
     free(whole);
     free(sealed);
     free(seal);
-    free(text);
     return ok;
 }
 
-bool output_recipe(const char *path, const char *comment, const Recipe *recipe, Error *error) {
-    char *yaml = recipe_to_short_yaml(recipe);
-    const bool ok = output_write(path, comment, yaml, error);
+// Without parallel.domain a run would take a host for the domain, and dispatch unlike its plan.
+bool output_recipe(const char *path, const char *command, const char *remark, const Plan *plan,
+                   Error *error) {
+    Recipe recipe = plan->recipe;
+    if (plan->hardware->kind != HARDWARE_CPU && !recipe.parallel.domain) {
+        recipe.parallel.domain = plan->layout.domain;
+        recipe.sources[setting_find(SETTINGS, "parallel.domain") - SETTINGS] = SOURCE_COMMAND_LINE;
+    }
+    char *yaml = recipe_to_short_yaml(&recipe),
+         *text = string_format(RECIPE_HEADING "%s`%s%s.\n%s", command, *remark ? ": " : "", remark,
+                               yaml);
+    const bool ok = output_write(path, OUTPUT_RECIPE, text, error);
+    free(text);
+    free(yaml);
+    return ok;
+}
+
+bool output_profile(const char *path, const Hardware *hardware, Error *error) {
+    char *yaml = hardware_to_yaml(hardware), *text = string_format(PROFILE_HEADING "%s", yaml);
+    const bool ok = output_write(path, OUTPUT_PROFILE, text, error);
+    free(text);
     free(yaml);
     return ok;
 }

@@ -4,6 +4,7 @@
 
 #include "cli/commands.h"
 #include "cli/environment.h"
+#include "cli/outputs.h"
 #include "cli/ranks.h"
 
 static int probe(Console *console, Job *job, int count, char **arguments) {
@@ -12,7 +13,8 @@ static int probe(Console *console, Job *job, int count, char **arguments) {
     Error error;
     double loss;
     const bool read = arguments_read(&recipe, options, COUNT_OF(options), count, arguments,
-                                     &console->notes, &error);
+                                     &console->notes, &error) &&
+                      (!job_leads(job) || output_check(options[1].value, OUTPUT_PROBE, &error));
     const bool ok =
         comm_agree(&job->comm, read, &error) &&
         probe_run(&recipe, job, options[0].value, options[1].value, &loss, &console->notes, &error);
@@ -40,5 +42,5 @@ const Command PROBE_COMMAND = {
         "(a 0 starts a packed document) and attention_mask. OUT holds, in F32: logits [B, S, V],\n"
         "loss and its parts, and grad.NAME for each trained tensor, before clipping.\n"
         "Under mpirun or srun the batch is split as train would split it, and OUT is still "
-        "whole.\n",
+        "whole.\nOUT may replace an earlier probe's output, and no other file.\n",
 };

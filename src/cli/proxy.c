@@ -60,11 +60,10 @@ static bool read_budget(Budget *budget, Hardware *hardware, const Recipe *target
 
 static bool report(Console *console, const Plan *plan, const char *out, Error *error) {
     const ShortText parameters = format_count((double)plan->counts.parameters);
-    char *comment = string_format(
-        "Written by `moxie proxy`: %s parameters. proxy.differences lists what was changed.",
-        parameters.text);
-    const bool ok = output_recipe(out, comment, &plan->recipe, error) && output_flush(error);
-    free(comment);
+    char *remark =
+        string_format("%s parameters. proxy.differences lists what was changed", parameters.text);
+    const bool ok = output_recipe(out, "proxy", remark, plan, error) && output_flush(error);
+    free(remark);
     if (ok)
         console_line(
             console, "the proxy has %s parameters in %lld layers, and needs %s on %s%d device%s",
@@ -96,7 +95,7 @@ static int run_proxy(Console *console, int count, char **arguments) {
     Error error;
     bool ok = arguments_parse(&draft, options, OPTION_COUNT, count, arguments, &error);
     Draft cluster = take_cluster(&draft);
-    ok = ok && output_check(options[OUT].value, &error) &&
+    ok = ok && output_check(options[OUT].value, OUTPUT_RECIPE, &error) &&
          draft_load(&draft, &original, &console->notes, &error) &&
          draft_load(&cluster, &target, NULL, &error) &&
          read_budget(&budget, &hardware, &target, options, &console->notes, &error) &&

@@ -1,4 +1,3 @@
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -59,23 +58,6 @@ static bool read_arguments(Request *r, int count, char **arguments, Error *error
     return ok && check_settings(r, error);
 }
 
-static bool check_destination(const char *path, Error *error) {
-    AtomicFile trial;
-    bool ok = atomic_file_open(&trial, path, error);
-    atomic_file_close(&trial);
-    if (!ok || !path_exists(path))
-        return ok;
-    FILE *stream = fopen(path, "re");
-    if (!stream)
-        return fail_input(error, "cannot read %s: %s", path, strerror(errno));
-    char start[PAGE_START_BYTES + 1] = "";
-    ok = fread(start, 1, PAGE_START_BYTES, stream) ? page_is_report(start) : !ferror(stream);
-    fclose(stream);
-    return ok ||
-           fail_input(error, "%s is not a report; remove it, or choose another file with --out",
-                      path);
-}
-
 static char *page_of_runs(Request *r, Error *error) {
     const char *profile = r->options[HARDWARE].value;
     const Recipe naming = {.cluster.hardware = (char *)profile, .train.backend = (char[]){"auto"}};
@@ -109,15 +91,13 @@ static char *page_of_plan(Request *r, Error *error) {
 
 static bool write_report(Request *r, Error *error) {
     const char *out = r->options[OUT].value;
-    if (out && strcmp(out, "-") == 0)
-        return fail_input(error, "--out needs a file; write ./- for one of that name");
     char *wanted = out                     ? string_copy(out)
                    : r->folders.count == 1 ? string_format("%s/report.html", r->folders.items[0])
                                            : string_copy("report.html"),
          *path = path_absolute(wanted), *page = NULL;
-    if (check_destination(path, error))
+    if (output_check(wanted, OUTPUT_REPORT, error))
         page = r->folders.count ? page_of_runs(r, error) : page_of_plan(r, error);
-    const bool ok = page && file_replace(path, page, error);
+    const bool ok = page && output_write(path, OUTPUT_REPORT, page, error);
     if (ok)
         result_line("%s", path);
     free(page);

@@ -94,32 +94,9 @@ static bool adopt_shape(Recipe *recipe, const Batch *batch, const Notes *notes, 
     return true;
 }
 
-// Any file in the model's folder may be part of it, unless an earlier probe wrote it.
-static bool is_model_file(const char *path, const char *weights) {
-    const size_t length = weights ? strlen(weights) : 0;
-    if (!weights || strncmp(path, weights, length) != 0 || path[length] != '/' ||
-        !path_exists(path))
-        return false;
-    SafetensorsReader reader;
-    Error unused;
-    const bool is_probe =
-        safetensors_open(&reader, path, &unused) && safetensors_has(&reader, "logits");
-    safetensors_close(&reader);
-    return !is_probe;
-}
-
-static bool check_paths(const Recipe *recipe, const char *batch_path, const char *out_path,
-                        const Notes *notes, Error *error) {
-    char *in = path_absolute(batch_path), *out = path_absolute(out_path);
-    char *checkpoints = string_format("%s/checkpoints", recipe->out);
-    const bool ok = (strcmp(in, out) != 0 && !is_model_file(out, recipe->model_weights)) ||
-                    fail_input(error, "--out would overwrite the input %s", out_path);
-    if (path_exists(checkpoints))
+static void note_checkpoints(const Recipe *recipe, const Notes *notes) {
+    if (folder_has(recipe->out, "checkpoints"))
         note(notes, "this probes the initial weights, not the checkpoints in %s", recipe->out);
-    free(checkpoints);
-    free(out);
-    free(in);
-    return ok;
 }
 
 bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out_path, double *loss,
@@ -127,8 +104,8 @@ bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out
     recipe_leave_out_default_losses(recipe);
     Probe probe = {.file.comm = &job->comm};
     Batch batch = {0};
+    note_checkpoints(recipe, notes);
     const bool ready =
-        check_paths(recipe, batch_path, out_path, notes, error) &&
         batch_file_read(&batch, batch_path, recipe->model.vocab_size, notes, error) &&
         adopt_shape(recipe, &batch, notes, error);
     const bool ok = comm_agree(&job->comm, ready, error) &&

@@ -5,6 +5,6 @@
 #include "comm/job.h"
 #include "config/recipe.h"
 
-// Collective. The batch's shape replaces the recipe's.
+// Collective. The batch's shape replaces the recipe's. It replaces any file at `out_path`.
 bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out_path, double *loss,
                const Notes *notes, Error *error);

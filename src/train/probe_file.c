@@ -6,6 +6,8 @@
 #include "checkpoint/transfer.h"
 #include "comm/collectives.h"
 
+static const char KIND[] = "probe";
+
 // Its values follow it. One with no rows ends a rank's pieces.
 typedef struct {
     int64_t number, row, col, rows, cols;
@@ -19,11 +21,22 @@ static bool spool_failed(ProbeFile *file) {
     return fail_run(&file->error, "cannot use a temporary file: %s", strerror(errno));
 }
 
+bool is_probe_file(const char *path) {
+    SafetensorsReader reader;
+    const bool is =
+        safetensors_open(&reader, path, &(Error){0}) && strcmp(reader.kind.text, KIND) == 0;
+    safetensors_close(&reader);
+    return is;
+}
+
 bool probe_file_begin(ProbeFile *file, const char *path, Error *error) {
+    char *whole = path_absolute(path);
+    file->writer.kind = KIND;
     if (file->comm->rank == 0)
-        file->ok = safetensors_begin(&file->writer, path, &file->error);
+        file->ok = safetensors_begin(&file->writer, whole, &file->error);
     else
         file->ok = (file->spool = tmpfile()) || spool_failed(file);
+    free(whole);
     *error = file->error;
     return comm_agree(file->comm, file->ok, error);
 }

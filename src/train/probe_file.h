@@ -16,6 +16,9 @@ typedef struct {
     Error error;
 } ProbeFile;
 
+// By its metadata, since a reference from another stack has the same tensors.
+bool is_probe_file(const char *path);
+
 // Collective.
 bool probe_file_begin(ProbeFile *file, const char *path, Error *error);
 
