@@ -1,7 +1,8 @@
 # DeepSeek-V3's benchmark in MXFP8 on 256 GB300.
-# The settings are those of Google's A4X MAX recipe for Megatron-Bridge.
+# The settings are those of Google's A4X MAX recipe for Megatron-Bridge. To train on real data,
+# begin from deepseek-v3-pretrain.
 cluster: {hardware: GB300, devices: 256}
-model: {config: deepseek-v3}
+model: {config: deepseek-v3, initializer_range: 0.006}
 precision: mxfp8
 mxfp8: {head: true}
 data: {mock: true}
@@ -11,7 +12,7 @@ train:
   global_batch: 4096
   micro_batch: 1
   force_balance: true
-loss: {mtp: 0.1}
-optimizer: {state: bf16}
-parallel: {pp: 2, vp: 8, ep: 32, layout: "Et*4|(t*4|)*14tmL"}
+loss: {mtp: 0.1, balance: 1e-4}
+optimizer: {state: bf16, warmup: 10, weight_decay: 0.033}
+parallel: {pp: 2, vp: 8, ep: 32, domain: 64, layout: "Et*4|(t*4|)*14tmL"}
 checkpoint: {every: 0}

@@ -1,5 +1,5 @@
 # DeepSeek-V3, with its grouped routing and MTP, at a sixteenth of its width.
-# To train on text, add data.mock=false data.path=FILE.
+# To train on text, add data.path=FILE.
 model:
   config: deepseek-v3
   num_hidden_layers: 4

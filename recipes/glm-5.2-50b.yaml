@@ -15,7 +15,7 @@ train:
   force_balance: true
 loss: {indexer: 0}
 optimizer: {state: bf16, lr: 3e-5, schedule: constant, warmup: 0, weight_decay: 0.033}
-parallel: {ep: 8}
+parallel: {ep: 8, domain: 64}
 checkpoint: {every: 0}
 proxy:
   differences: [loss.indexer was 0.001]

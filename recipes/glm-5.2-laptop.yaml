@@ -1,5 +1,5 @@
 # GLM-5.2's every kind of layer at a sixteenth of its width, for a laptop.
-# To train on text, add data.mock=false data.path=FILE.
+# To train on text, add data.path=FILE.
 model:
   config: glm-5.2
   num_hidden_layers: 6 # one dense; three that share its indexer; and two that share the fifth's

@@ -1,6 +1,7 @@
 // Proxies, and how runs say that they are not the real thing.
 #include "config/differences.h"
 #include "config/shipped.h"
+#include "plan/cuts.h"
 #include "support/layouts.h"
 #include "support/plans.h"
 #include "support/rig.h"
@@ -52,6 +53,7 @@ static void a_proxy_of_any_model_and_size_keeps_its_structure(void **state) {
     for (const ShippedFile *preset = SHIPPED_PRESETS; preset->name; preset++) {
         Recipe original;
         assert_ok(recipe_load(&original, preset->name, NULL, 0, NULL, &error));
+        original.train.seq_len = cuts_whole_length(&original);
         const double whole = (double)count_parameters(&original).parameters;
         for (size_t i = 0; i < COUNT_OF(BUDGETS); i++) {
             run_moxie(0, "proxy %s --parameters %g --out proxy.yaml", preset->name, BUDGETS[i]);
@@ -88,6 +90,27 @@ static void a_proxy_fills_the_memory_that_it_is_given(void **state) {
     p = proxy_of("deepseek-v3 --memory 1.5GiB");
     assert_in_range(plan_peak_bytes(&p->plan), 1 << 29, 3 << 29);
     planned_close(p);
+}
+
+static void a_proxys_recipe_has_a_length_that_suits_it(void **state) {
+    static const struct {
+        const char *arguments;
+        int length;
+    } CASES[] = {
+        {"glm-5.2 --parameters 50B", 8192}, // as the published proxy has
+        {"glm-5.2 --hardware gb200 --devices 8", 8192},
+        {"deepseek-v3 --parameters 50B", 4096}, // its context before YaRN
+        {"glm-5.2-pretrain --parameters 50B", 4096},
+        {"glm-5.2 --parameters 2M", 256},
+        {"glm-5.2 --memory 200GiB", 1024}, // for a CPU
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        const char *recipe = run_moxie(0, "proxy %s", CASES[i].arguments);
+        assert_contains(recipe, text_of("  seq_len: %d\n", CASES[i].length));
+        assert_lacks(recipe, "train.seq_len was 256");
+        if (CASES[i].length > 2048)
+            assert_lacks(recipe, "index_topk");
+    }
 }
 
 static void unusual_patterns_of_layers_are_kept_too(void **state) {
@@ -146,8 +169,8 @@ static void each_shipped_recipe_fits_and_its_proxy_trains_on_the_same_axes(void 
     for (const ShippedFile *file = SHIPPED_RECIPES; file->name; file++) {
         Planned *real = planned_open(file->name, "", true);
         const Layout *l = &real->plan.layout;
-        const int ranks = 1 << ((l->pipeline.size > 1) + (real->plan.recipe.parallel.cp > 1) +
-                                (l->data.size > 1));
+        const int ranks =
+            1 << ((l->pipeline.size > 1) + (l->sequence.size > 1) + (l->data.size > 1));
         Planned *p = proxy_of(text_of("%s --parameters 1M --devices %d", file->name, ranks));
         const Layout *small = &p->plan.layout;
         CHECK(real->plan.fits, "%s does not fit", file->name);
@@ -157,6 +180,7 @@ static void each_shipped_recipe_fits_and_its_proxy_trains_on_the_same_axes(void 
         assert_int_equal(small->experts.size > 1, l->experts.size > 1);
         assert_int_equal(small->data.size > 1, l->data.size > 1);
         assert_int_equal(p->plan.recipe.parallel.cp > 1, real->plan.recipe.parallel.cp > 1);
+        assert_int_equal(small->tensor.size > 1, l->tensor.size > 1);
         assert_int_equal(p->plan.recipe.lora.rank, real->plan.recipe.lora.rank);
         assert_int_equal(p->plan.recipe.parallel.shard, real->plan.recipe.parallel.shard);
         assert_int_equal(p->plan.recipe.precision, real->plan.recipe.precision);
@@ -210,6 +234,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_proxy_of_any_model_and_size_keeps_its_structure),
         TEST(a_proxy_fills_the_memory_that_it_is_given),
+        TEST(a_proxys_recipe_has_a_length_that_suits_it),
         TEST(unusual_patterns_of_layers_are_kept_too),
         TEST(a_batch_that_follows_the_devices_is_listed_and_lists_add_up),
         TEST(what_the_command_line_gives_is_not_cut),

@@ -72,6 +72,20 @@ static int64_t experts_at(const Cuts *c, int rung) {
                             common_multiple(m->n_group, c->sizes.n[EP])));
 }
 
+// Published runs of these models have sequences about as long as the model is wide. YaRN stretches
+// a context that the model was trained on, so that is the most.
+int64_t cuts_whole_length(const Recipe *original) {
+    const ModelConfig *m = &original->model;
+    if (!original->train.seq_len_is_open)
+        return original->train.seq_len;
+    int64_t length = SHORTEST_SEQUENCE;
+    while (length < m->hidden_size)
+        length *= 2;
+    const int64_t before_yarn =
+        m->rope_type == ROPE_YARN ? m->yarn.original_max_position_embeddings : 0;
+    return min_i64(length, before_yarn > 0 ? before_yarn : m->max_position_embeddings);
+}
+
 Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budget) {
     const ModelConfig *m = &original->model;
     Cuts c = {draft, original, budget->hardware_name,
@@ -81,6 +95,7 @@ Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budg
         c.spreads_experts = budget->memory && recipe_has_experts(original) &&
                             !recipe_gives(original, "parallel.ep");
     }
+    c.is_for_cpu = budget->memory && budget->hardware->kind == HARDWARE_CPU;
     // A token leaves out at least half of the experts that it may use.
     c.least_experts = m->n_group * ceil_div(2 * m->num_experts_per_tok, m->topk_group);
     c.dropped_layers = max_i64(leading_dense_layers(m) - 1, 0);
@@ -139,6 +154,20 @@ static void cut_bf16_layers(const Cuts *c, Draft *draft, const char *key, int64_
         change(c, draft, key, given, bf16_layers(c, key, given));
 }
 
+// These follow model.weights, which the proxy lacks.
+static void keep_fine_tuning_defaults(const Recipe *original, Draft *draft) {
+    static const char *const KEYS[] = {
+        "loss.mtp",     "loss.indexer",           "loss.balance",
+        "optimizer.lr", "optimizer.weight_decay", "optimizer.router_bias_rate"};
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
+        char *value = setting_describe(setting_find(SETTINGS, KEYS[i]), original);
+        draft_set(draft, "%s=%s", KEYS[i], value);
+        free(value);
+    }
+    if (original->train.epochs > 0 && original->data.path.count)
+        draft_set(draft, "train.epochs=%.17g", original->train.epochs);
+}
+
 static void cut_model(const Cuts *c, Draft *draft, Cut cut) {
     const Recipe *r = c->original;
     const ModelConfig *m = &r->model;
@@ -147,9 +176,7 @@ static void cut_model(const Cuts *c, Draft *draft, Cut cut) {
         if (!r->model_config)
             draft_set(draft, "model.config=%s", r->model_weights);
         draft_set(draft, "model.weights=null");
-        draft_set(draft, "loss.mtp=%.17g", r->loss.mtp); // their defaults follow the weights
-        draft_set(draft, "loss.indexer=%.17g", r->loss.indexer);
-        draft_set(draft, "loss.balance=%.17g", r->loss.balance);
+        keep_fine_tuning_defaults(r, draft);
     }
     change(c, draft, "model.n_routed_experts", m->n_routed_experts, experts_at(c, cut.rung));
     if (cut.rung >= c->expert_rungs && c->dropped_layers)
@@ -173,13 +200,16 @@ static void cut_sequences(const Cuts *c, Draft *draft, Cut cut) {
     int64_t length =
         min_i64(r->train.seq_len, max_i64(scaled(r->train.seq_len, width_scale(c, cut), multiple),
                                           round_up(SHORTEST_SEQUENCE, multiple)));
-    if (cut.thrift >= THRIFT_SHORT_SEQUENCES)
+    if (cut.thrift >= THRIFT_SHORT_SEQUENCES || (c->is_for_cpu && r->train.seq_len_is_open))
         length = min_i64(length, round_up(SHORT_SEQUENCE, multiple));
     if (length % parts)
         length = round_up(length, multiple);
-    if (recipe_pins(r, "train.seq_len"))
+    if (r->train.seq_len_is_open)
+        draft_set_integer(draft, "train.seq_len", length);
+    else if (recipe_pins(r, "train.seq_len"))
         length = r->train.seq_len;
-    change(c, draft, "train.seq_len", r->train.seq_len, length);
+    else
+        change(c, draft, "train.seq_len", r->train.seq_len, length);
     if (model_has_indexer(&r->model) &&
         (r->model.index_topk >= length || length < r->train.seq_len))
         change(c, draft, "model.index_topk", r->model.index_topk,

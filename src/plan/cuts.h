@@ -13,6 +13,7 @@ typedef struct {
     int64_t devices;
     Sizes sizes;          // of the proxy's layout
     bool spreads_experts; // over as many ranks as divide them, since the recipe has no parallel.ep
+    bool is_for_cpu;      // by a budget of memory, so that it is meant to run there
     int64_t least_experts;
     int64_t dropped_layers; // leading dense ones that can go without changing the patterns
     int expert_rungs, rungs;
@@ -27,7 +28,10 @@ typedef struct {
     Thrift thrift;
 } Cut;
 
-// `original` is the draft's recipe. Both must outlast the result.
+// The recipe's train.seq_len, or if that is open, one that suits the whole model.
+int64_t cuts_whole_length(const Recipe *original);
+
+// `original` is the draft's recipe, with that length. Both must outlast the result.
 Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budget);
 
 // All but the number of layers.

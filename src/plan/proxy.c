@@ -98,6 +98,7 @@ bool proxy_find(Plan *plan, const Draft *draft, const Budget *budget, Error *err
     *plan = (Plan){0};
     bool ok = draft_load(draft, &original, NULL, error);
     if (ok) {
+        original.train.seq_len = cuts_whole_length(&original);
         const Cuts cuts = cuts_prepare(draft, &original, budget);
         ok = (climb_down(&proxy, &cuts, budget) || refuse(&proxy, budget, error)) &&
              plan_within_budget(plan, &proxy, budget, error);
