@@ -14,6 +14,10 @@ mkdir -p "$cards"
 
 for recipe; do
     name=$(basename "$recipe" .yaml)
+    if [ -e "$cards/$name" ] && [ ! -f "$cards/$name/card.yaml" ]; then
+        echo "$cards/$name is not a card; move it, or set CARDS to another folder" >&2
+        exit 2
+    fi
     reference=$work/transformers.safetensors
     oracle=$("${PYTHON:-python3}" "$root/tests/oracle/card_reference.py" "$recipe" --out "$reference")
     summary="The shipped recipe $name, on a CPU. The reference logits are those of $oracle"

@@ -50,17 +50,46 @@ static void scale_metrics(const char *item, const char *keys, double factor) {
     json_decref(evidence);
 }
 
-static void slow_down(double factor) {
-    scale_metrics("performance_bf16", "step_time_s", factor);
-    scale_metrics("performance_bf16", "tokens_per_s model_tflops_per_device", 1 / factor);
+static void slow_down(const char *item, double factor) {
+    scale_metrics(item, "step_time_s", factor);
+    scale_metrics(item, "tokens_per_s model_tflops_per_device", 1 / factor);
+}
+
+static const char *compare(int status, const char *options) {
+    run_moxie(0, "verify refresh card");
+    return run_moxie(status, "verify compare " ORIGINAL " card %s", options);
 }
 
 static void stored_cards_are_valid(void **state) {
-    static const char *const CARDS[] = {ORIGINAL, ROOT "/cards/glm-5.2-laptop",
-                                        ROOT "/cards/glm-5.1-laptop/card.yaml",
-                                        ROOT "/cards/deepseek-v3-laptop/"};
-    for (size_t i = 0; i < COUNT_OF(CARDS); i++)
-        assert_contains(run_moxie(0, "verify check %s", CARDS[i]), "valid; 10 verified");
+    static const char *const SHIPPED[] = {"glm-5.2-laptop", "glm-5.1-laptop/card.yaml",
+                                          "deepseek-v3-laptop/"};
+    assert_contains(run_moxie(0, "verify check " ORIGINAL), "valid; 10 verified");
+    for (size_t i = 0; i < COUNT_OF(SHIPPED); i++)
+        assert_contains(run_moxie(0, "verify check " ROOT "/cards/%s", SHIPPED[i]), " 0 failed");
+}
+
+// The stored card's runs in MXFP8 are 37% apart, which the rules of version 1 allow.
+static void a_noisy_figure_is_unverified_once_the_card_is_written_again(void **state) {
+    copy_card();
+    run_moxie(0, "verify refresh card");
+    assert_contains(run_moxie(0, "verify check card"), "9 verified, 0 failed, 1 unverified");
+    assert_contains(read_file("card/card.md", NULL),
+                    "| Performance in MXFP8 | unverified | its runs' step times differ by over 5%");
+    assert_contains(read_file("card/card.yaml", NULL), "\nversion: 2\n");
+
+    // A change within the noise is neither a gain nor a regression.
+    slow_down("performance_mxfp8", 1.1);
+    const char *output = compare(2, "");
+    assert_contains(output, "not compared performance_mxfp8 tokens_per_s_per_device");
+    assert_contains(output, "with a spread of 37.5%");
+    slow_down("performance_mxfp8", 2);
+    assert_contains(compare(1, ""), "REGRESSION   performance_mxfp8 tokens_per_s_per_device");
+
+    shell("rm -r card/evidence/tuning-recompute");
+    shell("mv card/evidence/performance_mxfp8 card/evidence/tuning-noisy");
+    edit("card/evidence/tuning-noisy/record.json", "\"item\"", "performance_mxfp8", "tuning-noisy");
+    run_moxie(0, "verify refresh card");
+    assert_contains(read_file("card/card.md", NULL), "| noisy | unverified |");
 }
 
 static void a_stored_card_runs_again(void **state) {
@@ -68,7 +97,7 @@ static void a_stored_card_runs_again(void **state) {
     run_moxie(0, "verify rerun card pretrain");
     assert_string_not_equal(read_file("card/evidence/pretrain/record.json", NULL),
                             read_file(ORIGINAL "/evidence/pretrain/record.json", NULL));
-    assert_contains(run_moxie(0, "verify check card"), "valid; 10 verified");
+    assert_contains(run_moxie(0, "verify check card"), "valid; 9 verified, 0 failed");
 }
 
 static void a_rerun_shows_forged_evidence(void **state) {
@@ -114,7 +143,7 @@ static void edited_evidence_is_invalid(void **state) {
     scale_metrics("performance_bf16", "model_tflops_per_device", 2);
     assert_invalid("but its step time and the recipe give");
     copy_card();
-    slow_down(2);
+    slow_down("performance_bf16", 2);
     assert_invalid("items.performance_bf16.figures.step_time_s is ");
 }
 
@@ -143,7 +172,7 @@ static void a_verified_item_needs_its_evidence(void **state) {
     assert_invalid("it is the evidence of sft");
     shell("rm -r card/evidence/lora");
     run_moxie(0, "verify refresh card");
-    assert_contains(run_moxie(0, "verify check card"), "9 verified, 0 failed, 1 unverified");
+    assert_contains(run_moxie(0, "verify check card"), "8 verified, 0 failed, 2 unverified");
     assert_contains(run_moxie(1, "verify compare " ORIGINAL " card"),
                     "lora              was verified, and is unverified");
 
@@ -158,23 +187,19 @@ static void a_tuning_run_cannot_pass_for_the_cards_figure(void **state) {
     edit("card/evidence/performance_bf16/record.json", "\"item\"", "tuning-recompute",
          "performance_bf16");
     run_moxie(0, "verify refresh card");
-    assert_contains(run_moxie(0, "verify check card"), "9 verified, 1 failed");
+    assert_contains(run_moxie(0, "verify check card"), "8 verified, 1 failed");
     assert_contains(read_file("card/card.md", NULL), "- [ ] it is the card's recipe, untuned");
-}
-
-static const char *compare(int status, const char *options) {
-    run_moxie(0, "verify refresh card");
-    return run_moxie(status, "verify compare " ORIGINAL " card %s", options);
 }
 
 static void a_regression_fails_the_comparison(void **state) {
     copy_card();
-    slow_down(1.04);
-    assert_contains(compare(0, ""), "0 regressions");
-    slow_down(1.04);
+    slow_down("performance_bf16", 1.04);
+    assert_contains(compare(0, "--force"), "0 regressions");
+    slow_down("performance_bf16", 1.04);
     assert_contains(compare(1, ""), "REGRESSION   performance_bf16  tokens_per_s_per_device");
-    compare(0, "--tolerance speed=10%");
-    assert_contains(run_moxie(0, "verify compare card " ORIGINAL), "(+8.2%)");
+    compare(0, "--force --tolerance speed=10%");
+    compare(0, "--tolerance speed=40%"); // above the spread of the runs in MXFP8
+    assert_contains(run_moxie(0, "verify compare --force card " ORIGINAL), "(+8.2%)");
 
     edit("card/evidence/performance_bf16/record.json", "hardware", "\"processor\": \"",
          "\"processor\": \"another ");
@@ -212,7 +237,7 @@ static void a_card_reads_the_same_after_a_checkout_on_windows(void **state) {
 
 static void what_is_no_card_of_this_release_is_refused(void **state) {
     copy_card();
-    edit("card/card.yaml", "\nformat:", "version: 1", "version: 2");
+    edit("card/card.yaml", "\nformat:", "version: 1", "version: 3");
     assert_contains(run_moxie(2, "verify check card"), "needs a newer Moxie");
     assert_contains(run_moxie(2, "verify check ."), "no card.yaml");
     copy_card();
@@ -223,6 +248,7 @@ static void what_is_no_card_of_this_release_is_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(stored_cards_are_valid),
+        TEST(a_noisy_figure_is_unverified_once_the_card_is_written_again),
         TEST(a_stored_card_runs_again),
         TEST(a_rerun_shows_forged_evidence),
         TEST(an_edited_figure_is_invalid),

@@ -17,6 +17,14 @@ static void assert_item(const char *output, const char *item, const char *status
     assert_contains(output, text_of("%-17s  %s", item, status));
 }
 
+// Steps of a millisecond may well be too noisy to verify, but nothing else may be amiss.
+static bool assert_timed(const char *output, const char *item) {
+    const bool verified = strstr(output, text_of("%-17s  verified", item));
+    if (!verified)
+        assert_item(output, item, "unverified  its runs' step times differ");
+    return verified;
+}
+
 static void assert_card(const char *counts) {
     assert_contains(run_moxie(0, "verify check card"), text_of("valid; %s", counts));
 }
@@ -45,7 +53,9 @@ static void every_item_is_verified_and_a_stop_loses_none(void **state) {
 
     const char *output = run_moxie(0, VERIFY "--work work");
     assert_item(output, "forward_match", "unverified  no reference logits");
-    assert_card("9 verified, 0 failed, 1 unverified");
+    const int timed =
+        assert_timed(output, "performance_bf16") + assert_timed(output, "performance_mxfp8");
+    assert_card(text_of("%d verified, 0 failed, %d unverified", 7 + timed, 3 - timed));
     assert_string_equal(read_file("card/evidence/round_trip/record.json", NULL), record);
     assert_false(path_exists("work/round_trip-run"));
     assert_nothing_of_this_machine();
@@ -139,13 +149,39 @@ static void given_weights_match_transformers_and_nothing_else(void **state) {
 
 static void tuning_stays_apart_from_the_cards_figures(void **state) {
     run_moxie(0, VERIFY "--only none");
-    assert_item(run_moxie(0, "verify tune card lean train.recompute=full"), "tuning-lean",
-                "verified");
+    assert_timed(run_moxie(0, "verify tune card lean train.recompute=full"), "tuning-lean");
     assert_card("0 verified, 0 failed, 10 unverified");
     assert_contains(read_file("card/card.md", NULL), "train.recompute is full, not none");
     assert_contains(run_moxie(2, "verify rerun card train.recompute=full"), "moxie verify tune");
     assert_contains(run_moxie(2, "verify tune card ../up train.recompute=full"),
                     "a tuning run's name");
+}
+
+static void a_card_lists_each_loss_that_is_turned_off(void **state) {
+    static const char *const CASES[][2] = {
+        {"loss.indexer=0", "loss.indexer is 0, not 0.001"},
+        {"loss.mtp=0", "loss.mtp is 0, not 0.1"},
+        {"model.aux_loss_alpha=0.01 loss.balance=0", "loss.balance is 0, not 0.01"}};
+    run_moxie(0, "verify " MODEL "--only none --out whole");
+    assert_contains(read_file("whole/card.yaml", NULL), "train_equivalent: true");
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        run_moxie(0, "verify " MODEL "%s --only none --out card%zu", CASES[i][0], i);
+        const char *card = read_file(text_of("card%zu/card.yaml", i), NULL);
+        assert_contains(card, CASES[i][1]);
+        assert_contains(card, "train_equivalent: false");
+    }
+    run_moxie(0, "verify tune whole frozen loss.indexer=0");
+    const char *tuning = strstr(read_file("whole/card.yaml", NULL), "\ntuning:");
+    assert_contains(strstr(tuning, "differences:"), CASES[0][1]);
+}
+
+static void a_timed_run_on_text_keeps_the_cards_forced_balance(void **state) {
+    write_corpus("text.txt");
+    assert_timed(run_moxie(0, "verify " MODEL "data.path=text.txt train.force_balance=true "
+                              "--only performance_bf16 --out card"),
+                 "performance_bf16");
+    assert_contains(read_file("card/evidence/performance_bf16/recipe.yaml", NULL),
+                    "force_balance: true");
 }
 
 static void runs_made_elsewhere_are_recorded(void **state) {
@@ -158,8 +194,8 @@ static void runs_made_elsewhere_are_recorded(void **state) {
     assert_contains(run_moxie(2, "verify record card performance_mxfp8 a b"), "precision is bf16");
     assert_contains(run_moxie(2, "verify record card pretrain a"),
                     "needs a held-out loss at step 4");
-    assert_item(run_moxie(0, "verify record card performance_bf16 a b"), "performance_bf16",
-                "verified");
+    const bool timed =
+        assert_timed(run_moxie(0, "verify record card performance_bf16 a b"), "performance_bf16");
 
     write_corpus("text.txt");
     run_moxie(0, "train card/recipe.yaml data.mock=false data.path=text.txt data.validation=0.1 "
@@ -170,7 +206,7 @@ static void runs_made_elsewhere_are_recorded(void **state) {
     const Series losses = read_metric("c", "val_loss");
     assert_contains(run_moxie(0, "verify record card pretrain c"),
                     text_of("from %.4f to %.4f", losses.values[1], losses.values[3]));
-    assert_card("2 verified, 0 failed");
+    assert_card(text_of("%d verified, 0 failed", 1 + timed));
     assert_contains(read_file("card/card.md", NULL), "only the first 4 steps");
     assert_contains(read_file("card/card.md", NULL), "data.path is text.txt, and not the card's");
     assert_nothing_of_this_machine();
@@ -216,6 +252,7 @@ static void bad_input_writes_nothing(void **state) {
     assert_contains(run_moxie(2, VERIFY "--reference notes.txt"), "notes.txt");
     assert_contains(run_moxie(2, VERIFY "--summary It\tconverges."), "speaks of convergence");
     assert_contains(run_moxie(2, VERIFY "env.PLUGINS=/opt/site"), "a path of this machine");
+    assert_contains(run_moxie(2, VERIFY "data.validation_path=notes.txt"), "hold out a share");
     assert_false(path_exists("card"));
     assert_contains(run_moxie(2, "verify " MODEL "--out ."), "and no card");
 }
@@ -228,6 +265,8 @@ int main(void) {
         TEST(what_cannot_run_here_is_unverified),
         TEST(given_weights_match_transformers_and_nothing_else),
         TEST(tuning_stays_apart_from_the_cards_figures),
+        TEST(a_card_lists_each_loss_that_is_turned_off),
+        TEST(a_timed_run_on_text_keeps_the_cards_forced_balance),
         TEST(runs_made_elsewhere_are_recorded),
         TEST(a_cards_recipe_launches_as_the_recipe_itself_does),
         TEST(a_fine_tuning_recipe_is_verified_on_its_own_conversations),

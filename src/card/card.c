@@ -21,6 +21,7 @@ static void place(Card *card, const char *path) {
     const bool is_file = strcmp(last_component(path), "card.yaml") == 0 && path_is_file(path);
     *card = (Card){.folder = is_file ? path_beside(path, ".") : string_copy(path),
                    .evidence = json_object(),
+                   .version = CARD_VERSION,
                    .lock = -1};
     card->evidence_folder = string_format("%s/evidence", card->folder);
 }
@@ -48,6 +49,8 @@ static bool read_stated(Card *card, Error *error) {
                   number_in(card->stated, "version"));
     else if (card->is_foreign)
         error_set(error, ERROR_INPUT, "%s does not have `format: " CARD_FORMAT "`", name);
+    if (number_in(card->stated, "version") == 1)
+        card->version = 1;
     free(name);
     free(text);
     return card->stated && !card->is_foreign;
@@ -109,7 +112,10 @@ bool card_refresh(Card *card, Error *error) {
 
 bool card_open_to_change(Card *card, const char *path, Error *error) {
     place(card, path);
-    return take_lock(card, error) && read_card(card, error) && card_refresh(card, error);
+    if (!take_lock(card, error) || !read_card(card, error))
+        return false;
+    card->version = CARD_VERSION;
+    return card_refresh(card, error);
 }
 
 bool card_create(Card *card, const char *folder, const Recipe *recipe, json_t *setup,

@@ -13,6 +13,7 @@ typedef struct {
     json_t *setup;    // steps, repeats, long_context and inputs
     json_t *evidence; // by item; a tuning run's name begins with TUNING
     json_t *stated;   // card.yaml as it stands
+    int version;      // whose rules judge it: its own, until it is opened to change
     int lock;
     bool is_foreign; // it failed to open as no card, or a later release's, rather than as a bad one
 } Card;

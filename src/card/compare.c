@@ -8,7 +8,7 @@
 #include "card/changes.h"
 #include "card/compose.h"
 #include "card/inputs.h"
-#include "card/items.h"
+#include "card/verdicts.h"
 
 static const char *const ASPECT_NAMES[] = {"speed", "memory", "loss"};
 static const Tolerance USUAL = {{0.05, 0.01, 0.01}};
@@ -85,6 +85,13 @@ static char *mismatch(const Side *was, const Side *is, Aspect aspect) {
                : NULL;
 }
 
+// The larger spread of those whose runs are too far apart, or 0.
+static double noise_of(const Side *was, const Side *is) {
+    const json_t *a = json_object_get(was->entry, "figures"),
+                 *b = json_object_get(is->entry, "figures");
+    return fmax(is_noisy(a) ? number_in(a, "spread") : 0, is_noisy(b) ? number_in(b, "spread") : 0);
+}
+
 static void compare_figure(Comparison *c, const char *item, const Side *was, const Side *is,
                            const char *key, Aspect aspect, const Tolerance *tolerance) {
     const double before = number_in(json_object_get(was->entry, "figures"), key),
@@ -93,6 +100,9 @@ static void compare_figure(Comparison *c, const char *item, const Side *was, con
         return;
     const double change = after / before - 1;
     char *reason = mismatch(was, is, aspect);
+    const double noise = aspect == ASPECT_SPEED ? noise_of(was, is) : 0;
+    if (!reason && noise > tolerance->shares[aspect] && fabs(change) <= noise)
+        reason = string_format("a spread of %.1f%%", 100 * noise);
     const bool compared = !reason || tolerance->forces,
                regressed = compared &&
                            (aspect == ASPECT_SPEED ? -change : change) > tolerance->shares[aspect];
@@ -107,6 +117,12 @@ static void compare_figure(Comparison *c, const char *item, const Side *was, con
     free(reason);
 }
 
+// An item that only noise leaves unverified still has its other figures, and is no regression.
+static bool has_held(const json_t *entry) {
+    return has_status(entry, "verified") ||
+           (has_status(entry, "unverified") && is_noisy(json_object_get(entry, "figures")));
+}
+
 static void compare_item(Comparison *c, const char *item, const Side *was, const Side *is,
                          const Tolerance *tolerance) {
     static const struct {
@@ -117,10 +133,9 @@ static void compare_item(Comparison *c, const char *item, const Side *was, const
                    {"last_lm_loss", ASPECT_LOSS},
                    {"last_mtp_loss", ASPECT_LOSS},
                    {"held_out_loss", ASPECT_LOSS}};
-    const bool was_good = has_status(was->entry, "verified"),
-               is_good = has_status(is->entry, "verified");
+    const bool was_good = has_held(was->entry), is_good = has_held(is->entry);
     if (!has_status(was->entry, text_in(is->entry, "status"))) {
-        const bool regressed = was_good || has_status(is->entry, "failed");
+        const bool regressed = (was_good && !is_good) || has_status(is->entry, "failed");
         c->regressions += regressed;
         string_list_take(&c->lines, string_format("%-12s %-17s was %s, and is %s",
                                                   regressed ? "REGRESSION" : "ok", item,

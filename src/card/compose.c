@@ -203,7 +203,7 @@ json_t *card_compose(const Card *card, Error *error) {
     ok = ok && add_tuning(tuning, card, error);
     json_t *composed = json_pack(
         "{s:s, s:i, s:O?, s:O?, s:o, s:o, s:O, s:o, s:o}", "format", CARD_FORMAT, "version",
-        CARD_VERSION, "title", json_object_get(card->stated, "title"), "summary",
+        card->version, "title", json_object_get(card->stated, "title"), "summary",
         json_object_get(card->stated, "summary"), "claims", gather_claims(card, model, items),
         "model", model, "setup", card->setup, "items", items, "tuning", tuning);
     if (!ok)

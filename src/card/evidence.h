@@ -9,7 +9,7 @@
 #include "base/sha.h"
 #include "card/values.h"
 
-enum { CARD_VERSION = 1 };
+enum { CARD_VERSION = 2 };
 
 Digest text_digest(const char *text);
 

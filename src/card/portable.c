@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "base/host.h"
 #include "base/text.h"
+#include "config/differences.h"
 
 static bool is_in_word(char c) {
     return isalnum((unsigned char)c) || c == '_' || c == '-' || c == '.' || (unsigned char)c > 127;
@@ -69,9 +70,11 @@ static bool is_path(const Setting *s) {
 }
 
 // Those of MXFP8 are there for the item that has it. What follows the device stays open, for a
-// launch to settle.
+// launch to settle, and so does MTP with given weights, which may lack its layers.
 static bool is_the_cards(const void *recipe, const Setting *s) {
-    if (strcmp(s->key, "device") == 0 || strcmp(s->key, "loss.chunk") == 0)
+    const bool is_mtp = strcmp(s->key, "loss.mtp") == 0 || strcmp(s->key, "mtp.depth") == 0;
+    if (strcmp(s->key, "device") == 0 || strcmp(s->key, "loss.chunk") == 0 ||
+        (is_mtp && ((const Recipe *)recipe)->model_weights))
         return recipe_gives(recipe, s->key);
     return !(s->flags & INPUT_ONLY) && !is_path(s) &&
            (!recipe_unmet_need(recipe, s) || s->flags & WITH_MXFP8 ||
@@ -108,6 +111,8 @@ static char *write_recipe(const Recipe *recipe, const json_t *names,
     for (size_t i = 0; i < recipe->proxy.differences.count; i++)
         string_list_take(&copy.proxy.differences,
                          without_paths(recipe->proxy.differences.items[i]));
+    if (includes == is_the_cards)
+        differences_add_losses_off(&copy.proxy.differences, recipe);
     for (size_t i = 0; i < recipe->env.count; i++) {
         if (!has_absolute_path(recipe->env.items[i]))
             string_list_take(&copy.env, string_copy(recipe->env.items[i]));

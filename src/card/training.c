@@ -46,6 +46,10 @@ void settings_add_data(Draft *settings, const Workbench *bench, InputRole role) 
                                                                   : string_copy(name);
     settings_want(settings, bench, "data.mock=false");
     draft_set(settings, "data.path=%s", value);
+    if (bench->card->recipe.train.force_balance) // giving data would turn it off
+        draft_set(settings, "train.force_balance=true");
+    if (starts_with(bench->card->recipe_text, "version: 1\n")) // so that the split is as it was
+        draft_set_words(settings, "data.version=1 data.too_long=drop");
     if (role != IN_TEXT || !names)
         settings_want(settings, bench, "data.weights=null data.format=auto data.field=null");
     if (!names || json_object_get(bench->inputs->links, "cache"))

@@ -18,6 +18,9 @@ void judge_bf16(Judgement *v);
 void judge_mxfp8(Judgement *v);
 void judge_tuning(Judgement *v);
 
+// Whether a timed item's runs are too far apart for their mean to stand as its speed.
+bool is_noisy(const json_t *figures);
+
 // A new array of the settings that make a run a tuning run, rather than one of the card's recipe.
 // `ignored` is as in a ChangeRule.
 json_t *tuned_settings(const Card *card, const json_t *evidence, const char *ignored);

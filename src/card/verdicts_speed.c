@@ -51,6 +51,10 @@ static void put_speed(json_t *figures, const Judgement *v, const RunFigures *run
                tflops_per_device(run->flops_per_token, rate, devices));
 }
 
+bool is_noisy(const json_t *figures) {
+    return number_in(figures, "spread") > 0.05;
+}
+
 // The figure is the mean of all the runs, so that no best one can be picked.
 static void judge_speed(Judgement *v) {
     const json_t *first = json_object_iter_value(json_object_iter((json_t *)v->metrics));
@@ -79,6 +83,8 @@ static void judge_speed(Judgement *v) {
              (const char *[]){"fp32", "bf16", "mxfp8"}[v->recipe->precision]);
     put_speed(v->figures, v, &all);
     put_figure(v->figures, "spread", (slowest - fastest) / all.step_time_s);
+    if (v->card->version > 1 && is_noisy(v->figures))
+        v->lacks = "its runs' step times differ by over 5%; time it again on a quiet machine";
     json_put_integer(v->figures, "tokens_per_step",
                      v->recipe->train.global_batch * v->recipe->train.seq_len);
     put_figure(v->figures, "flops_per_token", all.flops_per_token);
@@ -120,4 +126,6 @@ void judge_tuning(Judgement *v) {
                         recipe_changes(v->card->recipe_text, text_in(v->evidence, "recipe"),
                                        (ChangeRule){"train.steps", .counts_open = true}));
     judge_speed(v);
+    if (v->card->version > 1)
+        note_changes(v, "train.steps");
 }

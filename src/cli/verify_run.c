@@ -187,6 +187,9 @@ static bool put_options(Work *w, json_t *setup, int64_t seq_len) {
 static bool check_recipe(Work *w, const Recipe *recipe) {
     if (recipe_pins(recipe, "out"))
         return fail_input(&w->error, "`out` is a run's folder; name the card's with --out");
+    if (recipe->data.validation_path.count)
+        return fail_input(&w->error, "a card's items hold out a share of data.path; set "
+                                     "data.validation_path=null");
     for (size_t i = 0; i < recipe->env.count; i++) {
         const char *variable = recipe->env.items[i];
         if (has_absolute_path(variable))
@@ -297,7 +300,7 @@ static bool read_settings(Work *w, const Draft *settings, bool tunes) {
         char *key = string_format("%.*s", (int)strcspn(text, "="), text);
         const Setting *s = setting_find(SETTINGS, key);
         if (s && (s->kind == SETTING_PATH || s->kind == SETTING_PATHS) &&
-            strcmp(s->key, "out") != 0)
+            strcmp(s->key, "out") != 0 && strcmp(s->key, "data.validation_path") != 0)
             ok = entries_add_argument(&entries, text, &w->error) &&
                  setting_assign(s, &places, &entries.items[entries.count - 1], &w->error);
         else if (tunes)

@@ -7,6 +7,7 @@
 #include "base/text.h"
 
 static const char WAS[] = " was ";
+static const double USUAL_MTP_WEIGHT = 0.1, USUAL_INDEXER_WEIGHT = 1e-3;
 
 char *difference_text(const char *key, const char *original_value) {
     return string_format("%s%s%s", key, WAS, original_value);
@@ -108,6 +109,24 @@ void differences_update(Recipe *recipe, const Entries *entries) {
     }
     string_list_free(items);
     *items = kept;
+}
+
+// LoRA has none of them by default, and fine-tuning no balance loss.
+void differences_add_losses_off(StringList *items, const Recipe *r) {
+    const struct {
+        const char *key;
+        double weight, usual;
+    } losses[] = {
+        {"loss.mtp", r->loss.mtp, r->model.num_nextn_predict_layers ? USUAL_MTP_WEIGHT : 0},
+        {"loss.indexer", r->loss.indexer, model_has_indexer(&r->model) ? USUAL_INDEXER_WEIGHT : 0},
+        {"loss.balance", r->loss.balance, r->model_weights ? 0 : r->model.aux_loss_alpha},
+    };
+    for (size_t i = 0; !r->lora.rank && i < COUNT_OF(losses); i++) {
+        const char *key = losses[i].key;
+        if (losses[i].weight == 0 && losses[i].usual > 0 && recipe_gives(r, key) &&
+            !differences_mention(items, setting_find(SETTINGS, key)))
+            string_list_take(items, difference_text(key, format_real(losses[i].usual).text));
+    }
 }
 
 StringList recipe_caveats(const Recipe *recipe) {

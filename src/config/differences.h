@@ -15,5 +15,8 @@ bool differences_mention(const StringList *items, const Setting *setting);
 // that have been undone.
 void differences_update(Recipe *recipe, const Entries *entries);
 
+// Adds to `items` each loss that the model is trained with and that the recipe turns off.
+void differences_add_losses_off(StringList *items, const Recipe *recipe);
+
 // Each reason why the run is not train-equivalent. A layout, for one, is no such reason.
 StringList recipe_caveats(const Recipe *recipe);
