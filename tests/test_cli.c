@@ -146,7 +146,6 @@ static void probe_checks_its_batch(void **state) {
         {"ids.st", "input_ids[1, 0] is 256"}, {"labels.st", "labels[1, 0] is 256"},
         {"flat.st", "[sequences, tokens]"},   {"real.st", "I32 or I64"},
         {"none.st", "no tensor input_ids"},   {"text.st", "not a safetensors file"},
-        {"out.st", "would overwrite"},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
         assert_contains(run_moxie(2, "probe --batch %s --out out.st", CASES[i][0]), CASES[i][1]);
@@ -157,7 +156,7 @@ static void probe_checks_its_batch(void **state) {
     for (size_t i = 0; i < COUNT_OF(MODEL_FILES); i++)
         assert_contains(
             run_moxie(2, "probe model.weights=model --batch ids.st --out model/%s", MODEL_FILES[i]),
-            "would overwrite");
+            "what Moxie did not write");
 }
 
 static void help_and_the_manual_list_every_setting(void **state) {

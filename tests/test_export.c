@@ -313,7 +313,7 @@ static void tensors_that_do_not_fit_are_named(void **state) {
     }
 }
 
-static void a_lora_run_saves_adapters_and_links_the_rest(void **state) {
+static void a_lora_run_saves_adapters_and_keeps_the_rest(void **state) {
     const ModelFiles model = model_files_read(MTP);
     model_files_write(&model, "model", 2);
     train_on(1, LORA "model.weights=model train.steps=4", "whole");
@@ -321,15 +321,10 @@ static void a_lora_run_saves_adapters_and_links_the_rest(void **state) {
     const ModelFiles saved = model_files_read("run/checkpoints/step-000000000002");
     for (size_t i = 0; i < saved.count; i++)
         assert_contains(saved.items[i].name, ".lora_");
-    struct stat status;
-    assert_true(stat("model/1.safetensors", &status) == 0 && status.st_nlink == 3);
 
     assert_int_equal(rename("model", "moved"), 0);
     train_recipe_on(1, "run/recipe.yaml", "train.stop_after=4", "run");
     assert_same_metric("run", "whole", "loss");
-
-    write_bytes("moved/1.safetensors", "overwritten", 11);
-    assert_contains(run_moxie(2, "export run out"), "has changed since the run began");
 }
 
 static void adapters_go_out_merged_or_alone(void **state) {
@@ -459,6 +454,8 @@ static void a_stored_base_goes_on(void **state) {
     for (size_t i = 0; i < saved.count; i++)
         elements += saved.items[i].count;
     assert_contains(log, text_of("(%lld trained)", elements));
+    write_bytes("run/base/linked-00000.safetensors", "overwritten", 11);
+    assert_contains(run_moxie(2, "export run out"), "has changed since the run began");
 }
 
 static void bad_input_is_refused_and_loses_nothing(void **state) {
@@ -495,7 +492,7 @@ static void bad_input_is_refused_and_loses_nothing(void **state) {
 
     assert_ok(folder_create("theirs/base/model", &error));
     assert_contains(run_moxie(2, "train " MOCK "out=theirs"), "`base` that Moxie did not write");
-    write_text("run/base/moxie-base.json", "{\"version\": 2}");
+    write_text("run/base/moxie-base.json", "{\"version\": 3}");
     assert_contains(run_moxie(2, "export run new"), "needs a newer Moxie");
 }
 
@@ -511,7 +508,7 @@ int main(void) {
         TEST(fp8_is_read_with_its_scales),
         TEST(fp8_is_written_within_half_a_step),
         TEST(tensors_that_do_not_fit_are_named),
-        TEST(a_lora_run_saves_adapters_and_links_the_rest),
+        TEST(a_lora_run_saves_adapters_and_keeps_the_rest),
         TEST(adapters_go_out_merged_or_alone),
         TEST(adapters_neither_replace_their_base_nor_name_a_wrong_one),
         TEST(the_tokenizer_template_and_stops_go_along),

@@ -63,6 +63,7 @@ static void flops_are_the_published_ones(void **state) {
     }
 }
 
+// MaxText's run trained nothing, so its figures test the state alone, and say nothing of what fits.
 static void the_sweep_of_layers_has_the_published_state(void **state) {
     static const struct {
         int layers;

@@ -132,6 +132,8 @@ static bool plan_from(void *context, WeightSource *source, Error *error) {
         return fail_input(
             error, "%s has the model that these adapters need; export them to another folder",
             plan->request->folder);
+    if (adapters == ADAPTERS_PEFT && !peft_check_targets(&source->recipe, error))
+        return false;
     plan->recipe = *plan->request->recipe;
     plan->recipe.lora = adapters == ADAPTERS_MERGED ? (LoraSettings){0} : source->recipe.lora;
     if (!import_match(&plan->import, source, &plan->recipe, true, error) ||

@@ -4,6 +4,7 @@
 
 #include "base/bucket.h"
 #include "base/json.h"
+#include "checkpoint/base_checksums.h"
 #include "checkpoint/checkpoint.h"
 #include "comm/collectives.h"
 #include "config/stored_run.h"
@@ -61,7 +62,8 @@ static bool open_base(WeightSource *source, Error *error) {
     if (json_integer_value(json_object_get(source->record, "version")) > BASE_VERSION)
         ok = fail_input(error, "%s has a format that needs a newer Moxie", record);
     ok = ok && (!source->record || open_model(source, base, NULL, error));
-    source->files.fingerprints = json_object_get(source->record, "fingerprints");
+    base_checksums_expect(&source->files, json_object_get(source->record, "checksums"));
+    source->files.fingerprints = json_object_get(source->record, "fingerprints"); // of version 1
     source->copies = json_object_get(source->record, "copies");
     free(record);
     free(base);

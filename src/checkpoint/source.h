@@ -8,7 +8,7 @@
 
 // A run's base is a model folder with what its checkpoints lack, and this record of it.
 extern const char BASE_FOLDER[], BASE_RECORD[];
-enum { BASE_VERSION = 1 };
+enum { BASE_VERSION = 2 };
 
 typedef struct {
     char *name;     // for messages

@@ -53,7 +53,7 @@ static bool serve(Console *console, const Option *options, Launch *launch, Error
     if (only_writes && !has_data)
         note(&console->notes, "warning: this job would fail, since %s", error->message);
     const bool ok = only_writes
-                        ? output_write(options[OUT].value, NULL, text, error)
+                        ? output_write(options[OUT].value, OUTPUT_JOB, text, error)
                         : has_data && submit(launcher, launch, text, &console->notes, error);
     free(text);
     return ok;
@@ -74,7 +74,7 @@ static int run_launch(Console *console, int count, char **arguments) {
         arguments_parse(&draft, options, OPTION_COUNT, count, arguments, &error) &&
         (!options[DRY_RUN].value || !options[OUT].value ||
          fail_input(&error, "give --dry-run to print it or --out to write it, not both")) &&
-        output_check(options[OUT].value, &error) &&
+        output_check(options[OUT].value, OUTPUT_JOB, &error) &&
         launch_open(&launch, &draft, &console->notes, &error) &&
         serve(console, options, &launch, &error) && output_flush(&error);
     launch_free(&launch);

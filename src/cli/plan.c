@@ -38,8 +38,7 @@ static bool answer(const Request *request, const Draft *draft, const Plan *plan,
     fflush(stdout);
     if (out && !plan->fits)
         note(request->notes, "%s is not written, since the plan does not fit", out);
-    return !out || !plan->fits ||
-           output_recipe(out, "Written by `moxie plan`.", &plan->recipe, error);
+    return !out || !plan->fits || output_recipe(out, "plan", "", plan, error);
 }
 
 static bool plan_and_answer(const Request *request, const Draft *draft, const char *name,
@@ -131,7 +130,8 @@ static bool serve(Request *r, Error *error) {
         return o[OUT].value
                    ? fail_input(error, "--out takes one recipe, so it cannot go with --sweep")
                    : run_sweep(&r->draft, o[SWEEP].value, o[JSON].value, r->notes, error);
-    if (!output_check(o[OUT].value, error) || !draft_load(&r->draft, &r->recipe, r->notes, error) ||
+    if (!output_check(o[OUT].value, OUTPUT_RECIPE, error) ||
+        !draft_load(&r->draft, &r->recipe, r->notes, error) ||
         !hardware_for(&r->hardware, &r->recipe, r->notes, error))
         return false;
     return o[LARGEST].value  ? run_largest(r, error)

@@ -107,6 +107,10 @@ static bool lay_out(Plan *plan, const Draft *draft, bool explains, Error *error)
                           (long long)devices);
     plan->devices = (int)devices;
     plan->domain = used_domain(hardware, devices, recipe->parallel.ep);
+    // A recipe's domain may be that of other hardware, or of a larger job.
+    if (hardware->kind != HARDWARE_CPU && recipe->parallel.domain >= plan->domain &&
+        !recipe_pins(recipe, "parallel.domain"))
+        recipe->parallel.domain = 0;
     if (plan->domain < devices && hardware->scale_out_gbit_per_s <= 0)
         return fail_input(error,
                           "%s needs scale_out_gbit_per_s for %d devices, since its domain "

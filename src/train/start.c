@@ -64,6 +64,9 @@ static void note_surprises(const Recipe *recipe, const Job *job, bool trains, co
     if (recipe->cluster.devices && recipe->cluster.devices != job->comm.size)
         note(notes, "cluster.devices is %lld, but the job has %d rank%s",
              (long long)recipe->cluster.devices, job->comm.size, job->comm.size > 1 ? "s" : "");
+    if (trains && recipe->lora.rank && recipe->loss.indexer > 0)
+        note(notes,
+             "with lora.rank the indexer is frozen, so its loss is measured but trains nothing");
     const ModelConfig *model = &recipe->model;
     if (recipe->train.seq_len > model->max_position_embeddings)
         note(notes, "train.seq_len (%lld) is beyond model.max_position_embeddings (%lld)",

@@ -51,7 +51,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "glm-4.7-flash": LATENT,
     "deepseek-v2-lite": {},
 }
-TARGETS = ("attention,mlp,experts", "attention", "mlp", "experts")
+TARGETS = ("attention,mlp,experts", "attention", "mlp", "experts", "q_a_proj,o_proj,down_proj")
 
 
 def moxie(*arguments: object) -> str:
