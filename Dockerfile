@@ -1,5 +1,6 @@
 # The image that `moxie launch` runs, for amd64 and arm64; see docs/gke.md.
-ARG CUDA=13.0.2
+# The cuBLAS of CUDA 13.0.2 and earlier can give wrong results on Blackwell.
+ARG CUDA=13.0.3
 # A4X MAX needs at least this NCCL.
 ARG NCCL=2.28.9-1+cuda13.0
 

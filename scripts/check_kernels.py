@@ -62,6 +62,19 @@ def faults_of(cubin: Path, kernels: dict[str, dict[str, int]]) -> list[str]:
     return [f"{cubin.name}: {fault}" for fault in faults]
 
 
+def aligned_barriers() -> list[str]:
+    """Warps meet at named barriers from different places, which `bar.sync` does not allow. The
+    assembled code does not show which form the PTX had, so this reads the sources.
+    """
+    sources = Path(__file__).resolve().parent.parent / "src/backend/cuda/kernels"
+    aligned = re.compile(r'"\s*(bar\.|barrier\.[\w.]*aligned)')
+    return [
+        f"{path.name} has an aligned barrier"
+        for path in sorted(sources.rglob("*.cu*"))
+        if aligned.search(path.read_text())
+    ]
+
+
 def main() -> None:
     library = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
@@ -76,6 +89,7 @@ def main() -> None:
     faults += [f"not all kernels are built for {gpu}" for gpu in GPUS if names[gpu] != everywhere]
     hot = list(filter(None, map(hot_name, everywhere)))
     faults += [f"no kernel is called {name}" for name in ON_TENSOR_CORES if name not in hot]
+    faults += aligned_barriers()
     if faults:
         sys.exit("\n".join(faults))
     print(f"{len(everywhere)} kernels for {', '.join(GPUS)}:", end=" ")

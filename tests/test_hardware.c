@@ -1,6 +1,7 @@
 // Hardware profiles: the shipped ones, users' own, and this machine's. No test depends on its
 // speed.
 #include "backend/choose.h"
+#include "backend/cuda/cublas_versions.h"
 #include "config/shipped.h"
 #include "plan/calibrate.h"
 #include "plan/least_squares.h"
@@ -43,7 +44,8 @@ static void a_user_adds_a_profile_by_path_or_by_name(void **state) {
     write_text("moxie/hardware/Roomy.yaml", "extends: H100\nmemory_gib: 500\nruntime_gib: 1\n");
     assert_contains(run_moxie(0, "hardware"), "Roomy");
     assert_true(planned("glm-5.2-50b --hardware roomy", "fits"));
-    assert_int_equal(planned("glm-5.2-50b --hardware roomy", "stages/0/memory/runtime_allowance"),
+    assert_int_equal(planned("glm-5.2-50b --hardware roomy", "stages/0/memory/runtime_allowance") -
+                         planned("glm-5.2-50b --hardware roomy", "stages/0/nccl_buffer_bytes"),
                      1 << 30);
     assert_true(planned("glm-5.2-50b --hardware roomy", "step_time_s") ==
                 planned("glm-5.2-50b --hardware h100", "step_time_s"));
@@ -53,6 +55,37 @@ static void a_user_adds_a_profile_by_path_or_by_name(void **state) {
 
     write_text("moxie/hardware/h100.yaml", "extends: h100\nmemory_gib: 40\n");
     assert_int_equal(planned("tiny --hardware h100", "capacity_bytes"), 40LL << 30);
+}
+
+static double nccl_mib(const char *settings) {
+    return planned(text_of("tiny data.mock=true %s", settings), "stages/0/nccl_buffer_bytes") /
+           0x1p20;
+}
+
+// NCCL takes 12 MiB for each channel to each peer on NVLink. Tokens have 32 channels, weights have
+// 16, and the host's messages have one.
+static void a_plan_counts_the_buffers_of_nccl(void **state) {
+#define EIGHT "--hardware h100 --devices 8 parallel.ep=8"
+    assert_int_equal(nccl_mib("--hardware h100 --devices 1"), 0);
+    assert_int_equal(nccl_mib("--hardware tpu7x-chip --devices 8"), 0);
+    assert_int_equal(nccl_mib(EIGHT), 7 * (32 + 16 + 1) * 12);
+    // Across a network, the weights' communicators have two channels for a peer, and a pool each.
+    assert_int_equal(nccl_mib("--hardware h100 --devices 16 parallel.ep=8"),
+                     7 * (32 + 2 + 1) * 12 + 2 * 16 * 4);
+
+    const double arena = planned("tiny data.mock=true " EIGHT, "arena_bytes") / 0x1p30;
+    write_text("tight.yaml", text_of("extends: h100\nmemory_gib: %f\n", arena + 4 + 3.9));
+    write_text("ample.yaml", text_of("extends: h100\nmemory_gib: %f\n", arena + 4 + 4.1));
+    assert_false(planned("tiny data.mock=true " EIGHT " --hardware tight.yaml", "fits"));
+    assert_true(planned("tiny data.mock=true " EIGHT " --hardware ample.yaml", "fits"));
+}
+
+static void faulty_releases_of_cublas_are_known(void **state) {
+    const size_t faulty[] = {130002, 130100, 130200, 130201}, sound[] = {130101, 130202, 131100};
+    for (size_t i = 0; i < COUNT_OF(faulty); i++)
+        assert_true(cublas_is_faulty_on_blackwell(faulty[i]));
+    for (size_t i = 0; i < COUNT_OF(sound); i++)
+        assert_false(cublas_is_faulty_on_blackwell(sound[i]));
 }
 
 static void a_bad_profile_is_refused_with_its_cause(void **state) {
@@ -144,6 +177,8 @@ int main(void) {
         TEST(every_shipped_profile_plans_and_is_labelled),
         TEST(a_user_adds_a_profile_by_path_or_by_name),
         TEST(a_bad_profile_is_refused_with_its_cause),
+        TEST(a_plan_counts_the_buffers_of_nccl),
+        TEST(faulty_releases_of_cublas_are_known),
         TEST(a_stored_profile_of_format_1_opens),
         TEST(least_squares_recovers_prices_and_keeps_its_bounds),
         TEST(this_machines_measured_profile_sets_the_forecast),

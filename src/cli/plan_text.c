@@ -86,7 +86,11 @@ static void print_memory(const Plan *plan) {
             printf(" %9.2f", (double)s->staging_bytes / unit);
         printf(" %9.2f %9.2f\n", (double)s->runtime_bytes / unit, (double)s->peak_bytes / unit);
     }
-    puts("* an allowance; the rest is the dry pass's, on each stage's fullest device");
+    const int64_t nccl = plan->stages[plan->fullest].nccl_bytes;
+    printf("* an allowance");
+    if (nccl)
+        printf(", with %s of NCCL's buffers", format_bytes((double)nccl).text);
+    puts("; the rest is the dry pass's, on each stage's fullest device");
 }
 
 static void print_fit(const Plan *plan, const Remedies *remedies) {

@@ -9,14 +9,6 @@
 
 _Static_assert(sizeof(JobId) == sizeof(ncclUniqueId), "the rendezvous passes NCCL's id");
 
-// Each block of an NCCL kernel holds a multiprocessor while it waits. One exchange of the model's,
-// three among replicas, four on a pipeline and one of the host's may all run at once: 97 blocks,
-// which any of the GPUs has room for.
-static const int MOST_BLOCKS[] = {
-    [CHANNEL_HOST] = 1,       [CHANNEL_MODEL] = 32,  [CHANNEL_WEIGHTS] = 16,
-    [CHANNEL_GRADIENTS] = 16, [CHANNEL_FORWARD] = 4, [CHANNEL_BACKWARD] = 4,
-};
-
 static const Line *add_line(Nccl *nccl, Channel channel, Group group, ncclUniqueId id) {
     REQUIRE(nccl->line_count < MOST_LINES);
     Line *line = &nccl->lines[nccl->line_count];
@@ -26,7 +18,7 @@ static const Line *add_line(Nccl *nccl, Channel channel, Group group, ncclUnique
     CALL_CUDA(nccl, cudaStreamCreateWithPriority, &line->stream, cudaStreamNonBlocking, highest);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 1;
-    config.maxCTAs = MOST_BLOCKS[channel];
+    config.maxCTAs = nccl_max_blocks(channel);
     pthread_mutex_lock(&nccl->calls);
     nccl->vitals->awaited = group_rank(group, !group.index);
     CALL_NCCL(nccl, NO_RANK, ncclCommInitRankConfig, &line->comm, group.size, id, group.index,

@@ -6,18 +6,9 @@
 
 enum { PIECE_BYTES = 1 << 20, PIECE_ALIGNMENT = 16, LEAST_STAGING_BYTES = 4 << 20 };
 
-// Weights and gradients take the same links at the same times, and a communicator costs memory.
-static Channel lane_of(Channel channel) {
-    return channel == CHANNEL_GRADIENTS ? CHANNEL_WEIGHTS : channel;
-}
-
-// The host's exchanges end before the next begins, so one line serves all their groups.
 const Line *nccl_find_line(const Nccl *nccl, Channel channel, Group group) {
     for (const Line *line = nccl->lines; line < nccl->lines + nccl->line_count; line++) {
-        const Group g = line->group;
-        if (lane_of(line->channel) == lane_of(channel) &&
-            (channel == CHANNEL_HOST ||
-             (g.first == group.first && g.stride == group.stride && g.size == group.size)))
+        if (nccl_share_communicator(channel, group, line->channel, line->group))
             return line;
     }
     return NULL;

@@ -4,13 +4,15 @@
 // CUDA may wait for all kernels before it loads a new one or allocates, and streams may share a
 // queue. NCCL itself blocks while two ranks first connect. None of that can deadlock, since all
 // exchanges are started in one order (comm/transport.h): the earliest that has not ended has all
-// its ranks, and waits for nothing later.
+// its ranks, and waits for nothing later. NCCL promises as much only with
+// NCCL_LAUNCH_ORDER_IMPLICIT, which set_transport_defaults() sets.
 #pragma once
 
 #include <nccl.h>
 #include <pthread.h>
 
 #include "comm/gpu_transport.h"
+#include "comm/nccl_channels.h"
 
 // NCCL runs a communicator's operations in turn, so what is to overlap needs a line of its own.
 typedef struct {

@@ -27,7 +27,7 @@ const Setting HARDWARE_SETTINGS[] = {
     CHOICE("kind", kind, "accelerator", "accelerator|cpu", 0, "a CPU's profile is of a whole host, which its ranks divide"),
     CHOICE("family", family, "none", "none|hopper|blackwell", OF_ACCELERATOR, "which of Moxie's GPU kernels it runs; a plan then is for device=cuda, and has their workspace"),
     RATE(memory_gib, REQUIRED, "all of the device's memory"),
-    REAL("runtime_gib", runtime_gib, "4", 0, 1e9, OF_ACCELERATOR, "allowance for the driver and libraries"),
+    REAL("runtime_gib", runtime_gib, "4", 0, 1e9, OF_ACCELERATOR, "allowance for the driver and libraries, beside NCCL's buffers"),
     RATE(memory_gb_per_s, REQUIRED, "memory bandwidth"),
     RATE(bf16_tflops, REQUIRED, "dense peak"),
     RATE(fp8_tflops, 0, "dense peak (default: BF16's)"),

@@ -7,6 +7,7 @@
 #include "model/flops.h"
 #include "plan/forecast.h"
 #include "plan/fullest.h"
+#include "plan/nccl_buffers.h"
 #include "train/footprint.h"
 
 enum {
@@ -190,6 +191,9 @@ static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) 
     *s = (StagePlan){engine->comm.rank, engine->plan,
                      on_cpu ? runtime_allowance(engine)
                             : (int64_t)(plan->hardware->runtime_gib * 0x1p30)};
+    if (plan->hardware->family)
+        s->nccl_bytes = nccl_buffer_bytes(&engine->layout, plan->domain);
+    s->runtime_bytes += s->nccl_bytes;
     s->peak_bytes = s->arena.bytes + s->runtime_bytes;
     if (on_cpu && may_stage_saves(&plan->recipe) &&
         (s->peak_bytes <= plan->capacity_bytes * plan->devices))

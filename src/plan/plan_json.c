@@ -35,6 +35,7 @@ static json_t *stage_json(const StagePlan *stage) {
         json_put_integer(memory, memory_kind_name(kind), stage->arena.by_kind[kind]);
     json_put_integer(memory, "staging", stage->staging_bytes);
     json_put_integer(memory, "runtime_allowance", stage->runtime_bytes);
+    json_put_integer(object, "nccl_buffer_bytes", stage->nccl_bytes);
     json_object_set_new(object, "memory", memory);
     Traffic all = {0};
     for (Payload kind = 0; kind < PAYLOAD_COUNT; kind++) {

@@ -6,8 +6,9 @@
 // For code, stacks, the batch, MPI, and a checkpoint's buffers and listing. It is an estimate.
 int64_t runtime_allowance(const Engine *engine);
 
-// What a GPU still gives up once its context exists: to kernels that load at first use, to
-// cuBLASLt, and to NCCL's connections. It is an assumption.
+// What a GPU still gives up after a run has checked its free memory: to kernels that load at first
+// use, to cuBLASLt, and to NCCL. It is an assumption. The buffers of NCCL's connections are no part
+// of it, since groups_connect() has taken them before the check.
 int64_t gpu_allowance(int ranks);
 
 // Whether the recipe would save from a copy of the state, if there were room.

@@ -33,6 +33,10 @@ static cublasStatus_t destroy(void *pointer, Kind kind) {
     return CUBLAS_STATUS_SUCCESS;
 }
 
+size_t cublasLtGetVersion(void) {
+    return (size_t)emulator_settings()->cublas;
+}
+
 cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {
     if (!emulator_settings()->driver || !emulator_settings()->gpus)
         return CUBLAS_STATUS_NOT_INITIALIZED;

@@ -17,6 +17,7 @@ typedef struct {
     int capability; // 90 for Hopper, and 100 or 103 for Blackwell
     int gpus, multiprocessors, memory_mib;
     int driver;   // its CUDA version, as 13000; 0 for none
+    int cublas;   // its version, as 130101
     int reversed; // blocks, warps and lanes run from the last to the first
 
     // A planted fault: every thread skips its barrier of this number, counted from 1.

@@ -21,7 +21,8 @@ static EmulatorSettings settings = {.capability = 90,
                                     .gpus = 8,
                                     .multiprocessors = 3,
                                     .memory_mib = 4096,
-                                    .driver = CUDART_VERSION};
+                                    .driver = CUDART_VERSION,
+                                    .cublas = 130101};
 
 __attribute__((constructor)) static void read_settings(void) {
 #define NAMED(field) \
@@ -29,8 +30,15 @@ __attribute__((constructor)) static void read_settings(void) {
     const struct {
         const char *name;
         int *value;
-    } fields[] = {NAMED(capability), NAMED(gpus),     NAMED(multiprocessors), NAMED(memory_mib),
-                  NAMED(driver),     NAMED(reversed), NAMED(dropped_barrier), {0}};
+    } fields[] = {NAMED(capability),
+                  NAMED(gpus),
+                  NAMED(multiprocessors),
+                  NAMED(memory_mib),
+                  NAMED(driver),
+                  NAMED(cublas),
+                  NAMED(reversed),
+                  NAMED(dropped_barrier),
+                  {0}};
     const char *text = getenv("MOXIE_EMULATE");
     while (text && *(text += strspn(text, " "))) {
         int i = 0;

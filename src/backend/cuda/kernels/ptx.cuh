@@ -50,8 +50,9 @@ __device__ __forceinline__ void stmatrix(void *row, const uint32_t (&r)[4]) {
 }
 
 // A barrier for `threads` threads, in whole warps. Barrier 0 is __syncthreads()'s; the last is 15.
+// Warps reach it from different places in a kernel, which PTX forbids for the aligned form.
 __device__ __forceinline__ void barrier(int number, int threads) {
-    asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+    asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
 // ---- Copies from global to shared memory, which a thread starts and later waits for

@@ -144,7 +144,8 @@ __global__ void __launch_bounds__(THREADS, 1)
     kept.load(queries, m);
     Softmax softmax;
     Sums out[4][S::VALUE / 64] = {};
-    if (team == 1)
+    // A vote shows the compiler that a warp does not diverge here. Without it, registers spill.
+    if (__any_sync(ALL_LANES, team == 1))
         end_turn();
     for (int tile = span.first; tile < span.end; tile++) {
         cp_async_wait<0>();
@@ -167,7 +168,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         scale_rows(out, tiles.notes);
         add_weighted<false>(out, tiles.weights[team], 0, tiles.values[tile & 1]);
     }
-    if (team == 0)
+    if (__any_sync(ALL_LANES, team == 0))
         end_turn();
 
     team_barrier();
