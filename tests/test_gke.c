@@ -91,6 +91,7 @@ static void each_machine_gets_its_own_network(void **state) {
     const Written mega = write_job(ON(H100, 16));
     assert_set(mega, POD "spec initContainers 0 restartPolicy", "Always");
     assert_lacks(mega.text, "gib");
+    assert_contains(mega.text, "tcpgpudmarxd-dev:v1.0.21");
     const Written high = write_job(ON(H100, 16) "gke.machine=A3-High gke.tcpxo_image=x");
     assert_contains(high.notes, "plain TCP");
     assert_contains(high.notes, "gke.tcpxo_image has no effect");
@@ -129,7 +130,9 @@ static void slices_hold_whole_groups_of_expert_ranks(void **state) {
 static void the_run_goes_where_the_pods_can_keep_it(void **state) {
     const Written bucket =
         write_job(ON(GB200, 8) "gke.bucket=gs://ours/ gke.service_account=me data.mock=false "
-                               "data.path=[gs://ours/a.txt,/home/b.txt] gke.mount_options=[o=ro]");
+                               "data.path=[gs://ours/a.txt,/home/b.txt] gke.mount_options=[o=ro] "
+                               "data.validation_path=gs://ours/held.txt");
+    assert_contains(bucket.text, "\"/bucket/held.txt\"");
     assert_contains(bucket.text, "out: \"/bucket/job\"\n    storage: bucket\n");
     assert_contains(bucket.text, "\"/bucket/a.txt\"");
     assert_contains(bucket.text, ",o=ro\n");
@@ -166,6 +169,11 @@ static void what_a_cluster_would_refuse_is_refused_here(void **state) {
         {"gke.machine=a4", "has B200, but the job is planned for GB200"},
         {"gke.machine=a5", "the machines are a4x-max"},
         {"gke.namespace=--server", "gke.namespace"},
+        {"env.DB_PASS=a", "name that with gke.secret"},
+        {"launch.image=me:hunter2@registry.test/a", "has a password"},
+        {"data.mock=false gke.bucket=ours data.path=https://me:hunter2@host.test/a",
+         "is an address"},
+        {"gke.bucket=ours gke.mount_options=[custom-endpoint=https://me:a@b.test]", "must be"},
         {"gke.secret=<script>", "gke.secret"},
         {"gke.requests=[memory=1GB]", "as in memory=600Gi"},
         {"gke.requests=[nvidia.com/gpu=1]", "must be cpu, memory or ephemeral-storage"},
@@ -191,6 +199,45 @@ static void what_a_cluster_would_refuse_is_refused_here(void **state) {
         assert_contains(written.notes, "bad: ");
         assert_contains(written.notes, CASES[i][1]);
     }
+}
+
+static void every_restart_counts(void **state) {
+    const Written lost = write_job(ON(GB200, 8) "launch.restarts=2"),
+                  kept = write_job(ON(GB200, 8) "launch.restarts=2 gke.bucket=ours");
+    assert_set(lost, "spec failurePolicy maxRestarts", "2");
+    assert_set(kept, "spec failurePolicy maxRestarts", "102");
+    assert_lacks(lost.text, "IgnoreMaxRestarts");
+    assert_lacks(kept.text, "IgnoreMaxRestarts");
+}
+
+static int start_pod(const char *job_set, int attempt, int index) {
+    return finish(start_command(text_of("env JOBSET_UID=%s POD_NAME=pod-%d JOB_COMPLETION_INDEX=%d "
+                                        "bash start.sh",
+                                        job_set, attempt, index)))
+        .status;
+}
+
+static void the_first_pod_ends_a_job_that_makes_no_progress(void **state) {
+    const Written job = write_job(text_of(ON(GB200, 8) "launch.restarts=1 launch.program=true "
+                                                       "gke.volumes=nfs:%s",
+                                          (char *)keep(path_absolute("."))));
+    Entries entries = {0};
+    const char *config_map =
+        text_of("%.*s\n", (int)(strstr(job.text, "\n---") - job.text), job.text);
+    assert_ok(entries_add_yaml(&entries, config_map, "manifest", "", SOURCE_RECIPE, &error));
+    write_text("start.sh", entry_scalar(entries_find(&entries, "data.start.sh")));
+    entries_free(&entries);
+
+    for (int attempt = 0; attempt < 4; attempt++) {
+        if (attempt == 2)
+            pretend_checkpoint("job", 10);
+        assert_int_equal(start_pod("a", attempt, 1), 0);
+        assert_int_equal(start_pod("a", attempt, 0), 0);
+    }
+    assert_int_equal(start_pod("a", 4, 0), 2);
+    assert_contains(at(job, "JobSet spec failurePolicy rules 0"), "FailJobSet");
+    assert_contains(at(job, "JobSet spec failurePolicy rules 0"), "exit code 2");
+    assert_int_equal(start_pod("launched-again", 0, 0), 0);
 }
 
 static void names_follow_the_rules_of_kubernetes(void **state) {
@@ -242,6 +289,8 @@ int main(void) {
         TEST(slices_hold_whole_groups_of_expert_ranks),
         TEST(the_run_goes_where_the_pods_can_keep_it),
         TEST(what_a_cluster_would_refuse_is_refused_here),
+        TEST(every_restart_counts),
+        TEST(the_first_pod_ends_a_job_that_makes_no_progress),
         TEST(names_follow_the_rules_of_kubernetes),
         TEST(a_submission_that_fails_halfway_is_undone),
     };

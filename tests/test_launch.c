@@ -64,12 +64,36 @@ static void a_job_that_cannot_train_is_not_started(void **state) {
     assert_false(path_exists("gs:") || path_exists("runs"));
 }
 
-static void a_job_that_saves_nothing_is_told_so(void **state) {
-    write_corpus("text");
-    const char *job = "launch tiny " SMALL_MODEL "data.path=text --target gke --hardware H100 "
-                      "--image moxie:1 gke.bucket=ours --dry-run";
-    assert_contains(run_moxie(0, "%s checkpoint.every=0", job), "nothing is saved");
-    assert_null(strstr(run_moxie(0, "%s", job), "nothing is saved"));
+static void a_job_on_real_data_must_have_somewhere_to_save(void **state) {
+#define ON_GKE "--target gke --hardware H100 --image moxie:1 --out job "
+    write_text("benchmark.yaml", "extends: tiny\ncheckpoint: {every: 0}\n");
+    write_text("measured.yaml", "extends: benchmark.yaml\ndata: {path: /bucket/text}\n"
+                                "checkpoint: {every: 0}\n");
+    const struct {
+        const char *arguments;
+        int status;
+        const char *part;
+    } cases[] = {
+        {"tiny data.path=text " ON_GKE, 2, "give gke.bucket or gke.volumes"},
+        {"tiny data.path=text --devices 16 " ON_GKE, 2, "give gke.bucket or gke.volumes"},
+        {"benchmark.yaml data.path=text gke.bucket=ours " ON_GKE, 2, "checkpoint.every=STEPS"},
+        {"benchmark.yaml data.path=text --target slurm --out job", 2, "checkpoint.every=STEPS"},
+        {"tiny data.path=text gke.volumes=nfs:/d " ON_GKE, 0, "folder  /d/tiny"},
+        {"tiny data.path=text checkpoint.every=0 " ON_GKE, 0, "nothing is saved"},
+        {"measured.yaml --target slurm --out job", 0, "nothing is saved"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        assert_contains(run_moxie(cases[i].status, "launch " SMALL_MODEL "%s", cases[i].arguments),
+                        cases[i].part);
+        assert_int_equal(path_exists("job"), cases[i].status == 0);
+    }
+}
+
+static void a_benchmark_is_launched_with_its_caveats(void **state) {
+    const char *launch = "launch tiny " SMALL_MODEL "--target slurm --out job";
+    assert_contains(run_moxie(0, "%s data.mock=true train.force_balance=true", launch),
+                    "caveat  not train-equivalent: mock data; forced balance");
+    assert_lacks(run_moxie(0, "%s data.path=text", launch), "mock data");
 }
 
 static void the_default_name_suits_any_scheduler(void **state) {
@@ -101,16 +125,8 @@ static void variables_are_inherited_and_keep_their_letter_case(void **state) {
                                    "TOKENS_PER_CHUNK=4 https_proxy=one");
 }
 
-static void secrets_are_refused_and_not_repeated(void **state) {
+static void bad_variables_are_refused(void **state) {
     write_text("child.yaml", "extends: tiny\n");
-    const char *secrets[] = {"env.HF_TOKEN=hunter2", "env.wandb_api_key=hunter2",
-                             "env.https_proxy=http://me:hunter2@proxy.test",
-                             "env.X=hf_hunter2hunter2hunter2hunter2hunter2"};
-    for (size_t i = 0; i < COUNT_OF(secrets); i++) {
-        const char *output = run_moxie(2, "launch tiny data.mock=true %s --dry-run", secrets[i]);
-        assert_contains(output, "looks like a secret");
-        assert_null(strstr(output, "hunter2"));
-    }
     const char *variables;
     assert_refused(read_env(&variables, "env.RANK=1", &error), "for each rank");
     assert_refused(read_env(&variables, "env.A-B=1", &error), "only letters");
@@ -145,10 +161,11 @@ int main(void) {
         TEST(impossible_jobs_are_refused),
         TEST(what_does_not_fit_is_not_written),
         TEST(a_job_that_cannot_train_is_not_started),
-        TEST(a_job_that_saves_nothing_is_told_so),
+        TEST(a_job_on_real_data_must_have_somewhere_to_save),
+        TEST(a_benchmark_is_launched_with_its_caveats),
         TEST(the_default_name_suits_any_scheduler),
         TEST(variables_are_inherited_and_keep_their_letter_case),
-        TEST(secrets_are_refused_and_not_repeated),
+        TEST(bad_variables_are_refused),
         TEST(a_shell_reads_each_word_back),
         TEST(other_yaml_readers_take_strings_for_strings),
     };

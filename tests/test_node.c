@@ -55,7 +55,7 @@ static void assert_outcome(Outcome outcome, int status, const char *part) {
     assert_contains(outcome.output, part);
 }
 
-static void each_rank_is_told_its_place_and_the_recipes_variables(void **state) {
+static void each_rank_is_told_its_place_and_inherits_the_rest(void **state) {
     static const char SCRIPT[] =
         "echo \"$RANK/$LOCAL_RANK/$WORLD_SIZE $MASTER_ADDR:$MASTER_PORT ${#MOXIE_JOB_SECRET} "
         "$MOXIE_BIND_NUMA $SLURM_STEP_NUM_TASKS$OMPI_COMM_WORLD_SIZE$PMI_SIZE|$NCCL_X|\"";
@@ -65,11 +65,11 @@ static void each_rank_is_told_its_place_and_the_recipes_variables(void **state) 
     for (size_t i = 0; i < COUNT_OF(OUTER); i++)
         setenv(OUTER[i], "3", true);
     const Outcome many = run_node((Node){.ranks = 2, .nodes = 3, .index = 1, .leader = "head"},
-                                  "launch.port=6002 env.NCCL_X=$(a)\t'b", SCRIPT);
+                                  "launch.port=6002", SCRIPT);
     for (size_t i = 0; i < COUNT_OF(OUTER); i++)
         unsetenv(OUTER[i]);
-    assert_outcome(many, 0, "[rank 2] 2/0/6 head:6002 1 1 |$(a) 'b|\n");
-    assert_outcome(many, 0, "[rank 3] 3/1/6 head:6002 1 1 |$(a) 'b|\n");
+    assert_outcome(many, 0, "[rank 2] 2/0/6 head:6002 1 1 |3|\n");
+    assert_outcome(many, 0, "[rank 3] 3/1/6 head:6002 1 1 |3|\n");
 
     const Outcome one = run_node((Node){.ranks = 2, .nodes = 1}, "launch.numa=false", SCRIPT);
     assert_outcome(one, 0, "\n0/0/2 127.0.0.1:");
@@ -102,7 +102,8 @@ static void the_others_are_told_to_stop_and_then_killed(void **state) {
 
 static void a_signal_lets_the_ranks_save(void **state) {
 #define SAVES(status) "trap 'echo saved; exit " #status "' TERM; "
-    static const char *const SIGNALS[] = {"TERM", "INT", "USR1"};
+    static const char *const SIGNALS[] = {"TERM", "INT", "USR1", "HUP"};
+    signal(SIGHUP, SIG_DFL);
     for (size_t i = 0; i < COUNT_OF(SIGNALS); i++)
         assert_outcome(run_pair(60, SAVES(143) "touch a; " HANG,
                                 text_of(SAVES(143) AWAIT("a") "kill -%s $PPID; " HANG, SIGNALS[i])),
@@ -114,6 +115,15 @@ static void a_signal_lets_the_ranks_save(void **state) {
     assert_outcome(run_pair(0.1, "trap '' TERM; touch a; " HANG,
                             "trap '' TERM; " AWAIT("a") "kill $PPID; " HANG),
                    137, "launch.grace");
+}
+
+static void a_hang_up_is_ignored_under_nohup(void **state) {
+    signal(SIGHUP, SIG_IGN);
+    const Outcome outcome = run_pair(60, "kill -HUP $PPID $$; sleep 0.2", "exit 0");
+    signal(SIGHUP, SIG_DFL);
+    assert_outcome(outcome, 0, "why: nothing");
+    assert_lacks(outcome.output, "finish the step");
+    assert_outcome(run_pair(60, "exit 129", "exit 129"), 143, "why: nothing");
 }
 
 static bool is_running(pid_t id) {
@@ -164,6 +174,21 @@ static void secrets_reach_neither_output_nor_log(void **state) {
         assert_null(strstr(texts[i], "hf_"));
     }
     assert_contains(read_file("why", NULL), "moxie: ***!\n");
+}
+
+static void private_variables_are_masked_whatever_their_names(void **state) {
+    static const char *const VARIABLES[][2] = {{"DB_PASS", "hunter2"},
+                                               {"MOXIE_ENV_PAT", "hunter3"},
+                                               {"ftp_proxy", "me:hunter4@proxy.test"},
+                                               {"NCCL_DEBUG", "VERSION"}};
+    for (size_t i = 0; i < COUNT_OF(VARIABLES); i++)
+        setenv(VARIABLES[i][0], VARIABLES[i][1], true);
+    const Outcome outcome =
+        run_node((Node){.ranks = 1, .nodes = 1}, "env.DB_PASS=hunter2 env.NCCL_DEBUG=VERSION",
+                 "echo $DB_PASS $MOXIE_ENV_PAT $ftp_proxy $NCCL_DEBUG");
+    for (size_t i = 0; i < COUNT_OF(VARIABLES); i++)
+        unsetenv(VARIABLES[i][0]);
+    assert_outcome(outcome, 0, "\n*** *** *** VERSION\n");
 }
 
 static void bad_options_are_refused(void **state) {
@@ -252,12 +277,14 @@ static void a_local_launch_and_its_script_run_the_same_job(void **state) {
 int main(void) {
     setenv("MOXIE_TERMINATION_LOG", "why", true);
     const struct CMUnitTest tests[] = {
-        TEST(each_rank_is_told_its_place_and_the_recipes_variables),
+        TEST(each_rank_is_told_its_place_and_inherits_the_rest),
         TEST(the_first_real_failure_is_the_status),
         TEST(the_others_are_told_to_stop_and_then_killed),
         TEST(a_signal_lets_the_ranks_save),
+        TEST(a_hang_up_is_ignored_under_nohup),
         TEST(ranks_do_not_outlive_a_killed_supervisor),
         TEST(secrets_reach_neither_output_nor_log),
+        TEST(private_variables_are_masked_whatever_their_names),
         TEST(bad_options_are_refused),
         TEST(a_run_with_its_log_inside_saves_on_a_signal_and_resumes),
         TEST(it_stops_in_good_order_as_pid_1),

@@ -204,11 +204,12 @@ static void names_stay_text_and_the_page_fetches_nothing(void **state) {
                "{\"dur\":1,\"name\":\"<script>\",\"cat\":\"op\"}\n"
                "{\"dur\":1,\"name\":\"step 1\",\"cat\":\"span\"}\n");
     write_run("plain", "{\"step\": 1, \"lm_loss\": 2}\n");
-    const char *arguments[] = {name, text_of("%s plain", name),
-                               "tiny --hardware h100 env.NOTE=<script> proxy.differences=<script>"};
+    const char *arguments[] = {
+        name, text_of("%s plain", name),
+        "tiny --hardware h100 env.NCCL_DEBUG=<script> proxy.differences=<script>"};
     for (size_t i = 0; i < COUNT_OF(arguments); i++) {
         const char *page = page_of(arguments[i]);
-        assert_contains(page, i < 2 ? shown : "NOTE=&#60;script&#62;");
+        assert_contains(page, i < 2 ? shown : "DEBUG=&#60;script&#62;");
         assert_int_equal(occurrences(page, "<script"), 1);
         assert_contains(page, "Content-Security-Policy content=\"default-src 'none';");
         assert_int_equal(occurrences(page, "href="), occurrences(page, "href=\"#"));

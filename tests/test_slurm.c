@@ -101,9 +101,52 @@ static void the_request_follows_the_settings(void **state) {
 static void a_container_gets_the_folders_that_the_run_needs(void **state) {
     const char *script = script_for(
         "launch.image=a out=/work/runs/my\trun data.mock=false data.cache=/work/runs/cache "
-        "data.path=[/data/a/*.txt,/data/a/b.txt] slurm.mounts=[/x,/y:/z:ro]");
-    assert_contains(script, "=/work/runs:/work/runs,/data/a:/data/a,/x:/x,/y:/z:ro'\n");
+        "data.path=[/data/a/*.txt,/data/a/b.txt] slurm.mounts=[/x,/y:/z:ro] "
+        "data.validation_path=/held/c.txt");
+    assert_contains(script, "=/work/runs:/work/runs,/data/a:/data/a,/held:/held,/x:/x,/y:/z:ro'\n");
     assert_contains(script, "    /work/runs/cache\n");
+}
+
+static bool is_mounted(const char *script, const char *folder) {
+    const char *path = text_of("%s/%s", here(), folder);
+    return strstr(script, text_of("%s:%s,", path, path));
+}
+
+static void a_container_sees_where_its_inputs_links_lead(void **state) {
+#define SNAPSHOT "hub/datasets--a--b/snapshots/0f"
+    write_text("tree.sh", "mkdir -p " SNAPSHOT " hub/datasets--a--b/blobs hub/blobs/ab mine/deep "
+                          "hop far unrelated\n"
+                          "echo text >hub/blobs/ab/abcd; echo text >far/text\n"
+                          "ln -s ../../blobs/ab/abcd hub/datasets--a--b/blobs/12\n"
+                          "ln -s ../../blobs/12 " SNAPSHOT "/a.txt\n"
+                          "ln -s \"$PWD/far/text\" hop/text; ln -s ../../hop/text mine/deep/a.txt\n"
+                          "ln -s ../unrelated hop/other\n");
+    assert_int_equal(finish(start_command("sh -e tree.sh")).status, 0);
+    const char *job = "launch.image=a slurm.mounts=/last data.mock=false data.path=";
+    assert_true(is_mounted(script_for(text_of("%s" SNAPSHOT "/a.txt", job)), "hub"));
+    const char *inputs[] = {"mine", "mine/deep/a.txt", "mine/*/*.txt"};
+    for (size_t i = 0; i < COUNT_OF(inputs); i++) {
+        const char *script = script_for(text_of("%s%s", job, inputs[i]));
+        assert_true(is_mounted(script, "hop") && is_mounted(script, "far"));
+        assert_lacks(script, "unrelated");
+    }
+}
+
+// A function stands in for the shell's search of sysfs.
+static void pyxis_is_asked_for_the_infiniband_cards_that_there_are(void **state) {
+    const struct {
+        const char *settings, *search, *seen;
+    } cases[] = {{"", "true", "[all]"},
+                 {"", "false", "[]"},
+                 {"env.MELLANOX_VISIBLE_DEVICES=0,2", "true", "[0,2]"}};
+    unsetenv("MELLANOX_VISIBLE_DEVICES");
+    write_program("ranks", "echo \"[$MELLANOX_VISIBLE_DEVICES]\"");
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        const char *script =
+            script_for(text_of("launch.image=a launch.program=./ranks %s", cases[i].settings));
+        const char *stubbed = text_of("compgen() { %s; }\n%s", cases[i].search, script);
+        assert_contains(run_script(stubbed, (int)i, "RUNNING N/A").output, cases[i].seen);
+    }
 }
 
 static void what_cannot_be_written_safely_is_refused(void **state) {
@@ -111,10 +154,13 @@ static void what_cannot_be_written_safely_is_refused(void **state) {
         {"launch.name=a\n#SBATCH\t--hold", "launch.name"},
         {"slurm.account=a\rb", "slurm.account"},
         {"slurm.options=--comment=a\nb", "slurm.options"},
-        {"slurm.options=--export=ALL,WANDB_KEY=1", "looks like a secret"},
-        {"slurm.options=--comment=hf_abcdefghijklmnopqrstuvwxyzabcdefgh", "looks like a secret"},
-        {"env.HEADER=Bearer\thf_abcdefghijklmnopqrstuvwxyzabcdefgh", "looks like a secret"},
-        {"env.HF_ENDPOINT=https://token@mirror.test", "looks like a secret"},
+        {"slurm.options=--export=ALL,DB_PASS=1", "may be a secret"},
+        {"slurm.options=--expo=PGPASSWORD=a", "may be a secret"},
+        {"slurm.options=--comment=hf_abcdefghijklmnopqrstuvwxyzabcdefgh", "may be a secret"},
+        {"slurm.options=--comment=https://hook.test/a?key=b", "may be a secret"},
+        {"env.DB_PASS=a slurm.options=--export=NONE", "only with slurm.options=--export=ALL"},
+        {"launch.image=docker://me:hunter2@registry.test#a/b", "has a password"},
+        {"data.mock=false data.path=a data.validation_path=s3://b/c", "is an address"},
         {"slurm.options=--no-requeue", "launch.restarts=0"},
         {"out=gs://bucket/run", "out: gs://bucket/run is an address"},
         {"slurm.options=-N2", "--NAME=VALUE"},
@@ -142,7 +188,7 @@ static void a_node_is_told_its_place_and_every_value_stays_text(void **state) {
                          "place rack2.n4 n4 h4\n");
     const char *script = script_for(
         ON(GB200, 4) "launch.devices_per_node=1 launch.program=./" HOSTILE " out=" HOSTILE
-                     "\nx env.A=" HOSTILE "\nEND_OF_RECIPE\n#SBATCH\t--hold\n");
+                     "\nx env.NCCL_DEBUG_FILE=" HOSTILE "\nEND_OF_RECIPE\n#SBATCH\t--hold\n");
     assert_lacks(script, "\n#SBATCH --hold");
     const Outcome outcome = run_script(script, 0, "RUNNING N/A");
     const char *logs = text_of("%s/%s\nx/logs", here(), AS_TYPED),
@@ -182,11 +228,29 @@ static void only_some_ends_are_followed_by_a_restart(void **state) {
     const char *script = script_for("launch.program=./ranks launch.restarts=2");
     for (size_t i = 0; i < COUNT_OF(attempts); i++) {
         write_program("ranks", attempts[i].ranks);
+        pretend_checkpoint("run", (int64_t)i + 1);
         const Outcome outcome = run_script(script, (int)i, attempts[i].standing);
         assert_contains(outcome.output, attempts[i].why);
         assert_int_equal(outcome.status, attempts[i].status);
         assert_int_equal(path_exists("requeued"), attempts[i].is_requeued);
     }
+}
+
+static void pre_emptions_end_when_they_make_no_progress(void **state) {
+    static const char PRE_EMPTED[] = "RUNNING 2030-01-01T00:00:00";
+    const char *script = script_for("launch.program=./ranks launch.restarts=1");
+    write_program("ranks", "echo started; exit 143");
+    for (int attempt = 0; attempt < 4; attempt++) {
+        if (attempt == 2)
+            pretend_checkpoint("run", 10);
+        assert_contains(run_script(script, attempt, PRE_EMPTED).output, "pre-empted; requeuing");
+    }
+    assert_ok(folder_create("run/checkpoints/step-000000000020", &error)); // a save was cut short
+    const Outcome last = run_script(script, 4, PRE_EMPTED);
+    assert_contains(last.output, "the last 2 attempts saved no new checkpoint");
+    assert_lacks(last.output, "started");
+    assert_int_equal(last.status, 1);
+    assert_false(path_exists("requeued"));
 }
 
 static Outcome submit(const char *sbatch, const char *settings) {
@@ -217,15 +281,31 @@ static void sbatch_gets_the_script_and_no_token(void **state) {
     assert_contains(submit("true", "").output, "no job's id");
 }
 
+static void a_private_variable_reaches_the_ranks_through_sbatch_alone(void **state) {
+    // Only OpenMP's report shows that a rank has it.
+    const char *settings = "train.steps=1 train.threads=1 env.DB_PASS=hunter2 "
+                           "env.OMP_DISPLAY_ENV=true env.OMP_AFFINITY_FORMAT=hunter3";
+    write_program("srun", "while [ \"${1#--}\" != \"$1\" ]; do shift; done; exec \"$@\"");
+    assert_int_equal(submit("SLURM_JOB_ID=5 bash script >said 2>&1; echo 5", settings).status, 0);
+    assert_contains(read_file("variables", NULL), "MOXIE_ENV_DB_PASS=hunter2\n");
+    assert_contains(read_file("said", NULL), "'hunter3'");
+    assert_int_equal(read_metric("run", "loss").count, 1);
+    assert_int_equal(finish(start_command("grep -rq hunter script words run")).status, 1);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(the_published_job_asks_for_whole_nodes_in_racks),
         TEST(the_request_follows_the_settings),
         TEST(a_container_gets_the_folders_that_the_run_needs),
+        TEST(a_container_sees_where_its_inputs_links_lead),
+        TEST(pyxis_is_asked_for_the_infiniband_cards_that_there_are),
         TEST(what_cannot_be_written_safely_is_refused),
         TEST(a_node_is_told_its_place_and_every_value_stays_text),
         TEST(only_some_ends_are_followed_by_a_restart),
+        TEST(pre_emptions_end_when_they_make_no_progress),
         TEST(sbatch_gets_the_script_and_no_token),
+        TEST(a_private_variable_reaches_the_ranks_through_sbatch_alone),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

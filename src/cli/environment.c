@@ -3,16 +3,32 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
+#include <unistd.h>
 
 #include "base/process.h"
+#include "base/text.h"
 #include "config/variables.h"
 #include "launch/command.h"
 #include "launch/node_spawn.h"
+
+// A batch job's recipe lacks its private variables, which come with the job's environment.
+static void add_carried_variables(StringList *variables) {
+    for (char **entry = environ; *entry; entry++) {
+        if (!starts_with(*entry, CARRIED_PREFIX) || !strchr(*entry, '='))
+            continue;
+        const char *variable = *entry + strlen(CARRIED_PREFIX);
+        char *name = string_format("%.*s", (int)strcspn(variable, "="), variable);
+        if (!variables_find(variables, name))
+            string_list_take(variables, string_copy(variable));
+        free(name);
+    }
+}
 
 bool set_recipe_env(const Draft *draft) {
     StringList variables = {0};
     bool changed = false;
     const bool ok = recipe_read_env(&variables, draft->name, &draft->overrides, &(Error){0});
+    add_carried_variables(&variables);
     for (size_t i = 0; ok && i < variables.count; i++) {
         char *value = variables.items[i];
         const char *name = strsep(&value, "="), *before = getenv(name);

@@ -8,6 +8,7 @@
 #include "cli/commands.h"
 #include "cli/outputs.h"
 #include "comm/mpi_transport.h"
+#include "config/differences.h"
 
 enum { TARGET, HARDWARE, DEVICES, IMAGE, NAME, DRY_RUN, OUT, OPTION_COUNT };
 
@@ -26,6 +27,12 @@ static void print_job(Console *console, const Launch *launch) {
             format_duration(plan->forecast.step_seconds * (double)recipe_last_step(launch->recipe))
                 .text,
             (long long)recipe_last_step(launch->recipe));
+    StringList caveats = recipe_caveats(launch->recipe);
+    char *line = string_list_join(&caveats, "; ");
+    if (*line)
+        console_line(console, "caveat  not train-equivalent: %s", line);
+    free(line);
+    string_list_free(&caveats);
 }
 
 static bool submit(const Launcher *launcher, const Launch *launch, const char *text,
@@ -44,15 +51,15 @@ static bool serve(Console *console, const Option *options, Launch *launch, Error
                                                 [TARGET_GKE] = &GKE_LAUNCHER};
     const Launcher *launcher = LAUNCHERS[launch->recipe->launch.target];
     launch->mpirun = mpi_launcher();
+    launch->only_writes = options[DRY_RUN].value || options[OUT].value;
     char *text = launcher->write(launch, &console->notes, error);
     if (!text)
         return false;
     print_job(console, launch);
-    const bool only_writes = options[DRY_RUN].value || options[OUT].value,
-               has_data = dataset_check_source(launch->recipe, error);
-    if (only_writes && !has_data)
+    const bool has_data = dataset_check_source(launch->recipe, error);
+    if (launch->only_writes && !has_data)
         note(&console->notes, "warning: this job would fail, since %s", error->message);
-    const bool ok = only_writes
+    const bool ok = launch->only_writes
                         ? output_write(options[OUT].value, OUTPUT_JOB, text, error)
                         : has_data && submit(launcher, launch, text, &console->notes, error);
     free(text);

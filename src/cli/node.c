@@ -82,7 +82,7 @@ static int run_node(Console *console, int count, char **arguments) {
         char *program = own_program();
         node.train = command_for(program, "train", &draft);
         free(program);
-        set_recipe_env(&draft); // the hub's variables bear on loading it
+        set_recipe_env(&draft); // the ranks inherit it, and the hub's variables bear on loading
         ok = draft_load(&draft, &recipe, &(Notes){drop_note}, &error);
     }
     if (ok)
@@ -112,6 +112,6 @@ const Command NODE_COMMAND = {
         "  --leader HOST     the name or address of node 0\n"
         "  --log-folder DIR  also write the output there, under a new name for each attempt\n"
         "  --log-name NAME   how that name begins (default: node-I)\n"
-        "\nThe exit status is the ranks'. On SIGTERM, SIGINT or SIGUSR1 they finish the step and "
-        "save,\nand it is 143.\n",
+        "\nThe exit status is the ranks'. On SIGTERM, SIGINT, SIGHUP or SIGUSR1 they finish the "
+        "step and\nsave, and it is 143.\n",
 };

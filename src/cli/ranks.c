@@ -59,6 +59,7 @@ static bool meet(Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
     if (!rendezvous_read(r, error))
         return fail_within(error, "WORLD_SIZE or RANK makes this process one of several ranks "
                                   "(unset both to run it alone)");
+    set_transport_defaults(rendezvous_on_one_host(r));
     if (!cuda_select(r->local_rank, error))
         return fail_within(error, "with WORLD_SIZE=%d and no mpirun or srun, each rank needs a GPU",
                            r->own.size);
@@ -78,10 +79,9 @@ static Transport *join_by_rendezvous(const Notes *notes, Error *error) {
 
 // NULL on failure.
 static Transport *join(const Notes *notes, Error *error) {
-    // CUDA reads this as it starts. With its usual 8 queues, NCCL's streams would hold up compute.
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);
     if (rendezvous_wanted())
         return join_by_rendezvous(notes, error);
+    set_transport_defaults(launched_on_one_host());
     limit_start_up(report_missing_ranks);
     return mpi_join(error);
 }

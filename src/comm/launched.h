@@ -13,3 +13,9 @@ int launched_local_rank(int otherwise);
 
 // Whether that NAME=VALUE is one by which another launcher would speak to a rank.
 bool is_launchers_variable(const char *entry);
+
+// Whether mpirun or srun says that all the ranks are on this host.
+bool launched_on_one_host(void);
+
+// Sets variables of CUDA, NCCL and Open MPI, unless the user has. Call it before they start.
+void set_transport_defaults(bool on_one_host);

@@ -147,16 +147,27 @@ static void *help(void *context) {
     return NULL;
 }
 
+#ifdef OPEN_MPI
+// What the build has made of comm/preload/loopback.c.
+extern const char LOOPBACK_LIBRARY[], LOOPBACK_LIBRARY_END[];
+__asm__(".pushsection .rodata\n"
+        "LOOPBACK_LIBRARY: .incbin \"" LOOPBACK_LIBRARY_FILE "\"\n"
+        "LOOPBACK_LIBRARY_END:\n"
+        ".popsection");
+#endif
+
 // Unbound, the ranks divide all the cores among them. Open MPI would tie each to one, refuse root
 // or more ranks than cores, and follow every exit status but 0 with a page of its own.
-const char *const *mpi_launcher(void) {
+const Mpirun *mpi_launcher(void) {
 #ifdef OPEN_MPI
     static const char *const WORDS[] = {
         "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--quiet", NULL};
+    static const Mpirun MPIRUN = {WORDS, LOOPBACK_LIBRARY, LOOPBACK_LIBRARY_END};
 #else
     static const char *const WORDS[] = {"mpiexec", NULL};
+    static const Mpirun MPIRUN = {WORDS};
 #endif
-    return WORDS;
+    return &MPIRUN;
 }
 
 Transport *mpi_join(Error *error) {

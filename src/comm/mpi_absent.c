@@ -4,7 +4,7 @@
 #include "comm/launched.h"
 #include "comm/mpi_transport.h"
 
-const char *const *mpi_launcher(void) {
+const Mpirun *mpi_launcher(void) {
     return NULL;
 }
 

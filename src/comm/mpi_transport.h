@@ -4,8 +4,14 @@
 #include "base/error.h"
 #include "comm/transport.h"
 
-// mpirun and its options for ranks on one host, ending with NULL; or NULL in a build without MPI.
-const char *const *mpi_launcher(void);
+// How ranks are started on one host.
+typedef struct {
+    const char *const *words;          // mpirun and its options, ending with NULL
+    const char *preload, *preload_end; // the bytes of a shared library for mpirun, or NULL
+} Mpirun;
+
+// NULL in a build without MPI.
+const Mpirun *mpi_launcher(void);
 
 // NULL on failure, as in a build without MPI.
 Transport *mpi_join(Error *error);

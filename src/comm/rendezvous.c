@@ -81,6 +81,11 @@ bool rendezvous_read(Rendezvous *r, Error *error) {
                                                       1, INT32_MAX, &seconds, error)) ||
         !retry_seconds_read(&r->retry_seconds, error))
         return false;
+    // torchrun names the host even for a job that has no other.
+    const char *local_size = getenv("LOCAL_WORLD_SIZE");
+    int64_t on_this_host;
+    if (local_size && text_to_integer(local_size, &on_this_host) && on_this_host == r->own.size)
+        r->host = "127.0.0.1";
     r->seconds = seconds;
     r->port = port_beside_torchrun(r->port);
     return strlen(r->own.secret) >= SHORTEST_SECRET ||
@@ -109,15 +114,22 @@ static bool is_loopback(const Address *a) {
                                        : IN6_IS_ADDR_LOOPBACK(&a->v6.sin6_addr);
 }
 
-// Rank 0 cannot go by its name, which may not exist yet, or may mean another address to the others.
-static int listen_for_ranks(const Rendezvous *r) {
+static bool find_loopback(const Rendezvous *r, AddressList *addresses) {
     Rendezvous literal = *r;
-    AddressList own;
     if (strcmp(r->host, "localhost") == 0)
         literal.host = "127.0.0.1";
-    if (!resolve(&literal, AI_NUMERICHOST, &own) && own.count && is_loopback(own.items))
-        return listen_at(own.items);
-    return listen_everywhere(&literal.port);
+    return !resolve(&literal, AI_NUMERICHOST, addresses) && addresses->count &&
+           is_loopback(addresses->items);
+}
+
+bool rendezvous_on_one_host(const Rendezvous *r) {
+    return find_loopback(r, &(AddressList){0});
+}
+
+// Rank 0 cannot go by its name, which may not exist yet, or may mean another address to the others.
+static int listen_for_ranks(const Rendezvous *r) {
+    AddressList own;
+    return find_loopback(r, &own) ? listen_at(own.items) : listen_everywhere(&(int){r->port});
 }
 
 // As "ranks 1, 4-7 have not come", and why a caller was last turned away.

@@ -21,9 +21,12 @@ typedef struct {
 // Whether the environment makes this process one of several that are to meet so.
 bool rendezvous_wanted(void);
 
-// From RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR, MASTER_PORT, MOXIE_JOB_SECRET,
-// MOXIE_JOIN_TIMEOUT and MOXIE_RETRY_SECONDS.
+// From RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR, MASTER_PORT,
+// MOXIE_JOB_SECRET, MOXIE_JOIN_TIMEOUT and MOXIE_RETRY_SECONDS.
 bool rendezvous_read(Rendezvous *rendezvous, Error *error);
+
+// Whether the ranks meet on a loopback address.
+bool rendezvous_on_one_host(const Rendezvous *rendezvous);
 
 // Rank 0 brings the id, and the others get it.
 bool rendezvous_meet(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Error *error);

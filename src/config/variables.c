@@ -1,5 +1,6 @@
 #include "config/variables.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,30 +9,70 @@
 #define LETTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 #define DIGITS "0123456789"
 
-// By its last word, so that TOKENS_PER_CHUNK and HF_TOKEN_PATH are not taken for secrets.
-bool is_secret_name(const char *name) {
-    static const char *const ENDS[] = {"TOKEN",      "SECRET", "PASSWORD", "PASSWD",
-                                       "PASSPHRASE", "KEY",    "APIKEY",   "JWT"};
-    const char *word = strrchr(name, '_') ? strrchr(name, '_') + 1 : name;
-    for (size_t i = 0; i < COUNT_OF(ENDS); i++) {
-        if (strcasecmp(word, ENDS[i]) == 0)
+// A family's members are mostly numbers and switches, which are too short for a key. Any other text
+// is shared only for the members in the next list, since a family may also have one such as
+// NCCL_COMM_ID or OMPI_MCA_orte_precondition_transports, which admits a process to a job.
+static const char *const FAMILIES[] = {
+    "NCCL_*", "CUDA_*",     "CUBLAS_*",   "CUBLASLT_*", "OMP_*",    "GOMP_*",  "KMP_*",
+    "UCX_*",  "OMPI_MCA_*", "PMIX_MCA_*", "MALLOC_*",   "HF_HUB_*", "MOXIE_*", "FI_*"};
+
+// These name an algorithm, a device, an interface or a path.
+// clang-format off
+static const char *const TEXT_MEMBERS[] = {
+    "NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_ALGO", "NCCL_PROTO", "NCCL_NET", "NCCL_IB_HCA",
+    "NCCL_IB_ADDR_FAMILY", "NCCL_IB_ADDR_RANGE", "NCCL_SOCKET_FAMILY", "NCCL_LAUNCH_MODE",
+    "NCCL_*_IFNAME", "NCCL_*_LEVEL", "NCCL_*_PLUGIN", "NCCL_*_FILE", "NCCL_*_PATH", "NCCL_*_DIR",
+    "NCCL_FASTRAK_CTRL_DEV", "NCCL_FASTRAK_LLCM_DEVICE_DIRECTORY",
+    "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_MODULE_LOADING", "CUDA_CACHE_PATH",
+    "CUBLAS_WORKSPACE_CONFIG", "NVIDIA_VISIBLE_DEVICES", "MELLANOX_VISIBLE_DEVICES",
+    "OMP_NUM_THREADS", "OMP_PLACES", "OMP_PROC_BIND", "OMP_SCHEDULE", "OMP_WAIT_POLICY",
+    "OMP_DISPLAY_ENV", "GOMP_CPU_AFFINITY", "GOMP_SPINCOUNT", "KMP_AFFINITY", "GLIBC_TUNABLES",
+    "UCX_TLS", "UCX_NET_DEVICES", "FI_PROVIDER", "OMPI_MCA_btl", "OMPI_MCA_pml", "OMPI_MCA_mtl",
+    "OMPI_MCA_*_if_include", "OMPI_MCA_*_if_exclude", "PMIX_MCA_gds",
+    "HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME", "TMPDIR", "LD_LIBRARY_PATH", "LD_PRELOAD"};
+// clang-format on
+
+static bool matches_any(const char *text, const char *const *patterns, size_t count, int flags) {
+    for (size_t i = 0; i < count; i++) {
+        if (fnmatch(patterns[i], text, flags) == 0)
             return true;
     }
     return false;
 }
 
-// Over HTTP a lone user's name is a token too.
-bool is_secret_value(const char *value) {
-    for (const char *start = value; (start = strstr(start, "hf_")); start++) {
+// Such as 1, -1, 0.5, 0x1f, 64M and true.
+static bool is_number_or_switch(const char *value) {
+    enum { MAX_DIGITS = 11 };
+    static const char *const SWITCHES[] = {"", "true", "false", "on", "off", "yes", "no", "y", "n"};
+    const bool is_hex = starts_with(value, "0x");
+    const char *number = value + (is_hex ? 2 : *value == '-');
+    const size_t digits = strspn(number, is_hex ? DIGITS "abcdefABCDEF" : DIGITS ".");
+    const size_t unit = strspn(number + digits, "kKmMgGbB");
+    return (digits && digits <= MAX_DIGITS && unit <= 2 && !number[digits + unit]) ||
+           matches_any(value, SWITCHES, COUNT_OF(SWITCHES), FNM_CASEFOLD);
+}
+
+bool text_has_credential(const char *text) {
+    for (const char *start = text; (start = strstr(start, "hf_")); start++) {
         if (strspn(start + 3, LETTERS DIGITS) >= 30)
             return true;
     }
-    const char *authority = strstr(value, "://");
-    if (!authority)
-        return false;
-    authority += 3;
-    const char *at = memrchr(authority, '@', strcspn(authority, "/"));
-    return at && (strcasestr(value, "http") || memchr(authority, ':', (size_t)(at - authority)));
+    for (const char *url = text; (url = strstr(url, "://"));) {
+        url += strlen("://");
+        if (url[strcspn(url, "@/")] == '@' || strchr(url, '?'))
+            return true;
+    }
+    return false;
+}
+
+bool variable_is_shareable(const char *variable) {
+    char *value = string_copy(variable), *name = strsep(&value, "=");
+    const bool is_shareable = value && (matches_any(name, TEXT_MEMBERS, COUNT_OF(TEXT_MEMBERS), 0)
+                                            ? !text_has_credential(value)
+                                            : matches_any(name, FAMILIES, COUNT_OF(FAMILIES), 0) &&
+                                                  is_number_or_switch(value));
+    free(name);
+    return is_shareable;
 }
 
 static bool is_a_ranks_own(const char *name) {
@@ -53,9 +94,6 @@ static bool check_variable(const Entry *entry, const char *name, Error *error) {
         return fail_input(error, "expected one value, not a list");
     if (!value)
         return true;
-    if (is_secret_name(name) || is_secret_value(value))
-        return fail_input(error, "this looks like a secret, and a recipe is copied into manifests "
-                                 "and checkpoints; export it in your shell, or use gke.secret");
     if (is_a_ranks_own(name))
         return fail_input(error, "the launcher sets this for each rank");
     return text_is_utf8(value) || fail_input(error, "the value is not valid UTF-8");
@@ -75,8 +113,8 @@ static int compare_mentions(const void *first, const void *second) {
     return (a->entry > b->entry) - (a->entry < b->entry);
 }
 
-bool variables_read(StringList *variables, const Entries *entries, const char *section,
-                    Error *error) {
+bool variables_read_all(StringList *variables, const Entries *entries, const char *section,
+                        Error *error) {
     Mention *mentions = allocate(entries->count, sizeof *mentions);
     size_t count = 0;
     bool ok = true;
@@ -99,6 +137,50 @@ bool variables_read(StringList *variables, const Entries *entries, const char *s
     }
     free(mentions);
     return ok;
+}
+
+bool variables_read(StringList *variables, const Entries *entries, const char *section,
+                    Error *error) {
+    const bool ok = variables_read_all(variables, entries, section, error);
+    for (size_t i = 0; i < variables->count; i++) {
+        char *variable = variables->items[i];
+        if (!variable_is_shareable(variable))
+            variable[strcspn(variable, "=")] = '\0';
+    }
+    return ok;
+}
+
+bool argument_is_shareable(const char *argument) {
+    Entries entries = {0};
+    StringList variables = {0};
+    const bool is_shareable = entries_add_argument(&entries, argument, &(Error){0}) &&
+                              variables_read(&variables, &entries, "env", &(Error){0}) &&
+                              !variables_first_private(&variables);
+    string_list_free(&variables);
+    entries_free(&entries);
+    return is_shareable;
+}
+
+bool variable_is_private(const char *item) {
+    return !strchr(item, '=');
+}
+
+const char *variables_first_private(const StringList *variables) {
+    for (size_t i = 0; i < variables->count; i++) {
+        if (variable_is_private(variables->items[i]))
+            return variables->items[i];
+    }
+    return NULL;
+}
+
+void variables_note_private(const StringList *variables, const Notes *notes) {
+    for (size_t i = 0; i < variables->count; i++) {
+        if (variable_is_private(variables->items[i]))
+            note(notes,
+                 "env.%s may be a secret, so it is written into no file; a run that resumes must "
+                 "be given it again",
+                 variables->items[i]);
+    }
 }
 
 const char *variables_find(const StringList *variables, const char *name) {

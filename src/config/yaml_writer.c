@@ -5,6 +5,7 @@
 
 #include "base/yaml_text.h"
 #include "config/setting.h"
+#include "config/variables.h"
 
 static int add_text(yaml_document_t *document, const char *text, size_t length,
                     yaml_scalar_style_t style) {
@@ -68,6 +69,8 @@ static void add_variables(yaml_document_t *document, int parent, const Setting *
     StringList variables;
     setting_values(s, record, &variables);
     for (size_t i = 0; i < variables.count; i++) {
+        if (variable_is_private(variables.items[i]))
+            continue;
         const char *name = variables.items[i], *value = strchr(name, '=') + 1;
         add_pair(document, section(document, parent, s->key, strlen(s->key)), name,
                  (size_t)(value - 1 - name),

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "config/shipped.h"
+
 // Of the keys that say how to launch, `moxie node` uses a few, and `moxie train` none.
 static bool is_idle_key(const char *key, const char *command) {
     if (!name_in_section(key, "launch") && !name_in_section(key, "slurm") &&
@@ -35,16 +37,23 @@ StringList command_for(const char *program, const char *command, const Draft *dr
     return words;
 }
 
-bool mpirun_command(StringList *words, const char *const *mpirun, int ranks, Error *error) {
+bool mpirun_command(StringList *words, const Mpirun *mpirun, int ranks, Error *error) {
     if (!mpirun)
         return fail_input(error,
                           "%d ranks on CPUs need MPI, and this Moxie was built without it; install "
                           "Open MPI (libopenmpi-dev, openmpi-bin) and run make again, or use one "
                           "rank, which takes every core",
                           ranks);
-    for (; *mpirun; mpirun++)
-        string_list_take(words, string_copy(*mpirun));
+    for (const char *const *word = mpirun->words; *word; word++)
+        string_list_take(words, string_copy(*word));
     string_list_take(words, string_copy("-n"));
     string_list_take(words, string_format("%d", ranks));
     return true;
+}
+
+// The first line is for linting the part alone.
+const char *script_part(const char *name) {
+    const ShippedFile *part = shipped_find(SHIPPED_ASSETS, name);
+    REQUIRE(part);
+    return strchr(part->text, '\n');
 }

@@ -5,6 +5,7 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "base/yaml_text.h"
+#include "launch/command.h"
 #include "launch/gke_objects.h"
 #include "launch/gke_submit.h"
 
@@ -33,20 +34,38 @@ static char *meeting_lines(const Launch *launch) {
                          launch->nodes, launch->name, launch->name);
 }
 
+// The status for bad input is the one that ends a JobSet.
+static char *attempt_lines(const GkeJob *job) {
+    if (!gke_job_resumes(job))
+        return string_copy("");
+    const Recipe *recipe = job->launch->recipe;
+    char *out = shell_word(recipe->out);
+    char *lines = string_format("%s"
+                                "if [ \"$JOB_COMPLETION_INDEX\" = 0 ]; then\n"
+                                "    record_attempt %s \"$JOBSET_UID\" \"$POD_NAME\" "
+                                "%lld || exit %d\n"
+                                "fi\n",
+                                script_part("attempts.sh"), out, (long long)recipe->launch.restarts,
+                                EXIT_BAD_INPUT);
+    free(out);
+    return lines;
+}
+
 static char *pod_script(const GkeJob *job) {
     const Launch *launch = job->launch;
     char *folder = string_format("%s/logs", launch->recipe->out), *logs = shell_word(folder),
          *program = shell_word(launch->program), *plugin = plugin_lines(job->fabric),
-         *meeting = meeting_lines(launch);
+         *meeting = meeting_lines(launch), *attempts = attempt_lines(job);
     char *script =
         string_format("#!/bin/bash\n"
-                      "%s"
+                      "%s%s"
                       "# The attempt's random id keeps out the ranks of an earlier one.\n"
                       "export MOXIE_JOB_SECRET=\"${MOXIE_JOB_SECRET:-}${MOXIE_ATTEMPT:-}\"\n"
                       "exec -- %s node " GKE_JOB_FOLDER "/recipe.yaml --ranks %d \\\n"
                       "%s"
                       "    --log-folder %s --log-name \"$POD_NAME\"\n",
-                      plugin, program, launch->node_ranks, meeting, logs);
+                      attempts, plugin, program, launch->node_ranks, meeting, logs);
+    free(attempts);
     free(meeting);
     free(plugin);
     free(program);

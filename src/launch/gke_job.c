@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "config/variables.h"
 #include "launch/gke_names.h"
 
 static bool check_job_name(const Launch *launch, Error *error) {
@@ -36,6 +37,14 @@ static bool check_names(const Launch *launch, Error *error) {
            gke_check_names(NAME_LABEL_KEY, "gke.tolerations", &s->tolerations, error) &&
            gke_check_names(NAME_OBJECT, "gke.networks", &s->networks, error) &&
            gke_check_names(NAME_MOUNT_OPTION, "gke.mount_options", &s->mount_options, error);
+}
+
+static bool check_variables(const Recipe *recipe, Error *error) {
+    const char *name = variables_first_private(&recipe->env);
+    return !name || fail_input(error,
+                               "env.%s may be a secret, so it cannot go into a manifest; put it in "
+                               "a Secret, and name that with gke.secret",
+                               name);
 }
 
 static bool read_node_label(json_t *labels, const char *pair, Error *error) {
@@ -169,7 +178,7 @@ bool gke_job_open(GkeJob *job, const Launch *launch, const Notes *notes, Error *
     const GkeSettings *s = &launch->recipe->gke;
     *job = (GkeJob){launch, s, gke_machine_for(launch, error), .node_labels = json_object(),
                     .requests = json_object()};
-    bool ok = job->machine && check_names(launch, error);
+    bool ok = job->machine && check_names(launch, error) && check_variables(launch->recipe, error);
     for (size_t i = 0; ok && i < s->node_labels.count; i++)
         ok = read_node_label(job->node_labels, s->node_labels.items[i], error);
     for (size_t i = 0; ok && i < s->requests.count; i++)

@@ -47,7 +47,12 @@ typedef struct {
 bool gke_job_open(GkeJob *job, const Launch *launch, const Notes *notes, Error *error);
 void gke_job_free(GkeJob *job);
 
-// A part of that.
+// Whether a restart goes on from a checkpoint.
+static inline bool gke_job_resumes(const GkeJob *job) {
+    return job->volume_count && job->launch->recipe->checkpoint.every;
+}
+
+// A part of gke_job_open().
 bool gke_read_volumes(GkeJob *job, Error *error);
 
 // Fits the recipe's paths and checkpoints to what the pods can see.

@@ -69,25 +69,26 @@ static json_t *pod_failure_policy(void) {
     json_t *rules = json_array();
     GKE_APPEND(rules, "{ss s[{ss ss}]}", "action", "FailJob", "onPodConditions", "type",
                "DisruptionTarget", "status", "True");
-    GKE_APPEND(rules, "{ss s{ss ss s[ii]}}", "action", "FailJob", "onExitCodes", "containerName",
-               GKE_CONTAINER, "operator", "In", "values", EXIT_BAD_INPUT, EXIT_STOPPED);
+    GKE_APPEND(rules, "{ss s{ss ss s[i]}}", "action", "FailJob", "onExitCodes", "containerName",
+               GKE_CONTAINER, "operator", "In", "values", EXIT_BAD_INPUT);
     return gke_pack("{so}", "rules", rules);
 }
 
-// What no rule matches is a restart that counts. BlockingRecreate waits for the old pods to go.
+// What no rule matches is a restart that counts, since a pod may be evicted again and again before
+// it can run anything. A job that resumes is allowed more of them, and its first pod ends it when
+// they make no progress (assets/attempts.sh). BlockingRecreate waits for the old pods to go.
 static json_t *failure_policy(const GkeJob *job) {
+    enum { FURTHER_RESTARTS = 100 };
+    const int restarts =
+        (int)job->launch->recipe->launch.restarts + (gke_job_resumes(job) ? FURTHER_RESTARTS : 0);
     json_t *rules = json_array();
-    GKE_APPEND(rules, "{ss ss s[s] s[so]}", "name", "preempted", "action",
-               "RestartJobSetAndIgnoreMaxRestarts", "onJobFailureReasons", "PodFailurePolicy",
-               "onJobFailureMessagePatterns", "has condition DisruptionTarget",
-               json_sprintf("exit code %d\\b", EXIT_STOPPED));
     GKE_APPEND(rules, "{ss ss s[s] s[o]}", "name", "badInput", "action", "FailJobSet",
                "onJobFailureReasons", "PodFailurePolicy", "onJobFailureMessagePatterns",
                json_sprintf("exit code %d\\b", EXIT_BAD_INPUT));
     GKE_APPEND(rules, "{ss ss s[s]}", "name", "outOfTime", "action", "FailJobSet",
                "onJobFailureReasons", "DeadlineExceeded");
-    return gke_pack("{si ss so}", "maxRestarts", (int)job->launch->recipe->launch.restarts,
-                    "restartStrategy", "BlockingRecreate", "rules", rules);
+    return gke_pack("{si ss so}", "maxRestarts", restarts, "restartStrategy", "BlockingRecreate",
+                    "rules", rules);
 }
 
 // NULL for no limit.

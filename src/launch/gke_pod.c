@@ -7,7 +7,7 @@
 #define DRIVER_FOLDER "/usr/local/nvidia"
 #define DRIVER_LIBRARIES DRIVER_FOLDER "/lib64"
 #define TCPXO_DAEMON "tcpxo-daemon"
-#define TCPXO_IMAGE "us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpxo/tcpgpudmarxd-dev:v1.0.20"
+#define TCPXO_IMAGE "us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpxo/tcpgpudmarxd-dev:v1.0.21"
 #define TCPXO_APERTURES "/dev/aperture_devices"
 
 // Pods must see each other's files at once, and on these machines gcsfuse would cache for ever.
@@ -67,6 +67,7 @@ static void add_basics(Pod *pod) {
     pass_field(pod, "JOB_COMPLETION_INDEX",
                "metadata.annotations['batch.kubernetes.io/job-completion-index']");
     pass_field(pod, "POD_NAME", "metadata.name");
+    pass_field(pod, "JOBSET_UID", "metadata.labels['jobset.sigs.k8s.io/jobset-uid']");
     pass_field(pod, "MOXIE_ATTEMPT", "metadata.labels['batch.kubernetes.io/controller-uid']");
     GKE_APPEND(pod->variables, "{ss s{s{ss+ ss sb}}}", "name", "MOXIE_JOB_SECRET", "valueFrom",
                "secretKeyRef", "name", job->launch->name, GKE_KEY_SUFFIX, "key", GKE_KEY_FIELD,

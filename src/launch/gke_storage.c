@@ -10,14 +10,9 @@
 
 #define SCHEME "gs://"
 
-static bool is_within(const char *path, const char *folder) {
-    const size_t length = strlen(folder);
-    return starts_with(path, folder) && (!path[length] || path[length] == '/');
-}
-
 static bool has_step(const char *path, const char *step) {
     for (const char *slash = strchr(path, '/'); slash; slash = strchr(slash + 1, '/')) {
-        if (is_within(slash + 1, step))
+        if (path_is_within(slash + 1, step))
             return true;
     }
     return false;
@@ -41,11 +36,11 @@ static bool check_mount(const GkeJob *job, const GkeVolume *volume, const char *
                           "colon or line break",
                           key, path);
     for (size_t i = 0; i < COUNT_OF(TAKEN); i++) {
-        if (is_within(path, TAKEN[i]))
+        if (path_is_within(path, TAKEN[i]))
             return fail_input(error, "%s: the pods need %s for themselves", key, TAKEN[i]);
     }
     for (const GkeVolume *other = job->volumes; other < volume; other++) {
-        if (is_within(path, other->path) || is_within(other->path, path))
+        if (path_is_within(path, other->path) || path_is_within(other->path, path))
             return fail_input(error, "%s: %s overlaps %s", key, path, other->path);
         if (!other->is_bucket && strcmp(other->name, volume->name) == 0)
             return fail_input(error, "%s has %s twice", key, volume->name);
@@ -81,7 +76,7 @@ bool gke_read_volumes(GkeJob *job, Error *error) {
 
 static const GkeVolume *volume_with(const GkeJob *job, const char *path) {
     for (size_t i = 0; i < job->volume_count && !has_step(path, ".."); i++) {
-        if (is_within(path, job->volumes[i].path))
+        if (path_is_within(path, job->volumes[i].path))
             return &job->volumes[i];
     }
     return NULL;
@@ -99,7 +94,7 @@ static bool mount_address(const GkeJob *job, const char *key, char **path, Error
         return true;
     const GkeVolume *bucket = job->volumes;
     const char *rest = address + strlen(SCHEME);
-    if (!job->settings->bucket || !is_within(rest, bucket->name))
+    if (!job->settings->bucket || !path_is_within(rest, bucket->name))
         return fail_input(error, "%s is %s, but the pods see only the bucket that gke.bucket names",
                           key, address);
     replace(path, string_format("%s%s", bucket->path, rest + strlen(bucket->name)));
@@ -110,7 +105,7 @@ static bool place_input(const GkeJob *job, const char *key, char **path, const N
                         Error *error) {
     if (!mount_address(job, key, path, error))
         return false;
-    if (*path && **path == '/' && !volume_with(job, *path))
+    if (*path && **path == '/' && !strstr(*path, "://") && !volume_with(job, *path))
         note(notes,
              "%s: the pods will find %s only if the image has it, since it is not on gke.bucket or "
              "in gke.volumes",
@@ -118,15 +113,19 @@ static bool place_input(const GkeJob *job, const char *key, char **path, const N
     return true;
 }
 
-static void keep_in_pods(const GkeJob *job, Recipe *recipe, const Notes *notes) {
+static bool keep_in_pods(const GkeJob *job, Recipe *recipe, const Notes *notes, Error *error) {
+    if (job_must_save(recipe))
+        return fail_input(error, "the job would train on data.path, and nothing would outlast its "
+                                 "pods; give gke.bucket or gke.volumes for its checkpoints");
     const bool stops_saving = job->launch->nodes > 1 && recipe->checkpoint.every;
     note(notes,
-         "warning: no bucket is named (gke.bucket), so results will not outlast the pods, and a "
-         "restart begins again%s",
+         "no bucket is named (gke.bucket), so results will not outlast the pods, and a restart "
+         "begins again%s",
          stops_saving ? "; checkpoints need a folder that all pods share, so they are turned off"
                       : "");
     if (stops_saving)
         recipe->checkpoint.every = 0;
+    return true;
 }
 
 static bool place_output(const GkeJob *job, Recipe *recipe, const Notes *notes, Error *error) {
@@ -135,10 +134,8 @@ static bool place_output(const GkeJob *job, Recipe *recipe, const Notes *notes, 
         replace(&recipe->out, string_format("%s/%s", home, job->launch->name));
     if (!mount_address(job, "out", &recipe->out, error))
         return false;
-    if (!job->volume_count) {
-        keep_in_pods(job, recipe, notes);
-        return true;
-    }
+    if (!job->volume_count)
+        return keep_in_pods(job, recipe, notes, error);
     const GkeVolume *volume = volume_with(job, recipe->out);
     if (!volume)
         return fail_input(error,
@@ -152,8 +149,6 @@ static bool place_output(const GkeJob *job, Recipe *recipe, const Notes *notes, 
     return true;
 }
 
-// A pod that fills its node's disk is evicted. That is no failure, so it would begin again for
-// ever.
 static void note_downloads(const GkeJob *job, const Recipe *recipe, const Notes *notes) {
     if (recipe->model_weights && hub_is_name(recipe->model_weights) &&
         !variables_find(&recipe->env, "HF_HOME") && !variables_find(&recipe->env, "HF_HUB_CACHE") &&
@@ -173,6 +168,10 @@ bool gke_place_files(const GkeJob *job, Recipe *recipe, const Notes *notes, Erro
               mount_address(job, "data.cache", &data->cache, error);
     for (size_t i = 0; ok && i < data->path.count; i++)
         ok = place_input(job, "data.path", &data->path.items[i], notes, error);
+    for (size_t i = 0; ok && i < data->validation_path.count; i++)
+        ok =
+            place_input(job, "data.validation_path", &data->validation_path.items[i], notes, error);
+    ok = ok && recipe_check_mounted(recipe, error); // any other address, which may have a password
     if (ok)
         note_downloads(job, recipe, notes);
     return ok;

@@ -115,11 +115,40 @@ static bool refuse_as_too_large(const Plan *plan, const Draft *draft, Error *err
     return false;
 }
 
-// A scheduler restarts a job by itself, which is of little use if it starts from nothing.
-static void note_lost_work(const Recipe *recipe, const Notes *notes) {
-    if (recipe->launch.target != TARGET_LOCAL && !recipe->checkpoint.every && !recipe->data.mock)
-        note(notes, "with checkpoint.every=0 nothing is saved, and a job that is pre-empted or "
-                    "fails starts again from its first step");
+bool path_is_within(const char *path, const char *folder) {
+    const size_t length = strlen(folder);
+    return starts_with(path, folder) && (!path[length] || path[length] == '/');
+}
+
+bool job_must_save(const Recipe *recipe) {
+    const bool declines = !recipe->checkpoint.every && recipe_source(recipe, "checkpoint.every") >=
+                                                           recipe_source(recipe, "data.path");
+    return !recipe->data.mock && recipe->data.path.count && !declines;
+}
+
+// A benchmark's recipe turns checkpoints off, which is not meant for data that is given over it.
+static bool check_saves(const Recipe *recipe, const Notes *notes, Error *error) {
+    if (recipe->launch.target == TARGET_LOCAL || recipe->checkpoint.every || recipe->data.mock)
+        return true;
+    if (job_must_save(recipe))
+        return fail_input(error, "the job would train on data.path and save nothing, since its "
+                                 "recipe has checkpoint.every=0; give checkpoint.every=STEPS, or "
+                                 "checkpoint.every=0 if the job is only a measurement");
+    note(notes, "with checkpoint.every=0 nothing is saved, and a job that is pre-empted or fails "
+                "starts again from its first step");
+    return true;
+}
+
+// A password comes before the registry, as in USER:PASSWORD@HOST/NAME. A digest comes last.
+static bool check_image(const char *image, Error *error) {
+    const char *at = image ? strchr(image, '@') : NULL;
+    if (!at || *image == '/' || !strpbrk(at, "/#"))
+        return true;
+    const char *user = strstr(image, "://") ? strstr(image, "://") + strlen("://") : image;
+    const char *colon = strchr(user, ':');
+    return !colon || colon > at ||
+           fail_input(error, "launch.image has a password, which would be written into the job; "
+                             "use gke.pull_secret, or the container tool's file of credentials");
 }
 
 static void settle(Launch *launch, const Draft *draft) {
@@ -143,14 +172,13 @@ bool launch_open(Launch *launch, const Draft *given, const Notes *notes, Error *
     const bool ok =
         draft_load(&draft, &asked, notes, error) &&
         (asked.launch.target == TARGET_GKE || recipe_check_mounted(&asked, error)) &&
+        check_image(asked.launch.image, error) && check_saves(&asked, notes, error) &&
         choose_hardware(launch, &draft, &asked, notes, error) &&
         divide_over_nodes(launch, &asked, error) &&
         plan_create(&launch->plan, &draft, &launch->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error) &&
         (launch->plan.fits || refuse_as_too_large(&launch->plan, &draft, error));
-    if (ok) {
+    if (ok)
         settle(launch, given);
-        note_lost_work(launch->recipe, notes);
-    }
     recipe_free(&asked);
     launch->draft = draft;
     return ok;

@@ -13,13 +13,22 @@ typedef struct {
     char *name;     // the user's, unchecked; or else one that any scheduler takes
     char *program;  // as the nodes find it
     int nodes, node_ranks;
-    int node_gpus;             // that such a node has; 0 on CPUs
-    const char *const *mpirun; // for the caller to set; see mpi_launcher()
+    int node_gpus; // that such a node has; 0 on CPUs
+
+    // The caller sets these two.
+    const Mpirun *mpirun; // see mpi_launcher()
+    bool only_writes;     // the manifest or script is kept for later, and is not submitted
 } Launch;
 
 // Refuses what does not fit, and says what would. Free the launch whether or not this succeeds.
 bool launch_open(Launch *launch, const Draft *draft, const Notes *notes, Error *error);
 void launch_free(Launch *launch);
+
+// Whether the path is that folder or is below it, by their text alone.
+bool path_is_within(const char *path, const char *folder);
+
+// Whether the job trains on real data, and checkpoint.every=0 was not given with or over that data.
+bool job_must_save(const Recipe *recipe);
 
 typedef struct {
     // The manifest or script, or NULL; the caller frees it. It touches no file, but may settle more

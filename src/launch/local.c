@@ -1,8 +1,10 @@
 // A job on this machine: `moxie train` for one rank, and `moxie node` for more.
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/file.h"
 #include "base/process.h"
+#include "config/variables.h"
 #include "launch/command.h"
 #include "launch/launch.h"
 #include "launch/node_spawn.h"
@@ -47,8 +49,22 @@ static char *explain(const Launch *launch, Error *error) {
     return comment;
 }
 
+// The script repeats the command line. It only names a recipe's file.
+static bool check_arguments(const Launch *launch, Error *error) {
+    const StringList *arguments = &launch->draft.overrides;
+    for (size_t i = 0; launch->only_writes && i < arguments->count; i++) {
+        const char *argument = arguments->items[i];
+        if (!argument_is_shareable(argument))
+            return fail_input(error,
+                              "%.*s may be a secret, so it cannot go into a script; export it in "
+                              "the shell that runs the script",
+                              (int)strcspn(argument, "="), argument);
+    }
+    return true;
+}
+
 static char *write_script(Launch *launch, const Notes *notes, Error *error) {
-    char *comment = explain(launch, error);
+    char *comment = check_arguments(launch, error) ? explain(launch, error) : NULL;
     if (!comment)
         return NULL;
     note_idle_settings(launch, notes);

@@ -1,11 +1,14 @@
 #include "launch/node.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/entropy.h"
+#include "base/file.h"
 #include "base/host.h"
 #include "base/text.h"
 #include "comm/launched.h"
@@ -62,22 +65,16 @@ static int choose_port(const Node *node) {
     return address_port(&address);
 }
 
-static StringList base_environment(const Node *node, bool (*leaves_out)(const char *entry)) {
-    StringList environment = environment_inherit(leaves_out);
-    for (size_t i = 0; i < node->recipe->env.count; i++)
-        environment_set(&environment, "%s", node->recipe->env.items[i]);
-    return environment;
-}
-
 static void append_words(StringList *list, const StringList *words) {
     for (size_t i = 0; i < words->count; i++)
         string_list_take(list, string_copy(words->items[i]));
 }
 
 static StringList job_environment(const Node *node) {
-    StringList environment = base_environment(node, is_launchers_variable);
+    StringList environment = environment_inherit(is_launchers_variable);
     const char *secret = variables_find(&environment, "MOXIE_JOB_SECRET");
     environment_set(&environment, "WORLD_SIZE=%d", node->nodes * node->ranks);
+    environment_set(&environment, "LOCAL_WORLD_SIZE=%d", node->ranks);
     environment_set(&environment, "MASTER_ADDR=%s", node->nodes > 1 ? node->leader : "127.0.0.1");
     environment_set(&environment, "MASTER_PORT=%d", choose_port(node));
     environment_set(&environment, BIND_VARIABLE "=%d", on_gpus(node) && node->recipe->launch.numa);
@@ -107,14 +104,35 @@ static bool misleads_mpirun(const char *entry) {
     return is_launchers_variable(entry) || starts_with(entry, "SLURM_");
 }
 
+// Preloads the library that keeps mpirun's sockets on the loopback address. The library is a file
+// in this process's memory, `*fd`, and the ranks get the LD_PRELOAD that the user gave.
+static bool keep_on_loopback(Child *child, const Mpirun *mpirun, int *fd, Error *error) {
+    if (!mpirun->preload)
+        return true;
+    if ((*fd = memfd_create("moxie-loopback", MFD_CLOEXEC)) < 0)
+        return fail_run(error, "cannot make a file in memory for mpirun: %s", strerror(errno));
+    const char *given = variables_find(&child->environment, "LD_PRELOAD");
+    char *process = path_absolute("/proc/self");
+    // mpirun's own -x would clash with a site's mca_base_env_list.
+    string_list_take(&child->command, string_copy("sh"));
+    string_list_take(&child->command, string_copy("-c"));
+    string_list_take(&child->command, string_copy("export \"$0\"; exec \"$@\""));
+    string_list_take(&child->command, string_format("LD_PRELOAD=%s", given ? given : ""));
+    environment_set(&child->environment, "LD_PRELOAD=%s/fd/%d", process, *fd);
+    free(process);
+    return file_write_at(*fd, "a file in memory for mpirun", 0, mpirun->preload,
+                         mpirun->preload_end - mpirun->preload, error);
+}
+
 // mpirun answers SIGTERM by killing its ranks before they can save, but it passes SIGUSR1 on.
-static bool add_mpirun(Supervision *plan, const Node *node, Error *error) {
+static bool add_mpirun(Supervision *plan, const Node *node, int *preload, Error *error) {
     Child *child = &plan->children[plan->count++];
     *child = (Child){string_copy("mpirun"), .leads = true,
-                     .environment = base_environment(node, misleads_mpirun)};
+                     .environment = environment_inherit(misleads_mpirun)};
     plan->stop_signal = SIGUSR1;
     plan->end_signal = SIGTERM;
-    const bool ok = mpirun_command(&child->command, node->mpirun, node->ranks, error);
+    const bool ok = mpirun_command(&child->command, node->mpirun, node->ranks, error) &&
+                    keep_on_loopback(child, node->mpirun, preload, error);
     append_words(&child->command, &node->train);
     return ok;
 }
@@ -142,12 +160,14 @@ bool node_run(const Node *node, const Notes *output, int *status, Error *error) 
                         .linger = fmin(grace, LINGER_SECONDS),
                         .log = node->log_folder ? &log : NULL,
                         .last_words = node->last_words,
-                        .output = output};
+                        .output = output,
+                        .recipe_env = &node->recipe->env};
     bool ok = true;
+    int preload = -1;
     if (on_gpus(node) || node->ranks == 1)
         add_ranks(&plan, node);
     else
-        ok = add_mpirun(&plan, node, error);
+        ok = add_mpirun(&plan, node, &preload, error);
     if (ok)
         *status = supervise(&plan);
     for (Child *child = plan.children; child < plan.children + plan.count; child++) {
@@ -155,6 +175,8 @@ bool node_run(const Node *node, const Notes *output, int *status, Error *error) 
         string_list_free(&child->command);
         string_list_free(&child->environment);
     }
+    if (preload >= 0)
+        close(preload);
     free(plan.children);
     free(log_name);
     free(greeting);

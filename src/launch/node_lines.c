@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/text.h"
 #include "config/variables.h"
 
 // Shorter values, such as "1" and "false", are switches, and would be found in any text.
@@ -23,14 +24,32 @@ static void add_value(StringList *secrets, const char *value) {
     }
 }
 
-void secrets_gather(StringList *secrets, const StringList *environment) {
+// A variable that the node inherits may be anything, such as a folder that the log has to name. So
+// these go by their last word, which spares TOKENS_PER_CHUNK and HF_TOKEN_PATH.
+static bool is_inherited_secret(const char *name, const char *value) {
+    static const char *const ENDS[] = {"TOKEN",      "SECRET", "PASSWORD", "PASSWD",
+                                       "PASSPHRASE", "KEY",    "APIKEY",   "JWT"};
+    const char *word = strrchr(name, '_') ? strrchr(name, '_') + 1 : name;
+    for (size_t i = 0; i < COUNT_OF(ENDS); i++) {
+        if (strcasecmp(word, ENDS[i]) == 0)
+            return true;
+    }
+    return text_has_credential(value) || (strcasecmp(word, "PROXY") == 0 && strchr(value, '@'));
+}
+
+void secrets_gather(StringList *secrets, const StringList *environment,
+                    const StringList *recipe_env) {
     for (size_t i = 0; i < environment->count; i++) {
-        const char *entry = environment->items[i];
-        const size_t length = strcspn(entry, "=");
-        char *name = string_format("%.*s", (int)length, entry);
-        if (entry[length] && is_secret_name(name))
-            add_value(secrets, entry + length + 1);
+        char *value = string_copy(environment->items[i]), *name = strsep(&value, "=");
+        if (value && (starts_with(name, CARRIED_PREFIX) || is_inherited_secret(name, value)))
+            add_value(secrets, value);
         free(name);
+    }
+    for (size_t i = 0; recipe_env && i < recipe_env->count; i++) {
+        const char *item = recipe_env->items[i];
+        const char *value = variable_is_private(item) ? variables_find(environment, item) : NULL;
+        if (value)
+            add_value(secrets, value);
     }
 }
 

@@ -3,8 +3,10 @@
 
 #include "base/util.h"
 
-// What is to be masked, from entries NAME=VALUE.
-void secrets_gather(StringList *secrets, const StringList *environment);
+// What is to be masked, from entries NAME=VALUE. It includes the value of each private variable of
+// the recipe's `env`, which may be NULL.
+void secrets_gather(StringList *secrets, const StringList *environment,
+                    const StringList *recipe_env);
 
 // The caller frees it.
 char *secrets_mask(const StringList *secrets, const char *text);

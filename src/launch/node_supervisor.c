@@ -59,7 +59,7 @@ void stop_signals(sigset_t *signals) {
 }
 
 static bool is_stop_signal(int number) {
-    return number == SIGTERM || number == SIGINT || number == SIGUSR1;
+    return number == SIGTERM || number == SIGINT || number == SIGUSR1 || number == SIGHUP;
 }
 
 static PRINTF_LIKE(2) void say(Supervisor *s, const char *format, ...) {
@@ -160,7 +160,7 @@ static void take_signals(Supervisor *s, int signals) {
         const int number = (int)got.ssi_signo;
         if (number == SIGTSTP)
             suspend(s);
-        if ((!is_stop_signal(number) && number != SIGHUP) || s->asked_to_stop)
+        if (!is_stop_signal(number) || s->asked_to_stop)
             continue;
         s->asked_to_stop = true;
         signal_all(s, s->plan->stop_signal);
@@ -254,7 +254,7 @@ int supervise(const Supervision *plan) {
     Supervisor s = {plan, allocate(plan->count, sizeof(Running)), .log = {.socket = -1},
                     .dismissal = INFINITY, .deadline = INFINITY};
     const Notes notes = {say_note, &s};
-    secrets_gather(&s.secrets, &plan->children->environment);
+    secrets_gather(&s.secrets, &plan->children->environment, plan->recipe_env);
     // PID 1 gets only the signals that it catches or blocks.
     sigset_t wanted, before;
     stop_signals(&wanted);

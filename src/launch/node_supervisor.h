@@ -17,12 +17,13 @@ typedef struct {
     Child *children;
     size_t count;
     const char *greeting;
-    int stop_signal, end_signal; // that ask a child to save and stop, and that end it at once
-    double grace;                // seconds that they have to stop
-    double linger;               // seconds that the others have once one has failed
-    const LogSettings *log;      // NULL for none
-    const char *last_words;      // a file that, if it exists, gets the reason for a failure
-    const Notes *output;         // gets every line
+    int stop_signal, end_signal;  // that ask a child to save and stop, and that end it at once
+    double grace;                 // seconds that they have to stop
+    double linger;                // seconds that the others have once one has failed
+    const LogSettings *log;       // NULL for none
+    const char *last_words;       // a file that, if it exists, gets the reason for a failure
+    const Notes *output;          // gets every line
+    const StringList *recipe_env; // its private values are masked in those lines
 } Supervision;
 
 // Those that ask for an orderly stop.

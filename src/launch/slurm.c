@@ -8,6 +8,7 @@
 #include "base/file.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "config/variables.h"
 #include "data/sidecar.h"
 #include "launch/slurm_container.h"
 #include "launch/slurm_request.h"
@@ -38,8 +39,24 @@ static void note_if_missing(const char *key, const char *path, const Notes *note
         note(notes, "%s: this machine has no %s; the nodes must", key, path);
 }
 
+// A private variable reaches the job only with the environment of the sbatch that Moxie runs.
+static bool check_variables(const Launch *launch, Error *error) {
+    const char *name = variables_first_private(&launch->recipe->env);
+    if (name && launch->only_writes)
+        return fail_input(error,
+                          "env.%s may be a secret, so it cannot go into a script; export it in the "
+                          "shell that runs sbatch, or let `moxie launch` submit the job",
+                          name);
+    const char *given = request_given(launch->recipe, "--export");
+    const char *exported = given ? given : getenv("SBATCH_EXPORT");
+    return !name || !exported || starts_with_any_case(exported, "ALL") ||
+           fail_input(error, "env.%s reaches the job only with slurm.options=--export=ALL", name);
+}
+
 static char *write_script(Launch *launch, const Notes *notes, Error *error) {
     Recipe *recipe = launch->recipe;
+    if (!check_variables(launch, error))
+        return NULL;
     if (!recipe_gives(recipe, "out")) {
         char *folder = string_format("runs/%s", launch->name);
         free(recipe->out);
@@ -54,6 +71,8 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
     note_if_missing("data.tokenizer", recipe->data.tokenizer, notes);
     for (size_t i = 0; !recipe->data.mock && i < recipe->data.path.count; i++)
         note_if_missing("data.path", recipe->data.path.items[i], notes);
+    for (size_t i = 0; !recipe->data.mock && i < recipe->data.validation_path.count; i++)
+        note_if_missing("data.validation_path", recipe->data.validation_path.items[i], notes);
     if (!recipe->checkpoint.every && recipe->launch.hours > 0)
         note(notes, "with checkpoint.every=0, a job that reaches launch.hours ends there");
     return script;
@@ -119,6 +138,21 @@ static void withhold_tokens(const Recipe *recipe, const Notes *notes) {
     }
 }
 
+static bool carry_private_variables(const Draft *draft, Error *error) {
+    StringList variables = {0};
+    const bool ok = recipe_read_env(&variables, draft->name, &draft->overrides, error);
+    for (size_t i = 0; ok && i < variables.count; i++) {
+        if (variable_is_shareable(variables.items[i]))
+            continue;
+        char *value = variables.items[i];
+        char *name = string_format(CARRIED_PREFIX "%s", strsep(&value, "="));
+        setenv(name, value, true);
+        free(name);
+    }
+    string_list_free(&variables);
+    return ok;
+}
+
 static char *without_last_break(char *text) {
     for (size_t end = strlen(text); end && text[end - 1] == '\n';)
         text[--end] = '\0';
@@ -175,7 +209,8 @@ static char *submit_script(const Launch *launch, const char *script, const Notes
     Finished sbatch = {0};
     long long id = 0;
     withhold_tokens(launch->recipe, notes);
-    const bool ok = prepare_output(&output, launch->recipe, error) &&
+    const bool ok = carry_private_variables(&launch->draft, error) &&
+                    prepare_output(&output, launch->recipe, error) &&
                     run_sbatch(launch, script, &output, &sbatch, error) &&
                     read_job_id(&sbatch, &id, notes, error);
     char *answer = ok ? describe_job(id, &output, launch->recipe) : NULL;

@@ -1,8 +1,11 @@
 #include "launch/slurm_container.h"
 
 #include <ctype.h>
+#include <glob.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/file.h"
 #include "base/text.h"
@@ -10,6 +13,7 @@
 #include "data/cache.h"
 #include "hub/environment.h"
 #include "hub/model_folder.h"
+#include "launch/launch.h"
 
 #define PLAIN_MARKS "/._-+=@%~"
 
@@ -34,6 +38,10 @@ static char *mountable_part(const char *path) {
 }
 
 static bool need_folder(StringList *needed, const char *key, const char *path, Error *error) {
+    for (size_t i = 0; i < needed->count; i++) {
+        if (path_is_within(path, needed->items[i]))
+            return true;
+    }
     char *part = mountable_part(path);
     string_list_take(needed, part);
     return *part || fail_input(error,
@@ -42,16 +50,78 @@ static bool need_folder(StringList *needed, const char *key, const char *path, E
                                key, path, PLAIN_MARKS);
 }
 
-// A file may need those beside it. In the hub's cache, a snapshot's files are links to others.
-static bool need_input(StringList *needed, const char *key, const char *path, Error *error) {
-    if (!path || *path != '/')
-        return true;
+// A file may need those beside it. In the hub's cache, a snapshot's files are links into the
+// repository's blobs/, whose large files are in turn links into a blobs/ of the whole cache.
+static bool need_path(StringList *needed, const char *key, const char *path, Error *error) {
     const char *end = strstr(path, "/snapshots/");
-    if (!end || end == path)
+    if (end && end > path) {
+        const char *repository = memrchr(path, '/', (size_t)(end - path));
+        if (repository > path && memmem(repository, (size_t)(end - repository), "--", 2))
+            end = repository;
+    } else {
         end = path_is_folder(path) ? path : strrchr(path, '/');
+    }
     char *folder = end == path ? string_copy(path) : string_format("%.*s", (int)(end - path), path);
     const bool ok = need_folder(needed, key, folder, error);
     free(folder);
+    return ok;
+}
+
+// Where a link leads in one hop, or NULL if the path is no link. The caller frees it.
+static char *link_target(const char *path) {
+    char target[PATH_MAX] = "";
+    if (readlink(path, target, sizeof target - 1) <= 0)
+        return NULL;
+    if (*target == '/')
+        return string_copy(target);
+    char *whole = path_beside(path, target), *beside = path_beside(whole, "."),
+         *folder = path_absolute(beside);
+    char *plain = ends_with(whole, "/") || ends_with(whole, ".")
+                      ? path_absolute(whole)
+                      : string_format("%s/%s", folder, last_component(whole));
+    free(folder);
+    free(beside);
+    free(whole);
+    return plain;
+}
+
+// A link works in a container only if each of its hops is mounted. `depth` counts hops and folders.
+// NOLINTNEXTLINE(misc-no-recursion): bounded by MAX_DEPTH
+static bool need_link_targets(StringList *needed, const char *key, const char *path, int depth,
+                              Error *error) {
+    enum { MAX_DEPTH = 12 };
+    if (depth == MAX_DEPTH || !path_exists(path))
+        return true;
+    char *target = link_target(path);
+    StringList names = {0};
+    bool ok = !target || (need_path(needed, key, target, error) &&
+                          need_link_targets(needed, key, target, depth + 1, error));
+    if (!target && path_is_folder(path))
+        folder_list(path, &names, &(Error){0}); // the ranks report one that cannot be read
+    for (size_t i = 0; ok && i < names.count; i++) {
+        char *inner = string_format("%s/%s", path, names.items[i]);
+        ok = need_link_targets(needed, key, inner, depth + 1, error);
+        free(inner);
+    }
+    string_list_free(&names);
+    free(target);
+    return ok;
+}
+
+// The path may also be a pattern, or the start of a Megatron dataset's names.
+static bool need_input(StringList *needed, const char *key, const char *path, Error *error) {
+    if (!path || *path != '/')
+        return true;
+    bool ok = need_path(needed, key, path, error) && need_link_targets(needed, key, path, 0, error);
+    if (!ok || path_exists(path))
+        return ok;
+    char *pattern = string_format("%s{,.bin,.idx}", path);
+    glob_t matches = {0};
+    glob(pattern, GLOB_BRACE, NULL, &matches);
+    for (size_t i = 0; ok && i < matches.gl_pathc; i++)
+        ok = need_link_targets(needed, key, matches.gl_pathv[i], 0, error);
+    globfree(&matches);
+    free(pattern);
     return ok;
 }
 
@@ -94,6 +164,8 @@ static bool find_needs(Container *container, StringList *needed, Recipe *recipe,
         return ok;
     for (size_t i = 0; ok && i < data->path.count; i++)
         ok = need_input(needed, "data.path", data->path.items[i], error);
+    for (size_t i = 0; ok && i < data->validation_path.count; i++)
+        ok = need_input(needed, "data.validation_path", data->validation_path.items[i], error);
     if (!data->cache)
         data->cache = cache_folder(&(Intake){.recipe = recipe});
     return ok && need_own_folder(container, needed, "data.cache", data->cache, error);
@@ -104,8 +176,7 @@ static bool is_covered(const StringList *needed, size_t index) {
     const char *path = needed->items[index];
     for (size_t i = 0; i < needed->count; i++) {
         const char *other = needed->items[i];
-        if (starts_with(path, other) &&
-            (path[strlen(other)] == '/' || (!path[strlen(other)] && i < index)))
+        if (path_is_within(path, other) && (path[strlen(other)] || i < index))
             return true;
     }
     return false;
@@ -186,6 +257,7 @@ bool container_open(Container *container, Recipe *recipe, Error *error) {
     const Containers tool = ends_with(given, ".sif") && !recipe_gives(recipe, "slurm.containers")
                                 ? CONTAINERS_APPTAINER
                                 : recipe->slurm.containers;
+    container->uses_pyxis = tool == CONTAINERS_PYXIS;
     char *image = image_argument(given, tool);
     StringList mounts = {0};
     const bool ok = ((*given != '-' && !image[plain_length(image, PLAIN_MARKS ":#")]) ||

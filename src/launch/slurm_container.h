@@ -8,6 +8,7 @@ typedef struct {
     StringList words;   // they follow srun's other options, and come before the command
     StringList folders; // which the job must make before they can be mounted
     char *variable;     // NAME=VALUE that leads to the hub's cache, or NULL
+    bool uses_pyxis;
 } Container;
 
 // Settles data.cache, since the home folder inside may be another. Free the container whether or

@@ -120,14 +120,13 @@ static bool add_time(StringList *options, const Recipe *recipe, Error *error) {
                       (long long)settings->grace);
 }
 
-static bool holds_secret(const char *option) {
-    const char *exported = value_of(option, "--export");
-    char *copy = string_copy(exported ? exported : ""), *rest = copy;
-    bool found = is_secret_value(option);
-    for (char *variable; (variable = strsep(&rest, ","));) {
-        const char *name = strsep(&variable, "=");
-        found |= variable && is_secret_name(name);
-    }
+// In --export, and in the abbreviations of it that sbatch takes, a bare NAME has no value to leak.
+static bool may_hold_secret(const char *option) {
+    const char *exported = starts_with(option, "--exp") ? strchr(option, '=') : NULL;
+    char *copy = string_copy(exported ? exported + 1 : ""), *rest = copy;
+    bool found = text_has_credential(option);
+    for (const char *variable; (variable = strsep(&rest, ","));)
+        found |= strchr(variable, '=') && !variable_is_shareable(variable);
     free(copy);
     return found;
 }
@@ -149,10 +148,10 @@ static bool check_given(const char *option, Error *error) {
     };
     if (!check_one_line("slurm.options", option, error))
         return false;
-    if (holds_secret(option))
+    if (may_hold_secret(option))
         return fail_input(error,
-                          "slurm.options has what looks like a secret, which would be written into "
-                          "the script; export it in your shell, and give --export=ALL");
+                          "slurm.options has what may be a secret, which would be written into the "
+                          "script; give a variable as env.NAME=VALUE, or export it in your shell");
     const size_t name = strspn(option, "abcdefghijklmnopqrstuvwxyz0123456789-_");
     if (!starts_with(option, "--") || name == 2 || (option[name] && option[name] != '='))
         return fail_input(error, "slurm.options: write each as --NAME or --NAME=VALUE, not '%s'",

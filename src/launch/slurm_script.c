@@ -7,7 +7,8 @@
 #include "base/file.h"
 #include "base/process.h"
 #include "comm/launched.h"
-#include "config/shipped.h"
+#include "config/variables.h"
+#include "launch/command.h"
 #include "launch/slurm_container.h"
 #include "launch/slurm_request.h"
 
@@ -42,13 +43,6 @@ static void put_items(FILE *script, const StringList *items) {
         put_line(script, "    ", items->items[i]);
 }
 
-// Without its first line, which is for linting it alone.
-static void put_part(FILE *script, const char *name) {
-    const ShippedFile *part = shipped_find(SHIPPED_ASSETS, name);
-    REQUIRE(part);
-    fputs(strchr(part->text, '\n'), script);
-}
-
 static void put_heading(FILE *script, const StringList *options) {
     fputs("#!/bin/bash\n"
           "# From `moxie launch`. Submit it with sbatch; it needs no other file but the run's "
@@ -61,6 +55,19 @@ static void put_heading(FILE *script, const StringList *options) {
         free(line);
     }
     fputs("set -u +x -o pipefail\n\n", script);
+}
+
+// Enroot gives a container the InfiniBand devices that this variable names. Where there is no such
+// card, setting it would hide any other RDMA device, or keep the container from starting.
+static void put_network_cards(FILE *script, const Recipe *recipe) {
+    const char *given = variables_find(&recipe->env, "MELLANOX_VISIBLE_DEVICES");
+    if (given)
+        put_line(script, "export MELLANOX_VISIBLE_DEVICES=", given);
+    else
+        fputs("if compgen -G '/sys/bus/pci/drivers/mlx?_core/*/infiniband_verbs' >/dev/null; then\n"
+              "    export MELLANOX_VISIBLE_DEVICES=${MELLANOX_VISIBLE_DEVICES:-all}\n"
+              "fi\n",
+              script);
 }
 
 static void put_settings(FILE *script, const Launch *launch, const Container *container) {
@@ -83,6 +90,8 @@ static void put_settings(FILE *script, const Launch *launch, const Container *co
     }
     if (container->variable)
         put_line(script, "export ", container->variable);
+    if (container->uses_pyxis)
+        put_network_cards(script, recipe);
     free(logs);
     free(program);
 }
@@ -135,8 +144,9 @@ char *slurm_script(Launch *launch, const Notes *notes, Error *error) {
         put_settings(script, launch, &container);
         put_step(script, launch, &container);
         put_recipe(script, launch->recipe);
-        put_part(script, launch->node_gpus ? "slurm_gpus.sh" : "slurm_cpus.sh");
-        put_part(script, "slurm_job.sh");
+        fputs(script_part("attempts.sh"), script);
+        fputs(script_part(launch->node_gpus ? "slurm_gpus.sh" : "slurm_cpus.sh"), script);
+        fputs(script_part("slurm_job.sh"), script);
         REQUIRE(fclose(script) == 0);
     }
     container_free(&container);

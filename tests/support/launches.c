@@ -1,5 +1,8 @@
 #include "support/launches.h"
 
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/store.h"
+
 static void gather(void *context, const char *message) {
     Written *written = context;
     written->notes = text_of("%s%s\n", written->notes, message);
@@ -20,4 +23,10 @@ Written try_writing(const Launcher *launcher, const char *settings,
         written.view = view_of(&launch);
     launch_free(&launch);
     return written;
+}
+
+void pretend_checkpoint(const char *out, int64_t step) {
+    const char *folder = keep(store_step_folder(text_of("%s/checkpoints", out), step));
+    assert_ok(folder_create(folder, &error));
+    write_text(text_of("%s/%s", folder, CHECKPOINT_MANIFEST), "{}");
 }

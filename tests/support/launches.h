@@ -14,3 +14,6 @@ typedef struct {
 // `view_of` is optional, and is shown the launch once it is written.
 Written try_writing(const Launcher *launcher, const char *settings,
                     const char *(*view_of)(const Launch *));
+
+// As much of one as a job's script looks at.
+void pretend_checkpoint(const char *out, int64_t step);

@@ -54,11 +54,12 @@ attempt=slurm-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
 recipe=$logs/$attempt.yaml
 srun_id='' warned='' ended=''
 trap 'warned=yes; say "time is nearly up, so the ranks are to save"; ask_to_save' USR1
-trap 'ended=yes; ask_to_save' TERM INT
+trap 'ended=yes; ask_to_save' TERM INT HUP
 [ -z "${SLURM_CPUS_PER_TASK:-}" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 
 say "$attempt starts on ${SLURM_JOB_NODELIST:-this node}"
 mkdir -p "${folders[@]}" && print_recipe >"$recipe" || exit 2
+record_attempt "${logs%/logs}" "slurm-$SLURM_JOB_ID" "${SLURM_RESTART_COUNT:-0}" "$restarts" || exit 1
 run_ranks
 status=$? srun_id=''
 
@@ -73,7 +74,7 @@ read -r state preempted <<<"$standing"
 case $preempted in *[0-9]*) requeue "pre-empted" ;; esac
 
 case $status in
-130 | 138 | 143) # the ranks stopped for SIGINT, SIGUSR1 or SIGTERM
+129 | 130 | 138 | 143) # the ranks stopped for SIGHUP, SIGINT, SIGUSR1 or SIGTERM
     [ -n "$warned" ] || finish "the ranks were told to stop"
     restart "time is up"
     ;;

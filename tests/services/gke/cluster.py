@@ -164,7 +164,7 @@ def check_machines() -> None:
 def check_hostile_text() -> None:
     value, out = HOSTILE + "\n---\nkind: Pod\n\t\u2028\x85 ", f"/bucket/{HOSTILE}"
     Path("hostile.yaml").write_text(
-        json.dumps({"extends": "tiny", "out": out, "env": {"A": value}})
+        json.dumps({"extends": "tiny", "out": out, "env": {"NCCL_DEBUG_FILE": value}})
     )
     recipe = ["hostile.yaml", *SMALL[1:], "gke.bucket=a-bucket"]
     manifest = print_manifest("hostile", "GB200", 8, *recipe)
@@ -172,7 +172,7 @@ def check_hostile_text() -> None:
     stored = accept(json.dumps(manifest.find("ConfigMap")))["data"]
     assert stored == manifest.find("ConfigMap")["data"]
     resolved = yaml.safe_load(stored["recipe.yaml"])
-    assert (resolved["out"], resolved["env"]["A"]) == (out, value), resolved
+    assert (resolved["out"], resolved["env"]["NCCL_DEBUG_FILE"]) == (out, value), resolved
 
 
 def verdict(manifest: Manifest, name: str, code: int, disrupted: bool) -> str:
@@ -213,9 +213,9 @@ def verdict(manifest: Manifest, name: str, code: int, disrupted: bool) -> str:
 
 def check_failure_policy() -> None:
     manifest = print_manifest("policy", "GB200", 8, *SMALL)
-    free = "RestartJobSetAndIgnoreMaxRestarts"
-    cases = [(143, False, free), (137, True, free), (2, True, free), (2, False, "FailJobSet")]
-    cases += [(code, False, "RestartJobSet") for code in (1, 21, 137)]
+    cases = [(2, False, "FailJobSet")]
+    cases += [(code, False, "RestartJobSet") for code in (1, 21, 137, 143)]
+    cases += [(code, True, "RestartJobSet") for code in (2, 137)]
     for i, (code, disrupted, action) in enumerate(cases):
         assert verdict(manifest, f"case-{i}", code, disrupted) == action, (code, disrupted)
 

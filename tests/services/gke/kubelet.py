@@ -30,6 +30,7 @@ def pod_metadata(manifest: Manifest, index: int, job_uid: str) -> dict[str, str]
         "metadata.name": f"{host_name(manifest, index)}-{uuid.uuid4().hex[:5]}",
         "metadata.annotations['batch.kubernetes.io/job-completion-index']": str(index),
         "metadata.labels['batch.kubernetes.io/controller-uid']": job_uid,
+        "metadata.labels['jobset.sigs.k8s.io/jobset-uid']": "the-job-set",
     }
 
 

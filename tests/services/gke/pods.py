@@ -23,7 +23,7 @@ GREETING = HOSTILE + "\nsecond line"
 
 
 def job_manifest(*further: str) -> Manifest:
-    recipe = {"extends": "tiny", "out": f"/bucket/{HOSTILE}", "env": {"GREETING": GREETING}}
+    recipe = {"extends": "tiny", "out": f"/bucket/{HOSTILE}", "env": {"NCCL_TOPO_DUMP_FILE": GREETING}}
     Path("job.yaml").write_text(json.dumps(recipe))
     settings = f"""gke.bucket=ours gke.secret=tokens data.path=gs://ours/text.txt parallel.ep=4
         launch.devices_per_node={RANKS_PER_POD} checkpoint.every=1 checkpoint.keep=0 log.every=1
@@ -66,7 +66,7 @@ def rendezvous_secret(pods: list[Pod]) -> str:
     assert sorted(int(v["RANK"]) for v in ranks) == list(range(2 * RANKS_PER_POD))
     for v in ranks:
         assert int(v["LOCAL_RANK"]) == int(v["RANK"]) % RANKS_PER_POD
-        assert (v["GREETING"], v["HF_TOKEN"]) == (GREETING, TOKEN)
+        assert (v["NCCL_TOPO_DUMP_FILE"], v["HF_TOKEN"]) == (GREETING, TOKEN)
         # The plugin's script is read, and the recipe wins over it and over the manifest.
         assert (v["NCCL_NET"], v["NCCL_DEBUG"]) == ("gIB", "INFO")
     (secret,) = {v["MOXIE_JOB_SECRET"] for v in ranks}

@@ -22,7 +22,9 @@ NAME, GREETING = HOSTILE + " \\", HOSTILE + "\\\n#SBATCH --hold\nEND_OF_RECIPE\r
 
 
 def write_recipe(name: str, out: str) -> str:
-    Path(name).write_text(json.dumps({"extends": "tiny", "out": out, "env": {"HI": GREETING}}))
+    """One variable goes in the script, and the other in the job's environment."""
+    variables = {"NCCL_TOPO_DUMP_FILE": GREETING, "HI": GREETING}
+    Path(name).write_text(json.dumps({"extends": "tiny", "out": out, "env": variables}))
     return name
 
 
@@ -53,7 +55,8 @@ def check_gpu_ranks(job: Job) -> str:
     ranks = sorted(job.ranks().values(), key=lambda v: v["RANK"])
     places = [(v["RANK"], v["LOCAL_RANK"], v["SLURMD_NODENAME"]) for v in ranks]
     assert places == [(str(r), str(r % 2), ["gpu2", "gpu1"][r // 2]) for r in range(4)], places
-    assert all(v["HI"] == GREETING and v["MASTER_ADDR"] == "gpu2" for v in ranks)
+    assert all(v["HI"] == v["NCCL_TOPO_DUMP_FILE"] == GREETING for v in ranks)
+    assert all(v["MASTER_ADDR"] == "gpu2" for v in ranks)
     (secret,) = {v["MOXIE_JOB_SECRET"] for v in ranks}
     return secret
 
