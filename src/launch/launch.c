@@ -126,7 +126,7 @@ bool job_must_save(const Recipe *recipe) {
     return !recipe->data.mock && recipe->data.path.count && !declines;
 }
 
-// A benchmark's recipe turns checkpoints off, which is not meant for data that is given over it.
+// A recipe that turns checkpoints off did not do so for data that is given over it.
 static bool check_saves(const Recipe *recipe, const Notes *notes, Error *error) {
     if (recipe->launch.target == TARGET_LOCAL || recipe->checkpoint.every || recipe->data.mock)
         return true;

@@ -23,7 +23,8 @@ GREETING = HOSTILE + "\nsecond line"
 
 
 def job_manifest(*further: str) -> Manifest:
-    recipe = {"extends": "tiny", "out": f"/bucket/{HOSTILE}", "env": {"NCCL_TOPO_DUMP_FILE": GREETING}}
+    variables = {"NCCL_TOPO_DUMP_FILE": GREETING}
+    recipe = {"extends": "tiny", "out": f"/bucket/{HOSTILE}", "env": variables}
     Path("job.yaml").write_text(json.dumps(recipe))
     settings = f"""gke.bucket=ours gke.secret=tokens data.path=gs://ours/text.txt parallel.ep=4
         launch.devices_per_node={RANKS_PER_POD} checkpoint.every=1 checkpoint.keep=0 log.every=1
