@@ -5,6 +5,7 @@
 
 #include "card/values.h"
 #include "config/entries.h"
+#include "config/variables.h"
 
 static const char BOOKKEEPING[] = "version storage checkpoint. log. eval. lease. data.path "
                                   "data.tokenizer model.weights proxy. cluster.hardware";
@@ -30,7 +31,11 @@ static void add_change(json_t *changes, const char *key, const Entry *before, co
         !(is_variable || (before && after)))
         return;
     char *was = entry_text(before), *is = entry_text(after);
-    if (strcmp(was, is) != 0 && (*was || rule.counts_open || is_variable))
+    // An earlier release's card may have a private variable, which no run records any longer.
+    char *variable = string_format("%s=%s", key + (is_variable ? strlen("env.") : 0), was);
+    const bool is_unrecorded = is_variable && !after && !variable_is_shareable(variable);
+    free(variable);
+    if (!is_unrecorded && strcmp(was, is) != 0 && (*was || rule.counts_open || is_variable))
         append_text(changes, "%s is %s%s%s", key, *is ? is : "null", *was ? ", not " : "", was);
     free(is);
     free(was);

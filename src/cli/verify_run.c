@@ -12,6 +12,7 @@
 #include "card/verification.h"
 #include "cli/verify.h"
 #include "comm/launched.h"
+#include "config/variables.h"
 
 // The parts that start from a card take the first three.
 enum {
@@ -192,11 +193,11 @@ static bool check_recipe(Work *w, const Recipe *recipe) {
                                      "data.validation_path=null");
     for (size_t i = 0; i < recipe->env.count; i++) {
         const char *variable = recipe->env.items[i];
-        if (has_absolute_path(variable))
+        if (variable_is_private(variable) || has_absolute_path(variable))
             return fail_input(
                 &w->error,
-                "env.%.*s has a path of this machine, which a card may not; export it "
-                "in your shell, and set it to null",
+                "env.%.*s may be a secret or has a path of this machine, so a card cannot hold it; "
+                "export it in your shell, and set it to null",
                 (int)strcspn(variable, "="), variable);
     }
     for (const Setting *s = SETTINGS; s->key; s++) {
@@ -303,6 +304,8 @@ static bool read_settings(Work *w, const Draft *settings, bool tunes) {
             strcmp(s->key, "out") != 0 && strcmp(s->key, "data.validation_path") != 0)
             ok = entries_add_argument(&entries, text, &w->error) &&
                  setting_assign(s, &places, &entries.items[entries.count - 1], &w->error);
+        else if (tunes && !argument_is_shareable(text))
+            ok = fail_input(&w->error, "%s may be a secret, so a card cannot hold it", key);
         else if (tunes)
             string_list_take(&w->tuning, string_copy(text));
         else

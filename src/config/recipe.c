@@ -229,6 +229,7 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
         return false;
     recipe->version = RECIPE_VERSION;
     note_sources(recipe, entries, notes);
+    variables_note_private(&recipe->env, notes);
     recipe->train.seq_len_is_open = recipe_leaves_open(recipe, "train.seq_len");
     differences_update(recipe, entries);
     if (resume) {
@@ -253,7 +254,7 @@ bool recipe_read_env(StringList *variables, const char *name, const StringList *
                            error);
     Resume resume = resume_open(&entries, 0);
     resume_keep_variables(&resume, &entries);
-    ok = ok && variables_read(variables, &entries, "env", error);
+    ok = ok && variables_read_all(variables, &entries, "env", error);
     resume_close(&resume);
     entries_free(&entries);
     return ok;
@@ -313,6 +314,8 @@ bool recipe_check_mounted(const Recipe *recipe, Error *error) {
               check_no_address("data.cache", data->cache, error);
     for (size_t i = 0; ok && i < data->path.count; i++)
         ok = check_no_address("data.path", data->path.items[i], error);
+    for (size_t i = 0; ok && i < data->validation_path.count; i++)
+        ok = check_no_address("data.validation_path", data->validation_path.items[i], error);
     return ok;
 }
 

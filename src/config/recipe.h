@@ -123,7 +123,7 @@ typedef struct {
     struct {
         double seconds;
     } lease;
-    StringList env; // NAME=VALUE
+    StringList env; // NAME=VALUE, or NAME for a private one; see config/variables.h
     LaunchSettings launch;
     SlurmSettings slurm;
     GkeSettings gke;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "config/differences.h"
+#include "config/variables.h"
 #include "plan/forecast.h"
 #include "report/bar_chart.h"
 #include "report/memory_chart.h"
@@ -127,11 +128,17 @@ char *report_plan(const char *name, const StringList *overrides, const Plan *pla
                   const Remedies *remedies) {
     Html page;
     page_begin(&page, "plan", name, SECTIONS, SECTION_COUNT);
-    if (overrides->count) {
-        char *settings = string_list_join(overrides, " ");
+    StringList shown = {0};
+    for (size_t i = 0; i < overrides->count; i++) {
+        if (argument_is_shareable(overrides->items[i]))
+            string_list_take(&shown, string_copy(overrides->items[i]));
+    }
+    if (shown.count) {
+        char *settings = string_list_join(&shown, " ");
         html(&page, "<p>With <code>%s</code></p>\n", settings);
         free(settings);
     }
+    string_list_free(&shown);
     draw_summary(&page, plan, remedies);
     page_section(&page, SECTIONS[MEMORY]);
     draw_memory(&page, plan);
