@@ -91,10 +91,10 @@ static void the_sweep_of_layers_has_the_published_state(void **state) {
     }
 }
 
-static double bytes_sent(const Ledger *ledger) {
+static double bytes_sent(const StagePlan *stage) {
     Traffic all = {0};
     for (Payload payload = 0; payload < PAYLOAD_COUNT; payload++) {
-        const Traffic traffic = ledger_traffic(ledger, payload);
+        const Traffic traffic = stage->sent[payload];
         traffic_add(&all, &traffic);
     }
     return all.bytes[LINK_SCALE_UP] + all.bytes[LINK_SCALE_OUT];
@@ -117,9 +117,9 @@ static void assert_ran_as_planned(const Plan *plan, const char *out, const char 
         // last.
         const double sent = number_at(roster, text_of("ranks/%d/bytes_sent", planned->rank));
         CHECK(p->ep > 1 || (p->pp > 1 && p->shard == SHARD_PARAMETERS) ||
-                  sent == bytes_sent(&planned->ledger),
-              "stage %d sent %.0f bytes, not %.0f, with %s", stage, sent,
-              bytes_sent(&planned->ledger), settings);
+                  sent == bytes_sent(planned),
+              "stage %d sent %.0f bytes, not %.0f, with %s", stage, sent, bytes_sent(planned),
+              settings);
     }
     json_decref(roster);
 }

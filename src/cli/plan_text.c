@@ -115,7 +115,7 @@ static void print_traffic(const Plan *plan) {
     for (Payload kind = 0; kind < PAYLOAD_COUNT; kind++) {
         double most[LINK_COUNT] = {0};
         for (int stage = 0; stage < plan->layout.pipeline.size; stage++) {
-            const Traffic traffic = ledger_traffic(&plan->stages[stage].ledger, kind);
+            const Traffic traffic = plan->stages[stage].sent[kind];
             for (int link = 0; link < LINK_COUNT; link++)
                 most[link] = fmax(most[link], traffic.bytes[link]);
         }

@@ -198,10 +198,21 @@ static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) 
     if (on_cpu && may_stage_saves(&plan->recipe) &&
         (s->peak_bytes <= plan->capacity_bytes * plan->devices))
         s->staging_bytes = staging_bytes(engine);
-    if (parts & PLAN_FORECAST)
-        s->ledger = ledger_record(engine, plan->stage, plan->domain);
     if (stage == 0)
         plan->counts = count(&engine->model);
+    if (parts & PLAN_FORECAST) {
+        s->ledger = ledger_record(engine, plan->stage, plan->domain);
+        for (Payload kind = 0; kind < PAYLOAD_COUNT; kind++)
+            s->sent[kind] = ledger_traffic(&s->ledger, kind);
+    }
+    // A step waits for its slowest rank. Where ranks divide a sequence that is the last, whose
+    // queries see the most keys.
+    if (parts & PLAN_FORECAST && engine->layout.sequence.index < engine->layout.sequence.size - 1) {
+        close_rank(engine);
+        ledger_free(&s->ledger);
+        engine = open_fullest(plan, stage, backend, false);
+        s->ledger = ledger_record(engine, plan->stage, plan->domain);
+    }
     close_rank(engine);
 }
 

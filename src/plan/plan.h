@@ -16,11 +16,12 @@ typedef struct {
 typedef struct {
     int rank;
     ArenaPeak arena;
-    int64_t runtime_bytes; // an allowance, which includes the next
-    int64_t nccl_bytes;    // the buffers of NCCL's connections
-    int64_t staging_bytes; // for saves in the background, if they use the device's memory
-    int64_t peak_bytes;    // the arena, the allowance and the staging
-    Ledger ledger;
+    int64_t runtime_bytes;       // an allowance, which includes the next
+    int64_t nccl_bytes;          // the buffers of NCCL's connections
+    int64_t staging_bytes;       // for saves in the background, if they use the device's memory
+    int64_t peak_bytes;          // the arena, the allowance and the staging
+    Traffic sent[PAYLOAD_COUNT]; // in a step
+    Ledger ledger;               // of the stage's slowest device, for the forecast
 } StagePlan;
 
 typedef struct {

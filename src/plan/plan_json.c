@@ -39,7 +39,7 @@ static json_t *stage_json(const StagePlan *stage) {
     json_object_set_new(object, "memory", memory);
     Traffic all = {0};
     for (Payload kind = 0; kind < PAYLOAD_COUNT; kind++) {
-        const Traffic traffic = ledger_traffic(&stage->ledger, kind);
+        const Traffic traffic = stage->sent[kind];
         json_object_set_new(sent, payload_name(kind), links_json(&traffic));
         traffic_add(&all, &traffic);
     }

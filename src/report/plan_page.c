@@ -106,7 +106,7 @@ static void draw_traffic(Html *page, const Plan *plan) {
                       .format = format_bytes};
     for (Payload kind = 0; kind < PAYLOAD_COUNT; kind++) {
         for (int stage = 0; stage < plan->layout.pipeline.size; stage++) {
-            const Traffic t = ledger_traffic(&plan->stages[stage].ledger, kind);
+            const Traffic t = plan->stages[stage].sent[kind];
             if (t.bytes[LINK_SCALE_UP] + t.bytes[LINK_SCALE_OUT] <= totals[kind])
                 continue;
             memcpy(most[kind], t.bytes, sizeof t.bytes);
