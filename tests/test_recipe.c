@@ -139,7 +139,7 @@ static void overrides_reshape_a_config_file(void **state) {
                     "[full, full, full, shared, shared, shared, full, shared]");
 
     write_text("config.json", "{\"model_type\": \"glm_moe_dsa\", \"sliding_window\": 128}");
-    assert_load_refused(NULL, "model.config=.", "config.json: unknown key model.sliding_window");
+    assert_load_refused(NULL, "model.config=.", "config.json: model.sliding_window: '128'");
     write_text("config.json", "{\"sliding_window\": 128, \"model_type\": \"llama\"}");
     assert_load_refused(NULL, "model.config=.", "'llama' is not supported");
     write_text("config.json", "{\n\"model_type\": \"glm_moe_dsa\",\n}");

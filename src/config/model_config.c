@@ -3,6 +3,11 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "base/text.h"
+#include "config/problems.h"
+#include "config/recipe.h"
+#include "config/stored_run.h"
+
 // The latest source that gives any of `keys` (ending with NULL) a value, or -1.
 static int latest_source(const Entries *entries, const char *const *keys) {
     int latest = -1;
@@ -75,28 +80,31 @@ static bool resolve_indexer_types(ModelConfig *model, const Entries *entries, Er
         if (!read_pattern(model, error))
             return false;
     }
-    if (!resolve_layers(
-            model, &model->indexer_types, by_pattern ? "index_topk_pattern" : "indexer_types",
-            indexer_by_period, list_source,
-            LATEST(entries, "model.index_topk_freq", "model.index_skip_topk_offset"), error))
-        return false;
-    if (model->indexer_types.items[0] != INDEXER_FULL)
-        return fail_input(
-            error,
-            "model.indexer_types: layer 0 must be full, as it has no earlier indexer to share");
-    if (!model->q_lora_rank)
-        return fail_input(
-            error,
-            "model.q_lora_rank cannot be null in a model with an indexer, which reads that latent");
-    if (model->qk_rope_head_dim > model->index_head_dim)
-        return fail_input(error,
-                          "model.index_head_dim (%lld) must be at least qk_rope_head_dim (%lld)",
-                          (long long)model->index_head_dim, (long long)model->qk_rope_head_dim);
-    return true;
+    return resolve_layers(
+               model, &model->indexer_types, by_pattern ? "index_topk_pattern" : "indexer_types",
+               indexer_by_period, list_source,
+               LATEST(entries, "model.index_topk_freq", "model.index_skip_topk_offset"), error) &&
+           (model->indexer_types.items[0] == INDEXER_FULL ||
+            fail_input(error, "model.indexer_types: layer 0 must be full, as it has no earlier "
+                              "indexer to share"));
 }
 
-static bool resolve_routing(ModelConfig *model, const Entries *entries, const Notes *notes,
-                            Error *error) {
+static void resolve_indexer(ModelConfig *model, const Entries *entries, Error *problems) {
+    Error problem;
+    if (!resolve_indexer_types(model, entries, &problem))
+        problems_add(problems, &problem);
+    if (!model->q_lora_rank)
+        problems_add_input(
+            problems,
+            "model.q_lora_rank cannot be null in a model with an indexer, which reads that latent");
+    if (model->qk_rope_head_dim > model->index_head_dim)
+        problems_add_input(problems,
+                           "model.index_head_dim (%lld) must be at least qk_rope_head_dim (%lld)",
+                           (long long)model->index_head_dim, (long long)model->qk_rope_head_dim);
+}
+
+static void resolve_routing(ModelConfig *model, const Entries *entries, const Notes *notes,
+                            Error *problems) {
     if (model->topk_method == TOPK_GREEDY && model->n_group > 1)
         note(notes, "model.n_group has no effect, as model.topk_method is greedy");
     if (model->topk_method == TOPK_GREEDY || !model->n_group)
@@ -104,70 +112,144 @@ static bool resolve_routing(ModelConfig *model, const Entries *entries, const No
     if (!model->topk_group)
         model->topk_group = model->n_group;
     if (model->model_type == DEEPSEEK_V2 && model->norm_topk_prob)
-        return fail_input(
-            error,
+        problems_add_input(
+            problems,
             "model.norm_topk_prob must be false for deepseek_v2: transformers ignores it there");
-    return resolve_layers(model, &model->mlp_layer_types, "mlp_layer_types", mlp_by_count,
-                          LATEST(entries, "model.mlp_layer_types"),
-                          LATEST(entries, "model.first_k_dense_replace"), error);
+    Error problem;
+    if (!resolve_layers(model, &model->mlp_layer_types, "mlp_layer_types", mlp_by_count,
+                        LATEST(entries, "model.mlp_layer_types"),
+                        LATEST(entries, "model.first_k_dense_replace"), &problem))
+        problems_add(problems, &problem);
 }
 
-static bool resolve_yarn(ModelConfig *model, Error *error) {
+static void resolve_yarn(ModelConfig *model, Error *problems) {
     if (!model->yarn.original_max_position_embeddings)
         model->yarn.original_max_position_embeddings = model->max_position_embeddings;
-    return model->yarn.factor >= 1 || fail_input(error, "YaRN needs model.rope_parameters.factor");
+    if (model->yarn.factor < 1)
+        problems_add_input(problems, "YaRN needs model.rope_parameters.factor");
 }
 
 // A key that only repeats others must match them, unless they were overridden after it was written.
-static bool check_repeats(const ModelConfig *m, const Entries *entries, Error *error) {
+static void check_repeats(const ModelConfig *m, const Entries *entries, Error *problems) {
     if (m->num_key_value_heads && m->num_key_value_heads != m->num_attention_heads &&
         LATEST(entries, "model.num_key_value_heads") >=
             LATEST(entries, "model.num_attention_heads"))
-        return fail_input(
-            error, "model.num_key_value_heads (%lld) must equal num_attention_heads (%lld) in MLA",
+        problems_add_input(
+            problems,
+            "model.num_key_value_heads (%lld) must equal num_attention_heads (%lld) in MLA",
             (long long)m->num_key_value_heads, (long long)m->num_attention_heads);
     if (m->qk_head_dim && m->qk_head_dim != m->qk_nope_head_dim + m->qk_rope_head_dim &&
         LATEST(entries, "model.qk_head_dim") >=
             LATEST(entries, "model.qk_nope_head_dim", "model.qk_rope_head_dim"))
-        return fail_input(error,
-                          "model.qk_head_dim (%lld) must be qk_nope_head_dim + qk_rope_head_dim",
-                          (long long)m->qk_head_dim);
-    return true;
+        problems_add_input(problems,
+                           "model.qk_head_dim (%lld) must be qk_nope_head_dim + qk_rope_head_dim",
+                           (long long)m->qk_head_dim);
 }
 
-static bool check_shapes(const ModelConfig *m, Error *error) {
+static void check_shapes(const ModelConfig *m, Error *problems) {
     const long long experts = m->n_routed_experts, chosen = m->num_experts_per_tok,
                     groups = m->n_group;
     const long long kept = m->topk_group, rope = m->qk_rope_head_dim;
     if (rope % 2)
-        return fail_input(
-            error, "model.qk_rope_head_dim must be even, since RoPE turns pairs, not %lld", rope);
-    if (chosen > experts)
-        return fail_input(error, "model.num_experts_per_tok (%lld) exceeds n_routed_experts (%lld)",
-                          chosen, experts);
+        problems_add_input(problems,
+                           "model.qk_rope_head_dim must be even, since RoPE turns pairs, not %lld",
+                           rope);
     if (experts % groups)
-        return fail_input(error, "model.n_group (%lld) must divide n_routed_experts (%lld)", groups,
-                          experts);
+        problems_add_input(problems, "model.n_group (%lld) must divide n_routed_experts (%lld)",
+                           groups, experts);
     if (kept > groups)
-        return fail_input(error, "model.topk_group (%lld) exceeds n_group (%lld)", kept, groups);
-    if (chosen > experts / groups * kept)
-        return fail_input(
-            error,
+        problems_add_input(problems, "model.topk_group (%lld) exceeds n_group (%lld)", kept,
+                           groups);
+    if (chosen > experts)
+        problems_add_input(problems,
+                           "model.num_experts_per_tok (%lld) exceeds n_routed_experts (%lld)",
+                           chosen, experts);
+    else if (experts % groups == 0 && chosen > experts / groups * kept)
+        problems_add_input(
+            problems,
             "model.num_experts_per_tok (%lld) exceeds the %lld experts in the topk_group "
             "groups that a token may use",
             chosen, experts / groups * kept);
-    return true;
 }
 
-bool model_config_resolve(ModelConfig *model, const Entries *entries, const Notes *notes,
-                          Error *error) {
+ModelConfig model_as_transformers_reads(const ModelConfig *model) {
+    const ModelType type = model->model_type;
+    ModelConfig read = *model;
+    read.rope_interleave |= type != DEEPSEEK_V3 && type != GLM4_MOE_LITE;
+    if (model_has_indexer(model))
+        read.indexer_rope_interleave = type == GLM_MOE_DSA;
+    read.scoring_func = type == DEEPSEEK_V2 ? SCORING_SOFTMAX : SCORING_SIGMOID;
+    if (type != DEEPSEEK_V2)
+        read.topk_method = TOPK_NOAUX_TC;
+    else if (model->topk_method == TOPK_NOAUX_TC)
+        read.topk_method = TOPK_GREEDY;
+    return read;
+}
+
+// transformers ignores these keys and other readers honour them, so a model's folder that has
+// another value than transformers' does not say what its weights mean.
+static void check_readers_agree(const ModelConfig *m, const Entries *entries, Error *problems) {
+    const char *weights = entry_scalar(entries_find(entries, "model.weights"));
+    const ModelConfig read = model_as_transformers_reads(m);
+    const struct {
+        const char *key;
+        bool differs;
+    } keys[] = {
+        {"model.rope_interleave", read.rope_interleave != m->rope_interleave},
+        {"model.indexer_rope_interleave",
+         read.indexer_rope_interleave != m->indexer_rope_interleave},
+        {"model.scoring_func", read.scoring_func != m->scoring_func},
+        {"model.topk_method", read.topk_method != m->topk_method},
+    };
+    for (size_t i = 0; weights && i < COUNT_OF(keys); i++) {
+        const Entry *entry = entries_find(entries, keys[i].key);
+        if (keys[i].differs && entry_scalar(entry) && entry->source == SOURCE_MODEL_CONFIG &&
+            ends_with(entry->origin, ".json") && !folder_is_run(weights))
+            problems_add_input(problems,
+                               "%s: transformers ignores %s=%s for this model_type, and other "
+                               "readers do not; give that key yourself, with the value that the "
+                               "weights were trained with",
+                               entry->origin, keys[i].key, entry_scalar(entry));
+    }
+}
+
+static void resolve(ModelConfig *model, const Entries *entries, const Notes *notes,
+                    Error *problems) {
     if (model->pad_token_id >= model->vocab_size) {
         note(notes, "model.pad_token_id (%lld) is outside the vocabulary, so no token is padding",
              (long long)model->pad_token_id);
         model->pad_token_id = -1;
     }
-    return check_repeats(model, entries, error) && resolve_routing(model, entries, notes, error) &&
-           check_shapes(model, error) &&
-           (model->rope_type != ROPE_YARN || resolve_yarn(model, error)) &&
-           (!model_has_indexer(model) || resolve_indexer_types(model, entries, error));
+    // As in Megatron-Core, MaxText, vLLM and SGLang.
+    if ((model->model_type == GLM_MOE_DSA || model->model_type == GLM4_MOE_LITE) &&
+        !entries_find(entries, "model.latent_norm_eps"))
+        model->latent_norm_eps = model->rms_norm_eps;
+    check_repeats(model, entries, problems);
+    check_readers_agree(model, entries, problems);
+    resolve_routing(model, entries, notes, problems);
+    check_shapes(model, problems);
+    if (model->rope_type == ROPE_YARN)
+        resolve_yarn(model, problems);
+    if (model_has_indexer(model))
+        resolve_indexer(model, entries, problems);
+}
+
+bool model_config_resolve(ModelConfig *model, const Entries *entries, const Notes *notes,
+                          Error *error) {
+    Error problems = {0};
+    resolve(model, entries, notes, &problems);
+    return problems_check(&problems, error);
+}
+
+// A refused value that the checks use would only make them report more of the same.
+void model_config_add_problems(void *recipe, const Entries *entries, Error *error) {
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        const Entry *entry = entries_find(entries, s->key);
+        const bool is_used = name_in_section(s->key, "model") && s->kind != SETTING_FIXED &&
+                             s->offset != offsetof(Recipe, model.rope_type) &&
+                             (s->kind != SETTING_REAL || s->flags & WITH_YARN);
+        if (entry && is_used && !setting_assign(s, recipe, entry, &(Error){0}))
+            return;
+    }
+    resolve(&((Recipe *)recipe)->model, entries, NULL, error);
 }

@@ -58,6 +58,9 @@ typedef struct {
     IntegerList eos_token_id;
 } ModelConfig;
 
+// transformers gives MLA's two latent norms this epsilon, whatever the config says.
+#define TRANSFORMERS_LATENT_EPS 1e-6
+
 static inline bool model_has_indexer(const ModelConfig *model) {
     return model->model_type == GLM_MOE_DSA || model->model_type == DEEPSEEK_V32;
 }
@@ -66,23 +69,31 @@ static inline bool layer_has_indexer(const ModelConfig *model, int64_t layer) {
     return model_has_indexer(model) && model->indexer_types.items[layer] == INDEXER_FULL;
 }
 
+// The model that transformers builds for this one's config. It fixes the layouts of RoPE for most
+// types, and the router's scores and method. The lists are still those of `model`.
+ModelConfig model_as_transformers_reads(const ModelConfig *model);
+
 // A new reference to a config.json, or NULL.
 json_t *config_json_read(const char *path, Error *error);
 
 // Appends the keys of a preset, a config.json, a folder that has one, or a run's folder.
 bool model_config_read(Entries *entries, const char *name, Error *error);
 
-// Appends transformers' defaults for the model_type in `entries`, where they differ from the
-// table's.
+// Appends the defaults of the model_type in `entries`, where they differ from the table's.
 void model_config_add_defaults(Entries *entries);
 
 // Gives each model key that has several spellings its one in the settings table.
 void model_config_respell(Entries *entries);
 
-// Keys of config.json that have no bearing on training, with everything nested under them.
+// Keys that most config.json files have, and that have no bearing on training. Unlike other unknown
+// keys, a recipe may have them too, with everything nested under them.
 extern const char *const INERT_MODEL_KEYS[]; // ends with NULL
 bool model_key_is_inert(const char *key);
 
-// Fills in the per-layer lists, and checks that the shapes fit together.
+// Fills in the per-layer lists, and checks that the shapes fit together. Reports every problem.
 bool model_config_resolve(ModelConfig *model, const Entries *entries, const Notes *notes,
                           Error *error);
+
+// After settings_assign() has refused some values in `recipe`, adds the problems of the model's
+// shapes to its error, unless one of those values is a part of them.
+void model_config_add_problems(void *recipe, const Entries *entries, Error *error);

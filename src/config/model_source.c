@@ -6,7 +6,8 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/text.h"
-#include "config/model_config.h"
+#include "config/config_keys.h"
+#include "config/recipe.h"
 #include "config/shipped.h"
 #include "config/stored_run.h"
 
@@ -15,6 +16,7 @@ const char *const INERT_MODEL_KEYS[] = {
     "architectures",
     "auto_map",
     "chunk_size_feed_forward",
+    "compression_config",
     "dtype",
     "ep_size",
     "head_dim",
@@ -25,12 +27,14 @@ const char *const INERT_MODEL_KEYS[] = {
     "layer_types",
     "output_attentions",
     "output_hidden_states",
+    "output_router_logits",
     "pretraining_tp",
     "problem_type",
     "quantization_config",
     "return_dict",
     "torch_dtype",
     "transformers_version",
+    "transformers_weights",
     "use_cache",
     NULL,
 };
@@ -72,10 +76,8 @@ void model_config_respell(Entries *entries) {
                 entry->key = key;
             }
         }
-        // In a config.json a null rope_scaling may stand beside rope_parameters. From a user it is
-        // an order.
-        if (strcasecmp(entry->key, "model.rope_parameters") == 0 && !entry->values.count &&
-            entry->source > SOURCE_MODEL_CONFIG) {
+        // A null section turns the config's scaling off.
+        if (strcasecmp(entry->key, "model.rope_parameters") == 0 && !entry->values.count) {
             free(entry->key);
             entry->key = string_copy("model.rope_parameters.rope_type");
             string_list_take(&entry->values, string_copy("default"));
@@ -83,10 +85,12 @@ void model_config_respell(Entries *entries) {
     }
 }
 
+// They are transformers', but for the balance loss. DeepSeek-V3 was trained with that one, which
+// its config.json leaves out.
 #define DEEPSEEK_V3_DEFAULTS                                                                   \
     "vocab_size: 129280, hidden_size: 7168, intermediate_size: 18432, num_hidden_layers: 61, " \
     "num_attention_heads: 128, q_lora_rank: 1536, qk_nope_head_dim: 128, v_head_dim: 128, "    \
-    "n_group: 8, topk_group: 4, rms_norm_eps: 1e-6"
+    "n_group: 8, topk_group: 4, rms_norm_eps: 1e-6, aux_loss_alpha: 1e-4"
 
 void model_config_add_defaults(Entries *entries) {
     static const char *const DEFAULTS[][2] = {
@@ -140,17 +144,27 @@ json_t *config_json_read(const char *path, Error *error) {
     return config;
 }
 
+// Another architecture is refused as that, and not for its other keys.
+static bool read_type(Entries *entries, const json_t *config, const char *path, ModelType *type,
+                      Error *error) {
+    const char *name = json_string_value(json_object_get(config, "model_type"));
+    if (!name)
+        return fail_input(error, "%s has no model_type, so it is not a model's config.json", path);
+    const Setting *setting = setting_find(SETTINGS, "model.model_type");
+    entries_add_value(entries, setting->key, name, SOURCE_MODEL_CONFIG, path);
+    Recipe recipe = {0};
+    const bool ok = setting_assign(setting, &recipe, entries_find(entries, setting->key), error);
+    *type = recipe.model.model_type;
+    return ok;
+}
+
 static bool add_config_file(Entries *entries, const char *path, Error *error) {
-    json_t *config = config_json_read(path, error);
-    if (!config)
-        return false;
-    // A quantization_config may list every tensor.
-    for (const char *const *inert = INERT_MODEL_KEYS; *inert; inert++)
-        json_object_del(config, *inert);
-    const bool ok =
-        (json_is_string(json_object_get(config, "model_type")) ||
-         fail_input(error, "%s has no model_type, so it is not a model's config.json", path)) &&
-        entries_add_json(entries, config, path, "model.", SOURCE_MODEL_CONFIG, error);
+    json_t *config = config_json_read(path, error), *settings = NULL;
+    ModelType type;
+    const bool ok = config && read_type(entries, config, path, &type, error) &&
+                    entries_add_json(entries, settings = config_settings(config, type), path,
+                                     "model.", SOURCE_MODEL_CONFIG, error);
+    json_decref(settings);
     json_decref(config);
     return ok;
 }
@@ -179,6 +193,11 @@ bool model_config_read(Entries *entries, const char *name, Error *error) {
         add_preset(entries, preset);
     else if (folder_is_run(path))
         ok = add_run(entries, path, error);
+    else if (!path_exists(inside) && folder_has(path, "adapter_config.json"))
+        ok = fail_input(error,
+                        "%s has a PEFT adapter but no config.json; put the adapter's files in a "
+                        "copy of its base model's folder",
+                        path);
     else if (path_exists(path) || strchr(name, '/'))
         ok = add_config_file(entries, path_is_folder(path) ? inside : path, error);
     else {

@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "base/nearest.h"
 #include "base/text.h"
+#include "config/problems.h"
 #include "config/variables.h"
 #include "hub/model_folder.h"
 
@@ -118,8 +119,9 @@ static bool assign_scalar(const Setting *s, void *field, const char *text, Error
         *(int *)field = (int)choice;
         return true;
     case SETTING_FIXED:
-        return equals_fixed(s->fallback, text) ||
-               fail_input(error, "'%s' is not supported; it must be %s", text, s->fallback);
+        return (s->fallback && equals_fixed(s->fallback, text)) ||
+               fail_input(error, "'%s' is not supported; it must be %s", text,
+                          s->fallback ? s->fallback : "null");
     default:
         *(char **)field = text_value(s, text);
         return check_utf8(*(char **)field, error);
@@ -174,6 +176,8 @@ static bool is_list(const Setting *s) {
 
 static bool assign_entry(const Setting *s, void *field, const Entry *entry, Error *error) {
     const char *scalar = entry_scalar(entry);
+    if (s->kind == SETTING_FIXED && !s->fallback && entry->is_list)
+        return assign_scalar(s, field, entry->values.count ? "[...]" : NULL, error);
     if (!is_list(s))
         return entry->is_list ? fail_input(error, "expected one value, not a list")
                               : assign_scalar(s, field, scalar, error);
@@ -210,11 +214,12 @@ static bool assign_from(const Setting *s, void *record, const Entries *entries, 
 }
 
 bool settings_assign(const Setting *table, void *record, const Entries *entries, Error *error) {
+    Error problems = {0}, problem;
     for (const Setting *s = table; s->key; s++) {
-        if (!assign_from(s, record, entries, error))
-            return false;
+        if (!assign_from(s, record, entries, &problem))
+            problems_add(&problems, &problem);
     }
-    return true;
+    return problems_check(&problems, error);
 }
 
 bool settings_check_version(const Entries *entries, const char *kind, int64_t newest,
@@ -294,7 +299,8 @@ bool setting_values(const Setting *s, const void *record, StringList *values) {
                              string_copy(format_real(((const RealList *)field)->items[i]).text));
         break;
     case SETTING_FIXED:
-        string_list_take(values, choice_text(s->fallback, 0));
+        if (s->fallback)
+            string_list_take(values, choice_text(s->fallback, 0));
         break;
     }
     return is_list(s);
