@@ -13,7 +13,7 @@
 #define MTP FIXTURES "/mtp" // two layers, and two more for MTP
 #define MOCK                                                                             \
     "data.mock=true train.seq_len=8 train.global_batch=2 train.threads=1 train.steps=2 " \
-    "optimizer.warmup=0 "
+    "optimizer.warmup=0 loss.mtp=0 loss.indexer=0 loss.balance=0 "
 #define STILL MOCK "optimizer.lr=0 optimizer.router_bias_rate=0 "
 #define LORA MOCK "precision=fp32 lora.rank=2 lora.alpha=3 optimizer.lr=0.03 "
 #define EMBEDDING "model.embed_tokens.weight"
@@ -42,14 +42,6 @@ static ModelFiles mixed_model(void) {
     blob_add(&model, "model.layers.0.mlp.shared_experts.up_proj.weight", DTYPE_BF16,
              (Shape){2, {0, 26}});
     return model;
-}
-
-static Arrays logits_of(const char *settings) {
-    return arrays_without(probe_with(text_of("precision=fp32 train.threads=1 train.seq_len=12 "
-                                             "train.global_batch=1 %s",
-                                             settings),
-                                     NULL),
-                          "grad.");
 }
 
 static void import_then_export_is_bit_identical(void **state) {
@@ -133,8 +125,8 @@ static void export_as_rank(Job *job, void *request) {
 
 static void every_layout_saves_and_loads_the_same_model(void **state) {
     const char *layout = "parallel.tp=2 parallel.pp=2 parallel.ep=2 parallel.shard=parameters";
-    train_on(1, SPLIT_MODEL STILL, "alone");
-    train_on(8, text_of(SPLIT_MODEL STILL "%s", layout), "split");
+    train_on(1, SPLIT_MODEL STILL "loss.mtp=0.1", "alone");
+    train_on(8, text_of(SPLIT_MODEL STILL "loss.mtp=0.1 %s", layout), "split");
     train_on(8, text_of(STILL "model.weights=alone precision=fp32 lora.rank=2 %s", layout), "lora");
     run_moxie(0, "export alone expected");
     run_moxie(0, "export lora merged");

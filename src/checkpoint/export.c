@@ -7,6 +7,7 @@
 #include "checkpoint/companions.h"
 #include "checkpoint/config_file.h"
 #include "checkpoint/export_plan.h"
+#include "checkpoint/export_record.h"
 #include "checkpoint/peft.h"
 #include "comm/collectives.h"
 #include "config/stored_run.h"
@@ -14,7 +15,8 @@
 static bool is_model_file(const char *file) {
     return fnmatch("model-*-of-*.safetensors", file, 0) == 0 || strcmp(file, MODEL_FILE) == 0 ||
            strcmp(file, MODEL_INDEX) == 0 || strcmp(file, MODEL_CONFIG) == 0 ||
-           strcmp(file, PEFT_CONFIG) == 0 || strcmp(file, PEFT_WEIGHTS) == 0 || is_companion(file);
+           strcmp(file, PEFT_CONFIG) == 0 || strcmp(file, PEFT_WEIGHTS) == 0 ||
+           strcmp(file, EXPORT_RECORD) == 0 || is_companion(file);
 }
 
 static bool is_base(const char *folder) {
@@ -35,7 +37,7 @@ static bool check_folder(const ExportRequest *request, Error *error) {
                     (!files.count || request->overwrites ||
                      fail_input(error,
                                 "%s is not empty; choose another folder, or add --overwrite to "
-                                "replace the model in it",
+                                "replace an earlier export in it",
                                 folder));
     string_list_free(&files);
     return ok;
@@ -104,9 +106,10 @@ static bool write_config(const ExportPlan *plan, const Staging *staging, const N
                     "layer");
         described.model.num_nextn_predict_layers = 0;
     }
-    json_t *config = config_file_of(&described, import->source, &plan->pack, notes);
-    if (!companions_have_code(staging, config))
-        json_object_del(config, "auto_map");
+    json_t *config = config_file_of(&described, import->source, &plan->pack);
+    if (!json_object_size(json_object_get(config, "auto_map")) ||
+        !companions_have_code(staging, config))
+        config_file_drop_code(config);
     const bool ok = staging_write_json(staging, MODEL_CONFIG, config, error);
     json_decref(config);
     return ok;
@@ -131,12 +134,23 @@ static bool check_shared(const Staging *staging, Error *error) {
                       staging->folder);
 }
 
+// The folder was checked before the shards were written, but that may have taken hours.
+static bool commit(Staging *staging, const char *key, StringList *left, Error *error) {
+    bool ok = export_record_write(staging, error) &&
+              export_record_check(staging, is_model_file, left, error) &&
+              staging_commit(staging, is_model_file, key, false, error);
+    for (size_t i = 0; ok && i < left->count; i++)
+        ok = file_remove(staging->folder, left->items[i], error);
+    return ok;
+}
+
 bool export_write(const ExportRequest *request, Comm *comm, ExportResult *result,
                   const Notes *notes, Error *error) {
     const bool leads = comm->rank == 0;
     const char *key = request->adapters == ADAPTERS_PEFT ? PEFT_CONFIG : MODEL_CONFIG;
     Staging staging = staging_at(request->folder);
     ExportPlan plan = {0};
+    StringList left = {0}; // of an earlier export
     const bool ok =
         comm_agree(comm,
                    !leads ||
@@ -145,12 +159,15 @@ bool export_write(const ExportRequest *request, Comm *comm, ExportResult *result
                    error) &&
         comm_agree(comm, check_shared(&staging, error), error) &&
         export_plan(&plan, request, comm, notes, error) &&
-        comm_agree(comm, !leads || write_descriptions(&plan, &staging, notes, error), error) &&
+        comm_agree(comm,
+                   !leads || (write_descriptions(&plan, &staging, notes, error) &&
+                              export_record_check(&staging, is_model_file, &left, error)),
+                   error) &&
         comm_agree(comm, write_shards(&plan, &staging, notes, error), error) &&
-        comm_agree(comm, !leads || staging_commit(&staging, is_model_file, key, false, error),
-                   error);
+        comm_agree(comm, !leads || commit(&staging, key, &left, error), error);
     *result = (ExportResult){plan.source.step, (int64_t)plan.pack.count, (int64_t)plan.shard_count,
                              plan.bytes};
+    string_list_free(&left);
     export_plan_free(&plan);
     staging_close(&staging);
     return ok;

@@ -3,14 +3,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "checkpoint/config_file.h"
 #include "checkpoint/peft.h"
 
-// FP8 is too coarse to keep the small changes that training makes, so a run gives it only if asked.
+// FP8 is too coarse to keep the small changes that training makes, so a run or a model with an
+// adapter gives it only if asked.
 static Dtype usual_type(const Weight *weight) {
     const WeightSource *source = weight->source;
     if (!weight->former.is_known)
         return source->recipe.precision == PRECISION_FP32 ? DTYPE_F32 : DTYPE_BF16;
-    return source->step && weight->former.dtype == DTYPE_E4M3 ? DTYPE_BF16 : weight->former.dtype;
+    return (source->step || source->adapter.config) && weight->former.dtype == DTYPE_E4M3
+               ? DTYPE_BF16
+               : weight->former.dtype;
 }
 
 static Dtype choose_type(ExportPrecision precision, bool was_fp8, const Weight *weight,
@@ -46,12 +50,29 @@ static bool is_wanted(const ExportPlan *plan, const Listed *item) {
     return item->role == ROLE_ADAPTER && !import_is_mtp(&plan->import, item->name);
 }
 
+// By the tensors, since a config may have kept a quantization_config that no longer holds.
+static bool came_as_fp8(const ExportPlan *plan, bool *was_fp8, Error *error) {
+    const Inventory *inventory = &plan->import.inventory;
+    *was_fp8 = false;
+    for (size_t i = 0; plan->request->precision == EXPORT_FP8 && i < inventory->count; i++) {
+        const Listed *item = &inventory->items[i];
+        Weight weight;
+        if (item->role != ROLE_PROJECTION)
+            continue;
+        if (!import_find(&plan->import, item->name, &item->shape, &weight, error))
+            return false;
+        *was_fp8 |= weight.former.dtype == DTYPE_E4M3;
+    }
+    return true;
+}
+
 static bool list_tensors(ExportPlan *plan, Error *error) {
     const Import *import = &plan->import;
     const ExportPrecision precision = plan->request->precision;
-    const bool is_peft = plan->request->adapters == ADAPTERS_PEFT,
-               was_fp8 =
-                   json_is_object(json_object_get(plan->source.config, "quantization_config"));
+    const bool is_peft = plan->request->adapters == ADAPTERS_PEFT;
+    bool was_fp8;
+    if (!came_as_fp8(plan, &was_fp8, error))
+        return false;
     Weight weight;
     for (size_t i = 0; i < import->inventory.count; i++) {
         const Listed *item = &import->inventory.items[i];
@@ -61,8 +82,9 @@ static bool list_tensors(ExportPlan *plan, Error *error) {
             return false;
         pack_add(&plan->pack, string_format("%s%s", is_peft ? PEFT_PREFIX : "", item->name),
                  &weight, item->shape, choose_type(precision, was_fp8, &weight, item->role));
-        if (item->role == ROLE_ROUTER_BIAS &&
-            !spare_bias(&plan->pack.items[plan->pack.count - 1], error))
+        Packed *packed = &plan->pack.items[plan->pack.count - 1];
+        packed->order = rope_order_of(import->model, item->name);
+        if (item->role == ROLE_ROUTER_BIAS && !spare_bias(packed, error))
             return false;
     }
     for (size_t i = 0; !is_peft && i < import->extras.count; i++) {
@@ -164,9 +186,12 @@ bool export_plan(ExportPlan *plan, const ExportRequest *request, Comm *comm, con
     if (request->adapters == ADAPTERS_PEFT && request->precision == EXPORT_FP8)
         return fail_input(error, "PEFT's adapters cannot be FP8; merge them, or choose bf16");
     const SourceRequest wanted = {request->recipe->model_weights, request->step, plan_from, plan};
-    if (!source_open(&plan->source, wanted, comm, notes, error))
+    if (!config_file_check(&request->recipe->model, error) ||
+        !source_open(&plan->source, wanted, comm, notes, error))
         return false;
     import_note(&plan->import, notes);
+    if (plan->source.step)
+        note_latent_epsilon(&request->recipe->model, notes);
     if (request->precision == EXPORT_AUTO)
         note_types(plan, notes);
     return true;

@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "config/config_keys.h"
+
 static TensorName layer_tensor(int64_t layer, const char *rest) {
     TensorName name;
     snprintf(name.text, sizeof name.text, "model.layers.%lld%s", (long long)layer, rest);
@@ -35,22 +37,15 @@ static int64_t count_layers(const WeightSource *source, int64_t wanted) {
     return max_i64(layers, wanted);
 }
 
-static int64_t expert_number(const char *name) {
-    static const char EXPERTS[] = ".mlp.experts.";
-    const char *place = strstr(name, EXPERTS);
-    char *end = NULL;
-    const int64_t expert = place ? strtoll(place + strlen(EXPERTS), &end, 10) : -1;
-    return end && *end == '.' && expert < INT32_MAX ? expert : -1;
-}
-
-static int64_t count_experts(const WeightSource *source) {
-    static const char *const KEYS[] = {"n_routed_experts", "num_experts", "num_local_experts"};
-    int64_t experts = source->recipe.model.n_routed_experts;
-    for (size_t i = 0; !experts && i < COUNT_OF(KEYS); i++)
-        experts = json_integer_value(json_object_get(source->config, KEYS[i]));
+static int64_t count_experts(const WeightSource *source, ModelType type) {
+    json_t *settings = config_settings(source->config, type);
+    int64_t experts = source->step
+                          ? source->recipe.model.n_routed_experts
+                          : json_integer_value(json_object_get(settings, "n_routed_experts"));
+    json_decref(settings);
     const bool is_stated = experts;
     for (size_t i = 0; !is_stated && i < source->files.tensor_count; i++)
-        experts = max_i64(experts, expert_number(source->files.tensors[i].name) + 1);
+        experts = max_i64(experts, name_expert(source->files.tensors[i].name) + 1);
     return experts;
 }
 
@@ -101,7 +96,7 @@ static bool account_for(Import *import, Archive *archive, const char *name, Erro
     const ModelConfig *model = import->model;
     const char *rest;
     const int64_t layer = name_layer(name, &rest), kept = kept_layer(import, layer),
-                  expert = expert_number(name);
+                  expert = name_expert(name);
     const bool layer_is_cut = kept < 0 || (kept >= model->num_hidden_layers && !import->has_mtp);
     if (name_is_auxiliary(import->source, name) ||
         (layer >= 0 && layer_is_cut && has_layer(import->source, layer)) ||
@@ -154,7 +149,8 @@ bool import_match(Import *import, WeightSource *source, const Recipe *recipe, bo
                   Error *error) {
     *import =
         (Import){source, &recipe->model, count_layers(source, recipe->model.num_hidden_layers),
-                 count_experts(source), same_adapters(&recipe->lora, &source->recipe.lora)};
+                 count_experts(source, recipe->model.model_type),
+                 same_adapters(&recipe->lora, &source->recipe.lora)};
     import->has_mtp =
         recipe_mtp_layers(recipe) || (keeps_mtp && recipe->model.num_nextn_predict_layers &&
                                       has_layer(source, import->source_layers));
@@ -201,6 +197,18 @@ void import_note(const Import *import, const Notes *notes) {
              (long long)source->step);
     if (source->recipe.lora.rank && !import->takes_adapters)
         note(notes, "merging the run's adapters into its weights");
+    if (source->adapter.config)
+        note(notes, "merging the PEFT adapter in %s into its weights", source->name);
+    if (!source->step)
+        note_latent_epsilon(model, notes);
+}
+
+void note_latent_epsilon(const ModelConfig *model, const Notes *notes) {
+    if (model->latent_norm_eps != TRANSFORMERS_LATENT_EPS)
+        note(notes,
+             "model.latent_norm_eps is %s; vLLM and SGLang use rms_norm_eps there, but "
+             "transformers always uses 1e-6, so its logits differ",
+             format_real(model->latent_norm_eps).text);
 }
 
 bool import_find(const Import *import, const char *name, const Shape *shape, Weight *weight,

@@ -27,6 +27,9 @@ bool import_is_mtp(const Import *import, const char *name);
 // Says what is cut or merged.
 void import_note(const Import *import, const Notes *notes);
 
+// The one setting on which readers disagree whatever the config says.
+void note_latent_epsilon(const ModelConfig *model, const Notes *notes);
+
 typedef struct {
     char text[NAME_SIZE + 16];
 } TensorName;

@@ -74,3 +74,11 @@ int64_t name_layer(const char *name, const char **rest) {
         *rest = end;
     return *end == '.' && layer < INT32_MAX ? layer : -1;
 }
+
+int64_t name_expert(const char *name) {
+    static const char EXPERTS[] = ".mlp.experts.";
+    const char *place = strstr(name, EXPERTS);
+    char *end = NULL;
+    const int64_t expert = place ? strtoll(place + strlen(EXPERTS), &end, 10) : -1;
+    return end && *end == '.' && expert < INT32_MAX ? expert : -1;
+}

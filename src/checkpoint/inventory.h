@@ -30,3 +30,6 @@ void inventory_free(Inventory *inventory);
 
 // N of model.layers.N.*, or -1. `rest`, which may be NULL, gets what follows the number.
 int64_t name_layer(const char *name, const char **rest);
+
+// N of *.mlp.experts.N.*, or -1.
+int64_t name_expert(const char *name);

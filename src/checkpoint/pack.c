@@ -24,7 +24,8 @@ void pack_free(Pack *pack) {
 
 // Its bytes then go across untouched.
 static bool is_copied(const Packed *item) {
-    return weight_is_original(&item->weight) && item->weight.own.values->dtype == item->dtype;
+    return weight_is_original(&item->weight) && item->weight.own.values->dtype == item->dtype &&
+           !item->order.head;
 }
 
 static StoredTensor scales_of(const Packed *item) {
@@ -64,14 +65,36 @@ static int64_t chunk_rows(Box whole) {
 // becomes FP8 is read twice: for its scales, and for its values.
 typedef struct {
     SafetensorsWriter file;
-    int64_t width; // of the elements that this pass writes; 0 for all
+    int64_t width;              // of the elements that this pass writes; 0 for all
+    const WeightSource *source; // of the tensor that is being written
 } Pass;
 
 static bool is_due(const Pass *pass, size_t number) {
     return !pass->width || dtype_size(pass->file.tensors[number].dtype) == pass->width;
 }
 
+// Infinity and NaN have every bit of the exponent set. E4M3 has only NaN, with all of its bits.
+static bool is_finite(const void *data, Dtype dtype, int64_t count) {
+    const uint16_t exponent = dtype == DTYPE_BF16 ? 0x7F80 : 0x7C00;
+    int found = 0;
+    for (int64_t i = 0; dtype == DTYPE_F32 && i < count; i++)
+        found |= !isfinite(((const float *)data)[i]);
+    for (int64_t i = 0; (dtype == DTYPE_BF16 || dtype == DTYPE_F16) && i < count; i++) {
+        uint16_t code;
+        memcpy(&code, (const uint16_t *)data + i, sizeof code);
+        found |= (code & exponent) == exponent;
+    }
+    for (int64_t i = 0; dtype == DTYPE_E4M3 && i < count; i++)
+        found |= (((const uint8_t *)data)[i] & 0x7F) == 0x7F;
+    return !found;
+}
+
 static bool write_chunk(Pass *pass, size_t number, Box box, const void *data, Error *error) {
+    const Dtype dtype = pass->file.tensors[number].dtype;
+    if (!is_finite(data, dtype, box_elements(box)))
+        return fail_input(error, "%s: %s is not finite as %s%s", pass->source->name,
+                          pass->file.names.items[number], dtype_name(dtype),
+                          pass->source->step ? "; use an earlier checkpoint" : "");
     return safetensors_write(&pass->file, number, box.rows.first * box.cols.count,
                              box_elements(box), data, error);
 }
@@ -115,9 +138,36 @@ static float choose_scale(float largest, float former, bool is_power_of_two) {
     return is_power_of_two ? f32_from_bits((f32_bits(scale) + 0x7FFFFF) & 0x7F800000) : scale;
 }
 
-// Divides one row of blocks by their scales, and writes those.
-static bool scale_blocks(Pass *pass, size_t number, const Packed *item, Box box, float *values,
-                         Error *error) {
+static bool read_item(const Packed *item, Box box, float *out, Error *error) {
+    const bool is_vector = item->shape.rank == 1;
+    const Stretch places = is_vector ? box.cols : box.rows;
+    bool ok = weight_read(&item->weight, box, out, error);
+    for (int64_t i = 0; ok && item->order.head && i < places.count; i++) {
+        const Stretch from = {rope_order_source(item->order, places.first + i), 1};
+        if (from.first != places.first + i)
+            ok = weight_read(&item->weight,
+                             is_vector ? (Box){box.rows, from} : (Box){from, box.cols},
+                             out + i * (is_vector ? 1 : box.cols.count), error);
+    }
+    return ok;
+}
+
+// When transformers widens FP8, it divides a matrix evenly among its scales if it can. Where that
+// gives other blocks, all the scales must be the same for it to read what other readers do.
+static bool needs_one_scale(const Packed *item) {
+    const int64_t *block = item->weight.source->block;
+    const Shape scales = shape_of_scales(item->shape, block);
+    bool divides = true, differs = false;
+    for (int axis = 0; axis < 2; axis++) {
+        divides &= item->shape.sizes[axis] % scales.sizes[axis] == 0;
+        differs |= scales.sizes[axis] > 1 && item->shape.sizes[axis] % block[axis];
+    }
+    return divides && differs && !item->weight.former.scales;
+}
+
+// Divides one row of blocks by their scales, and writes those. Each scale fits `least` too.
+static bool scale_blocks(Pass *pass, size_t number, const Packed *item, Box box, float least,
+                         float *values, Error *error) {
     WeightSource *source = item->weight.source;
     const int64_t width = source->block[1], cols = box.cols.count, blocks = ceil_div(cols, width);
     const char *format = json_string_value(
@@ -130,8 +180,8 @@ static bool scale_blocks(Pass *pass, size_t number, const Packed *item, Box box,
         float *first = values + block * width;
         const int64_t count = min_i64(width, cols - block * width);
         const float largest = f32_from_bits(largest_in(first, cols, box.rows.count, count)),
-                    scale =
-                        choose_scale(largest, scales[block], format && !strcmp(format, "ue8m0"));
+                    scale = choose_scale(fmaxf(largest, least), scales[block],
+                                         format && !strcmp(format, "ue8m0"));
         for (int64_t row = 0; row < box.rows.count; row++) {
             for (int64_t col = 0; col < count; col++)
                 first[row * cols + col] /= scale;
@@ -155,11 +205,19 @@ static bool convert_tensor(Pass *pass, size_t number, const Packed *item, Error 
     const int64_t step =
         is_fp8 ? min_i64(item->weight.source->block[0], whole.rows.count) : chunk_rows(whole);
     float *values = reallocate(NULL, (size_t)(step * whole.cols.count), sizeof *values);
+    float largest = 0;
     bool ok = true;
+    for (int64_t row = 0; ok && is_fp8 && needs_one_scale(item) && row < whole.rows.count;
+         row += step) {
+        const Box box = chunk_at(whole, row, step);
+        ok = weight_read(&item->weight, box, values, error);
+        if (ok)
+            largest = fmaxf(largest, f32_from_bits(largest_in(values, 0, 1, box_elements(box))));
+    }
     for (int64_t row = 0; ok && row < whole.rows.count; row += step) {
         const Box box = chunk_at(whole, row, step);
-        ok = weight_read(&item->weight, box, values, error) &&
-             (!is_fp8 || scale_blocks(pass, number + 1, item, box, values, error));
+        ok = read_item(item, box, values, error) &&
+             (!is_fp8 || scale_blocks(pass, number + 1, item, box, largest, values, error));
         if (ok && is_due(pass, number)) {
             narrow_from_f32(values, item->dtype, box_elements(box));
             ok = write_chunk(pass, number, box, values, error);
@@ -171,6 +229,7 @@ static bool convert_tensor(Pass *pass, size_t number, const Packed *item, Error 
 
 static bool write_item(Pass *pass, size_t number, const Packed *item, Error *error) {
     const Encoded *own = &item->weight.own;
+    pass->source = item->weight.source;
     if (!is_copied(item))
         return convert_tensor(pass, number, item, error);
     return copy_tensor(pass, number, own->archive, own->values, error) &&

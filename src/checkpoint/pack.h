@@ -1,6 +1,7 @@
 // Writes a source's weights to a safetensors file, in any type, a few rows at a time.
 #pragma once
 
+#include "checkpoint/rope_order.h"
 #include "checkpoint/weight.h"
 
 typedef struct {
@@ -8,6 +9,7 @@ typedef struct {
     Weight weight;
     Shape shape; // the weight's, or its first rows
     Dtype dtype; // FP8 adds a tensor of scales
+    RopeOrder order;
 } Packed;
 
 // All zeros is an empty one.
@@ -25,5 +27,6 @@ int64_t packed_bytes(const Packed *item);
 // Gives `weight_map` the file of each of their tensors.
 void pack_list(const Packed *items, size_t count, const char *file, json_t *weight_map);
 
+// Refuses values that are not finite in their new type.
 // On a bucket it is written in order, and in place, so `path` must be in a draft.
 bool pack_write(const Packed *items, size_t count, const char *path, bool on_bucket, Error *error);

@@ -28,6 +28,12 @@ bool source_find_file(WeightSource *source, const char *file, char **path, Error
            model_folder_find(&source->files.folder, file, path, error);
 }
 
+bool source_has_fp8_config(const WeightSource *source) {
+    const char *method = json_string_value(
+        json_object_get(json_object_get(source->config, "quantization_config"), "quant_method"));
+    return method && strcmp(method, "fp8") == 0;
+}
+
 static bool read_block_size(WeightSource *source, Error *error) {
     const json_t *sizes = json_object_get(json_object_get(source->config, "quantization_config"),
                                           "weight_block_size");
@@ -43,12 +49,46 @@ static bool read_block_size(WeightSource *source, Error *error) {
     return true;
 }
 
-static bool open_model(WeightSource *source, const char *name, const Notes *notes, Error *error) {
-    return archive_open_model(&source->files, name, notes, error) &&
+static bool open_config(WeightSource *source, const char *name, const Notes *notes, Error *error) {
+    return archive_open_folder(&source->files, name, notes, error) &&
            source_find_file(source, MODEL_CONFIG, &source->config_path, error) &&
            (!source->config_path ||
             (source->config = config_json_read(source->config_path, error))) &&
            read_block_size(source, error);
+}
+
+// The config may name the file that has the weights, or their index.
+static bool open_model(WeightSource *source, const char *name, const Notes *notes, Error *error) {
+    if (!open_config(source, name, notes, error))
+        return false;
+    const char *file = json_string_value(json_object_get(source->config, "transformers_weights"));
+    if (file && !ends_with(file, ".safetensors") && !ends_with(file, ".safetensors.index.json"))
+        return fail_input(error,
+                          "%s: transformers_weights must be a safetensors file or an index of "
+                          "those, not %s",
+                          source->config_path, file);
+    return archive_list(&source->files, file, error) &&
+           adapter_open(&source->adapter, &source->files, error);
+}
+
+// Tensors that do not fit a model are most likely those of the quantization that its config has.
+static void name_quantization(const WeightSource *source, Error *error) {
+    static const char *const KEYS[] = {"quant_method", "format", "quant_algo", "mode"};
+    const json_t *config = json_object_get(source->config, "quantization_config");
+    StringList words = {0};
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
+        const char *word = json_string_value(json_object_get(config, KEYS[i]));
+        if (word)
+            string_list_take(&words, string_copy(word));
+    }
+    char *kind = words.count ? string_list_join(&words, ", ") : string_copy("no method is named");
+    if (json_object_size(config) && !source_has_fp8_config(source))
+        error_prefix(error,
+                     "%s is quantized (%s), and only blockwise FP8 can be read; use the model's "
+                     "BF16 or FP8 weights",
+                     source->name, kind);
+    free(kind);
+    string_list_free(&words);
 }
 
 // Runs from before there were bases have none.
@@ -60,7 +100,8 @@ static bool open_base(WeightSource *source, Error *error) {
               (!found || (source->record = json_object_read(record, 128 << 20, error)));
     if (json_integer_value(json_object_get(source->record, "version")) > BASE_VERSION)
         ok = fail_input(error, "%s has a format that needs a newer Moxie", record);
-    ok = ok && (!source->record || open_model(source, base, NULL, error));
+    ok = ok && (!source->record || (open_config(source, base, NULL, error) &&
+                                    archive_list(&source->files, NULL, error)));
     source->files.fingerprints = json_object_get(source->record, "fingerprints");
     source->copies = json_object_get(source->record, "copies");
     free(record);
@@ -134,6 +175,8 @@ static Outcome attempt(WeightSource *source, SourceRequest request, const Intege
         comm->transport ? &comm->transport->vitals.pulse : NULL;
     if (ok && request.check(request.context, source, error))
         return OPENED;
+    if (ok && !source->step && error->kind == ERROR_INPUT)
+        name_quantization(source, error);
     const bool is_outage = error->kind == ERROR_RUN && path_is_on_bucket(request.name);
     return source->trained.damaged && !request.step && !is_outage ? DAMAGED : REFUSED;
 }
@@ -157,6 +200,7 @@ bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const 
 
 void source_close(WeightSource *source) {
     store_release(&source->hold);
+    adapter_close(&source->adapter);
     archive_close(&source->files);
     archive_close(&source->trained);
     recipe_free(&source->recipe);

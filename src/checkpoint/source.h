@@ -1,7 +1,7 @@
 // Where weights come from: a Hugging Face model, or a run's newest whole checkpoint and its base.
 #pragma once
 
-#include "checkpoint/archive.h"
+#include "checkpoint/adapter.h"
 #include "checkpoint/store.h"
 #include "comm/comm.h"
 #include "config/recipe.h"
@@ -15,7 +15,8 @@ typedef struct {
     Archive files;  // the model, or the run's base; where both have a tensor, this one counts
     json_t *config; // its config.json, or NULL
     char *config_path;
-    int64_t block[2]; // the rows and columns that share an FP8 scale
+    int64_t block[2];    // the rows and columns that share an FP8 scale
+    PeftAdapter adapter; // the one beside a model's weights
 
     // Of a run.
     int64_t step; // 0 for a model
@@ -42,6 +43,9 @@ bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const 
 void source_close(WeightSource *source);
 
 bool source_has(const WeightSource *source, const char *name);
+
+// Whether its quantization_config is that of DeepSeek's FP8.
+bool source_has_fp8_config(const WeightSource *source);
 
 // The name under which a tensor is stored.
 const char *source_resolve(const WeightSource *source, const char *name);

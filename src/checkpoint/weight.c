@@ -107,6 +107,8 @@ static bool find_adapter(Weight *weight, const char *name, Error *error) {
          *b = string_format("%.*slora_B.weight", stem, name);
     const Box whole = box_of_shape(weight->own.values->shape);
     const int64_t rank = source->recipe.lora.rank;
+    weight->lora =
+        (LoraLayout){rank, (float)(source->recipe.lora.alpha / (double)rank), .b_stride = 1};
     const bool ok =
         !source_has(source, a) ||
         (find_encoded(&weight->lora_a, source, a, error) &&
@@ -117,6 +119,27 @@ static bool find_adapter(Weight *weight, const char *name, Error *error) {
     free(a);
     free(b);
     return ok;
+}
+
+static bool take_from_adapter(Encoded *encoded, PeftAdapter *adapter, Archived *tensor,
+                              Error *error) {
+    if (tensor)
+        *encoded = (Encoded){&adapter->tensors, tensor};
+    return !tensor || is_plain_float(tensor->dtype) ||
+           fail_input(error, "%s: %s has type %s; an adapter must be F32, BF16 or F16",
+                      archive_path(&adapter->tensors, tensor), tensor->name,
+                      dtype_name(tensor->dtype));
+}
+
+static bool find_peft_adapter(Weight *weight, Error *error) {
+    PeftAdapter *adapter = &weight->source->adapter;
+    AdapterChange change;
+    if (!adapter_find(adapter, weight->own.values, &change, error))
+        return false;
+    weight->lora = change.layout;
+    return take_from_adapter(&weight->own, adapter, change.replacement, error) &&
+           take_from_adapter(&weight->lora_a, adapter, change.a, error) &&
+           take_from_adapter(&weight->lora_b, adapter, change.b, error);
 }
 
 static bool find_former(Weight *weight, const char *name, Error *error) {
@@ -140,12 +163,13 @@ bool weight_find(Weight *weight, WeightSource *source, const char *name, bool me
                  Error *error) {
     *weight = (Weight){source};
     return find_encoded(&weight->own, source, name, error) && find_former(weight, name, error) &&
+           (!source->adapter.config || find_peft_adapter(weight, error)) &&
            (!merges || !source->recipe.lora.rank || !ends_with(name, WEIGHT_SUFFIX) ||
             find_adapter(weight, name, error));
 }
 
 bool weight_is_original(const Weight *weight) {
-    return !weight->own.archive->is_checkpoint && !weight->lora_a.values;
+    return weight->own.archive == &weight->source->files && !weight->lora_a.values;
 }
 
 bool name_is_auxiliary(const WeightSource *source, const char *name) {
@@ -167,11 +191,14 @@ static bool verify_encoded(const Encoded *encoded, Box box, Error *error) {
 }
 
 static Box box_of_a(const Weight *weight, Box box) {
-    return (Box){{0, weight->source->recipe.lora.rank}, box.cols};
+    const LoraLayout *lora = &weight->lora;
+    return (Box){{lora->a_row, lora->rank}, lora->is_transposed ? box.rows : box.cols};
 }
 
 static Box box_of_b(const Weight *weight, Box box) {
-    return (Box){box.rows, {0, weight->source->recipe.lora.rank}};
+    const LoraLayout *lora = &weight->lora;
+    const Stretch rows = lora->is_transposed ? box.cols : box.rows;
+    return (Box){{lora->b_row + rows.first, rows.count}, {0, lora->rank * lora->b_stride}};
 }
 
 bool weight_verify(const Weight *weight, Box box, Error *error) {
@@ -223,28 +250,44 @@ static bool read_encoded(WeightSource *source, const Encoded *encoded, Box box, 
 }
 
 // The change is summed apart from the weight, so that the weight is rounded once.
-static void add_product(float *restrict row, const float *a, const float *b, int64_t rank,
-                        int64_t cols, float scale, float *restrict change) {
+static void add_product(float *restrict row, const float *a, const float *b, int64_t b_stride,
+                        int64_t rank, int64_t cols, float scale, float *restrict change) {
     memset(change, 0, (size_t)cols * sizeof *change);
     for (int64_t k = 0; k < rank; k++) {
         for (int64_t j = 0; j < cols; j++)
-            change[j] += b[k] * a[k * cols + j];
+            change[j] += b[k * b_stride] * a[k * cols + j];
     }
     for (int64_t j = 0; j < cols; j++)
         row[j] -= 0 - scale * change[j]; // unlike a sum, this leaves a negative zero as it is
 }
 
+static float *transposed(float *matrix, Box box) {
+    float *result = reallocate(NULL, (size_t)box_elements(box), sizeof *result);
+    for (int64_t i = 0; i < box_elements(box); i++)
+        result[i % box.cols.count * box.rows.count + i / box.cols.count] = matrix[i];
+    free(matrix);
+    return result;
+}
+
 static bool merge_adapter(const Weight *weight, Box box, float *values, Error *error) {
-    const LoraSettings *lora = &weight->source->recipe.lora;
-    const int64_t rank = lora->rank, cols = box.cols.count;
-    float *a = reallocate(NULL, (size_t)(rank * (cols + box.rows.count) + cols), sizeof *a),
-          *b = a + rank * cols, *change = b + rank * box.rows.count;
-    const bool ok =
-        read_encoded(weight->source, &weight->lora_a, box_of_a(weight, box), a, error) &&
-        read_encoded(weight->source, &weight->lora_b, box_of_b(weight, box), b, error);
+    const LoraLayout *lora = &weight->lora;
+    const Box of_a = box_of_a(weight, box), of_b = box_of_b(weight, box);
+    const int64_t cols = box.cols.count;
+    float *a = reallocate(NULL, (size_t)box_elements(of_a), sizeof *a),
+          *b = reallocate(NULL, (size_t)box_elements(of_b), sizeof *b),
+          *change = reallocate(NULL, (size_t)cols, sizeof *change);
+    const bool ok = read_encoded(weight->source, &weight->lora_a, of_a, a, error) &&
+                    read_encoded(weight->source, &weight->lora_b, of_b, b, error);
+    if (ok && lora->is_transposed) {
+        float *left = transposed(a, of_a);
+        a = transposed(b, of_b);
+        b = left;
+    }
     for (int64_t row = 0; ok && row < box.rows.count; row++)
-        add_product(values + row * cols, a, b + row * rank, rank, cols,
-                    (float)(lora->alpha / (double)rank), change);
+        add_product(values + row * cols, a, b + row * of_b.cols.count + lora->b_column,
+                    lora->b_stride, lora->rank, cols, lora->scale, change);
+    free(change);
+    free(b);
     free(a);
     return ok;
 }

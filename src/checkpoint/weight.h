@@ -20,6 +20,7 @@ typedef struct {
     WeightSource *source;
     Encoded own;
     Encoded lora_a, lora_b; // absent unless they are to be merged in
+    LoraLayout lora;
 
     // As it was in the model's file that it came from, through however many runs.
     struct {
@@ -29,10 +30,11 @@ typedef struct {
     } former;
 } Weight;
 
-// With `merges`, the weight includes the run's adapter of it, if there is one.
+// With `merges`, the weight includes the run's adapter of it, if there is one. It always includes
+// the adapter beside a model.
 bool weight_find(Weight *weight, WeightSource *source, const char *name, bool merges, Error *error);
 
-// Whether it is just what a model's file holds, with nothing of a run's.
+// Whether it is just what a model's file holds, with nothing of a run's or of an adapter's.
 bool weight_is_original(const Weight *weight);
 
 bool weight_verify(const Weight *weight, Box box, Error *error);

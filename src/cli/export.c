@@ -170,7 +170,7 @@ const Command EXPORT_COMMAND = {
         "  --adapters merged|peft|none     a LoRA run's: merged in, alone, or left out\n"
         "  --step N                        a checkpoint other than the newest\n"
         "  --shard-size SIZE               the most in one file (default: 5GB)\n"
-        "  --overwrite                     replace the model in DEST\n\n"
+        "  --overwrite                     replace an earlier export in DEST\n\n"
         "model.num_hidden_layers and model.n_routed_experts take the first of each.\n"
         "data.tokenizer and data.chat replace the source's. Under mpirun the ranks divide the\n"
         "shards. For example:\n\n"

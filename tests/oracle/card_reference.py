@@ -1,6 +1,7 @@
 """Write transformers' FP32 logits for `moxie verify --reference`.
 
 They are of the weights that the recipe starts from: its model.weights, or else its initial ones.
+transformers is given GLM's latent epsilon, which it would otherwise fix at 1e-6.
 """
 
 import argparse
@@ -51,8 +52,12 @@ def main() -> None:
         config = json.loads((folder / "config.json").read_text())
         shape = (2, 64 + config.get("index_topk", 128))  # so that sparse attention leaves keys out
         ids = torch.randint(config["vocab_size"], shape, generator=torch.Generator().manual_seed(0))
+        model = reference.load_export(folder)
+        if config["model_type"] in ("glm_moe_dsa", "glm4_moe_lite") and "topk_method" in config:
+            eps = config.get("latent_norm_eps", config["rms_norm_eps"])
+            reference.use_latent_epsilon(model, eps)
         with torch.no_grad(), mock.patch.object(torch.Tensor, "topk", earliest_topk):
-            logits = reference.load_export(folder)(ids, use_cache=False).logits
+            logits = model(ids, use_cache=False).logits
     save_file({"input_ids": ids, "logits": logits.contiguous()}, arguments.out)
     print(f"transformers {transformers.__version__}")
 

@@ -47,7 +47,8 @@ def random_config(draw):
 
 
 def moxie_probe(folder, precision):
-    settings = [f"model.weights={folder}", f"precision={precision}", "loss.indexer=0"]
+    settings = [f"model.weights={folder}", f"precision={precision}", "train.threads=1"]
+    settings += ["loss.indexer=0", "loss.mtp=0", "loss.balance=0"]
     files = ["--batch", folder / "batch.safetensors", "--out", folder / "out.safetensors"]
     result = subprocess.run([MOXIE, "probe", *settings, *files], capture_output=True, text=True)
     if result.returncode:

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -39,6 +41,7 @@ SHAPE = {
     "bos_token_id": "null",
     "eos_token_id": "null",
     "pad_token_id": "null",
+    "latent_norm_eps": 1e-6,  # transformers' own; check_epsilon() has the default
 }
 LATENT = {"q_lora_rank": 32}
 GROUPS = {"n_group": 2, "topk_group": 1}
@@ -50,6 +53,13 @@ MODELS: dict[str, dict[str, Any]] = {
     "kimi-k2": LATENT,
     "glm-4.7-flash": LATENT,
     "deepseek-v2-lite": {},
+}
+# Settings that transformers ignores for the type, and an export must make up for.
+HALVES = {"rope_interleave": "false"}
+OTHER_LAYOUTS: dict[str, dict[str, Any]] = {
+    "glm-5.2": HALVES | {"indexer_rope_interleave": "false"},
+    "deepseek-v3.2": HALVES | {"indexer_rope_interleave": "true"},
+    "glm-4.7-flash": HALVES | {"first_k_dense_replace": 2},
 }
 TARGETS = ("attention,mlp,experts", "attention", "mlp", "experts")
 
@@ -67,13 +77,19 @@ def train(run: Path, *settings: str) -> None:
     moxie("train", f"data.path={ROOT / 'docs'}", "train.threads=1", *usual, *settings, f"out={run}")
 
 
+def same_text(theirs: str, ours: str) -> bool:
+    """A character that is cut short gets one U+FFFD there, and one for each byte here."""
+    return re.sub("\ufffd+", "\ufffd", theirs) == re.sub("\ufffd+", "\ufffd", ours)
+
+
 def compare(label: str, model: Any, folder: Path, source: Path, *settings: str) -> bool:
     """Compare `model` and the tokenizer in `folder` with Moxie's own use of `source`."""
     batch, out = folder.parent / "batch.safetensors", folder.parent / "out.safetensors"
     ids = torch.randint(256, (2, 40), generator=torch.Generator().manual_seed(0))
     save_file({"input_ids": ids}, batch)
     common = (f"model.weights={source}", "precision=fp32", "train.threads=1", *settings)
-    moxie("probe", *common, "--batch", batch, "--out", out)
+    out.unlink(missing_ok=True)
+    moxie("probe", *common, "loss.mtp=0", "--batch", batch, "--out", out)
     with torch.no_grad():
         error = reference.relative_error(model(ids).logits, load_file(out)["logits"])
 
@@ -85,7 +101,7 @@ def compare(label: str, model: Any, folder: Path, source: Path, *settings: str) 
         start = tokenizer(prompt, return_tensors="pt").input_ids
         new = model.generate(input_ids=start, max_new_tokens=NEW_TOKENS, do_sample=False)
         theirs = new[0, start.shape[1] :].tolist()
-        same += theirs == ours["ids"] and tokenizer.decode(theirs) == ours["text"]
+        same += theirs == ours["ids"] and same_text(tokenizer.decode(theirs), ours["text"])
     print(f"{label}: logits off by {error:.1e}; {same} of {len(PROMPTS)} greedy texts the same")
     return error <= TOLERANCE and same == len(PROMPTS)
 
@@ -100,31 +116,58 @@ def check_adapters(name: str, folder: Path, targets: str) -> Iterator[bool]:
     if targets == TARGETS[0]:
         found = AutoPeftModelForCausalLM.from_pretrained(adapter, experts_implementation="eager")
         yield compare(f"{name}, PEFT finding its base", found, adapter, run, *lora)
+        both = shutil.copytree(folder / "model", folder / "both")
+        shutil.copytree(adapter, both, dirs_exist_ok=True)
+        yield compare(f"{name}, adapter beside the weights", adapted, both, both)
         moxie("export", run, merged)
         yield compare(f"{name}, merged", reference.load_export(merged), merged, run, *lora)
 
 
 def check_fp8(name: str, folder: Path) -> bool:
-    """torch decodes the codes, and the result goes to transformers as a plain model."""
+    """torch must give the same codes, and transformers widens them as it loads."""
     fp8, plain = folder / "fp8", folder / "plain"
     moxie("export", folder / "run", fp8, "--precision", "fp8")
     moxie("export", folder / "run", plain)
-    stored, tensors = load_file(fp8 / "model.safetensors"), load_file(plain / "model.safetensors")
-    for key, exact in tensors.items():
-        tensors[key] = stored[key].float()
+    stored = load_file(fp8 / "model.safetensors")
+    assert any(tensor.dtype == torch.float8_e4m3fn for tensor in stored.values())
+    for key, exact in load_file(plain / "model.safetensors").items():
         if stored[key].dtype == torch.float8_e4m3fn:
             scales = stored[f"{key}_scale_inv"].repeat_interleave(128, 0).repeat_interleave(128, 1)
-            scales = scales[: exact.shape[0], : exact.shape[1]]
-            assert torch.equal((exact / scales).to(torch.float8_e4m3fn).float(), tensors[key]), key
-            tensors[key] *= scales
-    (plain / "model.safetensors").unlink()
-    save_file(tensors, plain / "model.safetensors", {"format": "pt"})
-    return compare(f"{name}, FP8", reference.load_export(plain), plain, fp8)
+            codes = (exact / scales[: exact.shape[0], : exact.shape[1]]).to(torch.float8_e4m3fn)
+            assert torch.equal(codes.float(), stored[key].float()), key
+    return compare(f"{name}, FP8", reference.load_export(fp8), fp8, fp8)
+
+
+def check_other_layout(name: str, folder: Path, shape: list[str]) -> Iterator[bool]:
+    run, model, tuned, adapter, base = (
+        folder / f"other {part}" for part in ("run", "model", "tuned", "adapter", "base")
+    )
+    layout = (f"model.{key}={value}" for key, value in OTHER_LAYOUTS.get(name, HALVES).items())
+    train(run, f"model.config={name}", "optimizer.lr=0.003", *shape, *layout)
+    moxie("export", run, model)
+    yield compare(f"{name}, other layouts of RoPE", reference.load_export(model), model, run)
+    train(tuned, f"model.weights={run}", "optimizer.lr=0.01", "train.steps=8", "lora.rank=3")
+    moxie("export", tuned, adapter, "--adapters", "peft")
+    moxie("export", tuned, base, "--adapters", "none")
+    adapted = PeftModel.from_pretrained(reference.load_export(base), adapter)
+    yield compare(f"{name}, PEFT on those", adapted, adapter, tuned)
+
+
+def check_epsilon(name: str, folder: Path, shape: list[str]) -> bool:
+    """GLM's default, which transformers computes only once its norms are given it."""
+    run, model = folder / "default run", folder / "default model"
+    small = "model.initializer_range=0.02"  # for latents on which the epsilon has an effect
+    shape = [key for key in shape if "latent_norm_eps" not in key]
+    train(run, f"model.config={name}", "optimizer.lr=0.003", *shape, small)
+    moxie("export", run, model)
+    theirs = reference.load_export(model)
+    reference.use_latent_epsilon(theirs, theirs.config.rms_norm_eps)
+    return compare(f"{name}, given rms_norm_eps for its latents", theirs, model, run)
 
 
 def check_model(name: str, folder: Path) -> Iterator[bool]:
     run, model, cut = folder / "run", folder / "model", folder / "cut"
-    shape = (f"model.{key}={value}" for key, value in (SHAPE | MODELS[name]).items())
+    shape = [f"model.{key}={value}" for key, value in (SHAPE | MODELS[name]).items()]
     train(run, f"model.config={name}", "optimizer.lr=0.003", *shape)
     moxie("export", run, model, "--shard-size", "300KB")
     yield compare(name, reference.load_export(model), model, run)
@@ -132,6 +175,9 @@ def check_model(name: str, folder: Path) -> Iterator[bool]:
     moxie("export", model, cut, *cuts)
     yield compare(f"{name}, cut", reference.load_export(cut), cut, run, *cuts)
     yield check_fp8(name, folder)
+    yield from check_other_layout(name, folder, shape)
+    if name.startswith("glm"):
+        yield check_epsilon(name, folder, shape)
     for targets in TARGETS if name == "glm-5.2" else TARGETS[:1]:
         yield from check_adapters(name, folder, targets)
 

@@ -95,6 +95,29 @@ def write_probe(name, config, packed, shard_size):
     save_file(reference.probe(model, batch), folder / "expected.safetensors")
 
 
+def write_adapter(name, base):
+    """Each kind of tensor that PEFT saves for LoRA, and the logits of `base` with it."""
+    folder = FIXTURES / name
+    shutil.rmtree(folder, ignore_errors=True)
+    attention = ["q_a_proj", "kv_b_proj", "wk"]
+    model = reference.save_adapter(
+        FIXTURES / base,
+        folder,
+        seed=3,
+        target_modules=[*attention, "embed_tokens", "gate", "gate_proj", "up_proj", "down_proj"],
+        modules_to_save=["lm_head"],
+        rank_pattern={"kv_b_proj": 2},
+        alpha_pattern={r"layers\.1\.self_attn\.q_a_proj": 11},
+        use_rslora=True,
+    )
+    (folder / "README.md").unlink()
+    path = folder / "adapter_config.json"
+    config = json.loads(path.read_text()) | {"base_model_name_or_path": base}
+    path.write_text(json.dumps(config, indent=2) + "\n")
+    logits = model(load_file(FIXTURES / base / "batch.safetensors")["input_ids"]).logits
+    save_file({"logits": logits.detach()}, folder / "expected.safetensors")
+
+
 def write_bf16_errors(name):
     """A large batch: the error comes mostly from rare flips of routing and selection."""
     folder = FIXTURES / name
@@ -226,6 +249,7 @@ def main():
     write_formulas("mtp_shared", one, 1, {"expected": shared, "warmup": warmup})
     softmax = DENSE | EVEN | {"model_type": "deepseek_v2"}
     write_formulas("softmax_balance", softmax, 0, {"expected": {"loss_weights": {"balance": 0.2}}})
+    write_adapter("glm_adapter", "glm")
 
 
 if __name__ == "__main__":

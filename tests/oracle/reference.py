@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -39,6 +40,14 @@ def load_export(folder):
     return model.eval()
 
 
+def use_latent_epsilon(model, eps):
+    """transformers fixes it at 1e-6."""
+    for name, module in model.named_modules():
+        if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
+            module.variance_epsilon = eps
+    return model
+
+
 def load_model(folder, dtype):
     return AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
@@ -60,6 +69,27 @@ def on_disk(tensors):
     return {name: t.detach().float().clone() for name, t in result.items() if t.numel()}
 
 
+def in_one_row(inputs):
+    """The sparse models take packed documents as one row with their bounds, not by positions."""
+    row = {name: tensor.reshape(1, -1) for name, tensor in inputs.items()}
+    positions = row["position_ids"][0]
+    bounds = torch.cat([(positions == 0).nonzero().flatten(), torch.tensor([len(positions)])])
+    return row | {"cu_seq_lens_q": bounds.int()}
+
+
+def save_adapter(base, folder, seed, **settings):
+    """A PEFT adapter for the model in `base`, in which everything that it trains has moved."""
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5} | settings)
+    model = peft.get_peft_model(load_model(base, torch.float32), config)
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
 def probe(model, batch):
     """What `moxie probe` should write for this batch."""
     labels = batch.get("labels", batch["input_ids"]).clone()
@@ -67,11 +97,15 @@ def probe(model, batch):
     if positions is not None:
         labels[positions == 0] = -100
     model.zero_grad()
-    out = model(batch["input_ids"], position_ids=positions, labels=labels, use_cache=False)
+    inputs = {"input_ids": batch["input_ids"], "position_ids": positions, "labels": labels}
+    if positions is not None and hasattr(model.config, "index_topk"):
+        inputs = in_one_row(inputs)
+    out = model(**inputs, use_cache=False)
     out.loss.backward()
     grads = on_disk({n: p.grad for n, p in model.named_parameters() if p.grad is not None})
     loss = out.loss.detach()
-    result = {"logits": out.logits.detach().float(), "loss": loss, "lm_loss": loss.clone()}
+    logits = out.logits.detach().float().view(*labels.shape, -1)
+    result = {"logits": logits, "loss": loss, "lm_loss": loss.clone()}
     result |= {f"{part}_loss": torch.zeros(()) for part in ("mtp", "indexer", "balance")}
     return result | {f"grad.{name}": grad for name, grad in grads.items()}
 

@@ -1,6 +1,7 @@
 #include "support/model_files.h"
 
 #include "base/json.h"
+#include "support/rig.h"
 
 enum { MOST_BLOBS = 2048 };
 
@@ -12,6 +13,32 @@ json_t *json_file(const char *path) {
     json_t *json;
     assert_ok(json = json_object_read(path, 1 << 24, &error));
     return json;
+}
+
+void json_file_update(const char *path, const char *members) {
+    char *text = keep(string_format("{%s}", members));
+    for (char *quote; (quote = strchr(text, '\''));)
+        *quote = '"';
+    json_t *json = path_exists(path) ? json_file(path) : json_object(), *more;
+    assert_ok(more = json_object_parse(text, path, 1 << 20, &error));
+    json_object_update(json, more);
+    write_text(path, keep(json_dumps(json, 0)));
+    json_decref(more);
+    json_decref(json);
+}
+
+void copy_model(const char *fixture, const char *folder) {
+    const ModelFiles model = model_files_read(text_of(FIXTURES "/%s", fixture));
+    model_files_write(&model, folder, 1);
+}
+
+Arrays logits_of(const char *settings) {
+    return arrays_without(
+        probe_with(text_of("precision=fp32 train.threads=1 train.seq_len=12 train.global_batch=1 "
+                           "loss.mtp=0 loss.indexer=0 loss.balance=0 %s",
+                           settings),
+                   NULL),
+        "grad.");
 }
 
 const char *json_key(const char *path, const char *key) {
@@ -79,7 +106,8 @@ ModelFiles model_files_read(const char *folder) {
     for (size_t i = 0; i < files.count; i++) {
         const char *ending = strrchr(files.items[i], '.');
         const bool is_of_fixture =
-            strstr(files.items[i], "batch") || strstr(files.items[i], "expected");
+            strstr(files.items[i], "batch") || strstr(files.items[i], "steps_") ||
+            strstr(files.items[i], "errors") || strstr(files.items[i], "expected");
         if (ending && strcmp(ending, ".safetensors") == 0 && !is_of_fixture)
             read_shard(&model, folder, files.items[i], index);
     }

@@ -4,6 +4,11 @@
 
 #include "support/arrays.h"
 
+// A short run in FP32, with only the language model's loss.
+#define TWO_STEPS                                                                        \
+    "data.mock=true train.seq_len=8 train.global_batch=2 train.threads=1 train.steps=2 " \
+    "precision=fp32 optimizer.warmup=0 loss.mtp=0 loss.indexer=0 loss.balance=0 "
+
 typedef struct {
     const char *name;
     Dtype dtype;
@@ -36,6 +41,15 @@ bool blobs_equal(const Blob *a, const Blob *b);
 void assert_same_model(const char *folder, const char *expected);
 
 json_t *json_file(const char *path); // the caller owns it
+
+// Gives a JSON file the keys of `members`, an object's text without its braces, with ' for ".
+void json_file_update(const char *path, const char *members);
+
+// A writable copy of a fixture's model.
+void copy_model(const char *fixture, const char *folder);
+
+// The logits and losses of a fixed batch in FP32, by default with only the language model's loss.
+Arrays logits_of(const char *settings);
 
 // A key's value as compact JSON, or "absent".
 const char *json_key(const char *path, const char *key);

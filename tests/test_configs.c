@@ -1,0 +1,177 @@
+// A config.json is read as transformers reads it, and a model's defaults are its own.
+#include <unistd.h>
+
+#include "support/model_files.h"
+#include "support/process.h"
+#include "support/rig.h"
+
+#define YARN "'factor': 4, 'original_max_position_embeddings': 16"
+
+static void write_config(const char *type, const char *members) {
+    unlink("config.json");
+    json_file_update("config.json", text_of("'model_type': '%s'", type));
+    json_file_update("config.json", members);
+}
+
+static const char *value_of(const char *key, const char *settings) {
+    Recipe recipe;
+    assert_ok(load_settings(&recipe, NULL, settings, NULL, &error));
+    const char *value = keep(setting_describe(setting_find(SETTINGS, key), &recipe));
+    recipe_free(&recipe);
+    return value;
+}
+
+static const char *refusal_of(const char *settings) {
+    Recipe recipe;
+    Error error;
+    CHECK(!load_settings(&recipe, NULL, settings, NULL, &error), "%s was accepted", settings);
+    assert_int_equal(error.kind, ERROR_INPUT);
+    return text_of("%s", error.message);
+}
+
+static void keys_that_nothing_reads_are_carried_into_exports(void **state) {
+    copy_model("glm", "model");
+    json_file_update("model/config.json",
+                     "'unsloth_fixed': true, 'Hidden_Size': 3, 'weights': 'x', 'config': 1, "
+                     "'rope_parameters.rope_theta': 5, 'task_specific_params': {'a': [{}]}");
+    assert_arrays_agree(logits_of("model.weights=model"),
+                        logits_of("model.weights=" FIXTURES "/glm"), 0);
+    const char *train = "train data.mock=true train.seq_len=8 train.steps=1 train.threads=1";
+    run_moxie(0, "%s model.weights=model out=tuned", train);
+    run_moxie(0, "%s model.config=model/config.json out=new", train);
+    for (const char *const *from = (const char *[]){"model", "tuned", "new", NULL}; *from; from++) {
+        run_moxie(0, "export %s out --overwrite", *from);
+        assert_string_equal(json_key("out/config.json", "unsloth_fixed"), "true");
+        assert_string_equal(json_key("out/config.json", "task_specific_params"), "{\"a\":[{}]}");
+    }
+    assert_contains(refusal_of("model.config=model model.unsloth_fixed=true"), "unknown key");
+    assert_contains(refusal_of("model.config=model model.hiden_size=8"), "model.hidden_size?");
+}
+
+static void one_key_overrides_another_as_in_transformers(void **state) {
+    static const char *const CASES[][4] = {
+        {"glm_moe_dsa", "'rope_parameters': {'rope_theta': 7}, 'rope_theta': 9",
+         "rope_parameters.rope_theta", "7"},
+        {"glm_moe_dsa", "'rope_scaling': {'type': 'default'}, 'rope_parameters': {'rope_theta': 7}",
+         "rope_parameters.rope_theta", "10000"},
+        {"glm_moe_dsa", "'rope_parameters': {'rope_theta': 7}, 'rope_scaling': {}",
+         "rope_parameters.rope_theta", "7"},
+        {"deepseek_v3", "'rope_scaling': {'rope_type': 'default', 'type': 'yarn', 'other': 1}",
+         "rope_parameters.rope_type", "default"},
+        {"deepseek_v3", "'rope_scaling': {'type': 'yarn', 'beta_fast': null, " YARN "}",
+         "rope_parameters.beta_fast", "32"},
+        {"deepseek_v3",
+         "'original_max_position_embeddings': 9, 'rope_scaling': {'type': 'yarn', " YARN "}",
+         "rope_parameters.original_max_position_embeddings", "9"},
+        {"glm_moe_dsa", "'num_experts': 16, 'n_routed_experts': 32", "n_routed_experts", "16"},
+        {"deepseek_v3", "'n_routed_experts': 32, 'num_experts': 16", "n_routed_experts", "32"},
+        {"deepseek_v3", "'num_local_experts': 16, 'n_routed_experts': 32", "n_routed_experts",
+         "16"},
+        {"deepseek_v3", "'num_nextn_predict_layers': 2, 'num_mtp_layers': 1",
+         "num_nextn_predict_layers", "2"},
+        {"glm4_moe_lite", "'head_dim': 8, 'qk_rope_head_dim': 4", "qk_rope_head_dim", "8"},
+        {"glm_moe_dsa", "'head_dim': 8, 'qk_rope_head_dim': 4", "qk_rope_head_dim", "4"},
+        {"deepseek_v3", "'norm_topk_prob': null", "norm_topk_prob", "false"},
+        {"glm_moe_dsa", "'num_hidden_layers': 2, 'index_topk_pattern': ['full', 'shared']",
+         "indexer_types", "full, shared"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        write_config(CASES[i][0], CASES[i][1]);
+        const char *value = value_of(text_of("model.%s", CASES[i][2]), "model.config=.");
+        CHECK(strcmp(value, CASES[i][3]) == 0, "%s gave %s", CASES[i][1], value);
+    }
+}
+
+static void all_problems_come_in_one_message(void **state) {
+    static const char *const PROBLEMS[][2] = {
+        {"'hidden_act': 'gelu'", "model.hidden_act: 'gelu'"},
+        {"'tie_word_embeddings': true", "model.tie_word_embeddings"},
+        {"'is_causal': false", "model.is_causal"},
+        {"'sliding_window': 128", "model.sliding_window"},
+        {"'per_layer_config': {'1': {'hidden_size': 8}}", "model.per_layer_config"},
+        {"'configuration_files': ['config.5.0.0.json']", "model.configuration_files"},
+        {"'rope_parameters': {'full_attention': {'rope_theta': 7}}", "rope_parameters.rope_type"},
+        {"'num_key_value_heads': 2", "must equal num_attention_heads"},
+        {"'qk_rope_head_dim': 7", "must be even"},
+        {"'n_group': 3", "must divide"},
+        {"'q_lora_rank': null", "cannot be null"},
+    };
+    write_config("glm_moe_dsa", "'attention_chunk_size': null");
+    for (size_t i = 0; i < COUNT_OF(PROBLEMS); i++)
+        json_file_update("config.json", PROBLEMS[i][0]);
+    const char *message = refusal_of("model.config=.");
+    size_t lines = 1;
+    for (const char *end = message; (end = strchr(end + 1, '\n'));)
+        lines++;
+    for (size_t i = 0; i < COUNT_OF(PROBLEMS); i++)
+        assert_contains(message, PROBLEMS[i][1]);
+    assert_int_equal(lines, COUNT_OF(PROBLEMS));
+
+    // Nothing is said of what only follows from another problem.
+    assert_lacks(refusal_of("model.qk_rope_head_dim=wide"), "\n");
+    json_file_update("config.json", "'model_type': 'llama'");
+    assert_lacks(refusal_of("model.config=."), "\n");
+}
+
+static void a_key_on_which_readers_disagree_must_be_given(void **state) {
+    static const char *const CASES[][3] = {
+        {"glm", "'rope_interleave': false", "model.rope_interleave=false"},
+        {"deepseek_v32", "'indexer_rope_interleave': true", "model.indexer_rope_interleave=true"},
+        {"deepseek_v3", "'scoring_func': 'softmax'", "model.scoring_func=softmax"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        copy_model(CASES[i][0], "model");
+        json_file_update("model/config.json", CASES[i][1]);
+        assert_contains(refusal_of("model.weights=model"), CASES[i][2]);
+        assert_arrays_agree(
+            logits_of(text_of("model.weights=model %s", CASES[i][2])),
+            logits_of(text_of("model.weights=" FIXTURES "/%s %s", CASES[i][0], CASES[i][2])), 0);
+    }
+    assert_string_equal(value_of("model.scoring_func", "model.config=model"), "softmax");
+}
+
+static double number_of(const char *key, const char *settings) {
+    return strtod(value_of(key, settings), NULL);
+}
+
+static void glms_latent_epsilon_is_that_of_its_other_norms(void **state) {
+    static const struct {
+        const char *settings;
+        double eps;
+    } CASES[] = {
+        {"", 1e-5},
+        {"model.config=glm-5.1", 1e-5},
+        {"model.config=glm-4.7-flash model.rms_norm_eps=1e-4", 1e-4},
+        {"model.config=glm-5.2 model.latent_norm_eps=1e-6", 1e-6},
+        {"model.config=.", 1e-5},
+        {"model.config=kimi-k2 model.rms_norm_eps=1e-5", 1e-6},
+        {"model.config=" FIXTURES "/glm", 1e-6},    // it began in transformers
+        {"model.config=" FIXTURES "/run_v2", 1e-6}, // a stored run keeps its own
+    };
+    write_config("glm_moe_dsa", "'transformers_version': '5.4.0', 'topk_method': 'noaux_tc'");
+    for (size_t i = 0; i < COUNT_OF(CASES); i++)
+        CHECK(number_of("model.latent_norm_eps", CASES[i].settings) == CASES[i].eps, "%s",
+              CASES[i].settings);
+}
+
+static void deepseek_v3_and_its_descendants_have_their_balance_loss(void **state) {
+    static const char *const MODELS[] = {"deepseek-v3", "deepseek-v3.1", "deepseek-r1",
+                                         "deepseek-v3.2", "."};
+    write_config("deepseek_v3", "'n_group': 8");
+    for (size_t i = 0; i < COUNT_OF(MODELS); i++)
+        assert_true(number_of("loss.balance", text_of("model.config=%s", MODELS[i])) == 1e-4);
+    assert_true(number_of("loss.balance", "model.config=kimi-k2") == 1e-3);
+    assert_true(number_of("loss.balance", "model.config=glm-5.2") == 0);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(keys_that_nothing_reads_are_carried_into_exports),
+        TEST(one_key_overrides_another_as_in_transformers),
+        TEST(all_problems_come_in_one_message),
+        TEST(a_key_on_which_readers_disagree_must_be_given),
+        TEST(glms_latent_epsilon_is_that_of_its_other_norms),
+        TEST(deepseek_v3_and_its_descendants_have_their_balance_loss),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
