@@ -78,8 +78,6 @@ static char *json_scalar_text(const json_t *value) {
 
 static bool add_json_value(Entries *entries, const char *key, json_t *value, const char *name,
                            Source source, Error *error) {
-    if (entries->count >= MOST_KEYS)
-        return fail_input(error, "%s has over %d keys", name, MOST_KEYS);
     if (json_array_size(value) > MOST_KEYS)
         return fail_input(error, "%s: %s has over %d values", name, key, MOST_KEYS);
     Entry *entry = entries_append(entries, string_copy(key), source, string_copy(name));
@@ -91,15 +89,12 @@ static bool add_json_value(Entries *entries, const char *key, json_t *value, con
     return true;
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): bounded by LONGEST_KEY
+// NOLINTNEXTLINE(misc-no-recursion): the object has only settings and their sections
 static bool add_json_object(Entries *entries, json_t *object, const char *name, const char *prefix,
                             Source source, Error *error) {
     const char *key;
     json_t *value;
     json_object_foreach (object, key, value) {
-        if (strlen(prefix) + strlen(key) > LONGEST_KEY)
-            return fail_input(error, "%s: a key is too long, or nested too deeply: %.60s%.60s...",
-                              name, prefix, key);
         char *whole = string_format("%s%s%s", prefix, key, json_is_object(value) ? "." : "");
         const bool ok = json_is_object(value)
                             ? add_json_object(entries, value, name, whole, source, error)

@@ -6,8 +6,6 @@ transformers is given GLM's latent epsilon, which it would otherwise fix at 1e-6
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -16,20 +14,13 @@ from unittest import mock
 import reference
 import torch
 import transformers
+from reference import moxie
 from safetensors.torch import save_file
 
-MOXIE = Path(__file__).resolve().parents[2] / "build" / "moxie"
 STEP_THAT_CHANGES_NOTHING = (
     *("precision=fp32", "data.mock=true", "train.steps=1", "train.seq_len=16"),
     *("optimizer.lr=0", "optimizer.router_bias_rate=0"),
 )
-
-
-def moxie(*arguments: object) -> None:
-    command = [str(part) for part in (MOXIE, *arguments)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(f"{' '.join(command)}\n{result.stderr}")
 
 
 def earliest_topk(scores: torch.Tensor, k: int, dim: int = -1) -> Any:

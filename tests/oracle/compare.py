@@ -2,7 +2,6 @@
 
 import argparse
 import random
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -11,8 +10,6 @@ import reference
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-
-MOXIE = Path(__file__).resolve().parents[2] / "build" / "moxie"
 
 
 def random_config(draw):
@@ -50,9 +47,7 @@ def moxie_probe(folder, precision):
     settings = [f"model.weights={folder}", f"precision={precision}", "train.threads=1"]
     settings += ["loss.indexer=0", "loss.mtp=0", "loss.balance=0"]
     files = ["--batch", folder / "batch.safetensors", "--out", folder / "out.safetensors"]
-    result = subprocess.run([MOXIE, "probe", *settings, *files], capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr)
+    reference.moxie("probe", *settings, *files)
     return {name: t.clone() for name, t in load_file(folder / "out.safetensors").items()}
 
 

@@ -4,9 +4,7 @@ import argparse
 import json
 import re
 import shutil
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ import reference
 import torch
 import transformers
 from peft import AutoPeftModelForCausalLM, PeftModel
+from reference import moxie
 from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -62,14 +61,6 @@ OTHER_LAYOUTS: dict[str, dict[str, Any]] = {
     "glm-4.7-flash": HALVES | {"first_k_dense_replace": 2},
 }
 TARGETS = ("attention,mlp,experts", "attention", "mlp", "experts")
-
-
-def moxie(*arguments: object) -> str:
-    command = [str(part) for part in (ROOT / "build" / "moxie", *arguments)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(f"{' '.join(command)}\n{result.stderr}")
-    return result.stdout
 
 
 def train(run: Path, *settings: str) -> None:
@@ -185,15 +176,7 @@ def check_model(name: str, folder: Path) -> Iterator[bool]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    torch.set_num_threads(1)
-    results: list[bool] = []
-    for name in parser.parse_args().models:
-        with tempfile.TemporaryDirectory() as folder:
-            results += check_model(name, Path(folder))
-    print(f"{sum(results)} of {len(results)} agree")
-    return int(not all(results))
+    return int(reference.check_models(parser.parse_args().models, check_model))
 
 
 if __name__ == "__main__":

@@ -3,9 +3,7 @@ PEFT saved, and configs in which one key overrides another."""
 
 import json
 import shutil
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,10 +11,9 @@ from typing import Any
 import make_fixtures
 import reference
 import torch
-import transformers
+from reference import moxie
 from safetensors.torch import load_file, save_file
 
-MOXIE = Path(__file__).resolve().parents[2] / "build" / "moxie"
 TOLERANCE = 1e-5
 
 MODELS: dict[str, dict[str, Any]] = {"glm_moe_dsa": make_fixtures.GLM} | {
@@ -48,13 +45,6 @@ ADAPTERS: dict[str, dict[str, Any]] = {
     "embedding and head": {"target_modules": ["embed_tokens", "lm_head"]},
     "whole modules": {"target_modules": ["o_proj"], "modules_to_save": ["lm_head", "norm", "gate"]},
 }
-
-
-def moxie(*arguments: object) -> None:
-    command = [str(part) for part in (MOXIE, *arguments)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(f"{' '.join(command)}\n{result.stderr}")
 
 
 def compare(label: str, folder: Path) -> bool:
@@ -90,17 +80,5 @@ def check_model(name: str, root: Path) -> Iterator[bool]:
         yield compare(f"{name}, an adapter on {label}", folder)
 
 
-def main() -> int:
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    torch.set_num_threads(1)
-    results: list[bool] = []
-    for name in MODELS:
-        with tempfile.TemporaryDirectory() as folder:
-            results += check_model(name, Path(folder))
-    print(f"{sum(results)} of {len(results)} agree")
-    return int(not all(results))
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(reference.check_models(MODELS, check_model))

@@ -1,10 +1,39 @@
 """transformers as the oracle: build a model, run it, and name its tensors as they are on disk."""
 
 import copy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import peft
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
+
+MOXIE = Path(__file__).resolve().parents[2] / "build" / "moxie"
+
+
+def moxie(*arguments):
+    """Run Moxie and return its output. A failure ends the script."""
+    command = [str(part) for part in (MOXIE, *arguments)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{' '.join(command)}\n{result.stderr}")
+    return result.stdout
+
+
+def check_models(names, check):
+    """Run `check(name, folder)` for each, and return the exit status for what they yield."""
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    results = []
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            results += check(name, Path(folder))
+    print(f"{sum(results)} of {len(results)} agree")
+    return int(not all(results))
 
 
 def build_model(config, seed):
