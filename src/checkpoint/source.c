@@ -49,18 +49,16 @@ static bool read_block_size(WeightSource *source, Error *error) {
     return true;
 }
 
-static bool open_config(WeightSource *source, const char *name, const Notes *notes, Error *error) {
-    return archive_open_folder(&source->files, name, notes, error) &&
-           source_find_file(source, MODEL_CONFIG, &source->config_path, error) &&
-           (!source->config_path ||
-            (source->config = config_json_read(source->config_path, error))) &&
-           read_block_size(source, error);
-}
-
-// The config may name the file that has the weights, or their index.
+// A model's config may name the file that has the weights, or their index. A run's base has a copy
+// of that config, but files of its own, in which any adapter has been merged.
 static bool open_model(WeightSource *source, const char *name, const Notes *notes, Error *error) {
-    if (!open_config(source, name, notes, error))
+    if (!archive_open_folder(&source->files, name, notes, error) ||
+        !source_find_file(source, MODEL_CONFIG, &source->config_path, error) ||
+        (source->config_path && !(source->config = config_json_read(source->config_path, error))) ||
+        !read_block_size(source, error))
         return false;
+    if (source->step)
+        return archive_list(&source->files, NULL, error);
     const char *file = json_string_value(json_object_get(source->config, "transformers_weights"));
     if (file && !ends_with(file, ".safetensors") && !ends_with(file, ".safetensors.index.json"))
         return fail_input(error,
@@ -100,8 +98,7 @@ static bool open_base(WeightSource *source, Error *error) {
               (!found || (source->record = json_object_read(record, 128 << 20, error)));
     if (json_integer_value(json_object_get(source->record, "version")) > BASE_VERSION)
         ok = fail_input(error, "%s has a format that needs a newer Moxie", record);
-    ok = ok && (!source->record || (open_config(source, base, NULL, error) &&
-                                    archive_list(&source->files, NULL, error)));
+    ok = ok && (!source->record || open_model(source, base, NULL, error));
     source->files.fingerprints = json_object_get(source->record, "fingerprints");
     source->copies = json_object_get(source->record, "copies");
     free(record);
