@@ -90,28 +90,20 @@ static bool add_json_value(Entries *entries, const char *key, json_t *value, con
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): the object has only settings and their sections
-static bool add_json_object(Entries *entries, json_t *object, const char *name, const char *prefix,
-                            Source source, Error *error) {
+bool entries_add_json(Entries *entries, json_t *object, const char *name, const char *prefix,
+                      Source source, Error *error) {
     const char *key;
     json_t *value;
     json_object_foreach (object, key, value) {
         char *whole = string_format("%s%s%s", prefix, key, json_is_object(value) ? "." : "");
         const bool ok = json_is_object(value)
-                            ? add_json_object(entries, value, name, whole, source, error)
+                            ? entries_add_json(entries, value, name, whole, source, error)
                             : add_json_value(entries, whole, value, name, source, error);
         free(whole);
         if (!ok)
             return false;
     }
     return true;
-}
-
-bool entries_add_json(Entries *entries, json_t *object, const char *name, const char *prefix,
-                      Source source, Error *error) {
-    Entries own = {0};
-    const bool ok = add_json_object(&own, object, name, prefix, source, error);
-    entries_absorb(entries, &own, NULL);
-    return ok;
 }
 
 static bool is_bracketed(const char *value) {
