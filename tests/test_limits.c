@@ -54,11 +54,11 @@ static void a_config_has_few_keys_but_for_those_that_are_not_read(void **state) 
                    "\"\": 0}}");
     run_moxie(0, "%s", load);
     write_repeated("c.json", start, "\"k%d\": 0, ", 5000, "\"\": 0}");
-    assert_contains(run_moxie(2, "%s", load), "over 4096 keys");
+    run_moxie(0, "%s", load);
     write_repeated("c.json", text_of("%s\"eos_token_id\": [", start), "1,", 5000, "1]}");
     assert_contains(run_moxie(2, "%s", load), "over 4096 values");
     write_repeated("c.json", text_of("%s\"", start), "key", 100, "\": 0}");
-    assert_contains(run_moxie(2, "%s", load), "a key is too long");
+    run_moxie(0, "%s", load);
     write_repeated("c.json", text_of("%s\"a\": [", start), "{},", 140000, "{}]}");
     assert_contains(run_moxie(2, "plan model.config=./c.json"), "over 262,144 values");
     write_repeated("c.json", text_of("%s\"a\": ", start), "[", 3000, "");

@@ -61,6 +61,9 @@ typedef struct {
 
 // Close the archive whether or not these succeed. The first takes a path or a name on the hub.
 bool archive_open_model(Archive *archive, const char *name, const Notes *notes, Error *error);
+// The two halves of the first. `file` is a safetensors file or an index; NULL is the usual ones.
+bool archive_open_folder(Archive *archive, const char *name, const Notes *notes, Error *error);
+bool archive_list(Archive *archive, const char *file, Error *error);
 bool archive_open_checkpoint(Archive *archive, const char *folder, const json_t *manifest,
                              Error *error);
 void archive_close(Archive *archive);

@@ -32,13 +32,13 @@ static Archived *add_piece(Archive *archive, const char *name, const char *file,
     return tensor;
 }
 
-static bool list_lone_file(Archive *archive, const char *path, Error *error) {
+static bool list_lone_file(Archive *archive, const char *file, const char *path, Error *error) {
     SafetensorsReader reader;
     const bool ok = safetensors_open(&reader, path, error);
     const char *name;
     json_t *entry;
     json_object_foreach (reader.tensors, name, entry)
-        add_piece(archive, name, MODEL_FILE, (Piece){0});
+        add_piece(archive, name, file, (Piece){0});
     safetensors_close(&reader);
     return ok;
 }
@@ -58,23 +58,28 @@ static bool list_index(Archive *archive, const char *path, Error *error) {
     return ok;
 }
 
-bool archive_open_model(Archive *archive, const char *name, const Notes *notes, Error *error) {
+bool archive_open_folder(Archive *archive, const char *name, const Notes *notes, Error *error) {
     *archive = (Archive){.tensor_numbers = json_object(), .file_numbers = json_object()};
+    return model_folder_open(&archive->folder, name, notes, error);
+}
+
+bool archive_list(Archive *archive, const char *file, Error *error) {
     ModelFolder *folder = &archive->folder;
-    char *lone = NULL, *index = NULL;
-    bool ok = model_folder_open(folder, name, notes, error) &&
-              model_folder_find(folder, MODEL_FILE, &lone, error) &&
-              (lone || model_folder_find(folder, MODEL_INDEX, &index, error));
-    if (ok && lone)
-        ok = list_lone_file(archive, lone, error);
-    else if (ok && index)
-        ok = list_index(archive, index, error);
-    else if (ok)
+    char *path = NULL;
+    bool ok = file ? model_folder_require(folder, file, &path, error)
+                   : model_folder_find(folder, file = MODEL_FILE, &path, error) &&
+                         (path || model_folder_find(folder, file = MODEL_INDEX, &path, error));
+    if (ok && !path)
         ok = fail_input(error, "%s is not a folder with %s or %s, nor a run's", folder->name,
                         MODEL_FILE, MODEL_INDEX);
-    free(index);
-    free(lone);
+    ok = ok && (ends_with(file, ".json") ? list_index(archive, path, error)
+                                         : list_lone_file(archive, file, path, error));
+    free(path);
     return ok;
+}
+
+bool archive_open_model(Archive *archive, const char *name, const Notes *notes, Error *error) {
+    return archive_open_folder(archive, name, notes, error) && archive_list(archive, NULL, error);
 }
 
 static bool is_optimizer_history(const char *name) {

@@ -12,6 +12,7 @@
 #include "checkpoint/names.h"
 #include "checkpoint/pack.h"
 #include "comm/collectives.h"
+#include "config/config_keys.h"
 #include "hub/name.h"
 
 // The parts of the record and of the index that each rank adds to.
@@ -266,7 +267,8 @@ static bool write_tensors(Writer *writer, Comm *comm, const Notes *notes, Error 
 // The model that has just these frozen weights, for PEFT's config; or NULL.
 static json_t *origin_of(const Import *import) {
     const WeightSource *source = import->source;
-    if (!source || import_cuts(import) || (source->step && !import->takes_adapters))
+    if (!source || source->adapter.config || import_cuts(import) ||
+        (source->step && !import->takes_adapters))
         return NULL;
     return source->step ? json_incref(json_object_get(source->record, "origin"))
                         : json_string(source->files.folder.name);
@@ -283,12 +285,15 @@ static bool write_descriptions(Writer *writer, Error *error) {
                                BASE_VERSION, "origin", origin_of(writer->import), "checksums",
                                part(writer, CHECKSUMS), "copies", part(writer, COPIES), "types",
                                part(writer, TYPES));
+    json_t *config = source->config ? json_incref(source->config)
+                                    : config_unknown_keys_of(request->recipe->model_config);
     const bool ok =
         companions_write(staging, source, &request->recipe->model, request->tokenizer,
                          request->chat, error) &&
-        (!source->config || staging_write_json(staging, MODEL_CONFIG, source->config, error)) &&
+        (!json_object_size(config) || staging_write_json(staging, MODEL_CONFIG, config, error)) &&
         staging_write_json(staging, MODEL_INDEX, index, error) &&
         staging_write_json(staging, BASE_RECORD, record, error);
+    json_decref(config);
     json_decref(record);
     json_decref(index);
     return ok;

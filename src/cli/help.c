@@ -115,7 +115,7 @@ static void print_settings(bool markdown) {
         puts("| Key | Default | Meaning | May change on resume |\n|---|---|---|---|");
     for (const Setting *s = SETTINGS; s->key; s++)
         print_setting(s, markdown);
-    printf("\nThese keys of a config.json are accepted and have no effect on training:");
+    printf("\nOther keys of a config.json are carried along. A recipe may have these too:");
     for (const char *const *key = INERT_MODEL_KEYS; *key; key++)
         printf(" `%s`%c", *key, key[1] ? ',' : '.');
     putchar('\n');

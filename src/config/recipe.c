@@ -221,9 +221,11 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
     if (resume)
         resume_keep_settings(resume, entries, notes);
     defaults_undo_benchmark(entries, notes);
-    // Values first, so that another architecture is refused as that, not for its unknown keys.
-    if (!settings_assign(SETTINGS, recipe, entries, error) ||
-        !check_keys(entries, true, notes, error) || !choose_length(recipe, entries, error) ||
+    if (!settings_assign(SETTINGS, recipe, entries, error)) {
+        model_config_add_problems(recipe, entries, error);
+        return false;
+    }
+    if (!check_keys(entries, true, notes, error) || !choose_length(recipe, entries, error) ||
         !model_config_resolve(&recipe->model, entries, notes, error) ||
         !recipe_resolve_training(recipe, notes, error))
         return false;
