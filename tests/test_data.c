@@ -3,6 +3,8 @@
 #include "support/datasets.h"
 #include "support/rig.h"
 
+#define BINARY "data.format=text "
+
 enum { SIZE = 250, SEQ_LEN = 7, TRAIN_TOKENS = 200, WINDOWS = 27 };
 
 // Three files in which each byte's value is its place.
@@ -16,7 +18,8 @@ static Dataset open_counting_text(Recipe *recipe, const char *settings) {
     write_bytes("folder/z", bytes + 101, SIZE - 101);
     Dataset dataset;
     assert_ok(load_settings(recipe, NULL,
-                            text_of("data.path=first,folder data.validation=0.2 train.seq_len=7 %s",
+                            text_of("data.path=first,folder data.validation=0.2 train.seq_len=7 "
+                                    "data.version=1 %s",
                                     settings),
                             NULL, &error) &&
               dataset_open(&dataset, recipe, NULL, &error));
@@ -36,7 +39,7 @@ static int32_t window_start(SequenceSource source, int64_t index) {
     return start;
 }
 
-static void an_epoch_visits_each_window_once_and_never_the_held_out_text(void **state) {
+static void version_1_visits_each_window_once_and_holds_out_the_end(void **state) {
     Recipe recipe;
     Dataset dataset = open_counting_text(&recipe, "");
     bool ever_used[TRAIN_TOKENS] = {0};
@@ -59,24 +62,6 @@ static void an_epoch_visits_each_window_once_and_never_the_held_out_text(void **
     recipe_free(&recipe);
 }
 
-static void the_seed_sets_the_order(void **state) {
-    int32_t starts[3][WINDOWS];
-    for (int run = 0; run < 3; run++) {
-        Recipe recipe;
-        Dataset dataset = open_counting_text(&recipe, run == 2 ? "train.seed=5" : "");
-        int ascents = 0;
-        for (int i = 0; i < WINDOWS; i++) {
-            starts[run][i] = window_start(dataset_training(&dataset), i);
-            ascents += i > 0 && starts[run][i] > starts[run][i - 1];
-        }
-        assert_in_range(ascents, 7, 19);
-        dataset_close(&dataset);
-        recipe_free(&recipe);
-    }
-    assert_memory_equal(starts[0], starts[1], sizeof starts[0]);
-    assert_memory_not_equal(starts[0], starts[2], sizeof starts[0]);
-}
-
 static void write_run_of_bytes(const char *path, int first, int count) {
     unsigned char bytes[256];
     for (int i = 0; i < count; i++)
@@ -84,13 +69,61 @@ static void write_run_of_bytes(const char *path, int first, int count) {
     write_bytes(path, bytes, (size_t)count);
 }
 
+static void the_seed_sets_the_order(void **state) {
+    write_run_of_bytes("text", 0, SIZE);
+    int32_t starts[3][WINDOWS];
+    for (int run = 0; run < 3; run++) {
+        Data data = data_open(dataset_open, text_of(BINARY "data.path=text train.seq_len=7 %s",
+                                                    run == 2 ? "train.seed=5" : ""));
+        int ascents = 0;
+        for (int i = 0; i < WINDOWS; i++) {
+            starts[run][i] = data_fetch(&data, dataset_training, i)->ids[0];
+            ascents += i > 0 && starts[run][i] > starts[run][i - 1];
+        }
+        assert_in_range(ascents, 7, 19);
+        data_close(&data);
+    }
+    assert_memory_equal(starts[0], starts[1], sizeof starts[0]);
+    assert_memory_not_equal(starts[0], starts[2], sizeof starts[0]);
+}
+
+// Each byte's value is its place.
+static void each_token_is_a_target_of_every_epoch_or_else_of_validation(void **state) {
+    write_run_of_bytes("a", 0, 100);
+    write_run_of_bytes("b", 100, SIZE - 101);
+    write_run_of_bytes("c", SIZE - 1, 1);
+    for (int seq_len = 1; seq_len < 100; seq_len += seq_len / 2 + 1) {
+        Data data = data_open(dataset_open, text_of(BINARY "data.path=a,b,c data.validation=0.2 "
+                                                           "train.seq_len=%d eval.sequences=999",
+                                                    seq_len));
+        const int64_t epoch = dataset_epoch(&data.dataset),
+                      held = data.dataset.validation_sequences;
+        for (int64_t pass = 0; pass < 5; pass++) {
+            int seen[2][SIZE] = {0}, repeats = 0;
+            for (int64_t i = 0; i < epoch + held; i++) {
+                const Batch *b = i < epoch ? data_fetch(&data, dataset_training, pass * epoch + i)
+                                           : data_fetch(&data, dataset_validation, i - epoch);
+                for (int t = 0; t < seq_len && b->positions[t] != PADDING; t++) {
+                    assert_int_equal(b->targets[t], b->ids[t] + 1);
+                    repeats += seen[i >= epoch][b->targets[t]]++;
+                }
+            }
+            for (int token = 1; token < SIZE; token++)
+                assert_true(!seen[0][token] != !seen[1][token]);
+            assert_true(held > 0 && seen[0][SIZE - 1] && repeats < seq_len);
+        }
+        data_close(&data);
+    }
+}
+
 // Stored runs resume at a sequence's number, and check the fingerprint.
 static void bytes_keep_the_order_and_the_fingerprint_of_the_first_release(void **state) {
     static const int64_t STARTS[][2] = {{0, 109},  {1, 116}, {2, 46},    {26, 60},
                                         {27, 129}, {28, 17}, {1000, 14}, {123456789, 85}};
     write_run_of_bytes("text", 0, SIZE);
-    Data data = data_open(dataset_open,
-                          "data.path=text data.validation=0.2 train.seq_len=7 eval.sequences=3");
+    Data data = data_open(
+        dataset_open,
+        "data.version=1 data.path=text data.validation=0.2 train.seq_len=7 eval.sequences=3");
     assert_int_equal(data.dataset.fingerprint, 0x86a992e830199fa8);
     for (size_t i = 0; i < COUNT_OF(STARTS); i++)
         assert_int_equal(data_fetch(&data, dataset_training, STARTS[i][0])->ids[0], STARTS[i][1]);
@@ -105,9 +138,10 @@ static void the_whole_data_gives_each_token_once(void **state) {
     write_run_of_bytes("b", 100, 50);
     for (int blends = 0; blends < 2; blends++) {
         for (int seq_len = 1; seq_len < 200; seq_len += seq_len < 12 ? 1 : 69) {
-            Data data = data_open(dataset_open_whole,
-                                  text_of("data.path=a,b train.seq_len=%d eval.sequences=1 %s",
-                                          seq_len, blends ? "data.weights=1,9" : ""));
+            Data data =
+                data_open(dataset_open_whole,
+                          text_of(BINARY "data.path=a,b train.seq_len=%d eval.sequences=1 %s",
+                                  seq_len, blends ? "data.weights=1,9" : ""));
             int32_t next = 1;
             for (int64_t i = 0; i < data.dataset.validation_sequences; i++) {
                 const Batch *batch = data_fetch(&data, dataset_validation, i);
@@ -173,24 +207,31 @@ static void a_blend_keeps_to_its_shares_at_every_point(void **state) {
 static void blended_parts_have_their_own_epochs_and_validation(void **state) {
     write_run_of_bytes("a", 0, 200);
     write_run_of_bytes("b", 200, 50);
-    Data data = data_open(dataset_open, "data.path=a,b data.weights=[0.25,0.75] "
-                                        "data.validation=0.2 train.seq_len=4 eval.sequences=4");
+    Data data =
+        data_open(dataset_open, BINARY "data.path=a,b data.weights=[0.25,0.75] "
+                                       "data.validation=0.16 train.seq_len=4 eval.sequences=4");
+    bool is_trained[SIZE] = {0};
     int from_b = 0;
     for (int64_t i = 0; i < 400; i++) {
         const Batch *batch = data_fetch(&data, dataset_training, i);
-        const bool is_b = batch->ids[0] >= 200;
-        from_b += is_b;
-        assert_true(batch->targets[3] < (is_b ? 240 : 160));
+        from_b += batch->ids[0] >= 200;
+        for (int t = 0; t < 4; t++)
+            is_trained[batch->targets[t]] = true;
     }
     assert_int_equal(from_b, 300);
-    static const int32_t HELD_OUT[] = {160, 240, 244};
-    assert_int_equal(data.dataset.validation_sequences, COUNT_OF(HELD_OUT));
-    for (size_t i = 0; i < COUNT_OF(HELD_OUT); i++)
-        assert_int_equal(data_fetch(&data, dataset_validation, (int64_t)i)->ids[0], HELD_OUT[i]);
+    assert_int_equal(data.dataset.validation_sequences, 3);
+    for (int64_t i = 0; i < 3; i++) {
+        const Batch *batch = data_fetch(&data, dataset_validation, i);
+        assert_int_equal(batch->ids[0] >= 200, i > 0);
+        for (int t = 0; t < 4; t++)
+            assert_false(is_trained[batch->targets[t]]);
+    }
+    // A pass reads the 41 targets of the heavier part once, in 11 sequences.
+    assert_int_equal(dataset_epoch(&data.dataset), 15);
     data_close(&data);
 
-    assert_int_equal(order_of("data.path=a,b data.weights=1,3"),
-                     order_of("data.path=a,b data.weights=25,75"));
+    assert_int_equal(order_of(BINARY "data.path=a,b data.weights=1,3"),
+                     order_of(BINARY "data.path=a,b data.weights=25,75"));
     assert_data_refused("data.path=a,b data.weights=1", "one weight for each of the 2");
     assert_data_refused("data.path=a,b data.weights=1,0", "data.weights: must be at least");
     assert_data_refused("data.path=a,b data.weights=1,half", "not 'half'");
@@ -210,7 +251,8 @@ static void the_normal_draws_follow_the_c_librarys_functions(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(the_normal_draws_follow_the_c_librarys_functions),
-        TEST(an_epoch_visits_each_window_once_and_never_the_held_out_text),
+        TEST(version_1_visits_each_window_once_and_holds_out_the_end),
+        TEST(each_token_is_a_target_of_every_epoch_or_else_of_validation),
         TEST(the_seed_sets_the_order),
         TEST(bytes_keep_the_order_and_the_fingerprint_of_the_first_release),
         TEST(the_whole_data_gives_each_token_once),

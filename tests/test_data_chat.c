@@ -1,6 +1,7 @@
 // Packing conversations, and their loss mask.
 #include "support/datasets.h"
 #include "support/process.h"
+#include "support/rig.h"
 #include "support/tokenizers.h"
 
 #define CHATS "data.path=chats.jsonl data.tokenizer=bpe "
@@ -21,13 +22,19 @@ static void write_chats(int lengths[COUNT], int longest, uint64_t counter) {
     fclose(file);
 }
 
+static int number_of(const int32_t *ids) {
+    const int32_t *digits = ids + PROMPT_AT;
+    const int number = (digits[0] - '0') * 100 + (digits[1] - '0') * 10 + digits[2] - '0';
+    assert_in_range(number, 0, COUNT - 1);
+    return number;
+}
+
 // Checks each conversation of a sequence, and counts it in `seen`. Returns the first one's number.
 static int check_packed(const Batch *batch, const int *lengths, int *seen) {
     int at = 0, first = -1;
     while (at < batch->seq_len && batch->positions[at] != PADDING) {
-        const int32_t *ids = batch->ids + at, *digits = ids + PROMPT_AT;
-        const int number = (digits[0] - '0') * 100 + (digits[1] - '0') * 10 + digits[2] - '0';
-        assert_in_range(number, 0, COUNT - 1);
+        const int32_t *ids = batch->ids + at;
+        const int number = number_of(ids);
         const int length = lengths[number], stop = length - 2, reply = stop - (length - FRAME - 3);
         assert_true(at + length <= batch->seq_len);
         assert_int_equal(ids[0], IM_START);
@@ -50,10 +57,14 @@ static int compare_descending(const void *a, const void *b) {
     return *(const int *)b - *(const int *)a;
 }
 
-static int first_fit_decreasing(const int *lengths, int count) {
-    int sorted[COUNT], used[COUNT] = {0}, sequences = 0;
-    qsort(memcpy(sorted, lengths, sizeof sorted), (size_t)count, sizeof *sorted,
-          compare_descending);
+// Of the conversations that were seen.
+static int first_fit_decreasing(const int *lengths, const int *seen) {
+    int sorted[COUNT], used[COUNT] = {0}, sequences = 0, count = 0;
+    for (int i = 0; i < COUNT; i++) {
+        if (seen[i])
+            sorted[count++] = lengths[i];
+    }
+    qsort(sorted, (size_t)count, sizeof *sorted, compare_descending);
     for (int i = 0; i < count; i++) {
         int sequence = 0;
         while (used[sequence] + sorted[i] > SEQ_LEN)
@@ -71,27 +82,30 @@ static void an_epoch_has_each_conversation_once_with_only_its_reply_learned(void
         write_chats(lengths, longest, (uint64_t)longest * 1000);
         Data data = data_open(dataset_open, CHATS "train.seq_len=96 data.validation=0.1");
         const int64_t epoch = data.dataset.parts->epoch;
-        assert_int_equal(epoch, first_fit_decreasing(lengths, TRAINED));
         for (int pass = 0; pass < 3; pass++) {
             for (int64_t i = 0; i < epoch; i++)
                 firsts[pass][i] = check_packed(
                     data_fetch(&data, dataset_training, pass * epoch + i), lengths, seen);
+            int trained = 0;
             for (int i = 0; i < COUNT; i++)
-                assert_int_equal(seen[i], i < TRAINED ? pass + 1 : 0);
+                trained += seen[i] == pass + 1;
+            assert_int_equal(trained, TRAINED);
         }
+        assert_int_equal(epoch, first_fit_decreasing(lengths, seen));
         assert_memory_not_equal(firsts[0], firsts[1], sizeof firsts[0]);
         for (int64_t i = 0; i < data.dataset.validation_sequences; i++)
             check_packed(data_fetch(&data, dataset_validation, i), lengths, seen);
         for (int i = 0; i < COUNT; i++)
-            assert_int_equal(seen[i], i < TRAINED ? 3 : 1);
+            assert_true(seen[i] == 3 || seen[i] == 1);
         data_close(&data);
     }
 }
 
-static void training_leaves_out_a_long_conversation_and_says_so(void **state) {
+static void long_conversations_are_dropped_only_on_request(void **state) {
     int lengths[COUNT], seen[COUNT] = {0}, too_long = 0, longest = 0;
     write_chats(lengths, 2 * SEQ_LEN, 0);
-    Data data = data_open(dataset_open, CHATS "train.seq_len=96 data.validation=0");
+    Data data =
+        data_open(dataset_open, CHATS "train.seq_len=96 data.validation=0 data.too_long=drop");
     for (int64_t i = 0; i < data.dataset.parts->epoch; i++)
         check_packed(data_fetch(&data, dataset_training, i), lengths, seen);
     for (int i = 0; i < COUNT; i++) {
@@ -103,7 +117,114 @@ static void training_leaves_out_a_long_conversation_and_says_so(void **state) {
                     text_of("left out %d of 120 conversations for being longer", too_long));
     assert_contains(data.notes, text_of("with train.seq_len=%d all fit", longest));
     data_close(&data);
+    assert_data_refused(CHATS "train.seq_len=96",
+                        text_of("%d of 120 conversations are longer", too_long));
+    assert_data_refused(CHATS "train.seq_len=96", "set data.too_long=drop or truncate");
     assert_data_refused(CHATS "train.seq_len=20", "no conversation fits train.seq_len (20)");
+}
+
+static void a_truncated_conversation_keeps_the_start_of_its_reply(void **state) {
+    enum { FIRST_TARGET = FRAME };
+    int lengths[COUNT], seen[COUNT] = {0}, too_long = 0;
+    write_chats(lengths, 2 * SEQ_LEN, 0);
+    Data data = data_open(dataset_open, CHATS "train.seq_len=96 data.too_long=truncate");
+    const int64_t epoch = dataset_epoch(&data.dataset);
+    for (int64_t i = 0; i < epoch + data.dataset.validation_sequences; i++) {
+        const Batch *batch = i < epoch ? data_fetch(&data, dataset_training, i)
+                                       : data_fetch(&data, dataset_validation, i - epoch);
+        const int number = number_of(batch->ids);
+        if (lengths[number] <= SEQ_LEN) {
+            check_packed(batch, lengths, seen);
+            continue;
+        }
+        for (int t = 0; t < SEQ_LEN; t++) {
+            assert_int_equal(batch->positions[t], t);
+            if (t < lengths[number] - 3)
+                assert_int_equal(batch->targets[t], t < FIRST_TARGET ? NO_TARGET : '0');
+        }
+        seen[number]++;
+        too_long++;
+    }
+    for (int i = 0; i < COUNT; i++)
+        assert_int_equal(seen[i], 1);
+    assert_contains(data.notes, text_of("truncated %d of 120", too_long));
+    data_close(&data);
+    assert_data_refused(CHATS "train.seq_len=20 data.too_long=truncate", "no conversation fits");
+}
+
+// Conversations with no two alike, of `length` tokens under the tokenizer of bytes.
+static void append_chats(const char *path, int count, int length) {
+    static int number;
+    const int frame =
+        (int)strlen("<|im_start|>user\n000000<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n");
+    FILE *file = fopen(path, "a");
+    for (int i = 0; i < count; i++)
+        fprintf(file, "{\"prompt\": \"%06d\", \"completion\": \"%0*d\"}\n", number++,
+                length - frame, 0);
+    fclose(file);
+}
+
+static int64_t default_length(const char *settings) {
+    Recipe recipe;
+    Dataset dataset;
+    assert_ok(
+        load_settings(&recipe, NULL, text_of("model.vocab_size=300 %s", settings), NULL, &error) &&
+        dataset_open(&dataset, &recipe, NULL, &error));
+    const int64_t seq_len = recipe.train.seq_len;
+    dataset_close(&dataset);
+    recipe_free(&recipe);
+    return seq_len;
+}
+
+static void the_default_length_follows_the_conversations_and_the_model(void **state) {
+    append_chats("a.jsonl", 100, 100);
+    assert_int_equal(default_length("data.path=a.jsonl"), 256);
+    append_chats("a.jsonl", 1, 50000);
+    assert_int_equal(default_length("data.path=a.jsonl"), 256);
+    append_chats("a.jsonl", 3, 3000);
+    assert_int_equal(default_length("data.path=a.jsonl"), 3008);
+    assert_int_equal(default_length("data.path=a.jsonl model.max_position_embeddings=1000"), 960);
+    assert_int_equal(default_length("data.path=a.jsonl train.seq_len=100"), 100);
+    assert_int_equal(default_length("data.path=a.jsonl data.version=1"), 256);
+
+    append_chats("few.jsonl", 5, 100);
+    append_chats("few.jsonl", 1, 5000);
+    assert_int_equal(default_length("data.path=few.jsonl"), 5056);
+
+    // One input is never lost, though it is under 5% of all.
+    append_chats("short.jsonl", 100, 100);
+    append_chats("mine.jsonl", 1, 5000);
+    assert_int_equal(default_length("data.path=short.jsonl,mine.jsonl"), 5056);
+    assert_data_refused("data.path=short.jsonl,mine.jsonl train.seq_len=256",
+                        "mine.jsonl: 1 of 1 conversations are longer");
+}
+
+static void up_to_5_percent_may_be_dropped_unasked(void **state) {
+    append_chats("a.jsonl", 95, 100);
+    append_chats("a.jsonl", 5, 101);
+    Data data = data_open(dataset_open, "data.path=a.jsonl train.seq_len=100");
+    assert_contains(data.notes, "left out 5 of 100");
+    data_close(&data);
+    append_chats("a.jsonl", 1, 101);
+    assert_data_refused("data.path=a.jsonl train.seq_len=100", "6 of 101 conversations are longer");
+}
+
+static void text_gets_a_longer_default_only_for_a_trained_model(void **state) {
+    FILE *file = fopen("text.jsonl", "w");
+    for (int i = 0; i < 200; i++)
+        fprintf(file, "{\"text\": \"%0700d\"}\n", i);
+    fclose(file);
+    write_text("book.txt", read_file("text.jsonl", NULL) + 10);
+    write_corpus("short.txt");
+    assert_int_equal(default_length("data.path=text.jsonl"), 256);
+#define TUNING \
+    "model.weights=" FIXTURES "/glm data.tokenizer=bytes model.max_position_embeddings=8192 "
+    assert_int_equal(default_length(TUNING "data.path=text.jsonl"), 704);
+    assert_int_equal(default_length(TUNING "data.path=book.txt"), 2048);
+    assert_int_equal(default_length(TUNING "data.path=short.txt"), 256);
+    run_moxie(0, "train " SMALL_MODEL
+                 "model.vocab_size=300 data.path=short.txt train.steps=1 train.threads=1 out=run");
+    assert_int_equal(default_length("model.weights=run data.path=book.txt"), 256);
 }
 
 static void the_whole_data_gives_each_learned_token_once_at_any_length(void **state) {
@@ -160,7 +281,7 @@ static void the_fingerprint_covers_the_mask(void **state) {
 
 static void a_blend_with_conversations_resumes_exactly_from_its_prepared_form(void **state) {
     int lengths[COUNT];
-    write_chats(lengths, 40, 0);
+    write_chats(lengths, 36, 0);
     write_corpus("text");
     const char *train = "train " SMALL_MODEL
                         "train.seq_len=64 model.vocab_size=283 data.tokenizer=bpe data.weights=3,1 "
@@ -179,8 +300,12 @@ static void a_blend_with_conversations_resumes_exactly_from_its_prepared_form(vo
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(an_epoch_has_each_conversation_once_with_only_its_reply_learned),
-        TEST(training_leaves_out_a_long_conversation_and_says_so),
+        TEST(long_conversations_are_dropped_only_on_request),
         TEST(the_whole_data_gives_each_learned_token_once_at_any_length),
+        TEST(a_truncated_conversation_keeps_the_start_of_its_reply),
+        TEST(the_default_length_follows_the_conversations_and_the_model),
+        TEST(up_to_5_percent_may_be_dropped_unasked),
+        TEST(text_gets_a_longer_default_only_for_a_trained_model),
         TEST(bad_conversations_are_named),
         TEST(the_fingerprint_covers_the_mask),
         TEST(a_blend_with_conversations_resumes_exactly_from_its_prepared_form),

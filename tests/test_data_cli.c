@@ -37,21 +37,22 @@ static void it_shows_each_reply_and_its_stop_as_learned(void **state) {
 static void its_json_has_counts_ids_and_masks(void **state) {
     write_text("a.jsonl", "{\"text\": \"ab\"}\n{\"text\": \"cdé\"}\n{\"text\": \"efghijkl\"}");
     json_t *report =
-        data_report("data.path=a.jsonl train.seq_len=2 data.validation=0.25 train.steps=10 "
+        data_report("data.path=a.jsonl train.seq_len=2 data.validation=0.25 train.epochs=4 "
                     "train.global_batch=2 --first 2 --tokens 3");
     json_t *part = json_array_get(json_object_get(report, "parts"), 0);
     json_object_del(part, "paths");
-    assert_json(report, "{\"version\":1,\"tokenizer\":\"bytes\",\"tokenizer_size\":256,\"chat\":"
-                        "null,\"documents\":3,"
-                        "\"tokens\":17,\"learned_tokens\":17,\"seq_len\":2,\"problem\":null,"
-                        "\"parts\":[{\"share\":1.0,\"kind\":\"documents\","
-                        "\"documents\":3,\"tokens\":17,\"learned_tokens\":17,\"shortest\":3,"
-                        "\"longest\":9,\"training\":{\"tokens\":13,"
-                        "\"sequences\":5},\"held_out\":{\"tokens\":4,\"sequences\":1},\"epochs\":4."
-                        "0}],\"samples\":[{\"kind\":\"document\","
-                        "\"number\":2,\"tokens\":5,\"ids\":[99,100,195],\"mask\":[1,1,1],\"spans\":"
-                        "[{\"learned\":true,\"tokens\":3,"
-                        "\"text\":\"cd\xEF\xBF\xBD\"}]}]}");
+    assert_json(report,
+                "{\"version\":1,\"tokenizer\":\"bytes\",\"tokenizer_size\":256,\"chat\":"
+                "null,\"documents\":3,"
+                "\"tokens\":17,\"learned_tokens\":17,\"seq_len\":2,\"steps\":12,\"problem\":null,"
+                "\"parts\":[{\"share\":1.0,\"kind\":\"documents\","
+                "\"documents\":3,\"tokens\":17,\"learned_tokens\":17,\"shortest\":3,"
+                "\"longest\":9,\"training\":{\"tokens\":13,"
+                "\"sequences\":6},\"held_out\":{\"tokens\":4,\"sequences\":2},\"epochs\":4."
+                "0}],\"validation\":[],\"samples\":[{\"kind\":\"document\","
+                "\"number\":2,\"tokens\":5,\"ids\":[99,100,195],\"mask\":[1,1,1],\"spans\":"
+                "[{\"learned\":true,\"tokens\":3,"
+                "\"text\":\"cd\xEF\xBF\xBD\"}]}]}");
     json_decref(report);
 }
 
@@ -107,6 +108,16 @@ static void it_replaces_only_its_own_dataset_and_only_with_a_whole_one(void **st
     assert_contains(run_moxie(2, "data data.path=my\tdata/a.jsonl --out theirs"),
                     "holds what Moxie did not write");
     assert_string_equal(read_file("theirs.bin", NULL), "precious");
+
+    static const char *const THEIRS[] = {".bin", ".idx", ".mask", ".moxie.json", ".bin.partial"};
+    for (size_t i = 0; i < COUNT_OF(THEIRS); i++) { // beside what Moxie did write
+        run_moxie(0, "data data.path=my\tdata/a.jsonl --out set%zu", i);
+        const char *path = text_of("set%zu%s", i, THEIRS[i]);
+        write_text(path, "precious");
+        assert_contains(run_moxie(2, "data data.path=my\tdata/a.jsonl --out set%zu", i),
+                        "holds what Moxie did not write");
+        assert_string_equal(read_file(path, NULL), "precious");
+    }
 
     assert_ok(folder_create("texts", &error));
     write_text("texts/a", "one");

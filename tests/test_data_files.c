@@ -2,8 +2,6 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <zlib.h>
-#include <zstd.h>
 
 #include "support/datasets.h"
 #include "support/process.h"
@@ -11,26 +9,6 @@
 
 static const char LINES[] = "{\"text\": \"one\"}\n{\"id\": 7, \"text\": \"tw\\u00f6\\n\"}\n";
 static const char DOCUMENTS[] = "one\n|twö\n\n|";
-
-// These two write two members, as `cat` of two such files would.
-static void write_gzip(const char *path, const char *text) {
-    const size_t size = strlen(text);
-    for (size_t half = 0; half < 2; half++) {
-        gzFile file = gzopen(path, half ? "ab1" : "wb1");
-        gzwrite(file, text + half * (size / 2), (unsigned)((size + half) / 2));
-        assert_int_equal(gzclose(file), Z_OK);
-    }
-}
-
-static void write_zstd(const char *path, const char *text) {
-    const size_t size = strlen(text), room = 2 * ZSTD_compressBound(size);
-    char *packed = keep(allocate(room, 1));
-    size_t used = 0;
-    for (size_t half = 0; half < 2; half++)
-        used += ZSTD_compress(packed + used, room - used, text + half * (size / 2),
-                              (size + half) / 2, 1);
-    write_bytes(path, packed, used);
-}
 
 static void write_utf16(const char *path, const char *ascii) {
     const size_t size = strlen(ascii);
@@ -88,27 +66,25 @@ static void settings_choose_the_format_and_the_field(void **state) {
     write_text("a.jsonl", LINES);
     write_text("code.jsonl",
                "{\"content\": \"x\", \"text\": 1}\n{\"content\": \"\"}\n{\"content\": \"y\"}");
-    assert_string_equal(documents_of("data.path=a.txt"), text_of("%s|", LINES));
-    assert_contains(notes_of("data.path=a.txt"), "set data.format=jsonl");
+    assert_data_refused("data.path=a.txt", "set data.format=jsonl");
     assert_string_equal(documents_of("data.path=a.txt data.format=jsonl"), DOCUMENTS);
     assert_string_equal(documents_of("data.path=a.jsonl data.format=text"), text_of("%s|", LINES));
     assert_string_equal(documents_of("data.path=code.jsonl data.field=content"), "x\n|y\n|");
     assert_contains(notes_of("data.path=code.jsonl data.field=content"),
                     "left out 1 empty document");
-    assert_contains(notes_of("data.path=a.txt data.field=content"), "data.field has no effect");
-    assert_contains(notes_of("data.path=a.txt data.chat=glm"), "data.chat has no effect");
+    assert_contains(notes_of("data.path=a.txt data.format=text data.field=content"),
+                    "data.field has no effect");
+    assert_contains(notes_of("data.path=a.jsonl data.chat=glm"), "data.chat has no effect");
 }
 
 // There are too many to map each. A run that did map them must find the same tokens.
 static void thousands_of_text_files_read_as_a_few_do(void **state) {
     assert_ok(folder_create("all/a", &error) && folder_create("all/b", &error));
     for (int i = 0; i < 4200; i++)
-        write_text(text_of("all/%c/%d", i % 2 ? 'a' : 'b', i),
-                   text_of("\xef\xbb\xbf%d\r\n\xff", i));
-    write_text("all/a/wide", "\xff\xfe\x3b\x04");
+        write_text(text_of("all/%c/%d", i % 2 ? 'a' : 'b', i), text_of("%d\r\n\xff", i));
+    write_text("all/a/last", "one more");
     Data data = data_open(dataset_open, "data.path=all");
     assert_int_equal(data.dataset.parts->corpus.count, 1);
-    assert_contains(data.notes, "wide is UTF-16");
     data_close(&data);
     data = data_open(dataset_open, "data.path=all/a,all/b");
     assert_int_equal(data.dataset.parts->corpus.count, 2101 + 1);
@@ -124,11 +100,10 @@ static void a_folder_joins_its_files_by_name(void **state) {
     write_gzip("all/b/1.txt.gz", "B1");
     write_zstd("all/b/2.jsonl.zst", "{\"text\": \"B2\"}\n{\"text\": \"B3\"}");
     write_text("all/b/empty", "");
-    write_text("all/c.json", "{\n\"not\": \"lines\"}");
-    assert_string_equal(documents_of("data.path=all"), "A|B1|B2\n|B3\n|{\n\"not\": \"lines\"}|");
+    assert_string_equal(documents_of("data.path=all"), "A|B1|B2\n|B3\n|");
     assert_string_equal(documents_of("data.path=all/*/*.zst,all/?.txt"), "B2\n|B3\n|A|");
     assert_data_refused("data.path=all/*.csv", "no file matches");
-    assert_contains(notes_of("data.path=all"), "passed over 1 empty file");
+    assert_contains(notes_of("data.path=all"), "all/b/empty, as empty files are no data");
     assert_string_equal(documents_of("data.path=all/a.txt,all/b data.tokenizer=bpe"),
                         "A<280>|B1<280>|B2<280>|B3<280>|");
     assert_data_refused("data.path=all data.cache=all", "is also data.cache");
@@ -192,7 +167,7 @@ static void a_bad_line_is_reported_with_its_number(void **state) {
                             "long.jsonl.gz:7001: ");
     write_tokenizer("bpe", CHATML_SPECIALS);
     write_text("latin.txt", many_lines(5000, 4321, "caf\xE9"));
-    assert_data_refused("data.path=latin.txt data.tokenizer=bpe",
+    assert_data_refused("data.path=latin.txt data.tokenizer=bpe data.format=text",
                         "latin.txt:4321: this is not UTF-8");
     assert_int_equal(count_files("moxie/data"), 0);
 }
@@ -231,6 +206,46 @@ static void a_file_that_cannot_be_read_is_named_with_the_cause(void **state) {
                         "data.cache: cannot create");
 }
 
+static void text_reads_alike_however_it_is_encoded(void **state) {
+    write_utf16("wide.txt", "plain text");
+    write_text("marked.txt", "\xEF\xBB\xBFplain text");
+    write_text("log.txt", "[12:00] {a} \033[1m\f caf\xE9");
+    assert_string_equal(documents_of("data.path=wide.txt"), "plain text|");
+    assert_string_equal(documents_of("data.path=marked.txt"), "plain text|");
+    assert_string_equal(documents_of("data.path=marked.txt data.format=text"),
+                        "\xEF\xBB\xBFplain text|");
+    assert_string_equal(documents_of("data.path=log.txt"), "[12:00] {a} \033[1m\f caf\xE9|");
+}
+
+static void what_is_no_plain_text_is_read_as_text_only_on_request(void **state) {
+    static const char TAR[512] = {'a', '.', 't', 'x', 't', [257] = 'u', 's', 't', 'a', 'r'};
+    static const struct {
+        const char *name, *content, *message;
+        size_t size;
+    } CASES[] = {
+        {"a.csv", "prompt,completion\na,b\n",
+         "a.csv is a CSV or TSV table; export it as JSON Lines"},
+        {"a.TSV", "text\tid\na\t1\n", "a.TSV is a CSV or TSV table"},
+        {"shard", TAR, "shard is a tar archive; unpack it first", sizeof TAR},
+        {"a.json", "[\n {\"text\": \"a\"}\n]", "a.json:1: this is a JSON array"},
+        {"array.txt", "[{\"text\": \"a\"}]", "array.txt:1: this is a JSON array"},
+        {"b.json", "{\n\"rows\": []}", "data.format=text reads it as it is"},
+        {"a.ipynb", "{\"cells\": []}", "a.ipynb:1: there is no \"text\""},
+        {"a.png", "\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a.png is binary", 16},
+        {"tokens", "\x11\0\x02\0\x03\0\x04\0", "tokens is binary", 8},
+        {"a.pdf", "%PDF-1.7\n", "export it as plain text"},
+        {"ids.bin", "abcd", "ids.bin has no .idx beside it"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        const size_t size = CASES[i].size ? CASES[i].size : strlen(CASES[i].content);
+        assert_ok(folder_create(text_of("%zu", i), &error));
+        write_bytes(text_of("%zu/%s", i, CASES[i].name), CASES[i].content, size);
+        assert_data_refused(text_of("data.path=%zu", i), CASES[i].message);
+        assert_memory_equal(documents_of(text_of("data.path=%zu data.format=text", i)),
+                            CASES[i].content, size);
+    }
+}
+
 static bool tokenizes(const char *settings) {
     return strstr(notes_of(text_of("data.cache=cache %s", settings)), "tokenizing");
 }
@@ -245,6 +260,8 @@ static void the_cache_goes_by_all_that_the_tokens_depend_on(void **state) {
     assert_true(tokenizes("data.path=b.jsonl data.tokenizer=other"));
     assert_true(tokenizes("data.path=b.jsonl data.tokenizer=moved data.field=title"));
     assert_true(tokenizes("data.path=b.jsonl data.tokenizer=moved data.format=text"));
+    assert_true(tokenizes("data.path=b.jsonl data.tokenizer=moved data.version=1"));
+    assert_true(tokenizes("data.path=b.jsonl data.tokenizer=moved data.ignore_keys=title"));
     write_text("b.jsonl", "{\"text\": \"the rooter\", \"title\": \"each token\"}");
     assert_true(tokenizes("data.path=b.jsonl data.tokenizer=moved"));
 }
@@ -317,6 +334,8 @@ int main(void) {
         TEST(long_text_has_the_ids_of_the_whole_on_any_number_of_threads),
         TEST(a_bad_line_is_reported_with_its_number),
         TEST(a_file_that_cannot_be_read_is_named_with_the_cause),
+        TEST(text_reads_alike_however_it_is_encoded),
+        TEST(what_is_no_plain_text_is_read_as_text_only_on_request),
         TEST(the_cache_goes_by_all_that_the_tokens_depend_on),
         TEST(an_edit_that_keeps_size_and_time_is_noticed),
         TEST(a_damaged_entry_of_the_cache_is_made_again),

@@ -32,8 +32,7 @@ static void megatrons_datasets_open_by_any_of_their_names(void **state) {
         write_foreign("folder/set", TYPES[i], 'f');
         assert_string_equal(documents_of("data.path=folder/set"), "abc|def|");
     }
-    assert_string_equal(documents_of("data.path=folder/set.bin,folder/set.idx,folder"),
-                        "abc|def|abc|def|abc|def|");
+    assert_string_equal(documents_of("data.path=folder/set.bin,folder/set.idx,folder"), "abc|def|");
     write_foreign("folder/set.copy", 4, 'g');
     assert_string_equal(documents_of("data.path=folder/set*"), "abc|def|abc|deg|");
     assert_contains(notes_of("data.path=folder"), "does not say which tokenizer made it");
@@ -74,6 +73,8 @@ static void a_foreign_dataset_is_checked_in_full(void **state) {
     write_tokenizer("bpe", CHATML_SPECIALS);
     assert_data_refused("data.path=set data.tokenizer=bpe model.vocab_size=999",
                         "was made with another tokenizer");
+    write_foreign("narrow", 1, 'f');
+    assert_data_refused("data.path=narrow data.tokenizer=bpe", "narrow holds ids up to 255, but");
     assert_int_equal(truncate("set.bin", 10), 0);
     assert_data_refused("data.path=set", "shorter than its index says");
     unlink("set.bin");
@@ -104,14 +105,57 @@ static void a_huge_dataset_opens_unread_and_its_ids_are_checked_as_they_come(voi
     const int64_t held_out = size / 4 * 3 + size / 4096;
     put_id("huge.bin", size - 1, 0);
     put_id("huge.bin", held_out + 2, 7777);
-    const char *output = run_moxie(
-        2, "train " SMALL_MODEL "data.tokenizer=" STORED
-           " model.vocab_size=9999 data.path=huge data.validation=0.249755859375 eval.sequences=1 "
-           "eval.every=2 train.steps=9 train.threads=1 checkpoint.every=2 out=run");
+    const char *output =
+        run_moxie(2, "train " SMALL_MODEL "data.tokenizer=" STORED
+                     " model.vocab_size=9999 data.version=1 data.path=huge "
+                     "data.validation=0.249755859375 eval.sequences=1 "
+                     "eval.every=2 train.steps=9 train.threads=1 checkpoint.every=2 out=run");
     assert_contains(output, "step 1/9");
     assert_contains(output,
                     text_of("huge has the token id 7777 at place %lld", (long long)held_out + 2));
     assert_false(path_exists("run/checkpoints"));
+}
+
+// The file is sparse, so its documents are alike if their lengths are. Those of the second half are
+// copies of those of the first, in a shifted order.
+static void a_huge_dataset_gives_no_loss_to_copies_of_what_it_holds_out(void **state) {
+    enum { HALF = 10000, SHIFT = 3, LENGTH = 1 << 16, SEQ_LEN = 64 };
+    int32_t lengths[2 * HALF];
+    int64_t offsets[2 * HALF + 1] = {0};
+    for (int i = 0; i < 2 * HALF; i++) {
+        lengths[i] = LENGTH + (i < HALF ? i : (i - SHIFT) % HALF);
+        offsets[i + 1] = offsets[i] + (int64_t)sizeof(uint16_t) * lengths[i];
+    }
+    FILE *file = fopen("huge.idx", "w");
+    const int64_t count = COUNT_OF(lengths);
+    fwrite(&(IndexHeader){INDEX_MAGIC, 1, TOKEN_U16, count, count + 1}, sizeof(IndexHeader), 1,
+           file);
+    fwrite(lengths, sizeof lengths, 1, file);
+    fwrite(offsets, sizeof *offsets, count, file);
+    for (int64_t i = 0; i <= count; i++)
+        fwrite(&i, sizeof i, 1, file);
+    fclose(file);
+    write_text("huge.bin", "");
+    assert_int_equal(truncate("huge.bin", offsets[count]), 0);
+
+    Data data = data_open(dataset_open, "data.path=huge train.seq_len=64");
+    Part *part = data.dataset.parts;
+    assert_in_range(part->held_out_tokens, 15 << 20, 16 << 20);
+    const int64_t piece = part->validation.items[5].numbers.first,
+                  document = corpus_document_at(&part->corpus, piece),
+                  copy = piece + (offsets[document + HALF + SHIFT] - offsets[document]) / 2;
+    assert_true(ranges_have(&part->training, copy));
+    // Training is narrowed to one window: that before the copy of a held-out piece, or its start.
+    for (int is_copy = 0; is_copy < 2; is_copy++) {
+        ranges_free(&part->training);
+        ranges_add(&part->training, (Stretch){is_copy ? copy : copy - SEQ_LEN, SEQ_LEN});
+        ranges_sort(&part->training);
+        part->epoch = 1;
+        const Batch *batch = data_fetch(&data, dataset_training, 0);
+        for (int t = 0; t < SEQ_LEN; t++)
+            assert_int_equal(batch->targets[t], is_copy ? NO_TARGET : 0);
+    }
+    data_close(&data);
 }
 
 // A sequence's length has 32 bits, so a longer document is several.
@@ -121,7 +165,7 @@ static void we_write_what_megatrons_builder_writes(void **state) {
     Intake intake = intake_for(&data.recipe, data.dataset.tokenizer, NULL);
     for (int wide = 0; wide < 2; wide++) {
         TokenWriter writer;
-        assert_ok(writer_open(&writer, "ours", 65499 + wide, false, &error));
+        assert_ok(writer_open(&writer, "ours", 0600, 65499 + wide, false, &error));
         for (int first = 0; first < 6; first += 3) {
             writer.longest_sequence = first ? 3 : 2;
             assert_ok(writer_add(&writer, IDS + first, NULL, 3, &error) &&
@@ -165,19 +209,23 @@ static void damage_to_any_of_our_files_is_refused(void **state) {
         unlink(path);
         assert_data_refused(OURS, DATASET_EXTENSIONS[file]);
     }
-    write_text("ours.moxie.json", "{\"version\": 2}");
-    assert_data_refused(OURS, "has version 2, which needs a newer Moxie");
+    write_text("ours.moxie.json", "{\"version\": 3}");
+    assert_data_refused(OURS, "has version 3, which needs a newer Moxie");
     write_text("ours.moxie.json", "{\"version\": 1}");
     assert_data_refused(OURS, "ours.moxie.json is damaged");
 }
 
 // The orders are those with which stored runs resume.
 static void the_stored_datasets_of_version_1_open(void **state) {
-    const char *settings = "data.tokenizer=" STORED " train.seq_len=64 data.validation=0.2";
+    const char *settings = "data.version=1 data.too_long=drop data.tokenizer=" STORED
+                           " train.seq_len=64 data.validation=0.2";
     assert_string_equal(documents_of(text_of("%s data.path=" STORED "/text", settings)),
                         documents_of(text_of("%s data.path=" STORED "/text.jsonl", settings)));
     const uint64_t chats = order_of(text_of("%s data.path=" STORED "/chats", settings));
     assert_int_equal(chats, order_of(text_of("%s data.path=" STORED "/chats.jsonl", settings)));
+    assert_int_equal(
+        order_of(text_of("%s data.version=2 data.path=" STORED "/chats", settings)),
+        order_of(text_of("%s data.version=2 data.path=" STORED "/chats.jsonl", settings)));
     assert_int_equal(chats, 0xafe3367b358a73bb);
     assert_int_equal(
         order_of(
@@ -190,6 +238,7 @@ int main(void) {
         TEST(megatrons_datasets_open_by_any_of_their_names),
         TEST(a_foreign_dataset_is_checked_in_full),
         TEST(a_huge_dataset_opens_unread_and_its_ids_are_checked_as_they_come),
+        TEST(a_huge_dataset_gives_no_loss_to_copies_of_what_it_holds_out),
         TEST(we_write_what_megatrons_builder_writes),
         TEST(our_dataset_needs_its_tokenizer_and_chat_format),
         TEST(damage_to_any_of_our_files_is_refused),

@@ -46,10 +46,24 @@ static void trained_tokens_are_never_called_held_out(void **state) {
     write_bytes("text.txt", read_file("corpus.txt", NULL), 2000);
     run_moxie(0, TRAIN "train.steps=1");
     assert_contains(run_moxie(0, "eval run train.seq_len=48"), "96 held-out tokens");
-    assert_contains(run_moxie(2, "eval run train.seq_len=200"), "this train.seq_len");
+    assert_contains(run_moxie(0, "eval run train.seq_len=200"), "96 held-out tokens");
+    assert_contains(run_moxie(2, "eval run data.validation=0.02"), "split differently");
     assert_contains(run_moxie(2, "eval run data.validation=0.5"), "data.validation is above");
     write_bytes("text.txt", read_file("corpus.txt", NULL), 1000);
     assert_contains(run_moxie(2, "eval run"), "data has changed");
+}
+
+static void a_run_is_evaluated_on_its_validation_files(void **state) {
+    write_corpus("text.txt");
+    write_text("held.txt", "Thirty-nine bytes, in three sequences.\n");
+    run_moxie(0, TRAIN "train.steps=2 data.validation_path=held.txt");
+    const char *output = run_moxie(0, "eval run --json");
+    assert_near(field_of(output, "tokens"), 38, 0);
+    assert_near(field_of(output, "loss"), read_metric("run", "val_loss").values[1], 1e-6);
+    write_text("held.txt", "Other bytes.\n");
+    assert_contains(run_moxie(2, "eval run"), "data has changed");
+    assert_contains(run_moxie(2, TRAIN "train.steps=3 data.validation_path=held.txt"),
+                    "has changed since this run began");
 }
 
 static void settings_that_do_not_apply_are_noted(void **state) {
@@ -180,6 +194,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_run_is_evaluated_on_what_it_held_out),
         TEST(trained_tokens_are_never_called_held_out),
+        TEST(a_run_is_evaluated_on_its_validation_files),
         TEST(settings_that_do_not_apply_are_noted),
         TEST(a_run_that_is_not_yet_sparse_is_noted),
         TEST(named_data_is_evaluated_whole),

@@ -101,7 +101,7 @@ static void print_report(const Dataset *dataset, const Recipe *recipe, const cha
 }
 
 // Data that these settings could not train on is still worth a look.
-static bool inspect(Dataset *dataset, const Recipe *recipe, Sampling sampling, bool as_json,
+static bool inspect(Dataset *dataset, Recipe *recipe, Sampling sampling, bool as_json,
                     const Notes *notes, Error *error) {
     if (!dataset_open_documents(dataset, recipe, notes, error))
         return false;
@@ -112,7 +112,9 @@ static bool inspect(Dataset *dataset, const Recipe *recipe, Sampling sampling, b
     const bool is_split = dataset_split(dataset, recipe, notes, error);
     if (!is_split && sampling.of_sequences)
         return false;
-    if (!is_split)
+    if (is_split)
+        recipe_resolve_epochs(recipe, dataset_epoch(dataset), recipe_data_ranks(recipe));
+    else
         note(notes, "training would need other settings: %s", error->message);
     print_report(dataset, recipe, is_split ? NULL : error->message, sampling, as_json);
     return output_flush(error);

@@ -38,14 +38,19 @@ static void print_side(const char *label, const json_t *side, int64_t seq_len) {
                     grouped(side, "sequences").text, (long long)seq_len);
 }
 
-static void print_part(const json_t *part, int64_t seq_len) {
+// A part of the blend, or files that are held out.
+static void print_part(const char *label, const json_t *part, const json_t *summary) {
+    enum { MOST_PATHS = 8 };
+    const int64_t seq_len = integer(summary, "seq_len");
     const json_t *paths = json_object_get(part, "paths"),
                  *training = json_object_get(part, "training");
     const int64_t tokens = integer(part, "tokens"), learned = integer(part, "learned_tokens");
     putchar('\n');
-    for (size_t i = 0; i < json_array_size(paths); i++)
-        result_line("%-15s%s", i ? "" : "data", json_string_value(json_array_get(paths, i)));
-    if (real(part, "share") < 1)
+    for (size_t i = 0; i < json_array_size(paths) && i < MOST_PATHS; i++)
+        result_line("%-15s%s", i ? "" : label, json_string_value(json_array_get(paths, i)));
+    if (json_array_size(paths) > MOST_PATHS)
+        result_line("%-15sand %zu more", "", json_array_size(paths) - MOST_PATHS);
+    if (json_object_get(part, "share") && real(part, "share") < 1)
         result_line("share          %.4g%% of the sequences", 100 * real(part, "share"));
     result_line("%-15s%s, of %s to %s tokens (mean %.1f)", string(part, "kind"),
                 grouped(part, "documents").text, grouped(part, "shortest").text,
@@ -61,19 +66,25 @@ static void print_part(const json_t *part, int64_t seq_len) {
     if (integer(part, "too_long") || integer(part, "without_reply"))
         result_line("left out       %s too long, and %s without a reply",
                     grouped(part, "too_long").text, grouped(part, "without_reply").text);
+    if (integer(part, "truncated"))
+        result_line("truncated      %s", grouped(part, "truncated").text);
     print_side("training", training, seq_len);
     print_side("held out", json_object_get(part, "held_out"), seq_len);
-    result_line("epochs         %.4g in train.steps", real(part, "epochs"));
+    result_line("epochs         %.4g in %s steps", real(part, "epochs"),
+                grouped(summary, "steps").text);
 }
 
 void print_data_summary(const json_t *summary) {
-    const json_t *parts = json_object_get(summary, "parts");
+    const json_t *parts = json_object_get(summary, "parts"),
+                 *held_out = json_object_get(summary, "validation");
     result_line("tokenizer      %s, with %s tokens", string(summary, "tokenizer"),
                 grouped(summary, "tokenizer_size").text);
     if (string(summary, "chat"))
         result_line("chat format    %s", string(summary, "chat"));
     for (size_t i = 0; i < json_array_size(parts); i++)
-        print_part(json_array_get(parts, i), integer(summary, "seq_len"));
+        print_part("data", json_array_get(parts, i), summary);
+    for (size_t i = 0; i < json_array_size(held_out); i++)
+        print_part("validation", json_array_get(held_out, i), summary);
 }
 
 // Text is quoted as in JSON, which shows its spaces and keeps it from driving the terminal.

@@ -11,8 +11,10 @@
 #include <xxhash.h>
 
 #include "base/bucket.h"
+#include "data/cache_upkeep.h"
 #include "data/lock.h"
 #include "data/mapping.h"
+#include "data/permissions.h"
 
 enum { LARGE = 4 << 20, HEX_DIGITS = 16 };
 
@@ -34,8 +36,25 @@ char *cache_path(const Intake *intake, uint64_t key, const char *extension) {
     return path;
 }
 
+// Whatever goes wrong here, folder_create() meets again and reports.
+static void create_privately(char *folder) {
+    for (char *slash = strchr(folder + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        mkdir(folder, PRIVATE_FOLDER);
+        *slash = '/';
+    }
+    mkdir(folder, PRIVATE_FOLDER);
+}
+
+bool cache_is_shared(const char *folder) {
+    struct stat s;
+    return stat(folder, &s) == 0 && s.st_mode & S_ISGID && s.st_mode & S_IWGRP;
+}
+
 bool cache_create(const Intake *intake, Error *error) {
     char *folder = cache_folder(intake);
+    if (!path_is_on_bucket(folder))
+        create_privately(folder);
     const bool ok = folder_create(folder, error) &&
                     (access(folder, W_OK) == 0 ||
                      fail_input(error, "cannot write in %s: %s", folder, strerror(errno)));
@@ -46,7 +65,7 @@ bool cache_create(const Intake *intake, Error *error) {
 // Returns the files' total size.
 static int64_t stamp_files(const Measurement *m, uint64_t *stamp) {
     int64_t total = 0;
-    *stamp = XXH3_64bits(m->name, strlen(m->name));
+    *stamp = XXH3_64bits_withSeed(m->name, strlen(m->name), m->variant);
     for (size_t i = 0; i < m->files.count; i++) {
         struct stat s;
         if (stat(m->files.items[i], &s) != 0)
@@ -89,7 +108,8 @@ static bool measure_and_keep(Intake *intake, const Measurement *m, char *path, u
                ok = known || m->measure(intake, m->context, value, error);
     if (locked && ok && !known) {
         snprintf(text, sizeof text, "%016llx", (unsigned long long)*value);
-        file_replace(path, text, &unused);
+        if (prepare_mode(path, PRIVATE_FILE, &unused))
+            file_replace(path, text, &unused);
     }
     if (locked)
         lock_release(&lock, ok ? NULL : error);
@@ -103,6 +123,7 @@ bool cache_measure(Intake *intake, const Measurement *m, uint64_t *value, Error 
         return m->measure(intake, m->context, value, error);
     char *path = cache_path(intake, stamp, m->name);
     const bool ok = recall(path, value) || measure_and_keep(intake, m, path, value, error);
+    cache_mark_used(path);
     free(path);
     return ok;
 }

@@ -9,7 +9,12 @@
 // The caller frees these. The second creates nothing.
 char *cache_folder(const Intake *intake);
 char *cache_path(const Intake *intake, uint64_t key, const char *extension);
+
+// A folder that this creates is private.
 bool cache_create(const Intake *intake, Error *error);
+
+// Whether the folder's owner has opened it to a group on purpose, with `chmod g+ws`.
+bool cache_is_shared(const char *folder);
 
 // A number that takes reading the whole of some files.
 typedef struct {
@@ -17,6 +22,7 @@ typedef struct {
     StringList files;
     bool (*measure)(Intake *intake, const void *context, uint64_t *value, Error *error);
     const void *context;
+    uint64_t variant; // whatever else the number depends on
 } Measurement;
 
 // For large files it is kept, for as long as their sizes, times and inodes stay the same.

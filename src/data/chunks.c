@@ -103,8 +103,8 @@ bool chunker_next(Chunker *chunker, Chunk *chunk, Error *error) {
     if (!input)
         return true;
     if (!chunker->stream) {
-        const bool as_it_is =
-            input->kind == INPUT_TEXT && tokenizer_is_bytes(encoder_tokenizer(chunker->encoder));
+        const bool as_it_is = input->kind == INPUT_TEXT && !input->is_encoded &&
+                              tokenizer_is_bytes(encoder_tokenizer(chunker->encoder));
         chunker->stream = stream_open(input->path, !as_it_is, error);
         chunker->line = 1;
     }

@@ -2,10 +2,8 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 #include <xxhash.h>
 
-#include "base/file.h"
 #include "base/text.h"
 #include "data/mapping.h"
 #include "data/prepare.h"
@@ -37,6 +35,13 @@ static bool check_foreign(const Intake *intake, const TokenFile *file, Error *er
              file->path);
         return true;
     }
+    const int64_t most = token_type_largest(file->type);
+    if (most < tokenizer_size(intake->tokenizer) - 1 && !intake_is_version_1(intake))
+        return fail_input(
+            error,
+            "%s holds ids up to %lld, but data.tokenizer (%s) has %lld tokens, so it "
+            "was made with another tokenizer, or its ids overflowed; prepare it again",
+            file->path, (long long)most, name, (long long)tokenizer_size(intake->tokenizer));
     if (file->largest_id >= tokenizer_size(intake->tokenizer))
         return fail_input(error,
                           "%s was made with another tokenizer: it has the token id %lld, but "
@@ -49,7 +54,7 @@ static bool check_foreign(const Intake *intake, const TokenFile *file, Error *er
 }
 
 static bool is_its_own_tokens(const Intake *intake, const Input *input) {
-    return input->kind == INPUT_TEXT && !input->is_compressed &&
+    return input->kind == INPUT_TEXT && !input->is_compressed && !input->is_encoded &&
            tokenizer_is_bytes(intake->tokenizer);
 }
 
@@ -58,17 +63,22 @@ static bool is_ready(const Intake *intake, const Input *input, bool maps_text) {
     return input->kind == INPUT_PREPARED || (maps_text && is_its_own_tokens(intake, input));
 }
 
-static void note_if_utf16(const Intake *intake, const char *path) {
-    char mark[3] = "";
-    const int fd = file_open_input(path, &(int64_t){0}, &(Error){0});
-    if (fd < 0)
-        return;
-    if (file_read_at(fd, path, 0, mark, 2, &(Error){0}) &&
-        (strcmp(mark, "\xFF\xFE") == 0 || strcmp(mark, "\xFE\xFF") == 0))
-        note(intake->notes,
-             "%s is UTF-16, and is read byte by byte as it is; as UTF-8 it would train better",
-             path);
-    close(fd);
+// A dataset that does not list its inputs is one.
+static void add_inputs(Corpus *corpus, Inputs inputs, const TokenFile *file) {
+    const Sidecar *sidecar = &file->sidecar;
+    const size_t count = sidecar->input_count ? sidecar->input_count : 1;
+    int64_t first = corpus->documents;
+    for (size_t i = 0; i < count; i++) {
+        const Input *input = &inputs.items[count == inputs.count ? i : 0];
+        const int64_t documents = sidecar->input_count ? sidecar->inputs[i] : file->documents;
+        if (!documents)
+            continue;
+        corpus->inputs = grow(corpus->inputs, corpus->input_count, sizeof *corpus->inputs);
+        corpus->inputs[corpus->input_count++] =
+            (CorpusInput){string_copy(input->path), corpus->count - 1,
+                          input->kind == INPUT_PREPARED, (Stretch){first, documents}};
+        first += documents;
+    }
 }
 
 // One input that is ready, or any number that are not.
@@ -89,6 +99,7 @@ static bool add_file(Corpus *corpus, Intake *intake, Inputs inputs, bool are_rea
     if (empty)
         note(intake->notes, "%s: left out %s empty document%s", file->path,
              format_grouped(empty).text, empty > 1 ? "s" : "");
+    add_inputs(corpus, inputs, file);
     corpus->size += file->size;
     corpus->documents += file->documents;
     return check_chat(corpus, intake, file, error);
@@ -99,14 +110,10 @@ static bool add_item(Corpus *corpus, Intake *intake, const Inputs *inputs, Error
     enum { MOST_MAPPED_FILES = 4096 }; // of all of data.path, since a process has few mappings
     const bool maps_text = intake->mapped_files + inputs->count <= MOST_MAPPED_FILES;
     intake->mapped_files += maps_text ? inputs->count : 0;
-    for (size_t i = 0; i < inputs->count; i++) {
-        if (is_its_own_tokens(intake, &inputs->items[i]))
-            note_if_utf16(intake, inputs->items[i].path);
-    }
     for (size_t first = 0, end = 0; first < inputs->count; first = end) {
         const bool ready = is_ready(intake, &inputs->items[first], maps_text);
         do
-            corpus->has_fields |= inputs->items[end++].kind == INPUT_DOCUMENTS;
+            end++;
         while (end < inputs->count && !ready && !is_ready(intake, &inputs->items[end], maps_text));
         if (!add_file(corpus, intake, (Inputs){inputs->items + first, end - first}, ready, error))
             return false;
@@ -114,24 +121,23 @@ static bool add_item(Corpus *corpus, Intake *intake, const Inputs *inputs, Error
     return true;
 }
 
-bool corpus_open(Corpus *corpus, Intake *intake, Stretch items, Error *error) {
+bool corpus_open(Corpus *corpus, Intake *intake, Inputs inputs, Error *error) {
     *corpus = (Corpus){0};
-    char *const *paths = intake->recipe->data.path.items + items.first;
-    Inputs *inputs = allocate((size_t)items.count, sizeof *inputs);
-    bool ok = true;
-    for (int64_t i = 0; ok && i < items.count; i++) // all are looked at before any slow work
-        ok = inputs_add(&inputs[i], intake, paths[i], NULL, error);
-    for (int64_t i = 0; i < items.count; i++) {
-        ok = ok && add_item(corpus, intake, &inputs[i], error);
-        inputs_free(&inputs[i]);
+    for (size_t first = 0, end = 0; first < inputs.count; first = end) {
+        while (end < inputs.count && inputs.items[end].item == inputs.items[first].item)
+            end++;
+        if (!add_item(corpus, intake, &(Inputs){inputs.items + first, end - first}, error))
+            return false;
     }
-    free(inputs);
-    return ok || fail_within(error, "data.path");
+    return true;
 }
 
 void corpus_close(Corpus *corpus) {
     for (size_t i = 0; i < corpus->count; i++)
         token_file_close(&corpus->files[i].tokens);
+    for (size_t i = 0; i < corpus->input_count; i++)
+        free(corpus->inputs[i].path);
+    free(corpus->inputs);
     free(corpus->files);
     *corpus = (Corpus){0};
 }
@@ -164,7 +170,7 @@ Stretch corpus_document(const Corpus *corpus, int64_t document) {
     const int64_t own = document - file->first_document,
                   start = token_file_document_start(&file->tokens, own);
     return (Stretch){file->start + start,
-                     token_file_document_start(&file->tokens, own + 1) - start};
+                     max_i64(token_file_document_start(&file->tokens, own + 1) - start, 0)};
 }
 
 int64_t corpus_document_at(const Corpus *corpus, int64_t place) {
@@ -176,6 +182,39 @@ int64_t corpus_document_at(const Corpus *corpus, int64_t place) {
             middle;
     }
     return file->first_document + low;
+}
+
+Stretch corpus_input_tokens(const Corpus *corpus, size_t input) {
+    const Stretch documents = corpus->inputs[input].documents;
+    const int64_t first = corpus_document(corpus, documents.first).first,
+                  end = stretch_end(corpus_document(corpus, stretch_end(documents) - 1));
+    return (Stretch){first, max_i64(end - first, 0)};
+}
+
+size_t corpus_input_with(const Corpus *corpus, int64_t document) {
+    size_t low = 0, high = corpus->input_count;
+    while (high - low > 1) {
+        const size_t middle = (low + high) / 2;
+        *(corpus->inputs[middle].documents.first <= document ? &low : &high) = middle;
+    }
+    return low;
+}
+
+uint64_t corpus_hash(const Corpus *corpus, Stretch tokens) {
+    enum { BLOCK = 1024, BLOCKS = 4 };
+    int32_t block[BLOCK];
+    uint64_t hash = (uint64_t)tokens.count;
+    for (int64_t i = 0; i < BLOCKS && i * BLOCK < tokens.count; i++) {
+        const int64_t at = max_i64(i * BLOCK, (tokens.count - BLOCK) / (BLOCKS - 1) * i),
+                      count = min_i64(BLOCK, tokens.count - at);
+        corpus_read(corpus, tokens.first + at, count, block);
+        hash = XXH3_64bits_withSeed(block, (size_t)count * sizeof *block, hash);
+    }
+    return hash;
+}
+
+void corpus_release(const Corpus *corpus, int64_t document) {
+    mapping_release(file_with(corpus, document, true)->tokens.maps[FILE_BIN]);
 }
 
 const unsigned char *corpus_mask(const Corpus *corpus, int64_t document) {

@@ -1,6 +1,7 @@
 // Files as one stream of tokens, in documents. They are mapped, so they may be larger than memory.
 #pragma once
 
+#include "data/inputs.h"
 #include "data/token_file.h"
 #include "tokenizer/chat.h"
 
@@ -9,17 +10,24 @@ typedef struct {
     int64_t start, first_document; // within the stream
 } CorpusFile;
 
+// A raw file, or one of those that a prepared dataset was made from. It has some documents.
+typedef struct {
+    char *path; // of the raw file or of the dataset
+    size_t file;
+    bool is_prepared;
+    Stretch documents;
+} CorpusInput;
+
 typedef struct {
     CorpusFile *files;
-    size_t count;
+    CorpusInput *inputs;
+    size_t count, input_count;
     int64_t size, documents;
     const ChatFormat *chat; // if its documents are conversations
-    bool has_fields;        // whether some came from data.field
 } Corpus;
 
-// Those items of data.path, with what needs tokenizing taken from the cache. Close the corpus
-// whether or not this succeeds.
-bool corpus_open(Corpus *corpus, Intake *intake, Stretch items, Error *error);
+// What needs tokenizing is taken from the cache. Close the corpus whether or not this succeeds.
+bool corpus_open(Corpus *corpus, Intake *intake, Inputs inputs, Error *error);
 void corpus_close(Corpus *corpus);
 
 void corpus_read(const Corpus *corpus, int64_t first, int64_t count, int32_t *tokens);
@@ -29,6 +37,16 @@ Stretch corpus_document(const Corpus *corpus, int64_t document);
 
 // The document that has that token.
 int64_t corpus_document_at(const Corpus *corpus, int64_t place);
+
+// The tokens of an input in the stream, and the number of the input that has a document.
+Stretch corpus_input_tokens(const Corpus *corpus, size_t input);
+size_t corpus_input_with(const Corpus *corpus, int64_t document);
+
+// The same for equal tokens in any corpus. Of over 4,096 it covers their number and even samples.
+uint64_t corpus_hash(const Corpus *corpus, Stretch tokens);
+
+// The tokens that were read from that document's file no longer count as this process's memory.
+void corpus_release(const Corpus *corpus, int64_t document);
 
 // For each token of a conversation, whether it is learned.
 const unsigned char *corpus_mask(const Corpus *corpus, int64_t document);

@@ -4,39 +4,102 @@
 #include <strings.h>
 
 #include "base/random.h"
-#include "data/inputs.h"
+#include "data/cache_upkeep.h"
+#include "data/duplicates.h"
+#include "data/length.h"
+#include "data/split.h"
 
-// By weight, but some from each part that has any.
-static int64_t count_validation(const Dataset *dataset, const Recipe *recipe, size_t part) {
-    const int64_t most = recipe->eval.sequences,
-                  share = llround(blend_share(&dataset->blend, part) * (double)most);
-    return min_i64(dataset->parts[part].held_out, max_i64(share, most > 0));
+static size_t count_all_parts(const Dataset *dataset) {
+    return dataset->part_count + dataset->validation_count;
 }
 
-static bool open_corpus(Dataset *dataset, Intake *intake, size_t index, Error *error) {
-    const bool blends = dataset->part_count > 1;
-    const Stretch items = {(int64_t)index, blends ? 1 : (int64_t)intake->recipe->data.path.count};
-    Part *part = &dataset->parts[index];
-    part->key = blends ? random_bits(random_mix(dataset->key), index) : dataset->key;
-    const bool ok = corpus_open(&part->corpus, intake, items, error);
-    dataset->chat = dataset->chat ? dataset->chat : part->corpus.chat;
-    return ok;
+// The part's share of the validation sequences. Files that are for one part of the blend, or for
+// all of it, divide its weight by their sizes.
+static double validation_share(const Dataset *dataset, size_t index) {
+    const Part *part = &dataset->parts[index];
+    if (index < dataset->part_count)
+        return blend_share(&dataset->blend, index);
+    int64_t sequences = 0;
+    for (size_t i = dataset->part_count; i < count_all_parts(dataset); i++)
+        sequences += dataset->parts[i].owner == part->owner ? dataset->parts[i].held_out : 0;
+    return (part->owner < 0 ? 1 : blend_share(&dataset->blend, (size_t)part->owner)) *
+           (double)part->held_out / (double)sequences;
 }
 
-static bool open_corpora(Dataset *dataset, Intake *intake, Error *error) {
-    dataset->blend = blend_create(&intake->recipe->data.weights);
-    dataset->part_count = dataset->blend.parts;
-    dataset->parts = allocate(dataset->part_count, sizeof *dataset->parts);
-    bool has_fields = false;
-    for (size_t i = 0; i < dataset->part_count; i++) {
-        if (!open_corpus(dataset, intake, i, error))
-            return false;
-        has_fields |= dataset->parts[i].corpus.has_fields;
+// By share, but some from each part that has any.
+static void count_validation(Dataset *dataset, const Recipe *recipe) {
+    const int64_t most = recipe->eval.sequences;
+    free(dataset->validation_bounds);
+    dataset->validation_bounds = allocate(count_all_parts(dataset) + 1, sizeof(int64_t));
+    dataset->validation_sequences = 0;
+    for (size_t i = 0; i < count_all_parts(dataset); i++) {
+        const int64_t all = dataset->parts[i].held_out,
+                      share = llround(validation_share(dataset, i) * (double)most);
+        dataset->validation_sequences +=
+            dataset->parts->is_whole ? all : min_i64(all, max_i64(share, most > 0));
+        dataset->validation_bounds[i + 1] = dataset->validation_sequences;
     }
-    inputs_note_idle_field(intake, has_fields);
-    if (!dataset->chat && strcasecmp(intake->recipe->data.chat, "auto") != 0)
-        note(intake->notes, "there are no conversations, so data.chat has no effect on the data");
+}
+
+static const char *setting_of(const Dataset *dataset, const Recipe *recipe, size_t part) {
+    return part >= dataset->part_count && recipe->data.validation_path.count
+               ? "data.validation_path"
+               : "data.path";
+}
+
+static bool open_corpus(Dataset *dataset, Intake *intake, const FileSet *set, size_t index,
+                        Error *error) {
+    Part *part = &dataset->parts[index];
+    *part = (Part){.key = dataset->part_count > 1 ? random_bits(random_mix(dataset->key), index)
+                                                  : dataset->key,
+                   .is_whole = index >= dataset->part_count || intake->use == FOR_EVALUATION,
+                   .has_validation = set->has_validation,
+                   .owner = set->owner};
+    if (!corpus_open(&part->corpus, intake, set->inputs, error))
+        return fail_within(error, "%s", setting_of(dataset, intake->recipe, index));
+    if (!dataset->chat && index < dataset->part_count)
+        dataset->chat = part->corpus.chat;
     return true;
+}
+
+static void note_idle_settings(const Dataset *dataset, const Intake *intake) {
+    const Recipe *recipe = intake->recipe;
+    bool has_chats = false, has_share = false;
+    for (size_t i = 0; i < count_all_parts(dataset); i++) {
+        has_chats |= dataset->parts[i].corpus.chat != NULL;
+        has_share |= i < dataset->part_count && !dataset->parts[i].has_validation;
+    }
+    if (!has_chats && strcasecmp(recipe->data.chat, "auto") != 0)
+        note(intake->notes, "there are no conversations, so data.chat has no effect on the data");
+    if (!dataset->chat && recipe->data.too_long != TOO_LONG_AUTO && !intake_is_version_1(intake))
+        note(intake->notes,
+             "there are no conversations to train on, so data.too_long has no effect");
+    if (!has_share && recipe_gives(recipe, "data.validation"))
+        note(intake->notes, "data.validation has no effect, as %s is held out instead",
+             dataset->parts[dataset->part_count].corpus.files->tokens.path);
+    if (intake->use == FOR_EVALUATION && recipe_pins(recipe, "data.validation_path"))
+        note(intake->notes, "data.validation_path has no effect, as all of data.path is evaluated");
+}
+
+// All files are looked at before any slow work. The cache is trimmed once its entries are held.
+static bool open_corpora(Dataset *dataset, Intake *intake, Error *error) {
+    FileSets sets;
+    bool ok = file_sets_find(&sets, intake, NULL, error);
+    if (ok) {
+        dataset->blend = blend_create(&intake->recipe->data.weights);
+        dataset->part_count = sets.training_count;
+        dataset->validation_count = sets.count - sets.training_count;
+        dataset->parts = allocate(sets.count, sizeof *dataset->parts);
+    }
+    for (size_t i = 0; ok && i < sets.count; i++)
+        ok = open_corpus(dataset, intake, &sets.items[i], i, error);
+    file_sets_free(&sets);
+    if (!ok)
+        return false;
+    cache_tidy(intake);
+    note_idle_settings(dataset, intake);
+    return check_prepared_once(dataset->parts, count_all_parts(dataset), intake, error) ||
+           fail_within(error, "data.path");
 }
 
 typedef enum { TO_TRAIN, TO_EVALUATE, TO_INSPECT } Purpose;
@@ -52,30 +115,45 @@ static bool open_documents(Dataset *dataset, const Recipe *recipe, Purpose purpo
     Intake intake = intake_for(recipe, dataset->tokenizer, notes);
     intake.vocab_size = dataset->vocab_size;
     intake.hurries = purpose == TO_TRAIN;
+    intake.use = purpose == TO_EVALUATE ? FOR_EVALUATION : FOR_TRAINING;
     return recipe->data.mock || open_corpora(dataset, &intake, error);
 }
 
-static bool split(Dataset *dataset, const Recipe *recipe, bool whole, const Notes *notes,
-                  Error *error) {
+static uint64_t find_fingerprint(const Dataset *dataset, Intake *intake) {
+    uint64_t all = part_fingerprint(dataset->parts, intake);
+    for (size_t i = 1; i < count_all_parts(dataset); i++)
+        all = random_bits(all, part_fingerprint(&dataset->parts[i], intake));
+    return tokenizer_is_bytes(dataset->tokenizer)
+               ? all
+               : random_bits(all, tokenizer_fingerprint(dataset->tokenizer));
+}
+
+static bool split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
+    const size_t count = count_all_parts(dataset);
+    if (!count)
+        return true;
     Intake intake = intake_for(recipe, dataset->tokenizer, notes);
-    dataset->validation_bounds = allocate(dataset->part_count + 1, sizeof(int64_t));
-    for (size_t i = 0; i < dataset->part_count; i++) {
+    if (recipe->train.seq_len_is_open && !intake_is_version_1(&intake))
+        recipe->train.seq_len = choose_seq_len(dataset->parts, dataset->part_count, &intake);
+    for (size_t i = 0; i < count; i++) {
         Part *part = &dataset->parts[i];
-        if (!part_split(part, &intake, whole, error))
-            return fail_within(error, "data.path");
-        dataset->validation_sequences +=
-            whole ? part->held_out : count_validation(dataset, recipe, i);
-        dataset->validation_bounds[i + 1] = dataset->validation_sequences;
-        const uint64_t fingerprint = part_fingerprint(part, &intake);
-        dataset->fingerprint = i ? random_bits(dataset->fingerprint, fingerprint) : fingerprint;
+        if (part->corpus.chat &&
+            !packing_open(&part->packing, &part->corpus, &intake, part->is_whole, error))
+            return fail_within(error, "%s", setting_of(dataset, recipe, i));
     }
-    if (dataset->part_count && !tokenizer_is_bytes(dataset->tokenizer))
-        dataset->fingerprint =
-            random_bits(dataset->fingerprint, tokenizer_fingerprint(dataset->tokenizer));
+    if (!dataset->parts->is_whole && !split_parts(dataset->parts, dataset->part_count, count,
+                                                  &dataset->held_out, &intake, error))
+        return fail_within(error, "data.path");
+    for (size_t i = 0; i < count; i++) {
+        if (!part_plan(&dataset->parts[i], &intake, error))
+            return fail_within(error, "%s", setting_of(dataset, recipe, i));
+    }
+    count_validation(dataset, recipe);
+    dataset->fingerprint = find_fingerprint(dataset, &intake);
     return dataset_check_reads(dataset, error);
 }
 
-bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
+bool dataset_open(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
     const DataSettings *data = &recipe->data;
     *dataset = (Dataset){0};
     if (!dataset_check_source(recipe, error))
@@ -83,7 +161,7 @@ bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Er
     if (data->mock && data->path.count)
         note(notes, "data.mock is true, so data.path is not read");
     return open_documents(dataset, recipe, TO_TRAIN, notes, error) &&
-           split(dataset, recipe, false, notes, error);
+           split(dataset, recipe, notes, error);
 }
 
 bool dataset_check_source(const Recipe *recipe, Error *error) {
@@ -97,11 +175,27 @@ bool dataset_check_named(const Recipe *recipe, Error *error) {
                       recipe->data.mock ? " and data.mock=false" : "");
 }
 
-bool dataset_open_whole(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
+bool dataset_open_whole(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
     *dataset = (Dataset){0};
     return dataset_check_named(recipe, error) &&
            open_documents(dataset, recipe, TO_EVALUATE, notes, error) &&
-           split(dataset, recipe, true, notes, error);
+           split(dataset, recipe, notes, error);
+}
+
+// The split depends on the length, so it is made with the run's.
+bool dataset_open_held_out(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
+    Recipe runs = *recipe;
+    const int64_t seq_len = trained_seq_len(recipe->model_weights);
+    runs.train.seq_len = seq_len ? seq_len : recipe->train.seq_len;
+    if (!dataset_open(dataset, &runs, notes, error))
+        return false;
+    if (runs.train.seq_len == recipe->train.seq_len)
+        return true;
+    Intake intake = intake_for(recipe, dataset->tokenizer, notes);
+    for (size_t i = 0; i < count_all_parts(dataset); i++)
+        part_replan_held_out(&dataset->parts[i], &intake);
+    count_validation(dataset, recipe);
+    return true;
 }
 
 bool dataset_open_documents(Dataset *dataset, const Recipe *recipe, const Notes *notes,
@@ -111,20 +205,21 @@ bool dataset_open_documents(Dataset *dataset, const Recipe *recipe, const Notes 
            open_documents(dataset, recipe, TO_INSPECT, notes, error);
 }
 
-bool dataset_split(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error) {
+bool dataset_split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
     Intake intake = intake_for(recipe, dataset->tokenizer, notes);
     intake.vocab_size = recipe->model.vocab_size;
-    for (const Part *part = dataset->parts; part < dataset->parts + dataset->part_count; part++) {
+    for (const Part *part = dataset->parts; part < dataset->parts + count_all_parts(dataset);
+         part++) {
         for (size_t i = 0; i < part->corpus.count; i++) {
             if (!token_file_check_ids(&part->corpus.files[i].tokens, &intake, error))
                 return false;
         }
     }
-    return split(dataset, recipe, false, notes, error);
+    return split(dataset, recipe, notes, error);
 }
 
 bool dataset_check_reads(const Dataset *dataset, Error *error) {
-    for (size_t part = 0; part < dataset->part_count; part++) {
+    for (size_t part = 0; part < count_all_parts(dataset); part++) {
         const Corpus *corpus = &dataset->parts[part].corpus;
         for (size_t i = 0; i < corpus->count; i++) {
             if (!token_file_check_reads(&corpus->files[i].tokens, error))
@@ -136,7 +231,7 @@ bool dataset_check_reads(const Dataset *dataset, Error *error) {
 
 DatasetCounts dataset_counts(const Dataset *dataset) {
     DatasetCounts counts = {0};
-    for (size_t i = 0; i < dataset->part_count; i++) {
+    for (size_t i = 0; i < count_all_parts(dataset); i++) {
         const Part *part = &dataset->parts[i];
         counts.train_tokens += part->train_tokens;
         counts.held_out_tokens += part->held_out_tokens;
@@ -147,14 +242,21 @@ DatasetCounts dataset_counts(const Dataset *dataset) {
 }
 
 int64_t dataset_epoch(const Dataset *dataset) {
+    double share = 0;
     int64_t sequences = 0;
-    for (size_t i = 0; i < dataset->part_count; i++)
-        sequences += dataset->parts[i].epoch;
-    return sequences;
+    for (size_t i = 0; i < dataset->part_count; i++) {
+        const double own = blend_share(&dataset->blend, i);
+        if (own > share || (own == share && dataset->parts[i].epoch > sequences)) {
+            share = own;
+            sequences = dataset->parts[i].epoch;
+        }
+    }
+    return sequences ? llround((double)sequences / share) : 0;
 }
 
 void dataset_close(Dataset *dataset) {
-    for (size_t i = 0; i < dataset->part_count; i++)
+    excerpts_free(&dataset->held_out);
+    for (size_t i = 0; i < count_all_parts(dataset); i++)
         part_close(&dataset->parts[i]);
     free(dataset->parts);
     free(dataset->validation_bounds);
@@ -185,7 +287,7 @@ static void fetch_training(const void *context, int64_t index, const Batch *out)
 static void fetch_validation(const void *context, int64_t index, const Batch *out) {
     const Dataset *dataset = context;
     const int64_t *bounds = dataset->validation_bounds;
-    size_t low = 0, high = dataset->part_count;
+    size_t low = 0, high = count_all_parts(dataset);
     while (high - low > 1) {
         const size_t middle = (low + high) / 2;
         *(bounds[middle] <= index ? &low : &high) = middle;

@@ -8,10 +8,12 @@
 
 typedef struct {
     const Tokenizer *tokenizer;
-    const ChatFormat *chat; // NULL unless there are conversations
-    // One for each of data.weights, or else one for all of data.path. Mock data has none.
+    const ChatFormat *chat; // NULL unless data.path has conversations
+    // One for each of data.weights, or else one for all of data.path. Mock data has none. After
+    // them come `validation_count` more, of the files that are held out.
     Part *parts;
-    size_t part_count;
+    size_t part_count, validation_count;
+    Excerpts held_out; // see Part
     Blend blend;
     int64_t *validation_bounds; // where each part's validation sequences start, and then their end
     int64_t vocab_size, validation_sequences;
@@ -20,16 +22,21 @@ typedef struct {
 
 // What needs tokenizing is prepared, unless the cache has it. While that or any other long work
 // goes on, notes come well within parallel.timeout. Close the dataset whether or not this succeeds.
-bool dataset_open(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error);
+// If train.seq_len is open, this chooses it.
+bool dataset_open(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error);
 
 // The same, but dataset_validation() is then all the data, once and in order, with the last
 // sequence padded and long conversations divided. There is nothing to train on.
-bool dataset_open_whole(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error);
+bool dataset_open_whole(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error);
+
+// What the run at model.weights held out, in sequences of this recipe's length. There is nothing to
+// train on.
+bool dataset_open_held_out(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error);
 
 // dataset_open() in two steps, of which the first depends on neither the model nor the sequences.
 bool dataset_open_documents(Dataset *dataset, const Recipe *recipe, const Notes *notes,
                             Error *error);
-bool dataset_split(Dataset *dataset, const Recipe *recipe, const Notes *notes, Error *error);
+bool dataset_split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error);
 
 // These fail unless there are files to read; for the second, mock data will do.
 bool dataset_check_named(const Recipe *recipe, Error *error);
@@ -46,7 +53,8 @@ typedef struct {
 
 DatasetCounts dataset_counts(const Dataset *dataset); // over all parts
 
-// The training sequences of one pass over the data; 0 for mock data.
+// The training sequences of one pass over the data; 0 for mock data. A pass over a blend ends when
+// the part with the largest weight has been read once, or of several such parts the longest.
 int64_t dataset_epoch(const Dataset *dataset);
 
 SequenceSource dataset_training(const Dataset *dataset); // endless

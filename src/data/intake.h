@@ -6,6 +6,9 @@
 
 enum { ANY_VOCAB_SIZE = INT32_MAX };
 
+// Which of a folder's splits are wanted.
+typedef enum { FOR_TRAINING, FOR_VALIDATION, FOR_EVALUATION } InputUse;
+
 typedef struct {
     const Recipe *recipe;
     const Tokenizer *tokenizer;
@@ -14,10 +17,16 @@ typedef struct {
     double last_report;
     size_t mapped_files;
     bool hurries; // a large dataset is not read through before it is used
+    InputUse use;
 } Intake;
 
 // With ANY_VOCAB_SIZE.
 Intake intake_for(const Recipe *recipe, const Tokenizer *tokenizer, const Notes *notes);
+
+// Whether files are found, read and split as in the first release, whose runs resume that way.
+static inline bool intake_is_version_1(const Intake *intake) {
+    return intake->recipe->data.version == 1;
+}
 
 // Long work calls this often, and now and then it makes a note: well within parallel.timeout, so
 // that whoever takes the notes can tell work from a stall. A `total` of 0 is unknown.

@@ -37,6 +37,23 @@ static bool wait_for(int fd, Intake *intake, const char *path, const char *what,
     return pread(fd, left, sizeof left - 1, 0) <= 0 || fail_as(left, error);
 }
 
+static bool is_named(int fd, const char *path) {
+    struct stat held, named;
+    return fstat(fd, &held) == 0 && stat(path, &named) == 0 && held.st_ino == named.st_ino;
+}
+
+bool lock_try(Lock *lock, const char *path) {
+    const int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (fd < 0)
+        return false;
+    if (flock(fd, LOCK_EX | LOCK_NB) != 0 || !is_named(fd, path)) {
+        close(fd);
+        return false;
+    }
+    *lock = (Lock){fd, .path = string_copy(path)};
+    return true;
+}
+
 // The kernel drops a lock when its holder dies. One that lives removes the file, so a waiter may
 // find that it has locked a file that is gone, and must try again.
 static bool take_on_disk(Lock *lock, Intake *intake, const char *path, const char *what,
@@ -45,9 +62,8 @@ static bool take_on_disk(Lock *lock, Intake *intake, const char *path, const cha
         const int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
         if (fd < 0)
             return fail_input(error, "cannot write %s: %s", path, strerror(errno));
-        struct stat held, named;
         const bool ok = wait_for(fd, intake, path, what, error);
-        if (ok && fstat(fd, &held) == 0 && stat(path, &named) == 0 && held.st_ino == named.st_ino) {
+        if (ok && is_named(fd, path)) {
             *lock = (Lock){fd, .path = string_copy(path)};
             return true;
         }

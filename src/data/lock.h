@@ -21,5 +21,8 @@ typedef struct {
 // work up to the same fault.
 bool lock_take(Lock *lock, Intake *intake, const char *path, LockedWork work, Error *error);
 
+// The same on a disk, but false at once if another process has it.
+bool lock_try(Lock *lock, const char *path);
+
 // After a successful take. `failure` is NULL if all went well.
 void lock_release(Lock *lock, const Error *failure);

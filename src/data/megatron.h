@@ -32,3 +32,9 @@ static inline int64_t token_type_size(TokenType type) {
     static const int64_t SIZES[] = {0, 1, 1, 2, 4, 8, 8, 4, 2};
     return SIZES[type];
 }
+
+// Of a type of integers.
+static inline int64_t token_type_largest(TokenType type) {
+    const bool is_signed = type != TOKEN_U8 && type != TOKEN_U16;
+    return (int64_t)(UINT64_MAX >> (64 - 8 * token_type_size(type) + is_signed));
+}

@@ -40,43 +40,55 @@ static bool has_target(const Corpus *corpus, int64_t document, int64_t length) {
     return false;
 }
 
-// Its length, or 0 if it cannot be used.
-static int64_t usable_length(const Packing *packing, const Corpus *corpus, Intake *intake,
-                             int64_t document) {
+int64_t packing_length(const Packing *packing, const Corpus *corpus, Intake *intake,
+                       int64_t document) {
     if (document % 1024 == 0)
         intake_report(intake, "packing", corpus->files->tokens.path, document, corpus->documents);
-    const int64_t length = corpus_document(corpus, document).count;
-    const bool fits = packing->divides || length <= intake->recipe->train.seq_len;
-    return fits && has_target(corpus, document, length) ? length : 0;
+    const int64_t length = corpus_document(corpus, document).count,
+                  seq_len = intake->recipe->train.seq_len;
+    if (packing->divides || length <= seq_len)
+        return has_target(corpus, document, length) ? length : 0;
+    return packing->truncates && has_target(corpus, document, seq_len + 1) ? seq_len : 0;
 }
 
 // The sequences that it spans. Its last token is only a target, so it needs no place.
 static int64_t count_pieces(int64_t length, int64_t seq_len) {
-    return ceil_div(length - 1, seq_len);
+    return max_i64(ceil_div(length - 1, seq_len), 1);
 }
 
 static void tally(Misfits *misfits, int64_t document) {
     misfits->first = misfits->count++ ? misfits->first : document;
 }
 
-// Returns how many conversations can be used.
-static int64_t take_stock(Packing *packing, const Corpus *corpus, Intake *intake) {
-    const int64_t seq_len = intake->recipe->train.seq_len;
-    int64_t usable = 0;
-    for (int64_t document = 0; document < corpus->documents; document++) {
-        const int64_t length = corpus_document(corpus, document).count;
-        usable += usable_length(packing, corpus, intake, document) > 0;
-        if (!has_target(corpus, document, length)) {
-            tally(&packing->unlearned, document);
-            continue;
+// Of one input's conversations that have a reply.
+typedef struct {
+    const char *path;
+    int64_t count, too_long, longest;
+} Stock;
+
+// Returns the first input of which most are too long, or else all zeros.
+static Stock take_stock(Packing *packing, const Corpus *corpus, Intake *intake) {
+    Stock worst = {0};
+    for (const CorpusInput *in = corpus->inputs; in < corpus->inputs + corpus->input_count; in++) {
+        Stock stock = {in->path};
+        for (int64_t d = in->documents.first; d < stretch_end(in->documents); d++) {
+            const int64_t length = corpus_document(corpus, d).count;
+            packing->usable += packing_length(packing, corpus, intake, d) > 0;
+            if (!has_target(corpus, d, length)) {
+                tally(&packing->unlearned, d);
+                continue;
+            }
+            stock.count++;
+            stock.longest = max_i64(stock.longest, length);
+            if (length > intake->recipe->train.seq_len) {
+                tally(&packing->too_long, d);
+                stock.too_long++;
+            }
         }
-        packing->longest = max_i64(packing->longest, length);
-        if (length > seq_len)
-            tally(&packing->too_long, document);
-        if (packing->divides)
-            packing->held_out_pieces += count_pieces(length, seq_len) - 1;
+        packing->longest = max_i64(packing->longest, stock.longest);
+        worst = !worst.path && 2 * stock.too_long > stock.count ? stock : worst;
     }
-    return usable;
+    return worst;
 }
 
 // The longest length up to `length` that has conversations left, or 0.
@@ -114,64 +126,122 @@ static void add_pattern(Packing *packing, Pile *piles, int64_t longest, int64_t 
     packing->training.sequences += repeats;
 }
 
-// Returns the document after the last one for training.
-static int64_t plan_training(Packing *packing, const Corpus *corpus, Intake *intake) {
-    const int64_t seq_len = intake->recipe->train.seq_len,
-                  most = min_i64(packing->longest, seq_len);
-    Pile *piles = allocate((size_t)most + 1, sizeof *piles); // the first is of those left out
-    int64_t end = 0;
-    while (end - piles[0].peers.count < packing->training.conversations)
-        piles[usable_length(packing, corpus, intake, end++)].peers.count++;
+// The document after `document` among the ranges, or -1. It starts from -1, with `*range` at 0.
+static int64_t next_document(const Ranges *ranges, size_t *range, int64_t document) {
+    if (*range < ranges->count && document + 1 == stretch_end(ranges->items[*range].numbers))
+        ++*range;
+    return *range < ranges->count ? max_i64(document + 1, ranges->items[*range].numbers.first) : -1;
+}
+
+// The first pile is of those that cannot be used.
+static Pile *count_training(Packing *packing, const Corpus *corpus, Intake *intake,
+                            const Ranges *training, int64_t most) {
+    Pile *piles = allocate((size_t)most + 1, sizeof *piles);
+    size_t range = 0;
+    for (int64_t d = -1; (d = next_document(training, &range, d)) >= 0;)
+        piles[packing_length(packing, corpus, intake, d)].peers.count++;
+    packing->training.conversations = training->total - piles[0].peers.count;
     for (int64_t length = 1, first = 0; length <= most; first += piles[length++].peers.count) {
         piles[length].peers.first = first;
         piles[length].shorter = length - 1;
         packing->training.tokens += length * piles[length].peers.count;
     }
-    for (int64_t document = 0; document < end; document++) {
-        Pile *pile = &piles[usable_length(packing, corpus, intake, document)];
-        if (pile != piles)
-            table_of(packing)[pile->peers.first + pile->left++] = document;
-    }
-    for (int64_t longest; (longest = longest_left(piles, most));)
-        add_pattern(packing, piles, longest, seq_len);
-    free(piles);
-    return end;
+    return piles;
 }
 
-static void plan_held_out(Packing *packing, const Corpus *corpus, Intake *intake, int64_t first) {
+static void plan_training(Packing *packing, const Corpus *corpus, Intake *intake,
+                          const Ranges *training, Pile *piles, int64_t most) {
+    size_t range = 0;
+    for (int64_t d = -1; (d = next_document(training, &range, d)) >= 0;) {
+        Pile *pile = &piles[packing_length(packing, corpus, intake, d)];
+        if (pile != piles)
+            table_of(packing)[pile->peers.first + pile->left++] = d;
+    }
+    for (int64_t longest; (longest = longest_left(piles, most));)
+        add_pattern(packing, piles, longest, intake->recipe->train.seq_len);
+}
+
+static void count_held_out(Packing *packing, const Corpus *corpus, Intake *intake,
+                           const Ranges *held_out) {
+    size_t range = 0;
+    for (int64_t d = -1; (d = next_document(held_out, &range, d)) >= 0;) {
+        const int64_t length = packing_length(packing, corpus, intake, d);
+        packing->held_out.conversations += length > 0;
+        packing->held_out.tokens += length;
+        packing->held_out_pieces +=
+            length ? count_pieces(length, intake->recipe->train.seq_len) : 0;
+    }
+}
+
+static void plan_held_out(Packing *packing, const Corpus *corpus, Intake *intake,
+                          const Ranges *held_out) {
     const int64_t seq_len = intake->recipe->train.seq_len;
     PackedCounts *held = &packing->held_out;
     int64_t *documents = table_of(packing) + packing->training.conversations,
             *starts = documents + packing->held_out_pieces;
-    for (int64_t document = first, count = 0, room = 0; count < packing->held_out_pieces;
-         document++) {
-        const int64_t length = usable_length(packing, corpus, intake, document);
+    size_t range = 0;
+    for (int64_t d = -1, count = 0, room = 0; (d = next_document(held_out, &range, d)) >= 0;) {
+        const int64_t length = packing_length(packing, corpus, intake, d);
         for (int64_t left = length ? count_pieces(length, seq_len) : 0; left > 0; left--) {
             if (length > room) {
                 starts[held->sequences++] = count;
                 room = seq_len;
             }
-            documents[count++] = document;
+            documents[count++] = d;
             room -= length;
         }
-        held->tokens += length;
     }
     starts[held->sequences] = packing->held_out_pieces;
 }
 
+void packing_plan(Packing *packing, const Corpus *corpus, Intake *intake, const Ranges *training,
+                  const Ranges *held_out) {
+    packing_close(packing);
+    packing->training = packing->held_out = (PackedCounts){0};
+    packing->held_out_pieces = 0;
+    const int64_t most = min_i64(packing->longest, intake->recipe->train.seq_len);
+    Pile *piles = count_training(packing, corpus, intake, training, most);
+    count_held_out(packing, corpus, intake, held_out);
+    const int64_t entries = packing->training.conversations + 2 * packing->held_out_pieces + 1;
+    packing->table = cache_scratch(intake, entries * (int64_t)sizeof(int64_t));
+    plan_training(packing, corpus, intake, training, piles, most);
+    plan_held_out(packing, corpus, intake, held_out);
+    free(piles);
+}
+
+// `worst` is as take_stock() returns it.
+static bool check_losses(const Packing *packing, const Corpus *corpus, const Intake *intake,
+                         Stock worst, Error *error) {
+    const Stock all = {corpus->files->tokens.path, corpus->documents - packing->unlearned.count,
+                       packing->too_long.count, packing->longest},
+                named = all.too_long > most_dropped(all.count) ? all : worst;
+    return !named.path || packing->divides || intake->recipe->data.too_long != TOO_LONG_AUTO ||
+           fail_input(error,
+                      "%s: %s of %s conversations are longer than train.seq_len (%lld); with "
+                      "train.seq_len=%lld all fit, or set data.too_long=drop or truncate",
+                      named.path, format_grouped(named.too_long).text,
+                      format_grouped(named.count).text, (long long)intake->recipe->train.seq_len,
+                      (long long)named.longest);
+}
+
 static bool report_misfits(const Packing *packing, const Corpus *corpus, const Intake *intake,
-                           Error *error) {
+                           Stock worst, Error *error) {
     const char *path = corpus->files->tokens.path;
     const Misfits too_long = packing->too_long, unlearned = packing->unlearned;
     const ShortText all = format_grouped(corpus->documents);
     const long long longest = packing->longest, seq_len = intake->recipe->train.seq_len;
     if (unlearned.count == corpus->documents)
         return fail_input(error, "%s: no conversation has a reply to learn", path);
-    if (!packing->divides && unlearned.count + too_long.count == corpus->documents)
+    if (!packing->usable)
         return fail_input(error,
                           "%s: no conversation fits train.seq_len (%lld); with train.seq_len=%lld "
-                          "all do",
-                          path, seq_len, longest);
+                          "all do%s",
+                          path, seq_len, longest,
+                          packing->truncates ? "" : ", or set data.too_long=truncate");
+    if (!check_losses(packing, corpus, intake, worst, error))
+        return false;
+    const int64_t cut_off =
+        packing->truncates ? corpus->documents - unlearned.count - packing->usable : 0;
     if (unlearned.count)
         note(intake->notes,
              "%s: left out %s of %s conversations for having no reply to learn; the first is "
@@ -181,25 +251,25 @@ static bool report_misfits(const Packing *packing, const Corpus *corpus, const I
         note(intake->notes,
              "%s: %s %s of %s conversations for being longer than train.seq_len (%lld); the "
              "first is number %lld, and with train.seq_len=%lld all fit",
-             path, packing->divides ? "divided" : "left out", format_grouped(too_long.count).text,
-             all.text, seq_len, (long long)too_long.first + 1, longest);
+             path,
+             packing->divides     ? "divided"
+             : packing->truncates ? "truncated"
+                                  : "left out",
+             format_grouped(too_long.count).text, all.text, seq_len, (long long)too_long.first + 1,
+             longest);
+    if (cut_off)
+        note(intake->notes, "%s: left out %s of those, whose reply begins past the cut", path,
+             format_grouped(cut_off).text);
     return true;
 }
 
-bool packing_open(Packing *packing, const Corpus *corpus, Intake *intake, double share,
+bool packing_open(Packing *packing, const Corpus *corpus, Intake *intake, bool divides,
                   Error *error) {
-    *packing = (Packing){.divides = share == 1};
-    const int64_t usable = take_stock(packing, corpus, intake);
-    if (!report_misfits(packing, corpus, intake, error))
-        return false;
-    const int64_t held = share < 1 ? min_i64(llround(share * (double)usable), usable - 1) : usable;
-    packing->training.conversations = usable - held;
-    packing->held_out.conversations = held;
-    packing->held_out_pieces += held;
-    const int64_t entries = usable - held + 2 * packing->held_out_pieces + 1;
-    packing->table = cache_scratch(intake, entries * (int64_t)sizeof(int64_t));
-    plan_held_out(packing, corpus, intake, plan_training(packing, corpus, intake));
-    return true;
+    *packing =
+        (Packing){.divides = divides,
+                  .truncates = !divides && intake->recipe->data.too_long == TOO_LONG_TRUNCATE};
+    const Stock worst = take_stock(packing, corpus, intake);
+    return report_misfits(packing, corpus, intake, worst, error);
 }
 
 void packing_close(Packing *packing) {

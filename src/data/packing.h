@@ -8,6 +8,7 @@
 
 #include "data/corpus.h"
 #include "data/mapping.h"
+#include "data/ranges.h"
 #include "model/batch.h"
 
 typedef struct {
@@ -22,18 +23,32 @@ typedef struct {
 typedef struct {
     PackedCounts training, held_out;
     Misfits too_long, unlearned;
-    bool divides; // those that are too long, rather than leave them out
-    int64_t longest, held_out_pieces;
+    bool divides, truncates; // those that are too long, rather than leave them out
+    int64_t usable, longest, held_out_pieces;
     Bytes patterns, slots;
     // Document numbers: those for training by length, and then those held out, once for each piece.
     // After them, where each held-out sequence starts among the latter.
     Mapping table;
 } Packing;
 
-// Holds out the last `share` of the conversations, and notes those that it cannot use. A share of 1
-// loses no target: it divides the long ones. Close it whether or not this succeeds.
-bool packing_open(Packing *packing, const Corpus *corpus, Intake *intake, double share,
+// Of so many conversations, the most that are left out for their length unless data.too_long is
+// set.
+static inline int64_t most_dropped(int64_t conversations) {
+    return conversations / 20;
+}
+
+// Counts the conversations that can be used, notes the others, and refuses to lose too many. With
+// `divides` all are to be held out, and no target is lost. Close it whether or not this succeeds.
+bool packing_open(Packing *packing, const Corpus *corpus, Intake *intake, bool divides,
                   Error *error);
+
+// The places that a conversation takes in sequences, or 0 if it cannot be used.
+int64_t packing_length(const Packing *packing, const Corpus *corpus, Intake *intake,
+                       int64_t document);
+
+// Packs the usable conversations among those documents, in place of any earlier plan.
+void packing_plan(Packing *packing, const Corpus *corpus, Intake *intake, const Ranges *training,
+                  const Ranges *held_out);
 void packing_close(Packing *packing);
 
 void packing_fetch_training(const Packing *packing, const Corpus *corpus, uint64_t epoch_key,

@@ -1,81 +1,110 @@
 #include "data/part.h"
 
-#include <math.h>
-
 #include "base/random.h"
 
-// A window is seq_len + 1 tokens: the first seq_len are inputs, and the last seq_len targets.
-static int64_t count_windows(int64_t tokens, int64_t seq_len) {
-    return max_i64(tokens - 1, 0) / seq_len;
+static void plan_held_out_text(Part *part, const Intake *intake) {
+    const int64_t targets = part->validation.total, seq_len = intake->recipe->train.seq_len;
+    const bool pads = part->is_whole || !intake_is_version_1(intake) || targets < seq_len;
+    part->held_out = pads ? ceil_div(targets, seq_len) : targets / seq_len;
 }
 
-static bool split_text(Part *part, const Intake *intake, bool whole, Error *error) {
-    const char *path = part->corpus.files->tokens.path;
-    const int64_t size = part->corpus.size, seq_len = intake->recipe->train.seq_len;
-    const double share = intake->recipe->data.validation;
-    if (whole) {
-        part->held_out_tokens = size;
-        part->held_out = ceil_div(size - 1, seq_len);
-        return part->held_out || fail_input(error, "%s has one token, and none to predict", path);
-    }
-    part->held_out_tokens = share > 0 ? max_i64(llround(share * (double)size), seq_len + 1) : 0;
-    part->held_out = count_windows(part->held_out_tokens, seq_len);
-    part->train_tokens = size - part->held_out_tokens;
-    // One window fewer than would fit leaves room to shift them all by any offset.
-    part->epoch = max_i64(count_windows(part->train_tokens, seq_len) - 1, 1);
-    return part->train_tokens > seq_len ||
-           fail_input(error,
-                      "%s: the text is too short: it has %lld %s, but one sequence needs %lld "
-                      "(train.seq_len + 1) and data.validation holds out %lld",
-                      path, (long long)size,
-                      tokenizer_is_bytes(intake->tokenizer) ? "bytes" : "tokens",
-                      (long long)seq_len + 1, (long long)part->held_out_tokens);
+static void plan_text(Part *part, const Intake *intake) {
+    const int64_t seq_len = intake->recipe->train.seq_len;
+    plan_held_out_text(part, intake);
+    // The first token of a text is no target, but it counts among that text's tokens.
+    part->wraps = !intake_is_version_1(intake);
+    part->train_tokens = part->training.total + !part->is_whole;
+    part->held_out_tokens =
+        part->validation.total + (part->is_whole || (!part->wraps && part->held_out));
+    // Without wrapping, one window fewer than would fit leaves room to shift them by any offset.
+    part->epoch = part->wraps ? ceil_div(part->training.total, seq_len)
+                              : max_i64(part->training.total / seq_len - 1, 1);
 }
 
-bool part_split(Part *part, Intake *intake, bool whole, Error *error) {
-    const DataSettings *data = &intake->recipe->data;
+static void plan_conversations(Part *part, Intake *intake) {
     Packing *packing = &part->packing;
-    part->isolates = data->isolate_documents;
-    if (!part->corpus.chat)
-        return split_text(part, intake, whole, error);
-    if (!packing_open(packing, &part->corpus, intake, whole ? 1 : data->validation, error))
-        return false;
+    packing_plan(packing, &part->corpus, intake, &part->training, &part->validation);
     part->train_tokens = packing->training.tokens;
     part->held_out_tokens = packing->held_out.tokens;
     part->epoch = packing->training.sequences;
     part->held_out = packing->held_out.sequences;
-    if (data->validation > 0 && !part->held_out)
-        note(intake->notes, "%s has too few conversations for data.validation to hold one out",
-             part->corpus.files->tokens.path);
-    return true;
+}
+
+bool part_plan(Part *part, Intake *intake, Error *error) {
+    const Corpus *corpus = &part->corpus;
+    const char *path = corpus->files->tokens.path;
+    const Stretch all =
+        corpus->chat ? (Stretch){0, corpus->documents} : (Stretch){1, corpus->size - 1};
+    if (all.count <= 0)
+        return fail_input(error, "%s has one token, and none to predict", path);
+    if (part->is_whole) {
+        ranges_add(&part->validation, all);
+        ranges_sort(&part->validation);
+    }
+    part->isolates = intake->recipe->data.isolate_documents;
+    part->training = ranges_remainder(all, &part->validation, &part->unused);
+    if (corpus->chat)
+        plan_conversations(part, intake);
+    else
+        plan_text(part, intake);
+    if (part->is_whole)
+        return true;
+    if (intake->recipe->data.validation > 0 && !part->has_validation && !part->held_out)
+        note(intake->notes,
+             "nothing of %s is held out, as there is too little that differs to spare any; "
+             "data.validation_path can name files for that",
+             path);
+    return part->epoch ||
+           fail_input(error, "all of %s is in the held-out files too, so none is left to train on",
+                      path);
+}
+
+void part_replan_held_out(Part *part, Intake *intake) {
+    ranges_free(&part->training);
+    part->packing.divides = true;
+    if (part->corpus.chat)
+        plan_conversations(part, intake);
+    else
+        plan_held_out_text(part, intake);
 }
 
 void part_close(Part *part) {
+    ranges_free(&part->training);
+    ranges_free(&part->validation);
+    ranges_free(&part->unused);
     packing_close(&part->packing);
     corpus_close(&part->corpus);
 }
 
 // As in a batch file, a document's first token is never a target.
-static void isolate_documents(const Corpus *corpus, Stretch window, const Batch *out) {
-    int64_t document = corpus_document_at(corpus, window.first);
-    for (int64_t at = 0; at < window.count; document++) {
-        const int64_t end = stretch_end(corpus_document(corpus, document)) - window.first;
-        for (int32_t position = 0; at < min_i64(end, window.count); at++)
-            out->positions[at] = position++;
-        if (end <= window.count)
-            out->targets[end - 1] = NO_TARGET;
+static void isolate_documents(const Corpus *corpus, Stretch inputs, int32_t *targets,
+                              int32_t *positions) {
+    for (int64_t at = 0; at < inputs.count;) {
+        const int64_t document = corpus_document_at(corpus, inputs.first + at),
+                      end = stretch_end(corpus_document(corpus, document)) - inputs.first;
+        for (int32_t position = 0; at < min_i64(end, inputs.count); at++)
+            positions[at] = position++;
+        if (end <= inputs.count)
+            targets[end - 1] = NO_TARGET;
     }
 }
 
-static void fetch_window(const Part *part, int64_t first, const Batch *out) {
-    const int64_t count = min_i64(out->seq_len, part->corpus.size - 1 - first);
-    corpus_read(&part->corpus, first, count, out->ids);
-    corpus_read(&part->corpus, first + 1, count, out->targets);
-    for (int64_t i = 0; i < count; i++)
+// The window's targets are those of one side, by their index there.
+static void fetch_window(const Part *part, const Ranges *side, Stretch window, const Batch *out) {
+    for (int64_t i = 0; i < window.count; i++)
         out->positions[i] = (int32_t)i;
-    if (part->isolates)
-        isolate_documents(&part->corpus, (Stretch){first, count}, out);
-    pad_sequence(out, count);
+    for (int64_t at = 0; at < window.count;) {
+        const Stretch run = ranges_run(side, (window.first + at) % side->total, window.count - at);
+        corpus_read(&part->corpus, run.first - 1, run.count, out->ids + at);
+        corpus_read(&part->corpus, run.first, run.count, out->targets + at);
+        if (part->isolates)
+            isolate_documents(&part->corpus, (Stretch){run.first - 1, run.count}, out->targets + at,
+                              out->positions + at);
+        if (part->masked && side == &part->training)
+            excerpts_mask(part->masked, &part->corpus, run, out->targets + at);
+        at += run.count;
+    }
+    pad_sequence(out, window.count);
 }
 
 void part_fetch_training(const Part *part, int64_t index, const Batch *out) {
@@ -84,23 +113,28 @@ void part_fetch_training(const Part *part, int64_t index, const Batch *out) {
         packing_fetch_training(&part->packing, &part->corpus, epoch_key, index % part->epoch, out);
         return;
     }
-    const int64_t offsets = part->train_tokens - part->epoch * out->seq_len;
+    const int64_t targets = part->training.total, count = min_i64(out->seq_len, targets),
+                  offsets = part->wraps ? targets - count + 1 : targets + 1 - part->epoch * count;
     const int64_t offset = (int64_t)(random_mix(epoch_key) % (uint64_t)offsets);
     const int64_t window =
         (int64_t)random_permute(epoch_key, (uint64_t)(index % part->epoch), (uint64_t)part->epoch);
-    fetch_window(part, offset + window * out->seq_len, out);
+    fetch_window(part, &part->training, (Stretch){offset + window * count, count}, out);
 }
 
 void part_fetch_held_out(const Part *part, int64_t index, const Batch *out) {
+    const int64_t first = index * out->seq_len;
     if (part->corpus.chat)
         packing_fetch_held_out(&part->packing, &part->corpus, index, out);
     else
-        fetch_window(part, part->train_tokens + index * out->seq_len, out);
+        fetch_window(part, &part->validation,
+                     (Stretch){first, min_i64(out->seq_len, part->validation.total - first)}, out);
 }
 
 uint64_t part_fingerprint(const Part *part, Intake *intake) {
-    const uint64_t tokens = corpus_fingerprint(&part->corpus, intake);
-    return part->corpus.chat || part->isolates
-               ? random_bits(tokens, corpus_document_fingerprint(&part->corpus, intake))
-               : tokens;
+    uint64_t hash = corpus_fingerprint(&part->corpus, intake);
+    if (part->corpus.chat || part->isolates)
+        hash = random_bits(hash, corpus_document_fingerprint(&part->corpus, intake));
+    return intake_is_version_1(intake)
+               ? hash
+               : ranges_hash(&part->unused, ranges_hash(&part->validation, hash));
 }

@@ -15,5 +15,5 @@ typedef struct {
 } Prepared;
 
 // All of data.path, into the dataset whose prefix or .bin is `out`. It replaces only one that Moxie
-// made.
+// made, and is no more readable than its inputs.
 bool prepare_to(const char *out, Intake *intake, Prepared *prepared, Error *error);

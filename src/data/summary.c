@@ -36,27 +36,55 @@ static void put_counts(json_t *object, const Corpus *corpus) {
     json_put_integer(object, "longest", longest);
 }
 
-static json_t *side_json(const Part *part, int64_t tokens, int64_t sequences, PackedCounts packed) {
-    json_t *object = json_object();
-    json_put_integer(object, "tokens", tokens);
-    json_put_integer(object, "sequences", sequences);
-    if (part->corpus.chat)
-        json_put_integer(object, "conversations", packed.conversations);
-    return object;
+static void add_to(json_t *object, const char *key, int64_t value) {
+    json_put_integer(object, key, json_integer_value(json_object_get(object, key)) + value);
 }
 
-// The run takes `sequences` from this part.
-static void put_split(json_t *object, const Part *part, double sequences) {
+static void add_side(json_t *side, const Part *part, bool is_held_out) {
+    add_to(side, "tokens", is_held_out ? part->held_out_tokens : part->train_tokens);
+    add_to(side, "sequences", is_held_out ? part->held_out : part->epoch);
+    if (part->corpus.chat)
+        add_to(side, "conversations",
+               (is_held_out ? part->packing.held_out : part->packing.training).conversations);
+}
+
+// The run takes `sequences` from this part. What it holds out includes the files that are for it.
+static void put_split(json_t *object, const Dataset *dataset, size_t index, double sequences) {
+    const Part *part = &dataset->parts[index], *files = dataset->parts + dataset->part_count;
     const Packing *packing = &part->packing;
-    json_object_set_new(object, "training",
-                        side_json(part, part->train_tokens, part->epoch, packing->training));
-    json_object_set_new(object, "held_out",
-                        side_json(part, part->held_out_tokens, part->held_out, packing->held_out));
+    json_t *training = json_object(), *held_out = json_object();
+    add_side(training, part, false);
+    add_side(held_out, part, true);
+    for (size_t i = 0; i < dataset->validation_count; i++) {
+        if (files[i].owner == (int64_t)index)
+            add_side(held_out, &files[i], true);
+    }
+    json_object_set_new(object, "training", training);
+    json_object_set_new(object, "held_out", held_out);
     json_object_set_new(object, "epochs", json_real(sequences / (double)part->epoch));
     if (part->corpus.chat) {
-        json_put_integer(object, "too_long", packing->too_long.count);
+        const int64_t left_out =
+            part->corpus.documents - packing->unlearned.count - packing->usable;
+        json_put_integer(object, "too_long", left_out);
+        json_put_integer(object, "truncated", packing->too_long.count - left_out);
         json_put_integer(object, "without_reply", packing->unlearned.count);
     }
+}
+
+static json_t *validation_json(const Part *part, bool is_split) {
+    json_t *paths = json_array(), *object = json_pack("{s:o}", "paths", paths);
+    for (size_t i = 0; i < part->corpus.input_count; i++) {
+        const CorpusInput *input = &part->corpus.inputs[i];
+        if (!i || strcmp(input->path, input[-1].path) != 0)
+            json_array_append_new(paths, json_from_bytes(input->path, strlen(input->path)));
+    }
+    put_counts(object, &part->corpus);
+    if (is_split) {
+        json_t *held_out = json_object();
+        add_side(held_out, part, true);
+        json_object_set_new(object, "held_out", held_out);
+    }
+    return object;
 }
 
 static json_t *part_json(const Dataset *dataset, const Recipe *recipe, size_t index,
@@ -68,8 +96,9 @@ static json_t *part_json(const Dataset *dataset, const Recipe *recipe, size_t in
     json_t *object = json_pack("{s:o, s:f}", "paths", json_from_strings(&paths), "share", share);
     put_counts(object, &part->corpus);
     if (is_split)
-        put_split(object, part,
-                  share * (double)recipe->train.steps * (double)recipe_global_batch(recipe, 1));
+        put_split(object, dataset, index,
+                  share * (double)recipe->train.steps *
+                      (double)recipe_global_batch(recipe, recipe_data_ranks(recipe)));
     return object;
 }
 
@@ -94,9 +123,15 @@ json_t *dataset_summary(const Dataset *dataset, const Recipe *recipe, const char
     for (size_t i = 0; i < COUNT_OF(TOTALS); i++)
         json_put_integer(summary, TOTALS[i], sum_over(parts, TOTALS[i]));
     json_put_integer(summary, "seq_len", recipe->train.seq_len);
+    json_put_integer(summary, "steps", recipe->train.steps);
     json_object_set_new(summary, "problem",
                         problem ? json_from_bytes(problem, strlen(problem)) : json_null());
     json_object_set_new(summary, "parts", parts);
+    json_t *files = json_array();
+    for (size_t i = 0; i < dataset->validation_count; i++)
+        json_array_append_new(files,
+                              validation_json(&dataset->parts[dataset->part_count + i], !problem));
+    json_object_set_new(summary, "validation", files);
     return summary;
 }
 

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "base/file.h"
 #include "data/cache.h"
@@ -204,8 +205,9 @@ static bool check_dataset(TokenFile *f, Intake *intake, StringList files, Error 
                                     length_at(f, last) * token_type_size(f->type),
                                 error);
     uint64_t largest_id = 0;
-    const bool ok =
-        cache_measure(intake, &(Measurement){".checked", files, survey, f}, &largest_id, error);
+    const Measurement check = {".checked", files, survey, f,
+                               XXH3_64bits(f->sidecar.checksums, sizeof f->sidecar.checksums)};
+    const bool ok = cache_measure(intake, &check, &largest_id, error);
     f->largest_id = (int64_t)largest_id;
     return ok && (!f->sidecar.chat || f->maps[FILE_MASK].size == f->size ||
                   fail_input(error, "%s.mask is damaged: it needs a byte for each token", f->path));
@@ -230,19 +232,28 @@ static bool read_sidecar(TokenFile *f, const Intake *intake, Error *error) {
                        f->path, f->sidecar.tokenizer, intake_tokenizer_name(intake)));
 }
 
+static bool check_inputs(const TokenFile *f, Error *error) {
+    __int128 documents = 0;
+    for (size_t i = 0; i < f->sidecar.input_count; i++)
+        documents += f->sidecar.inputs[i];
+    return !f->sidecar.input_count || documents == f->documents ||
+           fail_input(error, "%s.idx or its .moxie.json is damaged: they count other documents",
+                      f->path);
+}
+
 bool token_file_open(TokenFile *f, Intake *intake, const char *prefix, Error *error) {
     *f = unopened(prefix, intake);
     StringList files = {0};
     bool ok = read_sidecar(f, intake, error);
-    for (DatasetFile kind = 0; ok && kind < FILE_KINDS; kind++) {
-        if ((kind == FILE_MASK && !f->sidecar.chat) ||
-            (kind == FILE_SIDECAR && !f->sidecar.tokenizer))
+    for (DatasetFile kind = 0; ok && kind < FILE_SIDECAR; kind++) {
+        if (kind == FILE_MASK && !f->sidecar.chat)
             continue;
         char *path = dataset_file_path(prefix, kind);
         string_list_take(&files, path);
-        ok = kind == FILE_SIDECAR || mapping_open(&f->maps[kind], path, error);
+        ok = mapping_open(&f->maps[kind], path, error);
     }
-    ok = ok && read_header(f, error) && check_dataset(f, intake, files, error);
+    ok = ok && read_header(f, error) && check_inputs(f, error) &&
+         check_dataset(f, intake, files, error);
     if (!tokenizer_is_bytes(intake->tokenizer))
         f->id_limit = min_i64(f->id_limit, tokenizer_size(intake->tokenizer));
     string_list_free(&files);
@@ -275,6 +286,7 @@ bool token_file_check_ids(const TokenFile *f, const Intake *intake, Error *error
 void token_file_close(TokenFile *f) {
     for (DatasetFile kind = 0; kind < FILE_SIDECAR; kind++)
         mapping_close(&f->maps[kind]);
+    mapping_close(&f->hold);
     sidecar_free(&f->sidecar);
     free(f->path);
     free(f->fault);
@@ -306,5 +318,8 @@ int64_t token_file_document_start(const TokenFile *f, int64_t document) {
     if (document == 0 || document == f->documents)
         return document ? f->size : 0;
     const int64_t sequence = mark_at(f, document);
-    return sequence < f->sequences ? offset_at(f, sequence) / token_type_size(f->type) : f->size;
+    if (sequence < 0 || sequence >= f->sequences)
+        return f->size;
+    // The index of a large dataset may not have been checked.
+    return min_i64(max_i64(offset_at(f, sequence) / token_type_size(f->type), 0), f->size);
 }

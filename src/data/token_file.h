@@ -10,6 +10,7 @@
 typedef struct {
     char *path; // for messages
     Mapping maps[FILE_SIDECAR];
+    Mapping hold;    // of an entry of the cache; see cache_hold()
     Sidecar sidecar; // all zeros if there is none
     TokenType type;
     int64_t size, documents;

@@ -6,15 +6,17 @@
 
 #include "base/file.h"
 #include "data/mapping.h"
+#include "data/permissions.h"
 
 enum { SINK_BYTES = 1 << 20, MEGATRONS_U16_LIMIT = 65500 };
 
-static bool sink_open(Sink *sink, const char *prefix, const char *extension, Error *error) {
+static bool sink_open(Sink *sink, const TokenWriter *w, const char *extension, Error *error) {
     sink->checksum = XXH3_createState();
     REQUIRE(sink->checksum);
     XXH3_64bits_reset(sink->checksum);
-    char *path = string_format("%s%s", prefix, extension);
-    const bool ok = atomic_file_open(&sink->file, path, error);
+    char *path = string_format("%s%s", w->prefix, extension);
+    const bool ok =
+        prepare_mode(path, w->mode, error) && atomic_file_open(&sink->file, path, error);
     free(path);
     return ok;
 }
@@ -39,16 +41,17 @@ static bool sink_add(Sink *sink, const void *data, size_t size, Error *error) {
     return sink->pending.size < SINK_BYTES || sink_flush(sink, error);
 }
 
-bool writer_open(TokenWriter *w, const char *prefix, int64_t vocab_size, bool has_mask,
+bool writer_open(TokenWriter *w, const char *prefix, mode_t mode, int64_t vocab_size, bool has_mask,
                  Error *error) {
-    *w = (TokenWriter){prefix, .type = vocab_size < MEGATRONS_U16_LIMIT ? TOKEN_U16 : TOKEN_I32,
+    *w = (TokenWriter){prefix, .mode = mode,
+                       .type = vocab_size < MEGATRONS_U16_LIMIT ? TOKEN_U16 : TOKEN_I32,
                        .longest_sequence = INT32_MAX};
     for (DatasetFile kind = 0; kind < FILE_SIDECAR; kind++) {
         if ((kind != FILE_MASK || has_mask) &&
-            !sink_open(&w->sinks[kind], prefix, DATASET_EXTENSIONS[kind], error))
+            !sink_open(&w->sinks[kind], w, DATASET_EXTENSIONS[kind], error))
             return false;
     }
-    return sink_open(&w->lengths, prefix, ".lengths", error);
+    return sink_open(&w->lengths, w, ".lengths", error);
 }
 
 void writer_close(TokenWriter *w) {
@@ -139,7 +142,8 @@ bool writer_finish(TokenWriter *w, Intake *intake, Sidecar *sidecar, Error *erro
         return false;
     remove_file(w->prefix, FILE_IDX);
     remove_file(w->prefix, FILE_MASK);
-    ok = sidecar_write(sidecar, w->prefix, error);
+    remove_file(w->prefix, FILE_BIN); // so that no file ever lies beside another's checksum
+    ok = sidecar_write(sidecar, w->prefix, w->mode, error);
     for (DatasetFile kind = 0; ok && kind < FILE_SIDECAR; kind++)
         ok = !w->sinks[kind].checksum || atomic_file_commit(&w->sinks[kind].file, error);
     return ok;

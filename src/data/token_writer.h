@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
     const char *prefix;
     Sink sinks[FILE_SIDECAR], lengths; // the last is scratch
+    mode_t mode;
     TokenType type;
     int64_t longest_sequence; // a longer document is several, since a length has 32 bits
     int64_t tokens, sequences, documents;
@@ -28,8 +29,8 @@ typedef struct {
 } TokenWriter;
 
 // Nothing is replaced before writer_finish(). Close it whether or not this succeeds.
-bool writer_open(TokenWriter *writer, const char *prefix, int64_t vocab_size, bool has_mask,
-                 Error *error);
+bool writer_open(TokenWriter *writer, const char *prefix, mode_t mode, int64_t vocab_size,
+                 bool has_mask, Error *error);
 void writer_close(TokenWriter *writer);
 
 // Adds to the document under way. `mask` is read only if there is to be one.

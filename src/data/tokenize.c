@@ -11,6 +11,7 @@
 typedef struct {
     Intake *intake;
     const ChatFormat *chat;
+    const Input *first_input;
     int64_t total_bytes;
 
     pthread_mutex_t reading;
@@ -20,7 +21,8 @@ typedef struct {
 
     pthread_mutex_t writing;
     pthread_cond_t turn_passed;
-    int64_t turn, empty_documents;
+    int64_t turn;
+    Sidecar *sidecar;
     TokenWriter *writer;
     bool failed;
     Error *error;
@@ -108,11 +110,12 @@ static bool write_tokens(Crew *crew, const Worker *w, size_t first, size_t end) 
                       (int64_t)(end - first), crew->error);
 }
 
-static bool end_document(Crew *crew, int32_t last) {
+static bool end_document(Crew *crew, const Input *input, int32_t last) {
     if (!crew->writer->length && !crew->chat) {
-        crew->empty_documents++;
+        crew->sidecar->empty_documents++;
         return true;
     }
+    crew->sidecar->inputs[input - crew->first_input]++;
     return (last == NO_TOKEN || writer_add(crew->writer, &last, NULL, 1, crew->error)) &&
            writer_end_document(crew->writer, crew->error);
 }
@@ -129,7 +132,7 @@ static bool write_chunk(Crew *crew, const Worker *w) {
     const size_t *ends = (const void *)w->ends.data;
     size_t first = 0;
     for (size_t i = 0; i < w->ends.size / sizeof *ends; first = ends[i++]) {
-        if (!write_tokens(crew, w, first, ends[i]) || !end_document(crew, last))
+        if (!write_tokens(crew, w, first, ends[i]) || !end_document(crew, input, last))
             return false;
     }
     intake_report(crew->intake, "tokenizing", input->path, w->chunk.progress, crew->total_bytes);
@@ -177,13 +180,17 @@ static int count_threads(const Recipe *recipe) {
 }
 
 bool tokenize_inputs(TokenWriter *writer, Intake *intake, Inputs inputs, const ChatFormat *chat,
-                     int64_t *empty_documents, Error *error) {
+                     Sidecar *sidecar, Error *error) {
+    sidecar->inputs = allocate(inputs.count, sizeof *sidecar->inputs);
+    sidecar->input_count = inputs.count;
     Crew crew = {intake,
                  chat,
+                 inputs.items,
                  .reading = PTHREAD_MUTEX_INITIALIZER,
                  .chunker = chunker_open(inputs, intake->tokenizer),
                  .writing = PTHREAD_MUTEX_INITIALIZER,
                  .turn_passed = PTHREAD_COND_INITIALIZER,
+                 .sidecar = sidecar,
                  .writer = writer,
                  .error = error};
     for (size_t i = 0; i < inputs.count; i++)
@@ -196,6 +203,5 @@ bool tokenize_inputs(TokenWriter *writer, Intake *intake, Inputs inputs, const C
              "may differ from those of the whole text",
              (long long)crew.chunker.forced_cuts);
     chunker_close(&crew.chunker);
-    *empty_documents = crew.empty_documents;
     return !crew.failed;
 }

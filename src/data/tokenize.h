@@ -5,7 +5,7 @@
 #include "data/token_writer.h"
 #include "tokenizer/chat.h"
 
-// `chat` is NULL unless the inputs are conversations. Counts the documents that have no text, and
-// are left out.
+// `chat` is NULL unless the inputs are conversations. It counts in the sidecar the documents of
+// each input, and those that have no text and are left out.
 bool tokenize_inputs(TokenWriter *writer, Intake *intake, Inputs inputs, const ChatFormat *chat,
-                     int64_t *empty_documents, Error *error);
+                     Sidecar *sidecar, Error *error);

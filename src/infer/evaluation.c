@@ -6,34 +6,23 @@
 
 enum { MICRO_BATCHES_A_STAGE = 16, SECONDS_BETWEEN_NOTES = 30 };
 
-static bool open_data(Dataset *dataset, const Recipe *recipe, bool held_out, const Notes *notes,
+static bool open_data(Dataset *dataset, Recipe *recipe, bool held_out, const Notes *notes,
                       Error *error) {
     if (recipe->data.mock || !recipe->data.path.count)
         return fail_input(error, "there is nothing to evaluate on: set data.path=FILE%s",
                           recipe->data.mock && !held_out ? " and data.mock=false" : "");
-    return (held_out ? dataset_open : dataset_open_whole)(dataset, recipe, notes, error) &&
+    return (held_out ? dataset_open_held_out : dataset_open_whole)(dataset, recipe, notes, error) &&
            (dataset->validation_sequences > 0 ||
             fail_input(error, "the run held no data out, so set data.path=FILE"));
-}
-
-// Text holds out at least one sequence, and conversations a share of those that fit in one.
-static bool length_moves_split(const Dataset *dataset, int64_t seq_len, int64_t runs_seq_len) {
-    bool moves = false;
-    for (const Part *part = dataset->parts; part < dataset->parts + dataset->part_count; part++)
-        moves |= part->corpus.chat ? seq_len != runs_seq_len
-                                   : seq_len > runs_seq_len && part->held_out_tokens == seq_len + 1;
-    return moves;
 }
 
 static bool check_held_out(const Dataset *dataset, const Recipe *recipe, const WeightSource *run,
                            Error *error) {
     const char *cause =
-        dataset->fingerprint != run->data_fingerprint
-            ? "the run's data has changed, or is read differently"
-        : recipe->data.validation > run->recipe.data.validation
+        recipe->data.validation > run->recipe.data.validation && !dataset->validation_count
             ? "data.validation is above the run's"
-        : length_moves_split(dataset, recipe->train.seq_len, run->recipe.train.seq_len)
-            ? "this train.seq_len divides the data at another place than the run's"
+        : dataset->fingerprint != run->data_fingerprint
+            ? "the run's data has changed, or is read or split differently"
             : NULL;
     return !cause || fail_input(error,
                                 "%s, so the run may have trained on what would be held out; set "
@@ -69,9 +58,9 @@ bool evaluate(Evaluation *result, Recipe *recipe, bool held_out, Job *job, const
     Engine engine = {0};
     Dataset dataset = {0};
     Origin origin = {0};
-    bool ok = job_plan_engine(&engine, recipe, job, false, notes, error) &&
-              comm_agree(&job->comm, open_data(&dataset, recipe, held_out, notes, error), error) &&
+    bool ok = comm_agree(&job->comm, open_data(&dataset, recipe, held_out, notes, error), error) &&
               check_same_input(job, "the data at data.path", dataset.fingerprint, error) &&
+              job_plan_engine(&engine, recipe, job, false, notes, error) &&
               job_start_engine_from(&engine, job, recipe->model_weights, &origin, notes, error) &&
               (!held_out || check_held_out(&dataset, recipe, &origin.source, error));
     origin_close(&origin);

@@ -1,6 +1,8 @@
 #include "support/datasets.h"
 
 #include <xxhash.h>
+#include <zlib.h>
+#include <zstd.h>
 
 #include "support/process.h"
 #include "support/rig.h"
@@ -16,8 +18,13 @@ static bool try_open(Data *data, DatasetOpener *opener, const char *settings, Er
     const char *all = text_of("model.vocab_size=300 train.seq_len=8 %s", settings);
     if (!load_settings(&data->recipe, NULL, all, NULL, error))
         return false;
+    const bool ok = opener(&data->dataset, &data->recipe, &notes, error);
     data->batch = batch_create(1, data->recipe.train.seq_len);
-    return opener(&data->dataset, &data->recipe, &notes, error);
+    return ok;
+}
+
+static bool open_documents(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
+    return dataset_open_documents(dataset, recipe, notes, error);
 }
 
 Data data_open(DatasetOpener *opener, const char *settings) {
@@ -38,8 +45,27 @@ const Batch *data_fetch(Data *data, SequenceSource (*source)(const Dataset *), i
     return &data->batch;
 }
 
+void write_gzip(const char *path, const char *text) {
+    const size_t size = strlen(text);
+    for (size_t half = 0; half < 2; half++) {
+        gzFile file = gzopen(path, half ? "ab1" : "wb1");
+        gzwrite(file, text + half * (size / 2), (unsigned)((size + half) / 2));
+        assert_int_equal(gzclose(file), Z_OK);
+    }
+}
+
+void write_zstd(const char *path, const char *text) {
+    const size_t size = strlen(text), room = 2 * ZSTD_compressBound(size);
+    char *packed = keep(allocate(room, 1));
+    size_t used = 0;
+    for (size_t half = 0; half < 2; half++)
+        used += ZSTD_compress(packed + used, room - used, text + half * (size / 2),
+                              (size + half) / 2, 1);
+    write_bytes(path, packed, used);
+}
+
 const char *documents_of(const char *settings) {
-    Data data = data_open(dataset_open_documents, settings);
+    Data data = data_open(open_documents, settings);
     const Corpus *corpus = &data.dataset.parts->corpus;
     int32_t *ids = keep(allocate((size_t)corpus->size, sizeof *ids));
     corpus_read(corpus, 0, corpus->size, ids);
@@ -57,7 +83,7 @@ const char *documents_of(const char *settings) {
 }
 
 const char *notes_of(const char *settings) {
-    Data data = data_open(dataset_open_documents, settings);
+    Data data = data_open(open_documents, settings);
     data_close(&data);
     return data.notes;
 }

@@ -4,7 +4,7 @@
 #include "data/dataset.h"
 #include "support/check.h"
 
-typedef bool DatasetOpener(Dataset *, const Recipe *, const Notes *, Error *);
+typedef bool DatasetOpener(Dataset *, Recipe *, const Notes *, Error *);
 
 typedef struct {
     Recipe recipe;
@@ -17,6 +17,10 @@ Data data_open(DatasetOpener *opener, const char *settings);
 void data_close(Data *data);
 
 const Batch *data_fetch(Data *data, SequenceSource (*source)(const Dataset *), int64_t index);
+
+// These two write two members, as `cat` of two such files would.
+void write_gzip(const char *path, const char *text);
+void write_zstd(const char *path, const char *text);
 
 // The text of each document, with a | after it. An id that is no byte is shown as <ID>.
 const char *documents_of(const char *settings);

@@ -1,0 +1,31 @@
+// A set of token or document numbers, kept as ranges, that can be counted through in order.
+#pragma once
+
+#include "base/util.h"
+
+typedef struct {
+    Stretch numbers;
+    int64_t before; // how many the earlier ranges have
+} Range;
+
+// All zeros is the empty set.
+typedef struct {
+    Range *items;
+    size_t count;
+    int64_t total;
+} Ranges;
+
+// Ranges may be added in any order, and may overlap. The set can be read once it is sorted.
+void ranges_add(Ranges *ranges, Stretch numbers);
+void ranges_sort(Ranges *ranges);
+void ranges_free(Ranges *ranges);
+
+// The numbers of `all` that are in neither set.
+Ranges ranges_remainder(Stretch all, const Ranges *a, const Ranges *b);
+
+bool ranges_have(const Ranges *ranges, int64_t number);
+
+// The set's number at `index`, and those that follow it without a gap, up to `most` in all.
+Stretch ranges_run(const Ranges *ranges, int64_t index, int64_t most);
+
+uint64_t ranges_hash(const Ranges *ranges, uint64_t seed);

@@ -1,0 +1,17 @@
+// The train, validation and test files of a folder, by the names that Hugging Face's `datasets`
+// library gives them.
+#pragma once
+
+#include "data/inputs.h"
+
+// Whether a name in a folder is of something that describes the data, such as a README.
+bool is_metadata(const char *name, bool is_folder);
+
+typedef struct {
+    const char *path; // the folder or the pattern
+    size_t root_size; // of the start that all the found paths share, whose names do not count
+    bool is_pattern;
+} Search;
+
+// Sets the split of each input that the search found, and removes those that are not wanted.
+bool select_splits(Inputs *found, const Intake *intake, Search search, Error *error);
