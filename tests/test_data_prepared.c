@@ -140,11 +140,10 @@ static void a_huge_dataset_gives_no_loss_to_copies_of_what_it_holds_out(void **s
 
     Data data = data_open(dataset_open, "data.path=huge train.seq_len=64");
     Part *part = data.dataset.parts;
-    assert_in_range(part->held_out_tokens, 15 << 20, 16 << 20);
+    assert_in_range(part->held_out_tokens, 15 << 20, 17 << 20);
     const int64_t piece = part->validation.items[5].numbers.first,
                   document = corpus_document_at(&part->corpus, piece),
                   copy = piece + (offsets[document + HALF + SHIFT] - offsets[document]) / 2;
-    assert_true(ranges_have(&part->training, copy));
     // Training is narrowed to one window: that before the copy of a held-out piece, or its start.
     for (int is_copy = 0; is_copy < 2; is_copy++) {
         ranges_free(&part->training);

@@ -27,11 +27,14 @@ static void it_finds_reads_and_splits_as_the_first_release(void **state) {
         {"data.path=text/train.txt", 0xfb975a9056b9b82f},
         {"data.path=text/train.txt data.validation=0", 0x36cb3d98f57f8222},
         {"data.path=text", 0xebb1ced7dc7d2007},
-        {"data.path=text/*,text/train.txt data.isolate_documents=true data.validation=0.5", 0},
-        {TOKENIZED "data.path=text data.isolate_documents=true", 0},
-        {TOKENIZED "data.path=chats", 0},
-        {TOKENIZED "data.path=chats,chats/test.jsonl data.validation=0.3 eval.sequences=5", 0},
-        {TOKENIZED "data.path=chats,text,chats data.weights=3,2,1 train.seed=7", 0},
+        {"data.path=text/*.txt,text/train.txt data.isolate_documents=true data.validation=0.5",
+         0xa1827014a16f69e7},
+        {TOKENIZED "data.path=text data.isolate_documents=true", 0x94ef0342c33e6fe4},
+        {TOKENIZED "data.path=chats", 0xcc034838dd92c03c},
+        {TOKENIZED "data.path=chats,chats/test.jsonl data.validation=0.3 eval.sequences=5",
+         0xcd33d5505fe5fb84},
+        {TOKENIZED "data.path=chats,text,chats data.weights=3,2,1 train.seed=7",
+         0xde6b0ec8cec369dd},
     };
     assert_ok(folder_create("text", &error) && folder_create("chats", &error));
     write_corpus("text/train.txt");

@@ -176,7 +176,10 @@ static void trim(Survey *survey, const Intake *intake) {
 void cache_tidy(const Intake *intake) {
     char *folder = cache_folder(intake);
     struct stat s;
-    if (path_is_on_bucket(folder) || stat(folder, &s) != 0 || !S_ISDIR(s.st_mode)) {
+    const bool is_on_bucket = path_is_on_bucket(folder);
+    if (is_on_bucket && recipe_pins(intake->recipe, "data.cache_gib"))
+        note(intake->notes, "data.cache_gib has no effect on a bucket; give that a lifecycle rule");
+    if (is_on_bucket || stat(folder, &s) != 0 || !S_ISDIR(s.st_mode)) {
         free(folder);
         return;
     }

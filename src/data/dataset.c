@@ -141,8 +141,9 @@ static bool split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *e
             !packing_open(&part->packing, &part->corpus, &intake, part->is_whole, error))
             return fail_within(error, "%s", setting_of(dataset, recipe, i));
     }
-    if (!dataset->parts->is_whole && !split_parts(dataset->parts, dataset->part_count, count,
-                                                  &dataset->held_out, &intake, error))
+    dataset->held_out = allocate(1, sizeof *dataset->held_out);
+    if (!dataset->parts->is_whole &&
+        !split_parts(dataset->parts, dataset->part_count, count, dataset->held_out, &intake, error))
         return fail_within(error, "data.path");
     for (size_t i = 0; i < count; i++) {
         if (!part_plan(&dataset->parts[i], &intake, error))
@@ -255,7 +256,9 @@ int64_t dataset_epoch(const Dataset *dataset) {
 }
 
 void dataset_close(Dataset *dataset) {
-    excerpts_free(&dataset->held_out);
+    if (dataset->held_out)
+        excerpts_free(dataset->held_out);
+    free(dataset->held_out);
     for (size_t i = 0; i < count_all_parts(dataset); i++)
         part_close(&dataset->parts[i]);
     free(dataset->parts);

@@ -13,7 +13,7 @@ typedef struct {
     // them come `validation_count` more, of the files that are held out.
     Part *parts;
     size_t part_count, validation_count;
-    Excerpts held_out; // see Part
+    Excerpts *held_out; // see Part
     Blend blend;
     int64_t *validation_bounds; // where each part's validation sequences start, and then their end
     int64_t vocab_size, validation_sequences;

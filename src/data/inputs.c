@@ -169,6 +169,18 @@ static bool classify_all(Walk *walk, Error *error) {
     return true;
 }
 
+static void note_stray_text(const Intake *intake, const char *folder, Inputs added) {
+    size_t texts = 0;
+    const char *first = NULL;
+    for (size_t i = 0; i < added.count; i++) {
+        if (added.items[i].kind == INPUT_TEXT && !texts++)
+            first = added.items[i].path;
+    }
+    if (texts && texts < added.count)
+        note(intake->notes, "%zu of the %zu files in %s %s read as plain text, such as %s", texts,
+             added.count, folder, texts > 1 ? "are" : "is", first);
+}
+
 bool inputs_add(Inputs *inputs, Intake *intake, const char *path, const char *output,
                 Error *error) {
     if (strcmp(path, intake->recipe->out) == 0)
@@ -184,6 +196,8 @@ bool inputs_add(Inputs *inputs, Intake *intake, const char *path, const char *ou
          (!has_splits || select_splits(&walk.found, intake,
                                        (Search){path, walk.root_size, walk.is_pattern}, error)) &&
          classify_all(&walk, error);
+    if (ok)
+        note_stray_text(intake, path, walk.found);
     for (size_t i = 0; i < walk.found.count; i++)
         inputs_take(inputs, walk.found.items[i]);
     free(walk.found.items);

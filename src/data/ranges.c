@@ -55,24 +55,14 @@ Ranges ranges_remainder(Stretch all, const Ranges *a, const Ranges *b) {
     return rest;
 }
 
-// The last range that starts at or before that number, or that index. There must be some.
-static const Range *range_with(const Ranges *ranges, int64_t value, bool is_index) {
+Stretch ranges_run(const Ranges *ranges, int64_t index, int64_t most) {
+    REQUIRE(index >= 0 && index < ranges->total);
     size_t low = 0, high = ranges->count;
     while (high - low > 1) {
         const size_t middle = (low + high) / 2;
-        const Range *range = &ranges->items[middle];
-        *((is_index ? range->before : range->numbers.first) <= value ? &low : &high) = middle;
+        *(ranges->items[middle].before <= index ? &low : &high) = middle;
     }
-    return &ranges->items[low];
-}
-
-bool ranges_have(const Ranges *ranges, int64_t number) {
-    return ranges->count && stretch_has(range_with(ranges, number, false)->numbers, number);
-}
-
-Stretch ranges_run(const Ranges *ranges, int64_t index, int64_t most) {
-    REQUIRE(index >= 0 && index < ranges->total);
-    const Range *range = range_with(ranges, index, true);
+    const Range *range = &ranges->items[low];
     const int64_t first = range->numbers.first + index - range->before;
     return (Stretch){first, min_i64(most, stretch_end(range->numbers) - first)};
 }

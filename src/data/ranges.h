@@ -23,8 +23,6 @@ void ranges_free(Ranges *ranges);
 // The numbers of `all` that are in neither set.
 Ranges ranges_remainder(Stretch all, const Ranges *a, const Ranges *b);
 
-bool ranges_have(const Ranges *ranges, int64_t number);
-
 // The set's number at `index`, and those that follow it without a gap, up to `most` in all.
 Stretch ranges_run(const Ranges *ranges, int64_t index, int64_t most);
 

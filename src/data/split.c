@@ -9,6 +9,7 @@
 enum {
     MOST_TOKENS_SEARCHED = 1 << 28, // of text, over all parts; every rank reads them when it starts
     MOST_COPIES = 4096,             // a document that has more is trained on
+    DOCUMENTS_A_RELEASE = 256,      // after which the pages that were read are given back
 };
 
 typedef struct {
@@ -92,6 +93,8 @@ static void list_excerpts(Splitter *s, size_t part_count) {
         excerpts_add(&s->excerpts, &part->corpus, content_of(s, part, candidate->document),
                      candidate->tokens);
         intake_report(s->intake, "dividing", part->corpus.files->tokens.path, 0, 0);
+        if (i % DOCUMENTS_A_RELEASE == 0)
+            corpus_release(&part->corpus, candidate->document);
     }
     for (const Part *part = s->parts + s->training_count; part < s->parts + part_count; part++) {
         for (int64_t d = 0; d < part->corpus.documents; d++) {
@@ -142,12 +145,11 @@ static bool is_searched(const Splitter *s, const Part *part) {
 }
 
 static void search_part(Splitter *s, size_t index) {
-    enum { DOCUMENTS_A_REPORT = 1 << 14 };
     Part *part = &s->parts[index];
     const Corpus *corpus = &part->corpus;
     int64_t unused = 0;
     for (int64_t d = 0; d < corpus->documents; d++) {
-        if (d % DOCUMENTS_A_REPORT == 0) {
+        if (d % DOCUMENTS_A_RELEASE == 0) {
             intake_report(s->intake, "comparing", corpus->files->tokens.path, d, corpus->documents);
             corpus_release(corpus, d);
         }
