@@ -4,6 +4,7 @@
 #include "support/process.h"
 #include "support/ranks.h"
 #include "support/rig.h"
+#include "support/tokenizers.h"
 
 #define GENERATE(...) after_notes(run_moxie(0, "generate " __VA_ARGS__))
 #define TRAIN                                                                                    \
@@ -64,6 +65,23 @@ static void a_run_is_evaluated_on_its_validation_files(void **state) {
     assert_contains(run_moxie(2, "eval run"), "data has changed");
     assert_contains(run_moxie(2, TRAIN "train.steps=3 data.validation_path=held.txt"),
                     "has changed since this run began");
+}
+
+// The run's own tokenizer is needed to read them.
+static void a_run_is_evaluated_on_the_conversations_that_it_held_out(void **state) {
+    write_tokenizer("bpe", CHATML_SPECIALS);
+    FILE *file = fopen("chats.jsonl", "w");
+    for (int i = 0; i < 60; i++)
+        fprintf(file, "{\"prompt\": \"%d\", \"completion\": \"%0*d\"}\n", i, 1 + i, 0);
+    fclose(file);
+    run_moxie(0, TRAIN
+              "data.path=chats.jsonl data.tokenizer=bpe model.vocab_size=283 train.seq_len=48 "
+              "data.too_long=drop data.validation=0.2 train.steps=1");
+    const char *output = run_moxie(0, "eval run --json");
+    assert_near(field_of(output, "loss"), read_metric("run", "val_loss").values[0], 1e-6);
+    for (int seq_len = 8; seq_len < 200; seq_len *= 16)
+        assert_near(field_of(run_moxie(0, "eval run train.seq_len=%d --json", seq_len), "tokens"),
+                    field_of(output, "tokens"), 0);
 }
 
 static void settings_that_do_not_apply_are_noted(void **state) {
@@ -195,6 +213,7 @@ int main(void) {
         TEST(a_run_is_evaluated_on_what_it_held_out),
         TEST(trained_tokens_are_never_called_held_out),
         TEST(a_run_is_evaluated_on_its_validation_files),
+        TEST(a_run_is_evaluated_on_the_conversations_that_it_held_out),
         TEST(settings_that_do_not_apply_are_noted),
         TEST(a_run_that_is_not_yet_sparse_is_noted),
         TEST(named_data_is_evaluated_whole),

@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "base/text.h"
 #include "config/stored_run.h"
 
 enum { MULTIPLE = 64, SHORTEST = 256, LONGEST = 1 << 24 };
@@ -70,14 +69,11 @@ static int64_t fit_text(const Corpus *corpus, const Recipe *recipe) {
 
 int64_t trained_seq_len(const char *weights) {
     Entries stored = {0};
-    int64_t seq_len = 0;
-    if (folder_is_run(weights) && stored_run_read(&stored, weights, SOURCE_RECIPE, &(Error){0})) {
-        const char *text = entry_scalar(entries_find(&stored, "train.seq_len"));
-        if (!text || !text_to_integer(text, &seq_len) || seq_len < 0 || seq_len > INT32_MAX)
-            seq_len = 0;
-    }
+    const bool is_run =
+        folder_is_run(weights) && stored_run_read(&stored, weights, SOURCE_RECIPE, &(Error){0});
+    const int64_t seq_len = is_run ? stored_integer(&stored, "train.seq_len", 0) : 0;
     entries_free(&stored);
-    return seq_len;
+    return seq_len > 0 && seq_len <= INT32_MAX ? seq_len : 0;
 }
 
 int64_t choose_seq_len(const Part *parts, size_t count, Intake *intake) {

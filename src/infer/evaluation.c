@@ -58,9 +58,11 @@ bool evaluate(Evaluation *result, Recipe *recipe, bool held_out, Job *job, const
     Engine engine = {0};
     Dataset dataset = {0};
     Origin origin = {0};
-    bool ok = comm_agree(&job->comm, open_data(&dataset, recipe, held_out, notes, error), error) &&
+    Backend backend;
+    bool ok = job_prepare(&backend, recipe, job, false, notes, error) &&
+              comm_agree(&job->comm, open_data(&dataset, recipe, held_out, notes, error), error) &&
               check_same_input(job, "the data at data.path", dataset.fingerprint, error) &&
-              job_plan_engine(&engine, recipe, job, false, notes, error) &&
+              job_plan_prepared(&engine, backend, recipe, job, false, notes, error) &&
               job_start_engine_from(&engine, job, recipe->model_weights, &origin, notes, error) &&
               (!held_out || check_held_out(&dataset, recipe, &origin.source, error));
     origin_close(&origin);
