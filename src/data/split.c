@@ -141,7 +141,7 @@ static Stretch numbers_of(const Part *part, int64_t document, Stretch tokens) {
 
 static bool is_searched(const Splitter *s, const Part *part) {
     return part->corpus.chat ||
-           part->corpus.size <= MOST_TOKENS_SEARCHED / (int64_t)s->training_count;
+           (double)part->corpus.size * (double)s->training_count <= MOST_TOKENS_SEARCHED;
 }
 
 static void search_part(Splitter *s, size_t index) {
