@@ -48,7 +48,9 @@ static void the_cache_is_private_even_if_it_was_left_open(void **state) {
         const StringList paths = paths_in(folder);
         for (size_t i = 0; i <= paths.count; i++)
             assert_int_equal(i ? chmod(paths.items[i - 1], 0644) : chmod(folder, 0755), 0);
+        assert_int_equal(chmod("moxie", 0755), 0);
         notes_of(text_of("data.path=b %s", CACHES[c][0]));
+        assert_int_equal(mode_of("moxie"), c ? 0755 : 0700);
         assert_modes(folder, 0700, 0600);
     }
 }

@@ -172,6 +172,12 @@ static void trim(Survey *survey, const Intake *intake) {
              format_bytes((double)removed).text, survey->folder);
 }
 
+static void close_folder(const char *folder) {
+    struct stat s;
+    if (stat(folder, &s) == 0 && s.st_uid == geteuid() && s.st_mode & (S_IRWXG | S_IRWXO))
+        chmod(folder, PRIVATE_FOLDER);
+}
+
 // A bucket has neither modes nor a way to learn that another host is reading a file.
 void cache_tidy(const Intake *intake) {
     char *folder = cache_folder(intake);
@@ -188,9 +194,14 @@ void cache_tidy(const Intake *intake) {
     // A folder that the user named may have other uses, as /tmp does.
     const bool is_only_cache = !intake->recipe->data.cache ||
                                (survey.count && !survey.has_others && !(s.st_mode & S_IWOTH));
-    if (is_only_cache && !survey.is_shared && s.st_uid == geteuid() &&
-        s.st_mode & (S_IRWXG | S_IRWXO))
-        chmod(folder, PRIVATE_FOLDER);
+    if (is_only_cache && !survey.is_shared)
+        close_folder(folder);
+    if (!intake->recipe->data.cache && !survey.is_shared) {
+        char *parent = path_beside(folder, ".");
+        if (ends_with(parent, "/moxie/."))
+            close_folder(parent);
+        free(parent);
+    }
     trim(&survey, intake);
     for (size_t i = 0; i < survey.count; i++) {
         free(survey.entries[i].prefix);
