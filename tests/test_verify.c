@@ -9,7 +9,7 @@
 
 #define MODEL                                                                                 \
     SMALL_MODEL "model.num_hidden_layers=2 model.num_nextn_predict_layers=1 train.threads=1 " \
-                "train.global_batch=2 optimizer.lr=0.01 "
+                "train.global_batch=2 optimizer.lr=0.003 "
 #define VERIFY "verify " MODEL "data.mock=true --steps 4 --out card "
 #define GLM "model.weights=" FIXTURES "/glm train.threads=1 train.seq_len=16 "
 
