@@ -25,6 +25,12 @@ static void data_makes_a_benchmark_a_real_run(void **state) {
     }
 }
 
+static void a_whole_model_is_not_trained_on_bytes_by_default(void **state) {
+    write_corpus("text.txt");
+    assert_contains(run_moxie(2, "train deepseek-v2-lite data.path=text.txt"),
+                    "set data.tokenizer");
+}
+
 #define BASE             \
     "train " SMALL_MODEL \
     "data.mock=true train.steps=1 train.threads=1 model.num_nextn_predict_layers=1 "
@@ -107,6 +113,7 @@ static void a_team_of_any_size_gives_the_same_run(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(data_makes_a_benchmark_a_real_run),
+        TEST(a_whole_model_is_not_trained_on_bytes_by_default),
         TEST(fine_tuning_has_its_own_length_and_rates),
         TEST(mtp_that_the_weights_lack_is_left_out_unless_asked_for),
         TEST(threads_give_way_on_busy_cores_and_come_back),

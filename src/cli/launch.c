@@ -21,7 +21,12 @@ static void print_job(Console *console, const Launch *launch) {
                  format_bytes((double)plan->capacity_bytes).text);
     if (launch->recipe->launch.target != TARGET_LOCAL)
         console_line(console, "folder  %s", launch->recipe->out);
-    if (launch->node_gpus || launch->nodes == 1) // a CPU's profile knows of no network
+    const bool has_forecast =
+        launch->node_gpus || launch->nodes == 1;          // a CPU's knows of no network
+    if (has_forecast && launch->recipe->train.epochs > 0) // only the data can tell the steps
+        console_line(console, "time    %.3g s for each step (a forecast), for %g epochs",
+                     plan->forecast.step_seconds, launch->recipe->train.epochs);
+    else if (has_forecast)
         console_line(
             console, "time    %s for %lld steps (a forecast)",
             format_duration(plan->forecast.step_seconds * (double)recipe_last_step(launch->recipe))
@@ -55,6 +60,7 @@ static bool serve(Console *console, const Option *options, Launch *launch, Error
     char *text = launcher->write(launch, &console->notes, error);
     if (!text)
         return false;
+    recipe_note_open_seq_len(launch->recipe, &console->notes);
     print_job(console, launch);
     const bool has_data = dataset_check_source(launch->recipe, error);
     if (launch->only_writes && !has_data)

@@ -134,6 +134,7 @@ static bool serve(Request *r, Error *error) {
         !draft_load(&r->draft, &r->recipe, r->notes, error) ||
         !hardware_for(&r->hardware, &r->recipe, r->notes, error))
         return false;
+    recipe_note_open_seq_len(&r->recipe, r->notes);
     return o[LARGEST].value  ? run_largest(r, error)
            : o[SEARCH].value ? run_search(r, error)
                              : plan_and_answer(r, &r->draft, NULL, NULL, error);

@@ -232,7 +232,6 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
     recipe->version = RECIPE_VERSION;
     note_sources(recipe, entries, notes);
     variables_note_private(&recipe->env, notes);
-    recipe->train.seq_len_is_open = recipe_leaves_open(recipe, "train.seq_len");
     differences_update(recipe, entries);
     if (resume) {
         resume_record(resume, entries, recipe);

@@ -43,9 +43,8 @@ typedef struct {
 
 typedef struct {
     int64_t steps, stop_after, seq_len, micro_batch, global_batch, seed, max_skipped, max_diverged;
-    double epochs;        // not above 0 if train.steps gives the length
-    bool seq_len_is_open; // nothing gave it, so opening the data may replace its default
-    int64_t threads;      // 0 for all
+    double epochs;   // not above 0 if train.steps gives the length
+    int64_t threads; // 0 for all
     DeviceKind device;
     char *backend;
     Recompute recompute;
@@ -188,6 +187,9 @@ bool recipe_tunes_mtp_by_default(const Recipe *recipe);
 
 // Notes what train.steps is too short for. Loading does, unless train.epochs gives the length.
 void recipe_note_length(const Recipe *recipe, const Notes *notes);
+
+// For a plan, which reads no data.
+void recipe_note_open_seq_len(const Recipe *recipe, const Notes *notes);
 
 // Sets train.steps from train.epochs, if that gives the length. An epoch has so many sequences.
 void recipe_resolve_epochs(Recipe *recipe, int64_t sequences, int64_t data_ranks);

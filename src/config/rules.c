@@ -109,6 +109,14 @@ void recipe_note_length(const Recipe *r, const Notes *notes) {
                     "and indexer.warmup_steps");
 }
 
+void recipe_note_open_seq_len(const Recipe *r, const Notes *notes) {
+    if (r->data.path.count && !r->data.mock && recipe_leaves_open(r, "train.seq_len"))
+        note(notes,
+             "this is planned for %lld tokens in a sequence, and the run will choose by its data; "
+             "`moxie data` shows its choice, and train.seq_len settles both",
+             (long long)r->train.seq_len);
+}
+
 static void note_surprises(const Recipe *r, const Notes *notes) {
     const bool has_experts = recipe_has_experts(r);
     if (r->train.epochs <= 0)

@@ -133,7 +133,7 @@ static bool split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *e
     if (!count)
         return true;
     Intake intake = intake_for(recipe, dataset->tokenizer, notes);
-    if (recipe->train.seq_len_is_open && !intake_is_version_1(&intake))
+    if (recipe_leaves_open(recipe, "train.seq_len") && !intake_is_version_1(&intake))
         recipe->train.seq_len = choose_seq_len(dataset->parts, dataset->part_count, &intake);
     for (size_t i = 0; i < count; i++) {
         Part *part = &dataset->parts[i];
@@ -165,9 +165,24 @@ bool dataset_open(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *e
            split(dataset, recipe, notes, error);
 }
 
+// Bytes suit a toy or a proxy. A whole model with a real vocabulary gets them only if asked to.
+static bool lacks_tokenizer(const Recipe *recipe) {
+    enum { LARGEST_TOY_VOCABULARY = 16384 };
+    return recipe_leaves_open(recipe, "data.tokenizer") && !recipe->model_weights &&
+           !recipe->proxy.differences.count && recipe->model.vocab_size > LARGEST_TOY_VOCABULARY;
+}
+
 bool dataset_check_source(const Recipe *recipe, Error *error) {
-    return recipe->data.mock || recipe->data.path.count ||
-           fail_input(error, "there is nothing to train on: set data.path=FILE, or data.mock=true");
+    if (recipe->data.mock)
+        return true;
+    if (!recipe->data.path.count)
+        return fail_input(error,
+                          "there is nothing to train on: set data.path=FILE, or data.mock=true");
+    return !lacks_tokenizer(recipe) ||
+           fail_input(error,
+                      "the model has %lld tokens, and bytes would use 256 of them; set "
+                      "data.tokenizer to its tokenizer, or to bytes",
+                      (long long)recipe->model.vocab_size);
 }
 
 bool dataset_check_named(const Recipe *recipe, Error *error) {

@@ -76,7 +76,7 @@ static int64_t experts_at(const Cuts *c, int rung) {
 // a context that the model was trained on, so that is the most.
 int64_t cuts_whole_length(const Recipe *original) {
     const ModelConfig *m = &original->model;
-    if (!original->train.seq_len_is_open)
+    if (!recipe_leaves_open(original, "train.seq_len"))
         return original->train.seq_len;
     int64_t length = SHORTEST_SEQUENCE;
     while (length < m->hidden_size)
@@ -200,11 +200,12 @@ static void cut_sequences(const Cuts *c, Draft *draft, Cut cut) {
     int64_t length =
         min_i64(r->train.seq_len, max_i64(scaled(r->train.seq_len, width_scale(c, cut), multiple),
                                           round_up(SHORTEST_SEQUENCE, multiple)));
-    if (cut.thrift >= THRIFT_SHORT_SEQUENCES || (c->is_for_cpu && r->train.seq_len_is_open))
+    if (cut.thrift >= THRIFT_SHORT_SEQUENCES ||
+        (c->is_for_cpu && recipe_leaves_open(r, "train.seq_len")))
         length = min_i64(length, round_up(SHORT_SEQUENCE, multiple));
     if (length % parts)
         length = round_up(length, multiple);
-    if (r->train.seq_len_is_open)
+    if (recipe_leaves_open(r, "train.seq_len"))
         draft_set_integer(draft, "train.seq_len", length);
     else if (recipe_pins(r, "train.seq_len"))
         length = r->train.seq_len;
