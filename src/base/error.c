@@ -1,5 +1,6 @@
 #include "base/error.h"
 
+#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,7 +23,21 @@ void error_prefix(Error *error, const char *format, ...) {
     error_set(error, cause.kind, "%s: %s", context, cause.message);
 }
 
+static void (*memory_handler)(void);
+
+void set_memory_handler(void (*handler)(void)) {
+    memory_handler = handler;
+}
+
+void memory_ran_out(void) {
+    if (memory_handler)
+        memory_handler();
+    abort();
+}
+
 void invariant_broken(const char *condition, const char *file, int line) {
+    if (errno == ENOMEM && memory_handler)
+        memory_handler();
     fprintf(stderr, "moxie: internal error at %s:%d: expected %s\n", file, line, condition);
     abort();
 }

@@ -1,4 +1,5 @@
-// Two kinds of failure: bad input or a failed run comes back as an Error; a bug aborts.
+// Bad input or a failed run comes back as an Error. A bug aborts, and a lack of memory ends the
+// process at once.
 #pragma once
 
 #include <stdbool.h>
@@ -24,7 +25,12 @@ void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);
 
 __attribute__((noreturn)) void invariant_broken(const char *condition, const char *file, int line);
 
-// Checked in every build.
+// For a failed allocation. It calls the program's handler, which must end the process without
+// allocating, and aborts if there is none.
+__attribute__((noreturn)) void memory_ran_out(void);
+void set_memory_handler(void (*handler)(void));
+
+// Checked in every build. If errno is ENOMEM, a failure counts as memory_ran_out().
 #define REQUIRE(condition) \
     ((condition) ? (void)0 : invariant_broken(#condition, __FILE__, __LINE__))
 

@@ -8,6 +8,14 @@
 
 enum { BYTES_A_VALUE = 16 };
 
+static void *allocate_for_jansson(size_t size) {
+    return allocated(malloc(size));
+}
+
+void json_check_allocations(void) {
+    json_set_alloc_funcs(allocate_for_jansson, free);
+}
+
 bool json_check_size(const char *text, size_t size, int64_t size_limit, Error *error) {
     const int64_t most = size_limit / BYTES_A_VALUE;
     int64_t values = 0;

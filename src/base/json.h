@@ -5,6 +5,11 @@
 
 #include "base/util.h"
 
+// Makes Jansson's failed allocations call memory_ran_out(). Its lexer ignores a failure to grow its
+// buffer: it tries again for each byte, and then copies a string that has no closing quotation mark
+// over the heap. It reports other failures as invalid JSON.
+void json_check_allocations(void);
+
 // A value takes up to 70 times its text once parsed. So a kind of file that may have `size_limit`
 // bytes may have a sixteenth as many values, and they are counted first.
 bool json_check_size(const char *text, size_t size, int64_t size_limit, Error *error);

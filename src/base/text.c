@@ -26,6 +26,8 @@ static const char *utf16_encoding(const char *data, int64_t size) {
 
 static char *utf8_from(const char *encoding, char *data, int64_t *size) {
     iconv_t converter = iconv_open("UTF-8", encoding);
+    if ((intptr_t)converter == -1 && errno == ENOMEM)
+        memory_ran_out();
     if ((intptr_t)converter == -1)
         return NULL;
     size_t unread = (size_t)*size, room = unread * 2;

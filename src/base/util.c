@@ -14,16 +14,18 @@ double median_of(double *values, size_t count) {
     return (values[(count - 1) / 2] + values[count / 2]) / 2;
 }
 
+void *allocated(void *memory) {
+    if (!memory)
+        memory_ran_out();
+    return memory;
+}
+
 void *allocate(size_t count, size_t size) {
-    void *allocated_memory = calloc(count ? count : 1, size);
-    REQUIRE(allocated_memory);
-    return allocated_memory;
+    return allocated(calloc(count ? count : 1, size));
 }
 
 void *reallocate(void *memory, size_t count, size_t size) {
-    void *allocated_memory = reallocarray(memory, count ? count : 1, size);
-    REQUIRE(allocated_memory);
-    return allocated_memory;
+    return allocated(reallocarray(memory, count ? count : 1, size));
 }
 
 void *grow(void *items, size_t count, size_t size) {

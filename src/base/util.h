@@ -69,6 +69,9 @@ static inline Stretch share_of(int64_t total, int64_t parts, int64_t index) {
 // It sorts them. There must be some.
 double median_of(double *values, size_t count);
 
+// Returns what an allocator gave, or calls memory_ran_out() if that is NULL.
+void *allocated(void *memory) __attribute__((returns_nonnull));
+
 // These never return NULL. Release the result with free().
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull)); // zeroed
 void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));

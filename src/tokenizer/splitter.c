@@ -32,6 +32,8 @@ static bool compile_one(Splitter *splitter, size_t index, Error *error) {
     pcre2_code *code = splitter->compiled[index] =
         pcre2_compile((const uint8_t *)text, PCRE2_ZERO_TERMINATED, 0, &status, &offset, NULL);
     free(text);
+    if (!code && status == PCRE2_ERROR_HEAP_FAILED)
+        memory_ran_out();
     if (!code)
         return fail_input(error, "%s in the pattern %s", reason_for(status).text, pattern->source);
     uint32_t matches_nothing;
@@ -70,7 +72,7 @@ struct Words {
     pcre2_match_data *match;
     const size_t *found; // where in `match` its start and end are
     pcre2_match_context *limits;
-    pcre2_jit_stack *stack;
+    pcre2_jit_stack *stack; // NULL if it could not be reserved; PCRE2 then uses a small one
 
     uint8_t *letters; // the text's, after room for a space
     size_t room;
@@ -85,9 +87,8 @@ struct Words {
 Words *words_create(const Splitter *splitter) {
     Words *words = allocate(1, sizeof *words);
     words->splitter = splitter;
-    words->match = pcre2_match_data_create(1, NULL);
-    words->limits = pcre2_match_context_create(NULL);
-    REQUIRE(words->match && words->limits);
+    words->match = allocated(pcre2_match_data_create(1, NULL));
+    words->limits = allocated(pcre2_match_context_create(NULL));
     words->found = pcre2_get_ovector_pointer(words->match);
     words->stack = pcre2_jit_stack_create(LEAST_STACK, MOST_STACK, NULL);
     pcre2_jit_stack_assign(words->limits, NULL, words->stack);
@@ -140,6 +141,9 @@ static bool cut(Words *words, size_t depth, Error *error) {
         words->match, words->limits);
     if (status == PCRE2_ERROR_NOMATCH) {
         part->end = piece->end;
+    } else if (status == PCRE2_ERROR_NOMEMORY ||
+               (status == PCRE2_ERROR_JIT_STACKLIMIT && !words->stack)) {
+        memory_ran_out();
     } else if (status < 0) {
         return fail_input(error, "the tokenizer's pattern cannot cut this text: %s",
                           reason_for(status).text);
