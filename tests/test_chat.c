@@ -4,8 +4,6 @@
 
 #define BOS "<｜begin▁of▁sentence｜>"
 #define EOS "<｜end▁of▁sentence｜>"
-#define DEEPSEEK_SPECIALS EOS " " BOS " <｜User｜> <｜Assistant｜>"
-#define THINKING " <think> </think>"
 
 // JSON is written here with ' for ".
 #define SAY(role, content) "{'role': '" role "', 'content': '" content "'}"
@@ -33,19 +31,13 @@ static const char *const FORMATS[] = {"glm-5",         "glm-5.1",       "glm-5.2
 static Tokenizer *tokenizer;
 static Encoder *encoder;
 
-static Tokenizer *open_tokenizer(const char *name) {
-    Tokenizer *opened;
-    assert_ok(opened = tokenizer_open(name, NULL, &error));
-    return opened;
-}
-
 static int set_up(void **state) {
     const int status = enter_scratch_folder(state);
     const char *specials = GLM_SPECIALS " <|im_start|> <|im_end|> " DEEPSEEK_SPECIALS THINKING;
     json_t *json = tokenizer_json("a+b \n+\n", specials); // a reply could merge with its prompt
     write_json_file("tokenizer.json", json);
     json_decref(json);
-    tokenizer = open_tokenizer("tokenizer.json");
+    assert_ok(tokenizer = tokenizer_open("tokenizer.json", NULL, &error));
     encoder = encoder_create(tokenizer);
     return status;
 }
@@ -59,9 +51,7 @@ static int tear_down(void **state) {
 #define CHAT_TEST(function) cmocka_unit_test_setup_teardown(function, set_up, tear_down)
 
 static json_t *parse(const char *line) {
-    char *text = keep(string_copy(line));
-    for (char *quote = text; (quote = strchr(quote, '\''));)
-        *quote = '"';
+    const char *text = double_quoted(line);
     json_error_t cause;
     json_t *json = json_loads(text, JSON_ALLOW_NUL, &cause);
     CHECK(json, "%s: %s", cause.text, text);
@@ -416,62 +406,6 @@ static void bad_lines_are_refused(void **state) {
         assert_refused(encode(CASES[i][0], CASES[i][1], false, &conversation, &error), CASES[i][2]);
 }
 
-// The name of the format, or else the error.
-static const char *chosen_in(const char *folder, const char *name) {
-    Error error = {0};
-    Tokenizer *own = open_tokenizer(folder);
-    const ChatFormat *format = chat_format_find(name, own, &error);
-    tokenizer_close(own);
-    return text_of("%s", format ? chat_format_name(format) : error.message);
-}
-
-static const char *chosen(const char *name, const char *specials, const char *template) {
-    write_tokenizer("model", specials);
-    remove("model/chat_template.jinja");
-    if (template)
-        write_text("model/chat_template.jinja", template);
-    return chosen_in("model", name);
-}
-
-static void auto_goes_by_the_tokens_and_the_template(void **state) {
-    assert_string_equal(chosen_in("bytes", "auto"), "chatml");
-    assert_string_equal(chosen_in("bytes", "GLM"), "glm-5.1");
-    assert_string_equal(chosen_in("bytes", "deepseek"), "deepseek-v3");
-    assert_string_equal(chosen("auto", CHATML_SPECIALS, "'<|im_start|>' + role"), "chatml");
-    assert_string_equal(chosen("auto", GLM_SPECIALS, NULL), "glm-5.1");
-    assert_string_equal(chosen("auto", GLM_SPECIALS, "<arg_key>"), "glm-5");
-    assert_string_equal(chosen("auto", GLM_SPECIALS, "defer_loading <arg_key>"), "glm-5.1");
-    assert_string_equal(chosen("glm", GLM_SPECIALS, "Reasoning Effort <arg_key>"), "glm-5.2");
-    assert_string_equal(chosen("GLM-5", GLM_SPECIALS, "Reasoning Effort"), "glm-5");
-    assert_string_equal(chosen("auto", DEEPSEEK_SPECIALS, NULL), "deepseek-v3");
-    assert_string_equal(chosen("auto", DEEPSEEK_SPECIALS THINKING, NULL), "deepseek-v3.1");
-    assert_string_equal(chosen("auto", DEEPSEEK_SPECIALS THINKING, "```json"), "deepseek-v3");
-    assert_string_equal(chosen("auto", DEEPSEEK_SPECIALS " ｜DSML｜", NULL), "deepseek-v3.2");
-    assert_contains(chosen("auto", "[EOS] <|im_end|>", "<|im_user|>"), "set data.chat to");
-    assert_string_equal(chosen("chatml", "[EOS] <|im_end|>", "<|im_user|>"), "chatml");
-
-    write_tokenizer("old", GLM_SPECIALS);
-    write_text("old/tokenizer_config.json", "{\"chat_template\": \"Reasoning Effort\"}");
-    assert_string_equal(chosen_in("old", "auto"), "glm-5.2");
-    write_text("old/tokenizer_config.json",
-               "{\"chat_template\": [{\"name\": \"default\", \"template\": \"<arg_key>\"}]}");
-    assert_string_equal(chosen_in("old", "auto"), "glm-5");
-    write_text("old/tokenizer_config.json",
-               "{\"tokenizer_class\": \"PreTrainedTokenizer\", \"eos_token\": \"<|endoftext|>\", "
-               "\"model_max_length\": 1000000000000000019884624838656, "
-               "\"chat_template\": \"Reasoning Effort\"}");
-    assert_string_equal(chosen_in("old", "auto"), "glm-5.2");
-}
-
-static void an_exported_template_gives_its_format_back(void **state) {
-    for (size_t f = 0; f < COUNT_OF(FORMATS); f++) {
-        const char *template = chat_template(chat_format_find(FORMATS[f], tokenizer, &(Error){0}));
-        assert_string_equal(chosen("auto", GLM_SPECIALS, template), FORMATS[f]);
-        assert_string_equal(chosen("glm", GLM_SPECIALS, template),
-                            FORMATS[f][0] == 'g' ? FORMATS[f] : "glm-5.1");
-    }
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         CHAT_TEST(only_replies_and_their_stops_are_learned),
@@ -486,8 +420,6 @@ int main(void) {
         CHAT_TEST(a_prompt_is_a_prefix_of_what_is_trained),
         CHAT_TEST(typed_markers_stay_text),
         CHAT_TEST(bad_lines_are_refused),
-        CHAT_TEST(auto_goes_by_the_tokens_and_the_template),
-        CHAT_TEST(an_exported_template_gives_its_format_back),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -76,7 +76,7 @@ static uint64_t fingerprint_of(const char *name) {
 
 static void resave(const char *name, const char *folder) {
     Tokenizer *tokenizer = open_named(name);
-    assert_ok(tokenizer_save(tokenizer, folder, &error));
+    assert_ok(tokenizer_save(tokenizer, NULL, folder, &error));
     tokenizer_close(tokenizer);
 }
 
@@ -307,11 +307,9 @@ static void what_is_not_applied_is_noted(void **state) {
     json_t *file = tokenizer_json("", "");
     json_object_del(json_object_get(json_object_get(file, "model"), "vocab"), "q");
     const char *path = saved_with(file, "{`truncation`: {`max_length`: 1}}");
-    write_text("tokenizer_config.json", "{\"eos_token\": \"<end>\"}");
     assert_string_equal(cut_by(path, "aqb"), "a/b");
     assert_contains(noted, "truncation");
     assert_contains(noted, "no token for 1 of the bytes");
-    assert_contains(noted, "no token <end>");
 }
 
 static void assert_ends(const char *name, int32_t bos, int32_t eos) {
@@ -328,10 +326,11 @@ static void bos_and_eos_come_from_the_config(void **state) {
     assert_ends(path, 257, 256);
     write_text("tokenizer_config.json",
                "{\"bos_token\": {\"content\": \"<a>\"}, \"eos_token\": \"<b>\"}");
-    assert_ends(path, 256, 257);
-    write_text("tokenizer_config.json", // as transformers saves it
-               "{\"model_max_length\": 1000000000000000019884624838656, \"eos_token\": \"<b>\"}");
-    assert_ends(path, 257, 257);
+    assert_ends(path, 257, 256);
+    write_text("tokenizer_config.json", // as transformers saves it; the list hides the map
+               "{\"model_max_length\": 1000000000000000019884624838656, \"eos_token\": \"<b>\", "
+               "\"added_tokens_decoder\": {}}");
+    assert_ends(path, NO_TOKEN, 257);
     write_text("tokenizer_config.json", "{\n\"eos_token\": }");
     assert_refused(tokenizer_open(path, NULL, &error), "tokenizer_config.json:2: invalid JSON");
     assert_ends("bytes", NO_TOKEN, NO_TOKEN);
@@ -345,7 +344,7 @@ static void a_rank_file_has_256_special_tokens(void **state) {
     assert_int_equal(tokenizer_added_token(tokenizer, text_of("<|reserved_token_%d|>", first + 2)),
                      first + 2);
     write_tokenizer("other", "<s>");
-    assert_refused(tokenizer_save(tokenizer, "other", &error), "would hide");
+    assert_refused(tokenizer_save(tokenizer, NULL, "other", &error), "would hide");
     tokenizer_close(tokenizer);
 
     resave(SAMPLES "/kimi", "kimi");

@@ -4,28 +4,11 @@
 #include <sys/stat.h>
 
 #include "base/json.h"
+#include "checkpoint/generation_config.h"
 #include "hub/name.h"
 
-static const char GENERATION[] = "generation_config.json", TEMPLATE[] = "chat_template.jinja",
-                  FORMER_TEMPLATE[] = "chat_template.original.jinja";
-
-static const char *const TOKENIZER_FILES[] = {
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    TEMPLATE,
-    FORMER_TEMPLATE,
-    "tiktoken.model",
-    "tokenization_moonshot.py",
-    "tokenization_kimi.py",
-    "tool_declaration_ts.py",
-};
-
 bool is_companion(const char *file) {
-    bool found = strcmp(file, GENERATION) == 0;
-    for (size_t i = 0; i < COUNT_OF(TOKENIZER_FILES); i++)
-        found |= strcmp(file, TOKENIZER_FILES[i]) == 0;
-    return found;
+    return strcmp(file, GENERATION_CONFIG) == 0 || is_tokenizer_file(file);
 }
 
 static bool is_empty_file(const char *path) {
@@ -78,7 +61,7 @@ bool companions_have_code(const Staging *staging, const json_t *config) {
 }
 
 static bool copy_others(const Staging *staging, WeightSource *source, Error *error) {
-    static const char *const OTHERS[] = {GENERATION, "LICENSE", "LICENSE-MODEL"};
+    static const char *const OTHERS[] = {GENERATION_CONFIG, "LICENSE", "LICENSE-MODEL"};
     StringList files = code_files(source->config);
     for (size_t i = 0; i < COUNT_OF(OTHERS); i++)
         string_list_take(&files, string_copy(OTHERS[i]));
@@ -89,73 +72,53 @@ static bool copy_others(const Staging *staging, WeightSource *source, Error *err
     return ok;
 }
 
-// transformers prefers this file to a template in tokenizer_config.json.
-static bool write_template(const Staging *staging, const ChatFormat *chat, Error *error) {
-    char *path = staging_path(staging, TEMPLATE),
-         *former = path_exists(path) ? file_read(path, 1 << 30, &(int64_t){0}, &(Error){0}) : NULL;
-    const bool ok = (!former || strcmp(former, chat_template(chat)) == 0 ||
-                     staging_write_text(staging, FORMER_TEMPLATE, former, error)) &&
-                    staging_write_text(staging, TEMPLATE, chat_template(chat), error);
-    free(former);
+// A stop that is several tokens is left out: with stop_strings here, transformers would refuse to
+// generate unless it were also given the tokenizer.
+static bool write_stops(const Staging *staging, WeightSource *source, const ModelConfig *model,
+                        const Tokenizer *tokenizer, const ChatFormat *chat, Error *error) {
+    char *path = staging_path(staging, GENERATION_CONFIG);
+    const bool exists = path_exists(path);
+    json_t *config = generation_config_read(exists ? path : NULL, source->config, model, error);
+    // A model that names no stop has its tokenizer's EOS, if Moxie can read that.
+    Tokenizer *copied = config && !tokenizer && !generation_has_stops(config)
+                            ? tokenizer_open(staging->draft, NULL, &(Error){0})
+                            : NULL;
+    if (config && (tokenizer || copied))
+        generation_add_stop(config, tokenizer_eos(tokenizer ? tokenizer : copied), model);
+    tokenizer_close(copied);
+    for (const char *const *stop = chat ? chat_stops(chat) : NULL; config && stop && *stop; stop++)
+        generation_add_stop(config, tokenizer_added_token(tokenizer, *stop), model);
+    json_t *original = config && exists ? json_load_file(path, 0, NULL) : NULL;
+    const bool ok = config ? json_equal(original, config) ||
+                                 staging_write_json(staging, GENERATION_CONFIG, config, error)
+                           : fail_within(error, "the model's %s", GENERATION_CONFIG);
+    json_decref(original);
+    json_decref(config);
     free(path);
     return ok;
 }
 
-static void add_stop(json_t *stops, int64_t id, const ModelConfig *model) {
-    bool is_new = id >= 0 && id < model->vocab_size;
-    for (size_t i = 0; i < json_array_size(stops); i++)
-        is_new &= json_integer_value(json_array_get(stops, i)) != id;
-    if (is_new)
-        json_array_append_new(stops, json_integer(id));
-}
-
-static json_t *new_generation_config(const ModelConfig *model) {
-    json_t *config = json_object();
-    if (model->bos_token_id >= 0)
-        json_object_set_new(config, "bos_token_id", json_integer(model->bos_token_id));
-    if (model->pad_token_id >= 0)
-        json_object_set_new(config, "pad_token_id", json_integer(model->pad_token_id));
-    return config;
-}
-
-// A stop that is several tokens is left out: with stop_strings here, transformers would refuse to
-// generate unless it were also given the tokenizer.
-static bool write_stops(const Staging *staging, const ModelConfig *model,
-                        const Tokenizer *tokenizer, const ChatFormat *chat, Error *error) {
-    char *path = staging_path(staging, GENERATION);
-    const bool exists = path_exists(path);
-    json_t *config =
-        exists ? json_object_read(path, 16 << 20, error) : new_generation_config(model);
-    free(path);
-    if (!config)
-        return fail_within(error, "the model's %s", GENERATION);
-    json_t *given = json_object_get(config, "eos_token_id");
-    json_t *stops = json_is_array(given) ? json_copy(given) : json_array();
-    if (json_is_integer(given))
-        json_array_append(stops, given);
-    const size_t count = json_array_size(stops);
-    for (size_t i = 0; i < model->eos_token_id.count; i++)
-        add_stop(stops, model->eos_token_id.items[i], model);
-    if (tokenizer)
-        add_stop(stops, tokenizer_eos(tokenizer), model);
-    for (const char *const *stop = chat ? chat_stops(chat) : NULL; stop && *stop; stop++)
-        add_stop(stops, tokenizer_added_token(tokenizer, *stop), model);
-    const bool changed = json_array_size(stops) > count;
-    if (changed)
-        json_object_set(config, "eos_token_id", stops);
-    const bool ok = (exists && !changed) || staging_write_json(staging, GENERATION, config, error);
-    json_decref(stops);
-    json_decref(config);
+// An older run's base has files that it read by other rules, which opening it applies. Its
+// tokenizer need not be one that can be opened, if it trained on random tokens.
+static bool copy_tokenizer(const Staging *staging, WeightSource *source, Error *error) {
+    if (!source->files.folder.path)
+        return true;
+    Tokenizer *older = source->step && run_data_version(source->name) == 1 &&
+                               folder_has(source->files.folder.path, "tokenizer.json")
+                           ? tokenizer_open(source->name, NULL, &(Error){0})
+                           : NULL;
+    const bool ok = older ? tokenizer_save(older, NULL, staging->draft, error)
+                          : tokenizer_copy(&source->files.folder, staging->draft, error);
+    tokenizer_close(older);
     return ok;
 }
 
 bool companions_write(const Staging *staging, WeightSource *source, const ModelConfig *model,
                       const Tokenizer *tokenizer, const ChatFormat *chat, Error *error) {
     REQUIRE(tokenizer || !chat);
-    bool ok = copy_others(staging, source, error) &&
-              (!tokenizer || tokenizer_save(tokenizer, staging->draft, error));
-    for (size_t i = 0; ok && !tokenizer && i < COUNT_OF(TOKENIZER_FILES); i++)
-        ok = copy_if_present(staging, source, TOKENIZER_FILES[i], error);
-    return ok && (!chat || write_template(staging, chat, error)) &&
-           write_stops(staging, model, tokenizer, chat, error);
+    return tokenizer_check_destination(staging->folder, error) &&
+           copy_others(staging, source, error) &&
+           (tokenizer ? tokenizer_save(tokenizer, chat, staging->draft, error)
+                      : copy_tokenizer(staging, source, error)) &&
+           write_stops(staging, source, model, tokenizer, chat, error);
 }

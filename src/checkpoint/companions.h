@@ -6,8 +6,8 @@
 #include "checkpoint/staging.h"
 #include "tokenizer/chat.h"
 
-// Gives the draft the source's own, but with a `tokenizer` that one's files, and with a `chat` that
-// format's template. The tokens that end a text or a reply become those that stop generation.
+// Gives the draft the source's own, but with a `tokenizer` that one's files, and with a `chat` a
+// template of that format. Their tokens that end a text or a reply join those that stop generation.
 bool companions_write(const Staging *staging, WeightSource *source, const ModelConfig *model,
                       const Tokenizer *tokenizer, const ChatFormat *chat, Error *error);
 

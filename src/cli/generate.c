@@ -9,6 +9,7 @@
 #include "cli/commands.h"
 #include "cli/outputs.h"
 #include "comm/launched.h"
+#include "infer/defaults.h"
 #include "infer/generator.h"
 #include "infer/prompts.h"
 #include "infer/trained.h"
@@ -26,9 +27,9 @@ enum {
     SEED,
     STOP,
     JSON,
+    NO_MODEL_DEFAULTS,
     OPTIONS
 };
-enum { MOST_TOKENS = 1 << 20 };
 
 // It leaves `*value` alone if the option is not given.
 static bool read_real(const Option *option, double most, double *value, Error *error) {
@@ -42,11 +43,19 @@ static bool is_chat(const Option *o) {
     return o[CHAT].value || o[SYSTEM].value || o[THINK].value;
 }
 
-static bool read_request(Request *request, const Option *o, const Notes *notes, Error *error) {
+// The options go before the defaults.
+static bool read_request(Request *request, const Defaults *defaults, const Option *o,
+                         const Notes *notes, Error *error) {
     const bool samples = o[TOP_K].value || o[TOP_P].value || o[SEED].value;
-    *request = (Request){.most_tokens = 256, .sampling = {.temperature = samples, .top_p = 1}};
+    *request = (Request){.most_tokens = defaults->max_tokens,
+                         .sampling = defaults->sampling,
+                         .stops = &defaults->stop_texts,
+                         .stop_ids = defaults->stop_ids,
+                         .repetition_penalty = defaults->repetition_penalty};
+    if (!samples && !defaults->samples)
+        request->sampling.temperature = 0;
     int64_t seed = 0;
-    if (!option_integer(&o[MAX_TOKENS], 1, MOST_TOKENS, &request->most_tokens, error) ||
+    if (!option_integer(&o[MAX_TOKENS], 1, MAX_NEW_TOKENS, &request->most_tokens, error) ||
         !read_real(&o[TEMPERATURE], 100, &request->sampling.temperature, error) ||
         !option_integer(&o[TOP_K], 0, INT32_MAX, &request->sampling.top_k, error) ||
         !read_real(&o[TOP_P], 1, &request->sampling.top_p, error) ||
@@ -55,6 +64,10 @@ static bool read_request(Request *request, const Option *o, const Notes *notes, 
     if (samples && request->sampling.temperature == 0)
         note(notes, "--temperature 0 is greedy, so --top-k, --top-p and --seed have no effect");
     request->key = sampling_key((uint64_t)seed);
+    return true;
+}
+
+static bool check_options(const Option *o, Error *error) {
     if (o[INPUT].value && (o[PROMPT].value || is_chat(o)))
         return fail_input(error, "--input has its own prompts, so it cannot go with --prompt, "
                                  "--chat, --system or --think");
@@ -97,6 +110,7 @@ static bool complete_all(Generator *generator, const Prompts *prompts, Request r
                          const Option *o, Error *error) {
     const bool as_json = o[JSON].value || o[INPUT].value;
     const uint64_t key = request.key;
+    const StringList *models_stops = request.stops;
     bool ok = true, is_terminal = isatty(STDOUT_FILENO);
     request.show = as_json ? NULL : show;
     request.context = &is_terminal;
@@ -106,6 +120,8 @@ static bool complete_all(Generator *generator, const Prompts *prompts, Request r
         for (const char *const *stop = prompt->is_chat ? chat_stops(prompts->chat) : NULL;
              stop && *stop; stop++)
             string_list_take(&stops, string_copy(*stop));
+        for (size_t s = 0; s < models_stops->count; s++)
+            string_list_take(&stops, string_copy(models_stops->items[s]));
         if (o[STOP].value)
             string_list_take(&stops, string_copy(o[STOP].value));
         request.prompt = &prompt->tokens;
@@ -122,42 +138,57 @@ static bool complete_all(Generator *generator, const Prompts *prompts, Request r
     return ok;
 }
 
-static bool generate(Recipe *recipe, const Tokenizer *tokenizer, const Request *request,
-                     const Option *options, const Notes *notes, Error *error) {
-    Prompts prompts = {encoder_create(tokenizer), recipe->data.chat, recipe->model.vocab_size};
+static bool generate(Recipe *recipe, const Option *options, const Notes *notes, Error *error) {
+    const int64_t version = min_i64(recipe->data.version, run_data_version(recipe->model_weights));
+    Tokenizer *tokenizer = tokenizer_open_for(recipe->data.tokenizer, version, notes, error);
+    if (!tokenizer)
+        return false;
+    Prompts prompts = {encoder_create(tokenizer), recipe->data.chat, recipe->model.vocab_size,
+                       version == 1 ? NULL : &recipe->data.ignore_keys};
+    Defaults defaults;
+    Request request;
     Generator generator = {0};
     Job job = job_open(NULL);
     const bool ok =
+        defaults_read(&defaults, recipe, tokenizer, options[NO_MODEL_DEFAULTS].value, notes,
+                      error) &&
+        read_request(&request, &defaults, options, notes, error) &&
         read_prompts(&prompts, options, error) &&
         generator_open(&generator, recipe, tokenizer,
-                       (int64_t)prompts.longest + request->most_tokens, &job, notes, error) &&
-        complete_all(&generator, &prompts, *request, options, error);
+                       (int64_t)prompts.longest + request.most_tokens, &job, notes, error) &&
+        complete_all(&generator, &prompts, request, options, error);
     generator_close(&generator);
     job_close(&job);
+    defaults_free(&defaults);
     prompts_free(&prompts);
     encoder_free(prompts.encoder);
+    tokenizer_close(tokenizer);
     return ok;
 }
 
 static int run_generate(Console *console, int count, char **arguments) {
-    Option options[OPTIONS] = {
-        {"--prompt", OPTION_TEXT},       {"--input", OPTION_VALUE}, {"--chat", OPTION_FLAG},
-        {"--system", OPTION_TEXT},       {"--think", OPTION_FLAG},  {"--max-tokens", OPTION_VALUE},
-        {"--temperature", OPTION_VALUE}, {"--top-k", OPTION_VALUE}, {"--top-p", OPTION_VALUE},
-        {"--seed", OPTION_VALUE},        {"--stop", OPTION_VALUE},  {"--json", OPTION_FLAG}};
+    Option options[OPTIONS] = {{"--prompt", OPTION_TEXT},
+                               {"--input", OPTION_VALUE},
+                               {"--chat", OPTION_FLAG},
+                               {"--system", OPTION_TEXT},
+                               {"--think", OPTION_FLAG},
+                               {"--max-tokens", OPTION_VALUE},
+                               {"--temperature", OPTION_VALUE},
+                               {"--top-k", OPTION_VALUE},
+                               {"--top-p", OPTION_VALUE},
+                               {"--seed", OPTION_VALUE},
+                               {"--stop", OPTION_VALUE},
+                               {"--json", OPTION_FLAG},
+                               {"--no-model-defaults", OPTION_FLAG}};
     const Notes *notes = &console->notes;
     Draft draft;
     Recipe recipe = {0};
-    Request request;
     Error error;
-    bool ok = arguments_parse(&draft, options, OPTIONS, count, arguments, &error) &&
-              read_request(&request, options, notes, &error) &&
-              trained_recipe_load(&recipe, &draft, NULL, notes, &error) &&
-              recipe_locate(&recipe, notes, &error);
-    Tokenizer *tokenizer = ok ? tokenizer_open(recipe.data.tokenizer, notes, &error) : NULL;
-    ok = tokenizer && generate(&recipe, tokenizer, &request, options, notes, &error);
-    if (tokenizer)
-        tokenizer_close(tokenizer);
+    const bool ok = arguments_parse(&draft, options, OPTIONS, count, arguments, &error) &&
+                    check_options(options, &error) &&
+                    trained_recipe_load(&recipe, &draft, NULL, notes, &error) &&
+                    recipe_locate(&recipe, notes, &error) &&
+                    generate(&recipe, options, notes, &error);
     recipe_free(&recipe);
     draft_free(&draft);
     return ok ? EXIT_SUCCESS : console_fail(console, &error);
@@ -181,5 +212,8 @@ const Command GENERATE_COMMAND = {
         "  --top-k K         sample from the K likeliest tokens\n"
         "  --top-p P         and from the fewest of those that have this much probability\n"
         "  --seed N          the same seed gives the same text (0)\n"
-        "  --json            print a line with text, ids, stopped and prompt_tokens\n",
+        "  --json            print a line with text, ids, stopped and prompt_tokens\n"
+        "  --no-model-defaults\n"
+        "                    take only the stop tokens from the model's generation_config.json,\n"
+        "                    whose settings otherwise replace the defaults above\n",
 };

@@ -5,6 +5,7 @@
 
 #include "base/bytes.h"
 #include "base/json.h"
+#include "tokenizer/chat_keys.h"
 
 Line line_take(Line *rest) {
     const char *start = rest->text, *newline = memchr(start, '\n', rest->size),
@@ -80,7 +81,20 @@ bool line_is_conversation(const Intake *intake, const json_t *object) {
     return chat_is_example(object) && !(field && json_object_get(object, field));
 }
 
+bool line_check_keys(const Intake *intake, json_t *object, Error *error) {
+    const DataSettings *data = &intake->recipe->data;
+    if (data->version == 1) // which passes over every key that it does not read
+        return true;
+    return line_is_conversation(intake, object)
+               ? chat_normalize(object, &data->ignore_keys, false, error)
+               : document_check_keys(object, &data->ignore_keys, error);
+}
+
 static bool refuse_keys(const char *field, json_t *object, Error *error) {
+    if (json_object_get(object, "chosen") && json_object_get(object, "rejected"))
+        return fail_input(error,
+                          "this is a preference pair, and Moxie does only supervised tuning; "
+                          "to learn the better reply, rename `chosen` to `completion`");
     StringList keys = {0};
     for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
         string_list_take(&keys, string_copy(json_object_iter_key(at)));

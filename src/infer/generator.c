@@ -34,11 +34,10 @@ void generator_close(Generator *generator) {
     engine_close(&generator->engine);
 }
 
-static bool is_eos(const Generator *generator, int32_t id) {
-    const IntegerList *ends = &generator->engine.recipe->model.eos_token_id;
-    bool found = id == tokenizer_eos(generator->tokenizer);
-    for (size_t i = 0; i < ends->count; i++)
-        found |= ends->items[i] == id;
+static bool is_stop(const Request *request, int32_t id) {
+    bool found = false;
+    for (size_t i = 0; i < request->stop_ids.count; i++)
+        found |= request->stop_ids.ids[i] == id;
     return found;
 }
 
@@ -78,13 +77,16 @@ bool generator_complete(Generator *generator, const Request *request, Completion
     for (int64_t n = 0; n < request->most_tokens && !completion->stopped; n++) {
         decoder_read(&generator->decoder, sequence,
                      n ? (Stretch){start + n - 1, 1} : (Stretch){0, start}, generator->logits);
-        id = sample_token(&request->sampling, generator->logits,
-                          generator->engine.recipe->model.vocab_size,
+        const int64_t vocab_size = generator->engine.recipe->model.vocab_size;
+        if (request->repetition_penalty > 0)
+            penalize_repetition(generator->logits, vocab_size, sequence, start + n,
+                                request->repetition_penalty);
+        id = sample_token(&request->sampling, generator->logits, vocab_size,
                           random_bits(request->key, (uint64_t)n));
         if (id < 0)
             break;
         tokens_append(&completion->tokens, sequence[start + n] = id);
-        completion->stopped = is_eos(generator, id);
+        completion->stopped = is_stop(request, id);
         if (!completion->stopped)
             append_text(completion, generator->tokenizer, id);
         const size_t undecided = find_stop(completion, request->stops, shown);

@@ -25,11 +25,14 @@ typedef struct {
     int64_t most_tokens;
     Sampling sampling;
     uint64_t key;            // of its random draws
-    const StringList *stops; // texts that end it, besides the model's and the tokenizer's EOS
+    const StringList *stops; // texts that end it
 
     // Optional. Is given the text as soon as it cannot be part of a stop.
     void (*show)(void *context, const char *text, size_t size);
     void *context;
+
+    Tokens stop_ids;
+    double repetition_penalty; // 0 or 1 for none
 } Request;
 
 typedef struct {

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "tokenizer/chat_keys.h"
 
 // Takes the tokens.
 static bool add(Prompts *prompts, Tokens tokens, bool is_chat, Error *error) {
@@ -73,9 +74,11 @@ bool prompts_add_question(Prompts *prompts, const char *system, const char *ques
     return ok;
 }
 
-static bool add_example(Prompts *prompts, const json_t *example, Error *error) {
+static bool add_example(Prompts *prompts, json_t *example, Error *error) {
     if (json_object_get(example, "prompt") || json_object_get(example, "messages"))
-        return add_conversation(prompts, example, error);
+        return (!prompts->ignored_keys ||
+                chat_normalize(example, prompts->ignored_keys, true, error)) &&
+               add_conversation(prompts, example, error);
     const char *text = json_string_value(json_object_get(example, "text"));
     return text ? prompts_add_text(prompts, text, error)
                 : fail_input(error, "it has no text, prompt or messages");

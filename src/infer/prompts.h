@@ -8,11 +8,13 @@ typedef struct {
     bool is_chat;
 } Prompt;
 
-// Set the first three, and leave the rest zero.
+// Set the first four, and leave the rest zero.
 typedef struct {
     Encoder *encoder;
     const char *chat_name; // data.chat
     int64_t vocab_size;
+    const StringList
+        *ignored_keys; // data.ignore_keys; NULL to pass over all, as data.version 1 does
 
     const ChatFormat *chat; // once there is a conversation
     Prompt *items;

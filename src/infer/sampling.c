@@ -32,6 +32,15 @@ static int64_t reach(const Candidate *candidates, int64_t count, double share) {
     return max_i64(taken, 1);
 }
 
+void penalize_repetition(float *logits, int64_t count, const int32_t *ids, int64_t id_count,
+                         double penalty) {
+    bool *seen = allocate((size_t)count, sizeof *seen);
+    for (const int32_t *id = ids; id < ids + id_count; seen[*id++] = true)
+        if (!seen[*id])
+            logits[*id] = (float)(logits[*id] < 0 ? logits[*id] * penalty : logits[*id] / penalty);
+    free(seen);
+}
+
 int32_t sample_token(const Sampling *s, const float *logits, int64_t count, uint64_t bits) {
     int32_t best = 0;
     for (int32_t id = 0; id < count; id++) {
@@ -48,6 +57,8 @@ int32_t sample_token(const Sampling *s, const float *logits, int64_t count, uint
         qsort(candidates, (size_t)count, sizeof *candidates, likelier_first);
         count = reach(candidates, s->top_k ? min_i64(s->top_k, count) : count, s->top_p);
     }
+    for (int64_t i = 0; i < count; i++) // the likeliest has the weight 1
+        candidates[i].weight *= candidates[i].weight >= s->min_p;
     const double draw = (double)((bits >> 11) + 1) * 0x1p-53; // in (0, 1]
     const int32_t chosen = candidates[reach(candidates, count, draw) - 1].id;
     free(candidates);

@@ -5,10 +5,8 @@
 
 #include "tokenizer/tokenizer.h"
 
-typedef struct ChatFormat ChatFormat;
-
-// By a value of data.chat. "auto" goes by the tokenizer's added tokens and its own template.
-// Returns NULL on failure.
+// By a value of data.chat. "auto" goes by the tokenizer's own template, which must be a known one,
+// or with none by its added tokens. Returns NULL on failure.
 const ChatFormat *chat_format_find(const char *name, const Tokenizer *tokenizer, Error *error);
 const char *chat_format_name(const ChatFormat *format);
 

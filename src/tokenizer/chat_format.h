@@ -16,6 +16,11 @@ struct ChatFormat {
 extern const ChatFormat GLM_5_CHAT, GLM_5_1_CHAT, GLM_5_2_CHAT;
 extern const ChatFormat DEEPSEEK_V3_CHAT, DEEPSEEK_V3_1_CHAT, DEEPSEEK_V3_2_CHAT;
 extern const ChatFormat CHATML_CHAT;
+extern const ChatFormat *const CHAT_FORMATS[]; // all of them, and then NULL
+
+// The format that renders as a tokenizer's templates do, which are by name; or NULL if none is
+// known to.
+const ChatFormat *format_of_templates(const json_t *templates);
 
 // How GLM and Qwen both lead into the list of tools.
 #define TOOLS_HEADING                                                                \
@@ -23,7 +28,7 @@ extern const ChatFormat CHATML_CHAT;
     "\nYou are provided with function signatures within <tools></tools> XML tags:\n<tools>\n"
 
 // The start of every template: chat_read() in Jinja, which leaves `chat.turns` and `chat.thinks`.
-// Every tag trims the white space before itself. Exported folders are known by the first line.
+// Every tag trims the white space before itself.
 #define JINJA_READ_CHAT(name, has_modes)                                                     \
     "{#- Moxie's chat format: " name " #}\n"                                                 \
     "{%- set has_modes = " has_modes " %}\n"                                                 \

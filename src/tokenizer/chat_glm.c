@@ -127,8 +127,14 @@ static bool write_glm(const Chat *chat, int version, Script *script, Error *erro
     return true;
 }
 
+// This changes no text. SGLang searches a template for these words, and without them expects GLM to
+// think, and so takes a plain answer for reasoning.
+#define THINKING_DEFAULT \
+    "{% if not enable_thinking is defined %}{% set enable_thinking = false %}{% endif %}\n"
+
 #define TEMPLATE(name, version)                                                                    \
     JINJA_READ_CHAT(name, "true")                                                                  \
+    THINKING_DEFAULT                                                                               \
     "{%- set version = " #version " %}\n"                                                          \
     "{%- macro prompt(thinks) %}\n"                                                                \
     "  {{- '<|assistant|>' ~ ('<think>' if thinks or version >= 2 else '') "                       \

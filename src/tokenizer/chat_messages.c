@@ -7,7 +7,7 @@
 
 static const char *const ROLES[] = {"system", "user", "assistant", "tool"};
 
-// Other keys, such as ids and scores, say nothing to the model. These do, and would be lost.
+// These would be lost. Only data.version 1 gets this far with them: see chat_normalize().
 static const char *const LOST_IN_MESSAGE[] = {"function_call", "refusal", "audio", "images", NULL};
 static const char *const LOST_IN_LINE[] = {"system", "functions", "image", "images",
                                            "videos", "audios",    NULL};
@@ -152,7 +152,7 @@ static bool read_weight(const json_t *weight, Message *message, Error *error) {
     return true;
 }
 
-// Other trainers have keys of their own for a reply that is only context.
+// For data.version 1, which does not honour other trainers' flags for a reply that is only context.
 static bool check_not_masked(const json_t *object, Error *error) {
     static const struct {
         const char *key;

@@ -4,105 +4,35 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "base/json.h"
 #include "base/text.h"
-#include "hub/model_folder.h"
 #include "tokenizer/internal.h"
 
-enum { LARGEST_COMPANION = 32 << 20, MOST_LONG_NUMBERS = 8 };
+enum { NEWEST_DATA_VERSION = 2 };
 
-#define SPECIAL_TOKENS_FILE "special_tokens_map.json"
+// With these, transformers loads a rank file. Moxie only copies them.
+static const char *const CODE[] = {"tokenization_kimi.py", "tokenization_moonshot.py",
+                                   "tool_declaration_ts.py"};
 
-// Returns `text`, which the tokenizer now owns.
-static const char *keep_file(Tokenizer *tokenizer, const char *name, char *text) {
-    string_list_take(&tokenizer->file_names, string_copy(name));
-    string_list_take(&tokenizer->file_texts, text);
-    return text;
-}
-
-// Python takes a key twice, and transformers writes 10^30 in full for a length that has no limit.
-static json_t *parse_config(const char *text, const char *path, Error *error) {
-    if (!json_check_size(text, strlen(text), LARGEST_COMPANION, error)) {
-        error_prefix(error, "%s", path);
-        return NULL;
-    }
-    char *mended = string_copy(text);
-    json_error_t problem;
-    json_t *config;
-    for (int mends = 0; !(config = json_loads(mended, 0, &problem)) &&
-                        starts_with(problem.text, "too big") && mends < MOST_LONG_NUMBERS;
-         mends++) {
-        char *longer =
-            string_format("%.*s.0%s", problem.position, mended, mended + problem.position);
-        free(mended);
-        mended = longer;
-    }
-    if (!json_is_object(config)) {
-        json_decref(config);
-        config = json_object_parse(mended, path, LARGEST_COMPANION, error); // to say what is wrong
-    }
-    free(mended);
-    return config;
-}
-
-// Keeps the folder's file of that name, if it has one. `json`, unless NULL, gets it parsed.
-static bool keep_companion(Tokenizer *tokenizer, ModelFolder *folder, const char *name,
-                           json_t **json, Error *error) {
-    char *path = NULL;
-    if (!model_folder_find(folder, name, &path, error))
-        return false;
-    if (!path)
-        return true;
-    char *text = text_read(path, LARGEST_COMPANION, error);
-    if (text)
-        keep_file(tokenizer, name, text);
-    const bool ok = text && (!json || (*json = parse_config(text, path, error)));
-    free(path);
+static bool add_code(ConfigFiles *files, ModelFolder *folder, Error *error) {
+    bool ok = true;
+    for (size_t i = 0; ok && i < COUNT_OF(CODE); i++)
+        ok = config_files_add(files, folder, CODE[i], error);
     return ok;
-}
-
-static bool keep_companions(Tokenizer *tokenizer, ModelFolder *folder, bool is_json,
-                            json_t **config, json_t **map, Error *error) {
-    // With these, transformers loads a rank file. Moxie only copies them.
-    static const char *const CODE[] = {"tokenization_kimi.py", "tokenization_moonshot.py",
-                                       "tool_declaration_ts.py"};
-    bool ok = keep_companion(tokenizer, folder, CONFIG_FILE, config, error) &&
-              keep_companion(tokenizer, folder, SPECIAL_TOKENS_FILE, map, error) &&
-              keep_companion(tokenizer, folder, "chat_template.jinja", NULL, error);
-    for (size_t i = 0; ok && !is_json && i < COUNT_OF(CODE); i++)
-        ok = keep_companion(tokenizer, folder, CODE[i], NULL, error);
-    return ok;
-}
-
-static void replace_config(Tokenizer *tokenizer, const json_t *config) {
-    char *text = json_dumps(config, JSON_INDENT(2));
-    for (size_t i = 0; i < tokenizer->file_names.count; i++) {
-        if (strcmp(tokenizer->file_names.items[i], CONFIG_FILE) == 0) {
-            free(tokenizer->file_texts.items[i]);
-            tokenizer->file_texts.items[i] = text;
-            return;
-        }
-    }
-    keep_file(tokenizer, CONFIG_FILE, text);
 }
 
 // Takes over the main file's `text`. `folder`, unless NULL, has the files that go with it.
 static bool load(Tokenizer *tokenizer, char *text, const char *path, ModelFolder *folder,
                  const Notes *notes, Error *error) {
     const bool is_json = text[strspn(text, " \t\r\n")] == '{';
-    keep_file(tokenizer, is_json ? JSON_FILE : RANK_FILE, text);
-    json_t *config = NULL, *map = NULL;
-    const bool ok =
-        (!folder || keep_companions(tokenizer, folder, is_json, &config, &map, error)) &&
-        (is_json ? tokenizer_read_json(tokenizer, text, path, notes, error)
-                 : tokenizer_read_ranks(tokenizer, text, path, config, notes, error)) &&
-        tokenizer_finish(tokenizer, path, notes, error);
-    config = config ? config : json_object();
-    if (ok && tokenizer_configure(tokenizer, config, map, path, notes))
-        replace_config(tokenizer, config);
-    json_decref(config);
-    json_decref(map);
-    return ok;
+    ConfigFiles *files = &tokenizer->files;
+    tokenizer->is_rank_file = !is_json;
+    config_files_keep(files, is_json ? JSON_FILE : RANK_FILE, text);
+    return (!folder || (config_files_read(files, folder, tokenizer->is_version_1, error) &&
+                        (is_json || add_code(files, folder, error)))) &&
+           (is_json ? tokenizer_read_json(tokenizer, text, path, notes, error)
+                    : tokenizer_read_ranks(tokenizer, text, path, files->config, notes, error)) &&
+           tokenizer_finish(tokenizer, path, notes, error) &&
+           tokenizer_configure(tokenizer, path, notes, error);
 }
 
 // Names two files that are easily taken for a tokenizer that can be read.
@@ -170,22 +100,44 @@ static bool load_path(Tokenizer *tokenizer, const char *name, const Notes *notes
     return ok;
 }
 
+// Whether a run's recipe has that line.
+static bool recipe_has(const char *run, const char *line) {
+    char *path = string_format("%s/recipe.yaml", run), *whole = string_format("\n%s\n", line);
+    char *recipe = text_read(path, LARGEST_COMPANION, &(Error){0});
+    const bool found = recipe && strstr(recipe, whole);
+    free(recipe);
+    free(whole);
+    free(path);
+    return found;
+}
+
+// The first version of the recipe had no data.version.
+int64_t run_data_version(const char *folder) {
+    const bool is_first =
+        is_run(folder) && (recipe_has(folder, "version: 1") || recipe_has(folder, "  version: 1"));
+    return is_first ? 1 : NEWEST_DATA_VERSION;
+}
+
 // A run of bytes need keep no tokenizer. Its recipe says so, with or without quotes.
 static bool load_run(Tokenizer *tokenizer, const char *run, const Notes *notes, Error *error) {
-    char *base = string_format("%s/base", run), *path = string_format("%s/recipe.yaml", run);
-    char *recipe = has_tokenizer(base) ? NULL : text_read(path, LARGEST_COMPANION, &(Error){0});
-    const bool is_bytes = recipe && (strstr(recipe, "\n  tokenizer: \"bytes\"\n") ||
-                                     strstr(recipe, "\n  tokenizer: bytes\n"));
+    char *base = string_format("%s/base", run);
+    const bool is_bytes = !has_tokenizer(base) && (recipe_has(run, "  tokenizer: \"bytes\"") ||
+                                                   recipe_has(run, "  tokenizer: bytes"));
+    tokenizer->is_version_1 |= run_data_version(run) == 1; // its model knows those ids
     const bool ok = is_bytes ? load(tokenizer, bytes_as_json(), run, NULL, notes, error)
                              : load_folder(tokenizer, base, notes, error);
-    free(recipe);
-    free(path);
     free(base);
     return ok || fail_within(error, "the run's tokenizer");
 }
 
 Tokenizer *tokenizer_open(const char *name, const Notes *notes, Error *error) {
+    return tokenizer_open_for(name, NEWEST_DATA_VERSION, notes, error);
+}
+
+Tokenizer *tokenizer_open_for(const char *name, int64_t data_version, const Notes *notes,
+                              Error *error) {
     Tokenizer *tokenizer = allocate(1, sizeof *tokenizer);
+    tokenizer->is_version_1 = tokenizer->guesses_template = data_version == 1;
     char *path = path_absolute(name);
     bool ok;
     if (strcasecmp(name, "bytes") == 0)
@@ -208,14 +160,50 @@ Tokenizer *tokenizer_open(const char *name, const Notes *notes, Error *error) {
     return NULL;
 }
 
-bool tokenizer_save(const Tokenizer *tokenizer, const char *folder, Error *error) {
-    if (strcmp(tokenizer->file_names.items[0], RANK_FILE) == 0 && folder_has(folder, JSON_FILE))
+bool tokenizer_save(const Tokenizer *tokenizer, const ChatFormat *chat, const char *folder,
+                    Error *error) {
+    if (tokenizer->is_rank_file && folder_has(folder, JSON_FILE))
         return fail_input(error, "%s has a " JSON_FILE ", which would hide this tokenizer", folder);
-    bool ok = folder_create(folder, error);
-    for (size_t i = 0; ok && i < tokenizer->file_names.count; i++) {
-        char *path = string_format("%s/%s", folder, tokenizer->file_names.items[i]);
-        ok = file_replace(path, tokenizer->file_texts.items[i], error);
-        free(path);
-    }
+    return config_files_save(&tokenizer->files, chat, folder, error);
+}
+
+static bool add_vocabulary(ConfigFiles *files, ModelFolder *model, const char *name, Error *error) {
+    char *path, *text = NULL;
+    const bool ok = model_folder_find(model, name, &path, error) &&
+                    (!path || (text = file_read(path, 1 << 30, &(int64_t){0}, error)));
+    if (text)
+        config_files_keep(files, name, text);
+    free(path);
     return ok;
+}
+
+bool tokenizer_copy(ModelFolder *model, const char *folder, Error *error) {
+    ConfigFiles files = {0};
+    const bool ok = add_vocabulary(&files, model, JSON_FILE, error) &&
+                    add_vocabulary(&files, model, RANK_FILE, error) &&
+                    add_code(&files, model, error) &&
+                    config_files_read(&files, model, false, error) &&
+                    config_files_save(&files, NULL, folder, error);
+    config_files_free(&files);
+    return ok;
+}
+
+bool is_tokenizer_file(const char *name) {
+    static const char *const NAMES[] = {
+        JSON_FILE,         RANK_FILE,     CONFIG_FILE,           SPECIAL_TOKENS_FILE,
+        ADDED_TOKENS_FILE, TEMPLATE_FILE, REPLACED_TEMPLATE_FILE};
+    bool found = false;
+    for (size_t i = 0; i < COUNT_OF(NAMES); i++)
+        found |= strcmp(name, NAMES[i]) == 0;
+    for (size_t i = 0; i < COUNT_OF(CODE); i++)
+        found |= strcmp(name, CODE[i]) == 0;
+    return found;
+}
+
+bool tokenizer_check_destination(const char *folder, Error *error) {
+    return !folder_has(folder, TEMPLATES_FOLDER) ||
+           fail_input(error,
+                      "%s has " TEMPLATES_FOLDER ", which would hide the model's chat "
+                      "template; remove that, or choose another folder",
+                      folder);
 }

@@ -5,12 +5,12 @@
 #include <string.h>
 
 #include "tokenizer/added_tokens.h"
+#include "tokenizer/config_files.h"
 #include "tokenizer/merges.h"
 #include "tokenizer/splitter.h"
 
 #define JSON_FILE "tokenizer.json"
 #define RANK_FILE "tiktoken.model"
-#define CONFIG_FILE "tokenizer_config.json"
 #define ONLY_BPE "is not supported; Moxie reads byte-level BPE"
 
 enum { LARGEST_FILE = 128 << 20, LONGEST_TOKEN = 4096, MOST_ADDED_TOKENS = 1 << 18 };
@@ -25,7 +25,10 @@ struct Tokenizer {
     bool is_bytes;
     int32_t bos, eos;
 
-    StringList file_names, file_texts; // to be saved; the vocabulary's is the first
+    ConfigFiles files; // with the vocabulary's own among those to be saved
+    bool is_rank_file;
+    bool is_version_1;     // its files are read as under data.version 1
+    bool guesses_template; // as data.version 1 does
 };
 
 // Each fills in an empty tokenizer, up to `ignores_merges`. `path` is for messages.
@@ -42,9 +45,12 @@ char *bytes_as_json(void);
 // Makes what has been read ready to encode.
 bool tokenizer_finish(Tokenizer *tokenizer, const char *path, const Notes *notes, Error *error);
 
-// Finds BOS and EOS. Returns whether it changed `config`, so that transformers reads it as we do.
-bool tokenizer_configure(Tokenizer *tokenizer, json_t *config, const json_t *special_tokens_map,
-                         const char *path, const Notes *notes);
+// The added tokens that the config files give, in order and by their texts, as a new object. `own`
+// is the list in the tokenizer.json.
+json_t *configured_tokens(const ConfigFiles *files, json_t *own);
+
+// Finds BOS and EOS, and changes the config where transformers would not read it as we do.
+bool tokenizer_configure(Tokenizer *tokenizer, const char *path, const Notes *notes, Error *error);
 
 static inline bool json_says(const json_t *object, const char *key, const char *value) {
     const char *text = json_string_value(json_object_get(object, key));

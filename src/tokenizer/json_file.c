@@ -131,16 +131,37 @@ static bool read_added_token(Tokenizer *tokenizer, const json_t *token, const js
         if (!vocabulary_add_unreachable(&tokenizer->vocabulary, id, text, strlen(text), error))
             return false;
     }
-    *is_renumbered |= id != json_integer_value(json_object_get(token, "id"));
+    const json_t *given = json_object_get(token, "id");
+    *is_renumbered |= given && (double)id != json_number_value(given);
     added_tokens_insert(&tokenizer->added[json_is_true(json_object_get(token, "normalized"))], text,
                         (int32_t)id);
     return true;
 }
 
+// The config files may change the flags of the file's own tokens, and add others after them.
+static bool read_added_tokens(Tokenizer *tokenizer, json_t *own, const json_t *vocab,
+                              bool *is_renumbered, Error *error) {
+    json_t *configured = tokenizer->is_version_1 ? NULL : configured_tokens(&tokenizer->files, own);
+    const json_t *token;
+    bool ok = true;
+    for (size_t i = 0; ok && i < json_array_size(own); i++) {
+        token = json_array_get(own, i);
+        const json_t *changed =
+            json_object_get(configured, json_string_value(json_object_get(token, "content")));
+        ok = read_added_token(tokenizer, changed ? changed : token, vocab, is_renumbered, error) ||
+             fail_within(error, "added_tokens[%zu]", i);
+    }
+    const char *text;
+    json_object_foreach (configured, text, token)
+        ok = ok && (read_added_token(tokenizer, token, vocab, is_renumbered, error) ||
+                    fail_within(error, "a token that its config adds"));
+    json_decref(configured);
+    return ok;
+}
+
 static bool read_root(Tokenizer *tokenizer, const json_t *root, size_t file_size,
                       bool *is_renumbered, Error *error) {
-    const json_t *model = json_object_get(root, "model"), *vocab = json_object_get(model, "vocab"),
-                 *added = json_object_get(root, "added_tokens");
+    const json_t *model = json_object_get(root, "model"), *vocab = json_object_get(model, "vocab");
     if (!json_is_object(model))
         return fail_input(error, "it has no `model`, so it is not a " JSON_FILE);
     if (!check_model(model, error) || !check_normalizer(json_object_get(root, "normalizer"), error))
@@ -150,10 +171,9 @@ static bool read_root(Tokenizer *tokenizer, const json_t *root, size_t file_size
     if (!read_model(tokenizer, model, file_size, error))
         return false;
     const int64_t vocab_size = tokenizer_size(tokenizer);
-    for (size_t i = 0; i < json_array_size(added); i++) {
-        if (!read_added_token(tokenizer, json_array_get(added, i), vocab, is_renumbered, error))
-            return fail_within(error, "added_tokens[%zu]", i);
-    }
+    if (!read_added_tokens(tokenizer, json_object_get(root, "added_tokens"), vocab, is_renumbered,
+                           error))
+        return false;
     // The library would number them from the count of tokens, and so give some id twice.
     if (tokenizer_size(tokenizer) > vocab_size && (size_t)vocab_size != json_object_size(vocab))
         return fail_input(error, "added tokens after a vocab that skips ids are not supported");

@@ -33,8 +33,7 @@ void tokenizer_close(Tokenizer *tokenizer) {
     splitter_free(&tokenizer->splitter);
     vocabulary_free(&tokenizer->vocabulary);
     merges_free(&tokenizer->merges);
-    string_list_free(&tokenizer->file_names);
-    string_list_free(&tokenizer->file_texts);
+    config_files_free(&tokenizer->files);
     free(tokenizer);
 }
 

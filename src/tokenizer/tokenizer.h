@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/util.h"
+#include "hub/model_folder.h"
 
 enum { NO_TOKEN = -1 };
 
@@ -23,6 +24,14 @@ typedef struct Tokenizer Tokenizer;
 Tokenizer *tokenizer_open(const char *name, const Notes *notes, Error *error);
 void tokenizer_close(Tokenizer *tokenizer);
 
+// The same under the rules of a data.version. In version 1, the config files add no tokens, and an
+// unknown chat template is guessed at.
+Tokenizer *tokenizer_open_for(const char *name, int64_t data_version, const Notes *notes,
+                              Error *error);
+
+// The data.version of the run in that folder. For anything else, it is the newest.
+int64_t run_data_version(const char *folder);
+
 int64_t tokenizer_size(const Tokenizer *tokenizer); // the largest id, plus one
 
 // Whether each byte's id is its value, with no merges and no added tokens.
@@ -35,15 +44,28 @@ uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer);
 // The added token with exactly that text, or NO_TOKEN.
 int32_t tokenizer_added_token(const Tokenizer *tokenizer, const char *text);
 
-// Those that its tokenizer_config.json names, or NO_TOKEN.
+// Those that its config files name, or NO_TOKEN.
 int32_t tokenizer_bos(const Tokenizer *tokenizer);
 int32_t tokenizer_eos(const Tokenizer *tokenizer);
 
 // A token's bytes, which need not be whole characters. An id that has no token has none.
 const char *tokenizer_text(const Tokenizer *tokenizer, int32_t id, size_t *size);
 
-// Writes the files from which both Moxie and transformers load it.
-bool tokenizer_save(const Tokenizer *tokenizer, const char *folder, Error *error);
+typedef struct ChatFormat ChatFormat;
+
+// Writes the files from which both Moxie and transformers load it. It keeps its own chat template,
+// unless there is a `chat` and that template is not known to render the same.
+bool tokenizer_save(const Tokenizer *tokenizer, const ChatFormat *chat, const char *folder,
+                    Error *error);
+
+// The same for a model's tokenizer, if it has one, which need not be of a kind that Moxie reads.
+bool tokenizer_copy(ModelFolder *model, const char *folder, Error *error);
+
+// Whether a file of that name is part of a tokenizer.
+bool is_tokenizer_file(const char *name);
+
+// Refuses a folder in which something would hide the chat template that is saved there.
+bool tokenizer_check_destination(const char *folder, Error *error);
 
 // One thread's means of encoding.
 typedef struct Encoder Encoder;

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 SOURCE = Path(__file__).resolve().parents[2] / "src"
@@ -55,14 +56,14 @@ class Error(ctypes.Structure):
 def build_library(folder: Path) -> ctypes.CDLL:
     sources = [p for part in ("base", "hub", "tokenizer") for p in (SOURCE / part).glob("*.c")]
     query = ["pkg-config", "--cflags", "--libs", "jansson", "libxxhash", "libpcre2-8"]
-    flags = subprocess.check_output([*query, "zlib", "libzstd"], text=True).split()
+    flags = subprocess.check_output([*query, "yaml-0.1", "zlib", "libzstd"], text=True).split()
     options = ["-std=c11", "-D_GNU_SOURCE", "-shared", "-fPIC", "-Wl,-Bsymbolic", f"-I{SOURCE}"]
     subprocess.run(["cc", *options, *sources, *flags, "-lm", "-o", folder / "chat.so"], check=True)
     library = ctypes.CDLL(str(folder / "chat.so"))
     for name in ("tokenizer_open", "encoder_create", "chat_format_find", "json_loads"):
         getattr(library, name).restype = type("Handle", (ctypes.c_void_p,), {})
     library.chat_template.restype = library.chat_format_name.restype = ctypes.c_char_p
-    library.chat_encode.restype = ctypes.c_bool
+    library.chat_encode.restype = library.tokenizer_save.restype = ctypes.c_bool
     return library
 
 
@@ -231,6 +232,13 @@ def as_deepseek(template: str, line: Json, prompts: bool, thinks: bool) -> str |
     return render(template, with_arguments_as_text(line), prompts, thinking=thinks)
 
 
+def as_deepseek_r1(template: str, line: Json, prompts: bool, thinks: bool) -> str | None:
+    line = copy_of(line)
+    for reply in replies_of(line):
+        reply["content"] = reply["content"] or ""  # as servers do; the template fails on None
+    return as_deepseek(template, line, prompts, thinks)
+
+
 def as_deepseek_v3(template: str, line: Json, prompts: bool, thinks: bool) -> str | None:
     calling = [reply for reply in replies_of(line) if "tool_calls" in reply]
     if [(r["content"], len(r["tool_calls"])) for r in calling] not in ([], [(None, 2)]):
@@ -260,18 +268,25 @@ class Case:
     name: str
     tokens: list[str]  # to add to DeepSeek-V3's tokenizer
     real: Sequence[tuple[str, Callable[[str, Json, bool, bool], str | None]]]
+    knows_real: bool = True  # whether `auto` takes those templates for this format
 
 
 QWENS = [("qwen2_5", as_qwen), ("qwen3", as_qwen_3)]
+DEEPSEEK_V3 = [
+    ("own", as_deepseek_v3),
+    ("deepseekv3_v4", as_deepseek),
+    ("deepseekv3_v2", as_deepseek_r1),
+]
 CASES = [
-    Case("deepseek-v3", [], [("own", as_deepseek_v3), ("deepseekv3_v4", as_deepseek)]),
+    Case("deepseek-v3", [], DEEPSEEK_V3),
     Case("deepseek-v3.1", TAGS, [("deepseekv3_v5", as_deepseek), ("deepseekv3_v6", as_deepseek)]),
-    Case("deepseek-v3.2", [*TAGS, "｜DSML｜"], [("deepseekv3_v6", as_deepseek)]),
-    Case("glm-5", GLM_TOKENS, [("glm5", as_glm_5)]),
+    Case("deepseek-v3.2", [*TAGS, "｜DSML｜"], [("deepseekv3_v6", as_deepseek)], knows_real=False),
+    Case("glm-5", GLM_TOKENS, [("glm5", as_glm_5), ("glm4_7", as_glm_5)]),
     Case("glm-5.1", GLM_TOKENS, [("glm5_1", as_glm)]),
     Case("glm-5.2", GLM_TOKENS, [("glm5_2", as_glm)]),
-    Case("chatml", ["<|im_start|>", "<|im_end|>", *TAGS], QWENS),
-    Case("chatml", [], QWENS),
+    # Qwen's templates add text of their own to the plainest conversations.
+    Case("chatml", ["<|im_start|>", "<|im_end|>", *TAGS], QWENS, knows_real=False),
+    Case("chatml", [], QWENS, knows_real=False),
 ]
 
 
@@ -357,11 +372,29 @@ def check_any_order(rng: random.Random, case: Case, ours: Ours, own: str) -> Non
             expect("own", rendered, render(own, line, prompts), line)
 
 
-def check_choice(library: ctypes.CDLL, case: Case, file: Path, templates: list[str]) -> None:
-    """`auto` finds the format from each of its templates."""
-    for template in templates:
-        file.with_name("chat_template.jinja").write_text(template, "utf-8")
-        expect("auto", Ours(library, "auto", file).name, case.name, {"template": template})
+def check_choices(library: ctypes.CDLL, folder: Path, templates: dict[str, str]) -> None:
+    """`auto` knows just the templates that were compared, and a saved tokenizer keeps those."""
+    known = {templates[n]: case.name for case in CASES if case.knows_real for n, _ in case.real}
+    error = ctypes.byref(Error())
+    for name in {case.name for case in CASES}:
+        ours = library.chat_format_find(name.encode(), None, error)
+        known[library.chat_template(ours).decode()] = name
+    library.tokenizer_save(
+        library.tokenizer_open(b"bytes", None, error), None, bytes(folder), error
+    )
+    saved = folder / "saved"
+    for template in {*templates.values(), *known}:
+        (folder / "chat_template.jinja").write_text(template, "utf-8")
+        tokenizer = library.tokenizer_open(bytes(folder), None, error)
+        found = library.chat_format_find(b"auto", tokenizer, error)
+        name = library.chat_format_name(found).decode() if found else ""
+        expect("auto", name, known.get(template, ""), {"template": template})
+        if found:
+            assert library.tokenizer_save(tokenizer, found, bytes(saved), error)
+            expect("the saved", AutoTokenizer.from_pretrained(saved).chat_template, template, {})
+    print(
+        f"auto: {len(known)} templates are known, and {len({*templates.values()} - {*known})} not"
+    )
 
 
 def main() -> None:
@@ -382,19 +415,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         library = build_library(Path(folder))
         for case in (case for case in CASES if case.name.startswith(arguments.only)):
-            file = Path(folder) / "tokenizer.json"
-            tokenizer = Tokenizer.from_file(str(arguments.tokenizer / file.name))
+            tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)
             tokenizer.add_tokens(case.tokens)
-            tokenizer.save(str(file))
-            ours, rng = Ours(library, case.name, file), random.Random(arguments.seed)
+            tokenizer.save_pretrained(folder)
+            ours = Ours(library, case.name, Path(folder) / "tokenizer.json")
+            rng = random.Random(arguments.seed)
             counts: Counter[str] = Counter()
             for _ in range(arguments.trials):
                 check_line(rng, case, ours, templates, counts)
                 check_any_order(rng, case, ours, templates["own"])
-            # ChatML's cases keep DeepSeek's markers, which decide before a real template does.
-            real = [] if case.name == "chatml" else [templates[name] for name, _ in case.real]
-            check_choice(library, case, file, [ours.template, *real])
             print(f"{case.name}: " + ", ".join(f"{key} {n}" for key, n in counts.items()))
+        check_choices(library, Path(folder) / "choices", templates)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Compare `moxie tokenize` with the tokenizers and tiktoken libraries, id for id."""
+"""Compare `moxie tokenize` with the tokenizers, transformers and tiktoken libraries, id for id."""
 
 import argparse
 import json
@@ -13,6 +13,7 @@ from pathlib import Path
 import tokenizer_cases as cases
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 ROOT = Path(__file__).resolve().parents[2]
 SURROGATES = range(0xD800, 0xE000)
@@ -36,6 +37,13 @@ def from_file(name: str, path: Path) -> Subject:
     return Subject(name, path, encode, library.decode(encode("a")) == "a")
 
 
+def from_transformers(name: str, source: Path, folder: Path) -> Subject:
+    """The file's folder, as transformers saves it again."""
+    AutoTokenizer.from_pretrained(source.parent).save_pretrained(folder)
+    library = AutoTokenizer.from_pretrained(folder, model_max_length=sys.maxsize)
+    return Subject(name, folder, lambda text: library.encode(text, add_special_tokens=False))
+
+
 def from_json(name: str, path: Path, model: cases.Json, pre_tokenizer: cases.Json) -> Subject:
     path.write_text(json.dumps(cases.tokenizer_json(model, pre_tokenizer)))
     return from_file(name, path)
@@ -47,9 +55,10 @@ def from_ranks(name: str, folder: Path, tokens: Sequence[bytes]) -> Subject:
 
 
 def real_vocabularies(files: dict[str, Path], folder: Path) -> Iterator[Subject]:
-    """The files as they are, and the last one's tokens under GLM's and Kimi's rules."""
+    """The files as they are, and the last as transformers saves it and under others' rules."""
     for name, path in files.items():
         yield from_file(name, path)
+    yield from_transformers("saved by transformers", path, folder / "saved")
     model = json.loads(path.read_text())["model"]
     # As in GLM's, some tokens are then out of the merges' reach.
     merges = [merge for i, merge in enumerate(model["merges"]) if i % 20 != 19]

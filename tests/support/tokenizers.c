@@ -58,3 +58,10 @@ void write_tokenizer(const char *folder, const char *specials) {
 void write_json_file(const char *path, const json_t *json) {
     CHECK(json_dump_file(json, path, JSON_INDENT(1)) == 0, "cannot write %s", path);
 }
+
+const char *double_quoted(const char *text) {
+    char *copy = keep(string_copy(text));
+    for (char *quote = copy; (quote = strchr(quote, '\''));)
+        *quote = '"';
+    return copy;
+}
