@@ -126,12 +126,13 @@ static void collect(void *shown, const char *text, size_t size) {
 }
 
 // What is shown on the way is the final text, so no part of a stop ever is.
-static Completion complete(Speaker *s, uint64_t key, const char *stop) {
+static Completion complete(Speaker *s, uint64_t key, const char *stop, int32_t stop_id) {
     char *shown;
     size_t size;
     const StringList stops = stop ? split_words(stop) : (StringList){0};
-    const Request request = {&(Tokens){(int32_t[]){'a'}, 1}, 60, {1, 0, 1}, key, &stops, collect,
-                             open_memstream(&shown, &size)};
+    Request request = {&(Tokens){(int32_t[]){'a'}, 1}, 60, {1, 0, 1}, key, &stops, collect,
+                       open_memstream(&shown, &size)};
+    request.stop_ids = (Tokens){&stop_id, 1};
     Completion c;
     assert_ok(generator_complete(&s->generator, &request, &c, &error));
     fclose(request.context);
@@ -143,21 +144,20 @@ static Completion complete(Speaker *s, uint64_t key, const char *stop) {
 
 static void a_seed_fixes_the_text_and_a_stop_cuts_it(void **state) {
     Speaker *s = speaker_open(MODEL, 61);
-    const Completion whole = complete(s, 1, NULL);
+    const Completion whole = complete(s, 1, NULL, NO_TOKEN);
     assert_true(whole.size == 60 && !whole.stopped);
-    assert_memory_equal(complete(s, 1, NULL).text, whole.text, 60);
-    assert_memory_not_equal(complete(s, 2, NULL).text, whole.text, 60);
+    assert_memory_equal(complete(s, 1, NULL, NO_TOKEN).text, whole.text, 60);
+    assert_memory_not_equal(complete(s, 2, NULL, NO_TOKEN).text, whole.text, 60);
 
     // The first stop begins early on but never ends.
     const char *text = whole.text;
-    const Completion cut = complete(s, 1, text_of("%.2s%c %.3s", text + 5, text[7] ^ 1, text + 30));
+    const Completion cut =
+        complete(s, 1, text_of("%.2s%c %.3s", text + 5, text[7] ^ 1, text + 30), NO_TOKEN);
     assert_true(cut.stopped && cut.size == 30 && cut.tokens.count == 33);
     assert_memory_equal(cut.text, text, 30);
-    assert_int_equal(complete(s, 1, text_of("%.2sx", text + 58)).size, 60);
-    speaker_close(s);
+    assert_int_equal(complete(s, 1, text_of("%.2sx", text + 58), NO_TOKEN).size, 60);
 
-    s = speaker_open(text_of(MODEL "model.eos_token_id=[%d]", whole.tokens.ids[2]), 61);
-    const Completion ended = complete(s, 1, NULL);
+    const Completion ended = complete(s, 1, NULL, whole.tokens.ids[2]);
     assert_true(ended.stopped && ended.size == 2 && ended.tokens.count == 3);
     speaker_close(s);
 }

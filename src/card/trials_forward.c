@@ -68,7 +68,8 @@ bool try_forward_match(Workbench *bench, Error *error) {
 // one likeliest token whatever it attends to.
 static json_t *decode(Workbench *bench, const char *model, Error *error) {
     Draft words = on_one_rank(bench, "generate", model, "fp32");
-    draft_set_words(&words, "--input prompt.jsonl --temperature 1 --seed 0 --max-tokens");
+    draft_set_words(&words, "--input prompt.jsonl --no-model-defaults --temperature 1 --seed 0 "
+                            "--max-tokens");
     draft_set(&words, "%d", NEW_TOKENS);
     char *output = NULL;
     json_t *answer = NULL;

@@ -21,8 +21,11 @@ static json_t *refuse(const Reader *r, const char *problem, const char *subject)
 
 static bool advance(Reader *r) {
     yaml_event_delete(&r->event);
-    return yaml_parser_parse(&r->parser, &r->event) ||
-           fail_input(r->error, "%s:%zu: invalid YAML: %s", r->name,
+    if (yaml_parser_parse(&r->parser, &r->event))
+        return true;
+    if (r->parser.error == YAML_MEMORY_ERROR)
+        memory_ran_out();
+    return fail_input(r->error, "%s:%zu: invalid YAML: %s", r->name,
                       r->parser.problem_mark.line + 1, r->parser.problem);
 }
 

@@ -48,7 +48,8 @@ static bool prepare(Console *console, Recipe *recipe, const char *out, Error *er
     if (data->weights.count > 1)
         return fail_input(error, "--out joins all of data.path, so it cannot go with data.weights; "
                                  "prepare each item apart, and blend the results");
-    Tokenizer *tokenizer = tokenizer_open(data->tokenizer, &console->notes, error);
+    Tokenizer *tokenizer =
+        tokenizer_open_for(data->tokenizer, data->version, &console->notes, error);
     if (!tokenizer)
         return fail_within(error, "data.tokenizer");
     const double start = monotonic_seconds();

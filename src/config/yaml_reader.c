@@ -43,6 +43,8 @@ static bool advance(Reader *reader) {
     const yaml_parser_t *parser = &reader->parser;
     if (yaml_parser_parse(&reader->parser, &reader->event))
         return true;
+    if (parser->error == YAML_MEMORY_ERROR)
+        memory_ran_out();
     if (parser->error == YAML_READER_ERROR)
         return fail_input(reader->error, "%s is not UTF-8 or UTF-16 text: %s", reader->name,
                           parser->problem);

@@ -109,7 +109,8 @@ static bool open_documents(Dataset *dataset, const Recipe *recipe, Purpose purpo
     const char *name = recipe->data.tokenizer;
     dataset->key = random_key((uint64_t)recipe->train.seed, "data");
     dataset->vocab_size = purpose == TO_INSPECT ? ANY_VOCAB_SIZE : recipe->model.vocab_size;
-    dataset->tokenizer = tokenizer_open(name ? name : "bytes", notes, error);
+    dataset->tokenizer =
+        tokenizer_open_for(name ? name : "bytes", recipe->data.version, notes, error);
     if (!dataset->tokenizer)
         return fail_within(error, "data.tokenizer");
     Intake intake = intake_for(recipe, dataset->tokenizer, notes);

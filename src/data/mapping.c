@@ -15,6 +15,8 @@ bool mapping_open(Mapping *mapping, const char *path, Error *error) {
     void *bytes = mmap(NULL, (size_t)size, PROT_READ, MAP_PRIVATE, fd, 0);
     const int cause = errno;
     close(fd);
+    if (bytes == MAP_FAILED && cause == ENOMEM)
+        return fail_run(error, "cannot map %s: memory ran out (see `ulimit -v`)", path);
     if (bytes == MAP_FAILED)
         return fail_input(error, "cannot map %s: %s", path, strerror(cause));
     *mapping = (Mapping){bytes, size};

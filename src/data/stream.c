@@ -7,6 +7,7 @@
 #include <unistd.h>
 #include <zlib.h>
 #include <zstd.h>
+#include <zstd_errors.h>
 
 #include "base/file.h"
 
@@ -96,6 +97,8 @@ static const char *step_gzip(Stream *s, ZSTD_outBuffer *out) {
     z->next_out = (Bytef *)out->dst + out->pos;
     z->avail_out = (uInt)(out->size - out->pos);
     const int status = inflate(z, Z_NO_FLUSH);
+    if (status == Z_MEM_ERROR)
+        memory_ran_out();
     s->input.pos = s->input.size - z->avail_in;
     out->pos = out->size - z->avail_out;
     s->within_member = status != Z_STREAM_END;
@@ -108,6 +111,8 @@ static const char *step_gzip(Stream *s, ZSTD_outBuffer *out) {
 
 static const char *step_zstd(Stream *s, ZSTD_outBuffer *out) {
     const size_t status = ZSTD_decompressStream(s->zstd, out, &s->input);
+    if (ZSTD_getErrorCode(status) == ZSTD_error_memory_allocation)
+        memory_ran_out();
     s->within_member = status != 0;
     return ZSTD_isError(status) ? ZSTD_getErrorName(status) : NULL;
 }

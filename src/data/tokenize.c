@@ -59,11 +59,11 @@ static bool encode_conversation(Worker *w, const json_t *object) {
 static bool encode_line(Worker *w, Line line) {
     json_t *object = line_parse(line, &w->error);
     Line text;
-    const bool ok =
-        object && (w->crew->chat ? encode_conversation(w, object)
-                                 : line_text(w->crew->intake, object, &text, &w->error) &&
-                                       encoder_encode(w->encoder, text.text, text.size, &w->tokens,
-                                                      &w->error));
+    const bool ok = object && line_check_keys(w->crew->intake, object, &w->error) &&
+                    (w->crew->chat ? encode_conversation(w, object)
+                                   : line_text(w->crew->intake, object, &text, &w->error) &&
+                                         encoder_encode(w->encoder, text.text, text.size,
+                                                        &w->tokens, &w->error));
     json_decref(object);
     mark_end(w);
     return ok;
