@@ -106,7 +106,7 @@ static void a_run_outlives_the_source_of_its_tokenizer(void **state) {
     assert_contains(run_moxie(0, "train moved/recipe.yaml train.steps=3"), "step 3/3");
 
     assert_int_equal(unlink("bare/tokenizer.json"), 0);
-    assert_contains(run_moxie(0, "generate bare --max-tokens 1"), "text is read as bytes");
+    assert_contains(run_moxie(2, "generate bare --max-tokens 1"), "set data.tokenizer");
 }
 
 static void a_tokenizer_may_be_beside_its_recipe(void **state) {

@@ -187,7 +187,7 @@ static int run_generate(Console *console, int count, char **arguments) {
     const bool ok = arguments_parse(&draft, options, OPTIONS, count, arguments, &error) &&
                     check_options(options, &error) &&
                     trained_recipe_load(&recipe, &draft, NULL, notes, &error) &&
-                    recipe_locate(&recipe, notes, &error) &&
+                    recipe_locate_for_prompts(&recipe, notes, &error) &&
                     generate(&recipe, options, notes, &error);
     recipe_free(&recipe);
     draft_free(&draft);

@@ -55,7 +55,8 @@ static void fall_back_on_own_tokenizer(Recipe *recipe, const Notes *notes) {
     free(stored);
 }
 
-static bool take_models_tokenizer(Recipe *recipe, const Notes *notes, Error *error) {
+static bool take_models_tokenizer(Recipe *recipe, bool reads_text, const Notes *notes,
+                                  Error *error) {
     static const char *const FILES[] = {"tokenizer.json", "tiktoken.model"};
     const char *weights = recipe->model_weights;
     const bool is_run = folder_is_run(weights);
@@ -67,34 +68,28 @@ static bool take_models_tokenizer(Recipe *recipe, const Notes *notes, Error *err
         for (size_t i = 0; ok && !path && i < COUNT_OF(FILES); i++)
             ok = model_folder_find(&folder, FILES[i], &path, error);
     }
-    const bool needs_one =
-        ok && folder.path && !recipe->data.mock && recipe->model.vocab_size > 256;
+    const bool needs_one = ok && folder.path && reads_text && recipe->model.vocab_size > 256;
     if (path)
         replace(&recipe->data.tokenizer, weights);
     else if (is_run) // without its base, it still says which it used
         recipe->data.tokenizer = stored_value(weights, "data.tokenizer");
-    else if (needs_one && folder.guessed && recipe->data.path.count)
+    else if (needs_one && folder.guessed)
         ok = fail_input(error,
                         "the cache has no tokenizer of %s, and the hub cannot be asked for "
                         "one; set data.tokenizer",
                         weights);
-    else if (needs_one && recipe->data.path.count)
+    else if (needs_one)
         ok = fail_input(error,
                         "%s has no tokenizer.json or tiktoken.model, and its %lld tokens are not "
                         "bytes; set data.tokenizer to its tokenizer, or to bytes",
                         weights, (long long)recipe->model.vocab_size);
-    else if (needs_one)
-        note(notes,
-             "%s has no tokenizer.json or tiktoken.model, so text is read as bytes, though "
-             "the model has %lld tokens; data.tokenizer names its tokenizer",
-             weights, (long long)recipe->model.vocab_size);
     model_folder_close(&folder);
     free(path);
     free(home);
     return ok || fail_within(error, "model.weights");
 }
 
-bool recipe_locate(Recipe *recipe, const Notes *notes, Error *error) {
+static bool locate(Recipe *recipe, bool reads_text, const Notes *notes, Error *error) {
     const char *weights = recipe->model_weights;
     // Commands that write no run leave `out` at its default, which may well be the run to read.
     if (weights && recipe_gives(recipe, "out") && strcmp(weights, recipe->out) == 0)
@@ -106,10 +101,18 @@ bool recipe_locate(Recipe *recipe, const Notes *notes, Error *error) {
         !pin(&recipe->data.tokenizer, &recipe->model_weights, "data.tokenizer", notes, error))
         return false;
     if (recipe->model_weights && !recipe->data.tokenizer &&
-        !take_models_tokenizer(recipe, notes, error))
+        !take_models_tokenizer(recipe, reads_text, notes, error))
         return false;
     if (!recipe->data.tokenizer || strcasecmp(recipe->data.tokenizer, "bytes") == 0)
         replace(&recipe->data.tokenizer, "bytes");
     fall_back_on_own_tokenizer(recipe, notes);
     return true;
+}
+
+bool recipe_locate(Recipe *recipe, const Notes *notes, Error *error) {
+    return locate(recipe, recipe->data.path.count && !recipe->data.mock, notes, error);
+}
+
+bool recipe_locate_for_prompts(Recipe *recipe, const Notes *notes, Error *error) {
+    return locate(recipe, true, notes, error);
 }

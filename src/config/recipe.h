@@ -155,6 +155,9 @@ void recipe_free(Recipe *recipe);
 // hub, and the default tokenizer.
 bool recipe_locate(Recipe *recipe, const Notes *notes, Error *error);
 
+// The same where text is read even without data.path.
+bool recipe_locate_for_prompts(Recipe *recipe, const Notes *notes, Error *error);
+
 // Where the key's value came from. A default counts as the model type's.
 Source recipe_source(const Recipe *recipe, const char *key);
 
