@@ -26,7 +26,7 @@ install(FILES ${PROJECT_BINARY_DIR}/moxie.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}
 # The program has its own copies of these three. They are here to be read and copied.
 install(DIRECTORY presets recipes hardware DESTINATION ${CMAKE_INSTALL_DATADIR}/moxie)
 install(DIRECTORY docs cards examples TYPE DOC)
-install(FILES README.md LICENSE TYPE DOC)
+install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(FILES packaging/copyright TYPE DOC)
 install(FILES packaging/moxie.bash RENAME moxie
         DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)

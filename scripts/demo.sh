@@ -15,7 +15,7 @@ text=${TEXT:-}
 if [ -z "$text" ]; then
     # A copy, so that editing the repository does not change the data of a run.
     text=$(mktemp "$root/runs/demo-text-XXXX.txt")
-    find "$root/src" "$root/docs" "$root/README.md" -type f -print0 | sort -z | xargs -0 cat >"$text"
+    find "$root/src" "$root/docs" "$root/README.md" -type f ! -name '*.png' -print0 | sort -z | xargs -0 cat >"$text"
 fi
 train=("$root/build/moxie" train tiny "data.path=$text")
 
