@@ -26,7 +26,8 @@ Encoder *encoder_create(const Tokenizer *tokenizer) {
     encoder->tokenizer = tokenizer;
     if (!tokenizer->is_bytes) {
         encoder->words = words_create(&tokenizer->splitter);
-        encoder->known = allocated(aligned_alloc(sizeof(KnownWord), REMEMBERED_WORDS * sizeof(KnownWord)));
+        encoder->known =
+            allocated(aligned_alloc(sizeof(KnownWord), REMEMBERED_WORDS * sizeof(KnownWord)));
         memset(encoder->known, 0, REMEMBERED_WORDS * sizeof(KnownWord));
     }
     return encoder;
