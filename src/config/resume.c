@@ -67,7 +67,8 @@ static const Entry *deciding(const Entries *entries, const char *key, Source lat
                 *epochs = strcmp(key, "train.steps") == 0
                               ? entries_find_up_to(entries, "train.epochs", latest)
                               : NULL;
-    return entry_scalar(epochs) && (!entry || epochs->source > entry->source) ? epochs : entry;
+    return epochs && epochs->values.count && (!entry || epochs->source > entry->source) ? epochs
+                                                                                        : entry;
 }
 
 static bool is_shipped(const Entry *entry) {
