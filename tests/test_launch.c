@@ -110,7 +110,7 @@ static void the_default_name_suits_any_scheduler(void **state) {
 static bool read_env(const char **joined, const char *settings, Error *error) {
     const StringList overrides = split_words(settings);
     StringList variables = {0};
-    const bool ok = recipe_read_env(&variables, "child.yaml", &overrides, error);
+    const bool ok = recipe_read_env(&variables, "child.yaml", &overrides, false, error);
     *joined = keep(string_list_join(&variables, " "));
     string_list_free(&variables);
     return ok;

@@ -66,12 +66,12 @@ static void noise_and_a_passing_spike_are_no_divergence(void **state) {
     for (int step = 0; step < 100000; step++) {
         divergence_add(&noisy, (double)draw(&counter, 0, 300) / 100);
         divergence_add(&spiking, step % 1000 == 999 ? 12 : 2);
-        assert_false(divergence_is_sustained(&noisy) || divergence_is_sustained(&spiking));
+        assert_false(divergence_has_lasted(&noisy, 20) || divergence_has_lasted(&spiking, 2));
     }
     divergence_add(&spiking, 2);
     for (int step = 0; step < 30; step++) // to what knowing only the tokens' frequencies gives
         divergence_add(&spiking, 7);
-    assert_true(divergence_is_sustained(&spiking) && spiking.high_in_a_row == 30);
+    assert_true(divergence_has_lasted(&spiking, 30));
     assert_false(divergence_shows_in(&spiking, 15, 256)); // as overfitting may give
     assert_true(divergence_shows_in(&spiking, 100, 256));
 }
@@ -114,6 +114,47 @@ static void a_hang_up_saves_unless_it_is_ignored(void **state) {
     }
 }
 
+static void easy_first_batches_are_forgiven_and_lucky_steps_hide_no_divergence(void **state) {
+    Divergence blend = {0}, unstable = {0};
+    for (int step = 0; step < 1000; step++) {
+        divergence_add(&blend, step < 4 || step % 3 == 0 ? 0.1 : 6);
+        assert_false(divergence_has_lasted(&blend, 20));
+        divergence_add(&unstable, step < 100 || step % 10 == 0 ? 3 : 9);
+    }
+    assert_true(divergence_has_lasted(&unstable, 850));
+}
+
+static void a_former_best_goes_unless_it_was_due_anyway(void **state) {
+    write_corpus("text.txt");
+    run_moxie(0, TRAIN "train.steps=20 checkpoint.every=10 checkpoint.keep=0 eval.every=1");
+    assert_true(is_saved(10) && is_saved(20) && is_saved(best_step()));
+    assert_int_equal(count_files("run/checkpoints"), best_step() % 10 ? 3 : 2);
+}
+
+// As for a run whose checkpoints do not name their best.
+static void the_metrics_tell_the_best_if_it_was_removed(void **state) {
+    write_text("text.txt", text_of("%0900d", 0));
+    write_text("other.txt", text_of("%900s", ""));
+    run_moxie(0, TRAIN "data.validation_path=other.txt optimizer.lr=0.01 train.steps=40 "
+                       "train.stop_after=30 eval.every=10 checkpoint.every=10 checkpoint.keep=0");
+    assert_int_equal(best_step(), 10);
+    assert_contains(run_moxie(0, "export run model"), "--step 10");
+    tree_remove("run/checkpoints", "step-000000000010");
+    assert_contains(run_moxie(0, "train out=run checkpoint.keep=1"), "--step 20");
+    assert_true(is_saved(20) && !is_saved(30));
+}
+
+static void files_of_another_run_or_of_the_user_are_not_replaced(void **state) {
+    write_corpus("text.txt");
+    write_corpus("more.txt");
+    run_moxie(0, TRAIN "train.steps=3 checkpoint.every=0");
+    assert_contains(run_moxie(2, TRAIN "train.steps=3 data.path=more.txt"), "holds the metrics");
+    assert_contains(run_moxie(2, TRAIN "train.steps=2"), "holds the metrics");
+    run_moxie(0, TRAIN "train.steps=3 checkpoint.every=0");
+    write_text("ranks.json", "mine");
+    assert_contains(run_moxie(2, TRAIN "out=."), "choose another `out`");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(the_best_checkpoint_is_kept_across_resumes),
@@ -122,6 +163,10 @@ int main(void) {
         TEST(noise_and_a_passing_spike_are_no_divergence),
         TEST(checkpoints_that_cannot_be_found_are_refused),
         TEST(a_hang_up_saves_unless_it_is_ignored),
+        TEST(easy_first_batches_are_forgiven_and_lucky_steps_hide_no_divergence),
+        TEST(a_former_best_goes_unless_it_was_due_anyway),
+        TEST(the_metrics_tell_the_best_if_it_was_removed),
+        TEST(files_of_another_run_or_of_the_user_are_not_replaced),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,4 +1,6 @@
 // What a resumed run keeps of its settings and its schedule.
+#include <sys/stat.h>
+
 #include "support/process.h"
 #include "support/rig.h"
 #include "train/schedule.h"
@@ -27,6 +29,8 @@ static void what_is_left_out_keeps_the_runs_value(void **state) {
     assert_string_equal(resumed("tiny", "", 1, "env"), "OMP_STACKSIZE=9M");
 
     assert_string_equal(resumed("tiny", "train.steps=1500", 1, "train.steps"), "1500");
+    run_moxie(0, "train out=run checkpoint.every=0 train.stop_after=10");
+    assert_string_equal(resumed("tiny", "checkpoint.every=1", 1, "checkpoint.keep"), "0");
     assert_contains(run_moxie(2, "train deepseek-v3-laptop out=run"), "another recipe");
     assert_contains(run_moxie(2, "train tiny out=run optimizer.lr=3e-3"), "optimizer.lr was 0.01");
 }
@@ -97,6 +101,9 @@ static void a_run_of_the_first_release_keeps_its_settings_split_and_order(void *
                     "it had saved step 2");
     assert_int_equal(rename("away", "run/checkpoints"), 0);
 
+    write_text("mine.yaml", "optimizer.lr: 1e-4\n");
+    assert_contains(run_moxie(2, "train mine.yaml out=run data.path=sums.jsonl,more.jsonl"),
+                    "optimizer.lr was 0.003");
     run_moxie(0, "train tiny data.path=sums.jsonl,more.jsonl out=run train.stop_after=5 "
                  "model.hidden_size=4 model.num_hidden_layers=2 model.intermediate_size=4 "
                  "model.moe_intermediate_size=4 model.q_lora_rank=4 model.kv_lora_rank=4 "
@@ -125,7 +132,7 @@ static void a_new_length_never_makes_the_rate_jump(void **state) {
         double before = 0;
         bool has_peaked = false;
         for (int change = 0; change < 3; change++) {
-            recipe.train.steps = step + draw(&counter, 500, 5000);
+            recipe.train.steps = step + draw(&counter, 500, change ? 2000 : 50000);
             const int64_t stop = change == 2 || draw(&counter, 0, 3) == 0
                                      ? recipe.train.steps
                                      : step + draw(&counter, 1, 500);
@@ -160,6 +167,35 @@ static void a_longer_run_goes_on_from_its_rate(void **state) {
     assert_contains(run_moxie(2, "train out=spent train.steps=9"), "has fallen to 0");
 }
 
+static void paths_and_a_reused_recipe_are_superseded_too(void **state) {
+    write_text("mine.yaml", "data.path: /b.txt\nmodel.config: glm-5.2\n");
+    store_recipe("mine.yaml", "data.path=/a.txt model.config=deepseek-v3");
+    assert_string_equal(resumed("mine.yaml", "", 1, "data.path"), "/a.txt");
+    assert_string_equal(resumed("mine.yaml", "", 1, "model.hidden_size"), "7168");
+
+    tree_remove(".", "run");
+    store_recipe("tiny", "train.steps=20");
+    assert_int_equal(rename("run/recipe.yaml", "earlier.yaml"), 0);
+    store_recipe("earlier.yaml", "train.steps=100000");
+    assert_string_equal(resumed("earlier.yaml", "", 1, "train.steps"), "100000");
+}
+
+// The first release left a benchmark's forced balance on beside real data.
+static void data_over_a_benchmark_changes_no_run_that_has_begun(void **state) {
+    store_recipe("glm-5.2-50b", "data.path=/a.txt train.force_balance=true");
+    assert_string_equal(resumed("glm-5.2-50b", "data.path=/a.txt", 8, "train.force_balance"),
+                        "true");
+    assert_string_equal(resumed("glm-5.2-50b", "data.path=/a.txt", 8, "data.mock"), "false");
+}
+
+static void a_job_inherits_nothing_from_the_default_folder(void **state) {
+    store_recipe("tiny", "lora.rank=8 env.OMP_STACKSIZE=9M");
+    assert_int_equal(mkdir("runs", 0777) || rename("run", "runs/default"), 0);
+    const char *script = run_moxie(0, "launch tiny data.mock=true --target slurm --dry-run");
+    assert_lacks(script, "rank: 8");
+    assert_lacks(script, "OMP_STACKSIZE");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(what_is_left_out_keeps_the_runs_value),
@@ -169,6 +205,9 @@ int main(void) {
         TEST(a_run_of_the_first_release_keeps_its_settings_split_and_order),
         TEST(a_new_length_never_makes_the_rate_jump),
         TEST(a_longer_run_goes_on_from_its_rate),
+        TEST(paths_and_a_reused_recipe_are_superseded_too),
+        TEST(data_over_a_benchmark_changes_no_run_that_has_begun),
+        TEST(a_job_inherits_nothing_from_the_default_folder),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

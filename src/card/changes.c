@@ -7,8 +7,9 @@
 #include "config/entries.h"
 #include "config/variables.h"
 
-static const char BOOKKEEPING[] = "version storage checkpoint. log. eval. lease. data.path "
-                                  "data.tokenizer model.weights proxy. cluster.hardware";
+static const char BOOKKEEPING[] =
+    "version superseded storage checkpoint. log. eval. lease. data.path "
+    "data.tokenizer model.weights proxy. cluster.hardware";
 
 static bool is_listed(const char *list, const char *key) {
     while (list && *(list += strspn(list, " "))) {

@@ -189,6 +189,10 @@ void import_note(const Import *import, const Notes *notes) {
     if (model->n_routed_experts < import->source_experts)
         note(notes, "taking the first %lld of each layer's %lld experts",
              (long long)model->n_routed_experts, (long long)import->source_experts);
+    if (source->best_step && source->best_step != source->step)
+        note(notes,
+             "step %lld had a lower validation loss; `moxie export --step %lld` takes that one",
+             (long long)source->best_step, (long long)source->best_step);
     if (source->step && model_has_indexer(model) &&
         recipe_stage(&source->recipe, source->step) != STAGE_SPARSE)
         note(notes,

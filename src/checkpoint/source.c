@@ -117,6 +117,7 @@ static bool open_step(WeightSource *source, const char *root, bool leads, Error 
     const json_t *state = json_object_get(manifest, "state");
     const char *recipe = json_string_value(json_object_get(state, "recipe")),
                *fingerprint = json_string_value(json_object_get(state, "data_fingerprint"));
+    source->best_step = json_integer_value(json_object_get(json_object_get(state, "best"), "step"));
     source->data_fingerprint = fingerprint ? strtoull(fingerprint, NULL, 16) : 0;
     const bool ok = status == MANIFEST_GOOD &&
                     (recipe || fail_input(error, "the manifest in %s has no recipe", folder)) &&
@@ -127,21 +128,14 @@ static bool open_step(WeightSource *source, const char *root, bool leads, Error 
     return ok && open_base(source, error);
 }
 
-static bool list_has(const IntegerList *list, int64_t item) {
-    for (size_t i = 0; i < list->count; i++) {
-        if (list->items[i] == item)
-            return true;
-    }
-    return false;
-}
-
 // They are listed anew each time, since the run may be going on.
 static bool choose_step(SourceRequest request, const char *root, const IntegerList *damaged,
                         int64_t *step, Error *error) {
     IntegerList steps;
     const bool listed = store_list(root, &steps, error);
     for (size_t i = 0; i < steps.count; i++) {
-        if (!list_has(damaged, steps.items[i]) && (!request.step || steps.items[i] == request.step))
+        if (!integer_list_has(damaged, steps.items[i]) &&
+            (!request.step || steps.items[i] == request.step))
             *step = steps.items[i];
     }
     free(steps.items);

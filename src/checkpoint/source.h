@@ -19,7 +19,8 @@ typedef struct {
     PeftAdapter adapter; // the one beside a model's weights
 
     // Of a run.
-    int64_t step; // 0 for a model
+    int64_t step;      // 0 for a model
+    int64_t best_step; // by validation loss, up to that one; 0 if it does not say
     Archive trained;
     Recipe recipe;
     uint64_t data_fingerprint;

@@ -148,6 +148,14 @@ static bool remove_step(const char *root, int64_t step, bool is_whole, Lease *le
 bool store_prune(const char *root, Retention keep, Lease *lease, Error *error) {
     IntegerList whole, partial;
     bool ok = list_steps(root, &whole, &partial, error);
+    size_t wanted = 0;
+    for (size_t i = 0; ok && i < whole.count; i++) {
+        if (whole.items[i] == keep.unwanted)
+            ok = remove_step(root, keep.unwanted, true, lease, error);
+        else
+            whole.items[wanted++] = whole.items[i];
+    }
+    whole.count = wanted;
     for (size_t i = 0; ok && keep.newest > 0 && i + (size_t)keep.newest < whole.count; i++)
         ok = whole.items[i] == keep.best || remove_step(root, whole.items[i], true, lease, error);
     for (size_t i = 0; ok && i < partial.count; i++)

@@ -23,8 +23,9 @@ void store_release(Hold *hold);
 
 // All zeros keeps every whole checkpoint.
 typedef struct {
-    int64_t newest; // how many of those
-    int64_t best;   // and this step
+    int64_t newest;   // how many of those
+    int64_t best;     // and this step
+    int64_t unwanted; // but not this one, in any case
 } Retention;
 
 // Removes the others, and what interrupted saves left behind. It stops if the lease, which may be

@@ -27,7 +27,8 @@ static void add_carried_variables(StringList *variables) {
 bool set_recipe_env(const Draft *draft) {
     StringList variables = {0};
     bool changed = false;
-    const bool ok = recipe_read_env(&variables, draft->name, &draft->overrides, &(Error){0});
+    const bool ok =
+        recipe_read_env(&variables, draft->name, &draft->overrides, draft->resumes, &(Error){0});
     add_carried_variables(&variables);
     for (size_t i = 0; ok && i < variables.count; i++) {
         char *value = variables.items[i];
@@ -59,8 +60,9 @@ void start_with_recipe_env(Console *console, const Command *command, Option *opt
                            size_t option_count, int count, char **arguments) {
     Draft draft;
     Error error;
-    if (arguments_parse(&draft, options, option_count, count, arguments, &error) &&
-        set_recipe_env(&draft) && !start_anew(command, count, arguments, &error))
+    const bool parsed = arguments_parse(&draft, options, option_count, count, arguments, &error);
+    draft.resumes = command == &TRAIN_COMMAND;
+    if (parsed && set_recipe_env(&draft) && !start_anew(command, count, arguments, &error))
         note(&console->notes,
              "the OMP_, GOMP_, LD_ and MALLOC_ variables of `env` are not in force: %s",
              error.message);

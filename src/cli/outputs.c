@@ -8,8 +8,8 @@
 #include <xxhash.h>
 
 #include "base/file.h"
+#include "base/report_file.h"
 #include "base/text.h"
-#include "report/page.h"
 #include "train/probe_file.h"
 
 // How a recipe and a profile begin. A job's script or manifest begins in neither way.
@@ -40,15 +40,6 @@ static bool is_sealed_file(const char *path, OutputKind kind) {
     return is;
 }
 
-static bool is_report(const char *path) {
-    char start[PAGE_START_BYTES + 1] = "";
-    FILE *stream = fopen(path, "re");
-    const bool is = stream && fread(start, 1, PAGE_START_BYTES, stream) && page_is_report(start);
-    if (stream)
-        fclose(stream);
-    return is;
-}
-
 static bool check_existing(const char *path, OutputKind kind, Error *error) {
     static const char *const NAMES[] = {[OUTPUT_RECIPE] = "a recipe",
                                         [OUTPUT_PROFILE] = "a hardware profile",
@@ -59,7 +50,7 @@ static bool check_existing(const char *path, OutputKind kind, Error *error) {
     if (stat(path, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size == 0)
         return true;
     const bool is_own = kind == OUTPUT_PROBE    ? is_probe_file(path)
-                        : kind == OUTPUT_REPORT ? is_report(path)
+                        : kind == OUTPUT_REPORT ? file_is_report(path)
                                                 : is_sealed_file(path, kind);
     return is_own || fail_input(error,
                                 "%s is not %s, or holds what Moxie did not write; remove it, or "

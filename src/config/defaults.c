@@ -1,5 +1,8 @@
 #include "config/defaults.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 #include "base/text.h"
 #include "config/recipe.h"
 
@@ -22,27 +25,37 @@ void defaults_add_fine_tuning(Entries *entries, bool resumes_lora) {
         entries_add_value(entries, defaults[i][0], defaults[i][1], SOURCE_MODEL_TYPE, "default");
 }
 
-void defaults_undo_benchmark(Entries *entries, const Notes *notes) {
+// For a flag or a number, in any spelling.
+static bool has_value(const Entry *entry, const char *value) {
+    const Setting *setting = entry ? setting_find(SETTINGS, entry->key) : NULL;
+    Recipe scratch = {0};
+    char *own = setting && setting_assign(setting, &scratch, entry, &(Error){0})
+                    ? setting_describe(setting, &scratch)
+                    : NULL;
+    const bool same = own && strcmp(own, value) == 0;
+    free(own);
+    return same;
+}
+
+void defaults_undo_benchmark(Entries *entries, const Entries *stored, const Notes *notes) {
     const Entry *path = entries_find(entries, "data.path");
     if (!path || !path->values.count || path->source <= SOURCE_MODEL_CONFIG)
         return;
+    static const char *const BENCHMARK[][2] = {
+        {"data.mock", "true"}, {"train.force_balance", "true"}, {"checkpoint.every", "0"}};
     const Source source = path->source;
-    Recipe before = {0}; // only flags and numbers are assigned, so there is nothing to free
-    const struct {
-        const char *key;
-        const bool *flag; // NULL for checkpoint.every
-    } settings[] = {{"data.mock", &before.data.mock},
-                    {"train.force_balance", &before.train.force_balance},
-                    {"checkpoint.every"}};
-    for (size_t i = 0; i < COUNT_OF(settings); i++) {
-        const Setting *setting = setting_find(SETTINGS, settings[i].key);
-        const Entry *entry = entries_find_up_to(entries, setting->key, source - 1);
-        if (!entry || !setting_assign(setting, &before, entry, &(Error){0}) ||
-            !(settings[i].flag ? *settings[i].flag
-                               : before.data.mock && !before.checkpoint.every) ||
-            entry != entries_find(entries, setting->key))
+    const Entry *stored_path = entries_find(stored, "data.path");
+    const bool was_mock = has_value(entries_find_up_to(entries, "data.mock", source - 1), "true");
+    for (size_t i = 0; i < COUNT_OF(BENCHMARK); i++) {
+        const char *key = BENCHMARK[i][0], *value = BENCHMARK[i][1],
+                   *usual = setting_find(SETTINGS, key)->fallback;
+        const Entry *entry = entries_find(entries, key);
+        if (!has_value(entry, value) || entry->source >= source ||
+            (!was_mock && strcmp(key, "checkpoint.every") == 0) ||
+            (stored_path && stored_path->values.count &&
+             has_value(entries_find(stored, key), value)))
             continue;
-        note(notes, "%s is %s, since data.path is given", setting->key, setting->fallback);
-        entries_add_value(entries, setting->key, setting->fallback, source, "default");
+        note(notes, "%s is %s, since data.path is given", key, usual);
+        entries_add_value(entries, key, usual, source, "default");
     }
 }

@@ -8,4 +8,5 @@
 void defaults_add_fine_tuning(Entries *entries, bool resumes_lora);
 
 // Data that is given over a benchmark's recipe makes it a real run: it is read, routed and saved.
-void defaults_undo_benchmark(Entries *entries, const Notes *notes);
+// But a run that is resumed with the data that it was `stored` with goes on as it began.
+void defaults_undo_benchmark(Entries *entries, const Entries *stored, const Notes *notes);

@@ -12,6 +12,7 @@ typedef struct {
     int64_t restarts, grace, port;
     double hours; // below 0 for no limit
     bool numa;
+    StringList command_line;
 } LaunchSettings;
 
 typedef enum { CONTAINERS_PYXIS, CONTAINERS_APPTAINER } Containers;

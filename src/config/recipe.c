@@ -220,7 +220,7 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
     defaults_add_fine_tuning(entries, resume && entries_find(&resume->stored, "lora.alpha"));
     if (resume)
         resume_keep_settings(resume, entries, notes);
-    defaults_undo_benchmark(entries, notes);
+    defaults_undo_benchmark(entries, resume ? &resume->stored : &(Entries){0}, notes);
     if (!settings_assign(SETTINGS, recipe, entries, error)) {
         model_config_add_problems(recipe, entries, error);
         return false;
@@ -249,11 +249,11 @@ static bool read_entries(Entries *entries, const char *name, const char *const *
 }
 
 bool recipe_read_env(StringList *variables, const char *name, const StringList *overrides,
-                     Error *error) {
+                     bool resumes, Error *error) {
     Entries entries = {0};
     bool ok = read_entries(&entries, name, (const char *const *)overrides->items, overrides->count,
                            error);
-    Resume resume = resume_open(&entries, 0);
+    Resume resume = resumes ? resume_open(&entries, 0) : (Resume){0};
     resume_keep_variables(&resume, &entries);
     ok = ok && variables_read_all(variables, &entries, "env", error);
     resume_close(&resume);

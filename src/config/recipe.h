@@ -145,7 +145,7 @@ bool recipe_load_to_resume(Recipe *recipe, const char *name, const StringList *o
 
 // A recipe's `env` alone, for which neither its model nor the network is needed.
 bool recipe_read_env(StringList *variables, const char *name, const StringList *overrides,
-                     Error *error);
+                     bool resumes, Error *error);
 
 // recipe_load() from the text of a resolved recipe.
 bool recipe_parse(Recipe *recipe, const char *text, const char *name, Error *error);

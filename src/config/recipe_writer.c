@@ -15,16 +15,19 @@ static bool is_null(const Recipe *recipe, const Setting *s) {
     return empty;
 }
 
-static bool is_resolved(const void *recipe, const Setting *s) {
-    return !(s->flags & INPUT_ONLY) && !recipe_unmet_need(recipe, s) &&
-           !(strcmp(s->key, "superseded") == 0 && is_null(recipe, s));
-}
-
 static bool has_fallback_value(const Recipe *recipe, const Setting *s) {
     char *value = setting_describe(s, recipe);
     const bool same = strcmp(value, s->fallback ? s->fallback : "null") == 0;
     free(value);
     return same;
+}
+
+// A run whose checkpoints are turned off for a while remembers how it keeps them.
+static bool is_resolved(const void *recipe, const Setting *s) {
+    if (s->flags & WITH_CHECKPOINTS && !has_fallback_value(recipe, s))
+        return true;
+    return !(s->flags & INPUT_ONLY) && !recipe_unmet_need(recipe, s) &&
+           !(strcmp(s->key, "superseded") == 0 && is_null(recipe, s));
 }
 
 // The nodes get the model, what was given and what launching has settled. The rest is left to them,
@@ -35,6 +38,8 @@ static bool is_carried(const void *context, const Setting *s) {
     const bool has_epochs = recipe->train.epochs > 0;
     if (strcmp(s->key, has_epochs ? "train.steps" : "train.epochs") == 0)
         return false;
+    if (strcmp(s->key, "launch.command_line") == 0)
+        return true;
     if (recipe_gives(recipe, s->key))
         return is_resolved(recipe, s) || s->flags & FOR_NODES;
     for (size_t i = 0; i < COUNT_OF(SETTLED_BY_NODES); i++) {
@@ -57,21 +62,17 @@ char *recipe_to_yaml(const Recipe *recipe) {
     return standalone_yaml(recipe, is_resolved);
 }
 
-// Its `superseded` also names what the command line gave, which a run must not take for a recipe's.
+// A run that the nodes resume must not take what the command line gave for a recipe's values.
 char *recipe_to_carried_yaml(const Recipe *recipe) {
     Recipe carried = *recipe;
-    carried.superseded = (StringList){0};
-    for (size_t i = 0; i < recipe->superseded.count; i++)
-        string_list_take(&carried.superseded, string_copy(recipe->superseded.items[i]));
+    StringList *keys = &carried.launch.command_line;
+    *keys = (StringList){0};
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (s->kind > SETTING_CHOICE || !recipe_pins(recipe, s->key) || !is_carried(recipe, s))
-            continue;
-        char *value = setting_describe(s, recipe);
-        string_list_take(&carried.superseded, string_format("%s=%s", s->key, value));
-        free(value);
+        if (recipe_pins(recipe, s->key) && is_carried(recipe, s))
+            string_list_take(keys, string_copy(s->key));
     }
     char *text = standalone_yaml(&carried, is_carried);
-    string_list_free(&carried.superseded);
+    string_list_free(keys);
     return text;
 }
 

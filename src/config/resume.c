@@ -2,18 +2,25 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "base/bucket.h"
 #include "base/text.h"
 #include "config/shipped.h"
 #include "config/stored_run.h"
 
+// It gets a folder of its own, so the run that happens to be in the default one is another's.
+static bool is_scheduled_without_out(const Entries *entries, int ranks) {
+    const char *target = entry_scalar(entries_find(entries, "launch.target"));
+    return !ranks && target && strcasecmp(target, "local") != 0 && !entries_find(entries, "out");
+}
+
 // A run that never saves has nothing to resume, and only rank 0 needs to see its folder.
 Resume resume_open(const Entries *entries, int ranks) {
     Resume resume = {.ranks = ranks};
     char *out = stored_run_folder(entries), *checkpoints = string_format("%s/checkpoints", out),
          *recipe = string_format("%s/recipe.yaml", out);
-    if (!path_appears(recipe) ||
+    if (is_scheduled_without_out(entries, ranks) || !path_appears(recipe) ||
         !stored_run_read(&resume.stored, out, SOURCE_RECIPE, &(Error){0}) ||
         (!stored_integer(&resume.stored, "checkpoint.every", 0) && !path_appears(checkpoints)))
         entries_free(&resume.stored);
@@ -53,9 +60,22 @@ static bool is_same_value(const Entry *entry, const Entry *other) {
     return same;
 }
 
-static bool has_item(const StringList *list, const char *start, bool whole) {
+// The same for `superseded`. It has a hash of a text, a path or a list, so that it stays short and
+// holds nothing private.
+static char *as_item(const Entry *entry) {
+    const Setting *setting = setting_find(SETTINGS, entry->key);
+    char *text = describe(entry);
+    if (setting->kind <= SETTING_CHOICE)
+        return text;
+    char *item =
+        string_format("%s=#%s", setting->key, format_hash(XXH3_64bits(text, strlen(text))).text);
+    free(text);
+    return item;
+}
+
+static bool has_item(const StringList *list, const char *item) {
     for (size_t i = 0; i < list->count; i++) {
-        if (starts_with(list->items[i], start) && (!whole || !list->items[i][strlen(start)]))
+        if (strcmp(list->items[i], item) == 0)
             return true;
     }
     return false;
@@ -78,25 +98,23 @@ static bool is_shipped(const Entry *entry) {
     return found;
 }
 
-// A launched job's recipe lists as superseded the keys of the command line that it was made from.
 static bool is_from_command_line(const Entries *entries, const Entry *entry) {
-    const Entry *list = entries_find(entries, "superseded");
-    char *start = string_format("%s=", entry->key);
-    const bool found =
-        entry->source == SOURCE_COMMAND_LINE ||
-        (list && list->source == entry->source && has_item(&list->values, start, false));
-    free(start);
-    return found;
+    const Entry *launched = entries_find(entries, "launch.command_line");
+    return entry->source == SOURCE_COMMAND_LINE ||
+           (launched && launched->source == entry->source &&
+            has_item(&launched->values, setting_find(SETTINGS, entry->key)->key));
 }
 
-// An older run has no list. It keeps what may not change and what a shipped recipe gives, since
-// those may have changed with the release, but another model or precision is still refused.
-static bool older_run_keeps(const Setting *setting, const Entry *entry) {
+// An older run has no list. It keeps its values over those that may have changed with the release:
+// a model's, a shipped recipe's, and those that a launch made of them. Another model or precision
+// is still refused.
+static bool older_run_keeps(const Entries *entries, const Setting *setting, const Entry *entry) {
     if (setting->flags & (MODEL_SIZE | MODEL_PATTERN) || setting->kind == SETTING_PATH ||
         setting->kind == SETTING_PATHS || strcmp(setting->key, "model.model_type") == 0 ||
-        strcmp(setting->key, "precision") == 0)
+        strcmp(setting->key, "model.config") == 0 || strcmp(setting->key, "precision") == 0)
         return false;
-    return !(setting->flags & MAY_CHANGE) || is_shipped(entry);
+    return entry->source == SOURCE_MODEL_CONFIG || is_shipped(entry) ||
+           (entries_find(entries, "launch.command_line") && !(setting->flags & MAY_CHANGE));
 }
 
 static bool is_given_again(const Resume *resume, const Entries *entries, const Entry *entry) {
@@ -110,9 +128,9 @@ static bool is_given_again(const Resume *resume, const Entries *entries, const E
     if (is_from_command_line(entries, entry))
         return true;
     if (resume->is_older)
-        return !older_run_keeps(setting, entry);
-    char *item = describe(entry);
-    const bool is_superseded = has_item(&resume->superseded, item, true);
+        return !older_run_keeps(entries, setting, entry);
+    char *item = as_item(entry);
+    const bool is_superseded = has_item(&resume->superseded, item);
     free(item);
     return !is_superseded;
 }
@@ -158,6 +176,11 @@ static bool is_among(const char *key, const char *const *keys) {
     return *keys;
 }
 
+static bool is_kept(const Setting *setting) {
+    static const char *const NEVER[] = {"version", "out", "superseded", "env", NULL};
+    return !(setting->flags & INPUT_ONLY) && !is_among(setting->key, NEVER);
+}
+
 static const char *const OF_LAYOUT[] = {
     "parallel.tp",     "parallel.cp",     "parallel.pp",       "parallel.ep",     "parallel.vp",
     "parallel.layout", "cluster.devices", "train.micro_batch", "parallel.domain", NULL};
@@ -179,17 +202,19 @@ static bool keeps_layout(const Resume *resume, const Entries *entries) {
 }
 
 void resume_keep_origin(const Resume *resume, Entries *entries) {
-    if (!entries_find(entries, "model.config") && !entries_find(entries, "model.weights"))
+    if (entries_find(entries, "model.config") || !entries_find(entries, "model.weights"))
         keep(resume, entries, setting_find(SETTINGS, "model.config"));
     keep(resume, entries, setting_find(SETTINGS, "model.weights"));
 }
 
 void resume_keep_settings(const Resume *resume, Entries *entries, const Notes *notes) {
-    static const char *const NEVER[] = {"version", "out", "superseded", "model.config", NULL};
     const bool with_layout = keeps_layout(resume, entries);
     StringList kept = {0};
+    const Entry *weights = entries_find(entries, "model.weights");
+    if (entry_scalar(weights) && weights->source == SOURCE_MODEL_TYPE)
+        string_list_take(&kept, describe(weights));
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (s->kind != SETTING_VARIABLES && !is_among(s->key, NEVER) &&
+        if (is_kept(s) && strcmp(s->key, "model.config") != 0 &&
             (with_layout || !is_among(s->key, OF_LAYOUT)) && keep(resume, entries, s))
             string_list_take(&kept, describe(entries_find(entries, s->key)));
     }
@@ -209,25 +234,23 @@ void resume_keep_variables(const Resume *resume, Entries *entries) {
 }
 
 static void supersede(StringList *list, const Entry *entry, const Entry *winner) {
-    char *item = entry && !is_same_value(entry, winner) ? describe(entry) : NULL;
-    if (item && !has_item(list, item, true))
+    char *item = entry && !is_same_value(entry, winner) ? as_item(entry) : NULL;
+    if (item && !has_item(list, item))
         string_list_take(list, item);
     else
         free(item);
 }
 
-// Texts, paths and lists are left out, so the list stays short and holds nothing private.
 void resume_record(const Resume *resume, const Entries *entries, Recipe *recipe) {
     StringList *list = &recipe->superseded;
     for (size_t i = 0; i < resume->superseded.count; i++) {
-        if (!has_item(list, resume->superseded.items[i], true))
+        if (!has_item(list, resume->superseded.items[i]))
             string_list_take(list, string_copy(resume->superseded.items[i]));
     }
     for (const Setting *s = SETTINGS; s->key; s++) {
         const Entry *winner = deciding(entries, s->key, SOURCE_COMMAND_LINE),
                     *below = deciding(entries, s->key, SOURCE_RECIPE);
-        if (s->kind > SETTING_CHOICE || s->flags & INPUT_ONLY || !winner ||
-            winner->source != SOURCE_COMMAND_LINE)
+        if (!is_kept(s) || !winner || winner->source != SOURCE_COMMAND_LINE)
             continue;
         supersede(list, below && below->source > SOURCE_MODEL_TYPE ? below : NULL, winner);
         supersede(list, entries_find(&resume->stored, s->key), winner);

@@ -58,6 +58,14 @@ typedef struct {
     size_t count;
 } IntegerList;
 
+static inline bool integer_list_has(const IntegerList *list, int64_t item) {
+    for (size_t i = 0; i < list->count; i++) {
+        if (list->items[i] == item)
+            return true;
+    }
+    return false;
+}
+
 typedef struct {
     double *items;
     size_t count;

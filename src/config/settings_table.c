@@ -153,6 +153,7 @@ const Setting SETTINGS[] = {
     REAL("launch.hours", launch.hours, NULL, 0.01, 1e5, LAUNCH | OPTIONAL | WITH_SCHEDULER, "the time limit of one attempt (default: the site's)"),
     INTEGER("launch.grace", launch.grace, "300", 1, 65535, LAUNCH | FOR_NODES, "seconds that a job which is told to stop has to finish its step and save"),
     INTEGER("launch.port", launch.port, "29500", 1, 65535, LAUNCH | FOR_NODES, "where the ranks meet, on the first node"),
+    PLAIN(SETTING_TEXTS, "launch.command_line", launch.command_line, NULL, LAUNCH | FOR_NODES, "in the recipe that a job's nodes get, the keys that were given on the command line; `moxie launch` writes it"),
     PLAIN(SETTING_FLAG, "launch.numa", launch.numa, "true", LAUNCH | FOR_NODES, "bind each rank to the cores and memory nearest its GPU"),
 
     PLAIN(SETTING_TEXT, "slurm.partition", slurm.partition, NULL, SLURM, "the partition (default: the site's)"),

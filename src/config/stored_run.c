@@ -12,6 +12,14 @@ bool folder_is_run(const char *folder) {
            (folder_has(folder, "checkpoints") || !folder_has(folder, "config.json"));
 }
 
+bool folder_has_runs_recipe(const char *folder) {
+    Entries stored = {0};
+    const bool has =
+        folder_is_run(folder) && stored_run_read(&stored, folder, SOURCE_RECIPE, &(Error){0});
+    entries_free(&stored);
+    return has;
+}
+
 int64_t stored_integer(const Entries *entries, const char *key, int64_t otherwise) {
     const char *text = entry_scalar(entries_find(entries, key));
     int64_t value;

@@ -10,6 +10,9 @@
 // Whether the folder is a run's, rather than a Hugging Face model's.
 bool folder_is_run(const char *folder);
 
+// The stricter test of a folder that may be anyone's: Moxie wrote its recipe.yaml.
+bool folder_has_runs_recipe(const char *folder);
+
 // The absolute path of the `out` that these entries give. The caller frees it.
 char *stored_run_folder(const Entries *entries);
 

@@ -40,6 +40,7 @@ typedef struct {
 
 // The conversations are cut into equal groups, and one is drawn from each. A draw, unlike a fixed
 // step, cannot fall in with a period of the data. If its input cannot spare it, the next one goes.
+// The groups do not depend on how many follow, so data that grows keeps what it held out.
 static void choose_conversations(const Choice *c, double share) {
     const Corpus *corpus = &c->part->corpus;
     const int64_t usable = c->part->packing.usable,
@@ -48,7 +49,9 @@ static void choose_conversations(const Choice *c, double share) {
     for (int64_t d = 0, seen = 0, taken = 0; d < corpus->documents && taken < wanted; d++) {
         if (!packing_length(&c->part->packing, corpus, c->intake, d))
             continue;
-        const Stretch group = share_of(usable, wanted, taken);
+        const int64_t first = (int64_t)((double)taken / share);
+        const Stretch group = {first,
+                               min_i64((int64_t)((double)(taken + 1) / share), usable) - first};
         const int64_t drawn = (int64_t)(random_bits(key, (uint64_t)taken) % (uint64_t)group.count);
         if (seen++ < group.first + drawn)
             continue;

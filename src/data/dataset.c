@@ -55,6 +55,7 @@ static bool open_corpus(Dataset *dataset, Intake *intake, const FileSet *set, si
                    .is_whole = index >= dataset->part_count || intake->use == FOR_EVALUATION,
                    .has_validation = set->has_validation,
                    .owner = set->owner};
+    intake->is_held_out = part->is_whole;
     if (!corpus_open(&part->corpus, intake, set->inputs, error))
         return fail_within(error, "%s", setting_of(dataset, intake->recipe, index));
     if (!dataset->chat && index < dataset->part_count)

@@ -6,6 +6,9 @@
 #include <sys/stat.h>
 
 #include "base/file.h"
+#include "base/report_file.h"
+#include "base/text.h"
+#include "config/stored_run.h"
 #include "data/cache.h"
 #include "data/classify.h"
 #include "data/split_names.h"
@@ -68,7 +71,9 @@ static bool has_dataset(const Walk *walk, const char *prefix) {
 
 static bool is_moxies_own(const Walk *walk, const char *path) {
     return strcmp(path, walk->intake->recipe->out) == 0 || strcmp(path, walk->cache) == 0 ||
-           token_file_is_unfinished(path);
+           token_file_is_unfinished(path) ||
+           (!intake_is_version_1(walk->intake) &&
+            (ends_with(path, ".html") ? file_is_report(path) : folder_has_runs_recipe(path)));
 }
 
 static void add_file(Walk *walk, const char *path, bool in_folder) {

@@ -16,7 +16,8 @@ typedef struct {
     const Notes *notes;
     double last_report;
     size_t mapped_files;
-    bool hurries; // a large dataset is not read through before it is used
+    bool hurries;     // a large dataset is not read through before it is used
+    bool is_held_out; // the files that are being read are not trained on
     InputUse use;
 } Intake;
 

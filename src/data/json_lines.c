@@ -5,7 +5,9 @@
 
 #include "base/bytes.h"
 #include "base/json.h"
+#include "data/split_names.h"
 #include "tokenizer/chat_keys.h"
+#include "tokenizer/chat_messages.h"
 
 Line line_take(Line *rest) {
     const char *start = rest->text, *newline = memchr(start, '\n', rest->size),
@@ -81,13 +83,40 @@ bool line_is_conversation(const Intake *intake, const json_t *object) {
     return chat_is_example(object) && !(field && json_object_get(object, field));
 }
 
+static bool check_split(const Intake *intake, const json_t *object, Error *error) {
+    const char *name = json_string_value(json_object_get(object, "split"));
+    return !name || intake->is_held_out ||
+           split_of_words(name, name + strlen(name)) <= SPLIT_TRAIN ||
+           refuse_key("split",
+                      "says that this line is not for training; each split needs files of its own",
+                      &intake->recipe->data.ignore_keys, error);
+}
+
+// Many datasets have both the parts of an example and its whole text, which is harmless.
+static bool check_no_lost_reply(const Intake *intake, const json_t *object, Error *error) {
+    static const char *const KEYS[] = {"completion", "response", "answer", "output"};
+    const char *text = json_string_value(json_object_get(object, intake_field(intake)));
+    for (size_t i = 0; text && !intake->recipe->data.field && i < COUNT_OF(KEYS); i++) {
+        const Phrase reply = phrase_trimmed(phrase_of(json_object_get(object, KEYS[i])));
+        if (reply.size && !memmem(text, strlen(text), reply.bytes, reply.size) &&
+            !refuse_key(KEYS[i],
+                        "would not be learned, as `text` is a whole document; a question goes in "
+                        "`prompt`, and its answer in `completion`",
+                        &intake->recipe->data.ignore_keys, error))
+            return false;
+    }
+    return true;
+}
+
 bool line_check_keys(const Intake *intake, json_t *object, Error *error) {
     const DataSettings *data = &intake->recipe->data;
     if (data->version == 1) // which passes over every key that it does not read
         return true;
-    return line_is_conversation(intake, object)
-               ? chat_normalize(object, &data->ignore_keys, false, error)
-               : document_check_keys(object, &data->ignore_keys, error);
+    return check_split(intake, object, error) &&
+           (line_is_conversation(intake, object)
+                ? chat_normalize(object, &data->ignore_keys, false, error)
+                : document_check_keys(object, &data->ignore_keys, error) &&
+                      check_no_lost_reply(intake, object, error));
 }
 
 static bool refuse_keys(const char *field, json_t *object, Error *error) {

@@ -74,6 +74,7 @@ static uint64_t add_rules(uint64_t key, const Intake *intake, Inputs inputs) {
         return key;
     for (size_t i = 0; i < inputs.count; i++)
         key = add_to_key(key, &inputs.items[i].is_encoded, sizeof(bool));
+    key = add_to_key(key, &intake->is_held_out, sizeof(bool)); // which allows a test split's lines
     return add_to_key(key, &data->version, sizeof data->version);
 }
 

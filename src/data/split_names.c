@@ -33,12 +33,12 @@ bool is_metadata(const char *name, bool is_folder) {
            (is_among(name, stem, STEMS) && is_among(name + stem, strlen(name + stem), EXTENSIONS));
 }
 
-// Of the words of the text up to `end`.
-static DataSplit split_of_words(const char *at, const char *end) {
-    static const char *const WORDS[SPLIT_COUNT][5] = {
-        [SPLIT_TRAIN] = {"train", "training"},
-        [SPLIT_VALIDATION] = {"validation", "valid", "dev", "val"},
-        [SPLIT_TEST] = {"test", "testing", "eval", "evaluation"}};
+DataSplit split_of_words(const char *at, const char *end) {
+    static const char *const WORDS[SPLIT_COUNT][9] = {
+        [SPLIT_TRAIN] = {"train", "training", "trainset"},
+        [SPLIT_VALIDATION] = {"validation", "valid", "dev", "val", "devset", "valset", "holdout",
+                              "heldout"},
+        [SPLIT_TEST] = {"test", "testing", "eval", "evaluation", "testset", "evalset"}};
     DataSplit found = SPLIT_NONE;
     for (size_t size; at < end; at += size + 1) {
         size = strcspn(at, "/-._ 0123456789");

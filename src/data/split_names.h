@@ -7,6 +7,9 @@
 // Whether a name in a folder is of something that describes the data, such as a README.
 bool is_metadata(const char *name, bool is_folder);
 
+// The split that the words of the text name, up to `end`.
+DataSplit split_of_words(const char *at, const char *end);
+
 typedef struct {
     const char *path; // the folder or the pattern
     size_t root_size; // of the start that all the found paths share, whose names do not count

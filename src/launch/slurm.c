@@ -140,7 +140,8 @@ static void withhold_tokens(const Recipe *recipe, const Notes *notes) {
 
 static bool carry_private_variables(const Draft *draft, Error *error) {
     StringList variables = {0};
-    const bool ok = recipe_read_env(&variables, draft->name, &draft->overrides, error);
+    const bool ok =
+        recipe_read_env(&variables, draft->name, &draft->overrides, draft->resumes, error);
     for (size_t i = 0; ok && i < variables.count; i++) {
         if (variable_is_shareable(variables.items[i]))
             continue;

@@ -4,17 +4,10 @@
 #include <string.h>
 
 #include "base/build.h"
+#include "base/report_file.h"
 #include "base/sha.h"
 #include "base/text.h"
 #include "config/shipped.h"
-
-// The page's version follows it.
-#define GENERATOR "<meta name=generator content=\"Moxie report "
-
-bool page_is_report(const char *start) {
-    const char *tag = strchr(start, '<');
-    return tag && tag - start <= 3 && starts_with(tag, "<!DOCTYPE html>") && strstr(tag, GENERATOR);
-}
 
 static const char *asset(const char *name) {
     const ShippedFile *file = shipped_find(SHIPPED_ASSETS, name);
@@ -48,7 +41,7 @@ void page_begin(Html *page, const char *kind, const char *title, const Section *
                 size_t count) {
     html_open(page);
     html(page,
-         "<!DOCTYPE html>\n<html lang=en>\n<head>\n<meta charset=utf-8>\n" GENERATOR "1\">\n"
+         "<!DOCTYPE html>\n<html lang=en>\n<head>\n<meta charset=utf-8>\n" REPORT_GENERATOR "1\">\n"
          "<meta http-equiv=Content-Security-Policy content=\"default-src 'none'; base-uri 'none'; "
          "form-action 'none'; style-src 'sha256-%s'; script-src 'sha256-%s'\">\n"
          "<meta name=viewport content=\"width=device-width, initial-scale=1\">\n"

@@ -10,10 +10,6 @@ typedef struct {
     const char *id, *title;
 } Section;
 
-// Whether a file that starts so, perhaps after a byte-order mark, is a report.
-enum { PAGE_START_BYTES = 160 };
-bool page_is_report(const char *start);
-
 // `sections` are those that will follow, for the links to them.
 void page_begin(Html *page, const char *kind, const char *title, const Section *sections,
                 size_t count);

@@ -306,6 +306,12 @@ static bool conclude(Review *review, Error *error) {
     return !count;
 }
 
+bool refuse_key(const char *key, const char *advice, const StringList *ignored, Error *error) {
+    Review review = {ignored, .refused = json_object()};
+    refuse(&review, key, (Place){0}, advice);
+    return conclude(&review, error);
+}
+
 bool chat_normalize(json_t *line, const StringList *ignored, bool prompts, Error *error) {
     Review review = {ignored, prompts, json_object()};
     json_t *messages = json_object_get(line, "messages"), *prompt = json_object_get(line, "prompt");

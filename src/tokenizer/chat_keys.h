@@ -12,3 +12,6 @@ bool chat_normalize(json_t *line, const StringList *ignored, bool prompts, Error
 
 // A document may have any keys, except those that say that some of its text is not to be learned.
 bool document_check_keys(const json_t *line, const StringList *ignored, Error *error);
+
+// Fails with that advice on a key of a line, unless the key is among the `ignored`.
+bool refuse_key(const char *key, const char *advice, const StringList *ignored, Error *error);

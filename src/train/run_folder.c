@@ -15,6 +15,9 @@
 #include "config/stored_run.h"
 #include "log/history.h"
 
+static const char LAST_SAVE[] = "last_checkpoint.json";
+enum { LAST_SAVE_VERSION = 1 };
+
 RunFolder run_folder_of(const Recipe *recipe) {
     return (RunFolder){string_format("%s/checkpoints", recipe->out), -1,
                        .on_bucket = recipe_on_bucket(recipe, recipe->out)};
@@ -54,7 +57,19 @@ static bool keep_others_out(RunFolder *folder, const Recipe *recipe, const Notes
     return ok;
 }
 
-static bool check_stored_recipe(const char *path, const Recipe *recipe, Error *error) {
+// It has only metrics, and starting again replaces them. So it may start again only as itself.
+static bool check_unsaved_run(const Recipe *stored, const Recipe *recipe, Error *error) {
+    const Setting *path = setting_find(SETTINGS, "data.path");
+    char *before = setting_describe(path, stored), *now = setting_describe(path, recipe);
+    const bool same = strcmp(before, now) == 0 && recipe->train.steps >= stored->train.steps;
+    free(now);
+    free(before);
+    return same || fail_input(error, "it holds the metrics of a run with no checkpoint, on other "
+                                     "data or of more steps; choose another `out`");
+}
+
+static bool check_stored_recipe(const char *path, const char *checkpoints, const Recipe *recipe,
+                                Error *error) {
     char *text = text_read(path, 1 << 20, error);
     if (!text)
         return false;
@@ -63,7 +78,9 @@ static bool check_stored_recipe(const char *path, const Recipe *recipe, Error *e
         (starts_with(text, RUN_RECIPE_HEADING) ||
          fail_input(error,
                     "it has a recipe.yaml that Moxie did not write; choose another `out`")) &&
-        recipe_parse(&stored, text, path, error) && recipe_check_resume(&stored, recipe, error);
+        recipe_parse(&stored, text, path, error) && recipe_check_resume(&stored, recipe, error) &&
+        (stored.checkpoint.every || stored.data.mock || path_appears(checkpoints) ||
+         check_unsaved_run(&stored, recipe, error));
     free(text);
     recipe_free(&stored);
     return ok;
@@ -73,8 +90,10 @@ static bool check_contents(RunFolder *folder, const Recipe *recipe, Error *error
     char *path = string_format("%s/recipe.yaml", recipe->out);
     bool ok = path_find(path, &folder->had_run, error);
     if (ok && folder->had_run)
-        ok = check_stored_recipe(path, recipe, error);
-    else if (ok && (history_exists(recipe->out) || path_appears(folder->checkpoints)))
+        ok = check_stored_recipe(path, folder->checkpoints, recipe, error);
+    else if (ok && (history_exists(recipe->out) || path_appears(folder->checkpoints) ||
+                    folder_has(recipe->out, LAST_SAVE) || folder_has(recipe->out, "ranks.json") ||
+                    folder_has(recipe->out, "trace.json")))
         ok = fail_input(error, "it has a run's files but no recipe.yaml; choose another `out`");
     free(path);
     return ok && (!recipe->checkpoint.every || base_check_place(recipe->out, error));
@@ -109,9 +128,6 @@ bool run_folder_check_shared(Job *job, const char *out, Error *error) {
     free(path);
     return ok;
 }
-
-static const char LAST_SAVE[] = "last_checkpoint.json";
-enum { LAST_SAVE_VERSION = 1 };
 
 void run_folder_record_save(const char *out, int64_t step) {
     char *path = string_format("%s/%s", out, LAST_SAVE),

@@ -69,8 +69,8 @@ static bool commit(Saver *saver, const char *folder) {
         !checkpoint_commit(folder, saver->tensors, saver->listings, saver->state, &saver->error))
         return false;
     run_folder_record_save(saver->engine->recipe->out, saver->step);
-    return !saver->keep.newest ||
-           prune(saver, saver->keep); // which looks at every step that is kept
+    // Pruning looks at every step that is kept, so it is not done in vain.
+    return !(saver->keep.newest || saver->keep.unwanted) || prune(saver, saver->keep);
 }
 
 // A rank that is alone has nobody to wait for between the two phases.
@@ -102,6 +102,8 @@ void saver_begin(Saver *saver, const Progress *progress, bool may_go_on) {
     saver->step = progress->step;
     saver->keep = (Retention){progress_is_sound(progress) ? engine->recipe->checkpoint.keep : 0,
                               progress->best.step};
+    if (saver->best.is_extra && saver->best.step != progress->best.step)
+        saver->keep.unwanted = saver->best.step;
     saver->next_best = progress->best;
     saver->in_background = may_go_on && tensor_present(saver->staging);
     saver->slices = optimizer_state(&engine->optimizer);

@@ -10,7 +10,9 @@ static ScheduleStart position(const OptimizerSettings *settings, ScheduleStart s
                               int64_t steps) {
     if (step <= start.step)
         return start;
-    const int64_t warmup = start.is_warm ? 0 : phase_length(settings->warmup, steps);
+    // What is left of a warm-up climbs as steeply as a new run's of this length would.
+    const double left = (1 - start.share) * (double)phase_length(settings->warmup, steps);
+    const int64_t warmup = start.is_warm ? 0 : start.step + llround(left);
     if (step <= warmup) {
         const double progress = (double)(step - start.step) / (double)(warmup - start.step);
         return (ScheduleStart){step, start.share + (1 - start.share) * progress, step == warmup};

@@ -10,7 +10,8 @@
 #define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:I, s:[ff], s:s, s:s}"
 
 // A checkpoint with a recipe of version 1 lacks these, and they start from zero.
-#define OPTIONAL_FORMAT(s) "{" s "{s:I, s:f, s:b}, " s "{s:I, s:f, s:f, s:I}, " s "{s:I, s:f}}"
+#define OPTIONAL_FORMAT(s) \
+    "{" s "{s:I, s:f, s:b}, " s "{s:I, s:f, s:f, s:f, s:I}, " s "{s:I, s:f, s:b}}"
 
 json_t *snapshot_state(const Engine *engine, const Progress *p) {
     char *recipe = recipe_to_yaml(engine->recipe);
@@ -27,8 +28,9 @@ json_t *snapshot_state(const Engine *engine, const Progress *p) {
         state, json_pack(OPTIONAL_FORMAT("s:"), "schedule", "step", (json_int_t)p->schedule.step,
                          "share", p->schedule.share, "is_warm", p->schedule.is_warm, "divergence",
                          "steps", (json_int_t)d->steps, "mean", d->mean, "limit", d->limit,
-                         "high_in_a_row", (json_int_t)d->high_in_a_row, "best", "step",
-                         (json_int_t)p->best.step, "val_loss", p->best.loss));
+                         "mean_limit", d->mean_limit, "high_in_a_row", (json_int_t)d->high_in_a_row,
+                         "best", "step", (json_int_t)p->best.step, "val_loss", p->best.loss,
+                         "is_extra", p->best.is_extra));
     free(recipe);
     return state;
 }
@@ -51,7 +53,7 @@ static bool continue_schedule(const Recipe *stored, const Recipe *recipe, Progre
 static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Error *error) {
     json_int_t step, sequences, updates, indexer_updates, skipped, in_a_row;
     json_int_t schedule_step = 0, seen = 0, high = 0, best_step = 0;
-    int is_warm = 0;
+    int is_warm = 0, is_extra = 0;
     const char *stored_fingerprint, *recipe;
     Progress read = {.data_fingerprint = progress->data_fingerprint};
     if (json_unpack(state, STATE_FORMAT, "step", &step, "sequences", &sequences, "updates",
@@ -62,8 +64,9 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
                     &stored_fingerprint, "recipe", &recipe) != 0 ||
         json_unpack(state, OPTIONAL_FORMAT("s?"), "schedule", "step", &schedule_step, "share",
                     &read.schedule.share, "is_warm", &is_warm, "divergence", "steps", &seen, "mean",
-                    &read.divergence.mean, "limit", &read.divergence.limit, "high_in_a_row", &high,
-                    "best", "step", &best_step, "val_loss", &read.best.loss) != 0) {
+                    &read.divergence.mean, "limit", &read.divergence.limit, "mean_limit",
+                    &read.divergence.mean_limit, "high_in_a_row", &high, "best", "step", &best_step,
+                    "val_loss", &read.best.loss, "is_extra", &is_extra) != 0) {
         error_set(error, ERROR_INPUT, "its manifest lacks the run's state");
         return DAMAGED;
     }
@@ -85,6 +88,7 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
     read.divergence.steps = seen;
     read.divergence.high_in_a_row = high;
     read.best.step = best_step;
+    read.best.is_extra = is_extra;
     // The folder's recipe.yaml may have been edited, so the checkpoint's own copy decides.
     Recipe stored;
     const bool same_recipe = recipe_parse(&stored, recipe, "its recipe", error) &&

@@ -12,6 +12,7 @@
 typedef struct {
     int64_t step;
     double loss;
+    bool is_extra; // it was saved only for being the best, so it goes when another is
 } BestCheckpoint;
 
 // Random draws are keyed by the seed and these counters, so these are the random state too.

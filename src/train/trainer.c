@@ -150,13 +150,16 @@ static bool handle_skip(Trainer *trainer, const StepMetrics *m, Error *error) {
 static bool check_divergence(Trainer *trainer, const StepMetrics *m, Error *error) {
     const TrainSettings *train = &trainer->recipe->train;
     const Divergence *d = &trainer->progress.divergence;
-    if (!divergence_is_sustained(d) ||
-        (d->high_in_a_row < train->max_diverged && m->step < train->steps))
+    // A run that ends before it reaches the limit has failed all the same.
+    const int64_t at_the_end = min_i64(max_i64(min_i64(d->steps / 2, 20), 2), train->max_diverged);
+    if (!train->max_diverged ||
+        !divergence_has_lasted(d, m->step < train->steps ? train->max_diverged : at_the_end))
         return true;
-    error_set(error, ERROR_RUN,
-              "stopping at step %lld, since the run has diverged: the loss is %.4g, and has been "
-              "above %.4g for %lld steps (see train.max_diverged)",
-              (long long)m->step, m->losses.lm, d->limit, (long long)d->high_in_a_row);
+    error_set(
+        error, ERROR_RUN,
+        "stopping at step %lld, since the run has diverged: the loss averages %.4g, and has been "
+        "above %.4g for %lld steps (see train.max_diverged)",
+        (long long)m->step, d->mean, d->limit, (long long)d->high_in_a_row);
     return fail_blown_up(trainer, last_good_step(&trainer->progress), error);
 }
 
@@ -199,7 +202,8 @@ static void save_if_due(Trainer *trainer, const StepMetrics *m) {
     const bool is_best =
         m->validated && (!progress->best.step || m->val_loss < progress->best.loss);
     if (is_best)
-        progress->best = (BestCheckpoint){m->step, m->val_loss};
+        progress->best = (BestCheckpoint){
+            m->step, m->val_loss, !trainer->owes_save && m->step < recipe_last_step(recipe)};
     Error error;
     if ((is_best || trainer->owes_save) && m->step < recipe_last_step(recipe) &&
         !begin_save(trainer, true, &error))

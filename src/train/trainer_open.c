@@ -6,6 +6,7 @@
 #include "checkpoint/store.h"
 #include "comm/collectives.h"
 #include "config/differences.h"
+#include "log/history.h"
 #include "train/start.h"
 #include "train/trainer.h"
 
@@ -48,6 +49,42 @@ static bool prepare_to_resume(Trainer *trainer, Error *error) {
     return ok || fail_within(error, "cannot resume %s", out);
 }
 
+typedef struct {
+    const IntegerList *saved;
+    int64_t resumed_step;
+    BestCheckpoint best;
+} BestSearch;
+
+static bool offer_step(void *context, json_t *line, Error *error) {
+    BestSearch *search = context;
+    const json_t *loss = json_object_get(line, "val_loss");
+    const BestCheckpoint found = {json_integer_value(json_object_get(line, "step")),
+                                  json_number_value(loss)};
+    if (json_is_number(loss) && found.step <= search->resumed_step &&
+        (!search->best.step || found.loss < search->best.loss) &&
+        integer_list_has(search->saved, found.step))
+        search->best = found;
+    return true;
+}
+
+// The metrics tell the best of the `saved` steps if the checkpoint does not: it has a recipe of
+// version 1, or the one that it names has been removed.
+static bool find_best(Trainer *trainer, const IntegerList *saved, Error *error) {
+    Progress *progress = &trainer->progress;
+    Comm *comm = &trainer->job->comm;
+    const char *out = trainer->recipe->out;
+    BestSearch search = {saved, progress->step, progress->best};
+    bool ok = true;
+    if (!integer_list_has(saved, progress->best.step)) {
+        search.best = (BestCheckpoint){0};
+        ok = comm->rank || !saved->count || !trainer->dataset.validation_sequences ||
+             !history_exists(out) || history_read(out, offer_step, &search, error);
+    }
+    comm_broadcast(comm, 0, &search.best, sizeof search.best);
+    progress->best = trainer->saver.best = search.best;
+    return comm_agree(comm, ok, error);
+}
+
 static bool start_or_resume(Trainer *trainer, Origin *origin, Error *error) {
     IntegerList steps = {0};
     bool ok = list_checkpoints(trainer, &steps, error);
@@ -59,12 +96,8 @@ static bool start_or_resume(Trainer *trainer, Origin *origin, Error *error) {
     else if (ok)
         ok = job_start_engine_from(&trainer->engine, trainer->job, trainer->recipe->model_weights,
                                    origin, trainer->notes, error);
-    for (size_t i = 0; i < steps.count; i++) { // the best one may have been removed by hand
-        if (steps.items[i] == trainer->progress.best.step)
-            trainer->saver.best = trainer->progress.best;
-    }
+    ok = ok && find_best(trainer, &steps, error);
     free(steps.items);
-    trainer->progress.best = trainer->saver.best;
     trainer->saver.saved_step = trainer->progress.step;
     trainer->first_step = trainer->progress.step + 1;
     return ok;

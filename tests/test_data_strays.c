@@ -1,0 +1,63 @@
+// What lies among the data, and must not be trained on or lost.
+#include "support/process.h"
+
+#define DATA "data train.threads=1 data.cache=.cache train.seq_len=128 "
+
+static void write_sums(const char *path, int count, const char *more) {
+    FILE *file = fopen(path, "w");
+    for (int i = 0; i < count; i++)
+        fprintf(file, "{\"prompt\": \"%d\", \"completion\": \"is_%d_\"%s}\n", i, i, more);
+    fclose(file);
+}
+
+static void a_line_of_another_split_is_not_trained_on(void **state) {
+    write_sums("a.jsonl", 30, ", \"split\": \"train\"");
+    write_sums("b.jsonl", 3, ", \"split\": \"test\"");
+    run_moxie(0, DATA "data.path=a.jsonl data.validation_path=b.jsonl");
+    assert_contains(run_moxie(2, DATA "data.path=b.jsonl"), "not for training");
+    run_moxie(0, DATA "data.path=b.jsonl data.ignore_keys=split");
+}
+
+static void a_reply_beside_a_text_is_not_dropped(void **state) {
+    write_text("lost.jsonl", "{\"text\": \"2+2?\", \"response\": \"four\"}\n");
+    write_text("whole.jsonl", "{\"text\": \"2+2? four\", \"output\": \"four\\n\"}\n");
+    assert_contains(run_moxie(2, DATA "data.path=lost.jsonl"), "would not be learned");
+    run_moxie(0, DATA "data.path=lost.jsonl data.field=text");
+    run_moxie(0, DATA "data.path=whole.jsonl");
+}
+
+static void runs_and_reports_in_a_folder_are_no_data(void **state) {
+    assert_ok(folder_create("all", &error));
+    write_corpus("all/book.txt");
+    const char *train = "train " SMALL_MODEL "train.threads=1 data.cache=.cache data.path=all";
+    run_moxie(0, "%s train.steps=1 out=all/first", train);
+    run_moxie(0, "%s train.steps=1 out=all/second", train);
+    run_moxie(0, "report all/first all/second --out all/report.html");
+    assert_contains(run_moxie(0, "%s train.steps=2 out=all/first", train), "resuming");
+}
+
+// So a run that goes on from another, with more data, is not judged on what that one learned.
+static void conversations_that_are_added_leave_the_split_as_it_was(void **state) {
+    const char *trained[2];
+    for (int i = 0; i < 2; i++) {
+        write_sums("sums.jsonl", i ? 130 : 100, "");
+        trained[i] = run_moxie(0, DATA "data.path=sums.jsonl --sequences --show 200 --json");
+    }
+    int held_out = 0;
+    for (int i = 0; i < 100; i++) {
+        const char *reply = text_of("is_%d_", i);
+        assert_int_equal(!strstr(trained[0], reply), !strstr(trained[1], reply));
+        held_out += !strstr(trained[0], reply);
+    }
+    assert_int_equal(held_out, 5);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(a_line_of_another_split_is_not_trained_on),
+        TEST(a_reply_beside_a_text_is_not_dropped),
+        TEST(runs_and_reports_in_a_folder_are_no_data),
+        TEST(conversations_that_are_added_leave_the_split_as_it_was),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
