@@ -1,14 +1,14 @@
 # A thin front for CMake. Each target first installs any system package that it lacks.
 JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
-export TEXT PREFIX
+export TEXT PREFIX KERNELS SEEDS
 
 ifeq ($(origin CUDA),command line)
 $(if $(filter-out 0 1,$(CUDA)),$(error CUDA must be 0 or 1, not $(CUDA)))
 endif
 WITH_CUDA = scripts/with-cuda.sh
 
-.PHONY: all installable install deb test-install test-docs fuzz cuda bundle emulated demo test test-cuda test-emulated test-hosts test-services test-arm sanitize lint format bench mpi clean
+.PHONY: all installable install deb test-install test-docs fuzz cuda bundle emulated demo tests-built test test-kernels test-cuda test-emulated test-hosts test-services test-arm sanitize lint format bench mpi clean
 
 all: $(if $(filter 1,$(CUDA)),cuda)
 	@scripts/configure.sh release build $(CMAKE_FLAGS)
@@ -49,11 +49,17 @@ test-emulated: emulated
 demo: all
 	@scripts/demo.sh
 
-test: mpi
+tests-built: mpi
 	@scripts/setup.sh zstd:zstd
 	@scripts/configure.sh release build $(CMAKE_FLAGS)
 	@cmake --build build -j $(JOBS)
+
+test: tests-built
 	@ctest --test-dir build --output-on-failure -j $$(($(JOBS) + 1)) # test_mpi mostly waits
+
+# The numerical tests on each set of kernels that the processor has, or on KERNELS, with each of SEEDS.
+test-kernels: tests-built
+	@scripts/test-kernels.sh -j $(JOBS) $(if $(TESTS),-R "$(TESTS)")
 
 test-hosts: mpi
 	@$(MAKE) all

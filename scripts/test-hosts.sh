@@ -53,8 +53,13 @@ exit $status
 END
 chmod +x enter rank
 
-recipe=(train tiny data.mock=true precision=fp32 train.seq_len=32 model.index_topk=12 train.global_batch=4
-    train.steps=1000 train.threads=1 checkpoint.every=2)
+# Routes are drawn and every key is selected, so a layout's rounding cannot flip a choice. The larger
+# epsilon keeps AdamW from magnifying that rounding.
+recipe=(train tiny data.mock=true precision=fp32 train.seq_len=32 train.global_batch=4
+    train.force_balance=true model.index_topk=32 loss.indexer=0 optimizer.eps=1e-5
+    train.steps=1000 train.threads=1 checkpoint.every=2
+    parallel.tp=1 parallel.pp=1 parallel.ep=1 parallel.shard=optimizer
+    ${MOXIE_TEST_SEED:+"train.seed=$MOXIE_TEST_SEED"} ${MOXIE_TEST_KERNELS:+"train.backend=$MOXIE_TEST_KERNELS"})
 timeout=4
 
 fail() {

@@ -7,6 +7,9 @@ add_library(support STATIC ${SUPPORT_SOURCES})
 target_include_directories(support PUBLIC .)
 target_link_libraries(support PUBLIC engine PkgConfig::CMOCKA)
 target_compile_definitions(support PUBLIC MOXIE="$<TARGET_FILE:moxie>" ROOT="${PROJECT_SOURCE_DIR}")
+# For support/choices.c, which has to be linked in before the engine asks for it.
+target_link_options(support PUBLIC -Wl,--undefined=__wrap_op_route
+                    -Wl,--wrap=op_index_select,--wrap=op_index_loss,--wrap=op_route,--wrap=op_favourites)
 
 # The AVX-512 and AMX kernels once more, with every intrinsic in plain C.
 if(AVX512_FLAGS)
@@ -47,6 +50,12 @@ if(MPI_C_FOUND)
   set_tests_properties(test_mpi PROPERTIES COST 1000)
 endif()
 set_tests_properties(${LONG_TESTS} PROPERTIES LABELS long)
+
+# `make test-kernels` repeats these for each set of kernels. test_ops goes through them all itself.
+set_property(TEST test_choices test_decoding test_eval test_fine_tuning test_layouts test_lora
+                  test_model test_mxfp8 test_optimizer test_parity test_ranks
+             APPEND PROPERTY LABELS numerical)
+
 if(MOXIE_SANITIZE)
   add_test(NAME a_third_of_test_ops COMMAND test_ops 1/3)
   set_tests_properties(a_third_of_test_ops PROPERTIES COST 1000 ENVIRONMENT OMP_WAIT_POLICY=passive)

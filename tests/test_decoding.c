@@ -1,6 +1,7 @@
 // Decoding with the latent cache against the training pass, and the choice of tokens.
 #include "base/random.h"
 #include "infer/generator.h"
+#include "support/choices.h"
 #include "support/process.h"
 #include "support/rig.h"
 
@@ -35,27 +36,29 @@ static void speaker_close(Speaker *s) {
     recipe_free(&s->recipe);
 }
 
-// Reads the sequence in stretches of random lengths, and returns the share of their logits that
-// are off by `most` or less.
-static double compare_with_training(const char *settings, int64_t length, double most) {
+// Reads the sequence in stretches of random lengths, with the training pass's choices.
+static void compare_with_training(const char *settings, double drift, double tolerance) {
+    const int64_t length = 300;
     Rig *rig = rig_open(text_of("%s train.seq_len=%lld", settings, (long long)length), NULL, NULL);
+    record_choices(drift);
     const Array expected = array_named(rig_probe(rig), "logits");
+    replay_choices();
     const int64_t vocab = rig->recipe.model.vocab_size;
     Speaker *s = speaker_open(settings, length);
     Generator *g = &s->generator;
     uint64_t counter = 0;
-    int64_t reads = 0, close = 0;
-    for (int64_t first = 0, count; first < length; first += count, reads++) {
+    for (int64_t first = 0, count; first < length; first += count) {
         count = min_i64(draw(&counter, 0, 3) ? 1 : draw(&counter, 2, 40), length - first);
         decoder_read(&g->decoder, rig->batch.ids, (Stretch){first, count}, g->logits);
-        close += relative_error(
-                     (Array){"", g->logits, vocab},
-                     (Array){"", expected.values + (first + count - 1) * vocab, vocab}) <= most;
+        const double error =
+            relative_error((Array){"", g->logits, vocab},
+                           (Array){"", expected.values + (first + count - 1) * vocab, vocab});
+        CHECK(error <= tolerance, "the logits after %lld tokens are off by %g with %s",
+              (long long)(first + count), error, settings);
     }
     assert_true(g->engine.device.arena.peak.bytes <= g->engine.plan.bytes);
     speaker_close(s);
     rig_close(rig);
-    return (double)close / (double)reads;
 }
 
 static void cached_logits_equal_those_of_training(void **state) {
@@ -68,16 +71,12 @@ static void cached_logits_equal_those_of_training(void **state) {
         "lora.rank=2",
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
-        CHECK(compare_with_training(text_of(MODEL "precision=fp32 %s", CASES[i]), 300, 1e-5) == 1,
-              "%s", CASES[i]);
+        compare_with_training(text_of(MODEL "precision=fp32 %s", CASES[i]), FP32_DRIFT, 1e-5);
 }
 
-// Rounding may tip a near tie between keys or experts, which moves a few tokens' logits far.
 static void so_they_are_within_rounding_in_low_precision(void **state) {
-    assert_true(compare_with_training(MODEL "precision=bf16 train.attention=absorbed", 300, 0.02) >
-                0.9);
-    assert_true(compare_with_training(MODEL "precision=mxfp8 train.attention=absorbed", 300, 0.02) >
-                0.9);
+    compare_with_training(MODEL "precision=bf16 train.attention=absorbed", 0.02, 0.02);
+    compare_with_training(MODEL "precision=mxfp8 train.attention=absorbed", 0.02, 0.02);
 }
 
 static void a_cache_can_be_written_over(void **state) {

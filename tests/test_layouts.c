@@ -34,7 +34,7 @@ static const Split MIXED[] = {
 
 static void each_axis_and_their_mixtures_give_one_ranks_gradients(void **state) {
     write_awkward_batch("batch.st", 8, 48, 1);
-    const Arrays expected = probe_on(1, SPLIT_MODEL);
+    const Arrays expected = reference_probe(SPLIT_MODEL);
     double worst = 0;
     for (size_t i = 0; i < COUNT_OF(ONE_AXIS) + COUNT_OF(MIXED); i++) {
         const Split s = i < COUNT_OF(ONE_AXIS) ? ONE_AXIS[i] : MIXED[i - COUNT_OF(ONE_AXIS)];
@@ -52,7 +52,7 @@ static void random_layouts_of_random_models_do_too(void **state) {
         const int64_t sequences = draw(&counter, 2, 8), seq_len = 12 * draw(&counter, 1, 3);
         const char *model = random_model(&counter);
         write_awkward_batch("batch.st", sequences, seq_len, (uint64_t)trial);
-        const Arrays expected = probe_on(1, model);
+        const Arrays expected = reference_probe(model);
         for (int i = 0; i < 3; i++) {
             const Split s = random_split(&counter, model, sequences, seq_len);
             assert_probes_agree(probe_on(s.ranks, s.settings), expected, 1e-5,
@@ -63,7 +63,7 @@ static void random_layouts_of_random_models_do_too(void **state) {
 
 static void the_indexers_warm_up_does_too(void **state) {
     write_awkward_batch("batch.st", 8, 48, 2);
-    const Arrays expected = probe_on(1, SPLIT_MODEL "indexer.warmup_steps=1");
+    const Arrays expected = reference_probe(SPLIT_MODEL "indexer.warmup_steps=1");
     for (size_t i = 0; i < COUNT_OF(MIXED); i++)
         assert_probes_agree(
             probe_on(MIXED[i].ranks,
@@ -72,7 +72,8 @@ static void the_indexers_warm_up_does_too(void **state) {
 }
 
 static void imported_weights_are_divided_as_random_ones_are(void **state) {
-    Rig *rig = rig_open(SPLIT_MODEL "train.seed=9", NULL, NULL);
+    const char *drawn = text_of(SPLIT_MODEL "train.seed=%lld", (long long)test_seed() + 2);
+    Rig *rig = rig_open(drawn, NULL, NULL);
     SliceList slices = {0};
     for (size_t i = 0; i < rig->engine.model.params.count; i++)
         slices_add_param(&slices, rig->engine.model.params.items[i],
@@ -86,8 +87,8 @@ static void imported_weights_are_divided_as_random_ones_are(void **state) {
     write_awkward_batch("batch.st", 8, 48, 6);
     const char *settings =
         text_of(SPLIT_MODEL "model.config=glm-5.2-tiny model.weights=model %s", MIXED[1].settings);
-    assert_probes_agree(probe_on(MIXED[1].ranks, settings), probe_on(1, SPLIT_MODEL "train.seed=9"),
-                        1e-5, settings);
+    const Arrays expected = reference_probe(drawn);
+    assert_probes_agree(probe_on(MIXED[1].ranks, settings), expected, 1e-5, settings);
 }
 
 // Four documents and a token of padding, against each document in a sequence of its own.
@@ -106,7 +107,7 @@ static void prediction_stops_at_documents_and_not_at_shards(void **state) {
     const char *const names[] = {"input_ids", "position_ids", "attention_mask"};
     write_tensors("batch.st", DTYPE_I32, (Shape){2, {DOCUMENTS, LENGTH}}, 3, names,
                   (const void *[]){alone[0], alone[1], alone[2]});
-    const Arrays expected = arrays_without(probe_on(1, SPLIT_MODEL), "logits");
+    const Arrays expected = arrays_without(reference_probe(SPLIT_MODEL), "logits");
     write_tensors("batch.st", DTYPE_I32, (Shape){2, {1, LENGTH}}, 3, names,
                   (const void *[]){packed[0], packed[1], packed[2]});
     static const int RANKS[] = {2, 3, 4, 8};
@@ -182,7 +183,8 @@ static void take_a_step(Job *job, void *context) {
 
 static void the_norm_is_that_of_the_dumped_gradients(void **state) {
     write_awkward_batch("batch.st", 8, 48, 5);
-    const Arrays grads = arrays_without(arrays_without(probe_on(1, SPLIT_MODEL), "logits"), "loss");
+    const Arrays grads =
+        arrays_without(arrays_without(reference_probe(SPLIT_MODEL), "logits"), "loss");
     double squares = 0;
     for (size_t i = 0; i < grads.count; i++) {
         for (int64_t j = 0; j < grads.items[i].count; j++)
@@ -197,7 +199,7 @@ static void the_norm_is_that_of_the_dumped_gradients(void **state) {
 }
 
 static void check_curves(const char *run, const Split *splits, size_t count, const char *name) {
-    train_on(1, run, name);
+    reference_run(run, name);
     const Series losses = read_metric(name, "lm_loss");
     assert_true(losses.count == 20 && losses.values[19] < losses.values[0] - 0.5);
     for (size_t i = 0; i < count; i++) {
@@ -210,9 +212,10 @@ static void check_curves(const char *run, const Split *splits, size_t count, con
 }
 
 static void twenty_steps_follow_one_ranks_curve(void **state) {
-#define RUN                                                                                \
-    SPLIT_MODEL "data.path=text.txt train.seq_len=24 train.global_batch=4 train.steps=20 " \
-                "optimizer.lr=2e-3 eval.every=9 eval.sequences=5 checkpoint.every=0 "
+#define RUN                                                                        \
+    SPLIT_MODEL                                                                    \
+        "data.path=text.txt train.seq_len=24 train.global_batch=4 train.steps=20 " \
+        "optimizer.lr=2e-3 eval.every=9 eval.sequences=5 checkpoint.every=0 " STEADY_UPDATES
     static const Split ALONE[] = {{2, ""},
                                   {2, FSDP},
                                   {4, "parallel.ep=4"},

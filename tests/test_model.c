@@ -1,5 +1,6 @@
 // Properties that the model must have whatever its weights.
 #include "model/flops.h"
+#include "support/choices.h"
 #include "support/process.h"
 #include "support/rig.h"
 
@@ -21,9 +22,22 @@ static void no_split_of_the_batch_changes_a_gradient(void **state) {
     for (int forced = 0; forced < 2; forced++) {
         const char *settings =
             text_of(MODEL EVERY_LOSS "precision=fp32 train.force_balance=%d", forced);
+        record_choices(FP32_DRIFT);
         const Arrays whole = masked_probe(text_of("%s train.micro_batch=8", settings));
+        replay_choices();
         assert_arrays_agree(masked_probe(text_of("%s train.micro_batch=2", settings)), whole, 1e-5);
         assert_arrays_agree(masked_probe(text_of("%s train.micro_batch=1", settings)), whole, 1e-5);
+    }
+}
+
+// So no choice can flip, and tests that cannot replay choices may compare micro-batches.
+static void nor_does_it_change_a_bit_of_the_logits(void **state) {
+    const Array whole =
+        array_named(masked_probe(MODEL "precision=fp32 train.micro_batch=8"), "logits");
+    for (int size = 1; size < 8; size *= 2) {
+        const Arrays split =
+            masked_probe(text_of(MODEL "precision=fp32 train.micro_batch=%d", size));
+        assert_true(relative_error(array_named(split, "logits"), whole) == 0);
     }
 }
 
@@ -92,8 +106,10 @@ static void padding_changes_no_loss_gradient_or_load(void **state) {
         padded->batch.targets[t] = t % 32 < 16 ? plain->batch.targets[source] : NO_TARGET;
         padded->batch.positions[t] = t % 32 < 16 ? t % 32 : PADDING;
     }
-    assert_arrays_agree(arrays_without(rig_probe(padded), "logits"),
-                        arrays_without(rig_probe(plain), "logits"), 1e-5);
+    record_choices(FP32_DRIFT);
+    const Arrays expected = arrays_without(rig_probe(plain), "logits");
+    replay_choices();
+    assert_arrays_agree(arrays_without(rig_probe(padded), "logits"), expected, 1e-5);
     int64_t loads[2][4 * 8];
     assert_int_equal(model_expert_loads(&plain->engine.model, loads[0]), 4);
     model_expert_loads(&padded->engine.model, loads[1]);
@@ -178,7 +194,8 @@ static void trained_tensors_move_and_frozen_ones_do_not(void **state) {
 static void initial_weights_depend_on_name_and_seed_alone(void **state) {
     const char *name = "model.layers.1.mlp.experts.3.up_proj.weight";
     const char *const variants[] = {
-        "", "model.num_hidden_layers=2 model.n_routed_experts=5 train.backend=ref", "train.seed=1"};
+        "", "model.num_hidden_layers=2 model.n_routed_experts=5 train.backend=ref",
+        text_of("train.seed=%lld", (long long)test_seed() + 1)};
     Arrays weights[3];
     for (int i = 0; i < 3; i++) {
         Rig *rig = rig_open(text_of("model.hidden_size=4000 train.seq_len=4 train.global_batch=1 "
@@ -288,7 +305,10 @@ static void the_latent_epsilon_is_the_one_asked_for(void **state) {
 
 static void micro_batches_of_3_and_29_tokens_commute(void **state) {
     Arrays results[3];
-    for (int order = 0; order < 3; order++) {
+    record_choices(FP32_DRIFT);
+    for (int order = 2; order >= 0; order--) {
+        if (order == 1)
+            replay_choices();
         Rig *rig = rig_open(
             text_of(MODEL EVERY_LOSS
                     "precision=fp32 train.seq_len=29 train.global_batch=2 train.micro_batch=%d",
@@ -373,6 +393,7 @@ static void flops_equal_those_of_published_runs(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(no_split_of_the_batch_changes_a_gradient),
+        TEST(nor_does_it_change_a_bit_of_the_logits),
         TEST(threads_recomputation_and_stale_memory_change_no_bit),
         TEST(a_token_cannot_see_the_future),
         TEST(padding_changes_no_loss_gradient_or_load),

@@ -5,14 +5,15 @@
 
 #include "base/host.h"
 #include "checkpoint/store.h"
+#include "support/choices.h"
 #include "support/hub_server.h"
 #include "support/layouts.h"
 
 #define MPIRUN \
     "mpirun --allow-run-as-root --oversubscribe --timeout 120 --mca pml ob1 --mca btl self,vader "
-#define RUN              \
-    "train " SPLIT_MODEL \
-    "train.seq_len=16 train.global_batch=4 data.path=text.txt eval.sequences=3 "
+#define RECIPE \
+    SPLIT_MODEL "train.seq_len=16 train.global_batch=4 data.path=text.txt eval.sequences=3 "
+#define RUN "train " RECIPE
 #define ENDLESS RUN "train.steps=1e6 out=run parallel.ep=2 "
 
 // Each rank leaves its process id. If the launcher is `patient`, it learns of no exit before all
@@ -50,37 +51,52 @@ static int prepare(void **state) {
     return symlink(MOXIE, "moxie");
 }
 
+// Sums have a fixed order, so a job gives the bits that its layout gives on threads. Only there can
+// one rank's choices be replayed.
 static void probe_gives_one_ranks_gradients(void **state) {
     static const Split SPLITS[] = {
         {8,
          "parallel.tp=2 parallel.cp=2 parallel.pp=2 parallel.vp=2 parallel.ep=4 parallel.domain=2"},
         {4, "parallel.shard=parameters parallel.ep=2 parallel.capacity=0.5"}};
     write_awkward_batch("batch.st", 8, 48, 1);
-    run_moxie(0, "probe " SPLIT_MODEL "--batch batch.st --out one.st");
     for (size_t i = 0; i < COUNT_OF(SPLITS); i++) {
-        const char *output = run_job(
-            0, SPLITS[i].ranks,
-            text_of("probe " SPLIT_MODEL "%s --batch batch.st --out many.st", SPLITS[i].settings));
+        const int ranks = SPLITS[i].ranks;
+        const char *settings = text_of(SPLIT_MODEL "%s", SPLITS[i].settings);
+        const char *output =
+            run_job(0, ranks, text_of("probe %s --batch batch.st --out many.st", settings));
         assert_null(strstr(strstr(output, "logits and") + 1, "logits and")); // only one rank speaks
-        assert_probes_agree(arrays_read("many.st"), arrays_read("one.st"), 1e-5,
-                            SPLITS[i].settings);
+        assert_arrays_agree(arrays_read("many.st"), probe_on(ranks, settings), 0);
+        const Arrays expected = reference_probe(SPLIT_MODEL);
+        assert_probes_agree(probe_on(ranks, settings), expected, 1e-5, SPLITS[i].settings);
+        forget_choices();
     }
 }
 
+#define NINE_STEPS RECIPE STEADY_UPDATES "train.steps=9 train.micro_batch=1 "
+#define FIRST_LEG "train.stop_after=3 parallel.pp=2 parallel.ep=2 "
+#define SECOND_LEG "train.stop_after=6 parallel.pp=1 parallel.tp=2 parallel.ep=2 "
+#define LAST_LEG "parallel.tp=1 parallel.ep=1"
+
+static void move_on_threads(const char *out) {
+    train_on(4, NINE_STEPS FIRST_LEG, out);
+    train_on(2, NINE_STEPS SECOND_LEG, out);
+    train_on(1, NINE_STEPS LAST_LEG, out);
+}
+
 static void a_run_moves_between_layouts_and_reports_on_its_ranks(void **state) {
-    run_moxie(0, RUN "train.steps=9 out=one");
-    const char *output = run_job(
-        0, 4,
-        RUN
-        "train.steps=9 train.stop_after=3 parallel.pp=2 parallel.ep=2 train.profile=true out=run");
+    const char *output = run_job(0, 4, "train " NINE_STEPS FIRST_LEG "train.profile=true out=run");
     assert_contains(output, "data 2 x pipeline 2; experts over 2");
     assert_contains(output, "waiting for ranks");
     assert_true(path_exists("run/trace-rank-3.json"));
     assert_contains(read_file("run/ranks.json", NULL), "\"rank\": 3");
-    run_job(0, 2, "train run/recipe.yaml parallel.pp=1 parallel.tp=2 train.stop_after=6");
+    run_job(0, 2, "train run/recipe.yaml " SECOND_LEG);
     assert_contains(run_moxie(2, "train run/recipe.yaml"), "parallel.tp=1 parallel.ep=1");
-    run_moxie(0, "train run/recipe.yaml parallel.tp=1 parallel.ep=1");
-    assert_curves_agree("run", "one", "loss", 1e-5);
+    run_moxie(0, "train run/recipe.yaml " LAST_LEG);
+    move_on_threads("threads");
+    assert_same_metric("run", "threads", "loss");
+    reference_run(NINE_STEPS, "one");
+    move_on_threads("replayed");
+    assert_curves_agree("replayed", "one", "loss", 1e-5);
     const Series flops = read_metric("run", "model_tflops_per_device"),
                  tokens = read_metric("run", "tokens_per_s");
     assert_near(flops.values[8] / tokens.values[8] / (flops.values[0] / tokens.values[0]), 4, 1e-9);

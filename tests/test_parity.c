@@ -21,11 +21,12 @@ static void check_probe(const char *fixture, const char *expected_file, const ch
 }
 
 static void check_form(const char *fixture, const char *expected_file, const char *settings) {
-    check_probe(fixture, expected_file, text_of("%s train.backend=ref", settings));
-    for (int i = 0; cpu_kernels_supported(i); i++)
+    if (!test_kernels())
+        check_probe(fixture, expected_file, text_of("%s train.backend=ref", settings));
+    for (int i = 0; cpu_kernels_supported(i) && testable_kernels(i); i++)
         check_probe(
             fixture, expected_file,
-            text_of("%s train.backend=%s", settings, cpu_kernels_name(cpu_kernels_supported(i))));
+            text_of("%s train.backend=%s", settings, cpu_kernels_name(testable_kernels(i))));
     check_probe(fixture, expected_file,
                 text_of("%s train.micro_batch=2 train.recompute=selective", settings));
     check_probe(fixture, expected_file,

@@ -2,6 +2,7 @@
 #include <xxhash.h>
 
 #include "data/batch_file.h"
+#include "support/choices.h"
 #include "support/layouts.h"
 #include "support/ranks.h"
 #include "support/rig.h"
@@ -87,8 +88,10 @@ static void run_collapsed(Job *job, void *context) {
 static void all_tokens_can_go_to_one_rank(void **state) {
     Rig *rig = rig_open(SHORT, NULL, NULL);
     collapse_routing(rig);
+    record_choices(FP32_DRIFT);
     Arrays expected = rig_probe(rig);
     rig_close(rig);
+    replay_choices();
     run_ranks(4, run_collapsed, &expected);
 }
 
@@ -255,7 +258,7 @@ static void a_token_crosses_to_another_domain_once(void **state) {
 
 #define RUN                                                                      \
     SHORT "data.path=text.txt optimizer.lr=3e-3 train.steps=8 eval.sequences=3 " \
-          "checkpoint.every=3 "
+          "checkpoint.every=3 " STEADY_UPDATES
 
 static void compare_replicas(Job *job, void *settings) {
     Recipe recipe;
@@ -314,7 +317,7 @@ static void a_run_goes_on_under_any_other_layout(void **state) {
     for (int muon = 0; muon < 2; muon++) {
         const char *run = muon ? RUN "optimizer.name=muon" : RUN, *one = text_of("one%d", muon),
                    *many = text_of("many%d", muon);
-        train_on(1, run, one);
+        reference_run(run, one);
         for (size_t i = 0; i < COUNT_OF(LEGS); i++)
             train_on(LEGS[i].ranks,
                      text_of("%s %s train.stop_after=%zu", run, LEGS[i].settings, i + 1), many);
@@ -329,7 +332,7 @@ static void a_run_goes_on_under_any_other_layout(void **state) {
 
 static void a_run_keeps_its_batch_on_any_number_of_ranks(void **state) {
     write_corpus("text.txt");
-    train_on(1, RUN, "one");
+    reference_run(RUN, "one");
     train_on(2, RUN "train.global_batch=null train.micro_batch=2 train.stop_after=2", "many");
     train_on(1, RUN "train.global_batch=null train.micro_batch=2 train.stop_after=5", "many");
     train_on(4, RUN "train.global_batch=null train.micro_batch=2", "many");

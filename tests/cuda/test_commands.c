@@ -40,12 +40,15 @@ static void a_run_resumes_bit_for_bit_and_moves_between_devices(void **state) {
     assert_same_metric("whole", "parts", "loss");
     assert_same_metric("whole", "parts", "grad_norm");
 
-    run_moxie(0, TRAIN "device=cpu out=moved train.stop_after=1");
-    run_moxie(0, TRAIN "device=cuda out=moved train.stop_after=2");
-    run_moxie(0, TRAIN "device=cpu out=moved");
-    const Series whole = read_metric("whole", "loss"), moved = read_metric("moved", "loss");
+// Routes are drawn and every key is selected, since the devices' rounding would flip choices.
+#define STEADY TRAIN "train.force_balance=true model.index_topk=16 "
+    run_moxie(0, STEADY "device=cuda out=stayed");
+    run_moxie(0, STEADY "device=cpu out=moved train.stop_after=1");
+    run_moxie(0, STEADY "device=cuda out=moved train.stop_after=2");
+    run_moxie(0, STEADY "device=cpu out=moved");
+    const Series stayed = read_metric("stayed", "loss"), moved = read_metric("moved", "loss");
     for (int step = 0; step < 3; step++)
-        assert_near(moved.values[step], whole.values[step], 2e-3);
+        assert_near(moved.values[step], stayed.values[step], 2e-3);
 }
 
 static void it_generates_what_the_cpu_does(void **state) {

@@ -5,6 +5,7 @@
 #include "base/host.h"
 #include "cuda/support/gpus.h"
 #include "cuda/support/jobs.h"
+#include "support/choices.h"
 #include "support/layouts.h"
 
 #define MODEL                                                           \
@@ -12,7 +13,7 @@
     "model.num_hidden_layers=2 model.first_k_dense_replace=1 "          \
     "model.vocab_size=131 model.initializer_range=0.15 precision=fp32 " \
     "loss.balance=0.1 loss.indexer=0.5 train.global_batch=2 "
-#define RUN MODEL "data.mock=true train.steps=2 "
+#define RUN MODEL STEADY_UPDATES "data.mock=true train.steps=2 "
 #define MPIRUN \
     "mpirun --allow-run-as-root --oversubscribe --timeout 240 --mca pml ob1 --mca btl self,vader "
 
@@ -34,18 +35,27 @@ static const char *run_ranks(int size, int status, const char *arguments) {
     return finish_ranks(&job, status);
 }
 
-static void assert_run_agrees(const char *out) {
-    train_on(1, RUN, "cpu");
-    assert_curves_agree(out, "cpu", "loss", TOLERANCE);
-    assert_curves_agree(out, "cpu", "grad_norm", TOLERANCE);
+// Its folder is named after the seed.
+static void train_on_the_cpu(const char *seed) {
+    train_on(1, text_of(RUN "%s", seed), seed);
+}
+
+static void assert_run_agrees(const char *out, const char *seed) {
+    assert_curves_agree(out, seed, "loss", TOLERANCE);
+    assert_curves_agree(out, seed, "grad_norm", TOLERANCE);
+}
+
+static void probe_on_the_cpu(const char *seed) {
+    probe_on(1, text_of(MODEL "%s", seed));
 }
 
 static void assert_probe_agrees(int ranks, const char *settings) {
     require_gpus(ranks);
     write_awkward_batch("batch.st", 2, 16, 1);
+    const char *model = text_of(MODEL "%s", seed_without_near_ties(probe_on_the_cpu));
     run_ranks(ranks, 0,
-              text_of("probe " MODEL "device=cuda %s --batch batch.st --out many.st", settings));
-    assert_probes_agree(arrays_read("many.st"), probe_on(1, MODEL), TOLERANCE, settings);
+              text_of("probe %s device=cuda %s --batch batch.st --out many.st", model, settings));
+    assert_probes_agree(arrays_read("many.st"), probe_on(1, model), TOLERANCE, settings);
 }
 
 static void expert_ranks_give_one_ranks_gradients(void **state) {
@@ -56,9 +66,11 @@ static void an_interleaved_pipeline_of_tensor_ranks_does_too(void **state) {
     assert_probe_agrees(4, "parallel.pp=2 parallel.vp=2 parallel.tp=2");
 }
 
-// The ranks' sums of expert outputs are rounded to BF16, and tokens are quantised to travel.
+// The ranks' sums of expert outputs are rounded to BF16, and tokens are quantised to travel. That
+// would flip choices in most runs, so routes are drawn and every key is selected.
 static void expert_ranks_train_in_8_bits_as_one_gpu_does(void **state) {
-#define NARROW "train " RUN "device=cuda precision=mxfp8 "
+#define NARROW \
+    "train " RUN "device=cuda precision=mxfp8 train.force_balance=true model.index_topk=16 "
     require_gpus(2);
     run_moxie(0, NARROW "out=one");
     run_ranks(2, 0, NARROW "parallel.ep=2 parallel.dispatch=mxfp8 parallel.capacity=0.8 out=two");
@@ -69,14 +81,16 @@ static void expert_ranks_train_in_8_bits_as_one_gpu_does(void **state) {
 static void expert_ranks_train_under_mpirun(void **state) {
     require_gpus(2);
     require_command("mpirun --version");
+    const char *seed = seed_without_near_ties(train_on_the_cpu);
     // Open MPI keeps much until the process ends.
-    const Outcome outcome =
-        finish(start_command("env ASAN_OPTIONS=detect_leaks=0 " MPIRUN "-n 2 ./moxie train " RUN
-                             "device=cuda parallel.ep=2 out=run"));
+    const Outcome outcome = finish(
+        start_command(text_of("env ASAN_OPTIONS=detect_leaks=0 " MPIRUN "-n 2 ./moxie train " RUN
+                              "device=cuda parallel.ep=2 out=run %s",
+                              seed)));
     if (strstr(outcome.output, "built without MPI"))
         skip();
     CHECK(outcome.status == 0, "%s", outcome.output);
-    assert_run_agrees("run");
+    assert_run_agrees("run", seed);
 }
 
 static void a_local_launch_saves_on_ctrl_c_and_resumes(void **state) {
@@ -123,13 +137,15 @@ static void expert_ranks_train_across_two_hosts(void **state) {
     if (!emulation())
         skip();
     require_command(UNSHARE "ip link show");
+    const char *seed = seed_without_near_ties(train_on_the_cpu);
     const Outcome outcome =
-        finish(start_command(UNSHARE "bash " ROOT "/tests/cuda/two_hosts.sh ./moxie train " RUN
-                                     "device=cuda parallel.ep=2 out=run"));
+        finish(start_command(text_of(UNSHARE "bash %s/tests/cuda/two_hosts.sh ./moxie train " RUN
+                                             "device=cuda parallel.ep=2 out=run %s",
+                                     ROOT, seed)));
     CHECK(outcome.status == 0, "%s", outcome.output);
     assert_contains(outcome.output, "experts over 2, in domains of 1");
     assert_null(strstr(outcome.output, "not every rank can reach rank 0"));
-    assert_run_agrees("run");
+    assert_run_agrees("run", seed);
 }
 
 #define JOB_TEST(function) cmocka_unit_test_setup_teardown(function, prepare, leave_scratch_folder)

@@ -3,7 +3,8 @@
 #include <cuda_runtime_api.h>
 
 #include "cuda/support/gpus.h"
-#include "support/process.h"
+#include "support/choices.h"
+#include "support/layouts.h"
 #include "support/rig.h"
 
 static const char *const FORMS[] = {"train.attention=absorbed", "train.attention=expanded"};
@@ -65,8 +66,8 @@ static void bf16_is_as_close_to_fp32_as_in_transformers(void **state) {
     }
 }
 
-// With routes drawn at random and nearly every key selected, rounding flips no choice that matters.
-#define SMOOTH "train.force_balance=true model.index_topk=22 "
+// With routes drawn at random and every key selected, rounding flips no choice.
+#define SMOOTH "train.force_balance=true model.index_topk=23 "
 
 // A last bit can tip a code, and that tips more, so the devices' errors are of one size but not the
 // same errors. The lower bound shows that the GPU rounds at all.
@@ -95,7 +96,7 @@ static void so_does_mxfp8(void **state) {
 #define TINY SMALL_MODEL "model.num_hidden_layers=2 train.global_batch=1 data.mock=true "
 
 static Arrays weights_after_steps(const char *settings) {
-    Rig *rig = rig_open(text_of(TINY "precision=fp32 %s", settings), NULL, NULL);
+    Rig *rig = rig_open(text_of(TINY STEADY_UPDATES "precision=fp32 %s", settings), NULL, NULL);
     for (int step = 0; step < 2; step++)
         rig_step(rig, 1e-2);
     const Arrays weights = rig_weights(rig);
@@ -104,12 +105,15 @@ static Arrays weights_after_steps(const char *settings) {
 }
 
 static void updates_follow_the_cpu(void **state) {
-    static const char *const SETTINGS_TRIED[] = {
-        "optimizer.eps=1e-5", "optimizer.eps=1e-5 optimizer.name=muon optimizer.qk_clip=0.01",
-        "optimizer.eps=1e-5 lora.rank=2"};
-    for (size_t i = 0; i < COUNT_OF(SETTINGS_TRIED); i++)
+    static const char *const SETTINGS_TRIED[] = {"", "optimizer.name=muon optimizer.qk_clip=0.01",
+                                                 "lora.rank=2"};
+    for (size_t i = 0; i < COUNT_OF(SETTINGS_TRIED); i++) {
+        record_choices(FP32_DRIFT);
+        const Arrays expected = weights_after_steps(SETTINGS_TRIED[i]);
+        replay_choices();
         assert_arrays_agree(weights_after_steps(text_of("device=cuda %s", SETTINGS_TRIED[i])),
-                            weights_after_steps(SETTINGS_TRIED[i]), 1e-4);
+                            expected, 1e-4);
+    }
 }
 
 static int allocations, waits;

@@ -1,7 +1,7 @@
 #include "support/backends.h"
 
 #include "backend/cpu/kernels.h"
-#include "base/util.h"
+#include "support/check.h"
 
 #ifdef __x86_64__
 DECLARE_KERNELS(STAND_IN);
@@ -23,10 +23,20 @@ static const CpuKernels *stand_in(int index, int supported) {
 }
 #endif
 
-const CpuKernels *testable_kernels(int index) {
+static const CpuKernels *any_kernels(int index) {
     int supported = 0;
     while (cpu_kernels_supported(supported))
         supported++;
     return index < supported ? cpu_kernels_supported(index)
                              : stand_in(index - supported, supported);
+}
+
+const CpuKernels *testable_kernels(int index) {
+    if (!test_kernels())
+        return any_kernels(index);
+    for (int i = 0; cpu_kernels_supported(i); i++) {
+        if (strcmp(cpu_kernels_name(cpu_kernels_supported(i)), test_kernels()) == 0)
+            return index == 0 ? cpu_kernels_supported(i) : NULL;
+    }
+    fail_test(__FILE__, __LINE__, "MOXIE_TEST_KERNELS: this processor has no %s", test_kernels());
 }

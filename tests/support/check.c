@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include "base/random.h"
+#include "base/text.h"
+#include "support/choices.h"
 
 static StringList kept;
 static pthread_mutex_t kept_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -62,6 +64,7 @@ static int remove_entry(const char *path, const struct stat *status, int type, s
 
 int leave_scratch_folder(void **state) {
     const int status = chdir("/") || nftw(*state, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+    forget_choices();
     string_list_free(&kept);
     return status;
 }
@@ -119,6 +122,32 @@ void flip_byte(const char *path, int64_t offset) {
     write_bytes(path, data, (size_t)size);
 }
 
+// NULL if it is unset or empty.
+static const char *variable(const char *name) {
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+int64_t test_seed(void) {
+    const char *text = variable("MOXIE_TEST_SEED");
+    int64_t seed = 7;
+    CHECK(!text || text_to_integer(text, &seed), "MOXIE_TEST_SEED is '%s', not a number", text);
+    return seed;
+}
+
+const char *seed_setting(void) {
+    return variable("MOXIE_TEST_SEED") ? text_of("train.seed=%lld", (long long)test_seed()) : "";
+}
+
+const char *test_kernels(void) {
+    return variable("MOXIE_TEST_KERNELS");
+}
+
+const char *kernels_setting(void) {
+    return test_kernels() ? text_of("train.backend=%s", test_kernels()) : "";
+}
+
 int64_t draw(uint64_t *counter, int64_t least, int64_t most) {
-    return least + (int64_t)(random_bits(7, (*counter)++) % (uint64_t)(most - least + 1));
+    const uint64_t bits = random_bits((uint64_t)test_seed(), (*counter)++);
+    return least + (int64_t)(bits % (uint64_t)(most - least + 1));
 }

@@ -59,5 +59,13 @@ void write_text(const char *path, const char *text);
 size_t count_files(const char *folder);
 void flip_byte(const char *path, int64_t offset); // from the end if negative
 
-// A seeded integer in [least, most].
+// MOXIE_TEST_SEED seeds draw() and every new run, and MOXIE_TEST_KERNELS names the CPU's kernels.
+// load_settings() and the moxie processes of a test get these settings before the test's own, which
+// therefore win. Each setting is empty unless its variable is set.
+int64_t test_seed(void);
+const char *test_kernels(void); // NULL for the processor's best
+const char *seed_setting(void);
+const char *kernels_setting(void);
+
+// An integer in [least, most], which depends only on the counter and the tests' seed.
 int64_t draw(uint64_t *counter, int64_t least, int64_t most);

@@ -1,5 +1,6 @@
 #include "support/layouts.h"
 
+#include "support/choices.h"
 #include "support/ranks.h"
 #include "support/rig.h"
 #include "train/probe.h"
@@ -64,6 +65,19 @@ void train_recipe_on(int ranks, const char *recipe, const char *settings, const 
 
 void train_on(int ranks, const char *settings, const char *out) {
     train_recipe_on(ranks, NULL, settings, out);
+}
+
+Arrays reference_probe(const char *settings) {
+    record_choices(FP32_DRIFT);
+    const Arrays arrays = probe_on(1, settings);
+    replay_choices();
+    return arrays;
+}
+
+void reference_run(const char *settings, const char *out) {
+    record_choices(FP32_DRIFT);
+    train_on(1, settings, out);
+    replay_choices();
 }
 
 double assert_probes_agree(Arrays values, Arrays expected, double tolerance, const char *settings) {

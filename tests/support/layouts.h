@@ -12,6 +12,10 @@
                 "model.num_nextn_predict_layers=1 mtp.depth=2 loss.balance=0.1 loss.indexer=0.5 " \
                 "train.seq_len=48 train.global_batch=8 precision=fp32 train.threads=1 "
 
+// AdamW divides a gradient by its own size plus this epsilon. With the default, the last bits of a
+// gradient that nearly cancels decide much of a weight's first step, and FP32 runs drift apart.
+#define STEADY_UPDATES "optimizer.eps=1e-5 "
+
 // Packed documents of uneven lengths, with padding, and with label masks that differ widely from
 // sequence to sequence.
 void write_awkward_batch(const char *path, int64_t sequences, int64_t seq_len, uint64_t seed);
@@ -27,6 +31,11 @@ Arrays probe_on(int ranks, const char *settings);
 // `moxie train`.
 void train_on(int ranks, const char *settings, const char *out);
 void train_recipe_on(int ranks, const char *recipe, const char *settings, const char *out);
+
+// Those commands on one rank in FP32. The runs after them replay their choices of keys and experts;
+// see support/choices.h.
+Arrays reference_probe(const char *settings);
+void reference_run(const char *settings, const char *out);
 
 // Names the settings if a tensor is off by more than `tolerance`. Returns the largest error.
 double assert_probes_agree(Arrays values, Arrays expected, double tolerance, const char *settings);

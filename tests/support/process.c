@@ -8,10 +8,32 @@
 #include "base/host.h"
 #include "comm/sockets.h"
 
+// A run that goes on from its recipe.yaml keeps its own seed.
+static const char *with_test_settings(const char *command) {
+    static const struct {
+        const char *start;
+        bool makes_runs;
+    } COMMANDS[] = {{"moxie train ", true},
+                    {"moxie probe ", true},
+                    {"moxie launch ", true},
+                    {"moxie eval "},
+                    {"moxie generate "}};
+    for (size_t i = 0; i < COUNT_OF(COMMANDS); i++) {
+        const char *found = strstr(command, COMMANDS[i].start);
+        if (!found)
+            continue;
+        const char *rest = found + strlen(COMMANDS[i].start);
+        const bool is_new = COMMANDS[i].makes_runs && !strstr(rest, "recipe.yaml");
+        return text_of("%.*s%s %s %s", (int)(rest - command), command, is_new ? seed_setting() : "",
+                       kernels_setting(), with_test_settings(rest));
+    }
+    return command;
+}
+
 static Process start(const char *program, const char *command) {
     static int started;
     Process process = {.log = text_of("process-%d.log", started++)};
-    StringList words = split_words(command);
+    StringList words = split_words(with_test_settings(command));
     write_text(process.log, "\n");
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);

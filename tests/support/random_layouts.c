@@ -17,7 +17,7 @@ const char *random_model(uint64_t *counter) {
         "model.n_group=1 model.n_group=4\tmodel.topk_group=2",
         "train.force_balance=true model.norm_topk_prob=false model.scoring_func=softmax",
         "model.pad_token_id=70 model.pad_token_id=null",
-        "train.seed=1 train.seed=2 indexer.dense_steps=1",
+        "indexer.dense_steps=0 indexer.dense_steps=0 indexer.dense_steps=1",
         "model.q_lora_rank=16 model.model_type=deepseek_v3\tmodel.q_lora_rank=null",
     };
     const char *settings = SPLIT_MODEL;

@@ -7,7 +7,8 @@
 
 bool load_settings(Recipe *recipe, const char *file, const char *settings, const Notes *notes,
                    Error *error) {
-    const StringList words = split_words(settings);
+    const StringList words =
+        split_words(text_of("%s %s %s", file ? "" : seed_setting(), kernels_setting(), settings));
     const bool ok =
         recipe_load(recipe, file, (const char *const *)words.items, words.count, notes, error);
     if (!ok)

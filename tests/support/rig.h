@@ -13,7 +13,7 @@ typedef struct {
     StepResult last; // of rig_step()
 } Rig;
 
-// `settings` is as for split_words().
+// `settings` is as for split_words(). A recipe file keeps its own seed.
 bool load_settings(Recipe *recipe, const char *file, const char *settings, const Notes *notes,
                    Error *error);
 
