@@ -130,27 +130,43 @@ static double gradient_error(Arrays values, Arrays expected) {
     return sqrt(difference / size);
 }
 
-// "Within rounding": a layout is no further from FP32 than one rank is, give or take a quarter.
-// Choices of experts and keys are fixed, since a flipped one would drown the rounding.
+// "Within rounding": a layout is no further from FP32 than one rank is, give or take a quarter, as
+// a whole and in the mean over its tensors. It is also nearer than that to a run with which it
+// shares most of its rounding. Choices of experts and keys are fixed, since a flipped one would
+// drown the rounding, and the weights are small, so that most of it is their own.
+static void assert_within_rounding(Arrays many, Arrays one, Arrays alike, Arrays exact,
+                                   const char *settings) {
+    const double rounding = gradient_error(one, exact);
+    CHECK(gradient_error(many, exact) < 1.25 * rounding &&
+              mean_gradient_error(many, exact) < 1.25 * mean_gradient_error(one, exact) &&
+              gradient_error(many, alike) < rounding,
+          "%s", settings);
+    assert_true(relative_error(array_named(many, "loss"), array_named(one, "loss")) <
+                rounding / 10);
+}
+
 static void bf16_and_mxfp8_agree_within_rounding(void **state) {
 #define STEADY \
-    SPLIT_MODEL "train.force_balance=true indexer.dense_steps=1 model.initializer_range=0.03 "
-    static const char *const PRECISIONS[] = {
-        "precision=bf16", "precision=bf16 optimizer.gradients=bf16",
-        "precision=mxfp8 mxfp8.head=true", "precision=mxfp8 parallel.dispatch=mxfp8"};
+    SPLIT_MODEL "train.force_balance=true indexer.dense_steps=1 model.initializer_range=0.01 "
+#define BF16_GRADIENTS "optimizer.gradients=bf16 "
+    static const char *const PRECISIONS[] = {"precision=bf16", "precision=mxfp8 mxfp8.head=true",
+                                             "precision=mxfp8 parallel.dispatch=mxfp8"};
     write_awkward_batch("batch.st", 8, 48, 3);
-    const Arrays exact = probe_on(1, STEADY);
+    const Arrays exact = probe_on(1, STEADY),
+                 narrow = probe_on(1, STEADY BF16_GRADIENTS "precision=bf16");
     for (size_t p = 0; p < COUNT_OF(PRECISIONS); p++) {
         const Arrays one = probe_on(1, text_of(STEADY "%s", PRECISIONS[p]));
-        const double rounding = gradient_error(one, exact);
         for (size_t i = 0; i < COUNT_OF(MIXED); i++) {
-            const Arrays many =
-                probe_on(MIXED[i].ranks, text_of(STEADY "%s %s", PRECISIONS[p], MIXED[i].settings));
-            CHECK(gradient_error(many, exact) < 1.25 * rounding &&
-                      gradient_error(many, one) < rounding,
-                  "%s %s", PRECISIONS[p], MIXED[i].settings);
-            assert_true(relative_error(array_named(many, "loss"), array_named(one, "loss")) <
-                        rounding / 10);
+            const char *settings = text_of(STEADY "%s %s", PRECISIONS[p], MIXED[i].settings);
+            const Arrays many = probe_on(MIXED[i].ranks, settings);
+            assert_within_rounding(many, one, one, exact, settings);
+            if (p > 0)
+                continue;
+            // Each layout rounds its sums of BF16 gradients in its own way, so what is alike is the
+            // same layout with FP32 ones.
+            settings = text_of(BF16_GRADIENTS "%s", settings);
+            assert_within_rounding(probe_on(MIXED[i].ranks, settings), narrow, many, exact,
+                                   settings);
         }
     }
 }
@@ -212,10 +228,10 @@ static void check_curves(const char *run, const Split *splits, size_t count, con
 }
 
 static void twenty_steps_follow_one_ranks_curve(void **state) {
-#define RUN                                                                        \
-    SPLIT_MODEL                                                                    \
-        "data.path=text.txt train.seq_len=24 train.global_batch=4 train.steps=20 " \
-        "optimizer.lr=2e-3 eval.every=9 eval.sequences=5 checkpoint.every=0 " STEADY_UPDATES
+#define RUN                                                                    \
+    SPLIT_MODEL                                                                \
+    "data.path=text.txt train.seq_len=24 train.global_batch=4 train.steps=20 " \
+    "optimizer.lr=2e-3 eval.every=9 eval.sequences=5 checkpoint.every=0 " STEADY_UPDATES
     static const Split ALONE[] = {{2, ""},
                                   {2, FSDP},
                                   {4, "parallel.ep=4"},

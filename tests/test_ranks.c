@@ -320,7 +320,9 @@ static void a_run_goes_on_under_any_other_layout(void **state) {
         reference_run(run, one);
         for (size_t i = 0; i < COUNT_OF(LEGS); i++)
             train_on(LEGS[i].ranks,
-                     text_of("%s %s train.stop_after=%zu", run, LEGS[i].settings, i + 1), many);
+                     text_of("%s parallel.shard=optimizer %s train.stop_after=%zu", run,
+                             LEGS[i].settings, i + 1),
+                     many);
         assert_curves_agree(many, one, "loss", 1e-5);
         assert_curves_agree(many, one, "grad_norm", 1e-5);
         const Arrays last = arrays_read(last_shard(many, 0)),

@@ -48,7 +48,7 @@ static void train(Job *job, void *context) {
     Recipe recipe;
     Trainer *trainer = allocate(1, sizeof *trainer);
     Error error;
-    const StringList words = split_words(settings);
+    const StringList words = with_seed_and_kernels(name, settings);
     bool ok = recipe_load_to_resume(&recipe, name, &words, job->comm.size, NULL, &error) &&
               trainer_open(trainer, &recipe, job, NULL, &error);
     while (ok && trainer->progress.step < recipe_last_step(&recipe))

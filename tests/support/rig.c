@@ -5,10 +5,14 @@
 #include "parallel/groups.h"
 #include "train/start.h"
 
+StringList with_seed_and_kernels(const char *file, const char *settings) {
+    return split_words(
+        text_of("%s %s %s", file ? "" : seed_setting(), kernels_setting(), settings));
+}
+
 bool load_settings(Recipe *recipe, const char *file, const char *settings, const Notes *notes,
                    Error *error) {
-    const StringList words =
-        split_words(text_of("%s %s %s", file ? "" : seed_setting(), kernels_setting(), settings));
+    const StringList words = with_seed_and_kernels(file, settings);
     const bool ok =
         recipe_load(recipe, file, (const char *const *)words.items, words.count, notes, error);
     if (!ok)

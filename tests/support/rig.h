@@ -14,6 +14,7 @@ typedef struct {
 } Rig;
 
 // `settings` is as for split_words(). A recipe file keeps its own seed.
+StringList with_seed_and_kernels(const char *file, const char *settings);
 bool load_settings(Recipe *recipe, const char *file, const char *settings, const Notes *notes,
                    Error *error);
 
