@@ -35,14 +35,14 @@ static const char *run_ranks(int size, int status, const char *arguments) {
     return finish_ranks(&job, status);
 }
 
-// Its folder is named after the seed.
 static void train_on_the_cpu(const char *seed) {
-    train_on(1, text_of(RUN "%s", seed), seed);
+    train_on(1, text_of(RUN "%s", seed), text_of("cpu-%s", seed));
 }
 
 static void assert_run_agrees(const char *out, const char *seed) {
-    assert_curves_agree(out, seed, "loss", TOLERANCE);
-    assert_curves_agree(out, seed, "grad_norm", TOLERANCE);
+    const char *expected = text_of("cpu-%s", seed);
+    assert_curves_agree(out, expected, "loss", TOLERANCE);
+    assert_curves_agree(out, expected, "grad_norm", TOLERANCE);
 }
 
 static void probe_on_the_cpu(const char *seed) {
