@@ -6,28 +6,24 @@
 #include <unistd.h>
 
 #include "base/host.h"
+#include "base/text.h"
 #include "comm/sockets.h"
 
-// A run that goes on from its recipe.yaml keeps its own seed.
+// Adds them after each moxie command, of which mpirun may have several. A run that goes on from its
+// recipe.yaml keeps its own seed.
 static const char *with_test_settings(const char *command) {
-    static const struct {
-        const char *start;
-        bool makes_runs;
-    } COMMANDS[] = {{"moxie train ", true},
-                    {"moxie probe ", true},
-                    {"moxie launch ", true},
-                    {"moxie eval "},
-                    {"moxie generate "}};
-    for (size_t i = 0; i < COUNT_OF(COMMANDS); i++) {
-        const char *found = strstr(command, COMMANDS[i].start);
-        if (!found)
+    const char *result = "", *rest = command;
+    for (const char *at = command; (at = strstr(at, "moxie ")); at++) {
+        const bool makes_run = starts_with(at, "moxie train ") || starts_with(at, "moxie probe ") ||
+                               starts_with(at, "moxie launch ");
+        if (!makes_run && !starts_with(at, "moxie eval ") && !starts_with(at, "moxie generate "))
             continue;
-        const char *rest = found + strlen(COMMANDS[i].start);
-        const bool is_new = COMMANDS[i].makes_runs && !strstr(rest, "recipe.yaml");
-        return text_of("%.*s%s %s %s", (int)(rest - command), command, is_new ? seed_setting() : "",
-                       kernels_setting(), with_test_settings(rest));
+        const char *end = strchr(at + strlen("moxie "), ' '),
+                   *seed = makes_run && !strstr(end, "recipe.yaml") ? seed_setting() : "";
+        result = text_of("%s%.*s %s %s", result, (int)(end - rest), rest, seed, kernels_setting());
+        rest = end;
     }
-    return command;
+    return text_of("%s%s", result, rest);
 }
 
 static Process start(const char *program, const char *command) {
