@@ -67,14 +67,16 @@ static void an_interleaved_pipeline_of_tensor_ranks_does_too(void **state) {
 }
 
 // The ranks' sums of expert outputs are rounded to BF16, and tokens are quantised to travel. That
-// would flip choices in most runs, so routes are drawn and every key is selected.
+// would flip choices in most runs, so routes are drawn and every key is selected. It also tips
+// codes, which large weights would magnify.
 static void expert_ranks_train_in_8_bits_as_one_gpu_does(void **state) {
-#define NARROW \
-    "train " RUN "device=cuda precision=mxfp8 train.force_balance=true model.index_topk=16 "
+#define NARROW                                                                               \
+    "train " RUN "device=cuda precision=mxfp8 train.force_balance=true model.index_topk=16 " \
+    "model.initializer_range=0.03 "
     require_gpus(2);
     run_moxie(0, NARROW "out=one");
     run_ranks(2, 0, NARROW "parallel.ep=2 parallel.dispatch=mxfp8 parallel.capacity=0.8 out=two");
-    assert_curves_agree("two", "one", "loss", 2e-3);
+    assert_curves_agree("two", "one", "loss", 5e-4);
     assert_curves_agree("two", "one", "grad_norm", 2e-2);
 }
 
