@@ -34,7 +34,7 @@ static const Split MIXED[] = {
 
 static void each_axis_and_their_mixtures_give_one_ranks_gradients(void **state) {
     write_awkward_batch("batch.st", 8, 48, 1);
-    const Arrays expected = probe_on(1, SPLIT_MODEL);
+    const Arrays expected = reference_probe(SPLIT_MODEL);
     double worst = 0;
     for (size_t i = 0; i < COUNT_OF(ONE_AXIS) + COUNT_OF(MIXED); i++) {
         const Split s = i < COUNT_OF(ONE_AXIS) ? ONE_AXIS[i] : MIXED[i - COUNT_OF(ONE_AXIS)];
@@ -52,7 +52,7 @@ static void random_layouts_of_random_models_do_too(void **state) {
         const int64_t sequences = draw(&counter, 2, 8), seq_len = 12 * draw(&counter, 1, 3);
         const char *model = random_model(&counter);
         write_awkward_batch("batch.st", sequences, seq_len, (uint64_t)trial);
-        const Arrays expected = probe_on(1, model);
+        const Arrays expected = reference_probe(model);
         for (int i = 0; i < 3; i++) {
             const Split s = random_split(&counter, model, sequences, seq_len);
             assert_probes_agree(probe_on(s.ranks, s.settings), expected, 1e-5,
@@ -63,7 +63,7 @@ static void random_layouts_of_random_models_do_too(void **state) {
 
 static void the_indexers_warm_up_does_too(void **state) {
     write_awkward_batch("batch.st", 8, 48, 2);
-    const Arrays expected = probe_on(1, SPLIT_MODEL "indexer.warmup_steps=1");
+    const Arrays expected = reference_probe(SPLIT_MODEL "indexer.warmup_steps=1");
     for (size_t i = 0; i < COUNT_OF(MIXED); i++)
         assert_probes_agree(
             probe_on(MIXED[i].ranks,
@@ -72,7 +72,8 @@ static void the_indexers_warm_up_does_too(void **state) {
 }
 
 static void imported_weights_are_divided_as_random_ones_are(void **state) {
-    Rig *rig = rig_open(SPLIT_MODEL "train.seed=9", NULL, NULL);
+    const char *drawn = text_of(SPLIT_MODEL "train.seed=%lld", (long long)test_seed() + 2);
+    Rig *rig = rig_open(drawn, NULL, NULL);
     SliceList slices = {0};
     for (size_t i = 0; i < rig->engine.model.params.count; i++)
         slices_add_param(&slices, rig->engine.model.params.items[i],
@@ -86,8 +87,8 @@ static void imported_weights_are_divided_as_random_ones_are(void **state) {
     write_awkward_batch("batch.st", 8, 48, 6);
     const char *settings =
         text_of(SPLIT_MODEL "model.config=glm-5.2-tiny model.weights=model %s", MIXED[1].settings);
-    assert_probes_agree(probe_on(MIXED[1].ranks, settings), probe_on(1, SPLIT_MODEL "train.seed=9"),
-                        1e-5, settings);
+    const Arrays expected = reference_probe(drawn);
+    assert_probes_agree(probe_on(MIXED[1].ranks, settings), expected, 1e-5, settings);
 }
 
 // Four documents and a token of padding, against each document in a sequence of its own.
@@ -106,7 +107,7 @@ static void prediction_stops_at_documents_and_not_at_shards(void **state) {
     const char *const names[] = {"input_ids", "position_ids", "attention_mask"};
     write_tensors("batch.st", DTYPE_I32, (Shape){2, {DOCUMENTS, LENGTH}}, 3, names,
                   (const void *[]){alone[0], alone[1], alone[2]});
-    const Arrays expected = arrays_without(probe_on(1, SPLIT_MODEL), "logits");
+    const Arrays expected = arrays_without(reference_probe(SPLIT_MODEL), "logits");
     write_tensors("batch.st", DTYPE_I32, (Shape){2, {1, LENGTH}}, 3, names,
                   (const void *[]){packed[0], packed[1], packed[2]});
     static const int RANKS[] = {2, 3, 4, 8};
@@ -129,27 +130,43 @@ static double gradient_error(Arrays values, Arrays expected) {
     return sqrt(difference / size);
 }
 
-// "Within rounding": a layout is no further from FP32 than one rank is, give or take a quarter.
-// Choices of experts and keys are fixed, since a flipped one would drown the rounding.
+// "Within rounding": a layout is no further from FP32 than one rank is, give or take a quarter, as
+// a whole and in the mean over its tensors. It is also nearer than that to a run with which it
+// shares most of its rounding. Choices of experts and keys are fixed, since a flipped one would
+// drown the rounding, and the weights are small, so that most of it is their own.
+static void assert_within_rounding(Arrays many, Arrays one, Arrays alike, Arrays exact,
+                                   const char *settings) {
+    const double rounding = gradient_error(one, exact);
+    CHECK(gradient_error(many, exact) < 1.25 * rounding &&
+              mean_gradient_error(many, exact) < 1.25 * mean_gradient_error(one, exact) &&
+              gradient_error(many, alike) < rounding,
+          "%s", settings);
+    assert_true(relative_error(array_named(many, "loss"), array_named(one, "loss")) <
+                rounding / 10);
+}
+
 static void bf16_and_mxfp8_agree_within_rounding(void **state) {
 #define STEADY \
-    SPLIT_MODEL "train.force_balance=true indexer.dense_steps=1 model.initializer_range=0.03 "
-    static const char *const PRECISIONS[] = {
-        "precision=bf16", "precision=bf16 optimizer.gradients=bf16",
-        "precision=mxfp8 mxfp8.head=true", "precision=mxfp8 parallel.dispatch=mxfp8"};
+    SPLIT_MODEL "train.force_balance=true indexer.dense_steps=1 model.initializer_range=0.01 "
+#define BF16_GRADIENTS "optimizer.gradients=bf16 "
+    static const char *const PRECISIONS[] = {"precision=bf16", "precision=mxfp8 mxfp8.head=true",
+                                             "precision=mxfp8 parallel.dispatch=mxfp8"};
     write_awkward_batch("batch.st", 8, 48, 3);
-    const Arrays exact = probe_on(1, STEADY);
+    const Arrays exact = probe_on(1, STEADY),
+                 narrow = probe_on(1, STEADY BF16_GRADIENTS "precision=bf16");
     for (size_t p = 0; p < COUNT_OF(PRECISIONS); p++) {
         const Arrays one = probe_on(1, text_of(STEADY "%s", PRECISIONS[p]));
-        const double rounding = gradient_error(one, exact);
         for (size_t i = 0; i < COUNT_OF(MIXED); i++) {
-            const Arrays many =
-                probe_on(MIXED[i].ranks, text_of(STEADY "%s %s", PRECISIONS[p], MIXED[i].settings));
-            CHECK(gradient_error(many, exact) < 1.25 * rounding &&
-                      gradient_error(many, one) < rounding,
-                  "%s %s", PRECISIONS[p], MIXED[i].settings);
-            assert_true(relative_error(array_named(many, "loss"), array_named(one, "loss")) <
-                        rounding / 10);
+            const char *settings = text_of(STEADY "%s %s", PRECISIONS[p], MIXED[i].settings);
+            const Arrays many = probe_on(MIXED[i].ranks, settings);
+            assert_within_rounding(many, one, one, exact, settings);
+            if (p > 0)
+                continue;
+            // Each layout rounds its sums of BF16 gradients in its own way, so what is alike is the
+            // same layout with FP32 ones.
+            settings = text_of(BF16_GRADIENTS "%s", settings);
+            assert_within_rounding(probe_on(MIXED[i].ranks, settings), narrow, many, exact,
+                                   settings);
         }
     }
 }
@@ -182,7 +199,8 @@ static void take_a_step(Job *job, void *context) {
 
 static void the_norm_is_that_of_the_dumped_gradients(void **state) {
     write_awkward_batch("batch.st", 8, 48, 5);
-    const Arrays grads = arrays_without(arrays_without(probe_on(1, SPLIT_MODEL), "logits"), "loss");
+    const Arrays grads =
+        arrays_without(arrays_without(reference_probe(SPLIT_MODEL), "logits"), "loss");
     double squares = 0;
     for (size_t i = 0; i < grads.count; i++) {
         for (int64_t j = 0; j < grads.items[i].count; j++)
@@ -197,7 +215,7 @@ static void the_norm_is_that_of_the_dumped_gradients(void **state) {
 }
 
 static void check_curves(const char *run, const Split *splits, size_t count, const char *name) {
-    train_on(1, run, name);
+    reference_run(run, name);
     const Series losses = read_metric(name, "lm_loss");
     assert_true(losses.count == 20 && losses.values[19] < losses.values[0] - 0.5);
     for (size_t i = 0; i < count; i++) {
@@ -210,9 +228,10 @@ static void check_curves(const char *run, const Split *splits, size_t count, con
 }
 
 static void twenty_steps_follow_one_ranks_curve(void **state) {
-#define RUN                                                                                \
-    SPLIT_MODEL "data.path=text.txt train.seq_len=24 train.global_batch=4 train.steps=20 " \
-                "optimizer.lr=2e-3 eval.every=9 eval.sequences=5 checkpoint.every=0 "
+#define RUN                                                                    \
+    SPLIT_MODEL                                                                \
+    "data.path=text.txt train.seq_len=24 train.global_batch=4 train.steps=20 " \
+    "optimizer.lr=2e-3 eval.every=9 eval.sequences=5 checkpoint.every=0 " STEADY_UPDATES
     static const Split ALONE[] = {{2, ""},
                                   {2, FSDP},
                                   {4, "parallel.ep=4"},

@@ -6,12 +6,30 @@
 #include <unistd.h>
 
 #include "base/host.h"
+#include "base/text.h"
 #include "comm/sockets.h"
+
+// Adds them after each moxie command, of which mpirun may have several. A run that goes on from its
+// recipe.yaml keeps its own seed.
+static const char *with_test_settings(const char *command) {
+    const char *result = "", *rest = command;
+    for (const char *at = command; (at = strstr(at, "moxie ")); at++) {
+        const bool makes_run = starts_with(at, "moxie train ") || starts_with(at, "moxie probe ") ||
+                               starts_with(at, "moxie launch ");
+        if (!makes_run && !starts_with(at, "moxie eval ") && !starts_with(at, "moxie generate "))
+            continue;
+        const char *end = strchr(at + strlen("moxie "), ' '),
+                   *seed = makes_run && !strstr(end, "recipe.yaml") ? seed_setting() : "";
+        result = text_of("%s%.*s %s %s", result, (int)(end - rest), rest, seed, kernels_setting());
+        rest = end;
+    }
+    return text_of("%s%s", result, rest);
+}
 
 static Process start(const char *program, const char *command) {
     static int started;
     Process process = {.log = text_of("process-%d.log", started++)};
-    StringList words = split_words(command);
+    StringList words = split_words(with_test_settings(command));
     write_text(process.log, "\n");
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
