@@ -1,6 +1,7 @@
 // `moxie eval` and `moxie generate` as users see them.
 #include "infer/evaluation.h"
 #include "infer/trained.h"
+#include "support/choices.h"
 #include "support/process.h"
 #include "support/ranks.h"
 #include "support/rig.h"
@@ -153,7 +154,9 @@ static void the_loss_does_not_depend_on_the_layout(void **state) {
     write_corpus("text.txt");
     write_bytes("part.txt", read_file("text.txt", NULL), 1500);
     run_moxie(0, TRAIN "train.steps=5");
+    record_choices(FP32_DRIFT);
     const Evaluation alone = evaluate_on(1, "");
+    replay_choices();
     for (size_t i = 0; i < COUNT_OF(LAYOUTS); i++) {
         const Evaluation split = evaluate_on(4, LAYOUTS[i]);
         assert_int_equal(split.tokens, 1499);
@@ -166,7 +169,7 @@ static void a_trained_model_continues_its_text(void **state) {
     for (int i = 0; i < 200; i++)
         fputs("one two three. ", file);
     fclose(file);
-    run_moxie(0, TRAIN "train.steps=80");
+    run_moxie(0, TRAIN "train.steps=250 optimizer.lr=5e-3");
     assert_string_equal(GENERATE("run --prompt one\ttw --max-tokens 10"), "o three. o\n");
     assert_string_equal(GENERATE("run --prompt one\ttw --stop ee."), "o thr\n");
     assert_string_equal(

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "checkpoint/export.h"
+#include "support/choices.h"
 #include "support/hub_server.h"
 #include "support/layouts.h"
 #include "support/model_files.h"
@@ -325,8 +326,11 @@ static void adapters_go_out_merged_or_alone(void **state) {
     run_moxie(0, "export run adapters --adapters peft");
     run_moxie(0, "export run frozen --adapters none");
     assert_same_model("frozen", MTP);
+    record_choices(FP32_DRIFT);
     const Arrays adapted = logits_of("model.weights=run lora.rank=2 lora.alpha=3");
+    replay_choices();
     assert_arrays_agree(logits_of("model.weights=merged"), adapted, 1e-5);
+    forget_choices();
     assert_arrays_agree(logits_of("model.weights=run lora.rank=5"),
                         logits_of("model.weights=merged"), 0);
     assert_true(relative_error(array_named(logits_of("model.weights=frozen"), "logits"),

@@ -61,15 +61,15 @@ static void a_fine_tuned_model_answers_new_questions_and_stops(void **state) {
         0,
         "train " SMALL_MODEL TRAINING "model.num_hidden_layers=2 model.hidden_size=64 "
         "model.num_attention_heads=4 model.index_topk=64 model.vocab_size=288 loss.indexer=0 "
-        "data.tokenizer=tokenizer data.path=text.jsonl train.steps=150 optimizer.lr=6e-3 out=base");
+        "data.tokenizer=tokenizer data.path=text.jsonl train.steps=400 optimizer.lr=4e-3 out=base");
     assert_string_equal(GENERATE("base --prompt a\tred\tcow"), " says moo\n");
     assert_int_equal(count_answers("base"), 0);
 
-    run_moxie(0, "train " TUNING "train.steps=120 optimizer.lr=3e-3 out=full");
+    run_moxie(0, "train " TUNING "train.steps=200 optimizer.lr=2e-3 out=full");
     assert_int_equal(count_answers("full"), ANIMALS);
     assert_string_equal(GENERATE("full --chat --prompt a\tred\tcow?"), "moo!\n");
 
-    run_moxie(0, "train " TUNING "train.steps=200 optimizer.lr=1e-2 lora.rank=8 out=lora");
+    run_moxie(0, "train " TUNING "train.steps=400 optimizer.lr=5e-3 lora.rank=8 out=lora");
     assert_int_equal(count_answers("lora"), ANIMALS);
 }
 
@@ -81,11 +81,12 @@ static void tuning_goes_on_under_any_layout(void **state) {
              "model.vocab_size=283 data.tokenizer=tokenizer data.path=text.jsonl train.steps=1",
              "base");
     for (int rank = 0; rank <= 2; rank += 2) {
-        const char *settings = text_of(
-            TUNING "precision=fp32 train.seq_len=96 train.steps=6 optimizer.lr=3e-3 lora.rank=%d",
-            rank);
+        const char *settings =
+            text_of(TUNING STEADY_UPDATES
+                    "precision=fp32 train.seq_len=96 train.steps=6 optimizer.lr=3e-3 lora.rank=%d",
+                    rank);
         const char *alone = text_of("alone-%d", rank), *split = text_of("split-%d", rank);
-        train_on(1, settings, alone);
+        reference_run(settings, alone);
         train_on(
             4,
             text_of("%s train.stop_after=3 parallel.pp=2 parallel.ep=2 parallel.shard=parameters",

@@ -1,5 +1,6 @@
 // LoRA: adapters against the full model that they stand for, in every layout and precision.
 #include "model/flops.h"
+#include "support/choices.h"
 #include "support/layouts.h"
 #include "support/model_files.h"
 #include "support/ranks.h"
@@ -110,7 +111,9 @@ static void gradients_are_the_merged_models_by_the_chain_rule(void **state) {
             *full = rig_open(text_of(BASE "%s", CASES[i][0]), "batch.st", NULL);
         ChainRule c = {.weights = rig_weights(adapted), .expected = arrays_create()};
         for_each_adapted(adapted, full, merge, &c.weights);
+        record_choices(FP32_DRIFT);
         c.full = rig_probe(full);
+        replay_choices();
         const Arrays outputs = arrays_without(c.full, "grad.");
         for (const Array *a = outputs.items; a < outputs.items + outputs.count; a++)
             *arrays_add(&c.expected, a->name, a->count) = *a;
@@ -246,7 +249,9 @@ static void every_layout_gives_one_ranks_gradients(void **state) {
     write_awkward_batch("batch.st", 4, 24, 2);
     for (size_t m = 0; m < COUNT_OF(MODELS); m++) {
         Rig *alone = open_disturbed(MODELS[m]);
+        record_choices(FP32_DRIFT);
         Comparison c = {.expected = rig_probe(alone)};
+        replay_choices();
         rig_close(alone);
         for (size_t i = 0; i < COUNT_OF(SPLITS); i++) {
             c.settings = text_of("%s%s", MODELS[m], SPLITS[i].settings);

@@ -234,6 +234,7 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
     variables_note_private(&recipe->env, notes);
     differences_update(recipe, entries);
     if (resume) {
+        recipe->is_resumed = resume->stored.count > 0;
         resume_record(resume, entries, recipe);
         resume_fit_micro_batch(resume, recipe, notes);
     }

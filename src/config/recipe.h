@@ -126,6 +126,7 @@ typedef struct {
     LaunchSettings launch;
     SlurmSettings slurm;
     GkeSettings gke;
+    bool is_resumed; // it has the settings of the run in `out` that were not given again
     uint8_t sources[MOST_SETTINGS]; // see recipe_source()
     bool is_open[MOST_SETTINGS];    // see recipe_leaves_open()
 } Recipe;

@@ -186,7 +186,11 @@ static bool open_data_and_plan(Trainer *trainer, Recipe *recipe, Error *error) {
     const Notes *notes = trainer->notes;
     const ParallelSettings *p = &recipe->parallel;
     Backend backend;
-    if (!job_prepare(&backend, recipe, job, true, notes, error) ||
+    // Ranks that see different folders would otherwise only be found to disagree on some setting.
+    if ((comm_max(&job->comm, recipe->is_resumed) > 0 &&
+         comm_max(&job->comm, !recipe->is_resumed) > 0 &&
+         !run_folder_check_shared(job, recipe->out, error)) ||
+        !job_prepare(&backend, recipe, job, true, notes, error) ||
         !settle_mtp(recipe, &job->comm, notes, error) ||
         !comm_agree(&job->comm, dataset_open(&trainer->dataset, recipe, notes, error), error) ||
         !check_same_input(job, "the text at data.path", trainer->dataset.fingerprint, error))

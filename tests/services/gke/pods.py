@@ -13,7 +13,12 @@ from manifests import HOSTILE, SMALL_MODEL, Manifest, moxie, print_manifest, wai
 
 TOLERANCE = 1e-4
 RANKS_PER_POD = 2
-TRAINING = [*SMALL_MODEL, "train.global_batch=4", "optimizer.warmup=0", "eval.sequences=0"]
+# Routes are drawn and every key is selected, so rounding cannot flip a choice.
+TRAINING = [
+    *SMALL_MODEL,
+    *"train.global_batch=4 optimizer.warmup=0 optimizer.eps=1e-5 eval.sequences=0".split(),
+    *"train.force_balance=true model.index_topk=16 loss.indexer=0".split(),
+]
 TOKEN, KEY = "hf_" + secrets.token_hex(17), secrets.token_hex(24)
 CLUSTER = Cluster(
     Path(os.environ["MOXIE_PROGRAM"]), {"tokens": {"HF_TOKEN": TOKEN}, "job-key": {"key": KEY}}

@@ -10,10 +10,12 @@ from pathlib import Path
 from batch import Job, moxie, preempt, run, submit, submit_by_hand
 
 TOLERANCE = 1e-4
+# Routes are drawn and every key is selected, so rounding cannot flip a choice.
 TRAINING = """model.hidden_size=32 model.intermediate_size=40 model.moe_intermediate_size=12
-    model.q_lora_rank=16 model.kv_lora_rank=12 model.num_attention_heads=2 model.index_topk=10
+    model.q_lora_rank=16 model.kv_lora_rank=12 model.num_attention_heads=2 model.index_topk=16
     model.num_hidden_layers=2 model.first_k_dense_replace=1 model.initializer_range=0.15
     train.seq_len=16 precision=fp32 train.global_batch=4 train.steps=1000000 optimizer.warmup=0
+    optimizer.eps=1e-5 train.force_balance=true loss.indexer=0
     eval.sequences=0 data.path=text.txt""".split()
 
 # To sbatch, to a shell, to YAML and to a page, each part means something.
