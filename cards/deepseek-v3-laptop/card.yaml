@@ -1,8 +1,8 @@
 # `moxie verify check` computes all of this again, but for title, summary and claims.convergence.
 format: moxie-card
-version: 1
+version: 2
 title: deepseek-v3-laptop
-summary: The shipped recipe deepseek-v3-laptop, on a CPU. The reference logits are those of transformers 5.17.0 in FP32, with ties in top-k going to the earliest key.
+summary: The shipped recipe deepseek-v3-laptop, on a CPU. The reference logits are those of transformers 5.27.1 in FP32, with ties in top-k going to the earliest key.
 claims:
   convergence: false
   train_equivalent: false
@@ -24,7 +24,7 @@ model:
   parameters: 30015840
   layers: 4
   latent_norm_eps: 1.0e-06
-  recipe_sha256: d1e56bba7b229f7c0d6be4da785e3501bf84bbbfec19c01884df333b8cecbb7f
+  recipe_sha256: d522bb604c0d371f9165aa0be1fb28de3eeec0f897060737c02f2ec01386f6ae
   differences:
   - mock data
   - model.vocab_size is 4096, not 129280
@@ -54,15 +54,15 @@ items:
       tensors_in: 459
       tensors_out: 459
       tensors_unchanged: 459
-    recipe_sha256: d1e56bba7b229f7c0d6be4da785e3501bf84bbbfec19c01884df333b8cecbb7f
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+    recipe_sha256: d522bb604c0d371f9165aa0be1fb28de3eeec0f897060737c02f2ec01386f6ae
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:40:36Z"
+    date: "2026-12-31T10:04:01Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -91,22 +91,22 @@ items:
       the logits' cosine is at least 0.99: true
       their relative error is at most 0.001: true
     figures:
-      reference: "2f7ab5492a05e1ad"
+      reference: f597f3a30549e2f8
       precision: fp32
       sequences: 2
       positions: 384
       same_top_token: 384
       cosine: 1
       relative_error: 9.07325e-07
-    recipe_sha256: d1e56bba7b229f7c0d6be4da785e3501bf84bbbfec19c01884df333b8cecbb7f
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+    recipe_sha256: d522bb604c0d371f9165aa0be1fb28de3eeec0f897060737c02f2ec01386f6ae
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:40:50Z"
+    date: "2026-12-31T10:04:13Z"
     commands:
     - moxie probe recipe.yaml precision=fp32 loss.mtp=0 mtp.depth=null --batch given-reference/transformers.safetensors --out forward_match-logits.safetensors
     evidence: evidence/forward_match
@@ -133,22 +133,22 @@ items:
     figures:
       prompt_tokens: 32
       new_tokens: 32
-      text: s o l;
+      text: 'a i t '
       agreeing_tokens: 32
-    recipe_sha256: d1e56bba7b229f7c0d6be4da785e3501bf84bbbfec19c01884df333b8cecbb7f
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+    recipe_sha256: d522bb604c0d371f9165aa0be1fb28de3eeec0f897060737c02f2ec01386f6ae
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:40:50Z"
+    date: "2026-12-31T10:04:14Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
-    - moxie generate recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --input prompt.jsonl --temperature 1 --seed 0 --max-tokens 32
-    - moxie generate recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --input prompt.jsonl --temperature 1 --seed 0 --max-tokens 32
+    - moxie generate recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --input prompt.jsonl --no-model-defaults --temperature 1 --seed 0 --max-tokens 32
+    - moxie generate recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --input prompt.jsonl --no-model-defaults --temperature 1 --seed 0 --max-tokens 32
     - moxie probe recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --batch inference-batch.safetensors --out inference-logits.safetensors
     evidence: evidence/inference
     differences:
@@ -176,24 +176,24 @@ items:
       the held-out loss fell by at least 0.1%: true
     figures:
       steps: 20
-      first_lm_loss: 8.36446
-      last_lm_loss: 3.30896
-      first_mtp_loss: 8.44336
-      last_mtp_loss: 3.92538
+      first_lm_loss: 8.33781
+      last_lm_loss: 3.30247
+      first_mtp_loss: 8.44782
+      last_mtp_loss: 3.933
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 712658176
-      held_out_loss_before: 8.36494
-      held_out_loss: 3.36452
-    recipe_sha256: "77932e8f8eb61886d0a4bf51698b49ca226e09cd96ef6ef0be39ac93d1406d83"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+      held_out_loss_before: 8.39309
+      held_out_loss: 3.33429
+    recipe_sha256: f8229bf74fb6fe17719c3adafb1dab09dcedd570580f69fd85dcb3ffd3129e56
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:40:48Z"
+    date: "2026-12-31T10:04:12Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=1 checkpoint.every=0 optimizer.lr=0 optimizer.router_bias_rate=0 out=pretrain-before
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
@@ -223,24 +223,24 @@ items:
       it has an uninterrupted run's losses and gradient norms, bit for bit: true
     figures:
       steps: 20
-      first_lm_loss: 8.36446
-      last_lm_loss: 3.30896
-      first_mtp_loss: 8.44336
-      last_mtp_loss: 3.92538
+      first_lm_loss: 8.33781
+      last_lm_loss: 3.30247
+      first_mtp_loss: 8.44782
+      last_mtp_loss: 3.933
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 712658176
       stopped_after: 10
       largest_difference: 0
-    recipe_sha256: "77932e8f8eb61886d0a4bf51698b49ca226e09cd96ef6ef0be39ac93d1406d83"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+    recipe_sha256: f8229bf74fb6fe17719c3adafb1dab09dcedd570580f69fd85dcb3ffd3129e56
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:41:04Z"
+    date: "2026-12-31T10:04:27Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 train.stop_after=10 out=resume-run
@@ -270,24 +270,24 @@ items:
       the held-out loss fell by at least 0.1%: true
     figures:
       steps: 10
-      first_lm_loss: 5.04377
-      last_lm_loss: 2.2424
-      first_mtp_loss: 5.20465
-      last_mtp_loss: 3.38796
+      first_lm_loss: 5.02414
+      last_lm_loss: 2.28769
+      first_mtp_loss: 5.20019
+      last_mtp_loss: 3.40268
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 712658176
-      held_out_loss_before: 5.24447
-      held_out_loss: 2.13442
-    recipe_sha256: "6e7d644beb51fdb3f189e95aba935fef22add7d1faad0fc284033500c5c44f43"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+      held_out_loss_before: 5.67894
+      held_out_loss: 2.2059
+    recipe_sha256: "8735ea0f5c1db50b98aa5236da69cee4199fcac2f25046974bc6800e68fc6bd2"
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:41:10Z"
+    date: "2026-12-31T10:04:33Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -322,24 +322,24 @@ items:
     figures:
       seq_len: 2048
       steps: 5
-      first_lm_loss: 3.32114
-      last_lm_loss: 3.09809
-      first_mtp_loss: 3.89852
-      last_mtp_loss: 3.27404
+      first_lm_loss: 3.32571
+      last_lm_loss: 3.08524
+      first_mtp_loss: 3.91368
+      last_mtp_loss: 3.27928
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 712658176
-      held_out_loss_before: 3.35033
-      held_out_loss: 3.08017
-    recipe_sha256: "63cf3dae28ac872de2f34441d1b228f68f6332dd651c2951c73b2d0a2a584de1"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+      held_out_loss_before: 3.28879
+      held_out_loss: 3.01334
+    recipe_sha256: a08ad6c894998d715458103c852ef73b5d95286328db53a6393a36bde4ebed81
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:41:15Z"
+    date: "2026-12-31T10:04:38Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -377,25 +377,25 @@ items:
     figures:
       rank: 8
       steps: 10
-      first_lm_loss: 5.04377
-      last_lm_loss: 5.02997
+      first_lm_loss: 5.02414
+      last_lm_loss: 5.11562
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 208596224
-      held_out_loss_before: 5.24447
-      held_out_loss: 4.79238
+      held_out_loss_before: 5.67894
+      held_out_loss: 5.17645
       tensors_in: 459
       tensors_out: 459
       tensors_unchanged: 459
-    recipe_sha256: "7cfa90eb4e70fa8a7fe0e27d86cad1d5ae9976ab3a220a978ebf7687013fc9ed"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+    recipe_sha256: de7c15871e138ddcfdb15b52eda7afc295edd53603e691780822c5d49e4ac277
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:41:20Z"
+    date: "2026-12-31T10:04:42Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -432,43 +432,43 @@ items:
       the runs have the same losses and gradient norms, bit for bit: true
     figures:
       precision: bf16
-      step_time_s: 0.57123
-      tokens_per_s: 3585.25
-      tokens_per_s_per_device: 3585.25
-      model_tflops_per_device: 0.306701
-      spread: 0.0152527
+      step_time_s: 0.553421
+      tokens_per_s: 3700.62
+      tokens_per_s_per_device: 3700.62
+      model_tflops_per_device: 0.316571
+      spread: 0.0453087
       tokens_per_step: 2048
       flops_per_token: 85545400
       flops_convention: 'Megatron-Bridge''s for dense attention: not absorbed, and causal; nothing for recomputation, the router or a padded vocabulary'
       steps: 20
       first_lm_loss: 8.41527
-      last_lm_loss: 8.38937
+      last_lm_loss: 8.38995
       first_mtp_loss: 8.38884
-      last_mtp_loss: 8.41433
+      last_mtp_loss: 8.41518
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 712658176
       largest_difference: 0
       runs:
         run-1:
-          step_time_s: 0.575586
-          tokens_per_s: 3558.11
-          tokens_per_s_per_device: 3558.11
-          model_tflops_per_device: 0.30438
+          step_time_s: 0.565959
+          tokens_per_s: 3618.64
+          tokens_per_s_per_device: 3618.64
+          model_tflops_per_device: 0.309558
         run-2:
-          step_time_s: 0.566874
-          tokens_per_s: 3612.8
-          tokens_per_s_per_device: 3612.8
-          model_tflops_per_device: 0.309058
-    recipe_sha256: "3fc708c7dbe7bc734830d42ece51c521d6ee2878a02d6008e373d73166080481"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+          step_time_s: 0.540884
+          tokens_per_s: 3786.39
+          tokens_per_s_per_device: 3786.39
+          model_tflops_per_device: 0.323909
+    recipe_sha256: "79237753ef47e13bbbe839e92cd248e0d8f7b6d1d8e8d289b375045b3e5dc370"
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:41:44Z"
+    date: "2026-12-31T10:05:05Z"
     commands:
     - moxie train recipe.yaml precision=bf16 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_bf16-1
     - moxie train recipe.yaml precision=bf16 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_bf16-2
@@ -500,43 +500,43 @@ items:
       the runs have the same losses and gradient norms, bit for bit: true
     figures:
       precision: mxfp8
-      step_time_s: 0.598963
-      tokens_per_s: 3419.24
-      tokens_per_s_per_device: 3419.24
-      model_tflops_per_device: 0.2925
-      spread: 0.0434075
+      step_time_s: 0.561943
+      tokens_per_s: 3644.49
+      tokens_per_s_per_device: 3644.49
+      model_tflops_per_device: 0.31177
+      spread: 0.0245533
       tokens_per_step: 2048
       flops_per_token: 85545400
       flops_convention: 'Megatron-Bridge''s for dense attention: not absorbed, and causal; nothing for recomputation, the router or a padded vocabulary'
       steps: 20
       first_lm_loss: 8.41437
-      last_lm_loss: 8.38896
+      last_lm_loss: 8.38988
       first_mtp_loss: 8.3901
-      last_mtp_loss: 8.41497
+      last_mtp_loss: 8.41556
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 704673536
       largest_difference: 0
       runs:
         run-1:
-          step_time_s: 0.585964
-          tokens_per_s: 3495.1
-          tokens_per_s_per_device: 3495.1
-          model_tflops_per_device: 0.29899
+          step_time_s: 0.555045
+          tokens_per_s: 3689.79
+          tokens_per_s_per_device: 3689.79
+          model_tflops_per_device: 0.315645
         run-2:
-          step_time_s: 0.611963
-          tokens_per_s: 3346.61
-          tokens_per_s_per_device: 3346.61
-          model_tflops_per_device: 0.286287
-    recipe_sha256: "4d1220e73cad5dd6c09409f81419ae48284650bd67da2dbae0efd44278deae59"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+          step_time_s: 0.568842
+          tokens_per_s: 3600.3
+          tokens_per_s_per_device: 3600.3
+          model_tflops_per_device: 0.307989
+    recipe_sha256: "356cfaf4ff1cfc61536609f71c4b57b9cf4baf7598346fdddfafc4076162f93c"
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:42:08Z"
+    date: "2026-12-31T10:05:28Z"
     commands:
     - moxie train recipe.yaml precision=mxfp8 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_mxfp8-1
     - moxie train recipe.yaml precision=mxfp8 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_mxfp8-2

@@ -1,7 +1,6 @@
-version: 1
+version: 2
 storage: auto
 precision: bf16
-device: cpu
 data:
   chat: "auto"
   mock: true
@@ -18,10 +17,10 @@ train:
   repeatable: true
   force_balance: false
   max_skipped: 5
+  max_diverged: 100
 loss:
   mtp: 0.1
-  balance: 0
-  chunk: 512
+  balance: 0.0001
 mtp:
   depth: 1
 lora:
@@ -83,6 +82,7 @@ log:
   flush_seconds: 30
 lease:
   seconds: 60
+superseded: []
 model:
   config: "none"
   model_type: deepseek_v3

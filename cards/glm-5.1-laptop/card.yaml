@@ -1,8 +1,8 @@
 # `moxie verify check` computes all of this again, but for title, summary and claims.convergence.
 format: moxie-card
-version: 1
+version: 2
 title: glm-5.1-laptop
-summary: The shipped recipe glm-5.1-laptop, on a CPU. The reference logits are those of transformers 5.17.0 in FP32, with ties in top-k going to the earliest key.
+summary: The shipped recipe glm-5.1-laptop, on a CPU. The reference logits are those of transformers 5.27.1 in FP32, with ties in top-k going to the earliest key.
 claims:
   convergence: false
   train_equivalent: false
@@ -15,16 +15,16 @@ claims:
   - sft
   - long_context
   - lora
+  failed: []
+  unverified:
   - performance_bf16
   - performance_mxfp8
-  failed: []
-  unverified: []
 model:
   model_type: glm_moe_dsa
   parameters: 15954560
   layers: 4
-  latent_norm_eps: 1.0e-06
-  recipe_sha256: "4c05f41d57a42b3d13eee04d7f71e27aea54460da32c17f09464dd09a8788e0a"
+  latent_norm_eps: 1.0e-05
+  recipe_sha256: "4cdc97d8abf3d93fa254895127e84c92c1e0a4129fbda0845b2485e912f5d547"
   differences:
   - mock data
   - model.vocab_size is 4096, not 154880
@@ -57,15 +57,15 @@ items:
       tensors_in: 292
       tensors_out: 292
       tensors_unchanged: 292
-    recipe_sha256: "4c05f41d57a42b3d13eee04d7f71e27aea54460da32c17f09464dd09a8788e0a"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+    recipe_sha256: "4cdc97d8abf3d93fa254895127e84c92c1e0a4129fbda0845b2485e912f5d547"
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:39:03Z"
+    date: "2026-12-31T10:02:37Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -97,22 +97,22 @@ items:
       the logits' cosine is at least 0.99: true
       their relative error is at most 0.001: true
     figures:
-      reference: "422592110e61cb4f"
+      reference: ebdca5dcb5824c50
       precision: fp32
       sequences: 2
       positions: 384
       same_top_token: 384
       cosine: 1
-      relative_error: 7.91142e-07
-    recipe_sha256: "4c05f41d57a42b3d13eee04d7f71e27aea54460da32c17f09464dd09a8788e0a"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+      relative_error: 8.04128e-07
+    recipe_sha256: "4cdc97d8abf3d93fa254895127e84c92c1e0a4129fbda0845b2485e912f5d547"
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:39:17Z"
+    date: "2026-12-31T10:02:48Z"
     commands:
     - moxie probe recipe.yaml precision=fp32 loss.mtp=0 mtp.depth=null --batch given-reference/transformers.safetensors --out forward_match-logits.safetensors
     evidence: evidence/forward_match
@@ -142,22 +142,22 @@ items:
     figures:
       prompt_tokens: 160
       new_tokens: 32
-      text: wd� �O
+      text: reoA�h
       agreeing_tokens: 32
-    recipe_sha256: "4c05f41d57a42b3d13eee04d7f71e27aea54460da32c17f09464dd09a8788e0a"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+    recipe_sha256: "4cdc97d8abf3d93fa254895127e84c92c1e0a4129fbda0845b2485e912f5d547"
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:39:17Z"
+    date: "2026-12-31T10:02:48Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
-    - moxie generate recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --input prompt.jsonl --temperature 1 --seed 0 --max-tokens 32
-    - moxie generate recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --input prompt.jsonl --temperature 1 --seed 0 --max-tokens 32
+    - moxie generate recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --input prompt.jsonl --no-model-defaults --temperature 1 --seed 0 --max-tokens 32
+    - moxie generate recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --input prompt.jsonl --no-model-defaults --temperature 1 --seed 0 --max-tokens 32
     - moxie probe recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --batch inference-batch.safetensors --out inference-logits.safetensors
     evidence: evidence/inference
     differences:
@@ -188,24 +188,24 @@ items:
       the held-out loss fell by at least 0.1%: true
     figures:
       steps: 20
-      first_lm_loss: 8.3849
-      last_lm_loss: 3.93767
-      first_mtp_loss: 8.40128
-      last_mtp_loss: 4.46528
+      first_lm_loss: 8.4041
+      last_lm_loss: 3.97116
+      first_mtp_loss: 8.3965
+      last_mtp_loss: 4.48135
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 459190016
-      held_out_loss_before: 8.41232
-      held_out_loss: 3.98806
-    recipe_sha256: "7c18b945e85144d3c2b460a4b1e8e33f2d5476762272f62c98a4c18a376a9ac8"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+      held_out_loss_before: 8.38719
+      held_out_loss: 3.97347
+    recipe_sha256: "06c3d2cdbd91ee81e38ec9473685caa51466b9fd29ea5c2e7abf1cf9dae09158"
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:39:15Z"
+    date: "2026-12-31T10:02:47Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=1 checkpoint.every=0 optimizer.lr=0 optimizer.router_bias_rate=0 out=pretrain-before
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
@@ -238,24 +238,24 @@ items:
       it has an uninterrupted run's losses and gradient norms, bit for bit: true
     figures:
       steps: 20
-      first_lm_loss: 8.3849
-      last_lm_loss: 3.93767
-      first_mtp_loss: 8.40128
-      last_mtp_loss: 4.46528
+      first_lm_loss: 8.4041
+      last_lm_loss: 3.97116
+      first_mtp_loss: 8.3965
+      last_mtp_loss: 4.48135
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 459190016
       stopped_after: 10
       largest_difference: 0
-    recipe_sha256: "7c18b945e85144d3c2b460a4b1e8e33f2d5476762272f62c98a4c18a376a9ac8"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+    recipe_sha256: "06c3d2cdbd91ee81e38ec9473685caa51466b9fd29ea5c2e7abf1cf9dae09158"
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:39:30Z"
+    date: "2026-12-31T10:03:00Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 train.stop_after=10 out=resume-run
@@ -288,24 +288,24 @@ items:
       the held-out loss fell by at least 0.1%: true
     figures:
       steps: 10
-      first_lm_loss: 5.20437
-      last_lm_loss: 3.17576
-      first_mtp_loss: 5.44706
-      last_mtp_loss: 3.95394
+      first_lm_loss: 5.21061
+      last_lm_loss: 3.24282
+      first_mtp_loss: 5.45423
+      last_mtp_loss: 3.99047
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 459190016
-      held_out_loss_before: 5.39885
-      held_out_loss: 3.01075
-    recipe_sha256: "90b056c970d4ef7e6f3a06117869ae0cf53b8317f1d83ece8624c5ca1172f271"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+      held_out_loss_before: 5.86675
+      held_out_loss: 3.21188
+    recipe_sha256: d96840d524a3b450d3f793f908cf682f32c4125ef8ba31265884afd703578911
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:39:36Z"
+    date: "2026-12-31T10:03:06Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -343,24 +343,24 @@ items:
     figures:
       seq_len: 2048
       steps: 5
-      first_lm_loss: 4.09666
-      last_lm_loss: 3.73939
-      first_mtp_loss: 4.4743
-      last_mtp_loss: 3.89722
+      first_lm_loss: 4.08733
+      last_lm_loss: 3.73117
+      first_mtp_loss: 4.48317
+      last_mtp_loss: 3.87558
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 459190016
-      held_out_loss_before: 4.13469
-      held_out_loss: 3.71943
-    recipe_sha256: "408d287300a894c63a1f2b8f9d0c33b7c4dcb7dbe73cc1f0e1c4f781b8da9c49"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+      held_out_loss_before: 4.09445
+      held_out_loss: 3.68235
+    recipe_sha256: "605bdbea877be874be690c370ef92598c45c735692f8ac497b5bb16ddc80603d"
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:39:39Z"
+    date: "2026-12-31T10:03:09Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -401,25 +401,25 @@ items:
     figures:
       rank: 8
       steps: 10
-      first_lm_loss: 5.20437
-      last_lm_loss: 5.29815
+      first_lm_loss: 5.21061
+      last_lm_loss: 5.35265
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 172634112
-      held_out_loss_before: 5.39885
-      held_out_loss: 5.08597
+      held_out_loss_before: 5.86675
+      held_out_loss: 5.46845
       tensors_in: 292
       tensors_out: 292
       tensors_unchanged: 292
-    recipe_sha256: "854d089ba2067f52c5cb9f569d158a9ddf6b9bcc413b32fbd1b4c5491fec942c"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+    recipe_sha256: cfa0c75c87eabfa54159f86f2a15579fb0078ad85695fc7a525ac3353dc98e62
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:39:44Z"
+    date: "2026-12-31T10:03:13Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -450,7 +450,8 @@ items:
     - loss.indexer is 0, not 0.001
     - generated chats
   performance_bf16:
-    status: verified
+    status: unverified
+    reason: its runs' step times differ by over 5%; time it again on a quiet machine
     criteria:
       it is the card's recipe, untuned, in BF16: true
       all 20 steps ran: true
@@ -460,43 +461,43 @@ items:
       the runs have the same losses and gradient norms, bit for bit: true
     figures:
       precision: bf16
-      step_time_s: 0.582465
-      tokens_per_s: 3516.09
-      tokens_per_s_per_device: 3516.09
-      model_tflops_per_device: 0.251932
-      spread: 0.066906
+      step_time_s: 0.488117
+      tokens_per_s: 4195.72
+      tokens_per_s_per_device: 4195.72
+      model_tflops_per_device: 0.300628
+      spread: 0.107909
       tokens_per_step: 2048
       flops_per_token: 71651100
       flops_convention: 'Megatron-Bridge''s for DSA: attention absorbed, over the selected keys, and the indexer; nothing for recomputation, the router or a padded vocabulary'
       steps: 20
-      first_lm_loss: 8.39803
-      last_lm_loss: 8.40468
-      first_mtp_loss: 8.39447
-      last_mtp_loss: 8.40478
+      first_lm_loss: 8.39776
+      last_lm_loss: 8.40446
+      first_mtp_loss: 8.39457
+      last_mtp_loss: 8.40405
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 459190016
       largest_difference: 0
       runs:
         run-1:
-          step_time_s: 0.60195
-          tokens_per_s: 3402.27
-          tokens_per_s_per_device: 3402.27
-          model_tflops_per_device: 0.243777
+          step_time_s: 0.514453
+          tokens_per_s: 3980.93
+          tokens_per_s_per_device: 3980.93
+          model_tflops_per_device: 0.285238
         run-2:
-          step_time_s: 0.56298
-          tokens_per_s: 3637.78
-          tokens_per_s_per_device: 3637.78
-          model_tflops_per_device: 0.260651
-    recipe_sha256: "01e456ea8048010d0be8b3bbb6a375d49cc2c438488e254d5d4bd351ba53cb83"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+          step_time_s: 0.461781
+          tokens_per_s: 4435
+          tokens_per_s_per_device: 4435
+          model_tflops_per_device: 0.317773
+    recipe_sha256: a7cbff32e002d777b33c9af9371809fb07cafb8b029e16fb8c1a4a370ab5e168
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:40:08Z"
+    date: "2026-12-31T10:03:33Z"
     commands:
     - moxie train recipe.yaml precision=bf16 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_bf16-1
     - moxie train recipe.yaml precision=bf16 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_bf16-2
@@ -521,7 +522,8 @@ items:
     - model.moe_intermediate_size is 128, not 2048
     - only the first 20 steps
   performance_mxfp8:
-    status: verified
+    status: unverified
+    reason: its runs' step times differ by over 5%; time it again on a quiet machine
     criteria:
       it is the card's recipe, untuned, in MXFP8: true
       all 20 steps ran: true
@@ -531,43 +533,43 @@ items:
       the runs have the same losses and gradient norms, bit for bit: true
     figures:
       precision: mxfp8
-      step_time_s: 0.578806
-      tokens_per_s: 3538.32
-      tokens_per_s_per_device: 3538.32
-      model_tflops_per_device: 0.253525
-      spread: 0.081245
+      step_time_s: 0.502275
+      tokens_per_s: 4077.45
+      tokens_per_s_per_device: 4077.45
+      model_tflops_per_device: 0.292154
+      spread: 0.0526539
       tokens_per_step: 2048
       flops_per_token: 71651100
       flops_convention: 'Megatron-Bridge''s for DSA: attention absorbed, over the selected keys, and the indexer; nothing for recomputation, the router or a padded vocabulary'
       steps: 20
-      first_lm_loss: 8.39719
-      last_lm_loss: 8.40714
-      first_mtp_loss: 8.39272
-      last_mtp_loss: 8.40392
+      first_lm_loss: 8.39625
+      last_lm_loss: 8.407
+      first_mtp_loss: 8.39282
+      last_mtp_loss: 8.40533
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 449366784
       largest_difference: 0
       runs:
         run-1:
-          step_time_s: 0.555293
-          tokens_per_s: 3688.14
-          tokens_per_s_per_device: 3688.14
-          model_tflops_per_device: 0.264259
+          step_time_s: 0.489052
+          tokens_per_s: 4187.69
+          tokens_per_s_per_device: 4187.69
+          model_tflops_per_device: 0.300053
         run-2:
-          step_time_s: 0.602318
-          tokens_per_s: 3400.2
-          tokens_per_s_per_device: 3400.2
-          model_tflops_per_device: 0.243628
-    recipe_sha256: f839d55a6153ddd8dda8bf0176459736198b931eb02f5534c59de35ff93997a6
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+          step_time_s: 0.515499
+          tokens_per_s: 3972.85
+          tokens_per_s_per_device: 3972.85
+          model_tflops_per_device: 0.284659
+    recipe_sha256: "4d56576bce0877bc54c29386c39aed9842f7acfe0919aefea5499f0767084172"
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:40:31Z"
+    date: "2026-12-31T10:03:53Z"
     commands:
     - moxie train recipe.yaml precision=mxfp8 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_mxfp8-1
     - moxie train recipe.yaml precision=mxfp8 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_mxfp8-2

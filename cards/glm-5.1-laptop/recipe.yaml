@@ -1,7 +1,6 @@
-version: 1
+version: 2
 storage: auto
 precision: bf16
-device: cpu
 data:
   chat: "auto"
   mock: true
@@ -18,11 +17,11 @@ train:
   repeatable: true
   force_balance: false
   max_skipped: 5
+  max_diverged: 100
 loss:
   mtp: 0.1
   indexer: 0.001
   balance: 0
-  chunk: 512
 mtp:
   depth: 1
 indexer:
@@ -90,6 +89,7 @@ log:
   flush_seconds: 30
 lease:
   seconds: 60
+superseded: []
 model:
   config: "none"
   model_type: glm_moe_dsa
@@ -99,7 +99,7 @@ model:
   intermediate_size: 768
   mlp_layer_types: [dense, sparse, sparse, sparse]
   rms_norm_eps: 1.0e-05
-  latent_norm_eps: 1.0e-06
+  latent_norm_eps: 1.0e-05
   initializer_range: 0.02
   num_attention_heads: 4
   q_lora_rank: 128

@@ -1,8 +1,8 @@
 # `moxie verify check` computes all of this again, but for title, summary and claims.convergence.
 format: moxie-card
-version: 1
+version: 2
 title: glm-5.2-laptop
-summary: The shipped recipe glm-5.2-laptop, on a CPU. The reference logits are those of transformers 5.17.0 in FP32, with ties in top-k going to the earliest key.
+summary: The shipped recipe glm-5.2-laptop, on a CPU. The reference logits are those of transformers 5.27.1 in FP32, with ties in top-k going to the earliest key.
 claims:
   convergence: false
   train_equivalent: false
@@ -23,8 +23,8 @@ model:
   model_type: glm_moe_dsa
   parameters: 21525536
   layers: 6
-  latent_norm_eps: 1.0e-06
-  recipe_sha256: "08654ff2eb50625b623e38bc9e8c698c878ca5eb455c3f43482295dfaabca85d"
+  latent_norm_eps: 1.0e-05
+  recipe_sha256: faac2f3330ba9ec363683d59899b53c174543ccb1fd1648ee182371ef7401916
   differences:
   - mock data
   - model.vocab_size is 4096, not 154880
@@ -57,15 +57,15 @@ items:
       tensors_in: 406
       tensors_out: 406
       tensors_unchanged: 406
-    recipe_sha256: "08654ff2eb50625b623e38bc9e8c698c878ca5eb455c3f43482295dfaabca85d"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+    recipe_sha256: faac2f3330ba9ec363683d59899b53c174543ccb1fd1648ee182371ef7401916
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:37:09Z"
+    date: "2026-12-31T10:00:49Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -97,22 +97,22 @@ items:
       the logits' cosine is at least 0.99: true
       their relative error is at most 0.001: true
     figures:
-      reference: fd6c806fb8bbfd76
+      reference: e99614371195e4b7
       precision: fp32
       sequences: 2
       positions: 384
       same_top_token: 384
       cosine: 1
-      relative_error: 7.98884e-07
-    recipe_sha256: "08654ff2eb50625b623e38bc9e8c698c878ca5eb455c3f43482295dfaabca85d"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+      relative_error: 8.43111e-07
+    recipe_sha256: faac2f3330ba9ec363683d59899b53c174543ccb1fd1648ee182371ef7401916
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:37:26Z"
+    date: "2026-12-31T10:01:04Z"
     commands:
     - moxie probe recipe.yaml precision=fp32 loss.mtp=0 mtp.depth=null --batch given-reference/transformers.safetensors --out forward_match-logits.safetensors
     evidence: evidence/forward_match
@@ -142,22 +142,22 @@ items:
     figures:
       prompt_tokens: 160
       new_tokens: 32
-      text: "�ewb}G"
+      text: "2� to"
       agreeing_tokens: 32
-    recipe_sha256: "08654ff2eb50625b623e38bc9e8c698c878ca5eb455c3f43482295dfaabca85d"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+    recipe_sha256: faac2f3330ba9ec363683d59899b53c174543ccb1fd1648ee182371ef7401916
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:37:26Z"
+    date: "2026-12-31T10:01:04Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
-    - moxie generate recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --input prompt.jsonl --temperature 1 --seed 0 --max-tokens 32
-    - moxie generate recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --input prompt.jsonl --temperature 1 --seed 0 --max-tokens 32
+    - moxie generate recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --input prompt.jsonl --no-model-defaults --temperature 1 --seed 0 --max-tokens 32
+    - moxie generate recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --input prompt.jsonl --no-model-defaults --temperature 1 --seed 0 --max-tokens 32
     - moxie probe recipe.yaml model.weights=model precision=fp32 loss.mtp=0 mtp.depth=null --batch inference-batch.safetensors --out inference-logits.safetensors
     evidence: evidence/inference
     differences:
@@ -188,24 +188,24 @@ items:
       the held-out loss fell by at least 0.1%: true
     figures:
       steps: 20
-      first_lm_loss: 8.40622
-      last_lm_loss: 3.9319
-      first_mtp_loss: 8.44709
-      last_mtp_loss: 4.47958
+      first_lm_loss: 8.41893
+      last_lm_loss: 3.96304
+      first_mtp_loss: 8.43164
+      last_mtp_loss: 4.49334
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 610362624
-      held_out_loss_before: 8.46523
-      held_out_loss: 3.98025
-    recipe_sha256: "38dce92375763bba8888d72156ed12756db3bef26ea2d500deda7b59ef6471a1"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+      held_out_loss_before: 8.40534
+      held_out_loss: 3.96783
+    recipe_sha256: e3f3ecacb7fd7f442730ef52d7ae78da2e887697fb9dd48a3ad7bbaa4c88a7c1
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:37:25Z"
+    date: "2026-12-31T10:01:02Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=1 checkpoint.every=0 optimizer.lr=0 optimizer.router_bias_rate=0 out=pretrain-before
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
@@ -238,24 +238,24 @@ items:
       it has an uninterrupted run's losses and gradient norms, bit for bit: true
     figures:
       steps: 20
-      first_lm_loss: 8.40622
-      last_lm_loss: 3.9319
-      first_mtp_loss: 8.44709
-      last_mtp_loss: 4.47958
+      first_lm_loss: 8.41893
+      last_lm_loss: 3.96304
+      first_mtp_loss: 8.43164
+      last_mtp_loss: 4.49334
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 610362624
       stopped_after: 10
       largest_difference: 0
-    recipe_sha256: "38dce92375763bba8888d72156ed12756db3bef26ea2d500deda7b59ef6471a1"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+    recipe_sha256: e3f3ecacb7fd7f442730ef52d7ae78da2e887697fb9dd48a3ad7bbaa4c88a7c1
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:37:44Z"
+    date: "2026-12-31T10:01:19Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 train.stop_after=10 out=resume-run
@@ -288,24 +288,24 @@ items:
       the held-out loss fell by at least 0.1%: true
     figures:
       steps: 10
-      first_lm_loss: 5.16574
-      last_lm_loss: 3.25366
-      first_mtp_loss: 5.49114
-      last_mtp_loss: 4.04114
+      first_lm_loss: 5.20223
+      last_lm_loss: 3.327
+      first_mtp_loss: 5.48886
+      last_mtp_loss: 4.08198
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 610362624
-      held_out_loss_before: 5.36264
-      held_out_loss: 3.06241
-    recipe_sha256: "570f473652d4af9b09ca63226a1c44d3cd2a49a835618325d9d9fd31ecfd6ebf"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+      held_out_loss_before: 5.86983
+      held_out_loss: 3.30857
+    recipe_sha256: "01df7d1fbceca4100e69789c2f67813ee040a6ab15779c742951452f4e620100"
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:37:52Z"
+    date: "2026-12-31T10:01:26Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -343,24 +343,24 @@ items:
     figures:
       seq_len: 2048
       steps: 5
-      first_lm_loss: 4.05696
-      last_lm_loss: 3.72968
-      first_mtp_loss: 4.47787
-      last_mtp_loss: 3.88641
+      first_lm_loss: 4.06828
+      last_lm_loss: 3.94529
+      first_mtp_loss: 4.47925
+      last_mtp_loss: 3.92615
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 610362624
-      held_out_loss_before: 4.10035
-      held_out_loss: 3.71219
-    recipe_sha256: "3f09ba0f7b269c2eae9c294cccc2b0c12f6b5a23ea3f3339022f64fffeab8380"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+      held_out_loss_before: 4.07561
+      held_out_loss: 3.88864
+    recipe_sha256: "9d0155e0b1f571551ddb943e4554686d4de505c6db999ee7c38eb1ad88171f66"
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:37:58Z"
+    date: "2026-12-31T10:01:31Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -401,25 +401,25 @@ items:
     figures:
       rank: 8
       steps: 10
-      first_lm_loss: 5.16574
-      last_lm_loss: 5.23211
+      first_lm_loss: 5.20223
+      last_lm_loss: 5.28384
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 243004416
-      held_out_loss_before: 5.36264
-      held_out_loss: 5.02154
+      held_out_loss_before: 5.86983
+      held_out_loss: 5.40877
       tensors_in: 406
       tensors_out: 406
       tensors_unchanged: 406
-    recipe_sha256: "2e8b6d49bcc68e832957c4624dc53126708740205f225ef57885dd08fe2e87c8"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+    recipe_sha256: b114f4a4b9dfb8526983ceb0f2253a67947c043217f8395c7960863161ef3aa7
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:38:03Z"
+    date: "2026-12-31T10:01:36Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -460,43 +460,43 @@ items:
       the runs have the same losses and gradient norms, bit for bit: true
     figures:
       precision: bf16
-      step_time_s: 0.687444
-      tokens_per_s: 2979.15
-      tokens_per_s_per_device: 2979.15
-      model_tflops_per_device: 0.274089
-      spread: 0.115335
+      step_time_s: 0.654988
+      tokens_per_s: 3126.77
+      tokens_per_s_per_device: 3126.77
+      model_tflops_per_device: 0.287671
+      spread: 0.00452081
       tokens_per_step: 2048
       flops_per_token: 92002500
       flops_convention: 'Megatron-Bridge''s for DSA: attention absorbed, over the selected keys, and the indexer; nothing for recomputation, the router or a padded vocabulary'
       steps: 20
-      first_lm_loss: 8.39012
-      last_lm_loss: 8.39074
-      first_mtp_loss: 8.38747
-      last_mtp_loss: 8.38373
+      first_lm_loss: 8.39032
+      last_lm_loss: 8.3913
+      first_mtp_loss: 8.38712
+      last_mtp_loss: 8.38421
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 610362624
       largest_difference: 0
       runs:
         run-1:
-          step_time_s: 0.727087
-          tokens_per_s: 2816.72
-          tokens_per_s_per_device: 2816.72
-          model_tflops_per_device: 0.259145
+          step_time_s: 0.656469
+          tokens_per_s: 3119.72
+          tokens_per_s_per_device: 3119.72
+          model_tflops_per_device: 0.287022
         run-2:
-          step_time_s: 0.647801
-          tokens_per_s: 3161.47
-          tokens_per_s_per_device: 3161.47
-          model_tflops_per_device: 0.290863
-    recipe_sha256: "691a6fc202f4cd253b0058cc9709bd0ca612931779bf9391ef37d837f6328c17"
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+          step_time_s: 0.653508
+          tokens_per_s: 3133.86
+          tokens_per_s_per_device: 3133.86
+          model_tflops_per_device: 0.288323
+    recipe_sha256: c85d40bc28f8787dcef648e96f9dc078a3d7a11fa310886899273a18fc97332d
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:38:31Z"
+    date: "2026-12-31T10:02:02Z"
     commands:
     - moxie train recipe.yaml precision=bf16 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_bf16-1
     - moxie train recipe.yaml precision=bf16 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_bf16-2
@@ -531,43 +531,43 @@ items:
       the runs have the same losses and gradient norms, bit for bit: true
     figures:
       precision: mxfp8
-      step_time_s: 0.666793
-      tokens_per_s: 3071.42
-      tokens_per_s_per_device: 3071.42
-      model_tflops_per_device: 0.282578
-      spread: 0.0791532
+      step_time_s: 0.687259
+      tokens_per_s: 2979.95
+      tokens_per_s_per_device: 2979.95
+      model_tflops_per_device: 0.274163
+      spread: 0.0100102
       tokens_per_step: 2048
       flops_per_token: 92002500
       flops_convention: 'Megatron-Bridge''s for DSA: attention absorbed, over the selected keys, and the indexer; nothing for recomputation, the router or a padded vocabulary'
       steps: 20
-      first_lm_loss: 8.38762
-      last_lm_loss: 8.39222
-      first_mtp_loss: 8.38559
-      last_mtp_loss: 8.3857
+      first_lm_loss: 8.387
+      last_lm_loss: 8.39148
+      first_mtp_loss: 8.38666
+      last_mtp_loss: 8.38548
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 597494528
       largest_difference: 0
       runs:
         run-1:
-          step_time_s: 0.640404
-          tokens_per_s: 3197.98
-          tokens_per_s_per_device: 3197.98
-          model_tflops_per_device: 0.294222
+          step_time_s: 0.690699
+          tokens_per_s: 2965.11
+          tokens_per_s_per_device: 2965.11
+          model_tflops_per_device: 0.272798
         run-2:
-          step_time_s: 0.693183
-          tokens_per_s: 2954.49
-          tokens_per_s_per_device: 2954.49
-          model_tflops_per_device: 0.27182
-    recipe_sha256: fc2f9e368372480b358dfa54d89e06a358a9f1f5534d3c84a406694feccd2cb9
-    commit: afc6297d9d4317c8cc9c8e052630dc0e94b06399
+          step_time_s: 0.683819
+          tokens_per_s: 2994.94
+          tokens_per_s_per_device: 2994.94
+          model_tflops_per_device: 0.275542
+    recipe_sha256: "459dbce4094c12ba16a252a73a63cad72c7217f77e1048e655d1bfe0b6c3e199"
+    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-29T04:38:57Z"
+    date: "2026-12-31T10:02:30Z"
     commands:
     - moxie train recipe.yaml precision=mxfp8 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_mxfp8-1
     - moxie train recipe.yaml precision=mxfp8 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_mxfp8-2

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 storage: auto
 precision: mxfp8
 device: cpu
@@ -20,9 +20,10 @@ train:
   repeatable: true
   force_balance: false
   max_skipped: 5
+  max_diverged: 100
 loss:
   mtp: 0.1
-  balance: 0
+  balance: 0.0001
   chunk: 512
 mtp:
   depth: 1
@@ -82,6 +83,10 @@ log:
   flush_seconds: 30
 lease:
   seconds: 60
+superseded:
+- "precision=bf16"
+- "train.steps=20"
+- "checkpoint.every=500"
 model:
   config: "none"
   weights: null

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 storage: auto
 precision: bf16
 device: cpu
@@ -10,8 +10,12 @@ data:
   tokenizer: "bytes"
   chat: "auto"
   isolate_documents: false
+  cache_gib: 20
   mock: false
   validation: 0.05
+  too_long: auto
+  ignore_keys: []
+  version: 2
 train:
   steps: 20
   seq_len: 512
@@ -25,9 +29,10 @@ train:
   repeatable: true
   force_balance: false
   max_skipped: 5
+  max_diverged: 100
 loss:
   mtp: 0.1
-  balance: 0
+  balance: 0.0001
   chunk: 512
 mtp:
   depth: 1
@@ -87,6 +92,9 @@ log:
   flush_seconds: 30
 lease:
   seconds: 60
+superseded:
+- "data.mock=true"
+- "checkpoint.every=500"
 model:
   config: "none"
   weights: null

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 storage: auto
 precision: bf16
 device: cpu
@@ -10,8 +10,12 @@ data:
   tokenizer: "model"
   chat: "auto"
   isolate_documents: false
+  cache_gib: 20
   mock: false
   validation: 0.05
+  too_long: auto
+  ignore_keys: []
+  version: 2
 train:
   steps: 10
   seq_len: 512
@@ -25,6 +29,7 @@ train:
   repeatable: true
   force_balance: false
   max_skipped: 5
+  max_diverged: 100
 loss:
   mtp: 0
   indexer: 0
@@ -93,6 +98,14 @@ log:
   flush_seconds: 30
 lease:
   seconds: 60
+superseded:
+- "data.mock=true"
+- "train.steps=20"
+- "loss.mtp=0.1"
+- "loss.indexer=0.001"
+- "mtp.depth=1"
+- "lora.rank=0"
+- "checkpoint.every=500"
 model:
   config: "none"
   weights: "model"
@@ -103,7 +116,7 @@ model:
   intermediate_size: 768
   mlp_layer_types: [dense, sparse, sparse, sparse]
   rms_norm_eps: 1.0e-05
-  latent_norm_eps: 1.0e-06
+  latent_norm_eps: 1.0e-05
   initializer_range: 0.02
   num_attention_heads: 4
   q_lora_rank: 128

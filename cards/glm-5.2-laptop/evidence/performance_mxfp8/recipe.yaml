@@ -1,4 +1,4 @@
-version: 1
+version: 2
 storage: auto
 precision: mxfp8
 device: cpu
@@ -20,6 +20,7 @@ train:
   repeatable: true
   force_balance: false
   max_skipped: 5
+  max_diverged: 100
 loss:
   mtp: 0.1
   indexer: 0.001
@@ -89,6 +90,10 @@ log:
   flush_seconds: 30
 lease:
   seconds: 60
+superseded:
+- "precision=bf16"
+- "train.steps=20"
+- "checkpoint.every=500"
 model:
   config: "none"
   weights: null
@@ -99,7 +104,7 @@ model:
   intermediate_size: 768
   mlp_layer_types: [dense, sparse, sparse, sparse, sparse, sparse]
   rms_norm_eps: 1.0e-05
-  latent_norm_eps: 1.0e-06
+  latent_norm_eps: 1.0e-05
   initializer_range: 0.02
   num_attention_heads: 4
   q_lora_rank: 128
