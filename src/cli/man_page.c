@@ -14,6 +14,8 @@ static void print_text(const char *text) {
             fputs(*c == '-' ? "\\-" : "\\e", stdout);
         else
             putchar(*c);
+        if (*c == '/') // a long list of choices may be broken here
+            fputs("\\:", stdout);
     }
     if (*text && text[strlen(text) - 1] != '\n')
         putchar('\n');
