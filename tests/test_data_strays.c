@@ -1,4 +1,5 @@
 // What lies among the data, and must not be trained on or lost.
+#include "support/datasets.h"
 #include "support/process.h"
 
 #define DATA "data train.threads=1 data.cache=.cache train.seq_len=128 "
@@ -52,12 +53,56 @@ static void conversations_that_are_added_leave_the_split_as_it_was(void **state)
     assert_int_equal(held_out, 5);
 }
 
+static void a_file_holds_out_the_same_beside_any_others(void **state) {
+    write_sums("sums.jsonl", 100, "");
+    write_text("first.jsonl", "{\"prompt\": \"a\", \"completion\": \"b\"}\n");
+    const char *show = "--sequences --show 200 --json",
+               *alone = run_moxie(0, DATA "data.path=sums.jsonl %s", show),
+               *second =
+                   run_moxie(0, DATA "data.path=first.jsonl,sums.jsonl train.seq_len=512 %s", show);
+    for (int i = 0; i < 100; i++)
+        assert_int_equal(!strstr(alone, text_of("is_%d_", i)),
+                         !strstr(second, text_of("is_%d_", i)));
+
+    FILE *file = fopen("book.txt", "w");
+    for (int i = 0; i < 6000; i++)
+        fprintf(file, "%d ", i);
+    fclose(file);
+    write_text("first.txt", text_of("%0999d", 1));
+    Data own = data_open(dataset_open, "data.path=book.txt train.seq_len=128"),
+         beside = data_open(dataset_open, "data.path=first.txt,book.txt train.seq_len=320");
+    const Ranges *held = &own.dataset.parts->validation, *other = &beside.dataset.parts->validation;
+    const int64_t shift = beside.dataset.parts->corpus.size - own.dataset.parts->corpus.size;
+    assert_true(held->total > 1000);
+    for (int64_t i = 1; i <= held->total; i++)
+        assert_int_equal(ranges_run(held, held->total - i, 1).first + shift,
+                         ranges_run(other, other->total - i, 1).first);
+    data_close(&own);
+    data_close(&beside);
+}
+
+static void logs_backups_keys_scripts_and_tests_are_not_trained_on(void **state) {
+    static const char *const STRAYS[] = {"train.log", "book.txt~", "key.pem", "prep.py",
+                                         "TestData.txt"};
+    assert_ok(folder_create("all", &error));
+    write_corpus("all/book.txt");
+    for (size_t i = 0; i < COUNT_OF(STRAYS); i++)
+        write_text(text_of("all/%s", STRAYS[i]), text_of("STRAY %zu", i));
+    assert_lacks(run_moxie(0, DATA "data.path=all --show 9"), "STRAY");
+    assert_contains(run_moxie(0, DATA "data.path=all/train.log"), "STRAY");
+    tree_remove("all", "book.txt");
+    write_corpus("all/model.py");
+    assert_contains(run_moxie(0, DATA "data.path=all --show 9"), "STRAY 3");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_line_of_another_split_is_not_trained_on),
         TEST(a_reply_beside_a_text_is_not_dropped),
         TEST(runs_and_reports_in_a_folder_are_no_data),
         TEST(conversations_that_are_added_leave_the_split_as_it_was),
+        TEST(a_file_holds_out_the_same_beside_any_others),
+        TEST(logs_backups_keys_scripts_and_tests_are_not_trained_on),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

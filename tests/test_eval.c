@@ -47,8 +47,8 @@ static void trained_tokens_are_never_called_held_out(void **state) {
     write_corpus("corpus.txt");
     write_bytes("text.txt", read_file("corpus.txt", NULL), 2000);
     run_moxie(0, TRAIN "train.steps=1");
-    assert_contains(run_moxie(0, "eval run train.seq_len=48"), "96 held-out tokens");
-    assert_contains(run_moxie(0, "eval run train.seq_len=200"), "96 held-out tokens");
+    assert_contains(run_moxie(0, "eval run train.seq_len=48"), "100 held-out tokens");
+    assert_contains(run_moxie(0, "eval run train.seq_len=200"), "100 held-out tokens");
     assert_contains(run_moxie(2, "eval run data.validation=0.02"), "split differently");
     assert_contains(run_moxie(2, "eval run data.validation=0.5"), "data.validation is above");
     write_bytes("text.txt", read_file("corpus.txt", NULL), 1000);

@@ -26,6 +26,8 @@ static void what_is_left_out_keeps_the_runs_value(void **state) {
     assert_contains(run_moxie(0, "train out=run train.stop_after=8"), "step 8/100000");
     assert_contains(run_moxie(0, "train tiny out=run train.stop_after=9"), "step 9/100000");
     assert_int_equal(count_files("run/checkpoints"), 9);
+    assert_contains(run_moxie(0, "plan tiny out=run"), "2 x 16 tokens");
+    assert_contains(run_moxie(0, "data out=run --json"), "\"seq_len\": 16");
     assert_string_equal(resumed("tiny", "", 1, "env"), "OMP_STACKSIZE=9M");
 
     assert_string_equal(resumed("tiny", "train.steps=1500", 1, "train.steps"), "1500");

@@ -98,6 +98,21 @@ static bool write_stops(const Staging *staging, WeightSource *source, const Mode
     return ok;
 }
 
+void companions_note_stop_string(const Staging *staging, const Notes *notes) {
+    Tokenizer *tokenizer = folder_has(staging->draft, "chat_template.jinja")
+                               ? tokenizer_open(staging->draft, NULL, &(Error){0})
+                               : NULL;
+    const ChatFormat *chat = tokenizer ? chat_format_find("auto", tokenizer, &(Error){0}) : NULL;
+    const char *stop = chat ? *chat_stops(chat) : NULL;
+    if (stop && tokenizer_added_token(tokenizer, stop) == NO_TOKEN)
+        note(
+            notes,
+            "a reply ends with %s, which is several tokens; give it to transformers' generate() in "
+            "stop_strings, with the tokenizer",
+            stop);
+    tokenizer_close(tokenizer);
+}
+
 // An older run's base has files that it read by other rules, which opening it applies. Its
 // tokenizer need not be one that can be opened, if it trained on random tokens.
 static bool copy_tokenizer(const Staging *staging, WeightSource *source, Error *error) {

@@ -11,6 +11,9 @@
 bool companions_write(const Staging *staging, WeightSource *source, const ModelConfig *model,
                       const Tokenizer *tokenizer, const ChatFormat *chat, Error *error);
 
+// Says how the draft's readers must be told to stop, if its chat format's stop is several tokens.
+void companions_note_stop_string(const Staging *staging, const Notes *notes);
+
 // Whether the draft has all of the Python files that a config's auto_map names.
 bool companions_have_code(const Staging *staging, const json_t *config);
 

@@ -94,6 +94,8 @@ static bool write_companions(const Recipe *recipe, WeightSource *source, const S
         companions_write(staging, source, &recipe->model, tokenizer, chat, error);
     if (tokenizer)
         tokenizer_close(tokenizer);
+    if (ok)
+        companions_note_stop_string(staging, notes);
     return ok;
 }
 

@@ -29,14 +29,16 @@ static bool read_sampling(Sampling *sampling, const Option *options, Error *erro
            option_integer(&options[TOKENS], 1, MOST_SHOWN, &sampling->most_tokens, error);
 }
 
-static bool load(Recipe *recipe, const Draft *draft, const Notes *notes, Error *error) {
+static bool load(Recipe *recipe, Draft *draft, const Notes *notes, Error *error) {
+    draft->resumes = draft_names_out(draft);
     const bool loaded = draft_load(draft, recipe, notes, error);
     if (!loaded && draft->name && !strcasestr(draft->name, ".yaml") &&
         !strcasestr(draft->name, ".yml") && path_exists(draft->name))
         note(notes, "%s is taken for a recipe; data is given as data.path=FILE", draft->name);
     const bool names_model =
-        loaded && (draft->name || recipe->model_weights || recipe_gives(recipe, "model.config") ||
-                   recipe_gives(recipe, "model.vocab_size"));
+        loaded &&
+        (draft->name || recipe->is_resumed || recipe->model_weights ||
+         recipe_gives(recipe, "model.config") || recipe_gives(recipe, "model.vocab_size"));
     if (!names_model)
         recipe->model.vocab_size = ANY_VOCAB_SIZE;
     return loaded && dataset_check_named(recipe, error) && recipe_locate(recipe, notes, error);

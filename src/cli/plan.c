@@ -124,6 +124,7 @@ static bool run_search(const Request *request, Error *error) {
 
 static bool serve(Request *r, Error *error) {
     const Option *o = r->options;
+    r->draft.resumes = draft_names_out(&r->draft);
     if (!!o[SWEEP].value + !!o[LARGEST].value + !!o[SEARCH].value > 1)
         return fail_input(error, "give only one of --sweep, --largest and --search");
     if (o[SWEEP].value)

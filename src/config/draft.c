@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/text.h"
+
 Draft draft_copy(const Draft *draft) {
     Draft copy = {draft->name, .resumes = draft->resumes, .ranks = draft->ranks};
     for (size_t i = 0; i < draft->overrides.count; i++)
@@ -53,6 +55,14 @@ char *draft_changes(const Draft *draft, const Draft *base) {
     char *text = string_list_join(&changes, " ");
     string_list_free(&changes);
     return text;
+}
+
+bool draft_names_out(const Draft *draft) {
+    for (size_t i = 0; i < draft->overrides.count; i++) {
+        if (starts_with_any_case(draft->overrides.items[i], "out="))
+            return true;
+    }
+    return false;
 }
 
 bool draft_load(const Draft *draft, Recipe *recipe, const Notes *notes, Error *error) {

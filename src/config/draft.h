@@ -22,5 +22,8 @@ void draft_set_words(Draft *draft, const char *settings); // several, with space
 // What was set after `base`, of which it is a copy, as a command line. The caller frees it.
 char *draft_changes(const Draft *draft, const Draft *base);
 
+// Whether its settings name `out`, so that a command which trains nothing is about that run too.
+bool draft_names_out(const Draft *draft);
+
 // Free the recipe whether or not this succeeds.
 bool draft_load(const Draft *draft, Recipe *recipe, const Notes *notes, Error *error);

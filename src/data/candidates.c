@@ -8,7 +8,11 @@
 
 // Over all parts. Every rank reads what is held out when it starts, and more would not be
 // evaluated.
-enum { MOST_TOKENS = 1 << 24, MOST_PLACES = 2048 };
+enum { MOST_TOKENS = 1 << 24 };
+
+// Text is held out in pieces of LONG_PIECE tokens, or in FEW_PLACES shorter ones. That is a prime,
+// so that the places do not fall alike in the copies of a repeated document.
+enum { LONG_PIECE = 8192, FEW_PLACES = 17, SHORTEST_PIECE = 64 };
 
 static void candidates_take(Candidates *candidates, Candidate candidate) {
     candidates->items = grow(candidates->items, candidates->count, sizeof *candidates->items);
@@ -38,29 +42,28 @@ typedef struct {
     int64_t *limits;
 } Choice;
 
-// The conversations are cut into equal groups, and one is drawn from each. A draw, unlike a fixed
-// step, cannot fall in with a period of the data. If its input cannot spare it, the next one goes.
-// The groups do not depend on how many follow, so data that grows keeps what it held out.
-static void choose_conversations(const Choice *c, double share) {
+// The conversations are cut into equal groups from the start, and one is drawn from each, so more
+// at the end change no earlier draw. A draw, unlike a fixed step, cannot fall in with a period of
+// the data. If it cannot be used or spared, the next one goes.
+static void choose_conversations(const Choice *c, double share, Stretch documents) {
     const Corpus *corpus = &c->part->corpus;
-    const int64_t usable = c->part->packing.usable,
-                  wanted = min_i64(llround(share * (double)usable), usable - 1);
     const uint64_t key = random_key(0, "validation");
-    for (int64_t d = 0, seen = 0, taken = 0; d < corpus->documents && taken < wanted; d++) {
-        if (!packing_length(&c->part->packing, corpus, c->intake, d))
-            continue;
-        const int64_t first = (int64_t)((double)taken / share);
-        const Stretch group = {first,
-                               min_i64((int64_t)((double)(taken + 1) / share), usable) - first};
-        const int64_t drawn = (int64_t)(random_bits(key, (uint64_t)taken) % (uint64_t)group.count);
-        if (seen++ < group.first + drawn)
-            continue;
-        int64_t *limit = &c->limits[corpus_input_with(corpus, d)];
-        if (*limit > 0) {
-            --*limit;
-            taken++;
-            candidates_take(c->candidates,
-                            (Candidate){c->index, d, {0, corpus_document(corpus, d).count}});
+    const bool needs_one = llround(share * (double)documents.count) > 0;
+    for (int64_t group = 0, next = 0; next < documents.count; group++) {
+        const int64_t first = (int64_t)((double)group / share),
+                      end = (int64_t)fmin((double)(group + 1) / share, 0x1p62),
+                      count = !group && needs_one ? min_i64(end, documents.count) : end - first;
+        next =
+            max_i64(next, first + (int64_t)(random_bits(key, (uint64_t)group) % (uint64_t)count));
+        while (next < documents.count) {
+            const int64_t d = documents.first + next++;
+            int64_t *limit = &c->limits[corpus_input_with(corpus, d)];
+            if (*limit > 0 && packing_length(&c->part->packing, corpus, c->intake, d)) {
+                --*limit;
+                candidates_take(c->candidates,
+                                (Candidate){c->index, d, {0, corpus_document(corpus, d).count}});
+                break;
+            }
         }
     }
 }
@@ -99,30 +102,46 @@ static int64_t take_text(const Choice *c, int64_t at, int64_t longest_whole, int
     return at + count;
 }
 
-// A whole number of sequences, from the middles of equal ranges of the text. Each place gives whole
-// sequences too, unless there would then be only a few places.
-static void choose_text(const Choice *c, double share, int64_t most_places) {
-    enum { FEW_PLACES = 16, SHORTEST_PIECE = 64 };
-    const int64_t size = c->part->corpus.size, seq_len = c->intake->recipe->train.seq_len,
-                  sequences = max_i64(llround(share * (double)size / (double)seq_len), 1),
-                  wanted = sequences * seq_len,
-                  places = max_i64(min_i64(sequences, most_places),
-                                   min_i64(wanted / SHORTEST_PIECE, FEW_PLACES)),
-                  unit = places <= sequences ? seq_len : 1;
-    spare_small_inputs(c, wanted / places);
+// From the middles of equal ranges of those tokens.
+static void choose_text(const Choice *c, double share, Stretch tokens) {
+    const int64_t wanted = llround(share * (double)tokens.count),
+                  places = max_i64(max_i64(wanted / LONG_PIECE, 1),
+                                   min_i64(wanted / SHORTEST_PIECE, FEW_PLACES));
     for (int64_t place = 0, at = 1, owed = 0; place < places; place++) {
-        const Stretch range = share_of(size, places, place);
-        const int64_t piece = share_of(wanted / unit, places, place).count * unit;
-        at = max_i64(at, range.first + (range.count - piece) / 2);
-        for (owed += piece; owed > 0 && at < size;)
+        const Stretch range = share_of(tokens.count, places, place);
+        const int64_t piece = share_of(wanted, places, place).count;
+        at = max_i64(at, tokens.first + range.first + (range.count - piece) / 2);
+        for (owed += piece; owed > 0 && at < stretch_end(tokens);)
             at = take_text(c, at, wanted / 2, &owed);
         intake_report(c->intake, "dividing", c->part->corpus.files->tokens.path, place, places);
     }
 }
 
+// What an input holds out depends on that input and the share alone, so a run that goes on from
+// another, with more files or longer sequences, is not judged on what that one learned. Inputs that
+// are too small for that are joined with their neighbours.
+static void choose_by_input(const Choice *c, double share) {
+    const Corpus *corpus = &c->part->corpus;
+    void (*choose)(const Choice *, double, Stretch) =
+        corpus->chat ? choose_conversations : choose_text;
+    const double least = corpus->chat ? 1 : FEW_PLACES * SHORTEST_PIECE;
+    Stretch small = {0};
+    for (size_t i = 0; i < corpus->input_count; i++) {
+        const Stretch input =
+            corpus->chat ? corpus->inputs[i].documents : corpus_input_tokens(corpus, i);
+        if (share * (double)input.count < least) {
+            small.count = stretch_end(input) - small.first;
+            continue;
+        }
+        choose(c, share, small);
+        choose(c, share, input);
+        small = (Stretch){stretch_end(input), 0};
+    }
+    choose(c, share, small);
+}
+
 void candidates_add(Candidates *candidates, const Part *parts, size_t index, size_t count,
                     Intake *intake) {
-    enum { LEAST_PLACES = 64 };
     const Part *part = &parts[index];
     const Choice choice = {candidates, part, index, intake, held_out_limits(part, intake)};
     const int64_t most = ceil_div(MOST_TOKENS, (int64_t)count);
@@ -131,9 +150,10 @@ void candidates_add(Candidates *candidates, const Part *parts, size_t index, siz
     if (share < asked && recipe_gives(intake->recipe, "data.validation"))
         note(intake->notes, "%s is large, so data.validation holds out only %s of its tokens",
              part->corpus.files->tokens.path, format_grouped(most).text);
-    if (part->corpus.chat)
-        choose_conversations(&choice, share);
-    else
-        choose_text(&choice, share, max_i64(MOST_PLACES / (int64_t)count, LEAST_PLACES));
+    const double least =
+        (double)min_i64(intake->recipe->train.seq_len, SHORTEST_PIECE) / (double)part->corpus.size;
+    if (!part->corpus.chat)
+        spare_small_inputs(&choice, 4 * SHORTEST_PIECE);
+    choose_by_input(&choice, part->corpus.chat ? share : fmax(share, least));
     free(choice.limits);
 }

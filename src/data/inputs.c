@@ -196,7 +196,10 @@ bool inputs_add(Inputs *inputs, Intake *intake, const char *path, const char *ou
         (walk.is_pattern || path_is_folder(path)) && !intake_is_version_1(intake);
     bool ok = walk.is_pattern ? add_matches(&walk, path, error) : add_path(&walk, path, 0, error);
     note_passed_over(intake, &walk.empty, "empty files are no data");
-    note_passed_over(intake, &walk.metadata, "a README, a licence or metadata is no data");
+    note_passed_over(intake, &walk.metadata,
+                     "a README, a licence, metadata, a log, a backup or a key is no data");
+    if (has_splits && !walk.is_pattern && intake->recipe->data.format != DATA_TEXT)
+        pass_over_scripts(&walk.found, intake);
     ok = ok && (walk.found.count || fail_input(error, "%s has no files with content", path)) &&
          (!has_splits || select_splits(&walk.found, intake,
                                        (Search){path, walk.root_size, walk.is_pattern}, error)) &&

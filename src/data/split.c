@@ -47,7 +47,7 @@ static bool refuse_short_text(const Part *part, const Intake *intake, int64_t he
                       (long long)intake->recipe->train.seq_len + 1, (long long)held_out);
 }
 
-// At least a sequence, if any.
+// By the rule of data.version 1, which also decides whether a text is too short.
 static int64_t tokens_to_hold_out(const Part *part, const Intake *intake) {
     const double share = part->has_validation ? 0 : intake->recipe->data.validation;
     return share > 0 ? max_i64(llround(share * (double)part->corpus.size),

@@ -1,8 +1,11 @@
 #include "data/split_names.h"
 
+#include <ctype.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/stat.h>
 
 #include "base/file.h"
 #include "base/text.h"
@@ -25,9 +28,18 @@ bool is_metadata(const char *name, bool is_folder) {
     static const char *const STEMS[] = {
         "readme", "license", "licence", "copying", "notice", "citation", "changelog", NULL};
     // clang-format on
+    // Logs, editors' backups and private keys.
+    static const char *const STRAYS[] = {"*.log",     "*.log.[0-9]*", "nohup.out", "slurm-*.out",
+                                         "*~",        "#*#",          "*.bak",     "*.orig",
+                                         "*.swp",     "*.pem",        "*.key",     "id_rsa*",
+                                         "id_ecdsa*", "id_ed25519*",  "*.env"};
     static const char *const EXTENSIONS[] = {"", ".md", ".txt", ".rst", ".cff", ".bib", NULL};
     if (is_folder)
         return starts_with(name, "__"); // __MACOSX, __pycache__
+    for (size_t i = 0; i < COUNT_OF(STRAYS); i++) {
+        if (fnmatch(STRAYS[i], name, FNM_CASEFOLD) == 0)
+            return true;
+    }
     const size_t stem = strcspn(name, ".");
     return is_among(name, strlen(name), NAMES) ||
            (is_among(name, stem, STEMS) && is_among(name + stem, strlen(name + stem), EXTENSIONS));
@@ -40,8 +52,10 @@ DataSplit split_of_words(const char *at, const char *end) {
                               "heldout"},
         [SPLIT_TEST] = {"test", "testing", "eval", "evaluation", "testset", "evalset"}};
     DataSplit found = SPLIT_NONE;
-    for (size_t size; at < end; at += size + 1) {
+    for (size_t size; at < end; at += size + !isalpha((unsigned char)at[size])) {
         size = strcspn(at, "/-._ 0123456789");
+        for (size_t i = 1; i < size; i++) // as in TestData
+            size = islower((unsigned char)at[i - 1]) && isupper((unsigned char)at[i]) ? i : size;
         for (DataSplit split = found + 1; split < SPLIT_COUNT; split++)
             found = is_among(at, size, WORDS[split]) ? split : found;
     }
@@ -71,6 +85,38 @@ static FileType data_type(const Input *input) {
                    split_of_words(dot, dot + strlen(dot))
                ? TYPE_TEXT
                : TYPE_OTHER;
+}
+
+static bool is_script(const Input *input) {
+    static const char *const EXTENSIONS[] = {".py",  ".ipynb", ".sh",  ".sbatch", ".yaml",
+                                             ".yml", ".toml",  ".cfg", ".ini"};
+    for (size_t i = 0; i < COUNT_OF(EXTENSIONS); i++) {
+        if (has_extension(input->path, EXTENSIONS[i]))
+            return true;
+    }
+    return false;
+}
+
+void pass_over_scripts(Inputs *found, const Intake *intake) {
+    int64_t balance = 0; // the bytes of data over those of other files
+    for (const Input *input = found->items; input < found->items + found->count; input++) {
+        struct stat status;
+        if (stat(input->path, &status) == 0)
+            balance += data_type(input) == TYPE_OTHER ? -status.st_size : status.st_size;
+    }
+    PassedOver scripts = {0};
+    size_t kept = 0;
+    for (size_t i = 0; i < found->count; i++) {
+        const Input input = found->items[i];
+        if (balance > 0 && is_script(&input)) {
+            pass_over(&scripts, input.path);
+            free(input.path);
+        } else {
+            found->items[kept++] = input;
+        }
+    }
+    found->count = kept;
+    note_passed_over(intake, &scripts, "scripts and settings beside data are no data");
 }
 
 // A folder's name counts before a file's.

@@ -4,11 +4,15 @@
 
 #include "data/inputs.h"
 
-// Whether a name in a folder is of something that describes the data, such as a README.
+// Whether a name in a folder is of something that is no data, such as a README, a log or a backup.
 bool is_metadata(const char *name, bool is_folder);
 
 // The split that the words of the text name, up to `end`.
 DataSplit split_of_words(const char *at, const char *end);
+
+// Removes the scripts from a folder's files if most of its bytes are data, and so it is no folder
+// of source code.
+void pass_over_scripts(Inputs *found, const Intake *intake);
 
 typedef struct {
     const char *path; // the folder or the pattern

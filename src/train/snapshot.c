@@ -99,7 +99,8 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
         return REFUSED;
     if (strcmp(format_hash(progress->data_fingerprint).text, stored_fingerprint) != 0) {
         error_set(error, ERROR_INPUT,
-                  "the text at data.path has changed since this run began; restore it, or choose "
+                  "the text at data.path or data.validation_path has changed since this run began; "
+                  "restore it, or choose "
                   "another `out`");
         return REFUSED;
     }
