@@ -65,7 +65,8 @@ TARGETS = ("attention,mlp,experts", "attention", "mlp", "experts", "q_a_proj,o_p
 
 def train(run: Path, *settings: str) -> None:
     usual = ("precision=fp32", "train.steps=30", "train.seq_len=48", "train.global_batch=2")
-    moxie("train", f"data.path={ROOT / 'docs'}", "train.threads=1", *usual, *settings, f"out={run}")
+    manual = ROOT / "docs" / "*.md"
+    moxie("train", f"data.path={manual}", "train.threads=1", *usual, *settings, f"out={run}")
 
 
 def same_text(theirs: str, ours: str) -> bool:
