@@ -136,6 +136,17 @@ static void what_the_mtp_layers_adapters_learned_is_kept(void **state) {
     assert_true(relative_error(mtp_matrix_of("next"), tuned) == 0);
 }
 
+static void adapters_do_not_name_a_base_that_has_changed(void **state) {
+    const char *usual = "data.mock=true train.steps=2 train.seq_len=16 train.threads=1";
+    run_moxie(0, "train " SMALL_MODEL "%s out=first", usual);
+    run_moxie(0, "export first model");
+    run_moxie(0, "train model.weights=model %s lora.rank=2 optimizer.lr=0.1 out=tuned", usual);
+    assert_lacks(run_moxie(0, "export tuned before --adapters peft"), "--adapters none");
+    run_moxie(0, "export tuned model --overwrite");
+    assert_contains(run_moxie(0, "export tuned after --adapters peft"), "--adapters none");
+    assert_string_equal(json_key("after/adapter_config.json", "base_model_name_or_path"), "null");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(overwriting_the_model_in_place_leaves_the_run_whole),
@@ -143,6 +154,7 @@ int main(void) {
         TEST(an_edit_of_any_tensor_is_seen),
         TEST(a_copy_that_does_not_fit_is_refused_before_the_first_step),
         TEST(what_the_mtp_layers_adapters_learned_is_kept),
+        TEST(adapters_do_not_name_a_base_that_has_changed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

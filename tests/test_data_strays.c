@@ -95,6 +95,18 @@ static void logs_backups_keys_scripts_and_tests_are_not_trained_on(void **state)
     assert_contains(run_moxie(0, DATA "data.path=all --show 9"), "STRAY 3");
 }
 
+static void what_a_run_learned_is_not_evaluated_as_held_out(void **state) {
+    assert_ok(folder_create("all", &error));
+    write_corpus("all/train.txt");
+    write_text("all/test.txt", "Thirty-nine bytes, in three sequences.\n");
+    write_text("held.txt", "Twenty-one bytes only");
+    const char *usual = "train.steps=1 train.threads=1 data.cache=.cache data.path=all/train.txt";
+    run_moxie(0, "train " SMALL_MODEL "%s data.validation_path=held.txt out=first", usual);
+    run_moxie(0, "train model.weights=first %s out=second", usual);
+    assert_contains(run_moxie(0, "eval second"), "on 20 held-out tokens");
+    assert_contains(run_moxie(0, "eval second data.path=all data.cache=.cache"), "on 38 tokens");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_line_of_another_split_is_not_trained_on),
@@ -103,6 +115,7 @@ int main(void) {
         TEST(conversations_that_are_added_leave_the_split_as_it_was),
         TEST(a_file_holds_out_the_same_beside_any_others),
         TEST(logs_backups_keys_scripts_and_tests_are_not_trained_on),
+        TEST(what_a_run_learned_is_not_evaluated_as_held_out),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

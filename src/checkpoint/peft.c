@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "base/file.h"
+#include "checkpoint/base_checksums.h"
 #include "checkpoint/config_file.h"
 #include "hub/name.h"
 
@@ -50,11 +52,35 @@ const char *peft_base(const WeightSource *source) {
     return json_string_value(json_object_get(source->record, "origin"));
 }
 
+// A folder that is gone may be elsewhere on the reader's machine, but one that now has other
+// weights would give another model with no error.
+static bool was_overwritten(const char *folder, const WeightSource *source) {
+    json_t *checksums = json_object_get(source->record, "checksums");
+    Archive archive = {0};
+    Error unused;
+    bool same = true;
+    if (checksums && path_is_folder(folder) &&
+        archive_open_model(&archive, folder, NULL, &unused)) {
+        archive.pulse = source->files.pulse;
+        base_checksums_expect(&archive, checksums);
+        for (size_t i = 0; same && i < archive.tensor_count; i++) {
+            const char *name = archive.tensors[i].name;
+            Archived *tensor =
+                json_object_get(checksums, name) ? archive_find(&archive, name, &unused) : NULL;
+            same =
+                !tensor || archive_verify(&archive, tensor, box_of_shape(tensor->shape), &unused);
+        }
+    }
+    archive_close(&archive);
+    return !same;
+}
+
 static void name_base(json_t *config, const Recipe *recipe, const Import *import,
                       const Notes *notes) {
     const char *origin = peft_base(import->source);
     HubName name;
-    if (!origin || import_cuts(import) || !config_file_fits(recipe, import->source)) {
+    if (!origin || import_cuts(import) || !config_file_fits(recipe, import->source) ||
+        (*origin == '/' && was_overwritten(origin, import->source))) {
         note(notes, "no model folder has just the weights and config that these adapters go "
                     "with; export those with --adapters none");
     } else if (*origin != '/' && hub_name_parse(&name, origin)) {

@@ -3,8 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "base/text.h"
 #include "config/recipe.h"
+#include "config/stored_run.h"
 
 static bool is_above_zero(const Entry *entry) {
     double value;
@@ -23,6 +25,40 @@ void defaults_add_fine_tuning(Entries *entries, bool resumes_lora) {
     };
     for (size_t i = 0; i < COUNT_OF(defaults); i++)
         entries_add_value(entries, defaults[i][0], defaults[i][1], SOURCE_MODEL_TYPE, "default");
+}
+
+static bool share_a_path(const Entry *given, const Entry *stored) {
+    bool found = false;
+    for (size_t i = 0; given && stored && i < given->values.count; i++) {
+        char *path = path_absolute(given->values.items[i]);
+        for (size_t j = 0; j < stored->values.count; j++)
+            found |= strcmp(path, stored->values.items[j]) == 0;
+        free(path);
+    }
+    return found;
+}
+
+void defaults_add_parents_split(Entries *entries, const Notes *notes) {
+    static const char *const KEYS[] = {"data.validation", "data.validation_path"};
+    const char *weights = entry_scalar(entries_find(entries, "model.weights"));
+    if (!weights || entries_find(entries, KEYS[0]) || entries_find(entries, KEYS[1]))
+        return;
+    char *run = path_absolute(weights);
+    Entries parent = {0};
+    if (folder_is_run(run) && stored_run_read(&parent, run, SOURCE_RECIPE, &(Error){0}) &&
+        share_a_path(entries_find(entries, "data.path"), entries_find(&parent, "data.path"))) {
+        for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
+            if (entries_find(&parent, KEYS[i]))
+                entries_add_copy(entries, entries_find(&parent, KEYS[i]), SOURCE_MODEL_TYPE);
+        }
+        if (stored_integer(&parent, "data.version", 0) == 1)
+            note(notes,
+                 "%s held out the end of its data, so it has learned what this run holds out; "
+                 "data.version=1 keeps its split",
+                 weights);
+    }
+    entries_free(&parent);
+    free(run);
 }
 
 // For a flag or a number, in any spelling.

@@ -20,6 +20,14 @@ void entries_add_value(Entries *entries, const char *key, const char *value, Sou
         string_copy(value));
 }
 
+void entries_add_copy(Entries *entries, const Entry *entry, Source source) {
+    Entry *copy =
+        entries_append(entries, string_copy(entry->key), source, string_copy(entry->origin));
+    copy->is_list = entry->is_list;
+    for (size_t i = 0; i < entry->values.count; i++)
+        string_list_take(&copy->values, string_copy(entry->values.items[i]));
+}
+
 const Entry *entries_find(const Entries *entries, const char *key) {
     return entries_find_up_to(entries, key, SOURCE_COMMAND_LINE);
 }

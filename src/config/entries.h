@@ -46,6 +46,9 @@ bool entries_add_argument(Entries *entries, const char *argument, Error *error);
 void entries_add_value(Entries *entries, const char *key, const char *value, Source source,
                        const char *origin);
 
+// `entry` is one of other entries.
+void entries_add_copy(Entries *entries, const Entry *entry, Source source);
+
 // Takes ownership of `key` and `origin`.
 Entry *entries_append(Entries *entries, char *key, Source source, char *origin);
 

@@ -218,6 +218,8 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
     model_config_respell(entries);
     model_config_add_defaults(entries);
     defaults_add_fine_tuning(entries, resume && entries_find(&resume->stored, "lora.alpha"));
+    if (resume && !resume->stored.count)
+        defaults_add_parents_split(entries, notes);
     if (resume)
         resume_keep_settings(resume, entries, notes);
     defaults_undo_benchmark(entries, resume ? &resume->stored : &(Entries){0}, notes);

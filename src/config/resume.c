@@ -135,14 +135,6 @@ static bool is_given_again(const Resume *resume, const Entries *entries, const E
     return !is_superseded;
 }
 
-static void add_copy(Entries *entries, const Entry *entry, Source source) {
-    Entry *copy =
-        entries_append(entries, string_copy(entry->key), source, string_copy(entry->origin));
-    copy->is_list = entry->is_list;
-    for (size_t i = 0; i < entry->values.count; i++)
-        string_list_take(&copy->values, string_copy(entry->values.items[i]));
-}
-
 static bool differs_from_default(const Setting *setting, const Entry *entry) {
     Entries defaults = {0};
     if (setting->fallback)
@@ -163,10 +155,10 @@ static bool keep(const Resume *resume, Entries *entries, const Setting *setting)
                differs = given || (!name_in_section(setting->key, "model") &&
                                    differs_from_default(setting, stored));
     // It takes the place of a default. Only recipes count towards proxy.differences, though.
-    add_copy(entries, stored,
-             replaces                                         ? SOURCE_COMMAND_LINE
-             : strcmp(setting->key, "proxy.differences") == 0 ? SOURCE_MODEL_CONFIG + 1
-                                                              : SOURCE_MODEL_TYPE);
+    entries_add_copy(entries, stored,
+                     replaces                                         ? SOURCE_COMMAND_LINE
+                     : strcmp(setting->key, "proxy.differences") == 0 ? SOURCE_MODEL_CONFIG + 1
+                                                                      : SOURCE_MODEL_TYPE);
     return differs;
 }
 
@@ -229,7 +221,7 @@ void resume_keep_settings(const Resume *resume, Entries *entries, const Notes *n
 void resume_keep_variables(const Resume *resume, Entries *entries) {
     for (size_t i = 0; i < resume->stored.count; i++) {
         if (name_in_section(resume->stored.items[i].key, "env"))
-            add_copy(entries, &resume->stored.items[i], SOURCE_MODEL_TYPE);
+            entries_add_copy(entries, &resume->stored.items[i], SOURCE_MODEL_TYPE);
     }
 }
 

@@ -29,10 +29,11 @@ bool is_metadata(const char *name, bool is_folder) {
         "readme", "license", "licence", "copying", "notice", "citation", "changelog", NULL};
     // clang-format on
     // Logs, editors' backups and private keys.
-    static const char *const STRAYS[] = {"*.log",     "*.log.[0-9]*", "nohup.out", "slurm-*.out",
-                                         "*~",        "#*#",          "*.bak",     "*.orig",
-                                         "*.swp",     "*.pem",        "*.key",     "id_rsa*",
-                                         "id_ecdsa*", "id_ed25519*",  "*.env"};
+    static const char *const STRAYS[] = {
+        "*.log",       "*.log.[0-9]*",    "nohup.out", "slurm-*.out", "*~",
+        "#*#",         "*.bak",           "*.orig",    "*.swp",       "*.pem",
+        "*.key",       "id_rsa*",         "id_ecdsa*", "id_ed25519*", "*.env",
+        "credentials", "credentials.json"};
     static const char *const EXTENSIONS[] = {"", ".md", ".txt", ".rst", ".cff", ".bib", NULL};
     if (is_folder)
         return starts_with(name, "__"); // __MACOSX, __pycache__
@@ -148,6 +149,8 @@ static bool check_unnamed(const Inputs *found, const size_t *counts, Search sear
 
 // The splits that are wanted, as a bit for each.
 static unsigned wanted_splits(const Intake *intake, const size_t *counts, bool has_others) {
+    if (intake->use == FOR_EVALUATION)
+        return 1U << (counts[SPLIT_TEST] ? SPLIT_TEST : SPLIT_VALIDATION);
     if (intake->use == FOR_VALIDATION)
         return 1U << (counts[SPLIT_VALIDATION] ? SPLIT_VALIDATION : SPLIT_TEST) |
                (unsigned)has_others << SPLIT_NONE;
@@ -173,7 +176,10 @@ static void keep_splits(Inputs *found, const Intake *intake, unsigned wanted) {
     }
     found->count = kept;
     for (DataSplit split = 0; split < SPLIT_COUNT; split++)
-        note_passed_over(intake, &passed[split], REASONS[split]);
+        note_passed_over(intake, &passed[split],
+                         intake->use == FOR_EVALUATION
+                             ? "only a folder's held-out split is evaluated"
+                             : REASONS[split]);
 }
 
 bool select_splits(Inputs *found, const Intake *intake, Search search, Error *error) {
@@ -186,7 +192,7 @@ bool select_splits(Inputs *found, const Intake *intake, Search search, Error *er
     // A pattern is a choice of files already, unless it has only caught a whole set of splits.
     const bool has_held_out = counts[SPLIT_VALIDATION] || counts[SPLIT_TEST],
                is_choice = search.is_pattern && (!counts[SPLIT_TRAIN] || counts[SPLIT_NONE]);
-    if (!has_held_out || is_choice || intake->use == FOR_EVALUATION) {
+    if (!has_held_out || is_choice || (intake->use == FOR_EVALUATION && !counts[SPLIT_TRAIN])) {
         for (size_t i = 0; i < found->count; i++)
             found->items[i].split = SPLIT_NONE;
         return true;
@@ -200,5 +206,19 @@ bool select_splits(Inputs *found, const Intake *intake, Search search, Error *er
         !check_unnamed(found, counts, search, error))
         return false;
     keep_splits(found, intake, wanted_splits(intake, counts, !counts[SPLIT_TRAIN]));
+    if (intake->use == FOR_EVALUATION) { // it reads them as one
+        for (size_t i = 0; i < found->count; i++)
+            found->items[i].split = SPLIT_NONE;
+    }
+    for (size_t i = 0; intake->use == FOR_TRAINING && i < found->count; i++) {
+        if (found->items[i].split == SPLIT_VALIDATION) {
+            note(intake->notes,
+                 "held out %zu file%s named for validation, such as %s; to train on one, name it "
+                 "in data.path",
+                 counts[SPLIT_VALIDATION], counts[SPLIT_VALIDATION] > 1 ? "s" : "",
+                 found->items[i].path);
+            break;
+        }
+    }
     return true;
 }

@@ -67,6 +67,8 @@ static void note_surprises(const Recipe *recipe, const Job *job, bool trains, co
     if (trains && recipe->lora.rank && recipe->loss.indexer > 0)
         note(notes,
              "with lora.rank the indexer is frozen, so its loss is measured but trains nothing");
+    if (trains && recipe->lora.rank && !recipe->model_weights && !recipe->data.mock)
+        note(notes, "without model.weights, the weights that lora.rank freezes are random");
     const ModelConfig *model = &recipe->model;
     if (recipe->train.seq_len > model->max_position_embeddings)
         note(notes, "train.seq_len (%lld) is beyond model.max_position_embeddings (%lld)",
