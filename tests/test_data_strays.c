@@ -107,6 +107,29 @@ static void what_a_run_learned_is_not_evaluated_as_held_out(void **state) {
     assert_contains(run_moxie(0, "eval second data.path=all data.cache=.cache"), "on 38 tokens");
 }
 
+static void the_lines_of_one_dialogue_stay_on_one_side(void **state) {
+    enum { DIALOGUES = 60, TURNS = 3 };
+    FILE *file = fopen("turns.jsonl", "w");
+    for (int line = 0; line < DIALOGUES * TURNS; line++) {
+        for (int turn = 0; turn <= line % TURNS; turn++)
+            fprintf(file,
+                    "%s{\"role\": \"user\", \"content\": \"?\"}, "
+                    "{\"role\": \"assistant\", \"content\": \"is_%d_%d_\"}",
+                    turn ? ", " : "{\"messages\": [", line / TURNS, turn);
+        fputs("]}\n", file);
+    }
+    fclose(file);
+    const char *trained =
+        run_moxie(0, DATA "data.path=turns.jsonl train.seq_len=256 --sequences --show 400 --json");
+    int held_out = 0;
+    for (int i = 0; i < DIALOGUES; i++) {
+        const bool is_held = !strstr(trained, text_of("is_%d_0_", i));
+        assert_int_equal(!strstr(trained, text_of("is_%d_2_", i)), is_held);
+        held_out += is_held;
+    }
+    assert_int_equal(held_out, DIALOGUES / 20);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_line_of_another_split_is_not_trained_on),
@@ -116,6 +139,7 @@ int main(void) {
         TEST(a_file_holds_out_the_same_beside_any_others),
         TEST(logs_backups_keys_scripts_and_tests_are_not_trained_on),
         TEST(what_a_run_learned_is_not_evaluated_as_held_out),
+        TEST(the_lines_of_one_dialogue_stay_on_one_side),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -9,6 +9,7 @@
 enum {
     MOST_TOKENS_SEARCHED = 1 << 28, // of text, over all parts; every rank reads them when it starts
     MOST_COPIES = 4096,             // a document that has more is trained on
+    MOST_BRANCHES = 8,              // an opening that more candidates share is only a greeting
     DOCUMENTS_A_RELEASE = 256,      // after which the pages that were read are given back
 };
 
@@ -31,6 +32,8 @@ typedef struct {
     Intake *intake;
     Candidates candidates;
     Excerpts excerpts; // one for each candidate, and then for each document of the validation files
+    Excerpts openings; // of the candidate conversations, up to each reply but the last
+    size_t *opened;    // by an opening's number, its candidate
     Group *groups;     // each at the index of its first excerpt
     size_t *group_of;  // by an excerpt's number
     bool *is_held;     // likewise
@@ -83,7 +86,33 @@ static Stretch content_of(const Splitter *s, const Part *part, int64_t document)
     Stretch tokens = corpus_document(&part->corpus, document);
     if (part->corpus.chat && s->intake->recipe->data.too_long == TOO_LONG_TRUNCATE)
         tokens.count = min_i64(tokens.count, s->intake->recipe->train.seq_len + 1);
+    const unsigned char *mask = part->corpus.chat ? corpus_mask(&part->corpus, document) : NULL;
+    while (mask && tokens.count > 1 && !mask[tokens.count - 1])
+        tokens.count--;
     return tokens;
+}
+
+// Some datasets have a line for each turn of a dialogue, with all the turns before it. This extends
+// `opening`, which starts empty, to the end of the next reply, and is false once that is the last.
+static bool next_opening(const Part *part, int64_t document, Stretch content, Stretch *opening) {
+    const unsigned char *mask = part->corpus.chat ? corpus_mask(&part->corpus, document) : NULL;
+    opening->first = content.first;
+    while (mask && ++opening->count < content.count) {
+        if (mask[opening->count - 1] && !mask[opening->count])
+            return true;
+    }
+    return false;
+}
+
+static void list_openings(Splitter *s, size_t number) {
+    const Candidate *candidate = &s->candidates.items[number];
+    const Part *part = &s->parts[candidate->part];
+    const Stretch content = content_of(s, part, candidate->document);
+    for (Stretch opening = {0}; next_opening(part, candidate->document, content, &opening);) {
+        s->opened = grow(s->opened, s->openings.count, sizeof *s->opened);
+        s->opened[s->openings.count] = number;
+        excerpts_add(&s->openings, &part->corpus, opening, (Stretch){0, opening.count});
+    }
 }
 
 static void list_excerpts(Splitter *s, size_t part_count) {
@@ -92,6 +121,7 @@ static void list_excerpts(Splitter *s, size_t part_count) {
         const Part *part = &s->parts[candidate->part];
         excerpts_add(&s->excerpts, &part->corpus, content_of(s, part, candidate->document),
                      candidate->tokens);
+        list_openings(s, i);
         intake_report(s->intake, "dividing", part->corpus.files->tokens.path, 0, 0);
         if (i % DOCUMENTS_A_RELEASE == 0)
             corpus_release(&part->corpus, candidate->document);
@@ -105,6 +135,7 @@ static void list_excerpts(Splitter *s, size_t part_count) {
         }
     }
     excerpts_sort(&s->excerpts);
+    excerpts_sort(&s->openings);
 }
 
 static void form_groups(Splitter *s) {
@@ -144,6 +175,19 @@ static bool is_searched(const Splitter *s, const Part *part) {
            (double)part->corpus.size * (double)s->training_count <= MOST_TOKENS_SEARCHED;
 }
 
+// A conversation that opens a candidate, or that a candidate opens, counts as a copy of it.
+static void add_to_its_dialogues(Splitter *s, Copy copy, Stretch content) {
+    const Part *part = &s->parts[copy.part];
+    const Stretch longer = excerpts_find(&s->openings, &part->corpus, content);
+    for (int64_t i = longer.first; longer.count <= MOST_BRANCHES && i < stretch_end(longer); i++)
+        add_copy(&s->groups[s->group_of[s->opened[s->openings.items[i].number]]], copy);
+    for (Stretch opening = {0}; next_opening(part, copy.document, content, &opening);) {
+        const Stretch shorter = excerpts_find(&s->excerpts, &part->corpus, opening);
+        if (shorter.count)
+            add_copy(&s->groups[shorter.first], copy);
+    }
+}
+
 static void search_part(Splitter *s, size_t index) {
     Part *part = &s->parts[index];
     const Corpus *corpus = &part->corpus;
@@ -153,9 +197,13 @@ static void search_part(Splitter *s, size_t index) {
             intake_report(s->intake, "comparing", corpus->files->tokens.path, d, corpus->documents);
             corpus_release(corpus, d);
         }
+        if (corpus->chat && !packing_length(&part->packing, corpus, s->intake, d))
+            continue;
         const Stretch content = content_of(s, part, d),
                       found = excerpts_find(&s->excerpts, corpus, content);
-        if (!found.count || (corpus->chat && !packing_length(&part->packing, corpus, s->intake, d)))
+        if (corpus->chat && !(found.count && s->groups[found.first].is_in_files))
+            add_to_its_dialogues(s, (Copy){index, d}, content);
+        if (!found.count)
             continue;
         if (s->groups[found.first].is_in_files) {
             ranges_add(&part->unused, numbers_of(part, d, (Stretch){0, content.count}));
@@ -264,6 +312,8 @@ static void hold_out_evenly(Splitter *s, size_t part_count, Excerpts *held_out) 
     for (size_t i = 0; i < s->excerpts.count; i++)
         free(s->groups[i].copies);
     keep_held_excerpts(s, held_out);
+    excerpts_free(&s->openings);
+    free(s->opened);
     free(s->limits);
     free(s->groups);
     free(s->group_of);
