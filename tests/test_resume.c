@@ -116,7 +116,8 @@ static void signals_save_and_stop(void **state) {
     const int signals[] = {SIGINT, SIGTERM};
     int64_t steps = 0;
     for (size_t i = 0; i < COUNT_OF(signals); i++) {
-        const Process process = start_moxie(TRAIN "train.steps=1e6 checkpoint.every=1e6 out=run");
+        const Process process =
+            start_moxie(TRAIN "train.steps=1e6 checkpoint.every=1e6 eval.every=0 out=run");
         wait_for_steps("run", steps + 3);
         kill(process.id, signals[i]);
         assert_int_equal(finish(process).status, 128 + signals[i]);

@@ -29,7 +29,8 @@ echo 'extends: tiny' | tee my.yaml >RECIPE
 echo 'data: {path: book.txt}' >>my.yaml
 echo 'extends: h100' >my-chip.yaml
 cp "$ROOT/tests/fixtures/glm/batch.safetensors" in.safetensors
-mkdir shards && cp documents.jsonl shards/ && sed 's/is followed by/precedes/g' documents.jsonl | zstd -qo code.jsonl.zst
+mkdir shards && cp documents.jsonl shards/
+sed 's/is followed by/precedes/g' documents.jsonl | zstd -qo code.jsonl.zst
 moxie train my.yaml out=runs/book
 moxie train my.yaml precision=mxfp8 out=runs/mxfp8
 cp -r runs/book runs/bf16

@@ -164,6 +164,7 @@ def check(first: str, then: str) -> None:
     run = RUNS / f"{first}-{then}"
     endless = ["train.steps=1e6", "checkpoint.every=1e6", f"storage={first}"]
     train(run, *endless, "train.stop_after=20")
+    endless.append("eval.every=0")  # or a best validation loss would be saved
     kill_when(start(run, *endless, "log.flush_seconds=0"), lambda: steps_in(metrics(run)) < 90)
     if first == "disk":
         with open(max((run / "tensorboard").iterdir()), "r+b") as newest:
