@@ -118,6 +118,12 @@ static void a_run_of_the_first_release_keeps_its_settings_split_and_order(void *
     for (size_t i = 0; i < COUNT_OF(LOSSES); i++)
         assert_near(losses.values[2 + i], LOSSES[i], 1e-5);
     assert_near(read_metric("run", "val_loss").values[11], 5.4158305, 1e-5);
+
+    // Another split of that data would hold out what the run has learned.
+    const char *further = "model.weights=run data.path=more.jsonl out=further";
+    assert_string_equal(resumed(NULL, further, 1, "data.validation"), "0");
+    assert_string_equal(resumed(NULL, text_of("%s data.version=1", further), 1, "data.validation"),
+                        "0.2");
 }
 
 static void a_new_length_never_makes_the_rate_jump(void **state) {

@@ -51,23 +51,21 @@ void defaults_add_parents_split(Entries *entries, const Notes *notes) {
             if (entries_find(&parent, KEYS[i]))
                 entries_add_copy(entries, entries_find(&parent, KEYS[i]), SOURCE_MODEL_TYPE);
         }
-        if (stored_integer(&parent, "data.version", 0) == 1)
+        if (stored_integer(&parent, "data.version", 0) == 1 &&
+            stored_integer(entries, "data.version", 0) != 1) {
             note(notes,
-                 "%s held out the end of its data, so it has learned what this run holds out; "
-                 "data.version=1 keeps its split",
+                 "%s split this data by data.version=1, so none is held out now; give that "
+                 "setting to keep its split, or data.validation_path",
                  weights);
+            entries_add_value(entries, KEYS[0], "0", SOURCE_MODEL_TYPE, "default");
+        }
     }
     entries_free(&parent);
     free(run);
 }
 
-// For a flag or a number, in any spelling.
 static bool has_value(const Entry *entry, const char *value) {
-    const Setting *setting = entry ? setting_find(SETTINGS, entry->key) : NULL;
-    Recipe scratch = {0};
-    char *own = setting && setting_assign(setting, &scratch, entry, &(Error){0})
-                    ? setting_describe(setting, &scratch)
-                    : NULL;
+    char *own = entry ? recipe_spell(entry) : NULL;
     const bool same = own && strcmp(own, value) == 0;
     free(own);
     return same;

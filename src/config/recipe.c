@@ -174,6 +174,16 @@ static void note_sources(Recipe *recipe, const Entries *entries, const Notes *no
     }
 }
 
+char *recipe_spell(const Entry *entry) {
+    const Setting *setting = setting_find(SETTINGS, entry->key);
+    Recipe scratch = {0};
+    char *value = setting_assign(setting, &scratch, entry, &(Error){0})
+                      ? setting_describe(setting, &scratch)
+                      : string_copy("?");
+    setting_free(setting, &scratch);
+    return value;
+}
+
 Source recipe_source(const Recipe *recipe, const char *key) {
     const Setting *setting = setting_find(SETTINGS, key);
     REQUIRE(setting);

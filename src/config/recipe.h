@@ -159,6 +159,10 @@ bool recipe_locate(Recipe *recipe, const Notes *notes, Error *error);
 // The same where text is read even without data.path.
 bool recipe_locate_for_prompts(Recipe *recipe, const Notes *notes, Error *error);
 
+// The value of an entry for a setting in one spelling, whichever it has, or "?" if it is invalid.
+// The caller frees it.
+char *recipe_spell(const Entry *entry);
+
 // Where the key's value came from. A default counts as the model type's.
 Source recipe_source(const Recipe *recipe, const char *key);
 

@@ -39,15 +39,10 @@ void resume_close(Resume *resume) {
     string_list_free(&resume->superseded);
 }
 
-// KEY=VALUE in one spelling, whichever the entry has. The caller frees it.
+// As KEY=VALUE. The caller frees it.
 static char *describe(const Entry *entry) {
-    const Setting *setting = setting_find(SETTINGS, entry->key);
-    Recipe scratch = {0};
-    char *value = setting_assign(setting, &scratch, entry, &(Error){0})
-                      ? setting_describe(setting, &scratch)
-                      : string_copy("?"), // loading reports it
-        *text = string_format("%s=%s", setting->key, value);
-    setting_free(setting, &scratch);
+    char *value = recipe_spell(entry),
+         *text = string_format("%s=%s", setting_find(SETTINGS, entry->key)->key, value);
     free(value);
     return text;
 }
@@ -173,6 +168,8 @@ static bool is_kept(const Setting *setting) {
     return !(setting->flags & INPUT_ONLY) && !is_among(setting->key, NEVER);
 }
 
+// The first four are the sizes of its axes, and all but the last two define it.
+enum { LAYOUT_AXES = 4, LAYOUT_KEYS = 7 };
 static const char *const OF_LAYOUT[] = {
     "parallel.tp",     "parallel.cp",     "parallel.pp",       "parallel.ep",     "parallel.vp",
     "parallel.layout", "cluster.devices", "train.micro_batch", "parallel.domain", NULL};
@@ -181,12 +178,12 @@ static const char *const OF_LAYOUT[] = {
 // sizes that define it is changed.
 static bool keeps_layout(const Resume *resume, const Entries *entries) {
     const Entries *stored = &resume->stored;
-    for (const char *const *key = OF_LAYOUT; strcmp(*key, "train.micro_batch") != 0; key++) {
+    for (const char *const *key = OF_LAYOUT; key < OF_LAYOUT + LAYOUT_KEYS; key++) {
         const Entry *given = entries_find(entries, *key), *before = entries_find(stored, *key);
         if (is_given_again(resume, entries, given) && !(before && is_same_value(given, before)))
             return false;
     }
-    int64_t sizes[4];
+    int64_t sizes[LAYOUT_AXES];
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
         sizes[i] = min_i64(max_i64(stored_integer(stored, OF_LAYOUT[i], 1), 1), MOST_RANKS);
     return resume->ranks % (sizes[0] * sizes[1] * sizes[2]) == 0 &&
