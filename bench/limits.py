@@ -28,10 +28,10 @@ def cases() -> Iterator[Case]:
         load,
     )
     yield "a recipe nested a million deep", "input", b"a: " + b"[" * 1000000, load
-    keys = b"".join(b'"k%d": 0,' % i for i in range(260000))
+    keys = b"".join(b'"k%d": 0,' % i for i in range(300000))
     config = ["plan", "model.config=./input"]
     yield (
-        "a config of 260,000 keys",
+        "a config of 300,000 keys",
         "input",
         b'{"model_type": "deepseek_v3",' + keys + b'"":0}',
         config,
