@@ -76,12 +76,13 @@ static int first_fit_decreasing(const int *lengths, const int *seen) {
 }
 
 static void an_epoch_has_each_conversation_once_with_only_its_reply_learned(void **state) {
-    enum { TRAINED = 108 };
     for (int longest = FRAME + 6; longest <= SEQ_LEN; longest += 10) {
         int lengths[COUNT], seen[COUNT] = {0}, firsts[3][COUNT] = {0};
         write_chats(lengths, longest, (uint64_t)longest * 1000);
         Data data = data_open(dataset_open, CHATS "train.seq_len=96 data.validation=0.1");
-        const int64_t epoch = data.dataset.parts->epoch;
+        const int64_t epoch = data.dataset.parts->epoch,
+                      held_out = dataset_counts(&data.dataset).held_out_conversations;
+        assert_in_range(held_out, 2, 22); // each is drawn, so 12 give or take three deviations
         for (int pass = 0; pass < 3; pass++) {
             for (int64_t i = 0; i < epoch; i++)
                 firsts[pass][i] = check_packed(
@@ -89,7 +90,7 @@ static void an_epoch_has_each_conversation_once_with_only_its_reply_learned(void
             int trained = 0;
             for (int i = 0; i < COUNT; i++)
                 trained += seen[i] == pass + 1;
-            assert_int_equal(trained, TRAINED);
+            assert_int_equal(trained, COUNT - held_out);
         }
         assert_int_equal(epoch, first_fit_decreasing(lengths, seen));
         assert_memory_not_equal(firsts[0], firsts[1], sizeof firsts[0]);

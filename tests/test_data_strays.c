@@ -37,20 +37,22 @@ static void runs_and_reports_in_a_folder_are_no_data(void **state) {
     assert_contains(run_moxie(0, "%s train.steps=2 out=all/first", train), "resuming");
 }
 
-// So a run that goes on from another, with more data, is not judged on what that one learned.
-static void conversations_that_are_added_leave_the_split_as_it_was(void **state) {
+// So a run that goes on from another, with edited data, is not judged on what that one learned.
+static void lines_that_are_added_or_removed_leave_the_split_as_it_was(void **state) {
     const char *trained[2];
     for (int i = 0; i < 2; i++) {
         write_sums("sums.jsonl", i ? 130 : 100, "");
+        if (i)
+            write_text("sums.jsonl", strchr(read_file("sums.jsonl", NULL), '\n') + 1);
         trained[i] = run_moxie(0, DATA "data.path=sums.jsonl --sequences --show 200 --json");
     }
     int held_out = 0;
-    for (int i = 0; i < 100; i++) {
+    for (int i = 1; i < 100; i++) {
         const char *reply = text_of("is_%d_", i);
         assert_int_equal(!strstr(trained[0], reply), !strstr(trained[1], reply));
         held_out += !strstr(trained[0], reply);
     }
-    assert_int_equal(held_out, 5);
+    assert_in_range(held_out, 1, 11);
 }
 
 static void a_file_holds_out_the_same_beside_any_others(void **state) {
@@ -127,7 +129,7 @@ static void the_lines_of_one_dialogue_stay_on_one_side(void **state) {
         assert_int_equal(!strstr(trained, text_of("is_%d_2_", i)), is_held);
         held_out += is_held;
     }
-    assert_int_equal(held_out, DIALOGUES / 20);
+    assert_in_range(held_out, 1, DIALOGUES / 10);
 }
 
 int main(void) {
@@ -135,7 +137,7 @@ int main(void) {
         TEST(a_line_of_another_split_is_not_trained_on),
         TEST(a_reply_beside_a_text_is_not_dropped),
         TEST(runs_and_reports_in_a_folder_are_no_data),
-        TEST(conversations_that_are_added_leave_the_split_as_it_was),
+        TEST(lines_that_are_added_or_removed_leave_the_split_as_it_was),
         TEST(a_file_holds_out_the_same_beside_any_others),
         TEST(logs_backups_keys_scripts_and_tests_are_not_trained_on),
         TEST(what_a_run_learned_is_not_evaluated_as_held_out),

@@ -110,6 +110,14 @@ static void a_team_of_any_size_gives_the_same_run(void **state) {
     assert_same_metric("second", "alone", "grad_norm");
 }
 
+static void weights_given_over_a_recipe_bring_their_config(void **state) {
+    run_moxie(0, BASE "model.rope_theta=100 out=base");
+    const char *key = "model.rope_parameters.rope_theta";
+    assert_string_equal(value_of("tiny", "model.weights=base", key), "100");
+    assert_string_equal(value_of("tiny", "model.weights=base model.config=glm-5.2-tiny", key),
+                        "10000");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(data_makes_a_benchmark_a_real_run),
@@ -118,6 +126,7 @@ int main(void) {
         TEST(mtp_that_the_weights_lack_is_left_out_unless_asked_for),
         TEST(threads_give_way_on_busy_cores_and_come_back),
         TEST(a_team_of_any_size_gives_the_same_run),
+        TEST(weights_given_over_a_recipe_bring_their_config),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -155,6 +155,14 @@ static void files_of_another_run_or_of_the_user_are_not_replaced(void **state) {
     assert_contains(run_moxie(2, TRAIN "out=."), "choose another `out`");
 }
 
+static void losses_on_different_samples_are_not_compared(void **state) {
+    write_text("text.txt", text_of("%0900d", 0));
+    write_text("other.txt", text_of("%900s", ""));
+    run_moxie(0, TRAIN "data.validation_path=other.txt optimizer.lr=0.01 train.steps=40 "
+                       "train.stop_after=20 eval.every=10");
+    assert_contains(run_moxie(0, "train out=run eval.sequences=9"), "--step 30");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(the_best_checkpoint_is_kept_across_resumes),
@@ -167,6 +175,7 @@ int main(void) {
         TEST(a_former_best_goes_unless_it_was_due_anyway),
         TEST(the_metrics_tell_the_best_if_it_was_removed),
         TEST(files_of_another_run_or_of_the_user_are_not_replaced),
+        TEST(losses_on_different_samples_are_not_compared),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -13,6 +13,21 @@ static bool is_above_zero(const Entry *entry) {
     return entry_scalar(entry) && text_to_real(entry_scalar(entry), &value) && value > 0;
 }
 
+void defaults_prefer_weights_config(Entries *entries, const Notes *notes) {
+    const Entry *weights = entries_find(entries, "model.weights"),
+                *config = entries_find(entries, "model.config");
+    if (!weights || !config || !entry_scalar(weights) || !entry_scalar(config) ||
+        config->source >= weights->source || strcasecmp(entry_scalar(config), "none") == 0)
+        return;
+    char *folder = path_absolute(entry_scalar(weights));
+    if (folder_is_run(folder) || folder_has(folder, "config.json")) {
+        note(notes, "the config is that of model.weights, not %s", entry_scalar(config));
+        entries_append(entries, string_copy("model.config"), weights->source,
+                       string_copy("default"));
+    }
+    free(folder);
+}
+
 void defaults_add_fine_tuning(Entries *entries, bool resumes_lora) {
     if (!entry_scalar(entries_find(entries, "model.weights")))
         return;

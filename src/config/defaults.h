@@ -3,6 +3,9 @@
 
 #include "config/entries.h"
 
+// A folder of weights that is given over a recipe brings its own config, in place of the recipe's.
+void defaults_prefer_weights_config(Entries *entries, const Notes *notes);
+
 // Fine-tuning has a length, rates and a decay of its own. `resumes_lora` says that lora.rank will
 // come from the run that is resumed.
 void defaults_add_fine_tuning(Entries *entries, bool resumes_lora);

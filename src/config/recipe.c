@@ -223,6 +223,7 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
     pins_adopt(entries, notes);
     if (resume)
         resume_keep_origin(resume, entries);
+    defaults_prefer_weights_config(entries, notes);
     if (!read_model_config(entries, notes, error))
         return false;
     model_config_respell(entries);

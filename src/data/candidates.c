@@ -3,7 +3,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/random.h"
 #include "base/text.h"
 
 // Over all parts. Every rank reads what is held out when it starts, and more would not be
@@ -42,30 +41,34 @@ typedef struct {
     int64_t *limits;
 } Choice;
 
-// The conversations are cut into equal groups from the start, and one is drawn from each, so more
-// at the end change no earlier draw. A draw, unlike a fixed step, cannot fall in with a period of
-// the data. If it cannot be used or spared, the next one goes.
+static void take_conversation(const Choice *c, int64_t document) {
+    const Corpus *corpus = &c->part->corpus;
+    int64_t *limit = &c->limits[corpus_input_with(corpus, document)];
+    if (*limit > 0) {
+        --*limit;
+        candidates_take(
+            c->candidates,
+            (Candidate){c->index, document, {0, corpus_document(corpus, document).count}});
+    }
+}
+
+// A conversation's own hash decides, so no line that is added, removed or moved changes its side.
+// If that takes none though the share would round to one, the lowest hash goes.
 static void choose_conversations(const Choice *c, double share, Stretch documents) {
     const Corpus *corpus = &c->part->corpus;
-    const uint64_t key = random_key(0, "validation");
-    const bool needs_one = llround(share * (double)documents.count) > 0;
-    for (int64_t group = 0, next = 0; next < documents.count; group++) {
-        const int64_t first = (int64_t)((double)group / share),
-                      end = (int64_t)fmin((double)(group + 1) / share, 0x1p62),
-                      count = !group && needs_one ? min_i64(end, documents.count) : end - first;
-        next =
-            max_i64(next, first + (int64_t)(random_bits(key, (uint64_t)group) % (uint64_t)count));
-        while (next < documents.count) {
-            const int64_t d = documents.first + next++;
-            int64_t *limit = &c->limits[corpus_input_with(corpus, d)];
-            if (*limit > 0 && packing_length(&c->part->packing, corpus, c->intake, d)) {
-                --*limit;
-                candidates_take(c->candidates,
-                                (Candidate){c->index, d, {0, corpus_document(corpus, d).count}});
-                break;
-            }
-        }
+    int64_t lowest_at = 0;
+    double lowest = INFINITY;
+    for (int64_t d = documents.first; d < stretch_end(documents); d++) {
+        if (!packing_length(&c->part->packing, corpus, c->intake, d))
+            continue;
+        const double draw = 0x1p-64 * (double)corpus_hash(corpus, corpus_document(corpus, d));
+        if (draw < share)
+            take_conversation(c, d);
+        lowest_at = draw < lowest ? d : lowest_at;
+        lowest = fmin(lowest, draw);
     }
+    if (isfinite(lowest) && lowest >= share && llround(share * (double)documents.count) > 0)
+        take_conversation(c, lowest_at);
 }
 
 // Inputs of a few pieces stay whole, unless much of the corpus is in such inputs.

@@ -1,5 +1,6 @@
 #include "train/snapshot.h"
 
+#include <float.h>
 #include <stdlib.h>
 
 #include "base/text.h"
@@ -94,6 +95,10 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
     const bool same_recipe = recipe_parse(&stored, recipe, "its recipe", error) &&
                              recipe_check_resume(&stored, engine->recipe, error) &&
                              continue_schedule(&stored, engine->recipe, &read, error);
+    // A loss on another sample cannot be compared, so the next one takes its place.
+    const int64_t sample = engine->recipe->eval.sequences;
+    if (same_recipe && read.best.step && sample && sample != stored.eval.sequences)
+        read.best = (BestCheckpoint){read.best.step, DBL_MAX};
     recipe_free(&stored);
     if (!same_recipe)
         return REFUSED;
