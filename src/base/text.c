@@ -211,6 +211,12 @@ ShortText format_duration(double seconds) {
     return out;
 }
 
+bool text_is_among(const char *text, const char *const *words) {
+    while (*words && strcmp(*words, text) != 0)
+        words++;
+    return *words;
+}
+
 bool starts_with(const char *text, const char *start) {
     return strncmp(text, start, strlen(start)) == 0;
 }

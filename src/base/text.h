@@ -10,6 +10,7 @@ char *text_read(const char *path, int64_t size_limit, Error *error);
 
 bool text_is_utf8(const char *text);
 
+bool text_is_among(const char *text, const char *const *words); // which end with NULL
 bool starts_with(const char *text, const char *start);
 bool ends_with(const char *text, const char *end);
 bool starts_with_any_case(const char *text, const char *start);

@@ -55,6 +55,14 @@ void string_list_take(StringList *list, char *item) {
     list->items[list->count++] = item;
 }
 
+bool string_list_has(const StringList *list, const char *item) {
+    for (size_t i = 0; i < list->count; i++) {
+        if (strcmp(list->items[i], item) == 0)
+            return true;
+    }
+    return false;
+}
+
 char *string_list_join(const StringList *list, const char *separator) {
     size_t size = 1;
     for (size_t i = 0; i < list->count; i++)

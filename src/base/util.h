@@ -89,5 +89,6 @@ typedef struct {
 } StringList;
 
 void string_list_take(StringList *list, char *item);
+bool string_list_has(const StringList *list, const char *item);
 char *string_list_join(const StringList *list, const char *separator); // the caller frees it
 void string_list_free(StringList *list);

@@ -71,11 +71,7 @@ static void add_cut(Recipe *recipe, const Entries *entries, const Setting *s) {
 
 static bool has_item(const StringList *items, const char *item) {
     const Setting *setting = difference_setting(item);
-    for (size_t i = 0; !setting && i < items->count; i++) {
-        if (strcmp(items->items[i], item) == 0)
-            return true;
-    }
-    return setting && differences_mention(items, setting);
+    return setting ? differences_mention(items, setting) : string_list_has(items, item);
 }
 
 // The lists of the recipes that it extends come first, since they know the earliest values. An

@@ -68,14 +68,6 @@ static char *as_item(const Entry *entry) {
     return item;
 }
 
-static bool has_item(const StringList *list, const char *item) {
-    for (size_t i = 0; i < list->count; i++) {
-        if (strcmp(list->items[i], item) == 0)
-            return true;
-    }
-    return false;
-}
-
 // The entry that decides a setting. A run's length may also be given in epochs.
 static const Entry *deciding(const Entries *entries, const char *key, Source latest) {
     const Entry *entry = entries_find_up_to(entries, key, latest),
@@ -97,7 +89,7 @@ static bool is_from_command_line(const Entries *entries, const Entry *entry) {
     const Entry *launched = entries_find(entries, "launch.command_line");
     return entry->source == SOURCE_COMMAND_LINE ||
            (launched && launched->source == entry->source &&
-            has_item(&launched->values, setting_find(SETTINGS, entry->key)->key));
+            string_list_has(&launched->values, setting_find(SETTINGS, entry->key)->key));
 }
 
 // An older run has no list. It keeps its values over those that may have changed with the release:
@@ -125,7 +117,7 @@ static bool is_given_again(const Resume *resume, const Entries *entries, const E
     if (resume->is_older)
         return !older_run_keeps(entries, setting, entry);
     char *item = as_item(entry);
-    const bool is_superseded = has_item(&resume->superseded, item);
+    const bool is_superseded = string_list_has(&resume->superseded, item);
     free(item);
     return !is_superseded;
 }
@@ -157,15 +149,9 @@ static bool keep(const Resume *resume, Entries *entries, const Setting *setting)
     return differs;
 }
 
-static bool is_among(const char *key, const char *const *keys) {
-    while (*keys && strcmp(*keys, key) != 0)
-        keys++;
-    return *keys;
-}
-
 static bool is_kept(const Setting *setting) {
     static const char *const NEVER[] = {"version", "out", "superseded", "env", NULL};
-    return !(setting->flags & INPUT_ONLY) && !is_among(setting->key, NEVER);
+    return !(setting->flags & INPUT_ONLY) && !text_is_among(setting->key, NEVER);
 }
 
 // The first four are the sizes of its axes, and all but the last two define it.
@@ -204,7 +190,7 @@ void resume_keep_settings(const Resume *resume, Entries *entries, const Notes *n
         string_list_take(&kept, describe(weights));
     for (const Setting *s = SETTINGS; s->key; s++) {
         if (is_kept(s) && strcmp(s->key, "model.config") != 0 &&
-            (with_layout || !is_among(s->key, OF_LAYOUT)) && keep(resume, entries, s))
+            (with_layout || !text_is_among(s->key, OF_LAYOUT)) && keep(resume, entries, s))
             string_list_take(&kept, describe(entries_find(entries, s->key)));
     }
     resume_keep_variables(resume, entries);
@@ -224,7 +210,7 @@ void resume_keep_variables(const Resume *resume, Entries *entries) {
 
 static void supersede(StringList *list, const Entry *entry, const Entry *winner) {
     char *item = entry && !is_same_value(entry, winner) ? as_item(entry) : NULL;
-    if (item && !has_item(list, item))
+    if (item && !string_list_has(list, item))
         string_list_take(list, item);
     else
         free(item);
@@ -233,7 +219,7 @@ static void supersede(StringList *list, const Entry *entry, const Entry *winner)
 void resume_record(const Resume *resume, const Entries *entries, Recipe *recipe) {
     StringList *list = &recipe->superseded;
     for (size_t i = 0; i < resume->superseded.count; i++) {
-        if (!has_item(list, resume->superseded.items[i]))
+        if (!string_list_has(list, resume->superseded.items[i]))
             string_list_take(list, string_copy(resume->superseded.items[i]));
     }
     for (const Setting *s = SETTINGS; s->key; s++) {

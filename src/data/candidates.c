@@ -120,9 +120,8 @@ static void choose_text(const Choice *c, double share, Stretch tokens) {
     }
 }
 
-// What an input holds out depends on that input and the share alone, so a run that goes on from
-// another, with more files or longer sequences, is not judged on what that one learned. Inputs that
-// are too small for that are joined with their neighbours.
+// What an input holds out depends on that input and the share alone, and not on the other files or
+// the length of a sequence. Inputs that are too small for that are joined with their neighbours.
 static void choose_by_input(const Choice *c, double share) {
     const Corpus *corpus = &c->part->corpus;
     void (*choose)(const Choice *, double, Stretch) =

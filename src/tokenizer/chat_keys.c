@@ -68,13 +68,6 @@ typedef struct {
     json_t *refused; // for each key to refuse, its description
 } Review;
 
-static bool is_among(const char *key, const char *const *keys) {
-    for (; *keys; keys++)
-        if (strcmp(key, *keys) == 0)
-            return true;
-    return false;
-}
-
 static bool is_harmless(const char *key) {
     for (const char *const *known = HARMLESS; *known; known++)
         if (strcasecmp(key, *known) == 0)
@@ -116,7 +109,7 @@ static Flag flag_of(const char *key, const json_t *value) {
     const bool on = json_is_true(value) || json_number_value(value) == 1;
     const bool off =
         json_is_false(value) || (json_is_number(value) && json_number_value(value) == 0);
-    if (!(on || off) || !is_among(key, LOSS_FLAGS))
+    if (!(on || off) || !text_is_among(key, LOSS_FLAGS))
         return FLAG_NONE;
     return on != (strcmp(key, "masked") == 0) ? FLAG_LEARNED : FLAG_CONTEXT;
 }
@@ -152,12 +145,12 @@ static void review_keys(Review *review, json_t *object, const char *const *used,
     json_t *value;
     void *next;
     json_object_foreach_safe(object, next, key, value) {
-        if (is_among(key, used) || is_harmless(key) || (place.message && flag_of(key, value)))
+        if (text_is_among(key, used) || is_harmless(key) || (place.message && flag_of(key, value)))
             continue;
         if (is_empty(value))
             json_object_del(object, key);
         else
-            reject(review, object, key, place, is_among(key, LOSS_FLAGS) ? BY_MESSAGE : NULL);
+            reject(review, object, key, place, text_is_among(key, LOSS_FLAGS) ? BY_MESSAGE : NULL);
     }
 }
 
