@@ -84,8 +84,8 @@ static void a_file_holds_out_the_same_beside_any_others(void **state) {
 }
 
 static void logs_backups_keys_scripts_and_tests_are_not_trained_on(void **state) {
-    static const char *const STRAYS[] = {"train.log", "book.txt~", "key.pem", "prep.py",
-                                         "TestData.txt"};
+    static const char *const STRAYS[] = {"train.log",    "book.txt~", "key.pem",      "prep.py",
+                                         "TestData.txt", "hf_token",  "passwords.txt"};
     assert_ok(folder_create("all", &error));
     write_corpus("all/book.txt");
     for (size_t i = 0; i < COUNT_OF(STRAYS); i++)

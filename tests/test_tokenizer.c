@@ -356,6 +356,8 @@ static void a_rank_file_has_256_special_tokens(void **state) {
     unlink("kimi/tokenizer_config.json");
     tokenizer_close(open_named("kimi"));
     assert_contains(noted, "taken to be Kimi's");
+    write_text("cl100k_base.tiktoken", read_file(SAMPLES "/kimi/tiktoken.model", NULL));
+    assert_refused(tokenizer_open("cl100k_base.tiktoken", NULL, &error), "only Kimi's way");
 }
 
 static void write_as_on_windows(const char *path, const char *source) {

@@ -47,6 +47,7 @@ uint64_t corpus_hash(const Corpus *corpus, Stretch tokens);
 
 // The tokens that were read from that document's file no longer count as this process's memory.
 void corpus_release(const Corpus *corpus, int64_t document);
+enum { DOCUMENTS_A_RELEASE = 256 }; // how often a pass over a corpus calls that
 
 // For each token of a conversation, whether it is learned.
 const unsigned char *corpus_mask(const Corpus *corpus, int64_t document);

@@ -132,6 +132,8 @@ static uint64_t find_fingerprint(const Dataset *dataset, Intake *intake) {
 
 static bool split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
     const size_t count = count_all_parts(dataset);
+    if (!seen_read(&dataset->seen, recipe, error))
+        return false;
     if (!count)
         return true;
     Intake intake = intake_for(recipe, dataset->tokenizer, notes);
@@ -145,7 +147,8 @@ static bool split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *e
     }
     dataset->held_out = allocate(1, sizeof *dataset->held_out);
     if (!dataset->parts->is_whole &&
-        !split_parts(dataset->parts, dataset->part_count, count, dataset->held_out, &intake, error))
+        !split_parts(dataset->parts, dataset->part_count, count, &dataset->seen, dataset->held_out,
+                     &intake, error))
         return fail_within(error, "data.path");
     for (size_t i = 0; i < count; i++) {
         if (!part_plan(&dataset->parts[i], &intake, error))
@@ -272,7 +275,14 @@ int64_t dataset_epoch(const Dataset *dataset) {
     return sequences ? llround((double)sequences / share) : 0;
 }
 
+bool dataset_record_seen(const Dataset *dataset, const Recipe *recipe, const Notes *notes,
+                         Error *error) {
+    Intake intake = intake_for(recipe, dataset->tokenizer, notes);
+    return seen_write(&dataset->seen, dataset->parts, dataset->part_count, &intake, error);
+}
+
 void dataset_close(Dataset *dataset) {
+    seen_free(&dataset->seen);
     if (dataset->held_out)
         excerpts_free(dataset->held_out);
     free(dataset->held_out);

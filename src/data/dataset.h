@@ -3,7 +3,7 @@
 #pragma once
 
 #include "data/blend.h"
-#include "data/part.h"
+#include "data/seen.h"
 #include "data/source.h"
 
 typedef struct {
@@ -14,6 +14,7 @@ typedef struct {
     Part *parts;
     size_t part_count, validation_count;
     Excerpts *held_out; // see Part
+    SeenData seen;      // by the starting weights
     Blend blend;
     int64_t *validation_bounds; // where each part's validation sequences start, and then their end
     int64_t vocab_size, validation_sequences;
@@ -41,6 +42,10 @@ bool dataset_split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *
 // These fail unless there are files to read; for the second, mock data will do.
 bool dataset_check_named(const Recipe *recipe, Error *error);
 bool dataset_check_source(const Recipe *recipe, Error *error);
+
+// Records in the run's folder what its weights will have seen, for the runs that start from them.
+bool dataset_record_seen(const Dataset *dataset, const Recipe *recipe, const Notes *notes,
+                         Error *error);
 
 void dataset_close(Dataset *dataset);
 

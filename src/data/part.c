@@ -2,6 +2,11 @@
 
 #include "base/random.h"
 
+bool part_is_searched(const Part *part, size_t count) {
+    enum { MOST_TOKENS_SEARCHED = 1 << 28 }; // of text, over all parts
+    return part->corpus.chat || (double)part->corpus.size * (double)count <= MOST_TOKENS_SEARCHED;
+}
+
 static void plan_held_out_text(Part *part, const Intake *intake) {
     const int64_t targets = part->validation.total, seq_len = intake->recipe->train.seq_len;
     const bool pads = part->is_whole || !intake_is_version_1(intake) || targets < seq_len;
@@ -51,9 +56,9 @@ bool part_plan(Part *part, Intake *intake, Error *error) {
         return true;
     if (intake->recipe->data.validation > 0 && !part->has_validation && !part->held_out)
         note(intake->notes,
-             "nothing of %s is held out, as there is too little that differs to spare any; "
-             "data.validation_path can name files for that",
-             path);
+             "nothing of %s is held out, as %s; data.validation_path can name files for that", path,
+             part->was_seen ? "model.weights was trained on it"
+                            : "there is too little that differs to spare any");
     return part->epoch ||
            fail_input(error, "all of %s is in the held-out files too, so none is left to train on",
                       path);

@@ -11,6 +11,7 @@ typedef struct {
     bool isolates;       // data.isolate_documents
     bool is_whole;       // all of it is held out
     bool has_validation; // other files are held out in place of a share of it
+    bool was_seen;       // the starting weights were trained on some of what it would hold out
     int64_t owner;       // of validation files: the part that they are for, or -1
     bool wraps;          // an epoch of text goes round from its end to its start
     // Numbers of conversations, or of the tokens of text that are targets. A token's input is the
@@ -22,6 +23,9 @@ typedef struct {
     int64_t train_tokens, held_out_tokens;
     int64_t epoch, held_out; // in sequences
 } Part;
+
+// Whether it is small enough to be read through at start-up, as one of `count` parts of a blend.
+bool part_is_searched(const Part *part, size_t count);
 
 // Once `validation` and `unused` are chosen: trains on the rest, and plans the sequences of both.
 bool part_plan(Part *part, Intake *intake, Error *error);

@@ -47,6 +47,23 @@ mode_t mode_like_inputs(Inputs inputs, const char *folder) {
     return PRIVATE_FILE | readers;
 }
 
+void restrict_like_weights(const char *folder, const char *weights) {
+    StringList names = {0};
+    Inputs files = {0};
+    if (!path_is_folder(weights))
+        inputs_take(&files, (Input){string_copy(weights)});
+    else if (folder_list(weights, &names, &(Error){0}))
+        for (size_t i = 0; i < names.count; i++)
+            inputs_take(&files, (Input){string_format("%s/%s", weights, names.items[i])});
+    const mode_t readers = mode_like_inputs(files, folder),
+                 barred = (readers & S_IRGRP ? 0 : S_IRWXG) | (readers & S_IROTH ? 0 : S_IRWXO);
+    struct stat status;
+    if (barred && stat(folder, &status) == 0)
+        chmod(folder, status.st_mode & ALLPERMS & ~barred);
+    inputs_free(&files);
+    string_list_free(&names);
+}
+
 bool prepare_mode(const char *path, mode_t mode, Error *error) {
     if (path_is_on_bucket(path)) // whose own policy says who may read it
         return true;

@@ -7,10 +7,8 @@
 #include "data/candidates.h"
 
 enum {
-    MOST_TOKENS_SEARCHED = 1 << 28, // of text, over all parts; every rank reads them when it starts
-    MOST_COPIES = 4096,             // a document that has more is trained on
-    MOST_BRANCHES = 8,              // an opening that more candidates share is only a greeting
-    DOCUMENTS_A_RELEASE = 256,      // after which the pages that were read are given back
+    MOST_COPIES = 4096, // a document that has more is trained on
+    MOST_BRANCHES = 8,  // an opening that more candidates share is only a greeting
 };
 
 typedef struct {
@@ -30,6 +28,7 @@ typedef struct {
     Part *parts;
     size_t training_count;
     Intake *intake;
+    const SeenData *seen;
     Candidates candidates;
     Excerpts excerpts; // one for each candidate, and then for each document of the validation files
     Excerpts openings; // of the candidate conversations, up to each reply but the last
@@ -170,11 +169,6 @@ static Stretch numbers_of(const Part *part, int64_t document, Stretch tokens) {
     return stretch_overlap((Stretch){first, tokens.count}, (Stretch){1, part->corpus.size - 1});
 }
 
-static bool is_searched(const Splitter *s, const Part *part) {
-    return part->corpus.chat ||
-           (double)part->corpus.size * (double)s->training_count <= MOST_TOKENS_SEARCHED;
-}
-
 // A conversation that opens a candidate, or that a candidate opens, counts as a copy of it.
 static void add_to_its_dialogues(Splitter *s, Copy copy, Stretch content) {
     const Part *part = &s->parts[copy.part];
@@ -220,12 +214,12 @@ static void search_part(Splitter *s, size_t index) {
 
 static void find_copies(Splitter *s) {
     for (size_t i = 0; i < s->training_count; i++) {
-        if (is_searched(s, &s->parts[i]))
+        if (part_is_searched(&s->parts[i], s->training_count))
             search_part(s, i);
     }
     for (size_t i = 0; i < s->candidates.count; i++) {
         const Candidate *candidate = &s->candidates.items[i];
-        if (!is_searched(s, &s->parts[candidate->part]))
+        if (!part_is_searched(&s->parts[candidate->part], s->training_count))
             add_copy(&s->groups[s->group_of[i]], (Copy){candidate->part, candidate->document});
     }
 }
@@ -285,7 +279,7 @@ static void keep_held_excerpts(Splitter *s, Excerpts *held_out) {
     s->excerpts.count = kept;
     bool are_needed = false;
     for (Part *part = s->parts; part < s->parts + s->training_count; part++) {
-        part->masked = kept && !is_searched(s, part) ? held_out : NULL;
+        part->masked = kept && !part_is_searched(part, s->training_count) ? held_out : NULL;
         are_needed |= part->masked != NULL;
     }
     *held_out = s->excerpts;
@@ -293,14 +287,30 @@ static void keep_held_excerpts(Splitter *s, Excerpts *held_out) {
         excerpts_free(held_out);
 }
 
+static void drop_seen_candidates(Splitter *s) {
+    size_t kept = 0;
+    for (size_t i = 0; i < s->candidates.count; i++) {
+        const Candidate candidate = s->candidates.items[i];
+        Part *part = &s->parts[candidate.part];
+        if (seen_has(s->seen, part, candidate.document, candidate.tokens))
+            part->was_seen = true;
+        else
+            s->candidates.items[kept++] = candidate;
+    }
+    s->candidates.count = kept;
+}
+
 static void hold_out_evenly(Splitter *s, size_t part_count, Excerpts *held_out) {
     for (size_t i = 0; i < s->training_count; i++) {
         if (tokens_to_hold_out(&s->parts[i], s->intake) && !is_too_short(&s->parts[i], s->intake))
             candidates_add(&s->candidates, s->parts, i, s->training_count, s->intake);
     }
+    drop_seen_candidates(s);
     list_excerpts(s, part_count);
-    if (!s->excerpts.count)
+    if (!s->excerpts.count) {
+        free(s->candidates.items);
         return;
+    }
     form_groups(s);
     find_copies(s);
     s->limits = allocate(s->training_count, sizeof *s->limits);
@@ -321,8 +331,8 @@ static void hold_out_evenly(Splitter *s, size_t part_count, Excerpts *held_out) 
     free(s->candidates.items);
 }
 
-bool split_parts(Part *parts, size_t training_count, size_t count, Excerpts *held_out,
-                 Intake *intake, Error *error) {
+bool split_parts(Part *parts, size_t training_count, size_t count, const SeenData *seen,
+                 Excerpts *held_out, Intake *intake, Error *error) {
     const bool is_version_1 = intake_is_version_1(intake);
     for (Part *part = parts; part < parts + training_count; part++) {
         // A blend trains on a short text too, in a sequence with padding.
@@ -332,7 +342,7 @@ bool split_parts(Part *parts, size_t training_count, size_t count, Excerpts *hel
             hold_out_the_end(part, intake);
     }
     if (!is_version_1)
-        hold_out_evenly(&(Splitter){parts, training_count, intake}, count, held_out);
+        hold_out_evenly(&(Splitter){parts, training_count, intake, seen}, count, held_out);
     for (Part *part = parts; part < parts + training_count; part++) {
         ranges_sort(&part->validation);
         ranges_sort(&part->unused);

@@ -28,12 +28,35 @@ bool is_metadata(const char *name, bool is_folder) {
     static const char *const STEMS[] = {
         "readme", "license", "licence", "copying", "notice", "citation", "changelog", NULL};
     // clang-format on
-    // Logs, editors' backups and private keys.
-    static const char *const STRAYS[] = {
-        "*.log",       "*.log.[0-9]*",    "nohup.out", "slurm-*.out", "*~",
-        "#*#",         "*.bak",           "*.orig",    "*.swp",       "*.pem",
-        "*.key",       "id_rsa*",         "id_ecdsa*", "id_ed25519*", "*.env",
-        "credentials", "credentials.json"};
+    // Logs, editors' backups, private keys and other secrets.
+    static const char *const STRAYS[] = {"*.log",
+                                         "*.log.[0-9]*",
+                                         "nohup.out",
+                                         "slurm-*.out",
+                                         "*~",
+                                         "#*#",
+                                         "*.bak",
+                                         "*.orig",
+                                         "*.swp",
+                                         "*.pem",
+                                         "*.key",
+                                         "id_rsa*",
+                                         "id_ecdsa*",
+                                         "id_ed25519*",
+                                         "*.env",
+                                         "credentials",
+                                         "credentials.json",
+                                         "*_token",
+                                         "token",
+                                         "token.txt",
+                                         "*_token.txt",
+                                         "*api?key",
+                                         "*api?key.txt",
+                                         "password.txt",
+                                         "passwords.txt",
+                                         "secrets.json",
+                                         "secrets.txt",
+                                         "service?account*.json"};
     static const char *const EXTENSIONS[] = {"", ".md", ".txt", ".rst", ".cff", ".bib", NULL};
     if (is_folder)
         return starts_with(name, "__"); // __MACOSX, __pycache__

@@ -113,6 +113,12 @@ bool tokenizer_read_ranks(Tokenizer *tokenizer, const char *text, const char *pa
     if (!read_lines(&tokenizer->vocabulary, text, path, error))
         return false;
     const char *kind = json_string_value(json_object_get(config, "tokenizer_class"));
+    if (!kind && !ends_with(path, "/tiktoken.model") && !tokenizer->is_version_1)
+        return fail_input(
+            error,
+            "%s does not say how text is split, and only Kimi's way is known; if it is Kimi's, "
+            "name it tiktoken.model, and otherwise use the model's tokenizer.json",
+            path);
     if (!kind)
         note(notes, "%s is taken to be Kimi's: no " CONFIG_FILE " says whose it is", path);
     else if (!strcasestr(kind, "TikToken"))

@@ -6,6 +6,7 @@
 #include "checkpoint/store.h"
 #include "comm/collectives.h"
 #include "config/differences.h"
+#include "data/permissions.h"
 #include "log/history.h"
 #include "train/start.h"
 #include "train/trainer.h"
@@ -115,11 +116,16 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
     if (was_overtaken)
         return fail_input(error, "another process began a run in %s while this one was starting",
                           recipe->out);
+    if (!folder->had_run && recipe->model_weights && recipe->checkpoint.every)
+        restrict_like_weights(recipe->out, recipe->model_weights);
     if (trainer->progress.step == 0 && trainer->folder.had_run)
         note(trainer->notes, "the run in %s has no checkpoint, so it starts again from step 1",
              recipe->out);
     if (trainer->progress.step > recipe->train.steps)
         return true; // there is nothing to do, so the record of the longer run stays as it is
+    if (recipe->checkpoint.every && (!trainer->progress.step || !seen_is_recorded(recipe->out)) &&
+        !dataset_record_seen(&trainer->dataset, recipe, trainer->notes, error))
+        return false;
     // A save that was cut short may have left shards of ranks that this job does not have.
     return run_folder_write_recipe(recipe, error) &&
            logbook_open(&trainer->logbook, recipe, folder->on_bucket, folder->lease,

@@ -1,0 +1,122 @@
+// A run that starts from another's weights holds out nothing that those were trained on.
+#include <sys/stat.h>
+
+#include "support/datasets.h"
+#include "support/process.h"
+
+#define USUAL "train.threads=1 data.cache=.cache train.seq_len=128 "
+#define FIRST "train " SMALL_MODEL USUAL "train.steps=1 out=first "
+#define NEXT "train " USUAL "train.steps=1 "
+
+// Items [first, end), of which no two are alike.
+static void append_items(const char *path, const char *kind, int first, int end) {
+    FILE *file = fopen(path, "a");
+    for (int i = first; i < end; i++) {
+        const int noise = i * 7919 % 10007;
+        if (strcmp(kind, "chat") == 0)
+            fprintf(file, "{\"prompt\": \"%d\", \"completion\": \"%d\"}\n", i, noise);
+        else if (strcmp(kind, "documents") == 0)
+            fprintf(file, "{\"text\": \"%d is %d\"}\n", i, noise);
+        else
+            fprintf(file, "%d is %d. ", i, noise);
+    }
+    fclose(file);
+}
+
+static const char *const KINDS[] = {"chat", "documents", "text"};
+
+// Where the first thing that is held out lies in the data, and how much is held out.
+static Stretch held_out_of(const char *settings) {
+    Data data = data_open(dataset_open, text_of(USUAL "%s", settings));
+    const Ranges *held = &data.dataset.parts->validation;
+    const Stretch result = {held->count ? held->items->numbers.first : -1, held->total};
+    data_close(&data);
+    return result;
+}
+
+static void what_was_learned_whole_is_not_held_out_by_any_other_path(void **state) {
+    for (size_t i = 0; i < COUNT_OF(KINDS); i++) {
+        tree_remove(".", "first");
+        tree_remove(".", "set");
+        assert_ok(folder_create("set", &error));
+        append_items("set/train", KINDS[i], 0, 2000);
+        append_items("set/validation", KINDS[i], 2000, 2100);
+        run_moxie(0, FIRST "data.path=set");
+        run_moxie(0, "data " USUAL "data.path=set --out prepared%zu", i);
+        assert_true(held_out_of("data.path=set/train").count > 0);
+        assert_int_equal(held_out_of("model.weights=first data.path=set/train").count, 0);
+        assert_int_equal(held_out_of(text_of("model.weights=first data.path=prepared%zu", i)).count,
+                         0);
+    }
+    assert_contains(run_moxie(0, NEXT "model.weights=first data.path=set/train out=second"),
+                    "model.weights was trained on it");
+}
+
+static void only_new_data_joins_what_is_held_out(void **state) {
+    for (size_t i = 0; i < COUNT_OF(KINDS); i++) {
+        tree_remove(".", "first");
+        const char *path = KINDS[i], *next = text_of("model.weights=first data.path=%s", path);
+        append_items(path, KINDS[i], 0, 2000);
+        run_moxie(0, FIRST "data.path=%s", path);
+        Data old = data_open(dataset_open, text_of(USUAL "data.path=%s", path));
+        const Part *before = old.dataset.parts;
+        assert_int_equal(held_out_of(next).count, before->validation.total);
+
+        append_items(path, KINDS[i], 2000, 3500);
+        Data grown = data_open(dataset_open, text_of(USUAL "%s data.validation=0.2", next));
+        const Ranges *held = &grown.dataset.parts->validation;
+        const Ranges none = {0};
+        const Stretch all = {1, (before->corpus.chat ? 2000 : before->corpus.size) - 1};
+        Ranges unseen = ranges_remainder(all, &before->training, &none);
+        int64_t learned = 0;
+        for (size_t r = 0; r < held->count; r++) {
+            learned += stretch_overlap(held->items[r].numbers, all).count;
+            for (size_t u = 0; u < unseen.count; u++)
+                learned -= stretch_overlap(held->items[r].numbers, unseen.items[u].numbers).count;
+        }
+        // A piece that reaches a few tokens into learned text may pass, as n-grams are sampled.
+        assert_true(held->total > before->validation.total / 2);
+        assert_in_range(learned, 0, strcmp(path, "text") == 0 ? held->total / 20 : 0);
+        ranges_free(&unseen);
+        data_close(&grown);
+        data_close(&old);
+    }
+}
+
+static void what_was_learned_is_remembered_through_later_runs_and_their_removal(void **state) {
+    append_items("old.jsonl", "chat", 0, 200);
+    append_items("new.jsonl", "chat", 200, 400);
+    run_moxie(0, FIRST "data.path=old.jsonl data.validation=0");
+    run_moxie(0, NEXT "model.weights=first data.path=new.jsonl out=second");
+    const char *both = "model.weights=second data.path=old.jsonl,new.jsonl";
+    assert_true(held_out_of(both).first >= 200);
+    run_moxie(0, NEXT "%s out=third", both);
+    tree_remove(".", "first");
+    assert_contains(run_moxie(0, NEXT "%s out=third train.steps=2", both), "resuming");
+    tree_remove(".", "second");
+    assert_contains(run_moxie(0, "eval third"), "held-out tokens");
+}
+
+static void a_run_is_as_private_as_its_weights(void **state) {
+    append_items("text", "text", 0, 200);
+    umask(022);
+    run_moxie(0, FIRST "data.path=text");
+    run_moxie(0, "export first model");
+    run_moxie(0, NEXT "model.weights=model data.path=text out=open");
+    assert_int_equal(chmod("model", 0700), 0);
+    run_moxie(0, NEXT "model.weights=model data.path=text out=closed");
+    struct stat open, closed;
+    assert_true(stat("open", &open) == 0 && stat("closed", &closed) == 0);
+    assert_int_equal(open.st_mode & 0777, 0755);
+    assert_int_equal(closed.st_mode & 0777, 0700);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(what_was_learned_whole_is_not_held_out_by_any_other_path),
+        TEST(only_new_data_joins_what_is_held_out),
+        TEST(what_was_learned_is_remembered_through_later_runs_and_their_removal),
+        TEST(a_run_is_as_private_as_its_weights),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
