@@ -10,7 +10,7 @@ option(MOXIE_FUZZ "Also build tests/fuzz/fuzzer; needs Clang" OFF)
 option(MOXIE_WERROR "Treat warnings in src/ as errors" OFF)
 set(MOXIE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 set(MOXIE_COMMIT "" CACHE STRING "The commit that cards record, for sources without their .git")
-set(MOXIE_BACKEND_FLAGS "" CACHE STRING "Compiler flags for src/backend alone")
+set(MOXIE_BACKEND_FLAGS "" CACHE STRING "Compiler flags for src/engine/backend alone")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -47,7 +47,7 @@ set(SOURCE_WARNINGS -Wconversion -Wstrict-prototypes -Wmissing-prototypes -Wvla
                     $<$<BOOL:${MOXIE_WERROR}>:-Werror>)
 
 file(GLOB SHIPPED_FILES CONFIGURE_DEPENDS presets/*.yaml recipes/*.yaml hardware/*.yaml
-     src/*/assets/*)
+     src/tools/*/assets/*)
 add_custom_command(
   OUTPUT shipped_files.c
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=shipped_files.c -P
@@ -62,33 +62,31 @@ add_custom_target(
   BYPRODUCTS commit.c
   VERBATIM)
 
-file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
-     src/base/*.c src/hub/*.c src/tokenizer/*.c src/config/*.c
-     src/backend/*.c src/backend/ref/*.c src/backend/cpu/*.c
-     src/backend/cuda/absent.c src/backend/cuda/room/*.c
-     src/comm/*.c src/parallel/*.c src/model/*.c src/data/*.c src/checkpoint/*.c src/log/*.c
-     src/train/*.c src/plan/*.c src/infer/*.c src/card/*.c src/report/*.c src/launch/*.c)
-list(FILTER ENGINE_SOURCES EXCLUDE REGEX "/(processor_[a-z0-9]+|mpi|mpi_absent)\\.c$")
-file(GLOB NCCL_SOURCES CONFIGURE_DEPENDS src/comm/nccl*.c)
-list(FILTER NCCL_SOURCES EXCLUDE REGEX "_absent\\.c$")
-list(REMOVE_ITEM ENGINE_SOURCES ${NCCL_SOURCES} "")
+# All sources but those that are chosen by processor, by MPI or by CUDA, and the programs' own.
+file(GLOB_RECURSE ENGINE_SOURCES CONFIGURE_DEPENDS src/*.c)
+list(FILTER ENGINE_SOURCES EXCLUDE REGEX
+     "/src/(api|cli|engine/comm/(mpi|nccl)|engine/backend/cpu/(kernels|simd))/|/cuda/[a-z_]+\\.c$|/processor_[a-z0-9]+\\.c$")
+list(APPEND ENGINE_SOURCES src/engine/backend/cuda/absent.c src/engine/comm/nccl/absent.c)
+file(GLOB NCCL_SOURCES CONFIGURE_DEPENDS src/engine/comm/nccl/*.c)
+list(FILTER NCCL_SOURCES EXCLUDE REGEX "/absent\\.c$")
 add_library(engine STATIC ${ENGINE_SOURCES} shipped_files.c commit.c)
 add_dependencies(engine find_commit)
 target_compile_options(engine PRIVATE ${SOURCE_WARNINGS})
 target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES OpenMP::OpenMP_C Threads::Threads m
                                     ${CMAKE_DL_LIBS})
 
-file(GLOB_RECURSE BACKEND_SOURCES src/backend/*.c)
+file(GLOB_RECURSE BACKEND_SOURCES src/engine/backend/*.c)
 set_source_files_properties(${BACKEND_SOURCES} PROPERTIES COMPILE_OPTIONS "${MOXIE_BACKEND_FLAGS}")
 if(MOXIE_FUZZ)
   target_compile_options(engine PRIVATE -fsanitize=fuzzer-no-link)
   # Their loops parse nothing, and tracing them would take most of the time.
-  set_property(SOURCE ${BACKEND_SOURCES} src/tokenizer/alphabet.c src/tokenizer/character_set.c
+  set_property(SOURCE ${BACKEND_SOURCES} src/io/tokenizer/alphabet.c src/io/tokenizer/character_set.c
                APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=fuzzer-no-link)
 endif()
 
 # These spend their time waiting, or in libraries, and compile a third faster so.
-file(GLOB COLD_SOURCES src/hub/*.c src/launch/*.c src/report/*.c src/card/*.c src/cli/*.c)
+file(GLOB_RECURSE COLD_SOURCES src/io/hub/*.c src/tools/launch/*.c src/tools/report/*.c
+     src/tools/verify/*.c src/cli/*.c)
 set_source_files_properties(${COLD_SOURCES} PROPERTIES COMPILE_OPTIONS -O1)
 
 # Two kinds of check keep the inner loops' vectors and tensors out of registers, and find little in
@@ -96,14 +94,14 @@ set_source_files_properties(${COLD_SOURCES} PROPERTIES COMPILE_OPTIONS -O1)
 if(MOXIE_SANITIZE)
   set(INNER_LOOP_FLAGS -O2 -DCOMPACT_KERNELS -fno-sanitize-address-use-after-scope
                        -fno-sanitize=null,alignment,object-size,pointer-overflow,nonnull-attribute)
-  file(GLOB REF_SOURCES src/backend/ref/*.c)
+  file(GLOB REF_SOURCES src/engine/backend/ref/*.c)
   set_property(SOURCE ${REF_SOURCES} APPEND PROPERTY COMPILE_OPTIONS ${INNER_LOOP_FLAGS})
 endif()
 
 # Compiles kernel sources against one simd.h, and adds them to a library with ISA in their names.
 # Only these objects get instruction-set flags, and they are entered only after the processor has
 # been asked.
-set(SIMD_FOLDER ${PROJECT_SOURCE_DIR}/src/backend/cpu/simd)
+set(SIMD_FOLDER ${PROJECT_SOURCE_DIR}/src/engine/backend/cpu/simd)
 function(add_kernels name)
   cmake_parse_arguments(ARG "" "SIMD;ISA;TO" "SOURCES;FLAGS" ${ARGN})
   add_library(${name} OBJECT ${ARG_SOURCES})
@@ -119,7 +117,7 @@ function(add_engine_kernels name simd sources)
               FLAGS ${SOURCE_WARNINGS} ${ARGN})
 endfunction()
 
-file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS src/backend/cpu/kernels/*.c)
+file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS src/engine/backend/cpu/kernels/*.c)
 add_engine_kernels(kernels_portable portable "${KERNEL_SOURCES}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(AVX512_FLAGS -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
@@ -131,24 +129,24 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
                      -mavx512bf16 -mamx-tile -mamx-bf16)
   # Editors and clang-tidy see these sources once, as the portable kernels.
   set_target_properties(kernels_avx2 kernels_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-  target_sources(engine PRIVATE src/backend/cpu/processor_x86.c)
+  target_sources(engine PRIVATE src/engine/backend/cpu/processor_x86.c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   # GCC's first scheduling pass hoists a tile's loads until its sums no longer fit the registers.
   set(ARM_FLAGS $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
   add_engine_kernels(kernels_neon neon "${KERNEL_SOURCES}" ${ARM_FLAGS})
   add_engine_kernels(kernels_neonbf16 neon ${SIMD_FOLDER}/neon/gemm_bf16.c ${ARM_FLAGS}
                      -march=armv8.2-a+bf16)
-  target_sources(engine PRIVATE src/backend/cpu/processor_arm.c)
+  target_sources(engine PRIVATE src/engine/backend/cpu/processor_arm.c)
 else()
-  target_sources(engine PRIVATE src/backend/cpu/processor_other.c)
+  target_sources(engine PRIVATE src/engine/backend/cpu/processor_other.c)
 endif()
 
 file(GLOB CLI_SOURCES CONFIGURE_DEPENDS src/cli/*.c)
 add_library(commands OBJECT ${CLI_SOURCES})
-add_library(without_mpi OBJECT src/comm/mpi_absent.c)
+add_library(without_mpi OBJECT src/engine/comm/mpi/absent.c)
 if(MPI_C_FOUND)
   message(STATUS "With MPI ${MPI_C_VERSION}")
-  add_library(with_mpi OBJECT src/comm/mpi.c)
+  add_library(with_mpi OBJECT src/engine/comm/mpi/transport.c)
   target_link_libraries(with_mpi PUBLIC MPI::MPI_C)
   include(cmake/loopback.cmake)
   set(MPI_PART with_mpi)

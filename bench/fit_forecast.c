@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "plan/forecast.h"
 #include "published_runs.h"
+#include "tools/plan/forecast.h"
 
 enum { RUNS = COUNT_OF(PUBLISHED_RUNS), MOST_ERRORS = RUNS * MOST_REPEATS };
 

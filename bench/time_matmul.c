@@ -3,10 +3,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backend/cpu/cpu.h"
-#include "backend/device.h"
 #include "base/host.h"
 #include "base/text.h"
+#include "engine/backend/cpu/cpu.h"
+#include "engine/backend/device.h"
 
 enum { COUNT, ROWS, COLS, DEPTH, SIZES };
 

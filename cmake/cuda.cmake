@@ -7,8 +7,8 @@ find_path(NCCL_HEADERS nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_ROOT PA
 add_library(nvidia_headers INTERFACE)
 target_include_directories(nvidia_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_HEADERS})
 
-file(GLOB GPU_KERNELS CONFIGURE_DEPENDS src/backend/cuda/kernels/*.cu)
-file(GLOB GPU_DRIVERS CONFIGURE_DEPENDS src/backend/cuda/*.c)
+file(GLOB GPU_KERNELS CONFIGURE_DEPENDS src/engine/backend/cuda/kernels/*.cu)
+file(GLOB GPU_DRIVERS CONFIGURE_DEPENDS src/engine/backend/cuda/*.c)
 list(FILTER GPU_DRIVERS EXCLUDE REGEX "/absent\\.c$")
 add_library(gpu_drivers OBJECT EXCLUDE_FROM_ALL ${GPU_DRIVERS} ${NCCL_SOURCES})
 target_compile_options(gpu_drivers PRIVATE ${SOURCE_WARNINGS})

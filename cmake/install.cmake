@@ -2,13 +2,13 @@
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
-add_library(libmoxie SHARED src/library/moxie.c)
+add_library(libmoxie SHARED src/api/moxie.c)
 target_compile_options(libmoxie PRIVATE ${SOURCE_WARNINGS})
 target_link_libraries(libmoxie PRIVATE without_mpi engine)
-target_include_directories(libmoxie INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src/library>
+target_include_directories(libmoxie INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src/api>
                                               $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(libmoxie PROPERTIES OUTPUT_NAME moxie EXPORT_NAME moxie SOVERSION 0
-                      VERSION ${PROJECT_VERSION} PUBLIC_HEADER src/library/moxie.h)
+                      VERSION ${PROJECT_VERSION} PUBLIC_HEADER src/api/moxie.h)
 add_custom_target(installable DEPENDS moxie libmoxie)
 
 install(TARGETS moxie)

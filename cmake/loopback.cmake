@@ -1,9 +1,9 @@
-# The library that keeps mpirun on the loopback address. comm/mpi.c embeds it, so nothing more is
+# The library that keeps mpirun on the loopback address. engine/comm/mpi/transport.c embeds it, so nothing more is
 # installed. mpirun has no sanitizer's runtime, so the library is built without the sanitizers.
-add_library(loopback MODULE src/comm/preload/loopback.c)
+add_library(loopback MODULE src/engine/comm/mpi/loopback.c)
 set_target_properties(loopback PROPERTIES COMPILE_OPTIONS "-Wall;-Wextra;${SOURCE_WARNINGS};-g0"
                                           LINK_OPTIONS "")
 set(LOOPBACK_FILE ${PROJECT_BINARY_DIR}/libloopback.so)
 add_dependencies(with_mpi loopback)
 target_compile_definitions(with_mpi PRIVATE LOOPBACK_LIBRARY_FILE="${LOOPBACK_FILE}")
-set_source_files_properties(src/comm/mpi.c PROPERTIES OBJECT_DEPENDS ${LOOPBACK_FILE})
+set_source_files_properties(src/engine/comm/mpi/transport.c PROPERTIES OBJECT_DEPENDS ${LOOPBACK_FILE})

@@ -66,7 +66,7 @@ def aligned_barriers() -> list[str]:
     """Warps meet at named barriers from different places, which `bar.sync` does not allow. The
     assembled code does not show which form the PTX had, so this reads the sources.
     """
-    sources = Path(__file__).resolve().parent.parent / "src/backend/cuda/kernels"
+    sources = Path(__file__).resolve().parent.parent / "src/engine/backend/cuda/kernels"
     aligned = re.compile(r'"\s*(bar\.|barrier\.[\w.]*aligned)')
     return [
         f"{path.name} has an aligned barrier"

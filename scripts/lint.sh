@@ -22,7 +22,7 @@ if [ "${1:-}" = --fix ]; then
 fi
 
 clang-format --dry-run --Werror "${c_files[@]}"
-shellcheck .ci/run scripts/*.sh packaging/*.bash tests/*/*.sh src/*/assets/*.sh
+shellcheck .ci/run scripts/*.sh packaging/*.bash tests/*/*.sh src/tools/*/assets/*.sh
 $tools/bin/ruff format --check --quiet
 $tools/bin/ruff check --quiet
 $tools/bin/mypy
@@ -43,7 +43,7 @@ compgen -G '/usr/lib/llvm-*/lib/clang/*/include/omp.h' >/dev/null || scripts/set
 analyze() { analysis=(--extra-arg={-Xclang,-analyzer-config,-Xclang,"max-nodes=${ANALYZER_STEPS:-$1}"}); }
 analyze 25000
 export GLIBC_TUNABLES=glibc.malloc.top_pad=67108864 # else it returns each file's memory, and faults it in again
-gpu_sources='(/|^)(src/backend/cuda/[a-z_]+|src/comm/nccl[a-z_]*|tests/cuda/.*|tests/emulator/.*)\.c$'
+gpu_sources='(/|^)(src/engine/backend/cuda/[a-z_]+|src/engine/comm/nccl/[a-z_]+|tests/cuda/.*|tests/emulator/.*)\.c$'
 tidy() { # the sources of build folder $1 that match $2
     sed -n 's/.*"file": "\(.*\)".*/\1/p' "$1/compile_commands.json" | grep -vE "/(shipped_files|commit).c|$gpu_sources" | grep -E "$2" | sort -u |
         xargs -d '\n' -P "$(nproc)" -n "$3" clang-tidy -p "$1" --quiet "${analysis[@]}" "${@:4}" 2> >(grep -v 'warnings\? generated' >&2)
@@ -51,7 +51,7 @@ tidy() { # the sources of build folder $1 that match $2
 tidy build . 8
 # That has seen the kernels as the portable ones, and AVX-512's primitives with its BF16 products.
 if [ "$(uname -m)" = x86_64 ]; then
-    clang-tidy --quiet src/backend/cpu/kernels/random.c -- -std=c11 -I"$PWD"/src{,/backend/cpu/simd/avx2} \
+    clang-tidy --quiet src/engine/backend/cpu/kernels/random.c -- -std=c11 -I"$PWD"/src{,/backend/cpu/simd/avx2} \
         -DISA=AVX2 -mavx2 -mfma 2> >(grep -v 'warnings\? generated' >&2)
 fi
 if [ -e build/arm/compile_commands.json ]; then # make test-arm leaves it

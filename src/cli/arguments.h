@@ -1,7 +1,7 @@
 // A command's options and settings.
 #pragma once
 
-#include "config/draft.h"
+#include "run/recipe/draft.h"
 
 // A file is required, and only a text may be empty.
 typedef enum { OPTION_FILE, OPTION_VALUE, OPTION_TEXT, OPTION_FLAG } OptionKind;

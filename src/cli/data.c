@@ -8,8 +8,8 @@
 #include "cli/commands.h"
 #include "cli/data_text.h"
 #include "cli/outputs.h"
-#include "data/prepare.h"
-#include "data/summary.h"
+#include "io/data/prepare.h"
+#include "io/data/summary.h"
 
 enum { OUT, SHOW, FIRST, TOKENS, SEQUENCES, JSON, OPTIONS };
 

@@ -3,6 +3,6 @@
 
 #include <jansson.h>
 
-// To standard output. See data/summary.h.
+// To standard output. See io/data/summary.h.
 void print_data_summary(const json_t *summary);
 void print_data_sample(const json_t *sample);

@@ -8,8 +8,8 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "config/variables.h"
-#include "launch/command.h"
-#include "launch/node_spawn.h"
+#include "tools/launch/command.h"
+#include "tools/launch/node/spawn.h"
 
 // A batch job's recipe lacks its private variables, which come with the job's environment.
 static void add_carried_variables(StringList *variables) {

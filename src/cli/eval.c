@@ -6,8 +6,8 @@
 #include "cli/commands.h"
 #include "cli/outputs.h"
 #include "cli/ranks.h"
-#include "infer/evaluation.h"
-#include "infer/trained.h"
+#include "run/infer/evaluation.h"
+#include "run/infer/trained.h"
 
 static void print_result(const Evaluation *result, const Recipe *recipe, bool held_out,
                          bool as_json) {

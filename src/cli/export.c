@@ -1,4 +1,4 @@
-#include "checkpoint/export.h"
+#include "run/hf/export.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +9,7 @@
 #include "cli/commands.h"
 #include "cli/ranks.h"
 #include "config/stored_run.h"
-#include "hub/model_folder.h"
+#include "io/hub/model_folder.h"
 
 enum { PRECISION, ADAPTERS, STEP, SHARD_SIZE, OVERWRITE, OPTION_COUNT };
 

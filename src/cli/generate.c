@@ -8,11 +8,11 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/outputs.h"
-#include "comm/launched.h"
-#include "infer/defaults.h"
-#include "infer/generator.h"
-#include "infer/prompts.h"
-#include "infer/trained.h"
+#include "engine/comm/bootstrap/launcher_env.h"
+#include "run/infer/defaults.h"
+#include "run/infer/generator.h"
+#include "run/infer/prompts.h"
+#include "run/infer/trained.h"
 
 enum {
     PROMPT,

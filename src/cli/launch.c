@@ -1,5 +1,5 @@
-#include "launch/launch.h"
-#include "data/dataset.h"
+#include "tools/launch/launch.h"
+#include "io/data/dataset.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,8 +7,8 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/outputs.h"
-#include "comm/mpi_transport.h"
 #include "config/differences.h"
+#include "engine/comm/mpi/transport.h"
 
 enum { TARGET, HARDWARE, DEVICES, IMAGE, NAME, DRY_RUN, OUT, OPTION_COUNT };
 

@@ -3,14 +3,14 @@
 #include <string.h>
 #include <strings.h>
 
-#include "backend/choose.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/outputs.h"
-#include "plan/calibrate.h"
-#include "plan/local.h"
-#include "train/engine.h"
+#include "engine/backend/choose.h"
+#include "engine/step/engine.h"
+#include "tools/plan/calibrate.h"
+#include "tools/plan/local.h"
 
 enum { JSON, SAVE, OUT, OPTION_COUNT };
 

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "cli/commands.h"
-#include "log/history.h"
+#include "run/log/history.h"
 
 static bool fail_to_print(Error *error) {
     return fail_run(error, "cannot write to standard output: %s", strerror(errno));

@@ -1,4 +1,4 @@
-#include "launch/node.h"
+#include "tools/launch/node/node.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,9 +9,9 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/environment.h"
-#include "comm/mpi_transport.h"
-#include "launch/command.h"
-#include "launch/node_supervisor.h"
+#include "engine/comm/mpi/transport.h"
+#include "tools/launch/command.h"
+#include "tools/launch/node/supervisor.h"
 
 enum { RANKS, NODES, INDEX, LEADER, LOG_FOLDER, LOG_NAME, OPTION_COUNT };
 enum { MOST_NODE_RANKS = 1024 };

@@ -8,9 +8,9 @@
 #include <xxhash.h>
 
 #include "base/file.h"
-#include "base/report_file.h"
 #include "base/text.h"
-#include "train/probe_file.h"
+#include "io/storage/report_file.h"
+#include "run/train/probe_file.h"
 
 // How a recipe and a profile begin. A job's script or manifest begins in neither way.
 #define RECIPE_HEADING "# Written by `moxie "

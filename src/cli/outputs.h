@@ -2,7 +2,7 @@
 // own kind.
 #pragma once
 
-#include "plan/plan.h"
+#include "tools/plan/plan.h"
 
 typedef enum { OUTPUT_RECIPE, OUTPUT_PROFILE, OUTPUT_JOB, OUTPUT_REPORT, OUTPUT_PROBE } OutputKind;
 

@@ -6,9 +6,9 @@
 #include "cli/outputs.h"
 #include "cli/plan_sweep.h"
 #include "cli/plan_text.h"
-#include "plan/largest.h"
-#include "plan/local.h"
-#include "plan/plan_json.h"
+#include "tools/plan/largest.h"
+#include "tools/plan/local.h"
+#include "tools/plan/plan_json.h"
 
 enum { HARDWARE, DEVICES, JSON, SWEEP, LARGEST, SEARCH, OUT, OPTION_COUNT };
 

@@ -6,10 +6,10 @@
 #include "base/text.h"
 #include "cli/outputs.h"
 #include "cli/plan_text.h"
-#include "plan/forecast.h"
-#include "plan/local.h"
-#include "plan/plan_json.h"
-#include "plan/sweep.h"
+#include "tools/plan/forecast.h"
+#include "tools/plan/local.h"
+#include "tools/plan/plan_json.h"
+#include "tools/plan/sweep.h"
 
 void balance_chunks_to_vary(Draft *draft, const char *key, const Notes *notes) {
     Recipe recipe;

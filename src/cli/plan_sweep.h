@@ -1,7 +1,7 @@
 // `moxie plan --sweep`.
 #pragma once
 
-#include "config/draft.h"
+#include "run/recipe/draft.h"
 
 // A recipe's parallel.layout suits only one number of layers and chunks. If `key` is to vary those,
 // this unsets it, with a note.

@@ -7,8 +7,8 @@
 #include "base/text.h"
 #include "cli/console.h"
 #include "config/differences.h"
-#include "model/flops.h"
-#include "plan/forecast.h"
+#include "engine/model/flops.h"
+#include "tools/plan/forecast.h"
 
 static ShortText format_figure(double value) { // to about four digits
     ShortText out;

@@ -1,8 +1,8 @@
 // Plans for people, on standard output.
 #pragma once
 
-#include "plan/remedies.h"
-#include "plan/search.h"
+#include "tools/plan/search.h"
+#include "tools/plan/suggestions.h"
 
 // `remedies` is optional.
 void print_plan(const Plan *plan, const Remedies *remedies);

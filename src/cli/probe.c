@@ -1,4 +1,4 @@
-#include "train/probe.h"
+#include "run/train/probe.h"
 
 #include <stdlib.h>
 

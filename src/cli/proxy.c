@@ -1,4 +1,4 @@
-#include "plan/proxy.h"
+#include "tools/plan/proxy.h"
 
 #include <stdlib.h>
 #include <strings.h>
@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/outputs.h"
-#include "plan/local.h"
+#include "tools/plan/local.h"
 
 enum { PARAMETERS, MEMORY, HARDWARE, DEVICES, OUT, OPTION_COUNT };
 

@@ -6,11 +6,11 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "backend/cuda/cuda.h"
-#include "comm/gpu_transport.h"
-#include "comm/launched.h"
-#include "comm/mpi_transport.h"
-#include "launch/node_numa.h"
+#include "engine/backend/cuda/cuda.h"
+#include "engine/comm/bootstrap/launcher_env.h"
+#include "engine/comm/mpi/transport.h"
+#include "engine/comm/nccl/transport.h"
+#include "tools/launch/node/numa.h"
 
 // Not through stdio: the main thread may be stuck holding its lock.
 static void report(int rank, const char *fault) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/console.h"
-#include "comm/job.h"
+#include "engine/comm/job.h"
 
 // Joins the job if a launcher or the environment names one, and silences the console of every rank
 // but the first.

@@ -4,8 +4,8 @@
 #include "base/file.h"
 #include "cli/commands.h"
 #include "cli/outputs.h"
-#include "plan/local.h"
-#include "report/report.h"
+#include "tools/plan/local.h"
+#include "tools/report/report.h"
 
 enum { HARDWARE, DEVICES, OUT, OPTION_COUNT };
 

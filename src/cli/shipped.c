@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "cli/manual.h"
 #include "cli/outputs.h"
-#include "plan/local.h"
+#include "tools/plan/local.h"
 
 // Each file's first line is a comment that says what it is.
 static void list(const ShippedFile *files) {

@@ -6,7 +6,7 @@
 
 #include "cli/commands.h"
 #include "cli/outputs.h"
-#include "tokenizer/tokenizer.h"
+#include "io/tokenizer/tokenizer.h"
 
 // The caller frees `*text` in any case.
 static bool read_input(char **text, size_t *size, Error *error) {

@@ -3,15 +3,15 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "backend/cuda/cuda.h"
 #include "base/file.h"
 #include "base/host.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/environment.h"
 #include "cli/ranks.h"
-#include "launch/command.h"
-#include "train/trainer.h"
+#include "engine/backend/cuda/cuda.h"
+#include "run/train/trainer.h"
+#include "tools/launch/command.h"
 
 // The one mutable global: a signal handler can be given nothing else.
 static volatile sig_atomic_t stop_signal;

@@ -5,13 +5,13 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "card/check.h"
-#include "card/compare.h"
-#include "card/compose.h"
-#include "card/items.h"
-#include "card/record.h"
-#include "card/view.h"
 #include "cli/outputs.h"
+#include "tools/verify/compare.h"
+#include "tools/verify/compose.h"
+#include "tools/verify/items.h"
+#include "tools/verify/record.h"
+#include "tools/verify/validate.h"
+#include "tools/verify/view.h"
 
 static bool takes_next(VerifySyntax syntax, const char *argument) {
     for (size_t i = 0; i < syntax.option_count; i++) {

@@ -1,8 +1,8 @@
 // The parts of `moxie verify`. Each gets the arguments after its word, and returns the exit status.
 #pragma once
 
-#include "card/card.h"
 #include "cli/commands.h"
+#include "tools/verify/card.h"
 
 int verify_make(Console *console, int count, char **arguments);
 int verify_rerun(Console *console, int count, char **arguments);

@@ -5,14 +5,14 @@
 
 #include "base/file.h"
 #include "base/json.h"
-#include "card/changes.h"
-#include "card/compare.h"
-#include "card/logits.h"
-#include "card/portable.h"
-#include "card/verification.h"
 #include "cli/verify.h"
-#include "comm/launched.h"
 #include "config/variables.h"
+#include "engine/comm/bootstrap/launcher_env.h"
+#include "tools/verify/changes.h"
+#include "tools/verify/compare.h"
+#include "tools/verify/logits.h"
+#include "tools/verify/portable.h"
+#include "tools/verify/verification.h"
 
 // The parts that start from a card take the first three.
 enum {

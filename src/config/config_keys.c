@@ -6,7 +6,7 @@
 #include "base/file.h"
 #include "config/recipe.h"
 #include "config/shipped.h"
-#include "hub/model_folder.h"
+#include "io/hub/model_folder.h"
 
 // A value that is null or empty gives way to another spelling's, or to the default.
 static json_t *given(const json_t *object, const char *key) {

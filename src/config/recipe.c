@@ -11,12 +11,12 @@
 #include "base/text.h"
 #include "config/defaults.h"
 #include "config/differences.h"
-#include "config/pins.h"
+#include "config/library.h"
 #include "config/resume.h"
-#include "config/shelf.h"
 #include "config/stored_run.h"
 #include "config/variables.h"
-#include "hub/model_folder.h"
+#include "io/hub/model_folder.h"
+#include "run/recipe/pins.h"
 
 const char RUN_RECIPE_HEADING[] = "# Resolved by Moxie.";
 

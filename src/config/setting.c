@@ -9,7 +9,7 @@
 #include "base/text.h"
 #include "config/problems.h"
 #include "config/variables.h"
-#include "hub/model_folder.h"
+#include "io/hub/model_folder.h"
 
 // The place of `word` in "a|b|c", ignoring case and spaces around it, or -1.
 static int find_choice(const char *choices, const char *word) {

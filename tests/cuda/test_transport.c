@@ -2,11 +2,11 @@
 #include <signal.h>
 #include <unistd.h>
 
-#include "backend/cuda/gpu.h"
-#include "comm/nccl_state.h"
 #include "cuda/support/gpus.h"
 #include "cuda/support/jobs.h"
 #include "emulator/nccl_stand_in.h"
+#include "engine/backend/cuda/gpu.h"
+#include "engine/comm/nccl/state.h"
 
 #pragma weak nccl_emulation
 

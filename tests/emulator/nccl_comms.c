@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 #include "base/host.h"
-#include "comm/sockets.h"
 #include "emulator/emulator.h"
 #include "emulator/nccl_comm.h"
+#include "engine/comm/bootstrap/sockets.h"
 
 static const double FOREVER = 1e18;
 static const char MARK[8] = "emulated";

@@ -1,10 +1,10 @@
 #include <stdio.h>
 
 #include "base/file.h"
-#include "card/evidence.h"
-#include "card/files.h"
-#include "checkpoint/checksum.h"
 #include "fuzz/fuzz.h"
+#include "run/checkpoint/checksum.h"
+#include "tools/verify/evidence.h"
+#include "tools/verify/files.h"
 
 // A length that is odd stays, so that wrong ones are tried too.
 static void seal_header(const char *path) {

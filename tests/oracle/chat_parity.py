@@ -54,9 +54,10 @@ class Error(ctypes.Structure):
 
 
 def build_library(folder: Path) -> ctypes.CDLL:
-    sources = [p for part in ("base", "hub", "tokenizer") for p in (SOURCE / part).glob("*.c")]
+    sources = [p for part in ("base", "io/hub", "io/tokenizer", "io/chat") for p in (SOURCE / part).glob("*.c")]
     query = ["pkg-config", "--cflags", "--libs", "jansson", "libxxhash", "libpcre2-8"]
     flags = subprocess.check_output([*query, "yaml-0.1", "zlib", "libzstd"], text=True).split()
+    sources.append(SOURCE / "config/hub_name.c")
     options = ["-std=c11", "-D_GNU_SOURCE", "-shared", "-fPIC", "-Wl,-Bsymbolic", f"-I{SOURCE}"]
     subprocess.run(["cc", *options, *sources, *flags, "-lm", "-o", folder / "chat.so"], check=True)
     library = ctypes.CDLL(str(folder / "chat.so"))

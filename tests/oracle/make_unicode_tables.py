@@ -1,4 +1,4 @@
-"""Rewrites src/tokenizer/unicode_tables.c from what the `tokenizers` library's patterns match."""
+"""Rewrites src/io/tokenizer/unicode_tables.c from what the `tokenizers` library's patterns match."""
 
 import itertools
 import textwrap
@@ -10,7 +10,7 @@ from tokenizers import Regex, pre_tokenizers
 CATEGORIES = "Lu Ll Lt Lm Lo Mn Mc Me Nd Nl No Pc Pd Ps Pe Pi Pf Po Sm Sc Sk So Zs Zl Zp Cc Cf Co"
 END = 0x110000
 CHARACTERS = "".join(chr(code) for code in range(END) if not 0xD800 <= code < 0xE000)
-OUT = Path(__file__).parents[2] / "src/tokenizer/unicode_tables.c"
+OUT = Path(__file__).parents[2] / "src/io/tokenizer/unicode_tables.c"
 
 
 def matched_by(pattern: str) -> str:
@@ -44,7 +44,7 @@ def main() -> None:
     OUT.write_text(
         f"// Written by tests/oracle/{Path(__file__).name} with tokenizers "
         f"{tokenizers.__version__}.\n"
-        '#include "tokenizer/unicode_tables.h"\n\n// clang-format off\n' + "\n".join(tables)
+        '#include "io/tokenizer/unicode_tables.h"\n\n// clang-format off\n' + "\n".join(tables)
     )
 
 

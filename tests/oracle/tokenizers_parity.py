@@ -104,7 +104,7 @@ def texts(seed: int, more: Sequence[Path]) -> dict[str, str]:
     planes = (range(0x80), range(0x3000), range(0x10000), range(0x20000), range(0x110000))
     return {
         "prose": files("docs/*.md"),
-        "code": files("src/model/*.c") + files("bench/*.py"),
+        "code": files("src/engine/model/*.c") + files("bench/*.py"),
         "CJK": "".join(random_characters(draw, 30_000, *cjk)),
         "emoji": "".join(random_characters(draw, 20_000, *emoji)),
         "random Unicode": "".join(random_characters(draw, 60_000, *planes)),

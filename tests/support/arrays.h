@@ -2,8 +2,8 @@
 // They last until the end of the test.
 #pragma once
 
-#include "base/safetensors.h"
-#include "model/slices.h"
+#include "engine/model/slices.h"
+#include "io/storage/safetensors.h"
 #include "support/check.h"
 
 typedef struct {

@@ -1,6 +1,6 @@
 #include "support/backends.h"
 
-#include "backend/cpu/kernels.h"
+#include "engine/backend/cpu/kernels.h"
 #include "support/check.h"
 
 #ifdef __x86_64__

@@ -3,9 +3,9 @@
 #include <float.h>
 #include <pthread.h>
 
-#include "backend/cpu/scores.h"
-#include "backend/device.h"
-#include "backend/ref/attending.h"
+#include "engine/backend/cpu/scores.h"
+#include "engine/backend/device.h"
+#include "engine/backend/ref/attending.h"
 #include "support/check.h"
 
 typedef enum { KEYS, EXPERTS, FAVOURITES, RELU, KINDS } Kind;

@@ -1,7 +1,7 @@
 // Datasets inside the test's own process. `settings` is as for split_words().
 #pragma once
 
-#include "data/dataset.h"
+#include "io/data/dataset.h"
 #include "support/check.h"
 
 typedef bool DatasetOpener(Dataset *, Recipe *, const Notes *, Error *);

@@ -1,7 +1,7 @@
 #include "support/launches.h"
 
-#include "checkpoint/checkpoint.h"
-#include "checkpoint/store.h"
+#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/store.h"
 
 static void gather(void *context, const char *message) {
     Written *written = context;

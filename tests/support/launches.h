@@ -1,8 +1,8 @@
 // What a launcher writes for the recipe `tiny` with some settings.
 #pragma once
 
-#include "launch/launch.h"
 #include "support/check.h"
+#include "tools/launch/launch.h"
 
 #define ON(hardware, devices) "cluster.hardware=" #hardware " cluster.devices=" #devices " "
 

@@ -1,10 +1,10 @@
 #include "support/layouts.h"
 
+#include "run/train/probe.h"
+#include "run/train/trainer.h"
 #include "support/choices.h"
 #include "support/ranks.h"
 #include "support/rig.h"
-#include "train/probe.h"
-#include "train/trainer.h"
 
 void write_awkward_batch(const char *path, int64_t sequences, int64_t seq_len, uint64_t seed) {
     enum { IDS, LABELS, POSITIONS, MASK, FIELDS };

@@ -1,6 +1,6 @@
 #include "support/plans.h"
 
-#include "plan/local.h"
+#include "tools/plan/local.h"
 
 Planned *planned_open(const char *name, const char *settings, bool plans) {
     Planned *p = allocate(1, sizeof *p);

@@ -1,8 +1,8 @@
 // Plans inside the test's own process, and from the command.
 #pragma once
 
-#include "plan/plan.h"
 #include "support/process.h"
+#include "tools/plan/plan.h"
 
 typedef struct {
     Draft draft;

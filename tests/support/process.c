@@ -7,7 +7,7 @@
 
 #include "base/host.h"
 #include "base/text.h"
-#include "comm/sockets.h"
+#include "engine/comm/bootstrap/sockets.h"
 
 // Adds them after each moxie command, of which mpirun may have several. A run that goes on from its
 // recipe.yaml keeps its own seed.

@@ -7,7 +7,7 @@
 // deadlock.
 #pragma once
 
-#include "comm/job.h"
+#include "engine/comm/job.h"
 
 // Within `body`, use CHECK() rather than cmocka's assertions.
 void run_ranks(int count, void (*body)(Job *job, void *context), void *context);

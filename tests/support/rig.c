@@ -1,9 +1,9 @@
 #include "support/rig.h"
 
-#include "backend/choose.h"
-#include "data/batch_file.h"
-#include "parallel/groups.h"
-#include "train/start.h"
+#include "engine/backend/choose.h"
+#include "engine/parallel/process_groups.h"
+#include "io/data/batch_file.h"
+#include "run/train/start.h"
 
 StringList with_seed_and_kernels(const char *file, const char *settings) {
     return split_words(

@@ -1,9 +1,9 @@
 // An engine inside the test's own process, with a batch to run.
 #pragma once
 
-#include "comm/job.h"
+#include "engine/comm/job.h"
+#include "engine/step/engine.h"
 #include "support/arrays.h"
-#include "train/engine.h"
 
 typedef struct {
     Recipe recipe;

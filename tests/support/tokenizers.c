@@ -1,6 +1,6 @@
 #include "support/tokenizers.h"
 
-#include "tokenizer/spelling.h"
+#include "io/tokenizer/spelling.h"
 
 static const char *spelled(const char *bytes, size_t size) {
     char *text = keep(allocate(2 * size + 1, 1));

@@ -4,7 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "backend/cuda/cuda.h"
+#include "engine/backend/cuda/cuda.h"
 #include "support/check.h"
 
 #pragma weak emulator_settings

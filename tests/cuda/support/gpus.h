@@ -1,8 +1,8 @@
 // These tests are linked twice: with the emulator, and for a real GPU.
 #pragma once
 
-#include "backend/device.h"
 #include "emulator/emulator.h"
+#include "engine/backend/device.h"
 
 // NULL on a real GPU.
 EmulatorSettings *emulation(void);

@@ -1,6 +1,6 @@
 #include "cuda/support/remote.h"
 
-#include "backend/poison.h"
+#include "engine/backend/poison.h"
 
 enum { GAP_BYTES = 4096, CANARY = 0xFF };
 

@@ -1,4 +1,4 @@
-#include "backend/cuda/kernels/tiles.cuh"
+#include "engine/backend/cuda/kernels/tiles.cuh"
 
 #include "cuda/support/tile_product.h"
 

@@ -1,7 +1,7 @@
 // A 16 x 16 x 16 product through each function of tiles.cuh.
 #pragma once
 
-#include "backend/cuda/gpu.h"
+#include "engine/backend/cuda/gpu.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -1,0 +1,226 @@
+#include "api/moxie.h"
+
+#include <locale.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/build.h"
+#include "run/train/trainer.h"
+#include "tools/plan/local.h"
+#include "tools/plan/plan_json.h"
+
+typedef struct {
+    char *text;
+    json_t *fields;
+} Figures;
+
+struct MoxieRecipe {
+    char *name, *value; // the second is what moxie_recipe_get() last gave
+    Draft draft;
+    Recipe recipe;
+    Notes notes;
+};
+
+struct MoxiePlan {
+    Figures figures;
+};
+
+struct MoxieRun {
+    Recipe recipe;
+    Notes notes;
+    Job job;
+    Trainer trainer;
+    Figures metrics;
+    bool has_failed;
+};
+
+// Moxie reads and writes numbers with a point, whatever locale its caller has set.
+typedef struct {
+    locale_t callers;
+    Error error;
+} Call;
+
+static Call call_begin(void) {
+    const locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
+    REQUIRE(plain);
+    return (Call){uselocale(plain)};
+}
+
+static bool call_end(const Call *call, bool ok, MoxieError *error) {
+    freelocale(uselocale(call->callers));
+    if (!ok && error) {
+        error->status = call->error.kind == ERROR_INPUT ? 2 : 1;
+        snprintf(error->message, sizeof error->message, "%s", call->error.message);
+    }
+    return ok;
+}
+
+static double figure(const Figures *figures, const char *field) {
+    const json_t *value = json_object_get(figures->fields, field);
+    return json_is_number(value)    ? json_number_value(value)
+           : json_is_boolean(value) ? (double)json_is_true(value)
+                                    : (double)NAN;
+}
+
+static void figures_free(Figures *figures) {
+    free(figures->text);
+    json_decref(figures->fields);
+}
+
+const char *moxie_version(void) {
+    return build_version();
+}
+
+static void ignore(void *context, const char *message) {
+}
+
+MoxieRecipe *moxie_recipe_load(const char *name, const char *const *settings, MoxieNote write,
+                               void *context, MoxieError *error) {
+    Call call = call_begin();
+    MoxieRecipe *r = allocate(1, sizeof *r);
+    r->draft.name = r->name = name ? string_copy(name) : NULL;
+    r->notes = (Notes){write ? write : ignore, context};
+    for (; settings && *settings; settings++)
+        draft_set(&r->draft, "%s", *settings);
+    const bool ok = draft_load(&r->draft, &r->recipe, &r->notes, &call.error);
+    if (call_end(&call, ok, error))
+        return r;
+    moxie_recipe_free(r);
+    return NULL;
+}
+
+const char *moxie_recipe_get(MoxieRecipe *r, const char *key) {
+    const Call call = call_begin();
+    const Setting *setting = setting_find(SETTINGS, key);
+    free(r->value);
+    r->value = setting ? setting_describe(setting, &r->recipe) : NULL;
+    call_end(&call, true, NULL);
+    return r->value;
+}
+
+void moxie_recipe_free(MoxieRecipe *r) {
+    if (!r)
+        return;
+    recipe_free(&r->recipe);
+    draft_free(&r->draft);
+    free(r->value);
+    free(r->name);
+    free(r);
+}
+
+static MoxiePlan *describe(const Plan *plan, const Draft *draft) {
+    Remedies remedies = plan->fits ? (Remedies){0} : remedies_find(draft, draft, plan);
+    MoxiePlan *described = allocate(1, sizeof *described);
+    json_t *fields = plan_json(plan, &remedies);
+    described->figures = (Figures){json_dumps(fields, JSON_INDENT(2)), fields};
+    remedies_free(&remedies);
+    return described;
+}
+
+MoxiePlan *moxie_plan_create(const MoxieRecipe *r, MoxieError *error) {
+    Call call = call_begin();
+    Hardware hardware;
+    Plan plan = {0};
+    const bool ok =
+        hardware_for(&hardware, &r->recipe, &r->notes, &call.error) &&
+        plan_create(&plan, &r->draft, &hardware, PLAN_WHOLE | PLAN_EXPLAINED, &call.error);
+    MoxiePlan *described = ok ? describe(&plan, &r->draft) : NULL;
+    plan_free(&plan);
+    hardware_free(&hardware);
+    call_end(&call, ok, error);
+    return described;
+}
+
+const char *moxie_plan_json(const MoxiePlan *plan) {
+    return plan->figures.text;
+}
+
+double moxie_plan_get(const MoxiePlan *plan, const char *field) {
+    return figure(&plan->figures, field);
+}
+
+void moxie_plan_free(MoxiePlan *plan) {
+    if (plan)
+        figures_free(&plan->figures);
+    free(plan);
+}
+
+static void run_free(MoxieRun *run) {
+    trainer_close(&run->trainer);
+    job_close(&run->job);
+    recipe_free(&run->recipe);
+    figures_free(&run->metrics);
+    free(run);
+}
+
+MoxieRun *moxie_run_open(const MoxieRecipe *r, MoxieError *error) {
+    Call call = call_begin();
+    MoxieRun *run = allocate(1, sizeof *run);
+    run->notes = (Notes){r->notes.write, r->notes.context};
+    run->job = job_open(NULL);
+    if (r->recipe.env.count)
+        note(&run->notes, "env has no effect in libmoxie; set it before your program starts");
+    const Draft draft = {r->draft.name, r->draft.overrides, .resumes = true, .ranks = 1};
+    const bool ok = draft_load(&draft, &run->recipe, NULL, &call.error) &&
+                    trainer_open(&run->trainer, &run->recipe, &run->job, &run->notes, &call.error);
+    if (!ok)
+        run_free(run);
+    return call_end(&call, ok, error) ? run : NULL;
+}
+
+long long moxie_run_steps_left(const MoxieRun *run) {
+    return max_i64(0, recipe_last_step(&run->recipe) - run->trainer.progress.step);
+}
+
+static bool check_sound(const MoxieRun *run, Error *error) {
+    return !run->has_failed || fail_input(error, "a step of this run has failed; close it");
+}
+
+static bool take_step(MoxieRun *run, Error *error) {
+    StepMetrics metrics;
+    run->has_failed = !trainer_step(&run->trainer, &metrics, error);
+    if (run->has_failed)
+        return false;
+    Bytes line = {0};
+    metrics_add_line(&line, &metrics);
+    line.data[line.size - 1] = '\0'; // in place of the line's end
+    figures_free(&run->metrics);
+    run->metrics = (Figures){line.data, json_loads(line.data, JSON_DECODE_INT_AS_REAL, NULL)};
+    return true;
+}
+
+bool moxie_run_step(MoxieRun *run, MoxieError *error) {
+    Call call = call_begin();
+    const bool ok = check_sound(run, &call.error) &&
+                    (moxie_run_steps_left(run) ||
+                     fail_input(&call.error, "the run has no steps left; see train.steps")) &&
+                    take_step(run, &call.error);
+    return call_end(&call, ok, error);
+}
+
+const char *moxie_run_metrics_json(const MoxieRun *run) {
+    return run->metrics.text;
+}
+
+double moxie_run_metric(const MoxieRun *run, const char *field) {
+    return figure(&run->metrics, field);
+}
+
+bool moxie_run_save(MoxieRun *run, MoxieError *error) {
+    Call call = call_begin();
+    const bool ok = check_sound(run, &call.error) &&
+                    (run->recipe.checkpoint.every ||
+                     fail_input(&call.error, "with checkpoint.every=0 a run cannot be saved")) &&
+                    trainer_save(&run->trainer, &call.error);
+    return call_end(&call, ok, error);
+}
+
+bool moxie_run_close(MoxieRun *run, MoxieError *error) {
+    if (!run)
+        return true;
+    Call call = call_begin();
+    const bool ok = run->has_failed || trainer_finish(&run->trainer, &call.error);
+    run_free(run);
+    return call_end(&call, ok, error);
+}

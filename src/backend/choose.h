@@ -1,9 +1,0 @@
-// The back end that a recipe asks for.
-#pragma once
-
-#include "backend/backend.h"
-#include "config/recipe.h"
-
-// `core_sharers` ranks divide this process's cores.
-bool backend_choose(Backend *backend, const TrainSettings *settings, int core_sharers,
-                    Error *error);

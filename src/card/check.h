@@ -1,7 +1,0 @@
-// Validation: whether a card says just what its evidence does.
-#pragma once
-
-#include "card/card.h"
-
-// Each way in which it does not. A valid card has none.
-StringList card_problems(const Card *card);

@@ -1,0 +1,73 @@
+#include "config/hub_name.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define WORD "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
+
+enum { LONGEST_PART = 96, LONGEST_ETAG = 128 };
+
+// How many parts `text` has between slashes, or 0 if any is not a word with `marks` inside it.
+static int count_parts(const char *text, const char *marks) {
+    for (int parts = 1;; parts++) {
+        const size_t length = strcspn(text, "/");
+        if (!length || length > LONGEST_PART)
+            return 0;
+        for (size_t i = 0; i < length; i++) {
+            if (!strchr(WORD, text[i]) && (i == 0 || i + 1 == length || !strchr(marks, text[i])))
+                return 0;
+        }
+        if (!text[length])
+            return parts;
+        text += length + 1;
+    }
+}
+
+bool hub_name_parse(HubName *name, const char *text) {
+    const size_t length = strcspn(text, "@");
+    const char *revision = text[length] ? text + length + 1 : "main";
+    if (length >= sizeof name->repository || strlen(revision) >= sizeof name->revision)
+        return false;
+    *name = (HubName){0};
+    memcpy(name->repository, text, length);
+    memcpy(name->revision, revision, strlen(revision) + 1);
+    // The cache spells the slash "--", so the hub allows that in no name.
+    return count_parts(name->repository, ".-") == 2 && !strstr(name->repository, "--") &&
+           !strstr(text, "..") && count_parts(revision, ".-+=") > 0;
+}
+
+static bool is_hexadecimal(const char *text, size_t length) {
+    return strspn(text, "0123456789abcdef") == length && !text[length];
+}
+
+bool is_commit(const char *text) {
+    return is_hexadecimal(text, COMMIT_LENGTH);
+}
+
+bool is_sha1(const char *text) {
+    return is_hexadecimal(text, 40);
+}
+
+bool is_sha256(const char *text) {
+    return is_hexadecimal(text, 64);
+}
+
+bool is_etag(const char *text) {
+    const size_t length = strspn(text, WORD "-");
+    return length && length <= LONGEST_ETAG && !text[length];
+}
+
+bool is_file_name(const char *text) {
+    return *text && !strchr(text, '/') && strcmp(text, ".") != 0 && strcmp(text, "..") != 0;
+}
+
+char *url_escape(const char *text) {
+    char *escaped = allocate(3 * strlen(text) + 1, 1), *end = escaped;
+    for (; *text; text++) {
+        if (strchr(WORD ".-~", *text))
+            *end++ = *text;
+        else
+            end += snprintf(end, 4, "%%%02X", (unsigned char)*text);
+    }
+    return escaped;
+}

@@ -1,0 +1,91 @@
+#include "engine/backend/arena.h"
+
+#include "base/util.h"
+#include "engine/backend/backend.h"
+#include "engine/backend/poison.h"
+
+// Beyond any real model, yet far enough from the top of the address space that views cannot wrap.
+static const int64_t DRY_CAPACITY = (int64_t)1 << 62;
+
+const char *memory_kind_name(MemoryKind kind) {
+    static const char *const NAMES[MEMORY_KINDS] = {"weights", "gradients",   "optimizer",
+                                                    "buffers", "activations", "scratch"};
+    return NAMES[kind];
+}
+
+Arena arena_dry(void) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): never dereferenced, but must not look absent
+    char *const base = (char *)(uintptr_t)MEMORY_ALIGNMENT;
+    return (Arena){.base = base, .capacity = DRY_CAPACITY, .dry = true};
+}
+
+// Under AddressSanitizer, only live tensors may be touched.
+static void set_live(const Arena *arena, int64_t offset, int64_t bytes, bool live) {
+    if (arena->dry)
+        return;
+    if (live)
+        ASAN_UNPOISON_MEMORY_REGION(arena->base + offset, (size_t)bytes);
+    if (!live)
+        ASAN_POISON_MEMORY_REGION(arena->base + offset, (size_t)bytes);
+}
+
+Arena arena_over(void *memory, int64_t capacity) {
+    const Arena arena = {.base = memory, .capacity = capacity};
+    set_live(&arena, 0, capacity, false);
+    return arena;
+}
+
+Arena arena_inside(const Arena *outer, Tensor memory) {
+    return outer->dry ? arena_dry() : arena_over(memory.data, tensor_bytes(memory));
+}
+
+void arena_close(Arena *arena) {
+    set_live(arena, 0, arena->capacity, true);
+}
+
+static int64_t bottom_end(const Arena *arena) {
+    int64_t bytes = 0;
+    for (int kind = 0; kind < MEMORY_SCRATCH; kind++)
+        bytes += arena->used[kind];
+    return bytes;
+}
+
+static int64_t scratch_start(const Arena *arena) {
+    return arena->capacity - arena->used[MEMORY_SCRATCH];
+}
+
+Tensor arena_tensor(Arena *arena, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
+                    int64_t cols) {
+    REQUIRE(rows > 0 && cols > 0);
+    REQUIRE(kind >= MEMORY_SAVED || arena->used[MEMORY_SAVED] == 0);
+    const int64_t bytes = rows * cols * dtype_size(dtype), bottom = bottom_end(arena);
+    if (arena->dry && bytes > scratch_start(arena) - bottom) { // too large even to count
+        arena->peak = (ArenaPeak){.bytes = DRY_CAPACITY, .name = name};
+        arena->peak.by_kind[kind] = DRY_CAPACITY;
+        return (Tensor){arena->base, dtype, rows, cols, cols};
+    }
+    REQUIRE(bytes <= scratch_start(arena) - bottom); // else this run differs from its dry pass
+    arena->used[kind] += round_up(bytes, MEMORY_ALIGNMENT);
+
+    const int64_t total = bottom_end(arena) + arena->used[MEMORY_SCRATCH];
+    if (total > arena->peak.bytes) {
+        arena->peak = (ArenaPeak){.bytes = total, .name = name};
+        memcpy(arena->peak.by_kind, arena->used, sizeof arena->used);
+    }
+    const int64_t offset = kind == MEMORY_SCRATCH ? scratch_start(arena) : bottom;
+    set_live(arena, offset, bytes, true);
+    return (Tensor){arena->base + offset, dtype, rows, cols, cols};
+}
+
+ArenaMark arena_mark(const Arena *arena, MemoryKind kind) {
+    REQUIRE(kind == MEMORY_SAVED || kind == MEMORY_SCRATCH);
+    return (ArenaMark){kind, arena->used[kind]};
+}
+
+void arena_release(Arena *arena, ArenaMark mark) {
+    const int64_t bytes = arena->used[mark.kind] - mark.used;
+    REQUIRE(bytes >= 0);
+    set_live(arena, mark.kind == MEMORY_SCRATCH ? scratch_start(arena) : bottom_end(arena) - bytes,
+             bytes, false);
+    arena->used[mark.kind] = mark.used;
+}

@@ -1,0 +1,53 @@
+// One block of device memory with a stack at each end:
+//
+//     | run-long tensors | saved activations ->      <- scratch |
+//
+// Without a block the arena is dry: it hands out addresses that are never touched, and keeps the
+// same books. So the peak of a dry pass is exactly the size that the real run needs.
+#pragma once
+
+#include "engine/backend/tensor.h"
+
+typedef enum {
+    MEMORY_WEIGHTS, // these four last for the run
+    MEMORY_GRADIENTS,
+    MEMORY_OPTIMIZER,
+    MEMORY_BUFFERS,
+    MEMORY_SAVED,   // from a micro-batch's forward pass to its backward pass
+    MEMORY_SCRATCH, // within one module or op
+    MEMORY_KINDS,
+} MemoryKind;
+
+typedef struct {
+    int64_t bytes;
+    int64_t by_kind[MEMORY_KINDS];
+    const char *name; // of the allocation that reached it
+} ArenaPeak;
+
+typedef struct {
+    char *base;
+    int64_t capacity;
+    bool dry;
+    int64_t used[MEMORY_KINDS];
+    ArenaPeak peak;
+} Arena;
+
+const char *memory_kind_name(MemoryKind kind);
+
+Arena arena_dry(void);
+Arena arena_over(void *memory, int64_t capacity);
+Arena arena_inside(const Arena *outer, Tensor memory); // dry if the outer one is
+void arena_close(Arena *arena);
+
+// The contents are undefined. `name` must be a literal.
+Tensor arena_tensor(Arena *arena, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
+                    int64_t cols);
+
+// Releasing a mark frees all that was taken from that stack since.
+typedef struct {
+    MemoryKind kind;
+    int64_t used;
+} ArenaMark;
+
+ArenaMark arena_mark(const Arena *arena, MemoryKind kind);
+void arena_release(Arena *arena, ArenaMark mark);

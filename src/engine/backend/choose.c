@@ -1,0 +1,40 @@
+#include "engine/backend/choose.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/host.h"
+#include "engine/backend/cpu/cpu.h"
+#include "engine/backend/cuda/cuda.h"
+#include "engine/backend/ref/ref.h"
+
+bool backend_choose(Backend *backend, const TrainSettings *settings, int core_sharers,
+                    Error *error) {
+    if (settings->device == DEVICE_CUDA) {
+        if (!cuda_backend(backend, error))
+            return fail_within(error, "device=cuda");
+        backend->any_order = !settings->repeatable;
+        return true;
+    }
+    if (strcasecmp(settings->backend, "ref") == 0) {
+        *backend = ref_backend();
+        return true;
+    }
+    const int64_t share = max_i64(1, min_i64(host_cores() / core_sharers, MOST_THREADS));
+    char choices[128] = "";
+    const CpuKernels *kernels;
+    for (int i = 0; (kernels = cpu_kernels_supported(i)); i++) {
+        if (strcasecmp(settings->backend, "auto") == 0 ||
+            strcasecmp(settings->backend, cpu_kernels_name(kernels)) == 0) {
+            *backend = cpu_backend(kernels, (int)(settings->threads ? settings->threads : share));
+            backend->yields_cores = !settings->threads;
+            return true;
+        }
+        snprintf(choices + strlen(choices), sizeof choices - strlen(choices), "%s|",
+                 cpu_kernels_name(kernels));
+    }
+    return fail_input(error,
+                      "train.backend: '%s' cannot run on this processor; it must be auto|%sref",
+                      settings->backend, choices);
+}

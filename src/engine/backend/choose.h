@@ -1,0 +1,9 @@
+// The back end that a recipe asks for.
+#pragma once
+
+#include "config/recipe.h"
+#include "engine/backend/backend.h"
+
+// `core_sharers` ranks divide this process's cores.
+bool backend_choose(Backend *backend, const TrainSettings *settings, int core_sharers,
+                    Error *error);

@@ -1,0 +1,182 @@
+// The experts' products. Their sizes are known only once the tokens are routed, so each op lists
+// its tasks as it starts.
+#include "engine/backend/cpu/blocking.h"
+#include "engine/backend/gating.h"
+
+static Rows indexed_rows(Tensor x, Tensor index, int64_t first) {
+    Rows rows = rows_of(x);
+    rows.index = (const int32_t *)index.data;
+    return rows_from(rows, first, 0);
+}
+
+// Some of one expert's rows.
+typedef struct {
+    int32_t expert, first, count;
+} Run;
+
+// Longest first, so that the last tasks to finish are short. The lists are brief.
+static void insert_run(Run *runs, int64_t count, Run run) {
+    for (; count > 0 && runs[count - 1].count < run.count; count--)
+        runs[count] = runs[count - 1];
+    runs[count] = run;
+}
+
+typedef struct {
+    const GroupedMatmulArgs *args;
+    Blocking plan;
+    Run *runs;
+} GroupedJob;
+
+static GroupedJob plan_grouped(const Backend *backend, const GroupedMatmulArgs *a,
+                               Workspace *workspace) {
+    const int64_t experts = a->offsets.cols - 1;
+    // One expert may get every row, so plan as if it had.
+    const GemmBounds whole = {a->out.rows, a->out.cols, a->x.cols, a->out.dtype, a->mxfp8};
+    GroupedJob job = {.args = a};
+    job.plan = plan_blocks(backend, gemm_kernels(backend, a->x.dtype, a->weights.dtype), whole, 1,
+                           workspace);
+    job.runs = workspace_take(workspace, (experts + job.plan.row_blocks) * (int64_t)sizeof(Run));
+    return job;
+}
+
+static Gemm grouped_block(const void *context, int64_t index) {
+    const GroupedJob *job = context;
+    const GroupedMatmulArgs *a = job->args;
+    const Run run = job->runs[index / job->plan.col_blocks];
+    const int64_t rows_each = a->weights.rows / (a->offsets.cols - 1);
+    const Rows out = rows_from(rows_of(a->out), run.first, 0);
+    const Gemm gemm = {
+        .target = {out, a->accumulate ? out : (Rows){0}, run.count, a->out.cols},
+        .a = {indexed_rows(a->x, a->x_rows, run.first), true, a->mxfp8},
+        .b = {rows_from(rows_of(a->weights), run.expert * rows_each, 0), a->transpose, a->mxfp8},
+        .depth = a->x.cols,
+    };
+    return block_of(&job->plan, &gemm, index % job->plan.col_blocks);
+}
+
+static void grouped_task(const void *job, int64_t index, Workspace *own) {
+    run_block(&((const GroupedJob *)job)->plan, grouped_block, job, index, own);
+}
+
+void cpu_grouped_matmul_size(const Backend *backend, const GroupedMatmulArgs *a,
+                             Workspace *workspace) {
+    plan_grouped(backend, a, workspace);
+}
+
+void cpu_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Workspace *workspace) {
+    GroupedJob job = plan_grouped(backend, a, workspace);
+    const int32_t *offsets = tensor_at(a->offsets, 0, 0);
+    int64_t count = 0;
+    for (int32_t e = 0; e + 1 < a->offsets.cols; e++) {
+        const int64_t rows = offsets[e + 1] - offsets[e],
+                      parts = ceil_div(rows, job.plan.task.rows);
+        for (int64_t part = 0; part < parts; part++) {
+            const int64_t first = rows * part / parts, end = rows * (part + 1) / parts;
+            insert_run(job.runs, count++,
+                       (Run){e, offsets[e] + (int32_t)first, (int32_t)(end - first)});
+        }
+    }
+    job.plan.tasks = count * job.plan.col_blocks;
+    gate_before(backend, &a->gating);
+    parallel_tasks(backend, grouped_task, &job, job.plan.tasks, job.plan.workspaces);
+    gate_after(backend, &a->gating);
+}
+
+// A weight gradient's depth is its expert's rows, and one thread must sum them all. So the blocks
+// of a busy expert are halved instead, until none has more than its share of the work.
+enum { PIECES_PER_THREAD = 3 };
+
+typedef struct {
+    Run run;
+    int32_t halvings, number; // each bit of the number chooses a half
+} Piece;
+
+typedef struct {
+    const GroupedWeightGradArgs *args;
+    Blocking plan;
+    Run *runs;
+    Piece *pieces;
+} WeightGradJob;
+
+static WeightGradJob plan_weight_grad(const Backend *backend, const GroupedWeightGradArgs *a,
+                                      Workspace *workspace) {
+    const int64_t experts = a->offsets.cols - 1;
+    const int64_t rows = tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;
+    const GemmBounds whole = {a->dy.cols, a->x.cols, rows, a->grad.dtype, a->mxfp8};
+    WeightGradJob job = {.args = a};
+    job.plan = plan_blocks(backend, gemm_kernels(backend, a->dy.dtype, a->x.dtype), whole, experts,
+                           workspace);
+    job.runs = workspace_take(workspace, experts * (int64_t)sizeof(Run));
+    const int64_t most_pieces = experts + 2 * (int64_t)PIECES_PER_THREAD * backend->threads;
+    job.pieces = workspace_take(workspace, most_pieces * (int64_t)sizeof(Piece));
+    return job;
+}
+
+static Gemm half_of(const Gemm *gemm, const GemmKernels *kernels, bool second) {
+    const int64_t rows = gemm->target.rows, cols = gemm->target.cols;
+    if (rows >= cols) {
+        const int64_t cut = min_i64(round_up(rows / 2, kernels->tile_rows), rows);
+        return second ? gemm_block(gemm, cut, 0, rows, cols) : gemm_block(gemm, 0, 0, cut, cols);
+    }
+    const int64_t cut = min_i64(round_up(cols / 2, kernels->tile_cols), cols);
+    return second ? gemm_block(gemm, 0, cut, rows, cols) : gemm_block(gemm, 0, 0, rows, cut);
+}
+
+static Gemm weight_grad_block(const void *context, int64_t index) {
+    const WeightGradJob *job = context;
+    const GroupedWeightGradArgs *a = job->args;
+    const int64_t blocks = job->plan.row_blocks * job->plan.col_blocks;
+    const Piece piece = job->pieces[index / blocks];
+    const Run run = piece.run;
+    const Tensor grad = tensor_rows(a->grad, run.expert * a->dy.cols, a->dy.cols);
+    const Gemm gemm = {
+        .target = {rows_of(grad), a->accumulate ? rows_of(grad) : (Rows){0}, grad.rows, grad.cols},
+        .a = {indexed_rows(a->dy, a->dy_rows, run.first), false, a->mxfp8},
+        .b = {indexed_rows(a->x, a->x_rows, run.first), false, a->mxfp8},
+        .depth = run.count,
+    };
+    Gemm block = block_of(&job->plan, &gemm, index % blocks);
+    for (int i = 0; i < piece.halvings; i++)
+        block = half_of(&block, job->plan.kernels, piece.number >> i & 1);
+    return block;
+}
+
+static void weight_grad_task(const void *context, int64_t index, Workspace *own) {
+    const WeightGradJob *job = context;
+    const Gemm block = weight_grad_block(job, index);
+    const GemmTarget *grad = &block.target;
+    if (block.depth && grad->rows && grad->cols)
+        run_block(&job->plan, weight_grad_block, job, index, own);
+    for (int64_t row = 0; !block.depth && !job->args->accumulate && row < grad->rows; row++)
+        memset(row_start(&grad->out, row), 0, (size_t)(grad->cols * dtype_size(grad->out.dtype)));
+}
+
+void cpu_grouped_weight_grad_size(const Backend *backend, const GroupedWeightGradArgs *a,
+                                  Workspace *workspace) {
+    plan_weight_grad(backend, a, workspace);
+}
+
+void cpu_grouped_weight_grad(const Backend *backend, const GroupedWeightGradArgs *a,
+                             Workspace *workspace) {
+    WeightGradJob job = plan_weight_grad(backend, a, workspace);
+    const int32_t *offsets = tensor_at(a->offsets, 0, 0);
+    const int64_t experts = a->offsets.cols - 1;
+    for (int32_t e = 0; e < experts; e++)
+        insert_run(job.runs, e, (Run){e, offsets[e], offsets[e + 1] - offsets[e]});
+    const int64_t blocks = job.plan.row_blocks * job.plan.col_blocks;
+    const int64_t area = job.plan.task.rows * job.plan.task.cols;
+    const int64_t share =
+        max_i64(ceil_div(offsets[experts] * blocks, (int64_t)PIECES_PER_THREAD * backend->threads),
+                LEAST_TASK_MULTIPLY_ADDS / area + 1);
+    int64_t count = 0;
+    for (int64_t i = 0; i < experts; i++) {
+        int32_t halvings = 0;
+        while (job.runs[i].count > share << halvings &&
+               area >> halvings >= 2 * LEAST_TASK_SIDE * LEAST_TASK_SIDE)
+            halvings++;
+        for (int32_t number = 0; number < 1 << halvings; number++)
+            job.pieces[count++] = (Piece){job.runs[i], halvings, number};
+    }
+    job.plan.tasks = count * blocks;
+    parallel_tasks(backend, weight_grad_task, &job, job.plan.tasks, job.plan.workspaces);
+}

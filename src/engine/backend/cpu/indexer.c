@@ -1,0 +1,135 @@
+// The indexer's scores, a tile of queries and keys at a time, streamed into each query's top-k. The
+// workspace does not grow with the sequence.
+#include "engine/backend/cpu/gemm.h"
+#include "engine/backend/cpu/internal.h"
+
+enum { BLOCK_HEAD_ROWS = 192, BLOCK_KEYS = 256 };
+
+typedef struct {
+    const IndexSelectArgs *args;
+    const Backend *backend;
+    int64_t block_queries, blocks_per_run;
+} IndexJob;
+
+typedef struct {
+    GemmSpace gemm;
+    Tensor dots;          // F32 [queries * J, BLOCK_KEYS]
+    float *scores;        // one query's
+    Tensor ranks, places; // I32, a row for each query
+    TopK *tops;
+} IndexSpace;
+
+static IndexSpace take_index_space(const IndexJob *job, Workspace *workspace) {
+    const IndexSelectArgs *a = job->args;
+    const GemmBounds bounds = {job->block_queries * a->weights.cols,
+                               min_i64(BLOCK_KEYS, a->sight.seq_len), a->keys.cols, DTYPE_F32};
+    const int64_t room = 2 * a->selection.cols + BLOCK_KEYS + PANEL_SLACK;
+    IndexSpace space;
+    space.gemm =
+        gemm_take_space(job->backend, gemm_kernels(job->backend, a->queries.dtype, a->keys.dtype),
+                        bounds, workspace);
+    space.dots = take_padded(workspace, DTYPE_F32, bounds.rows, bounds.cols);
+    space.scores = workspace_take(workspace, bounds.cols * 4);
+    space.ranks = workspace_tensor(workspace, DTYPE_I32, job->block_queries, room);
+    space.places = workspace_tensor(workspace, DTYPE_I32, job->block_queries, room);
+    space.tops = workspace_take(workspace, job->block_queries * (int64_t)sizeof(TopK));
+    return space;
+}
+
+static Gemm tile_product(const IndexSelectArgs *a, const IndexSpace *space, int64_t first,
+                         int64_t end, int64_t key) {
+    const Tensor queries =
+        tensor_reshape(tensor_rows(a->queries, first, end - first), a->keys.cols);
+    return (Gemm){
+        .target = {.out = rows_of(space->dots),
+                   .rows = queries.rows,
+                   .cols = min_i64(BLOCK_KEYS, sight_token(&a->sight, end - 1) + 1 - key)},
+        .a = {rows_of(queries), true},
+        .b = {rows_from(rows_of(a->keys), key, 0), true},
+        .depth = a->keys.cols};
+}
+
+// Leaves the choices of queries [first, end) in `tops`.
+static void choose(const IndexJob *job, const IndexSpace *space, int64_t first, int64_t end) {
+    const IndexSelectArgs *a = job->args;
+    const CpuKernels *kernels = kernels_of(job->backend);
+    const int32_t *starts = tensor_at(a->sight.starts, 0, 0);
+    const int64_t heads = a->weights.cols, shift = sight_token(&a->sight, first) - first;
+    for (int64_t i = 0; i < end - first; i++)
+        space->tops[i] = (TopK){tensor_at(space->ranks, i, 0),
+                                tensor_at(space->places, i, 0),
+                                a->selection.cols,
+                                space->ranks.cols - PANEL_SLACK,
+                                0,
+                                INT32_MIN};
+    for (int64_t key = starts[first]; key < end + shift; key += BLOCK_KEYS) {
+        const bool last = key + BLOCK_KEYS >= end + shift;
+        const Gemm tile = tile_product(a, space, first, end, key),
+                   next = last ? tile : tile_product(a, space, first, end, key + BLOCK_KEYS);
+        gemm_run(&tile, last ? NULL : &next, &space->gemm);
+        for (int64_t t = first; t < end; t++) {
+            const int64_t from = max_i64(key, starts[t]),
+                          count = min_i64(key + BLOCK_KEYS, t + shift + 1) - from;
+            if (count <= 0)
+                continue;
+            kernels->attention->index_scores(
+                space->scores, tensor_at(space->dots, (t - first) * heads, from - key),
+                space->dots.stride, tensor_at(a->weights, t, 0), heads, count);
+            kernels->top_k->offer(&space->tops[t - first], space->scores, count, from);
+        }
+    }
+    for (int64_t i = 0; i < end - first; i++)
+        kernels->top_k->finish(&space->tops[i]);
+}
+
+static void index_task(const void *context, int64_t index, Workspace *own) {
+    const IndexJob *job = context;
+    const IndexSelectArgs *a = job->args;
+    const int64_t run_len = sight_run_len(&a->sight), runs = a->queries.rows / run_len;
+    const int64_t block = job->blocks_per_run - 1 - index / runs; // the longest first
+    const int64_t run_start = index % runs * run_len,
+                  first = run_start + block * job->block_queries;
+    const int64_t end = min_i64(first + job->block_queries, run_start + run_len);
+    const int64_t shift = sight_token(&a->sight, first) - first, top_k = a->selection.cols;
+    const int32_t *starts = tensor_at(a->sight.starts, 0, 0);
+
+    // A query that sees at most top-k keys takes them all, and needs no scores.
+    int64_t first_scored = first;
+    while (first_scored < end && first_scored + shift + 1 - starts[first_scored] <= top_k)
+        first_scored++;
+    const IndexSpace space = take_index_space(job, own);
+    if (first_scored < end)
+        choose(job, &space, first_scored, end);
+
+    for (int64_t t = first; t < end; t++) {
+        int32_t *selected = tensor_at(a->selection, t, 0);
+        const int64_t visible = t + shift + 1 - starts[t];
+        if (visible > top_k) {
+            memcpy(selected, space.tops[t - first_scored].places, (size_t)top_k * sizeof *selected);
+        } else {
+            for (int64_t i = 0; i < top_k; i++)
+                selected[i] = i < visible ? (int32_t)(starts[t] + i) : -1;
+        }
+    }
+}
+
+static ThreadWorkspaces plan_index(IndexJob *job, const Backend *backend, const IndexSelectArgs *a,
+                                   Workspace *workspace) {
+    const int64_t run_len = sight_run_len(&a->sight),
+                  queries = min_i64(ceil_div(BLOCK_HEAD_ROWS, a->weights.cols), run_len);
+    *job = (IndexJob){a, backend, queries, ceil_div(run_len, queries)};
+    Workspace one = {0};
+    take_index_space(job, &one);
+    return take_thread_workspaces(backend, workspace, one);
+}
+
+void cpu_index_select_size(const Backend *backend, const IndexSelectArgs *a, Workspace *workspace) {
+    plan_index(&(IndexJob){0}, backend, a, workspace);
+}
+
+void cpu_index_select(const Backend *backend, const IndexSelectArgs *a, Workspace *workspace) {
+    IndexJob job;
+    const ThreadWorkspaces workspaces = plan_index(&job, backend, a, workspace);
+    parallel_tasks(backend, index_task, &job,
+                   a->queries.rows / sight_run_len(&a->sight) * job.blocks_per_run, workspaces);
+}

@@ -1,0 +1,121 @@
+// Where a product's tiles go, and the prefetching that runs beside them.
+#pragma once
+
+#include "engine/backend/cpu/kernels/vector.h"
+
+enum { TILE_COLS = 2 * LANES, MOST_STRIP_ROWS = 32 };
+
+INLINE void fetch_some(Fetch *fetch) {
+    if (fetch->next == fetch->end)
+        return;
+    const int64_t end = min_i64(fetch->next + fetch->rows_each, fetch->end),
+                  bytes = fetch->row_bytes;
+    for (int64_t row = fetch->next; row < end; row++) {
+        const char *start = row_start(&fetch->rows, row);
+        for (int64_t byte = 0; byte < bytes; byte += CACHE_LINE)
+            __builtin_prefetch(start + byte, 0, 2);
+        if ((uintptr_t)start % CACHE_LINE)
+            __builtin_prefetch(start + bytes - 1, 0, 2);
+    }
+    fetch->next = end;
+}
+
+// The usual kinds of target get code of their own.
+typedef enum { TO_F32, TO_BF16, ADD_TO_F32, ADD_TO_BF16, TO_ANY } Ending;
+
+// Calls `function` with one of the usual endings as a constant.
+#define WITH_ENDING(ending, function, ...)                      \
+    ((ending) == ADD_TO_F32 ? function(ADD_TO_F32, __VA_ARGS__) \
+     : (ending) == TO_F32   ? function(TO_F32, __VA_ARGS__)     \
+     : (ending) == TO_BF16  ? function(TO_BF16, __VA_ARGS__)    \
+                            : function(ADD_TO_BF16, __VA_ARGS__))
+
+// The rows of the target that one panel of A makes.
+typedef struct {
+    char *out[MOST_STRIP_ROWS], *addend[MOST_STRIP_ROWS];
+    Dtype out_dtype, addend_dtype;
+    bool has_addend;
+    Ending ending;
+    int64_t rows, cols;
+} Strip;
+
+INLINE void find_strip(Strip *strip, const GemmTarget *target, int64_t first, int64_t height) {
+    const Rows out = target->out, addend = target->addend;
+    const int64_t rows = min_i64(height, target->rows - first);
+    const bool f32 = out.dtype == DTYPE_F32;
+    strip->out_dtype = out.dtype;
+    strip->addend_dtype = addend.dtype;
+    strip->has_addend = addend.data;
+    strip->ending = !addend.data                ? (f32 ? TO_F32 : TO_BF16)
+                    : addend.dtype == DTYPE_F32 ? (f32 ? ADD_TO_F32 : ADD_TO_BF16)
+                                                : TO_ANY;
+    strip->rows = rows;
+    strip->cols = target->cols;
+    for (int64_t i = 0; i < rows; i++) {
+        strip->out[i] = row_start(&out, first + i);
+        strip->addend[i] = addend.data ? row_start(&addend, first + i) : NULL;
+    }
+}
+
+INLINE void prefetch_rows(char *const *rows, int64_t count, int64_t col, Dtype dtype) {
+    const int64_t size = dtype == DTYPE_BF16 ? 2 : 4, last = (col + TILE_COLS) * size - 1;
+    for (int64_t i = 0; i < count; i++) {
+        __builtin_prefetch(rows[i] + last, 1, 3);
+        if (TILE_COLS * size > CACHE_LINE)
+            __builtin_prefetch(rows[i] + last - CACHE_LINE, 1, 3);
+    }
+}
+
+INLINE void prefetch_tile(const Strip *strip, int64_t col) {
+    prefetch_rows(strip->out, strip->rows, col, strip->out_dtype);
+    if (strip->rows > 0 && strip->has_addend && strip->addend[0] != strip->out[0])
+        prefetch_rows(strip->addend, strip->rows, col, strip->addend_dtype);
+}
+
+// Ends one row of a tile that has all its columns.
+INLINE void end_row(const Ending ending, const Strip *strip, int64_t row, int64_t col, Vec left,
+                    Vec right) {
+    if (ending == ADD_TO_F32 || ending == ADD_TO_BF16) {
+        left += load_f32(strip->addend[row] + 4 * col, LANES);
+        right += load_f32(strip->addend[row] + 4 * (col + LANES), LANES);
+    }
+    char *out = strip->out[row];
+    if (ending == TO_F32 || ending == ADD_TO_F32) {
+        store_f32(out + 4 * col, left, LANES);
+        store_f32(out + 4 * (col + LANES), right, LANES);
+    } else {
+        store_f32(out + 2 * col, (Vec)round_to_halves(left, right), LANES);
+    }
+}
+
+// Ends any tile, from sums in memory.
+static void end_tile(const Strip *strip, const Vec (*sums)[2], int64_t col) {
+    const int64_t cols = min_i64(TILE_COLS, strip->cols - col);
+    for (int64_t i = 0; i < strip->rows; i++) {
+        const Span out = {strip->out[i] + col * dtype_size(strip->out_dtype), strip->out_dtype,
+                          cols};
+        for (int64_t half = 0; half < 2 && half * LANES < cols; half++) {
+            Vec sum = sums[i][half];
+            if (strip->has_addend)
+                sum += load((Span){strip->addend[i] + col * dtype_size(strip->addend_dtype),
+                                   strip->addend_dtype, cols},
+                            half * LANES);
+            store(out, half * LANES, sum);
+        }
+    }
+}
+
+typedef void StripKernel(const Strip *strip, const Strip *soon, const Panels *a, const Word *panel,
+                         const Panels *b, Fetch *fetches);
+
+// Each tile prefetches the target of `soon`: its own if it is deep enough for that to arrive in
+// time, and else the tile below.
+INLINE void for_each_strip(StripKernel *kernel, const Panels *a, const Panels *b,
+                           const GemmTarget *target, Fetch *fetches, bool deep) {
+    Strip strips[2];
+    find_strip(&strips[0], target, 0, a->width);
+    for (int64_t row = 0, i = 0; row < target->rows; row += a->width, i++) {
+        find_strip(&strips[(i + 1) % 2], target, row + a->width, a->width);
+        kernel(&strips[i % 2], &strips[(i + !deep) % 2], a, panel_at(a, i), b, fetches);
+    }
+}

@@ -1,0 +1,182 @@
+// The optimizer's passes over parameters and gradients.
+#include "engine/backend/cpu/kernels/vector.h"
+#include "engine/backend/rounding.h"
+
+static double reduce(const ReduceArgs *a, int64_t first, int64_t end) {
+    enum { BLOCK = 64 * LANES }; // short FP32 sums, joined in double precision
+    const bool squares = a->squares;
+    double total = 0;
+    for (int64_t block = first; block < end; block += BLOCK) {
+        const Span x = flat_span(a->x, min_i64(block + BLOCK, end));
+        Vec left = vec_splat(0), right = left;
+        EACH_STEP(i, block, x.length, PAIR, {
+            const VecPair pair = load_pair(x, i);
+            left += squares ? pair.left * pair.left : pair.left;
+            right += squares ? pair.right * pair.right : pair.right;
+        });
+        total += vec_sum(left + right);
+    }
+    return total;
+}
+
+static void blend(const void *args, int64_t first, int64_t end) {
+    const BlendArgs *a = args;
+    const Span out = flat_span(a->out, end), x = flat_span(a->x, end), y = flat_span(a->y, end);
+    const double divisor =
+        tensor_present(a->squares) ? sqrt(*(double *)tensor_at(a->squares, 0, 0)) + 1e-7 : 1;
+    const float x_factor = (float)(a->a / divisor), y_factor = (float)(a->b / divisor);
+    for (int64_t i = first; i < end; i += LANES)
+        store(out, i,
+              y.data ? load(x, i) * x_factor + load(y, i) * y_factor : load(x, i) * x_factor);
+}
+
+typedef struct {
+    Span value, master;
+    uint16_t *remainder;
+    bool stochastic;
+    uint32_t seeds[3]; // for each RoundingStream
+} Weights;
+
+INLINE Weights weights_of(const StoredWeights *w, int64_t end) {
+    return (Weights){flat_span(w->value, end),
+                     flat_span(w->master, end),
+                     (uint16_t *)w->remainder.data,
+                     w->stochastic,
+                     {rounding_seed(w->key, ROUNDING_VALUE), rounding_seed(w->key, ROUNDING_M),
+                      rounding_seed(w->key, ROUNDING_V)}};
+}
+
+// The upper halves are the stochastically rounded values of those elements.
+INLINE VecU nudged(const Weights *w, RoundingStream stream, VecU elements, Vec value) {
+    VecU noise = elements + w->seeds[stream];
+    RANDOM_MIX_32(noise);
+    return (VecU)vec_if_nan(value, vec_splat(NAN), (Vec)((VecU)value + (noise & 0xFFFF)));
+}
+
+INLINE void store_rounded(const Weights *w, RoundingStream stream, Span span, int64_t i,
+                          Vec value) {
+    if (!w->stochastic || span.dtype != DTYPE_BF16) {
+        store(span, i, value);
+        return;
+    }
+    vec_narrow((uint16_t *)span.data + i,
+               nudged(w, stream, (VecU)lane_numbers() + (uint32_t)i, value) >> 16, span.length - i);
+}
+
+INLINE Vec load_weights(const Weights *w, int64_t i) {
+    if (!w->remainder)
+        return load(w->master.data ? w->master : w->value, i);
+    const VecI low = (VecI)(vec_widen(w->remainder + i, w->value.length - i) << 16) >> 16;
+    return (Vec)((VecU)load(w->value, i) + (VecU)low);
+}
+
+INLINE void store_weights(const Weights *w, int64_t i, Vec weight) {
+    if (w->remainder) {
+        vec_narrow((uint16_t *)w->value.data + i, ((VecU)weight + 0x8000) >> 16,
+                   w->value.length - i);
+        vec_narrow(w->remainder + i, (VecU)weight & 0xFFFF, w->value.length - i);
+        return;
+    }
+    if (w->master.data)
+        store(w->master, i, weight);
+    store_rounded(w, ROUNDING_VALUE, w->value, i, weight);
+}
+
+static void set_weights(const void *args, int64_t first, int64_t end) {
+    const SetWeightsArgs *a = args;
+    const Weights w = weights_of(&a->weights, end);
+    const Span x = flat_span(a->x, end);
+    for (int64_t i = first; i < end; i += LANES) {
+        if (!x.data || a->factor == 0)
+            store_weights(&w, i, a->keep == 0 ? vec_splat(0) : load_weights(&w, i) * a->keep);
+        else if (a->keep == 0)
+            store_weights(&w, i, load(x, i) * a->factor);
+        else
+            store_weights(&w, i, load_weights(&w, i) * a->keep + load(x, i) * a->factor);
+    }
+}
+
+// Moves the moments, and returns the new weight.
+INLINE Vec adamw_rule(const AdamwRule *rule, Vec weight, Vec grad, Vec *m, Vec *v) {
+    const Vec g = grad * rule->grad_scale;
+    *m += rule->m_rate * (g - *m);
+    *v += rule->v_rate * (g * g - *v);
+    const Vec direction = *m / (vec_sqrt(*v) * rule->v_correction + rule->epsilon);
+    return rule->step_size == 0 ? rule->shrink * weight
+                                : rule->shrink * weight - rule->step_size * direction;
+}
+
+// Where every tensor has 16 bits an element, a vector's even elements are its lanes' lower halves
+// and the odd ones their upper halves, so nothing needs shuffling.
+
+INLINE VecU part_of(VecU words, const int odd) {
+    return odd ? words & 0xFFFF0000 : words << 16;
+}
+
+INLINE VecU with_part(VecU words, const int odd, VecU upper) {
+    return odd ? words | (upper & 0xFFFF0000) : upper >> 16;
+}
+
+INLINE VecU rounded_part(const Weights *w, const bool stochastic, RoundingStream stream, int64_t i,
+                         Vec value) {
+    return stochastic ? nudged(w, stream, 2 * (VecU)lane_numbers() + (uint32_t)i, value)
+                      : round_to_upper(value);
+}
+
+// The weights are either rounded stochastically or have remainders. Returns where it stopped.
+INLINE int64_t adamw_halves(const AdamwArgs *a, const Weights *w, const bool stochastic, int64_t i,
+                            int64_t end) {
+    const AdamwRule rule = a->rule;
+    uint16_t *const values = w->value.data, *const lows = w->remainder;
+    uint16_t *const ms = (uint16_t *)a->m.data, *const vs = (uint16_t *)a->v.data;
+    const uint16_t *const grads = (uint16_t *)a->grad.data;
+    for (; end - i >= PAIR; i += PAIR) {
+        const VecU value = (VecU)load_f32(values + i, LANES),
+                   grad = (VecU)load_f32(grads + i, LANES);
+        const VecU low = stochastic ? (VecU){0} : (VecU)load_f32(lows + i, LANES);
+        const VecU old_m = (VecU)load_f32(ms + i, LANES), old_v = (VecU)load_f32(vs + i, LANES);
+        VecU new_value = {0}, new_low = {0}, new_m = {0}, new_v = {0};
+        UNROLL(2)
+        for (int odd = 0; odd < 2; odd++) {
+            Vec m = (Vec)part_of(old_m, odd), v = (Vec)part_of(old_v, odd);
+            const VecU old = part_of(value, odd) + (VecU)((VecI)part_of(low, odd) >> 16);
+            const Vec weight = adamw_rule(&rule, (Vec)old, (Vec)part_of(grad, odd), &m, &v);
+            new_m = with_part(new_m, odd, rounded_part(w, stochastic, ROUNDING_M, i + odd, m));
+            new_v = with_part(new_v, odd, rounded_part(w, stochastic, ROUNDING_V, i + odd, v));
+            new_value =
+                with_part(new_value, odd,
+                          stochastic ? rounded_part(w, true, ROUNDING_VALUE, i + odd, weight)
+                                     : (VecU)weight + 0x8000);
+            new_low = with_part(new_low, odd, (VecU)weight << 16);
+        }
+        store_f32(ms + i, (Vec)new_m, LANES);
+        store_f32(vs + i, (Vec)new_v, LANES);
+        store_f32(values + i, (Vec)new_value, LANES);
+        if (!stochastic)
+            store_f32(lows + i, (Vec)new_low, LANES);
+    }
+    return i;
+}
+
+static void adamw(const void *args, int64_t first, int64_t end) {
+    const AdamwArgs *a = args;
+    const AdamwRule rule = a->rule;
+    const Weights w = weights_of(&a->weights, end);
+    const Span ms = flat_span(a->m, end), vs = flat_span(a->v, end), grad = flat_span(a->grad, end);
+    const bool halves =
+        ms.dtype == DTYPE_BF16 && vs.dtype == DTYPE_BF16 && grad.dtype == DTYPE_BF16;
+    if (halves && w.stochastic)
+        first = adamw_halves(a, &w, true, first, end);
+    else if (halves && w.remainder)
+        first = adamw_halves(a, &w, false, first, end);
+    EACH_STEP(i, first, end, LANES, {
+        Vec m = load(ms, i), v = load(vs, i);
+        const Vec weight = adamw_rule(&rule, load_weights(&w, i), load(grad, i), &m, &v);
+        store_rounded(&w, ROUNDING_M, ms, i, m);
+        store_rounded(&w, ROUNDING_V, vs, i, v);
+        store_weights(&w, i, weight);
+    });
+}
+
+const UpdateKernels KERNELS(UPDATE_KERNELS) = {
+    .reduce = reduce, .blend = blend, .set_weights = set_weights, .adamw = adamw};

@@ -1,0 +1,109 @@
+#include "engine/backend/cpu/key_blocks.h"
+
+enum { DENSE_BLOCK_ROWS = 96 };
+
+KeyBlocks key_blocks_of(const Backend *backend, const AttentionArgs *a) {
+    const bool sparse = tensor_present(a->selection);
+    const int64_t run_len = sight_run_len(&a->sight);
+    KeyBlocks blocks = {backend, a->selection, a->sight};
+    blocks.block_tokens =
+        sparse ? 1 : min_i64(ceil_div(DENSE_BLOCK_ROWS, a->logsumexp.cols), run_len);
+    blocks.blocks_per_run = ceil_div(run_len, blocks.block_tokens);
+    blocks.count = a->queries.rows / run_len * blocks.blocks_per_run;
+    blocks.most_keys = round_up(sparse ? a->selection.cols : a->sight.seq_len, 32);
+    return blocks;
+}
+
+// How many of an ascending list, which may end in -1s, are below `key`.
+static int64_t count_below(const int32_t *list, int64_t length, int64_t key) {
+    int64_t low = 0, high = length;
+    while (low < high) {
+        const int64_t middle = (low + high) / 2;
+        if (list[middle] >= 0 && list[middle] < key)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+KeyBlock key_block(const KeyBlocks *blocks, int64_t number) {
+    const Sight *sight = &blocks->sight;
+    if (tensor_present(blocks->selection)) {
+        const int32_t *index = tensor_at(blocks->selection, number, 0);
+        const int64_t most = blocks->selection.cols;
+        return (KeyBlock){number, 1,
+                          0,      index[most - 1] >= 0 ? most : count_below(index, most, INT64_MAX),
+                          index,  sight_token(sight, number)};
+    }
+    const int64_t place = number % blocks->blocks_per_run * blocks->block_tokens;
+    const int64_t first = number / blocks->blocks_per_run * sight_run_len(sight) + place;
+    const int64_t tokens = min_i64(blocks->block_tokens, sight_run_len(sight) - place),
+                  start = sight_start(sight, first), token = sight_token(sight, first);
+    return (KeyBlock){first, tokens, start, token + tokens - start, NULL, token};
+}
+
+Stretch seen_by(const KeyBlocks *blocks, const KeyBlock *block, int64_t query) {
+    if (block->index)
+        return (Stretch){0, block->keys};
+    const int64_t start = sight_start(&blocks->sight, query);
+    return (Stretch){start - block->first_key,
+                     block->first_token + query - block->first + 1 - start};
+}
+
+void clear_unseen(Tensor weights, int64_t row, const KeyBlock *block, Stretch seen) {
+    const int64_t size = dtype_size(weights.dtype), end = seen.first + seen.count;
+    if (seen.count == block->keys)
+        return;
+    memset(tensor_at(weights, row, 0), 0, (size_t)(seen.first * size));
+    memset(tensor_at(weights, row, end), 0, (size_t)((block->keys - end) * size));
+}
+
+Tensor block_heads(const KeyBlock *block, Tensor all, int64_t width) {
+    return tensor_reshape(tensor_rows(all, block->first, block->tokens), width);
+}
+
+KeySpace take_key_space(const KeyBlocks *blocks, Dtype dtype, int64_t rows_per_token, int64_t width,
+                        Workspace *workspace) {
+    const GemmKernels *kernels = gemm_kernels(blocks->backend, dtype, dtype);
+    const int64_t rows = blocks->block_tokens * rows_per_token;
+    KeySpace space;
+    space.dot = gemm_take_space(blocks->backend, kernels,
+                                (GemmBounds){rows, blocks->most_keys, width, DTYPE_F32}, workspace);
+    space.mix = gemm_take_space(blocks->backend, kernels,
+                                (GemmBounds){rows, width, blocks->most_keys, dtype}, workspace);
+    return space;
+}
+
+Tensor take_key_weights(const KeyBlocks *blocks, Dtype dtype, int64_t rows_per_token,
+                        Workspace *workspace) {
+    return take_padded(workspace, dtype, blocks->block_tokens * rows_per_token, blocks->most_keys);
+}
+
+Rows block_keys(const KeyBlock *block, Tensor all) {
+    Rows rows = rows_from(rows_of(all), block->first_key, 0);
+    rows.index = block->index;
+    return rows;
+}
+
+void dot_keys(Tensor out, Tensor x, Tensor keys, const KeyBlock *block, const KeySpace *space) {
+    gemm_run(&(Gemm){.target = {.out = rows_of(out), .rows = x.rows, .cols = block->keys},
+                     .a = {rows_of(x), true},
+                     .b = {block_keys(block, keys), true},
+                     .depth = x.cols},
+             NULL, &space->dot);
+}
+
+void mix_keys(Tensor out, Tensor weights, Tensor keys, const KeyBlock *block,
+              const KeySpace *space) {
+    gemm_run(&(Gemm){.target = {.out = rows_of(out), .rows = out.rows, .cols = out.cols},
+                     .a = {rows_of(weights), true},
+                     .b = {block_keys(block, keys), false},
+                     .depth = block->keys},
+             NULL, &space->mix);
+}
+
+int64_t keys_below(const KeyBlock *block, int64_t key) {
+    return block->index ? count_below(block->index, block->keys, key)
+                        : max_i64(0, min_i64(key - block->first_key, block->keys));
+}

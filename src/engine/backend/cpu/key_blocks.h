@@ -1,0 +1,57 @@
+// Attention as small matrix products. A block is some tokens whose heads all meet one list of keys:
+// a single token and its selection, which packing gathers, or for dense attention a tile of tokens
+// and the keys up to its last.
+#pragma once
+
+#include "engine/backend/cpu/gemm.h"
+#include "engine/backend/cpu/internal.h"
+
+typedef struct {
+    const Backend *backend;
+    Tensor selection;
+    Sight sight;
+    int64_t block_tokens, blocks_per_run, count;
+    int64_t most_keys; // of any block, rounded up to whole tiles
+} KeyBlocks;
+
+typedef struct {
+    int64_t first, tokens;   // rows of the queries
+    int64_t first_key, keys; // contiguous, unless there is an index
+    const int32_t *index;
+    int64_t first_token; // that of the first query
+} KeyBlock;
+
+KeyBlocks key_blocks_of(const Backend *backend, const AttentionArgs *a);
+KeyBlock key_block(const KeyBlocks *blocks, int64_t number);
+
+// The part of its block's keys that one query sees.
+Stretch seen_by(const KeyBlocks *blocks, const KeyBlock *block, int64_t query);
+
+// Zeroes the rest of a row of weights over the block's keys.
+void clear_unseen(Tensor weights, int64_t row, const KeyBlock *block, Stretch seen);
+
+// How many of the block's keys come before `key`.
+int64_t keys_below(const KeyBlock *block, int64_t key);
+
+// The block's keys among the rows of a [T, width] tensor.
+Rows block_keys(const KeyBlock *block, Tensor all);
+
+// The block's rows of a [T, H * width] tensor, a head to a row.
+Tensor block_heads(const KeyBlock *block, Tensor all, int64_t width);
+
+// For `rows_per_token` rows of `width` against any block's keys.
+typedef struct {
+    GemmSpace dot, mix;
+} KeySpace;
+
+KeySpace take_key_space(const KeyBlocks *blocks, Dtype dtype, int64_t rows_per_token, int64_t width,
+                        Workspace *workspace);
+Tensor take_key_weights(const KeyBlocks *blocks, Dtype dtype, int64_t rows_per_token,
+                        Workspace *workspace);
+
+// out = x * keys^T
+void dot_keys(Tensor out, Tensor x, Tensor keys, const KeyBlock *block, const KeySpace *space);
+
+// out = weights * keys, in as many rows and columns as out has
+void mix_keys(Tensor out, Tensor weights, Tensor keys, const KeyBlock *block,
+              const KeySpace *space);

@@ -1,0 +1,160 @@
+#include "engine/backend/cpu/key_gradients.h"
+
+enum {
+    CHUNK_BYTES_PER_THREAD = 2 << 20,
+    LEAST_BLOCKS_PER_THREAD = 2,
+    MOST_BLOCKS_PER_THREAD = 64,
+    WORTHY_KEYS = 48, // of a block in a part: with fewer, packing its factors begins to tell
+    LEAST_KEYS = 8,
+    COLUMN_STEP = 32,
+};
+
+typedef struct {
+    const KeyGradients *gradients;
+    int64_t chunk_blocks, most_ranges, part_cols, col_parts;
+    Tensor factors, weights; // of every block in the chunk
+    Tensor cuts;             // I32 [blocks, ranges + 1]: how many of its keys precede each range
+    int64_t *range_starts;
+    ThreadWorkspaces workspaces;
+    int64_t first, end, ranges; // of the current chunk
+} GradientJob;
+
+static Tensor stack_of(const GradientJob *job, Tensor stacks, int64_t number,
+                       const KeyBlock *block) {
+    const KeyGradients *g = job->gradients;
+    return tensor_rows(stacks, (number - job->first) * g->blocks.block_tokens * g->rows_per_token,
+                       block->tokens * g->rows_per_token);
+}
+
+static void prepare_task(const void *context, int64_t index, Workspace *own) {
+    const GradientJob *job = context;
+    const int64_t number = job->end - 1 - index; // the longest first
+    const KeyBlock block = key_block(&job->gradients->blocks, number);
+    job->gradients->prepare(job->gradients->context, &block,
+                            stack_of(job, job->factors, number, &block),
+                            stack_of(job, job->weights, number, &block), own);
+    int32_t *cuts = tensor_at(job->cuts, number - job->first, 0);
+    for (int64_t range = 0; range <= job->ranges; range++)
+        cuts[range] = (int32_t)keys_below(&block, job->range_starts[range]);
+}
+
+static GemmSpace take_scatter_space(const KeyGradients *g, Workspace *workspace) {
+    const Backend *backend = g->blocks.backend;
+    const GemmBounds bounds = {g->blocks.most_keys, g->dkeys.cols,
+                               g->blocks.block_tokens * g->rows_per_token, DTYPE_F32};
+    return gemm_take_space(backend, gemm_kernels(backend, g->dtype, g->dtype), bounds, workspace);
+}
+
+// What the first block from `*number` on that has keys in the part adds to it. No rows if none has.
+static Gemm next_addition(const GradientJob *job, int64_t part, int64_t *number) {
+    const KeyGradients *g = job->gradients;
+    const int64_t range = part / job->col_parts, col = part % job->col_parts * job->part_cols;
+    for (; *number < job->end; ++*number) {
+        const int32_t *cuts = tensor_at(job->cuts, *number - job->first, range);
+        if (cuts[0] == cuts[1])
+            continue;
+        const KeyBlock block = key_block(&g->blocks, *number);
+        const Rows dkeys = rows_from(block_keys(&block, g->dkeys), cuts[0], col);
+        const Tensor factors = stack_of(job, job->factors, *number, &block),
+                     weights = stack_of(job, job->weights, (*number)++, &block);
+        return (Gemm){.target = {dkeys, dkeys, cuts[1] - cuts[0],
+                                 min_i64(job->part_cols, g->dkeys.cols - col)},
+                      .a = {rows_from(rows_of(weights), 0, cuts[0]), false},
+                      .b = {rows_from(rows_of(factors), 0, col), false},
+                      .depth = factors.rows};
+    }
+    return (Gemm){0};
+}
+
+static void scatter_task(const void *context, int64_t part, Workspace *own) {
+    const GradientJob *job = context;
+    const GemmSpace space = take_scatter_space(job->gradients, own);
+    int64_t number = job->first;
+    for (Gemm gemm = next_addition(job, part, &number); gemm.target.rows;) {
+        const Gemm next = next_addition(job, part, &number);
+        gemm_run(&gemm, next.target.rows ? &next : NULL, &space);
+        gemm = next;
+    }
+}
+
+static int64_t key_of(const KeyBlock *block, int64_t place) {
+    return block->index ? block->index[place] : block->first_key + place;
+}
+
+// Cuts the chunk's keys into ranges of nearly equal work, going by a sample of them.
+static void cut_ranges(GradientJob *job) {
+    enum { SAMPLED_BLOCKS = 16, SAMPLED_KEYS = 128, BUCKETS = 1024 };
+    const KeyBlocks *blocks = &job->gradients->blocks;
+    const KeyBlock last = key_block(blocks, job->end - 1);
+    const int64_t origin = sight_start(&blocks->sight, key_block(blocks, job->first).first);
+    const int64_t span = last.first_token + last.tokens - origin, width = ceil_div(span, BUCKETS);
+    const int64_t step = ceil_div(blocks->most_keys, SAMPLED_KEYS);
+    int32_t counts[BUCKETS] = {0};
+    int64_t total = 0;
+    for (int64_t i = 0; i < SAMPLED_BLOCKS; i++) {
+        const KeyBlock block = key_block(
+            blocks, job->first + (job->end - job->first) * (2 * i + 1) / (2 * SAMPLED_BLOCKS));
+        for (int64_t place = i % step; place < block.keys; place += step, total++)
+            counts[(key_of(&block, place) - origin) / width]++;
+    }
+
+    const int64_t for_cache =
+        min_i64(ceil_div(span * job->part_cols * 4, blocks->backend->cache_bytes / 2),
+                last.keys / (2 * WORTHY_KEYS));
+    job->ranges = min_i64(
+        round_up(max_i64(for_cache, 1), max_i64(blocks->backend->threads / job->col_parts, 1)),
+        job->most_ranges);
+    for (int64_t range = 0, bucket = 0, below = 0; range < job->ranges; range++) {
+        while (below < total * range / job->ranges)
+            below += counts[bucket++];
+        job->range_starts[range] = origin + bucket * width;
+    }
+    job->range_starts[job->ranges] = origin + BUCKETS * width;
+}
+
+static GradientJob plan_gradients(const KeyGradients *g, Workspace *workspace) {
+    const KeyBlocks *blocks = &g->blocks;
+    const int64_t threads = blocks->backend->threads, cols = g->dkeys.cols;
+    const int64_t block_rows = blocks->block_tokens * g->rows_per_token;
+    const int64_t block_bytes = block_rows * (cols + blocks->most_keys) * dtype_size(g->dtype);
+    const int64_t blocks_per_thread =
+        max_i64(LEAST_BLOCKS_PER_THREAD,
+                min_i64(CHUNK_BYTES_PER_THREAD / block_bytes, MOST_BLOCKS_PER_THREAD));
+    GradientJob job = {
+        .gradients = g,
+        .chunk_blocks = min_i64(blocks_per_thread * threads, blocks->blocks_per_run),
+        .most_ranges = blocks->most_keys / LEAST_KEYS,
+        // Columns are divided only where there are too few keys to go round the threads.
+        .part_cols = round_up(ceil_div(cols, ceil_div(threads * WORTHY_KEYS, blocks->most_keys)),
+                              COLUMN_STEP)};
+    job.col_parts = ceil_div(cols, job.part_cols);
+    const int64_t rows = job.chunk_blocks * block_rows;
+    job.factors = workspace_tensor(workspace, g->dtype, rows, cols);
+    job.weights = take_padded(workspace, g->dtype, rows, blocks->most_keys);
+    job.cuts = workspace_tensor(workspace, DTYPE_I32, job.chunk_blocks, job.most_ranges + 1);
+    job.range_starts = workspace_take(workspace, job.cuts.cols * (int64_t)sizeof(int64_t));
+
+    Workspace one = {0};
+    take_scatter_space(g, &one);
+    job.workspaces = take_thread_workspaces(
+        blocks->backend, workspace, one.used > g->prepare_needs.used ? one : g->prepare_needs);
+    return job;
+}
+
+void key_gradients_size(const KeyGradients *gradients, Workspace *workspace) {
+    plan_gradients(gradients, workspace);
+}
+
+void key_gradients_run(const KeyGradients *gradients, Workspace *workspace) {
+    const KeyBlocks *blocks = &gradients->blocks;
+    GradientJob job = plan_gradients(gradients, workspace);
+    cpu_fill(blocks->backend, &(FillArgs){.out = gradients->dkeys}, workspace);
+    for (; job.end < blocks->count; job.first = job.end) {
+        job.end =
+            min_i64(job.first + job.chunk_blocks, round_up(job.first + 1, blocks->blocks_per_run));
+        cut_ranges(&job);
+        parallel_tasks(blocks->backend, prepare_task, &job, job.end - job.first, job.workspaces);
+        parallel_tasks(blocks->backend, scatter_task, &job, job.ranges * job.col_parts,
+                       job.workspaces);
+    }
+}

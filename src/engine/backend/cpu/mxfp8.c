@@ -1,0 +1,75 @@
+// Quantisation in bands of up to MX_BLOCK rows, none of which spans two groups.
+#include "engine/backend/cpu/internal.h"
+
+typedef struct {
+    const QuantizeArgs *args;
+    const CpuKernels *kernels;
+    int64_t group_rows, bands_per_group, bands;
+    Tensor statistics; // F64, a row for each band
+
+} QuantizeJob;
+
+// Group e's bands are numbered from here, which leaves room for its ragged last one.
+static int64_t first_band(const int32_t *offsets, int64_t e) {
+    return offsets[e] / MX_BLOCK + e;
+}
+
+// A number that no group uses gives a band with no rows.
+static MxBand find_band(const QuantizeJob *job, int64_t number) {
+    const QuantizeArgs *a = job->args;
+    int64_t first, end;
+    if (tensor_present(a->offsets)) {
+        const int32_t *offsets = tensor_at(a->offsets, 0, 0);
+        int64_t low = 0, high = a->offsets.cols - 1;
+        while (high - low > 1) {
+            const int64_t middle = (low + high) / 2;
+            *(first_band(offsets, middle) <= number ? &low : &high) = middle;
+        }
+        first = offsets[low] + (number - first_band(offsets, low)) * MX_BLOCK;
+        end = offsets[high];
+    } else {
+        end = (number / job->bands_per_group + 1) * job->group_rows;
+        first = end - job->group_rows + number % job->bands_per_group * MX_BLOCK;
+    }
+    Rows x = rows_of(a->x);
+    x.index = (const int32_t *)a->x_rows.data;
+    first = min_i64(first, end);
+    return (MxBand){rows_from(x, first, 0), first, min_i64(MX_BLOCK, end - first), a->x.cols,
+                    tensor_present(a->statistics) ? tensor_at(job->statistics, number, 0) : NULL};
+}
+
+static void quantize_task(const void *context, int64_t number, Workspace *own) {
+    const QuantizeJob *job = context;
+    const QuantizeArgs *a = job->args;
+    const MxBand band = find_band(job, number);
+    const uint32_t mode = subnormals_keep();
+    job->kernels->mx->quantize(a, &band);
+    subnormals_restore(mode);
+}
+
+static QuantizeJob plan_quantize(const Backend *backend, const QuantizeArgs *a,
+                                 Workspace *workspace) {
+    const int64_t rows = quantized_rows(a);
+    QuantizeJob job = {a, kernels_of(backend), a->group_rows ? a->group_rows : rows};
+    job.bands_per_group = ceil_div(job.group_rows, MX_BLOCK);
+    job.bands = tensor_present(a->offsets) ? rows / MX_BLOCK + a->offsets.cols - 1
+                                           : rows / job.group_rows * job.bands_per_group;
+    job.statistics = workspace_tensor(workspace, DTYPE_F64, job.bands, MX_STATISTICS);
+    return job;
+}
+
+void cpu_quantize_size(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
+    plan_quantize(backend, a, workspace);
+}
+
+void cpu_quantize(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
+    const QuantizeJob job = plan_quantize(backend, a, workspace);
+    parallel_tasks(backend, quantize_task, &job, job.bands, (ThreadWorkspaces){0});
+    for (int64_t i = 0; tensor_present(a->statistics) && i < tensor_elements(job.statistics); i++)
+        *(double *)tensor_at(a->statistics, 0, i % MX_STATISTICS) +=
+            *(double *)tensor_at(job.statistics, 0, i);
+}
+
+void cpu_dequantize(const Backend *backend, const DequantizeArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->mx->dequantize, a, a->out.rows, a->out.cols);
+}

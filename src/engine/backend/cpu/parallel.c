@@ -1,0 +1,91 @@
+#include "engine/backend/cpu/parallel.h"
+
+#include <omp.h>
+#include <stdatomic.h>
+
+#include "base/host.h"
+#include "base/util.h"
+#include "engine/backend/cpu/thread_team.h"
+
+enum { LEAST_RANGE_ELEMENTS = 8192, RANGES_PER_THREAD = 8 };
+
+ThreadWorkspaces take_thread_workspaces(const Backend *backend, Workspace *workspace,
+                                        Workspace one) {
+    return (ThreadWorkspaces){workspace_take(workspace, one.used * backend->threads), one.used};
+}
+
+// Thread t's queue holds the tasks t, t + threads, and so on.
+typedef struct {
+    _Alignas(2 * CACHE_LINE) _Atomic int64_t next;
+} Queue;
+
+typedef struct {
+    Task *task;
+    const void *job;
+    int64_t count;
+    ThreadWorkspaces workspaces;
+    Queue *queues;
+    int busy; // threads that have a queue
+} Tasks;
+
+static void work_through(const Backend *backend, Tasks tasks, int self) {
+    const GemmKernels *products = ((const CpuKernels *)backend->kernels)->gemm_bf16;
+    const ThreadWorkspaces workspaces = tasks.workspaces;
+    const uint32_t mode = subnormals_flush();
+    if (products->enter)
+        products->enter();
+    char *base = workspaces.base ? workspaces.base + self * workspaces.bytes_each : NULL;
+    for (int turn = 0; self < tasks.busy && turn < tasks.busy; turn++) { // its own, then others'
+        _Atomic int64_t *next = &tasks.queues[(self + turn) % tasks.busy].next;
+        for (int64_t index; atomic_load_explicit(next, memory_order_relaxed) < tasks.count &&
+                            (index = atomic_fetch_add(next, backend->threads)) < tasks.count;) {
+            Workspace own = {.base = base};
+            tasks.task(tasks.job, index, &own);
+            REQUIRE(own.used <= workspaces.bytes_each);
+        }
+    }
+    if (products->leave)
+        products->leave();
+    subnormals_restore(mode);
+}
+
+void parallel_tasks(const Backend *backend, Task *task, const void *job, int64_t count,
+                    ThreadWorkspaces workspaces) {
+    Queue queues[MOST_THREADS];
+    const Tasks tasks = {task,       job,    count,
+                         workspaces, queues, (int)min_i64(backend->threads, count)};
+    REQUIRE(backend->threads <= MOST_THREADS);
+    for (int t = 0; t < tasks.busy; t++)
+        atomic_init(&queues[t].next, t);
+    const int team = tasks.busy <= 1         ? 1
+                     : backend->yields_cores ? thread_team_size(backend->threads)
+                                             : backend->threads;
+    if (team == 1) { // even a team of one costs OpenMP an allocation and a system call
+        work_through(backend, tasks, 0);
+        return;
+    }
+#pragma omp parallel num_threads(team)
+    work_through(backend, tasks, omp_get_thread_num());
+}
+
+typedef struct {
+    RangeKernel *kernel;
+    const void *args;
+    int64_t count, step;
+} RangeJob;
+
+static void run_range(const void *job, int64_t index, Workspace *own) {
+    const RangeJob *ranges = job;
+    const int64_t first = index * ranges->step;
+    ranges->kernel(ranges->args, first, min_i64(first + ranges->step, ranges->count));
+}
+
+void parallel_ranges(const Backend *backend, RangeKernel *kernel, const void *args, int64_t count,
+                     int64_t elements_each) {
+    int64_t step = max_i64(ceil_div(LEAST_RANGE_ELEMENTS, elements_each),
+                           ceil_div(count, (int64_t)backend->threads * RANGES_PER_THREAD));
+    if (elements_each == 1 || step > CACHE_LINE) // keep threads off each other's lines
+        step = round_up(step, CACHE_LINE);
+    const RangeJob job = {kernel, args, count, step};
+    parallel_tasks(backend, run_range, &job, ceil_div(count, step), (ThreadWorkspaces){0});
+}

@@ -1,0 +1,42 @@
+#include <sys/auxv.h>
+
+#include "engine/backend/cpu/kernels.h"
+
+DECLARE_KERNELS(NEON);
+
+static const CpuKernels SETS[] = {
+    KERNEL_SET("neonbf16", NEON, BF16),
+    KERNEL_SET("neon", NEON, F32),
+    KERNEL_SET("portable", PORTABLE, F32),
+};
+
+enum { HAS_BF16 = 1 << 14 }; // HWCAP2_BF16, which older C libraries lack
+
+const CpuKernels *cpu_kernels_supported(int index) {
+    index += !(getauxval(AT_HWCAP2) & HAS_BF16);
+    return index < (int)(sizeof SETS / sizeof *SETS) ? &SETS[index] : NULL;
+}
+
+enum { FLUSH_TO_ZERO = 1 << 24 };
+
+static uint32_t current_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return (uint32_t)mode;
+}
+
+uint32_t subnormals_keep(void) {
+    const uint32_t mode = current_mode();
+    subnormals_restore(mode & ~(uint32_t)FLUSH_TO_ZERO);
+    return mode;
+}
+
+uint32_t subnormals_flush(void) {
+    const uint32_t mode = current_mode();
+    subnormals_restore(mode | FLUSH_TO_ZERO);
+    return mode;
+}
+
+void subnormals_restore(uint32_t mode) {
+    __asm__ volatile("msr fpcr, %0" : : "r"((uint64_t)mode) : "memory");
+}

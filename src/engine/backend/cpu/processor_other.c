@@ -1,0 +1,19 @@
+#include "engine/backend/cpu/kernels.h"
+
+static const CpuKernels PORTABLE = KERNEL_SET("portable", PORTABLE, F32);
+
+const CpuKernels *cpu_kernels_supported(int index) {
+    return index == 0 ? &PORTABLE : NULL;
+}
+
+// Standard C has no such mode, so subnormals are kept.
+uint32_t subnormals_flush(void) {
+    return 0;
+}
+
+uint32_t subnormals_keep(void) {
+    return 0;
+}
+
+void subnormals_restore(uint32_t mode) {
+}

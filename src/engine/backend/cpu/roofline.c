@@ -1,0 +1,81 @@
+// The processor's own limits: the matrix instruction in a loop that touches no memory, and a pass
+// over a buffer far larger than the caches. Each is the best of several tries.
+#include <math.h>
+
+#include "base/host.h"
+#include "engine/backend/cpu/internal.h"
+
+enum { LEAST_TRIES = 2, TASK_FLOPS = 1 << 26, GLANCE_BUFFER = 64 << 20, LEAST_BUFFER = 256 << 20 };
+
+static int64_t tasks_for(const Backend *backend, Effort effort) {
+    return (int64_t)backend->threads * (effort == EFFORT_FULL ? 32 : 4);
+}
+
+static double best_seconds(const Backend *backend, Effort effort, Task *task, const void *job) {
+    const double patience = effort == EFFORT_FULL ? 0.5 : 0.01;
+    const int64_t count = tasks_for(backend, effort);
+    double best = INFINITY;
+    const double begun = monotonic_seconds();
+    for (int i = 0; i < LEAST_TRIES || monotonic_seconds() - begun < patience; i++) {
+        const double start = monotonic_seconds();
+        parallel_tasks(backend, task, job, count, (ThreadWorkspaces){0});
+        best = fmin(best, monotonic_seconds() - start);
+    }
+    return best;
+}
+
+typedef struct {
+    const GemmKernels *kernels;
+    int64_t rounds;
+} PeakJob;
+
+static void peak_task(const void *context, int64_t index, Workspace *own) {
+    const PeakJob *job = context;
+    job->kernels->spin(job->rounds);
+}
+
+static double peak_flops(const Backend *backend, Effort effort, const GemmKernels *k) {
+    const int64_t round_flops = 2 * k->tile_rows * k->tile_cols * k->word_elements * k->word_step;
+    const PeakJob job = {k, TASK_FLOPS * k->word_elements * k->word_step / round_flops};
+    return (double)(tasks_for(backend, effort) * job.rounds * round_flops) /
+           best_seconds(backend, effort, peak_task, &job);
+}
+
+typedef struct {
+    BlendArgs halve;
+    RangeKernel *kernel;
+    int64_t step;
+} StreamJob;
+
+static void stream_task(const void *context, int64_t index, Workspace *own) {
+    const StreamJob *job = context;
+    job->kernel(&job->halve, index * job->step, (index + 1) * job->step);
+}
+
+// In place, as an optimizer's update is: no cache line is read that the op did not ask for.
+static double bandwidth(const Backend *backend, Effort effort) {
+    const int64_t tasks = tasks_for(backend, effort);
+    const int64_t wanted =
+        min_i64(effort == EFFORT_FULL ? max_i64(LEAST_BUFFER, (int64_t)backend->threads << 25)
+                                      : GLANCE_BUFFER,
+                backend->memory->available() / 4);
+    const int64_t step = round_up(wanted / 4 / tasks, MEMORY_ALIGNMENT), count = step * tasks;
+    const Tensor buffer = {backend->memory->reserve(4 * count), DTYPE_F32, 1, count, count};
+    if (!tensor_present(buffer))
+        return 0;
+    const StreamJob job = {
+        {.out = buffer, .x = buffer, .a = 0.5F}, kernels_of(backend)->updates->blend, step};
+    const double seconds = best_seconds(backend, effort, stream_task, &job);
+    backend->memory->release(buffer.data, 4 * count);
+    return 2 * (double)tensor_bytes(buffer) / seconds;
+}
+
+Roofline cpu_measure(const Backend *backend, Effort effort) {
+    const CpuKernels *kernels = kernels_of(backend);
+    Roofline roofline = {.f32_flops = peak_flops(backend, effort, kernels->gemm_f32)};
+    roofline.bf16_flops = kernels->gemm_bf16 == kernels->gemm_f32
+                              ? roofline.f32_flops
+                              : peak_flops(backend, effort, kernels->gemm_bf16);
+    roofline.bytes = bandwidth(backend, effort);
+    return roofline;
+}

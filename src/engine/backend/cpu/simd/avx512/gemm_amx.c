@@ -1,0 +1,144 @@
+// Matrix kernels on AMX. Each of its eight registers holds 16 rows of 16 words: four of them are a
+// 32 x 32 tile of sums, two hold rows of A, and two hold words of B, laid out as in a panel.
+#include "engine/backend/cpu/kernels/pack.h"
+#include "engine/backend/cpu/kernels/strip.h"
+
+enum { SIDE = 16, ROW_BYTES = SIDE * sizeof(Word), REGISTERS = 8 };
+
+// GCC does not know which memory the tile instructions read.
+INLINE void finish_stores(const void *read_next) {
+    __asm__ volatile("" : : "r"(read_next) : "memory");
+}
+
+static void enter(void) {
+    _Alignas(64) struct {
+        uint8_t palette, start_row, reserved[14];
+        uint16_t row_bytes[16];
+        uint8_t rows[16];
+    } config = {.palette = 1};
+    for (int i = 0; i < REGISTERS; i++) {
+        config.row_bytes[i] = ROW_BYTES;
+        config.rows[i] = SIDE;
+    }
+    finish_stores(&config);
+    _tile_loadconfig(&config);
+}
+
+static void leave(void) {
+    _tile_release();
+}
+
+static void pack_b(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+    pack_as(BF16_TO_PAIRS, TILE_COLS, to, from, lanes, depth);
+}
+
+// A register takes rows of A, so in a panel that was packed from columns each square is turned
+// over.
+static void pack_a(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+    pack_b(to, from, lanes, depth);
+    for (int64_t panel = 0; !to->by_rows && panel * to->width < lanes; panel++) {
+        for (int64_t word = 0; word < to->words; word += SIDE) {
+            for (int64_t lane = 0; lane < to->width; lane += SIDE) {
+                Word *square = panel_at(to, panel) + word * to->width + lane;
+                Vec rows[SIDE];
+#pragma GCC unroll 16
+                for (int i = 0; i < SIDE; i++)
+                    rows[i] = load_f32(square + i * to->width, LANES);
+                vec_transpose(rows);
+                store_transposed(BF16_TO_PAIRS, square, to->width, rows, SIDE);
+            }
+        }
+    }
+}
+
+INLINE void multiply_tile(const bool tall, Vec (*sums)[2], const Panels *as, const Word *a,
+                          const Word *b, Fetch *fetches) {
+    const int64_t a_stride = (as->by_rows ? ROW_WORDS : as->width) * (int64_t)sizeof(Word);
+    const int64_t a_step = as->by_rows ? SIDE : SIDE * as->width;
+    const int64_t lower = as->by_rows ? SIDE * ROW_WORDS : SIDE;
+    _tile_zero(0);
+    _tile_zero(1);
+    if (tall) {
+        _tile_zero(2);
+        _tile_zero(3);
+    }
+    for (int64_t word = 0; word < as->words; word += SIDE, a += a_step, b += SIDE * TILE_COLS) {
+        _tile_loadd(4, a, a_stride);
+        _tile_stream_loadd(6, b, 2 * ROW_BYTES); // so that B does not push A out of the L1 cache
+        _tile_dpbf16ps(0, 4, 6);
+        _tile_stream_loadd(7, b + SIDE, 2 * ROW_BYTES);
+        _tile_dpbf16ps(1, 4, 7);
+        if (tall) {
+            _tile_loadd(5, a + lower, a_stride);
+            _tile_dpbf16ps(2, 5, 6);
+            _tile_dpbf16ps(3, 5, 7);
+        }
+        if (word % FETCH_WORDS == 0) {
+            fetch_some(&fetches[0]);
+            fetch_some(&fetches[1]);
+        }
+    }
+    _tile_stored(0, &sums[0][0], 2 * ROW_BYTES);
+    _tile_stored(1, &sums[0][1], 2 * ROW_BYTES);
+    if (tall) {
+        _tile_stored(2, &sums[SIDE][0], 2 * ROW_BYTES);
+        _tile_stored(3, &sums[SIDE][1], 2 * ROW_BYTES);
+    }
+}
+
+INLINE void end_rows(const Ending ending, const Strip *strip, Vec (*sums)[2], int64_t col) {
+    for (int64_t i = 0, rows = strip->rows; i < rows; i++)
+        end_row(ending, strip, i, col, sums[i][0], sums[i][1]);
+}
+
+NOINLINE void multiply_strip(const Strip *strip, const Strip *soon, const Panels *a,
+                             const Word *panel, const Panels *b, Fetch *fetches) {
+    Vec sums[2 * SIDE][2];
+    finish_stores(panel);
+    for (int64_t col = 0, j = 0; col < strip->cols; col += TILE_COLS, j++) {
+        prefetch_tile(soon, col);
+        if (strip->rows > SIDE)
+            multiply_tile(true, sums, a, panel, panel_at(b, j), fetches);
+        else
+            multiply_tile(false, sums, a, panel, panel_at(b, j), fetches);
+        if (strip->ending == TO_ANY || strip->cols - col < TILE_COLS)
+            end_tile(strip, (const Vec(*)[2])sums, col);
+        else
+            WITH_ENDING(strip->ending, end_rows, strip, sums, col);
+    }
+}
+
+static void multiply(const Panels *a, const Panels *b, const GemmTarget *target, Fetch *fetches) {
+    for_each_strip(multiply_strip, a, b, target, fetches, a->words >= 128);
+}
+
+static void spin(int64_t rounds) {
+    Word ones[SIDE]; // with a stride of 0, every row
+    for (int i = 0; i < SIDE; i++)
+        ones[i] = 0x3F803F80;
+    finish_stores(ones);
+    _tile_loadd(4, ones, 0);
+    _tile_loadd(6, ones, 0);
+    finish_stores(ones);
+    for (int64_t round = 0; round < rounds; round++) {
+        _tile_dpbf16ps(0, 4, 6);
+        _tile_dpbf16ps(1, 4, 6);
+        _tile_dpbf16ps(2, 4, 6);
+        _tile_dpbf16ps(3, 4, 6);
+    }
+}
+
+const GemmKernels KERNELS(GEMM_AMX) = {
+    .tile_rows = 2 * SIDE,
+    .tile_row_step = SIDE,
+    .tile_cols = TILE_COLS,
+    .word_elements = 2,
+    .word_step = SIDE,
+    .takes_rows = true,
+    .pack_a = pack_a,
+    .pack_b = pack_b,
+    .multiply = multiply,
+    .spin = spin,
+    .enter = enter,
+    .leave = leave,
+};

@@ -1,0 +1,35 @@
+// Matrix kernels on AVX-512 BF16, whose vdpbf16ps does two multiply-adds in each lane.
+#include "engine/backend/cpu/kernels/vector.h"
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+
+#include "engine/backend/cpu/kernels/tile.h"
+
+static void pack_a(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+    pack_as(BF16_TO_PAIRS, TILE_ROWS, to, from, lanes, depth);
+}
+
+static void pack_b(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+    pack_as(BF16_TO_PAIRS, TILE_COLS, to, from, lanes, depth);
+}
+
+static void multiply_unpacked(const Panels *a, const Rows *b, int64_t depth,
+                              const GemmTarget *target) {
+    multiply_unpacked_as(BF16_TO_PAIRS, a, b, depth, target);
+}
+
+const GemmKernels KERNELS(GEMM_BF16) = {
+    .tile_rows = TILE_ROWS,
+    .tile_row_step = TILE_ROW_STEP,
+    .tile_cols = TILE_COLS,
+    .word_elements = 2,
+    .word_step = 1,
+    .takes_rows = true,
+    .pack_a = pack_a,
+    .pack_b = pack_b,
+    .multiply = multiply,
+    .multiply_unpacked = multiply_unpacked,
+    .spin = spin,
+};

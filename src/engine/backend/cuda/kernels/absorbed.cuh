@@ -1,0 +1,138 @@
+// What the kernels of attention in the latent space share. All heads of a query have the same keys,
+// so a block gathers those once, and multiplies them with a group of heads.
+#pragma once
+
+#include "engine/backend/cuda/kernels/attended.cuh"
+#include "engine/backend/cuda/kernels/tiles.cuh"
+#include "engine/backend/cuda/workspace/absorbed.h"
+
+constexpr int HEAD_BLOCKS = HEAD_GROUP / 16;
+constexpr int ROW_LANES = 8; // threads that move one row together, a cache line at a time
+
+// The ops' arguments as the kernels take them: `queries`, `out` and their gradients have a row for
+// each head of each query.
+static inline AttentionArgs by_head(AttentionArgs a) {
+    a.queries = tensor_reshape(a.queries, a.keys.cols);
+    a.out = tensor_reshape(a.out, a.out.cols / a.logsumexp.cols);
+    return a;
+}
+
+static inline AttentionBackwardArgs by_head(const AttentionBackwardArgs &a) {
+    return {.dqueries = tensor_reshape(a.dqueries, a.forward.keys.cols),
+            .dkeys = a.dkeys,
+            .dout = tensor_reshape(a.dout, a.dout.cols / a.forward.logsumexp.cols),
+            .forward = by_head(a.forward)};
+}
+
+// For F32, and what is too wide for the tensor cores' kernels. The second adds to dkeys.
+void attend_plainly(const AttentionArgs &a, const PlainChunk &chunk);
+void attend_back_plainly(const AttentionBackwardArgs &a, const PlainChunk &chunk);
+
+// Adds the chunk's part of dkeys, from its `weights`.
+void add_key_gradients(const AttentionBackwardArgs &a, const BackwardChunk &chunk,
+                       int64_t first_query);
+
+// Which patch of the chunk holds that slot and head of its query.
+__device__ __forceinline__ int64_t patch_of(const BackwardChunk &c, int query, int slot, int head) {
+    return ((int64_t)query * (c.slots / 16) + slot / 16) * (c.heads / 16) + head / 16;
+}
+
+struct HeadGroup {
+    int first, count;
+    int64_t first_row; // of the tensors by head
+};
+
+__device__ __forceinline__ HeadGroup head_group(const AttentionArgs &a, int64_t query, int group) {
+    const int heads = (int)a.logsumexp.cols, first = group * HEAD_GROUP;
+    return {first, min(heads - first, (int)HEAD_GROUP), query * heads + first};
+}
+
+// ROW_LANES neighbouring threads start to copy a row, and zeros up to a multiple of 16 columns. A
+// negative row gives only zeros.
+__device__ __forceinline__ void fetch_row(uint16_t *to, const Tensor &matrix, int64_t row) {
+    const uint16_t *from = row_of<uint16_t>(matrix, max_i64(row, 0));
+    const int first = thread_index() % ROW_LANES * OCTET, cols = (int)matrix.cols;
+    const bool aligned = rows_aligned(matrix);
+    if (aligned && cols == ABSORBED_WIDTH) {
+#pragma unroll
+        for (int c = 0; c < ABSORBED_WIDTH; c += ROW_LANES * OCTET)
+            cp_async_16(to + first + c, from + first + c, row < 0 ? 0 : 16);
+        return;
+    }
+#pragma unroll 1
+    for (int c = first; c < (cols + 15) / 16 * 16; c += ROW_LANES * OCTET)
+        fetch_chunk(to + c, c < cols ? from + c : from, row < 0 ? 0 : cols - c, aligned);
+}
+
+using HeadTile = Tile<HEAD_GROUP, ABSORBED_WIDTH>;
+
+// These two are for all the block's threads. The first adds zeros up to a multiple of 16 heads.
+__device__ __forceinline__ void fetch_heads(HeadTile &tile, const Tensor &matrix,
+                                            const HeadGroup &heads) {
+#pragma unroll 1
+    for (int h = thread_index() / ROW_LANES; h < (heads.count + 15) / 16 * 16;
+         h += (int)blockDim.x / ROW_LANES)
+        fetch_row(tile.at[h], matrix, h < heads.count ? heads.first_row + h : -1);
+}
+
+__device__ __forceinline__ void store_heads(const Tensor &matrix, const HeadTile &tile,
+                                            const HeadGroup &heads) {
+    for (int h = thread_index() / ROW_LANES; h < heads.count; h += (int)blockDim.x / ROW_LANES) {
+        for (int c = thread_index() % ROW_LANES * OCTET; c < matrix.cols; c += ROW_LANES * OCTET)
+            store_octet(matrix, heads.first_row + h, c,
+                        unpack_octet(*reinterpret_cast<const uint4 *>(&tile.at[h][c])));
+    }
+}
+
+// Tiles of a query's keys, gathered in turn by THREADS threads from a multiple of that on. Each
+// tile's indices are read while the one before it is in flight.
+template <int THREADS, int KEYS> struct KeyStream {
+    static constexpr int ROWS_AT_ONCE = THREADS / ROW_LANES, ROUNDS = KEYS / ROWS_AT_ONCE;
+    int slot;
+    int keys[ROUNDS];
+
+    __device__ __forceinline__ void seek(const Attended &attended, int first_slot) {
+        slot = first_slot;
+#pragma unroll
+        for (int i = 0; i < ROUNDS; i++)
+            keys[i] = attended.key(slot + row(i));
+    }
+
+    __device__ __forceinline__ void fetch(Tile<KEYS, ABSORBED_WIDTH> &tile, const Tensor &matrix,
+                                          const Attended &attended) {
+#pragma unroll
+        for (int i = 0; i < ROUNDS; i++)
+            fetch_row(tile.at[row(i)], matrix, keys[i]);
+        seek(attended, slot + KEYS);
+    }
+
+    static __device__ __forceinline__ int row(int round) {
+        return thread_index() % THREADS / ROW_LANES + round * ROWS_AT_ONCE;
+    }
+};
+
+// One step along the depth of a product whose rows are heads. left(head) and right(n) load its
+// factors; only the columns' blocks n that are in_use(), which come first, are touched.
+template <int COL_BLOCKS, typename Left, typename InUse, typename Right>
+__device__ __forceinline__ void multiply_patches(Sums (&sums)[HEAD_BLOCKS][COL_BLOCKS], int heads,
+                                                 Left left, InUse in_use, Right right) {
+    if (!in_use(0))
+        return;
+    Fragment cols[COL_BLOCKS] = {};
+#pragma unroll
+    for (int n = 0; n < COL_BLOCKS; n++) {
+        if (in_use(n))
+            cols[n] = right(n);
+    }
+#pragma unroll
+    for (int m = 0; m < HEAD_BLOCKS; m++) {
+        if (m * 16 >= heads)
+            continue;
+        const Fragment rows = left(m * 16);
+#pragma unroll
+        for (int n = 0; n < COL_BLOCKS; n++) {
+            if (in_use(n))
+                multiply_add(sums[m][n], rows, cols[n]);
+        }
+    }
+}

@@ -1,0 +1,116 @@
+// Attention in the latent space in FP32, for any width. A chunk's weights are kept whole.
+#include "engine/backend/cuda/kernels/absorbed.cuh"
+#include "engine/backend/cuda/kernels/key_rows.cuh"
+#include "engine/backend/cuda/kernels/sums.cuh"
+
+namespace {
+
+constexpr int THREADS = 64;
+
+__device__ __forceinline__ float dot(const Tensor &heads, int64_t row, const Tensor &keys,
+                                     int key) {
+    float sum = 0;
+    for (int64_t col = 0; col < heads.cols; col++)
+        sum = fmaf(load(heads, row, col), load(keys, key, col), sum);
+    return sum;
+}
+
+// A warp for each head and query. Given dout it finds ddots too, and leaves the forward results.
+__global__ void weigh(const __grid_constant__ AttentionArgs a, const Tensor dout,
+                      const PlainChunk c, int64_t first_query) {
+    const int64_t query = first_query + blockIdx.y, row = query * gridDim.x + blockIdx.x,
+                  place = ((int64_t)blockIdx.y * gridDim.x + blockIdx.x) * c.slots;
+    const Attended attended = attended_by(a.selection, a.sight, query);
+    float *p = c.probabilities + place, largest = -INFINITY, sum = 0, mean = 0;
+    for (int slot = lane_index(); slot < attended.count; slot += WARP) {
+        p[slot] = a.scale * dot(a.queries, row, a.keys, attended.key(slot));
+        largest = fmaxf(largest, p[slot]);
+    }
+    largest = warp_max(largest);
+    for (int slot = lane_index(); slot < attended.count; slot += WARP)
+        sum += expf(p[slot] - largest);
+    sum = warp_sum(sum);
+    for (int slot = lane_index(); slot < attended.count; slot += WARP)
+        p[slot] = expf(p[slot] - largest) / sum;
+    if (!tensor_present(dout)) {
+        if (lane_index() == 0)
+            store(a.logsumexp, query, blockIdx.x, largest + logf(sum));
+        if (lane_index() == 0 && tensor_present(a.largest))
+            store(a.largest, query, blockIdx.x, largest);
+        return;
+    }
+    float *ddots = c.ddots + place;
+    for (int slot = lane_index(); slot < attended.count; slot += WARP) {
+        ddots[slot] = dot(dout, row, a.keys, attended.key(slot));
+        mean = fmaf(p[slot], ddots[slot], mean);
+    }
+    mean = warp_sum(mean);
+    for (int slot = lane_index(); slot < attended.count; slot += WARP)
+        ddots[slot] = a.scale * p[slot] * (ddots[slot] - mean);
+}
+
+// out = weights * keys, with a thread for each element of a query's.
+__global__ void mix_keys(const Tensor out, const float *weights,
+                         const __grid_constant__ AttentionArgs a, int64_t slots,
+                         int64_t first_query) {
+    const int64_t query = first_query + blockIdx.y, heads = a.logsumexp.cols,
+                  head = grid_index() / out.cols, col = grid_index() % out.cols;
+    if (head >= heads)
+        return;
+    const Attended attended = attended_by(a.selection, a.sight, query);
+    weights += (blockIdx.y * heads + head) * slots;
+    float sum = 0;
+    for (int slot = 0; slot < attended.count; slot++)
+        sum = fmaf(weights[slot], load(a.keys, attended.key(slot), col), sum);
+    store(out, query * heads + head, col, sum);
+}
+
+// A block for each query, whose threads take octets of its rows in turn.
+__global__ void mix_heads(const __grid_constant__ AttentionBackwardArgs b, const PlainChunk c,
+                          int64_t first_query) {
+    const AttentionArgs &a = b.forward;
+    const int64_t query = first_query + blockIdx.x, heads = a.logsumexp.cols,
+                  octets = c.key_rows.cols / OCTET,
+                  items = attended_by(a.selection, a.sight, query).count * octets;
+    for (int64_t item = thread_index(); item < items; item += blockDim.x) {
+        const int64_t slot = item / octets, col = item % octets * OCTET;
+        Octet sum = {};
+        for (int64_t head = 0; head < heads; head++) {
+            const int64_t row = query * heads + head,
+                          place = (blockIdx.x * heads + head) * c.slots + slot;
+            const Octet queries = load_octet(a.queries, row, col),
+                        dout = col < b.dout.cols ? load_octet(b.dout, row, col) : Octet{};
+            const float p = c.probabilities[place], ddot = c.ddots[place];
+#pragma unroll
+            for (int i = 0; i < OCTET; i++)
+                sum.v[i] += fmaf(ddot, queries.v[i], p * dout.v[i]);
+        }
+        store_key_row(c.key_rows, blockIdx.x * c.slots + slot, (int)col, sum);
+    }
+}
+
+// Of the chunk from `first` on. Returns how many queries it has.
+int64_t weigh_and_mix(const AttentionArgs &a, const PlainChunk &c, int64_t first, Tensor dout,
+                      Tensor out) {
+    const int64_t queries = min_i64(c.queries, a.logsumexp.rows - first), heads = a.logsumexp.cols;
+    launch(weigh, {{heads, queries}, WARP}, a, dout, c, first);
+    launch(mix_keys, {{ceil_div(heads * out.cols, THREADS), queries}, THREADS}, out,
+           tensor_present(dout) ? c.ddots : c.probabilities, a, c.slots, first);
+    return queries;
+}
+
+} // namespace
+
+void attend_plainly(const AttentionArgs &a, const PlainChunk &chunk) {
+    for (int64_t first = 0; first < a.logsumexp.rows; first += chunk.queries)
+        weigh_and_mix(a, chunk, first, {}, a.out);
+}
+
+void attend_back_plainly(const AttentionBackwardArgs &a, const PlainChunk &chunk) {
+    const AttentionArgs &f = a.forward;
+    for (int64_t first = 0; first < f.logsumexp.rows; first += chunk.queries) {
+        const int64_t queries = weigh_and_mix(f, chunk, first, a.dout, a.dqueries);
+        launch(mix_heads, {{queries}, THREADS}, a, chunk, first);
+        sum_by_key(a.dkeys, {chunk.key_rows, f.selection, f.sight, first, queries, chunk.slots});
+    }
+}

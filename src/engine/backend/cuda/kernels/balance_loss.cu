@@ -1,0 +1,104 @@
+// The sequence-wise balance loss. Favourites are counted once, in chunks; a document's counts are
+// then a difference of two running totals, and the rows at its ends.
+#include "engine/backend/cuda/kernels/router_scores.cuh"
+#include "engine/backend/cuda/kernels/slots.cuh"
+
+namespace {
+
+constexpr int THREADS = 256, WARPS = THREADS / WARP, BLOCK_TOKENS = 32;
+
+// How many of an ascending column are at most `limit`. A warp tries 32 places at a time.
+__device__ int count_up_to(const Tensor &column, int limit) {
+    int count = 0;
+    for (int left = (int)column.rows; left > 0;) {
+        const int step = (left + WARP - 1) / WARP, i = (lane_index() + 1) * step - 1;
+        const bool within = i < left && row_of<int32_t>(column, 0)[count + i] <= limit;
+        const int passed = __popc(__ballot_sync(ALL_LANES, within)) * step;
+        count += passed;
+        left = min(step - 1, left - passed);
+    }
+    return count;
+}
+
+__device__ void count_favourites(int *counts, const Tensor &favourites, const ChoiceCounts &all,
+                                 int first, int end) {
+    const int first_chunk = (first + all.chunk_rows - 1) / all.chunk_rows,
+              end_chunk = end / all.chunk_rows;
+    const bool has_chunks = first_chunk < end_chunk;
+    __syncthreads();
+    for (int e = thread_index(); e < all.buckets; e += THREADS)
+        counts[e] =
+            has_chunks ? count_before(all, e, end_chunk) - count_before(all, e, first_chunk) : 0;
+    __syncthreads();
+    const auto add_rows = [&](int from, int to) {
+        for (int64_t i = from * favourites.cols + thread_index(); i < to * favourites.cols;
+             i += THREADS)
+            atomicAdd(&counts[row_of<int32_t>(favourites, 0)[i]], 1);
+    };
+    add_rows(first, has_chunks ? first_chunk * all.chunk_rows : end);
+    add_rows(has_chunks ? end_chunk * all.chunk_rows : end, end);
+    __syncthreads();
+}
+
+// A warp adds token t's gradient, and returns its part of the loss.
+__device__ float balance_token(const BalanceLossArgs &a, int t, const int *counts, float length) {
+    const RouterScores<float> scores(a.forward, t);
+    const int experts = (int)a.dlogits.cols;
+    const float share = (float)experts / ((float)a.all_favourites.cols * length);
+    float sum = 0, loss = 0;
+    for (int e = lane_index(); e < experts; e += WARP) {
+        const float score = scores[e];
+        sum += score;
+        loss = fmaf(share * (float)counts[e], score, loss);
+    }
+    sum = warp_sum(sum) + LEAST_DIVISOR;
+    loss = warp_sum(loss) / sum;
+    // The loss ignores the scores' common factor, so nothing passes through a softmax's sum.
+    const float factor = a.scale / (length * sum);
+    for (int e = lane_index(); e < experts; e += WARP)
+        row_of<float>(a.dlogits, t)[e] +=
+            factor * (share * (float)counts[e] - loss) * scores.slope(scores[e]);
+    return loss / length;
+}
+
+__global__ void __launch_bounds__(THREADS)
+    balance_tokens(const __grid_constant__ BalanceLossArgs a,
+                   const __grid_constant__ BalanceRoom room) {
+    int *counts = reinterpret_cast<int *>(shared_memory());
+    const int end = (int)min_i64((blockIdx.x + 1) * BLOCK_TOKENS, a.starts.rows);
+    for (int first = (int)blockIdx.x * BLOCK_TOKENS, next; first < end; first = next) {
+        const int start = row_of<int32_t>(a.starts, 0)[first];
+        next = min(end, count_up_to(a.starts, start));
+        const bool real = row_of<int32_t>(a.real, 0)[count_up_to(a.starts, start - 1)];
+        const int length = real ? count_up_to(a.all_starts, start) - start : 0;
+        if (real)
+            count_favourites(counts, a.all_favourites, room.counts, start, start + length);
+        for (int t = first + warp_index(); t < next; t += WARPS) {
+            const float loss = real ? balance_token(a, t, counts, (float)length) : 0;
+            if (lane_index() == 0)
+                room.losses[t] = loss;
+        }
+    }
+}
+
+__global__ void add_losses(double *total, const float *losses, int count) {
+    double sum = 0;
+    for (int t = thread_index(); t < count; t += THREADS)
+        sum += losses[t];
+    sum = block_sum(sum, shared<double[WARPS]>());
+    if (thread_index() == 0)
+        *total += sum;
+}
+
+} // namespace
+
+void cuda_balance_loss(const Backend *, const BalanceLossArgs *a, Workspace *workspace) {
+    const BalanceRoom room = balance_room(a, workspace);
+    const int64_t tokens = a->starts.rows;
+    count_choices({{.experts = a->all_favourites, .experts_each = 1}, room.counts, true});
+    launch(balance_tokens,
+           {{ceil_div(tokens, BLOCK_TOKENS)}, THREADS, (size_t)a->dlogits.cols * sizeof(int)}, *a,
+           room);
+    launch(add_losses, {{1}, THREADS, sizeof(double[WARPS])},
+           reinterpret_cast<double *>(a->total.data), room.losses, (int)tokens);
+}

@@ -1,0 +1,131 @@
+// The embedding's gradient. Tokens are sorted by id, so that each row of the table is summed in a
+// fixed order and rounded once, with no atomics.
+#include "engine/backend/cuda/kernels/vec8.cuh"
+#include "engine/backend/cuda/workspace/rows.h"
+
+namespace {
+
+constexpr int THREADS = 256;
+
+// A key is the table's row and then the token, so no two are equal.
+constexpr uint32_t NO_ROW = UINT32_MAX;
+
+__device__ __forceinline__ uint64_t key_of(uint32_t row, uint32_t token) {
+    return (uint64_t)row << 32 | token;
+}
+
+__device__ __forceinline__ uint32_t row_in(uint64_t key) {
+    return (uint32_t)(key >> 32);
+}
+
+// The first place in [first, end) whose key is not less than `key`.
+__device__ __forceinline__ int search(const uint64_t *keys, int first, int end, uint64_t key) {
+    while (first < end) {
+        const int middle = first + (end - first) / 2;
+        if (keys[middle] < key)
+            first = middle + 1;
+        else
+            end = middle;
+    }
+    return first;
+}
+
+// Sorts each block's tokens, by counting the lesser keys.
+__global__ void sort_blocks(uint64_t *keys, const __grid_constant__ EmbedBackwardArgs a) {
+    const int64_t first = (int64_t)blockIdx.x * THREADS, token = grid_index();
+    const int count = (int)min_i64(a.ids.rows - first, THREADS);
+    uint64_t *all = shared<uint64_t[THREADS]>();
+    if (thread_index() < count) {
+        const int64_t id = row_of<int32_t>(a.ids, 0)[token], row = id - a.first_id;
+        const bool counts = id != a.skipped_id && row >= 0 && row < a.grad.rows;
+        all[thread_index()] = key_of(counts ? (uint32_t)row : NO_ROW, (uint32_t)token);
+    }
+    __syncthreads();
+    if (thread_index() >= count)
+        return;
+    const uint64_t key = all[thread_index()];
+    int lesser = 0;
+    for (int i = 0; i < count; i++)
+        lesser += all[i] < key;
+    keys[first + lesser] = key;
+}
+
+// Merges neighbouring sorted lists of `length`, a power of two.
+__global__ void merge_lists(uint64_t *merged, const uint64_t *keys, int tokens, int length) {
+    if (grid_index() >= tokens)
+        return;
+    const int place = (int)grid_index(), other = min((place & -length) ^ length, tokens);
+    const uint64_t key = keys[place];
+    const int lesser = search(keys, other, other + min(length, tokens - other), key) - other;
+    merged[(place & ~length) + lesser] = key;
+}
+
+// Where a row's run of places starts, says where it ends. Other places get 0.
+__global__ void find_runs(int32_t *ends, const uint64_t *keys, int tokens) {
+    if (grid_index() >= tokens)
+        return;
+    const int place = (int)grid_index();
+    const uint32_t row = row_in(keys[place]);
+    const bool starts = row != NO_ROW && (place == 0 || row_in(keys[place - 1]) != row);
+    ends[place] = starts ? search(keys, place + 1, tokens, key_of(row + 1, 0)) : 0;
+}
+
+__device__ __forceinline__ void add_tokens(Octet &sum, const Tensor &dy, int64_t col,
+                                           const uint64_t *keys, int first, int end) {
+    add_rows(sum, dy, col, first, end, [&](int place) { return (uint32_t)keys[place]; });
+}
+
+// So that a frequent id is not left to one thread for each octet.
+__global__ void sum_bundles(const __grid_constant__ Tensor bundles,
+                            const __grid_constant__ Tensor dy, const uint64_t *keys, Sweep sweep) {
+    const Place p = own_place(sweep);
+    if (!p.inside)
+        return;
+    const int first = (int)p.row * TOKEN_BUNDLE, end = first + TOKEN_BUNDLE;
+    if (row_in(keys[first]) == NO_ROW || row_in(keys[first]) != row_in(keys[end - 1]))
+        return;
+    Octet sum = {};
+    add_tokens(sum, dy, p.col, keys, first, end);
+    store_octet(bundles, p.row, p.col, sum);
+}
+
+__global__ void add_runs(const __grid_constant__ EmbedBackwardArgs a,
+                         const __grid_constant__ EmbedRoom room, const uint64_t *keys,
+                         Sweep sweep) {
+    const Place p = own_place(sweep);
+    const int first = (int)p.row, end = p.inside ? room.run_ends[first] : 0;
+    if (!end)
+        return;
+    const uint32_t row = row_in(keys[first]);
+    const Fetched old = fetch(a.grad, row, p.col);
+    const int first_bundle = (first + TOKEN_BUNDLE - 1) / TOKEN_BUNDLE,
+              bundles = max(end / TOKEN_BUNDLE - first_bundle, 0), bundled = bundles * TOKEN_BUNDLE;
+    Octet sum = {};
+    // The tokens before and after the whole bundles, and then those.
+    add_rows(sum, a.dy, p.col, first, end - bundled, [&](int place) {
+        return (uint32_t)keys[place < first_bundle * TOKEN_BUNDLE ? place : place + bundled];
+    });
+    add_rows(sum, room.bundles, p.col, 0, bundles, [&](int i) { return first_bundle + i; });
+    add_to(sum, widen(a.grad, old));
+    store_octet(a.grad, row, p.col, sum);
+}
+
+} // namespace
+
+void cuda_embed_backward(const Backend *, const EmbedBackwardArgs *a, Workspace *workspace) {
+    const EmbedRoom room = embed_backward_room(a, workspace);
+    REQUIRE(a->dy.rows <= 1 << 30);
+    const int tokens = (int)a->dy.rows;
+    const int64_t blocks = ceil_div(tokens, THREADS);
+    launch(sort_blocks, {{blocks}, THREADS, sizeof(uint64_t[THREADS])}, room.keys[0], *a);
+    int sorted = 0;
+    for (int length = THREADS; length < tokens; length *= 2, sorted ^= 1)
+        launch(merge_lists, {{blocks}, THREADS}, room.keys[sorted ^ 1], room.keys[sorted], tokens,
+               length);
+    const uint64_t *keys = room.keys[sorted];
+    launch(find_runs, {{blocks}, THREADS}, room.run_ends, keys, tokens);
+    const Sweep bundles = sweep_of(room.bundles.rows, a->dy.cols),
+                places = sweep_of(tokens, a->dy.cols);
+    launch(sum_bundles, launch_of(bundles), room.bundles, a->dy, keys, bundles);
+    launch(add_runs, launch_of(places), *a, room, keys, places);
+}

@@ -1,0 +1,103 @@
+// Expanded attention's tensors head by head, and its queries sequence by sequence.
+#pragma once
+
+#include "engine/backend/cuda/kernels/elements.cuh"
+#include "engine/backend/cuda/workspace/expanded.h"
+
+namespace expanded {
+
+// The same few columns of every head.
+struct Part {
+    Tensor first; // head's
+    int step;     // columns from one head to the next
+    bool aligned; // to 16 bytes, in every row and head
+
+    template <typename T> __device__ __forceinline__ T *row(int64_t index, int head) const {
+        return row_of<T>(first, index) + head * step;
+    }
+};
+
+inline Part part_of(Tensor t, int first_col, int cols, int step) {
+    REQUIRE(t.stride <= INT32_MAX);
+    const Tensor first = tensor_cols(t, first_col, cols);
+    return {first, step, rows_aligned(first) && step % OCTET == 0};
+}
+
+// The op's tensors, or their gradients.
+struct Heads {
+    Part own_queries, shared_queries, own_keys, shared_keys, values, out;
+};
+
+inline Heads heads_of(HeadWidths w, Tensor queries, Tensor keys_values, Tensor shared_keys,
+                      Tensor out) {
+    return {part_of(queries, 0, w.own, w.own + w.shared),
+            part_of(queries, w.own, w.shared, w.own + w.shared),
+            part_of(keys_values, 0, w.own, w.own + w.value),
+            part_of(shared_keys, 0, w.shared, 0),
+            part_of(keys_values, w.own, w.value, w.own + w.value),
+            part_of(out, 0, w.value, w.value)};
+}
+
+// A Sight in 32 bits and without divisions. Queries and keys are counted within their sequence.
+struct Sequences {
+    const int32_t *starts;
+    int count, queries, keys;
+    int run_len, run_starts[2];
+
+    __device__ __forceinline__ int query_row(int sequence, int query) const {
+        return sequence * queries + query;
+    }
+
+    __device__ __forceinline__ int key_row(int sequence, int key) const {
+        return sequence * keys + key;
+    }
+
+    __device__ __forceinline__ int first_key(int sequence, int query) const {
+        return starts[query_row(sequence, query)] - key_row(sequence, 0);
+    }
+
+    __device__ __forceinline__ int last_key(int query) const {
+        return query + (query < run_len ? run_starts[0] : run_starts[1] - run_len);
+    }
+
+    __device__ __forceinline__ int queries_before(int key) const {
+        return max(0, min(key - run_starts[0], run_len)) +
+               max(0, min(key - run_starts[1], queries - run_len));
+    }
+};
+
+inline Sequences sequences_of(const Sight *s) {
+    return {reinterpret_cast<const int32_t *>(s->starts.data),
+            (int)sight_sequences(s),
+            (int)sight_queries(s),
+            (int)s->seq_len,
+            (int)sight_run_len(s),
+            {(int)s->run_starts[0], (int)s->run_starts[1]}};
+}
+
+// What every kernel is given.
+struct Problem {
+    Heads x, d; // values and gradients; the forward pass has no gradients
+    Sequences sequences;
+    Tensor selection;
+    float *logsumexp, *largest, *means; // [T, H]
+    int heads;
+    float scale;
+
+    __device__ __forceinline__ int64_t statistic(int sequence, int query, int head) const {
+        return (int64_t)sequences.query_row(sequence, query) * heads + head;
+    }
+};
+
+inline Problem problem_of(const ExpandedAttentionArgs *a) {
+    const HeadWidths w = expanded_widths(a);
+    return {.x = heads_of(w, a->queries, a->keys_values, a->shared_keys, a->out),
+            .sequences = sequences_of(&a->sight),
+            .selection = a->selection,
+            .logsumexp = reinterpret_cast<float *>(a->logsumexp.data),
+            .largest = reinterpret_cast<float *>(a->largest.data),
+            .heads = w.heads,
+            .scale = a->scale};
+}
+
+} // namespace expanded

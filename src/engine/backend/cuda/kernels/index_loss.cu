@@ -1,0 +1,240 @@
+// The indexer's loss. Attention's probabilities and the indexer's scores are both sums over a
+// query's heads, of a function of their products with a key, so one kernel finds either.
+#include "engine/backend/cuda/kernels/index_loss.cuh"
+
+#include "engine/backend/cuda/kernels/sums.cuh"
+#include "engine/backend/cuda/kernels/tiles.cuh"
+
+namespace {
+
+constexpr int THREADS = 256, WARPS = THREADS / WARP;
+
+// out[query, slot] is the sum over heads of exp(scale * dot - factor), or of factor * max(0, dot).
+struct HeadSum {
+    Tensor out, queries, keys;
+    Tensor factors; // F32 [T, heads]
+    bool exponential;
+    float scale;
+};
+
+__global__ void sum_heads_plainly(const __grid_constant__ LossChunk c,
+                                  const __grid_constant__ HeadSum s) {
+    const int64_t query = c.first_query + blockIdx.x;
+    const Attended attended = c.attended(blockIdx.x);
+    for (int slot = thread_index(); slot < attended.count; slot += (int)blockDim.x) {
+        float sum = 0;
+        for (int head = 0; head < s.factors.cols; head++) {
+            const float dot = plain_dot(s.queries, query, head, s.keys, attended.key(slot)),
+                        factor = row_of<float>(s.factors, query)[head];
+            sum += s.exponential ? expf(fmaf(s.scale, dot, -factor)) : factor * fmaxf(dot, 0);
+        }
+        row_of<float>(s.out, blockIdx.x)[slot] = sum;
+    }
+}
+
+// ---- On tensor cores. Each gathered key is used by one warp, so it goes straight to registers.
+// The order of a product's depth is free: a lane takes 8 neighbours from each 32 columns of both
+// factors, which makes every load 16 bytes.
+
+constexpr int WARP_KEYS = 32, BLOCK_SLOTS = 1024, STEP = 32, WIDEST = 1536;
+
+// The heads follow this, as the lanes will read them: [steps][HEADS / 16][2][WARP] fragments.
+struct SumShared {
+    int keys[BLOCK_SLOTS]; // the last is repeated, to fill its warp
+    float sums[BLOCK_SLOTS], factors[64];
+};
+
+// WHOLE rows are aligned, and end with a step.
+template <bool WHOLE> __device__ __forceinline__ uint4 load_chunk(const uint16_t *from, int count) {
+    return WHOLE ? __ldg(reinterpret_cast<const uint4 *>(from)) : load_chunk_slowly(from, count);
+}
+
+// Heads past the last are copies of it, with a factor that leaves them out.
+template <int HEADS, bool WHOLE>
+__device__ __forceinline__ void load_heads(float *factors, uint4 *heads, const HeadSum &s,
+                                           int64_t query, int first_head) {
+    const int width = (int)s.keys.cols, count = (int)s.factors.cols - first_head;
+    const uint16_t *first = row_of<uint16_t>(s.queries, query) + (int64_t)first_head * width;
+#pragma unroll(WHOLE ? 3 : 1)
+    for (int i = warp_index(); i < (width + STEP - 1) / STEP * (HEADS / 16); i += WARPS) {
+        const int head = i % (HEADS / 16) * 16 + lane_index() / 4,
+                  col = i / (HEADS / 16) * STEP + lane_index() % 4 * OCTET;
+        const uint4 upper =
+                        load_chunk<WHOLE>(first + min(head, count - 1) * width + col, width - col),
+                    lower = load_chunk<WHOLE>(first + min(head + 8, count - 1) * width + col,
+                                              width - col);
+        heads[2 * i * WARP + lane_index()] = make_uint4(upper.x, lower.x, upper.y, lower.y);
+        heads[(2 * i + 1) * WARP + lane_index()] = make_uint4(upper.z, lower.z, upper.w, lower.w);
+    }
+    if (const int head = thread_index(); head < HEADS) {
+        const float absent = s.exponential ? INFINITY : 0,
+                    factor =
+                        head < count ? row_of<float>(s.factors, query)[first_head + head] : absent;
+        factors[head] = s.exponential ? -LOG2_OF_E * factor : factor;
+    }
+}
+
+// A lane's part of the warp's keys: row n is that of the key 8 n + lane / 4.
+struct KeyStep {
+    uint4 rows[WARP_KEYS / 8];
+};
+
+// dots[m][n] is of 16 heads and 8 keys. Each step's keys are loaded during the step before.
+template <int HEADS, bool WHOLE>
+__device__ __forceinline__ void multiply_keys(float (&dots)[HEADS / 16][WARP_KEYS / 8][4],
+                                              const uint4 *heads, const Tensor &keys,
+                                              const int *warp_keys) {
+    const int width = (int)keys.cols, own_col = lane_index() % 4 * OCTET;
+    const uint16_t *rows[WARP_KEYS / 8];
+#pragma unroll
+    for (int n = 0; n < WARP_KEYS / 8; n++)
+        rows[n] = row_of<uint16_t>(keys, warp_keys[8 * n + lane_index() / 4]) + own_col;
+    const auto load_step = [&](KeyStep &step, int col) {
+#pragma unroll
+        for (int n = 0; n < WARP_KEYS / 8; n++) {
+            if (col < width)
+                step.rows[n] = load_chunk<WHOLE>(rows[n], width - own_col - col);
+            rows[n] += STEP;
+        }
+    };
+    const auto multiply_step = [&](const KeyStep &step, int col) {
+#pragma unroll
+        for (int i = 0; i < HEADS / 8; i++) {
+            const uint4 left = heads[col * (HEADS / 8) + i * WARP + lane_index()];
+#pragma unroll
+            for (int n = 0; n < WARP_KEYS / 8; n++) {
+                const uint4 key = step.rows[n];
+                mma_bf16(dots[i / 2][n], {left.x, left.y, left.z, left.w}, i % 2 ? key.z : key.x,
+                         i % 2 ? key.w : key.y);
+            }
+        }
+    };
+    KeyStep even = {}, odd = {};
+    load_step(even, 0);
+#pragma unroll 1
+    for (int col = 0; col < width; col += 2 * STEP) {
+        load_step(odd, col + STEP);
+        multiply_step(even, col);
+        load_step(even, col + 2 * STEP);
+        if (col + STEP < width)
+            multiply_step(odd, col + STEP);
+    }
+}
+
+// Over the lanes that have the same lane % 4, the sum of parts[lane / 4].
+__device__ __forceinline__ float sum_down_columns(float (&parts)[8]) {
+#pragma unroll
+    for (int half = 4; half; half /= 2) {
+        const bool upper = lane_index() / 4 & half;
+#pragma unroll
+        for (int i = 0; i < half; i++)
+            parts[i] = (upper ? parts[half + i] : parts[i]) +
+                       __shfl_xor_sync(ALL_LANES, upper ? parts[i] : parts[half + i], 4 * half);
+    }
+    return parts[0];
+}
+
+// A block for each query and each BLOCK_SLOTS of its keys. It adds HEADS heads to the earlier.
+template <int HEADS, bool WHOLE>
+__global__ void __launch_bounds__(THREADS, WHOLE ? 2 : 1)
+    sum_heads_in_tiles(const __grid_constant__ LossChunk c, const __grid_constant__ HeadSum s,
+                       int first_head) {
+    SumShared &block = shared<SumShared>();
+    uint4 *heads = reinterpret_cast<uint4 *>(&block + 1);
+    const Attended attended = c.attended(blockIdx.x);
+    const int first = (int)blockIdx.y * BLOCK_SLOTS,
+              count = min(BLOCK_SLOTS, attended.count - first);
+    if (count <= 0 || !c.is_real(blockIdx.x))
+        return;
+    for (int slot = thread_index(); slot - lane_index() < count; slot += THREADS)
+        block.keys[slot] = attended.key(first + min(slot, count - 1));
+    load_heads<HEADS, WHOLE>(block.factors, heads, s, c.first_query + blockIdx.x, first_head);
+    __syncthreads();
+    for (int slot = warp_index() * WARP_KEYS; slot < count; slot += WARPS * WARP_KEYS) {
+        float dots[HEADS / 16][WARP_KEYS / 8][4] = {}, sums[8] = {};
+        multiply_keys<HEADS, WHOLE>(dots, heads, s.keys, block.keys + slot);
+#pragma unroll
+        for (int h = 0; h < HEADS / 8; h++) {
+            const float factor = block.factors[8 * h + lane_index() / 4];
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                const float dot = dots[h / 2][i / 2][h % 2 * 2 + i % 2];
+                sums[i] += s.exponential ? fast_exp2(fmaf(s.scale * LOG2_OF_E, dot, factor))
+                                         : factor * fmaxf(dot, 0);
+            }
+        }
+        block.sums[slot + sum_col(lane_index() / 8, lane_index() / 4)] = sum_down_columns(sums);
+    }
+    __syncwarp();
+    float *out = row_of<float>(s.out, blockIdx.x) + blockIdx.y * BLOCK_SLOTS;
+    for (int slot = thread_index(); slot < count; slot += THREADS)
+        out[slot] = block.sums[slot] + (first_head ? out[slot] : 0);
+}
+
+// For the kernels that give a block to each query.
+int threads_for(const LossChunk &c) {
+    return c.room.scores.cols > 512 ? THREADS : WARP;
+}
+
+void sum_heads(const LossChunk &c, const HeadSum &s) {
+    if (s.keys.dtype != DTYPE_BF16 || s.keys.cols > WIDEST) {
+        launch(sum_heads_plainly, {{c.queries}, threads_for(c)}, c, s);
+        return;
+    }
+    const int heads = s.factors.cols > 32 ? 64 : 32;
+    const auto kernel =
+        rows_aligned(s.keys) && rows_aligned(s.queries) && s.keys.cols % STEP == 0
+            ? (heads == 64 ? sum_heads_in_tiles<64, true> : sum_heads_in_tiles<32, true>)
+            : (heads == 64 ? sum_heads_in_tiles<64, false> : sum_heads_in_tiles<32, false>);
+    for (int first = 0; first < s.factors.cols; first += heads)
+        launch(kernel,
+               {{c.queries, ceil_div(s.out.cols, BLOCK_SLOTS)},
+                THREADS,
+                sizeof(SumShared) + (size_t)(2 * heads * round_up(s.keys.cols, STEP))},
+               c, s, first);
+}
+
+// Writes a query's loss, and turns its scores into their gradient.
+__global__ void diverge(const __grid_constant__ LossChunk c) {
+    float *parts = shared<float[WARPS]>(), *scores = row_of<float>(c.room.scores, blockIdx.x);
+    const float *targets = row_of<float>(c.room.targets, blockIdx.x), scale = c.args.score_scale;
+    const int count = c.attended(blockIdx.x).count, threads = (int)blockDim.x;
+    float largest = -INFINITY, sum = 0, target_sum = 0, loss = 0;
+    if (c.is_real(blockIdx.x)) {
+        for (int slot = thread_index(); slot < count; slot += threads) {
+            largest = fmaxf(largest, scale * scores[slot]);
+            target_sum += targets[slot];
+        }
+        largest = block_max(largest, parts);
+        for (int slot = thread_index(); slot < count; slot += threads)
+            sum += expf(scale * scores[slot] - largest);
+        const float log_sum = logf(block_sum(sum, parts)), share = 1 / block_sum(target_sum, parts);
+        for (int slot = thread_index(); slot < count; slot += threads) {
+            const float p = targets[slot] * share, log_q = scale * scores[slot] - largest - log_sum;
+            loss = fmaf(p, logf(fmaxf(p, 1e-10F)) - log_q, loss);
+            scores[slot] = c.args.grad_scale * scale * (expf(log_q) - p);
+        }
+        loss = block_sum(loss, parts);
+    } else {
+        for (int slot = thread_index(); slot < count; slot += threads)
+            scores[slot] = 0;
+    }
+    if (thread_index() == 0)
+        *row_of<float>(c.args.losses, c.first_query + blockIdx.x) = loss;
+}
+
+} // namespace
+
+void cuda_index_loss(const Backend *backend, const IndexLossArgs *a, Workspace *workspace) {
+    LossChunk c = {*a, index_loss_room(backend, a, workspace)};
+    const AttentionArgs &f = a->attention;
+    const FillArgs zeros = {a->dkeys};
+    cuda_fill(backend, &zeros, nullptr);
+    for (; c.first_query < a->losses.rows; c.first_query += c.queries) {
+        c.queries = min_i64(c.room.scores.rows, a->losses.rows - c.first_query);
+        sum_heads(c, {c.room.targets, f.queries, f.keys, f.logsumexp, true, f.scale});
+        sum_heads(c, {c.room.scores, a->index.queries, a->index.keys, a->index.weights});
+        launch(diverge, {{c.queries}, threads_for(c), sizeof(float[WARPS])}, c);
+        find_index_gradients(c);
+    }
+}

@@ -1,0 +1,43 @@
+// What the two halves of the indexer's loss share: the divergence, and the gradients.
+#pragma once
+
+#include "engine/backend/cuda/kernels/attended.cuh"
+#include "engine/backend/cuda/workspace/indexer.h"
+
+struct LossChunk {
+    IndexLossArgs args;
+    IndexLossRoom room;
+    int64_t first_query, queries;
+
+    // These count queries from the chunk's first.
+    __device__ __forceinline__ Attended attended(int64_t query) const {
+        return attended_by(args.attention.selection, args.attention.sight, first_query + query);
+    }
+
+    __device__ __forceinline__ bool is_real(int64_t query) const {
+        return *row_of<int32_t>(args.real, first_query + query);
+    }
+};
+
+// From the gradient in room.scores, writes the chunk's dqueries and dweights, and adds to dkeys.
+void find_index_gradients(const LossChunk &c);
+
+// Eight BF16 elements of which the first `count` are read, one at a time. The rest are zeros.
+__device__ __forceinline__ uint4 load_chunk_slowly(const uint16_t *from, int count) {
+    uint4 bits = {};
+#pragma unroll 1
+    for (int i = min(count, OCTET) - 1; i >= 0; i--)
+        bits = make_uint4(bits.x << 16 | from[i], bits.y << 16 | bits.x >> 16,
+                          bits.z << 16 | bits.y >> 16, bits.w << 16 | bits.z >> 16);
+    return bits;
+}
+
+// Of one of the query's heads with a key.
+__device__ __forceinline__ float plain_dot(const Tensor &queries, int64_t query, int64_t head,
+                                           const Tensor &keys, int key) {
+    float dot = 0;
+#pragma unroll 1
+    for (int64_t i = 0; i < keys.cols; i++)
+        dot = fmaf(load(queries, query, head * keys.cols + i), load(keys, key, i), dot);
+    return dot;
+}

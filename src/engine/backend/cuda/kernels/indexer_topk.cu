@@ -1,0 +1,258 @@
+// The indexer's selection. For a chunk of queries, one kernel ranks the keys that they see, and the
+// next chooses among them.
+#include "engine/backend/cuda/kernels/tiles.cuh"
+#include "engine/backend/cuda/kernels/top_k.cuh"
+#include "engine/backend/cuda/workspace/indexer.h"
+
+namespace {
+
+constexpr int THREADS = 256;
+
+struct Chunk {
+    IndexSelectArgs args;
+    Tensor ranks;
+    int64_t first_band, first_query;
+};
+
+// Keys as columns of the ranks: counted from the first of their sequence.
+struct Visible {
+    int sequence, first, end;
+};
+
+__device__ int sequence_start(const Sight &sight, int64_t query) {
+    return (int)(query / sight_queries(&sight) * sight.seq_len);
+}
+
+__device__ Visible visible_to(const Sight &sight, int64_t query) {
+    const int sequence = sequence_start(sight, query);
+    return {sequence, *row_of<int32_t>(sight.starts, query) - sequence,
+            (int)sight_token(&sight, query) + 1 - sequence};
+}
+
+// ---- On tensor cores. A warp keeps 64 keys in its registers, and the heads of 16 queries stream
+// past them. So a lane has the same pairs in every head's product, and sums the heads by itself.
+
+constexpr int WARP_KEYS = 64, BLOCK_KEYS = THREADS / WARP * WARP_KEYS, STAGE_HEADS = 4, STAGES = 3;
+
+template <int DEPTH> struct Stage {
+    Tile<STAGE_HEADS * 16, DEPTH> queries; // by head, then by query
+    float weights[STAGE_HEADS * 16];
+};
+
+template <int DEPTH> struct RankingShared {
+    Tile<BLOCK_KEYS, DEPTH> keys;
+    Stage<DEPTH> stages[STAGES];
+};
+
+// Where a block is in its stream: at these heads of the 16 queries from this one.
+struct Cursor {
+    int query, head;
+};
+
+__device__ Cursor after(Cursor at, int heads) {
+    return at.head + STAGE_HEADS < heads ? Cursor{at.query, at.head + STAGE_HEADS}
+                                         : Cursor{at.query + 16, 0};
+}
+
+// The band's queries from the first to the last that must rank one of the block's keys.
+struct Span {
+    int first, end;
+    int sequence, lead; // a query's own key is in column query + lead
+};
+
+__device__ Span span_of_block(const Chunk &c, int first_key) {
+    const Sight &sight = c.args.sight;
+    const int64_t band = c.first_band + blockIdx.x;
+    const int first = (int)band_first_query(&sight, band),
+              end = (int)band_first_query(&sight, band + 1);
+    const Visible v = visible_to(sight, first);
+    Span span = {end, first, v.sequence, v.end - 1 - first};
+    for (int query = first + lane_index(); query < end; query += WARP) {
+        const int start = *row_of<int32_t>(sight.starts, query) - v.sequence,
+                  own = query + span.lead;
+        if (own - start >= c.args.selection.cols && own >= first_key &&
+            start < first_key + BLOCK_KEYS) {
+            span.first = min(span.first, query);
+            span.end = query + 1;
+        }
+    }
+    span.first = __reduce_min_sync(ALL_LANES, span.first);
+    span.end = __reduce_max_sync(ALL_LANES, span.end);
+    return span;
+}
+
+// 16 threads take each query. Heads and queries past the last are copies of it, and go unused.
+template <int DEPTH>
+__device__ __forceinline__ void fetch_stage(Stage<DEPTH> &stage, const IndexSelectArgs &a,
+                                            bool aligned, Cursor at, int end) {
+    constexpr int CHUNKS = DEPTH / OCTET;
+    const int row = thread_index() / 16, place = thread_index() % 16,
+              query = min(at.query + row, end - 1);
+    const int width = (int)a.keys.cols, last = (int)a.weights.cols - 1,
+              col = place % CHUNKS * OCTET;
+    const uint16_t *from = row_of<uint16_t>(a.queries, query) + (col < width ? col : 0);
+    const auto fetch = [&](bool is_aligned) {
+#pragma unroll
+        for (int first = 0; first < STAGE_HEADS; first += 16 / CHUNKS) {
+            const int head = first + place / CHUNKS;
+            fetch_chunk(&stage.queries.at[16 * head + row][col],
+                        from + min(at.head + head, last) * width, width - col, is_aligned);
+        }
+    };
+    if (at.query < end) {
+        aligned ? fetch(true) : fetch(false);
+        if (place < STAGE_HEADS)
+            cp_async_4(&stage.weights[16 * place + row],
+                       row_of<float>(a.weights, query) + min(at.head + place, last), 4);
+    }
+    cp_async_commit();
+}
+
+template <int DEPTH>
+__device__ __forceinline__ void add_head(Sums (&scores)[WARP_KEYS / 16], const Stage<DEPTH> &stage,
+                                         int head,
+                                         const Fragment (&keys)[WARP_KEYS / 16][DEPTH / 16]) {
+    Sums dots[WARP_KEYS / 16] = {};
+#pragma unroll
+    for (int k = 0; k < DEPTH / 16; k++) {
+        const Fragment queries = left_from_mk(stage.queries, 16 * head, 16 * k);
+#pragma unroll
+        for (int n = 0; n < WARP_KEYS / 16; n++)
+            multiply_add(dots[n], queries, keys[n][k]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const float weight = stage.weights[16 * head + sum_row(i)];
+#pragma unroll
+        for (int n = 0; n < WARP_KEYS / 8; n++) {
+            float &score = scores[n / 2].v[n % 2][i];
+            score = fmaf(weight, fmaxf(dots[n / 2].v[n % 2][i], 0), score);
+        }
+    }
+}
+
+// Leaves the scores at zero.
+__device__ __forceinline__ void store_ranks(const Chunk &c, Sums (&scores)[WARP_KEYS / 16],
+                                            int first_query, int end, int first_key) {
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+        const int query = first_query + sum_row(i);
+#pragma unroll
+        for (int n = 0; n < WARP_KEYS / 8; n++) {
+            float *pair = &scores[n / 2].v[n % 2][i];
+            if (query < end)
+                *reinterpret_cast<uint2 *>(row_of<uint32_t>(c.ranks, query - c.first_query) +
+                                           first_key + sum_col(n, 0)) =
+                    make_uint2(rank_of(pair[0]), rank_of(pair[1]));
+            pair[0] = pair[1] = 0;
+        }
+    }
+}
+
+// A block for each band and each BLOCK_KEYS of its sequence.
+template <int DEPTH>
+__global__ void __launch_bounds__(THREADS, 1)
+    rank_in_tiles(const __grid_constant__ Chunk c, bool aligned) {
+    auto &s = shared<RankingShared<DEPTH>>();
+    const IndexSelectArgs &a = c.args;
+    const int block_key = (int)blockIdx.y * BLOCK_KEYS, count = (int)a.weights.cols;
+    const Span span = span_of_block(c, block_key);
+    if (span.first >= span.end)
+        return;
+    fetch_tile<THREADS>(s.keys, a.keys, 0, aligned, [&](int r) {
+        return block_key + r < span.end + span.lead ? span.sequence + block_key + r : -1;
+    });
+    cp_async_commit();
+    Cursor at = {span.first, 0}, ahead = at;
+#pragma unroll 1
+    for (int stage = 0; stage < STAGES - 1; stage++, ahead = after(ahead, count))
+        fetch_stage(s.stages[stage], a, aligned, ahead, span.end);
+    cp_async_wait<STAGES - 1>();
+    __syncthreads();
+    Fragment keys[WARP_KEYS / 16][DEPTH / 16];
+#pragma unroll
+    for (int i = 0; i < WARP_KEYS / 16 * DEPTH / 16; i++)
+        keys[i % 4][i / 4] =
+            right_from_nk(s.keys, warp_index() * WARP_KEYS + i % 4 * 16, i / 4 * 16);
+
+    const int warp_key = block_key + warp_index() * WARP_KEYS;
+    Sums scores[WARP_KEYS / 16] = {};
+    for (int stage = 0; at.query < span.end; stage = (stage + 1) % STAGES, at = after(at, count)) {
+        cp_async_wait<STAGES - 2>();
+        __syncthreads();
+        fetch_stage(s.stages[(stage + STAGES - 1) % STAGES], a, aligned, ahead, span.end);
+        ahead = after(ahead, count);
+        if (warp_key >= min(at.query + 16, span.end) + span.lead)
+            continue;
+#pragma unroll 1
+        for (int head = 0; head < min(STAGE_HEADS, count - at.head); head++)
+            add_head(scores, s.stages[stage], head, keys);
+        if (at.head + STAGE_HEADS >= count)
+            store_ranks(c, scores, at.query, span.end, warp_key);
+    }
+}
+
+// ---- A block for each query
+
+// For F32, and for wide heads.
+__global__ void rank_plainly(const __grid_constant__ Chunk c) {
+    const IndexSelectArgs &a = c.args;
+    const int64_t query = c.first_query + blockIdx.x, width = a.keys.cols;
+    const Visible v = visible_to(a.sight, query);
+    if (v.end - v.first <= a.selection.cols)
+        return;
+    for (int key = v.first + thread_index(); key < v.end; key += (int)blockDim.x) {
+        float score = 0;
+        for (int64_t head = 0; head < a.weights.cols; head++) {
+            float dot = 0;
+            for (int64_t i = 0; i < width; i++)
+                dot = fmaf(load(a.queries, query, head * width + i),
+                           load(a.keys, v.sequence + key, i), dot);
+            score = fmaf(row_of<float>(a.weights, query)[head], fmaxf(dot, 0), score);
+        }
+        row_of<uint32_t>(c.ranks, blockIdx.x)[key] = rank_of(score);
+    }
+}
+
+__global__ void __launch_bounds__(THREADS, 4) select_keys(const __grid_constant__ Chunk c) {
+    const int64_t query = c.first_query + blockIdx.x;
+    const Visible v = visible_to(c.args.sight, query);
+    const int k = (int)c.args.selection.cols;
+    int32_t *out = row_of<int32_t>(c.args.selection, query);
+    if (v.end - v.first > k) {
+        write_top_k(out, k,
+                    {row_of<uint32_t>(c.ranks, blockIdx.x), v.first, v.end, nullptr, v.sequence});
+        return;
+    }
+    for (int i = thread_index(); i < k; i += (int)blockDim.x)
+        out[i] = v.first + i < v.end ? v.sequence + v.first + i : -1;
+}
+
+template <int DEPTH> void rank_on_tensor_cores(const Chunk &c, int64_t bands) {
+    const IndexSelectArgs &a = c.args;
+    const Tensor heads = tensor_reshape(a.queries, a.keys.cols);
+    launch(rank_in_tiles<DEPTH>,
+           {{bands, ceil_div(a.sight.seq_len, BLOCK_KEYS)}, THREADS, sizeof(RankingShared<DEPTH>)},
+           c, rows_aligned(heads) && rows_aligned(a.keys));
+}
+
+} // namespace
+
+void cuda_index_select(const Backend *, const IndexSelectArgs *a, Workspace *workspace) {
+    const SelectRoom room = select_room(a, workspace);
+    const int threads = a->sight.seq_len > 2048 ? THREADS : 64;
+    for (int64_t band = 0; band < room.bands; band += room.chunk_bands) {
+        const int64_t bands = min_i64(room.chunk_bands, room.bands - band);
+        const Chunk c = {*a, room.ranks, band, band_first_query(&a->sight, band)};
+        const int64_t queries = band_first_query(&a->sight, band + bands) - c.first_query;
+        if (room.ranks.rows) {
+            if (a->keys.dtype != DTYPE_BF16 || a->keys.cols > WIDEST_INDEX_HEAD)
+                launch(rank_plainly, {{queries}, threads}, c);
+            else if (a->keys.cols > 32)
+                rank_on_tensor_cores<WIDEST_INDEX_HEAD>(c, bands);
+            else
+                rank_on_tensor_cores<32>(c, bands);
+        }
+        launch(select_keys, {{queries}, threads, sizeof(TopKShared)}, c);
+    }
+}

@@ -1,0 +1,111 @@
+// Sums rows by key. Selections ascend, so a block finds the rows of its keys by searching them, and
+// no inverse index is ever stored.
+#include "engine/backend/cuda/kernels/key_rows.cuh"
+
+#include "engine/backend/cuda/kernels/attended.cuh"
+
+namespace {
+
+constexpr int THREADS = 256, KEYS = 16;
+constexpr int IN_FLIGHT = 4; // loads of a thread
+
+struct Lists {
+    int rows[KEYS][THREADS]; // at first by query, with -1 for none
+    int counts[KEYS];
+};
+
+// A thread for each query.
+__device__ __forceinline__ void find_rows(Lists &lists, const KeyRows &c, int first_key) {
+    const int query = thread_index();
+    if (query >= c.queries)
+        return;
+    const Attended attended = attended_by(c.selection, c.sight, c.first_query + query);
+    int slot = attended.slots_before(first_key), next = attended.key(slot);
+    for (int k = 0; k < KEYS; k++) {
+        const bool found = next == first_key + k;
+        lists.rows[k][query] = found ? query * (int)c.slots + slot : -1;
+        if (found)
+            next = attended.key(++slot);
+    }
+}
+
+// A warp for each key.
+__device__ __forceinline__ void close_gaps(Lists &lists, int queries) {
+    for (int k = warp_index(); k < KEYS; k += THREADS / WARP) {
+        int count = 0;
+        for (int first = 0; first < queries; first += WARP) {
+            const int query = first + lane_index(),
+                      row = query < queries ? lists.rows[k][query] : -1;
+            const unsigned found = __ballot_sync(ALL_LANES, row >= 0);
+            __syncwarp();
+            if (row >= 0)
+                lists.rows[k][count + __popc(found & ((1U << lane_index()) - 1))] = row;
+            count += __popc(found);
+        }
+        if (lane_index() == 0)
+            lists.counts[k] = count;
+    }
+}
+
+__device__ __forceinline__ void add_to(Octet &sum, const Octet &o) {
+#pragma unroll
+    for (int i = 0; i < OCTET; i++)
+        sum.v[i] += o.v[i];
+}
+
+__device__ __forceinline__ Octet sum_of(const Tensor &rows, const int *list, int count, int col) {
+    Octet sum = {};
+    if (rows.dtype == DTYPE_F32) {
+        for (int i = 0; i < count; i++)
+            add_to(sum, load_octet(rows, list[i], col));
+        return sum;
+    }
+    for (int first = 0; first < count; first += IN_FLIGHT) {
+        uint4 bits[IN_FLIGHT];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            bits[i] = __ldg(reinterpret_cast<const uint4 *>(
+                row_of<uint16_t>(rows, list[min(first + i, count - 1)]) + col));
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++) {
+            if (first + i < count)
+                add_to(sum, unpack_fixed_point(bits[i]));
+        }
+    }
+    return sum;
+}
+
+__global__ void __launch_bounds__(THREADS, 4)
+    add_rows(const __grid_constant__ Tensor dkeys, const __grid_constant__ KeyRows c,
+             int keys_from) {
+    Lists &lists = shared<Lists>();
+    const int first_key = keys_from + (int)blockIdx.x * KEYS, octets = (int)c.rows.cols / OCTET;
+    find_rows(lists, c, first_key);
+    __syncthreads();
+    close_gaps(lists, (int)c.queries);
+    __syncthreads();
+    for (int item = thread_index(); item < KEYS * octets; item += THREADS) {
+        const int k = item / octets, col = item % octets * OCTET;
+        if (!lists.counts[k])
+            continue;
+        Octet total = load_octet(dkeys, first_key + k, col);
+        add_to(total, sum_of(c.rows, lists.rows[k], lists.counts[k], col));
+        store_octet(dkeys, first_key + k, col, total);
+    }
+}
+
+} // namespace
+
+void sum_by_key(Tensor dkeys, KeyRows chunk) {
+    REQUIRE(min_i64(chunk.queries, THREADS) * chunk.slots <= INT32_MAX);
+    for (int64_t done = 0; done < chunk.queries; done += THREADS) {
+        KeyRows c = chunk;
+        c.first_query += done;
+        c.queries = min_i64(chunk.queries - done, THREADS);
+        c.rows = tensor_rows(chunk.rows, done * c.slots, c.queries * c.slots);
+        const int64_t from = c.first_query / sight_queries(&c.sight) * c.sight.seq_len,
+                      to = sight_token(&c.sight, c.first_query + c.queries - 1) + 1;
+        launch(add_rows, {{ceil_div(to - from, KEYS)}, THREADS, sizeof(Lists)}, dkeys, c,
+               (int)from);
+    }
+}

@@ -1,0 +1,183 @@
+// Cross-entropy. A row of logits is too long for one block to hold, and rows are too few to fill
+// the GPU. So warps sum up its segments, one warp joins those totals, and a sweep writes the
+// result.
+#include <float.h>
+
+#include "engine/backend/cuda/kernels/sums.cuh"
+#include "engine/backend/cuda/kernels/vec8.cuh"
+#include "engine/backend/cuda/workspace/rows.h"
+
+namespace {
+
+constexpr int THREADS = 128;
+
+Launch warps_for(int64_t count) {
+    return {{ceil_div(count, THREADS / WARP)}, THREADS};
+}
+
+__device__ __forceinline__ float fast_exp(float x) {
+    return fast_exp2(x * LOG2_OF_E);
+}
+
+struct Logits {
+    Tensor values;
+    const int32_t *targets;
+    int64_t first_id;
+};
+
+// With `all_rows` false, those without a target are not read, and get no totals.
+__global__ void total_segments(float *totals, Logits a, bool all_rows, Sweep segments) {
+    constexpr int EACH = LOGIT_SEGMENT / WARP / OCTET;
+    const Tensor logits = known_f32(a.values);
+    const int64_t segment = grid_index() / WARP;
+    const Place p = place_of(segments, segment);
+    if (!p.inside || (!all_rows && a.targets[p.row] < 0))
+        return;
+    const int first = lane_index() * OCTET, cols = (int)min_i64(logits.cols - p.col, LOGIT_SEGMENT);
+    Octet x[EACH];
+#pragma unroll
+    for (int k = 0; k < EACH; k++)
+        x[k] = widen(logits, fetch(logits, p.row, p.col + (first + k * WARP * OCTET)));
+    float largest = -FLT_MAX, sum = 0; // finite, so that a segment may be all -infinity
+#pragma unroll
+    for (int n = 0; n < EACH * OCTET; n++) {
+        float &logit = x[n / OCTET].v[n % OCTET];
+        logit = first + n / OCTET * WARP * OCTET + n % OCTET < cols ? logit : -INFINITY;
+        largest = fmaxf(largest, logit);
+    }
+    largest = warp_max(largest);
+#pragma unroll
+    for (int n = 0; n < EACH * OCTET; n++)
+        sum += fast_exp(x[n / OCTET].v[n % OCTET] - largest);
+    sum = warp_sum(sum);
+    if (lane_index() > 0)
+        return;
+    const int64_t target = a.targets[p.row] - a.first_id;
+    float *own = totals + segment * PART_TOTALS;
+    own[PART_LARGEST] = largest;
+    own[PART_SUM] = sum;
+    own[PART_TARGET_LOGIT] =
+        target >= p.col && target < p.col + cols ? row_of<float>(logits, p.row)[target] : 0;
+}
+
+// The totals of each row's segments, or of its parts.
+struct Pieces {
+    const float *totals;
+    int64_t count;
+    int64_t row_step, piece_step; // in sets of PART_TOTALS
+};
+
+// A warp for each row. If there are `losses`, a row without a target gets no totals.
+__global__ void join_totals(float *totals, float *losses, Logits a, Pieces pieces) {
+    const int64_t row = grid_index() / WARP;
+    if (row >= a.values.rows)
+        return;
+    if (losses && a.targets[row] < 0) {
+        if (lane_index() == 0)
+            losses[row] = 0;
+        return;
+    }
+    const float *first = pieces.totals + row * pieces.row_step * PART_TOTALS;
+    const int64_t step = pieces.piece_step * PART_TOTALS;
+    float largest = -INFINITY, sum = 0, target_logit = 0;
+    for (int i = lane_index(); i < pieces.count; i += WARP)
+        largest = fmaxf(largest, first[i * step + PART_LARGEST]);
+    largest = warp_max(largest);
+    for (int i = lane_index(); i < pieces.count; i += WARP) {
+        const float *piece = first + i * step;
+        sum = fmaf(piece[PART_SUM], fast_exp(piece[PART_LARGEST] - largest), sum);
+        target_logit += piece[PART_TARGET_LOGIT];
+    }
+    sum = warp_sum(sum);
+    target_logit = warp_sum(target_logit);
+    if (lane_index() > 0)
+        return;
+    totals[row * PART_TOTALS + PART_LARGEST] = largest;
+    totals[row * PART_TOTALS + PART_SUM] = sum;
+    totals[row * PART_TOTALS + PART_TARGET_LOGIT] = target_logit;
+    if (losses)
+        losses[row] = largest - target_logit + logf(sum);
+}
+
+// The sweeps run backwards, to start with the logits that are still in the cache.
+__device__ __forceinline__ Place place_from_end(const Sweep &sweep) {
+    return place_of(sweep, (int64_t)(gridDim.x - 1 - blockIdx.x) * SWEEP_THREADS + thread_index());
+}
+
+__global__ void exponentiate(Tensor values, const float *totals, Sweep sweep) {
+    const Tensor logits = known_f32(values);
+    const Place p = place_from_end(sweep);
+    if (!p.inside)
+        return;
+    const float largest = totals[p.row * PART_TOTALS + PART_LARGEST];
+    Octet x = widen(logits, fetch(logits, p.row, p.col));
+#pragma unroll
+    for (int i = 0; i < OCTET; i++)
+        x.v[i] = fast_exp(x.v[i] - largest);
+    store_octet(logits, p.row, p.col, x);
+}
+
+// With `part_totals`, the logits have been through exponentiate().
+__global__ void write_gradient(const __grid_constant__ Tensor dlogits, Logits a,
+                               const float *totals, const float *part_totals, float scale,
+                               Sweep sweep) {
+    const Tensor logits = known_f32(a.values);
+    const Place p = place_from_end(sweep);
+    if (!p.inside)
+        return;
+    const int32_t target = a.targets[p.row];
+    Octet x = {};
+    if (target >= 0) {
+        const int64_t at = p.row * PART_TOTALS, hit = target - a.first_id - p.col;
+        const float largest = totals[at + PART_LARGEST], sum = totals[at + PART_SUM];
+        x = widen(logits, fetch(logits, p.row, p.col));
+        const float factor =
+            (part_totals ? fast_exp(part_totals[at + PART_LARGEST] - largest) : 1) / sum;
+#pragma unroll
+        for (int i = 0; i < OCTET; i++) {
+            const float power = part_totals ? x.v[i] : fast_exp(x.v[i] - largest);
+            x.v[i] = scale * fmaf(power, factor, hit == i ? -1.0F : 0.0F);
+        }
+    }
+    store_octet(dlogits, p.row, p.col, x);
+}
+
+Pieces segments_of(const Logits &logits, bool all_rows, Workspace *workspace) {
+    float *totals = segment_totals_room(logits.values, workspace);
+    const Sweep segments = sweep_of(logits.values.rows, logits.values.cols, LOGIT_SEGMENT);
+    launch(total_segments, warps_for(segments.pieces), totals, logits, all_rows, segments);
+    return {totals, segments.per_row.value, segments.per_row.value, 1};
+}
+
+void finish_loss(Tensor losses, Tensor dlogits, const Logits &logits, const Pieces &pieces,
+                 const float *part_totals, float scale, Workspace *workspace) {
+    float *totals = row_totals_room(logits.values, workspace);
+    launch(join_totals, warps_for(losses.rows), totals, (float *)losses.data, logits, pieces);
+    const Sweep sweep = sweep_of(dlogits.rows, dlogits.cols);
+    launch(write_gradient, launch_of(sweep), dlogits, logits, totals, part_totals, scale, sweep);
+}
+
+} // namespace
+
+void cuda_cross_entropy(const Backend *, const CrossEntropyArgs *a, Workspace *workspace) {
+    const Logits logits = {a->logits, (const int32_t *)a->targets.data, 0};
+    const Pieces segments = segments_of(logits, false, workspace);
+    finish_loss(a->losses, a->dlogits, logits, segments, nullptr, a->scale, workspace);
+}
+
+void cuda_part_softmax(const Backend *, const PartSoftmaxArgs *a, Workspace *workspace) {
+    const Logits logits = {a->logits, (const int32_t *)a->targets.data, a->first_id};
+    const Pieces segments = segments_of(logits, true, workspace);
+    float *totals = (float *)a->totals.data;
+    launch(join_totals, warps_for(a->logits.rows), totals, (float *)nullptr, logits, segments);
+    const Sweep sweep = sweep_of(a->logits.rows, a->logits.cols);
+    launch(exponentiate, launch_of(sweep), a->logits, totals, sweep);
+}
+
+void cuda_part_cross_entropy(const Backend *, const PartCrossEntropyArgs *a, Workspace *workspace) {
+    const Logits logits = {a->part.logits, (const int32_t *)a->part.targets.data, a->part.first_id};
+    const int64_t rows = a->losses.rows;
+    const Pieces parts = {(const float *)a->all_totals.data, a->all_totals.rows / rows, 1, rows};
+    finish_loss(a->losses, a->dlogits, logits, parts, (const float *)a->part.totals.data, a->scale,
+                workspace);
+}

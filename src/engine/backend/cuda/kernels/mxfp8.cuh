@@ -1,0 +1,109 @@
+// MXFP8's arithmetic, and quantising a tile of 128 x 128 along either axis.
+//
+// Each thread holds a patch of 8 x 8 in registers, so turning a tile on its side costs nothing. A
+// block of 32 belongs to four neighbouring threads.
+#pragma once
+
+#include "engine/backend/cuda/kernels/elements.cuh"
+#include "engine/backend/cuda/kernels/sums.cuh"
+#include "engine/backend/cuda/workspace/library.h"
+
+// The least that does not clip that magnitude. The largest code is 1.75 * 2^8.
+__device__ __forceinline__ int mx_scale_for(float largest) {
+    const int exponent = (int)((__float_as_uint(largest) + 0x1FFFFF) >> 23);
+    return largest == INFINITY ? 254 : max(exponent - 8, 0);
+}
+
+// 2^(scale - 127)
+__device__ __forceinline__ float mx_scale_value(int scale) {
+    return __uint_as_float(max((unsigned)scale << 23, 1U << 22));
+}
+
+// Of the block that this run of 8 is a quarter of. All lanes of the warp call it.
+__device__ __forceinline__ int mx_block_scale(const Octet &run) {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < OCTET; i++)
+        largest = fmaxf(largest, fabsf(run.v[i]));
+    return mx_scale_for(warp_max<MX_BLOCK / OCTET>(largest));
+}
+
+// Eight codes, the first in the lowest byte.
+__device__ __forceinline__ uint2 mx_encode(const Octet &run, int scale) {
+    const float inverse = mx_scale_value(254 - scale);
+    const auto pair = [&](int i) -> uint32_t {
+        return pack_e4m3(run.v[i] * inverse, run.v[i + 1] * inverse);
+    };
+    return make_uint2(pair(0) | pair(2) << 16, pair(4) | pair(6) << 16);
+}
+
+__device__ __forceinline__ Octet mx_decode(uint2 codes, int scale) {
+    const float2 a = unpack_e4m3((uint16_t)codes.x), b = unpack_e4m3((uint16_t)(codes.x >> 16)),
+                 c = unpack_e4m3((uint16_t)codes.y), d = unpack_e4m3((uint16_t)(codes.y >> 16));
+    const float s = mx_scale_value(scale);
+    return {{a.x * s, a.y * s, b.x * s, b.y * s, c.x * s, c.y * s, d.x * s, d.y * s}};
+}
+
+// Eight elements of a BF16 matrix as they are stored, with zeros past its last column. A negative
+// row, or one past the last, is all zeros.
+__device__ __forceinline__ uint4 load_bf16_bits(const Tensor &x, int64_t row, int64_t col) {
+    if (row < 0 || row >= x.rows || col >= x.cols)
+        return make_uint4(0, 0, 0, 0);
+    const uint16_t *at = row_of<uint16_t>(x, row) + col;
+    if (col + OCTET <= x.cols && is_aligned(at, 16))
+        return *reinterpret_cast<const uint4 *>(at);
+    uint64_t low = 0, high = 0;
+#pragma unroll 1
+    for (int i = (int)min_i64(x.cols - col, OCTET) - 1; i >= 0; i--) {
+        high = high << 16 | low >> 48;
+        low = low << 16 | at[i];
+    }
+    return make_uint4((uint32_t)low, (uint32_t)(low >> 32), (uint32_t)high, (uint32_t)(high >> 32));
+}
+
+constexpr int MX_TILE_THREADS = 256;
+
+// A thread's share of a tile. With DOWN, blocks run down the source's columns, which are then the
+// lanes; otherwise its rows are.
+template <bool DOWN> struct MxPatch {
+    int lane, at; // its first lane in the tile, and its first place along the depth
+    uint4 rows[OCTET];
+
+    // load(row, col) gives eight BF16 of the source from there on, counted from the tile's corner.
+    template <typename Load> __device__ __forceinline__ explicit MxPatch(Load load) {
+        const int t = thread_index();
+        // Going down, a warp has 64 rows of 32 columns: it reads and writes 64 bytes in a piece.
+        lane = OCTET * (DOWN ? t / 8 % 16 : t / 16);
+        at = OCTET * (DOWN ? t % 8 + t / 128 * 8 : t % 16);
+#pragma unroll
+        for (int i = 0; i < OCTET; i++)
+            rows[i] = DOWN ? load(at + i, lane) : load(lane + i, at);
+    }
+
+    // The values of lane + i, from `at` on. Call it from an unrolled loop.
+    __device__ __forceinline__ Octet run(int i) const {
+        Octet values;
+#pragma unroll
+        for (int j = 0; j < OCTET; j++)
+            values.v[j] = unpack_octet(rows[DOWN ? j : i]).v[DOWN ? i : j];
+        return values;
+    }
+};
+
+// A block of MX_TILE_THREADS writes every code and scale of the tile of `out` that starts at that
+// lane and depth. Patches have zeros for the padding.
+template <bool DOWN>
+__device__ __forceinline__ void pack_tile(const PackedMx &out, int64_t first_lane, int64_t first_at,
+                                          const MxPatch<DOWN> &patch) {
+    const int64_t lane = first_lane + patch.lane, at = first_at + patch.at;
+    uint8_t *codes = out.codes + lane * out.depth + at,
+            *scales = out.scales + packed_scale_index(out.depth, lane, at);
+#pragma unroll
+    for (int i = 0; i < OCTET; i++) {
+        const Octet run = patch.run(i);
+        const int scale = mx_block_scale(run);
+        *reinterpret_cast<uint2 *>(codes + i * out.depth) = mx_encode(run, scale);
+        if (patch.at % MX_BLOCK == 0)
+            scales[packed_scale_index(PACKED_TILE, i, 0)] = (uint8_t)scale;
+    }
+}

@@ -1,0 +1,194 @@
+// MXFP8 as it is saved for the backward pass, and what quantising loses.
+#include "engine/backend/cuda/workspace/quantize.h"
+
+#include "engine/backend/cuda/kernels/mxfp8.cuh"
+
+namespace {
+
+constexpr int THREADS = MX_TILE_THREADS;
+
+// Eight neighbours in a U8 matrix, with zeros outside it.
+__device__ __forceinline__ uint2 load_bytes(const Tensor &t, int64_t row, int64_t col) {
+    if (row >= t.rows)
+        return make_uint2(0, 0);
+    const uint8_t *at = row_of<uint8_t>(t, row) + col;
+    if (col + OCTET <= t.cols && is_aligned(at, OCTET))
+        return *reinterpret_cast<const uint2 *>(at);
+    uint64_t bytes = 0;
+#pragma unroll 1
+    for (int i = 0; i < OCTET && col + i < t.cols; i++)
+        bytes |= (uint64_t)at[i] << 8 * i;
+    return make_uint2((uint32_t)bytes, (uint32_t)(bytes >> 32));
+}
+
+// Nothing is written outside it.
+__device__ __forceinline__ void store_bytes(const Tensor &t, int64_t row, int64_t col,
+                                            uint2 bytes) {
+    if (row >= t.rows || col >= t.cols)
+        return;
+    uint8_t *at = row_of<uint8_t>(t, row) + col;
+    if (col + OCTET <= t.cols && is_aligned(at, OCTET)) {
+        *reinterpret_cast<uint2 *>(at) = bytes;
+        return;
+    }
+#pragma unroll 1
+    for (int i = 0; i < OCTET && col + i < t.cols; i++)
+        at[i] = (uint8_t)(((uint64_t)bytes.y << 32 | bytes.x) >> 8 * i);
+}
+
+__device__ __forceinline__ int byte_of(uint2 bytes, int i) {
+    return (int)((i < 4 ? bytes.x : bytes.y) >> i % 4 * 8 & 0xFF);
+}
+
+constexpr int UNIT_SCALE = 127;
+
+struct Losses {
+    double of[MX_STATISTICS];
+};
+
+// Squares are summed in units of the scale, where FP32 has the range for them.
+__device__ __forceinline__ void count_losses(Losses &losses, const Octet &run, int scale) {
+    const Octet rounded = mx_decode(mx_encode(run, scale), UNIT_SCALE);
+    int nonzero = 0, underflowed = 0;
+    float squares = 0, error_squares = 0;
+#pragma unroll
+    for (int i = 0; i < OCTET; i++) {
+        const float value = run.v[i] * mx_scale_value(254 - scale), error = rounded.v[i] - value;
+        nonzero += run.v[i] != 0;
+        underflowed += run.v[i] != 0 && rounded.v[i] == 0;
+        squares = fmaf(value, value, squares);
+        error_squares = fmaf(error, error, error_squares);
+    }
+    const double unit = mx_scale_value(scale);
+    losses.of[MX_NONZERO] += nonzero;
+    losses.of[MX_UNDERFLOWED] += underflowed;
+    losses.of[MX_SQUARES] += unit * unit * squares;
+    losses.of[MX_ERROR_SQUARES] += unit * unit * error_squares;
+}
+
+// `scales` has a byte for each of the patch's lanes, and the tile starts at that row and column.
+template <bool DOWN>
+__device__ __forceinline__ void save_patch(const MxTensor &mx, const MxPatch<DOWN> &patch,
+                                           uint2 scales, int64_t row, int64_t col) {
+    row += DOWN ? patch.at : patch.lane;
+    col += DOWN ? patch.lane : patch.at;
+    const bool starts_block = patch.at % MX_BLOCK == 0;
+    if (DOWN && starts_block)
+        store_bytes(mx.scales, row / MX_BLOCK, col, scales);
+#pragma unroll
+    for (int r = 0; r < OCTET; r++) {
+        Octet values = unpack_octet(patch.rows[r]);
+#pragma unroll
+        for (int c = 0; c < OCTET; c++)
+            values.v[c] *= mx_scale_value(254 - byte_of(scales, DOWN ? c : r));
+        store_bytes(mx.codes, row + r, col, mx_encode(values, UNIT_SCALE));
+        if (!DOWN && starts_block && row + r < mx.codes.rows && col < mx.codes.cols)
+            row_of<uint8_t>(mx.scales, row + r)[col / MX_BLOCK] = (uint8_t)byte_of(scales, r);
+    }
+}
+
+// A group's blocks take its tiles in turn.
+template <bool DOWN, bool COUNTS>
+__global__ void __launch_bounds__(THREADS)
+    quantize_tiles(const __grid_constant__ QuantizeArgs a, const QuantizeRoom room) {
+    const unsigned blocks = (unsigned)room.blocks_per_group, group = blockIdx.x / blocks,
+                   across = (unsigned)ceil_div(a.x.cols, PACKED_TILE);
+    const int32_t *offsets = row_of<int32_t>(a.offsets, 0), *index = row_of<int32_t>(a.x_rows, 0);
+    const int64_t first = offsets ? offsets[group] : group * room.group_rows,
+                  end = offsets ? offsets[group + 1] : first + room.group_rows;
+    const unsigned tiles = (unsigned)ceil_div(end - first, PACKED_TILE) * across;
+    Losses losses = {};
+    for (unsigned tile = blockIdx.x % blocks; tile < tiles; tile += blocks) {
+        const int64_t row = first + (int64_t)(tile / across) * PACKED_TILE,
+                      col = (int64_t)(tile % across) * PACKED_TILE;
+        const MxPatch<DOWN> patch([&](int r, int c) {
+            return load_bf16_bits(a.x,
+                                  row + r >= end ? -1
+                                  : index        ? index[row + r]
+                                                 : row + r,
+                                  col + c);
+        });
+        uint2 scales = make_uint2(0, 0);
+#pragma unroll
+        for (int i = 0; i < OCTET; i++) {
+            const int scale = mx_block_scale(patch.run(i));
+            (i < 4 ? scales.x : scales.y) |= (unsigned)scale << i % 4 * 8;
+            if (COUNTS)
+                count_losses(losses, patch.run(i), scale);
+        }
+        if (tensor_present(a.mx.codes))
+            save_patch(a.mx, patch, scales, row, col);
+    }
+    if constexpr (COUNTS) {
+#pragma unroll
+        for (int s = 0; s < MX_STATISTICS; s++) {
+            const double total = block_sum(losses.of[s], &shared<double>());
+            if (thread_index() == 0)
+                room.parts[(int64_t)blockIdx.x * MX_STATISTICS + s] = total;
+        }
+    }
+}
+
+// A warp for each statistic.
+__global__ void add_statistics(double *statistics, const double *parts, int64_t blocks) {
+    double sum = 0;
+    for (int64_t block = lane_index(); block < blocks; block += WARP)
+        sum += parts[block * MX_STATISTICS + warp_index()];
+    sum = warp_sum(sum);
+    if (lane_index() == 0)
+        statistics[warp_index()] += sum;
+}
+
+// A block decodes 32 rows of 256 columns, and a thread four rows of eight.
+constexpr int DECODED_ROWS = MX_BLOCK / (THREADS / WARP), DECODED_COLS = WARP * OCTET;
+
+__global__ void __launch_bounds__(THREADS) decode_codes(const __grid_constant__ DequantizeArgs a) {
+    const auto across = (unsigned)ceil_div(a.out.cols, DECODED_COLS);
+    const int64_t row = (int64_t)(blockIdx.x / across) * MX_BLOCK +
+                        (int64_t)warp_index() * DECODED_ROWS,
+                  col =
+                      (int64_t)(blockIdx.x % across) * DECODED_COLS + (int64_t)lane_index() * OCTET;
+    if (row >= a.out.rows || col >= a.out.cols)
+        return;
+    uint2 codes[DECODED_ROWS], scales = make_uint2(0, 0);
+#pragma unroll
+    for (int r = 0; r < DECODED_ROWS; r++)
+        codes[r] = load_bytes(a.mx.codes, row + r, col);
+    if (a.mx.down_columns)
+        scales = load_bytes(a.mx.scales, row / MX_BLOCK, col);
+#pragma unroll
+    for (int r = 0; r < DECODED_ROWS; r++) {
+        if (row + r >= a.out.rows)
+            break;
+        if (!a.mx.down_columns)
+            scales.x = scales.y =
+                row_of<uint8_t>(a.mx.scales, row + r)[col / MX_BLOCK] * 0x01010101U;
+        Octet values = mx_decode(codes[r], UNIT_SCALE);
+#pragma unroll
+        for (int c = 0; c < OCTET; c++)
+            values.v[c] *= mx_scale_value(byte_of(scales, c));
+        store_octet(a.out, row + r, col, values);
+    }
+}
+
+} // namespace
+
+void cuda_quantize(const Backend *, const QuantizeArgs *a, Workspace *workspace) {
+    const QuantizeRoom room = quantize_room(a, workspace);
+    const int64_t blocks = room.groups * room.blocks_per_group;
+    const bool down = a->mx.down_columns;
+    if (!tensor_present(a->statistics)) {
+        launch(down ? quantize_tiles<true, false> : quantize_tiles<false, false>,
+               {{tensor_present(a->mx.codes) ? blocks : 0}, THREADS}, *a, room);
+        return;
+    }
+    launch(down ? quantize_tiles<true, true> : quantize_tiles<false, true>,
+           {{blocks}, THREADS, THREADS / WARP * sizeof(double)}, *a, room);
+    launch(add_statistics, {{1}, MX_STATISTICS * WARP},
+           reinterpret_cast<double *>(a->statistics.data), room.parts, blocks);
+}
+
+void cuda_dequantize(const Backend *, const DequantizeArgs *a, Workspace *) {
+    launch(decode_codes,
+           {{ceil_div(a->out.rows, MX_BLOCK) * ceil_div(a->out.cols, DECODED_COLS)}, THREADS}, *a);
+}

@@ -1,0 +1,38 @@
+// What the router and its balance loss share.
+#pragma once
+
+#include "engine/backend/cuda/kernels/elements.cuh"
+#include "engine/backend/cuda/kernels/sums.cuh"
+
+constexpr float LEAST_DIVISOR = 1e-20F;
+
+// One token's scores, each found when it is asked for. A whole warp makes this.
+template <typename Real> struct RouterScores {
+    const float *logits;
+    bool softmax;
+    Real largest = 0, sum = 0;
+
+    __device__ RouterScores(const RouteArgs &a, int64_t t)
+        : logits(row_of<float>(a.logits, t)), softmax(a.rule.softmax) {
+        if (!softmax)
+            return;
+        float most = -INFINITY;
+        for (int e = lane_index(); e < a.logits.cols; e += WARP)
+            most = fmaxf(most, logits[e]);
+        largest = warp_max(most);
+#pragma unroll 1
+        for (int e = lane_index(); e < a.logits.cols; e += WARP)
+            sum += exp(logits[e] - largest);
+        sum = warp_sum(sum);
+    }
+
+    __device__ Real operator[](int e) const {
+        const Real power = exp(softmax ? logits[e] - largest : -logits[e]);
+        return (softmax ? power : 1) / (softmax ? sum : 1 + power);
+    }
+
+    // Of a score by its own logit, but for what passes through the softmax's sum.
+    __device__ Real slope(Real score) const {
+        return softmax ? score : score * (1 - score);
+    }
+};

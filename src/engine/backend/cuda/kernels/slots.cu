@@ -1,0 +1,149 @@
+// Giving choices their slots, and adding up the rows that come back in them.
+#include "engine/backend/cuda/kernels/slots.cuh"
+
+#include "engine/backend/cuda/kernels/elements.cuh"
+#include "engine/backend/cuda/kernels/ranking.cuh"
+
+namespace {
+
+constexpr int THREADS = 256, WARPS = THREADS / WARP;
+
+// A warp calls visit(row * K + k, its bucket) for its chunk's choices, 32 at a time and in their
+// order. The bucket is -1 for one that gets no slot, and so is the choice past the last.
+template <typename Visit> __device__ void visit_chunk(const Sorting &s, Visit visit) {
+    const Tensor &experts = s.args.experts;
+    const int chosen = (int)experts.cols, each = (int)s.args.experts_each;
+    const int64_t first_row = (int64_t)blockIdx.x * s.counts.chunk_rows;
+    const int count = (int)min_i64(s.counts.chunk_rows, experts.rows - first_row) * chosen;
+    const int32_t *choices = row_of<int32_t>(experts, 0) + first_row * chosen;
+    for (int i = lane_index(); i - lane_index() < count; i += WARP) {
+        const int place = i < count ? choices[i] - (int)s.args.first_expert : -1;
+        int bucket = place >= 0 && place / each < s.counts.buckets ? place / each : -1;
+        if (bucket >= 0 && !s.every_choice) {
+            const int least = choices[i] - place % each;
+            for (int earlier = i - i % chosen; earlier < i; earlier++)
+                bucket = (unsigned)(choices[earlier] - least) < (unsigned)each ? -1 : bucket;
+        }
+        visit(i < count ? (int)first_row * chosen + i : -1, bucket);
+    }
+}
+
+__global__ void count_chunks(const __grid_constant__ Sorting s) {
+    int *counts = reinterpret_cast<int *>(shared_memory());
+    for (int bucket = lane_index(); bucket < s.counts.buckets; bucket += WARP)
+        counts[bucket] = 0;
+    __syncwarp();
+    visit_chunk(s, [&](int, int bucket) {
+        if (bucket >= 0)
+            atomicAdd(&counts[bucket], 1);
+    });
+    __syncwarp();
+    for (int bucket = lane_index(); bucket < s.counts.buckets; bucket += WARP)
+        count_before(s.counts, bucket, (int)blockIdx.x) = counts[bucket];
+}
+
+// A warp for each bucket.
+__global__ void scan_chunks(const __grid_constant__ ChoiceCounts counts) {
+    const int bucket = (int)(grid_index() / WARP);
+    if (bucket >= counts.buckets)
+        return;
+    int32_t *row = &count_before(counts, bucket, 0);
+    scan_by_warp(
+        counts.chunks, [&](int chunk) { return row[chunk]; },
+        [&](int chunk, int before) { row[chunk] = before; });
+}
+
+__global__ void place_chunks(const __grid_constant__ Sorting s) {
+    const SortChoicesArgs &a = s.args;
+    int *next_slots = reinterpret_cast<int *>(shared_memory());
+    scan_by_warp(
+        s.counts.buckets,
+        [&](int bucket) { return count_before(s.counts, bucket, s.counts.chunks); },
+        [&](int bucket, int offset) {
+            if (blockIdx.x == 0)
+                row_of<int32_t>(a.offsets, 0)[bucket] = offset;
+            if (bucket < s.counts.buckets)
+                next_slots[bucket] = offset + count_before(s.counts, bucket, (int)blockIdx.x);
+        });
+    if (!tensor_present(a.slots))
+        return;
+    visit_chunk(s, [&](int choice, int bucket) {
+        const unsigned peers = __match_any_sync(ALL_LANES, bucket);
+        __syncwarp();
+        const int slot = bucket < 0 ? -1 : next_slots[bucket] + lanes_before(peers);
+        __syncwarp();
+        if (choice >= 0)
+            row_of<int32_t>(a.slots, 0)[choice] = slot;
+        if (slot < 0)
+            return;
+        if (lanes_before(peers) == 0)
+            next_slots[bucket] = slot + __popc(peers);
+        row_of<int32_t>(a.slot_rows, 0)[slot] = choice / (int)a.experts.cols;
+        if (tensor_present(a.slot_choices))
+            row_of<int32_t>(a.slot_choices, 0)[slot] = choice;
+        if (s.weights)
+            s.slot_weights[slot] = s.weights[choice];
+    });
+}
+
+__device__ __forceinline__ void add_octet(Octet &sum, const Octet &term) {
+#pragma unroll
+    for (int i = 0; i < OCTET; i++)
+        sum.v[i] += term.v[i];
+}
+
+// A thread for each octet of the output. With `whole_octets` the rows are BF16 and aligned, and
+// the loads of several are in flight at once.
+__global__ void __launch_bounds__(THREADS, 4)
+    combine_rows(const __grid_constant__ CombineArgs a, bool whole_octets) {
+    constexpr int AT_ONCE = 4;
+    const int64_t octets = ceil_div(a.out.cols, OCTET), t = grid_index() / octets,
+                  col = grid_index() % octets * OCTET;
+    if (t >= a.out.rows)
+        return;
+    const int32_t *slots = row_of<int32_t>(a.slots, t);
+    const int chosen = (int)a.slots.cols;
+    Octet sum = tensor_present(a.addend) ? load_octet(a.addend, t, col) : Octet{};
+    int k = 0;
+    for (; whole_octets && k + AT_ONCE <= chosen; k += AT_ONCE) {
+        uint4 bits[AT_ONCE] = {};
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            if (slots[k + i] >= 0)
+                bits[i] = *reinterpret_cast<uint4 *>(row_of<uint16_t>(a.rows, slots[k + i]) + col);
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            add_octet(sum, unpack_octet(bits[i]));
+    }
+#pragma unroll 1
+    for (; k < chosen; k++)
+        add_octet(sum, slots[k] >= 0 ? load_octet(a.rows, slots[k], col) : Octet{});
+    store_octet(a.out, t, col, sum);
+}
+
+Launch by_chunks(const ChoiceCounts &counts, int chunks) {
+    return {{chunks}, WARP, (size_t)counts.buckets * sizeof(int)};
+}
+
+} // namespace
+
+void count_choices(const Sorting &s) {
+    launch(count_chunks, by_chunks(s.counts, s.counts.chunks), s);
+    launch(scan_chunks, {{ceil_div(s.counts.buckets, WARPS)}, THREADS}, s.counts);
+}
+
+void sort_into_slots(const Sorting &s) {
+    count_choices(s);
+    launch(place_chunks, by_chunks(s.counts, tensor_present(s.args.slots) ? s.counts.chunks : 1),
+           s);
+}
+
+void cuda_sort_choices(const Backend *, const SortChoicesArgs *a, Workspace *workspace) {
+    sort_into_slots({*a, sort_room(a, workspace)});
+}
+
+void cuda_combine(const Backend *, const CombineArgs *a, Workspace *) {
+    launch(combine_rows, {{ceil_div(a->out.rows * ceil_div(a->out.cols, OCTET), THREADS)}, THREADS},
+           *a, a->rows.dtype == DTYPE_BF16 && rows_aligned(a->rows) && a->rows.cols % OCTET == 0);
+}

@@ -1,0 +1,133 @@
+// Brings factors to the forms that the library multiplies, and its sums to their place.
+#include "engine/backend/cuda/staging.h"
+
+#include "engine/backend/cuda/kernels/mxfp8.cuh"
+
+namespace {
+
+// A block for each tile of x. Neighbouring blocks read neighbouring columns.
+template <bool DOWN> class SourceTile {
+    const Tensor &x;
+    int64_t row, col;
+
+  public:
+    __device__ explicit SourceTile(const Tensor &source) : x(source) {
+        const auto across = (unsigned)ceil_div(x.cols, PACKED_TILE);
+        row = (int64_t)(blockIdx.x / across) * PACKED_TILE;
+        col = (int64_t)(blockIdx.x % across) * PACKED_TILE;
+    }
+
+    __device__ int64_t first_lane() const {
+        return DOWN ? col : row;
+    }
+
+    __device__ int64_t first_at() const {
+        return DOWN ? row : col;
+    }
+
+    __device__ uint4 operator()(int r, int c) const {
+        return load_bf16_bits(x, row + r, col + c);
+    }
+};
+
+Launch over_tiles(const Tensor &x) {
+    return {{ceil_div(x.rows, PACKED_TILE) * ceil_div(x.cols, PACKED_TILE)}, MX_TILE_THREADS};
+}
+
+template <bool DOWN>
+__global__ void __launch_bounds__(MX_TILE_THREADS)
+    pack_factor(const __grid_constant__ PackedMx out, const __grid_constant__ Tensor x) {
+    const SourceTile<DOWN> tile(x);
+    pack_tile(out, tile.first_lane(), tile.first_at(), MxPatch<DOWN>(tile));
+}
+
+// The rows of `out` are aligned, and padded to whole runs.
+template <bool DOWN>
+__global__ void __launch_bounds__(MX_TILE_THREADS)
+    round_factor(const __grid_constant__ Tensor out, const __grid_constant__ Tensor x) {
+    const SourceTile<DOWN> tile(x);
+    const MxPatch<DOWN> patch(tile);
+    const int64_t lane = tile.first_lane() + patch.lane, at = tile.first_at() + patch.at;
+#pragma unroll
+    for (int i = 0; i < OCTET; i++) {
+        const Octet run = patch.run(i);
+        const int scale = mx_block_scale(run);
+        if (lane + i < out.rows && at < out.cols)
+            *reinterpret_cast<uint4 *>(row_of<uint16_t>(out, lane + i) + at) =
+                pack_octet(mx_decode(mx_encode(run, scale), scale));
+    }
+}
+
+// The rest have a thread for each eight neighbours of a row.
+constexpr int THREADS = 256;
+
+Launch over_octets(int64_t rows, int64_t cols) {
+    return {{ceil_div(rows * ceil_div(cols, OCTET), THREADS)}, THREADS};
+}
+
+// Truncating leaves 16 bits and then 8, so three slices are exact. What is not finite is all in the
+// first, and a NaN needs no payload to stay one.
+__device__ float slice_of(float value, unsigned number) {
+    if (!(fabsf(value) < INFINITY))
+        return number ? 0 : value;
+    const auto leading = [](float v) { return __uint_as_float(__float_as_uint(v) & 0xFFFF0000); };
+    const float rest = value - leading(value);
+    return number == 0 ? leading(value) : number == 1 ? leading(rest) : rest - leading(rest);
+}
+
+// `first` is the first slice with its padding, and the next lies `step` elements on.
+__global__ void slice_factor(const __grid_constant__ Tensor first, const __grid_constant__ Tensor x,
+                             int64_t step, int count, uint32_t order) {
+    const int64_t octets = ceil_div(first.cols, OCTET), row = grid_index() / octets,
+                  col = grid_index() % octets * OCTET;
+    if (row >= first.rows)
+        return;
+    const Octet values = row < x.rows ? load_octet(x, row, col) : Octet{};
+    for (int s = 0; s < count; s++) {
+        Octet slice;
+#pragma unroll
+        for (int i = 0; i < OCTET; i++)
+            slice.v[i] = slice_of(values.v[i], order >> 4 * s & 15);
+        *reinterpret_cast<uint4 *>(row_of<uint16_t>(first, row) + col + s * step) =
+            pack_octet(slice);
+    }
+}
+
+__global__ void add_two(const __grid_constant__ Tensor out, const __grid_constant__ Tensor sums,
+                        const __grid_constant__ Tensor addend) {
+    const int64_t octets = ceil_div(out.cols, OCTET), row = grid_index() / octets,
+                  col = grid_index() % octets * OCTET;
+    if (row >= out.rows)
+        return;
+    Octet total = tensor_present(sums) ? load_octet(sums, row, col) : Octet{};
+    if (tensor_present(addend)) {
+        const Octet more = load_octet(addend, row, col);
+#pragma unroll
+        for (int i = 0; i < OCTET; i++)
+            total.v[i] += more.v[i];
+    }
+    store_octet(out, row, col, total);
+}
+
+} // namespace
+
+void stage_packed(PackedMx out, Tensor x, bool down) {
+    REQUIRE(out.depth == round_up(down ? x.rows : x.cols, PACKED_TILE));
+    REQUIRE(out.lanes >= (down ? x.cols : x.rows));
+    launch(down ? pack_factor<true> : pack_factor<false>, over_tiles(x), out, x);
+}
+
+void stage_rounded(Tensor out, Tensor x, bool down) {
+    launch(down ? round_factor<true> : round_factor<false>, over_tiles(x), out, x);
+}
+
+void stage_slices(Tensor out, Tensor x, bool down, int count, uint32_t order) {
+    const Tensor first =
+        down ? tensor_rows(out, 0, out.rows / count) : tensor_cols(out, 0, out.cols / count);
+    launch(slice_factor, over_octets(first.rows, first.cols), first, x,
+           down ? first.rows * first.stride : first.cols, count, order);
+}
+
+void add_sums(Tensor out, Tensor sums, Tensor addend) {
+    launch(add_two, over_octets(out.rows, out.cols), out, sums, addend);
+}

@@ -1,0 +1,43 @@
+// Sums and maxima across threads, in a fixed order. Every thread calls them and gets the result.
+#pragma once
+
+#include "engine/backend/cuda/kernels/launch.cuh"
+
+// Over each aligned run of LANES lanes.
+template <int LANES = WARP, typename T> __device__ __forceinline__ T warp_sum(T x) {
+#pragma unroll
+    for (int distance = LANES / 2; distance; distance /= 2)
+        x += __shfl_xor_sync(ALL_LANES, x, distance);
+    return x;
+}
+
+template <int LANES = WARP> __device__ __forceinline__ float warp_max(float x) {
+#pragma unroll
+    for (int distance = LANES / 2; distance; distance /= 2)
+        x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    return x;
+}
+
+// `parts` is shared memory with a place for each warp, and is free again on return.
+template <typename T> __device__ __forceinline__ T block_sum(T x, T *parts) {
+    x = warp_sum(x);
+    if (lane_index() == 0)
+        parts[warp_index()] = x;
+    __syncthreads();
+    x = 0;
+    for (unsigned warp = 0; warp < blockDim.x / WARP; warp++)
+        x += parts[warp];
+    __syncthreads();
+    return x;
+}
+
+__device__ __forceinline__ float block_max(float x, float *parts) {
+    x = warp_max(x);
+    if (lane_index() == 0)
+        parts[warp_index()] = x;
+    __syncthreads();
+    for (unsigned warp = 0; warp < blockDim.x / WARP; warp++)
+        x = fmaxf(x, parts[warp]);
+    __syncthreads();
+    return x;
+}

@@ -1,0 +1,45 @@
+// SwiGLU's arithmetic, for its own kernels and for those that fuse it.
+#pragma once
+
+#include "engine/backend/cuda/kernels/elements.cuh"
+
+// Within a few units in the last place, and exactly 0 or 1 far out.
+__device__ __forceinline__ float fast_sigmoid(float x) {
+    return __fdividef(1, 1 + fast_exp2(x * -LOG2_OF_E));
+}
+
+__device__ __forceinline__ float swiglu(float gate, float up, float scale) {
+    return gate * fast_sigmoid(gate) * up * scale;
+}
+
+struct SwigluGradient {
+    float gate, up;
+    float scale; // this element's term of its row's sum
+};
+
+__device__ __forceinline__ SwigluGradient swiglu_gradient(float gate, float up, float scale,
+                                                          float dy) {
+    const float sigmoid = fast_sigmoid(gate), silu = gate * sigmoid, dproduct = scale * dy;
+    return {dproduct * up * fmaf(silu, 1 - sigmoid, sigmoid), dproduct * silu, dy * silu * up};
+}
+
+__device__ __forceinline__ Octet swiglu(const Octet &gates, const Octet &ups, float scale) {
+    Octet out;
+#pragma unroll
+    for (int i = 0; i < OCTET; i++)
+        out.v[i] = swiglu(gates.v[i], ups.v[i], scale);
+    return out;
+}
+
+// Replaces gates and ups by their gradients, and returns `dscale` plus their terms of it.
+__device__ __forceinline__ float to_swiglu_gradients(Octet &gates, Octet &ups, float scale,
+                                                     const Octet &dy, float dscale) {
+#pragma unroll
+    for (int i = 0; i < OCTET; i++) {
+        const SwigluGradient gradient = swiglu_gradient(gates.v[i], ups.v[i], scale, dy.v[i]);
+        gates.v[i] = gradient.gate;
+        ups.v[i] = gradient.up;
+        dscale += gradient.scale;
+    }
+    return dscale;
+}

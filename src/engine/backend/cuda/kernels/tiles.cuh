@@ -1,0 +1,121 @@
+// BF16 tiles in shared memory, and the tensor cores' fragments of them.
+#pragma once
+
+#include "engine/backend/cuda/kernels/elements.cuh"
+
+// Rows lie an odd number of 16-byte chunks apart, so that the eight of an ldmatrix fall in
+// different banks, and every fragment is at a constant distance from a lane's first.
+template <int ROWS, int COLS> struct alignas(16) Tile {
+    static_assert(ROWS % 8 == 0 && COLS % 16 == 0);
+    uint16_t at[ROWS][COLS + OCTET];
+};
+
+// Starts to copy the first `count` of 8 elements, which may be below 0 or above 8, and then zeros.
+// `from` is in global memory even if none is read. What is not `aligned` to 16 bytes is copied at
+// once, and slowly.
+__device__ __forceinline__ void fetch_chunk(uint16_t *to, const uint16_t *from, int count,
+                                            bool aligned) {
+    if (aligned) {
+        cp_async_16(to, from, 2 * max(0, min(count, OCTET)));
+        return;
+    }
+#pragma unroll 1
+    for (int i = 0; i < OCTET; i++)
+        to[i] = i < count ? from[i] : (uint16_t)0;
+}
+
+// All THREADS threads start to fill the tile from a BF16 matrix, from `first_col` on, which is a
+// multiple of 8. source_row(r) names the row for the tile's row r. A negative one gives zeros, as
+// do columns past the last. `aligned` is rows_aligned(matrix).
+template <int THREADS, int ROWS, int COLS, typename SourceRow>
+__device__ __forceinline__ void fetch_tile(Tile<ROWS, COLS> &tile, const Tensor &matrix,
+                                           int first_col, bool aligned, SourceRow source_row) {
+    constexpr int CHUNKS = COLS / OCTET, TOTAL = ROWS * CHUNKS;
+    const auto fetch = [&](int chunk, bool is_aligned) {
+        const int r = chunk / CHUNKS, c = chunk % CHUNKS * OCTET;
+        const int64_t row = source_row(r);
+        const int count = row < 0 ? 0 : (int)matrix.cols - first_col - c;
+        const uint16_t *from =
+            count > 0 ? row_of<uint16_t>(matrix, row) + first_col + c : row_of<uint16_t>(matrix, 0);
+        fetch_chunk(&tile.at[r][c], from, count, is_aligned);
+    };
+    if (aligned) {
+#pragma unroll
+        for (int first = 0; first < TOTAL; first += THREADS) {
+            if (TOTAL % THREADS == 0 || first + thread_index() < TOTAL)
+                fetch(first + thread_index(), true);
+        }
+    } else {
+#pragma unroll 1
+        for (int chunk = thread_index(); chunk < TOTAL; chunk += THREADS)
+            fetch(chunk, false);
+    }
+}
+
+// A 16 x 16 block of a factor. As the right one it is two operands of 16 x 8: r[0, 1] and r[2, 3].
+struct Fragment {
+    uint32_t r[4];
+};
+
+// In these, m and n count the product's rows and columns, and k its depth. Each is named for how
+// the tile is indexed.
+
+template <int ROWS, int COLS>
+__device__ __forceinline__ Fragment left_from_mk(const Tile<ROWS, COLS> &tile, int m, int k) {
+    Fragment f;
+    ldmatrix(f.r, &tile.at[m + lane_index() % 16][k + lane_index() / 16 * 8]);
+    return f;
+}
+
+template <int ROWS, int COLS>
+__device__ __forceinline__ Fragment left_from_km(const Tile<ROWS, COLS> &tile, int k, int m) {
+    const int lane = lane_index();
+    Fragment f;
+    ldmatrix_transposed(f.r, &tile.at[k + lane / 16 * 8 + lane % 8][m + lane / 8 % 2 * 8]);
+    return f;
+}
+
+template <int ROWS, int COLS>
+__device__ __forceinline__ Fragment right_from_nk(const Tile<ROWS, COLS> &tile, int n, int k) {
+    const int lane = lane_index();
+    Fragment f;
+    ldmatrix(f.r, &tile.at[n + lane / 16 * 8 + lane % 8][k + lane / 8 % 2 * 8]);
+    return f;
+}
+
+template <int ROWS, int COLS>
+__device__ __forceinline__ Fragment right_from_kn(const Tile<ROWS, COLS> &tile, int k, int n) {
+    Fragment f;
+    ldmatrix_transposed(f.r, &tile.at[k + lane_index() % 16][n + lane_index() / 16 * 8]);
+    return f;
+}
+
+// A 16 x 16 block of a product. v[h][i] is at row sum_row(i) and column sum_col(h, i) of it.
+struct Sums {
+    float v[2][4];
+};
+
+__device__ __forceinline__ int sum_row(int i) {
+    return lane_index() / 4 + i / 2 * 8;
+}
+
+__device__ __forceinline__ int sum_col(int half, int i) {
+    return half * 8 + lane_index() % 4 * 2 + i % 2;
+}
+
+__device__ __forceinline__ void multiply_add(Sums &sums, const Fragment &left,
+                                             const Fragment &right) {
+    mma_bf16(sums.v[0], left.r, right.r[0], right.r[1]);
+    mma_bf16(sums.v[1], left.r, right.r[2], right.r[3]);
+}
+
+// Rounded to BF16, a product is the left factor of the next without leaving its registers.
+__device__ __forceinline__ Fragment left_from_sums(const Sums &s) {
+    return {{pack_bf16(s.v[0][0], s.v[0][1]), pack_bf16(s.v[0][2], s.v[0][3]),
+             pack_bf16(s.v[1][0], s.v[1][1]), pack_bf16(s.v[1][2], s.v[1][3])}};
+}
+
+template <int ROWS, int COLS>
+__device__ __forceinline__ void store_sums(Tile<ROWS, COLS> &tile, int m, int n, const Sums &s) {
+    stmatrix(&tile.at[m + lane_index() % 16][n + lane_index() / 16 * 8], left_from_sums(s).r);
+}

@@ -1,0 +1,146 @@
+// A block's exact choice of the highest ranks in a row, by radix selection. A long row is mostly
+// read twice: once for its leading digit, and once to bring the contenders into shared memory.
+#pragma once
+
+#include "engine/backend/cuda/kernels/ranking.cuh"
+
+constexpr int FIRST_DIGIT_BITS = 12, DIGIT_BITS = 10, MOST_CONTENDERS = 4608;
+
+// Four blocks share a multiprocessor.
+struct TopKShared {
+    alignas(16) uint32_t ranks[MOST_CONTENDERS];
+    int ids[MOST_CONTENDERS];
+    int counts[1 << FIRST_DIGIT_BITS];
+    int parts[WARP];
+    int digit, above, equal;
+};
+
+// Places `first` to `end` of `ranks`, which can be read in whole, aligned octets.
+struct Ranked {
+    const uint32_t *ranks;
+    int first, end;
+    const int *ids; // without these an id is first_id + the place
+    int first_id;
+
+    __device__ __forceinline__ int id(int place) const {
+        return ids ? ids[place] : first_id + place;
+    }
+
+    // Every thread calls visit(first place, ranks) equally often, and places ascend with threads.
+    // Those outside have the rank 0.
+    template <typename Visit> __device__ __forceinline__ void for_octets(Visit visit) const {
+        for (int batch = first & -8; batch < end; batch += 8 * (int)blockDim.x) {
+            const int place = batch + 8 * thread_index();
+            uint32_t r[8] = {};
+            if (place < end) {
+                const uint4 *at = reinterpret_cast<const uint4 *>(ranks + place);
+                const uint4 a = at[0], b = at[1];
+                const uint32_t read[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+#pragma unroll
+                for (int i = 0; i < 8; i++)
+                    r[i] = place + i >= first && place + i < end ? read[i] : 0;
+            }
+            visit(place, r);
+        }
+    }
+};
+
+struct Scanned {
+    int before, total;
+};
+
+__device__ __forceinline__ Scanned scan_block(int x, int *parts) {
+    const int through = sum_through_lane(x);
+    if (lane_index() == WARP - 1)
+        parts[warp_index()] = through;
+    __syncthreads();
+    Scanned s = {through - x, 0};
+    for (int warp = 0; warp < (int)blockDim.x / WARP; warp++) {
+        s.before += warp < warp_index() ? parts[warp] : 0;
+        s.total += parts[warp];
+    }
+    __syncthreads();
+    return s;
+}
+
+// Calls put(number, rank, id) for those above `least`, and for the first `ties` that equal it.
+// They are numbered in their order.
+template <typename Put>
+__device__ __forceinline__ void keep_best(const Ranked &row, uint32_t least, int ties, Put put) {
+    int above_so_far = 0, equal_so_far = 0;
+    row.for_octets([&](int place, const uint32_t(&ranks)[8]) {
+        int both = 0; // one count in each half
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            both += ranks[i] > least ? 1 : ranks[i] == least ? 1 << 16 : 0;
+        const Scanned s = scan_block(both, shared<TopKShared>().parts);
+        int above = above_so_far + (s.before & 0xFFFF), equal = equal_so_far + (s.before >> 16);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            if (ranks[i] > least || (ranks[i] == least && equal < ties))
+                put(above + min(equal, ties), ranks[i], row.id(place + i));
+            above += ranks[i] > least;
+            equal += ranks[i] == least;
+        }
+        above_so_far += s.total & 0xFFFF;
+        equal_so_far += s.total >> 16;
+    });
+}
+
+// Of the ranks that start as `prefix` does, finds the digit at `shift` of the `wanted`-th highest,
+// and how many have a higher digit or the same.
+__device__ __forceinline__ void find_digit(const Ranked &row, uint32_t prefix, int shift, int bits,
+                                           int wanted) {
+    TopKShared &s = shared<TopKShared>();
+    const int digits = 1 << bits, each = digits / (int)blockDim.x;
+    for (int digit = thread_index(); digit < digits; digit += (int)blockDim.x)
+        s.counts[digit] = 0;
+    __syncthreads();
+    row.for_octets([&](int, const uint32_t(&ranks)[8]) {
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const uint32_t digit = (ranks[i] ^ prefix) >> shift;
+            if (ranks[i] && digit < (uint32_t)digits)
+                atomicAdd(&s.counts[digit], 1);
+        }
+    });
+    __syncthreads();
+    int digit = digits - 1 - thread_index() * each, own = 0;
+    for (int i = 0; i < each; i++)
+        own += s.counts[digit - ((i + thread_index()) & (each - 1))]; // spread over the banks
+    int above = scan_block(own, s.parts).before;
+    if (above < wanted && wanted <= above + own) {
+        for (; above + s.counts[digit] < wanted; digit--)
+            above += s.counts[digit];
+        s.digit = digit;
+        s.above = above;
+        s.equal = s.counts[digit];
+    }
+    __syncthreads();
+}
+
+// Writes the ids of the highest k, in their order; ties go to the earlier. The row has more than k.
+// The block has a power of two of threads, and a TopKShared.
+__device__ __forceinline__ void write_top_k(int32_t *out, int k, Ranked row) {
+    TopKShared &s = shared<TopKShared>();
+    // `equal` ranks start as the prefix does. `wanted` of them are chosen, and all higher ones.
+    uint32_t prefix = 0;
+    int wanted = k, equal = row.end - row.first;
+#pragma unroll 1
+    for (int shift = 32; shift > 0 && wanted < equal;) {
+        if (!row.ids && k - wanted + equal <= MOST_CONTENDERS) {
+            keep_best(row, max(prefix, 1U), INT32_MAX, [&](int number, uint32_t rank, int id) {
+                s.ranks[number] = rank;
+                s.ids[number] = id;
+            });
+            row = {s.ranks, 0, k - wanted + equal, s.ids}; // after find_digit()'s first barrier
+        }
+        const int bits = shift == 32 ? FIRST_DIGIT_BITS : DIGIT_BITS;
+        shift -= bits;
+        find_digit(row, prefix, shift, bits, wanted);
+        prefix |= (uint32_t)s.digit << shift;
+        wanted -= s.above;
+        equal = s.equal;
+    }
+    keep_best(row, prefix, wanted, [&](int number, uint32_t, int id) { out[number] = id; });
+}

@@ -1,0 +1,173 @@
+// For kernels that memory bounds: a thread for each octet, with several loads in flight.
+#pragma once
+
+#include "engine/backend/cuda/kernels/elements.cuh"
+
+// ---- Loads that do not wait
+
+// An octet as it lies in memory. Nothing waits for it until widen(), so fetch all and then widen.
+struct Fetched {
+    uint4 low, high; // BF16 has only the first
+};
+
+__device__ __forceinline__ char *address_of(const Tensor &t, int64_t row, int64_t col) {
+    return t.data + (row * t.stride + col) * (t.dtype == DTYPE_BF16 ? 2 : 4);
+}
+
+// The octet is whole, and aligned to 16 bytes.
+__device__ __forceinline__ Fetched fetch_aligned(const Tensor &t, int64_t row, int64_t col) {
+    const uint4 *at = reinterpret_cast<const uint4 *>(address_of(t, row, col));
+    Fetched f = {at[0]};
+    if (t.dtype != DTYPE_BF16)
+        f.high = at[1];
+    return f;
+}
+
+// Zeros past the last column, and so for all of an absent tensor.
+__device__ __forceinline__ Fetched fetch(const Tensor &t, int64_t row, int64_t col) {
+    if (col >= t.cols)
+        return {};
+    const char *at = address_of(t, row, col);
+    const int count = (int)min_i64(t.cols - col, OCTET);
+    if (count == OCTET && is_aligned(at, 16))
+        return fetch_aligned(t, row, col);
+    uint32_t w[OCTET] = {};
+    if (t.dtype == DTYPE_BF16) {
+#pragma unroll
+        for (int i = 0; i < OCTET; i++)
+            w[i / 2] |= (i < count ? reinterpret_cast<const uint16_t *>(at)[i] : 0U) << i % 2 * 16;
+    } else {
+#pragma unroll
+        for (int i = 0; i < OCTET; i++)
+            w[i] = i < count ? reinterpret_cast<const uint32_t *>(at)[i] : 0;
+    }
+    return {make_uint4(w[0], w[1], w[2], w[3]), make_uint4(w[4], w[5], w[6], w[7])};
+}
+
+__device__ __forceinline__ Octet widen(const Tensor &t, const Fetched &f) {
+    if (t.dtype == DTYPE_BF16)
+        return unpack_octet(f.low);
+    return {{__uint_as_float(f.low.x), __uint_as_float(f.low.y), __uint_as_float(f.low.z),
+             __uint_as_float(f.low.w), __uint_as_float(f.high.x), __uint_as_float(f.high.y),
+             __uint_as_float(f.high.z), __uint_as_float(f.high.w)}};
+}
+
+// The compiler then leaves out the code for BF16.
+__device__ __forceinline__ Tensor known_f32(Tensor t) {
+    t.dtype = DTYPE_F32;
+    return t;
+}
+
+__device__ __forceinline__ void add_to(Octet &sum, const Octet &o) {
+#pragma unroll
+    for (int i = 0; i < OCTET; i++)
+        sum.v[i] += o.v[i];
+}
+
+// Adds rows row_at(first) to row_at(end - 1), in that order.
+template <typename RowAt>
+__device__ __forceinline__ void add_rows(Octet &sum, const Tensor &t, int64_t col, int first,
+                                         int end, RowAt row_at) {
+    constexpr int BATCH = 4;
+#pragma unroll 1
+    for (; first < end; first += BATCH) {
+        int64_t rows[BATCH];
+        Fetched fetched[BATCH];
+#pragma unroll
+        for (int k = 0; k < BATCH; k++)
+            rows[k] = row_at(min(first + k, end - 1));
+#pragma unroll
+        for (int k = 0; k < BATCH; k++)
+            fetched[k] = first + k < end ? fetch(t, rows[k], col) : Fetched{};
+#pragma unroll
+        for (int k = 0; k < BATCH; k++)
+            add_to(sum, widen(t, fetched[k]));
+    }
+}
+
+// The same elements in one row. The tensor is contiguous or absent.
+inline Tensor flat(Tensor t) {
+    return {t.data, t.dtype, 1, tensor_elements(t), tensor_elements(t)};
+}
+
+// ---- Plain tensors: BF16, in whole and aligned octets
+
+// Absent tensors pass.
+template <typename... Tensors> bool are_plain(Tensors... t) {
+    return (
+        (!tensor_present(t) || (t.dtype == DTYPE_BF16 && rows_aligned(t) && t.cols % OCTET == 0)) &&
+        ...);
+}
+
+// Testing the type and alignment takes more instructions than most ops do. So those that every
+// layer runs have a second kernel without the tests, which gives the same bits.
+template <bool PLAIN> struct Access {
+    static __device__ __forceinline__ Fetched start(const Tensor &t, int64_t row, int64_t col) {
+        if constexpr (PLAIN)
+            return {*reinterpret_cast<const uint4 *>(row_of<uint16_t>(t, row) + col)};
+        else
+            return fetch(t, row, col);
+    }
+
+    static __device__ __forceinline__ Octet finish(const Tensor &t, const Fetched &f) {
+        return PLAIN ? unpack_octet(f.low) : widen(t, f);
+    }
+
+    static __device__ __forceinline__ void write(const Tensor &t, int64_t row, int64_t col,
+                                                 const Octet &o) {
+        if constexpr (PLAIN)
+            *reinterpret_cast<uint4 *>(row_of<uint16_t>(t, row) + col) = pack_octet(o);
+        else
+            store_octet(t, row, col, o);
+    }
+};
+
+// ---- Threads for the pieces of a matrix
+
+// Division by multiplying, for a number that the host knows.
+struct Divisor {
+    int64_t value;
+    uint64_t reciprocal;
+};
+
+inline Divisor divisor_of(int64_t value) {
+    return {value, UINT64_MAX / (uint64_t)max_i64(value, 1)};
+}
+
+__device__ __forceinline__ int64_t quotient(int64_t x, const Divisor &d) {
+    const int64_t estimate = (int64_t)((unsigned __int128)(uint64_t)x * d.reciprocal >> 64);
+    return estimate + (x - estimate * d.value >= d.value); // it is at most one short
+}
+
+constexpr int SWEEP_THREADS = 256;
+
+// Pieces are numbered row after row, so narrow rows fill a block as wide ones do.
+struct Sweep {
+    int64_t pieces;
+    Divisor per_row;
+    int width; // of a piece, in columns
+};
+
+struct Place {
+    int64_t row, col;
+    bool inside;
+};
+
+inline Sweep sweep_of(int64_t rows, int64_t cols, int width = OCTET) {
+    return {rows * ceil_div(cols, width), divisor_of(ceil_div(cols, width)), width};
+}
+
+// For `each` pieces a thread.
+inline Launch launch_of(const Sweep &sweep, int each = 1) {
+    return {{ceil_div(sweep.pieces, (int64_t)SWEEP_THREADS * each)}, SWEEP_THREADS};
+}
+
+__device__ __forceinline__ Place place_of(const Sweep &sweep, int64_t piece) {
+    const int64_t row = quotient(piece, sweep.per_row);
+    return {row, (piece - row * sweep.per_row.value) * sweep.width, piece < sweep.pieces};
+}
+
+// This thread's piece `k` of `each`.
+__device__ __forceinline__ Place own_place(const Sweep &sweep, int k = 0, int each = 1) {
+    return place_of(sweep, ((int64_t)blockIdx.x * each + k) * SWEEP_THREADS + thread_index());
+}

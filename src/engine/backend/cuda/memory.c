@@ -1,0 +1,131 @@
+// The GPU's memory, and copies to and from it.
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/backend/cuda/library.h"
+
+enum { PAGES = 8, PAGE_BYTES = 4 << 20 };
+
+// A copy from ordinary memory may wait for the stream, so uploads go through a ring of pinned
+// pages. The host waits only if it laps the GPU.
+struct Uploads {
+    char *memory;
+    cudaEvent_t emptied[PAGES], peeked;
+    int page;
+    int64_t used; // of that page
+};
+
+static int64_t available(void) {
+    size_t free_bytes, total;
+    CUDA_CHECK(cudaMemGetInfo(&free_bytes, &total));
+    return (int64_t)free_bytes;
+}
+
+static void *reserve(int64_t bytes) {
+    void *memory;
+    if (cudaMalloc(&memory, (size_t)bytes) == cudaSuccess)
+        return memory;
+    cudaGetLastError(); // or a later call would report it
+    return NULL;
+}
+
+static void release(void *memory, int64_t bytes) {
+    CUDA_CHECK(cudaFree(memory));
+}
+
+static void turn_page(struct Uploads *u) {
+    CUDA_CHECK(cudaEventRecord(u->emptied[u->page], COMPUTE_STREAM));
+    u->page = (u->page + 1) % PAGES;
+    u->used = 0;
+    CUDA_CHECK(cudaEventSynchronize(u->emptied[u->page]));
+}
+
+static void upload(const Backend *backend, void *device, const void *host, int64_t bytes) {
+    struct Uploads *u = gpu_of(backend)->uploads;
+    for (int64_t done = 0, piece; done < bytes; done += piece) {
+        if (u->used == PAGE_BYTES)
+            turn_page(u);
+        piece = min_i64(bytes - done, PAGE_BYTES - u->used);
+        char *pinned = u->memory + (int64_t)u->page * PAGE_BYTES + u->used;
+        memcpy(pinned, (const char *)host + done, (size_t)piece);
+        CUDA_CHECK(cudaMemcpyAsync((char *)device + done, pinned, (size_t)piece,
+                                   cudaMemcpyHostToDevice, COMPUTE_STREAM));
+        u->used += round_up(piece, MEMORY_ALIGNMENT);
+    }
+}
+
+const void *peek_start(const Backend *backend, Tensor tensor) {
+    struct Uploads *u = gpu_of(backend)->uploads;
+    const int64_t bytes = tensor_bytes(tensor);
+    REQUIRE(tensor_contiguous(tensor) && bytes <= PAGE_BYTES);
+    if (u->used + bytes > PAGE_BYTES)
+        turn_page(u);
+    char *pinned = u->memory + (int64_t)u->page * PAGE_BYTES + u->used;
+    CUDA_CHECK(cudaMemcpyAsync(pinned, tensor.data, (size_t)bytes, cudaMemcpyDeviceToHost,
+                               COMPUTE_STREAM));
+    CUDA_CHECK(cudaEventRecord(u->peeked, COMPUTE_STREAM));
+    return pinned;
+}
+
+void peek_finish(const Backend *backend) {
+    CUDA_CHECK(cudaEventSynchronize(gpu_of(backend)->uploads->peeked));
+}
+
+static void finish(const Backend *backend) {
+    CUDA_CHECK(cudaStreamSynchronize(COMPUTE_STREAM));
+}
+
+static void download(const Backend *backend, void *host, const void *device, int64_t bytes) {
+    CUDA_CHECK(
+        cudaMemcpyAsync(host, device, (size_t)bytes, cudaMemcpyDeviceToHost, COMPUTE_STREAM));
+    finish(backend);
+}
+
+static void close_gpu(Backend *backend) {
+    Gpu *gpu = gpu_of(backend);
+    finish(backend);
+    for (int page = 0; page < PAGES; page++)
+        CUDA_CHECK(cudaEventDestroy(gpu->uploads->emptied[page]));
+    CUDA_CHECK(cudaEventDestroy(gpu->uploads->peeked));
+    CUDA_CHECK(cudaFreeHost(gpu->uploads->memory));
+    library_close(gpu->library);
+    free(gpu->uploads);
+    free(gpu);
+    backend->state = NULL;
+}
+
+static bool open_gpu(Backend *backend, Error *error) {
+    struct Library *library = library_open(error);
+    if (!library)
+        return false;
+    void *pinned;
+    const cudaError_t status = cudaMallocHost(&pinned, (size_t)PAGES * PAGE_BYTES);
+    if (status != cudaSuccess) {
+        library_close(library);
+        return fail_run(error, "the system refused pinned memory for copies to the GPU: %s",
+                        cudaGetErrorString(status));
+    }
+    Gpu *gpu = backend->state = allocate(1, sizeof *gpu);
+    gpu->library = library;
+    int index;
+    CUDA_CHECK(cudaGetDevice(&index));
+    CUDA_CHECK(
+        cudaDeviceGetAttribute(&gpu->multiprocessors, cudaDevAttrMultiProcessorCount, index));
+    gpu->uploads = allocate(1, sizeof *gpu->uploads);
+    gpu->uploads->memory = pinned;
+    for (int page = 0; page < PAGES; page++)
+        CUDA_CHECK(cudaEventCreateWithFlags(&gpu->uploads->emptied[page], cudaEventDisableTiming));
+    CUDA_CHECK(cudaEventCreateWithFlags(&gpu->uploads->peeked, cudaEventDisableTiming));
+    return true;
+}
+
+const MemoryTable GPU_MEMORY = {
+    .available = available,
+    .reserve = reserve,
+    .release = release,
+    .upload = upload,
+    .download = download,
+    .open = open_gpu,
+    .close = close_gpu,
+    .finish = finish,
+};

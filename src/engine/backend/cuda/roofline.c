@@ -1,0 +1,64 @@
+// The most that the GPU's own ops reach: a square product of random factors on cuBLASLt, and a pass
+// over a buffer. Each grows until it takes long enough to time, and to outgrow the cache.
+#include <math.h>
+
+#include "base/host.h"
+#include "engine/backend/cuda/gpu.h"
+#include "engine/backend/device.h"
+
+enum { MOST_SIDE = 8192, MOST_BYTES = 1 << 30 };
+
+// FLOPs of the product, or else bytes of the pass, a second: over `calls` that outlast `patience`.
+static double rate_of(Device *device, const MatmulArgs *product, const BlendArgs *pass,
+                      double patience, int *calls) {
+    const OpCost cost = product ? matmul_cost(product) : blend_cost(pass);
+    for (*calls = 1;; *calls *= 2) {
+        device_finish(device);
+        const double start = monotonic_seconds();
+        for (int i = 0; i < *calls; i++) {
+            if (product)
+                op_matmul(device, product);
+            else
+                op_blend(device, pass);
+        }
+        device_finish(device);
+        const double seconds = monotonic_seconds() - start;
+        if (seconds >= patience)
+            return *calls * (product ? cost.flops : cost.bytes) / seconds;
+    }
+}
+
+static Tensor random_square(Device *device, Dtype dtype, int64_t side) {
+    const Tensor square = scratch_tensor(device, "roofline", dtype, side, side);
+    op_fill_normal(device, &(FillNormalArgs){.out = square, .scale = 1});
+    return square;
+}
+
+static double best_rate(Device *device, Dtype dtype, bool multiplies, double patience) {
+    double best = 0;
+    int calls = 2;
+    for (int64_t side = 128; calls > 1 && side <= MOST_SIDE; side *= 2) {
+        const ArenaMark mark = scratch_mark(device);
+        const Tensor x = random_square(device, dtype, side),
+                     out = random_square(device, dtype, side);
+        const MatmulArgs product = {out, x, x, .transpose_b = true};
+        const BlendArgs pass = {.out = out, .x = x, .a = 0.5F};
+        rate_of(device, multiplies ? &product : NULL, &pass, 0, &calls); // which loads the kernel
+        const double rate = rate_of(device, multiplies ? &product : NULL, &pass, patience, &calls);
+        best = multiplies ? fmax(best, rate) : rate; // a smaller buffer may have been in the cache
+        device_release(device, mark);
+    }
+    return best;
+}
+
+Roofline cuda_measure(const Backend *backend, Effort effort) {
+    const double patience = effort == EFFORT_FULL ? 0.05 : 0.005;
+    Device device;
+    if (!device_open(&device, *backend, MOST_BYTES, &(Error){0}))
+        return (Roofline){0};
+    Roofline roofline = {.bf16_flops = best_rate(&device, DTYPE_BF16, true, patience)};
+    roofline.f32_flops = best_rate(&device, DTYPE_F32, true, patience);
+    roofline.bytes = best_rate(&device, DTYPE_F32, false, patience);
+    device_close(&device);
+    return roofline;
+}

@@ -1,0 +1,138 @@
+#include "engine/backend/device.h"
+
+#include "base/text.h"
+
+const char *op_name(Op op) {
+    static const char *const NAMES[OP_COUNT] = {
+#define X(op, Args) #op,
+        FOR_EACH_OP(X)
+#undef X
+    };
+    return NAMES[op];
+}
+
+Device device_dry(Backend backend) {
+    return (Device){.backend = backend, .arena = arena_dry()};
+}
+
+bool device_open(Device *device, Backend backend, int64_t bytes, Error *error) {
+    const MemoryTable *table = backend.memory;
+    if (table->open && !table->open(&backend, error))
+        return false;
+    void *memory = table->reserve(bytes);
+    if (!memory) {
+        if (table->close)
+            table->close(&backend);
+        return fail_input(error, "the %s refused the %s of memory that this run needs",
+                          table->open ? "GPU" : "system", format_bytes((double)bytes).text);
+    }
+    *device = (Device){.backend = backend, .arena = arena_over(memory, bytes)};
+    return true;
+}
+
+void device_close(Device *device) {
+    if (device->arena.base && !device->arena.dry) {
+        const MemoryTable *table = device->backend.memory;
+        arena_close(&device->arena);
+        if (table->close)
+            table->close(&device->backend);
+        table->release(device->arena.base, device->arena.capacity);
+    }
+    *device = (Device){0};
+}
+
+Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
+                     int64_t cols) {
+    Arena *arena = kind == MEMORY_SAVED && device->berth ? device->berth : &device->arena;
+    const Tensor tensor = arena_tensor(arena, kind, name, dtype, rows, cols);
+    device_renew(device, tensor);
+    return tensor;
+}
+
+void device_renew(Device *device, Tensor tensor) {
+    if (device->poison && tensor_bytes(tensor) >= 2) {
+        // Two BF16 NaNs side by side are an F32 NaN, and a wild index.
+        const int64_t halves = tensor_bytes(tensor) / 2;
+        const FillArgs fill = {{tensor.data, DTYPE_BF16, 1, halves, halves}, __builtin_nanf("")};
+        device->backend.ops->fill.run(&device->backend, &fill, &(Workspace){0});
+    }
+}
+
+static void show_life(Device *device) {
+    if (device->pulse)
+        atomic_fetch_add_explicit(device->pulse, 1, memory_order_relaxed);
+}
+
+void device_write(Device *device, Tensor to, const void *from) {
+    REQUIRE(tensor_contiguous(to));
+    show_life(device);
+    if (!device->arena.dry)
+        device->backend.memory->upload(&device->backend, to.data, from, tensor_bytes(to));
+}
+
+void device_read(Device *device, void *to, Tensor from) {
+    REQUIRE(tensor_contiguous(from));
+    show_life(device);
+    if (device->arena.dry)
+        memset(to, 0, (size_t)tensor_bytes(from));
+    else
+        device->backend.memory->download(&device->backend, to, from.data, tensor_bytes(from));
+}
+
+void device_finish(Device *device) {
+    if (!device->arena.dry && device->backend.memory->finish)
+        device->backend.memory->finish(&device->backend);
+}
+
+double span_start(Device *device) {
+    if (device->timeline)
+        device_finish(device);
+    return timeline_now(device->timeline);
+}
+
+static void end_event(Device *device, Event event) {
+    if (device->timeline)
+        device_finish(device);
+    timeline_add(device->timeline, event);
+}
+
+void span_end(Device *device, double start, const char *name, int64_t number) {
+    end_event(device, (Event){.span = name, .number = number, .start = start});
+}
+
+static void count_call(Device *device, Op op, const OpCost *cost) {
+    OpTotal *total = &device->totals[op];
+    total->calls++;
+    total->cost.flops += cost->flops;
+    total->cost.bytes += cost->bytes;
+    if (device->meter.count)
+        device->meter.count(device->meter.context, op, cost);
+}
+
+// Turns a measured workspace into a real one.
+static void provide(Device *device, Op op, Workspace *workspace) {
+    if (workspace->used)
+        workspace->base =
+            scratch_tensor(device, op_name(op), DTYPE_F32, 1, workspace->used / 4).data;
+    workspace->used = 0;
+}
+
+#define X(name, Args)                                                                 \
+    void op_##name(Device *device, const Args *args) {                                \
+        const Backend *backend = &device->backend;                                    \
+        const Event event = {                                                         \
+            .op = OP_##name, .cost = name##_cost(args), .start = span_start(device)}; \
+        count_call(device, event.op, &event.cost);                                    \
+        const ArenaMark mark = scratch_mark(device);                                  \
+        Workspace workspace = {0};                                                    \
+        if (backend->ops->name.size)                                                  \
+            backend->ops->name.size(backend, args, &workspace);                       \
+        provide(device, event.op, &workspace);                                        \
+        if (!device->arena.dry)                                                       \
+            backend->ops->name.run(backend, args, &workspace);                        \
+        device_release(device, mark);                                                 \
+        show_life(device);                                                            \
+        end_event(device, event);                                                     \
+    }
+FOR_EACH_OP(X)
+#undef X

@@ -1,0 +1,92 @@
+// A back end with its arena. The model calls op_NAME(device, &(NameArgs){...}).
+//
+// A dry device checks shapes, takes the same memory and workspace and counts the same work as a
+// real one, but computes nothing. Reading from it gives zeros.
+#pragma once
+
+#include <stdatomic.h>
+
+#include "engine/backend/arena.h"
+#include "engine/backend/backend.h"
+#include "engine/backend/timeline.h"
+
+typedef struct {
+    int64_t calls;
+    OpCost cost;
+} OpTotal;
+
+// Is told of each op.
+typedef struct {
+    void (*count)(void *context, Op op, const OpCost *cost);
+    void *context;
+} Meter;
+
+typedef struct {
+    Backend backend;
+    Arena arena;
+    Arena *berth; // optional: takes the saved tensors, so that they need not be freed in turn
+    OpTotal totals[OP_COUNT];
+    atomic_llong *pulse; // optional: counts ops and copies, as a sign of life
+    Timeline *timeline;  // optional; not owned
+    Meter meter;         // optional
+    bool poison;         // for tests: fills each new tensor and workspace with NaN
+} Device;
+
+Device device_dry(Backend backend);
+bool device_open(Device *device, Backend backend, int64_t bytes, Error *error);
+void device_close(Device *device);
+
+Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
+                     int64_t cols);
+
+// Marks memory as new, when its holder reuses it without the arena.
+void device_renew(Device *device, Tensor tensor);
+
+static inline Tensor saved_tensor(Device *device, const char *name, Dtype dtype, int64_t rows,
+                                  int64_t cols) {
+    return device_tensor(device, MEMORY_SAVED, name, dtype, rows, cols);
+}
+
+static inline Tensor scratch_tensor(Device *device, const char *name, Dtype dtype, int64_t rows,
+                                    int64_t cols) {
+    return device_tensor(device, MEMORY_SCRATCH, name, dtype, rows, cols);
+}
+
+static inline Tensor scratch_like(Device *device, const char *name, Tensor like) {
+    return scratch_tensor(device, name, like.dtype, like.rows, like.cols);
+}
+
+static inline ArenaMark scratch_mark(const Device *device) {
+    return arena_mark(&device->arena, MEMORY_SCRATCH);
+}
+
+static inline ArenaMark saved_mark(const Device *device) {
+    return arena_mark(&device->arena, MEMORY_SAVED);
+}
+
+static inline void device_release(Device *device, ArenaMark mark) {
+    arena_release(&device->arena, mark);
+}
+
+// An op may return before it has run. Reading waits for it, and so does this.
+void device_finish(Device *device);
+
+// Names, in a profile, the ops since span_start().
+double span_start(Device *device);
+void span_end(Device *device, double start, const char *name, int64_t number);
+
+// Copies between a contiguous tensor and host memory of the same type.
+void device_write(Device *device, Tensor to, const void *from);
+void device_read(Device *device, void *to, Tensor from);
+
+#define X(op, Args) void op_##op(Device *device, const Args *args);
+FOR_EACH_OP(X)
+#undef X
+
+static inline void device_zero(Device *device, Tensor tensor) {
+    op_fill(device, &(FillArgs){.out = tensor});
+}
+
+static inline void device_copy(Device *device, Tensor out, Tensor x) {
+    op_copy_rows(device, &(CopyRowsArgs){.out = out, .x = x});
+}

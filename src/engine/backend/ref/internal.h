@@ -1,0 +1,71 @@
+#pragma once
+
+#include <math.h>
+
+#include "base/util.h"
+#include "engine/backend/ref/ref.h"
+
+#define X(op, Args) void ref_##op(const Backend *backend, const Args *a, Workspace *workspace);
+FOR_EACH_OP(X)
+#undef X
+
+#define FOR_EACH_OP_WITH_WORKSPACE(X)             \
+    X(index_select, IndexSelectArgs)              \
+    X(attention, AttentionArgs)                   \
+    X(attention_backward, AttentionBackwardArgs)  \
+    X(expanded_attention, ExpandedAttentionArgs)  \
+    X(expanded_backward, ExpandedBackwardArgs)    \
+    X(index_loss, IndexLossArgs)                  \
+    X(matmul, MatmulArgs)                         \
+    X(grouped_matmul, GroupedMatmulArgs)          \
+    X(grouped_weight_grad, GroupedWeightGradArgs) \
+    X(route, RouteArgs)                           \
+    X(balance_loss, BalanceLossArgs)
+
+#define X(op, Args) \
+    void ref_##op##_size(const Backend *backend, const Args *a, Workspace *workspace);
+FOR_EACH_OP_WITH_WORKSPACE(X)
+#undef X
+
+// Replaces one block of values by what their codes decode to.
+void round_to_mxfp8(float *block, int64_t count);
+
+// An absent tensor reads as zeros.
+static inline double get(Tensor t, int64_t row, int64_t col) {
+    if (!tensor_present(t))
+        return 0;
+    const void *at = tensor_at(t, row, col);
+    return t.dtype == DTYPE_BF16 ? bf16_to_f32(*(const uint16_t *)at) : *(const float *)at;
+}
+
+static inline void set(Tensor t, int64_t row, int64_t col, double value) {
+    void *at = tensor_at(t, row, col);
+    if (t.dtype == DTYPE_BF16)
+        *(uint16_t *)at = bf16_from_f32((float)value);
+    else
+        *(float *)at = (float)value;
+}
+
+static inline void add(Tensor t, int64_t row, int64_t col, double value) {
+    set(t, row, col, get(t, row, col) + value);
+}
+
+static inline int32_t *index_at(Tensor t, int64_t row, int64_t col) {
+    return tensor_at(t, row, col);
+}
+
+static inline double sigmoid(double x) {
+    return 1 / (1 + exp(-x));
+}
+
+// The first place of the largest value among those not yet taken, which it then takes.
+static inline int64_t take_best(const double *values, bool *taken, int64_t count) {
+    int64_t best = -1;
+    for (int64_t i = 0; i < count; i++) {
+        if (!taken[i] && (best < 0 || values[i] > values[best]))
+            best = i;
+    }
+    REQUIRE(best >= 0);
+    taken[best] = true;
+    return best;
+}

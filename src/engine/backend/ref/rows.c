@@ -1,0 +1,184 @@
+#include "engine/backend/ref/internal.h"
+
+void ref_embed(const Backend *backend, const EmbedArgs *a, Workspace *workspace) {
+    for (int64_t t = 0; t < a->out.rows; t++) {
+        const int64_t row = *index_at(a->ids, t, 0) - a->first_id;
+        for (int64_t j = 0; j < a->out.cols; j++)
+            set(a->out, t, j, row >= 0 && row < a->table.rows ? get(a->table, row, j) : 0);
+    }
+}
+
+// Each row of the table is rounded once, however often its token comes.
+void ref_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Workspace *workspace) {
+    for (int64_t id = a->first_id; id < a->first_id + a->grad.rows; id++) {
+        for (int64_t j = 0; j < a->dy.cols && id != a->skipped_id; j++) {
+            double sum = 0;
+            for (int64_t t = 0; t < a->dy.rows; t++)
+                sum += *index_at(a->ids, t, 0) == id ? get(a->dy, t, j) : 0;
+            add(a->grad, id - a->first_id, j, sum);
+        }
+    }
+}
+
+// The normalised row is (x - mean) * scale.
+typedef struct {
+    double mean, scale;
+} Moments;
+
+static Moments row_moments(Tensor x, int64_t t, bool centred, double epsilon) {
+    double mean = 0, variance = 0;
+    for (int64_t j = 0; j < x.cols && centred; j++)
+        mean += get(x, t, j) / (double)x.cols;
+    for (int64_t j = 0; j < x.cols; j++)
+        variance += pow(get(x, t, j) - mean, 2) / (double)x.cols;
+    return (Moments){mean, 1 / sqrt(variance + epsilon)};
+}
+
+void ref_norm(const Backend *backend, const NormArgs *a, Workspace *workspace) {
+    for (int64_t t = 0; t < a->x.rows; t++) {
+        const Moments moments = row_moments(a->x, t, tensor_present(a->bias), a->epsilon);
+        for (int64_t j = 0; j < a->x.cols; j++) {
+            const double normalised = (get(a->x, t, j) - moments.mean) * moments.scale;
+            set(a->out, t, j, get(a->gain, 0, j) * normalised + get(a->bias, 0, j));
+        }
+    }
+}
+
+void ref_norm_backward(const Backend *backend, const NormBackwardArgs *a, Workspace *workspace) {
+    const bool centred = tensor_present(a->dbias);
+    const int64_t width = a->x.cols;
+    for (int64_t t = 0; t < a->x.rows; t++) {
+        const Moments moments = row_moments(a->x, t, centred, a->epsilon);
+        double mean_u = 0, mean_un = 0; // u = gain * dy, and n is the normalised x
+        for (int64_t j = 0; j < width; j++) {
+            const double u = get(a->gain, 0, j) * get(a->dy, t, j);
+            mean_u += centred ? u / (double)width : 0;
+            mean_un += u * (get(a->x, t, j) - moments.mean) * moments.scale / (double)width;
+        }
+        for (int64_t j = 0; j < width; j++) {
+            const double dy = get(a->dy, t, j),
+                         n = (get(a->x, t, j) - moments.mean) * moments.scale;
+            const double dx = moments.scale * (get(a->gain, 0, j) * dy - mean_u - n * mean_un);
+            set(a->dx, t, j, get(a->addend, t, j) + dx);
+            if (tensor_present(a->dgain))
+                add(a->dgain, 0, j, dy * n);
+            if (centred)
+                add(a->dbias, 0, j, dy);
+        }
+    }
+}
+
+void ref_rope_table(const Backend *backend, const RopeTableArgs *a, Workspace *workspace) {
+    const int64_t pairs = a->frequencies.cols;
+    for (int64_t t = 0; t < a->out.rows; t++) {
+        for (int64_t i = 0; i < pairs; i++) {
+            // Rounded to FP32, as the models were trained.
+            const double angle = (float)(*index_at(a->positions, t, 0) * get(a->frequencies, 0, i));
+            set(a->out, t, i, a->scale * cos(angle));
+            set(a->out, t, pairs + i, a->scale * sin(angle));
+        }
+    }
+}
+
+void ref_rope(const Backend *backend, const RopeArgs *a, Workspace *workspace) {
+    const int64_t heads = a->x.rows / a->table.rows, pairs = a->x.cols / 2;
+    for (int64_t row = 0; row < a->x.rows; row++) {
+        for (int64_t i = 0; i < pairs; i++) {
+            const int64_t first = a->interleaved ? 2 * i : i;
+            const int64_t second = a->interleaved ? 2 * i + 1 : i + pairs;
+            const double cosine = get(a->table, row / heads, i);
+            const double sine = get(a->table, row / heads, pairs + i) * (a->inverse ? -1 : 1);
+            const double u = get(a->x, row, first), w = get(a->x, row, second);
+            set(a->out, row, first, u * cosine - w * sine);
+            set(a->out, row, second, u * sine + w * cosine);
+        }
+    }
+}
+
+static double row_scale(Tensor scale, int64_t row) {
+    return tensor_present(scale) ? get(scale, row, 0) : 1;
+}
+
+void ref_swiglu(const Backend *backend, const SwigluArgs *a, Workspace *workspace) {
+    const int64_t width = a->out.cols;
+    for (int64_t i = 0; i < a->out.rows; i++) {
+        for (int64_t j = 0; j < width; j++) {
+            const double gate = get(a->gate_up, i, j), up = get(a->gate_up, i, width + j);
+            set(a->out, i, j, row_scale(a->scale, i) * gate * sigmoid(gate) * up);
+        }
+    }
+}
+
+void ref_swiglu_backward(const Backend *backend, const SwigluBackwardArgs *a,
+                         Workspace *workspace) {
+    const int64_t width = a->dy.cols;
+    for (int64_t i = 0; i < a->dy.rows; i++) {
+        double dscale = 0;
+        for (int64_t j = 0; j < width; j++) {
+            const double gate = get(a->gate_up, i, j), up = get(a->gate_up, i, width + j);
+            const double s = sigmoid(gate), dproduct = row_scale(a->scale, i) * get(a->dy, i, j);
+            dscale += get(a->dy, i, j) * gate * s * up;
+            set(a->dgate_up, i, j, dproduct * up * s * (1 + gate * (1 - s)));
+            set(a->dgate_up, i, width + j, dproduct * gate * s);
+        }
+        if (tensor_present(a->scale))
+            set(a->dscale, i, 0, dscale);
+    }
+}
+
+void ref_cross_entropy(const Backend *backend, const CrossEntropyArgs *a, Workspace *workspace) {
+    for (int64_t t = 0; t < a->logits.rows; t++) {
+        const int64_t target = *index_at(a->targets, t, 0);
+        double largest = -INFINITY, sum = 0;
+        for (int64_t j = 0; j < a->logits.cols; j++)
+            largest = fmax(largest, get(a->logits, t, j));
+        for (int64_t j = 0; j < a->logits.cols; j++)
+            sum += exp(get(a->logits, t, j) - largest);
+        const double logsumexp = largest + log(sum);
+        set(a->losses, t, 0, target < 0 ? 0 : logsumexp - get(a->logits, t, target));
+        for (int64_t j = 0; j < a->dlogits.cols; j++) {
+            const double probability = exp(get(a->logits, t, j) - logsumexp);
+            set(a->dlogits, t, j, target < 0 ? 0 : a->scale * (probability - (j == target)));
+        }
+    }
+}
+
+void ref_part_softmax(const Backend *backend, const PartSoftmaxArgs *a, Workspace *workspace) {
+    for (int64_t t = 0; t < a->logits.rows; t++) {
+        const int64_t target = *index_at(a->targets, t, 0) - a->first_id;
+        double largest = -INFINITY, sum = 0, target_logit = 0;
+        for (int64_t j = 0; j < a->logits.cols; j++)
+            largest = fmax(largest, get(a->logits, t, j));
+        for (int64_t j = 0; j < a->logits.cols; j++) {
+            const double logit = get(a->logits, t, j);
+            target_logit = j == target ? logit : target_logit;
+            sum += exp(logit - largest);
+            set(a->logits, t, j, exp(logit - largest));
+        }
+        set(a->totals, t, PART_LARGEST, largest);
+        set(a->totals, t, PART_SUM, sum);
+        set(a->totals, t, PART_TARGET_LOGIT, target_logit);
+    }
+}
+
+void ref_part_cross_entropy(const Backend *backend, const PartCrossEntropyArgs *a,
+                            Workspace *workspace) {
+    const Tensor all = a->all_totals;
+    for (int64_t t = 0, tokens = a->losses.rows; t < tokens; t++) {
+        const int64_t target = *index_at(a->part.targets, t, 0);
+        double largest = -INFINITY, sum = 0, target_logit = 0;
+        for (int64_t row = t; row < all.rows; row += tokens)
+            largest = fmax(largest, get(all, row, PART_LARGEST));
+        for (int64_t row = t; row < all.rows; row += tokens) {
+            sum += get(all, row, PART_SUM) * exp(get(all, row, PART_LARGEST) - largest);
+            target_logit += get(all, row, PART_TARGET_LOGIT);
+        }
+        set(a->losses, t, 0, target < 0 ? 0 : largest + log(sum) - target_logit);
+        const double factor = exp(get(a->part.totals, t, PART_LARGEST) - largest) / sum;
+        for (int64_t j = 0; j < a->dlogits.cols; j++) {
+            const double error =
+                factor * get(a->part.logits, t, j) - (a->part.first_id + j == target);
+            set(a->dlogits, t, j, target < 0 ? 0 : a->scale * error);
+        }
+    }
+}

@@ -1,0 +1,70 @@
+#include "engine/comm/bootstrap/launcher_env.h"
+
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "base/util.h"
+
+static int first_number(const char *const *names, size_t count, int least, int otherwise) {
+    for (size_t i = 0; i < count; i++) {
+        const char *text = getenv(names[i]);
+        int64_t number;
+        if (text && text_to_integer(text, &number) && number >= least && number <= INT32_MAX)
+            return (int)number;
+    }
+    return otherwise;
+}
+
+int launched_ranks(void) {
+    // SLURM_NTASKS would not do: a batch script has it, yet is one process.
+    static const char *const NAMES[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"};
+    return first_number(NAMES, COUNT_OF(NAMES), 1, 1);
+}
+
+int launched_local_rank(int otherwise) {
+    // Slurm's is last: under an mpirun within its job, that numbers mpirun's own daemons.
+    static const char *const NAMES[] = {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
+                                        "SLURM_LOCALID"};
+    return first_number(NAMES, COUNT_OF(NAMES), 0, otherwise);
+}
+
+bool launched_on_one_host(void) {
+    static const char *const LOCAL_SIZES[] = {"OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"};
+    static const char *const NODES[] = {"SLURM_STEP_NUM_NODES"};
+    const int local_size = first_number(LOCAL_SIZES, COUNT_OF(LOCAL_SIZES), 1, 0);
+    return local_size ? local_size == launched_ranks() : first_number(NODES, 1, 1, 0) == 1;
+}
+
+void set_transport_defaults(bool on_one_host) {
+    // With CUDA's usual 8 queues, NCCL's streams would hold up compute.
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);
+    // Only with this does NCCL promise that communicators used in one order cannot deadlock.
+    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", false);
+    if (!on_one_host)
+        return;
+    // Both libraries would listen on the network, even though no peer is there.
+    setenv("OMPI_MCA_pml", "ob1", false);
+    setenv("OMPI_MCA_btl", "self,vader", false); // Open MPI 5 takes that name for its "sm"
+    setenv("NCCL_SOCKET_IFNAME", "lo", false);
+    setenv("NCCL_NET", "Socket", false);
+}
+
+bool is_launchers_variable(const char *entry) {
+    static const char *const STARTS[] = {"OMPI_COMM_WORLD_",
+                                         "PMI_",
+                                         "PMIX_",
+                                         "MPI_LOCALRANKID=",
+                                         "SLURM_STEP_NUM_TASKS=",
+                                         "SLURM_LOCALID=",
+                                         "TORCHELASTIC_",
+                                         "RANK=",
+                                         "LOCAL_RANK=",
+                                         "WORLD_SIZE=",
+                                         "LOCAL_WORLD_SIZE=",
+                                         "MPI_LOCALNRANKS="};
+    for (size_t i = 0; i < COUNT_OF(STARTS); i++) {
+        if (starts_with(entry, STARTS[i]))
+            return !starts_with(entry, "PMIX_MCA_"); // a setting of the user's
+    }
+    return false;
+}

@@ -1,0 +1,275 @@
+#include "engine/comm/bootstrap/rendezvous.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <math.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/backoff.h"
+#include "base/host.h"
+#include "base/text.h"
+#include "engine/comm/bootstrap/launcher_env.h"
+#include "engine/comm/bootstrap/rendezvous_server.h"
+
+// Rank 0 tells those who wait who is missing. So they also know that it is still there.
+static const double NEWS_SECONDS = 1, SILENCE_SECONDS = 30, NOTE_SECONDS = 30;
+static const double CALL_SECONDS = 10, LAST_CALL_SECONDS = 0.02;
+static const Backoff BETWEEN_CALLS = {0.02, 2};
+
+enum { SHORTEST_SECRET = 16, MOST_RANKS = 1 << 20, LAST_PORT = 65535 };
+
+static bool is_set(const char *name) {
+    const char *text = getenv(name);
+    return text && *text;
+}
+
+// Job scripts often set PyTorch's variables under srun as well. Then only the secret says which,
+// unless it is torchrun that srun has started.
+bool rendezvous_wanted(void) {
+    int64_t size = 0;
+    if (launched_ranks() > 1 && !is_set("MOXIE_JOB_SECRET") && !is_set("TORCHELASTIC_RUN_ID"))
+        return false;
+    if (is_set("WORLD_SIZE"))
+        return !text_to_integer(getenv("WORLD_SIZE"), &size) || size != 1;
+    return launched_ranks() == 1 && is_set("RANK") && is_set("MASTER_ADDR");
+}
+
+static bool read_text(const char *name, const char *meaning, const char **text, Error *error) {
+    *text = getenv(name);
+    return (*text && **text) || fail_input(error, "%s is not set; it is %s", name, meaning);
+}
+
+static bool read_number(const char *name, const char *meaning, int least, int most, int *number,
+                        Error *error) {
+    const char *text;
+    int64_t value;
+    if (!read_text(name, meaning, &text, error))
+        return false;
+    if (!text_to_integer(text, &value) || value < least || value > most)
+        return fail_input(error, "%s is '%s', but must be %s, from %d to %d", name, text, meaning,
+                          least, most);
+    *number = (int)value;
+    return true;
+}
+
+// torchrun itself listens on the port that it names.
+static int port_beside_torchrun(int port) {
+    const char *holds_it = getenv("TORCHELASTIC_USE_AGENT_STORE");
+    if (!holds_it || strcmp(holds_it, "True") != 0)
+        return port;
+    return port < LAST_PORT ? port + 1 : port - 1;
+}
+
+bool rendezvous_read(Rendezvous *r, Error *error) {
+    int seconds = START_UP_SECONDS;
+    *r = (Rendezvous){.local_rank = launched_local_rank(0)};
+    if (!read_number("WORLD_SIZE", "the number of ranks", 1, MOST_RANKS, &r->own.size, error) ||
+        !read_number("RANK", "this process's rank", 0, r->own.size - 1, &r->own.rank, error) ||
+        !read_text("MASTER_ADDR", "the name or address of rank 0's host", &r->host, error) ||
+        !read_number("MASTER_PORT", "a free port on rank 0's host", 1, LAST_PORT, &r->port,
+                     error) ||
+        !read_text("MOXIE_JOB_SECRET",
+                   "a text that only the job's ranks know, as from `openssl rand -hex 16`",
+                   &r->own.secret, error) ||
+        (is_set("LOCAL_RANK") && !read_number("LOCAL_RANK", "its place among the ranks on its host",
+                                              0, r->own.size - 1, &r->local_rank, error)) ||
+        (is_set("MOXIE_JOIN_TIMEOUT") && !read_number("MOXIE_JOIN_TIMEOUT", "a number of seconds",
+                                                      1, INT32_MAX, &seconds, error)) ||
+        !retry_seconds_read(&r->retry_seconds, error))
+        return false;
+    // torchrun names the host even for a job that has no other.
+    const char *local_size = getenv("LOCAL_WORLD_SIZE");
+    int64_t on_this_host;
+    if (local_size && text_to_integer(local_size, &on_this_host) && on_this_host == r->own.size)
+        r->host = "127.0.0.1";
+    r->seconds = seconds;
+    r->port = port_beside_torchrun(r->port);
+    return strlen(r->own.secret) >= SHORTEST_SECRET ||
+           fail_input(error, "MOXIE_JOB_SECRET must have at least %d characters", SHORTEST_SECRET);
+}
+
+// Returns NULL, or why there are no addresses.
+static const char *resolve(const Rendezvous *r, int flags, AddressList *addresses) {
+    const size_t length = strlen(r->host), bracket = *r->host == '[' && r->host[length - 1] == ']';
+    char *name = string_format("%.*s", (int)(length - 2 * bracket), r->host + bracket);
+    const struct addrinfo wanted = {.ai_flags = flags, .ai_socktype = SOCK_STREAM};
+    struct addrinfo *found;
+    const int status = getaddrinfo(name, NULL, &wanted, &found);
+    free(name);
+    *addresses = (AddressList){0};
+    if (status != 0)
+        return gai_strerror(status);
+    for (const struct addrinfo *a = found; a; a = a->ai_next)
+        addresses_add(addresses, a->ai_addr, r->port);
+    freeaddrinfo(found);
+    return NULL;
+}
+
+static bool is_loopback(const Address *a) {
+    return a->any.sa_family == AF_INET ? ntohl(a->v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET
+                                       : IN6_IS_ADDR_LOOPBACK(&a->v6.sin6_addr);
+}
+
+static bool find_loopback(const Rendezvous *r, AddressList *addresses) {
+    Rendezvous literal = *r;
+    if (strcmp(r->host, "localhost") == 0)
+        literal.host = "127.0.0.1";
+    return !resolve(&literal, AI_NUMERICHOST, addresses) && addresses->count &&
+           is_loopback(addresses->items);
+}
+
+bool rendezvous_on_one_host(const Rendezvous *r) {
+    return find_loopback(r, &(AddressList){0});
+}
+
+// Rank 0 cannot go by its name, which may not exist yet, or may mean another address to the others.
+static int listen_for_ranks(const Rendezvous *r) {
+    AddressList own;
+    return find_loopback(r, &own) ? listen_at(own.items) : listen_everywhere(&(int){r->port});
+}
+
+// As "ranks 1, 4-7 have not come", and why a caller was last turned away.
+static Letter news_of(const Door *door, LetterKind kind) {
+    char ranks[256] = "";
+    for (int first = 1, length = 0; first < door->own.size; first++) {
+        if (door->seats[first].socket >= 0)
+            continue;
+        int last = first;
+        while (last + 1 < door->own.size && door->seats[last + 1].socket < 0)
+            last++;
+        if (length > (int)sizeof ranks - 32) {
+            sprintf(ranks + length, " and more");
+            break;
+        }
+        length += sprintf(ranks + length, "%s%d", length ? ", " : "", first);
+        length += last > first ? sprintf(ranks + length, "-%d", last) : 0;
+        first = last;
+    }
+    Letter letter = {(uint8_t)kind};
+    snprintf(letter.body, sizeof letter.body, "%s %s %s not come%s%s",
+             door->absent > 1 ? "ranks" : "rank", ranks, door->absent > 1 ? "have" : "has",
+             *door->last_refusal ? "; a caller was refused: " : "", door->last_refusal);
+    return letter;
+}
+
+static bool fail_late(const Rendezvous *r, const char *reason, Error *error) {
+    return fail_run(error, "the %d ranks did not meet within %g s (see MOXIE_JOIN_TIMEOUT): %s",
+                    r->own.size, r->seconds, reason);
+}
+
+static void note_now_and_then(const Notes *notes, double *last, const char *reason) {
+    if (monotonic_seconds() - *last < NOTE_SECONDS)
+        return;
+    *last = monotonic_seconds();
+    note(notes, "waiting for the job to meet: %s", reason);
+}
+
+// Returns the listener, or -1.
+static int take_port(const Rendezvous *r, Error *error) {
+    const double deadline = monotonic_seconds() + r->retry_seconds;
+    Backoff backoff = BETWEEN_CALLS;
+    int listener;
+    while ((listener = listen_for_ranks(r)) < 0 && errno == EADDRINUSE &&
+           monotonic_seconds() < deadline)
+        backoff_wait(&backoff, deadline);
+    if (listener >= 0)
+        return listener;
+    const bool taken = errno == EADDRINUSE;
+    error_set(error, taken && r->retry_seconds > 0 ? ERROR_RUN : ERROR_INPUT,
+              "rank 0 cannot listen on port %d (see MASTER_PORT, or launch.port): %s%s", r->port,
+              strerror(errno),
+              taken ? "; choose another, or see that only one process has RANK=0" : "");
+    return -1;
+}
+
+static bool receive_ranks(const Rendezvous *r, const JobId *id, const Notes *notes, Error *error) {
+    const int listener = take_port(r, error);
+    if (listener < 0)
+        return false;
+    Door door = door_open(listener, r->own);
+    double noted = monotonic_seconds();
+    const double deadline = noted + r->seconds;
+    bool all;
+    while (!(all = door_serve(&door, fmin(deadline, monotonic_seconds() + NEWS_SECONDS))) &&
+           monotonic_seconds() < deadline) {
+        const Letter news = news_of(&door, LETTER_NEWS);
+        door_tell_all(&door, news);
+        note_now_and_then(notes, &noted, news.body);
+    }
+    Letter last = all ? (Letter){LETTER_ID} : news_of(&door, LETTER_FAILED);
+    if (all)
+        memcpy(last.body, id, sizeof *id);
+    door_tell_all(&door, last);
+    const bool ok = all ? !door.absent || fail_run(error, "a rank left as the job met: %s",
+                                                   news_of(&door, LETTER_FAILED).body)
+                        : fail_late(r, last.body, error);
+    door_close(&door);
+    return ok;
+}
+
+// Returns rank 0's last word: news, unless it has sent the id or given up.
+static Letter await_id(Session *session, double deadline) {
+    Letter last = {LETTER_NEWS, "some other rank has not come"}, next;
+    while (last.kind == LETTER_NEWS &&
+           session_receive(session, &next, fmin(deadline, monotonic_seconds() + SILENCE_SECONDS)))
+        last = next;
+    close(session->socket);
+    return last;
+}
+
+// Returns the same, or a refusal. News is also of why rank 0 was not reached.
+static Letter call_once(const Rendezvous *r, double deadline) {
+    AddressList addresses;
+    Session session;
+    Letter why, letter = {LETTER_NEWS};
+    const char *unknown = resolve(r, 0, &addresses);
+    if (unknown) {
+        snprintf(letter.body, sizeof letter.body, "MASTER_ADDR=%s has no address: %s", r->host,
+                 unknown);
+        return letter;
+    }
+    const CallResult result = session_call(
+        &session, &addresses, &r->own, fmin(deadline, monotonic_seconds() + CALL_SECONDS), &why);
+    if (result == CALL_ADMITTED)
+        return await_id(&session, deadline);
+    letter.kind = result == CALL_REFUSED ? LETTER_REFUSED : LETTER_NEWS;
+    snprintf(letter.body, sizeof letter.body, "rank 0 %s at %.255s, port %d: %.160s",
+             result == CALL_REFUSED ? "refuses this rank" : "cannot be reached", r->host, r->port,
+             why.body);
+    return letter;
+}
+
+static bool visit_leader(const Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
+    double noted = monotonic_seconds(), refused = INFINITY;
+    const double deadline = noted + r->seconds;
+    Backoff backoff = BETWEEN_CALLS;
+    Letter letter;
+    for (;;) {
+        letter = call_once(r, deadline);
+        const double now = monotonic_seconds();
+        refused = letter.kind == LETTER_REFUSED ? fmin(refused, now) : INFINITY;
+        const bool may_pass = letter.kind == LETTER_NEWS ||
+                              (letter.kind == LETTER_REFUSED && now - refused < r->retry_seconds);
+        if (!may_pass || now + 2 * LAST_CALL_SECONDS >= deadline)
+            break;
+        note_now_and_then(notes, &noted, letter.body);
+        backoff_wait(&backoff, deadline - LAST_CALL_SECONDS);
+    }
+    if (letter.kind == LETTER_REFUSED)
+        return fail_input(error, "%s", letter.body);
+    if (letter.kind == LETTER_FAILED)
+        return fail_run(error, "rank 0 has given up waiting: %s", letter.body);
+    if (letter.kind != LETTER_ID)
+        return fail_late(r, letter.body, error);
+    memcpy(id, letter.body, sizeof *id);
+    return true;
+}
+
+bool rendezvous_meet(const Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
+    return r->own.rank == 0 ? receive_ranks(r, id, notes, error)
+                            : visit_leader(r, id, notes, error);
+}

@@ -1,0 +1,143 @@
+#include "engine/comm/collectives.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/util.h"
+
+static void transfer(Comm *comm, Group group, int member, bool sends, void *data, int64_t bytes) {
+    Exchange exchange = exchange_open(comm, CHANNEL_HOST, group);
+    if (sends)
+        exchange_send(&exchange, member, data, bytes);
+    else
+        exchange_receive(&exchange, member, data, bytes);
+    exchange_start(&exchange);
+    exchange_wait(&exchange);
+}
+
+void comm_send(Comm *comm, int rank, const void *data, int64_t bytes) {
+    transfer(comm, comm_world(comm), rank, true, (void *)data, bytes);
+}
+
+void comm_receive(Comm *comm, int rank, void *data, int64_t bytes) {
+    transfer(comm, comm_world(comm), rank, false, data, bytes);
+}
+
+// In a binomial tree, the parent of place p is p less its lowest bit, and its children are p plus
+// each lower bit. This is that lowest bit, and for the root one above all.
+static int reach_of(int place, int size) {
+    int reach = 1;
+    while (reach < size && !(place & reach))
+        reach *= 2;
+    return reach;
+}
+
+void comm_spread(Comm *comm, Group group, int root, void *data, int64_t bytes) {
+    const int size = group.size, place = (group.index - root + size) % size,
+              reach = reach_of(place, size);
+    if (place)
+        transfer(comm, group, (place - reach + root) % size, false, data, bytes);
+    for (int bit = reach / 2; bit > 0; bit /= 2) {
+        if (place + bit < size)
+            transfer(comm, group, (place + bit + root) % size, true, data, bytes);
+    }
+}
+
+void comm_combine(Comm *comm, Group group, Combination combination, double *values, int64_t count) {
+    enum { PIECE = 2048 };
+    const int place = group.index, reach = reach_of(place, group.size);
+    for (int64_t first = 0; group.size > 1 && first < count; first += PIECE) {
+        double *ours = values + first, theirs[PIECE];
+        const int64_t length = min_i64(count - first, PIECE),
+                      bytes = length * (int64_t)sizeof *ours;
+        for (int bit = 1; bit < reach && place + bit < group.size; bit *= 2) {
+            transfer(comm, group, place + bit, false, theirs, bytes);
+            for (int64_t i = 0; i < length; i++)
+                ours[i] =
+                    combination == COMBINE_SUM ? ours[i] + theirs[i] : fmax(ours[i], theirs[i]);
+        }
+        if (place)
+            transfer(comm, group, place - reach, true, ours, bytes);
+        comm_spread(comm, group, 0, ours, bytes);
+    }
+}
+
+void comm_gather(Comm *comm, Group group, void *all, int64_t bytes) {
+    Exchange exchange = exchange_open(comm, CHANNEL_HOST, group);
+    for (int member = 0; member < group.size; member++) {
+        if (member != group.index) {
+            exchange_receive(&exchange, member, (char *)all + member * bytes, bytes);
+            exchange_send(&exchange, member, (char *)all + group.index * bytes, bytes);
+        }
+    }
+    exchange_start(&exchange);
+    exchange_wait(&exchange);
+}
+
+double comm_max(Comm *comm, double value) {
+    comm_combine(comm, comm_world(comm), COMBINE_MAX, &value, 1);
+    return value;
+}
+
+void comm_broadcast(Comm *comm, int from_rank, void *data, int64_t bytes) {
+    comm_spread(comm, comm_world(comm), from_rank, data, bytes);
+}
+
+char *comm_broadcast_text(Comm *comm, int from_rank, const char *text) {
+    int64_t length = comm->rank == from_rank ? (int64_t)strlen(text) : 0;
+    comm_broadcast(comm, from_rank, &length, sizeof length);
+    char *copy = comm->rank == from_rank ? string_copy(text) : allocate((size_t)length + 1, 1);
+    comm_broadcast(comm, from_rank, copy, length);
+    return copy;
+}
+
+void comm_pool(Comm *comm, void *all, int64_t bytes) {
+    const int rank = comm->rank, later = comm->size - rank, reach = reach_of(rank, comm->size);
+    char *own = (char *)all + rank * bytes;
+    for (int bit = 1; bit < reach && bit < later; bit *= 2)
+        comm_receive(comm, rank + bit, own + bit * bytes, min_i64(bit, later - bit) * bytes);
+    if (rank)
+        comm_send(comm, rank - reach, own, min_i64(reach, later) * bytes);
+    comm_broadcast(comm, 0, all, comm->size * bytes);
+}
+
+void comm_collect_json(Comm *comm, json_t *array) {
+    const int rank = comm->rank, reach = reach_of(rank, comm->size);
+    json_t *branch = rank ? json_copy(array) : array;
+    int64_t length = 0;
+    for (int bit = 1; bit < reach && rank + bit < comm->size; bit *= 2) {
+        comm_receive(comm, rank + bit, &length, sizeof length);
+        char *text = allocate((size_t)length + 1, 1);
+        comm_receive(comm, rank + bit, text, length);
+        json_t *items = json_loads(text, 0, NULL);
+        REQUIRE(json_array_extend(branch, items) == 0);
+        json_decref(items);
+        free(text);
+    }
+    if (rank) {
+        char *text = json_dumps(branch, JSON_COMPACT);
+        length = (int64_t)strlen(text);
+        comm_send(comm, rank - reach, &length, sizeof length);
+        comm_send(comm, rank - reach, text, length);
+        free(text);
+        json_decref(branch);
+    }
+}
+
+int comm_strongest(Comm *comm, int claim) {
+    const int64_t size = comm->size;
+    const int64_t best = (int64_t)comm_max(comm, (double)(claim * size + size - 1 - comm->rank));
+    return (int)(size - 1 - best % size);
+}
+
+int comm_verdict(Comm *comm, int verdict, Error *error) {
+    const int gravest = (int)comm_max(comm, verdict);
+    if (!gravest || comm->size == 1)
+        return gravest;
+    const int speaker = comm_strongest(comm, verdict);
+    comm_broadcast(comm, speaker, error, sizeof *error);
+    if (speaker)
+        error_prefix(error, "rank %d", speaker);
+    return gravest;
+}

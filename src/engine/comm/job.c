@@ -1,0 +1,57 @@
+#include "engine/comm/job.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/util.h"
+
+Job job_open(Transport *transport) {
+    Job job = {transport ? (Comm){transport, transport->rank, transport->size} : (Comm){.size = 1}};
+    Comm *comm = &job.comm;
+    job.placements = allocate((size_t)comm->size, sizeof(Placement));
+    job.placements[comm->rank] = (Placement){host_name(), host_affinity()};
+    comm_pool(comm, job.placements, sizeof(Placement));
+    return job;
+}
+
+void job_close(Job *job) {
+    free(job->placements);
+    *job = (Job){0};
+}
+
+static bool same_host(const Job *job, int rank, int other) {
+    return strcmp(job->placements[rank].host.text, job->placements[other].host.text) == 0;
+}
+
+double job_host_total(Job *job, double value) {
+    double *values = allocate((size_t)job->comm.size, sizeof *values), total = 0;
+    values[job->comm.rank] = value;
+    comm_combine(&job->comm, comm_world(&job->comm), COMBINE_SUM, values, job->comm.size);
+    for (int rank = 0; rank < job->comm.size; rank++)
+        total += same_host(job, rank, job->comm.rank) ? values[rank] : 0;
+    free(values);
+    return total;
+}
+
+int job_host_place(const Job *job) {
+    int place = 0;
+    for (int rank = 0; rank < job->comm.rank; rank++)
+        place += same_host(job, rank, job->comm.rank);
+    return place;
+}
+
+int job_core_sharers(const Job *job) {
+    const int own = job->comm.rank;
+    int count = 0;
+    for (int rank = 0; rank < job->comm.size; rank++)
+        count +=
+            same_host(job, rank, own) && job->placements[rank].cores == job->placements[own].cores;
+    return count;
+}
+
+int job_host_block(const Job *job) {
+    int64_t block = job->comm.size;
+    for (int rank = 1; rank < job->comm.size; rank++)
+        block = same_host(job, rank, rank - 1) ? block : common_divisor(block, rank);
+    return (int)block;
+}

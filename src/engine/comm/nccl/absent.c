@@ -1,0 +1,21 @@
+// The linker takes these from the engine's library only if a program has no others.
+#include "engine/backend/cuda/cuda.h"
+#include "engine/comm/nccl/transport.h"
+
+bool nccl_attach(Job *job, Error *error) {
+    return comm_agree(&job->comm, cuda_select(0, error), error);
+}
+
+bool nccl_meet(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Error *error) {
+    return cuda_select(0, error);
+}
+
+Transport *nccl_join(int rank, int size, const JobId *id, Alarm alarm) {
+    return NULL;
+}
+
+void nccl_leave(Transport *transport) {
+}
+
+void nccl_free(Transport *transport) {
+}

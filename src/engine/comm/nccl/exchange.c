@@ -1,0 +1,168 @@
+// Each exchange is one NCCL group of sends and receives.
+#include <string.h>
+
+#include "engine/backend/cuda/gpu.h"
+#include "engine/comm/nccl/state.h"
+
+enum { PIECE_BYTES = 1 << 20, PIECE_ALIGNMENT = 16, LEAST_STAGING_BYTES = 4 << 20 };
+
+const Line *nccl_find_line(const Nccl *nccl, Channel channel, Group group) {
+    for (const Line *line = nccl->lines; line < nccl->lines + nccl->line_count; line++) {
+        if (nccl_share_communicator(channel, group, line->channel, line->group))
+            return line;
+    }
+    return NULL;
+}
+
+// A ticket is the number of the launch, or negative if there is nothing to wait for.
+int nccl_open(Transport *transport, Channel channel, Group group) {
+    Nccl *nccl = (Nccl *)transport;
+    REQUIRE(!nccl->line);
+    nccl->line = nccl_find_line(nccl, channel, group);
+    REQUIRE(nccl->line);
+    return channel == CHANNEL_HOST ? -1 : (int)(nccl->launched & INT32_MAX);
+}
+
+void nccl_add(Transport *transport, int ticket, Message message) {
+    Nccl *nccl = (Nccl *)transport;
+    if (nccl->count == nccl->capacity) {
+        nccl->capacity = 2 * nccl->capacity + 256;
+        nccl->messages = reallocate(nccl->messages, (size_t)nccl->capacity, sizeof(Message));
+        nccl->pieces = reallocate(nccl->pieces, (size_t)nccl->capacity, sizeof(Message));
+    }
+    nccl->messages[nccl->count++] = message;
+}
+
+// NCCL does not tell which of a group's peers it is waiting for.
+static int chief_peer(const Message *messages, int count) {
+    for (int i = 0; i < count; i++) {
+        if (!messages[i].sends)
+            return messages[i].rank;
+    }
+    return messages->rank;
+}
+
+static void begin_waiting(Nccl *nccl, int peer) {
+    nccl->vitals->awaited = peer;
+}
+
+static void end_waiting(Nccl *nccl) {
+    nccl->vitals->pulse++;
+    nccl->vitals->awaited = NO_RANK;
+}
+
+static void enqueue(Nccl *nccl, const Line *line, const Message *messages, int count) {
+    const int peer = chief_peer(messages, count);
+    pthread_mutex_lock(&nccl->calls);
+    nccl_check(nccl, ncclGroupStart(), "ncclGroupStart", peer);
+    for (const Message *m = messages; m < messages + count; m++) {
+        const int member = (m->rank - line->group.first) / line->group.stride;
+        if (m->sends)
+            CALL_NCCL(nccl, m->rank, ncclSend, m->data, (size_t)m->bytes, ncclUint8, member,
+                      line->comm, line->stream);
+        else
+            CALL_NCCL(nccl, m->rank, ncclRecv, m->data, (size_t)m->bytes, ncclUint8, member,
+                      line->comm, line->stream);
+    }
+    nccl_check(nccl, ncclGroupEnd(), "ncclGroupEnd", peer);
+    pthread_mutex_unlock(&nccl->calls);
+}
+
+// A receive waits for earlier ops too, which may still be reading its memory.
+static void launch(Nccl *nccl, const Line *line) {
+    Launch *l = &nccl->launches[nccl->launched % LAUNCH_RING];
+    const int peer = chief_peer(nccl->messages, nccl->count);
+    if (nccl->launched >= LAUNCH_RING)
+        CALL_CUDA(nccl, cudaEventSynchronize, l->done);
+    l->peer = peer;
+    CALL_CUDA(nccl, cudaEventRecord, l->ready, COMPUTE_STREAM);
+    CALL_CUDA(nccl, cudaStreamWaitEvent, line->stream, l->ready, cudaEventWaitDefault);
+    begin_waiting(nccl, peer);
+    enqueue(nccl, line, nccl->messages, nccl->count);
+    CALL_CUDA(nccl, cudaEventRecord, l->done, line->stream);
+    nccl->launched++;
+    // In case the monitor cannot ask the driver, because this thread is stuck inside it.
+    atomic_compare_exchange_strong(&nccl->vitals->gpu_awaited, &(int){NO_RANK}, peer);
+    end_waiting(nccl);
+}
+
+static int64_t piece_bytes(const Message *message, int64_t offset) {
+    return max_i64(0, min_i64(message->bytes - offset, PIECE_BYTES));
+}
+
+static void provide_staging(Nccl *nccl) {
+    int64_t bytes = 0;
+    for (int i = 0; i < nccl->count; i++)
+        bytes += round_up(piece_bytes(&nccl->messages[i], 0), PIECE_ALIGNMENT);
+    if (bytes <= nccl->staging_bytes)
+        return;
+    if (nccl->staging)
+        CALL_CUDA(nccl, cudaFreeHost, nccl->staging);
+    nccl->staging_bytes = max_i64(bytes, LEAST_STAGING_BYTES);
+    CALL_CUDA(nccl, cudaMallocHost, (void **)&nccl->staging, (size_t)nccl->staging_bytes);
+}
+
+// Moves that piece of each message in the host's memory. Returns whether there was any.
+static bool move_pieces(Nccl *nccl, const Line *line, int64_t offset) {
+    const Message *const end = nccl->messages + nccl->count;
+    char *place = nccl->staging;
+    int count = 0;
+    for (const Message *m = nccl->messages; m < end; m++) {
+        const int64_t bytes = piece_bytes(m, offset);
+        if (bytes)
+            nccl->pieces[count++] = (Message){m->rank, m->sends, place, bytes};
+        if (bytes && m->sends)
+            memcpy(place, (char *)m->data + offset, (size_t)bytes);
+        place += round_up(bytes, PIECE_ALIGNMENT);
+    }
+    if (!count)
+        return false;
+    begin_waiting(nccl, chief_peer(nccl->pieces, count));
+    enqueue(nccl, line, nccl->pieces, count);
+    CALL_CUDA(nccl, cudaStreamSynchronize, line->stream);
+    end_waiting(nccl);
+    const Message *piece = nccl->pieces;
+    for (const Message *m = nccl->messages; m < end; m++) {
+        if (piece_bytes(m, offset) && !m->sends)
+            memcpy((char *)m->data + offset, piece->data, (size_t)piece->bytes);
+        piece += piece_bytes(m, offset) > 0;
+    }
+    return true;
+}
+
+static void move_host_memory(Nccl *nccl, const Line *line) {
+    provide_staging(nccl);
+    for (int64_t offset = 0; move_pieces(nccl, line, offset);)
+        offset += PIECE_BYTES;
+}
+
+void nccl_start(Transport *transport, int ticket) {
+    Nccl *nccl = (Nccl *)transport;
+    (ticket < 0 ? move_host_memory : launch)(nccl, nccl->line);
+    nccl->line = NULL;
+    nccl->count = 0;
+}
+
+// If its place in the ring has been taken, the host has seen it end.
+void nccl_wait(Transport *transport, int ticket) {
+    Nccl *nccl = (Nccl *)transport;
+    if (ticket >= 0 && ((nccl->launched - ticket) & INT32_MAX) <= LAUNCH_RING)
+        CALL_CUDA(nccl, cudaStreamWaitEvent, COMPUTE_STREAM,
+                  nccl->launches[ticket % LAUNCH_RING].done, cudaEventWaitDefault);
+}
+
+// On a pipeline's link, only the first sends.
+void nccl_greet(Nccl *nccl, const Line *line) {
+    const Group group = line->group;
+    const bool one_way = line->channel == CHANNEL_FORWARD || line->channel == CHANNEL_BACKWARD;
+    char byte = 0;
+    for (int member = 0; member < group.size; member++) {
+        for (int sends = 0; member != group.index && sends < 2; sends++) {
+            if (!one_way || sends == (group.index == 0))
+                nccl_add(&nccl->transport, -1,
+                         (Message){group_rank(group, member), sends, &byte, 1});
+        }
+    }
+    move_host_memory(nccl, line);
+    nccl->count = 0;
+}

@@ -1,0 +1,99 @@
+// A thread that tells the watch what the GPU is waiting for, and what has failed. It is not the
+// watch's own, since a call to the driver may block.
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/util.h"
+#include "engine/comm/nccl/state.h"
+
+enum { LOOK_MICROSECONDS = 20000, FAILURE_SIZE = 384 };
+
+// A rank's death also fails its peers' messages. The watch knows better, so it gets to speak first.
+enum { DEFERENCE_MICROSECONDS = 500000 };
+
+static _Noreturn void end_job(Nccl *nccl, char *failure) {
+    for (char *c = failure; *c; c++) {
+        if ((unsigned char)*c < ' ') // on a lifeline, such bytes are beats and ends
+            *c = ' ';
+    }
+    nccl->vitals->failure = failure;
+    if (nccl->vitals->timeout == 0) {
+        char line[FAILURE_SIZE + 128];
+        snprintf(line, sizeof line, "rank %d on %s %s", nccl->transport.rank, host_name().text,
+                 failure);
+        nccl->alarm.report(nccl->transport.rank, line);
+        nccl->alarm.give_up();
+    }
+    for (;;)
+        pause();
+}
+
+void nccl_check(Nccl *nccl, ncclResult_t status, const char *call, int peer) {
+    if (status == ncclSuccess)
+        return;
+    char failure[FAILURE_SIZE], partner[48] = "";
+    if (peer != NO_RANK)
+        snprintf(partner, sizeof partner, ", in an exchange with rank %d", peer);
+    snprintf(failure, sizeof failure, "has an error from %s%s: %s: %s", call, partner,
+             ncclGetErrorString(status), ncclGetLastError(NULL));
+    usleep(DEFERENCE_MICROSECONDS);
+    end_job(nccl, failure);
+}
+
+void nccl_check_cuda(Nccl *nccl, cudaError_t status, const char *call) {
+    if (status == cudaSuccess)
+        return;
+    char failure[FAILURE_SIZE];
+    snprintf(failure, sizeof failure, "has an error from %s on GPU %d: %s", call, nccl->gpu,
+             cudaGetErrorString(status));
+    end_job(nccl, failure);
+}
+
+static bool has_passed(Nccl *nccl, cudaEvent_t event) {
+    const cudaError_t status = cudaEventQuery(event);
+    if (status != cudaErrorNotReady)
+        nccl_check_cuda(nccl, status, "cudaEventQuery");
+    return status == cudaSuccess;
+}
+
+// Moves `ended` past the launches that have. If the next is not even ready, it is this rank's own
+// ops that the GPU is busy with.
+static void follow_launches(Nccl *nccl, int64_t *ended) {
+    const int64_t launched = nccl->launched;
+    *ended = max_i64(*ended, launched - LAUNCH_RING);
+    for (; *ended < launched && has_passed(nccl, nccl->launches[*ended % LAUNCH_RING].done);
+         ++*ended)
+        nccl->vitals->pulse++;
+    const Launch *next = &nccl->launches[*ended % LAUNCH_RING];
+    const int peer = next->peer;
+    nccl->vitals->gpu_awaited = *ended < launched && has_passed(nccl, next->ready) ? peer : NO_RANK;
+}
+
+// While the rank is inside NCCL, it gets any error itself.
+static void look_for_errors(Nccl *nccl) {
+    if (pthread_mutex_trylock(&nccl->calls) != 0)
+        return;
+    ncclResult_t state = ncclSuccess;
+    int peer = NO_RANK;
+    for (int i = 0; state == ncclSuccess && i < nccl->line_count; i++) {
+        const Line *line = &nccl->lines[i];
+        CALL_NCCL(nccl, NO_RANK, ncclCommGetAsyncError, line->comm, &state);
+        peer = line->group.size == 2           ? group_rank(line->group, !line->group.index)
+               : line->channel == CHANNEL_HOST ? nccl->vitals->awaited
+                                               : nccl->vitals->gpu_awaited;
+    }
+    pthread_mutex_unlock(&nccl->calls);
+    nccl_check(nccl, state, "NCCL", peer);
+}
+
+void *nccl_monitor(void *context) {
+    Nccl *nccl = context;
+    CALL_CUDA(nccl, cudaSetDevice, nccl->gpu);
+    for (int64_t ended = 0; !nccl->leaving; usleep(LOOK_MICROSECONDS)) {
+        follow_launches(nccl, &ended);
+        look_for_errors(nccl);
+    }
+    nccl->vitals->gpu_awaited = NO_RANK;
+    return NULL;
+}

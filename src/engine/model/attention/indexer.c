@@ -1,0 +1,144 @@
+#include "engine/model/attention/indexer.h"
+
+#include <math.h>
+
+#include "engine/model/linear.h"
+
+static const float KEY_NORM_EPSILON = 1e-6F;
+
+static Param *declare(Scope scope, ParamSpec spec, bool frozen) {
+    spec.frozen = frozen;
+    spec.group = GROUP_INDEXER;
+    return param_add(scope, spec);
+}
+
+Indexer indexer_declare(Scope scope, const ModelConfig *config, bool frozen) {
+    const int64_t heads = config->index_n_heads, width = config->index_head_dim,
+                  hidden = config->hidden_size;
+    Indexer indexer;
+    indexer.query = declare(
+        scope, (ParamSpec){.parts = {{"wq_b.weight", heads * width}}, .cols = config->q_lora_rank},
+        frozen);
+    indexer.key =
+        declare(scope, (ParamSpec){.parts = {{"wk.weight", width}}, .cols = hidden}, frozen);
+    indexer.key_gain = declare(
+        scope, (ParamSpec){.parts = {{"k_norm.weight", 0}}, .cols = width, .init = INIT_ONES},
+        frozen);
+    indexer.key_bias = declare(
+        scope, (ParamSpec){.parts = {{"k_norm.bias", 0}}, .cols = width, .init = INIT_ZEROS},
+        frozen);
+    indexer.head_weights = declare(
+        scope, (ParamSpec){.parts = {{"weights_proj.weight", heads}}, .cols = hidden, .fp32 = true},
+        frozen);
+    return indexer;
+}
+
+// Unlike MLA, the indexer turns the first columns of each head.
+static void rotate(const Pass *pass, Tensor heads, bool inverse) {
+    const Tensor turned =
+        head_cols(heads, pass->config->index_head_dim, 0, pass->config->qk_rope_head_dim);
+    op_rope(pass->device, &(RopeArgs){.out = turned,
+                                      .x = turned,
+                                      .table = pass->own.rope_table,
+                                      .interleaved = pass->config->indexer_rope_interleave,
+                                      .inverse = inverse});
+}
+
+Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Tensor query_latent) {
+    Device *device = pass->device;
+    const int64_t heads = pass->config->index_n_heads, width = pass->config->index_head_dim;
+    Projected p = {.x = x, .query_latent = query_latent, .index = {.sight = pass->own.sight}};
+
+    p.index.queries = scratch_rows(pass, "indexer queries", heads * width);
+    linear_forward(pass, indexer->query, p.index.queries, plain(query_latent), (Tensor){0});
+    rotate(pass, p.index.queries, false);
+
+    p.raw_keys = scratch_tensor(device, "indexer raw keys", DTYPE_F32, pass->tokens, width);
+    const Tensor cached = pass->cache.index_keys;
+    p.index.keys = tensor_present(cached) ? own_cached_rows(pass, cached)
+                                          : scratch_rows(pass, "indexer keys", width);
+    linear_forward(pass, indexer->key, p.raw_keys, plain(x), (Tensor){0});
+    op_norm(device, &(NormArgs){.out = p.index.keys,
+                                .x = p.raw_keys,
+                                .gain = indexer->key_gain->value,
+                                .bias = indexer->key_bias->value,
+                                .epsilon = KEY_NORM_EPSILON});
+    rotate(pass, p.index.keys, false);
+    p.index.keys = tensor_present(cached)
+                       ? cached
+                       : tokens_gather(&pass->sequence, "all indexer keys", p.index.keys);
+
+    p.index.weights =
+        scratch_tensor(device, "indexer head weights", DTYPE_F32, pass->tokens, heads);
+    linear_forward(pass, indexer->head_weights, p.index.weights, plain(x), (Tensor){0});
+    return p;
+}
+
+void indexer_select(const Pass *pass, Projected *projected, Tensor selection) {
+    const bool split = is_split(&pass->tensor);
+    IndexSelectArgs *index = &projected->index;
+    index->selection = split ? scratch_tensor(pass->device, "own selected keys", DTYPE_I32,
+                                              pass->tokens, selection.cols)
+                             : selection;
+    op_index_select(pass->device, index);
+    if (split)
+        tokens_gather_into(&pass->tensor, selection, index->selection);
+}
+
+// The target is the mean over all heads, so tensor ranks trade heads for tokens.
+static AttentionArgs with_all_heads(const Pass *pass, const Projected *p, AttentionArgs a) {
+    const int64_t rank = a.out.cols / a.logsumexp.cols;
+    a.queries = tokens_regroup(&pass->tensor, "all heads' queries", a.queries);
+    a.logsumexp = tokens_regroup(&pass->tensor, "all heads' logsumexp", a.logsumexp);
+    a.out =
+        (Tensor){NULL, a.out.dtype, pass->tokens, a.logsumexp.cols * rank, a.logsumexp.cols * rank};
+    a.selection = p->index.selection;
+    a.sight = pass->own.sight;
+    return a;
+}
+
+static void add_weight_grads(const Pass *pass, const Indexer *indexer, const Projected *p,
+                             const IndexLossArgs *loss) {
+    Device *device = pass->device;
+    const Tensor none = {0};
+    linear_backward(pass, indexer->head_weights, none, loss->dweights, plain(p->x), none);
+    rotate(pass, loss->dqueries, true);
+    linear_backward(pass, indexer->query, none, loss->dqueries, plain(p->query_latent), none);
+    const Tensor dkeys = tokens_own_sum(&pass->sequence, "own key gradients", loss->dkeys);
+    rotate(pass, dkeys, true);
+    const Tensor draw_keys =
+        tensor_rows(p->index.keys, 0, pass->tokens); // they are not needed again
+    op_norm_backward(device,
+                     &(NormBackwardArgs){.dx = draw_keys,
+                                         .dgain = param_grad_to_add(device, indexer->key_gain),
+                                         .dbias = param_grad_to_add(device, indexer->key_bias),
+                                         .dy = dkeys,
+                                         .x = p->raw_keys,
+                                         .gain = indexer->key_gain->value,
+                                         .epsilon = KEY_NORM_EPSILON});
+    linear_backward(pass, indexer->key, none, draw_keys, plain(p->x), none);
+}
+
+void indexer_learn(const Pass *pass, const Indexer *indexer, const Projected *p,
+                   const AttentionArgs *attention) {
+    Device *device = pass->device;
+    const ArenaMark mark = scratch_mark(device);
+    IndexLossArgs loss = {
+        .index = p->index,
+        .attention = with_all_heads(pass, p, *attention),
+        .real = pass->own.real,
+        .score_scale = (float)(1 / sqrt((double)p->index.queries.cols)),
+        .grad_scale = pass->indexer_loss.scale,
+    };
+    loss.losses = scratch_tensor(device, "indexer losses", DTYPE_F32, pass->tokens, 1);
+    loss.dqueries = scratch_like(device, "indexer query gradients", p->index.queries);
+    loss.dkeys = scratch_tensor(device, "indexer key gradients", DTYPE_F32, p->index.keys.rows,
+                                p->index.keys.cols);
+    loss.dweights = scratch_like(device, "indexer head weight gradients", p->index.weights);
+    op_index_loss(device, &loss);
+    op_reduce(device, &(ReduceArgs){.total = pass->indexer_loss.total, .x = loss.losses});
+
+    if (!indexer->query->spec.frozen) // under LoRA the loss is only measured
+        add_weight_grads(pass, indexer, p, &loss);
+    device_release(device, mark);
+}

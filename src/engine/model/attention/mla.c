@@ -1,0 +1,178 @@
+#include "engine/model/attention/mla_forms.h"
+#include "engine/model/flops.h"
+
+// The indexer's loss is taken against absorbed attention, so a layer whose indexer learns has that.
+static const MlaForm *choose_form(const Recipe *recipe, Stage stage, bool has_indexer) {
+    const MlaSizes n = mla_whole_sizes(&recipe->model);
+    const int64_t length = recipe->train.seq_len;
+    const double absorbed =
+        mean_keys(recipe, stage == STAGE_SPARSE ? recipe->model.index_topk : length) *
+        (double)(2 * n.rank + n.rope);
+    const double expanded = mean_keys(recipe, length) * (double)(n.nope + n.rope + n.value);
+    const bool expands = recipe->train.attention == ATTENTION_AUTO
+                             ? expanded < absorbed
+                             : recipe->train.attention == ATTENTION_EXPANDED;
+    const bool learns = has_indexer && recipe->loss.indexer > 0 && stage != STAGE_DENSE;
+    return expands && !learns ? &MLA_EXPANDED : &MLA_ABSORBED;
+}
+
+static Param *declare_projection(Scope scope, const char *name, int64_t outputs, int64_t inputs,
+                                 ShardAxis shard) {
+    return with_adapters(scope, LORA_ATTENTION,
+                         linear_declare(scope, name, outputs, inputs, shard));
+}
+
+Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer) {
+    const ModelConfig *config = &recipe->model;
+    const MlaSizes n = mla_whole_sizes(config);
+    const int64_t hidden = config->hidden_size, query_width = n.heads * (n.nope + n.rope);
+    Mla mla = {.has_indexer = has_indexer};
+    if (n.query_rank) {
+        mla.down = with_adapters(
+            scope, LORA_ATTENTION,
+            param_add(scope, (ParamSpec){.parts = {{"q_a_proj.weight", n.query_rank},
+                                                   {"kv_a_proj_with_mqa.weight", n.rank + n.rope}},
+                                         .cols = hidden}));
+        mla.query_norm =
+            norm_declare(scope, "q_a_layernorm.weight", n.query_rank, config->latent_norm_eps);
+        mla.query_up =
+            declare_projection(scope, "q_b_proj.weight", query_width, n.query_rank, SHARD_ROWS);
+    } else {
+        mla.down = declare_projection(scope, "kv_a_proj_with_mqa.weight", n.rank + n.rope, hidden,
+                                      SHARD_NONE);
+        mla.query_up = declare_projection(scope, "q_proj.weight", query_width, hidden, SHARD_ROWS);
+    }
+    mla.latent_norm = norm_declare(scope, "kv_a_layernorm.weight", n.rank, config->latent_norm_eps);
+    Scope unquantised = scope; // it is part of the attention, in either form
+    unquantised.mxfp8 = false;
+    mla.latent_up = declare_projection(unquantised, "kv_b_proj.weight",
+                                       n.heads * (n.nope + n.value), n.rank, SHARD_ROWS);
+    mla.output = declare_projection(scope, "o_proj.weight", hidden, n.heads * n.value, SHARD_COLS);
+    mla.query_up->spec.head_rows[0] = n.nope + n.rope;
+    mla.latent_up->spec.head_rows[0] = n.nope;
+    mla.latent_up->spec.head_rows[1] = n.value;
+    if (recipe->optimizer.name == OPTIMIZER_MUON && recipe->optimizer.qk_clip > 0)
+        mla.largest_logits = device_tensor(scope.table->device, MEMORY_BUFFERS, "largest logits",
+                                           DTYPE_F32, 1, n.heads / recipe->parallel.tp);
+    for (Stage stage = 0; stage < STAGE_COUNT; stage++)
+        mla.forms[stage] = choose_form(recipe, stage, has_indexer);
+    if (has_indexer)
+        mla.indexer =
+            indexer_declare(scope_within(scope, "indexer"), config, recipe->loss.indexer == 0);
+    return mla;
+}
+
+// Selective recomputation does this again: large results from small products. Returns the query
+// latent, or the input if there is none.
+static Tensor prepare(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
+    const MlaSizes n = mla_sizes(pass);
+    const Tensor source =
+        n.query_rank ? linear_input_rows(pass, mla->query_up, "mla query latent") : x;
+    if (n.query_rank) {
+        norm_forward(pass, &mla->query_norm, source, tensor_cols(s->down, 0, n.query_rank));
+        s->query_latent = linear_keep(pass, mla->query_up, source);
+    }
+    const Pass wide = widened(pass);
+    s->queries = cheap_rows(&wide, "mla queries", n.heads * (n.nope + n.rope));
+    linear_forward(pass, mla->query_up, s->queries, plain(source), (Tensor){0});
+    mla->forms[pass->stage]->prepare(&wide, mla, s);
+    return source;
+}
+
+static void attend(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x, Tensor query_latent,
+                   bool selection_known) {
+    const bool selects = mla->has_indexer && pass->stage == STAGE_SPARSE && !selection_known;
+    const bool learns = mla->has_indexer && pass->indexer_loss.scale > 0;
+    const Pass wide = widened(pass);
+    Projected projected =
+        selects || learns ? indexer_project(pass, &mla->indexer, x, query_latent) : (Projected){0};
+    if (selects)
+        indexer_select(pass, &projected, s->selection);
+    const Tensor largest = tensor_present(mla->largest_logits)
+                               ? scratch_tensor(pass->device, "mla largest logits", DTYPE_F32,
+                                                wide.tokens, mla->largest_logits.cols)
+                               : (Tensor){0};
+    mla->forms[pass->stage]->attend(&wide, s, largest);
+    if (tensor_present(largest))
+        op_column_max(pass->device, &(ColumnMaxArgs){mla->largest_logits, largest, wide.own.real});
+    if (learns)
+        indexer_learn(pass, &mla->indexer, &projected, &s->absorbed);
+}
+
+static Tensor make_keys(const Pass *pass, const Mla *mla, Tensor down) {
+    const MlaSizes n = mla_sizes(pass);
+    const ArenaMark mark = scratch_mark(pass->device);
+    const bool split = is_split(&pass->sequence), cached = tensor_present(pass->cache.keys);
+    const Tensor all = cached ? pass->cache.keys
+                              : saved_tensor(pass->device, "mla keys", pass->dtype,
+                                             pass->all_starts.rows, n.rank + n.rope);
+    const Tensor own = cached  ? own_cached_rows(pass, all)
+                       : split ? scratch_rows(pass, "own mla keys", all.cols)
+                               : all;
+    norm_forward(pass, &mla->latent_norm, tensor_cols(own, 0, n.rank),
+                 tensor_cols(down, n.query_rank, n.rank));
+    mla_rotate(pass, own, down, 1, false);
+    if (split)
+        tokens_gather_into(&pass->sequence, all, own);
+    device_release(pass->device, mark);
+    return all;
+}
+
+MlaSaved mla_forward(const Pass *pass, const Mla *mla, Tensor out, Tensor x, Tensor residual,
+                     Selection selection) {
+    const MlaSizes n = mla_sizes(pass);
+    const ArenaMark mark = scratch_mark(pass->device);
+    MlaSaved s = {.selection = selection.keys};
+    s.down = saved_rows(pass, "mla latents", n.query_rank + n.rank + n.rope);
+    linear_forward(pass, mla->down, s.down, plain(x), (Tensor){0});
+    s.keys = make_keys(pass, mla, s.down);
+
+    attend(pass, mla, &s, x, prepare(pass, mla, &s, x), selection.known);
+    device_release(pass->device, mark);
+
+    const Pass wide = widened(pass);
+    const Tensor values = mla->forms[pass->stage]->find_values(&wide, mla, &s);
+    linear_forward(pass, mla->output, out, plain(values), residual);
+    device_release(pass->device, mark);
+    return s;
+}
+
+void mla_backward(const Pass *pass, const Mla *mla, const MlaSaved *saved, Tensor dx, Tensor dy,
+                  LinearInput x) {
+    Device *device = pass->device;
+    const MlaSizes n = mla_sizes(pass);
+    const MlaForm *form = mla->forms[pass->stage];
+    const ArenaMark mark = scratch_mark(device);
+    const Tensor none = {0};
+    const Pass wide = widened(pass);
+    MlaSaved s = *saved;
+
+    const Tensor dvalues = scratch_rows(&wide, "mla value gradients", n.heads * n.value);
+    const ArenaMark values = scratch_mark(device);
+    if (pass->selective)
+        form->find_values(&wide, mla, &s);
+    linear_backward(pass, mla->output, dvalues, dy, s.values, none);
+    device_release(device, values);
+
+    if (pass->selective)
+        prepare(pass, mla, &s, x.values);
+    const Tensor all_dkeys =
+        scratch_tensor(device, "mla key gradients", DTYPE_F32, s.keys.rows, s.keys.cols);
+    const Tensor dqueries = form->backward(&wide, mla, &s, all_dkeys, dvalues);
+    const Tensor dkeys = tokens_own_sum(&pass->sequence, "own key gradients", all_dkeys);
+
+    const Tensor ddown = scratch_like(device, "mla latent gradients", s.down);
+    mla_rotate(pass, ddown, dkeys, 1, true);
+    norm_backward(pass, &mla->latent_norm, tensor_cols(ddown, n.query_rank, n.rank),
+                  tensor_cols(dkeys, 0, n.rank), tensor_cols(s.down, n.query_rank, n.rank), none);
+
+    // Of the query latent, or of the input if there is none.
+    const Tensor dsource = n.query_rank ? tensor_cols(ddown, 0, n.query_rank) : dx;
+    linear_backward(pass, mla->query_up, dsource, dqueries, n.query_rank ? s.query_latent : x,
+                    none);
+    if (n.query_rank)
+        norm_backward(pass, &mla->query_norm, dsource, dsource,
+                      tensor_cols(s.down, 0, n.query_rank), none);
+    linear_backward(pass, mla->down, dx, ddown, x, n.query_rank ? none : dx);
+    device_release(device, mark);
+}

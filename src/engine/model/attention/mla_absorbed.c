@@ -1,0 +1,116 @@
+#include "engine/model/attention/mla_forms.h"
+
+// One matrix for each head: the first, and the elements from each to the next.
+typedef struct {
+    Tensor first;
+    int64_t step;
+} PerHead;
+
+// The first `count` columns of each head of x [T, H * w].
+static PerHead leading_cols(MlaSizes n, Tensor x, int64_t count) {
+    return (PerHead){tensor_cols(x, 0, count), x.cols / n.heads};
+}
+
+// `latent_up` is that weight or its gradient.
+static PerHead key_rows(MlaSizes n, Tensor latent_up) {
+    return (PerHead){tensor_rows(latent_up, 0, n.nope), (n.nope + n.value) * n.rank};
+}
+
+static PerHead value_rows(MlaSizes n, Tensor latent_up) {
+    return (PerHead){tensor_rows(latent_up, n.nope, n.value), (n.nope + n.value) * n.rank};
+}
+
+typedef enum { A_B, A_BT, AT_B, ADD_AT_B } HeadProduct;
+
+static void multiply_heads(const Pass *pass, HeadProduct product, PerHead out, PerHead a,
+                           PerHead b) {
+    if (!tensor_present(out.first)) // the gradient of frozen weights
+        return;
+    op_matmul(pass->device, &(MatmulArgs){.out = out.first,
+                                          .a = a.first,
+                                          .b = b.first,
+                                          .addend = product == ADD_AT_B ? out.first : (Tensor){0},
+                                          .transpose_a = product == AT_B || product == ADD_AT_B,
+                                          .transpose_b = product == A_BT,
+                                          .batch = mla_sizes(pass).heads,
+                                          .out_step = out.step,
+                                          .a_step = a.step,
+                                          .b_step = b.step});
+}
+
+static void prepare(const Pass *pass, const Mla *mla, MlaSaved *s) {
+    const MlaSizes n = mla_sizes(pass);
+    s->absorbed.queries = cheap_rows(pass, "mla absorbed queries", n.heads * (n.rank + n.rope));
+    const ArenaMark mark = scratch_mark(pass->device);
+    multiply_heads(pass, A_B, leading_cols(n, s->absorbed.queries, n.rank),
+                   leading_cols(n, s->queries, n.nope),
+                   key_rows(n, adapter_merged(pass, mla->latent_up)));
+    device_release(pass->device, mark);
+    mla_rotate(pass, s->absorbed.queries, s->queries, n.heads, false);
+}
+
+static void attend(const Pass *pass, MlaSaved *s, Tensor largest) {
+    const MlaSizes n = mla_sizes(pass);
+    s->absorbed = (AttentionArgs){.queries = s->absorbed.queries,
+                                  .keys = s->keys,
+                                  .selection = s->selection,
+                                  .sight = pass->own.sight,
+                                  .scale = pass->attention_scale};
+    s->absorbed.out = saved_rows(pass, "mla mixed latents", n.heads * n.rank);
+    s->absorbed.logsumexp =
+        saved_tensor(pass->device, "mla logsumexp", DTYPE_F32, pass->tokens, n.heads);
+    AttentionArgs args = s->absorbed;
+    args.largest = largest;
+    op_attention(pass->device, &args);
+}
+
+static Tensor find_values(const Pass *pass, const Mla *mla, MlaSaved *s) {
+    const MlaSizes n = mla_sizes(pass);
+    const Tensor values = linear_input_rows(pass, mla->output, "mla values");
+    const ArenaMark mark = scratch_mark(pass->device);
+    multiply_heads(pass, A_BT, leading_cols(n, values, n.value),
+                   leading_cols(n, s->absorbed.out, n.rank),
+                   value_rows(n, adapter_merged(pass, mla->latent_up)));
+    device_release(pass->device, mark);
+    s->values = linear_keep(pass, mla->output, values);
+    return values;
+}
+
+static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor dkeys,
+                       Tensor dvalues) {
+    const MlaSizes n = mla_sizes(pass);
+    Param *up = mla->latent_up;
+    const GradHold hold = grad_hold(up);
+    const Tensor weights = adapter_merged(pass, up),
+                 grad = up->adapter_count
+                            ? scratch_like(pass->device, "merged weights' gradient", weights)
+                            : up->grad;
+    const HeadProduct weight_product =
+        !up->spec.frozen && param_grad_accumulates(up) ? ADD_AT_B : AT_B;
+
+    const Tensor dmixed = s->absorbed.out; // the attention's backward pass does not read its output
+    multiply_heads(pass, weight_product, value_rows(n, grad), leading_cols(n, dvalues, n.value),
+                   leading_cols(n, s->absorbed.out, n.rank));
+    multiply_heads(pass, A_B, leading_cols(n, dmixed, n.rank), leading_cols(n, dvalues, n.value),
+                   value_rows(n, weights));
+
+    const Tensor dabsorbed =
+        scratch_like(pass->device, "mla absorbed query gradients", s->absorbed.queries);
+    op_attention_backward(pass->device, &(AttentionBackwardArgs){.dqueries = dabsorbed,
+                                                                 .dkeys = dkeys,
+                                                                 .dout = dmixed,
+                                                                 .forward = s->absorbed});
+
+    multiply_heads(pass, weight_product, key_rows(n, grad), leading_cols(n, s->queries, n.nope),
+                   leading_cols(n, dabsorbed, n.rank));
+    const Tensor dqueries = s->queries; // that was their last use
+    multiply_heads(pass, A_BT, leading_cols(n, dqueries, n.nope),
+                   leading_cols(n, dabsorbed, n.rank), key_rows(n, weights));
+    mla_rotate(pass, dqueries, dabsorbed, n.heads, true);
+    if (up->adapter_count)
+        adapter_add_merged_grad(pass, up, grad);
+    grad_release(hold); // and the scratch memory with it
+    return dqueries;
+}
+
+const MlaForm MLA_ABSORBED = {prepare, attend, find_values, backward};

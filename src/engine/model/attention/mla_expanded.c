@@ -1,0 +1,68 @@
+#include "engine/model/attention/mla_forms.h"
+
+static LinearInput latents(const Mla *mla, const MlaSaved *s) {
+    return plain(tensor_cols(s->keys, 0, mla->latent_up->value.cols));
+}
+
+// Those of other context ranks' tokens would grow with the whole sequence, so they are never kept.
+static bool keeps_expanded(const Pass *pass, const MlaSaved *s) {
+    return !pass->selective && s->keys.rows == pass->tokens;
+}
+
+static Tensor expand(const Pass *pass, const Mla *mla, const MlaSaved *s) {
+    const Tensor expanded =
+        device_tensor(pass->device, keeps_expanded(pass, s) ? MEMORY_SAVED : MEMORY_SCRATCH,
+                      "mla keys and values", pass->dtype, s->keys.rows, mla->latent_up->rows);
+    linear_forward(pass, mla->latent_up, expanded, latents(mla, s), (Tensor){0});
+    return expanded;
+}
+
+static void prepare(const Pass *pass, const Mla *mla, MlaSaved *s) {
+    mla_rotate(pass, s->queries, s->queries, mla_sizes(pass).heads, false);
+    s->expanded.queries = s->queries;
+    s->expanded.keys_values = expand(pass, mla, s);
+}
+
+static void attend(const Pass *pass, MlaSaved *s, Tensor largest) {
+    const MlaSizes n = mla_sizes(pass);
+    s->expanded = (ExpandedAttentionArgs){.queries = s->queries,
+                                          .keys_values = s->expanded.keys_values,
+                                          .shared_keys = tensor_cols(s->keys, n.rank, n.rope),
+                                          .selection = s->selection,
+                                          .sight = pass->own.sight,
+                                          .scale = pass->attention_scale};
+    s->expanded.out = saved_rows(pass, "mla values", n.heads * n.value);
+    s->expanded.logsumexp =
+        saved_tensor(pass->device, "mla logsumexp", DTYPE_F32, pass->tokens, n.heads);
+    ExpandedAttentionArgs args = s->expanded;
+    args.largest = largest;
+    op_expanded_attention(pass->device, &args);
+}
+
+// The attention's backward pass needs them unquantised, so there is no 8-bit copy.
+static Tensor find_values(const Pass *pass, const Mla *mla, MlaSaved *s) {
+    s->values = plain(s->expanded.out);
+    return s->expanded.out;
+}
+
+static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor dkeys,
+                       Tensor dvalues) {
+    const MlaSizes n = mla_sizes(pass);
+    ExpandedBackwardArgs args = {.dshared_keys = tensor_cols(dkeys, n.rank, n.rope),
+                                 .dout = dvalues,
+                                 .forward = s->expanded};
+    args.dqueries = scratch_like(pass->device, "mla query gradients", s->queries);
+    const ArenaMark mark = scratch_mark(pass->device);
+    if (!keeps_expanded(pass, s) && !pass->selective)
+        args.forward.keys_values = expand(pass, mla, s);
+    args.dkeys_values =
+        scratch_like(pass->device, "mla key and value gradients", s->expanded.keys_values);
+    op_expanded_backward(pass->device, &args);
+    linear_backward(pass, mla->latent_up, tensor_cols(dkeys, 0, n.rank), args.dkeys_values,
+                    latents(mla, s), (Tensor){0});
+    device_release(pass->device, mark);
+    mla_rotate(pass, args.dqueries, args.dqueries, n.heads, true);
+    return args.dqueries;
+}
+
+const MlaForm MLA_EXPANDED = {prepare, attend, find_values, backward};

@@ -1,0 +1,127 @@
+#include "engine/model/decoder.h"
+
+#include <stdlib.h>
+
+#include "engine/model/embedding.h"
+
+// A pass has a power of two of tokens, within one block, and is given the keys up to that block's
+// end. So passes have few shapes, and each can be rehearsed.
+enum { BLOCK = 256 };
+
+static Tensor take_cache(const Decoder *decoder, const char *name, int64_t width) {
+    Device *device = decoder->model->device;
+    const Tensor cache = device_tensor(device, MEMORY_BUFFERS, name, decoder->model->params.dtype,
+                                       decoder->capacity, width);
+    device_zero(device, cache); // a kernel may multiply keys that it then masks
+    return cache;
+}
+
+Decoder decoder_create(Model *model, int64_t capacity) {
+    const ModelConfig *config = &model->recipe->model;
+    REQUIRE(model->layout->world.size == 1 && model->recipe->train.attention == ATTENTION_ABSORBED);
+    const Decoder decoder = {model, capacity,
+                             allocate((size_t)config->num_hidden_layers, sizeof(KeyCache))};
+    for (int64_t i = 0; i < config->num_hidden_layers; i++) {
+        decoder.caches[i].keys =
+            take_cache(&decoder, "latent cache", config->kv_lora_rank + config->qk_rope_head_dim);
+        if (layer_has_indexer(config, i))
+            decoder.caches[i].index_keys =
+                take_cache(&decoder, "indexer cache", config->index_head_dim);
+    }
+    return decoder;
+}
+
+void decoder_free(Decoder *decoder) {
+    free(decoder->caches);
+    *decoder = (Decoder){0};
+}
+
+// A column of first, first + step, and so on.
+static Tensor counting(Device *device, const char *name, int64_t rows, int64_t first,
+                       int64_t step) {
+    int32_t values[BLOCK];
+    for (int64_t i = 0; i < rows; i++)
+        values[i] = (int32_t)(first + i * step);
+    const Tensor tensor = saved_tensor(device, name, DTYPE_I32, rows, 1);
+    device_write(device, tensor, values);
+    return tensor;
+}
+
+static Pass start_pass(const Decoder *decoder, Stretch places) {
+    Model *model = decoder->model;
+    Device *device = model->device;
+    const int64_t count = places.count;
+    const TokenSplit alone = {device, model->comm, model->layout->world, 1, 1};
+    TokenFacts facts = {
+        .sight = {.seq_len = min_i64(round_up(stretch_end(places), BLOCK), decoder->capacity),
+                  .run_len = count,
+                  .run_starts = {places.first}}};
+    facts.sight.starts = counting(device, "document starts", count, 0, 0);
+    facts.real = counting(device, "padding mask", count, 1, 0);
+    facts.rope_table =
+        saved_tensor(device, "rope table", DTYPE_F32, count, model->recipe->model.qk_rope_head_dim);
+    op_rope_table(device, &(RopeTableArgs){facts.rope_table,
+                                           counting(device, "positions", count, places.first, 1),
+                                           model->rope.frequencies, model->rope.gain});
+    return (Pass){.device = device,
+                  .config = &model->recipe->model,
+                  .dtype = model->params.dtype,
+                  .tokens = count,
+                  .own = facts,
+                  .wide = facts,
+                  .tensor = alone,
+                  .sequence = alone,
+                  .attention_scale = model->rope.attention_scale,
+                  .stage = recipe_stage(model->recipe, 1)};
+}
+
+static void predict(Pass pass, const Model *model, Tensor hidden, float *logits) {
+    pass.tokens = 1;
+    const Tensor x = saved_rows(&pass, "head input", hidden.cols);
+    const Tensor out = saved_tensor(pass.device, "logits", DTYPE_F32, 1, model->head->rows);
+    norm_forward(&pass, &model->final_norm, x, tensor_rows(hidden, hidden.rows - 1, 1));
+    linear_forward(&pass, model->head, out, plain(x), (Tensor){0});
+    device_read(pass.device, logits, out);
+}
+
+// `logits` is optional.
+static void run_pass(const Decoder *decoder, const int32_t *ids, Stretch places, float *logits) {
+    const Model *model = decoder->model;
+    Device *device = model->device;
+    const ArenaMark mark = saved_mark(device);
+    Pass pass = start_pass(decoder, places);
+    const Tensor tokens = saved_tensor(device, "token ids", DTYPE_I32, places.count, 1);
+    device_write(device, tokens, ids);
+    LayerRecord record = {.output = saved_residual(&pass, "embedded tokens")};
+    embedding_forward(&pass, model->embedding, record.output, tokens);
+    for (int64_t i = 0; i < pass.config->num_hidden_layers; i++) {
+        const int64_t keys = pass.own.sight.seq_len;
+        pass.cache = (KeyCache){tensor_rows(decoder->caches[i].keys, 0, keys),
+                                tensor_rows(decoder->caches[i].index_keys, 0, keys)};
+        record = layer_forward(&pass, &model->layers[i], record.output, record.selection, false);
+    }
+    if (logits)
+        predict(pass, model, record.output, logits);
+    device_release(device, mark);
+}
+
+void decoder_rehearse(Decoder *decoder) {
+    const int32_t ids[BLOCK] = {0};
+    float *logits = allocate((size_t)decoder->model->head->rows, sizeof *logits);
+    for (int64_t first = 0; first < decoder->capacity; first += BLOCK) {
+        for (int64_t count = 1; count <= min_i64(BLOCK, decoder->capacity - first); count *= 2)
+            run_pass(decoder, ids, (Stretch){first, count}, logits);
+    }
+    free(logits);
+}
+
+void decoder_read(Decoder *decoder, const int32_t *sequence, Stretch places, float *logits) {
+    const int64_t end = stretch_end(places);
+    REQUIRE(places.count > 0 && end <= decoder->capacity);
+    for (int64_t first = places.first, count; first < end; first += count) {
+        for (count = BLOCK; count > min_i64(end - first, BLOCK - first % BLOCK);)
+            count /= 2;
+        run_pass(decoder, sequence + first, (Stretch){first, count},
+                 first + count == end ? logits : NULL);
+    }
+}

@@ -1,0 +1,26 @@
+#include "engine/model/embedding.h"
+
+void embedding_forward(const Pass *pass, const Param *table, Tensor out, Tensor ids) {
+    const ArenaMark mark = scratch_mark(pass->device);
+    const bool split = is_split(&pass->tensor);
+    const Tensor rows =
+        split ? scratch_tensor(pass->device, "partial embeddings", pass->dtype, ids.rows, out.cols)
+              : out;
+    op_embed(pass->device, &(EmbedArgs){rows, table->value, ids, table->part_rows[0].first});
+    if (split)
+        tokens_scatter_sum(&pass->tensor, out, rows, (Tensor){0});
+    device_release(pass->device, mark);
+}
+
+void embedding_backward(const Pass *pass, Param *table, Tensor dy, Tensor ids) {
+    if (table->spec.frozen)
+        return;
+    const GradHold hold = grad_hold(table);
+    op_embed_backward(pass->device,
+                      &(EmbedBackwardArgs){.grad = param_grad_to_add(pass->device, table),
+                                           .dy = tokens_gather(&pass->tensor, "wide gradients", dy),
+                                           .ids = ids,
+                                           .skipped_id = pass->config->pad_token_id,
+                                           .first_id = table->part_rows[0].first});
+    grad_release(hold); // and the scratch memory with it
+}

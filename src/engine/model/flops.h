@@ -1,0 +1,17 @@
+// Model FLOPs as Megatron-Bridge counts them: forward and backward, with nothing for recomputation
+// or the router. Sparse attention counts in the latent space, and dense attention in the heads'.
+#pragma once
+
+#include "engine/parallel/model_chunks.h"
+
+double model_flops_per_token(const Recipe *recipe, Stage stage);
+double block_flops_per_token(const Recipe *recipe, Stage stage, int64_t block);
+
+// In the sparse stage, if the model has one.
+double final_flops_per_token(const Recipe *recipe);
+
+// The most even cut by those.
+Chunks chunks_by_flops(const Recipe *recipe, int count);
+
+// The mean number of keys that a token has, if it may have at most `limit`.
+double mean_keys(const Recipe *recipe, int64_t limit);

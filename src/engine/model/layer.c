@@ -1,0 +1,108 @@
+#include "engine/model/layer.h"
+
+Layer layer_declare(Scope scope, const Recipe *recipe, bool has_indexer, bool has_experts) {
+    const ModelConfig *config = &recipe->model;
+    const int64_t hidden = config->hidden_size;
+    Layer layer = {.has_experts = has_experts};
+    layer.attention_norm =
+        norm_declare(scope, "input_layernorm.weight", hidden, config->rms_norm_eps);
+    layer.mla = mla_declare(scope_within(scope, "self_attn"), recipe, has_indexer);
+    layer.mlp_norm =
+        norm_declare(scope, "post_attention_layernorm.weight", hidden, config->rms_norm_eps);
+    if (has_experts)
+        layer.moe = moe_declare(scope_within(scope, "mlp"), config);
+    else
+        layer.mlp =
+            mlp_declare_dense(scope_within(scope, "mlp"), hidden, config->intermediate_size);
+    return layer;
+}
+
+static Tensor normalised(const Pass *pass, const Norm *norm, Tensor out, Tensor x) {
+    norm_forward(pass, norm, out, x);
+    return out;
+}
+
+static Tensor attention_input(const Pass *pass, const Layer *layer, const LayerRecord *r) {
+    return normalised(pass, &layer->attention_norm,
+                      linear_input_rows(pass, layer->mla.down, "branch input"), r->input);
+}
+
+// A MoE layer's input is never kept: the router and each expert need it in a form of their own, so
+// backward makes it again.
+static Tensor mlp_input(const Pass *pass, const Layer *layer, const LayerRecord *r) {
+    return normalised(pass, &layer->mlp_norm,
+                      layer->has_experts
+                          ? scratch_rows(pass, "moe input", r->middle.cols)
+                          : linear_input_rows(pass, layer->mlp.gate_up, "branch input"),
+                      r->middle);
+}
+
+static void run(const Pass *pass, const Layer *layer, LayerRecord *r, bool selection_known) {
+    const ArenaMark mark = scratch_mark(pass->device);
+    r->middle = saved_residual(pass, "attention output");
+    Tensor x = attention_input(pass, layer, r);
+    r->attention_input = linear_keep(pass, layer->mla.down, x);
+    r->mla = mla_forward(pass, &layer->mla, r->middle, x, r->input,
+                         (Selection){r->selection, selection_known});
+    device_release(pass->device, mark);
+
+    x = mlp_input(pass, layer, r);
+    if (layer->has_experts) {
+        r->moe = moe_forward(pass, &layer->moe, r->output, x, r->middle);
+    } else {
+        r->mlp_input = linear_keep(pass, layer->mlp.gate_up, x);
+        r->mlp = mlp_forward(pass, &layer->mlp, r->output, x, r->middle);
+    }
+    device_release(pass->device, mark);
+}
+
+LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
+                          Tensor earlier_selection, bool keep) {
+    LayerRecord record = {.input = input,
+                          .selection = earlier_selection,
+                          .before = saved_mark(pass->device),
+                          .kept = keep};
+    if (pass->stage == STAGE_SPARSE && layer->mla.has_indexer)
+        record.selection =
+            saved_tensor(pass->device, "selected keys", DTYPE_I32, pass->wide.real.rows,
+                         selection_width(pass->config, pass->own.sight.seq_len));
+    record.output = saved_residual(pass, "layer output");
+    const ArenaMark inside = saved_mark(pass->device);
+    Pass first = *pass;
+    first.selective |= !keep; // so that nothing is quantised only to be dropped
+    Arena *berth = pass->device->berth;
+    pass->device->berth = keep ? berth : NULL;
+    run(&first, layer, &record, false);
+    pass->device->berth = berth;
+    if (!keep)
+        device_release(pass->device, inside);
+    return record;
+}
+
+void layer_backward(const Pass *pass, const Layer *layer, LayerRecord *r, Tensor dhidden) {
+    Device *device = pass->device;
+    if (!r->kept) {
+        Pass again = *pass;
+        again.indexer_loss.scale = 0; // it has had its turn
+        run(&again, layer, r, true);
+    }
+    const ArenaMark mark = scratch_mark(device);
+    const Tensor dnormed =
+        scratch_tensor(device, "branch gradient", DTYPE_F32, dhidden.rows, dhidden.cols);
+    const ArenaMark branch = scratch_mark(device);
+
+    LinearInput x =
+        pass->selective || layer->has_experts ? plain(mlp_input(pass, layer, r)) : r->mlp_input;
+    if (layer->has_experts)
+        moe_backward(pass, &layer->moe, &r->moe, dnormed, dhidden, x.values);
+    else
+        mlp_backward(pass, &layer->mlp, &r->mlp, dnormed, dhidden, x);
+    norm_backward(pass, &layer->mlp_norm, dhidden, dnormed, r->middle, dhidden);
+    device_release(device, branch);
+
+    x = pass->selective ? plain(attention_input(pass, layer, r)) : r->attention_input;
+    mla_backward(pass, &layer->mla, &r->mla, dnormed, dhidden, x);
+    norm_backward(pass, &layer->attention_norm, dhidden, dnormed, r->input, dhidden);
+    device_release(device, mark);
+    device_release(device, r->before);
+}

@@ -1,0 +1,111 @@
+#include "engine/model/lora.h"
+
+#include <math.h>
+
+static Param *declare_factor(Scope scope, const ParamSpec *whole, int part, bool is_a) {
+    const int64_t rank = scope.table->lora->rank;
+    return param_add(
+        scope,
+        (ParamSpec){
+            .parts = {{whole->parts[part].name, is_a ? rank : whole->parts[part].rows}},
+            .cols = is_a ? whole->cols : rank,
+            .experts = whole->experts,
+            .init = is_a ? INIT_NORMAL : INIT_ZEROS,
+            .shard = whole->shard == (is_a ? SHARD_ROWS : SHARD_COLS) ? SHARD_NONE : whole->shard,
+            .factor = is_a ? "lora_A" : "lora_B",
+            .deviation = (float)(1 / sqrt(3 * (double)whole->cols)), // as PEFT's uniform draw has
+        });
+}
+
+Param *with_adapters(Scope scope, LoraGroup group, Param *weight) {
+    REQUIRE(weight->index + 1 == scope.table->count);
+    scope.mxfp8 = false; // their rank is shorter than a block
+    for (int part = 0; part < 2 && weight->spec.parts[part].name; part++) {
+        if (!lora_adapts(scope.table->lora, group, weight->spec.parts[part].name))
+            continue;
+        weight->adapters[part].a = declare_factor(scope, &weight->spec, part, true);
+        weight->adapters[part].b = declare_factor(scope, &weight->spec, part, false);
+        weight->adapter_count++;
+    }
+    return weight;
+}
+
+static Tensor scaled(const Pass *pass, const Param *weight, Tensor out, Tensor x) {
+    const LoraSettings *lora = weight->table->lora;
+    op_blend(pass->device,
+             &(BlendArgs){.out = out, .x = x, .a = (float)(lora->alpha / (double)lora->rank)});
+    return out;
+}
+
+// The columns of the matrix's outputs, or of their gradients, that belong to one part.
+static Tensor part_cols(const Param *weight, int part, Tensor outputs) {
+    return tensor_cols(outputs, part * weight->part_rows[0].count, weight->part_rows[part].count);
+}
+
+// scale * x A^T going forward, and scale * x B going back, in scratch memory. It is too cheap to
+// keep.
+static Factor narrow(Grouping g, const Param *weight, int part, Factor x, bool forward) {
+    const Adapter *adapter = &weight->adapters[part];
+    const int64_t rows = tensor_present(x.index) ? x.index.rows : x.values.rows;
+    const Tensor out = scratch_tensor(g.pass->device, "adapter bottleneck", g.pass->dtype, rows,
+                                      weight->table->lora->rank),
+                 used = tensor_rows(out, 0, rows - x.spare_rows);
+    if (!forward)
+        x.values = part_cols(weight, part, x.values);
+    product_apply(g, forward ? adapter->a : adapter->b, out, x, (Tensor){0}, forward);
+    scaled(g.pass, weight, used, used);
+    return (Factor){.values = out, .spare_rows = x.spare_rows};
+}
+
+void adapters_apply(Grouping g, const Param *weight, Tensor out, Factor x, bool forward) {
+    const ArenaMark mark = scratch_mark(g.pass->device);
+    for (int part = 0; part < 2; part++) {
+        const Adapter *adapter = &weight->adapters[part];
+        if (!adapter->a)
+            continue;
+        const Tensor sum = forward ? part_cols(weight, part, out) : out;
+        product_apply(g, forward ? adapter->b : adapter->a, sum,
+                      narrow(g, weight, part, x, forward), sum, forward);
+        device_release(g.pass->device, mark);
+    }
+}
+
+void adapters_add_grads(Grouping g, const Param *weight, Factor dy, Factor x) {
+    const ArenaMark mark = scratch_mark(g.pass->device);
+    dy.spare_rows = x.spare_rows;
+    for (int part = 0; part < 2; part++) {
+        if (!weight->adapters[part].a)
+            continue;
+        Factor part_dy = dy;
+        part_dy.values = part_cols(weight, part, dy.values);
+        product_add_grad(g, weight->adapters[part].b, part_dy, narrow(g, weight, part, x, true));
+        product_add_grad(g, weight->adapters[part].a, narrow(g, weight, part, dy, false), x);
+        device_release(g.pass->device, mark);
+    }
+}
+
+Tensor adapter_merged(const Pass *pass, const Param *weight) {
+    if (!weight->adapter_count)
+        return weight->value;
+    const Tensor a = weight->adapters[0].a->value,
+                 merged = scratch_like(pass->device, "merged weights", weight->value);
+    op_matmul(
+        pass->device,
+        &(MatmulArgs){.out = merged,
+                      .a = weight->adapters[0].b->value,
+                      .b = scaled(pass, weight, scratch_like(pass->device, "scaled adapter", a), a),
+                      .addend = weight->value});
+    return merged;
+}
+
+void adapter_add_merged_grad(const Pass *pass, const Param *weight, Tensor grad) {
+    Param *a = weight->adapters[0].a, *b = weight->adapters[0].b;
+    scaled(pass, weight, grad, grad);
+    product_add_grad((Grouping){pass}, a, (Factor){b->value}, (Factor){grad});
+    op_matmul(pass->device,
+              &(MatmulArgs){.out = b->grad,
+                            .a = grad,
+                            .b = a->value,
+                            .transpose_b = true,
+                            .addend = param_grad_accumulates(b) ? b->grad : (Tensor){0}});
+}

@@ -1,0 +1,77 @@
+#include "engine/model/matmul.h"
+
+Tensor product_statistics(const Pass *pass, const Param *weight, LinearOperand operand) {
+    return pass->measures ? tensor_rows(weight->numerics, operand, 1) : (Tensor){0};
+}
+
+typedef enum { SUM_ACROSS, SUM_DOWN } SummedAxis;
+
+// Products quantise their own factors, so a step that reports on that does it once more.
+static void measure(Grouping g, const Param *weight, LinearOperand operand, Factor x,
+                    SummedAxis axis) {
+    if (!weight->mxfp8 || !g.pass->measures || x.quantised)
+        return;
+    QuantizeArgs args = {.mx.down_columns = axis == SUM_DOWN,
+                         .statistics = product_statistics(g.pass, weight, operand),
+                         .x = x.values};
+    if (operand == OPERAND_WEIGHT) {
+        args.group_rows = x.values.rows / weight->experts.count;
+    } else {
+        args.x_rows = x.index;
+        args.offsets = g.offsets;
+    }
+    op_quantize(g.pass->device, &args);
+}
+
+void product_apply(Grouping g, const Param *weight, Tensor out, Factor x, Tensor addend,
+                   bool forward) {
+    Device *device = g.pass->device;
+    const Gating gating = g.gating ? *g.gating : (Gating){0};
+    if (g.pass->measures && tensor_present(gating.before.out))
+        op_swiglu(device, &gating.before); // the product need not leave x in memory
+    measure(g, weight, forward ? OPERAND_INPUT : OPERAND_GRADIENT, x, SUM_ACROSS);
+    measure(g, weight, OPERAND_WEIGHT, (Factor){weight->value}, forward ? SUM_ACROSS : SUM_DOWN);
+    if (tensor_present(g.offsets))
+        op_grouped_matmul(device, &(GroupedMatmulArgs){.out = out,
+                                                       .x = x.values,
+                                                       .x_rows = x.index,
+                                                       .weights = weight->value,
+                                                       .offsets = g.offsets,
+                                                       .transpose = forward,
+                                                       .mxfp8 = weight->mxfp8,
+                                                       .spare_rows = x.spare_rows,
+                                                       .accumulate = tensor_present(addend),
+                                                       .gating = gating});
+    else
+        op_matmul(device, &(MatmulArgs){.out = out,
+                                        .a = x.values,
+                                        .b = weight->value,
+                                        .transpose_b = forward,
+                                        .addend = addend,
+                                        .mxfp8 = {weight->mxfp8, weight->mxfp8}});
+}
+
+void product_add_grad(Grouping g, Param *weight, Factor dy, Factor x) {
+    Device *device = g.pass->device;
+    const bool accumulate = param_grad_accumulates(weight);
+    measure(g, weight, OPERAND_GRADIENT, dy, SUM_DOWN);
+    measure(g, weight, OPERAND_INPUT, x, SUM_DOWN);
+    if (tensor_present(g.offsets))
+        op_grouped_weight_grad(device, &(GroupedWeightGradArgs){.grad = weight->grad,
+                                                                .dy = dy.values,
+                                                                .dy_rows = dy.index,
+                                                                .x = x.values,
+                                                                .x_rows = x.index,
+                                                                .offsets = g.offsets,
+                                                                .accumulate = accumulate,
+                                                                .mxfp8 = weight->mxfp8,
+                                                                .spare_rows = x.spare_rows});
+    else
+        op_matmul(device, &(MatmulArgs){.out = weight->grad,
+                                        .a = dy.values,
+                                        .transpose_a = true,
+                                        .b = x.values,
+                                        .addend = accumulate ? weight->grad : (Tensor){0},
+                                        .mxfp8 = {weight->mxfp8, weight->mxfp8 && !x.quantised},
+                                        .b_decoded = x.quantised && !x.shifted});
+}

@@ -1,0 +1,34 @@
+// The three products of one matrix, or of each row's expert. Their precision is decided here.
+//
+// In MXFP8 each product quantises both factors along the axis that it sums over, always from the
+// BF16 tensor: turning codes on their side would be wrong.
+#pragma once
+
+#include "engine/model/params.h"
+#include "engine/model/pass.h"
+
+// The activations in a product.
+typedef struct {
+    Tensor values;
+    Tensor index;       // optional: the rows of `values` to use, for experts
+    int64_t spare_rows; // for experts: the last so many are not in use
+    bool quantised;     // they were decoded from MXFP8, with blocks along the tokens
+    bool shifted;       // gathering the tokens has moved those blocks off multiples of 32
+} Factor;
+
+// Rows offsets[e] to offsets[e + 1] belong to expert e. Without experts, `offsets` is absent.
+typedef struct {
+    const Pass *pass;
+    Tensor offsets;
+    const Gating *gating; // optional, for the experts' product_apply()
+} Grouping;
+
+// out = addend + x W^T going forward, and addend + x W going back. The addend is optional, and for
+// experts it can only be `out`.
+void product_apply(Grouping g, const Param *weight, Tensor out, Factor x, Tensor addend,
+                   bool forward);
+
+void product_add_grad(Grouping g, Param *weight, Factor dy, Factor x);
+
+// Where quantising that operand is to be recorded; absent unless the pass measures.
+Tensor product_statistics(const Pass *pass, const Param *weight, LinearOperand operand);

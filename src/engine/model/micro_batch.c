@@ -1,0 +1,268 @@
+#include "engine/model/micro_batch.h"
+
+#include "base/random.h"
+#include "engine/model/embedding.h"
+
+static int64_t depths_of(const Model *model, const Errand *errand) {
+    return errand->learns ? model->recipe->mtp.depth : 0;
+}
+
+static Tensor shape_of(Dtype dtype, int64_t rows, int64_t cols) {
+    return (Tensor){NULL, dtype, rows, cols, cols};
+}
+
+Tensor flow_gradient_shape(const Model *model, const Errand *errand) {
+    return shape_of(model->params.dtype, (1 + depths_of(model, errand)) * model_tokens(model),
+                    model->recipe->model.hidden_size);
+}
+
+Flow flow_before(const Model *model, const Errand *errand, int64_t block) {
+    const ModelConfig *config = &model->recipe->model;
+    const BlockKind kind = block_kind(config, block);
+    if (kind == BLOCK_HEAD)
+        return (Flow){{[FLOW_HIDDEN] = flow_gradient_shape(model, errand)}};
+    const int64_t tokens = model_tokens(model);
+    const bool shares = errand->stage == STAGE_SPARSE && kind == BLOCK_LAYER &&
+                        !layer_has_indexer(config, block - 1);
+    return (Flow){
+        {shape_of(DTYPE_F32, tokens, config->hidden_size),
+         shape_of(DTYPE_I32, shares * tokens * model->layout->tensor.size,
+                  selection_width(config, model->recipe->train.seq_len)),
+         shape_of(model->params.dtype, depths_of(model, errand) * tokens, config->hidden_size)}};
+}
+
+static Tensor upload(Device *device, const char *name, const Batch *batch, const int32_t *values,
+                     const Sight *runs) {
+    const Tensor tensor =
+        saved_tensor(device, name, DTYPE_I32, batch->sequences * sight_queries(runs), 1);
+    device_write(device, tensor, batch_pick(batch, values, runs));
+    return tensor;
+}
+
+static TokenFacts facts_of(Model *model, const Batch *batch, Sight runs) {
+    Device *device = model->device;
+    TokenFacts facts = {runs};
+    facts.sight.starts = upload(device, "document starts", batch, batch->starts, &runs);
+    facts.real = upload(device, "padding mask", batch, batch->real, &runs);
+    facts.rope_table = saved_tensor(device, "rope table", DTYPE_F32, facts.real.rows,
+                                    model->recipe->model.qk_rope_head_dim);
+    op_rope_table(device,
+                  &(RopeTableArgs){facts.rope_table,
+                                   upload(device, "positions", batch, batch->positions, &runs),
+                                   model->rope.frequencies, model->rope.gain});
+    return facts;
+}
+
+static void divide_tokens(Pass *pass, Model *model, const Batch *batch) {
+    const Layout *layout = model->layout;
+    const Group all = layout->sequence;
+    const int runs = batch->seq_len % (2 * all.size) ? 1 : 2, tp = layout->tensor.size;
+    pass->tensor = (TokenSplit){model->device, model->comm, layout->tensor, batch->sequences, runs};
+    pass->sequence = (TokenSplit){model->device, model->comm, all, batch->sequences, runs};
+    pass->own = facts_of(model, batch, token_runs(batch->seq_len, runs, all.size, all.index));
+    pass->wide = tp == 1
+                     ? pass->own
+                     : facts_of(model, batch,
+                                token_runs(batch->seq_len, runs, all.size / tp, all.index / tp));
+    pass->all_starts = tp == all.size ? pass->wide.sight.starts
+                                      : upload(model->device, "document starts", batch,
+                                               batch->starts, &(Sight){.seq_len = batch->seq_len});
+}
+
+static Pass start_pass(Model *model, const Errand *errand, const Batch *batch,
+                       int64_t first_sequence) {
+    const Recipe *recipe = model->recipe;
+    const double indexer_weight =
+        errand->learns && group_learns(GROUP_INDEXER, errand->stage) ? recipe->loss.indexer : 0;
+    Pass pass = {
+        .device = model->device,
+        .config = &recipe->model,
+        .dtype = model->params.dtype,
+        .tokens = model_tokens(model),
+        .dispatcher = model->layout->experts.size > 1 ? &model->dispatcher : NULL,
+        .dispatches_mxfp8 = recipe->parallel.dispatch == DISPATCH_MXFP8,
+        .attention_scale = model->rope.attention_scale,
+        .stage = errand->stage,
+        .selective = recipe->train.recompute == RECOMPUTE_SELECTIVE,
+        .indexer_loss = {tensor_cols(model->loss_sums, SUM_INDEXER, 1),
+                         (float)per(indexer_weight, errand->counts.tokens)},
+        .balance_loss = {tensor_cols(model->loss_sums, SUM_BALANCE, 1),
+                         (float)per(recipe->loss.balance, errand->counts.documents)},
+        .measures = errand->measures,
+        .force_balance = recipe->train.force_balance,
+        .random_key = errand->random_key,
+        .first_token = first_sequence * batch->seq_len,
+    };
+    divide_tokens(&pass, model, batch);
+    return pass;
+}
+
+// Every rank has whole sequences on the host, so shifting never has to cross ranks.
+void flight_begin(Flight *f, Model *model, const Errand *errand, Stretch blocks, const Batch *batch,
+                  int64_t first_sequence) {
+    f->model = model;
+    f->errand = errand;
+    f->blocks = blocks;
+    f->pass = start_pass(model, errand, batch, first_sequence);
+    f->flow = (Flow){0};
+    const Sight *wide = &f->pass.wide.sight;
+    for (int64_t j = 0; j <= depths_of(model, errand); j++) {
+        if (stretch_has(blocks, 0))
+            f->ids[j] = upload(model->device, "token ids", batch,
+                               batch_shift(batch, batch->ids, j, 0), wide);
+        if (stretch_has(blocks, block_count(f->pass.config) - 1))
+            f->targets[j] = upload(model->device, "targets", batch,
+                                   batch_shift(batch, batch->targets, j, NO_TARGET), wide);
+    }
+}
+
+static Tensor at_depth(const Flight *f, Tensor all, int64_t depth) {
+    return tensor_rows(all, depth * f->pass.tokens, f->pass.tokens);
+}
+
+static Tensor saved_like(const Flight *f, const char *name, Tensor like) {
+    return saved_tensor(f->pass.device, name, like.dtype, like.rows, like.cols);
+}
+
+static bool keeps_layers(const Flight *f) {
+    return errand_goes_back(f->errand) && f->model->recipe->train.recompute != RECOMPUTE_FULL;
+}
+
+static void embed(Flight *f) {
+    const int64_t depths = depths_of(f->model, f->errand);
+    Tensor *parts = f->flow.parts;
+    parts[FLOW_HIDDEN] = saved_residual(&f->pass, "embedded tokens");
+    embedding_forward(&f->pass, f->model->embedding, parts[FLOW_HIDDEN], f->ids[0]);
+    if (depths)
+        parts[FLOW_LATER] = saved_like(f, "later embeddings",
+                                       flow_before(f->model, f->errand, 1).parts[FLOW_LATER]);
+    for (int64_t j = 0; j < depths; j++)
+        embedding_forward(&f->pass, f->model->embedding, at_depth(f, parts[FLOW_LATER], j),
+                          f->ids[j + 1]);
+}
+
+static void embed_backward(Flight *f, Tensor gradient) {
+    const GradHold hold = grad_hold(f->model->embedding);
+    for (int64_t j = 0; j <= depths_of(f->model, f->errand); j++)
+        embedding_backward(&f->pass, f->model->embedding, at_depth(f, gradient, j), f->ids[j]);
+    grad_release(hold);
+}
+
+// Depths that share a router must not share its random draws.
+static Pass pass_of_depth(const Flight *f, int64_t j) {
+    Pass pass = f->pass;
+    pass.random_key = random_bits(pass.random_key, (uint64_t)j);
+    return pass;
+}
+
+// Several depths add to the gradients of a layer that they share.
+static GradHold hold_shared_layer(const Flight *f, int64_t block, ParamGroup group) {
+    Model *model = f->model;
+    const size_t *starts = &model->block_starts[block];
+    const bool shares = depths_of(model, f->errand) > recipe_mtp_layers(model->recipe);
+    return grad_hold_range(&model->params, starts[0], starts[shares], group);
+}
+
+static void end_forward(Flight *f, int64_t block) {
+    const Model *model = f->model;
+    const Tensor states = saved_like(f, "head inputs", flow_gradient_shape(model, f->errand));
+    const GradHold hold = hold_shared_layer(f, block, GROUP_INDEXER);
+    f->trunk_output = f->flow.parts[FLOW_HIDDEN];
+    norm_forward(&f->pass, &model->final_norm, at_depth(f, states, 0), f->trunk_output);
+    for (int64_t j = 0; j < depths_of(model, f->errand); j++) {
+        const Pass pass = pass_of_depth(f, j);
+        f->depths[j] = mtp_forward(&pass, &model->mtp[j], at_depth(f, f->flow.parts[FLOW_LATER], j),
+                                   at_depth(f, states, j), keeps_layers(f));
+        norm_forward(&pass, &model->mtp[j].final_norm, at_depth(f, states, j + 1),
+                     f->depths[j].layer.output);
+    }
+    grad_release(hold);
+    f->flow = (Flow){{[FLOW_HIDDEN] = states}};
+}
+
+static void end_backward(Flight *f, int64_t block, Tensor gradient) {
+    const Model *model = f->model;
+    const GradHold hold = hold_shared_layer(f, block, GROUP_MAIN);
+    for (int64_t j = depths_of(model, f->errand) - 1; j >= 0; j--) {
+        const Pass pass = pass_of_depth(f, j);
+        const Tensor dstate = at_depth(f, gradient, j + 1);
+        norm_backward(&pass, &model->mtp[j].final_norm, dstate, dstate, f->depths[j].layer.output,
+                      (Tensor){0});
+        mtp_backward(&pass, &model->mtp[j], &f->depths[j], at_depth(f, gradient, j), dstate);
+    }
+    const Tensor dstate = at_depth(f, gradient, 0);
+    norm_backward(&f->pass, &model->final_norm, dstate, dstate, f->trunk_output, (Tensor){0});
+    grad_release(hold);
+}
+
+// Forward and backward in one, so it waits for the backward pass if there is one.
+static void predict(Flight *f, Tensor gradient) {
+    Model *model = f->model;
+    const Recipe *recipe = model->recipe;
+    const size_t head = model->head->index;
+    const GradHold hold =
+        grad_hold_range(&model->params, head, head + tensor_present(gradient), GROUP_MAIN);
+    for (int64_t j = 0; j <= depths_of(model, f->errand); j++)
+        head_loss(&f->pass, model->head,
+                  &(HeadLoss){.total = tensor_cols(model->loss_sums, SUM_DEPTH_0 + j, 1),
+                              .dx = at_depth(f, gradient, j),
+                              .x = at_depth(f, f->flow.parts[FLOW_HIDDEN], j),
+                              .targets = f->targets[j],
+                              .scale = (float)per(j ? per(recipe->loss.mtp, recipe->mtp.depth) : 1,
+                                                  f->errand->counts.targets[j]),
+                              .chunk = recipe->loss.chunk,
+                              .sink = j ? (LogitSink){0} : f->errand->sink});
+    grad_release(hold);
+}
+
+void flight_forward(Flight *f, int64_t block) {
+    Device *device = f->pass.device;
+    const double start = span_start(device);
+    LayerRecord *record = &f->layers[block - f->blocks.first];
+    Tensor *parts = f->flow.parts;
+    switch (block_kind(f->pass.config, block)) {
+    case BLOCK_EMBEDDING:
+        embed(f);
+        break;
+    case BLOCK_LAYER:
+        *record = layer_forward(&f->pass, &f->model->layers[block - 1], parts[FLOW_HIDDEN],
+                                parts[FLOW_SELECTION], keeps_layers(f));
+        parts[FLOW_HIDDEN] = record->output;
+        parts[FLOW_SELECTION] = record->selection;
+        span_end(device, start, "forward, layer", block - 1);
+        break;
+    case BLOCK_ENDING:
+        end_forward(f, block);
+        span_end(device, start, "forward, ending", -1);
+        break;
+    case BLOCK_HEAD:
+        if (!errand_goes_back(f->errand)) {
+            predict(f, (Tensor){0});
+            span_end(device, start, "head and losses", -1);
+        }
+        break;
+    }
+}
+
+void flight_backward(Flight *f, int64_t block, Tensor gradient) {
+    Device *device = f->pass.device;
+    const double start = span_start(device);
+    switch (block_kind(f->pass.config, block)) {
+    case BLOCK_EMBEDDING:
+        embed_backward(f, gradient);
+        break;
+    case BLOCK_LAYER:
+        layer_backward(&f->pass, &f->model->layers[block - 1], &f->layers[block - f->blocks.first],
+                       at_depth(f, gradient, 0));
+        span_end(device, start, "backward, layer", block - 1);
+        break;
+    case BLOCK_ENDING:
+        end_backward(f, block, gradient);
+        span_end(device, start, "backward, ending", -1);
+        break;
+    case BLOCK_HEAD:
+        predict(f, gradient);
+        span_end(device, start, "head and losses", -1);
+        break;
+    }
+}

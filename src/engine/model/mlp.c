@@ -1,0 +1,55 @@
+#include "engine/model/mlp.h"
+
+static Mlp declare(Scope scope, int64_t hidden, int64_t width, int64_t experts, ShardAxis up,
+                   ShardAxis down) {
+    const LoraGroup group = experts ? LORA_EXPERTS : LORA_MLP;
+    Mlp mlp;
+    mlp.gate_up = param_add(
+        scope, (ParamSpec){.parts = {{"gate_proj.weight", width}, {"up_proj.weight", width}},
+                           .cols = hidden,
+                           .experts = experts,
+                           .shard = up});
+    with_adapters(scope, group, mlp.gate_up);
+    mlp.down = param_add(scope, (ParamSpec){.parts = {{"down_proj.weight", hidden}},
+                                            .cols = width,
+                                            .experts = experts,
+                                            .shard = down});
+    with_adapters(scope, group, mlp.down);
+    mlp.width = mlp.down->cols.count;
+    return mlp;
+}
+
+Mlp mlp_declare_dense(Scope scope, int64_t hidden, int64_t width) {
+    return declare(scope, hidden, width, 0, SHARD_ROWS, SHARD_COLS);
+}
+
+Mlp mlp_declare_experts(Scope scope, int64_t hidden, int64_t width, int64_t experts) {
+    const ShardAxis axis = experts ? SHARD_EXPERTS : SHARD_NONE;
+    return declare(scope, hidden, width, experts, axis, axis);
+}
+
+MlpSaved mlp_forward(const Pass *pass, const Mlp *mlp, Tensor out, Tensor x, Tensor residual) {
+    const int64_t tokens =
+        mlp->down->spec.shard == SHARD_COLS ? pass->wide.real.rows : pass->tokens;
+    const MlpSaved saved = {
+        saved_tensor(pass->device, "mlp gate and up", pass->dtype, tokens, 2 * mlp->width)};
+    linear_forward(pass, mlp->gate_up, saved.gate_up, plain(x), (Tensor){0});
+    linear_forward(pass, mlp->down, out, (LinearInput){.values = saved.gate_up, .gated = true},
+                   residual);
+    return saved;
+}
+
+void mlp_backward(const Pass *pass, const Mlp *mlp, const MlpSaved *saved, Tensor dx, Tensor dy,
+                  LinearInput x) {
+    const ArenaMark mark = scratch_mark(pass->device);
+    const Tensor dgate_up = saved->gate_up,
+                 dactivation = scratch_tensor(pass->device, "mlp activation gradient", pass->dtype,
+                                              dgate_up.rows, mlp->width);
+    linear_backward(pass, mlp->down, dactivation, dy,
+                    (LinearInput){.values = saved->gate_up, .gated = true}, (Tensor){0});
+    op_swiglu_backward(
+        pass->device,
+        &(SwigluBackwardArgs){.dgate_up = dgate_up, .dy = dactivation, .gate_up = saved->gate_up});
+    device_release(pass->device, mark);
+    linear_backward(pass, mlp->gate_up, dx, dgate_up, x, (Tensor){0});
+}

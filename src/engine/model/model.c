@@ -1,0 +1,103 @@
+#include "engine/model/model.h"
+
+#include <stdlib.h>
+
+static Param *declare_over_vocabulary(Scope scope, const char *name, const ModelConfig *config) {
+    return param_add(scope, (ParamSpec){.parts = {{name, config->vocab_size}},
+                                        .cols = config->hidden_size,
+                                        .shard = SHARD_ROWS,
+                                        .over_vocabulary = true});
+}
+
+static Scope layer_scope(Scope trunk, const Recipe *recipe, int64_t layer) {
+    const int64_t last = recipe->model.num_hidden_layers - 1,
+                  place = min_i64(layer, last); // MTP follows the last
+    Scope scope = scope_numbered(trunk, "layers", layer);
+    scope.mxfp8 = recipe->precision == PRECISION_MXFP8 &&
+                  place >= recipe->mxfp8.bf16_first_layers &&
+                  place <= last - recipe->mxfp8.bf16_last_layers;
+    return scope;
+}
+
+static void declare_ending(Model *model, Scope trunk) {
+    const Recipe *recipe = model->recipe;
+    const ModelConfig *config = &recipe->model;
+    const int64_t layers = config->num_hidden_layers, mtp_layers = recipe_mtp_layers(recipe);
+    model->final_norm =
+        norm_declare(trunk, "norm.weight", config->hidden_size, config->rms_norm_eps);
+    for (int64_t j = 0; j < mtp_layers; j++) {
+        const Scope scope = layer_scope(trunk, recipe, layers + j);
+        model->layers[layers + j] = layer_declare(scope, recipe, model_has_indexer(config), true);
+        model->mtp[j] = mtp_declare(scope, config, &model->layers[layers + j]);
+    }
+    for (int64_t j = mtp_layers; j < recipe->mtp.depth; j++)
+        model->mtp[j] = model->mtp[0];
+}
+
+static void declare_block(Model *model, int64_t block) {
+    const Recipe *recipe = model->recipe;
+    const ModelConfig *config = &recipe->model;
+    Scope top = {.table = &model->params, .elsewhere = !layout_has_block(model->layout, block)};
+    const Scope trunk = scope_within(top, "model");
+    const int64_t i = block - 1;
+    switch (block_kind(config, block)) {
+    case BLOCK_EMBEDDING:
+        model->embedding = declare_over_vocabulary(trunk, "embed_tokens.weight", config);
+        break;
+    case BLOCK_LAYER:
+        model->layers[i] =
+            layer_declare(layer_scope(trunk, recipe, i), recipe, layer_has_indexer(config, i),
+                          config->mlp_layer_types.items[i] == MLP_SPARSE);
+        break;
+    case BLOCK_ENDING:
+        declare_ending(model, trunk);
+        break;
+    case BLOCK_HEAD:
+        top.mxfp8 = recipe->precision == PRECISION_MXFP8 && recipe->mxfp8.head;
+        model->head = declare_over_vocabulary(top, "lm_head.weight", config);
+        break;
+    }
+}
+
+void model_create(Model *model, Device *device, Comm *comm, const Layout *layout,
+                  const Recipe *recipe, GradientStream stream) {
+    const ModelConfig *config = &recipe->model;
+    const int64_t layers = config->num_hidden_layers + recipe_mtp_layers(recipe),
+                  blocks = block_count(config);
+    *model = (Model){
+        .recipe = recipe,
+        .device = device,
+        .comm = comm,
+        .layout = layout,
+        .params = {.device = device,
+                   .dtype = recipe->precision == PRECISION_FP32 ? DTYPE_F32 : DTYPE_BF16,
+                   .grad_dtype =
+                       recipe->optimizer.gradients == GRADIENTS_BF16 ? DTYPE_BF16 : DTYPE_F32,
+                   .stream = stream,
+                   .layout = layout,
+                   .disperses = recipe->parallel.shard == SHARD_PARAMETERS,
+                   .trains = recipe->train.steps > 0,
+                   .lora = recipe->lora.rank ? &recipe->lora : NULL},
+        .block_starts = allocate((size_t)blocks + 1, sizeof(size_t)),
+        .layers = allocate((size_t)layers, sizeof(Layer)),
+        .layer_count = layers,
+        .host_loads = allocate((size_t)(layers * config->n_routed_experts), sizeof(double)),
+    };
+    for (int64_t block = 0; block < blocks; block++) {
+        declare_block(model, block);
+        model->block_starts[block + 1] = model->params.count;
+    }
+    model->rope = rope_create(device, config);
+    if (layout->experts.size > 1)
+        model->dispatcher = dispatcher_create(device, comm, layout, recipe, model_tokens(model));
+    model->loss_sums = device_tensor(device, MEMORY_BUFFERS, "loss sums", DTYPE_F64, 1, SUM_COUNT);
+}
+
+void model_free(Model *model) {
+    params_free(&model->params);
+    dispatcher_free(&model->dispatcher);
+    free(model->block_starts);
+    free(model->layers);
+    free(model->host_loads);
+    *model = (Model){0};
+}

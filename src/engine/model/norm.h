@@ -1,0 +1,17 @@
+// RMS norm. Backward finds each row's scale again, so only the input has to be kept.
+#pragma once
+
+#include "engine/model/params.h"
+#include "engine/model/pass.h"
+
+typedef struct {
+    Param *gain;
+    float epsilon;
+} Norm;
+
+Norm norm_declare(Scope scope, const char *name, int64_t width, double epsilon);
+void norm_forward(const Pass *pass, const Norm *norm, Tensor out, Tensor x);
+
+// dx = addend + the gradient. dx may be dy or the addend, which is optional.
+void norm_backward(const Pass *pass, const Norm *norm, Tensor dx, Tensor dy, Tensor x,
+                   Tensor addend);

@@ -1,0 +1,184 @@
+#include "engine/model/params.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/util.h"
+
+Scope scope_within(Scope outer, const char *name) {
+    Scope inner = {.table = outer.table, .mxfp8 = outer.mxfp8, .elsewhere = outer.elsewhere};
+    const int length = snprintf(inner.prefix, sizeof inner.prefix, "%s%s.", outer.prefix, name);
+    REQUIRE(length < (int)sizeof inner.prefix);
+    return inner;
+}
+
+Scope scope_numbered(Scope outer, const char *name, int64_t number) {
+    char digits[24];
+    snprintf(digits, sizeof digits, "%lld", (long long)number);
+    return scope_within(scope_within(outer, name), digits);
+}
+
+static bool is_vector(const ParamSpec *spec) {
+    return spec->parts[0].rows == 0;
+}
+
+bool param_is_small(const Param *param) {
+    return param->spec.fp32 || is_vector(&param->spec);
+}
+
+static bool is_streamed(const Param *param) {
+    return param->table->stream.take && !param->spec.frozen && !param_is_small(param);
+}
+
+static Stretch part_of(int64_t total, bool divided, Group group) {
+    return divided ? share_of(total, group.size, group.index) : (Stretch){0, total};
+}
+
+static void find_part(Param *param, bool elsewhere) {
+    static const Group ALONE = {.stride = 1, .size = 1};
+    const Layout *layout = param->table->layout;
+    const ParamSpec *spec = &param->spec;
+    const ShardAxis axis = spec->shard;
+    const Group tensor = layout ? layout->tensor : ALONE;
+    param->experts =
+        part_of(max_i64(spec->experts, 1), axis == SHARD_EXPERTS, layout ? layout->experts : ALONE);
+    param->part_rows[0] = part_of(max_i64(spec->parts[0].rows, 1), axis == SHARD_ROWS, tensor);
+    param->part_rows[1] = part_of(spec->parts[1].rows, axis == SHARD_ROWS, tensor);
+    param->cols = part_of(spec->cols, axis == SHARD_COLS, tensor);
+    param->rows =
+        elsewhere ? 0
+                  : param->experts.count * (param->part_rows[0].count + param->part_rows[1].count);
+    param->replicas = !layout || elsewhere    ? ALONE
+                      : axis == SHARD_NONE    ? layout->stage
+                      : axis == SHARD_EXPERTS ? layout->expert_replicas
+                                              : layout->tensor_replicas;
+    param->own = param_share(param, param->replicas.index);
+}
+
+// Each parameter deals its shares from another replica on, so that none gets all the vectors.
+Stretch param_share(const Param *param, int replica) {
+    const int64_t size = param->replicas.size;
+    return share_of(param->rows, size, (replica + (int64_t)param->index) % size);
+}
+
+// Absent if it has no rows.
+static Tensor rows_of_param(const Param *param, MemoryKind kind, Dtype dtype, int64_t rows) {
+    return rows ? device_tensor(param->table->device, kind, param->spec.parts[0].name, dtype, rows,
+                                param->cols.count)
+                : (Tensor){0};
+}
+
+static void allocate_part(Param *param) {
+    const ParamTable *table = param->table;
+    const bool small = param_is_small(param), has_grad = !param->spec.frozen && !is_streamed(param);
+    const Dtype dtype = small ? DTYPE_F32 : table->dtype,
+                grad_dtype = small ? DTYPE_F32 : table->grad_dtype;
+    param->dispersed = table->disperses && param->replicas.size > 1 && !small;
+    const int64_t rows = param->dispersed ? param->own.count : param->rows;
+    const Tensor value = rows_of_param(param, MEMORY_WEIGHTS, dtype, rows),
+                 grad = rows_of_param(param, MEMORY_GRADIENTS, grad_dtype, has_grad ? rows : 0);
+    if (param->dispersed) {
+        param->own_value = value;
+        param->own_grad = grad;
+        param->value = (Tensor){NULL, dtype, param->rows, param->cols.count};
+        param->grad = (Tensor){NULL, grad_dtype, has_grad ? param->rows : 0, param->cols.count};
+    } else {
+        param->value = value;
+        param->grad = grad;
+    }
+}
+
+Param *param_add(Scope scope, ParamSpec spec) {
+    ParamTable *table = scope.table;
+    Param *param = allocate(1, sizeof *param);
+    spec.frozen |= !table->trains || (table->lora && !spec.factor);
+    *param = (Param){.table = table, .spec = spec, .index = table->count};
+    memcpy(param->prefix, scope.prefix, sizeof param->prefix);
+    table->items = grow(table->items, table->count, sizeof(Param *));
+    table->items[table->count++] = param;
+
+    find_part(param, scope.elsewhere);
+    allocate_part(param);
+    param->mxfp8 = scope.mxfp8 && !param_is_small(param);
+    if (param->mxfp8)
+        param->numerics = device_tensor(table->device, MEMORY_BUFFERS, "numerics", DTYPE_F64,
+                                        OPERANDS, MX_STATISTICS);
+    return param;
+}
+
+void params_free(ParamTable *table) {
+    for (size_t i = 0; i < table->count; i++)
+        free(table->items[i]);
+    free(table->items);
+    *table = (ParamTable){0};
+}
+
+bool param_decays(const Param *param) {
+    return !is_vector(&param->spec);
+}
+
+Tensor param_own_value(const Param *param) {
+    return param->dispersed ? param->own_value
+                            : tensor_rows(param->value, param->own.first, param->own.count);
+}
+
+Tensor param_own_grad(const Param *param) {
+    return param->dispersed ? param->own_grad
+                            : tensor_rows(param->grad, param->own.first, param->own.count);
+}
+
+int64_t param_global_elements(const Param *param) {
+    const ParamSpec *spec = &param->spec;
+    return max_i64(spec->experts, 1) * max_i64(spec->parts[0].rows + spec->parts[1].rows, 1) *
+           spec->cols;
+}
+
+void params_start_step(ParamTable *table) {
+    for (size_t i = 0; i < table->count; i++) {
+        table->items[i]->grad_started = table->items[i]->own_grad_started = false;
+        if (tensor_present(table->items[i]->numerics))
+            device_zero(table->device, table->items[i]->numerics);
+    }
+}
+
+bool param_grad_accumulates(Param *param) {
+    const bool started = param->grad_started;
+    param->grad_started = true;
+    return started;
+}
+
+Tensor param_grad_to_add(Device *device, Param *param) {
+    if (!param_grad_accumulates(param))
+        device_zero(device, param->grad);
+    return param->grad;
+}
+
+GradHold grad_hold(Param *param) {
+    return grad_hold_range(param->table, param->index,
+                           param->index + 1 + 2 * (size_t)param->adapter_count, param->spec.group);
+}
+
+GradHold grad_hold_range(ParamTable *table, size_t first, size_t end, ParamGroup group) {
+    const GradHold hold = {table, first, end, group, scratch_mark(table->device)};
+    for (size_t i = first; i < end; i++) {
+        Param *param = table->items[i];
+        if (is_streamed(param) && param->spec.group == group && param->holds++ == 0) {
+            REQUIRE(!param->grad_started); // else it was handed on before it was whole
+            param->grad = scratch_tensor(table->device, "streamed gradient", table->grad_dtype,
+                                         param->value.rows, param->value.cols);
+        }
+    }
+    return hold;
+}
+
+void grad_release(GradHold hold) {
+    for (size_t i = hold.first; i < hold.end; i++) {
+        Param *param = hold.table->items[i];
+        if (is_streamed(param) && param->spec.group == hold.group && --param->holds == 0) {
+            if (param->grad_started)
+                hold.table->stream.take(hold.table->stream.context, param);
+            param->grad = (Tensor){0};
+        }
+    }
+    device_release(hold.table->device, hold.mark);
+}

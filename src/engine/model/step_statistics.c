@@ -1,0 +1,99 @@
+#include "engine/model/step_statistics.h"
+
+#include "engine/comm/collectives.h"
+
+void model_start_step(Model *model) {
+    params_start_step(&model->params);
+    device_zero(model->device, model->loss_sums);
+    for (int64_t i = 0; i < model->layer_count; i++) {
+        if (model->layers[i].has_experts)
+            device_zero(model->device, model->layers[i].moe.load);
+        if (tensor_present(model->layers[i].mla.largest_logits))
+            device_zero(model->device, model->layers[i].mla.largest_logits);
+    }
+}
+
+Losses model_losses(Model *model, const BatchCounts *counts) {
+    const Recipe *recipe = model->recipe;
+    double sums[SUM_COUNT];
+    device_read(model->device, sums, model->loss_sums);
+    comm_combine(model->comm, model->layout->world, COMBINE_SUM, sums, SUM_COUNT);
+    Losses losses = {
+        .lm = per(sums[SUM_DEPTH_0], counts->targets[0]),
+        .indexer = per(sums[SUM_INDEXER], counts->tokens),
+        .balance = per(sums[SUM_BALANCE], counts->documents),
+        .targets = counts->targets[0],
+    };
+    for (int64_t depth = 1; depth <= recipe->mtp.depth; depth++)
+        losses.mtp +=
+            per(per(sums[SUM_DEPTH_0 + depth], counts->targets[depth]), recipe->mtp.depth);
+    losses.total = losses.lm + recipe->loss.mtp * losses.mtp +
+                   recipe->loss.indexer * losses.indexer + recipe->loss.balance * losses.balance;
+    return losses;
+}
+
+// Over all stages, so that rank 0 can report them. Doubles hold such counts exactly.
+static void join_loads(Model *model) {
+    const int64_t experts = model->recipe->model.n_routed_experts;
+    union {
+        int64_t count;
+        double real;
+    } *loads = (void *)model->host_loads;
+    const int64_t total = model_expert_loads(model, &loads->count) * experts;
+    for (int64_t i = 0; i < total; i++)
+        loads[i].real = (double)loads[i].count;
+    comm_combine(model->comm, model->layout->world, COMBINE_SUM, &loads->real, total);
+    for (int64_t i = 0; i < total; i++)
+        loads[i].count = (int64_t)loads[i].real;
+    for (int64_t i = 0; i < model->layer_count; i++) {
+        if (model->layers[i].has_experts) {
+            device_write(model->device, model->layers[i].moe.load, loads);
+            loads += experts;
+        }
+    }
+}
+
+static void join_largest_logits(Model *model, Tensor largest) {
+    enum { PIECE = 256 };
+    for (int64_t first = 0; first < largest.cols; first += PIECE) {
+        const Tensor heads = tensor_cols(largest, first, min_i64(PIECE, largest.cols - first));
+        float narrow[PIECE];
+        double wide[PIECE];
+        device_read(model->device, narrow, heads);
+        for (int64_t i = 0; i < heads.cols; i++)
+            wide[i] = narrow[i];
+        comm_combine(model->comm, model->layout->tensor_replicas, COMBINE_MAX, wide, heads.cols);
+        for (int64_t i = 0; i < heads.cols; i++)
+            narrow[i] = (float)wide[i];
+        device_write(model->device, heads, narrow);
+    }
+}
+
+void model_join_tallies(Model *model) {
+    if (model->layout->world.size == 1 || model->comm->uncounted)
+        return;
+    join_loads(model);
+    for (int64_t i = 0; i < model->layer_count; i++) {
+        if (model->layers[i].mla.output->rows)
+            join_largest_logits(model, model->layers[i].mla.largest_logits);
+    }
+}
+
+void model_balance_routers(Model *model) {
+    const float rate = (float)model->recipe->optimizer.router_bias_rate;
+    for (int64_t i = 0; rate > 0 && !model->params.lora && i < model->layer_count; i++) {
+        const Moe *moe = &model->layers[i].moe;
+        if (moe->bias && moe->bias->rows)
+            op_balance_bias(model->device, &(BalanceBiasArgs){moe->bias->value, moe->load, rate});
+    }
+}
+
+int64_t model_expert_loads(Model *model, int64_t *loads) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < model->layer_count; i++) {
+        const Tensor load = model->layers[i].moe.load;
+        if (model->layers[i].has_experts)
+            device_read(model->device, loads + count++ * load.cols, load);
+    }
+    return count;
+}

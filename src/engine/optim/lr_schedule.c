@@ -1,0 +1,50 @@
+#include "engine/optim/lr_schedule.h"
+
+#include <math.h>
+
+static int64_t phase_length(double steps_or_share, int64_t steps) {
+    return llround(steps_or_share < 1 ? steps_or_share * (double)steps : steps_or_share);
+}
+
+static ScheduleStart position(const OptimizerSettings *settings, ScheduleStart start, int64_t step,
+                              int64_t steps) {
+    if (step <= start.step)
+        return start;
+    // What is left of a warm-up climbs as steeply as a new run's of this length would.
+    const double left = (1 - start.share) * (double)phase_length(settings->warmup, steps);
+    const int64_t warmup = start.is_warm ? 0 : start.step + llround(left);
+    if (step <= warmup) {
+        const double progress = (double)(step - start.step) / (double)(warmup - start.step);
+        return (ScheduleStart){step, start.share + (1 - start.share) * progress, step == warmup};
+    }
+
+    const double top = start.step && warmup <= start.step ? start.share : 1,
+                 bottom = fmin(settings->min_lr_ratio, top);
+    int64_t last_at_top = max_i64(max_i64(warmup, start.step), 1);
+    if (settings->schedule == SCHEDULE_WSD)
+        last_at_top = max_i64(last_at_top, steps - phase_length(settings->decay, steps));
+    if (settings->schedule == SCHEDULE_CONSTANT || step <= last_at_top)
+        return (ScheduleStart){step, top, true};
+
+    const double progress = (double)(step - last_at_top) / (double)(steps - last_at_top);
+    const double height =
+        settings->schedule == SCHEDULE_COSINE ? (1 + cos(M_PI * progress)) / 2 : 1 - progress;
+    return (ScheduleStart){step, bottom + (top - bottom) * height, true};
+}
+
+double learning_rate(const OptimizerSettings *settings, int64_t step, int64_t steps) {
+    return settings->lr * position(settings, (ScheduleStart){0}, step, steps).share;
+}
+
+ScheduleStart schedule_position(const Recipe *recipe, ScheduleStart start, int64_t step) {
+    const int64_t before = recipe->indexer.dense_steps, steps = recipe->train.steps;
+    const int64_t pause = max_i64(0, min_i64(recipe->indexer.warmup_steps, steps - before));
+    return position(&recipe->optimizer, start, step > before ? max_i64(step - pause, before) : step,
+                    steps - pause);
+}
+
+double recipe_learning_rate(const Recipe *recipe, ScheduleStart start, int64_t step) {
+    return recipe_stage(recipe, step) == STAGE_INDEXER_WARMUP
+               ? recipe->indexer.warmup_lr
+               : recipe->optimizer.lr * schedule_position(recipe, start, step).share;
+}

@@ -1,0 +1,253 @@
+#include "engine/optim/optimizer.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/random.h"
+#include "engine/comm/collectives.h"
+#include "engine/optim/muon.h"
+#include "run/checkpoint/names.h"
+
+static bool uses_muon(const Optimizer *optimizer, const Param *param) {
+    return optimizer->recipe->optimizer.name == OPTIMIZER_MUON && !param_is_small(param) &&
+           !param->spec.over_vocabulary;
+}
+
+static Tensor state_like(const Param *param, const char *name, Dtype dtype) {
+    return device_tensor(param->table->device, MEMORY_OPTIMIZER, name, dtype, param->own.count,
+                         param->cols.count);
+}
+
+typedef struct {
+    bool master, remainder, second_moment;
+    Dtype moments;
+} StateParts;
+
+static StateParts state_parts(const Optimizer *optimizer, const Param *param) {
+    const OptimizerState kind =
+        param_is_small(param) ? STATE_FP32 : optimizer->recipe->optimizer.state;
+    const bool rounded = param->value.dtype == DTYPE_BF16;
+    return (StateParts){rounded && kind == STATE_FP32, rounded && kind == STATE_BF16,
+                        !uses_muon(optimizer, param), kind == STATE_FP32 ? DTYPE_F32 : DTYPE_BF16};
+}
+
+int64_t optimizer_bytes_each(const Optimizer *optimizer, const Param *param) {
+    const StateParts parts = state_parts(optimizer, param);
+    return param->spec.frozen ? 0
+                              : 4 * parts.master + 2 * parts.remainder +
+                                    (1 + parts.second_moment) * dtype_size(parts.moments);
+}
+
+void optimizer_create(Optimizer *optimizer, Model *model) {
+    const Recipe *recipe = model->recipe;
+    ParamTable *params = &model->params;
+    *optimizer = (Optimizer){.recipe = recipe,
+                             .comm = model->comm,
+                             .params = params,
+                             .states = allocate(params->count, sizeof(ParamState))};
+    for (size_t i = 0; i < params->count; i++) {
+        const Param *param = params->items[i];
+        const StateParts parts = state_parts(optimizer, param);
+        ParamState *state = &optimizer->states[i];
+        if (param->spec.frozen || !param->own.count)
+            continue;
+        if (parts.master)
+            state->master = state_like(param, "master weights", DTYPE_F32);
+        if (parts.remainder)
+            state->remainder = state_like(param, "weight remainders", DTYPE_I16);
+        state->m = state_like(param, "first moments", parts.moments);
+        if (parts.second_moment)
+            state->v = state_like(param, "second moments", parts.moments);
+    }
+    optimizer->squares =
+        device_tensor(params->device, MEMORY_BUFFERS, "sum of squares", DTYPE_F64, 1, 1);
+}
+
+void optimizer_free(Optimizer *optimizer) {
+    free(optimizer->states);
+    *optimizer = (Optimizer){0};
+}
+
+static StoredWeights stored_rows(const Optimizer *optimizer, const Param *param, int64_t first_row,
+                                 int64_t rows) {
+    const ParamState *state = &optimizer->states[param->index];
+    uint64_t key = random_key(random_key((uint64_t)optimizer->recipe->train.seed, param->prefix),
+                              param->spec.parts[0].name);
+    key = random_bits(random_bits(key, (uint64_t)optimizer->updates[param->spec.group]),
+                      (uint64_t)first_row);
+    const int64_t first = first_row - param->own.first;
+    return (StoredWeights){
+        .value = tensor_rows(param_own_value(param), first, rows),
+        .master = tensor_rows(state->master, first, rows),
+        .remainder = tensor_rows(state->remainder, first, rows),
+        .stochastic =
+            optimizer->recipe->optimizer.state == STATE_LEAN && param->value.dtype == DTYPE_BF16,
+        .key = key,
+    };
+}
+
+void optimizer_change_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
+                           int64_t rows, double keep, double factor, Tensor x) {
+    const Stretch own = stretch_overlap((Stretch){first_row, rows}, param->own);
+    if (own.count)
+        op_set_weights(optimizer->params->device,
+                       &(SetWeightsArgs){stored_rows(optimizer, param, own.first, own.count),
+                                         tensor_rows(x, own.first - first_row, own.count),
+                                         (float)keep, (float)factor});
+}
+
+void optimizer_start_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
+                          Tensor weights) {
+    Device *device = optimizer->params->device;
+    const ParamState *state = &optimizer->states[param->index];
+    SetWeightsArgs start = {.weights = stored_rows(optimizer, param, first_row, weights.rows),
+                            .x = weights,
+                            .factor = 1};
+    start.weights.stochastic = false;
+    op_set_weights(device, &start);
+    if (tensor_present(state->m))
+        device_zero(device, tensor_rows(state->m, first_row - param->own.first, weights.rows));
+    if (tensor_present(state->v))
+        device_zero(device, tensor_rows(state->v, first_row - param->own.first, weights.rows));
+}
+
+static double read_squares(Optimizer *optimizer) {
+    double squares;
+    device_read(optimizer->params->device, &squares, optimizer->squares);
+    return squares;
+}
+
+double optimizer_sum_squares(Optimizer *optimizer, Tensor tensor) {
+    device_zero(optimizer->params->device, optimizer->squares);
+    op_reduce(optimizer->params->device, &(ReduceArgs){optimizer->squares, tensor, true});
+    return read_squares(optimizer);
+}
+
+static void update(Optimizer *optimizer, const Param *param, double grad_norm) {
+    const OptimizerSettings *s = &optimizer->recipe->optimizer;
+    const ParamState *state = &optimizer->states[param->index];
+    const double grad_scale =
+        s->clip > 0 && grad_norm > 0 ? fmin(1, s->clip / (grad_norm + 1e-6)) : 1;
+    if (uses_muon(optimizer, param)) {
+        muon_update(optimizer, param, grad_scale);
+        return;
+    }
+    const double count = (double)(optimizer->updates[param->spec.group] + 1);
+    const AdamwRule rule = {
+        .grad_scale = (float)grad_scale,
+        .m_rate = (float)(1 - s->beta1),
+        .v_rate = (float)(1 - s->beta2),
+        .shrink = param_decays(param) ? (float)(1 - optimizer->rate * s->weight_decay) : 1,
+        .step_size = (float)(optimizer->rate / (1 - pow(s->beta1, count))),
+        .v_correction = (float)(1 / sqrt(1 - pow(s->beta2, count))),
+        .epsilon = (float)s->eps,
+    };
+    op_adamw(optimizer->params->device,
+             &(AdamwArgs){stored_rows(optimizer, param, param->own.first, param->own.count),
+                          state->m, state->v, param_own_grad(param), rule});
+}
+
+static void update_at_once(void *context, Param *param) {
+    Optimizer *optimizer = context;
+    const double squares = optimizer_sum_squares(optimizer, param->grad);
+    optimizer->streamed_squares += squares;
+    optimizer->updated[param->spec.group] |= isfinite(squares);
+    if (isfinite(squares))
+        update(optimizer, param, optimizer->last_norms[optimizer->leader]);
+    else if (!optimizer->first_bad)
+        optimizer->first_bad = param;
+}
+
+GradientStream optimizer_stream(Optimizer *optimizer, const Recipe *recipe, int ranks) {
+    const bool streams = ranks == 1 && recipe->optimizer.state == STATE_LEAN &&
+                         recipe->train.micro_batch == recipe->train.global_batch;
+    return (GradientStream){streams ? update_at_once : NULL, optimizer};
+}
+
+void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup leader) {
+    optimizer->rate = rate;
+    optimizer->leader = leader;
+    optimizer->streamed_squares = 0;
+    optimizer->first_bad = NULL;
+    memset(optimizer->updated, 0, sizeof optimizer->updated);
+}
+
+static bool awaits_update(const Param *param) {
+    return param->grad_started && param->own.count && tensor_present(param_own_grad(param));
+}
+
+// Only the small parameters are left.
+static double finish_streamed(Optimizer *optimizer) {
+    for (size_t i = 0; i < optimizer->params->count; i++) {
+        if (awaits_update(optimizer->params->items[i]))
+            update_at_once(optimizer, optimizer->params->items[i]);
+    }
+    return sqrt(optimizer->streamed_squares);
+}
+
+// Each element has one owner in the whole job, so the ranks' squares just add up.
+static double finish_whole(Optimizer *optimizer, bool loss_is_finite) {
+    const ParamTable *params = optimizer->params;
+    double sums[GROUP_COUNT + 1] = {
+        0}; // the parameters that each group has ready, then the squares
+    device_zero(params->device, optimizer->squares);
+    for (size_t i = 0; i < params->count; i++) {
+        const Param *param = params->items[i];
+        sums[param->spec.group] += param->grad_started;
+        if (awaits_update(param))
+            op_reduce(params->device,
+                      &(ReduceArgs){optimizer->squares, param_own_grad(param), true});
+    }
+    sums[GROUP_COUNT] = read_squares(optimizer);
+    comm_combine(optimizer->comm, comm_world(optimizer->comm), COMBINE_SUM, sums, GROUP_COUNT + 1);
+    const double norm = sqrt(sums[GROUP_COUNT]);
+    if (!loss_is_finite || !isfinite(norm))
+        return norm;
+    for (size_t i = 0; i < params->count; i++) {
+        if (awaits_update(params->items[i]))
+            update(optimizer, params->items[i], norm);
+    }
+    for (int group = 0; group < GROUP_COUNT; group++)
+        optimizer->updated[group] = sums[group] > 0;
+    return norm;
+}
+
+double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite) {
+    const double norm = optimizer->params->stream.take ? finish_streamed(optimizer)
+                                                       : finish_whole(optimizer, loss_is_finite);
+    for (int group = 0; group < GROUP_COUNT; group++)
+        optimizer->updates[group] += optimizer->updated[group];
+    if (isfinite(norm))
+        optimizer->last_norms[optimizer->leader] = norm;
+    return norm;
+}
+
+SliceList optimizer_state(const Optimizer *optimizer) {
+    SliceList slices = {0};
+    for (size_t i = 0; i < optimizer->params->count; i++) {
+        const Param *param = optimizer->params->items[i];
+        const ParamState *state = &optimizer->states[i];
+        if (param->spec.frozen && saves_only_adapters(optimizer->recipe))
+            continue;
+        slices_add_param(&slices, param,
+                         tensor_present(state->master) ? state->master : param_own_value(param),
+                         "");
+        if (tensor_present(state->remainder))
+            slices_add_param(&slices, param, state->remainder, REMAINDER_PREFIX);
+        if (tensor_present(state->m))
+            slices_add_param(&slices, param, state->m,
+                             uses_muon(optimizer, param) ? MOMENTUM_PREFIX : ADAM_M_PREFIX);
+        if (tensor_present(state->v))
+            slices_add_param(&slices, param, state->v, ADAM_V_PREFIX);
+    }
+    return slices;
+}
+
+void optimizer_restore(Optimizer *optimizer) {
+    for (size_t i = 0; i < optimizer->params->count; i++) {
+        if (tensor_present(optimizer->states[i].master))
+            op_convert(optimizer->params->device,
+                       &(ConvertArgs){param_own_value(optimizer->params->items[i]),
+                                      optimizer->states[i].master});
+    }
+}

@@ -1,0 +1,182 @@
+#include "engine/parallel/divisibility.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+static const char *const AXIS_NAMES[AXES] = {"tp", "cp", "pp", "ep", "vp"};
+
+// Of the model: one data rank's worth.
+static int64_t ranks_of_a_copy(Sizes sizes) {
+    return sizes.n[TP] * sizes.n[CP] * sizes.n[PP];
+}
+
+static bool divides(const char *part, int64_t count, const char *whole, int64_t total,
+                    Error *error) {
+    return total % count == 0 || fail_input(error, "%s (%lld) must divide %s (%lld)", part,
+                                            (long long)count, whole, (long long)total);
+}
+
+static bool has_dense_layer(const ModelConfig *config) {
+    for (size_t i = 0; i < config->mlp_layer_types.count; i++) {
+        if (config->mlp_layer_types.items[i] == MLP_DENSE)
+            return true;
+    }
+    return false;
+}
+
+static bool check_tensor_ranks(const ModelConfig *c, int64_t tp, Error *error) {
+    return divides("parallel.tp", tp, "model.num_attention_heads", c->num_attention_heads, error) &&
+           (!has_dense_layer(c) ||
+            divides("parallel.tp", tp, "model.intermediate_size", c->intermediate_size, error)) &&
+           (tp <= c->vocab_size || fail_input(error, "parallel.tp is above model.vocab_size"));
+}
+
+static bool check_pipeline(const Recipe *recipe, int64_t pp, int64_t vp, int64_t given,
+                           Error *error) {
+    if (pp == 1)
+        return vp == 1 ||
+               fail_input(error, "parallel.vp (%lld) needs parallel.pp above 1", (long long)vp);
+    if (given)
+        return pp * vp == given || fail_input(error,
+                                              "parallel.layout has %lld chunks, which is not "
+                                              "parallel.pp (%lld) x parallel.vp (%lld)",
+                                              (long long)given, (long long)pp, (long long)vp);
+    return pp * vp <= chunks_limit(recipe) ||
+           fail_input(error,
+                      "parallel.pp x parallel.vp is %lld chunks, but a model of %lld layers can be "
+                      "cut into at most %lld",
+                      (long long)pp * vp, (long long)recipe->model.num_hidden_layers,
+                      (long long)chunks_limit(recipe));
+}
+
+bool check_divisible(const Recipe *recipe, Sizes sizes, int64_t ranks, int64_t given,
+                     Error *error) {
+    const int64_t *n = sizes.n, copy = ranks_of_a_copy(sizes);
+    return divides("parallel.tp x parallel.cp x parallel.pp", copy, "the number of ranks", ranks,
+                   error) &&
+           divides("parallel.ep", n[EP], "the number of ranks in a pipeline stage", ranks / n[PP],
+                   error) &&
+           divides("parallel.ep", n[EP], "model.n_routed_experts", recipe->model.n_routed_experts,
+                   error) &&
+           check_tensor_ranks(&recipe->model, n[TP], error) &&
+           divides("parallel.tp x parallel.cp", n[TP] * n[CP], "the sequence length",
+                   recipe->train.seq_len, error) &&
+           check_pipeline(recipe, n[PP], n[VP], given, error) &&
+           divides("the number of data ranks", ranks / copy, "the global batch",
+                   recipe->train.global_batch, error);
+}
+
+enum { SUGGESTIONS = 3 };
+
+typedef struct {
+    Sizes wanted, best[SUGGESTIONS];
+    double distances[SUGGESTIONS];
+    int count;
+} Nearby;
+
+static void offer(Nearby *nearby, Sizes sizes) {
+    double distance = 0; // an axis that changes at all counts as one more doubling
+    for (int axis = 0; axis < AXES; axis++)
+        distance += fabs(log2((double)sizes.n[axis] / (double)nearby->wanted.n[axis])) +
+                    (sizes.n[axis] != nearby->wanted.n[axis]);
+    int place = nearby->count;
+    if (place < SUGGESTIONS)
+        nearby->count++;
+    else if (distance >= nearby->distances[--place])
+        return;
+    for (; place > 0 && distance < nearby->distances[place - 1]; place--) {
+        nearby->best[place] = nearby->best[place - 1];
+        nearby->distances[place] = nearby->distances[place - 1];
+    }
+    nearby->best[place] = sizes;
+    nearby->distances[place] = distance;
+}
+
+int64_t next_divisor(int64_t number, int64_t after) {
+    while (++after <= number) {
+        if (number % after == 0)
+            return after;
+    }
+    return 0;
+}
+
+static Nearby find_nearby(const Recipe *recipe, Sizes wanted, int64_t ranks, int64_t given) {
+    Nearby nearby = {wanted};
+    Error unused;
+    for (int64_t pp = 1; pp; pp = next_divisor(ranks, pp)) {
+        const int64_t stage = ranks / pp,
+                      most_vp =
+                          given ? given / pp : min_i64(wanted.n[VP], chunks_limit(recipe) / pp);
+        const int64_t experts = common_divisor(stage, recipe->model.n_routed_experts);
+        for (int64_t tp = 1; tp;
+             tp = next_divisor(common_divisor(stage, recipe->model.num_attention_heads), tp)) {
+            for (int64_t cp = 1; cp; cp = next_divisor(stage / tp, cp)) {
+                for (int64_t ep = 1; ep; ep = next_divisor(experts, ep)) {
+                    const Sizes sizes = {{tp, cp, pp, ep, pp > 1 ? max_i64(most_vp, 1) : 1}};
+                    if (check_divisible(recipe, sizes, ranks, given, &unused))
+                        offer(&nearby, sizes);
+                }
+            }
+        }
+    }
+    return nearby;
+}
+
+static void print_layout(FILE *text, const Recipe *recipe, Sizes sizes, Sizes wanted,
+                         int64_t ranks) {
+    fputs("\n ", text);
+    for (int axis = 0; axis < AXES; axis++) {
+        if (sizes.n[axis] > 1 || wanted.n[axis] > 1)
+            fprintf(text, " parallel.%s=%lld", AXIS_NAMES[axis], (long long)sizes.n[axis]);
+    }
+    const int64_t each = recipe->train.global_batch / (ranks / ranks_of_a_copy(sizes)),
+                  micro = recipe->train.micro_batch;
+    if (micro && each % micro)
+        fprintf(text, " train.micro_batch=%lld", (long long)common_divisor(each, micro));
+}
+
+// What else could change, if the layout is to stay.
+static void print_other_ways(FILE *text, const Recipe *recipe, Sizes wanted, int64_t ranks,
+                             int64_t given) {
+    enum { FARTHEST = 1 << 16 };
+    Error unused;
+    const int64_t batch = recipe->train.global_batch; // which the data ranks must divide
+    const int64_t end =
+        min_i64(ranks + FARTHEST, batch ? batch * ranks_of_a_copy(wanted) + 1 : INT64_MAX);
+    int64_t fewer = ranks, more = ranks;
+    while (--fewer > 0 && !check_divisible(recipe, wanted, fewer, given, &unused))
+        ;
+    while (++more < end && !check_divisible(recipe, wanted, more, given, &unused))
+        ;
+    const int64_t counts[] = {fewer, more < end ? more : 0};
+    if (counts[0] && counts[1])
+        fprintf(text, "\nthe layout as it is runs on %lld or %lld ranks", (long long)fewer,
+                (long long)more);
+    else if (counts[0] || counts[1])
+        fprintf(text, "\nthe layout as it is runs on %lld ranks",
+                (long long)max_i64(counts[0], counts[1]));
+
+    Recipe larger = *recipe;
+    const int64_t step =
+        max_i64(ranks / ranks_of_a_copy(wanted), 1) * max_i64(recipe->train.micro_batch, 1);
+    larger.train.global_batch = round_up(recipe->train.global_batch, step);
+    if (check_divisible(&larger, wanted, ranks, given, &unused))
+        fprintf(text, "\na global batch of %lld sequences would divide",
+                (long long)larger.train.global_batch);
+}
+
+void suggest_layouts(const Recipe *recipe, Sizes wanted, int64_t ranks, int64_t given,
+                     Error *error) {
+    const Nearby nearby = find_nearby(recipe, wanted, ranks, given);
+    const size_t length = strlen(error->message);
+    FILE *text = fmemopen(error->message + length, sizeof error->message - length, "w");
+    REQUIRE(text);
+    fprintf(text, "\non %lld rank%s, %s", (long long)ranks, ranks > 1 ? "s" : "",
+            nearby.count ? "these nearby layouts divide:"
+                         : "no layout divides this model and batch");
+    for (int i = 0; i < nearby.count; i++)
+        print_layout(text, recipe, nearby.best[i], wanted, ranks);
+    print_other_ways(text, recipe, wanted, ranks, given);
+    fclose(text);
+}

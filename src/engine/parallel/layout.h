@@ -1,0 +1,34 @@
+// A rank's place in the job. From the fastest-changing, ranks are numbered by tensor, context, data
+// and pipeline place, so the ranks that talk most are neighbours.
+#pragma once
+
+#include "engine/comm/transport.h"
+#include "engine/parallel/model_chunks.h"
+
+typedef struct {
+    Group world, stage, pipeline;
+    Group tensor;   // divide a layer's heads
+    Group sequence; // tensor x context: divide the same sequences
+    Group data;     // have other sequences
+    Group experts;  // divide a layer's experts
+
+    // Have the same part of a tensor-parallel matrix, and the same experts.
+    Group tensor_replicas, expert_replicas;
+
+    int domain;    // consecutive expert ranks with fast links; it divides their number
+    Chunks chunks; // chunk c is on stage c % stages; if none are given, only `count` is set
+    bool chunks_given;
+} Layout;
+
+// Checks that the recipe divides over the ranks, and resolves its batch sizes. `host_ranks` is the
+// default of parallel.domain.
+bool layout_create(Layout *layout, Recipe *recipe, int rank, int ranks, int host_ranks,
+                   Error *error);
+
+// The same, but it fails quickly, with no list of nearby layouts.
+bool layout_try(Layout *layout, Recipe *recipe, int rank, int ranks, int host_ranks, Error *error);
+
+bool layout_has_block(const Layout *layout, int64_t block);
+
+// The sizes of its axes, in words. The caller frees it.
+char *layout_describe(const Layout *layout);

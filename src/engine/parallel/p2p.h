@@ -1,0 +1,64 @@
+// Tensors in exchanges.
+#pragma once
+
+#include "engine/backend/device.h"
+#include "engine/comm/comm.h"
+
+static inline void send_tensor(Exchange *exchange, int member, Tensor tensor) {
+    REQUIRE(tensor_contiguous(tensor));
+    exchange_send(exchange, member, tensor.data, tensor_bytes(tensor));
+}
+
+static inline void receive_tensor(Exchange *exchange, int member, Tensor tensor) {
+    REQUIRE(tensor_contiguous(tensor));
+    exchange_receive(exchange, member, tensor.data, tensor_bytes(tensor));
+}
+
+// Sends `outgoing` to a member and fills `incoming` from it. It may be this rank.
+static inline void trade_tensors(Device *device, Exchange *exchange, int member, Tensor incoming,
+                                 Tensor outgoing) {
+    if (member == exchange->group.index) {
+        device_copy(device, incoming, outgoing);
+    } else {
+        receive_tensor(exchange, member, incoming);
+        send_tensor(exchange, member, outgoing);
+    }
+}
+
+// How a profile knows the time that a rank spends waiting for others.
+#define WAIT_SPAN "wait"
+
+static inline void await(Device *device, Exchange *exchange) {
+    const bool waits = exchange->has_messages;
+    const double start = span_start(device);
+    exchange_wait(exchange);
+    if (waits)
+        span_end(device, start, WAIT_SPAN, -1);
+}
+
+static inline void exchange_now(Device *device, Exchange *exchange) {
+    exchange_start(exchange);
+    await(device, exchange);
+}
+
+// Each member's `own`, one below the other, in scratch memory.
+static inline Tensor gather_parts(Device *device, Comm *comm, Group group, const char *name,
+                                  Tensor own) {
+    const Tensor all = scratch_tensor(device, name, own.dtype, group.size * own.rows, own.cols);
+    Exchange exchange = exchange_open(comm, CHANNEL_MODEL, group);
+    for (int member = 0; member < group.size; member++)
+        trade_tensors(device, &exchange, member, tensor_rows(all, member * own.rows, own.rows),
+                      own);
+    exchange_now(device, &exchange);
+    return all;
+}
+
+// The same parts side by side, in new scratch memory.
+static inline Tensor parts_side_by_side(Device *device, const char *name, Tensor parts, int count) {
+    const int64_t rows = parts.rows / count;
+    const Tensor wide = scratch_tensor(device, name, parts.dtype, rows, count * parts.cols);
+    for (int i = 0; i < count; i++)
+        device_copy(device, tensor_cols(wide, i * parts.cols, parts.cols),
+                    tensor_rows(parts, i * rows, rows));
+    return wide;
+}

@@ -1,0 +1,167 @@
+#include "engine/step/engine.h"
+
+#include <math.h>
+
+#include "base/random.h"
+#include "engine/model/flops.h"
+#include "engine/optim/muon.h"
+#include "run/train/weights.h"
+
+static void build(Engine *engine) {
+    model_create(&engine->model, &engine->device, &engine->comm, &engine->layout, engine->recipe,
+                 engine->trains
+                     ? optimizer_stream(&engine->optimizer, engine->recipe, engine->comm.size)
+                     : (GradientStream){0});
+    replicas_create(&engine->replicas, &engine->model);
+    if (engine->trains)
+        optimizer_create(&engine->optimizer, &engine->model);
+}
+
+static void dismantle(Engine *engine) {
+    optimizer_free(&engine->optimizer);
+    replicas_free(&engine->replicas);
+    model_free(&engine->model);
+    device_close(&engine->device);
+}
+
+static void fetch_nothing(const void *context, int64_t index, const Batch *out) {
+}
+
+static GlobalBatch dry_batch(const Engine *engine, Stage stage, int64_t micro_batches) {
+    return (GlobalBatch){.source = {fetch_nothing},
+                         .count = micro_batches * engine->recipe->train.micro_batch *
+                                  engine->layout.data.size,
+                         .step = recipe_first_step(engine->recipe, stage),
+                         .learns = true,
+                         .measures = true};
+}
+
+// What takes memory of its own, but is no part of a usual step: rounds of overflow, and the parcels
+// of validation, whose number stops growing after a few turns of the pipeline.
+static void rehearse_unusual(Engine *engine, Stage stage) {
+    const bool only_infers = !engine->model.params.trains;
+    engine->model.dispatcher.dry_overflow = true;
+    GlobalBatch batch = dry_batch(
+        engine, stage,
+        min_i64(engine->pipeline.tables[true].micro_batches, 2 * engine->layout.chunks.count));
+    if (engine->layout.experts.size > 1 && !only_infers)
+        engine_run(engine, &batch);
+    batch = dry_batch(engine, stage, 4 * engine->layout.pipeline.size);
+    batch.learns = batch.measures = false;
+    if (only_infers || (engine->trains && !engine->recipe->data.mock))
+        engine_run(engine, &batch);
+    engine->model.dispatcher.dry_overflow = false;
+}
+
+// On one rank every micro-batch is like the first, and validation does a part of its work.
+void engine_rehearse(Engine *engine) {
+    const ArenaMark mark = scratch_mark(&engine->device);
+    weights_take_staging(engine);
+    device_release(&engine->device, mark);
+
+    const bool alone = engine->comm.size == 1;
+    if (!engine->model.params.trains)
+        rehearse_unusual(engine, recipe_stage(engine->recipe, 1));
+    for (Stage stage = 0; !alone && stage < STAGE_COUNT; stage++) {
+        if (recipe_has_stage(engine->recipe, stage))
+            rehearse_unusual(engine, stage);
+    }
+    memset(engine->device.totals, 0, sizeof engine->device.totals);
+    for (Stage stage = 0; stage < STAGE_COUNT; stage++) {
+        if (!recipe_has_stage(engine->recipe, stage))
+            continue;
+        const GlobalBatch batch =
+            dry_batch(engine, stage, alone ? 1 : engine->pipeline.tables[true].micro_batches);
+        engine->comm.bytes_sent = 0;
+        if (engine->trains)
+            engine_step(engine, batch, 0);
+        else
+            engine_run(engine, &batch);
+        engine->planned_bytes_sent[stage] = engine->comm.bytes_sent;
+    }
+    engine->plan = engine->device.arena.peak;
+}
+
+void engine_dry_step(Engine *engine, Stage stage) {
+    GlobalBatch batch = dry_batch(engine, stage, engine->pipeline.tables[true].micro_batches);
+    batch.measures = false;
+    engine_step(engine, batch, 0);
+}
+
+void engine_open_dry(Engine *engine, const Recipe *recipe, const Layout *layout, Backend backend,
+                     bool trains) {
+    *engine = (Engine){.recipe = recipe,
+                       .trains = trains,
+                       .layout = *layout,
+                       .comm = {.rank = layout->world.index, .size = layout->world.size},
+                       .device = device_dry(backend)};
+    if (!layout->chunks_given)
+        engine->layout.chunks = chunks_by_flops(recipe, layout->chunks.count);
+    engine->batch = batch_create(recipe->train.micro_batch, recipe->train.seq_len);
+    build(engine);
+    pipeline_create(&engine->pipeline, &engine->model, &engine->replicas, &engine->batch);
+}
+
+void engine_plan(Engine *engine, const Recipe *recipe, const Layout *layout, Backend backend,
+                 bool trains) {
+    engine_open_dry(engine, recipe, layout, backend, trains);
+    engine_rehearse(engine);
+}
+
+bool engine_allocate(Engine *engine, Transport *transport, Error *error) {
+    const Backend backend = engine->device.backend;
+    dismantle(engine);
+    if (!device_open(&engine->device, backend, engine->plan.bytes, error))
+        return false;
+    engine->device.pulse = transport ? &transport->vitals.pulse : NULL;
+    engine->comm.transport = transport;
+    engine->comm.bytes_sent = 0;
+    build(engine);
+    return true;
+}
+
+void engine_close(Engine *engine) {
+    dismantle(engine);
+    pipeline_free(&engine->pipeline);
+    batch_free(&engine->batch);
+}
+
+Losses engine_run(Engine *engine, const GlobalBatch *batch) {
+    const Recipe *recipe = engine->recipe;
+    const Feed feed = {batch->source, batch->first, batch->count, &engine->model, &engine->batch};
+    const Errand errand = {
+        .counts = feed_counts(&feed),
+        .stage = recipe_stage(recipe, batch->step),
+        .learns = batch->learns,
+        .measures = batch->measures,
+        .random_key =
+            random_bits(random_key((uint64_t)recipe->train.seed, "step"), (uint64_t)batch->step),
+        .sink = batch->sink,
+    };
+    model_start_step(&engine->model);
+    pipeline_run(&engine->pipeline, &feed, &errand);
+    if (errand_goes_back(&errand))
+        model_join_tallies(&engine->model);
+    return model_losses(&engine->model, &errand.counts);
+}
+
+StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {
+    batch.learns = true;
+    const bool indexer_alone = recipe_stage(engine->recipe, batch.step) == STAGE_INDEXER_WARMUP;
+    const int64_t sent_before = engine->comm.bytes_sent;
+    optimizer_start_step(&engine->optimizer, rate, indexer_alone ? GROUP_INDEXER : GROUP_MAIN);
+    StepResult result = {.losses = engine_run(engine, &batch)};
+    const double start = span_start(&engine->device);
+    result.grad_norm = optimizer_finish_step(&engine->optimizer, isfinite(result.losses.total));
+    result.skipped = !isfinite(result.losses.total) || !isfinite(result.grad_norm);
+    if (!result.skipped && engine->optimizer.updated[GROUP_MAIN]) {
+        model_balance_routers(&engine->model);
+        muon_clip_heads(&engine->optimizer, &engine->model);
+    }
+    if (!result.skipped)
+        replicas_share_weights(&engine->replicas, false);
+    device_finish(&engine->device); // so that a step's time is its own
+    span_end(&engine->device, start, "update", -1);
+    result.bytes_sent = engine->comm.bytes_sent - sent_before;
+    return result;
+}

@@ -1,0 +1,34 @@
+// Runs a stage's timetable. One stage alone has a timetable too: each micro-batch there and back.
+#pragma once
+
+#include "engine/model/micro_batch.h"
+#include "engine/parallel/data_parallel.h"
+#include "engine/parallel/pipeline_schedule.h"
+#include "engine/step/global_batch.h"
+
+// Lets a dry pass leave out micro-batches that are like others. It is asked before each action, and
+// once more with NULL after the last.
+typedef struct {
+    bool (*admits)(void *context, const Timetable *table, const Action *action);
+    void *context;
+} Usher;
+
+typedef struct {
+    Model *model;
+    Replicas *replicas;
+    int64_t chunk_bytes[MOST_CHUNKS]; // what this stage's keep for a micro-batch's backward pass
+    Timetable tables[2]; // for the recipe's global batch: forward only (for an indexer's warm-up),
+                         // and both ways
+    Flight *flights;
+    LayerRecord *records;
+    Exchange *posts; // one for each parcel
+    int post_count;
+    Usher usher; // optional
+} Pipeline;
+
+// The model must be dry, since this measures its chunks. The pipeline then serves a real model at
+// the same address too.
+void pipeline_create(Pipeline *pipeline, Model *model, Replicas *replicas, const Batch *batch);
+void pipeline_free(Pipeline *pipeline);
+
+void pipeline_run(Pipeline *pipeline, const Feed *feed, const Errand *errand);

@@ -1,0 +1,33 @@
+// Conversations as tokens, in a model family's chat format.
+#pragma once
+
+#include <jansson.h>
+
+#include "io/tokenizer/tokenizer.h"
+
+// By a value of data.chat. "auto" goes by the tokenizer's own template, which must be a known one,
+// or with none by its added tokens. Returns NULL on failure.
+const ChatFormat *chat_format_find(const char *name, const Tokenizer *tokenizer, Error *error);
+const char *chat_format_name(const ChatFormat *format);
+
+// The texts that end a reply, and then NULL. Each is one added token if the tokenizer has it.
+const char *const *chat_stops(const ChatFormat *format);
+
+// A Jinja template with which transformers renders a conversation the same way.
+const char *chat_template(const ChatFormat *format);
+
+// All zeros is an empty one.
+typedef struct {
+    Tokens tokens;
+    bool *learned; // for each token, whether it is a target: a reply's, or the stop that ends one
+} Conversation;
+
+void conversation_free(Conversation *conversation);
+
+// Whether a line of JSON Lines has `messages`, or `prompt` and `completion`.
+bool chat_is_example(const json_t *line);
+
+// Replaces `out` with such a line's tokens. With `prompts` they end where a reply is to begin: in
+// place of the completion, or of the last message if that is a reply.
+bool chat_encode(const ChatFormat *format, Encoder *encoder, const json_t *example, bool prompts,
+                 Conversation *out, Error *error);

@@ -1,0 +1,63 @@
+// What a chat format supplies. Each family's file has its writer beside the Jinja that mirrors it.
+#pragma once
+
+#include "io/chat/script.h"
+
+struct ChatFormat {
+    const char *name;
+    const char *const *markers; // they start or end a turn, and each begins with < or [
+    const char *const *stops;
+    const char *template;
+    Controls controls;
+    int version; // within its family, for `write`
+    bool (*write)(const Chat *chat, int version, Script *script, Error *error);
+};
+
+extern const ChatFormat GLM_5_CHAT, GLM_5_1_CHAT, GLM_5_2_CHAT;
+extern const ChatFormat DEEPSEEK_V3_CHAT, DEEPSEEK_V3_1_CHAT, DEEPSEEK_V3_2_CHAT;
+extern const ChatFormat CHATML_CHAT;
+extern const ChatFormat *const CHAT_FORMATS[]; // all of them, and then NULL
+
+// The format that renders as a tokenizer's templates do, which are by name; or NULL if none is
+// known to.
+const ChatFormat *format_of_templates(const json_t *templates);
+
+// How GLM and Qwen both lead into the list of tools.
+#define TOOLS_HEADING                                                                \
+    "# Tools\n\nYou may call one or more functions to assist with the user query.\n" \
+    "\nYou are provided with function signatures within <tools></tools> XML tags:\n<tools>\n"
+
+// The start of every template: chat_read() in Jinja, which leaves `chat.turns` and `chat.thinks`.
+// Every tag trims the white space before itself.
+#define JINJA_READ_CHAT(name, has_modes)                                                     \
+    "{#- Moxie's chat format: " name " #}\n"                                                 \
+    "{%- set has_modes = " has_modes " %}\n"                                                 \
+    "{%- set chat = namespace(turns=[], thinks=false) %}\n"                                  \
+    "{%- for message in messages %}\n"                                                       \
+    "  {%- set role = message.role | lower %}\n"                                             \
+    "  {%- if role not in ['system', 'user', 'assistant', 'tool'] %}\n"                      \
+    "    {{- raise_exception('unknown role: ' ~ message.role) }}\n"                          \
+    "  {%- endif %}\n"                                                                       \
+    "  {%- set turn = namespace(content='', reasoning=message.reasoning_content "            \
+    "or message.reasoning or message.thinking or none) %}\n"                                 \
+    "  {%- for part in ([message.content] if message.content is string "                     \
+    "else message.content or []) %}\n"                                                       \
+    "    {%- if part is not string and part.text is not string %}\n"                         \
+    "      {{- raise_exception('only text parts are supported') }}\n"                        \
+    "    {%- endif %}\n"                                                                     \
+    "    {%- set turn.content = turn.content + (part if part is string else part.text) %}\n" \
+    "  {%- endfor %}\n"                                                                      \
+    "  {%- if has_modes and role == 'assistant' and turn.reasoning is none "                 \
+    "and '</think>' in turn.content %}\n"                                                    \
+    "    {%- set head, tail = turn.content.split('</think>', 1) %}\n"                        \
+    "    {%- set turn.reasoning = head.split('<think>', 1)[1] "                              \
+    "if head.strip().startswith('<think>') else head %}\n"                                   \
+    "    {%- set turn.content = tail %}\n"                                                   \
+    "  {%- endif %}\n"                                                                       \
+    "  {%- set chat.thinks = chat.thinks or turn.reasoning is not none %}\n"                 \
+    "  {%- set chat.turns = chat.turns + [{'role': role, 'content': turn.content, "          \
+    "'reasoning': turn.reasoning, 'calls': message.tool_calls or []}] %}\n"                  \
+    "{%- endfor %}\n"                                                                        \
+    "{%- for choice in [enable_thinking, thinking] if choice is boolean %}\n"                \
+    "  {%- set chat.thinks = choice %}\n"                                                    \
+    "{%- endfor %}\n"

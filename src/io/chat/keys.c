@@ -1,0 +1,354 @@
+#include "io/chat/keys.h"
+
+#include <stdlib.h>
+#include <strings.h>
+
+#include "base/json.h"
+#include "base/text.h"
+#include "io/chat/messages.h"
+#include "io/chat/tools.h"
+
+// clang-format off
+// The keys that chat_read() uses at each level.
+static const char *const OF_LINE[] = {
+    "messages", "prompt", "completion", "tools", "enable_thinking", "reasoning_effort",
+    "chat_template_kwargs", NULL};
+static const char *const OF_MESSAGE[] = {
+    "role", "content", "reasoning_content", "reasoning", "thinking", "tool_calls", NULL};
+static const char *const OF_PART[] = {"type", "text", NULL};
+static const char *const OF_CALL[] = {"type", "function", "name", "arguments", NULL};
+
+// Metadata of common datasets and of servers' logs, in any letter case. So is any key that ends in
+// _id.
+static const char *const HARMLESS[] = {
+    "id", "idx", "index", "uid", "uuid", "hash", "name", "__index_level_0__", "metadata", "meta",
+    "source", "data_source", "dataset", "dataset_name", "subset", "split", "origin", "url",
+    "license", "author", "model", "generator", "created", "created_at", "date", "timestamp",
+    "category", "domain", "topic", "task", "tags", "lang", "language", "difficulty", "quality",
+    "score", "length", "num_tokens", "num_turns", "turn", "usage", "cache_control",
+    "parallel_tool_calls", NULL};
+
+// By these, trainers mark a reply as learned (true or 1) or as context (false or 0). `masked` means
+// the opposite.
+static const char *const LOSS_FLAGS[] = {
+    "weight", "loss", "loss_mask", "loss_scale", "loss_weight", "step_loss_mask", "train",
+    "trainable", "training", "masked", NULL};
+
+#define NO_PLACE "has no place in any chat format"
+#define IN_PROMPT "belongs in the user's message"
+#define BY_MESSAGE "works only as 0 or 1 on a whole reply"
+#define PREFERENCE "is half of a preference pair, and Moxie does only supervised tuning"
+
+// What to tell the user of keys that are known to matter.
+typedef struct {
+    const char *key, *advice;
+    bool is_in_prompt;
+} Advice;
+
+static const Advice ADVICE[] = {
+    {"system", "belongs in a message with the role system", true},
+    {"history", "belongs in `messages`", true},
+    {"instruction", IN_PROMPT, true}, {"input", IN_PROMPT, true}, {"context", IN_PROMPT, true},
+    {"functions", "belongs in `tools`", true},
+    {"function_call", "belongs in `tool_calls`", true},
+    {"function_calls", "belongs in `tool_calls`", true},
+    {"tools", "belongs on the line, or on a system message at its start", true},
+    {"refusal", NO_PLACE, true}, {"audio", NO_PLACE, true}, {"audios", NO_PLACE, true},
+    {"image", NO_PLACE, true}, {"images", NO_PLACE, true}, {"videos", NO_PLACE, true},
+    {"prompt", "is not among the `messages`"},
+    {"label", "may mark a bad example, which would be learned like a good one"},
+    {"rejected", PREFERENCE},
+    {"train_detail", "marks characters, and only a whole reply can be left unlearned"},
+};
+// clang-format on
+
+typedef struct {
+    const StringList *ignored;
+    bool prompts;
+    json_t *refused; // for each key to refuse, its description
+} Review;
+
+static bool is_harmless(const char *key) {
+    for (const char *const *known = HARMLESS; *known; known++)
+        if (strcasecmp(key, *known) == 0)
+            return true;
+    return ends_with(key, "_id");
+}
+
+// An item may be several keys, with commas between them.
+static bool is_ignored(const Review *review, const char *key) {
+    const size_t length = strlen(key);
+    for (size_t i = 0; i < review->ignored->count; i++) {
+        for (const char *at = review->ignored->items[i];; at += strspn(at, ", ")) {
+            if (strncmp(at, key, length) == 0 && (!at[length] || at[length] == ','))
+                return true;
+            if (!(at = strchr(at, ',')))
+                break;
+        }
+    }
+    return false;
+}
+
+static bool is_empty(const json_t *value) {
+    return !value || json_is_null(value) || (json_is_string(value) && !json_string_length(value)) ||
+           (json_is_array(value) && !json_array_size(value)) ||
+           (json_is_object(value) && !json_object_size(value));
+}
+
+static const Advice *advice_for(const char *key) {
+    for (size_t i = 0; i < COUNT_OF(ADVICE); i++)
+        if (strcmp(key, ADVICE[i].key) == 0)
+            return &ADVICE[i];
+    return NULL;
+}
+
+typedef enum { FLAG_NONE, FLAG_CONTEXT, FLAG_LEARNED } Flag;
+
+// FLAG_NONE unless the key is a loss flag, and its value is true, false, 0 or 1.
+static Flag flag_of(const char *key, const json_t *value) {
+    const bool on = json_is_true(value) || json_number_value(value) == 1;
+    const bool off =
+        json_is_false(value) || (json_is_number(value) && json_number_value(value) == 0);
+    if (!(on || off) || !text_is_among(key, LOSS_FLAGS))
+        return FLAG_NONE;
+    return on != (strcmp(key, "masked") == 0) ? FLAG_LEARNED : FLAG_CONTEXT;
+}
+
+// Where a key is: on the line if `message` is 0, or else in that message, or in a piece of it.
+typedef struct {
+    size_t message;
+    const char *piece;
+} Place;
+
+static void refuse(Review *review, const char *key, Place place, const char *advice) {
+    if (is_ignored(review, key) || json_object_get(review->refused, key))
+        return;
+    char *where = place.message ? string_format(" in %smessage %zu", place.piece ? place.piece : "",
+                                                place.message)
+                                : string_copy("");
+    json_object_set_new(review->refused, key, json_sprintf("`%s`%s %s", key, where, advice));
+    free(where);
+}
+
+// Removes the key, which is then either passed over or refused.
+static void reject(Review *review, json_t *object, const char *key, Place place,
+                   const char *advice) {
+    const Advice *known = advice_for(key);
+    if (!review->prompts || (known && known->is_in_prompt))
+        refuse(review, key, place, advice ? advice : known ? known->advice : "is unknown");
+    json_object_del(object, key);
+}
+
+// Leaves the keys that are `used` or harmless, and within a message the loss flags.
+static void review_keys(Review *review, json_t *object, const char *const *used, Place place) {
+    const char *key;
+    json_t *value;
+    void *next;
+    json_object_foreach_safe(object, next, key, value) {
+        if (text_is_among(key, used) || is_harmless(key) || (place.message && flag_of(key, value)))
+            continue;
+        if (is_empty(value))
+            json_object_del(object, key);
+        else
+            reject(review, object, key, place, text_is_among(key, LOSS_FLAGS) ? BY_MESSAGE : NULL);
+    }
+}
+
+// Takes the loss flags out of the object, and returns `flag` or else what they say. Those that
+// contradict it are refused.
+static Flag take_flags(Review *review, json_t *object, Flag flag, Place place, const char *advice) {
+    const char *key;
+    json_t *value;
+    void *next;
+    json_object_foreach_safe(object, next, key, value) {
+        const Flag own = flag_of(key, value);
+        flag = flag ? flag : own;
+        if (own && own != flag)
+            reject(review, object, key, place, advice);
+        else if (own)
+            json_object_del(object, key);
+    }
+    return flag;
+}
+
+static bool is_flagged_context(const json_t *object) {
+    const char *key;
+    const json_t *value;
+    json_object_foreach ((json_t *)object, key, value)
+        if (flag_of(key, value) == FLAG_CONTEXT)
+            return true;
+    return false;
+}
+
+// Whether a reply's parts and calls are all marked as context, and it has nothing else.
+static bool has_only_context(const json_t *message) {
+    size_t pieces = 0;
+    for (const char *const *key = OF_MESSAGE + 1; *key; key++) {
+        const json_t *list = json_object_get(message, *key);
+        if (!is_empty(list) && !json_is_array(list))
+            return false;
+        for (size_t i = 0; i < json_array_size(list); i++, pieces++)
+            if (!is_flagged_context(json_array_get(list, i)))
+                return false;
+    }
+    return pieces;
+}
+
+static void review_piece(Review *review, json_t *piece, const char *const *used, Flag flag,
+                         Place place) {
+    review_keys(review, piece, used, place);
+    take_flags(review, piece, flag, place,
+               "differs from the rest of the message, which is learned whole or not at all");
+}
+
+static bool has_role(const json_t *message, const char *role) {
+    const char *own = json_string_value(json_object_get(message, "role"));
+    return own && strcasecmp(own, role) == 0;
+}
+
+// What is malformed is left for chat_read(), which says what it expects.
+static void review_message(Review *review, json_t *message, bool may_learn, size_t number) {
+    if (!json_object_get(message, "role"))
+        return;
+    const Place place = {number};
+    may_learn &= has_role(message, "assistant");
+    review_keys(review, message, OF_MESSAGE, place);
+    Flag flag = take_flags(review, message, may_learn ? FLAG_NONE : FLAG_CONTEXT, place,
+                           may_learn ? "contradicts the flag beside it"
+                                     : "asks to learn it, but only replies outside a `prompt` are");
+    flag = flag ? flag : has_only_context(message) ? FLAG_CONTEXT : FLAG_LEARNED;
+    if (may_learn && flag == FLAG_CONTEXT)
+        json_put_integer(message, "weight", 0);
+    size_t i;
+    json_t *piece;
+    json_array_foreach (json_object_get(message, "content"), i, piece)
+        if (json_is_string(json_object_get(piece, "text")))
+            review_piece(review, piece, OF_PART, flag, (Place){number, "a part of "});
+    json_array_foreach (json_object_get(message, "tool_calls"), i, piece) {
+        const Place call = {number, "a tool call of "};
+        review_piece(review, piece, OF_CALL, flag, call);
+        review_piece(review, json_object_get(piece, "function"), OF_CALL, flag, call);
+    }
+}
+
+// GLM-4's and DeepSeek-V3.2's data list the tools on the system message.
+static void move_tools_to_line(json_t *line, json_t *messages) {
+    for (size_t i = 0; has_role(json_array_get(messages, i), "system"); i++) {
+        json_t *message = json_array_get(messages, i), *tools = json_object_get(message, "tools");
+        const json_t *listed = json_object_get(line, "tools");
+        if (is_empty(tools) || !(is_empty(listed) || json_equal(listed, tools)))
+            continue;
+        json_object_set(line, "tools", tools);
+        json_object_del(message, "tools");
+        if (is_empty(json_object_get(message, "content")))
+            json_object_set_new(message, "content", json_string(""));
+    }
+}
+
+// Many datasets repeat the question in a `prompt` column.
+static bool is_repeated(const json_t *prompt, const json_t *messages) {
+    const Phrase text = phrase_trimmed(phrase_of(prompt));
+    for (size_t i = 0; text.bytes && i < json_array_size(messages); i++) {
+        const Phrase content =
+            phrase_trimmed(phrase_of(json_object_get(json_array_get(messages, i), "content")));
+        if (content.bytes && content.size == text.size &&
+            memcmp(content.bytes, text.bytes, text.size) == 0)
+            return true;
+    }
+    return false;
+}
+
+// As a shell takes it.
+static char *setting_for(const StringList *keys) {
+    char *plain = string_list_join(keys, ",");
+    bool is_plain = true;
+    for (size_t i = 0; i < keys->count; i++)
+        is_plain &= *keys->items[i] && !strpbrk(keys->items[i], " \t\n'\"[]{}()<>#$&*?;|\\`!~");
+    json_t *list = json_from_strings(keys);
+    char *quoted = json_dumps(list, 0);
+    char *setting = is_plain ? string_format("data.ignore_keys=%s", plain)
+                             : string_format("'data.ignore_keys=%s'", quoted);
+    free(quoted);
+    json_decref(list);
+    free(plain);
+    return setting;
+}
+
+// Fails if any key was refused. It releases the review in either case.
+static bool conclude(Review *review, Error *error) {
+    const size_t count = json_object_size(review->refused);
+    StringList problems = {0}, keys = {0};
+    for (size_t i = 0; count && i < review->ignored->count; i++)
+        string_list_take(&keys, string_copy(review->ignored->items[i]));
+    const char *key;
+    const json_t *problem;
+    json_object_foreach (review->refused, key, problem) {
+        string_list_take(&keys, string_copy(key));
+        string_list_take(&problems, string_copy(json_string_value(problem)));
+    }
+    if (count) {
+        char *listed = string_list_join(&problems, "; "), *setting = setting_for(&keys);
+        error_set(error, ERROR_INPUT, "%.1000s. Change the data or, if %s not matter, set %s",
+                  listed, count > 1 ? "those keys do" : "that key does", setting);
+        free(setting);
+        free(listed);
+    }
+    string_list_free(&problems);
+    string_list_free(&keys);
+    json_decref(review->refused);
+    return !count;
+}
+
+bool refuse_key(const char *key, const char *advice, const StringList *ignored, Error *error) {
+    Review review = {ignored, .refused = json_object()};
+    refuse(&review, key, (Place){0}, advice);
+    return conclude(&review, error);
+}
+
+bool chat_normalize(json_t *line, const StringList *ignored, bool prompts, Error *error) {
+    Review review = {ignored, prompts, json_object()};
+    json_t *messages = json_object_get(line, "messages"), *prompt = json_object_get(line, "prompt");
+    const bool is_pair = !json_is_array(messages);
+    if (!is_pair && !is_empty(prompt) && !is_repeated(prompt, messages))
+        reject(&review, line, "prompt", (Place){0}, NULL);
+    review_keys(&review, line, OF_LINE, (Place){0});
+
+    json_t *lists[] = {is_pair ? prompt : messages, json_object_get(line, "completion")};
+    move_tools_to_line(line, lists[0]);
+    const json_t *tools = tools_drop_padding(line);
+    for (size_t list = 0, number = 1; list < COUNT_OF(lists); list++) {
+        number += json_is_string(lists[list]);
+        for (size_t i = 0; i < json_array_size(lists[list]); i++, number++) {
+            json_t *message = json_array_get(lists[list], i);
+            review_message(&review, message, list || !is_pair, number);
+            calls_drop_padding(json_object_get(message, "tool_calls"), tools);
+        }
+    }
+    return conclude(&review, error);
+}
+
+// A corpus may have a class in `label`, or a measured `loss`, so only these values count.
+static bool masks_text(const char *key, const json_t *value) {
+    if (strcmp(key, "label") == 0)
+        return json_is_false(value);
+    if (!ends_with(key, "loss_mask") && strcmp(key, "train_detail") != 0)
+        return flag_of(key, value) == FLAG_CONTEXT;
+    for (size_t i = 0; i < json_array_size(value); i++)
+        if (flag_of("loss_mask", json_array_get(value, i)) != FLAG_LEARNED)
+            return true;
+    return !is_empty(value) && !json_is_array(value) && flag_of(key, value) != FLAG_LEARNED;
+}
+
+bool document_check_keys(const json_t *line, const StringList *ignored, Error *error) {
+    Review review = {ignored};
+    const char *key;
+    const json_t *value;
+    json_object_foreach ((json_t *)line, key, value) {
+        if (!masks_text(key, value))
+            continue;
+        review.refused = review.refused ? review.refused : json_object();
+        refuse(&review, key, (Place){0},
+               "marks text as not to be learned, but all of a document is");
+    }
+    return conclude(&review, error);
+}

@@ -1,0 +1,371 @@
+#include "io/chat/messages.h"
+
+#include <stdlib.h>
+#include <strings.h>
+
+#include "io/chat/chat.h"
+
+static const char *const ROLES[] = {"system", "user", "assistant", "tool"};
+
+// These would be lost. Only data.version 1 gets this far with them: see chat_normalize().
+static const char *const LOST_IN_MESSAGE[] = {"function_call", "refusal", "audio", "images", NULL};
+static const char *const LOST_IN_LINE[] = {"system", "functions", "image", "images",
+                                           "videos", "audios",    NULL};
+
+static const char *const SPACES[] = {" ",        "\t",     "\n",     "\v",     "\f",     "\r",
+                                     "\x1c",     "\x1d",   "\x1e",   "\x1f",   "\u00a0", "\u1680",
+                                     "\xc2\x85", "\u2000", "\u2001", "\u2002", "\u2003", "\u2004",
+                                     "\u2005",   "\u2006", "\u2007", "\u2008", "\u2009", "\u200a",
+                                     "\u2028",   "\u2029", "\u202f", "\u205f", "\u3000"};
+
+static size_t size_of_space(Phrase phrase, bool at_end) {
+    for (size_t i = 0; i < COUNT_OF(SPACES); i++) {
+        const size_t size = strlen(SPACES[i]);
+        if (size <= phrase.size &&
+            memcmp(phrase.bytes + (at_end ? phrase.size - size : 0), SPACES[i], size) == 0)
+            return size;
+    }
+    return 0;
+}
+
+static Phrase phrase_from(Phrase phrase, const char *start) {
+    return (Phrase){start, phrase.size - (size_t)(start - phrase.bytes)};
+}
+
+Phrase phrase_trimmed(Phrase phrase) {
+    for (size_t size; (size = size_of_space(phrase, false));)
+        phrase = phrase_from(phrase, phrase.bytes + size);
+    for (size_t size; (size = size_of_space(phrase, true));)
+        phrase.size -= size;
+    return phrase;
+}
+
+// Tables give every row every column, so null counts as absent.
+static const json_t *field(const json_t *object, const char *key) {
+    const json_t *value = json_object_get(object, key);
+    return json_is_null(value) ? NULL : value;
+}
+
+// The same where "" and [] say nothing either.
+static const json_t *filled_field(const json_t *object, const char *key) {
+    const json_t *value = field(object, key);
+    const bool empty = (json_is_string(value) && !json_string_length(value)) ||
+                       (json_is_array(value) && !json_array_size(value));
+    return empty ? NULL : value;
+}
+
+static bool has_none_of(const json_t *object, const char *const *keys, Error *error) {
+    for (; *keys; keys++)
+        if (filled_field(object, *keys))
+            return fail_input(error, "no chat format has a place for `%s`", *keys);
+    return true;
+}
+
+static bool type_is(const json_t *object, const char *wanted, Error *error) {
+    const json_t *type = field(object, "type");
+    if (type && !json_is_string(type))
+        return fail_input(error, "`type` must be a string");
+    return !type || strcmp(json_string_value(type), wanted) == 0 ||
+           fail_input(error, "its type is '%s', and only '%s' is supported",
+                      json_string_value(type), wanted);
+}
+
+bool chat_is_example(const json_t *line) {
+    return field(line, "messages") || (field(line, "prompt") && field(line, "completion"));
+}
+
+const json_t *function_of(const json_t *entry) {
+    const json_t *function = field(entry, "function");
+    return function ? function : entry;
+}
+
+static bool check_function(const json_t *entry, bool is_call, Error *error) {
+    if (!type_is(entry, "function", error))
+        return false;
+    if (!json_is_string(filled_field(function_of(entry), "name")))
+        return fail_input(error, "expected an object with a `name`");
+    const json_t *arguments = field(function_of(entry), "arguments");
+    return !is_call || json_is_object(arguments) || json_is_string(arguments) ||
+           fail_input(error, "`arguments` must be an object, or one written as a string");
+}
+
+static bool check_functions(const json_t *list, bool are_calls, Error *error) {
+    if (list && !json_is_array(list))
+        return fail_input(error, "`%s` must be a list", are_calls ? "tool_calls" : "tools");
+    for (size_t i = 0; i < json_array_size(list); i++)
+        if (!check_function(json_array_get(list, i), are_calls, error))
+            return fail_within(error, "%s %zu", are_calls ? "tool call" : "tool", i + 1);
+    return true;
+}
+
+static const json_t *text_of_part(const json_t *part) {
+    return json_is_string(part) ? part : field(part, "text");
+}
+
+static bool read_content(const json_t *content, Chat *chat, Phrase *phrase, Error *error) {
+    if (!content || json_is_string(content)) {
+        *phrase = content ? phrase_of(content) : (Phrase){"", 0};
+        return true;
+    }
+    if (!json_is_array(content))
+        return fail_input(error, "`content` must be a string or a list of text parts");
+    size_t size = 0;
+    for (size_t i = 0; i < json_array_size(content); i++) {
+        const json_t *part = json_array_get(content, i);
+        if (!type_is(part, "text", error))
+            return fail_within(error, "part %zu", i + 1);
+        if (!json_is_string(text_of_part(part)))
+            return fail_input(error, "part %zu: `text` must be a string", i + 1);
+        size += json_string_length(text_of_part(part));
+    }
+    char *joined = allocate(size, 1), *end = joined;
+    for (size_t i = 0; i < json_array_size(content); i++) {
+        const Phrase text = phrase_of(text_of_part(json_array_get(content, i)));
+        end = mempcpy(end, text.bytes, text.size);
+    }
+    json_t *string = json_stringn_nocheck(joined, size);
+    free(joined);
+    json_array_append_new(chat->made, string);
+    *phrase = phrase_of(string);
+    return true;
+}
+
+static bool read_role(const json_t *object, Role *role, Error *error) {
+    const char *name = json_string_value(field(object, "role"));
+    if (!name)
+        return fail_input(error, "expected an object with `role` and `content`");
+    for (*role = 0; *role < ROLE_NONE; ++*role)
+        if (strcasecmp(name, ROLES[*role]) == 0)
+            return true;
+    return fail_input(error, "the role is '%s', not system, user, assistant or tool", name);
+}
+
+static bool read_weight(const json_t *weight, Message *message, Error *error) {
+    if (!weight)
+        return true;
+    const double value = json_number_value(weight);
+    if (!json_is_number(weight) || (value != 0 && value != 1))
+        return fail_input(error, "`weight` must be 0 or 1");
+    if (value == 1 && !message->learned)
+        return fail_input(error, "`weight` is 1, but only replies outside a `prompt` are learned");
+    message->learned = value == 1;
+    return true;
+}
+
+// For data.version 1, which does not honour other trainers' flags for a reply that is only context.
+static bool check_not_masked(const json_t *object, Error *error) {
+    static const struct {
+        const char *key;
+        bool masks;
+    } KEYS[] = {{"loss", false}, {"train", false}, {"training", false}, {"masked", true}};
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
+        const json_t *value = field(object, KEYS[i].key);
+        if (json_is_boolean(value) && json_is_true(value) == KEYS[i].masks)
+            return fail_input(error,
+                              "`%s` does not keep a reply from being learned; \"weight\": 0 does",
+                              KEYS[i].key);
+    }
+    return true;
+}
+
+// Servers and datasets disagree on its name.
+static bool read_reasoning(const json_t *object, Message *message, Error *error) {
+    static const char *const KEYS[] = {"reasoning_content", "reasoning", "thinking"};
+    const json_t *found = NULL;
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
+        const json_t *value = filled_field(object, KEYS[i]);
+        if (!value)
+            continue;
+        if (message->role != ROLE_ASSISTANT)
+            return fail_input(error, "only a reply can have `%s`", KEYS[i]);
+        if (!json_is_string(value))
+            return fail_input(error, "`%s` must be a string", KEYS[i]);
+        if (found && !json_equal(found, value))
+            return fail_input(error, "`%s` differs from the reasoning beside it", KEYS[i]);
+        found = value;
+    }
+    message->reasoning = phrase_of(found);
+    return true;
+}
+
+static bool read_message(const json_t *object, bool may_learn, Chat *chat, Error *error) {
+    Message *message = &chat->messages[chat->count];
+    if (!read_role(object, &message->role, error) || !has_none_of(object, LOST_IN_MESSAGE, error) ||
+        !read_reasoning(object, message, error))
+        return false;
+    const bool is_reply = message->role == ROLE_ASSISTANT;
+    const json_t *content = field(object, "content");
+    message->calls = filled_field(object, "tool_calls");
+    message->learned = is_reply && may_learn;
+    if (!is_reply && message->calls)
+        return fail_input(error, "only a reply can have `tool_calls`");
+    if (!content && !message->reasoning.bytes && !message->calls)
+        return fail_input(error, "it has no `content`");
+    const Role previous = role_at(chat, chat->count - 1);
+    if (message->role == ROLE_TOOL && previous != ROLE_ASSISTANT && previous != ROLE_TOOL)
+        return fail_input(error, "a tool's output must follow the reply that called it");
+    return read_content(content, chat, &message->content, error) &&
+           check_functions(message->calls, true, error) &&
+           read_weight(field(object, "weight"), message, error) &&
+           (!message->learned || check_not_masked(object, error));
+}
+
+// A string stands for one message in the role `speaker`, unless that is ROLE_NONE.
+static bool read_messages(const json_t *example, const char *key, Role speaker, Chat *chat,
+                          Error *error) {
+    const json_t *list = field(example, key);
+    const bool is_text = json_is_string(list) && speaker != ROLE_NONE;
+    if (!is_text && !json_array_size(list))
+        return fail_input(error, "`%s` must be %sa list of at least one message", key,
+                          speaker == ROLE_NONE ? "" : "a string or ");
+    const size_t count = is_text ? 1 : json_array_size(list);
+    chat->messages = reallocate(chat->messages, chat->count + count, sizeof *chat->messages);
+    for (size_t i = 0; i < count; i++, chat->count++) {
+        if (is_text)
+            chat->messages[chat->count] = (Message){
+                .role = speaker, .content = phrase_of(list), .learned = speaker == ROLE_ASSISTANT};
+        else if (!read_message(json_array_get(list, i), speaker != ROLE_USER, chat, error))
+            return fail_within(error, "message %zu", chat->count + 1);
+    }
+    return true;
+}
+
+static bool read_tools(const json_t *tools, Chat *chat, Error *error) {
+    if (json_is_string(tools)) {
+        json_error_t problem;
+        json_t *list = json_loadb(json_string_value(tools), json_string_length(tools),
+                                  JSON_ALLOW_NUL, &problem);
+        if (!list)
+            return fail_input(error, "`tools` is a string, but not JSON: %s", problem.text);
+        json_array_append_new(chat->made, list);
+        tools = list;
+    }
+    chat->tools = json_array_size(tools) ? tools : NULL;
+    return check_functions(tools, false, error);
+}
+
+// Reads "<think>R</think>A", or "R</think>A", as the reasoning R and the content A.
+static void part_reasoning_from_content(Message *reply) {
+    const size_t opening = strlen("<think>"), closing = strlen("</think>");
+    const char *end = memmem(reply->content.bytes, reply->content.size, "</think>", closing);
+    if (!end)
+        return;
+    reply->reasoning = (Phrase){reply->content.bytes, (size_t)(end - reply->content.bytes)};
+    reply->content = phrase_from(reply->content, end + closing);
+    const Phrase bare = phrase_trimmed(reply->reasoning);
+    if (bare.size >= opening && memcmp(bare.bytes, "<think>", opening) == 0)
+        reply->reasoning = phrase_from(reply->reasoning, bare.bytes + opening);
+}
+
+// The line's own choices, each of which may be NULL.
+typedef struct {
+    const json_t *thinks, *effort;
+} Choices;
+
+static bool read_choices(const json_t *example, Choices *choices, Error *error) {
+    *choices = (Choices){field(example, "enable_thinking"), field(example, "reasoning_effort")};
+    const json_t *options = field(example, "chat_template_kwargs"), *value;
+    if (options && !json_is_object(options))
+        return fail_input(error, "`chat_template_kwargs` must be an object");
+    const char *key;
+    json_object_foreach ((json_t *)options, key, value) {
+        if (json_is_null(value))
+            continue;
+        const bool is_mode = strcmp(key, "enable_thinking") == 0 || strcmp(key, "thinking") == 0;
+        if (!is_mode && strcmp(key, "reasoning_effort") != 0)
+            return fail_input(
+                error, "`chat_template_kwargs` may set enable_thinking or reasoning_effort, not %s",
+                key);
+        const json_t **choice = is_mode ? &choices->thinks : &choices->effort;
+        if (*choice && !json_equal(*choice, value))
+            return fail_input(error, "`%s` is given twice, with two values", key);
+        *choice = value;
+    }
+    return !choices->thinks || json_is_boolean(choices->thinks) ||
+           fail_input(error, "`enable_thinking` must be true or false");
+}
+
+static bool read_mode(const json_t *choice, Controls controls, Chat *chat, Error *error) {
+    if (controls < CONTROLS_MODE && json_is_true(choice))
+        return fail_input(error, "`enable_thinking` is true, but this chat format has no modes");
+    bool reasons = false;
+    size_t lately = 0; // the number of a reply that reasons after the user last spoke
+    for (size_t i = 0; i < chat->count; i++) {
+        Message *message = &chat->messages[i];
+        if (controls >= CONTROLS_MODE && message->role == ROLE_ASSISTANT &&
+            !message->reasoning.bytes)
+            part_reasoning_from_content(message);
+        if (message->role == ROLE_USER)
+            lately = 0;
+        if (message->reasoning.bytes) {
+            reasons = true;
+            lately = i + 1;
+        }
+    }
+    if (lately && json_is_false(choice))
+        return fail_input(error, "message %zu: it has reasoning, but `enable_thinking` is false",
+                          lately);
+    chat->thinks = controls >= CONTROLS_MODE && (choice ? json_is_true(choice) : reasons);
+    return true;
+}
+
+static bool read_effort(const json_t *effort, Controls controls, Chat *chat, Error *error) {
+    if (!effort)
+        return true;
+    if (controls < CONTROLS_EFFORT)
+        return fail_input(error, "this chat format has no place for `reasoning_effort`");
+    const char *level = json_is_string(effort) ? json_string_value(effort) : "";
+    chat->eases_effort = strcasecmp(level, "high") == 0;
+    if (!chat->eases_effort && strcasecmp(level, "max") != 0)
+        return fail_input(error, "`reasoning_effort` must be high or max");
+    return chat->thinks ||
+           fail_input(error, "`reasoning_effort` needs reasoning, or `enable_thinking`");
+}
+
+static bool has_reply_from(const Chat *chat, size_t first) {
+    for (size_t i = first; i < chat->count; i++)
+        if (chat->messages[i].role == ROLE_ASSISTANT)
+            return true;
+    return false;
+}
+
+bool chat_read(const json_t *example, Controls controls, bool prompts, Chat *chat, Error *error) {
+    *chat = (Chat){.prompts = prompts, .made = json_array()};
+    const bool is_pair = !field(example, "messages"), completes = field(example, "completion");
+    if (is_pair && !(field(example, "prompt") && (completes || prompts)))
+        return fail_input(error, "expected `messages`, or `prompt` and `completion`");
+    if (!is_pair && completes)
+        return fail_input(error, "it has both `messages` and `completion`");
+    if (!has_none_of(example, LOST_IN_LINE, error) ||
+        !read_tools(filled_field(example, "tools"), chat, error))
+        return false;
+
+    if (is_pair && !read_messages(example, "prompt", ROLE_USER, chat, error))
+        return false;
+    const size_t given = chat->count;
+    if (!is_pair && !read_messages(example, "messages", ROLE_NONE, chat, error))
+        return false;
+    if (completes && !read_messages(example, "completion", ROLE_ASSISTANT, chat, error))
+        return false;
+    if (!prompts && !has_reply_from(chat, given))
+        return fail_input(error, "`%s` has no assistant's reply to learn",
+                          is_pair ? "completion" : "messages");
+    Choices choices;
+    if (!read_choices(example, &choices, error) ||
+        !read_mode(choices.thinks, controls, chat, error) ||
+        !read_effort(choices.effort, controls, chat, error))
+        return false;
+
+    // The reply that is asked for has only set the mode.
+    if (prompts && completes)
+        chat->count = given;
+    else if (prompts && role_at(chat, chat->count - 1) == ROLE_ASSISTANT)
+        chat->count--;
+    return true;
+}
+
+void chat_free(Chat *chat) {
+    free(chat->messages);
+    json_decref(chat->made);
+    *chat = (Chat){0};
+}

@@ -1,0 +1,211 @@
+#include "io/data/classify.h"
+
+#include <ctype.h>
+#include <string.h>
+#include <strings.h>
+#include <xxhash.h>
+
+#include "io/data/json_lines.h"
+#include "io/data/stream.h"
+
+enum { HEAD_BYTES = 1 << 14 };
+
+static const char AS_TEXT[] = "data.format=text reads it as it is";
+
+bool has_extension(const char *path, const char *extension) {
+    const char *dot = strrchr(path, '.');
+    const bool compressed = dot && (strcasecmp(dot, ".gz") == 0 || strcasecmp(dot, ".zst") == 0 ||
+                                    strcasecmp(dot, ".zstd") == 0);
+    const size_t end = compressed ? (size_t)(dot - path) : strlen(path), size = strlen(extension);
+    return end > size && strncasecmp(path + end - size, extension, size) == 0;
+}
+
+static bool check_readable(const Input *input, const Bytes *head, Error *error) {
+    static const char EXPORT[] = "export it as JSON Lines", UNPACK[] = "unpack it first";
+    static const struct {
+        size_t at;
+        const char *magic, *name, *remedy;
+    } FOREIGN[] = {
+        {0, "PAR1\x15", "a Parquet file", EXPORT},
+        {0, "ARROW1", "an Arrow file", EXPORT},
+        {0, "\xFF\xFF\xFF\xFF", "an Arrow file", EXPORT},
+        {0, "PK\x03\x04", "compressed with zip", UNPACK},
+        {0, "\xFD\x37zXZ", "compressed with xz", UNPACK},
+        {4, "1AY&SY", "compressed with bzip2", UNPACK},
+        {0, "\x04\x22\x4D\x18", "compressed with lz4", UNPACK},
+    };
+    for (size_t i = 0; i < COUNT_OF(FOREIGN); i++) {
+        const size_t at = FOREIGN[i].at;
+        if (head->size > at && bytes_start_with(head->data + at, head->size - at, FOREIGN[i].magic))
+            return fail_input(error, "%s is %s; %s", input->path, FOREIGN[i].name,
+                              FOREIGN[i].remedy);
+    }
+    return !(input->is_compressed && has_extension(input->path, ".tar")) ||
+           fail_input(error, "%s is a compressed archive; %s", input->path, UNPACK);
+}
+
+static bool is_binary(const Bytes *text) {
+    size_t controls = 0;
+    for (size_t i = 0; i < text->size; i++) {
+        const unsigned char byte = (unsigned char)text->data[i];
+        if (!byte)
+            return true;
+        controls += byte < ' ' && !isspace(byte) && byte != '\b' && byte != '\033';
+    }
+    return controls > 1 + text->size / 20;
+}
+
+// `text` is NULL if the file could not be decoded.
+static bool check_is_text(const char *path, const Bytes *head, const Bytes *text, Error *error) {
+    enum { TAR_MAGIC_AT = 257 };
+    if (head->size > TAR_MAGIC_AT && memchr(head->data, 0, TAR_MAGIC_AT) &&
+        bytes_start_with(head->data + TAR_MAGIC_AT, head->size - TAR_MAGIC_AT, "ustar"))
+        return fail_input(error, "%s is a tar archive; unpack it first", path);
+    if (has_extension(path, ".csv") || has_extension(path, ".tsv"))
+        return fail_input(error,
+                          "%s is a CSV or TSV table; export it as JSON Lines, with an object for "
+                          "each row, or %s",
+                          path, AS_TEXT);
+    if (bytes_start_with(head->data, head->size, "%PDF-") ||
+        bytes_start_with(head->data, head->size, "{\\rtf"))
+        return fail_input(error, "%s is a PDF or RTF document; export it as plain text", path);
+    if (has_extension(path, ".bin"))
+        return fail_input(error, "%s has no .idx beside it, so it is no Megatron dataset; %s", path,
+                          AS_TEXT);
+    return (text && !is_binary(text)) ||
+           fail_input(error, "%s is binary, not UTF-8 or UTF-16 text; leave it out, or %s", path,
+                      AS_TEXT);
+}
+
+static bool read_start(Input *input, bool decodes, Bytes *start, Error *error) {
+    Stream *stream = stream_open(input->path, decodes, error);
+    if (!stream)
+        return false;
+    input->is_compressed = stream_is_compressed(stream);
+    input->size = stream_size(stream);
+    const bool ok = stream_fill(stream, start, HEAD_BYTES + 1, error);
+    stream_close(stream);
+    return ok;
+}
+
+static bool read_head(const Intake *intake, Input *input, Error *error) {
+    const bool checks = intake->recipe->data.format != DATA_TEXT;
+    Bytes head = {0}, text = {0};
+    bool ok =
+        read_start(input, false, &head, error) && (!checks || check_readable(input, &head, error));
+    if (ok && checks && !intake_is_version_1(intake)) {
+        const bool is_decoded = read_start(input, true, &text, error);
+        ok = (is_decoded || error->kind == ERROR_INPUT) &&
+             check_is_text(input->path, &head, is_decoded ? &text : NULL, error);
+        input->is_encoded =
+            ok && (text.size != head.size || memcmp(text.data, head.data, head.size) != 0);
+    }
+    const Bytes *content = input->is_encoded ? &text : &head;
+    input->is_short = content->size <= HEAD_BYTES;
+    input->head_hash = XXH3_64bits(content->data, input->is_short ? content->size : HEAD_BYTES);
+    bytes_free(&head);
+    bytes_free(&text);
+    return ok;
+}
+
+// How a file begins.
+typedef struct {
+    Bytes text;
+    Line line; // the first that is not blank; of one that is no object, perhaps only the start
+    int64_t number;
+    Line rest;
+} Opening;
+
+static bool read_opening(const char *path, Opening *o, Error *error) {
+    Stream *stream = stream_open(path, true, error);
+    bool ok = stream, found = false;
+    while (ok && !found && (ok = stream_fill(stream, &o->text, 2 * o->text.size + 1, error))) {
+        o->rest = (Line){o->text.data, o->text.size};
+        o->line = (Line){0};
+        for (o->number = 0; o->rest.size && !o->line.size; o->number++)
+            o->line = line_take(&o->rest);
+        found = stream_has_ended(stream) || o->text.size > LONGEST_LINE ||
+                (o->line.size && (o->rest.size || *o->line.text != '{'));
+    }
+    stream_close(stream);
+    return ok;
+}
+
+// A whole object on the first line, with another after it, is JSON Lines whatever its keys.
+static bool classify_opening(const Intake *intake, Opening o, InputKind *kind, Error *error) {
+    if (*o.line.text == '[')
+        return fail_input(error, "this is a JSON array, but JSON Lines has one object on each "
+                                 "line; `jq -c '.[]'` converts it");
+    json_t *object = line_parse(o.line, error);
+    if (!object)
+        return false;
+    const bool is_conversation = line_is_conversation(intake, object),
+               ok = is_conversation || line_text(intake, object, &(Line){0}, error);
+    json_decref(object);
+    Line next = {0};
+    while (o.rest.size && !next.size)
+        next = line_take(&o.rest);
+    if (ok || (next.size && *next.text == '{'))
+        *kind = is_conversation ? INPUT_CONVERSATIONS : INPUT_DOCUMENTS;
+    return ok;
+}
+
+// Whether it begins with brackets and then a string, as JSON does and prose does not.
+static bool begins_as_json(const Opening *o) {
+    const char *at = o->line.text, *end = o->text.data + o->text.size;
+    if (!o->line.size || (*at != '[' && *at != '{'))
+        return false;
+    while (at < end && (*at == '[' || *at == '{' || isspace((unsigned char)*at)))
+        at++;
+    return at < end && *at == '"';
+}
+
+typedef struct {
+    InputKind kind; // INPUT_TEXT unless it is JSON Lines, which it may be though it is not usable
+    bool is_usable, begins_as_json;
+} Lines;
+
+// The error is why they are not usable.
+static Lines classify_lines(const Intake *intake, const char *path, Error *error) {
+    Opening opening = {0};
+    Lines lines = {INPUT_TEXT};
+    if (read_opening(path, &opening, error) &&
+        (opening.line.size || fail_input(error, "%s has only blank lines", path))) {
+        lines.begins_as_json = begins_as_json(&opening);
+        lines.is_usable = classify_opening(intake, opening, &lines.kind, error) ||
+                          fail_within(error, "%s:%lld", path, (long long)opening.number);
+    }
+    bytes_free(&opening.text);
+    return lines;
+}
+
+// The error is as classify_lines() left it.
+static bool refuse_json(const char *path, Lines lines, Error *error) {
+    if (lines.is_usable)
+        return fail_input(error,
+                          "%s is named as text, but holds JSON Lines; set data.format=jsonl, or %s",
+                          path, AS_TEXT);
+    const Error cause = *error;
+    if (!strstr(cause.message, "data.format=text"))
+        error_set(error, cause.kind, "%s; %s", cause.message, AS_TEXT);
+    return false;
+}
+
+bool input_classify(const Intake *intake, Input *input, Error *error) {
+    const DataFormat format = intake->recipe->data.format;
+    const char *path = input->path;
+    if (!read_head(intake, input, error))
+        return false;
+    if (format == DATA_TEXT)
+        return true;
+    const bool is_json = has_extension(path, ".json"),
+               must_be_lines = format == DATA_JSONL || has_extension(path, ".jsonl") ||
+                               has_extension(path, ".ndjson") || (is_json && !input->in_folder);
+    const Lines lines = classify_lines(intake, path, error);
+    if (must_be_lines || (lines.kind != INPUT_TEXT && !has_extension(path, ".txt"))) {
+        input->kind = lines.kind;
+        return lines.is_usable;
+    }
+    return intake_is_version_1(intake) || !(is_json || lines.begins_as_json) ||
+           refuse_json(path, lines, error);
+}

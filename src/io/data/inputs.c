@@ -1,0 +1,228 @@
+#include "io/data/inputs.h"
+
+#include <glob.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "base/file.h"
+#include "base/text.h"
+#include "config/stored_run.h"
+#include "io/data/cache.h"
+#include "io/data/classify.h"
+#include "io/data/split_names.h"
+#include "io/data/token_file.h"
+#include "io/storage/report_file.h"
+
+enum { MOST_FOLDER_DEPTH = 32 };
+
+void inputs_take(Inputs *inputs, Input input) {
+    inputs->items = grow(inputs->items, inputs->count, sizeof *inputs->items);
+    inputs->items[inputs->count++] = input;
+}
+
+void pass_over(PassedOver *files, const char *path) {
+    if (!files->count++)
+        files->first = string_copy(path);
+}
+
+void note_passed_over(const Intake *intake, PassedOver *files, const char *reason) {
+    if (files->count == 1)
+        note(intake->notes, "passed over %s, as %s", files->first, reason);
+    else if (files->count)
+        note(intake->notes, "passed over %s and %zu more, as %s", files->first, files->count - 1,
+             reason);
+    free(files->first);
+    *files = (PassedOver){0};
+}
+
+typedef struct {
+    Intake *intake;
+    const char *cache, *output;
+    bool is_pattern;
+    bool takes_all_names; // of a folder, and not those that a pattern spells out
+    size_t root_size;     // of the start of each path that says nothing of its split
+    Inputs found;
+    PassedOver empty, metadata;
+} Walk;
+
+// Of a dataset, an empty file is damage, which opening it reports.
+static bool is_empty(const char *path) {
+    struct stat status;
+    if (stat(path, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > 0)
+        return false;
+    char *prefix = token_file_prefix(path);
+    const bool is_alone = !prefix;
+    free(prefix);
+    return is_alone;
+}
+
+// Whether another of its files came before. Names come in order, so only its namesakes lie between.
+static bool has_dataset(const Walk *walk, const char *prefix) {
+    for (size_t i = walk->found.count; i > 0; i--) {
+        const Input *input = &walk->found.items[i - 1];
+        if (strncmp(input->path, prefix, strlen(prefix)) != 0)
+            break;
+        if (input->kind == INPUT_PREPARED && strcmp(input->path, prefix) == 0)
+            return true;
+    }
+    return false;
+}
+
+static bool is_moxies_own(const Walk *walk, const char *path) {
+    return strcmp(path, walk->intake->recipe->out) == 0 || strcmp(path, walk->cache) == 0 ||
+           token_file_is_unfinished(path) ||
+           (!intake_is_version_1(walk->intake) &&
+            (ends_with(path, ".html") ? file_is_report(path) : folder_has_runs_recipe(path)));
+}
+
+static void add_file(Walk *walk, const char *path, bool in_folder) {
+    intake_report(walk->intake, "looking at", path, 0, 0);
+    if (in_folder && is_empty(path)) {
+        pass_over(&walk->empty, path);
+        return;
+    }
+    char *prefix = token_file_prefix(path);
+    const bool is_found = in_folder || walk->is_pattern,
+               is_output = prefix && is_found && walk->output && strcmp(prefix, walk->output) == 0,
+               is_text = walk->intake->recipe->data.format == DATA_TEXT && path_exists(path);
+    if (!is_output && (!prefix || is_text))
+        inputs_take(&walk->found, (Input){string_copy(path), INPUT_TEXT, .in_folder = in_folder});
+    else if (!is_output && !has_dataset(walk, prefix))
+        inputs_take(&walk->found, (Input){string_copy(prefix), INPUT_PREPARED});
+    free(prefix);
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): bounded by MOST_FOLDER_DEPTH
+static bool add_path(Walk *walk, const char *path, int depth, Error *error) {
+    const bool is_folder = path_is_folder(path);
+    if ((depth > 0 || walk->takes_all_names) && !intake_is_version_1(walk->intake) &&
+        is_metadata(last_component(path), is_folder)) {
+        pass_over(&walk->metadata, path);
+        return true;
+    }
+    if (!is_folder) {
+        add_file(walk, path, depth > 0);
+        return true;
+    }
+    if (strcmp(path, walk->cache) == 0) // its entries would be read beside what they came from
+        return fail_input(error, "%s is also data.cache; give the cache a folder of its own", path);
+    if (depth > MOST_FOLDER_DEPTH)
+        return fail_input(error, "folders are nested too deeply, or in a loop, at %s", path);
+    StringList names;
+    bool ok = folder_list(path, &names, error);
+    for (size_t i = 0; ok && i < names.count; i++) {
+        char *inner = string_format("%s/%s", path, names.items[i]);
+        ok = is_moxies_own(walk, inner) || add_path(walk, inner, depth + 1, error);
+        free(inner);
+    }
+    string_list_free(&names);
+    return ok;
+}
+
+// No shell expands the pattern in data.path=shards/*.gz.
+static bool is_pattern(const char *path) {
+    char *prefix = token_file_prefix(path);
+    const bool is_name = prefix || path_exists(path);
+    free(prefix);
+    return !is_name && strpbrk(path, "*?[");
+}
+
+// The folders that it starts with are only names, even one such as "data [old]".
+static char *leading_folders(const char *pattern) {
+    char *folder = string_copy(pattern), *slash;
+    do {
+        slash = strrchr(folder, '/');
+        *(slash ? slash : folder) = '\0';
+    } while (*folder && !path_is_folder(folder));
+    return folder;
+}
+
+static char *escape_folders(const char *pattern, const char *folder) {
+    char *escaped = allocate(2 * strlen(pattern) + 1, 1), *end = escaped;
+    for (const char *at = folder; *at; *end++ = *at++) {
+        if (strchr("*?[\\", *at))
+            *end++ = '\\';
+    }
+    stpcpy(end, pattern + strlen(folder));
+    return escaped;
+}
+
+static bool add_matches(Walk *walk, const char *pattern, Error *error) {
+    char *folder = leading_folders(pattern), *escaped = escape_folders(pattern, folder);
+    walk->root_size = strlen(folder);
+    walk->takes_all_names = strcmp(last_component(pattern), "*") == 0;
+    free(folder);
+    glob_t matches;
+    bool ok =
+        glob(escaped, 0, NULL, &matches) == 0 || fail_input(error, "no file matches %s", pattern);
+    free(escaped);
+    for (size_t i = 0; ok && i < matches.gl_pathc; i++)
+        ok = is_moxies_own(walk, matches.gl_pathv[i]) ||
+             add_path(walk, matches.gl_pathv[i], 0, error);
+    globfree(&matches);
+    return ok;
+}
+
+static bool classify_all(Walk *walk, Error *error) {
+    for (size_t i = 0; i < walk->found.count; i++) {
+        Input *input = &walk->found.items[i];
+        intake_report(walk->intake, "looking at", input->path, 0, 0);
+        if (input->kind != INPUT_PREPARED && !input_classify(walk->intake, input, error))
+            return false;
+    }
+    return true;
+}
+
+static void note_stray_text(const Intake *intake, const char *folder, Inputs added) {
+    size_t texts = 0;
+    const char *first = NULL;
+    for (size_t i = 0; i < added.count; i++) {
+        if (added.items[i].kind == INPUT_TEXT && !texts++)
+            first = added.items[i].path;
+    }
+    if (texts && texts < added.count)
+        note(intake->notes, "%zu of the %zu files in %s %s read as plain text, such as %s", texts,
+             added.count, folder, texts > 1 ? "are" : "is", first);
+}
+
+bool inputs_add(Inputs *inputs, Intake *intake, const char *path, const char *output,
+                Error *error) {
+    if (strcmp(path, intake->recipe->out) == 0)
+        return fail_input(error, "%s is the run's own folder", path);
+    char *cache = cache_folder(intake);
+    Walk walk = {intake, cache, output, is_pattern(path), .root_size = strlen(path)};
+    const bool has_splits =
+        (walk.is_pattern || path_is_folder(path)) && !intake_is_version_1(intake);
+    bool ok = walk.is_pattern ? add_matches(&walk, path, error) : add_path(&walk, path, 0, error);
+    note_passed_over(intake, &walk.empty, "empty files are no data");
+    note_passed_over(intake, &walk.metadata,
+                     "a README, a licence, metadata, a log, a backup or a key is no data");
+    if (has_splits && !walk.is_pattern && intake->recipe->data.format != DATA_TEXT)
+        pass_over_scripts(&walk.found, intake);
+    ok = ok && (walk.found.count || fail_input(error, "%s has no files with content", path)) &&
+         (!has_splits || select_splits(&walk.found, intake,
+                                       (Search){path, walk.root_size, walk.is_pattern}, error)) &&
+         classify_all(&walk, error);
+    if (ok)
+        note_stray_text(intake, path, walk.found);
+    for (size_t i = 0; i < walk.found.count; i++)
+        inputs_take(inputs, walk.found.items[i]);
+    free(walk.found.items);
+    free(cache);
+    return ok;
+}
+
+void inputs_free(Inputs *inputs) {
+    for (size_t i = 0; i < inputs->count; i++)
+        free(inputs->items[i].path);
+    free(inputs->items);
+    *inputs = (Inputs){0};
+}
+
+bool refuse_mixture(const char *conversations, const char *other, Error *error) {
+    return fail_input(error,
+                      "%s holds conversations, but %s does not; to train on both, list each in "
+                      "data.path and set data.weights",
+                      conversations, other);
+}

@@ -1,0 +1,150 @@
+#include "io/data/json_lines.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/bytes.h"
+#include "base/json.h"
+#include "io/chat/keys.h"
+#include "io/chat/messages.h"
+#include "io/data/split_names.h"
+
+Line line_take(Line *rest) {
+    const char *start = rest->text, *newline = memchr(start, '\n', rest->size),
+               *end = newline ? newline : start + rest->size;
+    const size_t taken = (size_t)(end - start) + (newline != NULL);
+    *rest = (Line){start + taken, rest->size - taken};
+    if (bytes_start_with(start, (size_t)(end - start), "\xEF\xBB\xBF")) // joined files have many
+        start += 3;
+    while (start < end && (*start == ' ' || *start == '\t' || *start == '\r'))
+        start++;
+    return (Line){start, (size_t)(end - start)};
+}
+
+// Makes each NaN and Infinity outside a string a 0, and leaves the columns as they are.
+static void blank_non_finite(char *text, size_t size) {
+    bool in_string = false;
+    for (size_t i = 0; i < size; i++) {
+        const size_t word = in_string                                          ? 0
+                            : bytes_start_with(text + i, size - i, "NaN")      ? 3
+                            : bytes_start_with(text + i, size - i, "Infinity") ? 8
+                                                                               : 0;
+        if (word)
+            *(char *)memset(text + i, ' ', word) = '0';
+        else if (text[i] == '"')
+            in_string = !in_string;
+        else if (text[i] == '\\')
+            i++;
+    }
+}
+
+// Beside the text there may be a 64-bit hash, or the NaN that Python writes. This changes numbers,
+// so it is not for a conversation with tools, where they are text to learn.
+static json_t *parse_loosely(Line line, json_error_t *problem) {
+    Bytes copy = {0};
+    bytes_append(&copy, line.text, line.size);
+    blank_non_finite(copy.data, copy.size);
+    json_error_t left;
+    json_t *object = json_loadb(copy.data, copy.size,
+                                JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL | JSON_DECODE_ANY, &left);
+    bytes_free(&copy);
+    if (!object)
+        *problem = left;
+    if (!json_is_object(object) || !chat_is_example(object) ||
+        !memmem(line.text, line.size, "\"tool", 5))
+        return object;
+    json_decref(object);
+    return NULL;
+}
+
+json_t *line_parse(Line line, Error *error) {
+    if (!json_check_size(line.text, line.size, 128 << 20, error))
+        return NULL;
+    json_error_t problem;
+    json_t *object = json_loadb(line.text, line.size, JSON_ALLOW_NUL | JSON_DECODE_ANY, &problem);
+    object = object ? object : parse_loosely(line, &problem);
+    if (json_is_object(object))
+        return object;
+    if (object)
+        error_set(error, ERROR_INPUT, "expected a JSON object, in braces");
+    else if (json_error_code(&problem) == json_error_premature_end_of_input)
+        error_set(
+            error, ERROR_INPUT,
+            "invalid JSON: the line ends early; JSON Lines has each object whole on one line");
+    else
+        error_set(error, ERROR_INPUT, "invalid JSON at column %d: %s", problem.column,
+                  problem.text);
+    json_decref(object);
+    return NULL;
+}
+
+bool line_is_conversation(const Intake *intake, const json_t *object) {
+    const char *field = intake->recipe->data.field;
+    return chat_is_example(object) && !(field && json_object_get(object, field));
+}
+
+static bool check_split(const Intake *intake, const json_t *object, Error *error) {
+    const char *name = json_string_value(json_object_get(object, "split"));
+    return !name || intake->is_held_out ||
+           split_of_words(name, name + strlen(name)) <= SPLIT_TRAIN ||
+           refuse_key("split",
+                      "says that this line is not for training; each split needs files of its own",
+                      &intake->recipe->data.ignore_keys, error);
+}
+
+// Many datasets have both the parts of an example and its whole text, which is harmless.
+static bool check_no_lost_reply(const Intake *intake, const json_t *object, Error *error) {
+    static const char *const KEYS[] = {"completion", "response", "answer", "output"};
+    const char *text = json_string_value(json_object_get(object, intake_field(intake)));
+    for (size_t i = 0; text && !intake->recipe->data.field && i < COUNT_OF(KEYS); i++) {
+        const Phrase reply = phrase_trimmed(phrase_of(json_object_get(object, KEYS[i])));
+        if (reply.size && !memmem(text, strlen(text), reply.bytes, reply.size) &&
+            !refuse_key(KEYS[i],
+                        "would not be learned, as `text` is a whole document; a question goes in "
+                        "`prompt`, and its answer in `completion`",
+                        &intake->recipe->data.ignore_keys, error))
+            return false;
+    }
+    return true;
+}
+
+bool line_check_keys(const Intake *intake, json_t *object, Error *error) {
+    const DataSettings *data = &intake->recipe->data;
+    if (data->version == 1) // which passes over every key that it does not read
+        return true;
+    return check_split(intake, object, error) &&
+           (line_is_conversation(intake, object)
+                ? chat_normalize(object, &data->ignore_keys, false, error)
+                : document_check_keys(object, &data->ignore_keys, error) &&
+                      check_no_lost_reply(intake, object, error));
+}
+
+static bool refuse_keys(const char *field, json_t *object, Error *error) {
+    if (json_object_get(object, "chosen") && json_object_get(object, "rejected"))
+        return fail_input(error,
+                          "this is a preference pair, and Moxie does only supervised tuning; "
+                          "to learn the better reply, rename `chosen` to `completion`");
+    StringList keys = {0};
+    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
+        string_list_take(&keys, string_copy(json_object_iter_key(at)));
+    char *listed = string_list_join(&keys, ", ");
+    error_set(error, ERROR_INPUT,
+              "there is no \"%s\" among its keys (%.300s); data.field names the key of the text, a "
+              "conversation has \"messages\", or \"prompt\" and \"completion\", and "
+              "data.format=text reads the file as it is",
+              field, listed);
+    free(listed);
+    string_list_free(&keys);
+    return false;
+}
+
+bool line_text(const Intake *intake, json_t *object, Line *text, Error *error) {
+    const char *field = intake_field(intake);
+    const json_t *value = json_object_get(object, field);
+    if (!value && chat_is_example(object))
+        return fail_input(error, "this is a conversation, but the first line is a document");
+    if (!value)
+        return refuse_keys(field, object, error);
+    *text = (Line){json_string_value(value), json_string_length(value)};
+    return text->text || fail_input(error, "\"%s\" must be a string", field);
+}

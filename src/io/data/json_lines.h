@@ -1,0 +1,29 @@
+// The lines of JSON Lines, each a document or a conversation.
+#pragma once
+
+#include "io/chat/chat.h"
+#include "io/data/context.h"
+
+enum { LONGEST_LINE = 1 << 30 };
+
+typedef struct {
+    const char *text;
+    size_t size;
+} Line;
+
+// Takes the first line off `rest`, without the spaces or byte-order mark before it. So a blank line
+// is empty.
+Line line_take(Line *rest);
+
+// Returns a new reference to an object, or NULL. The caller says where the line is.
+json_t *line_parse(Line line, Error *error);
+
+// With data.field set, a line that has both is a document.
+bool line_is_conversation(const Intake *intake, const json_t *object);
+
+// Refuses the keys that may bear on what is learned and are not honoured. Those that are, it
+// rewrites for chat_encode().
+bool line_check_keys(const Intake *intake, json_t *object, Error *error);
+
+// A document's text, which lasts as long as the object.
+bool line_text(const Intake *intake, json_t *object, Line *text, Error *error);

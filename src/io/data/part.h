@@ -1,0 +1,43 @@
+// A corpus as sequences: windows on its text, or its conversations packed.
+#pragma once
+
+#include "io/data/excerpts.h"
+#include "io/data/packing.h"
+
+typedef struct {
+    Corpus corpus;
+    Packing packing; // of conversations
+    uint64_t key;
+    bool isolates;       // data.isolate_documents
+    bool is_whole;       // all of it is held out
+    bool has_validation; // other files are held out in place of a share of it
+    bool was_seen;       // the starting weights were trained on some of what it would hold out
+    int64_t owner;       // of validation files: the part that they are for, or -1
+    bool wraps;          // an epoch of text goes round from its end to its start
+    // Numbers of conversations, or of the tokens of text that are targets. A token's input is the
+    // one before it in the corpus, whichever side that is on. The unused are copies of validation
+    // files'.
+    Ranges training, validation, unused;
+    // Of text that is too large to search for copies of what is held out: they get no loss instead.
+    const Excerpts *masked;
+    int64_t train_tokens, held_out_tokens;
+    int64_t epoch, held_out; // in sequences
+} Part;
+
+// Whether it is small enough to be read through at start-up, as one of `count` parts of a blend.
+bool part_is_searched(const Part *part, size_t count);
+
+// Once `validation` and `unused` are chosen: trains on the rest, and plans the sequences of both.
+bool part_plan(Part *part, Intake *intake, Error *error);
+
+// Plans the same held-out data for another train.seq_len. There is then nothing to train on.
+void part_replan_held_out(Part *part, Intake *intake);
+
+void part_close(Part *part);
+
+// Endless. Each epoch has a new order, and cuts text at a new offset.
+void part_fetch_training(const Part *part, int64_t index, const Batch *out);
+void part_fetch_held_out(const Part *part, int64_t index, const Batch *out);
+
+// Of the tokens, and since data.version 2 also of which are held out.
+uint64_t part_fingerprint(const Part *part, Intake *intake);

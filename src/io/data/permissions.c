@@ -1,0 +1,80 @@
+#include "io/data/permissions.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/xattr.h>
+#include <unistd.h>
+
+#include "base/bucket.h"
+#include "base/text.h"
+
+// Which of `group` and all others have a right to the path, as the bits for reading. `right` is
+// S_IROTH or S_IXOTH.
+static mode_t readers_of(const char *path, mode_t right, gid_t group) {
+    struct stat s;
+    if (stat(path, &s) != 0 || getxattr(path, "system.posix_acl_access", NULL, 0) > 0)
+        return 0; // an access control list may bar anyone
+    const bool for_group = s.st_mode & right << 3, for_others = s.st_mode & right;
+    return for_group && for_others          ? S_IRGRP | S_IROTH
+           : for_group && s.st_gid == group ? S_IRGRP
+                                            : 0;
+}
+
+// The folders above an input guard it too, unless they are above the new file as well.
+static mode_t readers_of_input(const char *input, const char *folder, gid_t group) {
+    char *path = path_absolute(input);
+    mode_t readers = readers_of(path, S_IROTH, group);
+    for (char *slash; readers && (slash = strrchr(path, '/')) && slash > path;) {
+        *slash = '\0';
+        const size_t size = (size_t)(slash - path);
+        if (starts_with(folder, path) && (!folder[size] || folder[size] == '/'))
+            break;
+        readers &= readers_of(path, S_IXOTH, group);
+    }
+    free(path);
+    return readers;
+}
+
+mode_t mode_like_inputs(Inputs inputs, const char *folder) {
+    struct stat s;
+    const gid_t group = stat(folder, &s) == 0 && s.st_mode & S_ISGID ? s.st_gid : getegid();
+    mode_t readers = S_IRGRP | S_IROTH;
+    for (size_t i = 0; readers && i < inputs.count; i++)
+        readers &= readers_of_input(inputs.items[i].path, folder, group);
+    return PRIVATE_FILE | readers;
+}
+
+void restrict_like_weights(const char *folder, const char *weights) {
+    StringList names = {0};
+    Inputs files = {0};
+    if (!path_is_folder(weights))
+        inputs_take(&files, (Input){string_copy(weights)});
+    else if (folder_list(weights, &names, &(Error){0}))
+        for (size_t i = 0; i < names.count; i++)
+            inputs_take(&files, (Input){string_format("%s/%s", weights, names.items[i])});
+    const mode_t readers = mode_like_inputs(files, folder),
+                 barred = (readers & S_IRGRP ? 0 : S_IRWXG) | (readers & S_IROTH ? 0 : S_IRWXO);
+    struct stat status;
+    if (barred && stat(folder, &status) == 0)
+        chmod(folder, status.st_mode & ALLPERMS & ~barred);
+    inputs_free(&files);
+    string_list_free(&names);
+}
+
+bool prepare_mode(const char *path, mode_t mode, Error *error) {
+    if (path_is_on_bucket(path)) // whose own policy says who may read it
+        return true;
+    char *partial = string_format("%s.partial", path);
+    unlink(partial);
+    const int fd = open(partial, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    if (fd < 0)
+        error_set(error, is_storage_fault(errno) ? ERROR_RUN : ERROR_INPUT, "cannot write %s: %s",
+                  path, strerror(errno));
+    else
+        close(fd);
+    free(partial);
+    return fd >= 0;
+}

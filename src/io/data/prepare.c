@@ -1,0 +1,298 @@
+#include "io/data/prepare.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "io/data/cache.h"
+#include "io/data/cache_upkeep.h"
+#include "io/data/file_sets.h"
+#include "io/data/lock.h"
+#include "io/data/permissions.h"
+#include "io/data/tokenize.h"
+
+// Raise it when the same input would give other tokens, so that caches are made again.
+enum { PREPARATION_VERSION = 1 };
+
+static bool choose_chat(const Intake *intake, Inputs inputs, const ChatFormat **chat,
+                        Error *error) {
+    const Input *first = inputs.items;
+    REQUIRE(first);
+    const bool has_conversations = first->kind == INPUT_CONVERSATIONS;
+    for (const Input *input = first; input < first + inputs.count; input++) {
+        if ((input->kind == INPUT_CONVERSATIONS) != has_conversations)
+            return has_conversations ? refuse_mixture(first->path, input->path, error)
+                                     : refuse_mixture(input->path, first->path, error);
+    }
+    *chat = has_conversations
+                ? chat_format_find(intake->recipe->data.chat, intake->tokenizer, error)
+                : NULL;
+    return *chat || !has_conversations || fail_within(error, "%s", first->path);
+}
+
+static bool write_dataset(const char *prefix, mode_t mode, Intake *intake, Inputs inputs,
+                          const ChatFormat *chat, int64_t *tokens, Error *error) {
+    Sidecar sidecar = {string_copy(intake_tokenizer_name(intake)),
+                       tokenizer_fingerprint(intake->tokenizer),
+                       chat ? string_copy(chat_format_name(chat)) : NULL};
+    if (!chat && intake_document_end(intake, true) == NO_TOKEN)
+        note(intake->notes, "the tokenizer names no EOS token, so nothing marks a document's end; "
+                            "a tokenizer_config.json beside it can name one");
+    TokenWriter writer;
+    const bool ok =
+        writer_open(&writer, prefix, mode, tokenizer_size(intake->tokenizer), chat, error) &&
+        tokenize_inputs(&writer, intake, inputs, chat, &sidecar, error) &&
+        (writer.tokens || fail_input(error, "%s has no text", inputs.items->path)) &&
+        writer_finish(&writer, intake, &sidecar, error);
+    *tokens = writer.tokens;
+    sidecar_free(&sidecar);
+    writer_close(&writer);
+    return ok;
+}
+
+static bool lock_dataset(Lock *lock, Intake *intake, const char *prefix, LockedWork work,
+                         Error *error) {
+    char *path = string_format("%s.idx.lock", prefix);
+    const bool ok = lock_take(lock, intake, path, work, error);
+    free(path);
+    return ok;
+}
+
+static uint64_t add_to_key(uint64_t key, const void *data, size_t size) {
+    return XXH3_64bits_withSeed(data, size, key);
+}
+
+// Under data.version 1 the key is the first release's, so that its runs find their entries.
+static uint64_t add_rules(uint64_t key, const Intake *intake, Inputs inputs) {
+    const DataSettings *data = &intake->recipe->data;
+    for (size_t i = 0; i < data->ignore_keys.count; i++)
+        key = add_to_key(key, data->ignore_keys.items[i], strlen(data->ignore_keys.items[i]) + 1);
+    if (intake_is_version_1(intake))
+        return key;
+    for (size_t i = 0; i < inputs.count; i++)
+        key = add_to_key(key, &inputs.items[i].is_encoded, sizeof(bool));
+    key = add_to_key(key, &intake->is_held_out, sizeof(bool)); // which allows a test split's lines
+    return add_to_key(key, &data->version, sizeof data->version);
+}
+
+// Of all that the tokens depend on.
+static bool find_key(Intake *intake, Inputs inputs, const ChatFormat *chat, uint64_t *key,
+                     Error *error) {
+    char *method = string_format("%d %llx %d %s %s", PREPARATION_VERSION,
+                                 (unsigned long long)tokenizer_fingerprint(intake->tokenizer),
+                                 intake_document_end(intake, true),
+                                 chat ? chat_format_name(chat) : "documents",
+                                 chat ? chat_template(chat) : intake_field(intake));
+    *key = XXH3_64bits(method, strlen(method));
+    free(method);
+    StringList paths = {0};
+    for (size_t i = 0; i < inputs.count; i++) {
+        string_list_take(&paths, string_copy(inputs.items[i].path));
+        *key = add_to_key(*key, &inputs.items[i].kind, sizeof(InputKind));
+    }
+    uint64_t content = 0;
+    const bool ok = cache_hash_files(intake, paths, &content, error);
+    *key = add_rules(add_to_key(*key, &content, sizeof content), intake, inputs);
+    string_list_free(&paths);
+    return ok;
+}
+
+static bool reopen(TokenFile *file, Intake *intake, const char *prefix, Error *error) {
+    token_file_close(file);
+    const Mapping hold = cache_hold(prefix);
+    const bool ok = token_file_open(file, intake, prefix, error);
+    file->hold = hold;
+    return ok;
+}
+
+typedef struct {
+    TokenFile *file;
+    Intake *intake;
+    const char *prefix;
+} CacheEntry;
+
+static bool is_whole(void *context) {
+    const CacheEntry *entry = context;
+    return reopen(entry->file, entry->intake, entry->prefix, &(Error){0});
+}
+
+static mode_t entry_mode(const Intake *intake, Inputs inputs) {
+    char *folder = cache_folder(intake);
+    const mode_t mode = cache_is_shared(folder)
+                            ? mode_like_inputs(inputs, folder) & ~(mode_t)S_IRWXO
+                            : PRIVATE_FILE;
+    free(folder);
+    return mode;
+}
+
+// If another user has made that entry and keeps it private, this user gets another.
+static char *entry_prefix(const Intake *intake, uint64_t key) {
+    char *sidecar = cache_path(intake, key, DATASET_EXTENSIONS[FILE_SIDECAR]);
+    const bool is_barred = access(sidecar, R_OK) != 0 && errno == EACCES;
+    free(sidecar);
+    const uid_t user = geteuid();
+    return cache_path(intake, is_barred ? add_to_key(key, &user, sizeof user) : key, "");
+}
+
+// An entry that is damaged is made again, like one that is missing.
+static bool fill_cache(TokenFile *file, Intake *intake, Inputs inputs, const ChatFormat *chat,
+                       const char *prefix, Error *error) {
+    const char *first = inputs.items->path;
+    const LockedWork work = {first, is_whole, &(CacheEntry){file, intake, prefix}};
+    Lock lock;
+    if (!cache_create(intake, error) || !lock_dataset(&lock, intake, prefix, work, error))
+        return false;
+    bool ok = reopen(file, intake, prefix, error);
+    if (!ok) {
+        note(intake->notes, "tokenizing %s%s, once, into %s.bin", first,
+             inputs.count > 1 ? " and the files after it" : "", prefix);
+        ok = write_dataset(prefix, entry_mode(intake, inputs), intake, inputs, chat, &(int64_t){0},
+                           error) &&
+             reopen(file, intake, prefix, error);
+    }
+    lock_release(&lock, ok ? NULL : error);
+    return ok;
+}
+
+bool prepare_cached(TokenFile *file, Intake *intake, Inputs inputs, Error *error) {
+    *file = (TokenFile){0};
+    const ChatFormat *chat = NULL;
+    uint64_t key;
+    if (!choose_chat(intake, inputs, &chat, error) || !find_key(intake, inputs, chat, &key, error))
+        return false;
+    char *prefix = entry_prefix(intake, key);
+    const bool ok = reopen(file, intake, prefix, &(Error){0}) ||
+                    fill_cache(file, intake, inputs, chat, prefix, error);
+    free(prefix);
+    free(file->path);
+    file->path = string_copy(inputs.items->path);
+    return ok;
+}
+
+static bool refuse_to_replace(const char *prefix, const char *extension, Error *error) {
+    return fail_input(error,
+                      "%s%s holds what Moxie did not write; remove it, or choose another prefix",
+                      prefix, extension);
+}
+
+static bool exists_at(const char *prefix, const char *extension) {
+    char *path = string_format("%s%s", prefix, extension);
+    const bool exists = lstat(path, &(struct stat){0}) == 0;
+    free(path);
+    return exists;
+}
+
+static bool has_checksum(Intake *intake, const char *prefix, DatasetFile kind, uint64_t checksum) {
+    char *path = dataset_file_path(prefix, kind);
+    Mapping content = {0};
+    const bool has = mapping_open(&content, path, &(Error){0}) &&
+                     mapping_scan(content, intake, path, (Visitor){0}) == checksum;
+    mapping_close(&content);
+    free(path);
+    return has;
+}
+
+// A dataset's file is Moxie's if the sidecar has its checksum. It must be locked.
+static bool check_replaceable(Intake *intake, const char *prefix, Error *error) {
+    Sidecar sidecar;
+    const bool has_sidecar = sidecar_read(&sidecar, prefix, &(Error){0});
+    bool ok = true;
+    for (DatasetFile kind = 0; ok && kind < FILE_KINDS; kind++) {
+        ok = !(dataset_file_exists(prefix, kind) || exists_at(prefix, DATASET_EXTENSIONS[kind])) ||
+             (has_sidecar && (kind == FILE_SIDECAR ||
+                              has_checksum(intake, prefix, kind, sidecar.checksums[kind]))) ||
+             refuse_to_replace(prefix, DATASET_EXTENSIONS[kind], error);
+    }
+    sidecar_free(&sidecar);
+    return ok;
+}
+
+// Those that Moxie is writing, or left when it was killed, have its lock beside them.
+static bool check_unfinished_files(const char *prefix, Error *error) {
+    static const char *const NAMES[] = {".bin.partial", ".mask.partial", ".idx.partial"};
+    for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
+        if (exists_at(prefix, NAMES[i]) && !exists_at(prefix, ".idx.lock") &&
+            !exists_at(prefix, ".idx.lock.d") && exists_at(prefix, NAMES[i]))
+            return refuse_to_replace(prefix, NAMES[i], error);
+    }
+    return true;
+}
+
+static bool check_destination(const char *out, const char *prefix, Error *error) {
+    if (out[strlen(out) - 1] == '/' || path_is_folder(prefix))
+        return fail_input(
+            error,
+            "%s is a folder, but a dataset needs the start of its files' names, such as %s%sdata",
+            out, out, out[strlen(out) - 1] == '/' ? "" : "/");
+    if (path_exists(prefix)) // data.path=PREFIX would read that file
+        return fail_input(error, "%s is a file; choose a prefix that is not", prefix);
+    return check_unfinished_files(prefix, error);
+}
+
+static bool list_unprepared(FileSets *sets, Intake *intake, const char *prefix, Error *error) {
+    if (!file_sets_find(sets, intake, prefix, error))
+        return false;
+    const Inputs *inputs = &sets->items->inputs;
+    for (size_t i = 0; i < inputs->count; i++) {
+        if (inputs->items[i].kind == INPUT_PREPARED)
+            return fail_input(error,
+                              "data.path: %s is prepared already; data.path can list several "
+                              "datasets",
+                              inputs->items[i].path);
+    }
+    if (sets->count > 1)
+        note(intake->notes,
+             "held-out files such as %s do not go into the dataset; to validate on them, name them "
+             "in data.validation_path when training",
+             sets->items[1].inputs.items->path);
+    return true;
+}
+
+// With the links in its folder resolved, as they are in the paths of the inputs.
+static char *absolute_prefix(const char *out) {
+    char *beside = path_beside(out, "."), *folder = path_absolute(beside);
+    const char *slash = strrchr(out, '/'), *name = slash ? slash + 1 : out,
+               *dot = strrchr(name, '.');
+    const bool is_of_file =
+        dot && dot > name && (strcmp(dot, ".bin") == 0 || strcmp(dot, ".idx") == 0);
+    char *prefix = string_format("%s/%.*s", folder,
+                                 (int)(is_of_file ? (size_t)(dot - name) : strlen(name)), name);
+    free(folder);
+    free(beside);
+    return prefix;
+}
+
+static bool create_destination(const char *out, Prepared *prepared, Error *error) {
+    char *folder = path_beside(prepared->prefix, ".");
+    const bool ok = folder_create(folder, error);
+    free(folder);
+    free(prepared->prefix);
+    prepared->prefix = absolute_prefix(out);
+    return ok;
+}
+
+bool prepare_to(const char *out, Intake *intake, Prepared *prepared, Error *error) {
+    *prepared = (Prepared){absolute_prefix(out)};
+    FileSets sets = {0};
+    const ChatFormat *chat = NULL;
+    Lock lock;
+    bool ok = check_destination(out, prepared->prefix, error) &&
+              list_unprepared(&sets, intake, prepared->prefix, error) &&
+              choose_chat(intake, sets.items->inputs, &chat, error) &&
+              create_destination(out, prepared, error) &&
+              lock_dataset(&lock, intake, prepared->prefix, (LockedWork){prepared->prefix}, error);
+    if (ok) {
+        const Inputs inputs = sets.items->inputs;
+        char *folder = path_beside(prepared->prefix, ".");
+        ok = check_replaceable(intake, prepared->prefix, error) &&
+             write_dataset(prepared->prefix, mode_like_inputs(inputs, folder), intake, inputs, chat,
+                           &prepared->tokens, error);
+        free(folder);
+        lock_release(&lock, NULL); // whoever waits may have other inputs
+    }
+    file_sets_free(&sets);
+    return ok;
+}

@@ -1,0 +1,32 @@
+// The data that a run's weights were trained on, as hashes. A run that starts from those weights
+// holds none of it out, whatever has since been renamed, edited, joined or prepared.
+#pragma once
+
+#include "io/data/part.h"
+
+// All zeros is the empty set.
+typedef struct {
+    uint64_t *items; // sorted
+    size_t count;
+} HashSet;
+
+// All zeros is no data.
+typedef struct {
+    HashSet trained;  // by the run, and by the runs that its weights came from
+    HashSet held_out; // by the run, which therefore has not learned it
+} SeenData;
+
+// What the recipe's starting weights have seen. A run keeps its own copy of that, so that its split
+// outlives the run that it started from. Free `seen` whether or not this succeeds.
+bool seen_read(SeenData *seen, const Recipe *recipe, Error *error);
+void seen_free(SeenData *seen);
+
+// Whether those tokens of the document were trained on. For a conversation they are all of it.
+bool seen_has(const SeenData *seen, const Part *part, int64_t document, Stretch tokens);
+
+bool seen_is_recorded(const char *run);
+
+// Records `before` in the run's folder, and also what the run will have seen: that and the `count`
+// parts that it trains on.
+bool seen_write(const SeenData *before, const Part *parts, size_t count, Intake *intake,
+                Error *error);

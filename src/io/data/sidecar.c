@@ -1,0 +1,116 @@
+#include "io/data/sidecar.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/bucket.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "io/data/permissions.h"
+
+const char *const DATASET_EXTENSIONS[FILE_KINDS] = {".bin", ".mask", ".idx", ".moxie.json"};
+
+char *dataset_file_path(const char *prefix, DatasetFile file) {
+    return string_format("%s%s", prefix, DATASET_EXTENSIONS[file]);
+}
+
+bool dataset_file_exists(const char *prefix, DatasetFile file) {
+    char *path = dataset_file_path(prefix, file);
+    const bool exists = path_appears(path) && !path_is_folder(path);
+    free(path);
+    return exists;
+}
+
+static json_t *hash_to_json(uint64_t hash) {
+    return json_string(format_hash(hash).text);
+}
+
+static bool hash_from_json(const json_t *json, uint64_t *hash) {
+    const char *text = json_string_value(json);
+    if (!text || strlen(text) != 16 || strspn(text, "0123456789abcdef") != 16)
+        return false;
+    *hash = strtoull(text, NULL, 16);
+    return true;
+}
+
+static bool unpack(Sidecar *sidecar, json_t *root) {
+    const char *tokenizer;
+    json_t *fingerprint, *chat, *checksums;
+    json_int_t empty;
+    if (json_unpack(root, "{s:{s:s, s:o}, s:o, s:I, s:o}", "tokenizer", "name", &tokenizer,
+                    "fingerprint", &fingerprint, "chat", &chat, "empty_documents", &empty,
+                    "checksums", &checksums) != 0)
+        return false;
+    sidecar->tokenizer = string_copy(tokenizer);
+    sidecar->chat = json_is_string(chat) ? string_copy(json_string_value(chat)) : NULL;
+    sidecar->empty_documents = empty;
+    bool ok = hash_from_json(fingerprint, &sidecar->tokenizer_fingerprint);
+    for (DatasetFile file = 0; ok && file < FILE_SIDECAR; file++) {
+        const json_t *checksum = json_object_get(checksums, DATASET_EXTENSIONS[file] + 1);
+        ok = file == FILE_MASK && !sidecar->chat
+                 ? !checksum
+                 : hash_from_json(checksum, &sidecar->checksums[file]);
+    }
+    return ok;
+}
+
+static bool unpack_inputs(Sidecar *sidecar, const json_t *inputs) {
+    sidecar->input_count = json_array_size(inputs);
+    sidecar->inputs = allocate(sidecar->input_count, sizeof *sidecar->inputs);
+    for (size_t i = 0; i < sidecar->input_count; i++) {
+        const json_t *documents = json_array_get(inputs, i);
+        sidecar->inputs[i] = json_integer_value(documents);
+        if (!json_is_integer(documents) || sidecar->inputs[i] < 0)
+            return false;
+    }
+    return json_is_array(inputs);
+}
+
+bool sidecar_read(Sidecar *sidecar, const char *prefix, Error *error) {
+    *sidecar = (Sidecar){0};
+    char *path = dataset_file_path(prefix, FILE_SIDECAR);
+    json_t *root = json_object_read(path, 128 << 20, error);
+    const long long version = json_integer_value(json_object_get(root, "version"));
+    bool ok = root;
+    if (ok && version > SIDECAR_VERSION)
+        ok = fail_input(error, "%s has version %lld, which needs a newer Moxie", path, version);
+    else if (ok && (version < 1 || !unpack(sidecar, root) ||
+                    (version > 1 && !unpack_inputs(sidecar, json_object_get(root, "inputs")))))
+        ok = fail_input(error, "%s is damaged: a field is missing, or of the wrong kind", path);
+    json_decref(root);
+    free(path);
+    return ok;
+}
+
+bool sidecar_write(const Sidecar *sidecar, const char *prefix, mode_t mode, Error *error) {
+    json_t *checksums = json_object(), *inputs = json_array();
+    for (size_t i = 0; i < sidecar->input_count; i++)
+        json_array_append_new(inputs, json_integer(sidecar->inputs[i]));
+    for (DatasetFile file = 0; file < FILE_SIDECAR; file++) {
+        if (file != FILE_MASK || sidecar->chat)
+            json_object_set_new(checksums, DATASET_EXTENSIONS[file] + 1,
+                                hash_to_json(sidecar->checksums[file]));
+    }
+    json_t *root = json_pack("{s:i, s:{s:s, s:o}, s:s?, s:I, s:o, s:o}", "version", SIDECAR_VERSION,
+                             "tokenizer", "name", sidecar->tokenizer, "fingerprint",
+                             hash_to_json(sidecar->tokenizer_fingerprint), "chat", sidecar->chat,
+                             "empty_documents", (json_int_t)sidecar->empty_documents, "checksums",
+                             checksums, "inputs", inputs);
+    REQUIRE(root);
+    char *json = json_dumps(root, JSON_INDENT(2)), *text = string_format("%s\n", json),
+         *path = dataset_file_path(prefix, FILE_SIDECAR);
+    const bool ok = prepare_mode(path, mode, error) && file_replace(path, text, error);
+    free(path);
+    free(text);
+    free(json);
+    json_decref(root);
+    return ok;
+}
+
+void sidecar_free(Sidecar *sidecar) {
+    free(sidecar->tokenizer);
+    free(sidecar->chat);
+    free(sidecar->inputs);
+    *sidecar = (Sidecar){0};
+}

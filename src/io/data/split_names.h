@@ -1,0 +1,24 @@
+// The train, validation and test files of a folder, by the names that Hugging Face's `datasets`
+// library gives them.
+#pragma once
+
+#include "io/data/inputs.h"
+
+// Whether a name in a folder is of something that is no data, such as a README, a log or a backup.
+bool is_metadata(const char *name, bool is_folder);
+
+// The split that the words of the text name, up to `end`.
+DataSplit split_of_words(const char *at, const char *end);
+
+// Removes the scripts from a folder's files if most of its bytes are data, and so it is no folder
+// of source code.
+void pass_over_scripts(Inputs *found, const Intake *intake);
+
+typedef struct {
+    const char *path; // the folder or the pattern
+    size_t root_size; // of the start that all the found paths share, whose names do not count
+    bool is_pattern;
+} Search;
+
+// Sets the split of each input that the search found, and removes those that are not wanted.
+bool select_splits(Inputs *found, const Intake *intake, Search search, Error *error);

@@ -1,0 +1,200 @@
+#include "io/data/stream.h"
+
+#include <errno.h>
+#include <iconv.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#include <zlib.h>
+#include <zstd.h>
+#include <zstd_errors.h>
+
+#include "base/file.h"
+
+enum { BLOCK = 1 << 16 };
+
+struct Stream {
+    const char *path;
+    int fd;
+    int64_t position, size;
+    ZSTD_inBuffer input; // what is in `raw`
+    bool is_gzip, within_member, decodes, has_begun, has_ended;
+    z_stream gzip;
+    ZSTD_DCtx *zstd;
+    iconv_t converter; // NULL unless it is UTF-16
+    Bytes block;       // unpacked, and not yet passed on
+    unsigned char raw[BLOCK];
+};
+
+static bool refill(Stream *s, Error *error) {
+    if (s->input.pos < s->input.size)
+        return true;
+    const int64_t count = min_i64(BLOCK, s->size - s->position);
+    s->input = (ZSTD_inBuffer){s->raw, (size_t)count};
+    s->position += count;
+    return file_read_at(s->fd, s->path, s->position - count, s->raw, count, error);
+}
+
+static bool starts_zstd(const unsigned char *bytes, size_t size) {
+    const bool is_skippable =
+        size >= 4 && bytes[0] >> 4 == 5 && bytes_start_with(bytes + 1, 3, "\x2A\x4D\x18");
+    return is_skippable || bytes_start_with(bytes, size, "\x28\xB5\x2F\xFD");
+}
+
+Stream *stream_open(const char *path, bool decodes, Error *error) {
+    Stream *s = allocate(1, sizeof *s);
+    s->path = path;
+    s->decodes = decodes;
+    s->fd = file_open_input(path, &s->size, error);
+    if (s->fd < 0 || !refill(s, error)) {
+        stream_close(s);
+        return NULL;
+    }
+    s->is_gzip = bytes_start_with(s->raw, s->input.size, "\x1F\x8B\x08");
+    if (s->is_gzip)
+        REQUIRE(inflateInit2(&s->gzip, MAX_WBITS + 16) == Z_OK); // 16 asks for gzip's wrapper
+    if (starts_zstd(s->raw, s->input.size)) {
+        s->zstd = ZSTD_createDCtx();
+        REQUIRE(s->zstd);
+        ZSTD_DCtx_setParameter(s->zstd, ZSTD_d_windowLogMax, // as `zstd --long` needs
+                               ZSTD_dParam_getBounds(ZSTD_d_windowLogMax).upperBound);
+    }
+    return s;
+}
+
+void stream_close(Stream *s) {
+    if (!s)
+        return;
+    if (s->fd >= 0)
+        close(s->fd);
+    if (s->is_gzip)
+        inflateEnd(&s->gzip);
+    if (s->converter)
+        iconv_close(s->converter);
+    ZSTD_freeDCtx(s->zstd);
+    bytes_free(&s->block);
+    free(s);
+}
+
+// These three move what they can, and return what is wrong, or NULL.
+static const char *step_plain(Stream *s, ZSTD_outBuffer *out) {
+    const size_t count =
+        (size_t)min_i64((int64_t)(out->size - out->pos), (int64_t)(s->input.size - s->input.pos));
+    memcpy((char *)out->dst + out->pos, s->raw + s->input.pos, count);
+    out->pos += count;
+    s->input.pos += count;
+    return NULL;
+}
+
+static const char *step_gzip(Stream *s, ZSTD_outBuffer *out) {
+    if (!s->within_member && s->raw[s->input.pos] == 0) { // padding, which gzip allows too
+        s->input.pos++;
+        return NULL;
+    }
+    z_stream *z = &s->gzip;
+    z->next_in = s->raw + s->input.pos;
+    z->avail_in = (uInt)(s->input.size - s->input.pos);
+    z->next_out = (Bytef *)out->dst + out->pos;
+    z->avail_out = (uInt)(out->size - out->pos);
+    const int status = inflate(z, Z_NO_FLUSH);
+    if (status == Z_MEM_ERROR)
+        memory_ran_out();
+    s->input.pos = s->input.size - z->avail_in;
+    out->pos = out->size - z->avail_out;
+    s->within_member = status != Z_STREAM_END;
+    if (status == Z_STREAM_END)
+        inflateReset(z);
+    else if (status != Z_OK && status != Z_BUF_ERROR)
+        return z->msg ? z->msg : zError(status);
+    return NULL;
+}
+
+static const char *step_zstd(Stream *s, ZSTD_outBuffer *out) {
+    const size_t status = ZSTD_decompressStream(s->zstd, out, &s->input);
+    if (ZSTD_getErrorCode(status) == ZSTD_error_memory_allocation)
+        memory_ran_out();
+    s->within_member = status != 0;
+    return ZSTD_isError(status) ? ZSTD_getErrorName(status) : NULL;
+}
+
+// Adds a whole block, unless the content ends first.
+static bool unpack_block(Stream *s, Error *error) {
+    ZSTD_outBuffer out = {bytes_reserve(&s->block, BLOCK), BLOCK};
+    while (out.pos < out.size) {
+        if (!refill(s, error))
+            return false;
+        s->has_ended = !s->input.size && !s->within_member;
+        if (s->has_ended)
+            break;
+        const size_t before = out.pos;
+        const char *problem = (s->is_gzip ? step_gzip : s->zstd ? step_zstd : step_plain)(s, &out);
+        if (problem)
+            return fail_input(error, "%s: the compressed data is damaged (%s)", s->path, problem);
+        if (!s->input.size && s->within_member && out.pos == before)
+            return fail_input(error, "%s: the compressed data is cut short", s->path);
+    }
+    s->block.size += out.pos;
+    return true;
+}
+
+static bool choose_decoding(Stream *s, Error *error) {
+    const char *text = s->block.data, *encoding = NULL;
+    const size_t size = s->block.size;
+    if (size >= 4 && (memcmp(text, "\xFF\xFE\0\0", 4) == 0 || memcmp(text, "\0\0\xFE\xFF", 4) == 0))
+        return fail_input(error, "%s is UTF-32; save it as UTF-8", s->path);
+    if (bytes_start_with(text, size, "\xEF\xBB\xBF"))
+        bytes_drop(&s->block, 3);
+    else if (bytes_start_with(text, size, "\xFF\xFE") || bytes_start_with(text, size, "\xFE\xFF"))
+        encoding = "UTF-16"; // which goes by the mark, and drops it
+    else if (size >= 2 && !text[0] != !text[1])
+        encoding = text[0] ? "UTF-16LE" : "UTF-16BE";
+    iconv_t converter = encoding ? iconv_open("UTF-8", encoding) : NULL;
+    if ((intptr_t)converter == -1)
+        return fail_input(error, "%s is UTF-16, which this system cannot convert", s->path);
+    s->converter = converter;
+    return true;
+}
+
+// A character that the block's end divides waits for the next.
+static bool convert_block(Stream *s, Bytes *bytes, Error *error) {
+    size_t unread = s->block.size, room = 2 * unread;
+    char *from = s->block.data, *to = bytes_reserve(bytes, room);
+    if (iconv(s->converter, &from, &unread, &to, &room) == (size_t)-1 &&
+        (errno != EINVAL || s->has_ended))
+        return fail_input(error, "%s starts as UTF-16, but is not valid as that", s->path);
+    bytes->size = (size_t)(to - bytes->data);
+    bytes_drop(&s->block, s->block.size - unread);
+    return true;
+}
+
+bool stream_fill(Stream *s, Bytes *bytes, size_t size, Error *error) {
+    bytes_reserve(bytes, 0);
+    while (bytes->size < size && !s->has_ended) {
+        if (!unpack_block(s, error) || (s->decodes && !s->has_begun && !choose_decoding(s, error)))
+            return false;
+        s->has_begun = true;
+        if (!s->converter) {
+            bytes_append(bytes, s->block.data, s->block.size);
+            s->block.size = 0;
+        } else if (!convert_block(s, bytes, error)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool stream_has_ended(const Stream *s) {
+    return s->has_ended;
+}
+
+bool stream_is_compressed(const Stream *s) {
+    return s->is_gzip || s->zstd;
+}
+
+int64_t stream_position(const Stream *s) {
+    return s->position;
+}
+
+int64_t stream_size(const Stream *s) {
+    return s->size;
+}

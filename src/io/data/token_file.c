@@ -1,0 +1,325 @@
+#include "io/data/token_file.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "base/file.h"
+#include "io/data/cache.h"
+#include "io/data/mapping.h"
+
+enum { CHECKS_A_REPORT = 1 << 20, MOST_BYTES_CHECKED_IN_A_HURRY = 1 << 30 };
+
+// The path without those two at its end, or NULL if it does not have them.
+static char *strip_extension(const char *path, const char *extension, const char *ending) {
+    char *tail = string_format("%s%s", extension, ending);
+    const size_t size = strlen(path), cut = strlen(tail);
+    const bool has = size > cut && strcmp(path + size - cut, tail) == 0;
+    free(tail);
+    return has ? string_format("%.*s", (int)(size - cut), path) : NULL;
+}
+
+static bool starts_as_index(const char *prefix) {
+    char *path = dataset_file_path(prefix, FILE_IDX);
+    Mapping index = {0};
+    const bool starts = mapping_open(&index, path, &(Error){0}) &&
+                        bytes_start_with(index.bytes, (size_t)index.size, INDEX_MAGIC);
+    mapping_close(&index);
+    free(path);
+    return starts;
+}
+
+// Whole or not: one that lacks a file must be refused, not read as text.
+static bool is_dataset(const char *prefix) {
+    return dataset_file_exists(prefix, FILE_SIDECAR) || starts_as_index(prefix) ||
+           (dataset_file_exists(prefix, FILE_BIN) && dataset_file_exists(prefix, FILE_IDX));
+}
+
+char *token_file_prefix(const char *path) {
+    if (!path_exists(path) && (is_dataset(path) || dataset_file_exists(path, FILE_BIN)))
+        return string_copy(path);
+    for (DatasetFile file = 0; file < FILE_KINDS; file++) {
+        char *prefix = strip_extension(path, DATASET_EXTENSIONS[file], "");
+        if (prefix && is_dataset(prefix))
+            return prefix;
+        free(prefix);
+    }
+    return NULL;
+}
+
+bool token_file_is_unfinished(const char *path) {
+    char *prefix = strip_extension(path, ".lengths", ".partial");
+    prefix = prefix ? prefix : strip_extension(path, ".idx", ".lock");
+    for (DatasetFile file = 0; !prefix && file < FILE_KINDS; file++)
+        prefix = strip_extension(path, DATASET_EXTENSIONS[file], ".partial");
+    const bool is_unfinished = prefix;
+    free(prefix);
+    return is_unfinished;
+}
+
+// Item `index` of an array of that type, which need not be aligned.
+static inline int64_t integer_at(const unsigned char *array, TokenType type, int64_t index) {
+#define LOAD(T) (int64_t) * (T *)memcpy(&(T){0}, array + index * (int64_t)sizeof(T), sizeof(T))
+    switch (type) {
+    case TOKEN_U16:
+        return LOAD(uint16_t);
+    case TOKEN_I32:
+        return LOAD(int32_t);
+    case TOKEN_I64:
+        return LOAD(int64_t);
+    case TOKEN_I16:
+        return LOAD(int16_t);
+    case TOKEN_I8:
+        return array[index] < 128 ? array[index] : array[index] - 256;
+    default:
+        return array[index];
+    }
+#undef LOAD
+}
+
+static int64_t length_at(const TokenFile *f, int64_t sequence) {
+    return integer_at(f->maps[FILE_IDX].bytes + sizeof(IndexHeader), TOKEN_I32, sequence);
+}
+
+static int64_t offset_at(const TokenFile *f, int64_t sequence) {
+    return integer_at(f->maps[FILE_IDX].bytes + sizeof(IndexHeader) + 4 * f->sequences, TOKEN_I64,
+                      sequence);
+}
+
+static int64_t mark_at(const TokenFile *f, int64_t document) {
+    return integer_at(f->maps[FILE_IDX].bytes + sizeof(IndexHeader) + 12 * f->sequences, TOKEN_I64,
+                      document);
+}
+
+static bool read_header(TokenFile *f, Error *error) {
+    const Mapping index = f->maps[FILE_IDX];
+    const uint64_t size = (uint64_t)index.size;
+    IndexHeader h;
+    if (size < sizeof h || memcmp(index.bytes, INDEX_MAGIC, sizeof h.magic) != 0)
+        return fail_input(error, "%s.idx is not a Megatron index", f->path);
+    memcpy(&h, index.bytes, sizeof h);
+    if (h.version != INDEX_VERSION)
+        return fail_input(error, "%s.idx has version %llu of Megatron's format, not 1", f->path,
+                          (unsigned long long)h.version);
+    if (h.type == TOKEN_F32 || h.type == TOKEN_F64)
+        return fail_input(error, "%s.bin holds floating-point numbers, not token ids", f->path);
+    if (h.type < TOKEN_U8 || h.type > TOKEN_U16)
+        return fail_input(error, "%s.idx is damaged: it has the unknown type %d", f->path, h.type);
+    const bool possible = h.sequences && h.sequences < size && h.marks && h.marks < size;
+    const uint64_t expected = sizeof h + 12 * h.sequences + 8 * h.marks;
+    if (possible && size == expected + h.sequences)
+        return fail_input(error, "%s is a multimodal dataset, which is not supported", f->path);
+    if (!possible || size != expected)
+        return fail_input(error, "%s.idx is damaged: its size does not fit its header", f->path);
+    f->type = h.type;
+    f->sequences = (int64_t)h.sequences;
+    f->marks = (int64_t)h.marks;
+    f->size = f->maps[FILE_BIN].size / token_type_size(f->type);
+    // A builder that never ended its last document leaves no mark for that.
+    f->documents = f->marks - (mark_at(f, f->marks - 1) == f->sequences);
+    return true;
+}
+
+// `end` is where the index says that the tokens end.
+static bool check_size(const TokenFile *f, __int128 end, Error *error) {
+    return end == f->maps[FILE_BIN].size ||
+           fail_input(error, "%s.bin is damaged: it is %s than its index says", f->path,
+                      end > f->maps[FILE_BIN].size ? "shorter" : "longer");
+}
+
+static bool check_index(const TokenFile *f, Intake *intake, Error *error) {
+    int64_t end = 0;
+    for (int64_t i = 0; i < f->sequences && end <= f->maps[FILE_BIN].size; i++) {
+        if (length_at(f, i) < 0 || offset_at(f, i) != end)
+            return fail_input(error, "%s.idx is damaged at sequence %lld", f->path, (long long)i);
+        end += length_at(f, i) * token_type_size(f->type);
+        if (i % CHECKS_A_REPORT == 0)
+            intake_report(intake, "checking the index of", f->path, i, f->sequences);
+    }
+    if (!check_size(f, end, error))
+        return false;
+    for (int64_t i = 0; i < f->marks; i++) {
+        const int64_t mark = mark_at(f, i);
+        if (i ? mark < mark_at(f, i - 1) || mark > f->sequences : mark != 0)
+            return fail_input(error, "%s.idx is damaged at document %lld", f->path, (long long)i);
+        if (i % CHECKS_A_REPORT == 0)
+            intake_report(intake, "checking the documents of", f->path, i, f->marks);
+    }
+    return true;
+}
+
+// A negative id is larger than any other.
+static inline uint64_t largest_of(const unsigned char *ids, TokenType type, int64_t count) {
+    uint64_t largest = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const uint64_t id = (uint64_t)integer_at(ids, type, i);
+        largest = id > largest ? id : largest;
+    }
+    return largest;
+}
+
+typedef struct {
+    TokenType type;
+    uint64_t largest;
+} IdSearch;
+
+static void search_ids(void *context, const unsigned char *ids, int64_t size) {
+    IdSearch *search = context;
+    const int64_t count = size / token_type_size(search->type);
+    // The usual types get loops of their own.
+    const uint64_t largest = search->type == TOKEN_U16   ? largest_of(ids, TOKEN_U16, count)
+                             : search->type == TOKEN_I32 ? largest_of(ids, TOKEN_I32, count)
+                                                         : largest_of(ids, search->type, count);
+    search->largest = largest > search->largest ? largest : search->largest;
+}
+
+// Checks everything, and finds the largest id.
+static bool survey(Intake *intake, const void *context, uint64_t *largest_id, Error *error) {
+    const TokenFile *f = context;
+    if (!check_index(f, intake, error))
+        return false;
+    IdSearch search = {f->type};
+    for (DatasetFile kind = 0; kind < FILE_SIDECAR; kind++) {
+        const Visitor visitor = {kind == FILE_BIN ? search_ids : NULL, &search};
+        const uint64_t checksum = mapping_scan(f->maps[kind], intake, f->path, visitor);
+        if (f->sidecar.tokenizer && f->maps[kind].bytes && checksum != f->sidecar.checksums[kind])
+            return fail_input(error, "%s%s is damaged: it does not match its checksum", f->path,
+                              DATASET_EXTENSIONS[kind]);
+    }
+    *largest_id = search.largest;
+    return search.largest < ANY_VOCAB_SIZE ||
+           fail_input(error, "%s.bin is damaged: it has the token id %lld", f->path,
+                      (long long)search.largest);
+}
+
+// Each host of a job would take hours to read terabytes through. Windows on a text need nothing of
+// its index, and their ids are checked as they are read.
+static bool check_dataset(TokenFile *f, Intake *intake, StringList files, Error *error) {
+    const int64_t last = f->sequences - 1;
+    if (intake->hurries && !f->sidecar.chat &&
+        f->maps[FILE_BIN].size > MOST_BYTES_CHECKED_IN_A_HURRY)
+        return intake->recipe->data.isolate_documents
+                   ? check_index(f, intake, error)
+                   : check_size(f,
+                                (__int128)offset_at(f, last) +
+                                    length_at(f, last) * token_type_size(f->type),
+                                error);
+    uint64_t largest_id = 0;
+    const Measurement check = {".checked", files, survey, f,
+                               XXH3_64bits(f->sidecar.checksums, sizeof f->sidecar.checksums)};
+    const bool ok = cache_measure(intake, &check, &largest_id, error);
+    f->largest_id = (int64_t)largest_id;
+    return ok && (!f->sidecar.chat || f->maps[FILE_MASK].size == f->size ||
+                  fail_input(error, "%s.mask is damaged: it needs a byte for each token", f->path));
+}
+
+static TokenFile unopened(const char *path, const Intake *intake) {
+    int64_t *fault = allocate(1, sizeof *fault);
+    *fault = -1;
+    return (TokenFile){string_copy(path), .id_limit = intake->vocab_size, .fault = fault};
+}
+
+static bool read_sidecar(TokenFile *f, const Intake *intake, Error *error) {
+    if (!dataset_file_exists(f->path, FILE_SIDECAR) && dataset_file_exists(f->path, FILE_MASK))
+        return fail_input(error, "%s has a loss mask, but its .moxie.json is missing", f->path);
+    if (!dataset_file_exists(f->path, FILE_SIDECAR))
+        return true;
+    return sidecar_read(&f->sidecar, f->path, error) &&
+           (f->sidecar.tokenizer_fingerprint == tokenizer_fingerprint(intake->tokenizer) ||
+            fail_input(error,
+                       "%s was made with another tokenizer (%s) than data.tokenizer (%s); set that "
+                       "to the same, or prepare the data again",
+                       f->path, f->sidecar.tokenizer, intake_tokenizer_name(intake)));
+}
+
+static bool check_inputs(const TokenFile *f, Error *error) {
+    __int128 documents = 0;
+    for (size_t i = 0; i < f->sidecar.input_count; i++)
+        documents += f->sidecar.inputs[i];
+    return !f->sidecar.input_count || documents == f->documents ||
+           fail_input(error, "%s.idx or its .moxie.json is damaged: they count other documents",
+                      f->path);
+}
+
+bool token_file_open(TokenFile *f, Intake *intake, const char *prefix, Error *error) {
+    *f = unopened(prefix, intake);
+    StringList files = {0};
+    bool ok = read_sidecar(f, intake, error);
+    for (DatasetFile kind = 0; ok && kind < FILE_SIDECAR; kind++) {
+        if (kind == FILE_MASK && !f->sidecar.chat)
+            continue;
+        char *path = dataset_file_path(prefix, kind);
+        string_list_take(&files, path);
+        ok = mapping_open(&f->maps[kind], path, error);
+    }
+    ok = ok && read_header(f, error) && check_inputs(f, error) &&
+         check_dataset(f, intake, files, error);
+    if (!tokenizer_is_bytes(intake->tokenizer))
+        f->id_limit = min_i64(f->id_limit, tokenizer_size(intake->tokenizer));
+    string_list_free(&files);
+    return ok;
+}
+
+bool token_file_open_bytes(TokenFile *f, const Intake *intake, const char *path, Error *error) {
+    *f = unopened(path, intake);
+    f->type = TOKEN_U8;
+    f->documents = 1;
+    if (!mapping_open(&f->maps[FILE_BIN], path, error))
+        return false;
+    f->size = f->maps[FILE_BIN].size;
+    return true;
+}
+
+bool token_file_check_ids(const TokenFile *f, const Intake *intake, Error *error) {
+    if (f->maps[FILE_IDX].bytes)
+        return intake_check_id(intake, f->path, f->largest_id, error);
+    const unsigned char *bytes = f->maps[FILE_BIN].bytes;
+    for (int64_t i = 0; intake->vocab_size <= UINT8_MAX && i < f->size; i++) {
+        if (bytes[i] >= intake->vocab_size)
+            return fail_input(error,
+                              "%s has the byte %d at offset %lld, but model.vocab_size is %lld",
+                              f->path, bytes[i], (long long)i, (long long)intake->vocab_size);
+    }
+    return true;
+}
+
+void token_file_close(TokenFile *f) {
+    for (DatasetFile kind = 0; kind < FILE_SIDECAR; kind++)
+        mapping_close(&f->maps[kind]);
+    mapping_close(&f->hold);
+    sidecar_free(&f->sidecar);
+    free(f->path);
+    free(f->fault);
+    *f = (TokenFile){0};
+}
+
+void token_file_read(const TokenFile *f, int64_t first, int64_t count, int32_t *ids) {
+    REQUIRE(first >= 0 && first + count <= f->size);
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t id = integer_at(f->maps[FILE_BIN].bytes, f->type, first + i);
+        const bool is_valid = id >= 0 && id < f->id_limit;
+        if (!is_valid && *f->fault < 0)
+            *f->fault = first + i;
+        ids[i] = is_valid ? (int32_t)id : 0;
+    }
+}
+
+bool token_file_check_reads(const TokenFile *f, Error *error) {
+    return *f->fault < 0 ||
+           fail_input(error,
+                      "%s has the token id %lld at place %lld, but the model and data.tokenizer "
+                      "have only %lld; "
+                      "it is damaged, or was made with another tokenizer",
+                      f->path, (long long)integer_at(f->maps[FILE_BIN].bytes, f->type, *f->fault),
+                      (long long)*f->fault, (long long)f->id_limit);
+}
+
+int64_t token_file_document_start(const TokenFile *f, int64_t document) {
+    if (document == 0 || document == f->documents)
+        return document ? f->size : 0;
+    const int64_t sequence = mark_at(f, document);
+    if (sequence < 0 || sequence >= f->sequences)
+        return f->size;
+    // The index of a large dataset may not have been checked.
+    return min_i64(max_i64(offset_at(f, sequence) / token_type_size(f->type), 0), f->size);
+}

@@ -1,0 +1,47 @@
+// A model's place in the cache that Hugging Face's own tools keep:
+//
+//   models--ORGANISATION--MODEL/refs/REVISION            holds a commit
+//                              /blobs/ETAG               a file's bytes
+//                              /blobs/ETAG.incomplete    those so far
+//                              /snapshots/COMMIT/FILE    a link to its blob
+//                              /.no_exist/COMMIT/FILE    empty: the commit has no such file
+//   .locks/models--ORGANISATION--MODEL/ETAG.lock         held with flock() to write that blob
+//
+// Every name given here must have passed its check in name.h.
+#pragma once
+
+#include "config/hub_name.h"
+
+typedef struct {
+    char *folder, *locks;
+} ModelCache;
+
+ModelCache cache_at(const char *root, const char *repository);
+void cache_free(ModelCache *cache);
+
+// The caller frees these.
+char *cache_snapshot(const ModelCache *cache, const char *commit);
+char *cache_blob(const ModelCache *cache, const char *etag);
+
+// Whether any of the commit's files is here.
+bool cache_has_files(const ModelCache *cache, const char *commit);
+
+// The commit that the revision last was, or NULL. The caller frees it.
+char *cache_read_ref(const ModelCache *cache, const char *revision);
+
+// Makes the commit's snapshot, and records that the revision is now that commit.
+bool cache_add_commit(const ModelCache *cache, const char *revision, const char *commit,
+                      Error *error);
+
+bool cache_knows_absent(const ModelCache *cache, const char *commit, const char *file);
+void cache_record_absent(const ModelCache *cache, const char *commit, const char *file);
+
+// Sets `*lock` to a descriptor that holds the blob's lock until it is closed, or to -1 if another
+// has it.
+bool cache_try_lock(const ModelCache *cache, const char *etag, int *lock, Error *error);
+
+// How much of the blob has arrived, whichever tool is downloading it.
+int64_t cache_partial_bytes(const ModelCache *cache, const char *etag);
+
+// Makes `path`, in a snapshot, stand for the blob. The caller holds its lock.
+bool cache_link(const ModelCache *cache, const char *etag, const char *path, Error *error);

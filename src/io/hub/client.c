@@ -1,0 +1,176 @@
+#include "io/hub/client.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/entropy.h"
+#include "base/host.h"
+#include "base/text.h"
+
+enum { MOST_RETRIES = 5, LONGEST_WAIT_SECONDS = 300 };
+
+static Reply request(HubClient *client, const char *revision, const char *file, const Sink *sink) {
+    char *at = url_escape(revision), *name = url_escape(file);
+    char *path = string_format("/%s/resolve/%s/%s", client->name.repository, at, name);
+    const Reply reply = http_request(client->http, path, sink);
+    client->reached |= reply.last.status > 0;
+    free(path);
+    free(name);
+    free(at);
+    return reply;
+}
+
+Reply client_get(HubClient *client, const char *commit, const char *file, const Sink *sink) {
+    return request(client, commit, file, sink);
+}
+
+static bool is_passing_status(int status) {
+    return status == 408 || status == 429 || status >= 500;
+}
+
+typedef struct {
+    char text[512];
+} Cause;
+
+static Cause cause_of(const Reply *reply) {
+    Cause cause;
+    const char *message = reply->last.error_message;
+    if (reply->end != REPLY_WHOLE)
+        snprintf(cause.text, sizeof cause.text, "%s", reply->problem);
+    else
+        snprintf(cause.text, sizeof cause.text, "HTTP %d%s%s", reply->last.status,
+                 *message ? ": " : "", message);
+    return cause;
+}
+
+bool client_back_off(const HubClient *client, const char *file, const Reply *reply, int failures) {
+    // A machine with no network, and a mistyped path on it, must not be kept waiting.
+    const bool may_pass = reply->end == REPLY_BROKEN ||
+                          (reply->end == REPLY_UNREACHABLE && client->reached) ||
+                          (reply->end == REPLY_WHOLE && is_passing_status(reply->last.status));
+    // But a pod's network may come up after the pod.
+    const bool is_early = reply->end == REPLY_UNREACHABLE &&
+                          monotonic_seconds() - client->opened < client->environment.retry_seconds;
+    if (!is_early &&
+        (!may_pass || failures > MOST_RETRIES || reply->last.retry_seconds > LONGEST_WAIT_SECONDS))
+        return false;
+    uint8_t luck = 0; // ranks that were refused together should not return together
+    entropy_fill(&luck, sizeof luck);
+    const double wait = ldexp(client->environment.first_wait,
+                              (int)min_i64(failures, MOST_RETRIES) - 1),
+                 seconds = fmax(wait, (double)reply->last.retry_seconds) + wait * luck / 512;
+    note(client->notes, "%s of %s: %s; trying again in %.3g s", file, client->name.repository,
+         cause_of(reply).text, seconds);
+    for (const double end = monotonic_seconds() + seconds; monotonic_seconds() < end; usleep(5000))
+        note_alive(client->notes);
+    return true;
+}
+
+static const char *meaning_of_refusal(const HubClient *client, const Reply *reply) {
+    const char *code = reply->last.error_code;
+    const int status = reply->last.status;
+    const bool has_token = http_has_token(client->http);
+    if (!reply->from_hub)
+        return "redirected to a server that refused";
+    if (strcmp(code, "GatedRepo") == 0)
+        return "has it as a gated model: accept its terms on its page there, and set HF_TOKEN to "
+               "a token of that account that may read gated models";
+    if (strcmp(code, "RevisionNotFound") == 0)
+        return "has no such revision of it";
+    if (status == 404)
+        return "has no such model or file";
+    if (status == 401 && !has_token) // the hub does not tell a stranger which
+        return "has no such model, or else it is private or gated and needs HF_TOKEN";
+    if (status == 401 || status == 403)
+        return has_token ? "does not accept the token for it: check HF_TOKEN, and that its account "
+                           "has access"
+                         : "forbids it; a private or gated model needs HF_TOKEN";
+    return "refused";
+}
+
+HubVerdict client_explain(const HubClient *client, const Reply *reply, Error *error) {
+    const char *host = http_host(client->http);
+    const Cause cause = cause_of(reply);
+    if (reply->end == REPLY_UNREACHABLE) {
+        error_set(error, ERROR_RUN, "%sthe hub at %s%s cannot be reached (%s)",
+                  reply->from_hub ? "" : "the server that ", host,
+                  reply->from_hub ? "" : " redirects to", cause.text);
+        return HUB_OUT_OF_REACH;
+    }
+    if (is_passing_status(reply->last.status) && reply->last.retry_seconds > LONGEST_WAIT_SECONDS) {
+        error_set(error, ERROR_RUN, "the hub at %s asks for a wait of %s (%s)", host,
+                  format_duration((double)reply->last.retry_seconds).text, cause.text);
+        return HUB_FAILING;
+    }
+    if (reply->end != REPLY_WHOLE || is_passing_status(reply->last.status)) {
+        error_set(error, ERROR_RUN, "the hub at %s failed (%s)", host, cause.text);
+        return HUB_FAILING;
+    }
+    error_set(error, ERROR_INPUT, "the hub at %s %s (%s)", host, meaning_of_refusal(client, reply),
+              cause.text);
+    return HUB_REFUSED;
+}
+
+static bool says_no_such_file(const Reply *reply) {
+    const char *code = reply->last.error_code;
+    return reply->last.status == 404 && reply->from_hub &&
+           (!*code || strcmp(code, "EntryNotFound") == 0);
+}
+
+// Returns what is wrong with the reply, or NULL.
+static const char *read_description(const Reply *reply, const char *revision, RemoteFile *remote) {
+    const char *etag = *reply->linked_etag ? reply->linked_etag : reply->last.etag;
+    const int64_t length = reply_is_good(reply) ? reply->last.length : -1;
+    *remote = (RemoteFile){.exists = !says_no_such_file(reply),
+                           .known_absent = says_no_such_file(reply) && *reply->last.error_code,
+                           .size = reply->linked_size >= 0 ? reply->linked_size : length};
+    if (!remote->exists && !*reply->commit && is_commit(revision))
+        return NULL;
+    if (!is_commit(reply->commit))
+        return "names no valid commit";
+    if (is_commit(revision) && strcmp(revision, reply->commit) != 0)
+        return "is for another commit";
+    if (remote->exists && !is_etag(etag))
+        return "has no valid ETag";
+    memcpy(remote->commit, reply->commit, sizeof remote->commit);
+    memcpy(remote->etag, etag, sizeof remote->etag);
+    return NULL;
+}
+
+static bool is_description(const Reply *reply) {
+    return reply->end == REPLY_WHOLE && (reply_is_good(reply) || reply_redirects(reply));
+}
+
+HubVerdict client_describe(HubClient *client, const char *revision, const char *file,
+                           bool can_do_without, RemoteFile *remote, Error *error) {
+    if (client->environment.offline) {
+        error_set(error, ERROR_INPUT, "HF_HUB_OFFLINE forbids asking the hub");
+        return HUB_OUT_OF_REACH;
+    }
+    client->opened = client->http ? client->opened : monotonic_seconds();
+    if (!client->http && !(client->http = http_open(&client->environment, client->notes, error)))
+        return HUB_OUT_OF_REACH;
+    Reply reply = request(client, revision, file, NULL);
+    for (int failures = 1; !is_description(&reply) && !can_do_without &&
+                           client_back_off(client, file, &reply, failures);
+         failures++)
+        reply = request(client, revision, file, NULL);
+    const bool places_absence = says_no_such_file(&reply) && (*reply.commit || is_commit(revision));
+    if (!is_description(&reply) && !places_absence)
+        return client_explain(client, &reply, error);
+    const char *flaw = read_description(&reply, revision, remote);
+    if (!flaw)
+        return HUB_ANSWERED;
+    error_set(error, ERROR_RUN, "the answer from %s %s; check HF_ENDPOINT and any proxy",
+              http_host(client->http), flaw);
+    return HUB_FAILING;
+}
+
+void client_close(HubClient *client) {
+    http_close(client->http);
+    hub_environment_free(&client->environment);
+    *client = (HubClient){0};
+}

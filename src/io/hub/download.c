@@ -1,0 +1,266 @@
+#include "io/hub/download.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/host.h"
+#include "base/sha.h"
+#include "base/text.h"
+#include "io/hub/progress.h"
+
+enum {
+    NOTEWORTHY_BYTES = 1 << 20,
+    LOCK_MICROSECONDS = 50000,
+    LOCK_TIMEOUTS = 240 // more than a lock's holder can spend on retries, at the default time-out
+};
+
+typedef struct {
+    HubClient *client;
+    const RemoteFile *remote;
+    const char *file;
+    char *blob, *partial;
+    int fd;
+    int64_t held; // bytes in the partial file
+    Sha hash;     // of those, if the ETag is a SHA-256
+    bool is_hashed, overran, write_failed;
+    DownloadProgress progress;
+    Error *error;
+} Download;
+
+static int64_t size_of(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 ? status.st_size : -1;
+}
+
+static const Notes *progress_notes(const Download *d) {
+    return d->client->environment.shows_progress ? d->client->notes : NULL;
+}
+
+static void begin_progress(Download *d, int64_t held) {
+    d->progress = download_progress_begin(progress_notes(d), d->file, d->remote->size, held);
+}
+
+// A server that ignores Range sends again what is already here.
+static bool take_bytes(void *context, int64_t at, const char *bytes, int64_t count) {
+    Download *d = context;
+    const int64_t known = min_i64(d->held - at, count);
+    d->overran = d->remote->size >= 0 && at + count > d->remote->size;
+    if (d->overran)
+        return false;
+    d->write_failed =
+        !file_write_at(d->fd, d->partial, d->held, bytes + known, count - known, d->error);
+    if (d->write_failed)
+        return false;
+    if (d->is_hashed)
+        sha_add(&d->hash, bytes + known, (size_t)(count - known));
+    d->held += count - known;
+    download_progress_update(&d->progress, d->held);
+    return true;
+}
+
+static bool start_over(Download *d) {
+    d->held = 0;
+    begin_progress(d, 0);
+    d->hash = sha256_begin();
+    d->overran = false;
+    return ftruncate(d->fd, 0) == 0 ||
+           fail_run(d->error, "cannot write %s: %s", d->partial, strerror(errno));
+}
+
+static bool hash_held(const Download *d, Sha *hash) {
+    enum { PIECE = 1 << 20 };
+    char *piece = allocate(PIECE, 1);
+    bool ok = true;
+    for (int64_t at = 0; ok && at < d->held; at += PIECE) {
+        const int64_t count = min_i64(PIECE, d->held - at);
+        ok = file_read_at(d->fd, d->partial, at, piece, count, d->error);
+        sha_add(hash, piece, (size_t)count);
+        note_alive(d->client->notes);
+    }
+    free(piece);
+    return ok;
+}
+
+static bool open_partial(Download *d) {
+    d->fd = open(d->partial, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
+    d->held = d->fd < 0 ? -1 : lseek(d->fd, 0, SEEK_END);
+    if (d->held < 0)
+        return fail_input(d->error, "cannot write %s: %s", d->partial, strerror(errno));
+    if (d->remote->size >= 0 && d->held > d->remote->size)
+        return start_over(d);
+    return !d->is_hashed || hash_held(d, &d->hash);
+}
+
+// Some file systems report no size at all.
+static bool check_room(const Download *d) {
+    struct statvfs disk;
+    if (fstatvfs(d->fd, &disk) != 0 || !disk.f_blocks)
+        return true;
+    const double needed = (double)(d->remote->size - d->held),
+                 room = (double)disk.f_bfree * (double)disk.f_frsize;
+    return needed <= room ||
+           fail_run(d->error,
+                    "it needs %s more, and the disk of %s has %s free; make room, or set HF_HOME",
+                    format_bytes(needed).text, d->client->environment.cache,
+                    format_bytes(room).text);
+}
+
+// Until the file has its size, or would exceed it. Each try asks the hub anew, since the address
+// that it redirects to expires.
+static bool receive(Download *d) {
+    const int64_t size = d->remote->size;
+    for (int failures = 0; d->held != size;) {
+        const Sink sink = {d->held, take_bytes, d};
+        Reply reply = client_get(d->client, d->remote->commit, d->file, &sink);
+        const bool ended = reply.end == REPLY_WHOLE && reply_is_good(&reply);
+        if (d->write_failed)
+            return false;
+        if (d->overran || d->held == size || (ended && size < 0))
+            return true;
+        if (reply.last.status == 416 && d->held) { // the server's file is shorter than ours
+            d->overran = true;
+            return true;
+        }
+        if (ended) {
+            reply.end = REPLY_BROKEN;
+            reply.problem = "the file was cut short";
+        }
+        failures = d->held > sink.first_byte ? 1 : failures + 1;
+        if (!client_back_off(d->client, d->file, &reply, failures)) {
+            client_explain(d->client, &reply, d->error);
+            return false;
+        }
+    }
+    return true;
+}
+
+typedef struct {
+    const char *flaw; // what is not as the hub said, or NULL
+    Digest sha1;      // if that is the flaw
+} Finding;
+
+// Some mirrors give a small file's plain SHA-1 in place of Git's.
+static bool examine(const Download *d, Finding *finding) {
+    const char *etag = d->remote->etag;
+    *finding = (Finding){0};
+    if (d->overran) {
+        finding->flaw = "size";
+    } else if (d->is_hashed && strcmp(sha_digest(d->hash).text, etag) != 0) {
+        finding->flaw = "SHA-256";
+    } else if (is_sha1(etag)) {
+        Sha git = sha1_begin_git_blob(d->held), plain = sha1_begin();
+        if (!hash_held(d, &git) || !hash_held(d, &plain))
+            return false;
+        if (strcmp(sha_digest(git).text, etag) != 0 && strcmp(sha_digest(plain).text, etag) != 0)
+            *finding = (Finding){"SHA-1", sha_digest(plain)};
+    }
+    return true;
+}
+
+// The fault may lie in a part that was here before, so there is one fresh try. A mirror's ETag may
+// only look like a SHA-1, so a small file that arrives the same twice is kept.
+static bool receive_checked(Download *d) {
+    Finding first, second;
+    if (!receive(d) || !examine(d, &first))
+        return false;
+    if (!first.flaw)
+        return true;
+    note(d->client->notes, "%s has the wrong %s; downloading it again", d->file, first.flaw);
+    if (!start_over(d) || !receive(d) || !examine(d, &second))
+        return false;
+    if (*second.sha1.text && strcmp(first.sha1.text, second.sha1.text) == 0)
+        note(d->client->notes,
+             "keeping %s, which came the same twice, though it does not match its ETag", d->file);
+    else if (second.flaw)
+        return start_over(d) &&
+               fail_run(d->error, "twice it did not have the %s that the hub gave for it",
+                        second.flaw);
+    return true;
+}
+
+static bool has_blob(const Download *d) {
+    const int64_t size = size_of(d->blob);
+    return size >= 0 && (d->remote->size < 0 || size == d->remote->size);
+}
+
+// Where locks hold only within a host, another host may have just done this.
+static bool keep_blob(const Download *d) {
+    return (fsync(d->fd) == 0 &&
+            (rename(d->partial, d->blob) == 0 || (errno == ENOENT && has_blob(d)))) ||
+           fail_run(d->error, "cannot write %s: %s", d->blob, strerror(errno));
+}
+
+static bool fetch_blob(Download *d) {
+    bool ok = open_partial(d) && check_room(d);
+    if (ok && d->remote->size >= NOTEWORTHY_BYTES)
+        note(progress_notes(d), "%s %s of %s (%s%s)", d->held ? "resuming" : "downloading", d->file,
+             d->client->name.repository, format_bytes((double)(d->remote->size - d->held)).text,
+             d->held ? " more" : "");
+    begin_progress(d, d->held);
+    ok = ok && receive_checked(d) && keep_blob(d);
+    if (!ok && size_of(d->partial) == 0)
+        unlink(d->partial);
+    if (d->fd >= 0)
+        close(d->fd);
+    return ok;
+}
+
+// Only rank 0 is heard, so it reports on the download that it waits for.
+static bool wait_for_lock(Download *d, const ModelCache *cache, int *lock) {
+    const double start = monotonic_seconds(),
+                 patience = LOCK_TIMEOUTS * d->client->environment.download_timeout;
+    double moved = start;
+    int64_t held = -1;
+    for (bool told = false; cache_try_lock(cache, d->remote->etag, lock, d->error);
+         usleep(LOCK_MICROSECONDS)) {
+        if (*lock >= 0)
+            return true;
+        const double now = monotonic_seconds();
+        const int64_t before = held;
+        held = cache_partial_bytes(cache, d->remote->etag);
+        moved = held == before ? moved : now;
+        if (before < 0)
+            begin_progress(d, held);
+        if (now - moved > patience)
+            return fail_run(d->error,
+                            "another process holds %s/%s.lock, and has downloaded nothing for %s",
+                            cache->locks, d->remote->etag, format_duration(patience).text);
+        if (!told && now - start > 1) {
+            note(d->client->notes, "waiting for another process, which is downloading %s of %s",
+                 d->file, d->client->name.repository);
+            told = true;
+        }
+        download_progress_update(&d->progress, held);
+        note_alive(d->client->notes);
+    }
+    return false;
+}
+
+bool download_file(HubClient *client, const ModelCache *cache, const char *file,
+                   const RemoteFile *remote, const char *path, Error *error) {
+    Download d = {client,
+                  remote,
+                  file,
+                  cache_blob(cache, remote->etag),
+                  .fd = -1,
+                  .hash = sha256_begin(),
+                  .is_hashed = is_sha256(remote->etag),
+                  .error = error};
+    d.partial = string_format("%s.incomplete", d.blob);
+    int lock = -1;
+    const bool ok = wait_for_lock(&d, cache, &lock) &&
+                    (path_exists(path) || has_blob(&d) || fetch_blob(&d)) &&
+                    cache_link(cache, remote->etag, path, error);
+    if (lock >= 0)
+        close(lock);
+    free(d.partial);
+    free(d.blob);
+    return ok;
+}

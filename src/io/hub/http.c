@@ -1,0 +1,235 @@
+#include "io/hub/http.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/host.h"
+#include "io/hub/libcurl.h"
+
+enum {
+    MOST_REDIRECTS = 10,
+    CONNECT_SECONDS = 10,
+    POLL_MILLISECONDS = 50,
+    BUFFER_BYTES = 512 << 10,
+    MOST_UNWANTED_BYTES = 64 << 10 // of an error's or a redirect's body
+};
+
+struct Http {
+    const HubEnvironment *environment;
+    const Notes *notes;
+    Libcurl curl;
+    CURLM *connections;
+    char *origin, *token;
+};
+
+// One request and its response.
+typedef struct {
+    const Sink *sink;
+    Reply *reply;
+    int64_t received;
+    double heard;
+} Hop;
+
+// SCHEME://HOST:PORT, or NULL unless it is an HTTP or HTTPS address. The caller frees it.
+static char *origin_of(const Libcurl *curl, const char *address) {
+    CURLU *url = curl->url();
+    char *scheme = NULL, *host = NULL, *port = NULL, *origin = NULL;
+    if (url && curl->url_set(url, CURLUPART_URL, address, 0) == CURLUE_OK &&
+        curl->url_get(url, CURLUPART_SCHEME, &scheme, 0) == CURLUE_OK &&
+        curl->url_get(url, CURLUPART_HOST, &host, 0) == CURLUE_OK &&
+        curl->url_get(url, CURLUPART_PORT, &port, CURLU_DEFAULT_PORT) == CURLUE_OK &&
+        (strcmp(scheme, "http") == 0 || strcmp(scheme, "https") == 0))
+        origin = string_format("%s://%s:%s", scheme, host, port);
+    curl->free(scheme);
+    curl->free(host);
+    curl->free(port);
+    curl->url_cleanup(url);
+    return origin;
+}
+
+Http *http_open(const HubEnvironment *environment, const Notes *notes, Error *error) {
+    Http *http = allocate(1, sizeof *http);
+    *http = (Http){environment, notes};
+    if (libcurl_load(&http->curl, error) && hub_token_read(&http->token, error) &&
+        ((http->origin = origin_of(&http->curl, environment->endpoint)) ||
+         fail_input(error,
+                    "HF_ENDPOINT must be an address that begins with https:// or http://"))) {
+        REQUIRE(http->connections = http->curl.multi_init());
+        return http;
+    }
+    http_close(http);
+    return NULL;
+}
+
+void http_close(Http *http) {
+    if (!http)
+        return;
+    if (http->connections)
+        http->curl.multi_cleanup(http->connections);
+    libcurl_unload(&http->curl);
+    free(http->origin);
+    free(http->token);
+    free(http);
+}
+
+const char *http_host(const Http *http) {
+    return strstr(http->origin, "://") + 3;
+}
+
+bool http_has_token(const Http *http) {
+    return http->token;
+}
+
+static void end_with(Reply *reply, ReplyEnd end, const char *problem) {
+    reply->end = end;
+    reply->problem = problem;
+}
+
+static size_t on_header(char *line, size_t unit, size_t size, void *context) {
+    Hop *hop = context;
+    reply_read_header(hop->reply, line, size);
+    hop->heard = monotonic_seconds();
+    return size;
+}
+
+static size_t on_body(char *bytes, size_t unit, size_t size, void *context) {
+    Hop *hop = context;
+    Reply *reply = hop->reply;
+    const int64_t first = reply->last.status == 206 ? reply->last.first_byte : 0,
+                  at = first + hop->received;
+    hop->received += (int64_t)size;
+    if (!reply_is_good(reply))
+        return hop->received <= MOST_UNWANTED_BYTES ? size : 0;
+    if (first < 0 || first > hop->sink->first_byte)
+        end_with(reply, REPLY_ABANDONED, "it sent another part of the file than was asked for");
+    else if (!hop->sink->take(hop->sink->context, at, bytes, (int64_t)size))
+        end_with(reply, REPLY_ABANDONED, "its bytes could not be used");
+    hop->heard = monotonic_seconds();
+    return reply->end == REPLY_WHOLE ? size : 0;
+}
+
+static struct curl_slist *make_headers(const Http *http, const Hop *hop) {
+    StringList lines = {0};
+    string_list_take(&lines, string_copy("Accept-Encoding: identity"));
+    if (hop->sink && hop->sink->first_byte)
+        string_list_take(&lines,
+                         string_format("Range: bytes=%lld-", (long long)hop->sink->first_byte));
+    if (http->token && hop->reply->from_hub)
+        string_list_take(&lines, string_format("Authorization: Bearer %s", http->token));
+    struct curl_slist *headers = NULL;
+    for (size_t i = 0; i < lines.count; i++)
+        REQUIRE(headers = http->curl.slist_append(headers, lines.items[i]));
+    string_list_free(&lines);
+    return headers;
+}
+
+// libcurl reads the variables for proxies itself.
+static CURL *make_request(const Http *http, const char *url, struct curl_slist *headers, Hop *hop) {
+    const Libcurl *curl = &http->curl;
+    CURL *request = curl->easy_init();
+    REQUIRE(request);
+    curl->easy_setopt(request, CURLOPT_URL, url);
+    curl->easy_setopt(request, CURLOPT_NOBODY, (long)!hop->sink);
+    curl->easy_setopt(request, CURLOPT_USERAGENT, "moxie");
+    curl->easy_setopt(request, CURLOPT_HTTPHEADER, headers);
+    curl->easy_setopt(request, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
+    curl->easy_setopt(request, CURLOPT_BUFFERSIZE, (long)BUFFER_BYTES);
+    curl->easy_setopt(request, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+    curl->easy_setopt(request, CURLOPT_HEADERFUNCTION, on_header);
+    curl->easy_setopt(request, CURLOPT_HEADERDATA, hop);
+    curl->easy_setopt(request, CURLOPT_WRITEFUNCTION, on_body);
+    curl->easy_setopt(request, CURLOPT_WRITEDATA, hop);
+    if (http->environment->ca_file)
+        curl->easy_setopt(request, CURLOPT_CAINFO, http->environment->ca_file);
+    if (http->environment->ca_folder)
+        curl->easy_setopt(request, CURLOPT_CAPATH, http->environment->ca_folder);
+    return request;
+}
+
+// libcurl's own time-outs are for the whole transfer, or for its speed over several seconds.
+static CURLcode perform(const Http *http, CURL *request, Hop *hop) {
+    const Libcurl *curl = &http->curl;
+    const double timeout =
+        hop->sink ? http->environment->download_timeout : http->environment->etag_timeout;
+    REQUIRE(curl->multi_add_handle(http->connections, request) == CURLM_OK);
+    hop->heard = monotonic_seconds();
+    int running, queued;
+    while (curl->multi_perform(http->connections, &running) == CURLM_OK && running &&
+           monotonic_seconds() - hop->heard < timeout) {
+        note_alive(http->notes);
+        curl->multi_poll(http->connections, NULL, 0, POLL_MILLISECONDS, NULL);
+    }
+    const CURLMsg *done = curl->multi_info_read(http->connections, &queued);
+    const CURLcode code = done ? done->data.result : CURLE_OPERATION_TIMEDOUT;
+    curl->multi_remove_handle(http->connections, request);
+    return code;
+}
+
+// Only libcurl's fixed phrases are passed on: its detailed ones may quote an address.
+static void judge(const Libcurl *curl, CURL *request, CURLcode code, Reply *reply) {
+    if (code == CURLE_OK || reply->end != REPLY_WHOLE || reply->last.status >= 300)
+        return;
+    long sent = 0;
+    curl->easy_getinfo(request, CURLINFO_REQUEST_SIZE, &sent);
+    const char *problem = curl->easy_strerror(code);
+    if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE)
+        end_with(reply, REPLY_UNREACHABLE,
+                 "its certificate is not trusted; SSL_CERT_FILE names the authorities to trust");
+    else if (sent && code == CURLE_OPERATION_TIMEDOUT)
+        end_with(reply, REPLY_BROKEN, "the connection stalled");
+    else
+        end_with(reply, sent ? REPLY_BROKEN : REPLY_UNREACHABLE, problem);
+}
+
+// Returns where it redirects to, or NULL. The caller frees it.
+static char *take_hop(const Http *http, const char *url, const Sink *sink, Reply *reply) {
+    const Libcurl *curl = &http->curl;
+    Hop hop = {sink, reply};
+    reply->last = reply_begin().last;
+    struct curl_slist *headers = make_headers(http, &hop);
+    CURL *request = make_request(http, url, headers, &hop);
+    judge(curl, request, perform(http, request, &hop), reply);
+    char *location = NULL;
+    if (reply_redirects(reply)) {
+        curl->easy_getinfo(request, CURLINFO_REDIRECT_URL, &location);
+        location = string_copy(location ? location : "");
+    }
+    curl->easy_cleanup(request);
+    curl->slist_free_all(headers);
+    return location;
+}
+
+// Whether to go on to `url`. Once the way has left the hub, the token stays behind for good.
+static bool follow(const Http *http, const char *url, bool wants_body, int hops, Reply *reply) {
+    char *origin = origin_of(&http->curl, url);
+    const bool stays = origin && reply->from_hub && strcasecmp(origin, http->origin) == 0;
+    if (!origin)
+        end_with(reply, REPLY_ABANDONED, "it redirects to what is no HTTP or HTTPS address");
+    else if (hops > MOST_REDIRECTS)
+        end_with(reply, REPLY_ABANDONED, "it redirects too many times");
+    free(origin);
+    const bool described = *reply->linked_etag && (reply->linked_size >= 0 || !stays);
+    if (reply->end != REPLY_WHOLE || (described && !wants_body))
+        return false;
+    reply->from_hub = stays;
+    return true;
+}
+
+Reply http_request(Http *http, const char *path, const Sink *sink) {
+    Reply reply = reply_begin();
+    reply.from_hub = true;
+    char *url = string_format("%s%s", http->environment->endpoint, path);
+    for (int hops = 1;; hops++) {
+        char *next = take_hop(http, url, sink, &reply);
+        free(url);
+        url = next;
+        if (!url || !follow(http, url, sink, hops, &reply))
+            break;
+    }
+    free(url);
+    char *message = reply.last.error_message;
+    if (!reply.from_hub || strchr(message, '?') || (http->token && strstr(message, http->token)))
+        *message = '\0'; // it may quote the request
+    return reply;
+}

@@ -1,0 +1,176 @@
+#include "io/hub/model_folder.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/stat.h>
+
+#include "base/file.h"
+#include "io/hub/download.h"
+
+struct HubModel {
+    HubClient client;
+    ModelCache cache;
+    char *commit;
+    Error out_of_reach; // why the hub is asked no more, if it has a kind
+};
+
+static bool ends_as_a_file(const char *text) {
+    static const char *const ENDINGS[] = {".json",  ".yaml",     ".yml",
+                                          ".model", ".tiktoken", ".safetensors"};
+    const char *dot = strrchr(text, '.');
+    for (size_t i = 0; dot && i < COUNT_OF(ENDINGS); i++) {
+        if (strcasecmp(dot, ENDINGS[i]) == 0)
+            return true;
+    }
+    return false;
+}
+
+bool hub_is_name(const char *text) {
+    struct stat status;
+    return hub_name_parse(&(HubName){0}, text) && !ends_as_a_file(text) &&
+           lstat(text, &status) != 0;
+}
+
+// The commit that the cache has files of for the revision, or NULL. The caller frees it.
+static char *cached_commit(const HubModel *hub) {
+    const char *revision = hub->client.name.revision;
+    char *commit =
+        is_commit(revision) ? string_copy(revision) : cache_read_ref(&hub->cache, revision);
+    if (commit && cache_has_files(&hub->cache, commit))
+        return commit;
+    free(commit);
+    return NULL;
+}
+
+// The answer about any file names the commit, and every model has a config.
+static bool resolve(HubModel *hub, const char *text, bool trusts_cache, Error *error) {
+    HubClient *client = &hub->client;
+    const char *revision = client->name.revision;
+    hub->commit = cached_commit(hub);
+    if (hub->commit && (trusts_cache || client->environment.offline || is_commit(revision)))
+        return true;
+    RemoteFile remote;
+    const HubVerdict verdict =
+        client_describe(client, revision, "config.json", hub->commit, &remote, error);
+    if (verdict == HUB_ANSWERED && *remote.commit) {
+        free(hub->commit);
+        hub->commit = string_copy(remote.commit);
+        return cache_add_commit(&hub->cache, revision, hub->commit, error);
+    }
+    if (verdict == HUB_ANSWERED)
+        error_set(error, ERROR_INPUT, "the hub at %s has no such model or commit (HTTP 404)",
+                  http_host(client->http));
+    if (hub->commit) {
+        note(client->notes, "using %s@%s from the cache, since %s", client->name.repository,
+             hub->commit, error->message);
+        hub->out_of_reach = *error;
+        return true;
+    }
+    const Error cause = *error;
+    // With no network, the name is most likely a mistyped path; but not in a launched job.
+    const bool may_pass = verdict == HUB_FAILING || client->environment.retry_seconds > 0;
+    error_set(error, may_pass ? cause.kind : ERROR_INPUT, "there is no file or folder %s%s, and %s",
+              text, verdict == HUB_OUT_OF_REACH ? ", the cache has no such model" : "",
+              cause.message);
+    return false;
+}
+
+static bool open_folder(ModelFolder *folder, const char *text, bool trusts_cache,
+                        const Notes *notes, Error *error) {
+    *folder = (ModelFolder){.notes = notes};
+    if (!hub_is_name(text)) {
+        folder->path = path_absolute(text);
+        folder->name = string_copy(folder->path);
+        return path_is_folder(folder->path) ||
+               fail_input(error, "%s is not a folder", folder->path);
+    }
+    HubModel *hub = folder->hub = allocate(1, sizeof *hub);
+    HubClient *client = &hub->client;
+    client->notes = notes;
+    REQUIRE(hub_name_parse(&client->name, text));
+    if (!hub_environment_read(&client->environment, error))
+        return false;
+    hub->cache = cache_at(client->environment.cache, client->name.repository);
+    if (!resolve(hub, text, trusts_cache, error))
+        return false;
+    folder->path = cache_snapshot(&hub->cache, hub->commit);
+    folder->name = string_format("%s@%s", client->name.repository, hub->commit);
+    return true;
+}
+
+bool model_folder_open(ModelFolder *folder, const char *path_or_name, const Notes *notes,
+                       Error *error) {
+    return open_folder(folder, path_or_name, false, notes, error);
+}
+
+bool model_folder_reopen(ModelFolder *folder, const char *path_or_name, const Notes *notes,
+                         Error *error) {
+    return open_folder(folder, path_or_name, true, notes, error);
+}
+
+void model_folder_close(ModelFolder *folder) {
+    if (folder->hub) {
+        client_close(&folder->hub->client);
+        cache_free(&folder->hub->cache);
+        free(folder->hub->commit);
+    }
+    free(folder->hub);
+    free(folder->path);
+    free(folder->name);
+    *folder = (ModelFolder){0};
+}
+
+// Other tools fill the cache without recording what a model lacks, so without the hub an optional
+// file can only be taken to be absent. A hub that has just answered gets no such benefit.
+static bool fetch(ModelFolder *folder, const char *file, bool required, const char *path,
+                  Error *error) {
+    HubModel *hub = folder->hub;
+    if (!hub->out_of_reach.kind) {
+        RemoteFile remote;
+        const HubVerdict verdict =
+            client_describe(&hub->client, hub->commit, file, false, &remote, error);
+        if (verdict == HUB_ANSWERED && remote.known_absent)
+            cache_record_absent(&hub->cache, hub->commit, file);
+        if (verdict == HUB_ANSWERED)
+            return !remote.exists ||
+                   download_file(&hub->client, &hub->cache, file, &remote, path, error);
+        if (verdict != HUB_OUT_OF_REACH || hub->client.reached)
+            return false;
+        hub->out_of_reach = *error;
+    }
+    if (required) {
+        error_set(error, hub->out_of_reach.kind, "it is not in the cache, and %s",
+                  hub->out_of_reach.message);
+        return false;
+    }
+    note(folder->notes, "taking it that %s has no %s: it is not in the cache, and %s",
+         hub->client.name.repository, file, hub->out_of_reach.message);
+    folder->guessed = true;
+    return true;
+}
+
+static bool find(ModelFolder *folder, const char *file, bool required, char **path, Error *error) {
+    *path = NULL;
+    if (!is_file_name(file))
+        return fail_input(error, "'%s' is not a file in %s", file, folder->name);
+    const HubModel *hub = folder->hub;
+    char *wanted = string_format("%s/%s", folder->path, file);
+    const bool ok = !hub || path_exists(wanted) ||
+                    cache_knows_absent(&hub->cache, hub->commit, file) ||
+                    fetch(folder, file, required, wanted, error) ||
+                    fail_within(error, "cannot get %s of %s", file, folder->name);
+    if (ok && path_exists(wanted))
+        *path = wanted;
+    else
+        free(wanted);
+    return ok && (*path || !required || fail_input(error, "%s has no %s", folder->name, file));
+}
+
+bool model_folder_find(ModelFolder *folder, const char *file, char **path, Error *error) {
+    return find(folder, file, false, path, error);
+}
+
+bool model_folder_require(ModelFolder *folder, const char *file, char **path, Error *error) {
+    return find(folder, file, true, path, error);
+}

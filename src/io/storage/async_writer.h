@@ -1,0 +1,45 @@
+// Takes a log's records from the training thread, and has a thread of its own write them as
+// segments. So a slow bucket holds up only those who ask to wait, and a failing one loses nothing.
+#pragma once
+
+#include <pthread.h>
+
+#include "io/storage/segment_writer.h"
+
+typedef struct {
+    Bytes records;
+    int64_t first, last; // both 0 if there are none
+} Unwritten;
+
+// It must not move once started.
+typedef struct {
+    Segments segments; // the thread's, while it runs
+    Unwritten taken;   // likewise
+    double interval_s;
+    bool running;
+    pthread_t thread;
+
+    pthread_mutex_t lock; // of all that follows
+    pthread_cond_t changed;
+    Unwritten waiting;
+    int64_t asked, answered; // counts of requests for a flush
+    bool stopping;
+    bool failing; // whether the last flush failed
+    Error error;  // and why
+} Spool;
+
+// Its `segments` must be listed and prepared.
+bool spool_start(Spool *spool, double interval_s, Error *error);
+
+void spool_add(Spool *spool, const Bytes *records, int64_t step);
+
+// Asks for a flush now. spool_wait() then returns once it has been tried.
+void spool_ask(Spool *spool);
+void spool_wait(Spool *spool);
+
+// Whether the last flush succeeded.
+bool spool_is_well(Spool *spool, Error *error);
+
+// Ends the thread without a flush, which leaves `segments` to the caller.
+void spool_stop(Spool *spool);
+void spool_close(Spool *spool);

@@ -1,0 +1,300 @@
+// To take the lease or renew it, a process writes a file and then lists the folder. Of two that do
+// so at once, at least one sees the other's file, and gives way.
+#include "io/storage/lease.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/entropy.h"
+#include "base/file.h"
+#include "io/storage/lease_file.h"
+
+// Shares of a lease's length.
+static const double RENEWAL = 1.0 / 8, LOOK = 1.0 / 32, SAFE = 2.0 / 3;
+
+// One is not enough: it may have been on its way when its writer was killed.
+enum { RENEWALS_OF_THE_LIVING = 2, MOST_FAILED_CLAIMS = 4 };
+
+struct Lease {
+    char *folder;
+    double seconds;
+    const Notes *notes;
+    LeaseFile anchor; // the last file known to have kept others out; whoever takes over removes it
+    pthread_t thread;
+
+    pthread_mutex_t mutex; // for what follows
+    pthread_cond_t changed;
+    double safe_until;
+    bool is_lost, is_released;
+    Error trouble;
+};
+
+// It runs on while the machine is suspended, as other hosts' clocks do.
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_BOOTTIME, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+static void wait_for_change(Lease *lease, double seconds) {
+    struct timespec until;
+    clock_gettime(CLOCK_MONOTONIC, &until);
+    const long long nanoseconds = until.tv_nsec + (long long)(fmax(seconds, 0) * 1e9);
+    until.tv_sec += nanoseconds / 1000000000;
+    until.tv_nsec = nanoseconds % 1000000000;
+    pthread_cond_timedwait(&lease->changed, &lease->mutex, &until);
+}
+
+// Another process with files in the folder, as one that wants the lease has seen it.
+typedef struct {
+    LeaseFile newest;
+    double since; // when that was first listed
+    int renewals;
+    char *name;
+} Rival;
+
+typedef struct {
+    LeaseFiles files;
+    Rival *rivals;
+    size_t count;
+    const Rival *obstacle; // one whose lease has not expired: a live one, if there is any
+} View;
+
+static Rival *find_rival(const View *view, unsigned long long id) {
+    for (size_t i = 0; i < view->count; i++) {
+        if (view->rivals[i].newest.id == id)
+            return &view->rivals[i];
+    }
+    return NULL;
+}
+
+static void view_free(View *view) {
+    for (size_t i = 0; i < view->count; i++)
+        free(view->rivals[i].name);
+    free(view->rivals);
+    free(view->files.items);
+}
+
+static bool look(const Lease *lease, View *view, Error *error) {
+    const double start = now();
+    View next = {0};
+    const bool ok = lease_files_list(lease->folder, &next.files, error);
+    next.rivals = allocate(next.files.count, sizeof *next.rivals);
+    for (size_t i = 0; i < next.files.count; i++) {
+        const LeaseFile file = next.files.items[i];
+        Rival *rival = find_rival(&next, file.id);
+        if (!rival && file.id != lease->anchor.id)
+            next.rivals[next.count++] = (Rival){file, now()};
+        else if (rival && file.beat > rival->newest.beat)
+            rival->newest = file;
+    }
+    for (Rival *rival = next.rivals; rival < next.rivals + next.count; rival++) {
+        const Rival *before = find_rival(view, rival->newest.id);
+        if (before && before->newest.beat == rival->newest.beat)
+            rival->since = before->since;
+        if (before)
+            rival->renewals = before->renewals + (rival->newest.beat > before->newest.beat);
+        rival->name = before && !(rival->renewals > before->renewals)
+                          ? string_copy(before->name)
+                          : lease_file_holder(lease->folder, rival->newest);
+        if (start - rival->since < 1e-3 * (double)rival->newest.milliseconds &&
+            (!next.obstacle || rival->renewals > next.obstacle->renewals))
+            next.obstacle = rival;
+    }
+    view_free(view);
+    *view = next;
+    return ok;
+}
+
+typedef enum { WON, CONTESTED, FAILED } Claim;
+
+static Claim claim(Lease *lease, View *view, Error *error) {
+    lease->anchor = (LeaseFile){entropy_bits(), 0, (long long)ceil(1e3 * lease->seconds)};
+    lease->safe_until = now() + SAFE * lease->seconds;
+    bool ok = folder_create(lease->folder, error) &&
+              lease_file_write(lease->folder, lease->anchor, error) && look(lease, view, error);
+    bool is_listed = false;
+    for (size_t i = 0; ok && !view->obstacle && i < view->files.count; i++) {
+        const LeaseFile file = view->files.items[i];
+        is_listed |= file.id == lease->anchor.id;
+        ok = file.id == lease->anchor.id || lease_file_remove(lease->folder, file, error);
+    }
+    if (ok && is_listed)
+        return WON;
+    lease_file_remove(lease->folder, lease->anchor, &(Error){0});
+    if (ok && !view->obstacle)
+        ok = fail_run(error, "%s does not list a file that was just written", lease->folder);
+    return ok ? CONTESTED : FAILED;
+}
+
+static void rest(const Lease *lease, double seconds) {
+    for (const double end = now() + seconds; now() < end;) {
+        note_alive(lease->notes);
+        usleep((useconds_t)(1e6 * fmin(fmax(end - now(), 0), 0.2)));
+    }
+}
+
+static bool acquire(Lease *lease, const LeaseRequest *request, View *view, Error *error) {
+    const double pause = fmin(LOOK * lease->seconds, 1);
+    bool has_noted = false;
+    for (int clashes = 0, failures = 0; look(lease, view, error);) {
+        const Rival *rival = view->obstacle;
+        if (rival && rival->renewals >= RENEWALS_OF_THE_LIVING && !request->is_still_wanted)
+            return fail_input(error, "it is in use by another process: %s keeps renewing its lease",
+                              rival->name);
+        if (rival) {
+            const double length = 1e-3 * (double)rival->newest.milliseconds;
+            if (!has_noted)
+                note(
+                    lease->notes,
+                    "waiting for the lease of %s in %s, which expires in %g s unless it is renewed",
+                    rival->name, lease->folder, length);
+            has_noted = true;
+            rest(lease, fmin(pause, LOOK * length));
+            continue;
+        }
+        if (request->is_still_wanted && !request->is_still_wanted(request->context, error))
+            return false;
+        const Claim outcome = claim(lease, view, error);
+        if (outcome == WON || (outcome == FAILED && ++failures == MOST_FAILED_CLAIMS))
+            return outcome == WON;
+        // Those that gave way to each other must not come back together.
+        clashes += clashes < 5;
+        rest(lease, pause * ldexp((double)entropy_bits(), clashes - 65));
+    }
+    return false;
+}
+
+typedef enum { RENEWED, UNCERTAIN, LOST } Renewal;
+
+// In time, nobody can have taken the lease for expired, so any rival will give way. Later it is
+// still ours only if nobody is there, and nobody has been.
+static Renewal renew(Lease *lease, LeaseFile next, double safe_until, Error *error) {
+    LeaseFiles files = {0};
+    const bool ok = (lease_file_write(lease->folder, next, error) || !path_exists(lease->folder)) &&
+                    lease_files_list(lease->folder, &files, error);
+    bool has_anchor = false, has_next = false, has_rival = false;
+    for (const LeaseFile *file = files.items; file < files.items + files.count; file++) {
+        has_anchor |= file->id == next.id && file->beat == lease->anchor.beat;
+        has_next |= file->id == next.id && file->beat == next.beat;
+        has_rival |= file->id != next.id;
+    }
+    const Renewal outcome = ok && !has_anchor                                      ? LOST
+                            : ok && has_next && (now() < safe_until || !has_rival) ? RENEWED
+                                                                                   : UNCERTAIN;
+    if (ok && outcome != RENEWED)
+        error_set(error, ERROR_RUN, "another process has taken it, or its file was removed");
+    for (size_t i = 0; outcome == RENEWED && i < files.count; i++) {
+        if (files.items[i].id == next.id && files.items[i].beat != next.beat)
+            lease_file_remove(lease->folder, files.items[i], &(Error){0});
+    }
+    free(files.items);
+    return outcome;
+}
+
+static void *keep_renewing(void *context) {
+    Lease *lease = context;
+    LeaseFile next = lease->anchor;
+    pthread_mutex_lock(&lease->mutex);
+    double due = lease->safe_until - (SAFE - RENEWAL) * lease->seconds;
+    while (!lease->is_released && !lease->is_lost) {
+        const double start = now(), safe_until = lease->safe_until;
+        if (start < due) {
+            wait_for_change(lease, due - start);
+            continue;
+        }
+        pthread_mutex_unlock(&lease->mutex);
+        Error error;
+        next.beat++;
+        const Renewal outcome = renew(lease, next, safe_until, &error);
+        pthread_mutex_lock(&lease->mutex);
+        if (outcome == RENEWED) {
+            lease->anchor = next;
+            lease->safe_until = start + SAFE * lease->seconds;
+        }
+        lease->trouble = outcome == RENEWED ? (Error){0} : error;
+        lease->is_lost |= outcome == LOST;
+        due = start + (outcome == RENEWED ? RENEWAL : LOOK) * lease->seconds;
+        pthread_cond_broadcast(&lease->changed);
+    }
+    pthread_mutex_unlock(&lease->mutex);
+    return NULL;
+}
+
+static void lease_free(Lease *lease) {
+    pthread_cond_destroy(&lease->changed);
+    pthread_mutex_destroy(&lease->mutex);
+    free(lease->folder);
+    free(lease);
+}
+
+Lease *lease_take(LeaseRequest request, Error *error) {
+    Lease *lease = allocate(1, sizeof *lease);
+    *lease = (Lease){string_copy(request.folder), request.seconds, request.notes};
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&lease->changed, &attributes);
+    pthread_condattr_destroy(&attributes);
+    pthread_mutex_init(&lease->mutex, NULL);
+    View view = {0};
+    const bool won = acquire(lease, &request, &view, error);
+    view_free(&view);
+    if (won && pthread_create(&lease->thread, NULL, keep_renewing, lease) == 0)
+        return lease;
+    if (won) {
+        lease_file_remove(lease->folder, lease->anchor, error);
+        error_set(error, ERROR_RUN, "cannot start a thread to renew the lease");
+    }
+    lease_free(lease);
+    return NULL;
+}
+
+bool lease_is_present(const char *folder) {
+    LeaseFiles files;
+    const bool listed = lease_files_list(folder, &files, &(Error){0});
+    free(files.items);
+    return !listed || files.count;
+}
+
+bool lease_check(Lease *lease, Error *error) {
+    if (!lease)
+        return true;
+    pthread_mutex_lock(&lease->mutex);
+    for (const double end = now() + lease->seconds;
+         !lease->is_lost && now() >= lease->safe_until;) {
+        lease->is_lost = now() >= end;
+        note_alive(lease->notes);
+        wait_for_change(lease, fmin(end - now(), 0.2));
+    }
+    const bool holds =
+        !lease->is_lost ||
+        fail_run(error, "lost the lease in %s, so nothing more is written: %s", lease->folder,
+                 lease->trouble.kind ? lease->trouble.message
+                                     : "it was not renewed in time; see lease.seconds");
+    pthread_mutex_unlock(&lease->mutex);
+    return holds;
+}
+
+void lease_release(Lease *lease) {
+    if (!lease)
+        return;
+    pthread_mutex_lock(&lease->mutex);
+    lease->is_released = true;
+    pthread_cond_broadcast(&lease->changed);
+    pthread_mutex_unlock(&lease->mutex);
+    pthread_join(lease->thread, NULL);
+    LeaseFiles files;
+    Error unused; // what stays behind expires
+    if (!lease_files_list(lease->folder, &files, &unused))
+        lease_file_remove(lease->folder, lease->anchor, &unused);
+    for (size_t i = 0; i < files.count; i++) {
+        if (files.items[i].id == lease->anchor.id)
+            lease_file_remove(lease->folder, files.items[i], &unused);
+    }
+    free(files.items);
+    lease_free(lease);
+}

@@ -1,0 +1,62 @@
+// A log as a folder of files, each named PREFIXv1.SERIAL.steps-FIRST-LASTSUFFIX.
+//
+// One rule gives the log: in the order of the serials, each segment replaces every step from its
+// first on. So adding steps, merging the newest segments and dropping steps are each one new file,
+// and the log is whole between any two operations. TensorBoard reads a folder by the same rule.
+#pragma once
+
+#include "io/storage/lease.h"
+#include "io/storage/records.h"
+
+// The last step of a segment that grows on a disk.
+#define OPEN_END INT64_C(999999999999)
+
+typedef struct {
+    int64_t serial, first, last; // `last` is first - 1 in one that only drops steps
+    int64_t replaced_from;       // the least first step of those after it
+    int64_t bytes;               // -1 until it is needed
+} Segment;
+
+static inline bool segment_is_replaced(const Segment *segment) {
+    return segment->replaced_from <= segment->first;
+}
+
+// The last of its steps that counts.
+static inline int64_t segment_end(const Segment *segment) {
+    return min_i64(segment->last, segment->replaced_from - 1);
+}
+
+typedef struct {
+    const LogFormat *format;
+    char *folder;
+    Segment *items; // by serial
+    size_t count;
+    int64_t next_serial;
+    Lease *lease; // if a writer sets this, nothing is added or removed once it is lost
+} Segments;
+
+// A folder that does not exist has none. Free them whether or not this succeeds.
+bool segments_list(Segments *segments, const LogFormat *format, const char *run, Error *error);
+void segments_free(Segments *segments);
+
+char *segment_path(const Segments *segments, const Segment *segment); // the caller frees it
+
+// Names the next segment. It is in the list only once it is written and given to segments_admit().
+Segment segments_next(Segments *segments, int64_t first, int64_t last);
+void segments_admit(Segments *segments, Segment segment);
+
+int64_t segments_last_step(const Segments *segments);
+bool segments_have_every_step(const Segments *segments); // from 1 to the last
+
+// Start it with `segments`, `first` and `last`, and zeros for the rest.
+typedef struct {
+    const Segments *segments;
+    int64_t first, last;
+    size_t index; // of the segment that is open, or is next
+    FILE *stream;
+    bool failed;
+} SegmentReader;
+
+// False at the end, and on a failure, which sets `failed`.
+bool segment_reader_next(SegmentReader *reader, Record *record, Error *error);
+void segment_reader_close(SegmentReader *reader);

@@ -1,0 +1,82 @@
+#include "io/tokenizer/character_set.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/utf8.h"
+
+void character_set_free(CharacterSet *set) {
+    free(set->edges);
+    *set = (CharacterSet){0};
+}
+
+// Says whether the code points from `first` on are members.
+static void continue_set(CharacterSet *set, uint32_t first, bool are_members) {
+    if (are_members == (set->count % 2 == 1) || first == CODE_POINT_END)
+        return;
+    set->edges = grow(set->edges, set->count, sizeof *set->edges);
+    set->edges[set->count++] = first;
+}
+
+CharacterSet character_range(uint32_t first, uint32_t last) {
+    CharacterSet set = {0};
+    continue_set(&set, first, true);
+    continue_set(&set, last + 1, false);
+    return set;
+}
+
+CharacterSet characters_labelled(const char *table, const char *label) {
+    CharacterSet set = {0};
+    uint32_t first = 0;
+    for (const char *run = table; *run; run = strchr(run, ' ') + 1) {
+        continue_set(&set, first, strncmp(run, label, strlen(label)) == 0);
+        first += (uint32_t)strtoul(strpbrk(run, "123456789"), NULL, 10);
+    }
+    return set;
+}
+
+static size_t edges_up_to(const CharacterSet *set, uint32_t character) {
+    size_t low = 0, high = set->count;
+    while (low < high) {
+        const size_t middle = (low + high) / 2;
+        if (set->edges[middle] <= character)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+bool character_set_has(const CharacterSet *set, uint32_t character) {
+    return edges_up_to(set, character) % 2;
+}
+
+uint32_t character_set_next_edge(const CharacterSet *set, uint32_t character) {
+    const size_t passed = edges_up_to(set, character);
+    return passed < set->count ? set->edges[passed] : CODE_POINT_END;
+}
+
+// The code points that exactly `least` to `most` of the two have.
+static CharacterSet combine(CharacterSet a, CharacterSet b, int least, int most) {
+    CharacterSet set = {0};
+    for (uint32_t at = 0; at < CODE_POINT_END;) {
+        const int holders = character_set_has(&a, at) + character_set_has(&b, at);
+        continue_set(&set, at, holders >= least && holders <= most);
+        at = (uint32_t)min_i64(character_set_next_edge(&a, at), character_set_next_edge(&b, at));
+    }
+    character_set_free(&a);
+    character_set_free(&b);
+    return set;
+}
+
+CharacterSet character_union(CharacterSet a, CharacterSet b) {
+    return combine(a, b, 1, 2);
+}
+
+CharacterSet character_intersection(CharacterSet a, CharacterSet b) {
+    return combine(a, b, 2, 2);
+}
+
+CharacterSet character_complement(CharacterSet set) {
+    return combine(set, (CharacterSet){0}, 0, 0);
+}

@@ -1,0 +1,199 @@
+#include "io/tokenizer/config_files.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "base/text.h"
+
+enum { MOST_LONG_NUMBERS = 8 };
+
+void config_files_keep(ConfigFiles *files, const char *name, char *text) {
+    string_list_take(&files->names, string_copy(name));
+    string_list_take(&files->texts, text);
+}
+
+// Python takes a key twice, and transformers writes 10^30 in full for a length that has no limit.
+static json_t *parse_config(const char *text, const char *path, Error *error) {
+    if (!json_check_size(text, strlen(text), LARGEST_COMPANION, error)) {
+        error_prefix(error, "%s", path);
+        return NULL;
+    }
+    char *mended = string_copy(text);
+    json_error_t problem;
+    json_t *config;
+    for (int mends = 0; !(config = json_loads(mended, 0, &problem)) &&
+                        starts_with(problem.text, "too big") && mends < MOST_LONG_NUMBERS;
+         mends++) {
+        char *longer =
+            string_format("%.*s.0%s", problem.position, mended, mended + problem.position);
+        free(mended);
+        mended = longer;
+    }
+    if (!json_is_object(config)) {
+        json_decref(config);
+        config = json_object_parse(mended, path, LARGEST_COMPANION, error); // to say what is wrong
+    }
+    free(mended);
+    return config;
+}
+
+// Leaves `*text` NULL if there is no such file, or an empty one. `json` is optional.
+static bool read_text(ModelFolder *folder, const char *name, char **text, json_t **json,
+                      Error *error) {
+    char *path;
+    struct stat status;
+    bool ok = model_folder_find(folder, name, &path, error);
+    if (ok && path && (stat(path, &status) != 0 || status.st_size))
+        ok = (*text = text_read(path, LARGEST_COMPANION, error)) &&
+             (!json || (*json = parse_config(*text, path, error)));
+    free(path);
+    return ok;
+}
+
+static bool add_file(ConfigFiles *files, ModelFolder *folder, const char *name, json_t **json,
+                     bool is_saved, Error *error) {
+    char *text = NULL;
+    const bool ok = read_text(folder, name, &text, json, error);
+    if (text && is_saved)
+        config_files_keep(files, name, text);
+    else
+        free(text);
+    return ok;
+}
+
+bool config_files_add(ConfigFiles *files, ModelFolder *folder, const char *name, Error *error) {
+    return add_file(files, folder, name, NULL, true, error);
+}
+
+static bool add_template(json_t *templates, ModelFolder *folder, const char *file, const char *name,
+                         Error *error) {
+    char *text = NULL;
+    const bool ok = read_text(folder, file, &text, NULL, error) &&
+                    (!text || json_object_set_new(templates, name, json_string(text)) == 0 ||
+                     fail_input(error, "%s/%s is not UTF-8 text", folder->name, file));
+    free(text);
+    return ok;
+}
+
+static bool add_named_templates(json_t *templates, const ModelFolder *folder, Error *error) {
+    char *path = string_format("%s/" TEMPLATES_FOLDER, folder->path);
+    ModelFolder inner = {.path = path, .name = path};
+    StringList files = {0};
+    bool ok = !path_is_folder(path) || folder_list(path, &files, error);
+    for (size_t i = 0; ok && i < files.count; i++) {
+        const char *file = files.items[i];
+        if (!ends_with(file, ".jinja"))
+            continue;
+        char *name = string_format("%.*s", (int)(strlen(file) - strlen(".jinja")), file);
+        ok = add_template(templates, &inner, file, name, error);
+        free(name);
+    }
+    string_list_free(&files);
+    free(path);
+    return ok;
+}
+
+// The config's key has a template, or a list of named ones.
+static json_t *templates_of_config(const json_t *config) {
+    json_t *given = json_object_get(config, "chat_template"), *templates = json_object();
+    if (json_string_length(given))
+        json_object_set(templates, "default", given);
+    for (size_t i = 0; i < json_array_size(given); i++) {
+        const json_t *entry = json_array_get(given, i);
+        json_t *text = json_object_get(entry, "template");
+        if (json_is_string(text))
+            json_object_set(templates, json_string_value(json_object_get(entry, "name")), text);
+    }
+    return templates;
+}
+
+// Files of their own go before the config's key, which they hide altogether.
+static bool read_templates(ConfigFiles *files, ModelFolder *folder, bool is_version_1,
+                           Error *error) {
+    json_t *hidden = templates_of_config(files->config);
+    files->templates = json_object();
+    ModelFolder local = {.path = folder->path, .name = folder->name}; // not worth asking the hub
+    const bool ok = add_template(files->templates, folder, TEMPLATE_FILE, "default", error) &&
+                    (is_version_1 || add_named_templates(files->templates, folder, error)) &&
+                    add_template(hidden, &local, REPLACED_TEMPLATE_FILE, "default", error);
+    if (!json_object_size(files->templates)) {
+        json_decref(files->templates);
+        files->templates = templates_of_config(files->config);
+    }
+    files->replaced_template = json_incref(json_object_get(hidden, "default"));
+    json_decref(hidden);
+    json_object_del(files->config, "chat_template");
+    return ok;
+}
+
+// The two older files count only if the config does not list the added tokens.
+bool config_files_read(ConfigFiles *files, ModelFolder *folder, bool is_version_1, Error *error) {
+    if (!read_text(folder, CONFIG_FILE, &files->config_text, &files->config, error))
+        return false;
+    const bool lists_tokens = json_object_get(files->config, "added_tokens_decoder");
+    return add_file(files, folder, SPECIAL_TOKENS_FILE,
+                    is_version_1 || !lists_tokens ? &files->special_tokens : NULL, !is_version_1,
+                    error) &&
+           (is_version_1 || lists_tokens ||
+            add_file(files, folder, ADDED_TOKENS_FILE, &files->added_tokens, true, error)) &&
+           read_templates(files, folder, is_version_1, error);
+}
+
+void config_files_free(ConfigFiles *files) {
+    string_list_free(&files->names);
+    string_list_free(&files->texts);
+    json_decref(files->config);
+    json_decref(files->special_tokens);
+    json_decref(files->added_tokens);
+    free(files->config_text);
+    json_decref(files->templates);
+    json_decref(files->replaced_template);
+    *files = (ConfigFiles){0};
+}
+
+static bool save_text(const char *folder, const char *name, const char *text, Error *error) {
+    char *path = string_format("%s/%s", folder, name);
+    const bool ok = file_replace(path, text, error);
+    free(path);
+    return ok;
+}
+
+static bool save_config(const ConfigFiles *files, const json_t *config, const char *folder,
+                        Error *error) {
+    json_t *original =
+        files->config_text ? parse_config(files->config_text, CONFIG_FILE, error) : NULL;
+    char *text = json_equal(original, config) ? string_copy(files->config_text)
+                                              : json_dumps(config, JSON_INDENT(2));
+    const bool ok =
+        (!original && !json_object_size(config)) || save_text(folder, CONFIG_FILE, text, error);
+    free(text);
+    json_decref(original);
+    return ok;
+}
+
+// Readers differ on which place counts, so the templates are in only one: a single template in its
+// file, and named ones in the config.
+bool config_files_save(const ConfigFiles *files, const ChatFormat *chat, const char *folder,
+                       Error *error) {
+    json_t *templates = templates_to_save(files, chat), *list = json_array(), *text;
+    json_t *config = files->config ? json_copy(files->config) : json_object();
+    const char *single = json_object_size(templates) == 1
+                             ? json_string_value(json_object_get(templates, "default"))
+                             : NULL;
+    const char *name;
+    json_object_foreach (templates, name, text)
+        json_array_append_new(list, json_pack("{s:s, s:O}", "name", name, "template", text));
+    if (!single && json_array_size(list))
+        json_object_set(config, "chat_template", list);
+    bool ok = folder_create(folder, error) && save_config(files, config, folder, error) &&
+              (!single || save_text(folder, TEMPLATE_FILE, single, error));
+    for (size_t i = 0; ok && i < files->names.count; i++)
+        ok = save_text(folder, files->names.items[i], files->texts.items[i], error);
+    json_decref(config);
+    json_decref(list);
+    json_decref(templates);
+    return ok;
+}

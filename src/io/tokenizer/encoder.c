@@ -1,0 +1,141 @@
+#include <stdlib.h>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "io/tokenizer/internal.h"
+
+enum { REMEMBERED_WORDS = 1 << 16 };
+
+// A word that was met before, in the size of a cache line.
+typedef struct {
+    uint8_t size, count;
+    char text[30];
+    int32_t ids[8];
+} KnownWord;
+
+struct Encoder {
+    const Tokenizer *tokenizer;
+    Words *words;
+    Merger merger;
+    KnownWord *known; // by hash; the newer of two that collide stays
+    const char *text; // the one being encoded
+};
+
+Encoder *encoder_create(const Tokenizer *tokenizer) {
+    Encoder *encoder = allocate(1, sizeof *encoder);
+    encoder->tokenizer = tokenizer;
+    if (!tokenizer->is_bytes) {
+        encoder->words = words_create(&tokenizer->splitter);
+        encoder->known =
+            allocated(aligned_alloc(sizeof(KnownWord), REMEMBERED_WORDS * sizeof(KnownWord)));
+        memset(encoder->known, 0, REMEMBERED_WORDS * sizeof(KnownWord));
+    }
+    return encoder;
+}
+
+void encoder_free(Encoder *encoder) {
+    if (!encoder)
+        return;
+    if (encoder->words)
+        words_free(encoder->words);
+    merger_free(&encoder->merger);
+    free(encoder->known);
+    free(encoder);
+}
+
+const Tokenizer *encoder_tokenizer(const Encoder *encoder) {
+    return encoder->tokenizer;
+}
+
+static void encode_new_word(Encoder *encoder, const char *word, size_t size, Tokens *tokens) {
+    const Tokenizer *tokenizer = encoder->tokenizer;
+    const int32_t whole =
+        tokenizer->ignores_merges ? vocabulary_find(&tokenizer->vocabulary, word, size) : NO_TOKEN;
+    if (whole != NO_TOKEN)
+        tokens_append(tokens, whole);
+    else
+        merge_word(&tokenizer->merges, &encoder->merger, word, size, tokens);
+}
+
+static void encode_word(Encoder *encoder, const char *word, size_t size, Tokens *tokens) {
+    if (size > sizeof encoder->known->text) {
+        encode_new_word(encoder, word, size, tokens);
+        return;
+    }
+    KnownWord *known = &encoder->known[XXH3_64bits(word, size) % REMEMBERED_WORDS];
+    const size_t before = tokens->count;
+    if (tokens->room - before < COUNT_OF(known->ids))
+        tokens_reserve(tokens, COUNT_OF(known->ids));
+    if (known->size == size && memcmp(known->text, word, size) == 0) {
+        memcpy(tokens->ids + before, known->ids, sizeof known->ids); // a fixed size is quicker
+        tokens->count += known->count;
+        return;
+    }
+    encode_new_word(encoder, word, size, tokens);
+    const size_t count = tokens->count - before;
+    if (count <= COUNT_OF(known->ids)) {
+        known->size = (uint8_t)size;
+        known->count = (uint8_t)count;
+        memcpy(known->text, word, size);
+        memcpy(known->ids, tokens->ids + before, count * sizeof *known->ids);
+    }
+}
+
+static bool encode_plain(Encoder *encoder, const char *text, const char *end, Tokens *tokens,
+                         Error *error) {
+    const char *valid_end = text + words_start(encoder->words, text, (size_t)(end - text));
+    if (valid_end < end)
+        return fail_input(error, "the text is not UTF-8 at byte %td",
+                          valid_end - encoder->text + 1);
+    for (;;) {
+        const char *word;
+        size_t size;
+        if (!words_next(encoder->words, &word, &size, error))
+            return false;
+        if (!size)
+            return true;
+        if (size > LONGEST_WORD)
+            return fail_input(error, "the text has a word of over %d bytes", LONGEST_WORD);
+        encode_word(encoder, word, size, tokens);
+    }
+}
+
+typedef bool Stage(Encoder *encoder, const char *text, const char *end, Tokens *tokens,
+                   Error *error);
+
+// Cuts out the added tokens, and hands the text between them on.
+static bool encode_around(const AddedTokens *added, Stage *next, Encoder *encoder, const char *text,
+                          const char *end, Tokens *tokens, Error *error) {
+    while (text < end) {
+        const Occurrence found = added_tokens_search(added, text, end);
+        if (text < found.start && !next(encoder, text, found.start, tokens, error))
+            return false;
+        if (found.id != NO_TOKEN)
+            tokens_append(tokens, found.id);
+        text = found.end;
+    }
+    return true;
+}
+
+static bool encode_normalized(Encoder *encoder, const char *text, const char *end, Tokens *tokens,
+                              Error *error) {
+    return encode_around(&encoder->tokenizer->added[1], encode_plain, encoder, text, end, tokens,
+                         error);
+}
+
+bool encoder_encode(Encoder *encoder, const char *text, size_t size, Tokens *tokens, Error *error) {
+    const size_t before = tokens->count;
+    if (encoder->tokenizer->is_bytes || size == 0) {
+        tokens_reserve(tokens, size);
+        for (size_t i = 0; i < size; i++)
+            tokens->ids[before + i] = (uint8_t)text[i];
+        tokens->count += size;
+        return true;
+    }
+    encoder->text = text;
+    if (encode_around(&encoder->tokenizer->added[0], encode_normalized, encoder, text, text + size,
+                      tokens, error))
+        return true;
+    tokens->count = before;
+    return false;
+}

@@ -1,0 +1,261 @@
+#include "io/tokenizer/pattern.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/utf8.h"
+#include "io/tokenizer/unicode_tables.h"
+
+enum { LONGEST_PATTERN = 4096, DEEPEST_NESTING = 32 };
+
+static const char END_OF_LINE[] = "(?![^\\n])"; // nothing else grows as much in translation
+
+typedef struct {
+    const char *at, *end;
+    const char *refused; // where the first thing that is not supported starts
+    int depth;
+    int caseless_depth; // that of the outermost open (?i:, or 0
+} Parser;
+
+static bool take(Parser *parser, const char *text) {
+    const bool found = strncmp(parser->at, text, strlen(text)) == 0;
+    parser->at += found ? strlen(text) : 0;
+    return found;
+}
+
+// Skips the rest, so that every loop ends.
+static void refuse(Parser *parser, const char *where) {
+    if (!parser->refused)
+        parser->refused = where;
+    parser->at = parser->end;
+}
+
+static uint32_t read_hexadecimal(Parser *parser, size_t digits) {
+    char text[8] = "";
+    if (digits == 0 || digits >= sizeof text ||
+        strspn(parser->at, "0123456789abcdefABCDEF") < digits)
+        return CODE_POINT_END;
+    memcpy(text, parser->at, digits);
+    parser->at += digits;
+    return (uint32_t)strtoul(text, NULL, 16);
+}
+
+// What follows a backslash, or CODE_POINT_END if it is not one character.
+static uint32_t read_escape(Parser *parser) {
+    static const char LETTERS[] = "tnvfr";
+    if (take(parser, "x{")) {
+        const uint32_t character = read_hexadecimal(parser, strcspn(parser->at, "}"));
+        return take(parser, "}") ? character : CODE_POINT_END;
+    }
+    if (take(parser, "x")) { // beyond ASCII, Oniguruma takes it for a byte
+        const uint32_t character = read_hexadecimal(parser, 2);
+        return character < 0x80 ? character : CODE_POINT_END;
+    }
+    if (take(parser, "u"))
+        return read_hexadecimal(parser, 4);
+    const uint8_t next = (uint8_t)*parser->at;
+    const char *letter = next ? strchr(LETTERS, next) : NULL;
+    if (!letter && !ispunct(next) && next != ' ')
+        return CODE_POINT_END;
+    parser->at++;
+    return letter ? (uint32_t)('\t' + (letter - LETTERS)) : next;
+}
+
+static uint32_t read_character(Parser *parser) {
+    const char *start = parser->at;
+    uint32_t character = CODE_POINT_END;
+    if (take(parser, "\\"))
+        character = read_escape(parser);
+    else if (*start)
+        parser->at += utf8_read(start, (size_t)(parser->end - start), &character);
+    if (parser->at > start && character < (parser->caseless_depth ? 0x80 : CODE_POINT_END))
+        return character;
+    refuse(parser, start);
+    return 0;
+}
+
+// Of ASCII characters.
+static CharacterSet with_other_cases(CharacterSet set) {
+    enum { LONG_S = 0x17F, KELVIN_SIGN = 0x212A };
+    for (uint32_t small = 'a'; small <= 'z'; small++) {
+        const uint32_t capital = small - 'a' + 'A';
+        const uint32_t cases[] = {small, capital,
+                                  small == 's' ? LONG_S : (small == 'k' ? KELVIN_SIGN : small)};
+        if (!character_set_has(&set, small) && !character_set_has(&set, capital))
+            continue;
+        for (size_t i = 0; i < COUNT_OF(cases); i++)
+            set = character_union(set, character_range(cases[i], cases[i]));
+    }
+    return set;
+}
+
+// The NAME} of a \p{NAME}. Empty if it is unknown.
+static CharacterSet read_property(Parser *parser) {
+    if (take(parser, "Han}"))
+        return characters_labelled(UNICODE_SCRIPTS, "Han");
+    if (take(parser, "Numeral}")) // not Oniguruma's: the Digits step is written with it
+        return characters_labelled(UNICODE_NUMERALS, "Numeral");
+    const size_t length = strcspn(parser->at, "}");
+    if (length > 2 || !parser->at[length] || !isupper((uint8_t)*parser->at) ||
+        !isalpha((uint8_t)parser->at[length - 1]))
+        return (CharacterSet){0};
+    const char category[3] = {parser->at[0], (char)(length == 2 ? parser->at[1] : 0)};
+    parser->at += length + 1;
+    CharacterSet set = characters_labelled(UNICODE_CATEGORIES, category);
+    if (strcmp(category, "C") == 0) // it includes the unassigned ones
+        set = character_union(set, characters_labelled(UNICODE_CATEGORIES, "-"));
+    return set;
+}
+
+// Reads \s, \d, \p{NAME} or its opposite, if one comes next.
+static bool read_named_set(Parser *parser, CharacterSet *set) {
+    const char *start = parser->at;
+    if (take(parser, "\\s") || take(parser, "\\S"))
+        *set = characters_labelled(UNICODE_SPACES, "Space");
+    else if (take(parser, "\\d") || take(parser, "\\D"))
+        *set = characters_labelled(UNICODE_CATEGORIES, "Nd");
+    else if (take(parser, "\\p{") || take(parser, "\\P{"))
+        *set = read_property(parser);
+    else
+        return false;
+    if (!set->count || parser->caseless_depth)
+        refuse(parser, start);
+    if (isupper((uint8_t)start[1]))
+        *set = character_complement(*set);
+    return true;
+}
+
+static CharacterSet read_member(Parser *parser, bool may_be_range) {
+    CharacterSet set;
+    if (read_named_set(parser, &set))
+        return set;
+    const char *start = parser->at;
+    const uint32_t first = read_character(parser);
+    const bool is_range = may_be_range && strncmp(parser->at, "-]", 2) != 0 && take(parser, "-");
+    const uint32_t last = is_range ? read_character(parser) : first;
+    if (last < first) {
+        refuse(parser, start);
+        return (CharacterSet){0};
+    }
+    set = character_range(first, last);
+    return parser->caseless_depth ? with_other_cases(set) : set;
+}
+
+// What follows a [. Classes nest, and && intersects what is on its two sides.
+static CharacterSet read_class(Parser *parser, int depth) { // NOLINT(misc-no-recursion)
+    const char *start = parser->at - 1;
+    const bool is_negated = take(parser, "^");
+    if (depth == DEEPEST_NESTING || *parser->at == ']' || (depth && start[1] == ':'))
+        refuse(parser, start);
+    CharacterSet common = character_range(0, CODE_POINT_END - 1), side = {0};
+    while (*parser->at && *parser->at != ']') {
+        if (take(parser, "&&")) {
+            common = character_intersection(common, side);
+            side = (CharacterSet){0};
+        } else {
+            side = character_union(side, take(parser, "[") ? read_class(parser, depth + 1)
+                                                           : read_member(parser, true));
+        }
+    }
+    if (!take(parser, "]"))
+        refuse(parser, start);
+    common = character_intersection(common, side);
+    return is_negated ? character_complement(common) : common;
+}
+
+static CharacterSet read_set(Parser *parser) {
+    // Ignoring case, Oniguruma also matches these with one character, such as a ligature.
+    static const char *const LIGATURES[] = {"ss", "st", "ff", "fi", "fl"};
+    for (size_t i = 0; parser->caseless_depth && i < COUNT_OF(LIGATURES); i++) {
+        if (strncasecmp(parser->at, LIGATURES[i], 2) == 0)
+            refuse(parser, parser->at);
+    }
+    if (take(parser, "."))
+        return character_complement(character_range('\n', '\n'));
+    return take(parser, "[") ? read_class(parser, 0) : read_member(parser, false);
+}
+
+// Reads a count in braces. A + or ? after one means different things to the two libraries.
+static void read_count(Parser *parser) {
+    const char *start = parser->at++;
+    const size_t digits = strspn(parser->at, "0123456789");
+    parser->at += digits;
+    if (take(parser, ","))
+        parser->at += strspn(parser->at, "0123456789");
+    if (!digits || !take(parser, "}") || *parser->at == '+' || *parser->at == '?')
+        refuse(parser, start);
+}
+
+// Reads a group's opening, and returns it as PCRE2 is to see it.
+static const char *read_opening(Parser *parser) {
+    static const char *const SAME[] = {"(?:", "(?=", "(?!", "(?>"};
+    parser->depth++;
+    for (size_t i = 0; i < COUNT_OF(SAME); i++) {
+        if (take(parser, SAME[i]))
+            return SAME[i];
+    }
+    if (take(parser, "(?i:"))
+        parser->caseless_depth = parser->caseless_depth ? parser->caseless_depth : parser->depth;
+    else if (parser->at[1] == '?' || parser->at[1] == '*')
+        refuse(parser, parser->at);
+    else
+        parser->at++;
+    return "(?:";
+}
+
+// Translates what comes next, and returns the outline's new end.
+static char *translate(Parser *parser, Pattern *pattern, char *out) {
+    const char *start = parser->at;
+    switch (*start) {
+    case '(':
+        return stpcpy(out, read_opening(parser));
+    case ')':
+        if (parser->depth-- == parser->caseless_depth)
+            parser->caseless_depth = 0;
+        // fall through
+    case '|':
+    case '?':
+    case '*':
+    case '+':
+        return mempcpy(out, parser->at++, 1);
+    case '{':
+        read_count(parser);
+        return mempcpy(out, start, (size_t)(parser->at - start));
+    case '$':
+        parser->at++;
+        return stpcpy(out, END_OF_LINE);
+    case '^':
+        refuse(parser, start);
+        return out;
+    default:
+        pattern->sets[pattern->set_count++] = read_set(parser);
+        *out = SET_MARK;
+        return out + 1;
+    }
+}
+
+bool pattern_parse(Pattern *pattern, const char *source, Error *error) {
+    const size_t size = strlen(source);
+    *pattern = (Pattern){0};
+    if (size > LONGEST_PATTERN)
+        return fail_input(error, "a pattern of over %d bytes is not supported", LONGEST_PATTERN);
+    pattern->source = string_copy(source);
+    pattern->outline = allocate(size + 1, sizeof END_OF_LINE);
+    pattern->sets = allocate(size, sizeof *pattern->sets);
+    Parser parser = {.at = source, .end = source + size};
+    for (char *out = pattern->outline; *parser.at;)
+        out = translate(&parser, pattern, out);
+    return !parser.refused ||
+           fail_input(error, "the pattern is not supported from here on: %s", parser.refused);
+}
+
+void pattern_free(Pattern *pattern) {
+    for (size_t i = 0; i < pattern->set_count; i++)
+        character_set_free(&pattern->sets[i]);
+    free(pattern->sets);
+    free(pattern->outline);
+    free(pattern->source);
+    *pattern = (Pattern){0};
+}

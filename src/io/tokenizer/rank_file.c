@@ -1,0 +1,134 @@
+// Kimi's tiktoken.model: on each line a token in Base64 and its rank, which is also its id.
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "io/tokenizer/internal.h"
+
+// Neither the pattern nor the number of special tokens is in a file of data: both are in Kimi's
+// tokenization_kimi.py.
+#define CAPITAL "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]"
+#define SMALL "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]"
+#define WORD(letters) "[^\\r\\n\\p{L}\\p{N}]?" letters "(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+static const char KIMI_PATTERN[] = "[\\p{Han}]+|" WORD(CAPITAL "*" SMALL "+")
+    WORD(CAPITAL "+" SMALL
+                 "*") "\\p{N}{1,3}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
+enum { SPECIAL_TOKENS = 256 };
+
+// Returns where the Base64 ends.
+static const char *read_base64(const char *text, char *bytes, size_t *size) {
+    static const char DIGITS[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+    uint32_t bits = 0, count = 0;
+    *size = 0;
+    for (const char *digit; *text && (digit = strchr(DIGITS, *text)); text++) {
+        bits = bits << 6 | (uint32_t)(digit - DIGITS);
+        count += 6;
+        if (count >= 8) {
+            count -= 8;
+            bytes[(*size)++] = (char)(bits >> count);
+        }
+    }
+    return text + strspn(text, "=");
+}
+
+static bool read_line(Vocabulary *vocabulary, const char *line, char *scratch, Error *error) {
+    size_t size;
+    const char *gap = read_base64(line, scratch, &size), *rank = gap + strspn(gap, " \t");
+    const char *end = rank + strspn(rank, "0123456789");
+    end += strspn(end, " \t\r");
+    if (rank == gap || *rank < '0' || *rank > '9' || (*end && *end != '\n'))
+        return fail_input(error, "expected a " JSON_FILE ", or a tiktoken file with a token in "
+                                 "Base64 and its rank on each line");
+    if (size > LONGEST_TOKEN) // each of its prefixes is looked up
+        return fail_input(error, "the token has over %d bytes", LONGEST_TOKEN);
+    return vocabulary_add(vocabulary, strtoll(rank, NULL, 10), scratch, size, error);
+}
+
+static bool read_lines(Vocabulary *vocabulary, const char *text, const char *path, Error *error) {
+    size_t lines = 1, count = 0;
+    for (const char *at = text; (at = strchr(at, '\n')); at++)
+        lines++;
+    vocabulary_create(vocabulary, lines);
+    char *scratch = allocate(strlen(text), 1);
+    bool ok = true;
+    for (size_t number = 1; ok && number <= lines; number++) {
+        text += strspn(text, " \t\r");
+        if (*text && *text != '\n') {
+            ok = read_line(vocabulary, text, scratch, error) ||
+                 fail_within(error, "%s:%zu", path, number);
+            count++;
+        }
+        text = strchrnul(text, '\n') + 1;
+    }
+    free(scratch);
+    for (int byte = 0; ok && byte < 256; byte++) {
+        if (vocabulary_find(vocabulary, &(char){(char)byte}, 1) == NO_TOKEN)
+            return fail_input(error, "%s has no token for the byte %d", path, byte);
+    }
+    return ok && (count == vocabulary->size || fail_input(error, "%s skips some ranks", path));
+}
+
+// Any two tokens merge if together they are one.
+static void derive_merges(Merges *merges, const Vocabulary *vocabulary) {
+    for (int32_t id = 0; (size_t)id < vocabulary->size; id++) {
+        size_t size;
+        const char *bytes = vocabulary_text(vocabulary, id, &size);
+        for (size_t cut = 1; cut < size; cut++) {
+            const int32_t left = vocabulary_find(vocabulary, bytes, cut);
+            const int32_t right =
+                left == NO_TOKEN ? NO_TOKEN : vocabulary_find(vocabulary, bytes + cut, size - cut);
+            if (right != NO_TOKEN)
+                merges_add(merges, (Merge){left, right, id, (uint32_t)id});
+        }
+    }
+}
+
+// They follow the ranks. Those that the config does not name are reserved.
+static bool add_special_tokens(Tokenizer *tokenizer, const json_t *names, Error *error) {
+    const int64_t first = tokenizer_size(tokenizer);
+    size_t named = 0;
+    for (int64_t id = first;; id++) {
+        char key[24], reserved[48];
+        snprintf(key, sizeof key, "%lld", (long long)id);
+        snprintf(reserved, sizeof reserved, "<|reserved_token_%s|>", key);
+        const char *name =
+            json_string_value(json_object_get(json_object_get(names, key), "content"));
+        if (!name && id >= first + SPECIAL_TOKENS)
+            break;
+        named += name != NULL;
+        const char *text = name ? name : reserved;
+        if (tokenizer_added_token(tokenizer, text) != NO_TOKEN)
+            return fail_input(error, "it names %s twice", text);
+        if (!vocabulary_add_unreachable(&tokenizer->vocabulary, id, text, strlen(text), error))
+            return false;
+        added_tokens_insert(&tokenizer->added[0], text, (int32_t)id);
+    }
+    return named == json_object_size(names) ||
+           fail_input(error, "each entry needs a content, and one of the %d ids from %lld",
+                      SPECIAL_TOKENS, (long long)first);
+}
+
+bool tokenizer_read_ranks(Tokenizer *tokenizer, const char *text, const char *path,
+                          const json_t *config, const Notes *notes, Error *error) {
+    if (!read_lines(&tokenizer->vocabulary, text, path, error))
+        return false;
+    const char *kind = json_string_value(json_object_get(config, "tokenizer_class"));
+    if (!kind && !ends_with(path, "/tiktoken.model") && !tokenizer->is_version_1)
+        return fail_input(
+            error,
+            "%s does not say how text is split, and only Kimi's way is known; if it is Kimi's, "
+            "name it tiktoken.model, and otherwise use the model's tokenizer.json",
+            path);
+    if (!kind)
+        note(notes, "%s is taken to be Kimi's: no " CONFIG_FILE " says whose it is", path);
+    else if (!strcasestr(kind, "TikToken"))
+        return fail_input(error,
+                          "%s is for a %s, whose pattern is unknown; the only rank files "
+                          "supported are Kimi's",
+                          path, kind);
+    derive_merges(&tokenizer->merges, &tokenizer->vocabulary);
+    tokenizer->ignores_merges = true;
+    if (!add_special_tokens(tokenizer, json_object_get(config, "added_tokens_decoder"), error))
+        return fail_within(error, "the " CONFIG_FILE " of %s: added_tokens_decoder", path);
+    return splitter_add(&tokenizer->splitter, KIMI_PATTERN, error);
+}

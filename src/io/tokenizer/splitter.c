@@ -1,0 +1,199 @@
+#include "io/tokenizer/splitter.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/utf8.h"
+
+// Only a pattern that repeats a group needs more than the least.
+enum { LEAST_STACK = 32 << 10, MOST_STACK = 64 << 20 };
+
+typedef struct {
+    char text[128];
+} Reason;
+
+static Reason reason_for(int status) {
+    Reason reason;
+    pcre2_get_error_message(status, (uint8_t *)reason.text, sizeof reason.text);
+    return reason;
+}
+
+bool splitter_add(Splitter *splitter, const char *pattern, Error *error) {
+    if (splitter->count == MOST_PATTERNS)
+        return fail_input(error, "more than %d patterns are not supported", MOST_PATTERNS);
+    return pattern_parse(&splitter->patterns[splitter->count++], pattern, error);
+}
+
+static bool compile_one(Splitter *splitter, size_t index, Error *error) {
+    const Pattern *pattern = &splitter->patterns[index];
+    char *text = alphabet_write_pattern(&splitter->alphabet, pattern);
+    int status;
+    size_t offset;
+    pcre2_code *code = splitter->compiled[index] =
+        pcre2_compile((const uint8_t *)text, PCRE2_ZERO_TERMINATED, 0, &status, &offset, NULL);
+    free(text);
+    if (!code && status == PCRE2_ERROR_HEAP_FAILED)
+        memory_ran_out();
+    if (!code)
+        return fail_input(error, "%s in the pattern %s", reason_for(status).text, pattern->source);
+    uint32_t matches_nothing;
+    pcre2_pattern_info(code, PCRE2_INFO_MATCHEMPTY, &matches_nothing);
+    if (matches_nothing)
+        return fail_input(error, "a pattern that matches an empty text is not supported: %s",
+                          pattern->source);
+    splitter->is_native &= pcre2_jit_compile(code, PCRE2_JIT_COMPLETE) == 0;
+    return true;
+}
+
+bool splitter_compile(Splitter *splitter, Error *error) {
+    bool ok = alphabet_create(&splitter->alphabet, splitter->patterns, splitter->count, error);
+    splitter->is_native = true;
+    for (size_t i = 0; ok && i < splitter->count; i++)
+        ok = compile_one(splitter, i, error);
+    return ok;
+}
+
+void splitter_free(Splitter *splitter) {
+    for (size_t i = 0; i < splitter->count; i++) {
+        pattern_free(&splitter->patterns[i]);
+        pcre2_code_free(splitter->compiled[i]);
+    }
+    alphabet_free(&splitter->alphabet);
+}
+
+// A piece that a pattern is cutting, by its place among the letters.
+typedef struct {
+    size_t end;
+    size_t match_end; // of a match that was found beyond a gap, or 0
+} Piece;
+
+struct Words {
+    const Splitter *splitter;
+    pcre2_match_data *match;
+    const size_t *found; // where in `match` its start and end are
+    pcre2_match_context *limits;
+    pcre2_jit_stack *stack; // NULL if it could not be reserved; PCRE2 then uses a small one
+
+    uint8_t *letters; // the text's, after room for a space
+    size_t room;
+    char *spaced; // a word after the space that was added to it
+
+    bool is_at_start;
+    size_t at;                       // among the letters
+    const char *text, *end;          // what is left
+    Piece pieces[MOST_PATTERNS + 1]; // the whole text, the piece of it that `at` is in, and so on
+};
+
+Words *words_create(const Splitter *splitter) {
+    Words *words = allocate(1, sizeof *words);
+    words->splitter = splitter;
+    words->match = allocated(pcre2_match_data_create(1, NULL));
+    words->limits = allocated(pcre2_match_context_create(NULL));
+    words->found = pcre2_get_ovector_pointer(words->match);
+    words->stack = pcre2_jit_stack_create(LEAST_STACK, MOST_STACK, NULL);
+    pcre2_jit_stack_assign(words->limits, NULL, words->stack);
+    pcre2_set_match_limit(words->limits, UINT32_MAX);
+    return words;
+}
+
+void words_free(Words *words) {
+    pcre2_match_data_free(words->match);
+    pcre2_match_context_free(words->limits);
+    pcre2_jit_stack_free(words->stack);
+    free(words->letters);
+    free(words->spaced);
+    free(words);
+}
+
+size_t words_start(Words *words, const char *text, size_t size) {
+    enum { OVERREAD = 64 }; // PCRE2 searches in whole vectors
+    if (words->room < size + 1) {
+        words->room = size + size / 8 + 1;
+        words->letters = reallocate(words->letters, words->room + OVERREAD, 1);
+        if (words->splitter->adds_space)
+            words->spaced = reallocate(words->spaced, words->room, 1);
+    }
+    size_t count;
+    const size_t valid =
+        alphabet_write_text(&words->splitter->alphabet, text, size, words->letters + 1, &count);
+    words->letters[0] = 0;
+    memset(words->letters + 1 + count, 0, OVERREAD);
+    words->is_at_start = true;
+    words->at = 1;
+    words->text = text;
+    words->end = text + size;
+    memset(words->pieces, 0, (words->splitter->count + 1) * sizeof *words->pieces);
+    words->pieces[0].end = 1 + count;
+    return valid;
+}
+
+// Cuts the next piece off the one at `depth`.
+static bool cut(Words *words, size_t depth, Error *error) {
+    Piece *piece = &words->pieces[depth], *part = piece + 1;
+    if (piece->match_end) {
+        part->end = piece->match_end;
+        piece->match_end = 0;
+        return true;
+    }
+    const Splitter *splitter = words->splitter;
+    const int status = (splitter->is_native ? pcre2_jit_match : pcre2_match)(
+        splitter->compiled[depth], words->letters + words->at, piece->end - words->at, 0, 0,
+        words->match, words->limits);
+    if (status == PCRE2_ERROR_NOMATCH) {
+        part->end = piece->end;
+    } else if (status == PCRE2_ERROR_NOMEMORY ||
+               (status == PCRE2_ERROR_JIT_STACKLIMIT && !words->stack)) {
+        memory_ran_out();
+    } else if (status < 0) {
+        return fail_input(error, "the tokenizer's pattern cannot cut this text: %s",
+                          reason_for(status).text);
+    } else if (words->found[0] == 0) {
+        part->end = words->at + words->found[1];
+    } else {
+        part->end = words->at + words->found[0];
+        piece->match_end = words->at + words->found[1];
+    }
+    return true;
+}
+
+// Moves past that many characters, and returns their size.
+static size_t pass_characters(Words *words, size_t count) {
+    size_t size = count;
+    if (count > 8 || words->end - words->text < 8 || !are_ascii(words->text)) {
+        for (size = 0; count; count--)
+            size += utf8_size((uint8_t)words->text[size]);
+    }
+    words->text += size;
+    return size;
+}
+
+bool words_next(Words *words, const char **word, size_t *size, Error *error) {
+    const Splitter *splitter = words->splitter;
+    *word = words->text;
+    *size = 0;
+    if (words->text == words->end)
+        return true;
+    size_t depth = splitter->count;
+    while (words->pieces[depth].end <= words->at)
+        depth--;
+
+    const size_t start = words->at;
+    for (bool is_new = words->is_at_start;; depth++, is_new = true) {
+        if (splitter->adds_space && depth == splitter->space_follows && is_new && **word != ' ')
+            words->letters[--words->at] = ' ';
+        if (depth == splitter->count)
+            break;
+        if (!cut(words, depth, error))
+            return false;
+    }
+    words->is_at_start = false;
+    const bool has_space = words->at < start;
+    words->at = words->pieces[depth].end;
+    *size = pass_characters(words, words->at - start);
+    if (has_space) {
+        words->spaced[0] = ' ';
+        memcpy(words->spaced + 1, *word, (*size)++);
+        *word = words->spaced;
+    }
+    return true;
+}

@@ -1,0 +1,133 @@
+#include "run/checkpoint/staging.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "base/bucket.h"
+
+Staging staging_at(const char *folder) {
+    return (Staging){string_copy(folder), string_format("%s/.moxie-partial", folder), -1,
+                     .on_bucket = path_is_on_bucket(folder)};
+}
+
+char *staging_path(const Staging *staging, const char *file) {
+    return string_format("%s/%s", staging->draft, file);
+}
+
+// Without a test, all of them.
+static bool remove_files(const char *folder, bool (*is_stale)(const char *), const char *spared,
+                         Error *error) {
+    StringList files;
+    bool ok = folder_list(folder, &files, error);
+    for (size_t i = 0; ok && i < files.count; i++)
+        ok = (is_stale && !is_stale(files.items[i])) || strcmp(files.items[i], spared) == 0 ||
+             file_remove(folder, files.items[i], error);
+    string_list_free(&files);
+    return ok;
+}
+
+static char *lease_folder(const Staging *staging) {
+    return staging_path(staging, ".lease");
+}
+
+static bool take_lease(Staging *staging, double seconds, const Notes *notes, Error *error) {
+    char *folder = lease_folder(staging);
+    staging->lease = lease_take((LeaseRequest){folder, seconds, notes}, error);
+    staging->owns_lease = staging->lease;
+    free(folder);
+    return staging->lease || fail_within(error, "cannot write to %s", staging->folder);
+}
+
+bool staging_begin(Staging *staging, double lease_seconds, const Notes *notes, Error *error) {
+    const bool existed = path_exists(staging->folder);
+    if (!folder_create(staging->folder, error))
+        return false;
+    const int fd = open(staging->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return fail_input(error, "cannot open %s: %s", staging->folder, strerror(errno));
+    if (flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) { // not all systems can lock one
+        close(fd);
+        return fail_input(error, "another process is writing to %s", staging->folder);
+    }
+    if (staging->on_bucket && !staging->lease &&
+        !take_lease(staging, lease_seconds, notes, error)) {
+        close(fd);
+        return false;
+    }
+    staging->lock = fd;
+    staging->created = !existed;
+    return lease_check(staging->lease, error) && folder_create(staging->draft, error) &&
+           remove_files(staging->draft, NULL, "", error);
+}
+
+static bool move_in(const Staging *staging, const char *file, Error *error) {
+    char *from = staging_path(staging, file), *to = string_format("%s/%s", staging->folder, file);
+    const bool ok = lease_check(staging->lease, error) && file_move(from, to, error);
+    free(to);
+    free(from);
+    return ok;
+}
+
+bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const char *key,
+                    bool key_first, Error *error) {
+    StringList files = {0};
+    bool ok =
+        lease_check(staging->lease, error) &&
+        (key_first ? move_in(staging, key, error) : file_remove(staging->folder, key, error)) &&
+        remove_files(staging->folder, is_stale, key, error) &&
+        folder_list(staging->draft, &files, error);
+    for (size_t i = 0; ok && i < files.count; i++)
+        ok = strcmp(files.items[i], key) == 0 || move_in(staging, files.items[i], error);
+    string_list_free(&files);
+    ok = ok && (key_first || move_in(staging, key, error));
+    fsync(staging->lock);
+    return ok;
+}
+
+void staging_close(Staging *staging) {
+    if (staging->folder && staging->lock >= 0) {
+        if (lease_check(staging->lease, &(Error){0}))
+            remove_files(staging->draft, NULL, "", &(Error){0});
+        if (staging->owns_lease) {
+            char *folder = lease_folder(staging);
+            lease_release(staging->lease);
+            rmdir(folder);
+            free(folder);
+        }
+        rmdir(staging->draft);
+        if (staging->created)
+            rmdir(staging->folder); // if it is still empty
+        close(staging->lock);
+    }
+    free(staging->draft);
+    free(staging->folder);
+    *staging = (Staging){0};
+}
+
+bool staging_write_text(const Staging *staging, const char *file, const char *text, Error *error) {
+    char *path = staging_path(staging, file);
+    const bool ok = file_replace(path, text, error);
+    free(path);
+    return ok;
+}
+
+// With 15 digits if they are enough, so that 1e-5 reads as that.
+bool staging_write_json(const Staging *staging, const char *file, const json_t *json,
+                        Error *error) {
+    char *text = json_dumps(json, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
+    json_t *read_back = json_loads(text, 0, NULL);
+    if (!json_equal(json, read_back)) {
+        free(text);
+        text = json_dumps(json, JSON_INDENT(2));
+    }
+    char *line = string_format("%s\n", text);
+    const bool ok = staging_write_text(staging, file, line, error);
+    free(line);
+    json_decref(read_back);
+    free(text);
+    return ok;
+}

@@ -1,0 +1,232 @@
+#include "run/checkpoint/store.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/file.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/bucket.h"
+#include "base/entropy.h"
+#include "base/text.h"
+#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/names.h"
+
+// Twelve digits, so that names sort as steps do.
+static const char PREFIX[] = "step-";
+enum { DIGITS = 12 };
+
+char *store_step_folder(const char *root, int64_t step) {
+    return string_format("%s/%s%0*lld", root, PREFIX, DIGITS, (long long)step);
+}
+
+// Such a file is followed by the time at which it expires. So long a life needs no renewing, and no
+// host's clock is out by as much. All that a reader costs by dying is a checkpoint's room for a
+// day.
+static const char HOLD_PREFIX[] = "hold-v1-";
+enum { HOLD_SECONDS = 24 * 3600 };
+
+// A wrong "no" would have the checkpoint removed, so not knowing is an error. On a bucket only a
+// listing is sure to be fresh.
+static bool find_manifest(const char *root, int64_t step, bool *found, Error *error) {
+    char *folder = store_step_folder(root, step),
+         *path = string_format("%s/%s", folder, CHECKPOINT_MANIFEST);
+    const bool ok = path_is_on_bucket(root) ? path_find_listed(path, found, error)
+                                            : path_find(path, found, error);
+    free(path);
+    free(folder);
+    return ok;
+}
+
+// `partial` gets the steps that have no manifest. The caller frees the items of both.
+static bool list_steps(const char *root, IntegerList *whole, IntegerList *partial, Error *error) {
+    StringList names = {0};
+    bool found;
+    bool ok = path_find(root, &found, error) && (!found || folder_list(root, &names, error));
+    *whole = (IntegerList){.items = allocate(names.count, sizeof *whole->items)};
+    *partial = (IntegerList){.items = allocate(names.count, sizeof *partial->items)};
+    for (size_t i = 0; ok && i < names.count; i++) {
+        const char *name = names.items[i];
+        if (!starts_with(name, PREFIX))
+            continue;
+        const char *digits = name + strlen(PREFIX);
+        if (strspn(digits, "0123456789") != DIGITS || digits[DIGITS])
+            continue;
+        const int64_t step = strtoll(digits, NULL, 10);
+        ok = find_manifest(root, step, &found, error);
+        IntegerList *list = found ? whole : partial;
+        list->items[list->count++] = step;
+    }
+    string_list_free(&names);
+    return ok;
+}
+
+bool store_list(const char *root, IntegerList *steps, Error *error) {
+    IntegerList partial;
+    const bool ok = list_steps(root, steps, &partial, error);
+    free(partial.items);
+    return ok;
+}
+
+static int open_manifest(const char *folder, int mode) {
+    char *path = string_format("%s/%s", folder, CHECKPOINT_MANIFEST);
+    const int fd = open(path, mode | O_CLOEXEC);
+    free(path);
+    return fd;
+}
+
+static char *write_marker(const char *folder) {
+    unsigned long long id = entropy_bits();
+    char *path = string_format("%s/%s%lld-%016llx", folder, HOLD_PREFIX,
+                               (long long)time(NULL) + HOLD_SECONDS, id);
+    file_replace(path, "\n", &(Error){0});
+    return path;
+}
+
+Hold store_hold(const char *root, int64_t step, bool leads) {
+    char *folder = store_step_folder(root, step);
+    Hold hold = {0};
+    if (path_is_on_bucket(root))
+        hold.marker = leads ? write_marker(folder) : NULL;
+    else if ((hold.is_locked = (hold.fd = open_manifest(folder, O_RDONLY)) >= 0))
+        flock(hold.fd, LOCK_SH);
+    free(folder);
+    return hold;
+}
+
+void store_release(Hold *hold) {
+    if (hold->is_locked)
+        close(hold->fd);
+    if (hold->marker)
+        unlink(hold->marker);
+    free(hold->marker);
+    *hold = (Hold){0};
+}
+
+static bool has_live_marker(const StringList *names) {
+    bool found = false;
+    for (size_t i = 0; i < names->count; i++)
+        found |= starts_with(names->items[i], HOLD_PREFIX) &&
+                 strtoll(names->items[i] + strlen(HOLD_PREFIX), NULL, 10) > time(NULL);
+    return found;
+}
+
+// The manifest goes first: if this is interrupted, what is left no longer counts as a checkpoint.
+static bool remove_files(const char *folder, const StringList *names, Lease *lease, Error *error) {
+    bool ok = lease_check(lease, error) && file_remove(folder, CHECKPOINT_MANIFEST, error);
+    for (size_t i = 0; ok && i < names->count; i++) {
+        const char *name = names->items[i];
+        if (starts_with(name, RANK_FILE_PREFIX) || starts_with(name, HOLD_PREFIX) ||
+            strstr(name, CHECKPOINT_MANIFEST))
+            ok = lease_check(lease, error) && file_remove(folder, name, error);
+    }
+    if (ok)
+        rmdir(folder); // stays if the user keeps files of their own in it
+    return ok;
+}
+
+// A whole one that is held is left for a later save to remove.
+static bool remove_step(const char *root, int64_t step, bool is_whole, Lease *lease, Error *error) {
+    char *folder = store_step_folder(root, step);
+    // NFS needs it open for writing, for this kind of lock.
+    const int fd = is_whole && !path_is_on_bucket(root) ? open_manifest(folder, O_RDWR) : -1;
+    const bool is_locked = fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    StringList names = {0};
+    const bool ok =
+        is_locked ||
+        (folder_list(folder, &names, error) &&
+         ((is_whole && has_live_marker(&names)) || remove_files(folder, &names, lease, error)));
+    if (fd >= 0)
+        close(fd);
+    string_list_free(&names);
+    free(folder);
+    return ok;
+}
+
+bool store_prune(const char *root, Retention keep, Lease *lease, Error *error) {
+    IntegerList whole, partial;
+    bool ok = list_steps(root, &whole, &partial, error);
+    size_t wanted = 0;
+    for (size_t i = 0; ok && i < whole.count; i++) {
+        if (whole.items[i] == keep.unwanted)
+            ok = remove_step(root, keep.unwanted, true, lease, error);
+        else
+            whole.items[wanted++] = whole.items[i];
+    }
+    whole.count = wanted;
+    for (size_t i = 0; ok && keep.newest > 0 && i + (size_t)keep.newest < whole.count; i++)
+        ok = whole.items[i] == keep.best || remove_step(root, whole.items[i], true, lease, error);
+    for (size_t i = 0; ok && i < partial.count; i++)
+        ok = remove_step(root, partial.items[i], false, lease, error);
+    free(whole.items);
+    free(partial.items);
+    return ok;
+}
+
+bool store_remove_oldest(const char *root, int64_t best, Lease *lease) {
+    IntegerList steps;
+    Error error;
+    bool stays = true; // as one that is held does
+    const bool listed = store_list(root, &steps, &error);
+    for (size_t i = 0; listed && stays && steps.count > 1 && i < steps.count; i++) {
+        if (steps.items[i] != best && !(remove_step(root, steps.items[i], true, lease, &error) &&
+                                        find_manifest(root, steps.items[i], &stays, &error)))
+            break;
+    }
+    free(steps.items);
+    return !stays;
+}
+
+// The manifest goes last: if this is interrupted, the next start finds the step damaged again, and
+// moves the rest instead of pruning it.
+static bool move_files(const char *folder, const char *aside, Lease *lease, Error *error) {
+    StringList names = {0};
+    bool ok = folder_list(folder, &names, error) && folder_create(aside, error);
+    for (int manifests = 0; manifests < 2; manifests++) {
+        for (size_t i = 0; ok && i < names.count; i++) {
+            char *from = string_format("%s/%s", folder, names.items[i]),
+                 *to = string_format("%s/%s", aside, names.items[i]);
+            if ((strcmp(names.items[i], CHECKPOINT_MANIFEST) == 0) == manifests &&
+                !path_is_folder(from))
+                ok = lease_check(lease, error) && file_move(from, to, error);
+            free(to);
+            free(from);
+        }
+    }
+    if (ok)
+        rmdir(folder);
+    string_list_free(&names);
+    return ok;
+}
+
+bool store_set_aside(const char *root, int64_t step, bool on_bucket, Lease *lease, Error *error) {
+    char *folder = store_step_folder(root, step), *aside = string_format("%s.damaged", folder);
+    for (int copy = 2; path_appears(aside); copy++) {
+        free(aside);
+        aside = string_format("%s.damaged-%d", folder, copy);
+    }
+    const bool ok =
+        lease_check(lease, error) &&
+        (on_bucket ? move_files(folder, aside, lease, error)
+                   : rename(folder, aside) == 0 ||
+                         fail_run(error, "cannot rename %s: %s", folder, strerror(errno)));
+    free(aside);
+    free(folder);
+    return ok;
+}
+
+bool store_set_aside_lost(const char *root, int64_t saved, bool on_bucket, Lease *lease,
+                          Error *error) {
+    IntegerList whole, partial;
+    bool ok = list_steps(root, &whole, &partial, error);
+    const int64_t newest = whole.count ? whole.items[whole.count - 1] : 0;
+    for (size_t i = 0; ok && i < partial.count; i++) {
+        if (partial.items[i] > newest && partial.items[i] <= saved)
+            ok = store_set_aside(root, partial.items[i], on_bucket, lease, error);
+    }
+    free(whole.items);
+    free(partial.items);
+    return ok;
+}

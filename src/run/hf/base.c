@@ -1,0 +1,330 @@
+#include "run/hf/base.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/bucket.h"
+#include "config/config_keys.h"
+#include "config/hub_name.h"
+#include "engine/comm/collectives.h"
+#include "run/checkpoint/archive_listing.h"
+#include "run/checkpoint/names.h"
+#include "run/hf/base_checksums.h"
+#include "run/hf/companions.h"
+#include "run/hf/pack.h"
+
+// The parts of the record and of the index that each rank adds to.
+enum { TYPES, COPIES, CHECKSUMS, FILES, PARTS };
+
+// How one of the source's files gets into the base: by copies of its tensors, or whole.
+typedef enum { FILE_COPIED, FILE_TO_LINK, FILE_LINKED } FileUse;
+
+typedef struct {
+    const BaseRequest *request;
+    const Import *import;
+    Staging staging;
+    int rank;
+    FileUse *uses; // for each of the source's files
+    Pack pack;
+    json_t *parts; // an array of objects
+} Writer;
+
+static json_t *part(const Writer *writer, size_t which) {
+    return json_array_get(writer->parts, which);
+}
+
+bool base_check_place(const char *out, Error *error) {
+    char *base = string_format("%s/%s", out, BASE_FOLDER),
+         *record = string_format("%s/%s", base, BASE_RECORD);
+    StringList files = {0};
+    const bool ok =
+        !path_appears(base) || path_appears(record) ||
+        (folder_list(base, &files, &(Error){0}) && !files.count) ||
+        fail_input(error, "it has a `%s` that Moxie did not write; choose another `out`",
+                   BASE_FOLDER);
+    string_list_free(&files);
+    free(record);
+    free(base);
+    return ok;
+}
+
+static bool keeps(const Writer *writer, const Listed *item) {
+    return item->role != ROLE_ADAPTER && !json_object_get(writer->request->trained, item->name);
+}
+
+// A link takes no room, but whoever copies the run copies the whole file. So at least half of its
+// tensors must be needed. A bucket has no links.
+static void choose_links(Writer *writer) {
+    const Import *import = writer->import;
+    const Archive *files = &import->source->files;
+    int64_t *balance = allocate(files->file_count, sizeof *balance);
+    for (size_t i = 0; i < files->tensor_count; i++)
+        balance[files->tensors[i].pieces->file] -=
+            !name_is_auxiliary(import->source, files->tensors[i].name);
+    for (size_t i = 0; i < import->inventory.count; i++) {
+        const Listed *item = &import->inventory.items[i];
+        const Archived *stored = archive_lookup(files, item->name);
+        if (stored && keeps(writer, item))
+            balance[stored->pieces->file] += 2;
+    }
+    writer->uses = allocate(files->file_count, sizeof *writer->uses);
+    for (size_t i = 0; i < files->file_count; i++)
+        writer->uses[i] =
+            balance[i] >= 0 && !writer->staging.on_bucket ? FILE_TO_LINK : FILE_COPIED;
+    free(balance);
+}
+
+// Nothing rewrites a file that is named for its content in the hub's cache, or one in another run's
+// base. A base of version 1 is the exception, since it may hold links to anyone's files.
+static bool is_immutable(const WeightSource *source, const char *path) {
+    if (source->step)
+        return json_integer_value(json_object_get(source->record, "version")) > 1;
+    char *real = path_absolute(path);
+    const bool is_blob = strstr(real, "/blobs/") &&
+                         (is_sha256(last_component(real)) || is_sha1(last_component(real)));
+    free(real);
+    return is_blob;
+}
+
+// A hard link if that is safe, and else a reflink. Either fails across file systems, among other
+// places. Other ranks may be doing the same, so each makes its reflink under a name of its own.
+static bool link_file(const Writer *writer, const char *from, const char *to) {
+    if (path_exists(to) ||
+        (is_immutable(writer->import->source, from) &&
+         (linkat(AT_FDCWD, from, AT_FDCWD, to, AT_SYMLINK_FOLLOW) == 0 || errno == EEXIST)))
+        return true;
+    char *own = string_format("%s.%d", to, writer->rank);
+    const bool linked = file_reflink(from, own) && (link(own, to) == 0 || errno == EEXIST);
+    unlink(own);
+    free(own);
+    return linked;
+}
+
+static bool link_tensor(Writer *writer, const Archived *tensor) {
+    FileUse *use = &writer->uses[tensor->pieces->file];
+    char *file = string_format("linked-%05zu.safetensors", tensor->pieces->file),
+         *path = staging_path(&writer->staging, file);
+    if (*use != FILE_LINKED)
+        *use = link_file(writer, archive_path(&writer->import->source->files, tensor), path)
+                   ? FILE_LINKED
+                   : FILE_COPIED;
+    if (*use == FILE_LINKED)
+        json_object_set_new(part(writer, FILES), tensor->name, json_string(file));
+    free(path);
+    free(file);
+    return *use == FILE_LINKED;
+}
+
+static bool try_link(Writer *writer, const char *name, Shape shape, const Weight *weight) {
+    const Encoded *own = &weight->own;
+    return weight_is_original(weight) && writer->uses[own->values->pieces->file] != FILE_COPIED &&
+           strcmp(own->values->name, name) == 0 && shape_equal(own->values->shape, shape) &&
+           (!own->scales || link_tensor(writer, own->scales)) && link_tensor(writer, own->values);
+}
+
+// What does not come straight from a file is kept as the run computes with it.
+static void add_tensor(Writer *writer, const char *name, Shape shape, const Weight *weight,
+                       bool is_kept, bool is_exact) {
+    const bool is_original = weight_is_original(weight);
+    if (weight->former.is_known)
+        json_object_set_new(part(writer, TYPES), name,
+                            json_string(dtype_name(weight->former.dtype)));
+    if (is_kept && !try_link(writer, name, shape, weight))
+        pack_add(&writer->pack, string_copy(name), weight, shape,
+                 is_original ? weight->own.values->dtype
+                 : is_exact  ? DTYPE_F32
+                             : DTYPE_BF16);
+    WeightSource *source = weight->source;
+    Archived *scales = weight->former.scales;
+    if (scales && !(is_kept && is_original && weight->own.scales))
+        pack_add(&writer->pack, string_format("%s%s", FORMER_SCALES_PREFIX, name),
+                 &(Weight){source, {&source->files, scales}}, shape_of_scales(shape, source->block),
+                 scales->dtype);
+}
+
+static bool add_listed(Writer *writer, Error *error) {
+    const BaseRequest *request = writer->request;
+    const Import *import = writer->import;
+    for (size_t i = 0; i < import->inventory.count; i++) {
+        const Listed *item = &import->inventory.items[i];
+        const bool is_idle =
+            import_is_mtp(import, item->name) && !recipe_mtp_layers(request->recipe);
+        Weight weight;
+        if (item->role == ROLE_ADAPTER ||
+            !(is_idle ? writer->rank == 0 : !!json_object_get(request->own, item->name)))
+            continue;
+        // The run goes on with its source's adapters, but not those of a layer that it leaves idle.
+        Import finder = *import;
+        finder.takes_adapters &= !is_idle;
+        if (!import_find(&finder, item->name, &item->shape, &weight, error))
+            return false;
+        add_tensor(writer, item->name, item->shape, &weight, keeps(writer, item),
+                   request->recipe->precision == PRECISION_FP32 || item->role == ROLE_SMALL ||
+                       item->role == ROLE_ROUTER_BIAS);
+    }
+    return true;
+}
+
+static bool compare_weights(const Weight *a, const Weight *b, bool *same, Error *error) {
+    const Box whole = box_of_shape(a->own.values->shape);
+    const int64_t step = max_i64(1, (1 << 18) / max_i64(whole.cols.count, 1)),
+                  room = step * whole.cols.count;
+    float *values = reallocate(NULL, (size_t)room, 2 * sizeof *values);
+    bool ok = true;
+    *same = shape_equal(a->own.values->shape, b->own.values->shape);
+    for (int64_t row = 0; ok && *same && a->own.values != b->own.values && row < whole.rows.count;
+         row += step) {
+        const Box box = {stretch_overlap((Stretch){row, step}, whole.rows), whole.cols};
+        ok = weight_read(a, box, values, error) && weight_read(b, box, values + room, error);
+        *same = ok && !memcmp(values, values + room, (size_t)box_elements(box) * sizeof *values);
+    }
+    free(values);
+    return ok;
+}
+
+// An MTP layer's copy of the embedding or the head follows that through training, unless the layer
+// is idle and its copy was never a true one.
+static bool add_extra(Writer *writer, const char *name, Error *error) {
+    const char *original_name = name_of_original(name);
+    Weight weight, original;
+    bool follows = original_name && recipe_mtp_layers(writer->request->recipe);
+    if (!import_find(writer->import, name, NULL, &weight, error) ||
+        (original_name && !follows &&
+         !(import_find(writer->import, original_name, NULL, &original, error) &&
+           compare_weights(&weight, &original, &follows, error))))
+        return false;
+    if (follows)
+        json_object_set_new(part(writer, COPIES), name, json_string(original_name));
+    add_tensor(writer, name, weight.own.values->shape, &weight, !follows, true);
+    return true;
+}
+
+// Makes the links, and lists what is to be copied.
+static bool choose_own_tensors(Writer *writer, Error *error) {
+    const Import *import = writer->import;
+    choose_links(writer);
+    bool ok = add_listed(writer, error);
+    for (size_t i = 0; ok && writer->rank == 0 && i < import->extras.count; i++)
+        ok = add_extra(writer, import->extras.items[i], error);
+    return ok;
+}
+
+// Collective, since all ranks write to one disk.
+static bool check_disk(const Writer *writer, Comm *comm, const Notes *notes, Error *error) {
+    int64_t *shares = allocate((size_t)comm->size, sizeof *shares), bytes = 0;
+    for (size_t i = 0; i < writer->pack.count; i++)
+        shares[comm->rank] += packed_bytes(&writer->pack.items[i]);
+    comm_pool(comm, shares, sizeof *shares);
+    for (int rank = 0; rank < comm->size; rank++)
+        bytes += shares[rank];
+    free(shares);
+    if (comm->rank)
+        return true;
+    const char *folder = writer->staging.folder;
+    const int64_t available = disk_free_bytes(folder);
+    if (bytes > available)
+        return fail_input(error,
+                          "the run needs its own copy of the %s of weights that it leaves as they "
+                          "are, and the disk of %s has %s free; free some space, or choose another "
+                          "`out`",
+                          format_bytes((double)bytes).text, folder,
+                          format_bytes((double)available).text);
+    if (bytes >= 1 << 30)
+        note(notes, "copying %s of weights that the run leaves as they are to %s",
+             format_bytes((double)bytes).text, folder);
+    return true;
+}
+
+static bool write_copies(Writer *writer, Error *error) {
+    const Pack *pack = &writer->pack;
+    if (!pack->count)
+        return true;
+    char *file = string_format(SHARD_FORMAT, writer->rank),
+         *path = staging_path(&writer->staging, file);
+    pack_list(pack->items, pack->count, file, part(writer, FILES));
+    // Rank 0 has made the folder, but a bucket may not yet show it to this host.
+    const bool ok = (!writer->staging.on_bucket || folder_create(writer->staging.draft, error)) &&
+                    pack_write(pack->items, pack->count, path, writer->staging.on_bucket, error);
+    free(path);
+    free(file);
+    return ok;
+}
+
+// Collective.
+static bool write_tensors(Writer *writer, Comm *comm, const Notes *notes, Error *error) {
+    return comm_agree(comm, choose_own_tensors(writer, error), error) &&
+           comm_agree(comm, check_disk(writer, comm, notes, error), error) &&
+           comm_agree(comm,
+                      write_copies(writer, error) &&
+                          base_checksums_take(part(writer, CHECKSUMS), writer->staging.draft,
+                                              part(writer, FILES),
+                                              writer->import->source->files.pulse, error),
+                      error);
+}
+
+// The model that has just these frozen weights, for PEFT's config; or NULL.
+static json_t *origin_of(const Import *import) {
+    const WeightSource *source = import->source;
+    if (!source || source->adapter.config || import_cuts(import) ||
+        (source->step && !import->takes_adapters))
+        return NULL;
+    return source->step ? json_incref(json_object_get(source->record, "origin"))
+                        : json_string(source->files.folder.name);
+}
+
+static bool write_descriptions(Writer *writer, Error *error) {
+    const BaseRequest *request = writer->request;
+    const Staging *staging = &writer->staging;
+    WeightSource none = {0}, *source = writer->import->source ? writer->import->source : &none;
+    for (size_t i = PARTS; i < json_array_size(writer->parts); i++)
+        json_object_update(part(writer, i % PARTS), part(writer, i));
+    json_t *index = json_pack("{s:O}", "weight_map", part(writer, FILES)),
+           *record = json_pack("{s:s, s:i, s:o?, s:O, s:O, s:O}", "format", "moxie-base", "version",
+                               BASE_VERSION, "origin", origin_of(writer->import), "checksums",
+                               part(writer, CHECKSUMS), "copies", part(writer, COPIES), "types",
+                               part(writer, TYPES));
+    json_t *config = source->config ? json_incref(source->config)
+                                    : config_unknown_keys_of(request->recipe->model_config);
+    const bool ok =
+        companions_write(staging, source, &request->recipe->model, request->tokenizer,
+                         request->chat, error) &&
+        (!json_object_size(config) || staging_write_json(staging, MODEL_CONFIG, config, error)) &&
+        staging_write_json(staging, MODEL_INDEX, index, error) &&
+        staging_write_json(staging, BASE_RECORD, record, error);
+    json_decref(config);
+    json_decref(record);
+    json_decref(index);
+    return ok;
+}
+
+// The record goes in first, so that a base that was cut short is still known as Moxie's own.
+bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Error *error) {
+    const bool leads = comm->rank == 0;
+    char *folder = string_format("%s/%s", request->recipe->out, BASE_FOLDER);
+    Writer writer = {request, request->import, staging_at(folder), comm->rank,
+                     .parts = json_array()};
+    writer.staging.on_bucket = request->on_bucket;
+    writer.staging.lease = request->lease;
+    for (int i = 0; i < PARTS; i++)
+        json_array_append_new(writer.parts, json_object());
+    bool ok = comm_agree(comm,
+                         !leads || staging_begin(&writer.staging, request->recipe->lease.seconds,
+                                                 notes, error),
+                         error) &&
+              (!request->import->source || write_tensors(&writer, comm, notes, error));
+    if (ok)
+        comm_collect_json(comm, writer.parts);
+    ok = ok &&
+         comm_agree(comm,
+                    !leads || (write_descriptions(&writer, error) &&
+                               staging_commit(&writer.staging, NULL, BASE_RECORD, true, error)),
+                    error);
+    json_decref(writer.parts);
+    pack_free(&writer.pack);
+    free(writer.uses);
+    staging_close(&writer.staging);
+    free(folder);
+    return ok;
+}

@@ -1,0 +1,328 @@
+#include "run/hf/config_file.h"
+
+#include <stdlib.h>
+
+#include "config/config_keys.h"
+#include "config/problems.h"
+
+static const char MODEL[] = "model.", ROPE[] = "model.rope_parameters.";
+
+// The release that exports were checked with. Given none, some releases take the model for one of
+// Mistral's, and advise a pattern for the tokenizer that changes its ids.
+static const char TRANSFORMERS_VERSION[] = "5.27.1";
+
+typedef struct {
+    const Recipe *recipe;
+    const Recipe *before; // what the source's config gives; NULL if this one is new
+    json_t *json;
+} Rewrite;
+
+static bool is_stored(const Recipe *recipe, const Setting *s, const char *section) {
+    return strncmp(s->key, section, strlen(section)) == 0 && !(s->flags & INPUT_ONLY) &&
+           s->offset - offsetof(Recipe, model) < sizeof(ModelConfig) &&
+           !recipe_unmet_need(recipe, s);
+}
+
+static json_t *item_to_json(const Setting *s, const char *text) {
+    if (s->kind == SETTING_INTEGER || s->kind == SETTING_INTEGERS)
+        return json_integer(strtoll(text, NULL, 10));
+    if (s->kind == SETTING_REAL)
+        return json_real(strtod(text, NULL));
+    return s->kind == SETTING_FLAG ? json_boolean(strcmp(text, "true") == 0) : json_string(text);
+}
+
+static json_t *value_to_json(const Setting *s, const Recipe *recipe) {
+    StringList values;
+    const bool is_list = setting_values(s, recipe, &values);
+    json_t *json = !values.count ? json_null()
+                   : is_list     ? json_array()
+                                 : item_to_json(s, values.items[0]);
+    for (size_t i = 0; is_list && i < values.count; i++)
+        json_array_append_new(json, item_to_json(s, values.items[i]));
+    string_list_free(&values);
+    return json;
+}
+
+static bool has_changed(const Rewrite *r, const char *key) {
+    if (!r->before)
+        return true;
+    const Setting *s = setting_find(SETTINGS, key);
+    json_t *now = value_to_json(s, r->recipe), *then = value_to_json(s, r->before);
+    const bool changed = !json_equal(now, then);
+    json_decref(now);
+    json_decref(then);
+    return changed;
+}
+
+static void set_integer(json_t *json, const char *key, int64_t value) {
+    json_object_set_new(json, key, json_integer(value));
+}
+
+static void write_plain_keys(const Rewrite *r) {
+    static const char *const OTHER_SPELLINGS[][2] = {
+        {"model.n_routed_experts", "num_experts"},
+        {"model.n_routed_experts", "num_local_experts"},
+        {"model.num_nextn_predict_layers", "num_mtp_layers"},
+        {"model.num_hidden_layers", "layer_types"},
+    };
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        if (is_stored(r->recipe, s, MODEL) && !is_stored(r->recipe, s, ROPE) &&
+            has_changed(r, s->key))
+            json_object_set_new(r->json, s->key + strlen(MODEL), value_to_json(s, r->recipe));
+    }
+    for (size_t i = 0; i < COUNT_OF(OTHER_SPELLINGS); i++) {
+        if (has_changed(r, OTHER_SPELLINGS[i][0]))
+            json_object_del(r->json, OTHER_SPELLINGS[i][1]);
+    }
+    const ModelConfig *m = &r->recipe->model;
+    set_integer(r->json, "num_key_value_heads", m->num_attention_heads);
+    if (has_changed(r, "model.qk_nope_head_dim") || has_changed(r, "model.qk_rope_head_dim")) {
+        set_integer(r->json, "qk_head_dim", m->qk_nope_head_dim + m->qk_rope_head_dim);
+        json_object_del(r->json, "head_dim");
+    }
+}
+
+// Moxie passes over these keys where they contradict the model, and transformers does not.
+static void mend_stale_keys(const Rewrite *r) {
+    const ModelConfig *m = &r->recipe->model;
+    const size_t layers = (size_t)m->num_hidden_layers;
+    json_object_del(r->json, "transformers_weights");
+    if (json_integer_value(json_object_get(r->json, "pad_token_id")) >= m->vocab_size)
+        json_object_set_new(r->json, "pad_token_id", json_null());
+    if ((m->model_type == DEEPSEEK_V3 || m->model_type == KIMI_K2) &&
+        json_integer_value(json_object_get(r->json, "head_dim")) != m->qk_rope_head_dim)
+        json_object_del(r->json, "head_dim");
+    if (json_array_size(json_object_get(r->json, "layer_types")) != layers)
+        json_object_del(r->json, "layer_types");
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        if (s->kind != SETTING_CHOICES || !is_stored(r->recipe, s, MODEL))
+            continue;
+        const char *key = s->key + strlen(MODEL);
+        if (json_is_array(json_object_get(r->json, key)))
+            json_object_set_new(r->json, key, value_to_json(s, r->recipe));
+    }
+}
+
+// A config in the older style stays in it, since its own code may read no other.
+static void write_rope(const Rewrite *r) {
+    json_t *rope = json_object();
+    bool changed = false;
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        if (!is_stored(r->recipe, s, ROPE))
+            continue;
+        json_t *value = value_to_json(s, r->recipe);
+        changed |= has_changed(r, s->key);
+        if (!json_is_null(value))
+            json_object_set_new(rope, s->key + strlen(ROPE), value);
+    }
+    if (changed)
+        json_object_del(r->json, "original_max_position_embeddings");
+    if (changed && (!r->before || json_object_get(r->json, "rope_parameters"))) {
+        json_object_set(r->json, "rope_parameters", rope);
+        json_object_del(r->json, "rope_scaling");
+        json_object_del(r->json, "rope_theta");
+    } else if (changed) {
+        json_object_set(r->json, "rope_theta", json_object_get(rope, "rope_theta"));
+        json_object_set(rope, "type", json_object_get(rope, "rope_type"));
+        json_object_del(rope, "rope_theta");
+        json_object_del(rope, "rope_type");
+        json_object_set(r->json, "rope_scaling",
+                        r->recipe->model.rope_type == ROPE_YARN ? rope : json_null());
+    }
+    json_decref(rope);
+}
+
+static bool is_start_of(const IntegerList *start, const IntegerList *whole) {
+    return start->count <= whole->count &&
+           memcmp(start->items, whole->items, start->count * sizeof *start->items) == 0;
+}
+
+static int64_t leading_dense_layers(const ModelConfig *m) {
+    int64_t layers = 0;
+    while (layers < m->num_hidden_layers && m->mlp_layer_types.items[layers] == MLP_DENSE)
+        layers++;
+    return layers;
+}
+
+// For these types transformers goes by first_k_dense_replace alone.
+static bool ignores_mlp_list(const ModelConfig *m) {
+    return m->model_type == DEEPSEEK_V3 || m->model_type == KIMI_K2 || m->model_type == DEEPSEEK_V2;
+}
+
+// Some readers go by the lists, and some by the rules that stand for them, so the two must agree.
+static void write_layer_rules(const Rewrite *r) {
+    const ModelConfig *m = &r->recipe->model;
+    const int64_t dense = leading_dense_layers(m);
+    if (has_changed(r, "model.mlp_layer_types") ||
+        (ignores_mlp_list(m) && json_object_get(r->json, "mlp_layer_types")))
+        set_integer(r->json, "first_k_dense_replace", dense);
+    if (m->model_type == GLM4_MOE_LITE && dense != 1) // where transformers has only the list
+        json_object_set_new(
+            r->json, "mlp_layer_types",
+            value_to_json(setting_find(SETTINGS, "model.mlp_layer_types"), r->recipe));
+    if (!model_has_indexer(m) || !has_changed(r, "model.indexer_types"))
+        return;
+    const bool is_cut =
+        r->before && is_start_of(&m->indexer_types, &r->before->model.indexer_types);
+    const json_t *given = json_object_get(r->json, "index_topk_pattern");
+    if (is_cut && (!given || json_is_null(given)))
+        return;
+    char pattern[MOST_LAYERS + 1] = "";
+    for (int64_t layer = 0; layer < m->num_hidden_layers; layer++)
+        pattern[layer] = layer_has_indexer(m, layer) ? 'F' : 'S';
+    json_object_del(r->json, "index_topk_freq");
+    json_object_del(r->json, "index_skip_topk_offset");
+    json_object_del(r->json, "index_topk_pattern");
+    if (strchr(pattern, 'S'))
+        json_object_set_new(r->json, "index_topk_pattern", json_string(pattern));
+}
+
+static json_t *new_config(ModelType type, json_t *former) {
+    static const char *const CLASSES[] = {
+        [GLM_MOE_DSA] = "GlmMoeDsa", [DEEPSEEK_V32] = "DeepseekV32",  [DEEPSEEK_V3] = "DeepseekV3",
+        [KIMI_K2] = "DeepseekV3",    [GLM4_MOE_LITE] = "Glm4MoeLite", [DEEPSEEK_V2] = "DeepseekV2",
+    };
+    json_t *config =
+        json_pack("{s:[s+], s:s, s:b, s:f, s:i, s:b, s:b}", "architectures", CLASSES[type],
+                  "ForCausalLM", "hidden_act", "silu", "attention_bias", false, "attention_dropout",
+                  0.0, "moe_layer_freq", 1, "tie_word_embeddings", false, "use_cache", true);
+    json_t *unknown = config_unknown_keys(former);
+    json_object_update(config, unknown);
+    json_decref(unknown);
+    return config;
+}
+
+// The version bears on the default of latent_norm_eps, which is therefore stated with it.
+static void write_version(const Rewrite *r) {
+    if (json_is_string(json_object_get(r->json, "transformers_version")))
+        return;
+    json_object_set_new(r->json, "transformers_version", json_string(TRANSFORMERS_VERSION));
+    json_object_set_new(r->json, "latent_norm_eps", json_real(r->recipe->model.latent_norm_eps));
+}
+
+static json_t *unquantised_modules(const Pack *pack) {
+    json_t *modules = json_array();
+    for (const Packed *item = pack->items; item < pack->items + pack->count; item++) {
+        const char *last = strrchr(item->name, '.');
+        if (item->dtype != DTYPE_E4M3 && last && strcmp(last, ".weight") == 0)
+            json_array_append_new(modules, json_stringn(item->name, (size_t)(last - item->name)));
+    }
+    return modules;
+}
+
+static void write_types(const Rewrite *r, const WeightSource *source, const Pack *pack) {
+    int64_t elements[DTYPE_E4M3 + 1] = {0};
+    bool was_fp8 = false;
+    for (const Packed *item = pack->items; item < pack->items + pack->count; item++) {
+        elements[item->dtype] += shape_elements(item->shape);
+        was_fp8 |= item->weight.former.dtype == DTYPE_E4M3;
+    }
+    const char *type = elements[DTYPE_F32] > elements[DTYPE_BF16] + elements[DTYPE_F16] ? "float32"
+                       : elements[DTYPE_F16] > elements[DTYPE_BF16]                     ? "float16"
+                                                                    : "bfloat16";
+    const bool is_old = json_object_get(r->json, "torch_dtype");
+    if (is_old)
+        json_object_set_new(r->json, "torch_dtype", json_string(type));
+    if (!is_old || json_object_get(r->json, "dtype"))
+        json_object_set_new(r->json, "dtype", json_string(type));
+
+    json_t *given = json_object_get(r->json, "quantization_config");
+    json_object_del(r->json, "compression_config"); // compressed-tensors' former name for it
+    if (!elements[DTYPE_E4M3])
+        json_object_del(r->json, "quantization_config");
+    else if (!given || !was_fp8 || !source_has_fp8_config(source))
+        json_object_set_new(r->json, "quantization_config",
+                            json_pack("{s:s, s:s, s:s, s:[II], s:o}", "quant_method", "fp8", "fmt",
+                                      "e4m3", "activation_scheme", "dynamic", "weight_block_size",
+                                      (json_int_t)source->block[0], (json_int_t)source->block[1],
+                                      "modules_to_not_convert", unquantised_modules(pack)));
+    else if (json_object_get(given, "modules_to_not_convert") &&
+             has_changed(r, "model.num_hidden_layers"))
+        json_object_set_new(given, "modules_to_not_convert", unquantised_modules(pack));
+}
+
+// One that Moxie cannot read, or that is of another architecture, is no use.
+static bool load_before(Recipe *before, const WeightSource *source, ModelType type) {
+    if (!source->config_path)
+        return false;
+    char *setting = string_format("model.config=%s", source->config_path);
+    const bool ok = recipe_load(before, NULL, (const char *[]){setting}, 1, NULL, &(Error){0});
+    free(setting);
+    return ok && before->model.model_type == type;
+}
+
+bool config_file_check(const ModelConfig *m, Error *error) {
+    const ModelConfig read = model_as_transformers_reads(m);
+    const int64_t leading = leading_dense_layers(m);
+    bool has_later_dense = false, shares_indexers = false;
+    for (int64_t layer = 0; layer < m->num_hidden_layers; layer++) {
+        has_later_dense |= layer > leading && m->mlp_layer_types.items[layer] == MLP_DENSE;
+        shares_indexers |= model_has_indexer(m) && !layer_has_indexer(m, layer);
+    }
+    const struct {
+        bool holds;
+        const char *text;
+    } cases[] = {
+        {read.scoring_func != m->scoring_func,
+         "it ignores model.scoring_func: deepseek_v2 has softmax, and the other types sigmoid"},
+        {read.topk_method != m->topk_method,
+         "it has model.topk_method=noaux_tc in every type but deepseek_v2, and never there"},
+        {m->topk_method == TOPK_NOAUX_TC && m->n_routed_experts < 2 * m->n_group &&
+             leading < m->num_hidden_layers,
+         "it needs at least two experts in each of model.n_group"},
+        {has_later_dense && ignores_mlp_list(m),
+         m->model_type == DEEPSEEK_V2
+             ? "it ignores model.mlp_layer_types in this type, whose dense layers must come first"
+             : "it ignores model.mlp_layer_types in this type; add model.model_type=glm4_moe_lite"},
+        {shares_indexers && m->model_type == DEEPSEEK_V32,
+         "it ignores model.indexer_types in this type; add model.model_type=glm_moe_dsa"},
+        {m->model_type == DEEPSEEK_V2 && m->hidden_size % m->num_attention_heads,
+         "in this type it needs model.num_attention_heads to divide model.hidden_size"},
+        {m->latent_norm_eps != TRANSFORMERS_LATENT_EPS && m->latent_norm_eps != m->rms_norm_eps,
+         "it ignores model.latent_norm_eps, which must be its 1e-6, or else rms_norm_eps as in "
+         "vLLM and SGLang"},
+    };
+    Error problems = {0};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        if (cases[i].holds)
+            problems_add_input(&problems, "%s", cases[i].text);
+    }
+    return problems_check(&problems, error) ||
+           fail_within(error, "transformers would not compute this model from an export");
+}
+
+json_t *config_file_of(const Recipe *recipe, const WeightSource *source, const Pack *pack) {
+    const ModelType type = recipe->model.model_type;
+    Recipe before = {0}, written = *recipe;
+    written.model = model_as_transformers_reads(&recipe->model);
+    const bool is_new = !load_before(&before, source, type);
+    const Rewrite r = {&written, is_new ? NULL : &before,
+                       is_new ? new_config(type, source->config) : json_deep_copy(source->config)};
+    write_plain_keys(&r);
+    mend_stale_keys(&r);
+    write_rope(&r);
+    write_layer_rules(&r);
+    write_types(&r, source, pack);
+    write_version(&r);
+    recipe_free(&before);
+    return r.json;
+}
+
+// Kimi K2 is DeepSeek-V3's architecture, and transformers knows it only by that name.
+void config_file_drop_code(json_t *config) {
+    json_object_del(config, "auto_map");
+    if (strcasecmp(json_string_value(json_object_get(config, "model_type")), "kimi_k2") == 0)
+        json_object_set_new(config, "model_type", json_string("deepseek_v3"));
+}
+
+bool config_file_fits(const Recipe *recipe, const WeightSource *source) {
+    Recipe before = {0};
+    bool fits = load_before(&before, source, recipe->model.model_type);
+    before.model = model_as_transformers_reads(&before.model);
+    before.model.num_nextn_predict_layers = recipe->model.num_nextn_predict_layers;
+    before.model.latent_norm_eps = recipe->model.latent_norm_eps; // which no config decides there
+    for (const Setting *s = SETTINGS; fits && s->key; s++)
+        fits = !is_stored(recipe, s, MODEL) || !has_changed(&(Rewrite){recipe, &before}, s->key);
+    recipe_free(&before);
+    return fits;
+}

@@ -1,0 +1,27 @@
+// Writes a Hugging Face model folder, or a PEFT adapter's, from a run or from another model.
+#pragma once
+
+#include "config/recipe.h"
+#include "engine/comm/comm.h"
+
+typedef enum { EXPORT_AUTO, EXPORT_BF16, EXPORT_FP8, EXPORT_FP32 } ExportPrecision;
+typedef enum { ADAPTERS_MERGED, ADAPTERS_PEFT, ADAPTERS_NONE } AdapterForm;
+
+typedef struct {
+    const Recipe *recipe; // its model.weights is the source, and its model may cut that
+    const char *folder;
+    ExportPrecision precision;
+    AdapterForm adapters;
+    int64_t step; // 0 for the newest
+    int64_t shard_bytes;
+    bool overwrites;
+} ExportRequest;
+
+typedef struct {
+    int64_t step; // 0 from a model
+    int64_t tensors, shards, bytes;
+} ExportResult;
+
+// Collective: the ranks divide the shards. A failure leaves the folder as it was.
+bool export_write(const ExportRequest *request, Comm *comm, ExportResult *result,
+                  const Notes *notes, Error *error);

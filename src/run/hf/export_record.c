@@ -1,0 +1,79 @@
+#include "run/hf/export_record.h"
+
+#include <stdlib.h>
+
+#include "base/json.h"
+#include "run/checkpoint/archive.h"
+
+const char EXPORT_RECORD[] = "moxie-export.json";
+static const char FORMAT[] = "moxie-export";
+enum { EXPORT_RECORD_VERSION = 1 };
+
+bool export_record_write(const Staging *staging, Error *error) {
+    StringList files;
+    json_t *fingerprints = json_object();
+    bool ok = folder_list(staging->draft, &files, error);
+    for (size_t i = 0; ok && i < files.count; i++) {
+        char *path = staging_path(staging, files.items[i]);
+        ShortText fingerprint = {""};
+        ok = file_fingerprint(path, &fingerprint, error);
+        json_object_set_new(fingerprints, files.items[i], json_string(fingerprint.text));
+        free(path);
+    }
+    json_t *record = json_pack("{s:s, s:i, s:o}", "format", FORMAT, "version",
+                               EXPORT_RECORD_VERSION, "fingerprints", fingerprints);
+    ok = ok && staging_write_json(staging, EXPORT_RECORD, record, error);
+    json_decref(record);
+    string_list_free(&files);
+    return ok;
+}
+
+// NULL if the folder has none that this Moxie can read.
+static json_t *read_record(const char *folder) {
+    char *path = string_format("%s/%s", folder, EXPORT_RECORD);
+    json_t *record = json_object_read(path, 16 << 20, &(Error){0});
+    free(path);
+    const char *format = json_string_value(json_object_get(record, "format"));
+    if (format && strcmp(format, FORMAT) == 0 &&
+        json_integer_value(json_object_get(record, "version")) == EXPORT_RECORD_VERSION)
+        return record;
+    json_decref(record);
+    return NULL;
+}
+
+static bool is_recorded(const json_t *record, const char *folder, const char *file) {
+    const char *expected =
+        json_string_value(json_object_get(json_object_get(record, "fingerprints"), file));
+    char *path = string_format("%s/%s", folder, file);
+    ShortText found;
+    const bool same = expected && file_fingerprint(path, &found, &(Error){0}) &&
+                      strcmp(found.text, expected) == 0;
+    free(path);
+    return same || (record && strcmp(file, EXPORT_RECORD) == 0);
+}
+
+bool export_record_check(const Staging *staging, bool (*is_stale)(const char *file),
+                         StringList *left, Error *error) {
+    StringList files, foreign = {0};
+    json_t *record = read_record(staging->folder);
+    bool ok = folder_list(staging->folder, &files, error);
+    string_list_free(left);
+    for (size_t i = 0; ok && i < files.count; i++) {
+        const char *file = files.items[i];
+        const bool goes = is_stale(file) || folder_has(staging->draft, file);
+        if (goes != is_recorded(record, staging->folder, file))
+            string_list_take(goes ? &foreign : left, string_copy(file));
+    }
+    if (foreign.count) {
+        char *names = string_list_join(&foreign, ", ");
+        ok = fail_input(error,
+                        "%s has files that no export wrote, or that have changed since; choose "
+                        "another folder, or remove them: %s",
+                        staging->folder, names);
+        free(names);
+    }
+    string_list_free(&foreign);
+    string_list_free(&files);
+    json_decref(record);
+    return ok;
+}

@@ -1,0 +1,233 @@
+#include "run/hf/import.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "config/config_keys.h"
+
+static TensorName layer_tensor(int64_t layer, const char *rest) {
+    TensorName name;
+    snprintf(name.text, sizeof name.text, "model.layers.%lld%s", (long long)layer, rest);
+    return name;
+}
+
+static bool layer_has(const WeightSource *source, int64_t layer, const char *rest) {
+    return source_has(source, layer_tensor(layer, rest).text);
+}
+
+// By two tensors each, so that one that is missing or astray is reported as that.
+static bool has_layer(const WeightSource *source, int64_t layer) {
+    return layer_has(source, layer, ".input_layernorm.weight") +
+               layer_has(source, layer, ".post_attention_layernorm.weight") +
+               layer_has(source, layer, ".self_attn.o_proj.weight") >=
+           2;
+}
+
+static bool is_mtp_layer(const WeightSource *source, int64_t layer) {
+    return layer_has(source, layer, ".eh_proj.weight") + layer_has(source, layer, ".enorm.weight") +
+               layer_has(source, layer, ".hnorm.weight") >=
+           2;
+}
+
+// From the names, since a folder may come without its config, or with one that has been cut.
+static int64_t count_layers(const WeightSource *source, int64_t wanted) {
+    int64_t layers = 0;
+    while (!is_mtp_layer(source, layers) && (layers < wanted || has_layer(source, layers)))
+        layers++;
+    return max_i64(layers, wanted);
+}
+
+static int64_t count_experts(const WeightSource *source, ModelType type) {
+    json_t *settings = config_settings(source->config, type);
+    int64_t experts = source->step
+                          ? source->recipe.model.n_routed_experts
+                          : json_integer_value(json_object_get(settings, "n_routed_experts"));
+    json_decref(settings);
+    const bool is_stated = experts;
+    for (size_t i = 0; !is_stated && i < source->files.tensor_count; i++)
+        experts = max_i64(experts, name_expert(source->files.tensors[i].name) + 1);
+    return experts;
+}
+
+static bool same_adapters(const LoraSettings *a, const LoraSettings *b) {
+    return a->rank && a->rank == b->rank && a->alpha == b->alpha &&
+           a->targets.count == b->targets.count &&
+           memcmp(a->targets.items, b->targets.items, a->targets.count * sizeof(int64_t)) == 0;
+}
+
+TensorName import_name(const Import *import, const char *name) {
+    const char *rest;
+    const int64_t depth = name_layer(name, &rest) - import->model->num_hidden_layers;
+    if (depth >= 0)
+        return layer_tensor(import->source_layers + depth, rest);
+    TensorName same;
+    snprintf(same.text, sizeof same.text, "%s", name);
+    return same;
+}
+
+// The model's number for one of the source's layers, or -1 if that is cut.
+static int64_t kept_layer(const Import *import, int64_t layer) {
+    const ModelConfig *model = import->model;
+    const int64_t depth = layer - import->source_layers;
+    if (layer < model->num_hidden_layers)
+        return layer;
+    return depth >= 0 && depth < model->num_nextn_predict_layers ? model->num_hidden_layers + depth
+                                                                 : -1;
+}
+
+const char *name_of_original(const char *name) {
+    const char *rest;
+    if (name_layer(name, &rest) < 0)
+        return NULL;
+    if (strcmp(rest, ".embed_tokens.weight") == 0)
+        return "model.embed_tokens.weight";
+    return strcmp(rest, ".shared_head.head.weight") == 0 ? "lm_head.weight" : NULL;
+}
+
+// transformers stores empty shared experts for a model that has none.
+static bool is_extra(Archive *archive, const char *name) {
+    if (strstr(name, ".rotary_emb.inv_freq") || name_of_original(name))
+        return true;
+    const Archived *tensor = archive_find(archive, name, &(Error){0});
+    return tensor && shape_elements(tensor->shape) == 0;
+}
+
+static bool account_for(Import *import, Archive *archive, const char *name, Error *error) {
+    const ModelConfig *model = import->model;
+    const char *rest;
+    const int64_t layer = name_layer(name, &rest), kept = kept_layer(import, layer),
+                  expert = name_expert(name);
+    const bool layer_is_cut = kept < 0 || (kept >= model->num_hidden_layers && !import->has_mtp);
+    if (name_is_auxiliary(import->source, name) ||
+        (layer >= 0 && layer_is_cut && has_layer(import->source, layer)) ||
+        (expert >= model->n_routed_experts && expert < import->source_experts))
+        return true;
+    if (strlen(name) >= NAME_SIZE || !is_extra(archive, name))
+        return fail_input(error, "%s has a tensor that the model's config does not: %s",
+                          import->source->name, name);
+    if (layer < 0 || !layer_is_cut)
+        string_list_take(&import->extras,
+                         string_copy(layer < 0 ? name : layer_tensor(kept, rest).text));
+    return true;
+}
+
+static bool report_missing(const Import *import, const char *name, Error *error) {
+    const WeightSource *source = import->source;
+    if (source->step && !source->record && source->recipe.model_weights)
+        return fail_input(error, "%s has no tensor %s in its checkpoint, and no folder %s",
+                          source->name, name, BASE_FOLDER);
+    return fail_input(error, "%s has no tensor %s", source->name, name);
+}
+
+static bool check_names(Import *import, Error *error) {
+    WeightSource *source = import->source;
+    json_t *wanted = json_object();
+    bool ok = true;
+    for (size_t i = 0; ok && i < import->inventory.count; i++) {
+        const Listed *item = &import->inventory.items[i];
+        const TensorName name = import_name(import, item->name);
+        json_object_set_new(wanted, name.text, json_null());
+        ok = item->role == ROLE_ADAPTER || source_has(source, name.text) ||
+             report_missing(import, name.text, error);
+    }
+    Archive *const archives[] = {&source->files, &source->trained};
+    for (size_t a = 0; a < COUNT_OF(archives); a++) {
+        for (size_t i = 0; ok && i < archives[a]->tensor_count; i++) {
+            const char *name = archives[a]->tensors[i].name;
+            ok = json_object_get(wanted, name) || account_for(import, archives[a], name, error);
+        }
+    }
+    const char *copy;
+    json_t *original;
+    json_object_foreach (source->copies, copy, original)
+        ok = ok && account_for(import, &source->files, copy, error);
+    json_decref(wanted);
+    return ok;
+}
+
+bool import_match(Import *import, WeightSource *source, const Recipe *recipe, bool keeps_mtp,
+                  Error *error) {
+    *import =
+        (Import){source, &recipe->model, count_layers(source, recipe->model.num_hidden_layers),
+                 count_experts(source, recipe->model.model_type),
+                 same_adapters(&recipe->lora, &source->recipe.lora)};
+    import->has_mtp =
+        recipe_mtp_layers(recipe) || (keeps_mtp && recipe->model.num_nextn_predict_layers &&
+                                      has_layer(source, import->source_layers));
+    import->inventory = inventory_of(recipe, import->has_mtp);
+    return check_names(import, error);
+}
+
+void import_free(Import *import) {
+    inventory_free(&import->inventory);
+    string_list_free(&import->extras);
+    *import = (Import){0};
+}
+
+bool import_cuts(const Import *import) {
+    return import->model->num_hidden_layers < import->source_layers ||
+           import->model->n_routed_experts < import->source_experts;
+}
+
+bool import_is_mtp(const Import *import, const char *name) {
+    return name_layer(name, NULL) >= import->model->num_hidden_layers;
+}
+
+void import_note(const Import *import, const Notes *notes) {
+    const WeightSource *source = import->source;
+    const ModelConfig *model = import->model;
+    const long long layers = model->num_hidden_layers, depths = model->num_nextn_predict_layers;
+    if (layers < import->source_layers)
+        note(notes, "leaving out %lld of the weights' %lld layers, from layer %lld on%s",
+             import->source_layers - layers, (long long)import->source_layers, layers,
+             import->has_mtp ? ", but not multi-token prediction" : "");
+    if (has_layer(source, import->source_layers + depths))
+        note(notes,
+             "leaving out the weights' multi-token prediction from layer %lld on, since "
+             "model.num_nextn_predict_layers is %lld",
+             import->source_layers + depths, depths);
+    if (model->n_routed_experts < import->source_experts)
+        note(notes, "taking the first %lld of each layer's %lld experts",
+             (long long)model->n_routed_experts, (long long)import->source_experts);
+    if (source->best_step && source->best_step != source->step)
+        note(notes,
+             "step %lld had a lower validation loss; `moxie export --step %lld` takes that one",
+             (long long)source->best_step, (long long)source->best_step);
+    if (source->step && model_has_indexer(model) &&
+        recipe_stage(&source->recipe, source->step) != STAGE_SPARSE)
+        note(notes,
+             "at step %lld the run still attended densely, so its indexer may not be "
+             "ready for sparse attention",
+             (long long)source->step);
+    if (source->recipe.lora.rank && !import->takes_adapters)
+        note(notes, "merging the run's adapters into its weights");
+    if (source->adapter.config)
+        note(notes, "merging the PEFT adapter in %s into its weights", source->name);
+    if (!source->step)
+        note_latent_epsilon(model, notes);
+}
+
+void note_latent_epsilon(const ModelConfig *model, const Notes *notes) {
+    if (model->latent_norm_eps != TRANSFORMERS_LATENT_EPS)
+        note(notes,
+             "model.latent_norm_eps is %s; vLLM and SGLang use rms_norm_eps there, but "
+             "transformers always uses 1e-6, so its logits differ",
+             format_real(model->latent_norm_eps).text);
+}
+
+bool import_find(const Import *import, const char *name, const Shape *shape, Weight *weight,
+                 Error *error) {
+    if (!weight_find(weight, import->source, import_name(import, name).text,
+                     !import->takes_adapters, error))
+        return false;
+    const Archived *stored = weight->own.values;
+    if (!shape || shape_equal(stored->shape, *shape))
+        return true;
+    Shape uncut = *shape; // a router has a row, and its bias an element, for each expert
+    if (strstr(name, ".mlp.gate."))
+        uncut.sizes[0] = max_i64(uncut.sizes[0], import->source_experts);
+    return shape_equal(stored->shape, uncut) ||
+           fail_input(error, "%s: %s has shape %s, but the model's config needs %s",
+                      archive_path(weight->own.archive, stored), stored->name,
+                      format_shape(stored->shape).text, format_shape(uncut).text);
+}

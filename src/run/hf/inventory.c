@@ -1,0 +1,84 @@
+#include "run/hf/inventory.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "engine/backend/ref/ref.h"
+#include "engine/model/flops.h"
+#include "engine/model/model.h"
+#include "run/checkpoint/transfer.h"
+
+static void inventory_add(Inventory *inventory, const char *name, Shape shape, TensorRole role) {
+    inventory->items = grow(inventory->items, inventory->count, sizeof *inventory->items);
+    Listed *item = &inventory->items[inventory->count++];
+    *item = (Listed){.shape = shape, .role = role};
+    snprintf(item->name, sizeof item->name, "%s", name);
+}
+
+static TensorRole role_of(const Param *param, const char *name) {
+    if (strstr(name, ".lora_"))
+        return ROLE_ADAPTER;
+    if (strstr(name, ".e_score_correction_bias"))
+        return ROLE_ROUTER_BIAS;
+    if (param_is_small(param))
+        return ROLE_SMALL;
+    return param->spec.over_vocabulary || strstr(name, ".eh_proj.") ||
+                   strstr(name, ".weights_proj.")
+               ? ROLE_PLAIN
+               : ROLE_PROJECTION;
+}
+
+// The model declares itself on a dry device, as one rank with the least of batches.
+Inventory inventory_of(const Recipe *recipe, bool with_mtp) {
+    Recipe alone = *recipe;
+    alone.precision = PRECISION_BF16;
+    alone.parallel = (ParallelSettings){.tp = 1, .pp = 1, .ep = 1, .cp = 1};
+    alone.train.global_batch = alone.train.micro_batch = alone.train.seq_len = 1;
+    alone.mtp.depth = with_mtp ? recipe->model.num_nextn_predict_layers : 0;
+    Layout layout;
+    Error error;
+    REQUIRE(layout_try(&layout, &alone, 0, 1, 1, &error));
+    layout.chunks = chunks_by_flops(&alone, 1);
+    Device device = device_dry(ref_backend());
+    Model model;
+    model_create(&model, &device, &(Comm){.size = 1}, &layout, &alone, (GradientStream){0});
+
+    Inventory inventory = {0};
+    for (size_t i = 0; i < model.params.count; i++) {
+        const Param *param = model.params.items[i];
+        for (int64_t j = 0; j < param_slice_count(param); j++) {
+            const Slice slice = param_slice(param, j, (Tensor){0}, "");
+            inventory_add(&inventory, slice.name,
+                          shape_of_rank(slice.rank, slice.shape[0], slice.shape[1]),
+                          role_of(param, slice.name));
+        }
+    }
+    model_free(&model);
+    device_close(&device);
+    return inventory;
+}
+
+void inventory_free(Inventory *inventory) {
+    free(inventory->items);
+    *inventory = (Inventory){0};
+}
+
+int64_t name_layer(const char *name, const char **rest) {
+    static const char LAYERS[] = "model.layers.";
+    if (strncmp(name, LAYERS, strlen(LAYERS)) != 0 || !isdigit((unsigned char)name[strlen(LAYERS)]))
+        return -1;
+    char *end;
+    const int64_t layer = strtoll(name + strlen(LAYERS), &end, 10);
+    if (rest)
+        *rest = end;
+    return *end == '.' && layer < INT32_MAX ? layer : -1;
+}
+
+int64_t name_expert(const char *name) {
+    static const char EXPERTS[] = ".mlp.experts.";
+    const char *place = strstr(name, EXPERTS);
+    char *end = NULL;
+    const int64_t expert = place ? strtoll(place + strlen(EXPERTS), &end, 10) : -1;
+    return end && *end == '.' && expert < INT32_MAX ? expert : -1;
+}

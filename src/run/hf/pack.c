@@ -1,0 +1,268 @@
+#include "run/hf/pack.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/file.h"
+
+enum { CHUNK_ELEMENTS = 1 << 20 };
+
+void pack_add(Pack *pack, char *name, const Weight *weight, Shape shape, Dtype dtype) {
+    pack->items = grow(pack->items, pack->count, sizeof *pack->items);
+    Packed *item = &pack->items[pack->count++];
+    *item = (Packed){.weight = *weight, .shape = shape, .dtype = dtype};
+    item->name = name;
+}
+
+void pack_free(Pack *pack) {
+    for (size_t i = 0; i < pack->count; i++)
+        free(pack->items[i].name);
+    free(pack->items);
+    *pack = (Pack){0};
+}
+
+// Its bytes then go across untouched.
+static bool is_copied(const Packed *item) {
+    return weight_is_original(&item->weight) && item->weight.own.values->dtype == item->dtype &&
+           !item->order.head;
+}
+
+static StoredTensor scales_of(const Packed *item) {
+    return (StoredTensor){is_copied(item) ? item->weight.own.scales->dtype : DTYPE_F32,
+                          shape_of_scales(item->shape, item->weight.source->block)};
+}
+
+int64_t packed_bytes(const Packed *item) {
+    const int64_t values = shape_elements(item->shape) * dtype_size(item->dtype);
+    if (item->dtype != DTYPE_E4M3)
+        return values;
+    const StoredTensor scales = scales_of(item);
+    return values + shape_elements(scales.shape) * dtype_size(scales.dtype);
+}
+
+void pack_list(const Packed *items, size_t count, const char *file, json_t *weight_map) {
+    json_t *place = json_string(file);
+    for (const Packed *item = items; item < items + count; item++) {
+        char *scales = string_format("%s%s", item->name, SCALES_SUFFIX);
+        json_object_set(weight_map, item->name, place);
+        if (item->dtype == DTYPE_E4M3)
+            json_object_set(weight_map, scales, place);
+        free(scales);
+    }
+    json_decref(place);
+}
+
+static Box chunk_at(Box whole, int64_t row, int64_t rows) {
+    return (Box){{row, min_i64(rows, whole.rows.count - row)}, whole.cols};
+}
+
+static int64_t chunk_rows(Box whole) {
+    return max_i64(1, min_i64(whole.rows.count, CHUNK_ELEMENTS / max_i64(whole.cols.count, 1)));
+}
+
+// The file has wider types first. To write it in order takes a pass for each width, in which what
+// becomes FP8 is read twice: for its scales, and for its values.
+typedef struct {
+    SafetensorsWriter file;
+    int64_t width;              // of the elements that this pass writes; 0 for all
+    const WeightSource *source; // of the tensor that is being written
+} Pass;
+
+static bool is_due(const Pass *pass, size_t number) {
+    return !pass->width || dtype_size(pass->file.tensors[number].dtype) == pass->width;
+}
+
+// Infinity and NaN have every bit of the exponent set. E4M3 has only NaN, with all of its bits.
+static bool is_finite(const void *data, Dtype dtype, int64_t count) {
+    const uint16_t exponent = dtype == DTYPE_BF16 ? 0x7F80 : 0x7C00;
+    int found = 0;
+    for (int64_t i = 0; dtype == DTYPE_F32 && i < count; i++)
+        found |= !isfinite(((const float *)data)[i]);
+    for (int64_t i = 0; (dtype == DTYPE_BF16 || dtype == DTYPE_F16) && i < count; i++) {
+        uint16_t code;
+        memcpy(&code, (const uint16_t *)data + i, sizeof code);
+        found |= (code & exponent) == exponent;
+    }
+    for (int64_t i = 0; dtype == DTYPE_E4M3 && i < count; i++)
+        found |= (((const uint8_t *)data)[i] & 0x7F) == 0x7F;
+    return !found;
+}
+
+static bool write_chunk(Pass *pass, size_t number, Box box, const void *data, Error *error) {
+    const Dtype dtype = pass->file.tensors[number].dtype;
+    if (!is_finite(data, dtype, box_elements(box)))
+        return fail_input(error, "%s: %s is not finite as %s%s", pass->source->name,
+                          pass->file.names.items[number], dtype_name(dtype),
+                          pass->source->step ? "; use an earlier checkpoint" : "");
+    return safetensors_write(&pass->file, number, box.rows.first * box.cols.count,
+                             box_elements(box), data, error);
+}
+
+static bool copy_tensor(Pass *pass, size_t number, Archive *archive, Archived *tensor,
+                        Error *error) {
+    if (!is_due(pass, number))
+        return true;
+    const Box whole = box_of_shape(pass->file.tensors[number].shape);
+    const int64_t step = chunk_rows(whole);
+    void *bytes =
+        reallocate(NULL, (size_t)(step * whole.cols.count), (size_t)dtype_size(tensor->dtype));
+    bool ok = true;
+    for (int64_t row = 0; ok && row < whole.rows.count; row += step) {
+        const Box box = chunk_at(whole, row, step);
+        ok = archive_read(archive, tensor, box, bytes, error) &&
+             write_chunk(pass, number, box, bytes, error);
+    }
+    free(bytes);
+    return ok;
+}
+
+// As the bits of a magnitude, which sort as it does, with NaN above all.
+static uint32_t largest_in(const float *values, int64_t stride, int64_t rows, int64_t cols) {
+    uint32_t largest = 0;
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t col = 0; col < cols; col++) {
+            const uint32_t bits = f32_bits(values[row * stride + col]) & 0x7FFFFFFF;
+            largest = bits > largest ? bits : largest;
+        }
+    }
+    return largest;
+}
+
+// A block keeps its former scale while its values still fit that, so that unchanged weights get
+// their former codes, even if they have been rounded to BF16 since.
+static float choose_scale(float largest, float former, bool is_power_of_two) {
+    if (former >= FLT_MIN && largest <= former * (E4M3_LARGEST + 4))
+        return former;
+    const float scale = largest > 0 ? fmaxf(largest / E4M3_LARGEST, FLT_MIN) : 1;
+    return is_power_of_two ? f32_from_bits((f32_bits(scale) + 0x7FFFFF) & 0x7F800000) : scale;
+}
+
+static bool read_item(const Packed *item, Box box, float *out, Error *error) {
+    const bool is_vector = item->shape.rank == 1;
+    const Stretch places = is_vector ? box.cols : box.rows;
+    bool ok = weight_read(&item->weight, box, out, error);
+    for (int64_t i = 0; ok && item->order.head && i < places.count; i++) {
+        const Stretch from = {rope_order_source(item->order, places.first + i), 1};
+        if (from.first != places.first + i)
+            ok = weight_read(&item->weight,
+                             is_vector ? (Box){box.rows, from} : (Box){from, box.cols},
+                             out + i * (is_vector ? 1 : box.cols.count), error);
+    }
+    return ok;
+}
+
+// When transformers widens FP8, it divides a matrix evenly among its scales if it can. Where that
+// gives other blocks, all the scales must be the same for it to read what other readers do.
+static bool needs_one_scale(const Packed *item) {
+    const int64_t *block = item->weight.source->block;
+    const Shape scales = shape_of_scales(item->shape, block);
+    bool divides = true, differs = false;
+    for (int axis = 0; axis < 2; axis++) {
+        divides &= item->shape.sizes[axis] % scales.sizes[axis] == 0;
+        differs |= scales.sizes[axis] > 1 && item->shape.sizes[axis] % block[axis];
+    }
+    return divides && differs && !item->weight.former.scales;
+}
+
+// Divides one row of blocks by their scales, and writes those. Each scale fits `least` too.
+static bool scale_blocks(Pass *pass, size_t number, const Packed *item, Box box, float least,
+                         float *values, Error *error) {
+    WeightSource *source = item->weight.source;
+    const int64_t width = source->block[1], cols = box.cols.count, blocks = ceil_div(cols, width);
+    const char *format = json_string_value(
+        json_object_get(json_object_get(source->config, "quantization_config"), "scale_fmt"));
+    Archived *former = item->weight.former.scales;
+    float *scales =
+        former ? scales_read(source, former, box, error) : allocate((size_t)blocks, sizeof *scales);
+    bool ok = scales;
+    for (int64_t block = 0; ok && block < blocks; block++) {
+        float *first = values + block * width;
+        const int64_t count = min_i64(width, cols - block * width);
+        const float largest = f32_from_bits(largest_in(first, cols, box.rows.count, count)),
+                    scale = choose_scale(fmaxf(largest, least), scales[block],
+                                         format && !strcmp(format, "ue8m0"));
+        for (int64_t row = 0; row < box.rows.count; row++) {
+            for (int64_t col = 0; col < count; col++)
+                first[row * cols + col] /= scale;
+        }
+        scales[block] = scale;
+        ok = isfinite(largest) || fail_input(error, "%s: %s is not finite, so it cannot be FP8",
+                                             source->name, item->name);
+    }
+    ok = ok && (!is_due(pass, number) ||
+                safetensors_write(&pass->file, number, box.rows.first / source->block[0] * blocks,
+                                  blocks, scales, error));
+    free(scales);
+    return ok;
+}
+
+static bool convert_tensor(Pass *pass, size_t number, const Packed *item, Error *error) {
+    const bool is_fp8 = item->dtype == DTYPE_E4M3;
+    if (!is_due(pass, number) && !(is_fp8 && is_due(pass, number + 1)))
+        return true;
+    const Box whole = box_of_shape(item->shape);
+    const int64_t step =
+        is_fp8 ? min_i64(item->weight.source->block[0], whole.rows.count) : chunk_rows(whole);
+    float *values = reallocate(NULL, (size_t)(step * whole.cols.count), sizeof *values);
+    float largest = 0;
+    bool ok = true;
+    for (int64_t row = 0; ok && is_fp8 && needs_one_scale(item) && row < whole.rows.count;
+         row += step) {
+        const Box box = chunk_at(whole, row, step);
+        ok = weight_read(&item->weight, box, values, error);
+        if (ok)
+            largest = fmaxf(largest, f32_from_bits(largest_in(values, 0, 1, box_elements(box))));
+    }
+    for (int64_t row = 0; ok && row < whole.rows.count; row += step) {
+        const Box box = chunk_at(whole, row, step);
+        ok = read_item(item, box, values, error) &&
+             (!is_fp8 || scale_blocks(pass, number + 1, item, box, largest, values, error));
+        if (ok && is_due(pass, number)) {
+            narrow_from_f32(values, item->dtype, box_elements(box));
+            ok = write_chunk(pass, number, box, values, error);
+        }
+    }
+    free(values);
+    return ok;
+}
+
+static bool write_item(Pass *pass, size_t number, const Packed *item, Error *error) {
+    const Encoded *own = &item->weight.own;
+    pass->source = item->weight.source;
+    if (!is_copied(item))
+        return convert_tensor(pass, number, item, error);
+    return copy_tensor(pass, number, own->archive, own->values, error) &&
+           (!own->scales || copy_tensor(pass, number + 1, own->archive, own->scales, error));
+}
+
+static bool write_items(Pass *pass, const Packed *items, size_t count, Error *error) {
+    bool ok = true;
+    for (size_t i = 0, number = 0; ok && i < count; i++) {
+        ok = write_item(pass, number, &items[i], error);
+        number += items[i].dtype == DTYPE_E4M3 ? 2 : 1;
+    }
+    return ok;
+}
+
+bool pack_write(const Packed *items, size_t count, const char *path, bool on_bucket, Error *error) {
+    Pass pass = {.width = on_bucket ? 8 : 0};
+    SafetensorsWriter *writer = &pass.file;
+    for (const Packed *item = items; item < items + count; item++) {
+        safetensors_declare(writer, item->name, item->dtype, item->shape);
+        if (item->dtype != DTYPE_E4M3)
+            continue;
+        char *name = string_format("%s%s", item->name, SCALES_SUFFIX);
+        safetensors_declare(writer, name, scales_of(item).dtype, scales_of(item).shape);
+        free(name);
+    }
+    bool ok = (!on_bucket || atomic_file_open_in_place(&writer->file, path, error)) &&
+              safetensors_begin(writer, path, error);
+    do {
+        ok = ok && write_items(&pass, items, count, error);
+        pass.width /= 2;
+    } while (pass.width);
+    ok = ok && safetensors_commit(writer, error);
+    safetensors_writer_close(writer);
+    return ok;
+}

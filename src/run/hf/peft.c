@@ -1,0 +1,117 @@
+#include "run/hf/peft.h"
+
+#include <math.h>
+
+#include "base/file.h"
+#include "config/hub_name.h"
+#include "run/hf/base_checksums.h"
+#include "run/hf/config_file.h"
+
+const char PEFT_CONFIG[] = "adapter_config.json", PEFT_WEIGHTS[] = "adapter_model.safetensors",
+           PEFT_PREFIX[] = "base_model.model.";
+
+// PEFT matches the ends of modules' names. The three MLP matrices have the same names in every kind
+// of MLP, so unless all kinds have adapters they need their parent's too.
+static json_t *target_modules(const Import *import, const LoraSettings *lora) {
+    json_t *seen = json_object(), *targets = json_array();
+    for (size_t i = 0; i < import->inventory.count; i++) {
+        const char *name = import->inventory.items[i].name, *end = strstr(name, ".lora_A.");
+        if (!end || import_is_mtp(import, name))
+            continue;
+        const char *leaf = end;
+        while (leaf[-1] != '.')
+            leaf--;
+        const bool all_mlps =
+            lora_adapts(lora, LORA_MLP, leaf) && lora_adapts(lora, LORA_EXPERTS, leaf);
+        const char *parent = all_mlps || !strstr(name, ".mlp.") ? ""
+                             : strstr(name, ".shared_experts.") ? "shared_experts."
+                             : strstr(name, ".experts.")        ? "experts."
+                                                                : "mlp.";
+        json_t *target = json_sprintf("%s%.*s", parent, (int)(end - leaf), leaf);
+        if (!json_object_get(seen, json_string_value(target)))
+            json_array_append(targets, target);
+        json_object_set_new(seen, json_string_value(target), target);
+    }
+    json_decref(seen);
+    return targets;
+}
+
+// transformers fuses the routed experts' gate_proj and up_proj. PEFT 0.22 refuses an adapter of
+// just one of them, and drops the pair's, with only a warning, unless down_proj has one too.
+bool peft_check_targets(const Recipe *run, Error *error) {
+    const bool gate = lora_adapts(&run->lora, LORA_EXPERTS, "gate_proj"),
+               up = lora_adapts(&run->lora, LORA_EXPERTS, "up_proj"),
+               down = lora_adapts(&run->lora, LORA_EXPERTS, "down_proj");
+    return !recipe_has_experts(run) || (!gate && !up) || (gate && up && down) ||
+           fail_input(error, "PEFT reads adapters of the routed experts only if they are on "
+                             "down_proj alone or on all three matrices, and this run's are not; "
+                             "export it with --adapters merged");
+}
+
+const char *peft_base(const WeightSource *source) {
+    return json_string_value(json_object_get(source->record, "origin"));
+}
+
+// A folder that is gone may be elsewhere on the reader's machine, but one that now has other
+// weights would give another model with no error.
+static bool was_overwritten(const char *folder, const WeightSource *source) {
+    json_t *checksums = json_object_get(source->record, "checksums");
+    Archive archive = {0};
+    Error unused;
+    bool same = true;
+    if (checksums && path_is_folder(folder) &&
+        archive_open_model(&archive, folder, NULL, &unused)) {
+        archive.pulse = source->files.pulse;
+        base_checksums_expect(&archive, checksums);
+        for (size_t i = 0; same && i < archive.tensor_count; i++) {
+            const char *name = archive.tensors[i].name;
+            Archived *tensor =
+                json_object_get(checksums, name) ? archive_find(&archive, name, &unused) : NULL;
+            same =
+                !tensor || archive_verify(&archive, tensor, box_of_shape(tensor->shape), &unused);
+        }
+    }
+    archive_close(&archive);
+    return !same;
+}
+
+static void name_base(json_t *config, const Recipe *recipe, const Import *import,
+                      const Notes *notes) {
+    const char *origin = peft_base(import->source);
+    HubName name;
+    if (!origin || import_cuts(import) || !config_file_fits(recipe, import->source) ||
+        (*origin == '/' && was_overwritten(origin, import->source))) {
+        note(notes, "no model folder has just the weights and config that these adapters go "
+                    "with; export those with --adapters none");
+    } else if (*origin != '/' && hub_name_parse(&name, origin)) {
+        json_object_set_new(config, "base_model_name_or_path", json_string(name.repository));
+        json_object_set_new(config, "revision", json_string(name.revision));
+    } else {
+        json_object_set_new(config, "base_model_name_or_path", json_string(origin));
+    }
+}
+
+// What a reader of these files would leave out, with no error, and a merged export keeps.
+static void note_when_to_merge(const Recipe *run, const Notes *notes) {
+    if (lora_adapts(&run->lora, LORA_ATTENTION, "kv_b_proj"))
+        note(notes, "vLLM is reported to ignore an adapter of kv_b_proj, which these have; to "
+                    "serve with it, export with --adapters merged, or leave kv_b_proj out of "
+                    "lora.targets");
+    if (recipe_mtp_layers(run))
+        note(notes, "the adapters of multi-token prediction are left out, since transformers has "
+                    "no such layer; --adapters merged keeps them");
+}
+
+json_t *peft_config(const Recipe *recipe, const Import *import, const Notes *notes) {
+    const LoraSettings *lora = &import->source->recipe.lora;
+    json_t *alpha = lora->alpha == floor(lora->alpha) ? json_integer((json_int_t)lora->alpha)
+                                                      : json_real(lora->alpha);
+    json_t *config =
+        json_pack("{s:s, s:s, s:n, s:I, s:o, s:f, s:s, s:b, s:b, s:o}", "peft_type", "LORA",
+                  "task_type", "CAUSAL_LM", "base_model_name_or_path", "r", (json_int_t)lora->rank,
+                  "lora_alpha", alpha, "lora_dropout", 0.0, "bias", "none", "fan_in_fan_out", false,
+                  "inference_mode", true, "target_modules", target_modules(import, lora));
+    name_base(config, recipe, import, notes);
+    note_when_to_merge(&import->source->recipe, notes);
+    return config;
+}

@@ -1,0 +1,205 @@
+#include "run/hf/source.h"
+
+#include <stdlib.h>
+
+#include "base/bucket.h"
+#include "base/json.h"
+#include "config/stored_run.h"
+#include "engine/comm/collectives.h"
+#include "run/checkpoint/checkpoint.h"
+#include "run/hf/base_checksums.h"
+
+const char BASE_FOLDER[] = "base", BASE_RECORD[] = "moxie-base.json";
+
+enum { RELEASED_BLOCK = 128, MOST_BLOCK = 1 << 16 };
+
+const char *source_resolve(const WeightSource *source, const char *name) {
+    const char *original = json_string_value(json_object_get(source->copies, name));
+    return original ? original : name;
+}
+
+bool source_has(const WeightSource *source, const char *name) {
+    name = source_resolve(source, name);
+    return archive_has(&source->files, name) || archive_has(&source->trained, name);
+}
+
+bool source_find_file(WeightSource *source, const char *file, char **path, Error *error) {
+    *path = NULL;
+    return !source->files.folder.path ||
+           model_folder_find(&source->files.folder, file, path, error);
+}
+
+bool source_has_fp8_config(const WeightSource *source) {
+    const char *method = json_string_value(
+        json_object_get(json_object_get(source->config, "quantization_config"), "quant_method"));
+    return method && strcmp(method, "fp8") == 0;
+}
+
+static bool read_block_size(WeightSource *source, Error *error) {
+    const json_t *sizes = json_object_get(json_object_get(source->config, "quantization_config"),
+                                          "weight_block_size");
+    for (size_t axis = 0; sizes && !json_is_null(sizes) && axis < 2; axis++) {
+        source->block[axis] = json_integer_value(json_array_get(sizes, axis));
+        if (json_array_size(sizes) != 2 || source->block[axis] < 1 ||
+            source->block[axis] > MOST_BLOCK)
+            return fail_input(error,
+                              "%s: quantization_config.weight_block_size must be two sizes, such "
+                              "as [128, 128]",
+                              source->files.folder.name);
+    }
+    return true;
+}
+
+// A model's config may name the file that has the weights, or their index. A run's base has a copy
+// of that config, but files of its own, in which any adapter has been merged.
+static bool open_model(WeightSource *source, const char *name, const Notes *notes, Error *error) {
+    if (!archive_open_folder(&source->files, name, notes, error) ||
+        !source_find_file(source, MODEL_CONFIG, &source->config_path, error) ||
+        (source->config_path && !(source->config = config_json_read(source->config_path, error))) ||
+        !read_block_size(source, error))
+        return false;
+    if (source->step)
+        return archive_list(&source->files, NULL, error);
+    const char *file = json_string_value(json_object_get(source->config, "transformers_weights"));
+    if (file && !ends_with(file, ".safetensors") && !ends_with(file, ".safetensors.index.json"))
+        return fail_input(error,
+                          "%s: transformers_weights must be a safetensors file or an index of "
+                          "those, not %s",
+                          source->config_path, file);
+    return archive_list(&source->files, file, error) &&
+           adapter_open(&source->adapter, &source->files, error);
+}
+
+// Tensors that do not fit a model are most likely those of the quantization that its config has.
+static void name_quantization(const WeightSource *source, Error *error) {
+    static const char *const KEYS[] = {"quant_method", "format", "quant_algo", "mode"};
+    const json_t *config = json_object_get(source->config, "quantization_config");
+    StringList words = {0};
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
+        const char *word = json_string_value(json_object_get(config, KEYS[i]));
+        if (word)
+            string_list_take(&words, string_copy(word));
+    }
+    char *kind = words.count ? string_list_join(&words, ", ") : string_copy("no method is named");
+    if (json_object_size(config) && !source_has_fp8_config(source))
+        error_prefix(error,
+                     "%s is quantized (%s), and only blockwise FP8 can be read; use the model's "
+                     "BF16 or FP8 weights",
+                     source->name, kind);
+    free(kind);
+    string_list_free(&words);
+}
+
+// Runs from before there were bases have none.
+static bool open_base(WeightSource *source, Error *error) {
+    char *base = string_format("%s/%s", source->name, BASE_FOLDER),
+         *record = string_format("%s/%s", base, BASE_RECORD);
+    bool found;
+    bool ok = path_find(record, &found, error) &&
+              (!found || (source->record = json_object_read(record, 128 << 20, error)));
+    if (json_integer_value(json_object_get(source->record, "version")) > BASE_VERSION)
+        ok = fail_input(error, "%s has a format that needs a newer Moxie", record);
+    ok = ok && (!source->record || open_model(source, base, NULL, error));
+    base_checksums_expect(&source->files, json_object_get(source->record, "checksums"));
+    source->files.fingerprints = json_object_get(source->record, "fingerprints"); // of version 1
+    source->copies = json_object_get(source->record, "copies");
+    free(record);
+    free(base);
+    return ok;
+}
+
+static bool open_step(WeightSource *source, const char *root, bool leads, Error *error) {
+    source->hold = store_hold(root, source->step, leads);
+    char *folder = store_step_folder(root, source->step);
+    json_t *manifest;
+    const ManifestStatus status = checkpoint_read_manifest(folder, &manifest, error);
+    source->trained.damaged = status == MANIFEST_DAMAGED;
+    const json_t *state = json_object_get(manifest, "state");
+    const char *recipe = json_string_value(json_object_get(state, "recipe")),
+               *fingerprint = json_string_value(json_object_get(state, "data_fingerprint"));
+    source->best_step = json_integer_value(json_object_get(json_object_get(state, "best"), "step"));
+    source->data_fingerprint = fingerprint ? strtoull(fingerprint, NULL, 16) : 0;
+    const bool ok = status == MANIFEST_GOOD &&
+                    (recipe || fail_input(error, "the manifest in %s has no recipe", folder)) &&
+                    recipe_parse(&source->recipe, recipe, folder, error) &&
+                    archive_open_checkpoint(&source->trained, folder, manifest, error);
+    json_decref(manifest);
+    free(folder);
+    return ok && open_base(source, error);
+}
+
+// They are listed anew each time, since the run may be going on.
+static bool choose_step(SourceRequest request, const char *root, const IntegerList *damaged,
+                        int64_t *step, Error *error) {
+    IntegerList steps;
+    const bool listed = store_list(root, &steps, error);
+    for (size_t i = 0; i < steps.count; i++) {
+        if (!integer_list_has(damaged, steps.items[i]) &&
+            (!request.step || steps.items[i] == request.step))
+            *step = steps.items[i];
+    }
+    free(steps.items);
+    if (!listed || *step)
+        return listed;
+    if (request.step)
+        return fail_input(error, "%s has no checkpoint of step %lld", root,
+                          (long long)request.step);
+    return damaged->count ? fail_input(error, "every checkpoint in %s is damaged", root)
+                          : fail_input(error, "the run in %s has no checkpoint", request.name);
+}
+
+typedef enum { OPENED, DAMAGED, REFUSED } Outcome;
+
+static Outcome attempt(WeightSource *source, SourceRequest request, const IntegerList *damaged,
+                       Comm *comm, const Notes *notes, Error *error) {
+    *source = (WeightSource){string_copy(request.name), .block = {RELEASED_BLOCK, RELEASED_BLOCK}};
+    char *root = string_format("%s/checkpoints", request.name);
+    bool ok = comm_agree(comm,
+                         comm->rank || !folder_is_run(request.name) ||
+                             choose_step(request, root, damaged, &source->step, error),
+                         error);
+    comm_broadcast(comm, 0, &source->step, sizeof source->step);
+    if (ok && request.step && !source->step)
+        ok = fail_input(error, "%s is not a run's folder, so it has no steps", request.name);
+    ok = ok && (source->step ? open_step(source, root, comm->rank == 0, error)
+                             : open_model(source, request.name, notes, error));
+    free(root);
+    source->files.pulse = source->trained.pulse =
+        comm->transport ? &comm->transport->vitals.pulse : NULL;
+    if (ok && request.check(request.context, source, error))
+        return OPENED;
+    if (ok && !source->step && error->kind == ERROR_INPUT)
+        name_quantization(source, error);
+    const bool is_outage = error->kind == ERROR_RUN && path_is_on_bucket(request.name);
+    return source->trained.damaged && !request.step && !is_outage ? DAMAGED : REFUSED;
+}
+
+bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const Notes *notes,
+                 Error *error) {
+    IntegerList damaged = {0};
+    Outcome outcome;
+    while ((outcome = (Outcome)comm_verdict(
+                comm, (int)attempt(source, request, &damaged, comm, notes, error), error)) ==
+           DAMAGED) {
+        note(notes, "passing over the checkpoint of step %lld, which is damaged: %s",
+             (long long)source->step, error->message);
+        damaged.items = reallocate(damaged.items, damaged.count + 1, sizeof *damaged.items);
+        damaged.items[damaged.count++] = source->step;
+        source_close(source);
+    }
+    free(damaged.items);
+    return outcome == OPENED;
+}
+
+void source_close(WeightSource *source) {
+    store_release(&source->hold);
+    adapter_close(&source->adapter);
+    archive_close(&source->files);
+    archive_close(&source->trained);
+    recipe_free(&source->recipe);
+    json_decref(source->config);
+    json_decref(source->record);
+    free(source->config_path);
+    free(source->name);
+    *source = (WeightSource){0};
+}

@@ -1,0 +1,298 @@
+#include "run/hf/weight.h"
+
+#include <stdlib.h>
+
+#include "run/checkpoint/names.h"
+
+const char SCALES_SUFFIX[] = "_scale_inv", FORMER_SCALES_PREFIX[] = "former_scales.";
+static const char WEIGHT_SUFFIX[] = "weight";
+
+Shape shape_of_scales(Shape shape, const int64_t block[2]) {
+    return (Shape){2, {ceil_div(shape.sizes[0], block[0]), ceil_div(shape.sizes[1], block[1])}};
+}
+
+static bool is_plain_float(Dtype dtype) {
+    return dtype_widens_to_f32(dtype) && dtype != DTYPE_E4M3;
+}
+
+static bool check_scales(const WeightSource *source, const Archived *scales, Shape shape,
+                         Error *error) {
+    const char *path = archive_path(&source->files, scales);
+    const Shape wanted = shape_of_scales(shape, source->block);
+    if (!shape_equal(scales->shape, wanted))
+        return fail_input(error, "%s: %s has shape %s, but %s in blocks of %lld x %lld needs %s",
+                          path, scales->name, format_shape(scales->shape).text,
+                          format_shape(shape).text, (long long)source->block[0],
+                          (long long)source->block[1], format_shape(wanted).text);
+    return is_plain_float(scales->dtype) ||
+           fail_input(error, "%s: %s has type %s; scales must be F32, BF16 or F16", path,
+                      scales->name, dtype_name(scales->dtype));
+}
+
+static Archived *scales_find(WeightSource *source, const char *name, Shape shape, Error *error) {
+    char *own_name = string_format("%s%s", name, SCALES_SUFFIX);
+    Archived *scales = NULL;
+    if (shape.rank != 2)
+        error_set(error, ERROR_INPUT, "%s: %s is FP8, which only a matrix may be", source->name,
+                  name);
+    else if (!archive_has(&source->files, own_name))
+        error_set(error, ERROR_INPUT, "%s: %s is FP8, but its scales are missing: no tensor %s",
+                  source->name, name, own_name);
+    else
+        scales = archive_find(&source->files, own_name, error);
+    free(own_name);
+    return scales && check_scales(source, scales, shape, error) ? scales : NULL;
+}
+
+static Stretch blocks_touched(Stretch items, int64_t block) {
+    return (Stretch){items.first / block,
+                     ceil_div(stretch_end(items), block) - items.first / block};
+}
+
+float *scales_read(WeightSource *source, Archived *scales, Box box, Error *error) {
+    const Box blocks = {blocks_touched(box.rows, source->block[0]),
+                        blocks_touched(box.cols, source->block[1])};
+    float *values = reallocate(NULL, (size_t)box_elements(blocks), sizeof *values);
+    if (!archive_read(&source->files, scales, blocks, values, error)) {
+        free(values);
+        return NULL;
+    }
+    widen_to_f32(values, scales->dtype, box_elements(blocks));
+    return values;
+}
+
+// Codes that were cast to a wider type without their scales would train, but as noise.
+static bool check_unscaled(const Encoded *encoded, Error *error) {
+    const Archived *values = encoded->values;
+    char *scales = string_format("%s%s", values->name, SCALES_SUFFIX);
+    const bool ok = !archive_has(encoded->archive, scales) ||
+                    fail_input(error, "%s: %s is %s, not FP8, and yet there is a tensor %s",
+                               archive_path(encoded->archive, values), values->name,
+                               dtype_name(values->dtype), scales);
+    free(scales);
+    return ok;
+}
+
+static bool find_remainder(Encoded *encoded, Error *error) {
+    char *name = string_format("%s%s", REMAINDER_PREFIX, encoded->values->name);
+    if (archive_has(encoded->archive, name))
+        encoded->remainder = archive_find(encoded->archive, name, error);
+    free(name);
+    const Archived *low = encoded->remainder;
+    return !low || (low->dtype == DTYPE_I16 && shape_equal(low->shape, encoded->values->shape)) ||
+           fail_input(error, "%s has the wrong type or shape", low->name);
+}
+
+static bool find_encoded(Encoded *encoded, WeightSource *source, const char *name, Error *error) {
+    if (!source_has(source, name))
+        return fail_input(error, "%s has no tensor %s", source->name, name);
+    name = source_resolve(source, name);
+    Archive *archive = archive_has(&source->files, name) ? &source->files : &source->trained;
+    *encoded = (Encoded){archive, archive_find(archive, name, error)};
+    const Archived *values = encoded->values;
+    if (!values)
+        return false;
+    if (values->dtype == DTYPE_E4M3)
+        return (encoded->scales = scales_find(source, name, values->shape, error));
+    if (!is_plain_float(values->dtype))
+        return fail_input(error, "%s: %s has type %s; weights must be F32, BF16, F16 or F8_E4M3",
+                          archive_path(archive, values), name, dtype_name(values->dtype));
+    return archive->is_checkpoint ? find_remainder(encoded, error) : check_unscaled(encoded, error);
+}
+
+static bool find_adapter(Weight *weight, const char *name, Error *error) {
+    WeightSource *source = weight->source;
+    const int stem = (int)(strlen(name) - strlen(WEIGHT_SUFFIX));
+    char *a = string_format("%.*slora_A.weight", stem, name),
+         *b = string_format("%.*slora_B.weight", stem, name);
+    const Box whole = box_of_shape(weight->own.values->shape);
+    const int64_t rank = source->recipe.lora.rank;
+    weight->lora =
+        (LoraLayout){rank, (float)(source->recipe.lora.alpha / (double)rank), .b_stride = 1};
+    const bool ok =
+        !source_has(source, a) ||
+        (find_encoded(&weight->lora_a, source, a, error) &&
+         find_encoded(&weight->lora_b, source, b, error) &&
+         ((shape_equal(weight->lora_a.values->shape, (Shape){2, {rank, whole.cols.count}}) &&
+           shape_equal(weight->lora_b.values->shape, (Shape){2, {whole.rows.count, rank}})) ||
+          fail_input(error, "%s: the adapter of %s does not fit it", source->name, name)));
+    free(a);
+    free(b);
+    return ok;
+}
+
+static bool take_from_adapter(Encoded *encoded, PeftAdapter *adapter, Archived *tensor,
+                              Error *error) {
+    if (tensor)
+        *encoded = (Encoded){&adapter->tensors, tensor};
+    return !tensor || is_plain_float(tensor->dtype) ||
+           fail_input(error, "%s: %s has type %s; an adapter must be F32, BF16 or F16",
+                      archive_path(&adapter->tensors, tensor), tensor->name,
+                      dtype_name(tensor->dtype));
+}
+
+static bool find_peft_adapter(Weight *weight, Error *error) {
+    PeftAdapter *adapter = &weight->source->adapter;
+    AdapterChange change;
+    if (!adapter_find(adapter, weight->own.values, &change, error))
+        return false;
+    weight->lora = change.layout;
+    return take_from_adapter(&weight->own, adapter, change.replacement, error) &&
+           take_from_adapter(&weight->lora_a, adapter, change.a, error) &&
+           take_from_adapter(&weight->lora_b, adapter, change.b, error);
+}
+
+static bool find_former(Weight *weight, const char *name, Error *error) {
+    WeightSource *source = weight->source;
+    const char *type =
+        json_string_value(json_object_get(json_object_get(source->record, "types"), name));
+    weight->former.dtype = weight->own.values->dtype;
+    weight->former.scales = weight->own.scales;
+    weight->former.is_known =
+        !source->step || (type && dtype_from_name(type, &weight->former.dtype));
+    if (weight->former.dtype != DTYPE_E4M3 || weight->former.scales)
+        return true;
+    char *scales = string_format("%s%s", FORMER_SCALES_PREFIX, name);
+    weight->former.scales = archive_find(&source->files, scales, error);
+    free(scales);
+    return weight->former.scales &&
+           check_scales(source, weight->former.scales, weight->own.values->shape, error);
+}
+
+bool weight_find(Weight *weight, WeightSource *source, const char *name, bool merges,
+                 Error *error) {
+    *weight = (Weight){source};
+    return find_encoded(&weight->own, source, name, error) && find_former(weight, name, error) &&
+           (!source->adapter.config || find_peft_adapter(weight, error)) &&
+           (!merges || !source->recipe.lora.rank || !ends_with(name, WEIGHT_SUFFIX) ||
+            find_adapter(weight, name, error));
+}
+
+bool weight_is_original(const Weight *weight) {
+    return weight->own.archive == &weight->source->files && !weight->lora_a.values;
+}
+
+bool name_is_auxiliary(const WeightSource *source, const char *name) {
+    if (source->step && (starts_with(name, REMAINDER_PREFIX) ||
+                         starts_with(name, FORMER_SCALES_PREFIX) || strstr(name, ".lora_")))
+        return true;
+    if (!ends_with(name, SCALES_SUFFIX))
+        return false;
+    char *scaled = string_format("%.*s", (int)(strlen(name) - strlen(SCALES_SUFFIX)), name);
+    const bool exists = source_has(source, scaled);
+    free(scaled);
+    return exists;
+}
+
+static bool verify_encoded(const Encoded *encoded, Box box, Error *error) {
+    return (!encoded->values || archive_verify(encoded->archive, encoded->values, box, error)) &&
+           (!encoded->remainder ||
+            archive_verify(encoded->archive, encoded->remainder, box, error));
+}
+
+static Box box_of_a(const Weight *weight, Box box) {
+    const LoraLayout *lora = &weight->lora;
+    return (Box){{lora->a_row, lora->rank}, lora->is_transposed ? box.rows : box.cols};
+}
+
+static Box box_of_b(const Weight *weight, Box box) {
+    const LoraLayout *lora = &weight->lora;
+    const Stretch rows = lora->is_transposed ? box.cols : box.rows;
+    return (Box){{lora->b_row + rows.first, rows.count}, {0, lora->rank * lora->b_stride}};
+}
+
+bool weight_verify(const Weight *weight, Box box, Error *error) {
+    return verify_encoded(&weight->own, box, error) &&
+           verify_encoded(&weight->lora_a, box_of_a(weight, box), error) &&
+           verify_encoded(&weight->lora_b, box_of_b(weight, box), error);
+}
+
+static bool apply_scales(WeightSource *source, Archived *stored, Box box, float *values,
+                         Error *error) {
+    float *scales = scales_read(source, stored, box, error);
+    const int64_t height = source->block[0], width = source->block[1];
+    const Stretch down = blocks_touched(box.rows, height), across = blocks_touched(box.cols, width);
+    for (int64_t row = 0; scales && row < box.rows.count; row++) {
+        const float *of_row =
+            scales + ((box.rows.first + row) / height - down.first) * across.count;
+        for (int64_t block = 0; block < across.count; block++) {
+            const Stretch cols =
+                stretch_overlap((Stretch){(across.first + block) * width, width}, box.cols);
+            float *part = values + row * box.cols.count + cols.first - box.cols.first;
+            const float scale = of_row[block];
+            for (int64_t i = 0; i < cols.count; i++)
+                part[i] *= scale;
+        }
+    }
+    const bool ok = scales;
+    free(scales);
+    return ok;
+}
+
+static bool add_remainder(const Encoded *encoded, Box box, float *values, Error *error) {
+    int16_t *low = reallocate(NULL, (size_t)box_elements(box), sizeof *low);
+    const bool ok = archive_read(encoded->archive, encoded->remainder, box, low, error);
+    for (int64_t i = 0; ok && i < box_elements(box); i++) {
+        const uint32_t change = (uint32_t)low[i];
+        values[i] = f32_from_bits(f32_bits(values[i]) + change);
+    }
+    free(low);
+    return ok;
+}
+
+static bool read_encoded(WeightSource *source, const Encoded *encoded, Box box, float *out,
+                         Error *error) {
+    if (!archive_read(encoded->archive, encoded->values, box, out, error))
+        return false;
+    widen_to_f32(out, encoded->values->dtype, box_elements(box));
+    return (!encoded->scales || apply_scales(source, encoded->scales, box, out, error)) &&
+           (!encoded->remainder || add_remainder(encoded, box, out, error));
+}
+
+// The change is summed apart from the weight, so that the weight is rounded once.
+static void add_product(float *restrict row, const float *a, const float *b, int64_t b_stride,
+                        int64_t rank, int64_t cols, float scale, float *restrict change) {
+    memset(change, 0, (size_t)cols * sizeof *change);
+    for (int64_t k = 0; k < rank; k++) {
+        for (int64_t j = 0; j < cols; j++)
+            change[j] += b[k * b_stride] * a[k * cols + j];
+    }
+    for (int64_t j = 0; j < cols; j++)
+        row[j] -= 0 - scale * change[j]; // unlike a sum, this leaves a negative zero as it is
+}
+
+static float *transposed(float *matrix, Box box) {
+    float *result = reallocate(NULL, (size_t)box_elements(box), sizeof *result);
+    for (int64_t i = 0; i < box_elements(box); i++)
+        result[i % box.cols.count * box.rows.count + i / box.cols.count] = matrix[i];
+    free(matrix);
+    return result;
+}
+
+static bool merge_adapter(const Weight *weight, Box box, float *values, Error *error) {
+    const LoraLayout *lora = &weight->lora;
+    const Box of_a = box_of_a(weight, box), of_b = box_of_b(weight, box);
+    const int64_t cols = box.cols.count;
+    float *a = reallocate(NULL, (size_t)box_elements(of_a), sizeof *a),
+          *b = reallocate(NULL, (size_t)box_elements(of_b), sizeof *b),
+          *change = reallocate(NULL, (size_t)cols, sizeof *change);
+    const bool ok = read_encoded(weight->source, &weight->lora_a, of_a, a, error) &&
+                    read_encoded(weight->source, &weight->lora_b, of_b, b, error);
+    if (ok && lora->is_transposed) {
+        float *left = transposed(a, of_a);
+        a = transposed(b, of_b);
+        b = left;
+    }
+    for (int64_t row = 0; ok && row < box.rows.count; row++)
+        add_product(values + row * cols, a, b + row * of_b.cols.count + lora->b_column,
+                    lora->b_stride, lora->rank, cols, lora->scale, change);
+    free(change);
+    free(b);
+    free(a);
+    return ok;
+}
+
+bool weight_read(const Weight *weight, Box box, float *out, Error *error) {
+    return read_encoded(weight->source, &weight->own, box, out, error) &&
+           (!weight->lora_a.values || merge_adapter(weight, box, out, error));
+}

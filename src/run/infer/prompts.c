@@ -1,0 +1,114 @@
+#include "run/infer/prompts.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "io/chat/keys.h"
+
+// Takes the tokens.
+static bool add(Prompts *prompts, Tokens tokens, bool is_chat, Error *error) {
+    prompts->items = grow(prompts->items, prompts->count, sizeof *prompts->items);
+    prompts->items[prompts->count++] = (Prompt){tokens, is_chat};
+    prompts->longest = tokens.count > prompts->longest ? tokens.count : prompts->longest;
+    for (size_t i = 0; i < tokens.count; i++) {
+        if (tokens.ids[i] >= prompts->vocab_size)
+            return fail_input(error,
+                              "the prompt has the token %d, but model.vocab_size is %lld; is "
+                              "data.tokenizer the model's?",
+                              tokens.ids[i], (long long)prompts->vocab_size);
+    }
+    return true;
+}
+
+// Training puts an EOS between documents, so that is what comes before one.
+static int32_t opening_token(const Prompts *prompts) {
+    const Tokenizer *tokenizer = encoder_tokenizer(prompts->encoder);
+    return tokenizer_is_bytes(tokenizer)          ? NO_TOKEN
+           : tokenizer_bos(tokenizer) != NO_TOKEN ? tokenizer_bos(tokenizer)
+                                                  : tokenizer_eos(tokenizer);
+}
+
+bool prompts_add_text(Prompts *prompts, const char *text, Error *error) {
+    Tokens tokens = {0};
+    if (!*text && opening_token(prompts) != NO_TOKEN)
+        tokens_append(&tokens, opening_token(prompts));
+    else if (!*text)
+        text = "\n";
+    if (encoder_encode(prompts->encoder, text, strlen(text), &tokens, error))
+        return add(prompts, tokens, false, error);
+    tokens_free(&tokens);
+    return fail_within(error, "the prompt");
+}
+
+static bool add_conversation(Prompts *prompts, const json_t *example, Error *error) {
+    if (!prompts->chat)
+        prompts->chat =
+            chat_format_find(prompts->chat_name, encoder_tokenizer(prompts->encoder), error);
+    Conversation conversation = {0};
+    bool ok = prompts->chat &&
+              chat_encode(prompts->chat, prompts->encoder, example, true, &conversation, error);
+    if (ok) {
+        ok = add(prompts, conversation.tokens, true, error);
+        conversation.tokens = (Tokens){0};
+    }
+    conversation_free(&conversation);
+    return ok;
+}
+
+static bool add_message(json_t *messages, const char *role, const char *content, Error *error) {
+    return json_array_append_new(messages,
+                                 json_pack("{s:s, s:s}", "role", role, "content", content)) == 0 ||
+           fail_input(error, "the %s message is not UTF-8", role);
+}
+
+bool prompts_add_question(Prompts *prompts, const char *system, const char *question, bool thinks,
+                          Error *error) {
+    json_t *messages = json_array();
+    json_t *example = json_pack("{s:o, s:o*}", "messages", messages, "enable_thinking",
+                                thinks ? json_true() : NULL);
+    const bool ok = (!system || add_message(messages, "system", system, error)) &&
+                    add_message(messages, "user", question, error) &&
+                    add_conversation(prompts, example, error);
+    json_decref(example);
+    return ok;
+}
+
+static bool add_example(Prompts *prompts, json_t *example, Error *error) {
+    if (json_object_get(example, "prompt") || json_object_get(example, "messages"))
+        return (!prompts->ignored_keys ||
+                chat_normalize(example, prompts->ignored_keys, true, error)) &&
+               add_conversation(prompts, example, error);
+    const char *text = json_string_value(json_object_get(example, "text"));
+    return text ? prompts_add_text(prompts, text, error)
+                : fail_input(error, "it has no text, prompt or messages");
+}
+
+static bool add_line(Prompts *prompts, const char *line, Error *error) {
+    json_error_t cause;
+    json_t *example = json_loads(line, 0, &cause);
+    const bool ok = json_is_object(example)
+                        ? add_example(prompts, example, error)
+                        : fail_input(error, "not a JSON object%s%s", example ? "" : ": ",
+                                     example ? "" : cause.text);
+    json_decref(example);
+    return ok;
+}
+
+bool prompts_add_file(Prompts *prompts, const char *path, Error *error) {
+    char *text = text_read(path, 1 << 30, error), *rest = text;
+    bool ok = text;
+    for (long long number = 1; ok && rest; number++) {
+        const char *line = strsep(&rest, "\n");
+        if (line[strspn(line, " \t\r")])
+            ok = add_line(prompts, line, error) || fail_within(error, "%s:%lld", path, number);
+    }
+    free(text);
+    return ok && (prompts->count || fail_input(error, "%s has no prompts", path));
+}
+
+void prompts_free(Prompts *prompts) {
+    for (size_t i = 0; i < prompts->count; i++)
+        tokens_free(&prompts->items[i].tokens);
+    free(prompts->items);
+}

@@ -1,0 +1,149 @@
+#include "run/infer/trained.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "config/shipped.h"
+#include "config/stored_run.h"
+#include "io/hub/model_folder.h"
+
+static bool starts_with_any(const char *key, const char *const *prefixes) {
+    for (; *prefixes; prefixes++) {
+        if (starts_with(key, *prefixes))
+            return true;
+    }
+    return false;
+}
+
+static void append_overrides(Draft *draft, const Draft *from) {
+    for (size_t i = 0; i < from->overrides.count; i++)
+        draft_set(draft, "%s", from->overrides.items[i]);
+}
+
+// A model in the place of a recipe stands for model.weights.
+static Draft spell_out(const Draft *asked) {
+    const char *name = asked->name;
+    Draft draft = {name};
+    if (name && (path_is_folder(name) || hub_is_name(name)) &&
+        !shipped_find(SHIPPED_RECIPES, name)) {
+        draft.name = NULL;
+        draft_set(&draft, "model.weights=%s", name);
+    }
+    append_overrides(&draft, asked);
+    return draft;
+}
+
+// The command that trained a run also names it, even if it started from other weights.
+static const char *choose_weights(const Recipe *asked) {
+    const bool means_out = recipe_gives(asked, "out") || !asked->model_weights;
+    return means_out && folder_is_run(asked->out) ? asked->out : asked->model_weights;
+}
+
+static void carry_setting(Draft *draft, const Entry *entry) {
+    json_t *list = json_from_strings(&entry->values);
+    char *text = entry->is_list ? json_dumps(list, 0) : string_copy(entry->values.items[0]);
+    draft_set(draft, "%s=%s", entry->key, text);
+    free(text);
+    json_decref(list);
+}
+
+static bool carry_settings(Draft *draft, const char *run, const Recipe *asked, bool with_data,
+                           Error *error) {
+    static const char *const OF_MODEL[] = {
+        "precision", "mxfp8.", "lora.", "train.seq_len", "data.chat", "data.ignore_keys", NULL};
+    static const char *const OF_DATA[] = {"data.", "train.seed", "eval.sequences", NULL};
+    const bool other_precision = recipe_gives(asked, "precision");
+    Entries stored = {0};
+    const bool ok = stored_run_read(&stored, run, SOURCE_RECIPE, error);
+    for (const Entry *e = stored.items; ok && e < stored.items + stored.count; e++) {
+        const bool wanted =
+            starts_with_any(e->key, OF_MODEL) || (with_data && starts_with_any(e->key, OF_DATA));
+        const bool obsolete = strcmp(e->key, "data.tokenizer") == 0 || // the run has its own copy
+                              (other_precision && starts_with(e->key, "mxfp8."));
+        if (wanted && !obsolete && e->values.count && setting_find(SETTINGS, e->key) &&
+            (!recipe_gives(asked, e->key) || starts_with(e->key, "lora.")))
+            carry_setting(draft, e);
+    }
+    entries_free(&stored);
+    return ok;
+}
+
+static void note_idle_settings(const Recipe *asked, bool reads_data, const Notes *notes) {
+    // clang-format off
+    static const char *const OF_TRAINING[] = {
+        "optimizer.", "checkpoint.", "log.", "mtp.", "indexer.", "lora.", "loss.mtp",
+        "loss.indexer", "loss.balance", "train.steps", "train.epochs", "train.stop_after",
+        "train.recompute", "train.force_balance", "train.profile", "train.max_", "eval.every",
+        "storage", "lease.", "launch.", "slurm.", "gke.", NULL};
+    static const char *const OF_BATCHES[] = {
+        "data.", "eval.", "train.seed", "train.seq_len", "train.global_batch", "train.micro_batch",
+        "train.attention", NULL};
+    // clang-format on
+    static const char *const OF_PROMPTS[] = {"data.tokenizer", "data.chat", "data.ignore_keys",
+                                             NULL};
+    if (asked->env.count)
+        note(notes, "env has no effect, as nothing is trained; export its variables instead");
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        if (!recipe_pins(asked, s->key))
+            continue;
+        if (starts_with_any(s->key, OF_TRAINING))
+            note(notes, "%s has no effect, as nothing is trained", s->key);
+        else if (!reads_data && starts_with_any(s->key, OF_BATCHES) &&
+                 !starts_with_any(s->key, OF_PROMPTS))
+            note(notes, "%s has no effect on generating%s", s->key,
+                 strcmp(s->key, "train.seed") == 0 ? "; --seed has" : "");
+    }
+}
+
+static void leave_out_training(Recipe *recipe) {
+    recipe->train.steps = recipe->train.stop_after = 0;
+    recipe->train.force_balance = false;
+    recipe->loss.mtp = recipe->loss.indexer = recipe->loss.balance = 0;
+    recipe->mtp.depth = recipe->indexer.dense_steps = recipe->indexer.warmup_steps = 0;
+    recipe->optimizer.name = OPTIMIZER_ADAMW;
+    recipe->sources[setting_find(SETTINGS, "out") - SETTINGS] =
+        SOURCE_MODEL_TYPE; // nothing is written
+}
+
+static bool load_for(Recipe *recipe, const Draft *spelt, const Recipe *asked, bool *of_runs_data,
+                     const Notes *notes, Error *error) {
+    const char *weights = choose_weights(asked);
+    if (!weights)
+        return fail_input(error,
+                          "there is no trained model in %s; name a run's folder, or a model's",
+                          asked->out);
+    const bool is_run = folder_is_run(weights);
+    const bool with_data = of_runs_data && is_run && !asked->data.path.count;
+    if (of_runs_data)
+        *of_runs_data = with_data;
+    Draft draft = draft_copy(spelt);
+    // A name on the hub stays as it was typed, since `asked` has only the cache's commit.
+    if (is_run)
+        draft_set(&draft, "model.weights=%s", weights);
+    draft_set(&draft, "out=%s", is_run ? weights : NO_RUN);
+    if (!recipe_gives(asked, "mtp.depth"))
+        draft_set(&draft, "loss.mtp=0");
+    const bool ok = (!is_run || carry_settings(&draft, weights, asked, with_data, error)) &&
+                    draft_load(&draft, recipe, notes, error);
+    draft_free(&draft);
+    if (ok) {
+        note_idle_settings(asked, of_runs_data != NULL, notes);
+        leave_out_training(recipe);
+    }
+    return ok;
+}
+
+bool trained_recipe_load(Recipe *recipe, const Draft *asked, bool *of_runs_data, const Notes *notes,
+                         Error *error) {
+    *recipe = (Recipe){0};
+    Draft spelt = spell_out(asked);
+    Recipe first;
+    const bool ok = draft_load(&spelt, &first, NULL, error) &&
+                    load_for(recipe, &spelt, &first, of_runs_data, notes, error);
+    recipe_free(&first);
+    draft_free(&spelt);
+    return ok;
+}

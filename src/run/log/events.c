@@ -1,0 +1,193 @@
+#include "run/log/events.h"
+
+#include <string.h>
+#include <time.h>
+
+// The numbers are those of event.proto, summary.proto, tensor.proto and types.proto.
+enum { WIRE_VARINT = 0, WIRE_FIXED64 = 1, WIRE_BYTES = 2, WIRE_FIXED32 = 5 };
+enum { EVENT_TIME = 1, EVENT_STEP = 2, EVENT_VERSION = 3, EVENT_SUMMARY = 5, EVENT_SESSION = 7 };
+enum { SESSION_STATUS = 1, STATUS_START = 1 };
+enum { SUMMARY_VALUE = 1 };
+enum { VALUE_TAG = 1, VALUE_SIMPLE = 2, VALUE_TENSOR = 8, VALUE_METADATA = 9 };
+enum { METADATA_PLUGIN = 1, PLUGIN_NAME = 1 };
+enum { TENSOR_TYPE = 1, TENSOR_STRINGS = 8, TYPE_STRING = 7 };
+
+// A frame is the length, its checksum, the data and theirs, all little-endian as our hosts are.
+enum { LENGTH_BYTES = 8, CHECKSUM_BYTES = 4, HEAD_BYTES = LENGTH_BYTES + CHECKSUM_BYTES };
+enum { LARGEST_EVENT = 1 << 26, LONGEST_VARINT = 10 };
+
+#define CRC_BIT(x) ((x) >> 1 ^ ((x) % 2 ? 0x82f63b78u : 0))
+#define CRC_NIBBLE(x) CRC_BIT(CRC_BIT(CRC_BIT(CRC_BIT((uint32_t)(x)))))
+#define CRC_FOUR(x) CRC_NIBBLE(x), CRC_NIBBLE((x) + 1), CRC_NIBBLE((x) + 2), CRC_NIBBLE((x) + 3)
+
+// CRC-32C, masked as TFRecord has it.
+static uint32_t checksum(const char *data, size_t size) {
+    static const uint32_t NIBBLES[16] = {CRC_FOUR(0), CRC_FOUR(4), CRC_FOUR(8), CRC_FOUR(12)};
+    uint32_t crc = UINT32_MAX;
+    for (size_t i = 0; i < size; i++) {
+        crc ^= (uint8_t)data[i];
+        crc = crc >> 4 ^ NIBBLES[crc & 15];
+        crc = crc >> 4 ^ NIBBLES[crc & 15];
+    }
+    crc = ~crc;
+    return (crc >> 15 | crc << 17) + 0xa282ead8u;
+}
+
+static size_t encode_varint(uint8_t bytes[static LONGEST_VARINT], uint64_t value) {
+    size_t size = 0;
+    for (; value > 127; value >>= 7)
+        bytes[size++] = (uint8_t)(value | 128);
+    bytes[size] = (uint8_t)value;
+    return size + 1;
+}
+
+// One byte, since no field's number passes 15.
+static char key_of(int field, int wire) {
+    return (char)(field << 3 | wire);
+}
+
+static void put(Bytes *buffer, int field, int wire, const void *data, size_t size) {
+    *bytes_extend(buffer, 1) = key_of(field, wire);
+    bytes_append(buffer, data, size);
+}
+
+static void put_integer(Bytes *buffer, int field, int64_t value) {
+    uint8_t bytes[LONGEST_VARINT];
+    put(buffer, field, WIRE_VARINT, bytes, encode_varint(bytes, (uint64_t)value));
+}
+
+// A field of bytes, or a message. Its length goes in front once it ends.
+static size_t begin_field(Bytes *buffer, int field) {
+    put(buffer, field, WIRE_BYTES, NULL, 0);
+    return buffer->size;
+}
+
+static void end_field(Bytes *buffer, size_t start) {
+    uint8_t length[LONGEST_VARINT];
+    const size_t size = buffer->size - start, room = encode_varint(length, size);
+    bytes_extend(buffer, room);
+    memmove(buffer->data + start + room, buffer->data + start, size);
+    memcpy(buffer->data + start, length, room);
+}
+
+static void put_string(Bytes *buffer, int field, const char *text) {
+    const size_t start = begin_field(buffer, field);
+    bytes_append(buffer, text, strlen(text));
+    end_field(buffer, start);
+}
+
+static size_t begin_record(Bytes *buffer, int64_t step) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    const double seconds = (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+    const size_t start = buffer->size;
+    bytes_extend(buffer, HEAD_BYTES);
+    put(buffer, EVENT_TIME, WIRE_FIXED64, &seconds, sizeof seconds);
+    put_integer(buffer, EVENT_STEP, step);
+    return start;
+}
+
+static void end_record(Bytes *buffer, size_t start) {
+    char *head = buffer->data + start;
+    const uint64_t length = buffer->size - start - HEAD_BYTES;
+    memcpy(head, &length, LENGTH_BYTES);
+    const uint32_t of_length = checksum(head, LENGTH_BYTES),
+                   of_data = checksum(head + HEAD_BYTES, length);
+    memcpy(head + LENGTH_BYTES, &of_length, CHECKSUM_BYTES);
+    bytes_append(buffer, &of_data, CHECKSUM_BYTES);
+}
+
+Summary event_begin(Bytes *buffer, int64_t step) {
+    const size_t start = begin_record(buffer, step);
+    return (Summary){buffer, start, begin_field(buffer, EVENT_SUMMARY)};
+}
+
+void event_add_scalar(Summary *event, const char *group, const char *name, double value) {
+    Bytes *buffer = event->buffer;
+    const float single = (float)value;
+    const size_t entry = begin_field(buffer, SUMMARY_VALUE), tag = begin_field(buffer, VALUE_TAG);
+    bytes_append(buffer, group, strlen(group));
+    bytes_append(buffer, "/", 1);
+    bytes_append(buffer, name, strlen(name));
+    end_field(buffer, tag);
+    put(buffer, VALUE_SIMPLE, WIRE_FIXED32, &single, sizeof single);
+    end_field(buffer, entry);
+}
+
+void event_add_text(Summary *event, const char *tag, const char *markdown) {
+    Bytes *buffer = event->buffer;
+    const size_t entry = begin_field(buffer, SUMMARY_VALUE);
+    put_string(buffer, VALUE_TAG, tag);
+    const size_t tensor = begin_field(buffer, VALUE_TENSOR);
+    put_integer(buffer, TENSOR_TYPE, TYPE_STRING);
+    put_string(buffer, TENSOR_STRINGS, markdown);
+    end_field(buffer, tensor);
+    const size_t metadata = begin_field(buffer, VALUE_METADATA),
+                 plugin = begin_field(buffer, METADATA_PLUGIN);
+    put_string(buffer, PLUGIN_NAME, "text");
+    end_field(buffer, plugin);
+    end_field(buffer, metadata);
+    end_field(buffer, entry);
+}
+
+void event_end(Summary *event) {
+    end_field(event->buffer, event->summary_start);
+    end_record(event->buffer, event->record_start);
+}
+
+// At a session's start, TensorBoard's Python readers forget all from that step on. Its data server
+// ignores it, but forgets a tag's later steps whenever it meets an earlier one.
+static void add_heading(Bytes *buffer, int64_t first_step) {
+    size_t record = begin_record(buffer, 0);
+    put_string(buffer, EVENT_VERSION, "brain.Event:2");
+    end_record(buffer, record);
+
+    record = begin_record(buffer, first_step);
+    const size_t session = begin_field(buffer, EVENT_SESSION);
+    put_integer(buffer, SESSION_STATUS, STATUS_START);
+    end_field(buffer, session);
+    end_record(buffer, record);
+}
+
+// Of an event as begin_record() lays it out, or 0 if it is a heading's.
+static int64_t summary_step(const char *event, size_t size) {
+    size_t at = 1 + sizeof(double) + 1;
+    uint64_t step = 0;
+    for (int shift = 0; at + 1 < size && shift < 56; shift += 7) {
+        step |= (uint64_t)(event[at] & 127) << shift;
+        if (!(event[at++] & 128))
+            return event[at] == key_of(EVENT_SUMMARY, WIRE_BYTES) ? (int64_t)step : 0;
+    }
+    return 0;
+}
+
+static bool has_checksum(const char *data, size_t size) {
+    const uint32_t sum = checksum(data, size);
+    return memcmp(data + size, &sum, CHECKSUM_BYTES) == 0;
+}
+
+static bool read_event(FILE *stream, Record *record) {
+    Bytes *bytes = &record->bytes;
+    bytes->size = 0;
+    if (fread(bytes_extend(bytes, HEAD_BYTES), HEAD_BYTES, 1, stream) != 1 ||
+        !has_checksum(bytes->data, LENGTH_BYTES))
+        return false;
+    uint64_t length;
+    memcpy(&length, bytes->data, LENGTH_BYTES);
+    if (length > LARGEST_EVENT)
+        return false;
+    char *event = bytes_extend(bytes, length + CHECKSUM_BYTES);
+    if (fread(event, length + CHECKSUM_BYTES, 1, stream) != 1 || !has_checksum(event, length))
+        return false;
+    record->step = summary_step(event, length);
+    return true;
+}
+
+// TensorBoard's Python reader never gets past a file that is removed while it is the one being
+// read.
+const LogFormat EVENT_FORMAT = {.folder = "tensorboard",
+                                .prefix = "events.out.tfevents.",
+                                .suffix = "",
+                                .read = read_event,
+                                .add_heading = add_heading,
+                                .spared = 8};

@@ -1,0 +1,156 @@
+#include "run/log/history.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/bucket.h"
+#include "run/log/metrics.h"
+
+enum { FIRST_TAIL_BYTES = 1 << 16, ATTEMPTS = 5 };
+
+// Reads ever more of the file's end, until that holds a whole line.
+static bool find_last_step(const char *path, int64_t *step, Error *error) {
+    FILE *stream = fopen(path, "re");
+    Record record = {0};
+    bool ok = stream && fseeko(stream, 0, SEEK_END) == 0;
+    const int64_t size = ok ? ftello(stream) : 0;
+    *step = 0;
+    for (int64_t tail = FIRST_TAIL_BYTES, start = size; ok && start && !*step; tail *= 4) {
+        start = max_i64(0, size - tail);
+        ok = fseeko(stream, start, SEEK_SET) == 0;
+        while (ok && METRICS_FORMAT.read(stream, &record))
+            *step = max_i64(*step, record.step);
+        ok = ok && !ferror(stream);
+    }
+    if (!ok)
+        error_set(error, ERROR_RUN, "cannot read %s: %s", path, strerror(errno));
+    if (stream)
+        fclose(stream);
+    bytes_free(&record.bytes);
+    return ok;
+}
+
+// A job writes the one form before it removes the other, so at any time one of them is there.
+bool history_locate(History *history, const char *run_folder, Error *error) {
+    *history = (History){.path = string_format("%s/metrics.jsonl", run_folder)};
+    if (!segments_list(&history->segments, &METRICS_FORMAT, run_folder, error))
+        return false;
+    // Each job on a bucket removes the file and writes it anew, so a cache may be wrong either way.
+    if (!path_find(history->path, &history->has_file, error) ||
+        (history->has_file && path_is_on_bucket(history->path) &&
+         !path_find_listed(history->path, &history->has_file, error)))
+        return false;
+    history->in_segments = history->segments.count;
+    if (!history->has_file || !history->in_segments)
+        return true;
+    int64_t in_file;
+    if (!find_last_step(history->path, &in_file, error))
+        return false;
+    const int64_t lead = segments_last_step(&history->segments) - in_file;
+    history->in_segments = lead > 0 || (!lead && segments_have_every_step(&history->segments));
+    return true;
+}
+
+void history_close(History *history) {
+    segments_free(&history->segments);
+    free(history->path);
+    *history = (History){0};
+}
+
+bool history_exists(const char *run_folder) {
+    History history;
+    const bool located = history_locate(&history, run_folder, &(Error){0}),
+               exists = history.has_file || history.segments.count || !located;
+    history_close(&history);
+    return exists;
+}
+
+typedef struct {
+    StepVisitor visit_step; // one of these two
+    LineVisitor visit_line;
+    void *context;
+    Record record;
+    int64_t reached;
+    bool refused; // by the visitor
+} Reading;
+
+typedef enum { LINE_TAKEN, LINE_BAD } LineOutcome;
+
+static LineOutcome take_line(Reading *reading, Error *error) {
+    const Record *record = &reading->record;
+    const char *text = past_byte_order_mark(record->bytes.data),
+               *end = record->bytes.data + record->bytes.size;
+    while (end > text && end[-1] && strchr(" \t\r\n", end[-1]))
+        end--;
+    if (end == text || (record->step && record->step <= reading->reached))
+        return LINE_TAKEN;
+    const size_t size = (size_t)(end - text);
+    json_t *line = record->step ? json_loadb(text, size, 0, NULL) : NULL;
+    const bool good = json_is_integer(json_object_get(line, "step"));
+    if (good) {
+        reading->reached = record->step;
+        reading->refused = reading->visit_step
+                               ? !reading->visit_step(reading->context, line, error)
+                               : !reading->visit_line(reading->context, text, size, error);
+    }
+    json_decref(line);
+    return good ? LINE_TAKEN : LINE_BAD;
+}
+
+static bool read_file(Reading *reading, const char *path, Error *error) {
+    FILE *stream = fopen(path, "re");
+    if (!stream)
+        return fail_input(error, "cannot read %s: %s", path, strerror(errno));
+    bool ok = true, whole = true;
+    for (size_t number = 1; ok && whole && !reading->refused; number++) {
+        whole = METRICS_FORMAT.read(stream, &reading->record);
+        if (ferror(stream))
+            ok = fail_input(error, "cannot read %s: %s", path, strerror(errno));
+        else if (reading->record.bytes.size && take_line(reading, error) == LINE_BAD && whole)
+            ok = fail_input(error, "%s:%zu: this is not a step's metrics", path, number);
+    }
+    fclose(stream);
+    return ok;
+}
+
+static bool read_segments(Reading *reading, const Segments *segments, Error *error) {
+    SegmentReader reader = {segments, reading->reached + 1, OPEN_END};
+    bool ok = true;
+    while (ok && !reading->refused && segment_reader_next(&reader, &reading->record, error)) {
+        if (take_line(reading, error) == LINE_BAD)
+            ok = fail_input(error, "%s: the line of step %lld is damaged", segments->folder,
+                            (long long)reading->record.step);
+    }
+    segment_reader_close(&reader);
+    return ok && !reader.failed;
+}
+
+// The run may merge or remove what is being read, and a listing made meanwhile may have a gap. So
+// this looks again and goes on from where it was, until several attempts have got no further.
+static bool read_history(Reading reading, const char *run_folder, Error *error) {
+    bool ok = false;
+    for (int attempt = 1; !ok && !reading.refused && attempt <= ATTEMPTS; attempt++) {
+        const int64_t before = reading.reached;
+        History history;
+        ok = history_locate(&history, run_folder, error);
+        if (ok && history.in_segments)
+            ok = (attempt == ATTEMPTS || segments_have_every_step(&history.segments)) &&
+                 read_segments(&reading, &history.segments, error);
+        else if (ok)
+            ok = read_file(&reading, history.path, error);
+        history_close(&history);
+        if (reading.reached > before)
+            attempt = 0;
+    }
+    bytes_free(&reading.record.bytes);
+    return ok && !reading.refused;
+}
+
+bool history_read(const char *run_folder, StepVisitor visit, void *context, Error *error) {
+    return read_history((Reading){.visit_step = visit, .context = context}, run_folder, error);
+}
+
+bool history_read_lines(const char *run_folder, LineVisitor visit, void *context, Error *error) {
+    return read_history((Reading){.visit_line = visit, .context = context}, run_folder, error);
+}

@@ -1,0 +1,27 @@
+// A run's metrics: one line of JSON for each step.
+#pragma once
+
+#include "engine/model/step_statistics.h"
+#include "io/storage/records.h"
+
+typedef struct {
+    int64_t step;
+    Losses losses;
+    double grad_norm, lr;
+    double step_time_s, tokens_per_s, model_tflops_per_device;
+    int64_t tokens, skipped_steps;
+    int64_t peak_bytes, bytes_sent; // the most of any rank
+    bool skipped, validated;
+    double val_loss;
+    const int64_t *expert_load; // [moe_layers, experts]
+    int64_t moe_layers, experts;
+    char *numerics;            // JSON, or NULL
+    const StringList *caveats; // why the run is not train-equivalent
+} StepMetrics;
+
+// A record is a line, with a NUL after it. It is left in the record even if it is cut short.
+extern const LogFormat METRICS_FORMAT;
+
+void metrics_add_line(Bytes *buffer, const StepMetrics *metrics);
+
+const char *past_byte_order_mark(const char *line);

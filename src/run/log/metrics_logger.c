@@ -1,0 +1,210 @@
+#include "run/log/metrics_logger.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "run/log/event_tags.h"
+#include "run/log/events.h"
+#include "run/log/resume.h"
+
+enum { RETRIES = 5, FIRST_PAUSE_US = 100000 };
+
+// After a failure on the bucket that training has to wait for. The pauses come to 3 seconds.
+static bool tries_again(const Logbook *book, int *retries) {
+    if (*retries == RETRIES || !lease_check(book->lease, &(Error){0}))
+        return false;
+    usleep((useconds_t)FIRST_PAUSE_US << (*retries)++);
+    note_alive(book->notes);
+    return true;
+}
+
+static bool open_file(Log *log, Error *error) {
+    log->fd = open(log->path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+    log->size = log->fd < 0 ? -1 : lseek(log->fd, 0, SEEK_END);
+    return log->size >= 0 || fail_input(error, "cannot write %s: %s", log->path, strerror(errno));
+}
+
+typedef bool (*Resume)(Segments *segments, const char *out, int64_t step, Lease *lease,
+                       Error *error);
+
+static bool open_spool(Logbook *book, Log *log, Resume resume, Error *error) {
+    Segments *segments = &log->spool.segments;
+    for (int retries = 0;
+         !resume(segments, book->recipe->out, book->first_step - 1, book->lease, error);) {
+        segments_free(segments);
+        if (!tries_again(book, &retries))
+            return false;
+    }
+    segments_sweep(segments, segments->format->spared);
+    return spool_start(&log->spool, book->recipe->log.flush_seconds, error);
+}
+
+static bool open_metrics(Logbook *book, Error *error) {
+    Log *log = &book->metrics;
+    log->path = string_format("%s/metrics.jsonl", book->recipe->out);
+    if (book->on_bucket)
+        return open_spool(book, log, resume_metrics_on_bucket, error);
+    return resume_metrics_on_disk(book->recipe->out, book->first_step - 1, error) &&
+           open_file(log, error);
+}
+
+// On a disk each job has a file of its own, from its first step on.
+static bool open_events(Logbook *book, Error *error) {
+    if (book->on_bucket)
+        return open_spool(book, &book->events, resume_events_on_bucket, error);
+    Segments segments;
+    const bool ok =
+        resume_events_on_disk(&segments, book->recipe->out, book->first_step - 1, error);
+    const Segment next = segments_next(&segments, book->first_step, OPEN_END);
+    book->events.path = segment_path(&segments, &next);
+    segments_free(&segments);
+    return ok;
+}
+
+static void warn_of_events(Logbook *book, const Error *error) {
+    if (!book->events.warned)
+        note(book->notes, "going on, though TensorBoard may lack steps: %s", error->message);
+    book->events.warned = true;
+}
+
+static void give_up_events(Logbook *book, const Error *error) {
+    warn_of_events(book, error);
+    book->events.active = false;
+}
+
+bool logbook_open(Logbook *book, const Recipe *recipe, bool on_bucket, Lease *lease,
+                  int64_t last_step, const Notes *notes, Error *error) {
+    *book = (Logbook){recipe,           notes,          on_bucket, lease, last_step + 1,
+                      .metrics.fd = -1, .events.fd = -1};
+    book->metrics.active = open_metrics(book, error);
+    book->events.active = book->metrics.active && recipe->log.tensorboard;
+    Error problem;
+    if (book->events.active && !open_events(book, &problem))
+        give_up_events(book, &problem);
+    return book->metrics.active;
+}
+
+// What a failure has left of them in the file is written over.
+static bool write_pending(Log *log, Error *error) {
+    Bytes *pending = &log->pending;
+    if (pending->size && !((log->fd >= 0 || open_file(log, error)) &&
+                           file_write_at(log->fd, log->path, log->size, pending->data,
+                                         (int64_t)pending->size, error)))
+        return false;
+    log->size += (int64_t)pending->size;
+    pending->size = 0;
+    return true;
+}
+
+// False tells of the last write, and the records are kept all the same.
+static bool add_records(Logbook *book, Log *log, int64_t step, Error *error) {
+    Bytes *records = &book->records;
+    if (book->on_bucket)
+        spool_add(&log->spool, records, step);
+    else
+        bytes_append(&log->pending, records->data, records->size);
+    records->size = 0;
+    return book->on_bucket ? spool_is_well(&log->spool, error) : write_pending(log, error);
+}
+
+static void add_events(Logbook *book, const StepMetrics *m) {
+    if (m->step == book->first_step) {
+        if (!book->on_bucket)
+            EVENT_FORMAT.add_heading(&book->records, m->step);
+        tags_add_recipe(&book->records, book->recipe, m->step);
+    }
+    tags_add_step(&book->records, m);
+    Error problem;
+    if (!add_records(book, &book->events, m->step, &problem))
+        (book->on_bucket ? warn_of_events : give_up_events)(book, &problem);
+}
+
+void logbook_add(Logbook *book, const StepMetrics *m) {
+    Error problem;
+    metrics_add_line(&book->records, m);
+    const bool ok = add_records(book, &book->metrics, m->step, &problem);
+    if (!ok && !book->metrics.warned)
+        note(book->notes, "keeping the metrics in memory until they can be written: %s",
+             problem.message);
+    book->metrics.warned = !ok;
+    if (book->events.active)
+        add_events(book, m);
+}
+
+static bool sync_file(const Log *log, Error *error) {
+    return log->fd < 0 || fsync(log->fd) == 0 ||
+           fail_run(error, "cannot write %s: %s", log->path, strerror(errno));
+}
+
+// The two are written side by side. Events that have failed before get only one more try.
+static bool sync_spools(Logbook *book, Error *error) {
+    Spool *metrics = &book->metrics.spool, *events = &book->events.spool;
+    bool ok, events_ok = true;
+    Error problem;
+    int retries = 0;
+    do {
+        spool_ask(metrics);
+        if (book->events.active) {
+            spool_ask(events);
+            spool_wait(events);
+            events_ok = spool_is_well(events, &problem);
+        }
+        spool_wait(metrics);
+        ok = spool_is_well(metrics, error);
+    } while ((!ok || (!events_ok && !(book->events.warned && retries))) &&
+             tries_again(book, &retries));
+    if (!events_ok)
+        warn_of_events(book, &problem);
+    return ok;
+}
+
+bool logbook_sync(Logbook *book, Error *error) {
+    if (book->on_bucket)
+        return sync_spools(book, error);
+    Error problem;
+    if (book->events.active && !sync_file(&book->events, &problem))
+        give_up_events(book, &problem);
+    return write_pending(&book->metrics, error) && sync_file(&book->metrics, error);
+}
+
+// A job that ends leaves each step in one file, for tools that know nothing of replacing.
+static void finish_spool(Log *log) {
+    spool_stop(&log->spool);
+    if (log->active)
+        segments_sweep(&log->spool.segments, 0);
+    log->active = false;
+}
+
+bool logbook_finish(Logbook *book, Error *error) {
+    if (!book->on_bucket || !book->metrics.active)
+        return write_pending(&book->metrics, error);
+    if (!sync_spools(book, error))
+        return false;
+    finish_spool(&book->metrics);
+    finish_spool(&book->events);
+    for (int retries = 0;
+         !segments_export(&book->metrics.spool.segments, book->metrics.path, error);) {
+        if (!tries_again(book, &retries))
+            return false;
+    }
+    return true;
+}
+
+static void close_log(Log *log) {
+    spool_close(&log->spool);
+    if (log->path && log->fd >= 0)
+        close(log->fd);
+    bytes_free(&log->pending);
+    free(log->path);
+}
+
+void logbook_close(Logbook *book) {
+    close_log(&book->metrics);
+    close_log(&book->events);
+    bytes_free(&book->records);
+    *book = (Logbook){0};
+}

@@ -1,0 +1,33 @@
+#include "run/train/divergence.h"
+
+#include <math.h>
+
+#include "base/util.h"
+
+enum { AVERAGED_STEPS = 32, TIMES_GUESSING = 10 };
+
+// The margin is one nat, or a quarter of a high loss. It is wider for an average of few steps,
+// which may be low by chance.
+void divergence_add(Divergence *d, double loss) {
+    const double count = (double)min_i64(++d->steps, AVERAGED_STEPS);
+    d->mean += (loss - d->mean) / count;
+    const bool is_high =
+        (d->steps > 1 && loss > d->limit) || (d->mean_limit > 0 && d->mean > d->mean_limit);
+    d->high_in_a_row = is_high ? d->high_in_a_row + 1 : 0;
+    const double limit = d->mean + fmax(1, d->mean / 4) + 2 / count;
+    d->limit = d->steps == 1 ? limit : fmin(d->limit, limit);
+    if (d->steps >= AVERAGED_STEPS)
+        d->mean_limit = d->mean_limit > 0 ? fmin(d->mean_limit, limit) : limit;
+    // A first few easy batches are forgiven, once a full window has ended on a sound step.
+    if (d->steps >= AVERAGED_STEPS && !is_high)
+        d->limit = d->mean_limit;
+}
+
+bool divergence_has_lasted(const Divergence *d, int64_t steps) {
+    return d->high_in_a_row >= steps && d->mean > d->limit;
+}
+
+bool divergence_shows_in(const Divergence *d, double loss, int64_t vocab_size) {
+    return !isfinite(loss) ||
+           (d->steps && loss > fmax(d->limit, TIMES_GUESSING * log((double)vocab_size)));
+}

@@ -1,0 +1,94 @@
+#include "run/train/rank_report.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/utsname.h>
+
+#include "base/build.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "engine/backend/cuda/cuda.h"
+
+enum { ROSTER_VERSION = 1 };
+
+// Arm's kernels name no model, but a part.
+char *processor_name(DeviceKind device) {
+    char *name = device == DEVICE_CUDA ? cuda_gpu_name() : NULL, line[256], value[sizeof line];
+    struct utsname system;
+    REQUIRE(uname(&system) == 0);
+    FILE *stream = name ? NULL : fopen("/proc/cpuinfo", "re");
+    while (stream && !name && fgets(line, sizeof line, stream)) {
+        if (sscanf(line, "model name : %255[^\n]", value) == 1)
+            name = string_copy(value);
+        else if (sscanf(line, "CPU part : %255[^\n]", value) == 1)
+            name = string_format("%s, part %s", system.machine, value);
+    }
+    if (stream)
+        fclose(stream);
+    return name ? name : string_copy(system.machine);
+}
+
+// Collective. The capacity is what the rank holds and what is still free, which a CPU's ranks
+// share.
+static void put_memory(json_t *entry, Job *job, const Saver *saver) {
+    const Device *device = &saver->engine->device;
+    json_t *kinds = json_object();
+    for (MemoryKind kind = 0; kind < MEMORY_KINDS; kind++)
+        json_put_integer(kinds, memory_kind_name(kind), device->arena.peak.by_kind[kind]);
+    json_object_set_new(entry, "memory", kinds);
+    const int64_t arena = device->arena.capacity, spare = device->backend.memory->available();
+    const double held = job_host_total(job, (double)(arena + tensor_bytes(saver->staging))),
+                 share = ((double)spare + held) / job_host_total(job, 1);
+    json_put_integer(entry, "capacity_bytes",
+                     saver->engine->recipe->train.device == DEVICE_CPU ? (int64_t)share
+                                                                       : arena + spare);
+}
+
+static json_t *own_entry(Job *job, const Saver *saver, Stage stage, int64_t bytes_sent) {
+    const Engine *engine = saver->engine;
+    const Layout *l = &engine->layout;
+    json_t *entry = json_pack(
+        "{s:i, s:s, s:i, s:i, s:i, s:i, s:i, s:i, s:I, s:I, s:I, s:I, s:I}", "rank", job->comm.rank,
+        "host", job->placements[job->comm.rank].host.text, "threads",
+        engine->device.backend.threads, "tensor", l->tensor.index, "context",
+        l->sequence.index / l->tensor.size, "data", l->data.index, "stage", l->pipeline.index,
+        "expert", l->experts.index, "planned_peak_bytes", (json_int_t)engine->plan.bytes,
+        "peak_bytes", (json_int_t)engine->device.arena.peak.bytes, "staging_bytes",
+        (json_int_t)tensor_bytes(saver->staging), "planned_bytes_sent",
+        (json_int_t)engine->planned_bytes_sent[stage], "bytes_sent", (json_int_t)bytes_sent);
+    char *processor = processor_name(engine->recipe->train.device);
+    json_object_set_new(entry, "processor", json_from_bytes(processor, strlen(processor)));
+    json_object_set_new(entry, "kernels", json_string(engine->device.backend.name));
+    free(processor);
+    put_memory(entry, job, saver);
+    return entry;
+}
+
+bool roster_write(Job *job, const Saver *saver, Stretch steps, int64_t bytes_sent, Error *error) {
+    const Stage stage = recipe_stage(saver->engine->recipe, stretch_end(steps) - 1);
+    json_t *ranks = json_pack("[o]", own_entry(job, saver, stage, bytes_sent)),
+           *roster = json_pack("{s:i, s:s, s:s, s:I, s:o}", "version", ROSTER_VERSION, "commit",
+                               build_commit(), "date", date_now().text, "first_step",
+                               (json_int_t)steps.first, "ranks", ranks);
+    comm_collect_json(&job->comm, ranks);
+    char *text = json_dumps(roster, JSON_INDENT(1)),
+         *path = string_format("%s/ranks.json", saver->engine->recipe->out);
+    const bool ok = !job_leads(job) || file_replace(path, text, error);
+    free(path);
+    free(text);
+    json_decref(roster);
+    return comm_agree(&job->comm, ok, error);
+}
+
+json_t *roster_read(const char *folder, Error *error) {
+    char *path = string_format("%s/ranks.json", folder);
+    json_t *roster = json_object_read(path, 256 << 20, error);
+    if (json_number_value(json_object_get(roster, "version")) > ROSTER_VERSION) {
+        error_set(error, ERROR_INPUT, "%s needs a newer Moxie", path);
+        json_decref(roster);
+        roster = NULL;
+    }
+    free(path);
+    return roster;
+}

@@ -1,0 +1,194 @@
+#include "run/train/run_folder.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "base/bucket.h"
+#include "base/entropy.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "config/stored_run.h"
+#include "run/hf/base.h"
+#include "run/log/history.h"
+
+static const char LAST_SAVE[] = "last_checkpoint.json";
+enum { LAST_SAVE_VERSION = 1 };
+
+RunFolder run_folder_of(const Recipe *recipe) {
+    return (RunFolder){string_format("%s/checkpoints", recipe->out), -1,
+                       .on_bucket = recipe_on_bucket(recipe, recipe->out)};
+}
+
+// The kernel drops the lock when its holder dies, so there is never a stale one to clear.
+static bool take_lock(RunFolder *folder, const char *out, Error *error) {
+    char *path = string_format("%s/.lock", out);
+    folder->lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    const bool ok = folder->lock >= 0 && flock(folder->lock, LOCK_EX | LOCK_NB) == 0;
+    const bool is_held = !ok && errno == EWOULDBLOCK;
+    if (is_held)
+        error_set(error, ERROR_INPUT, "it is in use by another process");
+    else if (!ok)
+        error_set(error, ERROR_INPUT, "cannot lock %s: %s", path, strerror(errno));
+    const bool may_lack = folder->on_bucket && !is_held; // then it has the lease to go by
+    free(path);
+    return ok || may_lack;
+}
+
+// Jobs that disagree on `storage` must meet at the lock or at the lease. So one that takes a disk
+// for a bucket also locks it, and one that takes a bucket for a disk also leases it.
+static bool keep_others_out(RunFolder *folder, const Recipe *recipe, const Notes *notes,
+                            Error *error) {
+    char *leases = string_format("%s/.lease", recipe->out);
+    const bool is_mounted = path_is_on_bucket(recipe->out),
+               needs_lease = folder->on_bucket || is_mounted || lease_is_present(leases);
+    if (needs_lease)
+        folder->lease = lease_take((LeaseRequest){leases, recipe->lease.seconds, notes}, error);
+    free(leases);
+    const bool ok = (!needs_lease || folder->lease) &&
+                    ((folder->on_bucket && is_mounted) || take_lock(folder, recipe->out, error));
+    if (!folder->on_bucket && !is_mounted) { // it has only cleared a dead job's lease away
+        lease_release(folder->lease);
+        folder->lease = NULL;
+    }
+    return ok;
+}
+
+// It has only metrics, and starting again replaces them. So it may start again only as itself.
+static bool check_unsaved_run(const Recipe *stored, const Recipe *recipe, Error *error) {
+    const Setting *path = setting_find(SETTINGS, "data.path");
+    char *before = setting_describe(path, stored), *now = setting_describe(path, recipe);
+    const bool same = strcmp(before, now) == 0 && recipe->train.steps >= stored->train.steps;
+    free(now);
+    free(before);
+    return same || fail_input(error, "it holds the metrics of a run with no checkpoint, on other "
+                                     "data or of more steps; choose another `out`");
+}
+
+static bool check_stored_recipe(const char *path, const char *checkpoints, const Recipe *recipe,
+                                Error *error) {
+    char *text = text_read(path, 1 << 20, error);
+    if (!text)
+        return false;
+    Recipe stored = {0};
+    const bool ok =
+        (starts_with(text, RUN_RECIPE_HEADING) ||
+         fail_input(error,
+                    "it has a recipe.yaml that Moxie did not write; choose another `out`")) &&
+        recipe_parse(&stored, text, path, error) && recipe_check_resume(&stored, recipe, error) &&
+        (stored.checkpoint.every || stored.data.mock || path_appears(checkpoints) ||
+         check_unsaved_run(&stored, recipe, error));
+    free(text);
+    recipe_free(&stored);
+    return ok;
+}
+
+static bool check_contents(RunFolder *folder, const Recipe *recipe, Error *error) {
+    char *path = string_format("%s/recipe.yaml", recipe->out);
+    bool ok = path_find(path, &folder->had_run, error);
+    if (ok && folder->had_run)
+        ok = check_stored_recipe(path, folder->checkpoints, recipe, error);
+    else if (ok && (history_exists(recipe->out) || path_appears(folder->checkpoints) ||
+                    folder_has(recipe->out, LAST_SAVE) || folder_has(recipe->out, "ranks.json") ||
+                    folder_has(recipe->out, "trace.json")))
+        ok = fail_input(error, "it has a run's files but no recipe.yaml; choose another `out`");
+    free(path);
+    return ok && (!recipe->checkpoint.every || base_check_place(recipe->out, error));
+}
+
+bool run_folder_claim(RunFolder *folder, const Recipe *recipe, const Notes *notes, Error *error) {
+    folder->is_claimed = folder->is_claimed || (folder_create(recipe->out, error) &&
+                                                keep_others_out(folder, recipe, notes, error) &&
+                                                check_contents(folder, recipe, error));
+    return folder->is_claimed || fail_within(error, "cannot use the run folder %s", recipe->out);
+}
+
+bool run_folder_check_shared(Job *job, const char *out, Error *error) {
+    if (job->comm.size == 1)
+        return true;
+    // A name that is new, so that neither an old file nor a host's cache can answer for it.
+    unsigned long long number = entropy_bits();
+    comm_broadcast(&job->comm, 0, &number, sizeof number);
+    char *path = string_format("%s/.shared-%016llx", out, number);
+    bool found;
+    const bool ok =
+        comm_agree(&job->comm, !job_leads(job) || file_replace(path, "\n", error), error) &&
+        comm_agree(&job->comm,
+                   path_find(path, &found, error) &&
+                       (found || fail_input(error,
+                                            "its %s is not rank 0's; checkpoints need `out` "
+                                            "to be a folder that all hosts share",
+                                            out)),
+                   error);
+    if (job_leads(job))
+        unlink(path);
+    free(path);
+    return ok;
+}
+
+void run_folder_record_save(const char *out, int64_t step) {
+    char *path = string_format("%s/%s", out, LAST_SAVE),
+         *text = string_format("{\"version\": %d, \"step\": %lld}\n", LAST_SAVE_VERSION,
+                               (long long)step);
+    file_replace(path, text, &(Error){0});
+    free(text);
+    free(path);
+}
+
+static bool take_step(void *last_step, json_t *line, Error *error) {
+    *(int64_t *)last_step = json_integer_value(json_object_get(line, "step"));
+    return true;
+}
+
+// A run with a recipe of version 1 has no record. It had saved if it came to an orderly end, which
+// writes ranks.json, or went past a step at which a save was due.
+static bool infer_last_save(const char *out, int64_t *step, Error *error) {
+    Entries stored = {0};
+    int64_t every = 0, last = 0;
+    if (stored_run_read(&stored, out, SOURCE_RECIPE, &(Error){0}) &&
+        stored_integer(&stored, "version", RECIPE_VERSION) == 1)
+        every = stored_integer(&stored, "checkpoint.every", 0);
+    entries_free(&stored);
+    if (every <= 0 || !history_exists(out))
+        return true;
+    const bool ok = history_read(out, take_step, &last, error);
+    *step = folder_has(out, "ranks.json") ? last : (last - 1) / every * every;
+    return ok;
+}
+
+bool run_folder_last_save(const char *out, int64_t *step, Error *error) {
+    char *path = string_format("%s/%s", out, LAST_SAVE);
+    json_t *record = NULL;
+    bool found;
+    *step = 0;
+    const bool ok = path_find(path, &found, error) &&
+                    (found ? (record = json_object_read(path, 1 << 10, error)) != NULL
+                           : infer_last_save(out, step, error));
+    if (record)
+        *step = json_integer_value(json_object_get(record, "step"));
+    json_decref(record);
+    free(path);
+    return ok;
+}
+
+bool run_folder_write_recipe(const Recipe *recipe, Error *error) {
+    char *yaml = recipe_to_yaml(recipe), *path = string_format("%s/recipe.yaml", recipe->out);
+    char *text = string_format("%s Give this file to `moxie train` to resume the run.\n%s",
+                               RUN_RECIPE_HEADING, yaml);
+    const bool ok = file_replace(path, text, error);
+    free(text);
+    free(path);
+    free(yaml);
+    return ok;
+}
+
+void run_folder_close(RunFolder *folder) {
+    if (folder->checkpoints && folder->lock >= 0)
+        close(folder->lock);
+    lease_release(folder->lease);
+    free(folder->checkpoints);
+    *folder = (RunFolder){0};
+}

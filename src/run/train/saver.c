@@ -1,0 +1,172 @@
+#include "run/train/saver.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/names.h"
+#include "run/checkpoint/store.h"
+#include "run/train/footprint.h"
+#include "run/train/start.h"
+
+bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder, const Notes *notes,
+                Error *error) {
+    const Recipe *recipe = engine->recipe;
+    *saver = (Saver){engine, &job->comm, folder, notes};
+    // A model that cannot fit is refused later.
+    if (!may_stage_saves(recipe) || comm_max(&job->comm, memory_left(engine, job, 0) < 0) > 0)
+        return true;
+    const int64_t bytes = staging_bytes(engine), claim = staging_claim(recipe, bytes);
+    void *memory = memory_left(engine, job, claim) >= 0 ? HOST_MEMORY.reserve(bytes) : NULL;
+    if (memory)
+        saver->staging = (Tensor){memory, DTYPE_U8, 1, bytes, bytes};
+    else
+        error_set(
+            error, ERROR_INPUT,
+            "there is too little memory for a copy of the state (%s) to save in the background",
+            format_bytes((double)bytes).text);
+    if (comm_agree(&job->comm, memory, error))
+        return true;
+    saver_close(saver);
+    if (recipe->checkpoint.background == BACKGROUND_ALWAYS)
+        return fail_within(error, "checkpoint.background");
+    note(notes, "%s, so training will wait for each checkpoint", error->message);
+    return true;
+}
+
+void saver_close(Saver *saver) {
+    REQUIRE(saver->phase == SAVER_IDLE);
+    if (tensor_present(saver->staging))
+        HOST_MEMORY.release(saver->staging.data, tensor_bytes(saver->staging));
+    saver->staging = (Tensor){0};
+}
+
+static bool write_shard(Saver *saver, const char *folder) {
+    Device *device = &saver->engine->device,
+           host = {.backend.memory = &HOST_MEMORY, .pulse = device->pulse};
+    const int rank = saver->comm->rank;
+    char *file = string_format(SHARD_FORMAT, rank), *listing = string_format(LISTING_FORMAT, rank);
+    const bool ok =
+        checkpoint_write_shard(folder, file, saver->in_background ? &host : device, &saver->slices,
+                               saver->tensors, &saver->error) &&
+        (rank == 0 || json_array_append_new(
+                          saver->listings, checkpoint_write_listing(folder, listing, saver->tensors,
+                                                                    &saver->error)) == 0);
+    free(listing);
+    free(file);
+    return ok;
+}
+
+static bool prune(Saver *saver, Retention keep) {
+    return store_prune(saver->folder->checkpoints, keep, saver->folder->lease, &saver->error);
+}
+
+static bool commit(Saver *saver, const char *folder) {
+    if (!checkpoint_check_present(folder, saver->listings, &saver->error) ||
+        !run_folder_is_ours(saver->folder, &saver->error) ||
+        !checkpoint_commit(folder, saver->tensors, saver->listings, saver->state, &saver->error))
+        return false;
+    run_folder_record_save(saver->engine->recipe->out, saver->step);
+    // Pruning looks at every step that is kept, so it is not done in vain.
+    return !(saver->keep.newest || saver->keep.unwanted) || prune(saver, saver->keep);
+}
+
+// A rank that is alone has nobody to wait for between the two phases.
+static void *work(void *context) {
+    Saver *saver = context;
+    char *folder = store_step_folder(saver->folder->checkpoints, saver->step);
+    if (saver->phase == SAVER_WRITING)
+        saver->ok = write_shard(saver, folder) && (saver->comm->size > 1 || commit(saver, folder));
+    else if (saver->comm->rank == 0)
+        saver->ok = commit(saver, folder);
+    saver->error.kind = ERROR_RUN; // whatever the cause, the work is under way
+    free(folder);
+    saver->done = true;
+    return NULL;
+}
+
+static void start_phase(Saver *saver, SaverPhase phase) {
+    saver->phase = phase;
+    saver->done = false;
+    saver->has_thread =
+        saver->in_background && pthread_create(&saver->thread, NULL, work, saver) == 0;
+    if (!saver->has_thread)
+        work(saver);
+}
+
+void saver_begin(Saver *saver, const Progress *progress, bool may_go_on) {
+    Engine *engine = saver->engine;
+    REQUIRE(saver->phase == SAVER_IDLE);
+    saver->step = progress->step;
+    saver->keep = (Retention){progress_is_sound(progress) ? engine->recipe->checkpoint.keep : 0,
+                              progress->best.step};
+    if (saver->best.is_extra && saver->best.step != progress->best.step)
+        saver->keep.unwanted = saver->best.step;
+    saver->next_best = progress->best;
+    saver->in_background = may_go_on && tensor_present(saver->staging);
+    saver->slices = optimizer_state(&engine->optimizer);
+    saver->tensors = json_object();
+    saver->listings = json_array();
+    saver->state = snapshot_state(engine, progress);
+    int64_t used = 0;
+    for (size_t i = 0; saver->in_background && i < saver->slices.count; i++) {
+        Slice *slice = &saver->slices.items[i];
+        const Tensor copy = tensor_carve(saver->staging, used, slice->tensor);
+        device_read(&engine->device, copy.data, slice->tensor);
+        slice->tensor = copy;
+        used += tensor_room(copy);
+    }
+    start_phase(saver, SAVER_WRITING);
+}
+
+static void end_save(Saver *saver) {
+    saver->phase = SAVER_IDLE;
+    slices_free(&saver->slices);
+    json_decref(saver->tensors);
+    json_decref(saver->state);
+    json_decref(saver->listings);
+}
+
+// Rank 0's part after a failure. The shards that were written may be what fills the disk. If it is
+// full, an old checkpoint goes too, and this says to try again.
+static bool clean_up(Saver *saver, const Error *cause) {
+    const RunFolder *folder = saver->folder;
+    prune(saver, (Retention){0});
+    const bool is_full =
+        strstr(cause->message, strerror(ENOSPC)) || strstr(cause->message, strerror(EDQUOT));
+    if (!is_full || !saver->keep.newest ||
+        !store_remove_oldest(folder->checkpoints, saver->keep.best, folder->lease))
+        return false;
+    if (!saver->has_made_space)
+        note(saver->notes, "the disk has no space for checkpoint.keep checkpoints, so an older one "
+                           "goes before each is saved");
+    return saver->has_made_space = true;
+}
+
+bool saver_advance(Saver *saver, bool waits, Error *error) {
+    while (saver->phase != SAVER_IDLE && (waits || comm_max(saver->comm, !saver->done) == 0)) {
+        if (saver->has_thread)
+            pthread_join(saver->thread, NULL);
+        if (!comm_agree(saver->comm, saver->ok, &saver->error)) {
+            *error = saver->error;
+            // No rank begins another before this is done.
+            if (comm_max(saver->comm, saver->comm->rank == 0 && clean_up(saver, error)) == 0) {
+                end_save(saver);
+                return false;
+            }
+            json_object_clear(saver->tensors);
+            json_array_clear(saver->listings);
+            start_phase(saver, SAVER_WRITING);
+        } else if (saver->phase == SAVER_WRITING && saver->comm->size > 1) {
+            comm_collect_json(saver->comm, saver->listings);
+            start_phase(saver, SAVER_COMMITTING);
+        } else {
+            saver->saved_step = saver->step;
+            saver->best = saver->next_best;
+            end_save(saver);
+        }
+    }
+    return true;
+}

@@ -1,0 +1,161 @@
+#include "run/train/snapshot.h"
+
+#include <float.h>
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "engine/comm/collectives.h"
+#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/store.h"
+
+#define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:I, s:[ff], s:s, s:s}"
+
+// A checkpoint with a recipe of version 1 lacks these, and they start from zero.
+#define OPTIONAL_FORMAT(s) \
+    "{" s "{s:I, s:f, s:b}, " s "{s:I, s:f, s:f, s:f, s:I}, " s "{s:I, s:f, s:b}}"
+
+json_t *snapshot_state(const Engine *engine, const Progress *p) {
+    char *recipe = recipe_to_yaml(engine->recipe);
+    json_t *state =
+        json_pack(STATE_FORMAT, "step", (json_int_t)p->step, "sequences", (json_int_t)p->sequences,
+                  "updates", (json_int_t)engine->optimizer.updates[GROUP_MAIN], "indexer_updates",
+                  (json_int_t)engine->optimizer.updates[GROUP_INDEXER], "skipped_steps",
+                  (json_int_t)p->skipped_steps, "skipped_in_a_row", (json_int_t)p->skipped_in_a_row,
+                  "grad_norms", engine->optimizer.last_norms[GROUP_MAIN],
+                  engine->optimizer.last_norms[GROUP_INDEXER], "data_fingerprint",
+                  format_hash(p->data_fingerprint).text, "recipe", recipe);
+    const Divergence *d = &p->divergence;
+    json_object_update_new(
+        state, json_pack(OPTIONAL_FORMAT("s:"), "schedule", "step", (json_int_t)p->schedule.step,
+                         "share", p->schedule.share, "is_warm", p->schedule.is_warm, "divergence",
+                         "steps", (json_int_t)d->steps, "mean", d->mean, "limit", d->limit,
+                         "mean_limit", d->mean_limit, "high_in_a_row", (json_int_t)d->high_in_a_row,
+                         "best", "step", (json_int_t)p->best.step, "val_loss", p->best.loss,
+                         "is_extra", p->best.is_extra));
+    free(recipe);
+    return state;
+}
+
+typedef enum { LOADED, DAMAGED, REFUSED } Outcome;
+
+// A new length must not make the rate jump, and is of no use once that has fallen to 0.
+static bool continue_schedule(const Recipe *stored, const Recipe *recipe, Progress *progress,
+                              Error *error) {
+    if (recipe->train.steps == stored->train.steps || recipe->train.steps <= progress->step)
+        return true;
+    progress->schedule = schedule_position(stored, progress->schedule, progress->step);
+    return !progress->schedule.is_warm || progress->schedule.share > 0 ||
+           fail_input(error,
+                      "its learning rate has fallen to 0, so further steps would learn nothing; "
+                      "start a new `out` with model.weights=%s",
+                      recipe->out);
+}
+
+static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Error *error) {
+    json_int_t step, sequences, updates, indexer_updates, skipped, in_a_row;
+    json_int_t schedule_step = 0, seen = 0, high = 0, best_step = 0;
+    int is_warm = 0, is_extra = 0;
+    const char *stored_fingerprint, *recipe;
+    Progress read = {.data_fingerprint = progress->data_fingerprint};
+    if (json_unpack(state, STATE_FORMAT, "step", &step, "sequences", &sequences, "updates",
+                    &updates, "indexer_updates", &indexer_updates, "skipped_steps", &skipped,
+                    "skipped_in_a_row", &in_a_row, "grad_norms",
+                    &engine->optimizer.last_norms[GROUP_MAIN],
+                    &engine->optimizer.last_norms[GROUP_INDEXER], "data_fingerprint",
+                    &stored_fingerprint, "recipe", &recipe) != 0 ||
+        json_unpack(state, OPTIONAL_FORMAT("s?"), "schedule", "step", &schedule_step, "share",
+                    &read.schedule.share, "is_warm", &is_warm, "divergence", "steps", &seen, "mean",
+                    &read.divergence.mean, "limit", &read.divergence.limit, "mean_limit",
+                    &read.divergence.mean_limit, "high_in_a_row", &high, "best", "step", &best_step,
+                    "val_loss", &read.best.loss, "is_extra", &is_extra) != 0) {
+        error_set(error, ERROR_INPUT, "its manifest lacks the run's state");
+        return DAMAGED;
+    }
+    const json_int_t counts[] = {step,    sequences, updates,       indexer_updates,
+                                 skipped, in_a_row,  schedule_step, seen,
+                                 high,    best_step};
+    for (size_t i = 0; i < COUNT_OF(counts); i++) {
+        if (counts[i] < 0 || counts[i] > INT64_MAX / 2) {
+            error_set(error, ERROR_INPUT, "its manifest has a count of %lld", (long long)counts[i]);
+            return DAMAGED;
+        }
+    }
+    read.step = step;
+    read.sequences = sequences;
+    read.skipped_steps = skipped;
+    read.skipped_in_a_row = in_a_row;
+    read.schedule.step = schedule_step;
+    read.schedule.is_warm = is_warm;
+    read.divergence.steps = seen;
+    read.divergence.high_in_a_row = high;
+    read.best.step = best_step;
+    read.best.is_extra = is_extra;
+    // The folder's recipe.yaml may have been edited, so the checkpoint's own copy decides.
+    Recipe stored;
+    const bool same_recipe = recipe_parse(&stored, recipe, "its recipe", error) &&
+                             recipe_check_resume(&stored, engine->recipe, error) &&
+                             continue_schedule(&stored, engine->recipe, &read, error);
+    // A loss on another sample cannot be compared, so the next one takes its place.
+    const int64_t sample = engine->recipe->eval.sequences;
+    if (same_recipe && read.best.step && sample && sample != stored.eval.sequences)
+        read.best = (BestCheckpoint){read.best.step, DBL_MAX};
+    recipe_free(&stored);
+    if (!same_recipe)
+        return REFUSED;
+    if (strcmp(format_hash(progress->data_fingerprint).text, stored_fingerprint) != 0) {
+        error_set(error, ERROR_INPUT,
+                  "the text at data.path or data.validation_path has changed since this run began; "
+                  "restore it, or choose "
+                  "another `out`");
+        return REFUSED;
+    }
+    *progress = read;
+    engine->optimizer.updates[GROUP_MAIN] = updates;
+    engine->optimizer.updates[GROUP_INDEXER] = indexer_updates;
+    return LOADED;
+}
+
+static Outcome load(const char *folder, Engine *engine, Progress *progress, Error *error) {
+    json_t *manifest;
+    const ManifestStatus status = checkpoint_read_manifest(folder, &manifest, error);
+    if (status != MANIFEST_GOOD)
+        return status == MANIFEST_TOO_NEW ? REFUSED : DAMAGED;
+    Outcome outcome = read_state(json_object_get(manifest, "state"), engine, progress, error);
+    SliceList slices = optimizer_state(&engine->optimizer);
+    if (outcome == LOADED &&
+        !checkpoint_load(folder, manifest, engine->comm.rank, &engine->device, &slices, error))
+        outcome = DAMAGED;
+    slices_free(&slices);
+    json_decref(manifest);
+    return outcome;
+}
+
+bool snapshot_resume(const RunFolder *run, const IntegerList *steps, Engine *engine,
+                     Progress *progress, const Notes *notes, Error *error) {
+    const char *root = run->checkpoints;
+    size_t count = steps->count;
+    for (; count > 0; count--) {
+        char *folder = store_step_folder(root, steps->items[count - 1]);
+        Outcome outcome = load(folder, engine, progress, error);
+        // What a disk cannot read is lost, but a bucket is only out of reach.
+        if (outcome == DAMAGED && run->on_bucket && error->kind == ERROR_RUN)
+            outcome = REFUSED;
+        outcome = (Outcome)comm_verdict(&engine->comm, (int)outcome, error);
+        free(folder);
+        if (outcome == REFUSED)
+            return fail_within(error, "cannot resume %s", engine->recipe->out);
+        if (outcome == LOADED)
+            break;
+        note(notes, "the checkpoint of step %lld is damaged: %s",
+             (long long)steps->items[count - 1], error->message);
+    }
+    if (count == 0)
+        return fail_input(
+            error, "every checkpoint in %s is damaged; restore one, or choose another `out`", root);
+    bool ok = true;
+    for (; ok && engine->comm.rank == 0 && count < steps->count; count++)
+        ok = store_set_aside(root, steps->items[count], run->on_bucket, run->lease, error);
+    optimizer_restore(&engine->optimizer);
+    replicas_share_weights(&engine->replicas, true);
+    return comm_agree(&engine->comm, ok, error);
+}

@@ -1,0 +1,267 @@
+#include "run/train/trainer.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/host.h"
+#include "engine/comm/collectives.h"
+#include "engine/model/flops.h"
+#include "engine/optim/lr_schedule.h"
+#include "engine/step/diagnosis.h"
+#include "engine/step/numerics.h"
+#include "run/train/rank_report.h"
+
+static bool all_ok(Trainer *trainer, bool ok, Error *error) {
+    return comm_agree(&trainer->job->comm, ok, error);
+}
+
+// A periodic save that fails does not end the run.
+static void note_lost_save(Trainer *trainer, int64_t step, const Error *error) {
+    trainer->progress.best = trainer->saver.best;
+    note(trainer->notes, "going on without a checkpoint of step %lld: %s", (long long)step,
+         error->message);
+}
+
+static void advance_save(Trainer *trainer, bool waits) {
+    Error error;
+    if (!saver_advance(&trainer->saver, waits, &error))
+        note_lost_save(trainer, trainer->saver.step, &error);
+}
+
+void trainer_close(Trainer *trainer) {
+    advance_save(trainer, true);
+    saver_close(&trainer->saver);
+    free(trainer->expert_load);
+    string_list_free(&trainer->caveats);
+    profile_close(&trainer->profile);
+    logbook_close(&trainer->logbook);
+    engine_close(&trainer->engine);
+    dataset_close(&trainer->dataset);
+    run_folder_close(&trainer->folder);
+}
+
+// The metrics first, so that no checkpoint is ever ahead of them.
+static bool begin_save(Trainer *trainer, bool may_go_on, Error *error) {
+    if (!all_ok(trainer,
+                !job_leads(trainer->job) || (run_folder_is_ours(&trainer->folder, error) &&
+                                             logbook_sync(&trainer->logbook, error)),
+                error))
+        return false;
+    saver_begin(&trainer->saver, &trainer->progress, may_go_on);
+    return true;
+}
+
+static bool is_due(int64_t step, int64_t every) {
+    return every > 0 && step % every == 0;
+}
+
+static bool reports_numerics(const Recipe *recipe, int64_t step) {
+    return recipe->precision == PRECISION_MXFP8 &&
+           (step == recipe->train.steps || is_due(step, recipe->mxfp8.report_every));
+}
+
+static StepMetrics optimise(Trainer *trainer) {
+    const Recipe *recipe = trainer->recipe;
+    Progress *progress = &trainer->progress;
+    Engine *engine = &trainer->engine;
+    Comm *comm = &trainer->job->comm;
+    const double start = monotonic_seconds();
+    StepMetrics m = {.step = ++progress->step, .caveats = &trainer->caveats};
+    const Stage stage = recipe_stage(recipe, m.step);
+    m.lr = recipe_learning_rate(recipe, progress->schedule, m.step);
+    const GlobalBatch batch = {.source = dataset_training(&trainer->dataset),
+                               .first = progress->sequences,
+                               .count = recipe->train.global_batch,
+                               .step = m.step,
+                               .measures = reports_numerics(recipe, m.step)};
+    // A step that reports on MXFP8 does more than the usual one.
+    const bool profiled = recipe->train.profile && !(batch.measures && trainer->profile.warm);
+    if (profiled)
+        profile_start_step(&trainer->profile, &engine->device);
+    const StepResult result = engine_step(engine, batch, m.lr);
+    if (profiled)
+        profile_end_step(&trainer->profile, &engine->device, start, m.step);
+    m.losses = result.losses;
+    m.grad_norm = result.grad_norm;
+    m.skipped = result.skipped;
+    m.step_time_s = monotonic_seconds() - start;
+
+    progress->sequences += recipe->train.global_batch;
+    progress->skipped_steps += m.skipped;
+    progress->skipped_in_a_row = m.skipped ? progress->skipped_in_a_row + 1 : 0;
+    if (m.step == recipe_first_step(recipe, stage)) // the loss may jump when attention turns sparse
+        progress->divergence = (Divergence){0};
+    if (!m.skipped && recipe->train.max_diverged)
+        divergence_add(&progress->divergence, m.losses.lm);
+    else if (!m.skipped)
+        progress->divergence = (Divergence){0};
+    m.tokens_per_s = (double)(recipe->train.global_batch * recipe->train.seq_len) / m.step_time_s;
+    m.model_tflops_per_device =
+        model_flops_per_token(recipe, stage) * m.tokens_per_s / 1e12 / comm->size;
+    m.tokens = progress->sequences * recipe->train.seq_len;
+    m.skipped_steps = progress->skipped_steps;
+    trainer->bytes_sent = result.bytes_sent;
+    double most[] = {(double)engine->device.arena.peak.bytes, (double)result.bytes_sent};
+    comm_combine(comm, comm_world(comm), COMBINE_MAX, most, COUNT_OF(most));
+    m.peak_bytes = (int64_t)most[0];
+    m.bytes_sent = (int64_t)most[1];
+    return m;
+}
+
+static int64_t last_good_step(const Progress *progress) {
+    return progress->step - progress->skipped_in_a_row - progress->divergence.high_in_a_row;
+}
+
+// Ends the message of a run that has blown up with what is left of it.
+static bool fail_blown_up(Trainer *trainer, int64_t good_step, Error *error) {
+    advance_save(trainer, true);
+    const long long best = trainer->saver.best.step, saved = trainer->saver.saved_step;
+    char *kept = best    ? string_format("the best checkpoint is of step %lld", best)
+                 : saved ? string_format("the last checkpoint is of step %lld", saved)
+                         : string_copy("there is no checkpoint");
+    const Error cause = *error;
+    error_set(
+        error, ERROR_RUN,
+        "%s. The last good step was %lld, and %s; start a new `out` with a lower optimizer.lr",
+        cause.message, (long long)good_step, kept);
+    free(kept);
+    return false;
+}
+
+// Goes on with a note, unless skipping has become the rule.
+static bool handle_skip(Trainer *trainer, const StepMetrics *m, Error *error) {
+    const TrainSettings *train = &trainer->recipe->train;
+    char *cause = diagnose_skip(&trainer->engine, &m->losses);
+    const int64_t in_a_row = trainer->progress.skipped_in_a_row;
+    // A run that ends before it reaches the limit has failed all the same.
+    const bool stop =
+        in_a_row >= (m->step == train->steps ? min_i64(min_i64(2, train->steps), train->max_skipped)
+                                             : train->max_skipped);
+    if (stop)
+        error_set(error, ERROR_RUN,
+                  "stopping at step %lld after %lld non-finite steps in a row: %s",
+                  (long long)m->step, (long long)in_a_row, cause);
+    else
+        note(trainer->notes, "skipped the non-finite step %lld: %s", (long long)m->step, cause);
+    free(cause);
+    return !stop || fail_blown_up(trainer, last_good_step(&trainer->progress), error);
+}
+
+static bool check_divergence(Trainer *trainer, const StepMetrics *m, Error *error) {
+    const TrainSettings *train = &trainer->recipe->train;
+    const Divergence *d = &trainer->progress.divergence;
+    // A run that ends before it reaches the limit has failed all the same.
+    const int64_t at_the_end = min_i64(max_i64(min_i64(d->steps / 2, 20), 2), train->max_diverged);
+    if (!train->max_diverged ||
+        !divergence_has_lasted(d, m->step < train->steps ? train->max_diverged : at_the_end))
+        return true;
+    error_set(
+        error, ERROR_RUN,
+        "stopping at step %lld, since the run has diverged: the loss averages %.4g, and has been "
+        "above %.4g for %lld steps (see train.max_diverged)",
+        (long long)m->step, d->mean, d->limit, (long long)d->high_in_a_row);
+    return fail_blown_up(trainer, last_good_step(&trainer->progress), error);
+}
+
+// No later step tries the weights of the last update. So if nothing is held out, the sequence that
+// would come next does.
+static bool validate(Trainer *trainer, StepMetrics *m, Error *error) {
+    const Recipe *recipe = trainer->recipe;
+    const Dataset *dataset = &trainer->dataset;
+    const bool is_last = m->step == recipe->train.steps;
+    GlobalBatch batch = {.source = dataset_validation(dataset),
+                         .count = dataset->validation_sequences,
+                         .step = m->step};
+    m->validated = batch.count > 0 && (is_last || is_due(m->step, recipe->eval.every));
+    if (!m->validated && !(is_last && !recipe->data.mock && recipe->checkpoint.every))
+        return true;
+    if (!m->validated)
+        batch = (GlobalBatch){.source = dataset_training(dataset),
+                              .first = trainer->progress.sequences,
+                              .count = 1,
+                              .step = m->step};
+    const double loss = engine_run(&trainer->engine, &batch).lm;
+    m->val_loss = m->validated ? loss : 0;
+    if (!divergence_shows_in(&trainer->progress.divergence, loss, recipe->model.vocab_size))
+        return true;
+    error_set(error, ERROR_RUN, "stopping at step %lld, since the run has diverged: the %s is %.4g",
+              (long long)m->step, m->validated ? "validation loss" : "loss after it", loss);
+    return fail_blown_up(trainer, min_i64(m->step - 1, last_good_step(&trainer->progress)), error);
+}
+
+// A checkpoint is due every so many steps, and at each best validation loss. It waits for a sound
+// step, so that broken weights do not push the last good ones out.
+static void save_if_due(Trainer *trainer, const StepMetrics *m) {
+    const Recipe *recipe = trainer->recipe;
+    Progress *progress = &trainer->progress;
+    trainer->owes_save |= is_due(m->step, recipe->checkpoint.every);
+    if (!recipe->checkpoint.every || !progress_is_sound(progress) ||
+        !(trainer->owes_save || m->validated))
+        return;
+    advance_save(trainer, true);
+    const bool is_best =
+        m->validated && (!progress->best.step || m->val_loss < progress->best.loss);
+    if (is_best)
+        progress->best = (BestCheckpoint){
+            m->step, m->val_loss, !trainer->owes_save && m->step < recipe_last_step(recipe)};
+    Error error;
+    if ((is_best || trainer->owes_save) && m->step < recipe_last_step(recipe) &&
+        !begin_save(trainer, true, &error))
+        note_lost_save(trainer, m->step, &error);
+    trainer->owes_save = false;
+}
+
+bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
+    const Recipe *recipe = trainer->recipe;
+    const Dataset *dataset = &trainer->dataset;
+    *m = optimise(trainer);
+    // Loads are counted in the backward pass, which the indexer's warm-up does without.
+    if (is_due(m->step, recipe->log.expert_load_every) &&
+        recipe_stage(recipe, m->step) != STAGE_INDEXER_WARMUP) {
+        m->moe_layers = model_expert_loads(&trainer->engine.model, trainer->expert_load);
+        m->experts = recipe->model.n_routed_experts;
+        m->expert_load = trainer->expert_load;
+    }
+    if (reports_numerics(recipe, m->step)) {
+        numerics_join(&trainer->engine.model.params, &trainer->job->comm);
+        m->numerics = numerics_json(&trainer->engine.model.params);
+        if (m->step == recipe->train.steps)
+            numerics_note_worst(&trainer->engine.model.params, trainer->notes);
+    }
+    const bool goes_on = (!m->skipped || handle_skip(trainer, m, error)) &&
+                         check_divergence(trainer, m, error) && validate(trainer, m, error);
+    const bool recorded = all_ok(
+        trainer, dataset_check_reads(dataset, error) && run_folder_is_ours(&trainer->folder, error),
+        error);
+    if (recorded && job_leads(trainer->job))
+        logbook_add(&trainer->logbook, m);
+    free(m->numerics);
+    m->numerics = NULL;
+    if (recorded && !goes_on) // its last steps show why
+        logbook_finish(&trainer->logbook, &(Error){0});
+    if (!recorded || !goes_on)
+        return false;
+
+    save_if_due(trainer, m);
+    advance_save(trainer, false);
+    return true;
+}
+
+bool trainer_save(Trainer *trainer, Error *error) {
+    advance_save(trainer, true);
+    return !trainer->recipe->checkpoint.every ||
+           trainer->saver.saved_step == trainer->progress.step ||
+           (begin_save(trainer, false, error) && saver_advance(&trainer->saver, true, error));
+}
+
+bool trainer_finish(Trainer *trainer, Error *error) {
+    const int64_t step = trainer->progress.step;
+    if (!trainer_save(trainer, error) ||
+        !all_ok(trainer, logbook_finish(&trainer->logbook, error), error))
+        return false;
+    return step < trainer->first_step ||
+           (all_ok(trainer, run_folder_is_ours(&trainer->folder, error), error) &&
+            roster_write(trainer->job, &trainer->saver,
+                         (Stretch){trainer->first_step, step + 1 - trainer->first_step},
+                         trainer->bytes_sent, error));
+}

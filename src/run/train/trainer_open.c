@@ -1,0 +1,246 @@
+// From a recipe to a run that is ready for its next step.
+#include <stdlib.h>
+
+#include "base/bucket.h"
+#include "base/text.h"
+#include "config/differences.h"
+#include "engine/comm/collectives.h"
+#include "io/data/permissions.h"
+#include "run/checkpoint/store.h"
+#include "run/log/history.h"
+#include "run/train/start.h"
+#include "run/train/trainer.h"
+
+// A run that has saved, and whose checkpoints cannot be found, must not start again over its past.
+static bool find_checkpoints(Trainer *trainer, IntegerList *steps, Error *error) {
+    const char *out = trainer->recipe->out, *root = trainer->folder.checkpoints;
+    return store_list(root, steps, error) &&
+           (!trainer->folder.had_run || run_folder_last_save(out, &trainer->last_save, error)) &&
+           (steps->count || !trainer->last_save ||
+            fail_input(error,
+                       "cannot resume %s: it had saved step %lld, but %s has no whole checkpoint "
+                       "now; restore or mount that folder, or choose another `out`",
+                       out, (long long)trainer->last_save, root));
+}
+
+// As rank 0 sees them.
+static bool list_checkpoints(Trainer *trainer, IntegerList *steps, Error *error) {
+    Comm *comm = &trainer->job->comm;
+    if (!comm_agree(comm, comm->rank || find_checkpoints(trainer, steps, error), error))
+        return false;
+    comm_broadcast(comm, 0, &steps->count, sizeof steps->count);
+    if (comm->rank)
+        steps->items = allocate(steps->count, sizeof *steps->items);
+    comm_broadcast(comm, 0, steps->items, (int64_t)(steps->count * sizeof *steps->items));
+    return true;
+}
+
+// Where checkpoints have only adapters, the rest comes from the run's own base.
+static bool prepare_to_resume(Trainer *trainer, Error *error) {
+    Engine *engine = &trainer->engine;
+    Comm *comm = &trainer->job->comm;
+    const char *out = trainer->recipe->out;
+    if (!job_allocate_engine(engine, trainer->job, error))
+        return false;
+    Origin own = {0};
+    const bool ok = !saves_only_adapters(trainer->recipe) ||
+                    (origin_open(&own, out, engine, comm, NULL, error) &&
+                     comm_agree(comm, weights_start(engine, &own, error), error));
+    origin_close(&own);
+    return ok || fail_within(error, "cannot resume %s", out);
+}
+
+typedef struct {
+    const IntegerList *saved;
+    int64_t resumed_step;
+    BestCheckpoint best;
+} BestSearch;
+
+static bool offer_step(void *context, json_t *line, Error *error) {
+    BestSearch *search = context;
+    const json_t *loss = json_object_get(line, "val_loss");
+    const BestCheckpoint found = {json_integer_value(json_object_get(line, "step")),
+                                  json_number_value(loss)};
+    if (json_is_number(loss) && found.step <= search->resumed_step &&
+        (!search->best.step || found.loss < search->best.loss) &&
+        integer_list_has(search->saved, found.step))
+        search->best = found;
+    return true;
+}
+
+// The metrics tell the best of the `saved` steps if the checkpoint does not: it has a recipe of
+// version 1, or the one that it names has been removed.
+static bool find_best(Trainer *trainer, const IntegerList *saved, Error *error) {
+    Progress *progress = &trainer->progress;
+    Comm *comm = &trainer->job->comm;
+    const char *out = trainer->recipe->out;
+    BestSearch search = {saved, progress->step, progress->best};
+    bool ok = true;
+    if (!integer_list_has(saved, progress->best.step)) {
+        search.best = (BestCheckpoint){0};
+        ok = comm->rank || !saved->count || !trainer->dataset.validation_sequences ||
+             !history_exists(out) || history_read(out, offer_step, &search, error);
+    }
+    comm_broadcast(comm, 0, &search.best, sizeof search.best);
+    progress->best = trainer->saver.best = search.best;
+    return comm_agree(comm, ok, error);
+}
+
+static bool start_or_resume(Trainer *trainer, Origin *origin, Error *error) {
+    IntegerList steps = {0};
+    bool ok = list_checkpoints(trainer, &steps, error);
+    if (ok && steps.count)
+        ok = run_folder_check_shared(trainer->job, trainer->recipe->out, error) &&
+             prepare_to_resume(trainer, error) &&
+             snapshot_resume(&trainer->folder, &steps, &trainer->engine, &trainer->progress,
+                             trainer->notes, error);
+    else if (ok)
+        ok = job_start_engine_from(&trainer->engine, trainer->job, trainer->recipe->model_weights,
+                                   origin, trainer->notes, error);
+    ok = ok && find_best(trainer, &steps, error);
+    free(steps.items);
+    trainer->saver.saved_step = trainer->progress.step;
+    trainer->first_step = trainer->progress.step + 1;
+    return ok;
+}
+
+// Rank 0's part, once all else is well.
+static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
+    const Recipe *recipe = trainer->recipe;
+    RunFolder *folder = &trainer->folder;
+    bool was_overtaken = false;
+    if (!run_folder_claim(folder, recipe, trainer->notes, error) ||
+        !run_folder_is_ours(folder, error) ||
+        (!existed && !path_find(folder->checkpoints, &was_overtaken, error)))
+        return false;
+    if (was_overtaken)
+        return fail_input(error, "another process began a run in %s while this one was starting",
+                          recipe->out);
+    if (!folder->had_run && recipe->model_weights && recipe->checkpoint.every)
+        restrict_like_weights(recipe->out, recipe->model_weights);
+    if (trainer->progress.step == 0 && trainer->folder.had_run)
+        note(trainer->notes, "the run in %s has no checkpoint, so it starts again from step 1",
+             recipe->out);
+    if (trainer->progress.step > recipe->train.steps)
+        return true; // there is nothing to do, so the record of the longer run stays as it is
+    if (recipe->checkpoint.every && (!trainer->progress.step || !seen_is_recorded(recipe->out)) &&
+        !dataset_record_seen(&trainer->dataset, recipe, trainer->notes, error))
+        return false;
+    // A save that was cut short may have left shards of ranks that this job does not have.
+    return run_folder_write_recipe(recipe, error) &&
+           logbook_open(&trainer->logbook, recipe, folder->on_bucket, folder->lease,
+                        trainer->progress.step, trainer->notes, error) &&
+           store_set_aside_lost(folder->checkpoints, trainer->last_save, folder->on_bucket,
+                                folder->lease, error) &&
+           store_prune(folder->checkpoints, (Retention){0}, folder->lease, error);
+}
+
+static bool prepare_to_save(Trainer *trainer, const Origin *origin, Error *error) {
+    const Recipe *recipe = trainer->recipe;
+    const Tokenizer *tokenizer = trainer->dataset.tokenizer;
+    // Random tokens are no reason to give a model the tokenizer of bytes.
+    if (tokenizer && recipe->data.mock && tokenizer_is_bytes(tokenizer) &&
+        recipe->model.vocab_size != tokenizer_size(tokenizer))
+        tokenizer = NULL;
+    return run_folder_check_shared(trainer->job, recipe->out, error) &&
+           (trainer->progress.step ||
+            origin_keep(origin, &trainer->engine, tokenizer, trainer->dataset.chat,
+                        &trainer->folder, &trainer->job->comm, trainer->notes, error));
+}
+
+// On a broken mount every file would seem to be missing, which is bad input, and gets no restart.
+static bool check_storage(const DataSettings *data, Error *error) {
+    bool exists, ok = (!data->tokenizer || path_find(data->tokenizer, &exists, error)) &&
+                      (!data->cache || path_find(data->cache, &exists, error));
+    for (size_t i = 0; ok && i < data->path.count; i++)
+        ok = path_find(data->path.items[i], &exists, error);
+    for (size_t i = 0; ok && i < data->validation_path.count; i++)
+        ok = path_find(data->validation_path.items[i], &exists, error);
+    return ok;
+}
+
+static bool find_mtp(void *found, WeightSource *source, Error *error) {
+    const Archive *const archives[] = {&source->files, &source->trained};
+    *(bool *)found = false;
+    for (size_t a = 0; a < COUNT_OF(archives); a++) {
+        for (size_t i = 0; i < archives[a]->tensor_count; i++)
+            *(bool *)found |= ends_with(archives[a]->tensors[i].name, ".eh_proj.weight");
+    }
+    return true;
+}
+
+// A config may count MTP layers that its weights lack, since transformers saves none.
+static bool settle_mtp(Recipe *recipe, Comm *comm, const Notes *notes, Error *error) {
+    if (!recipe_tunes_mtp_by_default(recipe))
+        return true;
+    bool found = false;
+    WeightSource source;
+    const SourceRequest request = {recipe->model_weights, .check = find_mtp, .context = &found};
+    const bool ok = source_open(&source, request, comm, notes, error);
+    source_close(&source);
+    if (ok && !found) {
+        note(notes, "model.weights has no multi-token prediction layer, so none is trained");
+        recipe->loss.mtp = 0;
+        recipe->mtp.depth = 0;
+    }
+    return ok || fail_within(error, "model.weights");
+}
+
+// The data decides the lengths that were left open, so it is opened before the engine is planned.
+static bool open_data_and_plan(Trainer *trainer, Recipe *recipe, Error *error) {
+    Job *job = trainer->job;
+    const Notes *notes = trainer->notes;
+    const ParallelSettings *p = &recipe->parallel;
+    Backend backend;
+    // Ranks that see different folders would otherwise only be found to disagree on some setting.
+    if ((comm_max(&job->comm, recipe->is_resumed) > 0 &&
+         comm_max(&job->comm, !recipe->is_resumed) > 0 &&
+         !run_folder_check_shared(job, recipe->out, error)) ||
+        !job_prepare(&backend, recipe, job, true, notes, error) ||
+        !settle_mtp(recipe, &job->comm, notes, error) ||
+        !comm_agree(&job->comm, dataset_open(&trainer->dataset, recipe, notes, error), error) ||
+        !check_same_input(job, "the text at data.path", trainer->dataset.fingerprint, error))
+        return false;
+    recipe_resolve_epochs(recipe, dataset_epoch(&trainer->dataset),
+                          job->comm.size / (p->tp * p->cp * p->pp));
+    if (recipe->train.epochs > 0)
+        recipe_note_length(recipe, notes);
+    return job_plan_prepared(&trainer->engine, backend, recipe, job, true, notes, error);
+}
+
+bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes, Error *error) {
+    *trainer = (Trainer){.recipe = recipe,
+                         .notes = notes,
+                         .job = job,
+                         .folder = run_folder_of(recipe),
+                         .caveats = recipe_caveats(recipe)};
+    if (!comm_agree(&trainer->job->comm,
+                    recipe_check_mounted(recipe, error) && check_storage(&recipe->data, error),
+                    error))
+        return false;
+    if (!open_data_and_plan(trainer, recipe, error))
+        return false;
+    if (recipe->train.profile)
+        trainer->profile = profile_open(&trainer->engine.device.backend);
+    trainer->progress.data_fingerprint = trainer->dataset.fingerprint;
+    trainer->expert_load =
+        allocate((size_t)(trainer->engine.model.layer_count * recipe->model.n_routed_experts),
+                 sizeof(int64_t));
+
+    // An existing folder is locked before it is read; a new one is made only once all else is well.
+    bool existed = false;
+    Origin origin = {0};
+    const bool ok =
+        comm_agree(&job->comm,
+                   !job_leads(job) ||
+                       (path_find(recipe->out, &existed, error) &&
+                        (!existed || run_folder_claim(&trainer->folder, recipe, notes, error))),
+                   error) &&
+        saver_open(&trainer->saver, &trainer->engine, job, &trainer->folder, notes, error) &&
+        start_or_resume(trainer, &origin, error) &&
+        comm_agree(&trainer->job->comm,
+                   !job_leads(job) || take_over_folder(trainer, existed, error), error) &&
+        (!recipe->checkpoint.every || prepare_to_save(trainer, &origin, error));
+    origin_close(&origin);
+    return ok;
+}

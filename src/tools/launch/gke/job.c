@@ -1,0 +1,201 @@
+#include "tools/launch/gke/job.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "config/variables.h"
+#include "tools/launch/gke/names.h"
+
+static bool check_job_name(const Launch *launch, Error *error) {
+    const int longest =
+        LONGEST_LABEL - snprintf(NULL, 0, "-" GKE_JOB_ROLE "-0-%d-abcde", launch->nodes - 1);
+    if (strlen(launch->name) > (size_t)longest)
+        return fail_input(error,
+                          "launch.name may have at most %d characters, since the pods' names begin "
+                          "with it and may have %d",
+                          longest, LONGEST_LABEL);
+    return gke_check_name(NAME_SERVICE, "launch.name", launch->name, error);
+}
+
+static bool check_names(const Launch *launch, Error *error) {
+    const GkeSettings *s = &launch->recipe->gke;
+    const char *image = launch->recipe->launch.image;
+    return (image || fail_input(error, "a job on GKE needs --image; the Dockerfile builds one")) &&
+           check_job_name(launch, error) &&
+           gke_check_name(NAME_IMAGE, "launch.image", image, error) &&
+           gke_check_name(NAME_IMAGE, "gke.tcpxo_image", s->tcpxo_image, error) &&
+           gke_check_name(NAME_NAMESPACE, "gke.namespace", s->name_space, error) &&
+           gke_check_name(NAME_LABEL_VALUE, "gke.queue", s->queue, error) &&
+           gke_check_name(NAME_OBJECT, "gke.queue", s->queue, error) &&
+           gke_check_name(NAME_OBJECT, "gke.priority_class", s->priority_class, error) &&
+           gke_check_name(NAME_LABEL_VALUE, "gke.node_pool", s->node_pool, error) &&
+           gke_check_name(NAME_OBJECT, "gke.service_account", s->service_account, error) &&
+           gke_check_name(NAME_OBJECT, "gke.secret", s->secret, error) &&
+           gke_check_name(NAME_OBJECT, "gke.pull_secret", s->pull_secret, error) &&
+           gke_check_names(NAME_LABEL_KEY, "gke.tolerations", &s->tolerations, error) &&
+           gke_check_names(NAME_OBJECT, "gke.networks", &s->networks, error) &&
+           gke_check_names(NAME_MOUNT_OPTION, "gke.mount_options", &s->mount_options, error);
+}
+
+static bool check_variables(const Recipe *recipe, Error *error) {
+    const char *name = variables_first_private(&recipe->env);
+    return !name || fail_input(error,
+                               "env.%s may be a secret, so it cannot go into a manifest; put it in "
+                               "a Secret, and name that with gke.secret",
+                               name);
+}
+
+static bool read_node_label(json_t *labels, const char *pair, Error *error) {
+    const char *equals = strchr(pair, '=');
+    if (!equals)
+        return fail_input(error, "gke.node_labels: '%s' must be KEY=VALUE", pair);
+    char *key = string_format("%.*s", (int)(equals - pair), pair);
+    const bool ok =
+        gke_check_name(NAME_LABEL_KEY, "gke.node_labels", key, error) &&
+        gke_check_name(NAME_LABEL_VALUE, "gke.node_labels", equals + 1, error) &&
+        (!json_object_get(labels, key) || fail_input(error, "gke.node_labels has %s twice", key));
+    if (ok)
+        json_object_set_new(labels, key, json_string(equals + 1));
+    free(key);
+    return ok;
+}
+
+static bool read_request(json_t *requests, const char *pair, Error *error) {
+    static const char *const RESOURCES[] = {"cpu", "memory", "ephemeral-storage"};
+    static const char UNITS[] = "||m|k|M|G|T|Ki|Mi|Gi|Ti|";
+    for (size_t i = 0; i < COUNT_OF(RESOURCES); i++) {
+        const size_t length = strlen(RESOURCES[i]) + 1;
+        if (!starts_with(pair, RESOURCES[i]) || pair[length - 1] != '=')
+            continue;
+        const size_t digits = strspn(pair + length, "0123456789");
+        char *unit = string_format("|%s|", pair + length + digits);
+        const bool ok = digits && !strchr(pair, '|') && strstr(UNITS, unit);
+        free(unit);
+        if (ok) {
+            json_object_set_new(requests, RESOURCES[i], json_string(pair + length));
+            return true;
+        }
+    }
+    return fail_input(error,
+                      "gke.requests: '%s' must be cpu, memory or ephemeral-storage, then =, a "
+                      "whole number and any unit, as in memory=600Gi",
+                      pair);
+}
+
+// A privileged container sees all of a node's GPUs, so it must not share the node. Nor can the
+// network cards be shared.
+static bool choose_network(GkeJob *job, Error *error) {
+    const Launch *launch = job->launch;
+    const GkeMachine *machine = job->machine;
+    const GkeSettings *s = job->settings;
+    const bool is_spread = launch->nodes > 1;
+    job->fabric = is_spread ? machine->fabric : FABRIC_SOCKETS;
+    job->pod_gpus = is_spread ? machine->gpus : launch->node_ranks;
+    job->is_privileged = is_spread && s->privileged;
+    job->has_compute_domain = is_spread && machine->rack_nodes > 1;
+    job->claims_rdma = !s->host_network && job->fabric == FABRIC_RDMA_BY_CLAIM;
+    job->names_networks =
+        !s->host_network && (job->fabric == FABRIC_RDMA || job->fabric == FABRIC_TCPXO);
+    if (job->fabric != FABRIC_SOCKETS && s->host_network && !s->privileged)
+        return fail_input(error, "on the nodes' network only a privileged pod can open the GPUs' "
+                                 "interfaces; gke.privileged=false needs gke.host_network=false");
+    return !job->names_networks || !s->networks.count ||
+           s->networks.count == (size_t)machine->interfaces ||
+           fail_input(error, "gke.networks has %zu, but %s has %d interfaces for its GPUs",
+                      s->networks.count, machine->name, machine->interfaces);
+}
+
+// Slices are equal and as large as may be, but first keep each group of expert ranks together.
+static int best_slice(const GkeJob *job) {
+    const Launch *launch = job->launch;
+    const int64_t ep = launch->recipe->parallel.ep, ranks = launch->node_ranks;
+    int best = 1;
+    for (int nodes = 1; nodes <= job->machine->rack_nodes; nodes++) {
+        if (launch->nodes % nodes == 0 &&
+            common_divisor(nodes * ranks, ep) >= common_divisor(best * ranks, ep))
+            best = nodes;
+    }
+    return best;
+}
+
+static bool choose_slices(GkeJob *job, const Notes *notes, Error *error) {
+    const Launch *launch = job->launch;
+    const GkeSettings *s = job->settings;
+    const int64_t wanted = job->has_compute_domain ? s->slice_nodes : 0;
+    if (wanted && (wanted > job->machine->rack_nodes || launch->nodes % wanted))
+        return fail_input(error,
+                          "gke.slice_nodes must divide the job's %d nodes, and be at most the %d "
+                          "of a rack",
+                          launch->nodes, job->machine->rack_nodes);
+    job->slice_nodes = wanted ? (int)wanted : best_slice(job);
+    if (!job->has_compute_domain)
+        return true;
+    // A group of expert ranks is consecutive, and so is a pod's share of the ranks.
+    const long long ranks = (long long)job->slice_nodes * launch->node_ranks,
+                    ep = launch->recipe->parallel.ep;
+    if (ranks % ep)
+        note(notes,
+             "a slice of %lld ranks does not hold whole groups of %lld expert ranks, so some of "
+             "their tokens will leave NVLink",
+             ranks, ep);
+    if (s->topology == TOPOLOGY_NONE || (!s->queue && job->slice_nodes < launch->nodes))
+        note(notes,
+             "%s, so nothing keeps each %d consecutive pods in one NVLink domain, as the forecast "
+             "assumes",
+             s->topology == TOPOLOGY_NONE ? "gke.topology is none" : "gke.queue names no queue",
+             job->slice_nodes);
+    return true;
+}
+
+static void note_what_is_unused(const GkeJob *job, const Notes *notes) {
+    const struct {
+        const char *key, *need;
+        bool is_met;
+    } uses[] = {
+        {"gke.mount", "gke.bucket", job->settings->bucket},
+        {"gke.mount_options", "gke.bucket", job->settings->bucket},
+        {"gke.privileged", "several nodes", job->launch->nodes > 1},
+        {"gke.topology", "several nodes", job->launch->nodes > 1},
+        {"gke.slice_nodes", "several nodes of a4x or a4x-max", job->has_compute_domain},
+        {"gke.tcpxo_image", "several nodes of a3-mega", job->fabric == FABRIC_TCPXO},
+        {"gke.networks", "gke.host_network=false on several nodes of a4x, a4, a3-ultra or a3-mega",
+         job->names_networks},
+    };
+    for (size_t i = 0; i < COUNT_OF(uses); i++) {
+        if (!uses[i].is_met && recipe_gives(job->launch->recipe, uses[i].key))
+            note(notes, "%s has no effect without %s", uses[i].key, uses[i].need);
+    }
+    if (job->launch->nodes > 1 && job->fabric == FABRIC_SOCKETS)
+        note(notes,
+             "GPUDirect-TCPX is not set up, so %s nodes talk over plain TCP, far slower than the "
+             "forecast assumes",
+             job->machine->name);
+}
+
+bool gke_job_open(GkeJob *job, const Launch *launch, const Notes *notes, Error *error) {
+    const GkeSettings *s = &launch->recipe->gke;
+    *job = (GkeJob){launch, s, gke_machine_for(launch, error), .node_labels = json_object(),
+                    .requests = json_object()};
+    bool ok = job->machine && check_names(launch, error) && check_variables(launch->recipe, error);
+    for (size_t i = 0; ok && i < s->node_labels.count; i++)
+        ok = read_node_label(job->node_labels, s->node_labels.items[i], error);
+    for (size_t i = 0; ok && i < s->requests.count; i++)
+        ok = read_request(job->requests, s->requests.items[i], error);
+    ok = ok && gke_read_volumes(job, error) && choose_network(job, error) &&
+         choose_slices(job, notes, error);
+    if (ok)
+        note_what_is_unused(job, notes);
+    return ok;
+}
+
+void gke_job_free(GkeJob *job) {
+    for (size_t i = 0; i < job->volume_count; i++) {
+        free(job->volumes[i].name);
+        free(job->volumes[i].path);
+    }
+    free(job->volumes);
+    json_decref(job->node_labels);
+    json_decref(job->requests);
+}

@@ -1,0 +1,75 @@
+#include "tools/launch/gke/names.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define DIGITS "0123456789"
+#define LOWER "abcdefghijklmnopqrstuvwxyz"
+#define ANY_CASE LOWER "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+#define PLAIN_ENDS ", with a letter or digit at each end"
+
+typedef struct {
+    size_t shortest, longest;
+    const char *characters, *in_words;
+} Rule;
+
+static const Rule RULES[] = {
+    [NAME_SERVICE] = {1, LONGEST_LABEL, LOWER DIGITS "-",
+                      "lower-case letters, digits and '-', with a letter first and no '-' last"},
+    [NAME_NAMESPACE] = {1, LONGEST_LABEL, LOWER DIGITS "-",
+                        "lower-case letters, digits and '-'" PLAIN_ENDS},
+    [NAME_OBJECT] = {1, 253, LOWER DIGITS "-.",
+                     "lower-case letters, digits, '-' and '.'" PLAIN_ENDS " and beside each '.'"},
+    [NAME_LABEL_KEY] = {1, LONGEST_LABEL, ANY_CASE DIGITS "-_.",
+                        "letters, digits, '-', '_' and '.'" PLAIN_ENDS ", after any DOMAIN/"},
+    [NAME_LABEL_VALUE] = {1, LONGEST_LABEL, ANY_CASE DIGITS "-_.",
+                          "letters, digits, '-', '_' and '.'" PLAIN_ENDS},
+    [NAME_BUCKET] = {3, 222, LOWER DIGITS "-_.",
+                     "lower-case letters, digits, '-', '_' and '.'" PLAIN_ENDS
+                     "; a folder on the bucket goes in `out`"},
+    [NAME_IMAGE] = {1, 512, ANY_CASE DIGITS "-_./:@",
+                    "letters, digits and any of -_./:@" PLAIN_ENDS},
+    // The driver splits its options at commas, so one would begin another option.
+    [NAME_MOUNT_OPTION] = {1, 512, ANY_CASE DIGITS "-_./:=",
+                           "letters, digits and any of -_./:=" PLAIN_ENDS},
+};
+
+static bool is_alphanumeric(char c) {
+    return c && strchr(ANY_CASE DIGITS, c);
+}
+
+static bool obeys(NameKind kind, const char *name) {
+    const Rule *rule = &RULES[kind];
+    const size_t length = strlen(name);
+    if (length < rule->shortest || length > rule->longest || name[strspn(name, rule->characters)] ||
+        !is_alphanumeric(name[0]) || !is_alphanumeric(name[length - 1]))
+        return false;
+    if (kind == NAME_OBJECT)
+        return !strstr(name, "..") && !strstr(name, ".-") && !strstr(name, "-.");
+    return kind != NAME_SERVICE || strchr(LOWER, *name);
+}
+
+static bool is_valid(NameKind kind, const char *name) {
+    const char *slash = kind == NAME_LABEL_KEY ? strchr(name, '/') : NULL;
+    if (!slash)
+        return obeys(kind, name);
+    char *domain = string_format("%.*s", (int)(slash - name), name);
+    const bool ok = obeys(NAME_OBJECT, domain) && obeys(kind, slash + 1);
+    free(domain);
+    return ok;
+}
+
+bool gke_check_name(NameKind kind, const char *key, const char *name, Error *error) {
+    const Rule *rule = &RULES[kind];
+    return !name || is_valid(kind, name) ||
+           fail_input(error, "%s: '%.300s' must be %zu to %zu %s", key, name, rule->shortest,
+                      rule->longest, rule->in_words);
+}
+
+bool gke_check_names(NameKind kind, const char *key, const StringList *names, Error *error) {
+    for (size_t i = 0; i < names->count; i++) {
+        if (!gke_check_name(kind, key, names->items[i], error))
+            return false;
+    }
+    return true;
+}

@@ -1,0 +1,129 @@
+#include "tools/launch/gke/objects.h"
+
+#include <math.h>
+#include <stdarg.h>
+#include <stdlib.h>
+
+#include "base/process.h"
+
+json_t *gke_pack(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    json_t *value = json_vpack_ex(NULL, 0, format, arguments);
+    va_end(arguments);
+    REQUIRE(value);
+    return value;
+}
+
+json_t *gke_labels(const GkeJob *job) {
+    return gke_pack("{ss ss}", GKE_MANAGER_LABEL, "moxie", GKE_INSTANCE_LABEL, job->launch->name);
+}
+
+// It takes over `contents`.
+static json_t *object(const GkeJob *job, const char *version, const char *kind, const char *suffix,
+                      json_t *contents) {
+    json_t *whole = gke_pack("{ss ss s{ss+ ss* so}}", "apiVersion", version, "kind", kind,
+                             "metadata", "name", job->launch->name, suffix, "namespace",
+                             job->settings->name_space, "labels", gke_labels(job));
+    json_object_update(whole, contents);
+    json_decref(contents);
+    return whole;
+}
+
+json_t *gke_key_secret(const GkeJob *job, const char *key) {
+    return object(job, "v1", "Secret", GKE_KEY_SUFFIX,
+                  gke_pack("{sb s{ss}}", "immutable", true, "stringData", GKE_KEY_FIELD, key));
+}
+
+static json_t *config_map(const GkeJob *job, const char *recipe, const char *script) {
+    return object(job, "v1", "ConfigMap", "",
+                  gke_pack("{sb s{ss ss}}", "immutable", true, "data", "start.sh", script,
+                           "recipe.yaml", recipe));
+}
+
+// It gives each pod a name in DNS.
+static json_t *headless_service(const GkeJob *job) {
+    return object(job, "v1", "Service", "",
+                  gke_pack("{s{ss sb s{ss}}}", "spec", "clusterIP", "None",
+                           "publishNotReadyAddresses", true, "selector",
+                           "jobset.sigs.k8s.io/jobset-name", job->launch->name));
+}
+
+// NVIDIA's driver makes the claim template that this names.
+static json_t *compute_domain(const GkeJob *job) {
+    return object(job, "resource.nvidia.com/v1beta1", "ComputeDomain", "",
+                  gke_pack("{s{si s{s{ss+}}}}", "spec", "numNodes", job->launch->nodes, "channel",
+                           "resourceClaimTemplate", "name", job->launch->name, GKE_CHANNEL_SUFFIX));
+}
+
+static json_t *rdma_claim(const GkeJob *job) {
+    json_t *request = gke_pack("{ss s{ss ss si}}", "name", "rdma", "exactly", "deviceClassName",
+                               "mrdma.google.com", "allocationMode", "ExactCount", "count",
+                               job->machine->interfaces);
+    return object(job, "resource.k8s.io/v1", "ResourceClaimTemplate", GKE_RDMA_SUFFIX,
+                  gke_pack("{s{s{s{s[o]}}}}", "spec", "spec", "devices", "requests", request));
+}
+
+// No pod can rejoin, so any failure fails the Job. These rules only put the cause in its message.
+static json_t *pod_failure_policy(void) {
+    json_t *rules = json_array();
+    GKE_APPEND(rules, "{ss s[{ss ss}]}", "action", "FailJob", "onPodConditions", "type",
+               "DisruptionTarget", "status", "True");
+    GKE_APPEND(rules, "{ss s{ss ss s[i]}}", "action", "FailJob", "onExitCodes", "containerName",
+               GKE_CONTAINER, "operator", "In", "values", EXIT_BAD_INPUT);
+    return gke_pack("{so}", "rules", rules);
+}
+
+// What no rule matches is a restart that counts, since a pod may be evicted again and again before
+// it can run anything. A job that resumes is allowed more of them, and its first pod ends it when
+// they make no progress (assets/attempts.sh). BlockingRecreate waits for the old pods to go.
+static json_t *failure_policy(const GkeJob *job) {
+    enum { FURTHER_RESTARTS = 100 };
+    const int restarts =
+        (int)job->launch->recipe->launch.restarts + (gke_job_resumes(job) ? FURTHER_RESTARTS : 0);
+    json_t *rules = json_array();
+    GKE_APPEND(rules, "{ss ss s[s] s[o]}", "name", "badInput", "action", "FailJobSet",
+               "onJobFailureReasons", "PodFailurePolicy", "onJobFailureMessagePatterns",
+               json_sprintf("exit code %d\\b", EXIT_BAD_INPUT));
+    GKE_APPEND(rules, "{ss ss s[s]}", "name", "outOfTime", "action", "FailJobSet",
+               "onJobFailureReasons", "DeadlineExceeded");
+    return gke_pack("{si ss so}", "maxRestarts", restarts, "restartStrategy", "BlockingRecreate",
+                    "rules", rules);
+}
+
+// NULL for no limit.
+static json_t *seconds_in(double hours) {
+    return hours < 0 ? NULL : json_integer(llround(hours * 3600));
+}
+
+static json_t *job_set(const GkeJob *job) {
+    const Launch *launch = job->launch;
+    const char *queue = job->settings->queue;
+    json_t *spec =
+        gke_pack("{ss si si si so* so so}", "completionMode", "Indexed", "parallelism",
+                 launch->nodes, "completions", launch->nodes, "backoffLimit", 0,
+                 "activeDeadlineSeconds", seconds_in(launch->recipe->launch.hours),
+                 "podFailurePolicy", pod_failure_policy(), "template", gke_pod_template(job));
+    json_t *jobs =
+        gke_pack("[{ss si s{so}}]", "name", GKE_JOB_ROLE, "replicas", 1, "template", "spec", spec);
+    json_t *set = object(job, GKE_JOB_SET_VERSION, "JobSet", "",
+                         gke_pack("{s{so* so* s{sb ss} so so}}", "spec", "suspend",
+                                  queue ? json_true() : NULL, "ttlSecondsAfterFinished",
+                                  seconds_in(job->settings->keep_hours), "network",
+                                  "enableDNSHostnames", true, "subdomain", launch->name,
+                                  "failurePolicy", failure_policy(job), "replicatedJobs", jobs));
+    if (queue)
+        GKE_PUT(json_object_get(json_object_get(set, "metadata"), "labels"),
+                "kueue.x-k8s.io/queue-name", "s", queue);
+    return set;
+}
+
+json_t *gke_objects(const GkeJob *job, const char *recipe, const char *script) {
+    json_t *objects = gke_pack("[oo]", config_map(job, recipe, script), headless_service(job));
+    if (job->has_compute_domain)
+        json_array_append_new(objects, compute_domain(job));
+    if (job->claims_rdma)
+        json_array_append_new(objects, rdma_claim(job));
+    json_array_append_new(objects, job_set(job));
+    return objects;
+}

@@ -1,0 +1,266 @@
+// The pod of one node. Kubernetes expands $(NAME) in commands and variables, so these hold no text
+// of the user's: that is all in the ConfigMap.
+#include <stdlib.h>
+
+#include "tools/launch/gke/objects.h"
+
+#define DRIVER_FOLDER "/usr/local/nvidia"
+#define DRIVER_LIBRARIES DRIVER_FOLDER "/lib64"
+#define TCPXO_DAEMON "tcpxo-daemon"
+#define TCPXO_IMAGE "us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpxo/tcpgpudmarxd-dev:v1.0.21"
+#define TCPXO_APERTURES "/dev/aperture_devices"
+
+// Pods must see each other's files at once, and on these machines gcsfuse would cache for ever.
+#define MOUNT_OPTIONS                                                             \
+    "implicit-dirs,metadata-cache:ttl-secs:0,metadata-cache:negative-ttl-secs:0," \
+    "file-system:kernel-list-cache-ttl-secs:0,write:enable-streaming-writes:true"
+
+// What the parts below add to. Those that stay empty are left out.
+typedef struct {
+    const GkeJob *job;
+    json_t *annotations, *volumes, *claims, *sidecars;
+    json_t *variables, *mounts, *claim_names; // the container's
+} Pod;
+
+static json_t *unless_empty(json_t *collection) {
+    if (json_array_size(collection) || json_object_size(collection))
+        return collection;
+    json_decref(collection);
+    return NULL;
+}
+
+static void annotate(Pod *pod, const char *key, const char *value) {
+    GKE_PUT(pod->annotations, key, "s", value);
+}
+
+static void set_variable(json_t *variables, const char *name, const char *value) {
+    GKE_APPEND(variables, "{ss ss}", "name", name, "value", value);
+}
+
+static void pass_field(Pod *pod, const char *name, const char *field) {
+    GKE_APPEND(pod->variables, "{ss s{s{ss}}}", "name", name, "valueFrom", "fieldRef", "fieldPath",
+               field);
+}
+
+static void mount(json_t *mounts, const char *volume, const char *path) {
+    GKE_APPEND(mounts, "{ss ss}", "name", volume, "mountPath", path);
+}
+
+// It takes over `source`.
+static void add_volume(Pod *pod, const char *name, const char *kind, json_t *source) {
+    GKE_APPEND(pod->volumes, "{ss so}", "name", name, kind, source);
+}
+
+static void add_host_folder(Pod *pod, const char *name, const char *path) {
+    add_volume(pod, name, "hostPath", gke_pack("{ss}", "path", path));
+}
+
+static void add_claim(Pod *pod, const char *name, const char *suffix) {
+    GKE_APPEND(pod->claims, "{ss ss+}", "name", name, "resourceClaimTemplateName",
+               pod->job->launch->name, suffix);
+    GKE_APPEND(pod->claim_names, "{ss}", "name", name);
+}
+
+static void add_basics(Pod *pod) {
+    const GkeJob *job = pod->job;
+    annotate(pod, "kubectl.kubernetes.io/default-container", GKE_CONTAINER);
+    pass_field(pod, "JOB_COMPLETION_INDEX",
+               "metadata.annotations['batch.kubernetes.io/job-completion-index']");
+    pass_field(pod, "POD_NAME", "metadata.name");
+    pass_field(pod, "JOBSET_UID", "metadata.labels['jobset.sigs.k8s.io/jobset-uid']");
+    pass_field(pod, "MOXIE_ATTEMPT", "metadata.labels['batch.kubernetes.io/controller-uid']");
+    GKE_APPEND(pod->variables, "{ss s{s{ss+ ss sb}}}", "name", "MOXIE_JOB_SECRET", "valueFrom",
+               "secretKeyRef", "name", job->launch->name, GKE_KEY_SUFFIX, "key", GKE_KEY_FIELD,
+               "optional", true);
+    set_variable(pod->variables, "XDG_CACHE_HOME", GKE_LOCAL_FOLDER "/cache");
+
+    add_volume(pod, "job", "configMap", gke_pack("{ss}", "name", job->launch->name));
+    mount(pod->mounts, "job", GKE_JOB_FOLDER);
+    add_volume(pod, "local", "emptyDir", json_object());
+    mount(pod->mounts, "local", GKE_LOCAL_FOLDER);
+    add_volume(pod, "shared-memory", "emptyDir",
+               gke_pack("{ss so}", "medium", "Memory", "sizeLimit",
+                        json_sprintf("%lldGi", (long long)job->settings->shm_gib)));
+    mount(pod->mounts, "shared-memory", "/dev/shm");
+    add_host_folder(pod, "driver", "/home/kubernetes/bin/nvidia");
+    mount(pod->mounts, "driver", DRIVER_FOLDER);
+}
+
+// GKE adds gcsfuse as a sidecar, which is stopped only after the container has saved and gone.
+static void add_bucket(Pod *pod, const GkeVolume *bucket) {
+    const GkeSettings *s = pod->job->settings;
+    annotate(pod, "gke-gcsfuse/volumes", "true");
+    annotate(pod, "gke-gcsfuse/cpu-limit", "0");
+    annotate(pod, "gke-gcsfuse/memory-limit", "0");
+    annotate(pod, "gke-gcsfuse/ephemeral-storage-limit", "0");
+    char *further = string_list_join(&s->mount_options, ",");
+    // On the node's network, gcsfuse would otherwise act as the node, whatever account is named.
+    json_t *attributes = gke_pack("{ss ss++ ss*}", "bucketName", bucket->name, "mountOptions",
+                                  MOUNT_OPTIONS, *further ? "," : "", further, "hostNetworkPodKSA",
+                                  s->host_network && s->service_account ? "true" : NULL);
+    free(further);
+    add_volume(pod, "bucket", "csi",
+               gke_pack("{ss so}", "driver", "gcsfuse.csi.storage.gke.io", "volumeAttributes",
+                        attributes));
+    mount(pod->mounts, "bucket", bucket->path);
+}
+
+static void add_shared_volume(Pod *pod, size_t index) {
+    const GkeVolume *volume = &pod->job->volumes[index];
+    if (volume->is_bucket) {
+        add_bucket(pod, volume);
+        return;
+    }
+    char *name = string_format("volume-%zu", index);
+    add_volume(pod, name, "persistentVolumeClaim", gke_pack("{ss}", "claimName", volume->name));
+    mount(pod->mounts, name, volume->path);
+    free(name);
+}
+
+static void name_networks(Pod *pod) {
+    const GkeJob *job = pod->job;
+    const StringList *given = &job->settings->networks;
+    const bool is_tcpxo = job->fabric == FABRIC_TCPXO;
+    json_t *list = gke_pack("[{ss ss}]", "interfaceName", "eth0", "network", "default");
+    for (int i = 0; i < job->machine->interfaces; i++) {
+        json_t *network = given->count ? json_string(given->items[i])
+                          : is_tcpxo   ? json_sprintf("vpc%d", i + 1)
+                                       : json_sprintf("rdma-%d", i);
+        GKE_APPEND(list, "{so so}", "interfaceName", json_sprintf("eth%d", i + (is_tcpxo ? 1 : 2)),
+                   "network", network);
+    }
+    char *text = json_dumps(list, 0);
+    annotate(pod, "networking.gke.io/default-interface", "eth0");
+    annotate(pod, "networking.gke.io/interfaces", text);
+    free(text);
+    json_decref(list);
+}
+
+// GKE's device injector reads this.
+static void give_devices_to_daemon(Pod *pod) {
+    StringList lines = {0};
+    for (int gpu = 0; gpu < pod->job->machine->gpus; gpu++)
+        string_list_take(&lines, string_format("- path: /dev/nvidia%d\n", gpu));
+    string_list_take(&lines, string_copy("- path: /dev/nvidiactl\n- path: /dev/nvidia-uvm\n"
+                                         "- path: /dev/dmabuf_import_helper\n"));
+    char *text = string_list_join(&lines, "");
+    annotate(pod, "devices.gke.io/container." TCPXO_DAEMON, text);
+    free(text);
+    string_list_free(&lines);
+}
+
+// A sidecar: the container starts once it is healthy, and ends before it.
+static void add_tcpxo_daemon(Pod *pod) {
+    static const char HEALTH_FILE[] = "/run/health-check";
+    const GkeJob *job = pod->job;
+    json_t *variables = json_array(), *mounts = json_array();
+    set_variable(variables, "LD_LIBRARY_PATH", DRIVER_LIBRARIES);
+    set_variable(variables, "HEALTH_CHECK_LOG_FILE", HEALTH_FILE);
+    mount(mounts, "driver", DRIVER_FOLDER);
+    add_host_folder(pod, "sys", "/sys");
+    mount(mounts, "sys", "/hostsysfs");
+    add_host_folder(pod, "proc-sys", "/proc/sys");
+    mount(mounts, "proc-sys", "/hostprocsysfs");
+    if (!job->is_privileged)
+        give_devices_to_daemon(pod);
+
+    json_t *command = gke_pack("[ssssss]", "bash", "/fts/entrypoint_rxdm_container.sh",
+                               "--num_hops=2", "--num_nics=8", "--uid=", "--alsologtostderr");
+    json_t *probe = gke_pack("{s{s[ss]} si si}", "exec", "command", "cat", HEALTH_FILE,
+                             "periodSeconds", 5, "failureThreshold", 60);
+    json_t *security = gke_pack("{sb s{s[ss]}}", "privileged", job->is_privileged, "capabilities",
+                                "add", "NET_ADMIN", "NET_BIND_SERVICE");
+    const char *image = job->settings->tcpxo_image;
+    GKE_APPEND(pod->sidecars, "{ss ss ss so so so so so}", "name", TCPXO_DAEMON, "image",
+               image ? image : TCPXO_IMAGE, "restartPolicy", "Always", "command", command, "env",
+               variables, "startupProbe", probe, "securityContext", security, "volumeMounts",
+               mounts);
+}
+
+// The driver's folder may also have an NCCL and its plugins. They are wanted only for TCPXO.
+static void set_up_nccl(Pod *pod) {
+    const GkeJob *job = pod->job;
+    json_t *variables = pod->variables;
+    const bool has_gib = job->fabric >= FABRIC_RDMA;
+    char *path = job->fabric == FABRIC_TCPXO
+                     ? string_copy(DRIVER_LIBRARIES)
+                     : string_format("%s/usr/lib/%s-linux-gnu:" DRIVER_LIBRARIES,
+                                     has_gib ? "/usr/local/gib/lib64:" : "",
+                                     job->machine->is_arm ? "aarch64" : "x86_64");
+    set_variable(variables, "LD_LIBRARY_PATH", path);
+    free(path);
+    set_variable(variables, "NCCL_DEBUG", "WARN");
+    set_variable(variables, "NCCL_RAS_ENABLE", "0");
+    set_variable(variables, "NCCL_SOCKET_IFNAME", job->launch->nodes > 1 ? "eth0" : "lo");
+    if (job->fabric == FABRIC_RDMA_BY_CLAIM)
+        set_variable(variables, "NCCL_IB_SPLIT_DATA_ON_QPS", "1");
+    if (job->fabric == FABRIC_SOCKETS) {
+        set_variable(variables, "NCCL_NET", "Socket");
+        set_variable(variables, "NCCL_NET_PLUGIN", "none");
+        set_variable(variables, "NCCL_TUNER_PLUGIN", "none");
+    }
+    if (job->fabric == FABRIC_TCPXO) {
+        set_variable(variables, "NCCL_LIB_DIR", DRIVER_LIBRARIES);
+        set_variable(variables, "NCCL_FASTRAK_LLCM_DEVICE_DIRECTORY", TCPXO_APERTURES);
+        add_host_folder(pod, "apertures", TCPXO_APERTURES);
+        mount(pod->mounts, "apertures", TCPXO_APERTURES);
+        add_tcpxo_daemon(pod);
+    }
+}
+
+static json_t *container(const Pod *pod) {
+    const GkeJob *job = pod->job;
+    json_t *c = gke_pack("{ss ss s[ss] so}", "name", GKE_CONTAINER, "image",
+                         job->launch->recipe->launch.image, "command", "bash",
+                         GKE_JOB_FOLDER "/start.sh", "env", pod->variables);
+    if (job->settings->secret)
+        GKE_PUT(c, "envFrom", "[{s{ss}}]", "secretRef", "name", job->settings->secret);
+    GKE_PUT(c, "resources", "{s{si} s{si} so*}", "requests", "nvidia.com/gpu", job->pod_gpus,
+            "limits", "nvidia.com/gpu", job->pod_gpus, "claims", unless_empty(pod->claim_names));
+    json_object_update(json_object_get(json_object_get(c, "resources"), "requests"), job->requests);
+    GKE_PUT(c, "securityContext", "{sb s{s[s]}}", "privileged", job->is_privileged, "capabilities",
+            "add", "IPC_LOCK");
+    GKE_PUT(c, "volumeMounts", "o", pod->mounts);
+    GKE_PUT(c, "terminationMessagePolicy", "s", "FallbackToLogsOnError");
+    return c;
+}
+
+// It takes over the pod's parts, but for the annotations.
+static json_t *pod_spec(const Pod *pod) {
+    const GkeJob *job = pod->job;
+    const GkeSettings *s = job->settings;
+    json_t *spec = gke_pack(
+        "{ss si ss sb ss sb sb ss* ss*}", "restartPolicy", "Never", "terminationGracePeriodSeconds",
+        (int)job->launch->recipe->launch.grace + GKE_CLOSING_SECONDS, "subdomain",
+        job->launch->name, "hostNetwork", s->host_network, "dnsPolicy",
+        s->host_network ? "ClusterFirstWithHostNet" : "ClusterFirst", "hostIPC", job->is_privileged,
+        "enableServiceLinks", false, "serviceAccountName", s->service_account, "priorityClassName",
+        s->priority_class);
+    json_t *rest = gke_pack(
+        "{so* so* so so so* so* s[o] so}", "imagePullSecrets",
+        s->pull_secret ? gke_pack("[{ss}]", "name", s->pull_secret) : NULL, "nodeSelector",
+        unless_empty(json_incref(job->node_labels)), "affinity", gke_affinity(job), "tolerations",
+        gke_tolerations(job), "resourceClaims", unless_empty(pod->claims), "initContainers",
+        unless_empty(pod->sidecars), "containers", container(pod), "volumes", pod->volumes);
+    json_object_update(spec, rest);
+    json_decref(rest);
+    return spec;
+}
+
+json_t *gke_pod_template(const GkeJob *job) {
+    Pod pod = {job,          json_object(), json_array(), json_array(),
+               json_array(), json_array(),  json_array(), json_array()};
+    add_basics(&pod);
+    for (size_t i = 0; i < job->volume_count; i++)
+        add_shared_volume(&pod, i);
+    set_up_nccl(&pod);
+    if (job->has_compute_domain)
+        add_claim(&pod, "compute-domain-channel", GKE_CHANNEL_SUFFIX);
+    if (job->claims_rdma)
+        add_claim(&pod, "rdma", GKE_RDMA_SUFFIX);
+    if (job->names_networks)
+        name_networks(&pod);
+    gke_ask_for_placement(job, pod.annotations);
+    return gke_pack("{s{so so} so}", "metadata", "labels", gke_labels(job), "annotations",
+                    pod.annotations, "spec", pod_spec(&pod));
+}

@@ -1,0 +1,193 @@
+#include "tools/launch/launch.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/process.h"
+#include "base/text.h"
+#include "tools/plan/local.h"
+#include "tools/plan/suggestions.h"
+
+enum { USUAL_NODE_GPUS = 8, LONGEST_DEFAULT_NAME = 30 };
+
+// From the recipe's file name, in lower-case letters, digits and hyphens.
+static char *default_name(const char *recipe) {
+    const char *stem = recipe ? last_component(recipe) : "";
+    const char *dot = strrchr(stem, '.');
+    const char *end = dot && isalpha((unsigned char)dot[1]) ? dot : stem + strlen(stem);
+    char name[LONGEST_DEFAULT_NAME + 1] = "";
+    size_t length = 0;
+    for (const char *c = stem; c < end && length < LONGEST_DEFAULT_NAME; c++) {
+        if (length ? isalnum((unsigned char)*c) : isalpha((unsigned char)*c))
+            name[length++] = (char)tolower((unsigned char)*c);
+        else if (length && name[length - 1] != '-')
+            name[length++] = '-';
+    }
+    if (length && name[length - 1] == '-')
+        name[--length] = '\0';
+    return string_copy(length ? name : "moxie");
+}
+
+// A job on this machine is planned for this machine, whatever the recipe was written for.
+static bool plan_for_here(Draft *draft, Recipe *asked, const Notes *notes, Error *error) {
+    const char *hardware = asked->cluster.hardware;
+    if (!hardware || strcasecmp(hardware, LOCAL_HARDWARE) == 0)
+        return true;
+    if (recipe_pins(asked, "cluster.hardware"))
+        return fail_input(error,
+                          "a job on %s needs --target slurm or --target gke; for this "
+                          "machine, leave out --hardware",
+                          hardware);
+    note(notes, "the recipe is for %s, but the target is this machine", hardware);
+    draft_set(draft, "cluster.hardware=" LOCAL_HARDWARE);
+    recipe_free(asked);
+    return draft_load(draft, asked, NULL, error);
+}
+
+static bool choose_hardware(Launch *launch, Draft *draft, Recipe *asked, const Notes *notes,
+                            Error *error) {
+    const Hardware *hardware = &launch->hardware;
+    const Target target = asked->launch.target;
+    if (target == TARGET_GKE && !asked->cluster.hardware)
+        return fail_input(error, "a job on GKE needs --hardware, such as GB300 or H100");
+    if ((target == TARGET_LOCAL && !plan_for_here(draft, asked, notes, error)) ||
+        !hardware_for(&launch->hardware, asked, notes, error))
+        return false;
+    const bool on_gpus = hardware->kind != HARDWARE_CPU;
+    if (on_gpus && !hardware->family)
+        return fail_input(error, "Moxie can plan for %s, but has no back end to run on it",
+                          hardware->name);
+    if (recipe_gives(asked, "device") && (asked->train.device == DEVICE_CUDA) != on_gpus)
+        return fail_input(error, "%s needs device=%s", hardware->name, on_gpus ? "cuda" : "cpu");
+    if (on_gpus)
+        draft_set(draft, "device=cuda");
+    return true;
+}
+
+static bool divide_over_nodes(Launch *launch, const Recipe *asked, Error *error) {
+    Hardware *hardware = &launch->hardware;
+    const int64_t devices = recipe_devices(asked);
+    const bool is_local = asked->launch.target == TARGET_LOCAL;
+    const int64_t gpus = hardware->kind == HARDWARE_CPU ? 0
+                         : hardware->node               ? hardware->node
+                                          : min_i64(hardware->domain, USUAL_NODE_GPUS);
+    const int64_t wanted = asked->launch.devices_per_node;
+    const int64_t ranks = is_local ? devices
+                                   : min_i64(devices, wanted ? wanted
+                                                      : gpus ? gpus
+                                                             : devices);
+    if (!is_local && gpus && wanted > gpus)
+        return fail_input(error, "launch.devices_per_node is %lld, but a node of %s has %lld",
+                          (long long)wanted, hardware->name, (long long)gpus);
+    if (devices % ranks)
+        return fail_input(error,
+                          "%lld devices do not fill nodes of %lld; change --devices or "
+                          "launch.devices_per_node",
+                          (long long)devices, (long long)ranks);
+    launch->nodes = (int)(devices / ranks);
+    launch->node_ranks = (int)ranks;
+    launch->node_gpus = (int)gpus;
+    if (!gpus) // the profile is of one host
+        hardware->memory_gib *= launch->nodes;
+    else if (hardware->domain > ranks && launch->nodes > 1) // idle GPUs use up a domain too
+        hardware->domain = max_i64(hardware->domain / gpus, 1) * ranks;
+    return true;
+}
+
+static bool refuse_as_too_large(const Plan *plan, const Draft *draft, Error *error) {
+    Remedies remedies = remedies_find(draft, draft, plan);
+    StringList lines = {0};
+    for (int i = 0; i < remedies.count; i++)
+        string_list_take(
+            &lines, string_format("\n  it would fit with %s, in %s", remedies.items[i].settings,
+                                  format_bytes((double)remedies.items[i].peak_bytes).text));
+    char *advice = string_list_join(&lines, "");
+    error_set(error, ERROR_INPUT,
+              "the job does not fit %d x %s: the fullest needs %s, and has %s; `moxie plan` "
+              "gives the details%s",
+              plan->devices, plan->hardware->name, format_bytes((double)plan_peak_bytes(plan)).text,
+              format_bytes((double)plan->capacity_bytes).text, advice);
+    free(advice);
+    string_list_free(&lines);
+    remedies_free(&remedies);
+    return false;
+}
+
+bool path_is_within(const char *path, const char *folder) {
+    const size_t length = strlen(folder);
+    return starts_with(path, folder) && (!path[length] || path[length] == '/');
+}
+
+bool job_must_save(const Recipe *recipe) {
+    const bool declines = !recipe->checkpoint.every && recipe_source(recipe, "checkpoint.every") >=
+                                                           recipe_source(recipe, "data.path");
+    return !recipe->data.mock && recipe->data.path.count && !declines;
+}
+
+// A recipe that turns checkpoints off did not do so for data that is given over it.
+static bool check_saves(const Recipe *recipe, const Notes *notes, Error *error) {
+    if (recipe->launch.target == TARGET_LOCAL || recipe->checkpoint.every || recipe->data.mock)
+        return true;
+    if (job_must_save(recipe))
+        return fail_input(error, "the job would train on data.path and save nothing, since its "
+                                 "recipe has checkpoint.every=0; give checkpoint.every=STEPS, or "
+                                 "checkpoint.every=0 if the job is only a measurement");
+    note(notes, "with checkpoint.every=0 nothing is saved, and a job that is pre-empted or fails "
+                "starts again from its first step");
+    return true;
+}
+
+// A password comes before the registry, as in USER:PASSWORD@HOST/NAME. A digest comes last.
+static bool check_image(const char *image, Error *error) {
+    const char *at = image ? strchr(image, '@') : NULL;
+    if (!at || *image == '/' || !strpbrk(at, "/#"))
+        return true;
+    const char *user = strstr(image, "://") ? strstr(image, "://") + strlen("://") : image;
+    const char *colon = strchr(user, ':');
+    return !colon || colon > at ||
+           fail_input(error, "launch.image has a password, which would be written into the job; "
+                             "use gke.pull_secret, or the container tool's file of credentials");
+}
+
+static void settle(Launch *launch, const Draft *draft) {
+    Recipe *recipe = launch->recipe = &launch->plan.recipe;
+    const LaunchSettings *settings = &recipe->launch;
+    const bool is_scheduled = settings->target != TARGET_LOCAL;
+    launch->name = settings->name ? string_copy(settings->name) : default_name(draft->name);
+    launch->program = is_scheduled && settings->program ? string_copy(settings->program)
+                      : is_scheduled && settings->image ? string_copy("moxie")
+                                                        : own_program();
+    // Left open, the ranks would take a host for the domain, and use other buffers than planned.
+    if (launch->node_gpus && launch->plan.domain > launch->node_ranks && !recipe->parallel.domain)
+        recipe->parallel.domain = launch->plan.layout.domain;
+}
+
+bool launch_open(Launch *launch, const Draft *given, const Notes *notes, Error *error) {
+    *launch = (Launch){0};
+    Draft draft = draft_copy(given);
+    draft.resumes = true;
+    Recipe asked;
+    const bool ok =
+        draft_load(&draft, &asked, notes, error) &&
+        (asked.launch.target == TARGET_GKE || recipe_check_mounted(&asked, error)) &&
+        check_image(asked.launch.image, error) && check_saves(&asked, notes, error) &&
+        choose_hardware(launch, &draft, &asked, notes, error) &&
+        divide_over_nodes(launch, &asked, error) &&
+        plan_create(&launch->plan, &draft, &launch->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error) &&
+        (launch->plan.fits || refuse_as_too_large(&launch->plan, &draft, error));
+    if (ok)
+        settle(launch, given);
+    recipe_free(&asked);
+    launch->draft = draft;
+    return ok;
+}
+
+void launch_free(Launch *launch) {
+    plan_free(&launch->plan);
+    draft_free(&launch->draft);
+    hardware_free(&launch->hardware);
+    free(launch->name);
+    free(launch->program);
+}

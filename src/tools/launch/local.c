@@ -1,0 +1,94 @@
+// A job on this machine: `moxie train` for one rank, and `moxie node` for more.
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/process.h"
+#include "config/variables.h"
+#include "tools/launch/command.h"
+#include "tools/launch/launch.h"
+#include "tools/launch/node/spawn.h"
+
+// The recipe goes as it was asked for, so that `moxie train` with the same words resumes the run.
+static StringList local_command(const Launch *launch) {
+    const bool alone = launch->node_ranks == 1;
+    StringList words = command_for(launch->program, alone ? "train" : "node", &launch->draft);
+    if (!alone) {
+        string_list_take(&words, string_copy("--ranks"));
+        string_list_take(&words, string_format("%d", launch->node_ranks));
+    }
+    return words;
+}
+
+static void note_idle_settings(const Launch *launch, const Notes *notes) {
+    static const char *const KEYS[] = {"launch.port", "launch.numa", "launch.grace"};
+    const size_t idle = launch->node_ranks == 1 ? 3 : launch->node_gpus ? 0 : 2;
+    for (size_t i = 0; i < idle; i++) {
+        if (recipe_gives(launch->recipe, KEYS[i]))
+            note(notes, "%s has no effect on %s of this machine", KEYS[i],
+                 launch->node_ranks == 1 ? "one rank" : "the CPUs");
+    }
+}
+
+// A comment, which holds no text of the user's; or NULL.
+static char *explain(const Launch *launch, Error *error) {
+    if (launch->node_ranks == 1)
+        return string_copy("");
+    if (launch->node_gpus)
+        return string_copy("# It starts a rank for each GPU, and they meet without MPI.\n");
+    StringList mpirun = {0};
+    if (!mpirun_command(&mpirun, launch->mpirun, launch->node_ranks, error))
+        return NULL;
+    char *start = shell_command(&mpirun);
+    char *comment = string_format(
+        "# It runs this, and keeps Ctrl-C from mpirun, which would not let the ranks save:\n"
+        "#   %s moxie train ...\n",
+        start);
+    free(start);
+    string_list_free(&mpirun);
+    return comment;
+}
+
+// The script repeats the command line. It only names a recipe's file.
+static bool check_arguments(const Launch *launch, Error *error) {
+    const StringList *arguments = &launch->draft.overrides;
+    for (size_t i = 0; launch->only_writes && i < arguments->count; i++) {
+        const char *argument = arguments->items[i];
+        if (!argument_is_shareable(argument))
+            return fail_input(error,
+                              "%.*s may be a secret, so it cannot go into a script; export it in "
+                              "the shell that runs the script",
+                              (int)strcspn(argument, "="), argument);
+    }
+    return true;
+}
+
+static char *write_script(Launch *launch, const Notes *notes, Error *error) {
+    char *comment = check_arguments(launch, error) ? explain(launch, error) : NULL;
+    if (!comment)
+        return NULL;
+    note_idle_settings(launch, notes);
+    StringList words = local_command(launch);
+    char *here = path_absolute("."), *folder = shell_word(here), *command = shell_command(&words);
+    char *script = string_format("#!/bin/sh\n"
+                                 "# Written by `moxie launch`. Ctrl-C saves and stops, and the "
+                                 "same script resumes.\n"
+                                 "cd %s || exit 2\n%sexec %s\n",
+                                 folder, comment, command);
+    free(command);
+    free(folder);
+    free(here);
+    free(comment);
+    string_list_free(&words);
+    return script;
+}
+
+static char *run_here(const Launch *launch, const char *text, const Notes *notes, Error *error) {
+    StringList words = local_command(launch), environment = environment_inherit(NULL);
+    become(&words, &environment, error);
+    string_list_free(&environment);
+    string_list_free(&words);
+    return NULL;
+}
+
+const Launcher LOCAL_LAUNCHER = {write_script, run_here};

@@ -1,0 +1,184 @@
+#include "tools/launch/node/node.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/entropy.h"
+#include "base/file.h"
+#include "base/host.h"
+#include "base/text.h"
+#include "config/variables.h"
+#include "engine/comm/bootstrap/launcher_env.h"
+#include "engine/comm/bootstrap/sockets.h"
+#include "tools/launch/command.h"
+#include "tools/launch/node/numa.h"
+#include "tools/launch/node/spawn.h"
+#include "tools/launch/node/supervisor.h"
+
+static const double LINGER_SECONDS = 30;
+
+enum { LONGEST_LOG_NAME = 200 };
+
+static bool on_gpus(const Node *node) {
+    return node->recipe->train.device == DEVICE_CUDA;
+}
+
+static bool is_plain_name(const char *name) {
+    for (const char *c = name; *c; c++) {
+        if (*c == '/' || (unsigned char)*c < ' ')
+            return false;
+    }
+    return *name && *name != '.' && strlen(name) <= LONGEST_LOG_NAME;
+}
+
+static bool check(const Node *node, Error *error) {
+    const char *secret = getenv("MOXIE_JOB_SECRET");
+    if (node->log_name && !is_plain_name(node->log_name))
+        return fail_input(error,
+                          "--log-name must be a file's name of at most %d bytes, with no slash, "
+                          "control character or leading dot",
+                          LONGEST_LOG_NAME);
+    if (node->nodes == 1)
+        return true;
+    if (!on_gpus(node))
+        return fail_input(error, "several nodes need device=cuda; start ranks that compute on CPUs "
+                                 "with mpirun or srun --mpi=pmix");
+    if (!node->leader)
+        return fail_input(error, "several nodes need --leader, the first node's name or address");
+    return (secret && *secret) ||
+           fail_input(error, "several nodes need MOXIE_JOB_SECRET, the same on each: a text that "
+                             "only the job knows, as from `openssl rand -hex 16`");
+}
+
+// Two jobs on one machine must not both take the default.
+static int choose_port(const Node *node) {
+    Address address = {.v4 = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}}};
+    const int listener =
+        node->nodes > 1 || recipe_gives(node->recipe, "launch.port") ? -1 : listen_at(&address);
+    if (listener < 0)
+        return (int)node->recipe->launch.port;
+    close(listener);
+    return address_port(&address);
+}
+
+static void append_words(StringList *list, const StringList *words) {
+    for (size_t i = 0; i < words->count; i++)
+        string_list_take(list, string_copy(words->items[i]));
+}
+
+static StringList job_environment(const Node *node) {
+    StringList environment = environment_inherit(is_launchers_variable);
+    const char *secret = variables_find(&environment, "MOXIE_JOB_SECRET");
+    environment_set(&environment, "WORLD_SIZE=%d", node->nodes * node->ranks);
+    environment_set(&environment, "LOCAL_WORLD_SIZE=%d", node->ranks);
+    environment_set(&environment, "MASTER_ADDR=%s", node->nodes > 1 ? node->leader : "127.0.0.1");
+    environment_set(&environment, "MASTER_PORT=%d", choose_port(node));
+    environment_set(&environment, BIND_VARIABLE "=%d", on_gpus(node) && node->recipe->launch.numa);
+    if (!secret || !*secret)
+        environment_set(&environment, "MOXIE_JOB_SECRET=%s", entropy_secret().text);
+    return environment;
+}
+
+static void add_ranks(Supervision *plan, const Node *node) {
+    StringList environment = job_environment(node);
+    for (int local = 0; local < node->ranks; local++) {
+        const int rank = node->index * node->ranks + local;
+        Child *child = &plan->children[plan->count++];
+        *child = (Child){string_format("rank %d", rank), .leads = rank == 0};
+        append_words(&child->command, &node->train);
+        append_words(&child->environment, &environment);
+        environment_set(&child->environment, "RANK=%d", rank);
+        environment_set(&child->environment, "LOCAL_RANK=%d", local);
+    }
+    string_list_free(&environment);
+    plan->stop_signal = SIGTERM;
+    plan->end_signal = SIGKILL;
+}
+
+// With Slurm's variables, mpirun would spread the ranks over the whole allocation.
+static bool misleads_mpirun(const char *entry) {
+    return is_launchers_variable(entry) || starts_with(entry, "SLURM_");
+}
+
+// Preloads the library that keeps mpirun's sockets on the loopback address. The library is a file
+// in this process's memory, `*fd`, and the ranks get the LD_PRELOAD that the user gave.
+static bool keep_on_loopback(Child *child, const Mpirun *mpirun, int *fd, Error *error) {
+    if (!mpirun->preload)
+        return true;
+    if ((*fd = memfd_create("moxie-loopback", MFD_CLOEXEC)) < 0)
+        return fail_run(error, "cannot make a file in memory for mpirun: %s", strerror(errno));
+    const char *given = variables_find(&child->environment, "LD_PRELOAD");
+    char *process = path_absolute("/proc/self");
+    // mpirun's own -x would clash with a site's mca_base_env_list.
+    string_list_take(&child->command, string_copy("sh"));
+    string_list_take(&child->command, string_copy("-c"));
+    string_list_take(&child->command, string_copy("export \"$0\"; exec \"$@\""));
+    string_list_take(&child->command, string_format("LD_PRELOAD=%s", given ? given : ""));
+    environment_set(&child->environment, "LD_PRELOAD=%s/fd/%d", process, *fd);
+    free(process);
+    return file_write_at(*fd, "a file in memory for mpirun", 0, mpirun->preload,
+                         mpirun->preload_end - mpirun->preload, error);
+}
+
+// mpirun answers SIGTERM by killing its ranks before they can save, but it passes SIGUSR1 on.
+static bool add_mpirun(Supervision *plan, const Node *node, int *preload, Error *error) {
+    Child *child = &plan->children[plan->count++];
+    *child = (Child){string_copy("mpirun"), .leads = true,
+                     .environment = environment_inherit(misleads_mpirun)};
+    plan->stop_signal = SIGUSR1;
+    plan->end_signal = SIGTERM;
+    const bool ok = mpirun_command(&child->command, node->mpirun, node->ranks, error) &&
+                    keep_on_loopback(child, node->mpirun, preload, error);
+    append_words(&child->command, &node->train);
+    return ok;
+}
+
+static char *greeting_of(const Node *node) {
+    const int first = node->index * node->ranks;
+    char *ranks = node->ranks > 1 ? string_format("ranks %d-%d", first, first + node->ranks - 1)
+                                  : string_format("rank %d", first);
+    char *greeting = string_format("node    %d (%s) has %s of %d", node->index, host_name().text,
+                                   ranks, node->nodes * node->ranks);
+    free(ranks);
+    return greeting;
+}
+
+bool node_run(const Node *node, const Notes *output, int *status, Error *error) {
+    if (!check(node, error))
+        return false;
+    char *greeting = greeting_of(node), *log_name = string_format("node-%d", node->index);
+    const LogSettings log =
+        log_settings(node->recipe, node->log_folder, node->log_name ? node->log_name : log_name);
+    const double grace = (double)node->recipe->launch.grace;
+    Supervision plan = {allocate((size_t)node->ranks, sizeof(Child)),
+                        .greeting = greeting,
+                        .grace = grace,
+                        .linger = fmin(grace, LINGER_SECONDS),
+                        .log = node->log_folder ? &log : NULL,
+                        .last_words = node->last_words,
+                        .output = output,
+                        .recipe_env = &node->recipe->env};
+    bool ok = true;
+    int preload = -1;
+    if (on_gpus(node) || node->ranks == 1)
+        add_ranks(&plan, node);
+    else
+        ok = add_mpirun(&plan, node, &preload, error);
+    if (ok)
+        *status = supervise(&plan);
+    for (Child *child = plan.children; child < plan.children + plan.count; child++) {
+        free(child->name);
+        string_list_free(&child->command);
+        string_list_free(&child->environment);
+    }
+    if (preload >= 0)
+        close(preload);
+    free(plan.children);
+    free(log_name);
+    free(greeting);
+    return ok;
+}

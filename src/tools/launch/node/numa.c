@@ -1,0 +1,126 @@
+#include "tools/launch/node/numa.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <limits.h>
+#include <linux/mempolicy.h>
+#include <omp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/file.h"
+
+typedef struct {
+    char text[8192];
+} Attribute;
+
+// Empty if it cannot be read. It frees the path. Such a file's size says nothing of its content.
+static Attribute read_attribute(char *path) {
+    Attribute value = {0};
+    FILE *file = fopen(path, "re");
+    if (file && !fgets(value.text, sizeof value.text, file))
+        value.text[0] = '\0';
+    if (file)
+        fclose(file);
+    free(path);
+    return value;
+}
+
+// As "0-35,72-107".
+static cpu_set_t parse_list(Attribute list) {
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    for (char *at = list.text; isdigit((unsigned char)*at); at += *at == ',') {
+        const size_t first = strtoul(at, &at, 10),
+                     last = *at == '-' ? strtoul(at + 1, &at, 10) : first;
+        for (size_t i = first; i <= last && i < CPU_SETSIZE; i++)
+            CPU_SET(i, &set);
+    }
+    return set;
+}
+
+static Attribute node_attribute(const char *sysfs, int node, const char *name) {
+    return read_attribute(string_format("%s/devices/system/node/node%d/%s", sysfs, node, name));
+}
+
+static bool has_cores(const char *sysfs, int node) {
+    return isdigit((unsigned char)node_attribute(sysfs, node, "cpulist").text[0]);
+}
+
+// On Grace a GPU's own memory is a node without cores. Distances are to each node that is online.
+static int nearest_with_cores(const char *sysfs, int node) {
+    if (has_cores(sysfs, node))
+        return node;
+    const cpu_set_t online =
+        parse_list(read_attribute(string_format("%s/devices/system/node/online", sysfs)));
+    Attribute distances = node_attribute(sysfs, node, "distance");
+    char *at = distances.text;
+    int nearest = -1;
+    long least = LONG_MAX;
+    for (int other = 0; other < CPU_SETSIZE; other++) {
+        const long distance = CPU_ISSET((size_t)other, &online) ? strtol(at, &at, 10) : 0;
+        if (distance > 0 && distance < least && has_cores(sysfs, other)) {
+            nearest = other;
+            least = distance;
+        }
+    }
+    return nearest;
+}
+
+bool numa_find(NumaPlace *place, const char *sysfs, const char *pci_address,
+               const cpu_set_t *allowed, Error *error) {
+    char *path = string_format("%s/bus/pci/devices/%s/numa_node", sysfs, pci_address);
+    const Attribute said = read_attribute(path);
+    const long own = isdigit((unsigned char)said.text[0]) ? strtol(said.text, NULL, 10) : -1;
+    place->node = own >= 0 && own < CPU_SETSIZE ? nearest_with_cores(sysfs, (int)own) : -1;
+    if (place->node < 0)
+        return fail_run(error, "the system does not say which NUMA node its GPU (%s) is on",
+                        pci_address);
+    const cpu_set_t cores = parse_list(node_attribute(sysfs, place->node, "cpulist"));
+    CPU_AND(&place->cores, &cores, allowed);
+    return CPU_COUNT(&place->cores) ||
+           fail_run(error, "it may use no core of NUMA node %d, where its GPU (%s) is", place->node,
+                    pci_address);
+}
+
+// The GPU's driver has started threads by now.
+static bool move_threads(const cpu_set_t *cores, Error *error) {
+    if (sched_setaffinity(0, sizeof *cores, cores) != 0)
+        return fail_run(error, "it may not choose its cores: %s", strerror(errno));
+    StringList threads;
+    folder_list("/proc/self/task", &threads, error);
+    for (size_t i = 0; i < threads.count; i++)
+        sched_setaffinity((pid_t)strtol(threads.items[i], NULL, 10), sizeof *cores, cores);
+    string_list_free(&threads);
+    return true;
+}
+
+// Preferred, not bound: a rank that outgrows the node takes another's memory, and is not killed.
+static bool prefer_memory(int node) {
+    cpu_set_t nodes; // the same kind of mask
+    CPU_ZERO(&nodes);
+    CPU_SET((size_t)node, &nodes);
+    return syscall(SYS_set_mempolicy, MPOL_PREFERRED, &nodes, CPU_SETSIZE) == 0;
+}
+
+void numa_bind(const char *sysfs, const char *pci_address, const Notes *notes) {
+    cpu_set_t allowed;
+    NumaPlace place;
+    Error error;
+    const bool bound = (omp_get_proc_bind() == omp_proc_bind_false ||
+                        fail_run(&error, "OMP_PROC_BIND or OMP_PLACES places its threads")) &&
+                       (sched_getaffinity(0, sizeof allowed, &allowed) == 0 ||
+                        fail_run(&error, "its cores are unknown: %s", strerror(errno))) &&
+                       numa_find(&place, sysfs, pci_address, &allowed, &error) &&
+                       move_threads(&place.cores, &error);
+    if (!bound)
+        note(notes, "launch.numa: this rank is not bound, since %s", error.message);
+    else if (!prefer_memory(place.node))
+        note(notes,
+             "launch.numa: this rank is on the cores of NUMA node %d, but may not ask for its "
+             "memory: %s",
+             place.node, strerror(errno));
+}

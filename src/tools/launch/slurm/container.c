@@ -1,0 +1,281 @@
+#include "tools/launch/slurm/container.h"
+
+#include <ctype.h>
+#include <glob.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/text.h"
+#include "config/variables.h"
+#include "io/data/cache.h"
+#include "io/hub/environment.h"
+#include "io/hub/model_folder.h"
+#include "tools/launch/launch.h"
+
+#define PLAIN_MARKS "/._-+=@%~"
+
+// Both tools cut their lists of mounts at commas and colons. Pyxis also writes them into an fstab,
+// and some of its releases into a shell script.
+static size_t plain_length(const char *text, const char *marks) {
+    const unsigned char *c = (const unsigned char *)text;
+    while (*c && (*c >= 0x80 || isalnum(*c) || strchr(marks, *c)))
+        c++;
+    return (size_t)((const char *)c - text);
+}
+
+// The longest start of an absolute path that can be mounted, which may be empty. A pattern of files
+// thus gives its folder. The caller frees it.
+static char *mountable_part(const char *path) {
+    size_t length = plain_length(path, PLAIN_MARKS);
+    while (path[length] && path[length] != '/')
+        length--;
+    while (length && path[length - 1] == '/')
+        length--;
+    return string_format("%.*s", (int)length, path);
+}
+
+static bool need_folder(StringList *needed, const char *key, const char *path, Error *error) {
+    for (size_t i = 0; i < needed->count; i++) {
+        if (path_is_within(path, needed->items[i]))
+            return true;
+    }
+    char *part = mountable_part(path);
+    string_list_take(needed, part);
+    return *part || fail_input(error,
+                               "%s: %s cannot be mounted in a container; put it below a folder "
+                               "whose path has only letters, digits and %s",
+                               key, path, PLAIN_MARKS);
+}
+
+// A file may need those beside it. In the hub's cache, a snapshot's files are links into the
+// repository's blobs/, whose large files are in turn links into a blobs/ of the whole cache.
+static bool need_path(StringList *needed, const char *key, const char *path, Error *error) {
+    const char *end = strstr(path, "/snapshots/");
+    if (end && end > path) {
+        const char *repository = memrchr(path, '/', (size_t)(end - path));
+        if (repository > path && memmem(repository, (size_t)(end - repository), "--", 2))
+            end = repository;
+    } else {
+        end = path_is_folder(path) ? path : strrchr(path, '/');
+    }
+    char *folder = end == path ? string_copy(path) : string_format("%.*s", (int)(end - path), path);
+    const bool ok = need_folder(needed, key, folder, error);
+    free(folder);
+    return ok;
+}
+
+// Where a link leads in one hop, or NULL if the path is no link. The caller frees it.
+static char *link_target(const char *path) {
+    char target[PATH_MAX] = "";
+    if (readlink(path, target, sizeof target - 1) <= 0)
+        return NULL;
+    if (*target == '/')
+        return string_copy(target);
+    char *whole = path_beside(path, target), *beside = path_beside(whole, "."),
+         *folder = path_absolute(beside);
+    char *plain = ends_with(whole, "/") || ends_with(whole, ".")
+                      ? path_absolute(whole)
+                      : string_format("%s/%s", folder, last_component(whole));
+    free(folder);
+    free(beside);
+    free(whole);
+    return plain;
+}
+
+// A link works in a container only if each of its hops is mounted. `depth` counts hops and folders.
+// NOLINTNEXTLINE(misc-no-recursion): bounded by MAX_DEPTH
+static bool need_link_targets(StringList *needed, const char *key, const char *path, int depth,
+                              Error *error) {
+    enum { MAX_DEPTH = 12 };
+    if (depth == MAX_DEPTH || !path_exists(path))
+        return true;
+    char *target = link_target(path);
+    StringList names = {0};
+    bool ok = !target || (need_path(needed, key, target, error) &&
+                          need_link_targets(needed, key, target, depth + 1, error));
+    if (!target && path_is_folder(path))
+        folder_list(path, &names, &(Error){0}); // the ranks report one that cannot be read
+    for (size_t i = 0; ok && i < names.count; i++) {
+        char *inner = string_format("%s/%s", path, names.items[i]);
+        ok = need_link_targets(needed, key, inner, depth + 1, error);
+        free(inner);
+    }
+    string_list_free(&names);
+    free(target);
+    return ok;
+}
+
+// The path may also be a pattern, or the start of a Megatron dataset's names.
+static bool need_input(StringList *needed, const char *key, const char *path, Error *error) {
+    if (!path || *path != '/')
+        return true;
+    bool ok = need_path(needed, key, path, error) && need_link_targets(needed, key, path, 0, error);
+    if (!ok || path_exists(path))
+        return ok;
+    char *pattern = string_format("%s{,.bin,.idx}", path);
+    glob_t matches = {0};
+    glob(pattern, GLOB_BRACE, NULL, &matches);
+    for (size_t i = 0; ok && i < matches.gl_pathc; i++)
+        ok = need_link_targets(needed, key, matches.gl_pathv[i], 0, error);
+    globfree(&matches);
+    free(pattern);
+    return ok;
+}
+
+static bool need_own_folder(Container *container, StringList *needed, const char *key,
+                            const char *path, Error *error) {
+    string_list_take(&container->folders, string_copy(path));
+    return need_folder(needed, key, path, error);
+}
+
+bool job_uses_hub(const Recipe *recipe) {
+    return (recipe->model_weights && hub_is_name(recipe->model_weights)) ||
+           (recipe->data.tokenizer && hub_is_name(recipe->data.tokenizer));
+}
+
+static bool need_hub_cache(Container *container, StringList *needed, const Recipe *recipe,
+                           Error *error) {
+    const char *given = variables_find(&recipe->env, "HF_HUB_CACHE");
+    given = given ? given : variables_find(&recipe->env, "HF_HOME");
+    if (given)
+        return *given != '/' || need_own_folder(container, needed, "env", given, error);
+    HubEnvironment hub;
+    bool ok = hub_environment_read(&hub, error);
+    const bool is_in_home = ends_with(hub.cache, "/hub"); // which also has the token's file
+    if (is_in_home)
+        *strrchr(hub.cache, '/') = '\0';
+    container->variable =
+        string_format("%s=%s", is_in_home ? "HF_HOME" : "HF_HUB_CACHE", hub.cache);
+    ok = ok && need_own_folder(container, needed, "the hub's cache", hub.cache, error);
+    hub_environment_free(&hub);
+    return ok;
+}
+
+static bool find_needs(Container *container, StringList *needed, Recipe *recipe, Error *error) {
+    DataSettings *data = &recipe->data;
+    bool ok = need_folder(needed, "out", recipe->out, error) &&
+              need_input(needed, "model.weights", recipe->model_weights, error) &&
+              need_input(needed, "data.tokenizer", data->tokenizer, error) &&
+              (!job_uses_hub(recipe) || need_hub_cache(container, needed, recipe, error));
+    if (!ok || data->mock || !data->path.count)
+        return ok;
+    for (size_t i = 0; ok && i < data->path.count; i++)
+        ok = need_input(needed, "data.path", data->path.items[i], error);
+    for (size_t i = 0; ok && i < data->validation_path.count; i++)
+        ok = need_input(needed, "data.validation_path", data->validation_path.items[i], error);
+    if (!data->cache)
+        data->cache = cache_folder(&(Intake){.recipe = recipe});
+    return ok && need_own_folder(container, needed, "data.cache", data->cache, error);
+}
+
+// By a folder above it, or by an earlier mention of itself.
+static bool is_covered(const StringList *needed, size_t index) {
+    const char *path = needed->items[index];
+    for (size_t i = 0; i < needed->count; i++) {
+        const char *other = needed->items[i];
+        if (path_is_within(path, other) && (path[strlen(other)] || i < index))
+            return true;
+    }
+    return false;
+}
+
+static bool add_given_mount(StringList *mounts, const char *mount, Error *error) {
+    const size_t outside = plain_length(mount, PLAIN_MARKS);
+    const char *inside = mount[outside] == ':' ? mount + outside + 1 : mount;
+    const char *rest = inside + plain_length(inside, PLAIN_MARKS);
+    if (*mount != '/' || *inside != '/' || (*rest && strcmp(rest, ":ro") != 0))
+        return fail_input(error,
+                          "slurm.mounts: '%s' is not PATH, OUTSIDE:INSIDE or OUTSIDE:INSIDE:ro, "
+                          "with absolute paths of letters, digits and %s",
+                          mount, PLAIN_MARKS);
+    string_list_take(mounts, string_format("%.*s:%s", (int)outside, mount, inside));
+    return true;
+}
+
+static bool find_mounts(Container *container, StringList *mounts, Recipe *recipe, Error *error) {
+    StringList needed = {0};
+    bool ok = find_needs(container, &needed, recipe, error);
+    for (size_t i = 0; ok && i < needed.count; i++) {
+        if (!is_covered(&needed, i))
+            string_list_take(mounts, string_format("%s:%s", needed.items[i], needed.items[i]));
+    }
+    for (size_t i = 0; ok && i < recipe->slurm.mounts.count; i++)
+        ok = add_given_mount(mounts, recipe->slurm.mounts.items[i], error);
+    string_list_free(&needed);
+    return ok;
+}
+
+// Enroot has a # where Docker has the slash after a registry, and knows Docker Hub by another name.
+static char *enroot_reference(const char *image) {
+    image += starts_with(image, "docker://") ? strlen("docker://") : 0;
+    if (starts_with(image, "docker.io/"))
+        return string_copy(image + strlen("docker.io/"));
+    char *reference = string_copy(image);
+    const size_t first = strcspn(image, "/");
+    if (image[first] && !strchr(image, '#') &&
+        (strcspn(image, ".:") < first || starts_with(image, "localhost/")))
+        reference[first] = '#';
+    return reference;
+}
+
+static char *image_argument(const char *image, Containers tool) {
+    const bool has_scheme = strstr(image, "://");
+    if (!has_scheme && (strchr("/.~", *image) || ends_with(image, ".sif") ||
+                        ends_with(image, ".sqsh") || ends_with(image, ".squashfs")))
+        return path_absolute(image);
+    if (tool == CONTAINERS_PYXIS)
+        return enroot_reference(image);
+    return string_format("%s%s", has_scheme ? "" : "docker://", image);
+}
+
+static void add_words(StringList *words, Containers tool, const char *image, const char *mounts,
+                      bool on_gpus) {
+    if (tool == CONTAINERS_PYXIS) {
+        string_list_take(words, string_format("--container-image=%s", image));
+        string_list_take(words, string_format("--container-mounts=%s", mounts));
+        string_list_take(words, string_copy("--no-container-mount-home"));
+        string_list_take(words, string_copy("--no-container-entrypoint"));
+        return;
+    }
+    string_list_take(words, string_copy("apptainer"));
+    string_list_take(words, string_copy("exec"));
+    string_list_take(words, string_copy("--no-eval")); // else a shell expands variables' values
+    if (on_gpus)
+        string_list_take(words, string_copy("--nv"));
+    string_list_take(words, string_format("--bind=%s", mounts));
+    string_list_take(words, string_copy(image));
+}
+
+bool container_open(Container *container, Recipe *recipe, Error *error) {
+    *container = (Container){0};
+    const char *given = recipe->launch.image;
+    if (!given)
+        return true;
+    const Containers tool = ends_with(given, ".sif") && !recipe_gives(recipe, "slurm.containers")
+                                ? CONTAINERS_APPTAINER
+                                : recipe->slurm.containers;
+    container->uses_pyxis = tool == CONTAINERS_PYXIS;
+    char *image = image_argument(given, tool);
+    StringList mounts = {0};
+    const bool ok = ((*given != '-' && !image[plain_length(image, PLAIN_MARKS ":#")]) ||
+                     fail_input(error,
+                                "launch.image: '%s' is not the name or path of an image, in "
+                                "letters, digits and %s:#",
+                                given, PLAIN_MARKS)) &&
+                    find_mounts(container, &mounts, recipe, error);
+    char *list = string_list_join(&mounts, ",");
+    add_words(&container->words, tool, image, list, recipe->train.device == DEVICE_CUDA);
+    free(list);
+    string_list_free(&mounts);
+    free(image);
+    return ok;
+}
+
+void container_free(Container *container) {
+    string_list_free(&container->words);
+    string_list_free(&container->folders);
+    free(container->variable);
+}

@@ -1,0 +1,200 @@
+#include "tools/launch/slurm/request.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "config/variables.h"
+
+enum {
+    CORES_PER_GPU = 4,    // on a node that is shared with other jobs
+    SIGNAL_EARLINESS = 60 // seconds by which Slurm's warning may come too soon
+};
+
+static const char *value_of(const char *option, const char *name) {
+    if (!starts_with(option, name))
+        return NULL;
+    const char *rest = option + strlen(name);
+    return *rest == '=' ? rest + 1 : *rest ? NULL : rest;
+}
+
+const char *request_given(const Recipe *recipe, const char *name) {
+    const StringList *options = &recipe->slurm.options;
+    for (size_t i = options->count; i-- > 0;) {
+        if (value_of(options->items[i], name))
+            return value_of(options->items[i], name);
+    }
+    return NULL;
+}
+
+// `names` ends with NULL.
+static bool gives_any(const Recipe *recipe, const char *const *names) {
+    while (*names && !request_given(recipe, *names))
+        names++;
+    return *names;
+}
+
+#define GIVES(recipe, ...) gives_any(recipe, (const char *const[]){__VA_ARGS__, NULL})
+
+// An #SBATCH line has no way to write a line break.
+static bool check_one_line(const char *key, const char *text, Error *error) {
+    for (; *text; text++) {
+        if (iscntrl((unsigned char)*text))
+            return fail_input(error, "%s cannot hold a line break or another control character",
+                              key);
+    }
+    return true;
+}
+
+static bool add_text(StringList *options, const char *name, const char *key, const char *value,
+                     Error *error) {
+    if (value)
+        string_list_take(options, string_format("%s=%s", name, value));
+    return !value || check_one_line(key, value, error);
+}
+
+static void add_number(StringList *options, const char *name, int64_t value) {
+    string_list_take(options, string_format("%s=%lld", name, (long long)value));
+}
+
+bool request_is_exclusive(const Launch *launch) {
+    const Recipe *recipe = launch->recipe;
+    if (GIVES(recipe, "--cpus-per-task", "--cpus-per-gpu", "--oversubscribe"))
+        return false;
+    return launch->node_gpus ? launch->node_ranks == launch->node_gpus : !recipe->train.threads;
+}
+
+static void add_resources(StringList *options, const Launch *launch) {
+    const Recipe *recipe = launch->recipe;
+    const bool on_gpus = launch->node_gpus;
+    add_number(options, "--nodes", launch->nodes);
+    add_number(options, "--ntasks-per-node", on_gpus ? 1 : launch->node_ranks);
+    if (on_gpus && !GIVES(recipe, "--gres", "--gpus", "--gpus-per-node", "--gpus-per-task"))
+        string_list_take(options, string_format("--gres=gpu:%d", launch->node_ranks));
+    const int64_t cores =
+        on_gpus ? (int64_t)CORES_PER_GPU * launch->node_ranks : recipe->train.threads;
+    if (request_is_exclusive(launch)) {
+        string_list_take(options, string_copy("--exclusive"));
+        if (!GIVES(recipe, "--mem", "--mem-per-cpu", "--mem-per-gpu"))
+            add_number(options, "--mem", 0); // all of it, which --exclusive does not imply
+    } else if (cores && !GIVES(recipe, "--cpus-per-task", "--cpus-per-gpu")) {
+        add_number(options, "--cpus-per-task", cores);
+    }
+}
+
+// Slurm then keeps each run of so many nodes in one block of its topology, which is a rack.
+static bool add_segment(StringList *options, const Launch *launch, const Notes *notes,
+                        Error *error) {
+    const int64_t given = launch->recipe->slurm.segment, ranks = launch->node_ranks;
+    const int planned = launch->node_gpus ? launch->plan.domain : 1;
+    if (given > 0 && launch->nodes % given)
+        return fail_input(error, "slurm.segment is %lld, which does not divide the %d nodes",
+                          (long long)given, launch->nodes);
+    const int64_t nodes = given >= 0 ? given : planned % ranks ? 0 : planned / ranks;
+    if (given > 0 || nodes > 1)
+        add_number(options, "--segment", nodes);
+    if (planned > ranks && (!nodes || nodes * ranks % planned))
+        note(notes,
+             "the plan has each %d GPUs in one NVLink domain, which Slurm is not asked to ensure, "
+             "so the job may be slower than forecast",
+             planned);
+    return true;
+}
+
+// A run that saves nothing gains nothing from a warning, and would begin again for ever.
+static bool add_time(StringList *options, const Recipe *recipe, Error *error) {
+    const LaunchSettings *settings = &recipe->launch;
+    const int64_t minutes = settings->hours > 0 ? (int64_t)ceil(settings->hours * 60 - 1e-6) : 0;
+    if (minutes)
+        string_list_take(options, string_format("--time=%lld:%02d:00", (long long)(minutes / 60),
+                                                (int)(minutes % 60)));
+    if (!recipe->checkpoint.every)
+        return true;
+    string_list_take(options, string_format("--signal=B:USR1@%lld", (long long)settings->grace));
+    return !minutes || minutes * 60 > settings->grace + SIGNAL_EARLINESS ||
+           fail_input(error,
+                      "launch.hours leaves no time to train: the job is stopped up to a minute "
+                      "before the last %lld seconds (launch.grace)",
+                      (long long)settings->grace);
+}
+
+// In --export, and in the abbreviations of it that sbatch takes, a bare NAME has no value to leak.
+static bool may_hold_secret(const char *option) {
+    const char *exported = starts_with(option, "--exp") ? strchr(option, '=') : NULL;
+    char *copy = string_copy(exported ? exported + 1 : ""), *rest = copy;
+    bool found = text_has_credential(option);
+    for (const char *variable; (variable = strsep(&rest, ","));)
+        found |= strchr(variable, '=') && !variable_is_shareable(variable);
+    free(copy);
+    return found;
+}
+
+static bool check_given(const char *option, Error *error) {
+    static const struct {
+        const char *name, *instead;
+    } OURS[] = {
+        {"--nodes", "use --devices"},
+        {"--ntasks", "use --devices"},
+        {"--ntasks-per-node", "use launch.devices_per_node"},
+        {"--job-name", "use --name"},
+        {"--segment", "use slurm.segment"},
+        {"--signal", "use launch.grace"},
+        {"--open-mode", "a requeued job would lose its earlier output"},
+        {"--no-requeue", "use launch.restarts=0"},
+        {"--array", "the array's jobs would all have the same `out`"},
+        {"--wrap", "the job has a script of its own"},
+    };
+    if (!check_one_line("slurm.options", option, error))
+        return false;
+    if (may_hold_secret(option))
+        return fail_input(error,
+                          "slurm.options has what may be a secret, which would be written into the "
+                          "script; give a variable as env.NAME=VALUE, or export it in your shell");
+    const size_t name = strspn(option, "abcdefghijklmnopqrstuvwxyz0123456789-_");
+    if (!starts_with(option, "--") || name == 2 || (option[name] && option[name] != '='))
+        return fail_input(error, "slurm.options: write each as --NAME or --NAME=VALUE, not '%s'",
+                          option);
+    for (size_t i = 0; i < COUNT_OF(OURS); i++) {
+        if (value_of(option, OURS[i].name))
+            return fail_input(error, "slurm.options cannot have %s; %s", OURS[i].name,
+                              OURS[i].instead);
+    }
+    return true;
+}
+
+bool request_options(StringList *options, const Launch *launch, const Notes *notes, Error *error) {
+    const SlurmSettings *slurm = &launch->recipe->slurm;
+    bool ok = add_text(options, "--job-name", "launch.name", launch->name, error) &&
+              add_text(options, "--partition", "slurm.partition", slurm->partition, error) &&
+              add_text(options, "--account", "slurm.account", slurm->account, error) &&
+              add_text(options, "--qos", "slurm.qos", slurm->qos, error);
+    add_resources(options, launch);
+    ok = ok && add_segment(options, launch, notes, error) &&
+         add_time(options, launch->recipe, error);
+    string_list_take(options, string_copy("--requeue"));
+    string_list_take(options, string_copy("--open-mode=append"));
+    for (size_t i = 0; ok && i < slurm->options.count; i++) {
+        ok = check_given(slurm->options.items[i], error);
+        string_list_take(options, string_copy(slurm->options.items[i]));
+    }
+    return ok;
+}
+
+// sbatch, not a shell, reads it: spaces and # are plain within quotes, and a backslash escapes
+// whatever follows it, even there.
+char *request_line(const char *option) {
+    if (!strpbrk(option, " \"'\\#"))
+        return string_format("#SBATCH %s", option);
+    const char *value = strchr(option, '=') + 1;
+    char *escaped = allocate(2 * strlen(value) + 1, 1), *end = escaped;
+    for (const char *c = value; *c; c++) {
+        if (*c == '"' || *c == '\\')
+            *end++ = '\\';
+        *end++ = *c;
+    }
+    char *line = string_format("#SBATCH %.*s\"%s\"", (int)(value - option), option, escaped);
+    free(escaped);
+    return line;
+}

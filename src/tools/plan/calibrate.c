@@ -1,0 +1,175 @@
+#include "tools/plan/calibrate.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/host.h"
+#include "io/data/dataset.h"
+#include "run/recipe/draft.h"
+#include "run/train/start.h"
+#include "tools/plan/least_squares.h"
+
+#define COMMON                                                                             \
+    "data.mock=true loss.indexer=0 model.first_k_dense_replace=0 model.index_topk_freq=1 " \
+    "optimizer.state=bf16 "
+#define SHAPE(vocabulary, hidden, layers, experts, chosen, width, sequences, length)    \
+    COMMON "model.vocab_size=" #vocabulary " model.hidden_size=" #hidden                \
+           " model.num_hidden_layers=" #layers " model.n_routed_experts=" #experts      \
+           " model.num_experts_per_tok=" #chosen " model.moe_intermediate_size=" #width \
+           " train.global_batch=" #sequences " train.micro_batch=" #sequences           \
+           " train.seq_len=" #length " "
+#define HEADS(count, query_rank, rank, nope, rope, value, indexers, top_k)                         \
+    "model.num_attention_heads=" #count " model.q_lora_rank=" #query_rank                          \
+    " model.kv_lora_rank=" #rank " model.qk_nope_head_dim=" #nope " model.qk_rope_head_dim=" #rope \
+    " model.v_head_dim=" #value " model.index_n_heads=" #indexers " model.index_head_dim=" #rank   \
+    " model.index_topk=" #top_k " "
+
+#define TINY SHAPE(256, 96, 3, 8, 2, 64, 6, 96) HEADS(3, 48, 32, 16, 16, 32, 2, 48)
+#define SMALL SHAPE(6000, 320, 2, 24, 4, 160, 3, 512) HEADS(5, 160, 96, 64, 32, 64, 3, 192)
+#define MIDDLE SHAPE(12000, 768, 1, 48, 6, 288, 1, 1536) HEADS(12, 384, 192, 128, 64, 128, 6, 320)
+#define BROAD SHAPE(2048, 4608, 1, 3, 2, 1536, 1, 768) HEADS(16, 1024, 512, 128, 64, 128, 2, 512)
+#define LENGTHY SHAPE(2048, 384, 1, 16, 4, 256, 1, 5120) HEADS(6, 192, 96, 64, 32, 96, 6, 384)
+#define HEADY SHAPE(1024, 1280, 1, 32, 2, 640, 1, 768) HEADS(40, 512, 384, 128, 64, 192, 12, 256)
+
+// Between them they have every op of one rank, with each term both leading and slight.
+static const char *const SHAPES[] = {
+    MIDDLE,
+    MIDDLE "precision=mxfp8 train.attention=absorbed model.index_head_dim=64",
+    BROAD,
+    BROAD "precision=mxfp8 optimizer.state=lean train.seq_len=384 train.global_batch=1",
+    LENGTHY,
+    LENGTHY "model.model_type=deepseek_v3 model.n_group=1 model.topk_group=1 train.seq_len=2560",
+    LENGTHY "loss.indexer=1 train.seq_len=3072 model.num_attention_heads=14 model.index_n_heads=2",
+    HEADY "loss.indexer=1 optimizer.state=fp32 model.index_head_dim=128",
+    HEADY "precision=fp32 optimizer.state=fp32 train.seq_len=512",
+    SMALL "train.global_batch=6 train.force_balance=true loss.balance=0.1",
+    SMALL "precision=fp32 optimizer.state=fp32 loss.indexer=1 model.index_topk_freq=2 "
+          "model.index_skip_topk_offset=1",
+    SMALL "optimizer.name=muon model.num_hidden_layers=1",
+    TINY "loss.indexer=1 optimizer.state=fp32",
+    TINY "precision=mxfp8",
+};
+
+const Calibration FULL_CALIBRATION = {SHAPES, COUNT_OF(SHAPES), 1.2};
+
+enum { LEAST_STEPS = 3, MOST_STEPS = 31, FITTED_TERMS = TERM_MASKED_FLOPS };
+
+typedef struct {
+    LeastSquares fit;
+    double terms[TERM_COUNT], seconds; // summed over the samples
+} OpSamples;
+
+// Each step has the same events. An op's time is its median, stretched so that they add up to the
+// median step. Errors count by the square over the time, as if noise came in many small parts.
+static void add_samples(OpSamples *ops, const Timeline *timeline, int steps, double step_seconds,
+                        double weight) {
+    const size_t count = timeline->count / (size_t)steps;
+    double *medians = allocate(count, sizeof *medians), total = 0;
+    for (size_t i = 0; i < count; i++) {
+        double times[MOST_STEPS];
+        for (int step = 0; step < steps; step++)
+            times[step] = timeline->events[(size_t)step * count + i].seconds;
+        medians[i] = timeline->events[i].span ? 0 : fmax(median_of(times, (size_t)steps), 1e-8);
+        total += medians[i];
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (medians[i] == 0)
+            continue;
+        const double seconds = medians[i] * step_seconds / total;
+        OpSamples *op = &ops[timeline->events[i].op];
+        double terms[TERM_COUNT] = {0};
+        terms_add(terms, &timeline->events[i].cost, 1);
+        least_squares_add(&op->fit, terms, FITTED_TERMS, seconds, weight / seconds);
+        terms_add(op->terms, &timeline->events[i].cost, weight);
+        op->seconds += weight * seconds;
+    }
+    free(medians);
+}
+
+// Returns the median step. The first, which touches new memory, is left out. `ops` is optional.
+static double time_steps(Engine *engine, const Dataset *dataset, double patience, OpSamples *ops) {
+    const int64_t sequences = engine->recipe->train.global_batch;
+    Timeline timeline = {0};
+    double seconds[MOST_STEPS], spent = 0;
+    int steps = -1;
+    for (; steps < LEAST_STEPS || (steps < MOST_STEPS && spent < patience); steps++) {
+        engine->device.timeline = steps < 0 ? NULL : &timeline;
+        const double start = monotonic_seconds();
+        engine_step(
+            engine,
+            (GlobalBatch){dataset_training(dataset), (steps + 1) * sequences, sequences, steps + 2},
+            1e-5);
+        if (steps >= 0)
+            spent += seconds[steps] = monotonic_seconds() - start;
+    }
+    engine->device.timeline = NULL;
+    const double typical = median_of(seconds, (size_t)steps);
+    if (ops) // each shape has the same say, however quick it is
+        add_samples(ops, &timeline, steps, typical, 1 / typical);
+    timeline_free(&timeline);
+    return typical;
+}
+
+static bool time_shape(const char *shape, const Backend *backend, int threads, double patience,
+                       OpSamples *ops, double *step_seconds, Error *error) {
+    Draft draft = {0};
+    draft_set_words(&draft, shape);
+    draft_set(&draft, "train.backend=%s", backend->name);
+    draft_set_integer(&draft, "train.threads", threads);
+    Recipe recipe;
+    Dataset dataset;
+    Job job = job_open(NULL);
+    Engine *engine = allocate(1, sizeof *engine);
+    REQUIRE(draft_load(&draft, &recipe, NULL, error) &&
+            dataset_open(&dataset, &recipe, NULL, error) &&
+            job_plan_engine(engine, &recipe, &job, true, NULL, error));
+    const bool ok = job_start_engine(engine, &job, NULL, error);
+    if (ok)
+        *step_seconds = time_steps(engine, &dataset, patience, ops);
+    engine_close(engine);
+    free(engine);
+    job_close(&job);
+    dataset_close(&dataset);
+    recipe_free(&recipe);
+    draft_free(&draft);
+    return ok;
+}
+
+// No FLOP is quicker than the peak, whatever a few shapes suggest. The prices are then scaled so
+// that the samples' total comes out right.
+static void fit_op(const OpSamples *op, const Hardware *hardware, double *seconds) {
+    const double least[FITTED_TERMS] = {[TERM_FP32_FLOPS] = 1e-12 / hardware->fp32_tflops,
+                                        [TERM_BF16_FLOPS] = 1e-12 / hardware->bf16_tflops,
+                                        [TERM_FP8_FLOPS] = 1e-12 / hardware->fp8_tflops};
+    double prices[FITTED_TERMS], total = 0;
+    least_squares_solve(&op->fit, least, prices, FITTED_TERMS);
+    for (int term = 0; term < FITTED_TERMS; term++)
+        total += prices[term] * op->terms[term];
+    for (int term = 0; term < FITTED_TERMS; term++) {
+        if (op->terms[term] > 0)
+            seconds[term] = prices[term] * op->seconds / total;
+    }
+}
+
+bool calibrate(Hardware *hardware, const Backend *backend, const Calibration *calibration,
+               const Notes *notes, Error *error) {
+    const char *const *shapes = calibration->shapes;
+    const double patience = calibration->seconds_each;
+    OpSamples *ops = allocate(OP_COUNT, sizeof *ops);
+    double together = 0, alone = 0, unused;
+    // The first must fit. Beside it goes the same on one thread.
+    const bool ok =
+        time_shape(shapes[0], backend, backend->threads, patience, ops, &together, error) &&
+        (backend->threads == 1 || time_shape(shapes[0], backend, 1, patience, NULL, &alone, error));
+    for (size_t i = 1; ok && i < calibration->count; i++) {
+        if (!time_shape(shapes[i], backend, backend->threads, patience, ops, &unused, error))
+            note(notes, "a shape is left out for want of memory, so forecasts will be rougher");
+    }
+    for (int op = 0; ok && op < OP_COUNT; op++)
+        fit_op(&ops[op], hardware, hardware->seconds.of[op]);
+    if (ok && backend->threads > 1)
+        hardware->cpu.scaling =
+            round(100 * fmax(0, fmin(1, log(alone / together) / log(backend->threads)))) / 100;
+    free(ops);
+    return ok || fail_within(error, "cannot measure the ops");
+}

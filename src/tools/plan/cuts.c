@@ -1,0 +1,286 @@
+#include "tools/plan/cuts.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "engine/backend/ops.h"
+#include "tools/plan/like_layout.h"
+
+enum {
+    WIDTH_RUNGS = 18, // two for each halving
+    CUT_VOCABULARY = 32768,
+    BYTE_VOCABULARY = 256,
+    SHORT_SEQUENCE = 1024,
+    SHORTEST_SEQUENCE = 256,
+    SEQUENCE_MULTIPLE = 128,
+};
+
+// Unless the command line gives the key, or it has that value anyway.
+static void change(const Cuts *c, Draft *draft, const char *key, int64_t from, int64_t to) {
+    if (from != to && !recipe_pins(c->original, key))
+        draft_set_integer(draft, key, to);
+}
+
+static int kind_of_layer(const ModelConfig *m, int64_t layer) {
+    return 2 * (int)m->mlp_layer_types.items[layer] + layer_has_indexer(m, layer);
+}
+
+// A bit for each.
+static unsigned kinds_among(const ModelConfig *m, int64_t first, int64_t end) {
+    unsigned kinds = 0;
+    for (int64_t layer = first; layer < end; layer++)
+        kinds |= 1U << kind_of_layer(m, layer);
+    return kinds;
+}
+
+static int64_t leading_dense_layers(const ModelConfig *m) {
+    int64_t count = 0;
+    while (count < m->num_hidden_layers && m->mlp_layer_types.items[count] == MLP_DENSE)
+        count++;
+    return count;
+}
+
+static void drop_layers(const Cuts *c, Draft *draft, int64_t count) {
+    const ModelConfig *m = &c->original->model;
+    const int64_t dense = leading_dense_layers(m);
+    change(c, draft, "model.first_k_dense_replace", dense, dense - count);
+    if (model_has_indexer(m) && m->index_topk_freq > 1)
+        change(c, draft, "model.index_skip_topk_offset", m->index_skip_topk_offset,
+               max_i64(m->index_skip_topk_offset - count, 1));
+}
+
+// It is tried, since the config's lists may follow no rule.
+static bool can_drop(const Cuts *c, int64_t count) {
+    const ModelConfig *m = &c->original->model;
+    const int64_t layers = m->num_hidden_layers;
+    Draft trial = draft_copy(c->draft);
+    Recipe cut;
+    drop_layers(c, &trial, count);
+    bool same = draft_load(&trial, &cut, NULL, &(Error){0}) &&
+                kinds_among(m, count, layers) == kinds_among(m, 0, layers);
+    for (int64_t layer = count; same && layer < layers; layer++)
+        same = kind_of_layer(&cut.model, layer - count) == kind_of_layer(m, layer);
+    recipe_free(&cut);
+    draft_free(&trial);
+    return same;
+}
+
+static int64_t experts_at(const Cuts *c, int rung) {
+    const ModelConfig *m = &c->original->model;
+    return min_i64(m->n_routed_experts,
+                   round_up(max_i64(m->n_routed_experts >> rung, c->least_experts),
+                            common_multiple(m->n_group, c->sizes.n[EP])));
+}
+
+// Published runs of these models have sequences about as long as the model is wide. YaRN stretches
+// a context that the model was trained on, so that is the most.
+int64_t cuts_whole_length(const Recipe *original) {
+    const ModelConfig *m = &original->model;
+    if (!recipe_leaves_open(original, "train.seq_len"))
+        return original->train.seq_len;
+    int64_t length = SHORTEST_SEQUENCE;
+    while (length < m->hidden_size)
+        length *= 2;
+    const int64_t before_yarn =
+        m->rope_type == ROPE_YARN ? m->yarn.original_max_position_embeddings : 0;
+    return min_i64(length, before_yarn > 0 ? before_yarn : m->max_position_embeddings);
+}
+
+Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budget) {
+    const ModelConfig *m = &original->model;
+    Cuts c = {draft, original, budget->hardware_name,
+              budget->devices ? budget->devices : pinned_devices(original), sizes_of(original)};
+    if (c.devices != recipe_devices(original)) {
+        c.sizes = likest_sizes(original, c.devices);
+        c.spreads_experts = budget->memory && recipe_has_experts(original) &&
+                            !recipe_gives(original, "parallel.ep");
+    }
+    c.is_for_cpu = budget->memory && budget->hardware->kind == HARDWARE_CPU;
+    // A token leaves out at least half of the experts that it may use.
+    c.least_experts = m->n_group * ceil_div(2 * m->num_experts_per_tok, m->topk_group);
+    c.dropped_layers = max_i64(leading_dense_layers(m) - 1, 0);
+    while (c.dropped_layers && !can_drop(&c, c.dropped_layers))
+        c.dropped_layers--;
+    for (c.expert_rungs = 1; experts_at(&c, c.expert_rungs) < experts_at(&c, c.expert_rungs - 1);)
+        c.expert_rungs++;
+    c.rungs = c.expert_rungs + 2 + WIDTH_RUNGS;
+    return c;
+}
+
+// 1, and then 3/4, 1/2, 3/8, 1/4...
+static double width_scale(const Cuts *c, Cut cut) {
+    const int steps = (int)max_i64(cut.rung - c->expert_rungs - 1, 0);
+    return ldexp(steps % 2 ? 0.75 : 1, -(steps / 2));
+}
+
+static int64_t scaled(int64_t size, double scale, int64_t multiple) {
+    const int64_t nearest = max_i64(llround((double)size * scale / (double)multiple), 1) * multiple;
+    return scale < 1 ? min_i64(size, nearest) : size;
+}
+
+// A head's widths, which kernels care most about, start to shrink only at a quarter of the others.
+static void cut_widths(const Cuts *c, Draft *draft, double scale) {
+    const ModelConfig *m = &c->original->model;
+    const int64_t tp = c->sizes.n[TP];
+    const double later = 4 * scale;
+#define SCALE(field, by, multiple) \
+    change(c, draft, "model." #field, m->field, scaled(m->field, by, multiple))
+    SCALE(hidden_size, scale, MX_BLOCK);
+    SCALE(intermediate_size, scale, MX_BLOCK * tp);
+    SCALE(moe_intermediate_size, scale, MX_BLOCK);
+    SCALE(num_attention_heads, scale, common_multiple(2, tp));
+    SCALE(q_lora_rank, scale, MX_BLOCK);
+    SCALE(kv_lora_rank, later, MX_BLOCK);
+    SCALE(qk_nope_head_dim, later, 16);
+    SCALE(qk_rope_head_dim, later, 16);
+    SCALE(v_head_dim, later, 16);
+    if (model_has_indexer(m)) {
+        SCALE(index_n_heads, scale, 2);
+        SCALE(index_head_dim, later,
+              recipe_pins(c->original, "model.qk_rope_head_dim") ? m->index_head_dim : MX_BLOCK);
+    }
+#undef SCALE
+}
+
+// One layer at each end shows what BF16 ones do.
+static int64_t bf16_layers(const Cuts *c, const char *key, int64_t given) {
+    return c->original->precision != PRECISION_MXFP8 ? 0
+           : recipe_pins(c->original, key)           ? given
+                                                     : min_i64(given, 1);
+}
+
+static void cut_bf16_layers(const Cuts *c, Draft *draft, const char *key, int64_t given) {
+    if (c->original->precision == PRECISION_MXFP8)
+        change(c, draft, key, given, bf16_layers(c, key, given));
+}
+
+// These follow model.weights, which the proxy lacks.
+static void keep_fine_tuning_defaults(const Recipe *original, Draft *draft) {
+    static const char *const KEYS[] = {
+        "loss.mtp",     "loss.indexer",           "loss.balance",
+        "optimizer.lr", "optimizer.weight_decay", "optimizer.router_bias_rate"};
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
+        char *value = setting_describe(setting_find(SETTINGS, KEYS[i]), original);
+        draft_set(draft, "%s=%s", KEYS[i], value);
+        free(value);
+    }
+    if (original->train.epochs > 0 && original->data.path.count)
+        draft_set(draft, "train.epochs=%.17g", original->train.epochs);
+}
+
+static void cut_model(const Cuts *c, Draft *draft, Cut cut) {
+    const Recipe *r = c->original;
+    const ModelConfig *m = &r->model;
+    const double scale = width_scale(c, cut);
+    if (r->model_weights) { // they would not suit it
+        if (!r->model_config)
+            draft_set(draft, "model.config=%s", r->model_weights);
+        draft_set(draft, "model.weights=null");
+        keep_fine_tuning_defaults(r, draft);
+    }
+    change(c, draft, "model.n_routed_experts", m->n_routed_experts, experts_at(c, cut.rung));
+    if (cut.rung >= c->expert_rungs && c->dropped_layers)
+        drop_layers(c, draft, c->dropped_layers);
+    if (cut.rung > c->expert_rungs && !recipe_pins(r, "model.vocab_size")) {
+        const int64_t size =
+            min_i64(m->vocab_size, scaled(CUT_VOCABULARY, 2 * scale, BYTE_VOCABULARY));
+        change(c, draft, "model.vocab_size", m->vocab_size, size);
+        if (m->pad_token_id >= size)
+            draft_set(draft, "model.pad_token_id=null");
+    }
+    cut_widths(c, draft, scale);
+    cut_bf16_layers(c, draft, "mxfp8.bf16_first_layers", r->mxfp8.bf16_first_layers);
+    cut_bf16_layers(c, draft, "mxfp8.bf16_last_layers", r->mxfp8.bf16_last_layers);
+}
+
+static void cut_sequences(const Cuts *c, Draft *draft, Cut cut) {
+    const Recipe *r = c->original;
+    const int64_t parts = c->sizes.n[TP] * c->sizes.n[CP],
+                  multiple = common_multiple(SEQUENCE_MULTIPLE, 2 * parts);
+    int64_t length =
+        min_i64(r->train.seq_len, max_i64(scaled(r->train.seq_len, width_scale(c, cut), multiple),
+                                          round_up(SHORTEST_SEQUENCE, multiple)));
+    if (cut.thrift >= THRIFT_SHORT_SEQUENCES ||
+        (c->is_for_cpu && recipe_leaves_open(r, "train.seq_len")))
+        length = min_i64(length, round_up(SHORT_SEQUENCE, multiple));
+    if (length % parts)
+        length = round_up(length, multiple);
+    if (recipe_leaves_open(r, "train.seq_len"))
+        draft_set_integer(draft, "train.seq_len", length);
+    else if (recipe_pins(r, "train.seq_len"))
+        length = r->train.seq_len;
+    else
+        change(c, draft, "train.seq_len", r->train.seq_len, length);
+    if (model_has_indexer(&r->model) &&
+        (r->model.index_topk >= length || length < r->train.seq_len))
+        change(c, draft, "model.index_topk", r->model.index_topk,
+               min_i64(r->model.index_topk, max_i64(length / 4, 1)));
+}
+
+// On other devices a data rank keeps only enough micro-batches to accumulate and fill a pipeline.
+static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
+    const Recipe *r = c->original;
+    const Sizes before = sizes_of(r);
+    const bool moves = c->devices != recipe_devices(r);
+    const bool rechunks =
+        r->parallel.layout && (moves || cut.reshapes) && !recipe_pins(r, "parallel.layout");
+    if (c->hardware || r->cluster.hardware)
+        draft_set(draft, "cluster.hardware=%s", c->hardware ? c->hardware : "null");
+    if (c->devices > 1 || r->cluster.devices)
+        draft_set_integer(draft, "cluster.devices", c->devices);
+    if (rechunks)
+        draft_set(draft, "parallel.layout=null");
+    for (Axis axis = 0; axis < AXES; axis++)
+        change(c, draft, AXIS_KEYS[axis],
+               axis == VP && rechunks && c->sizes.n[VP] > 1 ? 0 : before.n[axis], c->sizes.n[axis]);
+    if (c->spreads_experts)
+        change(c, draft, "parallel.ep", 1,
+               common_divisor(c->devices / c->sizes.n[PP], recipe_pins(r, "model.n_routed_experts")
+                                                               ? r->model.n_routed_experts
+                                                               : experts_at(c, cut.rung)));
+    if (moves && r->train.global_batch) {
+        const int64_t micro = max_i64(r->train.micro_batch, 1),
+                      each = r->train.global_batch / recipe_data_ranks(r) / micro;
+        change(c, draft, "train.global_batch", r->train.global_batch,
+               data_ranks(c->sizes, c->devices) * micro *
+                   max_i64(1, min_i64(each, 2 * c->sizes.n[PP])));
+    }
+}
+
+Draft cuts_draft(const Cuts *c, Cut cut) {
+    const Recipe *r = c->original;
+    Draft draft = draft_copy(c->draft);
+    move_to_devices(c, &draft, cut);
+    if (cut.reshapes)
+        cut_model(c, &draft, cut);
+    cut_sequences(c, &draft, cut);
+    if (cut.thrift >= THRIFT_RECOMPUTE && !recipe_pins(r, "train.recompute"))
+        draft_set(&draft, "train.recompute=full");
+    if (cut.thrift >= THRIFT_RECOMPUTE)
+        change(c, &draft, "train.micro_batch", r->train.micro_batch, 1);
+    if (!r->data.mock && !r->data.path.count && !recipe_pins(r, "data.mock"))
+        draft_set(&draft, "data.mock=true");
+    if (recipe_gives(r, "out") &&
+        !recipe_pins(r, "out")) { // the real run's folder is not the proxy's
+        int length = (int)strlen(r->out);
+        while (length > 1 && r->out[length - 1] == '/')
+            length--;
+        draft_set(&draft, "out=%.*s-proxy", length, r->out);
+    }
+    return draft;
+}
+
+Stretch cuts_layers(const Cuts *c, Cut cut) {
+    const ModelConfig *m = &c->original->model;
+    const int64_t dropped = cut.rung >= c->expert_rungs ? c->dropped_layers : 0;
+    if (recipe_pins(c->original, "model.num_hidden_layers"))
+        return (Stretch){m->num_hidden_layers, 1};
+    const Recipe *r = c->original;
+    const int64_t most = m->num_hidden_layers - dropped;
+    int64_t least =
+        min_i64(most, 1 + bf16_layers(c, "mxfp8.bf16_first_layers", r->mxfp8.bf16_first_layers) +
+                          bf16_layers(c, "mxfp8.bf16_last_layers", r->mxfp8.bf16_last_layers));
+    while (kinds_among(m, dropped, dropped + least) != kinds_among(m, 0, m->num_hidden_layers))
+        least++;
+    return (Stretch){least, most - least + 1};
+}

@@ -1,0 +1,41 @@
+// The ever deeper cuts by which a recipe becomes a proxy. Each rung adds to those before: the
+// experts are halved, again and again; few dense layers are left; the vocabulary shrinks; and only
+// then do the widths, with the sequence.
+#pragma once
+
+#include "engine/parallel/divisibility.h"
+#include "tools/plan/proxy.h"
+
+typedef struct {
+    const Draft *draft;
+    const Recipe *original;
+    const char *hardware;
+    int64_t devices;
+    Sizes sizes;          // of the proxy's layout
+    bool spreads_experts; // over as many ranks as divide them, since the recipe has no parallel.ep
+    bool is_for_cpu;      // by a budget of memory, so that it is meant to run there
+    int64_t least_experts;
+    int64_t dropped_layers; // leading dense ones that can go without changing the patterns
+    int expert_rungs, rungs;
+} Cuts;
+
+// Ways to save memory that leave the model alone.
+typedef enum { THRIFT_NONE, THRIFT_RECOMPUTE, THRIFT_SHORT_SEQUENCES, THRIFT_COUNT } Thrift;
+
+typedef struct {
+    bool reshapes; // else the model stays whole, layers and all
+    int rung;
+    Thrift thrift;
+} Cut;
+
+// The recipe's train.seq_len, or if that is open, one that suits the whole model.
+int64_t cuts_whole_length(const Recipe *original);
+
+// `original` is the draft's recipe, with that length. Both must outlast the result.
+Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budget);
+
+// All but the number of layers.
+Draft cuts_draft(const Cuts *cuts, Cut cut);
+
+// The numbers of layers that have every kind of layer.
+Stretch cuts_layers(const Cuts *cuts, Cut cut);

@@ -1,0 +1,234 @@
+#include "tools/plan/forecast.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "engine/model/flops.h"
+
+const char *forecast_basis(const Hardware *hardware) {
+    if (hardware->kind == HARDWARE_ACCELERATOR)
+        return "what a well-tuned stack achieves on such hardware, fitted to published runs; it is "
+               "no measurement of Moxie";
+    if (hardware_is_measured(hardware))
+        return "from the times of Moxie's ops that the machine's profile holds";
+    return "rough, from the machine's peaks alone; `moxie machine --save` measures its ops";
+}
+
+static bool is_expanded(Op op) {
+    return op == OP_expanded_attention || op == OP_expanded_backward;
+}
+
+// A CPU's expanded attention multiplies every visible pair, and so is dense.
+static bool is_sparse(const Plan *plan, const Hardware *hardware, Op op) {
+    const bool selects = op == OP_attention || op == OP_attention_backward ||
+                         (is_expanded(op) && hardware->kind == HARDWARE_ACCELERATOR);
+    return op == OP_index_select || op == OP_index_loss || (selects && plan->stage == STAGE_SPARSE);
+}
+
+// The published stacks' sparse attention is always absorbed, which has more FLOPs for a pair.
+static double sparse_share(const Plan *plan, const Hardware *hardware, Op op) {
+    const ModelConfig *c = &plan->recipe.model;
+    const double over_absorbed =
+        (double)(c->qk_nope_head_dim + c->qk_rope_head_dim + c->v_head_dim) /
+        (double)(2 * c->kv_lora_rank + c->qk_rope_head_dim);
+    return hardware->achieved.sparse_attention * (is_expanded(op) ? over_absorbed : 1);
+}
+
+// How much longer a rank takes than all of the profile's threads would.
+static double slowdown(const Plan *plan, const Hardware *hardware) {
+    if (hardware->kind != HARDWARE_CPU)
+        return 1;
+    const double busy =
+        fmin(1, (double)plan->devices * plan->threads / (double)hardware->cpu.threads);
+    return plan->devices / pow(busy, hardware->cpu.scaling);
+}
+
+static void find_prices(const Plan *plan, const Hardware *h, OpTerms *prices) {
+    const Achieved *a = &h->achieved;
+    const double factor = slowdown(plan, h);
+    for (int op = 0; op < OP_COUNT; op++) {
+        const bool sparse = is_sparse(plan, h, (Op)op);
+        const double share = sparse ? sparse_share(plan, h, (Op)op) : a->products;
+        const double modelled[TERM_COUNT] = {
+            [TERM_CALLS] = a->call_us * 1e-6,
+            [TERM_FP32_FLOPS] = 1e-12 / (h->fp32_tflops * share),
+            [TERM_BF16_FLOPS] = 1e-12 / (h->bf16_tflops * share),
+            [TERM_FP8_FLOPS] = 1e-12 / (h->fp8_tflops * a->fp8_products),
+            [TERM_BYTES] = 1e-9 / (h->memory_gb_per_s * a->memory),
+            [TERM_SCORES] = sparse ? 0 : 1e-12 / (h->tera_exps_per_s * a->softmax),
+        };
+        double *price = prices->of[op];
+        for (int term = 0; term < TERM_COUNT; term++) {
+            const double measured = h->seconds.of[op][term];
+            price[term] =
+                (term == TERM_CALLS ? 1 : factor) * (measured >= 0 ? measured : modelled[term]);
+        }
+        if (h->kind == HARDWARE_ACCELERATOR) // and so nothing is multiplied to be masked
+            price[TERM_MASKED_FLOPS] =
+                -price[plan->recipe.precision == PRECISION_FP32 ? TERM_FP32_FLOPS
+                                                                : TERM_BF16_FLOPS];
+    }
+}
+
+// An accelerator's kernels fetch while they multiply, so only the longer of the two counts.
+static double op_seconds(const Hardware *h, const OpTerms *prices, const Work *work, int op) {
+    const double *price = prices->of[op], *amount = work->ops.of[op];
+    if (amount[TERM_CALLS] == 0)
+        return 0;
+    double all = 0;
+    for (int term = 0; term < TERM_COUNT; term++)
+        all += price[term] * amount[term];
+    const double fetching = price[TERM_BYTES] * amount[TERM_BYTES],
+                 multiplying = all - fetching - price[TERM_CALLS] * amount[TERM_CALLS];
+    return all - (h->kind == HARDWARE_ACCELERATOR) * fmin(fetching, multiplying);
+}
+
+static double compute_seconds(const Hardware *h, const OpTerms *prices, const Work *work) {
+    double seconds = 0;
+    for (int op = 0; op < OP_COUNT; op++)
+        seconds += op_seconds(h, prices, work, op);
+    return seconds;
+}
+
+double forecast_op_seconds(const Plan *plan, Op op) {
+    const int stages = plan->layout.pipeline.size;
+    OpTerms prices;
+    find_prices(plan, plan->hardware, &prices);
+    double seconds = 0;
+    for (int stage = 0; stage < stages; stage++) {
+        const Ledger *ledger = &plan->stages[stage].ledger;
+        seconds += op_seconds(plan->hardware, &prices, &ledger->update, (int)op);
+        for (int i = 0; i < 2 * ledger->chunks; i++)
+            seconds += op_seconds(plan->hardware, &prices, &ledger->passes[i / 2][i % 2], (int)op);
+    }
+    return seconds / stages;
+}
+
+// A tuned library pools weights and gradients within a domain, so that few of them cross.
+static double traffic_seconds(const Plan *plan, const Hardware *h, const Traffic *t, bool pools) {
+    const double crossing = pools ? t->pooled_bytes : t->bytes[LINK_SCALE_OUT];
+    const double within = t->bytes[LINK_SCALE_UP] + t->bytes[LINK_SCALE_OUT] - crossing;
+    const double sharers = h->kind == HARDWARE_CPU ? plan->devices : 1;
+    return t->exchanges * h->achieved.message_us * 1e-6 +
+           ((within > 0 ? within * sharers / (h->scale_up_gb_per_s * 1e9 / 2) : 0) +
+            (crossing > 0 ? crossing / (h->scale_out_gbit_per_s * 1e9 / 8) : 0)) /
+               h->achieved.links;
+}
+
+static double unhidden(double traffic, double compute, double share) {
+    return traffic - share * fmin(traffic, compute);
+}
+
+// Of one micro-batch through a chunk, one way.
+typedef struct {
+    double seconds, delivery; // the second until its output has reached the next chunk
+} PassTime;
+
+typedef struct {
+    double compute, traffic; // in the whole step
+    double after_passes;     // traffic that is still under way
+    double update;
+    double clock;
+    int64_t turn;
+} StageTime;
+
+// `passes` is [2, chunks].
+static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *prices, int stage,
+                            PassTime *passes) {
+    const Ledger *ledger = &plan->stages[stage].ledger;
+    const double count = (double)ledger->micro_batches;
+    StageTime time = {0};
+    for (int i = 0; i < 2 * ledger->chunks; i++) {
+        const int backward = i % 2, chunk = i / 2 * plan->layout.pipeline.size + stage;
+        const Work *work = &ledger->passes[i / 2][backward];
+        const Traffic *onward = &work->traffic[backward ? CHANNEL_BACKWARD : CHANNEL_FORWARD];
+        const double compute = compute_seconds(h, prices, work);
+        const double waits =
+            unhidden(traffic_seconds(plan, h, &work->traffic[CHANNEL_MODEL], false), compute,
+                     h->achieved.hidden_tokens);
+        passes[backward * plan->layout.chunks.count + chunk] =
+            (PassTime){(compute + waits) / count, traffic_seconds(plan, h, onward, false) / count};
+        time.compute += compute;
+        time.traffic += waits;
+    }
+    // Unless they move for every micro-batch, weights and gradients have one to hide behind.
+    Traffic replicas = ledger_traffic(ledger, PAYLOAD_WEIGHTS);
+    const Traffic gradients = ledger_traffic(ledger, PAYLOAD_GRADIENTS);
+    traffic_add(&replicas, &gradients);
+    const double cover =
+        time.compute / (plan->recipe.parallel.shard == SHARD_PARAMETERS ? 1 : count);
+    time.after_passes =
+        unhidden(traffic_seconds(plan, h, &replicas, true), cover, h->achieved.hidden_replicas);
+    time.update = compute_seconds(h, prices, &ledger->update);
+    return time;
+}
+
+// Runs the stage's turns for as long as their inputs are known. `arrivals` is [2, chunks,
+// micro-batches]: when each pass's output reaches the next, or 0. Returns whether it ran any.
+static bool advance(const Plan *plan, int stage, const PassTime *passes, double *arrivals,
+                    StageTime *time) {
+    const Ledger *ledger = &plan->stages[stage].ledger;
+    const int chunks = plan->layout.chunks.count;
+    const int64_t before = time->turn;
+    for (; time->turn < ledger->turn_count; time->turn++) {
+        const Turn turn = ledger->turns[time->turn];
+        const int row = turn.backward * chunks, source = turn.chunk + (turn.backward ? 1 : -1);
+        if (source >= 0 && source < chunks) {
+            const double arrival = arrivals[(row + source) * ledger->micro_batches + turn.micro];
+            if (arrival == 0)
+                break;
+            time->clock = arrival > time->clock ? arrival : time->clock;
+        }
+        const PassTime pass = passes[row + turn.chunk];
+        time->clock += pass.seconds;
+        arrivals[(row + turn.chunk) * ledger->micro_batches + turn.micro] =
+            time->clock + pass.delivery + DBL_MIN;
+    }
+    return time->turn > before;
+}
+
+static void play_pipeline(const Plan *plan, const PassTime *passes, StageTime *times) {
+    const int64_t micro_batches = plan->stages[0].ledger.micro_batches;
+    double *arrivals =
+        allocate((size_t)(2 * micro_batches * plan->layout.chunks.count), sizeof *arrivals);
+    for (bool moved = true; moved;) {
+        moved = false;
+        for (int stage = 0; stage < plan->layout.pipeline.size; stage++)
+            moved |= advance(plan, stage, passes, arrivals, &times[stage]);
+    }
+    free(arrivals);
+}
+
+Forecast forecast_step(const Plan *plan, const Hardware *hardware) {
+    const int stages = plan->layout.pipeline.size;
+    OpTerms prices;
+    find_prices(plan, hardware, &prices);
+    PassTime *passes = allocate(2 * (size_t)plan->layout.chunks.count, sizeof *passes);
+    StageTime *times = allocate((size_t)stages, sizeof *times);
+    for (int stage = 0; stage < stages; stage++)
+        times[stage] = time_stage(plan, hardware, &prices, stage, passes);
+    play_pipeline(plan, passes, times);
+
+    // No rank can update before all have the gradient's norm.
+    Forecast f = {0};
+    double gradients_whole = 0, longest_update = 0;
+    for (int stage = 0; stage < stages; stage++) {
+        const StageTime *t = &times[stage];
+        REQUIRE(t->turn == plan->stages[stage].ledger.turn_count);
+        gradients_whole = fmax(gradients_whole, t->clock + t->after_passes);
+        longest_update = fmax(longest_update, t->update);
+        f.compute_seconds += (t->compute + t->update) / stages;
+        f.traffic_seconds += (t->traffic + t->after_passes) / stages;
+    }
+    free(times);
+    free(passes);
+    const TrainSettings *train = &plan->recipe.train;
+    f.step_seconds = gradients_whole + longest_update;
+    f.bubble = stages > 1 ? 1 - (f.compute_seconds + f.traffic_seconds) / f.step_seconds : 0;
+    f.tokens_per_s_per_device =
+        (double)(train->global_batch * train->seq_len) / f.step_seconds / plan->devices;
+    f.tflops_per_device =
+        f.tokens_per_s_per_device * model_flops_per_token(&plan->recipe, plan->stage) / 1e12;
+    return f;
+}

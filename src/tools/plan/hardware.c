@@ -1,0 +1,231 @@
+#include "tools/plan/hardware.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/file.h"
+#include "base/host.h"
+#include "base/text.h"
+#include "config/library.h"
+#include "config/table_rows.h"
+
+#define AT(field) offsetof(Hardware, field)
+#define RATE(field, flags, help) REAL(#field, field, NULL, 1e-6, 1e9, OPTIONAL | (flags), help)
+#define SHARE(field, fallback, help) \
+    REAL("achieved." #field, achieved.field, fallback, 0, 1, ABOVE_LEAST, help)
+#define AMOUNT(field, fallback, most, help) \
+    REAL("achieved." #field, achieved.field, fallback, 0, most, 0, help)
+
+enum { REQUIRED = 1 << 28, OF_ACCELERATOR = 1 << 29, OF_CPU = 1 << 30 };
+
+// The defaults of `achieved` are what bench/fit_forecast.c finds.
+// clang-format off
+const Setting HARDWARE_SETTINGS[] = {
+    INTEGER("version", version, "1", 1, 1e9, 0, "version of the profile format"),
+    CHOICE("kind", kind, "accelerator", "accelerator|cpu", 0, "a CPU's profile is of a whole host, which its ranks divide"),
+    CHOICE("family", family, "none", "none|hopper|blackwell", OF_ACCELERATOR, "which of Moxie's GPU kernels it runs; a plan then is for device=cuda, and has their workspace"),
+    RATE(memory_gib, REQUIRED, "all of the device's memory"),
+    REAL("runtime_gib", runtime_gib, "4", 0, 1e9, OF_ACCELERATOR, "allowance for the driver and libraries, beside NCCL's buffers"),
+    RATE(memory_gb_per_s, REQUIRED, "memory bandwidth"),
+    RATE(bf16_tflops, REQUIRED, "dense peak"),
+    RATE(fp8_tflops, 0, "dense peak (default: BF16's)"),
+    RATE(fp32_tflops, 0, "for products of FP32 factors (default: half of BF16's, as with TF32)"),
+    RATE(tera_exps_per_s, 0, "exponentials, which bound softmax (default: one for each 250 BF16 FLOPs)"),
+    INTEGER("domain", domain, "1", 1, MOST_RANKS, OF_ACCELERATOR, "devices that the scale-up links join"),
+    INTEGER("node", node, NULL, 1, 1024, OPTIONAL | OF_ACCELERATOR, "devices in one host, for `moxie launch` (default: a domain's, up to 8)"),
+    RATE(scale_up_gb_per_s, 0, "a device's links in its domain, both ways together; needed if `domain` is above 1"),
+    RATE(scale_out_gbit_per_s, OF_ACCELERATOR, "a device's network, one way; needed for jobs beyond a domain"),
+    SHARE(products, "0.4", "share of the BF16 and FP32 peaks that matrix products reach"),
+    SHARE(fp8_products, "0.39", "the same for FP8"),
+    SHARE(softmax, "0.4", "share of the exponentials' rate in dense attention, which adds to its products' time"),
+    SHARE(sparse_attention, "0.067", "share of the BF16 peak in sparse attention and the indexer, all told"),
+    SHARE(memory, "0.86", "share of the bandwidth, counted on unfused ops' arguments"),
+    SHARE(links, "0.7", "share of the links' rates"),
+    AMOUNT(call_us, "4.1", 1e6, "microseconds for each op"),
+    AMOUNT(message_us, "10", 1e6, "microseconds for each exchange between ranks"),
+    AMOUNT(hidden_tokens, "0.8", 1, "share of the traffic in tokens that compute can hide"),
+    AMOUNT(hidden_replicas, "0.9", 1, "the same for weights and gradients"),
+    PLAIN(SETTING_TEXT, "cpu.kernels", cpu.kernels, NULL, OF_CPU, "those that were measured"),
+    INTEGER("cpu.threads", cpu.threads, "1", 1, MOST_THREADS, OF_CPU, "on how many threads"),
+    REAL("cpu.scaling", cpu.scaling, "0.9", 0, 1, OF_CPU, "speed goes as this power of the threads"),
+    {0},
+};
+// clang-format on
+
+// Nothing moves a CPU's messages but its own cores.
+static const char CPU_DEFAULTS[] =
+    "achieved: {products: 0.7, fp8_products: 0.65, softmax: 0.4, sparse_attention: 0.3, "
+    "memory: 0.7, links: 0.5, call_us: 3, message_us: 20, hidden_tokens: 0, hidden_replicas: 0}";
+
+static const char *const TERM_NAMES[] = {"call", "fp32_flop", "bf16_flop", "fp8_flop",
+                                         "byte", "score",     "gathered"};
+_Static_assert(COUNT_OF(TERM_NAMES) == TERM_MASKED_FLOPS, "masked FLOPs cost as any others");
+
+static const char SECONDS[] = "seconds.";
+
+static bool assign(Hardware *hardware, Entries *entries, HardwareKind kind, Error *error) {
+    if (kind == HARDWARE_CPU)
+        REQUIRE(entries_add_yaml(entries, CPU_DEFAULTS, "", "", SOURCE_MODEL_TYPE, error));
+    for (int op = 0; op < OP_COUNT; op++) {
+        for (int term = 0; term < TERM_COUNT; term++)
+            hardware->seconds.of[op][term] = -1;
+    }
+    const bool ok = settings_assign(HARDWARE_SETTINGS, hardware, entries, error);
+    hardware->kind = kind;
+    hardware->family = kind == HARDWARE_CPU ? FAMILY_NONE : hardware->family;
+    return ok;
+}
+
+Hardware hardware_default(HardwareKind kind) {
+    Hardware hardware = {0};
+    Entries entries = {0};
+    Error error;
+    REQUIRE(assign(&hardware, &entries, kind, &error));
+    entries_free(&entries);
+    return hardware;
+}
+
+// Ops come and go with releases, so an unknown one is only noted.
+static bool read_seconds(Hardware *hardware, const Entries *entries, const Entry *entry,
+                         const Notes *notes, Error *error) {
+    if (entries_find(entries, entry->key) != entry)
+        return true;
+    for (int op = 0; op < OP_COUNT; op++) {
+        for (size_t term = 0; term < COUNT_OF(TERM_NAMES); term++) {
+            char key[80];
+            snprintf(key, sizeof key, "%s%s.%s", SECONDS, op_name((Op)op), TERM_NAMES[term]);
+            if (strcasecmp(key, entry->key) == 0)
+                return setting_assign(&(Setting){key, SETTING_REAL, .fallback = "", .most = 1},
+                                      &hardware->seconds.of[op][term], entry, error);
+        }
+    }
+    note(notes, "%s: %s names no op and term of this release, and has no effect", entry->origin,
+         entry->key);
+    return true;
+}
+
+static bool applies(const void *hardware, const Setting *s) {
+    const bool is_cpu = ((const Hardware *)hardware)->kind == HARDWARE_CPU;
+    return !(s->flags & (is_cpu ? OF_ACCELERATOR : OF_CPU));
+}
+
+static bool check_entry(Hardware *hardware, const Entries *entries, const Entry *entry,
+                        const Notes *notes, Error *error) {
+    const Setting *setting = setting_find(HARDWARE_SETTINGS, entry->key);
+    if (strncasecmp(entry->key, SECONDS, strlen(SECONDS)) == 0)
+        return read_seconds(hardware, entries, entry, notes, error);
+    if (setting && !applies(hardware, setting))
+        note(notes, "%s: %s has no effect on this kind of hardware", entry->origin, entry->key);
+    if (!setting)
+        settings_refuse_key(HARDWARE_SETTINGS, entry->origin, entry->key, "moxie hardware --keys",
+                            error);
+    return setting;
+}
+
+void hardware_complete(Hardware *h) {
+    if (h->kind == HARDWARE_CPU && h->scale_up_gb_per_s <= 0)
+        h->scale_up_gb_per_s = h->memory_gb_per_s;
+    if (h->fp8_tflops <= 0)
+        h->fp8_tflops = h->bf16_tflops;
+    if (h->fp32_tflops <= 0)
+        h->fp32_tflops = h->bf16_tflops / 2;
+    if (h->tera_exps_per_s <= 0)
+        h->tera_exps_per_s = h->bf16_tflops / 250;
+}
+
+static bool resolve(Hardware *h, const char *name, Error *error) {
+    for (const Setting *s = HARDWARE_SETTINGS; s->key; s++) {
+        if (s->flags & REQUIRED && *(const double *)((const char *)h + s->offset) <= 0)
+            return fail_input(error, "%s: the profile has no %s", name, s->key);
+    }
+    hardware_complete(h);
+    return h->domain == 1 || h->scale_up_gb_per_s > 0 ||
+           fail_input(error, "%s: a domain of %lld devices needs scale_up_gb_per_s", name,
+                      (long long)h->domain);
+}
+
+static bool load(Hardware *hardware, Entries *entries, const char *name, const Notes *notes,
+                 Error *error) {
+    // The kind chooses some defaults, so it is read first.
+    if (!settings_check_version(entries, "profile", HARDWARE_VERSION, error) ||
+        !settings_assign(HARDWARE_SETTINGS, hardware, entries, error) ||
+        !assign(hardware, entries, hardware->kind, error))
+        return false;
+    for (size_t i = 0; i < entries->count; i++) {
+        if (!check_entry(hardware, entries, &entries->items[i], notes, error))
+            return false;
+    }
+    return resolve(hardware, name, error);
+}
+
+bool hardware_read(Hardware *hardware, const char *name, const Notes *notes, Error *error) {
+    static const Shelf PROFILES = {SHIPPED_HARDWARE, "shipped hardware profile",
+                                   .own_file = hardware_own_file};
+    Entries entries = {0};
+    *hardware = (Hardware){.name = string_copy(name)};
+    const bool ok = shelf_read(&PROFILES, &entries, name, error) &&
+                    load(hardware, &entries, name, notes, error);
+    entries_free(&entries);
+    return ok;
+}
+
+void hardware_free(Hardware *hardware) {
+    free(hardware->name);
+    free(hardware->cpu.kernels);
+    *hardware = (Hardware){0};
+}
+
+bool hardware_is_measured(const Hardware *hardware) {
+    return hardware->seconds.of[OP_matmul][TERM_BF16_FLOPS] >= 0;
+}
+
+static bool is_written(const void *hardware, const Setting *s) {
+    return applies(hardware, s) && (s->flags & (REQUIRED | OF_CPU) || s->offset == AT(version) ||
+                                    s->offset == AT(kind) || s->offset == AT(fp32_tflops));
+}
+
+char *hardware_to_yaml(const Hardware *hardware) {
+    char *text = NULL, *settings = settings_to_yaml(HARDWARE_SETTINGS, hardware, is_written);
+    size_t size = 0;
+    FILE *stream = open_memstream(&text, &size);
+    REQUIRE(stream);
+    fprintf(stream, "%sseconds:\n", settings);
+    for (int op = 0; op < OP_COUNT; op++) {
+        const double *seconds = hardware->seconds.of[op];
+        if (seconds[TERM_CALLS] < 0)
+            continue;
+        fprintf(stream, "  %s: {", op_name((Op)op));
+        for (size_t term = 0; term < COUNT_OF(TERM_NAMES); term++) {
+            if (seconds[term] >= 0)
+                fprintf(stream, "%s%s: %.3e", term ? ", " : "", TERM_NAMES[term], seconds[term]);
+        }
+        fputs("}\n", stream);
+    }
+    fclose(stream);
+    free(settings);
+    return text;
+}
+
+char *hardware_folder(void) {
+    const char *config = getenv("XDG_CONFIG_HOME"), *home = getenv("HOME");
+    if (config && *config == '/') // the specification has any other ignored
+        return string_format("%s/moxie/hardware", config);
+    return home && *home ? string_format("%s/.config/moxie/hardware", home) : NULL;
+}
+
+char *hardware_own_file(const char *name) {
+    char *folder = hardware_folder(), *file = string_format("%s.yaml", name), *path = NULL;
+    StringList names = {0};
+    if (folder && folder_list(folder, &names, &(Error){0})) {
+        for (size_t i = 0; !path && i < names.count; i++) {
+            if (strcasecmp(names.items[i], file) == 0)
+                path = string_format("%s/%s", folder, names.items[i]);
+        }
+    }
+    string_list_free(&names);
+    free(file);
+    free(folder);
+    return path;
+}

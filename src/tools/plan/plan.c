@@ -1,0 +1,272 @@
+#include "tools/plan/plan.h"
+
+#include <stdlib.h>
+
+#include "engine/backend/choose.h"
+#include "engine/backend/cuda/cuda.h"
+#include "engine/model/flops.h"
+#include "run/train/footprint.h"
+#include "tools/plan/forecast.h"
+#include "tools/plan/nccl_buffers.h"
+#include "tools/plan/peak_rank.h"
+
+enum {
+    MOST_DEVICES_RUN_DRY = 32, // each in turn, to find the fullest
+    MOST_PASSES = 1 << 19,     // of all stages together
+    MOST_DEVICES = 1 << 17,
+};
+
+// For an accelerator that has no back end. Its workspace is part of the runtime's allowance.
+static const OpTable NO_WORKSPACE;
+
+// The settings allow models that no integer can count.
+static void add_elements(int64_t *sum, int64_t elements) {
+    *sum = min_i64(*sum + elements, (int64_t)1 << 62);
+}
+
+static Counts count(const Model *model) {
+    const ModelConfig *config = &model->recipe->model;
+    const size_t *ending = &model->block_starts[block_count(config) - 2];
+    Counts c = {0};
+    for (size_t i = 0; i < model->params.count; i++) {
+        const Param *param = model->params.items[i];
+        const int64_t elements = param_global_elements(param), experts = param->spec.experts;
+        const int64_t active =
+            experts ? elements / experts * config->num_experts_per_tok : elements;
+        const bool of_mtp = i > ending[0] && i < ending[1]; // all but the final norm
+        add_elements(&c.parameters, elements);
+        c.tensors += param_slice_count(param);
+        add_elements(&c.trained, param->spec.frozen ? 0 : elements);
+        add_elements(&c.active, active);
+        add_elements(&c.mtp_parameters, of_mtp * elements);
+        c.mtp_tensors += of_mtp * param_slice_count(param);
+        add_elements(&c.mtp_active, of_mtp * active);
+    }
+    return c;
+}
+
+Counts count_parameters(const Recipe *recipe) {
+    const Group alone = {.stride = 1, .size = 1};
+    const Layout layout = {alone,
+                           alone,
+                           alone,
+                           alone,
+                           alone,
+                           alone,
+                           alone,
+                           alone,
+                           alone,
+                           1,
+                           .chunks = {1, {0, (int16_t)block_count(&recipe->model)}}};
+    Device device = device_dry((Backend){.ops = &NO_WORKSPACE});
+    Model model;
+    model_create(&model, &device, NULL, &layout, recipe, (GradientStream){0});
+    const Counts counts = count(&model);
+    model_free(&model);
+    return counts;
+}
+
+// Jobs use equal parts of their domains, and keep expert ranks together: 64 of an NVL72's GPUs.
+static int used_domain(const Hardware *hardware, int64_t devices, int64_t ep) {
+    if (hardware->kind == HARDWARE_CPU || devices <= hardware->domain)
+        return (int)devices;
+    int64_t best = 1;
+    for (int64_t size = 1; size <= hardware->domain; size++) {
+        if (devices % size == 0 && common_divisor(size, ep) >= common_divisor(best, ep))
+            best = size;
+    }
+    return (int)best;
+}
+
+// The hardware decides the device, on which some defaults depend. A recipe that left the device
+// open is still written without one.
+static bool load_for_hardware(Recipe *recipe, const Draft *draft, const Hardware *hardware,
+                              Error *error) {
+    if (!draft_load(draft, recipe, NULL, error))
+        return false;
+    const bool on_gpu = recipe->train.device == DEVICE_CUDA;
+    if (on_gpu ? hardware->kind != HARDWARE_CPU : !hardware->family)
+        return true;
+    const Source source = recipe_source(recipe, "device");
+    Draft placed = draft_copy(draft);
+    draft_set(&placed, "device=%s", on_gpu ? "cpu" : "cuda");
+    recipe_free(recipe);
+    const bool ok = draft_load(&placed, recipe, NULL, error);
+    recipe->sources[setting_find(SETTINGS, "device") - SETTINGS] = (uint8_t)source;
+    draft_free(&placed);
+    return ok;
+}
+
+static bool lay_out(Plan *plan, const Draft *draft, bool explains, Error *error) {
+    Recipe *recipe = &plan->recipe;
+    const Hardware *hardware = plan->hardware;
+    if (!load_for_hardware(recipe, draft, hardware, error))
+        return false;
+    const int64_t devices = recipe_devices(recipe);
+    if (devices > MOST_DEVICES)
+        return fail_input(error, "a plan may have at most %d devices, not %lld", MOST_DEVICES,
+                          (long long)devices);
+    plan->devices = (int)devices;
+    plan->domain = used_domain(hardware, devices, recipe->parallel.ep);
+    // A recipe's domain may be that of other hardware, or of a larger job.
+    if (hardware->kind != HARDWARE_CPU && recipe->parallel.domain >= plan->domain &&
+        !recipe_pins(recipe, "parallel.domain"))
+        recipe->parallel.domain = 0;
+    if (plan->domain < devices && hardware->scale_out_gbit_per_s <= 0)
+        return fail_input(error,
+                          "%s needs scale_out_gbit_per_s for %d devices, since its domain "
+                          "has %lld",
+                          hardware->name, plan->devices, (long long)hardware->domain);
+    if (!(explains ? layout_create : layout_try)(&plan->layout, recipe, 0, plan->devices,
+                                                 plan->domain, error))
+        return false;
+    const int64_t passes = recipe->train.global_batch / recipe->train.micro_batch /
+                           plan->layout.data.size * plan->layout.chunks.count;
+    return passes <= MOST_PASSES ||
+           fail_input(error,
+                      "micro-batches x chunks is %lld, and a plan may have at most %d; lower "
+                      "train.global_batch, or add devices",
+                      (long long)passes, MOST_PASSES);
+}
+
+bool plan_is_possible(const Draft *draft, const Hardware *hardware, Error *error) {
+    Plan plan = {.hardware = hardware};
+    const bool ok = lay_out(&plan, draft, false, error);
+    plan_free(&plan);
+    return ok;
+}
+
+static bool choose_backend(const Plan *plan, Backend *backend, Error *error) {
+    TrainSettings settings = plan->recipe.train;
+    if (!settings.threads)
+        settings.threads = max_i64(1, plan->hardware->cpu.threads / plan->devices);
+    const Family family = plan->hardware->family;
+    *backend = family ? cuda_planned(family == FAMILY_HOPPER ? &GPU_HOPPER : &GPU_BLACKWELL)
+                      : (Backend){.ops = &NO_WORKSPACE};
+    backend->any_order = !settings.repeatable;
+    return plan->hardware->kind != HARDWARE_CPU || backend_choose(backend, &settings, 1, error);
+}
+
+static Engine *open_rank(const Plan *plan, int rank, Backend backend) {
+    Engine *engine = allocate(1, sizeof *engine);
+    Recipe resolved = plan->recipe;
+    Layout layout;
+    REQUIRE(layout_try(&layout, &resolved, rank, plan->devices, plan->domain, &(Error){0}));
+    layout.chunks = plan->layout.chunks;
+    layout.chunks_given = true;
+    engine_open_dry(engine, &plan->recipe, &layout, backend, true);
+    return engine;
+}
+
+static void close_rank(Engine *engine) {
+    engine_close(engine);
+    free(engine);
+}
+
+// Rehearsed.
+static Engine *open_fullest(const Plan *plan, int stage, Backend backend, bool searches) {
+    const int size = plan->layout.stage.size, last = (stage + 1) * size - 1;
+    const bool tries_all = searches && plan->devices <= MOST_DEVICES_RUN_DRY;
+    Engine *best = open_rank(plan, last, backend);
+    const int likely = searches && !tries_all ? likely_fullest_rank(best) : last;
+    if (likely != last) {
+        close_rank(best);
+        best = open_rank(plan, likely, backend);
+    }
+    rehearse_briefly(best);
+    for (int rank = last - 1; tries_all && rank > last - size; rank--) {
+        Engine *other = open_rank(plan, rank, backend);
+        rehearse_briefly(other);
+        const bool fuller = other->plan.bytes >= best->plan.bytes;
+        close_rank(fuller ? best : other);
+        best = fuller ? other : best;
+    }
+    return best;
+}
+
+static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) {
+    Engine *engine = open_fullest(plan, stage, backend, parts & PLAN_FULLEST);
+    const bool on_cpu = plan->hardware->kind == HARDWARE_CPU;
+    StagePlan *s = &plan->stages[stage];
+    *s = (StagePlan){engine->comm.rank, engine->plan,
+                     on_cpu ? runtime_allowance(engine)
+                            : (int64_t)(plan->hardware->runtime_gib * 0x1p30)};
+    if (plan->hardware->family)
+        s->nccl_bytes = nccl_buffer_bytes(&engine->layout, plan->domain);
+    s->runtime_bytes += s->nccl_bytes;
+    s->peak_bytes = s->arena.bytes + s->runtime_bytes;
+    if (on_cpu && may_stage_saves(&plan->recipe) &&
+        (s->peak_bytes <= plan->capacity_bytes * plan->devices))
+        s->staging_bytes = staging_bytes(engine);
+    if (stage == 0)
+        plan->counts = count(&engine->model);
+    if (parts & PLAN_FORECAST) {
+        s->ledger = ledger_record(engine, plan->stage, plan->domain);
+        for (Payload kind = 0; kind < PAYLOAD_COUNT; kind++)
+            s->sent[kind] = ledger_traffic(&s->ledger, kind);
+    }
+    // A step waits for its slowest rank. Where ranks divide a sequence that is the last, whose
+    // queries see the most keys.
+    if (parts & PLAN_FORECAST && engine->layout.sequence.index < engine->layout.sequence.size - 1) {
+        close_rank(engine);
+        ledger_free(&s->ledger);
+        engine = open_fullest(plan, stage, backend, false);
+        s->ledger = ledger_record(engine, plan->stage, plan->domain);
+    }
+    close_rank(engine);
+}
+
+// A host's ranks share its memory, so there it is their mean that must fit.
+static void judge_fit(Plan *plan) {
+    const int stages = plan->layout.pipeline.size;
+    double needed = 0, claimed = 0;
+    for (const StagePlan *s = plan->stages; s < plan->stages + stages; s++) {
+        needed += (double)s->peak_bytes / stages;
+        claimed += (double)staging_claim(&plan->recipe, s->staging_bytes) / stages;
+    }
+    const double capacity = (double)plan->capacity_bytes;
+    const bool copies =
+        plan->recipe.checkpoint.background == BACKGROUND_ALWAYS || needed + claimed <= capacity;
+    for (int i = 0; i < stages; i++) {
+        StagePlan *s = &plan->stages[i];
+        s->staging_bytes *= copies;
+        s->peak_bytes += s->staging_bytes;
+        if (s->peak_bytes > plan_peak_bytes(plan))
+            plan->fullest = i;
+    }
+    plan->fits = plan->hardware->kind == HARDWARE_CPU
+                     ? needed + copies * claimed <= capacity
+                     : plan_peak_bytes(plan) <= plan->capacity_bytes;
+}
+
+bool plan_create(Plan *plan, const Draft *draft, const Hardware *hardware, PlanParts parts,
+                 Error *error) {
+    *plan = (Plan){.hardware = hardware};
+    Backend backend;
+    if (!lay_out(plan, draft, parts & PLAN_EXPLAINED, error) ||
+        !choose_backend(plan, &backend, error))
+        return false;
+    const int stages = plan->layout.pipeline.size;
+    if (!plan->layout.chunks_given)
+        plan->layout.chunks = chunks_by_flops(&plan->recipe, plan->layout.chunks.count);
+    plan->threads = backend.threads;
+    plan->stage = recipe_stage(&plan->recipe, plan->recipe.train.steps);
+    plan->capacity_bytes = (int64_t)(hardware->memory_gib * 0x1p30) /
+                           (hardware->kind == HARDWARE_CPU ? plan->devices : 1);
+    plan->stages = allocate((size_t)stages, sizeof *plan->stages);
+#pragma omp parallel for schedule(dynamic) if (stages > 1)
+    for (int stage = 0; stage < stages; stage++)
+        plan_stage(plan, stage, backend, parts);
+    judge_fit(plan);
+    if (parts & PLAN_FORECAST)
+        plan->forecast = forecast_step(plan, hardware);
+    return true;
+}
+
+void plan_free(Plan *plan) {
+    for (int stage = 0; plan->stages && stage < plan->layout.pipeline.size; stage++)
+        ledger_free(&plan->stages[stage].ledger);
+    free(plan->stages);
+    recipe_free(&plan->recipe);
+    *plan = (Plan){0};
+}

@@ -1,0 +1,75 @@
+// A recipe on some hardware, known without running it: the engine's dry pass on a rank of each
+// pipeline stage.
+#pragma once
+
+#include "run/recipe/draft.h"
+#include "tools/plan/hardware.h"
+#include "tools/plan/step_costs.h"
+
+typedef struct {
+    int64_t parameters, tensors; // with MTP's, if it is trained
+    int64_t trained, active;     // of the parameters; the second are those that a token uses
+    int64_t mtp_parameters, mtp_tensors, mtp_active;
+} Counts;
+
+// Of the stage's fullest device.
+typedef struct {
+    int rank;
+    ArenaPeak arena;
+    int64_t runtime_bytes;       // an allowance, which includes the next
+    int64_t nccl_bytes;          // the buffers of NCCL's connections
+    int64_t staging_bytes;       // for saves in the background, if they use the device's memory
+    int64_t peak_bytes;          // the arena, the allowance and the staging
+    Traffic sent[PAYLOAD_COUNT]; // in a step
+    Ledger ledger;               // of the stage's slowest device, for the forecast
+} StagePlan;
+
+typedef struct {
+    double step_seconds, tokens_per_s_per_device, tflops_per_device;
+    double bubble; // share of the step that a mean stage waits for others
+    double compute_seconds,
+        traffic_seconds; // of a mean stage; the traffic that compute cannot hide
+} Forecast;
+
+typedef struct {
+    Recipe recipe;
+    const Hardware *hardware;
+    Layout layout;
+    int devices, domain; // the second share scale-up links
+    int threads;         // of a rank on a CPU
+    Stage stage;         // of the run's last step
+    Counts counts;
+    StagePlan *stages;
+    int fullest;            // of those
+    int64_t capacity_bytes; // of a device
+    bool fits;
+    Forecast forecast;
+} Plan;
+
+typedef enum {
+    PLAN_FULLEST = 1 << 0,  // else any rank stands for its stage, which is off by a few rows
+    PLAN_FORECAST = 1 << 1, // with the ledgers
+    PLAN_WHOLE = PLAN_FULLEST | PLAN_FORECAST,
+    PLAN_EXPLAINED = 1 << 2, // a layout that does not divide is refused with those that do
+} PlanParts;
+
+// The hardware must outlast the plan. Free the plan whether or not this succeeds.
+bool plan_create(Plan *plan, const Draft *draft, const Hardware *hardware, PlanParts parts,
+                 Error *error);
+void plan_free(Plan *plan);
+
+// Of the whole model, whatever the layout.
+Counts count_parameters(const Recipe *recipe);
+
+// Whether plan_create() would succeed. It is far quicker.
+bool plan_is_possible(const Draft *draft, const Hardware *hardware, Error *error);
+
+static inline int64_t plan_peak_bytes(const Plan *plan) {
+    return plan->stages[plan->fullest].peak_bytes;
+}
+
+// Weights and optimizer state.
+static inline int64_t plan_state_bytes(const Plan *plan) {
+    const int64_t *bytes = plan->stages[plan->fullest].arena.by_kind;
+    return bytes[MEMORY_WEIGHTS] + bytes[MEMORY_OPTIMIZER];
+}

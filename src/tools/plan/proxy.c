@@ -1,0 +1,111 @@
+#include "tools/plan/proxy.h"
+
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "config/differences.h"
+#include "run/train/footprint.h"
+#include "tools/plan/cuts.h"
+#include "tools/plan/largest.h"
+
+static const char LAYERS_KEY[] = "model.num_hidden_layers";
+
+static Verdict judge_budget(const void *context, const Draft *draft) {
+    const Budget *budget = context;
+    if (!plan_is_possible(draft, budget->hardware, &(Error){0}))
+        return VERDICT_IMPOSSIBLE;
+    Recipe recipe;
+    REQUIRE(draft_load(draft, &recipe, NULL, &(Error){0}));
+    const bool few_enough =
+        !budget->parameters || count_parameters(&recipe).parameters <= budget->parameters;
+    recipe_free(&recipe);
+    const Judge memory = memory_judge(budget->hardware);
+    return !few_enough      ? VERDICT_TOO_LARGE
+           : budget->memory ? memory.of(memory.context, draft)
+                            : VERDICT_FITS;
+}
+
+// Gives the draft as many layers as the budget allows, if that is enough.
+static bool fill_with_layers(Draft *draft, Stretch layers, const Budget *budget) {
+    const Bounds bounds = {layers.first, stretch_end(layers) - 1, layers.first};
+    const int64_t most =
+        largest_value(draft, LAYERS_KEY, bounds, (Judge){judge_budget, budget}).value;
+    draft_set_integer(draft, LAYERS_KEY, most == NONE_FITS ? layers.first : most);
+    return most != NONE_FITS;
+}
+
+// The global batch may differ though neither recipe gives it, since its default follows the ranks.
+static void list_differences(Recipe *proxy, Recipe original) {
+    StringList *items = &proxy->proxy.differences;
+    original.train.global_batch = recipe_global_batch(&original, recipe_data_ranks(&original));
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        char *before = setting_describe(s, &original), *after = setting_describe(s, proxy);
+        const bool is_set = recipe_pins(proxy, s->key) || strcmp(s->key, "train.global_batch") == 0;
+        if (is_set && s->kind != SETTING_TEXTS && strcmp(before, after) != 0 &&
+            !differences_mention(items, s))
+            string_list_take(items, difference_text(s->key, before));
+        free(before);
+        free(after);
+    }
+}
+
+// `smallest` is the last that was tried.
+static bool refuse(const Draft *smallest, const Budget *budget, Error *error) {
+    Plan plan;
+    if (plan_create(&plan, smallest, budget->hardware, PLAN_FULLEST | PLAN_EXPLAINED, error))
+        error_set(
+            error, ERROR_INPUT,
+            "no proxy is that small: the least that keeps the model's structure, and what the "
+            "command line gives, has %s parameters and needs %s on a device",
+            format_count((double)plan.counts.parameters).text,
+            format_bytes((double)plan_peak_bytes(&plan)).text);
+    plan_free(&plan);
+    return false;
+}
+
+// The first try leaves the model whole, with its weights and its chunks.
+static bool climb_down(Draft *proxy, const Cuts *cuts, const Budget *budget) {
+    *proxy = cuts_draft(cuts, (Cut){0});
+    if (judge_budget(budget, proxy) == VERDICT_FITS)
+        return true;
+    for (Cut cut = {.reshapes = true}; cut.rung < cuts->rungs; cut.rung++) {
+        for (cut.thrift = 0; cut.thrift < (budget->memory ? THRIFT_COUNT : 1); cut.thrift++) {
+            draft_free(proxy);
+            *proxy = cuts_draft(cuts, cut);
+            if (fill_with_layers(proxy, cuts_layers(cuts, cut), budget))
+                return true;
+        }
+    }
+    return false;
+}
+
+// A run that finds more room than the budget would take it, to save from a copy of its state.
+static bool plan_within_budget(Plan *plan, Draft *proxy, const Budget *budget, Error *error) {
+    if (!plan_create(plan, proxy, budget->hardware, PLAN_FULLEST, error))
+        return false;
+    if (!budget->memory || budget->hardware->kind != HARDWARE_CPU ||
+        !may_stage_saves(&plan->recipe) || plan->stages[0].staging_bytes ||
+        recipe_pins(&plan->recipe, "checkpoint.background"))
+        return true;
+    plan_free(plan);
+    draft_set(proxy, "checkpoint.background=false");
+    return plan_create(plan, proxy, budget->hardware, PLAN_FULLEST, error);
+}
+
+bool proxy_find(Plan *plan, const Draft *draft, const Budget *budget, Error *error) {
+    Recipe original;
+    Draft proxy = {0};
+    *plan = (Plan){0};
+    bool ok = draft_load(draft, &original, NULL, error);
+    if (ok) {
+        original.train.seq_len = cuts_whole_length(&original);
+        const Cuts cuts = cuts_prepare(draft, &original, budget);
+        ok = (climb_down(&proxy, &cuts, budget) || refuse(&proxy, budget, error)) &&
+             plan_within_budget(plan, &proxy, budget, error);
+    }
+    if (ok)
+        list_differences(&plan->recipe, original);
+    draft_free(&proxy);
+    recipe_free(&original);
+    return ok;
+}

@@ -1,0 +1,57 @@
+// What some part of a step does, in the quantities that its time is proportional to.
+#pragma once
+
+#include "engine/backend/cost.h"
+#include "engine/comm/transport.h"
+
+typedef enum {
+    TERM_CALLS,
+    TERM_FP32_FLOPS, // these three are all that are multiplied, masked or not
+    TERM_BF16_FLOPS,
+    TERM_FP8_FLOPS,
+    TERM_BYTES,
+    TERM_SCORES,
+    TERM_GATHERED,
+    TERM_MASKED_FLOPS,
+    TERM_COUNT,
+} Term;
+
+// An amount of each term for each op, or the seconds that one of each takes.
+typedef struct {
+    double of[OP_COUNT][TERM_COUNT];
+} OpTerms;
+
+static inline void terms_add(double terms[TERM_COUNT], const OpCost *cost, double times) {
+    const Term flops = cost->mxfp8  ? TERM_FP8_FLOPS
+                       : cost->bf16 ? TERM_BF16_FLOPS
+                                    : TERM_FP32_FLOPS;
+    terms[TERM_CALLS] += times;
+    terms[flops] += times * (cost->flops + cost->masked);
+    terms[TERM_BYTES] += times * cost->bytes;
+    terms[TERM_SCORES] += times * cost->scores;
+    terms[TERM_GATHERED] += times * cost->gathered;
+    terms[TERM_MASKED_FLOPS] += times * cost->masked;
+}
+
+// Within a domain of fast links, such as NVLink's, and between domains.
+typedef enum { LINK_SCALE_UP, LINK_SCALE_OUT, LINK_COUNT } Link;
+
+enum { CHANNEL_COUNT = CHANNEL_BACKWARD + 1 };
+
+typedef struct {
+    double bytes[LINK_COUNT]; // sent
+    double pooled_bytes;      // of scale-out's, if a domain's ranks had first pooled what they send
+    double exchanges;
+} Traffic;
+
+typedef struct {
+    OpTerms ops;
+    Traffic traffic[CHANNEL_COUNT];
+} Work;
+
+static inline void traffic_add(Traffic *sum, const Traffic *part) {
+    for (int link = 0; link < LINK_COUNT; link++)
+        sum->bytes[link] += part->bytes[link];
+    sum->pooled_bytes += part->pooled_bytes;
+    sum->exchanges += part->exchanges;
+}

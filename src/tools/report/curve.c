@@ -1,0 +1,72 @@
+#include "tools/report/curve.h"
+
+#include <math.h>
+
+#include "base/util.h"
+
+// Beyond these sizes, sums and the ranges of axes would not be finite.
+static const double LARGEST = 1e100, SMALLEST = 1e-100;
+
+static int64_t entries(const Bin *bin) {
+    return bin->count + bin->gaps;
+}
+
+static void absorb(Bin *bin, Bin later) {
+    if (!entries(bin)) {
+        *bin = later;
+    } else if (entries(&later)) {
+        *bin = (Bin){bin->first,
+                     later.last,
+                     bin->count + later.count,
+                     bin->gaps + later.gaps,
+                     bin->sum + later.sum,
+                     fmin(bin->least, later.least),
+                     fmax(bin->most, later.most)};
+    }
+}
+
+static void widen(Curve *curve) {
+    for (int i = 1; i < curve->used; i++) {
+        absorb(&curve->bins[i / 2], curve->bins[i]);
+        curve->bins[i] = (Bin){0};
+    }
+    curve->used = (curve->used + 1) / 2;
+    curve->width *= 2;
+}
+
+void curve_add(Curve *curve, int64_t x, double value) {
+    if (!curve->width)
+        curve->origin = x, curve->width = 1;
+    else
+        REQUIRE(x > curve->whole.last);
+    while ((x - curve->origin) / curve->width >= CURVE_BINS)
+        widen(curve);
+    const bool finite = isfinite(value);
+    value = !finite ? NAN : fabs(value) < SMALLEST ? 0 : fmax(-LARGEST, fmin(value, LARGEST));
+    const Bin one = {x, x, finite, !finite, finite ? value : 0, value, value};
+    curve->recent[entries(&curve->whole) % RECENT_VALUES] = value;
+    curve->used = (int)((x - curve->origin) / curve->width) + 1;
+    absorb(&curve->bins[curve->used - 1], one);
+    absorb(&curve->whole, one);
+}
+
+static double recent_mean(const Curve *curve, bool is_harmonic) {
+    const int64_t count = min_i64(entries(&curve->whole), RECENT_VALUES);
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += is_harmonic ? 1 / curve->recent[i] : curve->recent[i];
+    return !count ? NAN : is_harmonic ? (double)count / sum : sum / (double)count;
+}
+
+double curve_recent_mean(const Curve *curve) {
+    return recent_mean(curve, false);
+}
+
+double curve_recent_rate(const Curve *curve) {
+    return recent_mean(curve, true);
+}
+
+double curve_last(const Curve *curve) {
+    const int64_t count = entries(&curve->whole);
+    return count ? curve->recent[(count - 1) % RECENT_VALUES] : NAN;
+}

@@ -1,0 +1,152 @@
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "config/differences.h"
+#include "config/variables.h"
+#include "tools/plan/forecast.h"
+#include "tools/report/bar_chart.h"
+#include "tools/report/memory_chart.h"
+#include "tools/report/numbers.h"
+#include "tools/report/recipe_view.h"
+#include "tools/report/report.h"
+
+enum { MEMORY, TIME, TRAFFIC, RECIPE, SECTION_COUNT };
+
+static const Section SECTIONS[SECTION_COUNT] = {{"memory", "Memory"},
+                                                {"ops", "Forecast time"},
+                                                {"traffic", "Traffic"},
+                                                {"settings", "Settings"}};
+
+static void draw_tiles(Html *page, const Plan *plan) {
+    const Forecast *f = &plan->forecast;
+    const int64_t spare = plan->capacity_bytes - plan_peak_bytes(plan);
+    char *room = plan->fits != (spare >= 0)
+                     ? string_copy("ranks share the host's memory")
+                     : string_format("%s %s", format_bytes(fabs((double)spare)).text,
+                                     plan->fits ? "to spare" : "short"),
+         *capacity =
+             string_format("of %s a device", format_bytes((double)plan->capacity_bytes).text);
+    html(page, "<dl class=tiles>\n");
+    page_tile(page, "Devices", format_grouped(plan->devices).text, plan->hardware->name);
+    page_tile(page, "Fits", plan->fits ? "yes" : "no", room);
+    page_tile(page, "Peak memory", format_bytes((double)plan_peak_bytes(plan)).text, capacity);
+    page_tile(page, "Step time", format_seconds(f->step_seconds).text, "forecast");
+    page_tile(page, "Tokens/s a device", format_digits(f->tokens_per_s_per_device, 3).text,
+              "forecast");
+    page_tile(page, "TFLOP/s a device", format_digits(f->tflops_per_device, 3).text, "forecast");
+    html(page, "</dl>\n");
+    free(capacity);
+    free(room);
+}
+
+static void draw_summary(Html *page, const Plan *plan, const Remedies *remedies) {
+    draw_tiles(page, plan);
+    html(page, "<dl class=facts>\n");
+    draw_recipe_facts(page, &plan->recipe);
+    if (plan->layout.pipeline.size > 1) {
+        char *chunks = chunks_describe(&plan->layout.chunks, &plan->recipe);
+        html(page, "<dt>Chunks</dt><dd><code>%s</code></dd>\n", chunks);
+        free(chunks);
+    }
+    html(page, "<dt>Forecast</dt><dd>%s</dd></dl>\n", forecast_basis(plan->hardware));
+    if (!plan->fits) {
+        html(page, "<div class=failure><b>It does not fit.</b> <code>moxie plan --search</code> "
+                   "varies the layout, and <code>moxie proxy</code> cuts the model.");
+        for (int i = 0; i < remedies->count; i++)
+            html(page, "<br>It would with <code>%s</code>, in %s.", remedies->items[i].settings,
+                 format_bytes((double)remedies->items[i].peak_bytes).text);
+        html(page, "</div>\n");
+    }
+    StringList caveats = recipe_caveats(&plan->recipe);
+    page_caveats(page, "", &caveats);
+    string_list_free(&caveats);
+}
+
+static void draw_memory(Html *page, const Plan *plan) {
+    const size_t stages = (size_t)plan->layout.pipeline.size;
+    MemoryRow *rows = allocate(stages, sizeof *rows);
+    for (size_t i = 0; i < stages; i++) {
+        const StagePlan *s = &plan->stages[i];
+        rows[i].label = string_format("stage %zu", i);
+        rows[i].capacity = (double)plan->capacity_bytes;
+        for (MemoryKind kind = 0; kind < MEMORY_KINDS; kind++)
+            rows[i].bytes[kind] = (double)s->arena.by_kind[kind];
+        rows[i].bytes[USE_STAGING] = (double)s->staging_bytes;
+        rows[i].bytes[USE_OTHER] = (double)s->runtime_bytes;
+    }
+    memory_chart_draw(page, rows, stages, "runtime");
+    free(rows);
+    html(page, "<p class=note>The runtime's part is an allowance. The rest is counted by a dry "
+               "pass of the real step, on the fullest device of each stage.</p>\n");
+}
+
+static void draw_time(Html *page, const Plan *plan) {
+    const Forecast *f = &plan->forecast;
+    OpTimes times = {.seconds = f->step_seconds};
+    for (Op op = 0; op < OP_COUNT; op++)
+        op_times_add(&times, op_name(op), (OpTime){.seconds = forecast_op_seconds(plan, op)});
+    op_times_add(&times, "waiting for traffic", (OpTime){.seconds = f->traffic_seconds});
+    op_times_add(&times, "pipeline bubble", (OpTime){.seconds = f->bubble * f->step_seconds});
+    op_times_draw(page, "Time per op", "forecast for a mean stage, and its share of the step",
+                  (const OpTimes *[]){&times}, 1);
+}
+
+static void draw_traffic(Html *page, const Plan *plan) {
+    if (plan->devices == 1) {
+        page_absence(page, "", "A lone device sends nothing. Plan for more with", "--devices N");
+        return;
+    }
+    double most[PAYLOAD_COUNT][LINK_COUNT] = {0}, totals[PAYLOAD_COUNT] = {0};
+    BarChart chart = {page,
+                      "What a device sends",
+                      "in a step, on the stage that sends most",
+                      .names = (const char *[]){"scale-up links", "scale-out links"},
+                      .parts = LINK_COUNT,
+                      .format = format_bytes};
+    for (Payload kind = 0; kind < PAYLOAD_COUNT; kind++) {
+        for (int stage = 0; stage < plan->layout.pipeline.size; stage++) {
+            const Traffic t = plan->stages[stage].sent[kind];
+            if (t.bytes[LINK_SCALE_UP] + t.bytes[LINK_SCALE_OUT] <= totals[kind])
+                continue;
+            memcpy(most[kind], t.bytes, sizeof t.bytes);
+            totals[kind] = t.bytes[LINK_SCALE_UP] + t.bytes[LINK_SCALE_OUT];
+        }
+        chart.full = fmax(chart.full, totals[kind]);
+    }
+    bar_chart_begin(&chart);
+    for (Payload kind = 0; kind < PAYLOAD_COUNT; kind++) {
+        if (totals[kind] > 0)
+            bar_chart_add(&chart, (Bar){payload_name(kind), most[kind],
+                                        .figure = format_bytes(totals[kind]).text});
+    }
+    bar_chart_end(&chart);
+    html(page, "<p class=note>Scale-up links join domains of %d devices.</p>\n", plan->domain);
+}
+
+char *report_plan(const char *name, const StringList *overrides, const Plan *plan,
+                  const Remedies *remedies) {
+    Html page;
+    page_begin(&page, "plan", name, SECTIONS, SECTION_COUNT);
+    StringList shown = {0};
+    for (size_t i = 0; i < overrides->count; i++) {
+        if (argument_is_shareable(overrides->items[i]))
+            string_list_take(&shown, string_copy(overrides->items[i]));
+    }
+    if (shown.count) {
+        char *settings = string_list_join(&shown, " ");
+        html(&page, "<p>With <code>%s</code></p>\n", settings);
+        free(settings);
+    }
+    string_list_free(&shown);
+    draw_summary(&page, plan, remedies);
+    page_section(&page, SECTIONS[MEMORY]);
+    draw_memory(&page, plan);
+    page_section(&page, SECTIONS[TIME]);
+    draw_time(&page, plan);
+    page_section(&page, SECTIONS[TRAFFIC]);
+    draw_traffic(&page, plan);
+    page_section(&page, SECTIONS[RECIPE]);
+    draw_whole_recipe(&page, "", &plan->recipe);
+    return page_end(&page);
+}

@@ -1,0 +1,156 @@
+// The top of a page about runs: their latest figures, and what to know before trusting them.
+#include <math.h>
+#include <stdlib.h>
+
+#include "config/differences.h"
+#include "tools/report/numbers.h"
+#include "tools/report/recipe_view.h"
+#include "tools/report/run_sections.h"
+
+typedef enum {
+    FIGURE_STEPS,
+    FIGURE_LOSS,
+    FIGURE_DIFFERENCE,
+    FIGURE_VALIDATION,
+    FIGURE_TOKENS_PER_S,
+    FIGURE_STEP_TIME,
+    FIGURE_TFLOPS,
+    FIGURE_MEMORY,
+    FIGURES
+} FigureKind;
+
+typedef struct {
+    const char *name;
+    ShortText value;
+    char detail[96];
+    bool absent;
+} Figure;
+
+static Figure recent_mean(const char *name, const Curve *curve, ShortText value) {
+    Figure f = {name, value, .absent = !curve->used};
+    snprintf(f.detail, sizeof f.detail, "mean of the last %lld",
+             (long long)min_i64(RECENT_VALUES, curve->whole.count + curve->whole.gaps));
+    return f;
+}
+
+static Figure figure_of(const Run *run, FigureKind kind) {
+    const Curve *loss = &run->curves[METRIC_LM_LOSS], *held_out = &run->curves[METRIC_VAL_LOSS],
+                *difference = &run->curves[METRIC_LOSS_DIFFERENCE],
+                *speed = &run->curves[METRIC_TOKENS_PER_S], *time = &run->curves[METRIC_STEP_TIME],
+                *tflops = &run->curves[METRIC_TFLOPS];
+    Figure f;
+    switch (kind) {
+    case FIGURE_STEPS:
+        f = (Figure){"Steps", format_grouped(run->last_step)};
+        snprintf(f.detail, sizeof f.detail, "of %s; %s tokens",
+                 format_grouped(run->recipe.train.steps).text, format_count(run->tokens).text);
+        return f;
+    case FIGURE_LOSS:
+        return recent_mean("LM loss", loss, format_digits(curve_recent_mean(loss), 5));
+    case FIGURE_DIFFERENCE:
+        return recent_mean("Difference", difference,
+                           format_signed(curve_recent_mean(difference), 2));
+    case FIGURE_VALIDATION:
+        f = (Figure){"Validation loss", format_digits(curve_last(held_out), 5),
+                     .absent = !held_out->used};
+        snprintf(f.detail, sizeof f.detail, "at step %s",
+                 format_grouped(held_out->whole.last).text);
+        return f;
+    case FIGURE_TOKENS_PER_S:
+        return recent_mean("Tokens/s", speed, format_digits(curve_recent_rate(speed), 3));
+    case FIGURE_STEP_TIME:
+        return recent_mean("Step time", time, format_seconds(curve_recent_mean(time)));
+    case FIGURE_TFLOPS:
+        return recent_mean("TFLOP/s a device", tflops, format_digits(curve_recent_rate(tflops), 3));
+    default:
+        return (Figure){"Peak memory", format_bytes(run->peak_bytes), "fullest device",
+                        run->peak_bytes <= 0};
+    }
+}
+
+static void draw_hardware(Html *page, const Run *run) {
+    const size_t ranks = json_array_size(run->ranks);
+    const char *processor =
+        json_string_value(json_object_get(json_array_get(run->ranks, 0), "processor"));
+    const char *device = run->recipe.train.device == DEVICE_CUDA ? "GPU" : "CPU";
+    if (ranks)
+        html(page, "%zu rank%s on ", ranks, ranks > 1 ? "s" : "");
+    html(page, "%s", processor ? processor : device);
+}
+
+static void draw_lone_run(Html *page, const Run *run) {
+    html(page, "<dl class=tiles>\n");
+    for (FigureKind kind = 0; kind < FIGURES; kind++) {
+        const Figure f = figure_of(run, kind);
+        if (!f.absent)
+            page_tile(page, f.name, f.value.text, f.detail);
+    }
+    html(page, "</dl>\n<dl class=facts>\n");
+    draw_recipe_facts(page, &run->recipe);
+    html(page, "<dt>Hardware</dt><dd>");
+    draw_hardware(page, run);
+    html(page, "</dd></dl>\n");
+}
+
+static void draw_comparison(Html *page, const Runs *runs) {
+    bool shown[FIGURES] = {0};
+    html(page, "<div class=scroll><table class=full><thead><tr><th>Run</th>");
+    for (FigureKind kind = 0; kind < FIGURES; kind++) {
+        for (int i = 0; i < runs->count; i++)
+            shown[kind] |= !figure_of(&runs->items[i], kind).absent;
+        if (shown[kind])
+            html(page, "<th>%s</th>", figure_of(runs->items, kind).name);
+    }
+    html(page, "<th>Hardware</th></tr></thead><tbody>\n");
+    const Recipe *recipes[MOST_RUNS];
+    const char *names[MOST_RUNS];
+    for (int i = 0; i < runs->count; i++) {
+        const Run *run = &runs->items[i];
+        recipes[i] = &run->recipe;
+        names[i] = run->name;
+        html(page, "<tr><th>");
+        page_key(page, i, KEY_BLOCK);
+        html(page, "%s</th>", run->name);
+        for (FigureKind kind = 0; kind < FIGURES; kind++) {
+            const Figure f = figure_of(run, kind);
+            if (shown[kind])
+                html(page, "<td title=\"%s\">%s</td>", f.absent ? "" : f.detail,
+                     f.absent ? "–" : f.value.text);
+        }
+        html(page, "<td>");
+        draw_hardware(page, run);
+        html(page, "</td></tr>\n");
+    }
+    html(page,
+         "</tbody></table></div>\n<p class=note>LM loss and speeds are means of each run's last "
+         "%d steps. The difference is in LM loss from %s, over the last %d steps that both "
+         "have.</p>\n",
+         RECENT_VALUES, names[0], RECENT_VALUES);
+    draw_recipe_differences(page, recipes, names, runs->count);
+}
+
+static void draw_warnings(Html *page, const Run *run, const char *label) {
+    StringList caveats = recipe_caveats(&run->recipe);
+    page_caveats(page, label, &caveats);
+    string_list_free(&caveats);
+    if (run->skipped)
+        html(page,
+             "<p class=failure><b>%s%s%s step%s skipped</b> for a loss or gradient that was not "
+             "finite, first at step %s.</p>\n",
+             label, *label ? ": " : "", format_grouped(run->skipped).text,
+             run->skipped > 1 ? "s were" : " was", format_grouped(run->first_skipped).text);
+    if (run->last_step < run->recipe.train.steps)
+        html(page,
+             "<p class=absent>%s is at step %s of %s: it is still going, or was stopped.</p>\n",
+             *label ? label : "The run", format_grouped(run->last_step).text,
+             format_grouped(run->recipe.train.steps).text);
+}
+
+void draw_run_summary(Html *page, const Runs *runs) {
+    if (runs->count > 1)
+        draw_comparison(page, runs);
+    else
+        draw_lone_run(page, runs->items);
+    for (int i = 0; i < runs->count; i++)
+        draw_warnings(page, &runs->items[i], run_label(runs, i));
+}

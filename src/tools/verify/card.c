@@ -1,0 +1,191 @@
+#include "tools/verify/card.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/yaml_text.h"
+#include "tools/verify/claims.h"
+#include "tools/verify/compose.h"
+#include "tools/verify/files.h"
+#include "tools/verify/items.h"
+#include "tools/verify/portable.h"
+#include "tools/verify/view.h"
+#include "tools/verify/yaml_value.h"
+
+static void place(Card *card, const char *path) {
+    const bool is_file = strcmp(last_component(path), "card.yaml") == 0 && path_is_file(path);
+    *card = (Card){.folder = is_file ? path_beside(path, ".") : string_copy(path),
+                   .evidence = json_object(),
+                   .version = CARD_VERSION,
+                   .lock = -1};
+    card->evidence_folder = string_format("%s/evidence", card->folder);
+}
+
+// The folder itself is locked, so that no file is left to be committed. A file system without locks
+// is no reason to stop.
+static bool take_lock(Card *card, Error *error) {
+    card->lock = open(card->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    return card->lock < 0 || flock(card->lock, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK ||
+           fail_input(error, "another process is writing the card in %s", card->folder);
+}
+
+static bool read_stated(Card *card, Error *error) {
+    card->is_foreign = !folder_has(card->folder, "card.yaml");
+    if (card->is_foreign)
+        return fail_input(error, "%s is not a card's folder: it has no card.yaml", card->folder);
+    char *text = card_file_read(card->folder, "card.yaml", error),
+         *name = string_format("%s/card.yaml", card->folder);
+    card->stated = text ? yaml_mapping_parse(text, name, error) : NULL;
+    const bool is_ours = strcmp(text_in(card->stated, "format"), CARD_FORMAT) == 0;
+    card->is_foreign =
+        card->stated && (!is_ours || number_in(card->stated, "version") > CARD_VERSION);
+    if (card->is_foreign && is_ours)
+        error_set(error, ERROR_INPUT, "%s has version %g, which needs a newer Moxie", name,
+                  number_in(card->stated, "version"));
+    else if (card->is_foreign)
+        error_set(error, ERROR_INPUT, "%s does not have `format: " CARD_FORMAT "`", name);
+    if (number_in(card->stated, "version") == 1)
+        card->version = 1;
+    free(name);
+    free(text);
+    return card->stated && !card->is_foreign;
+}
+
+static bool is_within(const Card *card, const char *key, int64_t least, int64_t most) {
+    return card_setup(card, key) >= least && card_setup(card, key) <= most;
+}
+
+static bool read_setup(Card *card, Error *error) {
+    card->setup = card_json_read(card->evidence_folder, "setup.json", error);
+    return card->setup &&
+           ((json_unpack_ex(card->setup, NULL, JSON_VALIDATE_ONLY, "{s:i, s:i, s:i, s:{} !}",
+                            "steps", "repeats", "long_context", "inputs") == 0 &&
+             is_within(card, "steps", LEAST_STEPS, MOST_STEPS) &&
+             is_within(card, "repeats", LEAST_REPEATS, MOST_REPEATS) &&
+             is_within(card, "long_context", card->recipe.train.seq_len + 1, MOST_CONTEXT)) ||
+            fail_input(error, "%s/setup.json is not a card's setup", card->evidence_folder));
+}
+
+static bool read_all_evidence(Card *card, Error *error) {
+    StringList names;
+    bool ok = folder_list(card->evidence_folder, &names, error);
+    for (size_t i = 0; ok && i < names.count; i++) {
+        const char *name = names.items[i];
+        if (strcmp(name, "setup.json") == 0)
+            continue;
+        ok = (item_for(name) ||
+              fail_input(error, "%s/%s is no item's evidence", card->evidence_folder, name)) &&
+             json_object_set_new(card->evidence, name,
+                                 evidence_read(card->evidence_folder, name, error)) == 0;
+    }
+    string_list_free(&names);
+    return ok;
+}
+
+static bool read_card(Card *card, Error *error) {
+    if (!read_stated(card, error))
+        return false;
+    card->recipe_text = card_file_read(card->folder, "recipe.yaml", error);
+    return card->recipe_text &&
+           stored_recipe_parse(&card->recipe, card->recipe_text, card->folder, error) &&
+           read_setup(card, error) && read_all_evidence(card, error);
+}
+
+bool card_open(Card *card, const char *path, Error *error) {
+    place(card, path);
+    return read_card(card, error);
+}
+
+bool card_refresh(Card *card, Error *error) {
+    json_t *composed = card_compose(card, error);
+    if (!composed)
+        return false;
+    json_decref(card->stated);
+    card->stated = composed;
+    return claims_check(composed, error);
+}
+
+bool card_open_to_change(Card *card, const char *path, Error *error) {
+    place(card, path);
+    if (!take_lock(card, error) || !read_card(card, error))
+        return false;
+    card->version = CARD_VERSION;
+    return card_refresh(card, error);
+}
+
+bool card_create(Card *card, const char *folder, const Recipe *recipe, json_t *setup,
+                 const char *title, Error *error) {
+    place(card, folder);
+    card->setup = setup;
+    card->recipe_text = portable_card_recipe(recipe);
+    card->stated = json_pack("{s:s, s:{s:b}}", "summary", "", "claims", "convergence", false);
+    put_text(card->stated, "title", title);
+    return stored_recipe_parse(&card->recipe, card->recipe_text, folder, error);
+}
+
+bool card_write_new(Card *card, Error *error) {
+    StringList names = {0};
+    const bool ok =
+        folder_create(card->folder, error) && take_lock(card, error) &&
+        folder_list(card->folder, &names, error) &&
+        (!names.count || fail_input(error, "%s holds %s, and no card; choose another --out",
+                                    card->folder, names.items[0])) &&
+        folder_create(card->evidence_folder, error) &&
+        card_json_write(card->evidence_folder, "setup.json", card->setup, error) &&
+        card_file_write(card->folder, "recipe.yaml", card->recipe_text, error) &&
+        card_save(card, error);
+    string_list_free(&names);
+    return ok;
+}
+
+void card_close(Card *card) {
+    if (card->folder && card->lock >= 0)
+        close(card->lock);
+    json_decref(card->stated);
+    json_decref(card->evidence);
+    json_decref(card->setup);
+    recipe_free(&card->recipe);
+    free(card->recipe_text);
+    free(card->evidence_folder);
+    free(card->folder);
+    *card = (Card){0};
+}
+
+int64_t card_setup(const Card *card, const char *key) {
+    return json_integer_value(json_object_get(card->setup, key));
+}
+
+bool card_save(Card *card, Error *error) {
+    json_t *composed = card_compose(card, error);
+    if (!composed)
+        return false;
+    char *yaml = json_to_yaml(composed), *view = card_view(composed),
+         *text = string_format("# `moxie verify check` computes all of this again, but for title, "
+                               "summary and claims.convergence.\n%s",
+                               yaml);
+    const bool ok = card_file_write(card->folder, "card.yaml", text, error) &&
+                    card_file_write(card->folder, "card.md", view, error);
+    json_decref(card->stated);
+    card->stated = composed;
+    free(text);
+    free(view);
+    free(yaml);
+    return ok;
+}
+
+bool card_put(Card *card, json_t *evidence, Error *error) {
+    const char *name = text_in(evidence, "item");
+    json_t *entry = item_compose(card, name, evidence, error);
+    const bool ok = entry && evidence_write(card->evidence_folder, evidence, error);
+    json_decref(entry);
+    // As it will be read, so that the card follows from the files alone.
+    return ok &&
+           json_object_set_new(card->evidence, name,
+                               evidence_read(card->evidence_folder, name, error)) == 0 &&
+           card_save(card, error);
+}

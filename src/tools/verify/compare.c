@@ -1,0 +1,169 @@
+#include "tools/verify/compare.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "tools/verify/changes.h"
+#include "tools/verify/compose.h"
+#include "tools/verify/inputs.h"
+#include "tools/verify/results.h"
+
+static const char *const ASPECT_NAMES[] = {"speed", "memory", "loss"};
+static const Tolerance USUAL = {{0.05, 0.01, 0.01}};
+
+static bool parse_share(Tolerance *tolerance, char *part) {
+    char *equals = strchr(part, '='), *number = equals ? equals + 1 : part,
+         *percent = strchr(number, '%');
+    if (equals)
+        *equals = '\0';
+    if (percent && !percent[1])
+        *percent = '\0';
+    double value;
+    if (!text_to_real(number, &value) || value < 0 || (!percent && value >= 1))
+        return false;
+    bool known = false;
+    for (Aspect m = 0; m < ASPECT_COUNT; m++) {
+        if (!equals || strcasecmp(part + strspn(part, " "), ASPECT_NAMES[m]) == 0)
+            tolerance->shares[m] = percent ? value / 100 : value, known = true;
+    }
+    return known;
+}
+
+bool tolerance_parse(Tolerance *tolerance, const char *text, Error *error) {
+    *tolerance = USUAL;
+    char *copy = text ? string_copy(text) : NULL, *rest = copy;
+    bool ok = true;
+    while (ok && rest)
+        ok = parse_share(tolerance, strsep(&rest, ","));
+    free(copy);
+    return ok || fail_input(error,
+                            "--tolerance is a share such as 10%%, or a list such as "
+                            "speed=10%%,memory=0,loss=1%%; not '%s'",
+                            text);
+}
+
+typedef struct {
+    const Card *card;
+    const json_t *entry;
+    const char *recipe;
+} Side;
+
+static Side side_of(const Card *card, const char *item) {
+    const char *recipe = text_in(json_object_get(card->evidence, item), "recipe");
+    return (Side){card, json_object_get(json_object_get(card->stated, "items"), item),
+                  *recipe ? recipe : card->recipe_text};
+}
+
+static bool has_same_inputs(const Card *a, const Card *b) {
+    const json_t *ours = json_object_get(a->setup, "inputs"),
+                 *theirs = json_object_get(b->setup, "inputs");
+    bool same = json_object_size(ours) == json_object_size(theirs);
+    const char *role;
+    json_t *input;
+    json_object_foreach ((json_t *)ours, role, input)
+        same &= card_inputs_are_same(input, json_object_get(theirs, role));
+    return same;
+}
+
+// Why their figures of that aspect say nothing of each other, or NULL. The caller frees it.
+static char *mismatch(const Side *was, const Side *is, Aspect aspect) {
+    json_t *changes = recipe_changes(was->recipe, is->recipe, (ChangeRule){.counts_open = true});
+    char *change = value_text(json_array_get(changes, 0)),
+         *reason = json_array_size(changes) ? string_format("another recipe (%s)", change) : NULL;
+    free(change);
+    json_decref(changes);
+    if (reason)
+        return reason;
+    if (!has_same_inputs(was->card, is->card))
+        return string_copy("other weights or data");
+    // A loss should be the same anywhere. A kernel's workspace is not.
+    return aspect != ASPECT_LOSS && !json_equal(json_object_get(was->entry, "hardware"),
+                                                json_object_get(is->entry, "hardware"))
+               ? string_copy("other hardware")
+               : NULL;
+}
+
+// The larger spread of those whose runs are too far apart, or 0.
+static double noise_of(const Side *was, const Side *is) {
+    const json_t *a = json_object_get(was->entry, "figures"),
+                 *b = json_object_get(is->entry, "figures");
+    return fmax(is_noisy(a) ? number_in(a, "spread") : 0, is_noisy(b) ? number_in(b, "spread") : 0);
+}
+
+static void compare_figure(Comparison *c, const char *item, const Side *was, const Side *is,
+                           const char *key, Aspect aspect, const Tolerance *tolerance) {
+    const double before = number_in(json_object_get(was->entry, "figures"), key),
+                 after = number_in(json_object_get(is->entry, "figures"), key);
+    if (!(before > 0 && after >= 0))
+        return;
+    const double change = after / before - 1;
+    char *reason = mismatch(was, is, aspect);
+    const double noise = aspect == ASPECT_SPEED ? noise_of(was, is) : 0;
+    if (!reason && noise > tolerance->shares[aspect] && fabs(change) <= noise)
+        reason = string_format("a spread of %.1f%%", 100 * noise);
+    const bool compared = !reason || tolerance->forces,
+               regressed = compared &&
+                           (aspect == ASPECT_SPEED ? -change : change) > tolerance->shares[aspect];
+    c->regressions += regressed;
+    c->uncompared += !compared;
+    string_list_take(&c->lines, string_format("%-12s %-17s %s from %.6g to %.6g (%+.1f%%)%s%s",
+                                              regressed  ? "REGRESSION"
+                                              : compared ? "ok"
+                                                         : "not compared",
+                                              item, key, before, after, 100 * change,
+                                              reason ? ", with " : "", reason ? reason : ""));
+    free(reason);
+}
+
+// An item that only noise leaves unverified still has its other figures, and is no regression.
+static bool has_held(const json_t *entry) {
+    return has_status(entry, "verified") ||
+           (has_status(entry, "unverified") && is_noisy(json_object_get(entry, "figures")));
+}
+
+static void compare_item(Comparison *c, const char *item, const Side *was, const Side *is,
+                         const Tolerance *tolerance) {
+    static const struct {
+        const char *key;
+        Aspect aspect;
+    } FIGURES[] = {{"tokens_per_s_per_device", ASPECT_SPEED},
+                   {"peak_bytes", ASPECT_MEMORY},
+                   {"last_lm_loss", ASPECT_LOSS},
+                   {"last_mtp_loss", ASPECT_LOSS},
+                   {"held_out_loss", ASPECT_LOSS}};
+    const bool was_good = has_held(was->entry), is_good = has_held(is->entry);
+    if (!has_status(was->entry, text_in(is->entry, "status"))) {
+        const bool regressed = (was_good && !is_good) || has_status(is->entry, "failed");
+        c->regressions += regressed;
+        string_list_take(&c->lines, string_format("%-12s %-17s was %s, and is %s",
+                                                  regressed ? "REGRESSION" : "ok", item,
+                                                  text_in(was->entry, "status"),
+                                                  text_in(is->entry, "status")));
+    }
+    for (size_t i = 0; was_good && is_good && i < COUNT_OF(FIGURES); i++)
+        compare_figure(c, item, was, is, FIGURES[i].key, FIGURES[i].aspect, tolerance);
+}
+
+Comparison cards_compare(const Card *earlier, const Card *later, const Tolerance *tolerance) {
+    Comparison comparison = {0};
+    for (const Item *item = ITEMS; item < ITEMS + ITEM_COUNT; item++) {
+        const Side was = side_of(earlier, item->name), is = side_of(later, item->name);
+        compare_item(&comparison, item->name, &was, &is, tolerance);
+    }
+    return comparison;
+}
+
+// Speeds differ from run to run, but a loss only by another machine's rounding.
+char *entry_contradiction(const json_t *earlier, const json_t *entry) {
+    static const char *const LOSSES[] = {"held_out_loss_before", "held_out_loss", "first_lm_loss",
+                                         "last_lm_loss"};
+    for (size_t i = 0; i < COUNT_OF(LOSSES); i++) {
+        const double was = number_in(json_object_get(earlier, "figures"), LOSSES[i]),
+                     is = number_in(json_object_get(entry, "figures"), LOSSES[i]);
+        if (fabs(is - was) > USUAL.shares[ASPECT_LOSS] * fabs(was))
+            return string_format("%s is %.6g, but the card had %.6g", LOSSES[i], is, was);
+    }
+    return NULL;
+}

@@ -1,0 +1,212 @@
+#include "tools/verify/compose.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "config/differences.h"
+#include "tools/plan/plan.h"
+#include "tools/verify/figures.h"
+#include "tools/verify/items.h"
+
+// With any other config, checking a card would read files, or ask the hub.
+bool stored_recipe_parse(Recipe *recipe, const char *text, const char *place, Error *error) {
+    char *name = string_format("%s/recipe.yaml", place);
+    Entries entries = {0};
+    *recipe = (Recipe){0};
+    bool ok = entries_add_yaml(&entries, text, name, "", SOURCE_RECIPE, error);
+    const char *config = entry_scalar(entries_find(&entries, "model.config"));
+    ok = ok &&
+         ((config && strcmp(config, "none") == 0) ||
+          fail_input(error, "%s is not a resolved recipe: its model.config is not none", name)) &&
+         recipe_parse(recipe, text, name, error);
+    entries_free(&entries);
+    free(name);
+    return ok;
+}
+
+static json_t *caveats_of(const Recipe *recipe) {
+    StringList caveats = recipe_caveats(recipe);
+    json_t *list = json_from_strings(&caveats);
+    string_list_free(&caveats);
+    return list;
+}
+
+static bool check_runs(const json_t *evidence, const Recipe *recipe, Error *error) {
+    const double devices = json_object_get(evidence, "error")
+                               ? 0
+                               : number_in(json_object_get(evidence, "hardware"), "devices");
+    const char *name;
+    json_t *lines;
+    json_object_foreach (json_object_get(evidence, "metrics"), name, lines) {
+        if (!json_object_get(evidence, "recipe"))
+            return fail_input(error, "there are metrics, but no recipe.yaml");
+        if (!lines_check(lines, recipe, devices, error))
+            return fail_within(error, "%s.jsonl", name);
+    }
+    return true;
+}
+
+static const char *first_unmet(const json_t *criteria) {
+    const char *wording;
+    json_t *holds;
+    json_object_foreach ((json_t *)criteria, wording, holds) {
+        if (!json_is_true(holds))
+            return wording;
+    }
+    return NULL;
+}
+
+static void put_status(json_t *entry, const Judgement *v) {
+    const char *unmet = first_unmet(v->criteria);
+    const bool crashed = json_object_get(v->evidence, "error");
+    char *reason = crashed ? string_copy(text_in(v->evidence, "error"))
+                   : unmet ? string_format("it does not hold that %s", unmet)
+                           : string_copy(v->lacks ? v->lacks : "");
+    put_text(entry, "status", crashed || unmet ? "failed" : v->lacks ? "unverified" : "verified");
+    if (*reason)
+        put_text(entry, "reason", reason);
+    free(reason);
+}
+
+static void put_origin(json_t *entry, const Card *card, const json_t *evidence) {
+    static const char *const KEYS[] = {"commit", "hardware", "date", "commands"};
+    const char *recipe = text_in(evidence, "recipe");
+    char *place = string_format("evidence/%s", text_in(evidence, "item"));
+    put_text(entry, "recipe_sha256", text_digest(*recipe ? recipe : card->recipe_text).text);
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++)
+        json_object_set(entry, KEYS[i], json_object_get(evidence, KEYS[i]));
+    put_text(entry, "evidence", place);
+    free(place);
+}
+
+static json_t *judge(const Card *card, const Item *item, const json_t *evidence,
+                     const Recipe *recipe) {
+    Judgement v = {.card = card,
+                   .evidence = evidence,
+                   .observed = json_object_get(evidence, "observed"),
+                   .metrics = json_object_get(evidence, "metrics"),
+                   .recipe = recipe,
+                   .criteria = json_object(),
+                   .figures = json_object(),
+                   .differences = json_array()};
+    if (!json_object_get(evidence, "error") || json_object_size(v.metrics))
+        item->judge(&v);
+    const char *meant = card->recipe.cluster.hardware;
+    if (meant && strcasecmp(meant, "local") != 0 &&
+        !strcasestr(text_in(json_object_get(evidence, "hardware"), "processor"), meant))
+        append_text(v.differences, "the recipe is for %s", meant);
+
+    // An item that trains nothing has no data, and routes as the model does.
+    Recipe used = *recipe;
+    if (!json_object_size(v.metrics))
+        used.data.mock = used.train.force_balance = false;
+    json_t *entry = json_object(), *differences = caveats_of(&used);
+    json_array_extend(differences, v.differences);
+    json_decref(v.differences);
+    put_status(entry, &v);
+    json_object_set_new(entry, "criteria", v.criteria);
+    json_object_set_new(entry, "figures", v.figures);
+    put_origin(entry, card, evidence);
+    json_object_set_new(entry, "differences", differences);
+    return entry;
+}
+
+static json_t *unverified(const Card *card, const json_t *evidence) {
+    json_t *entry = json_pack("{s:s, s:s}", "status", "unverified", "reason",
+                              evidence ? text_in(evidence, "not_run") : "it has not been run");
+    if (evidence)
+        put_origin(entry, card, evidence);
+    return entry;
+}
+
+json_t *item_compose(const Card *card, const char *name, const json_t *evidence, Error *error) {
+    if (!evidence)
+        return unverified(card, NULL);
+    const char *text = text_in(evidence, "recipe");
+    Recipe own = {0};
+    const Recipe *recipe = *text ? &own : &card->recipe;
+    const bool ok = (strcmp(text_in(evidence, "card_recipe_sha256"),
+                            text_digest(card->recipe_text).text) == 0 ||
+                     fail_input(error, "it is for another recipe.yaml than the card's")) &&
+                    (!*text || stored_recipe_parse(&own, text, name, error)) &&
+                    check_runs(evidence, recipe, error);
+    json_t *entry = !ok ? NULL
+                    : json_object_get(evidence, "not_run")
+                        ? unverified(card, evidence)
+                        : judge(card, item_for(name), evidence, recipe);
+    recipe_free(&own);
+    if (!ok)
+        error_prefix(error, "the evidence of %s", name);
+    return entry;
+}
+
+static json_t *describe_model(const Card *card) {
+    const Recipe *recipe = &card->recipe;
+    char *type = setting_describe(setting_find(SETTINGS, "model.model_type"), recipe);
+    json_t *model =
+        json_pack("{s:s, s:I, s:I, s:f, s:s, s:o}", "model_type", type, "parameters",
+                  (json_int_t)count_parameters(recipe).parameters, "layers",
+                  (json_int_t)recipe->model.num_hidden_layers, "latent_norm_eps",
+                  recipe->model.latent_norm_eps, "recipe_sha256",
+                  text_digest(card->recipe_text).text, "differences", caveats_of(recipe));
+    free(type);
+    return model;
+}
+
+static json_t *gather_claims(const Card *card, const json_t *model, const json_t *items) {
+    json_t *convergence = json_object_get(json_object_get(card->stated, "claims"), "convergence");
+    json_t *claims =
+        json_pack("{s:O?, s:b, s:[], s:[], s:[]}", "convergence", convergence, "train_equivalent",
+                  !json_array_size(json_object_get(model, "differences")), "verified", "failed",
+                  "unverified");
+    const char *name;
+    json_t *entry;
+    json_object_foreach ((json_t *)items, name, entry)
+        append_text(json_object_get(claims, text_in(entry, "status")), "%s", name);
+    return claims;
+}
+
+static bool add_entry(json_t *entries, const Card *card, const char *name, const char *key,
+                      Error *error) {
+    return json_object_set_new(
+               entries, key,
+               item_compose(card, name, json_object_get(card->evidence, name), error)) == 0;
+}
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+// By name, whatever the order in which they were made.
+static bool add_tuning(json_t *tuning, const Card *card, Error *error) {
+    StringList names = {0};
+    const char *name;
+    json_t *evidence;
+    json_object_foreach (card->evidence, name, evidence) {
+        if (starts_with(name, TUNING))
+            string_list_take(&names, string_copy(name));
+    }
+    if (names.count)
+        qsort(names.items, names.count, sizeof *names.items, compare_names);
+    bool ok = true;
+    for (size_t i = 0; ok && i < names.count; i++)
+        ok = add_entry(tuning, card, names.items[i], names.items[i] + strlen(TUNING), error);
+    string_list_free(&names);
+    return ok;
+}
+
+json_t *card_compose(const Card *card, Error *error) {
+    json_t *items = json_object(), *tuning = json_object(), *model = describe_model(card);
+    bool ok = true;
+    for (const Item *item = ITEMS; ok && item < ITEMS + ITEM_COUNT; item++)
+        ok = add_entry(items, card, item->name, item->name, error);
+    ok = ok && add_tuning(tuning, card, error);
+    json_t *composed = json_pack(
+        "{s:s, s:i, s:O?, s:O?, s:o, s:o, s:O, s:o, s:o}", "format", CARD_FORMAT, "version",
+        card->version, "title", json_object_get(card->stated, "title"), "summary",
+        json_object_get(card->stated, "summary"), "claims", gather_claims(card, model, items),
+        "model", model, "setup", card->setup, "items", items, "tuning", tuning);
+    if (!ok)
+        json_decref(composed);
+    return ok ? composed : NULL;
+}

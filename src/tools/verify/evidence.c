@@ -1,0 +1,163 @@
+#include "tools/verify/evidence.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/build.h"
+#include "base/file.h"
+#include "base/host.h"
+#include "tools/verify/files.h"
+
+Digest text_digest(const char *text) {
+    Sha hash = sha256_begin();
+    sha_add(&hash, text, strlen(text));
+    return sha_digest(hash);
+}
+
+json_t *evidence_create(const char *item, const char *card_recipe) {
+    return json_pack("{s:i, s:s, s:s, s:s, s:s, s:[], s:{}, s:{}, s:{}}", "version", CARD_VERSION,
+                     "item", item, "card_recipe_sha256", text_digest(card_recipe).text, "date",
+                     date_now().text, "commit", build_commit(), "commands", "hardware", "observed",
+                     "metrics");
+}
+
+static char *lines_text(const json_t *lines) {
+    char *text = NULL;
+    size_t size = 0;
+    FILE *stream = open_memstream(&text, &size);
+    REQUIRE(stream);
+    for (size_t i = 0; i < json_array_size(lines); i++) {
+        const char *key, *separator = "";
+        json_t *value;
+        fputc('{', stream);
+        json_object_foreach (json_array_get(lines, i), key, value) {
+            char *spelt = value_text(value);
+            fprintf(stream, "%s\"%s\": %s", separator, key, spelt);
+            separator = ", ";
+            free(spelt);
+        }
+        fputs("}\n", stream);
+    }
+    fclose(stream);
+    return text;
+}
+
+static bool write_listed(const char *folder, const char *name, const char *text, json_t *files,
+                         Error *error) {
+    put_text(files, name, text_digest(text).text);
+    return card_file_write(folder, name, text, error);
+}
+
+static bool write_files(const char *folder, const json_t *evidence, Error *error) {
+    json_t *record = json_copy((json_t *)evidence), *files = json_object(), *lines;
+    const char *recipe = text_in(evidence, "recipe"), *run;
+    bool ok = folder_create(folder, error) &&
+              (!*recipe || write_listed(folder, "recipe.yaml", recipe, files, error));
+    json_object_foreach (json_object_get(evidence, "metrics"), run, lines) {
+        char *name = string_format("%s.jsonl", run), *text = lines_text(lines);
+        ok = ok && write_listed(folder, name, text, files, error);
+        free(text);
+        free(name);
+    }
+    json_object_del(record, "recipe");
+    json_object_del(record, "metrics");
+    json_object_set_new(record, "files", files);
+    ok = ok && card_json_write(folder, "record.json", record, error);
+    json_decref(record);
+    return ok;
+}
+
+// Not every file system can exchange two names.
+static bool swap_in(const char *fresh, const char *place, const char *aside) {
+    if (!path_exists(place))
+        return rename(fresh, place) == 0;
+    return renameat2(AT_FDCWD, fresh, AT_FDCWD, place, RENAME_EXCHANGE) == 0 ||
+           (rename(place, aside) == 0 && rename(fresh, place) == 0);
+}
+
+bool evidence_write(const char *folder, const json_t *evidence, Error *error) {
+    char *fresh = string_format("%s/.new", folder), *aside = string_format("%s/.old", folder),
+         *place = string_format("%s/%s", folder, text_in(evidence, "item"));
+    tree_remove(fresh, "");
+    tree_remove(aside, "");
+    const bool ok = write_files(fresh, evidence, error) &&
+                    (swap_in(fresh, place, aside) ||
+                     fail_run(error, "cannot write %s: %s", place, strerror(errno)));
+    tree_remove(fresh, "");
+    if (ok)
+        tree_remove(aside, "");
+    free(place);
+    free(aside);
+    free(fresh);
+    return ok;
+}
+
+static bool parse_lines(json_t *lines, char *text, const char *name, Error *error) {
+    for (char *line; (line = strsep(&text, "\n"));) {
+        if (*line && json_array_append_new(
+                         lines, json_object_parse(line, name, LARGEST_CARD_FILE, error)) != 0)
+            return false;
+    }
+    return true;
+}
+
+static bool read_listed(json_t *evidence, const char *folder, const char *name, const char *digest,
+                        Error *error) {
+    const char *dot = strchr(name, '.');
+    const bool is_recipe = strcmp(name, "recipe.yaml") == 0;
+    if (strchr(name, '/') || !(is_recipe || (dot && strcmp(dot, ".jsonl") == 0)))
+        return fail_input(error, "%s/record.json lists %s, which is no file of evidence", folder,
+                          name);
+    char *text = card_file_read(folder, name, error);
+    bool ok = text && (strcmp(text_digest(text).text, digest) == 0 ||
+                       fail_input(error, "%s/%s has changed since it was recorded", folder, name));
+    if (ok && is_recipe) {
+        put_text(evidence, "recipe", text);
+    } else if (ok) {
+        json_t *lines = json_array();
+        char *run = string_format("%.*s", (int)(dot - name), name);
+        ok = parse_lines(lines, text, name, error);
+        json_object_set_new(json_object_get(evidence, "metrics"), run, lines);
+        free(run);
+    }
+    free(text);
+    return ok;
+}
+
+static bool check_record(json_t *record, const char *item, Error *error) {
+    if (number_in(record, "version") > CARD_VERSION)
+        return fail_input(error, "its version needs a newer Moxie");
+    json_error_t problem;
+    if (json_unpack_ex(record, &problem, JSON_VALIDATE_ONLY,
+                       "{s:i, s:s, s:s, s:s, s:s, s:[], s:{}, s:{}, s:{}, s?s, s?s !}", "version",
+                       "item", "card_recipe_sha256", "date", "commit", "commands", "hardware",
+                       "observed", "files", "not_run", "error") != 0)
+        return fail_input(error, "%s", problem.text);
+    if (strcmp(text_in(record, "item"), item) != 0)
+        return fail_input(error, "it is the evidence of %s", text_in(record, "item"));
+    return *text_in(record, "not_run") ||
+           (json_array_size(json_object_get(record, "commands")) && *text_in(record, "date") &&
+            *text_in(record, "commit") &&
+            *text_in(json_object_get(record, "hardware"), "processor")) ||
+           fail_input(error, "what ran needs its commands, date, commit and hardware");
+}
+
+json_t *evidence_read(const char *folder, const char *item, Error *error) {
+    char *place = string_format("%s/%s", folder, item);
+    json_t *evidence = card_json_read(place, "record.json", error), *digest;
+    bool ok = evidence &&
+              (check_record(evidence, item, error) || fail_within(error, "%s/record.json", place));
+    const char *name;
+    json_object_set_new(evidence, "metrics", json_object());
+    json_object_foreach (json_object_get(evidence, "files"), name, digest)
+        ok = ok && read_listed(evidence, place, name,
+                               text_in(json_object_get(evidence, "files"), name), error);
+    json_object_del(evidence, "files");
+    free(place);
+    if (!ok)
+        json_decref(evidence);
+    return ok ? evidence : NULL;
+}

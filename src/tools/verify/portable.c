@@ -1,0 +1,134 @@
+#include "tools/verify/portable.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/host.h"
+#include "base/text.h"
+#include "config/differences.h"
+
+static bool is_in_word(char c) {
+    return isalnum((unsigned char)c) || c == '_' || c == '-' || c == '.' || (unsigned char)c > 127;
+}
+
+// Not tokens/s, a/b, </script> or an address.
+static bool starts_path(const char *text, const char *at) {
+    const char *slash = at + (*at == '~');
+    return *slash == '/' && is_in_word(slash[1]) &&
+           (at == text || strchr(" \t\n=:,'\"`([", at[-1]));
+}
+
+bool has_absolute_path(const char *text) {
+    for (const char *c = text; *c; c++) {
+        if (starts_path(text, c))
+            return true;
+    }
+    return false;
+}
+
+bool is_one_line(const char *text) {
+    bool ok = text_is_utf8(text);
+    for (; ok && *text; text++)
+        ok = !iscntrl((unsigned char)*text);
+    return ok;
+}
+
+// With each absolute path cut to its last component. The caller frees it.
+static char *without_paths(const char *text) {
+    char *plain = allocate(strlen(text) + 1, 1), *end = plain;
+    for (const char *c = text; *c;) {
+        if (starts_path(text, c))
+            c = (const char *)memrchr(c, '/', strcspn(c, " \t\n:,;")) + 1;
+        else
+            *end++ = *c++;
+    }
+    return plain;
+}
+
+char *portable_message(const char *text) {
+    const HostName host = host_name();
+    const size_t length = strlen(host.text);
+    char *plain = without_paths(text), *message = allocate(strlen(plain) + 1, 4), *end = message;
+    for (const char *c = plain; *c;) {
+        const bool is_host = length && starts_with(c, host.text) &&
+                             (c == plain || !is_in_word(c[-1])) &&
+                             !isalnum((unsigned char)c[length]);
+        if (is_host)
+            end = stpcpy(end, "HOST");
+        else
+            *end++ = (char)(iscntrl((unsigned char)*c) ? ' ' : *c);
+        c += is_host ? length : 1;
+    }
+    free(plain);
+    return message;
+}
+
+static bool is_path(const Setting *s) {
+    return s->kind == SETTING_PATH || s->kind == SETTING_PATHS;
+}
+
+// Those of MXFP8 are there for the item that has it. What follows the device stays open, for a
+// launch to settle, and so does MTP with given weights, which may lack its layers.
+static bool is_the_cards(const void *recipe, const Setting *s) {
+    const bool is_mtp = strcmp(s->key, "loss.mtp") == 0 || strcmp(s->key, "mtp.depth") == 0;
+    if (strcmp(s->key, "device") == 0 || strcmp(s->key, "loss.chunk") == 0 ||
+        (is_mtp && ((const Recipe *)recipe)->model_weights))
+        return recipe_gives(recipe, s->key);
+    return !(s->flags & INPUT_ONLY) && !is_path(s) &&
+           (!recipe_unmet_need(recipe, s) || s->flags & WITH_MXFP8 ||
+            (s->flags & WITH_TEXT && recipe_gives(recipe, s->key)));
+}
+
+static bool is_a_runs(const void *recipe, const Setting *s) {
+    return !(s->flags & INPUT_ONLY) && !recipe_unmet_need(recipe, s) &&
+           (!is_path(s) || s->flags & MAY_BE_NAME || s->offset == offsetof(Recipe, data.path));
+}
+
+// Kept in `held`, for the caller to free.
+static char *portable_name(const char *path, const json_t *names, StringList *held) {
+    if (!path)
+        return NULL;
+    const char *name = json_string_value(json_object_get(names, path));
+    string_list_take(held, string_copy(name ? name : *path == '/' ? last_component(path) : path));
+    return held->items[held->count - 1];
+}
+
+static char *write_recipe(const Recipe *recipe, const json_t *names,
+                          bool (*includes)(const void *, const Setting *)) {
+    Recipe copy = *recipe;
+    StringList held = {0};
+    copy.model_config = (char[]){"none"};
+    copy.model_weights = portable_name(recipe->model_weights, names, &held);
+    copy.data.tokenizer = portable_name(recipe->data.tokenizer, names, &held);
+    if (copy.cluster.hardware)
+        copy.cluster.hardware = (char *)last_component(recipe->cluster.hardware);
+    copy.data.path = copy.proxy.differences = copy.env = (StringList){0};
+    for (size_t i = 0; i < recipe->data.path.count; i++)
+        string_list_take(&copy.data.path,
+                         string_copy(portable_name(recipe->data.path.items[i], names, &held)));
+    for (size_t i = 0; i < recipe->proxy.differences.count; i++)
+        string_list_take(&copy.proxy.differences,
+                         without_paths(recipe->proxy.differences.items[i]));
+    if (includes == is_the_cards)
+        differences_add_losses_off(&copy.proxy.differences, recipe);
+    for (size_t i = 0; i < recipe->env.count; i++) {
+        if (!has_absolute_path(recipe->env.items[i]))
+            string_list_take(&copy.env, string_copy(recipe->env.items[i]));
+    }
+    char *text = settings_to_yaml(SETTINGS, &copy, includes);
+    string_list_free(&copy.env);
+    string_list_free(&copy.proxy.differences);
+    string_list_free(&copy.data.path);
+    string_list_free(&held);
+    return text;
+}
+
+char *portable_card_recipe(const Recipe *recipe) {
+    return write_recipe(recipe, NULL, is_the_cards);
+}
+
+char *portable_run_recipe(const Recipe *recipe, const json_t *names) {
+    return write_recipe(recipe, names, is_a_runs);
+}

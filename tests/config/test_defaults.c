@@ -1,0 +1,132 @@
+// Defaults that follow from what else is given: weights, data, and cores that are shared.
+#include "engine/backend/cpu/thread_team.h"
+#include "support/process.h"
+#include "support/rig.h"
+
+static const char *value_of(const char *name, const char *settings, const char *key) {
+    Recipe recipe;
+    assert_ok(load_settings(&recipe, name, settings, NULL, &error));
+    const char *value = keep(setting_describe(setting_find(SETTINGS, key), &recipe));
+    recipe_free(&recipe);
+    return value;
+}
+
+static void data_makes_a_benchmark_a_real_run(void **state) {
+    static const char *const KEYS[][3] = {{"data.mock", "true", "false"},
+                                          {"train.force_balance", "true", "false"},
+                                          {"checkpoint.every", "0", "500"}};
+    write_text("mine.yaml", "extends: glm-5.2-50b\ndata.path: book.txt\n");
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
+        const char *key = KEYS[i][0], *asked = text_of("%s=%s", key, KEYS[i][1]);
+        assert_string_equal(value_of("glm-5.2-50b", "", key), KEYS[i][1]);
+        assert_string_equal(value_of("glm-5.2-50b", "data.path=book.txt", key), KEYS[i][2]);
+        assert_string_equal(value_of("mine.yaml", "", key), KEYS[i][2]);
+        assert_string_equal(value_of("mine.yaml", asked, key), KEYS[i][1]);
+    }
+}
+
+static void a_whole_model_is_not_trained_on_bytes_by_default(void **state) {
+    write_corpus("text.txt");
+    assert_contains(run_moxie(2, "train deepseek-v2-lite data.path=text.txt"),
+                    "set data.tokenizer");
+}
+
+#define BASE             \
+    "train " SMALL_MODEL \
+    "data.mock=true train.steps=1 train.threads=1 model.num_nextn_predict_layers=1 "
+#define TUNE "train data.path=text.txt data.validation=0.5 train.seq_len=16 train.threads=1 "
+
+static void write_short_text(void) {
+    write_corpus("text.txt");
+    write_bytes("text.txt", read_file("text.txt", NULL), 1100);
+}
+
+static void fine_tuning_has_its_own_length_and_rates(void **state) {
+    write_short_text();
+    run_moxie(0, BASE "out=base");
+    const char *output = run_moxie(0, TUNE "model.weights=base out=full");
+    assert_contains(output, "epoch 3.");
+    assert_contains(output, "lr 1.00e-06  grad norm");
+    assert_string_equal(value_of("full/recipe.yaml", "", "optimizer.weight_decay"), "0");
+    assert_string_equal(value_of("full/recipe.yaml", "", "optimizer.router_bias_rate"), "0");
+    assert_true(read_metric("full", "mtp_loss").values[0] > 0);
+    assert_true(read_metric("full", "indexer_loss").values[0] > 0);
+    const Series validated = read_metric("full", "val_loss");
+    int count = 0;
+    for (int64_t i = 0; i < validated.count; i++)
+        count += isfinite(validated.values[i]);
+    assert_in_range(count, 3, 4);
+    assert_contains(run_moxie(0, TUNE "model.weights=base out=full"), "nothing to do");
+    assert_contains(run_moxie(0, "train out=full train.epochs=4"), "epoch 4.");
+    assert_contains(run_moxie(0, TUNE "model.weights=base out=full"), "nothing to do");
+
+    output = run_moxie(0, TUNE "model.weights=base lora.rank=2 train.epochs=1 out=lora");
+    assert_contains(output, "at a peak rate of 0.0001");
+    assert_contains(output, "epoch 1.");
+    assert_contains(run_moxie(2, TUNE "train.epochs=1 train.steps=5"), "not both");
+    assert_contains(run_moxie(0, TUNE "tiny " SMALL_MODEL "train.epochs=1 out=new"), "epoch 1.");
+}
+
+static void mtp_that_the_weights_lack_is_left_out_unless_asked_for(void **state) {
+    write_short_text();
+    run_moxie(0, BASE "loss.mtp=0 out=base");
+    assert_contains(run_moxie(0, TUNE "model.weights=base train.steps=1 out=tuned"),
+                    "has no multi-token prediction layer");
+    assert_contains(run_moxie(2, TUNE "model.weights=base loss.mtp=0.1"), "has no tensor");
+}
+
+// Each thread beyond the `free_cores` makes the team wait for a whole core.
+static double share_of_time_too_large(ThreadTeam *team, int threads, int free_cores, int windows) {
+    int too_large = 0;
+    for (int i = 0; i < windows; i++) {
+        const int excess = team->size > free_cores ? team->size - free_cores : 0;
+        too_large += excess > 0;
+        thread_team_review(team, threads, team->reviewed + 0.02, 0.02 * excess);
+    }
+    return (double)too_large / windows;
+}
+
+static void threads_give_way_on_busy_cores_and_come_back(void **state) {
+    for (int threads = 2; threads <= 128; threads *= 4) {
+        ThreadTeam team = {threads};
+        share_of_time_too_large(&team, threads, threads, 100);
+        assert_int_equal(team.size, threads);
+        assert_true(share_of_time_too_large(&team, threads, threads / 2, 3000) < 0.02);
+        assert_true(team.size >= threads / 2);
+        share_of_time_too_large(&team, threads, threads, 120);
+        assert_int_equal(team.size, threads);
+    }
+}
+
+static void a_team_of_any_size_gives_the_same_run(void **state) {
+    write_corpus("text.txt");
+    const char *train =
+        "train tiny data.path=text.txt train.steps=4 train.global_batch=4 checkpoint.every=0";
+    const Process first = start_moxie(text_of("%s out=first", train)),
+                  second = start_moxie(text_of("%s out=second", train));
+    run_moxie(0, "%s train.threads=1 out=alone", train);
+    assert_int_equal(finish(first).status | finish(second).status, 0);
+    assert_same_metric("first", "alone", "loss");
+    assert_same_metric("second", "alone", "grad_norm");
+}
+
+static void weights_given_over_a_recipe_bring_their_config(void **state) {
+    run_moxie(0, BASE "model.rope_theta=100 out=base");
+    const char *key = "model.rope_parameters.rope_theta";
+    assert_string_equal(value_of("tiny", "model.weights=base", key), "100");
+    assert_string_equal(value_of("tiny", "model.weights=base model.config=glm-5.2-tiny", key),
+                        "10000");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(data_makes_a_benchmark_a_real_run),
+        TEST(a_whole_model_is_not_trained_on_bytes_by_default),
+        TEST(fine_tuning_has_its_own_length_and_rates),
+        TEST(mtp_that_the_weights_lack_is_left_out_unless_asked_for),
+        TEST(threads_give_way_on_busy_cores_and_come_back),
+        TEST(a_team_of_any_size_gives_the_same_run),
+        TEST(weights_given_over_a_recipe_bring_their_config),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

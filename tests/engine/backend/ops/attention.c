@@ -1,0 +1,259 @@
+#include "engine/backend/ops/cases.h"
+#include "engine/parallel/sequence_parallel.h"
+
+// Every case here starts with sequences, seq_len, top-k (0 for dense), and the mean document length
+// (0 for unpacked). Its last number, if not 0, gives queries to only the second of that many parts
+// of each sequence: in two runs, or if it is negative in one.
+enum { PARTS = 8 };
+
+static Sight sight_of(Trial *t, const int64_t *n) {
+    const Tensor all = document_starts(t, n[0], n[1], n[3]);
+    Sight sight = token_runs(n[1], n[PARTS] < 0 ? 1 : 2, (int)max_i64(labs(n[PARTS]), 1), 1);
+    sight.starts = blank(t, DTYPE_I32, n[0] * sight_queries(&sight), 1, DENSE);
+    for (int64_t row = 0; row < sight.starts.rows; row++)
+        *(int32_t *)tensor_at(sight.starts, row, 0) =
+            *(int32_t *)tensor_at(all, sight_token(&sight, row), 0);
+    return sight;
+}
+
+// Whole numbers make every score exact, so selections must match to the last tie.
+static IndexSelectArgs index_inputs(Trial *t, const int64_t *n, int64_t heads, int64_t width,
+                                    int64_t range) {
+    IndexSelectArgs args = {.sight = sight_of(t, n)};
+    const int64_t tokens = args.sight.starts.rows;
+    args.queries = integers(t, t->dtype, tokens, heads * width, -range, range);
+    args.keys = integers(t, t->dtype, n[0] * n[1], width, -range, range);
+    args.weights = integers(t, DTYPE_F32, tokens, heads, -range, range);
+    if (n[2])
+        args.selection = blank(t, DTYPE_I32, tokens, n[2], DENSE);
+    return args;
+}
+
+// heads, width, range of the values
+static void index_select(Trial *t, const int64_t *n) {
+    const IndexSelectArgs args = index_inputs(t, n, n[4], n[5], n[6]);
+    result(t, args.selection);
+    op_index_select(&t->device, &args);
+}
+
+// The same, when a run has diverged.
+static void index_select_with_nan(Trial *t, const int64_t *n) {
+    const IndexSelectArgs args = index_inputs(t, n, n[4], n[5], n[6]);
+    for (int64_t row = 0; row < args.weights.rows; row += 3) {
+        *(float *)tensor_at(args.weights, row, 0) = NAN;
+        memset(tensor_at(args.keys, row, 0), 0xFF, (size_t)dtype_size(t->dtype));
+    }
+    result(t, args.selection);
+    op_index_select(&t->device, &args);
+}
+
+// heads, rank, rotary width, sharpness
+static AttentionArgs attention_inputs(Trial *t, const int64_t *n) {
+    const IndexSelectArgs index = index_inputs(t, n, 2, 4, 9);
+    if (n[2])
+        PREPARE(t, index_select, &index);
+    const int64_t tokens = index.queries.rows, heads = n[4], width = n[5] + n[6];
+    AttentionArgs args = {.selection = index.selection,
+                          .sight = index.sight,
+                          .scale = (float)n[7] / sqrtf((float)width)};
+    args.queries = normal(t, t->dtype, tokens, heads * width, DENSE, 1);
+    args.keys = normal(t, t->dtype, index.keys.rows, width, PADDED, 1);
+    args.out = blank(t, t->dtype, tokens, heads * n[5], DENSE);
+    args.logsumexp = blank(t, DTYPE_F32, tokens, heads, DENSE);
+    t->rounds_inside = true;
+    return args;
+}
+
+static void attention(Trial *t, const int64_t *n) {
+    AttentionArgs args = attention_inputs(t, n);
+    if (n[3])
+        args.largest =
+            result(t, blank(t, DTYPE_F32, args.logsumexp.rows, args.logsumexp.cols, DENSE));
+    result(t, args.out);
+    result(t, args.logsumexp);
+    op_attention(&t->device, &args);
+}
+
+static void attention_backward(Trial *t, const int64_t *n) {
+    AttentionBackwardArgs args = {.forward = attention_inputs(t, n)};
+    const AttentionArgs *f = &args.forward;
+    PREPARE(t, attention, f);
+    args.dout = normal(t, t->dtype, f->out.rows, f->out.cols, DENSE, 1);
+    args.dqueries = result(t, blank(t, t->dtype, f->queries.rows, f->queries.cols, DENSE));
+    args.dkeys = result(t, blank(t, DTYPE_F32, f->keys.rows, f->keys.cols, DENSE));
+    op_attention_backward(&t->device, &args);
+}
+
+// Three wider than the own keys; but beside whole multiples of 32, a power of two as models have.
+static int64_t value_width(int64_t own) {
+    if (own % 32)
+        return own + 3;
+    int64_t width = 64;
+    while (width < own)
+        width *= 2;
+    return width;
+}
+
+// heads, own width, shared width, sharpness
+static ExpandedAttentionArgs expanded_inputs(Trial *t, const int64_t *n) {
+    const AttentionArgs like = attention_inputs(t, n);
+    const int64_t tokens = like.out.rows, heads = n[4], value = value_width(n[5]);
+    ExpandedAttentionArgs args = {.logsumexp = like.logsumexp,
+                                  .queries = like.queries,
+                                  .shared_keys = tensor_cols(like.keys, n[5], n[6]),
+                                  .selection = like.selection,
+                                  .sight = like.sight,
+                                  .scale = like.scale};
+    args.keys_values = normal(t, t->dtype, like.keys.rows, heads * (n[5] + value), DENSE, 1);
+    args.out = blank(t, t->dtype, tokens, heads * value, DENSE);
+    return args;
+}
+
+static void expanded_attention(Trial *t, const int64_t *n) {
+    ExpandedAttentionArgs args = expanded_inputs(t, n);
+    if (n[3])
+        args.largest = result(t, blank(t, DTYPE_F32, args.out.rows, n[4], DENSE));
+    result(t, args.out);
+    result(t, args.logsumexp);
+    op_expanded_attention(&t->device, &args);
+}
+
+static void expanded_backward(Trial *t, const int64_t *n) {
+    ExpandedBackwardArgs args = {.forward = expanded_inputs(t, n)};
+    const ExpandedAttentionArgs *f = &args.forward;
+    const int64_t tokens = f->out.rows;
+    PREPARE(t, expanded_attention, f);
+    args.dout = normal(t, t->dtype, tokens, f->out.cols, DENSE, 1);
+    args.dqueries = result(t, blank(t, t->dtype, tokens, f->queries.cols, DENSE));
+    args.dkeys_values =
+        result(t, blank(t, t->dtype, f->keys_values.rows, f->keys_values.cols, DENSE));
+    args.dshared_keys = result(t, blank(t, DTYPE_F32, f->shared_keys.rows, n[6], PADDED));
+    op_expanded_backward(&t->device, &args);
+}
+
+// The indexer's whole numbers keep its ReLU from flipping on a rounding error.
+static void index_loss_with(Trial *t, const int64_t *n, int64_t heads, int64_t width,
+                            float score_scale) {
+    IndexLossArgs args = {
+        .attention = attention_inputs(t, n), .score_scale = score_scale, .grad_scale = 0.3F};
+    PREPARE(t, attention, &args.attention);
+    const int64_t tokens = args.attention.out.rows;
+    args.index = index_inputs(t, n, heads, width, 2);
+    args.real = integers(t, DTYPE_I32, tokens, 1, 0, 7);
+    args.losses = result(t, blank(t, DTYPE_F32, tokens, 1, DENSE));
+    args.dqueries = result(t, blank(t, t->dtype, tokens, heads * width, DENSE));
+    args.dkeys = result(t, blank(t, DTYPE_F32, args.index.keys.rows, width, DENSE));
+    args.dweights = result(t, blank(t, DTYPE_F32, tokens, heads, DENSE));
+    op_index_loss(&t->device, &args);
+}
+
+// as attention
+static void index_loss(Trial *t, const int64_t *n) {
+    index_loss_with(t, n, n[4] / 2 + 1, n[6] + 3, 0.5F);
+}
+
+// With the published models' proportions, and scores that vary by about 1.
+static void index_loss_as_published(Trial *t, const int64_t *n) {
+    const int64_t heads = n[4] / 2, width = 2 * n[6];
+    index_loss_with(t, n, heads, width, 0.5F / sqrtf((float)(heads * width)));
+}
+
+#define ATTENTION(...)                                                \
+    {OP_attention, attention, {__VA_ARGS__}},                         \
+        {OP_attention_backward, attention_backward, {__VA_ARGS__}}, { \
+        OP_index_loss, index_loss, {                                  \
+            __VA_ARGS__                                               \
+        }                                                             \
+    }
+
+#define EXPANDED(...)                                             \
+    {OP_expanded_attention, expanded_attention, {__VA_ARGS__}}, { \
+        OP_expanded_backward, expanded_backward, {                \
+            __VA_ARGS__                                           \
+        }                                                         \
+    }
+
+#define EXPANDED_ON(reach, ...)                                          \
+    {OP_expanded_attention, expanded_attention, {__VA_ARGS__}, reach}, { \
+        OP_expanded_backward, expanded_backward, {__VA_ARGS__}, reach    \
+    }
+
+const Case ATTENTION_CASES[] = {
+    {OP_index_select, index_select, {1, 1, 1, 0, 1, 2, 3}},
+    {OP_index_select, index_select, {2, 9, 9, 0, 2, 4, 3}},
+    {OP_index_select, index_select, {3, 61, 1, 0, 3, 5, 9}},
+    {OP_index_select, index_select, {2, 61, 17, 0, 1, 2, 1}},
+    {OP_index_select, index_select, {1, 40, 8, 0, 2, 4, 0}},
+    {OP_index_select, index_select, {2, 150, 11, 25, 5, 33, 9}},
+    {OP_index_select, index_select, {1, 531, 64, 0, 4, 8, 20}},
+    {OP_index_select, index_select, {1, 1100, 9, 0, 2, 3, 2}},
+    {OP_index_select, index_select, {1, 1100, 40, 700, 1, 4, 300}},
+    {OP_index_select, index_select, {1, 30, 7, 0, 200, 7, 3}},
+    {OP_index_select, index_select, {2, 660, 11, 200, 2, 5, 9, 0, 3}},
+    {OP_index_select, index_select, {2, 63, 30, 0, 3, 4, 9, 0, -3}},
+
+    {OP_attention, attention, {1, 2, 2, 0, 1, 1, 2, 1}},
+    {OP_attention_backward, attention_backward, {1, 2, 2, 0, 1, 1, 2, 1}},
+    {OP_index_loss, index_loss, {1, 5, 2, 0, 1, 1, 2, 2}},
+    ATTENTION(2, 37, 9, 0, 3, 11, 6, 1),
+    ATTENTION(2, 110, 40, 30, 8, 32, 16, 1),
+    ATTENTION(1, 45, 45, 0, 20, 19, 2, 10),
+    ATTENTION(1, 12, 7, 0, 70, 13, 4, 1),
+    ATTENTION(1, 10, 6, 0, 2, 801, 8, 1),
+    ATTENTION(1, 420, 401, 0, 1, 3, 2, 1),
+    {OP_attention, attention, {1, 2, 0, 0, 1, 1, 2, 1}},
+    {OP_attention_backward, attention_backward, {1, 2, 0, 0, 1, 1, 2, 1}},
+    {OP_index_loss, index_loss, {1, 5, 0, 0, 1, 1, 2, 2}},
+    ATTENTION(2, 75, 0, 0, 3, 11, 6, 1),
+    ATTENTION(2, 110, 0, 15, 8, 32, 16, 5),
+    ATTENTION(1, 9, 0, 0, 101, 13, 4, 1),
+    ATTENTION(1, 420, 0, 0, 1, 3, 2, 1),
+    ATTENTION(2, 120, 20, 50, 3, 11, 6, 1, 3),
+    ATTENTION(2, 204, 0, 70, 4, 5, 2, 1, 3),
+    ATTENTION(2, 45, 0, 0, 8, 5, 2, 1, -3),
+
+    {OP_index_select, index_select_with_nan, {1, 40, 8, 0, 2, 4, 3}, ON_GPUS},
+    {OP_index_select, index_select, {1, 21, 9, 0, 32, 128, 3}, ON_GPUS},
+    {OP_index_select, index_select, {1, 21, 9, 0, 2, 130, 3}, ON_GPUS},
+    // A few queries see more keys than shared memory holds, with few ties and with many.
+    {OP_index_select, index_select, {1, 12000, 2048, 0, 2, 4, 99, 0, 3000}, ON_GPUS},
+    {OP_index_select, index_select, {1, 12000, 300, 0, 1, 2, 1, 0, 3000}, ON_GPUS},
+    // So long that each run of queries is a chunk.
+    {OP_index_select, index_select, {1, 540000, 5, 700, 1, 2, 9, 0, 135000}, ON_GPUS},
+    {OP_index_select, index_select, {2, 1100, 64, 0, 2, 128, 3}, ON_REAL_GPUS},
+    {OP_index_select, index_select, {1, 131072, 2048, 0, 8, 128, 3, 0, 32768}, ON_REAL_GPUS},
+    {OP_index_loss, index_loss_as_published, {1, 6, 4, 0, 64, 512, 64, 1}, ON_GPUS},
+    {OP_index_loss, index_loss_as_published, {1, 5, 0, 0, 128, 32, 64, 1}, ON_GPUS},
+    {OP_index_loss, index_loss_as_published, {1, 6, 4, 0, 4, 1500, 66, 1}, ON_GPUS},
+    {OP_index_loss, index_loss_as_published, {1, 1200, 1100, 0, 4, 8, 64, 1, 600}, ON_GPUS},
+    {OP_index_loss, index_loss_as_published, {1, 300, 0, 0, 6, 8, 24, 1, 75}, ON_GPUS},
+    {OP_index_loss, index_loss_as_published, {2, 600, 160, 0, 4, 64, 64, 1}, ON_REAL_GPUS},
+    {OP_index_loss, index_loss_as_published, {1, 12000, 0, 20, 4, 16, 16, 1}, ON_REAL_GPUS},
+
+    // With up to three heads in all, five threads share each head's backward pass, and one does
+    // not.
+    EXPANDED(1, 2, 0, 0, 1, 1, 2, 1),
+    EXPANDED(2, 37, 9, 0, 3, 11, 6, 1),
+    EXPANDED(1, 300, 0, 0, 2, 16, 16, 10),
+    EXPANDED(1, 420, 5, 0, 1, 3, 2, 1),
+    EXPANDED(2, 291, 40, 90, 1, 5, 2, 1),
+    EXPANDED(1, 531, 0, 70, 1, 3, 4, 1),
+    EXPANDED(1, 10, 0, 0, 2, 801, 8, 1),
+    EXPANDED(1, 606, 0, 250, 1, 3, 2, 1, 3),
+    EXPANDED(2, 60, 9, 25, 3, 5, 2, 1, 3),
+    EXPANDED(2, 303, 0, 0, 1, 3, 2, 1, -3),
+    // GLM-5's widths and DeepSeek-V3's, then those padded with zeros.
+    EXPANDED_ON(ON_GPUS, 1, 129, 100, 0, 1, 192, 64, 1),
+    EXPANDED_ON(ON_GPUS, 1, 128, 0, 50, 2, 128, 64, 1),
+    EXPANDED_ON(ON_GPUS, 1, 20, 0, 0, 2, 160, 8, 1),
+    EXPANDED_ON(ON_GPUS, 1, 65, 0, 0, 2, 45, 3, 1),
+    // More heads than a launch takes, more tiles than a band has, and keys that no query sees.
+    EXPANDED_ON(ON_GPUS, 1, 5, 0, 0, 17, 32, 8, 1),
+    EXPANDED_ON(ON_GPUS, 130, 3, 2, 0, 1, 32, 8, 1),
+    EXPANDED_ON(ON_GPUS, 1, 512, 0, 40, 1, 32, 32, 1, 4),
+    EXPANDED_ON(ON_REAL_GPUS, 27, 260, 50, 100, 1, 32, 8, 1),
+    EXPANDED_ON(ON_REAL_GPUS, 4, 70, 0, 40, 40, 192, 64, 1),
+    EXPANDED_ON(ON_REAL_GPUS, 1, 450, 0, 0, 3, 192, 64, 1),
+    EXPANDED_ON(ON_REAL_GPUS, 1, 600, 200, 0, 3, 128, 64, 1),
+    {0},
+};

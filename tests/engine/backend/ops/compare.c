@@ -1,0 +1,69 @@
+// How near a trial's results must be to the oracle's.
+#include "engine/backend/ops/cases.h"
+
+// FP32 sums in another order, against the largest value of the result.
+static const double SUM_TOLERANCE = 2e-5;
+// One BF16 step: such a difference can tip a rounding the other way.
+static const double BF16_STEP = 0x1p-7;
+
+// Padding included, so `col` may be past the last.
+static double element(Tensor t, int64_t row, int64_t col) {
+    const void *at = tensor_at(t, row, col);
+    switch (t.dtype) {
+    case DTYPE_BF16:
+        return bf16_to_f32(*(const uint16_t *)at);
+    case DTYPE_U8:
+        return *(const uint8_t *)at;
+    case DTYPE_F64:
+        return *(const double *)at;
+    case DTYPE_I32:
+        return *(const int32_t *)at;
+    case DTYPE_I64:
+        return (double)*(const int64_t *)at;
+    default:
+        return *(const float *)at;
+    }
+}
+
+static double largest_magnitude(Tensor t) {
+    double largest = 0;
+    for (int64_t i = 0; i < tensor_elements(t); i++)
+        largest = fmax(largest, fabs(element(t, i / t.cols, i % t.cols)));
+    return largest;
+}
+
+static void compare(const char *label, const Trial *trial, Tensor got, Tensor expected) {
+    const bool exact = (trial->exact && got.dtype == DTYPE_BF16) || got.dtype == DTYPE_U8 ||
+                       got.dtype == DTYPE_I32 || got.dtype == DTYPE_I64;
+    const bool rounded_inside = trial->rounds_inside && trial->dtype == DTYPE_BF16;
+    const double absolute =
+        exact ? 0 : largest_magnitude(expected) * (rounded_inside ? BF16_STEP / 2 : SUM_TOLERANCE);
+    for (int64_t row = 0; row < got.rows; row++) {
+        for (int64_t col = 0; col < got.stride; col++) {
+            const double value = element(got, row, col),
+                         wanted = col < got.cols ? element(expected, row, col) : NAN;
+            const double allowed =
+                absolute + (got.dtype == DTYPE_BF16 && !exact ? BF16_STEP * fabs(wanted) : 0);
+            CHECK(col < got.cols ? fabs(value - wanted) <= allowed : isnan(value),
+                  "%s [%lld, %lld] is %.9g, not %.9g", label, (long long)row, (long long)col, value,
+                  wanted);
+        }
+    }
+}
+
+void assert_trial_agrees(const char *label, const Trial *trial, const Trial *expected) {
+    for (int r = 0; r < expected->result_count; r++)
+        compare(text_of("%s: result %d", label, r), trial, trial->results[r], expected->results[r]);
+}
+
+void assert_same_bits(const char *label, const Trial *trial, const Trial *other) {
+    for (int r = 0; r < trial->result_count; r++) {
+        const Tensor ours = trial->results[r];
+        const int64_t width = trial->aligns == other->aligns ? ours.stride : ours.cols;
+        for (int64_t row = 0; row < ours.rows; row++)
+            CHECK(memcmp(tensor_at(ours, row, 0), tensor_at(other->results[r], row, 0),
+                         (size_t)(width * dtype_size(ours.dtype))) == 0,
+                  "%s: row %lld of result %d does not repeat bit for bit", label, (long long)row,
+                  r);
+    }
+}

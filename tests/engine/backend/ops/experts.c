@@ -1,0 +1,130 @@
+#include "engine/backend/ops/cases.h"
+
+// tokens, experts, chosen, groups, kept groups, normalise, with ties, as DeepSeek-V2
+static RouteArgs route_inputs(Trial *t, const int64_t *n) {
+    RouteArgs args = {.rule = {n[3], n[4], n[5], 2.5F, n[7], n[7]}};
+    args.logits = n[6] ? integers(t, DTYPE_F32, n[0], n[1], 0, 1)
+                       : normal(t, DTYPE_F32, n[0], n[1], DENSE, 2);
+    if (!n[7])
+        args.bias = n[6] ? integers(t, DTYPE_F32, 1, n[1], -2, -2)
+                         : normal(t, DTYPE_F32, 1, n[1], DENSE, 0.3F);
+    args.experts = result(t, blank(t, DTYPE_I32, n[0], n[2], DENSE));
+    args.slots = result(t, blank(t, DTYPE_I32, n[0], n[2], DENSE));
+    args.slot_tokens = result(t, blank(t, DTYPE_I32, n[0] * n[2], 1, DENSE));
+    args.slot_weights = result(t, blank(t, DTYPE_F32, n[0] * n[2], 1, DENSE));
+    args.offsets = result(t, blank(t, DTYPE_I32, 1, n[1] + 1, DENSE));
+    return args;
+}
+
+static void route(Trial *t, const int64_t *n) {
+    const RouteArgs args = route_inputs(t, n);
+    op_route(&t->device, &args);
+}
+
+// When a run has diverged, the choices are still those of a sort.
+static void route_with_nan(Trial *t, const int64_t *n) {
+    const RouteArgs args = route_inputs(t, n);
+    for (int64_t row = 0; row < n[0]; row += 2)
+        memset(tensor_at(args.logits, row, 0), 0xFF, (size_t)n[1] * sizeof(float));
+    t->result_count = 3; // the experts, their slots and the slots' tokens
+    result(t, args.offsets);
+    op_route(&t->device, &args);
+}
+
+static void route_backward(Trial *t, const int64_t *n) {
+    RouteBackwardArgs args = {.forward = route_inputs(t, n)};
+    PREPARE(t, route, &args.forward);
+    args.dslot_weights = normal(t, DTYPE_F32, n[0] * n[2], 1, DENSE, 1);
+    args.dlogits = result(t, blank(t, DTYPE_F32, n[0], n[1], DENSE));
+    args.load = result(t, integers(t, DTYPE_I64, 1, n[1], 0, 9));
+    args.real = integers(t, DTYPE_I32, n[0], 1, 0, 3);
+    op_route_backward(&t->device, &args);
+}
+
+static void favourites(Trial *t, const int64_t *n) {
+    const RouteArgs route = route_inputs(t, n);
+    t->result_count = 0;
+    op_favourites(&t->device, &(FavouritesArgs){result(t, route.experts), route.logits});
+}
+
+// The routed tokens are the middle of three times as many.
+static void balance_loss(Trial *t, const int64_t *n) {
+    BalanceLossArgs args = {.forward = route_inputs(t, n), .scale = 3};
+    PREPARE(t, route, &args.forward);
+    args.all_starts = document_starts(t, 1, 3 * n[0], n[0] / 4);
+    args.all_favourites = integers(t, DTYPE_I32, 3 * n[0], n[2], 0, n[1] - 1);
+    args.starts = tensor_rows(args.all_starts, n[0], n[0]);
+    args.real = integers(t, DTYPE_I32, n[0], 1, 0, 4);
+    args.total = result(t, integers(t, DTYPE_F64, 1, 1, 1, 1));
+    args.dlogits = result(t, normal(t, DTYPE_F32, n[0], n[1], DENSE, 0.02F));
+    op_balance_loss(&t->device, &args);
+}
+
+// rows, chosen, buckets, experts in each, only counts. Some choices lie outside the buckets.
+static void sort_choices(Trial *t, const int64_t *n) {
+    SortChoicesArgs args = {.first_expert = 3, .experts_each = n[3]};
+    args.experts = integers(t, DTYPE_I32, n[0], n[1], 0, n[2] * n[3] + 5);
+    args.offsets = result(t, blank(t, DTYPE_I32, 1, n[2] + 1, DENSE));
+    if (!n[4]) {
+        args.slots = result(t, blank(t, DTYPE_I32, n[0], n[1], DENSE));
+        args.slot_rows = result(t, blank(t, DTYPE_I32, n[0] * n[1], 1, DENSE));
+        args.slot_choices = result(t, blank(t, DTYPE_I32, n[0] * n[1], 1, DENSE));
+    }
+    op_sort_choices(&t->device, &args);
+}
+
+// tokens, width, chosen, in place, without an addend
+static void combine(Trial *t, const int64_t *n) {
+    CombineArgs args = {.rows = normal(t, t->dtype, n[0] * n[2], n[1], PADDED, 1)};
+    args.slots = integers(t, DTYPE_I32, n[0], n[2], -(n[0] > 1), n[0] * n[2] - 1);
+    if (!n[4])
+        args.addend = normal(t, DTYPE_F32, n[0], n[1], PADDED, 1);
+    args.out = result(t, n[3] ? args.addend : blank(t, t->dtype, n[0], n[1], PADDED));
+    op_combine(&t->device, &args);
+}
+
+#define ROUTE(...)                                                                \
+    {OP_route, route, {__VA_ARGS__}}, {OP_favourites, favourites, {__VA_ARGS__}}, \
+        {OP_balance_loss, balance_loss, {__VA_ARGS__}}, {                         \
+        OP_route_backward, route_backward, {                                      \
+            __VA_ARGS__                                                           \
+        }                                                                         \
+    }
+
+#define ROUTE_ON(reach, ...)                                                                    \
+    {OP_route, route, {__VA_ARGS__}, reach}, {OP_favourites, favourites, {__VA_ARGS__}, reach}, \
+        {OP_balance_loss, balance_loss, {__VA_ARGS__}, reach}, {                                \
+        OP_route_backward, route_backward, {__VA_ARGS__}, reach                                 \
+    }
+
+const Case EXPERT_CASES[] = {
+    ROUTE(1, 1, 1, 1, 1, false),
+    ROUTE(301, 67, 5, 1, 1, true),
+    ROUTE(70, 7, 7, 1, 1, true),
+    ROUTE(70, 35, 4, 5, 2, false),
+    ROUTE(70, 5, 2, 5, 3, true),
+    ROUTE(70, 12, 3, 4, 2, true, true),
+    ROUTE(301, 67, 5, 1, 1, false, false, true),
+    ROUTE(70, 35, 4, 5, 2, true, false, true),
+    {OP_combine, combine, {1, 1, 1}},
+    {OP_combine, combine, {700, 37, 3, true}},
+    {OP_combine, combine, {9, 64, 8}},
+    {OP_combine, combine, {3, 37, 2, false, true}},
+    {OP_sort_choices, sort_choices, {1, 1, 1, 1}},
+    {OP_sort_choices, sort_choices, {301, 5, 7, 1}},
+    {OP_sort_choices, sort_choices, {70, 8, 3, 4}},
+    {OP_sort_choices, sort_choices, {70, 8, 3, 4, true}},
+
+    ROUTE_ON(ON_GPUS, 40, 256, 8, 8, 4, true),
+    ROUTE_ON(ON_GPUS, 12, 99, 70, 33, 30, true, true),
+    {OP_route, route, {2, 16384, 3, 8192, 5, false}, ON_GPUS},
+    {OP_route, route_with_nan, {9, 35, 4, 5, 2, true}, ON_GPUS},
+    {OP_route, route_with_nan, {9, 35, 4, 5, 2, true, false, true}, ON_GPUS},
+    ROUTE_ON(ON_REAL_GPUS, 20000, 256, 8, 8, 4, true),
+    {OP_combine, combine, {5, 6144, 9}, ON_GPUS},
+    {OP_combine, combine, {2048, 2048, 8}, ON_REAL_GPUS},
+    {OP_sort_choices, sort_choices, {1100, 8, 32, 2}, ON_GPUS},
+    {OP_sort_choices, sort_choices, {3, 300, 100, 2}, ON_GPUS},
+    {OP_sort_choices, sort_choices, {50000, 8, 64, 4}, ON_REAL_GPUS},
+    {0},
+};

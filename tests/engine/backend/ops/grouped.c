@@ -1,0 +1,152 @@
+#include "engine/backend/ops/cases.h"
+
+enum {
+    TRANSPOSE_B = 1,
+    F32_OUT = 2,
+    IN_PLACE = 4,
+    GATHER_A = 8,
+    GATHER_B = 16,
+    MXFP8 = 32,  // in the BF16 run
+    BEFORE = 64, // these three are the parts of Gating
+    AFTER = 128,
+    BACKWARD = 256,
+    UNSCALED = 512
+};
+
+static bool quantises(const Trial *t, int64_t flags) {
+    return flags & MXFP8 && t->dtype == DTYPE_BF16;
+}
+
+static Tensor maybe_gathered(Trial *t, int64_t rows, int64_t cols, bool gather, Tensor *index) {
+    if (gather)
+        *index = integers(t, DTYPE_I32, rows, 1, 0, 36);
+    return normal(t, t->dtype, gather ? 37 : rows, cols, PADDED, 1);
+}
+
+// experts, rows, outputs, inputs, flags, collapsed, spare rows
+static void grouped_matmul(Trial *t, const int64_t *n) {
+    GroupedMatmulArgs args = {.transpose = n[4] & TRANSPOSE_B,
+                              .mxfp8 = quantises(t, n[4]),
+                              .offsets = group_offsets(t, n[0], n[1] - n[6], n[5]),
+                              .spare_rows = n[6],
+                              .accumulate = n[4] & IN_PLACE};
+    args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_A, &args.x_rows);
+    args.weights =
+        normal(t, t->dtype, n[0] * n[args.transpose ? 2 : 3], n[args.transpose ? 3 : 2], DENSE, 1);
+    const Dtype dtype = n[4] & F32_OUT ? DTYPE_F32 : t->dtype;
+    args.out = result(t, n[6] || args.accumulate ? normal(t, dtype, n[1], n[2], PADDED, 1)
+                                                 : blank(t, dtype, n[1], n[2], PADDED));
+    op_grouped_matmul(&t->device, &args);
+}
+
+// Whole numbers from -most to most, which few sums or roundings can change.
+static Tensor padded_integers(Trial *t, int64_t rows, int64_t cols, int64_t most) {
+    const ConvertArgs args = {blank(t, t->dtype, rows, cols, PADDED),
+                              integers(t, DTYPE_F32, rows, cols, -most, most)};
+    PREPARE(t, convert, &args);
+    return args.out;
+}
+
+// As above. Products are exact, so that SwiGLU starts from the same values on every back end.
+static void gated_matmul(Trial *t, const int64_t *n) {
+    const int64_t flags = n[4], used = n[1] - n[6];
+    GroupedMatmulArgs args = {.transpose = flags & TRANSPOSE_B,
+                              .mxfp8 = quantises(t, flags),
+                              .offsets = group_offsets(t, n[0], used, n[5]),
+                              .spare_rows = n[6]};
+    args.x = padded_integers(t, n[1], n[3], 1);
+    args.weights =
+        padded_integers(t, n[0] * n[args.transpose ? 2 : 3], n[args.transpose ? 3 : 2], 1);
+    args.out = padded_integers(t, n[1], n[2], 9);
+    Gating *g = &args.gating;
+    const Tensor scale = flags & UNSCALED ? (Tensor){0} : integers(t, DTYPE_F32, used, 1, 1, 3);
+    Tensor gate_up = tensor_rows(args.out, 0, used);
+    if (flags & BEFORE)
+        g->before = (SwigluArgs){tensor_rows(args.x, 0, used),
+                                 padded_integers(t, used, 2 * n[3], 3), scale};
+    if (flags & BACKWARD) {
+        gate_up = tensor_rows(result(t, normal(t, t->dtype, n[1], 2 * n[2], PADDED, 2)), 0, used);
+        g->backward =
+            (SwigluBackwardArgs){gate_up, {0}, tensor_rows(args.out, 0, used), gate_up, scale};
+        if (tensor_present(scale))
+            g->backward.dscale = result(t, blank(t, DTYPE_F32, used, 1, DENSE));
+    } else {
+        result(t, args.out);
+    }
+    if (flags & AFTER)
+        g->after = (SwigluArgs){
+            tensor_rows(result(t, padded_integers(t, n[1], gate_up.cols / 2, 9)), 0, used), gate_up,
+            scale};
+    op_grouped_matmul(&t->device, &args);
+}
+
+// as above
+static void grouped_weight_grad(Trial *t, const int64_t *n) {
+    GroupedWeightGradArgs args = {.accumulate = n[4] & IN_PLACE,
+                                  .mxfp8 = quantises(t, n[4]),
+                                  .offsets = group_offsets(t, n[0], n[1] - n[6], n[5]),
+                                  .spare_rows = n[6]};
+    args.dy = maybe_gathered(t, n[1], n[2], n[4] & GATHER_A, &args.dy_rows);
+    args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_B, &args.x_rows);
+    const Dtype dtype = n[4] & F32_OUT ? DTYPE_F32 : t->dtype;
+    args.grad = result(t, args.accumulate ? normal(t, dtype, n[0] * n[2], n[3], DENSE, 1)
+                                          : blank(t, dtype, n[0] * n[2], n[3], DENSE));
+    op_grouped_weight_grad(&t->device, &args);
+}
+
+#define APPLY(reach, ...) \
+    { OP_grouped_matmul, grouped_matmul, {__VA_ARGS__}, reach }
+#define GATE(reach, ...) \
+    { OP_grouped_matmul, gated_matmul, {__VA_ARGS__}, reach }
+#define SUM(reach, ...) \
+    { OP_grouped_weight_grad, grouped_weight_grad, {__VA_ARGS__}, reach }
+
+const Case GROUPED_CASES[] = {
+    APPLY(EVERYWHERE, 1, 1, 1, 1, 0),
+    APPLY(EVERYWHERE, 7, 150, 35, 27, TRANSPOSE_B | GATHER_A),
+    APPLY(EVERYWHERE, 64, 70, 32, 64, GATHER_A),
+    APPLY(EVERYWHERE, 4, 40, 9, 803, TRANSPOSE_B),
+    APPLY(EVERYWHERE, 5, 2300, 33, 17, 0, true),
+    APPLY(EVERYWHERE, 7, 150, 35, 70, GATHER_A | MXFP8),
+    APPLY(EVERYWHERE, 7, 150, 35, 27, GATHER_A, false, 60),
+    APPLY(EVERYWHERE, 7, 150, 35, 3, TRANSPOSE_B | IN_PLACE, false, 60),
+    APPLY(EVERYWHERE, 4, 40, 9, 803, IN_PLACE),
+    APPLY(EVERYWHERE, 3, 40, 35, 27, 0, false, 40),
+    APPLY(ON_GPUS, 1, 129, 72, 328, TRANSPOSE_B | GATHER_A),
+    APPLY(ON_GPUS, 2, 30, 264, 328, IN_PLACE, false, 7),
+    APPLY(ON_GPUS, 3, 2177, 16, 8, TRANSPOSE_B | IN_PLACE, true),
+    APPLY(ON_GPUS, 1, 5, 16, 2048, TRANSPOSE_B | GATHER_A | F32_OUT),
+    APPLY(ON_GPUS, 34, 60, 16, 40, TRANSPOSE_B | MXFP8 | IN_PLACE, false, 9),
+    APPLY(ON_GPUS, 3, 133, 136, 136, GATHER_A | MXFP8, true),
+    APPLY(ON_GPUS, 160, 7100, 8, 8, GATHER_A | MXFP8, true), // more tasks than blocks
+    APPLY(ON_REAL_GPUS, 16, 6000, 2048, 72, TRANSPOSE_B | GATHER_A),
+    APPLY(ON_REAL_GPUS, 2, 400, 1032, 2048, 0),
+    APPLY(ON_REAL_GPUS, 40, 5000, 520, 264, TRANSPOSE_B | GATHER_A | MXFP8, true),
+    GATE(EVERYWHERE, 4, 50, 70, 27, TRANSPOSE_B | AFTER, false, 9),
+    GATE(EVERYWHERE, 4, 50, 35, 27, AFTER | BACKWARD, false, 9),
+    GATE(EVERYWHERE, 4, 50, 24, 45, TRANSPOSE_B | BEFORE | MXFP8, false, 9),
+    GATE(ON_GPUS, 1, 130, 272, 16, TRANSPOSE_B | AFTER | UNSCALED),
+    GATE(ON_GPUS, 2, 37, 264, 16, AFTER | BACKWARD | MXFP8),
+    GATE(ON_GPUS, 2, 9, 16, 16, BACKWARD | UNSCALED),
+    GATE(ON_GPUS, 2, 9, 16, 16, BEFORE | UNSCALED),
+    GATE(ON_GPUS, 2, 9, 16, 16, AFTER),
+    GATE(ON_REAL_GPUS, 8, 1500, 4096, 72, TRANSPOSE_B | AFTER),
+    GATE(ON_REAL_GPUS, 8, 2500, 2048, 32, AFTER | BACKWARD),
+
+    SUM(EVERYWHERE, 1, 1, 1, 1, F32_OUT),
+    SUM(EVERYWHERE, 7, 150, 35, 27, F32_OUT | GATHER_A),
+    SUM(EVERYWHERE, 7, 151, 27, 35, F32_OUT | GATHER_B | IN_PLACE),
+    SUM(EVERYWHERE, 4, 901, 70, 100, GATHER_A | GATHER_B, true),
+    SUM(EVERYWHERE, 5, 600, 130, 150, F32_OUT, true),
+    SUM(EVERYWHERE, 7, 250, 35, 27, F32_OUT | GATHER_A | MXFP8),
+    SUM(EVERYWHERE, 7, 150, 35, 27, GATHER_B, false, 60),
+    SUM(EVERYWHERE, 3, 40, 35, 27, 0, false, 40),
+    SUM(ON_GPUS, 1, 257, 136, 72, F32_OUT | GATHER_A | IN_PLACE),
+    SUM(ON_GPUS, 2, 70, 16, 264, GATHER_B | IN_PLACE, false, 9),
+    SUM(ON_GPUS, 1, 9, 2056, 8, F32_OUT),
+    SUM(ON_GPUS, 4, 150, 24, 136, GATHER_B | IN_PLACE | MXFP8, true, 9),
+    SUM(ON_GPUS, 2, 9, 8, 8, MXFP8, false, 9),
+    SUM(ON_REAL_GPUS, 8, 900, 1024, 1024, F32_OUT | GATHER_B | IN_PLACE),
+    SUM(ON_REAL_GPUS, 12, 1500, 520, 1032, F32_OUT | GATHER_A | MXFP8),
+    {0},
+};

@@ -1,0 +1,166 @@
+#include "engine/backend/ops/cases.h"
+
+enum {
+    TRANSPOSE_A = 1,
+    TRANSPOSE_B = 2,
+    F32_OUT = 4,
+    ADDEND = 8,
+    IN_PLACE = 16,
+    F32_B = 32,
+    F32_A = 64,
+    F32_ADDEND = 128,
+    MXFP8 = 256, // in the BF16 run
+    DECODED_B = 512,
+    LAST_FIRST = 1024, // b's items are taken backwards
+};
+
+// A [rows, cols] matrix for each of `batch` items, side by side like heads.
+static Tensor items(Trial *t, Dtype dtype, int64_t rows, int64_t cols, int64_t batch,
+                    bool transpose) {
+    return normal(t, dtype, transpose ? cols : rows, (transpose ? rows : cols) * batch, PADDED, 1);
+}
+
+static bool quantises(const Trial *t, int64_t flags) {
+    return flags & MXFP8 && t->dtype == DTYPE_BF16;
+}
+
+// To what its saved codes would decode to.
+static void round_down_columns(Trial *t, Tensor x) {
+    const QuantizeArgs args = {.mx = {blank(t, DTYPE_U8, x.rows, x.cols, DENSE),
+                                      blank(t, DTYPE_U8, ceil_div(x.rows, MX_BLOCK), x.cols, DENSE),
+                                      true},
+                               .x = x};
+    const DequantizeArgs back = {x, args.mx};
+    PREPARE(t, quantize, &args);
+    PREPARE(t, dequantize, &back);
+}
+
+// m, n, depth, flags, batch
+static void matmul(Trial *t, const int64_t *n) {
+    const int64_t flags = n[3], batch = max_i64(n[4], 1);
+    MatmulArgs args = {.transpose_a = flags & TRANSPOSE_A,
+                       .transpose_b = flags & TRANSPOSE_B,
+                       .batch = n[4],
+                       .mxfp8 = {quantises(t, flags), quantises(t, flags)}};
+    const Tensor a =
+        items(t, flags & F32_A ? DTYPE_F32 : t->dtype, n[0], n[2], batch, args.transpose_a);
+    const Tensor b =
+        items(t, flags & F32_B ? DTYPE_F32 : t->dtype, n[2], n[1], batch, args.transpose_b);
+    const Dtype out_type = flags & F32_OUT ? DTYPE_F32 : t->dtype;
+    const Tensor out = result(t, flags & IN_PLACE ? items(t, out_type, n[0], n[1], batch, false)
+                                                  : blank(t, out_type, n[0], n[1] * batch, PADDED));
+    args.a = tensor_cols(a, 0, args.a_step = a.cols / batch);
+    args.b = tensor_cols(b, 0, args.b_step = b.cols / batch);
+    args.out = tensor_cols(out, 0, args.out_step = n[1]);
+    if (flags & (ADDEND | IN_PLACE))
+        args.addend = flags & IN_PLACE
+                          ? args.out
+                          : tensor_cols(normal(t, flags & F32_ADDEND ? DTYPE_F32 : t->dtype, n[0],
+                                               n[1] * batch, DENSE, 5),
+                                        0, n[1]);
+    if (flags & LAST_FIRST) {
+        args.b = tensor_advance(args.b, (batch - 1) * args.b_step);
+        args.b_step = -args.b_step;
+    }
+    if (flags & DECODED_B && quantises(t, flags)) {
+        round_down_columns(t, b);
+        args.mxfp8.b = false;
+        args.b_decoded = true;
+    }
+    op_matmul(&t->device, &args);
+}
+
+// m, n
+static void no_depth(Trial *t, const int64_t *n) {
+    const Tensor x = normal(t, t->dtype, n[0], n[1], PADDED, 1);
+    op_matmul(&t->device, &(MatmulArgs){result(t, blank(t, t->dtype, n[0], n[1], PADDED)),
+                                        tensor_cols(x, 0, 0), tensor_rows(x, 0, 0), x});
+}
+
+static Tensor pair_of(Trial *t, Dtype dtype, float first, float second) {
+    const Tensor pair = blank(t, dtype, 1, 2, DENSE);
+    float values[] = {first, second};
+    narrow_from_f32(values, dtype, 2);
+    device_write(&t->device, pair, values);
+    return pair;
+}
+
+// flags. All but the last bits of an F32 factor cancel, so none may be lost on the way.
+static void last_bits(Trial *t, const int64_t *n) {
+    const bool both = n[0] & F32_A && n[0] & F32_B;
+    const float fine = 1 + 0x1p-9F + 0x1p-18F, coarse = both ? 1 + 0x1p-8F : 1 + 0x1p-9F;
+    const Tensor wide = pair_of(t, DTYPE_F32, fine, coarse),
+                 other = pair_of(t, both ? DTYPE_F32 : DTYPE_BF16, both ? fine : 1, -1);
+    op_matmul(&t->device,
+              &(MatmulArgs){.out = result(t, blank(t, both ? DTYPE_BF16 : t->dtype, 1, 1, PADDED)),
+                            .a = n[0] & F32_A ? wide : other,
+                            .b = n[0] & F32_A ? other : wide,
+                            .transpose_b = true});
+}
+
+// A size near one of the drivers' block sizes, or any up to `most`.
+static int64_t awkward_size(uint64_t *counter, int64_t most) {
+    static const int64_t EDGES[] = {16, 32, 64, 96, 128, 256, 512, 768};
+    const int64_t edge = EDGES[draw(counter, 0, COUNT_OF(EDGES) - 1)] + draw(counter, -1, 1);
+    return edge <= most ? edge : draw(counter, 1, most);
+}
+
+Case random_matmul(uint64_t *counter) {
+    Case c = {OP_matmul, matmul};
+    const int64_t first = draw(counter, 0, 2);
+    for (int64_t i = 0, budget = 1 << 20; i < 3; budget /= c.n[(first + i++) % 3])
+        c.n[(first + i) % 3] = awkward_size(counter, min_i64(budget, 1100));
+    c.n[3] = draw(counter, 0, 2 * IN_PLACE - 1); // any of the flags up to that
+    c.n[3] |= draw(counter, 0, 3) ? 0 : MXFP8;
+    return c;
+}
+
+const Case PRODUCT_CASES[] = {
+    {OP_matmul, matmul, {1, 1, 1, 0}},
+    {OP_matmul, matmul, {1, 1, 1, TRANSPOSE_A | TRANSPOSE_B}},
+    {OP_matmul, matmul, {24, 64, 64, TRANSPOSE_B}},
+    {OP_matmul, matmul, {13, 33, 31, 0}},
+    {OP_matmul, matmul, {13, 33, 31, TRANSPOSE_A | ADDEND}},
+    {OP_matmul, matmul, {5, 17, 65, TRANSPOSE_B | ADDEND | F32_OUT}},
+    {OP_matmul, matmul, {101, 15, 35, TRANSPOSE_A | TRANSPOSE_B | IN_PLACE}},
+    {OP_matmul, matmul, {31, 50, 47, TRANSPOSE_B | F32_B | F32_OUT}},
+    {OP_matmul, matmul, {31, 50, 47, TRANSPOSE_A | F32_B}},
+    {OP_matmul, matmul, {19, 21, 1601, TRANSPOSE_B | IN_PLACE}},
+    {OP_matmul, matmul, {19, 21, 1601, TRANSPOSE_A | F32_OUT | IN_PLACE}},
+    {OP_matmul, matmul, {1301, 37, 19, TRANSPOSE_B}},
+    {OP_matmul, matmul, {9, 1301, 150, ADDEND}},
+    {OP_matmul, matmul, {130, 270, 390, TRANSPOSE_B}},
+    {OP_matmul, matmul, {27, 11, 5, 0, 3}},
+    {OP_matmul, matmul, {11, 35, 29, TRANSPOSE_A | IN_PLACE | F32_OUT, 7}},
+    {OP_matmul, matmul, {205, 70, 270, F32_OUT | IN_PLACE}},
+    {OP_matmul, matmul, {205, 70, 270, TRANSPOSE_A}},
+    {OP_matmul, matmul, {801, 33, 9, TRANSPOSE_A | F32_OUT | IN_PLACE}},
+    {OP_matmul, matmul, {1024, 16, 32, TRANSPOSE_A}},
+    {OP_matmul, matmul, {1024, 16, 64, TRANSPOSE_A}},
+    {OP_matmul, matmul, {37, 35, 811, TRANSPOSE_B | F32_OUT | MXFP8}},
+    {OP_matmul, matmul, {37, 35, 811, TRANSPOSE_A | F32_OUT | MXFP8}},
+
+    {OP_matmul, last_bits, {F32_A}, ON_GPUS},
+    {OP_matmul, last_bits, {F32_B}, ON_GPUS},
+    {OP_matmul, last_bits, {F32_A | F32_B}, ON_GPUS},
+    {OP_matmul, matmul, {23, 40, 37, TRANSPOSE_A | F32_A | F32_OUT | IN_PLACE}, ON_GPUS},
+    {OP_matmul, matmul, {23, 40, 37, F32_A | F32_B | IN_PLACE}, ON_GPUS},
+    {OP_matmul, matmul, {23, 19, 16, TRANSPOSE_A | TRANSPOSE_B | F32_A | F32_B, 2}, ON_GPUS},
+    {OP_matmul, matmul, {23, 19, 40, ADDEND | F32_ADDEND, 2}, ON_GPUS},
+    {OP_matmul, matmul, {9, 24, 16, TRANSPOSE_B | ADDEND, 3}, ON_GPUS},
+    {OP_matmul, matmul, {9, 24, 16, LAST_FIRST, 3}, ON_GPUS},
+    {OP_matmul, no_depth, {5, 7}, ON_GPUS},
+    {OP_matmul, matmul, {16500, 3, 2, TRANSPOSE_A | F32_B | ADDEND}, ON_GPUS},
+    {OP_matmul, matmul, {2, 16400, 3, TRANSPOSE_B | IN_PLACE | MXFP8}, ON_GPUS},
+    {OP_matmul, matmul, {129, 144, 160, TRANSPOSE_B | ADDEND | MXFP8}, ON_GPUS},
+    {OP_matmul,
+     matmul,
+     {144, 128, 129, TRANSPOSE_A | F32_OUT | IN_PLACE | MXFP8 | DECODED_B},
+     ON_GPUS},
+    {OP_matmul, matmul, {7, 32, 40, F32_OUT | ADDEND | MXFP8, 2}, ON_GPUS},
+    {OP_matmul, matmul, {2, 32, 6144, TRANSPOSE_B | F32_B | F32_OUT}, ON_GPUS},
+    {OP_matmul, matmul, {2100, 2304, 160, TRANSPOSE_B | MXFP8}, ON_REAL_GPUS},
+    {OP_matmul, matmul, {128, 256, 16384, TRANSPOSE_A | F32_OUT | IN_PLACE}, ON_REAL_GPUS},
+    {OP_matmul, matmul, {100, 512, 192, 0, 64}, ON_REAL_GPUS},
+    {0},
+};

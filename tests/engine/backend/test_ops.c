@@ -1,0 +1,92 @@
+// Runs every op's cases on every back end, against `ref`.
+#include "base/text.h"
+#include "engine/backend/cpu/kernels.h"
+#include "engine/backend/ops/cases.h"
+#include "support/backends.h"
+
+// More threads, and another processor's cache: both change how the work is cut up.
+static Backend crowded(const CpuKernels *kernels) {
+    Backend backend = cpu_backend(kernels, 5);
+    backend.cache_bytes = 128 << 10;
+    return backend;
+}
+
+// A second argument, such as neon, takes only the sets of kernels whose names start with it.
+static const char *chosen_kernels = "";
+
+static const CpuKernels *tested_kernels(int index) {
+    const CpuKernels *kernels;
+    for (int i = 0; (kernels = testable_kernels(i)); i++) {
+        if (starts_with(cpu_kernels_name(kernels), chosen_kernels) && index-- == 0)
+            break;
+    }
+    return kernels;
+}
+
+// Some sets differ from the one before only in their products of BF16 factors.
+static bool repeats_the_last(int set, const Trial *expected, Op op) {
+    return set > 0 && tested_kernels(set)->rows == tested_kernels(set - 1)->rows &&
+           (expected->dtype == DTYPE_F32 || expected->device.totals[op].cost.flops == 0);
+}
+
+static void check_case(const Case *c, int number, Dtype dtype) {
+    Tape tape = {0};
+    const Trial fresh = {.dtype = dtype, .tape = &tape};
+    Trial expected = fresh;
+    trial_run(&expected, c, ref_backend());
+    const CpuKernels *kernels;
+    for (int i = 0; (kernels = tested_kernels(i)); i++) {
+        if (repeats_the_last(i, &expected, c->op))
+            continue;
+        Trial one = fresh, many = fresh;
+        trial_run(&one, c, cpu_backend(kernels, 1));
+        trial_run(&many, c, crowded(kernels));
+        const char *label = text_of("%s case %d in %s on %s", op_name(c->op), number,
+                                    dtype_name(dtype), cpu_kernels_name(kernels));
+        assert_trial_agrees(label, &one, &expected);
+        assert_same_bits(label, &one, &many);
+        device_close(&one.device);
+        device_close(&many.device);
+    }
+    device_close(&expected.device);
+    free(tape.bytes);
+}
+
+static Op next_op;
+
+static void test_op(void **state) {
+    const Op op = next_op++;
+    int count = 0;
+    for (const Case *c; (c = case_of(op, count)); count++) {
+        if (c->reach == EVERYWHERE && is_ours()) {
+            check_case(c, count, DTYPE_F32);
+            check_case(c, count, DTYPE_BF16);
+        }
+    }
+    CHECK(count >= 2, "%s needs cases", op_name(op));
+}
+
+static void products_of_random_shape(void **state) {
+    uint64_t counter = 0;
+    for (int trial = 0; trial < 60; trial++) {
+        const Case c = random_matmul(&counter);
+        if (is_ours())
+            check_case(&c, trial, trial % 3 ? DTYPE_BF16 : DTYPE_F32);
+    }
+}
+
+int main(int count, char **arguments) {
+    if (count > 1)
+        take_share(arguments[1]);
+    if (count > 2)
+        chosen_kernels = arguments[2];
+    REQUIRE(tested_kernels(0));
+    for (int i = 0; tested_kernels(i); i++)
+        printf("kernels under test: %s\n", cpu_kernels_name(tested_kernels(i)));
+    struct CMUnitTest tests[OP_COUNT + 1] = {[OP_COUNT] = TEST(products_of_random_shape)};
+    for (int op = 0; op < OP_COUNT; op++) {
+        tests[op] = (struct CMUnitTest)TEST(test_op);
+        tests[op].name = op_name((Op)op);
+    }
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

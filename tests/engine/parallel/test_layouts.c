@@ -1,0 +1,262 @@
+// No layout changes a result: raw gradients, norms and loss curves against those of one rank.
+#include "run/checkpoint/checkpoint.h"
+#include "support/random_layouts.h"
+#include "support/ranks.h"
+#include "support/rig.h"
+
+#define FSDP "parallel.shard=parameters "
+
+static const Split ONE_AXIS[] = {
+    {2, ""},
+    {8, ""},
+    {4, FSDP},
+    {2, "parallel.ep=2"},
+    {4, "parallel.ep=4"},
+    {8, "parallel.ep=8 parallel.domain=2"},
+    {4, "parallel.ep=4 parallel.domain=1 parallel.capacity=0.3"},
+    {2, "parallel.pp=2"},
+    {8, "parallel.pp=8"},
+    {3, "parallel.pp=3 parallel.vp=2"},
+    {2, "parallel.pp=2 parallel.layout=Et*3|(t|)*2|m|L"},
+    {2, "parallel.tp=2"},
+    {8, "parallel.tp=8"},
+    {2, "parallel.cp=2"},
+    {3, "parallel.cp=3"},
+    {8, "parallel.cp=8"},
+};
+
+static const Split MIXED[] = {
+    {8, "parallel.tp=2 parallel.cp=2 parallel.pp=2 parallel.ep=4"},
+    {8, "parallel.tp=2 parallel.pp=2 parallel.vp=2 parallel.ep=2 " FSDP},
+    {8, "parallel.tp=2 parallel.cp=2 parallel.ep=8 parallel.domain=4 train.recompute=selective"},
+    {6, "parallel.cp=3 parallel.ep=2 train.recompute=full train.micro_batch=2 " FSDP},
+};
+
+static void each_axis_and_their_mixtures_give_one_ranks_gradients(void **state) {
+    write_awkward_batch("batch.st", 8, 48, 1);
+    const Arrays expected = reference_probe(SPLIT_MODEL);
+    double worst = 0;
+    for (size_t i = 0; i < COUNT_OF(ONE_AXIS) + COUNT_OF(MIXED); i++) {
+        const Split s = i < COUNT_OF(ONE_AXIS) ? ONE_AXIS[i] : MIXED[i - COUNT_OF(ONE_AXIS)];
+        worst = fmax(worst,
+                     assert_probes_agree(probe_on(s.ranks, text_of(SPLIT_MODEL "%s", s.settings)),
+                                         expected, 1e-5, s.settings));
+    }
+    printf("the largest error is %.2g\n", worst);
+}
+
+static void random_layouts_of_random_models_do_too(void **state) {
+    const char *trials = getenv("MOXIE_TRIALS");
+    uint64_t counter = 0;
+    for (long trial = 0; trial < (trials ? strtol(trials, NULL, 10) : 12); trial++) {
+        const int64_t sequences = draw(&counter, 2, 8), seq_len = 12 * draw(&counter, 1, 3);
+        const char *model = random_model(&counter);
+        write_awkward_batch("batch.st", sequences, seq_len, (uint64_t)trial);
+        const Arrays expected = reference_probe(model);
+        for (int i = 0; i < 3; i++) {
+            const Split s = random_split(&counter, model, sequences, seq_len);
+            assert_probes_agree(probe_on(s.ranks, s.settings), expected, 1e-5,
+                                text_of("%s on %d ranks", s.settings, s.ranks));
+        }
+    }
+}
+
+static void the_indexers_warm_up_does_too(void **state) {
+    write_awkward_batch("batch.st", 8, 48, 2);
+    const Arrays expected = reference_probe(SPLIT_MODEL "indexer.warmup_steps=1");
+    for (size_t i = 0; i < COUNT_OF(MIXED); i++)
+        assert_probes_agree(
+            probe_on(MIXED[i].ranks,
+                     text_of(SPLIT_MODEL "indexer.warmup_steps=1 %s", MIXED[i].settings)),
+            expected, 1e-5, MIXED[i].settings);
+}
+
+static void imported_weights_are_divided_as_random_ones_are(void **state) {
+    const char *drawn = text_of(SPLIT_MODEL "train.seed=%lld", (long long)test_seed() + 2);
+    Rig *rig = rig_open(drawn, NULL, NULL);
+    SliceList slices = {0};
+    for (size_t i = 0; i < rig->engine.model.params.count; i++)
+        slices_add_param(&slices, rig->engine.model.params.items[i],
+                         rig->engine.model.params.items[i]->value, "");
+    json_t *unused = json_object();
+    assert_ok(checkpoint_write_shard("model", "model.safetensors", &rig->engine.device, &slices,
+                                     unused, &error));
+    json_decref(unused);
+    slices_free(&slices);
+    rig_close(rig);
+    write_awkward_batch("batch.st", 8, 48, 6);
+    const char *settings =
+        text_of(SPLIT_MODEL "model.config=glm-5.2-tiny model.weights=model %s", MIXED[1].settings);
+    const Arrays expected = reference_probe(drawn);
+    assert_probes_agree(probe_on(MIXED[1].ranks, settings), expected, 1e-5, settings);
+}
+
+// Four documents and a token of padding, against each document in a sequence of its own.
+static void prediction_stops_at_documents_and_not_at_shards(void **state) {
+    enum { LENGTH = 24, DOCUMENTS = 4 };
+    static const int LENGTHS[DOCUMENTS] = {1, 2, 7, 13};
+    int32_t packed[3][LENGTH] = {0}, alone[3][DOCUMENTS * LENGTH] = {0};
+    uint64_t counter = 0;
+    for (int document = 0, t = 0; document < DOCUMENTS; document++) {
+        for (int place = 0; place < LENGTHS[document]; place++, t++) {
+            const int32_t values[] = {(int32_t)draw(&counter, 0, 130), place, 1};
+            for (int i = 0; i < 3; i++)
+                packed[i][t] = alone[i][document * LENGTH + place] = values[i];
+        }
+    }
+    const char *const names[] = {"input_ids", "position_ids", "attention_mask"};
+    write_tensors("batch.st", DTYPE_I32, (Shape){2, {DOCUMENTS, LENGTH}}, 3, names,
+                  (const void *[]){alone[0], alone[1], alone[2]});
+    const Arrays expected = arrays_without(reference_probe(SPLIT_MODEL), "logits");
+    write_tensors("batch.st", DTYPE_I32, (Shape){2, {1, LENGTH}}, 3, names,
+                  (const void *[]){packed[0], packed[1], packed[2]});
+    static const int RANKS[] = {2, 3, 4, 8};
+    for (size_t i = 0; i < COUNT_OF(RANKS); i++) {
+        const char *settings = text_of(SPLIT_MODEL "parallel.cp=%d", RANKS[i]);
+        assert_probes_agree(arrays_without(probe_on(RANKS[i], settings), "logits"), expected, 1e-5,
+                            settings);
+    }
+}
+
+static double gradient_error(Arrays values, Arrays expected) {
+    double difference = 0, size = 0;
+    for (size_t i = 0; i < expected.count; i++) {
+        const Array wanted = expected.items[i], got = array_named(values, wanted.name);
+        for (int64_t j = 0; strncmp(wanted.name, "grad.", 5) == 0 && j < wanted.count; j++) {
+            difference += pow((double)got.values[j] - wanted.values[j], 2);
+            size += pow(wanted.values[j], 2);
+        }
+    }
+    return sqrt(difference / size);
+}
+
+// "Within rounding": a layout is no further from FP32 than one rank is, give or take a quarter, as
+// a whole and in the mean over its tensors. It is also nearer than that to a run with which it
+// shares most of its rounding. Choices of experts and keys are fixed, since a flipped one would
+// drown the rounding, and the weights are small, so that most of it is their own.
+static void assert_within_rounding(Arrays many, Arrays one, Arrays alike, Arrays exact,
+                                   const char *settings) {
+    const double rounding = gradient_error(one, exact);
+    CHECK(gradient_error(many, exact) < 1.25 * rounding &&
+              mean_gradient_error(many, exact) < 1.25 * mean_gradient_error(one, exact) &&
+              gradient_error(many, alike) < rounding,
+          "%s", settings);
+    assert_true(relative_error(array_named(many, "loss"), array_named(one, "loss")) <
+                rounding / 10);
+}
+
+static void bf16_and_mxfp8_agree_within_rounding(void **state) {
+#define STEADY \
+    SPLIT_MODEL "train.force_balance=true indexer.dense_steps=1 model.initializer_range=0.01 "
+#define BF16_GRADIENTS "optimizer.gradients=bf16 "
+    static const char *const PRECISIONS[] = {"precision=bf16", "precision=mxfp8 mxfp8.head=true",
+                                             "precision=mxfp8 parallel.dispatch=mxfp8"};
+    write_awkward_batch("batch.st", 8, 48, 3);
+    const Arrays exact = probe_on(1, STEADY),
+                 narrow = probe_on(1, STEADY BF16_GRADIENTS "precision=bf16");
+    for (size_t p = 0; p < COUNT_OF(PRECISIONS); p++) {
+        const Arrays one = probe_on(1, text_of(STEADY "%s", PRECISIONS[p]));
+        for (size_t i = 0; i < COUNT_OF(MIXED); i++) {
+            const char *settings = text_of(STEADY "%s %s", PRECISIONS[p], MIXED[i].settings);
+            const Arrays many = probe_on(MIXED[i].ranks, settings);
+            assert_within_rounding(many, one, one, exact, settings);
+            if (p > 0)
+                continue;
+            // Each layout rounds its sums of BF16 gradients in its own way, so what is alike is the
+            // same layout with FP32 ones.
+            settings = text_of(BF16_GRADIENTS "%s", settings);
+            assert_within_rounding(probe_on(MIXED[i].ranks, settings), narrow, many, exact,
+                                   settings);
+        }
+    }
+}
+
+// The experts' first product quantises its input the same way, so only their weight gradients
+// change, and only where a value is too small for its token's scale.
+static void dispatch_in_8_bits_leaves_the_forward_pass_alone(void **state) {
+    write_awkward_batch("batch.st", 8, 48, 4);
+    const Arrays wide = probe_on(4, SPLIT_MODEL "precision=mxfp8 parallel.ep=4 parallel.domain=2"),
+                 narrow = probe_on(
+                     4, SPLIT_MODEL
+                     "precision=mxfp8 parallel.ep=4 parallel.domain=2 parallel.dispatch=mxfp8");
+    assert_arrays_agree(arrays_without(narrow, ".experts."), arrays_without(wide, ".experts."), 0);
+    assert_probes_agree(narrow, wide, 1e-3, "8-bit dispatch");
+}
+
+typedef struct {
+    const char *settings;
+    double norm;
+} NormTrial;
+
+static void take_a_step(Job *job, void *context) {
+    NormTrial *trial = context;
+    Rig *rig = rig_open_as_rank(job, trial->settings, "batch.st");
+    rig_step(rig, 1e-3);
+    CHECK(fabs(rig->last.grad_norm / trial->norm - 1) < 1e-5, "the norm is %.9g, not %.9g, with %s",
+          rig->last.grad_norm, trial->norm, trial->settings);
+    rig_close(rig);
+}
+
+static void the_norm_is_that_of_the_dumped_gradients(void **state) {
+    write_awkward_batch("batch.st", 8, 48, 5);
+    const Arrays grads =
+        arrays_without(arrays_without(reference_probe(SPLIT_MODEL), "logits"), "loss");
+    double squares = 0;
+    for (size_t i = 0; i < grads.count; i++) {
+        for (int64_t j = 0; j < grads.items[i].count; j++)
+            squares += pow(grads.items[i].values[j], 2);
+    }
+    for (size_t i = 0; i < COUNT_OF(ONE_AXIS) + COUNT_OF(MIXED); i++) {
+        const Split s = i < COUNT_OF(ONE_AXIS) ? ONE_AXIS[i] : MIXED[i - COUNT_OF(ONE_AXIS)];
+        run_ranks(
+            s.ranks, take_a_step,
+            &(NormTrial){text_of(SPLIT_MODEL "optimizer.clip=0.01 %s", s.settings), sqrt(squares)});
+    }
+}
+
+static void check_curves(const char *run, const Split *splits, size_t count, const char *name) {
+    reference_run(run, name);
+    const Series losses = read_metric(name, "lm_loss");
+    assert_true(losses.count == 20 && losses.values[19] < losses.values[0] - 0.5);
+    for (size_t i = 0; i < count; i++) {
+        const char *out = text_of("%s-%zu", name, i);
+        train_on(splits[i].ranks, text_of("%s %s", run, splits[i].settings), out);
+        assert_curves_agree(out, name, "loss", 1e-5);
+        assert_curves_agree(out, name, "grad_norm", 1e-5);
+        assert_curves_agree(out, name, "val_loss", 1e-5);
+    }
+}
+
+static void twenty_steps_follow_one_ranks_curve(void **state) {
+#define RUN                                                                    \
+    SPLIT_MODEL                                                                \
+    "data.path=text.txt train.seq_len=24 train.global_batch=4 train.steps=20 " \
+    "optimizer.lr=2e-3 eval.every=9 eval.sequences=5 checkpoint.every=0 " STEADY_UPDATES
+    static const Split ALONE[] = {{2, ""},
+                                  {2, FSDP},
+                                  {4, "parallel.ep=4"},
+                                  {2, "parallel.pp=2 parallel.vp=2"},
+                                  {2, "parallel.tp=2"},
+                                  {2, "parallel.cp=2"}};
+    write_corpus("text.txt");
+    check_curves(RUN, ALONE, COUNT_OF(ALONE), "alone");
+    check_curves(RUN "indexer.dense_steps=3 indexer.warmup_steps=3", MIXED, 2, "staged");
+    check_curves(RUN "optimizer.name=muon optimizer.qk_clip=0.5", MIXED + 1, 2, "muon");
+    check_curves(RUN "optimizer.name=muon optimizer.split_heads=false optimizer.nesterov=true",
+                 MIXED + 1, 1, "whole");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(each_axis_and_their_mixtures_give_one_ranks_gradients),
+        TEST(random_layouts_of_random_models_do_too),
+        TEST(the_indexers_warm_up_does_too),
+        TEST(imported_weights_are_divided_as_random_ones_are),
+        TEST(prediction_stops_at_documents_and_not_at_shards),
+        TEST(bf16_and_mxfp8_agree_within_rounding),
+        TEST(dispatch_in_8_bits_leaves_the_forward_pass_alone),
+        TEST(the_norm_is_that_of_the_dumped_gradients),
+        TEST(twenty_steps_follow_one_ranks_curve),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,392 @@
+// What the ranks of a job hold, send and save.
+#include <xxhash.h>
+
+#include "io/data/batch_file.h"
+#include "run/train/trainer.h"
+#include "support/choices.h"
+#include "support/layouts.h"
+#include "support/ranks.h"
+#include "support/rig.h"
+
+#define BIAS "model.layers.1.mlp.gate.e_score_correction_bias"
+#define SHORT SPLIT_MODEL "train.seq_len=16 train.global_batch=4 "
+#define EVERY_AXIS "parallel.tp=2 parallel.pp=2 parallel.vp=2 parallel.ep=4 parallel.domain=2 "
+
+// Sends every token of every MoE layer to experts 0 and 1.
+static void collapse_routing(Rig *rig) {
+    const Model *model = &rig->engine.model;
+    for (int64_t i = 0; i < model->layer_count; i++) {
+        const Param *bias = model->layers[i].moe.bias;
+        if (bias && bias->rows)
+            device_write(model->device, bias->value, (float[8]){8, 8});
+    }
+}
+
+static uint64_t hash_of(Tensor tensor, uint64_t seed) {
+    return XXH3_64bits_withSeed(tensor.data, (size_t)tensor_bytes(tensor), seed);
+}
+
+static uint64_t hash_of_state(Rig *rig) {
+    SliceList slices = optimizer_state(&rig->engine.optimizer);
+    uint64_t hash = 0;
+    for (size_t i = 0; i < slices.count; i++)
+        hash = hash_of(slices.items[i].tensor, hash);
+    slices_free(&slices);
+    return hash;
+}
+
+static void run_clean_and_poisoned(Job *job, void *settings) {
+    uint64_t hashes[2];
+    for (int poison = 0; poison < 2; poison++) {
+        Rig *rig = rig_open_as_rank(job, settings, NULL);
+        rig->engine.device.poison = poison;
+        for (int step = 0; step < 3; step++)
+            CHECK(isfinite(rig_step(rig, 1e-2)) && !rig->last.skipped, "%s", (char *)settings);
+        hashes[poison] = hash_of_state(rig);
+        rig_close(rig);
+    }
+    CHECK(hashes[0] == hashes[1], "%s", (char *)settings);
+}
+
+static void memory_full_of_nan_changes_no_bit(void **state) {
+    run_ranks(4, run_clean_and_poisoned, SHORT "parallel.ep=4 parallel.capacity=0.7");
+    run_ranks(4, run_clean_and_poisoned,
+              SHORT "parallel.cp=2 parallel.ep=2 precision=mxfp8 parallel.dispatch=mxfp8 "
+                    "train.recompute=selective");
+    run_ranks(8, run_clean_and_poisoned,
+              SHORT EVERY_AXIS "parallel.shard=parameters precision=bf16");
+}
+
+// Each rank checks its own rows against the gradients of one rank alone.
+static void run_collapsed(Job *job, void *context) {
+    const Arrays *expected = context;
+    Rig *rig = rig_open_as_rank(job, SHORT "parallel.ep=4 parallel.domain=2", NULL);
+    rig->engine.device.poison = true;
+    collapse_routing(rig);
+    rig_step(rig, 0);
+    const ParamTable *params = &rig->engine.model.params;
+    SliceList grads = {0};
+    for (size_t i = 0; i < params->count; i++) {
+        if (params->items[i]->spec.experts)
+            slices_add_param(&grads, params->items[i], param_own_grad(params->items[i]), "grad.");
+    }
+    CHECK(grads.count == 5 * 2 * 3, "two experts of five layers");
+    for (size_t i = 0; i < grads.count; i++) {
+        const Array got = {"", (float *)grads.items[i].tensor.data,
+                           tensor_elements(grads.items[i].tensor)};
+        CHECK(relative_error(got, array_named(*expected, grads.items[i].name)) <= 1e-5, "%s",
+              grads.items[i].name);
+        for (int64_t j = 0; job->comm.rank > 0 && j < got.count; j++)
+            CHECK(got.values[j] == 0, "%s is idle", grads.items[i].name);
+    }
+    // Rank 0 gets four times its share, which its buffers cannot take at once.
+    CHECK(rig->engine.model.dispatcher.slot_capacity < 2 * 4 * 16, "there is no overflow");
+    slices_free(&grads);
+    rig_close(rig);
+}
+
+static void all_tokens_can_go_to_one_rank(void **state) {
+    Rig *rig = rig_open(SHORT, NULL, NULL);
+    collapse_routing(rig);
+    record_choices(FP32_DRIFT);
+    Arrays expected = rig_probe(rig);
+    rig_close(rig);
+    replay_choices();
+    run_ranks(4, run_collapsed, &expected);
+}
+
+static double loss_of(Rig *rig) {
+    return engine_run(&rig->engine,
+                      &(GlobalBatch){batch_source(&rig->batch), 0, rig->batch.sequences, 1, true})
+        .total;
+}
+
+// Along the gradient itself, which both ranks put together from their own rows.
+static void differentiate_router(Job *job, void *settings) {
+    enum { SIZE = 8 * 32 };
+    Rig *rig = rig_open_as_rank(job, settings, NULL);
+    const Param *router = rig_param(rig, "model.layers.2.mlp.gate.weight");
+    collapse_routing(rig); // with one expert on each rank, and choices that a nudge cannot flip
+    device_write(&rig->engine.device,
+                 rig_param(rig, "model.layers.2.mlp.gate.e_score_correction_bias")->value,
+                 (float[8]){[1] = 8, [6] = 8});
+    loss_of(rig);
+    double grad[SIZE] = {0}, squares = 0, losses[2];
+    float *weights = (float *)router->value.data, start[SIZE];
+    memcpy(start, weights, sizeof start);
+    for (int64_t i = router->own.first * 32; i < stretch_end(router->own) * 32; i++)
+        grad[i] = ((float *)router->grad.data)[i];
+    comm_combine(&job->comm, comm_world(&job->comm), COMBINE_SUM, grad, SIZE);
+    for (int i = 0; i < SIZE; i++)
+        squares += grad[i] * grad[i];
+    const double length = 0.02;
+    for (int side = 0; side < 2; side++) {
+        for (int i = 0; i < SIZE; i++)
+            weights[i] = start[i] + (float)((side ? length : -length) * grad[i] / sqrt(squares));
+        losses[side] = loss_of(rig);
+    }
+    const double slope = (losses[1] - losses[0]) / (2 * length);
+    CHECK(fabs(slope / sqrt(squares) - 1) < 2e-3, "the slope is %g, not %g", slope, sqrt(squares));
+    rig_close(rig);
+}
+
+static void the_routers_gradient_matches_finite_differences(void **state) {
+#define SMOOTH SHORT "parallel.ep=2 indexer.dense_steps=1 loss.balance=0 "
+    run_ranks(2, differentiate_router, SMOOTH "model.norm_topk_prob=true");
+    run_ranks(2, differentiate_router, SMOOTH "model.norm_topk_prob=false");
+}
+
+typedef struct {
+    const char *settings;
+    bool collapsed;
+    double tolerance; // of the bytes sent; below 0 if they cannot be planned
+} Usage;
+
+static void check_usage(Job *job, void *context) {
+    const Usage *u = context;
+    Rig *rig = rig_open_as_rank(job, u->settings, NULL);
+    const Engine *engine = &rig->engine;
+    if (u->collapsed)
+        collapse_routing(rig);
+    rig_step(rig, 1e-3);
+    CHECK(engine->device.arena.peak.bytes == engine->plan.bytes,
+          "rank %d used %lld bytes of %lld (%s) with %s", job->comm.rank,
+          (long long)engine->device.arena.peak.bytes, (long long)engine->plan.bytes,
+          engine->plan.name, u->settings);
+    const double sent = (double)rig->last.bytes_sent,
+                 planned = (double)engine->planned_bytes_sent[STAGE_SPARSE];
+    CHECK(u->tolerance < 0 || (sent > 0 && fabs(sent - planned) <= u->tolerance * planned),
+          "rank %d sent %.0f bytes, not %.0f, with %s", job->comm.rank, sent, planned, u->settings);
+    rig_close(rig);
+}
+
+static void memory_is_as_planned_wherever_the_tokens_go(void **state) {
+    static const char *const RECOMPUTE[] = {"none", "selective", "full"}, *const PRECISION[] = {
+                                                                              "fp32", "bf16",
+                                                                              "mxfp8"};
+    for (int i = 0; i < 18; i++) {
+        const char *settings = text_of(SHORT "parallel.ep=%d train.recompute=%s precision=%s",
+                                       2 << (i / 2 % 2), RECOMPUTE[i / 2 % 3], PRECISION[i / 6]);
+        run_ranks(4, check_usage, &(Usage){settings, i % 2, -1});
+    }
+    run_ranks(8, check_usage, &(Usage){SHORT EVERY_AXIS "parallel.shard=parameters", true, -1});
+}
+
+static void bytes_sent_are_as_planned(void **state) {
+    // Routing is exactly even when every token goes to every expert, and nearly so at random.
+#define EVEN "model.num_experts_per_tok=8 "
+    static const Split EXACT[] = {
+        {4, ""},
+        {4, "parallel.shard=parameters train.micro_batch=1 train.global_batch=8"},
+        {4, "parallel.tp=2 parallel.cp=2 optimizer.name=muon"},
+        {3, "parallel.pp=3 parallel.vp=2 precision=bf16"},
+        {4, EVEN "parallel.ep=4 precision=mxfp8 parallel.dispatch=mxfp8 train.recompute=selective"},
+        {4, EVEN "parallel.ep=4 parallel.capacity=0.4"},
+        {8, EVEN EVERY_AXIS "parallel.shard=parameters train.recompute=full"},
+    };
+    for (size_t i = 0; i < COUNT_OF(EXACT); i++)
+        run_ranks(EXACT[i].ranks, check_usage,
+                  &(Usage){text_of(SHORT "%s", EXACT[i].settings), false, 0});
+    run_ranks(4, check_usage,
+              &(Usage){SPLIT_MODEL
+                       "train.seq_len=256 train.force_balance=true parallel.ep=4 parallel.domain=2",
+                       false, 0.02});
+}
+
+// Counts the bytes of tokens that leave this rank's pair for the other pair.
+typedef struct {
+    Transport transport, *inner;
+    int64_t crossing;
+    bool counts[256];
+} Border;
+
+static int open_at_border(Transport *t, Channel channel, Group group) {
+    Border *border = (Border *)t;
+    const int ticket = border->inner->open(border->inner, channel, group);
+    border->counts[ticket] = channel == CHANNEL_MODEL;
+    return ticket;
+}
+
+static void add_at_border(Transport *t, int ticket, Message message) {
+    Border *border = (Border *)t;
+    if (border->counts[ticket] && message.sends && message.rank / 2 != t->rank / 2)
+        border->crossing += message.bytes;
+    border->inner->add(border->inner, ticket, message);
+}
+
+static void start_at_border(Transport *t, int ticket) {
+    ((Border *)t)->inner->start(((Border *)t)->inner, ticket);
+}
+
+static void wait_at_border(Transport *t, int ticket) {
+    ((Border *)t)->inner->wait(((Border *)t)->inner, ticket);
+}
+
+static void connect_at_border(Transport *t, Channel channel, Group group) {
+    ((Border *)t)->inner->connect(((Border *)t)->inner, channel, group);
+}
+
+static int64_t bytes_crossing(Job *job, const char *settings) {
+    Border border = {{job->comm.rank, job->comm.size, open_at_border, add_at_border,
+                      start_at_border, wait_at_border, .connect = connect_at_border},
+                     job->comm.transport};
+    Job watched = *job;
+    watched.comm.transport = &border.transport;
+    Rig *rig = rig_open_as_rank(&watched, text_of(SHORT EVEN "parallel.ep=4 %s", settings), NULL);
+    rig_step(rig, 1e-3);
+    rig_close(rig);
+    return border.crossing;
+}
+
+static void count_crossings(Job *job, void *unused) {
+    // For 16 tokens in 6 passes of a MoE layer: a token, its output and their gradients, and eight
+    // numbers each for the choices and weights both times, and for the weights' gradient.
+    const int64_t once = 16 * 6 * (4 * 32 + 5 * 8) * 4;
+    CHECK(bytes_crossing(job, "parallel.domain=2") == once, "a token crosses more than once");
+    CHECK(bytes_crossing(job, "parallel.domain=4") == 2 * once,
+          "without domains it goes to each rank");
+    CHECK(
+        bytes_crossing(job, "parallel.domain=2 precision=mxfp8") -
+                bytes_crossing(job, "parallel.domain=2 precision=mxfp8 parallel.dispatch=mxfp8") ==
+            16 * 6 * (2 * 32 - 33),
+        "8-bit dispatch");
+}
+
+static void a_token_crosses_to_another_domain_once(void **state) {
+    run_ranks(4, count_crossings, NULL);
+}
+
+#define RUN                                                                      \
+    SHORT "data.path=text.txt optimizer.lr=3e-3 train.steps=8 eval.sequences=3 " \
+          "checkpoint.every=3 " STEADY_UPDATES
+
+static void compare_replicas(Job *job, void *settings) {
+    Recipe recipe;
+    Trainer *trainer = allocate(1, sizeof *trainer);
+    assert_ok(load_settings(&recipe, NULL, settings, NULL, &error) &&
+              trainer_open(trainer, &recipe, job, NULL, &error));
+    CHECK(trainer->progress.step == 4, "it did not resume");
+    const ParamTable *params = &trainer->engine.model.params;
+    uint64_t hash = 0;
+    for (size_t i = 0; i < params->count; i++)
+        hash = params->items[i]->dispersed ? hash : hash_of(params->items[i]->value, hash);
+    uint64_t first = hash;
+    comm_broadcast(&job->comm, 0, &first, sizeof first);
+    CHECK(hash == first, "the replicas differ after loading: %s", (char *)settings);
+    trainer_close(trainer);
+    free(trainer);
+    recipe_free(&recipe);
+}
+
+static const char *last_shard(const char *out, int rank) {
+    return text_of("%s/checkpoints/step-000000000008/rank-%05d.safetensors", out, rank);
+}
+
+static void two_ranks_resume_bit_for_bit_with_every_optimizer(void **state) {
+    static const char *const VARIANTS[] = {
+        "", "optimizer.name=muon precision=bf16 optimizer.qk_clip=0.5",
+        "optimizer.state=bf16 precision=mxfp8 parallel.shard=parameters",
+        "optimizer.state=lean precision=bf16"};
+    write_corpus("text.txt");
+    for (size_t i = 0; i < COUNT_OF(VARIANTS); i++) {
+        const char *run = text_of(RUN "%s", VARIANTS[i]), *whole = text_of("whole%zu", i),
+                   *parts = text_of("parts%zu", i);
+        train_on(2, run, whole);
+        train_on(2, text_of("%s train.stop_after=4", run), parts);
+        run_ranks(2, compare_replicas, (void *)text_of("%s out=%s", run, parts));
+        train_on(2, run, parts);
+        assert_same_metric(parts, whole, "loss");
+        for (int rank = 0; rank < 2; rank++) {
+            int64_t size;
+            const char *bytes = read_file(last_shard(parts, rank), &size);
+            assert_true(memcmp(bytes, read_file(last_shard(whole, rank), NULL), (size_t)size) == 0);
+        }
+    }
+}
+
+static void a_run_goes_on_under_any_other_layout(void **state) {
+    static const Split LEGS[] = {{4, "parallel.ep=4"},
+                                 {1, ""},
+                                 {8, EVERY_AXIS "parallel.shard=parameters"},
+                                 {2, "parallel.cp=2"},
+                                 {4, "parallel.tp=4"},
+                                 {3, "parallel.pp=3"},
+                                 {4, ""},
+                                 {1, ""}};
+    write_corpus("text.txt");
+    for (int muon = 0; muon < 2; muon++) {
+        const char *run = muon ? RUN "optimizer.name=muon" : RUN, *one = text_of("one%d", muon),
+                   *many = text_of("many%d", muon);
+        reference_run(run, one);
+        for (size_t i = 0; i < COUNT_OF(LEGS); i++)
+            train_on(LEGS[i].ranks,
+                     text_of("%s parallel.shard=optimizer %s train.stop_after=%zu", run,
+                             LEGS[i].settings, i + 1),
+                     many);
+        assert_curves_agree(many, one, "loss", 1e-5);
+        assert_curves_agree(many, one, "grad_norm", 1e-5);
+        const Arrays last = arrays_read(last_shard(many, 0)),
+                     expected = arrays_read(last_shard(one, 0));
+        assert_probes_agree(last, expected, 1e-3, many);
+        assert_true(relative_error(array_named(last, BIAS), array_named(expected, BIAS)) == 0);
+    }
+}
+
+static void a_run_keeps_its_batch_on_any_number_of_ranks(void **state) {
+    write_corpus("text.txt");
+    reference_run(RUN, "one");
+    train_on(2, RUN "train.global_batch=null train.micro_batch=2 train.stop_after=2", "many");
+    train_on(1, RUN "train.global_batch=null train.micro_batch=2 train.stop_after=5", "many");
+    train_on(4, RUN "train.global_batch=null train.micro_batch=2", "many");
+    assert_curves_agree("many", "one", "loss", 1e-5);
+}
+
+static void one_ranks_damaged_file_sends_all_to_the_checkpoint_before(void **state) {
+    static const char *const FILES[] = {"rank-00001.json", "rank-00001.safetensors"};
+    write_corpus("text.txt");
+    train_on(2, RUN, "whole");
+    for (size_t i = 0; i < COUNT_OF(FILES); i++) {
+        const char *out = text_of("run%zu", i),
+                   *folder = text_of("%s/checkpoints/step-000000000006", out);
+        train_on(2, RUN "train.stop_after=6", out);
+        flip_byte(text_of("%s/%s", folder, FILES[i]), -9);
+        train_on(2, RUN, out);
+        assert_true(path_exists(text_of("%s.damaged", folder)));
+        assert_same_metric(out, "whole", "loss");
+    }
+}
+
+// The step after a save changes the state while the copy is still being written.
+static void saving_in_the_background_saves_the_same(void **state) {
+    write_corpus("text.txt");
+    train_on(2, RUN "parallel.ep=2 checkpoint.every=1 checkpoint.keep=0 checkpoint.background=true",
+             "behind");
+    train_on(2,
+             RUN "parallel.ep=2 checkpoint.every=1 checkpoint.keep=0 checkpoint.background=false",
+             "waiting");
+    assert_null(strstr(read_file("behind/ranks.json", NULL), "\"staging_bytes\": 0"));
+    assert_contains(read_file("waiting/ranks.json", NULL), "\"staging_bytes\": 0");
+    for (int i = 0; i < 16; i++) {
+        const char *name =
+            text_of("checkpoints/step-%012d/rank-%05d.safetensors", i / 2 + 1, i % 2);
+        assert_arrays_agree(arrays_read(text_of("behind/%s", name)),
+                            arrays_read(text_of("waiting/%s", name)), 0);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(memory_full_of_nan_changes_no_bit),
+        TEST(all_tokens_can_go_to_one_rank),
+        TEST(the_routers_gradient_matches_finite_differences),
+        TEST(memory_is_as_planned_wherever_the_tokens_go),
+        TEST(bytes_sent_are_as_planned),
+        TEST(a_token_crosses_to_another_domain_once),
+        TEST(two_ranks_resume_bit_for_bit_with_every_optimizer),
+        TEST(a_run_goes_on_under_any_other_layout),
+        TEST(a_run_keeps_its_batch_on_any_number_of_ranks),
+        TEST(one_ranks_damaged_file_sends_all_to_the_checkpoint_before),
+        TEST(saving_in_the_background_saves_the_same),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

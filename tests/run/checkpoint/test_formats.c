@@ -1,0 +1,110 @@
+// Number formats, safetensors files, and checkpoints under other layouts.
+#include "engine/backend/ref/ref.h"
+#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/shards.h"
+#include "support/arrays.h"
+
+static void narrow_floats_convert_exactly(void **state) {
+    assert_int_equal(bf16_from_f32(f32_from_bits(0x3F808000)), 0x3F80); // ties go to even
+    assert_int_equal(bf16_from_f32(f32_from_bits(0x3F818000)), 0x3F82);
+    assert_int_equal(bf16_from_f32(f32_from_bits(0x3F808001)), 0x3F81);
+    assert_true(isnan(bf16_to_f32(bf16_from_f32(f32_from_bits(0x7FFFFFFF)))));
+
+    const uint16_t halves[] = {0x3C00, 0xC100, 0x0001, 0x7BFF, 0xFC00};
+    write_tensors("f16.st", DTYPE_F16, (Shape){1, {5}}, 1, (const char *[]){"x"},
+                  (const void *[]){halves});
+    const float expected[] = {1, -2.5F, 0x1p-24F, 65504, -INFINITY};
+    assert_memory_equal(arrays_read("f16.st").items[0].values, expected, sizeof expected);
+}
+
+static bool find_in_file_with_header(const char *header, Error *error) {
+    char bytes[256] = {(char)strlen(header)};
+    memcpy(bytes + 8, header, strlen(header) + 1);
+    write_bytes("x.st", bytes, 8 + strlen(header) + 8);
+    SafetensorsReader reader;
+    const bool ok = safetensors_open(&reader, "x.st", error) &&
+                    safetensors_find(&reader, "x", &(StoredTensor){0}, error);
+    safetensors_close(&reader);
+    return ok;
+}
+
+static void malformed_safetensors_are_refused(void **state) {
+#define HEADER(dtype, shape, offsets) \
+    "{\"x\":{\"dtype\":\"" dtype "\",\"shape\":" shape ",\"data_offsets\":" offsets "}}"
+    static const char *const CASES[][2] = {
+        {HEADER("F32", "[3]", "[0,12]"), "cut short"},
+        {HEADER("F32", "[1]", "[0,8]"), "does not match its shape"},
+        {HEADER("F32", "[-2]", "[8,0]"), "malformed"},
+        {HEADER("F32", "[4294967296,4294967296]", "[0,0]"), "malformed"},
+        {HEADER("F8_E5M2", "[8]", "[0,8]"), "F8_E5M2"},
+        {"[1]", "not a safetensors file"},
+    };
+    assert_ok(find_in_file_with_header(HEADER("F32", "[2]", "[0,8]"), &error));
+    for (size_t i = 0; i < COUNT_OF(CASES); i++)
+        assert_refused(find_in_file_with_header(CASES[i][0], &error), CASES[i][1]);
+
+    Shards shards = {.folder = string_copy("inner")};
+    assert_refused(shards_open(&shards, "../x.st", &error), "is not a file in inner");
+    shards_close(&shards);
+}
+
+enum { ROWS = 701, COLS = 1003 }; // more than moves at one time
+
+// The part of a global tensor whose every element is its own index.
+static Slice part(Device *device, int64_t row, int64_t rows, int64_t col, int64_t cols,
+                  bool filled) {
+    const Slice slice = {
+        "w", 2, {ROWS, COLS}, {row, col}, saved_tensor(device, "w", DTYPE_F32, rows, cols)};
+    for (int64_t i = 0; i < rows * cols; i++) {
+        const int64_t index = (row + i / cols) * COLS + col + i % cols;
+        ((float *)slice.tensor.data)[i] = filled ? (float)index : -1;
+    }
+    return slice;
+}
+
+static json_t *save_parts(Device *device, Slice *slices, size_t count) {
+    json_t *tensors = json_object(), *state = json_object(), *manifest;
+    for (size_t i = 0; i < count; i++)
+        assert_ok(checkpoint_write_shard("saved", text_of("rank-%zu.safetensors", i), device,
+                                         &(SliceList){&slices[i], 1}, tensors, &error));
+    assert_ok(checkpoint_commit("saved", tensors, NULL, state, &error) &&
+              checkpoint_read_manifest("saved", &manifest, &error) == MANIFEST_GOOD);
+    json_decref(tensors);
+    json_decref(state);
+    return manifest;
+}
+
+static void a_checkpoint_loads_under_another_layout(void **state) {
+    Device device;
+    assert_ok(device_open(&device, ref_backend(), 32 << 20, &error));
+    Slice stored[] = {part(&device, 0, 300, 0, COLS, true), part(&device, 300, 401, 0, 800, true),
+                      part(&device, 300, 401, 800, 203, true)};
+    json_t *manifest = save_parts(&device, stored, 3);
+    static const int64_t WANTED[][4] = {
+        {0, ROWS, 0, COLS}, {0, ROWS, 500, 503}, {299, 2, 0, COLS}, {650, 1, 799, 2}};
+    for (size_t i = 0; i < COUNT_OF(WANTED); i++) {
+        const int64_t *box = WANTED[i];
+        Slice loaded = part(&device, box[0], box[1], box[2], box[3], false);
+        assert_ok(checkpoint_load("saved", manifest, 0, &device, &(SliceList){&loaded, 1}, &error));
+        const Slice expected = part(&device, box[0], box[1], box[2], box[3], true);
+        assert_true(memcmp(loaded.tensor.data, expected.tensor.data,
+                           (size_t)tensor_bytes(loaded.tensor)) == 0);
+    }
+    json_decref(manifest);
+
+    manifest = save_parts(&device, stored, 2);
+    Slice whole = part(&device, 0, ROWS, 0, COLS, false);
+    assert_refused(checkpoint_load("saved", manifest, 0, &device, &(SliceList){&whole, 1}, &error),
+                   "do not tile");
+    json_decref(manifest);
+    device_close(&device);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(narrow_floats_convert_exactly),
+        TEST(malformed_safetensors_are_refused),
+        TEST(a_checkpoint_loads_under_another_layout),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

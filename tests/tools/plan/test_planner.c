@@ -1,0 +1,330 @@
+// Plans against published figures, against real runs, and against the slow way of finding each
+// answer.
+#include "base/text.h"
+#include "engine/backend/choose.h"
+#include "engine/model/flops.h"
+#include "support/plans.h"
+#include "support/random_layouts.h"
+#include "tools/plan/largest.h"
+#include "tools/plan/search.h"
+#include "tools/plan/space.h"
+#include "tools/plan/suggestions.h"
+
+#define ON(hardware, devices) " cluster.hardware=" #hardware " cluster.devices=" #devices " "
+
+static void counts_are_the_released_models(void **state) {
+    static const struct {
+        const char *name;
+        int64_t tensors, parameters, tensors_in_all,
+            parameters_in_all; // the last two may be unpublished
+    } MODELS[] = {
+        {"glm-5.1", 59079, 743911218432, 59870, 753864139008},
+        {"glm-5.2", 58794, 743377019904, 59585, 753329940480},
+        {"deepseek-v3", 45395, 671026419200},
+        {"deepseek-v3.2", 45700, 671877944064},
+        {"kimi-k2", 69975, 1026408232448},
+        {"deepseek-v2-lite", 5291, 15706484224},
+        {"glm-5.2-50b", 3159, 42420417984, 3374, 45124401408},
+    };
+    for (size_t i = 0; i < COUNT_OF(MODELS); i++) {
+        Planned *p = planned_open(MODELS[i].name, ON(H100, 16) "parallel.pp=2 parallel.ep=8", true);
+        const Counts c = p->plan.counts;
+        assert_int_equal(c.tensors - c.mtp_tensors, MODELS[i].tensors);
+        assert_int_equal(c.parameters - c.mtp_parameters, MODELS[i].parameters);
+        assert_int_equal(count_parameters(&p->plan.recipe).parameters, c.parameters);
+        if (MODELS[i].tensors_in_all) {
+            assert_int_equal(c.tensors, MODELS[i].tensors_in_all);
+            assert_int_equal(c.parameters, MODELS[i].parameters_in_all);
+        }
+        if (strcmp(MODELS[i].name, "deepseek-v3") == 0) // all but 248 experts in each of 58 layers
+            assert_int_equal(c.active - c.mtp_active, 671026419200 - 58LL * 248 * 3 * 7168 * 2048);
+        planned_close(p);
+    }
+}
+
+static void flops_are_the_published_ones(void **state) {
+    static const struct {
+        const char *arguments, *field;
+        double gigaflops;
+    } CASES[] = {
+        {"deepseek-v3-gb300", "flops_per_token", 259.9930},
+        {"deepseek-v3-gb300", "flops_per_token_dense", 259.9930},
+        {"glm-5.2-pretrain", "flops_per_token", 304.0418},
+        {"glm-5.2-pretrain loss.indexer=0", "flops_per_token", 300.5795},
+        {"glm-5.2-pretrain train.seq_len=131072 parallel.cp=32 train.global_batch=56",
+         "flops_per_token", 332.9202},
+        {"glm-5.2-50b-mxfp8", "flops_per_token_dense", 82.6772},
+        {"glm-5.2-50b-mxfp8", "flops_per_token", 71.6819},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        json_t *plan = plan_from_command(CASES[i].arguments);
+        assert_near(number_at(plan, CASES[i].field) / 1e9, CASES[i].gigaflops, 1e-4);
+        json_decref(plan);
+    }
+}
+
+// MaxText's run trained nothing, so its figures test the state alone, and say nothing of what fits.
+static void the_sweep_of_layers_has_the_published_state(void **state) {
+    static const struct {
+        int layers;
+        double gibibytes;
+    } PUBLISHED[] = {{4, 9.08},   {8, 36.69},  {12, 64.29}, {14, 78.10},
+                     {15, 85.00}, {16, 91.90}, {17, 98.79}};
+    for (int ep = 1; ep <= 8; ep *= 8) { // gathering the experts, as MaxText does, or not
+        json_t *sweep = plan_from_command(
+            text_of("glm-5.1-sanity parallel.ep=%d --sweep model.num_hidden_layers=4..17", ep));
+        for (size_t i = 0; i < COUNT_OF(PUBLISHED); i++) {
+            const int layers = PUBLISHED[i].layers;
+            const json_t *plan =
+                json_array_get(json_object_get(sweep, "plans"), (size_t)layers - 4);
+            assert_int_equal(number_at(plan, "value"), layers);
+            assert_int_equal(number_at(plan, "parameters"),
+                             1903171584 + 3LL * 400898816 + (layers - 3) * 9877404672);
+            assert_near(number_at(plan, "state_bytes") / 0x1p30, PUBLISHED[i].gibibytes, 0.15);
+            assert_near(number_at(plan, "stages/0/memory/gradients") /
+                            number_at(plan, "state_bytes"),
+                        1 / 3.0, 0.01);
+            assert_true(number_at(plan, "stages/0/memory/activations") > 0);
+        }
+        assert_true(number_at(sweep, "plans/0/fits") && !number_at(sweep, "plans/13/fits"));
+        json_decref(sweep);
+    }
+}
+
+static double bytes_sent(const StagePlan *stage) {
+    Traffic all = {0};
+    for (Payload payload = 0; payload < PAYLOAD_COUNT; payload++) {
+        const Traffic traffic = stage->sent[payload];
+        traffic_add(&all, &traffic);
+    }
+    return all.bytes[LINK_SCALE_UP] + all.bytes[LINK_SCALE_OUT];
+}
+
+static void assert_ran_as_planned(const Plan *plan, const char *out, const char *settings) {
+    const ParallelSettings *p = &plan->recipe.parallel;
+    json_t *roster = json_load_file(text_of("%s/ranks.json", out), 0, NULL);
+    for (int stage = 0; stage < p->pp; stage++) {
+        const StagePlan *planned = &plan->stages[stage];
+        double fullest = 0;
+        for (int i = 0; i < plan->layout.stage.size; i++)
+            fullest =
+                fmax(fullest, number_at(roster, text_of("ranks/%d/peak_bytes",
+                                                        stage * plan->layout.stage.size + i)));
+        CHECK(fullest == (double)planned->arena.bytes,
+              "stage %d took %.0f bytes, not %lld, with %s", stage, fullest,
+              (long long)planned->arena.bytes, settings);
+        // Dispatch is planned for even routing, and a pipeline's gathering depends on what ran
+        // last.
+        const double sent = number_at(roster, text_of("ranks/%d/bytes_sent", planned->rank));
+        CHECK(p->ep > 1 || (p->pp > 1 && p->shard == SHARD_PARAMETERS) ||
+                  sent == bytes_sent(planned),
+              "stage %d sent %.0f bytes, not %.0f, with %s", stage, sent, bytes_sent(planned),
+              settings);
+    }
+    json_decref(roster);
+}
+
+static void random_recipes_and_layouts_take_what_was_planned(void **state) {
+    static const char *const STYLES[] = {
+        "", "precision=bf16", "precision=mxfp8 optimizer.state=bf16",
+        "precision=bf16 optimizer.state=lean", "optimizer.name=muon"};
+    const char *trials = getenv("MOXIE_TRIALS");
+    uint64_t counter = 1 << 20;
+    write_corpus("text.txt");
+    for (long trial = 0; trial < (trials ? strtol(trials, NULL, 10) : 30); trial++) {
+        const char *model = random_model(&counter);
+        const int64_t sequences = 4 * draw(&counter, 1, 4);
+        const Split split = trial % 6 ? random_split(&counter, model, sequences, 24)
+                                      : (Split){1, text_of("%s train.micro_batch=2", model)};
+        const char *style = STYLES[draw(&counter, 0, COUNT_OF(STYLES) - 1)];
+        const char *settings = text_of(
+            "%s %s train.steps=2 checkpoint.every=0 cluster.devices=%d %s", split.settings, style,
+            split.ranks,
+            draw(&counter, 0, 1) ? "data.mock=true" : "data.path=text.txt eval.sequences=5");
+        Planned *p = planned_open(NULL, settings, true);
+        train_on(split.ranks, settings, text_of("run%ld", trial));
+        assert_ran_as_planned(&p->plan, text_of("run%ld", trial), settings);
+        planned_close(p);
+    }
+}
+
+// Above 32 devices the plan does not try every rank.
+static void the_fullest_device_of_a_large_job_is_found(void **state) {
+    static const char *const LAYOUTS[] = {"parallel.ep=8",
+                                          "parallel.pp=2 parallel.tp=2 parallel.shard=parameters"};
+    for (size_t i = 0; i < COUNT_OF(LAYOUTS); i++) {
+        Planned *p = planned_open(
+            "glm-5.2",
+            text_of(
+                "model.num_hidden_layers=5 cluster.devices=40 train.threads=1 data.mock=true %s",
+                LAYOUTS[i]),
+            true);
+        Recipe *recipe = &p->plan.recipe;
+        int64_t least = INT64_MAX, most = 0;
+        for (int rank = 0; rank < 40; rank++) {
+            Engine *engine = allocate(1, sizeof *engine);
+            Layout layout;
+            Backend backend;
+            assert_ok(layout_create(&layout, recipe, rank, 40, 40, &error) &&
+                      backend_choose(&backend, &recipe->train, 1, &error));
+            engine_plan(engine, recipe, &layout, backend, true);
+            least = min_i64(least, engine->plan.bytes);
+            most = max_i64(most, engine->plan.bytes);
+            engine_close(engine);
+            free(engine);
+        }
+        assert_true(least < most);
+        assert_int_equal(p->plan.stages[p->plan.fullest].arena.bytes, most);
+        planned_close(p);
+    }
+}
+
+static void bytes_go_on_the_links_that_their_ranks_have(void **state) {
+    // Of 15 peers, 7 share the board. Each gets a sixteenth of 15.7B BF16 weights, from their
+    // owner.
+    Planned *p = planned_open("deepseek-v2-lite", ON(H100, 16), true);
+    const Traffic weights = ledger_traffic(&p->plan.stages[0].ledger, PAYLOAD_WEIGHTS);
+    const double share = 2 * 15706484224.0 / 16;
+    assert_near(weights.bytes[LINK_SCALE_UP] / share, 7, 0.01);
+    assert_near(weights.bytes[LINK_SCALE_OUT] / share, 8, 0.01);
+    planned_close(p);
+
+    // Three sequences' FP32 hidden states cross to the next board, and BF16 gradients come back.
+    p = planned_open("deepseek-v2-lite", ON(H100, 16) "parallel.pp=2 train.global_batch=24", true);
+    for (int stage = 0; stage < 2; stage++) {
+        const Traffic handed = ledger_traffic(&p->plan.stages[stage].ledger, PAYLOAD_PIPELINE);
+        assert_int_equal(handed.bytes[LINK_SCALE_UP], 0);
+        assert_int_equal(handed.bytes[LINK_SCALE_OUT], 3 * 256 * 2048 * (stage ? 2 : 4));
+    }
+    planned_close(p);
+
+    p = planned_open("deepseek-v3-gb300", "", true); // 32 expert ranks never leave a rack of 72
+    assert_int_equal(
+        ledger_traffic(&p->plan.stages[0].ledger, PAYLOAD_TOKENS).bytes[LINK_SCALE_OUT], 0);
+    planned_close(p);
+}
+
+static void an_even_pipeline_has_the_textbook_bubble(void **state) {
+    for (int vp = 1; vp <= 4; vp *= 2) {
+        Planned *p =
+            planned_open("deepseek-v3",
+                         text_of(ON(GB200, 4) "model.num_hidden_layers=32 "
+                                              "model.first_k_dense_replace=32 model.vocab_size=2 "
+                                              "loss.mtp=0 parallel.pp=4 parallel.vp=%d "
+                                              "train.global_batch=8 train.seq_len=32768",
+                                 vp),
+                         true);
+        assert_near(p->plan.forecast.bubble, 3.0 / (8 * vp + 3), 0.005);
+        planned_close(p);
+    }
+}
+
+static bool fits_with(const Planned *p, const char *settings) {
+    Draft draft = draft_copy(&p->draft);
+    draft_set_words(&draft, settings);
+    const Judge judge = memory_judge(&p->hardware);
+    const Verdict verdict = judge.of(judge.context, &draft);
+    CHECK(verdict != VERDICT_IMPOSSIBLE, "%s is impossible", settings);
+    draft_free(&draft);
+    return verdict == VERDICT_FITS;
+}
+
+static void the_largest_value_fits_and_the_next_that_divides_does_not(void **state) {
+    static const struct {
+        const char *key;
+        int64_t step;
+    } KEYS[] = {
+        {"model.num_hidden_layers", 1}, {"model.n_routed_experts", 8}, {"train.seq_len", 2}};
+    Planned *p = planned_open("glm-5.2-50b", "parallel.cp=2", false);
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
+        const char *key = KEYS[i].key;
+        const long long value =
+            largest_value(&p->draft, key, (Bounds){1, (int64_t)setting_find(SETTINGS, key)->most},
+                          memory_judge(&p->hardware))
+                .value;
+        assert_true(fits_with(p, text_of("%s=%lld", key, value)));
+        assert_false(fits_with(p, text_of("%s=%lld", key, value + KEYS[i].step)));
+    }
+    assert_int_equal(largest_value(&p->draft, "model.num_hidden_layers", (Bounds){70, 78},
+                                   memory_judge(&p->hardware))
+                         .value,
+                     NONE_FITS);
+    planned_close(p);
+}
+
+static void what_would_fit_does(void **state) {
+    static const char *const CASES[][3] = {
+        {"glm-5.2-50b", "train.micro_batch=2", "train.micro_batch=1"},
+        {"glm-5.2-50b", "train.seq_len=16384", "train.recompute=selective"},
+        {"glm-5.1-744b", "cluster.devices=64 parallel.ep=64",
+         "cluster.devices=128 parallel.ep=128"},
+        {"deepseek-v3-gb300", "cluster.hardware=H100", "parallel.ep=128"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        Planned *p = planned_open(CASES[i][0], CASES[i][1], true);
+        Remedies remedies = remedies_find(&p->draft, &p->draft, &p->plan);
+        assert_true(!p->plan.fits && remedies.count >= 2);
+        assert_contains(remedies.items[0].settings, CASES[i][2]);
+        assert_contains(remedies.items[remedies.count - 1].settings, "model.num_hidden_layers=");
+        for (int r = 0; r < remedies.count; r++)
+            assert_true(fits_with(p, remedies.items[r].settings));
+        remedies_free(&remedies);
+        planned_close(p);
+    }
+}
+
+static double fastest_of_all(const Planned *p, int *candidates) {
+    Space space = space_create(&p->draft, &p->plan.recipe);
+    double fastest = INFINITY;
+    for (Point point = {0}; point.at[KNOB_COUNT - 1] < space.knobs[KNOB_COUNT - 1].count;) {
+        Draft draft = space_draft(&space, point);
+        Plan plan;
+        if (plan_create(&plan, &draft, &p->hardware, PLAN_FORECAST, &(Error){0})) {
+            ++*candidates;
+            fastest = plan.fits ? fmin(fastest, plan.forecast.step_seconds) : fastest;
+        }
+        plan_free(&plan);
+        draft_free(&draft);
+        for (Knob knob = 0; ++point.at[knob] == space.knobs[knob].count && knob < KNOB_COUNT - 1;
+             knob++)
+            point.at[knob] = 0;
+    }
+    space_free(&space);
+    return fastest;
+}
+
+static void the_search_finds_the_fastest_of_all_from_a_few(void **state) {
+    Planned *p = planned_open(
+        "glm-5.2",
+        ON(H100, 4) "model.num_hidden_layers=5 model.n_routed_experts=32 "
+                    "train.seq_len=16384 train.global_batch=4 train.micro_batch=1 data.mock=true",
+        true);
+    Search search;
+    int candidates = 0;
+    const double fastest = fastest_of_all(p, &candidates);
+    assert_false(p->plan.fits);
+    assert_ok(
+        search_layouts(&search, &p->draft, &p->plan.recipe, &p->hardware, candidates / 2, &error));
+    assert_near(search.finalists[0].plan.forecast.step_seconds / fastest, 1, 1e-3);
+    for (int i = 0; i < search.count; i++)
+        assert_true(search.finalists[i].plan.fits &&
+                    search.finalists[i].plan.recipe.train.global_batch == 4);
+    search_free(&search);
+    planned_close(p);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(counts_are_the_released_models),
+        TEST(flops_are_the_published_ones),
+        TEST(the_sweep_of_layers_has_the_published_state),
+        TEST(random_recipes_and_layouts_take_what_was_planned),
+        TEST(the_fullest_device_of_a_large_job_is_found),
+        TEST(bytes_go_on_the_links_that_their_ranks_have),
+        TEST(an_even_pipeline_has_the_textbook_bubble),
+        TEST(the_largest_value_fits_and_the_next_that_divides_does_not),
+        TEST(what_would_fit_does),
+        TEST(the_search_finds_the_fastest_of_all_from_a_few),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
