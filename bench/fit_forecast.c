@@ -7,7 +7,7 @@
 #include "published_runs.h"
 #include "tools/plan/forecast.h"
 
-enum { RUNS = COUNT_OF(PUBLISHED_RUNS), MOST_ERRORS = RUNS * MOST_REPEATS };
+enum { RUNS = COUNT_OF(PUBLISHED_RUNS), MAX_ERRORS = RUNS * MAX_REPEATS };
 
 // The runs cannot tell the others apart from these, so they stay as the table has them.
 static const struct {
@@ -72,7 +72,7 @@ static double misfit(const Subject *subjects, Achieved achieved, const char *hel
         const double speed = is_called(run, held_out) || PUBLISHED_RUNS[run].aside
                                  ? 0
                                  : forecast(&subjects[run], achieved);
-        for (int i = 0; speed > 0 && i < MOST_REPEATS && published[i] > 0; i++)
+        for (int i = 0; speed > 0 && i < MAX_REPEATS && published[i] > 0; i++)
             sum += hypot(log(speed / published[i]), 0.05);
     }
     return sum;
@@ -109,7 +109,7 @@ static Achieved fit(const Subject *subjects, const char *held_out) {
 }
 
 typedef struct {
-    double sizes[MOST_ERRORS];
+    double sizes[MAX_ERRORS];
     size_t count;
 } Errors;
 
@@ -120,7 +120,7 @@ static double median_error(Errors *errors) {
 // Returns the least and the greatest of its errors through `range`, which it only widens.
 static void add_errors(Errors *errors, size_t run, double speed, double range[2]) {
     const double *published = PUBLISHED_RUNS[run].tokens_per_s;
-    for (int i = 0; i < MOST_REPEATS && published[i] > 0; i++) {
+    for (int i = 0; i < MAX_REPEATS && published[i] > 0; i++) {
         const double error = speed / published[i] - 1;
         errors->sizes[errors->count++] = fabs(error);
         range[0] = fmin(range[0], error);

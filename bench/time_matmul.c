@@ -10,7 +10,7 @@
 
 enum { COUNT, ROWS, COLS, DEPTH, SIZES };
 
-static const double LEAST_SECONDS = 0.5;
+static const double MIN_SECONDS = 0.5;
 
 static Tensor first_matrix(Device *device, int64_t count, int64_t rows, int64_t cols,
                            bool transposed) {
@@ -54,7 +54,7 @@ int main(int count, char **arguments) {
     const MatmulArgs args = make_product(&device, n, arguments[1]);
     double best = INFINITY;
     const double begun = monotonic_seconds();
-    for (int tries = 0; tries < 3 || monotonic_seconds() - begun < LEAST_SECONDS; tries++) {
+    for (int tries = 0; tries < 3 || monotonic_seconds() - begun < MIN_SECONDS; tries++) {
         const double start = monotonic_seconds();
         op_matmul(&device, &args);
         best = fmin(best, monotonic_seconds() - start);

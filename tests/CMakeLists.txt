@@ -9,7 +9,7 @@ target_link_libraries(support PUBLIC engine PkgConfig::CMOCKA)
 target_compile_definitions(support PUBLIC MOXIE="$<TARGET_FILE:moxie>" ROOT="${PROJECT_SOURCE_DIR}")
 # For support/choices.c, which has to be linked in before the engine asks for it.
 target_link_options(support PUBLIC -Wl,--undefined=__wrap_op_route
-                    -Wl,--wrap=op_index_select,--wrap=op_index_loss,--wrap=op_route,--wrap=op_favourites)
+                    -Wl,--wrap=op_indexer_topk,--wrap=op_index_loss,--wrap=op_route,--wrap=op_topk_indices)
 
 # The AVX-512 and AMX kernels once more, with every intrinsic in plain C.
 if(AVX512_FLAGS)

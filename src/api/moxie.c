@@ -110,11 +110,11 @@ void moxie_recipe_free(MoxieRecipe *r) {
 }
 
 static MoxiePlan *describe(const Plan *plan, const Draft *draft) {
-    Remedies remedies = plan->fits ? (Remedies){0} : remedies_find(draft, draft, plan);
+    Suggestions suggestions = plan->fits ? (Suggestions){0} : suggestions_find(draft, draft, plan);
     MoxiePlan *described = allocate(1, sizeof *described);
-    json_t *fields = plan_json(plan, &remedies);
+    json_t *fields = plan_json(plan, &suggestions);
     described->figures = (Figures){json_dumps(fields, JSON_INDENT(2)), fields};
-    remedies_free(&remedies);
+    suggestions_free(&suggestions);
     return described;
 }
 

@@ -15,10 +15,10 @@
 
 #include "base/host.h"
 
-enum { MOST_RETRIES = 5, FIRST_PAUSE_MICROSECONDS = 100000, COPY_BYTES = 1 << 20 };
+enum { MAX_RETRIES = 5, FIRST_PAUSE_MICROSECONDS = 100000, COPY_BYTES = 1 << 20 };
 
 // gcsfuse remembers a missing name for 5 s, and its older versions for 60.
-static const double MOST_STALE_SECONDS = 70;
+static const double MAX_STALE_SECONDS = 70;
 
 // GKE's driver and Mountpoint for S3 give no type but "fuse". To take some other file system for a
 // bucket costs a little time, while the opposite mistake can cost a run.
@@ -85,7 +85,7 @@ bool is_storage_fault(int cause) {
 bool bucket_retries(const char *path, int cause, int *attempts) {
     const int before = errno;
     const bool retries =
-        is_storage_fault(cause) && *attempts < MOST_RETRIES && path_is_on_bucket(path);
+        is_storage_fault(cause) && *attempts < MAX_RETRIES && path_is_on_bucket(path);
     if (retries)
         usleep((useconds_t)FIRST_PAUSE_MICROSECONDS << (*attempts)++);
     errno = before;
@@ -143,7 +143,7 @@ static bool is_listed(const char *path, bool *listed, Error *error) {
 // Its folder can be seen. A name that is listed but cannot be opened is in this host's cache of
 // missing ones.
 static bool await_listed(const char *path, bool *exists, Error *error) {
-    const double end = monotonic_seconds() + MOST_STALE_SECONDS;
+    const double end = monotonic_seconds() + MAX_STALE_SECONDS;
     for (int attempts = 0; is_listed(path, exists, error); attempts += attempts < 4) {
         struct stat status;
         if (!*exists || lstat(path, &status) == 0 || (errno != ENOENT && !is_storage_fault(errno)))

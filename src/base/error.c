@@ -54,6 +54,6 @@ void note(const Notes *notes, const char *format, ...) {
 }
 
 void note_alive(const Notes *notes) {
-    if (notes && notes->pulse)
-        atomic_fetch_add_explicit(notes->pulse, 1, memory_order_relaxed);
+    if (notes && notes->on_progress)
+        atomic_fetch_add_explicit(notes->on_progress, 1, memory_order_relaxed);
 }

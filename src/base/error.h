@@ -41,7 +41,7 @@ void set_memory_handler(void (*handler)(void));
 typedef struct {
     void (*write)(void *context, const char *message);
     void *context;
-    atomic_llong *pulse; // optional: the sign of life that a job's watch looks for
+    atomic_llong *on_progress; // optional: the sign of life that a job's watch looks for
 } Notes;
 
 void note(const Notes *notes, const char *format, ...) PRINTF_LIKE(2);

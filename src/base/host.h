@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 
-enum { MOST_THREADS = 1024 };
+enum { MAX_THREADS = 1024 };
 
 typedef struct {
     char text[72];

@@ -44,26 +44,26 @@ static inline int64_t common_multiple(int64_t a, int64_t b) {
 // Consecutive rows, columns, tokens or the like.
 typedef struct {
     int64_t first, count;
-} Stretch;
+} Range;
 
-static inline int64_t stretch_end(Stretch s) {
+static inline int64_t range_end(Range s) {
     return s.first + s.count;
 }
 
-static inline bool stretch_has(Stretch s, int64_t item) {
-    return item >= s.first && item < stretch_end(s);
+static inline bool range_has(Range s, int64_t item) {
+    return item >= s.first && item < range_end(s);
 }
 
 // Empty if they do not meet.
-static inline Stretch stretch_overlap(Stretch a, Stretch b) {
+static inline Range range_overlap(Range a, Range b) {
     const int64_t first = max_i64(a.first, b.first);
-    return (Stretch){first, max_i64(0, min_i64(stretch_end(a), stretch_end(b)) - first)};
+    return (Range){first, max_i64(0, min_i64(range_end(a), range_end(b)) - first)};
 }
 
 // Part `index` of `total` items, cut into `parts` that differ by at most one.
-static inline Stretch share_of(int64_t total, int64_t parts, int64_t index) {
+static inline Range share_of(int64_t total, int64_t parts, int64_t index) {
     const int64_t first = total * index / parts;
-    return (Stretch){first, total * (index + 1) / parts - first};
+    return (Range){first, total * (index + 1) / parts - first};
 }
 
 // It sorts them. There must be some.

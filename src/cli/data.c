@@ -18,15 +18,15 @@ typedef struct {
     bool of_sequences;
 } Sampling;
 
-static const int64_t MOST_SHOWN = (int64_t)1 << 60;
+static const int64_t MAX_SHOWN = (int64_t)1 << 60;
 
 static bool read_sampling(Sampling *sampling, const Option *options, Error *error) {
     *sampling = (Sampling){1, 1, 256, options[SEQUENCES].value};
     if (options[TOKENS].value && sampling->of_sequences)
         return fail_input(error, "--tokens shortens documents, so it cannot go with --sequences");
-    return option_integer(&options[SHOW], 0, MOST_SHOWN, &sampling->count, error) &&
-           option_integer(&options[FIRST], 1, MOST_SHOWN, &sampling->first, error) &&
-           option_integer(&options[TOKENS], 1, MOST_SHOWN, &sampling->most_tokens, error);
+    return option_integer(&options[SHOW], 0, MAX_SHOWN, &sampling->count, error) &&
+           option_integer(&options[FIRST], 1, MAX_SHOWN, &sampling->first, error) &&
+           option_integer(&options[TOKENS], 1, MAX_SHOWN, &sampling->most_tokens, error);
 }
 
 static bool load(Recipe *recipe, Draft *draft, const Notes *notes, Error *error) {
@@ -55,9 +55,9 @@ static bool prepare(Console *console, Recipe *recipe, const char *out, Error *er
     if (!tokenizer)
         return fail_within(error, "data.tokenizer");
     const double start = monotonic_seconds();
-    Intake intake = intake_for(recipe, tokenizer, &console->notes);
+    DataContext data_context = data_context_for(recipe, tokenizer, &console->notes);
     Prepared prepared = {0};
-    const bool ok = prepare_to(out, &intake, &prepared, error);
+    const bool ok = prepare_to(out, &data_context, &prepared, error);
     tokenizer_close(tokenizer);
     if (!ok) {
         free(prepared.prefix);

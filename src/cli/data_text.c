@@ -40,16 +40,16 @@ static void print_side(const char *label, const json_t *side, int64_t seq_len) {
 
 // A part of the blend, or files that are held out.
 static void print_part(const char *label, const json_t *part, const json_t *summary) {
-    enum { MOST_PATHS = 8 };
+    enum { MAX_PATHS = 8 };
     const int64_t seq_len = integer(summary, "seq_len");
     const json_t *paths = json_object_get(part, "paths"),
                  *training = json_object_get(part, "training");
     const int64_t tokens = integer(part, "tokens"), learned = integer(part, "learned_tokens");
     putchar('\n');
-    for (size_t i = 0; i < json_array_size(paths) && i < MOST_PATHS; i++)
+    for (size_t i = 0; i < json_array_size(paths) && i < MAX_PATHS; i++)
         result_line("%-15s%s", i ? "" : label, json_string_value(json_array_get(paths, i)));
-    if (json_array_size(paths) > MOST_PATHS)
-        result_line("%-15sand %zu more", "", json_array_size(paths) - MOST_PATHS);
+    if (json_array_size(paths) > MAX_PATHS)
+        result_line("%-15sand %zu more", "", json_array_size(paths) - MAX_PATHS);
     if (json_object_get(part, "share") && real(part, "share") < 1)
         result_line("share          %.4g%% of the sequences", 100 * real(part, "share"));
     result_line("%-15s%s, of %s to %s tokens (mean %.1f)", string(part, "kind"),

@@ -37,7 +37,7 @@ static int evaluate_as_rank(Console *console, Job *job, int count, char **argume
     bool held_out = false;
     const bool read = arguments_parse(&draft, &as_json, 1, count, arguments, &error) &&
                       trained_recipe_load(&recipe, &draft, &held_out, &console->notes, &error);
-    bool ok = comm_agree(&job->comm, read, &error) &&
+    bool ok = comm_all_ok(&job->comm, read, &error) &&
               evaluate(&result, &recipe, held_out, job, &console->notes, &error) &&
               (isfinite(result.loss) ||
                fail_run(&error, "the loss of %s is not finite", recipe.model_weights));

@@ -144,7 +144,7 @@ static int export(Console *console, Job *job, int count, char **arguments) {
                       read_options(&request, a.options, &error);
     char *folder = read ? path_absolute(a.destination) : NULL;
     request.folder = folder;
-    const bool ok = comm_agree(&job->comm, read, &error) &&
+    const bool ok = comm_all_ok(&job->comm, read, &error) &&
                     export_write(&request, &job->comm, &result, &console->notes, &error);
     if (ok)
         report(console, &request, &result);

@@ -14,7 +14,7 @@
 #include "tools/launch/node/supervisor.h"
 
 enum { RANKS, NODES, INDEX, LEADER, LOG_FOLDER, LOG_NAME, OPTION_COUNT };
-enum { MOST_NODE_RANKS = 1024 };
+enum { MAX_NODE_RANKS = 1024 };
 
 // An option that is not given leaves `*number` as it is.
 static bool read_number(const Option *option, int least, int most, int *number, Error *error) {
@@ -32,8 +32,8 @@ static bool read_options(Node *node, const Option *options, Error *error) {
         return fail_input(error, "--ranks N is required: the number of ranks on each node");
     if (node->log_name && !node->log_folder)
         return fail_input(error, "--log-name needs --log-folder");
-    return read_number(&options[RANKS], 1, MOST_NODE_RANKS, &node->ranks, error) &&
-           read_number(&options[NODES], 1, MOST_RANKS / node->ranks, &node->nodes, error) &&
+    return read_number(&options[RANKS], 1, MAX_NODE_RANKS, &node->ranks, error) &&
+           read_number(&options[NODES], 1, MAX_RANKS / node->ranks, &node->nodes, error) &&
            read_number(&options[INDEX], 0, node->nodes - 1, &node->index, error) &&
            (node->nodes == 1 || options[INDEX].value ||
             fail_input(error, "several nodes need --index, this one's place from 0"));

@@ -24,17 +24,18 @@ typedef struct {
 static bool answer(const Request *request, const Draft *draft, const Plan *plan, const char *name,
                    json_t *extra, Error *error) {
     const char *out = request->options[OUT].value;
-    Remedies remedies = plan->fits ? (Remedies){0} : remedies_find(&request->draft, draft, plan);
+    Suggestions suggestions =
+        plan->fits ? (Suggestions){0} : suggestions_find(&request->draft, draft, plan);
     if (request->options[JSON].value) {
-        json_t *object = plan_json(plan, &remedies);
+        json_t *object = plan_json(plan, &suggestions);
         if (extra)
             json_object_set(object, name, extra);
         print_json(object);
     } else {
-        print_plan(plan, &remedies);
+        print_plan(plan, &suggestions);
     }
     json_decref(extra);
-    remedies_free(&remedies);
+    suggestions_free(&suggestions);
     fflush(stdout);
     if (out && !plan->fits)
         note(request->notes, "%s is not written, since the plan does not fit", out);

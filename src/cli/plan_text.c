@@ -39,7 +39,7 @@ static void print_model(const Plan *plan) {
                     format_grouped(c->tensors - c->mtp_tensors).text,
                     format_count((double)(c->active - c->mtp_active)).text);
     result_line("GFLOP     %.6g a token by the DSA convention, and %.6g by the dense one",
-                final_flops_per_token(r) / 1e9, model_flops_per_token(r, STAGE_DENSE) / 1e9);
+                final_flops_per_token(r) / 1e9, model_flops_per_token(r, PHASE_DENSE) / 1e9);
     StringList caveats = recipe_caveats(r);
     for (size_t i = 0; i < caveats.count; i++)
         result_line("%-10s%s%s", i ? "" : "caveat",
@@ -72,7 +72,7 @@ static void print_job(const Plan *plan) {
 static void print_memory(const Plan *plan) {
     const bool small = plan_peak_bytes(plan) < 1 << 30;
     const double unit = small ? 0x1p20 : 0x1p30;
-    const bool stages_saves = plan->stages[plan->fullest].staging_bytes;
+    const bool stages_saves = plan->stages[plan->peak_rank].staging_bytes;
     printf("\nmemory, %s ", small ? "MiB" : "GiB");
     for (MemoryKind kind = 0; kind < MEMORY_KINDS; kind++)
         printf(" %11s", memory_kind_name(kind));
@@ -86,14 +86,14 @@ static void print_memory(const Plan *plan) {
             printf(" %9.2f", (double)s->staging_bytes / unit);
         printf(" %9.2f %9.2f\n", (double)s->runtime_bytes / unit, (double)s->peak_bytes / unit);
     }
-    const int64_t nccl = plan->stages[plan->fullest].nccl_bytes;
+    const int64_t nccl = plan->stages[plan->peak_rank].nccl_bytes;
     printf("* an allowance");
     if (nccl)
         printf(", with %s of NCCL's buffers", format_bytes((double)nccl).text);
     puts("; the rest is the dry pass's, on each stage's fullest device");
 }
 
-static void print_fit(const Plan *plan, const Remedies *remedies) {
+static void print_fit(const Plan *plan, const Suggestions *suggestions) {
     const int64_t spare = plan->capacity_bytes - plan_peak_bytes(plan);
     if (plan->fits && spare >= 0)
         result_line("\nfits      yes, with %s to spare", format_bytes((double)spare).text);
@@ -102,17 +102,17 @@ static void print_fit(const Plan *plan, const Remedies *remedies) {
                     plan->fits ? "yes" : "no");
     else
         result_line("\nfits      no, by %s", format_bytes((double)-spare).text);
-    for (int i = 0; remedies && i < remedies->count; i++)
-        result_line("%-10swith %s, in %s", i ? "" : "would fit", remedies->items[i].settings,
-                    format_bytes((double)remedies->items[i].peak_bytes).text);
-    if (remedies && !plan->fits)
+    for (int i = 0; suggestions && i < suggestions->count; i++)
+        result_line("%-10swith %s, in %s", i ? "" : "would fit", suggestions->items[i].settings,
+                    format_bytes((double)suggestions->items[i].peak_bytes).text);
+    if (suggestions && !plan->fits)
         result_line("          see also --search, which varies the layout, and `moxie proxy`, "
                     "which cuts the model");
 }
 
 static void print_traffic(const Plan *plan) {
     printf("\n%-29s %12s %12s\n", "a device sends in a step", "scale-up", "scale-out");
-    for (Payload kind = 0; kind < PAYLOAD_COUNT; kind++) {
+    for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++) {
         double most[LINK_COUNT] = {0};
         for (int stage = 0; stage < plan->layout.pipeline.size; stage++) {
             const Traffic traffic = plan->stages[stage].sent[kind];
@@ -137,11 +137,11 @@ static void print_forecast(const Plan *plan) {
     result_line("basis     %s", forecast_basis(plan->hardware));
 }
 
-void print_plan(const Plan *plan, const Remedies *remedies) {
+void print_plan(const Plan *plan, const Suggestions *suggestions) {
     print_model(plan);
     print_job(plan);
     print_memory(plan);
-    print_fit(plan, remedies);
+    print_fit(plan, suggestions);
     if (plan->devices > 1)
         print_traffic(plan);
     print_forecast(plan);
@@ -153,7 +153,7 @@ void print_sweep_heading(const char *key, int width) {
 }
 
 void print_sweep_row(const char *value, int width, const Plan *plan) {
-    const int64_t *bytes = plan->stages[plan->fullest].arena.by_kind;
+    const int64_t *bytes = plan->stages[plan->peak_rank].arena.by_kind;
     const double state = (double)plan_state_bytes(plan) / 0x1p30,
                  gradients = (double)bytes[MEMORY_GRADIENTS] / 0x1p30,
                  activations = (double)bytes[MEMORY_SAVED] / 0x1p30,

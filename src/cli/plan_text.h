@@ -5,7 +5,7 @@
 #include "tools/plan/suggestions.h"
 
 // `remedies` is optional.
-void print_plan(const Plan *plan, const Remedies *remedies);
+void print_plan(const Plan *plan, const Suggestions *suggestions);
 
 // A table of one key's values. `width` is of the widest of those and the key.
 void print_sweep_heading(const char *key, int width);

@@ -16,7 +16,7 @@ static int probe(Console *console, Job *job, int count, char **arguments) {
                                      &console->notes, &error) &&
                       (!job_leads(job) || output_check(options[1].value, OUTPUT_PROBE, &error));
     const bool ok =
-        comm_agree(&job->comm, read, &error) &&
+        comm_all_ok(&job->comm, read, &error) &&
         probe_run(&recipe, job, options[0].value, options[1].value, &loss, &console->notes, &error);
     recipe_free(&recipe);
     if (!ok)

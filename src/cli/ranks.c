@@ -86,15 +86,15 @@ static Transport *join(const Notes *notes, Error *error) {
     return mpi_join(error);
 }
 
-static void leave(Transport *transport, Watch *watch) {
+static void leave(Transport *transport, Watchdog *watch) {
     Transport *gpus = transport->gpus;
     const bool has_mpi = gpus != transport;
-    watch_relax(watch);
+    watchdog_relax(watch);
     if (gpus)
         nccl_leave(gpus);
     if (has_mpi)
         mpi_leave(transport);
-    watch_stop(watch);
+    watchdog_stop(watch);
     if (gpus)
         nccl_free(gpus);
     if (has_mpi)
@@ -103,13 +103,13 @@ static void leave(Transport *transport, Watch *watch) {
 
 typedef struct {
     Notes console;
-    Vitals *vitals;
+    RankHealth *health;
 } PulsingNotes;
 
 // Long work that computes no op, such as tokenizing, reports its progress: it has not stalled.
-static void note_and_pulse(void *context, const char *message) {
+static void note_progress(void *context, const char *message) {
     const PulsingNotes *notes = context;
-    notes->vitals->pulse++;
+    notes->health->on_progress++;
     notes->console.write(notes->console.context, message);
 }
 
@@ -124,15 +124,16 @@ int run_as_rank(int (*run)(Console *, Job *, int, char **), Console *console, in
         bind_to_gpu(&console->notes);
     Job job = job_open(transport);
     console->is_silent = !job_leads(&job);
-    Watch *watch = transport ? watch_start(&job, (Alarm){report, give_up}, &console->notes) : NULL;
-    PulsingNotes notes = {console->notes, transport ? &transport->vitals : NULL};
+    Watchdog *watch =
+        transport ? watchdog_start(&job, (Alarm){report, give_up}, &console->notes) : NULL;
+    PulsingNotes notes = {console->notes, transport ? &transport->health : NULL};
     if (transport) {
         alarm(0);
-        console->notes = (Notes){note_and_pulse, &notes};
+        console->notes = (Notes){note_progress, &notes};
     }
-    console->notes.pulse = transport ? &transport->vitals.pulse : NULL;
+    console->notes.on_progress = transport ? &transport->health.on_progress : NULL;
     const int status = run(console, &job, count, arguments);
-    console->notes.pulse = NULL;
+    console->notes.on_progress = NULL;
     console->notes = notes.console;
     if (transport)
         leave(transport, watch);

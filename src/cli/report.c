@@ -79,10 +79,11 @@ static char *page_of_plan(Request *r, Error *error) {
             error_prefix(error, "%s is not a run's folder, so it is taken as a recipe", name);
     } else if (hardware_for(&r->hardware, &recipe, r->notes, error) &&
                plan_create(&plan, &r->draft, &r->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error)) {
-        Remedies remedies = plan.fits ? (Remedies){0} : remedies_find(&r->draft, &r->draft, &plan);
-        page =
-            report_plan(name ? name : "The default recipe", &r->draft.overrides, &plan, &remedies);
-        remedies_free(&remedies);
+        Suggestions suggestions =
+            plan.fits ? (Suggestions){0} : suggestions_find(&r->draft, &r->draft, &plan);
+        page = report_plan(name ? name : "The default recipe", &r->draft.overrides, &plan,
+                           &suggestions);
+        suggestions_free(&suggestions);
     }
     plan_free(&plan);
     recipe_free(&recipe);

@@ -57,8 +57,8 @@ static void print_ranks(Console *console, const Engine *engine) {
 static void print_device(Console *console, const Trainer *trainer) {
     Comm *comm = &trainer->job->comm;
     const Backend *backend = &trainer->engine.device.backend;
-    const double bytes = comm_max(comm, (double)trainer->engine.plan.bytes),
-                 staging = comm_max(comm, (double)tensor_bytes(trainer->saver.staging));
+    const double bytes = comm_all_reduce_max(comm, (double)trainer->engine.plan.bytes),
+                 staging = comm_all_reduce_max(comm, (double)tensor_bytes(trainer->saver.staging));
     char *place =
         trainer->recipe->train.device == DEVICE_CUDA
             ? cuda_gpu_name()
@@ -176,10 +176,10 @@ static bool report_profile(Console *console, const Trainer *trainer, Error *erro
          *path = rank ? string_format("%s/trace-rank-%d.json", out, rank)
                       : string_format("%s/trace.json", out);
     console_line(console, "%s", table);
-    const bool ok = comm_agree(&trainer->job->comm,
-                               (rank && !path_is_folder(out)) ||
-                                   profile_write_trace(&trainer->profile, path, error),
-                               error);
+    const bool ok = comm_all_ok(&trainer->job->comm,
+                                (rank && !path_is_folder(out)) ||
+                                    profile_write_trace(&trainer->profile, path, error),
+                                error);
     if (ok)
         console_line(console, "the trace of one step is in %s; open it in Perfetto", path);
     free(path);
@@ -194,7 +194,7 @@ static int train(Console *console, Trainer *trainer) {
     int stop = 0; // a signal to any rank stops them all, after the same step
     catch_signals();
     print_run(console, trainer);
-    while (!(stop = (int)comm_max(&trainer->job->comm, stop_signal)) &&
+    while (!(stop = (int)comm_all_reduce_max(&trainer->job->comm, stop_signal)) &&
            trainer->progress.step < last_step) {
         StepMetrics metrics;
         if (!trainer_step(trainer, &metrics, &error))
@@ -234,7 +234,7 @@ static int open_and_train(Console *console, Job *job, int count, char **argument
     draft_free(&draft);
     if (read)
         note_idle_keys(&recipe, "train", &console->notes);
-    const bool ready = comm_agree(&job->comm, read, &error) &&
+    const bool ready = comm_all_ok(&job->comm, read, &error) &&
                        trainer_open(&trainer, &recipe, job, &console->notes, &error);
     const int status = ready ? train(console, &trainer) : console_fail(console, &error);
     trainer_close(&trainer);

@@ -164,7 +164,7 @@ static char *recorded_name(const char *typed, bool is_tuning, Error *error) {
 
 static int record(Console *console, int count, char **arguments) {
     Option as_tuning = {"--as-tuning", OPTION_FLAG};
-    const VerifySyntax syntax = {"record CARD ITEM RUN ... [--as-tuning]", 3, 2 + MOST_REPEATS,
+    const VerifySyntax syntax = {"record CARD ITEM RUN ... [--as-tuning]", 3, 2 + MAX_REPEATS,
                                  .options = &as_tuning, 1};
     VerifyArguments a;
     Card card = {0};

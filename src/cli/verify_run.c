@@ -69,7 +69,7 @@ static int report_trial(Work *w, const char *name, json_t *earlier) {
 }
 
 // The worse status wins: 2, then 1.
-static int run_one(Work *w, Workbench *bench, const char *name, bool *goes_on) {
+static int run_one(Work *w, WorkFolder *bench, const char *name, bool *goes_on) {
     const json_t *evidence = json_object_get(w->card.evidence, name);
     const bool had_run = evidence && !json_object_get(evidence, "not_run"),
                was_recorded = json_object_get(json_object_get(evidence, "observed"), "recorded");
@@ -97,7 +97,7 @@ static int run_one(Work *w, Workbench *bench, const char *name, bool *goes_on) {
     return result == TRIAL_REFUSED || (had_run && w->are_named) ? EXIT_BAD_INPUT : EXIT_SUCCESS;
 }
 
-static int run_all(Work *w, Workbench *bench) {
+static int run_all(Work *w, WorkFolder *bench) {
     int status = EXIT_SUCCESS;
     bool goes_on = true;
     bench->tuning = &w->tuning;
@@ -111,7 +111,7 @@ static int run_all(Work *w, Workbench *bench) {
 
 // `save` is the first change to the card, once all else is well.
 static int work_end(Work *w, bool ok, bool (*save)(Card *, Error *)) {
-    Workbench bench = {0};
+    WorkFolder bench = {0};
     ok = ok &&
          (launched_ranks() <= 1 ||
           fail_input(&w->error, "verify starts its own ranks; run it without mpirun or srun")) &&
@@ -179,10 +179,9 @@ static bool put_option(json_t *setup, const char *key, const Option *option, int
 
 static bool put_options(Work *w, json_t *setup, int64_t seq_len) {
     const Option *o = w->options;
-    return put_option(setup, "steps", &o[STEPS], LEAST_STEPS, MOST_STEPS, &w->error) &&
-           put_option(setup, "repeats", &o[REPEATS], LEAST_REPEATS, MOST_REPEATS, &w->error) &&
-           put_option(setup, "long_context", &o[LONG_CONTEXT], seq_len + 1, MOST_CONTEXT,
-                      &w->error);
+    return put_option(setup, "steps", &o[STEPS], MIN_STEPS, MAX_STEPS, &w->error) &&
+           put_option(setup, "repeats", &o[REPEATS], MIN_REPEATS, MAX_REPEATS, &w->error) &&
+           put_option(setup, "long_context", &o[LONG_CONTEXT], seq_len + 1, MAX_CONTEXT, &w->error);
 }
 
 static bool check_recipe(Work *w, const Recipe *recipe) {
@@ -222,8 +221,8 @@ static bool put_words(Work *w) {
 
 static bool begin_card(Work *w, const Recipe *recipe, const char *name) {
     const int64_t length = recipe->train.seq_len;
-    json_t *setup = json_pack("{s:i, s:i, s:I, s:o}", "steps", 20, "repeats", LEAST_REPEATS,
-                              "long_context", (json_int_t)min_i64(4 * length, MOST_CONTEXT),
+    json_t *setup = json_pack("{s:i, s:i, s:I, s:o}", "steps", 20, "repeats", MIN_REPEATS,
+                              "long_context", (json_int_t)min_i64(4 * length, MAX_CONTEXT),
                               "inputs", card_inputs_describe(&w->inputs));
     name = name ? name : recipe->model_config ? recipe->model_config : recipe->model_weights;
     return card_create(&w->card, w->options[OUT].value, recipe, setup,

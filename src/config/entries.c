@@ -86,8 +86,8 @@ static char *json_scalar_text(const json_t *value) {
 
 static bool add_json_value(Entries *entries, const char *key, json_t *value, const char *name,
                            Source source, Error *error) {
-    if (json_array_size(value) > MOST_KEYS)
-        return fail_input(error, "%s: %s has over %d values", name, key, MOST_KEYS);
+    if (json_array_size(value) > MAX_KEYS)
+        return fail_input(error, "%s: %s has over %d values", name, key, MAX_KEYS);
     Entry *entry = entries_append(entries, string_copy(key), source, string_copy(name));
     entry->is_list = json_is_array(value);
     for (size_t i = 0; i < json_array_size(value); i++)

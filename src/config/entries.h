@@ -7,17 +7,17 @@
 
 #include "base/util.h"
 
-enum { MOST_EXTENDS = 16 };
+enum { MAX_EXTENDS = 16 };
 
 // Of one file. A key's length counts those of the sections that it is in, and so limits their
 // depth.
-enum { MOST_KEYS = 4096, LONGEST_KEY = 256 };
+enum { MAX_KEYS = 4096, LONGEST_KEY = 256 };
 
 // A later source overrides an earlier one. What a recipe extends is the source just before its own.
 typedef enum {
     SOURCE_MODEL_TYPE,
     SOURCE_MODEL_CONFIG,
-    SOURCE_RECIPE = SOURCE_MODEL_CONFIG + 1 + MOST_EXTENDS,
+    SOURCE_RECIPE = SOURCE_MODEL_CONFIG + 1 + MAX_EXTENDS,
     SOURCE_COMMAND_LINE
 } Source;
 

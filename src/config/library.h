@@ -13,8 +13,9 @@ typedef struct {
     bool (*stand_in)(Entries *entries, const char *name, Source source);
     // Optional: the path of the user's own document of that name, or NULL. It is freed.
     char *(*own_file)(const char *name);
-} Shelf;
+} ConfigLibrary;
 
 // Appends the document as SOURCE_RECIPE, and those that it extends as the sources before. A file
 // goes before the user's own document of that name, and that before a shipped one.
-bool shelf_read(const Shelf *shelf, Entries *entries, const char *name, Error *error);
+bool config_library_read(const ConfigLibrary *library, Entries *entries, const char *name,
+                         Error *error);

@@ -84,7 +84,8 @@ static bool stand_for_model(Entries *entries, const char *name, Source source) {
     return is_model;
 }
 
-static const Shelf RECIPES = {SHIPPED_RECIPES, "shipped recipe", adapt_to_file, stand_for_model};
+static const ConfigLibrary RECIPES = {SHIPPED_RECIPES, "shipped recipe", adapt_to_file,
+                                      stand_for_model};
 
 // A load without notes is one of the many trials that follow a first, as in a search. It must get
 // that one's model, and not ask the hub again.
@@ -256,7 +257,7 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
 
 static bool read_entries(Entries *entries, const char *name, const char *const *overrides,
                          size_t override_count, Error *error) {
-    bool ok = !name || shelf_read(&RECIPES, entries, name, error);
+    bool ok = !name || config_library_read(&RECIPES, entries, name, error);
     for (size_t i = 0; ok && i < override_count; i++)
         ok = entries_add_argument(entries, overrides[i], error);
     return ok;

@@ -7,17 +7,17 @@
 
 enum {
     RECIPE_VERSION = 2,
-    MOST_SETTINGS = 256,
-    MOST_MTP_DEPTH = 16,
-    MOST_LAYERS = 1024,
-    MOST_RANKS = 1 << 20
+    MAX_SETTINGS = 256,
+    MAX_MTP_DEPTH = 16,
+    MAX_LAYERS = 1024,
+    MAX_RANKS = 1 << 20
 };
 
 typedef enum { PRECISION_FP32, PRECISION_BF16, PRECISION_MXFP8 } Precision;
 typedef enum { DEVICE_CPU, DEVICE_CUDA } DeviceKind;
 typedef enum { RECOMPUTE_NONE, RECOMPUTE_SELECTIVE, RECOMPUTE_FULL } Recompute;
 typedef enum { ATTENTION_AUTO, ATTENTION_ABSORBED, ATTENTION_EXPANDED } AttentionForm;
-typedef enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD } Schedule;
+typedef enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD } LrSchedule;
 typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } OptimizerName;
 typedef enum { STATE_FP32, STATE_BF16, STATE_LEAN } OptimizerState;
 typedef enum { GRADIENTS_AUTO, GRADIENTS_FP32, GRADIENTS_BF16 } GradientType;
@@ -59,7 +59,7 @@ typedef struct {
     double momentum, qk_clip;
     bool nesterov, split_heads;
     double lr, min_lr_ratio, warmup, decay;
-    Schedule schedule;
+    LrSchedule schedule;
     double beta1, beta2, eps, weight_decay, clip, router_bias_rate;
 } OptimizerSettings;
 
@@ -127,8 +127,8 @@ typedef struct {
     SlurmSettings slurm;
     GkeSettings gke;
     bool is_resumed; // it has the settings of the run in `out` that were not given again
-    uint8_t sources[MOST_SETTINGS]; // see recipe_source()
-    bool is_open[MOST_SETTINGS];    // see recipe_leaves_open()
+    uint8_t sources[MAX_SETTINGS]; // see recipe_source()
+    bool is_open[MAX_SETTINGS];    // see recipe_leaves_open()
 } Recipe;
 
 // In the order of the resolved recipe. Ends with a NULL key.
@@ -203,11 +203,11 @@ void recipe_note_open_seq_len(const Recipe *recipe, const Notes *notes);
 void recipe_resolve_epochs(Recipe *recipe, int64_t sequences, int64_t data_ranks);
 
 // Dense attention with the indexer idle; dense attention with only the indexer learning; or sparse.
-typedef enum { STAGE_DENSE, STAGE_INDEXER_WARMUP, STAGE_SPARSE, STAGE_COUNT } Stage;
+typedef enum { PHASE_DENSE, PHASE_INDEXER_WARMUP, PHASE_SPARSE, PHASE_COUNT } DsaPhase;
 
-Stage recipe_stage(const Recipe *recipe, int64_t step);
-bool recipe_has_stage(const Recipe *recipe, Stage stage);
-int64_t recipe_first_step(const Recipe *recipe, Stage stage); // if it has that stage
+DsaPhase dsa_phase_at(const Recipe *recipe, int64_t step);
+bool dsa_has_phase(const Recipe *recipe, DsaPhase stage);
+int64_t dsa_first_step(const Recipe *recipe, DsaPhase stage); // if it has that stage
 
 // Where this process is to stop.
 int64_t recipe_last_step(const Recipe *recipe);

@@ -171,7 +171,7 @@ static bool keeps_layout(const Resume *resume, const Entries *entries) {
     }
     int64_t sizes[LAYOUT_AXES];
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
-        sizes[i] = min_i64(max_i64(stored_integer(stored, OF_LAYOUT[i], 1), 1), MOST_RANKS);
+        sizes[i] = min_i64(max_i64(stored_integer(stored, OF_LAYOUT[i], 1), 1), MAX_RANKS);
     return resume->ranks % (sizes[0] * sizes[1] * sizes[2]) == 0 &&
            resume->ranks % (sizes[2] * sizes[3]) == 0;
 }

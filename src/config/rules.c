@@ -8,9 +8,9 @@
 
 enum {
     DEFAULT_GLOBAL_BATCH = 8,
-    LEAST_MICRO_BATCHES_A_STAGE = 4,
+    MIN_MICRO_BATCHES_A_STAGE = 4,
     DEFAULT_MICRO_BATCH_TOKENS = 2048,
-    MOST_MICRO_BATCH_TOKENS = 1 << 24
+    MAX_MICRO_BATCH_TOKENS = 1 << 24
 };
 
 const char *recipe_unmet_need(const Recipe *r, const Setting *setting) {
@@ -181,21 +181,21 @@ void recipe_resolve_epochs(Recipe *r, int64_t sequences, int64_t data_ranks) {
                                                        ceil_div(r->train.steps, 10)));
 }
 
-Stage recipe_stage(const Recipe *r, int64_t step) {
+DsaPhase dsa_phase_at(const Recipe *r, int64_t step) {
     if (!model_has_indexer(&r->model) || step <= r->indexer.dense_steps)
-        return STAGE_DENSE;
-    return step <= r->indexer.dense_steps + r->indexer.warmup_steps ? STAGE_INDEXER_WARMUP
-                                                                    : STAGE_SPARSE;
+        return PHASE_DENSE;
+    return step <= r->indexer.dense_steps + r->indexer.warmup_steps ? PHASE_INDEXER_WARMUP
+                                                                    : PHASE_SPARSE;
 }
 
-int64_t recipe_first_step(const Recipe *r, Stage stage) {
-    return 1 + (stage > STAGE_DENSE) * r->indexer.dense_steps +
-           (stage == STAGE_SPARSE) * r->indexer.warmup_steps;
+int64_t dsa_first_step(const Recipe *r, DsaPhase stage) {
+    return 1 + (stage > PHASE_DENSE) * r->indexer.dense_steps +
+           (stage == PHASE_SPARSE) * r->indexer.warmup_steps;
 }
 
-bool recipe_has_stage(const Recipe *r, Stage stage) {
-    const int64_t step = recipe_first_step(r, stage);
-    return step <= r->train.steps && recipe_stage(r, step) == stage;
+bool dsa_has_phase(const Recipe *r, DsaPhase stage) {
+    const int64_t step = dsa_first_step(r, stage);
+    return step <= r->train.steps && dsa_phase_at(r, step) == stage;
 }
 
 int64_t recipe_last_step(const Recipe *r) {
@@ -219,7 +219,7 @@ bool recipe_resolve_batch(Recipe *recipe, int64_t data_ranks, Error *error) {
     REQUIRE(t->global_batch % data_ranks == 0);
     const int64_t each = t->global_batch / data_ranks, stages = recipe->parallel.pp;
     if (!t->micro_batch) { // a pipeline needs many, or its stages mostly wait
-        const int64_t most = stages > 1 ? each / (LEAST_MICRO_BATCHES_A_STAGE * stages) : each;
+        const int64_t most = stages > 1 ? each / (MIN_MICRO_BATCHES_A_STAGE * stages) : each;
         t->micro_batch = max_i64(1, min_i64(most, DEFAULT_MICRO_BATCH_TOKENS / t->seq_len));
         while (each % t->micro_batch)
             t->micro_batch--;
@@ -234,7 +234,7 @@ bool recipe_resolve_batch(Recipe *recipe, int64_t data_ranks, Error *error) {
                           (long long)t->micro_batch, (long long)each, (long long)data_ranks,
                           (long long)common_divisor(each, t->micro_batch));
     const int64_t tokens = t->micro_batch * t->seq_len; // rows and expert slots have 32-bit numbers
-    if (tokens > min_i64(MOST_MICRO_BATCH_TOKENS, INT32_MAX / recipe->model.num_experts_per_tok))
+    if (tokens > min_i64(MAX_MICRO_BATCH_TOKENS, INT32_MAX / recipe->model.num_experts_per_tok))
         return fail_input(
             error, "train.micro_batch x train.seq_len is %lld tokens, too large for one pass",
             (long long)tokens);

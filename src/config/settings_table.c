@@ -28,8 +28,8 @@ enum {
     WIDTH = 1 << 20,
     HEAD_WIDTH = 1 << 16,
     HEADS = 4096,
-    LAYERS = MOST_LAYERS,
-    RANKS = MOST_RANKS,
+    LAYERS = MAX_LAYERS,
+    RANKS = MAX_RANKS,
     EXPERTS = 1 << 14,
     TOKENS = 1 << 24
 };
@@ -68,7 +68,7 @@ const Setting SETTINGS[] = {
     INTEGER("train.global_batch", train.global_batch, NULL, 1, TOKENS, OPTIONAL, "sequences in a step (default: micro_batch for each data rank, or else 8, rounded up to a multiple of them)"),
     INTEGER("train.micro_batch", train.micro_batch, NULL, 1, TOKENS, MAY_CHANGE | OPTIONAL, "sequences in one pass (default: as many as fit 2048 tokens, and leave four passes for each stage of a pipeline)"),
     INTEGER("train.seed", train.seed, "1234", 0, 0x1p63, 0, "seeds the initial weights and the data order"),
-    INTEGER("train.threads", train.threads, NULL, 1, MOST_THREADS, MAY_CHANGE | OPTIONAL | PER_RANK, "threads of each rank (default: its share of the cores that it may use, and fewer while other programs want them)"),
+    INTEGER("train.threads", train.threads, NULL, 1, MAX_THREADS, MAY_CHANGE | OPTIONAL | PER_RANK, "threads of each rank (default: its share of the cores that it may use, and fewer while other programs want them)"),
     PLAIN(SETTING_TEXT, "train.backend", train.backend, "auto", MAY_CHANGE | PER_RANK, "auto, amx, avx512bf16, avx512, avx2, neonbf16, neon, portable, or ref (the slow oracle)"),
     CHOICE("train.recompute", train.recompute, "none", "none|selective|full", MAY_CHANGE, "what the backward pass redoes rather than keeps: the norms and MLA's up-projections, or whole layers"),
     CHOICE("train.attention", train.attention, "auto", "auto|absorbed|expanded", MAY_CHANGE, "the form of MLA; auto takes the one with fewer FLOPs, and a layer whose indexer is learning is always absorbed"),
@@ -83,7 +83,7 @@ const Setting SETTINGS[] = {
     REAL("loss.balance", loss.balance, NULL, 0, 1e6, OPTIONAL, "weight of the sequence-wise balance loss (default: model.aux_loss_alpha, or 0 with model.weights)"),
     INTEGER("loss.chunk", loss.chunk, NULL, 32, TOKENS, MAY_CHANGE | OPTIONAL, "most tokens whose logits exist at one time (default: 512, or fewer to keep them under 128 MiB; on a GPU, 2048 and 2 GiB)"),
 
-    INTEGER("mtp.depth", mtp.depth, NULL, 1, MOST_MTP_DEPTH, OPTIONAL | WITH_MTP, "extra tokens to predict (default: one for each MTP layer); a single layer serves every depth"),
+    INTEGER("mtp.depth", mtp.depth, NULL, 1, MAX_MTP_DEPTH, OPTIONAL | WITH_MTP, "extra tokens to predict (default: one for each MTP layer); a single layer serves every depth"),
     INTEGER("indexer.dense_steps", indexer.dense_steps, "0", 0, STEPS, WITH_INDEXER, "first steps, with dense attention and the indexer idle"),
     INTEGER("indexer.warmup_steps", indexer.warmup_steps, "0", 0, STEPS, WITH_INDEXER, "next steps, with dense attention and only the indexer learning"),
     REAL("indexer.warmup_lr", indexer.warmup_lr, "1e-3", 0, 1e38, WITH_INDEXER_WARMUP, "the learning rate during those"),
@@ -229,7 +229,7 @@ const Setting SETTINGS[] = {
     MODEL_INTEGER(topk_group, "1", 1, EXPERTS, MODEL_PATTERN | OPTIONAL, "groups that a token may use"),
     MODEL_FLAG(norm_topk_prob, "true", 0, "divide the chosen experts' scores by their sum"),
     MODEL_REAL(routed_scaling_factor, "2.5", 0, 1e38, ABOVE_LEAST, "scales the routed experts' output"),
-    MODEL_INTEGER(num_nextn_predict_layers, "0", 0, MOST_MTP_DEPTH, MODEL_SIZE, "multi-token prediction layers; built only if loss.mtp is above 0"),
+    MODEL_INTEGER(num_nextn_predict_layers, "0", 0, MAX_MTP_DEPTH, MODEL_SIZE, "multi-token prediction layers; built only if loss.mtp is above 0"),
     MODEL_INTEGER(pad_token_id, NULL, 0, 1e12, OPTIONAL, "its embedding gets no gradient, as in transformers"),
     MODEL_INTEGER(bos_token_id, NULL, 0, 1e12, OPTIONAL, "recorded with the model"),
     {"model.eos_token_id", SETTING_INTEGERS, AT(model.eos_token_id), NULL, "recorded with the model", 0, 0, 1e12, NULL},
@@ -264,4 +264,4 @@ const Setting SETTINGS[] = {
 };
 // clang-format on
 
-_Static_assert(COUNT_OF(SETTINGS) <= MOST_SETTINGS, "a Recipe keeps the source of each");
+_Static_assert(COUNT_OF(SETTINGS) <= MAX_SETTINGS, "a Recipe keeps the source of each");

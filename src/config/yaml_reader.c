@@ -6,7 +6,7 @@
 
 #include "config/variables.h"
 
-enum { MOST_NESTING = 16, MOST_ANCHORS = 256, MOST_ALIASED_BYTES = 1 << 20, LONGEST_VALUE = 4096 };
+enum { MAX_NESTING = 16, MAX_ANCHORS = 256, MAX_ALIASED_BYTES = 1 << 20, LONGEST_VALUE = 4096 };
 
 typedef struct {
     yaml_parser_t parser;
@@ -68,7 +68,7 @@ static bool read_alias(Reader *reader, StringList *values) {
             0)
             continue;
         const char *value = reader->anchor_values.items[i];
-        if ((reader->aliased_bytes += strlen(value) + 1) > MOST_ALIASED_BYTES)
+        if ((reader->aliased_bytes += strlen(value) + 1) > MAX_ALIASED_BYTES)
             return refuse(reader, "the aliases expand to over 1 MiB");
         string_list_take(values, string_copy(value));
         return true;
@@ -86,7 +86,7 @@ static bool read_scalar(Reader *reader, StringList *values) {
     if (strlen(text) != event->data.scalar.length || event->data.scalar.length > LONGEST_VALUE)
         return refuse(reader, "a value may be at most 4096 bytes, none of them zero");
     if (event->data.scalar.anchor) {
-        if (reader->anchor_names.count == MOST_ANCHORS)
+        if (reader->anchor_names.count == MAX_ANCHORS)
             return refuse(reader, "there are too many anchors");
         string_list_take(&reader->anchor_names,
                          string_copy((const char *)event->data.scalar.anchor));
@@ -98,7 +98,7 @@ static bool read_scalar(Reader *reader, StringList *values) {
 
 static bool read_value(Reader *reader, const char *key, yaml_mark_t mark) {
     Entries *entries = reader->entries;
-    if (entries->count - reader->first_entry >= MOST_KEYS)
+    if (entries->count - reader->first_entry >= MAX_KEYS)
         return refuse(reader, "there are too many keys");
     for (size_t i = reader->first_entry; i < entries->count; i++) {
         // A variable's name has a letter case: people set both http_proxy and HTTP_PROXY.
@@ -116,7 +116,7 @@ static bool read_value(Reader *reader, const char *key, yaml_mark_t mark) {
     while (advance(reader)) {
         if (reader->event.type == YAML_SEQUENCE_END_EVENT)
             return true;
-        if (entry->values.count >= MOST_KEYS)
+        if (entry->values.count >= MAX_KEYS)
             return refuse(reader, "the list is too long");
         if (!read_scalar(reader, &entry->values))
             return false;
@@ -124,9 +124,9 @@ static bool read_value(Reader *reader, const char *key, yaml_mark_t mark) {
     return false;
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): bounded by MOST_NESTING
+// NOLINTNEXTLINE(misc-no-recursion): bounded by MAX_NESTING
 static bool read_mapping(Reader *reader, const char *prefix, int depth) {
-    if (depth > MOST_NESTING)
+    if (depth > MAX_NESTING)
         return refuse(reader, "keys are nested too deeply");
     while (advance(reader)) {
         if (reader->event.type == YAML_MAPPING_END_EVENT)

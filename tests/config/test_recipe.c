@@ -198,7 +198,7 @@ static void schedules_have_their_shapes(void **state) {
     };
     for (size_t kind = 0; kind < COUNT_OF(RATES); kind++) {
         OptimizerSettings settings = {
-            .lr = 1, .min_lr_ratio = 0.1, .warmup = 0.2, .decay = 20, .schedule = (Schedule)kind};
+            .lr = 1, .min_lr_ratio = 0.1, .warmup = 0.2, .decay = 20, .schedule = (LrSchedule)kind};
         for (size_t i = 0; i < COUNT_OF(STEPS); i++)
             assert_near(learning_rate(&settings, STEPS[i], 100), RATES[kind][i], 1e-6);
         assert_true(learning_rate(&settings, 1, 1) == 1);

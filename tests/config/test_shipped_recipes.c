@@ -39,7 +39,7 @@ static void they_have_their_sources_values(void **state) {
     Planned *p = planned_open("glm-5.2-pretrain", "", true);
     for (int stage = 0; stage < 6; stage++) // the layers are blocks 1 to 78
         assert_int_equal(
-            stretch_overlap(chunk_blocks(&p->plan.layout.chunks, stage), (Stretch){1, 78}).count,
+            range_overlap(chunk_blocks(&p->plan.layout.chunks, stage), (Range){1, 78}).count,
             LAYERS[stage]);
     planned_close(p);
 }
@@ -49,7 +49,7 @@ static void assert_runs_as_planned(const char *name) {
     Planned *p = planned_open(name, "", false);
     Recipe recipe;
     Layout layout;
-    assert_ok(plan_create(&p->plan, &p->draft, &p->hardware, PLAN_FULLEST, &error));
+    assert_ok(plan_create(&p->plan, &p->draft, &p->hardware, PLAN_PEAK_RANK, &error));
     const int host_ranks = p->hardware.node ? (int)p->hardware.node : 8;
     assert_ok(recipe_load(&recipe, name, NULL, 0, NULL, &error) &&
               layout_create(&layout, &recipe, 0, p->plan.devices, host_ranks, &error));

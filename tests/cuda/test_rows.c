@@ -109,7 +109,7 @@ static void lone_tokens(Trial *t, const int64_t *n) {
                     .logsumexp = integers(t, DTYPE_F32, tokens, 1, 0, 0),
                     .queries = zeros,
                     .keys = zeros,
-                    .sight = {document_starts(t, 1, tokens, 1), tokens},
+                    .causal_mask = {document_starts(t, 1, tokens, 1), tokens},
                     .scale = 1}};
     for (int64_t i = 0; i < tokens; i++)
         *(uint16_t *)tensor_at(args.dout, i, i % 8) = bf16_from_f32(KEY_GRADIENTS[i]);

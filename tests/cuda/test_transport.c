@@ -17,19 +17,19 @@ typedef struct {
     Group world;
     char *memory; // on the GPU, in slots
     int64_t slot_bytes;
-} Stage;
+} DsaPhase;
 
-enum { SLOTS = 1 + 12 * MOST_JOB_RANKS };
+enum { SLOTS = 1 + 12 * MAX_JOB_RANKS };
 
-static char *slot(const Stage *s, int number) {
+static char *slot(const DsaPhase *s, int number) {
     return s->memory + number * s->slot_bytes;
 }
 
-static void compute(const Stage *s, int number, int value) {
+static void compute(const DsaPhase *s, int number, int value) {
     CUDA_CHECK(cudaMemsetAsync(slot(s, number), value, (size_t)s->slot_bytes, COMPUTE_STREAM));
 }
 
-static bool holds(const Stage *s, int number, int value) {
+static bool holds(const DsaPhase *s, int number, int value) {
     uint8_t *bytes = allocate((size_t)s->slot_bytes, 1);
     CUDA_CHECK(cudaMemcpyAsync(bytes, slot(s, number), (size_t)s->slot_bytes,
                                cudaMemcpyDeviceToHost, COMPUTE_STREAM));
@@ -40,7 +40,7 @@ static bool holds(const Stage *s, int number, int value) {
 }
 
 // Sends that slot to the next rank, and fills the one after it from the rank before.
-static Exchange pass_on(const Stage *s, Channel channel, int number, int64_t bytes) {
+static Exchange pass_on(const DsaPhase *s, Channel channel, int number, int64_t bytes) {
     const int own = s->world.index, size = s->world.size;
     Exchange exchange = exchange_open(s->comm, channel, s->world);
     exchange_send(&exchange, (own + 1) % size, slot(s, number), bytes);
@@ -49,21 +49,21 @@ static Exchange pass_on(const Stage *s, Channel channel, int number, int64_t byt
     return exchange;
 }
 
-static void host_memory(const Stage *s) {
+static void host_memory(const DsaPhase *s) {
     const int own = s->world.index, size = s->world.size;
     const int64_t bytes = (2 << 20) + 12345; // several pieces, and more than the staging holds
     uint8_t *all = allocate((size_t)size, (size_t)bytes);
     for (int64_t i = own * bytes; i < (own + 1) * bytes; i++)
         all[i] = (uint8_t)(i % 251);
-    comm_gather(s->comm, s->world, all, bytes);
+    comm_all_gather(s->comm, s->world, all, bytes);
     for (int64_t i = 0; i < size * bytes; i++)
         REQUIRE(all[i] == i % 251);
     free(all);
-    REQUIRE(comm_max(s->comm, own) == size - 1);
+    REQUIRE(comm_all_reduce_max(s->comm, own) == size - 1);
 }
 
 // Two messages each way between all pairs, on three channels at once.
-static void all_to_all(const Stage *s) {
+static void all_to_all(const DsaPhase *s) {
     const int own = s->world.index, size = s->world.size;
     Exchange exchanges[3];
     for (int c = 0; c < 3; c++) {
@@ -90,7 +90,7 @@ static void all_to_all(const Stage *s) {
     }
 }
 
-static void long_wait(const Stage *s) {
+static void long_wait(const DsaPhase *s) {
     for (int others = LAUNCH_RING - 1; others <= LAUNCH_RING; others++) {
         compute(s, 0, others % 100);
         Exchange first = pass_on(s, CHANNEL_WEIGHTS, 0, s->slot_bytes);
@@ -103,7 +103,7 @@ static void long_wait(const Stage *s) {
     }
 }
 
-static void traffic(const Stage *s) {
+static void traffic(const DsaPhase *s) {
     host_memory(s);
     const int connections = nccl_emulation ? nccl_emulation()->connections : 0;
     all_to_all(s);
@@ -111,36 +111,36 @@ static void traffic(const Stage *s) {
     REQUIRE(!nccl_emulation || nccl_emulation()->connections == connections);
 }
 
-static void trade(const Stage *s) {
+static void trade(const DsaPhase *s) {
     compute(s, 0, 7);
     Exchange exchange = pass_on(s, CHANNEL_MODEL, 0, s->slot_bytes);
     exchange_wait(&exchange);
     REQUIRE(holds(s, 1, 7));
 }
 
-static void death(const Stage *s) {
+static void death(const DsaPhase *s) {
     comm_barrier(s->comm);
     if (s->world.index == 1)
         raise(SIGKILL);
     trade(s);
 }
 
-static void loss(const Stage *s) {
+static void loss(const DsaPhase *s) {
     nccl_emulation()->loses = true;
     Exchange exchange = pass_on(s, CHANNEL_MODEL, 0, 1);
     exchange_wait(&exchange);
     comm_barrier(s->comm);
     dprintf(STDERR_FILENO, "the host goes on\n");
-    s->comm->transport->vitals.timeout = 1.5;
+    s->comm->transport->health.timeout = 1.5;
     holds(s, 1, 0);
 }
 
-static void failure(const Stage *s) {
+static void failure(const DsaPhase *s) {
     nccl_emulation()->fails = s->world.index == 1;
     trade(s);
 }
 
-static void early_read(const Stage *s) {
+static void early_read(const DsaPhase *s) {
     compute(s, 0, 7);
     compute(s, 1, 7);
     Exchange exchange = pass_on(s, CHANNEL_MODEL, 0, s->slot_bytes);
@@ -149,27 +149,27 @@ static void early_read(const Stage *s) {
     REQUIRE(holds(s, 1, 7));
 }
 
-static void write_early(const Stage *s, int number) {
+static void write_early(const DsaPhase *s, int number) {
     Exchange exchange = pass_on(s, CHANNEL_MODEL, 0, s->slot_bytes);
     compute(s, number, 7);
     exchange_wait(&exchange);
 }
 
-static void changed_send(const Stage *s) {
+static void changed_send(const DsaPhase *s) {
     write_early(s, 0);
 }
 
-static void changed_receive(const Stage *s) {
+static void changed_receive(const DsaPhase *s) {
     write_early(s, 1);
 }
 
-static void hasty_send(const Stage *s) {
+static void hasty_send(const DsaPhase *s) {
     const Line *line = nccl_find_line((Nccl *)s->comm->transport, CHANNEL_MODEL, s->world);
     compute(s, 0, 7);
     ncclSend(slot(s, 0), 1, ncclUint8, !s->world.index, line->comm, line->stream);
 }
 
-static void other_size(const Stage *s) {
+static void other_size(const DsaPhase *s) {
     pass_on(s, CHANNEL_MODEL, 0, 1 + s->world.index);
 }
 
@@ -181,7 +181,7 @@ static void give_up(void) {
     _exit(EXIT_FAILURE);
 }
 
-static int play(void (*scene)(const Stage *)) {
+static int play(void (*scene)(const DsaPhase *)) {
     const Alarm sound = {report, give_up};
     Rendezvous r;
     JobId id;
@@ -192,17 +192,18 @@ static int play(void (*scene)(const Stage *)) {
         return puts(error.message), 2;
     Transport *transport = nccl_join(r.own.rank, r.own.size, &id, sound);
     Job job = job_open(transport);
-    Watch *watch = watch_start(&job, sound, NULL);
+    Watchdog *watch = watchdog_start(&job, sound, NULL);
     // On real GPUs, work must last long enough that a missing event shows.
-    Stage stage = {&job.comm, comm_world(&job.comm), .slot_bytes = emulation() ? 1001 : 16 << 20};
+    DsaPhase stage = {&job.comm, comm_world(&job.comm),
+                      .slot_bytes = emulation() ? 1001 : 16 << 20};
     for (Channel channel = CHANNEL_MODEL; channel <= CHANNEL_GRADIENTS; channel++)
         transport->connect(transport, channel, stage.world);
     CUDA_CHECK(cudaMalloc((void **)&stage.memory, (size_t)(SLOTS * stage.slot_bytes)));
     scene(&stage);
     CUDA_CHECK(cudaFree(stage.memory));
-    watch_relax(watch);
+    watchdog_relax(watch);
     nccl_leave(transport);
-    watch_stop(watch);
+    watchdog_stop(watch);
     nccl_free(transport);
     job_close(&job);
     return EXIT_SUCCESS;
@@ -226,8 +227,7 @@ static void require_emulation(void) {
 
 static void exchanges_overlap_and_keep_their_place_among_the_ops(void **state) {
     const int gpus = require_gpus(2);
-    const Launched job =
-        launch((int)min_i64(gpus, emulation() ? 3 : MOST_JOB_RANKS), "", "traffic");
+    const Launched job = launch((int)min_i64(gpus, emulation() ? 3 : MAX_JOB_RANKS), "", "traffic");
     finish_ranks(&job, 0);
 }
 
@@ -285,7 +285,7 @@ int main(int count, char **arguments) {
     { #function, function }
     static const struct {
         const char *name;
-        void (*play)(const Stage *);
+        void (*play)(const DsaPhase *);
     } SCENES[] = {SCENE(traffic),    SCENE(trade),      SCENE(death),        SCENE(loss),
                   SCENE(failure),    SCENE(early_read), SCENE(changed_send), SCENE(changed_receive),
                   SCENE(hasty_send), SCENE(other_size)};

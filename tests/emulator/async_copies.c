@@ -4,7 +4,7 @@
 
 #include "emulator/block.h"
 
-enum { MOST_THREADS = 1024, MOST_COPIES = 256 };
+enum { MAX_THREADS = 1024, MAX_COPIES = 256 };
 
 typedef struct {
     signed char bytes[16];
@@ -17,8 +17,8 @@ typedef struct {
     unsigned started, landed, groups;
 } Queue;
 
-static Queue queues[MOST_THREADS];
-static Copy rings[MOST_COPIES][MOST_THREADS];
+static Queue queues[MAX_THREADS];
+static Copy rings[MAX_COPIES][MAX_THREADS];
 
 static const Copy POISON = {{-1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1}};
 
@@ -36,8 +36,8 @@ void emulator_copy_start(void *to, const void *from, int size, int bytes) {
     RULE(emulator_in_shared(to, (size_t)size) &&
              (from ? emulator_on_device(from, (size_t)bytes) : !bytes),
          "cp.async must go from global to shared memory");
-    RULE(q->started - q->landed < MOST_COPIES, "a thread has too many copies under way");
-    Copy *copy = &rings[q->started++ % MOST_COPIES][threadIdx.x];
+    RULE(q->started - q->landed < MAX_COPIES, "a thread has too many copies under way");
+    Copy *copy = &rings[q->started++ % MAX_COPIES][threadIdx.x];
     *copy = (Copy){.to = to, .size = size, .group = q->groups};
     if (bytes)
         if (bytes)
@@ -52,7 +52,7 @@ void emulator_copy_commit(void) {
 void emulator_copy_wait(int pending_groups) {
     Queue *q = &queues[threadIdx.x];
     for (; q->landed != q->started; q->landed++) {
-        const Copy *copy = &rings[q->landed % MOST_COPIES][threadIdx.x];
+        const Copy *copy = &rings[q->landed % MAX_COPIES][threadIdx.x];
         if (q->groups - copy->group <= (unsigned)pending_groups)
             return;
         fill(copy->to, copy, copy->size);

@@ -8,7 +8,7 @@
 
 enum {
     WARP = 32,
-    MOST_THREADS = 1024,
+    MAX_THREADS = 1024,
     BARRIERS = 16,
     STACK_BYTES = 256 << 10,
     PAGE_BYTES = 1 << 16
@@ -27,8 +27,8 @@ uint3 threadIdx, blockIdx;
 dim3 blockDim, gridDim;
 char *emulator_shared;
 
-static Fibre fibres[MOST_THREADS], scheduler;
-static void *operands_of[MOST_THREADS];
+static Fibre fibres[MAX_THREADS], scheduler;
+static void *operands_of[MAX_THREADS];
 static int fibres_made;
 static int step; // from each lane, warp or block to the next
 static size_t shared_bytes;
@@ -188,7 +188,7 @@ void emulator_launch(const cudaLaunchConfig_t *config, const void *kernel, void 
     shared_bytes = config->dynamicSmemBytes;
     const int threads = (int)blockDim.x;
     const int64_t blocks = (int64_t)gridDim.x * gridDim.y * gridDim.z;
-    RULE(threads > 0 && threads <= MOST_THREADS && threads % WARP == 0 &&
+    RULE(threads > 0 && threads <= MAX_THREADS && threads % WARP == 0 &&
              blockDim.y * blockDim.z == 1,
          "a block cannot have %d threads", threads);
     RULE(blocks > 0 && gridDim.x <= INT32_MAX && gridDim.y <= 65535 && gridDim.z <= 65535,

@@ -11,13 +11,13 @@ typedef struct {
     bool on_device;
 } Allocation;
 
-enum { MOST_ALLOCATIONS = 64, GUARD_BYTES = 1 << 16, MOST_POISONED_BYTES = 16 << 20 };
+enum { MAX_ALLOCATIONS = 64, GUARD_BYTES = 1 << 16, MAX_POISONED_BYTES = 16 << 20 };
 
-static Allocation allocations[MOST_ALLOCATIONS];
+static Allocation allocations[MAX_ALLOCATIONS];
 static int openings;
 
 #define FOR_EACH_ALLOCATION(a) \
-    for (Allocation *a = allocations; a < allocations + MOST_ALLOCATIONS; a++)
+    for (Allocation *a = allocations; a < allocations + MAX_ALLOCATIONS; a++)
 
 static Allocation *find(const void *pointer, size_t bytes, bool on_device) {
     FOR_EACH_ALLOCATION (a) {
@@ -64,14 +64,14 @@ cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total) {
 static cudaError_t take(void **memory, size_t bytes, bool on_device) {
     Allocation *a = allocations;
     while (a->start)
-        RULE(++a < allocations + MOST_ALLOCATIONS, "too many allocations");
+        RULE(++a < allocations + MAX_ALLOCATIONS, "too many allocations");
     char *mapped = mmap(NULL, bytes + 2 * GUARD_BYTES, PROT_NONE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapped == MAP_FAILED)
         return cudaErrorMemoryAllocation;
     *a = (Allocation){mapped + GUARD_BYTES, bytes, on_device};
     mprotect(a->start, bytes, PROT_READ | PROT_WRITE);
-    if (bytes <= MOST_POISONED_BYTES)
+    if (bytes <= MAX_POISONED_BYTES)
         memset(a->start, 0xFF, bytes);
     if (on_device && !openings)
         mprotect(a->start, bytes, PROT_NONE);

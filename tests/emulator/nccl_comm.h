@@ -5,12 +5,12 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-enum { MOST_PEERS = 16 };
+enum { MAX_PEERS = 16 };
 
 struct ncclComm {
     int rank, size, gpu;
-    int sockets[MOST_PEERS];
-    bool connected[MOST_PEERS][2];
+    int sockets[MAX_PEERS];
+    bool connected[MAX_PEERS][2];
     int unfinished; // launches
     bool finalized;
     ncclResult_t state;

@@ -135,7 +135,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId uni
     Id id;
     memcpy(&id, &unique, sizeof id);
     RULE(memcmp(id.mark, MARK, sizeof MARK) == 0, "an id is not from ncclGetUniqueId");
-    RULE(rank >= 0 && rank < size && size <= MOST_PEERS, "rank %d of %d is out of range", rank,
+    RULE(rank >= 0 && rank < size && size <= MAX_PEERS, "rank %d of %d is out of range", rank,
          size);
     RULE(rank || id.maker == getpid(), "only ids that rank 0 has made are emulated");
     RULE(config->magic == initial.magic && config->size == initial.size,
@@ -148,7 +148,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId uni
     *comm = (struct ncclComm){rank, size};
     memset(comm->sockets, -1, sizeof comm->sockets);
     cudaGetDevice(&comm->gpu);
-    Member members[MOST_PEERS] = {0}, *own = &members[rank];
+    Member members[MAX_PEERS] = {0}, *own = &members[rank];
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     *own = (Member){rank, size};
     snprintf(own->gpu, sizeof own->gpu, "%s %.64s %d", host_name().text, visible ? visible : "",

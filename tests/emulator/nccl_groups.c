@@ -30,7 +30,7 @@ typedef struct {
 typedef struct {
     char *bytes;
     size_t size, moved;
-} Flow;
+} StageTensors;
 
 typedef struct {
     Deferred deferred;
@@ -39,8 +39,8 @@ typedef struct {
     bool on_device;
     Operation *operations;
     size_t count;
-    Manifest manifests[MOST_PEERS];
-    Flow flows[MOST_PEERS][2]; // by whether it is sent
+    Manifest manifests[MAX_PEERS];
+    StageTensors flows[MAX_PEERS][2]; // by whether it is sent
 } Batch;
 
 static _Thread_local int depth;
@@ -95,7 +95,7 @@ ncclResult_t ncclRecv(void *buffer, size_t count, ncclDataType_t type, int peer,
 }
 
 static void pack(Batch *b) {
-    size_t used[MOST_PEERS][2] = {0};
+    size_t used[MAX_PEERS][2] = {0};
     for (const Operation *o = b->operations; o < b->operations + b->count; o++) {
         uint64_t *hash = o->sends ? &b->manifests[o->peer].sends : &b->manifests[o->peer].receives;
         *hash = *hash * 1000003 + o->bytes + 1;
@@ -104,7 +104,7 @@ static void pack(Batch *b) {
     for (int peer = 0; peer < b->comm->size; peer++) {
         const Manifest *manifest = &b->manifests[peer];
         for (int sends = 0; (manifest->sends || manifest->receives) && sends < 2; sends++) {
-            Flow *flow = &b->flows[peer][sends];
+            StageTensors *flow = &b->flows[peer][sends];
             flow->size += used[peer][sends] = sizeof *manifest;
             flow->bytes = memcpy(allocate(flow->size, 1), manifest, sizeof *manifest);
         }
@@ -123,7 +123,7 @@ static void pack(Batch *b) {
 
 // Returns whether the peer is still there.
 static bool advance(Batch *b, int peer, bool sends) {
-    Flow *flow = &b->flows[peer][sends];
+    StageTensors *flow = &b->flows[peer][sends];
     const int socket = b->comm->sockets[peer];
     if (flow->moved == flow->size)
         return true;
@@ -141,12 +141,12 @@ static bool advance(Batch *b, int peer, bool sends) {
 
 static bool move(Batch *b) {
     for (;;) {
-        struct pollfd polls[MOST_PEERS];
+        struct pollfd polls[MAX_PEERS];
         nfds_t count = 0;
         for (int peer = 0; peer < b->comm->size; peer++) {
             if (!advance(b, peer, true) || !advance(b, peer, false))
                 return false;
-            const Flow *in = &b->flows[peer][false], *out = &b->flows[peer][true];
+            const StageTensors *in = &b->flows[peer][false], *out = &b->flows[peer][true];
             const int events =
                 (in->moved < in->size ? POLLIN : 0) | (out->moved < out->size ? POLLOUT : 0);
             if (events)

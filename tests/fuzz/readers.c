@@ -8,7 +8,7 @@
 #include "tools/verify/compare.h"
 #include "tools/verify/validate.h"
 
-#define LEAST_RECIPE ROOT "/tests/fuzz/least.yaml"
+#define MIN_RECIPE ROOT "/tests/fuzz/least.yaml"
 
 static void ignore(void *context, const char *message) {
 }
@@ -91,7 +91,7 @@ static bool import(const char *settings, Error *error) {
     Recipe recipe;
     Job job = job_open(NULL);
     Engine engine = {0};
-    const bool ok = load(&recipe, LEAST_RECIPE, settings, error) &&
+    const bool ok = load(&recipe, MIN_RECIPE, settings, error) &&
                     job_plan_engine(&engine, &recipe, &job, false, &NOTES, error) &&
                     job_start_engine(&engine, &job, &NOTES, error);
     engine_close(&engine);
@@ -115,7 +115,7 @@ static bool resume(Error *error) {
     Recipe recipe;
     Job job = job_open(NULL);
     Trainer trainer = {0};
-    const bool ok = load(&recipe, LEAST_RECIPE, "out=run", error) &&
+    const bool ok = load(&recipe, MIN_RECIPE, "out=run", error) &&
                     trainer_open(&trainer, &recipe, &job, &NOTES, error) &&
                     (trainer.progress.step >= recipe.train.steps ||
                      trainer_step(&trainer, &(StepMetrics){0}, error));
@@ -170,7 +170,7 @@ static bool read_dataset(Error *error) {
         "model.vocab_size=2048 data.isolate_documents=true data.tokenizer=" FIXTURES "/data_v1";
     Recipe recipe;
     Dataset dataset = {0};
-    REQUIRE(load(&recipe, LEAST_RECIPE, settings, error));
+    REQUIRE(load(&recipe, MIN_RECIPE, settings, error));
     bool ok = dataset_open(&dataset, &recipe, &NOTES, error);
     if (ok)
         fetch_some(&dataset);

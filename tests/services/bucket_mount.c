@@ -26,7 +26,7 @@ static const char USAGE[] =
     "  --faults FOLDER  a file there called close, read, list or stat that holds `COUNT TEXT`\n"
     "                   fails the next COUNT such operations on paths that have TEXT in them\n";
 
-enum { MOST_FILES = 1024 };
+enum { MAX_FILES = 1024 };
 
 typedef struct {
     char *path; // NULL if the place is free
@@ -40,7 +40,7 @@ typedef struct {
     const char *faults;
     double cache_seconds;
     bool renames;
-    File files[MOST_FILES];
+    File files[MAX_FILES];
 } Bucket;
 
 static Bucket *bucket(void) {
@@ -85,7 +85,7 @@ static bool is_to_fail(const char *operation, const char *path) {
 }
 
 static File *upload_at(const char *path) {
-    for (File *file = bucket()->files; file < bucket()->files + MOST_FILES; file++) {
+    for (File *file = bucket()->files; file < bucket()->files + MAX_FILES; file++) {
         if (file->path && file->is_upload && !file->is_closed && strcmp(file->path, path) == 0)
             return file;
     }
@@ -95,7 +95,7 @@ static File *upload_at(const char *path) {
 static int add_file(const char *path, int fd, bool is_upload, struct fuse_file_info *info) {
     if (fd < 0)
         return -errno;
-    for (info->fh = 0; info->fh < MOST_FILES; info->fh++) {
+    for (info->fh = 0; info->fh < MAX_FILES; info->fh++) {
         if (!file_of(info)->path) {
             *file_of(info) = (File){strdup(path), fd, .is_upload = is_upload};
             return 0;

@@ -1,13 +1,13 @@
 #include "support/arrays.h"
 
-enum { MOST_ARRAYS = 2048 };
+enum { MAX_ARRAYS = 2048 };
 
 Arrays arrays_create(void) {
-    return (Arrays){.items = keep(allocate(MOST_ARRAYS, sizeof(Array)))};
+    return (Arrays){.items = keep(allocate(MAX_ARRAYS, sizeof(Array)))};
 }
 
 Array *arrays_add(Arrays *arrays, const char *name, int64_t count) {
-    CHECK(arrays->count < MOST_ARRAYS, "too many arrays");
+    CHECK(arrays->count < MAX_ARRAYS, "too many arrays");
     arrays->items[arrays->count] =
         (Array){text_of("%s", name), keep(allocate((size_t)count, sizeof(float))), count};
     return &arrays->items[arrays->count++];

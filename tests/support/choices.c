@@ -8,7 +8,7 @@
 #include "engine/backend/ref/attending.h"
 #include "support/check.h"
 
-typedef enum { KEYS, EXPERTS, FAVOURITES, RELU, KINDS } Kind;
+typedef enum { KEYS, EXPERTS, TOPK_INDICES, RELU, KINDS } Kind;
 static const char *const KIND_NAMES[KINDS] = {"keys", "experts", "favourite experts",
                                               "a side of the ReLU"};
 
@@ -172,21 +172,21 @@ static Tensor fetch(Device *device, Tensor tensor) {
 
 // ---- The indexer
 
-static IndexSelectArgs fetch_index(Device *device, IndexSelectArgs index) {
+static IndexerTopkArgs fetch_index(Device *device, IndexerTopkArgs index) {
     index.selection = fetch(device, index.selection);
     index.queries = fetch(device, index.queries);
     index.keys = fetch(device, index.keys);
     index.weights = fetch(device, index.weights);
-    index.sight.starts = fetch(device, index.sight.starts);
+    index.causal_mask.starts = fetch(device, index.causal_mask.starts);
     return index;
 }
 
-static void free_index(const IndexSelectArgs *index) {
+static void free_index(const IndexerTopkArgs *index) {
     free(index->selection.data);
     free(index->queries.data);
     free(index->keys.data);
     free(index->weights.data);
-    free(index->sight.starts.data);
+    free(index->causal_mask.starts.data);
 }
 
 // One head of a query against one key.
@@ -197,7 +197,7 @@ typedef struct {
     double most; // that the dot could be, for these lengths
 } Product;
 
-static Product product_of(const IndexSelectArgs *index, int64_t t, int64_t head, int64_t key) {
+static Product product_of(const IndexerTopkArgs *index, int64_t t, int64_t head, int64_t key) {
     const int64_t width = index->keys.cols;
     Product p = {tensor_at(index->queries, t, head * width), tensor_at(index->keys, key, 0)};
     double query_squares = 0, key_squares = 0;
@@ -220,7 +220,7 @@ typedef struct {
     double value, slack;
 } Score;
 
-static Score score_of_key(const IndexSelectArgs *index, int64_t t, int64_t key) {
+static Score score_of_key(const IndexerTopkArgs *index, int64_t t, int64_t key) {
     Score score = {0};
     for (int64_t head = 0; head < index->weights.cols; head++) {
         const Product p = product_of(index, t, head, key);
@@ -234,7 +234,7 @@ static Score score_of_key(const IndexSelectArgs *index, int64_t t, int64_t key) 
 }
 
 // Whether drift could put query t's key `left_out` in the place of a key that it chose.
-static bool could_replace_one(const IndexSelectArgs *index, int64_t t, int64_t left_out) {
+static bool could_replace_one(const IndexerTopkArgs *index, int64_t t, int64_t left_out) {
     const Score rival = score_of_key(index, t, left_out);
     for (int64_t i = 0; i < index->selection.cols; i++) {
         const Score chosen = score_of_key(index, t, *index_at(index->selection, t, i));
@@ -245,9 +245,9 @@ static bool could_replace_one(const IndexSelectArgs *index, int64_t t, int64_t l
 }
 
 // Keys count from the start of their document, which layouts put in different rows.
-static void replay_keys(const IndexSelectArgs *index, int64_t t, const int32_t *own,
+static void replay_keys(const IndexerTopkArgs *index, int64_t t, const int32_t *own,
                         const int32_t *recorded) {
-    const int64_t start = sight_start(&index->sight, t), top_k = index->selection.cols;
+    const int64_t start = causal_mask_start(&index->causal_mask, t), top_k = index->selection.cols;
     for (int64_t in = 0; in < top_k; in++) {
         if (has(own, top_k, recorded[in]))
             continue;
@@ -266,8 +266,8 @@ static void replay_keys(const IndexSelectArgs *index, int64_t t, const int32_t *
 }
 
 // A selection is known by its query, its head weights, and the number and mean of its keys.
-static void settle_selection(const IndexSelectArgs *index, int64_t t, int64_t visible) {
-    const int64_t start = sight_start(&index->sight, t), top_k = index->selection.cols,
+static void settle_selection(const IndexerTopkArgs *index, int64_t t, int64_t visible) {
+    const int64_t start = causal_mask_start(&index->causal_mask, t), top_k = index->selection.cols,
                   width = index->keys.cols, heads = index->weights.cols;
     const int64_t count = heads * width + heads + width + 1;
     float *inputs = allocate((size_t)count, sizeof *inputs), *mean = inputs + heads * (width + 1);
@@ -289,21 +289,21 @@ static void settle_selection(const IndexSelectArgs *index, int64_t t, int64_t vi
     free(inputs);
 }
 
-static void watch_selection(const IndexSelectArgs *index, int64_t t, int64_t visible) {
-    const int64_t start = sight_start(&index->sight, t);
+static void watch_selection(const IndexerTopkArgs *index, int64_t t, int64_t visible) {
+    const int64_t start = causal_mask_start(&index->causal_mask, t);
     for (int64_t s = start; s < start + visible; s++)
         tape.near_ties += !has(index_at(index->selection, t, 0), index->selection.cols, s) &&
                           could_replace_one(index, t, s);
 }
 
-void __real_op_index_select(Device *device, const IndexSelectArgs *args);
-void __wrap_op_index_select(Device *device, const IndexSelectArgs *args) {
-    __real_op_index_select(device, args);
+void __real_op_indexer_topk(Device *device, const IndexerTopkArgs *args);
+void __wrap_op_indexer_topk(Device *device, const IndexerTopkArgs *args) {
+    __real_op_indexer_topk(device, args);
     if (!takes_part(device))
         return;
-    const IndexSelectArgs index = fetch_index(device, *args);
+    const IndexerTopkArgs index = fetch_index(device, *args);
     for (int64_t t = 0; t < index.queries.rows; t++) {
-        const int64_t visible = count_keys((Tensor){0}, &index.sight, t);
+        const int64_t visible = count_keys((Tensor){0}, &index.causal_mask, t);
         if (visible > index.selection.cols)
             (tape.mode == WATCHING ? watch_selection : settle_selection)(&index, t, visible);
     }
@@ -329,15 +329,16 @@ static void settle_relu(const Product *p, int64_t width) {
 void __real_op_index_loss(Device *device, const IndexLossArgs *args);
 void __wrap_op_index_loss(Device *device, const IndexLossArgs *args) {
     if (takes_part(device) && args->index.queries.dtype == DTYPE_F32) {
-        IndexSelectArgs index = args->index;
+        IndexerTopkArgs index = args->index;
         index.selection = args->attention.selection;
         index = fetch_index(device, index);
         const int64_t heads = index.weights.cols;
         for (int64_t t = 0; t < index.queries.rows; t++) {
-            const int64_t keys = count_keys(index.selection, &index.sight, t);
+            const int64_t keys = count_keys(index.selection, &index.causal_mask, t);
             for (int64_t i = 0; i < keys * heads; i++) {
-                const Product p = product_of(&index, t, i % heads,
-                                             key_at(index.selection, &index.sight, t, i / heads));
+                const Product p =
+                    product_of(&index, t, i % heads,
+                               key_at(index.selection, &index.causal_mask, t, i / heads));
                 if (is_near_zero(&p) && tape.mode == WATCHING)
                     tape.near_ties++;
                 else if (is_near_zero(&p))
@@ -353,13 +354,13 @@ void __wrap_op_index_loss(Device *device, const IndexLossArgs *args) {
 // ---- The router
 
 void __real_op_route(Device *device, const RouteArgs *args);
-void __real_op_favourites(Device *device, const FavouritesArgs *args);
+void __real_op_topk_indices(Device *device, const TopkIndicesArgs *args);
 
 static void choose_experts(Device *device, Kind kind, const RouteArgs *args) {
     if (kind == EXPERTS)
         __real_op_route(device, args);
     else
-        __real_op_favourites(device, &(FavouritesArgs){args->experts, args->logits});
+        __real_op_topk_indices(device, &(TopkIndicesArgs){args->experts, args->logits});
 }
 
 // The op also weighs and sorts its choices, so it must make the recorded one itself. Token t's
@@ -430,7 +431,7 @@ void __wrap_op_route(Device *device, const RouteArgs *args) {
     settle_experts(device, EXPERTS, args);
 }
 
-void __wrap_op_favourites(Device *device, const FavouritesArgs *args) {
-    settle_experts(device, FAVOURITES,
+void __wrap_op_topk_indices(Device *device, const TopkIndicesArgs *args) {
+    settle_experts(device, TOPK_INDICES,
                    &(RouteArgs){.experts = args->experts, .logits = args->logits});
 }

@@ -71,8 +71,8 @@ const char *documents_of(const char *settings) {
     corpus_read(corpus, 0, corpus->size, ids);
     Bytes text = {0};
     for (int64_t i = 0; i < corpus->documents; i++) {
-        const Stretch document = corpus_document(corpus, i);
-        for (int64_t t = document.first; t < stretch_end(document); t++)
+        const Range document = corpus_document(corpus, i);
+        for (int64_t t = document.first; t < range_end(document); t++)
             text.size += (size_t)snprintf(bytes_reserve(&text, 16), 16,
                                           ids[t] < 256 ? "%c" : "<%d>", ids[t]);
         bytes_append(&text, "|", 1);

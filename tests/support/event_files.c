@@ -57,7 +57,7 @@ static Span field_of(Span message, uint64_t number) {
     return take_field(&message, number);
 }
 
-enum { MOST_SHOWN = 4000 };
+enum { MAX_SHOWN = 4000 };
 
 static void show_event(Series *series, Span event, const char *tag, Forgetting forgetting) {
     Span step_field = field_of(event, 2), summary = field_of(event, 5);
@@ -72,7 +72,7 @@ static void show_event(Series *series, Span event, const char *tag, Forgetting f
         if (forgetting == ON_EARLIER_STEP)
             series->count = min_i64(series->count, step - 1);
         // A file that outlives those before it leaves a gap, until the one that replaces them all.
-        for (assert_in_range(step, series->count + 1, MOST_SHOWN); series->count < step - 1;)
+        for (assert_in_range(step, series->count + 1, MAX_SHOWN); series->count < step - 1;)
             series->values[series->count++] = INFINITY;
         float number;
         memcpy(&number, simple.at, sizeof number);
@@ -100,7 +100,7 @@ static void show_file(Series *series, const char *path, const char *tag, Forgett
 
 Series shown_series(const char *out, const char *tag, Forgetting forgetting) {
     assert_int_equal(crc32c((const uint8_t *)"123456789", 9), 0xe3069283); // CRC-32C's check value
-    Series series = {keep(allocate(MOST_SHOWN, sizeof(double)))};
+    Series series = {keep(allocate(MAX_SHOWN, sizeof(double)))};
     StringList names;
     assert_ok(folder_list(text_of("%s/tensorboard", out), &names, &error));
     for (size_t i = 0; i < names.count; i++) {

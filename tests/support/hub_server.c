@@ -77,7 +77,7 @@ static void send_body(const Request *r, const char *bytes, int64_t size) {
     enum { PIECES = 20 };
     size = r->fault.cut_after ? min_i64(size, r->fault.cut_after) : size;
     for (int i = 0; i < PIECES; i++) {
-        const Stretch piece = share_of(size, PIECES, i);
+        const Range piece = share_of(size, PIECES, i);
         usleep((useconds_t)(1e6 * r->fault.seconds / PIECES));
         send(r->socket, bytes + piece.first, (size_t)piece.count, MSG_NOSIGNAL);
     }

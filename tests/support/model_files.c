@@ -3,7 +3,7 @@
 #include "base/json.h"
 #include "support/rig.h"
 
-enum { MOST_BLOBS = 2048 };
+enum { MAX_BLOBS = 2048 };
 
 static size_t size_of(const Blob *blob) {
     return (size_t)(shape_elements(blob->shape) * dtype_size(blob->dtype));
@@ -64,7 +64,7 @@ Blob *blob_named(const ModelFiles *model, const char *name) {
 }
 
 Blob *blob_add(ModelFiles *model, const char *name, Dtype dtype, Shape shape) {
-    CHECK(model->count < MOST_BLOBS && !blob_find(model, name), "cannot add %s", name);
+    CHECK(model->count < MAX_BLOBS && !blob_find(model, name), "cannot add %s", name);
     Blob *blob = &model->items[model->count++];
     *blob = (Blob){text_of("%s", name), dtype, shape};
     blob->bytes = keep(allocate(size_of(blob), 1));
@@ -98,7 +98,7 @@ static void read_shard(ModelFiles *model, const char *folder, const char *file,
 ModelFiles model_files_read(const char *folder) {
     const char *config = text_of("%s/config.json", folder),
                *index_path = text_of("%s/model.safetensors.index.json", folder);
-    ModelFiles model = {keep(allocate(MOST_BLOBS, sizeof(Blob))), 0,
+    ModelFiles model = {keep(allocate(MAX_BLOBS, sizeof(Blob))), 0,
                         path_exists(config) ? read_file(config, NULL) : NULL};
     json_t *index = path_exists(index_path) ? json_file(index_path) : NULL;
     StringList files;
@@ -127,7 +127,7 @@ void model_files_write(const ModelFiles *model, const char *folder, int shards) 
     write_text(text_of("%s/config.json", folder), model->config);
     json_t *files = json_object();
     for (int shard = 0; shard < shards; shard++) {
-        const Stretch run = share_of((int64_t)model->count, shards, shard);
+        const Range run = share_of((int64_t)model->count, shards, shard);
         const Blob *blobs = model->items + run.first;
         const char *file = text_of("%d.safetensors", shard);
         SafetensorsWriter writer = {0};

@@ -5,20 +5,20 @@
 
 #include "support/check.h"
 
-enum { MOST_RANKS = 16, MOST_TICKETS = 256, MOST_MESSAGES = 512, MOST_CONNECTED = 256 };
+enum { MAX_RANKS = 16, MAX_TICKETS = 256, MAX_MESSAGES = 512, MAX_CONNECTED = 256 };
 
 typedef struct {
     Message message;
     uint64_t checksum;
     bool done;
-} Letter;
+} SessionMessage;
 
 typedef struct {
     bool in_use;
     int64_t turn; // among its rank's; 0 until it has started
     Channel channel;
     Group group;
-    Letter *letters;
+    SessionMessage *letters;
     int count, left;
 } Ticket;
 
@@ -29,12 +29,12 @@ typedef struct {
     Network *network;
     pthread_t thread;
     pthread_cond_t woken;
-    Ticket tickets[MOST_TICKETS];
+    Ticket tickets[MAX_TICKETS];
     int ticket_count;
     int64_t turns;
     const Ticket *awaited, *starting;
-    int64_t started[CHANNEL_BACKWARD + 1][MOST_RANKS][2]; // messages, by peer and direction
-    Ticket connected[MOST_CONNECTED];                     // only channels and groups
+    int64_t started[CHANNEL_BACKWARD + 1][MAX_RANKS][2]; // messages, by peer and direction
+    Ticket connected[MAX_CONNECTED];                     // only channels and groups
     int connected_count;
     bool ended;
 } Rank;
@@ -42,7 +42,7 @@ typedef struct {
 struct Network {
     pthread_mutex_t lock;
 
-    Rank ranks[MOST_RANKS];
+    Rank ranks[MAX_RANKS];
     int size;
     bool prompt;
     void (*body)(Job *, void *);
@@ -67,10 +67,10 @@ static void connect_group(Transport *transport, Channel channel, Group group) {
     Rank *rank = (Rank *)transport;
     if (is_connected(rank, channel, group))
         return;
-    CHECK(rank->connected_count < MOST_CONNECTED, "too many groups");
+    CHECK(rank->connected_count < MAX_CONNECTED, "too many groups");
     rank->connected[rank->connected_count++] = (Ticket){.channel = channel, .group = group};
-    comm_combine(&(Comm){transport, transport->rank, transport->size}, group, COMBINE_MAX,
-                 &(double){0}, 1);
+    comm_all_reduce(&(Comm){transport, transport->rank, transport->size}, group, ALL_REDUCE_MAX,
+                    &(double){0}, 1);
 }
 
 static int open_ticket(Transport *transport, Channel channel, Group group) {
@@ -80,11 +80,12 @@ static int open_ticket(Transport *transport, Channel channel, Group group) {
           "a group on channel %d was never connected", channel);
     pthread_mutex_lock(&rank->network->lock);
     int number = 0;
-    while (number < MOST_TICKETS && rank->tickets[number].in_use)
+    while (number < MAX_TICKETS && rank->tickets[number].in_use)
         number++;
-    CHECK(number < MOST_TICKETS, "too many exchanges");
-    Letter *letters = number < rank->ticket_count ? rank->tickets[number].letters
-                                                  : allocate(MOST_MESSAGES, sizeof(Letter));
+    CHECK(number < MAX_TICKETS, "too many exchanges");
+    SessionMessage *letters = number < rank->ticket_count
+                                  ? rank->tickets[number].letters
+                                  : allocate(MAX_MESSAGES, sizeof(SessionMessage));
     rank->ticket_count += number == rank->ticket_count;
     rank->tickets[number] = (Ticket){true, 0, channel, group, letters};
     pthread_mutex_unlock(&rank->network->lock);
@@ -93,8 +94,8 @@ static int open_ticket(Transport *transport, Channel channel, Group group) {
 
 static void add_message(Transport *transport, int number, Message message) {
     Ticket *ticket = &((Rank *)transport)->tickets[number];
-    CHECK(ticket->count < MOST_MESSAGES, "too many messages");
-    ticket->letters[ticket->count++] = (Letter){message};
+    CHECK(ticket->count < MAX_MESSAGES, "too many messages");
+    ticket->letters[ticket->count++] = (SessionMessage){message};
 }
 
 static uint64_t checksum(const Message *message) {
@@ -110,8 +111,8 @@ static bool is_first_in_line(const Rank *rank, const Ticket *ticket) {
 }
 
 // The rank's earliest message of that kind that has not ended.
-static Letter *oldest(Rank *rank, Channel channel, int peer, bool sends, Ticket **owner) {
-    Letter *best = NULL;
+static SessionMessage *oldest(Rank *rank, Channel channel, int peer, bool sends, Ticket **owner) {
+    SessionMessage *best = NULL;
     for (Ticket *t = rank->tickets; t < rank->tickets + rank->ticket_count; t++) {
         for (int i = 0; t->left && t->channel == channel && (!best || t->turn < (*owner)->turn) &&
                         i < t->count;
@@ -128,8 +129,8 @@ static Letter *oldest(Rank *rank, Channel channel, int peer, bool sends, Ticket 
 
 static bool deliver(Rank *from, Rank *to, Channel channel) {
     Ticket *sender = NULL, *receiver = NULL;
-    Letter *out = oldest(from, channel, to->transport.rank, true, &sender),
-           *in = oldest(to, channel, from->transport.rank, false, &receiver);
+    SessionMessage *out = oldest(from, channel, to->transport.rank, true, &sender),
+                   *in = oldest(to, channel, from->transport.rank, false, &receiver);
     if (!out || !in || !is_first_in_line(from, sender) || !is_first_in_line(to, receiver))
         return false;
     CHECK(same_line(sender, receiver) && out->message.bytes == in->message.bytes,
@@ -194,7 +195,8 @@ static void move_if_stuck(Network *network) {
 static void start_ticket(Transport *transport, int number) {
     Rank *rank = (Rank *)transport;
     Ticket *ticket = &rank->tickets[number];
-    for (Letter *letter = ticket->letters; letter < ticket->letters + ticket->count; letter++) {
+    for (SessionMessage *letter = ticket->letters; letter < ticket->letters + ticket->count;
+         letter++) {
         if (letter->message.sends)
             letter->checksum = checksum(&letter->message);
         else
@@ -203,7 +205,8 @@ static void start_ticket(Transport *transport, int number) {
     pthread_mutex_lock(&rank->network->lock);
     ticket->turn = ++rank->turns;
     ticket->left = ticket->count;
-    for (const Letter *letter = ticket->letters; letter < ticket->letters + ticket->count; letter++)
+    for (const SessionMessage *letter = ticket->letters; letter < ticket->letters + ticket->count;
+         letter++)
         rank->started[ticket->channel][letter->message.rank][letter->message.sends]++;
     rank->starting = ticket->channel == CHANNEL_HOST ? NULL : ticket; // those are awaited at once
     if (rank->starting)
@@ -227,7 +230,8 @@ static void wait_for_ticket(Transport *transport, int number) {
     rank->awaited = NULL;
     ticket->in_use = false;
     pthread_mutex_unlock(&network->lock);
-    for (const Letter *letter = ticket->letters; letter < ticket->letters + ticket->count; letter++)
+    for (const SessionMessage *letter = ticket->letters; letter < ticket->letters + ticket->count;
+         letter++)
         CHECK(checksum(&letter->message) == letter->checksum,
               "a buffer changed in transit, on channel %d", ticket->channel);
 }
@@ -246,19 +250,14 @@ static void *run_rank(void *context) {
 }
 
 static void run(int count, bool prompt, void (*body)(Job *job, void *context), void *context) {
-    CHECK(count <= MOST_RANKS, "too many ranks");
+    CHECK(count <= MAX_RANKS, "too many ranks");
     Network *network = allocate(1, sizeof *network);
     *network = (Network){PTHREAD_MUTEX_INITIALIZER, .size = count, .prompt = prompt, .body = body,
                          .context = context};
     for (int i = 0; i < count; i++) {
-        network->ranks[i].transport = (Transport){i,
-                                                  count,
-                                                  open_ticket,
-                                                  add_message,
-                                                  start_ticket,
-                                                  wait_for_ticket,
-                                                  VITALS_AT_REST,
-                                                  connect_group};
+        network->ranks[i].transport = (Transport){i,           count,        open_ticket,
+                                                  add_message, start_ticket, wait_for_ticket,
+                                                  RANK_IDLE,   connect_group};
         network->ranks[i].network = network;
         pthread_cond_init(&network->ranks[i].woken, NULL);
     }

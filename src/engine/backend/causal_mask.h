@@ -11,34 +11,34 @@ typedef struct {
     int64_t seq_len;       // a document starts at every multiple of this
     int64_t run_len;       // 0 if every token has a query
     int64_t run_starts[2]; // within a sequence; the second is 0 if there is one run
-} Sight;
+} CausalMask;
 
-ANYWHERE int64_t sight_run_len(const Sight *s) {
+ANYWHERE int64_t causal_mask_run_len(const CausalMask *s) {
     return s->run_len ? s->run_len : s->seq_len;
 }
 
 // These two are of one sequence.
-ANYWHERE int64_t sight_runs(const Sight *s) {
+ANYWHERE int64_t causal_mask_runs(const CausalMask *s) {
     return s->run_starts[1] ? 2 : 1;
 }
 
-ANYWHERE int64_t sight_queries(const Sight *s) {
-    return sight_runs(s) * sight_run_len(s);
+ANYWHERE int64_t causal_mask_queries(const CausalMask *s) {
+    return causal_mask_runs(s) * causal_mask_run_len(s);
 }
 
-ANYWHERE int64_t sight_sequences(const Sight *s) {
-    return s->starts.rows / sight_queries(s);
+ANYWHERE int64_t causal_mask_sequences(const CausalMask *s) {
+    return s->starts.rows / causal_mask_queries(s);
 }
 
-ANYWHERE int64_t sight_token(const Sight *s, int64_t row) {
+ANYWHERE int64_t causal_mask_token(const CausalMask *s, int64_t row) {
     if (!s->run_len)
         return row;
-    const int64_t place = row % sight_queries(s);
-    return row / sight_queries(s) * s->seq_len + s->run_starts[place >= s->run_len] +
+    const int64_t place = row % causal_mask_queries(s);
+    return row / causal_mask_queries(s) * s->seq_len + s->run_starts[place >= s->run_len] +
            place % s->run_len;
 }
 
 // For back ends, which alone read tensors.
-ANYWHERE int64_t sight_start(const Sight *s, int64_t row) {
+ANYWHERE int64_t causal_mask_start(const CausalMask *s, int64_t row) {
     return *(const int32_t *)tensor_at(s->starts, row, 0);
 }

@@ -21,7 +21,7 @@ bool backend_choose(Backend *backend, const TrainSettings *settings, int core_sh
         *backend = ref_backend();
         return true;
     }
-    const int64_t share = max_i64(1, min_i64(host_cores() / core_sharers, MOST_THREADS));
+    const int64_t share = max_i64(1, min_i64(host_cores() / core_sharers, MAX_THREADS));
     char choices[128] = "";
     const CpuKernels *kernels;
     for (int i = 0; (kernels = cpu_kernels_supported(i)); i++) {

@@ -249,11 +249,11 @@ OpCost dequantize_cost(const DequantizeArgs *a) {
     return (OpCost){0, BYTES(a->out, a->mx.codes, a->mx.scales)};
 }
 
-static void check_sight(const Sight *s, int64_t queries, int64_t keys) {
+static void check_causal_mask(const CausalMask *s, int64_t queries, int64_t keys) {
     REQUIRE(s->seq_len > 0 && is_array(s->starts, DTYPE_I32, queries, 1));
-    REQUIRE(queries % sight_queries(s) == 0 && keys == sight_sequences(s) * s->seq_len);
-    REQUIRE(s->run_starts[sight_runs(s) - 1] + sight_run_len(s) <= s->seq_len);
-    REQUIRE(sight_runs(s) == 1 || s->run_starts[0] + s->run_len <= s->run_starts[1]);
+    REQUIRE(queries % causal_mask_queries(s) == 0 && keys == causal_mask_sequences(s) * s->seq_len);
+    REQUIRE(s->run_starts[causal_mask_runs(s) - 1] + causal_mask_run_len(s) <= s->seq_len);
+    REQUIRE(causal_mask_runs(s) == 1 || s->run_starts[0] + s->run_len <= s->run_starts[1]);
 }
 
 static double pairs_before(int64_t token, int64_t top_k) {
@@ -262,27 +262,27 @@ static double pairs_before(int64_t token, int64_t top_k) {
 }
 
 // Query-key pairs when each sequence is one document. Packed documents have fewer.
-static double causal_pairs(const Sight *s, Tensor selection) {
+static double causal_pairs(const CausalMask *s, Tensor selection) {
     const int64_t top_k = tensor_present(selection) ? selection.cols : s->seq_len;
     double pairs = 0;
-    for (int64_t run = 0; run < sight_runs(s); run++)
-        pairs += pairs_before(s->run_starts[run] + sight_run_len(s), top_k) -
+    for (int64_t run = 0; run < causal_mask_runs(s); run++)
+        pairs += pairs_before(s->run_starts[run] + causal_mask_run_len(s), top_k) -
                  pairs_before(s->run_starts[run], top_k);
-    return (double)sight_sequences(s) * pairs;
+    return (double)causal_mask_sequences(s) * pairs;
 }
 
-static void check_index_inputs(const IndexSelectArgs *a) {
+static void check_index_inputs(const IndexerTopkArgs *a) {
     const int64_t tokens = a->queries.rows, heads = a->weights.cols;
     REQUIRE(is_real(a->keys) && is_array(a->queries, a->keys.dtype, tokens, heads * a->keys.cols));
     REQUIRE(is_array(a->weights, DTYPE_F32, tokens, heads));
-    check_sight(&a->sight, tokens, a->keys.rows);
+    check_causal_mask(&a->causal_mask, tokens, a->keys.rows);
 }
 
-OpCost index_select_cost(const IndexSelectArgs *a) {
+OpCost indexer_topk_cost(const IndexerTopkArgs *a) {
     const int64_t tokens = a->queries.rows, heads = a->weights.cols;
     check_index_inputs(a);
     REQUIRE(is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
-    const double pairs = causal_pairs(&a->sight, (Tensor){0});
+    const double pairs = causal_pairs(&a->causal_mask, (Tensor){0});
     return (OpCost){2 * pairs * (double)(a->queries.cols + heads),
                     BYTES(a->selection, a->queries, a->keys, a->weights),
                     are_bf16(a->queries, a->keys), .scores = pairs * (double)heads,
@@ -290,7 +290,7 @@ OpCost index_select_cost(const IndexSelectArgs *a) {
 }
 
 static double attended_pairs(const AttentionArgs *a) {
-    return causal_pairs(&a->sight, a->selection);
+    return causal_pairs(&a->causal_mask, a->selection);
 }
 
 OpCost attention_cost(const AttentionArgs *a) {
@@ -302,7 +302,7 @@ OpCost attention_cost(const AttentionArgs *a) {
     REQUIRE(!tensor_present(a->largest) || is_array(a->largest, DTYPE_F32, tokens, heads));
     REQUIRE(!tensor_present(a->selection) ||
             is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
-    check_sight(&a->sight, tokens, a->keys.rows);
+    check_causal_mask(&a->causal_mask, tokens, a->keys.rows);
     const double pairs = attended_pairs(a);
     return (OpCost){2 * pairs * (double)(a->queries.cols + a->out.cols),
                     BYTES(a->out, a->queries, a->keys, a->selection), are_bf16(a->queries, a->keys),
@@ -337,9 +337,9 @@ OpCost expanded_attention_cost(const ExpandedAttentionArgs *a) {
     REQUIRE(!tensor_present(a->largest) || is_array(a->largest, DTYPE_F32, tokens, heads));
     REQUIRE(!tensor_present(a->selection) ||
             is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
-    check_sight(&a->sight, tokens, a->shared_keys.rows);
-    const double visible = causal_pairs(&a->sight, (Tensor){0}),
-                 selected = causal_pairs(&a->sight, a->selection),
+    check_causal_mask(&a->causal_mask, tokens, a->shared_keys.rows);
+    const double visible = causal_pairs(&a->causal_mask, (Tensor){0}),
+                 selected = causal_pairs(&a->causal_mask, a->selection),
                  each = 2 * (double)(a->queries.cols + a->out.cols);
     return (OpCost){selected * each,
                     BYTES(a->out, a->queries, a->keys_values, a->shared_keys, a->selection),
@@ -362,7 +362,7 @@ OpCost expanded_backward_cost(const ExpandedBackwardArgs *a) {
 }
 
 OpCost index_loss_cost(const IndexLossArgs *a) {
-    const IndexSelectArgs *index = &a->index;
+    const IndexerTopkArgs *index = &a->index;
     const int64_t tokens = index->queries.rows;
     check_index_inputs(index);
     const OpCost attention = attention_cost(&a->attention);
@@ -403,7 +403,7 @@ OpCost route_backward_cost(const RouteBackwardArgs *a) {
     return (OpCost){0, route_cost(f).bytes + BYTES(a->dlogits)};
 }
 
-OpCost favourites_cost(const FavouritesArgs *a) {
+OpCost topk_indices_cost(const TopkIndicesArgs *a) {
     REQUIRE(is_array(a->logits, DTYPE_F32, a->experts.rows, a->logits.cols));
     REQUIRE(is_array(a->experts, DTYPE_I32, a->logits.rows, a->experts.cols) &&
             a->experts.cols <= a->logits.cols);
@@ -416,8 +416,8 @@ OpCost balance_loss_cost(const BalanceLossArgs *a) {
             is_array(a->dlogits, DTYPE_F32, logits.rows, logits.cols));
     REQUIRE(is_array(a->starts, DTYPE_I32, logits.rows, 1) &&
             is_array(a->real, DTYPE_I32, logits.rows, 1));
-    REQUIRE(is_array(a->all_starts, DTYPE_I32, a->all_favourites.rows, 1) &&
-            is_array(a->all_favourites, DTYPE_I32, a->all_starts.rows, a->forward.experts.cols));
+    REQUIRE(is_array(a->all_starts, DTYPE_I32, a->all_topk_indices.rows, 1) &&
+            is_array(a->all_topk_indices, DTYPE_I32, a->all_starts.rows, a->forward.experts.cols));
     return (OpCost){0, BYTES(logits, a->dlogits, a->dlogits)};
 }
 

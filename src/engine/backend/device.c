@@ -8,7 +8,10 @@ const char *op_name(Op op) {
         FOR_EACH_OP(X)
 #undef X
     };
-    return NAMES[op];
+    // Traces and stored hardware profiles know two ops by these names.
+    return op == OP_indexer_topk   ? "index_select"
+           : op == OP_topk_indices ? "favourites"
+                                   : NAMES[op];
 }
 
 Device device_dry(Backend backend) {
@@ -43,7 +46,8 @@ void device_close(Device *device) {
 
 Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
                      int64_t cols) {
-    Arena *arena = kind == MEMORY_SAVED && device->berth ? device->berth : &device->arena;
+    Arena *arena =
+        kind == MEMORY_SAVED && device->slot_memory ? device->slot_memory : &device->arena;
     const Tensor tensor = arena_tensor(arena, kind, name, dtype, rows, cols);
     device_renew(device, tensor);
     return tensor;
@@ -59,8 +63,8 @@ void device_renew(Device *device, Tensor tensor) {
 }
 
 static void show_life(Device *device) {
-    if (device->pulse)
-        atomic_fetch_add_explicit(device->pulse, 1, memory_order_relaxed);
+    if (device->on_progress)
+        atomic_fetch_add_explicit(device->on_progress, 1, memory_order_relaxed);
 }
 
 void device_write(Device *device, Tensor to, const void *from) {

@@ -24,12 +24,12 @@ typedef struct {
 typedef struct {
     Backend backend;
     Arena arena;
-    Arena *berth; // optional: takes the saved tensors, so that they need not be freed in turn
+    Arena *slot_memory; // optional: takes the saved tensors, so that they need not be freed in turn
     OpTotal totals[OP_COUNT];
-    atomic_llong *pulse; // optional: counts ops and copies, as a sign of life
-    Timeline *timeline;  // optional; not owned
-    Meter meter;         // optional
-    bool poison;         // for tests: fills each new tensor and workspace with NaN
+    atomic_llong *on_progress; // optional: counts ops and copies, as a sign of life
+    Timeline *timeline;        // optional; not owned
+    Meter meter;               // optional
+    bool poison;               // for tests: fills each new tensor and workspace with NaN
 } Device;
 
 Device device_dry(Backend backend);

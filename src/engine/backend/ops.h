@@ -260,8 +260,8 @@ typedef struct {
     Tensor queries;   // [T, J * D]
     Tensor keys;      // [S, D]
     Tensor weights;   // F32 [T, J]
-    Sight sight;
-} IndexSelectArgs;
+    CausalMask causal_mask;
+} IndexerTopkArgs;
 
 // Attention in the latent space: all heads share the keys, whose first r columns are the values.
 typedef struct {
@@ -271,7 +271,7 @@ typedef struct {
     Tensor queries;   // [T, H * W]
     Tensor keys;      // [S, W]
     Tensor selection; // optional; without it a query attends to all that it sees
-    Sight sight;
+    CausalMask causal_mask;
     float scale;
 } AttentionArgs;
 
@@ -292,7 +292,7 @@ typedef struct {
     Tensor keys_values; // [S, H * (n + v)]
     Tensor shared_keys; // [S, p]
     Tensor selection;
-    Sight sight;
+    CausalMask causal_mask;
     float scale;
 } ExpandedAttentionArgs;
 
@@ -311,7 +311,7 @@ typedef struct {
     Tensor dqueries;         // as index.queries
     Tensor dkeys;            // F32
     Tensor dweights;         // F32
-    IndexSelectArgs index;   // its selection is not used
+    IndexerTopkArgs index;   // its selection is not used
     AttentionArgs attention; // as it was run, though its `out` is not read
     Tensor real;             // I32 [T, 1]: 0 for padding, which has no loss
     float score_scale, grad_scale;
@@ -353,7 +353,7 @@ typedef struct {
 typedef struct {
     Tensor experts; // I32 [T, K]
     Tensor logits;  // F32 [T, E]
-} FavouritesArgs;
+} TopkIndicesArgs;
 
 // The sequence-wise balance loss. With p a token's scores over their sum, a document of n tokens
 // has the loss sum_e f[e] * mean_t p[t, e], where f[e] is E / (K n) times the number of its tokens
@@ -363,7 +363,7 @@ typedef struct {
     Tensor total;        // F64 [1, 1]: gains the sum over documents
     Tensor dlogits;      // F32; gains the gradient of scale * that sum
     Tensor starts, real; // I32 [T, 1]; a document that starts with padding has no loss
-    Tensor all_starts, all_favourites; // I32 [S, 1] and [S, K]
+    Tensor all_starts, all_topk_indices; // I32 [S, 1] and [S, K]
     RouteArgs forward;
     float scale;
 } BalanceLossArgs;
@@ -452,13 +452,13 @@ typedef struct {
     X(cross_entropy, CrossEntropyArgs)            \
     X(part_softmax, PartSoftmaxArgs)              \
     X(part_cross_entropy, PartCrossEntropyArgs)   \
-    X(index_select, IndexSelectArgs)              \
+    X(indexer_topk, IndexerTopkArgs)              \
     X(attention, AttentionArgs)                   \
     X(attention_backward, AttentionBackwardArgs)  \
     X(expanded_attention, ExpandedAttentionArgs)  \
     X(expanded_backward, ExpandedBackwardArgs)    \
     X(index_loss, IndexLossArgs)                  \
-    X(favourites, FavouritesArgs)                 \
+    X(topk_indices, TopkIndicesArgs)              \
     X(balance_loss, BalanceLossArgs)              \
     X(quantize, QuantizeArgs)                     \
     X(dequantize, DequantizeArgs)                 \

@@ -33,7 +33,7 @@ static int reach_of(int place, int size) {
     return reach;
 }
 
-void comm_spread(Comm *comm, Group group, int root, void *data, int64_t bytes) {
+void comm_broadcast_in_group(Comm *comm, Group group, int root, void *data, int64_t bytes) {
     const int size = group.size, place = (group.index - root + size) % size,
               reach = reach_of(place, size);
     if (place)
@@ -44,7 +44,7 @@ void comm_spread(Comm *comm, Group group, int root, void *data, int64_t bytes) {
     }
 }
 
-void comm_combine(Comm *comm, Group group, Combination combination, double *values, int64_t count) {
+void comm_all_reduce(Comm *comm, Group group, ReduceOp reduce_op, double *values, int64_t count) {
     enum { PIECE = 2048 };
     const int place = group.index, reach = reach_of(place, group.size);
     for (int64_t first = 0; group.size > 1 && first < count; first += PIECE) {
@@ -55,15 +55,15 @@ void comm_combine(Comm *comm, Group group, Combination combination, double *valu
             transfer(comm, group, place + bit, false, theirs, bytes);
             for (int64_t i = 0; i < length; i++)
                 ours[i] =
-                    combination == COMBINE_SUM ? ours[i] + theirs[i] : fmax(ours[i], theirs[i]);
+                    reduce_op == ALL_REDUCE_SUM ? ours[i] + theirs[i] : fmax(ours[i], theirs[i]);
         }
         if (place)
             transfer(comm, group, place - reach, true, ours, bytes);
-        comm_spread(comm, group, 0, ours, bytes);
+        comm_broadcast_in_group(comm, group, 0, ours, bytes);
     }
 }
 
-void comm_gather(Comm *comm, Group group, void *all, int64_t bytes) {
+void comm_all_gather(Comm *comm, Group group, void *all, int64_t bytes) {
     Exchange exchange = exchange_open(comm, CHANNEL_HOST, group);
     for (int member = 0; member < group.size; member++) {
         if (member != group.index) {
@@ -75,13 +75,13 @@ void comm_gather(Comm *comm, Group group, void *all, int64_t bytes) {
     exchange_wait(&exchange);
 }
 
-double comm_max(Comm *comm, double value) {
-    comm_combine(comm, comm_world(comm), COMBINE_MAX, &value, 1);
+double comm_all_reduce_max(Comm *comm, double value) {
+    comm_all_reduce(comm, comm_world(comm), ALL_REDUCE_MAX, &value, 1);
     return value;
 }
 
 void comm_broadcast(Comm *comm, int from_rank, void *data, int64_t bytes) {
-    comm_spread(comm, comm_world(comm), from_rank, data, bytes);
+    comm_broadcast_in_group(comm, comm_world(comm), from_rank, data, bytes);
 }
 
 char *comm_broadcast_text(Comm *comm, int from_rank, const char *text) {
@@ -92,7 +92,7 @@ char *comm_broadcast_text(Comm *comm, int from_rank, const char *text) {
     return copy;
 }
 
-void comm_pool(Comm *comm, void *all, int64_t bytes) {
+void comm_all_gather_world(Comm *comm, void *all, int64_t bytes) {
     const int rank = comm->rank, later = comm->size - rank, reach = reach_of(rank, comm->size);
     char *own = (char *)all + rank * bytes;
     for (int bit = 1; bit < reach && bit < later; bit *= 2)
@@ -102,7 +102,7 @@ void comm_pool(Comm *comm, void *all, int64_t bytes) {
     comm_broadcast(comm, 0, all, comm->size * bytes);
 }
 
-void comm_collect_json(Comm *comm, json_t *array) {
+void comm_gather_json(Comm *comm, json_t *array) {
     const int rank = comm->rank, reach = reach_of(rank, comm->size);
     json_t *branch = rank ? json_copy(array) : array;
     int64_t length = 0;
@@ -125,17 +125,18 @@ void comm_collect_json(Comm *comm, json_t *array) {
     }
 }
 
-int comm_strongest(Comm *comm, int claim) {
+int comm_argmax(Comm *comm, int claim) {
     const int64_t size = comm->size;
-    const int64_t best = (int64_t)comm_max(comm, (double)(claim * size + size - 1 - comm->rank));
+    const int64_t best =
+        (int64_t)comm_all_reduce_max(comm, (double)(claim * size + size - 1 - comm->rank));
     return (int)(size - 1 - best % size);
 }
 
-int comm_verdict(Comm *comm, int verdict, Error *error) {
-    const int gravest = (int)comm_max(comm, verdict);
+int comm_sync_error(Comm *comm, int verdict, Error *error) {
+    const int gravest = (int)comm_all_reduce_max(comm, verdict);
     if (!gravest || comm->size == 1)
         return gravest;
-    const int speaker = comm_strongest(comm, verdict);
+    const int speaker = comm_argmax(comm, verdict);
     comm_broadcast(comm, speaker, error, sizeof *error);
     if (speaker)
         error_prefix(error, "rank %d", speaker);

@@ -12,27 +12,27 @@
 void comm_send(Comm *comm, int rank, const void *data, int64_t bytes);
 void comm_receive(Comm *comm, int rank, void *data, int64_t bytes);
 
-typedef enum { COMBINE_SUM, COMBINE_MAX } Combination;
+typedef enum { ALL_REDUCE_SUM, ALL_REDUCE_MAX } ReduceOp;
 
 // Leaves every rank with the same bits.
-void comm_combine(Comm *comm, Group group, Combination combination, double *values, int64_t count);
+void comm_all_reduce(Comm *comm, Group group, ReduceOp reduce_op, double *values, int64_t count);
 
 // `all` has `bytes` for each member, and comes in with this rank's filled in.
-void comm_gather(Comm *comm, Group group, void *all, int64_t bytes);
+void comm_all_gather(Comm *comm, Group group, void *all, int64_t bytes);
 
 // From the member at place `root` to the others.
-void comm_spread(Comm *comm, Group group, int root, void *data, int64_t bytes);
+void comm_broadcast_in_group(Comm *comm, Group group, int root, void *data, int64_t bytes);
 
 // The rest are over the whole world. They all go along one tree, but for a broadcast from another
 // rank than 0, since each pair of ranks that talks costs NCCL time to connect, and GPU memory.
 
-// As comm_gather(), in more steps.
-void comm_pool(Comm *comm, void *all, int64_t bytes);
+// As comm_all_gather(), in more steps.
+void comm_all_gather_world(Comm *comm, void *all, int64_t bytes);
 
-double comm_max(Comm *comm, double value);
+double comm_all_reduce_max(Comm *comm, double value);
 
 static inline void comm_barrier(Comm *comm) {
-    comm_max(comm, 0);
+    comm_all_reduce_max(comm, 0);
 }
 
 void comm_broadcast(Comm *comm, int from_rank, void *data, int64_t bytes);
@@ -41,16 +41,16 @@ void comm_broadcast(Comm *comm, int from_rank, void *data, int64_t bytes);
 char *comm_broadcast_text(Comm *comm, int from_rank, const char *text);
 
 // Appends the items of every other rank's array to rank 0's, in their order.
-void comm_collect_json(Comm *comm, json_t *array);
+void comm_gather_json(Comm *comm, json_t *array);
 
 // The first of the ranks with the greatest claim.
-int comm_strongest(Comm *comm, int claim);
+int comm_argmax(Comm *comm, int claim);
 
 // Gives every rank the gravest of their verdicts, and with it the first such rank's error. A
 // verdict of 0 is success, and needs no error.
-int comm_verdict(Comm *comm, int verdict, Error *error);
+int comm_sync_error(Comm *comm, int verdict, Error *error);
 
 // Whether all succeeded.
-static inline bool comm_agree(Comm *comm, bool ok, Error *error) {
-    return comm_verdict(comm, !ok, error) == 0 && ok;
+static inline bool comm_all_ok(Comm *comm, bool ok, Error *error) {
+    return comm_sync_error(comm, !ok, error) == 0 && ok;
 }

@@ -10,7 +10,7 @@ Job job_open(Transport *transport) {
     Comm *comm = &job.comm;
     job.placements = allocate((size_t)comm->size, sizeof(Placement));
     job.placements[comm->rank] = (Placement){host_name(), host_affinity()};
-    comm_pool(comm, job.placements, sizeof(Placement));
+    comm_all_gather_world(comm, job.placements, sizeof(Placement));
     return job;
 }
 
@@ -26,7 +26,7 @@ static bool same_host(const Job *job, int rank, int other) {
 double job_host_total(Job *job, double value) {
     double *values = allocate((size_t)job->comm.size, sizeof *values), total = 0;
     values[job->comm.rank] = value;
-    comm_combine(&job->comm, comm_world(&job->comm), COMBINE_SUM, values, job->comm.size);
+    comm_all_reduce(&job->comm, comm_world(&job->comm), ALL_REDUCE_SUM, values, job->comm.size);
     for (int rank = 0; rank < job->comm.size; rank++)
         total += same_host(job, rank, job->comm.rank) ? values[rank] : 0;
     free(values);

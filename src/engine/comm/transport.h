@@ -48,17 +48,17 @@ enum { NO_RANK = -1 };
 
 // What a rank shows its watch, which is another thread; see engine/comm/bootstrap/watchdog.h.
 typedef struct {
-    atomic_llong pulse;     // rises with each op and copy, and as each wait ends
-    atomic_int awaited;     // a rank that the wait under way is for
-    atomic_int unreachable; // a rank that a message has failed with
-    _Atomic double timeout; // seconds; 0 until there is a watch
+    atomic_llong on_progress; // rises with each op and copy, and as each wait ends
+    atomic_int awaited;       // a rank that the wait under way is for
+    atomic_int unreachable;   // a rank that a message has failed with
+    _Atomic double timeout;   // seconds; 0 until there is a watch
 
     // A GPU's waits are queued, and the rank may be held up by them anywhere.
     atomic_int gpu_awaited;        // a rank that the GPU is waiting for
     _Atomic(const char *) failure; // a line on what has gone wrong with this rank
-} Vitals;
+} RankHealth;
 
-#define VITALS_AT_REST \
+#define RANK_IDLE \
     { .awaited = NO_RANK, .unreachable = NO_RANK, .gpu_awaited = NO_RANK }
 
 typedef struct Transport Transport;
@@ -69,7 +69,7 @@ struct Transport {
     void (*add)(Transport *, int ticket, Message);
     void (*start)(Transport *, int ticket);
     void (*wait)(Transport *, int ticket);
-    Vitals vitals;
+    RankHealth health;
 
     // Optional. All of a group's ranks call it before they first use it on a device's channel.
     void (*connect)(Transport *, Channel, Group);

@@ -46,10 +46,10 @@ const int32_t *batch_shift(const Batch *batch, const int32_t *values, int64_t pl
     return batch->shifted;
 }
 
-const int32_t *batch_pick(const Batch *batch, const int32_t *values, const Sight *runs) {
-    const int64_t length = sight_run_len(runs);
-    for (int64_t row = 0; row < batch->sequences * sight_queries(runs); row += length)
-        memcpy(batch->picked + row, values + sight_token(runs, row),
+const int32_t *batch_pick(const Batch *batch, const int32_t *values, const CausalMask *runs) {
+    const int64_t length = causal_mask_run_len(runs);
+    for (int64_t row = 0; row < batch->sequences * causal_mask_queries(runs); row += length)
+        memcpy(batch->picked + row, values + causal_mask_token(runs, row),
                (size_t)length * sizeof *values);
     return batch->picked;
 }

@@ -31,12 +31,12 @@ const int32_t *batch_shift(const Batch *batch, const int32_t *values, int64_t pl
                            int32_t vacant);
 
 // `values` of only the tokens in those runs.
-const int32_t *batch_pick(const Batch *batch, const int32_t *values, const Sight *runs);
+const int32_t *batch_pick(const Batch *batch, const int32_t *values, const CausalMask *runs);
 
 // What the losses divide by.
 typedef struct {
-    int64_t targets[1 + MOST_MTP_DEPTH]; // of the next token, then of each depth
-    int64_t tokens, documents;           // without padding
+    int64_t targets[1 + MAX_MTP_DEPTH]; // of the next token, then of each depth
+    int64_t tokens, documents;          // without padding
 } BatchCounts;
 
 void batch_add_counts(const Batch *batch, int64_t mtp_depth, BatchCounts *counts);

@@ -47,16 +47,16 @@ static Tensor counting(Device *device, const char *name, int64_t rows, int64_t f
     return tensor;
 }
 
-static Pass start_pass(const Decoder *decoder, Stretch places) {
+static Pass start_pass(const Decoder *decoder, Range places) {
     Model *model = decoder->model;
     Device *device = model->device;
     const int64_t count = places.count;
     const TokenSplit alone = {device, model->comm, model->layout->world, 1, 1};
     TokenFacts facts = {
-        .sight = {.seq_len = min_i64(round_up(stretch_end(places), BLOCK), decoder->capacity),
-                  .run_len = count,
-                  .run_starts = {places.first}}};
-    facts.sight.starts = counting(device, "document starts", count, 0, 0);
+        .causal_mask = {.seq_len = min_i64(round_up(range_end(places), BLOCK), decoder->capacity),
+                        .run_len = count,
+                        .run_starts = {places.first}}};
+    facts.causal_mask.starts = counting(device, "document starts", count, 0, 0);
     facts.real = counting(device, "padding mask", count, 1, 0);
     facts.rope_table =
         saved_tensor(device, "rope table", DTYPE_F32, count, model->recipe->model.qk_rope_head_dim);
@@ -72,7 +72,7 @@ static Pass start_pass(const Decoder *decoder, Stretch places) {
                   .tensor = alone,
                   .sequence = alone,
                   .attention_scale = model->rope.attention_scale,
-                  .stage = recipe_stage(model->recipe, 1)};
+                  .stage = dsa_phase_at(model->recipe, 1)};
 }
 
 static void predict(Pass pass, const Model *model, Tensor hidden, float *logits) {
@@ -85,7 +85,7 @@ static void predict(Pass pass, const Model *model, Tensor hidden, float *logits)
 }
 
 // `logits` is optional.
-static void run_pass(const Decoder *decoder, const int32_t *ids, Stretch places, float *logits) {
+static void run_pass(const Decoder *decoder, const int32_t *ids, Range places, float *logits) {
     const Model *model = decoder->model;
     Device *device = model->device;
     const ArenaMark mark = saved_mark(device);
@@ -95,7 +95,7 @@ static void run_pass(const Decoder *decoder, const int32_t *ids, Stretch places,
     LayerRecord record = {.output = saved_residual(&pass, "embedded tokens")};
     embedding_forward(&pass, model->embedding, record.output, tokens);
     for (int64_t i = 0; i < pass.config->num_hidden_layers; i++) {
-        const int64_t keys = pass.own.sight.seq_len;
+        const int64_t keys = pass.own.causal_mask.seq_len;
         pass.cache = (KeyCache){tensor_rows(decoder->caches[i].keys, 0, keys),
                                 tensor_rows(decoder->caches[i].index_keys, 0, keys)};
         record = layer_forward(&pass, &model->layers[i], record.output, record.selection, false);
@@ -110,18 +110,18 @@ void decoder_rehearse(Decoder *decoder) {
     float *logits = allocate((size_t)decoder->model->head->rows, sizeof *logits);
     for (int64_t first = 0; first < decoder->capacity; first += BLOCK) {
         for (int64_t count = 1; count <= min_i64(BLOCK, decoder->capacity - first); count *= 2)
-            run_pass(decoder, ids, (Stretch){first, count}, logits);
+            run_pass(decoder, ids, (Range){first, count}, logits);
     }
     free(logits);
 }
 
-void decoder_read(Decoder *decoder, const int32_t *sequence, Stretch places, float *logits) {
-    const int64_t end = stretch_end(places);
+void decoder_read(Decoder *decoder, const int32_t *sequence, Range places, float *logits) {
+    const int64_t end = range_end(places);
     REQUIRE(places.count > 0 && end <= decoder->capacity);
     for (int64_t first = places.first, count; first < end; first += count) {
         for (count = BLOCK; count > min_i64(end - first, BLOCK - first % BLOCK);)
             count /= 2;
-        run_pass(decoder, sequence + first, (Stretch){first, count},
+        run_pass(decoder, sequence + first, (Range){first, count},
                  first + count == end ? logits : NULL);
     }
 }

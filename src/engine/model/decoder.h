@@ -19,4 +19,4 @@ void decoder_rehearse(Decoder *decoder);
 
 // Reads the sequence's tokens at `places`, after all those before them, and writes the logits that
 // follow the last. Whatever was read at those places or later is forgotten.
-void decoder_read(Decoder *decoder, const int32_t *sequence, Stretch places, float *logits);
+void decoder_read(Decoder *decoder, const int32_t *sequence, Range places, float *logits);

@@ -8,7 +8,7 @@ void embedding_forward(const Pass *pass, const Param *table, Tensor out, Tensor 
               : out;
     op_embed(pass->device, &(EmbedArgs){rows, table->value, ids, table->part_rows[0].first});
     if (split)
-        tokens_scatter_sum(&pass->tensor, out, rows, (Tensor){0});
+        tokens_reduce_scatter_into(&pass->tensor, out, rows, (Tensor){0});
     device_release(pass->device, mark);
 }
 
@@ -16,11 +16,12 @@ void embedding_backward(const Pass *pass, Param *table, Tensor dy, Tensor ids) {
     if (table->spec.frozen)
         return;
     const GradHold hold = grad_hold(table);
-    op_embed_backward(pass->device,
-                      &(EmbedBackwardArgs){.grad = param_grad_to_add(pass->device, table),
-                                           .dy = tokens_gather(&pass->tensor, "wide gradients", dy),
-                                           .ids = ids,
-                                           .skipped_id = pass->config->pad_token_id,
-                                           .first_id = table->part_rows[0].first});
+    op_embed_backward(
+        pass->device,
+        &(EmbedBackwardArgs){.grad = param_grad_to_add(pass->device, table),
+                             .dy = tokens_all_gather(&pass->tensor, "wide gradients", dy),
+                             .ids = ids,
+                             .skipped_id = pass->config->pad_token_id,
+                             .first_id = table->part_rows[0].first});
     grad_release(hold); // and the scratch memory with it
 }

@@ -21,10 +21,10 @@ double mean_keys(const Recipe *recipe, int64_t limit) {
     return k - k * (k - 1) / (2 * length);
 }
 
-static double attention(const Recipe *recipe, Stage stage) {
+static double attention(const Recipe *recipe, DsaPhase stage) {
     const ModelConfig *c = &recipe->model;
     const double heads = (double)c->num_attention_heads;
-    if (stage == STAGE_SPARSE)
+    if (stage == PHASE_SPARSE)
         return mean_keys(recipe, c->index_topk) * heads *
                (double)(2 * c->kv_lora_rank + c->qk_rope_head_dim);
     return (double)recipe->train.seq_len / 2 * heads *
@@ -32,20 +32,20 @@ static double attention(const Recipe *recipe, Stage stage) {
 }
 
 // With what its loss adds, since that is not twice the forward pass.
-static double indexer(const Recipe *recipe, Stage stage) {
+static double indexer(const Recipe *recipe, DsaPhase stage) {
     const ModelConfig *c = &recipe->model;
     const int64_t heads = c->index_n_heads, width = c->index_head_dim;
     const double weights =
         (double)(c->q_lora_rank * heads * width + c->hidden_size * (width + heads));
     const double per_key = (double)(heads * (width + 1)),
                  visible = mean_keys(recipe, recipe->train.seq_len);
-    const double taught = stage == STAGE_SPARSE ? mean_keys(recipe, c->index_topk) : visible;
+    const double taught = stage == PHASE_SPARSE ? mean_keys(recipe, c->index_topk) : visible;
     const double attention_again =
         (double)(c->num_attention_heads * (c->kv_lora_rank + c->qk_rope_head_dim));
     const double weight_grads = recipe->lora.rank ? 0 : weights;
     const double loss =
         recipe->loss.indexer > 0 ? weight_grads + taught * (2 * per_key + attention_again) : 0;
-    return stage == STAGE_DENSE ? 0 : weights + visible * per_key + loss;
+    return stage == PHASE_DENSE ? 0 : weights + visible * per_key + loss;
 }
 
 // An adapter has a row for each of its matrix's inputs and outputs.
@@ -91,7 +91,7 @@ static double each_weight(const Recipe *recipe, double each) {
 }
 
 // `layer` may be one of multi-token prediction.
-static double layer_flops(const Recipe *recipe, Stage stage, int64_t layer, double each) {
+static double layer_flops(const Recipe *recipe, DsaPhase stage, int64_t layer, double each) {
     const ModelConfig *c = &recipe->model;
     const bool is_mtp = layer >= c->num_hidden_layers,
                dense = !is_mtp && c->mlp_layer_types.items[layer] == MLP_DENSE;
@@ -103,15 +103,15 @@ static double layer_flops(const Recipe *recipe, Stage stage, int64_t layer, doub
            (is_mtp || layer_has_indexer(c, layer) ? 2 * indexer(recipe, stage) : 0);
 }
 
-double block_flops_per_token(const Recipe *recipe, Stage stage, int64_t block) {
+double block_flops_per_token(const Recipe *recipe, DsaPhase stage, int64_t block) {
     const ModelConfig *c = &recipe->model;
     const double hidden = (double)c->hidden_size, depth = (double)recipe->mtp.depth;
     const double each =
-        stage == STAGE_INDEXER_WARMUP ? 2 : 6; // for a multiply-add of the forward pass
+        stage == PHASE_INDEXER_WARMUP ? 2 : 6; // for a multiply-add of the forward pass
     switch (block_kind(c, block)) {
     case BLOCK_LAYER:
         return layer_flops(recipe, stage, block - 1, each);
-    case BLOCK_ENDING:
+    case BLOCK_NORM_AND_MTP:
         return depth * (each * hidden * (2 * hidden + 3) +
                         layer_flops(recipe, stage, c->num_hidden_layers, each));
     case BLOCK_HEAD:
@@ -121,15 +121,15 @@ double block_flops_per_token(const Recipe *recipe, Stage stage, int64_t block) {
     }
 }
 
-double model_flops_per_token(const Recipe *recipe, Stage stage) {
+double model_flops_per_token(const Recipe *recipe, DsaPhase stage) {
     double flops = 0;
     for (int64_t block = 0; block < block_count(&recipe->model); block++)
         flops += block_flops_per_token(recipe, stage, block);
     return flops;
 }
 
-static Stage final_stage(const Recipe *recipe) {
-    return model_has_indexer(&recipe->model) ? STAGE_SPARSE : STAGE_DENSE;
+static DsaPhase final_stage(const Recipe *recipe) {
+    return model_has_indexer(&recipe->model) ? PHASE_SPARSE : PHASE_DENSE;
 }
 
 double final_flops_per_token(const Recipe *recipe) {
@@ -137,7 +137,7 @@ double final_flops_per_token(const Recipe *recipe) {
 }
 
 Chunks chunks_by_flops(const Recipe *recipe, int count) {
-    double costs[MOST_BLOCKS];
+    double costs[MAX_BLOCKS];
     for (int64_t block = 0; block < block_count(&recipe->model); block++)
         costs[block] = block_flops_per_token(recipe, final_stage(recipe), block);
     return chunks_balanced(recipe, count, costs);

@@ -4,8 +4,8 @@
 
 #include "engine/parallel/model_chunks.h"
 
-double model_flops_per_token(const Recipe *recipe, Stage stage);
-double block_flops_per_token(const Recipe *recipe, Stage stage, int64_t block);
+double model_flops_per_token(const Recipe *recipe, DsaPhase stage);
+double block_flops_per_token(const Recipe *recipe, DsaPhase stage, int64_t block);
 
 // In the sparse stage, if the model has one.
 double final_flops_per_token(const Recipe *recipe);

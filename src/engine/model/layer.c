@@ -17,20 +17,20 @@ Layer layer_declare(Scope scope, const Recipe *recipe, bool has_indexer, bool ha
     return layer;
 }
 
-static Tensor normalised(const Pass *pass, const Norm *norm, Tensor out, Tensor x) {
+static Tensor normalized(const Pass *pass, const Norm *norm, Tensor out, Tensor x) {
     norm_forward(pass, norm, out, x);
     return out;
 }
 
 static Tensor attention_input(const Pass *pass, const Layer *layer, const LayerRecord *r) {
-    return normalised(pass, &layer->attention_norm,
+    return normalized(pass, &layer->attention_norm,
                       linear_input_rows(pass, layer->mla.down, "branch input"), r->input);
 }
 
 // A MoE layer's input is never kept: the router and each expert need it in a form of their own, so
 // backward makes it again.
 static Tensor mlp_input(const Pass *pass, const Layer *layer, const LayerRecord *r) {
-    return normalised(pass, &layer->mlp_norm,
+    return normalized(pass, &layer->mlp_norm,
                       layer->has_experts
                           ? scratch_rows(pass, "moe input", r->middle.cols)
                           : linear_input_rows(pass, layer->mlp.gate_up, "branch input"),
@@ -62,18 +62,18 @@ LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
                           .selection = earlier_selection,
                           .before = saved_mark(pass->device),
                           .kept = keep};
-    if (pass->stage == STAGE_SPARSE && layer->mla.has_indexer)
+    if (pass->stage == PHASE_SPARSE && layer->mla.has_indexer)
         record.selection =
             saved_tensor(pass->device, "selected keys", DTYPE_I32, pass->wide.real.rows,
-                         selection_width(pass->config, pass->own.sight.seq_len));
+                         selection_width(pass->config, pass->own.causal_mask.seq_len));
     record.output = saved_residual(pass, "layer output");
     const ArenaMark inside = saved_mark(pass->device);
     Pass first = *pass;
     first.selective |= !keep; // so that nothing is quantised only to be dropped
-    Arena *berth = pass->device->berth;
-    pass->device->berth = keep ? berth : NULL;
+    Arena *slot_memory = pass->device->slot_memory;
+    pass->device->slot_memory = keep ? slot_memory : NULL;
     run(&first, layer, &record, false);
-    pass->device->berth = berth;
+    pass->device->slot_memory = slot_memory;
     if (!keep)
         device_release(pass->device, inside);
     return record;

@@ -51,7 +51,7 @@ static Factor in_full(const Pass *pass, LinearInput x) {
         const Tensor decoded =
             scratch_tensor(device, "decoded input", DTYPE_BF16, x.mx.codes.rows, x.mx.codes.cols);
         op_dequantize(device, &(DequantizeArgs){decoded, x.mx});
-        return (Factor){.values = decoded, .quantised = true};
+        return (Factor){.values = decoded, .quantized = true};
     }
     if (!x.gated)
         return (Factor){x.values, x.index, x.spare_rows};
@@ -85,7 +85,7 @@ static void add_weight_grad(const Pass *pass, Param *weight, Tensor offsets, Lin
     Factor x = in_full(pass, input);
     if (!tensor_present(offsets) && x.values.rows < dy.values.rows) {
         x.shifted = x.values.rows / (pass->tensor.sequences * pass->tensor.runs) % MX_BLOCK != 0;
-        x.values = tokens_gather(&pass->tensor, "wide input", x.values);
+        x.values = tokens_all_gather(&pass->tensor, "wide input", x.values);
     }
     if (weight->spec.frozen)
         adapters_add_grads(g, weight, dy, x);
@@ -109,7 +109,7 @@ static void apply_and_sum(const Pass *pass, const Param *weight, Tensor out, Lin
     const Tensor partial =
         scratch_tensor(pass->device, "partial sums", pass->dtype, rows_in(x), out.cols);
     apply((Grouping){pass}, weight, partial, x, (Tensor){0}, forward);
-    tokens_scatter_sum(&pass->tensor, out, partial, addend);
+    tokens_reduce_scatter_into(&pass->tensor, out, partial, addend);
     device_release(pass->device, mark);
 }
 
@@ -117,7 +117,7 @@ void linear_forward(const Pass *pass, const Param *weight, Tensor out, LinearInp
                     Tensor addend) {
     const ArenaMark mark = scratch_mark(pass->device);
     if (rows_in(x) < out.rows)
-        x.values = tokens_gather(&pass->tensor, "wide input", x.values);
+        x.values = tokens_all_gather(&pass->tensor, "wide input", x.values);
     apply_and_sum(pass, weight, out, x, addend, true);
     device_release(pass->device, mark);
 }
@@ -126,7 +126,7 @@ void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Line
                      Tensor addend) {
     const GradHold hold = grad_hold(weight);
     if (dy.rows < rows_in(x))
-        dy = tokens_gather(&pass->tensor, "wide gradients", dy);
+        dy = tokens_all_gather(&pass->tensor, "wide gradients", dy);
     add_weight_grad(pass, weight, (Tensor){0}, plain(dy), x);
     if (tensor_present(dx))
         apply_and_sum(pass, weight, dx, plain(dy), addend, false);

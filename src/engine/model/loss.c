@@ -4,7 +4,7 @@
 
 static void show_logits(const Pass *wide, const Param *head, LogitSink sink, Tensor logits,
                         int64_t first) {
-    const int64_t run = sight_run_len(&wide->own.sight);
+    const int64_t run = causal_mask_run_len(&wide->own.causal_mask);
     for (int64_t row = 0, count; sink.receive && row < logits.rows; row += count) {
         count = min_i64(run - (first + row) % run, logits.rows - row);
         sink.receive(sink.context, tensor_rows(logits, row, count), global_token(wide, first + row),
@@ -72,11 +72,11 @@ void head_loss(const Pass *pass, Param *head, const HeadLoss *loss) {
     const Pass wide = widened(pass);
     const bool scatters = is_split(&pass->tensor) && tensor_present(loss->dx);
     HeadLoss whole = *loss;
-    whole.x = tokens_gather(&pass->tensor, "wide head input", loss->x);
+    whole.x = tokens_all_gather(&pass->tensor, "wide head input", loss->x);
     if (scatters)
         whole.dx = scratch_like(pass->device, "partial gradients", whole.x);
     run_chunks(&wide, head, &whole);
     if (scatters)
-        tokens_scatter_sum(&pass->tensor, loss->dx, whole.dx, (Tensor){0});
+        tokens_reduce_scatter_into(&pass->tensor, loss->dx, whole.dx, (Tensor){0});
     device_release(pass->device, mark);
 }

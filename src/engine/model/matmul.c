@@ -9,7 +9,7 @@ typedef enum { SUM_ACROSS, SUM_DOWN } SummedAxis;
 // Products quantise their own factors, so a step that reports on that does it once more.
 static void measure(Grouping g, const Param *weight, LinearOperand operand, Factor x,
                     SummedAxis axis) {
-    if (!weight->mxfp8 || !g.pass->measures || x.quantised)
+    if (!weight->mxfp8 || !g.pass->measures || x.quantized)
         return;
     QuantizeArgs args = {.mx.down_columns = axis == SUM_DOWN,
                          .statistics = product_statistics(g.pass, weight, operand),
@@ -72,6 +72,6 @@ void product_add_grad(Grouping g, Param *weight, Factor dy, Factor x) {
                                         .transpose_a = true,
                                         .b = x.values,
                                         .addend = accumulate ? weight->grad : (Tensor){0},
-                                        .mxfp8 = {weight->mxfp8, weight->mxfp8 && !x.quantised},
-                                        .b_decoded = x.quantised && !x.shifted});
+                                        .mxfp8 = {weight->mxfp8, weight->mxfp8 && !x.quantized},
+                                        .b_decoded = x.quantized && !x.shifted});
 }

@@ -12,7 +12,7 @@ typedef struct {
     Tensor values;
     Tensor index;       // optional: the rows of `values` to use, for experts
     int64_t spare_rows; // for experts: the last so many are not in use
-    bool quantised;     // they were decoded from MXFP8, with blocks along the tokens
+    bool quantized;     // they were decoded from MXFP8, with blocks along the tokens
     bool shifted;       // gathering the tokens has moved those blocks off multiples of 32
 } Factor;
 

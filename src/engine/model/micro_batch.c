@@ -3,46 +3,47 @@
 #include "base/random.h"
 #include "engine/model/embedding.h"
 
-static int64_t depths_of(const Model *model, const Errand *errand) {
-    return errand->learns ? model->recipe->mtp.depth : 0;
+static int64_t depths_of(const Model *model, const StepContext *step_context) {
+    return step_context->learns ? model->recipe->mtp.depth : 0;
 }
 
 static Tensor shape_of(Dtype dtype, int64_t rows, int64_t cols) {
     return (Tensor){NULL, dtype, rows, cols, cols};
 }
 
-Tensor flow_gradient_shape(const Model *model, const Errand *errand) {
-    return shape_of(model->params.dtype, (1 + depths_of(model, errand)) * model_tokens(model),
+Tensor stage_gradient_shape(const Model *model, const StepContext *step_context) {
+    return shape_of(model->params.dtype, (1 + depths_of(model, step_context)) * model_tokens(model),
                     model->recipe->model.hidden_size);
 }
 
-Flow flow_before(const Model *model, const Errand *errand, int64_t block) {
+StageTensors stage_tensors_before(const Model *model, const StepContext *step_context,
+                                  int64_t block) {
     const ModelConfig *config = &model->recipe->model;
     const BlockKind kind = block_kind(config, block);
     if (kind == BLOCK_HEAD)
-        return (Flow){{[FLOW_HIDDEN] = flow_gradient_shape(model, errand)}};
+        return (StageTensors){{[STAGE_HIDDEN] = stage_gradient_shape(model, step_context)}};
     const int64_t tokens = model_tokens(model);
-    const bool shares = errand->stage == STAGE_SPARSE && kind == BLOCK_LAYER &&
+    const bool shares = step_context->stage == PHASE_SPARSE && kind == BLOCK_LAYER &&
                         !layer_has_indexer(config, block - 1);
-    return (Flow){
-        {shape_of(DTYPE_F32, tokens, config->hidden_size),
-         shape_of(DTYPE_I32, shares * tokens * model->layout->tensor.size,
-                  selection_width(config, model->recipe->train.seq_len)),
-         shape_of(model->params.dtype, depths_of(model, errand) * tokens, config->hidden_size)}};
+    return (StageTensors){{shape_of(DTYPE_F32, tokens, config->hidden_size),
+                           shape_of(DTYPE_I32, shares * tokens * model->layout->tensor.size,
+                                    selection_width(config, model->recipe->train.seq_len)),
+                           shape_of(model->params.dtype, depths_of(model, step_context) * tokens,
+                                    config->hidden_size)}};
 }
 
 static Tensor upload(Device *device, const char *name, const Batch *batch, const int32_t *values,
-                     const Sight *runs) {
+                     const CausalMask *runs) {
     const Tensor tensor =
-        saved_tensor(device, name, DTYPE_I32, batch->sequences * sight_queries(runs), 1);
+        saved_tensor(device, name, DTYPE_I32, batch->sequences * causal_mask_queries(runs), 1);
     device_write(device, tensor, batch_pick(batch, values, runs));
     return tensor;
 }
 
-static TokenFacts facts_of(Model *model, const Batch *batch, Sight runs) {
+static TokenFacts facts_of(Model *model, const Batch *batch, CausalMask runs) {
     Device *device = model->device;
     TokenFacts facts = {runs};
-    facts.sight.starts = upload(device, "document starts", batch, batch->starts, &runs);
+    facts.causal_mask.starts = upload(device, "document starts", batch, batch->starts, &runs);
     facts.real = upload(device, "padding mask", batch, batch->real, &runs);
     facts.rope_table = saved_tensor(device, "rope table", DTYPE_F32, facts.real.rows,
                                     model->recipe->model.qk_rope_head_dim);
@@ -64,16 +65,19 @@ static void divide_tokens(Pass *pass, Model *model, const Batch *batch) {
                      ? pass->own
                      : facts_of(model, batch,
                                 token_runs(batch->seq_len, runs, all.size / tp, all.index / tp));
-    pass->all_starts = tp == all.size ? pass->wide.sight.starts
-                                      : upload(model->device, "document starts", batch,
-                                               batch->starts, &(Sight){.seq_len = batch->seq_len});
+    pass->all_starts = tp == all.size
+                           ? pass->wide.causal_mask.starts
+                           : upload(model->device, "document starts", batch, batch->starts,
+                                    &(CausalMask){.seq_len = batch->seq_len});
 }
 
-static Pass start_pass(Model *model, const Errand *errand, const Batch *batch,
+static Pass start_pass(Model *model, const StepContext *step_context, const Batch *batch,
                        int64_t first_sequence) {
     const Recipe *recipe = model->recipe;
     const double indexer_weight =
-        errand->learns && group_learns(GROUP_INDEXER, errand->stage) ? recipe->loss.indexer : 0;
+        step_context->learns && group_learns(GROUP_INDEXER, step_context->stage)
+            ? recipe->loss.indexer
+            : 0;
     Pass pass = {
         .device = model->device,
         .config = &recipe->model,
@@ -82,15 +86,15 @@ static Pass start_pass(Model *model, const Errand *errand, const Batch *batch,
         .dispatcher = model->layout->experts.size > 1 ? &model->dispatcher : NULL,
         .dispatches_mxfp8 = recipe->parallel.dispatch == DISPATCH_MXFP8,
         .attention_scale = model->rope.attention_scale,
-        .stage = errand->stage,
+        .stage = step_context->stage,
         .selective = recipe->train.recompute == RECOMPUTE_SELECTIVE,
         .indexer_loss = {tensor_cols(model->loss_sums, SUM_INDEXER, 1),
-                         (float)per(indexer_weight, errand->counts.tokens)},
+                         (float)per(indexer_weight, step_context->counts.tokens)},
         .balance_loss = {tensor_cols(model->loss_sums, SUM_BALANCE, 1),
-                         (float)per(recipe->loss.balance, errand->counts.documents)},
-        .measures = errand->measures,
+                         (float)per(recipe->loss.balance, step_context->counts.documents)},
+        .measures = step_context->measures,
         .force_balance = recipe->train.force_balance,
-        .random_key = errand->random_key,
+        .random_key = step_context->random_key,
         .first_token = first_sequence * batch->seq_len,
     };
     divide_tokens(&pass, model, batch);
@@ -98,92 +102,96 @@ static Pass start_pass(Model *model, const Errand *errand, const Batch *batch,
 }
 
 // Every rank has whole sequences on the host, so shifting never has to cross ranks.
-void flight_begin(Flight *f, Model *model, const Errand *errand, Stretch blocks, const Batch *batch,
-                  int64_t first_sequence) {
+void micro_batch_begin(MicroBatch *f, Model *model, const StepContext *step_context, Range blocks,
+                       const Batch *batch, int64_t first_sequence) {
     f->model = model;
-    f->errand = errand;
+    f->step_context = step_context;
     f->blocks = blocks;
-    f->pass = start_pass(model, errand, batch, first_sequence);
-    f->flow = (Flow){0};
-    const Sight *wide = &f->pass.wide.sight;
-    for (int64_t j = 0; j <= depths_of(model, errand); j++) {
-        if (stretch_has(blocks, 0))
+    f->pass = start_pass(model, step_context, batch, first_sequence);
+    f->flow = (StageTensors){0};
+    const CausalMask *wide = &f->pass.wide.causal_mask;
+    for (int64_t j = 0; j <= depths_of(model, step_context); j++) {
+        if (range_has(blocks, 0))
             f->ids[j] = upload(model->device, "token ids", batch,
                                batch_shift(batch, batch->ids, j, 0), wide);
-        if (stretch_has(blocks, block_count(f->pass.config) - 1))
+        if (range_has(blocks, block_count(f->pass.config) - 1))
             f->targets[j] = upload(model->device, "targets", batch,
                                    batch_shift(batch, batch->targets, j, NO_TARGET), wide);
     }
 }
 
-static Tensor at_depth(const Flight *f, Tensor all, int64_t depth) {
+static Tensor at_depth(const MicroBatch *f, Tensor all, int64_t depth) {
     return tensor_rows(all, depth * f->pass.tokens, f->pass.tokens);
 }
 
-static Tensor saved_like(const Flight *f, const char *name, Tensor like) {
+static Tensor saved_like(const MicroBatch *f, const char *name, Tensor like) {
     return saved_tensor(f->pass.device, name, like.dtype, like.rows, like.cols);
 }
 
-static bool keeps_layers(const Flight *f) {
-    return errand_goes_back(f->errand) && f->model->recipe->train.recompute != RECOMPUTE_FULL;
+static bool keeps_layers(const MicroBatch *f) {
+    return step_runs_backward(f->step_context) &&
+           f->model->recipe->train.recompute != RECOMPUTE_FULL;
 }
 
-static void embed(Flight *f) {
-    const int64_t depths = depths_of(f->model, f->errand);
+static void embed(MicroBatch *f) {
+    const int64_t depths = depths_of(f->model, f->step_context);
     Tensor *parts = f->flow.parts;
-    parts[FLOW_HIDDEN] = saved_residual(&f->pass, "embedded tokens");
-    embedding_forward(&f->pass, f->model->embedding, parts[FLOW_HIDDEN], f->ids[0]);
+    parts[STAGE_HIDDEN] = saved_residual(&f->pass, "embedded tokens");
+    embedding_forward(&f->pass, f->model->embedding, parts[STAGE_HIDDEN], f->ids[0]);
     if (depths)
-        parts[FLOW_LATER] = saved_like(f, "later embeddings",
-                                       flow_before(f->model, f->errand, 1).parts[FLOW_LATER]);
+        parts[STAGE_MTP_EMBEDDINGS] = saved_like(
+            f, "later embeddings",
+            stage_tensors_before(f->model, f->step_context, 1).parts[STAGE_MTP_EMBEDDINGS]);
     for (int64_t j = 0; j < depths; j++)
-        embedding_forward(&f->pass, f->model->embedding, at_depth(f, parts[FLOW_LATER], j),
-                          f->ids[j + 1]);
+        embedding_forward(&f->pass, f->model->embedding,
+                          at_depth(f, parts[STAGE_MTP_EMBEDDINGS], j), f->ids[j + 1]);
 }
 
-static void embed_backward(Flight *f, Tensor gradient) {
+static void embed_backward(MicroBatch *f, Tensor gradient) {
     const GradHold hold = grad_hold(f->model->embedding);
-    for (int64_t j = 0; j <= depths_of(f->model, f->errand); j++)
+    for (int64_t j = 0; j <= depths_of(f->model, f->step_context); j++)
         embedding_backward(&f->pass, f->model->embedding, at_depth(f, gradient, j), f->ids[j]);
     grad_release(hold);
 }
 
 // Depths that share a router must not share its random draws.
-static Pass pass_of_depth(const Flight *f, int64_t j) {
+static Pass pass_of_depth(const MicroBatch *f, int64_t j) {
     Pass pass = f->pass;
     pass.random_key = random_bits(pass.random_key, (uint64_t)j);
     return pass;
 }
 
 // Several depths add to the gradients of a layer that they share.
-static GradHold hold_shared_layer(const Flight *f, int64_t block, ParamGroup group) {
+static GradHold hold_shared_layer(const MicroBatch *f, int64_t block, ParamGroup group) {
     Model *model = f->model;
     const size_t *starts = &model->block_starts[block];
-    const bool shares = depths_of(model, f->errand) > recipe_mtp_layers(model->recipe);
+    const bool shares = depths_of(model, f->step_context) > recipe_mtp_layers(model->recipe);
     return grad_hold_range(&model->params, starts[0], starts[shares], group);
 }
 
-static void end_forward(Flight *f, int64_t block) {
+static void end_forward(MicroBatch *f, int64_t block) {
     const Model *model = f->model;
-    const Tensor states = saved_like(f, "head inputs", flow_gradient_shape(model, f->errand));
+    const Tensor states =
+        saved_like(f, "head inputs", stage_gradient_shape(model, f->step_context));
     const GradHold hold = hold_shared_layer(f, block, GROUP_INDEXER);
-    f->trunk_output = f->flow.parts[FLOW_HIDDEN];
+    f->trunk_output = f->flow.parts[STAGE_HIDDEN];
     norm_forward(&f->pass, &model->final_norm, at_depth(f, states, 0), f->trunk_output);
-    for (int64_t j = 0; j < depths_of(model, f->errand); j++) {
+    for (int64_t j = 0; j < depths_of(model, f->step_context); j++) {
         const Pass pass = pass_of_depth(f, j);
-        f->depths[j] = mtp_forward(&pass, &model->mtp[j], at_depth(f, f->flow.parts[FLOW_LATER], j),
-                                   at_depth(f, states, j), keeps_layers(f));
+        f->depths[j] =
+            mtp_forward(&pass, &model->mtp[j], at_depth(f, f->flow.parts[STAGE_MTP_EMBEDDINGS], j),
+                        at_depth(f, states, j), keeps_layers(f));
         norm_forward(&pass, &model->mtp[j].final_norm, at_depth(f, states, j + 1),
                      f->depths[j].layer.output);
     }
     grad_release(hold);
-    f->flow = (Flow){{[FLOW_HIDDEN] = states}};
+    f->flow = (StageTensors){{[STAGE_HIDDEN] = states}};
 }
 
-static void end_backward(Flight *f, int64_t block, Tensor gradient) {
+static void end_backward(MicroBatch *f, int64_t block, Tensor gradient) {
     const Model *model = f->model;
     const GradHold hold = hold_shared_layer(f, block, GROUP_MAIN);
-    for (int64_t j = depths_of(model, f->errand) - 1; j >= 0; j--) {
+    for (int64_t j = depths_of(model, f->step_context) - 1; j >= 0; j--) {
         const Pass pass = pass_of_depth(f, j);
         const Tensor dstate = at_depth(f, gradient, j + 1);
         norm_backward(&pass, &model->mtp[j].final_norm, dstate, dstate, f->depths[j].layer.output,
@@ -196,26 +204,26 @@ static void end_backward(Flight *f, int64_t block, Tensor gradient) {
 }
 
 // Forward and backward in one, so it waits for the backward pass if there is one.
-static void predict(Flight *f, Tensor gradient) {
+static void predict(MicroBatch *f, Tensor gradient) {
     Model *model = f->model;
     const Recipe *recipe = model->recipe;
     const size_t head = model->head->index;
     const GradHold hold =
         grad_hold_range(&model->params, head, head + tensor_present(gradient), GROUP_MAIN);
-    for (int64_t j = 0; j <= depths_of(model, f->errand); j++)
+    for (int64_t j = 0; j <= depths_of(model, f->step_context); j++)
         head_loss(&f->pass, model->head,
                   &(HeadLoss){.total = tensor_cols(model->loss_sums, SUM_DEPTH_0 + j, 1),
                               .dx = at_depth(f, gradient, j),
-                              .x = at_depth(f, f->flow.parts[FLOW_HIDDEN], j),
+                              .x = at_depth(f, f->flow.parts[STAGE_HIDDEN], j),
                               .targets = f->targets[j],
                               .scale = (float)per(j ? per(recipe->loss.mtp, recipe->mtp.depth) : 1,
-                                                  f->errand->counts.targets[j]),
+                                                  f->step_context->counts.targets[j]),
                               .chunk = recipe->loss.chunk,
-                              .sink = j ? (LogitSink){0} : f->errand->sink});
+                              .sink = j ? (LogitSink){0} : f->step_context->sink});
     grad_release(hold);
 }
 
-void flight_forward(Flight *f, int64_t block) {
+void micro_batch_forward(MicroBatch *f, int64_t block) {
     Device *device = f->pass.device;
     const double start = span_start(device);
     LayerRecord *record = &f->layers[block - f->blocks.first];
@@ -225,18 +233,18 @@ void flight_forward(Flight *f, int64_t block) {
         embed(f);
         break;
     case BLOCK_LAYER:
-        *record = layer_forward(&f->pass, &f->model->layers[block - 1], parts[FLOW_HIDDEN],
-                                parts[FLOW_SELECTION], keeps_layers(f));
-        parts[FLOW_HIDDEN] = record->output;
-        parts[FLOW_SELECTION] = record->selection;
+        *record = layer_forward(&f->pass, &f->model->layers[block - 1], parts[STAGE_HIDDEN],
+                                parts[STAGE_SELECTION], keeps_layers(f));
+        parts[STAGE_HIDDEN] = record->output;
+        parts[STAGE_SELECTION] = record->selection;
         span_end(device, start, "forward, layer", block - 1);
         break;
-    case BLOCK_ENDING:
+    case BLOCK_NORM_AND_MTP:
         end_forward(f, block);
         span_end(device, start, "forward, ending", -1);
         break;
     case BLOCK_HEAD:
-        if (!errand_goes_back(f->errand)) {
+        if (!step_runs_backward(f->step_context)) {
             predict(f, (Tensor){0});
             span_end(device, start, "head and losses", -1);
         }
@@ -244,7 +252,7 @@ void flight_forward(Flight *f, int64_t block) {
     }
 }
 
-void flight_backward(Flight *f, int64_t block, Tensor gradient) {
+void micro_batch_backward(MicroBatch *f, int64_t block, Tensor gradient) {
     Device *device = f->pass.device;
     const double start = span_start(device);
     switch (block_kind(f->pass.config, block)) {
@@ -256,7 +264,7 @@ void flight_backward(Flight *f, int64_t block, Tensor gradient) {
                        at_depth(f, gradient, 0));
         span_end(device, start, "backward, layer", block - 1);
         break;
-    case BLOCK_ENDING:
+    case BLOCK_NORM_AND_MTP:
         end_backward(f, block, gradient);
         span_end(device, start, "backward, ending", -1);
         break;

@@ -7,53 +7,54 @@
 // What is the same for every micro-batch of a global batch.
 typedef struct {
     BatchCounts counts; // of the global batch, so that no split of it matters
-    Stage stage;
+    DsaPhase stage;
     bool learns;   // else there is only the next-token loss, and no gradient
     bool measures; // MXFP8's numerics
     uint64_t random_key;
     LogitSink sink;
-} Errand;
+} StepContext;
 
-static inline bool errand_goes_back(const Errand *errand) {
-    return errand->learns && group_learns(GROUP_MAIN, errand->stage);
+static inline bool step_runs_backward(const StepContext *step_context) {
+    return step_context->learns && group_learns(GROUP_MAIN, step_context->stage);
 }
 
 // What one block hands to the next. With D depths of multi-token prediction:
 typedef enum {
-    FLOW_HIDDEN,    // F32 [T, d]; or after the ending the head's inputs, [(1 + D) * T, d]
-    FLOW_SELECTION, // for a layer that shares an earlier indexer
-    FLOW_LATER,     // [D * T, d]: the embeddings of each depth's tokens, so that only one stage
-                    // needs the table
-    FLOW_PARTS,
-} FlowPart;
+    STAGE_HIDDEN,         // F32 [T, d]; or after the ending the head's inputs, [(1 + D) * T, d]
+    STAGE_SELECTION,      // for a layer that shares an earlier indexer
+    STAGE_MTP_EMBEDDINGS, // [D * T, d]: the embeddings of each depth's tokens, so that only one
+                          // stage needs the table
+    STAGE_TENSOR_COUNT,
+} StageTensor;
 
 typedef struct {
-    Tensor parts[FLOW_PARTS];
-} Flow;
+    Tensor parts[STAGE_TENSOR_COUNT];
+} StageTensors;
 
 // The shapes of what enters a block. A part with no rows is not needed.
-Flow flow_before(const Model *model, const Errand *errand, int64_t block);
+StageTensors stage_tensors_before(const Model *model, const StepContext *step_context,
+                                  int64_t block);
 
 // Going back there is one tensor, [(1 + D) * T, d], which each block changes in place: the gradient
 // of the hidden state and then those of the later embeddings; or those of the head's inputs.
-Tensor flow_gradient_shape(const Model *model, const Errand *errand);
+Tensor stage_gradient_shape(const Model *model, const StepContext *step_context);
 
 typedef struct {
     Model *model;
-    const Errand *errand;
-    Stretch blocks;
+    const StepContext *step_context;
+    Range blocks;
     Pass pass;
-    Flow flow;
-    Tensor ids[1 + MOST_MTP_DEPTH], targets[1 + MOST_MTP_DEPTH];
+    StageTensors flow;
+    Tensor ids[1 + MAX_MTP_DEPTH], targets[1 + MAX_MTP_DEPTH];
     LayerRecord *layers; // the caller's, with room for one a block
     Tensor trunk_output;
-    MtpRecord depths[MOST_MTP_DEPTH];
-} Flight;
+    MtpRecord depths[MAX_MTP_DEPTH];
+} MicroBatch;
 
 // The batch is not needed afterwards. `first_sequence` is its place in the global batch.
-void flight_begin(Flight *flight, Model *model, const Errand *errand, Stretch blocks,
-                  const Batch *batch, int64_t first_sequence);
+void micro_batch_begin(MicroBatch *flight, Model *model, const StepContext *step_context,
+                       Range blocks, const Batch *batch, int64_t first_sequence);
 
 // Only GROUP_INDEXER gets gradients going forward, and only GROUP_MAIN going back.
-void flight_forward(Flight *flight, int64_t block);
-void flight_backward(Flight *flight, int64_t block, Tensor gradient);
+void micro_batch_forward(MicroBatch *flight, int64_t block);
+void micro_batch_backward(MicroBatch *flight, int64_t block, Tensor gradient);

@@ -19,7 +19,7 @@ static Scope layer_scope(Scope trunk, const Recipe *recipe, int64_t layer) {
     return scope;
 }
 
-static void declare_ending(Model *model, Scope trunk) {
+static void declare_norm_and_mtp(Model *model, Scope trunk) {
     const Recipe *recipe = model->recipe;
     const ModelConfig *config = &recipe->model;
     const int64_t layers = config->num_hidden_layers, mtp_layers = recipe_mtp_layers(recipe);
@@ -49,8 +49,8 @@ static void declare_block(Model *model, int64_t block) {
             layer_declare(layer_scope(trunk, recipe, i), recipe, layer_has_indexer(config, i),
                           config->mlp_layer_types.items[i] == MLP_SPARSE);
         break;
-    case BLOCK_ENDING:
-        declare_ending(model, trunk);
+    case BLOCK_NORM_AND_MTP:
+        declare_norm_and_mtp(model, trunk);
         break;
     case BLOCK_HEAD:
         top.mxfp8 = recipe->precision == PRECISION_MXFP8 && recipe->mxfp8.head;

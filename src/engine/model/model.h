@@ -6,7 +6,7 @@
 #include "engine/model/mtp.h"
 
 // Columns of loss_sums. The next-token loss is depth 0.
-enum { SUM_INDEXER, SUM_BALANCE, SUM_DEPTH_0, SUM_COUNT = SUM_DEPTH_0 + 1 + MOST_MTP_DEPTH };
+enum { SUM_INDEXER, SUM_BALANCE, SUM_DEPTH_0, SUM_COUNT = SUM_DEPTH_0 + 1 + MAX_MTP_DEPTH };
 
 typedef struct {
     const Recipe *recipe;
@@ -19,7 +19,7 @@ typedef struct {
     Layer *layers; // the trunk's, then those of multi-token prediction
     int64_t layer_count;
     Norm final_norm;
-    Mtp mtp[MOST_MTP_DEPTH]; // for each depth; they may be one and the same
+    Mtp mtp[MAX_MTP_DEPTH]; // for each depth; they may be one and the same
     Rope rope;
     Dispatcher dispatcher; // if there are expert ranks
     Tensor loss_sums;      // F64
@@ -39,6 +39,6 @@ static inline int64_t model_tokens(const Model *model) {
 }
 
 // Whether the group gets gradients in that stage, unless it is frozen.
-static inline bool group_learns(ParamGroup group, Stage stage) {
-    return stage != (group == GROUP_INDEXER ? STAGE_DENSE : STAGE_INDEXER_WARMUP);
+static inline bool group_learns(ParamGroup group, DsaPhase stage) {
+    return stage != (group == GROUP_INDEXER ? PHASE_DENSE : PHASE_INDEXER_WARMUP);
 }

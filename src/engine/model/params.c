@@ -30,8 +30,8 @@ static bool is_streamed(const Param *param) {
     return param->table->stream.take && !param->spec.frozen && !param_is_small(param);
 }
 
-static Stretch part_of(int64_t total, bool divided, Group group) {
-    return divided ? share_of(total, group.size, group.index) : (Stretch){0, total};
+static Range part_of(int64_t total, bool divided, Group group) {
+    return divided ? share_of(total, group.size, group.index) : (Range){0, total};
 }
 
 static void find_part(Param *param, bool elsewhere) {
@@ -56,7 +56,7 @@ static void find_part(Param *param, bool elsewhere) {
 }
 
 // Each parameter deals its shares from another replica on, so that none gets all the vectors.
-Stretch param_share(const Param *param, int replica) {
+Range param_share(const Param *param, int replica) {
     const int64_t size = param->replicas.size;
     return share_of(param->rows, size, (replica + (int64_t)param->index) % size);
 }
@@ -73,11 +73,11 @@ static void allocate_part(Param *param) {
     const bool small = param_is_small(param), has_grad = !param->spec.frozen && !is_streamed(param);
     const Dtype dtype = small ? DTYPE_F32 : table->dtype,
                 grad_dtype = small ? DTYPE_F32 : table->grad_dtype;
-    param->dispersed = table->disperses && param->replicas.size > 1 && !small;
-    const int64_t rows = param->dispersed ? param->own.count : param->rows;
+    param->fsdp_sharded = table->disperses && param->replicas.size > 1 && !small;
+    const int64_t rows = param->fsdp_sharded ? param->own.count : param->rows;
     const Tensor value = rows_of_param(param, MEMORY_WEIGHTS, dtype, rows),
                  grad = rows_of_param(param, MEMORY_GRADIENTS, grad_dtype, has_grad ? rows : 0);
-    if (param->dispersed) {
+    if (param->fsdp_sharded) {
         param->own_value = value;
         param->own_grad = grad;
         param->value = (Tensor){NULL, dtype, param->rows, param->cols.count};
@@ -118,13 +118,13 @@ bool param_decays(const Param *param) {
 }
 
 Tensor param_own_value(const Param *param) {
-    return param->dispersed ? param->own_value
-                            : tensor_rows(param->value, param->own.first, param->own.count);
+    return param->fsdp_sharded ? param->own_value
+                               : tensor_rows(param->value, param->own.first, param->own.count);
 }
 
 Tensor param_own_grad(const Param *param) {
-    return param->dispersed ? param->own_grad
-                            : tensor_rows(param->grad, param->own.first, param->own.count);
+    return param->fsdp_sharded ? param->own_grad
+                               : tensor_rows(param->grad, param->own.first, param->own.count);
 }
 
 int64_t param_global_elements(const Param *param) {

@@ -56,15 +56,15 @@ struct Param {
     size_t index; // in the table
 
     // This rank's part: `rows` of these experts' parts.
-    Stretch experts, part_rows[2], cols;
+    Range experts, part_rows[2], cols;
     int64_t rows;
     Group replicas;
-    Stretch own;
+    Range own;
 
     // A dispersed parameter has these two only while its block runs, though they keep their shapes.
     Tensor value; // what the model computes with
     Tensor grad;  // absent if frozen, or if streamed and not held
-    bool dispersed;
+    bool fsdp_sharded;
     Tensor own_value, own_grad; // of a dispersed one
 
     Adapter adapters[2]; // by part, with NULLs where there is none; they follow it in the table
@@ -113,7 +113,7 @@ bool param_is_small(const Param *param); // and so is FP32 throughout
 bool param_decays(const Param *param);
 
 // The rows that a replica owns.
-Stretch param_share(const Param *param, int replica);
+Range param_share(const Param *param, int replica);
 
 // This rank's own rows. The gradient is whole once it has been summed over the replicas.
 Tensor param_own_value(const Param *param);

@@ -20,7 +20,7 @@ typedef struct {
 } SideLoss;
 
 typedef struct {
-    Sight sight;
+    CausalMask causal_mask;
     Tensor real;       // I32, a row for each token: 0 for padding
     Tensor rope_table; // F32, of width qk_rope_head_dim
 } TokenFacts;
@@ -44,7 +44,7 @@ typedef struct {
     KeyCache cache; // absent unless decoding, when T is one run of tokens in one sequence
 
     float attention_scale;
-    Stage stage;
+    DsaPhase stage;
     bool selective; // cheap activations are made again in the backward pass
     bool measures;  // quantisation adds to each parameter's numerics
     SideLoss indexer_loss, balance_loss;
@@ -64,12 +64,12 @@ static inline Pass widened(const Pass *pass) {
 
 // Of row t, within the global batch.
 static inline int64_t global_token(const Pass *pass, int64_t t) {
-    return pass->first_token + sight_token(&pass->own.sight, t);
+    return pass->first_token + causal_mask_token(&pass->own.causal_mask, t);
 }
 
 // The rows of a cache that this pass writes.
 static inline Tensor own_cached_rows(const Pass *pass, Tensor cached) {
-    return tensor_rows(cached, pass->own.sight.run_starts[0], pass->tokens);
+    return tensor_rows(cached, pass->own.causal_mask.run_starts[0], pass->tokens);
 }
 
 // [T, width] activations.

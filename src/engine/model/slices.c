@@ -16,11 +16,11 @@ int64_t param_slice_count(const Param *param) {
 Slice param_slice(const Param *param, int64_t index, Tensor own, const char *label) {
     const ParamSpec *spec = &param->spec;
     const int64_t expert = index / part_count(spec), part = index % part_count(spec);
-    const Stretch *parts = param->part_rows;
-    const Stretch rows = {(expert - param->experts.first) * (parts[0].count + parts[1].count) +
-                              part * parts[0].count,
-                          parts[part].count};
-    const Stretch owned = stretch_overlap(rows, param->own);
+    const Range *parts = param->part_rows;
+    const Range rows = {(expert - param->experts.first) * (parts[0].count + parts[1].count) +
+                            part * parts[0].count,
+                        parts[part].count};
+    const Range owned = range_overlap(rows, param->own);
     Slice slice = {
         .rank = spec->parts[0].rows ? 2 : 1,
         .shape = {max_i64(spec->parts[part].rows, 1), spec->cols},

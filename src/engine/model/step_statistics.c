@@ -17,7 +17,7 @@ Losses model_losses(Model *model, const BatchCounts *counts) {
     const Recipe *recipe = model->recipe;
     double sums[SUM_COUNT];
     device_read(model->device, sums, model->loss_sums);
-    comm_combine(model->comm, model->layout->world, COMBINE_SUM, sums, SUM_COUNT);
+    comm_all_reduce(model->comm, model->layout->world, ALL_REDUCE_SUM, sums, SUM_COUNT);
     Losses losses = {
         .lm = per(sums[SUM_DEPTH_0], counts->targets[0]),
         .indexer = per(sums[SUM_INDEXER], counts->tokens),
@@ -42,7 +42,7 @@ static void join_loads(Model *model) {
     const int64_t total = model_expert_loads(model, &loads->count) * experts;
     for (int64_t i = 0; i < total; i++)
         loads[i].real = (double)loads[i].count;
-    comm_combine(model->comm, model->layout->world, COMBINE_SUM, &loads->real, total);
+    comm_all_reduce(model->comm, model->layout->world, ALL_REDUCE_SUM, &loads->real, total);
     for (int64_t i = 0; i < total; i++)
         loads[i].count = (int64_t)loads[i].real;
     for (int64_t i = 0; i < model->layer_count; i++) {
@@ -62,7 +62,8 @@ static void join_largest_logits(Model *model, Tensor largest) {
         device_read(model->device, narrow, heads);
         for (int64_t i = 0; i < heads.cols; i++)
             wide[i] = narrow[i];
-        comm_combine(model->comm, model->layout->tensor_replicas, COMBINE_MAX, wide, heads.cols);
+        comm_all_reduce(model->comm, model->layout->tensor_replicas, ALL_REDUCE_MAX, wide,
+                        heads.cols);
         for (int64_t i = 0; i < heads.cols; i++)
             narrow[i] = (float)wide[i];
         device_write(model->device, heads, narrow);

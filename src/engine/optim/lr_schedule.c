@@ -44,7 +44,7 @@ ScheduleStart schedule_position(const Recipe *recipe, ScheduleStart start, int64
 }
 
 double recipe_learning_rate(const Recipe *recipe, ScheduleStart start, int64_t step) {
-    return recipe_stage(recipe, step) == STAGE_INDEXER_WARMUP
+    return dsa_phase_at(recipe, step) == PHASE_INDEXER_WARMUP
                ? recipe->indexer.warmup_lr
                : recipe->optimizer.lr * schedule_position(recipe, start, step).share;
 }

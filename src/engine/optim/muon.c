@@ -4,7 +4,7 @@
 
 // Five Newton-Schulz steps, X = a X + (b A + c A^2) X with A = X X^T, on X over its norm. A tall
 // matrix is multiplied from the other side, so that A is the smaller square.
-static Tensor orthogonalised(Optimizer *optimizer, Tensor direction) {
+static Tensor orthogonalized(Optimizer *optimizer, Tensor direction) {
     static const float A = 3.4445F, B = -4.7750F, C = 2.0315F;
     Device *device = optimizer->params->device;
     const Dtype dtype = optimizer->params->dtype;
@@ -33,40 +33,40 @@ static Tensor orthogonalised(Optimizer *optimizer, Tensor direction) {
 }
 
 // A matrix's rows may have several owners. Each gets all of it, and does the same arithmetic.
-static void gather_rows(Optimizer *optimizer, const Param *param, Stretch rows, Tensor matrix) {
+static void gather_rows(Optimizer *optimizer, const Param *param, Range rows, Tensor matrix) {
     const Group group = param->replicas;
-    const Stretch own = stretch_overlap(rows, param->own);
+    const Range own = range_overlap(rows, param->own);
     Exchange exchange = exchange_open(optimizer->comm, CHANNEL_GRADIENTS, group);
     for (int replica = 0; replica < group.size; replica++) {
-        const Stretch theirs = stretch_overlap(rows, param_share(param, replica));
+        const Range theirs = range_overlap(rows, param_share(param, replica));
         if (replica != group.index && theirs.count)
-            trade_tensors(optimizer->params->device, &exchange, replica,
-                          tensor_rows(matrix, theirs.first - rows.first, theirs.count),
-                          tensor_rows(matrix, own.first - rows.first, own.count));
+            send_and_receive(optimizer->params->device, &exchange, replica,
+                             tensor_rows(matrix, theirs.first - rows.first, theirs.count),
+                             tensor_rows(matrix, own.first - rows.first, own.count));
     }
     exchange_now(optimizer->params->device, &exchange);
 }
 
 // The same for a matrix that tensor ranks divide. Returns this rank's part of the result.
-static Tensor orthogonalised_together(Optimizer *optimizer, ShardAxis axis, Tensor part) {
+static Tensor orthogonalized_together(Optimizer *optimizer, ShardAxis axis, Tensor part) {
     Device *device = optimizer->params->device;
     const Group group = optimizer->params->layout->tensor;
     const Tensor stacked = gather_parts(device, optimizer->comm, group, "muon parts", part);
     if (axis == SHARD_ROWS)
-        return tensor_rows(orthogonalised(optimizer, stacked), group.index * part.rows, part.rows);
+        return tensor_rows(orthogonalized(optimizer, stacked), group.index * part.rows, part.rows);
     const Tensor whole =
-        orthogonalised(optimizer, parts_side_by_side(device, "muon matrix", stacked, group.size));
+        orthogonalized(optimizer, parts_side_by_side(device, "muon matrix", stacked, group.size));
     const Tensor own = scratch_tensor(device, "muon part", whole.dtype, part.rows, part.cols);
     device_copy(device, own, tensor_cols(whole, group.index * part.cols, part.cols));
     return own;
 }
 
 // Leaves the direction of the step in the rows of `direction` that this rank owns.
-static void move_momentum(Optimizer *optimizer, const Param *param, Stretch rows, Tensor direction,
+static void move_momentum(Optimizer *optimizer, const Param *param, Range rows, Tensor direction,
                           double grad_scale) {
     Device *device = optimizer->params->device;
     const OptimizerSettings *s = &optimizer->recipe->optimizer;
-    const Stretch own = stretch_overlap(rows, param->own);
+    const Range own = range_overlap(rows, param->own);
     const Tensor momentum =
         tensor_rows(optimizer->states[param->index].m, own.first - param->own.first, own.count);
     BlendArgs blend = {
@@ -83,7 +83,7 @@ static void move_momentum(Optimizer *optimizer, const Param *param, Stretch rows
 }
 
 // `divided` is the axis along which tensor ranks have the rest of the matrix, if any.
-static void update_matrix(Optimizer *optimizer, const Param *param, Stretch rows, ShardAxis divided,
+static void update_matrix(Optimizer *optimizer, const Param *param, Range rows, ShardAxis divided,
                           double grad_scale) {
     Device *device = optimizer->params->device;
     const int64_t ranks = optimizer->params->layout->tensor.size, cols = param->cols.count;
@@ -92,8 +92,8 @@ static void update_matrix(Optimizer *optimizer, const Param *param, Stretch rows
     move_momentum(optimizer, param, rows, direction, grad_scale);
     gather_rows(optimizer, param, rows, direction);
     const Tensor step = divided == SHARD_NONE
-                            ? orthogonalised(optimizer, direction)
-                            : orthogonalised_together(optimizer, divided, direction);
+                            ? orthogonalized(optimizer, direction)
+                            : orthogonalized_together(optimizer, divided, direction);
 
     // Kimi's scaling gives the update AdamW's size, so that one learning rate serves both.
     const double size = 0.2 * sqrt((double)max_i64(rows.count * (divided == SHARD_ROWS ? ranks : 1),
@@ -110,9 +110,9 @@ void muon_update(Optimizer *optimizer, const Param *param, double grad_scale) {
     const bool whole = by_head || spec->experts || optimizer->params->layout->tensor.size == 1;
     for (int64_t row = 0; row < param->rows;) { // an expert or a head at a time
         for (int part = 0; part < 2; part++) {
-            const Stretch rows = {row,
-                                  by_head ? spec->head_rows[part] : param->part_rows[part].count};
-            if (stretch_overlap(rows, param->own).count)
+            const Range rows = {row,
+                                by_head ? spec->head_rows[part] : param->part_rows[part].count};
+            if (range_overlap(rows, param->own).count)
                 update_matrix(optimizer, param, rows, whole ? SHARD_NONE : spec->shard, grad_scale);
             row += rows.count;
         }

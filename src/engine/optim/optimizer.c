@@ -88,7 +88,7 @@ static StoredWeights stored_rows(const Optimizer *optimizer, const Param *param,
 
 void optimizer_change_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
                            int64_t rows, double keep, double factor, Tensor x) {
-    const Stretch own = stretch_overlap((Stretch){first_row, rows}, param->own);
+    const Range own = range_overlap((Range){first_row, rows}, param->own);
     if (own.count)
         op_set_weights(optimizer->params->device,
                        &(SetWeightsArgs){stored_rows(optimizer, param, own.first, own.count),
@@ -199,7 +199,8 @@ static double finish_whole(Optimizer *optimizer, bool loss_is_finite) {
                       &(ReduceArgs){optimizer->squares, param_own_grad(param), true});
     }
     sums[GROUP_COUNT] = read_squares(optimizer);
-    comm_combine(optimizer->comm, comm_world(optimizer->comm), COMBINE_SUM, sums, GROUP_COUNT + 1);
+    comm_all_reduce(optimizer->comm, comm_world(optimizer->comm), ALL_REDUCE_SUM, sums,
+                    GROUP_COUNT + 1);
     const double norm = sqrt(sums[GROUP_COUNT]);
     if (!loss_is_finite || !isfinite(norm))
         return norm;

@@ -19,7 +19,7 @@ static Tensor parts_shape(const Param *param) {
 }
 
 // The next part of `buffer`.
-static Tensor carve(const Replicas *r, Tensor buffer, int64_t *used, Tensor like) {
+static Tensor carve(const DataParallel *r, Tensor buffer, int64_t *used, Tensor like) {
     if (!like.rows)
         return (Tensor){0};
     const Tensor tensor = tensor_carve(buffer, *used, like);
@@ -33,23 +33,23 @@ static Tensor take_buffer(Model *model, const char *name, int64_t bytes) {
                  : (Tensor){0};
 }
 
-static int64_t gathered_bytes(const Replicas *r, int64_t block) {
+static int64_t gathered_bytes(const DataParallel *r, int64_t block) {
     int64_t bytes = 0;
     FOR_EACH_PARAM_OF (param, r, block)
-        bytes += param->dispersed ? tensor_room(param->value) : 0;
+        bytes += param->fsdp_sharded ? tensor_room(param->value) : 0;
     return bytes;
 }
 
-void replicas_create(Replicas *r, Model *model) {
-    *r = (Replicas){model, allocate(model->params.count, sizeof(Transit)), .reducing = NO_BLOCK,
-                    .resident = {NO_BLOCK, NO_BLOCK}};
+void data_parallel_create(DataParallel *r, Model *model) {
+    *r = (DataParallel){model, allocate(model->params.count, sizeof(Transit)), .reducing = NO_BLOCK,
+                        .resident = {NO_BLOCK, NO_BLOCK}};
     int64_t most_parts = 0, most_weights = 0, next_most_weights = 0, most_grads = 0;
     for (int64_t block = 0; block < block_count(&model->recipe->model); block++) {
         const int64_t weights = gathered_bytes(r, block);
         int64_t parts = 0, grads = 0;
         FOR_EACH_PARAM_OF (param, r, block) {
             parts += is_reduced(param) ? tensor_room(parts_shape(param)) : 0;
-            grads += param->dispersed ? tensor_room(param->grad) : 0;
+            grads += param->fsdp_sharded ? tensor_room(param->grad) : 0;
         }
         most_parts = max_i64(most_parts, parts);
         next_most_weights = max_i64(next_most_weights, min_i64(most_weights, weights));
@@ -62,43 +62,43 @@ void replicas_create(Replicas *r, Model *model) {
         r->grad_buffers[i] = take_buffer(model, "a block's gradients", most_grads);
 }
 
-void replicas_free(Replicas *replicas) {
+void data_parallel_free(DataParallel *replicas) {
     free(replicas->transits);
-    *replicas = (Replicas){0};
+    *replicas = (DataParallel){0};
 }
 
 static Tensor share_in(const Param *param, Tensor all, int replica) {
-    const Stretch rows = param_share(param, replica);
+    const Range rows = param_share(param, replica);
     return tensor_rows(all, rows.first, rows.count);
 }
 
-static void start_gather(Replicas *r, const Param *param) {
+static void start_gather(DataParallel *r, const Param *param) {
     Exchange *exchange = &r->transits[param->index].weights;
     const Group group = param->replicas;
     const Tensor own = share_in(param, param->value, group.index);
-    if (param->dispersed && own.rows)
+    if (param->fsdp_sharded && own.rows)
         device_copy(r->model->device, own, param->own_value);
     if (r->model->comm->uncounted)
         return;
     *exchange = exchange_open(r->model->comm, CHANNEL_WEIGHTS, group);
     for (int replica = 0; replica < group.size; replica++) {
         if (replica != group.index)
-            trade_tensors(r->model->device, exchange, replica,
-                          share_in(param, param->value, replica), own);
+            send_and_receive(r->model->device, exchange, replica,
+                             share_in(param, param->value, replica), own);
     }
     exchange_start(exchange);
 }
 
-static void await_weights(Replicas *r, int64_t block) {
+static void await_weights(DataParallel *r, int64_t block) {
     FOR_EACH_PARAM_OF (param, r, block)
         await(r->model->device, &r->transits[param->index].weights);
 }
 
-void replicas_share_weights(Replicas *r, bool all) {
+void data_parallel_all_gather_weights(DataParallel *r, bool all) {
     const int64_t blocks = block_count(&r->model->recipe->model);
     for (int64_t block = 0; block < blocks; block++) {
         FOR_EACH_PARAM_OF (param, r, block) {
-            if (param->replicas.size > 1 && !param->dispersed && (all || param->grad_started))
+            if (param->replicas.size > 1 && !param->fsdp_sharded && (all || param->grad_started))
                 start_gather(r, param);
         }
         if (block > 0)
@@ -107,26 +107,26 @@ void replicas_share_weights(Replicas *r, bool all) {
     await_weights(r, blocks - 1);
 }
 
-bool replicas_gather_for(const Replicas *r, int64_t block) {
+bool data_parallel_gathers(const DataParallel *r, int64_t block) {
     FOR_EACH_PARAM_OF (param, r, block) {
-        if (param->dispersed)
+        if (param->fsdp_sharded)
             return true;
     }
     return false;
 }
 
-static void evict(Replicas *r, int buffer) {
+static void evict(DataParallel *r, int buffer) {
     if (r->resident[buffer] == NO_BLOCK)
         return;
     FOR_EACH_PARAM_OF (param, r, r->resident[buffer]) {
-        if (param->dispersed)
+        if (param->fsdp_sharded)
             param->value.data = NULL;
     }
     r->resident[buffer] = NO_BLOCK;
 }
 
 // Returns the end that its weights are in, or are on their way to.
-static int fetch(Replicas *r, int64_t block) {
+static int fetch(DataParallel *r, int64_t block) {
     const int buffer = !r->weights_in_use;
     if (r->resident[0] == block || r->resident[1] == block)
         return r->resident[1] == block;
@@ -134,7 +134,7 @@ static int fetch(Replicas *r, int64_t block) {
     r->resident[buffer] = block;
     int64_t used = buffer ? tensor_bytes(r->gathered) - gathered_bytes(r, block) : 0;
     FOR_EACH_PARAM_OF (param, r, block) {
-        if (param->dispersed) {
+        if (param->fsdp_sharded) {
             param->value = carve(r, r->gathered, &used, param->value);
             start_gather(r, param);
         }
@@ -146,41 +146,41 @@ static bool learns_in(const Param *param, const Visit *visit) {
     return is_reduced(param) && param->spec.group == visit->learner;
 }
 
-void replicas_enter(Replicas *r, const Visit *visit) {
-    if (replicas_gather_for(r, visit->block))
+void data_parallel_before_block(DataParallel *r, const Visit *visit) {
+    if (data_parallel_gathers(r, visit->block))
         r->weights_in_use = fetch(r, visit->block);
     if (visit->next != NO_BLOCK)
         fetch(r, visit->next);
     await_weights(r, visit->block);
     int64_t used = 0;
     FOR_EACH_PARAM_OF (param, r, visit->block) {
-        if (param->dispersed && learns_in(param, visit)) {
+        if (param->fsdp_sharded && learns_in(param, visit)) {
             param->grad = carve(r, r->grad_buffers[r->free_grads], &used, param->grad);
             param->grad_started = false;
         }
     }
 }
 
-static void start_reduction(Replicas *r, Param *param, int64_t *inbox_used) {
+static void start_reduction(DataParallel *r, Param *param, int64_t *inbox_used) {
     Transit *t = &r->transits[param->index];
     const Group group = param->replicas;
     t->sent = param->grad;
     t->parts = carve(r, r->inbox, inbox_used, parts_shape(param));
-    t->accumulates = param->dispersed && param->own_grad_started;
+    t->accumulates = param->fsdp_sharded && param->own_grad_started;
     param->own_grad_started = true;
     if (r->model->comm->uncounted)
         return;
     t->gradients = exchange_open(r->model->comm, CHANNEL_GRADIENTS, group);
     for (int replica = 0, part = 0; replica < group.size; replica++) {
         if (replica != group.index)
-            trade_tensors(r->model->device, &t->gradients, replica,
-                          tensor_rows(t->parts, part++ * param->own.count, param->own.count),
-                          share_in(param, t->sent, replica));
+            send_and_receive(r->model->device, &t->gradients, replica,
+                             tensor_rows(t->parts, part++ * param->own.count, param->own.count),
+                             share_in(param, t->sent, replica));
     }
     exchange_start(&t->gradients);
 }
 
-static void finish_reduction(Replicas *r) {
+static void finish_reduction(DataParallel *r) {
     Device *device = r->model->device;
     if (r->reducing == NO_BLOCK)
         return;
@@ -200,10 +200,10 @@ static void finish_reduction(Replicas *r) {
 }
 
 static bool is_due(const Param *param, const Visit *visit) {
-    return learns_in(param, visit) && param->grad_started && (param->dispersed || visit->last);
+    return learns_in(param, visit) && param->grad_started && (param->fsdp_sharded || visit->last);
 }
 
-void replicas_leave(Replicas *r, const Visit *visit) {
+void data_parallel_after_block(DataParallel *r, const Visit *visit) {
     bool any = false;
     FOR_EACH_PARAM_OF (param, r, visit->block)
         any |= is_due(param, visit);
@@ -216,14 +216,14 @@ void replicas_leave(Replicas *r, const Visit *visit) {
     FOR_EACH_PARAM_OF (param, r, visit->block) {
         if (is_due(param, visit))
             start_reduction(r, param, &inbox_used);
-        if (param->dispersed) {
+        if (param->fsdp_sharded) {
             param->grad.data = NULL;
             param->grad_started = param->own_grad_started;
         }
     }
 }
 
-void replicas_finish(Replicas *r) {
+void data_parallel_finish_grad_sync(DataParallel *r) {
     finish_reduction(r);
     evict(r, 0);
     evict(r, 1);

@@ -34,18 +34,18 @@ typedef struct {
     Tensor gathered, grad_buffers[2];
     int64_t resident[2];
     int weights_in_use, free_grads;
-} Replicas;
+} DataParallel;
 
-void replicas_create(Replicas *replicas, Model *model);
-void replicas_free(Replicas *replicas);
+void data_parallel_create(DataParallel *replicas, Model *model);
+void data_parallel_free(DataParallel *replicas);
 
-bool replicas_gather_for(const Replicas *replicas, int64_t block);
+bool data_parallel_gathers(const DataParallel *replicas, int64_t block);
 
-void replicas_enter(Replicas *replicas, const Visit *visit);
-void replicas_leave(Replicas *replicas, const Visit *visit);
+void data_parallel_before_block(DataParallel *replicas, const Visit *visit);
+void data_parallel_after_block(DataParallel *replicas, const Visit *visit);
 
 // After the last visit: every owner then has its rows' whole gradient.
-void replicas_finish(Replicas *replicas);
+void data_parallel_finish_grad_sync(DataParallel *replicas);
 
 // Sends the owners' rows to the other replicas: of all parameters, or of those that got a gradient.
-void replicas_share_weights(Replicas *replicas, bool all);
+void data_parallel_all_gather_weights(DataParallel *replicas, bool all);

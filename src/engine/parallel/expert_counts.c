@@ -119,16 +119,17 @@ static double fullness(const Dispatcher *d) {
     return most;
 }
 
-Stretch traffic_agree(Dispatcher *d, Tensor experts, int64_t first) {
+Range traffic_agree(Dispatcher *d, Tensor experts, int64_t first) {
     static const double MARGIN = 0.97; // so that a second try nearly always fits
-    Stretch tokens = {first, experts.rows - first};
+    Range tokens = {first, experts.rows - first};
     if (d->dry_overflow && first == 0)
         tokens.count = ceil_div(tokens.count, 2);
     for (;;) {
         for (Count count = DOMAIN_ROWS; count <= RANK_SLOTS; count++)
             count_own(d, tensor_rows(experts, tokens.first, tokens.count), count);
         if (!d->comm->uncounted)
-            comm_gather(d->comm, d->ranks, d->counts, counts_each(d) * (int64_t)sizeof *d->counts);
+            comm_all_gather(d->comm, d->ranks, d->counts,
+                            counts_each(d) * (int64_t)sizeof *d->counts);
         if (d->device->arena.dry)
             assume_even(d, tokens.count);
         const double full = fullness(d);

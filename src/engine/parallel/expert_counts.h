@@ -10,7 +10,7 @@ double even_share(const ModelConfig *config, int64_t count);
 int64_t traffic_table_size(const Dispatcher *dispatcher);
 
 // Agrees on the tokens of a round from `first` on, and fills in every rank's counts for them.
-Stretch traffic_agree(Dispatcher *dispatcher, Tensor experts, int64_t first);
+Range traffic_agree(Dispatcher *dispatcher, Tensor experts, int64_t first);
 
 // Rows that this rank sends to a member of the hop's group, and gets from it.
 int64_t traffic_to(const Dispatcher *dispatcher, const Hop *hop, int member);

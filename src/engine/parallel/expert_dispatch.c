@@ -88,8 +88,8 @@ static void trade_rows(Round *round, const Hop *hop, Tensor near, Tensor far, bo
     for (int64_t member = 0, sent = 0, received = 0; member < hop->group.size; member++) {
         const Tensor ours = tensor_rows(near, sent, traffic_to(d, hop, (int)member)),
                      theirs = tensor_rows(far, received, traffic_from(d, hop, (int)member));
-        trade_tensors(d->device, &round->exchange, (int)member, going_out ? theirs : ours,
-                      going_out ? ours : theirs);
+        send_and_receive(d->device, &round->exchange, (int)member, going_out ? theirs : ours,
+                         going_out ? ours : theirs);
         sent += ours.rows;
         received += theirs.rows;
     }
@@ -111,29 +111,30 @@ static void start_hop(Round *round, int h) {
     round->exchange = exchange_open(d->comm, CHANNEL_MODEL, d->hops[h].group);
     send_rows(round, h, round->sorted[h].experts,
               last ? round->choices : round->sorted[h + 1].experts);
-    for (int i = 0; i < round->cargo_count; i++)
-        send_rows(round, h,
-                  h ? round->arrivals[i]
-                    : tensor_rows(round->cargoes[i].home, round->tokens.first, round->tokens.count),
-                  last ? round->cargoes[i].there : round->arrivals[i]);
+    for (int i = 0; i < round->payload_count; i++)
+        send_rows(
+            round, h,
+            h ? round->arrivals[i]
+              : tensor_rows(round->payloads[i].home, round->tokens.first, round->tokens.count),
+            last ? round->payloads[i].there : round->arrivals[i]);
     exchange_start(&round->exchange);
 }
 
-static void load(Round *round, const Cargo *cargoes) {
+static void load(Round *round, const Payload *payloads) {
     const Dispatcher *d = round->dispatcher;
     round->mark = scratch_mark(d->device);
-    for (round->cargo_count = 0; tensor_present(cargoes->home); cargoes++) {
-        REQUIRE(round->cargo_count < MOST_CARGOES);
+    for (round->payload_count = 0; tensor_present(payloads->home); payloads++) {
+        REQUIRE(round->payload_count < MAX_PAYLOADS);
         if (d->hop_count > 1)
-            round->arrivals[round->cargo_count] =
+            round->arrivals[round->payload_count] =
                 buffer(d, "tokens in transit", d->hops[0].capacity, round->sorted[1].experts.rows,
-                       cargoes->there);
-        round->cargoes[round->cargo_count++] = *cargoes;
+                       payloads->there);
+        round->payloads[round->payload_count++] = *payloads;
     }
 }
 
-void dispatch_start(Round *round, const Cargo *cargoes) {
-    load(round, cargoes);
+void dispatch_start(Round *round, const Payload *payloads) {
+    load(round, payloads);
     round->packed = scratch_mark(round->dispatcher->device);
     start_hop(round, 0);
 }
@@ -149,27 +150,27 @@ void dispatch_finish(Round *round) {
     device_release(device, round->mark);
 }
 
-void dispatch_return(Round *round, const Cargo *cargoes, Tensor addend) {
+void dispatch_combine(Round *round, const Payload *payloads, Tensor addend) {
     const Dispatcher *d = round->dispatcher;
-    const Stretch tokens = round->tokens;
-    load(round, cargoes);
+    const Range tokens = round->tokens;
+    load(round, payloads);
     for (int h = d->hop_count - 1; h >= 0; h--) {
         const Hop *hop = &d->hops[h];
         const ArenaMark mark = scratch_mark(d->device);
-        Tensor returned[MOST_CARGOES];
+        Tensor returned[MAX_PAYLOADS];
         round->exchange = exchange_open(d->comm, CHANNEL_MODEL, hop->group);
-        for (int i = 0; i < round->cargo_count; i++) {
-            const Tensor far = h + 1 == d->hop_count ? cargoes[i].there : round->arrivals[i];
+        for (int i = 0; i < round->payload_count; i++) {
+            const Tensor far = h + 1 == d->hop_count ? payloads[i].there : round->arrivals[i];
             returned[i] =
                 buffer(d, "returned tokens", hop->capacity, round->sorted[h].slot_rows.rows, far);
             trade_rows(round, hop, returned[i], far, false);
         }
         exchange_now(d->device, &round->exchange);
-        for (int i = 0; i < round->cargo_count; i++)
+        for (int i = 0; i < round->payload_count; i++)
             op_combine(
                 d->device,
                 &(CombineArgs){.out = h ? round->arrivals[i]
-                                        : tensor_rows(cargoes[i].home, tokens.first, tokens.count),
+                                        : tensor_rows(payloads[i].home, tokens.first, tokens.count),
                                .rows = returned[i],
                                .slots = round->sorted[h].slots,
                                .addend = h || i ? (Tensor){0}

@@ -18,7 +18,7 @@ typedef struct {
     int64_t capacity;                   // rows that a rank can send, and receive
 } Hop;
 
-enum { MOST_HOPS = 2, MOST_CARGOES = 4 };
+enum { MAX_HOPS = 2, MAX_PAYLOADS = 4 };
 
 typedef struct {
     Device *device;
@@ -26,7 +26,7 @@ typedef struct {
     const ModelConfig *config;
     Group ranks;
     int domain, hop_count;
-    Hop hops[MOST_HOPS];
+    Hop hops[MAX_HOPS];
     int64_t tokens, slot_capacity; // a slot is a token at one expert
     int32_t *counts;               // what each rank has for each domain and rank, in this round
     int32_t *offsets;              // to read the device's into
@@ -49,22 +49,22 @@ static inline int64_t dispatcher_rows(const Dispatcher *dispatcher) {
 typedef struct {
     Tensor home;  // a row for each of this rank's tokens
     Tensor there; // dispatcher_rows() of the same width
-} Cargo;
+} Payload;
 
-#define NO_CARGO ((Cargo){.home.data = NULL})
+#define NO_PAYLOAD ((Payload){.home.data = NULL})
 
 // Its tensors are scratch memory, and it is valid until the next is planned.
 typedef struct {
     Dispatcher *dispatcher;
-    Stretch tokens;      // the same on every rank
+    Range tokens;        // the same on every rank
     int64_t rows, slots; // that reach this rank
-    SortChoicesArgs sorted[MOST_HOPS];
+    SortChoicesArgs sorted[MAX_HOPS];
     Tensor choices; // I32 [rows, K]: the experts of the rows that have arrived
 
     // Of the trip under way.
-    Cargo cargoes[MOST_CARGOES];
-    Tensor arrivals[MOST_CARGOES];
-    int cargo_count;
+    Payload payloads[MAX_PAYLOADS];
+    Tensor arrivals[MAX_PAYLOADS];
+    int payload_count;
     Exchange exchange;
     ArenaMark mark, packed; // before the trip's buffers, and before those that a hop sends
 } Round;
@@ -73,10 +73,10 @@ typedef struct {
 Round dispatch_plan(Dispatcher *dispatcher, Tensor experts, int64_t first);
 
 // Fills each cargo's `there`. Between the two the rank is free to compute, if it gives back the
-// scratch memory that it takes. The cargoes end with NO_CARGO.
-void dispatch_start(Round *round, const Cargo *cargoes);
+// scratch memory that it takes. The cargoes end with NO_PAYLOAD.
+void dispatch_start(Round *round, const Payload *payloads);
 void dispatch_finish(Round *round);
 
 // Sets the round's rows of each `home` to the sum of what the ranks have for them `there`, and for
 // the first cargo its addend, which is optional. It needs an earlier trip out.
-void dispatch_return(Round *round, const Cargo *cargoes, Tensor addend);
+void dispatch_combine(Round *round, const Payload *payloads, Tensor addend);

@@ -51,7 +51,7 @@ bool layout_try(Layout *layout, Recipe *recipe, int rank, int ranks, int host_ra
 bool layout_has_block(const Layout *layout, int64_t block) {
     for (int chunk = layout->pipeline.index; chunk < layout->chunks.count;
          chunk += layout->pipeline.size) {
-        if (stretch_has(chunk_blocks(&layout->chunks, chunk), block))
+        if (range_has(chunk_blocks(&layout->chunks, chunk), block))
             return true;
     }
     return false;

@@ -6,11 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_SYMBOLS = MOST_BLOCKS + MOST_MTP_DEPTH + MOST_CHUNKS };
+enum { MAX_SYMBOLS = MAX_BLOCKS + MAX_MTP_DEPTH + MAX_CHUNKS };
 
 // A layout string with its repeats written out.
 typedef struct {
-    char text[MOST_SYMBOLS + 1];
+    char text[MAX_SYMBOLS + 1];
     size_t length;
 } Symbols;
 
@@ -24,7 +24,7 @@ static bool repeat(Symbols *s, size_t first, const char **text, Error *error) {
     if (!isdigit((unsigned char)**text))
         return fail_input(error, "a * needs a number after it");
     const size_t times = strtoul(*text, (char **)text, 10), length = s->length - first;
-    if (times > MOST_SYMBOLS || first + times * length > MOST_SYMBOLS)
+    if (times > MAX_SYMBOLS || first + times * length > MAX_SYMBOLS)
         return too_long(error);
     for (size_t i = 1; i < times; i++)
         memcpy(s->text + first + i * length, s->text + first, length);
@@ -33,13 +33,13 @@ static bool repeat(Symbols *s, size_t first, const char **text, Error *error) {
 }
 
 static bool expand(Symbols *s, const char *text, Error *error) {
-    enum { MOST_NESTING = 16 };
-    size_t opened[MOST_NESTING], depth = 0, item = SIZE_MAX; // where what a * would repeat begins
+    enum { MAX_NESTING = 16 };
+    size_t opened[MAX_NESTING], depth = 0, item = SIZE_MAX; // where what a * would repeat begins
     while (*text) {
         const char c = *text++;
         if (c == ',' || isspace((unsigned char)c))
             continue;
-        if (c == '(' && depth < MOST_NESTING) {
+        if (c == '(' && depth < MAX_NESTING) {
             opened[depth++] = s->length;
             item = SIZE_MAX;
         } else if (c == ')' && depth > 0) {
@@ -52,7 +52,7 @@ static bool expand(Symbols *s, const char *text, Error *error) {
                               "it goes wrong at '%.20s'; it may have E, t, m and L, a | between "
                               "chunks, and repeats such as t*4 and (tt|)*3",
                               text - 1);
-        } else if (s->length == MOST_SYMBOLS) {
+        } else if (s->length == MAX_SYMBOLS) {
             return too_long(error);
         } else {
             item = s->length;
@@ -87,7 +87,7 @@ static bool check_symbols(const Symbols *s, const Recipe *recipe, Error *error) 
     const char *first = strchr(s->text, 'm');
     if (first && ((long long)strspn(first, "m") != mtp || strchr(first, 't')))
         return fail_input(error, "the MTP layers (m) must be in one chunk, after the last t");
-    return count_of(s, '|') < MOST_CHUNKS || too_long(error);
+    return count_of(s, '|') < MAX_CHUNKS || too_long(error);
 }
 
 bool chunks_parse(Chunks *chunks, const char *text, const Recipe *recipe, Error *error) {
@@ -122,12 +122,12 @@ char *chunks_describe(const Chunks *chunks, const Recipe *recipe) {
     FILE *stream = open_memstream(&text, &size);
     REQUIRE(stream);
     for (int chunk = 0; chunk < chunks->count; chunk++) {
-        const Stretch blocks = chunk_blocks(chunks, chunk);
+        const Range blocks = chunk_blocks(chunks, chunk);
         print_symbols(stream, '|', chunk > 0);
-        print_symbols(stream, 'E', stretch_has(blocks, 0));
-        print_symbols(stream, 't', stretch_overlap(blocks, (Stretch){1, layers}).count);
-        print_symbols(stream, 'm', stretch_has(blocks, layers + 1) * recipe_mtp_layers(recipe));
-        print_symbols(stream, 'L', stretch_has(blocks, layers + 2));
+        print_symbols(stream, 'E', range_has(blocks, 0));
+        print_symbols(stream, 't', range_overlap(blocks, (Range){1, layers}).count);
+        print_symbols(stream, 'm', range_has(blocks, layers + 1) * recipe_mtp_layers(recipe));
+        print_symbols(stream, 'L', range_has(blocks, layers + 2));
     }
     fclose(stream);
     return text;
@@ -141,13 +141,13 @@ int64_t chunks_limit(const Recipe *recipe) {
 Chunks chunks_balanced(const Recipe *recipe, int count, const double *costs) {
     const int blocks = (int)block_count(&recipe->model), places = (int)chunks_limit(recipe);
     REQUIRE(count <= places);
-    double before[MOST_BLOCKS + 1] = {0}, best[MOST_BLOCKS + 1] = {0};
+    double before[MAX_BLOCKS + 1] = {0}, best[MAX_BLOCKS + 1] = {0};
     for (int i = 0; i < blocks; i++)
         before[i + 1] = before[i] + costs[i];
     before[places] = before[blocks];
 
     // best[end] is of the blocks before `end` in chunk + 1 chunks, the last from cuts[chunk][end].
-    int16_t(*cuts)[MOST_BLOCKS + 1] = allocate((size_t)count, sizeof *cuts);
+    int16_t(*cuts)[MAX_BLOCKS + 1] = allocate((size_t)count, sizeof *cuts);
     for (int chunk = 0; chunk < count; chunk++) {
         for (int end = places; end > chunk; end--) {
             best[end] = INFINITY;

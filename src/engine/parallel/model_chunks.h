@@ -5,9 +5,9 @@
 #include "config/recipe.h"
 
 // Layer i is block 1 + i. The ending is the final norm and the depths of multi-token prediction.
-typedef enum { BLOCK_EMBEDDING, BLOCK_LAYER, BLOCK_ENDING, BLOCK_HEAD } BlockKind;
+typedef enum { BLOCK_EMBEDDING, BLOCK_LAYER, BLOCK_NORM_AND_MTP, BLOCK_HEAD } BlockKind;
 
-enum { MOST_BLOCKS = MOST_LAYERS + 3, MOST_CHUNKS = 2 * MOST_LAYERS };
+enum { MAX_BLOCKS = MAX_LAYERS + 3, MAX_CHUNKS = 2 * MAX_LAYERS };
 
 static inline int64_t block_count(const ModelConfig *config) {
     return config->num_hidden_layers + 3;
@@ -17,18 +17,18 @@ static inline BlockKind block_kind(const ModelConfig *config, int64_t block) {
     const int64_t layers = config->num_hidden_layers;
     return block == 0            ? BLOCK_EMBEDDING
            : block <= layers     ? BLOCK_LAYER
-           : block == layers + 1 ? BLOCK_ENDING
+           : block == layers + 1 ? BLOCK_NORM_AND_MTP
                                  : BLOCK_HEAD;
 }
 
 typedef struct {
     int count;
-    int16_t starts[MOST_CHUNKS + 1]; // each one's first block, and then the number of blocks
+    int16_t starts[MAX_CHUNKS + 1]; // each one's first block, and then the number of blocks
 } Chunks;
 
 // It may have none.
-static inline Stretch chunk_blocks(const Chunks *chunks, int chunk) {
-    return (Stretch){chunks->starts[chunk], chunks->starts[chunk + 1] - chunks->starts[chunk]};
+static inline Range chunk_blocks(const Chunks *chunks, int chunk) {
+    return (Range){chunks->starts[chunk], chunks->starts[chunk + 1] - chunks->starts[chunk]};
 }
 
 // Reads a Megatron layout string, such as Et*4|(t*4|)*14tmL.

@@ -15,8 +15,8 @@ static inline void receive_tensor(Exchange *exchange, int member, Tensor tensor)
 }
 
 // Sends `outgoing` to a member and fills `incoming` from it. It may be this rank.
-static inline void trade_tensors(Device *device, Exchange *exchange, int member, Tensor incoming,
-                                 Tensor outgoing) {
+static inline void send_and_receive(Device *device, Exchange *exchange, int member, Tensor incoming,
+                                    Tensor outgoing) {
     if (member == exchange->group.index) {
         device_copy(device, incoming, outgoing);
     } else {
@@ -47,8 +47,8 @@ static inline Tensor gather_parts(Device *device, Comm *comm, Group group, const
     const Tensor all = scratch_tensor(device, name, own.dtype, group.size * own.rows, own.cols);
     Exchange exchange = exchange_open(comm, CHANNEL_MODEL, group);
     for (int member = 0; member < group.size; member++)
-        trade_tensors(device, &exchange, member, tensor_rows(all, member * own.rows, own.rows),
-                      own);
+        send_and_receive(device, &exchange, member, tensor_rows(all, member * own.rows, own.rows),
+                         own);
     exchange_now(device, &exchange);
     return all;
 }

@@ -14,13 +14,13 @@ typedef struct {
 typedef struct {
     int64_t free_from; // a tick; INT64_MAX while it holds the input of `work`
     Work work;
-} Parcel;
+} P2pBuffer;
 
 typedef struct {
     bool in_use;
     Work work;
-    Stretch bytes;
-} Flight;
+    Range bytes;
+} InFlight;
 
 // Where a stage is in its passes of one direction.
 typedef struct {
@@ -36,17 +36,17 @@ typedef struct {
 } Player;
 
 typedef struct {
-    const TimetableSpec *spec;
+    const PipelineScheduleSpec *spec;
     int64_t passes;  // of a stage each way, in whole groups; the table leaves out the extra ones
     Player *players; // [stages]
     int64_t *done;   // [2, chunks]: how many micro-batches each chunk has passed, each way
-    Parcel *parcels;
-    Flight *flights;
-    Timetable table;
+    P2pBuffer *p2p_buffers;
+    InFlight *slots;
+    PipelineSchedule table;
     int64_t tick;
 } Play;
 
-static Player player_at_start(const TimetableSpec *s, int stage) {
+static Player player_at_start(const PipelineScheduleSpec *s, int stage) {
     const int each = s->chunks / s->stages, later = s->stages - 1 - stage;
     return (Player){{{{false, stage}}, {{true, s->chunks - s->stages + stage}}},
                     !s->backward ? INT64_MAX
@@ -56,7 +56,7 @@ static Player player_at_start(const TimetableSpec *s, int stage) {
 
 // Micro-batches go through a stage's chunks in groups of as many as there are stages. A planner
 // plays this for thousands of layouts, so nothing here divides.
-static void move_on(const TimetableSpec *s, Cursor *c) {
+static void move_on(const PipelineScheduleSpec *s, Cursor *c) {
     c->passed++;
     c->next.micro++;
     if (++c->place < s->stages)
@@ -96,99 +96,104 @@ static bool same_work(Work a, Work b) {
     return a.backward == b.backward && a.chunk == b.chunk && a.micro == b.micro;
 }
 
-static int take_parcel(Play *play, Work work, int64_t free_from) {
+static int take_p2p_buffer(Play *play, Work work, int64_t free_from) {
     int number = 0;
-    while (number < play->table.parcels && play->parcels[number].free_from > play->tick)
+    while (number < play->table.p2p_buffers && play->p2p_buffers[number].free_from > play->tick)
         number++;
-    if (number == play->table.parcels)
-        play->parcels = reallocate(play->parcels, (size_t)++play->table.parcels, sizeof(Parcel));
-    play->parcels[number] = (Parcel){free_from, work};
+    if (number == play->table.p2p_buffers)
+        play->p2p_buffers =
+            reallocate(play->p2p_buffers, (size_t)++play->table.p2p_buffers, sizeof(P2pBuffer));
+    play->p2p_buffers[number] = (P2pBuffer){free_from, work};
     return number;
 }
 
-static int use_parcel(Play *play, Work work) {
-    for (int number = 0; number < play->table.parcels; number++) {
-        if (play->parcels[number].free_from == INT64_MAX &&
-            same_work(play->parcels[number].work, work)) {
-            play->parcels[number].free_from = play->tick + 1;
+static int use_p2p_buffer(Play *play, Work work) {
+    for (int number = 0; number < play->table.p2p_buffers; number++) {
+        if (play->p2p_buffers[number].free_from == INT64_MAX &&
+            same_work(play->p2p_buffers[number].work, work)) {
+            play->p2p_buffers[number].free_from = play->tick + 1;
             return number;
         }
     }
-    return NO_PARCEL;
+    return NO_P2P_BUFFER;
 }
 
 // In the first gap that is large enough.
 static int begin_flight(Play *play, Work work) {
-    Stretch bytes = {0, play->spec->chunk_bytes ? play->spec->chunk_bytes[work.chunk] : 0};
-    int number = play->table.flights;
-    for (int i = 0; i < play->table.flights; i++) {
-        const Flight *other = &play->flights[i];
+    Range bytes = {0, play->spec->chunk_bytes ? play->spec->chunk_bytes[work.chunk] : 0};
+    int number = play->table.slots;
+    for (int i = 0; i < play->table.slots; i++) {
+        const InFlight *other = &play->slots[i];
         if (!other->in_use) {
             number = i;
-        } else if (stretch_overlap(bytes, other->bytes).count) {
-            bytes.first = stretch_end(other->bytes);
+        } else if (range_overlap(bytes, other->bytes).count) {
+            bytes.first = range_end(other->bytes);
             i = -1;
         }
     }
-    if (number == play->table.flights)
-        play->flights = reallocate(play->flights, (size_t)++play->table.flights, sizeof(Flight));
-    play->flights[number] = (Flight){play->spec->backward, work, bytes};
-    play->table.berth_bytes = max_i64(play->table.berth_bytes, stretch_end(bytes));
+    if (number == play->table.slots)
+        play->slots = reallocate(play->slots, (size_t)++play->table.slots, sizeof(InFlight));
+    play->slots[number] = (InFlight){play->spec->backward, work, bytes};
+    play->table.slots_bytes = max_i64(play->table.slots_bytes, range_end(bytes));
     return number;
 }
 
 static int end_flight(Play *play, Work work) {
     work.backward = false;
     int number = 0;
-    while (number < play->table.flights &&
-           !(play->flights[number].in_use && same_work(play->flights[number].work, work)))
+    while (number < play->table.slots &&
+           !(play->slots[number].in_use && same_work(play->slots[number].work, work)))
         number++;
-    REQUIRE(number < play->table.flights);
-    play->flights[number].in_use = false;
+    REQUIRE(number < play->table.slots);
+    play->slots[number].in_use = false;
     return number;
 }
 
 static Action *add_action(Play *play, bool receives, Work work) {
     const ActionKind kind = work.backward ? ACTION_BACKWARD : ACTION_FORWARD;
     Action *action = &play->table.actions[play->table.count++];
-    *action = (Action){
-        receives ? ACTION_RECEIVE : kind, kind, work.chunk, work.micro, NO_PARCEL, NO_PARCEL};
+    *action = (Action){receives ? ACTION_RECEIVE : kind,
+                       kind,
+                       work.chunk,
+                       work.micro,
+                       NO_P2P_BUFFER,
+                       NO_P2P_BUFFER};
     return action;
 }
 
 static void add_work(Play *play, Work work) {
     Action *action = add_action(play, false, work);
-    action->in = use_parcel(play, work);
+    action->in = use_p2p_buffer(play, work);
     if (along(play, work, 1, &(Work){0}))
-        action->out = take_parcel(play, work, play->tick + TICKS_TO_SEND);
-    action->flight = work.backward ? end_flight(play, work) : begin_flight(play, work);
-    action->berth_offset = play->flights[action->flight].bytes.first;
+        action->out = take_p2p_buffer(play, work, play->tick + TICKS_TO_SEND);
+    action->slot = work.backward ? end_flight(play, work) : begin_flight(play, work);
+    action->slot_offset = play->slots[action->slot].bytes.first;
 }
 
 // The work of `from` in this tick, if it makes this stage's next input going that way.
-static void expect_parcel(Play *play, int from, bool backward) {
+static void post_receive(Play *play, int from, bool backward) {
     const Work *work = play->players[from].playing;
     Work next;
     if (work && work->backward == backward && work->micro < play->spec->micro_batches &&
         along(play, *work, 1, &next))
-        add_action(play, true, next)->in = take_parcel(play, next, INT64_MAX);
+        add_action(play, true, next)->in = take_p2p_buffer(play, next, INT64_MAX);
 }
 
 // From the neighbours among stages `first` to `end`, in their order.
-static void expect_parcels(Play *play, int first, int end) {
-    const TimetableSpec *s = play->spec;
+static void post_receives(Play *play, int first, int end) {
+    const PipelineScheduleSpec *s = play->spec;
     const int senders[2] = {s->stage ? s->stage - 1 : s->stages - 1,
                             s->stage + 1 < s->stages ? s->stage + 1 : 0};
     for (int i = 0; i < 2; i++) {
         const bool backward = i != (senders[true] < senders[false]);
         if (senders[backward] >= first && senders[backward] < end)
-            expect_parcel(play, senders[backward], backward);
+            post_receive(play, senders[backward], backward);
     }
 }
 
 // Returns whether any stage had work.
 static bool play_tick(Play *play) {
-    const TimetableSpec *s = play->spec;
+    const PipelineScheduleSpec *s = play->spec;
     Player *const end = play->players + s->stages;
     bool unfinished = false, moves = false;
     for (Player *player = play->players; player < end; player++) {
@@ -198,11 +203,11 @@ static bool play_tick(Play *play) {
         moves |= player->playing != NULL;
     }
     REQUIRE(moves || !unfinished);
-    expect_parcels(play, 0, s->stage);
+    post_receives(play, 0, s->stage);
     const Work *own = play->players[s->stage].playing;
     if (own && own->micro < s->micro_batches)
         add_work(play, *own);
-    expect_parcels(play, s->stage, s->stages);
+    post_receives(play, s->stage, s->stages);
     for (Player *player = play->players; player < end; player++) {
         if (player->playing) {
             ++*done_count(play, *player->playing);
@@ -212,7 +217,7 @@ static bool play_tick(Play *play) {
     return moves;
 }
 
-Timetable timetable_create(const TimetableSpec *spec) {
+PipelineSchedule pipeline_schedule_create(const PipelineScheduleSpec *spec) {
     const int64_t each = spec->chunks / spec->stages;
     const int64_t most_actions =
         spec->micro_batches * each * (1 + spec->backward) * (1 + (spec->stages > 1));
@@ -230,12 +235,12 @@ Timetable timetable_create(const TimetableSpec *spec) {
         play.tick++;
     free(play.players);
     free(play.done);
-    free(play.parcels);
-    free(play.flights);
+    free(play.p2p_buffers);
+    free(play.slots);
     return play.table;
 }
 
-void timetable_free(Timetable *timetable) {
-    free(timetable->actions);
-    *timetable = (Timetable){0};
+void pipeline_schedule_free(PipelineSchedule *schedule) {
+    free(schedule->actions);
+    *schedule = (PipelineSchedule){0};
 }

@@ -10,7 +10,7 @@
 
 typedef enum { ACTION_FORWARD, ACTION_BACKWARD, ACTION_RECEIVE } ActionKind;
 
-enum { NO_PARCEL = -1 };
+enum { NO_P2P_BUFFER = -1 };
 
 // A parcel is a buffer for what passes between two chunks.
 typedef struct {
@@ -18,25 +18,25 @@ typedef struct {
     ActionKind serves; // for a receive, the kind of the action that it is for; else its own
     int chunk;         // of the whole model
     int64_t micro;
-    int in, out;          // parcels
-    int flight;           // numbers the micro-batches that are between forward and backward
-    int64_t berth_offset; // where, of `berth_bytes`, such a one's activations lie
+    int in, out;         // parcels
+    int slot;            // numbers the micro-batches that are between forward and backward
+    int64_t slot_offset; // where, of `slots_bytes`, such a one's activations lie
 } Action;
 
 typedef struct {
     Action *actions;
     int64_t count, micro_batches;
     bool backward;
-    int parcels, flights;
-    int64_t berth_bytes;
-} Timetable;
+    int p2p_buffers, slots;
+    int64_t slots_bytes;
+} PipelineSchedule;
 
 typedef struct {
     int stages, stage, chunks;
     int64_t micro_batches;
     bool backward;
     const int64_t *chunk_bytes; // optional: what each chunk keeps for its backward pass
-} TimetableSpec;
+} PipelineScheduleSpec;
 
-Timetable timetable_create(const TimetableSpec *spec);
-void timetable_free(Timetable *timetable);
+PipelineSchedule pipeline_schedule_create(const PipelineScheduleSpec *spec);
+void pipeline_schedule_free(PipelineSchedule *schedule);

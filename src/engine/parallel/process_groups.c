@@ -65,8 +65,8 @@ void groups_connect(const Layout *layout, Comm *comm) {
 
     // On the host's channel, pairs of ranks connect when they first talk.
     char *counts = allocate((size_t)layout->experts.size, 1);
-    comm_gather(comm, layout->experts, counts, 1);
+    comm_all_gather(comm, layout->experts, counts, 1);
     free(counts);
-    comm_combine(comm, layout->data, COMBINE_MAX, &(double){0}, 1);
-    comm_combine(comm, layout->tensor_replicas, COMBINE_MAX, &(double){0}, 1);
+    comm_all_reduce(comm, layout->data, ALL_REDUCE_MAX, &(double){0}, 1);
+    comm_all_reduce(comm, layout->tensor_replicas, ALL_REDUCE_MAX, &(double){0}, 1);
 }

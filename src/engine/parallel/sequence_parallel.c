@@ -1,39 +1,40 @@
 #include "engine/parallel/sequence_parallel.h"
 
-Sight token_runs(int64_t seq_len, int runs, int parts, int index) {
+CausalMask token_runs(int64_t seq_len, int runs, int parts, int index) {
     if (parts == 1)
-        return (Sight){.seq_len = seq_len};
+        return (CausalMask){.seq_len = seq_len};
     const int64_t length = seq_len / runs / parts;
-    return (Sight){.seq_len = seq_len,
-                   .run_len = length,
-                   .run_starts = {index * length, runs == 2 ? seq_len - (index + 1) * length : 0}};
+    return (CausalMask){
+        .seq_len = seq_len,
+        .run_len = length,
+        .run_starts = {index * length, runs == 2 ? seq_len - (index + 1) * length : 0}};
 }
 
 // The rows of `all` that are a member's run `number`, counting through its sequences.
 static Tensor run_in(const TokenSplit *split, Tensor all, int member, int64_t number) {
-    const Sight runs =
+    const CausalMask runs =
         token_runs(all.rows / split->sequences, split->runs, split->group.size, member);
-    return tensor_rows(all, sight_token(&runs, number * runs.run_len), runs.run_len);
+    return tensor_rows(all, causal_mask_token(&runs, number * runs.run_len), runs.run_len);
 }
 
-void tokens_gather_into(const TokenSplit *split, Tensor all, Tensor own) {
+void tokens_all_gather_into(const TokenSplit *split, Tensor all, Tensor own) {
     const int64_t runs = split->sequences * split->runs, length = own.rows / runs;
     REQUIRE(all.rows == split->group.size * own.rows);
     Exchange exchange = exchange_open(split->comm, CHANNEL_MODEL, split->group);
     for (int member = 0; member < split->group.size; member++) {
         for (int64_t run = 0; run < runs; run++)
-            trade_tensors(split->device, &exchange, member, run_in(split, all, member, run),
-                          tensor_rows(own, run * length, length));
+            send_and_receive(split->device, &exchange, member, run_in(split, all, member, run),
+                             tensor_rows(own, run * length, length));
     }
     exchange_now(split->device, &exchange);
 }
 
-Tensor tokens_gather(const TokenSplit *split, const char *name, Tensor own) {
+Tensor tokens_all_gather(const TokenSplit *split, const char *name, Tensor own) {
     if (!is_split(split))
         return own;
     const Tensor all =
         scratch_tensor(split->device, name, own.dtype, split->group.size * own.rows, own.cols);
-    tokens_gather_into(split, all, own);
+    tokens_all_gather_into(split, all, own);
     return all;
 }
 
@@ -45,31 +46,31 @@ static Tensor collect_parts(const TokenSplit *split, Tensor all) {
     Exchange exchange = exchange_open(split->comm, CHANNEL_MODEL, split->group);
     for (int member = 0; member < split->group.size; member++) {
         for (int64_t run = 0; run < runs; run++)
-            trade_tensors(split->device, &exchange, member,
-                          tensor_rows(parts, (member * runs + run) * length, length),
-                          run_in(split, all, member, run));
+            send_and_receive(split->device, &exchange, member,
+                             tensor_rows(parts, (member * runs + run) * length, length),
+                             run_in(split, all, member, run));
     }
     exchange_now(split->device, &exchange);
     return parts;
 }
 
-void tokens_scatter_sum(const TokenSplit *split, Tensor own, Tensor all, Tensor addend) {
+void tokens_reduce_scatter_into(const TokenSplit *split, Tensor own, Tensor all, Tensor addend) {
     REQUIRE(all.rows == split->group.size * own.rows);
     const ArenaMark mark = scratch_mark(split->device);
     op_add_parts(split->device, &(AddPartsArgs){own, collect_parts(split, all), addend});
     device_release(split->device, mark);
 }
 
-Tensor tokens_own_sum(const TokenSplit *split, const char *name, Tensor all) {
+Tensor tokens_reduce_scatter(const TokenSplit *split, const char *name, Tensor all) {
     if (!is_split(split))
         return all;
     const Tensor own =
         scratch_tensor(split->device, name, all.dtype, all.rows / split->group.size, all.cols);
-    tokens_scatter_sum(split, own, all, (Tensor){0});
+    tokens_reduce_scatter_into(split, own, all, (Tensor){0});
     return own;
 }
 
-Tensor tokens_regroup(const TokenSplit *split, const char *name, Tensor all) {
+Tensor tokens_all_to_all(const TokenSplit *split, const char *name, Tensor all) {
     return is_split(split) ? parts_side_by_side(split->device, name, collect_parts(split, all),
                                                 split->group.size)
                            : all;

@@ -22,20 +22,21 @@ static inline bool is_split(const TokenSplit *split) {
 }
 
 // The runs of part `index` of `parts`, without the starts.
-Sight token_runs(int64_t seq_len, int runs, int parts, int index);
+CausalMask token_runs(int64_t seq_len, int runs, int parts, int index);
 
-// Fills `all` from every rank's `own`. Its backward pass is tokens_scatter_sum(), and the reverse.
-void tokens_gather_into(const TokenSplit *split, Tensor all, Tensor own);
+// Fills `all` from every rank's `own`. Its backward pass is tokens_reduce_scatter_into(), and the
+// reverse.
+void tokens_all_gather_into(const TokenSplit *split, Tensor all, Tensor own);
 
 // The same in scratch memory, or just `own`.
-Tensor tokens_gather(const TokenSplit *split, const char *name, Tensor own);
+Tensor tokens_all_gather(const TokenSplit *split, const char *name, Tensor own);
 
 // own = addend + the sum of every rank's `all`, in this rank's rows. The addend is optional.
-void tokens_scatter_sum(const TokenSplit *split, Tensor own, Tensor all, Tensor addend);
+void tokens_reduce_scatter_into(const TokenSplit *split, Tensor own, Tensor all, Tensor addend);
 
 // The same in scratch memory, or just `all`.
-Tensor tokens_own_sum(const TokenSplit *split, const char *name, Tensor all);
+Tensor tokens_reduce_scatter(const TokenSplit *split, const char *name, Tensor all);
 
 // This rank's rows of every rank's `all`, side by side: all heads of some tokens, from some heads
 // of all. It is scratch memory, or just `all`.
-Tensor tokens_regroup(const TokenSplit *split, const char *name, Tensor all);
+Tensor tokens_all_to_all(const TokenSplit *split, const char *name, Tensor all);

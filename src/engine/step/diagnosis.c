@@ -49,8 +49,8 @@ static Finding examine(Engine *engine, const Losses *losses) {
 
 char *diagnose_skip(Engine *engine, const Losses *losses) {
     const Finding own = examine(engine, losses);
-    char *text = comm_broadcast_text(&engine->comm, comm_strongest(&engine->comm, (int)own.weight),
-                                     own.text);
+    char *text =
+        comm_broadcast_text(&engine->comm, comm_argmax(&engine->comm, (int)own.weight), own.text);
     free(own.text);
     return text;
 }

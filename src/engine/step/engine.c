@@ -12,14 +12,14 @@ static void build(Engine *engine) {
                  engine->trains
                      ? optimizer_stream(&engine->optimizer, engine->recipe, engine->comm.size)
                      : (GradientStream){0});
-    replicas_create(&engine->replicas, &engine->model);
+    data_parallel_create(&engine->replicas, &engine->model);
     if (engine->trains)
         optimizer_create(&engine->optimizer, &engine->model);
 }
 
 static void dismantle(Engine *engine) {
     optimizer_free(&engine->optimizer);
-    replicas_free(&engine->replicas);
+    data_parallel_free(&engine->replicas);
     model_free(&engine->model);
     device_close(&engine->device);
 }
@@ -27,18 +27,18 @@ static void dismantle(Engine *engine) {
 static void fetch_nothing(const void *context, int64_t index, const Batch *out) {
 }
 
-static GlobalBatch dry_batch(const Engine *engine, Stage stage, int64_t micro_batches) {
+static GlobalBatch dry_batch(const Engine *engine, DsaPhase stage, int64_t micro_batches) {
     return (GlobalBatch){.source = {fetch_nothing},
                          .count = micro_batches * engine->recipe->train.micro_batch *
                                   engine->layout.data.size,
-                         .step = recipe_first_step(engine->recipe, stage),
+                         .step = dsa_first_step(engine->recipe, stage),
                          .learns = true,
                          .measures = true};
 }
 
 // What takes memory of its own, but is no part of a usual step: rounds of overflow, and the parcels
 // of validation, whose number stops growing after a few turns of the pipeline.
-static void rehearse_unusual(Engine *engine, Stage stage) {
+static void rehearse_unusual(Engine *engine, DsaPhase stage) {
     const bool only_infers = !engine->model.params.trains;
     engine->model.dispatcher.dry_overflow = true;
     GlobalBatch batch = dry_batch(
@@ -61,14 +61,14 @@ void engine_rehearse(Engine *engine) {
 
     const bool alone = engine->comm.size == 1;
     if (!engine->model.params.trains)
-        rehearse_unusual(engine, recipe_stage(engine->recipe, 1));
-    for (Stage stage = 0; !alone && stage < STAGE_COUNT; stage++) {
-        if (recipe_has_stage(engine->recipe, stage))
+        rehearse_unusual(engine, dsa_phase_at(engine->recipe, 1));
+    for (DsaPhase stage = 0; !alone && stage < PHASE_COUNT; stage++) {
+        if (dsa_has_phase(engine->recipe, stage))
             rehearse_unusual(engine, stage);
     }
     memset(engine->device.totals, 0, sizeof engine->device.totals);
-    for (Stage stage = 0; stage < STAGE_COUNT; stage++) {
-        if (!recipe_has_stage(engine->recipe, stage))
+    for (DsaPhase stage = 0; stage < PHASE_COUNT; stage++) {
+        if (!dsa_has_phase(engine->recipe, stage))
             continue;
         const GlobalBatch batch =
             dry_batch(engine, stage, alone ? 1 : engine->pipeline.tables[true].micro_batches);
@@ -82,7 +82,7 @@ void engine_rehearse(Engine *engine) {
     engine->plan = engine->device.arena.peak;
 }
 
-void engine_dry_step(Engine *engine, Stage stage) {
+void engine_dry_step(Engine *engine, DsaPhase stage) {
     GlobalBatch batch = dry_batch(engine, stage, engine->pipeline.tables[true].micro_batches);
     batch.measures = false;
     engine_step(engine, batch, 0);
@@ -113,7 +113,7 @@ bool engine_allocate(Engine *engine, Transport *transport, Error *error) {
     dismantle(engine);
     if (!device_open(&engine->device, backend, engine->plan.bytes, error))
         return false;
-    engine->device.pulse = transport ? &transport->vitals.pulse : NULL;
+    engine->device.on_progress = transport ? &transport->health.on_progress : NULL;
     engine->comm.transport = transport;
     engine->comm.bytes_sent = 0;
     build(engine);
@@ -129,9 +129,9 @@ void engine_close(Engine *engine) {
 Losses engine_run(Engine *engine, const GlobalBatch *batch) {
     const Recipe *recipe = engine->recipe;
     const Feed feed = {batch->source, batch->first, batch->count, &engine->model, &engine->batch};
-    const Errand errand = {
+    const StepContext step_context = {
         .counts = feed_counts(&feed),
-        .stage = recipe_stage(recipe, batch->step),
+        .stage = dsa_phase_at(recipe, batch->step),
         .learns = batch->learns,
         .measures = batch->measures,
         .random_key =
@@ -139,15 +139,15 @@ Losses engine_run(Engine *engine, const GlobalBatch *batch) {
         .sink = batch->sink,
     };
     model_start_step(&engine->model);
-    pipeline_run(&engine->pipeline, &feed, &errand);
-    if (errand_goes_back(&errand))
+    pipeline_run(&engine->pipeline, &feed, &step_context);
+    if (step_runs_backward(&step_context))
         model_join_tallies(&engine->model);
-    return model_losses(&engine->model, &errand.counts);
+    return model_losses(&engine->model, &step_context.counts);
 }
 
 StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {
     batch.learns = true;
-    const bool indexer_alone = recipe_stage(engine->recipe, batch.step) == STAGE_INDEXER_WARMUP;
+    const bool indexer_alone = dsa_phase_at(engine->recipe, batch.step) == PHASE_INDEXER_WARMUP;
     const int64_t sent_before = engine->comm.bytes_sent;
     optimizer_start_step(&engine->optimizer, rate, indexer_alone ? GROUP_INDEXER : GROUP_MAIN);
     StepResult result = {.losses = engine_run(engine, &batch)};
@@ -159,7 +159,7 @@ StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {
         muon_clip_heads(&engine->optimizer, &engine->model);
     }
     if (!result.skipped)
-        replicas_share_weights(&engine->replicas, false);
+        data_parallel_all_gather_weights(&engine->replicas, false);
     device_finish(&engine->device); // so that a step's time is its own
     span_end(&engine->device, start, "update", -1);
     result.bytes_sent = engine->comm.bytes_sent - sent_before;

@@ -14,12 +14,12 @@ typedef struct {
     Comm comm; // counts only what steps send
     Device device;
     Model model;
-    Replicas replicas;
+    DataParallel replicas;
     Pipeline pipeline;
     Optimizer optimizer;
     Batch batch;
     ArenaPeak plan;
-    int64_t planned_bytes_sent[STAGE_COUNT]; // by a step, if its routing is even
+    int64_t planned_bytes_sent[PHASE_COUNT]; // by a step, if its routing is even
 } Engine;
 
 // It needs no other rank, so one process can plan for any.
@@ -32,7 +32,7 @@ void engine_open_dry(Engine *engine, const Recipe *recipe, const Layout *layout,
 void engine_rehearse(Engine *engine);
 
 // A usual step of that stage, on a dry engine that trains.
-void engine_dry_step(Engine *engine, Stage stage);
+void engine_dry_step(Engine *engine, DsaPhase stage);
 
 // A rank that is alone needs no transport.
 bool engine_allocate(Engine *engine, Transport *transport, Error *error);

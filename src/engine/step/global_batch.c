@@ -31,10 +31,10 @@ BatchCounts feed_counts(const Feed *feed) {
         feed_fetch(feed, micro);
         batch_add_counts(feed->micro, depth, &counts);
     }
-    double sums[3 + MOST_MTP_DEPTH] = {(double)counts.tokens, (double)counts.documents};
+    double sums[3 + MAX_MTP_DEPTH] = {(double)counts.tokens, (double)counts.documents};
     for (int64_t j = 0; j <= depth; j++)
         sums[2 + j] = (double)counts.targets[j];
-    comm_combine(feed->model->comm, feed->model->layout->data, COMBINE_SUM, sums, 3 + depth);
+    comm_all_reduce(feed->model->comm, feed->model->layout->data, ALL_REDUCE_SUM, sums, 3 + depth);
     counts.tokens = (int64_t)sums[0];
     counts.documents = (int64_t)sums[1];
     for (int64_t j = 0; j <= depth; j++)

@@ -18,7 +18,7 @@ void numerics_join(const ParamTable *params, Comm *comm) {
         double sums[OPERANDS * MX_STATISTICS];
         if (tensor_present(numerics)) {
             device_read(params->device, sums, numerics);
-            comm_combine(comm, comm_world(comm), COMBINE_SUM, sums, COUNT_OF(sums));
+            comm_all_reduce(comm, comm_world(comm), ALL_REDUCE_SUM, sums, COUNT_OF(sums));
             device_write(params->device, numerics, sums);
         }
     }
@@ -73,8 +73,8 @@ void numerics_note_worst(const ParamTable *params, const Notes *notes) {
     Numerics n, lossy = {0}, rough = {0};
     int lossy_operand = 0, rough_operand = 0;
     for (size_t p = 0; p < params->count; p++) {
-        const bool quantised = read_numerics(params->items[p], &n);
-        for (int i = 0; quantised && i < OPERANDS; i++) {
+        const bool quantized = read_numerics(params->items[p], &n);
+        for (int i = 0; quantized && i < OPERANDS; i++) {
             if (n.underflow[i] >= lossy.underflow[lossy_operand])
                 lossy = n, lossy_operand = i;
             if (n.error[i] >= rough.error[rough_operand])

@@ -6,21 +6,23 @@
 
 typedef struct {
     const Model *model;
-    const Errand *errand;
+    const StepContext *step_context;
     Tensor memory;   // U8, a row for each
     Exchange *posts; // the caller's: each one's send or receive
-} Parcels;
+} P2pBuffers;
 
 // They are saved memory, which the caller releases.
-Parcels parcels_take(const Model *model, const Errand *errand, Exchange *posts, int count);
+P2pBuffers p2p_buffers_take(const Model *model, const StepContext *step_context, Exchange *posts,
+                            int count);
 
 // Starts the receive of an ACTION_RECEIVE.
-void parcels_expect(const Parcels *parcels, const Action *action);
+void p2p_buffers_receive(const P2pBuffers *p2p_buffers, const Action *action);
 
 // Waits for the action's input. Going back, that is the first part alone.
-Flow parcels_open(const Parcels *parcels, const Action *action);
+StageTensors p2p_buffers_open(const P2pBuffers *p2p_buffers, const Action *action);
 
 // Copies the action's output, and starts to send it.
-void parcels_send(const Parcels *parcels, const Action *action, const Flow *flow);
+void p2p_buffers_send(const P2pBuffers *p2p_buffers, const Action *action,
+                      const StageTensors *flow);
 
-void parcels_finish(const Parcels *parcels);
+void p2p_buffers_finish(const P2pBuffers *p2p_buffers);

@@ -9,26 +9,26 @@
 // Lets a dry pass leave out micro-batches that are like others. It is asked before each action, and
 // once more with NULL after the last.
 typedef struct {
-    bool (*admits)(void *context, const Timetable *table, const Action *action);
+    bool (*admits)(void *context, const PipelineSchedule *table, const Action *action);
     void *context;
-} Usher;
+} ActionFilter;
 
 typedef struct {
     Model *model;
-    Replicas *replicas;
-    int64_t chunk_bytes[MOST_CHUNKS]; // what this stage's keep for a micro-batch's backward pass
-    Timetable tables[2]; // for the recipe's global batch: forward only (for an indexer's warm-up),
-                         // and both ways
-    Flight *flights;
+    DataParallel *replicas;
+    int64_t chunk_bytes[MAX_CHUNKS]; // what this stage's keep for a micro-batch's backward pass
+    PipelineSchedule tables[2]; // for the recipe's global batch: forward only (for an indexer's
+                                // warm-up), and both ways
+    MicroBatch *flights;
     LayerRecord *records;
     Exchange *posts; // one for each parcel
     int post_count;
-    Usher usher; // optional
+    ActionFilter filter; // optional
 } Pipeline;
 
 // The model must be dry, since this measures its chunks. The pipeline then serves a real model at
 // the same address too.
-void pipeline_create(Pipeline *pipeline, Model *model, Replicas *replicas, const Batch *batch);
+void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *replicas, const Batch *batch);
 void pipeline_free(Pipeline *pipeline);
 
-void pipeline_run(Pipeline *pipeline, const Feed *feed, const Errand *errand);
+void pipeline_run(Pipeline *pipeline, const Feed *feed, const StepContext *step_context);

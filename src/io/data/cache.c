@@ -18,8 +18,8 @@
 
 enum { LARGE = 4 << 20, HEX_DIGITS = 16 };
 
-char *cache_folder(const Intake *intake) {
-    const char *given = intake->recipe->data.cache, *caches = getenv("XDG_CACHE_HOME");
+char *cache_folder(const DataContext *data_context) {
+    const char *given = data_context->recipe->data.cache, *caches = getenv("XDG_CACHE_HOME");
     char *name = given               ? string_copy(given)
                  : caches && *caches ? string_format("%s/moxie/data", caches)
                  : getenv("HOME")    ? string_copy("~/.cache/moxie/data")
@@ -29,8 +29,8 @@ char *cache_folder(const Intake *intake) {
     return folder;
 }
 
-char *cache_path(const Intake *intake, uint64_t key, const char *extension) {
-    char *folder = cache_folder(intake),
+char *cache_path(const DataContext *data_context, uint64_t key, const char *extension) {
+    char *folder = cache_folder(data_context),
          *path = string_format("%s/%016llx%s", folder, (unsigned long long)key, extension);
     free(folder);
     return path;
@@ -51,8 +51,8 @@ bool cache_is_shared(const char *folder) {
     return stat(folder, &s) == 0 && s.st_mode & S_ISGID && s.st_mode & S_IWGRP;
 }
 
-bool cache_create(const Intake *intake, Error *error) {
-    char *folder = cache_folder(intake);
+bool cache_create(const DataContext *data_context, Error *error) {
+    char *folder = cache_folder(data_context);
     if (!path_is_on_bucket(folder))
         create_privately(folder);
     const bool ok = folder_create(folder, error) &&
@@ -96,16 +96,16 @@ static bool is_kept(void *path) {
     return recall(path, &(uint64_t){0});
 }
 
-static bool measure_and_keep(Intake *intake, const Measurement *m, char *path, uint64_t *value,
-                             Error *error) {
+static bool measure_and_keep(DataContext *data_context, const Measurement *m, char *path,
+                             uint64_t *value, Error *error) {
     char *lock_path = string_format("%s.lock", path), text[HEX_DIGITS + 1];
     Lock lock;
     Error unused; // a cache that cannot be written only costs time
-    const bool locked = cache_create(intake, &unused) &&
-                        lock_take(&lock, intake, lock_path,
+    const bool locked = cache_create(data_context, &unused) &&
+                        lock_take(&lock, data_context, lock_path,
                                   (LockedWork){m->files.items[0], is_kept, path}, &unused);
     const bool known = recall(path, value),
-               ok = known || m->measure(intake, m->context, value, error);
+               ok = known || m->measure(data_context, m->context, value, error);
     if (locked && ok && !known) {
         snprintf(text, sizeof text, "%016llx", (unsigned long long)*value);
         if (prepare_mode(path, PRIVATE_FILE, &unused))
@@ -117,18 +117,19 @@ static bool measure_and_keep(Intake *intake, const Measurement *m, char *path, u
     return ok;
 }
 
-bool cache_measure(Intake *intake, const Measurement *m, uint64_t *value, Error *error) {
+bool cache_measure(DataContext *data_context, const Measurement *m, uint64_t *value, Error *error) {
     uint64_t stamp;
     if (stamp_files(m, &stamp) < LARGE)
-        return m->measure(intake, m->context, value, error);
-    char *path = cache_path(intake, stamp, m->name);
-    const bool ok = recall(path, value) || measure_and_keep(intake, m, path, value, error);
+        return m->measure(data_context, m->context, value, error);
+    char *path = cache_path(data_context, stamp, m->name);
+    const bool ok = recall(path, value) || measure_and_keep(data_context, m, path, value, error);
     cache_mark_used(path);
     free(path);
     return ok;
 }
 
-uint64_t mapping_scan(Mapping mapping, Intake *intake, const char *path, Visitor visitor) {
+uint64_t mapping_scan(Mapping mapping, DataContext *data_context, const char *path,
+                      Visitor visitor) {
     XXH3_state_t *state = XXH3_createState();
     REQUIRE(state);
     XXH3_64bits_reset(state);
@@ -138,36 +139,39 @@ uint64_t mapping_scan(Mapping mapping, Intake *intake, const char *path, Visitor
         if (visitor.visit)
             visitor.visit(visitor.context, mapping.bytes + at, size);
         mapping_release((Mapping){mapping.bytes + at, size});
-        intake_report(intake, "reading", path, at, mapping.size);
+        data_report_progress(data_context, "reading", path, at, mapping.size);
     }
     const uint64_t hash = XXH3_64bits_digest(state);
     XXH3_freeState(state);
     return hash;
 }
 
-static bool hash_files(Intake *intake, const void *context, uint64_t *hash, Error *error) {
+static bool hash_files(DataContext *data_context, const void *context, uint64_t *hash,
+                       Error *error) {
     const StringList *files = context;
     *hash = 0;
     for (size_t i = 0; i < files->count; i++) {
         Mapping content;
         if (!mapping_open(&content, files->items[i], error))
             return false;
-        const uint64_t own = mapping_scan(content, intake, files->items[i], (Visitor){0});
+        const uint64_t own = mapping_scan(content, data_context, files->items[i], (Visitor){0});
         *hash = XXH3_64bits_withSeed(&own, sizeof own, *hash);
         mapping_close(&content);
     }
     return true;
 }
 
-bool cache_hash_files(Intake *intake, StringList files, uint64_t *hash, Error *error) {
-    return cache_measure(intake, &(Measurement){".hash", files, hash_files, &files}, hash, error);
+bool cache_hash_files(DataContext *data_context, StringList files, uint64_t *hash, Error *error) {
+    return cache_measure(data_context, &(Measurement){".hash", files, hash_files, &files}, hash,
+                         error);
 }
 
-Mapping cache_scratch(const Intake *intake, int64_t size) {
-    char *path = cache_path(intake, 0, ".XXXXXX");
-    const int fd = size >= LARGE && !path_is_on_bucket(path) && cache_create(intake, &(Error){0})
-                       ? mkstemp(path)
-                       : -1;
+Mapping cache_scratch(const DataContext *data_context, int64_t size) {
+    char *path = cache_path(data_context, 0, ".XXXXXX");
+    const int fd =
+        size >= LARGE && !path_is_on_bucket(path) && cache_create(data_context, &(Error){0})
+            ? mkstemp(path)
+            : -1;
     void *bytes = MAP_FAILED;
     if (fd >= 0) {
         unlink(path);

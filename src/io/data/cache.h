@@ -7,11 +7,11 @@
 #include "io/data/mapping.h"
 
 // The caller frees these. The second creates nothing.
-char *cache_folder(const Intake *intake);
-char *cache_path(const Intake *intake, uint64_t key, const char *extension);
+char *cache_folder(const DataContext *data_context);
+char *cache_path(const DataContext *data_context, uint64_t key, const char *extension);
 
 // A folder that this creates is private.
-bool cache_create(const Intake *intake, Error *error);
+bool cache_create(const DataContext *data_context, Error *error);
 
 // Whether the folder's owner has opened it to a group on purpose, with `chmod g+ws`.
 bool cache_is_shared(const char *folder);
@@ -20,16 +20,17 @@ bool cache_is_shared(const char *folder);
 typedef struct {
     const char *name;
     StringList files;
-    bool (*measure)(Intake *intake, const void *context, uint64_t *value, Error *error);
+    bool (*measure)(DataContext *data_context, const void *context, uint64_t *value, Error *error);
     const void *context;
     uint64_t variant; // whatever else the number depends on
 } Measurement;
 
 // For large files it is kept, for as long as their sizes, times and inodes stay the same.
-bool cache_measure(Intake *intake, const Measurement *measurement, uint64_t *value, Error *error);
+bool cache_measure(DataContext *data_context, const Measurement *measurement, uint64_t *value,
+                   Error *error);
 
 // A hash of the files' content, in order.
-bool cache_hash_files(Intake *intake, StringList files, uint64_t *hash, Error *error);
+bool cache_hash_files(DataContext *data_context, StringList files, uint64_t *hash, Error *error);
 
 // It sees a file in blocks, whose size is a multiple of 8 but for the last. `visit` may be NULL.
 typedef struct {
@@ -38,7 +39,8 @@ typedef struct {
 } Visitor;
 
 // Reads a mapped file through, leaving none of it resident, and returns its XXH3.
-uint64_t mapping_scan(Mapping mapping, Intake *intake, const char *path, Visitor visitor);
+uint64_t mapping_scan(Mapping mapping, DataContext *data_context, const char *path,
+                      Visitor visitor);
 
 // Zeroed memory. If large it has a nameless file, except on a bucket, so it need not stay resident.
-Mapping cache_scratch(const Intake *intake, int64_t size);
+Mapping cache_scratch(const DataContext *data_context, int64_t size);

@@ -158,8 +158,8 @@ static int compare_uses(const void *first, const void *second) {
     return (a->last_use > b->last_use) - (a->last_use < b->last_use);
 }
 
-static void trim(Survey *survey, const Intake *intake) {
-    const double most = intake->recipe->data.cache_gib * 0x1p30;
+static void trim(Survey *survey, const DataContext *data_context) {
+    const double most = data_context->recipe->data.cache_gib * 0x1p30;
     int64_t removed = 0;
     if (survey->count)
         qsort(survey->entries, survey->count, sizeof *survey->entries, compare_uses);
@@ -168,7 +168,8 @@ static void trim(Survey *survey, const Intake *intake) {
             removed += survey->entries[i].size;
     }
     if (removed)
-        note(intake->notes, "removed the least recently used %s from %s, to keep to data.cache_gib",
+        note(data_context->notes,
+             "removed the least recently used %s from %s, to keep to data.cache_gib",
              format_bytes((double)removed).text, survey->folder);
 }
 
@@ -179,12 +180,13 @@ static void close_folder(const char *folder) {
 }
 
 // A bucket has neither modes nor a way to learn that another host is reading a file.
-void cache_tidy(const Intake *intake) {
-    char *folder = cache_folder(intake);
+void cache_tidy(const DataContext *data_context) {
+    char *folder = cache_folder(data_context);
     struct stat s;
     const bool is_on_bucket = path_is_on_bucket(folder);
-    if (is_on_bucket && recipe_pins(intake->recipe, "data.cache_gib"))
-        note(intake->notes, "data.cache_gib has no effect on a bucket; give that a lifecycle rule");
+    if (is_on_bucket && recipe_pins(data_context->recipe, "data.cache_gib"))
+        note(data_context->notes,
+             "data.cache_gib has no effect on a bucket; give that a lifecycle rule");
     if (is_on_bucket || stat(folder, &s) != 0 || !S_ISDIR(s.st_mode)) {
         free(folder);
         return;
@@ -192,17 +194,17 @@ void cache_tidy(const Intake *intake) {
     Survey survey = {folder, cache_is_shared(folder)};
     survey_folder(&survey);
     // A folder that the user named may have other uses, as /tmp does.
-    const bool is_only_cache = !intake->recipe->data.cache ||
+    const bool is_only_cache = !data_context->recipe->data.cache ||
                                (survey.count && !survey.has_others && !(s.st_mode & S_IWOTH));
     if (is_only_cache && !survey.is_shared)
         close_folder(folder);
-    if (!intake->recipe->data.cache && !survey.is_shared) {
+    if (!data_context->recipe->data.cache && !survey.is_shared) {
         char *parent = path_beside(folder, ".");
         if (ends_with(parent, "/moxie/."))
             close_folder(parent);
         free(parent);
     }
-    trim(&survey, intake);
+    trim(&survey, data_context);
     for (size_t i = 0; i < survey.count; i++) {
         free(survey.entries[i].prefix);
         string_list_free(&survey.entries[i].files);

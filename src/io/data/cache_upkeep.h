@@ -13,4 +13,4 @@ Mapping cache_hold(const char *prefix);
 
 // Closes to other users what an earlier release left open. Then it removes entries that no one
 // holds, the least recently used first, until the cache is small enough.
-void cache_tidy(const Intake *intake);
+void cache_tidy(const DataContext *data_context);

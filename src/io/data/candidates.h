@@ -8,7 +8,7 @@
 typedef struct {
     size_t part;
     int64_t document;
-    Stretch tokens; // within the document
+    Range tokens; // within the document
 } Candidate;
 
 // All zeros is none.
@@ -19,8 +19,8 @@ typedef struct {
 
 // Adds those of parts[index], in order. The first `count` parts are for training.
 void candidates_add(Candidates *candidates, const Part *parts, size_t index, size_t count,
-                    Intake *intake);
+                    DataContext *data_context);
 
 // For each input of the part, the most conversations or tokens of text that may be held out. The
 // caller frees it.
-int64_t *held_out_limits(const Part *part, Intake *intake);
+int64_t *held_out_limits(const Part *part, DataContext *data_context);

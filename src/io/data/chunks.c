@@ -5,7 +5,7 @@
 
 #include "io/data/json_lines.h"
 
-enum { CHUNK = 1 << 18, LONGEST_TEXT_CHUNK = 1 << 24, MARGIN = 512, MOST_TRIALS = 64 };
+enum { CHUNK = 1 << 18, LONGEST_TEXT_CHUNK = 1 << 24, MARGIN = 512, MAX_TRIALS = 64 };
 
 Chunker chunker_open(Inputs inputs, const Tokenizer *tokenizer) {
     return (Chunker){inputs, encoder_create(tokenizer)};
@@ -58,7 +58,7 @@ static size_t cut_text(Chunker *chunker) {
         return text->size;
     const size_t last = text->size - MARGIN - 1;
     int trials = 0;
-    for (size_t cut = last; cut > 2 * MARGIN && trials < MOST_TRIALS; cut--) {
+    for (size_t cut = last; cut > 2 * MARGIN && trials < MAX_TRIALS; cut--) {
         if (!may_start_piece(text->data + cut))
             continue;
         if (cut_changes_nothing(chunker->encoder, text->data, cut))

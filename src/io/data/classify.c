@@ -88,12 +88,12 @@ static bool read_start(Input *input, bool decodes, Bytes *start, Error *error) {
     return ok;
 }
 
-static bool read_head(const Intake *intake, Input *input, Error *error) {
-    const bool checks = intake->recipe->data.format != DATA_TEXT;
+static bool read_head(const DataContext *data_context, Input *input, Error *error) {
+    const bool checks = data_context->recipe->data.format != DATA_TEXT;
     Bytes head = {0}, text = {0};
     bool ok =
         read_start(input, false, &head, error) && (!checks || check_readable(input, &head, error));
-    if (ok && checks && !intake_is_version_1(intake)) {
+    if (ok && checks && !data_is_version_1(data_context)) {
         const bool is_decoded = read_start(input, true, &text, error);
         ok = (is_decoded || error->kind == ERROR_INPUT) &&
              check_is_text(input->path, &head, is_decoded ? &text : NULL, error);
@@ -132,15 +132,16 @@ static bool read_opening(const char *path, Opening *o, Error *error) {
 }
 
 // A whole object on the first line, with another after it, is JSON Lines whatever its keys.
-static bool classify_opening(const Intake *intake, Opening o, InputKind *kind, Error *error) {
+static bool classify_opening(const DataContext *data_context, Opening o, InputKind *kind,
+                             Error *error) {
     if (*o.line.text == '[')
         return fail_input(error, "this is a JSON array, but JSON Lines has one object on each "
                                  "line; `jq -c '.[]'` converts it");
     json_t *object = line_parse(o.line, error);
     if (!object)
         return false;
-    const bool is_conversation = line_is_conversation(intake, object),
-               ok = is_conversation || line_text(intake, object, &(Line){0}, error);
+    const bool is_conversation = line_is_conversation(data_context, object),
+               ok = is_conversation || line_text(data_context, object, &(Line){0}, error);
     json_decref(object);
     Line next = {0};
     while (o.rest.size && !next.size)
@@ -166,13 +167,13 @@ typedef struct {
 } Lines;
 
 // The error is why they are not usable.
-static Lines classify_lines(const Intake *intake, const char *path, Error *error) {
+static Lines classify_lines(const DataContext *data_context, const char *path, Error *error) {
     Opening opening = {0};
     Lines lines = {INPUT_TEXT};
     if (read_opening(path, &opening, error) &&
         (opening.line.size || fail_input(error, "%s has only blank lines", path))) {
         lines.begins_as_json = begins_as_json(&opening);
-        lines.is_usable = classify_opening(intake, opening, &lines.kind, error) ||
+        lines.is_usable = classify_opening(data_context, opening, &lines.kind, error) ||
                           fail_within(error, "%s:%lld", path, (long long)opening.number);
     }
     bytes_free(&opening.text);
@@ -191,21 +192,21 @@ static bool refuse_json(const char *path, Lines lines, Error *error) {
     return false;
 }
 
-bool input_classify(const Intake *intake, Input *input, Error *error) {
-    const DataFormat format = intake->recipe->data.format;
+bool input_classify(const DataContext *data_context, Input *input, Error *error) {
+    const DataFormat format = data_context->recipe->data.format;
     const char *path = input->path;
-    if (!read_head(intake, input, error))
+    if (!read_head(data_context, input, error))
         return false;
     if (format == DATA_TEXT)
         return true;
     const bool is_json = has_extension(path, ".json"),
                must_be_lines = format == DATA_JSONL || has_extension(path, ".jsonl") ||
                                has_extension(path, ".ndjson") || (is_json && !input->in_folder);
-    const Lines lines = classify_lines(intake, path, error);
+    const Lines lines = classify_lines(data_context, path, error);
     if (must_be_lines || (lines.kind != INPUT_TEXT && !has_extension(path, ".txt"))) {
         input->kind = lines.kind;
         return lines.is_usable;
     }
-    return intake_is_version_1(intake) || !(is_json || lines.begins_as_json) ||
+    return data_is_version_1(data_context) || !(is_json || lines.begins_as_json) ||
            refuse_json(path, lines, error);
 }

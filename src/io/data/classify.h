@@ -4,7 +4,7 @@
 #include "io/data/inputs.h"
 
 // Fills in the input, whose path is set. Refuses a file that Moxie cannot read as what it is.
-bool input_classify(const Intake *intake, Input *input, Error *error);
+bool input_classify(const DataContext *data_context, Input *input, Error *error);
 
 // In any letter case, and before any extension that stands for compression.
 bool has_extension(const char *path, const char *extension);

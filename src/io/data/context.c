@@ -4,42 +4,44 @@
 
 #include "base/host.h"
 
-Intake intake_for(const Recipe *recipe, const Tokenizer *tokenizer, const Notes *notes) {
-    return (Intake){recipe, tokenizer, ANY_VOCAB_SIZE, notes, monotonic_seconds()};
+DataContext data_context_for(const Recipe *recipe, const Tokenizer *tokenizer, const Notes *notes) {
+    return (DataContext){recipe, tokenizer, ANY_VOCAB_SIZE, notes, monotonic_seconds()};
 }
 
-void intake_report(Intake *intake, const char *doing, const char *path, int64_t done,
-                   int64_t total) {
-    static const double MOST_SECONDS = 10;
+void data_report_progress(DataContext *data_context, const char *doing, const char *path,
+                          int64_t done, int64_t total) {
+    static const double MAX_SECONDS = 10;
     const double now = monotonic_seconds();
-    if (now - intake->last_report < fmin(intake->recipe->parallel.timeout / 4, MOST_SECONDS))
+    if (now - data_context->last_report <
+        fmin(data_context->recipe->parallel.timeout / 4, MAX_SECONDS))
         return;
-    intake->last_report = now;
+    data_context->last_report = now;
     if (total)
-        note(intake->notes, "%s %s: %.0f%%", doing, path, 100 * (double)done / (double)total);
+        note(data_context->notes, "%s %s: %.0f%%", doing, path, 100 * (double)done / (double)total);
     else
-        note(intake->notes, "%s %s", doing, path);
+        note(data_context->notes, "%s %s", doing, path);
 }
 
-bool intake_check_id(const Intake *intake, const char *path, int64_t largest_id, Error *error) {
-    return largest_id < intake->vocab_size ||
+bool data_context_check_id(const DataContext *data_context, const char *path, int64_t largest_id,
+                           Error *error) {
+    return largest_id < data_context->vocab_size ||
            fail_input(error,
                       "%s has the token id %lld, but model.vocab_size is %lld; set "
                       "model.vocab_size=%lld or more, or use the model's own tokenizer",
-                      path, (long long)largest_id, (long long)intake->vocab_size,
-                      (long long)max_i64(largest_id + 1, tokenizer_size(intake->tokenizer)));
+                      path, (long long)largest_id, (long long)data_context->vocab_size,
+                      (long long)max_i64(largest_id + 1, tokenizer_size(data_context->tokenizer)));
 }
 
-int32_t intake_document_end(const Intake *intake, bool of_json_lines) {
-    if (tokenizer_is_bytes(intake->tokenizer))
+int32_t data_context_document_end(const DataContext *data_context, bool of_json_lines) {
+    if (tokenizer_is_bytes(data_context->tokenizer))
         return of_json_lines ? '\n' : NO_TOKEN;
-    return tokenizer_eos(intake->tokenizer);
+    return tokenizer_eos(data_context->tokenizer);
 }
 
-const char *intake_tokenizer_name(const Intake *intake) {
-    return intake->recipe->data.tokenizer ? intake->recipe->data.tokenizer : "bytes";
+const char *data_context_tokenizer_name(const DataContext *data_context) {
+    return data_context->recipe->data.tokenizer ? data_context->recipe->data.tokenizer : "bytes";
 }
 
-const char *intake_field(const Intake *intake) {
-    return intake->recipe->data.field ? intake->recipe->data.field : "text";
+const char *data_context_field(const DataContext *data_context) {
+    return data_context->recipe->data.field ? data_context->recipe->data.field : "text";
 }

@@ -19,25 +19,26 @@ typedef struct {
     bool hurries;     // a large dataset is not read through before it is used
     bool is_held_out; // the files that are being read are not trained on
     InputUse use;
-} Intake;
+} DataContext;
 
 // With ANY_VOCAB_SIZE.
-Intake intake_for(const Recipe *recipe, const Tokenizer *tokenizer, const Notes *notes);
+DataContext data_context_for(const Recipe *recipe, const Tokenizer *tokenizer, const Notes *notes);
 
 // Whether files are found, read and split as in the first release, whose runs resume that way.
-static inline bool intake_is_version_1(const Intake *intake) {
-    return intake->recipe->data.version == 1;
+static inline bool data_is_version_1(const DataContext *data_context) {
+    return data_context->recipe->data.version == 1;
 }
 
 // Long work calls this often, and now and then it makes a note: well within parallel.timeout, so
 // that whoever takes the notes can tell work from a stall. A `total` of 0 is unknown.
-void intake_report(Intake *intake, const char *doing, const char *path, int64_t done,
-                   int64_t total);
+void data_report_progress(DataContext *data_context, const char *doing, const char *path,
+                          int64_t done, int64_t total);
 
-bool intake_check_id(const Intake *intake, const char *path, int64_t largest_id, Error *error);
+bool data_context_check_id(const DataContext *data_context, const char *path, int64_t largest_id,
+                           Error *error);
 
 // The token that ends a text file or a document of JSON Lines, or NO_TOKEN.
-int32_t intake_document_end(const Intake *intake, bool of_json_lines);
+int32_t data_context_document_end(const DataContext *data_context, bool of_json_lines);
 
-const char *intake_tokenizer_name(const Intake *intake);
-const char *intake_field(const Intake *intake);
+const char *data_context_tokenizer_name(const DataContext *data_context);
+const char *data_context_field(const DataContext *data_context);

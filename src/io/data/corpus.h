@@ -15,7 +15,7 @@ typedef struct {
     char *path; // of the raw file or of the dataset
     size_t file;
     bool is_prepared;
-    Stretch documents;
+    Range documents;
 } CorpusInput;
 
 typedef struct {
@@ -27,23 +27,23 @@ typedef struct {
 } Corpus;
 
 // What needs tokenizing is taken from the cache. Close the corpus whether or not this succeeds.
-bool corpus_open(Corpus *corpus, Intake *intake, Inputs inputs, Error *error);
+bool corpus_open(Corpus *corpus, DataContext *data_context, Inputs inputs, Error *error);
 void corpus_close(Corpus *corpus);
 
 void corpus_read(const Corpus *corpus, int64_t first, int64_t count, int32_t *tokens);
 
 // Its tokens in the stream. It may be empty.
-Stretch corpus_document(const Corpus *corpus, int64_t document);
+Range corpus_document(const Corpus *corpus, int64_t document);
 
 // The document that has that token.
 int64_t corpus_document_at(const Corpus *corpus, int64_t place);
 
 // The tokens of an input in the stream, and the number of the input that has a document.
-Stretch corpus_input_tokens(const Corpus *corpus, size_t input);
+Range corpus_input_tokens(const Corpus *corpus, size_t input);
 size_t corpus_input_with(const Corpus *corpus, int64_t document);
 
 // The same for equal tokens in any corpus. Of over 4,096 it covers their number and even samples.
-uint64_t corpus_hash(const Corpus *corpus, Stretch tokens);
+uint64_t corpus_hash(const Corpus *corpus, Range tokens);
 
 // The tokens that were read from that document's file no longer count as this process's memory.
 void corpus_release(const Corpus *corpus, int64_t document);
@@ -53,7 +53,7 @@ enum { DOCUMENTS_A_RELEASE = 256 }; // how often a pass over a corpus calls that
 const unsigned char *corpus_mask(const Corpus *corpus, int64_t document);
 
 // Changes if the tokens do. Past 64 Mi of them it covers their number and evenly spaced samples.
-uint64_t corpus_fingerprint(const Corpus *corpus, Intake *intake);
+uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *data_context);
 
 // Likewise for where the documents end, and for their masks.
-uint64_t corpus_document_fingerprint(const Corpus *corpus, Intake *intake);
+uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *data_context);

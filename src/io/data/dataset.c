@@ -47,59 +47,62 @@ static const char *setting_of(const Dataset *dataset, const Recipe *recipe, size
                : "data.path";
 }
 
-static bool open_corpus(Dataset *dataset, Intake *intake, const FileSet *set, size_t index,
-                        Error *error) {
+static bool open_corpus(Dataset *dataset, DataContext *data_context, const FileSet *set,
+                        size_t index, Error *error) {
     Part *part = &dataset->parts[index];
     *part = (Part){.key = dataset->part_count > 1 ? random_bits(random_mix(dataset->key), index)
                                                   : dataset->key,
-                   .is_whole = index >= dataset->part_count || intake->use == FOR_EVALUATION,
+                   .is_whole = index >= dataset->part_count || data_context->use == FOR_EVALUATION,
                    .has_validation = set->has_validation,
                    .owner = set->owner};
-    intake->is_held_out = part->is_whole;
-    if (!corpus_open(&part->corpus, intake, set->inputs, error))
-        return fail_within(error, "%s", setting_of(dataset, intake->recipe, index));
+    data_context->is_held_out = part->is_whole;
+    if (!corpus_open(&part->corpus, data_context, set->inputs, error))
+        return fail_within(error, "%s", setting_of(dataset, data_context->recipe, index));
     if (!dataset->chat && index < dataset->part_count)
         dataset->chat = part->corpus.chat;
     return true;
 }
 
-static void note_idle_settings(const Dataset *dataset, const Intake *intake) {
-    const Recipe *recipe = intake->recipe;
+static void note_idle_settings(const Dataset *dataset, const DataContext *data_context) {
+    const Recipe *recipe = data_context->recipe;
     bool has_chats = false, has_share = false;
     for (size_t i = 0; i < count_all_parts(dataset); i++) {
         has_chats |= dataset->parts[i].corpus.chat != NULL;
         has_share |= i < dataset->part_count && !dataset->parts[i].has_validation;
     }
     if (!has_chats && strcasecmp(recipe->data.chat, "auto") != 0)
-        note(intake->notes, "there are no conversations, so data.chat has no effect on the data");
-    if (!dataset->chat && recipe->data.too_long != TOO_LONG_AUTO && !intake_is_version_1(intake))
-        note(intake->notes,
+        note(data_context->notes,
+             "there are no conversations, so data.chat has no effect on the data");
+    if (!dataset->chat && recipe->data.too_long != TOO_LONG_AUTO &&
+        !data_is_version_1(data_context))
+        note(data_context->notes,
              "there are no conversations to train on, so data.too_long has no effect");
     if (!has_share && recipe_gives(recipe, "data.validation"))
-        note(intake->notes, "data.validation has no effect, as %s is held out instead",
+        note(data_context->notes, "data.validation has no effect, as %s is held out instead",
              dataset->parts[dataset->part_count].corpus.files->tokens.path);
-    if (intake->use == FOR_EVALUATION && recipe_pins(recipe, "data.validation_path"))
-        note(intake->notes, "data.validation_path has no effect, as all of data.path is evaluated");
+    if (data_context->use == FOR_EVALUATION && recipe_pins(recipe, "data.validation_path"))
+        note(data_context->notes,
+             "data.validation_path has no effect, as all of data.path is evaluated");
 }
 
 // All files are looked at before any slow work. The cache is trimmed once its entries are held.
-static bool open_corpora(Dataset *dataset, Intake *intake, Error *error) {
+static bool open_corpora(Dataset *dataset, DataContext *data_context, Error *error) {
     FileSets sets;
-    bool ok = file_sets_find(&sets, intake, NULL, error);
+    bool ok = file_sets_find(&sets, data_context, NULL, error);
     if (ok) {
-        dataset->blend = blend_create(&intake->recipe->data.weights);
+        dataset->blend = blend_create(&data_context->recipe->data.weights);
         dataset->part_count = sets.training_count;
         dataset->validation_count = sets.count - sets.training_count;
         dataset->parts = allocate(sets.count, sizeof *dataset->parts);
     }
     for (size_t i = 0; ok && i < sets.count; i++)
-        ok = open_corpus(dataset, intake, &sets.items[i], i, error);
+        ok = open_corpus(dataset, data_context, &sets.items[i], i, error);
     file_sets_free(&sets);
     if (!ok)
         return false;
-    cache_tidy(intake);
-    note_idle_settings(dataset, intake);
-    return check_prepared_once(dataset->parts, count_all_parts(dataset), intake, error) ||
+    cache_tidy(data_context);
+    note_idle_settings(dataset, data_context);
+    return check_prepared_once(dataset->parts, count_all_parts(dataset), data_context, error) ||
            fail_within(error, "data.path");
 }
 
@@ -114,17 +117,17 @@ static bool open_documents(Dataset *dataset, const Recipe *recipe, Purpose purpo
         tokenizer_open_for(name ? name : "bytes", recipe->data.version, notes, error);
     if (!dataset->tokenizer)
         return fail_within(error, "data.tokenizer");
-    Intake intake = intake_for(recipe, dataset->tokenizer, notes);
-    intake.vocab_size = dataset->vocab_size;
-    intake.hurries = purpose == TO_TRAIN;
-    intake.use = purpose == TO_EVALUATE ? FOR_EVALUATION : FOR_TRAINING;
-    return recipe->data.mock || open_corpora(dataset, &intake, error);
+    DataContext data_context = data_context_for(recipe, dataset->tokenizer, notes);
+    data_context.vocab_size = dataset->vocab_size;
+    data_context.hurries = purpose == TO_TRAIN;
+    data_context.use = purpose == TO_EVALUATE ? FOR_EVALUATION : FOR_TRAINING;
+    return recipe->data.mock || open_corpora(dataset, &data_context, error);
 }
 
-static uint64_t find_fingerprint(const Dataset *dataset, Intake *intake) {
-    uint64_t all = part_fingerprint(dataset->parts, intake);
+static uint64_t find_fingerprint(const Dataset *dataset, DataContext *data_context) {
+    uint64_t all = part_fingerprint(dataset->parts, data_context);
     for (size_t i = 1; i < count_all_parts(dataset); i++)
-        all = random_bits(all, part_fingerprint(&dataset->parts[i], intake));
+        all = random_bits(all, part_fingerprint(&dataset->parts[i], data_context));
     return tokenizer_is_bytes(dataset->tokenizer)
                ? all
                : random_bits(all, tokenizer_fingerprint(dataset->tokenizer));
@@ -136,26 +139,26 @@ static bool split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *e
         return false;
     if (!count)
         return true;
-    Intake intake = intake_for(recipe, dataset->tokenizer, notes);
-    if (recipe_leaves_open(recipe, "train.seq_len") && !intake_is_version_1(&intake))
-        recipe->train.seq_len = choose_seq_len(dataset->parts, dataset->part_count, &intake);
+    DataContext data_context = data_context_for(recipe, dataset->tokenizer, notes);
+    if (recipe_leaves_open(recipe, "train.seq_len") && !data_is_version_1(&data_context))
+        recipe->train.seq_len = choose_seq_len(dataset->parts, dataset->part_count, &data_context);
     for (size_t i = 0; i < count; i++) {
         Part *part = &dataset->parts[i];
         if (part->corpus.chat &&
-            !packing_open(&part->packing, &part->corpus, &intake, part->is_whole, error))
+            !packing_open(&part->packing, &part->corpus, &data_context, part->is_whole, error))
             return fail_within(error, "%s", setting_of(dataset, recipe, i));
     }
     dataset->held_out = allocate(1, sizeof *dataset->held_out);
     if (!dataset->parts->is_whole &&
         !split_parts(dataset->parts, dataset->part_count, count, &dataset->seen, dataset->held_out,
-                     &intake, error))
+                     &data_context, error))
         return fail_within(error, "data.path");
     for (size_t i = 0; i < count; i++) {
-        if (!part_plan(&dataset->parts[i], &intake, error))
+        if (!part_plan(&dataset->parts[i], &data_context, error))
             return fail_within(error, "%s", setting_of(dataset, recipe, i));
     }
     count_validation(dataset, recipe);
-    dataset->fingerprint = find_fingerprint(dataset, &intake);
+    dataset->fingerprint = find_fingerprint(dataset, &data_context);
     return dataset_check_reads(dataset, error);
 }
 
@@ -212,9 +215,9 @@ bool dataset_open_held_out(Dataset *dataset, Recipe *recipe, const Notes *notes,
         return false;
     if (runs.train.seq_len == recipe->train.seq_len)
         return true;
-    Intake intake = intake_for(recipe, dataset->tokenizer, notes);
+    DataContext data_context = data_context_for(recipe, dataset->tokenizer, notes);
     for (size_t i = 0; i < count_all_parts(dataset); i++)
-        part_replan_held_out(&dataset->parts[i], &intake);
+        part_replan_held_out(&dataset->parts[i], &data_context);
     count_validation(dataset, recipe);
     return true;
 }
@@ -227,12 +230,12 @@ bool dataset_open_documents(Dataset *dataset, const Recipe *recipe, const Notes 
 }
 
 bool dataset_split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
-    Intake intake = intake_for(recipe, dataset->tokenizer, notes);
-    intake.vocab_size = recipe->model.vocab_size;
+    DataContext data_context = data_context_for(recipe, dataset->tokenizer, notes);
+    data_context.vocab_size = recipe->model.vocab_size;
     for (const Part *part = dataset->parts; part < dataset->parts + count_all_parts(dataset);
          part++) {
         for (size_t i = 0; i < part->corpus.count; i++) {
-            if (!token_file_check_ids(&part->corpus.files[i].tokens, &intake, error))
+            if (!token_file_check_ids(&part->corpus.files[i].tokens, &data_context, error))
                 return false;
         }
     }
@@ -277,8 +280,8 @@ int64_t dataset_epoch(const Dataset *dataset) {
 
 bool dataset_record_seen(const Dataset *dataset, const Recipe *recipe, const Notes *notes,
                          Error *error) {
-    Intake intake = intake_for(recipe, dataset->tokenizer, notes);
-    return seen_write(&dataset->seen, dataset->parts, dataset->part_count, &intake, error);
+    DataContext data_context = data_context_for(recipe, dataset->tokenizer, notes);
+    return seen_write(&dataset->seen, dataset->parts, dataset->part_count, &data_context, error);
 }
 
 void dataset_close(Dataset *dataset) {

@@ -44,7 +44,8 @@ static uint64_t identity_of(const File *file) {
     return XXH3_64bits(facts, sizeof facts);
 }
 
-static bool hash_content(Intake *intake, const void *context, uint64_t *hash, Error *error) {
+static bool hash_content(DataContext *data_context, const void *context, uint64_t *hash,
+                         Error *error) {
     const Input *input = context;
     XXH3_state_t *state = XXH3_createState();
     REQUIRE(state);
@@ -55,7 +56,8 @@ static bool hash_content(Intake *intake, const void *context, uint64_t *hash, Er
     while (ok && !stream_has_ended(stream) && (ok = stream_fill(stream, &block, 1, error))) {
         XXH3_64bits_update(state, block.data, block.size);
         block.size = 0;
-        intake_report(intake, "comparing", input->path, stream_position(stream), input->size);
+        data_report_progress(data_context, "comparing", input->path, stream_position(stream),
+                             input->size);
     }
     *hash = XXH3_64bits_digest(state);
     XXH3_freeState(state);
@@ -65,7 +67,7 @@ static bool hash_content(Intake *intake, const void *context, uint64_t *hash, Er
 }
 
 // Only files that begin alike are read through.
-static bool mark_equal_content(File *files, size_t count, Intake *intake, Error *error) {
+static bool mark_equal_content(File *files, size_t count, DataContext *data_context, Error *error) {
     for (File *file = files; file < files + count; file++) {
         const bool is_compared = !file->original && file->input->kind != INPUT_PREPARED;
         file->key = is_compared ? file->input->head_hash : file->order;
@@ -79,7 +81,8 @@ static bool mark_equal_content(File *files, size_t count, Intake *intake, Error 
             (i && head == previous) || (i + 1 < count && head == files[i + 1].key);
         const Measurement content = {
             ".hash", {&input->path, 1}, hash_content, input, .variant = 1 + input->is_encoded};
-        if (is_shared && !input->is_short && !cache_measure(intake, &content, &files[i].key, error))
+        if (is_shared && !input->is_short &&
+            !cache_measure(data_context, &content, &files[i].key, error))
             return false;
         previous = head;
     }
@@ -89,7 +92,7 @@ static bool mark_equal_content(File *files, size_t count, Intake *intake, Error 
 
 // `files` are those of the set, in order.
 static bool report_set(const FileSets *sets, const FileSet *set, const File *files,
-                       const Intake *intake, Error *error) {
+                       const DataContext *data_context, Error *error) {
     const File *first = NULL;
     size_t count = 0;
     for (const File *file = files; file < files + set->inputs.count; file++) {
@@ -102,10 +105,10 @@ static bool report_set(const FileSets *sets, const FileSet *set, const File *fil
                           "another part of the blend; name it only once",
                           first->input->path, first->original->path);
     if (count == 1)
-        note(intake->notes, "passed over %s, as it has the same content as %s", first->input->path,
-             first->original->path);
+        note(data_context->notes, "passed over %s, as it has the same content as %s",
+             first->input->path, first->original->path);
     else if (count)
-        note(intake->notes, "passed over %zu files that repeat others, as %s does %s", count,
+        note(data_context->notes, "passed over %zu files that repeat others, as %s does %s", count,
              first->input->path, first->original->path);
     return true;
 }
@@ -137,7 +140,7 @@ static void remove_marked(FileSets *sets, const File *file) {
     sets->count = kept;
 }
 
-bool remove_duplicate_files(FileSets *sets, Intake *intake, Error *error) {
+bool remove_duplicate_files(FileSets *sets, DataContext *data_context, Error *error) {
     size_t count = 0;
     for (size_t i = 0; i < sets->count; i++)
         count += sets->items[i].inputs.count;
@@ -147,17 +150,17 @@ bool remove_duplicate_files(FileSets *sets, Intake *intake, Error *error) {
         for (size_t i = 0; i < inputs->count; i++, order++) {
             files[order] = (File){&inputs->items[i], .order = order};
             files[order].key = identity_of(&files[order]);
-            intake_report(intake, "looking at", inputs->items[i].path, 0, 0);
+            data_report_progress(data_context, "looking at", inputs->items[i].path, 0, 0);
         }
     }
     mark_equal_keys(files, count);
-    bool ok = mark_equal_content(files, count, intake, error);
+    bool ok = mark_equal_content(files, count, data_context, error);
     for (size_t i = 0; i < count; i++)
         files[i].key = 0;
     qsort(files, count, sizeof *files, compare_files);
     for (size_t turn = 0, first = 0; ok && turn < sets->count; turn++) {
         const FileSet *set = set_in_turn(sets, turn);
-        ok = report_set(sets, set, files + first, intake, error);
+        ok = report_set(sets, set, files + first, data_context, error);
         first += set->inputs.count;
     }
     if (ok)
@@ -171,7 +174,7 @@ typedef struct {
     uint64_t hash; // of the first
     const Corpus *corpus;
     const CorpusInput *input;
-    Stretch documents;
+    Range documents;
     bool is_whole; // it is all of a file or of a dataset
 } Opening;
 
@@ -207,24 +210,24 @@ static bool repeats(const Opening *dataset, const Opening *whole) {
 }
 
 // Of a large dataset only the very start is looked at.
-static void add_openings(Bytes *openings, const Corpus *corpus, Intake *intake) {
-    enum { MOST_TOKENS_SEARCHED = 1 << 28 };
+static void add_openings(Bytes *openings, const Corpus *corpus, DataContext *data_context) {
+    enum { MAX_TOKENS_SEARCHED = 1 << 28 };
     for (const CorpusInput *in = corpus->inputs; in < corpus->inputs + corpus->input_count; in++) {
         const CorpusFile *file = &corpus->files[in->file];
         Opening opening = {0, corpus, in, in->documents,
                            !in->is_prepared || in->documents.first == file->first_document};
-        if (!opening.is_whole && file->tokens.size > MOST_TOKENS_SEARCHED)
+        if (!opening.is_whole && file->tokens.size > MAX_TOKENS_SEARCHED)
             continue;
         if (in->is_prepared)
             opening.documents.count =
                 file->first_document + file->tokens.documents - in->documents.first;
         opening.hash = hash_at(&opening, 0);
         bytes_append(openings, &opening, sizeof opening);
-        intake_report(intake, "comparing", in->path, 0, 0);
+        data_report_progress(data_context, "comparing", in->path, 0, 0);
     }
 }
 
-bool check_prepared_once(const Part *parts, size_t count, Intake *intake, Error *error) {
+bool check_prepared_once(const Part *parts, size_t count, DataContext *data_context, Error *error) {
     size_t files = 0;
     bool has_prepared = false;
     for (const Part *part = parts; part < parts + count; part++) {
@@ -232,12 +235,12 @@ bool check_prepared_once(const Part *parts, size_t count, Intake *intake, Error 
         for (size_t i = 0; i < part->corpus.input_count; i++)
             has_prepared |= part->corpus.inputs[i].is_prepared;
     }
-    if (!has_prepared || files < 2 || intake_is_version_1(intake))
+    if (!has_prepared || files < 2 || data_is_version_1(data_context))
         return true;
     Bytes all = {0};
     bytes_reserve(&all, 0);
     for (size_t i = 0; i < count; i++)
-        add_openings(&all, &parts[i].corpus, intake);
+        add_openings(&all, &parts[i].corpus, data_context);
     Opening *start = (void *)all.data, *end = start + all.size / sizeof *start;
     qsort(start, (size_t)(end - start), sizeof *start, compare_openings);
     bool ok = true;

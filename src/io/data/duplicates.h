@@ -6,7 +6,7 @@
 
 // Of the files that have the same content, it keeps the first that is held out, or else the first.
 // It fails if that leaves a part of the blend with nothing.
-bool remove_duplicate_files(FileSets *sets, Intake *intake, Error *error);
+bool remove_duplicate_files(FileSets *sets, DataContext *data_context, Error *error);
 
 // Refuses a prepared dataset beside what it was made from, which only their tokens can show.
-bool check_prepared_once(const Part *parts, size_t count, Intake *intake, Error *error);
+bool check_prepared_once(const Part *parts, size_t count, DataContext *data_context, Error *error);

@@ -4,7 +4,7 @@
 
 #include "engine/model/batch.h"
 
-void excerpts_add(Excerpts *excerpts, const Corpus *corpus, Stretch document, Stretch tokens) {
+void excerpts_add(Excerpts *excerpts, const Corpus *corpus, Range document, Range tokens) {
     excerpts->items = grow(excerpts->items, excerpts->count, sizeof *excerpts->items);
     excerpts->items[excerpts->count] =
         (Excerpt){document.count, corpus_hash(corpus, document), tokens, excerpts->count};
@@ -40,28 +40,26 @@ static size_t count_below(const Excerpts *excerpts, Excerpt bound) {
     return low;
 }
 
-Stretch excerpts_find(const Excerpts *excerpts, const Corpus *corpus, Stretch document) {
+Range excerpts_find(const Excerpts *excerpts, const Corpus *corpus, Range document) {
     const size_t shorter = count_below(excerpts, (Excerpt){document.count});
     if (shorter == excerpts->count || excerpts->items[shorter].length != document.count)
-        return (Stretch){0};
+        return (Range){0};
     const uint64_t hash = corpus_hash(corpus, document);
     const size_t first = count_below(excerpts, (Excerpt){document.count, hash}),
                  end = count_below(excerpts, (Excerpt){document.count, hash, .number = SIZE_MAX});
-    return (Stretch){(int64_t)first, (int64_t)(end - first)};
+    return (Range){(int64_t)first, (int64_t)(end - first)};
 }
 
-void excerpts_mask(const Excerpts *excerpts, const Corpus *corpus, Stretch tokens,
-                   int32_t *targets) {
-    for (int64_t at = tokens.first; at < stretch_end(tokens);) {
-        const Stretch document = corpus_document(corpus, corpus_document_at(corpus, at)),
-                      found = excerpts_find(excerpts, corpus, document);
-        for (int64_t i = found.first; i < stretch_end(found); i++) {
-            const Stretch own = excerpts->items[i].tokens,
-                          met = stretch_overlap(tokens,
-                                                (Stretch){document.first + own.first, own.count});
-            for (int64_t t = met.first; t < stretch_end(met); t++)
+void excerpts_mask(const Excerpts *excerpts, const Corpus *corpus, Range tokens, int32_t *targets) {
+    for (int64_t at = tokens.first; at < range_end(tokens);) {
+        const Range document = corpus_document(corpus, corpus_document_at(corpus, at)),
+                    found = excerpts_find(excerpts, corpus, document);
+        for (int64_t i = found.first; i < range_end(found); i++) {
+            const Range own = excerpts->items[i].tokens,
+                        met = range_overlap(tokens, (Range){document.first + own.first, own.count});
+            for (int64_t t = met.first; t < range_end(met); t++)
                 targets[t - tokens.first] = NO_TARGET;
         }
-        at = stretch_end(document);
+        at = range_end(document);
     }
 }

@@ -6,7 +6,7 @@
 typedef struct {
     int64_t length; // of the document
     uint64_t hash;  // likewise
-    Stretch tokens; // within the document
+    Range tokens;   // within the document
     size_t number;  // among the excerpts, as they were added
 } Excerpt;
 
@@ -17,14 +17,13 @@ typedef struct {
 } Excerpts;
 
 // `document` is its tokens in the corpus. Excerpts can be found once they are sorted.
-void excerpts_add(Excerpts *excerpts, const Corpus *corpus, Stretch document, Stretch tokens);
+void excerpts_add(Excerpts *excerpts, const Corpus *corpus, Range document, Range tokens);
 void excerpts_sort(Excerpts *excerpts);
 void excerpts_free(Excerpts *excerpts);
 
 // Those of the documents that equal this one, as a range of `items`. It reads the document only if
 // some have its length.
-Stretch excerpts_find(const Excerpts *excerpts, const Corpus *corpus, Stretch document);
+Range excerpts_find(const Excerpts *excerpts, const Corpus *corpus, Range document);
 
 // `targets` are those tokens of the corpus. Each that is in a copy of an excerpt becomes NO_TARGET.
-void excerpts_mask(const Excerpts *excerpts, const Corpus *corpus, Stretch tokens,
-                   int32_t *targets);
+void excerpts_mask(const Excerpts *excerpts, const Corpus *corpus, Range tokens, int32_t *targets);

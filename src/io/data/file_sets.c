@@ -10,12 +10,12 @@ static FileSet *add_set(FileSets *sets, int64_t owner) {
     return &sets->items[sets->count++];
 }
 
-static bool add_item(FileSets *sets, Intake *intake, size_t item, const char *output,
+static bool add_item(FileSets *sets, DataContext *data_context, size_t item, const char *output,
                      Error *error) {
     const size_t part = sets->training_count > 1 ? item : 0;
     Inputs found = {0};
-    const bool ok =
-        inputs_add(&found, intake, intake->recipe->data.path.items[item], output, error);
+    const bool ok = inputs_add(&found, data_context, data_context->recipe->data.path.items[item],
+                               output, error);
     for (size_t i = 0; i < found.count; i++) {
         const bool is_held_out = found.items[i].split == SPLIT_VALIDATION;
         if (is_held_out && !sets->items[part].has_validation) {
@@ -30,14 +30,15 @@ static bool add_item(FileSets *sets, Intake *intake, size_t item, const char *ou
 }
 
 // Each item is a corpus of its own, so that one may have conversations and another documents.
-static bool add_validation(FileSets *sets, Intake intake, const char *output, Error *error) {
-    const StringList *paths = &intake.recipe->data.validation_path;
-    if (paths->count && intake_is_version_1(&intake))
+static bool add_validation(FileSets *sets, DataContext data_context, const char *output,
+                           Error *error) {
+    const StringList *paths = &data_context.recipe->data.validation_path;
+    if (paths->count && data_is_version_1(&data_context))
         return fail_input(error, "data.validation_path needs data.version=2, and so a new run");
-    intake.use = FOR_VALIDATION;
+    data_context.use = FOR_VALIDATION;
     for (size_t i = 0; i < paths->count; i++) {
         FileSet *set = add_set(sets, sets->training_count > 1 ? -1 : 0);
-        if (!inputs_add(&set->inputs, &intake, paths->items[i], output, error))
+        if (!inputs_add(&set->inputs, &data_context, paths->items[i], output, error))
             return fail_within(error, "data.validation_path");
     }
     for (size_t i = 0; paths->count && i < sets->training_count; i++)
@@ -45,30 +46,30 @@ static bool add_validation(FileSets *sets, Intake intake, const char *output, Er
     return true;
 }
 
-static void note_idle_field(const FileSets *sets, const Intake *intake) {
+static void note_idle_field(const FileSets *sets, const DataContext *data_context) {
     for (const FileSet *set = sets->items; set < sets->items + sets->count; set++) {
         for (size_t i = 0; i < set->inputs.count; i++) {
             if (set->inputs.items[i].kind == INPUT_DOCUMENTS)
                 return;
         }
     }
-    if (intake->recipe->data.field)
-        note(intake->notes, "data.field has no effect without raw documents in JSON Lines");
+    if (data_context->recipe->data.field)
+        note(data_context->notes, "data.field has no effect without raw documents in JSON Lines");
 }
 
-bool file_sets_find(FileSets *sets, Intake *intake, const char *output, Error *error) {
-    const DataSettings *data = &intake->recipe->data;
+bool file_sets_find(FileSets *sets, DataContext *data_context, const char *output, Error *error) {
+    const DataSettings *data = &data_context->recipe->data;
     *sets = (FileSets){.training_count = data->weights.count ? data->weights.count : 1};
     while (sets->count < sets->training_count)
         add_set(sets, -1);
     for (size_t i = 0; i < data->path.count; i++) {
-        if (!add_item(sets, intake, i, output, error))
+        if (!add_item(sets, data_context, i, output, error))
             return false;
     }
-    if (intake->use == FOR_TRAINING && !add_validation(sets, *intake, output, error))
+    if (data_context->use == FOR_TRAINING && !add_validation(sets, *data_context, output, error))
         return false;
-    note_idle_field(sets, intake);
-    return intake_is_version_1(intake) || remove_duplicate_files(sets, intake, error);
+    note_idle_field(sets, data_context);
+    return data_is_version_1(data_context) || remove_duplicate_files(sets, data_context, error);
 }
 
 void file_sets_free(FileSets *sets) {

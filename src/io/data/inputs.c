@@ -14,7 +14,7 @@
 #include "io/data/token_file.h"
 #include "io/storage/report_file.h"
 
-enum { MOST_FOLDER_DEPTH = 32 };
+enum { MAX_FOLDER_DEPTH = 32 };
 
 void inputs_take(Inputs *inputs, Input input) {
     inputs->items = grow(inputs->items, inputs->count, sizeof *inputs->items);
@@ -26,18 +26,18 @@ void pass_over(PassedOver *files, const char *path) {
         files->first = string_copy(path);
 }
 
-void note_passed_over(const Intake *intake, PassedOver *files, const char *reason) {
+void note_passed_over(const DataContext *data_context, PassedOver *files, const char *reason) {
     if (files->count == 1)
-        note(intake->notes, "passed over %s, as %s", files->first, reason);
+        note(data_context->notes, "passed over %s, as %s", files->first, reason);
     else if (files->count)
-        note(intake->notes, "passed over %s and %zu more, as %s", files->first, files->count - 1,
-             reason);
+        note(data_context->notes, "passed over %s and %zu more, as %s", files->first,
+             files->count - 1, reason);
     free(files->first);
     *files = (PassedOver){0};
 }
 
 typedef struct {
-    Intake *intake;
+    DataContext *data_context;
     const char *cache, *output;
     bool is_pattern;
     bool takes_all_names; // of a folder, and not those that a pattern spells out
@@ -70,14 +70,14 @@ static bool has_dataset(const Walk *walk, const char *prefix) {
 }
 
 static bool is_moxies_own(const Walk *walk, const char *path) {
-    return strcmp(path, walk->intake->recipe->out) == 0 || strcmp(path, walk->cache) == 0 ||
+    return strcmp(path, walk->data_context->recipe->out) == 0 || strcmp(path, walk->cache) == 0 ||
            token_file_is_unfinished(path) ||
-           (!intake_is_version_1(walk->intake) &&
+           (!data_is_version_1(walk->data_context) &&
             (ends_with(path, ".html") ? file_is_report(path) : folder_has_runs_recipe(path)));
 }
 
 static void add_file(Walk *walk, const char *path, bool in_folder) {
-    intake_report(walk->intake, "looking at", path, 0, 0);
+    data_report_progress(walk->data_context, "looking at", path, 0, 0);
     if (in_folder && is_empty(path)) {
         pass_over(&walk->empty, path);
         return;
@@ -85,7 +85,7 @@ static void add_file(Walk *walk, const char *path, bool in_folder) {
     char *prefix = token_file_prefix(path);
     const bool is_found = in_folder || walk->is_pattern,
                is_output = prefix && is_found && walk->output && strcmp(prefix, walk->output) == 0,
-               is_text = walk->intake->recipe->data.format == DATA_TEXT && path_exists(path);
+               is_text = walk->data_context->recipe->data.format == DATA_TEXT && path_exists(path);
     if (!is_output && (!prefix || is_text))
         inputs_take(&walk->found, (Input){string_copy(path), INPUT_TEXT, .in_folder = in_folder});
     else if (!is_output && !has_dataset(walk, prefix))
@@ -93,10 +93,10 @@ static void add_file(Walk *walk, const char *path, bool in_folder) {
     free(prefix);
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): bounded by MOST_FOLDER_DEPTH
+// NOLINTNEXTLINE(misc-no-recursion): bounded by MAX_FOLDER_DEPTH
 static bool add_path(Walk *walk, const char *path, int depth, Error *error) {
     const bool is_folder = path_is_folder(path);
-    if ((depth > 0 || walk->takes_all_names) && !intake_is_version_1(walk->intake) &&
+    if ((depth > 0 || walk->takes_all_names) && !data_is_version_1(walk->data_context) &&
         is_metadata(last_component(path), is_folder)) {
         pass_over(&walk->metadata, path);
         return true;
@@ -107,7 +107,7 @@ static bool add_path(Walk *walk, const char *path, int depth, Error *error) {
     }
     if (strcmp(path, walk->cache) == 0) // its entries would be read beside what they came from
         return fail_input(error, "%s is also data.cache; give the cache a folder of its own", path);
-    if (depth > MOST_FOLDER_DEPTH)
+    if (depth > MAX_FOLDER_DEPTH)
         return fail_input(error, "folders are nested too deeply, or in a loop, at %s", path);
     StringList names;
     bool ok = folder_list(path, &names, error);
@@ -167,14 +167,14 @@ static bool add_matches(Walk *walk, const char *pattern, Error *error) {
 static bool classify_all(Walk *walk, Error *error) {
     for (size_t i = 0; i < walk->found.count; i++) {
         Input *input = &walk->found.items[i];
-        intake_report(walk->intake, "looking at", input->path, 0, 0);
-        if (input->kind != INPUT_PREPARED && !input_classify(walk->intake, input, error))
+        data_report_progress(walk->data_context, "looking at", input->path, 0, 0);
+        if (input->kind != INPUT_PREPARED && !input_classify(walk->data_context, input, error))
             return false;
     }
     return true;
 }
 
-static void note_stray_text(const Intake *intake, const char *folder, Inputs added) {
+static void note_stray_text(const DataContext *data_context, const char *folder, Inputs added) {
     size_t texts = 0;
     const char *first = NULL;
     for (size_t i = 0; i < added.count; i++) {
@@ -182,30 +182,30 @@ static void note_stray_text(const Intake *intake, const char *folder, Inputs add
             first = added.items[i].path;
     }
     if (texts && texts < added.count)
-        note(intake->notes, "%zu of the %zu files in %s %s read as plain text, such as %s", texts,
-             added.count, folder, texts > 1 ? "are" : "is", first);
+        note(data_context->notes, "%zu of the %zu files in %s %s read as plain text, such as %s",
+             texts, added.count, folder, texts > 1 ? "are" : "is", first);
 }
 
-bool inputs_add(Inputs *inputs, Intake *intake, const char *path, const char *output,
+bool inputs_add(Inputs *inputs, DataContext *data_context, const char *path, const char *output,
                 Error *error) {
-    if (strcmp(path, intake->recipe->out) == 0)
+    if (strcmp(path, data_context->recipe->out) == 0)
         return fail_input(error, "%s is the run's own folder", path);
-    char *cache = cache_folder(intake);
-    Walk walk = {intake, cache, output, is_pattern(path), .root_size = strlen(path)};
+    char *cache = cache_folder(data_context);
+    Walk walk = {data_context, cache, output, is_pattern(path), .root_size = strlen(path)};
     const bool has_splits =
-        (walk.is_pattern || path_is_folder(path)) && !intake_is_version_1(intake);
+        (walk.is_pattern || path_is_folder(path)) && !data_is_version_1(data_context);
     bool ok = walk.is_pattern ? add_matches(&walk, path, error) : add_path(&walk, path, 0, error);
-    note_passed_over(intake, &walk.empty, "empty files are no data");
-    note_passed_over(intake, &walk.metadata,
+    note_passed_over(data_context, &walk.empty, "empty files are no data");
+    note_passed_over(data_context, &walk.metadata,
                      "a README, a licence, metadata, a log, a backup or a key is no data");
-    if (has_splits && !walk.is_pattern && intake->recipe->data.format != DATA_TEXT)
-        pass_over_scripts(&walk.found, intake);
+    if (has_splits && !walk.is_pattern && data_context->recipe->data.format != DATA_TEXT)
+        pass_over_scripts(&walk.found, data_context);
     ok = ok && (walk.found.count || fail_input(error, "%s has no files with content", path)) &&
-         (!has_splits || select_splits(&walk.found, intake,
+         (!has_splits || select_splits(&walk.found, data_context,
                                        (Search){path, walk.root_size, walk.is_pattern}, error)) &&
          classify_all(&walk, error);
     if (ok)
-        note_stray_text(intake, path, walk.found);
+        note_stray_text(data_context, path, walk.found);
     for (size_t i = 0; i < walk.found.count; i++)
         inputs_take(inputs, walk.found.items[i]);
     free(walk.found.items);

@@ -29,7 +29,8 @@ typedef struct {
 // A folder stands for the files in and under it, and a pattern for its matches. They come by name,
 // without the run's folder, the cache, the dataset at the prefix `output`, which may be NULL, and
 // the splits that the intake has no use for.
-bool inputs_add(Inputs *inputs, Intake *intake, const char *path, const char *output, Error *error);
+bool inputs_add(Inputs *inputs, DataContext *data_context, const char *path, const char *output,
+                Error *error);
 void inputs_take(Inputs *inputs, Input input);
 void inputs_free(Inputs *inputs);
 
@@ -43,4 +44,5 @@ typedef struct {
 } PassedOver;
 
 void pass_over(PassedOver *files, const char *path);
-void note_passed_over(const Intake *intake, PassedOver *files, const char *reason); // and frees it
+void note_passed_over(const DataContext *data_context, PassedOver *files,
+                      const char *reason); // and frees it

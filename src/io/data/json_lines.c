@@ -78,45 +78,46 @@ json_t *line_parse(Line line, Error *error) {
     return NULL;
 }
 
-bool line_is_conversation(const Intake *intake, const json_t *object) {
-    const char *field = intake->recipe->data.field;
+bool line_is_conversation(const DataContext *data_context, const json_t *object) {
+    const char *field = data_context->recipe->data.field;
     return chat_is_example(object) && !(field && json_object_get(object, field));
 }
 
-static bool check_split(const Intake *intake, const json_t *object, Error *error) {
+static bool check_split(const DataContext *data_context, const json_t *object, Error *error) {
     const char *name = json_string_value(json_object_get(object, "split"));
-    return !name || intake->is_held_out ||
+    return !name || data_context->is_held_out ||
            split_of_words(name, name + strlen(name)) <= SPLIT_TRAIN ||
            refuse_key("split",
                       "says that this line is not for training; each split needs files of its own",
-                      &intake->recipe->data.ignore_keys, error);
+                      &data_context->recipe->data.ignore_keys, error);
 }
 
 // Many datasets have both the parts of an example and its whole text, which is harmless.
-static bool check_no_lost_reply(const Intake *intake, const json_t *object, Error *error) {
+static bool check_no_lost_reply(const DataContext *data_context, const json_t *object,
+                                Error *error) {
     static const char *const KEYS[] = {"completion", "response", "answer", "output"};
-    const char *text = json_string_value(json_object_get(object, intake_field(intake)));
-    for (size_t i = 0; text && !intake->recipe->data.field && i < COUNT_OF(KEYS); i++) {
+    const char *text = json_string_value(json_object_get(object, data_context_field(data_context)));
+    for (size_t i = 0; text && !data_context->recipe->data.field && i < COUNT_OF(KEYS); i++) {
         const Phrase reply = phrase_trimmed(phrase_of(json_object_get(object, KEYS[i])));
         if (reply.size && !memmem(text, strlen(text), reply.bytes, reply.size) &&
             !refuse_key(KEYS[i],
                         "would not be learned, as `text` is a whole document; a question goes in "
                         "`prompt`, and its answer in `completion`",
-                        &intake->recipe->data.ignore_keys, error))
+                        &data_context->recipe->data.ignore_keys, error))
             return false;
     }
     return true;
 }
 
-bool line_check_keys(const Intake *intake, json_t *object, Error *error) {
-    const DataSettings *data = &intake->recipe->data;
+bool line_check_keys(const DataContext *data_context, json_t *object, Error *error) {
+    const DataSettings *data = &data_context->recipe->data;
     if (data->version == 1) // which passes over every key that it does not read
         return true;
-    return check_split(intake, object, error) &&
-           (line_is_conversation(intake, object)
+    return check_split(data_context, object, error) &&
+           (line_is_conversation(data_context, object)
                 ? chat_normalize(object, &data->ignore_keys, false, error)
                 : document_check_keys(object, &data->ignore_keys, error) &&
-                      check_no_lost_reply(intake, object, error));
+                      check_no_lost_reply(data_context, object, error));
 }
 
 static bool refuse_keys(const char *field, json_t *object, Error *error) {
@@ -138,8 +139,8 @@ static bool refuse_keys(const char *field, json_t *object, Error *error) {
     return false;
 }
 
-bool line_text(const Intake *intake, json_t *object, Line *text, Error *error) {
-    const char *field = intake_field(intake);
+bool line_text(const DataContext *data_context, json_t *object, Line *text, Error *error) {
+    const char *field = data_context_field(data_context);
     const json_t *value = json_object_get(object, field);
     if (!value && chat_is_example(object))
         return fail_input(error, "this is a conversation, but the first line is a document");

@@ -19,11 +19,11 @@ Line line_take(Line *rest);
 json_t *line_parse(Line line, Error *error);
 
 // With data.field set, a line that has both is a document.
-bool line_is_conversation(const Intake *intake, const json_t *object);
+bool line_is_conversation(const DataContext *data_context, const json_t *object);
 
 // Refuses the keys that may bear on what is learned and are not honoured. Those that are, it
 // rewrites for chat_encode().
-bool line_check_keys(const Intake *intake, json_t *object, Error *error);
+bool line_check_keys(const DataContext *data_context, json_t *object, Error *error);
 
 // A document's text, which lasts as long as the object.
-bool line_text(const Intake *intake, json_t *object, Line *text, Error *error);
+bool line_text(const DataContext *data_context, json_t *object, Line *text, Error *error);

@@ -25,12 +25,14 @@ static bool fail_as(const char *text, Error *error) {
     return false;
 }
 
-static bool wait_for(int fd, Intake *intake, const char *path, const char *what, Error *error) {
+static bool wait_for(int fd, DataContext *data_context, const char *path, const char *what,
+                     Error *error) {
     enum { POLL_MICROSECONDS = 20000 };
     while (flock(fd, LOCK_EX | LOCK_NB) != 0) {
         if (errno != EWOULDBLOCK && errno != EINTR)
             return fail_input(error, "cannot lock %s: %s", path, strerror(errno));
-        intake_report(intake, "waiting for another process to finish with", what, 0, 0);
+        data_report_progress(data_context, "waiting for another process to finish with", what, 0,
+                             0);
         usleep(POLL_MICROSECONDS);
     }
     char left[sizeof error->message] = "";
@@ -56,13 +58,13 @@ bool lock_try(Lock *lock, const char *path) {
 
 // The kernel drops a lock when its holder dies. One that lives removes the file, so a waiter may
 // find that it has locked a file that is gone, and must try again.
-static bool take_on_disk(Lock *lock, Intake *intake, const char *path, const char *what,
+static bool take_on_disk(Lock *lock, DataContext *data_context, const char *path, const char *what,
                          Error *error) {
     for (;;) {
         const int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
         if (fd < 0)
             return fail_input(error, "cannot write %s: %s", path, strerror(errno));
-        const bool ok = wait_for(fd, intake, path, what, error);
+        const bool ok = wait_for(fd, data_context, path, what, error);
         if (ok && is_named(fd, path)) {
             *lock = (Lock){fd, .path = string_copy(path)};
             return true;
@@ -107,11 +109,11 @@ static bool is_still_wanted(void *context, Error *error) {
     return is_wanted;
 }
 
-static bool take_on_bucket(Lock *lock, Intake *intake, const char *path, LockedWork work,
+static bool take_on_bucket(Lock *lock, DataContext *data_context, const char *path, LockedWork work,
                            Error *error) {
     char *folder = string_format("%s.d", path); // a disk's lock may have been copied here
     Waiter waiter = {folder, work, find_failure(folder)};
-    const LeaseRequest request = {folder, intake->recipe->lease.seconds, intake->notes,
+    const LeaseRequest request = {folder, data_context->recipe->lease.seconds, data_context->notes,
                                   is_still_wanted, &waiter};
     *lock = (Lock){-1, lease_take(request, error), folder};
     if (lock->lease && waiter.old_failure)
@@ -124,9 +126,10 @@ static bool take_on_bucket(Lock *lock, Intake *intake, const char *path, LockedW
     return false;
 }
 
-bool lock_take(Lock *lock, Intake *intake, const char *path, LockedWork work, Error *error) {
-    return path_is_on_bucket(path) ? take_on_bucket(lock, intake, path, work, error)
-                                   : take_on_disk(lock, intake, path, work.what, error);
+bool lock_take(Lock *lock, DataContext *data_context, const char *path, LockedWork work,
+               Error *error) {
+    return path_is_on_bucket(path) ? take_on_bucket(lock, data_context, path, work, error)
+                                   : take_on_disk(lock, data_context, path, work.what, error);
 }
 
 static void leave_failure(const char *folder, const char *text) {

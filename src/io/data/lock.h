@@ -19,7 +19,8 @@ typedef struct {
 
 // Waits for it. Fails if the holder that it waited for failed, so that ranks do not each repeat the
 // work up to the same fault.
-bool lock_take(Lock *lock, Intake *intake, const char *path, LockedWork work, Error *error);
+bool lock_take(Lock *lock, DataContext *data_context, const char *path, LockedWork work,
+               Error *error);
 
 // The same on a disk, but false at once if another process has it.
 bool lock_try(Lock *lock, const char *path);

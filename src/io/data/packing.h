@@ -39,16 +39,16 @@ static inline int64_t most_dropped(int64_t conversations) {
 
 // Counts the conversations that can be used, notes the others, and refuses to lose too many. With
 // `divides` all are to be held out, and no target is lost. Close it whether or not this succeeds.
-bool packing_open(Packing *packing, const Corpus *corpus, Intake *intake, bool divides,
+bool packing_open(Packing *packing, const Corpus *corpus, DataContext *data_context, bool divides,
                   Error *error);
 
 // The places that a conversation takes in sequences, or 0 if it cannot be used.
-int64_t packing_length(const Packing *packing, const Corpus *corpus, Intake *intake,
+int64_t packing_length(const Packing *packing, const Corpus *corpus, DataContext *data_context,
                        int64_t document);
 
 // Packs the usable conversations among those documents, in place of any earlier plan.
-void packing_plan(Packing *packing, const Corpus *corpus, Intake *intake, const Ranges *training,
-                  const Ranges *held_out);
+void packing_plan(Packing *packing, const Corpus *corpus, DataContext *data_context,
+                  const Ranges *training, const Ranges *held_out);
 void packing_close(Packing *packing);
 
 void packing_fetch_training(const Packing *packing, const Corpus *corpus, uint64_t epoch_key,

@@ -3,21 +3,21 @@
 #include "base/random.h"
 
 bool part_is_searched(const Part *part, size_t count) {
-    enum { MOST_TOKENS_SEARCHED = 1 << 28 }; // of text, over all parts
-    return part->corpus.chat || (double)part->corpus.size * (double)count <= MOST_TOKENS_SEARCHED;
+    enum { MAX_TOKENS_SEARCHED = 1 << 28 }; // of text, over all parts
+    return part->corpus.chat || (double)part->corpus.size * (double)count <= MAX_TOKENS_SEARCHED;
 }
 
-static void plan_held_out_text(Part *part, const Intake *intake) {
-    const int64_t targets = part->validation.total, seq_len = intake->recipe->train.seq_len;
-    const bool pads = part->is_whole || !intake_is_version_1(intake) || targets < seq_len;
+static void plan_held_out_text(Part *part, const DataContext *data_context) {
+    const int64_t targets = part->validation.total, seq_len = data_context->recipe->train.seq_len;
+    const bool pads = part->is_whole || !data_is_version_1(data_context) || targets < seq_len;
     part->held_out = pads ? ceil_div(targets, seq_len) : targets / seq_len;
 }
 
-static void plan_text(Part *part, const Intake *intake) {
-    const int64_t seq_len = intake->recipe->train.seq_len;
-    plan_held_out_text(part, intake);
+static void plan_text(Part *part, const DataContext *data_context) {
+    const int64_t seq_len = data_context->recipe->train.seq_len;
+    plan_held_out_text(part, data_context);
     // The first token of a text is no target, but it counts among that text's tokens.
-    part->wraps = !intake_is_version_1(intake);
+    part->wraps = !data_is_version_1(data_context);
     part->train_tokens = part->training.total + !part->is_whole;
     part->held_out_tokens =
         part->validation.total + (part->is_whole || (!part->wraps && part->held_out));
@@ -26,36 +26,35 @@ static void plan_text(Part *part, const Intake *intake) {
                               : max_i64(part->training.total / seq_len - 1, 1);
 }
 
-static void plan_conversations(Part *part, Intake *intake) {
+static void plan_conversations(Part *part, DataContext *data_context) {
     Packing *packing = &part->packing;
-    packing_plan(packing, &part->corpus, intake, &part->training, &part->validation);
+    packing_plan(packing, &part->corpus, data_context, &part->training, &part->validation);
     part->train_tokens = packing->training.tokens;
     part->held_out_tokens = packing->held_out.tokens;
     part->epoch = packing->training.sequences;
     part->held_out = packing->held_out.sequences;
 }
 
-bool part_plan(Part *part, Intake *intake, Error *error) {
+bool part_plan(Part *part, DataContext *data_context, Error *error) {
     const Corpus *corpus = &part->corpus;
     const char *path = corpus->files->tokens.path;
-    const Stretch all =
-        corpus->chat ? (Stretch){0, corpus->documents} : (Stretch){1, corpus->size - 1};
+    const Range all = corpus->chat ? (Range){0, corpus->documents} : (Range){1, corpus->size - 1};
     if (all.count <= 0)
         return fail_input(error, "%s has one token, and none to predict", path);
     if (part->is_whole) {
         ranges_add(&part->validation, all);
         ranges_sort(&part->validation);
     }
-    part->isolates = intake->recipe->data.isolate_documents;
+    part->isolates = data_context->recipe->data.isolate_documents;
     part->training = ranges_remainder(all, &part->validation, &part->unused);
     if (corpus->chat)
-        plan_conversations(part, intake);
+        plan_conversations(part, data_context);
     else
-        plan_text(part, intake);
+        plan_text(part, data_context);
     if (part->is_whole)
         return true;
-    if (intake->recipe->data.validation > 0 && !part->has_validation && !part->held_out)
-        note(intake->notes,
+    if (data_context->recipe->data.validation > 0 && !part->has_validation && !part->held_out)
+        note(data_context->notes,
              "nothing of %s is held out, as %s; data.validation_path can name files for that", path,
              part->was_seen ? "model.weights was trained on it"
                             : "there is too little that differs to spare any");
@@ -64,13 +63,13 @@ bool part_plan(Part *part, Intake *intake, Error *error) {
                       path);
 }
 
-void part_replan_held_out(Part *part, Intake *intake) {
+void part_replan_held_out(Part *part, DataContext *data_context) {
     ranges_free(&part->training);
     part->packing.divides = true;
     if (part->corpus.chat)
-        plan_conversations(part, intake);
+        plan_conversations(part, data_context);
     else
-        plan_held_out_text(part, intake);
+        plan_held_out_text(part, data_context);
 }
 
 void part_close(Part *part) {
@@ -82,11 +81,11 @@ void part_close(Part *part) {
 }
 
 // As in a batch file, a document's first token is never a target.
-static void isolate_documents(const Corpus *corpus, Stretch inputs, int32_t *targets,
+static void isolate_documents(const Corpus *corpus, Range inputs, int32_t *targets,
                               int32_t *positions) {
     for (int64_t at = 0; at < inputs.count;) {
         const int64_t document = corpus_document_at(corpus, inputs.first + at),
-                      end = stretch_end(corpus_document(corpus, document)) - inputs.first;
+                      end = range_end(corpus_document(corpus, document)) - inputs.first;
         for (int32_t position = 0; at < min_i64(end, inputs.count); at++)
             positions[at] = position++;
         if (end <= inputs.count)
@@ -95,15 +94,15 @@ static void isolate_documents(const Corpus *corpus, Stretch inputs, int32_t *tar
 }
 
 // The window's targets are those of one side, by their index there.
-static void fetch_window(const Part *part, const Ranges *side, Stretch window, const Batch *out) {
+static void fetch_window(const Part *part, const Ranges *side, Range window, const Batch *out) {
     for (int64_t i = 0; i < window.count; i++)
         out->positions[i] = (int32_t)i;
     for (int64_t at = 0; at < window.count;) {
-        const Stretch run = ranges_run(side, (window.first + at) % side->total, window.count - at);
+        const Range run = ranges_run(side, (window.first + at) % side->total, window.count - at);
         corpus_read(&part->corpus, run.first - 1, run.count, out->ids + at);
         corpus_read(&part->corpus, run.first, run.count, out->targets + at);
         if (part->isolates)
-            isolate_documents(&part->corpus, (Stretch){run.first - 1, run.count}, out->targets + at,
+            isolate_documents(&part->corpus, (Range){run.first - 1, run.count}, out->targets + at,
                               out->positions + at);
         if (part->masked && side == &part->training)
             excerpts_mask(part->masked, &part->corpus, run, out->targets + at);
@@ -123,7 +122,7 @@ void part_fetch_training(const Part *part, int64_t index, const Batch *out) {
     const int64_t offset = (int64_t)(random_mix(epoch_key) % (uint64_t)offsets);
     const int64_t window =
         (int64_t)random_permute(epoch_key, (uint64_t)(index % part->epoch), (uint64_t)part->epoch);
-    fetch_window(part, &part->training, (Stretch){offset + window * count, count}, out);
+    fetch_window(part, &part->training, (Range){offset + window * count, count}, out);
 }
 
 void part_fetch_held_out(const Part *part, int64_t index, const Batch *out) {
@@ -132,14 +131,14 @@ void part_fetch_held_out(const Part *part, int64_t index, const Batch *out) {
         packing_fetch_held_out(&part->packing, &part->corpus, index, out);
     else
         fetch_window(part, &part->validation,
-                     (Stretch){first, min_i64(out->seq_len, part->validation.total - first)}, out);
+                     (Range){first, min_i64(out->seq_len, part->validation.total - first)}, out);
 }
 
-uint64_t part_fingerprint(const Part *part, Intake *intake) {
-    uint64_t hash = corpus_fingerprint(&part->corpus, intake);
+uint64_t part_fingerprint(const Part *part, DataContext *data_context) {
+    uint64_t hash = corpus_fingerprint(&part->corpus, data_context);
     if (part->corpus.chat || part->isolates)
-        hash = random_bits(hash, corpus_document_fingerprint(&part->corpus, intake));
-    return intake_is_version_1(intake)
+        hash = random_bits(hash, corpus_document_fingerprint(&part->corpus, data_context));
+    return data_is_version_1(data_context)
                ? hash
                : ranges_hash(&part->unused, ranges_hash(&part->validation, hash));
 }

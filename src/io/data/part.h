@@ -28,10 +28,10 @@ typedef struct {
 bool part_is_searched(const Part *part, size_t count);
 
 // Once `validation` and `unused` are chosen: trains on the rest, and plans the sequences of both.
-bool part_plan(Part *part, Intake *intake, Error *error);
+bool part_plan(Part *part, DataContext *data_context, Error *error);
 
 // Plans the same held-out data for another train.seq_len. There is then nothing to train on.
-void part_replan_held_out(Part *part, Intake *intake);
+void part_replan_held_out(Part *part, DataContext *data_context);
 
 void part_close(Part *part);
 
@@ -40,4 +40,4 @@ void part_fetch_training(const Part *part, int64_t index, const Batch *out);
 void part_fetch_held_out(const Part *part, int64_t index, const Batch *out);
 
 // Of the tokens, and since data.version 2 also of which are held out.
-uint64_t part_fingerprint(const Part *part, Intake *intake);
+uint64_t part_fingerprint(const Part *part, DataContext *data_context);

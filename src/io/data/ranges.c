@@ -3,15 +3,15 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-void ranges_add(Ranges *ranges, Stretch numbers) {
+void ranges_add(Ranges *ranges, Range numbers) {
     if (numbers.count <= 0)
         return;
     ranges->items = grow(ranges->items, ranges->count, sizeof *ranges->items);
-    ranges->items[ranges->count++] = (Range){numbers};
+    ranges->items[ranges->count++] = (CountedRange){numbers};
 }
 
 static int compare_ranges(const void *first, const void *second) {
-    const Range *a = first, *b = second;
+    const CountedRange *a = first, *b = second;
     return (a->numbers.first > b->numbers.first) - (a->numbers.first < b->numbers.first);
 }
 
@@ -19,16 +19,16 @@ void ranges_sort(Ranges *ranges) {
     if (!ranges->count)
         return;
     qsort(ranges->items, ranges->count, sizeof *ranges->items, compare_ranges);
-    Range *last = ranges->items;
+    CountedRange *last = ranges->items;
     last->before = 0;
     for (size_t i = 1; i < ranges->count; i++) {
-        const Stretch next = ranges->items[i].numbers;
+        const Range next = ranges->items[i].numbers;
         const int64_t before = last->before + last->numbers.count;
-        if (next.first > stretch_end(last->numbers))
-            *++last = (Range){next, before};
+        if (next.first > range_end(last->numbers))
+            *++last = (CountedRange){next, before};
         else
             last->numbers.count =
-                max_i64(last->numbers.count, stretch_end(next) - last->numbers.first);
+                max_i64(last->numbers.count, range_end(next) - last->numbers.first);
     }
     ranges->count = (size_t)(last - ranges->items) + 1;
     ranges->total = last->before + last->numbers.count;
@@ -39,32 +39,32 @@ void ranges_free(Ranges *ranges) {
     *ranges = (Ranges){0};
 }
 
-Ranges ranges_remainder(Stretch all, const Ranges *a, const Ranges *b) {
+Ranges ranges_remainder(Range all, const Ranges *a, const Ranges *b) {
     Ranges taken = {0}, rest = {0};
     for (size_t i = 0; i < a->count + b->count; i++)
         ranges_add(&taken, (i < a->count ? a->items[i] : b->items[i - a->count]).numbers);
     ranges_sort(&taken);
     int64_t first = all.first;
     for (size_t i = 0; i < taken.count; i++) {
-        ranges_add(&rest, (Stretch){first, taken.items[i].numbers.first - first});
-        first = stretch_end(taken.items[i].numbers);
+        ranges_add(&rest, (Range){first, taken.items[i].numbers.first - first});
+        first = range_end(taken.items[i].numbers);
     }
-    ranges_add(&rest, (Stretch){first, stretch_end(all) - first});
+    ranges_add(&rest, (Range){first, range_end(all) - first});
     ranges_sort(&rest);
     ranges_free(&taken);
     return rest;
 }
 
-Stretch ranges_run(const Ranges *ranges, int64_t index, int64_t most) {
+Range ranges_run(const Ranges *ranges, int64_t index, int64_t most) {
     REQUIRE(index >= 0 && index < ranges->total);
     size_t low = 0, high = ranges->count;
     while (high - low > 1) {
         const size_t middle = (low + high) / 2;
         *(ranges->items[middle].before <= index ? &low : &high) = middle;
     }
-    const Range *range = &ranges->items[low];
+    const CountedRange *range = &ranges->items[low];
     const int64_t first = range->numbers.first + index - range->before;
-    return (Stretch){first, min_i64(most, stretch_end(range->numbers) - first)};
+    return (Range){first, min_i64(most, range_end(range->numbers) - first)};
 }
 
 uint64_t ranges_hash(const Ranges *ranges, uint64_t seed) {

@@ -4,26 +4,26 @@
 #include "base/util.h"
 
 typedef struct {
-    Stretch numbers;
+    Range numbers;
     int64_t before; // how many the earlier ranges have
-} Range;
+} CountedRange;
 
 // All zeros is the empty set.
 typedef struct {
-    Range *items;
+    CountedRange *items;
     size_t count;
     int64_t total;
 } Ranges;
 
 // Ranges may be added in any order, and may overlap. The set can be read once it is sorted.
-void ranges_add(Ranges *ranges, Stretch numbers);
+void ranges_add(Ranges *ranges, Range numbers);
 void ranges_sort(Ranges *ranges);
 void ranges_free(Ranges *ranges);
 
 // The numbers of `all` that are in neither set.
-Ranges ranges_remainder(Stretch all, const Ranges *a, const Ranges *b);
+Ranges ranges_remainder(Range all, const Ranges *a, const Ranges *b);
 
 // The set's number at `index`, and those that follow it without a gap, up to `most` in all.
-Stretch ranges_run(const Ranges *ranges, int64_t index, int64_t most);
+Range ranges_run(const Ranges *ranges, int64_t index, int64_t most);
 
 uint64_t ranges_hash(const Ranges *ranges, uint64_t seed);

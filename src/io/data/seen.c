@@ -12,13 +12,13 @@ static const char FILE_NAME[] = "seen_data.safetensors", KIND[] = "seen-data-1";
 static const char *const TENSORS[] = {"start.trained", "start.held_out", "trained", "held_out"};
 
 // Text that was edited or joined is recognised by its n-grams, of which those with the lowest
-// hashes are kept, as in MinHash: one in SAMPLING, or about MOST_NGRAMS of a large corpus.
-enum { NGRAM = 32, SAMPLING = 8, MOST_NGRAMS = 1 << 21, NGRAMS_TESTED = 16, INPUT_HEAD = 4096 };
+// hashes are kept, as in MinHash: one in SAMPLING, or about MAX_NGRAMS of a large corpus.
+enum { NGRAM = 32, SAMPLING = 8, MAX_NGRAMS = 1 << 21, NGRAMS_TESTED = 16, INPUT_HEAD = 4096 };
 
 // Equal tokens have another hash in each role.
 typedef enum { AS_DOCUMENT, AS_FIRST_TURNS, AS_INPUT_HEAD } HashRole;
 
-static uint64_t hash_as(HashRole role, const Corpus *corpus, Stretch tokens) {
+static uint64_t hash_as(HashRole role, const Corpus *corpus, Range tokens) {
     return random_bits(corpus_hash(corpus, tokens), role);
 }
 
@@ -49,7 +49,7 @@ static bool set_has(const HashSet *set, uint64_t hash) {
 }
 
 // Adds that share of the n-grams that end in `targets`. None starts before its document does.
-static void sample_ngrams(HashSet *set, const Corpus *corpus, Stretch document, Stretch targets,
+static void sample_ngrams(HashSet *set, const Corpus *corpus, Range document, Range targets,
                           double share) {
     enum { BLOCK = 4096 };
     const uint64_t base = 0x9e3779b97f4a7c15,
@@ -59,8 +59,8 @@ static void sample_ngrams(HashSet *set, const Corpus *corpus, Stretch document, 
         leaving *= base;
     const int64_t first = max_i64(document.first, targets.first - NGRAM + 1);
     int32_t block[BLOCK];
-    for (int64_t at = first; at < stretch_end(targets); at += BLOCK) {
-        const int64_t count = min_i64(BLOCK, stretch_end(targets) - at);
+    for (int64_t at = first; at < range_end(targets); at += BLOCK) {
+        const int64_t count = min_i64(BLOCK, range_end(targets) - at);
         corpus_read(corpus, at, count, block);
         for (int64_t i = 0; i < count; i++) {
             uint64_t *oldest = &window[(at + i) % NGRAM];
@@ -73,12 +73,12 @@ static void sample_ngrams(HashSet *set, const Corpus *corpus, Stretch document, 
 }
 
 // Extends `turns`, which starts empty, to the end of the conversation's next reply.
-static bool next_reply(const Corpus *corpus, int64_t document, Stretch *turns) {
-    const Stretch all = corpus_document(corpus, document);
+static bool next_reply(const Corpus *corpus, int64_t document, Range *turns) {
+    const Range all = corpus_document(corpus, document);
     const unsigned char *mask = corpus_mask(corpus, document);
     for (int64_t count = turns->count + 1; count <= all.count; count++) {
         if (mask[count - 1] && (count == all.count || !mask[count])) {
-            *turns = (Stretch){all.first, count};
+            *turns = (Range){all.first, count};
             return true;
         }
     }
@@ -86,19 +86,18 @@ static bool next_reply(const Corpus *corpus, int64_t document, Stretch *turns) {
 }
 
 static uint64_t hash_input_head(const Corpus *corpus, size_t input) {
-    const Stretch tokens = corpus_input_tokens(corpus, input);
-    return hash_as(AS_INPUT_HEAD, corpus,
-                   (Stretch){tokens.first, min_i64(tokens.count, INPUT_HEAD)});
+    const Range tokens = corpus_input_tokens(corpus, input);
+    return hash_as(AS_INPUT_HEAD, corpus, (Range){tokens.first, min_i64(tokens.count, INPUT_HEAD)});
 }
 
 // The first token of a corpus is no target, so it is on neither side.
-static Stretch targets_of(const Corpus *corpus, Stretch tokens) {
-    return corpus->chat ? tokens : stretch_overlap(tokens, (Stretch){1, corpus->size - 1});
+static Range targets_of(const Corpus *corpus, Range tokens) {
+    return corpus->chat ? tokens : range_overlap(tokens, (Range){1, corpus->size - 1});
 }
 
 // It was trained on if it is the first turns of a conversation that was, or goes on from one.
 static bool has_conversation(const HashSet *trained, const Corpus *corpus, int64_t document) {
-    Stretch turns = {0};
+    Range turns = {0};
     while (next_reply(corpus, document, &turns)) {
         if (set_has(trained, hash_as(AS_DOCUMENT, corpus, turns)))
             return true;
@@ -106,11 +105,10 @@ static bool has_conversation(const HashSet *trained, const Corpus *corpus, int64
     return set_has(trained, hash_as(AS_FIRST_TURNS, corpus, turns));
 }
 
-bool seen_has(const SeenData *seen, const Part *part, int64_t number, Stretch tokens) {
+bool seen_has(const SeenData *seen, const Part *part, int64_t number, Range tokens) {
     const Corpus *corpus = &part->corpus;
-    const Stretch document = corpus_document(corpus, number),
-                  targets =
-                      targets_of(corpus, (Stretch){document.first + tokens.first, tokens.count});
+    const Range document = corpus_document(corpus, number),
+                targets = targets_of(corpus, (Range){document.first + tokens.first, tokens.count});
     if (!seen->trained.count || set_has(&seen->held_out, corpus_hash(corpus, targets)))
         return false;
     if (corpus->chat)
@@ -127,13 +125,13 @@ bool seen_has(const SeenData *seen, const Part *part, int64_t number, Stretch to
 }
 
 // Those targets of one document, which are all on one side of the split.
-static void add_document(SeenData *seen, const Corpus *corpus, int64_t number, Stretch targets,
+static void add_document(SeenData *seen, const Corpus *corpus, int64_t number, Range targets,
                          bool is_held_out, double ngram_share) {
-    const Stretch document = corpus_document(corpus, number);
+    const Range document = corpus_document(corpus, number);
     if (is_held_out) {
         set_add(&seen->held_out, corpus_hash(corpus, targets));
     } else if (corpus->chat) {
-        Stretch turns = {0};
+        Range turns = {0};
         while (next_reply(corpus, number, &turns))
             set_add(&seen->trained, hash_as(AS_FIRST_TURNS, corpus, turns));
         set_add(&seen->trained, hash_as(AS_DOCUMENT, corpus, turns));
@@ -145,20 +143,20 @@ static void add_document(SeenData *seen, const Corpus *corpus, int64_t number, S
 }
 
 static void add_side(SeenData *seen, const Part *part, const Ranges *side, size_t part_count,
-                     Intake *intake) {
+                     DataContext *data_context) {
     const Corpus *corpus = &part->corpus;
-    const double ngram_share = MOST_NGRAMS / ((double)corpus->size * (double)part_count);
-    for (const Range *range = side->items; range < side->items + side->count; range++) {
-        for (int64_t at = range->numbers.first; at < stretch_end(range->numbers);) {
+    const double ngram_share = MAX_NGRAMS / ((double)corpus->size * (double)part_count);
+    for (const CountedRange *range = side->items; range < side->items + side->count; range++) {
+        for (int64_t at = range->numbers.first; at < range_end(range->numbers);) {
             const int64_t number = corpus->chat ? at : corpus_document_at(corpus, at);
-            const Stretch document = corpus_document(corpus, number);
+            const Range document = corpus_document(corpus, number);
             add_document(seen, corpus, number,
-                         corpus->chat ? document : stretch_overlap(document, range->numbers),
+                         corpus->chat ? document : range_overlap(document, range->numbers),
                          side == &part->validation, ngram_share);
-            at = corpus->chat ? at + 1 : stretch_end(document);
+            at = corpus->chat ? at + 1 : range_end(document);
             if (number % DOCUMENTS_A_RELEASE == 0) {
-                intake_report(intake, "recording", corpus->files->tokens.path, number,
-                              corpus->documents);
+                data_report_progress(data_context, "recording", corpus->files->tokens.path, number,
+                                     corpus->documents);
                 corpus_release(corpus, number);
             }
         }
@@ -167,15 +165,16 @@ static void add_side(SeenData *seen, const Part *part, const Ranges *side, size_
 
 // Of text that is too large to read through, each input counts as a whole, by how it begins.
 static SeenData seen_after(const SeenData *before, const Part *parts, size_t count,
-                           Intake *intake) {
+                           DataContext *data_context) {
     SeenData after = {0};
     for (size_t i = 0; i < before->trained.count; i++)
         set_add(&after.trained, before->trained.items[i]);
     for (const Part *part = parts; part < parts + count; part++) {
-        if (!intake_is_version_1(intake)) // whose split is of any size, and no later run repeats it
-            add_side(&after, part, &part->validation, count, intake);
+        if (!data_is_version_1(
+                data_context)) // whose split is of any size, and no later run repeats it
+            add_side(&after, part, &part->validation, count, data_context);
         if (part_is_searched(part, count))
-            add_side(&after, part, &part->training, count, intake);
+            add_side(&after, part, &part->training, count, data_context);
         else
             for (size_t i = 0; i < part->corpus.input_count; i++)
                 set_add(&after.trained, hash_input_head(&part->corpus, i));
@@ -185,11 +184,11 @@ static SeenData seen_after(const SeenData *before, const Part *parts, size_t cou
     return after;
 }
 
-bool seen_write(const SeenData *before, const Part *parts, size_t count, Intake *intake,
+bool seen_write(const SeenData *before, const Part *parts, size_t count, DataContext *data_context,
                 Error *error) {
-    SeenData after = seen_after(before, parts, count, intake);
+    SeenData after = seen_after(before, parts, count, data_context);
     const HashSet sets[] = {before->trained, before->held_out, after.trained, after.held_out};
-    char *path = string_format("%s/%s", intake->recipe->out, FILE_NAME);
+    char *path = string_format("%s/%s", data_context->recipe->out, FILE_NAME);
     SafetensorsWriter writer = {.kind = KIND};
     for (size_t i = 0; i < COUNT_OF(sets); i++)
         safetensors_declare(&writer, TENSORS[i], DTYPE_I64, (Shape){1, {(int64_t)sets[i].count}});

@@ -22,11 +22,11 @@ bool seen_read(SeenData *seen, const Recipe *recipe, Error *error);
 void seen_free(SeenData *seen);
 
 // Whether those tokens of the document were trained on. For a conversation they are all of it.
-bool seen_has(const SeenData *seen, const Part *part, int64_t document, Stretch tokens);
+bool seen_has(const SeenData *seen, const Part *part, int64_t document, Range tokens);
 
 bool seen_is_recorded(const char *run);
 
 // Records `before` in the run's folder, and also what the run will have seen: that and the `count`
 // parts that it trains on.
-bool seen_write(const SeenData *before, const Part *parts, size_t count, Intake *intake,
+bool seen_write(const SeenData *before, const Part *parts, size_t count, DataContext *data_context,
                 Error *error);

@@ -7,8 +7,8 @@
 #include "io/data/candidates.h"
 
 enum {
-    MOST_COPIES = 4096, // a document that has more is trained on
-    MOST_BRANCHES = 8,  // an opening that more candidates share is only a greeting
+    MAX_COPIES = 4096, // a document that has more is trained on
+    MAX_BRANCHES = 8,  // an opening that more candidates share is only a greeting
 };
 
 typedef struct {
@@ -27,7 +27,7 @@ typedef struct {
 typedef struct {
     Part *parts;
     size_t training_count;
-    Intake *intake;
+    DataContext *data_context;
     const SeenData *seen;
     Candidates candidates;
     Excerpts excerpts; // one for each candidate, and then for each document of the validation files
@@ -39,52 +39,52 @@ typedef struct {
     int64_t **limits;  // for each part; see held_out_limits()
 } Splitter;
 
-static bool refuse_short_text(const Part *part, const Intake *intake, int64_t held_out,
+static bool refuse_short_text(const Part *part, const DataContext *data_context, int64_t held_out,
                               Error *error) {
     return fail_input(error,
                       "%s: the text is too short: it has %lld %s, but one sequence needs %lld "
                       "(train.seq_len + 1) and data.validation holds out %lld",
                       part->corpus.files->tokens.path, (long long)part->corpus.size,
-                      tokenizer_is_bytes(intake->tokenizer) ? "bytes" : "tokens",
-                      (long long)intake->recipe->train.seq_len + 1, (long long)held_out);
+                      tokenizer_is_bytes(data_context->tokenizer) ? "bytes" : "tokens",
+                      (long long)data_context->recipe->train.seq_len + 1, (long long)held_out);
 }
 
 // By the rule of data.version 1, which also decides whether a text is too short.
-static int64_t tokens_to_hold_out(const Part *part, const Intake *intake) {
-    const double share = part->has_validation ? 0 : intake->recipe->data.validation;
+static int64_t tokens_to_hold_out(const Part *part, const DataContext *data_context) {
+    const double share = part->has_validation ? 0 : data_context->recipe->data.validation;
     return share > 0 ? max_i64(llround(share * (double)part->corpus.size),
-                               intake->recipe->train.seq_len + 1)
+                               data_context->recipe->train.seq_len + 1)
                      : 0;
 }
 
-static bool is_too_short(const Part *part, const Intake *intake) {
-    return !part->corpus.chat &&
-           part->corpus.size - tokens_to_hold_out(part, intake) <= intake->recipe->train.seq_len;
+static bool is_too_short(const Part *part, const DataContext *data_context) {
+    return !part->corpus.chat && part->corpus.size - tokens_to_hold_out(part, data_context) <=
+                                     data_context->recipe->train.seq_len;
 }
 
 // The rule of data.version 1.
-static void hold_out_the_end(Part *part, Intake *intake) {
+static void hold_out_the_end(Part *part, DataContext *data_context) {
     const Corpus *corpus = &part->corpus;
     if (corpus->chat) {
         const int64_t usable = part->packing.usable;
         int64_t first = corpus->documents,
-                left =
-                    min_i64(llround(intake->recipe->data.validation * (double)usable), usable - 1);
+                left = min_i64(llround(data_context->recipe->data.validation * (double)usable),
+                               usable - 1);
         while (left)
-            left -= packing_length(&part->packing, corpus, intake, --first) > 0;
-        ranges_add(&part->validation, (Stretch){first, corpus->documents - first});
-    } else if (tokens_to_hold_out(part, intake)) {
-        const int64_t first = corpus->size - tokens_to_hold_out(part, intake);
-        ranges_add(&part->unused, (Stretch){first, 1});
-        ranges_add(&part->validation, (Stretch){first + 1, corpus->size - first - 1});
+            left -= packing_length(&part->packing, corpus, data_context, --first) > 0;
+        ranges_add(&part->validation, (Range){first, corpus->documents - first});
+    } else if (tokens_to_hold_out(part, data_context)) {
+        const int64_t first = corpus->size - tokens_to_hold_out(part, data_context);
+        ranges_add(&part->unused, (Range){first, 1});
+        ranges_add(&part->validation, (Range){first + 1, corpus->size - first - 1});
     }
 }
 
 // What the model sees of a document, by which it is compared.
-static Stretch content_of(const Splitter *s, const Part *part, int64_t document) {
-    Stretch tokens = corpus_document(&part->corpus, document);
-    if (part->corpus.chat && s->intake->recipe->data.too_long == TOO_LONG_TRUNCATE)
-        tokens.count = min_i64(tokens.count, s->intake->recipe->train.seq_len + 1);
+static Range content_of(const Splitter *s, const Part *part, int64_t document) {
+    Range tokens = corpus_document(&part->corpus, document);
+    if (part->corpus.chat && s->data_context->recipe->data.too_long == TOO_LONG_TRUNCATE)
+        tokens.count = min_i64(tokens.count, s->data_context->recipe->train.seq_len + 1);
     const unsigned char *mask = part->corpus.chat ? corpus_mask(&part->corpus, document) : NULL;
     while (mask && tokens.count > 1 && !mask[tokens.count - 1])
         tokens.count--;
@@ -93,7 +93,7 @@ static Stretch content_of(const Splitter *s, const Part *part, int64_t document)
 
 // Some datasets have a line for each turn of a dialogue, with all the turns before it. This extends
 // `opening`, which starts empty, to the end of the next reply, and is false once that is the last.
-static bool next_opening(const Part *part, int64_t document, Stretch content, Stretch *opening) {
+static bool next_opening(const Part *part, int64_t document, Range content, Range *opening) {
     const unsigned char *mask = part->corpus.chat ? corpus_mask(&part->corpus, document) : NULL;
     opening->first = content.first;
     while (mask && ++opening->count < content.count) {
@@ -106,11 +106,11 @@ static bool next_opening(const Part *part, int64_t document, Stretch content, St
 static void list_openings(Splitter *s, size_t number) {
     const Candidate *candidate = &s->candidates.items[number];
     const Part *part = &s->parts[candidate->part];
-    const Stretch content = content_of(s, part, candidate->document);
-    for (Stretch opening = {0}; next_opening(part, candidate->document, content, &opening);) {
+    const Range content = content_of(s, part, candidate->document);
+    for (Range opening = {0}; next_opening(part, candidate->document, content, &opening);) {
         s->opened = grow(s->opened, s->openings.count, sizeof *s->opened);
         s->opened[s->openings.count] = number;
-        excerpts_add(&s->openings, &part->corpus, opening, (Stretch){0, opening.count});
+        excerpts_add(&s->openings, &part->corpus, opening, (Range){0, opening.count});
     }
 }
 
@@ -121,16 +121,16 @@ static void list_excerpts(Splitter *s, size_t part_count) {
         excerpts_add(&s->excerpts, &part->corpus, content_of(s, part, candidate->document),
                      candidate->tokens);
         list_openings(s, i);
-        intake_report(s->intake, "dividing", part->corpus.files->tokens.path, 0, 0);
+        data_report_progress(s->data_context, "dividing", part->corpus.files->tokens.path, 0, 0);
         if (i % DOCUMENTS_A_RELEASE == 0)
             corpus_release(&part->corpus, candidate->document);
     }
     for (const Part *part = s->parts + s->training_count; part < s->parts + part_count; part++) {
         for (int64_t d = 0; d < part->corpus.documents; d++) {
-            const Stretch content = content_of(s, part, d);
-            excerpts_add(&s->excerpts, &part->corpus, content, (Stretch){0, content.count});
-            intake_report(s->intake, "reading", part->corpus.files->tokens.path, d,
-                          part->corpus.documents);
+            const Range content = content_of(s, part, d);
+            excerpts_add(&s->excerpts, &part->corpus, content, (Range){0, content.count});
+            data_report_progress(s->data_context, "reading", part->corpus.files->tokens.path, d,
+                                 part->corpus.documents);
         }
     }
     excerpts_sort(&s->excerpts);
@@ -154,7 +154,7 @@ static void form_groups(Splitter *s) {
 
 static void add_copy(Group *group, Copy copy) {
     const Copy *last = group->count ? &group->copies[group->count - 1] : NULL;
-    if (group->count > MOST_COPIES ||
+    if (group->count > MAX_COPIES ||
         (last && last->part == copy.part && last->document == copy.document))
         return;
     group->copies = grow(group->copies, group->count, sizeof *group->copies);
@@ -162,21 +162,21 @@ static void add_copy(Group *group, Copy copy) {
 }
 
 // Those tokens of the document, as numbers of the part's ranges.
-static Stretch numbers_of(const Part *part, int64_t document, Stretch tokens) {
+static Range numbers_of(const Part *part, int64_t document, Range tokens) {
     if (part->corpus.chat)
-        return (Stretch){document, 1};
+        return (Range){document, 1};
     const int64_t first = corpus_document(&part->corpus, document).first + tokens.first;
-    return stretch_overlap((Stretch){first, tokens.count}, (Stretch){1, part->corpus.size - 1});
+    return range_overlap((Range){first, tokens.count}, (Range){1, part->corpus.size - 1});
 }
 
 // A conversation that opens a candidate, or that a candidate opens, counts as a copy of it.
-static void add_to_its_dialogues(Splitter *s, Copy copy, Stretch content) {
+static void add_to_its_dialogues(Splitter *s, Copy copy, Range content) {
     const Part *part = &s->parts[copy.part];
-    const Stretch longer = excerpts_find(&s->openings, &part->corpus, content);
-    for (int64_t i = longer.first; longer.count <= MOST_BRANCHES && i < stretch_end(longer); i++)
+    const Range longer = excerpts_find(&s->openings, &part->corpus, content);
+    for (int64_t i = longer.first; longer.count <= MAX_BRANCHES && i < range_end(longer); i++)
         add_copy(&s->groups[s->group_of[s->opened[s->openings.items[i].number]]], copy);
-    for (Stretch opening = {0}; next_opening(part, copy.document, content, &opening);) {
-        const Stretch shorter = excerpts_find(&s->excerpts, &part->corpus, opening);
+    for (Range opening = {0}; next_opening(part, copy.document, content, &opening);) {
+        const Range shorter = excerpts_find(&s->excerpts, &part->corpus, opening);
         if (shorter.count)
             add_copy(&s->groups[shorter.first], copy);
     }
@@ -188,26 +188,27 @@ static void search_part(Splitter *s, size_t index) {
     int64_t unused = 0;
     for (int64_t d = 0; d < corpus->documents; d++) {
         if (d % DOCUMENTS_A_RELEASE == 0) {
-            intake_report(s->intake, "comparing", corpus->files->tokens.path, d, corpus->documents);
+            data_report_progress(s->data_context, "comparing", corpus->files->tokens.path, d,
+                                 corpus->documents);
             corpus_release(corpus, d);
         }
-        if (corpus->chat && !packing_length(&part->packing, corpus, s->intake, d))
+        if (corpus->chat && !packing_length(&part->packing, corpus, s->data_context, d))
             continue;
-        const Stretch content = content_of(s, part, d),
-                      found = excerpts_find(&s->excerpts, corpus, content);
+        const Range content = content_of(s, part, d),
+                    found = excerpts_find(&s->excerpts, corpus, content);
         if (corpus->chat && !(found.count && s->groups[found.first].is_in_files))
             add_to_its_dialogues(s, (Copy){index, d}, content);
         if (!found.count)
             continue;
         if (s->groups[found.first].is_in_files) {
-            ranges_add(&part->unused, numbers_of(part, d, (Stretch){0, content.count}));
+            ranges_add(&part->unused, numbers_of(part, d, (Range){0, content.count}));
             unused++;
         } else {
             add_copy(&s->groups[found.first], (Copy){index, d});
         }
     }
     if (unused)
-        note(s->intake->notes, "%s: left out %s %s%s that the held-out files have too",
+        note(s->data_context->notes, "%s: left out %s %s%s that the held-out files have too",
              corpus->files->tokens.path, format_grouped(unused).text,
              corpus->chat ? "conversation" : "document", unused > 1 ? "s" : "");
 }
@@ -226,7 +227,7 @@ static void find_copies(Splitter *s) {
 
 // Takes those tokens of each copy out of its input's limit, or with a `sign` of -1 gives them back.
 // Returns whether all are within their limits.
-static bool charge_inputs(const Splitter *s, const Group *group, Stretch tokens, int64_t sign) {
+static bool charge_inputs(const Splitter *s, const Group *group, Range tokens, int64_t sign) {
     bool are_within = true;
     for (const Copy *copy = group->copies; copy < group->copies + group->count; copy++) {
         const Corpus *corpus = &s->parts[copy->part].corpus;
@@ -240,7 +241,7 @@ static bool charge_inputs(const Splitter *s, const Group *group, Stretch tokens,
 static bool hold_out(Splitter *s, size_t number) {
     const Candidate *candidate = &s->candidates.items[number];
     Group *group = &s->groups[s->group_of[number]];
-    if (group->is_in_files || group->is_held_whole || group->count > MOST_COPIES)
+    if (group->is_in_files || group->is_held_whole || group->count > MAX_COPIES)
         return false;
     if (!charge_inputs(s, group, candidate->tokens, 1)) {
         charge_inputs(s, group, candidate->tokens, -1);
@@ -302,8 +303,9 @@ static void drop_seen_candidates(Splitter *s) {
 
 static void hold_out_evenly(Splitter *s, size_t part_count, Excerpts *held_out) {
     for (size_t i = 0; i < s->training_count; i++) {
-        if (tokens_to_hold_out(&s->parts[i], s->intake) && !is_too_short(&s->parts[i], s->intake))
-            candidates_add(&s->candidates, s->parts, i, s->training_count, s->intake);
+        if (tokens_to_hold_out(&s->parts[i], s->data_context) &&
+            !is_too_short(&s->parts[i], s->data_context))
+            candidates_add(&s->candidates, s->parts, i, s->training_count, s->data_context);
     }
     drop_seen_candidates(s);
     list_excerpts(s, part_count);
@@ -315,7 +317,7 @@ static void hold_out_evenly(Splitter *s, size_t part_count, Excerpts *held_out) 
     find_copies(s);
     s->limits = allocate(s->training_count, sizeof *s->limits);
     for (size_t i = 0; s->candidates.count && i < s->training_count; i++)
-        s->limits[i] = held_out_limits(&s->parts[i], s->intake);
+        s->limits[i] = held_out_limits(&s->parts[i], s->data_context);
     accept_candidates(s);
     for (size_t i = 0; i < s->training_count; i++)
         free(s->limits[i]);
@@ -332,17 +334,18 @@ static void hold_out_evenly(Splitter *s, size_t part_count, Excerpts *held_out) 
 }
 
 bool split_parts(Part *parts, size_t training_count, size_t count, const SeenData *seen,
-                 Excerpts *held_out, Intake *intake, Error *error) {
-    const bool is_version_1 = intake_is_version_1(intake);
+                 Excerpts *held_out, DataContext *data_context, Error *error) {
+    const bool is_version_1 = data_is_version_1(data_context);
     for (Part *part = parts; part < parts + training_count; part++) {
         // A blend trains on a short text too, in a sequence with padding.
-        if (is_too_short(part, intake) && (is_version_1 || training_count == 1))
-            return refuse_short_text(part, intake, tokens_to_hold_out(part, intake), error);
+        if (is_too_short(part, data_context) && (is_version_1 || training_count == 1))
+            return refuse_short_text(part, data_context, tokens_to_hold_out(part, data_context),
+                                     error);
         if (is_version_1)
-            hold_out_the_end(part, intake);
+            hold_out_the_end(part, data_context);
     }
     if (!is_version_1)
-        hold_out_evenly(&(Splitter){parts, training_count, intake, seen}, count, held_out);
+        hold_out_evenly(&(Splitter){parts, training_count, data_context, seen}, count, held_out);
     for (Part *part = parts; part < parts + training_count; part++) {
         ranges_sort(&part->validation);
         ranges_sort(&part->unused);

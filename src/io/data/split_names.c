@@ -121,7 +121,7 @@ static bool is_script(const Input *input) {
     return false;
 }
 
-void pass_over_scripts(Inputs *found, const Intake *intake) {
+void pass_over_scripts(Inputs *found, const DataContext *data_context) {
     int64_t balance = 0; // the bytes of data over those of other files
     for (const Input *input = found->items; input < found->items + found->count; input++) {
         struct stat status;
@@ -140,7 +140,7 @@ void pass_over_scripts(Inputs *found, const Intake *intake) {
         }
     }
     found->count = kept;
-    note_passed_over(intake, &scripts, "scripts and settings beside data are no data");
+    note_passed_over(data_context, &scripts, "scripts and settings beside data are no data");
 }
 
 // A folder's name counts before a file's.
@@ -153,9 +153,9 @@ static DataSplit split_of(const Input *input, size_t root_size) {
 // Beside named splits, a file without one is left out, as `datasets` does. That is refused if it
 // could be data that was meant to be trained on.
 static bool check_unnamed(const Inputs *found, const size_t *counts, Search search, Error *error) {
-    enum { MOST_OTHERS_A_SPLIT_FILE = 4 };
+    enum { MAX_OTHERS_A_SPLIT_FILE = 4 };
     const bool are_many =
-        counts[SPLIT_NONE] > MOST_OTHERS_A_SPLIT_FILE * (found->count - counts[SPLIT_NONE]);
+        counts[SPLIT_NONE] > MAX_OTHERS_A_SPLIT_FILE * (found->count - counts[SPLIT_NONE]);
     const Input *train = found->items;
     while (train->split != SPLIT_TRAIN)
         train++;
@@ -171,17 +171,18 @@ static bool check_unnamed(const Inputs *found, const size_t *counts, Search sear
 }
 
 // The splits that are wanted, as a bit for each.
-static unsigned wanted_splits(const Intake *intake, const size_t *counts, bool has_others) {
-    if (intake->use == FOR_EVALUATION)
+static unsigned wanted_splits(const DataContext *data_context, const size_t *counts,
+                              bool has_others) {
+    if (data_context->use == FOR_EVALUATION)
         return 1U << (counts[SPLIT_TEST] ? SPLIT_TEST : SPLIT_VALIDATION);
-    if (intake->use == FOR_VALIDATION)
+    if (data_context->use == FOR_VALIDATION)
         return 1U << (counts[SPLIT_VALIDATION] ? SPLIT_VALIDATION : SPLIT_TEST) |
                (unsigned)has_others << SPLIT_NONE;
     return 1U << SPLIT_TRAIN | (unsigned)has_others << SPLIT_NONE |
-           (unsigned)!intake->recipe->data.validation_path.count << SPLIT_VALIDATION;
+           (unsigned)!data_context->recipe->data.validation_path.count << SPLIT_VALIDATION;
 }
 
-static void keep_splits(Inputs *found, const Intake *intake, unsigned wanted) {
+static void keep_splits(Inputs *found, const DataContext *data_context, unsigned wanted) {
     static const char *const REASONS[SPLIT_COUNT] = {
         "the folder has splits, and only their files are read", "a train split is not held out",
         "data.validation_path takes the place of a validation split",
@@ -199,13 +200,13 @@ static void keep_splits(Inputs *found, const Intake *intake, unsigned wanted) {
     }
     found->count = kept;
     for (DataSplit split = 0; split < SPLIT_COUNT; split++)
-        note_passed_over(intake, &passed[split],
-                         intake->use == FOR_EVALUATION
+        note_passed_over(data_context, &passed[split],
+                         data_context->use == FOR_EVALUATION
                              ? "only a folder's held-out split is evaluated"
                              : REASONS[split]);
 }
 
-bool select_splits(Inputs *found, const Intake *intake, Search search, Error *error) {
+bool select_splits(Inputs *found, const DataContext *data_context, Search search, Error *error) {
     size_t counts[SPLIT_COUNT] = {0};
     for (Input *input = found->items; input < found->items + found->count; input++) {
         input->split =
@@ -215,27 +216,28 @@ bool select_splits(Inputs *found, const Intake *intake, Search search, Error *er
     // A pattern is a choice of files already, unless it has only caught a whole set of splits.
     const bool has_held_out = counts[SPLIT_VALIDATION] || counts[SPLIT_TEST],
                is_choice = search.is_pattern && (!counts[SPLIT_TRAIN] || counts[SPLIT_NONE]);
-    if (!has_held_out || is_choice || (intake->use == FOR_EVALUATION && !counts[SPLIT_TRAIN])) {
+    if (!has_held_out || is_choice ||
+        (data_context->use == FOR_EVALUATION && !counts[SPLIT_TRAIN])) {
         for (size_t i = 0; i < found->count; i++)
             found->items[i].split = SPLIT_NONE;
         return true;
     }
-    if (intake->use == FOR_TRAINING && !counts[SPLIT_TRAIN] && !counts[SPLIT_NONE])
+    if (data_context->use == FOR_TRAINING && !counts[SPLIT_TRAIN] && !counts[SPLIT_NONE])
         return fail_input(error,
                           "%s has only validation and test files, such as %s; to train on one, "
                           "name it in data.path",
                           search.path, found->items->path);
-    if (intake->use == FOR_TRAINING && counts[SPLIT_TRAIN] &&
+    if (data_context->use == FOR_TRAINING && counts[SPLIT_TRAIN] &&
         !check_unnamed(found, counts, search, error))
         return false;
-    keep_splits(found, intake, wanted_splits(intake, counts, !counts[SPLIT_TRAIN]));
-    if (intake->use == FOR_EVALUATION) { // it reads them as one
+    keep_splits(found, data_context, wanted_splits(data_context, counts, !counts[SPLIT_TRAIN]));
+    if (data_context->use == FOR_EVALUATION) { // it reads them as one
         for (size_t i = 0; i < found->count; i++)
             found->items[i].split = SPLIT_NONE;
     }
-    for (size_t i = 0; intake->use == FOR_TRAINING && i < found->count; i++) {
+    for (size_t i = 0; data_context->use == FOR_TRAINING && i < found->count; i++) {
         if (found->items[i].split == SPLIT_VALIDATION) {
-            note(intake->notes,
+            note(data_context->notes,
                  "held out %zu file%s named for validation, such as %s; to train on one, name it "
                  "in data.path",
                  counts[SPLIT_VALIDATION], counts[SPLIT_VALIDATION] > 1 ? "s" : "",

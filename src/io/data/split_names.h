@@ -12,7 +12,7 @@ DataSplit split_of_words(const char *at, const char *end);
 
 // Removes the scripts from a folder's files if most of its bytes are data, and so it is no folder
 // of source code.
-void pass_over_scripts(Inputs *found, const Intake *intake);
+void pass_over_scripts(Inputs *found, const DataContext *data_context);
 
 typedef struct {
     const char *path; // the folder or the pattern
@@ -21,4 +21,4 @@ typedef struct {
 } Search;
 
 // Sets the split of each input that the search found, and removes those that are not wanted.
-bool select_splits(Inputs *found, const Intake *intake, Search search, Error *error);
+bool select_splits(Inputs *found, const DataContext *data_context, Search search, Error *error);

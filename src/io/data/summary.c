@@ -114,9 +114,9 @@ json_t *dataset_summary(const Dataset *dataset, const Recipe *recipe, const char
     json_t *parts = json_array();
     for (size_t i = 0; i < dataset->part_count; i++)
         json_array_append_new(parts, part_json(dataset, recipe, i, !problem));
-    const Intake intake = intake_for(recipe, dataset->tokenizer, NULL);
+    const DataContext data_context = data_context_for(recipe, dataset->tokenizer, NULL);
     json_t *summary = json_pack("{s:i, s:s, s:I, s:s?}", "version", SUMMARY_VERSION, "tokenizer",
-                                intake_tokenizer_name(&intake), "tokenizer_size",
+                                data_context_tokenizer_name(&data_context), "tokenizer_size",
                                 (json_int_t)tokenizer_size(dataset->tokenizer), "chat",
                                 dataset->chat ? chat_format_name(dataset->chat) : NULL);
     REQUIRE(summary);
@@ -187,7 +187,7 @@ json_t *document_sample(const Dataset *dataset, int64_t document, int64_t most_t
     for (; own >= part->corpus.documents; part++)
         own -= part->corpus.documents;
     const Corpus *corpus = &part->corpus;
-    const Stretch all = corpus_document(corpus, own);
+    const Range all = corpus_document(corpus, own);
     const int64_t count = corpus->chat ? all.count : min_i64(all.count, most_tokens);
     int32_t *ids = allocate((size_t)count, sizeof *ids),
             *mask = allocate((size_t)count, sizeof *mask);

@@ -8,7 +8,7 @@
 #include "io/data/cache.h"
 #include "io/data/mapping.h"
 
-enum { CHECKS_A_REPORT = 1 << 20, MOST_BYTES_CHECKED_IN_A_HURRY = 1 << 30 };
+enum { CHECKS_A_REPORT = 1 << 20, MAX_BYTES_CHECKED_IN_A_HURRY = 1 << 30 };
 
 // The path without those two at its end, or NULL if it does not have them.
 static char *strip_extension(const char *path, const char *extension, const char *ending) {
@@ -127,14 +127,14 @@ static bool check_size(const TokenFile *f, __int128 end, Error *error) {
                       end > f->maps[FILE_BIN].size ? "shorter" : "longer");
 }
 
-static bool check_index(const TokenFile *f, Intake *intake, Error *error) {
+static bool check_index(const TokenFile *f, DataContext *data_context, Error *error) {
     int64_t end = 0;
     for (int64_t i = 0; i < f->sequences && end <= f->maps[FILE_BIN].size; i++) {
         if (length_at(f, i) < 0 || offset_at(f, i) != end)
             return fail_input(error, "%s.idx is damaged at sequence %lld", f->path, (long long)i);
         end += length_at(f, i) * token_type_size(f->type);
         if (i % CHECKS_A_REPORT == 0)
-            intake_report(intake, "checking the index of", f->path, i, f->sequences);
+            data_report_progress(data_context, "checking the index of", f->path, i, f->sequences);
     }
     if (!check_size(f, end, error))
         return false;
@@ -143,7 +143,7 @@ static bool check_index(const TokenFile *f, Intake *intake, Error *error) {
         if (i ? mark < mark_at(f, i - 1) || mark > f->sequences : mark != 0)
             return fail_input(error, "%s.idx is damaged at document %lld", f->path, (long long)i);
         if (i % CHECKS_A_REPORT == 0)
-            intake_report(intake, "checking the documents of", f->path, i, f->marks);
+            data_report_progress(data_context, "checking the documents of", f->path, i, f->marks);
     }
     return true;
 }
@@ -174,14 +174,15 @@ static void search_ids(void *context, const unsigned char *ids, int64_t size) {
 }
 
 // Checks everything, and finds the largest id.
-static bool survey(Intake *intake, const void *context, uint64_t *largest_id, Error *error) {
+static bool survey(DataContext *data_context, const void *context, uint64_t *largest_id,
+                   Error *error) {
     const TokenFile *f = context;
-    if (!check_index(f, intake, error))
+    if (!check_index(f, data_context, error))
         return false;
     IdSearch search = {f->type};
     for (DatasetFile kind = 0; kind < FILE_SIDECAR; kind++) {
         const Visitor visitor = {kind == FILE_BIN ? search_ids : NULL, &search};
-        const uint64_t checksum = mapping_scan(f->maps[kind], intake, f->path, visitor);
+        const uint64_t checksum = mapping_scan(f->maps[kind], data_context, f->path, visitor);
         if (f->sidecar.tokenizer && f->maps[kind].bytes && checksum != f->sidecar.checksums[kind])
             return fail_input(error, "%s%s is damaged: it does not match its checksum", f->path,
                               DATASET_EXTENSIONS[kind]);
@@ -194,12 +195,12 @@ static bool survey(Intake *intake, const void *context, uint64_t *largest_id, Er
 
 // Each host of a job would take hours to read terabytes through. Windows on a text need nothing of
 // its index, and their ids are checked as they are read.
-static bool check_dataset(TokenFile *f, Intake *intake, StringList files, Error *error) {
+static bool check_dataset(TokenFile *f, DataContext *data_context, StringList files, Error *error) {
     const int64_t last = f->sequences - 1;
-    if (intake->hurries && !f->sidecar.chat &&
-        f->maps[FILE_BIN].size > MOST_BYTES_CHECKED_IN_A_HURRY)
-        return intake->recipe->data.isolate_documents
-                   ? check_index(f, intake, error)
+    if (data_context->hurries && !f->sidecar.chat &&
+        f->maps[FILE_BIN].size > MAX_BYTES_CHECKED_IN_A_HURRY)
+        return data_context->recipe->data.isolate_documents
+                   ? check_index(f, data_context, error)
                    : check_size(f,
                                 (__int128)offset_at(f, last) +
                                     length_at(f, last) * token_type_size(f->type),
@@ -207,29 +208,29 @@ static bool check_dataset(TokenFile *f, Intake *intake, StringList files, Error 
     uint64_t largest_id = 0;
     const Measurement check = {".checked", files, survey, f,
                                XXH3_64bits(f->sidecar.checksums, sizeof f->sidecar.checksums)};
-    const bool ok = cache_measure(intake, &check, &largest_id, error);
+    const bool ok = cache_measure(data_context, &check, &largest_id, error);
     f->largest_id = (int64_t)largest_id;
     return ok && (!f->sidecar.chat || f->maps[FILE_MASK].size == f->size ||
                   fail_input(error, "%s.mask is damaged: it needs a byte for each token", f->path));
 }
 
-static TokenFile unopened(const char *path, const Intake *intake) {
+static TokenFile unopened(const char *path, const DataContext *data_context) {
     int64_t *fault = allocate(1, sizeof *fault);
     *fault = -1;
-    return (TokenFile){string_copy(path), .id_limit = intake->vocab_size, .fault = fault};
+    return (TokenFile){string_copy(path), .id_limit = data_context->vocab_size, .fault = fault};
 }
 
-static bool read_sidecar(TokenFile *f, const Intake *intake, Error *error) {
+static bool read_sidecar(TokenFile *f, const DataContext *data_context, Error *error) {
     if (!dataset_file_exists(f->path, FILE_SIDECAR) && dataset_file_exists(f->path, FILE_MASK))
         return fail_input(error, "%s has a loss mask, but its .moxie.json is missing", f->path);
     if (!dataset_file_exists(f->path, FILE_SIDECAR))
         return true;
     return sidecar_read(&f->sidecar, f->path, error) &&
-           (f->sidecar.tokenizer_fingerprint == tokenizer_fingerprint(intake->tokenizer) ||
+           (f->sidecar.tokenizer_fingerprint == tokenizer_fingerprint(data_context->tokenizer) ||
             fail_input(error,
                        "%s was made with another tokenizer (%s) than data.tokenizer (%s); set that "
                        "to the same, or prepare the data again",
-                       f->path, f->sidecar.tokenizer, intake_tokenizer_name(intake)));
+                       f->path, f->sidecar.tokenizer, data_context_tokenizer_name(data_context)));
 }
 
 static bool check_inputs(const TokenFile *f, Error *error) {
@@ -241,10 +242,10 @@ static bool check_inputs(const TokenFile *f, Error *error) {
                       f->path);
 }
 
-bool token_file_open(TokenFile *f, Intake *intake, const char *prefix, Error *error) {
-    *f = unopened(prefix, intake);
+bool token_file_open(TokenFile *f, DataContext *data_context, const char *prefix, Error *error) {
+    *f = unopened(prefix, data_context);
     StringList files = {0};
-    bool ok = read_sidecar(f, intake, error);
+    bool ok = read_sidecar(f, data_context, error);
     for (DatasetFile kind = 0; ok && kind < FILE_SIDECAR; kind++) {
         if (kind == FILE_MASK && !f->sidecar.chat)
             continue;
@@ -253,15 +254,16 @@ bool token_file_open(TokenFile *f, Intake *intake, const char *prefix, Error *er
         ok = mapping_open(&f->maps[kind], path, error);
     }
     ok = ok && read_header(f, error) && check_inputs(f, error) &&
-         check_dataset(f, intake, files, error);
-    if (!tokenizer_is_bytes(intake->tokenizer))
-        f->id_limit = min_i64(f->id_limit, tokenizer_size(intake->tokenizer));
+         check_dataset(f, data_context, files, error);
+    if (!tokenizer_is_bytes(data_context->tokenizer))
+        f->id_limit = min_i64(f->id_limit, tokenizer_size(data_context->tokenizer));
     string_list_free(&files);
     return ok;
 }
 
-bool token_file_open_bytes(TokenFile *f, const Intake *intake, const char *path, Error *error) {
-    *f = unopened(path, intake);
+bool token_file_open_bytes(TokenFile *f, const DataContext *data_context, const char *path,
+                           Error *error) {
+    *f = unopened(path, data_context);
     f->type = TOKEN_U8;
     f->documents = 1;
     if (!mapping_open(&f->maps[FILE_BIN], path, error))
@@ -270,15 +272,15 @@ bool token_file_open_bytes(TokenFile *f, const Intake *intake, const char *path,
     return true;
 }
 
-bool token_file_check_ids(const TokenFile *f, const Intake *intake, Error *error) {
+bool token_file_check_ids(const TokenFile *f, const DataContext *data_context, Error *error) {
     if (f->maps[FILE_IDX].bytes)
-        return intake_check_id(intake, f->path, f->largest_id, error);
+        return data_context_check_id(data_context, f->path, f->largest_id, error);
     const unsigned char *bytes = f->maps[FILE_BIN].bytes;
-    for (int64_t i = 0; intake->vocab_size <= UINT8_MAX && i < f->size; i++) {
-        if (bytes[i] >= intake->vocab_size)
+    for (int64_t i = 0; data_context->vocab_size <= UINT8_MAX && i < f->size; i++) {
+        if (bytes[i] >= data_context->vocab_size)
             return fail_input(error,
                               "%s has the byte %d at offset %lld, but model.vocab_size is %lld",
-                              f->path, bytes[i], (long long)i, (long long)intake->vocab_size);
+                              f->path, bytes[i], (long long)i, (long long)data_context->vocab_size);
     }
     return true;
 }

@@ -27,12 +27,13 @@ char *token_file_prefix(const char *path);
 bool token_file_is_unfinished(const char *path);
 
 // Close it whether or not these succeed. A dataset is checked in full, unless the intake hurries.
-bool token_file_open(TokenFile *file, Intake *intake, const char *prefix, Error *error);
-bool token_file_open_bytes(TokenFile *file, const Intake *intake, const char *path, Error *error);
+bool token_file_open(TokenFile *file, DataContext *data_context, const char *prefix, Error *error);
+bool token_file_open_bytes(TokenFile *file, const DataContext *data_context, const char *path,
+                           Error *error);
 void token_file_close(TokenFile *file);
 
 // Against the model's vocabulary.
-bool token_file_check_ids(const TokenFile *file, const Intake *intake, Error *error);
+bool token_file_check_ids(const TokenFile *file, const DataContext *data_context, Error *error);
 
 // An id that is out of range comes as 0, and from then on the check fails.
 void token_file_read(const TokenFile *file, int64_t first, int64_t count, int32_t *ids);

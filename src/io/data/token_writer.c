@@ -96,7 +96,8 @@ bool writer_end_document(TokenWriter *w, Error *error) {
     return end_sequence(w, w->length, error);
 }
 
-static bool write_index(TokenWriter *w, Intake *intake, const int32_t *lengths, Error *error) {
+static bool write_index(TokenWriter *w, DataContext *data_context, const int32_t *lengths,
+                        Error *error) {
     Sink *index = &w->sinks[FILE_IDX];
     const IndexHeader header = {INDEX_MAGIC, INDEX_VERSION, (uint8_t)w->type,
                                 (uint64_t)w->sequences, (uint64_t)w->documents + 1};
@@ -117,7 +118,7 @@ static bool write_index(TokenWriter *w, Intake *intake, const int32_t *lengths, 
             ok = sink_add(index, &mark, sizeof mark, error);
         }
         if (item % SINK_BYTES == 0)
-            intake_report(intake, "indexing", w->prefix, item, 3 * count);
+            data_report_progress(data_context, "indexing", w->prefix, item, 3 * count);
     }
     return ok;
 }
@@ -128,11 +129,11 @@ static void remove_file(const char *prefix, DatasetFile kind) {
     free(path);
 }
 
-bool writer_finish(TokenWriter *w, Intake *intake, Sidecar *sidecar, Error *error) {
+bool writer_finish(TokenWriter *w, DataContext *data_context, Sidecar *sidecar, Error *error) {
     Mapping lengths = {0};
     bool ok = sink_flush(&w->lengths, error) && atomic_file_finish(&w->lengths.file, error) &&
               mapping_open(&lengths, w->lengths.file.partial_path, error) &&
-              write_index(w, intake, (const void *)lengths.bytes, error);
+              write_index(w, data_context, (const void *)lengths.bytes, error);
     mapping_close(&lengths);
     for (DatasetFile kind = 0; ok && kind < FILE_SIDECAR; kind++) {
         if (w->sinks[kind].checksum && (ok = sink_flush(&w->sinks[kind], error)))

@@ -39,4 +39,4 @@ bool writer_add(TokenWriter *writer, const int32_t *ids, const char *mask, int64
 bool writer_end_document(TokenWriter *writer, Error *error);
 
 // Fills in the sidecar's checksums. The .idx appears last, so where there is one the rest is whole.
-bool writer_finish(TokenWriter *writer, Intake *intake, Sidecar *sidecar, Error *error);
+bool writer_finish(TokenWriter *writer, DataContext *data_context, Sidecar *sidecar, Error *error);

@@ -9,7 +9,7 @@
 // Each thread takes the next chunk, encodes it, and waits for its turn to write. So there is one
 // chunk in memory for each thread, and both tokens and faults come in the order of the input.
 typedef struct {
-    Intake *intake;
+    DataContext *data_context;
     const ChatFormat *chat;
     const Input *first_input;
     int64_t total_bytes;
@@ -45,7 +45,7 @@ static void mark_end(Worker *w) {
 
 static bool encode_conversation(Worker *w, const json_t *object) {
     const Conversation *c = &w->conversation;
-    if (!line_is_conversation(w->crew->intake, object))
+    if (!line_is_conversation(w->crew->data_context, object))
         return fail_input(&w->error, "expected a conversation, as on the first line: \"messages\", "
                                      "or \"prompt\" and \"completion\"");
     if (!chat_encode(w->crew->chat, w->encoder, object, false, &w->conversation, &w->error))
@@ -59,9 +59,9 @@ static bool encode_conversation(Worker *w, const json_t *object) {
 static bool encode_line(Worker *w, Line line) {
     json_t *object = line_parse(line, &w->error);
     Line text;
-    const bool ok = object && line_check_keys(w->crew->intake, object, &w->error) &&
+    const bool ok = object && line_check_keys(w->crew->data_context, object, &w->error) &&
                     (w->crew->chat ? encode_conversation(w, object)
-                                   : line_text(w->crew->intake, object, &text, &w->error) &&
+                                   : line_text(w->crew->data_context, object, &text, &w->error) &&
                                          encoder_encode(w->encoder, text.text, text.size,
                                                         &w->tokens, &w->error));
     json_decref(object);
@@ -123,11 +123,12 @@ static bool end_document(Crew *crew, const Input *input, int32_t last) {
 static bool write_chunk(Crew *crew, const Worker *w) {
     const Input *input = w->chunk.input;
     const int32_t last =
-        crew->chat ? NO_TOKEN : intake_document_end(crew->intake, input->kind != INPUT_TEXT);
+        crew->chat ? NO_TOKEN
+                   : data_context_document_end(crew->data_context, input->kind != INPUT_TEXT);
     int32_t largest = last;
     for (size_t i = 0; i < w->tokens.count; i++)
         largest = w->tokens.ids[i] > largest ? w->tokens.ids[i] : largest;
-    if (!intake_check_id(crew->intake, input->path, largest, crew->error))
+    if (!data_context_check_id(crew->data_context, input->path, largest, crew->error))
         return false;
     const size_t *ends = (const void *)w->ends.data;
     size_t first = 0;
@@ -135,7 +136,8 @@ static bool write_chunk(Crew *crew, const Worker *w) {
         if (!write_tokens(crew, w, first, ends[i]) || !end_document(crew, input, last))
             return false;
     }
-    intake_report(crew->intake, "tokenizing", input->path, w->chunk.progress, crew->total_bytes);
+    data_report_progress(crew->data_context, "tokenizing", input->path, w->chunk.progress,
+                         crew->total_bytes);
     return write_tokens(crew, w, first, w->tokens.count);
 }
 
@@ -164,7 +166,7 @@ static bool work_once(Crew *crew, Worker *w) {
 }
 
 static void work(Crew *crew) {
-    Worker w = {crew, encoder_create(crew->intake->tokenizer)};
+    Worker w = {crew, encoder_create(crew->data_context->tokenizer)};
     while (work_once(crew, &w))
         continue;
     encoder_free(w.encoder);
@@ -179,15 +181,15 @@ static int count_threads(const Recipe *recipe) {
     return recipe->train.threads ? (int)recipe->train.threads : host_cores();
 }
 
-bool tokenize_inputs(TokenWriter *writer, Intake *intake, Inputs inputs, const ChatFormat *chat,
-                     Sidecar *sidecar, Error *error) {
+bool tokenize_inputs(TokenWriter *writer, DataContext *data_context, Inputs inputs,
+                     const ChatFormat *chat, Sidecar *sidecar, Error *error) {
     sidecar->inputs = allocate(inputs.count, sizeof *sidecar->inputs);
     sidecar->input_count = inputs.count;
-    Crew crew = {intake,
+    Crew crew = {data_context,
                  chat,
                  inputs.items,
                  .reading = PTHREAD_MUTEX_INITIALIZER,
-                 .chunker = chunker_open(inputs, intake->tokenizer),
+                 .chunker = chunker_open(inputs, data_context->tokenizer),
                  .writing = PTHREAD_MUTEX_INITIALIZER,
                  .turn_passed = PTHREAD_COND_INITIALIZER,
                  .sidecar = sidecar,
@@ -195,10 +197,10 @@ bool tokenize_inputs(TokenWriter *writer, Intake *intake, Inputs inputs, const C
                  .error = error};
     for (size_t i = 0; i < inputs.count; i++)
         crew.total_bytes += inputs.items[i].size;
-#pragma omp parallel num_threads(count_threads(intake->recipe))
+#pragma omp parallel num_threads(count_threads(data_context->recipe))
     work(&crew);
     if (!crew.failed && crew.chunker.forced_cuts)
-        note(intake->notes,
+        note(data_context->notes,
              "the text has %lld stretches of 16 MiB with no word's end; at the end of each, tokens "
              "may differ from those of the whole text",
              (long long)crew.chunker.forced_cuts);

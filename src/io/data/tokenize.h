@@ -7,5 +7,5 @@
 
 // `chat` is NULL unless the inputs are conversations. It counts in the sidecar the documents of
 // each input, and those that have no text and are left out.
-bool tokenize_inputs(TokenWriter *writer, Intake *intake, Inputs inputs, const ChatFormat *chat,
-                     Sidecar *sidecar, Error *error);
+bool tokenize_inputs(TokenWriter *writer, DataContext *data_context, Inputs inputs,
+                     const ChatFormat *chat, Sidecar *sidecar, Error *error);

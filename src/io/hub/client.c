@@ -10,7 +10,7 @@
 #include "base/host.h"
 #include "base/text.h"
 
-enum { MOST_RETRIES = 5, LONGEST_WAIT_SECONDS = 300 };
+enum { MAX_RETRIES = 5, LONGEST_WAIT_SECONDS = 300 };
 
 static Reply request(HubClient *client, const char *revision, const char *file, const Sink *sink) {
     char *at = url_escape(revision), *name = url_escape(file);
@@ -55,12 +55,12 @@ bool client_back_off(const HubClient *client, const char *file, const Reply *rep
     const bool is_early = reply->end == REPLY_UNREACHABLE &&
                           monotonic_seconds() - client->opened < client->environment.retry_seconds;
     if (!is_early &&
-        (!may_pass || failures > MOST_RETRIES || reply->last.retry_seconds > LONGEST_WAIT_SECONDS))
+        (!may_pass || failures > MAX_RETRIES || reply->last.retry_seconds > LONGEST_WAIT_SECONDS))
         return false;
     uint8_t luck = 0; // ranks that were refused together should not return together
     entropy_fill(&luck, sizeof luck);
-    const double wait = ldexp(client->environment.first_wait,
-                              (int)min_i64(failures, MOST_RETRIES) - 1),
+    const double wait =
+                     ldexp(client->environment.first_wait, (int)min_i64(failures, MAX_RETRIES) - 1),
                  seconds = fmax(wait, (double)reply->last.retry_seconds) + wait * luck / 512;
     note(client->notes, "%s of %s: %s; trying again in %.3g s", file, client->name.repository,
          cause_of(reply).text, seconds);

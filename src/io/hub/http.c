@@ -8,11 +8,11 @@
 #include "io/hub/libcurl.h"
 
 enum {
-    MOST_REDIRECTS = 10,
+    MAX_REDIRECTS = 10,
     CONNECT_SECONDS = 10,
     POLL_MILLISECONDS = 50,
     BUFFER_BYTES = 512 << 10,
-    MOST_UNWANTED_BYTES = 64 << 10 // of an error's or a redirect's body
+    MAX_UNWANTED_BYTES = 64 << 10 // of an error's or a redirect's body
 };
 
 struct Http {
@@ -100,7 +100,7 @@ static size_t on_body(char *bytes, size_t unit, size_t size, void *context) {
                   at = first + hop->received;
     hop->received += (int64_t)size;
     if (!reply_is_good(reply))
-        return hop->received <= MOST_UNWANTED_BYTES ? size : 0;
+        return hop->received <= MAX_UNWANTED_BYTES ? size : 0;
     if (first < 0 || first > hop->sink->first_byte)
         end_with(reply, REPLY_ABANDONED, "it sent another part of the file than was asked for");
     else if (!hop->sink->take(hop->sink->context, at, bytes, (int64_t)size))
@@ -206,7 +206,7 @@ static bool follow(const Http *http, const char *url, bool wants_body, int hops,
     const bool stays = origin && reply->from_hub && strcasecmp(origin, http->origin) == 0;
     if (!origin)
         end_with(reply, REPLY_ABANDONED, "it redirects to what is no HTTP or HTTPS address");
-    else if (hops > MOST_REDIRECTS)
+    else if (hops > MAX_REDIRECTS)
         end_with(reply, REPLY_ABANDONED, "it redirects too many times");
     free(origin);
     const bool described = *reply->linked_etag && (reply->linked_size >= 0 || !stays);

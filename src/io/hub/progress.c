@@ -5,7 +5,7 @@
 #include "base/host.h"
 #include "base/text.h"
 
-enum { FIRST_SECONDS = 2, MOST_SECONDS = 30 };
+enum { FIRST_SECONDS = 2, MAX_SECONDS = 30 };
 
 DownloadProgress download_progress_begin(const Notes *notes, const char *file, int64_t size,
                                          int64_t held) {
@@ -24,6 +24,6 @@ void download_progress_update(DownloadProgress *p, int64_t held) {
              format_bytes((double)p->size).text, format_bytes(rate).text,
              format_duration((double)(p->size - held) / rate).text);
     p->noted = now;
-    p->interval = fmin(2 * p->interval, MOST_SECONDS);
+    p->interval = fmin(2 * p->interval, MAX_SECONDS);
     p->held_then = held;
 }

@@ -18,116 +18,117 @@ static void clear(Unwritten *unwritten) {
 }
 
 // With the lock held. False if the thread is to end.
-static bool wait_for_turn(Spool *spool, double due) {
+static bool wait_for_turn(AsyncWriter *async_writer, double due) {
     const struct timespec deadline = {(time_t)due, (long)((due - floor(due)) * 1e9)};
-    while (!spool->stopping && spool->asked == spool->answered) {
+    while (!async_writer->stopping && async_writer->asked == async_writer->answered) {
         if (monotonic_seconds() < due)
-            pthread_cond_timedwait(&spool->changed, &spool->lock, &deadline);
-        else if (spool->waiting.first || spool->taken.first)
+            pthread_cond_timedwait(&async_writer->changed, &async_writer->lock, &deadline);
+        else if (async_writer->waiting.first || async_writer->taken.first)
             break;
         else
-            pthread_cond_wait(&spool->changed, &spool->lock);
+            pthread_cond_wait(&async_writer->changed, &async_writer->lock);
     }
-    return !spool->stopping;
+    return !async_writer->stopping;
 }
 
 static void *work(void *context) {
-    Spool *spool = context;
-    Unwritten *taken = &spool->taken;
-    pthread_mutex_lock(&spool->lock);
-    for (double due = 0; wait_for_turn(spool, due);) {
-        const int64_t asked = spool->asked;
-        join(taken, &spool->waiting.records, spool->waiting.first, spool->waiting.last);
-        clear(&spool->waiting);
-        pthread_mutex_unlock(&spool->lock);
+    AsyncWriter *async_writer = context;
+    Unwritten *taken = &async_writer->taken;
+    pthread_mutex_lock(&async_writer->lock);
+    for (double due = 0; wait_for_turn(async_writer, due);) {
+        const int64_t asked = async_writer->asked;
+        join(taken, &async_writer->waiting.records, async_writer->waiting.first,
+             async_writer->waiting.last);
+        clear(&async_writer->waiting);
+        pthread_mutex_unlock(&async_writer->lock);
 
         const double start = monotonic_seconds();
         Error error;
-        const bool ok = !taken->first || segments_add(&spool->segments, &taken->records,
+        const bool ok = !taken->first || segments_add(&async_writer->segments, &taken->records,
                                                       taken->first, taken->last, &error);
-        due = start + (ok ? spool->interval_s : fmax(spool->interval_s, 1));
+        due = start + (ok ? async_writer->interval_s : fmax(async_writer->interval_s, 1));
 
-        pthread_mutex_lock(&spool->lock);
-        spool->failing = !ok;
-        spool->answered = asked;
-        pthread_cond_broadcast(&spool->changed);
+        pthread_mutex_lock(&async_writer->lock);
+        async_writer->failing = !ok;
+        async_writer->answered = asked;
+        pthread_cond_broadcast(&async_writer->changed);
         if (!ok) {
-            spool->error = error;
+            async_writer->error = error;
             continue;
         }
         // Nobody waits for the tidying, and a later one makes up for one that fails.
-        pthread_mutex_unlock(&spool->lock);
+        pthread_mutex_unlock(&async_writer->lock);
         clear(taken);
-        segments_compact(&spool->segments, &error);
-        segments_sweep(&spool->segments, spool->segments.format->spared);
-        pthread_mutex_lock(&spool->lock);
+        segments_compact(&async_writer->segments, &error);
+        segments_sweep(&async_writer->segments, async_writer->segments.format->spared);
+        pthread_mutex_lock(&async_writer->lock);
     }
-    pthread_mutex_unlock(&spool->lock);
+    pthread_mutex_unlock(&async_writer->lock);
     return NULL;
 }
 
-bool spool_start(Spool *spool, double interval_s, Error *error) {
+bool async_writer_start(AsyncWriter *async_writer, double interval_s, Error *error) {
     pthread_condattr_t monotonic;
     REQUIRE(pthread_condattr_init(&monotonic) == 0 &&
             pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC) == 0 &&
-            pthread_cond_init(&spool->changed, &monotonic) == 0 &&
-            pthread_mutex_init(&spool->lock, NULL) == 0);
+            pthread_cond_init(&async_writer->changed, &monotonic) == 0 &&
+            pthread_mutex_init(&async_writer->lock, NULL) == 0);
     pthread_condattr_destroy(&monotonic);
-    spool->interval_s = interval_s;
-    const int failure = pthread_create(&spool->thread, NULL, work, spool);
-    spool->running = !failure;
-    return spool->running || fail_run(error, "cannot start a thread to write %s: %s",
-                                      spool->segments.folder, strerror(failure));
+    async_writer->interval_s = interval_s;
+    const int failure = pthread_create(&async_writer->thread, NULL, work, async_writer);
+    async_writer->running = !failure;
+    return async_writer->running || fail_run(error, "cannot start a thread to write %s: %s",
+                                             async_writer->segments.folder, strerror(failure));
 }
 
-void spool_add(Spool *spool, const Bytes *records, int64_t step) {
-    pthread_mutex_lock(&spool->lock);
-    if (!spool->waiting.first)
-        pthread_cond_broadcast(&spool->changed);
-    join(&spool->waiting, records, step, step);
-    pthread_mutex_unlock(&spool->lock);
+void async_writer_add(AsyncWriter *async_writer, const Bytes *records, int64_t step) {
+    pthread_mutex_lock(&async_writer->lock);
+    if (!async_writer->waiting.first)
+        pthread_cond_broadcast(&async_writer->changed);
+    join(&async_writer->waiting, records, step, step);
+    pthread_mutex_unlock(&async_writer->lock);
 }
 
-void spool_ask(Spool *spool) {
-    pthread_mutex_lock(&spool->lock);
-    spool->asked++;
-    pthread_cond_broadcast(&spool->changed);
-    pthread_mutex_unlock(&spool->lock);
+void async_writer_ask(AsyncWriter *async_writer) {
+    pthread_mutex_lock(&async_writer->lock);
+    async_writer->asked++;
+    pthread_cond_broadcast(&async_writer->changed);
+    pthread_mutex_unlock(&async_writer->lock);
 }
 
-void spool_wait(Spool *spool) {
-    pthread_mutex_lock(&spool->lock);
-    while (spool->answered < spool->asked)
-        pthread_cond_wait(&spool->changed, &spool->lock);
-    pthread_mutex_unlock(&spool->lock);
+void async_writer_wait(AsyncWriter *async_writer) {
+    pthread_mutex_lock(&async_writer->lock);
+    while (async_writer->answered < async_writer->asked)
+        pthread_cond_wait(&async_writer->changed, &async_writer->lock);
+    pthread_mutex_unlock(&async_writer->lock);
 }
 
-bool spool_is_well(Spool *spool, Error *error) {
-    pthread_mutex_lock(&spool->lock);
-    const bool well = !spool->failing;
+bool async_writer_is_well(AsyncWriter *async_writer, Error *error) {
+    pthread_mutex_lock(&async_writer->lock);
+    const bool well = !async_writer->failing;
     if (!well)
-        *error = spool->error;
-    pthread_mutex_unlock(&spool->lock);
+        *error = async_writer->error;
+    pthread_mutex_unlock(&async_writer->lock);
     return well;
 }
 
-void spool_stop(Spool *spool) {
-    if (!spool->running)
+void async_writer_stop(AsyncWriter *async_writer) {
+    if (!async_writer->running)
         return;
-    pthread_mutex_lock(&spool->lock);
-    spool->stopping = true;
-    pthread_cond_broadcast(&spool->changed);
-    pthread_mutex_unlock(&spool->lock);
-    pthread_join(spool->thread, NULL);
-    pthread_cond_destroy(&spool->changed);
-    pthread_mutex_destroy(&spool->lock);
-    spool->running = false;
+    pthread_mutex_lock(&async_writer->lock);
+    async_writer->stopping = true;
+    pthread_cond_broadcast(&async_writer->changed);
+    pthread_mutex_unlock(&async_writer->lock);
+    pthread_join(async_writer->thread, NULL);
+    pthread_cond_destroy(&async_writer->changed);
+    pthread_mutex_destroy(&async_writer->lock);
+    async_writer->running = false;
 }
 
-void spool_close(Spool *spool) {
-    spool_stop(spool);
-    segments_free(&spool->segments);
-    bytes_free(&spool->taken.records);
-    bytes_free(&spool->waiting.records);
-    *spool = (Spool){0};
+void async_writer_close(AsyncWriter *async_writer) {
+    async_writer_stop(async_writer);
+    segments_free(&async_writer->segments);
+    bytes_free(&async_writer->taken.records);
+    bytes_free(&async_writer->waiting.records);
+    *async_writer = (AsyncWriter){0};
 }

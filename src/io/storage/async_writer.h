@@ -26,20 +26,20 @@ typedef struct {
     bool stopping;
     bool failing; // whether the last flush failed
     Error error;  // and why
-} Spool;
+} AsyncWriter;
 
 // Its `segments` must be listed and prepared.
-bool spool_start(Spool *spool, double interval_s, Error *error);
+bool async_writer_start(AsyncWriter *async_writer, double interval_s, Error *error);
 
-void spool_add(Spool *spool, const Bytes *records, int64_t step);
+void async_writer_add(AsyncWriter *async_writer, const Bytes *records, int64_t step);
 
-// Asks for a flush now. spool_wait() then returns once it has been tried.
-void spool_ask(Spool *spool);
-void spool_wait(Spool *spool);
+// Asks for a flush now. async_writer_wait() then returns once it has been tried.
+void async_writer_ask(AsyncWriter *async_writer);
+void async_writer_wait(AsyncWriter *async_writer);
 
 // Whether the last flush succeeded.
-bool spool_is_well(Spool *spool, Error *error);
+bool async_writer_is_well(AsyncWriter *async_writer, Error *error);
 
 // Ends the thread without a flush, which leaves `segments` to the caller.
-void spool_stop(Spool *spool);
-void spool_close(Spool *spool);
+void async_writer_stop(AsyncWriter *async_writer);
+void async_writer_close(AsyncWriter *async_writer);

@@ -16,7 +16,7 @@
 static const double RENEWAL = 1.0 / 8, LOOK = 1.0 / 32, SAFE = 2.0 / 3;
 
 // One is not enough: it may have been on its way when its writer was killed.
-enum { RENEWALS_OF_THE_LIVING = 2, MOST_FAILED_CLAIMS = 4 };
+enum { RENEWALS_OF_THE_LIVING = 2, MAX_FAILED_CLAIMS = 4 };
 
 struct Lease {
     char *folder;
@@ -159,7 +159,7 @@ static bool acquire(Lease *lease, const LeaseRequest *request, View *view, Error
         if (request->is_still_wanted && !request->is_still_wanted(request->context, error))
             return false;
         const Claim outcome = claim(lease, view, error);
-        if (outcome == WON || (outcome == FAILED && ++failures == MOST_FAILED_CLAIMS))
+        if (outcome == WON || (outcome == FAILED && ++failures == MAX_FAILED_CLAIMS))
             return outcome == WON;
         // Those that gave way to each other must not come back together.
         clashes += clashes < 5;

@@ -6,7 +6,7 @@
 
 #include "base/json.h"
 
-enum { MOST_HEADER_BYTES = 100000000 }; // the format's own limit
+enum { MAX_HEADER_BYTES = 100000000 }; // the format's own limit
 
 bool shape_equal(Shape a, Shape b) {
     return a.rank == b.rank && memcmp(a.sizes, b.sizes, (size_t)a.rank * sizeof *a.sizes) == 0;
@@ -37,7 +37,7 @@ json_t *shape_to_json(Shape shape) {
 }
 
 bool shape_from_json(const json_t *array, Shape *shape) {
-    if (!json_is_array(array) || json_array_size(array) > MOST_RANK)
+    if (!json_is_array(array) || json_array_size(array) > MAX_DIMENSIONS)
         return false;
     *shape = (Shape){.rank = (int)json_array_size(array)};
     double elements = 1;
@@ -60,7 +60,7 @@ bool safetensors_open(SafetensorsReader *reader, const char *path, Error *error)
     if (memcmp(&length, "version ", sizeof length) == 0)
         return fail_input(error, "%s is a Git LFS pointer, not the file itself; run `git lfs pull`",
                           path);
-    if (length > MOST_HEADER_BYTES)
+    if (length > MAX_HEADER_BYTES)
         return fail_input(error, "%s is not a safetensors file", path);
     reader->data_start = (int64_t)(sizeof length + length);
     if (reader->data_start > reader->size)
@@ -68,7 +68,7 @@ bool safetensors_open(SafetensorsReader *reader, const char *path, Error *error)
 
     char *header = allocate(length + 1, 1);
     if (file_read_at(reader->fd, path, sizeof length, header, (int64_t)length, error)) {
-        reader->tensors = json_object_parse(header, "header", MOST_HEADER_BYTES, error);
+        reader->tensors = json_object_parse(header, "header", MAX_HEADER_BYTES, error);
         if (!reader->tensors)
             error_prefix(error, "%s is not a safetensors file", path);
     }

@@ -8,11 +8,11 @@
 #include "base/file.h"
 #include "base/text.h"
 
-enum { MOST_RANK = 4 };
+enum { MAX_DIMENSIONS = 4 };
 
 typedef struct {
     int rank;
-    int64_t sizes[MOST_RANK];
+    int64_t sizes[MAX_DIMENSIONS];
 } Shape;
 
 bool shape_equal(Shape a, Shape b);

@@ -8,7 +8,7 @@
 #include "base/json.h"
 #include "base/text.h"
 
-enum { MOST_LONG_NUMBERS = 8 };
+enum { MAX_LONG_NUMBERS = 8 };
 
 void config_files_keep(ConfigFiles *files, const char *name, char *text) {
     string_list_take(&files->names, string_copy(name));
@@ -25,7 +25,7 @@ static json_t *parse_config(const char *text, const char *path, Error *error) {
     json_error_t problem;
     json_t *config;
     for (int mends = 0; !(config = json_loads(mended, 0, &problem)) &&
-                        starts_with(problem.text, "too big") && mends < MOST_LONG_NUMBERS;
+                        starts_with(problem.text, "too big") && mends < MAX_LONG_NUMBERS;
          mends++) {
         char *longer =
             string_format("%.*s.0%s", problem.position, mended, mended + problem.position);

@@ -100,12 +100,12 @@ static bool encode_plain(Encoder *encoder, const char *text, const char *end, To
     }
 }
 
-typedef bool Stage(Encoder *encoder, const char *text, const char *end, Tokens *tokens,
-                   Error *error);
+typedef bool DsaPhase(Encoder *encoder, const char *text, const char *end, Tokens *tokens,
+                      Error *error);
 
 // Cuts out the added tokens, and hands the text between them on.
-static bool encode_around(const AddedTokens *added, Stage *next, Encoder *encoder, const char *text,
-                          const char *end, Tokens *tokens, Error *error) {
+static bool encode_around(const AddedTokens *added, DsaPhase *next, Encoder *encoder,
+                          const char *text, const char *end, Tokens *tokens, Error *error) {
     while (text < end) {
         const Occurrence found = added_tokens_search(added, text, end);
         if (text < found.start && !next(encoder, text, found.start, tokens, error))

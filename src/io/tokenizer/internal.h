@@ -13,7 +13,7 @@
 #define RANK_FILE "tiktoken.model"
 #define ONLY_BPE "is not supported; Moxie reads byte-level BPE"
 
-enum { LARGEST_FILE = 128 << 20, LONGEST_TOKEN = 4096, MOST_ADDED_TOKENS = 1 << 18 };
+enum { LARGEST_FILE = 128 << 20, LONGEST_TOKEN = 4096, MAX_ADDED_TOKENS = 1 << 18 };
 
 struct Tokenizer {
     // The second are those marked `normalized`, which are sought only between the first.

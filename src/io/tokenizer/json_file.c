@@ -122,8 +122,8 @@ static bool read_added_token(Tokenizer *tokenizer, const json_t *token, const js
     }
     if (tokenizer_added_token(tokenizer, text) != NO_TOKEN)
         return true;
-    if (tokenizer->added[0].count + tokenizer->added[1].count == MOST_ADDED_TOKENS)
-        return fail_input(error, "there are over %d added tokens", MOST_ADDED_TOKENS);
+    if (tokenizer->added[0].count + tokenizer->added[1].count == MAX_ADDED_TOKENS)
+        return fail_input(error, "there are over %d added tokens", MAX_ADDED_TOKENS);
     const json_t *known = json_object_get(vocab, text);
     int64_t id = json_integer_value(known);
     if (!known) {

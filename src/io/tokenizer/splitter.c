@@ -6,7 +6,7 @@
 #include "base/utf8.h"
 
 // Only a pattern that repeats a group needs more than the least.
-enum { LEAST_STACK = 32 << 10, MOST_STACK = 64 << 20 };
+enum { MIN_STACK = 32 << 10, MAX_STACK = 64 << 20 };
 
 typedef struct {
     char text[128];
@@ -19,8 +19,8 @@ static Reason reason_for(int status) {
 }
 
 bool splitter_add(Splitter *splitter, const char *pattern, Error *error) {
-    if (splitter->count == MOST_PATTERNS)
-        return fail_input(error, "more than %d patterns are not supported", MOST_PATTERNS);
+    if (splitter->count == MAX_PATTERNS)
+        return fail_input(error, "more than %d patterns are not supported", MAX_PATTERNS);
     return pattern_parse(&splitter->patterns[splitter->count++], pattern, error);
 }
 
@@ -79,9 +79,9 @@ struct Words {
     char *spaced; // a word after the space that was added to it
 
     bool is_at_start;
-    size_t at;                       // among the letters
-    const char *text, *end;          // what is left
-    Piece pieces[MOST_PATTERNS + 1]; // the whole text, the piece of it that `at` is in, and so on
+    size_t at;                      // among the letters
+    const char *text, *end;         // what is left
+    Piece pieces[MAX_PATTERNS + 1]; // the whole text, the piece of it that `at` is in, and so on
 };
 
 Words *words_create(const Splitter *splitter) {
@@ -90,7 +90,7 @@ Words *words_create(const Splitter *splitter) {
     words->match = allocated(pcre2_match_data_create(1, NULL));
     words->limits = allocated(pcre2_match_context_create(NULL));
     words->found = pcre2_get_ovector_pointer(words->match);
-    words->stack = pcre2_jit_stack_create(LEAST_STACK, MOST_STACK, NULL);
+    words->stack = pcre2_jit_stack_create(MIN_STACK, MAX_STACK, NULL);
     pcre2_jit_stack_assign(words->limits, NULL, words->stack);
     pcre2_set_match_limit(words->limits, UINT32_MAX);
     return words;

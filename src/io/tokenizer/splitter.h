@@ -7,16 +7,16 @@
 
 #include "io/tokenizer/alphabet.h"
 
-enum { MOST_PATTERNS = 16 };
+enum { MAX_PATTERNS = 16 };
 
 // All zeros, once compiled, leaves a text whole.
 typedef struct {
-    Pattern patterns[MOST_PATTERNS];
+    Pattern patterns[MAX_PATTERNS];
     size_t count;
     bool adds_space;      // to each piece that does not start with one,
     size_t space_follows; // when this many patterns have cut it
     Alphabet alphabet;
-    pcre2_code *compiled[MOST_PATTERNS];
+    pcre2_code *compiled[MAX_PATTERNS];
     bool is_native; // whether PCRE2 could make machine code of them all
 } Splitter;
 

@@ -49,8 +49,8 @@ static void make_room(Vocabulary *vocabulary, size_t id, size_t size) {
 
 bool vocabulary_add_unreachable(Vocabulary *vocabulary, int64_t id, const char *bytes, size_t size,
                                 Error *error) {
-    if (id < 0 || id >= MOST_TOKENS)
-        return fail_input(error, "its id must be a whole number from 0 to %d", MOST_TOKENS - 1);
+    if (id < 0 || id >= MAX_TOKENS)
+        return fail_input(error, "its id must be a whole number from 0 to %d", MAX_TOKENS - 1);
     if (size == 0)
         return fail_input(error, "the token is empty");
     make_room(vocabulary, (size_t)id, size);

@@ -3,7 +3,7 @@
 
 #include "io/tokenizer/tokenizer.h"
 
-enum { MOST_TOKENS = 1 << 24 };
+enum { MAX_TOKENS = 1 << 24 };
 
 typedef struct {
     uint32_t at, size; // in `bytes`

@@ -16,7 +16,7 @@ Box box_of_shape(Shape shape) {
 }
 
 static Box box_overlap(Box a, Box b) {
-    return (Box){stretch_overlap(a.rows, b.rows), stretch_overlap(a.cols, b.cols)};
+    return (Box){range_overlap(a.rows, b.rows), range_overlap(a.cols, b.cols)};
 }
 
 static void close_file(Archive *archive) {
@@ -93,9 +93,9 @@ bool file_fingerprint(const char *path, ShortText *fingerprint, Error *error) {
     bool ok = fd >= 0;
     for (int64_t i = 0; ok && i < SAMPLES; i++) {
         char bytes[SAMPLE_BYTES];
-        const Stretch part = share_of(size, SAMPLES, i);
+        const Range part = share_of(size, SAMPLES, i);
         const int64_t count = min_i64(part.count, SAMPLE_BYTES);
-        ok = file_read_at(fd, path, stretch_end(part) - count, bytes, count, error);
+        ok = file_read_at(fd, path, range_end(part) - count, bytes, count, error);
         hash = ok ? XXH3_64bits_withSeed(bytes, (size_t)count, hash) : 0;
     }
     if (fd >= 0)
@@ -156,8 +156,8 @@ static bool read_bytes(Archive *archive, const Piece *piece, int64_t offset, voi
             return false;
         archive->open_file = file;
     }
-    if (archive->pulse)
-        atomic_fetch_add_explicit(archive->pulse, 1, memory_order_relaxed);
+    if (archive->on_progress)
+        atomic_fetch_add_explicit(archive->on_progress, 1, memory_order_relaxed);
     return file_read_at(archive->fd, file->path, piece->start + offset, out, size, error);
 }
 
@@ -210,7 +210,7 @@ bool archive_read(Archive *archive, Archived *tensor, Box box, void *out, Error 
         const int64_t col = shared.cols.first, cols = shared.cols.count;
         const int64_t step =
             cols == box.cols.count && cols == piece->box.cols.count ? shared.rows.count : 1;
-        for (int64_t row = shared.rows.first; ok && cols && row < stretch_end(shared.rows);
+        for (int64_t row = shared.rows.first; ok && cols && row < range_end(shared.rows);
              row += step)
             ok = read_bytes(archive, piece, element_in(piece->box, row, col) * size,
                             (char *)out + element_in(box, row, col) * size, step * cols * size,

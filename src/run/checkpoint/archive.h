@@ -11,7 +11,7 @@ extern const char MODEL_FILE[], MODEL_INDEX[], MODEL_CONFIG[];
 
 // Of a matrix. A vector is one row.
 typedef struct {
-    Stretch rows, cols;
+    Range rows, cols;
 } Box;
 
 Box box_of_shape(Shape shape);
@@ -51,8 +51,8 @@ typedef struct {
     json_t *tensor_numbers, *file_numbers; // by name
     const json_t *fingerprints;            // optional, and borrowed: what each file's must be
     bool is_checkpoint;
-    bool damaged;        // a checkpoint that has failed to give what it lists
-    atomic_llong *pulse; // optional: counts reads, as a sign of life
+    bool damaged;              // a checkpoint that has failed to give what it lists
+    atomic_llong *on_progress; // optional: counts reads, as a sign of life
 
     // One file is open at a time: there may be more than a process may open.
     const ArchiveFile *open_file;

@@ -11,7 +11,7 @@
 #include "config/problems.h"
 #include "run/hf/inventory.h"
 
-enum { PEFT_DEFAULT_SIZE = 8, MOST_LORA_RANK = 1 << 16 };
+enum { PEFT_DEFAULT_SIZE = 8, MAX_LORA_RANK = 1 << 16 };
 
 static pcre2_code *compile(const char *pattern) {
     return pcre2_compile((const uint8_t *)pattern, PCRE2_ZERO_TERMINATED,
@@ -50,7 +50,7 @@ static bool is_among(const char *word, const char *const *words) {
 #define IS_AMONG(word, ...) is_among(word, (const char *const[]){__VA_ARGS__, NULL})
 
 static bool is_rank(const json_t *value) {
-    return json_integer_value(value) > 0 && json_integer_value(value) <= MOST_LORA_RANK;
+    return json_integer_value(value) > 0 && json_integer_value(value) <= MAX_LORA_RANK;
 }
 
 static bool is_pattern_table(json_t *table, bool of_ranks) {

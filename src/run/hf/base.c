@@ -176,7 +176,7 @@ static bool compare_weights(const Weight *a, const Weight *b, bool *same, Error 
     *same = shape_equal(a->own.values->shape, b->own.values->shape);
     for (int64_t row = 0; ok && *same && a->own.values != b->own.values && row < whole.rows.count;
          row += step) {
-        const Box box = {stretch_overlap((Stretch){row, step}, whole.rows), whole.cols};
+        const Box box = {range_overlap((Range){row, step}, whole.rows), whole.cols};
         ok = weight_read(a, box, values, error) && weight_read(b, box, values + room, error);
         *same = ok && !memcmp(values, values + room, (size_t)box_elements(box) * sizeof *values);
     }
@@ -216,7 +216,7 @@ static bool check_disk(const Writer *writer, Comm *comm, const Notes *notes, Err
     int64_t *shares = allocate((size_t)comm->size, sizeof *shares), bytes = 0;
     for (size_t i = 0; i < writer->pack.count; i++)
         shares[comm->rank] += packed_bytes(&writer->pack.items[i]);
-    comm_pool(comm, shares, sizeof *shares);
+    comm_all_gather_world(comm, shares, sizeof *shares);
     for (int rank = 0; rank < comm->size; rank++)
         bytes += shares[rank];
     free(shares);
@@ -254,14 +254,14 @@ static bool write_copies(Writer *writer, Error *error) {
 
 // Collective.
 static bool write_tensors(Writer *writer, Comm *comm, const Notes *notes, Error *error) {
-    return comm_agree(comm, choose_own_tensors(writer, error), error) &&
-           comm_agree(comm, check_disk(writer, comm, notes, error), error) &&
-           comm_agree(comm,
-                      write_copies(writer, error) &&
-                          base_checksums_take(part(writer, CHECKSUMS), writer->staging.draft,
-                                              part(writer, FILES),
-                                              writer->import->source->files.pulse, error),
-                      error);
+    return comm_all_ok(comm, choose_own_tensors(writer, error), error) &&
+           comm_all_ok(comm, check_disk(writer, comm, notes, error), error) &&
+           comm_all_ok(comm,
+                       write_copies(writer, error) &&
+                           base_checksums_take(part(writer, CHECKSUMS), writer->staging.draft,
+                                               part(writer, FILES),
+                                               writer->import->source->files.on_progress, error),
+                       error);
 }
 
 // The model that has just these frozen weights, for PEFT's config; or NULL.
@@ -309,18 +309,18 @@ bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Erro
     writer.staging.lease = request->lease;
     for (int i = 0; i < PARTS; i++)
         json_array_append_new(writer.parts, json_object());
-    bool ok = comm_agree(comm,
-                         !leads || staging_begin(&writer.staging, request->recipe->lease.seconds,
-                                                 notes, error),
-                         error) &&
+    bool ok = comm_all_ok(comm,
+                          !leads || staging_begin(&writer.staging, request->recipe->lease.seconds,
+                                                  notes, error),
+                          error) &&
               (!request->import->source || write_tensors(&writer, comm, notes, error));
     if (ok)
-        comm_collect_json(comm, writer.parts);
+        comm_gather_json(comm, writer.parts);
     ok = ok &&
-         comm_agree(comm,
-                    !leads || (write_descriptions(&writer, error) &&
-                               staging_commit(&writer.staging, NULL, BASE_RECORD, true, error)),
-                    error);
+         comm_all_ok(comm,
+                     !leads || (write_descriptions(&writer, error) &&
+                                staging_commit(&writer.staging, NULL, BASE_RECORD, true, error)),
+                     error);
     json_decref(writer.parts);
     pack_free(&writer.pack);
     free(writer.uses);

@@ -5,8 +5,8 @@
 
 #include "run/checkpoint/archive_listing.h"
 
-bool base_checksums_take(json_t *checksums, const char *folder, json_t *files, atomic_llong *pulse,
-                         Error *error) {
+bool base_checksums_take(json_t *checksums, const char *folder, json_t *files,
+                         atomic_llong *on_progress, Error *error) {
     SafetensorsReader reader = {0};
     bool ok = true;
     const char *name;
@@ -21,8 +21,8 @@ bool base_checksums_take(json_t *checksums, const char *folder, json_t *files, a
         uint64_t checksum = 0;
         ok = ok && safetensors_checksum(&reader, name, &checksum, error);
         json_object_set_new(checksums, name, json_string(format_hash(checksum).text));
-        if (pulse)
-            atomic_fetch_add_explicit(pulse, 1, memory_order_relaxed);
+        if (on_progress)
+            atomic_fetch_add_explicit(on_progress, 1, memory_order_relaxed);
     }
     safetensors_close(&reader);
     return ok;

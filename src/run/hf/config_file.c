@@ -167,7 +167,7 @@ static void write_layer_rules(const Rewrite *r) {
     const json_t *given = json_object_get(r->json, "index_topk_pattern");
     if (is_cut && (!given || json_is_null(given)))
         return;
-    char pattern[MOST_LAYERS + 1] = "";
+    char pattern[MAX_LAYERS + 1] = "";
     for (int64_t layer = 0; layer < m->num_hidden_layers; layer++)
         pattern[layer] = layer_has_indexer(m, layer) ? 'F' : 'S';
     json_object_del(r->json, "index_topk_freq");
@@ -200,7 +200,7 @@ static void write_version(const Rewrite *r) {
     json_object_set_new(r->json, "latent_norm_eps", json_real(r->recipe->model.latent_norm_eps));
 }
 
-static json_t *unquantised_modules(const Pack *pack) {
+static json_t *unquantized_modules(const Pack *pack) {
     json_t *modules = json_array();
     for (const Packed *item = pack->items; item < pack->items + pack->count; item++) {
         const char *last = strrchr(item->name, '.');
@@ -235,10 +235,10 @@ static void write_types(const Rewrite *r, const WeightSource *source, const Pack
                             json_pack("{s:s, s:s, s:s, s:[II], s:o}", "quant_method", "fp8", "fmt",
                                       "e4m3", "activation_scheme", "dynamic", "weight_block_size",
                                       (json_int_t)source->block[0], (json_int_t)source->block[1],
-                                      "modules_to_not_convert", unquantised_modules(pack)));
+                                      "modules_to_not_convert", unquantized_modules(pack)));
     else if (json_object_get(given, "modules_to_not_convert") &&
              has_changed(r, "model.num_hidden_layers"))
-        json_object_set_new(given, "modules_to_not_convert", unquantised_modules(pack));
+        json_object_set_new(given, "modules_to_not_convert", unquantized_modules(pack));
 }
 
 // One that Moxie cannot read, or that is of another architecture, is no use.

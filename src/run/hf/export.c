@@ -154,19 +154,19 @@ bool export_write(const ExportRequest *request, Comm *comm, ExportResult *result
     ExportPlan plan = {0};
     StringList left = {0}; // of an earlier export
     const bool ok =
-        comm_agree(comm,
-                   !leads ||
-                       (staging_begin(&staging, request->recipe->lease.seconds, notes, error) &&
-                        check_folder(request, error)),
-                   error) &&
-        comm_agree(comm, check_shared(&staging, error), error) &&
+        comm_all_ok(comm,
+                    !leads ||
+                        (staging_begin(&staging, request->recipe->lease.seconds, notes, error) &&
+                         check_folder(request, error)),
+                    error) &&
+        comm_all_ok(comm, check_shared(&staging, error), error) &&
         export_plan(&plan, request, comm, notes, error) &&
-        comm_agree(comm,
-                   !leads || (write_descriptions(&plan, &staging, notes, error) &&
-                              export_record_check(&staging, is_model_file, &left, error)),
-                   error) &&
-        comm_agree(comm, write_shards(&plan, &staging, notes, error), error) &&
-        comm_agree(comm, !leads || commit(&staging, key, &left, error), error);
+        comm_all_ok(comm,
+                    !leads || (write_descriptions(&plan, &staging, notes, error) &&
+                               export_record_check(&staging, is_model_file, &left, error)),
+                    error) &&
+        comm_all_ok(comm, write_shards(&plan, &staging, notes, error), error) &&
+        comm_all_ok(comm, !leads || commit(&staging, key, &left, error), error);
     *result = (ExportResult){plan.source.step, (int64_t)plan.pack.count, (int64_t)plan.shard_count,
                              plan.bytes};
     string_list_free(&left);

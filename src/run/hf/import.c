@@ -194,7 +194,7 @@ void import_note(const Import *import, const Notes *notes) {
              "step %lld had a lower validation loss; `moxie export --step %lld` takes that one",
              (long long)source->best_step, (long long)source->best_step);
     if (source->step && model_has_indexer(model) &&
-        recipe_stage(&source->recipe, source->step) != STAGE_SPARSE)
+        dsa_phase_at(&source->recipe, source->step) != PHASE_SPARSE)
         note(notes,
              "at step %lld the run still attended densely, so its indexer may not be "
              "ready for sparse attention",

@@ -140,10 +140,10 @@ static float choose_scale(float largest, float former, bool is_power_of_two) {
 
 static bool read_item(const Packed *item, Box box, float *out, Error *error) {
     const bool is_vector = item->shape.rank == 1;
-    const Stretch places = is_vector ? box.cols : box.rows;
+    const Range places = is_vector ? box.cols : box.rows;
     bool ok = weight_read(&item->weight, box, out, error);
     for (int64_t i = 0; ok && item->order.head && i < places.count; i++) {
-        const Stretch from = {rope_order_source(item->order, places.first + i), 1};
+        const Range from = {rope_order_source(item->order, places.first + i), 1};
         if (from.first != places.first + i)
             ok = weight_read(&item->weight,
                              is_vector ? (Box){box.rows, from} : (Box){from, box.cols},

@@ -61,7 +61,7 @@ static bool was_overwritten(const char *folder, const WeightSource *source) {
     bool same = true;
     if (checksums && path_is_folder(folder) &&
         archive_open_model(&archive, folder, NULL, &unused)) {
-        archive.pulse = source->files.pulse;
+        archive.on_progress = source->files.on_progress;
         base_checksums_expect(&archive, checksums);
         for (size_t i = 0; same && i < archive.tensor_count; i++) {
             const char *name = archive.tensors[i].name;

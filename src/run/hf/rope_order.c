@@ -27,7 +27,7 @@ RopeOrder rope_order_of(const ModelConfig *model, const char *name) {
 }
 
 int64_t rope_order_source(RopeOrder order, int64_t place) {
-    if (!order.head || !stretch_has(order.rotary, place % order.head))
+    if (!order.head || !range_has(order.rotary, place % order.head))
         return place;
     const int64_t i = place % order.head - order.rotary.first, half = order.rotary.count / 2;
     return place - i + (order.interleaves ? i % 2 * half + i / 2 : i % half * 2 + i / half);

@@ -6,8 +6,8 @@
 
 // Of a matrix's rows, or a vector's elements. All zeros leaves them as they are.
 typedef struct {
-    int64_t head;   // how many each head has
-    Stretch rotary; // within a head
+    int64_t head; // how many each head has
+    Range rotary; // within a head
     bool interleaves;
 } RopeOrder;
 

@@ -11,7 +11,7 @@
 
 const char BASE_FOLDER[] = "base", BASE_RECORD[] = "moxie-base.json";
 
-enum { RELEASED_BLOCK = 128, MOST_BLOCK = 1 << 16 };
+enum { RELEASED_BLOCK = 128, MAX_BLOCK = 1 << 16 };
 
 const char *source_resolve(const WeightSource *source, const char *name) {
     const char *original = json_string_value(json_object_get(source->copies, name));
@@ -41,7 +41,7 @@ static bool read_block_size(WeightSource *source, Error *error) {
     for (size_t axis = 0; sizes && !json_is_null(sizes) && axis < 2; axis++) {
         source->block[axis] = json_integer_value(json_array_get(sizes, axis));
         if (json_array_size(sizes) != 2 || source->block[axis] < 1 ||
-            source->block[axis] > MOST_BLOCK)
+            source->block[axis] > MAX_BLOCK)
             return fail_input(error,
                               "%s: quantization_config.weight_block_size must be two sizes, such "
                               "as [128, 128]",
@@ -154,18 +154,18 @@ static Outcome attempt(WeightSource *source, SourceRequest request, const Intege
                        Comm *comm, const Notes *notes, Error *error) {
     *source = (WeightSource){string_copy(request.name), .block = {RELEASED_BLOCK, RELEASED_BLOCK}};
     char *root = string_format("%s/checkpoints", request.name);
-    bool ok = comm_agree(comm,
-                         comm->rank || !folder_is_run(request.name) ||
-                             choose_step(request, root, damaged, &source->step, error),
-                         error);
+    bool ok = comm_all_ok(comm,
+                          comm->rank || !folder_is_run(request.name) ||
+                              choose_step(request, root, damaged, &source->step, error),
+                          error);
     comm_broadcast(comm, 0, &source->step, sizeof source->step);
     if (ok && request.step && !source->step)
         ok = fail_input(error, "%s is not a run's folder, so it has no steps", request.name);
     ok = ok && (source->step ? open_step(source, root, comm->rank == 0, error)
                              : open_model(source, request.name, notes, error));
     free(root);
-    source->files.pulse = source->trained.pulse =
-        comm->transport ? &comm->transport->vitals.pulse : NULL;
+    source->files.on_progress = source->trained.on_progress =
+        comm->transport ? &comm->transport->health.on_progress : NULL;
     if (ok && request.check(request.context, source, error))
         return OPENED;
     if (ok && !source->step && error->kind == ERROR_INPUT)
@@ -178,7 +178,7 @@ bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const 
                  Error *error) {
     IntegerList damaged = {0};
     Outcome outcome;
-    while ((outcome = (Outcome)comm_verdict(
+    while ((outcome = (Outcome)comm_sync_error(
                 comm, (int)attempt(source, request, &damaged, comm, notes, error), error)) ==
            DAMAGED) {
         note(notes, "passing over the checkpoint of step %lld, which is damaged: %s",

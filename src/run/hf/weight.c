@@ -44,9 +44,8 @@ static Archived *scales_find(WeightSource *source, const char *name, Shape shape
     return scales && check_scales(source, scales, shape, error) ? scales : NULL;
 }
 
-static Stretch blocks_touched(Stretch items, int64_t block) {
-    return (Stretch){items.first / block,
-                     ceil_div(stretch_end(items), block) - items.first / block};
+static Range blocks_touched(Range items, int64_t block) {
+    return (Range){items.first / block, ceil_div(range_end(items), block) - items.first / block};
 }
 
 float *scales_read(WeightSource *source, Archived *scales, Box box, Error *error) {
@@ -197,7 +196,7 @@ static Box box_of_a(const Weight *weight, Box box) {
 
 static Box box_of_b(const Weight *weight, Box box) {
     const LoraLayout *lora = &weight->lora;
-    const Stretch rows = lora->is_transposed ? box.cols : box.rows;
+    const Range rows = lora->is_transposed ? box.cols : box.rows;
     return (Box){{lora->b_row + rows.first, rows.count}, {0, lora->rank * lora->b_stride}};
 }
 
@@ -211,13 +210,13 @@ static bool apply_scales(WeightSource *source, Archived *stored, Box box, float 
                          Error *error) {
     float *scales = scales_read(source, stored, box, error);
     const int64_t height = source->block[0], width = source->block[1];
-    const Stretch down = blocks_touched(box.rows, height), across = blocks_touched(box.cols, width);
+    const Range down = blocks_touched(box.rows, height), across = blocks_touched(box.cols, width);
     for (int64_t row = 0; scales && row < box.rows.count; row++) {
         const float *of_row =
             scales + ((box.rows.first + row) / height - down.first) * across.count;
         for (int64_t block = 0; block < across.count; block++) {
-            const Stretch cols =
-                stretch_overlap((Stretch){(across.first + block) * width, width}, box.cols);
+            const Range cols =
+                range_overlap((Range){(across.first + block) * width, width}, box.cols);
             float *part = values + row * box.cols.count + cols.first - box.cols.first;
             const float scale = of_row[block];
             for (int64_t i = 0; i < cols.count; i++)

@@ -60,7 +60,7 @@ bool evaluate(Evaluation *result, Recipe *recipe, bool held_out, Job *job, const
     Origin origin = {0};
     Backend backend;
     bool ok = job_prepare(&backend, recipe, job, false, notes, error) &&
-              comm_agree(&job->comm, open_data(&dataset, recipe, held_out, notes, error), error) &&
+              comm_all_ok(&job->comm, open_data(&dataset, recipe, held_out, notes, error), error) &&
               check_same_input(job, "the data at data.path", dataset.fingerprint, error) &&
               job_plan_prepared(&engine, backend, recipe, job, false, notes, error) &&
               job_start_engine_from(&engine, job, recipe->model_weights, &origin, notes, error) &&
@@ -68,7 +68,7 @@ bool evaluate(Evaluation *result, Recipe *recipe, bool held_out, Job *job, const
     origin_close(&origin);
     if (ok)
         *result = run_all(&engine, &dataset, notes);
-    ok = ok && comm_agree(&job->comm, dataset_check_reads(&dataset, error), error);
+    ok = ok && comm_all_ok(&job->comm, dataset_check_reads(&dataset, error), error);
     dataset_close(&dataset);
     engine_close(&engine);
     return ok && (result->tokens > 0 || fail_input(error, "data.path has no token to predict"));

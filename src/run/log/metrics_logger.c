@@ -14,7 +14,7 @@
 enum { RETRIES = 5, FIRST_PAUSE_US = 100000 };
 
 // After a failure on the bucket that training has to wait for. The pauses come to 3 seconds.
-static bool tries_again(const Logbook *book, int *retries) {
+static bool tries_again(const MetricsLogger *book, int *retries) {
     if (*retries == RETRIES || !lease_check(book->lease, &(Error){0}))
         return false;
     usleep((useconds_t)FIRST_PAUSE_US << (*retries)++);
@@ -31,8 +31,8 @@ static bool open_file(Log *log, Error *error) {
 typedef bool (*Resume)(Segments *segments, const char *out, int64_t step, Lease *lease,
                        Error *error);
 
-static bool open_spool(Logbook *book, Log *log, Resume resume, Error *error) {
-    Segments *segments = &log->spool.segments;
+static bool open_async_writer(MetricsLogger *book, Log *log, Resume resume, Error *error) {
+    Segments *segments = &log->async_writer.segments;
     for (int retries = 0;
          !resume(segments, book->recipe->out, book->first_step - 1, book->lease, error);) {
         segments_free(segments);
@@ -40,22 +40,22 @@ static bool open_spool(Logbook *book, Log *log, Resume resume, Error *error) {
             return false;
     }
     segments_sweep(segments, segments->format->spared);
-    return spool_start(&log->spool, book->recipe->log.flush_seconds, error);
+    return async_writer_start(&log->async_writer, book->recipe->log.flush_seconds, error);
 }
 
-static bool open_metrics(Logbook *book, Error *error) {
+static bool open_metrics(MetricsLogger *book, Error *error) {
     Log *log = &book->metrics;
     log->path = string_format("%s/metrics.jsonl", book->recipe->out);
     if (book->on_bucket)
-        return open_spool(book, log, resume_metrics_on_bucket, error);
+        return open_async_writer(book, log, resume_metrics_on_bucket, error);
     return resume_metrics_on_disk(book->recipe->out, book->first_step - 1, error) &&
            open_file(log, error);
 }
 
 // On a disk each job has a file of its own, from its first step on.
-static bool open_events(Logbook *book, Error *error) {
+static bool open_events(MetricsLogger *book, Error *error) {
     if (book->on_bucket)
-        return open_spool(book, &book->events, resume_events_on_bucket, error);
+        return open_async_writer(book, &book->events, resume_events_on_bucket, error);
     Segments segments;
     const bool ok =
         resume_events_on_disk(&segments, book->recipe->out, book->first_step - 1, error);
@@ -65,21 +65,21 @@ static bool open_events(Logbook *book, Error *error) {
     return ok;
 }
 
-static void warn_of_events(Logbook *book, const Error *error) {
+static void warn_of_events(MetricsLogger *book, const Error *error) {
     if (!book->events.warned)
         note(book->notes, "going on, though TensorBoard may lack steps: %s", error->message);
     book->events.warned = true;
 }
 
-static void give_up_events(Logbook *book, const Error *error) {
+static void give_up_events(MetricsLogger *book, const Error *error) {
     warn_of_events(book, error);
     book->events.active = false;
 }
 
-bool logbook_open(Logbook *book, const Recipe *recipe, bool on_bucket, Lease *lease,
-                  int64_t last_step, const Notes *notes, Error *error) {
-    *book = (Logbook){recipe,           notes,          on_bucket, lease, last_step + 1,
-                      .metrics.fd = -1, .events.fd = -1};
+bool metrics_logger_open(MetricsLogger *book, const Recipe *recipe, bool on_bucket, Lease *lease,
+                         int64_t last_step, const Notes *notes, Error *error) {
+    *book = (MetricsLogger){recipe,           notes,          on_bucket, lease, last_step + 1,
+                            .metrics.fd = -1, .events.fd = -1};
     book->metrics.active = open_metrics(book, error);
     book->events.active = book->metrics.active && recipe->log.tensorboard;
     Error problem;
@@ -101,17 +101,18 @@ static bool write_pending(Log *log, Error *error) {
 }
 
 // False tells of the last write, and the records are kept all the same.
-static bool add_records(Logbook *book, Log *log, int64_t step, Error *error) {
+static bool add_records(MetricsLogger *book, Log *log, int64_t step, Error *error) {
     Bytes *records = &book->records;
     if (book->on_bucket)
-        spool_add(&log->spool, records, step);
+        async_writer_add(&log->async_writer, records, step);
     else
         bytes_append(&log->pending, records->data, records->size);
     records->size = 0;
-    return book->on_bucket ? spool_is_well(&log->spool, error) : write_pending(log, error);
+    return book->on_bucket ? async_writer_is_well(&log->async_writer, error)
+                           : write_pending(log, error);
 }
 
-static void add_events(Logbook *book, const StepMetrics *m) {
+static void add_events(MetricsLogger *book, const StepMetrics *m) {
     if (m->step == book->first_step) {
         if (!book->on_bucket)
             EVENT_FORMAT.add_heading(&book->records, m->step);
@@ -123,7 +124,7 @@ static void add_events(Logbook *book, const StepMetrics *m) {
         (book->on_bucket ? warn_of_events : give_up_events)(book, &problem);
 }
 
-void logbook_add(Logbook *book, const StepMetrics *m) {
+void metrics_logger_add(MetricsLogger *book, const StepMetrics *m) {
     Error problem;
     metrics_add_line(&book->records, m);
     const bool ok = add_records(book, &book->metrics, m->step, &problem);
@@ -141,20 +142,20 @@ static bool sync_file(const Log *log, Error *error) {
 }
 
 // The two are written side by side. Events that have failed before get only one more try.
-static bool sync_spools(Logbook *book, Error *error) {
-    Spool *metrics = &book->metrics.spool, *events = &book->events.spool;
+static bool sync_spools(MetricsLogger *book, Error *error) {
+    AsyncWriter *metrics = &book->metrics.async_writer, *events = &book->events.async_writer;
     bool ok, events_ok = true;
     Error problem;
     int retries = 0;
     do {
-        spool_ask(metrics);
+        async_writer_ask(metrics);
         if (book->events.active) {
-            spool_ask(events);
-            spool_wait(events);
-            events_ok = spool_is_well(events, &problem);
+            async_writer_ask(events);
+            async_writer_wait(events);
+            events_ok = async_writer_is_well(events, &problem);
         }
-        spool_wait(metrics);
-        ok = spool_is_well(metrics, error);
+        async_writer_wait(metrics);
+        ok = async_writer_is_well(metrics, error);
     } while ((!ok || (!events_ok && !(book->events.warned && retries))) &&
              tries_again(book, &retries));
     if (!events_ok)
@@ -162,7 +163,7 @@ static bool sync_spools(Logbook *book, Error *error) {
     return ok;
 }
 
-bool logbook_sync(Logbook *book, Error *error) {
+bool metrics_logger_sync(MetricsLogger *book, Error *error) {
     if (book->on_bucket)
         return sync_spools(book, error);
     Error problem;
@@ -172,22 +173,22 @@ bool logbook_sync(Logbook *book, Error *error) {
 }
 
 // A job that ends leaves each step in one file, for tools that know nothing of replacing.
-static void finish_spool(Log *log) {
-    spool_stop(&log->spool);
+static void finish_async_writer(Log *log) {
+    async_writer_stop(&log->async_writer);
     if (log->active)
-        segments_sweep(&log->spool.segments, 0);
+        segments_sweep(&log->async_writer.segments, 0);
     log->active = false;
 }
 
-bool logbook_finish(Logbook *book, Error *error) {
+bool metrics_logger_finish(MetricsLogger *book, Error *error) {
     if (!book->on_bucket || !book->metrics.active)
         return write_pending(&book->metrics, error);
     if (!sync_spools(book, error))
         return false;
-    finish_spool(&book->metrics);
-    finish_spool(&book->events);
+    finish_async_writer(&book->metrics);
+    finish_async_writer(&book->events);
     for (int retries = 0;
-         !segments_export(&book->metrics.spool.segments, book->metrics.path, error);) {
+         !segments_export(&book->metrics.async_writer.segments, book->metrics.path, error);) {
         if (!tries_again(book, &retries))
             return false;
     }
@@ -195,16 +196,16 @@ bool logbook_finish(Logbook *book, Error *error) {
 }
 
 static void close_log(Log *log) {
-    spool_close(&log->spool);
+    async_writer_close(&log->async_writer);
     if (log->path && log->fd >= 0)
         close(log->fd);
     bytes_free(&log->pending);
     free(log->path);
 }
 
-void logbook_close(Logbook *book) {
+void metrics_logger_close(MetricsLogger *book) {
     close_log(&book->metrics);
     close_log(&book->events);
     bytes_free(&book->records);
-    *book = (Logbook){0};
+    *book = (MetricsLogger){0};
 }

@@ -8,8 +8,8 @@
 
 typedef struct {
     bool active, warned;
-    Spool spool; // on a bucket
-    char *path;  // on a disk
+    AsyncWriter async_writer; // on a bucket
+    char *path;               // on a disk
     int fd;
     int64_t size;
     Bytes pending;
@@ -24,20 +24,20 @@ typedef struct {
     int64_t first_step;
     Log metrics, events;
     Bytes records; // of one step
-} Logbook;
+} MetricsLogger;
 
 // Keeps the steps up to `last_step`, and drops what a killed run wrote after its checkpoint.
-bool logbook_open(Logbook *book, const Recipe *recipe, bool on_bucket, Lease *lease,
-                  int64_t last_step, const Notes *notes, Error *error);
+bool metrics_logger_open(MetricsLogger *book, const Recipe *recipe, bool on_bucket, Lease *lease,
+                         int64_t last_step, const Notes *notes, Error *error);
 
 // Metrics that cannot be written wait in memory, with a note.
-void logbook_add(Logbook *book, const StepMetrics *metrics);
+void metrics_logger_add(MetricsLogger *book, const StepMetrics *metrics);
 
 // Returns once every step so far is stored.
-bool logbook_sync(Logbook *book, Error *error);
+bool metrics_logger_sync(MetricsLogger *book, Error *error);
 
 // No step may follow. It stores the rest, and on a bucket then metrics.jsonl.
-bool logbook_finish(Logbook *book, Error *error);
+bool metrics_logger_finish(MetricsLogger *book, Error *error);
 
-// It writes nothing more. This and logbook_finish() do nothing to a book of zeros.
-void logbook_close(Logbook *book);
+// It writes nothing more. This and metrics_logger_finish() do nothing to a book of zeros.
+void metrics_logger_close(MetricsLogger *book);

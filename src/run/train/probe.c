@@ -26,7 +26,7 @@ static void list_gradients(Probe *probe, bool declares) {
     for (size_t i = 0; i < params->count; i++) {
         const Param *param = params->items[i];
         const bool learns = !param->spec.frozen &&
-                            group_learns(param->spec.group, recipe_stage(probe->engine.recipe, 1));
+                            group_learns(param->spec.group, dsa_phase_at(probe->engine.recipe, 1));
         for (int64_t j = 0; learns && j < param_slice_count(param); j++, number++) {
             const Slice s = param_slice(param, j, param_own_grad(param), "grad.");
             if (declares)
@@ -108,7 +108,7 @@ bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out
     const bool ready =
         batch_file_read(&batch, batch_path, recipe->model.vocab_size, notes, error) &&
         adopt_shape(recipe, &batch, notes, error);
-    const bool ok = comm_agree(&job->comm, ready, error) &&
+    const bool ok = comm_all_ok(&job->comm, ready, error) &&
                     job_plan_engine(&probe.engine, recipe, job, false, notes, error) &&
                     check_same_input(job, "the batch file", batch_fingerprint(&batch), error) &&
                     job_start_engine(&probe.engine, job, notes, error) &&

@@ -17,7 +17,7 @@ static int64_t bytes_of(const Piece *piece) {
     return piece->rows * piece->cols * (int64_t)sizeof(float);
 }
 
-static bool spool_failed(ProbeFile *file) {
+static bool async_writer_failed(ProbeFile *file) {
     return fail_run(&file->error, "cannot use a temporary file: %s", strerror(errno));
 }
 
@@ -35,10 +35,10 @@ bool probe_file_begin(ProbeFile *file, const char *path, Error *error) {
     if (file->comm->rank == 0)
         file->ok = safetensors_begin(&file->writer, whole, &file->error);
     else
-        file->ok = (file->spool = tmpfile()) || spool_failed(file);
+        file->ok = (file->async_writer = tmpfile()) || async_writer_failed(file);
     free(whole);
     *error = file->error;
-    return comm_agree(file->comm, file->ok, error);
+    return comm_all_ok(file->comm, file->ok, error);
 }
 
 static void write_piece(ProbeFile *file, const Piece *p, const float *values) {
@@ -59,29 +59,30 @@ void probe_file_add(ProbeFile *file, size_t number, int64_t row, int64_t col, De
                              box.cols};
         device_read(device, values, tensor_rows(box, done, piece.rows));
         widen_to_f32(values, box.dtype, piece.rows * piece.cols);
-        if (!file->spool)
+        if (!file->async_writer)
             write_piece(file, &piece, values);
-        else if (fwrite(&piece, sizeof piece, 1, file->spool) != 1 ||
-                 fwrite(values, (size_t)bytes_of(&piece), 1, file->spool) != 1)
-            file->ok = spool_failed(file);
+        else if (fwrite(&piece, sizeof piece, 1, file->async_writer) != 1 ||
+                 fwrite(values, (size_t)bytes_of(&piece), 1, file->async_writer) != 1)
+            file->ok = async_writer_failed(file);
     }
     free(values);
 }
 
 static void send_pieces(ProbeFile *file) {
     Piece piece;
-    file->ok = file->ok && (fseek(file->spool, 0, SEEK_SET) == 0 || spool_failed(file));
-    while (file->ok && fread(&piece, sizeof piece, 1, file->spool) == 1) {
+    file->ok =
+        file->ok && (fseek(file->async_writer, 0, SEEK_SET) == 0 || async_writer_failed(file));
+    while (file->ok && fread(&piece, sizeof piece, 1, file->async_writer) == 1) {
         void *values = reallocate(NULL, (size_t)bytes_of(&piece), 1);
-        file->ok =
-            fread(values, (size_t)bytes_of(&piece), 1, file->spool) == 1 || spool_failed(file);
+        file->ok = fread(values, (size_t)bytes_of(&piece), 1, file->async_writer) == 1 ||
+                   async_writer_failed(file);
         if (file->ok) {
             comm_send(file->comm, 0, &piece, sizeof piece);
             comm_send(file->comm, 0, values, bytes_of(&piece));
         }
         free(values);
     }
-    file->ok = file->ok && (!ferror(file->spool) || spool_failed(file));
+    file->ok = file->ok && (!ferror(file->async_writer) || async_writer_failed(file));
     comm_send(file->comm, 0, &(Piece){0}, sizeof piece);
 }
 
@@ -105,12 +106,12 @@ bool probe_file_commit(ProbeFile *file, Error *error) {
         comm_barrier(comm);
     }
     *error = file->error;
-    return comm_agree(comm, file->ok, error) &&
-           comm_agree(comm, comm->rank || safetensors_commit(&file->writer, error), error);
+    return comm_all_ok(comm, file->ok, error) &&
+           comm_all_ok(comm, comm->rank || safetensors_commit(&file->writer, error), error);
 }
 
 void probe_file_close(ProbeFile *file) {
     safetensors_writer_close(&file->writer);
-    if (file->spool)
-        fclose(file->spool);
+    if (file->async_writer)
+        fclose(file->async_writer);
 }

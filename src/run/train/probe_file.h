@@ -11,7 +11,7 @@
 typedef struct {
     Comm *comm;
     SafetensorsWriter writer; // every rank declares the tensors
-    FILE *spool;              // the other ranks' pieces wait here until rank 0 is free for them
+    FILE *async_writer;       // the other ranks' pieces wait here until rank 0 is free for them
     bool ok;
     Error error;
 } ProbeFile;

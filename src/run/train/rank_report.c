@@ -10,7 +10,7 @@
 #include "base/json.h"
 #include "engine/backend/cuda/cuda.h"
 
-enum { ROSTER_VERSION = 1 };
+enum { RANK_REPORT_VERSION = 1 };
 
 // Arm's kernels name no model, but a part.
 char *processor_name(DeviceKind device) {
@@ -45,7 +45,7 @@ static void put_memory(json_t *entry, Job *job, const Saver *saver) {
                                                                        : arena + spare);
 }
 
-static json_t *own_entry(Job *job, const Saver *saver, Stage stage, int64_t bytes_sent) {
+static json_t *own_entry(Job *job, const Saver *saver, DsaPhase stage, int64_t bytes_sent) {
     const Engine *engine = saver->engine;
     const Layout *l = &engine->layout;
     json_t *entry = json_pack(
@@ -65,30 +65,31 @@ static json_t *own_entry(Job *job, const Saver *saver, Stage stage, int64_t byte
     return entry;
 }
 
-bool roster_write(Job *job, const Saver *saver, Stretch steps, int64_t bytes_sent, Error *error) {
-    const Stage stage = recipe_stage(saver->engine->recipe, stretch_end(steps) - 1);
+bool rank_report_write(Job *job, const Saver *saver, Range steps, int64_t bytes_sent,
+                       Error *error) {
+    const DsaPhase stage = dsa_phase_at(saver->engine->recipe, range_end(steps) - 1);
     json_t *ranks = json_pack("[o]", own_entry(job, saver, stage, bytes_sent)),
-           *roster = json_pack("{s:i, s:s, s:s, s:I, s:o}", "version", ROSTER_VERSION, "commit",
-                               build_commit(), "date", date_now().text, "first_step",
-                               (json_int_t)steps.first, "ranks", ranks);
-    comm_collect_json(&job->comm, ranks);
-    char *text = json_dumps(roster, JSON_INDENT(1)),
+           *rank_report = json_pack("{s:i, s:s, s:s, s:I, s:o}", "version", RANK_REPORT_VERSION,
+                                    "commit", build_commit(), "date", date_now().text, "first_step",
+                                    (json_int_t)steps.first, "ranks", ranks);
+    comm_gather_json(&job->comm, ranks);
+    char *text = json_dumps(rank_report, JSON_INDENT(1)),
          *path = string_format("%s/ranks.json", saver->engine->recipe->out);
     const bool ok = !job_leads(job) || file_replace(path, text, error);
     free(path);
     free(text);
-    json_decref(roster);
-    return comm_agree(&job->comm, ok, error);
+    json_decref(rank_report);
+    return comm_all_ok(&job->comm, ok, error);
 }
 
-json_t *roster_read(const char *folder, Error *error) {
+json_t *rank_report_read(const char *folder, Error *error) {
     char *path = string_format("%s/ranks.json", folder);
-    json_t *roster = json_object_read(path, 256 << 20, error);
-    if (json_number_value(json_object_get(roster, "version")) > ROSTER_VERSION) {
+    json_t *rank_report = json_object_read(path, 256 << 20, error);
+    if (json_number_value(json_object_get(rank_report, "version")) > RANK_REPORT_VERSION) {
         error_set(error, ERROR_INPUT, "%s needs a newer Moxie", path);
-        json_decref(roster);
-        roster = NULL;
+        json_decref(rank_report);
+        rank_report = NULL;
     }
     free(path);
-    return roster;
+    return rank_report;
 }

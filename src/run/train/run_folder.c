@@ -115,14 +115,14 @@ bool run_folder_check_shared(Job *job, const char *out, Error *error) {
     char *path = string_format("%s/.shared-%016llx", out, number);
     bool found;
     const bool ok =
-        comm_agree(&job->comm, !job_leads(job) || file_replace(path, "\n", error), error) &&
-        comm_agree(&job->comm,
-                   path_find(path, &found, error) &&
-                       (found || fail_input(error,
-                                            "its %s is not rank 0's; checkpoints need `out` "
-                                            "to be a folder that all hosts share",
-                                            out)),
-                   error);
+        comm_all_ok(&job->comm, !job_leads(job) || file_replace(path, "\n", error), error) &&
+        comm_all_ok(&job->comm,
+                    path_find(path, &found, error) &&
+                        (found || fail_input(error,
+                                             "its %s is not rank 0's; checkpoints need `out` "
+                                             "to be a folder that all hosts share",
+                                             out)),
+                    error);
     if (job_leads(job))
         unlink(path);
     free(path);

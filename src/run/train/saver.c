@@ -16,7 +16,8 @@ bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder,
     const Recipe *recipe = engine->recipe;
     *saver = (Saver){engine, &job->comm, folder, notes};
     // A model that cannot fit is refused later.
-    if (!may_stage_saves(recipe) || comm_max(&job->comm, memory_left(engine, job, 0) < 0) > 0)
+    if (!may_stage_saves(recipe) ||
+        comm_all_reduce_max(&job->comm, memory_left(engine, job, 0) < 0) > 0)
         return true;
     const int64_t bytes = staging_bytes(engine), claim = staging_claim(recipe, bytes);
     void *memory = memory_left(engine, job, claim) >= 0 ? HOST_MEMORY.reserve(bytes) : NULL;
@@ -27,7 +28,7 @@ bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder,
             error, ERROR_INPUT,
             "there is too little memory for a copy of the state (%s) to save in the background",
             format_bytes((double)bytes).text);
-    if (comm_agree(&job->comm, memory, error))
+    if (comm_all_ok(&job->comm, memory, error))
         return true;
     saver_close(saver);
     if (recipe->checkpoint.background == BACKGROUND_ALWAYS)
@@ -45,7 +46,7 @@ void saver_close(Saver *saver) {
 
 static bool write_shard(Saver *saver, const char *folder) {
     Device *device = &saver->engine->device,
-           host = {.backend.memory = &HOST_MEMORY, .pulse = device->pulse};
+           host = {.backend.memory = &HOST_MEMORY, .on_progress = device->on_progress};
     const int rank = saver->comm->rank;
     char *file = string_format(SHARD_FORMAT, rank), *listing = string_format(LISTING_FORMAT, rank);
     const bool ok =
@@ -146,13 +147,15 @@ static bool clean_up(Saver *saver, const Error *cause) {
 }
 
 bool saver_advance(Saver *saver, bool waits, Error *error) {
-    while (saver->phase != SAVER_IDLE && (waits || comm_max(saver->comm, !saver->done) == 0)) {
+    while (saver->phase != SAVER_IDLE &&
+           (waits || comm_all_reduce_max(saver->comm, !saver->done) == 0)) {
         if (saver->has_thread)
             pthread_join(saver->thread, NULL);
-        if (!comm_agree(saver->comm, saver->ok, &saver->error)) {
+        if (!comm_all_ok(saver->comm, saver->ok, &saver->error)) {
             *error = saver->error;
             // No rank begins another before this is done.
-            if (comm_max(saver->comm, saver->comm->rank == 0 && clean_up(saver, error)) == 0) {
+            if (comm_all_reduce_max(saver->comm,
+                                    saver->comm->rank == 0 && clean_up(saver, error)) == 0) {
                 end_save(saver);
                 return false;
             }
@@ -160,7 +163,7 @@ bool saver_advance(Saver *saver, bool waits, Error *error) {
             json_array_clear(saver->listings);
             start_phase(saver, SAVER_WRITING);
         } else if (saver->phase == SAVER_WRITING && saver->comm->size > 1) {
-            comm_collect_json(saver->comm, saver->listings);
+            comm_gather_json(saver->comm, saver->listings);
             start_phase(saver, SAVER_COMMITTING);
         } else {
             saver->saved_step = saver->step;

@@ -140,7 +140,7 @@ bool snapshot_resume(const RunFolder *run, const IntegerList *steps, Engine *eng
         // What a disk cannot read is lost, but a bucket is only out of reach.
         if (outcome == DAMAGED && run->on_bucket && error->kind == ERROR_RUN)
             outcome = REFUSED;
-        outcome = (Outcome)comm_verdict(&engine->comm, (int)outcome, error);
+        outcome = (Outcome)comm_sync_error(&engine->comm, (int)outcome, error);
         free(folder);
         if (outcome == REFUSED)
             return fail_within(error, "cannot resume %s", engine->recipe->out);
@@ -156,6 +156,6 @@ bool snapshot_resume(const RunFolder *run, const IntegerList *steps, Engine *eng
     for (; ok && engine->comm.rank == 0 && count < steps->count; count++)
         ok = store_set_aside(root, steps->items[count], run->on_bucket, run->lease, error);
     optimizer_restore(&engine->optimizer);
-    replicas_share_weights(&engine->replicas, true);
-    return comm_agree(&engine->comm, ok, error);
+    data_parallel_all_gather_weights(&engine->replicas, true);
+    return comm_all_ok(&engine->comm, ok, error);
 }

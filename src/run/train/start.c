@@ -40,16 +40,16 @@ static bool check_same_recipe(Job *job, const Recipe *recipe, bool trains, Error
                    leaders + line);
     free(own);
     free(leaders);
-    return comm_agree(&job->comm, same, error);
+    return comm_all_ok(&job->comm, same, error);
 }
 
 bool check_same_input(Job *job, const char *what, uint64_t fingerprint, Error *error) {
     uint64_t leaders = fingerprint;
     comm_broadcast(&job->comm, 0, &leaders, sizeof leaders);
-    return comm_agree(&job->comm,
-                      leaders == fingerprint ||
-                          fail_input(error, "%s is not the same as on rank 0", what),
-                      error);
+    return comm_all_ok(&job->comm,
+                       leaders == fingerprint ||
+                           fail_input(error, "%s is not the same as on rank 0", what),
+                       error);
 }
 
 static void note_surprises(const Recipe *recipe, const Job *job, bool trains, const Notes *notes) {
@@ -109,25 +109,25 @@ bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const 
                  Error *error) {
     Comm *comm = &job->comm;
     Layout layout;
-    if (!comm_agree(comm, recipe_locate(recipe, notes, error), error) ||
+    if (!comm_all_ok(comm, recipe_locate(recipe, notes, error), error) ||
         !check_same_recipe(job, recipe, trains, error) || !match_transport(job, recipe, error))
         return false;
     const int64_t micro_batch = recipe->train.micro_batch; // its default depends on the length
     const bool ok = lay_out(&layout, recipe, job, error) &&
                     backend_choose(backend, &recipe->train, job_core_sharers(job), error);
-    if (!comm_agree(comm, ok, error))
+    if (!comm_all_ok(comm, ok, error))
         return false;
     recipe->train.micro_batch = micro_batch;
     groups_connect(&layout, comm);
     if (comm->transport)
-        comm->transport->vitals.timeout = recipe->parallel.timeout;
+        comm->transport->health.timeout = recipe->parallel.timeout;
     return true;
 }
 
 bool job_plan_prepared(Engine *engine, Backend backend, Recipe *recipe, Job *job, bool trains,
                        const Notes *notes, Error *error) {
     Layout layout;
-    if (!comm_agree(&job->comm, lay_out(&layout, recipe, job, error), error))
+    if (!comm_all_ok(&job->comm, lay_out(&layout, recipe, job, error), error))
         return false;
     note_surprises(recipe, job, trains, notes);
     engine_plan(engine, recipe, &layout, backend, trains);
@@ -196,12 +196,12 @@ static bool check_fits(const Engine *engine, Job *job, Error *error) {
     const int64_t left = on_gpu(engine) ? engine->device.backend.memory->available() -
                                               gpu_allowance(ranks) - engine->plan.bytes
                                         : memory_left(engine, job, 0);
-    return comm_agree(&job->comm, left >= 0 || refuse_size(engine, left, ranks, error), error);
+    return comm_all_ok(&job->comm, left >= 0 || refuse_size(engine, left, ranks, error), error);
 }
 
 bool job_allocate_engine(Engine *engine, Job *job, Error *error) {
     return check_fits(engine, job, error) &&
-           comm_agree(&job->comm, engine_allocate(engine, job->comm.transport, error), error);
+           comm_all_ok(&job->comm, engine_allocate(engine, job->comm.transport, error), error);
 }
 
 // Nothing is downloaded for a model that would not fit.
@@ -213,9 +213,9 @@ bool job_start_engine_from(Engine *engine, Job *job, const char *name, Origin *o
     if (name && !origin_open(origin, name, engine, &job->comm, notes, error))
         return fail_within(error, "model.weights");
     if (!job_allocate_engine(engine, job, error) ||
-        !comm_agree(&job->comm, weights_start(engine, origin, error), error))
+        !comm_all_ok(&job->comm, weights_start(engine, origin, error), error))
         return false;
-    replicas_share_weights(&engine->replicas, true);
+    data_parallel_all_gather_weights(&engine->replicas, true);
     return true;
 }
 

@@ -12,7 +12,7 @@
 #include "run/train/rank_report.h"
 
 static bool all_ok(Trainer *trainer, bool ok, Error *error) {
-    return comm_agree(&trainer->job->comm, ok, error);
+    return comm_all_ok(&trainer->job->comm, ok, error);
 }
 
 // A periodic save that fails does not end the run.
@@ -34,7 +34,7 @@ void trainer_close(Trainer *trainer) {
     free(trainer->expert_load);
     string_list_free(&trainer->caveats);
     profile_close(&trainer->profile);
-    logbook_close(&trainer->logbook);
+    metrics_logger_close(&trainer->metrics_logger);
     engine_close(&trainer->engine);
     dataset_close(&trainer->dataset);
     run_folder_close(&trainer->folder);
@@ -44,7 +44,7 @@ void trainer_close(Trainer *trainer) {
 static bool begin_save(Trainer *trainer, bool may_go_on, Error *error) {
     if (!all_ok(trainer,
                 !job_leads(trainer->job) || (run_folder_is_ours(&trainer->folder, error) &&
-                                             logbook_sync(&trainer->logbook, error)),
+                                             metrics_logger_sync(&trainer->metrics_logger, error)),
                 error))
         return false;
     saver_begin(&trainer->saver, &trainer->progress, may_go_on);
@@ -67,7 +67,7 @@ static StepMetrics optimise(Trainer *trainer) {
     Comm *comm = &trainer->job->comm;
     const double start = monotonic_seconds();
     StepMetrics m = {.step = ++progress->step, .caveats = &trainer->caveats};
-    const Stage stage = recipe_stage(recipe, m.step);
+    const DsaPhase stage = dsa_phase_at(recipe, m.step);
     m.lr = recipe_learning_rate(recipe, progress->schedule, m.step);
     const GlobalBatch batch = {.source = dataset_training(&trainer->dataset),
                                .first = progress->sequences,
@@ -89,7 +89,7 @@ static StepMetrics optimise(Trainer *trainer) {
     progress->sequences += recipe->train.global_batch;
     progress->skipped_steps += m.skipped;
     progress->skipped_in_a_row = m.skipped ? progress->skipped_in_a_row + 1 : 0;
-    if (m.step == recipe_first_step(recipe, stage)) // the loss may jump when attention turns sparse
+    if (m.step == dsa_first_step(recipe, stage)) // the loss may jump when attention turns sparse
         progress->divergence = (Divergence){0};
     if (!m.skipped && recipe->train.max_diverged)
         divergence_add(&progress->divergence, m.losses.lm);
@@ -102,7 +102,7 @@ static StepMetrics optimise(Trainer *trainer) {
     m.skipped_steps = progress->skipped_steps;
     trainer->bytes_sent = result.bytes_sent;
     double most[] = {(double)engine->device.arena.peak.bytes, (double)result.bytes_sent};
-    comm_combine(comm, comm_world(comm), COMBINE_MAX, most, COUNT_OF(most));
+    comm_all_reduce(comm, comm_world(comm), ALL_REDUCE_MAX, most, COUNT_OF(most));
     m.peak_bytes = (int64_t)most[0];
     m.bytes_sent = (int64_t)most[1];
     return m;
@@ -217,7 +217,7 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
     *m = optimise(trainer);
     // Loads are counted in the backward pass, which the indexer's warm-up does without.
     if (is_due(m->step, recipe->log.expert_load_every) &&
-        recipe_stage(recipe, m->step) != STAGE_INDEXER_WARMUP) {
+        dsa_phase_at(recipe, m->step) != PHASE_INDEXER_WARMUP) {
         m->moe_layers = model_expert_loads(&trainer->engine.model, trainer->expert_load);
         m->experts = recipe->model.n_routed_experts;
         m->expert_load = trainer->expert_load;
@@ -234,11 +234,11 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
         trainer, dataset_check_reads(dataset, error) && run_folder_is_ours(&trainer->folder, error),
         error);
     if (recorded && job_leads(trainer->job))
-        logbook_add(&trainer->logbook, m);
+        metrics_logger_add(&trainer->metrics_logger, m);
     free(m->numerics);
     m->numerics = NULL;
     if (recorded && !goes_on) // its last steps show why
-        logbook_finish(&trainer->logbook, &(Error){0});
+        metrics_logger_finish(&trainer->metrics_logger, &(Error){0});
     if (!recorded || !goes_on)
         return false;
 
@@ -257,11 +257,11 @@ bool trainer_save(Trainer *trainer, Error *error) {
 bool trainer_finish(Trainer *trainer, Error *error) {
     const int64_t step = trainer->progress.step;
     if (!trainer_save(trainer, error) ||
-        !all_ok(trainer, logbook_finish(&trainer->logbook, error), error))
+        !all_ok(trainer, metrics_logger_finish(&trainer->metrics_logger, error), error))
         return false;
     return step < trainer->first_step ||
            (all_ok(trainer, run_folder_is_ours(&trainer->folder, error), error) &&
-            roster_write(trainer->job, &trainer->saver,
-                         (Stretch){trainer->first_step, step + 1 - trainer->first_step},
-                         trainer->bytes_sent, error));
+            rank_report_write(trainer->job, &trainer->saver,
+                              (Range){trainer->first_step, step + 1 - trainer->first_step},
+                              trainer->bytes_sent, error));
 }

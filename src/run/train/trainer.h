@@ -16,7 +16,7 @@ typedef struct {
     Dataset dataset;
     Engine engine;
     RunFolder folder;
-    Logbook logbook;
+    MetricsLogger metrics_logger;
     Saver saver;
     Progress progress;
     Profile profile;      // with train.profile

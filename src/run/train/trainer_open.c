@@ -26,7 +26,7 @@ static bool find_checkpoints(Trainer *trainer, IntegerList *steps, Error *error)
 // As rank 0 sees them.
 static bool list_checkpoints(Trainer *trainer, IntegerList *steps, Error *error) {
     Comm *comm = &trainer->job->comm;
-    if (!comm_agree(comm, comm->rank || find_checkpoints(trainer, steps, error), error))
+    if (!comm_all_ok(comm, comm->rank || find_checkpoints(trainer, steps, error), error))
         return false;
     comm_broadcast(comm, 0, &steps->count, sizeof steps->count);
     if (comm->rank)
@@ -45,7 +45,7 @@ static bool prepare_to_resume(Trainer *trainer, Error *error) {
     Origin own = {0};
     const bool ok = !saves_only_adapters(trainer->recipe) ||
                     (origin_open(&own, out, engine, comm, NULL, error) &&
-                     comm_agree(comm, weights_start(engine, &own, error), error));
+                     comm_all_ok(comm, weights_start(engine, &own, error), error));
     origin_close(&own);
     return ok || fail_within(error, "cannot resume %s", out);
 }
@@ -83,7 +83,7 @@ static bool find_best(Trainer *trainer, const IntegerList *saved, Error *error) 
     }
     comm_broadcast(comm, 0, &search.best, sizeof search.best);
     progress->best = trainer->saver.best = search.best;
-    return comm_agree(comm, ok, error);
+    return comm_all_ok(comm, ok, error);
 }
 
 static bool start_or_resume(Trainer *trainer, Origin *origin, Error *error) {
@@ -128,8 +128,8 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
         return false;
     // A save that was cut short may have left shards of ranks that this job does not have.
     return run_folder_write_recipe(recipe, error) &&
-           logbook_open(&trainer->logbook, recipe, folder->on_bucket, folder->lease,
-                        trainer->progress.step, trainer->notes, error) &&
+           metrics_logger_open(&trainer->metrics_logger, recipe, folder->on_bucket, folder->lease,
+                               trainer->progress.step, trainer->notes, error) &&
            store_set_aside_lost(folder->checkpoints, trainer->last_save, folder->on_bucket,
                                 folder->lease, error) &&
            store_prune(folder->checkpoints, (Retention){0}, folder->lease, error);
@@ -193,12 +193,12 @@ static bool open_data_and_plan(Trainer *trainer, Recipe *recipe, Error *error) {
     const ParallelSettings *p = &recipe->parallel;
     Backend backend;
     // Ranks that see different folders would otherwise only be found to disagree on some setting.
-    if ((comm_max(&job->comm, recipe->is_resumed) > 0 &&
-         comm_max(&job->comm, !recipe->is_resumed) > 0 &&
+    if ((comm_all_reduce_max(&job->comm, recipe->is_resumed) > 0 &&
+         comm_all_reduce_max(&job->comm, !recipe->is_resumed) > 0 &&
          !run_folder_check_shared(job, recipe->out, error)) ||
         !job_prepare(&backend, recipe, job, true, notes, error) ||
         !settle_mtp(recipe, &job->comm, notes, error) ||
-        !comm_agree(&job->comm, dataset_open(&trainer->dataset, recipe, notes, error), error) ||
+        !comm_all_ok(&job->comm, dataset_open(&trainer->dataset, recipe, notes, error), error) ||
         !check_same_input(job, "the text at data.path", trainer->dataset.fingerprint, error))
         return false;
     recipe_resolve_epochs(recipe, dataset_epoch(&trainer->dataset),
@@ -214,9 +214,9 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
                          .job = job,
                          .folder = run_folder_of(recipe),
                          .caveats = recipe_caveats(recipe)};
-    if (!comm_agree(&trainer->job->comm,
-                    recipe_check_mounted(recipe, error) && check_storage(&recipe->data, error),
-                    error))
+    if (!comm_all_ok(&trainer->job->comm,
+                     recipe_check_mounted(recipe, error) && check_storage(&recipe->data, error),
+                     error))
         return false;
     if (!open_data_and_plan(trainer, recipe, error))
         return false;
@@ -231,15 +231,15 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
     bool existed = false;
     Origin origin = {0};
     const bool ok =
-        comm_agree(&job->comm,
-                   !job_leads(job) ||
-                       (path_find(recipe->out, &existed, error) &&
-                        (!existed || run_folder_claim(&trainer->folder, recipe, notes, error))),
-                   error) &&
+        comm_all_ok(&job->comm,
+                    !job_leads(job) ||
+                        (path_find(recipe->out, &existed, error) &&
+                         (!existed || run_folder_claim(&trainer->folder, recipe, notes, error))),
+                    error) &&
         saver_open(&trainer->saver, &trainer->engine, job, &trainer->folder, notes, error) &&
         start_or_resume(trainer, &origin, error) &&
-        comm_agree(&trainer->job->comm,
-                   !job_leads(job) || take_over_folder(trainer, existed, error), error) &&
+        comm_all_ok(&trainer->job->comm,
+                    !job_leads(job) || take_over_folder(trainer, existed, error), error) &&
         (!recipe->checkpoint.every || prepare_to_save(trainer, &origin, error));
     origin_close(&origin);
     return ok;

@@ -97,12 +97,12 @@ static bool divide_over_nodes(Launch *launch, const Recipe *asked, Error *error)
 }
 
 static bool refuse_as_too_large(const Plan *plan, const Draft *draft, Error *error) {
-    Remedies remedies = remedies_find(draft, draft, plan);
+    Suggestions suggestions = suggestions_find(draft, draft, plan);
     StringList lines = {0};
-    for (int i = 0; i < remedies.count; i++)
+    for (int i = 0; i < suggestions.count; i++)
         string_list_take(
-            &lines, string_format("\n  it would fit with %s, in %s", remedies.items[i].settings,
-                                  format_bytes((double)remedies.items[i].peak_bytes).text));
+            &lines, string_format("\n  it would fit with %s, in %s", suggestions.items[i].settings,
+                                  format_bytes((double)suggestions.items[i].peak_bytes).text));
     char *advice = string_list_join(&lines, "");
     error_set(error, ERROR_INPUT,
               "the job does not fit %d x %s: the fullest needs %s, and has %s; `moxie plan` "
@@ -111,7 +111,7 @@ static bool refuse_as_too_large(const Plan *plan, const Draft *draft, Error *err
               format_bytes((double)plan->capacity_bytes).text, advice);
     free(advice);
     string_list_free(&lines);
-    remedies_free(&remedies);
+    suggestions_free(&suggestions);
     return false;
 }
 

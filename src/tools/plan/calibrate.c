@@ -52,7 +52,7 @@ static const char *const SHAPES[] = {
 
 const Calibration FULL_CALIBRATION = {SHAPES, COUNT_OF(SHAPES), 1.2};
 
-enum { LEAST_STEPS = 3, MOST_STEPS = 31, FITTED_TERMS = TERM_MASKED_FLOPS };
+enum { MIN_STEPS = 3, MAX_STEPS = 31, FITTED_TERMS = TERM_MASKED_FLOPS };
 
 typedef struct {
     LeastSquares fit;
@@ -66,7 +66,7 @@ static void add_samples(OpSamples *ops, const Timeline *timeline, int steps, dou
     const size_t count = timeline->count / (size_t)steps;
     double *medians = allocate(count, sizeof *medians), total = 0;
     for (size_t i = 0; i < count; i++) {
-        double times[MOST_STEPS];
+        double times[MAX_STEPS];
         for (int step = 0; step < steps; step++)
             times[step] = timeline->events[(size_t)step * count + i].seconds;
         medians[i] = timeline->events[i].span ? 0 : fmax(median_of(times, (size_t)steps), 1e-8);
@@ -90,9 +90,9 @@ static void add_samples(OpSamples *ops, const Timeline *timeline, int steps, dou
 static double time_steps(Engine *engine, const Dataset *dataset, double patience, OpSamples *ops) {
     const int64_t sequences = engine->recipe->train.global_batch;
     Timeline timeline = {0};
-    double seconds[MOST_STEPS], spent = 0;
+    double seconds[MAX_STEPS], spent = 0;
     int steps = -1;
-    for (; steps < LEAST_STEPS || (steps < MOST_STEPS && spent < patience); steps++) {
+    for (; steps < MIN_STEPS || (steps < MAX_STEPS && spent < patience); steps++) {
         engine->device.timeline = steps < 0 ? NULL : &timeline;
         const double start = monotonic_seconds();
         engine_step(

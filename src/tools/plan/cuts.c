@@ -270,11 +270,11 @@ Draft cuts_draft(const Cuts *c, Cut cut) {
     return draft;
 }
 
-Stretch cuts_layers(const Cuts *c, Cut cut) {
+Range cuts_layers(const Cuts *c, Cut cut) {
     const ModelConfig *m = &c->original->model;
     const int64_t dropped = cut.rung >= c->expert_rungs ? c->dropped_layers : 0;
     if (recipe_pins(c->original, "model.num_hidden_layers"))
-        return (Stretch){m->num_hidden_layers, 1};
+        return (Range){m->num_hidden_layers, 1};
     const Recipe *r = c->original;
     const int64_t most = m->num_hidden_layers - dropped;
     int64_t least =
@@ -282,5 +282,5 @@ Stretch cuts_layers(const Cuts *c, Cut cut) {
                           bf16_layers(c, "mxfp8.bf16_last_layers", r->mxfp8.bf16_last_layers));
     while (kinds_among(m, dropped, dropped + least) != kinds_among(m, 0, m->num_hidden_layers))
         least++;
-    return (Stretch){least, most - least + 1};
+    return (Range){least, most - least + 1};
 }

@@ -38,4 +38,4 @@ Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budg
 Draft cuts_draft(const Cuts *cuts, Cut cut);
 
 // The numbers of layers that have every kind of layer.
-Stretch cuts_layers(const Cuts *cuts, Cut cut);
+Range cuts_layers(const Cuts *cuts, Cut cut);

@@ -23,7 +23,7 @@ static bool is_expanded(Op op) {
 static bool is_sparse(const Plan *plan, const Hardware *hardware, Op op) {
     const bool selects = op == OP_attention || op == OP_attention_backward ||
                          (is_expanded(op) && hardware->kind == HARDWARE_ACCELERATOR);
-    return op == OP_index_select || op == OP_index_loss || (selects && plan->stage == STAGE_SPARSE);
+    return op == OP_indexer_topk || op == OP_index_loss || (selects && plan->stage == PHASE_SPARSE);
 }
 
 // The published stacks' sparse attention is always absorbed, which has more FLOPs for a pair.
@@ -97,10 +97,11 @@ double forecast_op_seconds(const Plan *plan, Op op) {
     find_prices(plan, plan->hardware, &prices);
     double seconds = 0;
     for (int stage = 0; stage < stages; stage++) {
-        const Ledger *ledger = &plan->stages[stage].ledger;
-        seconds += op_seconds(plan->hardware, &prices, &ledger->update, (int)op);
-        for (int i = 0; i < 2 * ledger->chunks; i++)
-            seconds += op_seconds(plan->hardware, &prices, &ledger->passes[i / 2][i % 2], (int)op);
+        const StepCosts *step_costs = &plan->stages[stage].step_costs;
+        seconds += op_seconds(plan->hardware, &prices, &step_costs->update, (int)op);
+        for (int i = 0; i < 2 * step_costs->chunks; i++)
+            seconds +=
+                op_seconds(plan->hardware, &prices, &step_costs->passes[i / 2][i % 2], (int)op);
     }
     return seconds / stages;
 }
@@ -136,12 +137,12 @@ typedef struct {
 // `passes` is [2, chunks].
 static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *prices, int stage,
                             PassTime *passes) {
-    const Ledger *ledger = &plan->stages[stage].ledger;
-    const double count = (double)ledger->micro_batches;
+    const StepCosts *step_costs = &plan->stages[stage].step_costs;
+    const double count = (double)step_costs->micro_batches;
     StageTime time = {0};
-    for (int i = 0; i < 2 * ledger->chunks; i++) {
+    for (int i = 0; i < 2 * step_costs->chunks; i++) {
         const int backward = i % 2, chunk = i / 2 * plan->layout.pipeline.size + stage;
-        const Work *work = &ledger->passes[i / 2][backward];
+        const Work *work = &step_costs->passes[i / 2][backward];
         const Traffic *onward = &work->traffic[backward ? CHANNEL_BACKWARD : CHANNEL_FORWARD];
         const double compute = compute_seconds(h, prices, work);
         const double waits =
@@ -153,14 +154,14 @@ static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *
         time.traffic += waits;
     }
     // Unless they move for every micro-batch, weights and gradients have one to hide behind.
-    Traffic replicas = ledger_traffic(ledger, PAYLOAD_WEIGHTS);
-    const Traffic gradients = ledger_traffic(ledger, PAYLOAD_GRADIENTS);
+    Traffic replicas = step_costs_traffic(step_costs, PAYLOAD_WEIGHTS);
+    const Traffic gradients = step_costs_traffic(step_costs, PAYLOAD_GRADIENTS);
     traffic_add(&replicas, &gradients);
     const double cover =
         time.compute / (plan->recipe.parallel.shard == SHARD_PARAMETERS ? 1 : count);
     time.after_passes =
         unhidden(traffic_seconds(plan, h, &replicas, true), cover, h->achieved.hidden_replicas);
-    time.update = compute_seconds(h, prices, &ledger->update);
+    time.update = compute_seconds(h, prices, &step_costs->update);
     return time;
 }
 
@@ -168,28 +169,29 @@ static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *
 // micro-batches]: when each pass's output reaches the next, or 0. Returns whether it ran any.
 static bool advance(const Plan *plan, int stage, const PassTime *passes, double *arrivals,
                     StageTime *time) {
-    const Ledger *ledger = &plan->stages[stage].ledger;
+    const StepCosts *step_costs = &plan->stages[stage].step_costs;
     const int chunks = plan->layout.chunks.count;
     const int64_t before = time->turn;
-    for (; time->turn < ledger->turn_count; time->turn++) {
-        const Turn turn = ledger->turns[time->turn];
+    for (; time->turn < step_costs->turn_count; time->turn++) {
+        const Turn turn = step_costs->turns[time->turn];
         const int row = turn.backward * chunks, source = turn.chunk + (turn.backward ? 1 : -1);
         if (source >= 0 && source < chunks) {
-            const double arrival = arrivals[(row + source) * ledger->micro_batches + turn.micro];
+            const double arrival =
+                arrivals[(row + source) * step_costs->micro_batches + turn.micro];
             if (arrival == 0)
                 break;
             time->clock = arrival > time->clock ? arrival : time->clock;
         }
         const PassTime pass = passes[row + turn.chunk];
         time->clock += pass.seconds;
-        arrivals[(row + turn.chunk) * ledger->micro_batches + turn.micro] =
+        arrivals[(row + turn.chunk) * step_costs->micro_batches + turn.micro] =
             time->clock + pass.delivery + DBL_MIN;
     }
     return time->turn > before;
 }
 
 static void play_pipeline(const Plan *plan, const PassTime *passes, StageTime *times) {
-    const int64_t micro_batches = plan->stages[0].ledger.micro_batches;
+    const int64_t micro_batches = plan->stages[0].step_costs.micro_batches;
     double *arrivals =
         allocate((size_t)(2 * micro_batches * plan->layout.chunks.count), sizeof *arrivals);
     for (bool moved = true; moved;) {
@@ -215,7 +217,7 @@ Forecast forecast_step(const Plan *plan, const Hardware *hardware) {
     double gradients_whole = 0, longest_update = 0;
     for (int stage = 0; stage < stages; stage++) {
         const StageTime *t = &times[stage];
-        REQUIRE(t->turn == plan->stages[stage].ledger.turn_count);
+        REQUIRE(t->turn == plan->stages[stage].step_costs.turn_count);
         gradients_whole = fmax(gradients_whole, t->clock + t->after_passes);
         longest_update = fmax(longest_update, t->update);
         f.compute_seconds += (t->compute + t->update) / stages;

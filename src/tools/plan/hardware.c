@@ -33,7 +33,7 @@ const Setting HARDWARE_SETTINGS[] = {
     RATE(fp8_tflops, 0, "dense peak (default: BF16's)"),
     RATE(fp32_tflops, 0, "for products of FP32 factors (default: half of BF16's, as with TF32)"),
     RATE(tera_exps_per_s, 0, "exponentials, which bound softmax (default: one for each 250 BF16 FLOPs)"),
-    INTEGER("domain", domain, "1", 1, MOST_RANKS, OF_ACCELERATOR, "devices that the scale-up links join"),
+    INTEGER("domain", domain, "1", 1, MAX_RANKS, OF_ACCELERATOR, "devices that the scale-up links join"),
     INTEGER("node", node, NULL, 1, 1024, OPTIONAL | OF_ACCELERATOR, "devices in one host, for `moxie launch` (default: a domain's, up to 8)"),
     RATE(scale_up_gb_per_s, 0, "a device's links in its domain, both ways together; needed if `domain` is above 1"),
     RATE(scale_out_gbit_per_s, OF_ACCELERATOR, "a device's network, one way; needed for jobs beyond a domain"),
@@ -48,7 +48,7 @@ const Setting HARDWARE_SETTINGS[] = {
     AMOUNT(hidden_tokens, "0.8", 1, "share of the traffic in tokens that compute can hide"),
     AMOUNT(hidden_replicas, "0.9", 1, "the same for weights and gradients"),
     PLAIN(SETTING_TEXT, "cpu.kernels", cpu.kernels, NULL, OF_CPU, "those that were measured"),
-    INTEGER("cpu.threads", cpu.threads, "1", 1, MOST_THREADS, OF_CPU, "on how many threads"),
+    INTEGER("cpu.threads", cpu.threads, "1", 1, MAX_THREADS, OF_CPU, "on how many threads"),
     REAL("cpu.scaling", cpu.scaling, "0.9", 0, 1, OF_CPU, "speed goes as this power of the threads"),
     {0},
 };
@@ -161,11 +161,11 @@ static bool load(Hardware *hardware, Entries *entries, const char *name, const N
 }
 
 bool hardware_read(Hardware *hardware, const char *name, const Notes *notes, Error *error) {
-    static const Shelf PROFILES = {SHIPPED_HARDWARE, "shipped hardware profile",
-                                   .own_file = hardware_own_file};
+    static const ConfigLibrary PROFILES = {SHIPPED_HARDWARE, "shipped hardware profile",
+                                           .own_file = hardware_own_file};
     Entries entries = {0};
     *hardware = (Hardware){.name = string_copy(name)};
-    const bool ok = shelf_read(&PROFILES, &entries, name, error) &&
+    const bool ok = config_library_read(&PROFILES, &entries, name, error) &&
                     load(hardware, &entries, name, notes, error);
     entries_free(&entries);
     return ok;

@@ -5,7 +5,7 @@ enum { LONGEST_GAP = 2048 };
 
 static Verdict judge_memory(const void *hardware, const Draft *draft) {
     Plan plan;
-    const Verdict verdict = !plan_create(&plan, draft, hardware, PLAN_FULLEST, &(Error){0})
+    const Verdict verdict = !plan_create(&plan, draft, hardware, PLAN_PEAK_RANK, &(Error){0})
                                 ? VERDICT_IMPOSSIBLE
                             : plan.fits ? VERDICT_FITS
                                         : VERDICT_TOO_LARGE;

@@ -1,11 +1,11 @@
 // Weighted least squares for a few unknowns, each with a lower bound.
 #pragma once
 
-enum { MOST_UNKNOWNS = 8 };
+enum { MAX_UNKNOWNS = 8 };
 
 // The normal equations. All zeros is one with no samples.
 typedef struct {
-    double products[MOST_UNKNOWNS][MOST_UNKNOWNS], targets[MOST_UNKNOWNS];
+    double products[MAX_UNKNOWNS][MAX_UNKNOWNS], targets[MAX_UNKNOWNS];
 } LeastSquares;
 
 // A sample of target = the sum of factors[i] x unknowns[i].

@@ -23,7 +23,7 @@ typedef struct {
 
 typedef struct {
     Transport transport;
-    Stretch domain; // this rank's
+    Range domain; // this rank's
     Communicator *communicators;
     size_t count;
     bool *is_host_peer; // by place in the domain
@@ -41,7 +41,7 @@ static void count_communicator(Transport *transport, Channel channel, Group grou
     c->communicators[c->count++] = (Communicator){channel, group};
     int64_t near = 0;
     for (int member = 0; member < group.size; member++)
-        near += member != group.index && stretch_has(c->domain, group_rank(group, member));
+        near += member != group.index && range_has(c->domain, group_rank(group, member));
     const int64_t blocks = nccl_max_blocks(channel);
     c->bytes += near == group.size - 1
                     ? near * blocks * CONNECTION_BYTES
@@ -53,7 +53,7 @@ static void count_host_peer(Transport *transport, int ticket, Message message) {
     Counter *c = (Counter *)transport;
     if (!message.sends)
         memset(message.data, 0, (size_t)message.bytes);
-    if (!stretch_has(c->domain, message.rank) || c->is_host_peer[message.rank - c->domain.first])
+    if (!range_has(c->domain, message.rank) || c->is_host_peer[message.rank - c->domain.first])
         return;
     c->is_host_peer[message.rank - c->domain.first] = true;
     c->bytes += (int64_t)nccl_max_blocks(CHANNEL_HOST) * CONNECTION_BYTES;

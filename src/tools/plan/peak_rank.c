@@ -11,7 +11,7 @@ static void add_param(const Engine *engine, const Param *param, Share *shares) {
     const Group replicas = param->replicas;
     const int64_t grad = param->spec.frozen ? 0 : dtype_size(param->grad.dtype);
     const int64_t kept = optimizer_bytes_each(&engine->optimizer, param) +
-                         (param->dispersed ? dtype_size(param->value.dtype) + grad : 0);
+                         (param->fsdp_sharded ? dtype_size(param->value.dtype) + grad : 0);
     for (int replica = 0; replica < replicas.size; replica++) {
         const double elements = (double)(param_share(param, replica).count * param->cols.count);
         for (int i = replica * replicas.stride; i < (replica + 1) * replicas.stride; i++) {
@@ -21,7 +21,7 @@ static void add_param(const Engine *engine, const Param *param, Share *shares) {
     }
 }
 
-int likely_fullest_rank(const Engine *engine) {
+int likely_peak_rank(const Engine *engine) {
     const Model *model = &engine->model;
     const Group stage = engine->layout.stage;
     Share *shares = allocate((size_t)stage.size, sizeof *shares);

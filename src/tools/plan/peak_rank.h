@@ -5,4 +5,4 @@
 
 // The rank of this engine's stage whose own rows take the most memory. It is for jobs that are too
 // large to run every rank dry.
-int likely_fullest_rank(const Engine *engine);
+int likely_peak_rank(const Engine *engine);

@@ -11,9 +11,9 @@
 #include "tools/plan/peak_rank.h"
 
 enum {
-    MOST_DEVICES_RUN_DRY = 32, // each in turn, to find the fullest
-    MOST_PASSES = 1 << 19,     // of all stages together
-    MOST_DEVICES = 1 << 17,
+    MAX_DEVICES_RUN_DRY = 32, // each in turn, to find the fullest
+    MAX_PASSES = 1 << 19,     // of all stages together
+    MAX_DEVICES = 1 << 17,
 };
 
 // For an accelerator that has no back end. Its workspace is part of the runtime's allowance.
@@ -103,8 +103,8 @@ static bool lay_out(Plan *plan, const Draft *draft, bool explains, Error *error)
     if (!load_for_hardware(recipe, draft, hardware, error))
         return false;
     const int64_t devices = recipe_devices(recipe);
-    if (devices > MOST_DEVICES)
-        return fail_input(error, "a plan may have at most %d devices, not %lld", MOST_DEVICES,
+    if (devices > MAX_DEVICES)
+        return fail_input(error, "a plan may have at most %d devices, not %lld", MAX_DEVICES,
                           (long long)devices);
     plan->devices = (int)devices;
     plan->domain = used_domain(hardware, devices, recipe->parallel.ep);
@@ -122,11 +122,11 @@ static bool lay_out(Plan *plan, const Draft *draft, bool explains, Error *error)
         return false;
     const int64_t passes = recipe->train.global_batch / recipe->train.micro_batch /
                            plan->layout.data.size * plan->layout.chunks.count;
-    return passes <= MOST_PASSES ||
+    return passes <= MAX_PASSES ||
            fail_input(error,
                       "micro-batches x chunks is %lld, and a plan may have at most %d; lower "
                       "train.global_batch, or add devices",
-                      (long long)passes, MOST_PASSES);
+                      (long long)passes, MAX_PASSES);
 }
 
 bool plan_is_possible(const Draft *draft, const Hardware *hardware, Error *error) {
@@ -164,11 +164,11 @@ static void close_rank(Engine *engine) {
 }
 
 // Rehearsed.
-static Engine *open_fullest(const Plan *plan, int stage, Backend backend, bool searches) {
+static Engine *open_peak_rank(const Plan *plan, int stage, Backend backend, bool searches) {
     const int size = plan->layout.stage.size, last = (stage + 1) * size - 1;
-    const bool tries_all = searches && plan->devices <= MOST_DEVICES_RUN_DRY;
+    const bool tries_all = searches && plan->devices <= MAX_DEVICES_RUN_DRY;
     Engine *best = open_rank(plan, last, backend);
-    const int likely = searches && !tries_all ? likely_fullest_rank(best) : last;
+    const int likely = searches && !tries_all ? likely_peak_rank(best) : last;
     if (likely != last) {
         close_rank(best);
         best = open_rank(plan, likely, backend);
@@ -185,7 +185,7 @@ static Engine *open_fullest(const Plan *plan, int stage, Backend backend, bool s
 }
 
 static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) {
-    Engine *engine = open_fullest(plan, stage, backend, parts & PLAN_FULLEST);
+    Engine *engine = open_peak_rank(plan, stage, backend, parts & PLAN_PEAK_RANK);
     const bool on_cpu = plan->hardware->kind == HARDWARE_CPU;
     StagePlan *s = &plan->stages[stage];
     *s = (StagePlan){engine->comm.rank, engine->plan,
@@ -201,17 +201,17 @@ static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) 
     if (stage == 0)
         plan->counts = count(&engine->model);
     if (parts & PLAN_FORECAST) {
-        s->ledger = ledger_record(engine, plan->stage, plan->domain);
-        for (Payload kind = 0; kind < PAYLOAD_COUNT; kind++)
-            s->sent[kind] = ledger_traffic(&s->ledger, kind);
+        s->step_costs = step_costs_record(engine, plan->stage, plan->domain);
+        for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++)
+            s->sent[kind] = step_costs_traffic(&s->step_costs, kind);
     }
     // A step waits for its slowest rank. Where ranks divide a sequence that is the last, whose
     // queries see the most keys.
     if (parts & PLAN_FORECAST && engine->layout.sequence.index < engine->layout.sequence.size - 1) {
         close_rank(engine);
-        ledger_free(&s->ledger);
-        engine = open_fullest(plan, stage, backend, false);
-        s->ledger = ledger_record(engine, plan->stage, plan->domain);
+        step_costs_free(&s->step_costs);
+        engine = open_peak_rank(plan, stage, backend, false);
+        s->step_costs = step_costs_record(engine, plan->stage, plan->domain);
     }
     close_rank(engine);
 }
@@ -232,7 +232,7 @@ static void judge_fit(Plan *plan) {
         s->staging_bytes *= copies;
         s->peak_bytes += s->staging_bytes;
         if (s->peak_bytes > plan_peak_bytes(plan))
-            plan->fullest = i;
+            plan->peak_rank = i;
     }
     plan->fits = plan->hardware->kind == HARDWARE_CPU
                      ? needed + copies * claimed <= capacity
@@ -250,7 +250,7 @@ bool plan_create(Plan *plan, const Draft *draft, const Hardware *hardware, PlanP
     if (!plan->layout.chunks_given)
         plan->layout.chunks = chunks_by_flops(&plan->recipe, plan->layout.chunks.count);
     plan->threads = backend.threads;
-    plan->stage = recipe_stage(&plan->recipe, plan->recipe.train.steps);
+    plan->stage = dsa_phase_at(&plan->recipe, plan->recipe.train.steps);
     plan->capacity_bytes = (int64_t)(hardware->memory_gib * 0x1p30) /
                            (hardware->kind == HARDWARE_CPU ? plan->devices : 1);
     plan->stages = allocate((size_t)stages, sizeof *plan->stages);
@@ -265,7 +265,7 @@ bool plan_create(Plan *plan, const Draft *draft, const Hardware *hardware, PlanP
 
 void plan_free(Plan *plan) {
     for (int stage = 0; plan->stages && stage < plan->layout.pipeline.size; stage++)
-        ledger_free(&plan->stages[stage].ledger);
+        step_costs_free(&plan->stages[stage].step_costs);
     free(plan->stages);
     recipe_free(&plan->recipe);
     *plan = (Plan){0};

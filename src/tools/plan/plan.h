@@ -21,7 +21,7 @@ typedef struct {
     int64_t staging_bytes;       // for saves in the background, if they use the device's memory
     int64_t peak_bytes;          // the arena, the allowance and the staging
     Traffic sent[PAYLOAD_COUNT]; // in a step
-    Ledger ledger;               // of the stage's slowest device, for the forecast
+    StepCosts step_costs;        // of the stage's slowest device, for the forecast
 } StagePlan;
 
 typedef struct {
@@ -37,19 +37,19 @@ typedef struct {
     Layout layout;
     int devices, domain; // the second share scale-up links
     int threads;         // of a rank on a CPU
-    Stage stage;         // of the run's last step
+    DsaPhase stage;      // of the run's last step
     Counts counts;
     StagePlan *stages;
-    int fullest;            // of those
+    int peak_rank;          // of those
     int64_t capacity_bytes; // of a device
     bool fits;
     Forecast forecast;
 } Plan;
 
 typedef enum {
-    PLAN_FULLEST = 1 << 0,  // else any rank stands for its stage, which is off by a few rows
-    PLAN_FORECAST = 1 << 1, // with the ledgers
-    PLAN_WHOLE = PLAN_FULLEST | PLAN_FORECAST,
+    PLAN_PEAK_RANK = 1 << 0, // else any rank stands for its stage, which is off by a few rows
+    PLAN_FORECAST = 1 << 1,  // with the ledgers
+    PLAN_WHOLE = PLAN_PEAK_RANK | PLAN_FORECAST,
     PLAN_EXPLAINED = 1 << 2, // a layout that does not divide is refused with those that do
 } PlanParts;
 
@@ -65,11 +65,11 @@ Counts count_parameters(const Recipe *recipe);
 bool plan_is_possible(const Draft *draft, const Hardware *hardware, Error *error);
 
 static inline int64_t plan_peak_bytes(const Plan *plan) {
-    return plan->stages[plan->fullest].peak_bytes;
+    return plan->stages[plan->peak_rank].peak_bytes;
 }
 
 // Weights and optimizer state.
 static inline int64_t plan_state_bytes(const Plan *plan) {
-    const int64_t *bytes = plan->stages[plan->fullest].arena.by_kind;
+    const int64_t *bytes = plan->stages[plan->peak_rank].arena.by_kind;
     return bytes[MEMORY_WEIGHTS] + bytes[MEMORY_OPTIMIZER];
 }

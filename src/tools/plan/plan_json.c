@@ -38,7 +38,7 @@ static json_t *stage_json(const StagePlan *stage) {
     json_put_integer(object, "nccl_buffer_bytes", stage->nccl_bytes);
     json_object_set_new(object, "memory", memory);
     Traffic all = {0};
-    for (Payload kind = 0; kind < PAYLOAD_COUNT; kind++) {
+    for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++) {
         const Traffic traffic = stage->sent[kind];
         json_object_set_new(sent, payload_name(kind), links_json(&traffic));
         traffic_add(&all, &traffic);
@@ -57,7 +57,7 @@ static void put_model(json_t *object, const Plan *plan) {
     json_put_integer(object, "mtp_parameters", c->mtp_parameters);
     json_put_integer(object, "mtp_tensors", c->mtp_tensors);
     put_real(object, "flops_per_token", final_flops_per_token(&plan->recipe));
-    put_real(object, "flops_per_token_dense", model_flops_per_token(&plan->recipe, STAGE_DENSE));
+    put_real(object, "flops_per_token_dense", model_flops_per_token(&plan->recipe, PHASE_DENSE));
     StringList caveats = recipe_caveats(&plan->recipe);
     json_object_set_new(object, "train_equivalent", json_boolean(!caveats.count));
     json_object_set_new(object, "caveats", json_from_strings(&caveats));
@@ -96,7 +96,7 @@ static void put_forecast(json_t *object, const Plan *plan) {
     put_real(object, "pipeline_bubble", f->bubble);
 }
 
-json_t *plan_json(const Plan *plan, const Remedies *remedies) {
+json_t *plan_json(const Plan *plan, const Suggestions *suggestions) {
     json_t *object = json_object(), *stages = json_array(), *ways = json_array();
     json_put_integer(object, "version", PLAN_VERSION);
     put_model(object, plan);
@@ -104,14 +104,14 @@ json_t *plan_json(const Plan *plan, const Remedies *remedies) {
     json_put_integer(object, "devices", plan->devices);
     json_object_set_new(object, "layout", layout_json(plan));
     json_put_integer(object, "state_bytes", plan_state_bytes(plan));
-    json_put_integer(object, "arena_bytes", plan->stages[plan->fullest].arena.bytes);
+    json_put_integer(object, "arena_bytes", plan->stages[plan->peak_rank].arena.bytes);
     json_put_integer(object, "peak_bytes", plan_peak_bytes(plan));
     json_put_integer(object, "capacity_bytes", plan->capacity_bytes);
     json_object_set_new(object, "fits", json_boolean(plan->fits));
-    for (int i = 0; remedies && i < remedies->count; i++)
-        json_array_append_new(ways,
-                              json_pack("{s:s, s:I}", "settings", remedies->items[i].settings,
-                                        "peak_bytes", (json_int_t)remedies->items[i].peak_bytes));
+    for (int i = 0; suggestions && i < suggestions->count; i++)
+        json_array_append_new(ways, json_pack("{s:s, s:I}", "settings",
+                                              suggestions->items[i].settings, "peak_bytes",
+                                              (json_int_t)suggestions->items[i].peak_bytes));
     json_object_set_new(object, "would_fit", ways);
     put_forecast(object, plan);
     for (int stage = 0; stage < plan->layout.pipeline.size; stage++)

@@ -6,4 +6,4 @@
 #include "tools/plan/suggestions.h"
 
 // `remedies` is optional.
-json_t *plan_json(const Plan *plan, const Remedies *remedies);
+json_t *plan_json(const Plan *plan, const Suggestions *suggestions);

@@ -26,8 +26,8 @@ static Verdict judge_budget(const void *context, const Draft *draft) {
 }
 
 // Gives the draft as many layers as the budget allows, if that is enough.
-static bool fill_with_layers(Draft *draft, Stretch layers, const Budget *budget) {
-    const Bounds bounds = {layers.first, stretch_end(layers) - 1, layers.first};
+static bool fill_with_layers(Draft *draft, Range layers, const Budget *budget) {
+    const Bounds bounds = {layers.first, range_end(layers) - 1, layers.first};
     const int64_t most =
         largest_value(draft, LAYERS_KEY, bounds, (Judge){judge_budget, budget}).value;
     draft_set_integer(draft, LAYERS_KEY, most == NONE_FITS ? layers.first : most);
@@ -52,7 +52,7 @@ static void list_differences(Recipe *proxy, Recipe original) {
 // `smallest` is the last that was tried.
 static bool refuse(const Draft *smallest, const Budget *budget, Error *error) {
     Plan plan;
-    if (plan_create(&plan, smallest, budget->hardware, PLAN_FULLEST | PLAN_EXPLAINED, error))
+    if (plan_create(&plan, smallest, budget->hardware, PLAN_PEAK_RANK | PLAN_EXPLAINED, error))
         error_set(
             error, ERROR_INPUT,
             "no proxy is that small: the least that keeps the model's structure, and what the "
@@ -81,7 +81,7 @@ static bool climb_down(Draft *proxy, const Cuts *cuts, const Budget *budget) {
 
 // A run that finds more room than the budget would take it, to save from a copy of its state.
 static bool plan_within_budget(Plan *plan, Draft *proxy, const Budget *budget, Error *error) {
-    if (!plan_create(plan, proxy, budget->hardware, PLAN_FULLEST, error))
+    if (!plan_create(plan, proxy, budget->hardware, PLAN_PEAK_RANK, error))
         return false;
     if (!budget->memory || budget->hardware->kind != HARDWARE_CPU ||
         !may_stage_saves(&plan->recipe) || plan->stages[0].staging_bytes ||
@@ -89,7 +89,7 @@ static bool plan_within_budget(Plan *plan, Draft *proxy, const Budget *budget, E
         return true;
     plan_free(plan);
     draft_set(proxy, "checkpoint.background=false");
-    return plan_create(plan, proxy, budget->hardware, PLAN_FULLEST, error);
+    return plan_create(plan, proxy, budget->hardware, PLAN_PEAK_RANK, error);
 }
 
 bool proxy_find(Plan *plan, const Draft *draft, const Budget *budget, Error *error) {

@@ -84,7 +84,7 @@ static bool expand(Walk *walk, Trial *trial, double worst_score) {
     if (!trial || trial->expanded || trial->score > worst_score)
         return false;
     trial->expanded = true;
-    Point neighbours[MOST_NEIGHBOURS];
+    Point neighbours[MAX_NEIGHBOURS];
     const int count = space_neighbours(walk->space, trial->point, neighbours);
     for (int i = 0; i < count; i++)
         offer(walk, neighbours[i]);
@@ -141,7 +141,7 @@ static void consider(Search *search, Draft draft, const Hardware *hardware) {
             entrant = displaced;
         }
     }
-    if (planned && search->count < MOST_FINALISTS && (entrant.plan.fits || !search->count))
+    if (planned && search->count < MAX_FINALISTS && (entrant.plan.fits || !search->count))
         search->finalists[search->count++] = entrant;
     else
         free_finalist(&entrant);
@@ -155,7 +155,7 @@ bool search_layouts(Search *search, const Draft *draft, const Recipe *recipe,
     explore(&walk);
     *search = (Search){.tried = walk.planned};
     qsort(walk.trials, (size_t)walk.count, sizeof(Trial), fitting_and_best_first);
-    for (int i = 0; i < walk.count && i < 2 * MOST_FINALISTS && search->count < MOST_FINALISTS; i++)
+    for (int i = 0; i < walk.count && i < 2 * MAX_FINALISTS && search->count < MAX_FINALISTS; i++)
         consider(search, space_draft(&space, walk.trials[i].point), hardware);
     if (recipe->parallel.layout && !recipe_pins(recipe, "parallel.layout")) // it is no candidate
         consider(search, draft_copy(&space.base), hardware);

@@ -3,7 +3,7 @@
 
 #include "tools/plan/plan.h"
 
-enum { MOST_FINALISTS = 5 };
+enum { MAX_FINALISTS = 5 };
 
 typedef struct {
     Draft draft;
@@ -11,8 +11,7 @@ typedef struct {
 } Finalist;
 
 typedef struct {
-    Finalist
-        finalists[MOST_FINALISTS]; // fastest first; if none fits, the one that is nearest to it
+    Finalist finalists[MAX_FINALISTS]; // fastest first; if none fits, the one that is nearest to it
     int count;
     int tried;
 } Search;

@@ -3,7 +3,7 @@
 #include "engine/parallel/divisibility.h"
 #include "tools/plan/plan.h"
 
-enum { MOST_VIRTUAL_STAGES = 16, MOST_TOKENS_A_PASS = 1 << 17 };
+enum { MAX_VIRTUAL_STAGES = 16, MAX_TOKENS_A_PASS = 1 << 17 };
 
 static const char *const KEYS[KNOB_COUNT] = {
     "parallel.tp", "parallel.cp",       "parallel.pp",     "parallel.ep",
@@ -11,7 +11,7 @@ static const char *const KEYS[KNOB_COUNT] = {
 
 static Positions divisors(int64_t number, int64_t most) {
     Positions p = {{1}, 1};
-    for (int64_t d = 2; d <= min_i64(number, most) && p.count < MOST_POSITIONS; d++) {
+    for (int64_t d = 2; d <= min_i64(number, most) && p.count < MAX_POSITIONS; d++) {
         if (number % d == 0)
             p.values[p.count++] = d;
     }
@@ -40,8 +40,8 @@ Space space_create(const Draft *draft, const Recipe *recipe) {
     s.knobs[KNOB_CP] = divisors(devices, length);
     s.knobs[KNOB_PP] = divisors(devices, chunks_limit(recipe));
     s.knobs[KNOB_EP] = divisors(devices, recipe_has_experts(recipe) ? c->n_routed_experts : 1);
-    s.knobs[KNOB_VP] = counting(1, MOST_VIRTUAL_STAGES);
-    s.knobs[KNOB_MICRO_BATCH] = divisors(s.recipe.train.global_batch, MOST_TOKENS_A_PASS / length);
+    s.knobs[KNOB_VP] = counting(1, MAX_VIRTUAL_STAGES);
+    s.knobs[KNOB_MICRO_BATCH] = divisors(s.recipe.train.global_batch, MAX_TOKENS_A_PASS / length);
     s.knobs[KNOB_RECOMPUTE] = counting(RECOMPUTE_NONE, RECOMPUTE_FULL);
     s.knobs[KNOB_SHARD] =
         counting(SHARD_OPTIMIZER, devices > 1 ? SHARD_PARAMETERS : SHARD_OPTIMIZER);
@@ -115,7 +115,7 @@ bool space_start(const Space *s, int stages, Point *point) {
     return false;
 }
 
-int space_neighbours(const Space *s, Point point, Point neighbours[MOST_NEIGHBOURS]) {
+int space_neighbours(const Space *s, Point point, Point neighbours[MAX_NEIGHBOURS]) {
     int count = 0;
     for (Knob knob = 0; knob < KNOB_COUNT; knob++) {
         for (int way = -1; way <= 1; way += 2) {

@@ -15,10 +15,10 @@ typedef enum {
     KNOB_COUNT
 } Knob;
 
-enum { MOST_POSITIONS = 64, MOST_NEIGHBOURS = 2 * KNOB_COUNT };
+enum { MAX_POSITIONS = 64, MAX_NEIGHBOURS = 2 * KNOB_COUNT };
 
 typedef struct {
-    int64_t values[MOST_POSITIONS]; // rising
+    int64_t values[MAX_POSITIONS]; // rising
     int count;
     bool pinned; // by the command line
 } Positions;
@@ -42,6 +42,6 @@ void space_free(Space *space);
 bool space_start(const Space *space, int stages, Point *point);
 
 // Those that divide, one turn of a knob away. Other knobs give way if they must. Returns how many.
-int space_neighbours(const Space *space, Point point, Point neighbours[MOST_NEIGHBOURS]);
+int space_neighbours(const Space *space, Point point, Point neighbours[MAX_NEIGHBOURS]);
 
 Draft space_draft(const Space *space, Point point);

@@ -20,14 +20,14 @@ typedef struct {
     Work update;       // and all else outside the passes
     Turn *turns;       // in the timetable's order
     int64_t turn_count;
-} Ledger;
+} StepCosts;
 
 // Sets the `plan` of an engine from engine_open_dry(), as engine_rehearse() does, but sooner.
 void rehearse_briefly(Engine *engine);
 
 // Blocks of `domain` consecutive ranks have the scale-up links.
-Ledger ledger_record(Engine *engine, Stage stage, int domain);
-void ledger_free(Ledger *ledger);
+StepCosts step_costs_record(Engine *engine, DsaPhase stage, int domain);
+void step_costs_free(StepCosts *step_costs);
 
 // Tokens are those of expert, tensor and context ranks.
 typedef enum {
@@ -37,9 +37,9 @@ typedef enum {
     PAYLOAD_GRADIENTS,
     PAYLOAD_CONTROL,
     PAYLOAD_COUNT
-} Payload;
+} MessageKind;
 
-const char *payload_name(Payload payload);
+const char *payload_name(MessageKind payload);
 
 // Of a whole step.
-Traffic ledger_traffic(const Ledger *ledger, Payload payload);
+Traffic step_costs_traffic(const StepCosts *step_costs, MessageKind payload);

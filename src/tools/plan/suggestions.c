@@ -19,7 +19,7 @@ typedef enum {
 typedef struct {
     const Draft *asked, *draft;
     const Plan *plan;
-    Remedies found;
+    Suggestions found;
 } Inquiry;
 
 static bool set_if(bool helps, Draft *draft, const char *setting) {
@@ -60,10 +60,11 @@ static bool pull(Lever lever, const Recipe *r, int64_t devices, Draft *draft) {
 static bool keep_if_it_fits(Inquiry *inquiry, Draft trial) {
     Plan plan;
     const bool fits =
-        plan_create(&plan, &trial, inquiry->plan->hardware, PLAN_FULLEST, &(Error){0}) && plan.fits;
+        plan_create(&plan, &trial, inquiry->plan->hardware, PLAN_PEAK_RANK, &(Error){0}) &&
+        plan.fits;
     if (fits)
         inquiry->found.items[inquiry->found.count++] =
-            (Remedy){draft_changes(&trial, inquiry->asked), plan_peak_bytes(&plan)};
+            (Suggestion){draft_changes(&trial, inquiry->asked), plan_peak_bytes(&plan)};
     plan_free(&plan);
     draft_free(&trial);
     return fits;
@@ -107,10 +108,10 @@ static bool try_together(Inquiry *inquiry, Lever first, Lever last) {
 
 // More ranks on one host have no more memory.
 static void try_more_devices(Inquiry *inquiry) {
-    enum { MOST_DEVICES = 4096 };
+    enum { MAX_DEVICES = 4096 };
     const Plan *plan = inquiry->plan;
     for (int64_t devices = 2 * (int64_t)plan->devices;
-         plan->hardware->kind != HARDWARE_CPU && devices <= MOST_DEVICES; devices *= 2) {
+         plan->hardware->kind != HARDWARE_CPU && devices <= MAX_DEVICES; devices *= 2) {
         if (try_levers(inquiry, (2U << LEVER_SHARD) - 1, devices))
             return;
     }
@@ -128,9 +129,10 @@ static void try_fewer_layers(Inquiry *inquiry) {
     keep_if_it_fits(inquiry, trial);
 }
 
-Remedies remedies_find(const Draft *asked, const Draft *draft, const Plan *plan) {
+Suggestions suggestions_find(const Draft *asked, const Draft *draft, const Plan *plan) {
     Inquiry inquiry = {asked, draft, plan};
-    for (Lever lever = 0; lever < LEVER_COUNT && inquiry.found.count < MOST_REMEDIES - 1; lever++) {
+    for (Lever lever = 0; lever < LEVER_COUNT && inquiry.found.count < MAX_SUGGESTIONS - 1;
+         lever++) {
         const bool fits = try_levers(&inquiry, 1U << lever, plan->devices);
         lever +=
             fits && (lever == LEVER_SELECTIVE || lever == LEVER_BF16_STATE); // no need to go on
@@ -143,8 +145,8 @@ Remedies remedies_find(const Draft *asked, const Draft *draft, const Plan *plan)
     return inquiry.found;
 }
 
-void remedies_free(Remedies *remedies) {
-    for (int i = 0; i < remedies->count; i++)
-        free(remedies->items[i].settings);
-    remedies->count = 0;
+void suggestions_free(Suggestions *suggestions) {
+    for (int i = 0; i < suggestions->count; i++)
+        free(suggestions->items[i].settings);
+    suggestions->count = 0;
 }

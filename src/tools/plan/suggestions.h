@@ -3,19 +3,19 @@
 
 #include "tools/plan/plan.h"
 
-enum { MOST_REMEDIES = 4 };
+enum { MAX_SUGGESTIONS = 4 };
 
 typedef struct {
     char *settings; // to add to the command line
     int64_t peak_bytes;
-} Remedy;
+} Suggestion;
 
 typedef struct {
-    Remedy items[MOST_REMEDIES];
+    Suggestion items[MAX_SUGGESTIONS];
     int count;
-} Remedies;
+} Suggestions;
 
 // Each has been planned, and fits. The mildest come first, and fewer layers last. `draft` is the
 // plan's, and is a copy of what the user `asked`, perhaps with more settings.
-Remedies remedies_find(const Draft *asked, const Draft *draft, const Plan *plan);
-void remedies_free(Remedies *remedies);
+Suggestions suggestions_find(const Draft *asked, const Draft *draft, const Plan *plan);
+void suggestions_free(Suggestions *suggestions);

@@ -8,8 +8,8 @@
 
 static bool add_value(Sweep *sweep, char *value, Error *error) {
     string_list_take(&sweep->values, value);
-    return sweep->values.count <= MOST_SWEPT_VALUES ||
-           fail_input(error, "a sweep may have at most %d values", MOST_SWEPT_VALUES);
+    return sweep->values.count <= MAX_SWEPT_VALUES ||
+           fail_input(error, "a sweep may have at most %d values", MAX_SWEPT_VALUES);
 }
 
 // `text` is cut up.

@@ -3,7 +3,7 @@
 
 #include "base/util.h"
 
-enum { MOST_SWEPT_VALUES = 1024 };
+enum { MAX_SWEPT_VALUES = 1024 };
 
 typedef struct {
     char *key;

@@ -29,7 +29,7 @@ static ShortText label(double value, double largest, double gap) {
 }
 
 static void add_tick(ChartAxis *axis, double value, double largest, double gap) {
-    REQUIRE(axis->count < MOST_TICKS);
+    REQUIRE(axis->count < MAX_TICKS);
     axis->ticks[axis->count] = value;
     axis->labels[axis->count++] = label(value, largest, gap);
 }

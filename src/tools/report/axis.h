@@ -3,14 +3,14 @@
 
 #include "base/text.h"
 
-enum { MOST_TICKS = 12 };
+enum { MAX_TICKS = 12 };
 
 typedef struct {
     double least, most;
     bool logarithmic;
     int count;
-    double ticks[MOST_TICKS];
-    ShortText labels[MOST_TICKS];
+    double ticks[MAX_TICKS];
+    ShortText labels[MAX_TICKS];
 } ChartAxis;
 
 // Covers the values, which are finite, from one tick to another.

@@ -15,7 +15,7 @@ enum {
     SHADE_COUNT = COUNT_OF(SHADES),
     EVEN_SHADE = 5, // the background's
     LABEL_PIXELS = 17,
-    MOST_RULED = 64, // rows or columns that get lines between them
+    MAX_RULED = 64, // rows or columns that get lines between them
 };
 
 static int shade_of(double ratio) {
@@ -59,9 +59,9 @@ static void draw_cells(Html *page, const HeatMap *map) {
             draw_shade(page, map, shade);
     }
     html(page, "<path class=gaps d=\"");
-    for (long long i = 1; layers <= MOST_RULED / 2 && i < layers; i++)
+    for (long long i = 1; layers <= MAX_RULED / 2 && i < layers; i++)
         html(page, "M0 %lldh%lld", i, experts);
-    for (long long i = 1; experts <= MOST_RULED && i < experts; i++)
+    for (long long i = 1; experts <= MAX_RULED && i < experts; i++)
         html(page, "M%lld 0v%lld", i, layers);
     html(page, "\"/></svg>\n");
 }
@@ -100,7 +100,7 @@ static void draw_scale(Html *page) {
 
 void heat_map_draw(Html *page, const HeatMap *map) {
     const int64_t height = map->layers * max_i64(2, min_i64(30, 480 / map->layers));
-    html(page, "<figure class=\"heat%s\">", map->experts > MOST_RULED ? " wide" : "");
+    html(page, "<figure class=\"heat%s\">", map->experts > MAX_RULED ? " wide" : "");
     page_caption(page, map->title, map->unit);
     html(page,
          "<div class=scroll><div class=frame><svg class=plot width=100%% height=%lld role=img "

@@ -7,7 +7,7 @@
 enum {
     WIDTH = 2000, // of the stretched drawing, whose coordinates are whole numbers
     HEIGHT = 1000,
-    MOST_DOTS = 40,       // on a line; more would hide it
+    MAX_DOTS = 40,        // on a line; more would hide it
     LOGARITHMIC_SPAN = 20 // the ratio of the extremes
 };
 
@@ -169,7 +169,7 @@ static void draw_line(const Plot *plot, const ChartLine *line) {
     write_values(page, &p);
     html(page, "\">");
     for (int i = 0; i < p.count; i++) {
-        if ((line->dots && p.count <= MOST_DOTS) || (p.starts[i] && p.starts[i + 1]))
+        if ((line->dots && p.count <= MAX_DOTS) || (p.starts[i] && p.starts[i + 1]))
             html(page, "<circle cx=%.4g%% cy=%.4g%% r=3 />", across(plot, bin_middle(p.bins[i])),
                  down(plot, bin_mean(p.bins[i])));
     }

@@ -18,13 +18,13 @@ typedef enum {
     RANGE_FITTED, // logarithmic if the values span too much to read otherwise
     RANGE_FROM_ZERO,
     RANGE_WITH_RULE, // linear, with the rule in view
-} Range;
+} AxisRange;
 
 typedef struct {
     const char *title, *unit;
     const char *x_name; // NULL for steps
     int64_t first_x, last_x;
-    Range range;
+    AxisRange range;
     bool tall;
     const char *rule_name; // optional: a dashed line at `rule`
     double rule;

@@ -9,7 +9,7 @@
 _Static_assert((int)MEMORY_USES <= (int)COLOURS, "each use needs a colour");
 
 // Beyond this ratio of capacity to need, the parts would be too thin to see.
-enum { MOST_ROOM = 8 };
+enum { MAX_ROOM = 8 };
 
 static double total(const MemoryRow *row) {
     double sum = 0;
@@ -40,7 +40,7 @@ static void draw_table(Html *page, const MemoryRow *rows, size_t count, const ch
 
 void memory_chart_draw(Html *page, MemoryRow *rows, size_t count, const char *other) {
     const char *names[MEMORY_USES] = {0};
-    double fullest = 0, capacity = 0;
+    double peak_rank = 0, capacity = 0;
     for (const MemoryRow *row = rows; row < rows + count; row++) {
         for (int use = 0; use < MEMORY_USES; use++) {
             if (row->bytes[use] > 0)
@@ -48,16 +48,16 @@ void memory_chart_draw(Html *page, MemoryRow *rows, size_t count, const char *ot
                              : use == USE_STAGING ? "staging"
                                                   : memory_kind_name((MemoryKind)use);
         }
-        fullest = fmax(fullest, total(row));
+        peak_rank = fmax(peak_rank, total(row));
         capacity = fmax(capacity, row->capacity);
     }
-    const bool shows_capacity = capacity > 0 && capacity <= MOST_ROOM * fullest;
+    const bool shows_capacity = capacity > 0 && capacity <= MAX_ROOM * peak_rank;
     const BarChart chart = {page,
                             "Memory of a device",
                             shows_capacity || capacity == 0
                                 ? "at its peak"
                                 : "at its peak; the capacity is far beyond the scale",
-                            shows_capacity ? fmax(fullest, capacity) : fullest,
+                            shows_capacity ? fmax(peak_rank, capacity) : peak_rank,
                             names,
                             MEMORY_USES,
                             format_bytes,

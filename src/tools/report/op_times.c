@@ -10,7 +10,7 @@
 #include "tools/report/bar_chart.h"
 #include "tools/report/numbers.h"
 
-enum { MOST_ROWS = 16 };
+enum { MAX_ROWS = 16 };
 
 static int index_of(const OpTimes *times, const char *name) {
     int i = 0;
@@ -21,7 +21,7 @@ static int index_of(const OpTimes *times, const char *name) {
 
 void op_times_add(OpTimes *times, const char *name, OpTime time) {
     const int i = index_of(times, name);
-    if (i == MOST_OP_NAMES || !(time.seconds > 0))
+    if (i == MAX_OP_NAMES || !(time.seconds > 0))
         return;
     OpTime *sum = &times->ops[i];
     if (i == times->count)
@@ -104,7 +104,7 @@ void op_times_draw(Html *page, const char *title, const char *unit, const OpTime
             op_times_add(&order, all[run]->ops[i].name.text, all[run]->ops[i]);
     }
     qsort(order.ops, (size_t)order.count, sizeof *order.ops, slowest_first);
-    const int rows = (int)min_i64(order.count, MOST_ROWS);
+    const int rows = (int)min_i64(order.count, MAX_ROWS);
     BarChart chart = {page, title, unit};
     for (int i = 0; i < (rows + 1) * count; i++)
         chart.full = fmax(chart.full, time_of(all[i % count], &order, i / count, rows).seconds);

@@ -4,7 +4,7 @@
 #include "base/text.h"
 #include "tools/report/page.h"
 
-enum { MOST_OP_NAMES = 96 };
+enum { MAX_OP_NAMES = 96 };
 
 typedef struct {
     ShortText name;
@@ -14,7 +14,7 @@ typedef struct {
 
 // All zeros has no times.
 typedef struct {
-    OpTime ops[MOST_OP_NAMES];
+    OpTime ops[MAX_OP_NAMES];
     int count;
     double seconds; // of the whole step
     int64_t step;

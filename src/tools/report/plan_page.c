@@ -40,7 +40,7 @@ static void draw_tiles(Html *page, const Plan *plan) {
     free(room);
 }
 
-static void draw_summary(Html *page, const Plan *plan, const Remedies *remedies) {
+static void draw_summary(Html *page, const Plan *plan, const Suggestions *suggestions) {
     draw_tiles(page, plan);
     html(page, "<dl class=facts>\n");
     draw_recipe_facts(page, &plan->recipe);
@@ -53,9 +53,9 @@ static void draw_summary(Html *page, const Plan *plan, const Remedies *remedies)
     if (!plan->fits) {
         html(page, "<div class=failure><b>It does not fit.</b> <code>moxie plan --search</code> "
                    "varies the layout, and <code>moxie proxy</code> cuts the model.");
-        for (int i = 0; i < remedies->count; i++)
-            html(page, "<br>It would with <code>%s</code>, in %s.", remedies->items[i].settings,
-                 format_bytes((double)remedies->items[i].peak_bytes).text);
+        for (int i = 0; i < suggestions->count; i++)
+            html(page, "<br>It would with <code>%s</code>, in %s.", suggestions->items[i].settings,
+                 format_bytes((double)suggestions->items[i].peak_bytes).text);
         html(page, "</div>\n");
     }
     StringList caveats = recipe_caveats(&plan->recipe);
@@ -104,7 +104,7 @@ static void draw_traffic(Html *page, const Plan *plan) {
                       .names = (const char *[]){"scale-up links", "scale-out links"},
                       .parts = LINK_COUNT,
                       .format = format_bytes};
-    for (Payload kind = 0; kind < PAYLOAD_COUNT; kind++) {
+    for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++) {
         for (int stage = 0; stage < plan->layout.pipeline.size; stage++) {
             const Traffic t = plan->stages[stage].sent[kind];
             if (t.bytes[LINK_SCALE_UP] + t.bytes[LINK_SCALE_OUT] <= totals[kind])
@@ -115,7 +115,7 @@ static void draw_traffic(Html *page, const Plan *plan) {
         chart.full = fmax(chart.full, totals[kind]);
     }
     bar_chart_begin(&chart);
-    for (Payload kind = 0; kind < PAYLOAD_COUNT; kind++) {
+    for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++) {
         if (totals[kind] > 0)
             bar_chart_add(&chart, (Bar){payload_name(kind), most[kind],
                                         .figure = format_bytes(totals[kind]).text});
@@ -125,7 +125,7 @@ static void draw_traffic(Html *page, const Plan *plan) {
 }
 
 char *report_plan(const char *name, const StringList *overrides, const Plan *plan,
-                  const Remedies *remedies) {
+                  const Suggestions *suggestions) {
     Html page;
     page_begin(&page, "plan", name, SECTIONS, SECTION_COUNT);
     StringList shown = {0};
@@ -139,7 +139,7 @@ char *report_plan(const char *name, const StringList *overrides, const Plan *pla
         free(settings);
     }
     string_list_free(&shown);
-    draw_summary(&page, plan, remedies);
+    draw_summary(&page, plan, suggestions);
     page_section(&page, SECTIONS[MEMORY]);
     draw_memory(&page, plan);
     page_section(&page, SECTIONS[TIME]);

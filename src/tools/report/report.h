@@ -9,4 +9,4 @@ char *report_runs(const Runs *runs, const Hardware *hardware);
 
 // `overrides` are the settings that were added to the recipe of that name.
 char *report_plan(const char *name, const StringList *overrides, const Plan *plan,
-                  const Remedies *remedies);
+                  const Suggestions *suggestions);

@@ -3,7 +3,7 @@
 
 #include "tools/report/run_sections.h"
 
-enum { LEAST_STEPS_TO_ZOOM = 100 };
+enum { MIN_STEPS_TO_ZOOM = 100 };
 
 static void add_metric(LineChart *chart, const Runs *runs, Metric metric) {
     for (int i = 0; i < runs->count; i++)
@@ -12,7 +12,7 @@ static void add_metric(LineChart *chart, const Runs *runs, Metric metric) {
 }
 
 static void draw_metric(Html *page, const Runs *runs, Metric metric, const char *title,
-                        const char *unit, Range range) {
+                        const char *unit, AxisRange range) {
     LineChart chart = step_chart(runs, title, unit, range);
     add_metric(&chart, runs, metric);
     line_chart_draw(page, &chart);
@@ -71,7 +71,7 @@ static void explain_curves(Html *page, const Runs *runs) {
 void draw_losses(Html *page, const Runs *runs) {
     html(page, "<div class=\"row broad\">\n");
     draw_lm_loss(page, runs, false);
-    const bool zooms = runs->last_step - runs->first_step + 1 >= LEAST_STEPS_TO_ZOOM;
+    const bool zooms = runs->last_step - runs->first_step + 1 >= MIN_STEPS_TO_ZOOM;
     if (runs->count > 1)
         draw_difference(page, runs);
     else if (zooms)

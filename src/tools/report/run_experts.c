@@ -4,7 +4,7 @@
 #include "tools/report/heat_map.h"
 #include "tools/report/run_sections.h"
 
-enum { MOST_EXPERTS_SIDE_BY_SIDE = 64 };
+enum { MAX_EXPERTS_SIDE_BY_SIDE = 64 };
 
 // The rows are the model's MoE layers, and then those of multi-token prediction.
 static ShortText *name_layers(const Run *run) {
@@ -49,7 +49,7 @@ static void draw_maps(Html *page, const Runs *runs) {
         const Loads *loads = &run->loads;
         if (!loads->used)
             continue;
-        if (runs->count == 1 && loads->used > 2 && loads->experts <= MOST_EXPERTS_SIDE_BY_SIDE)
+        if (runs->count == 1 && loads->used > 2 && loads->experts <= MAX_EXPERTS_SIDE_BY_SIDE)
             draw_period(page, run, "At first", &loads->periods[0]);
         LoadPeriod lately = loads_lately(loads);
         draw_period(page, run, runs->count > 1 ? run->name : "Lately", &lately);

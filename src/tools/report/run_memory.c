@@ -11,15 +11,15 @@ static double field(const json_t *object, const char *key) {
 }
 
 // Of that pipeline stage, or of all for -1. NULL if there is none.
-static const json_t *fullest_rank(const Run *run, int64_t stage) {
-    const json_t *fullest = NULL;
+static const json_t *peak_rank(const Run *run, int64_t stage) {
+    const json_t *peak_rank = NULL;
     for (size_t i = 0; i < json_array_size(run->ranks); i++) {
         const json_t *rank = json_array_get(run->ranks, i);
         if ((stage < 0 || field(rank, "stage") == (double)stage) &&
-            field(rank, "peak_bytes") > field(fullest, "peak_bytes"))
-            fullest = rank;
+            field(rank, "peak_bytes") > field(peak_rank, "peak_bytes"))
+            peak_rank = rank;
     }
-    return fullest;
+    return peak_rank;
 }
 
 static double capacity_of(const Hardware *hardware, const Run *run) {
@@ -54,11 +54,11 @@ static MemoryRow row_of(const json_t *rank, double peak_bytes) {
 static size_t add_rows(MemoryRow *rows, const Runs *runs, int index, const Hardware *hardware) {
     const Run *run = &runs->items[index];
     // A job that is going on may have another layout than the one that last wrote ranks.json.
-    const bool by_rank = field(fullest_rank(run, -1), "peak_bytes") == run->peak_bytes;
+    const bool by_rank = field(peak_rank(run, -1), "peak_bytes") == run->peak_bytes;
     const int64_t stages = by_rank ? run->recipe.parallel.pp : 1;
     const double planned = hardware ? 0 : capacity_in_recipe(run);
     for (int64_t stage = 0; stage < stages; stage++) {
-        const json_t *rank = by_rank ? fullest_rank(run, stage) : NULL;
+        const json_t *rank = by_rank ? peak_rank(run, stage) : NULL;
         MemoryRow *row = &rows[stage];
         *row = row_of(rank, by_rank ? field(rank, "peak_bytes") : run->peak_bytes);
         if (run->recipe.train.device != DEVICE_CPU) // a GPU's copy is in the host's memory

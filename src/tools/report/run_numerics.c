@@ -6,7 +6,7 @@
 #include "tools/report/numbers.h"
 #include "tools/report/run_sections.h"
 
-enum { MOST_KINDS = 32, NO_LAYER = -1 };
+enum { MAX_KINDS = 32, NO_LAYER = -1 };
 
 static const char *const TITLES[MEASURES] = {"Underflow", "Error"};
 
@@ -20,7 +20,7 @@ static Place place_of(const char *name) {
     char *end = NULL;
     const int64_t layer =
         starts_with(name, PREFIX) ? strtoll(name + sizeof PREFIX - 1, &end, 10) : NO_LAYER;
-    return end && *end == '.' && layer >= 0 && layer < MOST_LAYERS + MOST_MTP_DEPTH
+    return end && *end == '.' && layer >= 0 && layer < MAX_LAYERS + MAX_MTP_DEPTH
                ? (Place){end + 1, layer}
                : (Place){name, NO_LAYER};
 }
@@ -34,7 +34,7 @@ static void draw_by_step(Html *page, const Runs *runs, const RoundingLog *log, M
 
 // Returns the last layer that has a matrix.
 static int64_t find_by_layer(Curve *curve, json_t *report, Measure measure, int operand) {
-    double worst[MOST_LAYERS + MOST_MTP_DEPTH];
+    double worst[MAX_LAYERS + MAX_MTP_DEPTH];
     for (size_t i = 0; i < COUNT_OF(worst); i++)
         worst[i] = NAN;
     const char *name;
@@ -71,7 +71,7 @@ typedef struct {
     double worst[MEASURES][OPERANDS];
 } Kind;
 
-static int find_kinds(Kind kinds[static MOST_KINDS], json_t *report) {
+static int find_kinds(Kind kinds[static MAX_KINDS], json_t *report) {
     int count = 0;
     const char *name;
     json_t *matrix;
@@ -80,7 +80,7 @@ static int find_kinds(Kind kinds[static MOST_KINDS], json_t *report) {
         int k = 0;
         while (k < count && strcmp(kinds[k].name, kind) != 0)
             k++;
-        if (k == count && count < MOST_KINDS)
+        if (k == count && count < MAX_KINDS)
             kinds[count++] = (Kind){kind};
         for (int i = 0; k < count && i < MEASURES * OPERANDS; i++) {
             double *worst = &kinds[k].worst[i / OPERANDS][i % OPERANDS];
@@ -91,7 +91,7 @@ static int find_kinds(Kind kinds[static MOST_KINDS], json_t *report) {
 }
 
 static void draw_kinds(Html *page, const RoundingLog *log) {
-    Kind kinds[MOST_KINDS];
+    Kind kinds[MAX_KINDS];
     const int count = find_kinds(kinds, log->latest);
     html(page,
          "<details><summary>Each kind of matrix in its worst layer, at step %s</summary>"

@@ -14,7 +14,7 @@ static const Section SECTIONS[SECTION_COUNT] = {
     {"settings", "Settings"}};
 
 static void draw_op_times(Html *page, const Runs *runs) {
-    const OpTimes *all[MOST_RUNS];
+    const OpTimes *all[MAX_RUNS];
     bool any = false;
     for (int i = 0; i < runs->count; i++) {
         all[i] = &runs->items[i].op_times;

@@ -15,7 +15,7 @@ void draw_run_memory(Html *page, const Runs *runs, const Hardware *hardware);
 
 // Over all the runs' steps, with no lines yet.
 static inline LineChart step_chart(const Runs *runs, const char *title, const char *unit,
-                                   Range range) {
+                                   AxisRange range) {
     return (LineChart){title, unit, .first_x = runs->first_step == 1 ? 0 : runs->first_step,
                        .last_x = runs->last_step, .range = range};
 }

@@ -102,8 +102,8 @@ static void draw_comparison(Html *page, const Runs *runs) {
             html(page, "<th>%s</th>", figure_of(runs->items, kind).name);
     }
     html(page, "<th>Hardware</th></tr></thead><tbody>\n");
-    const Recipe *recipes[MOST_RUNS];
-    const char *names[MOST_RUNS];
+    const Recipe *recipes[MAX_RUNS];
+    const char *names[MAX_RUNS];
     for (int i = 0; i < runs->count; i++) {
         const Run *run = &runs->items[i];
         recipes[i] = &run->recipe;

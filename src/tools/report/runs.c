@@ -13,7 +13,7 @@ static const char *const METRIC_KEYS[METRIC_LOSS_DIFFERENCE] = {
     "lm_loss",   "val_loss", "mtp_loss",    "indexer_loss", "balance_loss",
     "grad_norm", "lr",       "step_time_s", "tokens_per_s", "model_tflops_per_device"};
 
-static const int64_t MOST_STEPS = (int64_t)1 << 50; // an axis must tell one from the next
+static const int64_t MAX_STEPS = (int64_t)1 << 50; // an axis must tell one from the next
 
 typedef struct {
     int64_t step;
@@ -55,7 +55,7 @@ static bool take_step(void *context, json_t *line, Error *error) {
     Reading *reading = context;
     Run *run = reading->run;
     const int64_t step = json_integer_value(json_object_get(line, "step"));
-    if (step <= run->last_step || step > MOST_STEPS)
+    if (step <= run->last_step || step > MAX_STEPS)
         return fail_input(error, "%s: step %lld cannot follow step %lld in the metrics",
                           run->folder, (long long)step, (long long)run->last_step);
     run->first_step = run->first_step ? run->first_step : step;
@@ -97,12 +97,12 @@ static void read_extras(Run *run, const Notes *notes) {
     Error error;
     if (path_exists(trace) && !op_times_read(&run->op_times, trace, &error))
         note(notes, "%s; the report goes without it", error.message);
-    json_t *roster = NULL;
-    if (path_exists(path) && !(roster = roster_read(run->folder, &error)))
+    json_t *rank_report = NULL;
+    if (path_exists(path) && !(rank_report = rank_report_read(run->folder, &error)))
         note(notes, "%s; the report goes without it", error.message);
-    if (json_array_size(json_object_get(roster, "ranks")))
-        run->ranks = json_incref(json_object_get(roster, "ranks"));
-    json_decref(roster);
+    if (json_array_size(json_object_get(rank_report, "ranks")))
+        run->ranks = json_incref(json_object_get(rank_report, "ranks"));
+    json_decref(rank_report);
     free(path);
     free(trace);
 }
@@ -135,8 +135,8 @@ static bool check_folder(const Runs *runs, const char *folder, const char *typed
 
 bool runs_read(Runs *runs, const StringList *folders, const Notes *notes, Error *error) {
     *runs = (Runs){0};
-    if (folders->count > MOST_RUNS)
-        return fail_input(error, "a page can tell %d runs apart, not %zu", MOST_RUNS,
+    if (folders->count > MAX_RUNS)
+        return fail_input(error, "a page can tell %d runs apart, not %zu", MAX_RUNS,
                           folders->count);
     runs->items = allocate(folders->count, sizeof *runs->items);
     bool ok = true;

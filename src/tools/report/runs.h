@@ -6,7 +6,7 @@
 #include "tools/report/op_times.h"
 #include "tools/report/rounding_log.h"
 
-enum { MOST_RUNS = COLOURS };
+enum { MAX_RUNS = COLOURS };
 
 typedef enum {
     METRIC_LM_LOSS,

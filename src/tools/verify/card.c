@@ -65,9 +65,9 @@ static bool read_setup(Card *card, Error *error) {
     return card->setup &&
            ((json_unpack_ex(card->setup, NULL, JSON_VALIDATE_ONLY, "{s:i, s:i, s:i, s:{} !}",
                             "steps", "repeats", "long_context", "inputs") == 0 &&
-             is_within(card, "steps", LEAST_STEPS, MOST_STEPS) &&
-             is_within(card, "repeats", LEAST_REPEATS, MOST_REPEATS) &&
-             is_within(card, "long_context", card->recipe.train.seq_len + 1, MOST_CONTEXT)) ||
+             is_within(card, "steps", MIN_STEPS, MAX_STEPS) &&
+             is_within(card, "repeats", MIN_REPEATS, MAX_REPEATS) &&
+             is_within(card, "long_context", card->recipe.train.seq_len + 1, MAX_CONTEXT)) ||
             fail_input(error, "%s/setup.json is not a card's setup", card->evidence_folder));
 }
 

@@ -13,7 +13,7 @@
 enum { NEW_TOKENS = 32 };
 
 // The words of `command`, up to its options.
-static Draft on_one_rank(const Workbench *bench, const char *command, const char *model,
+static Draft on_one_rank(const WorkFolder *bench, const char *command, const char *model,
                          const char *precision) {
     const Recipe *recipe = &bench->card->recipe;
     Draft words = {0}, settings = settings_begin(bench, model);
@@ -32,7 +32,7 @@ static Draft on_one_rank(const Workbench *bench, const char *command, const char
     return words;
 }
 
-static bool probe(Workbench *bench, const char *model, const char *precision, const char *batch,
+static bool probe(WorkFolder *bench, const char *model, const char *precision, const char *batch,
                   const char *out, Error *error) {
     Draft words = on_one_rank(bench, "probe", model, precision);
     draft_set(&words, "--batch");
@@ -46,7 +46,7 @@ static bool probe(Workbench *bench, const char *model, const char *precision, co
 
 // Of the given weights, or else the initial ones: unlike trained ones, those are the same on any
 // machine.
-bool try_forward_match(Workbench *bench, Error *error) {
+bool try_forward_match(WorkFolder *bench, Error *error) {
     static const char OUT[] = "forward_match-logits.safetensors";
     if (!bench_needs(bench, IN_REFERENCE, error))
         return false;
@@ -66,7 +66,7 @@ bool try_forward_match(Workbench *bench, Error *error) {
 
 // A new reference to what it printed, or NULL. It samples, since a model that is barely trained has
 // one likeliest token whatever it attends to.
-static json_t *decode(Workbench *bench, const char *model, Error *error) {
+static json_t *decode(WorkFolder *bench, const char *model, Error *error) {
     Draft words = on_one_rank(bench, "generate", model, "fp32");
     draft_set_words(&words, "--input prompt.jsonl --no-model-defaults --temperature 1 --seed 0 "
                             "--max-tokens");
@@ -84,7 +84,7 @@ static json_t *decode(Workbench *bench, const char *model, Error *error) {
 }
 
 // The one that `moxie generate` chose.
-static Tokenizer *open_tokenizer(const Workbench *bench, const char *model, Error *error) {
+static Tokenizer *open_tokenizer(const WorkFolder *bench, const char *model, Error *error) {
     const char *given = bench_input(bench, IN_TOKENIZER);
     char *path = bench_path(bench, "recipe.yaml"), *weights = bench_model_path(bench, model),
          *name = given ? bench_model_path(bench, given) : NULL;
@@ -105,7 +105,8 @@ static Tokenizer *open_tokenizer(const Workbench *bench, const char *model, Erro
     return tokenizer;
 }
 
-static bool encode_prompt(Tokens *tokens, const Workbench *bench, const char *model, Error *error) {
+static bool encode_prompt(Tokens *tokens, const WorkFolder *bench, const char *model,
+                          Error *error) {
     json_t *prompt = card_json_read(bench->folder, "prompt.jsonl", error);
     Tokenizer *tokenizer = prompt ? open_tokenizer(bench, model, error) : NULL;
     bool ok = tokenizer;
@@ -121,7 +122,7 @@ static bool encode_prompt(Tokens *tokens, const Workbench *bench, const char *mo
 }
 
 // Decoding has a cache, and takes a token at a time. Training's forward pass shares neither.
-static bool compare_with_forward(Workbench *bench, const char *model, const json_t *answer,
+static bool compare_with_forward(WorkFolder *bench, const char *model, const json_t *answer,
                                  Error *error) {
     static const char BATCH[] = "inference-batch.safetensors",
                       OUT[] = "inference-logits.safetensors";
@@ -157,7 +158,7 @@ static void observe_text(json_t *observed, const json_t *text) {
     free(plain);
 }
 
-bool try_inference(Workbench *bench, Error *error) {
+bool try_inference(WorkFolder *bench, Error *error) {
     const char *model;
     json_t *observed = bench_observed(bench),
            *answer = bench_model(bench, &model, error) ? decode(bench, model, error) : NULL,

@@ -9,7 +9,7 @@
 enum { LORA_RANK = 8, LONGEST_SAMPLE_CHAT = 128 }; // in bytes, with the markers of ChatML
 
 // The held-out loss of the weights that `settings` start from.
-static bool measure_before(Workbench *bench, const Draft *settings, Error *error) {
+static bool measure_before(WorkFolder *bench, const Draft *settings, Error *error) {
     char *out = string_format("%s-before", text_in(bench->evidence, "item"));
     Draft still = draft_copy(settings);
     settings_stand_still(&still, bench);
@@ -32,21 +32,21 @@ static bool measure_before(Workbench *bench, const Draft *settings, Error *error
 }
 
 // It frees the settings.
-static bool learn(Workbench *bench, Draft *settings, const char *out, Error *error) {
+static bool learn(WorkFolder *bench, Draft *settings, const char *out, Error *error) {
     const bool ok =
         measure_before(bench, settings, error) && bench_train(bench, settings, out, "run", error);
     draft_free(settings);
     return ok;
 }
 
-bool try_pretrain(Workbench *bench, Error *error) {
+bool try_pretrain(WorkFolder *bench, Error *error) {
     if (!bench_needs(bench, IN_TEXT, error))
         return false;
     Draft settings = settings_to_pretrain(bench);
     return learn(bench, &settings, "pretrain", error);
 }
 
-bool try_resume(Workbench *bench, Error *error) {
+bool try_resume(WorkFolder *bench, Error *error) {
     Draft whole = settings_to_pretrain(bench), part = draft_copy(&whole);
     draft_set_integer(&part, "train.stop_after", steps_to_stop(bench->card));
     const bool ok = bench_needs(bench, IN_TEXT, error) &&
@@ -59,7 +59,7 @@ bool try_resume(Workbench *bench, Error *error) {
 }
 
 // In multiples of the recipe's length, which its layout divides.
-static Draft settings_for_chats(const Workbench *bench, const char *model) {
+static Draft settings_for_chats(const WorkFolder *bench, const char *model) {
     const int64_t length = bench->card->recipe.train.seq_len;
     Draft settings = settings_to_learn(bench, model, IN_CHATS, steps_of_tuning(bench->card));
     if (!bench_has(bench, IN_CHATS) && length < LONGEST_SAMPLE_CHAT)
@@ -67,7 +67,7 @@ static Draft settings_for_chats(const Workbench *bench, const char *model) {
     return settings;
 }
 
-bool try_sft(Workbench *bench, Error *error) {
+bool try_sft(WorkFolder *bench, Error *error) {
     const char *model;
     if (!bench_needs(bench, IN_CHATS, error) || !bench_model(bench, &model, error))
         return false;
@@ -77,7 +77,7 @@ bool try_sft(Workbench *bench, Error *error) {
 }
 
 // On text, since attention starts anew at each of the conversations that a sequence packs.
-bool try_long_context(Workbench *bench, Error *error) {
+bool try_long_context(WorkFolder *bench, Error *error) {
     const Recipe *recipe = &bench->card->recipe;
     const int64_t length = card_setup(bench->card, "long_context");
     const char *model;
@@ -95,7 +95,7 @@ bool try_long_context(Workbench *bench, Error *error) {
     return learn(bench, &settings, "long_context-run", error);
 }
 
-bool try_lora(Workbench *bench, Error *error) {
+bool try_lora(WorkFolder *bench, Error *error) {
     const int64_t rank = bench->card->recipe.lora.rank;
     const char *model;
     if (!bench_needs(bench, IN_CHATS, error) || !bench_model(bench, &model, error))
@@ -113,7 +113,7 @@ bool try_lora(Workbench *bench, Error *error) {
 }
 
 // It stops short of the recipe's last step, in which MXFP8 also measures its numerics.
-static bool time_runs(Workbench *bench, const char *precision, Error *error) {
+static bool time_runs(WorkFolder *bench, const char *precision, Error *error) {
     const Recipe *recipe = &bench->card->recipe;
     Draft settings = settings_begin(bench, NULL);
     if (!recipe->data.mock)
@@ -138,14 +138,14 @@ static bool time_runs(Workbench *bench, const char *precision, Error *error) {
     return ok;
 }
 
-bool try_bf16(Workbench *bench, Error *error) {
+bool try_bf16(WorkFolder *bench, Error *error) {
     return time_runs(bench, "bf16", error);
 }
 
-bool try_mxfp8(Workbench *bench, Error *error) {
+bool try_mxfp8(WorkFolder *bench, Error *error) {
     return time_runs(bench, "mxfp8", error);
 }
 
-bool try_tuning(Workbench *bench, Error *error) {
+bool try_tuning(WorkFolder *bench, Error *error) {
     return time_runs(bench, NULL, error);
 }

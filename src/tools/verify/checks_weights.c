@@ -62,7 +62,7 @@ static bool has_fp8(const Archive *model) {
 
 // Given weights that are a run's, or that the recipe cuts, are no folder to compare with. Then
 // `*model` becomes their conversion.
-static bool convert_if_need_be(Workbench *bench, const char **model, Error *error) {
+static bool convert_if_need_be(WorkFolder *bench, const char **model, Error *error) {
     static const char *const CUTS[] = {"model.num_hidden_layers", "model.n_routed_experts",
                                        "model.num_nextn_predict_layers"};
     const Recipe *recipe = &bench->card->recipe;
@@ -88,7 +88,7 @@ static bool convert_if_need_be(Workbench *bench, const char **model, Error *erro
     return ok;
 }
 
-bool try_export(Workbench *bench, const char *model, const char *run, const char *options,
+bool try_export(WorkFolder *bench, const char *model, const char *run, const char *options,
                 Error *error) {
     if (!convert_if_need_be(bench, &model, error))
         return false;
@@ -116,7 +116,7 @@ bool try_export(Workbench *bench, const char *model, const char *run, const char
 }
 
 // Through the engine and a checkpoint, not only from one file to another.
-bool try_round_trip(Workbench *bench, Error *error) {
+bool try_round_trip(WorkFolder *bench, Error *error) {
     const char *model;
     if (!bench_model(bench, &model, error))
         return false;

@@ -12,7 +12,7 @@
 #include "run/checkpoint/archive.h"
 #include "tools/verify/portable.h"
 
-enum { MOST_DEPTH = 8, FINGERPRINT_DIGITS = 16 };
+enum { MAX_DEPTH = 8, FINGERPRINT_DIGITS = 16 };
 
 const char *role_name(InputRole role) {
     return (const char *[]){"weights", "tokenizer", "text", "chats", "reference"}[role];
@@ -36,7 +36,7 @@ static bool fingerprint_of(const char *path, ShortText *fingerprint) {
 }
 
 // Returns how many files it has read.
-// NOLINTNEXTLINE(misc-no-recursion): bounded by MOST_DEPTH
+// NOLINTNEXTLINE(misc-no-recursion): bounded by MAX_DEPTH
 static int add_files(Sha *hash, const char *path, int depth) {
     ShortText fingerprint;
     StringList names = {0};
@@ -47,7 +47,7 @@ static int add_files(Sha *hash, const char *path, int depth) {
         return 1;
     }
     int count = 0;
-    const bool listed = depth < MOST_DEPTH && folder_list(path, &names, &(Error){0});
+    const bool listed = depth < MAX_DEPTH && folder_list(path, &names, &(Error){0});
     for (size_t i = 0; listed && i < names.count; i++) {
         char *inner = string_format("%s/%s", path, names.items[i]);
         count += add_files(hash, inner, depth + 1);
@@ -135,10 +135,10 @@ static bool add_file(CardInputs *inputs, InputRole role, const char *path, Error
 
 static bool has_conversations(const DataSettings *data) {
     const Recipe recipe = {.out = (char[]){NO_RUN}, .data = *data};
-    Intake intake = {.recipe = &recipe};
+    DataContext data_context = {.recipe = &recipe};
     Inputs files = {0};
     const bool found = data->path.count &&
-                       inputs_add(&files, &intake, *data->path.items, NULL, &(Error){0}) &&
+                       inputs_add(&files, &data_context, *data->path.items, NULL, &(Error){0}) &&
                        files.count &&
                        (files.items->kind == INPUT_CONVERSATIONS ||
                         (files.items->kind == INPUT_PREPARED &&

@@ -5,14 +5,14 @@
 #include "tools/verify/card.h"
 
 enum {
-    LEAST_STEPS = 4,
-    MOST_STEPS = 1000000,
-    LEAST_REPEATS = 2,
-    MOST_REPEATS = 20,
-    MOST_CONTEXT = 1 << 24
+    MIN_STEPS = 4,
+    MAX_STEPS = 1000000,
+    MIN_REPEATS = 2,
+    MAX_REPEATS = 20,
+    MAX_CONTEXT = 1 << 24
 };
 
-typedef struct Workbench Workbench;
+typedef struct WorkFolder WorkFolder;
 
 typedef struct {
     const Card *card;
@@ -25,7 +25,7 @@ typedef struct {
 
 typedef struct {
     const char *name, *title;
-    bool (*trial)(Workbench *bench, Error *error);
+    bool (*trial)(WorkFolder *bench, Error *error);
     void (*judge)(Judgement *verdict);
     bool is_timed;
 } Item;

@@ -31,9 +31,9 @@ static bool check_repeat(const json_t *first, const json_t *evidence, Error *err
 
 // A run's recipe and ranks.json are those of its latest job.
 static bool check_one_job(const char *folder, Error *error) {
-    json_t *roster = roster_read(folder, error);
-    const double first = number_in(roster, "first_step");
-    json_decref(roster);
+    json_t *rank_report = rank_report_read(folder, error);
+    const double first = number_in(rank_report, "first_step");
+    json_decref(rank_report);
     return first == 1 || fail_input(error, "it was resumed, so its first steps may have had other "
                                            "settings or hardware; time a run that goes unbroken");
 }

@@ -4,7 +4,7 @@
 
 #include "tools/verify/results.h"
 
-static const double LEAST_FALL = 1e-3;
+static const double MIN_FALL = 1e-3;
 
 static RunFigures figures_of(const Judgement *v, const char *run) {
     return run_figures(json_object_get(v->metrics, run), v->recipe);
@@ -28,8 +28,8 @@ static void judge_learning(Judgement *v, int64_t steps, const char *role) {
         append_text(v->differences, "only the first %lld steps", (long long)steps);
     put_figure(v->figures, "held_out_loss_before", before);
     put_figure(v->figures, "held_out_loss", run.held_out);
-    criterion(v, !v->recipe->data.mock && run.held_out <= before * (1 - LEAST_FALL),
-              "the held-out loss fell by at least %g%%", LEAST_FALL * 100);
+    criterion(v, !v->recipe->data.mock && run.held_out <= before * (1 - MIN_FALL),
+              "the held-out loss fell by at least %g%%", MIN_FALL * 100);
     note_data(v, role);
 }
 

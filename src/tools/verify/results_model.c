@@ -7,7 +7,7 @@
 // Rounding in FP32 gives about 1e-6. This leaves room for a near tie among keys or experts that
 // falls the other way.
 static const double FP32_ERROR = 1e-3;
-static const double LEAST_COSINE = 0.99;
+static const double MIN_COSINE = 0.99;
 
 void judge_round_trip(Judgement *v) {
     note_stand_in_weights(v);
@@ -30,7 +30,7 @@ void judge_forward_match(Judgement *v) {
     put_figure(v->figures, "relative_error", error);
     criterion(v, number_in(o, "same_next_token") == sequences,
               "each sequence has the reference's next token");
-    criterion(v, cosine >= LEAST_COSINE, "the logits' cosine is at least %g", LEAST_COSINE);
+    criterion(v, cosine >= MIN_COSINE, "the logits' cosine is at least %g", MIN_COSINE);
     if (strcmp(text_in(o, "precision"), "bf16") != 0)
         criterion(v, error <= FP32_ERROR, "their relative error is at most %g", FP32_ERROR);
 

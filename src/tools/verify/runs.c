@@ -56,23 +56,23 @@ static json_t *hardware_of(const json_t *ranks) {
     return hardware;
 }
 
-static bool add_roster(json_t *evidence, const char *folder, Error *error) {
-    json_t *roster = roster_read(folder, error);
-    const json_t *ranks = json_object_get(roster, "ranks");
+static bool add_rank_report(json_t *evidence, const char *folder, Error *error) {
+    json_t *rank_report = rank_report_read(folder, error);
+    const json_t *ranks = json_object_get(rank_report, "ranks");
     const bool ok =
-        (roster || fail_within(error, "a run says where it ran once it has ended")) &&
-        ((*text_in(roster, "commit") && *text_in(roster, "date") &&
+        (rank_report || fail_within(error, "a run says where it ran once it has ended")) &&
+        ((*text_in(rank_report, "commit") && *text_in(rank_report, "date") &&
           *text_in(json_array_get(ranks, 0), "processor")) ||
          fail_input(error,
                     "%s/ranks.json is an earlier release's: it lacks the commit, the date "
                     "or the processor",
                     folder));
     if (ok) {
-        put_text(evidence, "commit", text_in(roster, "commit"));
-        put_text(evidence, "date", text_in(roster, "date"));
+        put_text(evidence, "commit", text_in(rank_report, "commit"));
+        put_text(evidence, "date", text_in(rank_report, "date"));
         json_object_set_new(evidence, "hardware", hardware_of(ranks));
     }
-    json_decref(roster);
+    json_decref(rank_report);
     return ok;
 }
 
@@ -126,5 +126,5 @@ bool evidence_add_run(json_t *evidence, const char *name, const char *folder, in
     if (ok)
         json_object_set(json_object_get(evidence, "metrics"), name, excerpt.lines);
     json_decref(excerpt.lines);
-    return ok && add_roster(evidence, folder, error);
+    return ok && add_rank_report(evidence, folder, error);
 }

@@ -10,7 +10,7 @@
 
 enum { HELD_OUT_SEQUENCES = 2 };
 
-void settings_want(Draft *settings, const Workbench *bench, const char *words) {
+void settings_want(Draft *settings, const WorkFolder *bench, const char *words) {
     Draft wanted = {0};
     draft_set_words(&wanted, words);
     for (size_t i = 0; i < wanted.overrides.count; i++) {
@@ -25,7 +25,7 @@ void settings_want(Draft *settings, const Workbench *bench, const char *words) {
     draft_free(&wanted);
 }
 
-Draft settings_begin(const Workbench *bench, const char *weights) {
+Draft settings_begin(const WorkFolder *bench, const char *weights) {
     Draft settings = {0};
     weights = weights ? weights : bench_input(bench, IN_WEIGHTS);
     if (weights)
@@ -36,7 +36,7 @@ Draft settings_begin(const Workbench *bench, const char *weights) {
     return settings;
 }
 
-void settings_add_data(Draft *settings, const Workbench *bench, InputRole role) {
+void settings_add_data(Draft *settings, const WorkFolder *bench, InputRole role) {
     const json_t *names = json_object_get(bench->inputs->given[role], "names");
     const char *name = names             ? bench_input(bench, role)
                        : role == IN_TEXT ? "text.txt"
@@ -57,7 +57,7 @@ void settings_add_data(Draft *settings, const Workbench *bench, InputRole role) 
     free(value);
 }
 
-Draft settings_to_learn(const Workbench *bench, const char *weights, InputRole role,
+Draft settings_to_learn(const WorkFolder *bench, const char *weights, InputRole role,
                         int64_t steps) {
     Draft settings = settings_begin(bench, weights);
     settings_add_data(&settings, bench, role);
@@ -87,12 +87,12 @@ static void add_settings(Draft *words, const Draft *settings) {
     }
 }
 
-void settings_stand_still(Draft *settings, const Workbench *bench) {
+void settings_stand_still(Draft *settings, const WorkFolder *bench) {
     draft_set_words(settings, "train.steps=1 optimizer.lr=0");
     settings_want(settings, bench, "optimizer.router_bias_rate=0 optimizer.name=adamw");
 }
 
-static bool begin_command(Draft *words, Workbench *bench, const Draft *settings, Error *error) {
+static bool begin_command(Draft *words, WorkFolder *bench, const Draft *settings, Error *error) {
     char *path = bench_path(bench, "recipe.yaml");
     const Draft draft = {path, settings->overrides};
     Recipe recipe;
@@ -111,7 +111,7 @@ static bool begin_command(Draft *words, Workbench *bench, const Draft *settings,
 }
 
 // A pattern is not resolved, so a run has it by its link.
-static json_t *path_names(const Workbench *bench) {
+static json_t *path_names(const WorkFolder *bench) {
     json_t *names = json_copy(bench->inputs->names), *name;
     const char *path;
     json_object_foreach (bench->inputs->names, path, name) {
@@ -122,7 +122,7 @@ static json_t *path_names(const Workbench *bench) {
     return names;
 }
 
-bool bench_train(Workbench *bench, const Draft *settings, const char *out, const char *run,
+bool bench_train(WorkFolder *bench, const Draft *settings, const char *out, const char *run,
                  Error *error) {
     Draft words = {0};
     const bool begun = begin_command(&words, bench, settings, error);
@@ -141,14 +141,14 @@ bool bench_train(Workbench *bench, const Draft *settings, const char *out, const
     return ok;
 }
 
-Draft settings_to_pretrain(const Workbench *bench) {
+Draft settings_to_pretrain(const WorkFolder *bench) {
     const int64_t steps = card_setup(bench->card, "steps");
     Draft settings = settings_to_learn(bench, NULL, IN_TEXT, steps);
     draft_set_integer(&settings, "checkpoint.every", steps);
     return settings;
 }
 
-bool bench_model(Workbench *bench, const char **name, Error *error) {
+bool bench_model(WorkFolder *bench, const char **name, Error *error) {
     *name = bench_input(bench, IN_WEIGHTS);
     if (*name)
         return true;
@@ -163,7 +163,7 @@ bool bench_model(Workbench *bench, const char **name, Error *error) {
     return ok;
 }
 
-char *bench_model_path(const Workbench *bench, const char *name) {
+char *bench_model_path(const WorkFolder *bench, const char *name) {
     char *path = bench_path(bench, name);
     if (path_exists(path))
         return path;

@@ -34,7 +34,7 @@ static bool record_not_run(Card *card, json_t *evidence, const Error *reason, Er
     return card_put(card, evidence, error);
 }
 
-static TrialResult keep_outcome(Card *card, Workbench *bench, bool ended, Error *error) {
+static TrialResult keep_outcome(Card *card, WorkFolder *bench, bool ended, Error *error) {
     json_t *evidence = bench->evidence;
     if (!ended && bench->setback == SETBACK_STOPPED)
         return TRIAL_ABORTED;
@@ -52,7 +52,7 @@ static TrialResult keep_outcome(Card *card, Workbench *bench, bool ended, Error 
                                                                                     : TRIAL_REFUSED;
 }
 
-TrialResult verify_item(Card *card, Workbench *bench, const char *name, Error *error) {
+TrialResult verify_item(Card *card, WorkFolder *bench, const char *name, Error *error) {
     bench->evidence = evidence_create(name, card->recipe_text);
     bench->setback = SETBACK_FAILED;
     const bool ended = bench_needs(bench, IN_WEIGHTS, error) &&

@@ -13,20 +13,20 @@
 enum {
     // With any tokenizer, a twentieth of the text then holds a few of the longest sequences.
     TEXT_BYTES_A_TOKEN = 400,
-    LEAST_CHATS = 400,
+    MIN_CHATS = 400,
     LONGEST_PROMPT = 4096,
 };
 
-char *bench_path(const Workbench *bench, const char *name) {
+char *bench_path(const WorkFolder *bench, const char *name) {
     return string_format("%s/%s", bench->folder, name);
 }
 
-bool bench_has(const Workbench *bench, InputRole role) {
+bool bench_has(const WorkFolder *bench, InputRole role) {
     return role == IN_REFERENCE ||
            json_object_get(json_object_get(bench->card->setup, "inputs"), role_name(role));
 }
 
-bool bench_needs(Workbench *bench, InputRole role, Error *error) {
+bool bench_needs(WorkFolder *bench, InputRole role, Error *error) {
     if (bench->inputs->given[role] || !bench_has(bench, role))
         return true;
     bench->setback = SETBACK_LACKS_INPUT;
@@ -36,12 +36,12 @@ bool bench_needs(Workbench *bench, InputRole role, Error *error) {
                             role_option(role));
 }
 
-const char *bench_input(const Workbench *bench, InputRole role) {
+const char *bench_input(const WorkFolder *bench, InputRole role) {
     return json_string_value(
         json_array_get(json_object_get(bench->inputs->given[role], "names"), 0));
 }
 
-static bool make_folder(Workbench *bench, const char *folder, Error *error) {
+static bool make_folder(WorkFolder *bench, const char *folder, Error *error) {
     const char *parent = getenv("TMPDIR");
     char *path = folder
                      ? string_copy(folder)
@@ -58,7 +58,7 @@ static bool make_folder(Workbench *bench, const char *folder, Error *error) {
     return ok;
 }
 
-static bool make_links(const Workbench *bench, Error *error) {
+static bool make_links(const WorkFolder *bench, Error *error) {
     const char *name;
     json_t *target;
     bool ok = true;
@@ -71,7 +71,7 @@ static bool make_links(const Workbench *bench, Error *error) {
     return ok;
 }
 
-static bool write_taken(const Workbench *bench, const char *name, char *text, Error *error) {
+static bool write_taken(const WorkFolder *bench, const char *name, char *text, Error *error) {
     const bool ok = card_file_write(bench->folder, name, text, error);
     free(text);
     return ok;
@@ -90,9 +90,9 @@ static char *prompt_line(const ModelConfig *model) {
     return line;
 }
 
-bool bench_open(Workbench *bench, const Card *card, const CardInputs *inputs, const char *folder,
+bool bench_open(WorkFolder *bench, const Card *card, const CardInputs *inputs, const char *folder,
                 Error *error) {
-    *bench = (Workbench){.card = card, .inputs = inputs, .keeps = folder, .ran = json_object()};
+    *bench = (WorkFolder){.card = card, .inputs = inputs, .keeps = folder, .ran = json_object()};
     signals_hold(&bench->signals);
     const Recipe *recipe = &card->recipe;
     return make_folder(bench, folder, error) && make_links(bench, error) &&
@@ -104,20 +104,20 @@ bool bench_open(Workbench *bench, const Card *card, const CardInputs *inputs, co
                         error)) &&
            (bench_has(bench, IN_CHATS) ||
             write_taken(bench, "chats.jsonl",
-                        sample_chats(max_i64(LEAST_CHATS, 2 * recipe->train.seq_len)), error));
+                        sample_chats(max_i64(MIN_CHATS, 2 * recipe->train.seq_len)), error));
 }
 
-void bench_close(Workbench *bench) {
+void bench_close(WorkFolder *bench) {
     if (bench->folder && !bench->keeps)
         tree_remove(bench->folder, "");
     if (bench->ran)
         signals_release(&bench->signals);
     json_decref(bench->ran);
     free(bench->folder);
-    *bench = (Workbench){0};
+    *bench = (WorkFolder){0};
 }
 
-void bench_tidy(const Workbench *bench, const char *prefix) {
+void bench_tidy(const WorkFolder *bench, const char *prefix) {
     StringList names = {0};
     const bool listed = !bench->keeps && folder_list(bench->folder, &names, &(Error){0});
     for (size_t i = 0; listed && i < names.count; i++) {
@@ -154,7 +154,7 @@ static bool says_unfit(const char *message) {
     return false;
 }
 
-static bool take_outcome(Workbench *bench, const char *name, const json_t *outcome, Error *error) {
+static bool take_outcome(WorkFolder *bench, const char *name, const json_t *outcome, Error *error) {
     const int status = (int)json_integer_value(json_object_get(outcome, "status"));
     const char *message = text_in(outcome, "message");
     if (status == EXIT_BAD_INPUT) {
@@ -164,7 +164,7 @@ static bool take_outcome(Workbench *bench, const char *name, const json_t *outco
     return !status || fail_run(error, "moxie %s ended with status %d: %s", name, status, message);
 }
 
-static bool run_anew(Workbench *bench, const StringList *words, const char *command, char **output,
+static bool run_anew(WorkFolder *bench, const StringList *words, const char *command, char **output,
                      Error *error) {
     Finished finished = {0};
     const bool ran = !signals_caught(&bench->signals) &&
@@ -185,7 +185,7 @@ static bool run_anew(Workbench *bench, const StringList *words, const char *comm
     return ok;
 }
 
-bool bench_run(Workbench *bench, const Draft *words, char **output, Error *error) {
+bool bench_run(WorkFolder *bench, const Draft *words, char **output, Error *error) {
     Draft whole = {0};
     draft_set(&whole, "moxie");
     for (size_t i = 0; i < words->overrides.count; i++)

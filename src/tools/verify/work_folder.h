@@ -15,7 +15,7 @@ typedef enum {
     SETBACK_STOPPED,     // by a signal, or since no command could be started
 } Setback;
 
-struct Workbench {
+struct WorkFolder {
     const Card *card;
     const CardInputs *inputs;
     const StringList *tuning; // the settings of a tuning run
@@ -30,27 +30,27 @@ struct Workbench {
 
 // In `folder`, which must be new or empty and is kept; or if that is NULL, in a temporary one.
 // Close it whether or not this succeeds.
-bool bench_open(Workbench *bench, const Card *card, const CardInputs *inputs, const char *folder,
+bool bench_open(WorkFolder *bench, const Card *card, const CardInputs *inputs, const char *folder,
                 Error *error);
-void bench_close(Workbench *bench);
+void bench_close(WorkFolder *bench);
 
 // Removes what has a name that begins so, unless the folder is kept.
-void bench_tidy(const Workbench *bench, const char *prefix);
+void bench_tidy(const WorkFolder *bench, const char *prefix);
 
 // The absolute path of a name in the folder. The caller frees it.
-char *bench_path(const Workbench *bench, const char *name);
+char *bench_path(const WorkFolder *bench, const char *name);
 
-bool bench_has(const Workbench *bench,
+bool bench_has(const WorkFolder *bench,
                InputRole role); // by the card, whether or not it was given now
-bool bench_needs(Workbench *bench, InputRole role, Error *error);
+bool bench_needs(WorkFolder *bench, InputRole role, Error *error);
 
 // The first name of an input that was given, or NULL.
-const char *bench_input(const Workbench *bench, InputRole role);
+const char *bench_input(const WorkFolder *bench, InputRole role);
 
 // `moxie`, then the words. Adds the command to the evidence. If `output` is NULL and the command
 // has run before, that outcome stands.
-bool bench_run(Workbench *bench, const Draft *words, char **output, Error *error);
+bool bench_run(WorkFolder *bench, const Draft *words, char **output, Error *error);
 
-static inline json_t *bench_observed(const Workbench *bench) {
+static inline json_t *bench_observed(const WorkFolder *bench) {
     return json_object_get(bench->evidence, "observed");
 }

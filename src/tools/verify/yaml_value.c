@@ -4,7 +4,7 @@
 #include <strings.h>
 #include <yaml.h>
 
-enum { MOST_NESTING = 16 };
+enum { MAX_NESTING = 16 };
 
 typedef struct {
     yaml_parser_t parser;
@@ -59,7 +59,7 @@ static json_t *read_scalar(const Reader *r) {
 
 static json_t *read_node(Reader *r, int depth);
 
-// NOLINTNEXTLINE(misc-no-recursion): bounded by MOST_NESTING
+// NOLINTNEXTLINE(misc-no-recursion): bounded by MAX_NESTING
 static bool read_pair(Reader *r, json_t *mapping, int depth) {
     json_t *name = read_node(r, depth), *value = NULL;
     const char *key = json_string_value(name);
@@ -81,7 +81,7 @@ static json_t *read_node(Reader *r, int depth) {
         return refuse(r, "a card has no anchors, aliases or tags", "");
     if (r->event.type == YAML_SCALAR_EVENT)
         return read_scalar(r);
-    if (depth > MOST_NESTING)
+    if (depth > MAX_NESTING)
         return refuse(r, "this is nested too deeply", "");
     const bool is_list = r->event.type == YAML_SEQUENCE_START_EVENT;
     json_t *node = is_list ? json_array() : json_object();

@@ -6,11 +6,11 @@
 // Skips the test if there are fewer. Returns how many there are.
 int require_gpus(int count);
 
-enum { MOST_JOB_RANKS = 8 };
+enum { MAX_JOB_RANKS = 8 };
 
 typedef struct {
     int size;
-    Process ranks[MOST_JOB_RANKS];
+    Process ranks[MAX_JOB_RANKS];
 } Launched;
 
 // They meet through the rendezvous. The command may begin with variables, as for `env`, and has

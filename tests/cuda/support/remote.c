@@ -8,7 +8,7 @@ enum { GAP_BYTES = 4096, CANARY = 0xFF };
 typedef struct {
     Trial *trial;
     Device gpu;
-    Tensor copies[MOST_TENSORS], gaps[MOST_TENSORS];
+    Tensor copies[MAX_TENSORS], gaps[MAX_TENSORS];
     bool mxfp8;
 } Remote;
 

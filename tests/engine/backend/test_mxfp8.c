@@ -61,7 +61,7 @@ static void every_bf16_value_encodes_as_in_ml_dtypes(void **state) {
 // Every finite BF16 value shares a block with itself, with 448, and with a huge value. A product
 // with a one reads it back, though it may flush what is subnormal.
 static void check_every_factor(Device *device) {
-    enum { COUNT = 1 << 16, INFINITE = 0x7F80, LEAST_NORMAL = 0x80 };
+    enum { COUNT = 1 << 16, INFINITE = 0x7F80, MIN_NORMAL = 0x80 };
     const Tensor pick_first = saved_tensor(device, "pick", DTYPE_BF16, 1, 2);
     device_write(device, pick_first, (uint16_t[]){bf16_from_f32(1), 0});
     uint16_t *pairs = keep(allocate(2 * COUNT, sizeof *pairs));
@@ -85,7 +85,7 @@ static void check_every_factor(Device *device) {
         for (int i = 0; i < COUNT; i++) {
             const uint16_t bits = *(uint16_t *)tensor_at(wanted, 0, i);
             const float value = *(float *)tensor_at(got, 0, i);
-            CHECK(value == bf16_to_f32(bits) || ((bits & 0x7FFF) < LEAST_NORMAL && value == 0),
+            CHECK(value == bf16_to_f32(bits) || ((bits & 0x7FFF) < MIN_NORMAL && value == 0),
                   "%s, trial %d: %#x became %g, not %g", device->backend.name, trial, i, value,
                   bf16_to_f32(bits));
         }
@@ -189,9 +189,9 @@ static void the_model_is_near_bf16_and_saves_less(void **state) {
     const Arrays expected = rig_probe(exact), got = rig_probe(low);
     assert_true(relative_error(array_named(got, "logits"), array_named(expected, "logits")) > 0.01);
     assert_arrays_agree(got, expected, 0.3);
-    const char *none_quantised =
+    const char *none_quantized =
         "precision=mxfp8 mxfp8.bf16_first_layers=1 mxfp8.bf16_last_layers=3";
-    assert_arrays_agree(probe_with(text_of("%s %s", settings, none_quantised), NULL), expected, 0);
+    assert_arrays_agree(probe_with(text_of("%s %s", settings, none_quantized), NULL), expected, 0);
     rig_close(exact);
     rig_close(low);
 }

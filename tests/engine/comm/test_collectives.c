@@ -2,18 +2,18 @@
 #include "support/check.h"
 #include "support/ranks.h"
 
-enum { MOST_RANKS = 7 };
+enum { MAX_RANKS = 7 };
 
 static void pool_and_collect(Job *job, void *context) {
     Comm *comm = &job->comm;
-    int all[MOST_RANKS] = {0};
+    int all[MAX_RANKS] = {0};
     all[comm->rank] = comm->rank + 1;
-    comm_pool(comm, all, sizeof *all);
-    for (int rank = 0; rank < MOST_RANKS; rank++)
+    comm_all_gather_world(comm, all, sizeof *all);
+    for (int rank = 0; rank < MAX_RANKS; rank++)
         CHECK(all[rank] == (rank < comm->size ? rank + 1 : 0), "rank %d's part is wrong", rank);
 
     json_t *array = json_pack("[ii]", 2 * comm->rank, 2 * comm->rank + 1);
-    comm_collect_json(comm, array);
+    comm_gather_json(comm, array);
     const int count = comm->rank ? 2 : 2 * comm->size;
     CHECK((int)json_array_size(array) == count, "rank %d has the wrong count", comm->rank);
     for (int i = 0; i < count; i++)
@@ -23,7 +23,7 @@ static void pool_and_collect(Job *job, void *context) {
 }
 
 static void parts_arrive_in_the_order_of_their_ranks(void **state) {
-    for (int size = 2; size <= MOST_RANKS; size++)
+    for (int size = 2; size <= MAX_RANKS; size++)
         run_ranks(size, pool_and_collect, NULL);
 }
 

@@ -79,7 +79,7 @@ static Session take_seat(int rank, int size, int port) {
     close(connect_to(port, &(Challenge){0}));
     assert_int_equal(session_call(&session, &(AddressList){1, {loopback(port)}},
                                   &(Credentials){SECRET, rank, size}, monotonic_seconds() + AMPLE,
-                                  &(Letter){0}),
+                                  &(SessionMessage){0}),
                      CALL_ADMITTED);
     return session;
 }
@@ -164,16 +164,16 @@ static void a_launched_job_outwaits_what_its_last_attempt_holds(void **state) {
     assert_joins(other);
     assert_joins(leader);
 
-    Door door = door_open(listen_at(&held), (Credentials){SECRET, 0, 3});
-    door.seats[1].socket = eventfd(0, 0); // as silent as a vanished host
-    door.absent--;
+    RendezvousServer server = rendezvous_server_open(listen_at(&held), (Credentials){SECRET, 0, 3});
+    server.seats[1].socket = eventfd(0, 0); // as silent as a vanished host
+    server.absent--;
     r.own.size = 3;
     other = arrive_as(r);
     const double deadline = monotonic_seconds() + AMPLE;
-    while (door.calls < 2 && monotonic_seconds() < deadline)
-        door_serve(&door, monotonic_seconds() + 0.01);
-    assert_string_equal(door.last_refusal, "RANK=1 is taken");
-    door_close(&door);
+    while (server.calls < 2 && monotonic_seconds() < deadline)
+        rendezvous_server_serve(&server, monotonic_seconds() + 0.01);
+    assert_string_equal(server.last_refusal, "RANK=1 is taken");
+    rendezvous_server_close(&server);
     leader = arrive(0, 3, port);
     assert_joins(arrive(2, 3, port));
     assert_joins(other);
@@ -195,11 +195,11 @@ static void a_lifeline_that_is_hung_up_on_calls_again(void **state) {
     assert_int_equal(pthread_create(&guest.thread, NULL, insist, &guest), 0);
     for (int i = 0; i < 3; i++)
         turn_away(listener);
-    Door door = door_open(listener, (Credentials){SECRET, 0, 2});
-    assert_true(door_serve(&door, monotonic_seconds() + AMPLE));
+    RendezvousServer server = rendezvous_server_open(listener, (Credentials){SECRET, 0, 2});
+    assert_true(rendezvous_server_serve(&server, monotonic_seconds() + AMPLE));
     pthread_join(guest.thread, NULL);
     assert_true(guest.ok);
-    door_close(&door);
+    rendezvous_server_close(&server);
 }
 
 static void pauses_double_up_to_a_limit_and_differ(void **state) {
@@ -223,10 +223,10 @@ static void the_id_is_sealed_and_a_claim_serves_once(void **state) {
     Session session = session_begin(socket, SECRET, &challenge, &claim);
     claim.proof = session_proof(&session);
 
-    SealedLetter wire[2];
+    EncryptedMessage wire[2];
     assert_true(send_at_once(other, &claim, sizeof claim));
     assert_true(receive_by(other, wire, sizeof *wire, deadline));
-    assert_memory_equal(wire, &(SealedLetter){0}, sizeof *wire);
+    assert_memory_equal(wire, &(EncryptedMessage){0}, sizeof *wire);
 
     assert_true(send_at_once(socket, &claim, sizeof claim));
     assert_true(receive_by(socket, wire, sizeof wire, deadline));
@@ -235,16 +235,16 @@ static void the_id_is_sealed_and_a_claim_serves_once(void **state) {
 
     // The same bytes again, first with one changed.
     int pair[2];
-    Letter letter;
+    SessionMessage letter;
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM, 0, pair), 0);
     session.socket = pair[0];
-    SealedLetter changed = wire[0];
+    EncryptedMessage changed = wire[0];
     changed.letter.body[7] ^= 1;
     assert_true(send_at_once(pair[1], &changed, sizeof changed));
     assert_true(send_at_once(pair[1], wire, sizeof wire));
     assert_true(!session_receive(&session, &letter, deadline) && errno == EBADMSG);
-    assert_true(session_receive(&session, &letter, deadline) && letter.kind == LETTER_ADMITTED);
-    assert_true(session_receive(&session, &letter, deadline) && letter.kind == LETTER_ID);
+    assert_true(session_receive(&session, &letter, deadline) && letter.kind == MESSAGE_ADMITTED);
+    assert_true(session_receive(&session, &letter, deadline) && letter.kind == MESSAGE_ID);
     assert_memory_equal(letter.body, &ID, sizeof ID);
     for (int i = 0; i < 4; i++)
         close((int[]){socket, other, pair[0], pair[1]}[i]);

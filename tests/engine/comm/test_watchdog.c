@@ -21,19 +21,19 @@ static void give_up(void) {
 
 // Ranks 0 and 1 wait for rank 2, which works for a while, and then waits too.
 static void wait_in_vain(Job *job, void *unused) {
-    Vitals *vitals = &job->comm.transport->vitals;
-    vitals->awaited = job->comm.rank < 2 ? 2 : NO_RANK;
-    Watch *watch = watch_start(job, (Alarm){report, give_up}, NULL);
-    vitals->timeout = TIMEOUT;
+    RankHealth *health = &job->comm.transport->health;
+    health->awaited = job->comm.rank < 2 ? 2 : NO_RANK;
+    Watchdog *watchdog = watchdog_start(job, (Alarm){report, give_up}, NULL);
+    health->timeout = TIMEOUT;
     for (const double start = monotonic_seconds(); monotonic_seconds() - start < 4 * TIMEOUT;
          usleep(10000))
-        vitals->pulse += job->comm.rank == 2;
+        health->on_progress += job->comm.rank == 2;
     CHECK(!*faults[job->comm.rank], "a false alarm: %s", faults[job->comm.rank]);
     if (job->comm.rank == 2)
-        vitals->awaited = 0;
+        health->awaited = 0;
     for (const double start = monotonic_seconds(); alarms < 3; usleep(10000))
         CHECK(monotonic_seconds() - start < 60, "there is no alarm");
-    watch_stop(watch);
+    watchdog_stop(watchdog);
 }
 
 static void a_wait_is_a_fault_only_if_nobody_works(void **state) {

@@ -31,18 +31,18 @@ static Tensor filled(Device *device, Dtype dtype, int64_t rows, int64_t cols, co
 #define ZEROS(rows, cols) filled(device, DTYPE_I32, rows, cols, (int32_t[(rows) * (cols)]){0})
 
 // Two tokens. The second one's scores for the two keys are those given, if they are positive.
-static IndexSelectArgs index_of(Device *device, float first, float second) {
-    return (IndexSelectArgs){ZEROS(2, 1), FLOATS(2, 2, 0, 1, 1, 0),
+static IndexerTopkArgs index_of(Device *device, float first, float second) {
+    return (IndexerTopkArgs){ZEROS(2, 1), FLOATS(2, 2, 0, 1, 1, 0),
                              FLOATS(2, 2, first, 1, second, 1), FLOATS(2, 1, 1, 1),
-                             (Sight){ZEROS(2, 1), 2}};
+                             (CausalMask){ZEROS(2, 1), 2}};
 }
 
 // Each of these says whether the second of two candidates wins.
 typedef bool Contest(Device *device, float first, float second);
 
 static bool select_key(Device *device, float first, float second) {
-    const IndexSelectArgs index = index_of(device, first, second);
-    op_index_select(device, &index);
+    const IndexerTopkArgs index = index_of(device, first, second);
+    op_indexer_topk(device, &index);
     return *(int32_t *)tensor_at(index.selection, 1, 0) == 1;
 }
 
@@ -59,14 +59,14 @@ static bool route_token(Device *device, float first, float second) {
 }
 
 static bool favour_expert(Device *device, float first, float second) {
-    const FavouritesArgs favourites = {ZEROS(1, 1), FLOATS(1, 2, first, second)};
-    op_favourites(device, &favourites);
-    return *(int32_t *)favourites.experts.data == 1;
+    const TopkIndicesArgs topk_indices = {ZEROS(1, 1), FLOATS(1, 2, first, second)};
+    op_topk_indices(device, &topk_indices);
+    return *(int32_t *)topk_indices.experts.data == 1;
 }
 
 // The second key has a gradient only if its score, the difference, is positive.
 static bool pass_relu(Device *device, float first, float second) {
-    const IndexSelectArgs index = index_of(device, 1, second - first);
+    const IndexerTopkArgs index = index_of(device, 1, second - first);
     const IndexLossArgs loss = {FLOATS(2, 1, 0),
                                 FLOATS(2, 2, 0),
                                 FLOATS(2, 2, 0),
@@ -76,7 +76,7 @@ static bool pass_relu(Device *device, float first, float second) {
                                               .logsumexp = FLOATS(2, 1, 0),
                                               .queries = FLOATS(2, 2, 0),
                                               .keys = FLOATS(2, 2, 0),
-                                              .sight = index.sight,
+                                              .causal_mask = index.causal_mask,
                                               .scale = 1},
                                 .real = filled(device, DTYPE_I32, 2, 1, (int32_t[]){1, 1}),
                                 .score_scale = 1,
@@ -100,7 +100,7 @@ static void a_near_tie_goes_as_recorded_and_other_inputs_decide_for_themselves(v
     device_close(&device);
 }
 
-static void select_the_last_key(const Backend *backend, const IndexSelectArgs *a, Workspace *w) {
+static void select_the_last_key(const Backend *backend, const IndexerTopkArgs *a, Workspace *w) {
     *(int32_t *)tensor_at(a->selection, 1, 0) = 1;
 }
 
@@ -116,7 +116,7 @@ typedef struct {
 static void replay_on_faulty_ops(Job *job, void *context) {
     const Fault *fault = context;
     OpTable ops = *ref_backend().ops;
-    ops.index_select.run = select_the_last_key;
+    ops.indexer_topk.run = select_the_last_key;
     ops.route.run = route_to_the_last;
     Device sound = open_device(NULL), faulty = open_device(&ops);
     record_choices(FP32_DRIFT);

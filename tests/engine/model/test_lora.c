@@ -29,7 +29,7 @@ static void disturb(Rig *rig) {
                 param_initial_rows(&engine->device, param, &slice, 0, 1, 0, slice.tensor);
         }
     }
-    replicas_share_weights(&engine->replicas, true);
+    data_parallel_all_gather_weights(&engine->replicas, true);
 }
 
 static Rig *open_disturbed(const char *settings) {
@@ -266,7 +266,7 @@ static double products_of(const char *settings, double *formula) {
     plan_alone(&engine, &recipe,
                text_of("%s train.micro_batch=4 train.attention=expanded", settings));
     const OpTotal *totals = engine.device.totals;
-    *formula = model_flops_per_token(&recipe, STAGE_SPARSE) * 4 * 24;
+    *formula = model_flops_per_token(&recipe, PHASE_SPARSE) * 4 * 24;
     const double counted = totals[OP_matmul].cost.flops + totals[OP_grouped_matmul].cost.flops +
                            totals[OP_grouped_weight_grad].cost.flops;
     engine_close(&engine);

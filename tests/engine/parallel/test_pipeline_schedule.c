@@ -109,18 +109,18 @@ static void a_layout_that_does_not_divide_is_refused_with_ones_that_do(void **st
                    "train.micro_batch=2 does");
 }
 
-static void check_berths(const Timetable *table, const int64_t *bytes) {
-    Stretch *live = keep(allocate((size_t)table->flights, sizeof *live));
+static void check_berths(const PipelineSchedule *table, const int64_t *bytes) {
+    Range *live = keep(allocate((size_t)table->slots, sizeof *live));
     for (const Action *a = table->actions; a < table->actions + table->count; a++) {
-        const Stretch berth = {a->berth_offset, bytes[a->chunk]};
-        for (int i = 0; a->kind == ACTION_FORWARD && i < table->flights; i++)
-            assert_int_equal(stretch_overlap(berth, live[i]).count, 0);
+        const Range slot_memory = {a->slot_offset, bytes[a->chunk]};
+        for (int i = 0; a->kind == ACTION_FORWARD && i < table->slots; i++)
+            assert_int_equal(range_overlap(slot_memory, live[i]).count, 0);
         assert_true(a->kind != ACTION_FORWARD ||
-                    (live[a->flight].count == 0 && stretch_end(berth) <= table->berth_bytes));
-        assert_true(a->kind != ACTION_BACKWARD ||
-                    (live[a->flight].first == berth.first && live[a->flight].count == berth.count));
+                    (live[a->slot].count == 0 && range_end(slot_memory) <= table->slots_bytes));
+        assert_true(a->kind != ACTION_BACKWARD || (live[a->slot].first == slot_memory.first &&
+                                                   live[a->slot].count == slot_memory.count));
         if (a->kind != ACTION_RECEIVE)
-            live[a->flight] = a->kind == ACTION_FORWARD ? berth : (Stretch){0};
+            live[a->slot] = a->kind == ACTION_FORWARD ? slot_memory : (Range){0};
     }
 }
 
@@ -133,8 +133,9 @@ static void timetables_do_all_the_work_in_bounded_memory(void **state) {
         int64_t bytes[28], largest = 0, done[ACTION_RECEIVE + 1][28] = {0};
         for (int chunk = 0; chunk < stages * each; chunk++)
             largest = max_i64(largest, bytes[chunk] = draw(&counter, 90, 100));
-        TimetableSpec spec = {stages, stage, stages * each, draw(&counter, 1, 60), true, bytes};
-        Timetable table = timetable_create(&spec);
+        PipelineScheduleSpec spec = {stages, stage, stages * each, draw(&counter, 1, 60),
+                                     true,   bytes};
+        PipelineSchedule table = pipeline_schedule_create(&spec);
         for (const Action *a = table.actions; a < table.actions + table.count; a++)
             assert_true(a->kind == ACTION_RECEIVE || a->micro == done[a->kind][a->chunk]++);
         for (int chunk = stage; chunk < spec.chunks; chunk += stages)
@@ -142,17 +143,17 @@ static void timetables_do_all_the_work_in_bounded_memory(void **state) {
                         done[ACTION_BACKWARD][chunk] == spec.micro_batches);
         check_berths(&table, bytes);
         const int later = stages - 1 - stage;
-        assert_true(table.flights <= 1 + (each == 1 ? later : 2 * later + (each - 1) * stages));
-        timetable_free(&table);
+        assert_true(table.slots <= 1 + (each == 1 ? later : 2 * later + (each - 1) * stages));
+        pipeline_schedule_free(&table);
 
         // The dry pass counts on this for validation.
-        spec = (TimetableSpec){stages, stage, stages * each, spec.micro_batches};
-        table = timetable_create(&spec);
+        spec = (PipelineScheduleSpec){stages, stage, stages * each, spec.micro_batches};
+        table = pipeline_schedule_create(&spec);
         spec.micro_batches = 4 * stages;
-        Timetable rehearsed = timetable_create(&spec);
-        assert_true(table.parcels <= rehearsed.parcels && table.flights == 1);
-        timetable_free(&table);
-        timetable_free(&rehearsed);
+        PipelineSchedule rehearsed = pipeline_schedule_create(&spec);
+        assert_true(table.p2p_buffers <= rehearsed.p2p_buffers && table.slots == 1);
+        pipeline_schedule_free(&table);
+        pipeline_schedule_free(&rehearsed);
     }
 }
 

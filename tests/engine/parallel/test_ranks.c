@@ -114,9 +114,9 @@ static void differentiate_router(Job *job, void *settings) {
     double grad[SIZE] = {0}, squares = 0, losses[2];
     float *weights = (float *)router->value.data, start[SIZE];
     memcpy(start, weights, sizeof start);
-    for (int64_t i = router->own.first * 32; i < stretch_end(router->own) * 32; i++)
+    for (int64_t i = router->own.first * 32; i < range_end(router->own) * 32; i++)
         grad[i] = ((float *)router->grad.data)[i];
-    comm_combine(&job->comm, comm_world(&job->comm), COMBINE_SUM, grad, SIZE);
+    comm_all_reduce(&job->comm, comm_world(&job->comm), ALL_REDUCE_SUM, grad, SIZE);
     for (int i = 0; i < SIZE; i++)
         squares += grad[i] * grad[i];
     const double length = 0.02;
@@ -154,7 +154,7 @@ static void check_usage(Job *job, void *context) {
           (long long)engine->device.arena.peak.bytes, (long long)engine->plan.bytes,
           engine->plan.name, u->settings);
     const double sent = (double)rig->last.bytes_sent,
-                 planned = (double)engine->planned_bytes_sent[STAGE_SPARSE];
+                 planned = (double)engine->planned_bytes_sent[PHASE_SPARSE];
     CHECK(u->tolerance < 0 || (sent > 0 && fabs(sent - planned) <= u->tolerance * planned),
           "rank %d sent %.0f bytes, not %.0f, with %s", job->comm.rank, sent, planned, u->settings);
     rig_close(rig);
@@ -269,7 +269,7 @@ static void compare_replicas(Job *job, void *settings) {
     const ParamTable *params = &trainer->engine.model.params;
     uint64_t hash = 0;
     for (size_t i = 0; i < params->count; i++)
-        hash = params->items[i]->dispersed ? hash : hash_of(params->items[i]->value, hash);
+        hash = params->items[i]->fsdp_sharded ? hash : hash_of(params->items[i]->value, hash);
     uint64_t first = hash;
     comm_broadcast(&job->comm, 0, &first, sizeof first);
     CHECK(hash == first, "the replicas differ after loading: %s", (char *)settings);

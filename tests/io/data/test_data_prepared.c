@@ -147,7 +147,7 @@ static void a_huge_dataset_gives_no_loss_to_copies_of_what_it_holds_out(void **s
     // Training is narrowed to one window: that before the copy of a held-out piece, or its start.
     for (int is_copy = 0; is_copy < 2; is_copy++) {
         ranges_free(&part->training);
-        ranges_add(&part->training, (Stretch){is_copy ? copy : copy - SEQ_LEN, SEQ_LEN});
+        ranges_add(&part->training, (Range){is_copy ? copy : copy - SEQ_LEN, SEQ_LEN});
         ranges_sort(&part->training);
         part->epoch = 1;
         const Batch *batch = data_fetch(&data, dataset_training, 0);
@@ -161,7 +161,7 @@ static void a_huge_dataset_gives_no_loss_to_copies_of_what_it_holds_out(void **s
 static void we_write_what_megatrons_builder_writes(void **state) {
     static const int32_t IDS[] = {'a', 'b', 'c', 'd', 'e', 'f'};
     Data data = data_open(dataset_open, "data.mock=true");
-    Intake intake = intake_for(&data.recipe, data.dataset.tokenizer, NULL);
+    DataContext data_context = data_context_for(&data.recipe, data.dataset.tokenizer, NULL);
     for (int wide = 0; wide < 2; wide++) {
         TokenWriter writer;
         assert_ok(writer_open(&writer, "ours", 0600, 65499 + wide, false, &error));
@@ -170,7 +170,7 @@ static void we_write_what_megatrons_builder_writes(void **state) {
             assert_ok(writer_add(&writer, IDS + first, NULL, 3, &error) &&
                       writer_end_document(&writer, &error));
         }
-        assert_ok(writer_finish(&writer, &intake, &(Sidecar){"bytes"}, &error));
+        assert_ok(writer_finish(&writer, &data_context, &(Sidecar){"bytes"}, &error));
         writer_close(&writer);
         write_foreign("theirs", wide ? 4 : 8, 'f');
         for (int index = 0; index < 2; index++) {

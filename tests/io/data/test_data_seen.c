@@ -26,10 +26,10 @@ static void append_items(const char *path, const char *kind, int first, int end)
 static const char *const KINDS[] = {"chat", "documents", "text"};
 
 // Where the first thing that is held out lies in the data, and how much is held out.
-static Stretch held_out_of(const char *settings) {
+static Range held_out_of(const char *settings) {
     Data data = data_open(dataset_open, text_of(USUAL "%s", settings));
     const Ranges *held = &data.dataset.parts->validation;
-    const Stretch result = {held->count ? held->items->numbers.first : -1, held->total};
+    const Range result = {held->count ? held->items->numbers.first : -1, held->total};
     data_close(&data);
     return result;
 }
@@ -66,13 +66,13 @@ static void only_new_data_joins_what_is_held_out(void **state) {
         Data grown = data_open(dataset_open, text_of(USUAL "%s data.validation=0.2", next));
         const Ranges *held = &grown.dataset.parts->validation;
         const Ranges none = {0};
-        const Stretch all = {1, (before->corpus.chat ? 2000 : before->corpus.size) - 1};
+        const Range all = {1, (before->corpus.chat ? 2000 : before->corpus.size) - 1};
         Ranges unseen = ranges_remainder(all, &before->training, &none);
         int64_t learned = 0;
         for (size_t r = 0; r < held->count; r++) {
-            learned += stretch_overlap(held->items[r].numbers, all).count;
+            learned += range_overlap(held->items[r].numbers, all).count;
             for (size_t u = 0; u < unseen.count; u++)
-                learned -= stretch_overlap(held->items[r].numbers, unseen.items[u].numbers).count;
+                learned -= range_overlap(held->items[r].numbers, unseen.items[u].numbers).count;
         }
         // A piece that reaches a few tokens into learned text may pass, as n-grams are sampled.
         assert_true(held->total > before->validation.total / 2);

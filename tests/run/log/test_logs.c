@@ -54,14 +54,14 @@ int __wrap_usleep(useconds_t time) {
     return __real_usleep(time < 1000 ? time : 1000);
 }
 
-enum { MOST_STEPS = 4000 };
+enum { MAX_STEPS = 4000 };
 
 typedef struct {
     Recipe recipe;
     Notes notes;
     int note_count;
     Lease *lease;
-    Logbook book;
+    MetricsLogger book;
 } Run;
 
 static void count_note(void *context, const char *message) {
@@ -79,29 +79,31 @@ static Run *new_run(double flush_seconds) {
 }
 
 static bool open_book(Run *run, bool on_bucket, int64_t step, Error *error) {
-    return logbook_open(&run->book, &run->recipe, on_bucket, run->lease, step, &run->notes, error);
+    return metrics_logger_open(&run->book, &run->recipe, on_bucket, run->lease, step, &run->notes,
+                               error);
 }
 
 static void close_run(Run *run) {
-    logbook_close(&run->book);
+    metrics_logger_close(&run->book);
     lease_release(run->lease);
     recipe_free(&run->recipe);
 }
 
 static void add_step(Run *run, int64_t step, double loss) {
-    logbook_add(&run->book, &(StepMetrics){step, {.total = loss}, .caveats = &(StringList){0}});
+    metrics_logger_add(&run->book,
+                       &(StepMetrics){step, {.total = loss}, .caveats = &(StringList){0}});
 }
 
 static bool take_loss(void *context, json_t *line, Error *error) {
     Series *losses = context;
     assert_int_equal(json_integer_value(json_object_get(line, "step")), losses->count + 1);
-    assert_true(losses->count < MOST_STEPS);
+    assert_true(losses->count < MAX_STEPS);
     losses->values[losses->count++] = json_number_value(json_object_get(line, "loss"));
     return true;
 }
 
 static Series history_losses(const char *out) {
-    Series losses = {keep(allocate(MOST_STEPS, sizeof(double)))};
+    Series losses = {keep(allocate(MAX_STEPS, sizeof(double)))};
     assert_ok(history_read(out, take_loss, &losses, &error));
     return losses;
 }
@@ -109,7 +111,7 @@ static Series history_losses(const char *out) {
 // What a job has told the test. A step's loss is the number of the job that made it.
 typedef struct {
     int64_t synced;
-    double losses[MOST_STEPS];
+    double losses[MAX_STEPS];
 } Diary;
 
 static bool run_job(Run *run, Diary *diary, int job, bool on_bucket, uint64_t counter) {
@@ -119,18 +121,18 @@ static bool run_job(Run *run, Diary *diary, int job, bool on_bucket, uint64_t co
     for (int64_t step = diary->synced + 1; ok && step <= last; step++) {
         diary->losses[step - 1] = job;
         add_step(run, step, job);
-        ok = (draw(&counter, 0, 1) || logbook_sync(&run->book, &error));
-        if (ok && !draw(&counter, 0, 7) && (ok = logbook_sync(&run->book, &error)))
+        ok = (draw(&counter, 0, 1) || metrics_logger_sync(&run->book, &error));
+        if (ok && !draw(&counter, 0, 7) && (ok = metrics_logger_sync(&run->book, &error)))
             diary->synced = step;
     }
-    ok = ok && logbook_sync(&run->book, &error) && logbook_finish(&run->book, &error);
+    ok = ok && metrics_logger_sync(&run->book, &error) && metrics_logger_finish(&run->book, &error);
     diary->synced = ok ? last : diary->synced;
     return ok && !run->note_count;
 }
 
 // Until the next job has written a step, what follows the checkpoint may be stale or have gaps.
 static void assert_losses(Series losses, const Diary *diary, bool ended) {
-    assert_in_range(losses.count, diary->synced, ended ? diary->synced : MOST_STEPS);
+    assert_in_range(losses.count, diary->synced, ended ? diary->synced : MAX_STEPS);
     assert_memory_equal(losses.values, diary->losses, (size_t)diary->synced * sizeof(double));
 }
 
@@ -178,7 +180,7 @@ static void a_bucket_that_hangs_or_fails_holds_up_only_a_checkpoint(void **state
     bucket_fails = true;
     bucket_hangs = false;
     Error problem;
-    assert_false(logbook_sync(&run->book, &problem));
+    assert_false(metrics_logger_sync(&run->book, &problem));
     assert_contains(problem.message, strerror(EIO));
     for (int step = 21; step <= 30; step++)
         add_step(run, step, step);
@@ -188,7 +190,7 @@ static void a_bucket_that_hangs_or_fails_holds_up_only_a_checkpoint(void **state
     for (const double start = monotonic_seconds(); history_losses("run").count < 30; usleep(999))
         CHECK(monotonic_seconds() - start < 120, "the steps never came");
     assert_false(path_exists("run/metrics.jsonl"));
-    assert_ok(logbook_finish(&run->book, &error));
+    assert_ok(metrics_logger_finish(&run->book, &error));
     assert_int_equal(read_metric("run", "loss").count, 30);
     const Series shown = shown_series("run", "loss/loss", ON_SESSION_START);
     assert_int_equal(shown.count, 30);
@@ -201,13 +203,13 @@ static void steps_that_wait_are_not_written_once_the_lease_is_lost(void **state)
     assert_ok(run->lease = lease_take((LeaseRequest){"lease", 2}, &error));
     assert_ok(open_book(run, true, 0, &error));
     add_step(run, 1, 1);
-    assert_ok(logbook_sync(&run->book, &error));
+    assert_ok(metrics_logger_sync(&run->book, &error));
     add_step(run, 2, 2);
     assert_int_equal(rename("lease", "away"), 0);
     Error problem;
     while (lease_check(run->lease, &problem))
         usleep(999);
-    assert_false(logbook_finish(&run->book, &problem));
+    assert_false(metrics_logger_finish(&run->book, &problem));
     assert_contains(problem.message, "lost the lease");
     assert_int_equal(history_losses("run").count, 1);
     assert_int_equal(shown_series("run", "loss/loss", ON_SESSION_START).count, 1);
@@ -259,7 +261,7 @@ static bool take_loss_and_flush(void *context, json_t *line, Error *error) {
 }
 
 static void a_reader_follows_a_run_that_merges_what_it_reads(void **state) {
-    Race race = {flushed_steps(63), {keep(allocate(MOST_STEPS, sizeof(double)))}};
+    Race race = {flushed_steps(63), {keep(allocate(MAX_STEPS, sizeof(double)))}};
     assert_ok(history_read("run", take_loss_and_flush, &race, &error));
     assert_true(race.losses.count > 63); // so it had to look again
     segments_free(&race.segments);
@@ -293,7 +295,7 @@ static void events_sum_up_the_experts_and_mxfp8(void **state) {
                                         "\"b\":{\"input\":{\"underflow\":0,\"error\":0.25}}}"},
                            .caveats = &(StringList){0}};
     assert_ok(open_book(run, false, 0, &error));
-    logbook_add(&run->book, &m);
+    metrics_logger_add(&run->book, &m);
     static const NamedLoss EXPECTED[] = {
         {"imbalance/moe_layer_00", 1},       {"imbalance/moe_layer_01", 3},
         {"experts/imbalance_max", 3},        {"experts/imbalance_mean", 2},

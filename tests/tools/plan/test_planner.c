@@ -93,7 +93,7 @@ static void the_sweep_of_layers_has_the_published_state(void **state) {
 
 static double bytes_sent(const StagePlan *stage) {
     Traffic all = {0};
-    for (Payload payload = 0; payload < PAYLOAD_COUNT; payload++) {
+    for (MessageKind payload = 0; payload < PAYLOAD_COUNT; payload++) {
         const Traffic traffic = stage->sent[payload];
         traffic_add(&all, &traffic);
     }
@@ -102,26 +102,26 @@ static double bytes_sent(const StagePlan *stage) {
 
 static void assert_ran_as_planned(const Plan *plan, const char *out, const char *settings) {
     const ParallelSettings *p = &plan->recipe.parallel;
-    json_t *roster = json_load_file(text_of("%s/ranks.json", out), 0, NULL);
+    json_t *rank_report = json_load_file(text_of("%s/ranks.json", out), 0, NULL);
     for (int stage = 0; stage < p->pp; stage++) {
         const StagePlan *planned = &plan->stages[stage];
-        double fullest = 0;
+        double peak_rank = 0;
         for (int i = 0; i < plan->layout.stage.size; i++)
-            fullest =
-                fmax(fullest, number_at(roster, text_of("ranks/%d/peak_bytes",
-                                                        stage * plan->layout.stage.size + i)));
-        CHECK(fullest == (double)planned->arena.bytes,
-              "stage %d took %.0f bytes, not %lld, with %s", stage, fullest,
+            peak_rank = fmax(peak_rank,
+                             number_at(rank_report, text_of("ranks/%d/peak_bytes",
+                                                            stage * plan->layout.stage.size + i)));
+        CHECK(peak_rank == (double)planned->arena.bytes,
+              "stage %d took %.0f bytes, not %lld, with %s", stage, peak_rank,
               (long long)planned->arena.bytes, settings);
         // Dispatch is planned for even routing, and a pipeline's gathering depends on what ran
         // last.
-        const double sent = number_at(roster, text_of("ranks/%d/bytes_sent", planned->rank));
+        const double sent = number_at(rank_report, text_of("ranks/%d/bytes_sent", planned->rank));
         CHECK(p->ep > 1 || (p->pp > 1 && p->shard == SHARD_PARAMETERS) ||
                   sent == bytes_sent(planned),
               "stage %d sent %.0f bytes, not %.0f, with %s", stage, sent, bytes_sent(planned),
               settings);
     }
-    json_decref(roster);
+    json_decref(rank_report);
 }
 
 static void random_recipes_and_layouts_take_what_was_planned(void **state) {
@@ -174,7 +174,7 @@ static void the_fullest_device_of_a_large_job_is_found(void **state) {
             free(engine);
         }
         assert_true(least < most);
-        assert_int_equal(p->plan.stages[p->plan.fullest].arena.bytes, most);
+        assert_int_equal(p->plan.stages[p->plan.peak_rank].arena.bytes, most);
         planned_close(p);
     }
 }
@@ -183,7 +183,7 @@ static void bytes_go_on_the_links_that_their_ranks_have(void **state) {
     // Of 15 peers, 7 share the board. Each gets a sixteenth of 15.7B BF16 weights, from their
     // owner.
     Planned *p = planned_open("deepseek-v2-lite", ON(H100, 16), true);
-    const Traffic weights = ledger_traffic(&p->plan.stages[0].ledger, PAYLOAD_WEIGHTS);
+    const Traffic weights = step_costs_traffic(&p->plan.stages[0].step_costs, PAYLOAD_WEIGHTS);
     const double share = 2 * 15706484224.0 / 16;
     assert_near(weights.bytes[LINK_SCALE_UP] / share, 7, 0.01);
     assert_near(weights.bytes[LINK_SCALE_OUT] / share, 8, 0.01);
@@ -192,7 +192,8 @@ static void bytes_go_on_the_links_that_their_ranks_have(void **state) {
     // Three sequences' FP32 hidden states cross to the next board, and BF16 gradients come back.
     p = planned_open("deepseek-v2-lite", ON(H100, 16) "parallel.pp=2 train.global_batch=24", true);
     for (int stage = 0; stage < 2; stage++) {
-        const Traffic handed = ledger_traffic(&p->plan.stages[stage].ledger, PAYLOAD_PIPELINE);
+        const Traffic handed =
+            step_costs_traffic(&p->plan.stages[stage].step_costs, PAYLOAD_PIPELINE);
         assert_int_equal(handed.bytes[LINK_SCALE_UP], 0);
         assert_int_equal(handed.bytes[LINK_SCALE_OUT], 3 * 256 * 2048 * (stage ? 2 : 4));
     }
@@ -200,7 +201,7 @@ static void bytes_go_on_the_links_that_their_ranks_have(void **state) {
 
     p = planned_open("deepseek-v3-gb300", "", true); // 32 expert ranks never leave a rack of 72
     assert_int_equal(
-        ledger_traffic(&p->plan.stages[0].ledger, PAYLOAD_TOKENS).bytes[LINK_SCALE_OUT], 0);
+        step_costs_traffic(&p->plan.stages[0].step_costs, PAYLOAD_TOKENS).bytes[LINK_SCALE_OUT], 0);
     planned_close(p);
 }
 
@@ -262,13 +263,14 @@ static void what_would_fit_does(void **state) {
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         Planned *p = planned_open(CASES[i][0], CASES[i][1], true);
-        Remedies remedies = remedies_find(&p->draft, &p->draft, &p->plan);
-        assert_true(!p->plan.fits && remedies.count >= 2);
-        assert_contains(remedies.items[0].settings, CASES[i][2]);
-        assert_contains(remedies.items[remedies.count - 1].settings, "model.num_hidden_layers=");
-        for (int r = 0; r < remedies.count; r++)
-            assert_true(fits_with(p, remedies.items[r].settings));
-        remedies_free(&remedies);
+        Suggestions suggestions = suggestions_find(&p->draft, &p->draft, &p->plan);
+        assert_true(!p->plan.fits && suggestions.count >= 2);
+        assert_contains(suggestions.items[0].settings, CASES[i][2]);
+        assert_contains(suggestions.items[suggestions.count - 1].settings,
+                        "model.num_hidden_layers=");
+        for (int r = 0; r < suggestions.count; r++)
+            assert_true(fits_with(p, suggestions.items[r].settings));
+        suggestions_free(&suggestions);
         planned_close(p);
     }
 }

@@ -65,8 +65,8 @@ static void a_resumed_run_has_every_section_with_its_own_figures(void **state) {
     assert_contains(memory, "<title>activations: ");
     assert_contains(memory, "% of ");
 
-    char *roster = read_file("run/ranks.json", NULL);
-    json_t *all = json_loads(roster, 0, NULL), *bytes;
+    char *rank_report = read_file("run/ranks.json", NULL);
+    json_t *all = json_loads(rank_report, 0, NULL), *bytes;
     const json_t *rank = json_array_get(json_object_get(all, "ranks"), 0);
     const char *kind;
     double sum = 0;

@@ -45,7 +45,7 @@ static void forward_task(const void *context, int64_t index, Workspace *own) {
     dot_keys(space.logits, block_heads(&block, a->queries, at->width), a->keys, &block,
              &space.keys);
     for (int64_t t = 0, row = 0; t < block.tokens; t++) {
-        const Stretch seen = seen_by(&at->blocks, &block, block.first + t);
+        const Range seen = seen_by(&at->blocks, &block, block.first + t);
         for (int64_t h = 0; h < at->heads; h++, row++) {
             logsumexp[row] =
                 kernels->softmax(tensor_at(space.probabilities, row, seen.first), a->keys.dtype,
@@ -115,7 +115,7 @@ static void backward_block(const void *context, const KeyBlock *block, Tensor fa
                   block_heads(block, at->backward->dout, at->rank));
     dot_keys(space.dots, factors, f->keys, block, &space.keys);
     for (int64_t t = 0, row = 0; t < block->tokens; t++) {
-        const Stretch seen = seen_by(&at->blocks, block, block->first + t);
+        const Range seen = seen_by(&at->blocks, block, block->first + t);
         for (int64_t h = 0; h < at->heads; h++, row++) {
             kernels->softmax_backward(tensor_at(weights, row, seen.first),
                                       tensor_at(weights, half + row, seen.first), weights.dtype,

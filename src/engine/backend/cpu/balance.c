@@ -3,18 +3,18 @@
 #include "engine/backend/cpu/scores.h"
 
 typedef struct {
-    const FavouritesArgs *args;
+    const TopkIndicesArgs *args;
     Tensor logits; // of the favourites
-} FavouritesJob;
+} TopkIndicesJob;
 
-static FavouritesJob plan_favourites(const FavouritesArgs *a, Workspace *workspace) {
-    return (FavouritesJob){
+static TopkIndicesJob plan_topk_indices(const TopkIndicesArgs *a, Workspace *workspace) {
+    return (TopkIndicesJob){
         a, workspace_tensor(workspace, DTYPE_F32, a->experts.rows, a->experts.cols)};
 }
 
-static void find_favourites(const void *context, int64_t first, int64_t end) {
-    const FavouritesJob *job = context;
-    const FavouritesArgs *a = job->args;
+static void find_topk_indices(const void *context, int64_t first, int64_t end) {
+    const TopkIndicesJob *job = context;
+    const TopkIndicesArgs *a = job->args;
     for (int64_t t = first; t < end; t++) {
         Leaders best = {tensor_at(a->experts, t, 0), tensor_at(job->logits, t, 0), a->experts.cols,
                         0};
@@ -24,13 +24,13 @@ static void find_favourites(const void *context, int64_t first, int64_t end) {
     }
 }
 
-void cpu_favourites_size(const Backend *backend, const FavouritesArgs *a, Workspace *workspace) {
-    plan_favourites(a, workspace);
+void cpu_topk_indices_size(const Backend *backend, const TopkIndicesArgs *a, Workspace *workspace) {
+    plan_topk_indices(a, workspace);
 }
 
-void cpu_favourites(const Backend *backend, const FavouritesArgs *a, Workspace *workspace) {
-    const FavouritesJob job = plan_favourites(a, workspace);
-    parallel_ranges(backend, find_favourites, &job, a->logits.rows, a->logits.cols);
+void cpu_topk_indices(const Backend *backend, const TopkIndicesArgs *a, Workspace *workspace) {
+    const TopkIndicesJob job = plan_topk_indices(a, workspace);
+    parallel_ranges(backend, find_topk_indices, &job, a->logits.rows, a->logits.cols);
 }
 
 typedef struct {
@@ -50,14 +50,14 @@ static BalanceJob plan_balance(const BalanceLossArgs *a, Workspace *workspace) {
 static void count_shares(BalanceJob *job, int64_t start) {
     const BalanceLossArgs *a = job->args;
     const int32_t *starts = tensor_at(a->all_starts, start, 0),
-                  *favourites = tensor_at(a->all_favourites, start, 0);
+                  *topk_indices = tensor_at(a->all_topk_indices, start, 0);
     job->length = 0;
     while (start + job->length < a->all_starts.rows && starts[job->length] == start)
         job->length++;
-    const int64_t experts = a->dlogits.cols, choices = job->length * a->all_favourites.cols;
+    const int64_t experts = a->dlogits.cols, choices = job->length * a->all_topk_indices.cols;
     memset(job->shares, 0, (size_t)experts * sizeof *job->shares);
     for (int64_t i = 0; i < choices; i++)
-        job->shares[favourites[i]]++;
+        job->shares[topk_indices[i]]++;
     for (int64_t e = 0; e < experts; e++)
         job->shares[e] *= (float)experts / (float)choices;
 }

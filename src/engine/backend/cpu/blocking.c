@@ -1,6 +1,6 @@
 #include "engine/backend/cpu/blocking.h"
 
-enum { MOST_TASK_ROWS = 1056 };
+enum { MAX_TASK_ROWS = 1056 };
 
 static bool spreads_evenly(int64_t tasks, int64_t threads) {
     return tasks % threads == 0 || tasks >= 8 * threads;
@@ -9,7 +9,7 @@ static bool spreads_evenly(int64_t tasks, int64_t threads) {
 Blocking plan_blocks(const Backend *backend, const GemmKernels *kernels, GemmBounds whole,
                      int64_t count, Workspace *workspace) {
     Blocking plan = {backend, .kernels = kernels, .task = whole};
-    int64_t row_cuts = ceil_div(whole.rows, MOST_TASK_ROWS);
+    int64_t row_cuts = ceil_div(whole.rows, MAX_TASK_ROWS);
     int64_t col_cuts = ceil_div(whole.cols, gemm_block_cols(backend, kernels, whole.depth));
     for (;;) {
         plan.task.rows = round_up(ceil_div(whole.rows, row_cuts), kernels->tile_rows);
@@ -17,8 +17,8 @@ Blocking plan_blocks(const Backend *backend, const GemmKernels *kernels, GemmBou
         plan.row_blocks = ceil_div(whole.rows, plan.task.rows);
         plan.col_blocks = ceil_div(whole.cols, plan.task.cols);
         if (spreads_evenly(count * plan.row_blocks * plan.col_blocks, backend->threads) ||
-            max_i64(plan.task.rows, plan.task.cols) <= LEAST_TASK_SIDE ||
-            plan.task.rows * plan.task.cols * whole.depth <= LEAST_TASK_MULTIPLY_ADDS)
+            max_i64(plan.task.rows, plan.task.cols) <= MIN_TASK_SIDE ||
+            plan.task.rows * plan.task.cols * whole.depth <= MIN_TASK_MULTIPLY_ADDS)
             break;
         ++*(plan.task.rows >= plan.task.cols ? &row_cuts : &col_cuts);
     }

@@ -6,7 +6,7 @@
 #include "engine/backend/cpu/internal.h"
 
 // No smaller block is worth a task.
-enum { LEAST_TASK_SIDE = 48, LEAST_TASK_MULTIPLY_ADDS = 1 << 19 };
+enum { MIN_TASK_SIDE = 48, MIN_TASK_MULTIPLY_ADDS = 1 << 19 };
 
 typedef struct {
     const Backend *backend;

@@ -19,7 +19,7 @@ static ForwardSpace take_forward_space(const HeadTiles *tiles, Workspace *worksp
 }
 
 static void add_tile(const HeadTiles *tiles, const ForwardSpace *space, int64_t head,
-                     Queries queries, Stretch keys) {
+                     Queries queries, Range keys) {
     const TileSpace *tile = &space->tile;
     const Gemm dots = tile_product(
         SET_A_BT, tensor_cols(tensor_rows(tile->logits, 0, queries.rows.count), 0, keys.count),
@@ -31,7 +31,7 @@ static void add_tile(const HeadTiles *tiles, const ForwardSpace *space, int64_t 
     copy_keys_values(tiles, tile, head, keys);
     gemm_run(&dots, NULL, &tile->gemm);
     for (int64_t row = 0; row < queries.rows.count; row++) {
-        const Stretch seen = mask_row(tiles, tile, queries, keys, row, &tile->weights, 1);
+        const Range seen = mask_row(tiles, tile, queries, keys, row, &tile->weights, 1);
         kernels_of(tiles->backend)
             ->attention->softmax_step(tensor_at(tile->weights, row, seen.first),
                                       tile->weights.dtype, tensor_at(tile->logits, row, seen.first),
@@ -53,7 +53,7 @@ static void forward_task(const void *context, int64_t index, Workspace *own) {
     for (int64_t row = 0; row < queries.rows.count; row++)
         space.rows[row] =
             (RunningSoftmax){-INFINITY, 0, tensor_at(space.mixed, row, 0), tiles->value};
-    for (int64_t key = first_key_block(tiles, queries); key < stretch_end(queries.tokens);
+    for (int64_t key = first_key_block(tiles, queries); key < range_end(queries.tokens);
          key += tiles->block_keys)
         add_tile(tiles, &space, head, queries, keys_seen(tiles, queries, key));
 
@@ -86,6 +86,7 @@ void cpu_expanded_attention(const Backend *backend, const ExpandedAttentionArgs 
     const ThreadWorkspaces workspaces = plan_forward(&tiles, backend, a, workspace);
     head_tiles_mark_selected(&tiles);
     parallel_tasks(backend, forward_task, &tiles,
-                   sight_sequences(&a->sight) * tiles.heads * query_blocks_per_sequence(&tiles),
+                   causal_mask_sequences(&a->causal_mask) * tiles.heads *
+                       query_blocks_per_sequence(&tiles),
                    workspaces);
 }

@@ -26,9 +26,9 @@ static BackwardSpace take_backward_space(const BackwardJob *job, Workspace *work
     BackwardSpace space = {take_tile_space(t, workspace)};
     space.dprobabilities = take_padded(workspace, DTYPE_F32, t->block_queries, t->block_keys);
     space.dlogits = take_padded(workspace, t->args->out.dtype, t->block_queries, t->block_keys);
-    space.dqueries =
-        take_padded(workspace, DTYPE_F32,
-                    job->whole_heads ? sight_queries(&t->args->sight) : t->block_queries, t->width);
+    space.dqueries = take_padded(
+        workspace, DTYPE_F32,
+        job->whole_heads ? causal_mask_queries(&t->args->causal_mask) : t->block_queries, t->width);
     space.dkeys_values = take_padded(workspace, DTYPE_F32, t->block_keys, t->width + t->value);
     return space;
 }
@@ -39,7 +39,7 @@ static Tensor corner(Tensor t, int64_t rows, int64_t first_col, int64_t cols) {
 
 // Adds to `dqueries` if that is present, and to the space's dkeys_values if `to_keys`.
 static void add_tile(const BackwardJob *job, const BackwardSpace *space, int64_t head,
-                     Queries queries, Stretch keys, Tensor dqueries, bool to_keys) {
+                     Queries queries, Range keys, Tensor dqueries, bool to_keys) {
     const HeadTiles *t = &job->tiles;
     const TileSpace *tile = &space->tile;
     const Tensor q = head_part(t, t->args->queries, head, queries.rows),
@@ -53,7 +53,7 @@ static void add_tile(const BackwardJob *job, const BackwardSpace *space, int64_t
     gemm_run(&dots, &value_dots, &tile->gemm);
     gemm_run(&value_dots, NULL, &tile->gemm);
     for (int64_t row = 0; row < q.rows; row++) {
-        const Stretch seen = mask_row(t, tile, queries, keys, row, weights, 2);
+        const Range seen = mask_row(t, tile, queries, keys, row, weights, 2);
         kernels_of(t->backend)
             ->attention->softmax_step_backward(
                 tensor_at(space->dlogits, row, seen.first),
@@ -77,19 +77,19 @@ static void add_tile(const BackwardJob *job, const BackwardSpace *space, int64_t
 static void finish_key_block(const BackwardJob *job, const BackwardSpace *space, int64_t head,
                              int64_t first_key, Tensor dqueries) {
     const HeadTiles *t = &job->tiles;
-    const Sight *sight = &t->args->sight;
-    const int64_t sequence = first_key / sight->seq_len;
-    const Stretch keys = {first_key,
-                          min_i64(t->block_keys, (sequence + 1) * sight->seq_len - first_key)};
+    const CausalMask *causal_mask = &t->args->causal_mask;
+    const int64_t sequence = first_key / causal_mask->seq_len;
+    const Range keys = {first_key,
+                        min_i64(t->block_keys, (sequence + 1) * causal_mask->seq_len - first_key)};
     copy_keys_values(t, &space->tile, head, keys);
     zero_rows(space->dkeys_values);
     for (int64_t number = 0; number < query_blocks_per_sequence(t); number++) {
         const Queries queries = query_block(t, sequence, number);
         if (first_key_block(t, queries) > first_key)
             break;
-        if (stretch_end(queries.tokens) > first_key)
+        if (range_end(queries.tokens) > first_key)
             add_tile(job, space, head, queries, keys_seen(t, queries, first_key),
-                     tensor_rows(dqueries, queries.rows.first % sight_queries(sight),
+                     tensor_rows(dqueries, queries.rows.first % causal_mask_queries(causal_mask),
                                  queries.rows.count),
                      true);
     }
@@ -105,9 +105,9 @@ static void finish_query_block(const BackwardJob *job, const BackwardSpace *spac
     const HeadTiles *t = &job->tiles;
     const Tensor sums = tensor_rows(space->dqueries, 0, queries.rows.count);
     zero_rows(sums);
-    for (int64_t key = first_key_block(t, queries); key < stretch_end(queries.tokens);
+    for (int64_t key = first_key_block(t, queries); key < range_end(queries.tokens);
          key += t->block_keys) {
-        const Stretch keys = keys_seen(t, queries, key);
+        const Range keys = keys_seen(t, queries, key);
         copy_keys_values(t, &space->tile, head, keys);
         add_tile(job, space, head, queries, keys, sums, false);
     }
@@ -116,23 +116,25 @@ static void finish_query_block(const BackwardJob *job, const BackwardSpace *spac
 
 static int64_t tasks_per_head(const BackwardJob *job) {
     const HeadTiles *t = &job->tiles;
-    return job->whole_heads
-               ? 1
-               : ceil_div(t->args->sight.seq_len, t->block_keys) + query_blocks_per_sequence(t);
+    return job->whole_heads ? 1
+                            : ceil_div(t->args->causal_mask.seq_len, t->block_keys) +
+                                  query_blocks_per_sequence(t);
 }
 
 static void backward_task(const void *context, int64_t index, Workspace *own) {
     const BackwardJob *job = context;
     const HeadTiles *t = &job->tiles;
     const BackwardSpace space = take_backward_space(job, own);
-    const Sight *sight = &t->args->sight;
-    const int64_t all_heads = sight_sequences(sight) * t->heads, part = index / all_heads;
+    const CausalMask *causal_mask = &t->args->causal_mask;
+    const int64_t all_heads = causal_mask_sequences(causal_mask) * t->heads,
+                  part = index / all_heads;
     const int64_t sequence = index % all_heads / t->heads, head = index % t->heads;
-    const Stretch keys = {sequence * sight->seq_len, sight->seq_len},
-                  rows = {sequence * sight_queries(sight), sight_queries(sight)};
+    const Range keys = {sequence * causal_mask->seq_len, causal_mask->seq_len},
+                rows = {sequence * causal_mask_queries(causal_mask),
+                        causal_mask_queries(causal_mask)};
     if (job->whole_heads) {
         zero_rows(space.dqueries);
-        for (int64_t key = keys.first; key < stretch_end(keys); key += t->block_keys)
+        for (int64_t key = keys.first; key < range_end(keys); key += t->block_keys)
             finish_key_block(job, &space, head, key, space.dqueries);
         store_rows(t, head_part(t, job->args->dqueries, head, rows), space.dqueries, 1);
     } else if (part * t->block_keys < keys.count) {
@@ -173,7 +175,7 @@ static BackwardJob plan_backward(const Backend *backend, const ExpandedBackwardA
     const ExpandedAttentionArgs *f = &a->forward;
     BackwardJob job = {a, head_tiles_plan(backend, f, BLOCK_KEYS, workspace)};
     const int64_t tokens = f->out.rows, heads = job.tiles.heads,
-                  all_heads = sight_sequences(&f->sight) * heads;
+                  all_heads = causal_mask_sequences(&f->causal_mask) * heads;
     job.whole_heads = 5 * round_up(all_heads, backend->threads) <= 7 * all_heads;
     job.means = workspace_tensor(workspace, DTYPE_F32, tokens, heads);
     job.shared_parts =
@@ -196,7 +198,8 @@ void cpu_expanded_backward(const Backend *backend, const ExpandedBackwardArgs *a
     head_tiles_mark_selected(&job.tiles);
     parallel_ranges(backend, find_means, &job, rows, job.tiles.value);
     parallel_tasks(backend, backward_task, &job,
-                   sight_sequences(&a->forward.sight) * job.tiles.heads * tasks_per_head(&job),
+                   causal_mask_sequences(&a->forward.causal_mask) * job.tiles.heads *
+                       tasks_per_head(&job),
                    job.workspaces);
     parallel_ranges(backend, add_shared_parts, &job, job.shared_parts.rows, job.shared_parts.cols);
 }

@@ -7,7 +7,7 @@
 enum {
     BLOCK_LANES = 96, // of an A that is packed from columns: whole tiles and whole cache lines
     A_WORDS = BLOCK_LANES * ROW_WORDS,
-    MOST_BLOCK_COLS = 1024,
+    MAX_BLOCK_COLS = 1024,
     FEW_ROWS = 32,         // with no more, B is read so seldom that it had best stay in L1
     L1_BLOCK_WORDS = 5120, // and this much of it does
     ROUNDED_COLS = 2 * BLOCK_WORDS + MX_BLOCK,
@@ -42,14 +42,14 @@ static int64_t packed_b_words(const Backend *backend) {
 
 int64_t gemm_block_cols(const Backend *backend, const GemmKernels *kernels, int64_t depth) {
     const int64_t words = words_for(kernels, block_depth(kernels, depth));
-    const int64_t cols = min_i64(packed_b_words(backend) / words, MOST_BLOCK_COLS);
+    const int64_t cols = min_i64(packed_b_words(backend) / words, MAX_BLOCK_COLS);
     return cols / kernels->tile_cols * kernels->tile_cols;
 }
 
 GemmSpace gemm_take_space(const Backend *backend, const GemmKernels *kernels, GemmBounds bounds,
                           Workspace *workspace) {
     const int64_t words = min_i64(words_for(kernels, bounds.depth), BLOCK_WORDS);
-    const int64_t b_panels = ceil_div(min_i64(bounds.cols, MOST_BLOCK_COLS), kernels->tile_cols);
+    const int64_t b_panels = ceil_div(min_i64(bounds.cols, MAX_BLOCK_COLS), kernels->tile_cols);
     GemmSpace space = {kernels, kernels_of(backend)->mx_factors};
 
     space.b_words = min_i64(b_panels * kernels->tile_cols * words, packed_b_words(backend));
@@ -142,7 +142,7 @@ static Layout lay_out(const Gemm *gemm, const GemmSpace *space) {
         layout.block_rows = A_WORDS / layout.a.step * height / BLOCK_LANES * BLOCK_LANES;
     const int64_t b_words = few ? min_i64(L1_BLOCK_WORDS, space->b_words) : space->b_words;
     layout.block_cols =
-        min_i64(max_i64(b_words / (k->tile_cols * words), 1) * k->tile_cols, MOST_BLOCK_COLS);
+        min_i64(max_i64(b_words / (k->tile_cols * words), 1) * k->tile_cols, MAX_BLOCK_COLS);
     return layout;
 }
 

@@ -167,12 +167,12 @@ void cpu_grouped_weight_grad(const Backend *backend, const GroupedWeightGradArgs
     const int64_t area = job.plan.task.rows * job.plan.task.cols;
     const int64_t share =
         max_i64(ceil_div(offsets[experts] * blocks, (int64_t)PIECES_PER_THREAD * backend->threads),
-                LEAST_TASK_MULTIPLY_ADDS / area + 1);
+                MIN_TASK_MULTIPLY_ADDS / area + 1);
     int64_t count = 0;
     for (int64_t i = 0; i < experts; i++) {
         int32_t halvings = 0;
         while (job.runs[i].count > share << halvings &&
-               area >> halvings >= 2 * LEAST_TASK_SIDE * LEAST_TASK_SIDE)
+               area >> halvings >= 2 * MIN_TASK_SIDE * MIN_TASK_SIDE)
             halvings++;
         for (int32_t number = 0; number < 1 << halvings; number++)
             job.pieces[count++] = (Piece){job.runs[i], halvings, number};

@@ -14,13 +14,13 @@ HeadTiles head_tiles_plan(const Backend *backend, const ExpandedAttentionArgs *a
         .own = width - a->shared_keys.cols,
         .value = a->out.cols / heads,
         .block_queries =
-            min_i64(a->sight.seq_len < LONG_SEQUENCE ? BLOCK_QUERIES : 2 * BLOCK_QUERIES,
-                    sight_run_len(&a->sight)),
-        .block_keys = min_i64(block_keys, a->sight.seq_len),
+            min_i64(a->causal_mask.seq_len < LONG_SEQUENCE ? BLOCK_QUERIES : 2 * BLOCK_QUERIES,
+                    causal_mask_run_len(&a->causal_mask)),
+        .block_keys = min_i64(block_keys, a->causal_mask.seq_len),
     };
     if (tensor_present(a->selection))
-        tiles.selected =
-            workspace_tensor(workspace, DTYPE_I16, a->out.rows, ceil_div(a->sight.seq_len, 16));
+        tiles.selected = workspace_tensor(workspace, DTYPE_I16, a->out.rows,
+                                          ceil_div(a->causal_mask.seq_len, 16));
     return tiles;
 }
 
@@ -29,7 +29,8 @@ static void mark_rows(const void *context, int64_t first, int64_t end) {
     const Tensor selection = tiles->args->selection;
     for (int64_t t = first; t < end; t++) {
         const int32_t *keys = tensor_at(selection, t, 0);
-        const int64_t origin = t / sight_queries(&tiles->args->sight) * tiles->args->sight.seq_len;
+        const int64_t origin =
+            t / causal_mask_queries(&tiles->args->causal_mask) * tiles->args->causal_mask.seq_len;
         uint16_t *bits = tensor_at(tiles->selected, t, 0);
         memset(bits, 0, (size_t)tiles->selected.cols * sizeof *bits);
         for (int64_t i = 0; i < selection.cols && keys[i] >= 0; i++)
@@ -44,33 +45,33 @@ void head_tiles_mark_selected(const HeadTiles *tiles) {
 }
 
 static int64_t blocks_per_run(const HeadTiles *tiles) {
-    return ceil_div(sight_run_len(&tiles->args->sight), tiles->block_queries);
+    return ceil_div(causal_mask_run_len(&tiles->args->causal_mask), tiles->block_queries);
 }
 
 int64_t query_blocks_per_sequence(const HeadTiles *tiles) {
-    return sight_runs(&tiles->args->sight) * blocks_per_run(tiles);
+    return causal_mask_runs(&tiles->args->causal_mask) * blocks_per_run(tiles);
 }
 
 Queries query_block(const HeadTiles *tiles, int64_t sequence, int64_t number) {
-    const Sight *sight = &tiles->args->sight;
+    const CausalMask *causal_mask = &tiles->args->causal_mask;
     const int64_t run = number / blocks_per_run(tiles),
                   place = number % blocks_per_run(tiles) * tiles->block_queries;
-    const int64_t row = sequence * sight_queries(sight) + run * sight_run_len(sight) + place;
-    const int64_t count = min_i64(tiles->block_queries, sight_run_len(sight) - place);
-    return (Queries){{row, count}, {sight_token(sight, row), count}};
+    const int64_t row = sequence * causal_mask_queries(causal_mask) +
+                        run * causal_mask_run_len(causal_mask) + place;
+    const int64_t count = min_i64(tiles->block_queries, causal_mask_run_len(causal_mask) - place);
+    return (Queries){{row, count}, {causal_mask_token(causal_mask, row), count}};
 }
 
 int64_t first_key_block(const HeadTiles *tiles, Queries queries) {
-    const int64_t start = sight_start(&tiles->args->sight, queries.rows.first);
-    return start - start % tiles->args->sight.seq_len % tiles->block_keys;
+    const int64_t start = causal_mask_start(&tiles->args->causal_mask, queries.rows.first);
+    return start - start % tiles->args->causal_mask.seq_len % tiles->block_keys;
 }
 
-Stretch keys_seen(const HeadTiles *tiles, Queries queries, int64_t first_key) {
-    return (Stretch){first_key,
-                     min_i64(tiles->block_keys, stretch_end(queries.tokens) - first_key)};
+Range keys_seen(const HeadTiles *tiles, Queries queries, int64_t first_key) {
+    return (Range){first_key, min_i64(tiles->block_keys, range_end(queries.tokens) - first_key)};
 }
 
-Tensor head_part(const HeadTiles *tiles, Tensor all, int64_t head, Stretch rows) {
+Tensor head_part(const HeadTiles *tiles, Tensor all, int64_t head, Range rows) {
     const int64_t width = all.cols / tiles->heads;
     return tensor_cols(tensor_rows(all, rows.first, rows.count), head * width, width);
 }
@@ -89,7 +90,7 @@ TileSpace take_tile_space(const HeadTiles *tiles, Workspace *workspace) {
     return space;
 }
 
-void copy_keys_values(const HeadTiles *tiles, const TileSpace *space, int64_t head, Stretch keys) {
+void copy_keys_values(const HeadTiles *tiles, const TileSpace *space, int64_t head, Range keys) {
     const Tensor own = head_part(tiles, tiles->args->keys_values, head, keys),
                  shared = tiles->args->shared_keys, to = space->keys_values;
     const size_t size = (size_t)dtype_size(to.dtype);
@@ -102,22 +103,22 @@ void copy_keys_values(const HeadTiles *tiles, const TileSpace *space, int64_t he
     }
 }
 
-Stretch mask_row(const HeadTiles *tiles, const TileSpace *space, Queries queries, Stretch keys,
-                 int64_t row, const Tensor *weights, int weight_count) {
+Range mask_row(const HeadTiles *tiles, const TileSpace *space, Queries queries, Range keys,
+               int64_t row, const Tensor *weights, int weight_count) {
     const int64_t token = queries.tokens.first + row, query = queries.rows.first + row;
     const int64_t end = max_i64(0, min_i64(token + 1 - keys.first, keys.count));
     const int64_t first =
-        min_i64(max_i64(0, sight_start(&tiles->args->sight, query) - keys.first), end);
+        min_i64(max_i64(0, causal_mask_start(&tiles->args->causal_mask, query) - keys.first), end);
     if (tensor_present(tiles->selected))
         kernels_of(tiles->backend)
-            ->attention->mask_logits(
-                tensor_at(space->logits, row, 0),
-                tensor_at(tiles->selected, query, keys.first % tiles->args->sight.seq_len / 16),
-                end);
+            ->attention->mask_logits(tensor_at(space->logits, row, 0),
+                                     tensor_at(tiles->selected, query,
+                                               keys.first % tiles->args->causal_mask.seq_len / 16),
+                                     end);
     for (int i = 0; end - first < keys.count && i < weight_count; i++)
         memset(tensor_at(weights[i], row, 0), 0,
                (size_t)(keys.count * dtype_size(weights[i].dtype)));
-    return (Stretch){first, end - first};
+    return (Range){first, end - first};
 }
 
 Gemm tile_product(TileProduct product, Tensor out, Tensor a, Tensor b, int64_t depth) {

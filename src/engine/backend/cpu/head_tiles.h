@@ -18,7 +18,7 @@ void head_tiles_mark_selected(const HeadTiles *tiles);
 
 // A block of queries. Blocks are counted from the start of their run, whose end may cut one short.
 typedef struct {
-    Stretch rows, tokens;
+    Range rows, tokens;
 } Queries;
 
 int64_t query_blocks_per_sequence(const HeadTiles *tiles);
@@ -29,10 +29,10 @@ Queries query_block(const HeadTiles *tiles, int64_t sequence, int64_t number);
 int64_t first_key_block(const HeadTiles *tiles, Queries queries);
 
 // The start of a block of keys, up to the last that the queries see.
-Stretch keys_seen(const HeadTiles *tiles, Queries queries, int64_t first_key);
+Range keys_seen(const HeadTiles *tiles, Queries queries, int64_t first_key);
 
 // One head's part of a [T, H * w] tensor.
-Tensor head_part(const HeadTiles *tiles, Tensor all, int64_t head, Stretch rows);
+Tensor head_part(const HeadTiles *tiles, Tensor all, int64_t head, Range rows);
 
 // What every tile needs. `keys_values` holds a block's whole keys, and then its values.
 typedef struct {
@@ -41,12 +41,12 @@ typedef struct {
 } TileSpace;
 
 TileSpace take_tile_space(const HeadTiles *tiles, Workspace *workspace);
-void copy_keys_values(const HeadTiles *tiles, const TileSpace *space, int64_t head, Stretch keys);
+void copy_keys_values(const HeadTiles *tiles, const TileSpace *space, int64_t head, Range keys);
 
 // Masks a token's row of the logits. Returns the columns that it may see, and zeroes the rest of
 // that row in each of the `weights`.
-Stretch mask_row(const HeadTiles *tiles, const TileSpace *space, Queries queries, Stretch keys,
-                 int64_t row, const Tensor *weights, int weight_count);
+Range mask_row(const HeadTiles *tiles, const TileSpace *space, Queries queries, Range keys,
+               int64_t row, const Tensor *weights, int weight_count);
 
 typedef enum { SET_A_BT, ADD_A_B, ADD_AT_B } TileProduct;
 

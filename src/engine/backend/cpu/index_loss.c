@@ -32,7 +32,7 @@ static void token_loss(const IndexLoss *job, const LossSpace *space, const KeyBl
     const IndexLossArgs *a = job->args;
     const AttentionKernels *kernels = kernels_of(job->blocks.backend)->attention;
     const int64_t t = block->first + place, first_row = place * job->index_heads;
-    const Stretch seen = seen_by(&job->blocks, block, t);
+    const Range seen = seen_by(&job->blocks, block, t);
     const float *logsumexp = tensor_at(a->attention.logsumexp, t, 0),
                 *weights = tensor_at(a->index.weights, t, 0);
     const bool real = *(const int32_t *)tensor_at(a->real, t, 0);

@@ -6,7 +6,7 @@
 enum { BLOCK_HEAD_ROWS = 192, BLOCK_KEYS = 256 };
 
 typedef struct {
-    const IndexSelectArgs *args;
+    const IndexerTopkArgs *args;
     const Backend *backend;
     int64_t block_queries, blocks_per_run;
 } IndexJob;
@@ -20,9 +20,10 @@ typedef struct {
 } IndexSpace;
 
 static IndexSpace take_index_space(const IndexJob *job, Workspace *workspace) {
-    const IndexSelectArgs *a = job->args;
+    const IndexerTopkArgs *a = job->args;
     const GemmBounds bounds = {job->block_queries * a->weights.cols,
-                               min_i64(BLOCK_KEYS, a->sight.seq_len), a->keys.cols, DTYPE_F32};
+                               min_i64(BLOCK_KEYS, a->causal_mask.seq_len), a->keys.cols,
+                               DTYPE_F32};
     const int64_t room = 2 * a->selection.cols + BLOCK_KEYS + PANEL_SLACK;
     IndexSpace space;
     space.gemm =
@@ -36,14 +37,15 @@ static IndexSpace take_index_space(const IndexJob *job, Workspace *workspace) {
     return space;
 }
 
-static Gemm tile_product(const IndexSelectArgs *a, const IndexSpace *space, int64_t first,
+static Gemm tile_product(const IndexerTopkArgs *a, const IndexSpace *space, int64_t first,
                          int64_t end, int64_t key) {
     const Tensor queries =
         tensor_reshape(tensor_rows(a->queries, first, end - first), a->keys.cols);
     return (Gemm){
         .target = {.out = rows_of(space->dots),
                    .rows = queries.rows,
-                   .cols = min_i64(BLOCK_KEYS, sight_token(&a->sight, end - 1) + 1 - key)},
+                   .cols =
+                       min_i64(BLOCK_KEYS, causal_mask_token(&a->causal_mask, end - 1) + 1 - key)},
         .a = {rows_of(queries), true},
         .b = {rows_from(rows_of(a->keys), key, 0), true},
         .depth = a->keys.cols};
@@ -51,10 +53,11 @@ static Gemm tile_product(const IndexSelectArgs *a, const IndexSpace *space, int6
 
 // Leaves the choices of queries [first, end) in `tops`.
 static void choose(const IndexJob *job, const IndexSpace *space, int64_t first, int64_t end) {
-    const IndexSelectArgs *a = job->args;
+    const IndexerTopkArgs *a = job->args;
     const CpuKernels *kernels = kernels_of(job->backend);
-    const int32_t *starts = tensor_at(a->sight.starts, 0, 0);
-    const int64_t heads = a->weights.cols, shift = sight_token(&a->sight, first) - first;
+    const int32_t *starts = tensor_at(a->causal_mask.starts, 0, 0);
+    const int64_t heads = a->weights.cols,
+                  shift = causal_mask_token(&a->causal_mask, first) - first;
     for (int64_t i = 0; i < end - first; i++)
         space->tops[i] = (TopK){tensor_at(space->ranks, i, 0),
                                 tensor_at(space->places, i, 0),
@@ -84,14 +87,15 @@ static void choose(const IndexJob *job, const IndexSpace *space, int64_t first, 
 
 static void index_task(const void *context, int64_t index, Workspace *own) {
     const IndexJob *job = context;
-    const IndexSelectArgs *a = job->args;
-    const int64_t run_len = sight_run_len(&a->sight), runs = a->queries.rows / run_len;
+    const IndexerTopkArgs *a = job->args;
+    const int64_t run_len = causal_mask_run_len(&a->causal_mask), runs = a->queries.rows / run_len;
     const int64_t block = job->blocks_per_run - 1 - index / runs; // the longest first
     const int64_t run_start = index % runs * run_len,
                   first = run_start + block * job->block_queries;
     const int64_t end = min_i64(first + job->block_queries, run_start + run_len);
-    const int64_t shift = sight_token(&a->sight, first) - first, top_k = a->selection.cols;
-    const int32_t *starts = tensor_at(a->sight.starts, 0, 0);
+    const int64_t shift = causal_mask_token(&a->causal_mask, first) - first,
+                  top_k = a->selection.cols;
+    const int32_t *starts = tensor_at(a->causal_mask.starts, 0, 0);
 
     // A query that sees at most top-k keys takes them all, and needs no scores.
     int64_t first_scored = first;
@@ -113,9 +117,9 @@ static void index_task(const void *context, int64_t index, Workspace *own) {
     }
 }
 
-static ThreadWorkspaces plan_index(IndexJob *job, const Backend *backend, const IndexSelectArgs *a,
+static ThreadWorkspaces plan_index(IndexJob *job, const Backend *backend, const IndexerTopkArgs *a,
                                    Workspace *workspace) {
-    const int64_t run_len = sight_run_len(&a->sight),
+    const int64_t run_len = causal_mask_run_len(&a->causal_mask),
                   queries = min_i64(ceil_div(BLOCK_HEAD_ROWS, a->weights.cols), run_len);
     *job = (IndexJob){a, backend, queries, ceil_div(run_len, queries)};
     Workspace one = {0};
@@ -123,13 +127,14 @@ static ThreadWorkspaces plan_index(IndexJob *job, const Backend *backend, const 
     return take_thread_workspaces(backend, workspace, one);
 }
 
-void cpu_index_select_size(const Backend *backend, const IndexSelectArgs *a, Workspace *workspace) {
+void cpu_indexer_topk_size(const Backend *backend, const IndexerTopkArgs *a, Workspace *workspace) {
     plan_index(&(IndexJob){0}, backend, a, workspace);
 }
 
-void cpu_index_select(const Backend *backend, const IndexSelectArgs *a, Workspace *workspace) {
+void cpu_indexer_topk(const Backend *backend, const IndexerTopkArgs *a, Workspace *workspace) {
     IndexJob job;
     const ThreadWorkspaces workspaces = plan_index(&job, backend, a, workspace);
     parallel_tasks(backend, index_task, &job,
-                   a->queries.rows / sight_run_len(&a->sight) * job.blocks_per_run, workspaces);
+                   a->queries.rows / causal_mask_run_len(&a->causal_mask) * job.blocks_per_run,
+                   workspaces);
 }

@@ -14,13 +14,13 @@ FOR_EACH_OP(X)
     X(grouped_matmul, GroupedMatmulArgs)          \
     X(grouped_weight_grad, GroupedWeightGradArgs) \
     X(norm_backward, NormBackwardArgs)            \
-    X(index_select, IndexSelectArgs)              \
+    X(indexer_topk, IndexerTopkArgs)              \
     X(attention, AttentionArgs)                   \
     X(attention_backward, AttentionBackwardArgs)  \
     X(expanded_attention, ExpandedAttentionArgs)  \
     X(expanded_backward, ExpandedBackwardArgs)    \
     X(index_loss, IndexLossArgs)                  \
-    X(favourites, FavouritesArgs)                 \
+    X(topk_indices, TopkIndicesArgs)              \
     X(balance_loss, BalanceLossArgs)              \
     X(embed_backward, EmbedBackwardArgs)          \
     X(quantize, QuantizeArgs)                     \

@@ -4,13 +4,13 @@ enum { DENSE_BLOCK_ROWS = 96 };
 
 KeyBlocks key_blocks_of(const Backend *backend, const AttentionArgs *a) {
     const bool sparse = tensor_present(a->selection);
-    const int64_t run_len = sight_run_len(&a->sight);
-    KeyBlocks blocks = {backend, a->selection, a->sight};
+    const int64_t run_len = causal_mask_run_len(&a->causal_mask);
+    KeyBlocks blocks = {backend, a->selection, a->causal_mask};
     blocks.block_tokens =
         sparse ? 1 : min_i64(ceil_div(DENSE_BLOCK_ROWS, a->logsumexp.cols), run_len);
     blocks.blocks_per_run = ceil_div(run_len, blocks.block_tokens);
     blocks.count = a->queries.rows / run_len * blocks.blocks_per_run;
-    blocks.most_keys = round_up(sparse ? a->selection.cols : a->sight.seq_len, 32);
+    blocks.most_keys = round_up(sparse ? a->selection.cols : a->causal_mask.seq_len, 32);
     return blocks;
 }
 
@@ -28,30 +28,31 @@ static int64_t count_below(const int32_t *list, int64_t length, int64_t key) {
 }
 
 KeyBlock key_block(const KeyBlocks *blocks, int64_t number) {
-    const Sight *sight = &blocks->sight;
+    const CausalMask *causal_mask = &blocks->causal_mask;
     if (tensor_present(blocks->selection)) {
         const int32_t *index = tensor_at(blocks->selection, number, 0);
         const int64_t most = blocks->selection.cols;
         return (KeyBlock){number, 1,
                           0,      index[most - 1] >= 0 ? most : count_below(index, most, INT64_MAX),
-                          index,  sight_token(sight, number)};
+                          index,  causal_mask_token(causal_mask, number)};
     }
     const int64_t place = number % blocks->blocks_per_run * blocks->block_tokens;
-    const int64_t first = number / blocks->blocks_per_run * sight_run_len(sight) + place;
-    const int64_t tokens = min_i64(blocks->block_tokens, sight_run_len(sight) - place),
-                  start = sight_start(sight, first), token = sight_token(sight, first);
+    const int64_t first =
+        number / blocks->blocks_per_run * causal_mask_run_len(causal_mask) + place;
+    const int64_t tokens = min_i64(blocks->block_tokens, causal_mask_run_len(causal_mask) - place),
+                  start = causal_mask_start(causal_mask, first),
+                  token = causal_mask_token(causal_mask, first);
     return (KeyBlock){first, tokens, start, token + tokens - start, NULL, token};
 }
 
-Stretch seen_by(const KeyBlocks *blocks, const KeyBlock *block, int64_t query) {
+Range seen_by(const KeyBlocks *blocks, const KeyBlock *block, int64_t query) {
     if (block->index)
-        return (Stretch){0, block->keys};
-    const int64_t start = sight_start(&blocks->sight, query);
-    return (Stretch){start - block->first_key,
-                     block->first_token + query - block->first + 1 - start};
+        return (Range){0, block->keys};
+    const int64_t start = causal_mask_start(&blocks->causal_mask, query);
+    return (Range){start - block->first_key, block->first_token + query - block->first + 1 - start};
 }
 
-void clear_unseen(Tensor weights, int64_t row, const KeyBlock *block, Stretch seen) {
+void clear_unseen(Tensor weights, int64_t row, const KeyBlock *block, Range seen) {
     const int64_t size = dtype_size(weights.dtype), end = seen.first + seen.count;
     if (seen.count == block->keys)
         return;

@@ -9,7 +9,7 @@
 typedef struct {
     const Backend *backend;
     Tensor selection;
-    Sight sight;
+    CausalMask causal_mask;
     int64_t block_tokens, blocks_per_run, count;
     int64_t most_keys; // of any block, rounded up to whole tiles
 } KeyBlocks;
@@ -25,10 +25,10 @@ KeyBlocks key_blocks_of(const Backend *backend, const AttentionArgs *a);
 KeyBlock key_block(const KeyBlocks *blocks, int64_t number);
 
 // The part of its block's keys that one query sees.
-Stretch seen_by(const KeyBlocks *blocks, const KeyBlock *block, int64_t query);
+Range seen_by(const KeyBlocks *blocks, const KeyBlock *block, int64_t query);
 
 // Zeroes the rest of a row of weights over the block's keys.
-void clear_unseen(Tensor weights, int64_t row, const KeyBlock *block, Stretch seen);
+void clear_unseen(Tensor weights, int64_t row, const KeyBlock *block, Range seen);
 
 // How many of the block's keys come before `key`.
 int64_t keys_below(const KeyBlock *block, int64_t key);

@@ -2,10 +2,10 @@
 
 enum {
     CHUNK_BYTES_PER_THREAD = 2 << 20,
-    LEAST_BLOCKS_PER_THREAD = 2,
-    MOST_BLOCKS_PER_THREAD = 64,
+    MIN_BLOCKS_PER_THREAD = 2,
+    MAX_BLOCKS_PER_THREAD = 64,
     WORTHY_KEYS = 48, // of a block in a part: with fewer, packing its factors begins to tell
-    LEAST_KEYS = 8,
+    MIN_KEYS = 8,
     COLUMN_STEP = 32,
 };
 
@@ -86,7 +86,8 @@ static void cut_ranges(GradientJob *job) {
     enum { SAMPLED_BLOCKS = 16, SAMPLED_KEYS = 128, BUCKETS = 1024 };
     const KeyBlocks *blocks = &job->gradients->blocks;
     const KeyBlock last = key_block(blocks, job->end - 1);
-    const int64_t origin = sight_start(&blocks->sight, key_block(blocks, job->first).first);
+    const int64_t origin =
+        causal_mask_start(&blocks->causal_mask, key_block(blocks, job->first).first);
     const int64_t span = last.first_token + last.tokens - origin, width = ceil_div(span, BUCKETS);
     const int64_t step = ceil_div(blocks->most_keys, SAMPLED_KEYS);
     int32_t counts[BUCKETS] = {0};
@@ -118,12 +119,12 @@ static GradientJob plan_gradients(const KeyGradients *g, Workspace *workspace) {
     const int64_t block_rows = blocks->block_tokens * g->rows_per_token;
     const int64_t block_bytes = block_rows * (cols + blocks->most_keys) * dtype_size(g->dtype);
     const int64_t blocks_per_thread =
-        max_i64(LEAST_BLOCKS_PER_THREAD,
-                min_i64(CHUNK_BYTES_PER_THREAD / block_bytes, MOST_BLOCKS_PER_THREAD));
+        max_i64(MIN_BLOCKS_PER_THREAD,
+                min_i64(CHUNK_BYTES_PER_THREAD / block_bytes, MAX_BLOCKS_PER_THREAD));
     GradientJob job = {
         .gradients = g,
         .chunk_blocks = min_i64(blocks_per_thread * threads, blocks->blocks_per_run),
-        .most_ranges = blocks->most_keys / LEAST_KEYS,
+        .most_ranges = blocks->most_keys / MIN_KEYS,
         // Columns are divided only where there are too few keys to go round the threads.
         .part_cols = round_up(ceil_div(cols, ceil_div(threads * WORTHY_KEYS, blocks->most_keys)),
                               COLUMN_STEP)};

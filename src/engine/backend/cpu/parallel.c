@@ -7,7 +7,7 @@
 #include "base/util.h"
 #include "engine/backend/cpu/thread_team.h"
 
-enum { LEAST_RANGE_ELEMENTS = 8192, RANGES_PER_THREAD = 8 };
+enum { MIN_RANGE_ELEMENTS = 8192, RANGES_PER_THREAD = 8 };
 
 ThreadWorkspaces take_thread_workspaces(const Backend *backend, Workspace *workspace,
                                         Workspace one) {
@@ -51,10 +51,10 @@ static void work_through(const Backend *backend, Tasks tasks, int self) {
 
 void parallel_tasks(const Backend *backend, Task *task, const void *job, int64_t count,
                     ThreadWorkspaces workspaces) {
-    Queue queues[MOST_THREADS];
+    Queue queues[MAX_THREADS];
     const Tasks tasks = {task,       job,    count,
                          workspaces, queues, (int)min_i64(backend->threads, count)};
-    REQUIRE(backend->threads <= MOST_THREADS);
+    REQUIRE(backend->threads <= MAX_THREADS);
     for (int t = 0; t < tasks.busy; t++)
         atomic_init(&queues[t].next, t);
     const int team = tasks.busy <= 1         ? 1
@@ -82,7 +82,7 @@ static void run_range(const void *job, int64_t index, Workspace *own) {
 
 void parallel_ranges(const Backend *backend, RangeKernel *kernel, const void *args, int64_t count,
                      int64_t elements_each) {
-    int64_t step = max_i64(ceil_div(LEAST_RANGE_ELEMENTS, elements_each),
+    int64_t step = max_i64(ceil_div(MIN_RANGE_ELEMENTS, elements_each),
                            ceil_div(count, (int64_t)backend->threads * RANGES_PER_THREAD));
     if (elements_each == 1 || step > CACHE_LINE) // keep threads off each other's lines
         step = round_up(step, CACHE_LINE);

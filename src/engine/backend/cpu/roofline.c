@@ -5,7 +5,7 @@
 #include "base/host.h"
 #include "engine/backend/cpu/internal.h"
 
-enum { LEAST_TRIES = 2, TASK_FLOPS = 1 << 26, GLANCE_BUFFER = 64 << 20, LEAST_BUFFER = 256 << 20 };
+enum { MIN_TRIES = 2, TASK_FLOPS = 1 << 26, GLANCE_BUFFER = 64 << 20, MIN_BUFFER = 256 << 20 };
 
 static int64_t tasks_for(const Backend *backend, Effort effort) {
     return (int64_t)backend->threads * (effort == EFFORT_FULL ? 32 : 4);
@@ -16,7 +16,7 @@ static double best_seconds(const Backend *backend, Effort effort, Task *task, co
     const int64_t count = tasks_for(backend, effort);
     double best = INFINITY;
     const double begun = monotonic_seconds();
-    for (int i = 0; i < LEAST_TRIES || monotonic_seconds() - begun < patience; i++) {
+    for (int i = 0; i < MIN_TRIES || monotonic_seconds() - begun < patience; i++) {
         const double start = monotonic_seconds();
         parallel_tasks(backend, task, job, count, (ThreadWorkspaces){0});
         best = fmin(best, monotonic_seconds() - start);
@@ -56,7 +56,7 @@ static void stream_task(const void *context, int64_t index, Workspace *own) {
 static double bandwidth(const Backend *backend, Effort effort) {
     const int64_t tasks = tasks_for(backend, effort);
     const int64_t wanted =
-        min_i64(effort == EFFORT_FULL ? max_i64(LEAST_BUFFER, (int64_t)backend->threads << 25)
+        min_i64(effort == EFFORT_FULL ? max_i64(MIN_BUFFER, (int64_t)backend->threads << 25)
                                       : GLANCE_BUFFER,
                 backend->memory->available() / 4);
     const int64_t step = round_up(wanted / 4 / tasks, MEMORY_ALIGNMENT), count = step * tasks;

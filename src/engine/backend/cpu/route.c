@@ -72,7 +72,7 @@ static void assign_slots(const RouteArgs *a) {
     }
 }
 
-static float normaliser(const RouteArgs *a, const Scores *scores, const int32_t *experts) {
+static float normalizer(const RouteArgs *a, const Scores *scores, const int32_t *experts) {
     float sum = 0;
     for (int64_t k = 0; k < a->experts.cols && a->rule.normalize; k++)
         sum += score_at(scores, experts[k]);
@@ -85,7 +85,7 @@ static void weigh_rows(const void *args, int64_t first, int64_t end) {
     for (int64_t t = first; t < end; t++) {
         const Scores scores = scores_of(a, t);
         const int32_t *experts = tensor_at(a->experts, t, 0), *slots = tensor_at(a->slots, t, 0);
-        const float divisor = normaliser(a, &scores, experts);
+        const float divisor = normalizer(a, &scores, experts);
         for (int64_t k = 0; k < a->experts.cols; k++)
             weights[slots[k]] = score_at(&scores, experts[k]) / divisor * a->rule.scale;
     }
@@ -117,7 +117,7 @@ static void route_backward_rows(const void *args, int64_t first, int64_t end) {
     for (int64_t t = first; t < end; t++) {
         const Scores scores = scores_of(f, t);
         const int32_t *experts = tensor_at(f->experts, t, 0), *slots = tensor_at(f->slots, t, 0);
-        const float divisor = normaliser(f, &scores, experts);
+        const float divisor = normalizer(f, &scores, experts);
         float through_sum = 0, through_softmax = 0, *dlogits = tensor_at(a->dlogits, t, 0);
         for (int64_t k = 0; k < f->experts.cols && f->rule.normalize; k++)
             through_sum += weights[slots[k]] * dweights[slots[k]];

@@ -5,10 +5,10 @@
 
 // By copying what is there already, which is quick under sanitizers too.
 static void repeat(char *row, int64_t bytes, const void *element, int64_t size) {
-    enum { MOST_AT_ONCE = 4096 };
+    enum { MAX_AT_ONCE = 4096 };
     memcpy(row, element, (size_t)min_i64(size, bytes));
     for (int64_t done = size, step; done < bytes; done += step) {
-        step = min_i64(min_i64(done, MOST_AT_ONCE), bytes - done);
+        step = min_i64(min_i64(done, MAX_AT_ONCE), bytes - done);
         memcpy(row + done, row, (size_t)step);
     }
 }
@@ -81,7 +81,7 @@ static EmbedJob plan_embed_backward(const Backend *backend, const EmbedBackwardA
 // The table's row that token t adds to, or -1.
 static int64_t row_to_add_to(const EmbedBackwardArgs *a, int64_t t) {
     const int64_t id = *(const int32_t *)tensor_at(a->ids, t, 0);
-    return id != a->skipped_id && stretch_has((Stretch){a->first_id, a->grad.rows}, id)
+    return id != a->skipped_id && range_has((Range){a->first_id, a->grad.rows}, id)
                ? id - a->first_id
                : -1;
 }

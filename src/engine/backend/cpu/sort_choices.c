@@ -3,13 +3,13 @@
 
 // Of choice k, or -1 if it is in none, or in one that an earlier choice is in.
 static int64_t new_bucket(const SortChoicesArgs *a, const int32_t *choices, int64_t k) {
-    const Stretch all = {a->first_expert, (a->offsets.cols - 1) * a->experts_each};
-    if (!stretch_has(all, choices[k]))
+    const Range all = {a->first_expert, (a->offsets.cols - 1) * a->experts_each};
+    if (!range_has(all, choices[k]))
         return -1;
     const int64_t bucket = (choices[k] - all.first) / a->experts_each;
-    const Stretch experts = {all.first + bucket * a->experts_each, a->experts_each};
+    const Range experts = {all.first + bucket * a->experts_each, a->experts_each};
     while (k-- > 0) {
-        if (stretch_has(experts, choices[k]))
+        if (range_has(experts, choices[k]))
             return -1;
     }
     return bucket;

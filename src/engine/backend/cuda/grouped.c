@@ -26,14 +26,14 @@ static GroupedFactor input_of(const GroupedMatmulArgs *a) {
 }
 
 // Returns the op for the experts from `first` on whose weights it has quantised.
-static GroupedMatmulArgs quantise_weights(const GroupedMatmulArgs *a, const GroupedRoom *room,
+static GroupedMatmulArgs quantize_weights(const GroupedMatmulArgs *a, const GroupedWorkspace *room,
                                           int64_t first) {
     const int64_t experts = count_experts(a->offsets), rows_each = a->weights.rows / experts,
                   count = min_i64(room->experts_at_once, experts - first);
     GroupedMatmulArgs some = *a;
     some.offsets = tensor_cols(a->offsets, first, count + 1);
     some.weights = tensor_rows(a->weights, first * rows_each, count * rows_each);
-    quantise_groups(room->weights, &(GroupedFactor){.values = some.weights,
+    quantize_groups(room->weights, &(GroupedFactor){.values = some.weights,
                                                     .rows = some.weights.rows,
                                                     .down = !a->transpose,
                                                     .offsets = some.offsets,
@@ -42,13 +42,13 @@ static GroupedMatmulArgs quantise_weights(const GroupedMatmulArgs *a, const Grou
 }
 
 // A row is rounded alike wherever it goes, so that is done once, before it is gathered.
-static void apply_rounded(const GroupedMatmulArgs *a, const GroupedRoom *room) {
+static void apply_rounded(const GroupedMatmulArgs *a, const GroupedWorkspace *room) {
     const int64_t experts = count_experts(a->offsets), rows = used_rows(a);
     GroupedFactor x = input_of(a);
     x.rows = x.rows_each = tensor_present(a->x_rows) ? a->x.rows : rows;
-    quantise_groups(room->x, &x);
+    quantize_groups(room->x, &x);
     for (int64_t first = 0; first < experts; first += room->experts_at_once) {
-        GroupedMatmulArgs some = quantise_weights(a, room, first);
+        GroupedMatmulArgs some = quantize_weights(a, room, first);
         some.x = room->x.rounded;
         some.weights = room->weights.rounded;
         multiply_groups(&some, room,
@@ -56,7 +56,7 @@ static void apply_rounded(const GroupedMatmulArgs *a, const GroupedRoom *room) {
     }
 }
 
-static void multiply_natively(const Backend *backend, const NativeRoom *room, Tensor out,
+static void multiply_natively(const Backend *backend, const NativeWorkspace *room, Tensor out,
                               PackedMx left, PackedMx right, bool accumulate) {
     const Tensor addend = accumulate ? out : (Tensor){0};
     if (tensor_present(room->sums)) {
@@ -70,18 +70,18 @@ static void multiply_natively(const Backend *backend, const NativeRoom *room, Te
 
 // The library takes its shapes from the host, which waits for them while the GPU quantises.
 static void apply_natively(const Backend *backend, const GroupedMatmulArgs *a,
-                           const GroupedRoom *room) {
+                           const GroupedWorkspace *room) {
     const int64_t experts = count_experts(a->offsets), rows_each = a->weights.rows / experts;
     const int32_t *offsets = peek_start(backend, a->offsets);
     GroupedFactor x = input_of(a);
     x.index = a->x_rows;
     x.rows = used_rows(a);
     x.offsets = a->offsets;
-    quantise_groups(room->x, &x);
+    quantize_groups(room->x, &x);
     for (int64_t e = 0; e < experts; e++) {
         const int64_t place = e % room->experts_at_once;
         if (place == 0)
-            quantise_weights(a, room, e);
+            quantize_weights(a, room, e);
         if (e == 0)
             peek_finish(backend);
         const Tensor out = tensor_rows(a->out, offsets[e], offsets[e + 1] - offsets[e]);
@@ -97,7 +97,7 @@ static void apply_natively(const Backend *backend, const GroupedMatmulArgs *a,
 }
 
 void cuda_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Workspace *workspace) {
-    const GroupedRoom room = grouped_room(backend, a, workspace);
+    const GroupedWorkspace room = grouped_workspace(backend, a, workspace);
     const Gating *gating = &a->gating;
     if (!used_rows(a))
         return;
@@ -117,16 +117,16 @@ void cuda_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Wor
         gate_after(backend, gating);
 }
 
-static void quantise_both(const GroupedWeightGradArgs *a, const WeightGradRoom *room) {
+static void quantize_both(const GroupedWeightGradArgs *a, const WeightGradWorkspace *room) {
     const int64_t rows = weight_grad_rows(a) - a->spare_rows;
-    quantise_groups(room->dy, &(GroupedFactor){a->dy, a->dy_rows, rows, true, a->offsets});
-    quantise_groups(room->x, &(GroupedFactor){a->x, a->x_rows, rows, true, a->offsets});
+    quantize_groups(room->dy, &(GroupedFactor){a->dy, a->dy_rows, rows, true, a->offsets});
+    quantize_groups(room->x, &(GroupedFactor){a->x, a->x_rows, rows, true, a->offsets});
 }
 
 static void sum_natively(const Backend *backend, const GroupedWeightGradArgs *a,
-                         const WeightGradRoom *room) {
+                         const WeightGradWorkspace *room) {
     const int32_t *offsets = peek_start(backend, a->offsets);
-    quantise_both(a, room);
+    quantize_both(a, room);
     peek_finish(backend);
     for (int64_t e = 0; e < count_experts(a->offsets); e++) {
         const Tensor grad = tensor_rows(a->grad, e * a->dy.cols, a->dy.cols);
@@ -148,12 +148,12 @@ void cuda_grouped_weight_grad(const Backend *backend, const GroupedWeightGradArg
         sum_group_gradients(a);
         return;
     }
-    const WeightGradRoom room = weight_grad_room(backend, a, workspace);
+    const WeightGradWorkspace room = weight_grad_workspace(backend, a, workspace);
     if (gpu_family(backend)->native_mxfp8) {
         sum_natively(backend, a, &room);
         return;
     }
-    quantise_both(a, &room);
+    quantize_both(a, &room);
     sum_group_gradients(&(GroupedWeightGradArgs){.grad = a->grad,
                                                  .dy = room.dy.rounded,
                                                  .x = room.x.rounded,

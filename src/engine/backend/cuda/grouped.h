@@ -9,7 +9,8 @@ extern "C" {
 
 // The op, but with factors that count as they are, and only the SwiGLU that the room fuses. It may
 // be for only some of the experts, and then `likely_rows` is a guess at how many rows they have.
-void multiply_groups(const GroupedMatmulArgs *args, const GroupedRoom *room, int64_t likely_rows);
+void multiply_groups(const GroupedMatmulArgs *args, const GroupedWorkspace *room,
+                     int64_t likely_rows);
 
 // Likewise with factors as they are.
 void sum_group_gradients(const GroupedWeightGradArgs *args);
@@ -36,7 +37,7 @@ typedef struct {
     Tensor gate_scale;
 } GroupedFactor;
 
-void quantise_groups(Quantised out, const GroupedFactor *factor);
+void quantize_groups(Quantized out, const GroupedFactor *factor);
 
 #ifdef __cplusplus
 }

@@ -165,10 +165,10 @@ choose(struct Library *library, cublasLtMatmulDesc_t product, const Problem *p) 
 // A large product would be so slow without the library that it is better to say so.
 static void do_without(const MatmulArgs *a, const uint8_t *a_scales, const uint8_t *b_scales,
                        cublasStatus_t status) {
-    enum { MOST_TERMS = 1 << 30 };
+    enum { MAX_TERMS = 1 << 30 };
     const int64_t depth = a->transpose_a ? a->a.rows : a->a.cols;
     if (status != CUBLAS_STATUS_NOT_SUPPORTED ||
-        max_i64(a->batch, 1) * tensor_elements(a->out) > MOST_TERMS / depth)
+        max_i64(a->batch, 1) * tensor_elements(a->out) > MAX_TERMS / depth)
         gpu_failed(cublasLtGetStatusString(status),
                    string_format("cuBLASLt's product of %lld x %lld x %lld "
                                  "(CUBLASLT_LOG_LEVEL=5 says more)",
@@ -177,7 +177,7 @@ static void do_without(const MatmulArgs *a, const uint8_t *a_scales, const uint8
 }
 
 static void multiply(struct Library *library, const MatmulArgs *a, const uint8_t *a_scales,
-                     const uint8_t *b_scales, LibraryRoom room) {
+                     const uint8_t *b_scales, LibraryWorkspace room) {
     if (tensor_elements(a->out) == 0)
         return;
     const bool batched = a->batch > 1;
@@ -204,7 +204,7 @@ static void multiply(struct Library *library, const MatmulArgs *a, const uint8_t
         do_without(a, a_scales, b_scales, status);
 }
 
-void library_multiply(const Backend *backend, const MatmulArgs *args, LibraryRoom room) {
+void library_multiply(const Backend *backend, const MatmulArgs *args, LibraryWorkspace room) {
     multiply(gpu_of(backend)->library, args, NULL, NULL, room);
 }
 
@@ -214,7 +214,7 @@ static Tensor codes_of(PackedMx packed, int64_t lanes) {
 }
 
 void library_multiply_packed(const Backend *backend, Tensor out, PackedMx a, PackedMx b,
-                             Tensor addend, LibraryRoom room) {
+                             Tensor addend, LibraryWorkspace room) {
     struct Library *library = gpu_of(backend)->library;
     // The choice of an algorithm needs these too, though not what they point to.
     SET(MatmulDesc, library->scaled, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, void *, b.scales);

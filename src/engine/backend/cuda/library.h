@@ -18,13 +18,13 @@ void library_close(struct Library *library);
 // The op, as far as the library has it: factors of one type, which count as they are; `out` of that
 // type or F32; and an addend of out's type, which is `out` or lies apart from it. Any alignment
 // will do, but only rows on multiples of 16 bytes are fast.
-void library_multiply(const Backend *backend, const MatmulArgs *args, LibraryRoom room);
+void library_multiply(const Backend *backend, const MatmulArgs *args, LibraryWorkspace room);
 
 // out = addend + a * b, from the first out.rows lanes of `a` and the first out.cols of `b`, which
 // have one depth. Only for a family with native MXFP8. `out` is BF16 or F32, and its rows start and
 // end on multiples of 16 bytes. The addend is optional, and as above and aligned likewise.
 void library_multiply_packed(const Backend *backend, Tensor out, PackedMx a, PackedMx b,
-                             Tensor addend, LibraryRoom room);
+                             Tensor addend, LibraryWorkspace room);
 
 #ifdef __cplusplus
 }

@@ -22,7 +22,7 @@ static Factor slice_of(Factor f, int number, int64_t depth) {
 }
 
 // Returns what the library is to read, unless that is the room's packed factor.
-static Factor stage(const FactorRoom *room, Factor f, uint32_t paired_order) {
+static Factor stage(const FactorWorkspace *room, Factor f, uint32_t paired_order) {
     const int64_t lanes = f.down ? f.values.cols : f.values.rows;
     Factor staged = f;
     if (room->staging == STAGED_PACKED) {
@@ -40,13 +40,13 @@ static Factor stage(const FactorRoom *room, Factor f, uint32_t paired_order) {
 
 typedef struct {
     const Backend *backend;
-    MatmulRoom room;
+    MatmulWorkspace room;
     int64_t depth;
 } Job;
 
 // Of staged factors, with an addend of out's type.
 static void multiply(const Job *job, Tensor out, Factor a, Factor b, Tensor addend) {
-    const MatmulRoom *room = &job->room;
+    const MatmulWorkspace *room = &job->room;
     if (room->a.staging == STAGED_PACKED) {
         library_multiply_packed(job->backend, out, room->a.packed, room->b.packed, addend,
                                 room->library);
@@ -82,7 +82,7 @@ static void multiply_panel(const Job *job, Tensor out, Factor a, Factor b, Tenso
 
 // One of the two loops has a single turn, so each factor is staged once.
 static void multiply_item(const Job *job, Tensor out, Factor a, Factor b, Tensor addend) {
-    const MatmulRoom *room = &job->room;
+    const MatmulWorkspace *room = &job->room;
     Factor right = b;
     for (int64_t row = 0; row < out.rows; row += room->rows) {
         const int64_t rows = min_i64(room->rows, out.rows - row);
@@ -98,7 +98,7 @@ static void multiply_item(const Job *job, Tensor out, Factor a, Factor b, Tensor
 }
 
 void cuda_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
-    const Job job = {backend, matmul_room(backend, a, workspace), matmul_depth(a)};
+    const Job job = {backend, matmul_workspace(backend, a, workspace), matmul_depth(a)};
     if (job.room.direct) {
         library_multiply(backend, a, job.room.library);
         return;

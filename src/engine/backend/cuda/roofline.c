@@ -6,7 +6,7 @@
 #include "engine/backend/cuda/gpu.h"
 #include "engine/backend/device.h"
 
-enum { MOST_SIDE = 8192, MOST_BYTES = 1 << 30 };
+enum { MAX_SIDE = 8192, MAX_BYTES = 1 << 30 };
 
 // FLOPs of the product, or else bytes of the pass, a second: over `calls` that outlast `patience`.
 static double rate_of(Device *device, const MatmulArgs *product, const BlendArgs *pass,
@@ -37,7 +37,7 @@ static Tensor random_square(Device *device, Dtype dtype, int64_t side) {
 static double best_rate(Device *device, Dtype dtype, bool multiplies, double patience) {
     double best = 0;
     int calls = 2;
-    for (int64_t side = 128; calls > 1 && side <= MOST_SIDE; side *= 2) {
+    for (int64_t side = 128; calls > 1 && side <= MAX_SIDE; side *= 2) {
         const ArenaMark mark = scratch_mark(device);
         const Tensor x = random_square(device, dtype, side),
                      out = random_square(device, dtype, side);
@@ -54,7 +54,7 @@ static double best_rate(Device *device, Dtype dtype, bool multiplies, double pat
 Roofline cuda_measure(const Backend *backend, Effort effort) {
     const double patience = effort == EFFORT_FULL ? 0.05 : 0.005;
     Device device;
-    if (!device_open(&device, *backend, MOST_BYTES, &(Error){0}))
+    if (!device_open(&device, *backend, MAX_BYTES, &(Error){0}))
         return (Roofline){0};
     Roofline roofline = {.bf16_flops = best_rate(&device, DTYPE_BF16, true, patience)};
     roofline.f32_flops = best_rate(&device, DTYPE_F32, true, patience);

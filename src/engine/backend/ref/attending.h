@@ -11,17 +11,19 @@ static inline double dot(Tensor a, int64_t a_row, Tensor b, int64_t b_row, int64
 }
 
 // How many keys query t attends to, and which is the i-th.
-static inline int64_t count_keys(Tensor selection, const Sight *sight, int64_t t) {
+static inline int64_t count_keys(Tensor selection, const CausalMask *causal_mask, int64_t t) {
     if (!tensor_present(selection))
-        return sight_token(sight, t) + 1 - sight_start(sight, t);
+        return causal_mask_token(causal_mask, t) + 1 - causal_mask_start(causal_mask, t);
     int64_t count = 0;
     while (count < selection.cols && *index_at(selection, t, count) >= 0)
         count++;
     return count;
 }
 
-static inline int64_t key_at(Tensor selection, const Sight *sight, int64_t t, int64_t i) {
-    return tensor_present(selection) ? *index_at(selection, t, i) : sight_start(sight, t) + i;
+static inline int64_t key_at(Tensor selection, const CausalMask *causal_mask, int64_t t,
+                             int64_t i) {
+    return tensor_present(selection) ? *index_at(selection, t, i)
+                                     : causal_mask_start(causal_mask, t) + i;
 }
 
 // In place. Returns the logsumexp.

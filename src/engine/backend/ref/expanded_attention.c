@@ -20,34 +20,35 @@ static Head head_of(const ExpandedAttentionArgs *a, int64_t head, Tensor queries
 // where it does not attend. Returns the logsumexp.
 static double attend(const ExpandedAttentionArgs *a, const Head *h, int64_t t, double *weights,
                      double *temporary) {
-    const int64_t count = count_keys(a->selection, &a->sight, t);
+    const int64_t count = count_keys(a->selection, &a->causal_mask, t);
     for (int64_t i = 0; i < count; i++) {
-        const int64_t key = key_at(a->selection, &a->sight, t, i);
+        const int64_t key = key_at(a->selection, &a->causal_mask, t, i);
         temporary[i] =
             a->scale * (dot(h->query_own, t, h->keys, key, h->keys.cols) +
                         dot(h->query_shared, t, a->shared_keys, key, a->shared_keys.cols));
     }
     const double logsumexp = softmax(temporary, count);
-    memset(weights, 0, (size_t)a->sight.seq_len * sizeof *weights);
+    memset(weights, 0, (size_t)a->causal_mask.seq_len * sizeof *weights);
     for (int64_t i = 0; i < count; i++)
-        weights[key_at(a->selection, &a->sight, t, i) % a->sight.seq_len] = temporary[i];
+        weights[key_at(a->selection, &a->causal_mask, t, i) % a->causal_mask.seq_len] =
+            temporary[i];
     return logsumexp;
 }
 
 // One sequence: its queries' rows, and its keys'. Weights are [queries, keys].
 typedef struct {
-    Stretch queries, keys;
+    Range queries, keys;
 } Sequence;
 
-static Sequence sequence_at(const Sight *sight, int64_t index) {
-    return (Sequence){{index * sight_queries(sight), sight_queries(sight)},
-                      {index * sight->seq_len, sight->seq_len}};
+static Sequence sequence_at(const CausalMask *causal_mask, int64_t index) {
+    return (Sequence){{index * causal_mask_queries(causal_mask), causal_mask_queries(causal_mask)},
+                      {index * causal_mask->seq_len, causal_mask->seq_len}};
 }
 
 // out = weights * x. Transposed, it gives the keys' gradients.
 static void mix(Tensor out, const double *weights, bool transposed, Tensor x, Sequence s,
                 bool accumulates) {
-    const Stretch rows = transposed ? s.keys : s.queries, summed = transposed ? s.queries : s.keys;
+    const Range rows = transposed ? s.keys : s.queries, summed = transposed ? s.queries : s.keys;
     for (int64_t i = 0; i < rows.count; i++) {
         for (int64_t col = 0; col < out.cols; col++) {
             double sum = accumulates ? get(out, rows.first + i, col) : 0;
@@ -62,20 +63,20 @@ static void mix(Tensor out, const double *weights, bool transposed, Tensor x, Se
 }
 
 static double *take_rows(const ExpandedAttentionArgs *a, int64_t rows, Workspace *workspace) {
-    return workspace_take(workspace, rows * a->sight.seq_len * (int64_t)sizeof(double));
+    return workspace_take(workspace, rows * a->causal_mask.seq_len * (int64_t)sizeof(double));
 }
 
 void ref_expanded_attention_size(const Backend *backend, const ExpandedAttentionArgs *a,
                                  Workspace *workspace) {
-    take_rows(a, a->sight.seq_len + 1, workspace);
+    take_rows(a, a->causal_mask.seq_len + 1, workspace);
 }
 
 void ref_expanded_attention(const Backend *backend, const ExpandedAttentionArgs *a,
                             Workspace *workspace) {
-    const int64_t length = a->sight.seq_len;
+    const int64_t length = a->causal_mask.seq_len;
     double *p = take_rows(a, length + 1, workspace);
-    for (int64_t index = 0; index < sight_sequences(&a->sight); index++) {
-        const Sequence s = sequence_at(&a->sight, index);
+    for (int64_t index = 0; index < causal_mask_sequences(&a->causal_mask); index++) {
+        const Sequence s = sequence_at(&a->causal_mask, index);
         const int64_t first = s.queries.first;
         for (int64_t head = 0; head < a->logsumexp.cols; head++) {
             const Head h = head_of(a, head, a->queries, a->keys_values, a->out);
@@ -96,16 +97,16 @@ void ref_expanded_attention(const Backend *backend, const ExpandedAttentionArgs 
 
 void ref_expanded_backward_size(const Backend *backend, const ExpandedBackwardArgs *a,
                                 Workspace *workspace) {
-    take_rows(&a->forward, 2 * a->forward.sight.seq_len, workspace);
+    take_rows(&a->forward, 2 * a->forward.causal_mask.seq_len, workspace);
 }
 
 void ref_expanded_backward(const Backend *backend, const ExpandedBackwardArgs *a,
                            Workspace *workspace) {
     const ExpandedAttentionArgs *f = &a->forward;
-    const int64_t length = f->sight.seq_len;
+    const int64_t length = f->causal_mask.seq_len;
     double *all_p = take_rows(f, 2 * length, workspace), *all_dlogits = all_p + length * length;
-    for (int64_t index = 0; index < sight_sequences(&f->sight); index++) {
-        const Sequence s = sequence_at(&f->sight, index);
+    for (int64_t index = 0; index < causal_mask_sequences(&f->causal_mask); index++) {
+        const Sequence s = sequence_at(&f->causal_mask, index);
         const int64_t first = s.queries.first;
         for (int64_t head = 0; head < f->logsumexp.cols; head++) {
             const Head h = head_of(f, head, f->queries, f->keys_values, f->out);

@@ -65,7 +65,7 @@ static double chosen_score(const RouteArgs *a, int64_t t, int64_t k) {
     return score_of(a, t, *index_at(a->experts, t, k));
 }
 
-static double normaliser(const RouteArgs *a, int64_t t) {
+static double normalizer(const RouteArgs *a, int64_t t) {
     double sum = 1e-20;
     for (int64_t k = 0; k < a->experts.cols; k++)
         sum += chosen_score(a, t, k);
@@ -87,7 +87,7 @@ void ref_route(const Backend *backend, const RouteArgs *a, Workspace *workspace)
                 *index_at(a->slots, t, k) = slot;
                 *index_at(a->slot_tokens, slot, 0) = (int32_t)t;
                 set(a->slot_weights, slot++, 0,
-                    a->rule.scale * chosen_score(a, t, k) / normaliser(a, t));
+                    a->rule.scale * chosen_score(a, t, k) / normalizer(a, t));
             }
         }
         *index_at(a->offsets, 0, e + 1) = slot;
@@ -106,14 +106,14 @@ void ref_route_backward(const Backend *backend, const RouteBackwardArgs *a, Work
         for (int64_t k = 0; k < f->experts.cols; k++) {
             const int64_t e = *index_at(f->experts, t, k);
             const double dweight = get(a->dslot_weights, *index_at(f->slots, t, k), 0);
-            const double dscore = (f->rule.scale * dweight - through_sum) / normaliser(f, t);
+            const double dscore = (f->rule.scale * dweight - through_sum) / normalizer(f, t);
             score_backward(f, a->dlogits, t, e, dscore);
             *(int64_t *)tensor_at(a->load, 0, e) += *index_at(a->real, t, 0) != 0;
         }
     }
 }
 
-void ref_favourites(const Backend *backend, const FavouritesArgs *a, Workspace *workspace) {
+void ref_topk_indices(const Backend *backend, const TopkIndicesArgs *a, Workspace *workspace) {
     for (int64_t t = 0; t < a->logits.rows; t++) {
         for (int64_t k = 0; k < a->experts.cols; k++) {
             int32_t best = -1;
@@ -139,14 +139,14 @@ void ref_balance_loss_size(const Backend *backend, const BalanceLossArgs *a, Wor
 
 // Finds f for the document that starts at `first`. Returns its length.
 static double find_shares(const BalanceLossArgs *a, int64_t first, double *shares) {
-    const int64_t experts = a->dlogits.cols, chosen = a->all_favourites.cols;
+    const int64_t experts = a->dlogits.cols, chosen = a->all_topk_indices.cols;
     int64_t end = first;
     while (end < a->all_starts.rows && *index_at(a->all_starts, end, 0) == first)
         end++;
     memset(shares, 0, (size_t)experts * sizeof *shares);
     for (int64_t t = first; t < end; t++) {
         for (int64_t k = 0; k < chosen; k++)
-            shares[*index_at(a->all_favourites, t, k)] +=
+            shares[*index_at(a->all_topk_indices, t, k)] +=
                 (double)experts / (double)(chosen * (end - first));
     }
     return (double)(end - first);
@@ -174,9 +174,9 @@ void ref_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspac
 }
 
 // The row's first choice among those experts, or -1.
-static int64_t first_choice(const SortChoicesArgs *a, int64_t t, Stretch experts) {
+static int64_t first_choice(const SortChoicesArgs *a, int64_t t, Range experts) {
     for (int64_t k = 0; k < a->experts.cols; k++) {
-        if (stretch_has(experts, *index_at(a->experts, t, k)))
+        if (range_has(experts, *index_at(a->experts, t, k)))
             return k;
     }
     return -1;
@@ -188,8 +188,8 @@ void ref_sort_choices(const Backend *backend, const SortChoicesArgs *a, Workspac
     int32_t slot = *index_at(a->offsets, 0, 0) = 0;
     for (int64_t b = 0; b + 1 < a->offsets.cols; b++) {
         for (int64_t t = 0; t < a->experts.rows; t++) {
-            const int64_t k = first_choice(
-                a, t, (Stretch){a->first_expert + b * a->experts_each, a->experts_each});
+            const int64_t k =
+                first_choice(a, t, (Range){a->first_expert + b * a->experts_each, a->experts_each});
             if (k >= 0 && tensor_present(a->slots)) {
                 *index_at(a->slots, t, k) = slot;
                 *index_at(a->slot_rows, slot, 0) = (int32_t)t;

@@ -10,7 +10,7 @@ FOR_EACH_OP(X)
 #undef X
 
 #define FOR_EACH_OP_WITH_WORKSPACE(X)             \
-    X(index_select, IndexSelectArgs)              \
+    X(indexer_topk, IndexerTopkArgs)              \
     X(attention, AttentionArgs)                   \
     X(attention_backward, AttentionBackwardArgs)  \
     X(expanded_attention, ExpandedAttentionArgs)  \

@@ -38,8 +38,8 @@ void ref_norm(const Backend *backend, const NormArgs *a, Workspace *workspace) {
     for (int64_t t = 0; t < a->x.rows; t++) {
         const Moments moments = row_moments(a->x, t, tensor_present(a->bias), a->epsilon);
         for (int64_t j = 0; j < a->x.cols; j++) {
-            const double normalised = (get(a->x, t, j) - moments.mean) * moments.scale;
-            set(a->out, t, j, get(a->gain, 0, j) * normalised + get(a->bias, 0, j));
+            const double normalized = (get(a->x, t, j) - moments.mean) * moments.scale;
+            set(a->out, t, j, get(a->gain, 0, j) * normalized + get(a->bias, 0, j));
         }
     }
 }

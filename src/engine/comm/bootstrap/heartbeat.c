@@ -46,14 +46,15 @@ static int invite(Invitation *invitation, bool loopback) {
 }
 
 static bool admit_all(int listener, const Invitation *invitation, int *sockets, int ranks) {
-    Door door = door_open(listener, (Credentials){invitation->secret.text, 0, ranks});
-    const bool ok =
-        invitation->addresses.count && door_serve(&door, monotonic_seconds() + PATIENCE_SECONDS);
+    RendezvousServer server =
+        rendezvous_server_open(listener, (Credentials){invitation->secret.text, 0, ranks});
+    const bool ok = invitation->addresses.count &&
+                    rendezvous_server_serve(&server, monotonic_seconds() + PATIENCE_SECONDS);
     for (int rank = 0; rank < ranks; rank++) {
-        sockets[rank] = door.seats[rank].socket;
-        door.seats[rank].socket = -1;
+        sockets[rank] = server.seats[rank].socket;
+        server.seats[rank].socket = -1;
     }
-    door_close(&door);
+    rendezvous_server_close(&server);
     return ok;
 }
 
@@ -76,20 +77,20 @@ static int *connect_by(Comm *comm, bool loopback) {
     const bool ok = comm->rank == 0
                         ? listener >= 0 && admit_all(listener, &invitation, sockets, comm->size)
                         : call_leader(&invitation, comm, &sockets[0]);
-    if (comm_max(comm, !ok) == 0)
+    if (comm_all_reduce_max(comm, !ok) == 0)
         return sockets;
-    lifelines_close(sockets, comm->size);
+    heartbeat_close(sockets, comm->size);
     return NULL;
 }
 
 // Ranks on one host open no port to the network, unless they are in containers that only share a
 // name.
-int *lifelines_connect(Job *job) {
+int *heartbeat_connect(Job *job) {
     int *sockets = job_host_block(job) == job->comm.size ? connect_by(&job->comm, true) : NULL;
     return sockets ? sockets : connect_by(&job->comm, false);
 }
 
-void lifelines_close(int *sockets, int count) {
+void heartbeat_close(int *sockets, int count) {
     for (int i = 0; sockets && i < count; i++) {
         if (sockets[i] >= 0)
             close(sockets[i]);

@@ -6,6 +6,6 @@
 
 // Collective. Returns a socket for each rank, or -1 where this one has no line to it; the caller
 // frees the list. If any rank cannot connect, there are no lines at all, and it returns NULL.
-int *lifelines_connect(Job *job);
+int *heartbeat_connect(Job *job);
 
-void lifelines_close(int *sockets, int count);
+void heartbeat_close(int *sockets, int count);

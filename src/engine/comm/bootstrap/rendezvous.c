@@ -20,7 +20,7 @@ static const double NEWS_SECONDS = 1, SILENCE_SECONDS = 30, NOTE_SECONDS = 30;
 static const double CALL_SECONDS = 10, LAST_CALL_SECONDS = 0.02;
 static const Backoff BETWEEN_CALLS = {0.02, 2};
 
-enum { SHORTEST_SECRET = 16, MOST_RANKS = 1 << 20, LAST_PORT = 65535 };
+enum { SHORTEST_SECRET = 16, MAX_RANKS = 1 << 20, LAST_PORT = 65535 };
 
 static bool is_set(const char *name) {
     const char *text = getenv(name);
@@ -67,7 +67,7 @@ static int port_beside_torchrun(int port) {
 bool rendezvous_read(Rendezvous *r, Error *error) {
     int seconds = START_UP_SECONDS;
     *r = (Rendezvous){.local_rank = launched_local_rank(0)};
-    if (!read_number("WORLD_SIZE", "the number of ranks", 1, MOST_RANKS, &r->own.size, error) ||
+    if (!read_number("WORLD_SIZE", "the number of ranks", 1, MAX_RANKS, &r->own.size, error) ||
         !read_number("RANK", "this process's rank", 0, r->own.size - 1, &r->own.rank, error) ||
         !read_text("MASTER_ADDR", "the name or address of rank 0's host", &r->host, error) ||
         !read_number("MASTER_PORT", "a free port on rank 0's host", 1, LAST_PORT, &r->port,
@@ -133,13 +133,13 @@ static int listen_for_ranks(const Rendezvous *r) {
 }
 
 // As "ranks 1, 4-7 have not come", and why a caller was last turned away.
-static Letter news_of(const Door *door, LetterKind kind) {
+static SessionMessage news_of(const RendezvousServer *server, SessionMessageKind kind) {
     char ranks[256] = "";
-    for (int first = 1, length = 0; first < door->own.size; first++) {
-        if (door->seats[first].socket >= 0)
+    for (int first = 1, length = 0; first < server->own.size; first++) {
+        if (server->seats[first].socket >= 0)
             continue;
         int last = first;
-        while (last + 1 < door->own.size && door->seats[last + 1].socket < 0)
+        while (last + 1 < server->own.size && server->seats[last + 1].socket < 0)
             last++;
         if (length > (int)sizeof ranks - 32) {
             sprintf(ranks + length, " and more");
@@ -149,10 +149,10 @@ static Letter news_of(const Door *door, LetterKind kind) {
         length += last > first ? sprintf(ranks + length, "-%d", last) : 0;
         first = last;
     }
-    Letter letter = {(uint8_t)kind};
+    SessionMessage letter = {(uint8_t)kind};
     snprintf(letter.body, sizeof letter.body, "%s %s %s not come%s%s",
-             door->absent > 1 ? "ranks" : "rank", ranks, door->absent > 1 ? "have" : "has",
-             *door->last_refusal ? "; a caller was refused: " : "", door->last_refusal);
+             server->absent > 1 ? "ranks" : "rank", ranks, server->absent > 1 ? "have" : "has",
+             *server->last_refusal ? "; a caller was refused: " : "", server->last_refusal);
     return letter;
 }
 
@@ -190,31 +190,32 @@ static bool receive_ranks(const Rendezvous *r, const JobId *id, const Notes *not
     const int listener = take_port(r, error);
     if (listener < 0)
         return false;
-    Door door = door_open(listener, r->own);
+    RendezvousServer server = rendezvous_server_open(listener, r->own);
     double noted = monotonic_seconds();
     const double deadline = noted + r->seconds;
     bool all;
-    while (!(all = door_serve(&door, fmin(deadline, monotonic_seconds() + NEWS_SECONDS))) &&
+    while (!(all = rendezvous_server_serve(&server,
+                                           fmin(deadline, monotonic_seconds() + NEWS_SECONDS))) &&
            monotonic_seconds() < deadline) {
-        const Letter news = news_of(&door, LETTER_NEWS);
-        door_tell_all(&door, news);
+        const SessionMessage news = news_of(&server, MESSAGE_NEWS);
+        rendezvous_server_broadcast(&server, news);
         note_now_and_then(notes, &noted, news.body);
     }
-    Letter last = all ? (Letter){LETTER_ID} : news_of(&door, LETTER_FAILED);
+    SessionMessage last = all ? (SessionMessage){MESSAGE_ID} : news_of(&server, MESSAGE_FAILED);
     if (all)
         memcpy(last.body, id, sizeof *id);
-    door_tell_all(&door, last);
-    const bool ok = all ? !door.absent || fail_run(error, "a rank left as the job met: %s",
-                                                   news_of(&door, LETTER_FAILED).body)
+    rendezvous_server_broadcast(&server, last);
+    const bool ok = all ? !server.absent || fail_run(error, "a rank left as the job met: %s",
+                                                     news_of(&server, MESSAGE_FAILED).body)
                         : fail_late(r, last.body, error);
-    door_close(&door);
+    rendezvous_server_close(&server);
     return ok;
 }
 
 // Returns rank 0's last word: news, unless it has sent the id or given up.
-static Letter await_id(Session *session, double deadline) {
-    Letter last = {LETTER_NEWS, "some other rank has not come"}, next;
-    while (last.kind == LETTER_NEWS &&
+static SessionMessage await_id(Session *session, double deadline) {
+    SessionMessage last = {MESSAGE_NEWS, "some other rank has not come"}, next;
+    while (last.kind == MESSAGE_NEWS &&
            session_receive(session, &next, fmin(deadline, monotonic_seconds() + SILENCE_SECONDS)))
         last = next;
     close(session->socket);
@@ -222,10 +223,10 @@ static Letter await_id(Session *session, double deadline) {
 }
 
 // Returns the same, or a refusal. News is also of why rank 0 was not reached.
-static Letter call_once(const Rendezvous *r, double deadline) {
+static SessionMessage call_once(const Rendezvous *r, double deadline) {
     AddressList addresses;
     Session session;
-    Letter why, letter = {LETTER_NEWS};
+    SessionMessage why, letter = {MESSAGE_NEWS};
     const char *unknown = resolve(r, 0, &addresses);
     if (unknown) {
         snprintf(letter.body, sizeof letter.body, "MASTER_ADDR=%s has no address: %s", r->host,
@@ -236,7 +237,7 @@ static Letter call_once(const Rendezvous *r, double deadline) {
         &session, &addresses, &r->own, fmin(deadline, monotonic_seconds() + CALL_SECONDS), &why);
     if (result == CALL_ADMITTED)
         return await_id(&session, deadline);
-    letter.kind = result == CALL_REFUSED ? LETTER_REFUSED : LETTER_NEWS;
+    letter.kind = result == CALL_REFUSED ? MESSAGE_REFUSED : MESSAGE_NEWS;
     snprintf(letter.body, sizeof letter.body, "rank 0 %s at %.255s, port %d: %.160s",
              result == CALL_REFUSED ? "refuses this rank" : "cannot be reached", r->host, r->port,
              why.body);
@@ -247,23 +248,23 @@ static bool visit_leader(const Rendezvous *r, JobId *id, const Notes *notes, Err
     double noted = monotonic_seconds(), refused = INFINITY;
     const double deadline = noted + r->seconds;
     Backoff backoff = BETWEEN_CALLS;
-    Letter letter;
+    SessionMessage letter;
     for (;;) {
         letter = call_once(r, deadline);
         const double now = monotonic_seconds();
-        refused = letter.kind == LETTER_REFUSED ? fmin(refused, now) : INFINITY;
-        const bool may_pass = letter.kind == LETTER_NEWS ||
-                              (letter.kind == LETTER_REFUSED && now - refused < r->retry_seconds);
+        refused = letter.kind == MESSAGE_REFUSED ? fmin(refused, now) : INFINITY;
+        const bool may_pass = letter.kind == MESSAGE_NEWS ||
+                              (letter.kind == MESSAGE_REFUSED && now - refused < r->retry_seconds);
         if (!may_pass || now + 2 * LAST_CALL_SECONDS >= deadline)
             break;
         note_now_and_then(notes, &noted, letter.body);
         backoff_wait(&backoff, deadline - LAST_CALL_SECONDS);
     }
-    if (letter.kind == LETTER_REFUSED)
+    if (letter.kind == MESSAGE_REFUSED)
         return fail_input(error, "%s", letter.body);
-    if (letter.kind == LETTER_FAILED)
+    if (letter.kind == MESSAGE_FAILED)
         return fail_run(error, "rank 0 has given up waiting: %s", letter.body);
-    if (letter.kind != LETTER_ID)
+    if (letter.kind != MESSAGE_ID)
         return fail_late(r, letter.body, error);
     memcpy(id, letter.body, sizeof *id);
     return true;

@@ -16,16 +16,16 @@ typedef struct {
     Caller *callers;
     int64_t calls;
     struct pollfd *polls;
-} Door;
+} RendezvousServer;
 
 // It takes over the listener.
-Door door_open(int listener, Credentials own);
+RendezvousServer rendezvous_server_open(int listener, Credentials own);
 
 // Returns whether every rank has its seat. One that hangs up loses it, and may come again.
-bool door_serve(Door *door, double deadline);
+bool rendezvous_server_serve(RendezvousServer *server, double deadline);
 
 // A rank that cannot be told loses its seat.
-void door_tell_all(Door *door, Letter letter);
+void rendezvous_server_broadcast(RendezvousServer *server, SessionMessage letter);
 
 // Also closes the sockets that are still in the seats.
-void door_close(Door *door);
+void rendezvous_server_close(RendezvousServer *server);

@@ -30,7 +30,7 @@ Mac session_proof(const Session *session) {
 }
 
 // It deciphers too.
-static Letter encipher(const Session *session, Letter letter) {
+static SessionMessage encipher(const Session *session, SessionMessage letter) {
     _Static_assert(sizeof letter % sizeof(Mac) == 0, "a letter is whole pads");
     uint8_t *bytes = (uint8_t *)&letter;
     for (size_t part = 0; part < sizeof letter / sizeof(Mac); part++) {
@@ -41,20 +41,20 @@ static Letter encipher(const Session *session, Letter letter) {
     return letter;
 }
 
-static Mac signature_of(const Session *session, const Letter *enciphered) {
+static Mac signature_of(const Session *session, const SessionMessage *enciphered) {
     const Mac key = derive(session, "signature", 0);
     return hmac_sha256(&key, sizeof key, enciphered, sizeof *enciphered);
 }
 
-bool session_send(Session *session, Letter letter) {
-    SealedLetter sealed = {encipher(session, letter)};
+bool session_send(Session *session, SessionMessage letter) {
+    EncryptedMessage sealed = {encipher(session, letter)};
     sealed.signature = signature_of(session, &sealed.letter);
     session->letters++;
     return send_at_once(session->socket, &sealed, sizeof sealed);
 }
 
-bool session_receive(Session *session, Letter *letter, double deadline) {
-    SealedLetter sealed;
+bool session_receive(Session *session, SessionMessage *letter, double deadline) {
+    EncryptedMessage sealed;
     if (!receive_by(session->socket, &sealed, sizeof sealed, deadline))
         return false;
     if (!macs_equal(sealed.signature, signature_of(session, &sealed.letter))) {
@@ -67,13 +67,13 @@ bool session_receive(Session *session, Letter *letter, double deadline) {
     return true;
 }
 
-static CallResult explain(CallResult result, Letter *why, const char *reason) {
+static CallResult explain(CallResult result, SessionMessage *why, const char *reason) {
     snprintf(why->body, sizeof why->body, "%s", reason);
     return result;
 }
 
 static CallResult answer_challenge(Session *session, int socket, const Credentials *own,
-                                   double deadline, Letter *why) {
+                                   double deadline, SessionMessage *why) {
     Challenge challenge;
     Claim claim = {.rank = htonl((uint32_t)own->rank), .size = htonl((uint32_t)own->size)};
     if (!receive_by(socket, &challenge, sizeof challenge, deadline))
@@ -84,14 +84,14 @@ static CallResult answer_challenge(Session *session, int socket, const Credentia
     *session = session_begin(socket, own->secret, &challenge, &claim);
     claim.proof = session_proof(session);
     if (send_at_once(socket, &claim, sizeof claim) && session_receive(session, why, deadline))
-        return why->kind == LETTER_ADMITTED ? CALL_ADMITTED : CALL_REFUSED;
+        return why->kind == MESSAGE_ADMITTED ? CALL_ADMITTED : CALL_REFUSED;
     return errno == EBADMSG ? explain(CALL_REFUSED, why, "the two have different secrets")
                             : explain(CALL_UNANSWERED, why, strerror(errno));
 }
 
 CallResult session_call(Session *session, const AddressList *addresses, const Credentials *own,
-                        double deadline, Letter *why) {
-    struct pollfd calls[MOST_ADDRESSES];
+                        double deadline, SessionMessage *why) {
+    struct pollfd calls[MAX_ADDRESSES];
     CallResult result = explain(CALL_UNANSWERED, why, "nothing answers there");
     int open = 0;
     for (int i = 0; i < addresses->count; i++) {
@@ -105,7 +105,7 @@ CallResult session_call(Session *session, const AddressList *addresses, const Cr
         int i = 0;
         while (!calls[i].revents)
             i++;
-        Letter reason;
+        SessionMessage reason;
         const CallResult next = answer_challenge(session, calls[i].fd, own, deadline, &reason);
         if (next >= result)
             result = explain(next, why, reason.body);
@@ -123,7 +123,7 @@ bool session_insist(Session *session, const AddressList *addresses, const Creden
                     double deadline) {
     Backoff backoff = {0.02, 1};
     CallResult result;
-    while ((result = session_call(session, addresses, own, deadline, &(Letter){0})) ==
+    while ((result = session_call(session, addresses, own, deadline, &(SessionMessage){0})) ==
                CALL_UNANSWERED &&
            addresses->count && monotonic_seconds() < deadline)
         backoff_wait(&backoff, deadline);

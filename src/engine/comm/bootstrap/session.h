@@ -30,17 +30,23 @@ typedef struct {
     Mac proof;
 } Claim;
 
-typedef enum { LETTER_ADMITTED, LETTER_REFUSED, LETTER_NEWS, LETTER_ID, LETTER_FAILED } LetterKind;
+typedef enum {
+    MESSAGE_ADMITTED,
+    MESSAGE_REFUSED,
+    MESSAGE_NEWS,
+    MESSAGE_ID,
+    MESSAGE_FAILED
+} SessionMessageKind;
 
 typedef struct {
     uint8_t kind;
     char body[511]; // text, but for an id
-} Letter;
+} SessionMessage;
 
 typedef struct {
-    Letter letter;
+    SessionMessage letter;
     Mac signature;
-} SealedLetter;
+} EncryptedMessage;
 
 typedef struct {
     int socket;
@@ -52,10 +58,10 @@ Session session_begin(int socket, const char *secret, const Challenge *challenge
                       const Claim *claim);
 Mac session_proof(const Session *session);
 
-bool session_send(Session *session, Letter letter);
+bool session_send(Session *session, SessionMessage letter);
 
 // As receive_by(), and errno is EBADMSG if the letter is not signed with this session's key.
-bool session_receive(Session *session, Letter *letter, double deadline);
+bool session_receive(Session *session, SessionMessage *letter, double deadline);
 
 typedef enum {
     CALL_UNANSWERED, // worth another try
@@ -65,7 +71,7 @@ typedef enum {
 
 // Calls rank 0's door at all these addresses at once. Unless admitted, `why` has the reason.
 CallResult session_call(Session *session, const AddressList *addresses, const Credentials *own,
-                        double deadline, Letter *why);
+                        double deadline, SessionMessage *why);
 
 // The same, again and again until it is answered. Returns whether it was admitted.
 bool session_insist(Session *session, const AddressList *addresses, const Credentials *own,

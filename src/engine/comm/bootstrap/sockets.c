@@ -13,7 +13,7 @@ static socklen_t size_of(const Address *address) {
 }
 
 void addresses_add(AddressList *list, const struct sockaddr *address, int port) {
-    if (!address || list->count == MOST_ADDRESSES ||
+    if (!address || list->count == MAX_ADDRESSES ||
         (address->sa_family != AF_INET && address->sa_family != AF_INET6))
         return;
     Address *added = &list->items[list->count++];

@@ -12,11 +12,11 @@ typedef union {
     struct sockaddr_in6 v6;
 } Address;
 
-enum { MOST_ADDRESSES = 32 };
+enum { MAX_ADDRESSES = 32 };
 
 typedef struct {
     int count;
-    Address items[MOST_ADDRESSES];
+    Address items[MAX_ADDRESSES];
 } AddressList;
 
 // Leaves out other families, and whatever does not fit. `address` may be NULL.

@@ -7,7 +7,7 @@
 
 #include "engine/comm/job.h"
 
-typedef struct Watch Watch;
+typedef struct Watchdog Watchdog;
 
 // Both are called from the watch's thread.
 typedef struct {
@@ -16,8 +16,8 @@ typedef struct {
 } Alarm;
 
 // Collective. The job and its transport must outlast the watch.
-Watch *watch_start(Job *job, Alarm alarm, const Notes *notes);
+Watchdog *watchdog_start(Job *job, Alarm alarm, const Notes *notes);
 
 // Collective, when all work is done and said: from its return on, a rank may exit.
-void watch_relax(Watch *watch);
-void watch_stop(Watch *watch);
+void watchdog_relax(Watchdog *watchdog);
+void watchdog_stop(Watchdog *watchdog);

@@ -11,7 +11,7 @@
 #include "engine/comm/bootstrap/launcher_env.h"
 #include "engine/comm/mpi/transport.h"
 
-enum { MOST_MESSAGE_BYTES = 1 << 30, HELPER_MICROSECONDS = 1000 };
+enum { MAX_MESSAGE_BYTES = 1 << 30, HELPER_MICROSECONDS = 1000 };
 
 typedef struct {
     bool in_use, started;
@@ -52,7 +52,7 @@ static int open_ticket(Transport *transport, Channel channel, Group group) {
 // It needs no lock, as the helper looks only at tickets that have started.
 static void add_message(Transport *transport, int number, Message message) {
     Ticket *ticket = &((Mpi *)transport)->tickets[number];
-    for (int64_t done = 0; done < message.bytes; done += MOST_MESSAGE_BYTES) {
+    for (int64_t done = 0; done < message.bytes; done += MAX_MESSAGE_BYTES) {
         if (ticket->count == ticket->capacity) {
             ticket->capacity = 2 * ticket->capacity + 16;
             ticket->messages =
@@ -62,14 +62,14 @@ static void add_message(Transport *transport, int number, Message message) {
         }
         ticket->messages[ticket->count++] =
             (Message){message.rank, message.sends, (char *)message.data + done,
-                      min_i64(message.bytes - done, MOST_MESSAGE_BYTES)};
+                      min_i64(message.bytes - done, MAX_MESSAGE_BYTES)};
     }
 }
 
 static void check(Mpi *mpi, int status, const Message *message) {
     if (status == MPI_SUCCESS)
         return;
-    mpi->transport.vitals.unreachable = message->rank;
+    mpi->transport.health.unreachable = message->rank;
     for (;;)
         pause();
 }
@@ -115,7 +115,7 @@ static void wait_for_ticket(Transport *transport, int number) {
     const double start = monotonic_seconds();
     pthread_mutex_lock(&mpi->lock);
     while (!advance(mpi, ticket)) {
-        transport->vitals.awaited = ticket->messages[ticket->ended].rank;
+        transport->health.awaited = ticket->messages[ticket->ended].rank;
         pthread_mutex_unlock(&mpi->lock);
         if (monotonic_seconds() - start < EAGER_SECONDS)
             sched_yield();
@@ -123,8 +123,8 @@ static void wait_for_ticket(Transport *transport, int number) {
             usleep(50);
         pthread_mutex_lock(&mpi->lock);
     }
-    transport->vitals.pulse++;
-    transport->vitals.awaited = NO_RANK;
+    transport->health.on_progress++;
+    transport->health.awaited = NO_RANK;
     ticket->in_use = ticket->started = false;
     pthread_mutex_unlock(&mpi->lock);
 }
@@ -188,8 +188,8 @@ Transport *mpi_join(Error *error) {
         return NULL;
     }
     Mpi *mpi = allocate(1, sizeof *mpi);
-    mpi->transport = (Transport){
-        rank, size, open_ticket, add_message, start_ticket, wait_for_ticket, VITALS_AT_REST};
+    mpi->transport =
+        (Transport){rank, size, open_ticket, add_message, start_ticket, wait_for_ticket, RANK_IDLE};
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     REQUIRE(pthread_mutex_init(&mpi->lock, NULL) == 0 &&
             pthread_cond_init(&mpi->started, NULL) == 0 &&

@@ -3,7 +3,7 @@
 #include "engine/comm/nccl/transport.h"
 
 bool nccl_attach(Job *job, Error *error) {
-    return comm_agree(&job->comm, cuda_select(0, error), error);
+    return comm_all_ok(&job->comm, cuda_select(0, error), error);
 }
 
 bool nccl_meet(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Error *error) {

@@ -4,7 +4,7 @@
 #include "engine/backend/cuda/gpu.h"
 #include "engine/comm/nccl/state.h"
 
-enum { PIECE_BYTES = 1 << 20, PIECE_ALIGNMENT = 16, LEAST_STAGING_BYTES = 4 << 20 };
+enum { PIECE_BYTES = 1 << 20, PIECE_ALIGNMENT = 16, MIN_STAGING_BYTES = 4 << 20 };
 
 const Line *nccl_find_line(const Nccl *nccl, Channel channel, Group group) {
     for (const Line *line = nccl->lines; line < nccl->lines + nccl->line_count; line++) {
@@ -43,12 +43,12 @@ static int chief_peer(const Message *messages, int count) {
 }
 
 static void begin_waiting(Nccl *nccl, int peer) {
-    nccl->vitals->awaited = peer;
+    nccl->health->awaited = peer;
 }
 
 static void end_waiting(Nccl *nccl) {
-    nccl->vitals->pulse++;
-    nccl->vitals->awaited = NO_RANK;
+    nccl->health->on_progress++;
+    nccl->health->awaited = NO_RANK;
 }
 
 static void enqueue(Nccl *nccl, const Line *line, const Message *messages, int count) {
@@ -82,7 +82,7 @@ static void launch(Nccl *nccl, const Line *line) {
     CALL_CUDA(nccl, cudaEventRecord, l->done, line->stream);
     nccl->launched++;
     // In case the monitor cannot ask the driver, because this thread is stuck inside it.
-    atomic_compare_exchange_strong(&nccl->vitals->gpu_awaited, &(int){NO_RANK}, peer);
+    atomic_compare_exchange_strong(&nccl->health->gpu_awaited, &(int){NO_RANK}, peer);
     end_waiting(nccl);
 }
 
@@ -98,7 +98,7 @@ static void provide_staging(Nccl *nccl) {
         return;
     if (nccl->staging)
         CALL_CUDA(nccl, cudaFreeHost, nccl->staging);
-    nccl->staging_bytes = max_i64(bytes, LEAST_STAGING_BYTES);
+    nccl->staging_bytes = max_i64(bytes, MIN_STAGING_BYTES);
     CALL_CUDA(nccl, cudaMallocHost, (void **)&nccl->staging, (size_t)nccl->staging_bytes);
 }
 

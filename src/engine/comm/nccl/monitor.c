@@ -17,8 +17,8 @@ static _Noreturn void end_job(Nccl *nccl, char *failure) {
         if ((unsigned char)*c < ' ') // on a lifeline, such bytes are beats and ends
             *c = ' ';
     }
-    nccl->vitals->failure = failure;
-    if (nccl->vitals->timeout == 0) {
+    nccl->health->failure = failure;
+    if (nccl->health->timeout == 0) {
         char line[FAILURE_SIZE + 128];
         snprintf(line, sizeof line, "rank %d on %s %s", nccl->transport.rank, host_name().text,
                  failure);
@@ -64,10 +64,10 @@ static void follow_launches(Nccl *nccl, int64_t *ended) {
     *ended = max_i64(*ended, launched - LAUNCH_RING);
     for (; *ended < launched && has_passed(nccl, nccl->launches[*ended % LAUNCH_RING].done);
          ++*ended)
-        nccl->vitals->pulse++;
+        nccl->health->on_progress++;
     const Launch *next = &nccl->launches[*ended % LAUNCH_RING];
     const int peer = next->peer;
-    nccl->vitals->gpu_awaited = *ended < launched && has_passed(nccl, next->ready) ? peer : NO_RANK;
+    nccl->health->gpu_awaited = *ended < launched && has_passed(nccl, next->ready) ? peer : NO_RANK;
 }
 
 // While the rank is inside NCCL, it gets any error itself.
@@ -80,8 +80,8 @@ static void look_for_errors(Nccl *nccl) {
         const Line *line = &nccl->lines[i];
         CALL_NCCL(nccl, NO_RANK, ncclCommGetAsyncError, line->comm, &state);
         peer = line->group.size == 2           ? group_rank(line->group, !line->group.index)
-               : line->channel == CHANNEL_HOST ? nccl->vitals->awaited
-                                               : nccl->vitals->gpu_awaited;
+               : line->channel == CHANNEL_HOST ? nccl->health->awaited
+                                               : nccl->health->gpu_awaited;
     }
     pthread_mutex_unlock(&nccl->calls);
     nccl_check(nccl, state, "NCCL", peer);
@@ -94,6 +94,6 @@ void *nccl_monitor(void *context) {
         follow_launches(nccl, &ended);
         look_for_errors(nccl);
     }
-    nccl->vitals->gpu_awaited = NO_RANK;
+    nccl->health->gpu_awaited = NO_RANK;
     return NULL;
 }

@@ -31,16 +31,16 @@ typedef struct {
 
 // The host may be so many launches ahead of the oldest that has not ended. That is often a
 // pipeline's receive, behind which come all of a chunk's, two for each sharded weight.
-enum { MOST_LINES = 16, LAUNCH_RING = 2048 };
+enum { MAX_LINES = 16, LAUNCH_RING = 2048 };
 
 typedef struct {
     Transport transport;
     Comm host; // on the job's transport, which may be this one
-    Vitals *vitals;
+    RankHealth *health;
     Alarm alarm;
     int gpu;
 
-    Line lines[MOST_LINES];
+    Line lines[MAX_LINES];
     int line_count;
     pthread_mutex_t calls; // guards the lines: a communicator is for one thread at a time
 

@@ -10,7 +10,7 @@
 _Static_assert(sizeof(JobId) == sizeof(ncclUniqueId), "the rendezvous passes NCCL's id");
 
 static const Line *add_line(Nccl *nccl, Channel channel, Group group, ncclUniqueId id) {
-    REQUIRE(nccl->line_count < MOST_LINES);
+    REQUIRE(nccl->line_count < MAX_LINES);
     Line *line = &nccl->lines[nccl->line_count];
     *line = (Line){channel, group};
     int lowest, highest;
@@ -20,11 +20,11 @@ static const Line *add_line(Nccl *nccl, Channel channel, Group group, ncclUnique
     config.blocking = 1;
     config.maxCTAs = nccl_max_blocks(channel);
     pthread_mutex_lock(&nccl->calls);
-    nccl->vitals->awaited = group_rank(group, !group.index);
+    nccl->health->awaited = group_rank(group, !group.index);
     CALL_NCCL(nccl, NO_RANK, ncclCommInitRankConfig, &line->comm, group.size, id, group.index,
               &config);
-    nccl->vitals->pulse++;
-    nccl->vitals->awaited = NO_RANK;
+    nccl->health->on_progress++;
+    nccl->health->awaited = NO_RANK;
     nccl->line_count++;
     pthread_mutex_unlock(&nccl->calls);
     return line;
@@ -37,18 +37,18 @@ static void connect_line(Transport *transport, Channel channel, Group group) {
     ncclUniqueId id = {0};
     if (group.index == 0)
         CALL_NCCL(nccl, NO_RANK, ncclGetUniqueId, &id);
-    comm_spread(&nccl->host, group, 0, &id, sizeof id);
+    comm_broadcast_in_group(&nccl->host, group, 0, &id, sizeof id);
     nccl_greet(nccl, add_line(nccl, channel, group, id));
 }
 
 // Without `host` it carries the host's channel itself.
 static Nccl *create(int rank, int size, Transport *host, Alarm alarm) {
     Nccl *nccl = allocate(1, sizeof *nccl);
-    nccl->transport = (Transport){rank,       size,      nccl_open,      nccl_add,
-                                  nccl_start, nccl_wait, VITALS_AT_REST, connect_line};
+    nccl->transport = (Transport){rank,       size,      nccl_open, nccl_add,
+                                  nccl_start, nccl_wait, RANK_IDLE, connect_line};
     nccl->host = (Comm){host ? host : &nccl->transport, rank, size};
     nccl->host.transport->gpus = &nccl->transport;
-    nccl->vitals = &nccl->host.transport->vitals;
+    nccl->health = &nccl->host.transport->health;
     nccl->alarm = alarm;
     CALL_CUDA(nccl, cudaGetDevice, &nccl->gpu);
     for (Launch *l = nccl->launches; l < nccl->launches + LAUNCH_RING; l++) {
@@ -62,9 +62,9 @@ static Nccl *create(int rank, int size, Transport *host, Alarm alarm) {
 
 bool nccl_attach(Job *job, Error *error) {
     Comm *comm = &job->comm;
-    REQUIRE(comm->transport->vitals.timeout > 0); // the watch has the alarm
+    REQUIRE(comm->transport->health.timeout > 0); // the watch has the alarm
     const int local_rank = launched_local_rank(job_host_place(job));
-    if (!comm_agree(comm, cuda_select(local_rank, error), error))
+    if (!comm_all_ok(comm, cuda_select(local_rank, error), error))
         return false;
     create(comm->rank, comm->size, comm->transport, (Alarm){0});
     return true;
@@ -97,7 +97,7 @@ void nccl_leave(Transport *transport) {
     pthread_join(nccl->monitor, NULL);
     // The work is done, so an error, as from a peer that has already left, loses nothing.
     for (const Line *line = nccl->lines; line < nccl->lines + nccl->line_count; line++) {
-        nccl->vitals->pulse++;
+        nccl->health->on_progress++;
         (ncclCommFinalize(line->comm) == ncclSuccess ? ncclCommDestroy : ncclCommAbort)(line->comm);
         cudaStreamDestroy(line->stream);
     }

@@ -47,7 +47,8 @@ static void rotate(const Pass *pass, Tensor heads, bool inverse) {
 Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Tensor query_latent) {
     Device *device = pass->device;
     const int64_t heads = pass->config->index_n_heads, width = pass->config->index_head_dim;
-    Projected p = {.x = x, .query_latent = query_latent, .index = {.sight = pass->own.sight}};
+    Projected p = {
+        .x = x, .query_latent = query_latent, .index = {.causal_mask = pass->own.causal_mask}};
 
     p.index.queries = scratch_rows(pass, "indexer queries", heads * width);
     linear_forward(pass, indexer->query, p.index.queries, plain(query_latent), (Tensor){0});
@@ -66,7 +67,7 @@ Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Te
     rotate(pass, p.index.keys, false);
     p.index.keys = tensor_present(cached)
                        ? cached
-                       : tokens_gather(&pass->sequence, "all indexer keys", p.index.keys);
+                       : tokens_all_gather(&pass->sequence, "all indexer keys", p.index.keys);
 
     p.index.weights =
         scratch_tensor(device, "indexer head weights", DTYPE_F32, pass->tokens, heads);
@@ -76,24 +77,24 @@ Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Te
 
 void indexer_select(const Pass *pass, Projected *projected, Tensor selection) {
     const bool split = is_split(&pass->tensor);
-    IndexSelectArgs *index = &projected->index;
+    IndexerTopkArgs *index = &projected->index;
     index->selection = split ? scratch_tensor(pass->device, "own selected keys", DTYPE_I32,
                                               pass->tokens, selection.cols)
                              : selection;
-    op_index_select(pass->device, index);
+    op_indexer_topk(pass->device, index);
     if (split)
-        tokens_gather_into(&pass->tensor, selection, index->selection);
+        tokens_all_gather_into(&pass->tensor, selection, index->selection);
 }
 
 // The target is the mean over all heads, so tensor ranks trade heads for tokens.
 static AttentionArgs with_all_heads(const Pass *pass, const Projected *p, AttentionArgs a) {
     const int64_t rank = a.out.cols / a.logsumexp.cols;
-    a.queries = tokens_regroup(&pass->tensor, "all heads' queries", a.queries);
-    a.logsumexp = tokens_regroup(&pass->tensor, "all heads' logsumexp", a.logsumexp);
+    a.queries = tokens_all_to_all(&pass->tensor, "all heads' queries", a.queries);
+    a.logsumexp = tokens_all_to_all(&pass->tensor, "all heads' logsumexp", a.logsumexp);
     a.out =
         (Tensor){NULL, a.out.dtype, pass->tokens, a.logsumexp.cols * rank, a.logsumexp.cols * rank};
     a.selection = p->index.selection;
-    a.sight = pass->own.sight;
+    a.causal_mask = pass->own.causal_mask;
     return a;
 }
 
@@ -104,7 +105,7 @@ static void add_weight_grads(const Pass *pass, const Indexer *indexer, const Pro
     linear_backward(pass, indexer->head_weights, none, loss->dweights, plain(p->x), none);
     rotate(pass, loss->dqueries, true);
     linear_backward(pass, indexer->query, none, loss->dqueries, plain(p->query_latent), none);
-    const Tensor dkeys = tokens_own_sum(&pass->sequence, "own key gradients", loss->dkeys);
+    const Tensor dkeys = tokens_reduce_scatter(&pass->sequence, "own key gradients", loss->dkeys);
     rotate(pass, dkeys, true);
     const Tensor draw_keys =
         tensor_rows(p->index.keys, 0, pass->tokens); // they are not needed again

@@ -18,7 +18,7 @@ Indexer indexer_declare(Scope scope, const ModelConfig *config, bool frozen);
 typedef struct {
     Tensor x, query_latent; // the layer's normalised input, and MLA's latent
     Tensor raw_keys;
-    IndexSelectArgs index; // with a selection once it has chosen
+    IndexerTopkArgs index; // with a selection once it has chosen
 } Projected;
 
 // The result is scratch memory, which the caller releases.

@@ -2,17 +2,17 @@
 #include "engine/model/flops.h"
 
 // The indexer's loss is taken against absorbed attention, so a layer whose indexer learns has that.
-static const MlaForm *choose_form(const Recipe *recipe, Stage stage, bool has_indexer) {
+static const MlaForm *choose_form(const Recipe *recipe, DsaPhase stage, bool has_indexer) {
     const MlaSizes n = mla_whole_sizes(&recipe->model);
     const int64_t length = recipe->train.seq_len;
     const double absorbed =
-        mean_keys(recipe, stage == STAGE_SPARSE ? recipe->model.index_topk : length) *
+        mean_keys(recipe, stage == PHASE_SPARSE ? recipe->model.index_topk : length) *
         (double)(2 * n.rank + n.rope);
     const double expanded = mean_keys(recipe, length) * (double)(n.nope + n.rope + n.value);
     const bool expands = recipe->train.attention == ATTENTION_AUTO
                              ? expanded < absorbed
                              : recipe->train.attention == ATTENTION_EXPANDED;
-    const bool learns = has_indexer && recipe->loss.indexer > 0 && stage != STAGE_DENSE;
+    const bool learns = has_indexer && recipe->loss.indexer > 0 && stage != PHASE_DENSE;
     return expands && !learns ? &MLA_EXPANDED : &MLA_ABSORBED;
 }
 
@@ -43,9 +43,9 @@ Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer) {
         mla.query_up = declare_projection(scope, "q_proj.weight", query_width, hidden, SHARD_ROWS);
     }
     mla.latent_norm = norm_declare(scope, "kv_a_layernorm.weight", n.rank, config->latent_norm_eps);
-    Scope unquantised = scope; // it is part of the attention, in either form
-    unquantised.mxfp8 = false;
-    mla.latent_up = declare_projection(unquantised, "kv_b_proj.weight",
+    Scope unquantized = scope; // it is part of the attention, in either form
+    unquantized.mxfp8 = false;
+    mla.latent_up = declare_projection(unquantized, "kv_b_proj.weight",
                                        n.heads * (n.nope + n.value), n.rank, SHARD_ROWS);
     mla.output = declare_projection(scope, "o_proj.weight", hidden, n.heads * n.value, SHARD_COLS);
     mla.query_up->spec.head_rows[0] = n.nope + n.rope;
@@ -54,7 +54,7 @@ Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer) {
     if (recipe->optimizer.name == OPTIMIZER_MUON && recipe->optimizer.qk_clip > 0)
         mla.largest_logits = device_tensor(scope.table->device, MEMORY_BUFFERS, "largest logits",
                                            DTYPE_F32, 1, n.heads / recipe->parallel.tp);
-    for (Stage stage = 0; stage < STAGE_COUNT; stage++)
+    for (DsaPhase stage = 0; stage < PHASE_COUNT; stage++)
         mla.forms[stage] = choose_form(recipe, stage, has_indexer);
     if (has_indexer)
         mla.indexer =
@@ -81,7 +81,7 @@ static Tensor prepare(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
 
 static void attend(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x, Tensor query_latent,
                    bool selection_known) {
-    const bool selects = mla->has_indexer && pass->stage == STAGE_SPARSE && !selection_known;
+    const bool selects = mla->has_indexer && pass->stage == PHASE_SPARSE && !selection_known;
     const bool learns = mla->has_indexer && pass->indexer_loss.scale > 0;
     const Pass wide = widened(pass);
     Projected projected =
@@ -113,7 +113,7 @@ static Tensor make_keys(const Pass *pass, const Mla *mla, Tensor down) {
                  tensor_cols(down, n.query_rank, n.rank));
     mla_rotate(pass, own, down, 1, false);
     if (split)
-        tokens_gather_into(&pass->sequence, all, own);
+        tokens_all_gather_into(&pass->sequence, all, own);
     device_release(pass->device, mark);
     return all;
 }
@@ -159,7 +159,7 @@ void mla_backward(const Pass *pass, const Mla *mla, const MlaSaved *saved, Tenso
     const Tensor all_dkeys =
         scratch_tensor(device, "mla key gradients", DTYPE_F32, s.keys.rows, s.keys.cols);
     const Tensor dqueries = form->backward(&wide, mla, &s, all_dkeys, dvalues);
-    const Tensor dkeys = tokens_own_sum(&pass->sequence, "own key gradients", all_dkeys);
+    const Tensor dkeys = tokens_reduce_scatter(&pass->sequence, "own key gradients", all_dkeys);
 
     const Tensor ddown = scratch_like(device, "mla latent gradients", s.down);
     mla_rotate(pass, ddown, dkeys, 1, true);

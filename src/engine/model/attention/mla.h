@@ -20,7 +20,7 @@ typedef struct {
     Param *output;
     Indexer indexer;
     bool has_indexer;
-    const MlaForm *forms[STAGE_COUNT];
+    const MlaForm *forms[PHASE_COUNT];
     Tensor largest_logits; // F32 [1, H] over this step; present only for QK-clip
 } Mla;
 

@@ -54,7 +54,7 @@ static void attend(const Pass *pass, MlaSaved *s, Tensor largest) {
     s->absorbed = (AttentionArgs){.queries = s->absorbed.queries,
                                   .keys = s->keys,
                                   .selection = s->selection,
-                                  .sight = pass->own.sight,
+                                  .causal_mask = pass->own.causal_mask,
                                   .scale = pass->attention_scale};
     s->absorbed.out = saved_rows(pass, "mla mixed latents", n.heads * n.rank);
     s->absorbed.logsumexp =

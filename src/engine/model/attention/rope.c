@@ -11,7 +11,7 @@ static double pair_turning(const ModelConfig *config, double turns) {
 }
 
 // Fast pairs keep their frequency, slow ones are slowed by the factor, and a ramp joins them.
-static void stretch(const ModelConfig *config, float *frequencies) {
+static void range(const ModelConfig *config, float *frequencies) {
     const double low = fmax(floor(pair_turning(config, config->yarn.beta_fast)), 0);
     const double high = fmin(ceil(pair_turning(config, config->yarn.beta_slow)),
                              (double)config->qk_rope_head_dim - 1);
@@ -45,7 +45,7 @@ Rope rope_create(Device *device, const ModelConfig *config) {
     double gain = 1,
            scale = 1 / sqrt((double)(config->qk_nope_head_dim + config->qk_rope_head_dim));
     if (config->rope_type == ROPE_YARN) {
-        stretch(config, frequencies);
+        range(config, frequencies);
         gain = rotary_gain(&config->yarn);
         scale *= pow(magnitude(&config->yarn, config->yarn.mscale_all_dim), 2);
     }

@@ -47,7 +47,7 @@ static RouteArgs route(const Pass *pass, const Moe *moe, Tensor x) {
 
     linear_forward(pass, moe->router, args.logits, plain(x), (Tensor){0});
     // The product above runs all the same, so that a benchmark pays for it.
-    const int64_t run = sight_run_len(&pass->own.sight);
+    const int64_t run = causal_mask_run_len(&pass->own.causal_mask);
     for (int64_t t = 0; pass->force_balance && t < tokens; t += run)
         op_fill_normal(device,
                        &(FillNormalArgs){.out = tensor_rows(args.logits, t, run),
@@ -88,16 +88,16 @@ MoeSaved moe_forward(const Pass *pass, const Moe *moe, Tensor out, Tensor x, Ten
 // A document's tokens may be on several ranks, and each needs to know what all of them favour.
 static void add_balance_loss(const Pass *pass, const RouteArgs *route, Tensor dlogits) {
     const ArenaMark mark = scratch_mark(pass->device);
-    const Tensor favourites = scratch_like(pass->device, "favourite experts", route->experts);
-    op_favourites(pass->device, &(FavouritesArgs){favourites, route->logits});
+    const Tensor topk_indices = scratch_like(pass->device, "favourite experts", route->experts);
+    op_topk_indices(pass->device, &(TopkIndicesArgs){topk_indices, route->logits});
     op_balance_loss(pass->device,
                     &(BalanceLossArgs){.total = pass->balance_loss.total,
                                        .dlogits = dlogits,
-                                       .starts = pass->own.sight.starts,
+                                       .starts = pass->own.causal_mask.starts,
                                        .real = pass->own.real,
                                        .all_starts = pass->all_starts,
-                                       .all_favourites = tokens_gather(
-                                           &pass->sequence, "favourite experts", favourites),
+                                       .all_topk_indices = tokens_all_gather(
+                                           &pass->sequence, "favourite experts", topk_indices),
                                        .forward = *route,
                                        .scale = pass->balance_loss.scale});
     device_release(pass->device, mark);

@@ -15,13 +15,13 @@ typedef struct {
 typedef struct {
     Tensor values;
     MxTensor mx;
-} Travellers;
+} DispatchedTokens;
 
 typedef struct {
     RouteArgs route;
     Tensor gate_up; // [slots, 2 * width]
     MlpSaved shared;
-    Travellers arrived; // from all the expert ranks, unless they are to be dispatched again
+    DispatchedTokens arrived; // from all the expert ranks, unless they are to be dispatched again
 } MoeSaved;
 
 Moe moe_declare(Scope scope, const ModelConfig *config);

@@ -9,7 +9,7 @@
 #include "tools/launch/gke/objects.h"
 #include "tools/launch/gke/submit.h"
 
-enum { MOST_CONFIG_MAP_BYTES = 1 << 20 };
+enum { MAX_CONFIG_MAP_BYTES = 1 << 20 };
 
 static char *plugin_lines(Fabric fabric) {
     if (fabric == FABRIC_SOCKETS)
@@ -87,7 +87,7 @@ static char *manifest_of(const GkeJob *job, Error *error) {
     char *recipe = recipe_to_carried_yaml(job->launch->recipe), *script = pod_script(job);
     char *text = NULL;
     const size_t bytes = strlen(recipe) + strlen(script);
-    if (bytes > MOST_CONFIG_MAP_BYTES) {
+    if (bytes > MAX_CONFIG_MAP_BYTES) {
         error_set(error, ERROR_INPUT,
                   "the resolved recipe has %s, and a ConfigMap holds 1 MiB; give data.path folders "
                   "or patterns",

@@ -117,8 +117,8 @@ bool lines_read(LineReader *reader, const Notes *lines) {
 }
 
 void lines_close(LineReader *reader, const Notes *lines) {
-    enum { MOST_READS = 64 }; // more than a pipe holds: a stray process may write to it for ever
-    for (int i = 0; i < MOST_READS && lines_read(reader, lines); i++)
+    enum { MAX_READS = 64 }; // more than a pipe holds: a stray process may write to it for ever
+    for (int i = 0; i < MAX_READS && lines_read(reader, lines); i++)
         continue;
     end_stream(reader, lines);
 }

@@ -225,11 +225,11 @@ static void start_all(Supervisor *s) {
 }
 
 void leave_last_words(const char *path, const char *words) {
-    enum { MOST_BYTES = 4096 };
+    enum { MAX_BYTES = 4096 };
     const int fd = path ? open(path, O_WRONLY | O_TRUNC | O_CLOEXEC | O_NONBLOCK) : -1;
     if (fd < 0)
         return;
-    dprintf(fd, "%.*s\n", MOST_BYTES - 1, words);
+    dprintf(fd, "%.*s\n", MAX_BYTES - 1, words);
     close(fd);
 }
 

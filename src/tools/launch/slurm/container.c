@@ -167,7 +167,7 @@ static bool find_needs(Container *container, StringList *needed, Recipe *recipe,
     for (size_t i = 0; ok && i < data->validation_path.count; i++)
         ok = need_input(needed, "data.validation_path", data->validation_path.items[i], error);
     if (!data->cache)
-        data->cache = cache_folder(&(Intake){.recipe = recipe});
+        data->cache = cache_folder(&(DataContext){.recipe = recipe});
     return ok && need_own_folder(container, needed, "data.cache", data->cache, error);
 }
 

@@ -22,7 +22,7 @@ static void select_keys(Trial *t, Tensor selection, int64_t query, int64_t last,
 static AttentionArgs inputs(Trial *t, const int64_t *n) {
     const int64_t queries = n[0], first = n[1] - queries, heads = n[3], width = n[4] + n[5];
     AttentionArgs args = {
-        .sight = {integers(t, DTYPE_I32, queries, 1, 0, 0), n[1], queries, {first}},
+        .causal_mask = {integers(t, DTYPE_I32, queries, 1, 0, 0), n[1], queries, {first}},
         .scale = (float)n[6] / sqrtf((float)width)};
     if (n[2])
         args.selection = blank(t, DTYPE_I32, queries, n[2], DENSE);

@@ -6,21 +6,22 @@
 // of each sequence: in two runs, or if it is negative in one.
 enum { PARTS = 8 };
 
-static Sight sight_of(Trial *t, const int64_t *n) {
+static CausalMask causal_mask_of(Trial *t, const int64_t *n) {
     const Tensor all = document_starts(t, n[0], n[1], n[3]);
-    Sight sight = token_runs(n[1], n[PARTS] < 0 ? 1 : 2, (int)max_i64(labs(n[PARTS]), 1), 1);
-    sight.starts = blank(t, DTYPE_I32, n[0] * sight_queries(&sight), 1, DENSE);
-    for (int64_t row = 0; row < sight.starts.rows; row++)
-        *(int32_t *)tensor_at(sight.starts, row, 0) =
-            *(int32_t *)tensor_at(all, sight_token(&sight, row), 0);
-    return sight;
+    CausalMask causal_mask =
+        token_runs(n[1], n[PARTS] < 0 ? 1 : 2, (int)max_i64(labs(n[PARTS]), 1), 1);
+    causal_mask.starts = blank(t, DTYPE_I32, n[0] * causal_mask_queries(&causal_mask), 1, DENSE);
+    for (int64_t row = 0; row < causal_mask.starts.rows; row++)
+        *(int32_t *)tensor_at(causal_mask.starts, row, 0) =
+            *(int32_t *)tensor_at(all, causal_mask_token(&causal_mask, row), 0);
+    return causal_mask;
 }
 
 // Whole numbers make every score exact, so selections must match to the last tie.
-static IndexSelectArgs index_inputs(Trial *t, const int64_t *n, int64_t heads, int64_t width,
+static IndexerTopkArgs index_inputs(Trial *t, const int64_t *n, int64_t heads, int64_t width,
                                     int64_t range) {
-    IndexSelectArgs args = {.sight = sight_of(t, n)};
-    const int64_t tokens = args.sight.starts.rows;
+    IndexerTopkArgs args = {.causal_mask = causal_mask_of(t, n)};
+    const int64_t tokens = args.causal_mask.starts.rows;
     args.queries = integers(t, t->dtype, tokens, heads * width, -range, range);
     args.keys = integers(t, t->dtype, n[0] * n[1], width, -range, range);
     args.weights = integers(t, DTYPE_F32, tokens, heads, -range, range);
@@ -30,31 +31,31 @@ static IndexSelectArgs index_inputs(Trial *t, const int64_t *n, int64_t heads, i
 }
 
 // heads, width, range of the values
-static void index_select(Trial *t, const int64_t *n) {
-    const IndexSelectArgs args = index_inputs(t, n, n[4], n[5], n[6]);
+static void indexer_topk(Trial *t, const int64_t *n) {
+    const IndexerTopkArgs args = index_inputs(t, n, n[4], n[5], n[6]);
     result(t, args.selection);
-    op_index_select(&t->device, &args);
+    op_indexer_topk(&t->device, &args);
 }
 
 // The same, when a run has diverged.
-static void index_select_with_nan(Trial *t, const int64_t *n) {
-    const IndexSelectArgs args = index_inputs(t, n, n[4], n[5], n[6]);
+static void indexer_topk_with_nan(Trial *t, const int64_t *n) {
+    const IndexerTopkArgs args = index_inputs(t, n, n[4], n[5], n[6]);
     for (int64_t row = 0; row < args.weights.rows; row += 3) {
         *(float *)tensor_at(args.weights, row, 0) = NAN;
         memset(tensor_at(args.keys, row, 0), 0xFF, (size_t)dtype_size(t->dtype));
     }
     result(t, args.selection);
-    op_index_select(&t->device, &args);
+    op_indexer_topk(&t->device, &args);
 }
 
 // heads, rank, rotary width, sharpness
 static AttentionArgs attention_inputs(Trial *t, const int64_t *n) {
-    const IndexSelectArgs index = index_inputs(t, n, 2, 4, 9);
+    const IndexerTopkArgs index = index_inputs(t, n, 2, 4, 9);
     if (n[2])
-        PREPARE(t, index_select, &index);
+        PREPARE(t, indexer_topk, &index);
     const int64_t tokens = index.queries.rows, heads = n[4], width = n[5] + n[6];
     AttentionArgs args = {.selection = index.selection,
-                          .sight = index.sight,
+                          .causal_mask = index.causal_mask,
                           .scale = (float)n[7] / sqrtf((float)width)};
     args.queries = normal(t, t->dtype, tokens, heads * width, DENSE, 1);
     args.keys = normal(t, t->dtype, index.keys.rows, width, PADDED, 1);
@@ -102,7 +103,7 @@ static ExpandedAttentionArgs expanded_inputs(Trial *t, const int64_t *n) {
                                   .queries = like.queries,
                                   .shared_keys = tensor_cols(like.keys, n[5], n[6]),
                                   .selection = like.selection,
-                                  .sight = like.sight,
+                                  .causal_mask = like.causal_mask,
                                   .scale = like.scale};
     args.keys_values = normal(t, t->dtype, like.keys.rows, heads * (n[5] + value), DENSE, 1);
     args.out = blank(t, t->dtype, tokens, heads * value, DENSE);
@@ -179,18 +180,18 @@ static void index_loss_as_published(Trial *t, const int64_t *n) {
     }
 
 const Case ATTENTION_CASES[] = {
-    {OP_index_select, index_select, {1, 1, 1, 0, 1, 2, 3}},
-    {OP_index_select, index_select, {2, 9, 9, 0, 2, 4, 3}},
-    {OP_index_select, index_select, {3, 61, 1, 0, 3, 5, 9}},
-    {OP_index_select, index_select, {2, 61, 17, 0, 1, 2, 1}},
-    {OP_index_select, index_select, {1, 40, 8, 0, 2, 4, 0}},
-    {OP_index_select, index_select, {2, 150, 11, 25, 5, 33, 9}},
-    {OP_index_select, index_select, {1, 531, 64, 0, 4, 8, 20}},
-    {OP_index_select, index_select, {1, 1100, 9, 0, 2, 3, 2}},
-    {OP_index_select, index_select, {1, 1100, 40, 700, 1, 4, 300}},
-    {OP_index_select, index_select, {1, 30, 7, 0, 200, 7, 3}},
-    {OP_index_select, index_select, {2, 660, 11, 200, 2, 5, 9, 0, 3}},
-    {OP_index_select, index_select, {2, 63, 30, 0, 3, 4, 9, 0, -3}},
+    {OP_indexer_topk, indexer_topk, {1, 1, 1, 0, 1, 2, 3}},
+    {OP_indexer_topk, indexer_topk, {2, 9, 9, 0, 2, 4, 3}},
+    {OP_indexer_topk, indexer_topk, {3, 61, 1, 0, 3, 5, 9}},
+    {OP_indexer_topk, indexer_topk, {2, 61, 17, 0, 1, 2, 1}},
+    {OP_indexer_topk, indexer_topk, {1, 40, 8, 0, 2, 4, 0}},
+    {OP_indexer_topk, indexer_topk, {2, 150, 11, 25, 5, 33, 9}},
+    {OP_indexer_topk, indexer_topk, {1, 531, 64, 0, 4, 8, 20}},
+    {OP_indexer_topk, indexer_topk, {1, 1100, 9, 0, 2, 3, 2}},
+    {OP_indexer_topk, indexer_topk, {1, 1100, 40, 700, 1, 4, 300}},
+    {OP_indexer_topk, indexer_topk, {1, 30, 7, 0, 200, 7, 3}},
+    {OP_indexer_topk, indexer_topk, {2, 660, 11, 200, 2, 5, 9, 0, 3}},
+    {OP_indexer_topk, indexer_topk, {2, 63, 30, 0, 3, 4, 9, 0, -3}},
 
     {OP_attention, attention, {1, 2, 2, 0, 1, 1, 2, 1}},
     {OP_attention_backward, attention_backward, {1, 2, 2, 0, 1, 1, 2, 1}},
@@ -212,16 +213,16 @@ const Case ATTENTION_CASES[] = {
     ATTENTION(2, 204, 0, 70, 4, 5, 2, 1, 3),
     ATTENTION(2, 45, 0, 0, 8, 5, 2, 1, -3),
 
-    {OP_index_select, index_select_with_nan, {1, 40, 8, 0, 2, 4, 3}, ON_GPUS},
-    {OP_index_select, index_select, {1, 21, 9, 0, 32, 128, 3}, ON_GPUS},
-    {OP_index_select, index_select, {1, 21, 9, 0, 2, 130, 3}, ON_GPUS},
+    {OP_indexer_topk, indexer_topk_with_nan, {1, 40, 8, 0, 2, 4, 3}, ON_GPUS},
+    {OP_indexer_topk, indexer_topk, {1, 21, 9, 0, 32, 128, 3}, ON_GPUS},
+    {OP_indexer_topk, indexer_topk, {1, 21, 9, 0, 2, 130, 3}, ON_GPUS},
     // A few queries see more keys than shared memory holds, with few ties and with many.
-    {OP_index_select, index_select, {1, 12000, 2048, 0, 2, 4, 99, 0, 3000}, ON_GPUS},
-    {OP_index_select, index_select, {1, 12000, 300, 0, 1, 2, 1, 0, 3000}, ON_GPUS},
+    {OP_indexer_topk, indexer_topk, {1, 12000, 2048, 0, 2, 4, 99, 0, 3000}, ON_GPUS},
+    {OP_indexer_topk, indexer_topk, {1, 12000, 300, 0, 1, 2, 1, 0, 3000}, ON_GPUS},
     // So long that each run of queries is a chunk.
-    {OP_index_select, index_select, {1, 540000, 5, 700, 1, 2, 9, 0, 135000}, ON_GPUS},
-    {OP_index_select, index_select, {2, 1100, 64, 0, 2, 128, 3}, ON_REAL_GPUS},
-    {OP_index_select, index_select, {1, 131072, 2048, 0, 8, 128, 3, 0, 32768}, ON_REAL_GPUS},
+    {OP_indexer_topk, indexer_topk, {1, 540000, 5, 700, 1, 2, 9, 0, 135000}, ON_GPUS},
+    {OP_indexer_topk, indexer_topk, {2, 1100, 64, 0, 2, 128, 3}, ON_REAL_GPUS},
+    {OP_indexer_topk, indexer_topk, {1, 131072, 2048, 0, 8, 128, 3, 0, 32768}, ON_REAL_GPUS},
     {OP_index_loss, index_loss_as_published, {1, 6, 4, 0, 64, 512, 64, 1}, ON_GPUS},
     {OP_index_loss, index_loss_as_published, {1, 5, 0, 0, 128, 32, 64, 1}, ON_GPUS},
     {OP_index_loss, index_loss_as_published, {1, 6, 4, 0, 4, 1500, 66, 1}, ON_GPUS},

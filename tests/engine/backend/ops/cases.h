@@ -9,7 +9,7 @@
 #include "engine/backend/ref/ref.h"
 #include "support/check.h"
 
-enum { MOST_RESULTS = 8, MOST_TENSORS = 48 };
+enum { MAX_RESULTS = 8, MAX_TENSORS = 48 };
 
 // What PREPARE made in a case's first trial, for the others to copy. Free `bytes` afterwards.
 typedef struct {
@@ -24,9 +24,9 @@ typedef struct {
     Tape *tape;  // optional: shared by trials of one case, `dtype` and `aligns`
     size_t played;
     uint64_t counter;
-    Tensor tensors[MOST_TENSORS]; // all that it has made, padding included
+    Tensor tensors[MAX_TENSORS]; // all that it has made, padding included
     int tensor_count;
-    Tensor results[MOST_RESULTS];
+    Tensor results[MAX_RESULTS];
     int result_count;
     bool exact;         // its BF16 results must be equal
     bool rounds_inside; // the op may round intermediate values to `dtype`

@@ -41,10 +41,10 @@ static void route_backward(Trial *t, const int64_t *n) {
     op_route_backward(&t->device, &args);
 }
 
-static void favourites(Trial *t, const int64_t *n) {
+static void topk_indices(Trial *t, const int64_t *n) {
     const RouteArgs route = route_inputs(t, n);
     t->result_count = 0;
-    op_favourites(&t->device, &(FavouritesArgs){result(t, route.experts), route.logits});
+    op_topk_indices(&t->device, &(TopkIndicesArgs){result(t, route.experts), route.logits});
 }
 
 // The routed tokens are the middle of three times as many.
@@ -52,7 +52,7 @@ static void balance_loss(Trial *t, const int64_t *n) {
     BalanceLossArgs args = {.forward = route_inputs(t, n), .scale = 3};
     PREPARE(t, route, &args.forward);
     args.all_starts = document_starts(t, 1, 3 * n[0], n[0] / 4);
-    args.all_favourites = integers(t, DTYPE_I32, 3 * n[0], n[2], 0, n[1] - 1);
+    args.all_topk_indices = integers(t, DTYPE_I32, 3 * n[0], n[2], 0, n[1] - 1);
     args.starts = tensor_rows(args.all_starts, n[0], n[0]);
     args.real = integers(t, DTYPE_I32, n[0], 1, 0, 4);
     args.total = result(t, integers(t, DTYPE_F64, 1, 1, 1, 1));
@@ -83,18 +83,19 @@ static void combine(Trial *t, const int64_t *n) {
     op_combine(&t->device, &args);
 }
 
-#define ROUTE(...)                                                                \
-    {OP_route, route, {__VA_ARGS__}}, {OP_favourites, favourites, {__VA_ARGS__}}, \
-        {OP_balance_loss, balance_loss, {__VA_ARGS__}}, {                         \
-        OP_route_backward, route_backward, {                                      \
-            __VA_ARGS__                                                           \
-        }                                                                         \
+#define ROUTE(...)                                                                    \
+    {OP_route, route, {__VA_ARGS__}}, {OP_topk_indices, topk_indices, {__VA_ARGS__}}, \
+        {OP_balance_loss, balance_loss, {__VA_ARGS__}}, {                             \
+        OP_route_backward, route_backward, {                                          \
+            __VA_ARGS__                                                               \
+        }                                                                             \
     }
 
-#define ROUTE_ON(reach, ...)                                                                    \
-    {OP_route, route, {__VA_ARGS__}, reach}, {OP_favourites, favourites, {__VA_ARGS__}, reach}, \
-        {OP_balance_loss, balance_loss, {__VA_ARGS__}, reach}, {                                \
-        OP_route_backward, route_backward, {__VA_ARGS__}, reach                                 \
+#define ROUTE_ON(reach, ...)                                     \
+    {OP_route, route, {__VA_ARGS__}, reach},                     \
+        {OP_topk_indices, topk_indices, {__VA_ARGS__}, reach},   \
+        {OP_balance_loss, balance_loss, {__VA_ARGS__}, reach}, { \
+        OP_route_backward, route_backward, {__VA_ARGS__}, reach  \
     }
 
 const Case EXPERT_CASES[] = {

@@ -13,7 +13,7 @@ enum {
     UNSCALED = 512
 };
 
-static bool quantises(const Trial *t, int64_t flags) {
+static bool quantizes(const Trial *t, int64_t flags) {
     return flags & MXFP8 && t->dtype == DTYPE_BF16;
 }
 
@@ -26,7 +26,7 @@ static Tensor maybe_gathered(Trial *t, int64_t rows, int64_t cols, bool gather, 
 // experts, rows, outputs, inputs, flags, collapsed, spare rows
 static void grouped_matmul(Trial *t, const int64_t *n) {
     GroupedMatmulArgs args = {.transpose = n[4] & TRANSPOSE_B,
-                              .mxfp8 = quantises(t, n[4]),
+                              .mxfp8 = quantizes(t, n[4]),
                               .offsets = group_offsets(t, n[0], n[1] - n[6], n[5]),
                               .spare_rows = n[6],
                               .accumulate = n[4] & IN_PLACE};
@@ -51,7 +51,7 @@ static Tensor padded_integers(Trial *t, int64_t rows, int64_t cols, int64_t most
 static void gated_matmul(Trial *t, const int64_t *n) {
     const int64_t flags = n[4], used = n[1] - n[6];
     GroupedMatmulArgs args = {.transpose = flags & TRANSPOSE_B,
-                              .mxfp8 = quantises(t, flags),
+                              .mxfp8 = quantizes(t, flags),
                               .offsets = group_offsets(t, n[0], used, n[5]),
                               .spare_rows = n[6]};
     args.x = padded_integers(t, n[1], n[3], 1);
@@ -83,7 +83,7 @@ static void gated_matmul(Trial *t, const int64_t *n) {
 // as above
 static void grouped_weight_grad(Trial *t, const int64_t *n) {
     GroupedWeightGradArgs args = {.accumulate = n[4] & IN_PLACE,
-                                  .mxfp8 = quantises(t, n[4]),
+                                  .mxfp8 = quantizes(t, n[4]),
                                   .offsets = group_offsets(t, n[0], n[1] - n[6], n[5]),
                                   .spare_rows = n[6]};
     args.dy = maybe_gathered(t, n[1], n[2], n[4] & GATHER_A, &args.dy_rows);

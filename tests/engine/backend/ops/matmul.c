@@ -20,7 +20,7 @@ static Tensor items(Trial *t, Dtype dtype, int64_t rows, int64_t cols, int64_t b
     return normal(t, dtype, transpose ? cols : rows, (transpose ? rows : cols) * batch, PADDED, 1);
 }
 
-static bool quantises(const Trial *t, int64_t flags) {
+static bool quantizes(const Trial *t, int64_t flags) {
     return flags & MXFP8 && t->dtype == DTYPE_BF16;
 }
 
@@ -41,7 +41,7 @@ static void matmul(Trial *t, const int64_t *n) {
     MatmulArgs args = {.transpose_a = flags & TRANSPOSE_A,
                        .transpose_b = flags & TRANSPOSE_B,
                        .batch = n[4],
-                       .mxfp8 = {quantises(t, flags), quantises(t, flags)}};
+                       .mxfp8 = {quantizes(t, flags), quantizes(t, flags)}};
     const Tensor a =
         items(t, flags & F32_A ? DTYPE_F32 : t->dtype, n[0], n[2], batch, args.transpose_a);
     const Tensor b =
@@ -62,7 +62,7 @@ static void matmul(Trial *t, const int64_t *n) {
         args.b = tensor_advance(args.b, (batch - 1) * args.b_step);
         args.b_step = -args.b_step;
     }
-    if (flags & DECODED_B && quantises(t, flags)) {
+    if (flags & DECODED_B && quantizes(t, flags)) {
         round_down_columns(t, b);
         args.mxfp8.b = false;
         args.b_decoded = true;

@@ -64,7 +64,7 @@ Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spac
                                             : cols + 3;
     const Backend tested = trial->device.backend;
     trial->device.backend = ref_backend(); // which poisons it
-    CHECK(trial->tensor_count < MOST_TENSORS, "too many tensors");
+    CHECK(trial->tensor_count < MAX_TENSORS, "too many tensors");
     const Tensor whole = trial->tensors[trial->tensor_count++] =
         saved_tensor(&trial->device, "case", dtype, rows, stride);
     trial->device.backend = tested;
@@ -102,7 +102,7 @@ Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t l
 }
 
 Tensor result(Trial *trial, Tensor tensor) {
-    CHECK(trial->result_count < MOST_RESULTS, "too many results");
+    CHECK(trial->result_count < MAX_RESULTS, "too many results");
     return trial->results[trial->result_count++] = tensor;
 }
 

@@ -28,10 +28,10 @@ INLINE void store_bytes(void *to, VecI value, int64_t count) {
 typedef struct {
     VecI nonzero, underflowed;
     Vec squares, error_squares;
-} Tally;
+} RoundingSums;
 
-INLINE void encode(const QuantizeArgs *a, Tally *tally, int64_t row, int64_t col, int64_t count,
-                   Vec x, VecI scale) {
+INLINE void encode(const QuantizeArgs *a, RoundingSums *statistics, int64_t row, int64_t col,
+                   int64_t count, Vec x, VecI scale) {
     const Vec rounded = nearest_e4m3(x, scale), decoded = decoded_value(x, rounded, scale);
     const VecI sign = (VecI)x & INT32_MIN;
     if (tensor_present(a->mx.codes)) {
@@ -41,15 +41,16 @@ INLINE void encode(const QuantizeArgs *a, Tally *tally, int64_t row, int64_t col
         store_bytes(tensor_at(a->mx.codes, row, col),
                     (VecI)vec_if_nan(x, (Vec)splat_int(0x7F), (Vec)code), count);
     }
-    if (tally) {
-        tally->nonzero -= x != 0;
-        tally->underflowed -= (x != 0) & (decoded == 0);
-        tally->squares = vec_fma(x, x, tally->squares);
-        tally->error_squares = vec_fma(decoded - x, decoded - x, tally->error_squares);
+    if (statistics) {
+        statistics->nonzero -= x != 0;
+        statistics->underflowed -= (x != 0) & (decoded == 0);
+        statistics->squares = vec_fma(x, x, statistics->squares);
+        statistics->error_squares = vec_fma(decoded - x, decoded - x, statistics->error_squares);
     }
 }
 
-INLINE void quantize_down(const QuantizeArgs *a, const MxBand *band, Tally *tally, int64_t col) {
+INLINE void quantize_down(const QuantizeArgs *a, const MxBand *band, RoundingSums *statistics,
+                          int64_t col) {
     const int64_t count = band->cols - col;
     Vec values[MX_BLOCK], largest = vec_splat(0);
     for (int64_t i = 0; i < band->rows; i++) {
@@ -60,10 +61,11 @@ INLINE void quantize_down(const QuantizeArgs *a, const MxBand *band, Tally *tall
     if (tensor_present(a->mx.scales))
         store_bytes(tensor_at(a->mx.scales, band->first / MX_BLOCK, col), scale, count);
     for (int64_t i = 0; i < band->rows; i++)
-        encode(a, tally, band->first + i, col, count, values[i], scale);
+        encode(a, statistics, band->first + i, col, count, values[i], scale);
 }
 
-INLINE void quantize_across(const QuantizeArgs *a, const MxBand *band, Tally *tally, int64_t row) {
+INLINE void quantize_across(const QuantizeArgs *a, const MxBand *band, RoundingSums *statistics,
+                            int64_t row) {
     const Span x = {row_start(&band->x, row), DTYPE_BF16, band->cols};
     for (int64_t block = 0; block < x.length; block += MX_BLOCK) {
         const int64_t end = min_i64(block + MX_BLOCK, x.length);
@@ -75,15 +77,15 @@ INLINE void quantize_across(const QuantizeArgs *a, const MxBand *band, Tally *ta
             *(uint8_t *)tensor_at(a->mx.scales, band->first + row, block / MX_BLOCK) =
                 (uint8_t)scale[0];
         for (int64_t col = block; col < end; col += LANES)
-            encode(a, tally, band->first + row, col, end - col, load(x, col), scale);
+            encode(a, statistics, band->first + row, col, end - col, load(x, col), scale);
     }
 }
 
-INLINE void quantize_band(const QuantizeArgs *a, const MxBand *band, Tally *tally) {
+INLINE void quantize_band(const QuantizeArgs *a, const MxBand *band, RoundingSums *statistics) {
     for (int64_t col = 0; a->mx.down_columns && col < band->cols; col += LANES)
-        quantize_down(a, band, tally, col);
+        quantize_down(a, band, statistics, col);
     for (int64_t row = 0; !a->mx.down_columns && row < band->rows; row++)
-        quantize_across(a, band, tally, row);
+        quantize_across(a, band, statistics, row);
 }
 
 static void quantize(const QuantizeArgs *args, const MxBand *band) {
@@ -92,12 +94,13 @@ static void quantize(const QuantizeArgs *args, const MxBand *band) {
         quantize_band(&a, band, NULL);
         return;
     }
-    Tally tally = {{0}};
-    quantize_band(&a, band, &tally);
-    band->statistics[MX_NONZERO] = vec_sum(__builtin_convertvector(tally.nonzero, Vec));
-    band->statistics[MX_UNDERFLOWED] = vec_sum(__builtin_convertvector(tally.underflowed, Vec));
-    band->statistics[MX_SQUARES] = vec_sum(tally.squares);
-    band->statistics[MX_ERROR_SQUARES] = vec_sum(tally.error_squares);
+    RoundingSums statistics = {{0}};
+    quantize_band(&a, band, &statistics);
+    band->statistics[MX_NONZERO] = vec_sum(__builtin_convertvector(statistics.nonzero, Vec));
+    band->statistics[MX_UNDERFLOWED] =
+        vec_sum(__builtin_convertvector(statistics.underflowed, Vec));
+    band->statistics[MX_SQUARES] = vec_sum(statistics.squares);
+    band->statistics[MX_ERROR_SQUARES] = vec_sum(statistics.error_squares);
 }
 
 static void dequantize(const void *args, int64_t first, int64_t end) {

@@ -34,7 +34,7 @@ static void embed(const void *args, int64_t first, int64_t end) {
     const EmbedArgs *a = args;
     const int32_t *ids = tensor_at(a->ids, 0, 0);
     for (int64_t t = first; t < end; t++) {
-        if (stretch_has((Stretch){a->first_id, a->table.rows}, ids[t]))
+        if (range_has((Range){a->first_id, a->table.rows}, ids[t]))
             span_scale(row_span(a->out, t), row_span(a->table, ids[t] - a->first_id), 1);
         else
             span_clear(row_span(a->out, t));
@@ -270,11 +270,11 @@ static void cross_entropy(const void *args, int64_t first, int64_t end) {
 
 static void part_softmax(const void *args, int64_t first, int64_t end) {
     const PartSoftmaxArgs *a = args;
-    const Stretch ids = {a->first_id, a->logits.cols};
+    const Range ids = {a->first_id, a->logits.cols};
     for (int64_t t = first; t < end; t++) {
         const int64_t target = *(int32_t *)tensor_at(a->targets, t, 0);
         float *values = tensor_at(a->logits, t, 0), *totals = tensor_at(a->totals, t, 0);
-        totals[PART_TARGET_LOGIT] = stretch_has(ids, target) ? values[target - ids.first] : 0;
+        totals[PART_TARGET_LOGIT] = range_has(ids, target) ? values[target - ids.first] : 0;
         totals[PART_LARGEST] = span_largest(f32_span(values, ids.count));
         totals[PART_SUM] = (float)exponentiate(values, ids.count, totals[PART_LARGEST]);
     }
@@ -283,7 +283,7 @@ static void part_softmax(const void *args, int64_t first, int64_t end) {
 static void part_cross_entropy(const void *args, int64_t first, int64_t end) {
     const PartCrossEntropyArgs *a = args;
     const Tensor all = a->all_totals;
-    const Stretch ids = {a->part.first_id, a->part.logits.cols};
+    const Range ids = {a->part.first_id, a->part.logits.cols};
     for (int64_t t = first; t < end; t++) {
         const int64_t target = *(int32_t *)tensor_at(a->part.targets, t, 0);
         const Span dlogits = row_span(a->dlogits, t);
@@ -303,7 +303,7 @@ static void part_cross_entropy(const void *args, int64_t first, int64_t end) {
         }
         const double own = exp(*(float *)tensor_at(a->part.totals, t, PART_LARGEST) - largest);
         span_scale(dlogits, row_span(a->part.logits, t), (float)(a->scale * own / sum));
-        if (stretch_has(ids, target))
+        if (range_has(ids, target))
             set_target_gradient(dlogits, target - ids.first, a->scale, loss);
     }
 }

@@ -3,7 +3,7 @@
 
 #include "engine/backend/cpu/kernels/vector.h"
 
-enum { TILE_COLS = 2 * LANES, MOST_STRIP_ROWS = 32 };
+enum { TILE_COLS = 2 * LANES, MAX_STRIP_ROWS = 32 };
 
 INLINE void fetch_some(Fetch *fetch) {
     if (fetch->next == fetch->end)
@@ -24,7 +24,7 @@ INLINE void fetch_some(Fetch *fetch) {
 typedef enum { TO_F32, TO_BF16, ADD_TO_F32, ADD_TO_BF16, TO_ANY } Ending;
 
 // Calls `function` with one of the usual endings as a constant.
-#define WITH_ENDING(ending, function, ...)                      \
+#define WITH_NORM_AND_MTP(ending, function, ...)                \
     ((ending) == ADD_TO_F32 ? function(ADD_TO_F32, __VA_ARGS__) \
      : (ending) == TO_F32   ? function(TO_F32, __VA_ARGS__)     \
      : (ending) == TO_BF16  ? function(TO_BF16, __VA_ARGS__)    \
@@ -32,7 +32,7 @@ typedef enum { TO_F32, TO_BF16, ADD_TO_F32, ADD_TO_BF16, TO_ANY } Ending;
 
 // The rows of the target that one panel of A makes.
 typedef struct {
-    char *out[MOST_STRIP_ROWS], *addend[MOST_STRIP_ROWS];
+    char *out[MAX_STRIP_ROWS], *addend[MAX_STRIP_ROWS];
     Dtype out_dtype, addend_dtype;
     bool has_addend;
     Ending ending;

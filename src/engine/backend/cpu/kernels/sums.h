@@ -28,7 +28,7 @@ INLINE void sums_end_as(const Ending ending, const int height, const Sums *sums,
 
 INLINE void sums_end(const int height, const Sums *sums, const Strip *strip, int64_t col) {
     if (strip->ending != TO_ANY && strip->rows == height && strip->cols - col >= TILE_COLS) {
-        WITH_ENDING(strip->ending, sums_end_as, height, sums, strip, col);
+        WITH_NORM_AND_MTP(strip->ending, sums_end_as, height, sums, strip, col);
     } else {
         Vec spilled[TILE_ROWS][2];
         UNROLL(12)

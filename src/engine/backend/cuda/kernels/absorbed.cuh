@@ -51,16 +51,16 @@ __device__ __forceinline__ HeadGroup head_group(const AttentionArgs &a, int64_t 
 // negative row gives only zeros.
 __device__ __forceinline__ void fetch_row(uint16_t *to, const Tensor &matrix, int64_t row) {
     const uint16_t *from = row_of<uint16_t>(matrix, max_i64(row, 0));
-    const int first = thread_index() % ROW_LANES * OCTET, cols = (int)matrix.cols;
+    const int first = thread_index() % ROW_LANES * VEC8, cols = (int)matrix.cols;
     const bool aligned = rows_aligned(matrix);
     if (aligned && cols == ABSORBED_WIDTH) {
 #pragma unroll
-        for (int c = 0; c < ABSORBED_WIDTH; c += ROW_LANES * OCTET)
+        for (int c = 0; c < ABSORBED_WIDTH; c += ROW_LANES * VEC8)
             cp_async_16(to + first + c, from + first + c, row < 0 ? 0 : 16);
         return;
     }
 #pragma unroll 1
-    for (int c = first; c < (cols + 15) / 16 * 16; c += ROW_LANES * OCTET)
+    for (int c = first; c < (cols + 15) / 16 * 16; c += ROW_LANES * VEC8)
         fetch_chunk(to + c, c < cols ? from + c : from, row < 0 ? 0 : cols - c, aligned);
 }
 
@@ -78,9 +78,9 @@ __device__ __forceinline__ void fetch_heads(HeadTile &tile, const Tensor &matrix
 __device__ __forceinline__ void store_heads(const Tensor &matrix, const HeadTile &tile,
                                             const HeadGroup &heads) {
     for (int h = thread_index() / ROW_LANES; h < heads.count; h += (int)blockDim.x / ROW_LANES) {
-        for (int c = thread_index() % ROW_LANES * OCTET; c < matrix.cols; c += ROW_LANES * OCTET)
-            store_octet(matrix, heads.first_row + h, c,
-                        unpack_octet(*reinterpret_cast<const uint4 *>(&tile.at[h][c])));
+        for (int c = thread_index() % ROW_LANES * VEC8; c < matrix.cols; c += ROW_LANES * VEC8)
+            store_vec8(matrix, heads.first_row + h, c,
+                       unpack_vec8(*reinterpret_cast<const uint4 *>(&tile.at[h][c])));
     }
 }
 

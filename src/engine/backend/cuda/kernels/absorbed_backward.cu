@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(GATHERERS)
     fetch_heads(s.tiles.heads[0], a.queries, heads);
     fetch_heads(s.tiles.heads[1], b.dout, heads);
     cp_async_commit();
-    const Attended attended = attended_by(a.selection, a.sight, first_query + blockIdx.y);
+    const Attended attended = attended_by(a.selection, a.causal_mask, first_query + blockIdx.y);
     Stream stream;
     stream.seek(attended, 0);
     PerHead logsumexp, means = {};
@@ -244,7 +244,7 @@ __global__ void __launch_bounds__(QUERY_THREADS)
     QueriesShared &s = shared<QueriesShared>();
     const AttentionArgs &a = b.forward;
     const HeadGroup heads = head_group(a, first_query + blockIdx.y, (int)blockIdx.x);
-    const Attended attended = attended_by(a.selection, a.sight, first_query + blockIdx.y);
+    const Attended attended = attended_by(a.selection, a.causal_mask, first_query + blockIdx.y);
     const bool gathers = thread_index() < GATHERERS,
                has_patch = gathers && own_head() < heads.count;
     const auto in_use = [&](int n) { return own_col(n) < (int)a.keys.cols; };

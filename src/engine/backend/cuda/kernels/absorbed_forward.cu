@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(THREADS)
     const Extent e = FULL ? Extent{HEAD_GROUP, ABSORBED_WIDTH, ABSORBED_RANK}
                           : Extent{heads.count, (int)a.keys.cols, (int)a.out.cols};
     fetch_heads(s.heads, a.queries, heads);
-    const Attended attended = attended_by(a.selection, a.sight, query);
+    const Attended attended = attended_by(a.selection, a.causal_mask, query);
     const int part_slots = ((attended.count - 1) / (KEYS * parts.count) + 1) * KEYS,
               first = (int)blockIdx.y * part_slots, end = min(first + part_slots, attended.count);
     const bool scores = thread_index() < SCORERS;

@@ -77,15 +77,15 @@ __device__ __forceinline__ void multiply(Sums (&sums)[KEY_BLOCKS][2], const Head
 }
 
 // What this lane has of the patches' row sum_row(i).
-__device__ __forceinline__ Octet octet_of(const Sums (&s)[2], int i) {
+__device__ __forceinline__ Vec8 vec8_of(const Sums (&s)[2], int i) {
     return {{s[0].v[0][i], s[0].v[0][i + 1], s[0].v[1][i], s[0].v[1][i + 1], s[1].v[0][i],
              s[1].v[0][i + 1], s[1].v[1][i], s[1].v[1][i + 1]}};
 }
 
 __device__ __forceinline__ void add_quads(const Tensor &dkeys, int key, int first_col,
-                                          const Octet &o) {
+                                          const Vec8 &o) {
 #pragma unroll
-    for (int q = 0; q < OCTET; q += 4) {
+    for (int q = 0; q < VEC8; q += 4) {
         const int col = first_col + q * 4 + lane_index() % 4 * 4;
         float *to = row_of<float>(dkeys, key) + col;
         if (col + 4 <= dkeys.cols && is_aligned(to, 16)) {
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(THREADS, 2)
                   const __grid_constant__ BackwardChunk c, int64_t first_query) {
     const AttentionArgs &a = b.forward;
     const int64_t query = first_query + blockIdx.z;
-    const Attended attended = attended_by(a.selection, a.sight, query);
+    const Attended attended = attended_by(a.selection, a.causal_mask, query);
     const int heads = (int)a.logsumexp.cols, first = (int)blockIdx.y * RANGE,
               end = min(first + RANGE, attended.count),
               first_col = (int)blockIdx.x * SLICE + warp_index() * 32;
@@ -133,8 +133,8 @@ __global__ void __launch_bounds__(THREADS, 2)
         }
 #pragma unroll
         for (int i = 0; i < KEYS / 8; i++) {
-            const int own = slot + i * 8 + sum_row(0), col = first_col + lane_index() % 4 * OCTET;
-            const Octet row = octet_of(sums[i / 2], i % 2 * 2);
+            const int own = slot + i * 8 + sum_row(0), col = first_col + lane_index() % 4 * VEC8;
+            const Vec8 row = vec8_of(sums[i / 2], i % 2 * 2);
             if (ATOMIC && own < end)
                 add_quads(b.dkeys, keys[i], first_col, row);
             else if (own < end && col < c.key_rows.cols)
@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(THREADS, 2)
 
 void add_key_gradients(const AttentionBackwardArgs &a, const BackwardChunk &chunk,
                        int64_t first_query) {
-    static_assert(ABSORBED_HEADS / 16 * sizeof(Heads) <= MOST_SHARED_BYTES);
+    static_assert(ABSORBED_HEADS / 16 * sizeof(Heads) <= MAX_SHARED_BYTES);
     const bool repeats = tensor_present(chunk.key_rows);
     launch(repeats ? find_key_rows<false> : find_key_rows<true>,
            {{ceil_div(a.dkeys.cols, SLICE), ceil_div(chunk.slots, RANGE), chunk.queries},
@@ -157,6 +157,6 @@ void add_key_gradients(const AttentionBackwardArgs &a, const BackwardChunk &chun
             (size_t)chunk.heads / 16 * sizeof(Heads)},
            a, chunk, first_query);
     if (repeats)
-        sum_by_key(a.dkeys, {chunk.key_rows, a.forward.selection, a.forward.sight, first_query,
-                             chunk.queries, chunk.slots});
+        sum_by_key(a.dkeys, {chunk.key_rows, a.forward.selection, a.forward.causal_mask,
+                             first_query, chunk.queries, chunk.slots});
 }

@@ -20,7 +20,7 @@ __global__ void weigh(const __grid_constant__ AttentionArgs a, const Tensor dout
                       const PlainChunk c, int64_t first_query) {
     const int64_t query = first_query + blockIdx.y, row = query * gridDim.x + blockIdx.x,
                   place = ((int64_t)blockIdx.y * gridDim.x + blockIdx.x) * c.slots;
-    const Attended attended = attended_by(a.selection, a.sight, query);
+    const Attended attended = attended_by(a.selection, a.causal_mask, query);
     float *p = c.probabilities + place, largest = -INFINITY, sum = 0, mean = 0;
     for (int slot = lane_index(); slot < attended.count; slot += WARP) {
         p[slot] = a.scale * dot(a.queries, row, a.keys, attended.key(slot));
@@ -57,7 +57,7 @@ __global__ void mix_keys(const Tensor out, const float *weights,
                   head = grid_index() / out.cols, col = grid_index() % out.cols;
     if (head >= heads)
         return;
-    const Attended attended = attended_by(a.selection, a.sight, query);
+    const Attended attended = attended_by(a.selection, a.causal_mask, query);
     weights += (blockIdx.y * heads + head) * slots;
     float sum = 0;
     for (int slot = 0; slot < attended.count; slot++)
@@ -70,19 +70,19 @@ __global__ void mix_heads(const __grid_constant__ AttentionBackwardArgs b, const
                           int64_t first_query) {
     const AttentionArgs &a = b.forward;
     const int64_t query = first_query + blockIdx.x, heads = a.logsumexp.cols,
-                  octets = c.key_rows.cols / OCTET,
-                  items = attended_by(a.selection, a.sight, query).count * octets;
+                  vec8s = c.key_rows.cols / VEC8,
+                  items = attended_by(a.selection, a.causal_mask, query).count * vec8s;
     for (int64_t item = thread_index(); item < items; item += blockDim.x) {
-        const int64_t slot = item / octets, col = item % octets * OCTET;
-        Octet sum = {};
+        const int64_t slot = item / vec8s, col = item % vec8s * VEC8;
+        Vec8 sum = {};
         for (int64_t head = 0; head < heads; head++) {
             const int64_t row = query * heads + head,
                           place = (blockIdx.x * heads + head) * c.slots + slot;
-            const Octet queries = load_octet(a.queries, row, col),
-                        dout = col < b.dout.cols ? load_octet(b.dout, row, col) : Octet{};
+            const Vec8 queries = load_vec8(a.queries, row, col),
+                       dout = col < b.dout.cols ? load_vec8(b.dout, row, col) : Vec8{};
             const float p = c.probabilities[place], ddot = c.ddots[place];
 #pragma unroll
-            for (int i = 0; i < OCTET; i++)
+            for (int i = 0; i < VEC8; i++)
                 sum.v[i] += fmaf(ddot, queries.v[i], p * dout.v[i]);
         }
         store_key_row(c.key_rows, blockIdx.x * c.slots + slot, (int)col, sum);
@@ -111,6 +111,7 @@ void attend_back_plainly(const AttentionBackwardArgs &a, const PlainChunk &chunk
     for (int64_t first = 0; first < f.logsumexp.rows; first += chunk.queries) {
         const int64_t queries = weigh_and_mix(f, chunk, first, a.dout, a.dqueries);
         launch(mix_heads, {{queries}, THREADS}, a, chunk, first);
-        sum_by_key(a.dkeys, {chunk.key_rows, f.selection, f.sight, first, queries, chunk.slots});
+        sum_by_key(a.dkeys,
+                   {chunk.key_rows, f.selection, f.causal_mask, first, queries, chunk.slots});
     }
 }

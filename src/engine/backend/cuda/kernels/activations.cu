@@ -66,7 +66,7 @@ __device__ __forceinline__ void turn_pair(float &u, float &w, float cosine, floa
 }
 
 template <bool PLAIN>
-__device__ __forceinline__ Octet table_octet(const Tensor &half, int64_t token, int64_t col) {
+__device__ __forceinline__ Vec8 table_vec8(const Tensor &half, int64_t token, int64_t col) {
     const Tensor t = known_f32(half);
     return widen(t, PLAIN ? fetch_aligned(t, token, col) : fetch(t, token, col));
 }
@@ -78,20 +78,20 @@ template <bool PLAIN> __global__ void turn_pairs(const __grid_constant__ Rope a,
     if (!p.inside)
         return;
     const int64_t token = quotient(p.row, a.heads), first = a.interleaved ? 2 * p.col : p.col,
-                  second = a.interleaved ? first + OCTET : first;
+                  second = a.interleaved ? first + VEC8 : first;
     const Fetched fetched[] = {X::start(a.x.first, p.row, first),
                                X::start(a.x.second, p.row, second)};
-    const Octet cosines = table_octet<PLAIN>(a.table.first, token, p.col),
-                sines = table_octet<PLAIN>(a.table.second, token, p.col);
-    Octet x[] = {X::finish(a.x.first, fetched[0]), X::finish(a.x.second, fetched[1])};
+    const Vec8 cosines = table_vec8<PLAIN>(a.table.first, token, p.col),
+               sines = table_vec8<PLAIN>(a.table.second, token, p.col);
+    Vec8 x[] = {X::finish(a.x.first, fetched[0]), X::finish(a.x.second, fetched[1])};
     if (a.interleaved) {
 #pragma unroll
-        for (int i = 0; i < OCTET; i++)
+        for (int i = 0; i < VEC8; i++)
             turn_pair(x[i / 4].v[i % 4 * 2], x[i / 4].v[i % 4 * 2 + 1], cosines.v[i],
                       sines.v[i] * a.sine_sign);
     } else {
 #pragma unroll
-        for (int i = 0; i < OCTET; i++)
+        for (int i = 0; i < VEC8; i++)
             turn_pair(x[0].v[i], x[1].v[i], cosines.v[i], sines.v[i] * a.sine_sign);
     }
     X::write(a.out.first, p.row, first, x[0]);
@@ -117,7 +117,7 @@ template <bool PLAIN> __global__ void gate_rows(const __grid_constant__ Swiglu a
     const Tensor &gates = a.gate_up.first, &ups = a.gate_up.second;
     const float scale = a.scale ? a.scale[p.row] : 1;
     const Fetched fetched[] = {X::start(gates, p.row, p.col), X::start(ups, p.row, p.col)};
-    const Octet gate = X::finish(gates, fetched[0]), up = X::finish(ups, fetched[1]);
+    const Vec8 gate = X::finish(gates, fetched[0]), up = X::finish(ups, fetched[1]);
     X::write(a.y, p.row, p.col, swiglu(gate, up, scale));
 }
 
@@ -131,11 +131,11 @@ __global__ void gate_rows_backward(const __grid_constant__ Swiglu a, int team_si
     const float scale = a.scale && cols ? a.scale[row] : 1;
     float dscale[1] = {};
 #pragma unroll 1
-    for (int col = team.lane * OCTET; col < cols; col += team.size * OCTET) {
+    for (int col = team.lane * VEC8; col < cols; col += team.size * VEC8) {
         const Fetched fetched[] = {X::start(gates, row, col), X::start(ups, row, col),
                                    X::start(a.y, row, col)};
-        Octet gate = X::finish(gates, fetched[0]), up = X::finish(ups, fetched[1]);
-        const Octet dy = X::finish(a.y, fetched[2]);
+        Vec8 gate = X::finish(gates, fetched[0]), up = X::finish(ups, fetched[1]);
+        const Vec8 dy = X::finish(a.y, fetched[2]);
         if (tensor_present(a.activation))
             X::write(a.activation, row, col, swiglu(gate, up, scale));
         dscale[0] = to_swiglu_gradients(gate, up, scale, dy, dscale[0]);
@@ -165,7 +165,7 @@ void cuda_rope(const Backend *, const RopeArgs *a, Workspace *) {
                        a->inverse ? -1.0F : 1.0F,
                        a->interleaved};
     const bool plain =
-        are_plain(a->out, a->x) && a->x.cols / 2 % OCTET == 0 && rows_aligned(a->table);
+        are_plain(a->out, a->x) && a->x.cols / 2 % VEC8 == 0 && rows_aligned(a->table);
     launch(plain ? turn_pairs<true> : turn_pairs<false>, launch_of(sweep), rope, sweep);
 }
 

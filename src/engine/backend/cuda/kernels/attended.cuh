@@ -28,14 +28,14 @@ struct Attended {
     }
 };
 
-__device__ __forceinline__ Attended attended_by(const Tensor &selection, const Sight &sight,
-                                                int64_t query) {
-    const int start = *row_of<int32_t>(sight.starts, query);
-    Attended keys = {nullptr, start, (int)sight_token(&sight, query) + 1 - start};
+__device__ __forceinline__ Attended attended_by(const Tensor &selection,
+                                                const CausalMask &causal_mask, int64_t query) {
+    const int start = *row_of<int32_t>(causal_mask.starts, query);
+    Attended keys = {nullptr, start, (int)causal_mask_token(&causal_mask, query) + 1 - start};
     if (tensor_present(selection)) {
         keys.selected = row_of<int32_t>(selection, query);
         keys.count = min(keys.count, (int)selection.cols);
-        if (keys.key(keys.count - 1) < 0) // index_select() leaves no place empty that it could fill
+        if (keys.key(keys.count - 1) < 0) // indexer_topk() leaves no place empty that it could fill
             keys.count = keys.slots_before(INT32_MAX);
     }
     return keys;

@@ -20,8 +20,8 @@ __device__ int count_up_to(const Tensor &column, int limit) {
     return count;
 }
 
-__device__ void count_favourites(int *counts, const Tensor &favourites, const ChoiceCounts &all,
-                                 int first, int end) {
+__device__ void count_topk_indices(int *counts, const Tensor &topk_indices, const ChoiceCounts &all,
+                                   int first, int end) {
     const int first_chunk = (first + all.chunk_rows - 1) / all.chunk_rows,
               end_chunk = end / all.chunk_rows;
     const bool has_chunks = first_chunk < end_chunk;
@@ -31,9 +31,9 @@ __device__ void count_favourites(int *counts, const Tensor &favourites, const Ch
             has_chunks ? count_before(all, e, end_chunk) - count_before(all, e, first_chunk) : 0;
     __syncthreads();
     const auto add_rows = [&](int from, int to) {
-        for (int64_t i = from * favourites.cols + thread_index(); i < to * favourites.cols;
+        for (int64_t i = from * topk_indices.cols + thread_index(); i < to * topk_indices.cols;
              i += THREADS)
-            atomicAdd(&counts[row_of<int32_t>(favourites, 0)[i]], 1);
+            atomicAdd(&counts[row_of<int32_t>(topk_indices, 0)[i]], 1);
     };
     add_rows(first, has_chunks ? first_chunk * all.chunk_rows : end);
     add_rows(has_chunks ? end_chunk * all.chunk_rows : end, end);
@@ -44,14 +44,14 @@ __device__ void count_favourites(int *counts, const Tensor &favourites, const Ch
 __device__ float balance_token(const BalanceLossArgs &a, int t, const int *counts, float length) {
     const RouterScores<float> scores(a.forward, t);
     const int experts = (int)a.dlogits.cols;
-    const float share = (float)experts / ((float)a.all_favourites.cols * length);
+    const float share = (float)experts / ((float)a.all_topk_indices.cols * length);
     float sum = 0, loss = 0;
     for (int e = lane_index(); e < experts; e += WARP) {
         const float score = scores[e];
         sum += score;
         loss = fmaf(share * (float)counts[e], score, loss);
     }
-    sum = warp_sum(sum) + LEAST_DIVISOR;
+    sum = warp_sum(sum) + MIN_DIVISOR;
     loss = warp_sum(loss) / sum;
     // The loss ignores the scores' common factor, so nothing passes through a softmax's sum.
     const float factor = a.scale / (length * sum);
@@ -63,7 +63,7 @@ __device__ float balance_token(const BalanceLossArgs &a, int t, const int *count
 
 __global__ void __launch_bounds__(THREADS)
     balance_tokens(const __grid_constant__ BalanceLossArgs a,
-                   const __grid_constant__ BalanceRoom room) {
+                   const __grid_constant__ BalanceWorkspace room) {
     int *counts = reinterpret_cast<int *>(shared_memory());
     const int end = (int)min_i64((blockIdx.x + 1) * BLOCK_TOKENS, a.starts.rows);
     for (int first = (int)blockIdx.x * BLOCK_TOKENS, next; first < end; first = next) {
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(THREADS)
         const bool real = row_of<int32_t>(a.real, 0)[count_up_to(a.starts, start - 1)];
         const int length = real ? count_up_to(a.all_starts, start) - start : 0;
         if (real)
-            count_favourites(counts, a.all_favourites, room.counts, start, start + length);
+            count_topk_indices(counts, a.all_topk_indices, room.counts, start, start + length);
         for (int t = first + warp_index(); t < next; t += WARPS) {
             const float loss = real ? balance_token(a, t, counts, (float)length) : 0;
             if (lane_index() == 0)
@@ -93,9 +93,9 @@ __global__ void add_losses(double *total, const float *losses, int count) {
 } // namespace
 
 void cuda_balance_loss(const Backend *, const BalanceLossArgs *a, Workspace *workspace) {
-    const BalanceRoom room = balance_room(a, workspace);
+    const BalanceWorkspace room = balance_workspace(a, workspace);
     const int64_t tokens = a->starts.rows;
-    count_choices({{.experts = a->all_favourites, .experts_each = 1}, room.counts, true});
+    count_choices({{.experts = a->all_topk_indices, .experts_each = 1}, room.counts, true});
     launch(balance_tokens,
            {{ceil_div(tokens, BLOCK_TOKENS)}, THREADS, (size_t)a->dlogits.cols * sizeof(int)}, *a,
            room);

@@ -9,11 +9,11 @@ __global__ void draw_normal(const __grid_constant__ FillNormalArgs a, Sweep swee
     if (!p.inside)
         return;
     const int64_t first = a.first + p.row * (a.out.cols + a.skipped) + p.col;
-    Octet o;
+    Vec8 o;
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
+    for (int i = 0; i < VEC8; i++)
         o.v[i] = a.scale * random_normal(a.key, (uint64_t)(first + i));
-    store_octet(a.out, p.row, p.col, o);
+    store_vec8(a.out, p.row, p.col, o);
 }
 
 constexpr int CONVERTED_EACH = 2;
@@ -36,7 +36,7 @@ __global__ void convert_rows(const __grid_constant__ EmbedArgs a, Sweep sweep) {
 #pragma unroll
     for (int k = 0; k < CONVERTED_EACH; k++) {
         if (places[k].inside)
-            store_octet(a.out, places[k].row, places[k].col, widen(a.table, fetched[k]));
+            store_vec8(a.out, places[k].row, places[k].col, widen(a.table, fetched[k]));
     }
 }
 
@@ -87,9 +87,9 @@ __global__ void add_parts(const __grid_constant__ AddPartsArgs a, int parts, Swe
     const Place p = own_place(sweep);
     if (!p.inside)
         return;
-    Octet sum = widen(a.addend, fetch(a.addend, p.row, p.col));
+    Vec8 sum = widen(a.addend, fetch(a.addend, p.row, p.col));
     add_rows(sum, a.parts, p.col, 0, parts, [&](int part) { return part * a.out.rows + p.row; });
-    store_octet(a.out, p.row, p.col, sum);
+    store_vec8(a.out, p.row, p.col, sum);
 }
 
 } // namespace

@@ -34,54 +34,54 @@ __device__ __forceinline__ void store(const Tensor &t, int64_t row, int64_t col,
 }
 
 // Neighbours in a row, which move 16 bytes at a time where they are aligned.
-constexpr int OCTET = 8;
+constexpr int VEC8 = 8;
 
-struct Octet {
-    float v[OCTET];
+struct Vec8 {
+    float v[VEC8];
 };
 
-__device__ __forceinline__ Octet unpack_octet(uint4 bits) {
+__device__ __forceinline__ Vec8 unpack_vec8(uint4 bits) {
     const float2 a = unpack_bf16(bits.x), b = unpack_bf16(bits.y), c = unpack_bf16(bits.z),
                  d = unpack_bf16(bits.w);
     return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
 }
 
-__device__ __forceinline__ uint4 pack_octet(const Octet &o) {
+__device__ __forceinline__ uint4 pack_vec8(const Vec8 &o) {
     return make_uint4(pack_bf16(o.v[0], o.v[1]), pack_bf16(o.v[2], o.v[3]),
                       pack_bf16(o.v[4], o.v[5]), pack_bf16(o.v[6], o.v[7]));
 }
 
 // Zeros past the last column.
-__device__ __forceinline__ Octet load_octet(const Tensor &t, int64_t row, int64_t col) {
+__device__ __forceinline__ Vec8 load_vec8(const Tensor &t, int64_t row, int64_t col) {
     const bool narrow = t.dtype == DTYPE_BF16;
     const char *at = t.data + (row * t.stride + col) * (narrow ? 2 : 4);
-    if (col + OCTET <= t.cols && is_aligned(at, 16)) {
+    if (col + VEC8 <= t.cols && is_aligned(at, 16)) {
         if (narrow)
-            return unpack_octet(*reinterpret_cast<const uint4 *>(at));
+            return unpack_vec8(*reinterpret_cast<const uint4 *>(at));
         const float4 a = reinterpret_cast<const float4 *>(at)[0],
                      b = reinterpret_cast<const float4 *>(at)[1];
         return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
     }
-    Octet o;
+    Vec8 o;
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
+    for (int i = 0; i < VEC8; i++)
         o.v[i] = col + i < t.cols ? load(t, row, col + i) : 0;
     return o;
 }
 
 // Nothing is written past the last column.
-__device__ __forceinline__ void store_octet(const Tensor &t, int64_t row, int64_t col,
-                                            const Octet &o) {
+__device__ __forceinline__ void store_vec8(const Tensor &t, int64_t row, int64_t col,
+                                           const Vec8 &o) {
     const bool narrow = t.dtype == DTYPE_BF16;
     char *at = t.data + (row * t.stride + col) * (narrow ? 2 : 4);
-    if (col + OCTET > t.cols || !is_aligned(at, 16)) {
+    if (col + VEC8 > t.cols || !is_aligned(at, 16)) {
 #pragma unroll
-        for (int i = 0; i < OCTET; i++) {
+        for (int i = 0; i < VEC8; i++) {
             if (col + i < t.cols)
                 store(t, row, col + i, o.v[i]);
         }
     } else if (narrow) {
-        *reinterpret_cast<uint4 *>(at) = pack_octet(o);
+        *reinterpret_cast<uint4 *>(at) = pack_vec8(o);
     } else {
         reinterpret_cast<float4 *>(at)[0] = make_float4(o.v[0], o.v[1], o.v[2], o.v[3]);
         reinterpret_cast<float4 *>(at)[1] = make_float4(o.v[4], o.v[5], o.v[6], o.v[7]);

@@ -70,7 +70,7 @@ __global__ void find_runs(int32_t *ends, const uint64_t *keys, int tokens) {
     ends[place] = starts ? search(keys, place + 1, tokens, key_of(row + 1, 0)) : 0;
 }
 
-__device__ __forceinline__ void add_tokens(Octet &sum, const Tensor &dy, int64_t col,
+__device__ __forceinline__ void add_tokens(Vec8 &sum, const Tensor &dy, int64_t col,
                                            const uint64_t *keys, int first, int end) {
     add_rows(sum, dy, col, first, end, [&](int place) { return (uint32_t)keys[place]; });
 }
@@ -84,13 +84,13 @@ __global__ void sum_bundles(const __grid_constant__ Tensor bundles,
     const int first = (int)p.row * TOKEN_BUNDLE, end = first + TOKEN_BUNDLE;
     if (row_in(keys[first]) == NO_ROW || row_in(keys[first]) != row_in(keys[end - 1]))
         return;
-    Octet sum = {};
+    Vec8 sum = {};
     add_tokens(sum, dy, p.col, keys, first, end);
-    store_octet(bundles, p.row, p.col, sum);
+    store_vec8(bundles, p.row, p.col, sum);
 }
 
 __global__ void add_runs(const __grid_constant__ EmbedBackwardArgs a,
-                         const __grid_constant__ EmbedRoom room, const uint64_t *keys,
+                         const __grid_constant__ EmbedWorkspace room, const uint64_t *keys,
                          Sweep sweep) {
     const Place p = own_place(sweep);
     const int first = (int)p.row, end = p.inside ? room.run_ends[first] : 0;
@@ -100,20 +100,20 @@ __global__ void add_runs(const __grid_constant__ EmbedBackwardArgs a,
     const Fetched old = fetch(a.grad, row, p.col);
     const int first_bundle = (first + TOKEN_BUNDLE - 1) / TOKEN_BUNDLE,
               bundles = max(end / TOKEN_BUNDLE - first_bundle, 0), bundled = bundles * TOKEN_BUNDLE;
-    Octet sum = {};
+    Vec8 sum = {};
     // The tokens before and after the whole bundles, and then those.
     add_rows(sum, a.dy, p.col, first, end - bundled, [&](int place) {
         return (uint32_t)keys[place < first_bundle * TOKEN_BUNDLE ? place : place + bundled];
     });
     add_rows(sum, room.bundles, p.col, 0, bundles, [&](int i) { return first_bundle + i; });
     add_to(sum, widen(a.grad, old));
-    store_octet(a.grad, row, p.col, sum);
+    store_vec8(a.grad, row, p.col, sum);
 }
 
 } // namespace
 
 void cuda_embed_backward(const Backend *, const EmbedBackwardArgs *a, Workspace *workspace) {
-    const EmbedRoom room = embed_backward_room(a, workspace);
+    const EmbedWorkspace room = embed_backward_workspace(a, workspace);
     REQUIRE(a->dy.rows <= 1 << 30);
     const int tokens = (int)a->dy.rows;
     const int64_t blocks = ceil_div(tokens, THREADS);

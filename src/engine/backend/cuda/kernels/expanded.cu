@@ -26,11 +26,11 @@ constexpr int MEAN_LANES = 8;
 __global__ void find_means(float *means, Tensor dout, Tensor out) {
     const int64_t row = grid_index() / MEAN_LANES;
     float sum = 0;
-    for (int col = lane_index() % MEAN_LANES * OCTET; row < out.rows && col < out.cols;
-         col += MEAN_LANES * OCTET) {
-        const Octet a = load_octet(dout, row, col), b = load_octet(out, row, col);
+    for (int col = lane_index() % MEAN_LANES * VEC8; row < out.rows && col < out.cols;
+         col += MEAN_LANES * VEC8) {
+        const Vec8 a = load_vec8(dout, row, col), b = load_vec8(out, row, col);
 #pragma unroll
-        for (int i = 0; i < OCTET; i++)
+        for (int i = 0; i < VEC8; i++)
             sum = fmaf(a.v[i], b.v[i], sum);
     }
     sum = warp_sum<MEAN_LANES>(sum);
@@ -42,7 +42,7 @@ __global__ void find_means(float *means, Tensor dout, Tensor out) {
 
 void cuda_expanded_attention(const Backend *, const ExpandedAttentionArgs *a,
                              Workspace *workspace) {
-    const ExpandedRoom room = expanded_room(a, false, workspace);
+    const ExpandedWorkspace room = expanded_workspace(a, false, workspace);
     const Problem p = problem_of(a);
     if (expanded_takes_tiles(a))
         with_shape(expanded_widths(a),
@@ -53,7 +53,7 @@ void cuda_expanded_attention(const Backend *, const ExpandedAttentionArgs *a,
 
 void cuda_expanded_backward(const Backend *, const ExpandedBackwardArgs *a, Workspace *workspace) {
     const ExpandedAttentionArgs *f = &a->forward;
-    const ExpandedRoom room = expanded_room(f, true, workspace);
+    const ExpandedWorkspace room = expanded_workspace(f, true, workspace);
     const HeadWidths widths = expanded_widths(f);
     Problem p = problem_of(f);
     p.d = heads_of(widths, a->dqueries, a->dkeys_values, a->dshared_keys, a->dout);

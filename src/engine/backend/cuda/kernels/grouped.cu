@@ -22,9 +22,9 @@ __device__ __forceinline__ uint4 plus(uint4 old, const float *sums, bool narrow)
                           __float_as_uint(__uint_as_float(old.z) + a.z),
                           __float_as_uint(__uint_as_float(old.w) + a.w));
     const float4 b = *reinterpret_cast<const float4 *>(sums + 4);
-    const Octet o = unpack_octet(old);
-    return pack_octet({{o.v[0] + a.x, o.v[1] + a.y, o.v[2] + a.z, o.v[3] + a.w, o.v[4] + b.x,
-                        o.v[5] + b.y, o.v[6] + b.z, o.v[7] + b.w}});
+    const Vec8 o = unpack_vec8(old);
+    return pack_vec8({{o.v[0] + a.x, o.v[1] + a.y, o.v[2] + a.z, o.v[3] + a.w, o.v[4] + b.x,
+                       o.v[5] + b.y, o.v[6] + b.z, o.v[7] + b.w}});
 }
 
 // 16 bytes for each thread, and the old values of several rows at once, to hide their latency.
@@ -63,7 +63,7 @@ __device__ __forceinline__ void write_one(const Tensor &out, const Task &task, i
 template <typename P>
 __device__ __forceinline__ void write_sums(const Tensor &out, const Task &task,
                                            const typename P::Shared &s, bool accumulate) {
-    if (!rows_aligned(out) || task.cols % OCTET) {
+    if (!rows_aligned(out) || task.cols % VEC8) {
 #pragma unroll 1
         for (int i = thread_index(); i < task.rows * task.cols; i += P::THREADS)
             write_one(out, task, i / task.cols, i % task.cols, s.sums[i / task.cols][i % task.cols],
@@ -181,7 +181,7 @@ int64_t most_tasks(const GroupedMatmulArgs *a, int64_t rows, int tile_rows, int 
 }
 
 template <typename P>
-void launch_applying(const GroupedMatmulArgs *a, const GroupedRoom *room, int64_t rows) {
+void launch_applying(const GroupedMatmulArgs *a, const GroupedWorkspace *room, int64_t rows) {
     launch(apply_experts<P>,
            {{most_tasks(a, rows, P::ROWS, P::COLS)}, P::THREADS, sizeof(typename P::Shared)}, *a,
            room->fused != FUSED_NOTHING, room->dscale_parts);
@@ -189,7 +189,8 @@ void launch_applying(const GroupedMatmulArgs *a, const GroupedRoom *room, int64_
 
 } // namespace
 
-void multiply_groups(const GroupedMatmulArgs *a, const GroupedRoom *room, int64_t likely_rows) {
+void multiply_groups(const GroupedMatmulArgs *a, const GroupedWorkspace *room,
+                     int64_t likely_rows) {
     if (!suits_tensor_cores(a->x, a->weights))
         launch(
             apply_experts_plainly,

@@ -7,7 +7,7 @@
 namespace {
 
 struct Job {
-    Quantised out;
+    Quantized out;
     GroupedFactor factor; // if it is gated, its values are only the gates
     Tensor ups;
 };
@@ -25,29 +25,29 @@ __device__ __forceinline__ Group own_group(const GroupedFactor &f, int strip) {
 template <bool DOWN>
 __device__ __forceinline__ void write_rounded(const Tensor &out, const MxPatch<DOWN> &patch,
                                               int first_row, int end_row, int first_col) {
-    Octet runs[OCTET];
+    Vec8 runs[VEC8];
 #pragma unroll
-    for (int i = 0; i < OCTET; i++) {
-        const Octet run = patch.run(i);
+    for (int i = 0; i < VEC8; i++) {
+        const Vec8 run = patch.run(i);
         const int scale = mx_block_scale(run);
         runs[i] = mx_decode(mx_encode(run, scale), scale);
     }
     const int row = first_row + (DOWN ? patch.at : patch.lane),
               col = first_col + (DOWN ? patch.lane : patch.at);
 #pragma unroll
-    for (int i = 0; i < OCTET; i++) {
-        Octet values;
+    for (int i = 0; i < VEC8; i++) {
+        Vec8 values;
 #pragma unroll
-        for (int j = 0; j < OCTET; j++)
+        for (int j = 0; j < VEC8; j++)
             values.v[j] = DOWN ? runs[j].v[i] : runs[i].v[j];
         if (row + i < end_row && col < out.cols) // rows are padded to whole runs
-            *reinterpret_cast<uint4 *>(row_of<uint16_t>(out, row + i) + col) = pack_octet(values);
+            *reinterpret_cast<uint4 *>(row_of<uint16_t>(out, row + i) + col) = pack_vec8(values);
     }
 }
 
 // A block for each tile of each strip.
 template <bool DOWN, bool GATED>
-__global__ void __launch_bounds__(MX_TILE_THREADS) quantise_tile(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(MX_TILE_THREADS) quantize_tile(const __grid_constant__ Job job) {
     const GroupedFactor &f = job.factor;
     const int across = (int)ceil_div(f.values.cols, PACKED_TILE), strip = (int)blockIdx.x / across,
               col = (int)blockIdx.x % across * PACKED_TILE;
@@ -63,9 +63,9 @@ __global__ void __launch_bounds__(MX_TILE_THREADS) quantise_tile(const __grid_co
         const uint4 bits = load_bf16_bits(f.values, row, col + c);
         if (!GATED)
             return bits;
-        const Octet ups = unpack_octet(load_bf16_bits(job.ups, row, col + c));
+        const Vec8 ups = unpack_vec8(load_bf16_bits(job.ups, row, col + c));
         const float scale = scales && row >= 0 ? scales[row] : 1;
-        return pack_octet(swiglu(unpack_octet(bits), ups, scale));
+        return pack_vec8(swiglu(unpack_vec8(bits), ups, scale));
     };
     const MxPatch<DOWN> patch(load);
     if (tensor_present(job.out.rounded))
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(MX_TILE_THREADS) quantise_tile(const __grid_co
 
 } // namespace
 
-void quantise_groups(Quantised out, const GroupedFactor *f) {
+void quantize_groups(Quantized out, const GroupedFactor *f) {
     if (!f->rows)
         return;
     REQUIRE(!f->gated || !f->down);
@@ -87,8 +87,8 @@ void quantise_groups(Quantised out, const GroupedFactor *f) {
                                : first_strip(f->rows, f->offsets.cols - 1, PACKED_TILE);
     Job job = {out, *f, tensor_cols(f->values, f->values.cols - cols, cols)};
     job.factor.values.cols = cols;
-    launch(f->down    ? quantise_tile<true, false>
-           : f->gated ? quantise_tile<false, true>
-                      : quantise_tile<false, false>,
+    launch(f->down    ? quantize_tile<true, false>
+           : f->gated ? quantize_tile<false, true>
+                      : quantize_tile<false, false>,
            {{strips * ceil_div(cols, PACKED_TILE)}, MX_TILE_THREADS}, job);
 }

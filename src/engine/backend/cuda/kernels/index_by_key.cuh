@@ -30,9 +30,9 @@ __device__ __forceinline__ int first_where(const LossChunk &c, Test holds) {
 }
 
 // `heads` is the indexer's queries with a row for each head.
-template <typename Stage>
-__device__ __forceinline__ void fetch_query(Stage &stage, const LossChunk &c, const Tensor &heads,
-                                            int query, int first_key) {
+template <typename DsaPhase>
+__device__ __forceinline__ void fetch_query(DsaPhase &stage, const LossChunk &c,
+                                            const Tensor &heads, int query, int first_key) {
     const Tensor &weights = c.args.index.weights;
     const int64_t first_row = (c.first_query + query) * weights.cols;
     fetch_tile<TILE_THREADS>(stage.heads, heads, 0, rows_aligned(heads),

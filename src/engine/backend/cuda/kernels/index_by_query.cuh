@@ -22,19 +22,19 @@ template <int HEADS, int DEPTH> struct QueryShared {
 };
 
 template <int HEADS, int DEPTH>
-__device__ __forceinline__ void load_query(QueryShared<HEADS, DEPTH> &s, const IndexSelectArgs &a,
+__device__ __forceinline__ void load_query(QueryShared<HEADS, DEPTH> &s, const IndexerTopkArgs &a,
                                            int64_t query) {
     const int heads = (int)a.weights.cols, width = (int)a.keys.cols;
 #pragma unroll 1
-    for (int i = thread_index(); i < HEADS * DEPTH / OCTET; i += THREADS) {
-        const int head = i / (DEPTH / OCTET), col = i % (DEPTH / OCTET) * OCTET,
+    for (int i = thread_index(); i < HEADS * DEPTH / VEC8; i += THREADS) {
+        const int head = i / (DEPTH / VEC8), col = i % (DEPTH / VEC8) * VEC8,
                   left = head < heads ? width - col : 0;
         const uint16_t *from = row_of<uint16_t>(a.queries, query) + head * width + col;
-        const uint4 bits = left >= OCTET && is_aligned(from, 16)
+        const uint4 bits = left >= VEC8 && is_aligned(from, 16)
                                ? *reinterpret_cast<const uint4 *>(from)
                                : load_chunk_slowly(from, left);
         uint32_t *to =
-            reinterpret_cast<uint32_t *>(&s.heads.at[head][col / 32 * 32]) + col / OCTET % 4;
+            reinterpret_cast<uint32_t *>(&s.heads.at[head][col / 32 * 32]) + col / VEC8 % 4;
         to[0] = bits.x, to[4] = bits.y, to[8] = bits.z, to[12] = bits.w;
     }
     if (const int head = thread_index(); head < HEADS)
@@ -51,11 +51,11 @@ __device__ __forceinline__ void fetch_keys(QueryShared<HEADS, DEPTH> &s, const L
     uint16_t *to = s.keys[stage].at[row];
     if (rows_aligned(keys) && keys.cols == DEPTH) {
 #pragma unroll
-        for (int col = 0; col < DEPTH; col += 2 * OCTET)
-            cp_async_16(to + half * OCTET + col, from + half * OCTET + col, key < 0 ? 0 : 16);
+        for (int col = 0; col < DEPTH; col += 2 * VEC8)
+            cp_async_16(to + half * VEC8 + col, from + half * VEC8 + col, key < 0 ? 0 : 16);
     } else {
 #pragma unroll 1
-        for (int col = half * OCTET; col < DEPTH; col += 2 * OCTET)
+        for (int col = half * VEC8; col < DEPTH; col += 2 * VEC8)
             fetch_chunk(to + col, col < keys.cols ? from + col : from,
                         key < 0 ? 0 : (int)keys.cols - col, rows_aligned(keys));
     }
@@ -66,16 +66,15 @@ __device__ __forceinline__ void fetch_keys(QueryShared<HEADS, DEPTH> &s, const L
     cp_async_commit();
 }
 
-__device__ __forceinline__ void add_key_octet(const Tensor &dkeys, int key, int col,
-                                              const Octet &o) {
+__device__ __forceinline__ void add_key_vec8(const Tensor &dkeys, int key, int col, const Vec8 &o) {
     float *to = row_of<float>(dkeys, key) + col;
-    if (col + OCTET <= dkeys.cols && is_aligned(to, 16)) {
+    if (col + VEC8 <= dkeys.cols && is_aligned(to, 16)) {
         add_atomically(to, o.v[0], o.v[1], o.v[2], o.v[3]);
         add_atomically(to + 4, o.v[4], o.v[5], o.v[6], o.v[7]);
         return;
     }
 #pragma unroll
-    for (int i = 0; i < OCTET; i++) {
+    for (int i = 0; i < VEC8; i++) {
         if (col + i < dkeys.cols)
             atomicAdd(to + i, o.v[i]);
     }
@@ -95,15 +94,15 @@ __device__ __forceinline__ void send_to_keys(const LossChunk &c, const Attended 
                          right_from_kn(heads, i / 2 * 16, first + i % 2 * 16));
 #pragma unroll
         for (int lower = 0; lower < 4; lower += 2) {
-            const int slot = first_slot + sum_row(lower), col = first + lane_index() % 4 * OCTET;
-            Octet o;
+            const int slot = first_slot + sum_row(lower), col = first + lane_index() % 4 * VEC8;
+            Vec8 o;
 #pragma unroll
-            for (int i = 0; i < OCTET; i++)
+            for (int i = 0; i < VEC8; i++)
                 o.v[i] = sums[i / 4].v[i / 2 % 2][lower + i % 2];
             if (slot >= attended.count || col >= c.args.dkeys.cols)
                 continue;
             if (c.room.key_sum == ATOMICALLY)
-                add_key_octet(c.args.dkeys, attended.key(slot), col, o);
+                add_key_vec8(c.args.dkeys, attended.key(slot), col, o);
             else
                 store_key_row(c.room.key_rows, pair_of(c, slot), col, o);
         }
@@ -117,14 +116,14 @@ __device__ __forceinline__ void take_keys(QueryShared<HEADS, DEPTH> &s,
                                           const Attended &attended, int first_slot) {
     const int row = 16 * warp_index(), stage = first_slot / KEYS % 2;
     const float *dscores = s.dscores[stage] + row;
-    const uint16_t *own = &s.keys[stage].at[row + lane_index() / 4][lane_index() % 4 * OCTET];
+    const uint16_t *own = &s.keys[stage].at[row + lane_index() / 4][lane_index() % 4 * VEC8];
     Sums dots[HEADS / 16] = {};
     uint4 upper = {}, lower = {};
     find_dots(dots, s.heads, [&](int k) -> Fragment {
         if (k % 2)
             return {{upper.z, lower.z, upper.w, lower.w}};
         upper = *reinterpret_cast<const uint4 *>(own + 16 * k);
-        lower = *reinterpret_cast<const uint4 *>(own + 16 * k + 8 * (DEPTH + OCTET));
+        lower = *reinterpret_cast<const uint4 *>(own + 16 * k + 8 * (DEPTH + VEC8));
         return {{upper.x, lower.x, upper.y, lower.y}};
     });
     Fragment ddots[HEADS / 16];

@@ -7,7 +7,7 @@
 namespace {
 
 __global__ void go_back_plainly(const __grid_constant__ LossChunk c) {
-    const IndexSelectArgs &a = c.args.index;
+    const IndexerTopkArgs &a = c.args.index;
     const int64_t query = c.first_query + blockIdx.x, heads = a.weights.cols, width = a.keys.cols;
     const Attended attended = c.attended(blockIdx.x);
     const auto ddot = [&](int slot, int64_t head) -> float & {
@@ -34,12 +34,12 @@ __global__ void go_back_plainly(const __grid_constant__ LossChunk c) {
         store(c.args.dqueries, query, col, sum);
     }
     for (int slot = thread_index(); slot < attended.count; slot += (int)blockDim.x) {
-        for (int col = 0; col < width; col += OCTET) {
-            Octet sum = {};
+        for (int col = 0; col < width; col += VEC8) {
+            Vec8 sum = {};
 #pragma unroll 1
             for (int head = 0; head < heads; head++) {
 #pragma unroll
-                for (int i = 0; i < OCTET; i++) {
+                for (int i = 0; i < VEC8; i++) {
                     if (col + i < width)
                         sum.v[i] = fmaf(ddot(slot, head),
                                         load(a.queries, query, head * width + col + i), sum.v[i]);
@@ -55,9 +55,9 @@ template <int HEADS, int DEPTH> void go_back_on_tensor_cores(const LossChunk &c)
            {{c.queries}, THREADS, sizeof(QueryShared<HEADS, DEPTH>)}, c);
     if (c.room.key_sum != BY_KEY_TILE)
         return;
-    const Sight &sight = c.args.attention.sight;
-    const int64_t from = c.first_query / sight_queries(&sight) * sight.seq_len,
-                  to = sight_token(&sight, c.first_query + c.queries - 1) + 1;
+    const CausalMask &causal_mask = c.args.attention.causal_mask;
+    const int64_t from = c.first_query / causal_mask_queries(&causal_mask) * causal_mask.seq_len,
+                  to = causal_mask_token(&causal_mask, c.first_query + c.queries - 1) + 1;
     launch(go_back_by_key<HEADS, DEPTH>,
            {{ceil_div(to - from, TILE_KEYS)}, TILE_THREADS, sizeof(KeyTileShared<HEADS, DEPTH>)}, c,
            tensor_reshape(c.args.index.queries, c.args.dkeys.cols), (int)from);
@@ -74,9 +74,9 @@ void find_index_gradients(const LossChunk &c) {
     else if (heads <= 32)
         go_back_on_tensor_cores<32, WIDEST_INDEX_HEAD>(c);
     else
-        go_back_on_tensor_cores<MOST_INDEX_HEADS, WIDEST_INDEX_HEAD>(c);
+        go_back_on_tensor_cores<MAX_INDEX_HEADS, WIDEST_INDEX_HEAD>(c);
     if (c.room.key_rows.rows)
         sum_by_key(c.args.dkeys,
-                   {c.room.key_rows, c.args.attention.selection, c.args.attention.sight,
+                   {c.room.key_rows, c.args.attention.selection, c.args.attention.causal_mask,
                     c.first_query, c.queries, c.room.scores.cols});
 }

@@ -58,7 +58,7 @@ __device__ __forceinline__ void load_heads(float *factors, uint4 *heads, const H
 #pragma unroll(WHOLE ? 3 : 1)
     for (int i = warp_index(); i < (width + STEP - 1) / STEP * (HEADS / 16); i += WARPS) {
         const int head = i % (HEADS / 16) * 16 + lane_index() / 4,
-                  col = i / (HEADS / 16) * STEP + lane_index() % 4 * OCTET;
+                  col = i / (HEADS / 16) * STEP + lane_index() % 4 * VEC8;
         const uint4 upper =
                         load_chunk<WHOLE>(first + min(head, count - 1) * width + col, width - col),
                     lower = load_chunk<WHOLE>(first + min(head + 8, count - 1) * width + col,
@@ -84,7 +84,7 @@ template <int HEADS, bool WHOLE>
 __device__ __forceinline__ void multiply_keys(float (&dots)[HEADS / 16][WARP_KEYS / 8][4],
                                               const uint4 *heads, const Tensor &keys,
                                               const int *warp_keys) {
-    const int width = (int)keys.cols, own_col = lane_index() % 4 * OCTET;
+    const int width = (int)keys.cols, own_col = lane_index() % 4 * VEC8;
     const uint16_t *rows[WARP_KEYS / 8];
 #pragma unroll
     for (int n = 0; n < WARP_KEYS / 8; n++)
@@ -226,7 +226,7 @@ __global__ void diverge(const __grid_constant__ LossChunk c) {
 } // namespace
 
 void cuda_index_loss(const Backend *backend, const IndexLossArgs *a, Workspace *workspace) {
-    LossChunk c = {*a, index_loss_room(backend, a, workspace)};
+    LossChunk c = {*a, index_loss_workspace(backend, a, workspace)};
     const AttentionArgs &f = a->attention;
     const FillArgs zeros = {a->dkeys};
     cuda_fill(backend, &zeros, nullptr);

@@ -6,12 +6,13 @@
 
 struct LossChunk {
     IndexLossArgs args;
-    IndexLossRoom room;
+    IndexLossWorkspace room;
     int64_t first_query, queries;
 
     // These count queries from the chunk's first.
     __device__ __forceinline__ Attended attended(int64_t query) const {
-        return attended_by(args.attention.selection, args.attention.sight, first_query + query);
+        return attended_by(args.attention.selection, args.attention.causal_mask,
+                           first_query + query);
     }
 
     __device__ __forceinline__ bool is_real(int64_t query) const {
@@ -26,7 +27,7 @@ void find_index_gradients(const LossChunk &c);
 __device__ __forceinline__ uint4 load_chunk_slowly(const uint16_t *from, int count) {
     uint4 bits = {};
 #pragma unroll 1
-    for (int i = min(count, OCTET) - 1; i >= 0; i--)
+    for (int i = min(count, VEC8) - 1; i >= 0; i--)
         bits = make_uint4(bits.x << 16 | from[i], bits.y << 16 | bits.x >> 16,
                           bits.z << 16 | bits.y >> 16, bits.w << 16 | bits.z >> 16);
     return bits;

@@ -9,7 +9,7 @@ namespace {
 constexpr int THREADS = 256;
 
 struct Chunk {
-    IndexSelectArgs args;
+    IndexerTopkArgs args;
     Tensor ranks;
     int64_t first_band, first_query;
 };
@@ -19,14 +19,14 @@ struct Visible {
     int sequence, first, end;
 };
 
-__device__ int sequence_start(const Sight &sight, int64_t query) {
-    return (int)(query / sight_queries(&sight) * sight.seq_len);
+__device__ int sequence_start(const CausalMask &causal_mask, int64_t query) {
+    return (int)(query / causal_mask_queries(&causal_mask) * causal_mask.seq_len);
 }
 
-__device__ Visible visible_to(const Sight &sight, int64_t query) {
-    const int sequence = sequence_start(sight, query);
-    return {sequence, *row_of<int32_t>(sight.starts, query) - sequence,
-            (int)sight_token(&sight, query) + 1 - sequence};
+__device__ Visible visible_to(const CausalMask &causal_mask, int64_t query) {
+    const int sequence = sequence_start(causal_mask, query);
+    return {sequence, *row_of<int32_t>(causal_mask.starts, query) - sequence,
+            (int)causal_mask_token(&causal_mask, query) + 1 - sequence};
 }
 
 // ---- On tensor cores. A warp keeps 64 keys in its registers, and the heads of 16 queries stream
@@ -34,14 +34,14 @@ __device__ Visible visible_to(const Sight &sight, int64_t query) {
 
 constexpr int WARP_KEYS = 64, BLOCK_KEYS = THREADS / WARP * WARP_KEYS, STAGE_HEADS = 4, STAGES = 3;
 
-template <int DEPTH> struct Stage {
+template <int DEPTH> struct DsaPhase {
     Tile<STAGE_HEADS * 16, DEPTH> queries; // by head, then by query
     float weights[STAGE_HEADS * 16];
 };
 
 template <int DEPTH> struct RankingShared {
     Tile<BLOCK_KEYS, DEPTH> keys;
-    Stage<DEPTH> stages[STAGES];
+    DsaPhase<DEPTH> stages[STAGES];
 };
 
 // Where a block is in its stream: at these heads of the 16 queries from this one.
@@ -61,14 +61,14 @@ struct Span {
 };
 
 __device__ Span span_of_block(const Chunk &c, int first_key) {
-    const Sight &sight = c.args.sight;
+    const CausalMask &causal_mask = c.args.causal_mask;
     const int64_t band = c.first_band + blockIdx.x;
-    const int first = (int)band_first_query(&sight, band),
-              end = (int)band_first_query(&sight, band + 1);
-    const Visible v = visible_to(sight, first);
+    const int first = (int)band_first_query(&causal_mask, band),
+              end = (int)band_first_query(&causal_mask, band + 1);
+    const Visible v = visible_to(causal_mask, first);
     Span span = {end, first, v.sequence, v.end - 1 - first};
     for (int query = first + lane_index(); query < end; query += WARP) {
-        const int start = *row_of<int32_t>(sight.starts, query) - v.sequence,
+        const int start = *row_of<int32_t>(causal_mask.starts, query) - v.sequence,
                   own = query + span.lead;
         if (own - start >= c.args.selection.cols && own >= first_key &&
             start < first_key + BLOCK_KEYS) {
@@ -83,13 +83,12 @@ __device__ Span span_of_block(const Chunk &c, int first_key) {
 
 // 16 threads take each query. Heads and queries past the last are copies of it, and go unused.
 template <int DEPTH>
-__device__ __forceinline__ void fetch_stage(Stage<DEPTH> &stage, const IndexSelectArgs &a,
+__device__ __forceinline__ void fetch_stage(DsaPhase<DEPTH> &stage, const IndexerTopkArgs &a,
                                             bool aligned, Cursor at, int end) {
-    constexpr int CHUNKS = DEPTH / OCTET;
+    constexpr int CHUNKS = DEPTH / VEC8;
     const int row = thread_index() / 16, place = thread_index() % 16,
               query = min(at.query + row, end - 1);
-    const int width = (int)a.keys.cols, last = (int)a.weights.cols - 1,
-              col = place % CHUNKS * OCTET;
+    const int width = (int)a.keys.cols, last = (int)a.weights.cols - 1, col = place % CHUNKS * VEC8;
     const uint16_t *from = row_of<uint16_t>(a.queries, query) + (col < width ? col : 0);
     const auto fetch = [&](bool is_aligned) {
 #pragma unroll
@@ -109,8 +108,8 @@ __device__ __forceinline__ void fetch_stage(Stage<DEPTH> &stage, const IndexSele
 }
 
 template <int DEPTH>
-__device__ __forceinline__ void add_head(Sums (&scores)[WARP_KEYS / 16], const Stage<DEPTH> &stage,
-                                         int head,
+__device__ __forceinline__ void add_head(Sums (&scores)[WARP_KEYS / 16],
+                                         const DsaPhase<DEPTH> &stage, int head,
                                          const Fragment (&keys)[WARP_KEYS / 16][DEPTH / 16]) {
     Sums dots[WARP_KEYS / 16] = {};
 #pragma unroll
@@ -154,7 +153,7 @@ template <int DEPTH>
 __global__ void __launch_bounds__(THREADS, 1)
     rank_in_tiles(const __grid_constant__ Chunk c, bool aligned) {
     auto &s = shared<RankingShared<DEPTH>>();
-    const IndexSelectArgs &a = c.args;
+    const IndexerTopkArgs &a = c.args;
     const int block_key = (int)blockIdx.y * BLOCK_KEYS, count = (int)a.weights.cols;
     const Span span = span_of_block(c, block_key);
     if (span.first >= span.end)
@@ -196,9 +195,9 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 // For F32, and for wide heads.
 __global__ void rank_plainly(const __grid_constant__ Chunk c) {
-    const IndexSelectArgs &a = c.args;
+    const IndexerTopkArgs &a = c.args;
     const int64_t query = c.first_query + blockIdx.x, width = a.keys.cols;
-    const Visible v = visible_to(a.sight, query);
+    const Visible v = visible_to(a.causal_mask, query);
     if (v.end - v.first <= a.selection.cols)
         return;
     for (int key = v.first + thread_index(); key < v.end; key += (int)blockDim.x) {
@@ -216,7 +215,7 @@ __global__ void rank_plainly(const __grid_constant__ Chunk c) {
 
 __global__ void __launch_bounds__(THREADS, 4) select_keys(const __grid_constant__ Chunk c) {
     const int64_t query = c.first_query + blockIdx.x;
-    const Visible v = visible_to(c.args.sight, query);
+    const Visible v = visible_to(c.args.causal_mask, query);
     const int k = (int)c.args.selection.cols;
     int32_t *out = row_of<int32_t>(c.args.selection, query);
     if (v.end - v.first > k) {
@@ -229,22 +228,24 @@ __global__ void __launch_bounds__(THREADS, 4) select_keys(const __grid_constant_
 }
 
 template <int DEPTH> void rank_on_tensor_cores(const Chunk &c, int64_t bands) {
-    const IndexSelectArgs &a = c.args;
+    const IndexerTopkArgs &a = c.args;
     const Tensor heads = tensor_reshape(a.queries, a.keys.cols);
     launch(rank_in_tiles<DEPTH>,
-           {{bands, ceil_div(a.sight.seq_len, BLOCK_KEYS)}, THREADS, sizeof(RankingShared<DEPTH>)},
+           {{bands, ceil_div(a.causal_mask.seq_len, BLOCK_KEYS)},
+            THREADS,
+            sizeof(RankingShared<DEPTH>)},
            c, rows_aligned(heads) && rows_aligned(a.keys));
 }
 
 } // namespace
 
-void cuda_index_select(const Backend *, const IndexSelectArgs *a, Workspace *workspace) {
-    const SelectRoom room = select_room(a, workspace);
-    const int threads = a->sight.seq_len > 2048 ? THREADS : 64;
+void cuda_indexer_topk(const Backend *, const IndexerTopkArgs *a, Workspace *workspace) {
+    const SelectWorkspace room = select_workspace(a, workspace);
+    const int threads = a->causal_mask.seq_len > 2048 ? THREADS : 64;
     for (int64_t band = 0; band < room.bands; band += room.chunk_bands) {
         const int64_t bands = min_i64(room.chunk_bands, room.bands - band);
-        const Chunk c = {*a, room.ranks, band, band_first_query(&a->sight, band)};
-        const int64_t queries = band_first_query(&a->sight, band + bands) - c.first_query;
+        const Chunk c = {*a, room.ranks, band, band_first_query(&a->causal_mask, band)};
+        const int64_t queries = band_first_query(&a->causal_mask, band + bands) - c.first_query;
         if (room.ranks.rows) {
             if (a->keys.dtype != DTYPE_BF16 || a->keys.cols > WIDEST_INDEX_HEAD)
                 launch(rank_plainly, {{queries}, threads}, c);

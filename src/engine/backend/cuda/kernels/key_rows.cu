@@ -19,7 +19,7 @@ __device__ __forceinline__ void find_rows(Lists &lists, const KeyRows &c, int fi
     const int query = thread_index();
     if (query >= c.queries)
         return;
-    const Attended attended = attended_by(c.selection, c.sight, c.first_query + query);
+    const Attended attended = attended_by(c.selection, c.causal_mask, c.first_query + query);
     int slot = attended.slots_before(first_key), next = attended.key(slot);
     for (int k = 0; k < KEYS; k++) {
         const bool found = next == first_key + k;
@@ -47,17 +47,17 @@ __device__ __forceinline__ void close_gaps(Lists &lists, int queries) {
     }
 }
 
-__device__ __forceinline__ void add_to(Octet &sum, const Octet &o) {
+__device__ __forceinline__ void add_to(Vec8 &sum, const Vec8 &o) {
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
+    for (int i = 0; i < VEC8; i++)
         sum.v[i] += o.v[i];
 }
 
-__device__ __forceinline__ Octet sum_of(const Tensor &rows, const int *list, int count, int col) {
-    Octet sum = {};
+__device__ __forceinline__ Vec8 sum_of(const Tensor &rows, const int *list, int count, int col) {
+    Vec8 sum = {};
     if (rows.dtype == DTYPE_F32) {
         for (int i = 0; i < count; i++)
-            add_to(sum, load_octet(rows, list[i], col));
+            add_to(sum, load_vec8(rows, list[i], col));
         return sum;
     }
     for (int first = 0; first < count; first += IN_FLIGHT) {
@@ -79,18 +79,18 @@ __global__ void __launch_bounds__(THREADS, 4)
     add_rows(const __grid_constant__ Tensor dkeys, const __grid_constant__ KeyRows c,
              int keys_from) {
     Lists &lists = shared<Lists>();
-    const int first_key = keys_from + (int)blockIdx.x * KEYS, octets = (int)c.rows.cols / OCTET;
+    const int first_key = keys_from + (int)blockIdx.x * KEYS, vec8s = (int)c.rows.cols / VEC8;
     find_rows(lists, c, first_key);
     __syncthreads();
     close_gaps(lists, (int)c.queries);
     __syncthreads();
-    for (int item = thread_index(); item < KEYS * octets; item += THREADS) {
-        const int k = item / octets, col = item % octets * OCTET;
+    for (int item = thread_index(); item < KEYS * vec8s; item += THREADS) {
+        const int k = item / vec8s, col = item % vec8s * VEC8;
         if (!lists.counts[k])
             continue;
-        Octet total = load_octet(dkeys, first_key + k, col);
+        Vec8 total = load_vec8(dkeys, first_key + k, col);
         add_to(total, sum_of(c.rows, lists.rows[k], lists.counts[k], col));
-        store_octet(dkeys, first_key + k, col, total);
+        store_vec8(dkeys, first_key + k, col, total);
     }
 }
 
@@ -103,8 +103,9 @@ void sum_by_key(Tensor dkeys, KeyRows chunk) {
         c.first_query += done;
         c.queries = min_i64(chunk.queries - done, THREADS);
         c.rows = tensor_rows(chunk.rows, done * c.slots, c.queries * c.slots);
-        const int64_t from = c.first_query / sight_queries(&c.sight) * c.sight.seq_len,
-                      to = sight_token(&c.sight, c.first_query + c.queries - 1) + 1;
+        const int64_t from = c.first_query / causal_mask_queries(&c.causal_mask) *
+                             c.causal_mask.seq_len,
+                      to = causal_mask_token(&c.causal_mask, c.first_query + c.queries - 1) + 1;
         launch(add_rows, {{ceil_div(to - from, KEYS)}, THREADS, sizeof(Lists)}, dkeys, c,
                (int)from);
     }

@@ -14,27 +14,27 @@ __device__ __forceinline__ float fixed_point_zero(uint32_t exponent) {
     return __uint_as_float(exponent << 23 | 0x4000);
 }
 
-__device__ __forceinline__ uint4 pack_fixed_point(const Octet &o) {
+__device__ __forceinline__ uint4 pack_fixed_point(const Vec8 &o) {
     uint32_t largest = 0, words[4];
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
+    for (int i = 0; i < VEC8; i++)
         largest = max(largest, __float_as_uint(o.v[i]) & 0x7FFFFFFF);
     const uint32_t exponent = min(((largest + 0x400) >> 23) + 10, 255U); // room to round up
     const float zero = fixed_point_zero(exponent);
 #pragma unroll
-    for (int i = 0; i < OCTET; i += 2)
+    for (int i = 0; i < VEC8; i += 2)
         words[i / 2] = (__float_as_uint(o.v[i] + zero) & 0x7FFF) |
                        (__float_as_uint(o.v[i + 1] + zero) & 0x7FFF) << 15 | exponent >> i << 30;
     return make_uint4(words[0], words[1], words[2], words[3]);
 }
 
-__device__ __forceinline__ Octet unpack_fixed_point(uint4 bits) {
+__device__ __forceinline__ Vec8 unpack_fixed_point(uint4 bits) {
     const uint32_t words[4] = {bits.x, bits.y, bits.z, bits.w},
                    exponent =
                        bits.x >> 30 | bits.y >> 30 << 2 | bits.z >> 30 << 4 | bits.w >> 30 << 6;
-    Octet o;
+    Vec8 o;
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
+    for (int i = 0; i < VEC8; i++)
         o.v[i] = __uint_as_float(exponent << 23 | (words[i / 2] >> i % 2 * 15 & 0x7FFF)) -
                  fixed_point_zero(exponent);
     return o;
@@ -42,7 +42,7 @@ __device__ __forceinline__ Octet unpack_fixed_point(uint4 bits) {
 
 // `col` is a multiple of 8, below rows.cols. Elements past the keys' width must be finite: zeros.
 __device__ __forceinline__ void store_key_row(const Tensor &rows, int64_t row, int col,
-                                              const Octet &o) {
+                                              const Vec8 &o) {
     if (rows.dtype == DTYPE_I16) {
         *reinterpret_cast<uint4 *>(row_of<uint16_t>(rows, row) + col) = pack_fixed_point(o);
         return;
@@ -55,7 +55,7 @@ __device__ __forceinline__ void store_key_row(const Tensor &rows, int64_t row, i
 struct KeyRows {
     Tensor rows; // I16 or F32, as key_rows_like() has it; only the slots in use are read
     Tensor selection;
-    Sight sight;
+    CausalMask causal_mask;
     int64_t first_query, queries; // the chunk
     int64_t slots;                // rows for each query, at least most_slots()
 };

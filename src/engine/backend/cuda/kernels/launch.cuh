@@ -10,8 +10,8 @@
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xFFFFFFFF;
-constexpr float LOG2_OF_E = 1.44269504F;     // turns an exponent into one for fast_exp2()
-constexpr int MOST_SHARED_BYTES = 227 << 10; // for a block, on every supported GPU
+constexpr float LOG2_OF_E = 1.44269504F;    // turns an exponent into one for fast_exp2()
+constexpr int MAX_SHARED_BYTES = 227 << 10; // for a block, on every supported GPU
 
 // Blocks have one dimension. Only a grid's first may pass 65,535.
 struct Launch {
@@ -41,7 +41,7 @@ void launch(void (*kernel)(Parameters...), Launch shape, const Arguments &...arg
 
 // The block's shared memory, for a launch with sizeof(Layout) bytes of it.
 template <typename Layout> __device__ __forceinline__ Layout &shared() {
-    static_assert(sizeof(Layout) <= MOST_SHARED_BYTES);
+    static_assert(sizeof(Layout) <= MAX_SHARED_BYTES);
     return *reinterpret_cast<Layout *>(shared_memory());
 }
 

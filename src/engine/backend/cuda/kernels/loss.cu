@@ -27,28 +27,28 @@ struct Logits {
 
 // With `all_rows` false, those without a target are not read, and get no totals.
 __global__ void total_segments(float *totals, Logits a, bool all_rows, Sweep segments) {
-    constexpr int EACH = LOGIT_SEGMENT / WARP / OCTET;
+    constexpr int EACH = LOGIT_SEGMENT / WARP / VEC8;
     const Tensor logits = known_f32(a.values);
     const int64_t segment = grid_index() / WARP;
     const Place p = place_of(segments, segment);
     if (!p.inside || (!all_rows && a.targets[p.row] < 0))
         return;
-    const int first = lane_index() * OCTET, cols = (int)min_i64(logits.cols - p.col, LOGIT_SEGMENT);
-    Octet x[EACH];
+    const int first = lane_index() * VEC8, cols = (int)min_i64(logits.cols - p.col, LOGIT_SEGMENT);
+    Vec8 x[EACH];
 #pragma unroll
     for (int k = 0; k < EACH; k++)
-        x[k] = widen(logits, fetch(logits, p.row, p.col + (first + k * WARP * OCTET)));
+        x[k] = widen(logits, fetch(logits, p.row, p.col + (first + k * WARP * VEC8)));
     float largest = -FLT_MAX, sum = 0; // finite, so that a segment may be all -infinity
 #pragma unroll
-    for (int n = 0; n < EACH * OCTET; n++) {
-        float &logit = x[n / OCTET].v[n % OCTET];
-        logit = first + n / OCTET * WARP * OCTET + n % OCTET < cols ? logit : -INFINITY;
+    for (int n = 0; n < EACH * VEC8; n++) {
+        float &logit = x[n / VEC8].v[n % VEC8];
+        logit = first + n / VEC8 * WARP * VEC8 + n % VEC8 < cols ? logit : -INFINITY;
         largest = fmaxf(largest, logit);
     }
     largest = warp_max(largest);
 #pragma unroll
-    for (int n = 0; n < EACH * OCTET; n++)
-        sum += fast_exp(x[n / OCTET].v[n % OCTET] - largest);
+    for (int n = 0; n < EACH * VEC8; n++)
+        sum += fast_exp(x[n / VEC8].v[n % VEC8] - largest);
     sum = warp_sum(sum);
     if (lane_index() > 0)
         return;
@@ -110,11 +110,11 @@ __global__ void exponentiate(Tensor values, const float *totals, Sweep sweep) {
     if (!p.inside)
         return;
     const float largest = totals[p.row * PART_TOTALS + PART_LARGEST];
-    Octet x = widen(logits, fetch(logits, p.row, p.col));
+    Vec8 x = widen(logits, fetch(logits, p.row, p.col));
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
+    for (int i = 0; i < VEC8; i++)
         x.v[i] = fast_exp(x.v[i] - largest);
-    store_octet(logits, p.row, p.col, x);
+    store_vec8(logits, p.row, p.col, x);
 }
 
 // With `part_totals`, the logits have been through exponentiate().
@@ -126,7 +126,7 @@ __global__ void write_gradient(const __grid_constant__ Tensor dlogits, Logits a,
     if (!p.inside)
         return;
     const int32_t target = a.targets[p.row];
-    Octet x = {};
+    Vec8 x = {};
     if (target >= 0) {
         const int64_t at = p.row * PART_TOTALS, hit = target - a.first_id - p.col;
         const float largest = totals[at + PART_LARGEST], sum = totals[at + PART_SUM];
@@ -134,16 +134,16 @@ __global__ void write_gradient(const __grid_constant__ Tensor dlogits, Logits a,
         const float factor =
             (part_totals ? fast_exp(part_totals[at + PART_LARGEST] - largest) : 1) / sum;
 #pragma unroll
-        for (int i = 0; i < OCTET; i++) {
+        for (int i = 0; i < VEC8; i++) {
             const float power = part_totals ? x.v[i] : fast_exp(x.v[i] - largest);
             x.v[i] = scale * fmaf(power, factor, hit == i ? -1.0F : 0.0F);
         }
     }
-    store_octet(dlogits, p.row, p.col, x);
+    store_vec8(dlogits, p.row, p.col, x);
 }
 
 Pieces segments_of(const Logits &logits, bool all_rows, Workspace *workspace) {
-    float *totals = segment_totals_room(logits.values, workspace);
+    float *totals = segment_totals_workspace(logits.values, workspace);
     const Sweep segments = sweep_of(logits.values.rows, logits.values.cols, LOGIT_SEGMENT);
     launch(total_segments, warps_for(segments.pieces), totals, logits, all_rows, segments);
     return {totals, segments.per_row.value, segments.per_row.value, 1};
@@ -151,7 +151,7 @@ Pieces segments_of(const Logits &logits, bool all_rows, Workspace *workspace) {
 
 void finish_loss(Tensor losses, Tensor dlogits, const Logits &logits, const Pieces &pieces,
                  const float *part_totals, float scale, Workspace *workspace) {
-    float *totals = row_totals_room(logits.values, workspace);
+    float *totals = row_totals_workspace(logits.values, workspace);
     launch(join_totals, warps_for(losses.rows), totals, (float *)losses.data, logits, pieces);
     const Sweep sweep = sweep_of(dlogits.rows, dlogits.cols);
     launch(write_gradient, launch_of(sweep), dlogits, logits, totals, part_totals, scale, sweep);

@@ -20,16 +20,16 @@ __device__ __forceinline__ float mx_scale_value(int scale) {
 }
 
 // Of the block that this run of 8 is a quarter of. All lanes of the warp call it.
-__device__ __forceinline__ int mx_block_scale(const Octet &run) {
+__device__ __forceinline__ int mx_block_scale(const Vec8 &run) {
     float largest = 0;
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
+    for (int i = 0; i < VEC8; i++)
         largest = fmaxf(largest, fabsf(run.v[i]));
-    return mx_scale_for(warp_max<MX_BLOCK / OCTET>(largest));
+    return mx_scale_for(warp_max<MX_BLOCK / VEC8>(largest));
 }
 
 // Eight codes, the first in the lowest byte.
-__device__ __forceinline__ uint2 mx_encode(const Octet &run, int scale) {
+__device__ __forceinline__ uint2 mx_encode(const Vec8 &run, int scale) {
     const float inverse = mx_scale_value(254 - scale);
     const auto pair = [&](int i) -> uint32_t {
         return pack_e4m3(run.v[i] * inverse, run.v[i + 1] * inverse);
@@ -37,7 +37,7 @@ __device__ __forceinline__ uint2 mx_encode(const Octet &run, int scale) {
     return make_uint2(pair(0) | pair(2) << 16, pair(4) | pair(6) << 16);
 }
 
-__device__ __forceinline__ Octet mx_decode(uint2 codes, int scale) {
+__device__ __forceinline__ Vec8 mx_decode(uint2 codes, int scale) {
     const float2 a = unpack_e4m3((uint16_t)codes.x), b = unpack_e4m3((uint16_t)(codes.x >> 16)),
                  c = unpack_e4m3((uint16_t)codes.y), d = unpack_e4m3((uint16_t)(codes.y >> 16));
     const float s = mx_scale_value(scale);
@@ -50,11 +50,11 @@ __device__ __forceinline__ uint4 load_bf16_bits(const Tensor &x, int64_t row, in
     if (row < 0 || row >= x.rows || col >= x.cols)
         return make_uint4(0, 0, 0, 0);
     const uint16_t *at = row_of<uint16_t>(x, row) + col;
-    if (col + OCTET <= x.cols && is_aligned(at, 16))
+    if (col + VEC8 <= x.cols && is_aligned(at, 16))
         return *reinterpret_cast<const uint4 *>(at);
     uint64_t low = 0, high = 0;
 #pragma unroll 1
-    for (int i = (int)min_i64(x.cols - col, OCTET) - 1; i >= 0; i--) {
+    for (int i = (int)min_i64(x.cols - col, VEC8) - 1; i >= 0; i--) {
         high = high << 16 | low >> 48;
         low = low << 16 | at[i];
     }
@@ -67,25 +67,25 @@ constexpr int MX_TILE_THREADS = 256;
 // lanes; otherwise its rows are.
 template <bool DOWN> struct MxPatch {
     int lane, at; // its first lane in the tile, and its first place along the depth
-    uint4 rows[OCTET];
+    uint4 rows[VEC8];
 
     // load(row, col) gives eight BF16 of the source from there on, counted from the tile's corner.
     template <typename Load> __device__ __forceinline__ explicit MxPatch(Load load) {
         const int t = thread_index();
         // Going down, a warp has 64 rows of 32 columns: it reads and writes 64 bytes in a piece.
-        lane = OCTET * (DOWN ? t / 8 % 16 : t / 16);
-        at = OCTET * (DOWN ? t % 8 + t / 128 * 8 : t % 16);
+        lane = VEC8 * (DOWN ? t / 8 % 16 : t / 16);
+        at = VEC8 * (DOWN ? t % 8 + t / 128 * 8 : t % 16);
 #pragma unroll
-        for (int i = 0; i < OCTET; i++)
+        for (int i = 0; i < VEC8; i++)
             rows[i] = DOWN ? load(at + i, lane) : load(lane + i, at);
     }
 
     // The values of lane + i, from `at` on. Call it from an unrolled loop.
-    __device__ __forceinline__ Octet run(int i) const {
-        Octet values;
+    __device__ __forceinline__ Vec8 run(int i) const {
+        Vec8 values;
 #pragma unroll
-        for (int j = 0; j < OCTET; j++)
-            values.v[j] = unpack_octet(rows[DOWN ? j : i]).v[DOWN ? i : j];
+        for (int j = 0; j < VEC8; j++)
+            values.v[j] = unpack_vec8(rows[DOWN ? j : i]).v[DOWN ? i : j];
         return values;
     }
 };
@@ -99,8 +99,8 @@ __device__ __forceinline__ void pack_tile(const PackedMx &out, int64_t first_lan
     uint8_t *codes = out.codes + lane * out.depth + at,
             *scales = out.scales + packed_scale_index(out.depth, lane, at);
 #pragma unroll
-    for (int i = 0; i < OCTET; i++) {
-        const Octet run = patch.run(i);
+    for (int i = 0; i < VEC8; i++) {
+        const Vec8 run = patch.run(i);
         const int scale = mx_block_scale(run);
         *reinterpret_cast<uint2 *>(codes + i * out.depth) = mx_encode(run, scale);
         if (patch.at % MX_BLOCK == 0)

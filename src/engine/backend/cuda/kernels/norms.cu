@@ -17,13 +17,13 @@ template <bool HELD> struct Share {
     }
 
     __device__ __forceinline__ int col(int k) const {
-        return (k * team.size + team.lane) * OCTET;
+        return (k * team.size + team.lane) * VEC8;
     }
 
     template <typename Visit> __device__ __forceinline__ void each(Visit visit) const {
         if constexpr (HELD) {
 #pragma unroll
-            for (int k = 0; k < TEAM_OCTETS; k++) {
+            for (int k = 0; k < TEAM_VEC8S; k++) {
                 if (col(k) < cols)
                     visit(k);
             }
@@ -39,7 +39,7 @@ template <bool HELD> struct Share {
     }
 
     // Of the gain or the bias.
-    __device__ __forceinline__ Octet parameter(const Tensor &t, int k) const {
+    __device__ __forceinline__ Vec8 parameter(const Tensor &t, int k) const {
         return widen(t, HELD ? fetch_aligned(t, 0, col(k)) : fetch(t, 0, col(k)));
     }
 };
@@ -48,7 +48,7 @@ template <bool HELD> struct Share {
 template <bool HELD, Dtype TYPE> struct Input {
     const Share<HELD> &share;
     const Tensor &tensor;
-    Fetched held[TEAM_OCTETS] = {};
+    Fetched held[TEAM_VEC8S] = {};
 
     __device__ __forceinline__ Input(const Share<HELD> &own, const Tensor &t)
         : share(own), tensor(t) {
@@ -67,17 +67,17 @@ template <bool HELD, Dtype TYPE> struct Input {
         return t;
     }
 
-    __device__ __forceinline__ Octet operator[](int k) const {
+    __device__ __forceinline__ Vec8 operator[](int k) const {
         if constexpr (HELD)
             return widen(typed(), held[k]);
         else
             return widen(tensor, fetch(tensor, share.row, share.col(k)));
     }
 
-    __device__ __forceinline__ Octet less(float mean, int k) const {
-        Octet o = (*this)[k];
+    __device__ __forceinline__ Vec8 less(float mean, int k) const {
+        Vec8 o = (*this)[k];
 #pragma unroll
-        for (int i = 0; i < OCTET; i++)
+        for (int i = 0; i < VEC8; i++)
             o.v[i] = share.has(k, i) ? o.v[i] - mean : 0;
         return o;
     }
@@ -86,9 +86,9 @@ template <bool HELD, Dtype TYPE> struct Input {
 template <bool HELD, Dtype X> __device__ __forceinline__ float mean_of(const Input<HELD, X> &x) {
     float sum[1] = {};
     x.share.each([&](int k) {
-        const Octet o = x[k];
+        const Vec8 o = x[k];
 #pragma unroll
-        for (int i = 0; i < OCTET; i++)
+        for (int i = 0; i < VEC8; i++)
             sum[0] += o.v[i];
     });
     sum_over(x.share.team, sum);
@@ -108,18 +108,18 @@ __global__ void __launch_bounds__(TEAM_BLOCK)
     const float mean = a.bias.data ? mean_of(x) : 0;
     float squares[1] = {};
     share.each([&](int k) {
-        const Octet o = x.less(mean, k);
+        const Vec8 o = x.less(mean, k);
 #pragma unroll
-        for (int i = 0; i < OCTET; i++)
+        for (int i = 0; i < VEC8; i++)
             squares[0] = fmaf(o.v[i], o.v[i], squares[0]);
     });
     sum_over(team, squares);
     const float scale = scale_of(squares[0], a.x.cols, a.epsilon);
     share.each([&](int k) {
-        const Octet gain = share.parameter(a.gain, k);
-        Octet o = x.less(mean, k);
+        const Vec8 gain = share.parameter(a.gain, k);
+        Vec8 o = x.less(mean, k);
 #pragma unroll
-        for (int i = 0; i < OCTET; i++)
+        for (int i = 0; i < VEC8; i++)
             o.v[i] = o.v[i] * scale * gain.v[i];
         if (a.bias.data)
             add_to(o, share.parameter(a.bias, k));
@@ -133,9 +133,9 @@ __device__ __forceinline__ int running_index(int k, int i, int thread) {
     return ((k * 2 + i / 4) * TEAM_BLOCK + thread) * 4 + i % 4;
 }
 
-__device__ __forceinline__ void add_running(float *running, int k, const Octet &o) {
+__device__ __forceinline__ void add_running(float *running, int k, const Vec8 &o) {
 #pragma unroll
-    for (int i = 0; i < OCTET; i += 4) {
+    for (int i = 0; i < VEC8; i += 4) {
         float4 &sum = *reinterpret_cast<float4 *>(running + running_index(k, i, thread_index()));
         const float4 old = sum;
         sum =
@@ -153,9 +153,9 @@ __device__ __forceinline__ void row_backward(const NormBackwardArgs &a, const Sh
     enum { SQUARES, U, UX, SUMS }; // u = gain * dy, and x is less its mean
     float sums[SUMS] = {};
     share.each([&](int k) {
-        const Octet gain = share.parameter(a.gain, k), o = x.less(mean, k), d = dy[k];
+        const Vec8 gain = share.parameter(a.gain, k), o = x.less(mean, k), d = dy[k];
 #pragma unroll
-        for (int i = 0; i < OCTET; i++) {
+        for (int i = 0; i < VEC8; i++) {
             const float u = gain.v[i] * d.v[i];
             sums[SQUARES] = fmaf(o.v[i], o.v[i], sums[SQUARES]);
             sums[U] += u;
@@ -167,10 +167,10 @@ __device__ __forceinline__ void row_backward(const NormBackwardArgs &a, const Sh
                 mean_u = a.dbias.data ? sums[U] / (float)a.x.cols : 0,
                 mean_un = sums[UX] * scale / (float)a.x.cols;
     share.each([&](int k) {
-        const Octet gain = share.parameter(a.gain, k), o = x.less(mean, k), d = dy[k];
-        Octet dx = addend[k], of_gain;
+        const Vec8 gain = share.parameter(a.gain, k), o = x.less(mean, k), d = dy[k];
+        Vec8 dx = addend[k], of_gain;
 #pragma unroll
-        for (int i = 0; i < OCTET; i++) {
+        for (int i = 0; i < VEC8; i++) {
             const float n = o.v[i] * scale;
             dx.v[i] = fmaf(scale, fmaf(-n, mean_un, gain.v[i] * d.v[i] - mean_u), dx.v[i]);
             of_gain.v[i] = d.v[i] * n;
@@ -185,7 +185,8 @@ __device__ __forceinline__ void row_backward(const NormBackwardArgs &a, const Sh
 
 template <bool HELD, Dtype X = DTYPE_BF16, Dtype DY = DTYPE_BF16>
 __global__ void __launch_bounds__(TEAM_BLOCK, 2)
-    normalize_backward(const __grid_constant__ NormBackwardArgs a, int team_size, NormRoom room) {
+    normalize_backward(const __grid_constant__ NormBackwardArgs a, int team_size,
+                       NormWorkspace room) {
     const Team team = own_team(team_size);
     const int cols = (int)a.x.cols, each = (int)room.running_floats, all = room.gradients * each;
     float *running = !HELD && room.running
@@ -201,11 +202,11 @@ __global__ void __launch_bounds__(TEAM_BLOCK, 2)
     __syncthreads();
     for (int gradient = 0; gradient < room.gradients; gradient++) {
         for (int col = thread_index(); col < cols; col += TEAM_BLOCK) {
-            const int octet = col / OCTET, k = octet * team.count / TEAM_BLOCK;
+            const int vec8 = col / VEC8, k = vec8 * team.count / TEAM_BLOCK;
             float sum = 0;
 #pragma unroll 1
-            for (int thread = octet & (team.size - 1); thread < TEAM_BLOCK; thread += team.size)
-                sum += running[gradient * each + running_index(k, col % OCTET, thread)];
+            for (int thread = vec8 & (team.size - 1); thread < TEAM_BLOCK; thread += team.size)
+                sum += running[gradient * each + running_index(k, col % VEC8, thread)];
             room.sums[((int64_t)blockIdx.x * room.gradients + gradient) * cols + col] = sum;
         }
     }
@@ -215,7 +216,7 @@ constexpr int JOIN_WARPS = 16;
 using JoinedSums = float[JOIN_WARPS][WARP];
 
 // A lane for each column, and a warp for every JOIN_WARPS-th block's sums.
-__global__ void join_blocks(float *dgain, float *dbias, int64_t cols, NormRoom room) {
+__global__ void join_blocks(float *dgain, float *dbias, int64_t cols, NormWorkspace room) {
     const int64_t col = (int64_t)blockIdx.x * WARP + lane_index();
     float *gradient = blockIdx.y ? dbias : dgain;
     float sum = 0;
@@ -235,7 +236,7 @@ __global__ void join_blocks(float *dgain, float *dbias, int64_t cols, NormRoom r
 }
 
 bool can_hold(Tensor x, Tensor gain) {
-    return x.cols % OCTET == 0 && x.cols <= TEAM_COLS && rows_aligned(x) && rows_aligned(gain);
+    return x.cols % VEC8 == 0 && x.cols <= TEAM_COLS && rows_aligned(x) && rows_aligned(gain);
 }
 
 auto forward_kernel(const NormArgs *a) {
@@ -265,7 +266,7 @@ void cuda_norm(const Backend *, const NormArgs *a, Workspace *) {
 }
 
 void cuda_norm_backward(const Backend *, const NormBackwardArgs *a, Workspace *workspace) {
-    const NormRoom room = norm_backward_room(a, workspace);
+    const NormWorkspace room = norm_backward_workspace(a, workspace);
     const size_t running_bytes =
         room.running ? 0 : sizeof(float[TEAM_COLS]) * (size_t)room.gradients;
     launch(backward_kernel(a), {{room.blocks}, TEAM_BLOCK, sizeof(TeamSums) + running_bytes}, *a,

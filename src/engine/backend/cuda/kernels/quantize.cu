@@ -12,11 +12,11 @@ __device__ __forceinline__ uint2 load_bytes(const Tensor &t, int64_t row, int64_
     if (row >= t.rows)
         return make_uint2(0, 0);
     const uint8_t *at = row_of<uint8_t>(t, row) + col;
-    if (col + OCTET <= t.cols && is_aligned(at, OCTET))
+    if (col + VEC8 <= t.cols && is_aligned(at, VEC8))
         return *reinterpret_cast<const uint2 *>(at);
     uint64_t bytes = 0;
 #pragma unroll 1
-    for (int i = 0; i < OCTET && col + i < t.cols; i++)
+    for (int i = 0; i < VEC8 && col + i < t.cols; i++)
         bytes |= (uint64_t)at[i] << 8 * i;
     return make_uint2((uint32_t)bytes, (uint32_t)(bytes >> 32));
 }
@@ -27,12 +27,12 @@ __device__ __forceinline__ void store_bytes(const Tensor &t, int64_t row, int64_
     if (row >= t.rows || col >= t.cols)
         return;
     uint8_t *at = row_of<uint8_t>(t, row) + col;
-    if (col + OCTET <= t.cols && is_aligned(at, OCTET)) {
+    if (col + VEC8 <= t.cols && is_aligned(at, VEC8)) {
         *reinterpret_cast<uint2 *>(at) = bytes;
         return;
     }
 #pragma unroll 1
-    for (int i = 0; i < OCTET && col + i < t.cols; i++)
+    for (int i = 0; i < VEC8 && col + i < t.cols; i++)
         at[i] = (uint8_t)(((uint64_t)bytes.y << 32 | bytes.x) >> 8 * i);
 }
 
@@ -47,12 +47,12 @@ struct Losses {
 };
 
 // Squares are summed in units of the scale, where FP32 has the range for them.
-__device__ __forceinline__ void count_losses(Losses &losses, const Octet &run, int scale) {
-    const Octet rounded = mx_decode(mx_encode(run, scale), UNIT_SCALE);
+__device__ __forceinline__ void count_losses(Losses &losses, const Vec8 &run, int scale) {
+    const Vec8 rounded = mx_decode(mx_encode(run, scale), UNIT_SCALE);
     int nonzero = 0, underflowed = 0;
     float squares = 0, error_squares = 0;
 #pragma unroll
-    for (int i = 0; i < OCTET; i++) {
+    for (int i = 0; i < VEC8; i++) {
         const float value = run.v[i] * mx_scale_value(254 - scale), error = rounded.v[i] - value;
         nonzero += run.v[i] != 0;
         underflowed += run.v[i] != 0 && rounded.v[i] == 0;
@@ -76,10 +76,10 @@ __device__ __forceinline__ void save_patch(const MxTensor &mx, const MxPatch<DOW
     if (DOWN && starts_block)
         store_bytes(mx.scales, row / MX_BLOCK, col, scales);
 #pragma unroll
-    for (int r = 0; r < OCTET; r++) {
-        Octet values = unpack_octet(patch.rows[r]);
+    for (int r = 0; r < VEC8; r++) {
+        Vec8 values = unpack_vec8(patch.rows[r]);
 #pragma unroll
-        for (int c = 0; c < OCTET; c++)
+        for (int c = 0; c < VEC8; c++)
             values.v[c] *= mx_scale_value(254 - byte_of(scales, DOWN ? c : r));
         store_bytes(mx.codes, row + r, col, mx_encode(values, UNIT_SCALE));
         if (!DOWN && starts_block && row + r < mx.codes.rows && col < mx.codes.cols)
@@ -90,7 +90,7 @@ __device__ __forceinline__ void save_patch(const MxTensor &mx, const MxPatch<DOW
 // A group's blocks take its tiles in turn.
 template <bool DOWN, bool COUNTS>
 __global__ void __launch_bounds__(THREADS)
-    quantize_tiles(const __grid_constant__ QuantizeArgs a, const QuantizeRoom room) {
+    quantize_tiles(const __grid_constant__ QuantizeArgs a, const QuantizeWorkspace room) {
     const unsigned blocks = (unsigned)room.blocks_per_group, group = blockIdx.x / blocks,
                    across = (unsigned)ceil_div(a.x.cols, PACKED_TILE);
     const int32_t *offsets = row_of<int32_t>(a.offsets, 0), *index = row_of<int32_t>(a.x_rows, 0);
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(THREADS)
         });
         uint2 scales = make_uint2(0, 0);
 #pragma unroll
-        for (int i = 0; i < OCTET; i++) {
+        for (int i = 0; i < VEC8; i++) {
             const int scale = mx_block_scale(patch.run(i));
             (i < 4 ? scales.x : scales.y) |= (unsigned)scale << i % 4 * 8;
             if (COUNTS)
@@ -140,14 +140,14 @@ __global__ void add_statistics(double *statistics, const double *parts, int64_t 
 }
 
 // A block decodes 32 rows of 256 columns, and a thread four rows of eight.
-constexpr int DECODED_ROWS = MX_BLOCK / (THREADS / WARP), DECODED_COLS = WARP * OCTET;
+constexpr int DECODED_ROWS = MX_BLOCK / (THREADS / WARP), DECODED_COLS = WARP * VEC8;
 
 __global__ void __launch_bounds__(THREADS) decode_codes(const __grid_constant__ DequantizeArgs a) {
     const auto across = (unsigned)ceil_div(a.out.cols, DECODED_COLS);
     const int64_t row = (int64_t)(blockIdx.x / across) * MX_BLOCK +
                         (int64_t)warp_index() * DECODED_ROWS,
                   col =
-                      (int64_t)(blockIdx.x % across) * DECODED_COLS + (int64_t)lane_index() * OCTET;
+                      (int64_t)(blockIdx.x % across) * DECODED_COLS + (int64_t)lane_index() * VEC8;
     if (row >= a.out.rows || col >= a.out.cols)
         return;
     uint2 codes[DECODED_ROWS], scales = make_uint2(0, 0);
@@ -163,18 +163,18 @@ __global__ void __launch_bounds__(THREADS) decode_codes(const __grid_constant__ 
         if (!a.mx.down_columns)
             scales.x = scales.y =
                 row_of<uint8_t>(a.mx.scales, row + r)[col / MX_BLOCK] * 0x01010101U;
-        Octet values = mx_decode(codes[r], UNIT_SCALE);
+        Vec8 values = mx_decode(codes[r], UNIT_SCALE);
 #pragma unroll
-        for (int c = 0; c < OCTET; c++)
+        for (int c = 0; c < VEC8; c++)
             values.v[c] *= mx_scale_value(byte_of(scales, c));
-        store_octet(a.out, row + r, col, values);
+        store_vec8(a.out, row + r, col, values);
     }
 }
 
 } // namespace
 
 void cuda_quantize(const Backend *, const QuantizeArgs *a, Workspace *workspace) {
-    const QuantizeRoom room = quantize_room(a, workspace);
+    const QuantizeWorkspace room = quantize_workspace(a, workspace);
     const int64_t blocks = room.groups * room.blocks_per_group;
     const bool down = a->mx.down_columns;
     if (!tensor_present(a->statistics)) {

@@ -66,7 +66,7 @@ __device__ void drop_worst_groups(uint32_t *ranks, double *group_scores, int exp
 }
 
 template <typename Real>
-__device__ float normaliser(const RouteArgs &a, const RouterScores<Real> &scores,
+__device__ float normalizer(const RouteArgs &a, const RouterScores<Real> &scores,
                             const int32_t *chosen) {
     if (!a.rule.normalize)
         return 1;
@@ -74,7 +74,7 @@ __device__ float normaliser(const RouteArgs &a, const RouterScores<Real> &scores
 #pragma unroll 1
     for (int k = lane_index(); k < a.experts.cols; k += WARP)
         sum += (float)scores[chosen[k]];
-    return warp_sum(sum) + LEAST_DIVISOR;
+    return warp_sum(sum) + MIN_DIVISOR;
 }
 
 // Scores are rounded once, from double precision, so that near ties fall as they do in `ref`.
@@ -96,13 +96,13 @@ __global__ void choose_experts(const __grid_constant__ RouteArgs a, float *weigh
     int32_t *chosen = row_of<int32_t>(a.experts, t);
     choose_best(ranks, experts, chosen, count);
     __syncwarp();
-    const float divisor = normaliser(a, scores, chosen);
+    const float divisor = normalizer(a, scores, chosen);
 #pragma unroll 1
     for (int k = lane_index(); k < count; k += WARP)
         weights[t * count + k] = (float)scores[chosen[k]] / divisor * a.rule.scale;
 }
 
-__global__ void choose_favourites(const __grid_constant__ FavouritesArgs a) {
+__global__ void choose_topk_indices(const __grid_constant__ TopkIndicesArgs a) {
     const int64_t t = token_of_warp();
     if (t >= a.logits.rows)
         return;
@@ -116,7 +116,7 @@ __global__ void choose_favourites(const __grid_constant__ FavouritesArgs a) {
 
 Launch choosing(Tensor logits, int64_t groups) {
     const int64_t each = choosing_bytes(groups, logits.cols),
-                  warps = WARPS * each <= MOST_SHARED_BYTES ? WARPS : 1;
+                  warps = WARPS * each <= MAX_SHARED_BYTES ? WARPS : 1;
     return {{ceil_div(logits.rows, warps)}, (int)warps * WARP, (size_t)(warps * each)};
 }
 
@@ -140,7 +140,7 @@ __global__ void route_gradients(const __grid_constant__ RouteBackwardArgs a) {
     const auto weighted = [&](int k) {
         return row_of<float>(f.slot_weights, 0)[slots[k]] * dweights[slots[k]];
     };
-    const float divisor = normaliser(f, scores, chosen),
+    const float divisor = normalizer(f, scores, chosen),
                 through_sum = f.rule.normalize ? sum_over_choices(weighted) : 0;
     const auto direct = [&](int k) {
         return (f.rule.scale * dweights[slots[k]] - through_sum) / divisor *
@@ -174,7 +174,7 @@ __global__ void count_load(const __grid_constant__ RouteBackwardArgs a) {
 } // namespace
 
 void cuda_route(const Backend *, const RouteArgs *a, Workspace *workspace) {
-    const RouteRoom room = route_room(a, workspace);
+    const RouteWorkspace room = route_workspace(a, workspace);
     launch(choose_experts, choosing(a->logits, a->rule.groups), *a, room.weights);
     sort_into_slots({{a->offsets, a->slots, a->slot_tokens, {}, a->experts, 0, 1},
                      room.counts,
@@ -183,8 +183,8 @@ void cuda_route(const Backend *, const RouteArgs *a, Workspace *workspace) {
                      reinterpret_cast<float *>(a->slot_weights.data)});
 }
 
-void cuda_favourites(const Backend *, const FavouritesArgs *a, Workspace *) {
-    launch(choose_favourites, choosing(a->logits, 0), *a);
+void cuda_topk_indices(const Backend *, const TopkIndicesArgs *a, Workspace *) {
+    launch(choose_topk_indices, choosing(a->logits, 0), *a);
 }
 
 void cuda_route_backward(const Backend *, const RouteBackwardArgs *a, Workspace *) {

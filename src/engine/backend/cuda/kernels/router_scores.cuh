@@ -4,7 +4,7 @@
 #include "engine/backend/cuda/kernels/elements.cuh"
 #include "engine/backend/cuda/kernels/sums.cuh"
 
-constexpr float LEAST_DIVISOR = 1e-20F;
+constexpr float MIN_DIVISOR = 1e-20F;
 
 // One token's scores, each found when it is asked for. A whole warp makes this.
 template <typename Real> struct RouterScores {

@@ -86,26 +86,26 @@ __global__ void place_chunks(const __grid_constant__ Sorting s) {
     });
 }
 
-__device__ __forceinline__ void add_octet(Octet &sum, const Octet &term) {
+__device__ __forceinline__ void add_vec8(Vec8 &sum, const Vec8 &term) {
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
+    for (int i = 0; i < VEC8; i++)
         sum.v[i] += term.v[i];
 }
 
-// A thread for each octet of the output. With `whole_octets` the rows are BF16 and aligned, and
+// A thread for each octet of the output. With `whole_vec8s` the rows are BF16 and aligned, and
 // the loads of several are in flight at once.
 __global__ void __launch_bounds__(THREADS, 4)
-    combine_rows(const __grid_constant__ CombineArgs a, bool whole_octets) {
+    combine_rows(const __grid_constant__ CombineArgs a, bool whole_vec8s) {
     constexpr int AT_ONCE = 4;
-    const int64_t octets = ceil_div(a.out.cols, OCTET), t = grid_index() / octets,
-                  col = grid_index() % octets * OCTET;
+    const int64_t vec8s = ceil_div(a.out.cols, VEC8), t = grid_index() / vec8s,
+                  col = grid_index() % vec8s * VEC8;
     if (t >= a.out.rows)
         return;
     const int32_t *slots = row_of<int32_t>(a.slots, t);
     const int chosen = (int)a.slots.cols;
-    Octet sum = tensor_present(a.addend) ? load_octet(a.addend, t, col) : Octet{};
+    Vec8 sum = tensor_present(a.addend) ? load_vec8(a.addend, t, col) : Vec8{};
     int k = 0;
-    for (; whole_octets && k + AT_ONCE <= chosen; k += AT_ONCE) {
+    for (; whole_vec8s && k + AT_ONCE <= chosen; k += AT_ONCE) {
         uint4 bits[AT_ONCE] = {};
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
@@ -114,12 +114,12 @@ __global__ void __launch_bounds__(THREADS, 4)
         }
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
-            add_octet(sum, unpack_octet(bits[i]));
+            add_vec8(sum, unpack_vec8(bits[i]));
     }
 #pragma unroll 1
     for (; k < chosen; k++)
-        add_octet(sum, slots[k] >= 0 ? load_octet(a.rows, slots[k], col) : Octet{});
-    store_octet(a.out, t, col, sum);
+        add_vec8(sum, slots[k] >= 0 ? load_vec8(a.rows, slots[k], col) : Vec8{});
+    store_vec8(a.out, t, col, sum);
 }
 
 Launch by_chunks(const ChoiceCounts &counts, int chunks) {
@@ -140,10 +140,10 @@ void sort_into_slots(const Sorting &s) {
 }
 
 void cuda_sort_choices(const Backend *, const SortChoicesArgs *a, Workspace *workspace) {
-    sort_into_slots({*a, sort_room(a, workspace)});
+    sort_into_slots({*a, sort_workspace(a, workspace)});
 }
 
 void cuda_combine(const Backend *, const CombineArgs *a, Workspace *) {
-    launch(combine_rows, {{ceil_div(a->out.rows * ceil_div(a->out.cols, OCTET), THREADS)}, THREADS},
-           *a, a->rows.dtype == DTYPE_BF16 && rows_aligned(a->rows) && a->rows.cols % OCTET == 0);
+    launch(combine_rows, {{ceil_div(a->out.rows * ceil_div(a->out.cols, VEC8), THREADS)}, THREADS},
+           *a, a->rows.dtype == DTYPE_BF16 && rows_aligned(a->rows) && a->rows.cols % VEC8 == 0);
 }

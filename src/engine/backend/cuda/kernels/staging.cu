@@ -49,20 +49,20 @@ __global__ void __launch_bounds__(MX_TILE_THREADS)
     const MxPatch<DOWN> patch(tile);
     const int64_t lane = tile.first_lane() + patch.lane, at = tile.first_at() + patch.at;
 #pragma unroll
-    for (int i = 0; i < OCTET; i++) {
-        const Octet run = patch.run(i);
+    for (int i = 0; i < VEC8; i++) {
+        const Vec8 run = patch.run(i);
         const int scale = mx_block_scale(run);
         if (lane + i < out.rows && at < out.cols)
             *reinterpret_cast<uint4 *>(row_of<uint16_t>(out, lane + i) + at) =
-                pack_octet(mx_decode(mx_encode(run, scale), scale));
+                pack_vec8(mx_decode(mx_encode(run, scale), scale));
     }
 }
 
 // The rest have a thread for each eight neighbours of a row.
 constexpr int THREADS = 256;
 
-Launch over_octets(int64_t rows, int64_t cols) {
-    return {{ceil_div(rows * ceil_div(cols, OCTET), THREADS)}, THREADS};
+Launch over_vec8s(int64_t rows, int64_t cols) {
+    return {{ceil_div(rows * ceil_div(cols, VEC8), THREADS)}, THREADS};
 }
 
 // Truncating leaves 16 bits and then 8, so three slices are exact. What is not finite is all in the
@@ -78,35 +78,35 @@ __device__ float slice_of(float value, unsigned number) {
 // `first` is the first slice with its padding, and the next lies `step` elements on.
 __global__ void slice_factor(const __grid_constant__ Tensor first, const __grid_constant__ Tensor x,
                              int64_t step, int count, uint32_t order) {
-    const int64_t octets = ceil_div(first.cols, OCTET), row = grid_index() / octets,
-                  col = grid_index() % octets * OCTET;
+    const int64_t vec8s = ceil_div(first.cols, VEC8), row = grid_index() / vec8s,
+                  col = grid_index() % vec8s * VEC8;
     if (row >= first.rows)
         return;
-    const Octet values = row < x.rows ? load_octet(x, row, col) : Octet{};
+    const Vec8 values = row < x.rows ? load_vec8(x, row, col) : Vec8{};
     for (int s = 0; s < count; s++) {
-        Octet slice;
+        Vec8 slice;
 #pragma unroll
-        for (int i = 0; i < OCTET; i++)
+        for (int i = 0; i < VEC8; i++)
             slice.v[i] = slice_of(values.v[i], order >> 4 * s & 15);
         *reinterpret_cast<uint4 *>(row_of<uint16_t>(first, row) + col + s * step) =
-            pack_octet(slice);
+            pack_vec8(slice);
     }
 }
 
 __global__ void add_two(const __grid_constant__ Tensor out, const __grid_constant__ Tensor sums,
                         const __grid_constant__ Tensor addend) {
-    const int64_t octets = ceil_div(out.cols, OCTET), row = grid_index() / octets,
-                  col = grid_index() % octets * OCTET;
+    const int64_t vec8s = ceil_div(out.cols, VEC8), row = grid_index() / vec8s,
+                  col = grid_index() % vec8s * VEC8;
     if (row >= out.rows)
         return;
-    Octet total = tensor_present(sums) ? load_octet(sums, row, col) : Octet{};
+    Vec8 total = tensor_present(sums) ? load_vec8(sums, row, col) : Vec8{};
     if (tensor_present(addend)) {
-        const Octet more = load_octet(addend, row, col);
+        const Vec8 more = load_vec8(addend, row, col);
 #pragma unroll
-        for (int i = 0; i < OCTET; i++)
+        for (int i = 0; i < VEC8; i++)
             total.v[i] += more.v[i];
     }
-    store_octet(out, row, col, total);
+    store_vec8(out, row, col, total);
 }
 
 } // namespace
@@ -124,10 +124,10 @@ void stage_rounded(Tensor out, Tensor x, bool down) {
 void stage_slices(Tensor out, Tensor x, bool down, int count, uint32_t order) {
     const Tensor first =
         down ? tensor_rows(out, 0, out.rows / count) : tensor_cols(out, 0, out.cols / count);
-    launch(slice_factor, over_octets(first.rows, first.cols), first, x,
+    launch(slice_factor, over_vec8s(first.rows, first.cols), first, x,
            down ? first.rows * first.stride : first.cols, count, order);
 }
 
 void add_sums(Tensor out, Tensor sums, Tensor addend) {
-    launch(add_two, over_octets(out.rows, out.cols), out, sums, addend);
+    launch(add_two, over_vec8s(out.rows, out.cols), out, sums, addend);
 }

@@ -23,19 +23,19 @@ __device__ __forceinline__ SwigluGradient swiglu_gradient(float gate, float up, 
     return {dproduct * up * fmaf(silu, 1 - sigmoid, sigmoid), dproduct * silu, dy * silu * up};
 }
 
-__device__ __forceinline__ Octet swiglu(const Octet &gates, const Octet &ups, float scale) {
-    Octet out;
+__device__ __forceinline__ Vec8 swiglu(const Vec8 &gates, const Vec8 &ups, float scale) {
+    Vec8 out;
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
+    for (int i = 0; i < VEC8; i++)
         out.v[i] = swiglu(gates.v[i], ups.v[i], scale);
     return out;
 }
 
 // Replaces gates and ups by their gradients, and returns `dscale` plus their terms of it.
-__device__ __forceinline__ float to_swiglu_gradients(Octet &gates, Octet &ups, float scale,
-                                                     const Octet &dy, float dscale) {
+__device__ __forceinline__ float to_swiglu_gradients(Vec8 &gates, Vec8 &ups, float scale,
+                                                     const Vec8 &dy, float dscale) {
 #pragma unroll
-    for (int i = 0; i < OCTET; i++) {
+    for (int i = 0; i < VEC8; i++) {
         const SwigluGradient gradient = swiglu_gradient(gates.v[i], ups.v[i], scale, dy.v[i]);
         gates.v[i] = gradient.gate;
         ups.v[i] = gradient.up;

@@ -14,11 +14,11 @@ __device__ __forceinline__ Team own_team(int size) {
     return {size, thread_index() & (size - 1), thread_index() >> shift, TEAM_BLOCK >> shift};
 }
 
-constexpr int MOST_TEAM_SUMS = 4;
+constexpr int MAX_TEAM_SUMS = 4;
 
 // The start of the block's shared memory.
 struct TeamSums {
-    float parts[MOST_TEAM_SUMS][TEAM_BLOCK / WARP];
+    float parts[MAX_TEAM_SUMS][TEAM_BLOCK / WARP];
 };
 
 // A team for each row.
@@ -28,7 +28,7 @@ inline Launch team_launch(Tensor t) {
 
 // Replaces each value by its sum over the team. The whole block calls it.
 template <int N> __device__ __forceinline__ void sum_over(const Team &team, float (&values)[N]) {
-    static_assert(N <= MOST_TEAM_SUMS);
+    static_assert(N <= MAX_TEAM_SUMS);
     for (int distance = min(team.size, WARP) / 2; distance; distance /= 2) {
 #pragma unroll
         for (int n = 0; n < N; n++)

@@ -7,7 +7,7 @@
 // different banks, and every fragment is at a constant distance from a lane's first.
 template <int ROWS, int COLS> struct alignas(16) Tile {
     static_assert(ROWS % 8 == 0 && COLS % 16 == 0);
-    uint16_t at[ROWS][COLS + OCTET];
+    uint16_t at[ROWS][COLS + VEC8];
 };
 
 // Starts to copy the first `count` of 8 elements, which may be below 0 or above 8, and then zeros.
@@ -16,11 +16,11 @@ template <int ROWS, int COLS> struct alignas(16) Tile {
 __device__ __forceinline__ void fetch_chunk(uint16_t *to, const uint16_t *from, int count,
                                             bool aligned) {
     if (aligned) {
-        cp_async_16(to, from, 2 * max(0, min(count, OCTET)));
+        cp_async_16(to, from, 2 * max(0, min(count, VEC8)));
         return;
     }
 #pragma unroll 1
-    for (int i = 0; i < OCTET; i++)
+    for (int i = 0; i < VEC8; i++)
         to[i] = i < count ? from[i] : (uint16_t)0;
 }
 
@@ -30,9 +30,9 @@ __device__ __forceinline__ void fetch_chunk(uint16_t *to, const uint16_t *from, 
 template <int THREADS, int ROWS, int COLS, typename SourceRow>
 __device__ __forceinline__ void fetch_tile(Tile<ROWS, COLS> &tile, const Tensor &matrix,
                                            int first_col, bool aligned, SourceRow source_row) {
-    constexpr int CHUNKS = COLS / OCTET, TOTAL = ROWS * CHUNKS;
+    constexpr int CHUNKS = COLS / VEC8, TOTAL = ROWS * CHUNKS;
     const auto fetch = [&](int chunk, bool is_aligned) {
-        const int r = chunk / CHUNKS, c = chunk % CHUNKS * OCTET;
+        const int r = chunk / CHUNKS, c = chunk % CHUNKS * VEC8;
         const int64_t row = source_row(r);
         const int count = row < 0 ? 0 : (int)matrix.cols - first_col - c;
         const uint16_t *from =

@@ -4,12 +4,12 @@
 
 #include "engine/backend/cuda/kernels/ranking.cuh"
 
-constexpr int FIRST_DIGIT_BITS = 12, DIGIT_BITS = 10, MOST_CONTENDERS = 4608;
+constexpr int FIRST_DIGIT_BITS = 12, DIGIT_BITS = 10, MAX_CONTENDERS = 4608;
 
 // Four blocks share a multiprocessor.
 struct TopKShared {
-    alignas(16) uint32_t ranks[MOST_CONTENDERS];
-    int ids[MOST_CONTENDERS];
+    alignas(16) uint32_t ranks[MAX_CONTENDERS];
+    int ids[MAX_CONTENDERS];
     int counts[1 << FIRST_DIGIT_BITS];
     int parts[WARP];
     int digit, above, equal;
@@ -28,7 +28,7 @@ struct Ranked {
 
     // Every thread calls visit(first place, ranks) equally often, and places ascend with threads.
     // Those outside have the rank 0.
-    template <typename Visit> __device__ __forceinline__ void for_octets(Visit visit) const {
+    template <typename Visit> __device__ __forceinline__ void for_vec8s(Visit visit) const {
         for (int batch = first & -8; batch < end; batch += 8 * (int)blockDim.x) {
             const int place = batch + 8 * thread_index();
             uint32_t r[8] = {};
@@ -68,7 +68,7 @@ __device__ __forceinline__ Scanned scan_block(int x, int *parts) {
 template <typename Put>
 __device__ __forceinline__ void keep_best(const Ranked &row, uint32_t least, int ties, Put put) {
     int above_so_far = 0, equal_so_far = 0;
-    row.for_octets([&](int place, const uint32_t(&ranks)[8]) {
+    row.for_vec8s([&](int place, const uint32_t(&ranks)[8]) {
         int both = 0; // one count in each half
 #pragma unroll
         for (int i = 0; i < 8; i++)
@@ -96,7 +96,7 @@ __device__ __forceinline__ void find_digit(const Ranked &row, uint32_t prefix, i
     for (int digit = thread_index(); digit < digits; digit += (int)blockDim.x)
         s.counts[digit] = 0;
     __syncthreads();
-    row.for_octets([&](int, const uint32_t(&ranks)[8]) {
+    row.for_vec8s([&](int, const uint32_t(&ranks)[8]) {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const uint32_t digit = (ranks[i] ^ prefix) >> shift;
@@ -128,7 +128,7 @@ __device__ __forceinline__ void write_top_k(int32_t *out, int k, Ranked row) {
     int wanted = k, equal = row.end - row.first;
 #pragma unroll 1
     for (int shift = 32; shift > 0 && wanted < equal;) {
-        if (!row.ids && k - wanted + equal <= MOST_CONTENDERS) {
+        if (!row.ids && k - wanted + equal <= MAX_CONTENDERS) {
             keep_best(row, max(prefix, 1U), INT32_MAX, [&](int number, uint32_t rank, int id) {
                 s.ranks[number] = rank;
                 s.ids[number] = id;

@@ -9,17 +9,17 @@ namespace {
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
 
 // A thread for each octet of a flat tensor.
-Launch octets_of(Tensor t, size_t shared_bytes = 0) {
-    return {{ceil_div(tensor_elements(t), (int64_t)THREADS * OCTET)}, THREADS, shared_bytes};
+Launch vec8s_of(Tensor t, size_t shared_bytes = 0) {
+    return {{ceil_div(tensor_elements(t), (int64_t)THREADS * VEC8)}, THREADS, shared_bytes};
 }
 
 // ---- Sums and maxima
 
 // Short FP32 sums, joined in double precision. A lone block adds to the total itself.
 __global__ void sum_elements(const __grid_constant__ ReduceArgs a, double *sums) {
-    constexpr int BATCH = 4, STEP = THREADS * OCTET;
+    constexpr int BATCH = 4, STEP = THREADS * VEC8;
     double total = 0;
-    for (int64_t first = (int64_t)blockIdx.x * BATCH * STEP + (int64_t)thread_index() * OCTET;
+    for (int64_t first = (int64_t)blockIdx.x * BATCH * STEP + (int64_t)thread_index() * VEC8;
          first < a.x.cols; first += (int64_t)gridDim.x * BATCH * STEP) {
         Fetched fetched[BATCH];
 #pragma unroll
@@ -28,9 +28,9 @@ __global__ void sum_elements(const __grid_constant__ ReduceArgs a, double *sums)
         float sum = 0;
 #pragma unroll
         for (int k = 0; k < BATCH; k++) {
-            const Octet x = widen(a.x, fetched[k]);
+            const Vec8 x = widen(a.x, fetched[k]);
 #pragma unroll
-            for (int i = 0; i < OCTET; i++)
+            for (int i = 0; i < VEC8; i++)
                 sum = fmaf(x.v[i], a.squares ? x.v[i] : 1, sum);
         }
         total += sum;
@@ -42,7 +42,7 @@ __global__ void sum_elements(const __grid_constant__ ReduceArgs a, double *sums)
         sums[blockIdx.x] = total;
 }
 
-__global__ void join_sums(double *total, ReduceRoom room) {
+__global__ void join_sums(double *total, ReduceWorkspace room) {
     double sum = 0;
     for (int64_t block = thread_index(); block < room.blocks; block += THREADS)
         sum += room.sums[block];
@@ -82,7 +82,7 @@ __global__ void nudge_bias(float *bias, const int64_t *load, int64_t experts, fl
 }
 
 __global__ void blend(const __grid_constant__ BlendArgs a) {
-    const int64_t first = grid_index() * OCTET;
+    const int64_t first = grid_index() * VEC8;
     const Fetched fetched_x = fetch(a.x, 0, first), fetched_y = fetch(a.y, 0, first);
     float2 factors = make_float2(a.a, a.b);
     if (a.squares.data) {
@@ -95,12 +95,12 @@ __global__ void blend(const __grid_constant__ BlendArgs a) {
     }
     if (first >= a.x.cols)
         return;
-    Octet x = widen(a.x, fetched_x);
-    const Octet y = widen(a.y, fetched_y);
+    Vec8 x = widen(a.x, fetched_x);
+    const Vec8 y = widen(a.y, fetched_y);
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
+    for (int i = 0; i < VEC8; i++)
         x.v[i] = a.y.data ? x.v[i] * factors.x + y.v[i] * factors.y : x.v[i] * factors.x;
-    store_octet(a.out, 0, first, x);
+    store_vec8(a.out, 0, first, x);
 }
 
 // ---- Weights
@@ -125,12 +125,12 @@ Weights weights_of(const StoredWeights &w) {
              rounding_seed(w.key, ROUNDING_V)}};
 }
 
-__device__ __forceinline__ Octet widen_weights(const Weights &w, const Fetched &source,
-                                               const Fetched &remainder) {
-    Octet weights = widen(w.source, source);
-    const Octet lows = unpack_octet(remainder.low);
+__device__ __forceinline__ Vec8 widen_weights(const Weights &w, const Fetched &source,
+                                              const Fetched &remainder) {
+    Vec8 weights = widen(w.source, source);
+    const Vec8 lows = unpack_vec8(remainder.low);
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
+    for (int i = 0; i < VEC8; i++)
         weights.v[i] = __uint_as_float(__float_as_uint(weights.v[i]) +
                                        (uint32_t)((int32_t)__float_as_uint(lows.v[i]) >> 16));
     return weights;
@@ -139,26 +139,26 @@ __device__ __forceinline__ Octet widen_weights(const Weights &w, const Fetched &
 // Stores the upper 16 bits of each word_of(i).
 template <typename WordOf>
 __device__ __forceinline__ void store_upper(const Tensor &t, int64_t first, WordOf word_of) {
-    uint32_t pairs[OCTET / 2];
+    uint32_t pairs[VEC8 / 2];
 #pragma unroll
-    for (int i = 0; i < OCTET; i += 2)
+    for (int i = 0; i < VEC8; i += 2)
         pairs[i / 2] = word_of(i) >> 16 | (word_of(i + 1) & 0xFFFF0000);
     uint16_t *at = row_of<uint16_t>(t, 0) + first;
-    if (first + OCTET <= t.cols && is_aligned(at, 16)) {
+    if (first + VEC8 <= t.cols && is_aligned(at, 16)) {
         *reinterpret_cast<uint4 *>(at) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
         return;
     }
 #pragma unroll
-    for (int i = 0; i < OCTET; i++) {
+    for (int i = 0; i < VEC8; i++) {
         if (first + i < t.cols)
             at[i] = (uint16_t)(pairs[i / 2] >> i % 2 * 16);
     }
 }
 
 __device__ __forceinline__ void store_rounded(const Weights &w, RoundingStream stream,
-                                              const Tensor &t, int64_t first, const Octet &o) {
+                                              const Tensor &t, int64_t first, const Vec8 &o) {
     if (!w.stochastic || t.dtype != DTYPE_BF16) {
-        store_octet(t, 0, first, o);
+        store_vec8(t, 0, first, o);
         return;
     }
     store_upper(t, first, [&](int i) {
@@ -173,21 +173,21 @@ __device__ __forceinline__ uint32_t bits_to_split(float weight) {
     return weight != weight ? 0x7FC00000 : __float_as_uint(weight);
 }
 
-__device__ __forceinline__ void store_weights(const Weights &w, int64_t first, const Octet &o) {
+__device__ __forceinline__ void store_weights(const Weights &w, int64_t first, const Vec8 &o) {
     if (w.remainder.data) {
         store_upper(w.value, first, [&](int i) { return bits_to_split(o.v[i]) + 0x8000; });
         store_upper(w.remainder, first, [&](int i) { return bits_to_split(o.v[i]) << 16; });
         return;
     }
     if (w.master.data)
-        store_octet(w.master, 0, first, o);
+        store_vec8(w.master, 0, first, o);
     store_rounded(w, ROUNDING_VALUE, w.value, first, o);
 }
 
 // `x` is absent if its factor is 0.
 __global__ void set_weights(const __grid_constant__ Weights w, const __grid_constant__ Tensor x,
                             float keep, float factor) {
-    const int64_t first = grid_index() * OCTET;
+    const int64_t first = grid_index() * VEC8;
     if (first >= w.value.cols)
         return;
     Fetched source = {}, remainder = {};
@@ -195,10 +195,10 @@ __global__ void set_weights(const __grid_constant__ Weights w, const __grid_cons
         source = fetch(w.source, 0, first);
         remainder = fetch(w.remainder, 0, first);
     }
-    const Octet added = widen(x, fetch(x, 0, first));
-    Octet weights = widen_weights(w, source, remainder);
+    const Vec8 added = widen(x, fetch(x, 0, first));
+    Vec8 weights = widen_weights(w, source, remainder);
 #pragma unroll
-    for (int i = 0; i < OCTET; i++) {
+    for (int i = 0; i < VEC8; i++) {
         const float kept = keep == 0 ? 0 : weights.v[i] * keep, term = added.v[i] * factor;
         weights.v[i] = !x.data ? kept : keep == 0 ? term : kept + term;
     }
@@ -214,16 +214,16 @@ struct Adamw {
 __global__ void adamw(const __grid_constant__ Adamw a) {
     const Weights &w = a.weights;
     const AdamwRule &rule = a.rule;
-    const int64_t first = grid_index() * OCTET;
+    const int64_t first = grid_index() * VEC8;
     if (first >= w.value.cols)
         return;
     const Fetched source = fetch(w.source, 0, first), remainder = fetch(w.remainder, 0, first),
                   old_m = fetch(a.m, 0, first), old_v = fetch(a.v, 0, first);
-    const Octet grad = widen(a.grad, fetch(a.grad, 0, first));
-    Octet weights = widen_weights(w, source, remainder), m = widen(a.m, old_m),
-          v = widen(a.v, old_v);
+    const Vec8 grad = widen(a.grad, fetch(a.grad, 0, first));
+    Vec8 weights = widen_weights(w, source, remainder), m = widen(a.m, old_m),
+         v = widen(a.v, old_v);
 #pragma unroll
-    for (int i = 0; i < OCTET; i++) {
+    for (int i = 0; i < VEC8; i++) {
         const float g = grad.v[i] * rule.grad_scale, kept = rule.shrink * weights.v[i];
         m.v[i] += rule.m_rate * (g - m.v[i]);
         v.v[i] += rule.v_rate * (g * g - v.v[i]);
@@ -238,7 +238,7 @@ __global__ void adamw(const __grid_constant__ Adamw a) {
 } // namespace
 
 void cuda_reduce(const Backend *, const ReduceArgs *a, Workspace *workspace) {
-    const ReduceRoom room = reduce_room(a, workspace);
+    const ReduceWorkspace room = reduce_workspace(a, workspace);
     launch(sum_elements, {{room.blocks}, THREADS, sizeof(double[WARPS])},
            ReduceArgs{a->total, flat(a->x), a->squares}, room.sums);
     if (room.blocks > 1)
@@ -256,16 +256,16 @@ void cuda_balance_bias(const Backend *, const BalanceBiasArgs *a, Workspace *) {
 }
 
 void cuda_blend(const Backend *, const BlendArgs *a, Workspace *) {
-    launch(blend, octets_of(a->x, sizeof(float2)),
+    launch(blend, vec8s_of(a->x, sizeof(float2)),
            BlendArgs{flat(a->out), flat(a->x), flat(a->y), a->a, a->b, a->squares});
 }
 
 void cuda_set_weights(const Backend *, const SetWeightsArgs *a, Workspace *) {
-    launch(set_weights, octets_of(a->weights.value), weights_of(a->weights),
+    launch(set_weights, vec8s_of(a->weights.value), weights_of(a->weights),
            a->factor == 0 ? Tensor{} : flat(a->x), a->keep, a->factor);
 }
 
 void cuda_adamw(const Backend *, const AdamwArgs *a, Workspace *) {
-    launch(adamw, octets_of(a->grad),
+    launch(adamw, vec8s_of(a->grad),
            Adamw{weights_of(a->weights), flat(a->m), flat(a->v), flat(a->grad), a->rule});
 }

@@ -28,25 +28,25 @@ __device__ __forceinline__ Fetched fetch(const Tensor &t, int64_t row, int64_t c
     if (col >= t.cols)
         return {};
     const char *at = address_of(t, row, col);
-    const int count = (int)min_i64(t.cols - col, OCTET);
-    if (count == OCTET && is_aligned(at, 16))
+    const int count = (int)min_i64(t.cols - col, VEC8);
+    if (count == VEC8 && is_aligned(at, 16))
         return fetch_aligned(t, row, col);
-    uint32_t w[OCTET] = {};
+    uint32_t w[VEC8] = {};
     if (t.dtype == DTYPE_BF16) {
 #pragma unroll
-        for (int i = 0; i < OCTET; i++)
+        for (int i = 0; i < VEC8; i++)
             w[i / 2] |= (i < count ? reinterpret_cast<const uint16_t *>(at)[i] : 0U) << i % 2 * 16;
     } else {
 #pragma unroll
-        for (int i = 0; i < OCTET; i++)
+        for (int i = 0; i < VEC8; i++)
             w[i] = i < count ? reinterpret_cast<const uint32_t *>(at)[i] : 0;
     }
     return {make_uint4(w[0], w[1], w[2], w[3]), make_uint4(w[4], w[5], w[6], w[7])};
 }
 
-__device__ __forceinline__ Octet widen(const Tensor &t, const Fetched &f) {
+__device__ __forceinline__ Vec8 widen(const Tensor &t, const Fetched &f) {
     if (t.dtype == DTYPE_BF16)
-        return unpack_octet(f.low);
+        return unpack_vec8(f.low);
     return {{__uint_as_float(f.low.x), __uint_as_float(f.low.y), __uint_as_float(f.low.z),
              __uint_as_float(f.low.w), __uint_as_float(f.high.x), __uint_as_float(f.high.y),
              __uint_as_float(f.high.z), __uint_as_float(f.high.w)}};
@@ -58,15 +58,15 @@ __device__ __forceinline__ Tensor known_f32(Tensor t) {
     return t;
 }
 
-__device__ __forceinline__ void add_to(Octet &sum, const Octet &o) {
+__device__ __forceinline__ void add_to(Vec8 &sum, const Vec8 &o) {
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
+    for (int i = 0; i < VEC8; i++)
         sum.v[i] += o.v[i];
 }
 
 // Adds rows row_at(first) to row_at(end - 1), in that order.
 template <typename RowAt>
-__device__ __forceinline__ void add_rows(Octet &sum, const Tensor &t, int64_t col, int first,
+__device__ __forceinline__ void add_rows(Vec8 &sum, const Tensor &t, int64_t col, int first,
                                          int end, RowAt row_at) {
     constexpr int BATCH = 4;
 #pragma unroll 1
@@ -95,7 +95,7 @@ inline Tensor flat(Tensor t) {
 // Absent tensors pass.
 template <typename... Tensors> bool are_plain(Tensors... t) {
     return (
-        (!tensor_present(t) || (t.dtype == DTYPE_BF16 && rows_aligned(t) && t.cols % OCTET == 0)) &&
+        (!tensor_present(t) || (t.dtype == DTYPE_BF16 && rows_aligned(t) && t.cols % VEC8 == 0)) &&
         ...);
 }
 
@@ -109,16 +109,16 @@ template <bool PLAIN> struct Access {
             return fetch(t, row, col);
     }
 
-    static __device__ __forceinline__ Octet finish(const Tensor &t, const Fetched &f) {
-        return PLAIN ? unpack_octet(f.low) : widen(t, f);
+    static __device__ __forceinline__ Vec8 finish(const Tensor &t, const Fetched &f) {
+        return PLAIN ? unpack_vec8(f.low) : widen(t, f);
     }
 
     static __device__ __forceinline__ void write(const Tensor &t, int64_t row, int64_t col,
-                                                 const Octet &o) {
+                                                 const Vec8 &o) {
         if constexpr (PLAIN)
-            *reinterpret_cast<uint4 *>(row_of<uint16_t>(t, row) + col) = pack_octet(o);
+            *reinterpret_cast<uint4 *>(row_of<uint16_t>(t, row) + col) = pack_vec8(o);
         else
-            store_octet(t, row, col, o);
+            store_vec8(t, row, col, o);
     }
 };
 
@@ -153,7 +153,7 @@ struct Place {
     bool inside;
 };
 
-inline Sweep sweep_of(int64_t rows, int64_t cols, int width = OCTET) {
+inline Sweep sweep_of(int64_t rows, int64_t cols, int width = VEC8) {
     return {rows * ceil_div(cols, width), divisor_of(ceil_div(cols, width)), width};
 }
 

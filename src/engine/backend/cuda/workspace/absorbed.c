@@ -5,7 +5,7 @@
 enum {
     WAVE = 128,              // blocks that about fill a GPU, one for each multiprocessor
     PART_SLOTS = 128,        // the fewest that are worth a block of their own
-    MOST_QUERIES = 256,      // in a chunk
+    MAX_QUERIES = 256,       // in a chunk
     CHUNK_BYTES = 448 << 20, // a wave of queries that select 2,048 of the widest keys
     PLAIN_CHUNK_BYTES = 64 << 20,
 };
@@ -21,7 +21,7 @@ bool absorbed_on_tensor_cores(const AttentionArgs *a) {
 
 KeyParts take_key_parts(const AttentionArgs *a, Workspace *workspace) {
     const int64_t heads = a->logsumexp.cols, blocks = a->queries.rows * ceil_div(heads, HEAD_GROUP),
-                  count = min_i64(ceil_div(most_slots(&a->selection, &a->sight), PART_SLOTS),
+                  count = min_i64(ceil_div(most_slots(&a->selection, &a->causal_mask), PART_SLOTS),
                                   WAVE / max_i64(blocks, 1)),
                   rows = count * a->queries.rows * heads;
     if (count <= 1)
@@ -34,13 +34,13 @@ KeyParts take_key_parts(const AttentionArgs *a, Workspace *workspace) {
 }
 
 static int64_t chunk_queries(const AttentionArgs *a, int64_t budget, int64_t bytes_each) {
-    const int64_t fit = min_i64(max_i64(budget / bytes_each, 1), MOST_QUERIES);
+    const int64_t fit = min_i64(max_i64(budget / bytes_each, 1), MAX_QUERIES);
     return min_i64(fit > WAVE ? fit / WAVE * WAVE : fit, a->queries.rows);
 }
 
 BackwardChunk take_backward_chunk(const Backend *backend, const AttentionArgs *a,
                                   Workspace *workspace) {
-    BackwardChunk c = {.slots = (int)round_up(most_slots(&a->selection, &a->sight), 32),
+    BackwardChunk c = {.slots = (int)round_up(most_slots(&a->selection, &a->causal_mask), 32),
                        .heads = (int)round_up(a->logsumexp.cols, 16)};
     const int64_t pairs = (int64_t)c.slots * c.heads, weights = pairs * 2 * dtype_size(DTYPE_BF16),
                   rows = backend->any_order ? 0 : tensor_bytes(key_rows_like(a->keys, 1, c.slots)),
@@ -57,7 +57,7 @@ BackwardChunk take_backward_chunk(const Backend *backend, const AttentionArgs *a
 }
 
 PlainChunk take_plain_chunk(const AttentionArgs *a, bool backward, Workspace *workspace) {
-    PlainChunk c = {.slots = most_slots(&a->selection, &a->sight)};
+    PlainChunk c = {.slots = most_slots(&a->selection, &a->causal_mask)};
     const int64_t weights = a->logsumexp.cols * c.slots * (int64_t)sizeof(float),
                   rows = tensor_bytes(key_rows_like(a->keys, 1, c.slots));
     c.queries = chunk_queries(a, PLAIN_CHUNK_BYTES, backward ? 2 * weights + rows : weights);

@@ -14,18 +14,19 @@ bool expanded_takes_tiles(const ExpandedAttentionArgs *a) {
            w.shared <= EXPANDED_WIDEST_SHARED && w.value <= EXPANDED_WIDEST_VALUE;
 }
 
-ExpandedRoom expanded_room(const ExpandedAttentionArgs *a, bool backward, Workspace *workspace) {
-    ExpandedRoom room = {0};
+ExpandedWorkspace expanded_workspace(const ExpandedAttentionArgs *a, bool backward,
+                                     Workspace *workspace) {
+    ExpandedWorkspace room = {0};
     if (backward)
         room.means = workspace_take(workspace, tensor_bytes(a->logsumexp));
     if (!expanded_takes_tiles(a))
         return room;
 
     // Of one sequence, in whole tiles.
-    const int64_t keys = round_up(a->sight.seq_len, EXPANDED_TILE),
-                  queries = round_up(sight_queries(&a->sight),
+    const int64_t keys = round_up(a->causal_mask.seq_len, EXPANDED_TILE),
+                  queries = round_up(causal_mask_queries(&a->causal_mask),
                                      backward ? EXPANDED_TILE : EXPANDED_FORWARD_TILE);
-    const int64_t sequences = sight_sequences(&a->sight),
+    const int64_t sequences = causal_mask_sequences(&a->causal_mask),
                   band_queries = min_i64(sequences * queries, EXPANDED_BAND),
                   band_keys = backward ? min_i64(sequences * keys, EXPANDED_BAND) : 0;
     if (tensor_present(a->selection))
@@ -40,10 +41,10 @@ ExpandedRoom expanded_room(const ExpandedAttentionArgs *a, bool backward, Worksp
 
 void cuda_expanded_attention_size(const Backend *backend, const ExpandedAttentionArgs *a,
                                   Workspace *workspace) {
-    expanded_room(a, false, workspace);
+    expanded_workspace(a, false, workspace);
 }
 
 void cuda_expanded_backward_size(const Backend *backend, const ExpandedBackwardArgs *a,
                                  Workspace *workspace) {
-    expanded_room(&a->forward, true, workspace);
+    expanded_workspace(&a->forward, true, workspace);
 }

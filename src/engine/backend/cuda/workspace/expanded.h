@@ -28,9 +28,10 @@ typedef struct {
     uint32_t *mask;      // a band's selection, a bit for each pair; NULL if there is none
     float *means;        // [T, H]: dout . out
     float *shared_parts; // [heads at once, a band's keys, widest shared]: each head's gradient
-} ExpandedRoom;
+} ExpandedWorkspace;
 
-ExpandedRoom expanded_room(const ExpandedAttentionArgs *a, bool backward, Workspace *workspace);
+ExpandedWorkspace expanded_workspace(const ExpandedAttentionArgs *a, bool backward,
+                                     Workspace *workspace);
 
 #ifdef __cplusplus
 }

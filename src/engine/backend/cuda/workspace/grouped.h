@@ -19,7 +19,7 @@ ANYWHERE int64_t first_strip(int64_t rows_before, int64_t group, int height) {
 typedef struct {
     Tensor rounded;  // laid out as its source is
     PackedMx packed; // each group is a factor of its own: see packed_group()
-} Quantised;
+} Quantized;
 
 // Of a group that has that shape before it is padded. With `down`, its depth is its rows.
 ANYWHERE PackedMx packed_group(PackedMx whole, int64_t strip, int64_t rows, int64_t cols,
@@ -30,9 +30,9 @@ ANYWHERE PackedMx packed_group(PackedMx whole, int64_t strip, int64_t rows, int6
 }
 
 typedef struct {
-    LibraryRoom library;
+    LibraryWorkspace library;
     Tensor sums; // F32, for one expert, where the library cannot write to the output itself
-} NativeRoom;
+} NativeWorkspace;
 
 // What of Gating the tensor cores' kernel does as it writes a tile.
 typedef enum { FUSED_NOTHING, FUSED_AFTER, FUSED_BACKWARD } Fused;
@@ -43,21 +43,21 @@ typedef struct {
     Fused fused;
     Tensor dscale_parts;     // F32 [R, tiles across]
     int64_t experts_at_once; // whose weights are quantised
-    Quantised x, weights;
-    NativeRoom native;
-} GroupedRoom;
+    Quantized x, weights;
+    NativeWorkspace native;
+} GroupedWorkspace;
 
-GroupedRoom grouped_room(const Backend *backend, const GroupedMatmulArgs *args,
-                         Workspace *workspace);
+GroupedWorkspace grouped_workspace(const Backend *backend, const GroupedMatmulArgs *args,
+                                   Workspace *workspace);
 
 typedef struct {
-    Quantised dy, x;
-    NativeRoom native;
-} WeightGradRoom;
+    Quantized dy, x;
+    NativeWorkspace native;
+} WeightGradWorkspace;
 
 // Only for MXFP8.
-WeightGradRoom weight_grad_room(const Backend *backend, const GroupedWeightGradArgs *args,
-                                Workspace *workspace);
+WeightGradWorkspace weight_grad_workspace(const Backend *backend, const GroupedWeightGradArgs *args,
+                                          Workspace *workspace);
 
 ANYWHERE int64_t weight_grad_rows(const GroupedWeightGradArgs *a) {
     return tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;

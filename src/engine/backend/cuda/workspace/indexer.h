@@ -8,17 +8,17 @@ extern "C" {
 #include "engine/backend/backend.h"
 
 // The tensor cores' kernels are for BF16 heads up to this wide, and the gradients' for this many.
-enum { WIDEST_INDEX_HEAD = 128, MOST_INDEX_HEADS = 64 };
+enum { WIDEST_INDEX_HEAD = 128, MAX_INDEX_HEADS = 64 };
 
 // Each run of queries is cut into bands of this many, whose tokens are therefore consecutive.
 enum { BAND_QUERIES = 64 };
 
-ANYWHERE int64_t bands_in_run(const Sight *s) {
-    return ceil_div(sight_run_len(s), BAND_QUERIES);
+ANYWHERE int64_t bands_in_run(const CausalMask *s) {
+    return ceil_div(causal_mask_run_len(s), BAND_QUERIES);
 }
 
-ANYWHERE int64_t band_first_query(const Sight *s, int64_t band) {
-    return band / bands_in_run(s) * sight_run_len(s) + band % bands_in_run(s) * BAND_QUERIES;
+ANYWHERE int64_t band_first_query(const CausalMask *s, int64_t band) {
+    return band / bands_in_run(s) * causal_mask_run_len(s) + band % bands_in_run(s) * BAND_QUERIES;
 }
 
 typedef struct {
@@ -26,9 +26,9 @@ typedef struct {
     // rows if every query selects all that it sees.
     Tensor ranks;
     int64_t bands, chunk_bands;
-} SelectRoom;
+} SelectWorkspace;
 
-SelectRoom select_room(const IndexSelectArgs *a, Workspace *workspace);
+SelectWorkspace select_workspace(const IndexerTopkArgs *a, Workspace *workspace);
 
 // The ways to the indexer's gradients, named for how those of the keys are summed.
 typedef enum {
@@ -44,9 +44,10 @@ typedef struct {
     Tensor key_rows;        // for the first two ways
     Tensor ddots;           // for the first: F32, a row for each of the scores, by head
     KeySum key_sum;
-} IndexLossRoom;
+} IndexLossWorkspace;
 
-IndexLossRoom index_loss_room(const Backend *backend, const IndexLossArgs *a, Workspace *workspace);
+IndexLossWorkspace index_loss_workspace(const Backend *backend, const IndexLossArgs *a,
+                                        Workspace *workspace);
 
 #ifdef __cplusplus
 }

@@ -9,8 +9,9 @@ extern "C" {
 #include "engine/backend/cuda/cuda.h"
 
 // A query's slots number the keys that it attends to. This is the most that any has.
-ANYWHERE int64_t most_slots(const Tensor *selection, const Sight *sight) {
-    return tensor_present(*selection) ? min_i64(selection->cols, sight->seq_len) : sight->seq_len;
+ANYWHERE int64_t most_slots(const Tensor *selection, const CausalMask *causal_mask) {
+    return tensor_present(*selection) ? min_i64(selection->cols, causal_mask->seq_len)
+                                      : causal_mask->seq_len;
 }
 
 // The shape alone. Row query * slots + slot is of that pair, counting from the chunk's first query.

@@ -2,14 +2,14 @@
 
 // The most is what NVIDIA recommends for Hopper and Blackwell. Products of under a billion
 // operations get less, since all they could do with it is split a short sum.
-enum { MOST_ROOM = 32 << 20, LEAST_ROOM = 16 << 10, LEAST_PACKED_ROOM = 1 << 20 };
+enum { MAX_ROOM = 32 << 20, MIN_ROOM = 16 << 10, MIN_PACKED_ROOM = 1 << 20 };
 
-LibraryRoom take_library_room(Workspace *workspace, int64_t m, int64_t n, int64_t depth,
-                              bool packed) {
-    int64_t bytes = packed ? LEAST_PACKED_ROOM : LEAST_ROOM;
-    while (bytes < MOST_ROOM && 16 * (double)bytes < (double)m * (double)n * (double)depth)
+LibraryWorkspace take_library_workspace(Workspace *workspace, int64_t m, int64_t n, int64_t depth,
+                                        bool packed) {
+    int64_t bytes = packed ? MIN_PACKED_ROOM : MIN_ROOM;
+    while (bytes < MAX_ROOM && 16 * (double)bytes < (double)m * (double)n * (double)depth)
         bytes *= 2;
-    return (LibraryRoom){workspace_take(workspace, bytes), bytes};
+    return (LibraryWorkspace){workspace_take(workspace, bytes), bytes};
 }
 
 PackedMx take_packed(Workspace *workspace, int64_t lanes, int64_t depth) {

@@ -10,11 +10,11 @@ extern "C" {
 typedef struct {
     void *memory;
     int64_t bytes;
-} LibraryRoom;
+} LibraryWorkspace;
 
 // At most 32 MiB. It serves any number of products, one after another, of up to about that size.
-LibraryRoom take_library_room(Workspace *workspace, int64_t m, int64_t n, int64_t depth,
-                              bool packed);
+LibraryWorkspace take_library_workspace(Workspace *workspace, int64_t m, int64_t n, int64_t depth,
+                                        bool packed);
 
 enum { PACKED_TILE = 128 };
 enum { PACKED_COLS = 16 }; // packed factors are multiplied to a multiple of so many columns

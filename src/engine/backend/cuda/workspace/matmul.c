@@ -2,9 +2,9 @@
 
 #include "engine/backend/cuda/workspace/sizes.h"
 
-enum { MOST_PANEL_LANES = 16384 };
+enum { MAX_PANEL_LANES = 16384 };
 
-static void take_factor(Workspace *workspace, FactorRoom *f, int64_t lanes, int64_t depth,
+static void take_factor(Workspace *workspace, FactorWorkspace *f, int64_t lanes, int64_t depth,
                         bool down) {
     const int64_t deep = f->slices * slice_depth(depth);
     if (f->staging == STAGED_PACKED)
@@ -15,16 +15,17 @@ static void take_factor(Workspace *workspace, FactorRoom *f, int64_t lanes, int6
         f->copy = take_matrix(workspace, DTYPE_BF16, down ? deep : lanes, down ? lanes : deep);
 }
 
-static FactorRoom unpacked_staging(Tensor factor, bool mxfp8, Tensor other, Tensor out) {
+static FactorWorkspace unpacked_staging(Tensor factor, bool mxfp8, Tensor other, Tensor out) {
     if (mxfp8)
-        return (FactorRoom){STAGED_ROUNDED};
+        return (FactorWorkspace){STAGED_ROUNDED};
     if (factor.dtype == DTYPE_BF16 || (other.dtype == DTYPE_F32 && out.dtype == DTYPE_F32))
-        return (FactorRoom){STAGED_NOT};
-    return (FactorRoom){STAGED_SLICED, .slices = other.dtype == DTYPE_BF16 ? SLICES : SLICE_PAIRS};
+        return (FactorWorkspace){STAGED_NOT};
+    return (FactorWorkspace){STAGED_SLICED,
+                             .slices = other.dtype == DTYPE_BF16 ? SLICES : SLICE_PAIRS};
 }
 
 // BF16 must be rounded once, when the whole sum is there.
-static bool needs_sums(const MatmulArgs *a, const MatmulRoom *room) {
+static bool needs_sums(const MatmulArgs *a, const MatmulWorkspace *room) {
     const int64_t step = a->batch > 1 ? a->out_step : 0;
     if (room->a.staging == STAGED_PACKED &&
         !(suits_packed(a->out, step) && suits_packed(a->addend, step)))
@@ -35,15 +36,16 @@ static bool needs_sums(const MatmulArgs *a, const MatmulRoom *room) {
 }
 
 static int64_t panel_lanes(int64_t lanes) {
-    const int64_t panels = max_i64(ceil_div(lanes, MOST_PANEL_LANES), 1);
+    const int64_t panels = max_i64(ceil_div(lanes, MAX_PANEL_LANES), 1);
     return min_i64(round_up(ceil_div(lanes, panels), 256), lanes);
 }
 
-MatmulRoom matmul_room(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
+MatmulWorkspace matmul_workspace(const Backend *backend, const MatmulArgs *a,
+                                 Workspace *workspace) {
     const int64_t depth = matmul_depth(a);
     const bool packed =
         gpu_family(backend)->native_mxfp8 && a->mxfp8.a && (a->mxfp8.b || a->b_decoded);
-    MatmulRoom room = {
+    MatmulWorkspace room = {
         .rows = a->out.rows, .cols = a->out.cols, .a = {STAGED_PACKED}, .b = {STAGED_PACKED}};
     if (!packed) {
         room.a = unpacked_staging(a->a, a->mxfp8.a, a->b, a->out);
@@ -61,11 +63,11 @@ MatmulRoom matmul_room(const Backend *backend, const MatmulArgs *a, Workspace *w
             room.sums =
                 take_matrix(workspace, DTYPE_F32, room.rows, round_up(room.cols, PACKED_COLS));
     }
-    room.library = take_library_room(
+    room.library = take_library_workspace(
         workspace, room.rows * (room.direct ? max_i64(a->batch, 1) : 1), room.cols, depth, packed);
     return room;
 }
 
 void cuda_matmul_size(const Backend *backend, const MatmulArgs *args, Workspace *workspace) {
-    matmul_room(backend, args, workspace);
+    matmul_workspace(backend, args, workspace);
 }

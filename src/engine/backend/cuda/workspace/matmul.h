@@ -19,19 +19,20 @@ typedef struct {
     Tensor copy; // rounded or sliced
     int slices;
     PackedMx packed;
-} FactorRoom;
+} FactorWorkspace;
 
 // Unless the library takes the op as it is, it goes an item at a time, and in panels along the
 // longer side of `out`. Then no copy has more lanes than a panel or the shorter side.
 typedef struct {
     bool direct;
     int64_t rows, cols; // of a panel
-    FactorRoom a, b;
+    FactorWorkspace a, b;
     Tensor sums; // F32, for a panel; it has no rows if the library writes to `out`
-    LibraryRoom library;
-} MatmulRoom;
+    LibraryWorkspace library;
+} MatmulWorkspace;
 
-MatmulRoom matmul_room(const Backend *backend, const MatmulArgs *args, Workspace *workspace);
+MatmulWorkspace matmul_workspace(const Backend *backend, const MatmulArgs *args,
+                                 Workspace *workspace);
 
 static inline int64_t matmul_depth(const MatmulArgs *a) {
     return a->transpose_a ? a->a.rows : a->a.cols;

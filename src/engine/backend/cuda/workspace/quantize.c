@@ -4,13 +4,13 @@
 
 enum { COUNTING_BLOCKS = 1024 }; // enough to fill a GPU
 
-QuantizeRoom quantize_room(const QuantizeArgs *a, Workspace *workspace) {
+QuantizeWorkspace quantize_workspace(const QuantizeArgs *a, Workspace *workspace) {
     const int64_t rows = quantized_rows(a);
-    QuantizeRoom room = {.groups = 1, .group_rows = rows};
+    QuantizeWorkspace room = {.groups = 1, .group_rows = rows};
     if (tensor_present(a->offsets))
         room.groups = a->offsets.cols - 1;
     else if (a->group_rows)
-        room = (QuantizeRoom){rows / a->group_rows, a->group_rows};
+        room = (QuantizeWorkspace){rows / a->group_rows, a->group_rows};
     room.blocks_per_group =
         ceil_div(room.group_rows, PACKED_TILE) * ceil_div(a->x.cols, PACKED_TILE);
     if (tensor_present(a->statistics) && room.groups > 0) {
@@ -23,5 +23,5 @@ QuantizeRoom quantize_room(const QuantizeArgs *a, Workspace *workspace) {
 }
 
 void cuda_quantize_size(const Backend *backend, const QuantizeArgs *args, Workspace *workspace) {
-    quantize_room(args, workspace);
+    quantize_workspace(args, workspace);
 }

@@ -11,9 +11,9 @@ typedef struct {
     int64_t groups, group_rows; // the most rows, if there are offsets
     int64_t blocks_per_group;
     double *parts; // [blocks, MX_STATISTICS], with statistics
-} QuantizeRoom;
+} QuantizeWorkspace;
 
-QuantizeRoom quantize_room(const QuantizeArgs *args, Workspace *workspace);
+QuantizeWorkspace quantize_workspace(const QuantizeArgs *args, Workspace *workspace);
 
 #ifdef __cplusplus
 }

@@ -16,16 +16,16 @@ typedef struct {
 typedef struct {
     ChoiceCounts counts;
     float *weights; // [T, K]
-} RouteRoom;
+} RouteWorkspace;
 
 typedef struct {
     ChoiceCounts counts;
     float *losses; // [T]
-} BalanceRoom;
+} BalanceWorkspace;
 
-RouteRoom route_room(const RouteArgs *a, Workspace *workspace);
-BalanceRoom balance_room(const BalanceLossArgs *a, Workspace *workspace);
-ChoiceCounts sort_room(const SortChoicesArgs *a, Workspace *workspace);
+RouteWorkspace route_workspace(const RouteArgs *a, Workspace *workspace);
+BalanceWorkspace balance_workspace(const BalanceLossArgs *a, Workspace *workspace);
+ChoiceCounts sort_workspace(const SortChoicesArgs *a, Workspace *workspace);
 
 #ifdef __cplusplus
 }

@@ -6,14 +6,14 @@ static float *take_floats(Workspace *workspace, int64_t count) {
     return workspace_take(workspace, count * (int64_t)sizeof(float));
 }
 
-ReduceRoom reduce_room(const ReduceArgs *a, Workspace *workspace) {
-    enum { LEAST_EACH = 1 << 15, MOST_BLOCKS = 2048 };
-    const int64_t blocks = min_i64(ceil_div(tensor_elements(a->x), LEAST_EACH), MOST_BLOCKS);
-    return (ReduceRoom){blocks, workspace_take(workspace, blocks * (int64_t)sizeof(double))};
+ReduceWorkspace reduce_workspace(const ReduceArgs *a, Workspace *workspace) {
+    enum { MIN_EACH = 1 << 15, MAX_BLOCKS = 2048 };
+    const int64_t blocks = min_i64(ceil_div(tensor_elements(a->x), MIN_EACH), MAX_BLOCKS);
+    return (ReduceWorkspace){blocks, workspace_take(workspace, blocks * (int64_t)sizeof(double))};
 }
 
 void cuda_reduce_size(const Backend *backend, const ReduceArgs *a, Workspace *workspace) {
-    reduce_room(a, workspace);
+    reduce_workspace(a, workspace);
 }
 
 int team_size(int64_t cols) {
@@ -23,13 +23,13 @@ int team_size(int64_t cols) {
     return size;
 }
 
-NormRoom norm_backward_room(const NormBackwardArgs *a, Workspace *workspace) {
-    enum { MOST_BLOCKS = 512 };
+NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace) {
+    enum { MAX_BLOCKS = 512 };
     // Eight rows or more make a block's sums small beside what it reads.
     const int64_t cols = a->x.cols, rows_each = max_i64(8, 2 * TEAM_BLOCK / team_size(cols));
-    NormRoom room = {.blocks = min_i64(ceil_div(a->x.rows, rows_each), MOST_BLOCKS),
-                     .gradients = tensor_present(a->dbias) ? 2 : tensor_present(a->dgain),
-                     .running_floats = round_up(cols, TEAM_COLS)};
+    NormWorkspace room = {.blocks = min_i64(ceil_div(a->x.rows, rows_each), MAX_BLOCKS),
+                          .gradients = tensor_present(a->dbias) ? 2 : tensor_present(a->dgain),
+                          .running_floats = round_up(cols, TEAM_COLS)};
     room.sums = take_floats(workspace, room.blocks * room.gradients * cols);
     if (cols > TEAM_COLS && room.gradients)
         room.running = take_floats(workspace, room.blocks * room.gradients * room.running_floats);
@@ -38,12 +38,12 @@ NormRoom norm_backward_room(const NormBackwardArgs *a, Workspace *workspace) {
 
 void cuda_norm_backward_size(const Backend *backend, const NormBackwardArgs *a,
                              Workspace *workspace) {
-    norm_backward_room(a, workspace);
+    norm_backward_workspace(a, workspace);
 }
 
-EmbedRoom embed_backward_room(const EmbedBackwardArgs *a, Workspace *workspace) {
+EmbedWorkspace embed_backward_workspace(const EmbedBackwardArgs *a, Workspace *workspace) {
     const int64_t tokens = a->dy.rows, cols = a->dy.cols;
-    EmbedRoom room = {.bundles = {NULL, DTYPE_F32, tokens / TOKEN_BUNDLE, cols, cols}};
+    EmbedWorkspace room = {.bundles = {NULL, DTYPE_F32, tokens / TOKEN_BUNDLE, cols, cols}};
     for (size_t i = 0; i < COUNT_OF(room.keys); i++)
         room.keys[i] = workspace_take(workspace, tokens * (int64_t)sizeof(uint64_t));
     room.run_ends = workspace_take(workspace, tokens * (int64_t)sizeof(int32_t));
@@ -53,29 +53,29 @@ EmbedRoom embed_backward_room(const EmbedBackwardArgs *a, Workspace *workspace) 
 
 void cuda_embed_backward_size(const Backend *backend, const EmbedBackwardArgs *a,
                               Workspace *workspace) {
-    embed_backward_room(a, workspace);
+    embed_backward_workspace(a, workspace);
 }
 
-float *segment_totals_room(Tensor logits, Workspace *workspace) {
+float *segment_totals_workspace(Tensor logits, Workspace *workspace) {
     return take_floats(workspace, logits.rows * ceil_div(logits.cols, LOGIT_SEGMENT) * PART_TOTALS);
 }
 
-float *row_totals_room(Tensor logits, Workspace *workspace) {
+float *row_totals_workspace(Tensor logits, Workspace *workspace) {
     return take_floats(workspace, logits.rows * PART_TOTALS);
 }
 
 void cuda_cross_entropy_size(const Backend *backend, const CrossEntropyArgs *a,
                              Workspace *workspace) {
-    segment_totals_room(a->logits, workspace);
-    row_totals_room(a->logits, workspace);
+    segment_totals_workspace(a->logits, workspace);
+    row_totals_workspace(a->logits, workspace);
 }
 
 void cuda_part_softmax_size(const Backend *backend, const PartSoftmaxArgs *a,
                             Workspace *workspace) {
-    segment_totals_room(a->logits, workspace);
+    segment_totals_workspace(a->logits, workspace);
 }
 
 void cuda_part_cross_entropy_size(const Backend *backend, const PartCrossEntropyArgs *a,
                                   Workspace *workspace) {
-    row_totals_room(a->part.logits, workspace);
+    row_totals_workspace(a->part.logits, workspace);
 }

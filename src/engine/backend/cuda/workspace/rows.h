@@ -11,13 +11,13 @@ extern "C" {
 typedef struct {
     int64_t blocks;
     double *sums; // one for each block
-} ReduceRoom;
+} ReduceWorkspace;
 
-ReduceRoom reduce_room(const ReduceArgs *a, Workspace *workspace);
+ReduceWorkspace reduce_workspace(const ReduceArgs *a, Workspace *workspace);
 
 // A team is the threads that share a row: a power of two, within one block. Up to TEAM_COLS, each
-// thread has at most TEAM_OCTETS runs of 8 columns.
-enum { TEAM_BLOCK = 256, TEAM_OCTETS = 4, TEAM_COLS = TEAM_BLOCK * TEAM_OCTETS * 8 };
+// thread has at most TEAM_VEC8S runs of 8 columns.
+enum { TEAM_BLOCK = 256, TEAM_VEC8S = 4, TEAM_COLS = TEAM_BLOCK * TEAM_VEC8S * 8 };
 
 int team_size(int64_t cols);
 
@@ -28,9 +28,9 @@ typedef struct {
     int64_t running_floats; // of a block's running sums of one gradient
     float *running;         // [blocks, gradients, running_floats]; NULL if in shared memory
     float *sums;            // [blocks, gradients, cols]
-} NormRoom;
+} NormWorkspace;
 
-NormRoom norm_backward_room(const NormBackwardArgs *a, Workspace *workspace);
+NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace);
 
 // Tokens are sorted by id. Where one id fills a whole bundle of places, that is summed ahead.
 enum { TOKEN_BUNDLE = 64 };
@@ -39,15 +39,15 @@ typedef struct {
     uint64_t *keys[2]; // [T] each, for sorting to and fro
     int32_t *run_ends; // [T]
     Tensor bundles;    // F32 [T / TOKEN_BUNDLE, d]
-} EmbedRoom;
+} EmbedWorkspace;
 
-EmbedRoom embed_backward_room(const EmbedBackwardArgs *a, Workspace *workspace);
+EmbedWorkspace embed_backward_workspace(const EmbedBackwardArgs *a, Workspace *workspace);
 
 // A warp sums up each segment of a row of logits, as if it were a part of the vocabulary.
 enum { LOGIT_SEGMENT = 1024 };
 
-float *segment_totals_room(Tensor logits, Workspace *workspace); // [T, segments, PART_TOTALS]
-float *row_totals_room(Tensor logits, Workspace *workspace);     // [T, PART_TOTALS]
+float *segment_totals_workspace(Tensor logits, Workspace *workspace); // [T, segments, PART_TOTALS]
+float *row_totals_workspace(Tensor logits, Workspace *workspace);     // [T, PART_TOTALS]
 
 #ifdef __cplusplus
 }

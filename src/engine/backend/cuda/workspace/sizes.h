@@ -14,7 +14,7 @@
     X(expanded_backward, ExpandedBackwardArgs) \
     X(attention, AttentionArgs) \
     X(attention_backward, AttentionBackwardArgs) \
-    X(index_select, IndexSelectArgs) \
+    X(indexer_topk, IndexerTopkArgs) \
     X(index_loss, IndexLossArgs) \
     X(route, RouteArgs) \
     X(balance_loss, BalanceLossArgs) \

@@ -104,7 +104,7 @@ NOINLINE void multiply_strip(const Strip *strip, const Strip *soon, const Panels
         if (strip->ending == TO_ANY || strip->cols - col < TILE_COLS)
             end_tile(strip, (const Vec(*)[2])sums, col);
         else
-            WITH_ENDING(strip->ending, end_rows, strip, sums, col);
+            WITH_NORM_AND_MTP(strip->ending, end_rows, strip, sums, col);
     }
 }
 

@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         store_part(p.d.shared_queries, rows, tiles.held.first, S::OWN);
 }
 
-// In ExpandedRoom's shared_parts. `head` and `key` count from the sweep's first.
+// In ExpandedWorkspace's shared_parts. `head` and `key` count from the sweep's first.
 __device__ __forceinline__ int64_t shared_part_offset(const Sweep &sweep, int head, int key) {
     return ((int64_t)head * sweep.tiles * TILE + key) * EXPANDED_WIDEST_SHARED;
 }
@@ -231,7 +231,7 @@ static __global__ void add_shared_parts(Tensor out, Sequences s, Sweep sweep, co
     *to = sum;
 }
 
-template <typename S> void go_back_in_tiles(const Problem &p, const ExpandedRoom &room) {
+template <typename S> void go_back_in_tiles(const Problem &p, const ExpandedWorkspace &room) {
     const auto blocks = [](const Sweep &sweep) {
         return Launch{{(int64_t)sweep.tiles * sweep.heads}, THREADS, sizeof(BackwardTiles<S>)};
     };

@@ -179,7 +179,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     store_part(p.x.out, query_rows(s, held, held.first + team * TILE), queries);
 }
 
-template <typename S> void attend_in_tiles(const Problem &p, const ExpandedRoom &room) {
+template <typename S> void attend_in_tiles(const Problem &p, const ExpandedWorkspace &room) {
     for_each_band(p, false, QUERIES, room.mask, [&](const Sweep &sweep) {
         launch(attend<S>, {{(int64_t)sweep.tiles * sweep.heads}, THREADS, sizeof(ForwardTiles<S>)},
                p, sweep);

@@ -20,7 +20,7 @@ struct Part {
 inline Part part_of(Tensor t, int first_col, int cols, int step) {
     REQUIRE(t.stride <= INT32_MAX);
     const Tensor first = tensor_cols(t, first_col, cols);
-    return {first, step, rows_aligned(first) && step % OCTET == 0};
+    return {first, step, rows_aligned(first) && step % VEC8 == 0};
 }
 
 // The op's tensors, or their gradients.
@@ -66,12 +66,12 @@ struct Sequences {
     }
 };
 
-inline Sequences sequences_of(const Sight *s) {
+inline Sequences sequences_of(const CausalMask *s) {
     return {reinterpret_cast<const int32_t *>(s->starts.data),
-            (int)sight_sequences(s),
-            (int)sight_queries(s),
+            (int)causal_mask_sequences(s),
+            (int)causal_mask_queries(s),
             (int)s->seq_len,
-            (int)sight_run_len(s),
+            (int)causal_mask_run_len(s),
             {(int)s->run_starts[0], (int)s->run_starts[1]}};
 }
 
@@ -92,7 +92,7 @@ struct Problem {
 inline Problem problem_of(const ExpandedAttentionArgs *a) {
     const HeadWidths w = expanded_widths(a);
     return {.x = heads_of(w, a->queries, a->keys_values, a->shared_keys, a->out),
-            .sequences = sequences_of(&a->sight),
+            .sequences = sequences_of(&a->causal_mask),
             .selection = a->selection,
             .logsumexp = reinterpret_cast<float *>(a->logsumexp.data),
             .largest = reinterpret_cast<float *>(a->largest.data),

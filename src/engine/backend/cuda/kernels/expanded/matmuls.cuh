@@ -44,7 +44,7 @@ __device__ __forceinline__ Window window(Tile<TILE, COLS> &tile, int first, int 
                                          const Part &part, Rows rows) {
     return {&tile.at[0][first],
             part.row<uint16_t>(rows.first, rows.head),
-            COLS + OCTET,
+            COLS + VEC8,
             (int)part.first.stride,
             width,
             min(rows.count, TILE),
@@ -53,14 +53,14 @@ __device__ __forceinline__ Window window(Tile<TILE, COLS> &tile, int first, int 
 }
 
 // A team's threads take a tile's chunks eight to a row, which is 128 bytes.
-constexpr int ACROSS = 8 * OCTET, DOWN = TEAM / 8;
+constexpr int ACROSS = 8 * VEC8, DOWN = TEAM / 8;
 
 __device__ __forceinline__ int chunk_row() {
     return thread_index() % TEAM / 8;
 }
 
 __device__ __forceinline__ int chunk_col() {
-    return thread_index() % 8 * OCTET;
+    return thread_index() % 8 * VEC8;
 }
 
 // These two are not inlined, which keeps the kernels' loops short and their registers free.
@@ -86,12 +86,12 @@ static __device__ __attribute__((noinline)) void store_window(Window w) {
         const uint16_t *from = w.in_tile + r * w.pitch;
 #pragma unroll 1
         for (int c = chunk_col(); c < w.cols; c += ACROSS) {
-            if (w.aligned && c + OCTET <= w.cols) {
+            if (w.aligned && c + VEC8 <= w.cols) {
                 *reinterpret_cast<uint4 *>(to + c) = *reinterpret_cast<const uint4 *>(from + c);
                 continue;
             }
 #pragma unroll 1
-            for (int i = c; i < min(c + OCTET, w.cols); i++)
+            for (int i = c; i < min(c + VEC8, w.cols); i++)
                 to[i] = from[i];
         }
     }
@@ -203,7 +203,7 @@ __device__ __forceinline__ void for_each_sum(Sums (&sums)[M][N], Visit visit) {
 
 // The inverse of left_from_sums().
 __device__ __forceinline__ Sums sums_from_left(const Fragment &f) {
-    const Octet o = unpack_octet(make_uint4(f.r[0], f.r[1], f.r[2], f.r[3]));
+    const Vec8 o = unpack_vec8(make_uint4(f.r[0], f.r[1], f.r[2], f.r[3]));
     return {{{o.v[0], o.v[1], o.v[2], o.v[3]}, {o.v[4], o.v[5], o.v[6], o.v[7]}}};
 }
 

@@ -96,7 +96,7 @@ struct Mixture {
     int summed_heads; // all, if they share `out`, and otherwise 1
 };
 
-constexpr int MIXED_COLS = WARP * OCTET;
+constexpr int MIXED_COLS = WARP * VEC8;
 
 // A warp for each row and head of `out`, and each MIXED_COLS of its columns.
 static __global__ void mix_rows(const __grid_constant__ Problem p,
@@ -109,9 +109,9 @@ static __global__ void mix_rows(const __grid_constant__ Problem p,
                                     : s.starts[row],
               end = m.out_is_keys ? s.query_row(row / s.keys, s.queries)
                                   : s.key_row(row / s.queries, s.last_key(row % s.queries)) + 1;
-    const int col = (int)blockIdx.y * MIXED_COLS + lane_index() * OCTET,
-              cols = min(OCTET, (int)m.out.first.cols - col);
-    float sums[OCTET] = {};
+    const int col = (int)blockIdx.y * MIXED_COLS + lane_index() * VEC8,
+              cols = min(VEC8, (int)m.out.first.cols - col);
+    float sums[VEC8] = {};
     for (int head = out_head; head < out_head + m.summed_heads; head++) {
         for (int batch = first; batch < end; batch += WARP) {
             const int other = batch + lane_index();
@@ -123,7 +123,7 @@ static __global__ void mix_rows(const __grid_constant__ Problem p,
             for (int i = 0; cols > 0 && i < min(WARP, end - batch); i++) {
                 const float weight = weights[i];
 #pragma unroll
-                for (int j = 0; j < OCTET; j++) {
+                for (int j = 0; j < VEC8; j++) {
                     if (weight == 0 || j >= cols)
                         break;
                     sums[j] = fmaf(weight, load(m.x.first, batch + i, head * m.x.step + col + j),
@@ -134,7 +134,7 @@ static __global__ void mix_rows(const __grid_constant__ Problem p,
         }
     }
 #pragma unroll
-    for (int j = 0; j < OCTET; j++) {
+    for (int j = 0; j < VEC8; j++) {
         if (j < cols)
             store(m.out.first, row, out_head * m.out.step + col + j, sums[j]);
     }

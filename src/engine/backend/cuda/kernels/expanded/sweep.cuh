@@ -136,12 +136,12 @@ struct Mask {
 // share a word are marked together.
 static __global__ void mark_selected(Tensor selection, Sequences s, Sweep sweep, int first_row,
                                      int end_row) {
-    const int64_t octets = ceil_div(selection.cols, OCTET), row = first_row + grid_index() / octets;
+    const int64_t vec8s = ceil_div(selection.cols, VEC8), row = first_row + grid_index() / vec8s;
     if (row >= end_row)
         return;
     const int sequence = (int)row / s.queries, query = (int)row % s.queries,
-              query_tile = query / sweep.query_tile, first = (int)(grid_index() % octets) * OCTET,
-              end = min(first + OCTET, (int)selection.cols);
+              query_tile = query / sweep.query_tile, first = (int)(grid_index() % vec8s) * VEC8,
+              end = min(first + VEC8, (int)selection.cols);
     const int32_t *rows = row_of<int32_t>(selection, row);
     uint32_t bits = 0;
 #pragma unroll 1
@@ -170,7 +170,7 @@ inline void make_mask(const Problem &p, const Sweep &sweep) {
     const int last_tile = sweep.first_tile + sweep.tiles - 1,
               first_row = sweep.first_tile / sweep.held_tiles * p.sequences.queries,
               end_row = (last_tile / sweep.held_tiles + 1) * p.sequences.queries;
-    const int64_t threads = (end_row - first_row) * ceil_div(p.selection.cols, OCTET);
+    const int64_t threads = (end_row - first_row) * ceil_div(p.selection.cols, VEC8);
     launch(mark_selected, {{ceil_div(threads, THREADS)}, THREADS}, p.selection, p.sequences, sweep,
            first_row, end_row);
 }

@@ -13,10 +13,10 @@ __device__ __forceinline__ Tensor bf16_part(const Tensor &t, int part, int parts
     return {t.data + 2 * part * cols, DTYPE_BF16, t.rows, cols, t.stride};
 }
 
-__device__ __forceinline__ Octet rounded_sums(const float *sums) {
+__device__ __forceinline__ Vec8 rounded_sums(const float *sums) {
     const float4 a = reinterpret_cast<const float4 *>(sums)[0],
                  b = reinterpret_cast<const float4 *>(sums)[1];
-    return unpack_octet(pack_octet({{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}}));
+    return unpack_vec8(pack_vec8({{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}}));
 }
 
 __device__ __forceinline__ float scale_of(const Tensor &scale, int64_t row) {
@@ -27,17 +27,17 @@ __device__ __forceinline__ float scale_of(const Tensor &scale, int64_t row) {
 template <typename P>
 __device__ __forceinline__ void write_gated(const SwigluArgs &a, const Task &task,
                                             const typename P::Shared &s) {
-    constexpr int HALF = P::COLS / 2, ACROSS = HALF / OCTET, EACH = P::ROWS * ACROSS / P::THREADS;
-    const int c = thread_index() % ACROSS * OCTET, top = thread_index() / ACROSS * EACH,
+    constexpr int HALF = P::COLS / 2, ACROSS = HALF / VEC8, EACH = P::ROWS * ACROSS / P::THREADS;
+    const int c = thread_index() % ACROSS * VEC8, top = thread_index() / ACROSS * EACH,
               col = task.out_col + c, end = c < task.cols ? min(top + EACH, task.rows) : 0;
 #pragma unroll 1
     for (int r = top; r < end; r++) {
         const int64_t row = task.out_row + r;
         const float scale = scale_of(a.scale, row);
-        const Octet gates = rounded_sums(&s.sums[r][c]), ups = rounded_sums(&s.sums[r][HALF + c]);
-        store_octet(bf16_part(a.gate_up, 0, 2), row, col, gates);
-        store_octet(bf16_part(a.gate_up, 1, 2), row, col, ups);
-        store_octet(bf16_part(a.out, 0, 1), row, col, swiglu(gates, ups, scale));
+        const Vec8 gates = rounded_sums(&s.sums[r][c]), ups = rounded_sums(&s.sums[r][HALF + c]);
+        store_vec8(bf16_part(a.gate_up, 0, 2), row, col, gates);
+        store_vec8(bf16_part(a.gate_up, 1, 2), row, col, ups);
+        store_vec8(bf16_part(a.out, 0, 1), row, col, swiglu(gates, ups, scale));
     }
 }
 
@@ -47,10 +47,10 @@ template <typename P>
 __device__ __forceinline__ void write_gate_gradients(const Gating &g, const Tensor &dscale_parts,
                                                      const Task &task,
                                                      const typename P::Shared &s) {
-    static_assert(P::COLS == WARP * OCTET);
+    static_assert(P::COLS == WARP * VEC8);
     constexpr int AT_ONCE = 4;
     const SwigluBackwardArgs &a = g.backward;
-    const int c = lane_index() * OCTET, col = task.out_col + c;
+    const int c = lane_index() * VEC8, col = task.out_col + c;
 #pragma unroll 1
     for (int top = warp_index() * AT_ONCE; top < task.rows; top += P::THREADS / WARP * AT_ONCE) {
         uint4 gate_bits[AT_ONCE], up_bits[AT_ONCE];
@@ -67,14 +67,14 @@ __device__ __forceinline__ void write_gate_gradients(const Gating &g, const Tens
             const int64_t row = task.out_row + top + i;
             float dscale = 0;
             if (top + i < task.rows && c < task.cols) {
-                Octet gates = unpack_octet(gate_bits[i]), ups = unpack_octet(up_bits[i]);
+                Vec8 gates = unpack_vec8(gate_bits[i]), ups = unpack_vec8(up_bits[i]);
                 if (tensor_present(g.after.out))
-                    store_octet(bf16_part(g.after.out, 0, 1), row, col,
-                                swiglu(gates, ups, scales[i]));
+                    store_vec8(bf16_part(g.after.out, 0, 1), row, col,
+                               swiglu(gates, ups, scales[i]));
                 dscale = to_swiglu_gradients(gates, ups, scales[i],
                                              rounded_sums(&s.sums[top + i][c]), 0);
-                store_octet(bf16_part(a.dgate_up, 0, 2), row, col, gates);
-                store_octet(bf16_part(a.dgate_up, 1, 2), row, col, ups);
+                store_vec8(bf16_part(a.dgate_up, 0, 2), row, col, gates);
+                store_vec8(bf16_part(a.dgate_up, 1, 2), row, col, ups);
             }
             dscale = warp_sum(dscale);
             if (tensor_present(dscale_parts) && top + i < task.rows && lane_index() == 0)

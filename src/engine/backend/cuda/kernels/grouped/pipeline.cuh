@@ -13,7 +13,7 @@ constexpr int WARP_SIDE = 64, BLOCKS = WARP_SIDE / 16;
 template <int LANES, bool DOWN, int THREADS> struct Feed {
     static constexpr int ROWS = DOWN ? STEP : LANES, COLS = DOWN ? LANES : STEP,
                          ROWS_AT_ONCE = THREADS / 8, OWN_ROWS = ROWS / ROWS_AT_ONCE;
-    using Stage = Tile<ROWS, COLS>;
+    using DsaPhase = Tile<ROWS, COLS>;
 
     Panel panel;
     bool aligned;
@@ -22,7 +22,7 @@ template <int LANES, bool DOWN, int THREADS> struct Feed {
     // Even a lone row's stride counts, since the rows that are not read have addresses too.
     __device__ __forceinline__ explicit Feed(const Panel &p)
         : panel(p), aligned(is_aligned(p.values->data, 16) &&
-                            (p.values->stride | p.values->cols) % OCTET == 0) {
+                            (p.values->stride | p.values->cols) % VEC8 == 0) {
         look_up_rows();
     }
 
@@ -32,21 +32,21 @@ template <int LANES, bool DOWN, int THREADS> struct Feed {
             rows[i] = panel.source_row(thread_index() / 8 + i * ROWS_AT_ONCE);
     }
 
-    __device__ __forceinline__ void fetch_aligned(Stage &stage) const {
+    __device__ __forceinline__ void fetch_aligned(DsaPhase &stage) const {
         const Tensor &values = *panel.values;
-        const int c = thread_index() % 8 * OCTET, col = panel.first_col + c;
+        const int c = thread_index() % 8 * VEC8, col = panel.first_col + c;
         const char *column = values.data + 2 * col;
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; i++) {
             const char *from = column + (int64_t)rows[i] * (2 * (int)values.stride);
 #pragma unroll
-            for (int j = 0; j < COLS; j += 8 * OCTET)
+            for (int j = 0; j < COLS; j += 8 * VEC8)
                 cp_async_16_if(&stage.at[thread_index() / 8 + i * ROWS_AT_ONCE][c + j],
                                from + 2 * j, rows[i] >= 0 && col + j < (int)values.cols);
         }
     }
 
-    __device__ __forceinline__ void fetch_next(Stage &stage) {
+    __device__ __forceinline__ void fetch_next(DsaPhase &stage) {
         if (aligned)
             fetch_aligned(stage);
         else
@@ -68,21 +68,22 @@ template <int ROWS_, int COLS_, int STAGES, bool LEFT_DOWN, bool RIGHT_DOWN> str
     using Left = Feed<ROWS, LEFT_DOWN, THREADS>;
     using Right = Feed<COLS, RIGHT_DOWN, THREADS>;
 
-    struct Stage {
-        typename Left::Stage left;
-        typename Right::Stage right;
+    struct DsaPhase {
+        typename Left::DsaPhase left;
+        typename Right::DsaPhase right;
     };
 
     union Shared {
-        Stage stages[STAGES];
-        float sums[ROWS][COLS + OCTET];
+        DsaPhase stages[STAGES];
+        float sums[ROWS][COLS + VEC8];
     };
 
     struct Fragments {
         Fragment left[BLOCKS], right[BLOCKS];
     };
 
-    static __device__ __forceinline__ void read(Fragments &f, const Stage &s, int m, int n, int k) {
+    static __device__ __forceinline__ void read(Fragments &f, const DsaPhase &s, int m, int n,
+                                                int k) {
 #pragma unroll
         for (int i = 0; i < BLOCKS; i++) {
             f.left[i] = LEFT_DOWN ? left_from_km(s.left, k, m + 16 * i)
