@@ -26,16 +26,7 @@ shellcheck .ci/run scripts/*.sh packaging/*.bash tests/*/*.sh src/tools/*/assets
 $tools/bin/ruff format --check --quiet
 $tools/bin/ruff check --quiet
 $tools/bin/mypy
-
-# A folder includes only itself and those before it.
-allowed=
-for folder in base hub tokenizer config backend comm parallel model data checkpoint log train plan infer launch report card library cli; do
-    allowed+="$folder/|"
-    if grep -rn '#include "' src/$folder | grep -vE "#include \"(${allowed}simd\.h)"; then
-        echo "src/$folder includes a folder above it" >&2
-        exit 1
-    fi
-done
+scripts/check_includes.py
 
 # clang-tidy needs Clang's own omp.h, since it cannot parse GCC's.
 compgen -G '/usr/lib/llvm-*/lib/clang/*/include/omp.h' >/dev/null || scripts/setup.sh :libomp-dev

@@ -10,6 +10,7 @@
 #include "cli/outputs.h"
 #include "io/data/prepare.h"
 #include "io/data/summary.h"
+#include "run/recipe/load.h"
 
 enum { OUT, SHOW, FIRST, TOKENS, SEQUENCES, JSON, OPTIONS };
 

@@ -8,6 +8,7 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "config/variables.h"
+#include "run/recipe/load.h"
 #include "tools/launch/command.h"
 #include "tools/launch/node/spawn.h"
 

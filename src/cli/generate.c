@@ -13,6 +13,7 @@
 #include "run/infer/generator.h"
 #include "run/infer/prompts.h"
 #include "run/infer/trained.h"
+#include "run/recipe/load.h"
 
 enum {
     PROMPT,

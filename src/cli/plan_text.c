@@ -39,7 +39,8 @@ static void print_model(const Plan *plan) {
                     format_grouped(c->tensors - c->mtp_tensors).text,
                     format_count((double)(c->active - c->mtp_active)).text);
     result_line("GFLOP     %.6g a token by the DSA convention, and %.6g by the dense one",
-                final_flops_per_token(r) / 1e9, model_flops_per_token(r, PHASE_DENSE) / 1e9);
+                final_flops_per_token(&r->engine) / 1e9,
+                model_flops_per_token(&r->engine, PHASE_DENSE) / 1e9);
     StringList caveats = recipe_caveats(r);
     for (size_t i = 0; i < caveats.count; i++)
         result_line("%-10s%s%s", i ? "" : "caveat",
@@ -57,7 +58,7 @@ static void print_job(const Plan *plan) {
         result_line("hardware  %d x %s of %s, using scale-up domains of %d", plan->devices,
                     plan->hardware->name, capacity.text, plan->domain);
     char *ranks = layout_describe(&plan->layout),
-         *chunks = chunks_describe(&plan->layout.chunks, r);
+         *chunks = chunks_describe(&plan->layout.chunks, &r->engine);
     if (plan->devices > 1)
         result_line("ranks     %s; parallel.shard=%s", ranks, describe(r, "parallel.shard").text);
     if (plan->layout.pipeline.size > 1)

@@ -46,7 +46,7 @@ static void print_ranks(Console *console, const Engine *engine) {
     const Layout *l = &engine->layout;
     if (l->world.size == 1)
         return;
-    char *ranks = layout_describe(l), *chunks = chunks_describe(&l->chunks, engine->recipe);
+    char *ranks = layout_describe(l), *chunks = chunks_describe(&l->chunks, engine->settings);
     console_line(console, "ranks   %s", ranks);
     if (l->pipeline.size > 1)
         console_line(console, "chunks  %s", chunks);

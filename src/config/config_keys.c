@@ -6,7 +6,6 @@
 #include "base/file.h"
 #include "config/recipe.h"
 #include "config/shipped.h"
-#include "io/hub/model_folder.h"
 
 // A value that is null or empty gives way to another spelling's, or to the default.
 static json_t *given(const json_t *object, const char *key) {
@@ -123,24 +122,4 @@ json_t *config_unknown_keys(json_t *config) {
     for (const char *const *inert = INERT_MODEL_KEYS; *inert; inert++)
         json_object_del(rest, *inert);
     return rest;
-}
-
-// The recipe has just been loaded from it, so a failure here means that it is no config.json.
-json_t *config_unknown_keys_of(const char *model_config) {
-    if (!model_config || strcasecmp(model_config, "none") == 0 ||
-        shipped_find(SHIPPED_PRESETS, model_config))
-        return NULL;
-    Error unused;
-    ModelFolder folder;
-    char *path = NULL;
-    if (model_folder_reopen(&folder, model_config, NULL, &unused))
-        model_folder_find(&folder, "config.json", &path, &unused);
-    else
-        path = path_absolute(model_config);
-    json_t *config = path ? config_json_read(path, &unused) : NULL,
-           *unknown = config ? config_unknown_keys(config) : NULL;
-    json_decref(config);
-    free(path);
-    model_folder_close(&folder);
-    return unknown;
 }

@@ -8,6 +8,3 @@ json_t *config_settings(const json_t *config, ModelType type);
 
 // A new object with the keys that Moxie knows nothing of, which it only carries along.
 json_t *config_unknown_keys(json_t *config);
-
-// The same for the config.json that model.config names. NULL if that is a preset or a run.
-json_t *config_unknown_keys_of(const char *model_config);

@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <strings.h>
+#include <sys/stat.h>
 
 #define WORD "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 
@@ -70,4 +72,21 @@ char *url_escape(const char *text) {
             end += snprintf(end, 4, "%%%02X", (unsigned char)*text);
     }
     return escaped;
+}
+
+static bool ends_as_a_file(const char *text) {
+    static const char *const ENDINGS[] = {".json",  ".yaml",     ".yml",
+                                          ".model", ".tiktoken", ".safetensors"};
+    const char *dot = strrchr(text, '.');
+    for (size_t i = 0; dot && i < COUNT_OF(ENDINGS); i++) {
+        if (strcasecmp(dot, ENDINGS[i]) == 0)
+            return true;
+    }
+    return false;
+}
+
+bool hub_is_name(const char *text) {
+    struct stat status;
+    return hub_name_parse(&(HubName){0}, text) && !ends_as_a_file(text) &&
+           lstat(text, &status) != 0;
 }

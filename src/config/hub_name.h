@@ -14,6 +14,10 @@ typedef struct {
 // Reads ORGANISATION/MODEL or ORGANISATION/MODEL@REVISION. The default revision is main.
 bool hub_name_parse(HubName *name, const char *text);
 
+// Whether `text` is ORGANISATION/MODEL or ORGANISATION/MODEL@REVISION, and no file has that path.
+// What ends as a file's name does, such as in .json or .yaml, is a path unless it has a revision.
+bool hub_is_name(const char *text);
+
 bool is_commit(const char *text);
 bool is_sha1(const char *text);
 bool is_sha256(const char *text);

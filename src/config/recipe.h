@@ -1,28 +1,11 @@
 // Every setting of a run, resolved. docs/settings.md describes each.
 #pragma once
 
+#include "config/engine_settings.h"
 #include "config/launch_settings.h"
-#include "config/lora.h"
-#include "config/model_config.h"
 
-enum {
-    RECIPE_VERSION = 2,
-    MAX_SETTINGS = 256,
-    MAX_MTP_DEPTH = 16,
-    MAX_LAYERS = 1024,
-    MAX_RANKS = 1 << 20
-};
+enum { RECIPE_VERSION = 2, MAX_SETTINGS = 256 };
 
-typedef enum { PRECISION_FP32, PRECISION_BF16, PRECISION_MXFP8 } Precision;
-typedef enum { DEVICE_CPU, DEVICE_CUDA } DeviceKind;
-typedef enum { RECOMPUTE_NONE, RECOMPUTE_SELECTIVE, RECOMPUTE_FULL } Recompute;
-typedef enum { ATTENTION_AUTO, ATTENTION_ABSORBED, ATTENTION_EXPANDED } AttentionForm;
-typedef enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD } LrSchedule;
-typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } OptimizerName;
-typedef enum { STATE_FP32, STATE_BF16, STATE_LEAN } OptimizerState;
-typedef enum { GRADIENTS_AUTO, GRADIENTS_FP32, GRADIENTS_BF16 } GradientType;
-typedef enum { SHARD_OPTIMIZER, SHARD_PARAMETERS } Sharding;
-typedef enum { DISPATCH_BF16, DISPATCH_MXFP8 } DispatchType;
 typedef enum { BACKGROUND_AUTO, BACKGROUND_NEVER, BACKGROUND_ALWAYS } Background;
 typedef enum { STORAGE_AUTO, STORAGE_DISK, STORAGE_BUCKET } Storage;
 typedef enum { DATA_AUTO, DATA_TEXT, DATA_JSONL } DataFormat;
@@ -42,64 +25,18 @@ typedef struct {
 } DataSettings;
 
 typedef struct {
-    int64_t steps, stop_after, seq_len, micro_batch, global_batch, seed, max_skipped, max_diverged;
-    double epochs;   // not above 0 if train.steps gives the length
-    int64_t threads; // 0 for all
-    DeviceKind device;
-    char *backend;
-    Recompute recompute;
-    AttentionForm attention;
-    bool repeatable, force_balance, profile;
-} TrainSettings;
-
-typedef struct {
-    OptimizerName name;
-    OptimizerState state;
-    GradientType gradients;
-    double momentum, qk_clip;
-    bool nesterov, split_heads;
-    double lr, min_lr_ratio, warmup, decay;
-    LrSchedule schedule;
-    double beta1, beta2, eps, weight_decay, clip, router_bias_rate;
-} OptimizerSettings;
-
-typedef struct {
-    int64_t tp, pp, ep, cp;
-    int64_t vp, domain; // 0 if left open
-    char *layout;
-    Sharding shard;
-    DispatchType dispatch;
-    double capacity, timeout;
-} ParallelSettings;
-
-typedef struct {
+    union { // the same fields, as one value for the engine, and by their own names
+        EngineSettings engine;
+        struct {
+            ENGINE_SETTINGS_FIELDS
+        };
+    };
     int64_t version;
     char *out;
     StringList superseded; // see resume.h
     Storage storage;
-    Precision precision;
-    char *model_config, *model_weights;
-    ModelConfig model;
+    char *model_config;
     DataSettings data;
-    TrainSettings train;
-    struct {
-        double mtp, indexer, balance;
-        int64_t chunk;
-    } loss;
-    struct {
-        int64_t depth; // 0 if loss.mtp is
-    } mtp;
-    struct {
-        int64_t dense_steps, warmup_steps;
-        double warmup_lr;
-    } indexer;
-    struct {
-        int64_t bf16_first_layers, bf16_last_layers, report_every;
-        bool head;
-    } mxfp8;
-    LoraSettings lora;
-    OptimizerSettings optimizer;
-    ParallelSettings parallel;
     struct {
         char *hardware;
         int64_t devices; // 0 if left open
@@ -131,33 +68,15 @@ typedef struct {
     bool is_open[MAX_SETTINGS];    // see recipe_leaves_open()
 } Recipe;
 
+// The recipe that those settings are the `engine` of.
+static inline const Recipe *recipe_of(const EngineSettings *settings) {
+    return (const Recipe *)settings;
+}
+
 // In the order of the resolved recipe. Ends with a NULL key.
 extern const Setting SETTINGS[];
 
-// `name` is a YAML file, a shipped recipe, a preset, a config.json or NULL; `overrides` are
-// key=value. Free the recipe whether or not this succeeds.
-bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
-                 size_t override_count, const Notes *notes, Error *error);
-
-// The same for a job that will train, on so many `ranks`, or at 0 on as many as its layout needs.
-// If `out` holds a run, what is not given again keeps that run's value.
-bool recipe_load_to_resume(Recipe *recipe, const char *name, const StringList *overrides, int ranks,
-                           const Notes *notes, Error *error);
-
-// A recipe's `env` alone, for which neither its model nor the network is needed.
-bool recipe_read_env(StringList *variables, const char *name, const StringList *overrides,
-                     bool resumes, Error *error);
-
-// recipe_load() from the text of a resolved recipe.
-bool recipe_parse(Recipe *recipe, const char *text, const char *name, Error *error);
 void recipe_free(Recipe *recipe);
-
-// Settles what may need the network, and so what a plan does without: the commits of models on the
-// hub, and the default tokenizer.
-bool recipe_locate(Recipe *recipe, const Notes *notes, Error *error);
-
-// The same where text is read even without data.path.
-bool recipe_locate_for_prompts(Recipe *recipe, const Notes *notes, Error *error);
 
 // The value of an entry for a setting in one spelling, whichever it has, or "?" if it is invalid.
 // The caller frees it.
@@ -202,13 +121,6 @@ void recipe_note_open_seq_len(const Recipe *recipe, const Notes *notes);
 // Sets train.steps from train.epochs, if that gives the length. An epoch has so many sequences.
 void recipe_resolve_epochs(Recipe *recipe, int64_t sequences, int64_t data_ranks);
 
-// Dense attention with the indexer idle; dense attention with only the indexer learning; or sparse.
-typedef enum { PHASE_DENSE, PHASE_INDEXER_WARMUP, PHASE_SPARSE, PHASE_COUNT } DsaPhase;
-
-DsaPhase dsa_phase_at(const Recipe *recipe, int64_t step);
-bool dsa_has_phase(const Recipe *recipe, DsaPhase stage);
-int64_t dsa_first_step(const Recipe *recipe, DsaPhase stage); // if it has that stage
-
 // Where this process is to stop.
 int64_t recipe_last_step(const Recipe *recipe);
 
@@ -220,20 +132,11 @@ bool recipe_on_bucket(const Recipe *recipe, const char *path);
 // Refuses a path that is an address such as gs://, which only a launch on GKE mounts.
 bool recipe_check_mounted(const Recipe *recipe, Error *error);
 
-// Layers of multi-token prediction that have weights.
-int64_t recipe_mtp_layers(const Recipe *recipe);
-
 // cluster.devices, or else the fewest that the layout needs.
 int64_t recipe_devices(const Recipe *recipe);
 
 // Of those devices. It is at least 1, even if the layout does not divide them.
 int64_t recipe_data_ranks(const Recipe *recipe);
-
-// As given, or else its default.
-int64_t recipe_global_batch(const Recipe *recipe, int64_t data_ranks);
-
-// Chooses the batch sizes that were left open, and checks them.
-bool recipe_resolve_batch(Recipe *recipe, int64_t data_ranks, Error *error);
 
 // How a run folder's recipe.yaml begins, which tells it from a user's own file.
 extern const char RUN_RECIPE_HEADING[];

@@ -6,13 +6,6 @@
 #include "base/text.h"
 #include "config/recipe.h"
 
-enum {
-    DEFAULT_GLOBAL_BATCH = 8,
-    MIN_MICRO_BATCHES_A_STAGE = 4,
-    DEFAULT_MICRO_BATCH_TOKENS = 2048,
-    MAX_MICRO_BATCH_TOKENS = 1 << 24
-};
-
 const char *recipe_unmet_need(const Recipe *r, const Setting *setting) {
     const struct {
         unsigned flag;
@@ -136,6 +129,7 @@ static void note_surprises(const Recipe *r, const Notes *notes) {
 }
 
 bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
+    r->validates = !r->data.mock;
     // Each chunk reads and writes the head's whole gradient, which a GPU needs more tokens to hide.
     const bool on_gpu = r->train.device == DEVICE_CUDA;
     if (r->loss.chunk < 32)
@@ -174,71 +168,15 @@ bool recipe_tunes_mtp_by_default(const Recipe *r) {
 void recipe_resolve_epochs(Recipe *r, int64_t sequences, int64_t data_ranks) {
     if (r->train.epochs <= 0)
         return;
-    const double batch = (double)recipe_global_batch(r, data_ranks);
+    const double batch = (double)global_batch_size(&r->engine, data_ranks);
     r->train.steps = (int64_t)fmin(ceil(r->train.epochs * (double)sequences / batch), 1e11);
     if (recipe_leaves_open(r, "eval.every"))
         r->eval.every = min_i64(r->eval.every, max_i64(llround((double)sequences / batch),
                                                        ceil_div(r->train.steps, 10)));
 }
 
-DsaPhase dsa_phase_at(const Recipe *r, int64_t step) {
-    if (!model_has_indexer(&r->model) || step <= r->indexer.dense_steps)
-        return PHASE_DENSE;
-    return step <= r->indexer.dense_steps + r->indexer.warmup_steps ? PHASE_INDEXER_WARMUP
-                                                                    : PHASE_SPARSE;
-}
-
-int64_t dsa_first_step(const Recipe *r, DsaPhase stage) {
-    return 1 + (stage > PHASE_DENSE) * r->indexer.dense_steps +
-           (stage == PHASE_SPARSE) * r->indexer.warmup_steps;
-}
-
-bool dsa_has_phase(const Recipe *r, DsaPhase stage) {
-    const int64_t step = dsa_first_step(r, stage);
-    return step <= r->train.steps && dsa_phase_at(r, step) == stage;
-}
-
 int64_t recipe_last_step(const Recipe *r) {
     return r->train.stop_after ? min_i64(r->train.stop_after, r->train.steps) : r->train.steps;
-}
-
-int64_t recipe_mtp_layers(const Recipe *r) {
-    return r->mtp.depth ? r->model.num_nextn_predict_layers : 0;
-}
-
-int64_t recipe_global_batch(const Recipe *recipe, int64_t data_ranks) {
-    const TrainSettings *t = &recipe->train;
-    return t->global_batch  ? t->global_batch
-           : t->micro_batch ? t->micro_batch * data_ranks
-                            : round_up(DEFAULT_GLOBAL_BATCH, data_ranks);
-}
-
-bool recipe_resolve_batch(Recipe *recipe, int64_t data_ranks, Error *error) {
-    TrainSettings *t = &recipe->train;
-    t->global_batch = recipe_global_batch(recipe, data_ranks);
-    REQUIRE(t->global_batch % data_ranks == 0);
-    const int64_t each = t->global_batch / data_ranks, stages = recipe->parallel.pp;
-    if (!t->micro_batch) { // a pipeline needs many, or its stages mostly wait
-        const int64_t most = stages > 1 ? each / (MIN_MICRO_BATCHES_A_STAGE * stages) : each;
-        t->micro_batch = max_i64(1, min_i64(most, DEFAULT_MICRO_BATCH_TOKENS / t->seq_len));
-        while (each % t->micro_batch)
-            t->micro_batch--;
-    }
-    if (t->global_batch % t->micro_batch)
-        return fail_input(error, "train.micro_batch (%lld) must divide train.global_batch (%lld)",
-                          (long long)t->micro_batch, (long long)t->global_batch);
-    if (each % t->micro_batch)
-        return fail_input(error,
-                          "train.micro_batch (%lld) must divide the %lld sequences that each of "
-                          "%lld data ranks gets; train.micro_batch=%lld does",
-                          (long long)t->micro_batch, (long long)each, (long long)data_ranks,
-                          (long long)common_divisor(each, t->micro_batch));
-    const int64_t tokens = t->micro_batch * t->seq_len; // rows and expert slots have 32-bit numbers
-    if (tokens > min_i64(MAX_MICRO_BATCH_TOKENS, INT32_MAX / recipe->model.num_experts_per_tok))
-        return fail_input(
-            error, "train.micro_batch x train.seq_len is %lld tokens, too large for one pass",
-            (long long)tokens);
-    return true;
 }
 
 bool recipe_on_bucket(const Recipe *recipe, const char *path) {

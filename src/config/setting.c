@@ -7,9 +7,9 @@
 #include "base/file.h"
 #include "base/nearest.h"
 #include "base/text.h"
+#include "config/hub_name.h"
 #include "config/problems.h"
 #include "config/variables.h"
-#include "io/hub/model_folder.h"
 
 // The place of `word` in "a|b|c", ignoring case and spaces around it, or -1.
 static int find_choice(const char *choices, const char *word) {

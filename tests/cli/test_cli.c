@@ -1,4 +1,5 @@
 // The commands as users see them: what they write, and how they refuse.
+#include "config/recipe.h"
 #include "support/process.h"
 #include "support/rig.h"
 

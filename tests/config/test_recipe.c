@@ -1,6 +1,7 @@
 // Reading recipes, overrides and config.json files.
 #include "config/shipped.h"
 #include "engine/optim/lr_schedule.h"
+#include "run/recipe/load.h"
 #include "support/rig.h"
 
 static const char *resolved(const char *file, const char *settings) {
@@ -214,7 +215,7 @@ static void the_schedule_waits_for_the_indexers_warmup(void **state) {
         NULL, &error));
     static const double RATES[] = {0.25, 7, 7, 7, 0.5, 0.75, 1, 0.55, 0.1};
     for (int i = 0; i < 9; i++)
-        assert_near(recipe_learning_rate(&recipe, (ScheduleStart){0}, i + 1), RATES[i], 1e-12);
+        assert_near(learning_rate_at(&recipe.engine, (ScheduleStart){0}, i + 1), RATES[i], 1e-12);
     recipe_free(&recipe);
 }
 

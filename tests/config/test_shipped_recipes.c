@@ -1,5 +1,6 @@
 // The shipped recipes, against their sources and their plans.
 #include "config/shipped.h"
+#include "run/recipe/load.h"
 #include "support/plans.h"
 
 #define FINE_TUNING                                                                    \
@@ -52,7 +53,7 @@ static void assert_runs_as_planned(const char *name) {
     assert_ok(plan_create(&p->plan, &p->draft, &p->hardware, PLAN_PEAK_RANK, &error));
     const int host_ranks = p->hardware.node ? (int)p->hardware.node : 8;
     assert_ok(recipe_load(&recipe, name, NULL, 0, NULL, &error) &&
-              layout_create(&layout, &recipe, 0, p->plan.devices, host_ranks, &error));
+              layout_create(&layout, &recipe.engine, 0, p->plan.devices, host_ranks, &error));
     assert_string_equal(keep(layout_describe(&layout)), keep(layout_describe(&p->plan.layout)));
     assert_int_equal(layout.domain, p->plan.layout.domain);
     recipe_free(&recipe);

@@ -1,6 +1,7 @@
 #include "fuzz/fuzz.h"
 #include "io/data/batch_file.h"
 #include "io/data/json_lines.h"
+#include "run/recipe/load.h"
 #include "run/train/start.h"
 #include "run/train/trainer.h"
 #include "support/check.h"
@@ -75,10 +76,11 @@ static bool read_layout(Error *error) {
     REQUIRE(recipe.version || load(&recipe, NULL, "model.config=deepseek-v3", error));
     Chunks chunks, again;
     char *text = file_read("layout", INT32_MAX, &(int64_t){0}, error);
-    const bool ok = text && chunks_parse(&chunks, text, &recipe, error);
+    const bool ok = text && chunks_parse(&chunks, text, &recipe.engine, error);
     if (ok) {
-        char *described = chunks_describe(&chunks, &recipe);
-        REQUIRE(chunks_parse(&again, described, &recipe, error) && again.count == chunks.count);
+        char *described = chunks_describe(&chunks, &recipe.engine);
+        REQUIRE(chunks_parse(&again, described, &recipe.engine, error) &&
+                again.count == chunks.count);
         for (int i = 0; i <= chunks.count; i++)
             REQUIRE(again.starts[i] == chunks.starts[i]);
         free(described);

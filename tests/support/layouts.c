@@ -1,5 +1,6 @@
 #include "support/layouts.h"
 
+#include "run/recipe/load.h"
 #include "run/train/probe.h"
 #include "run/train/trainer.h"
 #include "support/choices.h"

@@ -29,7 +29,7 @@ const char *random_model(uint64_t *counter) {
 // The bars of the layout string fall anywhere, so some chunks are empty.
 static const char *random_chunks(uint64_t *counter, const Recipe *recipe, int64_t count) {
     const char *const symbols[] = {
-        "E", "t", "t", "t", "t", "t", &"mm"[2 - recipe_mtp_layers(recipe)], "L"};
+        "E", "t", "t", "t", "t", "t", &"mm"[2 - mtp_layer_count(&recipe->engine)], "L"};
     int bars[COUNT_OF(symbols)] = {0};
     while (--count)
         bars[draw(counter, 1, COUNT_OF(symbols) - 1)]++;
@@ -60,7 +60,7 @@ Split random_split(uint64_t *counter, const char *model, int64_t sequences, int6
         Recipe recipe;
         Layout layout;
         assert_ok(load_settings(&recipe, NULL, s.settings, NULL, &error));
-        divides = layout_create(&layout, &recipe, 0, s.ranks, 1, &(Error){0});
+        divides = layout_create(&layout, &recipe.engine, 0, s.ranks, 1, &(Error){0});
         if (divides && layout.chunks.count > 1 && draw(counter, 0, 1))
             s.settings =
                 text_of("%s %s", s.settings, random_chunks(counter, &recipe, layout.chunks.count));

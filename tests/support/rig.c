@@ -3,6 +3,7 @@
 #include "engine/backend/choose.h"
 #include "engine/parallel/process_groups.h"
 #include "io/data/batch_file.h"
+#include "run/recipe/load.h"
 #include "run/train/start.h"
 
 StringList with_seed_and_kernels(const char *file, const char *settings) {
@@ -44,14 +45,14 @@ static Rig *open_rig(Job *job, const char *settings, const char *batch_file,
             recipe->train.global_batch = rig->batch.sequences;
     }
     Layout layout;
-    assert_ok(
-        layout_create(&layout, recipe, job->comm.rank, job->comm.size, job->comm.size, &error));
+    assert_ok(layout_create(&layout, &recipe->engine, job->comm.rank, job->comm.size,
+                            job->comm.size, &error));
     if (!batch_file)
         rig->batch = random_batch(recipe);
     Backend chosen;
     assert_ok(backend_choose(&chosen, &recipe->train, job->comm.size, &error));
     groups_connect(&layout, &job->comm);
-    engine_plan(&rig->engine, recipe, &layout, backend ? *backend : chosen, true);
+    engine_plan(&rig->engine, &recipe->engine, &layout, backend ? *backend : chosen, true);
     assert_ok(job_start_engine(&rig->engine, job, NULL, &error));
     return rig;
 }

@@ -1,6 +1,7 @@
 // An engine inside the test's own process, with a batch to run.
 #pragma once
 
+#include "config/recipe.h"
 #include "engine/comm/job.h"
 #include "engine/step/engine.h"
 #include "support/arrays.h"

@@ -1,7 +1,7 @@
 // The back end that a recipe asks for.
 #pragma once
 
-#include "config/recipe.h"
+#include "config/engine_settings.h"
 #include "engine/backend/backend.h"
 
 // `core_sharers` ranks divide this process's cores.

@@ -17,8 +17,9 @@ static Tensor take_cache(const Decoder *decoder, const char *name, int64_t width
 }
 
 Decoder decoder_create(Model *model, int64_t capacity) {
-    const ModelConfig *config = &model->recipe->model;
-    REQUIRE(model->layout->world.size == 1 && model->recipe->train.attention == ATTENTION_ABSORBED);
+    const ModelConfig *config = &model->settings->model;
+    REQUIRE(model->layout->world.size == 1 &&
+            model->settings->train.attention == ATTENTION_ABSORBED);
     const Decoder decoder = {model, capacity,
                              allocate((size_t)config->num_hidden_layers, sizeof(KeyCache))};
     for (int64_t i = 0; i < config->num_hidden_layers; i++) {
@@ -58,13 +59,13 @@ static Pass start_pass(const Decoder *decoder, Range places) {
                         .run_starts = {places.first}}};
     facts.causal_mask.starts = counting(device, "document starts", count, 0, 0);
     facts.real = counting(device, "padding mask", count, 1, 0);
-    facts.rope_table =
-        saved_tensor(device, "rope table", DTYPE_F32, count, model->recipe->model.qk_rope_head_dim);
+    facts.rope_table = saved_tensor(device, "rope table", DTYPE_F32, count,
+                                    model->settings->model.qk_rope_head_dim);
     op_rope_table(device, &(RopeTableArgs){facts.rope_table,
                                            counting(device, "positions", count, places.first, 1),
                                            model->rope.frequencies, model->rope.gain});
     return (Pass){.device = device,
-                  .config = &model->recipe->model,
+                  .config = &model->settings->model,
                   .dtype = model->params.dtype,
                   .tokens = count,
                   .own = facts,
@@ -72,7 +73,7 @@ static Pass start_pass(const Decoder *decoder, Range places) {
                   .tensor = alone,
                   .sequence = alone,
                   .attention_scale = model->rope.attention_scale,
-                  .stage = dsa_phase_at(model->recipe, 1)};
+                  .stage = dsa_phase_at(model->settings, 1)};
 }
 
 static void predict(Pass pass, const Model *model, Tensor hidden, float *logits) {

@@ -16,45 +16,46 @@ static double projections(const ModelConfig *c) {
                     hidden * (c->qk_rope_head_dim + heads * c->v_head_dim));
 }
 
-double mean_keys(const Recipe *recipe, int64_t limit) {
-    const double length = (double)recipe->train.seq_len, k = fmin((double)limit, length);
+double mean_keys(const EngineSettings *settings, int64_t limit) {
+    const double length = (double)settings->train.seq_len, k = fmin((double)limit, length);
     return k - k * (k - 1) / (2 * length);
 }
 
-static double attention(const Recipe *recipe, DsaPhase stage) {
-    const ModelConfig *c = &recipe->model;
+static double attention(const EngineSettings *settings, DsaPhase stage) {
+    const ModelConfig *c = &settings->model;
     const double heads = (double)c->num_attention_heads;
     if (stage == PHASE_SPARSE)
-        return mean_keys(recipe, c->index_topk) * heads *
+        return mean_keys(settings, c->index_topk) * heads *
                (double)(2 * c->kv_lora_rank + c->qk_rope_head_dim);
-    return (double)recipe->train.seq_len / 2 * heads *
+    return (double)settings->train.seq_len / 2 * heads *
            (double)(c->qk_nope_head_dim + c->qk_rope_head_dim + c->v_head_dim);
 }
 
 // With what its loss adds, since that is not twice the forward pass.
-static double indexer(const Recipe *recipe, DsaPhase stage) {
-    const ModelConfig *c = &recipe->model;
+static double indexer(const EngineSettings *settings, DsaPhase stage) {
+    const ModelConfig *c = &settings->model;
     const int64_t heads = c->index_n_heads, width = c->index_head_dim;
     const double weights =
         (double)(c->q_lora_rank * heads * width + c->hidden_size * (width + heads));
     const double per_key = (double)(heads * (width + 1)),
-                 visible = mean_keys(recipe, recipe->train.seq_len);
-    const double taught = stage == PHASE_SPARSE ? mean_keys(recipe, c->index_topk) : visible;
+                 visible = mean_keys(settings, settings->train.seq_len);
+    const double taught = stage == PHASE_SPARSE ? mean_keys(settings, c->index_topk) : visible;
     const double attention_again =
         (double)(c->num_attention_heads * (c->kv_lora_rank + c->qk_rope_head_dim));
-    const double weight_grads = recipe->lora.rank ? 0 : weights;
+    const double weight_grads = settings->lora.rank ? 0 : weights;
     const double loss =
-        recipe->loss.indexer > 0 ? weight_grads + taught * (2 * per_key + attention_again) : 0;
+        settings->loss.indexer > 0 ? weight_grads + taught * (2 * per_key + attention_again) : 0;
     return stage == PHASE_DENSE ? 0 : weights + visible * per_key + loss;
 }
 
 // An adapter has a row for each of its matrix's inputs and outputs.
-static int64_t adapter(const Recipe *recipe, LoraGroup group, const char *matrix, int64_t inputs,
-                       int64_t outputs) {
-    return lora_adapts(&recipe->lora, group, matrix) ? recipe->lora.rank * (inputs + outputs) : 0;
+static int64_t adapter(const EngineSettings *settings, LoraGroup group, const char *matrix,
+                       int64_t inputs, int64_t outputs) {
+    return lora_adapts(&settings->lora, group, matrix) ? settings->lora.rank * (inputs + outputs)
+                                                       : 0;
 }
 
-static int64_t mlp_adapters(const Recipe *r, LoraGroup group, int64_t width) {
+static int64_t mlp_adapters(const EngineSettings *r, LoraGroup group, int64_t width) {
     const int64_t hidden = r->model.hidden_size;
     return !width ? 0
                   : adapter(r, group, "gate_proj", hidden, width) +
@@ -62,7 +63,7 @@ static int64_t mlp_adapters(const Recipe *r, LoraGroup group, int64_t width) {
                         adapter(r, group, "down_proj", width, hidden);
 }
 
-static int64_t attention_adapters(const Recipe *r) {
+static int64_t attention_adapters(const EngineSettings *r) {
     const ModelConfig *c = &r->model;
     const LoraGroup group = LORA_ATTENTION;
     const int64_t hidden = c->hidden_size, heads = c->num_attention_heads,
@@ -76,7 +77,7 @@ static int64_t attention_adapters(const Recipe *r) {
            adapter(r, group, "o_proj", heads * c->v_head_dim, hidden);
 }
 
-static double adapters(const Recipe *r, bool dense) {
+static double adapters(const EngineSettings *r, bool dense) {
     const ModelConfig *c = &r->model;
     const int64_t width = c->moe_intermediate_size;
     const int64_t mlps = dense ? mlp_adapters(r, LORA_MLP, c->intermediate_size)
@@ -86,59 +87,60 @@ static double adapters(const Recipe *r, bool dense) {
 }
 
 // Of a matrix's three products, a frozen one lacks that of its own gradient.
-static double each_weight(const Recipe *recipe, double each) {
-    return recipe->lora.rank ? 4 : each;
+static double each_weight(const EngineSettings *settings, double each) {
+    return settings->lora.rank ? 4 : each;
 }
 
 // `layer` may be one of multi-token prediction.
-static double layer_flops(const Recipe *recipe, DsaPhase stage, int64_t layer, double each) {
-    const ModelConfig *c = &recipe->model;
+static double layer_flops(const EngineSettings *settings, DsaPhase stage, int64_t layer,
+                          double each) {
+    const ModelConfig *c = &settings->model;
     const bool is_mtp = layer >= c->num_hidden_layers,
                dense = !is_mtp && c->mlp_layer_types.items[layer] == MLP_DENSE;
     const int64_t width =
         dense ? c->intermediate_size
               : (c->num_experts_per_tok + c->n_shared_experts) * c->moe_intermediate_size;
-    return each_weight(recipe, each) * (projections(c) + 3 * (double)(c->hidden_size * width)) +
-           each * (attention(recipe, stage) + adapters(recipe, dense)) +
-           (is_mtp || layer_has_indexer(c, layer) ? 2 * indexer(recipe, stage) : 0);
+    return each_weight(settings, each) * (projections(c) + 3 * (double)(c->hidden_size * width)) +
+           each * (attention(settings, stage) + adapters(settings, dense)) +
+           (is_mtp || layer_has_indexer(c, layer) ? 2 * indexer(settings, stage) : 0);
 }
 
-double block_flops_per_token(const Recipe *recipe, DsaPhase stage, int64_t block) {
-    const ModelConfig *c = &recipe->model;
-    const double hidden = (double)c->hidden_size, depth = (double)recipe->mtp.depth;
+double block_flops_per_token(const EngineSettings *settings, DsaPhase stage, int64_t block) {
+    const ModelConfig *c = &settings->model;
+    const double hidden = (double)c->hidden_size, depth = (double)settings->mtp.depth;
     const double each =
         stage == PHASE_INDEXER_WARMUP ? 2 : 6; // for a multiply-add of the forward pass
     switch (block_kind(c, block)) {
     case BLOCK_LAYER:
-        return layer_flops(recipe, stage, block - 1, each);
+        return layer_flops(settings, stage, block - 1, each);
     case BLOCK_NORM_AND_MTP:
         return depth * (each * hidden * (2 * hidden + 3) +
-                        layer_flops(recipe, stage, c->num_hidden_layers, each));
+                        layer_flops(settings, stage, c->num_hidden_layers, each));
     case BLOCK_HEAD:
-        return each_weight(recipe, each) * (1 + depth) * hidden * (double)c->vocab_size;
+        return each_weight(settings, each) * (1 + depth) * hidden * (double)c->vocab_size;
     default:
         return 0;
     }
 }
 
-double model_flops_per_token(const Recipe *recipe, DsaPhase stage) {
+double model_flops_per_token(const EngineSettings *settings, DsaPhase stage) {
     double flops = 0;
-    for (int64_t block = 0; block < block_count(&recipe->model); block++)
-        flops += block_flops_per_token(recipe, stage, block);
+    for (int64_t block = 0; block < block_count(&settings->model); block++)
+        flops += block_flops_per_token(settings, stage, block);
     return flops;
 }
 
-static DsaPhase final_stage(const Recipe *recipe) {
-    return model_has_indexer(&recipe->model) ? PHASE_SPARSE : PHASE_DENSE;
+static DsaPhase final_stage(const EngineSettings *settings) {
+    return model_has_indexer(&settings->model) ? PHASE_SPARSE : PHASE_DENSE;
 }
 
-double final_flops_per_token(const Recipe *recipe) {
-    return model_flops_per_token(recipe, final_stage(recipe));
+double final_flops_per_token(const EngineSettings *settings) {
+    return model_flops_per_token(settings, final_stage(settings));
 }
 
-Chunks chunks_by_flops(const Recipe *recipe, int count) {
+Chunks chunks_by_flops(const EngineSettings *settings, int count) {
     double costs[MAX_BLOCKS];
-    for (int64_t block = 0; block < block_count(&recipe->model); block++)
-        costs[block] = block_flops_per_token(recipe, final_stage(recipe), block);
-    return chunks_balanced(recipe, count, costs);
+    for (int64_t block = 0; block < block_count(&settings->model); block++)
+        costs[block] = block_flops_per_token(settings, final_stage(settings), block);
+    return chunks_balanced(settings, count, costs);
 }

@@ -4,14 +4,14 @@
 
 #include "engine/parallel/model_chunks.h"
 
-double model_flops_per_token(const Recipe *recipe, DsaPhase stage);
-double block_flops_per_token(const Recipe *recipe, DsaPhase stage, int64_t block);
+double model_flops_per_token(const EngineSettings *settings, DsaPhase stage);
+double block_flops_per_token(const EngineSettings *settings, DsaPhase stage, int64_t block);
 
 // In the sparse stage, if the model has one.
-double final_flops_per_token(const Recipe *recipe);
+double final_flops_per_token(const EngineSettings *settings);
 
 // The most even cut by those.
-Chunks chunks_by_flops(const Recipe *recipe, int count);
+Chunks chunks_by_flops(const EngineSettings *settings, int count);
 
 // The mean number of keys that a token has, if it may have at most `limit`.
-double mean_keys(const Recipe *recipe, int64_t limit);
+double mean_keys(const EngineSettings *settings, int64_t limit);

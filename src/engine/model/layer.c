@@ -1,12 +1,13 @@
 #include "engine/model/layer.h"
 
-Layer layer_declare(Scope scope, const Recipe *recipe, bool has_indexer, bool has_experts) {
-    const ModelConfig *config = &recipe->model;
+Layer layer_declare(Scope scope, const EngineSettings *settings, bool has_indexer,
+                    bool has_experts) {
+    const ModelConfig *config = &settings->model;
     const int64_t hidden = config->hidden_size;
     Layer layer = {.has_experts = has_experts};
     layer.attention_norm =
         norm_declare(scope, "input_layernorm.weight", hidden, config->rms_norm_eps);
-    layer.mla = mla_declare(scope_within(scope, "self_attn"), recipe, has_indexer);
+    layer.mla = mla_declare(scope_within(scope, "self_attn"), settings, has_indexer);
     layer.mlp_norm =
         norm_declare(scope, "post_attention_layernorm.weight", hidden, config->rms_norm_eps);
     if (has_experts)

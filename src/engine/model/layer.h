@@ -25,7 +25,8 @@ typedef struct {
     MoeSaved moe;
 } LayerRecord;
 
-Layer layer_declare(Scope scope, const Recipe *recipe, bool has_indexer, bool has_experts);
+Layer layer_declare(Scope scope, const EngineSettings *settings, bool has_indexer,
+                    bool has_experts);
 
 static inline int64_t selection_width(const ModelConfig *config, int64_t seq_len) {
     return min_i64(config->index_topk, seq_len);

@@ -4,7 +4,7 @@
 #include "engine/model/embedding.h"
 
 static int64_t depths_of(const Model *model, const StepContext *step_context) {
-    return step_context->learns ? model->recipe->mtp.depth : 0;
+    return step_context->learns ? model->settings->mtp.depth : 0;
 }
 
 static Tensor shape_of(Dtype dtype, int64_t rows, int64_t cols) {
@@ -13,12 +13,12 @@ static Tensor shape_of(Dtype dtype, int64_t rows, int64_t cols) {
 
 Tensor stage_gradient_shape(const Model *model, const StepContext *step_context) {
     return shape_of(model->params.dtype, (1 + depths_of(model, step_context)) * model_tokens(model),
-                    model->recipe->model.hidden_size);
+                    model->settings->model.hidden_size);
 }
 
 StageTensors stage_tensors_before(const Model *model, const StepContext *step_context,
                                   int64_t block) {
-    const ModelConfig *config = &model->recipe->model;
+    const ModelConfig *config = &model->settings->model;
     const BlockKind kind = block_kind(config, block);
     if (kind == BLOCK_HEAD)
         return (StageTensors){{[STAGE_HIDDEN] = stage_gradient_shape(model, step_context)}};
@@ -27,7 +27,7 @@ StageTensors stage_tensors_before(const Model *model, const StepContext *step_co
                         !layer_has_indexer(config, block - 1);
     return (StageTensors){{shape_of(DTYPE_F32, tokens, config->hidden_size),
                            shape_of(DTYPE_I32, shares * tokens * model->layout->tensor.size,
-                                    selection_width(config, model->recipe->train.seq_len)),
+                                    selection_width(config, model->settings->train.seq_len)),
                            shape_of(model->params.dtype, depths_of(model, step_context) * tokens,
                                     config->hidden_size)}};
 }
@@ -46,7 +46,7 @@ static TokenFacts facts_of(Model *model, const Batch *batch, CausalMask runs) {
     facts.causal_mask.starts = upload(device, "document starts", batch, batch->starts, &runs);
     facts.real = upload(device, "padding mask", batch, batch->real, &runs);
     facts.rope_table = saved_tensor(device, "rope table", DTYPE_F32, facts.real.rows,
-                                    model->recipe->model.qk_rope_head_dim);
+                                    model->settings->model.qk_rope_head_dim);
     op_rope_table(device,
                   &(RopeTableArgs){facts.rope_table,
                                    upload(device, "positions", batch, batch->positions, &runs),
@@ -73,27 +73,27 @@ static void divide_tokens(Pass *pass, Model *model, const Batch *batch) {
 
 static Pass start_pass(Model *model, const StepContext *step_context, const Batch *batch,
                        int64_t first_sequence) {
-    const Recipe *recipe = model->recipe;
+    const EngineSettings *settings = model->settings;
     const double indexer_weight =
         step_context->learns && group_learns(GROUP_INDEXER, step_context->stage)
-            ? recipe->loss.indexer
+            ? settings->loss.indexer
             : 0;
     Pass pass = {
         .device = model->device,
-        .config = &recipe->model,
+        .config = &settings->model,
         .dtype = model->params.dtype,
         .tokens = model_tokens(model),
         .dispatcher = model->layout->experts.size > 1 ? &model->dispatcher : NULL,
-        .dispatches_mxfp8 = recipe->parallel.dispatch == DISPATCH_MXFP8,
+        .dispatches_mxfp8 = settings->parallel.dispatch == DISPATCH_MXFP8,
         .attention_scale = model->rope.attention_scale,
         .stage = step_context->stage,
-        .selective = recipe->train.recompute == RECOMPUTE_SELECTIVE,
+        .selective = settings->train.recompute == RECOMPUTE_SELECTIVE,
         .indexer_loss = {tensor_cols(model->loss_sums, SUM_INDEXER, 1),
                          (float)per(indexer_weight, step_context->counts.tokens)},
         .balance_loss = {tensor_cols(model->loss_sums, SUM_BALANCE, 1),
-                         (float)per(recipe->loss.balance, step_context->counts.documents)},
+                         (float)per(settings->loss.balance, step_context->counts.documents)},
         .measures = step_context->measures,
-        .force_balance = recipe->train.force_balance,
+        .force_balance = settings->train.force_balance,
         .random_key = step_context->random_key,
         .first_token = first_sequence * batch->seq_len,
     };
@@ -130,7 +130,7 @@ static Tensor saved_like(const MicroBatch *f, const char *name, Tensor like) {
 
 static bool keeps_layers(const MicroBatch *f) {
     return step_runs_backward(f->step_context) &&
-           f->model->recipe->train.recompute != RECOMPUTE_FULL;
+           f->model->settings->train.recompute != RECOMPUTE_FULL;
 }
 
 static void embed(MicroBatch *f) {
@@ -165,7 +165,7 @@ static Pass pass_of_depth(const MicroBatch *f, int64_t j) {
 static GradHold hold_shared_layer(const MicroBatch *f, int64_t block, ParamGroup group) {
     Model *model = f->model;
     const size_t *starts = &model->block_starts[block];
-    const bool shares = depths_of(model, f->step_context) > recipe_mtp_layers(model->recipe);
+    const bool shares = depths_of(model, f->step_context) > mtp_layer_count(model->settings);
     return grad_hold_range(&model->params, starts[0], starts[shares], group);
 }
 
@@ -206,20 +206,21 @@ static void end_backward(MicroBatch *f, int64_t block, Tensor gradient) {
 // Forward and backward in one, so it waits for the backward pass if there is one.
 static void predict(MicroBatch *f, Tensor gradient) {
     Model *model = f->model;
-    const Recipe *recipe = model->recipe;
+    const EngineSettings *settings = model->settings;
     const size_t head = model->head->index;
     const GradHold hold =
         grad_hold_range(&model->params, head, head + tensor_present(gradient), GROUP_MAIN);
     for (int64_t j = 0; j <= depths_of(model, f->step_context); j++)
-        head_loss(&f->pass, model->head,
-                  &(HeadLoss){.total = tensor_cols(model->loss_sums, SUM_DEPTH_0 + j, 1),
-                              .dx = at_depth(f, gradient, j),
-                              .x = at_depth(f, f->flow.parts[STAGE_HIDDEN], j),
-                              .targets = f->targets[j],
-                              .scale = (float)per(j ? per(recipe->loss.mtp, recipe->mtp.depth) : 1,
-                                                  f->step_context->counts.targets[j]),
-                              .chunk = recipe->loss.chunk,
-                              .sink = j ? (LogitSink){0} : f->step_context->sink});
+        head_loss(
+            &f->pass, model->head,
+            &(HeadLoss){.total = tensor_cols(model->loss_sums, SUM_DEPTH_0 + j, 1),
+                        .dx = at_depth(f, gradient, j),
+                        .x = at_depth(f, f->flow.parts[STAGE_HIDDEN], j),
+                        .targets = f->targets[j],
+                        .scale = (float)per(j ? per(settings->loss.mtp, settings->mtp.depth) : 1,
+                                            f->step_context->counts.targets[j]),
+                        .chunk = settings->loss.chunk,
+                        .sink = j ? (LogitSink){0} : f->step_context->sink});
     grad_release(hold);
 }
 

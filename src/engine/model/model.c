@@ -9,34 +9,34 @@ static Param *declare_over_vocabulary(Scope scope, const char *name, const Model
                                         .over_vocabulary = true});
 }
 
-static Scope layer_scope(Scope trunk, const Recipe *recipe, int64_t layer) {
-    const int64_t last = recipe->model.num_hidden_layers - 1,
+static Scope layer_scope(Scope trunk, const EngineSettings *settings, int64_t layer) {
+    const int64_t last = settings->model.num_hidden_layers - 1,
                   place = min_i64(layer, last); // MTP follows the last
     Scope scope = scope_numbered(trunk, "layers", layer);
-    scope.mxfp8 = recipe->precision == PRECISION_MXFP8 &&
-                  place >= recipe->mxfp8.bf16_first_layers &&
-                  place <= last - recipe->mxfp8.bf16_last_layers;
+    scope.mxfp8 = settings->precision == PRECISION_MXFP8 &&
+                  place >= settings->mxfp8.bf16_first_layers &&
+                  place <= last - settings->mxfp8.bf16_last_layers;
     return scope;
 }
 
 static void declare_norm_and_mtp(Model *model, Scope trunk) {
-    const Recipe *recipe = model->recipe;
-    const ModelConfig *config = &recipe->model;
-    const int64_t layers = config->num_hidden_layers, mtp_layers = recipe_mtp_layers(recipe);
+    const EngineSettings *settings = model->settings;
+    const ModelConfig *config = &settings->model;
+    const int64_t layers = config->num_hidden_layers, mtp_layers = mtp_layer_count(settings);
     model->final_norm =
         norm_declare(trunk, "norm.weight", config->hidden_size, config->rms_norm_eps);
     for (int64_t j = 0; j < mtp_layers; j++) {
-        const Scope scope = layer_scope(trunk, recipe, layers + j);
-        model->layers[layers + j] = layer_declare(scope, recipe, model_has_indexer(config), true);
+        const Scope scope = layer_scope(trunk, settings, layers + j);
+        model->layers[layers + j] = layer_declare(scope, settings, model_has_indexer(config), true);
         model->mtp[j] = mtp_declare(scope, config, &model->layers[layers + j]);
     }
-    for (int64_t j = mtp_layers; j < recipe->mtp.depth; j++)
+    for (int64_t j = mtp_layers; j < settings->mtp.depth; j++)
         model->mtp[j] = model->mtp[0];
 }
 
 static void declare_block(Model *model, int64_t block) {
-    const Recipe *recipe = model->recipe;
-    const ModelConfig *config = &recipe->model;
+    const EngineSettings *settings = model->settings;
+    const ModelConfig *config = &settings->model;
     Scope top = {.table = &model->params, .elsewhere = !layout_has_block(model->layout, block)};
     const Scope trunk = scope_within(top, "model");
     const int64_t i = block - 1;
@@ -46,38 +46,38 @@ static void declare_block(Model *model, int64_t block) {
         break;
     case BLOCK_LAYER:
         model->layers[i] =
-            layer_declare(layer_scope(trunk, recipe, i), recipe, layer_has_indexer(config, i),
+            layer_declare(layer_scope(trunk, settings, i), settings, layer_has_indexer(config, i),
                           config->mlp_layer_types.items[i] == MLP_SPARSE);
         break;
     case BLOCK_NORM_AND_MTP:
         declare_norm_and_mtp(model, trunk);
         break;
     case BLOCK_HEAD:
-        top.mxfp8 = recipe->precision == PRECISION_MXFP8 && recipe->mxfp8.head;
+        top.mxfp8 = settings->precision == PRECISION_MXFP8 && settings->mxfp8.head;
         model->head = declare_over_vocabulary(top, "lm_head.weight", config);
         break;
     }
 }
 
 void model_create(Model *model, Device *device, Comm *comm, const Layout *layout,
-                  const Recipe *recipe, GradientStream stream) {
-    const ModelConfig *config = &recipe->model;
-    const int64_t layers = config->num_hidden_layers + recipe_mtp_layers(recipe),
+                  const EngineSettings *settings, GradientStream stream) {
+    const ModelConfig *config = &settings->model;
+    const int64_t layers = config->num_hidden_layers + mtp_layer_count(settings),
                   blocks = block_count(config);
     *model = (Model){
-        .recipe = recipe,
+        .settings = settings,
         .device = device,
         .comm = comm,
         .layout = layout,
         .params = {.device = device,
-                   .dtype = recipe->precision == PRECISION_FP32 ? DTYPE_F32 : DTYPE_BF16,
+                   .dtype = settings->precision == PRECISION_FP32 ? DTYPE_F32 : DTYPE_BF16,
                    .grad_dtype =
-                       recipe->optimizer.gradients == GRADIENTS_BF16 ? DTYPE_BF16 : DTYPE_F32,
+                       settings->optimizer.gradients == GRADIENTS_BF16 ? DTYPE_BF16 : DTYPE_F32,
                    .stream = stream,
                    .layout = layout,
-                   .disperses = recipe->parallel.shard == SHARD_PARAMETERS,
-                   .trains = recipe->train.steps > 0,
-                   .lora = recipe->lora.rank ? &recipe->lora : NULL},
+                   .disperses = settings->parallel.shard == SHARD_PARAMETERS,
+                   .trains = settings->train.steps > 0,
+                   .lora = settings->lora.rank ? &settings->lora : NULL},
         .block_starts = allocate((size_t)blocks + 1, sizeof(size_t)),
         .layers = allocate((size_t)layers, sizeof(Layer)),
         .layer_count = layers,
@@ -89,7 +89,7 @@ void model_create(Model *model, Device *device, Comm *comm, const Layout *layout
     }
     model->rope = rope_create(device, config);
     if (layout->experts.size > 1)
-        model->dispatcher = dispatcher_create(device, comm, layout, recipe, model_tokens(model));
+        model->dispatcher = dispatcher_create(device, comm, layout, settings, model_tokens(model));
     model->loss_sums = device_tensor(device, MEMORY_BUFFERS, "loss sums", DTYPE_F64, 1, SUM_COUNT);
 }
 

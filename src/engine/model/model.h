@@ -9,7 +9,7 @@
 enum { SUM_INDEXER, SUM_BALANCE, SUM_DEPTH_0, SUM_COUNT = SUM_DEPTH_0 + 1 + MAX_MTP_DEPTH };
 
 typedef struct {
-    const Recipe *recipe;
+    const EngineSettings *settings;
     Device *device;
     Comm *comm;
     const Layout *layout;
@@ -29,12 +29,12 @@ typedef struct {
 // Allocates the parameters, but gives them no values. The model must not move afterwards. A recipe
 // of no steps gives one that only runs forward, and has no gradients.
 void model_create(Model *model, Device *device, Comm *comm, const Layout *layout,
-                  const Recipe *recipe, GradientStream stream);
+                  const EngineSettings *settings, GradientStream stream);
 void model_free(Model *model);
 
 // This rank's share of a micro-batch.
 static inline int64_t model_tokens(const Model *model) {
-    return model->recipe->train.micro_batch * model->recipe->train.seq_len /
+    return model->settings->train.micro_batch * model->settings->train.seq_len /
            model->layout->sequence.size;
 }
 

@@ -30,3 +30,10 @@ void slices_free(SliceList *list);
 // the seed, the name and the place in the global tensor.
 void param_initial_rows(Device *device, const Param *param, const Slice *slice, int64_t first_row,
                         uint64_t seed, float deviation, Tensor out);
+
+enum { TRANSFER_ELEMENTS = 1 << 18 };
+
+// How many rows of `cols` elements move between the host and the device at a time.
+static inline int64_t transfer_rows(int64_t cols) {
+    return max_i64(1, TRANSFER_ELEMENTS / cols);
+}

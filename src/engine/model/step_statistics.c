@@ -14,7 +14,7 @@ void model_start_step(Model *model) {
 }
 
 Losses model_losses(Model *model, const BatchCounts *counts) {
-    const Recipe *recipe = model->recipe;
+    const EngineSettings *settings = model->settings;
     double sums[SUM_COUNT];
     device_read(model->device, sums, model->loss_sums);
     comm_all_reduce(model->comm, model->layout->world, ALL_REDUCE_SUM, sums, SUM_COUNT);
@@ -24,17 +24,18 @@ Losses model_losses(Model *model, const BatchCounts *counts) {
         .balance = per(sums[SUM_BALANCE], counts->documents),
         .targets = counts->targets[0],
     };
-    for (int64_t depth = 1; depth <= recipe->mtp.depth; depth++)
+    for (int64_t depth = 1; depth <= settings->mtp.depth; depth++)
         losses.mtp +=
-            per(per(sums[SUM_DEPTH_0 + depth], counts->targets[depth]), recipe->mtp.depth);
-    losses.total = losses.lm + recipe->loss.mtp * losses.mtp +
-                   recipe->loss.indexer * losses.indexer + recipe->loss.balance * losses.balance;
+            per(per(sums[SUM_DEPTH_0 + depth], counts->targets[depth]), settings->mtp.depth);
+    losses.total = losses.lm + settings->loss.mtp * losses.mtp +
+                   settings->loss.indexer * losses.indexer +
+                   settings->loss.balance * losses.balance;
     return losses;
 }
 
 // Over all stages, so that rank 0 can report them. Doubles hold such counts exactly.
 static void join_loads(Model *model) {
-    const int64_t experts = model->recipe->model.n_routed_experts;
+    const int64_t experts = model->settings->model.n_routed_experts;
     union {
         int64_t count;
         double real;
@@ -81,7 +82,7 @@ void model_join_tallies(Model *model) {
 }
 
 void model_balance_routers(Model *model) {
-    const float rate = (float)model->recipe->optimizer.router_bias_rate;
+    const float rate = (float)model->settings->optimizer.router_bias_rate;
     for (int64_t i = 0; rate > 0 && !model->params.lora && i < model->layer_count; i++) {
         const Moe *moe = &model->layers[i].moe;
         if (moe->bias && moe->bias->rows)

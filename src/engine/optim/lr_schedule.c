@@ -36,15 +36,15 @@ double learning_rate(const OptimizerSettings *settings, int64_t step, int64_t st
     return settings->lr * position(settings, (ScheduleStart){0}, step, steps).share;
 }
 
-ScheduleStart schedule_position(const Recipe *recipe, ScheduleStart start, int64_t step) {
-    const int64_t before = recipe->indexer.dense_steps, steps = recipe->train.steps;
-    const int64_t pause = max_i64(0, min_i64(recipe->indexer.warmup_steps, steps - before));
-    return position(&recipe->optimizer, start, step > before ? max_i64(step - pause, before) : step,
-                    steps - pause);
+ScheduleStart schedule_position(const EngineSettings *settings, ScheduleStart start, int64_t step) {
+    const int64_t before = settings->indexer.dense_steps, steps = settings->train.steps;
+    const int64_t pause = max_i64(0, min_i64(settings->indexer.warmup_steps, steps - before));
+    return position(&settings->optimizer, start,
+                    step > before ? max_i64(step - pause, before) : step, steps - pause);
 }
 
-double recipe_learning_rate(const Recipe *recipe, ScheduleStart start, int64_t step) {
-    return dsa_phase_at(recipe, step) == PHASE_INDEXER_WARMUP
-               ? recipe->indexer.warmup_lr
-               : recipe->optimizer.lr * schedule_position(recipe, start, step).share;
+double learning_rate_at(const EngineSettings *settings, ScheduleStart start, int64_t step) {
+    return dsa_phase_at(settings, step) == PHASE_INDEXER_WARMUP
+               ? settings->indexer.warmup_lr
+               : settings->optimizer.lr * schedule_position(settings, start, step).share;
 }

@@ -1,7 +1,7 @@
 // The learning rate: a linear warm-up, then the recipe's decay.
 #pragma once
 
-#include "config/recipe.h"
+#include "config/engine_settings.h"
 
 // Where the schedule stood when the run's length was last changed. It goes on from there to the new
 // last step, so the rate does not jump. All zeros is the start of a run.
@@ -15,7 +15,7 @@ typedef struct {
 double learning_rate(const OptimizerSettings *settings, int64_t step, int64_t steps);
 
 // The indexer's warm-up has a rate of its own, and the schedule waits for it.
-double recipe_learning_rate(const Recipe *recipe, ScheduleStart start, int64_t step);
+double learning_rate_at(const EngineSettings *settings, ScheduleStart start, int64_t step);
 
 // Where the schedule of `recipe` from `start` stands after `step`.
-ScheduleStart schedule_position(const Recipe *recipe, ScheduleStart start, int64_t step);
+ScheduleStart schedule_position(const EngineSettings *settings, ScheduleStart start, int64_t step);

@@ -65,7 +65,7 @@ static Tensor orthogonalized_together(Optimizer *optimizer, ShardAxis axis, Tens
 static void move_momentum(Optimizer *optimizer, const Param *param, Range rows, Tensor direction,
                           double grad_scale) {
     Device *device = optimizer->params->device;
-    const OptimizerSettings *s = &optimizer->recipe->optimizer;
+    const OptimizerSettings *s = &optimizer->settings->optimizer;
     const Range own = range_overlap(rows, param->own);
     const Tensor momentum =
         tensor_rows(optimizer->states[param->index].m, own.first - param->own.first, own.count);
@@ -99,14 +99,14 @@ static void update_matrix(Optimizer *optimizer, const Param *param, Range rows, 
     const double size = 0.2 * sqrt((double)max_i64(rows.count * (divided == SHARD_ROWS ? ranks : 1),
                                                    param->spec.cols));
     optimizer_change_rows(optimizer, param, rows.first, rows.count,
-                          1 - optimizer->rate * optimizer->recipe->optimizer.weight_decay,
+                          1 - optimizer->rate * optimizer->settings->optimizer.weight_decay,
                           -optimizer->rate * size, step);
     device_release(device, mark);
 }
 
 void muon_update(Optimizer *optimizer, const Param *param, double grad_scale) {
     const ParamSpec *spec = &param->spec;
-    const bool by_head = spec->head_rows[0] && optimizer->recipe->optimizer.split_heads;
+    const bool by_head = spec->head_rows[0] && optimizer->settings->optimizer.split_heads;
     const bool whole = by_head || spec->experts || optimizer->params->layout->tensor.size == 1;
     for (int64_t row = 0; row < param->rows;) { // an expert or a head at a time
         for (int part = 0; part < 2; part++) {
@@ -121,7 +121,7 @@ void muon_update(Optimizer *optimizer, const Param *param, double grad_scale) {
 
 // The rotary key is shared by all heads, so there the query takes the whole factor.
 static void clip_head(Optimizer *optimizer, const Mla *mla, int64_t head, double factor) {
-    const ModelConfig *c = &optimizer->recipe->model;
+    const ModelConfig *c = &optimizer->settings->model;
     const int64_t nope = c->qk_nope_head_dim, query = head * (nope + c->qk_rope_head_dim);
     optimizer_change_rows(optimizer, mla->query_up, query, nope, sqrt(factor), 0, (Tensor){0});
     optimizer_change_rows(optimizer, mla->query_up, query + nope, c->qk_rope_head_dim, factor, 0,
@@ -132,7 +132,7 @@ static void clip_head(Optimizer *optimizer, const Mla *mla, int64_t head, double
 
 void muon_clip_heads(Optimizer *optimizer, const Model *model) {
     enum { PIECE = 256 }; // each read waits for the device
-    const double limit = optimizer->recipe->optimizer.qk_clip;
+    const double limit = optimizer->settings->optimizer.qk_clip;
     for (int64_t i = 0; i < model->layer_count; i++) {
         const Mla *mla = &model->layers[i].mla;
         const int64_t heads = mla->largest_logits.cols;

@@ -6,10 +6,9 @@
 #include "base/random.h"
 #include "engine/comm/collectives.h"
 #include "engine/optim/muon.h"
-#include "run/checkpoint/names.h"
 
 static bool uses_muon(const Optimizer *optimizer, const Param *param) {
-    return optimizer->recipe->optimizer.name == OPTIMIZER_MUON && !param_is_small(param) &&
+    return optimizer->settings->optimizer.name == OPTIMIZER_MUON && !param_is_small(param) &&
            !param->spec.over_vocabulary;
 }
 
@@ -25,7 +24,7 @@ typedef struct {
 
 static StateParts state_parts(const Optimizer *optimizer, const Param *param) {
     const OptimizerState kind =
-        param_is_small(param) ? STATE_FP32 : optimizer->recipe->optimizer.state;
+        param_is_small(param) ? STATE_FP32 : optimizer->settings->optimizer.state;
     const bool rounded = param->value.dtype == DTYPE_BF16;
     return (StateParts){rounded && kind == STATE_FP32, rounded && kind == STATE_BF16,
                         !uses_muon(optimizer, param), kind == STATE_FP32 ? DTYPE_F32 : DTYPE_BF16};
@@ -39,9 +38,9 @@ int64_t optimizer_bytes_each(const Optimizer *optimizer, const Param *param) {
 }
 
 void optimizer_create(Optimizer *optimizer, Model *model) {
-    const Recipe *recipe = model->recipe;
+    const EngineSettings *settings = model->settings;
     ParamTable *params = &model->params;
-    *optimizer = (Optimizer){.recipe = recipe,
+    *optimizer = (Optimizer){.settings = settings,
                              .comm = model->comm,
                              .params = params,
                              .states = allocate(params->count, sizeof(ParamState))};
@@ -71,7 +70,7 @@ void optimizer_free(Optimizer *optimizer) {
 static StoredWeights stored_rows(const Optimizer *optimizer, const Param *param, int64_t first_row,
                                  int64_t rows) {
     const ParamState *state = &optimizer->states[param->index];
-    uint64_t key = random_key(random_key((uint64_t)optimizer->recipe->train.seed, param->prefix),
+    uint64_t key = random_key(random_key((uint64_t)optimizer->settings->train.seed, param->prefix),
                               param->spec.parts[0].name);
     key = random_bits(random_bits(key, (uint64_t)optimizer->updates[param->spec.group]),
                       (uint64_t)first_row);
@@ -81,7 +80,7 @@ static StoredWeights stored_rows(const Optimizer *optimizer, const Param *param,
         .master = tensor_rows(state->master, first, rows),
         .remainder = tensor_rows(state->remainder, first, rows),
         .stochastic =
-            optimizer->recipe->optimizer.state == STATE_LEAN && param->value.dtype == DTYPE_BF16,
+            optimizer->settings->optimizer.state == STATE_LEAN && param->value.dtype == DTYPE_BF16,
         .key = key,
     };
 }
@@ -124,7 +123,7 @@ double optimizer_sum_squares(Optimizer *optimizer, Tensor tensor) {
 }
 
 static void update(Optimizer *optimizer, const Param *param, double grad_norm) {
-    const OptimizerSettings *s = &optimizer->recipe->optimizer;
+    const OptimizerSettings *s = &optimizer->settings->optimizer;
     const ParamState *state = &optimizer->states[param->index];
     const double grad_scale =
         s->clip > 0 && grad_norm > 0 ? fmin(1, s->clip / (grad_norm + 1e-6)) : 1;
@@ -158,9 +157,9 @@ static void update_at_once(void *context, Param *param) {
         optimizer->first_bad = param;
 }
 
-GradientStream optimizer_stream(Optimizer *optimizer, const Recipe *recipe, int ranks) {
-    const bool streams = ranks == 1 && recipe->optimizer.state == STATE_LEAN &&
-                         recipe->train.micro_batch == recipe->train.global_batch;
+GradientStream optimizer_stream(Optimizer *optimizer, const EngineSettings *settings, int ranks) {
+    const bool streams = ranks == 1 && settings->optimizer.state == STATE_LEAN &&
+                         settings->train.micro_batch == settings->train.global_batch;
     return (GradientStream){streams ? update_at_once : NULL, optimizer};
 }
 
@@ -228,7 +227,7 @@ SliceList optimizer_state(const Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
         const Param *param = optimizer->params->items[i];
         const ParamState *state = &optimizer->states[i];
-        if (param->spec.frozen && saves_only_adapters(optimizer->recipe))
+        if (param->spec.frozen && saves_only_adapters(optimizer->settings))
             continue;
         slices_add_param(&slices, param,
                          tensor_present(state->master) ? state->master : param_own_value(param),

@@ -5,13 +5,19 @@
 #include "engine/model/model.h"
 #include "engine/model/slices.h"
 
+// A checkpoint names the optimizer's state by these prefixes and the weight's name.
+#define REMAINDER_PREFIX "remainder."
+#define ADAM_M_PREFIX "adam_m."
+#define ADAM_V_PREFIX "adam_v."
+#define MOMENTUM_PREFIX "momentum."
+
 typedef struct {
     Tensor master, remainder; // as in StoredWeights
     Tensor m, v;              // Muon has only m; a frozen parameter has neither
 } ParamState;
 
 typedef struct {
-    const Recipe *recipe;
+    const EngineSettings *settings;
     Comm *comm;
     ParamTable *params;
     ParamState *states;             // one for each parameter
@@ -28,11 +34,11 @@ typedef struct {
 
 // For model_create(). If the recipe streams gradients, each tensor is updated as soon as its own is
 // whole: it is clipped by the last step's norm, and skipped on its own if it is not finite.
-GradientStream optimizer_stream(Optimizer *optimizer, const Recipe *recipe, int ranks);
+GradientStream optimizer_stream(Optimizer *optimizer, const EngineSettings *settings, int ranks);
 
 // The run's base then has the frozen weights. Random ones come from no file, and so are saved.
-static inline bool saves_only_adapters(const Recipe *recipe) {
-    return recipe->lora.rank && recipe->model_weights;
+static inline bool saves_only_adapters(const EngineSettings *settings) {
+    return settings->lora.rank && settings->model_weights;
 }
 
 void optimizer_create(Optimizer *optimizer, Model *model);

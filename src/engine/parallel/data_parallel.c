@@ -44,7 +44,7 @@ void data_parallel_create(DataParallel *r, Model *model) {
     *r = (DataParallel){model, allocate(model->params.count, sizeof(Transit)), .reducing = NO_BLOCK,
                         .resident = {NO_BLOCK, NO_BLOCK}};
     int64_t most_parts = 0, most_weights = 0, next_most_weights = 0, most_grads = 0;
-    for (int64_t block = 0; block < block_count(&model->recipe->model); block++) {
+    for (int64_t block = 0; block < block_count(&model->settings->model); block++) {
         const int64_t weights = gathered_bytes(r, block);
         int64_t parts = 0, grads = 0;
         FOR_EACH_PARAM_OF (param, r, block) {
@@ -95,7 +95,7 @@ static void await_weights(DataParallel *r, int64_t block) {
 }
 
 void data_parallel_all_gather_weights(DataParallel *r, bool all) {
-    const int64_t blocks = block_count(&r->model->recipe->model);
+    const int64_t blocks = block_count(&r->model->settings->model);
     for (int64_t block = 0; block < blocks; block++) {
         FOR_EACH_PARAM_OF (param, r, block) {
             if (param->replicas.size > 1 && !param->fsdp_sharded && (all || param->grad_started))

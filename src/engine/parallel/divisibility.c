@@ -32,7 +32,7 @@ static bool check_tensor_ranks(const ModelConfig *c, int64_t tp, Error *error) {
            (tp <= c->vocab_size || fail_input(error, "parallel.tp is above model.vocab_size"));
 }
 
-static bool check_pipeline(const Recipe *recipe, int64_t pp, int64_t vp, int64_t given,
+static bool check_pipeline(const EngineSettings *settings, int64_t pp, int64_t vp, int64_t given,
                            Error *error) {
     if (pp == 1)
         return vp == 1 ||
@@ -42,29 +42,29 @@ static bool check_pipeline(const Recipe *recipe, int64_t pp, int64_t vp, int64_t
                                               "parallel.layout has %lld chunks, which is not "
                                               "parallel.pp (%lld) x parallel.vp (%lld)",
                                               (long long)given, (long long)pp, (long long)vp);
-    return pp * vp <= chunks_limit(recipe) ||
+    return pp * vp <= chunks_limit(settings) ||
            fail_input(error,
                       "parallel.pp x parallel.vp is %lld chunks, but a model of %lld layers can be "
                       "cut into at most %lld",
-                      (long long)pp * vp, (long long)recipe->model.num_hidden_layers,
-                      (long long)chunks_limit(recipe));
+                      (long long)pp * vp, (long long)settings->model.num_hidden_layers,
+                      (long long)chunks_limit(settings));
 }
 
-bool check_divisible(const Recipe *recipe, Sizes sizes, int64_t ranks, int64_t given,
+bool check_divisible(const EngineSettings *settings, Sizes sizes, int64_t ranks, int64_t given,
                      Error *error) {
     const int64_t *n = sizes.n, copy = ranks_of_a_copy(sizes);
     return divides("parallel.tp x parallel.cp x parallel.pp", copy, "the number of ranks", ranks,
                    error) &&
            divides("parallel.ep", n[EP], "the number of ranks in a pipeline stage", ranks / n[PP],
                    error) &&
-           divides("parallel.ep", n[EP], "model.n_routed_experts", recipe->model.n_routed_experts,
+           divides("parallel.ep", n[EP], "model.n_routed_experts", settings->model.n_routed_experts,
                    error) &&
-           check_tensor_ranks(&recipe->model, n[TP], error) &&
+           check_tensor_ranks(&settings->model, n[TP], error) &&
            divides("parallel.tp x parallel.cp", n[TP] * n[CP], "the sequence length",
-                   recipe->train.seq_len, error) &&
-           check_pipeline(recipe, n[PP], n[VP], given, error) &&
+                   settings->train.seq_len, error) &&
+           check_pipeline(settings, n[PP], n[VP], given, error) &&
            divides("the number of data ranks", ranks / copy, "the global batch",
-                   recipe->train.global_batch, error);
+                   settings->train.global_batch, error);
 }
 
 enum { SUGGESTIONS = 3 };
@@ -101,20 +101,21 @@ int64_t next_divisor(int64_t number, int64_t after) {
     return 0;
 }
 
-static Nearby find_nearby(const Recipe *recipe, Sizes wanted, int64_t ranks, int64_t given) {
+static Nearby find_nearby(const EngineSettings *settings, Sizes wanted, int64_t ranks,
+                          int64_t given) {
     Nearby nearby = {wanted};
     Error unused;
     for (int64_t pp = 1; pp; pp = next_divisor(ranks, pp)) {
         const int64_t stage = ranks / pp,
                       most_vp =
-                          given ? given / pp : min_i64(wanted.n[VP], chunks_limit(recipe) / pp);
-        const int64_t experts = common_divisor(stage, recipe->model.n_routed_experts);
+                          given ? given / pp : min_i64(wanted.n[VP], chunks_limit(settings) / pp);
+        const int64_t experts = common_divisor(stage, settings->model.n_routed_experts);
         for (int64_t tp = 1; tp;
-             tp = next_divisor(common_divisor(stage, recipe->model.num_attention_heads), tp)) {
+             tp = next_divisor(common_divisor(stage, settings->model.num_attention_heads), tp)) {
             for (int64_t cp = 1; cp; cp = next_divisor(stage / tp, cp)) {
                 for (int64_t ep = 1; ep; ep = next_divisor(experts, ep)) {
                     const Sizes sizes = {{tp, cp, pp, ep, pp > 1 ? max_i64(most_vp, 1) : 1}};
-                    if (check_divisible(recipe, sizes, ranks, given, &unused))
+                    if (check_divisible(settings, sizes, ranks, given, &unused))
                         offer(&nearby, sizes);
                 }
             }
@@ -123,31 +124,31 @@ static Nearby find_nearby(const Recipe *recipe, Sizes wanted, int64_t ranks, int
     return nearby;
 }
 
-static void print_layout(FILE *text, const Recipe *recipe, Sizes sizes, Sizes wanted,
+static void print_layout(FILE *text, const EngineSettings *settings, Sizes sizes, Sizes wanted,
                          int64_t ranks) {
     fputs("\n ", text);
     for (int axis = 0; axis < AXES; axis++) {
         if (sizes.n[axis] > 1 || wanted.n[axis] > 1)
             fprintf(text, " parallel.%s=%lld", AXIS_NAMES[axis], (long long)sizes.n[axis]);
     }
-    const int64_t each = recipe->train.global_batch / (ranks / ranks_of_a_copy(sizes)),
-                  micro = recipe->train.micro_batch;
+    const int64_t each = settings->train.global_batch / (ranks / ranks_of_a_copy(sizes)),
+                  micro = settings->train.micro_batch;
     if (micro && each % micro)
         fprintf(text, " train.micro_batch=%lld", (long long)common_divisor(each, micro));
 }
 
 // What else could change, if the layout is to stay.
-static void print_other_ways(FILE *text, const Recipe *recipe, Sizes wanted, int64_t ranks,
-                             int64_t given) {
+static void print_other_ways(FILE *text, const EngineSettings *settings, Sizes wanted,
+                             int64_t ranks, int64_t given) {
     enum { FARTHEST = 1 << 16 };
     Error unused;
-    const int64_t batch = recipe->train.global_batch; // which the data ranks must divide
+    const int64_t batch = settings->train.global_batch; // which the data ranks must divide
     const int64_t end =
         min_i64(ranks + FARTHEST, batch ? batch * ranks_of_a_copy(wanted) + 1 : INT64_MAX);
     int64_t fewer = ranks, more = ranks;
-    while (--fewer > 0 && !check_divisible(recipe, wanted, fewer, given, &unused))
+    while (--fewer > 0 && !check_divisible(settings, wanted, fewer, given, &unused))
         ;
-    while (++more < end && !check_divisible(recipe, wanted, more, given, &unused))
+    while (++more < end && !check_divisible(settings, wanted, more, given, &unused))
         ;
     const int64_t counts[] = {fewer, more < end ? more : 0};
     if (counts[0] && counts[1])
@@ -157,18 +158,18 @@ static void print_other_ways(FILE *text, const Recipe *recipe, Sizes wanted, int
         fprintf(text, "\nthe layout as it is runs on %lld ranks",
                 (long long)max_i64(counts[0], counts[1]));
 
-    Recipe larger = *recipe;
+    EngineSettings larger = *settings;
     const int64_t step =
-        max_i64(ranks / ranks_of_a_copy(wanted), 1) * max_i64(recipe->train.micro_batch, 1);
-    larger.train.global_batch = round_up(recipe->train.global_batch, step);
+        max_i64(ranks / ranks_of_a_copy(wanted), 1) * max_i64(settings->train.micro_batch, 1);
+    larger.train.global_batch = round_up(settings->train.global_batch, step);
     if (check_divisible(&larger, wanted, ranks, given, &unused))
         fprintf(text, "\na global batch of %lld sequences would divide",
                 (long long)larger.train.global_batch);
 }
 
-void suggest_layouts(const Recipe *recipe, Sizes wanted, int64_t ranks, int64_t given,
+void suggest_layouts(const EngineSettings *settings, Sizes wanted, int64_t ranks, int64_t given,
                      Error *error) {
-    const Nearby nearby = find_nearby(recipe, wanted, ranks, given);
+    const Nearby nearby = find_nearby(settings, wanted, ranks, given);
     const size_t length = strlen(error->message);
     FILE *text = fmemopen(error->message + length, sizeof error->message - length, "w");
     REQUIRE(text);
@@ -176,7 +177,7 @@ void suggest_layouts(const Recipe *recipe, Sizes wanted, int64_t ranks, int64_t 
             nearby.count ? "these nearby layouts divide:"
                          : "no layout divides this model and batch");
     for (int i = 0; i < nearby.count; i++)
-        print_layout(text, recipe, nearby.best[i], wanted, ranks);
-    print_other_ways(text, recipe, wanted, ranks, given);
+        print_layout(text, settings, nearby.best[i], wanted, ranks);
+    print_other_ways(text, settings, wanted, ranks, given);
     fclose(text);
 }

@@ -13,8 +13,9 @@ typedef struct {
 int64_t next_divisor(int64_t number, int64_t after);
 
 // `given` is the number of chunks in parallel.layout, or 0.
-bool check_divisible(const Recipe *recipe, Sizes sizes, int64_t ranks, int64_t given, Error *error);
+bool check_divisible(const EngineSettings *settings, Sizes sizes, int64_t ranks, int64_t given,
+                     Error *error);
 
 // Adds to the error of that check the nearby layouts that do divide. It takes milliseconds.
-void suggest_layouts(const Recipe *recipe, Sizes wanted, int64_t ranks, int64_t given,
+void suggest_layouts(const EngineSettings *settings, Sizes wanted, int64_t ranks, int64_t given,
                      Error *error);

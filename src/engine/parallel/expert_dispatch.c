@@ -7,17 +7,17 @@
 #include "engine/parallel/process_groups.h"
 
 // There is always room for one token from every rank, and never for more than can come.
-static int64_t capacity_for(const Recipe *recipe, int64_t tokens, double even_each,
+static int64_t capacity_for(const EngineSettings *settings, int64_t tokens, double even_each,
                             int64_t most_each) {
-    const double wanted = ceil(recipe->parallel.capacity * even_each * (double)tokens);
+    const double wanted = ceil(settings->parallel.capacity * even_each * (double)tokens);
     const int64_t limit =
-        min_i64(tokens * most_each, INT32_MAX / recipe->model.num_experts_per_tok);
+        min_i64(tokens * most_each, INT32_MAX / settings->model.num_experts_per_tok);
     return max_i64(most_each, (int64_t)fmin(wanted, (double)limit));
 }
 
-Dispatcher dispatcher_create(Device *device, Comm *comm, const Layout *layout, const Recipe *recipe,
-                             int64_t tokens) {
-    const ModelConfig *config = &recipe->model;
+Dispatcher dispatcher_create(Device *device, Comm *comm, const Layout *layout,
+                             const EngineSettings *settings, int64_t tokens) {
+    const ModelConfig *config = &settings->model;
     const Group ranks = layout->experts;
     const int domain = layout->domain, domains = ranks.size / domain, own = ranks.index / domain;
     const int64_t each = config->n_routed_experts / ranks.size,
@@ -26,13 +26,13 @@ Dispatcher dispatcher_create(Device *device, Comm *comm, const Layout *layout, c
     if (domains > 1)
         d.hops[d.hop_count++] = (Hop){
             across_domains(layout), true, 0, each * domain,
-            capacity_for(recipe, tokens, domains * even_share(config, each * domain), domains)};
+            capacity_for(settings, tokens, domains * even_share(config, each * domain), domains)};
     if (domain > 1)
-        d.hops[d.hop_count++] =
-            (Hop){within_domain(layout), false, own * each * domain, each,
-                  capacity_for(recipe, tokens, ranks.size * even_share(config, each), ranks.size)};
+        d.hops[d.hop_count++] = (Hop){
+            within_domain(layout), false, own * each * domain, each,
+            capacity_for(settings, tokens, ranks.size * even_share(config, each), ranks.size)};
     d.slot_capacity =
-        capacity_for(recipe, tokens, (double)chosen, ranks.size * min_i64(chosen, each));
+        capacity_for(settings, tokens, (double)chosen, ranks.size * min_i64(chosen, each));
     d.counts = allocate((size_t)traffic_table_size(&d), sizeof *d.counts);
     d.offsets = allocate((size_t)config->n_routed_experts + 1, sizeof *d.offsets);
     return d;

@@ -37,8 +37,8 @@ typedef struct {
 } Dispatcher;
 
 // For `tokens` on each rank.
-Dispatcher dispatcher_create(Device *device, Comm *comm, const Layout *layout, const Recipe *recipe,
-                             int64_t tokens);
+Dispatcher dispatcher_create(Device *device, Comm *comm, const Layout *layout,
+                             const EngineSettings *settings, int64_t tokens);
 void dispatcher_free(Dispatcher *dispatcher);
 
 // Of the buffers that reach the experts.

@@ -22,11 +22,12 @@ typedef struct {
 
 // Checks that the recipe divides over the ranks, and resolves its batch sizes. `host_ranks` is the
 // default of parallel.domain.
-bool layout_create(Layout *layout, Recipe *recipe, int rank, int ranks, int host_ranks,
+bool layout_create(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
                    Error *error);
 
 // The same, but it fails quickly, with no list of nearby layouts.
-bool layout_try(Layout *layout, Recipe *recipe, int rank, int ranks, int host_ranks, Error *error);
+bool layout_try(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
+                Error *error);
 
 bool layout_has_block(const Layout *layout, int64_t block);
 

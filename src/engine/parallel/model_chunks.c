@@ -71,30 +71,30 @@ static int64_t count_of(const Symbols *s, char symbol) {
 }
 
 // The m may stay in a layout whose run leaves multi-token prediction out.
-static bool check_symbols(const Symbols *s, const Recipe *recipe, Error *error) {
+static bool check_symbols(const Symbols *s, const EngineSettings *settings, Error *error) {
     const long long layers = count_of(s, 't'), mtp = count_of(s, 'm');
     if (s->text[0] != 'E' || s->text[s->length - 1] != 'L' || count_of(s, 'E') > 1 ||
         count_of(s, 'L') > 1)
         return fail_input(
             error,
             "it must begin with the embedding, E, and end with the loss, L, and have one of each");
-    if (layers != recipe->model.num_hidden_layers)
+    if (layers != settings->model.num_hidden_layers)
         return fail_input(error, "it has %lld layers (t), but the model has %lld", layers,
-                          (long long)recipe->model.num_hidden_layers);
-    if (mtp != recipe_mtp_layers(recipe) && mtp != recipe->model.num_nextn_predict_layers)
+                          (long long)settings->model.num_hidden_layers);
+    if (mtp != mtp_layer_count(settings) && mtp != settings->model.num_nextn_predict_layers)
         return fail_input(error, "it has %lld MTP layers (m), but the model has %lld", mtp,
-                          (long long)recipe->model.num_nextn_predict_layers);
+                          (long long)settings->model.num_nextn_predict_layers);
     const char *first = strchr(s->text, 'm');
     if (first && ((long long)strspn(first, "m") != mtp || strchr(first, 't')))
         return fail_input(error, "the MTP layers (m) must be in one chunk, after the last t");
     return count_of(s, '|') < MAX_CHUNKS || too_long(error);
 }
 
-bool chunks_parse(Chunks *chunks, const char *text, const Recipe *recipe, Error *error) {
+bool chunks_parse(Chunks *chunks, const char *text, const EngineSettings *settings, Error *error) {
     Symbols s = {0};
-    if (!expand(&s, text, error) || !check_symbols(&s, recipe, error))
+    if (!expand(&s, text, error) || !check_symbols(&s, settings, error))
         return fail_within(error, "parallel.layout");
-    const int16_t blocks = (int16_t)block_count(&recipe->model);
+    const int16_t blocks = (int16_t)block_count(&settings->model);
     int16_t next = 0;
     chunks->count = 1;
     chunks->starts[0] = 0;
@@ -115,8 +115,8 @@ static void print_symbols(FILE *stream, char symbol, int64_t count) {
         fputc(symbol, stream);
 }
 
-char *chunks_describe(const Chunks *chunks, const Recipe *recipe) {
-    const int64_t layers = recipe->model.num_hidden_layers;
+char *chunks_describe(const Chunks *chunks, const EngineSettings *settings) {
+    const int64_t layers = settings->model.num_hidden_layers;
     char *text = NULL;
     size_t size = 0;
     FILE *stream = open_memstream(&text, &size);
@@ -126,7 +126,7 @@ char *chunks_describe(const Chunks *chunks, const Recipe *recipe) {
         print_symbols(stream, '|', chunk > 0);
         print_symbols(stream, 'E', range_has(blocks, 0));
         print_symbols(stream, 't', range_overlap(blocks, (Range){1, layers}).count);
-        print_symbols(stream, 'm', range_has(blocks, layers + 1) * recipe_mtp_layers(recipe));
+        print_symbols(stream, 'm', range_has(blocks, layers + 1) * mtp_layer_count(settings));
         print_symbols(stream, 'L', range_has(blocks, layers + 2));
     }
     fclose(stream);
@@ -134,12 +134,12 @@ char *chunks_describe(const Chunks *chunks, const Recipe *recipe) {
 }
 
 // A final norm alone is not worth parting from the head.
-int64_t chunks_limit(const Recipe *recipe) {
-    return block_count(&recipe->model) - (recipe->mtp.depth == 0);
+int64_t chunks_limit(const EngineSettings *settings) {
+    return block_count(&settings->model) - (settings->mtp.depth == 0);
 }
 
-Chunks chunks_balanced(const Recipe *recipe, int count, const double *costs) {
-    const int blocks = (int)block_count(&recipe->model), places = (int)chunks_limit(recipe);
+Chunks chunks_balanced(const EngineSettings *settings, int count, const double *costs) {
+    const int blocks = (int)block_count(&settings->model), places = (int)chunks_limit(settings);
     REQUIRE(count <= places);
     double before[MAX_BLOCKS + 1] = {0}, best[MAX_BLOCKS + 1] = {0};
     for (int i = 0; i < blocks; i++)

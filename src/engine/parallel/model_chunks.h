@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/util.h"
-#include "config/recipe.h"
+#include "config/engine_settings.h"
 
 // Layer i is block 1 + i. The ending is the final norm and the depths of multi-token prediction.
 typedef enum { BLOCK_EMBEDDING, BLOCK_LAYER, BLOCK_NORM_AND_MTP, BLOCK_HEAD } BlockKind;
@@ -32,13 +32,13 @@ static inline Range chunk_blocks(const Chunks *chunks, int chunk) {
 }
 
 // Reads a Megatron layout string, such as Et*4|(t*4|)*14tmL.
-bool chunks_parse(Chunks *chunks, const char *text, const Recipe *recipe, Error *error);
+bool chunks_parse(Chunks *chunks, const char *text, const EngineSettings *settings, Error *error);
 
 // In that notation. The caller frees it.
-char *chunks_describe(const Chunks *chunks, const Recipe *recipe);
+char *chunks_describe(const Chunks *chunks, const EngineSettings *settings);
 
 // The most that chunks_balanced() can make.
-int64_t chunks_limit(const Recipe *recipe);
+int64_t chunks_limit(const EngineSettings *settings);
 
 // The cut with the least sum of squared costs. `costs` has one for each block.
-Chunks chunks_balanced(const Recipe *recipe, int count, const double *costs);
+Chunks chunks_balanced(const EngineSettings *settings, int count, const double *costs);

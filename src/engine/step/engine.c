@@ -4,13 +4,13 @@
 
 #include "base/random.h"
 #include "engine/model/flops.h"
+#include "engine/model/slices.h"
 #include "engine/optim/muon.h"
-#include "run/train/weights.h"
 
 static void build(Engine *engine) {
-    model_create(&engine->model, &engine->device, &engine->comm, &engine->layout, engine->recipe,
+    model_create(&engine->model, &engine->device, &engine->comm, &engine->layout, engine->settings,
                  engine->trains
-                     ? optimizer_stream(&engine->optimizer, engine->recipe, engine->comm.size)
+                     ? optimizer_stream(&engine->optimizer, engine->settings, engine->comm.size)
                      : (GradientStream){0});
     data_parallel_create(&engine->replicas, &engine->model);
     if (engine->trains)
@@ -29,9 +29,9 @@ static void fetch_nothing(const void *context, int64_t index, const Batch *out) 
 
 static GlobalBatch dry_batch(const Engine *engine, DsaPhase stage, int64_t micro_batches) {
     return (GlobalBatch){.source = {fetch_nothing},
-                         .count = micro_batches * engine->recipe->train.micro_batch *
+                         .count = micro_batches * engine->settings->train.micro_batch *
                                   engine->layout.data.size,
-                         .step = dsa_first_step(engine->recipe, stage),
+                         .step = dsa_first_step(engine->settings, stage),
                          .learns = true,
                          .measures = true};
 }
@@ -48,27 +48,37 @@ static void rehearse_unusual(Engine *engine, DsaPhase stage) {
         engine_run(engine, &batch);
     batch = dry_batch(engine, stage, 4 * engine->layout.pipeline.size);
     batch.learns = batch.measures = false;
-    if (only_infers || (engine->trains && !engine->recipe->data.mock))
+    if (only_infers || (engine->trains && engine->settings->validates))
         engine_run(engine, &batch);
     engine->model.dispatcher.dry_overflow = false;
+}
+
+Tensor engine_take_staging_buffer(Engine *engine) {
+    int64_t elements = 1;
+    for (size_t i = 0; i < engine->model.params.count; i++) {
+        const Param *param = engine->model.params.items[i];
+        const int64_t cols = param->cols.count;
+        elements = max_i64(elements, min_i64(param->own.count, transfer_rows(cols)) * cols);
+    }
+    return scratch_tensor(&engine->device, "initial weights", DTYPE_F32, 1, elements);
 }
 
 // On one rank every micro-batch is like the first, and validation does a part of its work.
 void engine_rehearse(Engine *engine) {
     const ArenaMark mark = scratch_mark(&engine->device);
-    weights_take_staging(engine);
+    engine_take_staging_buffer(engine);
     device_release(&engine->device, mark);
 
     const bool alone = engine->comm.size == 1;
     if (!engine->model.params.trains)
-        rehearse_unusual(engine, dsa_phase_at(engine->recipe, 1));
+        rehearse_unusual(engine, dsa_phase_at(engine->settings, 1));
     for (DsaPhase stage = 0; !alone && stage < PHASE_COUNT; stage++) {
-        if (dsa_has_phase(engine->recipe, stage))
+        if (dsa_has_phase(engine->settings, stage))
             rehearse_unusual(engine, stage);
     }
     memset(engine->device.totals, 0, sizeof engine->device.totals);
     for (DsaPhase stage = 0; stage < PHASE_COUNT; stage++) {
-        if (!dsa_has_phase(engine->recipe, stage))
+        if (!dsa_has_phase(engine->settings, stage))
             continue;
         const GlobalBatch batch =
             dry_batch(engine, stage, alone ? 1 : engine->pipeline.tables[true].micro_batches);
@@ -88,23 +98,23 @@ void engine_dry_step(Engine *engine, DsaPhase stage) {
     engine_step(engine, batch, 0);
 }
 
-void engine_open_dry(Engine *engine, const Recipe *recipe, const Layout *layout, Backend backend,
-                     bool trains) {
-    *engine = (Engine){.recipe = recipe,
+void engine_open_dry(Engine *engine, const EngineSettings *settings, const Layout *layout,
+                     Backend backend, bool trains) {
+    *engine = (Engine){.settings = settings,
                        .trains = trains,
                        .layout = *layout,
                        .comm = {.rank = layout->world.index, .size = layout->world.size},
                        .device = device_dry(backend)};
     if (!layout->chunks_given)
-        engine->layout.chunks = chunks_by_flops(recipe, layout->chunks.count);
-    engine->batch = batch_create(recipe->train.micro_batch, recipe->train.seq_len);
+        engine->layout.chunks = chunks_by_flops(settings, layout->chunks.count);
+    engine->batch = batch_create(settings->train.micro_batch, settings->train.seq_len);
     build(engine);
     pipeline_create(&engine->pipeline, &engine->model, &engine->replicas, &engine->batch);
 }
 
-void engine_plan(Engine *engine, const Recipe *recipe, const Layout *layout, Backend backend,
-                 bool trains) {
-    engine_open_dry(engine, recipe, layout, backend, trains);
+void engine_plan(Engine *engine, const EngineSettings *settings, const Layout *layout,
+                 Backend backend, bool trains) {
+    engine_open_dry(engine, settings, layout, backend, trains);
     engine_rehearse(engine);
 }
 
@@ -127,15 +137,15 @@ void engine_close(Engine *engine) {
 }
 
 Losses engine_run(Engine *engine, const GlobalBatch *batch) {
-    const Recipe *recipe = engine->recipe;
+    const EngineSettings *settings = engine->settings;
     const Feed feed = {batch->source, batch->first, batch->count, &engine->model, &engine->batch};
     const StepContext step_context = {
         .counts = feed_counts(&feed),
-        .stage = dsa_phase_at(recipe, batch->step),
+        .stage = dsa_phase_at(settings, batch->step),
         .learns = batch->learns,
         .measures = batch->measures,
         .random_key =
-            random_bits(random_key((uint64_t)recipe->train.seed, "step"), (uint64_t)batch->step),
+            random_bits(random_key((uint64_t)settings->train.seed, "step"), (uint64_t)batch->step),
         .sink = batch->sink,
     };
     model_start_step(&engine->model);
@@ -147,7 +157,7 @@ Losses engine_run(Engine *engine, const GlobalBatch *batch) {
 
 StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {
     batch.learns = true;
-    const bool indexer_alone = dsa_phase_at(engine->recipe, batch.step) == PHASE_INDEXER_WARMUP;
+    const bool indexer_alone = dsa_phase_at(engine->settings, batch.step) == PHASE_INDEXER_WARMUP;
     const int64_t sent_before = engine->comm.bytes_sent;
     optimizer_start_step(&engine->optimizer, rate, indexer_alone ? GROUP_INDEXER : GROUP_MAIN);
     StepResult result = {.losses = engine_run(engine, &batch)};

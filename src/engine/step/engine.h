@@ -8,7 +8,7 @@
 
 // It must not move once planned.
 typedef struct {
-    const Recipe *recipe;
+    const EngineSettings *settings;
     bool trains; // else it has no optimizer
     Layout layout;
     Comm comm; // counts only what steps send
@@ -23,13 +23,16 @@ typedef struct {
 } Engine;
 
 // It needs no other rank, so one process can plan for any.
-void engine_plan(Engine *engine, const Recipe *recipe, const Layout *layout, Backend backend,
-                 bool trains);
+void engine_plan(Engine *engine, const EngineSettings *settings, const Layout *layout,
+                 Backend backend, bool trains);
 
 // The two halves of that. The second runs every kind of pass that the run will, and sets `plan`.
-void engine_open_dry(Engine *engine, const Recipe *recipe, const Layout *layout, Backend backend,
-                     bool trains);
+void engine_open_dry(Engine *engine, const EngineSettings *settings, const Layout *layout,
+                     Backend backend, bool trains);
 void engine_rehearse(Engine *engine);
+
+// Scratch memory for the most rows of any parameter that move at one time.
+Tensor engine_take_staging_buffer(Engine *engine);
 
 // A usual step of that stage, on a dry engine that trains.
 void engine_dry_step(Engine *engine, DsaPhase stage);

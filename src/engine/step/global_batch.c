@@ -23,7 +23,7 @@ int64_t feed_fetch(const Feed *feed, int64_t micro) {
 }
 
 BatchCounts feed_counts(const Feed *feed) {
-    const int64_t depth = feed->model->recipe->mtp.depth;
+    const int64_t depth = feed->model->settings->mtp.depth;
     BatchCounts counts = {0};
     // A dry pass divides nothing by them, so one micro-batch's will do.
     const int64_t micro_batches = feed->model->device->arena.dry ? 1 : feed_micro_batches(feed);

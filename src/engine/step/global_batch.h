@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/batch.h"
+#include "engine/model/batch.h"
 #include "engine/model/model.h"
 
 typedef struct {

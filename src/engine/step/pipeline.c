@@ -64,7 +64,7 @@ static void go_forward(const Run *run, const Action *action, const Batch *batch,
     if (action->in != NO_P2P_BUFFER) {
         flight->flow = p2p_buffers_open(&run->p2p_buffers, action);
         // The parcel lasts only through this action. Later embeddings may just be passing through.
-        const bool ends = range_has(blocks, block_count(&model->recipe->model) - 2);
+        const bool ends = range_has(blocks, block_count(&model->settings->model) - 2);
         for (StageTensor part = 0; part < (ends ? STAGE_TENSOR_COUNT : STAGE_MTP_EMBEDDINGS);
              part++) {
             const Tensor arrived = flight->flow.parts[part];
@@ -194,7 +194,7 @@ static int64_t measure_chunk(Pipeline *pipeline, int chunk, const StepContext *s
 }
 
 void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *replicas, const Batch *batch) {
-    const Recipe *recipe = model->recipe;
+    const EngineSettings *settings = model->settings;
     const Layout *layout = model->layout;
     const Group stages = layout->pipeline;
     *pipeline = (Pipeline){model, replicas};
@@ -202,15 +202,15 @@ void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *replicas, c
     for (DsaPhase stage = 0; stages.size > 1 && stage < PHASE_COUNT; stage++) {
         const StepContext step_context = {.stage = stage, .learns = true};
         for (int chunk = stages.index;
-             dsa_has_phase(recipe, stage) && step_runs_backward(&step_context) &&
+             dsa_has_phase(settings, stage) && step_runs_backward(&step_context) &&
              chunk < layout->chunks.count;
              chunk += stages.size)
             pipeline->chunk_bytes[chunk] = max_i64(
                 pipeline->chunk_bytes[chunk], measure_chunk(pipeline, chunk, &step_context, batch));
     }
     const int64_t micro_batches =
-        recipe->train.global_batch / recipe->train.micro_batch / layout->data.size;
-    if (dsa_has_phase(recipe, PHASE_INDEXER_WARMUP))
+        settings->train.global_batch / settings->train.micro_batch / layout->data.size;
+    if (dsa_has_phase(settings, PHASE_INDEXER_WARMUP))
         pipeline->tables[false] = make_table(pipeline, micro_batches, false);
     pipeline->tables[true] = make_table(pipeline, micro_batches, true);
     provide_flights(pipeline, pipeline->tables[true].slots);

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "engine/model/batch.h"
+#include "base/batch.h"
 
 void excerpts_add(Excerpts *excerpts, const Corpus *corpus, Range document, Range tokens) {
     excerpts->items = grow(excerpts->items, excerpts->count, sizeof *excerpts->items);

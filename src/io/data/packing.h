@@ -6,7 +6,7 @@
 // Held-out conversations stay in their order.
 #pragma once
 
-#include "engine/model/batch.h"
+#include "base/batch.h"
 #include "io/data/corpus.h"
 #include "io/data/mapping.h"
 #include "io/data/ranges.h"

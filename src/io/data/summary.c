@@ -98,7 +98,7 @@ static json_t *part_json(const Dataset *dataset, const Recipe *recipe, size_t in
     if (is_split)
         put_split(object, dataset, index,
                   share * (double)recipe->train.steps *
-                      (double)recipe_global_batch(recipe, recipe_data_ranks(recipe)));
+                      (double)global_batch_size(&recipe->engine, recipe_data_ranks(recipe)));
     return object;
 }
 

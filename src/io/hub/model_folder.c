@@ -15,23 +15,6 @@ struct HubModel {
     Error out_of_reach; // why the hub is asked no more, if it has a kind
 };
 
-static bool ends_as_a_file(const char *text) {
-    static const char *const ENDINGS[] = {".json",  ".yaml",     ".yml",
-                                          ".model", ".tiktoken", ".safetensors"};
-    const char *dot = strrchr(text, '.');
-    for (size_t i = 0; dot && i < COUNT_OF(ENDINGS); i++) {
-        if (strcasecmp(dot, ENDINGS[i]) == 0)
-            return true;
-    }
-    return false;
-}
-
-bool hub_is_name(const char *text) {
-    struct stat status;
-    return hub_name_parse(&(HubName){0}, text) && !ends_as_a_file(text) &&
-           lstat(text, &status) != 0;
-}
-
 // The commit that the cache has files of for the revision, or NULL. The caller frees it.
 static char *cached_commit(const HubModel *hub) {
     const char *revision = hub->client.name.revision;

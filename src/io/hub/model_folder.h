@@ -1,11 +1,7 @@
 // A model's files, in a folder or by its name on the Hugging Face hub.
 #pragma once
 
-#include "base/util.h"
-
-// Whether `text` is ORGANISATION/MODEL or ORGANISATION/MODEL@REVISION, and no file has that path.
-// What ends as a file's name does, such as in .json or .yaml, is a path unless it has a revision.
-bool hub_is_name(const char *text);
+#include "config/hub_name.h"
 
 typedef struct HubModel HubModel;
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "engine/optim/optimizer.h"
 #include "run/checkpoint/checkpoint.h"
 #include "run/checkpoint/names.h"
 

@@ -3,12 +3,6 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-enum { TRANSFER_ELEMENTS = 1 << 18 };
-
-int64_t transfer_rows(int64_t cols) {
-    return max_i64(1, TRANSFER_ELEMENTS / cols);
-}
-
 Shape shape_of_rank(int rank, int64_t rows, int64_t cols) {
     return rank == 1 ? (Shape){1, {cols}} : (Shape){2, {rows, cols}};
 }

@@ -4,9 +4,6 @@
 #include "engine/model/slices.h"
 #include "io/storage/safetensors.h"
 
-// How many rows of `cols` elements to move at a time.
-int64_t transfer_rows(int64_t cols);
-
 // A vector has one size, and a matrix two.
 Shape shape_of_rank(int rank, int64_t rows, int64_t cols);
 

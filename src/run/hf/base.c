@@ -8,6 +8,7 @@
 #include "base/bucket.h"
 #include "config/config_keys.h"
 #include "config/hub_name.h"
+#include "config/shipped.h"
 #include "engine/comm/collectives.h"
 #include "run/checkpoint/archive_listing.h"
 #include "run/checkpoint/names.h"
@@ -150,7 +151,7 @@ static bool add_listed(Writer *writer, Error *error) {
     for (size_t i = 0; i < import->inventory.count; i++) {
         const Listed *item = &import->inventory.items[i];
         const bool is_idle =
-            import_is_mtp(import, item->name) && !recipe_mtp_layers(request->recipe);
+            import_is_mtp(import, item->name) && !mtp_layer_count(&request->recipe->engine);
         Weight weight;
         if (item->role == ROLE_ADAPTER ||
             !(is_idle ? writer->rank == 0 : !!json_object_get(request->own, item->name)))
@@ -189,7 +190,7 @@ static bool compare_weights(const Weight *a, const Weight *b, bool *same, Error 
 static bool add_extra(Writer *writer, const char *name, Error *error) {
     const char *original_name = name_of_original(name);
     Weight weight, original;
-    bool follows = original_name && recipe_mtp_layers(writer->request->recipe);
+    bool follows = original_name && mtp_layer_count(&writer->request->recipe->engine);
     if (!import_find(writer->import, name, NULL, &weight, error) ||
         (original_name && !follows &&
          !(import_find(writer->import, original_name, NULL, &original, error) &&
@@ -272,6 +273,28 @@ static json_t *origin_of(const Import *import) {
         return NULL;
     return source->step ? json_incref(json_object_get(source->record, "origin"))
                         : json_string(source->files.folder.name);
+}
+
+// The keys that Moxie does not know, of the config.json that model.config names. NULL for a preset
+// or a run. The recipe has just been loaded from it, so a failure here means that it is no
+// config.json.
+static json_t *config_unknown_keys_of(const char *model_config) {
+    if (!model_config || strcasecmp(model_config, "none") == 0 ||
+        shipped_find(SHIPPED_PRESETS, model_config))
+        return NULL;
+    Error unused;
+    ModelFolder folder;
+    char *path = NULL;
+    if (model_folder_reopen(&folder, model_config, NULL, &unused))
+        model_folder_find(&folder, "config.json", &path, &unused);
+    else
+        path = path_absolute(model_config);
+    json_t *config = path ? config_json_read(path, &unused) : NULL,
+           *unknown = config ? config_unknown_keys(config) : NULL;
+    json_decref(config);
+    free(path);
+    model_folder_close(&folder);
+    return unknown;
 }
 
 static bool write_descriptions(Writer *writer, Error *error) {

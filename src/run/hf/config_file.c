@@ -4,6 +4,7 @@
 
 #include "config/config_keys.h"
 #include "config/problems.h"
+#include "run/recipe/load.h"
 
 static const char MODEL[] = "model.", ROPE[] = "model.rope_parameters.";
 

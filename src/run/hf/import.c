@@ -152,8 +152,8 @@ bool import_match(Import *import, WeightSource *source, const Recipe *recipe, bo
                  count_experts(source, recipe->model.model_type),
                  same_adapters(&recipe->lora, &source->recipe.lora)};
     import->has_mtp =
-        recipe_mtp_layers(recipe) || (keeps_mtp && recipe->model.num_nextn_predict_layers &&
-                                      has_layer(source, import->source_layers));
+        mtp_layer_count(&recipe->engine) || (keeps_mtp && recipe->model.num_nextn_predict_layers &&
+                                             has_layer(source, import->source_layers));
     import->inventory = inventory_of(recipe, import->has_mtp);
     return check_names(import, error);
 }
@@ -194,7 +194,7 @@ void import_note(const Import *import, const Notes *notes) {
              "step %lld had a lower validation loss; `moxie export --step %lld` takes that one",
              (long long)source->best_step, (long long)source->best_step);
     if (source->step && model_has_indexer(model) &&
-        dsa_phase_at(&source->recipe, source->step) != PHASE_SPARSE)
+        dsa_phase_at(&source->recipe.engine, source->step) != PHASE_SPARSE)
         note(notes,
              "at step %lld the run still attended densely, so its indexer may not be "
              "ready for sparse attention",

@@ -38,11 +38,11 @@ Inventory inventory_of(const Recipe *recipe, bool with_mtp) {
     alone.mtp.depth = with_mtp ? recipe->model.num_nextn_predict_layers : 0;
     Layout layout;
     Error error;
-    REQUIRE(layout_try(&layout, &alone, 0, 1, 1, &error));
-    layout.chunks = chunks_by_flops(&alone, 1);
+    REQUIRE(layout_try(&layout, &alone.engine, 0, 1, 1, &error));
+    layout.chunks = chunks_by_flops(&alone.engine, 1);
     Device device = device_dry(ref_backend());
     Model model;
-    model_create(&model, &device, &(Comm){.size = 1}, &layout, &alone, (GradientStream){0});
+    model_create(&model, &device, &(Comm){.size = 1}, &layout, &alone.engine, (GradientStream){0});
 
     Inventory inventory = {0};
     for (size_t i = 0; i < model.params.count; i++) {

@@ -97,7 +97,7 @@ static void note_when_to_merge(const Recipe *run, const Notes *notes) {
         note(notes, "vLLM is reported to ignore an adapter of kv_b_proj, which these have; to "
                     "serve with it, export with --adapters merged, or leave kv_b_proj out of "
                     "lora.targets");
-    if (recipe_mtp_layers(run))
+    if (mtp_layer_count(&run->engine))
         note(notes, "the adapters of multi-token prediction are left out, since transformers has "
                     "no such layer; --adapters merged keeps them");
 }

@@ -8,6 +8,7 @@
 #include "engine/comm/collectives.h"
 #include "run/checkpoint/checkpoint.h"
 #include "run/hf/base_checksums.h"
+#include "run/recipe/load.h"
 
 const char BASE_FOLDER[] = "base", BASE_RECORD[] = "moxie-base.json";
 

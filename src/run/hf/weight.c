@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "engine/optim/optimizer.h"
 #include "run/checkpoint/names.h"
 
 const char SCALES_SUFFIX[] = "_scale_inv", FORMER_SCALES_PREFIX[] = "former_scales.";

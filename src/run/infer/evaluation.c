@@ -32,7 +32,7 @@ static bool check_held_out(const Dataset *dataset, const Recipe *recipe, const W
 
 static Evaluation run_all(Engine *engine, const Dataset *dataset, const Notes *notes) {
     const int64_t all = dataset->validation_sequences;
-    const int64_t each = MICRO_BATCHES_A_STAGE * engine->recipe->train.micro_batch *
+    const int64_t each = MICRO_BATCHES_A_STAGE * engine->settings->train.micro_batch *
                          engine->layout.data.size * engine->layout.pipeline.size;
     Evaluation total = {.sequences = all};
     double last_note = monotonic_seconds();

@@ -77,7 +77,7 @@ bool generator_complete(Generator *generator, const Request *request, Completion
     for (int64_t n = 0; n < request->most_tokens && !completion->stopped; n++) {
         decoder_read(&generator->decoder, sequence,
                      n ? (Range){start + n - 1, 1} : (Range){0, start}, generator->logits);
-        const int64_t vocab_size = generator->engine.recipe->model.vocab_size;
+        const int64_t vocab_size = generator->engine.settings->model.vocab_size;
         if (request->repetition_penalty > 0)
             penalize_repetition(generator->logits, vocab_size, sequence, start + n,
                                 request->repetition_penalty);

@@ -1,6 +1,7 @@
 // Continues prompts with a trained model, on one rank.
 #pragma once
 
+#include "config/recipe.h"
 #include "engine/comm/job.h"
 #include "engine/model/decoder.h"
 #include "engine/step/engine.h"

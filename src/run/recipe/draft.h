@@ -1,7 +1,7 @@
 // A recipe as it was asked for, so that it can be loaded again with further settings.
 #pragma once
 
-#include "config/recipe.h"
+#include "run/recipe/load.h"
 
 // All zeros is the default recipe.
 typedef struct {

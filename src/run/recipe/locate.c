@@ -8,6 +8,7 @@
 #include "config/recipe.h"
 #include "config/stored_run.h"
 #include "io/hub/model_folder.h"
+#include "run/recipe/load.h"
 
 static void replace(char **field, const char *value) {
     char *copy = string_copy(value);

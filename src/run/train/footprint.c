@@ -21,7 +21,7 @@ int64_t runtime_allowance(const Engine *engine) {
     return PROCESS_BYTES + (engine->comm.size > 1) * MPI_BYTES +
            (int64_t)engine->device.backend.threads * THREAD_BYTES +
            engine->batch.sequences * engine->batch.seq_len * BATCH_BYTES_A_TOKEN +
-           (engine->recipe->checkpoint.every ? saving : 0);
+           (recipe_of(engine->settings)->checkpoint.every ? saving : 0);
 }
 
 int64_t gpu_allowance(int ranks) {

@@ -1,6 +1,7 @@
 // The memory that a rank takes beside its arena.
 #pragma once
 
+#include "config/recipe.h"
 #include "engine/step/engine.h"
 
 // For code, stacks, the batch, MPI, and a checkpoint's buffers and listing. It is an estimate.

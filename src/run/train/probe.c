@@ -25,8 +25,9 @@ static void list_gradients(Probe *probe, bool declares) {
     size_t number = 0;
     for (size_t i = 0; i < params->count; i++) {
         const Param *param = params->items[i];
-        const bool learns = !param->spec.frozen &&
-                            group_learns(param->spec.group, dsa_phase_at(probe->engine.recipe, 1));
+        const bool learns =
+            !param->spec.frozen &&
+            group_learns(param->spec.group, dsa_phase_at(probe->engine.settings, 1));
         for (int64_t j = 0; learns && j < param_slice_count(param); j++, number++) {
             const Slice s = param_slice(param, j, param_own_grad(param), "grad.");
             if (declares)
@@ -55,7 +56,7 @@ static bool run_and_write(Probe *probe, const Batch *batch, const char *path, do
     list_gradients(probe, true);
     probe->logits = safetensors_declare(
         writer, "logits", DTYPE_F32,
-        (Shape){3, {batch->sequences, batch->seq_len, engine->recipe->model.vocab_size}});
+        (Shape){3, {batch->sequences, batch->seq_len, engine->settings->model.vocab_size}});
     for (int i = 0; i < LOSS_COUNT; i++)
         safetensors_declare(writer, named_loss(&(Losses){0}, i).name, DTYPE_F32, (Shape){0});
     if (!probe_file_begin(&probe->file, path, error))

@@ -41,8 +41,8 @@ static void put_memory(json_t *entry, Job *job, const Saver *saver) {
     const double held = job_host_total(job, (double)(arena + tensor_bytes(saver->staging))),
                  share = ((double)spare + held) / job_host_total(job, 1);
     json_put_integer(entry, "capacity_bytes",
-                     saver->engine->recipe->train.device == DEVICE_CPU ? (int64_t)share
-                                                                       : arena + spare);
+                     saver->engine->settings->train.device == DEVICE_CPU ? (int64_t)share
+                                                                         : arena + spare);
 }
 
 static json_t *own_entry(Job *job, const Saver *saver, DsaPhase stage, int64_t bytes_sent) {
@@ -57,7 +57,7 @@ static json_t *own_entry(Job *job, const Saver *saver, DsaPhase stage, int64_t b
         "peak_bytes", (json_int_t)engine->device.arena.peak.bytes, "staging_bytes",
         (json_int_t)tensor_bytes(saver->staging), "planned_bytes_sent",
         (json_int_t)engine->planned_bytes_sent[stage], "bytes_sent", (json_int_t)bytes_sent);
-    char *processor = processor_name(engine->recipe->train.device);
+    char *processor = processor_name(engine->settings->train.device);
     json_object_set_new(entry, "processor", json_from_bytes(processor, strlen(processor)));
     json_object_set_new(entry, "kernels", json_string(engine->device.backend.name));
     free(processor);
@@ -67,14 +67,14 @@ static json_t *own_entry(Job *job, const Saver *saver, DsaPhase stage, int64_t b
 
 bool rank_report_write(Job *job, const Saver *saver, Range steps, int64_t bytes_sent,
                        Error *error) {
-    const DsaPhase stage = dsa_phase_at(saver->engine->recipe, range_end(steps) - 1);
+    const DsaPhase stage = dsa_phase_at(saver->engine->settings, range_end(steps) - 1);
     json_t *ranks = json_pack("[o]", own_entry(job, saver, stage, bytes_sent)),
            *rank_report = json_pack("{s:i, s:s, s:s, s:I, s:o}", "version", RANK_REPORT_VERSION,
                                     "commit", build_commit(), "date", date_now().text, "first_step",
                                     (json_int_t)steps.first, "ranks", ranks);
     comm_gather_json(&job->comm, ranks);
     char *text = json_dumps(rank_report, JSON_INDENT(1)),
-         *path = string_format("%s/ranks.json", saver->engine->recipe->out);
+         *path = string_format("%s/ranks.json", recipe_of(saver->engine->settings)->out);
     const bool ok = !job_leads(job) || file_replace(path, text, error);
     free(path);
     free(text);

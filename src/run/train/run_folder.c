@@ -14,6 +14,7 @@
 #include "config/stored_run.h"
 #include "run/hf/base.h"
 #include "run/log/history.h"
+#include "run/recipe/load.h"
 
 static const char LAST_SAVE[] = "last_checkpoint.json";
 enum { LAST_SAVE_VERSION = 1 };

@@ -13,7 +13,7 @@
 
 bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder, const Notes *notes,
                 Error *error) {
-    const Recipe *recipe = engine->recipe;
+    const Recipe *recipe = recipe_of(engine->settings);
     *saver = (Saver){engine, &job->comm, folder, notes};
     // A model that cannot fit is refused later.
     if (!may_stage_saves(recipe) ||
@@ -69,7 +69,7 @@ static bool commit(Saver *saver, const char *folder) {
         !run_folder_is_ours(saver->folder, &saver->error) ||
         !checkpoint_commit(folder, saver->tensors, saver->listings, saver->state, &saver->error))
         return false;
-    run_folder_record_save(saver->engine->recipe->out, saver->step);
+    run_folder_record_save(recipe_of(saver->engine->settings)->out, saver->step);
     // Pruning looks at every step that is kept, so it is not done in vain.
     return !(saver->keep.newest || saver->keep.unwanted) || prune(saver, saver->keep);
 }
@@ -101,8 +101,9 @@ void saver_begin(Saver *saver, const Progress *progress, bool may_go_on) {
     Engine *engine = saver->engine;
     REQUIRE(saver->phase == SAVER_IDLE);
     saver->step = progress->step;
-    saver->keep = (Retention){progress_is_sound(progress) ? engine->recipe->checkpoint.keep : 0,
-                              progress->best.step};
+    saver->keep =
+        (Retention){progress_is_sound(progress) ? recipe_of(engine->settings)->checkpoint.keep : 0,
+                    progress->best.step};
     if (saver->best.is_extra && saver->best.step != progress->best.step)
         saver->keep.unwanted = saver->best.step;
     saver->next_best = progress->best;

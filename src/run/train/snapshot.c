@@ -7,6 +7,7 @@
 #include "engine/comm/collectives.h"
 #include "run/checkpoint/checkpoint.h"
 #include "run/checkpoint/store.h"
+#include "run/recipe/load.h"
 
 #define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:I, s:[ff], s:s, s:s}"
 
@@ -15,7 +16,7 @@
     "{" s "{s:I, s:f, s:b}, " s "{s:I, s:f, s:f, s:f, s:I}, " s "{s:I, s:f, s:b}}"
 
 json_t *snapshot_state(const Engine *engine, const Progress *p) {
-    char *recipe = recipe_to_yaml(engine->recipe);
+    char *recipe = recipe_to_yaml(recipe_of(engine->settings));
     json_t *state =
         json_pack(STATE_FORMAT, "step", (json_int_t)p->step, "sequences", (json_int_t)p->sequences,
                   "updates", (json_int_t)engine->optimizer.updates[GROUP_MAIN], "indexer_updates",
@@ -43,7 +44,7 @@ static bool continue_schedule(const Recipe *stored, const Recipe *recipe, Progre
                               Error *error) {
     if (recipe->train.steps == stored->train.steps || recipe->train.steps <= progress->step)
         return true;
-    progress->schedule = schedule_position(stored, progress->schedule, progress->step);
+    progress->schedule = schedule_position(&stored->engine, progress->schedule, progress->step);
     return !progress->schedule.is_warm || progress->schedule.share > 0 ||
            fail_input(error,
                       "its learning rate has fallen to 0, so further steps would learn nothing; "
@@ -93,10 +94,10 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
     // The folder's recipe.yaml may have been edited, so the checkpoint's own copy decides.
     Recipe stored;
     const bool same_recipe = recipe_parse(&stored, recipe, "its recipe", error) &&
-                             recipe_check_resume(&stored, engine->recipe, error) &&
-                             continue_schedule(&stored, engine->recipe, &read, error);
+                             recipe_check_resume(&stored, recipe_of(engine->settings), error) &&
+                             continue_schedule(&stored, recipe_of(engine->settings), &read, error);
     // A loss on another sample cannot be compared, so the next one takes its place.
-    const int64_t sample = engine->recipe->eval.sequences;
+    const int64_t sample = recipe_of(engine->settings)->eval.sequences;
     if (same_recipe && read.best.step && sample && sample != stored.eval.sequences)
         read.best = (BestCheckpoint){read.best.step, DBL_MAX};
     recipe_free(&stored);
@@ -143,7 +144,7 @@ bool snapshot_resume(const RunFolder *run, const IntegerList *steps, Engine *eng
         outcome = (Outcome)comm_sync_error(&engine->comm, (int)outcome, error);
         free(folder);
         if (outcome == REFUSED)
-            return fail_within(error, "cannot resume %s", engine->recipe->out);
+            return fail_within(error, "cannot resume %s", recipe_of(engine->settings)->out);
         if (outcome == LOADED)
             break;
         note(notes, "the checkpoint of step %lld is damaged: %s",

@@ -8,6 +8,7 @@
 #include "engine/backend/choose.h"
 #include "engine/comm/nccl/transport.h"
 #include "engine/parallel/process_groups.h"
+#include "run/recipe/load.h"
 #include "run/train/footprint.h"
 
 // A line for each thing that the ranks must agree on.
@@ -101,8 +102,8 @@ static bool match_transport(Job *job, const Recipe *recipe, Error *error) {
 }
 
 static bool lay_out(Layout *layout, Recipe *recipe, Job *job, Error *error) {
-    return layout_create(layout, recipe, job->comm.rank, job->comm.size, job_host_block(job),
-                         error);
+    return layout_create(layout, &recipe->engine, job->comm.rank, job->comm.size,
+                         job_host_block(job), error);
 }
 
 bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const Notes *notes,
@@ -130,7 +131,7 @@ bool job_plan_prepared(Engine *engine, Backend backend, Recipe *recipe, Job *job
     if (!comm_all_ok(&job->comm, lay_out(&layout, recipe, job, error), error))
         return false;
     note_surprises(recipe, job, trains, notes);
-    engine_plan(engine, recipe, &layout, backend, trains);
+    engine_plan(engine, &recipe->engine, &layout, backend, trains);
     return true;
 }
 
@@ -142,7 +143,7 @@ bool job_plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, cons
 }
 
 static bool on_gpu(const Engine *engine) {
-    return engine->recipe->train.device == DEVICE_CUDA;
+    return engine->settings->train.device == DEVICE_CUDA;
 }
 
 int64_t memory_left(const Engine *engine, Job *job, int64_t bytes) {
@@ -221,8 +222,8 @@ bool job_start_engine_from(Engine *engine, Job *job, const char *name, Origin *o
 
 bool job_start_engine(Engine *engine, Job *job, const Notes *notes, Error *error) {
     Origin origin;
-    const bool ok =
-        job_start_engine_from(engine, job, engine->recipe->model_weights, &origin, notes, error);
+    const bool ok = job_start_engine_from(engine, job, recipe_of(engine->settings)->model_weights,
+                                          &origin, notes, error);
     origin_close(&origin);
     return ok;
 }

@@ -67,8 +67,8 @@ static StepMetrics optimise(Trainer *trainer) {
     Comm *comm = &trainer->job->comm;
     const double start = monotonic_seconds();
     StepMetrics m = {.step = ++progress->step, .caveats = &trainer->caveats};
-    const DsaPhase stage = dsa_phase_at(recipe, m.step);
-    m.lr = recipe_learning_rate(recipe, progress->schedule, m.step);
+    const DsaPhase stage = dsa_phase_at(&recipe->engine, m.step);
+    m.lr = learning_rate_at(&recipe->engine, progress->schedule, m.step);
     const GlobalBatch batch = {.source = dataset_training(&trainer->dataset),
                                .first = progress->sequences,
                                .count = recipe->train.global_batch,
@@ -89,7 +89,8 @@ static StepMetrics optimise(Trainer *trainer) {
     progress->sequences += recipe->train.global_batch;
     progress->skipped_steps += m.skipped;
     progress->skipped_in_a_row = m.skipped ? progress->skipped_in_a_row + 1 : 0;
-    if (m.step == dsa_first_step(recipe, stage)) // the loss may jump when attention turns sparse
+    if (m.step ==
+        dsa_first_step(&recipe->engine, stage)) // the loss may jump when attention turns sparse
         progress->divergence = (Divergence){0};
     if (!m.skipped && recipe->train.max_diverged)
         divergence_add(&progress->divergence, m.losses.lm);
@@ -97,7 +98,7 @@ static StepMetrics optimise(Trainer *trainer) {
         progress->divergence = (Divergence){0};
     m.tokens_per_s = (double)(recipe->train.global_batch * recipe->train.seq_len) / m.step_time_s;
     m.model_tflops_per_device =
-        model_flops_per_token(recipe, stage) * m.tokens_per_s / 1e12 / comm->size;
+        model_flops_per_token(&recipe->engine, stage) * m.tokens_per_s / 1e12 / comm->size;
     m.tokens = progress->sequences * recipe->train.seq_len;
     m.skipped_steps = progress->skipped_steps;
     trainer->bytes_sent = result.bytes_sent;
@@ -217,7 +218,7 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
     *m = optimise(trainer);
     // Loads are counted in the backward pass, which the indexer's warm-up does without.
     if (is_due(m->step, recipe->log.expert_load_every) &&
-        dsa_phase_at(recipe, m->step) != PHASE_INDEXER_WARMUP) {
+        dsa_phase_at(&recipe->engine, m->step) != PHASE_INDEXER_WARMUP) {
         m->moe_layers = model_expert_loads(&trainer->engine.model, trainer->expert_load);
         m->experts = recipe->model.n_routed_experts;
         m->expert_load = trainer->expert_load;

@@ -43,7 +43,7 @@ static bool prepare_to_resume(Trainer *trainer, Error *error) {
     if (!job_allocate_engine(engine, trainer->job, error))
         return false;
     Origin own = {0};
-    const bool ok = !saves_only_adapters(trainer->recipe) ||
+    const bool ok = !saves_only_adapters(&trainer->recipe->engine) ||
                     (origin_open(&own, out, engine, comm, NULL, error) &&
                      comm_all_ok(comm, weights_start(engine, &own, error), error));
     origin_close(&own);

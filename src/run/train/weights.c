@@ -45,8 +45,8 @@ static bool check_own_slices(void *context, WeightSource *source, Error *error) 
     const Engine *engine = fitting->engine;
     Import *import = fitting->import;
     import_free(import);
-    bool ok = import_match(import, source, engine->recipe,
-                           engine->trains && engine->recipe->checkpoint.every, error);
+    bool ok = import_match(import, source, recipe_of(engine->settings),
+                           engine->trains && recipe_of(engine->settings)->checkpoint.every, error);
     for (size_t i = 0; ok && i < engine->model.params.count; i++) {
         const Param *param = engine->model.params.items[i];
         for (int64_t j = 0; ok && j < param_slice_count(param); j++) {
@@ -58,7 +58,7 @@ static bool check_own_slices(void *context, WeightSource *source, Error *error) 
         }
     }
     return ok &&
-           (!fitting->leads || recipe_mtp_layers(engine->recipe) || check_idle_mtp(import, error));
+           (!fitting->leads || mtp_layer_count(engine->settings) || check_idle_mtp(import, error));
 }
 
 bool origin_open(Origin *origin, const char *name, const Engine *engine, Comm *comm,
@@ -89,7 +89,7 @@ bool origin_keep(const Origin *origin, const Engine *engine, const Tokenizer *to
     for (size_t i = 0; origin->import.source && i < engine->model.params.count; i++) {
         const Param *param = engine->model.params.items[i];
         const bool moves = !param->spec.frozen ||
-                           (!engine->recipe->lora.rank && param->spec.group != GROUP_INDEXER);
+                           (!engine->settings->lora.rank && param->spec.group != GROUP_INDEXER);
         for (int64_t j = 0; j < param_slice_count(param); j++) {
             const Slice slice = param_slice(param, j, param_own_value(param), "");
             if (moves)
@@ -98,22 +98,13 @@ bool origin_keep(const Origin *origin, const Engine *engine, const Tokenizer *to
                 json_object_set_new(own, slice.name, json_true());
         }
     }
-    const BaseRequest request = {engine->recipe,    &origin->import, tokenizer, chat, trained, own,
-                                 folder->on_bucket, folder->lease};
+    const BaseRequest request = {
+        recipe_of(engine->settings), &origin->import, tokenizer, chat, trained, own,
+        folder->on_bucket,           folder->lease};
     const bool ok = base_write(&request, comm, notes, error);
     json_decref(trained);
     json_decref(own);
     return ok;
-}
-
-Tensor weights_take_staging(Engine *engine) {
-    int64_t elements = 1;
-    for (size_t i = 0; i < engine->model.params.count; i++) {
-        const Param *param = engine->model.params.items[i];
-        const int64_t cols = param->cols.count;
-        elements = max_i64(elements, min_i64(param->own.count, transfer_rows(cols)) * cols);
-    }
-    return scratch_tensor(&engine->device, "initial weights", DTYPE_F32, 1, elements);
 }
 
 static bool read_rows(const Weight *weight, Box box, bool must_be_finite, Device *device,
@@ -137,7 +128,7 @@ static bool start_slice(Engine *engine, const Import *import, const Param *param
     Weight weight;
     if (imported && !find_slice(import, slice, &weight, error))
         return false;
-    const Recipe *recipe = engine->recipe;
+    const Recipe *recipe = recipe_of(engine->settings);
     const int64_t cols = param->cols.count, step = transfer_rows(cols);
     for (int64_t row = 0; row < slice->tensor.rows; row += step) {
         const int64_t rows = min_i64(step, slice->tensor.rows - row);
@@ -160,7 +151,7 @@ static bool start_slice(Engine *engine, const Import *import, const Param *param
 
 bool weights_start(Engine *engine, const Origin *origin, Error *error) {
     const ArenaMark mark = scratch_mark(&engine->device);
-    const Tensor staging = weights_take_staging(engine);
+    const Tensor staging = engine_take_staging_buffer(engine);
     bool ok = true;
     for (size_t i = 0; ok && i < engine->model.params.count; i++) {
         const Param *param = engine->model.params.items[i];

@@ -22,8 +22,5 @@ bool origin_keep(const Origin *origin, const Engine *engine, const Tokenizer *to
                  const ChatFormat *chat, const RunFolder *folder, Comm *comm, const Notes *notes,
                  Error *error);
 
-// Scratch memory for the most rows of any parameter that move at one time.
-Tensor weights_take_staging(Engine *engine);
-
 // Sets this rank's own rows. Adapters that the origin lacks start anew.
 bool weights_start(Engine *engine, const Origin *origin, Error *error);

@@ -88,7 +88,7 @@ static void add_samples(OpSamples *ops, const Timeline *timeline, int steps, dou
 
 // Returns the median step. The first, which touches new memory, is left out. `ops` is optional.
 static double time_steps(Engine *engine, const Dataset *dataset, double patience, OpSamples *ops) {
-    const int64_t sequences = engine->recipe->train.global_batch;
+    const int64_t sequences = engine->settings->train.global_batch;
     Timeline timeline = {0};
     double seconds[MAX_STEPS], spent = 0;
     int steps = -1;

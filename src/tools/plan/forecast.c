@@ -231,6 +231,6 @@ Forecast forecast_step(const Plan *plan, const Hardware *hardware) {
     f.tokens_per_s_per_device =
         (double)(train->global_batch * train->seq_len) / f.step_seconds / plan->devices;
     f.tflops_per_device =
-        f.tokens_per_s_per_device * model_flops_per_token(&plan->recipe, plan->stage) / 1e12;
+        f.tokens_per_s_per_device * model_flops_per_token(&plan->recipe.engine, plan->stage) / 1e12;
     return f;
 }

@@ -10,7 +10,7 @@ const char *const AXIS_KEYS[AXES] = {"parallel.tp", "parallel.cp", "parallel.pp"
 Sizes sizes_of(const Recipe *r) {
     const ParallelSettings *p = &r->parallel;
     Chunks chunks;
-    const bool given = p->layout && chunks_parse(&chunks, p->layout, r, &(Error){0});
+    const bool given = p->layout && chunks_parse(&chunks, p->layout, &r->engine, &(Error){0});
     return (Sizes){{p->tp, p->cp, p->pp, p->ep,
                     p->vp   ? p->vp
                     : given ? max_i64(chunks.count / p->pp, 1)

@@ -1,6 +1,7 @@
 // A recipe's layout, and the one most like it on another number of devices.
 #pragma once
 
+#include "config/recipe.h"
 #include "engine/parallel/divisibility.h"
 
 extern const char *const AXIS_KEYS[AXES];

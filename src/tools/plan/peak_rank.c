@@ -25,7 +25,7 @@ int likely_peak_rank(const Engine *engine) {
     const Model *model = &engine->model;
     const Group stage = engine->layout.stage;
     Share *shares = allocate((size_t)stage.size, sizeof *shares);
-    for (int64_t block = 0; block < block_count(&engine->recipe->model); block++) {
+    for (int64_t block = 0; block < block_count(&engine->settings->model); block++) {
         for (size_t i = model->block_starts[block]; i < model->block_starts[block + 1]; i++) {
             if (model->params.items[i]->replicas.size > 1)
                 add_param(engine, model->params.items[i], shares);

@@ -25,7 +25,7 @@ static void add_elements(int64_t *sum, int64_t elements) {
 }
 
 static Counts count(const Model *model) {
-    const ModelConfig *config = &model->recipe->model;
+    const ModelConfig *config = &model->settings->model;
     const size_t *ending = &model->block_starts[block_count(config) - 2];
     Counts c = {0};
     for (size_t i = 0; i < model->params.count; i++) {
@@ -60,7 +60,7 @@ Counts count_parameters(const Recipe *recipe) {
                            .chunks = {1, {0, (int16_t)block_count(&recipe->model)}}};
     Device device = device_dry((Backend){.ops = &NO_WORKSPACE});
     Model model;
-    model_create(&model, &device, NULL, &layout, recipe, (GradientStream){0});
+    model_create(&model, &device, NULL, &layout, &recipe->engine, (GradientStream){0});
     const Counts counts = count(&model);
     model_free(&model);
     return counts;
@@ -117,7 +117,7 @@ static bool lay_out(Plan *plan, const Draft *draft, bool explains, Error *error)
                           "%s needs scale_out_gbit_per_s for %d devices, since its domain "
                           "has %lld",
                           hardware->name, plan->devices, (long long)hardware->domain);
-    if (!(explains ? layout_create : layout_try)(&plan->layout, recipe, 0, plan->devices,
+    if (!(explains ? layout_create : layout_try)(&plan->layout, &recipe->engine, 0, plan->devices,
                                                  plan->domain, error))
         return false;
     const int64_t passes = recipe->train.global_batch / recipe->train.micro_batch /
@@ -151,10 +151,10 @@ static Engine *open_rank(const Plan *plan, int rank, Backend backend) {
     Engine *engine = allocate(1, sizeof *engine);
     Recipe resolved = plan->recipe;
     Layout layout;
-    REQUIRE(layout_try(&layout, &resolved, rank, plan->devices, plan->domain, &(Error){0}));
+    REQUIRE(layout_try(&layout, &resolved.engine, rank, plan->devices, plan->domain, &(Error){0}));
     layout.chunks = plan->layout.chunks;
     layout.chunks_given = true;
-    engine_open_dry(engine, &plan->recipe, &layout, backend, true);
+    engine_open_dry(engine, &plan->recipe.engine, &layout, backend, true);
     return engine;
 }
 
@@ -248,9 +248,9 @@ bool plan_create(Plan *plan, const Draft *draft, const Hardware *hardware, PlanP
         return false;
     const int stages = plan->layout.pipeline.size;
     if (!plan->layout.chunks_given)
-        plan->layout.chunks = chunks_by_flops(&plan->recipe, plan->layout.chunks.count);
+        plan->layout.chunks = chunks_by_flops(&plan->recipe.engine, plan->layout.chunks.count);
     plan->threads = backend.threads;
-    plan->stage = dsa_phase_at(&plan->recipe, plan->recipe.train.steps);
+    plan->stage = dsa_phase_at(&plan->recipe.engine, plan->recipe.train.steps);
     plan->capacity_bytes = (int64_t)(hardware->memory_gib * 0x1p30) /
                            (hardware->kind == HARDWARE_CPU ? plan->devices : 1);
     plan->stages = allocate((size_t)stages, sizeof *plan->stages);

@@ -56,8 +56,9 @@ static void put_model(json_t *object, const Plan *plan) {
     json_put_integer(object, "tensors", c->tensors);
     json_put_integer(object, "mtp_parameters", c->mtp_parameters);
     json_put_integer(object, "mtp_tensors", c->mtp_tensors);
-    put_real(object, "flops_per_token", final_flops_per_token(&plan->recipe));
-    put_real(object, "flops_per_token_dense", model_flops_per_token(&plan->recipe, PHASE_DENSE));
+    put_real(object, "flops_per_token", final_flops_per_token(&plan->recipe.engine));
+    put_real(object, "flops_per_token_dense",
+             model_flops_per_token(&plan->recipe.engine, PHASE_DENSE));
     StringList caveats = recipe_caveats(&plan->recipe);
     json_object_set_new(object, "train_equivalent", json_boolean(!caveats.count));
     json_object_set_new(object, "caveats", json_from_strings(&caveats));
@@ -75,7 +76,7 @@ static json_t *layout_json(const Plan *plan) {
     json_put_integer(object, "vp", l->chunks.count / r->parallel.pp);
     json_put_integer(object, "ep", r->parallel.ep);
     json_put_integer(object, "domain", plan->domain);
-    put_text(object, "chunks", chunks_describe(&l->chunks, r));
+    put_text(object, "chunks", chunks_describe(&l->chunks, &r->engine));
     put_text(object, "shard", setting_describe(setting_find(SETTINGS, "parallel.shard"), r));
     put_text(object, "recompute", setting_describe(setting_find(SETTINGS, "train.recompute"), r));
     json_put_integer(object, "seq_len", r->train.seq_len);

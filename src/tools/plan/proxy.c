@@ -37,7 +37,7 @@ static bool fill_with_layers(Draft *draft, Range layers, const Budget *budget) {
 // The global batch may differ though neither recipe gives it, since its default follows the ranks.
 static void list_differences(Recipe *proxy, Recipe original) {
     StringList *items = &proxy->proxy.differences;
-    original.train.global_batch = recipe_global_batch(&original, recipe_data_ranks(&original));
+    original.train.global_batch = global_batch_size(&original.engine, recipe_data_ranks(&original));
     for (const Setting *s = SETTINGS; s->key; s++) {
         char *before = setting_describe(s, &original), *after = setting_describe(s, proxy);
         const bool is_set = recipe_pins(proxy, s->key) || strcmp(s->key, "train.global_batch") == 0;

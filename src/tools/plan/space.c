@@ -33,12 +33,12 @@ Space space_create(const Draft *draft, const Recipe *recipe) {
     if (!recipe->cluster.devices)
         draft_set_integer(&s.base, "cluster.devices", devices);
     if (!recipe->train.global_batch) { // its default would differ from layout to layout
-        s.recipe.train.global_batch = recipe_global_batch(recipe, recipe_data_ranks(recipe));
+        s.recipe.train.global_batch = global_batch_size(&recipe->engine, recipe_data_ranks(recipe));
         draft_set_integer(&s.base, "train.global_batch", s.recipe.train.global_batch);
     }
     s.knobs[KNOB_TP] = divisors(devices, c->num_attention_heads);
     s.knobs[KNOB_CP] = divisors(devices, length);
-    s.knobs[KNOB_PP] = divisors(devices, chunks_limit(recipe));
+    s.knobs[KNOB_PP] = divisors(devices, chunks_limit(&recipe->engine));
     s.knobs[KNOB_EP] = divisors(devices, recipe_has_experts(recipe) ? c->n_routed_experts : 1);
     s.knobs[KNOB_VP] = counting(1, MAX_VIRTUAL_STAGES);
     s.knobs[KNOB_MICRO_BATCH] = divisors(s.recipe.train.global_batch, MAX_TOKENS_A_PASS / length);
@@ -75,7 +75,7 @@ static bool divides(const Space *s, Point p) {
     const Sizes sizes = {{value_at(s, p, KNOB_TP), value_at(s, p, KNOB_CP), value_at(s, p, KNOB_PP),
                           value_at(s, p, KNOB_EP), value_at(s, p, KNOB_VP)}};
     const int64_t copy = sizes.n[TP] * sizes.n[CP] * sizes.n[PP];
-    return check_divisible(&s->recipe, sizes, s->devices, 0, &(Error){0}) &&
+    return check_divisible(&s->recipe.engine, sizes, s->devices, 0, &(Error){0}) &&
            s->recipe.train.global_batch / (s->devices / copy) % value_at(s, p, KNOB_MICRO_BATCH) ==
                0;
 }

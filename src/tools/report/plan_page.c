@@ -45,7 +45,7 @@ static void draw_summary(Html *page, const Plan *plan, const Suggestions *sugges
     html(page, "<dl class=facts>\n");
     draw_recipe_facts(page, &plan->recipe);
     if (plan->layout.pipeline.size > 1) {
-        char *chunks = chunks_describe(&plan->layout.chunks, &plan->recipe);
+        char *chunks = chunks_describe(&plan->layout.chunks, &plan->recipe.engine);
         html(page, "<dt>Chunks</dt><dd><code>%s</code></dd>\n", chunks);
         free(chunks);
     }

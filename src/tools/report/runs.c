@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "config/stored_run.h"
 #include "run/log/history.h"
+#include "run/recipe/load.h"
 #include "run/train/rank_report.h"
 
 static const char *const METRIC_KEYS[METRIC_LOSS_DIFFERENCE] = {

@@ -5,6 +5,7 @@
 
 #include "config/stored_run.h"
 #include "io/tokenizer/tokenizer.h"
+#include "run/recipe/load.h"
 #include "tools/verify/checks.h"
 #include "tools/verify/files.h"
 #include "tools/verify/logits.h"

@@ -87,7 +87,7 @@ bool try_long_context(WorkFolder *bench, Error *error) {
     draft_set_integer(&settings, "train.seq_len", length);
     // About as many tokens a step, in whole rounds of the pipeline.
     const int64_t data_ranks = recipe_data_ranks(recipe),
-                  tokens = recipe_global_batch(recipe, data_ranks) * recipe->train.seq_len;
+                  tokens = global_batch_size(&recipe->engine, data_ranks) * recipe->train.seq_len;
     draft_set_integer(&settings, "train.global_batch",
                       round_up(ceil_div(tokens, length), data_ranks * recipe->parallel.pp));
     draft_set_words(&settings, "train.micro_batch=1 checkpoint.every=0");

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "config/differences.h"
+#include "run/recipe/load.h"
 #include "tools/plan/plan.h"
 #include "tools/verify/figures.h"
 #include "tools/verify/items.h"

@@ -7,7 +7,7 @@
 static const char *const NUMERICS[] = {"loss", "lm_loss", "mtp_loss", "grad_norm"};
 
 static double flops_at(const Recipe *recipe, size_t step) {
-    return model_flops_per_token(recipe, dsa_phase_at(recipe, (int64_t)step));
+    return model_flops_per_token(&recipe->engine, dsa_phase_at(&recipe->engine, (int64_t)step));
 }
 
 RunFigures run_figures(const json_t *lines, const Recipe *recipe) {

@@ -34,7 +34,7 @@ json_t *canonical_changes(const Card *card, const json_t *evidence, Precision pr
 }
 
 static const char *convention(const Recipe *recipe) {
-    return dsa_phase_at(recipe, TIMED_STEPS) == PHASE_SPARSE
+    return dsa_phase_at(&recipe->engine, TIMED_STEPS) == PHASE_SPARSE
                ? "Megatron-Bridge's for DSA: attention absorbed, over the selected keys, and the "
                  "indexer; nothing for recomputation, the router or a padded vocabulary"
                : "Megatron-Bridge's for dense attention: not absorbed, and causal; nothing for "

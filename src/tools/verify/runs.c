@@ -5,6 +5,7 @@
 
 #include "engine/backend/choose.h"
 #include "run/log/history.h"
+#include "run/recipe/load.h"
 #include "run/train/rank_report.h"
 #include "tools/verify/files.h"
 #include "tools/verify/portable.h"

@@ -266,7 +266,7 @@ static double products_of(const char *settings, double *formula) {
     plan_alone(&engine, &recipe,
                text_of("%s train.micro_batch=4 train.attention=expanded", settings));
     const OpTotal *totals = engine.device.totals;
-    *formula = model_flops_per_token(&recipe, PHASE_SPARSE) * 4 * 24;
+    *formula = model_flops_per_token(&recipe.engine, PHASE_SPARSE) * 4 * 24;
     const double counted = totals[OP_matmul].cost.flops + totals[OP_grouped_matmul].cost.flops +
                            totals[OP_grouped_weight_grad].cost.flops;
     engine_close(&engine);

@@ -338,7 +338,7 @@ static void the_flops_formula_equals_the_counted_multiply_adds(void **state) {
         for (int op = 0; op < OP_COUNT; op++)
             counted += rig->engine.device.totals[op].cost.flops / (8 * 16);
         // The convention leaves out the 3 routers, and counts the 4 layers' latent norms.
-        assert_near(model_flops_per_token(&rig->recipe, PHASE_SPARSE),
+        assert_near(model_flops_per_token(&rig->recipe.engine, PHASE_SPARSE),
                     counted - 3 * 6 * 32 * 8 + 4 * 6 * (16 + 12), 1e-3);
         rig_close(rig);
     }
@@ -384,7 +384,7 @@ static void flops_equal_those_of_published_runs(void **state) {
     for (size_t i = 0; i < COUNT_OF(RUNS); i++) {
         Recipe recipe;
         assert_ok(load_settings(&recipe, NULL, RUNS[i].settings, NULL, &error));
-        assert_near(model_flops_per_token(&recipe, dsa_phase_at(&recipe, 1)) / 1e9,
+        assert_near(model_flops_per_token(&recipe.engine, dsa_phase_at(&recipe.engine, 1)) / 1e9,
                     RUNS[i].gigaflops, 1e-4);
         recipe_free(&recipe);
     }

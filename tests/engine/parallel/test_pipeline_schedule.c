@@ -10,12 +10,12 @@ static const char *chunks_of(const char *settings, int ranks, Error *error) {
     Layout layout;
     CHECK(load_settings(&recipe, NULL, settings, NULL, error), "%s", error->message);
     const char *text = NULL;
-    if (layout_create(&layout, &recipe, 0, ranks, 4, error)) {
+    if (layout_create(&layout, &recipe.engine, 0, ranks, 4, error)) {
         Engine *engine = allocate(1, sizeof *engine);
         Backend backend;
         assert_true(backend_choose(&backend, &recipe.train, 1, error));
-        engine_plan(engine, &recipe, &layout, backend, true);
-        text = keep(chunks_describe(&engine->layout.chunks, &recipe));
+        engine_plan(engine, &recipe.engine, &layout, backend, true);
+        text = keep(chunks_describe(&engine->layout.chunks, &recipe.engine));
         engine_close(engine);
         free(engine);
     }
@@ -69,8 +69,8 @@ static void the_default_chunks_are_the_most_even(void **state) {
     assert_string_equal(chunks_of(V3 "parallel.pp=4", 4, &(Error){0}), "Et*16|t*16|t*16|t*13mL");
     Recipe recipe;
     assert_ok(load_settings(&recipe, NULL, SPLIT_MODEL, NULL, &error));
-    const Chunks chunks = chunks_balanced(&recipe, 3, (double[]){0, 9, 1, 1, 4, 3, 2, 7});
-    assert_string_equal(keep(chunks_describe(&chunks, &recipe)), "Et|t*4|mL");
+    const Chunks chunks = chunks_balanced(&recipe.engine, 3, (double[]){0, 9, 1, 1, 4, 3, 2, 7});
+    assert_string_equal(keep(chunks_describe(&chunks, &recipe.engine)), "Et|t*4|mL");
     recipe_free(&recipe);
 }
 

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "run/log/history.h"
 #include "run/log/metrics_logger.h"
+#include "run/recipe/load.h"
 #include "support/event_files.h"
 #include "support/process.h"
 

@@ -2,6 +2,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "run/recipe/load.h"
 #include "support/process.h"
 #include "support/rig.h"
 #include "support/tokenizers.h"

@@ -2,6 +2,7 @@
 #include <sys/stat.h>
 
 #include "engine/optim/lr_schedule.h"
+#include "run/recipe/load.h"
 #include "support/process.h"
 #include "support/rig.h"
 
@@ -145,14 +146,14 @@ static void a_new_length_never_makes_the_rate_jump(void **state) {
                                      ? recipe.train.steps
                                      : step + draw(&counter, 1, 500);
             while (step < stop) {
-                const double rate = recipe_learning_rate(&recipe, start, ++step);
+                const double rate = learning_rate_at(&recipe.engine, start, ++step);
                 CHECK(has_peaked ? rate <= before + 1e-12 : rate <= 1, "it rises at %lld",
                       (long long)step);
                 CHECK(fabs(rate - before) < 0.1, "it jumps at %lld", (long long)step);
                 has_peaked |= rate == 1 || rate < before;
                 before = rate;
             }
-            start = schedule_position(&recipe, start, step);
+            start = schedule_position(&recipe.engine, start, step);
         }
         assert_true(recipe.optimizer.schedule == SCHEDULE_CONSTANT || fabs(before - 0.1) < 1e-12);
         recipe_free(&recipe);

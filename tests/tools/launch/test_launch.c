@@ -2,6 +2,7 @@
 #include "base/process.h"
 #include "base/yaml_text.h"
 #include "config/variables.h"
+#include "run/recipe/load.h"
 #include "support/process.h"
 #include "tools/launch/launch.h"
 

@@ -165,9 +165,9 @@ static void the_fullest_device_of_a_large_job_is_found(void **state) {
             Engine *engine = allocate(1, sizeof *engine);
             Layout layout;
             Backend backend;
-            assert_ok(layout_create(&layout, recipe, rank, 40, 40, &error) &&
+            assert_ok(layout_create(&layout, &recipe->engine, rank, 40, 40, &error) &&
                       backend_choose(&backend, &recipe->train, 1, &error));
-            engine_plan(engine, recipe, &layout, backend, true);
+            engine_plan(engine, &recipe->engine, &layout, backend, true);
             least = min_i64(least, engine->plan.bytes);
             most = max_i64(most, engine->plan.bytes);
             engine_close(engine);

@@ -1,6 +1,7 @@
 // Proxies, and how runs say that they are not the real thing.
 #include "config/differences.h"
 #include "config/shipped.h"
+#include "run/recipe/load.h"
 #include "support/layouts.h"
 #include "support/plans.h"
 #include "support/rig.h"

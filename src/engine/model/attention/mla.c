@@ -2,17 +2,18 @@
 #include "engine/model/flops.h"
 
 // The indexer's loss is taken against absorbed attention, so a layer whose indexer learns has that.
-static const MlaForm *choose_form(const Recipe *recipe, DsaPhase stage, bool has_indexer) {
-    const MlaSizes n = mla_whole_sizes(&recipe->model);
-    const int64_t length = recipe->train.seq_len;
+static const MlaForm *choose_form(const EngineSettings *settings, DsaPhase stage,
+                                  bool has_indexer) {
+    const MlaSizes n = mla_whole_sizes(&settings->model);
+    const int64_t length = settings->train.seq_len;
     const double absorbed =
-        mean_keys(recipe, stage == PHASE_SPARSE ? recipe->model.index_topk : length) *
+        mean_keys(settings, stage == PHASE_SPARSE ? settings->model.index_topk : length) *
         (double)(2 * n.rank + n.rope);
-    const double expanded = mean_keys(recipe, length) * (double)(n.nope + n.rope + n.value);
-    const bool expands = recipe->train.attention == ATTENTION_AUTO
+    const double expanded = mean_keys(settings, length) * (double)(n.nope + n.rope + n.value);
+    const bool expands = settings->train.attention == ATTENTION_AUTO
                              ? expanded < absorbed
-                             : recipe->train.attention == ATTENTION_EXPANDED;
-    const bool learns = has_indexer && recipe->loss.indexer > 0 && stage != PHASE_DENSE;
+                             : settings->train.attention == ATTENTION_EXPANDED;
+    const bool learns = has_indexer && settings->loss.indexer > 0 && stage != PHASE_DENSE;
     return expands && !learns ? &MLA_EXPANDED : &MLA_ABSORBED;
 }
 
@@ -22,8 +23,8 @@ static Param *declare_projection(Scope scope, const char *name, int64_t outputs,
                          linear_declare(scope, name, outputs, inputs, shard));
 }
 
-Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer) {
-    const ModelConfig *config = &recipe->model;
+Mla mla_declare(Scope scope, const EngineSettings *settings, bool has_indexer) {
+    const ModelConfig *config = &settings->model;
     const MlaSizes n = mla_whole_sizes(config);
     const int64_t hidden = config->hidden_size, query_width = n.heads * (n.nope + n.rope);
     Mla mla = {.has_indexer = has_indexer};
@@ -51,14 +52,14 @@ Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer) {
     mla.query_up->spec.head_rows[0] = n.nope + n.rope;
     mla.latent_up->spec.head_rows[0] = n.nope;
     mla.latent_up->spec.head_rows[1] = n.value;
-    if (recipe->optimizer.name == OPTIMIZER_MUON && recipe->optimizer.qk_clip > 0)
+    if (settings->optimizer.name == OPTIMIZER_MUON && settings->optimizer.qk_clip > 0)
         mla.largest_logits = device_tensor(scope.table->device, MEMORY_BUFFERS, "largest logits",
-                                           DTYPE_F32, 1, n.heads / recipe->parallel.tp);
+                                           DTYPE_F32, 1, n.heads / settings->parallel.tp);
     for (DsaPhase stage = 0; stage < PHASE_COUNT; stage++)
-        mla.forms[stage] = choose_form(recipe, stage, has_indexer);
+        mla.forms[stage] = choose_form(settings, stage, has_indexer);
     if (has_indexer)
         mla.indexer =
-            indexer_declare(scope_within(scope, "indexer"), config, recipe->loss.indexer == 0);
+            indexer_declare(scope_within(scope, "indexer"), config, settings->loss.indexer == 0);
     return mla;
 }
 

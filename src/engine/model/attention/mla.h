@@ -42,7 +42,7 @@ typedef struct {
     bool known;  // else this layer's indexer is to fill it in
 } Selection;
 
-Mla mla_declare(Scope scope, const Recipe *recipe, bool has_indexer);
+Mla mla_declare(Scope scope, const EngineSettings *settings, bool has_indexer);
 
 // out = residual + attention(x)
 MlaSaved mla_forward(const Pass *pass, const Mla *mla, Tensor out, Tensor x, Tensor residual,

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "config/variables.h"
 #include "io/data/sidecar.h"
+#include "run/recipe/load.h"
 #include "tools/launch/slurm/container.h"
 #include "tools/launch/slurm/request.h"
 #include "tools/launch/slurm/script.h"

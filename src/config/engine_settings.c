@@ -1,0 +1,65 @@
+#include "config/engine_settings.h"
+
+enum {
+    DEFAULT_GLOBAL_BATCH = 8,
+    MIN_MICRO_BATCHES_A_STAGE = 4,
+    DEFAULT_MICRO_BATCH_TOKENS = 2048,
+    MAX_MICRO_BATCH_TOKENS = 1 << 24
+};
+
+DsaPhase dsa_phase_at(const EngineSettings *settings, int64_t step) {
+    if (!model_has_indexer(&settings->model) || step <= settings->indexer.dense_steps)
+        return PHASE_DENSE;
+    return step <= settings->indexer.dense_steps + settings->indexer.warmup_steps
+               ? PHASE_INDEXER_WARMUP
+               : PHASE_SPARSE;
+}
+
+int64_t dsa_first_step(const EngineSettings *settings, DsaPhase stage) {
+    return 1 + (stage > PHASE_DENSE) * settings->indexer.dense_steps +
+           (stage == PHASE_SPARSE) * settings->indexer.warmup_steps;
+}
+
+bool dsa_has_phase(const EngineSettings *settings, DsaPhase stage) {
+    const int64_t step = dsa_first_step(settings, stage);
+    return step <= settings->train.steps && dsa_phase_at(settings, step) == stage;
+}
+
+int64_t mtp_layer_count(const EngineSettings *settings) {
+    return settings->mtp.depth ? settings->model.num_nextn_predict_layers : 0;
+}
+
+int64_t global_batch_size(const EngineSettings *settings, int64_t data_ranks) {
+    const TrainSettings *t = &settings->train;
+    return t->global_batch  ? t->global_batch
+           : t->micro_batch ? t->micro_batch * data_ranks
+                            : round_up(DEFAULT_GLOBAL_BATCH, data_ranks);
+}
+
+bool resolve_batch_sizes(EngineSettings *settings, int64_t data_ranks, Error *error) {
+    TrainSettings *t = &settings->train;
+    t->global_batch = global_batch_size(settings, data_ranks);
+    REQUIRE(t->global_batch % data_ranks == 0);
+    const int64_t each = t->global_batch / data_ranks, stages = settings->parallel.pp;
+    if (!t->micro_batch) { // a pipeline needs many, or its stages mostly wait
+        const int64_t most = stages > 1 ? each / (MIN_MICRO_BATCHES_A_STAGE * stages) : each;
+        t->micro_batch = max_i64(1, min_i64(most, DEFAULT_MICRO_BATCH_TOKENS / t->seq_len));
+        while (each % t->micro_batch)
+            t->micro_batch--;
+    }
+    if (t->global_batch % t->micro_batch)
+        return fail_input(error, "train.micro_batch (%lld) must divide train.global_batch (%lld)",
+                          (long long)t->micro_batch, (long long)t->global_batch);
+    if (each % t->micro_batch)
+        return fail_input(error,
+                          "train.micro_batch (%lld) must divide the %lld sequences that each of "
+                          "%lld data ranks gets; train.micro_batch=%lld does",
+                          (long long)t->micro_batch, (long long)each, (long long)data_ranks,
+                          (long long)common_divisor(each, t->micro_batch));
+    const int64_t tokens = t->micro_batch * t->seq_len; // rows and expert slots have 32-bit numbers
+    if (tokens > min_i64(MAX_MICRO_BATCH_TOKENS, INT32_MAX / settings->model.num_experts_per_tok))
+        return fail_input(
+            error, "train.micro_batch x train.seq_len is %lld tokens, too large for one pass",
+            (long long)tokens);
+    return true;
+}

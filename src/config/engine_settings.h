@@ -1,0 +1,104 @@
+// The settings that the engine sees: the model, its losses, the optimizer and the parallel layout.
+// The rest of a recipe, such as its data, folders and cluster, is in config/recipe.h.
+#pragma once
+
+#include "config/lora.h"
+#include "config/model_config.h"
+
+enum { MAX_MTP_DEPTH = 16, MAX_LAYERS = 1024, MAX_RANKS = 1 << 20 };
+
+typedef enum { PRECISION_FP32, PRECISION_BF16, PRECISION_MXFP8 } Precision;
+typedef enum { DEVICE_CPU, DEVICE_CUDA } DeviceKind;
+typedef enum { RECOMPUTE_NONE, RECOMPUTE_SELECTIVE, RECOMPUTE_FULL } Recompute;
+typedef enum { ATTENTION_AUTO, ATTENTION_ABSORBED, ATTENTION_EXPANDED } AttentionForm;
+typedef enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD } LrSchedule;
+typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } OptimizerName;
+typedef enum { STATE_FP32, STATE_BF16, STATE_LEAN } OptimizerState;
+typedef enum { GRADIENTS_AUTO, GRADIENTS_FP32, GRADIENTS_BF16 } GradientType;
+typedef enum { SHARD_OPTIMIZER, SHARD_PARAMETERS } Sharding;
+typedef enum { DISPATCH_BF16, DISPATCH_MXFP8 } DispatchType;
+
+typedef struct {
+    int64_t steps, stop_after, seq_len, micro_batch, global_batch, seed, max_skipped, max_diverged;
+    double epochs;   // not above 0 if train.steps gives the length
+    int64_t threads; // 0 for all
+    DeviceKind device;
+    char *backend;
+    Recompute recompute;
+    AttentionForm attention;
+    bool repeatable, force_balance, profile;
+} TrainSettings;
+
+typedef struct {
+    OptimizerName name;
+    OptimizerState state;
+    GradientType gradients;
+    double momentum, qk_clip;
+    bool nesterov, split_heads;
+    double lr, min_lr_ratio, warmup, decay;
+    LrSchedule schedule;
+    double beta1, beta2, eps, weight_decay, clip, router_bias_rate;
+} OptimizerSettings;
+
+typedef struct {
+    int64_t tp, pp, ep, cp;
+    int64_t vp, domain; // 0 if left open
+    char *layout;
+    Sharding shard;
+    DispatchType dispatch;
+    double capacity, timeout;
+} ParallelSettings;
+
+typedef struct {
+    double mtp, indexer, balance;
+    int64_t chunk;
+} LossSettings;
+
+typedef struct {
+    int64_t depth; // 0 if loss.mtp is
+} MtpSettings;
+
+typedef struct {
+    int64_t dense_steps, warmup_steps;
+    double warmup_lr;
+} IndexerSettings;
+
+typedef struct {
+    int64_t bf16_first_layers, bf16_last_layers, report_every;
+    bool head;
+} Mxfp8Settings;
+
+// A macro, so that Recipe can have these as its own fields too.
+#define ENGINE_SETTINGS_FIELDS                      \
+    Precision precision;                            \
+    ModelConfig model;                              \
+    char *model_weights; /* NULL for random ones */ \
+    TrainSettings train;                            \
+    LossSettings loss;                              \
+    MtpSettings mtp;                                \
+    IndexerSettings indexer;                        \
+    Mxfp8Settings mxfp8;                            \
+    LoraSettings lora;                              \
+    OptimizerSettings optimizer;                    \
+    ParallelSettings parallel;                      \
+    bool validates; /* the run has held-out data, unlike one on mock data */
+
+typedef struct {
+    ENGINE_SETTINGS_FIELDS
+} EngineSettings;
+
+// Dense attention with the indexer idle; dense attention with only the indexer learning; or sparse.
+typedef enum { PHASE_DENSE, PHASE_INDEXER_WARMUP, PHASE_SPARSE, PHASE_COUNT } DsaPhase;
+
+DsaPhase dsa_phase_at(const EngineSettings *settings, int64_t step);
+bool dsa_has_phase(const EngineSettings *settings, DsaPhase stage);
+int64_t dsa_first_step(const EngineSettings *settings, DsaPhase stage); // if it has that stage
+
+// Layers of multi-token prediction that have weights.
+int64_t mtp_layer_count(const EngineSettings *settings);
+
+// As given, or else its default.
+int64_t global_batch_size(const EngineSettings *settings, int64_t data_ranks);
+
+// Chooses the batch sizes that were left open, and checks them.
+bool resolve_batch_sizes(EngineSettings *settings, int64_t data_ranks, Error *error);

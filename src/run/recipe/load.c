@@ -1,0 +1,281 @@
+#include "run/recipe/load.h"
+
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/bucket.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "config/defaults.h"
+#include "config/differences.h"
+#include "config/hub_name.h"
+#include "config/library.h"
+#include "config/resume.h"
+#include "config/stored_run.h"
+#include "config/variables.h"
+#include "run/recipe/pins.h"
+
+// A run's own recipe means that run, wherever its folder has been moved or copied to.
+static void follow_run_folder(Entries *entries, const char *recipe_path, const char *text) {
+    char *copy = path_absolute(recipe_path);
+    const char *folder = dirname(copy);
+    char *metrics = string_format("%s/metrics.jsonl", folder),
+         *segments = string_format("%s/metrics", folder);
+    if (entries->count && strncmp(text, RUN_RECIPE_HEADING, strlen(RUN_RECIPE_HEADING)) == 0 &&
+        (path_exists(metrics) || path_is_folder(segments)))
+        entries_add_value(entries, "out", folder, entries->items[0].source, recipe_path);
+    free(segments);
+    free(metrics);
+    free(copy);
+}
+
+// A Megatron dataset is named by the start of its files' names.
+static bool input_exists(const char *path) {
+    char *index = string_format("%s.idx", path);
+    const bool exists = path_exists(path) || path_exists(index);
+    free(index);
+    return exists;
+}
+
+// An input that is not in the working directory may be beside the recipe that names it.
+static void look_beside(Entries *entries, const char *recipe_path) {
+    static const struct {
+        const char *key;
+        const ShippedFile *names;
+        const char *word; // that is no path
+    } INPUTS[] = {{"data.path", SHIPPED_PRESETS},
+                  {"data.tokenizer", SHIPPED_PRESETS, "bytes"},
+                  {"model.config", SHIPPED_PRESETS, "none"},
+                  {"model.weights", SHIPPED_PRESETS},
+                  {"cluster.hardware", SHIPPED_HARDWARE}};
+    for (size_t k = 0; k < COUNT_OF(INPUTS); k++) {
+        const Entry *entry = entries_find(entries, INPUTS[k].key);
+        for (size_t i = 0; entry && i < entry->values.count; i++) {
+            char **path = &entry->values.items[i], *beside = path_beside(recipe_path, *path);
+            const bool use = **path && !input_exists(*path) && input_exists(beside) &&
+                             !shipped_find(INPUTS[k].names, *path) &&
+                             !(INPUTS[k].word && strcasecmp(*path, INPUTS[k].word) == 0);
+            free(use ? *path : beside);
+            *path = use ? beside : *path;
+        }
+    }
+}
+
+static void adapt_to_file(Entries *entries, const char *path, const char *text) {
+    look_beside(entries, path);
+    follow_run_folder(entries, path, text);
+}
+
+// A preset, a config.json or a name on the hub stands for a recipe of that model, with every
+// default.
+static bool stand_for_model(Entries *entries, const char *name, Source source) {
+    const bool is_file = path_is_file(name);
+    json_t *config = is_file ? config_json_read(name, &(Error){0}) : NULL;
+    const bool is_model = is_file ? json_is_string(json_object_get(config, "model_type"))
+                                  : shipped_find(SHIPPED_PRESETS, name) || hub_is_name(name);
+    json_decref(config);
+    if (is_model)
+        entries_add_value(entries, "model.config", name, source, name);
+    return is_model;
+}
+
+static const ConfigLibrary RECIPES = {SHIPPED_RECIPES, "shipped recipe", adapt_to_file,
+                                      stand_for_model};
+
+// A load without notes is one of the many trials that follow a first, as in a search. It must get
+// that one's model, and not ask the hub again.
+static bool read_model_config(Entries *entries, const Notes *notes, Error *error) {
+    const char *name = entry_scalar(entries_find(entries, "model.config"));
+    const char *weights = entry_scalar(entries_find(entries, "model.weights"));
+    if (name && strcasecmp(name, "none") == 0)
+        return true;
+    const char *source = name ? name : weights;
+    if (source && hub_is_name(source))
+        return pins_read_config(entries, source, !notes, notes, error) ||
+               fail_within(error, "%s", name ? "model.config" : "model.weights");
+    if (name || !weights)
+        return model_config_read(entries, name ? name : "glm-5.2-tiny", error) ||
+               fail_within(error, "model.config");
+    if (strstr(weights, "://"))
+        return fail_input(
+            error,
+            "model.weights: the config of %s cannot be read from here; give model.config too",
+            weights);
+    char *folder = path_absolute(weights);
+    const bool ok = path_find(folder, &(bool){0}, error) &&
+                    (path_is_folder(folder) ? model_config_read(entries, folder, error)
+                                            : fail_input(error, "%s is not a folder", folder));
+    free(folder);
+    return ok || fail_within(error, "model.weights");
+}
+
+static void note_empty_section(const Entries *entries, const Entry *section, const Notes *notes) {
+    for (const Entry *e = entries->items; e < entries->items + entries->count; e++) {
+        if (e->source > SOURCE_MODEL_CONFIG && e->source < section->source &&
+            name_in_section(e->key, section->key)) {
+            note(notes, "%s: an empty %s clears nothing; set its keys, such as %s", section->origin,
+                 section->key, e->key);
+            return;
+        }
+    }
+}
+
+static bool check_key(const Entries *entries, const Entry *entry, const Notes *notes,
+                      Error *error) {
+    if (setting_find(SETTINGS, entry->key) || name_in_section(entry->key, "env"))
+        return true;
+    const Setting *inside = NULL;
+    for (const Setting *s = SETTINGS; !inside && s->key; s++) {
+        if (name_in_section(s->key, entry->key))
+            inside = s;
+    }
+    if (inside && !entry->values.count)
+        note_empty_section(entries, entry, notes);
+    if (inside) // a section with nothing in it is harmless
+        return !entry->values.count ||
+               fail_input(error, "%s: %s is a section; set a key in it, such as %s", entry->origin,
+                          entry->key, inside->key);
+    if (model_key_is_inert(entry->key)) {
+        if (entry->source > SOURCE_MODEL_CONFIG)
+            note(notes, "%s: %s has no effect on training", entry->origin, entry->key);
+        return true;
+    }
+    if (strcasecmp(entry->key, "parallel.dp") == 0) // the nearest key would be another thing
+        return fail_input(
+            error,
+            "%s: there is no parallel.dp: the ranks that tp, cp and pp leave are the data ranks",
+            entry->origin);
+    settings_refuse_key(SETTINGS, entry->origin, entry->key, "moxie help settings", error);
+    return false;
+}
+
+static bool check_keys(const Entries *entries, bool of_config, const Notes *notes, Error *error) {
+    for (size_t i = 0; i < entries->count; i++) {
+        const Entry *entry = &entries->items[i];
+        if ((entry->source <= SOURCE_MODEL_CONFIG) == of_config &&
+            !check_key(entries, entry, notes, error))
+            return false;
+    }
+    return true;
+}
+
+static void note_sources(Recipe *recipe, const Entries *entries, const Notes *notes) {
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        const Entry *entry = entries_find(entries, s->key);
+        const char *need = recipe_unmet_need(recipe, s);
+        recipe->sources[s - SETTINGS] = (uint8_t)(entry ? entry->source : SOURCE_MODEL_TYPE);
+        recipe->is_open[s - SETTINGS] = !entry || !entry->values.count;
+        if (entry && entry->source > SOURCE_MODEL_CONFIG && entry->values.count && need)
+            note(notes, "%s: %s has no effect without %s", entry->origin, s->key, need);
+    }
+}
+
+// Of train.steps and train.epochs, the one from the later source counts. Among defaults that is the
+// length of the run that is resumed.
+static bool choose_length(Recipe *recipe, const Entries *entries, Error *error) {
+    const Entry *steps = entries_find(entries, "train.steps"),
+                *epochs = entries_find(entries, "train.epochs");
+    const bool has_both = entry_scalar(steps) && recipe->train.epochs > 0;
+    if (has_both && steps->source == epochs->source && steps->source > SOURCE_MODEL_CONFIG)
+        return fail_input(error, "%s: give train.steps or train.epochs, not both", epochs->origin);
+    if (recipe->data.mock || (has_both && steps->source >= epochs->source))
+        recipe->train.epochs = -1;
+    return true;
+}
+
+// `resume` is NULL unless the recipe is to be trained.
+static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const Notes *notes,
+                 Error *error) {
+    model_config_respell(entries);
+    if (!settings_check_version(entries, "recipe", RECIPE_VERSION, error) ||
+        !check_keys(entries, false, notes, error))
+        return false;
+    pins_adopt(entries, notes);
+    if (resume)
+        resume_keep_origin(resume, entries);
+    defaults_prefer_weights_config(entries, notes);
+    if (!read_model_config(entries, notes, error))
+        return false;
+    model_config_respell(entries);
+    model_config_add_defaults(entries);
+    defaults_add_fine_tuning(entries, resume && entries_find(&resume->stored, "lora.alpha"));
+    if (resume && !resume->stored.count)
+        defaults_add_parents_split(entries, notes);
+    if (resume)
+        resume_keep_settings(resume, entries, notes);
+    defaults_undo_benchmark(entries, resume ? &resume->stored : &(Entries){0}, notes);
+    if (!settings_assign(SETTINGS, recipe, entries, error)) {
+        model_config_add_problems(recipe, entries, error);
+        return false;
+    }
+    if (!check_keys(entries, true, notes, error) || !choose_length(recipe, entries, error) ||
+        !model_config_resolve(&recipe->model, entries, notes, error) ||
+        !recipe_resolve_training(recipe, notes, error))
+        return false;
+    recipe->version = RECIPE_VERSION;
+    note_sources(recipe, entries, notes);
+    variables_note_private(&recipe->env, notes);
+    differences_update(recipe, entries);
+    if (resume) {
+        recipe->is_resumed = resume->stored.count > 0;
+        resume_record(resume, entries, recipe);
+        resume_fit_micro_batch(resume, recipe, notes);
+    }
+    return true;
+}
+
+static bool read_entries(Entries *entries, const char *name, const char *const *overrides,
+                         size_t override_count, Error *error) {
+    bool ok = !name || config_library_read(&RECIPES, entries, name, error);
+    for (size_t i = 0; ok && i < override_count; i++)
+        ok = entries_add_argument(entries, overrides[i], error);
+    return ok;
+}
+
+bool recipe_read_env(StringList *variables, const char *name, const StringList *overrides,
+                     bool resumes, Error *error) {
+    Entries entries = {0};
+    bool ok = read_entries(&entries, name, (const char *const *)overrides->items, overrides->count,
+                           error);
+    Resume resume = resumes ? resume_open(&entries, 0) : (Resume){0};
+    resume_keep_variables(&resume, &entries);
+    ok = ok && variables_read_all(variables, &entries, "env", error);
+    resume_close(&resume);
+    entries_free(&entries);
+    return ok;
+}
+
+bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
+                 size_t override_count, const Notes *notes, Error *error) {
+    *recipe = (Recipe){0};
+    Entries entries = {0};
+    const bool ok = read_entries(&entries, name, overrides, override_count, error) &&
+                    load(recipe, &entries, NULL, notes, error);
+    entries_free(&entries);
+    return ok;
+}
+
+bool recipe_load_to_resume(Recipe *recipe, const char *name, const StringList *overrides, int ranks,
+                           const Notes *notes, Error *error) {
+    *recipe = (Recipe){0};
+    Entries entries = {0};
+    bool ok = read_entries(&entries, name, (const char *const *)overrides->items, overrides->count,
+                           error);
+    Resume resume = resume_open(&entries, ranks);
+    ok = ok && load(recipe, &entries, &resume, notes, error);
+    resume_close(&resume);
+    entries_free(&entries);
+    return ok;
+}
+
+bool recipe_parse(Recipe *recipe, const char *text, const char *name, Error *error) {
+    *recipe = (Recipe){0};
+    Entries entries = {0};
+    const bool ok = stored_recipe_read(&entries, text, name, SOURCE_RECIPE, error) &&
+                    load(recipe, &entries, NULL, NULL, error);
+    entries_free(&entries);
+    return ok;
+}
