@@ -23,7 +23,7 @@ static double validation_share(const Dataset *dataset, size_t index) {
     for (size_t i = dataset->part_count; i < count_all_parts(dataset); i++)
         sequences += dataset->parts[i].owner == part->owner ? dataset->parts[i].held_out : 0;
     return (part->owner < 0 ? 1 : blend_share(&dataset->blend, (size_t)part->owner)) *
-           (double)part->held_out / (double)sequences;
+           (double)part->held_out / (double)max_i64(sequences, 1);
 }
 
 // By share, but some from each part that has any.
@@ -154,6 +154,9 @@ static bool split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *e
                      &data_context, error))
         return fail_within(error, "data.path");
     for (size_t i = 0; i < count; i++) {
+        if (i >= dataset->part_count && !dataset->parts->is_whole &&
+            !data_is_version_1(&data_context))
+            seen_leave_out(&dataset->seen, &dataset->parts[i], &data_context);
         if (!part_plan(&dataset->parts[i], &data_context, error))
             return fail_within(error, "%s", setting_of(dataset, recipe, i));
     }
@@ -281,7 +284,8 @@ int64_t dataset_epoch(const Dataset *dataset) {
 bool dataset_record_seen(const Dataset *dataset, const Recipe *recipe, const Notes *notes,
                          Error *error) {
     DataContext data_context = data_context_for(recipe, dataset->tokenizer, notes);
-    return seen_write(&dataset->seen, dataset->parts, dataset->part_count, &data_context, error);
+    return seen_write(&dataset->seen, dataset->parts, dataset->part_count, count_all_parts(dataset),
+                      &data_context, error);
 }
 
 void dataset_close(Dataset *dataset) {

@@ -43,7 +43,7 @@ typedef struct {
     bool takes_all_names; // of a folder, and not those that a pattern spells out
     size_t root_size;     // of the start of each path that says nothing of its split
     Inputs found;
-    PassedOver empty, metadata;
+    PassedOver empty, metadata, secrets;
 } Walk;
 
 // Of a dataset, an empty file is damage, which opening it reports.
@@ -86,7 +86,9 @@ static void add_file(Walk *walk, const char *path, bool in_folder) {
     const bool is_found = in_folder || walk->is_pattern,
                is_output = prefix && is_found && walk->output && strcmp(prefix, walk->output) == 0,
                is_text = walk->data_context->recipe->data.format == DATA_TEXT && path_exists(path);
-    if (!is_output && (!prefix || is_text))
+    if (is_found && !prefix && !data_is_version_1(walk->data_context) && is_secret(path))
+        pass_over(&walk->secrets, path);
+    else if (!is_output && (!prefix || is_text))
         inputs_take(&walk->found, (Input){string_copy(path), INPUT_TEXT, .in_folder = in_folder});
     else if (!is_output && !has_dataset(walk, prefix))
         inputs_take(&walk->found, (Input){string_copy(prefix), INPUT_PREPARED});
@@ -198,6 +200,8 @@ bool inputs_add(Inputs *inputs, DataContext *data_context, const char *path, con
     note_passed_over(data_context, &walk.empty, "empty files are no data");
     note_passed_over(data_context, &walk.metadata,
                      "a README, a licence, metadata, a log, a backup or a key is no data");
+    note_passed_over(data_context, &walk.secrets,
+                     "it seems to hold a key or a password; name it in data.path to train on it");
     if (has_splits && !walk.is_pattern && data_context->recipe->data.format != DATA_TEXT)
         pass_over_scripts(&walk.found, data_context);
     ok = ok && (walk.found.count || fail_input(error, "%s has no files with content", path)) &&

@@ -41,10 +41,8 @@ bool part_plan(Part *part, DataContext *data_context, Error *error) {
     const Range all = corpus->chat ? (Range){0, corpus->documents} : (Range){1, corpus->size - 1};
     if (all.count <= 0)
         return fail_input(error, "%s has one token, and none to predict", path);
-    if (part->is_whole) {
-        ranges_add(&part->validation, all);
-        ranges_sort(&part->validation);
-    }
+    if (part->is_whole)
+        part->validation = ranges_remainder(all, &part->unused, &(Ranges){0});
     part->isolates = data_context->recipe->data.isolate_documents;
     part->training = ranges_remainder(all, &part->validation, &part->unused);
     if (corpus->chat)

@@ -124,6 +124,32 @@ bool seen_has(const SeenData *seen, const Part *part, int64_t number, Range toke
     return found;
 }
 
+void seen_leave_out(const SeenData *seen, Part *part, DataContext *data_context) {
+    enum { PIECE = 1024 }; // in which a long document is tested
+    const Corpus *corpus = &part->corpus;
+    for (int64_t d = 0; seen->trained.count && d < corpus->documents; d++) {
+        const Range document = corpus_document(corpus, d);
+        if (set_has(&seen->held_out, corpus_hash(corpus, targets_of(corpus, document))))
+            continue;
+        const int64_t pieces = corpus->chat ? 1 : ceil_div(document.count, PIECE);
+        for (int64_t i = 0; i < pieces; i++) {
+            const Range piece = share_of(document.count, pieces, i),
+                        tokens = {document.first + piece.first, piece.count};
+            if (seen_has(seen, part, d, piece))
+                ranges_add(&part->unused,
+                           corpus->chat ? (Range){d, 1} : targets_of(corpus, tokens));
+        }
+        data_report_progress(data_context, "comparing", corpus->files->tokens.path, d,
+                             corpus->documents);
+    }
+    ranges_sort(&part->unused);
+    if (part->unused.total)
+        note(data_context->notes,
+             "%s: left %s %s out of validation, as model.weights was trained on them",
+             corpus->files->tokens.path, format_grouped(part->unused.total).text,
+             corpus->chat ? "conversations" : "tokens");
+}
+
 // Those targets of one document, which are all on one side of the split.
 static void add_document(SeenData *seen, const Corpus *corpus, int64_t number, Range targets,
                          bool is_held_out, double ngram_share) {
@@ -164,17 +190,17 @@ static void add_side(SeenData *seen, const Part *part, const Ranges *side, size_
 }
 
 // Of text that is too large to read through, each input counts as a whole, by how it begins.
-static SeenData seen_after(const SeenData *before, const Part *parts, size_t count,
-                           DataContext *data_context) {
+static SeenData seen_after(const SeenData *before, const Part *parts, size_t training_count,
+                           size_t count, DataContext *data_context) {
     SeenData after = {0};
     for (size_t i = 0; i < before->trained.count; i++)
         set_add(&after.trained, before->trained.items[i]);
     for (const Part *part = parts; part < parts + count; part++) {
         if (!data_is_version_1(
                 data_context)) // whose split is of any size, and no later run repeats it
-            add_side(&after, part, &part->validation, count, data_context);
-        if (part_is_searched(part, count))
-            add_side(&after, part, &part->training, count, data_context);
+            add_side(&after, part, &part->validation, training_count, data_context);
+        if (part->is_whole || part_is_searched(part, training_count))
+            add_side(&after, part, &part->training, training_count, data_context);
         else
             for (size_t i = 0; i < part->corpus.input_count; i++)
                 set_add(&after.trained, hash_input_head(&part->corpus, i));
@@ -184,9 +210,9 @@ static SeenData seen_after(const SeenData *before, const Part *parts, size_t cou
     return after;
 }
 
-bool seen_write(const SeenData *before, const Part *parts, size_t count, DataContext *data_context,
-                Error *error) {
-    SeenData after = seen_after(before, parts, count, data_context);
+bool seen_write(const SeenData *before, const Part *parts, size_t training_count, size_t count,
+                DataContext *data_context, Error *error) {
+    SeenData after = seen_after(before, parts, training_count, count, data_context);
     const HashSet sets[] = {before->trained, before->held_out, after.trained, after.held_out};
     char *path = string_format("%s/%s", data_context->recipe->out, FILE_NAME);
     SafetensorsWriter writer = {.kind = KIND};

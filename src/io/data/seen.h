@@ -24,9 +24,12 @@ void seen_free(SeenData *seen);
 // Whether those tokens of the document were trained on. For a conversation they are all of it.
 bool seen_has(const SeenData *seen, const Part *part, int64_t document, Range tokens);
 
+// Adds to the `unused` of a part of validation files whatever of it was trained on.
+void seen_leave_out(const SeenData *seen, Part *part, DataContext *data_context);
+
 bool seen_is_recorded(const char *run);
 
-// Records `before` in the run's folder, and also what the run will have seen: that and the `count`
-// parts that it trains on.
-bool seen_write(const SeenData *before, const Part *parts, size_t count, DataContext *data_context,
-                Error *error);
+// Records `before` in the run's folder, and also what the run will have seen: that and the first
+// `training_count` parts. The rest are validation files.
+bool seen_write(const SeenData *before, const Part *parts, size_t training_count, size_t count,
+                DataContext *data_context, Error *error);

@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <fnmatch.h>
+#include <regex.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -46,16 +47,6 @@ bool is_metadata(const char *name, bool is_folder) {
                                          "*.env",
                                          "credentials",
                                          "credentials.json",
-                                         "*_token",
-                                         "token",
-                                         "token.txt",
-                                         "*_token.txt",
-                                         "*api?key",
-                                         "*api?key.txt",
-                                         "password.txt",
-                                         "passwords.txt",
-                                         "secrets.json",
-                                         "secrets.txt",
                                          "service?account*.json"};
     static const char *const EXTENSIONS[] = {"", ".md", ".txt", ".rst", ".cff", ".bib", NULL};
     if (is_folder)
@@ -67,6 +58,29 @@ bool is_metadata(const char *name, bool is_folder) {
     const size_t stem = strcspn(name, ".");
     return is_among(name, strlen(name), NAMES) ||
            (is_among(name, stem, STEMS) && is_among(name + stem, strlen(name + stem), EXTENSIONS));
+}
+
+static bool matches(const char *pattern, const char *text) {
+    regex_t compiled;
+    if (regcomp(&compiled, pattern, REG_EXTENDED | REG_ICASE | REG_NOSUB) != 0)
+        memory_ran_out();
+    const bool found = regexec(&compiled, text, 0, NULL, 0) == 0;
+    regfree(&compiled);
+    return found;
+}
+
+bool is_secret(const char *path) {
+    enum { MAX_BYTES = 4096, MAX_BYTES_BY_NAME = 512 };
+    static const char NAMES[] =
+        "(^|[^a-z]|api)(keys?|token|secrets?|passwords?|passwd|credentials?)([^a-z]|$)",
+                      KEYS[] = "(^|[^a-z0-9])(sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[bp]-|AKIA|"
+                               "AIza)[a-z0-9_-]{16}|BEGIN [A-Z ]*PRIVATE KEY";
+    int64_t size = 0;
+    char *text = path_is_file(path) ? file_read(path, MAX_BYTES, &size, &(Error){0}) : NULL;
+    const bool found = text && (matches(KEYS, text) || (size <= MAX_BYTES_BY_NAME &&
+                                                        matches(NAMES, last_component(path))));
+    free(text);
+    return found;
 }
 
 DataSplit split_of_words(const char *at, const char *end) {

@@ -7,6 +7,9 @@
 // Whether a name in a folder is of something that is no data, such as a README, a log or a backup.
 bool is_metadata(const char *name, bool is_folder);
 
+// Whether a small file holds a key or a password, by its name or by the form of a well-known key.
+bool is_secret(const char *path);
+
 // The split that the words of the text name, up to `end`.
 DataSplit split_of_words(const char *at, const char *end);
 

@@ -39,6 +39,8 @@ static Draft spell_out(const Draft *asked) {
 // The command that trained a run also names it, even if it started from other weights.
 static const char *choose_weights(const Recipe *asked) {
     const bool means_out = recipe_gives(asked, "out") || !asked->model_weights;
+    if (recipe_pins(asked, "out") && !folder_is_run(asked->out))
+        return NULL;
     return means_out && folder_is_run(asked->out) ? asked->out : asked->model_weights;
 }
 
@@ -108,6 +110,21 @@ static void leave_out_training(Recipe *recipe) {
         SOURCE_MODEL_TYPE; // nothing is written
 }
 
+// A recipe that has the run's own data.path means what that run held out, and not all of the data.
+static bool names_other_data(const Recipe *asked, const char *run) {
+    if (!asked->data.path.count || recipe_pins(asked, "data.path"))
+        return asked->data.path.count;
+    Entries stored = {0};
+    const Entry *own = stored_run_read(&stored, run, SOURCE_RECIPE, &(Error){0})
+                           ? entries_find(&stored, "data.path")
+                           : NULL;
+    bool differs = !own || own->values.count != asked->data.path.count;
+    for (size_t i = 0; !differs && i < own->values.count; i++)
+        differs = strcmp(own->values.items[i], asked->data.path.items[i]) != 0;
+    entries_free(&stored);
+    return differs;
+}
+
 static bool load_for(Recipe *recipe, const Draft *spelt, const Recipe *asked, bool *of_runs_data,
                      const Notes *notes, Error *error) {
     const char *weights = choose_weights(asked);
@@ -116,7 +133,7 @@ static bool load_for(Recipe *recipe, const Draft *spelt, const Recipe *asked, bo
                           "there is no trained model in %s; name a run's folder, or a model's",
                           asked->out);
     const bool is_run = folder_is_run(weights);
-    const bool with_data = of_runs_data && is_run && !asked->data.path.count;
+    const bool with_data = of_runs_data && is_run && !names_other_data(asked, weights);
     if (of_runs_data)
         *of_runs_data = with_data;
     Draft draft = draft_copy(spelt);

@@ -97,6 +97,33 @@ static void what_was_learned_is_remembered_through_later_runs_and_their_removal(
     assert_contains(run_moxie(0, "eval third"), "held-out tokens");
 }
 
+static void validation_files_lose_what_was_trained_on(void **state) {
+    for (size_t i = 0; i < COUNT_OF(KINDS); i++) {
+        tree_remove(".", "first");
+        tree_remove(".", "set");
+        assert_ok(folder_create("set", &error));
+        append_items(KINDS[i], KINDS[i], 0, 2000);
+        run_moxie(0, FIRST "data.path=%s data.validation=0", KINDS[i]);
+        append_items("set/train", KINDS[i], 0, 1500);
+        append_items("set/valid", KINDS[i], 1500, 2000);
+        Data data = data_open(dataset_open, USUAL "model.weights=first data.path=set");
+        assert_int_equal(data.dataset.validation_sequences, 0);
+        data_close(&data);
+        append_items("set/valid", KINDS[i], 2000, 2500);
+        data = data_open(dataset_open, USUAL "model.weights=first data.path=set");
+        const Part *files = &data.dataset.parts[1];
+        const int64_t all = files->validation.total + files->unused.total;
+        assert_in_range(files->validation.total, all * 4 / 10, all * 6 / 10);
+        assert_contains(data.notes, "out of validation");
+        data_close(&data);
+    }
+    run_moxie(0, NEXT "model.weights=first data.path=set out=second");
+    const char *held_out = strstr(run_moxie(0, "eval second"), "loss");
+    assert_contains(run_moxie(0, "eval second/recipe.yaml"), held_out);
+    assert_contains(run_moxie(2, "eval model.weights=first data.path=set out=secnod"),
+                    "no trained model");
+}
+
 static void a_run_is_as_private_as_its_weights(void **state) {
     append_items("text", "text", 0, 200);
     umask(022);
@@ -116,6 +143,7 @@ int main(void) {
         TEST(what_was_learned_whole_is_not_held_out_by_any_other_path),
         TEST(only_new_data_joins_what_is_held_out),
         TEST(what_was_learned_is_remembered_through_later_runs_and_their_removal),
+        TEST(validation_files_lose_what_was_trained_on),
         TEST(a_run_is_as_private_as_its_weights),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -90,7 +90,10 @@ static void logs_backups_keys_scripts_and_tests_are_not_trained_on(void **state)
     write_corpus("all/book.txt");
     for (size_t i = 0; i < COUNT_OF(STRAYS); i++)
         write_text(text_of("all/%s", STRAYS[i]), text_of("STRAY %zu", i));
+    write_text("all/openai_key.txt", "STRAY");
+    write_text("all/todo.txt", "STRAY: use sk-0000aaaa0000aaaa0000");
     assert_lacks(run_moxie(0, DATA "data.path=all --show 9"), "STRAY");
+    assert_lacks(run_moxie(0, DATA "data.path=all/[a-z]*.txt --show 9"), "STRAY");
     assert_contains(run_moxie(0, DATA "data.path=all/train.log"), "STRAY");
     tree_remove("all", "book.txt");
     write_corpus("all/model.py");
