@@ -28,7 +28,8 @@ if(MOXIE_MPI AND NOT CMAKE_CROSSCOMPILING)
   find_package(MPI QUIET COMPONENTS C)
 endif()
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET yaml-0.1 jansson libxxhash libpcre2-8 zlib libzstd)
+pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET yaml-0.1 jansson libxxhash libpcre2-8 zlib libzstd
+                  nettle)
 pkg_check_modules(CURL REQUIRED libcurl) # only its headers: it is loaded when first needed
 
 include_directories(src)

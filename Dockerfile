@@ -10,7 +10,7 @@ ARG DEBIAN_FRONTEND=noninteractive
 RUN apt-get update && \
     apt-get install -y --no-install-recommends --allow-change-held-packages --allow-downgrades \
         cmake make g++ pkg-config libyaml-dev libjansson-dev libxxhash-dev libpcre2-dev zlib1g-dev \
-        libzstd-dev libcurl4-openssl-dev "libnccl2=${NCCL}" "libnccl-dev=${NCCL}"
+        libzstd-dev nettle-dev libcurl4-openssl-dev "libnccl2=${NCCL}" "libnccl-dev=${NCCL}"
 WORKDIR /source
 COPY . .
 # For verification cards: --build-arg COMMIT=$(git rev-parse HEAD)
@@ -26,7 +26,7 @@ ARG DEBIAN_FRONTEND=noninteractive
 # libcurl is loaded only for a download. A4X MAX's network cards need DOCA's RDMA libraries.
 RUN apt-get update && \
     apt-get install -y --no-install-recommends --allow-change-held-packages --allow-downgrades \
-        libyaml-0-2 libjansson4 libxxhash0 libpcre2-8-0 zlib1g libzstd1 libgomp1 libcurl4t64 \
+        libyaml-0-2 libjansson4 libxxhash0 libpcre2-8-0 zlib1g libzstd1 libnettle8t64 libgomp1 libcurl4t64 \
         ca-certificates curl "libnccl2=${NCCL}" && \
     if [ "${TARGETARCH}" = arm64 ]; then \
         doca=https://linux.mellanox.com/public/repo/doca && \

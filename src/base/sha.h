@@ -1,19 +1,26 @@
-// SHA-256 and SHA-1 (FIPS 180-4), by which the hub names files, and HMAC-SHA-256 (RFC 2104).
+// SHA-256, SHA-1 and HMAC-SHA-256 from Nettle, with results that can be passed by value.
 #pragma once
 
+#include <nettle/sha1.h>
+#include <nettle/sha2.h>
+#include <nettle/version.h>
 #include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+
+// Calls one of Nettle's digest functions, which took the digest's size until version 4.
+#if NETTLE_VERSION_MAJOR < 4
+#define FINISH_DIGEST(function, state, size, out) function(state, size, out)
+#else
+#define FINISH_DIGEST(function, state, size, out) function(state, out)
+#endif
 
 typedef struct {
-    size_t words; // of the state that are in use
-    uint32_t state[8];
-    uint8_t block[64];
-    uint64_t size;
+    bool is_sha1;
+    struct sha1_ctx sha1;
+    struct sha256_ctx sha256;
 } Sha;
 
 typedef struct {
-    char text[65]; // in lower-case hexadecimal
+    char text[2 * SHA256_DIGEST_SIZE + 1]; // in lower-case hexadecimal
 } Digest;
 
 Sha sha1_begin(void);
@@ -23,10 +30,10 @@ void sha_add(Sha *hash, const void *data, size_t size);
 Digest sha_digest(Sha hash);
 
 typedef struct {
-    uint8_t bytes[32];
+    uint8_t bytes[SHA256_DIGEST_SIZE];
 } Mac;
 
 Mac hmac_sha256(const void *key, size_t key_size, const void *data, size_t size);
 
-// Its time does not tell where they differ.
+// Compares in constant time.
 bool macs_equal(Mac a, Mac b);

@@ -1,6 +1,8 @@
 #include "engine/comm/bootstrap/session.h"
 
+#include <endian.h>
 #include <errno.h>
+#include <nettle/memops.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -11,59 +13,56 @@
 
 Session session_begin(int socket, const char *secret, const Challenge *challenge,
                       const Claim *claim) {
-    uint8_t said[sizeof *challenge + offsetof(Claim, proof)];
-    memcpy(said, challenge, sizeof *challenge);
-    memcpy(said + sizeof *challenge, claim, offsetof(Claim, proof));
-    return (Session){socket, hmac_sha256(secret, strlen(secret), said, sizeof said)};
+    uint8_t transcript[sizeof *challenge + offsetof(Claim, proof)];
+    memcpy(transcript, challenge, sizeof *challenge);
+    memcpy(transcript + sizeof *challenge, claim, offsetof(Claim, proof));
+    return (Session){socket, hmac_sha256(secret, strlen(secret), transcript, sizeof transcript)};
 }
 
-// Unrelated bits for each purpose, letter and part.
-static Mac derive(const Session *session, const char *purpose, size_t part) {
-    char label[64];
-    snprintf(label, sizeof label, "%s %llu %zu", purpose, (unsigned long long)session->letters,
-             part);
-    return hmac_sha256(&session->key, sizeof session->key, label, strlen(label));
+// Derives an independent key for each purpose from the session's.
+static Mac derive_key(const Session *session, const char *purpose) {
+    return hmac_sha256(&session->key, sizeof session->key, purpose, strlen(purpose));
 }
 
 Mac session_proof(const Session *session) {
-    return derive(session, "proof", 0);
+    return derive_key(session, "proof");
 }
 
-// It deciphers too.
-static SessionMessage encipher(const Session *session, SessionMessage letter) {
-    _Static_assert(sizeof letter % sizeof(Mac) == 0, "a letter is whole pads");
-    uint8_t *bytes = (uint8_t *)&letter;
-    for (size_t part = 0; part < sizeof letter / sizeof(Mac); part++) {
-        const Mac pad = derive(session, "pad", part);
-        for (size_t i = 0; i < sizeof pad; i++)
-            *bytes++ ^= pad.bytes[i];
-    }
-    return letter;
+// The nonce is the message's sequence number, so a replayed or reordered message fails its check.
+static struct chacha_poly1305_ctx begin_cipher(const Session *session) {
+    struct chacha_poly1305_ctx cipher;
+    uint8_t nonce[CHACHA_POLY1305_NONCE_SIZE] = {0};
+    memcpy(nonce, &(uint64_t){htole64(session->messages)}, sizeof(uint64_t));
+    chacha_poly1305_set_key(&cipher, derive_key(session, "encryption").bytes);
+    chacha_poly1305_set_nonce(&cipher, nonce);
+    return cipher;
 }
 
-static Mac signature_of(const Session *session, const SessionMessage *enciphered) {
-    const Mac key = derive(session, "signature", 0);
-    return hmac_sha256(&key, sizeof key, enciphered, sizeof *enciphered);
+bool session_send(Session *session, SessionMessage message) {
+    struct chacha_poly1305_ctx cipher = begin_cipher(session);
+    EncryptedMessage wire;
+    chacha_poly1305_encrypt(&cipher, sizeof message, (uint8_t *)&wire.letter, (uint8_t *)&message);
+    FINISH_DIGEST(chacha_poly1305_digest, &cipher, sizeof wire.tag, wire.tag);
+    session->messages++;
+    return send_at_once(session->socket, &wire, sizeof wire);
 }
 
-bool session_send(Session *session, SessionMessage letter) {
-    EncryptedMessage sealed = {encipher(session, letter)};
-    sealed.signature = signature_of(session, &sealed.letter);
-    session->letters++;
-    return send_at_once(session->socket, &sealed, sizeof sealed);
-}
-
-bool session_receive(Session *session, SessionMessage *letter, double deadline) {
-    EncryptedMessage sealed;
-    if (!receive_by(session->socket, &sealed, sizeof sealed, deadline))
+bool session_receive(Session *session, SessionMessage *message, double deadline) {
+    EncryptedMessage wire;
+    if (!receive_by(session->socket, &wire, sizeof wire, deadline))
         return false;
-    if (!macs_equal(sealed.signature, signature_of(session, &sealed.letter))) {
+    struct chacha_poly1305_ctx cipher = begin_cipher(session);
+    SessionMessage plain;
+    uint8_t tag[sizeof wire.tag];
+    chacha_poly1305_decrypt(&cipher, sizeof plain, (uint8_t *)&plain, (uint8_t *)&wire.letter);
+    FINISH_DIGEST(chacha_poly1305_digest, &cipher, sizeof tag, tag);
+    if (!memeql_sec(tag, wire.tag, sizeof tag)) {
         errno = EBADMSG;
         return false;
     }
-    *letter = encipher(session, sealed.letter);
-    letter->body[sizeof letter->body - 1] = '\0';
-    session->letters++;
+    *message = plain;
+    message->body[sizeof message->body - 1] = '\0';
+    session->messages++;
     return true;
 }
 
@@ -118,7 +117,7 @@ CallResult session_call(Session *session, const AddressList *addresses, const Cr
     return result;
 }
 
-// A door that many call at once, on many addresses each, hangs up on some of them.
+// A server that many ranks connect to at once, on several addresses each, drops some connections.
 bool session_insist(Session *session, const AddressList *addresses, const Credentials *own,
                     double deadline) {
     Backoff backoff = {0.02, 1};

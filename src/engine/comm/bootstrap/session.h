@@ -1,13 +1,15 @@
-// A connection between rank 0 and another rank, each of which has shown that it knows a secret.
+// An authenticated connection between rank 0 and another rank, which share the job's secret.
 //
-//   rank 0 -> caller   Challenge
-//   caller -> rank 0   Claim, whose proof only the secret could have made
-//   rank 0 -> caller   Letters, each enciphered and then signed. The first admits or refuses.
+//   rank 0 -> client   A challenge with a random nonce.
+//   client -> rank 0   A response with its own nonce, its rank, and a proof that it has the secret.
+//   rank 0 -> client   Messages encrypted with ChaCha20-Poly1305. The first admits or refuses it.
 //
-// All of it rests on a key, the HMAC of both random numbers and the claim under the secret. So the
-// secret is never sent, and nothing that was overheard is of use again. Rank 0 shows nothing that
-// depends on the secret to a caller who has not proved it.
+// The session key is the HMAC, under the secret, of both nonces and the client's rank and world
+// size. So the secret is never sent, and a recorded exchange cannot be replayed. Rank 0 sends
+// nothing that depends on the secret until the client has proved that it has the secret too.
 #pragma once
+
+#include <nettle/chacha-poly1305.h>
 
 #include "base/sha.h"
 #include "engine/comm/bootstrap/sockets.h"
@@ -17,7 +19,7 @@ typedef struct {
     int rank, size;
 } Credentials;
 
-#define SESSION_PROTOCOL "moxie-1"
+#define SESSION_PROTOCOL "moxie-2"
 
 typedef struct {
     char protocol[sizeof SESSION_PROTOCOL];
@@ -40,28 +42,28 @@ typedef enum {
 
 typedef struct {
     uint8_t kind;
-    char body[511]; // text, but for an id
+    char body[511]; // text, or NCCL's unique id
 } SessionMessage;
 
 typedef struct {
     SessionMessage letter;
-    Mac signature;
+    uint8_t tag[CHACHA_POLY1305_DIGEST_SIZE];
 } EncryptedMessage;
 
 typedef struct {
     int socket;
     Mac key;
-    uint64_t letters; // so far
+    uint64_t messages; // sent or received so far
 } Session;
 
 Session session_begin(int socket, const char *secret, const Challenge *challenge,
                       const Claim *claim);
 Mac session_proof(const Session *session);
 
-bool session_send(Session *session, SessionMessage letter);
+bool session_send(Session *session, SessionMessage message);
 
-// As receive_by(), and errno is EBADMSG if the letter is not signed with this session's key.
-bool session_receive(Session *session, SessionMessage *letter, double deadline);
+// Fails as receive_by() does, and with EBADMSG if the message fails authentication.
+bool session_receive(Session *session, SessionMessage *message, double deadline);
 
 typedef enum {
     CALL_UNANSWERED, // worth another try
@@ -69,10 +71,11 @@ typedef enum {
     CALL_ADMITTED,
 } CallResult;
 
-// Calls rank 0's door at all these addresses at once. Unless admitted, `why` has the reason.
+// Connects to rank 0's server at all these addresses at once. If it is not admitted, `why` has the
+// reason.
 CallResult session_call(Session *session, const AddressList *addresses, const Credentials *own,
                         double deadline, SessionMessage *why);
 
-// The same, again and again until it is answered. Returns whether it was admitted.
+// Retries that until the server answers or the deadline passes. Returns whether it was admitted.
 bool session_insist(Session *session, const AddressList *addresses, const Credentials *own,
                     double deadline);
