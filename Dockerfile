@@ -1,4 +1,4 @@
-# The image that `moxie launch` runs, for amd64 and arm64; see docs/gke.md.
+# The image that `moxie launch` runs, for amd64 and arm64; see docs/reference/gke.md.
 # The cuBLAS of CUDA 13.0.2 and earlier can give wrong results on Blackwell.
 ARG CUDA=13.0.3
 # A4X MAX needs at least this NCCL.

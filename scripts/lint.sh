@@ -16,8 +16,8 @@ if [ "${1:-}" = --fix ]; then
     clang-format -i "${c_files[@]}"
     $tools/bin/ruff format --quiet
     marker='<!-- From moxie help settings --markdown -->'
-    prose=$(sed "/$marker/q" docs/settings.md)
-    { echo "$prose"; echo; build/moxie help settings --markdown; } >docs/settings.md
+    prose=$(sed "/$marker/q" docs/reference/settings.md)
+    { echo "$prose"; echo; build/moxie help settings --markdown; } >docs/reference/settings.md
     exit
 fi
 

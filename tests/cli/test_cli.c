@@ -168,8 +168,8 @@ static void help_and_the_manual_list_every_setting(void **state) {
     for (const Setting *s = SETTINGS; s->key; s++)
         assert_contains(help, s->key);
     CHECK(
-        strstr(read_file(ROOT "/docs/settings.md", NULL), run_moxie(0, "help settings --markdown")),
-        "docs/settings.md is out of date: run `make format`");
+        strstr(read_file(ROOT "/docs/reference/settings.md", NULL), run_moxie(0, "help settings --markdown")),
+        "docs/reference/settings.md is out of date: run `make format`");
 }
 
 int main(void) {

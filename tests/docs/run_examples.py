@@ -23,7 +23,7 @@ BLOCK = re.compile(r"(<!-- not run: [^\n]+ -->\n)?^```(sh|yaml)\n(.*?)^```", re.
 
 # What the pages take for granted. The hub's cache has a small stand-in for GLM-5.1.
 PREPARATION = """
-cat "$ROOT"/docs/*.md | tee book.txt text.txt >tinyshakespeare.txt
+cat "$ROOT"/docs/*/*.md | tee book.txt text.txt >tinyshakespeare.txt
 cp "$ROOT/LICENSE" other.txt
 echo 'extends: tiny' | tee my.yaml >RECIPE
 echo 'data: {path: book.txt}' >>my.yaml
@@ -143,7 +143,7 @@ def broken_links(page: Path) -> list[str]:
 
 
 def main() -> None:
-    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
     chosen = [page for page in pages if page.name in sys.argv[1:]] or pages
     with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor(os.cpu_count()) as pool:
         prepare(Path(work, "prepared"))

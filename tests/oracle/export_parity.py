@@ -65,7 +65,7 @@ TARGETS = ("attention,mlp,experts", "attention", "mlp", "experts", "q_a_proj,o_p
 
 def train(run: Path, *settings: str) -> None:
     usual = ("precision=fp32", "train.steps=30", "train.seq_len=48", "train.global_batch=2")
-    manual = ROOT / "docs" / "*.md"
+    manual = ROOT / "docs" / "*" / "*.md"
     moxie("train", f"data.path={manual}", "train.threads=1", *usual, *settings, f"out={run}")
 
 

@@ -103,7 +103,7 @@ def texts(seed: int, more: Sequence[Path]) -> dict[str, str]:
     emoji = (range(0x1F300, 0x1FB00), range(0x2600, 0x27C0), range(0x200D, 0x200E), range(32, 34))
     planes = (range(0x80), range(0x3000), range(0x10000), range(0x20000), range(0x110000))
     return {
-        "prose": files("docs/*.md"),
+        "prose": files("docs/*/*.md"),
         "code": files("src/engine/model/*.c") + files("bench/*.py"),
         "CJK": "".join(random_characters(draw, 30_000, *cjk)),
         "emoji": "".join(random_characters(draw, 20_000, *emoji)),
