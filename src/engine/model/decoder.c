@@ -24,7 +24,7 @@ Decoder decoder_create(Model *model, int64_t capacity) {
                              allocate((size_t)config->num_hidden_layers, sizeof(KeyCache))};
     for (int64_t i = 0; i < config->num_hidden_layers; i++) {
         decoder.caches[i].keys =
-            take_cache(&decoder, "latent cache", config->kv_lora_rank + config->qk_rope_head_dim);
+            take_cache(&decoder, "latent cache", attention_shape(config).kv_cache_dim);
         if (layer_has_indexer(config, i))
             decoder.caches[i].index_keys =
                 take_cache(&decoder, "indexer cache", config->index_head_dim);
@@ -59,8 +59,8 @@ static Pass start_pass(const Decoder *decoder, Range places) {
                         .run_starts = {places.first}}};
     facts.causal_mask.starts = counting(device, "document starts", count, 0, 0);
     facts.real = counting(device, "padding mask", count, 1, 0);
-    facts.rope_table = saved_tensor(device, "rope table", DTYPE_F32, count,
-                                    model->settings->model.qk_rope_head_dim);
+    facts.rope_table =
+        saved_tensor(device, "rope table", DTYPE_F32, count, 2 * model->rope.frequencies.cols);
     op_rope_table(device, &(RopeTableArgs){facts.rope_table,
                                            counting(device, "positions", count, places.first, 1),
                                            model->rope.frequencies, model->rope.gain});

@@ -1,47 +1,36 @@
 #include "engine/model/flops.h"
 
-#include <math.h>
-
-#include "engine/model/params.h"
+#include "engine/model/attention/attention.h"
 
 // All of these count multiply-adds for one token, forward.
 
 static double projections(const ModelConfig *c) {
-    const int64_t hidden = c->hidden_size, heads = c->num_attention_heads;
-    const int64_t query_width = heads * (c->qk_nope_head_dim + c->qk_rope_head_dim);
-    const int64_t queries =
-        c->q_lora_rank ? c->q_lora_rank * (hidden + query_width + 1) : hidden * query_width;
-    return (double)(queries +
-                    c->kv_lora_rank * (hidden + heads * (c->qk_nope_head_dim + c->v_head_dim) + 1) +
-                    hidden * (c->qk_rope_head_dim + heads * c->v_head_dim));
+    const AttentionShape a = attention_shape(c);
+    int64_t weights = a.norm_weights;
+    for (int i = 0; i < MAX_PROJECTIONS && a.projections[i].name; i++)
+        weights += a.projections[i].inputs * a.projections[i].outputs;
+    return (double)weights;
 }
 
-double mean_keys(const EngineSettings *settings, int64_t limit) {
-    const double length = (double)settings->train.seq_len, k = fmin((double)limit, length);
-    return k - k * (k - 1) / (2 * length);
-}
-
-static double attention(const EngineSettings *settings, DsaPhase stage) {
-    const ModelConfig *c = &settings->model;
-    const double heads = (double)c->num_attention_heads;
-    if (stage == PHASE_SPARSE)
-        return mean_keys(settings, c->index_topk) * heads *
-               (double)(2 * c->kv_lora_rank + c->qk_rope_head_dim);
-    return (double)settings->train.seq_len / 2 * heads *
-           (double)(c->qk_nope_head_dim + c->qk_rope_head_dim + c->v_head_dim);
+static double core_attention(const EngineSettings *settings, DsaPhase stage) {
+    const AttentionShape a = attention_shape(&settings->model);
+    const HeadDims head = stage == PHASE_SPARSE ? a.sparse : a.dense;
+    const double keys = stage == PHASE_SPARSE ? mean_keys(settings, settings->model.index_topk)
+                                              : (double)settings->train.seq_len / 2;
+    return keys * (double)a.heads * (double)(head.qk_dim + head.v_dim);
 }
 
 // With what its loss adds, since that is not twice the forward pass.
 static double indexer(const EngineSettings *settings, DsaPhase stage) {
     const ModelConfig *c = &settings->model;
+    const AttentionShape a = attention_shape(c);
     const int64_t heads = c->index_n_heads, width = c->index_head_dim;
     const double weights =
-        (double)(c->q_lora_rank * heads * width + c->hidden_size * (width + heads));
+        (double)(a.indexer_query_dim * heads * width + c->hidden_size * (width + heads));
     const double per_key = (double)(heads * (width + 1)),
                  visible = mean_keys(settings, settings->train.seq_len);
     const double taught = stage == PHASE_SPARSE ? mean_keys(settings, c->index_topk) : visible;
-    const double attention_again =
-        (double)(c->num_attention_heads * (c->kv_lora_rank + c->qk_rope_head_dim));
+    const double attention_again = (double)(a.heads * a.sparse.qk_dim);
     const double weight_grads = settings->lora.rank ? 0 : weights;
     const double loss =
         settings->loss.indexer > 0 ? weight_grads + taught * (2 * per_key + attention_again) : 0;
@@ -64,17 +53,12 @@ static int64_t mlp_adapters(const EngineSettings *r, LoraGroup group, int64_t wi
 }
 
 static int64_t attention_adapters(const EngineSettings *r) {
-    const ModelConfig *c = &r->model;
-    const LoraGroup group = LORA_ATTENTION;
-    const int64_t hidden = c->hidden_size, heads = c->num_attention_heads,
-                  queries = heads * (c->qk_nope_head_dim + c->qk_rope_head_dim);
-    return (c->q_lora_rank ? adapter(r, group, "q_a_proj", hidden, c->q_lora_rank) +
-                                 adapter(r, group, "q_b_proj", c->q_lora_rank, queries)
-                           : adapter(r, group, "q_proj", hidden, queries)) +
-           adapter(r, group, "kv_a_proj_with_mqa", hidden, c->kv_lora_rank + c->qk_rope_head_dim) +
-           adapter(r, group, "kv_b_proj", c->kv_lora_rank,
-                   heads * (c->qk_nope_head_dim + c->v_head_dim)) +
-           adapter(r, group, "o_proj", heads * c->v_head_dim, hidden);
+    const AttentionShape a = attention_shape(&r->model);
+    int64_t weights = 0;
+    for (int i = 0; i < MAX_PROJECTIONS && a.projections[i].name; i++)
+        weights += adapter(r, LORA_ATTENTION, a.projections[i].name, a.projections[i].inputs,
+                           a.projections[i].outputs);
+    return weights;
 }
 
 static double adapters(const EngineSettings *r, bool dense) {
@@ -101,7 +85,7 @@ static double layer_flops(const EngineSettings *settings, DsaPhase stage, int64_
         dense ? c->intermediate_size
               : (c->num_experts_per_tok + c->n_shared_experts) * c->moe_intermediate_size;
     return each_weight(settings, each) * (projections(c) + 3 * (double)(c->hidden_size * width)) +
-           each * (attention(settings, stage) + adapters(settings, dense)) +
+           each * (core_attention(settings, stage) + adapters(settings, dense)) +
            (is_mtp || layer_has_indexer(c, layer) ? 2 * indexer(settings, stage) : 0);
 }
 

@@ -12,6 +12,3 @@ double final_flops_per_token(const EngineSettings *settings);
 
 // The most even cut by those.
 Chunks chunks_by_flops(const EngineSettings *settings, int count);
-
-// The mean number of keys that a token has, if it may have at most `limit`.
-double mean_keys(const EngineSettings *settings, int64_t limit);

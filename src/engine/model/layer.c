@@ -7,7 +7,7 @@ Layer layer_declare(Scope scope, const EngineSettings *settings, bool has_indexe
     Layer layer = {.has_experts = has_experts};
     layer.attention_norm =
         norm_declare(scope, "input_layernorm.weight", hidden, config->rms_norm_eps);
-    layer.mla = mla_declare(scope_within(scope, "self_attn"), settings, has_indexer);
+    layer.attention = attention_declare(scope_within(scope, "self_attn"), settings, has_indexer);
     layer.mlp_norm =
         norm_declare(scope, "post_attention_layernorm.weight", hidden, config->rms_norm_eps);
     if (has_experts)
@@ -25,7 +25,7 @@ static Tensor normalized(const Pass *pass, const Norm *norm, Tensor out, Tensor 
 
 static Tensor attention_input(const Pass *pass, const Layer *layer, const LayerRecord *r) {
     return normalized(pass, &layer->attention_norm,
-                      linear_input_rows(pass, layer->mla.down, "branch input"), r->input);
+                      linear_input_rows(pass, layer->attention.input, "branch input"), r->input);
 }
 
 // A MoE layer's input is never kept: the router and each expert need it in a form of their own, so
@@ -42,9 +42,9 @@ static void run(const Pass *pass, const Layer *layer, LayerRecord *r, bool selec
     const ArenaMark mark = scratch_mark(pass->device);
     r->middle = saved_residual(pass, "attention output");
     Tensor x = attention_input(pass, layer, r);
-    r->attention_input = linear_keep(pass, layer->mla.down, x);
-    r->mla = mla_forward(pass, &layer->mla, r->middle, x, r->input,
-                         (Selection){r->selection, selection_known});
+    r->attention_input = linear_keep(pass, layer->attention.input, x);
+    layer->attention.kind->forward(pass, &layer->attention, &r->attention, r->middle, x, r->input,
+                                   (Selection){r->selection, selection_known});
     device_release(pass->device, mark);
 
     x = mlp_input(pass, layer, r);
@@ -63,7 +63,7 @@ LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
                           .selection = earlier_selection,
                           .before = saved_mark(pass->device),
                           .kept = keep};
-    if (pass->stage == PHASE_SPARSE && layer->mla.has_indexer)
+    if (pass->stage == PHASE_SPARSE && layer->attention.has_indexer)
         record.selection =
             saved_tensor(pass->device, "selected keys", DTYPE_I32, pass->wide.real.rows,
                          selection_width(pass->config, pass->own.causal_mask.seq_len));
@@ -102,7 +102,7 @@ void layer_backward(const Pass *pass, const Layer *layer, LayerRecord *r, Tensor
     device_release(device, branch);
 
     x = pass->selective ? plain(attention_input(pass, layer, r)) : r->attention_input;
-    mla_backward(pass, &layer->mla, &r->mla, dnormed, dhidden, x);
+    layer->attention.kind->backward(pass, &layer->attention, &r->attention, dnormed, dhidden, x);
     norm_backward(pass, &layer->attention_norm, dhidden, dnormed, r->input, dhidden);
     device_release(device, mark);
     device_release(device, r->before);

@@ -1,12 +1,13 @@
 // h += attention(norm(h)), then h += MLP or MoE(norm(h)).
 #pragma once
 
-#include "engine/model/attention/mla.h"
+#include "engine/model/attention/attention.h"
 #include "engine/model/moe/moe.h"
+#include "engine/model/norm.h"
 
 typedef struct {
     Norm attention_norm, mlp_norm;
-    Mla mla;
+    Attention attention;
     bool has_experts;
     Mlp mlp;
     Moe moe;
@@ -20,7 +21,7 @@ typedef struct {
 
     Tensor middle;
     LinearInput attention_input, mlp_input;
-    MlaSaved mla;
+    AttentionSaved attention;
     MlpSaved mlp;
     MoeSaved moe;
 } LayerRecord;

@@ -46,7 +46,7 @@ static TokenFacts facts_of(Model *model, const Batch *batch, CausalMask runs) {
     facts.causal_mask.starts = upload(device, "document starts", batch, batch->starts, &runs);
     facts.real = upload(device, "padding mask", batch, batch->real, &runs);
     facts.rope_table = saved_tensor(device, "rope table", DTYPE_F32, facts.real.rows,
-                                    model->settings->model.qk_rope_head_dim);
+                                    2 * model->rope.frequencies.cols);
     op_rope_table(device,
                   &(RopeTableArgs){facts.rope_table,
                                    upload(device, "positions", batch, batch->positions, &runs),

@@ -97,6 +97,8 @@ void model_free(Model *model) {
     params_free(&model->params);
     dispatcher_free(&model->dispatcher);
     free(model->block_starts);
+    for (int64_t i = 0; i < model->layer_count; i++)
+        free(model->layers[i].attention.weights);
     free(model->layers);
     free(model->host_loads);
     *model = (Model){0};

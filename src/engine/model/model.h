@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/model/attention/rope.h"
+#include "engine/model/divisibility.h"
 #include "engine/model/mtp.h"
 
 // Columns of loss_sums. The next-token loss is depth 0.

@@ -22,7 +22,7 @@ typedef struct {
 typedef struct {
     CausalMask causal_mask;
     Tensor real;       // I32, a row for each token: 0 for padding
-    Tensor rope_table; // F32, of width qk_rope_head_dim
+    Tensor rope_table; // F32, of width rotary_dim
 } TokenFacts;
 
 // What one layer remembers of a sequence that is being decoded, a row for each token.

@@ -8,8 +8,8 @@ void model_start_step(Model *model) {
     for (int64_t i = 0; i < model->layer_count; i++) {
         if (model->layers[i].has_experts)
             device_zero(model->device, model->layers[i].moe.load);
-        if (tensor_present(model->layers[i].mla.largest_logits))
-            device_zero(model->device, model->layers[i].mla.largest_logits);
+        if (tensor_present(model->layers[i].attention.max_logits))
+            device_zero(model->device, model->layers[i].attention.max_logits);
     }
 }
 
@@ -76,8 +76,8 @@ void model_join_tallies(Model *model) {
         return;
     join_loads(model);
     for (int64_t i = 0; i < model->layer_count; i++) {
-        if (model->layers[i].mla.output->rows)
-            join_largest_logits(model, model->layers[i].mla.largest_logits);
+        if (model->layers[i].attention.input->rows)
+            join_largest_logits(model, model->layers[i].attention.max_logits);
     }
 }
 

@@ -119,30 +119,29 @@ void muon_update(Optimizer *optimizer, const Param *param, double grad_scale) {
     }
 }
 
-// The rotary key is shared by all heads, so there the query takes the whole factor.
-static void clip_head(Optimizer *optimizer, const Mla *mla, int64_t head, double factor) {
-    const ModelConfig *c = &optimizer->settings->model;
-    const int64_t nope = c->qk_nope_head_dim, query = head * (nope + c->qk_rope_head_dim);
-    optimizer_change_rows(optimizer, mla->query_up, query, nope, sqrt(factor), 0, (Tensor){0});
-    optimizer_change_rows(optimizer, mla->query_up, query + nope, c->qk_rope_head_dim, factor, 0,
-                          (Tensor){0});
-    optimizer_change_rows(optimizer, mla->latent_up, head * (nope + c->v_head_dim), nope,
-                          sqrt(factor), 0, (Tensor){0});
+static void clip_head(Optimizer *optimizer, const Attention *attention, int64_t head,
+                      double scale) {
+    ClippedRows clipped[MAX_CLIPPED_RANGES];
+    const int count =
+        attention->kind->clip_head(attention, &optimizer->settings->model, head, scale, clipped);
+    for (const ClippedRows *c = clipped; c < clipped + count; c++)
+        optimizer_change_rows(optimizer, c->param, c->rows.first, c->rows.count, c->scale, 0,
+                              (Tensor){0});
 }
 
 void muon_clip_heads(Optimizer *optimizer, const Model *model) {
     enum { PIECE = 256 }; // each read waits for the device
     const double limit = optimizer->settings->optimizer.qk_clip;
     for (int64_t i = 0; i < model->layer_count; i++) {
-        const Mla *mla = &model->layers[i].mla;
-        const int64_t heads = mla->largest_logits.cols;
+        const Attention *attention = &model->layers[i].attention;
+        const int64_t heads = attention->max_logits.cols;
         float largest[PIECE];
         for (int64_t head = 0; head < heads; head++) {
             if (head % PIECE == 0)
                 device_read(model->device, largest,
-                            tensor_cols(mla->largest_logits, head, min_i64(PIECE, heads - head)));
+                            tensor_cols(attention->max_logits, head, min_i64(PIECE, heads - head)));
             if (largest[head % PIECE] > limit)
-                clip_head(optimizer, mla, head, limit / largest[head % PIECE]);
+                clip_head(optimizer, attention, head, limit / largest[head % PIECE]);
         }
     }
 }

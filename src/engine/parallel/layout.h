@@ -20,14 +20,8 @@ typedef struct {
     bool chunks_given;
 } Layout;
 
-// Checks that the recipe divides over the ranks, and resolves its batch sizes. `host_ranks` is the
-// default of parallel.domain.
-bool layout_create(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
-                   Error *error);
-
-// The same, but it fails quickly, with no list of nearby layouts.
-bool layout_try(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
-                Error *error);
+// Sets the process groups and the domain. layout_create() checks the sizes, and then calls this.
+void layout_place(Layout *layout, const ParallelSettings *p, int rank, int ranks, int host_ranks);
 
 bool layout_has_block(const Layout *layout, int64_t block);
 

@@ -129,11 +129,10 @@ static void cut_widths(const Cuts *c, Draft *draft, double scale) {
     SCALE(intermediate_size, scale, MX_BLOCK * tp);
     SCALE(moe_intermediate_size, scale, MX_BLOCK);
     SCALE(num_attention_heads, scale, common_multiple(2, tp));
-    SCALE(q_lora_rank, scale, MX_BLOCK);
-    SCALE(kv_lora_rank, later, MX_BLOCK);
-    SCALE(qk_nope_head_dim, later, 16);
-    SCALE(qk_rope_head_dim, later, 16);
-    SCALE(v_head_dim, later, 16);
+    const AttentionShape a = attention_shape(m);
+    for (const struct AttentionKey *k = a.keys; k < a.keys + MAX_ATTENTION_KEYS && k->key; k++)
+        change(c, draft, k->key, k->value,
+               scaled(k->value, k->is_head_dim ? later : scale, k->multiple));
     if (model_has_indexer(m)) {
         SCALE(index_n_heads, scale, 2);
         SCALE(index_head_dim, later,

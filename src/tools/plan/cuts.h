@@ -3,7 +3,7 @@
 // then do the widths, with the sequence.
 #pragma once
 
-#include "engine/parallel/divisibility.h"
+#include "engine/model/divisibility.h"
 #include "tools/plan/proxy.h"
 
 typedef struct {

@@ -28,10 +28,9 @@ static bool is_sparse(const Plan *plan, const Hardware *hardware, Op op) {
 
 // The published stacks' sparse attention is always absorbed, which has more FLOPs for a pair.
 static double sparse_share(const Plan *plan, const Hardware *hardware, Op op) {
-    const ModelConfig *c = &plan->recipe.model;
+    const AttentionShape a = attention_shape(&plan->recipe.model);
     const double over_absorbed =
-        (double)(c->qk_nope_head_dim + c->qk_rope_head_dim + c->v_head_dim) /
-        (double)(2 * c->kv_lora_rank + c->qk_rope_head_dim);
+        (double)(a.dense.qk_dim + a.dense.v_dim) / (double)(a.sparse.qk_dim + a.sparse.v_dim);
     return hardware->achieved.sparse_attention * (is_expanded(op) ? over_absorbed : 1);
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "config/recipe.h"
-#include "engine/parallel/divisibility.h"
+#include "engine/model/divisibility.h"
 
 extern const char *const AXIS_KEYS[AXES];
 

@@ -46,18 +46,8 @@ static Counts count(const Model *model) {
 }
 
 Counts count_parameters(const Recipe *recipe) {
-    const Group alone = {.stride = 1, .size = 1};
-    const Layout layout = {alone,
-                           alone,
-                           alone,
-                           alone,
-                           alone,
-                           alone,
-                           alone,
-                           alone,
-                           alone,
-                           1,
-                           .chunks = {1, {0, (int16_t)block_count(&recipe->model)}}};
+    Layout layout = {.chunks = {1, {0, (int16_t)block_count(&recipe->model)}}};
+    layout_place(&layout, &(ParallelSettings){.tp = 1, .pp = 1, .ep = 1, .cp = 1}, 0, 1, 1);
     Device device = device_dry((Backend){.ops = &NO_WORKSPACE});
     Model model;
     model_create(&model, &device, NULL, &layout, &recipe->engine, (GradientStream){0});

@@ -1,6 +1,6 @@
 #include "tools/plan/space.h"
 
-#include "engine/parallel/divisibility.h"
+#include "engine/model/divisibility.h"
 #include "tools/plan/plan.h"
 
 enum { MAX_VIRTUAL_STAGES = 16, MAX_TOKENS_A_PASS = 1 << 17 };
@@ -36,7 +36,7 @@ Space space_create(const Draft *draft, const Recipe *recipe) {
         s.recipe.train.global_batch = global_batch_size(&recipe->engine, recipe_data_ranks(recipe));
         draft_set_integer(&s.base, "train.global_batch", s.recipe.train.global_batch);
     }
-    s.knobs[KNOB_TP] = divisors(devices, c->num_attention_heads);
+    s.knobs[KNOB_TP] = divisors(devices, attention_shape(c).tp_heads);
     s.knobs[KNOB_CP] = divisors(devices, length);
     s.knobs[KNOB_PP] = divisors(devices, chunks_limit(&recipe->engine));
     s.knobs[KNOB_EP] = divisors(devices, recipe_has_experts(recipe) ? c->n_routed_experts : 1);

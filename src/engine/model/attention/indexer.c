@@ -12,13 +12,12 @@ static Param *declare(Scope scope, ParamSpec spec, bool frozen) {
     return param_add(scope, spec);
 }
 
-Indexer indexer_declare(Scope scope, const ModelConfig *config, bool frozen) {
+Indexer indexer_declare(Scope scope, const ModelConfig *config, int64_t query_dim, bool frozen) {
     const int64_t heads = config->index_n_heads, width = config->index_head_dim,
                   hidden = config->hidden_size;
     Indexer indexer;
     indexer.query = declare(
-        scope, (ParamSpec){.parts = {{"wq_b.weight", heads * width}}, .cols = config->q_lora_rank},
-        frozen);
+        scope, (ParamSpec){.parts = {{"wq_b.weight", heads * width}}, .cols = query_dim}, frozen);
     indexer.key =
         declare(scope, (ParamSpec){.parts = {{"wk.weight", width}}, .cols = hidden}, frozen);
     indexer.key_gain = declare(
@@ -36,7 +35,7 @@ Indexer indexer_declare(Scope scope, const ModelConfig *config, bool frozen) {
 // Unlike MLA, the indexer turns the first columns of each head.
 static void rotate(const Pass *pass, Tensor heads, bool inverse) {
     const Tensor turned =
-        head_cols(heads, pass->config->index_head_dim, 0, pass->config->qk_rope_head_dim);
+        head_cols(heads, pass->config->index_head_dim, 0, pass->own.rope_table.cols);
     op_rope(pass->device, &(RopeArgs){.out = turned,
                                       .x = turned,
                                       .table = pass->own.rope_table,

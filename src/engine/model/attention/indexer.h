@@ -13,7 +13,7 @@ typedef struct {
     Param *query, *key, *key_gain, *key_bias, *head_weights;
 } Indexer;
 
-Indexer indexer_declare(Scope scope, const ModelConfig *config, bool frozen);
+Indexer indexer_declare(Scope scope, const ModelConfig *config, int64_t query_dim, bool frozen);
 
 typedef struct {
     Tensor x, query_latent; // the layer's normalised input, and MLA's latent

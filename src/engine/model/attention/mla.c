@@ -1,5 +1,39 @@
-#include "engine/model/attention/mla_forms.h"
-#include "engine/model/flops.h"
+#include "engine/model/attention/mla.h"
+
+#include <math.h>
+
+_Static_assert(sizeof(MlaSaved) <= sizeof(AttentionSaved), "AttentionSaved is too small");
+
+static bool mla_matches(const ModelConfig *config) {
+    return config->kv_lora_rank > 0;
+}
+
+static AttentionShape mla_shape(const ModelConfig *config) {
+    const MlaSizes n = mla_whole_sizes(config);
+    const int64_t hidden = config->hidden_size, queries = n.heads * (n.nope + n.rope);
+    return (AttentionShape){
+        .heads = n.heads,
+        .rotary_dim = n.rope,
+        .dense = {n.nope + n.rope, n.value},
+        .sparse = {n.rank + n.rope, n.rank}, // the absorbed form
+        .kv_cache_dim = n.rank + n.rope,     // the normalized latent and the rotary key
+        .indexer_query_dim = n.query_rank,
+        .tp_heads = n.heads,
+        .tp_heads_key = "model.num_attention_heads",
+        .norm_weights = n.query_rank + n.rank,
+        .projections = {{"kv_a_proj_with_mqa", hidden, n.rank + n.rope},
+                        {"kv_b_proj", n.rank, n.heads * (n.nope + n.value)},
+                        {"o_proj", n.heads * n.value, hidden},
+                        {n.query_rank ? "q_a_proj" : "q_proj", hidden,
+                         n.query_rank ? n.query_rank : queries},
+                        {n.query_rank ? "q_b_proj" : NULL, n.query_rank, queries}},
+        .keys = {{"model.q_lora_rank", n.query_rank, MX_BLOCK},
+                 {"model.kv_lora_rank", n.rank, MX_BLOCK, true},
+                 {"model.qk_nope_head_dim", n.nope, 16, true},
+                 {"model.qk_rope_head_dim", n.rope, 16, true},
+                 {"model.v_head_dim", n.value, 16, true}},
+    };
+}
 
 // The indexer's loss is taken against absorbed attention, so a layer whose indexer learns has that.
 static const MlaForm *choose_form(const EngineSettings *settings, DsaPhase stage,
@@ -23,44 +57,42 @@ static Param *declare_projection(Scope scope, const char *name, int64_t outputs,
                          linear_declare(scope, name, outputs, inputs, shard));
 }
 
-Mla mla_declare(Scope scope, const EngineSettings *settings, bool has_indexer) {
+static void mla_declare(Attention *attention, Scope scope, const EngineSettings *settings) {
     const ModelConfig *config = &settings->model;
     const MlaSizes n = mla_whole_sizes(config);
     const int64_t hidden = config->hidden_size, query_width = n.heads * (n.nope + n.rope);
-    Mla mla = {.has_indexer = has_indexer};
+    Mla *mla = attention->weights = allocate(1, sizeof *mla);
     if (n.query_rank) {
-        mla.down = with_adapters(
+        mla->down = with_adapters(
             scope, LORA_ATTENTION,
             param_add(scope, (ParamSpec){.parts = {{"q_a_proj.weight", n.query_rank},
                                                    {"kv_a_proj_with_mqa.weight", n.rank + n.rope}},
                                          .cols = hidden}));
-        mla.query_norm =
+        mla->query_norm =
             norm_declare(scope, "q_a_layernorm.weight", n.query_rank, config->latent_norm_eps);
-        mla.query_up =
+        mla->query_up =
             declare_projection(scope, "q_b_proj.weight", query_width, n.query_rank, SHARD_ROWS);
     } else {
-        mla.down = declare_projection(scope, "kv_a_proj_with_mqa.weight", n.rank + n.rope, hidden,
-                                      SHARD_NONE);
-        mla.query_up = declare_projection(scope, "q_proj.weight", query_width, hidden, SHARD_ROWS);
+        mla->down = declare_projection(scope, "kv_a_proj_with_mqa.weight", n.rank + n.rope, hidden,
+                                       SHARD_NONE);
+        mla->query_up = declare_projection(scope, "q_proj.weight", query_width, hidden, SHARD_ROWS);
     }
-    mla.latent_norm = norm_declare(scope, "kv_a_layernorm.weight", n.rank, config->latent_norm_eps);
+    mla->latent_norm =
+        norm_declare(scope, "kv_a_layernorm.weight", n.rank, config->latent_norm_eps);
     Scope unquantized = scope; // it is part of the attention, in either form
     unquantized.mxfp8 = false;
-    mla.latent_up = declare_projection(unquantized, "kv_b_proj.weight",
-                                       n.heads * (n.nope + n.value), n.rank, SHARD_ROWS);
-    mla.output = declare_projection(scope, "o_proj.weight", hidden, n.heads * n.value, SHARD_COLS);
-    mla.query_up->spec.head_rows[0] = n.nope + n.rope;
-    mla.latent_up->spec.head_rows[0] = n.nope;
-    mla.latent_up->spec.head_rows[1] = n.value;
-    if (settings->optimizer.name == OPTIMIZER_MUON && settings->optimizer.qk_clip > 0)
-        mla.largest_logits = device_tensor(scope.table->device, MEMORY_BUFFERS, "largest logits",
-                                           DTYPE_F32, 1, n.heads / settings->parallel.tp);
+    mla->latent_up = declare_projection(unquantized, "kv_b_proj.weight",
+                                        n.heads * (n.nope + n.value), n.rank, SHARD_ROWS);
+    mla->output = declare_projection(scope, "o_proj.weight", hidden, n.heads * n.value, SHARD_COLS);
+    mla->query_up->spec.head_rows[0] = n.nope + n.rope;
+    mla->latent_up->spec.head_rows[0] = n.nope;
+    mla->latent_up->spec.head_rows[1] = n.value;
     for (DsaPhase stage = 0; stage < PHASE_COUNT; stage++)
-        mla.forms[stage] = choose_form(settings, stage, has_indexer);
-    if (has_indexer)
-        mla.indexer =
-            indexer_declare(scope_within(scope, "indexer"), config, settings->loss.indexer == 0);
-    return mla;
+        mla->forms[stage] = choose_form(settings, stage, attention->has_indexer);
+    if (attention->has_indexer)
+        mla->indexer = indexer_declare(scope_within(scope, "indexer"), config, n.query_rank,
+                                       settings->loss.indexer == 0);
+    attention->input = mla->down;
 }
 
 // Selective recomputation does this again: large results from small products. Returns the query
@@ -80,22 +112,24 @@ static Tensor prepare(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
     return source;
 }
 
-static void attend(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x, Tensor query_latent,
-                   bool selection_known) {
-    const bool selects = mla->has_indexer && pass->stage == PHASE_SPARSE && !selection_known;
-    const bool learns = mla->has_indexer && pass->indexer_loss.scale > 0;
+static void attend(const Pass *pass, const Attention *attention, MlaSaved *s, Tensor x,
+                   Tensor query_latent, bool selection_known) {
+    const Mla *mla = attention->weights;
+    const bool selects = attention->has_indexer && pass->stage == PHASE_SPARSE && !selection_known;
+    const bool learns = attention->has_indexer && pass->indexer_loss.scale > 0;
     const Pass wide = widened(pass);
     Projected projected =
         selects || learns ? indexer_project(pass, &mla->indexer, x, query_latent) : (Projected){0};
     if (selects)
         indexer_select(pass, &projected, s->selection);
-    const Tensor largest = tensor_present(mla->largest_logits)
+    const Tensor largest = tensor_present(attention->max_logits)
                                ? scratch_tensor(pass->device, "mla largest logits", DTYPE_F32,
-                                                wide.tokens, mla->largest_logits.cols)
+                                                wide.tokens, attention->max_logits.cols)
                                : (Tensor){0};
     mla->forms[pass->stage]->attend(&wide, s, largest);
     if (tensor_present(largest))
-        op_column_max(pass->device, &(ColumnMaxArgs){mla->largest_logits, largest, wide.own.real});
+        op_column_max(pass->device,
+                      &(ColumnMaxArgs){attention->max_logits, largest, wide.own.real});
     if (learns)
         indexer_learn(pass, &mla->indexer, &projected, &s->absorbed);
 }
@@ -119,8 +153,9 @@ static Tensor make_keys(const Pass *pass, const Mla *mla, Tensor down) {
     return all;
 }
 
-MlaSaved mla_forward(const Pass *pass, const Mla *mla, Tensor out, Tensor x, Tensor residual,
-                     Selection selection) {
+static void mla_forward(const Pass *pass, const Attention *attention, AttentionSaved *saved,
+                        Tensor out, Tensor x, Tensor residual, Selection selection) {
+    const Mla *mla = attention->weights;
     const MlaSizes n = mla_sizes(pass);
     const ArenaMark mark = scratch_mark(pass->device);
     MlaSaved s = {.selection = selection.keys};
@@ -128,25 +163,27 @@ MlaSaved mla_forward(const Pass *pass, const Mla *mla, Tensor out, Tensor x, Ten
     linear_forward(pass, mla->down, s.down, plain(x), (Tensor){0});
     s.keys = make_keys(pass, mla, s.down);
 
-    attend(pass, mla, &s, x, prepare(pass, mla, &s, x), selection.known);
+    attend(pass, attention, &s, x, prepare(pass, mla, &s, x), selection.known);
     device_release(pass->device, mark);
 
     const Pass wide = widened(pass);
     const Tensor values = mla->forms[pass->stage]->find_values(&wide, mla, &s);
     linear_forward(pass, mla->output, out, plain(values), residual);
     device_release(pass->device, mark);
-    return s;
+    memcpy(saved, &s, sizeof s);
 }
 
-void mla_backward(const Pass *pass, const Mla *mla, const MlaSaved *saved, Tensor dx, Tensor dy,
-                  LinearInput x) {
+static void mla_backward(const Pass *pass, const Attention *attention, const AttentionSaved *saved,
+                         Tensor dx, Tensor dy, LinearInput x) {
+    const Mla *mla = attention->weights;
     Device *device = pass->device;
     const MlaSizes n = mla_sizes(pass);
     const MlaForm *form = mla->forms[pass->stage];
     const ArenaMark mark = scratch_mark(device);
     const Tensor none = {0};
     const Pass wide = widened(pass);
-    MlaSaved s = *saved;
+    MlaSaved s;
+    memcpy(&s, saved, sizeof s);
 
     const Tensor dvalues = scratch_rows(&wide, "mla value gradients", n.heads * n.value);
     const ArenaMark values = scratch_mark(device);
@@ -177,3 +214,19 @@ void mla_backward(const Pass *pass, const Mla *mla, const MlaSaved *saved, Tenso
     linear_backward(pass, mla->down, dx, ddown, x, n.query_rank ? none : dx);
     device_release(device, mark);
 }
+
+// A head's query and key each take the square root of the scale. All heads share the rotary key, so
+// the rotary part of the query takes the whole scale.
+static int mla_clip_head(const Attention *attention, const ModelConfig *config, int64_t head,
+                         double scale, ClippedRows out[MAX_CLIPPED_RANGES]) {
+    const Mla *mla = attention->weights;
+    const MlaSizes n = mla_whole_sizes(config);
+    const int64_t query = head * (n.nope + n.rope);
+    out[0] = (ClippedRows){mla->query_up, {query, n.nope}, sqrt(scale)};
+    out[1] = (ClippedRows){mla->query_up, {query + n.nope, n.rope}, scale};
+    out[2] = (ClippedRows){mla->latent_up, {head * (n.nope + n.value), n.nope}, sqrt(scale)};
+    return 3;
+}
+
+const AttentionKind MLA_ATTENTION = {mla_matches, mla_shape,    mla_declare,
+                                     mla_forward, mla_backward, mla_clip_head};

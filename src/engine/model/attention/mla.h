@@ -1,13 +1,19 @@
-// Multi-head latent attention, sparse or dense. Between its projections it takes one of two forms,
-// which are the same function: see mla_forms.h.
+// Multi-head latent attention (MLA): what mla.c shares with the two forms of the core attention,
+// which compute the same function.
 //
-// Ranks share only latents: the keys of whole sequences, and within a tensor group, whose ranks
-// each have some of the heads, the query latents. Below, H is this rank's heads, W counts the wide
-// tokens, and S all the micro-batch's.
+// The absorbed form folds each head's key projection into its query, and applies its value
+// projection after the attention. All heads then share one key per token, which makes DSA's
+// selected keys cheap to gather, but a query-key pair costs 2 r + d_rope multiply-adds per head.
+// The expanded form builds keys and values for each head. A pair costs only d_nope + d_rope + d_v,
+// but every pair under the causal mask is computed.
+//
+// Ranks exchange only latents: context parallelism all-gathers the key latents, and tensor
+// parallelism, which shards the heads, all-gathers the query latents. In the shapes below, H counts
+// local heads, W the tensor-parallel group's tokens, and S all tokens of the micro-batch.
 #pragma once
 
+#include "engine/model/attention/attention.h"
 #include "engine/model/attention/indexer.h"
-#include "engine/model/linear.h"
 #include "engine/model/norm.h"
 
 typedef struct MlaForm MlaForm;
@@ -19,9 +25,7 @@ typedef struct {
     Param *latent_up; // for each head, the rows that make its keys and then its values
     Param *output;
     Indexer indexer;
-    bool has_indexer;
     const MlaForm *forms[PHASE_COUNT];
-    Tensor largest_logits; // F32 [1, H] over this step; present only for QK-clip
 } Mla;
 
 typedef struct {
@@ -37,15 +41,44 @@ typedef struct {
     LinearInput values; // [W, H * d_v]
 } MlaSaved;
 
+// The pass that these get is the widened one.
+struct MlaForm {
+    // Makes the attention's inputs. With selective recomputation they are scratch memory.
+    void (*prepare)(const Pass *pass, const Mla *mla, MlaSaved *s);
+    // `largest` is optional: F32 [T, H].
+    void (*attend)(const Pass *pass, MlaSaved *s, Tensor largest);
+    // Returns the values, perhaps in scratch memory, and keeps them. It too may be done again.
+    Tensor (*find_values)(const Pass *pass, const Mla *mla, MlaSaved *s);
+    // Returns the queries' gradient, perhaps in scratch memory. `dkeys` is F32.
+    Tensor (*backward)(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor dkeys,
+                       Tensor dvalues);
+};
+
+extern const MlaForm MLA_ABSORBED, MLA_EXPANDED;
+
 typedef struct {
-    Tensor keys; // I32 [W, top-k]; absent for dense attention
-    bool known;  // else this layer's indexer is to fill it in
-} Selection;
+    int64_t heads, query_rank, rank, nope, rope, value;
+} MlaSizes;
 
-Mla mla_declare(Scope scope, const EngineSettings *settings, bool has_indexer);
+static inline MlaSizes mla_whole_sizes(const ModelConfig *c) {
+    return (MlaSizes){c->num_attention_heads, c->q_lora_rank,      c->kv_lora_rank,
+                      c->qk_nope_head_dim,    c->qk_rope_head_dim, c->v_head_dim};
+}
 
-// out = residual + attention(x)
-MlaSaved mla_forward(const Pass *pass, const Mla *mla, Tensor out, Tensor x, Tensor residual,
-                     Selection selection);
-void mla_backward(const Pass *pass, const Mla *mla, const MlaSaved *saved, Tensor dx, Tensor dy,
-                  LinearInput x);
+// With this rank's heads.
+static inline MlaSizes mla_sizes(const Pass *pass) {
+    MlaSizes sizes = mla_whole_sizes(pass->config);
+    sizes.heads /= pass->tensor.group.size;
+    return sizes;
+}
+
+// Turns the last d_rope columns of each of `heads` heads.
+static inline void mla_rotate(const Pass *pass, Tensor out, Tensor x, int64_t heads, bool inverse) {
+    const int64_t rope = pass->config->qk_rope_head_dim;
+    op_rope(pass->device,
+            &(RopeArgs){.out = head_cols(out, out.cols / heads, out.cols / heads - rope, rope),
+                        .x = head_cols(x, x.cols / heads, x.cols / heads - rope, rope),
+                        .table = pass->own.rope_table,
+                        .interleaved = pass->config->rope_interleave,
+                        .inverse = inverse});
+}

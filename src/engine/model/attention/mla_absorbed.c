@@ -1,4 +1,4 @@
-#include "engine/model/attention/mla_forms.h"
+#include "engine/model/attention/mla.h"
 
 // One matrix for each head: the first, and the elements from each to the next.
 typedef struct {

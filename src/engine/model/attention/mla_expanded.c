@@ -1,4 +1,4 @@
-#include "engine/model/attention/mla_forms.h"
+#include "engine/model/attention/mla.h"
 
 static LinearInput latents(const Mla *mla, const MlaSaved *s) {
     return plain(tensor_cols(s->keys, 0, mla->latent_up->value.cols));

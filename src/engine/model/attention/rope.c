@@ -3,19 +3,20 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "engine/model/attention/attention.h"
+
 // The pair that turns `turns` times over the original context.
-static double pair_turning(const ModelConfig *config, double turns) {
+static double pair_turning(const ModelConfig *config, int64_t dim, double turns) {
     const double context = (double)config->yarn.original_max_position_embeddings;
-    return (double)config->qk_rope_head_dim * log(context / (2 * M_PI * turns)) /
-           (2 * log(config->rope_theta));
+    return (double)dim * log(context / (2 * M_PI * turns)) / (2 * log(config->rope_theta));
 }
 
 // Fast pairs keep their frequency, slow ones are slowed by the factor, and a ramp joins them.
-static void range(const ModelConfig *config, float *frequencies) {
-    const double low = fmax(floor(pair_turning(config, config->yarn.beta_fast)), 0);
-    const double high = fmin(ceil(pair_turning(config, config->yarn.beta_slow)),
-                             (double)config->qk_rope_head_dim - 1);
-    for (int64_t i = 0; i < config->qk_rope_head_dim / 2; i++) {
+static void apply_yarn(const ModelConfig *config, int64_t dim, float *frequencies) {
+    const double low = fmax(floor(pair_turning(config, dim, config->yarn.beta_fast)), 0);
+    const double high =
+        fmin(ceil(pair_turning(config, dim, config->yarn.beta_slow)), (double)dim - 1);
+    for (int64_t i = 0; i < dim / 2; i++) {
         const double ramp =
             fmin(fmax(((double)i - low) / (high == low ? 0.001 : high - low), 0), 1);
         frequencies[i] = (float)(frequencies[i] * (1 - ramp + ramp / config->yarn.factor));
@@ -35,17 +36,17 @@ static double rotary_gain(const Yarn *yarn) {
 }
 
 Rope rope_create(Device *device, const ModelConfig *config) {
-    const int64_t pairs = config->qk_rope_head_dim / 2;
+    const AttentionShape shape = attention_shape(config);
+    const int64_t pairs = shape.rotary_dim / 2;
     float *frequencies = allocate((size_t)pairs, sizeof *frequencies);
     // In FP32 like the reference, as far positions magnify any difference.
     for (int64_t i = 0; i < pairs; i++)
         frequencies[i] = 1 / powf((float)config->rope_theta, (float)i / (float)pairs);
 
     // The scale is that of the heads, though attention runs in the wider latent space.
-    double gain = 1,
-           scale = 1 / sqrt((double)(config->qk_nope_head_dim + config->qk_rope_head_dim));
+    double gain = 1, scale = 1 / sqrt((double)shape.dense.qk_dim);
     if (config->rope_type == ROPE_YARN) {
-        range(config, frequencies);
+        apply_yarn(config, shape.rotary_dim, frequencies);
         gain = rotary_gain(&config->yarn);
         scale *= pow(magnitude(&config->yarn, config->yarn.mscale_all_dim), 2);
     }

@@ -5,7 +5,7 @@
 #include "engine/backend/device.h"
 
 typedef struct {
-    Tensor frequencies;    // F32 [1, qk_rope_head_dim / 2]
+    Tensor frequencies;    // F32 [1, rotary_dim / 2]
     float gain;            // on the rotated columns
     float attention_scale; // on the logits
 } Rope;

@@ -1,8 +1,10 @@
-#include "engine/parallel/divisibility.h"
+#include "engine/model/divisibility.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
+
+#include "engine/model/attention/attention.h"
 
 static const char *const AXIS_NAMES[AXES] = {"tp", "cp", "pp", "ep", "vp"};
 
@@ -26,7 +28,8 @@ static bool has_dense_layer(const ModelConfig *config) {
 }
 
 static bool check_tensor_ranks(const ModelConfig *c, int64_t tp, Error *error) {
-    return divides("parallel.tp", tp, "model.num_attention_heads", c->num_attention_heads, error) &&
+    const AttentionShape attention = attention_shape(c);
+    return divides("parallel.tp", tp, attention.tp_heads_key, attention.tp_heads, error) &&
            (!has_dense_layer(c) ||
             divides("parallel.tp", tp, "model.intermediate_size", c->intermediate_size, error)) &&
            (tp <= c->vocab_size || fail_input(error, "parallel.tp is above model.vocab_size"));
@@ -103,6 +106,7 @@ int64_t next_divisor(int64_t number, int64_t after) {
 
 static Nearby find_nearby(const EngineSettings *settings, Sizes wanted, int64_t ranks,
                           int64_t given) {
+    const int64_t heads = attention_shape(&settings->model).tp_heads;
     Nearby nearby = {wanted};
     Error unused;
     for (int64_t pp = 1; pp; pp = next_divisor(ranks, pp)) {
@@ -110,8 +114,7 @@ static Nearby find_nearby(const EngineSettings *settings, Sizes wanted, int64_t 
                       most_vp =
                           given ? given / pp : min_i64(wanted.n[VP], chunks_limit(settings) / pp);
         const int64_t experts = common_divisor(stage, settings->model.n_routed_experts);
-        for (int64_t tp = 1; tp;
-             tp = next_divisor(common_divisor(stage, settings->model.num_attention_heads), tp)) {
+        for (int64_t tp = 1; tp; tp = next_divisor(common_divisor(stage, heads), tp)) {
             for (int64_t cp = 1; cp; cp = next_divisor(stage / tp, cp)) {
                 for (int64_t ep = 1; ep; ep = next_divisor(experts, ep)) {
                     const Sizes sizes = {{tp, cp, pp, ep, pp > 1 ? max_i64(most_vp, 1) : 1}};
@@ -167,8 +170,9 @@ static void print_other_ways(FILE *text, const EngineSettings *settings, Sizes w
                 (long long)larger.train.global_batch);
 }
 
-void suggest_layouts(const EngineSettings *settings, Sizes wanted, int64_t ranks, int64_t given,
-                     Error *error) {
+// Appends the nearest valid layouts to the error of check_divisible().
+static void suggest_layouts(const EngineSettings *settings, Sizes wanted, int64_t ranks,
+                            int64_t given, Error *error) {
     const Nearby nearby = find_nearby(settings, wanted, ranks, given);
     const size_t length = strlen(error->message);
     FILE *text = fmemopen(error->message + length, sizeof error->message - length, "w");
@@ -180,4 +184,32 @@ void suggest_layouts(const EngineSettings *settings, Sizes wanted, int64_t ranks
         print_layout(text, settings, nearby.best[i], wanted, ranks);
     print_other_ways(text, settings, wanted, ranks, given);
     fclose(text);
+}
+
+static bool create(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
+                   bool suggests, Error *error) {
+    const ParallelSettings *p = &settings->parallel;
+    layout->chunks_given = p->layout && p->pp > 1;
+    if (layout->chunks_given && !chunks_parse(&layout->chunks, p->layout, settings, error))
+        return false;
+    const int64_t given = layout->chunks_given ? layout->chunks.count : 0;
+    const Sizes sizes = {{p->tp, p->cp, p->pp, p->ep, p->vp ? p->vp : max_i64(given / p->pp, 1)}};
+    if (!check_divisible(settings, sizes, ranks, given, error)) {
+        if (suggests)
+            suggest_layouts(settings, sizes, ranks, given, error);
+        return false;
+    }
+    layout_place(layout, p, rank, ranks, host_ranks);
+    layout->chunks.count = (int)(p->pp * sizes.n[VP]);
+    return resolve_batch_sizes(settings, layout->data.size, error);
+}
+
+bool layout_create(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
+                   Error *error) {
+    return create(layout, settings, rank, ranks, host_ranks, true, error);
+}
+
+bool layout_try(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
+                Error *error) {
+    return create(layout, settings, rank, ranks, host_ranks, false, error);
 }

@@ -1,0 +1,84 @@
+// The attention interface. The layer, the decoder, the FLOP count, the layout check, the optimizer
+// and the planner know attention only through this file. To add a kind of attention, define an
+// AttentionKind in a new file and list it in the table in attention.c.
+#pragma once
+
+#include "engine/model/linear.h"
+
+enum { MAX_PROJECTIONS = 5, MAX_ATTENTION_KEYS = 5, MAX_CLIPPED_RANGES = 3 };
+
+// The widths that one head multiplies for one pair of a query and a key.
+typedef struct {
+    int64_t qk_dim, v_dim;
+} HeadDims;
+
+// Everything that follows from the config alone. A list ends early at a NULL name or key.
+typedef struct {
+    int64_t heads, rotary_dim;
+    HeadDims dense, sparse;    // `sparse` applies when DSA selects the keys
+    int64_t kv_cache_dim;      // KV cache elements per token and layer
+    int64_t indexer_query_dim; // input width of the DSA indexer's query projection
+    int64_t tp_heads;          // the head count that parallel.tp must divide
+    const char *tp_heads_key;  // the setting that gives tp_heads, for error messages
+    int64_t norm_weights;      // these and the projections give the parameter and adapter counts
+    struct {
+        const char *name;
+        int64_t inputs, outputs;
+    } projections[MAX_PROJECTIONS];
+    struct AttentionKey { // a setting that a proxy model may shrink, to a multiple of `multiple`
+        const char *key;
+        int64_t value, multiple;
+        bool is_head_dim;
+    } keys[MAX_ATTENTION_KEYS];
+} AttentionShape;
+
+typedef struct AttentionKind AttentionKind;
+
+// The attention module of one layer.
+typedef struct {
+    const AttentionKind *kind;
+    bool has_indexer;
+    Tensor max_logits; // F32 [1, local heads]: the maximum over this step; only for QK-clip
+    void *weights;     // the kind's own struct, from allocate(); model_free() frees it
+    Param *input;      // the projection of the input; its precision decides how the input is saved
+} Attention;
+
+// Storage for the struct in which a kind saves its activations for the backward pass.
+typedef struct {
+    char bytes[1280];
+} AttentionSaved;
+
+// The keys that DSA selected for each query.
+typedef struct {
+    Tensor keys; // I32 [tensor-parallel group's tokens, top-k]; absent for dense attention
+    bool known;  // if false, this layer's indexer fills in `keys`
+} Selection;
+
+// QK-clip multiplies these local rows of `param` by `scale`.
+typedef struct {
+    const Param *param;
+    Range rows;
+    double scale;
+} ClippedRows;
+
+struct AttentionKind {
+    bool (*matches)(const ModelConfig *config);
+    AttentionShape (*shape)(const ModelConfig *config);
+    // Declares the parameters, and sets `weights` and `input`. Muon updates a matrix head by head
+    // if its ParamSpec has `head_rows`.
+    void (*declare)(Attention *attention, Scope scope, const EngineSettings *settings);
+    // out = residual + attention(x). It updates `max_logits` and pass->cache if they are present.
+    void (*forward)(const Pass *pass, const Attention *attention, AttentionSaved *saved, Tensor out,
+                    Tensor x, Tensor residual, Selection selection);
+    void (*backward)(const Pass *pass, const Attention *attention, const AttentionSaved *saved,
+                     Tensor dx, Tensor dy, LinearInput x);
+    // Lists the rows to rescale so that a local head's logits shrink by `scale`. Returns the count.
+    int (*clip_head)(const Attention *attention, const ModelConfig *config, int64_t head,
+                     double scale, ClippedRows out[MAX_CLIPPED_RANGES]);
+};
+
+AttentionShape attention_shape(const ModelConfig *config);
+Attention attention_declare(Scope scope, const EngineSettings *settings, bool has_indexer);
+
+// The mean number of keys per query under the causal mask, if a query uses at most `limit`.
+double mean_keys(const EngineSettings *settings, int64_t limit);
