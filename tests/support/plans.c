@@ -1,7 +1,5 @@
 #include "support/plans.h"
 
-#include "tools/plan/local.h"
-
 Planned *planned_open(const char *name, const char *settings, bool plans) {
     Planned *p = allocate(1, sizeof *p);
     Recipe recipe;

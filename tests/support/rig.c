@@ -1,7 +1,5 @@
 #include "support/rig.h"
-
 #include "engine/backend/choose.h"
-#include "engine/parallel/process_groups.h"
 #include "io/data/batch_file.h"
 #include "run/recipe/load.h"
 #include "run/train/start.h"

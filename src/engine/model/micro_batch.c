@@ -32,6 +32,16 @@ StageTensors stage_tensors_before(const Model *model, const StepContext *step_co
                                     config->hidden_size)}};
 }
 
+// Returns the entries of `values` for the tokens in `runs` alone.
+static const int32_t *batch_pick(const Batch *batch, const int32_t *values,
+                                 const CausalMask *runs) {
+    const int64_t length = causal_mask_run_len(runs);
+    for (int64_t row = 0; row < batch->sequences * causal_mask_queries(runs); row += length)
+        memcpy(batch->picked + row, values + causal_mask_token(runs, row),
+               (size_t)length * sizeof *values);
+    return batch->picked;
+}
+
 static Tensor upload(Device *device, const char *name, const Batch *batch, const int32_t *values,
                      const CausalMask *runs) {
     const Tensor tensor =

@@ -1,6 +1,7 @@
 // One micro-batch's way through some consecutive blocks of the model, and back.
 #pragma once
 
+#include "base/batch.h"
 #include "engine/model/loss.h"
 #include "engine/model/step_statistics.h"
 

@@ -1,8 +1,13 @@
 // What a step adds up besides gradients: losses, expert loads and the largest attention logits.
 #pragma once
 
-#include "engine/model/batch.h"
 #include "engine/model/model.h"
+
+// What the losses divide by.
+typedef struct {
+    int64_t targets[1 + MAX_MTP_DEPTH]; // of the next token, then of each depth
+    int64_t tokens, documents;          // without padding
+} BatchCounts;
 
 // Forgets these, and the gradients.
 void model_start_step(Model *model);

@@ -1,10 +1,18 @@
-// Muon: each hidden matrix steps along its momentum with the singular values brought near 1.
+// Muon: a hidden matrix steps along its momentum, orthogonalized by Newton-Schulz iterations.
 #pragma once
 
-#include "engine/optim/optimizer.h"
+#include "engine/comm/comm.h"
+#include "engine/model/params.h"
 
-void muon_update(Optimizer *optimizer, const Param *param, double grad_scale);
+typedef struct {
+    const OptimizerSettings *settings;
+    Comm *comm;
+    const Param *param;
+    Tensor momentum; // for this rank's shard of the parameter
+    Tensor squares;  // F64 [1, 1], as workspace
+    double grad_scale;
+} Muon;
 
-// QK-clip: scales each head whose largest logit in this step passed the limit, so that it would
-// not.
-void muon_clip_heads(Optimizer *optimizer, const Model *model);
+// Updates the momentum of the matrix in the local `rows`, and returns its orthogonalized update in
+// scratch memory. `axis` is the axis along which tensor parallelism shards that matrix, if any.
+Tensor muon_direction(const Muon *muon, Range rows, ShardAxis axis);

@@ -122,6 +122,34 @@ double optimizer_sum_squares(Optimizer *optimizer, Tensor tensor) {
     return read_squares(optimizer);
 }
 
+static void muon_update_matrix(Optimizer *optimizer, const Muon *muon, Range rows, ShardAxis axis) {
+    const ArenaMark mark = scratch_mark(optimizer->params->device);
+    const int64_t ranks = axis == SHARD_ROWS ? optimizer->params->layout->tensor.size : 1;
+    // Kimi's scaling gives the update AdamW's size, so that one learning rate serves both.
+    const double size = 0.2 * sqrt((double)max_i64(rows.count * ranks, muon->param->spec.cols));
+    optimizer_change_rows(optimizer, muon->param, rows.first, rows.count,
+                          1 - optimizer->rate * muon->settings->weight_decay,
+                          -optimizer->rate * size, muon_direction(muon, rows, axis));
+    device_release(optimizer->params->device, mark);
+}
+
+static void muon_update(Optimizer *optimizer, const Param *param, double grad_scale) {
+    const Muon muon = {&optimizer->settings->optimizer,   optimizer->comm,    param,
+                       optimizer->states[param->index].m, optimizer->squares, grad_scale};
+    const ParamSpec *spec = &param->spec;
+    const bool by_head = spec->head_rows[0] && optimizer->settings->optimizer.split_heads;
+    const bool whole = by_head || spec->experts || optimizer->params->layout->tensor.size == 1;
+    for (int64_t row = 0; row < param->rows;) { // an expert or a head at a time
+        for (int part = 0; part < 2; part++) {
+            const Range rows = {row,
+                                by_head ? spec->head_rows[part] : param->part_rows[part].count};
+            if (range_overlap(rows, param->own).count)
+                muon_update_matrix(optimizer, &muon, rows, whole ? SHARD_NONE : spec->shard);
+            row += rows.count;
+        }
+    }
+}
+
 static void update(Optimizer *optimizer, const Param *param, double grad_norm) {
     const OptimizerSettings *s = &optimizer->settings->optimizer;
     const ParamState *state = &optimizer->states[param->index];
@@ -220,6 +248,33 @@ double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite) {
     if (isfinite(norm))
         optimizer->last_norms[optimizer->leader] = norm;
     return norm;
+}
+
+static void clip_head(Optimizer *optimizer, const Attention *attention, int64_t head,
+                      double scale) {
+    ClippedRows clipped[MAX_CLIPPED_RANGES];
+    const int count =
+        attention->kind->clip_head(attention, &optimizer->settings->model, head, scale, clipped);
+    for (const ClippedRows *c = clipped; c < clipped + count; c++)
+        optimizer_change_rows(optimizer, c->param, c->rows.first, c->rows.count, c->scale, 0,
+                              (Tensor){0});
+}
+
+void optimizer_qk_clip(Optimizer *optimizer, const Model *model) {
+    enum { PIECE = 256 }; // each read waits for the device
+    const double limit = optimizer->settings->optimizer.qk_clip;
+    for (int64_t i = 0; i < model->layer_count; i++) {
+        const Attention *attention = &model->layers[i].attention;
+        const int64_t heads = attention->max_logits.cols;
+        float largest[PIECE];
+        for (int64_t head = 0; head < heads; head++) {
+            if (head % PIECE == 0)
+                device_read(model->device, largest,
+                            tensor_cols(attention->max_logits, head, min_i64(PIECE, heads - head)));
+            if (largest[head % PIECE] > limit)
+                clip_head(optimizer, attention, head, limit / largest[head % PIECE]);
+        }
+    }
 }
 
 SliceList optimizer_state(const Optimizer *optimizer) {

@@ -58,6 +58,9 @@ void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup leader);
 // gradient's norm.
 double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite);
 
+// QK-clip: rescales each head whose maximum attention logit in this step exceeded the limit.
+void optimizer_qk_clip(Optimizer *optimizer, const Model *model);
+
 // rows = keep * rows + factor * x, in whatever form the weights are kept. x is optional. Rows
 // that this rank does not own are left alone.
 void optimizer_change_rows(Optimizer *optimizer, const Param *param, int64_t first_row,

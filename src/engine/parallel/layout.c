@@ -1,5 +1,9 @@
 #include "engine/parallel/layout.h"
 
+#include <stdlib.h>
+
+#include "engine/comm/collectives.h"
+
 // Of `size` ranks that are `stride` apart, in a job that is cut into such groups.
 static Group group_around(int rank, int64_t stride, int64_t size) {
     const int index = (int)(rank / stride % size);
@@ -37,4 +41,71 @@ char *layout_describe(const Layout *l) {
                          "domains of %d",
                          l->world.size, l->tensor.size, l->sequence.size / l->tensor.size,
                          l->data.size, l->pipeline.size, l->experts.size, l->domain);
+}
+
+Group across_domains(const Layout *layout) {
+    const Group ranks = layout->experts;
+    const int domain = layout->domain;
+    return (Group){ranks.first + ranks.index % domain, domain, ranks.size / domain,
+                   ranks.index / domain};
+}
+
+Group within_domain(const Layout *layout) {
+    const int place = layout->experts.index % layout->domain;
+    return (Group){layout->world.index - place, 1, layout->domain, place};
+}
+
+static int neighbour(Group stages, bool next) {
+    return (stages.index + stages.size + (next ? 1 : -1)) % stages.size;
+}
+
+Group pipeline_link(const Layout *layout, bool forward, bool sends) {
+    const Group stages = layout->pipeline;
+    const int own = group_rank(stages, stages.index),
+              other = group_rank(stages, neighbour(stages, forward == sends));
+    return sends ? (Group){own, other - own, 2, 0} : (Group){other, own - other, 2, 1};
+}
+
+static void connect_group(Comm *comm, Channel channel, Group group) {
+    Transport *transport = transport_for(comm->transport, channel);
+    if (group.size > 1)
+        transport->connect(transport, channel, group);
+}
+
+// The links of even senders come first, so that they are made side by side and not in a chain.
+static void connect_links(const Layout *layout, Comm *comm, bool forward) {
+    const Group stages = layout->pipeline;
+    const int last = forward ? stages.size - 1 : 0;
+    const bool is_ring = layout->chunks.count > stages.size;
+    for (int parity = 0; parity < 2; parity++) {
+        for (int sender = parity; sender < stages.size; sender += 2) {
+            const bool sends = sender == stages.index;
+            if ((sends || sender == neighbour(stages, !forward)) && (is_ring || sender != last))
+                connect_group(comm, forward ? CHANNEL_FORWARD : CHANNEL_BACKWARD,
+                              pipeline_link(layout, forward, sends));
+        }
+    }
+}
+
+void groups_connect(const Layout *layout, Comm *comm) {
+    if (!comm->transport || !transport_for(comm->transport, CHANNEL_MODEL)->connect)
+        return;
+    const Group model[] = {layout->tensor, layout->sequence, across_domains(layout),
+                           within_domain(layout)};
+    const Group replicas[] = {layout->stage, layout->tensor_replicas, layout->expert_replicas};
+    for (size_t i = 0; i < COUNT_OF(model); i++)
+        connect_group(comm, CHANNEL_MODEL, model[i]);
+    for (size_t i = 0; i < COUNT_OF(replicas); i++) {
+        connect_group(comm, CHANNEL_WEIGHTS, replicas[i]);
+        connect_group(comm, CHANNEL_GRADIENTS, replicas[i]);
+    }
+    for (int forward = 0; layout->pipeline.size > 1 && forward < 2; forward++)
+        connect_links(layout, comm, forward);
+
+    // On the host's channel, pairs of ranks connect when they first talk.
+    char *counts = allocate((size_t)layout->experts.size, 1);
+    comm_all_gather(comm, layout->experts, counts, 1);
+    free(counts);
+    comm_all_reduce(comm, layout->data, ALL_REDUCE_MAX, &(double){0}, 1);
+    comm_all_reduce(comm, layout->tensor_replicas, ALL_REDUCE_MAX, &(double){0}, 1);
 }

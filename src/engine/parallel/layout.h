@@ -2,7 +2,7 @@
 // and pipeline place, so the ranks that talk most are neighbours.
 #pragma once
 
-#include "engine/comm/transport.h"
+#include "engine/comm/comm.h"
 #include "engine/parallel/model_chunks.h"
 
 typedef struct {
@@ -27,3 +27,14 @@ bool layout_has_block(const Layout *layout, int64_t block);
 
 // The sizes of its axes, in words. The caller frees it.
 char *layout_describe(const Layout *layout);
+
+// The expert ranks that have this one's place in their domains, and those of its own domain.
+Group across_domains(const Layout *layout);
+Group within_domain(const Layout *layout);
+
+// A sender and its receiver, one of which is this rank. Each direction of each link is a group of
+// its own, so that no send holds up a receive.
+Group pipeline_link(const Layout *layout, bool forward, bool sends);
+
+// Collective. Has the transport set up all that a step will use, and take the memory for it.
+void groups_connect(const Layout *layout, Comm *comm);

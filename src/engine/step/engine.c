@@ -5,7 +5,6 @@
 #include "base/random.h"
 #include "engine/model/flops.h"
 #include "engine/model/slices.h"
-#include "engine/optim/muon.h"
 
 static void build(Engine *engine) {
     model_create(&engine->model, &engine->device, &engine->comm, &engine->layout, engine->settings,
@@ -138,9 +137,8 @@ void engine_close(Engine *engine) {
 
 Losses engine_run(Engine *engine, const GlobalBatch *batch) {
     const EngineSettings *settings = engine->settings;
-    const Feed feed = {batch->source, batch->first, batch->count, &engine->model, &engine->batch};
     const StepContext step_context = {
-        .counts = feed_counts(&feed),
+        .counts = global_batch_counts(batch, &engine->model, &engine->batch),
         .stage = dsa_phase_at(settings, batch->step),
         .learns = batch->learns,
         .measures = batch->measures,
@@ -149,7 +147,7 @@ Losses engine_run(Engine *engine, const GlobalBatch *batch) {
         .sink = batch->sink,
     };
     model_start_step(&engine->model);
-    pipeline_run(&engine->pipeline, &feed, &step_context);
+    pipeline_run(&engine->pipeline, batch, &step_context);
     if (step_runs_backward(&step_context))
         model_join_tallies(&engine->model);
     return model_losses(&engine->model, &step_context.counts);
@@ -166,7 +164,7 @@ StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {
     result.skipped = !isfinite(result.losses.total) || !isfinite(result.grad_norm);
     if (!result.skipped && engine->optimizer.updated[GROUP_MAIN]) {
         model_balance_routers(&engine->model);
-        muon_clip_heads(&engine->optimizer, &engine->model);
+        optimizer_qk_clip(&engine->optimizer, &engine->model);
     }
     if (!result.skipped)
         data_parallel_all_gather_weights(&engine->replicas, false);

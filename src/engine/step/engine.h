@@ -41,14 +41,6 @@ void engine_dry_step(Engine *engine, DsaPhase stage);
 bool engine_allocate(Engine *engine, Transport *transport, Error *error);
 void engine_close(Engine *engine);
 
-typedef struct {
-    SequenceSource source;
-    int64_t first, count; // which of its sequences
-    int64_t step;         // sets the stage, and keys the random draws
-    bool learns, measures;
-    LogitSink sink;
-} GlobalBatch;
-
 // Collective. Runs the batch as micro-batches, leaving each rank the gradients of its own rows.
 Losses engine_run(Engine *engine, const GlobalBatch *batch);
 

@@ -1,23 +1,22 @@
-// A global batch, dealt in micro-batches to the data ranks in turn.
+// A global batch, and its division into micro-batches, which go to the data-parallel ranks in turn.
 #pragma once
 
-#include "base/batch.h"
-#include "engine/model/batch.h"
-#include "engine/model/model.h"
+#include "engine/model/micro_batch.h"
 
 typedef struct {
     SequenceSource source;
     int64_t first, count; // which of its sequences
-    const Model *model;
-    Batch *micro; // where each is fetched to
-} Feed;
+    int64_t step;         // sets the stage, and keys the random draws
+    bool learns, measures;
+    LogitSink sink;
+} GlobalBatch;
 
-// That each data rank runs. The last may be padded, which keeps its shapes and its memory as
-// planned.
-int64_t feed_micro_batches(const Feed *feed);
+// The number of micro-batches that each data-parallel rank runs. The last may be padded, so that
+// its shapes and memory stay as planned.
+int64_t global_batch_micro_batches(const GlobalBatch *batch, const Model *model);
 
-// Returns the place of its first sequence in the global batch.
-int64_t feed_fetch(const Feed *feed, int64_t micro);
+// Reads this rank's micro-batch `micro` into `out`. Returns the index of its first sequence.
+int64_t global_batch_fetch(const GlobalBatch *batch, const Model *model, int64_t micro, Batch *out);
 
-// Collective: over the whole global batch.
-BatchCounts feed_counts(const Feed *feed);
+// Collective. Counts the tokens of the whole global batch, using `buffer` for the micro-batches.
+BatchCounts global_batch_counts(const GlobalBatch *batch, const Model *model, Batch *buffer);

@@ -2,12 +2,98 @@
 
 #include <stdlib.h>
 
-#include "engine/step/p2p_buffers.h"
+#include "engine/parallel/layout.h"
+
+// The buffers in which activations and their gradients pass between pipeline stages.
+typedef struct {
+    const Model *model;
+    const StepContext *step_context;
+    Tensor memory;   // U8, a row for each
+    Exchange *posts; // the caller's: each one's send or receive
+} P2pBuffers;
+
+// Of what crosses the start of a chunk.
+static StageTensors shapes_at(const P2pBuffers *p, int chunk, bool forward) {
+    return forward ? stage_tensors_before(p->model, p->step_context,
+                                          p->model->layout->chunks.starts[chunk])
+                   : (StageTensors){{stage_gradient_shape(p->model, p->step_context)}};
+}
+
+// Lays the parts out in `memory`, if that is present. Returns their bytes.
+static int64_t lay_out(StageTensors *flow, Tensor memory) {
+    int64_t bytes = 0;
+    for (Tensor *part = flow->parts; part < flow->parts + STAGE_TENSOR_COUNT; part++) {
+        if (part->rows && tensor_present(memory))
+            *part = tensor_carve(memory, bytes, *part);
+        bytes += tensor_room(*part);
+    }
+    return bytes;
+}
+
+static P2pBuffers p2p_buffers_take(const Model *model, const StepContext *step_context,
+                                   Exchange *posts, int count) {
+    P2pBuffers p = {model, step_context, .posts = posts};
+    int64_t bytes = 0;
+    for (int chunk = 1; chunk < model->layout->chunks.count; chunk++) {
+        StageTensors forward = shapes_at(&p, chunk, true), back = shapes_at(&p, chunk, false);
+        bytes = max_i64(bytes, max_i64(lay_out(&forward, p.memory), lay_out(&back, p.memory)));
+    }
+    if (count)
+        p.memory = saved_tensor(model->device, "parcels between stages", DTYPE_U8, count, bytes);
+    return p;
+}
+
+static Tensor p2p_buffer(const P2pBuffers *p, int number) {
+    return tensor_rows(p->memory, number, 1);
+}
+
+static void post(const P2pBuffers *p, int number, bool forward, bool sends, int64_t bytes) {
+    const Group link = pipeline_link(p->model->layout, forward, sends);
+    Exchange *exchange = &p->posts[number];
+    *exchange = exchange_open(p->model->comm, forward ? CHANNEL_FORWARD : CHANNEL_BACKWARD, link);
+    (sends ? send_tensor : receive_tensor)(exchange, sends,
+                                           tensor_cols(p2p_buffer(p, number), 0, bytes));
+    exchange_start(exchange);
+}
+
+static StageTensors input_shapes(const P2pBuffers *p, const Action *action) {
+    return shapes_at(p, action->chunk, action->serves == ACTION_FORWARD);
+}
+
+static void reclaim(const P2pBuffers *p, int number) {
+    await(p->model->device, &p->posts[number]);
+    device_renew(p->model->device, p2p_buffer(p, number));
+}
+
+static void p2p_buffers_receive(const P2pBuffers *p, const Action *action) {
+    StageTensors shapes = input_shapes(p, action);
+    reclaim(p, action->in);
+    post(p, action->in, action->serves == ACTION_FORWARD, false, lay_out(&shapes, (Tensor){0}));
+}
+
+static StageTensors p2p_buffers_open(const P2pBuffers *p, const Action *action) {
+    StageTensors flow = input_shapes(p, action);
+    await(p->model->device, &p->posts[action->in]);
+    lay_out(&flow, p2p_buffer(p, action->in));
+    return flow;
+}
+
+static void p2p_buffers_send(const P2pBuffers *p, const Action *action, const StageTensors *flow) {
+    const bool forward = action->kind == ACTION_FORWARD;
+    StageTensors packed = shapes_at(p, action->chunk + forward, forward);
+    reclaim(p, action->out);
+    const int64_t bytes = lay_out(&packed, p2p_buffer(p, action->out));
+    for (StageTensor part = 0; part < STAGE_TENSOR_COUNT; part++) {
+        if (tensor_present(packed.parts[part]))
+            device_copy(p->model->device, packed.parts[part], flow->parts[part]);
+    }
+    post(p, action->out, forward, true, bytes);
+}
 
 typedef struct {
     Pipeline *pipeline;
     const PipelineSchedule *table;
-    const Feed *feed;
+    const GlobalBatch *batch;
     const StepContext *step_context;
     P2pBuffers p2p_buffers;
     Tensor berths; // absent if activations can be freed in turn
@@ -54,13 +140,12 @@ static void visit_blocks(const Run *run, const Action *action, Tensor gradient) 
     }
 }
 
-static void go_forward(const Run *run, const Action *action, const Batch *batch,
-                       int64_t first_sequence) {
+static void go_forward(const Run *run, const Action *action, int64_t first_sequence) {
     Pipeline *pipeline = run->pipeline;
     Model *model = pipeline->model;
     MicroBatch *flight = &pipeline->flights[action->slot];
     const Range blocks = blocks_of(pipeline, action->chunk);
-    micro_batch_begin(flight, model, run->step_context, blocks, batch, first_sequence);
+    micro_batch_begin(flight, model, run->step_context, blocks, pipeline->buffer, first_sequence);
     if (action->in != NO_P2P_BUFFER) {
         flight->flow = p2p_buffers_open(&run->p2p_buffers, action);
         // The parcel lasts only through this action. Later embeddings may just be passing through.
@@ -108,7 +193,9 @@ static void act(const Run *run, const Action *action, ArenaMark saved) {
                                                    run->pipeline->chunk_bytes[action->chunk]));
             device->slot_memory = &slot_memory;
         }
-        go_forward(run, action, run->feed->micro, feed_fetch(run->feed, action->micro));
+        go_forward(run, action,
+                   global_batch_fetch(run->batch, run->pipeline->model, action->micro,
+                                      run->pipeline->buffer));
         device->slot_memory = NULL;
         if (!run->table->backward)
             device_release(device, saved);
@@ -128,27 +215,22 @@ static PipelineSchedule make_table(Pipeline *pipeline, int64_t micro_batches, bo
     return table;
 }
 
-static Run start_run(Pipeline *pipeline, const PipelineSchedule *table, const Feed *feed,
-                     const StepContext *step_context) {
-    Run run = {
-        pipeline, table, feed, step_context,
-        p2p_buffers_take(pipeline->model, step_context, pipeline->posts, table->p2p_buffers)};
-    if (table->slots_bytes)
-        run.berths = saved_tensor(pipeline->model->device, "micro-batches in flight", DTYPE_U8, 1,
-                                  table->slots_bytes);
-    return run;
-}
-
-void pipeline_run(Pipeline *pipeline, const Feed *feed, const StepContext *step_context) {
+void pipeline_run(Pipeline *pipeline, const GlobalBatch *batch, const StepContext *step_context) {
     Device *device = pipeline->model->device;
     const PipelineSchedule *usual = &pipeline->tables[step_runs_backward(step_context)];
     PipelineSchedule other = {0}; // as for validation
-    if (feed_micro_batches(feed) != usual->micro_batches)
-        other = make_table(pipeline, feed_micro_batches(feed), step_runs_backward(step_context));
+    const int64_t micro_batches = global_batch_micro_batches(batch, pipeline->model);
+    if (micro_batches != usual->micro_batches)
+        other = make_table(pipeline, micro_batches, step_runs_backward(step_context));
     REQUIRE(other.slots <= pipeline->tables[true].slots);
 
     const ArenaMark before = saved_mark(device);
-    const Run run = start_run(pipeline, other.actions ? &other : usual, feed, step_context);
+    Run run = {pipeline, other.actions ? &other : usual, batch, step_context};
+    run.p2p_buffers =
+        p2p_buffers_take(pipeline->model, step_context, pipeline->posts, run.table->p2p_buffers);
+    if (run.table->slots_bytes)
+        run.berths =
+            saved_tensor(device, "micro-batches in flight", DTYPE_U8, 1, run.table->slots_bytes);
     const ArenaMark saved = saved_mark(device);
     const ActionFilter filter = pipeline->filter;
     for (const Action *a = run.table->actions; a < run.table->actions + run.table->count; a++) {
@@ -157,7 +239,8 @@ void pipeline_run(Pipeline *pipeline, const Feed *feed, const StepContext *step_
     }
     if (filter.admits)
         filter.admits(filter.context, run.table, NULL);
-    p2p_buffers_finish(&run.p2p_buffers);
+    for (int number = 0; number < run.p2p_buffers.memory.rows; number++)
+        await(device, &pipeline->posts[number]);
     data_parallel_finish_grad_sync(pipeline->replicas);
     device_release(device, before);
     pipeline_schedule_free(&other);
@@ -175,8 +258,7 @@ static void provide_flights(Pipeline *pipeline, int count) {
         pipeline->flights[i].layers = pipeline->records + i * longest;
 }
 
-static int64_t measure_chunk(Pipeline *pipeline, int chunk, const StepContext *step_context,
-                             const Batch *batch) {
+static int64_t measure_chunk(Pipeline *pipeline, int chunk, const StepContext *step_context) {
     Device *device = pipeline->model->device;
     const ArenaMark mark = saved_mark(device);
     Action action = {ACTION_FORWARD, ACTION_FORWARD, chunk, .in = chunk ? 0 : NO_P2P_BUFFER,
@@ -186,18 +268,18 @@ static int64_t measure_chunk(Pipeline *pipeline, int chunk, const StepContext *s
                      p2p_buffers_take(pipeline->model, step_context, &(Exchange){0}, 1)};
     Arena slot_memory = arena_dry();
     device->slot_memory = &slot_memory;
-    go_forward(&run, &action, batch, 0);
+    go_forward(&run, &action, 0);
     device->slot_memory = NULL;
     data_parallel_finish_grad_sync(pipeline->replicas);
     device_release(device, mark);
     return slot_memory.peak.bytes;
 }
 
-void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *replicas, const Batch *batch) {
+void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *replicas, Batch *buffer) {
     const EngineSettings *settings = model->settings;
     const Layout *layout = model->layout;
     const Group stages = layout->pipeline;
-    *pipeline = (Pipeline){model, replicas};
+    *pipeline = (Pipeline){model, replicas, buffer};
     provide_flights(pipeline, 1);
     for (DsaPhase stage = 0; stages.size > 1 && stage < PHASE_COUNT; stage++) {
         const StepContext step_context = {.stage = stage, .learns = true};
@@ -205,8 +287,8 @@ void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *replicas, c
              dsa_has_phase(settings, stage) && step_runs_backward(&step_context) &&
              chunk < layout->chunks.count;
              chunk += stages.size)
-            pipeline->chunk_bytes[chunk] = max_i64(
-                pipeline->chunk_bytes[chunk], measure_chunk(pipeline, chunk, &step_context, batch));
+            pipeline->chunk_bytes[chunk] = max_i64(pipeline->chunk_bytes[chunk],
+                                                   measure_chunk(pipeline, chunk, &step_context));
     }
     const int64_t micro_batches =
         settings->train.global_batch / settings->train.micro_batch / layout->data.size;

@@ -1,7 +1,6 @@
 // Runs a stage's timetable. One stage alone has a timetable too: each micro-batch there and back.
 #pragma once
 
-#include "engine/model/micro_batch.h"
 #include "engine/parallel/data_parallel.h"
 #include "engine/parallel/pipeline_schedule.h"
 #include "engine/step/global_batch.h"
@@ -16,6 +15,7 @@ typedef struct {
 typedef struct {
     Model *model;
     DataParallel *replicas;
+    Batch *buffer;                   // the host memory that each micro-batch is read into
     int64_t chunk_bytes[MAX_CHUNKS]; // what this stage's keep for a micro-batch's backward pass
     PipelineSchedule tables[2]; // for the recipe's global batch: forward only (for an indexer's
                                 // warm-up), and both ways
@@ -28,7 +28,7 @@ typedef struct {
 
 // The model must be dry, since this measures its chunks. The pipeline then serves a real model at
 // the same address too.
-void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *replicas, const Batch *batch);
+void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *replicas, Batch *buffer);
 void pipeline_free(Pipeline *pipeline);
 
-void pipeline_run(Pipeline *pipeline, const Feed *feed, const StepContext *step_context);
+void pipeline_run(Pipeline *pipeline, const GlobalBatch *batch, const StepContext *step_context);

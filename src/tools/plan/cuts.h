@@ -3,8 +3,15 @@
 // then do the widths, with the sequence.
 #pragma once
 
-#include "engine/model/divisibility.h"
-#include "tools/plan/proxy.h"
+#include "tools/plan/plan.h"
+
+typedef struct {
+    int64_t parameters; // 0 for any number
+    bool memory;        // whether it must fit the hardware
+    const Hardware *hardware;
+    const char *hardware_name; // for the recipe; NULL for the machine that it runs on
+    int64_t devices;           // 0 for the fewest that the command line's layout needs
+} Budget;
 
 typedef struct {
     const Draft *draft;

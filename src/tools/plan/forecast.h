@@ -1,7 +1,7 @@
 // The time of a step: the ledgers' work at the hardware's prices, played through the pipeline.
 #pragma once
 
-#include "tools/plan/plan.h"
+#include "tools/plan/plan_types.h"
 
 // The hardware may differ from the plan's in its speeds.
 Forecast forecast_step(const Plan *plan, const Hardware *hardware);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "config/recipe.h"
+#include "engine/backend/backend.h"
 #include "tools/plan/work.h"
 
 enum { HARDWARE_VERSION = 1 };
@@ -38,12 +39,6 @@ typedef struct {
 
 extern const Setting HARDWARE_SETTINGS[]; // ends with a NULL key
 
-// With the table's defaults, and no name.
-Hardware hardware_default(HardwareKind kind);
-
-// Gives the rates that were left open their defaults.
-void hardware_complete(Hardware *hardware);
-
 // `name` is a file, a profile in hardware_folder(), or a shipped one. Free the hardware whether or
 // not this succeeds.
 bool hardware_read(Hardware *hardware, const char *name, const Notes *notes, Error *error);
@@ -60,3 +55,12 @@ char *hardware_folder(void);
 // The path of the user's own profile of that name, in any letter case, or NULL. The caller frees
 // it.
 char *hardware_own_file(const char *name);
+
+#define LOCAL_HARDWARE "local"
+
+// From its peaks alone, which give a rough forecast.
+Hardware local_hardware(const Backend *backend, Roofline roofline);
+
+// The recipe's cluster.hardware. This machine's has the memory that is available now, and is the
+// stored profile if that still suits. Free the hardware whether or not this succeeds.
+bool hardware_for(Hardware *hardware, const Recipe *recipe, const Notes *notes, Error *error);

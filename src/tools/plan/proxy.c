@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "config/differences.h"
 #include "run/train/footprint.h"
-#include "tools/plan/cuts.h"
 #include "tools/plan/largest.h"
 
 static const char LAYERS_KEY[] = "model.num_hidden_layers";

@@ -43,3 +43,7 @@ const char *payload_name(MessageKind payload);
 
 // Of a whole step.
 Traffic step_costs_traffic(const StepCosts *step_costs, MessageKind payload);
+
+// An upper estimate, from NCCL 2.28's source and default settings. Blocks of `domain` consecutive
+// ranks share NVLink.
+int64_t nccl_buffer_bytes(const Layout *layout, int domain);

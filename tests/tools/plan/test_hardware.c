@@ -6,7 +6,6 @@
 #include "support/plans.h"
 #include "tools/plan/calibrate.h"
 #include "tools/plan/least_squares.h"
-#include "tools/plan/local.h"
 
 #define NEW_CHIP "memory_gib: 100\nmemory_gb_per_s: 4000\nbf16_tflops: 1000\n"
 

@@ -7,7 +7,6 @@
 #include "support/random_layouts.h"
 #include "tools/plan/largest.h"
 #include "tools/plan/search.h"
-#include "tools/plan/space.h"
 #include "tools/plan/suggestions.h"
 
 #define ON(hardware, devices) " cluster.hardware=" #hardware " cluster.devices=" #devices " "
