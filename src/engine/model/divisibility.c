@@ -6,11 +6,16 @@
 
 #include "engine/model/attention/attention.h"
 
-static const char *const AXIS_NAMES[AXES] = {"tp", "cp", "pp", "ep", "vp"};
+const char *const AXIS_KEYS[AXES] = {"parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep",
+                                     "parallel.vp"};
 
 // Of the model: one data rank's worth.
 static int64_t ranks_of_a_copy(Sizes sizes) {
     return sizes.n[TP] * sizes.n[CP] * sizes.n[PP];
+}
+
+int64_t data_parallel_size(Sizes sizes, int64_t ranks) {
+    return max_i64(ranks / ranks_of_a_copy(sizes), 1);
 }
 
 static bool divides(const char *part, int64_t count, const char *whole, int64_t total,
@@ -132,9 +137,9 @@ static void print_layout(FILE *text, const EngineSettings *settings, Sizes sizes
     fputs("\n ", text);
     for (int axis = 0; axis < AXES; axis++) {
         if (sizes.n[axis] > 1 || wanted.n[axis] > 1)
-            fprintf(text, " parallel.%s=%lld", AXIS_NAMES[axis], (long long)sizes.n[axis]);
+            fprintf(text, " %s=%lld", AXIS_KEYS[axis], (long long)sizes.n[axis]);
     }
-    const int64_t each = settings->train.global_batch / (ranks / ranks_of_a_copy(sizes)),
+    const int64_t each = settings->train.global_batch / data_parallel_size(sizes, ranks),
                   micro = settings->train.micro_batch;
     if (micro && each % micro)
         fprintf(text, " train.micro_batch=%lld", (long long)common_divisor(each, micro));
@@ -163,7 +168,7 @@ static void print_other_ways(FILE *text, const EngineSettings *settings, Sizes w
 
     EngineSettings larger = *settings;
     const int64_t step =
-        max_i64(ranks / ranks_of_a_copy(wanted), 1) * max_i64(settings->train.micro_batch, 1);
+        data_parallel_size(wanted, ranks) * max_i64(settings->train.micro_batch, 1);
     larger.train.global_batch = round_up(settings->train.global_batch, step);
     if (check_divisible(&larger, wanted, ranks, given, &unused))
         fprintf(text, "\na global batch of %lld sequences would divide",

@@ -9,6 +9,10 @@ typedef struct {
     int64_t n[AXES];
 } Sizes;
 
+extern const char *const AXIS_KEYS[AXES];
+
+int64_t data_parallel_size(Sizes sizes, int64_t ranks);
+
 // The least divisor above `after`, or 0.
 int64_t next_divisor(int64_t number, int64_t after);
 

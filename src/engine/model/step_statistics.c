@@ -38,14 +38,14 @@ static void join_loads(Model *model) {
     const int64_t experts = model->settings->model.n_routed_experts;
     union {
         int64_t count;
-        double real;
+        double value;
     } *loads = (void *)model->host_loads;
     const int64_t total = model_expert_loads(model, &loads->count) * experts;
     for (int64_t i = 0; i < total; i++)
-        loads[i].real = (double)loads[i].count;
-    comm_all_reduce(model->comm, model->layout->world, ALL_REDUCE_SUM, &loads->real, total);
+        loads[i].value = (double)loads[i].count;
+    comm_all_reduce(model->comm, model->layout->world, ALL_REDUCE_SUM, &loads->value, total);
     for (int64_t i = 0; i < total; i++)
-        loads[i].count = (int64_t)loads[i].real;
+        loads[i].count = (int64_t)loads[i].value;
     for (int64_t i = 0; i < model->layer_count; i++) {
         if (model->layers[i].has_experts) {
             device_write(model->device, model->layers[i].moe.load, loads);

@@ -5,9 +5,6 @@
 
 #include "engine/backend/ops.h"
 
-static const char *const AXIS_KEYS[AXES] = {"parallel.tp", "parallel.cp", "parallel.pp",
-                                            "parallel.ep", "parallel.vp"};
-
 static Sizes sizes_of(const Recipe *r) {
     const ParallelSettings *p = &r->parallel;
     Chunks chunks;
@@ -18,13 +15,10 @@ static Sizes sizes_of(const Recipe *r) {
                             : 1}};
 }
 
-static int64_t data_ranks(Sizes s, int64_t devices) {
-    return max_i64(devices / (s.n[TP] * s.n[CP] * s.n[PP]), 1);
-}
-
 // First by the kinds of parallelism that it keeps, then by its expert ranks, which cut the most.
 static double likeness(const Recipe *recipe, int64_t devices, Sizes s, Sizes wanted) {
-    double score = (double)s.n[EP] / (double)wanted.n[EP] / 2 + (data_ranks(s, devices) > 1);
+    double score =
+        (double)s.n[EP] / (double)wanted.n[EP] / 2 + (data_parallel_size(s, devices) > 1);
     for (Axis axis = 0; axis < VP; axis++) {
         const bool allowed = recipe_pins(recipe, AXIS_KEYS[axis]) ? s.n[axis] == wanted.n[axis]
                              : axis == PP                         ? s.n[axis] <= wanted.n[axis]
@@ -300,7 +294,7 @@ static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
         const int64_t micro = max_i64(r->train.micro_batch, 1),
                       each = r->train.global_batch / recipe_data_ranks(r) / micro;
         change(c, draft, "train.global_batch", r->train.global_batch,
-               data_ranks(c->sizes, c->devices) * micro *
+               data_parallel_size(c->sizes, c->devices) * micro *
                    max_i64(1, min_i64(each, 2 * c->sizes.n[PP])));
     }
 }

@@ -78,9 +78,9 @@ static int64_t value_at(const Space *s, Point p, Knob knob) {
 static bool divides(const Space *s, Point p) {
     const Sizes sizes = {{value_at(s, p, KNOB_TP), value_at(s, p, KNOB_CP), value_at(s, p, KNOB_PP),
                           value_at(s, p, KNOB_EP), value_at(s, p, KNOB_VP)}};
-    const int64_t copy = sizes.n[TP] * sizes.n[CP] * sizes.n[PP];
     return check_divisible(&s->recipe.engine, sizes, s->devices, 0, &(Error){0}) &&
-           s->recipe.train.global_batch / (s->devices / copy) % value_at(s, p, KNOB_MICRO_BATCH) ==
+           s->recipe.train.global_batch / data_parallel_size(sizes, s->devices) %
+                   value_at(s, p, KNOB_MICRO_BATCH) ==
                0;
 }
 

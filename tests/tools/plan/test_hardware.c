@@ -5,7 +5,6 @@
 #include "engine/backend/cuda/cublas_versions.h"
 #include "support/plans.h"
 #include "tools/plan/calibrate.h"
-#include "tools/plan/least_squares.h"
 
 #define NEW_CHIP "memory_gib: 100\nmemory_gb_per_s: 4000\nbf16_tflops: 1000\n"
 
