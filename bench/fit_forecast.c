@@ -26,14 +26,14 @@ static const struct {
 typedef struct {
     Hardware hardware;
     Plan plan;
-} Subject;
+} PlannedRun;
 
 static double *fitted(Achieved *achieved, size_t index) {
     return (double *)((char *)achieved + FITTED[index].offset);
 }
 
 // Where recomputation is not published, it is the least with which the plan fits.
-static bool plan_run(Subject *s, const PublishedRun *run, Error *error) {
+static bool plan_run(PlannedRun *s, const PublishedRun *run, Error *error) {
     Draft draft = {run->recipe};
     Recipe recipe;
     draft_set_words(&draft, run->settings);
@@ -51,7 +51,7 @@ static bool plan_run(Subject *s, const PublishedRun *run, Error *error) {
     return ok;
 }
 
-static double forecast(const Subject *s, Achieved achieved) {
+static double forecast(const PlannedRun *s, Achieved achieved) {
     Hardware hardware = s->hardware;
     hardware.achieved = achieved;
     return forecast_step(&s->plan, &hardware).tokens_per_s_per_device;
@@ -63,7 +63,7 @@ static bool is_called(size_t run, const char *name) {
 
 // Nearly the sum of the log errors' sizes, so that a few far-off runs decide little. The guesses
 // count for as much as one run, and hold what the runs say nothing about.
-static double misfit(const Subject *subjects, Achieved achieved, const char *held_out) {
+static double fit_loss(const PlannedRun *runs, Achieved achieved, const char *held_out) {
     double sum = 0;
     for (size_t i = 0; i < COUNT_OF(FITTED); i++)
         sum += 0.2 * pow(log(*fitted(&achieved, i) / FITTED[i].guess), 2);
@@ -71,7 +71,7 @@ static double misfit(const Subject *subjects, Achieved achieved, const char *hel
         const double *published = PUBLISHED_RUNS[run].tokens_per_s;
         const double speed = is_called(run, held_out) || PUBLISHED_RUNS[run].aside
                                  ? 0
-                                 : forecast(&subjects[run], achieved);
+                                 : forecast(&runs[run], achieved);
         for (int i = 0; speed > 0 && i < MAX_REPEATS && published[i] > 0; i++)
             sum += hypot(log(speed / published[i]), 0.05);
     }
@@ -88,18 +88,18 @@ static Achieved moved(Achieved achieved, size_t move, double stride) {
 
 // A compass search in the logarithms, by two moves at a time, since one figure often offsets
 // another.
-static Achieved fit(const Subject *subjects, const char *held_out) {
-    Achieved best = subjects[0].hardware.achieved;
+static Achieved fit(const PlannedRun *runs, const char *held_out) {
+    Achieved best = runs[0].hardware.achieved;
     for (size_t i = 0; i < COUNT_OF(FITTED); i++)
         *fitted(&best, i) = FITTED[i].guess;
-    double least = misfit(subjects, best, held_out);
+    double least = fit_loss(runs, best, held_out);
     for (double stride = 0.2; stride > 0.01;) {
         const double before = least;
         for (size_t first = 0; first < MOVES; first++) {
             for (size_t second = first; second < MOVES; second++) {
-                const Achieved trial = moved(moved(best, first, stride), second, stride);
-                const double found = misfit(subjects, trial, held_out);
-                best = found < least - 1e-3 ? trial : best;
+                const Achieved candidate = moved(moved(best, first, stride), second, stride);
+                const double found = fit_loss(runs, candidate, held_out);
+                best = found < least - 1e-3 ? candidate : best;
                 least = found < least - 1e-3 ? found : least;
             }
         }
@@ -132,12 +132,12 @@ static bool begins_group(size_t run) {
     return run == 0 || !is_called(run - 1, PUBLISHED_RUNS[run].name);
 }
 
-static double report_held_out(const Subject *subjects) {
+static double report_held_out(const PlannedRun *runs) {
     Achieved fits[RUNS];
 #pragma omp parallel for schedule(dynamic)
     for (size_t run = 0; run < RUNS; run++) {
         if (begins_group(run))
-            fits[run] = fit(subjects, PUBLISHED_RUNS[run].name);
+            fits[run] = fit(runs, PUBLISHED_RUNS[run].name);
     }
     Errors errors = {0}, tuned = {0};
     puts("| Runs | How many | Error when held out |\n|---|---|---|");
@@ -145,7 +145,7 @@ static double report_held_out(const Subject *subjects) {
         const size_t before = errors.count;
         double range[2] = {INFINITY, -INFINITY};
         for (end = first; end < RUNS && is_called(end, PUBLISHED_RUNS[first].name); end++)
-            add_errors(&errors, end, forecast(&subjects[end], fits[first]), range);
+            add_errors(&errors, end, forecast(&runs[end], fits[first]), range);
         for (size_t i = before; !PUBLISHED_RUNS[first].aside && i < errors.count; i++)
             tuned.sizes[tuned.count++] = errors.sizes[i];
         printf("| %s%s | %zu | %+.0f%%", PUBLISHED_RUNS[first].aside ? "Set aside: " : "",
@@ -161,12 +161,12 @@ static double report_held_out(const Subject *subjects) {
     return median_error(&tuned);
 }
 
-static double report_shipped(const Subject *subjects) {
-    Achieved best = fit(subjects, NULL), shipped = subjects[0].hardware.achieved;
+static double report_shipped(const PlannedRun *runs) {
+    Achieved best = fit(runs, NULL), shipped = runs[0].hardware.achieved;
     Errors errors = {0};
     for (size_t run = 0; run < RUNS; run++) {
         if (!PUBLISHED_RUNS[run].aside)
-            add_errors(&errors, run, forecast(&subjects[run], shipped), (double[2]){0});
+            add_errors(&errors, run, forecast(&runs[run], shipped), (double[2]){0});
     }
     printf("as shipped: the median error is %.1f%%\n\n| Key | Fitted to all | Shipped "
            "|\n|---|---|---|\n",
@@ -178,21 +178,21 @@ static double report_shipped(const Subject *subjects) {
 }
 
 int main(void) {
-    Subject *subjects = allocate(RUNS, sizeof *subjects);
+    PlannedRun *runs = allocate(RUNS, sizeof *runs);
     Error error;
     bool ok = true;
     for (size_t run = 0; ok && run < RUNS; run++) {
-        if (!(ok = plan_run(&subjects[run], &PUBLISHED_RUNS[run], &error)))
+        if (!(ok = plan_run(&runs[run], &PUBLISHED_RUNS[run], &error)))
             fprintf(stderr, "%s: %s\n", PUBLISHED_RUNS[run].name, error.message);
     }
     if (ok) {
-        const double held_out = report_held_out(subjects);
-        ok = fmax(held_out, report_shipped(subjects)) < 0.15;
+        const double held_out = report_held_out(runs);
+        ok = fmax(held_out, report_shipped(runs)) < 0.15;
     }
     for (size_t run = 0; run < RUNS; run++) {
-        plan_free(&subjects[run].plan);
-        hardware_free(&subjects[run].hardware);
+        plan_free(&runs[run].plan);
+        hardware_free(&runs[run].hardware);
     }
-    free(subjects);
+    free(runs);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -9,7 +9,7 @@
 #include "support/check.h"
 
 typedef enum { KEYS, EXPERTS, TOPK_INDICES, RELU, KINDS } Kind;
-static const char *const KIND_NAMES[KINDS] = {"keys", "experts", "favourite experts",
+static const char *const KIND_NAMES[KINDS] = {"keys", "experts", "top-k indices",
                                               "a side of the ReLU"};
 
 typedef struct {
@@ -195,11 +195,12 @@ typedef struct {
     const float *key;
     double dot, key_length;
     double most; // that the dot could be, for these lengths
-} Product;
+} DotProduct;
 
-static Product product_of(const IndexerTopkArgs *index, int64_t t, int64_t head, int64_t key) {
+static DotProduct dot_product_of(const IndexerTopkArgs *index, int64_t t, int64_t head,
+                                 int64_t key) {
     const int64_t width = index->keys.cols;
-    Product p = {tensor_at(index->queries, t, head * width), tensor_at(index->keys, key, 0)};
+    DotProduct p = {tensor_at(index->queries, t, head * width), tensor_at(index->keys, key, 0)};
     double query_squares = 0, key_squares = 0;
     for (int64_t i = 0; i < width; i++) {
         p.dot += (double)p.query[i] * p.key[i];
@@ -211,7 +212,7 @@ static Product product_of(const IndexerTopkArgs *index, int64_t t, int64_t head,
     return p;
 }
 
-static bool is_near_zero(const Product *p) {
+static bool is_near_zero(const DotProduct *p) {
     return fabs(p->dot) < tape.drift * p->most;
 }
 
@@ -223,7 +224,7 @@ typedef struct {
 static Score score_of_key(const IndexerTopkArgs *index, int64_t t, int64_t key) {
     Score score = {0};
     for (int64_t head = 0; head < index->weights.cols; head++) {
-        const Product p = product_of(index, t, head, key);
+        const DotProduct p = dot_product_of(index, t, head, key);
         const double weight = get(index->weights, t, head);
         score.value += weight * fmax(0, p.dot);
         if (p.dot > 0 || is_near_zero(&p))
@@ -235,10 +236,10 @@ static Score score_of_key(const IndexerTopkArgs *index, int64_t t, int64_t key) 
 
 // Whether drift could put query t's key `left_out` in the place of a key that it chose.
 static bool could_replace_one(const IndexerTopkArgs *index, int64_t t, int64_t left_out) {
-    const Score rival = score_of_key(index, t, left_out);
+    const Score other = score_of_key(index, t, left_out);
     for (int64_t i = 0; i < index->selection.cols; i++) {
         const Score chosen = score_of_key(index, t, *index_at(index->selection, t, i));
-        if (fabs(chosen.value - rival.value) < chosen.slack + rival.slack)
+        if (fabs(chosen.value - other.value) < chosen.slack + other.slack)
             return true;
     }
     return false;
@@ -313,7 +314,7 @@ void __wrap_op_indexer_topk(Device *device, const IndexerTopkArgs *args) {
 
 // The op does not show which side it takes. So the query moves along the key, just until the dot
 // is on the recorded side in any order of summing.
-static void settle_relu(const Product *p, int64_t width) {
+static void settle_relu(const DotProduct *p, int64_t width) {
     float *inputs = allocate(2 * (size_t)width, sizeof *inputs);
     memcpy(inputs, p->query, (size_t)width * sizeof *inputs);
     memcpy(inputs + width, p->key, (size_t)width * sizeof *inputs);
@@ -336,9 +337,9 @@ void __wrap_op_index_loss(Device *device, const IndexLossArgs *args) {
         for (int64_t t = 0; t < index.queries.rows; t++) {
             const int64_t keys = count_keys(index.selection, &index.causal_mask, t);
             for (int64_t i = 0; i < keys * heads; i++) {
-                const Product p =
-                    product_of(&index, t, i % heads,
-                               key_at(index.selection, &index.causal_mask, t, i / heads));
+                const DotProduct p =
+                    dot_product_of(&index, t, i % heads,
+                                   key_at(index.selection, &index.causal_mask, t, i / heads));
                 if (is_near_zero(&p) && tape.mode == WATCHING)
                     tape.near_ties++;
                 else if (is_near_zero(&p))

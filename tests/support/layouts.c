@@ -42,10 +42,11 @@ Arrays probe_on(int ranks, const char *settings) {
 
 typedef struct {
     const char *recipe, *settings;
-} Order;
+} TrainRequest;
 
 static void train(Job *job, void *context) {
-    const char *name = ((Order *)context)->recipe, *settings = ((Order *)context)->settings;
+    const char *name = ((TrainRequest *)context)->recipe,
+               *settings = ((TrainRequest *)context)->settings;
     Recipe recipe;
     Trainer *trainer = allocate(1, sizeof *trainer);
     Error error;
@@ -61,7 +62,7 @@ static void train(Job *job, void *context) {
 }
 
 void train_recipe_on(int ranks, const char *recipe, const char *settings, const char *out) {
-    run_ranks(ranks, train, &(Order){recipe, text_of("%s out=%s", settings, out)});
+    run_ranks(ranks, train, &(TrainRequest){recipe, text_of("%s out=%s", settings, out)});
 }
 
 void train_on(int ranks, const char *settings, const char *out) {

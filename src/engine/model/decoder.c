@@ -8,7 +8,7 @@
 // end. So passes have few shapes, and each can be rehearsed.
 enum { BLOCK = 256 };
 
-static Tensor take_cache(const Decoder *decoder, const char *name, int64_t width) {
+static Tensor allocate_cache(const Decoder *decoder, const char *name, int64_t width) {
     Device *device = decoder->model->device;
     const Tensor cache = device_tensor(device, MEMORY_BUFFERS, name, decoder->model->params.dtype,
                                        decoder->capacity, width);
@@ -21,13 +21,13 @@ Decoder decoder_create(Model *model, int64_t capacity) {
     REQUIRE(model->layout->world.size == 1 &&
             model->settings->train.attention == ATTENTION_ABSORBED);
     const Decoder decoder = {model, capacity,
-                             allocate((size_t)config->num_hidden_layers, sizeof(KeyCache))};
+                             allocate((size_t)config->num_hidden_layers, sizeof(KvCache))};
     for (int64_t i = 0; i < config->num_hidden_layers; i++) {
         decoder.caches[i].keys =
-            take_cache(&decoder, "latent cache", attention_shape(config).kv_cache_dim);
+            allocate_cache(&decoder, "latent cache", attention_shape(config).kv_cache_dim);
         if (layer_has_indexer(config, i))
             decoder.caches[i].index_keys =
-                take_cache(&decoder, "indexer cache", config->index_head_dim);
+                allocate_cache(&decoder, "indexer cache", config->index_head_dim);
     }
     return decoder;
 }
@@ -53,27 +53,27 @@ static Pass start_pass(const Decoder *decoder, Range places) {
     Device *device = model->device;
     const int64_t count = places.count;
     const TokenSplit alone = {device, model->comm, model->layout->world, 1, 1};
-    TokenFacts facts = {
+    TokenInfo info = {
         .causal_mask = {.seq_len = min_i64(round_up(range_end(places), BLOCK), decoder->capacity),
                         .run_len = count,
                         .run_starts = {places.first}}};
-    facts.causal_mask.starts = counting(device, "document starts", count, 0, 0);
-    facts.real = counting(device, "padding mask", count, 1, 0);
-    facts.rope_table =
+    info.causal_mask.starts = counting(device, "document starts", count, 0, 0);
+    info.real = counting(device, "padding mask", count, 1, 0);
+    info.rope_table =
         saved_tensor(device, "rope table", DTYPE_F32, count, 2 * model->rope.frequencies.cols);
-    op_rope_table(device, &(RopeTableArgs){facts.rope_table,
+    op_rope_table(device, &(RopeTableArgs){info.rope_table,
                                            counting(device, "positions", count, places.first, 1),
                                            model->rope.frequencies, model->rope.gain});
     return (Pass){.device = device,
                   .config = &model->settings->model,
                   .dtype = model->params.dtype,
                   .tokens = count,
-                  .own = facts,
-                  .wide = facts,
+                  .local = info,
+                  .gathered = info,
                   .tensor = alone,
                   .sequence = alone,
                   .attention_scale = model->rope.attention_scale,
-                  .stage = dsa_phase_at(model->settings, 1)};
+                  .phase = dsa_phase_at(model->settings, 1)};
 }
 
 static void predict(Pass pass, const Model *model, Tensor hidden, float *logits) {
@@ -96,9 +96,9 @@ static void run_pass(const Decoder *decoder, const int32_t *ids, Range places, f
     LayerRecord record = {.output = saved_residual(&pass, "embedded tokens")};
     embedding_forward(&pass, model->embedding, record.output, tokens);
     for (int64_t i = 0; i < pass.config->num_hidden_layers; i++) {
-        const int64_t keys = pass.own.causal_mask.seq_len;
-        pass.cache = (KeyCache){tensor_rows(decoder->caches[i].keys, 0, keys),
-                                tensor_rows(decoder->caches[i].index_keys, 0, keys)};
+        const int64_t keys = pass.local.causal_mask.seq_len;
+        pass.cache = (KvCache){tensor_rows(decoder->caches[i].keys, 0, keys),
+                               tensor_rows(decoder->caches[i].index_keys, 0, keys)};
         record = layer_forward(&pass, &model->layers[i], record.output, record.selection, false);
     }
     if (logits)

@@ -7,7 +7,7 @@
 typedef struct {
     Model *model;
     int64_t capacity; // tokens
-    KeyCache *caches; // one for each layer
+    KvCache *caches;  // one for each layer
 } Decoder;
 
 // Its caches last as long as the device's arena.

@@ -10,12 +10,12 @@ const char *const AXIS_KEYS[AXES] = {"parallel.tp", "parallel.cp", "parallel.pp"
                                      "parallel.vp"};
 
 // Of the model: one data rank's worth.
-static int64_t ranks_of_a_copy(Sizes sizes) {
+static int64_t model_parallel_size(ParallelSizes sizes) {
     return sizes.n[TP] * sizes.n[CP] * sizes.n[PP];
 }
 
-int64_t data_parallel_size(Sizes sizes, int64_t ranks) {
-    return max_i64(ranks / ranks_of_a_copy(sizes), 1);
+int64_t data_parallel_size(ParallelSizes sizes, int64_t ranks) {
+    return max_i64(ranks / model_parallel_size(sizes), 1);
 }
 
 static bool divides(const char *part, int64_t count, const char *whole, int64_t total,
@@ -32,7 +32,7 @@ static bool has_dense_layer(const ModelConfig *config) {
     return false;
 }
 
-static bool check_tensor_ranks(const ModelConfig *c, int64_t tp, Error *error) {
+static bool check_tensor_parallel(const ModelConfig *c, int64_t tp, Error *error) {
     const AttentionShape attention = attention_shape(c);
     return divides("parallel.tp", tp, attention.tp_heads_key, attention.tp_heads, error) &&
            (!has_dense_layer(c) ||
@@ -58,32 +58,32 @@ static bool check_pipeline(const EngineSettings *settings, int64_t pp, int64_t v
                       (long long)chunks_limit(settings));
 }
 
-bool check_divisible(const EngineSettings *settings, Sizes sizes, int64_t ranks, int64_t given,
-                     Error *error) {
-    const int64_t *n = sizes.n, copy = ranks_of_a_copy(sizes);
+bool check_divisible(const EngineSettings *settings, ParallelSizes sizes, int64_t ranks,
+                     int64_t given, Error *error) {
+    const int64_t *n = sizes.n, copy = model_parallel_size(sizes);
     return divides("parallel.tp x parallel.cp x parallel.pp", copy, "the number of ranks", ranks,
                    error) &&
            divides("parallel.ep", n[EP], "the number of ranks in a pipeline stage", ranks / n[PP],
                    error) &&
            divides("parallel.ep", n[EP], "model.n_routed_experts", settings->model.n_routed_experts,
                    error) &&
-           check_tensor_ranks(&settings->model, n[TP], error) &&
+           check_tensor_parallel(&settings->model, n[TP], error) &&
            divides("parallel.tp x parallel.cp", n[TP] * n[CP], "the sequence length",
                    settings->train.seq_len, error) &&
            check_pipeline(settings, n[PP], n[VP], given, error) &&
-           divides("the number of data ranks", ranks / copy, "the global batch",
+           divides("the data-parallel size", ranks / copy, "the global batch",
                    settings->train.global_batch, error);
 }
 
 enum { SUGGESTIONS = 3 };
 
 typedef struct {
-    Sizes wanted, best[SUGGESTIONS];
+    ParallelSizes wanted, best[SUGGESTIONS];
     double distances[SUGGESTIONS];
     int count;
-} Nearby;
+} NearbyLayouts;
 
-static void offer(Nearby *nearby, Sizes sizes) {
+static void offer(NearbyLayouts *nearby, ParallelSizes sizes) {
     double distance = 0; // an axis that changes at all counts as one more doubling
     for (int axis = 0; axis < AXES; axis++)
         distance += fabs(log2((double)sizes.n[axis] / (double)nearby->wanted.n[axis])) +
@@ -109,20 +109,20 @@ int64_t next_divisor(int64_t number, int64_t after) {
     return 0;
 }
 
-static Nearby find_nearby(const EngineSettings *settings, Sizes wanted, int64_t ranks,
-                          int64_t given) {
+static NearbyLayouts find_nearby(const EngineSettings *settings, ParallelSizes wanted,
+                                 int64_t ranks, int64_t given) {
     const int64_t heads = attention_shape(&settings->model).tp_heads;
-    Nearby nearby = {wanted};
+    NearbyLayouts nearby = {wanted};
     Error unused;
     for (int64_t pp = 1; pp; pp = next_divisor(ranks, pp)) {
-        const int64_t stage = ranks / pp,
-                      most_vp =
+        const int64_t stage_size = ranks / pp,
+                      max_vp =
                           given ? given / pp : min_i64(wanted.n[VP], chunks_limit(settings) / pp);
-        const int64_t experts = common_divisor(stage, settings->model.n_routed_experts);
-        for (int64_t tp = 1; tp; tp = next_divisor(common_divisor(stage, heads), tp)) {
-            for (int64_t cp = 1; cp; cp = next_divisor(stage / tp, cp)) {
+        const int64_t experts = common_divisor(stage_size, settings->model.n_routed_experts);
+        for (int64_t tp = 1; tp; tp = next_divisor(common_divisor(stage_size, heads), tp)) {
+            for (int64_t cp = 1; cp; cp = next_divisor(stage_size / tp, cp)) {
                 for (int64_t ep = 1; ep; ep = next_divisor(experts, ep)) {
-                    const Sizes sizes = {{tp, cp, pp, ep, pp > 1 ? max_i64(most_vp, 1) : 1}};
+                    const ParallelSizes sizes = {{tp, cp, pp, ep, pp > 1 ? max_i64(max_vp, 1) : 1}};
                     if (check_divisible(settings, sizes, ranks, given, &unused))
                         offer(&nearby, sizes);
                 }
@@ -132,8 +132,8 @@ static Nearby find_nearby(const EngineSettings *settings, Sizes wanted, int64_t 
     return nearby;
 }
 
-static void print_layout(FILE *text, const EngineSettings *settings, Sizes sizes, Sizes wanted,
-                         int64_t ranks) {
+static void print_layout(FILE *text, const EngineSettings *settings, ParallelSizes sizes,
+                         ParallelSizes wanted, int64_t ranks) {
     fputs("\n ", text);
     for (int axis = 0; axis < AXES; axis++) {
         if (sizes.n[axis] > 1 || wanted.n[axis] > 1)
@@ -146,13 +146,13 @@ static void print_layout(FILE *text, const EngineSettings *settings, Sizes sizes
 }
 
 // What else could change, if the layout is to stay.
-static void print_other_ways(FILE *text, const EngineSettings *settings, Sizes wanted,
-                             int64_t ranks, int64_t given) {
-    enum { FARTHEST = 1 << 16 };
+static void print_alternatives(FILE *text, const EngineSettings *settings, ParallelSizes wanted,
+                               int64_t ranks, int64_t given) {
+    enum { MAX_DISTANCE = 1 << 16 };
     Error unused;
     const int64_t batch = settings->train.global_batch; // which the data ranks must divide
     const int64_t end =
-        min_i64(ranks + FARTHEST, batch ? batch * ranks_of_a_copy(wanted) + 1 : INT64_MAX);
+        min_i64(ranks + MAX_DISTANCE, batch ? batch * model_parallel_size(wanted) + 1 : INT64_MAX);
     int64_t fewer = ranks, more = ranks;
     while (--fewer > 0 && !check_divisible(settings, wanted, fewer, given, &unused))
         ;
@@ -176,9 +176,9 @@ static void print_other_ways(FILE *text, const EngineSettings *settings, Sizes w
 }
 
 // Appends the nearest valid layouts to the error of check_divisible().
-static void suggest_layouts(const EngineSettings *settings, Sizes wanted, int64_t ranks,
+static void suggest_layouts(const EngineSettings *settings, ParallelSizes wanted, int64_t ranks,
                             int64_t given, Error *error) {
-    const Nearby nearby = find_nearby(settings, wanted, ranks, given);
+    const NearbyLayouts nearby = find_nearby(settings, wanted, ranks, given);
     const size_t length = strlen(error->message);
     FILE *text = fmemopen(error->message + length, sizeof error->message - length, "w");
     REQUIRE(text);
@@ -187,7 +187,7 @@ static void suggest_layouts(const EngineSettings *settings, Sizes wanted, int64_
                          : "no layout divides this model and batch");
     for (int i = 0; i < nearby.count; i++)
         print_layout(text, settings, nearby.best[i], wanted, ranks);
-    print_other_ways(text, settings, wanted, ranks, given);
+    print_alternatives(text, settings, wanted, ranks, given);
     fclose(text);
 }
 
@@ -198,7 +198,8 @@ static bool create(Layout *layout, EngineSettings *settings, int rank, int ranks
     if (layout->chunks_given && !chunks_parse(&layout->chunks, p->layout, settings, error))
         return false;
     const int64_t given = layout->chunks_given ? layout->chunks.count : 0;
-    const Sizes sizes = {{p->tp, p->cp, p->pp, p->ep, p->vp ? p->vp : max_i64(given / p->pp, 1)}};
+    const ParallelSizes sizes = {
+        {p->tp, p->cp, p->pp, p->ep, p->vp ? p->vp : max_i64(given / p->pp, 1)}};
     if (!check_divisible(settings, sizes, ranks, given, error)) {
         if (suggests)
             suggest_layouts(settings, sizes, ranks, given, error);

@@ -19,7 +19,7 @@ void embedding_backward(const Pass *pass, Param *table, Tensor dy, Tensor ids) {
     op_embed_backward(
         pass->device,
         &(EmbedBackwardArgs){.grad = param_grad_to_add(pass->device, table),
-                             .dy = tokens_all_gather(&pass->tensor, "wide gradients", dy),
+                             .dy = tokens_all_gather(&pass->tensor, "gathered gradients", dy),
                              .ids = ids,
                              .skipped_id = pass->config->pad_token_id,
                              .first_id = table->part_rows[0].first});

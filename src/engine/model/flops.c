@@ -12,16 +12,16 @@ static double projections(const ModelConfig *c) {
     return (double)weights;
 }
 
-static double core_attention(const EngineSettings *settings, DsaPhase stage) {
+static double core_attention(const EngineSettings *settings, DsaPhase phase) {
     const AttentionShape a = attention_shape(&settings->model);
-    const HeadDims head = stage == PHASE_SPARSE ? a.sparse : a.dense;
-    const double keys = stage == PHASE_SPARSE ? mean_keys(settings, settings->model.index_topk)
+    const HeadDims head = phase == PHASE_SPARSE ? a.sparse : a.dense;
+    const double keys = phase == PHASE_SPARSE ? mean_keys(settings, settings->model.index_topk)
                                               : (double)settings->train.seq_len / 2;
     return keys * (double)a.heads * (double)(head.qk_dim + head.v_dim);
 }
 
 // With what its loss adds, since that is not twice the forward pass.
-static double indexer(const EngineSettings *settings, DsaPhase stage) {
+static double indexer(const EngineSettings *settings, DsaPhase phase) {
     const ModelConfig *c = &settings->model;
     const AttentionShape a = attention_shape(c);
     const int64_t heads = c->index_n_heads, width = c->index_head_dim;
@@ -29,12 +29,12 @@ static double indexer(const EngineSettings *settings, DsaPhase stage) {
         (double)(a.indexer_query_dim * heads * width + c->hidden_size * (width + heads));
     const double per_key = (double)(heads * (width + 1)),
                  visible = mean_keys(settings, settings->train.seq_len);
-    const double taught = stage == PHASE_SPARSE ? mean_keys(settings, c->index_topk) : visible;
-    const double attention_again = (double)(a.heads * a.sparse.qk_dim);
+    const double loss_keys = phase == PHASE_SPARSE ? mean_keys(settings, c->index_topk) : visible;
+    const double target_per_key = (double)(a.heads * a.sparse.qk_dim);
     const double weight_grads = settings->lora.rank ? 0 : weights;
     const double loss =
-        settings->loss.indexer > 0 ? weight_grads + taught * (2 * per_key + attention_again) : 0;
-    return stage == PHASE_DENSE ? 0 : weights + visible * per_key + loss;
+        settings->loss.indexer > 0 ? weight_grads + loss_keys * (2 * per_key + target_per_key) : 0;
+    return phase == PHASE_DENSE ? 0 : weights + visible * per_key + loss;
 }
 
 // An adapter has a row for each of its matrix's inputs and outputs.
@@ -44,39 +44,40 @@ static int64_t adapter(const EngineSettings *settings, LoraGroup group, const ch
                                                        : 0;
 }
 
-static int64_t mlp_adapters(const EngineSettings *r, LoraGroup group, int64_t width) {
-    const int64_t hidden = r->model.hidden_size;
+static int64_t mlp_adapters(const EngineSettings *settings, LoraGroup group, int64_t width) {
+    const int64_t hidden = settings->model.hidden_size;
     return !width ? 0
-                  : adapter(r, group, "gate_proj", hidden, width) +
-                        adapter(r, group, "up_proj", hidden, width) +
-                        adapter(r, group, "down_proj", width, hidden);
+                  : adapter(settings, group, "gate_proj", hidden, width) +
+                        adapter(settings, group, "up_proj", hidden, width) +
+                        adapter(settings, group, "down_proj", width, hidden);
 }
 
-static int64_t attention_adapters(const EngineSettings *r) {
-    const AttentionShape a = attention_shape(&r->model);
+static int64_t attention_adapters(const EngineSettings *settings) {
+    const AttentionShape a = attention_shape(&settings->model);
     int64_t weights = 0;
     for (int i = 0; i < MAX_PROJECTIONS && a.projections[i].name; i++)
-        weights += adapter(r, LORA_ATTENTION, a.projections[i].name, a.projections[i].inputs,
+        weights += adapter(settings, LORA_ATTENTION, a.projections[i].name, a.projections[i].inputs,
                            a.projections[i].outputs);
     return weights;
 }
 
-static double adapters(const EngineSettings *r, bool dense) {
-    const ModelConfig *c = &r->model;
+static double adapters(const EngineSettings *settings, bool dense) {
+    const ModelConfig *c = &settings->model;
     const int64_t width = c->moe_intermediate_size;
-    const int64_t mlps = dense ? mlp_adapters(r, LORA_MLP, c->intermediate_size)
-                               : mlp_adapters(r, LORA_MLP, c->n_shared_experts * width) +
-                                     c->num_experts_per_tok * mlp_adapters(r, LORA_EXPERTS, width);
-    return (double)(attention_adapters(r) + mlps);
+    const int64_t mlps =
+        dense ? mlp_adapters(settings, LORA_MLP, c->intermediate_size)
+              : mlp_adapters(settings, LORA_MLP, c->n_shared_experts * width) +
+                    c->num_experts_per_tok * mlp_adapters(settings, LORA_EXPERTS, width);
+    return (double)(attention_adapters(settings) + mlps);
 }
 
 // Of a matrix's three products, a frozen one lacks that of its own gradient.
-static double each_weight(const EngineSettings *settings, double each) {
+static double flops_per_weight(const EngineSettings *settings, double each) {
     return settings->lora.rank ? 4 : each;
 }
 
 // `layer` may be one of multi-token prediction.
-static double layer_flops(const EngineSettings *settings, DsaPhase stage, int64_t layer,
+static double layer_flops(const EngineSettings *settings, DsaPhase phase, int64_t layer,
                           double each) {
     const ModelConfig *c = &settings->model;
     const bool is_mtp = layer >= c->num_hidden_layers,
@@ -84,47 +85,48 @@ static double layer_flops(const EngineSettings *settings, DsaPhase stage, int64_
     const int64_t width =
         dense ? c->intermediate_size
               : (c->num_experts_per_tok + c->n_shared_experts) * c->moe_intermediate_size;
-    return each_weight(settings, each) * (projections(c) + 3 * (double)(c->hidden_size * width)) +
-           each * (core_attention(settings, stage) + adapters(settings, dense)) +
-           (is_mtp || layer_has_indexer(c, layer) ? 2 * indexer(settings, stage) : 0);
+    return flops_per_weight(settings, each) *
+               (projections(c) + 3 * (double)(c->hidden_size * width)) +
+           each * (core_attention(settings, phase) + adapters(settings, dense)) +
+           (is_mtp || layer_has_indexer(c, layer) ? 2 * indexer(settings, phase) : 0);
 }
 
-double block_flops_per_token(const EngineSettings *settings, DsaPhase stage, int64_t block) {
+double block_flops_per_token(const EngineSettings *settings, DsaPhase phase, int64_t block) {
     const ModelConfig *c = &settings->model;
     const double hidden = (double)c->hidden_size, depth = (double)settings->mtp.depth;
     const double each =
-        stage == PHASE_INDEXER_WARMUP ? 2 : 6; // for a multiply-add of the forward pass
+        phase == PHASE_INDEXER_WARMUP ? 2 : 6; // for a multiply-add of the forward pass
     switch (block_kind(c, block)) {
     case BLOCK_LAYER:
-        return layer_flops(settings, stage, block - 1, each);
+        return layer_flops(settings, phase, block - 1, each);
     case BLOCK_NORM_AND_MTP:
         return depth * (each * hidden * (2 * hidden + 3) +
-                        layer_flops(settings, stage, c->num_hidden_layers, each));
+                        layer_flops(settings, phase, c->num_hidden_layers, each));
     case BLOCK_HEAD:
-        return each_weight(settings, each) * (1 + depth) * hidden * (double)c->vocab_size;
+        return flops_per_weight(settings, each) * (1 + depth) * hidden * (double)c->vocab_size;
     default:
         return 0;
     }
 }
 
-double model_flops_per_token(const EngineSettings *settings, DsaPhase stage) {
+double model_flops_per_token(const EngineSettings *settings, DsaPhase phase) {
     double flops = 0;
     for (int64_t block = 0; block < block_count(&settings->model); block++)
-        flops += block_flops_per_token(settings, stage, block);
+        flops += block_flops_per_token(settings, phase, block);
     return flops;
 }
 
-static DsaPhase final_stage(const EngineSettings *settings) {
+static DsaPhase final_phase(const EngineSettings *settings) {
     return model_has_indexer(&settings->model) ? PHASE_SPARSE : PHASE_DENSE;
 }
 
 double final_flops_per_token(const EngineSettings *settings) {
-    return model_flops_per_token(settings, final_stage(settings));
+    return model_flops_per_token(settings, final_phase(settings));
 }
 
 Chunks chunks_by_flops(const EngineSettings *settings, int count) {
     double costs[MAX_BLOCKS];
     for (int64_t block = 0; block < block_count(&settings->model); block++)
-        costs[block] = block_flops_per_token(settings, final_stage(settings), block);
+        costs[block] = block_flops_per_token(settings, final_phase(settings), block);
     return chunks_balanced(settings, count, costs);
 }

@@ -4,8 +4,8 @@
 
 #include "engine/parallel/model_chunks.h"
 
-double model_flops_per_token(const EngineSettings *settings, DsaPhase stage);
-double block_flops_per_token(const EngineSettings *settings, DsaPhase stage, int64_t block);
+double model_flops_per_token(const EngineSettings *settings, DsaPhase phase);
+double block_flops_per_token(const EngineSettings *settings, DsaPhase phase, int64_t block);
 
 // In the sparse stage, if the model has one.
 double final_flops_per_token(const EngineSettings *settings);

@@ -63,10 +63,10 @@ LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
                           .selection = earlier_selection,
                           .before = saved_mark(pass->device),
                           .kept = keep};
-    if (pass->stage == PHASE_SPARSE && layer->attention.has_indexer)
+    if (pass->phase == PHASE_SPARSE && layer->attention.has_indexer)
         record.selection =
-            saved_tensor(pass->device, "selected keys", DTYPE_I32, pass->wide.real.rows,
-                         selection_width(pass->config, pass->own.causal_mask.seq_len));
+            saved_tensor(pass->device, "selected keys", DTYPE_I32, pass->gathered.real.rows,
+                         selection_width(pass->config, pass->local.causal_mask.seq_len));
     record.output = saved_residual(pass, "layer output");
     const ArenaMark inside = saved_mark(pass->device);
     Pass first = *pass;

@@ -7,17 +7,17 @@ Param *linear_declare(Scope scope, const char *name, int64_t outputs, int64_t in
 }
 
 // Only a matrix's own gradient can use an input in 8 bits: an adapter's needs it in full.
-static bool keeps_codes(const Param *weight) {
+static bool saves_quantized_input(const Param *weight) {
     return weight->mxfp8 && !weight->spec.frozen;
 }
 
 Tensor linear_input_rows(const Pass *pass, const Param *weight, const char *name) {
-    return keeps_codes(weight) ? scratch_rows(pass, name, weight->cols.count)
-                               : cheap_rows(pass, name, weight->cols.count);
+    return saves_quantized_input(weight) ? scratch_rows(pass, name, weight->cols.count)
+                                         : recomputable_rows(pass, name, weight->cols.count);
 }
 
 LinearInput linear_keep(const Pass *pass, const Param *weight, Tensor x) {
-    if (!keeps_codes(weight) || pass->selective)
+    if (!saves_quantized_input(weight) || pass->selective)
         return plain(x);
     MxTensor mx = {.codes = saved_tensor(pass->device, "input codes", DTYPE_U8, x.rows, x.cols),
                    .down_columns = true};
@@ -26,7 +26,7 @@ LinearInput linear_keep(const Pass *pass, const Param *weight, Tensor x) {
     op_quantize(pass->device,
                 &(QuantizeArgs){.mx = mx,
                                 .x = x,
-                                .statistics = product_statistics(pass, weight, OPERAND_INPUT)});
+                                .statistics = operand_statistics(pass, weight, OPERAND_INPUT)});
     return (LinearInput){.mx = mx};
 }
 
@@ -34,7 +34,7 @@ static Tensor rows_in_use(Tensor t, int64_t spare_rows) {
     return tensor_rows(t, 0, t.rows - spare_rows);
 }
 
-Tensor activation_room(const Pass *pass, Tensor gate_up) {
+Tensor activation_buffer(const Pass *pass, Tensor gate_up) {
     return scratch_tensor(pass->device, "mlp activation", gate_up.dtype, gate_up.rows,
                           gate_up.cols / 2);
 }
@@ -45,28 +45,28 @@ static SwigluArgs gating_of(LinearInput x, Tensor activation) {
 }
 
 // It may take scratch memory.
-static Factor in_full(const Pass *pass, LinearInput x) {
+static MatmulOperand materialize(const Pass *pass, LinearInput x) {
     Device *device = pass->device;
     if (tensor_present(x.mx.codes)) {
         const Tensor decoded =
             scratch_tensor(device, "decoded input", DTYPE_BF16, x.mx.codes.rows, x.mx.codes.cols);
         op_dequantize(device, &(DequantizeArgs){decoded, x.mx});
-        return (Factor){.values = decoded, .quantized = true};
+        return (MatmulOperand){.values = decoded, .quantized = true};
     }
     if (!x.gated)
-        return (Factor){x.values, x.index, x.spare_rows};
-    const Tensor activation = activation_room(pass, x.values);
+        return (MatmulOperand){x.values, x.index, x.spare_rows};
+    const Tensor activation = activation_buffer(pass, x.values);
     const SwigluArgs gate = gating_of(x, activation);
     op_swiglu(device, &gate);
-    return (Factor){.values = activation, .spare_rows = x.spare_rows};
+    return (MatmulOperand){.values = activation, .spare_rows = x.spare_rows};
 }
 
 // out = addend + x W^T going forward, and addend + x W going back.
-static void apply(Grouping g, const Param *weight, Tensor out, LinearInput input, Tensor addend,
-                  bool forward) {
+static void apply(MatmulContext g, const Param *weight, Tensor out, LinearInput input,
+                  Tensor addend, bool forward) {
     const ArenaMark mark = scratch_mark(g.pass->device);
-    const Factor x = in_full(g.pass, input);
-    product_apply(g, weight, out, x, addend, forward);
+    const MatmulOperand x = materialize(g.pass, input);
+    matmul_apply(g, weight, out, x, addend, forward);
     adapters_apply(g, weight, out, x, forward);
     device_release(g.pass->device, mark);
 }
@@ -80,17 +80,17 @@ static void add_weight_grad(const Pass *pass, Param *weight, Tensor offsets, Lin
     if (!has_gradients(weight))
         return;
     const ArenaMark mark = scratch_mark(pass->device);
-    const Grouping g = {pass, offsets};
-    const Factor dy = in_full(pass, gradient);
-    Factor x = in_full(pass, input);
+    const MatmulContext g = {pass, offsets};
+    const MatmulOperand dy = materialize(pass, gradient);
+    MatmulOperand x = materialize(pass, input);
     if (!tensor_present(offsets) && x.values.rows < dy.values.rows) {
         x.shifted = x.values.rows / (pass->tensor.sequences * pass->tensor.runs) % MX_BLOCK != 0;
-        x.values = tokens_all_gather(&pass->tensor, "wide input", x.values);
+        x.values = tokens_all_gather(&pass->tensor, "gathered input", x.values);
     }
     if (weight->spec.frozen)
         adapters_add_grads(g, weight, dy, x);
     else
-        product_add_grad(g, weight, dy, x);
+        matmul_wgrad(g, weight, dy, x);
     device_release(pass->device, mark);
 }
 
@@ -99,16 +99,16 @@ static int64_t rows_in(LinearInput x) {
 }
 
 // As apply(), where x may be wide and `out` not.
-static void apply_and_sum(const Pass *pass, const Param *weight, Tensor out, LinearInput x,
-                          Tensor addend, bool forward) {
+static void apply_and_reduce_scatter(const Pass *pass, const Param *weight, Tensor out,
+                                     LinearInput x, Tensor addend, bool forward) {
     if (rows_in(x) == out.rows) {
-        apply((Grouping){pass}, weight, out, x, addend, forward);
+        apply((MatmulContext){pass}, weight, out, x, addend, forward);
         return;
     }
     const ArenaMark mark = scratch_mark(pass->device);
     const Tensor partial =
         scratch_tensor(pass->device, "partial sums", pass->dtype, rows_in(x), out.cols);
-    apply((Grouping){pass}, weight, partial, x, (Tensor){0}, forward);
+    apply((MatmulContext){pass}, weight, partial, x, (Tensor){0}, forward);
     tokens_reduce_scatter_into(&pass->tensor, out, partial, addend);
     device_release(pass->device, mark);
 }
@@ -117,8 +117,8 @@ void linear_forward(const Pass *pass, const Param *weight, Tensor out, LinearInp
                     Tensor addend) {
     const ArenaMark mark = scratch_mark(pass->device);
     if (rows_in(x) < out.rows)
-        x.values = tokens_all_gather(&pass->tensor, "wide input", x.values);
-    apply_and_sum(pass, weight, out, x, addend, true);
+        x.values = tokens_all_gather(&pass->tensor, "gathered input", x.values);
+    apply_and_reduce_scatter(pass, weight, out, x, addend, true);
     device_release(pass->device, mark);
 }
 
@@ -126,15 +126,15 @@ void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Line
                      Tensor addend) {
     const GradHold hold = grad_hold(weight);
     if (dy.rows < rows_in(x))
-        dy = tokens_all_gather(&pass->tensor, "wide gradients", dy);
+        dy = tokens_all_gather(&pass->tensor, "gathered gradients", dy);
     add_weight_grad(pass, weight, (Tensor){0}, plain(dy), x);
     if (tensor_present(dx))
-        apply_and_sum(pass, weight, dx, plain(dy), addend, false);
+        apply_and_reduce_scatter(pass, weight, dx, plain(dy), addend, false);
     grad_release(hold); // and the scratch memory with it
 }
 
 // Adapters read the input and add to the output, so with them SwiGLU cannot be in the product.
-static void apply_gated(Grouping g, const Param *weights, Tensor out, LinearInput x,
+static void apply_gated(MatmulContext g, const Param *weights, Tensor out, LinearInput x,
                         const Gating *gating, bool forward) {
     Device *device = g.pass->device;
     if (device->backend.fuses_swiglu && !weights->adapter_count) {
@@ -156,11 +156,11 @@ void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Ten
     const ArenaMark mark = scratch_mark(pass->device);
     Gating gating = {.after = then};
     if (x.gated) {
-        const Tensor activation = activation_room(pass, x.values);
+        const Tensor activation = activation_buffer(pass, x.values);
         gating.before = gating_of(x, activation);
         x = (LinearInput){.values = activation, .spare_rows = x.spare_rows};
     }
-    apply_gated((Grouping){pass, offsets}, weights, out, x, &gating, true);
+    apply_gated((MatmulContext){pass, offsets}, weights, out, x, &gating, true);
     device_release(pass->device, mark);
 }
 
@@ -174,11 +174,11 @@ void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor d
                                                gate.out, gate.gate_up, gate.scale};
     }
     if (x.gated && has_gradients(weights)) { // the activation is made as its source is replaced
-        const Tensor activation = activation_room(pass, x.values);
+        const Tensor activation = activation_buffer(pass, x.values);
         gating.after = gating_of(x, activation);
         x = (LinearInput){.values = activation, .spare_rows = x.spare_rows};
     }
-    apply_gated((Grouping){pass, offsets}, weights, dx, dy, &gating, false);
+    apply_gated((MatmulContext){pass, offsets}, weights, dx, dy, &gating, false);
     add_weight_grad(pass, weights, offsets, dy, x);
     grad_release(hold);
 }

@@ -40,7 +40,7 @@ void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Line
                      Tensor addend);
 
 // Scratch memory for the SwiGLU of that.
-Tensor activation_room(const Pass *pass, Tensor gate_up);
+Tensor activation_buffer(const Pass *pass, Tensor gate_up);
 
 // Rows offsets[e] to offsets[e + 1] belong to expert e. `then` is optional: a SwiGLU of `out`.
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,

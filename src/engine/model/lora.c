@@ -2,18 +2,18 @@
 
 #include <math.h>
 
-static Param *declare_factor(Scope scope, const ParamSpec *whole, int part, bool is_a) {
+static Param *declare_lora_matrix(Scope scope, const ParamSpec *base, int part, bool is_a) {
     const int64_t rank = scope.table->lora->rank;
     return param_add(
         scope,
         (ParamSpec){
-            .parts = {{whole->parts[part].name, is_a ? rank : whole->parts[part].rows}},
-            .cols = is_a ? whole->cols : rank,
-            .experts = whole->experts,
+            .parts = {{base->parts[part].name, is_a ? rank : base->parts[part].rows}},
+            .cols = is_a ? base->cols : rank,
+            .experts = base->experts,
             .init = is_a ? INIT_NORMAL : INIT_ZEROS,
-            .shard = whole->shard == (is_a ? SHARD_ROWS : SHARD_COLS) ? SHARD_NONE : whole->shard,
-            .factor = is_a ? "lora_A" : "lora_B",
-            .deviation = (float)(1 / sqrt(3 * (double)whole->cols)), // as PEFT's uniform draw has
+            .shard = base->shard == (is_a ? SHARD_ROWS : SHARD_COLS) ? SHARD_NONE : base->shard,
+            .lora_matrix = is_a ? "lora_A" : "lora_B",
+            .deviation = (float)(1 / sqrt(3 * (double)base->cols)), // as PEFT's uniform draw has
         });
 }
 
@@ -23,8 +23,8 @@ Param *with_adapters(Scope scope, LoraGroup group, Param *weight) {
     for (int part = 0; part < 2 && weight->spec.parts[part].name; part++) {
         if (!lora_adapts(scope.table->lora, group, weight->spec.parts[part].name))
             continue;
-        weight->adapters[part].a = declare_factor(scope, &weight->spec, part, true);
-        weight->adapters[part].b = declare_factor(scope, &weight->spec, part, false);
+        weight->adapters[part].a = declare_lora_matrix(scope, &weight->spec, part, true);
+        weight->adapters[part].b = declare_lora_matrix(scope, &weight->spec, part, false);
         weight->adapter_count++;
     }
     return weight;
@@ -44,7 +44,8 @@ static Tensor part_cols(const Param *weight, int part, Tensor outputs) {
 
 // scale * x A^T going forward, and scale * x B going back, in scratch memory. It is too cheap to
 // keep.
-static Factor narrow(Grouping g, const Param *weight, int part, Factor x, bool forward) {
+static MatmulOperand down_project(MatmulContext g, const Param *weight, int part, MatmulOperand x,
+                                  bool forward) {
     const Adapter *adapter = &weight->adapters[part];
     const int64_t rows = tensor_present(x.index) ? x.index.rows : x.values.rows;
     const Tensor out = scratch_tensor(g.pass->device, "adapter bottleneck", g.pass->dtype, rows,
@@ -52,34 +53,35 @@ static Factor narrow(Grouping g, const Param *weight, int part, Factor x, bool f
                  used = tensor_rows(out, 0, rows - x.spare_rows);
     if (!forward)
         x.values = part_cols(weight, part, x.values);
-    product_apply(g, forward ? adapter->a : adapter->b, out, x, (Tensor){0}, forward);
+    matmul_apply(g, forward ? adapter->a : adapter->b, out, x, (Tensor){0}, forward);
     scaled(g.pass, weight, used, used);
-    return (Factor){.values = out, .spare_rows = x.spare_rows};
+    return (MatmulOperand){.values = out, .spare_rows = x.spare_rows};
 }
 
-void adapters_apply(Grouping g, const Param *weight, Tensor out, Factor x, bool forward) {
+void adapters_apply(MatmulContext g, const Param *weight, Tensor out, MatmulOperand x,
+                    bool forward) {
     const ArenaMark mark = scratch_mark(g.pass->device);
     for (int part = 0; part < 2; part++) {
         const Adapter *adapter = &weight->adapters[part];
         if (!adapter->a)
             continue;
         const Tensor sum = forward ? part_cols(weight, part, out) : out;
-        product_apply(g, forward ? adapter->b : adapter->a, sum,
-                      narrow(g, weight, part, x, forward), sum, forward);
+        matmul_apply(g, forward ? adapter->b : adapter->a, sum,
+                     down_project(g, weight, part, x, forward), sum, forward);
         device_release(g.pass->device, mark);
     }
 }
 
-void adapters_add_grads(Grouping g, const Param *weight, Factor dy, Factor x) {
+void adapters_add_grads(MatmulContext g, const Param *weight, MatmulOperand dy, MatmulOperand x) {
     const ArenaMark mark = scratch_mark(g.pass->device);
     dy.spare_rows = x.spare_rows;
     for (int part = 0; part < 2; part++) {
         if (!weight->adapters[part].a)
             continue;
-        Factor part_dy = dy;
+        MatmulOperand part_dy = dy;
         part_dy.values = part_cols(weight, part, dy.values);
-        product_add_grad(g, weight->adapters[part].b, part_dy, narrow(g, weight, part, x, true));
-        product_add_grad(g, weight->adapters[part].a, narrow(g, weight, part, dy, false), x);
+        matmul_wgrad(g, weight->adapters[part].b, part_dy, down_project(g, weight, part, x, true));
+        matmul_wgrad(g, weight->adapters[part].a, down_project(g, weight, part, dy, false), x);
         device_release(g.pass->device, mark);
     }
 }
@@ -101,7 +103,7 @@ Tensor adapter_merged(const Pass *pass, const Param *weight) {
 void adapter_add_merged_grad(const Pass *pass, const Param *weight, Tensor grad) {
     Param *a = weight->adapters[0].a, *b = weight->adapters[0].b;
     scaled(pass, weight, grad, grad);
-    product_add_grad((Grouping){pass}, a, (Factor){b->value}, (Factor){grad});
+    matmul_wgrad((MatmulContext){pass}, a, (MatmulOperand){b->value}, (MatmulOperand){grad});
     op_matmul(pass->device,
               &(MatmulArgs){.out = b->grad,
                             .a = grad,

@@ -11,8 +11,9 @@
 Param *with_adapters(Scope scope, LoraGroup group, Param *weight);
 
 // Adds their share of the matrix's product to `out`.
-void adapters_apply(Grouping g, const Param *weight, Tensor out, Factor x, bool forward);
-void adapters_add_grads(Grouping g, const Param *weight, Factor dy, Factor x);
+void adapters_apply(MatmulContext g, const Param *weight, Tensor out, MatmulOperand x,
+                    bool forward);
+void adapters_add_grads(MatmulContext g, const Param *weight, MatmulOperand dy, MatmulOperand x);
 
 // For a lone matrix that is used other than as a linear layer. The first gives its value with any
 // adapter merged in, perhaps in scratch memory. The second takes the gradient of that, and destroys

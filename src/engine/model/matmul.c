@@ -1,18 +1,18 @@
 #include "engine/model/matmul.h"
 
-Tensor product_statistics(const Pass *pass, const Param *weight, LinearOperand operand) {
+Tensor operand_statistics(const Pass *pass, const Param *weight, LinearOperand operand) {
     return pass->measures ? tensor_rows(weight->numerics, operand, 1) : (Tensor){0};
 }
 
 typedef enum { SUM_ACROSS, SUM_DOWN } SummedAxis;
 
 // Products quantise their own factors, so a step that reports on that does it once more.
-static void measure(Grouping g, const Param *weight, LinearOperand operand, Factor x,
+static void measure(MatmulContext g, const Param *weight, LinearOperand operand, MatmulOperand x,
                     SummedAxis axis) {
     if (!weight->mxfp8 || !g.pass->measures || x.quantized)
         return;
     QuantizeArgs args = {.mx.down_columns = axis == SUM_DOWN,
-                         .statistics = product_statistics(g.pass, weight, operand),
+                         .statistics = operand_statistics(g.pass, weight, operand),
                          .x = x.values};
     if (operand == OPERAND_WEIGHT) {
         args.group_rows = x.values.rows / weight->experts.count;
@@ -23,14 +23,15 @@ static void measure(Grouping g, const Param *weight, LinearOperand operand, Fact
     op_quantize(g.pass->device, &args);
 }
 
-void product_apply(Grouping g, const Param *weight, Tensor out, Factor x, Tensor addend,
-                   bool forward) {
+void matmul_apply(MatmulContext g, const Param *weight, Tensor out, MatmulOperand x, Tensor addend,
+                  bool forward) {
     Device *device = g.pass->device;
     const Gating gating = g.gating ? *g.gating : (Gating){0};
     if (g.pass->measures && tensor_present(gating.before.out))
         op_swiglu(device, &gating.before); // the product need not leave x in memory
     measure(g, weight, forward ? OPERAND_INPUT : OPERAND_GRADIENT, x, SUM_ACROSS);
-    measure(g, weight, OPERAND_WEIGHT, (Factor){weight->value}, forward ? SUM_ACROSS : SUM_DOWN);
+    measure(g, weight, OPERAND_WEIGHT, (MatmulOperand){weight->value},
+            forward ? SUM_ACROSS : SUM_DOWN);
     if (tensor_present(g.offsets))
         op_grouped_matmul(device, &(GroupedMatmulArgs){.out = out,
                                                        .x = x.values,
@@ -51,7 +52,7 @@ void product_apply(Grouping g, const Param *weight, Tensor out, Factor x, Tensor
                                         .mxfp8 = {weight->mxfp8, weight->mxfp8}});
 }
 
-void product_add_grad(Grouping g, Param *weight, Factor dy, Factor x) {
+void matmul_wgrad(MatmulContext g, Param *weight, MatmulOperand dy, MatmulOperand x) {
     Device *device = g.pass->device;
     const bool accumulate = param_grad_accumulates(weight);
     measure(g, weight, OPERAND_GRADIENT, dy, SUM_DOWN);

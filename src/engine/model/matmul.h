@@ -14,21 +14,21 @@ typedef struct {
     int64_t spare_rows; // for experts: the last so many are not in use
     bool quantized;     // they were decoded from MXFP8, with blocks along the tokens
     bool shifted;       // gathering the tokens has moved those blocks off multiples of 32
-} Factor;
+} MatmulOperand;
 
 // Rows offsets[e] to offsets[e + 1] belong to expert e. Without experts, `offsets` is absent.
 typedef struct {
     const Pass *pass;
     Tensor offsets;
-    const Gating *gating; // optional, for the experts' product_apply()
-} Grouping;
+    const Gating *gating; // optional, for the experts' matmul_apply()
+} MatmulContext;
 
 // out = addend + x W^T going forward, and addend + x W going back. The addend is optional, and for
 // experts it can only be `out`.
-void product_apply(Grouping g, const Param *weight, Tensor out, Factor x, Tensor addend,
-                   bool forward);
+void matmul_apply(MatmulContext g, const Param *weight, Tensor out, MatmulOperand x, Tensor addend,
+                  bool forward);
 
-void product_add_grad(Grouping g, Param *weight, Factor dy, Factor x);
+void matmul_wgrad(MatmulContext g, Param *weight, MatmulOperand dy, MatmulOperand x);
 
 // Where quantising that operand is to be recorded; absent unless the pass measures.
-Tensor product_statistics(const Pass *pass, const Param *weight, LinearOperand operand);
+Tensor operand_statistics(const Pass *pass, const Param *weight, LinearOperand operand);

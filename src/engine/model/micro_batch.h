@@ -8,15 +8,15 @@
 // What is the same for every micro-batch of a global batch.
 typedef struct {
     BatchCounts counts; // of the global batch, so that no split of it matters
-    DsaPhase stage;
+    DsaPhase phase;
     bool learns;   // else there is only the next-token loss, and no gradient
     bool measures; // MXFP8's numerics
     uint64_t random_key;
     LogitSink sink;
 } StepContext;
 
-static inline bool step_runs_backward(const StepContext *step_context) {
-    return step_context->learns && group_learns(GROUP_MAIN, step_context->stage);
+static inline bool step_runs_backward(const StepContext *step) {
+    return step->learns && group_learns(GROUP_MAIN, step->phase);
 }
 
 // What one block hands to the next. With D depths of multi-token prediction:
@@ -33,19 +33,18 @@ typedef struct {
 } StageTensors;
 
 // The shapes of what enters a block. A part with no rows is not needed.
-StageTensors stage_tensors_before(const Model *model, const StepContext *step_context,
-                                  int64_t block);
+StageTensors stage_tensors_before(const Model *model, const StepContext *step, int64_t block);
 
 // Going back there is one tensor, [(1 + D) * T, d], which each block changes in place: the gradient
 // of the hidden state and then those of the later embeddings; or those of the head's inputs.
-Tensor stage_gradient_shape(const Model *model, const StepContext *step_context);
+Tensor stage_gradient_shape(const Model *model, const StepContext *step);
 
 typedef struct {
     Model *model;
-    const StepContext *step_context;
+    const StepContext *step;
     Range blocks;
     Pass pass;
-    StageTensors flow;
+    StageTensors tensors;
     Tensor ids[1 + MAX_MTP_DEPTH], targets[1 + MAX_MTP_DEPTH];
     LayerRecord *layers; // the caller's, with room for one a block
     Tensor trunk_output;
@@ -53,9 +52,9 @@ typedef struct {
 } MicroBatch;
 
 // The batch is not needed afterwards. `first_sequence` is its place in the global batch.
-void micro_batch_begin(MicroBatch *flight, Model *model, const StepContext *step_context,
-                       Range blocks, const Batch *batch, int64_t first_sequence);
+void micro_batch_begin(MicroBatch *micro_batch, Model *model, const StepContext *step, Range blocks,
+                       const Batch *batch, int64_t first_sequence);
 
 // Only GROUP_INDEXER gets gradients going forward, and only GROUP_MAIN going back.
-void micro_batch_forward(MicroBatch *flight, int64_t block);
-void micro_batch_backward(MicroBatch *flight, int64_t block, Tensor gradient);
+void micro_batch_forward(MicroBatch *micro_batch, int64_t block);
+void micro_batch_backward(MicroBatch *micro_batch, int64_t block, Tensor gradient);

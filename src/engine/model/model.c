@@ -37,7 +37,8 @@ static void declare_norm_and_mtp(Model *model, Scope trunk) {
 static void declare_block(Model *model, int64_t block) {
     const EngineSettings *settings = model->settings;
     const ModelConfig *config = &settings->model;
-    Scope top = {.table = &model->params, .elsewhere = !layout_has_block(model->layout, block)};
+    Scope top = {.table = &model->params,
+                 .on_other_stage = !layout_has_block(model->layout, block)};
     const Scope trunk = scope_within(top, "model");
     const int64_t i = block - 1;
     switch (block_kind(config, block)) {
@@ -75,7 +76,7 @@ void model_create(Model *model, Device *device, Comm *comm, const Layout *layout
                        settings->optimizer.gradients == GRADIENTS_BF16 ? DTYPE_BF16 : DTYPE_F32,
                    .stream = stream,
                    .layout = layout,
-                   .disperses = settings->parallel.shard == SHARD_PARAMETERS,
+                   .fsdp = settings->parallel.shard == SHARD_PARAMETERS,
                    .trains = settings->train.steps > 0,
                    .lora = settings->lora.rank ? &settings->lora : NULL},
         .block_starts = allocate((size_t)blocks + 1, sizeof(size_t)),

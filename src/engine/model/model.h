@@ -40,6 +40,6 @@ static inline int64_t model_tokens(const Model *model) {
 }
 
 // Whether the group gets gradients in that stage, unless it is frozen.
-static inline bool group_learns(ParamGroup group, DsaPhase stage) {
-    return stage != (group == GROUP_INDEXER ? PHASE_DENSE : PHASE_INDEXER_WARMUP);
+static inline bool group_learns(ParamGroup group, DsaPhase phase) {
+    return phase != (group == GROUP_INDEXER ? PHASE_DENSE : PHASE_INDEXER_WARMUP);
 }

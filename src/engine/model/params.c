@@ -6,7 +6,8 @@
 #include "base/util.h"
 
 Scope scope_within(Scope outer, const char *name) {
-    Scope inner = {.table = outer.table, .mxfp8 = outer.mxfp8, .elsewhere = outer.elsewhere};
+    Scope inner = {
+        .table = outer.table, .mxfp8 = outer.mxfp8, .on_other_stage = outer.on_other_stage};
     const int length = snprintf(inner.prefix, sizeof inner.prefix, "%s%s.", outer.prefix, name);
     REQUIRE(length < (int)sizeof inner.prefix);
     return inner;
@@ -34,7 +35,7 @@ static Range part_of(int64_t total, bool divided, Group group) {
     return divided ? share_of(total, group.size, group.index) : (Range){0, total};
 }
 
-static void find_part(Param *param, bool elsewhere) {
+static void find_part(Param *param, bool on_other_stage) {
     static const Group ALONE = {.stride = 1, .size = 1};
     const Layout *layout = param->table->layout;
     const ParamSpec *spec = &param->spec;
@@ -45,13 +46,13 @@ static void find_part(Param *param, bool elsewhere) {
     param->part_rows[0] = part_of(max_i64(spec->parts[0].rows, 1), axis == SHARD_ROWS, tensor);
     param->part_rows[1] = part_of(spec->parts[1].rows, axis == SHARD_ROWS, tensor);
     param->cols = part_of(spec->cols, axis == SHARD_COLS, tensor);
-    param->rows =
-        elsewhere ? 0
-                  : param->experts.count * (param->part_rows[0].count + param->part_rows[1].count);
-    param->replicas = !layout || elsewhere    ? ALONE
-                      : axis == SHARD_NONE    ? layout->stage
-                      : axis == SHARD_EXPERTS ? layout->expert_replicas
-                                              : layout->tensor_replicas;
+    param->rows = on_other_stage ? 0
+                                 : param->experts.count *
+                                       (param->part_rows[0].count + param->part_rows[1].count);
+    param->replicas = !layout || on_other_stage ? ALONE
+                      : axis == SHARD_NONE      ? layout->stage
+                      : axis == SHARD_EXPERTS   ? layout->expert_replicas
+                                                : layout->tensor_replicas;
     param->own = param_share(param, param->replicas.index);
 }
 
@@ -73,7 +74,7 @@ static void allocate_part(Param *param) {
     const bool small = param_is_small(param), has_grad = !param->spec.frozen && !is_streamed(param);
     const Dtype dtype = small ? DTYPE_F32 : table->dtype,
                 grad_dtype = small ? DTYPE_F32 : table->grad_dtype;
-    param->fsdp_sharded = table->disperses && param->replicas.size > 1 && !small;
+    param->fsdp_sharded = table->fsdp && param->replicas.size > 1 && !small;
     const int64_t rows = param->fsdp_sharded ? param->own.count : param->rows;
     const Tensor value = rows_of_param(param, MEMORY_WEIGHTS, dtype, rows),
                  grad = rows_of_param(param, MEMORY_GRADIENTS, grad_dtype, has_grad ? rows : 0);
@@ -91,13 +92,13 @@ static void allocate_part(Param *param) {
 Param *param_add(Scope scope, ParamSpec spec) {
     ParamTable *table = scope.table;
     Param *param = allocate(1, sizeof *param);
-    spec.frozen |= !table->trains || (table->lora && !spec.factor);
+    spec.frozen |= !table->trains || (table->lora && !spec.lora_matrix);
     *param = (Param){.table = table, .spec = spec, .index = table->count};
     memcpy(param->prefix, scope.prefix, sizeof param->prefix);
     table->items = grow(table->items, table->count, sizeof(Param *));
     table->items[table->count++] = param;
 
-    find_part(param, scope.elsewhere);
+    find_part(param, scope.on_other_stage);
     allocate_part(param);
     param->mxfp8 = scope.mxfp8 && !param_is_small(param);
     if (param->mxfp8)

@@ -31,9 +31,9 @@ typedef struct {
     bool fp32;   // at any precision, as vectors are
     bool frozen; // no gradient and no optimizer state
     ParamGroup group;
-    bool over_vocabulary; // the embedding or the head, and so no hidden matrix
-    const char *factor;   // of an adapter: "lora_A" or "lora_B", which goes before ".weight"
-    float deviation;      // for INIT_NORMAL, if it is not the model's
+    bool over_vocabulary;    // the embedding or the head, and so no hidden matrix
+    const char *lora_matrix; // of an adapter: "lora_A" or "lora_B", which goes before ".weight"
+    float deviation;         // for INIT_NORMAL, if it is not the model's
     int64_t head_rows[2]; // if not 0, the rows repeat for each head in one or two blocks of these
 } ParamSpec;
 
@@ -87,7 +87,7 @@ struct ParamTable {
     Dtype dtype, grad_dtype;  // of the matrices
     GradientStream stream;    // optional; with it, the matrices' gradients are scratch memory
     const Layout *layout;     // NULL for one rank
-    bool disperses;           // replicas keep only their own rows of the matrices
+    bool fsdp;                // replicas keep only their own rows of the matrices
     bool trains;              // else every parameter is frozen
     const LoraSettings *lora; // optional; with it, all but the adapters are frozen
     Param **items;
@@ -98,8 +98,8 @@ struct ParamTable {
 typedef struct {
     ParamTable *table;
     char prefix[NAME_SIZE / 2];
-    bool mxfp8;     // for the matrices declared in it
-    bool elsewhere; // they are another stage's
+    bool mxfp8;          // for the matrices declared in it
+    bool on_other_stage; // they are another stage's
 } Scope;
 
 Scope scope_within(Scope outer, const char *name);

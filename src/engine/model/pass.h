@@ -17,37 +17,37 @@
 typedef struct {
     Tensor total; // F64 [1, 1]: gains the unweighted sum
     float scale;  // its weight over its count in the global batch; 0 turns it off
-} SideLoss;
+} AuxLoss;
 
 typedef struct {
     CausalMask causal_mask;
     Tensor real;       // I32, a row for each token: 0 for padding
     Tensor rope_table; // F32, of width rotary_dim
-} TokenFacts;
+} TokenInfo;
 
 // What one layer remembers of a sequence that is being decoded, a row for each token.
 typedef struct {
     Tensor keys;       // the normalised latent, and the turned rotary key
     Tensor index_keys; // if it has an indexer
-} KeyCache;
+} KvCache;
 
 typedef struct {
     Device *device;
     const ModelConfig *config;
     Dtype dtype; // of activations
     int64_t tokens;
-    TokenFacts own, wide;
+    TokenInfo local, gathered;
     Tensor all_starts; // of the documents of all the micro-batch's tokens
     TokenSplit tensor, sequence;
     Dispatcher *dispatcher; // NULL if this rank has every expert
     bool dispatches_mxfp8;
-    KeyCache cache; // absent unless decoding, when T is one run of tokens in one sequence
+    KvCache cache; // absent unless decoding, when T is one run of tokens in one sequence
 
     float attention_scale;
-    DsaPhase stage;
+    DsaPhase phase;
     bool selective; // cheap activations are made again in the backward pass
     bool measures;  // quantisation adds to each parameter's numerics
-    SideLoss indexer_loss, balance_loss;
+    AuxLoss indexer_loss, balance_loss;
 
     bool force_balance;
     uint64_t random_key; // of this step
@@ -55,21 +55,21 @@ typedef struct {
 } Pass;
 
 // The same pass with the wide tokens as its T.
-static inline Pass widened(const Pass *pass) {
-    Pass wide = *pass;
-    wide.own = pass->wide;
-    wide.tokens = pass->wide.real.rows;
-    return wide;
+static inline Pass gathered_pass(const Pass *pass) {
+    Pass gathered = *pass;
+    gathered.local = pass->gathered;
+    gathered.tokens = pass->gathered.real.rows;
+    return gathered;
 }
 
 // Of row t, within the global batch.
 static inline int64_t global_token(const Pass *pass, int64_t t) {
-    return pass->first_token + causal_mask_token(&pass->own.causal_mask, t);
+    return pass->first_token + causal_mask_token(&pass->local.causal_mask, t);
 }
 
 // The rows of a cache that this pass writes.
-static inline Tensor own_cached_rows(const Pass *pass, Tensor cached) {
-    return tensor_rows(cached, pass->own.causal_mask.run_starts[0], pass->tokens);
+static inline Tensor local_cache_rows(const Pass *pass, Tensor cached) {
+    return tensor_rows(cached, pass->local.causal_mask.run_starts[0], pass->tokens);
 }
 
 // [T, width] activations.
@@ -82,7 +82,7 @@ static inline Tensor scratch_rows(const Pass *pass, const char *name, int64_t wi
 }
 
 // Kept for the backward pass, unless that is to make them again.
-static inline Tensor cheap_rows(const Pass *pass, const char *name, int64_t width) {
+static inline Tensor recomputable_rows(const Pass *pass, const char *name, int64_t width) {
     return pass->selective ? scratch_rows(pass, name, width) : saved_rows(pass, name, width);
 }
 

@@ -34,10 +34,11 @@ Slice param_slice(const Param *param, int64_t index, Tensor own, const char *lab
         snprintf(number, sizeof number, "%lld.", (long long)expert);
     const char *name = spec->parts[part].name;
     const int length =
-        spec->factor ? snprintf(slice.name, sizeof slice.name, "%s%s%s%.*s.%s.weight", label,
-                                param->prefix, number, (int)strcspn(name, "."), name, spec->factor)
-                     : snprintf(slice.name, sizeof slice.name, "%s%s%s%s", label, param->prefix,
-                                number, name);
+        spec->lora_matrix
+            ? snprintf(slice.name, sizeof slice.name, "%s%s%s%.*s.%s.weight", label, param->prefix,
+                       number, (int)strcspn(name, "."), name, spec->lora_matrix)
+            : snprintf(slice.name, sizeof slice.name, "%s%s%s%s", label, param->prefix, number,
+                       name);
     REQUIRE(length < (int)sizeof slice.name);
     return slice;
 }

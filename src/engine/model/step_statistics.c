@@ -34,7 +34,7 @@ Losses model_losses(Model *model, const BatchCounts *counts) {
 }
 
 // Over all stages, so that rank 0 can report them. Doubles hold such counts exactly.
-static void join_loads(Model *model) {
+static void all_reduce_expert_loads(Model *model) {
     const int64_t experts = model->settings->model.n_routed_experts;
     union {
         int64_t count;
@@ -54,30 +54,30 @@ static void join_loads(Model *model) {
     }
 }
 
-static void join_largest_logits(Model *model, Tensor largest) {
+static void all_reduce_max_logits(Model *model, Tensor largest) {
     enum { PIECE = 256 };
     for (int64_t first = 0; first < largest.cols; first += PIECE) {
         const Tensor heads = tensor_cols(largest, first, min_i64(PIECE, largest.cols - first));
-        float narrow[PIECE];
-        double wide[PIECE];
-        device_read(model->device, narrow, heads);
+        float floats[PIECE];
+        double doubles[PIECE];
+        device_read(model->device, floats, heads);
         for (int64_t i = 0; i < heads.cols; i++)
-            wide[i] = narrow[i];
-        comm_all_reduce(model->comm, model->layout->tensor_replicas, ALL_REDUCE_MAX, wide,
+            doubles[i] = floats[i];
+        comm_all_reduce(model->comm, model->layout->tensor_replicas, ALL_REDUCE_MAX, doubles,
                         heads.cols);
         for (int64_t i = 0; i < heads.cols; i++)
-            narrow[i] = (float)wide[i];
-        device_write(model->device, heads, narrow);
+            floats[i] = (float)doubles[i];
+        device_write(model->device, heads, floats);
     }
 }
 
-void model_join_tallies(Model *model) {
+void model_all_reduce_statistics(Model *model) {
     if (model->layout->world.size == 1 || model->comm->uncounted)
         return;
-    join_loads(model);
+    all_reduce_expert_loads(model);
     for (int64_t i = 0; i < model->layer_count; i++) {
         if (model->layers[i].attention.input->rows)
-            join_largest_logits(model, model->layers[i].attention.max_logits);
+            all_reduce_max_logits(model, model->layers[i].attention.max_logits);
     }
 }
 

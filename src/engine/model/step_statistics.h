@@ -43,7 +43,7 @@ static inline NamedLoss named_loss(const Losses *l, int index) {
 Losses model_losses(Model *model, const BatchCounts *counts);
 
 // Collective: makes each rank's loads and largest logits those of the whole batch.
-void model_join_tallies(Model *model);
+void model_all_reduce_statistics(Model *model);
 
 // Moves each router's bias towards an even load. Once per optimizer step, but never under LoRA.
 void model_balance_routers(Model *model);

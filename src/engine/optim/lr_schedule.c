@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-static int64_t phase_length(double steps_or_share, int64_t steps) {
+static int64_t length_in_steps(double steps_or_share, int64_t steps) {
     return llround(steps_or_share < 1 ? steps_or_share * (double)steps : steps_or_share);
 }
 
@@ -11,7 +11,7 @@ static ScheduleStart position(const OptimizerSettings *settings, ScheduleStart s
     if (step <= start.step)
         return start;
     // What is left of a warm-up climbs as steeply as a new run's of this length would.
-    const double left = (1 - start.share) * (double)phase_length(settings->warmup, steps);
+    const double left = (1 - start.share) * (double)length_in_steps(settings->warmup, steps);
     const int64_t warmup = start.is_warm ? 0 : start.step + llround(left);
     if (step <= warmup) {
         const double progress = (double)(step - start.step) / (double)(warmup - start.step);
@@ -22,7 +22,7 @@ static ScheduleStart position(const OptimizerSettings *settings, ScheduleStart s
                  bottom = fmin(settings->min_lr_ratio, top);
     int64_t last_at_top = max_i64(max_i64(warmup, start.step), 1);
     if (settings->schedule == SCHEDULE_WSD)
-        last_at_top = max_i64(last_at_top, steps - phase_length(settings->decay, steps));
+        last_at_top = max_i64(last_at_top, steps - length_in_steps(settings->decay, steps));
     if (settings->schedule == SCHEDULE_CONSTANT || step <= last_at_top)
         return (ScheduleStart){step, top, true};
 

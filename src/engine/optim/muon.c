@@ -12,7 +12,7 @@ static Tensor orthogonalized(const Muon *muon, Tensor direction) {
     const int64_t side = tall ? direction.cols : direction.rows;
     const Tensor x =
         scratch_tensor(device, "muon direction", dtype, direction.rows, direction.cols);
-    const Tensor product = direction; // free once x is made
+    const Tensor workspace = direction; // free once x is made
     const Tensor gram = scratch_tensor(device, "muon gram", dtype, side, side);
     const Tensor square = scratch_tensor(device, "muon gram squared", DTYPE_F32, side, side);
 
@@ -26,8 +26,8 @@ static Tensor orthogonalized(const Muon *muon, Tensor direction) {
         op_matmul(device, &(MatmulArgs){.out = square, .a = gram, .b = gram});
         op_blend(device, &(BlendArgs){.out = gram, .x = gram, .a = B, .y = square, .b = C});
         op_matmul(device,
-                  &(MatmulArgs){.out = product, .a = tall ? x : gram, .b = tall ? gram : x});
-        op_blend(device, &(BlendArgs){.out = x, .x = x, .a = A, .y = product, .b = 1});
+                  &(MatmulArgs){.out = workspace, .a = tall ? x : gram, .b = tall ? gram : x});
+        op_blend(device, &(BlendArgs){.out = x, .x = x, .a = A, .y = workspace, .b = 1});
     }
     return x;
 }
@@ -49,21 +49,21 @@ static void gather_rows(const Muon *muon, Range rows, Tensor matrix) {
 }
 
 // The same for a matrix that tensor ranks divide. Returns this rank's part of the result.
-static Tensor orthogonalized_together(const Muon *muon, ShardAxis axis, Tensor part) {
+static Tensor orthogonalized_across_tp(const Muon *muon, ShardAxis axis, Tensor part) {
     Device *device = muon->param->table->device;
     const Group group = muon->param->table->layout->tensor;
-    const Tensor stacked = gather_parts(device, muon->comm, group, "muon parts", part);
+    const Tensor stacked = all_gather_rows(device, muon->comm, group, "muon parts", part);
     if (axis == SHARD_ROWS)
         return tensor_rows(orthogonalized(muon, stacked), group.index * part.rows, part.rows);
     const Tensor whole =
-        orthogonalized(muon, parts_side_by_side(device, "muon matrix", stacked, group.size));
+        orthogonalized(muon, concatenate_columns(device, "muon matrix", stacked, group.size));
     const Tensor own = scratch_tensor(device, "muon part", whole.dtype, part.rows, part.cols);
     device_copy(device, own, tensor_cols(whole, group.index * part.cols, part.cols));
     return own;
 }
 
 // Leaves the direction of the step in the rows of `direction` that this rank owns.
-static void move_momentum(const Muon *muon, Range rows, Tensor direction) {
+static void update_momentum(const Muon *muon, Range rows, Tensor direction) {
     const Param *param = muon->param;
     Device *device = muon->param->table->device;
     const Range own = range_overlap(rows, param->own);
@@ -84,8 +84,8 @@ static void move_momentum(const Muon *muon, Range rows, Tensor direction) {
 Tensor muon_direction(const Muon *muon, Range rows, ShardAxis axis) {
     const Tensor direction = scratch_tensor(muon->param->table->device, "muon momentum", DTYPE_F32,
                                             rows.count, muon->param->cols.count);
-    move_momentum(muon, rows, direction);
+    update_momentum(muon, rows, direction);
     gather_rows(muon, rows, direction);
     return axis == SHARD_NONE ? orthogonalized(muon, direction)
-                              : orthogonalized_together(muon, axis, direction);
+                              : orthogonalized_across_tp(muon, axis, direction);
 }

@@ -30,7 +30,7 @@ static StateParts state_parts(const Optimizer *optimizer, const Param *param) {
                         !uses_muon(optimizer, param), kind == STATE_FP32 ? DTYPE_F32 : DTYPE_BF16};
 }
 
-int64_t optimizer_bytes_each(const Optimizer *optimizer, const Param *param) {
+int64_t optimizer_bytes_per_element(const Optimizer *optimizer, const Param *param) {
     const StateParts parts = state_parts(optimizer, param);
     return param->spec.frozen ? 0
                               : 4 * parts.master + 2 * parts.remainder +
@@ -174,13 +174,13 @@ static void update(Optimizer *optimizer, const Param *param, double grad_norm) {
                           state->m, state->v, param_own_grad(param), rule});
 }
 
-static void update_at_once(void *context, Param *param) {
+static void update_streamed(void *context, Param *param) {
     Optimizer *optimizer = context;
     const double squares = optimizer_sum_squares(optimizer, param->grad);
     optimizer->streamed_squares += squares;
     optimizer->updated[param->spec.group] |= isfinite(squares);
     if (isfinite(squares))
-        update(optimizer, param, optimizer->last_norms[optimizer->leader]);
+        update(optimizer, param, optimizer->last_norms[optimizer->trained_group]);
     else if (!optimizer->first_bad)
         optimizer->first_bad = param;
 }
@@ -188,12 +188,12 @@ static void update_at_once(void *context, Param *param) {
 GradientStream optimizer_stream(Optimizer *optimizer, const EngineSettings *settings, int ranks) {
     const bool streams = ranks == 1 && settings->optimizer.state == STATE_LEAN &&
                          settings->train.micro_batch == settings->train.global_batch;
-    return (GradientStream){streams ? update_at_once : NULL, optimizer};
+    return (GradientStream){streams ? update_streamed : NULL, optimizer};
 }
 
-void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup leader) {
+void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup trained_group) {
     optimizer->rate = rate;
-    optimizer->leader = leader;
+    optimizer->trained_group = trained_group;
     optimizer->streamed_squares = 0;
     optimizer->first_bad = NULL;
     memset(optimizer->updated, 0, sizeof optimizer->updated);
@@ -207,13 +207,13 @@ static bool awaits_update(const Param *param) {
 static double finish_streamed(Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
         if (awaits_update(optimizer->params->items[i]))
-            update_at_once(optimizer, optimizer->params->items[i]);
+            update_streamed(optimizer, optimizer->params->items[i]);
     }
     return sqrt(optimizer->streamed_squares);
 }
 
 // Each element has one owner in the whole job, so the ranks' squares just add up.
-static double finish_whole(Optimizer *optimizer, bool loss_is_finite) {
+static double finish_unstreamed(Optimizer *optimizer, bool loss_is_finite) {
     const ParamTable *params = optimizer->params;
     double sums[GROUP_COUNT + 1] = {
         0}; // the parameters that each group has ready, then the squares
@@ -241,12 +241,13 @@ static double finish_whole(Optimizer *optimizer, bool loss_is_finite) {
 }
 
 double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite) {
-    const double norm = optimizer->params->stream.take ? finish_streamed(optimizer)
-                                                       : finish_whole(optimizer, loss_is_finite);
+    const double norm = optimizer->params->stream.take
+                            ? finish_streamed(optimizer)
+                            : finish_unstreamed(optimizer, loss_is_finite);
     for (int group = 0; group < GROUP_COUNT; group++)
         optimizer->updates[group] += optimizer->updated[group];
     if (isfinite(norm))
-        optimizer->last_norms[optimizer->leader] = norm;
+        optimizer->last_norms[optimizer->trained_group] = norm;
     return norm;
 }
 

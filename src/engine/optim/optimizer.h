@@ -26,7 +26,7 @@ typedef struct {
     double last_norms[GROUP_COUNT]; // of the latest finite gradient with that group leading, or 0
 
     // Of the step under way.
-    ParamGroup leader;
+    ParamGroup trained_group;
     double rate, streamed_squares;
     bool updated[GROUP_COUNT];
     const Param *first_bad; // the first streamed gradient that was not finite
@@ -45,14 +45,14 @@ void optimizer_create(Optimizer *optimizer, Model *model);
 void optimizer_free(Optimizer *optimizer);
 
 // Of state, for an element of the parameter that a rank owns.
-int64_t optimizer_bytes_each(const Optimizer *optimizer, const Param *param);
+int64_t optimizer_bytes_per_element(const Optimizer *optimizer, const Param *param);
 
 // Starts rows of a parameter from the F32 `weights`, with no history.
 void optimizer_start_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
                           Tensor weights);
 
 // The indexer leads when it learns alone; its norm is then no guide to the whole model's.
-void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup leader);
+void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup trained_group);
 
 // Collective. Updates what got a gradient, unless that or the loss is not finite. Returns the
 // gradient's norm.

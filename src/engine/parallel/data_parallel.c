@@ -2,11 +2,10 @@
 
 #include <stdlib.h>
 
-#define FOR_EACH_PARAM_OF(param, replicas, block)                                                  \
-    for (Param **at_ = (replicas)->model->params.items + (replicas)->model->block_starts[block],   \
-               **end_ =                                                                            \
-                   (replicas)->model->params.items + (replicas)->model->block_starts[(block) + 1], \
-               *param;                                                                             \
+#define FOR_EACH_PARAM_OF(param, dp, block)                                                 \
+    for (Param **at_ = (dp)->model->params.items + (dp)->model->block_starts[block],        \
+               **end_ = (dp)->model->params.items + (dp)->model->block_starts[(block) + 1], \
+               *param;                                                                      \
          at_ < end_ && (param = *at_); at_++)
 
 static bool is_reduced(const Param *param) {
@@ -19,12 +18,12 @@ static Tensor parts_shape(const Param *param) {
 }
 
 // The next part of `buffer`.
-static Tensor carve(const DataParallel *r, Tensor buffer, int64_t *used, Tensor like) {
+static Tensor carve(const DataParallel *dp, Tensor buffer, int64_t *used, Tensor like) {
     if (!like.rows)
         return (Tensor){0};
     const Tensor tensor = tensor_carve(buffer, *used, like);
     *used += tensor_room(like);
-    device_renew(r->model->device, tensor);
+    device_renew(dp->model->device, tensor);
     return tensor;
 }
 
@@ -33,38 +32,38 @@ static Tensor take_buffer(Model *model, const char *name, int64_t bytes) {
                  : (Tensor){0};
 }
 
-static int64_t gathered_bytes(const DataParallel *r, int64_t block) {
+static int64_t gathered_bytes(const DataParallel *dp, int64_t block) {
     int64_t bytes = 0;
-    FOR_EACH_PARAM_OF (param, r, block)
+    FOR_EACH_PARAM_OF (param, dp, block)
         bytes += param->fsdp_sharded ? tensor_room(param->value) : 0;
     return bytes;
 }
 
-void data_parallel_create(DataParallel *r, Model *model) {
-    *r = (DataParallel){model, allocate(model->params.count, sizeof(Transit)), .reducing = NO_BLOCK,
-                        .resident = {NO_BLOCK, NO_BLOCK}};
-    int64_t most_parts = 0, most_weights = 0, next_most_weights = 0, most_grads = 0;
+void data_parallel_create(DataParallel *dp, Model *model) {
+    *dp = (DataParallel){model, allocate(model->params.count, sizeof(ParamComm)),
+                         .reducing = NO_BLOCK, .resident = {NO_BLOCK, NO_BLOCK}};
+    int64_t max_parts = 0, max_weights = 0, second_max_weights = 0, max_grads = 0;
     for (int64_t block = 0; block < block_count(&model->settings->model); block++) {
-        const int64_t weights = gathered_bytes(r, block);
+        const int64_t weights = gathered_bytes(dp, block);
         int64_t parts = 0, grads = 0;
-        FOR_EACH_PARAM_OF (param, r, block) {
+        FOR_EACH_PARAM_OF (param, dp, block) {
             parts += is_reduced(param) ? tensor_room(parts_shape(param)) : 0;
             grads += param->fsdp_sharded ? tensor_room(param->grad) : 0;
         }
-        most_parts = max_i64(most_parts, parts);
-        next_most_weights = max_i64(next_most_weights, min_i64(most_weights, weights));
-        most_weights = max_i64(most_weights, weights);
-        most_grads = max_i64(most_grads, grads);
+        max_parts = max_i64(max_parts, parts);
+        second_max_weights = max_i64(second_max_weights, min_i64(max_weights, weights));
+        max_weights = max_i64(max_weights, weights);
+        max_grads = max_i64(max_grads, grads);
     }
-    r->inbox = take_buffer(model, "received gradients", most_parts);
-    r->gathered = take_buffer(model, "gathered weights", most_weights + next_most_weights);
+    dp->received = take_buffer(model, "received gradients", max_parts);
+    dp->gathered = take_buffer(model, "gathered weights", max_weights + second_max_weights);
     for (int i = 0; i < 2; i++)
-        r->grad_buffers[i] = take_buffer(model, "a block's gradients", most_grads);
+        dp->grad_buffers[i] = take_buffer(model, "a block's gradients", max_grads);
 }
 
-void data_parallel_free(DataParallel *replicas) {
-    free(replicas->transits);
-    *replicas = (DataParallel){0};
+void data_parallel_free(DataParallel *dp) {
+    free(dp->comms);
+    *dp = (DataParallel){0};
 }
 
 static Tensor share_in(const Param *param, Tensor all, int replica) {
@@ -72,120 +71,120 @@ static Tensor share_in(const Param *param, Tensor all, int replica) {
     return tensor_rows(all, rows.first, rows.count);
 }
 
-static void start_gather(DataParallel *r, const Param *param) {
-    Exchange *exchange = &r->transits[param->index].weights;
+static void start_all_gather(DataParallel *dp, const Param *param) {
+    Exchange *exchange = &dp->comms[param->index].weights;
     const Group group = param->replicas;
     const Tensor own = share_in(param, param->value, group.index);
     if (param->fsdp_sharded && own.rows)
-        device_copy(r->model->device, own, param->own_value);
-    if (r->model->comm->uncounted)
+        device_copy(dp->model->device, own, param->own_value);
+    if (dp->model->comm->uncounted)
         return;
-    *exchange = exchange_open(r->model->comm, CHANNEL_WEIGHTS, group);
+    *exchange = exchange_open(dp->model->comm, CHANNEL_WEIGHTS, group);
     for (int replica = 0; replica < group.size; replica++) {
         if (replica != group.index)
-            send_and_receive(r->model->device, exchange, replica,
+            send_and_receive(dp->model->device, exchange, replica,
                              share_in(param, param->value, replica), own);
     }
     exchange_start(exchange);
 }
 
-static void await_weights(DataParallel *r, int64_t block) {
-    FOR_EACH_PARAM_OF (param, r, block)
-        await(r->model->device, &r->transits[param->index].weights);
+static void await_weights(DataParallel *dp, int64_t block) {
+    FOR_EACH_PARAM_OF (param, dp, block)
+        await(dp->model->device, &dp->comms[param->index].weights);
 }
 
-void data_parallel_all_gather_weights(DataParallel *r, bool all) {
-    const int64_t blocks = block_count(&r->model->settings->model);
+void data_parallel_all_gather_weights(DataParallel *dp, bool all) {
+    const int64_t blocks = block_count(&dp->model->settings->model);
     for (int64_t block = 0; block < blocks; block++) {
-        FOR_EACH_PARAM_OF (param, r, block) {
+        FOR_EACH_PARAM_OF (param, dp, block) {
             if (param->replicas.size > 1 && !param->fsdp_sharded && (all || param->grad_started))
-                start_gather(r, param);
+                start_all_gather(dp, param);
         }
         if (block > 0)
-            await_weights(r, block - 1);
+            await_weights(dp, block - 1);
     }
-    await_weights(r, blocks - 1);
+    await_weights(dp, blocks - 1);
 }
 
-bool data_parallel_gathers(const DataParallel *r, int64_t block) {
-    FOR_EACH_PARAM_OF (param, r, block) {
+bool data_parallel_gathers(const DataParallel *dp, int64_t block) {
+    FOR_EACH_PARAM_OF (param, dp, block) {
         if (param->fsdp_sharded)
             return true;
     }
     return false;
 }
 
-static void evict(DataParallel *r, int buffer) {
-    if (r->resident[buffer] == NO_BLOCK)
+static void evict(DataParallel *dp, int buffer) {
+    if (dp->resident[buffer] == NO_BLOCK)
         return;
-    FOR_EACH_PARAM_OF (param, r, r->resident[buffer]) {
+    FOR_EACH_PARAM_OF (param, dp, dp->resident[buffer]) {
         if (param->fsdp_sharded)
             param->value.data = NULL;
     }
-    r->resident[buffer] = NO_BLOCK;
+    dp->resident[buffer] = NO_BLOCK;
 }
 
 // Returns the end that its weights are in, or are on their way to.
-static int fetch(DataParallel *r, int64_t block) {
-    const int buffer = !r->weights_in_use;
-    if (r->resident[0] == block || r->resident[1] == block)
-        return r->resident[1] == block;
-    evict(r, buffer);
-    r->resident[buffer] = block;
-    int64_t used = buffer ? tensor_bytes(r->gathered) - gathered_bytes(r, block) : 0;
-    FOR_EACH_PARAM_OF (param, r, block) {
+static int fetch(DataParallel *dp, int64_t block) {
+    const int buffer = !dp->weights_in_use;
+    if (dp->resident[0] == block || dp->resident[1] == block)
+        return dp->resident[1] == block;
+    evict(dp, buffer);
+    dp->resident[buffer] = block;
+    int64_t used = buffer ? tensor_bytes(dp->gathered) - gathered_bytes(dp, block) : 0;
+    FOR_EACH_PARAM_OF (param, dp, block) {
         if (param->fsdp_sharded) {
-            param->value = carve(r, r->gathered, &used, param->value);
-            start_gather(r, param);
+            param->value = carve(dp, dp->gathered, &used, param->value);
+            start_all_gather(dp, param);
         }
     }
     return buffer;
 }
 
-static bool learns_in(const Param *param, const Visit *visit) {
-    return is_reduced(param) && param->spec.group == visit->learner;
+static bool gets_gradient_in(const Param *param, const BlockCall *call) {
+    return is_reduced(param) && param->spec.group == call->group;
 }
 
-void data_parallel_before_block(DataParallel *r, const Visit *visit) {
-    if (data_parallel_gathers(r, visit->block))
-        r->weights_in_use = fetch(r, visit->block);
-    if (visit->next != NO_BLOCK)
-        fetch(r, visit->next);
-    await_weights(r, visit->block);
+void data_parallel_before_block(DataParallel *dp, const BlockCall *call) {
+    if (data_parallel_gathers(dp, call->block))
+        dp->weights_in_use = fetch(dp, call->block);
+    if (call->next != NO_BLOCK)
+        fetch(dp, call->next);
+    await_weights(dp, call->block);
     int64_t used = 0;
-    FOR_EACH_PARAM_OF (param, r, visit->block) {
-        if (param->fsdp_sharded && learns_in(param, visit)) {
-            param->grad = carve(r, r->grad_buffers[r->free_grads], &used, param->grad);
+    FOR_EACH_PARAM_OF (param, dp, call->block) {
+        if (param->fsdp_sharded && gets_gradient_in(param, call)) {
+            param->grad = carve(dp, dp->grad_buffers[dp->free_grads], &used, param->grad);
             param->grad_started = false;
         }
     }
 }
 
-static void start_reduction(DataParallel *r, Param *param, int64_t *inbox_used) {
-    Transit *t = &r->transits[param->index];
+static void start_reduce_scatter(DataParallel *dp, Param *param, int64_t *received_used) {
+    ParamComm *t = &dp->comms[param->index];
     const Group group = param->replicas;
     t->sent = param->grad;
-    t->parts = carve(r, r->inbox, inbox_used, parts_shape(param));
+    t->parts = carve(dp, dp->received, received_used, parts_shape(param));
     t->accumulates = param->fsdp_sharded && param->own_grad_started;
     param->own_grad_started = true;
-    if (r->model->comm->uncounted)
+    if (dp->model->comm->uncounted)
         return;
-    t->gradients = exchange_open(r->model->comm, CHANNEL_GRADIENTS, group);
+    t->gradients = exchange_open(dp->model->comm, CHANNEL_GRADIENTS, group);
     for (int replica = 0, part = 0; replica < group.size; replica++) {
         if (replica != group.index)
-            send_and_receive(r->model->device, &t->gradients, replica,
+            send_and_receive(dp->model->device, &t->gradients, replica,
                              tensor_rows(t->parts, part++ * param->own.count, param->own.count),
                              share_in(param, t->sent, replica));
     }
     exchange_start(&t->gradients);
 }
 
-static void finish_reduction(DataParallel *r) {
-    Device *device = r->model->device;
-    if (r->reducing == NO_BLOCK)
+static void finish_reduce_scatter(DataParallel *dp) {
+    Device *device = dp->model->device;
+    if (dp->reducing == NO_BLOCK)
         return;
-    FOR_EACH_PARAM_OF (param, r, r->reducing) {
-        Transit *t = &r->transits[param->index];
+    FOR_EACH_PARAM_OF (param, dp, dp->reducing) {
+        ParamComm *t = &dp->comms[param->index];
         await(device, &t->gradients);
         if (tensor_present(t->parts)) {
             const Tensor ours = share_in(param, t->sent, param->replicas.index),
@@ -196,26 +195,27 @@ static void finish_reduction(DataParallel *r) {
         }
         t->parts = (Tensor){0};
     }
-    r->reducing = NO_BLOCK;
+    dp->reducing = NO_BLOCK;
 }
 
-static bool is_due(const Param *param, const Visit *visit) {
-    return learns_in(param, visit) && param->grad_started && (param->fsdp_sharded || visit->last);
+static bool needs_reduce_scatter(const Param *param, const BlockCall *call) {
+    return gets_gradient_in(param, call) && param->grad_started &&
+           (param->fsdp_sharded || call->last);
 }
 
-void data_parallel_after_block(DataParallel *r, const Visit *visit) {
+void data_parallel_after_block(DataParallel *dp, const BlockCall *call) {
     bool any = false;
-    FOR_EACH_PARAM_OF (param, r, visit->block)
-        any |= is_due(param, visit);
+    FOR_EACH_PARAM_OF (param, dp, call->block)
+        any |= needs_reduce_scatter(param, call);
     if (any) {
-        finish_reduction(r);
-        r->reducing = visit->block;
-        r->free_grads = !r->free_grads;
+        finish_reduce_scatter(dp);
+        dp->reducing = call->block;
+        dp->free_grads = !dp->free_grads;
     }
-    int64_t inbox_used = 0;
-    FOR_EACH_PARAM_OF (param, r, visit->block) {
-        if (is_due(param, visit))
-            start_reduction(r, param, &inbox_used);
+    int64_t received_used = 0;
+    FOR_EACH_PARAM_OF (param, dp, call->block) {
+        if (needs_reduce_scatter(param, call))
+            start_reduce_scatter(dp, param, &received_used);
         if (param->fsdp_sharded) {
             param->grad.data = NULL;
             param->grad_started = param->own_grad_started;
@@ -223,8 +223,8 @@ void data_parallel_after_block(DataParallel *r, const Visit *visit) {
     }
 }
 
-void data_parallel_finish_grad_sync(DataParallel *r) {
-    finish_reduction(r);
-    evict(r, 0);
-    evict(r, 1);
+void data_parallel_finish_grad_sync(DataParallel *dp) {
+    finish_reduce_scatter(dp);
+    evict(dp, 0);
+    evict(dp, 1);
 }

@@ -13,26 +13,26 @@ static double chance_to_miss(int64_t count, int64_t drawn, int64_t total) {
     return chance;
 }
 
-static double log_choices(int64_t n, int64_t k) {
+static double log_binomial(int64_t n, int64_t k) {
     int sign;
     return lgamma_r((double)n + 1, &sign) - lgamma_r((double)k + 1, &sign) -
            lgamma_r((double)(n - k) + 1, &sign);
 }
 
 // As if a token kept its groups at random, and then chose at random within them.
-static double even_share(const ModelConfig *c, int64_t count) {
+static double balanced_share(const ModelConfig *c, int64_t count) {
     const int64_t groups = c->n_group, kept = c->topk_group, size = c->n_routed_experts / groups;
     const int64_t spanned = ceil_div(count, size);
     double share = 0;
     for (int64_t met = max_i64(1, spanned + kept - groups); met <= min_i64(spanned, kept); met++)
-        share += exp(log_choices(spanned, met) + log_choices(groups - spanned, kept - met) -
-                     log_choices(groups, kept)) *
+        share += exp(log_binomial(spanned, met) + log_binomial(groups - spanned, kept - met) -
+                     log_binomial(groups, kept)) *
                  (1 - chance_to_miss(count * met / spanned, c->num_experts_per_tok, kept * size));
     return share;
 }
 
 // A rank's counts: its rows for each domain, its rows for each rank, and its slots on each rank.
-typedef enum { DOMAIN_ROWS, RANK_ROWS, RANK_SLOTS } Count;
+typedef enum { DOMAIN_ROWS, RANK_ROWS, RANK_SLOTS } DispatchCount;
 
 static int domains_of(const Dispatcher *d) {
     return d->ranks.size / d->domain;
@@ -42,12 +42,12 @@ static int64_t counts_each(const Dispatcher *d) {
     return domains_of(d) + 2 * (int64_t)d->ranks.size;
 }
 
-static int32_t *counts_of(const Dispatcher *d, int source, Count count) {
+static int32_t *counts_of(const Dispatcher *d, int source, DispatchCount count) {
     return d->counts + source * counts_each(d) +
            (count == DOMAIN_ROWS ? 0 : domains_of(d) + (count == RANK_SLOTS) * d->ranks.size);
 }
 
-static void count_own(Dispatcher *d, Tensor experts, Count count) {
+static void count_local(Dispatcher *d, Tensor experts, DispatchCount count) {
     const int64_t total = d->config->n_routed_experts,
                   places = count == DOMAIN_ROWS ? domains_of(d) : d->ranks.size;
     const int64_t buckets = count == RANK_SLOTS ? total : places, step = buckets / places;
@@ -63,17 +63,17 @@ static void count_own(Dispatcher *d, Tensor experts, Count count) {
 }
 
 // A dry pass is told only zeros, so it takes the routing to be even.
-static void assume_even(Dispatcher *d, int64_t tokens) {
+static void assume_balanced(Dispatcher *d, int64_t tokens) {
     const int64_t each = d->config->n_routed_experts / d->ranks.size;
     if (d->assumed.tokens == tokens)
         return;
     d->assumed.tokens = tokens;
-    d->assumed.domain_rows = lround((double)tokens * even_share(d->config, each * d->domain));
-    d->assumed.rank_rows = lround((double)tokens * even_share(d->config, each));
+    d->assumed.domain_rows = lround((double)tokens * balanced_share(d->config, each * d->domain));
+    d->assumed.rank_rows = lround((double)tokens * balanced_share(d->config, each));
 }
 
 // Both are places among all the expert ranks.
-static int64_t rows_between(const Dispatcher *d, const Hop *hop, int from, int to) {
+static int64_t rows_between(const Dispatcher *d, const DispatchHop *hop, int from, int to) {
     if (d->device->arena.dry)
         return hop->between_domains ? d->assumed.domain_rows : domains_of(d) * d->assumed.rank_rows;
     if (hop->between_domains)
@@ -84,7 +84,7 @@ static int64_t rows_between(const Dispatcher *d, const Hop *hop, int from, int t
     return rows;
 }
 
-static int place_of(const Dispatcher *d, const Hop *hop, int rank, int member) {
+static int expert_rank_of(const Dispatcher *d, const DispatchHop *hop, int rank, int member) {
     return hop->between_domains ? member * d->domain + rank % d->domain
                                 : rank - rank % d->domain + member;
 }
@@ -99,16 +99,16 @@ static int64_t slots_on(const Dispatcher *d, int rank) {
 }
 
 // The greatest share of its capacity that any buffer of any rank would need.
-static double fullness(const Dispatcher *d) {
+static double buffer_usage(const Dispatcher *d) {
     const int distinct = d->device->arena.dry ? 1 : d->ranks.size;
     double most = 0;
     for (int rank = 0; rank < distinct; rank++) {
         most = fmax(most, (double)slots_on(d, rank) / (double)d->slot_capacity);
-        for (const Hop *hop = d->hops; hop < d->hops + d->hop_count; hop++) {
+        for (const DispatchHop *hop = d->hops; hop < d->hops + d->hop_count; hop++) {
             int64_t sent = 0, received = 0;
             for (int member = 0; member < hop->group.size; member++) {
-                sent += rows_between(d, hop, rank, place_of(d, hop, rank, member));
-                received += rows_between(d, hop, place_of(d, hop, rank, member), rank);
+                sent += rows_between(d, hop, rank, expert_rank_of(d, hop, rank, member));
+                received += rows_between(d, hop, expert_rank_of(d, hop, rank, member), rank);
             }
             most = fmax(most, (double)max_i64(sent, received) / (double)hop->capacity);
         }
@@ -116,20 +116,20 @@ static double fullness(const Dispatcher *d) {
     return most;
 }
 
-static Range traffic_agree(Dispatcher *d, Tensor experts, int64_t first) {
+static Range agree_on_round(Dispatcher *d, Tensor experts, int64_t first) {
     static const double MARGIN = 0.97; // so that a second try nearly always fits
     Range tokens = {first, experts.rows - first};
     if (d->dry_overflow && first == 0)
         tokens.count = ceil_div(tokens.count, 2);
     for (;;) {
-        for (Count count = DOMAIN_ROWS; count <= RANK_SLOTS; count++)
-            count_own(d, tensor_rows(experts, tokens.first, tokens.count), count);
+        for (DispatchCount count = DOMAIN_ROWS; count <= RANK_SLOTS; count++)
+            count_local(d, tensor_rows(experts, tokens.first, tokens.count), count);
         if (!d->comm->uncounted)
             comm_all_gather(d->comm, d->ranks, d->counts,
                             counts_each(d) * (int64_t)sizeof *d->counts);
         if (d->device->arena.dry)
-            assume_even(d, tokens.count);
-        const double full = fullness(d);
+            assume_balanced(d, tokens.count);
+        const double full = buffer_usage(d);
         if (full <= 1)
             return tokens;
         REQUIRE(tokens.count > 1);
@@ -137,21 +137,21 @@ static Range traffic_agree(Dispatcher *d, Tensor experts, int64_t first) {
     }
 }
 
-static int64_t traffic_to(const Dispatcher *d, const Hop *hop, int member) {
-    return rows_between(d, hop, d->ranks.index, place_of(d, hop, d->ranks.index, member));
+static int64_t rows_to(const Dispatcher *d, const DispatchHop *hop, int member) {
+    return rows_between(d, hop, d->ranks.index, expert_rank_of(d, hop, d->ranks.index, member));
 }
 
-static int64_t traffic_from(const Dispatcher *d, const Hop *hop, int member) {
-    return rows_between(d, hop, place_of(d, hop, d->ranks.index, member), d->ranks.index);
+static int64_t rows_from(const Dispatcher *d, const DispatchHop *hop, int member) {
+    return rows_between(d, hop, expert_rank_of(d, hop, d->ranks.index, member), d->ranks.index);
 }
 
 // There is always room for one token from every rank, and never for more than can come.
-static int64_t capacity_for(const EngineSettings *settings, int64_t tokens, double even_each,
-                            int64_t most_each) {
-    const double wanted = ceil(settings->parallel.capacity * even_each * (double)tokens);
+static int64_t capacity_for(const EngineSettings *settings, int64_t tokens, double balanced_each,
+                            int64_t max_each) {
+    const double wanted = ceil(settings->parallel.capacity * balanced_each * (double)tokens);
     const int64_t limit =
-        min_i64(tokens * most_each, INT32_MAX / settings->model.num_experts_per_tok);
-    return max_i64(most_each, (int64_t)fmin(wanted, (double)limit));
+        min_i64(tokens * max_each, INT32_MAX / settings->model.num_experts_per_tok);
+    return max_i64(max_each, (int64_t)fmin(wanted, (double)limit));
 }
 
 Dispatcher dispatcher_create(Device *device, Comm *comm, const Layout *layout,
@@ -163,13 +163,14 @@ Dispatcher dispatcher_create(Device *device, Comm *comm, const Layout *layout,
                   chosen = config->num_experts_per_tok;
     Dispatcher d = {device, comm, config, ranks, domain, .tokens = tokens};
     if (domains > 1)
-        d.hops[d.hop_count++] = (Hop){
-            across_domains(layout), true, 0, each * domain,
-            capacity_for(settings, tokens, domains * even_share(config, each * domain), domains)};
+        d.hops[d.hop_count++] =
+            (DispatchHop){across_domains(layout), true, 0, each * domain,
+                          capacity_for(settings, tokens,
+                                       domains * balanced_share(config, each * domain), domains)};
     if (domain > 1)
-        d.hops[d.hop_count++] = (Hop){
+        d.hops[d.hop_count++] = (DispatchHop){
             within_domain(layout), false, own * each * domain, each,
-            capacity_for(settings, tokens, ranks.size * even_share(config, each), ranks.size)};
+            capacity_for(settings, tokens, ranks.size * balanced_share(config, each), ranks.size)};
     d.slot_capacity =
         capacity_for(settings, tokens, (double)chosen, ranks.size * min_i64(chosen, each));
     d.counts = allocate((size_t)(ranks.size * counts_each(&d)), sizeof *d.counts);
@@ -183,8 +184,8 @@ void dispatcher_free(Dispatcher *dispatcher) {
     *dispatcher = (Dispatcher){0};
 }
 
-static int64_t total_traffic(const Dispatcher *d, const Hop *hop,
-                             int64_t (*traffic)(const Dispatcher *, const Hop *, int)) {
+static int64_t total_rows(const Dispatcher *d, const DispatchHop *hop,
+                          int64_t (*traffic)(const Dispatcher *, const DispatchHop *, int)) {
     int64_t rows = 0;
     for (int member = 0; member < hop->group.size; member++)
         rows += traffic(d, hop, member);
@@ -197,13 +198,13 @@ static Tensor buffer(const Dispatcher *d, const char *name, int64_t capacity, in
     return tensor_rows(scratch_tensor(d->device, name, like.dtype, capacity, like.cols), 0, rows);
 }
 
-Round dispatch_plan(Dispatcher *d, Tensor experts, int64_t first) {
-    Round round = {.dispatcher = d, .tokens = traffic_agree(d, experts, first)};
+DispatchRound dispatch_plan(Dispatcher *d, Tensor experts, int64_t first) {
+    DispatchRound round = {.dispatcher = d, .tokens = agree_on_round(d, experts, first)};
     round.slots = slots_on(d, d->ranks.index);
     round.choices = tensor_rows(experts, first, round.tokens.count);
     for (int h = 0; h < d->hop_count; h++) {
-        const Hop *hop = &d->hops[h];
-        const int64_t sent = total_traffic(d, hop, traffic_to);
+        const DispatchHop *hop = &d->hops[h];
+        const int64_t sent = total_rows(d, hop, rows_to);
         const Tensor index = {.dtype = DTYPE_I32, .cols = 1};
         SortChoicesArgs *sorted = &round.sorted[h];
         *sorted = (SortChoicesArgs){.experts = round.choices,
@@ -215,18 +216,19 @@ Round dispatch_plan(Dispatcher *d, Tensor experts, int64_t first) {
                                round.choices.rows, experts);
         sorted->slot_rows = buffer(d, "dispatch rows", hop->capacity, sent, index);
         sorted->slot_choices = buffer(d, "dispatch rows", hop->capacity, sent, index);
-        round.rows = total_traffic(d, hop, traffic_from);
+        round.rows = total_rows(d, hop, rows_from);
         round.choices = buffer(d, "dispatched choices", hop->capacity, round.rows, experts);
     }
     return round;
 }
 
 // Going out, `near` is sent and `far` received. Both hold the rows for each member in turn.
-static void trade_rows(Round *round, const Hop *hop, Tensor near, Tensor far, bool going_out) {
+static void all_to_all_rows(DispatchRound *round, const DispatchHop *hop, Tensor near, Tensor far,
+                            bool going_out) {
     const Dispatcher *d = round->dispatcher;
     for (int64_t member = 0, sent = 0, received = 0; member < hop->group.size; member++) {
-        const Tensor ours = tensor_rows(near, sent, traffic_to(d, hop, (int)member)),
-                     theirs = tensor_rows(far, received, traffic_from(d, hop, (int)member));
+        const Tensor ours = tensor_rows(near, sent, rows_to(d, hop, (int)member)),
+                     theirs = tensor_rows(far, received, rows_from(d, hop, (int)member));
         send_and_receive(d->device, &round->exchange, (int)member, going_out ? theirs : ours,
                          going_out ? ours : theirs);
         sent += ours.rows;
@@ -234,16 +236,16 @@ static void trade_rows(Round *round, const Hop *hop, Tensor near, Tensor far, bo
     }
 }
 
-static void send_rows(Round *round, int h, Tensor x, Tensor arrival) {
+static void send_rows(DispatchRound *round, int h, Tensor x, Tensor arrival) {
     const Dispatcher *d = round->dispatcher;
     const Tensor index = round->sorted[h].slot_rows,
                  packed = buffer(d, "tokens to send", d->hops[h].capacity, index.rows, x);
     op_copy_rows(d->device, &(CopyRowsArgs){.out = packed, .x = x, .from = index});
-    trade_rows(round, &d->hops[h], packed, arrival, true);
+    all_to_all_rows(round, &d->hops[h], packed, arrival, true);
 }
 
 // The choices travel with every trip, and each hop sorts by them.
-static void start_hop(Round *round, int h) {
+static void start_hop(DispatchRound *round, int h) {
     const Dispatcher *d = round->dispatcher;
     const bool last = h + 1 == d->hop_count;
     op_sort_choices(d->device, &round->sorted[h]);
@@ -253,32 +255,32 @@ static void start_hop(Round *round, int h) {
     for (int i = 0; i < round->payload_count; i++)
         send_rows(
             round, h,
-            h ? round->arrivals[i]
-              : tensor_rows(round->payloads[i].home, round->tokens.first, round->tokens.count),
-            last ? round->payloads[i].there : round->arrivals[i]);
+            h ? round->forwarded[i]
+              : tensor_rows(round->payloads[i].local, round->tokens.first, round->tokens.count),
+            last ? round->payloads[i].remote : round->forwarded[i]);
     exchange_start(&round->exchange);
 }
 
-static void load(Round *round, const Payload *payloads) {
+static void load(DispatchRound *round, const Payload *payloads) {
     const Dispatcher *d = round->dispatcher;
     round->mark = scratch_mark(d->device);
-    for (round->payload_count = 0; tensor_present(payloads->home); payloads++) {
+    for (round->payload_count = 0; tensor_present(payloads->local); payloads++) {
         REQUIRE(round->payload_count < MAX_PAYLOADS);
         if (d->hop_count > 1)
-            round->arrivals[round->payload_count] =
+            round->forwarded[round->payload_count] =
                 buffer(d, "tokens in transit", d->hops[0].capacity, round->sorted[1].experts.rows,
-                       payloads->there);
+                       payloads->remote);
         round->payloads[round->payload_count++] = *payloads;
     }
 }
 
-void dispatch_start(Round *round, const Payload *payloads) {
+void dispatch_start(DispatchRound *round, const Payload *payloads) {
     load(round, payloads);
     round->packed = scratch_mark(round->dispatcher->device);
     start_hop(round, 0);
 }
 
-void dispatch_finish(Round *round) {
+void dispatch_finish(DispatchRound *round) {
     Device *device = round->dispatcher->device;
     await(device, &round->exchange);
     if (round->dispatcher->hop_count > 1) {
@@ -289,31 +291,31 @@ void dispatch_finish(Round *round) {
     device_release(device, round->mark);
 }
 
-void dispatch_combine(Round *round, const Payload *payloads, Tensor addend) {
+void dispatch_combine(DispatchRound *round, const Payload *payloads, Tensor addend) {
     const Dispatcher *d = round->dispatcher;
     const Range tokens = round->tokens;
     load(round, payloads);
     for (int h = d->hop_count - 1; h >= 0; h--) {
-        const Hop *hop = &d->hops[h];
+        const DispatchHop *hop = &d->hops[h];
         const ArenaMark mark = scratch_mark(d->device);
         Tensor returned[MAX_PAYLOADS];
         round->exchange = exchange_open(d->comm, CHANNEL_MODEL, hop->group);
         for (int i = 0; i < round->payload_count; i++) {
-            const Tensor far = h + 1 == d->hop_count ? payloads[i].there : round->arrivals[i];
+            const Tensor far = h + 1 == d->hop_count ? payloads[i].remote : round->forwarded[i];
             returned[i] =
                 buffer(d, "returned tokens", hop->capacity, round->sorted[h].slot_rows.rows, far);
-            trade_rows(round, hop, returned[i], far, false);
+            all_to_all_rows(round, hop, returned[i], far, false);
         }
         exchange_now(d->device, &round->exchange);
         for (int i = 0; i < round->payload_count; i++)
-            op_combine(
-                d->device,
-                &(CombineArgs){.out = h ? round->arrivals[i]
-                                        : tensor_rows(payloads[i].home, tokens.first, tokens.count),
-                               .rows = returned[i],
-                               .slots = round->sorted[h].slots,
-                               .addend = h || i ? (Tensor){0}
-                                                : tensor_rows(addend, tokens.first, tokens.count)});
+            op_combine(d->device,
+                       &(CombineArgs){
+                           .out = h ? round->forwarded[i]
+                                    : tensor_rows(payloads[i].local, tokens.first, tokens.count),
+                           .rows = returned[i],
+                           .slots = round->sorted[h].slots,
+                           .addend = h || i ? (Tensor){0}
+                                            : tensor_rows(addend, tokens.first, tokens.count)});
         device_release(d->device, mark);
     }
     device_release(d->device, round->mark);

@@ -16,7 +16,7 @@ typedef struct {
     bool between_domains;
     int64_t first_expert, experts_each; // of its members
     int64_t capacity;                   // rows that a rank can send, and receive
-} Hop;
+} DispatchHop;
 
 enum { MAX_HOPS = 2, MAX_PAYLOADS = 4 };
 
@@ -26,7 +26,7 @@ typedef struct {
     const ModelConfig *config;
     Group ranks;
     int domain, hop_count;
-    Hop hops[MAX_HOPS];
+    DispatchHop hops[MAX_HOPS];
     int64_t tokens, slot_capacity; // a slot is a token at one expert
     int32_t *counts;               // what each rank has for each domain and rank, in this round
     int32_t *offsets;              // to read the device's into
@@ -47,11 +47,11 @@ static inline int64_t dispatcher_rows(const Dispatcher *dispatcher) {
 }
 
 typedef struct {
-    Tensor home;  // a row for each of this rank's tokens
-    Tensor there; // dispatcher_rows() of the same width
+    Tensor local;  // a row for each of this rank's tokens
+    Tensor remote; // dispatcher_rows() of the same width
 } Payload;
 
-#define NO_PAYLOAD ((Payload){.home.data = NULL})
+#define NO_PAYLOAD ((Payload){.local.data = NULL})
 
 // Its tensors are scratch memory, and it is valid until the next is planned.
 typedef struct {
@@ -63,20 +63,20 @@ typedef struct {
 
     // Of the trip under way.
     Payload payloads[MAX_PAYLOADS];
-    Tensor arrivals[MAX_PAYLOADS];
+    Tensor forwarded[MAX_PAYLOADS];
     int payload_count;
     Exchange exchange;
     ArenaMark mark, packed; // before the trip's buffers, and before those that a hop sends
-} Round;
+} DispatchRound;
 
 // `experts` is I32 [T, K]. The round begins with token `first`.
-Round dispatch_plan(Dispatcher *dispatcher, Tensor experts, int64_t first);
+DispatchRound dispatch_plan(Dispatcher *dispatcher, Tensor experts, int64_t first);
 
 // Fills each cargo's `there`. Between the two the rank is free to compute, if it gives back the
 // scratch memory that it takes. The cargoes end with NO_PAYLOAD.
-void dispatch_start(Round *round, const Payload *payloads);
-void dispatch_finish(Round *round);
+void dispatch_start(DispatchRound *round, const Payload *payloads);
+void dispatch_finish(DispatchRound *round);
 
 // Sets the round's rows of each `home` to the sum of what the ranks have for them `there`, and for
 // the first cargo its addend, which is optional. It needs an earlier trip out.
-void dispatch_combine(Round *round, const Payload *payloads, Tensor addend);
+void dispatch_combine(DispatchRound *round, const Payload *payloads, Tensor addend);

@@ -55,14 +55,14 @@ Group within_domain(const Layout *layout) {
     return (Group){layout->world.index - place, 1, layout->domain, place};
 }
 
-static int neighbour(Group stages, bool next) {
+static int neighbor(Group stages, bool next) {
     return (stages.index + stages.size + (next ? 1 : -1)) % stages.size;
 }
 
 Group pipeline_link(const Layout *layout, bool forward, bool sends) {
     const Group stages = layout->pipeline;
     const int own = group_rank(stages, stages.index),
-              other = group_rank(stages, neighbour(stages, forward == sends));
+              other = group_rank(stages, neighbor(stages, forward == sends));
     return sends ? (Group){own, other - own, 2, 0} : (Group){other, own - other, 2, 1};
 }
 
@@ -80,7 +80,7 @@ static void connect_links(const Layout *layout, Comm *comm, bool forward) {
     for (int parity = 0; parity < 2; parity++) {
         for (int sender = parity; sender < stages.size; sender += 2) {
             const bool sends = sender == stages.index;
-            if ((sends || sender == neighbour(stages, !forward)) && (is_ring || sender != last))
+            if ((sends || sender == neighbor(stages, !forward)) && (is_ring || sender != last))
                 connect_group(comm, forward ? CHANNEL_FORWARD : CHANNEL_BACKWARD,
                               pipeline_link(layout, forward, sends));
         }

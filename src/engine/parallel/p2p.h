@@ -42,8 +42,8 @@ static inline void exchange_now(Device *device, Exchange *exchange) {
 }
 
 // Each member's `own`, one below the other, in scratch memory.
-static inline Tensor gather_parts(Device *device, Comm *comm, Group group, const char *name,
-                                  Tensor own) {
+static inline Tensor all_gather_rows(Device *device, Comm *comm, Group group, const char *name,
+                                     Tensor own) {
     const Tensor all = scratch_tensor(device, name, own.dtype, group.size * own.rows, own.cols);
     Exchange exchange = exchange_open(comm, CHANNEL_MODEL, group);
     for (int member = 0; member < group.size; member++)
@@ -54,7 +54,8 @@ static inline Tensor gather_parts(Device *device, Comm *comm, Group group, const
 }
 
 // The same parts side by side, in new scratch memory.
-static inline Tensor parts_side_by_side(Device *device, const char *name, Tensor parts, int count) {
+static inline Tensor concatenate_columns(Device *device, const char *name, Tensor parts,
+                                         int count) {
     const int64_t rows = parts.rows / count;
     const Tensor wide = scratch_tensor(device, name, parts.dtype, rows, count * parts.cols);
     for (int i = 0; i < count; i++)

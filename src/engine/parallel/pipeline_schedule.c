@@ -9,54 +9,54 @@ typedef struct {
     bool backward;
     int chunk;
     int64_t micro;
-} Work;
+} ChunkPass;
 
 typedef struct {
     int64_t free_from; // a tick; INT64_MAX while it holds the input of `work`
-    Work work;
+    ChunkPass work;
 } P2pBuffer;
 
 typedef struct {
     bool in_use;
-    Work work;
+    ChunkPass work;
     Range bytes;
 } InFlight;
 
 // Where a stage is in its passes of one direction.
 typedef struct {
-    Work next;
+    ChunkPass next;
     int64_t passed;
     int place; // in the group of micro-batches
-} Cursor;
+} PassCursor;
 
 typedef struct {
-    Cursor ways[2];
-    int64_t filling;     // forward passes that it keeps ahead
-    const Work *playing; // in this tick, or NULL
-} Player;
+    PassCursor cursors[2];
+    int64_t warmup;           // forward passes that it keeps ahead
+    const ChunkPass *running; // in this tick, or NULL
+} StageState;
 
 typedef struct {
     const PipelineScheduleSpec *spec;
-    int64_t passes;  // of a stage each way, in whole groups; the table leaves out the extra ones
-    Player *players; // [stages]
-    int64_t *done;   // [2, chunks]: how many micro-batches each chunk has passed, each way
+    int64_t passes;     // of a stage each way, in whole groups; the table leaves out the extra ones
+    StageState *states; // [stages]
+    int64_t *done;      // [2, chunks]: how many micro-batches each chunk has passed, each way
     P2pBuffer *p2p_buffers;
     InFlight *slots;
-    PipelineSchedule table;
+    PipelineSchedule schedule;
     int64_t tick;
-} Play;
+} Simulation;
 
-static Player player_at_start(const PipelineScheduleSpec *s, int stage) {
+static StageState initial_state(const PipelineScheduleSpec *s, int stage) {
     const int each = s->chunks / s->stages, later = s->stages - 1 - stage;
-    return (Player){{{{false, stage}}, {{true, s->chunks - s->stages + stage}}},
-                    !s->backward ? INT64_MAX
-                    : each == 1  ? later
-                                 : 2 * later + (each - 1) * s->stages};
+    return (StageState){{{{false, stage}}, {{true, s->chunks - s->stages + stage}}},
+                        !s->backward ? INT64_MAX
+                        : each == 1  ? later
+                                     : 2 * later + (each - 1) * s->stages};
 }
 
 // Micro-batches go through a stage's chunks in groups of as many as there are stages. A planner
 // plays this for thousands of layouts, so nothing here divides.
-static void move_on(const PipelineScheduleSpec *s, Cursor *c) {
+static void advance(const PipelineScheduleSpec *s, PassCursor *c) {
     c->passed++;
     c->next.micro++;
     if (++c->place < s->stages)
@@ -70,48 +70,48 @@ static void move_on(const PipelineScheduleSpec *s, Cursor *c) {
 }
 
 // Some forward passes to fill the pipeline, then one of each in turn. NULL when all are done.
-static const Work *next_work(const Play *play, const Player *player) {
-    const Cursor *forward = &player->ways[false], *backward = &player->ways[true];
-    if (forward->passed < play->passes && forward->passed - backward->passed <= player->filling)
+static const ChunkPass *next_work(const Simulation *sim, const StageState *state) {
+    const PassCursor *forward = &state->cursors[false], *backward = &state->cursors[true];
+    if (forward->passed < sim->passes && forward->passed - backward->passed <= state->warmup)
         return &forward->next;
-    return play->spec->backward && backward->passed < play->passes ? &backward->next : NULL;
+    return sim->spec->backward && backward->passed < sim->passes ? &backward->next : NULL;
 }
 
 // The chunk that is `steps` further on its way. There is none beyond the ends of the model.
-static bool along(const Play *play, Work work, int steps, Work *other) {
-    *other = (Work){work.backward, work.chunk + (work.backward ? -steps : steps), work.micro};
-    return other->chunk >= 0 && other->chunk < play->spec->chunks;
+static bool neighbor_pass(const Simulation *sim, ChunkPass work, int steps, ChunkPass *other) {
+    *other = (ChunkPass){work.backward, work.chunk + (work.backward ? -steps : steps), work.micro};
+    return other->chunk >= 0 && other->chunk < sim->spec->chunks;
 }
 
-static int64_t *done_count(const Play *play, Work work) {
-    return &play->done[work.backward * play->spec->chunks + work.chunk];
+static int64_t *done_count(const Simulation *sim, ChunkPass work) {
+    return &sim->done[work.backward * sim->spec->chunks + work.chunk];
 }
 
-static bool is_ready(const Play *play, Work work) {
-    Work source;
-    return !along(play, work, -1, &source) || *done_count(play, source) > work.micro;
+static bool is_ready(const Simulation *sim, ChunkPass work) {
+    ChunkPass source;
+    return !neighbor_pass(sim, work, -1, &source) || *done_count(sim, source) > work.micro;
 }
 
-static bool same_work(Work a, Work b) {
+static bool same_work(ChunkPass a, ChunkPass b) {
     return a.backward == b.backward && a.chunk == b.chunk && a.micro == b.micro;
 }
 
-static int take_p2p_buffer(Play *play, Work work, int64_t free_from) {
+static int take_p2p_buffer(Simulation *sim, ChunkPass work, int64_t free_from) {
     int number = 0;
-    while (number < play->table.p2p_buffers && play->p2p_buffers[number].free_from > play->tick)
+    while (number < sim->schedule.p2p_buffers && sim->p2p_buffers[number].free_from > sim->tick)
         number++;
-    if (number == play->table.p2p_buffers)
-        play->p2p_buffers =
-            reallocate(play->p2p_buffers, (size_t)++play->table.p2p_buffers, sizeof(P2pBuffer));
-    play->p2p_buffers[number] = (P2pBuffer){free_from, work};
+    if (number == sim->schedule.p2p_buffers)
+        sim->p2p_buffers =
+            reallocate(sim->p2p_buffers, (size_t)++sim->schedule.p2p_buffers, sizeof(P2pBuffer));
+    sim->p2p_buffers[number] = (P2pBuffer){free_from, work};
     return number;
 }
 
-static int use_p2p_buffer(Play *play, Work work) {
-    for (int number = 0; number < play->table.p2p_buffers; number++) {
-        if (play->p2p_buffers[number].free_from == INT64_MAX &&
-            same_work(play->p2p_buffers[number].work, work)) {
-            play->p2p_buffers[number].free_from = play->tick + 1;
+static int use_p2p_buffer(Simulation *sim, ChunkPass work) {
+    for (int number = 0; number < sim->schedule.p2p_buffers; number++) {
+        if (sim->p2p_buffers[number].free_from == INT64_MAX &&
+            same_work(sim->p2p_buffers[number].work, work)) {
+            sim->p2p_buffers[number].free_from = sim->tick + 1;
             return number;
         }
     }
@@ -119,11 +119,11 @@ static int use_p2p_buffer(Play *play, Work work) {
 }
 
 // In the first gap that is large enough.
-static int begin_flight(Play *play, Work work) {
-    Range bytes = {0, play->spec->chunk_bytes ? play->spec->chunk_bytes[work.chunk] : 0};
-    int number = play->table.slots;
-    for (int i = 0; i < play->table.slots; i++) {
-        const InFlight *other = &play->slots[i];
+static int take_slot(Simulation *sim, ChunkPass work) {
+    Range bytes = {0, sim->spec->chunk_bytes ? sim->spec->chunk_bytes[work.chunk] : 0};
+    int number = sim->schedule.slots;
+    for (int i = 0; i < sim->schedule.slots; i++) {
+        const InFlight *other = &sim->slots[i];
         if (!other->in_use) {
             number = i;
         } else if (range_overlap(bytes, other->bytes).count) {
@@ -131,27 +131,27 @@ static int begin_flight(Play *play, Work work) {
             i = -1;
         }
     }
-    if (number == play->table.slots)
-        play->slots = reallocate(play->slots, (size_t)++play->table.slots, sizeof(InFlight));
-    play->slots[number] = (InFlight){play->spec->backward, work, bytes};
-    play->table.slots_bytes = max_i64(play->table.slots_bytes, range_end(bytes));
+    if (number == sim->schedule.slots)
+        sim->slots = reallocate(sim->slots, (size_t)++sim->schedule.slots, sizeof(InFlight));
+    sim->slots[number] = (InFlight){sim->spec->backward, work, bytes};
+    sim->schedule.slots_bytes = max_i64(sim->schedule.slots_bytes, range_end(bytes));
     return number;
 }
 
-static int end_flight(Play *play, Work work) {
+static int release_slot(Simulation *sim, ChunkPass work) {
     work.backward = false;
     int number = 0;
-    while (number < play->table.slots &&
-           !(play->slots[number].in_use && same_work(play->slots[number].work, work)))
+    while (number < sim->schedule.slots &&
+           !(sim->slots[number].in_use && same_work(sim->slots[number].work, work)))
         number++;
-    REQUIRE(number < play->table.slots);
-    play->slots[number].in_use = false;
+    REQUIRE(number < sim->schedule.slots);
+    sim->slots[number].in_use = false;
     return number;
 }
 
-static Action *add_action(Play *play, bool receives, Work work) {
+static Action *add_action(Simulation *sim, bool receives, ChunkPass work) {
     const ActionKind kind = work.backward ? ACTION_BACKWARD : ACTION_FORWARD;
-    Action *action = &play->table.actions[play->table.count++];
+    Action *action = &sim->schedule.actions[sim->schedule.count++];
     *action = (Action){receives ? ACTION_RECEIVE : kind,
                        kind,
                        work.chunk,
@@ -161,57 +161,57 @@ static Action *add_action(Play *play, bool receives, Work work) {
     return action;
 }
 
-static void add_work(Play *play, Work work) {
-    Action *action = add_action(play, false, work);
-    action->in = use_p2p_buffer(play, work);
-    if (along(play, work, 1, &(Work){0}))
-        action->out = take_p2p_buffer(play, work, play->tick + TICKS_TO_SEND);
-    action->slot = work.backward ? end_flight(play, work) : begin_flight(play, work);
-    action->slot_offset = play->slots[action->slot].bytes.first;
+static void add_work(Simulation *sim, ChunkPass work) {
+    Action *action = add_action(sim, false, work);
+    action->in = use_p2p_buffer(sim, work);
+    if (neighbor_pass(sim, work, 1, &(ChunkPass){0}))
+        action->out = take_p2p_buffer(sim, work, sim->tick + TICKS_TO_SEND);
+    action->slot = work.backward ? release_slot(sim, work) : take_slot(sim, work);
+    action->slot_offset = sim->slots[action->slot].bytes.first;
 }
 
 // The work of `from` in this tick, if it makes this stage's next input going that way.
-static void post_receive(Play *play, int from, bool backward) {
-    const Work *work = play->players[from].playing;
-    Work next;
-    if (work && work->backward == backward && work->micro < play->spec->micro_batches &&
-        along(play, *work, 1, &next))
-        add_action(play, true, next)->in = take_p2p_buffer(play, next, INT64_MAX);
+static void post_receive(Simulation *sim, int from, bool backward) {
+    const ChunkPass *work = sim->states[from].running;
+    ChunkPass next;
+    if (work && work->backward == backward && work->micro < sim->spec->micro_batches &&
+        neighbor_pass(sim, *work, 1, &next))
+        add_action(sim, true, next)->in = take_p2p_buffer(sim, next, INT64_MAX);
 }
 
 // From the neighbours among stages `first` to `end`, in their order.
-static void post_receives(Play *play, int first, int end) {
-    const PipelineScheduleSpec *s = play->spec;
+static void post_receives(Simulation *sim, int first, int end) {
+    const PipelineScheduleSpec *s = sim->spec;
     const int senders[2] = {s->stage ? s->stage - 1 : s->stages - 1,
                             s->stage + 1 < s->stages ? s->stage + 1 : 0};
     for (int i = 0; i < 2; i++) {
         const bool backward = i != (senders[true] < senders[false]);
         if (senders[backward] >= first && senders[backward] < end)
-            post_receive(play, senders[backward], backward);
+            post_receive(sim, senders[backward], backward);
     }
 }
 
 // Returns whether any stage had work.
-static bool play_tick(Play *play) {
-    const PipelineScheduleSpec *s = play->spec;
-    Player *const end = play->players + s->stages;
+static bool simulate_tick(Simulation *sim) {
+    const PipelineScheduleSpec *s = sim->spec;
+    StageState *const end = sim->states + s->stages;
     bool unfinished = false, moves = false;
-    for (Player *player = play->players; player < end; player++) {
-        const Work *work = next_work(play, player);
-        player->playing = work && is_ready(play, *work) ? work : NULL;
+    for (StageState *state = sim->states; state < end; state++) {
+        const ChunkPass *work = next_work(sim, state);
+        state->running = work && is_ready(sim, *work) ? work : NULL;
         unfinished |= work != NULL;
-        moves |= player->playing != NULL;
+        moves |= state->running != NULL;
     }
     REQUIRE(moves || !unfinished);
-    post_receives(play, 0, s->stage);
-    const Work *own = play->players[s->stage].playing;
+    post_receives(sim, 0, s->stage);
+    const ChunkPass *own = sim->states[s->stage].running;
     if (own && own->micro < s->micro_batches)
-        add_work(play, *own);
-    post_receives(play, s->stage, s->stages);
-    for (Player *player = play->players; player < end; player++) {
-        if (player->playing) {
-            ++*done_count(play, *player->playing);
-            move_on(s, &player->ways[player->playing->backward]);
+        add_work(sim, *own);
+    post_receives(sim, s->stage, s->stages);
+    for (StageState *state = sim->states; state < end; state++) {
+        if (state->running) {
+            ++*done_count(sim, *state->running);
+            advance(s, &state->cursors[state->running->backward]);
         }
     }
     return moves;
@@ -219,25 +219,25 @@ static bool play_tick(Play *play) {
 
 PipelineSchedule pipeline_schedule_create(const PipelineScheduleSpec *spec) {
     const int64_t each = spec->chunks / spec->stages;
-    const int64_t most_actions =
+    const int64_t max_actions =
         spec->micro_batches * each * (1 + spec->backward) * (1 + (spec->stages > 1));
-    Play play = {.spec = spec,
-                 .passes = each * (each > 1 ? round_up(spec->micro_batches, spec->stages)
-                                            : spec->micro_batches),
-                 .players = allocate((size_t)spec->stages, sizeof(Player)),
-                 .done = allocate(2 * (size_t)spec->chunks, sizeof(int64_t)),
-                 .table = {.actions = allocate((size_t)most_actions, sizeof(Action)),
-                           .micro_batches = spec->micro_batches,
-                           .backward = spec->backward}};
+    Simulation sim = {.spec = spec,
+                      .passes = each * (each > 1 ? round_up(spec->micro_batches, spec->stages)
+                                                 : spec->micro_batches),
+                      .states = allocate((size_t)spec->stages, sizeof(StageState)),
+                      .done = allocate(2 * (size_t)spec->chunks, sizeof(int64_t)),
+                      .schedule = {.actions = allocate((size_t)max_actions, sizeof(Action)),
+                                   .micro_batches = spec->micro_batches,
+                                   .backward = spec->backward}};
     for (int stage = 0; stage < spec->stages; stage++)
-        play.players[stage] = player_at_start(spec, stage);
-    while (play_tick(&play))
-        play.tick++;
-    free(play.players);
-    free(play.done);
-    free(play.p2p_buffers);
-    free(play.slots);
-    return play.table;
+        sim.states[stage] = initial_state(spec, stage);
+    while (simulate_tick(&sim))
+        sim.tick++;
+    free(sim.states);
+    free(sim.done);
+    free(sim.p2p_buffers);
+    free(sim.slots);
+    return sim.schedule;
 }
 
 void pipeline_schedule_free(PipelineSchedule *schedule) {

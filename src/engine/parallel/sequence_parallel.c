@@ -39,7 +39,7 @@ Tensor tokens_all_gather(const TokenSplit *split, const char *name, Tensor own) 
 }
 
 // This rank's rows of each member's `all`, one below the other.
-static Tensor collect_parts(const TokenSplit *split, Tensor all) {
+static Tensor all_to_all_parts(const TokenSplit *split, Tensor all) {
     const int64_t runs = split->sequences * split->runs,
                   length = all.rows / split->group.size / runs;
     const Tensor parts = scratch_like(split->device, "received parts", all);
@@ -57,7 +57,7 @@ static Tensor collect_parts(const TokenSplit *split, Tensor all) {
 void tokens_reduce_scatter_into(const TokenSplit *split, Tensor own, Tensor all, Tensor addend) {
     REQUIRE(all.rows == split->group.size * own.rows);
     const ArenaMark mark = scratch_mark(split->device);
-    op_add_parts(split->device, &(AddPartsArgs){own, collect_parts(split, all), addend});
+    op_add_parts(split->device, &(AddPartsArgs){own, all_to_all_parts(split, all), addend});
     device_release(split->device, mark);
 }
 
@@ -71,7 +71,7 @@ Tensor tokens_reduce_scatter(const TokenSplit *split, const char *name, Tensor a
 }
 
 Tensor tokens_all_to_all(const TokenSplit *split, const char *name, Tensor all) {
-    return is_split(split) ? parts_side_by_side(split->device, name, collect_parts(split, all),
-                                                split->group.size)
+    return is_split(split) ? concatenate_columns(split->device, name, all_to_all_parts(split, all),
+                                                 split->group.size)
                            : all;
 }

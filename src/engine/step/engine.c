@@ -16,7 +16,7 @@ static void build(Engine *engine) {
         optimizer_create(&engine->optimizer, &engine->model);
 }
 
-static void dismantle(Engine *engine) {
+static void destroy(Engine *engine) {
     optimizer_free(&engine->optimizer);
     data_parallel_free(&engine->replicas);
     model_free(&engine->model);
@@ -26,26 +26,26 @@ static void dismantle(Engine *engine) {
 static void fetch_nothing(const void *context, int64_t index, const Batch *out) {
 }
 
-static GlobalBatch dry_batch(const Engine *engine, DsaPhase stage, int64_t micro_batches) {
+static GlobalBatch dry_batch(const Engine *engine, DsaPhase phase, int64_t micro_batches) {
     return (GlobalBatch){.source = {fetch_nothing},
                          .count = micro_batches * engine->settings->train.micro_batch *
                                   engine->layout.data.size,
-                         .step = dsa_first_step(engine->settings, stage),
+                         .step = dsa_first_step(engine->settings, phase),
                          .learns = true,
                          .measures = true};
 }
 
 // What takes memory of its own, but is no part of a usual step: rounds of overflow, and the parcels
 // of validation, whose number stops growing after a few turns of the pipeline.
-static void rehearse_unusual(Engine *engine, DsaPhase stage) {
+static void dry_run_rare_passes(Engine *engine, DsaPhase phase) {
     const bool only_infers = !engine->model.params.trains;
     engine->model.dispatcher.dry_overflow = true;
     GlobalBatch batch = dry_batch(
-        engine, stage,
-        min_i64(engine->pipeline.tables[true].micro_batches, 2 * engine->layout.chunks.count));
+        engine, phase,
+        min_i64(engine->pipeline.schedules[true].micro_batches, 2 * engine->layout.chunks.count));
     if (engine->layout.experts.size > 1 && !only_infers)
         engine_run(engine, &batch);
-    batch = dry_batch(engine, stage, 4 * engine->layout.pipeline.size);
+    batch = dry_batch(engine, phase, 4 * engine->layout.pipeline.size);
     batch.learns = batch.measures = false;
     if (only_infers || (engine->trains && engine->settings->validates))
         engine_run(engine, &batch);
@@ -63,36 +63,36 @@ Tensor engine_take_staging_buffer(Engine *engine) {
 }
 
 // On one rank every micro-batch is like the first, and validation does a part of its work.
-void engine_rehearse(Engine *engine) {
+void engine_measure_memory(Engine *engine) {
     const ArenaMark mark = scratch_mark(&engine->device);
     engine_take_staging_buffer(engine);
     device_release(&engine->device, mark);
 
     const bool alone = engine->comm.size == 1;
     if (!engine->model.params.trains)
-        rehearse_unusual(engine, dsa_phase_at(engine->settings, 1));
-    for (DsaPhase stage = 0; !alone && stage < PHASE_COUNT; stage++) {
-        if (dsa_has_phase(engine->settings, stage))
-            rehearse_unusual(engine, stage);
+        dry_run_rare_passes(engine, dsa_phase_at(engine->settings, 1));
+    for (DsaPhase phase = 0; !alone && phase < PHASE_COUNT; phase++) {
+        if (dsa_has_phase(engine->settings, phase))
+            dry_run_rare_passes(engine, phase);
     }
     memset(engine->device.totals, 0, sizeof engine->device.totals);
-    for (DsaPhase stage = 0; stage < PHASE_COUNT; stage++) {
-        if (!dsa_has_phase(engine->settings, stage))
+    for (DsaPhase phase = 0; phase < PHASE_COUNT; phase++) {
+        if (!dsa_has_phase(engine->settings, phase))
             continue;
         const GlobalBatch batch =
-            dry_batch(engine, stage, alone ? 1 : engine->pipeline.tables[true].micro_batches);
+            dry_batch(engine, phase, alone ? 1 : engine->pipeline.schedules[true].micro_batches);
         engine->comm.bytes_sent = 0;
         if (engine->trains)
             engine_step(engine, batch, 0);
         else
             engine_run(engine, &batch);
-        engine->planned_bytes_sent[stage] = engine->comm.bytes_sent;
+        engine->planned_bytes_sent[phase] = engine->comm.bytes_sent;
     }
     engine->plan = engine->device.arena.peak;
 }
 
-void engine_dry_step(Engine *engine, DsaPhase stage) {
-    GlobalBatch batch = dry_batch(engine, stage, engine->pipeline.tables[true].micro_batches);
+void engine_dry_step(Engine *engine, DsaPhase phase) {
+    GlobalBatch batch = dry_batch(engine, phase, engine->pipeline.schedules[true].micro_batches);
     batch.measures = false;
     engine_step(engine, batch, 0);
 }
@@ -114,12 +114,12 @@ void engine_open_dry(Engine *engine, const EngineSettings *settings, const Layou
 void engine_plan(Engine *engine, const EngineSettings *settings, const Layout *layout,
                  Backend backend, bool trains) {
     engine_open_dry(engine, settings, layout, backend, trains);
-    engine_rehearse(engine);
+    engine_measure_memory(engine);
 }
 
 bool engine_allocate(Engine *engine, Transport *transport, Error *error) {
     const Backend backend = engine->device.backend;
-    dismantle(engine);
+    destroy(engine);
     if (!device_open(&engine->device, backend, engine->plan.bytes, error))
         return false;
     engine->device.on_progress = transport ? &transport->health.on_progress : NULL;
@@ -130,16 +130,16 @@ bool engine_allocate(Engine *engine, Transport *transport, Error *error) {
 }
 
 void engine_close(Engine *engine) {
-    dismantle(engine);
+    destroy(engine);
     pipeline_free(&engine->pipeline);
     batch_free(&engine->batch);
 }
 
 Losses engine_run(Engine *engine, const GlobalBatch *batch) {
     const EngineSettings *settings = engine->settings;
-    const StepContext step_context = {
+    const StepContext context = {
         .counts = global_batch_counts(batch, &engine->model, &engine->batch),
-        .stage = dsa_phase_at(settings, batch->step),
+        .phase = dsa_phase_at(settings, batch->step),
         .learns = batch->learns,
         .measures = batch->measures,
         .random_key =
@@ -147,10 +147,10 @@ Losses engine_run(Engine *engine, const GlobalBatch *batch) {
         .sink = batch->sink,
     };
     model_start_step(&engine->model);
-    pipeline_run(&engine->pipeline, batch, &step_context);
-    if (step_runs_backward(&step_context))
-        model_join_tallies(&engine->model);
-    return model_losses(&engine->model, &step_context.counts);
+    pipeline_run(&engine->pipeline, batch, &context);
+    if (step_runs_backward(&context))
+        model_all_reduce_statistics(&engine->model);
+    return model_losses(&engine->model, &context.counts);
 }
 
 StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {

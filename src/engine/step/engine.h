@@ -29,13 +29,13 @@ void engine_plan(Engine *engine, const EngineSettings *settings, const Layout *l
 // The two halves of that. The second runs every kind of pass that the run will, and sets `plan`.
 void engine_open_dry(Engine *engine, const EngineSettings *settings, const Layout *layout,
                      Backend backend, bool trains);
-void engine_rehearse(Engine *engine);
+void engine_measure_memory(Engine *engine);
 
 // Scratch memory for the most rows of any parameter that move at one time.
 Tensor engine_take_staging_buffer(Engine *engine);
 
 // A usual step of that stage, on a dry engine that trains.
-void engine_dry_step(Engine *engine, DsaPhase stage);
+void engine_dry_step(Engine *engine, DsaPhase phase);
 
 // A rank that is alone needs no transport.
 bool engine_allocate(Engine *engine, Transport *transport, Error *error);

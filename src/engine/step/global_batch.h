@@ -6,7 +6,7 @@
 typedef struct {
     SequenceSource source;
     int64_t first, count; // which of its sequences
-    int64_t step;         // sets the stage, and keys the random draws
+    int64_t step;         // sets the phase, and keys the random draws
     bool learns, measures;
     LogitSink sink;
 } GlobalBatch;

@@ -11,7 +11,7 @@ static const char *const OPERAND_NAMES[OPERANDS] = {"input", "weight", "gradient
 typedef struct {
     char layer[NAME_SIZE];
     double underflow[OPERANDS], error[OPERANDS];
-} Numerics;
+} LayerNumerics;
 
 void numerics_join(const ParamTable *params, Comm *comm) {
     for (size_t p = 0; p < params->count; p++) {
@@ -26,7 +26,7 @@ void numerics_join(const ParamTable *params, Comm *comm) {
 }
 
 // False if the step did not quantise the parameter. Stacked matrices go by their first's name.
-static bool read_numerics(const Param *param, Numerics *numerics) {
+static bool read_numerics(const Param *param, LayerNumerics *numerics) {
     if (!tensor_present(param->numerics))
         return false;
     double sums[OPERANDS][MX_STATISTICS];
@@ -48,7 +48,7 @@ char *numerics_json(const ParamTable *params) {
     FILE *stream = open_memstream(&text, &size);
     REQUIRE(stream);
     const char *separator = "";
-    Numerics n;
+    LayerNumerics n;
     fputc('{', stream);
     for (size_t p = 0; p < params->count; p++) {
         if (!read_numerics(params->items[p], &n))
@@ -71,23 +71,24 @@ char *numerics_json(const ParamTable *params) {
 }
 
 void numerics_note_worst(const ParamTable *params, const Notes *notes) {
-    Numerics n, lossy = {0}, rough = {0};
-    int lossy_operand = 0, rough_operand = 0;
+    LayerNumerics n, worst_underflow = {0}, worst_error = {0};
+    int underflow_operand = 0, error_operand = 0;
     for (size_t p = 0; p < params->count; p++) {
         const bool quantized = read_numerics(params->items[p], &n);
         for (int i = 0; quantized && i < OPERANDS; i++) {
-            if (n.underflow[i] >= lossy.underflow[lossy_operand])
-                lossy = n, lossy_operand = i;
-            if (n.error[i] >= rough.error[rough_operand])
-                rough = n, rough_operand = i;
+            if (n.underflow[i] >= worst_underflow.underflow[underflow_operand])
+                worst_underflow = n, underflow_operand = i;
+            if (n.error[i] >= worst_error.error[error_operand])
+                worst_error = n, error_operand = i;
         }
     }
-    if (*rough.layer)
+    if (*worst_error.layer)
         note(notes,
              "MXFP8 at its worst: %.2g%% underflow in the %s of %s, and %.2g%% error in the %s of "
              "%s",
-             100 * lossy.underflow[lossy_operand], OPERAND_NAMES[lossy_operand], lossy.layer,
-             100 * rough.error[rough_operand], OPERAND_NAMES[rough_operand], rough.layer);
+             100 * worst_underflow.underflow[underflow_operand], OPERAND_NAMES[underflow_operand],
+             worst_underflow.layer, 100 * worst_error.error[error_operand],
+             OPERAND_NAMES[error_operand], worst_error.layer);
 }
 
 // The first of the parameter's tensors on disk whose squares do not have a finite sum.
@@ -103,39 +104,40 @@ static bool find_bad_slice(Engine *engine, const Param *param, Tensor own, Slice
 
 // Of the ranks' findings, that of the greatest weight is nearest to the cause.
 typedef struct {
-    size_t weight;
+    size_t priority;
     char *text;
-} Finding;
+} Diagnosis;
 
-static Finding examine(Engine *engine, const Losses *losses) {
+static Diagnosis examine(Engine *engine, const Losses *losses) {
     const ParamTable *params = &engine->model.params;
     const Param *streamed = engine->optimizer.first_bad;
     const size_t count = params->count;
     Slice slice;
     for (size_t i = 0; i < count; i++) {
         if (find_bad_slice(engine, params->items[i], param_own_value(params->items[i]), &slice))
-            return (Finding){2 * count - i,
-                             string_format("the weight %s is huge or not finite", slice.name)};
+            return (Diagnosis){2 * count - i,
+                               string_format("the weight %s is huge or not finite", slice.name)};
     }
     if (!isfinite(losses->total))
-        return (Finding){0, string_copy("the activations overflowed, so the loss is not finite")};
+        return (Diagnosis){0, string_copy("the activations overflowed, so the loss is not finite")};
     if (streamed)
-        return (Finding){0, string_format("the gradient of %s%s%s is not finite",
-                                          streamed->spec.factor ? "the adapter of " : "",
-                                          streamed->prefix, streamed->spec.parts[0].name)};
+        return (Diagnosis){0, string_format("the gradient of %s%s%s is not finite",
+                                            streamed->spec.lora_matrix ? "the adapter of " : "",
+                                            streamed->prefix, streamed->spec.parts[0].name)};
     // Gradients flow from the last parameter to the first, so the fault starts at the last bad one.
     for (size_t i = count; i-- > 0;) {
         if (params->items[i]->grad_started &&
             find_bad_slice(engine, params->items[i], param_own_grad(params->items[i]), &slice))
-            return (Finding){1 + i, string_format("the gradient of %s is not finite", slice.name)};
+            return (Diagnosis){1 + i,
+                               string_format("the gradient of %s is not finite", slice.name)};
     }
-    return (Finding){0, string_copy("the gradient's norm overflowed")};
+    return (Diagnosis){0, string_copy("the gradient's norm overflowed")};
 }
 
 char *diagnose_skip(Engine *engine, const Losses *losses) {
-    const Finding own = examine(engine, losses);
+    const Diagnosis own = examine(engine, losses);
     char *text =
-        comm_broadcast_text(&engine->comm, comm_argmax(&engine->comm, (int)own.weight), own.text);
+        comm_broadcast_text(&engine->comm, comm_argmax(&engine->comm, (int)own.priority), own.text);
     free(own.text);
     return text;
 }

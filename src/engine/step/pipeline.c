@@ -7,22 +7,21 @@
 // The buffers in which activations and their gradients pass between pipeline stages.
 typedef struct {
     const Model *model;
-    const StepContext *step_context;
-    Tensor memory;   // U8, a row for each
-    Exchange *posts; // the caller's: each one's send or receive
+    const StepContext *step;
+    Tensor memory;       // U8, a row for each
+    Exchange *exchanges; // the caller's: each one's send or receive
 } P2pBuffers;
 
 // Of what crosses the start of a chunk.
 static StageTensors shapes_at(const P2pBuffers *p, int chunk, bool forward) {
-    return forward ? stage_tensors_before(p->model, p->step_context,
-                                          p->model->layout->chunks.starts[chunk])
-                   : (StageTensors){{stage_gradient_shape(p->model, p->step_context)}};
+    return forward ? stage_tensors_before(p->model, p->step, p->model->layout->chunks.starts[chunk])
+                   : (StageTensors){{stage_gradient_shape(p->model, p->step)}};
 }
 
 // Lays the parts out in `memory`, if that is present. Returns their bytes.
-static int64_t lay_out(StageTensors *flow, Tensor memory) {
+static int64_t lay_out(StageTensors *tensors, Tensor memory) {
     int64_t bytes = 0;
-    for (Tensor *part = flow->parts; part < flow->parts + STAGE_TENSOR_COUNT; part++) {
+    for (Tensor *part = tensors->parts; part < tensors->parts + STAGE_TENSOR_COUNT; part++) {
         if (part->rows && tensor_present(memory))
             *part = tensor_carve(memory, bytes, *part);
         bytes += tensor_room(*part);
@@ -30,16 +29,16 @@ static int64_t lay_out(StageTensors *flow, Tensor memory) {
     return bytes;
 }
 
-static P2pBuffers p2p_buffers_take(const Model *model, const StepContext *step_context,
-                                   Exchange *posts, int count) {
-    P2pBuffers p = {model, step_context, .posts = posts};
+static P2pBuffers p2p_buffers_take(const Model *model, const StepContext *step, Exchange *exchanges,
+                                   int count) {
+    P2pBuffers p = {model, step, .exchanges = exchanges};
     int64_t bytes = 0;
     for (int chunk = 1; chunk < model->layout->chunks.count; chunk++) {
         StageTensors forward = shapes_at(&p, chunk, true), back = shapes_at(&p, chunk, false);
         bytes = max_i64(bytes, max_i64(lay_out(&forward, p.memory), lay_out(&back, p.memory)));
     }
     if (count)
-        p.memory = saved_tensor(model->device, "parcels between stages", DTYPE_U8, count, bytes);
+        p.memory = saved_tensor(model->device, "pipeline p2p buffers", DTYPE_U8, count, bytes);
     return p;
 }
 
@@ -49,7 +48,7 @@ static Tensor p2p_buffer(const P2pBuffers *p, int number) {
 
 static void post(const P2pBuffers *p, int number, bool forward, bool sends, int64_t bytes) {
     const Group link = pipeline_link(p->model->layout, forward, sends);
-    Exchange *exchange = &p->posts[number];
+    Exchange *exchange = &p->exchanges[number];
     *exchange = exchange_open(p->model->comm, forward ? CHANNEL_FORWARD : CHANNEL_BACKWARD, link);
     (sends ? send_tensor : receive_tensor)(exchange, sends,
                                            tensor_cols(p2p_buffer(p, number), 0, bytes));
@@ -61,7 +60,7 @@ static StageTensors input_shapes(const P2pBuffers *p, const Action *action) {
 }
 
 static void reclaim(const P2pBuffers *p, int number) {
-    await(p->model->device, &p->posts[number]);
+    await(p->model->device, &p->exchanges[number]);
     device_renew(p->model->device, p2p_buffer(p, number));
 }
 
@@ -72,32 +71,33 @@ static void p2p_buffers_receive(const P2pBuffers *p, const Action *action) {
 }
 
 static StageTensors p2p_buffers_open(const P2pBuffers *p, const Action *action) {
-    StageTensors flow = input_shapes(p, action);
-    await(p->model->device, &p->posts[action->in]);
-    lay_out(&flow, p2p_buffer(p, action->in));
-    return flow;
+    StageTensors tensors = input_shapes(p, action);
+    await(p->model->device, &p->exchanges[action->in]);
+    lay_out(&tensors, p2p_buffer(p, action->in));
+    return tensors;
 }
 
-static void p2p_buffers_send(const P2pBuffers *p, const Action *action, const StageTensors *flow) {
+static void p2p_buffers_send(const P2pBuffers *p, const Action *action,
+                             const StageTensors *tensors) {
     const bool forward = action->kind == ACTION_FORWARD;
     StageTensors packed = shapes_at(p, action->chunk + forward, forward);
     reclaim(p, action->out);
     const int64_t bytes = lay_out(&packed, p2p_buffer(p, action->out));
     for (StageTensor part = 0; part < STAGE_TENSOR_COUNT; part++) {
         if (tensor_present(packed.parts[part]))
-            device_copy(p->model->device, packed.parts[part], flow->parts[part]);
+            device_copy(p->model->device, packed.parts[part], tensors->parts[part]);
     }
     post(p, action->out, forward, true, bytes);
 }
 
 typedef struct {
     Pipeline *pipeline;
-    const PipelineSchedule *table;
+    const PipelineSchedule *schedule;
     const GlobalBatch *batch;
-    const StepContext *step_context;
+    const StepContext *step;
     P2pBuffers p2p_buffers;
-    Tensor berths; // absent if activations can be freed in turn
-} Run;
+    Tensor slot_memory; // absent if activations can be freed in turn
+} PipelineRun;
 
 static Range blocks_of(const Pipeline *pipeline, int chunk) {
     return chunk_blocks(&pipeline->model->layout->chunks, chunk);
@@ -108,14 +108,14 @@ static int64_t nth_block(const Pipeline *pipeline, const Action *action, int64_t
     return action->kind == ACTION_FORWARD ? blocks.first + n : range_end(blocks) - 1 - n;
 }
 
-static int64_t next_to_gather(const Run *run, const Action *action, int64_t n) {
+static int64_t next_to_gather(const PipelineRun *run, const Action *action, int64_t n) {
     const Pipeline *pipeline = run->pipeline;
-    if (!tensor_present(pipeline->replicas->gathered))
+    if (!tensor_present(pipeline->data_parallel->gathered))
         return NO_BLOCK;
-    for (; action < run->table->actions + run->table->count; action++, n = 0) {
+    for (; action < run->schedule->actions + run->schedule->count; action++, n = 0) {
         for (; action->kind != ACTION_RECEIVE && n < blocks_of(pipeline, action->chunk).count;
              n++) {
-            if (data_parallel_gathers(pipeline->replicas, nth_block(pipeline, action, n)))
+            if (data_parallel_gathers(pipeline->data_parallel, nth_block(pipeline, action, n)))
                 return nth_block(pipeline, action, n);
         }
     }
@@ -123,186 +123,186 @@ static int64_t next_to_gather(const Run *run, const Action *action, int64_t n) {
 }
 
 // `gradient` is absent going forward.
-static void visit_blocks(const Run *run, const Action *action, Tensor gradient) {
+static void run_blocks(const PipelineRun *run, const Action *action, Tensor gradient) {
     Pipeline *pipeline = run->pipeline;
-    MicroBatch *flight = &pipeline->flights[action->slot];
+    MicroBatch *micro_batch = &pipeline->in_flight[action->slot];
     const bool forward = action->kind == ACTION_FORWARD;
-    for (int64_t n = 0; n < flight->blocks.count; n++) {
-        const Visit visit = {nth_block(pipeline, action, n), forward ? GROUP_INDEXER : GROUP_MAIN,
-                             action->micro + 1 == run->table->micro_batches,
-                             next_to_gather(run, action, n + 1)};
-        data_parallel_before_block(pipeline->replicas, &visit);
+    for (int64_t n = 0; n < micro_batch->blocks.count; n++) {
+        const BlockCall call = {
+            nth_block(pipeline, action, n), forward ? GROUP_INDEXER : GROUP_MAIN,
+            action->micro + 1 == run->schedule->micro_batches, next_to_gather(run, action, n + 1)};
+        data_parallel_before_block(pipeline->data_parallel, &call);
         if (forward)
-            micro_batch_forward(flight, visit.block);
+            micro_batch_forward(micro_batch, call.block);
         else
-            micro_batch_backward(flight, visit.block, gradient);
-        data_parallel_after_block(pipeline->replicas, &visit);
+            micro_batch_backward(micro_batch, call.block, gradient);
+        data_parallel_after_block(pipeline->data_parallel, &call);
     }
 }
 
-static void go_forward(const Run *run, const Action *action, int64_t first_sequence) {
+static void run_forward(const PipelineRun *run, const Action *action, int64_t first_sequence) {
     Pipeline *pipeline = run->pipeline;
     Model *model = pipeline->model;
-    MicroBatch *flight = &pipeline->flights[action->slot];
+    MicroBatch *micro_batch = &pipeline->in_flight[action->slot];
     const Range blocks = blocks_of(pipeline, action->chunk);
-    micro_batch_begin(flight, model, run->step_context, blocks, pipeline->buffer, first_sequence);
+    micro_batch_begin(micro_batch, model, run->step, blocks, pipeline->buffer, first_sequence);
     if (action->in != NO_P2P_BUFFER) {
-        flight->flow = p2p_buffers_open(&run->p2p_buffers, action);
+        micro_batch->tensors = p2p_buffers_open(&run->p2p_buffers, action);
         // The parcel lasts only through this action. Later embeddings may just be passing through.
         const bool ends = range_has(blocks, block_count(&model->settings->model) - 2);
         for (StageTensor part = 0; part < (ends ? STAGE_TENSOR_COUNT : STAGE_MTP_EMBEDDINGS);
              part++) {
-            const Tensor arrived = flight->flow.parts[part];
-            if (tensor_present(arrived)) {
-                flight->flow.parts[part] = saved_tensor(model->device, "stage input", arrived.dtype,
-                                                        arrived.rows, arrived.cols);
-                device_copy(model->device, flight->flow.parts[part], arrived);
+            const Tensor received = micro_batch->tensors.parts[part];
+            if (tensor_present(received)) {
+                micro_batch->tensors.parts[part] = saved_tensor(
+                    model->device, "stage input", received.dtype, received.rows, received.cols);
+                device_copy(model->device, micro_batch->tensors.parts[part], received);
             }
         }
     }
-    visit_blocks(run, action, (Tensor){0});
+    run_blocks(run, action, (Tensor){0});
     if (action->out != NO_P2P_BUFFER)
-        p2p_buffers_send(&run->p2p_buffers, action, &flight->flow);
+        p2p_buffers_send(&run->p2p_buffers, action, &micro_batch->tensors);
 }
 
-static void go_back(const Run *run, const Action *action) {
+static void run_backward(const PipelineRun *run, const Action *action) {
     const Model *model = run->pipeline->model;
     const ArenaMark mark = scratch_mark(model->device);
-    const Tensor gradient = scratch_like(model->device, "hidden gradient",
-                                         stage_gradient_shape(model, run->step_context));
+    const Tensor gradient =
+        scratch_like(model->device, "hidden gradient", stage_gradient_shape(model, run->step));
     if (action->in != NO_P2P_BUFFER)
         device_copy(model->device, gradient, p2p_buffers_open(&run->p2p_buffers, action).parts[0]);
-    visit_blocks(run, action, gradient);
+    run_blocks(run, action, gradient);
     if (action->out != NO_P2P_BUFFER)
         p2p_buffers_send(&run->p2p_buffers, action, &(StageTensors){{gradient}});
     device_release(model->device, mark);
 }
 
-static void act(const Run *run, const Action *action, ArenaMark saved) {
+static void run_action(const PipelineRun *run, const Action *action, ArenaMark saved) {
     Device *device = run->pipeline->model->device;
     if (action->kind == ACTION_RECEIVE) {
         p2p_buffers_receive(&run->p2p_buffers, action);
     } else if (action->kind == ACTION_BACKWARD) {
-        go_back(run, action);
+        run_backward(run, action);
         device_release(device, saved);
     } else {
         Arena slot_memory;
-        if (tensor_present(run->berths)) {
+        if (tensor_present(run->slot_memory)) {
             slot_memory = arena_inside(&device->arena,
-                                       tensor_cols(run->berths, action->slot_offset,
+                                       tensor_cols(run->slot_memory, action->slot_offset,
                                                    run->pipeline->chunk_bytes[action->chunk]));
             device->slot_memory = &slot_memory;
         }
-        go_forward(run, action,
-                   global_batch_fetch(run->batch, run->pipeline->model, action->micro,
-                                      run->pipeline->buffer));
+        run_forward(run, action,
+                    global_batch_fetch(run->batch, run->pipeline->model, action->micro,
+                                       run->pipeline->buffer));
         device->slot_memory = NULL;
-        if (!run->table->backward)
+        if (!run->schedule->backward)
             device_release(device, saved);
     }
 }
 
-static PipelineSchedule make_table(Pipeline *pipeline, int64_t micro_batches, bool backward) {
+static PipelineSchedule make_schedule(Pipeline *pipeline, int64_t micro_batches, bool backward) {
     const Layout *layout = pipeline->model->layout;
-    const PipelineSchedule table = pipeline_schedule_create(
+    const PipelineSchedule schedule = pipeline_schedule_create(
         &(PipelineScheduleSpec){layout->pipeline.size, layout->pipeline.index, layout->chunks.count,
                                 micro_batches, backward, backward ? pipeline->chunk_bytes : NULL});
-    for (; pipeline->post_count < table.p2p_buffers; pipeline->post_count++) {
-        pipeline->posts =
-            reallocate(pipeline->posts, (size_t)pipeline->post_count + 1, sizeof(Exchange));
-        pipeline->posts[pipeline->post_count] = (Exchange){0};
+    for (; pipeline->exchange_count < schedule.p2p_buffers; pipeline->exchange_count++) {
+        pipeline->exchanges =
+            reallocate(pipeline->exchanges, (size_t)pipeline->exchange_count + 1, sizeof(Exchange));
+        pipeline->exchanges[pipeline->exchange_count] = (Exchange){0};
     }
-    return table;
+    return schedule;
 }
 
-void pipeline_run(Pipeline *pipeline, const GlobalBatch *batch, const StepContext *step_context) {
+void pipeline_run(Pipeline *pipeline, const GlobalBatch *batch, const StepContext *step) {
     Device *device = pipeline->model->device;
-    const PipelineSchedule *usual = &pipeline->tables[step_runs_backward(step_context)];
+    const PipelineSchedule *usual = &pipeline->schedules[step_runs_backward(step)];
     PipelineSchedule other = {0}; // as for validation
     const int64_t micro_batches = global_batch_micro_batches(batch, pipeline->model);
     if (micro_batches != usual->micro_batches)
-        other = make_table(pipeline, micro_batches, step_runs_backward(step_context));
-    REQUIRE(other.slots <= pipeline->tables[true].slots);
+        other = make_schedule(pipeline, micro_batches, step_runs_backward(step));
+    REQUIRE(other.slots <= pipeline->schedules[true].slots);
 
     const ArenaMark before = saved_mark(device);
-    Run run = {pipeline, other.actions ? &other : usual, batch, step_context};
+    PipelineRun run = {pipeline, other.actions ? &other : usual, batch, step};
     run.p2p_buffers =
-        p2p_buffers_take(pipeline->model, step_context, pipeline->posts, run.table->p2p_buffers);
-    if (run.table->slots_bytes)
-        run.berths =
-            saved_tensor(device, "micro-batches in flight", DTYPE_U8, 1, run.table->slots_bytes);
+        p2p_buffers_take(pipeline->model, step, pipeline->exchanges, run.schedule->p2p_buffers);
+    if (run.schedule->slots_bytes)
+        run.slot_memory =
+            saved_tensor(device, "micro-batches in flight", DTYPE_U8, 1, run.schedule->slots_bytes);
     const ArenaMark saved = saved_mark(device);
     const ActionFilter filter = pipeline->filter;
-    for (const Action *a = run.table->actions; a < run.table->actions + run.table->count; a++) {
-        if (!filter.admits || filter.admits(filter.context, run.table, a))
-            act(&run, a, saved);
+    for (const Action *a = run.schedule->actions; a < run.schedule->actions + run.schedule->count;
+         a++) {
+        if (!filter.accepts || filter.accepts(filter.context, run.schedule, a))
+            run_action(&run, a, saved);
     }
-    if (filter.admits)
-        filter.admits(filter.context, run.table, NULL);
+    if (filter.accepts)
+        filter.accepts(filter.context, run.schedule, NULL);
     for (int number = 0; number < run.p2p_buffers.memory.rows; number++)
-        await(device, &pipeline->posts[number]);
-    data_parallel_finish_grad_sync(pipeline->replicas);
+        await(device, &pipeline->exchanges[number]);
+    data_parallel_finish_grad_sync(pipeline->data_parallel);
     device_release(device, before);
     pipeline_schedule_free(&other);
 }
 
-static void provide_flights(Pipeline *pipeline, int count) {
+static void allocate_in_flight(Pipeline *pipeline, int count) {
     const Chunks *chunks = &pipeline->model->layout->chunks;
     int64_t longest = 0;
     for (int chunk = 0; chunk < chunks->count; chunk++)
         longest = max_i64(longest, chunk_blocks(chunks, chunk).count);
-    pipeline->flights = reallocate(pipeline->flights, (size_t)count, sizeof(MicroBatch));
+    pipeline->in_flight = reallocate(pipeline->in_flight, (size_t)count, sizeof(MicroBatch));
     pipeline->records =
         reallocate(pipeline->records, (size_t)(count * longest), sizeof(LayerRecord));
     for (int i = 0; i < count; i++)
-        pipeline->flights[i].layers = pipeline->records + i * longest;
+        pipeline->in_flight[i].layers = pipeline->records + i * longest;
 }
 
-static int64_t measure_chunk(Pipeline *pipeline, int chunk, const StepContext *step_context) {
+static int64_t measure_chunk(Pipeline *pipeline, int chunk, const StepContext *step) {
     Device *device = pipeline->model->device;
     const ArenaMark mark = saved_mark(device);
     Action action = {ACTION_FORWARD, ACTION_FORWARD, chunk, .in = chunk ? 0 : NO_P2P_BUFFER,
                      .out = NO_P2P_BUFFER};
-    const PipelineSchedule table = {&action, 1};
-    const Run run = {pipeline, &table, NULL, step_context,
-                     p2p_buffers_take(pipeline->model, step_context, &(Exchange){0}, 1)};
+    const PipelineSchedule schedule = {&action, 1};
+    const PipelineRun run = {pipeline, &schedule, NULL, step,
+                             p2p_buffers_take(pipeline->model, step, &(Exchange){0}, 1)};
     Arena slot_memory = arena_dry();
     device->slot_memory = &slot_memory;
-    go_forward(&run, &action, 0);
+    run_forward(&run, &action, 0);
     device->slot_memory = NULL;
-    data_parallel_finish_grad_sync(pipeline->replicas);
+    data_parallel_finish_grad_sync(pipeline->data_parallel);
     device_release(device, mark);
     return slot_memory.peak.bytes;
 }
 
-void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *replicas, Batch *buffer) {
+void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *data_parallel, Batch *buffer) {
     const EngineSettings *settings = model->settings;
     const Layout *layout = model->layout;
     const Group stages = layout->pipeline;
-    *pipeline = (Pipeline){model, replicas, buffer};
-    provide_flights(pipeline, 1);
-    for (DsaPhase stage = 0; stages.size > 1 && stage < PHASE_COUNT; stage++) {
-        const StepContext step_context = {.stage = stage, .learns = true};
-        for (int chunk = stages.index;
-             dsa_has_phase(settings, stage) && step_runs_backward(&step_context) &&
-             chunk < layout->chunks.count;
+    *pipeline = (Pipeline){model, data_parallel, buffer};
+    allocate_in_flight(pipeline, 1);
+    for (DsaPhase phase = 0; stages.size > 1 && phase < PHASE_COUNT; phase++) {
+        const StepContext step = {.phase = phase, .learns = true};
+        for (int chunk = stages.index; dsa_has_phase(settings, phase) &&
+                                       step_runs_backward(&step) && chunk < layout->chunks.count;
              chunk += stages.size)
-            pipeline->chunk_bytes[chunk] = max_i64(pipeline->chunk_bytes[chunk],
-                                                   measure_chunk(pipeline, chunk, &step_context));
+            pipeline->chunk_bytes[chunk] =
+                max_i64(pipeline->chunk_bytes[chunk], measure_chunk(pipeline, chunk, &step));
     }
     const int64_t micro_batches =
         settings->train.global_batch / settings->train.micro_batch / layout->data.size;
     if (dsa_has_phase(settings, PHASE_INDEXER_WARMUP))
-        pipeline->tables[false] = make_table(pipeline, micro_batches, false);
-    pipeline->tables[true] = make_table(pipeline, micro_batches, true);
-    provide_flights(pipeline, pipeline->tables[true].slots);
+        pipeline->schedules[false] = make_schedule(pipeline, micro_batches, false);
+    pipeline->schedules[true] = make_schedule(pipeline, micro_batches, true);
+    allocate_in_flight(pipeline, pipeline->schedules[true].slots);
 }
 
 void pipeline_free(Pipeline *pipeline) {
-    pipeline_schedule_free(&pipeline->tables[0]);
-    pipeline_schedule_free(&pipeline->tables[1]);
-    free(pipeline->flights);
+    pipeline_schedule_free(&pipeline->schedules[0]);
+    pipeline_schedule_free(&pipeline->schedules[1]);
+    free(pipeline->in_flight);
     free(pipeline->records);
-    free(pipeline->posts);
+    free(pipeline->exchanges);
     *pipeline = (Pipeline){0};
 }

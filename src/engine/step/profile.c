@@ -25,7 +25,7 @@ void profile_start_step(Profile *profile, Device *device) {
     device->timeline = &profile->timeline;
 }
 
-static double least_seconds(const Roofline *roofline, const OpCost *cost) {
+static double roofline_seconds(const Roofline *roofline, const OpCost *cost) {
     if (roofline->bytes == 0)
         return 0;
     return fmax(cost->flops / (cost->bf16 ? roofline->bf16_flops : roofline->f32_flops),
@@ -37,7 +37,7 @@ static void add_profile(OpProfile *sum, OpProfile part) {
     sum->seconds += part.seconds;
     sum->flops += part.flops;
     sum->bytes += part.bytes;
-    sum->least_seconds += part.least_seconds;
+    sum->roofline_seconds += part.roofline_seconds;
 }
 
 void profile_end_step(Profile *profile, Device *device, double start, int64_t step) {
@@ -51,7 +51,7 @@ void profile_end_step(Profile *profile, Device *device, double start, int64_t st
         if (!e->span)
             add_profile(&profile->ops[e->op],
                         (OpProfile){1, e->seconds, e->cost.flops, e->cost.bytes,
-                                    least_seconds(&profile->roofline, &e->cost)});
+                                    roofline_seconds(&profile->roofline, &e->cost)});
         else if (strcmp(e->span, WAIT_SPAN) == 0)
             add_profile(&profile->waits, (OpProfile){1, e->seconds});
     }
@@ -66,9 +66,9 @@ static void print_row(FILE *stream, const Profile *profile, const char *name, Op
     else
         fprintf(stream, " %8s", "-");
     fprintf(stream, " %7.1f", op.bytes / seconds / 1e9);
-    if (op.least_seconds > 0)
-        fprintf(stream, " %8.0f%% %8.2f", 100 * op.least_seconds / seconds,
-                1e3 * (seconds - op.least_seconds) / steps);
+    if (op.roofline_seconds > 0)
+        fprintf(stream, " %8.0f%% %8.2f", 100 * op.roofline_seconds / seconds,
+                1e3 * (seconds - op.roofline_seconds) / steps);
 }
 
 static int slowest_first(const void *a, const void *b) {
@@ -122,7 +122,7 @@ static void print_event(FILE *stream, const Profile *profile, const Event *e, do
     if (!e->span) {
         const int64_t *n = e->cost.shape;
         fprintf(stream, ",\"args\":{\"flops\":%.0f,\"bytes\":%.0f,\"roofline_us\":%.3f",
-                e->cost.flops, e->cost.bytes, 1e6 * least_seconds(&profile->roofline, &e->cost));
+                e->cost.flops, e->cost.bytes, 1e6 * roofline_seconds(&profile->roofline, &e->cost));
         if (n[0])
             fprintf(stream, ",\"count\":%lld,\"rows\":%lld,\"cols\":%lld,\"depth\":%lld",
                     (long long)n[0], (long long)n[1], (long long)n[2], (long long)n[3]);

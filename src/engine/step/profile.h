@@ -6,7 +6,7 @@
 typedef struct {
     int64_t calls;
     double seconds, flops, bytes;
-    double least_seconds; // that the roofline allows, call by call
+    double roofline_seconds; // that the roofline allows, call by call
 } OpProfile;
 
 typedef struct {

@@ -51,28 +51,28 @@ static const char *const SHAPES[] = {
 
 const Calibration FULL_CALIBRATION = {SHAPES, COUNT_OF(SHAPES), 1.2};
 
-void least_squares_add(LeastSquares *fit, const double *factors, int count, double target,
+void least_squares_add(LeastSquares *fit, const double *features, int count, double target,
                        double weight) {
     for (int i = 0; i < count; i++) {
-        fit->targets[i] += weight * factors[i] * target;
+        fit->targets[i] += weight * features[i] * target;
         for (int j = 0; j < count; j++)
-            fit->products[i][j] += weight * factors[i] * factors[j];
+            fit->products[i][j] += weight * features[i] * features[j];
     }
 }
 
 // By coordinate descent, which needs no scaling and bears factors that nearly repeat each other.
-void least_squares_solve(const LeastSquares *fit, const double *least, double *unknowns,
+void least_squares_solve(const LeastSquares *fit, const double *lower_bounds, double *unknowns,
                          int count) {
     enum { SWEEPS = 20000 };
     for (int i = 0; i < count; i++)
-        unknowns[i] = least[i];
+        unknowns[i] = lower_bounds[i];
     for (int sweep = 0; sweep < SWEEPS; sweep++) {
         for (int i = 0; i < count; i++) {
             double residual = fit->targets[i];
             for (int j = 0; j < count; j++)
                 residual -= fit->products[i][j] * unknowns[j];
             if (fit->products[i][i] > 0)
-                unknowns[i] = fmax(least[i], unknowns[i] + residual / fit->products[i][i]);
+                unknowns[i] = fmax(lower_bounds[i], unknowns[i] + residual / fit->products[i][i]);
         }
     }
 }
@@ -112,12 +112,13 @@ static void add_samples(OpSamples *ops, const Timeline *timeline, int steps, dou
 }
 
 // Returns the median step. The first, which touches new memory, is left out. `ops` is optional.
-static double time_steps(Engine *engine, const Dataset *dataset, double patience, OpSamples *ops) {
+static double time_steps(Engine *engine, const Dataset *dataset, double min_seconds,
+                         OpSamples *ops) {
     const int64_t sequences = engine->settings->train.global_batch;
     Timeline timeline = {0};
     double seconds[MAX_STEPS], spent = 0;
     int steps = -1;
-    for (; steps < MIN_STEPS || (steps < MAX_STEPS && spent < patience); steps++) {
+    for (; steps < MIN_STEPS || (steps < MAX_STEPS && spent < min_seconds); steps++) {
         engine->device.timeline = steps < 0 ? NULL : &timeline;
         const double start = monotonic_seconds();
         engine_step(
@@ -135,7 +136,7 @@ static double time_steps(Engine *engine, const Dataset *dataset, double patience
     return typical;
 }
 
-static bool time_shape(const char *shape, const Backend *backend, int threads, double patience,
+static bool time_shape(const char *shape, const Backend *backend, int threads, double min_seconds,
                        OpSamples *ops, double *step_seconds, Error *error) {
     Draft draft = {0};
     draft_set_words(&draft, shape);
@@ -150,7 +151,7 @@ static bool time_shape(const char *shape, const Backend *backend, int threads, d
             job_plan_engine(engine, &recipe, &job, true, NULL, error));
     const bool ok = job_start_engine(engine, &job, NULL, error);
     if (ok)
-        *step_seconds = time_steps(engine, &dataset, patience, ops);
+        *step_seconds = time_steps(engine, &dataset, min_seconds, ops);
     engine_close(engine);
     free(engine);
     job_close(&job);
@@ -163,31 +164,32 @@ static bool time_shape(const char *shape, const Backend *backend, int threads, d
 // No FLOP is quicker than the peak, whatever a few shapes suggest. The prices are then scaled so
 // that the samples' total comes out right.
 static void fit_op(const OpSamples *op, const Hardware *hardware, double *seconds) {
-    const double least[FITTED_TERMS] = {[TERM_FP32_FLOPS] = 1e-12 / hardware->fp32_tflops,
-                                        [TERM_BF16_FLOPS] = 1e-12 / hardware->bf16_tflops,
-                                        [TERM_FP8_FLOPS] = 1e-12 / hardware->fp8_tflops};
-    double prices[FITTED_TERMS], total = 0;
-    least_squares_solve(&op->fit, least, prices, FITTED_TERMS);
+    const double lower_bounds[FITTED_TERMS] = {[TERM_FP32_FLOPS] = 1e-12 / hardware->fp32_tflops,
+                                               [TERM_BF16_FLOPS] = 1e-12 / hardware->bf16_tflops,
+                                               [TERM_FP8_FLOPS] = 1e-12 / hardware->fp8_tflops};
+    double unit_times[FITTED_TERMS], total = 0;
+    least_squares_solve(&op->fit, lower_bounds, unit_times, FITTED_TERMS);
     for (int term = 0; term < FITTED_TERMS; term++)
-        total += prices[term] * op->terms[term];
+        total += unit_times[term] * op->terms[term];
     for (int term = 0; term < FITTED_TERMS; term++) {
         if (op->terms[term] > 0)
-            seconds[term] = prices[term] * op->seconds / total;
+            seconds[term] = unit_times[term] * op->seconds / total;
     }
 }
 
 bool calibrate(Hardware *hardware, const Backend *backend, const Calibration *calibration,
                const Notes *notes, Error *error) {
     const char *const *shapes = calibration->shapes;
-    const double patience = calibration->seconds_each;
+    const double min_seconds = calibration->seconds_each;
     OpSamples *ops = allocate(OP_COUNT, sizeof *ops);
     double together = 0, alone = 0, unused;
     // The first must fit. Beside it goes the same on one thread.
     const bool ok =
-        time_shape(shapes[0], backend, backend->threads, patience, ops, &together, error) &&
-        (backend->threads == 1 || time_shape(shapes[0], backend, 1, patience, NULL, &alone, error));
+        time_shape(shapes[0], backend, backend->threads, min_seconds, ops, &together, error) &&
+        (backend->threads == 1 ||
+         time_shape(shapes[0], backend, 1, min_seconds, NULL, &alone, error));
     for (size_t i = 1; ok && i < calibration->count; i++) {
-        if (!time_shape(shapes[i], backend, backend->threads, patience, ops, &unused, error))
+        if (!time_shape(shapes[i], backend, backend->threads, min_seconds, ops, &unused, error))
             note(notes, "a shape is left out for want of memory, so forecasts will be rougher");
     }
     for (int op = 0; ok && op < OP_COUNT; op++)

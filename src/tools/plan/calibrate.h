@@ -25,8 +25,9 @@ typedef struct {
 } LeastSquares;
 
 // A sample of target = the sum of factors[i] x unknowns[i].
-void least_squares_add(LeastSquares *fit, const double *factors, int count, double target,
+void least_squares_add(LeastSquares *fit, const double *features, int count, double target,
                        double weight);
 
 // An unknown that no sample bears on is its least.
-void least_squares_solve(const LeastSquares *fit, const double *least, double *unknowns, int count);
+void least_squares_solve(const LeastSquares *fit, const double *lower_bounds, double *unknowns,
+                         int count);

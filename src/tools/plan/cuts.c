@@ -5,21 +5,22 @@
 
 #include "engine/backend/ops.h"
 
-static Sizes sizes_of(const Recipe *r) {
+static ParallelSizes sizes_of(const Recipe *r) {
     const ParallelSettings *p = &r->parallel;
     Chunks chunks;
     const bool given = p->layout && chunks_parse(&chunks, p->layout, &r->engine, &(Error){0});
-    return (Sizes){{p->tp, p->cp, p->pp, p->ep,
-                    p->vp   ? p->vp
-                    : given ? max_i64(chunks.count / p->pp, 1)
-                            : 1}};
+    return (ParallelSizes){{p->tp, p->cp, p->pp, p->ep,
+                            p->vp   ? p->vp
+                            : given ? max_i64(chunks.count / p->pp, 1)
+                                    : 1}};
 }
 
 // First by the kinds of parallelism that it keeps, then by its expert ranks, which cut the most.
-static double likeness(const Recipe *recipe, int64_t devices, Sizes s, Sizes wanted) {
+static double similarity(const Recipe *recipe, int64_t devices, ParallelSizes s,
+                         ParallelSizes wanted) {
     double score =
         (double)s.n[EP] / (double)wanted.n[EP] / 2 + (data_parallel_size(s, devices) > 1);
-    for (Axis axis = 0; axis < VP; axis++) {
+    for (ParallelAxis axis = 0; axis < VP; axis++) {
         const bool allowed = recipe_pins(recipe, AXIS_KEYS[axis]) ? s.n[axis] == wanted.n[axis]
                              : axis == PP                         ? s.n[axis] <= wanted.n[axis]
                                                                   : wanted.n[axis] % s.n[axis] == 0;
@@ -28,19 +29,19 @@ static double likeness(const Recipe *recipe, int64_t devices, Sizes s, Sizes wan
     return score;
 }
 
-static Sizes likest_sizes(const Recipe *recipe, int64_t devices) {
-    const Sizes wanted = sizes_of(recipe);
-    Sizes best = wanted;
+static ParallelSizes most_similar_sizes(const Recipe *recipe, int64_t devices) {
+    const ParallelSizes wanted = sizes_of(recipe);
+    ParallelSizes best = wanted;
     double best_score = -INFINITY;
     for (int64_t pp = 1; pp; pp = next_divisor(devices, pp)) {
         const int64_t stage = devices / pp;
         for (int64_t tp = 1; tp; tp = next_divisor(common_divisor(stage, wanted.n[TP]), tp)) {
             for (int64_t cp = 1; cp;
                  cp = next_divisor(common_divisor(stage / tp, wanted.n[CP]), cp)) {
-                const Sizes s = {{tp, cp, pp, common_divisor(stage, wanted.n[EP]),
-                                  pp > 1 ? min_i64(wanted.n[VP], 2) : 1}};
-                if (likeness(recipe, devices, s, wanted) > best_score) {
-                    best_score = likeness(recipe, devices, s, wanted);
+                const ParallelSizes s = {{tp, cp, pp, common_divisor(stage, wanted.n[EP]),
+                                          pp > 1 ? min_i64(wanted.n[VP], 2) : 1}};
+                if (similarity(recipe, devices, s, wanted) > best_score) {
+                    best_score = similarity(recipe, devices, s, wanted);
                     best = s;
                 }
             }
@@ -54,17 +55,17 @@ static int64_t pinned_devices(const Recipe *r) {
     int64_t *axes[] = {&pinned.parallel.tp, &pinned.parallel.cp, &pinned.parallel.pp,
                        &pinned.parallel.ep};
     pinned.cluster.devices = 0;
-    for (Axis axis = 0; axis < VP; axis++)
+    for (ParallelAxis axis = 0; axis < VP; axis++)
         *axes[axis] = recipe_pins(r, AXIS_KEYS[axis]) ? *axes[axis] : 1;
     return recipe_devices(&pinned);
 }
 
 enum {
-    WIDTH_RUNGS = 18, // two for each halving
+    WIDTH_LEVELS = 18, // two for each halving
     CUT_VOCABULARY = 32768,
     BYTE_VOCABULARY = 256,
     SHORT_SEQUENCE = 1024,
-    SHORTEST_SEQUENCE = 256,
+    MIN_SEQUENCE = 256,
     SEQUENCE_MULTIPLE = 128,
 };
 
@@ -106,22 +107,22 @@ static void drop_layers(const Cuts *c, Draft *draft, int64_t count) {
 static bool can_drop(const Cuts *c, int64_t count) {
     const ModelConfig *m = &c->original->model;
     const int64_t layers = m->num_hidden_layers;
-    Draft trial = draft_copy(c->draft);
+    Draft candidate = draft_copy(c->draft);
     Recipe cut;
-    drop_layers(c, &trial, count);
-    bool same = draft_load(&trial, &cut, NULL, &(Error){0}) &&
+    drop_layers(c, &candidate, count);
+    bool same = draft_load(&candidate, &cut, NULL, &(Error){0}) &&
                 kinds_among(m, count, layers) == kinds_among(m, 0, layers);
     for (int64_t layer = count; same && layer < layers; layer++)
         same = kind_of_layer(&cut.model, layer - count) == kind_of_layer(m, layer);
     recipe_free(&cut);
-    draft_free(&trial);
+    draft_free(&candidate);
     return same;
 }
 
-static int64_t experts_at(const Cuts *c, int rung) {
+static int64_t experts_at(const Cuts *c, int level) {
     const ModelConfig *m = &c->original->model;
     return min_i64(m->n_routed_experts,
-                   round_up(max_i64(m->n_routed_experts >> rung, c->least_experts),
+                   round_up(max_i64(m->n_routed_experts >> level, c->min_experts),
                             common_multiple(m->n_group, c->sizes.n[EP])));
 }
 
@@ -131,7 +132,7 @@ int64_t cuts_whole_length(const Recipe *original) {
     const ModelConfig *m = &original->model;
     if (!recipe_leaves_open(original, "train.seq_len"))
         return original->train.seq_len;
-    int64_t length = SHORTEST_SEQUENCE;
+    int64_t length = MIN_SEQUENCE;
     while (length < m->hidden_size)
         length *= 2;
     const int64_t before_yarn =
@@ -144,25 +145,26 @@ Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budg
     Cuts c = {draft, original, budget->hardware_name,
               budget->devices ? budget->devices : pinned_devices(original), sizes_of(original)};
     if (c.devices != recipe_devices(original)) {
-        c.sizes = likest_sizes(original, c.devices);
+        c.sizes = most_similar_sizes(original, c.devices);
         c.spreads_experts = budget->memory && recipe_has_experts(original) &&
                             !recipe_gives(original, "parallel.ep");
     }
     c.is_for_cpu = budget->memory && budget->hardware->kind == HARDWARE_CPU;
     // A token leaves out at least half of the experts that it may use.
-    c.least_experts = m->n_group * ceil_div(2 * m->num_experts_per_tok, m->topk_group);
+    c.min_experts = m->n_group * ceil_div(2 * m->num_experts_per_tok, m->topk_group);
     c.dropped_layers = max_i64(leading_dense_layers(m) - 1, 0);
     while (c.dropped_layers && !can_drop(&c, c.dropped_layers))
         c.dropped_layers--;
-    for (c.expert_rungs = 1; experts_at(&c, c.expert_rungs) < experts_at(&c, c.expert_rungs - 1);)
-        c.expert_rungs++;
-    c.rungs = c.expert_rungs + 2 + WIDTH_RUNGS;
+    for (c.expert_levels = 1;
+         experts_at(&c, c.expert_levels) < experts_at(&c, c.expert_levels - 1);)
+        c.expert_levels++;
+    c.levels = c.expert_levels + 2 + WIDTH_LEVELS;
     return c;
 }
 
 // 1, and then 3/4, 1/2, 3/8, 1/4...
 static double width_scale(const Cuts *c, Cut cut) {
-    const int steps = (int)max_i64(cut.rung - c->expert_rungs - 1, 0);
+    const int steps = (int)max_i64(cut.level - c->expert_levels - 1, 0);
     return ldexp(steps % 2 ? 0.75 : 1, -(steps / 2));
 }
 
@@ -230,10 +232,10 @@ static void cut_model(const Cuts *c, Draft *draft, Cut cut) {
         draft_set(draft, "model.weights=null");
         keep_fine_tuning_defaults(r, draft);
     }
-    change(c, draft, "model.n_routed_experts", m->n_routed_experts, experts_at(c, cut.rung));
-    if (cut.rung >= c->expert_rungs && c->dropped_layers)
+    change(c, draft, "model.n_routed_experts", m->n_routed_experts, experts_at(c, cut.level));
+    if (cut.level >= c->expert_levels && c->dropped_layers)
         drop_layers(c, draft, c->dropped_layers);
-    if (cut.rung > c->expert_rungs && !recipe_pins(r, "model.vocab_size")) {
+    if (cut.level > c->expert_levels && !recipe_pins(r, "model.vocab_size")) {
         const int64_t size =
             min_i64(m->vocab_size, scaled(CUT_VOCABULARY, 2 * scale, BYTE_VOCABULARY));
         change(c, draft, "model.vocab_size", m->vocab_size, size);
@@ -251,8 +253,8 @@ static void cut_sequences(const Cuts *c, Draft *draft, Cut cut) {
                   multiple = common_multiple(SEQUENCE_MULTIPLE, 2 * parts);
     int64_t length =
         min_i64(r->train.seq_len, max_i64(scaled(r->train.seq_len, width_scale(c, cut), multiple),
-                                          round_up(SHORTEST_SEQUENCE, multiple)));
-    if (cut.thrift >= THRIFT_SHORT_SEQUENCES ||
+                                          round_up(MIN_SEQUENCE, multiple)));
+    if (cut.saving >= SAVING_SHORT_SEQUENCES ||
         (c->is_for_cpu && recipe_leaves_open(r, "train.seq_len")))
         length = min_i64(length, round_up(SHORT_SEQUENCE, multiple));
     if (length % parts)
@@ -272,7 +274,7 @@ static void cut_sequences(const Cuts *c, Draft *draft, Cut cut) {
 // On other devices a data rank keeps only enough micro-batches to accumulate and fill a pipeline.
 static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
     const Recipe *r = c->original;
-    const Sizes before = sizes_of(r);
+    const ParallelSizes before = sizes_of(r);
     const bool moves = c->devices != recipe_devices(r);
     const bool rechunks =
         r->parallel.layout && (moves || cut.reshapes) && !recipe_pins(r, "parallel.layout");
@@ -282,14 +284,14 @@ static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
         draft_set_integer(draft, "cluster.devices", c->devices);
     if (rechunks)
         draft_set(draft, "parallel.layout=null");
-    for (Axis axis = 0; axis < AXES; axis++)
+    for (ParallelAxis axis = 0; axis < AXES; axis++)
         change(c, draft, AXIS_KEYS[axis],
                axis == VP && rechunks && c->sizes.n[VP] > 1 ? 0 : before.n[axis], c->sizes.n[axis]);
     if (c->spreads_experts)
         change(c, draft, "parallel.ep", 1,
                common_divisor(c->devices / c->sizes.n[PP], recipe_pins(r, "model.n_routed_experts")
                                                                ? r->model.n_routed_experts
-                                                               : experts_at(c, cut.rung)));
+                                                               : experts_at(c, cut.level)));
     if (moves && r->train.global_batch) {
         const int64_t micro = max_i64(r->train.micro_batch, 1),
                       each = r->train.global_batch / recipe_data_ranks(r) / micro;
@@ -306,9 +308,9 @@ Draft cuts_draft(const Cuts *c, Cut cut) {
     if (cut.reshapes)
         cut_model(c, &draft, cut);
     cut_sequences(c, &draft, cut);
-    if (cut.thrift >= THRIFT_RECOMPUTE && !recipe_pins(r, "train.recompute"))
+    if (cut.saving >= SAVING_RECOMPUTE && !recipe_pins(r, "train.recompute"))
         draft_set(&draft, "train.recompute=full");
-    if (cut.thrift >= THRIFT_RECOMPUTE)
+    if (cut.saving >= SAVING_RECOMPUTE)
         change(c, &draft, "train.micro_batch", r->train.micro_batch, 1);
     if (!r->data.mock && !r->data.path.count && !recipe_pins(r, "data.mock"))
         draft_set(&draft, "data.mock=true");
@@ -324,7 +326,7 @@ Draft cuts_draft(const Cuts *c, Cut cut) {
 
 Range cuts_layers(const Cuts *c, Cut cut) {
     const ModelConfig *m = &c->original->model;
-    const int64_t dropped = cut.rung >= c->expert_rungs ? c->dropped_layers : 0;
+    const int64_t dropped = cut.level >= c->expert_levels ? c->dropped_layers : 0;
     if (recipe_pins(c->original, "model.num_hidden_layers"))
         return (Range){m->num_hidden_layers, 1};
     const Recipe *r = c->original;

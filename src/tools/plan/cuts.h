@@ -18,21 +18,21 @@ typedef struct {
     const Recipe *original;
     const char *hardware;
     int64_t devices;
-    Sizes sizes;          // of the proxy's layout
+    ParallelSizes sizes;  // of the proxy's layout
     bool spreads_experts; // over as many ranks as divide them, since the recipe has no parallel.ep
     bool is_for_cpu;      // by a budget of memory, so that it is meant to run there
-    int64_t least_experts;
+    int64_t min_experts;
     int64_t dropped_layers; // leading dense ones that can go without changing the patterns
-    int expert_rungs, rungs;
+    int expert_levels, levels;
 } Cuts;
 
 // Ways to save memory that leave the model alone.
-typedef enum { THRIFT_NONE, THRIFT_RECOMPUTE, THRIFT_SHORT_SEQUENCES, THRIFT_COUNT } Thrift;
+typedef enum { SAVING_NONE, SAVING_RECOMPUTE, SAVING_SHORT_SEQUENCES, SAVING_COUNT } MemorySaving;
 
 typedef struct {
     bool reshapes; // else the model stays whole, layers and all
-    int rung;
-    Thrift thrift;
+    int level;
+    MemorySaving saving;
 } Cut;
 
 // The recipe's train.seq_len, or if that is open, one that suits the whole model.

@@ -23,7 +23,7 @@ static bool is_expanded(Op op) {
 static bool is_sparse(const Plan *plan, const Hardware *hardware, Op op) {
     const bool selects = op == OP_attention || op == OP_attention_backward ||
                          (is_expanded(op) && hardware->kind == HARDWARE_ACCELERATOR);
-    return op == OP_indexer_topk || op == OP_index_loss || (selects && plan->stage == PHASE_SPARSE);
+    return op == OP_indexer_topk || op == OP_index_loss || (selects && plan->phase == PHASE_SPARSE);
 }
 
 // The published stacks' sparse attention is always absorbed, which has more FLOPs for a pair.
@@ -43,9 +43,9 @@ static double slowdown(const Plan *plan, const Hardware *hardware) {
     return plan->devices / pow(busy, hardware->cpu.scaling);
 }
 
-static void find_prices(const Plan *plan, const Hardware *h, OpTerms *prices) {
+static void find_unit_times(const Plan *plan, const Hardware *h, OpTerms *unit_times) {
     const Achieved *a = &h->achieved;
-    const double factor = slowdown(plan, h);
+    const double slowdown_ratio = slowdown(plan, h);
     for (int op = 0; op < OP_COUNT; op++) {
         const bool sparse = is_sparse(plan, h, (Op)op);
         const double share = sparse ? sparse_share(plan, h, (Op)op) : a->products;
@@ -57,66 +57,69 @@ static void find_prices(const Plan *plan, const Hardware *h, OpTerms *prices) {
             [TERM_BYTES] = 1e-9 / (h->memory_gb_per_s * a->memory),
             [TERM_SCORES] = sparse ? 0 : 1e-12 / (h->tera_exps_per_s * a->softmax),
         };
-        double *price = prices->of[op];
+        double *unit_time = unit_times->of[op];
         for (int term = 0; term < TERM_COUNT; term++) {
             const double measured = h->seconds.of[op][term];
-            price[term] =
-                (term == TERM_CALLS ? 1 : factor) * (measured >= 0 ? measured : modelled[term]);
+            unit_time[term] = (term == TERM_CALLS ? 1 : slowdown_ratio) *
+                              (measured >= 0 ? measured : modelled[term]);
         }
         if (h->kind == HARDWARE_ACCELERATOR) // and so nothing is multiplied to be masked
-            price[TERM_MASKED_FLOPS] =
-                -price[plan->recipe.precision == PRECISION_FP32 ? TERM_FP32_FLOPS
-                                                                : TERM_BF16_FLOPS];
+            unit_time[TERM_MASKED_FLOPS] =
+                -unit_time[plan->recipe.precision == PRECISION_FP32 ? TERM_FP32_FLOPS
+                                                                    : TERM_BF16_FLOPS];
     }
 }
 
 // An accelerator's kernels fetch while they multiply, so only the longer of the two counts.
-static double op_seconds(const Hardware *h, const OpTerms *prices, const Work *work, int op) {
-    const double *price = prices->of[op], *amount = work->ops.of[op];
+static double op_seconds(const Hardware *h, const OpTerms *unit_times, const WorkCounts *work,
+                         int op) {
+    const double *unit_time = unit_times->of[op], *amount = work->ops.of[op];
     if (amount[TERM_CALLS] == 0)
         return 0;
     double all = 0;
     for (int term = 0; term < TERM_COUNT; term++)
-        all += price[term] * amount[term];
-    const double fetching = price[TERM_BYTES] * amount[TERM_BYTES],
-                 multiplying = all - fetching - price[TERM_CALLS] * amount[TERM_CALLS];
-    return all - (h->kind == HARDWARE_ACCELERATOR) * fmin(fetching, multiplying);
+        all += unit_time[term] * amount[term];
+    const double memory_time = unit_time[TERM_BYTES] * amount[TERM_BYTES],
+                 compute_time = all - memory_time - unit_time[TERM_CALLS] * amount[TERM_CALLS];
+    return all - (h->kind == HARDWARE_ACCELERATOR) * fmin(memory_time, compute_time);
 }
 
-static double compute_seconds(const Hardware *h, const OpTerms *prices, const Work *work) {
+static double compute_seconds(const Hardware *h, const OpTerms *unit_times,
+                              const WorkCounts *work) {
     double seconds = 0;
     for (int op = 0; op < OP_COUNT; op++)
-        seconds += op_seconds(h, prices, work, op);
+        seconds += op_seconds(h, unit_times, work, op);
     return seconds;
 }
 
 double forecast_op_seconds(const Plan *plan, Op op) {
     const int stages = plan->layout.pipeline.size;
-    OpTerms prices;
-    find_prices(plan, plan->hardware, &prices);
+    OpTerms unit_times;
+    find_unit_times(plan, plan->hardware, &unit_times);
     double seconds = 0;
     for (int stage = 0; stage < stages; stage++) {
-        const StepCosts *step_costs = &plan->stages[stage].step_costs;
-        seconds += op_seconds(plan->hardware, &prices, &step_costs->update, (int)op);
-        for (int i = 0; i < 2 * step_costs->chunks; i++)
+        const StepCosts *costs = &plan->stages[stage].step_costs;
+        seconds += op_seconds(plan->hardware, &unit_times, &costs->update, (int)op);
+        for (int i = 0; i < 2 * costs->chunks; i++)
             seconds +=
-                op_seconds(plan->hardware, &prices, &step_costs->passes[i / 2][i % 2], (int)op);
+                op_seconds(plan->hardware, &unit_times, &costs->passes[i / 2][i % 2], (int)op);
     }
     return seconds / stages;
 }
 
 // A tuned library pools weights and gradients within a domain, so that few of them cross.
-static double traffic_seconds(const Plan *plan, const Hardware *h, const Traffic *t, bool pools) {
-    const double crossing = pools ? t->pooled_bytes : t->bytes[LINK_SCALE_OUT];
+static double traffic_seconds(const Plan *plan, const Hardware *h, const Traffic *t,
+                              bool hierarchical) {
+    const double crossing = hierarchical ? t->hierarchical_bytes : t->bytes[LINK_SCALE_OUT];
     const double within = t->bytes[LINK_SCALE_UP] + t->bytes[LINK_SCALE_OUT] - crossing;
-    const double sharers = h->kind == HARDWARE_CPU ? plan->devices : 1;
+    const double ranks_sharing = h->kind == HARDWARE_CPU ? plan->devices : 1;
     return t->exchanges * h->achieved.message_us * 1e-6 +
-           ((within > 0 ? within * sharers / (h->scale_up_gb_per_s * 1e9 / 2) : 0) +
+           ((within > 0 ? within * ranks_sharing / (h->scale_up_gb_per_s * 1e9 / 2) : 0) +
             (crossing > 0 ? crossing / (h->scale_out_gbit_per_s * 1e9 / 8) : 0)) /
                h->achieved.links;
 }
 
-static double unhidden(double traffic, double compute, double share) {
+static double exposed(double traffic, double compute, double share) {
     return traffic - share * fmin(traffic, compute);
 }
 
@@ -130,37 +133,36 @@ typedef struct {
     double after_passes;     // traffic that is still under way
     double update;
     double clock;
-    int64_t turn;
+    int64_t next;
 } StageTime;
 
 // `passes` is [2, chunks].
-static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *prices, int stage,
-                            PassTime *passes) {
-    const StepCosts *step_costs = &plan->stages[stage].step_costs;
-    const double count = (double)step_costs->micro_batches;
+static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *unit_times,
+                            int stage, PassTime *passes) {
+    const StepCosts *costs = &plan->stages[stage].step_costs;
+    const double count = (double)costs->micro_batches;
     StageTime time = {0};
-    for (int i = 0; i < 2 * step_costs->chunks; i++) {
+    for (int i = 0; i < 2 * costs->chunks; i++) {
         const int backward = i % 2, chunk = i / 2 * plan->layout.pipeline.size + stage;
-        const Work *work = &step_costs->passes[i / 2][backward];
+        const WorkCounts *work = &costs->passes[i / 2][backward];
         const Traffic *onward = &work->traffic[backward ? CHANNEL_BACKWARD : CHANNEL_FORWARD];
-        const double compute = compute_seconds(h, prices, work);
-        const double waits =
-            unhidden(traffic_seconds(plan, h, &work->traffic[CHANNEL_MODEL], false), compute,
-                     h->achieved.hidden_tokens);
+        const double compute = compute_seconds(h, unit_times, work);
+        const double waits = exposed(traffic_seconds(plan, h, &work->traffic[CHANNEL_MODEL], false),
+                                     compute, h->achieved.hidden_tokens);
         passes[backward * plan->layout.chunks.count + chunk] =
             (PassTime){(compute + waits) / count, traffic_seconds(plan, h, onward, false) / count};
         time.compute += compute;
         time.traffic += waits;
     }
     // Unless they move for every micro-batch, weights and gradients have one to hide behind.
-    Traffic replicas = step_costs_traffic(step_costs, PAYLOAD_WEIGHTS);
-    const Traffic gradients = step_costs_traffic(step_costs, PAYLOAD_GRADIENTS);
-    traffic_add(&replicas, &gradients);
-    const double cover =
+    Traffic data_parallel = step_costs_traffic(costs, MESSAGE_WEIGHTS);
+    const Traffic gradients = step_costs_traffic(costs, MESSAGE_GRADIENTS);
+    traffic_add(&data_parallel, &gradients);
+    const double overlap =
         time.compute / (plan->recipe.parallel.shard == SHARD_PARAMETERS ? 1 : count);
-    time.after_passes =
-        unhidden(traffic_seconds(plan, h, &replicas, true), cover, h->achieved.hidden_replicas);
-    time.update = compute_seconds(h, prices, &step_costs->update);
+    time.after_passes = exposed(traffic_seconds(plan, h, &data_parallel, true), overlap,
+                                h->achieved.hidden_replicas);
+    time.update = compute_seconds(h, unit_times, &costs->update);
     return time;
 }
 
@@ -168,28 +170,27 @@ static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *
 // micro-batches]: when each pass's output reaches the next, or 0. Returns whether it ran any.
 static bool advance(const Plan *plan, int stage, const PassTime *passes, double *arrivals,
                     StageTime *time) {
-    const StepCosts *step_costs = &plan->stages[stage].step_costs;
+    const StepCosts *costs = &plan->stages[stage].step_costs;
     const int chunks = plan->layout.chunks.count;
-    const int64_t before = time->turn;
-    for (; time->turn < step_costs->turn_count; time->turn++) {
-        const Turn turn = step_costs->turns[time->turn];
-        const int row = turn.backward * chunks, source = turn.chunk + (turn.backward ? 1 : -1);
+    const int64_t before = time->next;
+    for (; time->next < costs->order_count; time->next++) {
+        const PassId next = costs->order[time->next];
+        const int row = next.backward * chunks, source = next.chunk + (next.backward ? 1 : -1);
         if (source >= 0 && source < chunks) {
-            const double arrival =
-                arrivals[(row + source) * step_costs->micro_batches + turn.micro];
+            const double arrival = arrivals[(row + source) * costs->micro_batches + next.micro];
             if (arrival == 0)
                 break;
             time->clock = arrival > time->clock ? arrival : time->clock;
         }
-        const PassTime pass = passes[row + turn.chunk];
+        const PassTime pass = passes[row + next.chunk];
         time->clock += pass.seconds;
-        arrivals[(row + turn.chunk) * step_costs->micro_batches + turn.micro] =
+        arrivals[(row + next.chunk) * costs->micro_batches + next.micro] =
             time->clock + pass.delivery + DBL_MIN;
     }
-    return time->turn > before;
+    return time->next > before;
 }
 
-static void play_pipeline(const Plan *plan, const PassTime *passes, StageTime *times) {
+static void simulate_pipeline(const Plan *plan, const PassTime *passes, StageTime *times) {
     const int64_t micro_batches = plan->stages[0].step_costs.micro_batches;
     double *arrivals =
         allocate((size_t)(2 * micro_batches * plan->layout.chunks.count), sizeof *arrivals);
@@ -203,21 +204,21 @@ static void play_pipeline(const Plan *plan, const PassTime *passes, StageTime *t
 
 Forecast forecast_step(const Plan *plan, const Hardware *hardware) {
     const int stages = plan->layout.pipeline.size;
-    OpTerms prices;
-    find_prices(plan, hardware, &prices);
+    OpTerms unit_times;
+    find_unit_times(plan, hardware, &unit_times);
     PassTime *passes = allocate(2 * (size_t)plan->layout.chunks.count, sizeof *passes);
     StageTime *times = allocate((size_t)stages, sizeof *times);
     for (int stage = 0; stage < stages; stage++)
-        times[stage] = time_stage(plan, hardware, &prices, stage, passes);
-    play_pipeline(plan, passes, times);
+        times[stage] = time_stage(plan, hardware, &unit_times, stage, passes);
+    simulate_pipeline(plan, passes, times);
 
     // No rank can update before all have the gradient's norm.
     Forecast f = {0};
-    double gradients_whole = 0, longest_update = 0;
+    double gradients_done = 0, longest_update = 0;
     for (int stage = 0; stage < stages; stage++) {
         const StageTime *t = &times[stage];
-        REQUIRE(t->turn == plan->stages[stage].step_costs.turn_count);
-        gradients_whole = fmax(gradients_whole, t->clock + t->after_passes);
+        REQUIRE(t->next == plan->stages[stage].step_costs.order_count);
+        gradients_done = fmax(gradients_done, t->clock + t->after_passes);
         longest_update = fmax(longest_update, t->update);
         f.compute_seconds += (t->compute + t->update) / stages;
         f.traffic_seconds += (t->traffic + t->after_passes) / stages;
@@ -225,11 +226,11 @@ Forecast forecast_step(const Plan *plan, const Hardware *hardware) {
     free(times);
     free(passes);
     const TrainSettings *train = &plan->recipe.train;
-    f.step_seconds = gradients_whole + longest_update;
+    f.step_seconds = gradients_done + longest_update;
     f.bubble = stages > 1 ? 1 - (f.compute_seconds + f.traffic_seconds) / f.step_seconds : 0;
     f.tokens_per_s_per_device =
         (double)(train->global_batch * train->seq_len) / f.step_seconds / plan->devices;
     f.tflops_per_device =
-        f.tokens_per_s_per_device * model_flops_per_token(&plan->recipe.engine, plan->stage) / 1e12;
+        f.tokens_per_s_per_device * model_flops_per_token(&plan->recipe.engine, plan->phase) / 1e12;
     return f;
 }

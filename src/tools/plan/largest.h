@@ -3,15 +3,15 @@
 
 #include "tools/plan/plan.h"
 
-typedef enum { VERDICT_IMPOSSIBLE, VERDICT_TOO_LARGE, VERDICT_FITS } Verdict;
+typedef enum { FIT_INVALID, FIT_TOO_LARGE, FIT_OK } FitResult;
 
 typedef struct {
-    Verdict (*of)(const void *context, const Draft *draft);
+    FitResult (*of)(const void *context, const Draft *draft);
     const void *context;
-} Judge;
+} FitCheck;
 
 // By the hardware's memory.
-Judge memory_judge(const Hardware *hardware);
+FitCheck memory_judge(const Hardware *hardware);
 
 enum { NONE_FITS = -1 };
 
@@ -27,4 +27,4 @@ typedef struct {
 
 // Values that are impossible, as when they do not divide, are passed over. Of the others, all up to
 // some size are taken to fit.
-Largest largest_value(const Draft *draft, const char *key, Bounds bounds, Judge judge);
+Largest largest_value(const Draft *draft, const char *key, Bounds bounds, FitCheck check);

@@ -24,14 +24,14 @@ static void add_elements(int64_t *sum, int64_t elements) {
 
 static Counts count(const Model *model) {
     const ModelConfig *config = &model->settings->model;
-    const size_t *ending = &model->block_starts[block_count(config) - 2];
+    const size_t *mtp_block = &model->block_starts[block_count(config) - 2];
     Counts c = {0};
     for (size_t i = 0; i < model->params.count; i++) {
         const Param *param = model->params.items[i];
         const int64_t elements = param_global_elements(param), experts = param->spec.experts;
         const int64_t active =
             experts ? elements / experts * config->num_experts_per_tok : elements;
-        const bool of_mtp = i > ending[0] && i < ending[1]; // all but the final norm
+        const bool of_mtp = i > mtp_block[0] && i < mtp_block[1]; // all but the final norm
         add_elements(&c.parameters, elements);
         c.tensors += param_slice_count(param);
         add_elements(&c.trained, param->spec.frozen ? 0 : elements);
@@ -137,19 +137,19 @@ static bool choose_backend(const Plan *plan, Backend *backend, Error *error) {
 
 // For each rank of the stage: what lasts, and the most room that a block's gradients arrive in.
 typedef struct {
-    double kept, arriving, most_arriving;
-} Share;
+    double kept, received, max_received;
+} RankMemory;
 
-static void add_param(const Engine *engine, const Param *param, Share *shares) {
+static void add_param(const Engine *engine, const Param *param, RankMemory *memory) {
     const Group replicas = param->replicas;
     const int64_t grad = param->spec.frozen ? 0 : dtype_size(param->grad.dtype);
-    const int64_t kept = optimizer_bytes_each(&engine->optimizer, param) +
+    const int64_t kept = optimizer_bytes_per_element(&engine->optimizer, param) +
                          (param->fsdp_sharded ? dtype_size(param->value.dtype) + grad : 0);
     for (int replica = 0; replica < replicas.size; replica++) {
         const double elements = (double)(param_share(param, replica).count * param->cols.count);
         for (int i = replica * replicas.stride; i < (replica + 1) * replicas.stride; i++) {
-            shares[i].kept += elements * (double)kept;
-            shares[i].arriving += elements * (double)(grad * (replicas.size - 1));
+            memory[i].kept += elements * (double)kept;
+            memory[i].received += elements * (double)(grad * (replicas.size - 1));
         }
     }
 }
@@ -157,23 +157,22 @@ static void add_param(const Engine *engine, const Param *param, Share *shares) {
 static int likely_peak_rank(const Engine *engine) {
     const Model *model = &engine->model;
     const Group stage = engine->layout.stage;
-    Share *shares = allocate((size_t)stage.size, sizeof *shares);
+    RankMemory *memory = allocate((size_t)stage.size, sizeof *memory);
     for (int64_t block = 0; block < block_count(&engine->settings->model); block++) {
         for (size_t i = model->block_starts[block]; i < model->block_starts[block + 1]; i++) {
             if (model->params.items[i]->replicas.size > 1)
-                add_param(engine, model->params.items[i], shares);
+                add_param(engine, model->params.items[i], memory);
         }
-        for (Share *s = shares; s < shares + stage.size; s++)
-            *s = (Share){s->kept, 0,
-                         s->arriving > s->most_arriving ? s->arriving : s->most_arriving};
+        for (RankMemory *s = memory; s < memory + stage.size; s++)
+            *s = (RankMemory){s->kept, 0,
+                              s->received > s->max_received ? s->received : s->max_received};
     }
     int best = stage.size - 1; // ties go to the last, which has any odd row of the vocabulary
     for (int i = best; i >= 0; i--) {
-        if (shares[i].kept + shares[i].most_arriving >
-            shares[best].kept + shares[best].most_arriving)
+        if (memory[i].kept + memory[i].max_received > memory[best].kept + memory[best].max_received)
             best = i;
     }
-    free(shares);
+    free(memory);
     return group_rank(stage, best);
 }
 
@@ -203,13 +202,13 @@ static Engine *open_peak_rank(const Plan *plan, int stage, Backend backend, bool
         close_rank(best);
         best = open_rank(plan, likely, backend);
     }
-    rehearse_briefly(best);
+    measure_memory_quickly(best);
     for (int rank = last - 1; tries_all && rank > last - size; rank--) {
         Engine *other = open_rank(plan, rank, backend);
-        rehearse_briefly(other);
-        const bool fuller = other->plan.bytes >= best->plan.bytes;
-        close_rank(fuller ? best : other);
-        best = fuller ? other : best;
+        measure_memory_quickly(other);
+        const bool larger = other->plan.bytes >= best->plan.bytes;
+        close_rank(larger ? best : other);
+        best = larger ? other : best;
     }
     return best;
 }
@@ -231,7 +230,7 @@ static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) 
     if (stage == 0)
         plan->counts = count(&engine->model);
     if (parts & PLAN_FORECAST) {
-        s->step_costs = step_costs_record(engine, plan->stage, plan->domain);
+        s->step_costs = step_costs_record(engine, plan->phase, plan->domain);
         for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++)
             s->sent[kind] = step_costs_traffic(&s->step_costs, kind);
     }
@@ -241,13 +240,13 @@ static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) 
         close_rank(engine);
         step_costs_free(&s->step_costs);
         engine = open_peak_rank(plan, stage, backend, false);
-        s->step_costs = step_costs_record(engine, plan->stage, plan->domain);
+        s->step_costs = step_costs_record(engine, plan->phase, plan->domain);
     }
     close_rank(engine);
 }
 
 // A host's ranks share its memory, so there it is their mean that must fit.
-static void judge_fit(Plan *plan) {
+static void decide_fit(Plan *plan) {
     const int stages = plan->layout.pipeline.size;
     double needed = 0, claimed = 0;
     for (const StagePlan *s = plan->stages; s < plan->stages + stages; s++) {
@@ -280,14 +279,14 @@ bool plan_create(Plan *plan, const Draft *draft, const Hardware *hardware, PlanP
     if (!plan->layout.chunks_given)
         plan->layout.chunks = chunks_by_flops(&plan->recipe.engine, plan->layout.chunks.count);
     plan->threads = backend.threads;
-    plan->stage = dsa_phase_at(&plan->recipe.engine, plan->recipe.train.steps);
+    plan->phase = dsa_phase_at(&plan->recipe.engine, plan->recipe.train.steps);
     plan->capacity_bytes = (int64_t)(hardware->memory_gib * 0x1p30) /
                            (hardware->kind == HARDWARE_CPU ? plan->devices : 1);
     plan->stages = allocate((size_t)stages, sizeof *plan->stages);
 #pragma omp parallel for schedule(dynamic) if (stages > 1)
     for (int stage = 0; stage < stages; stage++)
         plan_stage(plan, stage, backend, parts);
-    judge_fit(plan);
+    decide_fit(plan);
     if (parts & PLAN_FORECAST)
         plan->forecast = forecast_step(plan, hardware);
     return true;

@@ -98,7 +98,7 @@ static void put_forecast(json_t *object, const Plan *plan) {
 }
 
 json_t *plan_json(const Plan *plan, const Suggestions *suggestions) {
-    json_t *object = json_object(), *stages = json_array(), *ways = json_array();
+    json_t *object = json_object(), *stages = json_array(), *would_fit = json_array();
     json_put_integer(object, "version", PLAN_VERSION);
     put_model(object, plan);
     put_text(object, "hardware", string_copy(plan->hardware->name));
@@ -110,10 +110,10 @@ json_t *plan_json(const Plan *plan, const Suggestions *suggestions) {
     json_put_integer(object, "capacity_bytes", plan->capacity_bytes);
     json_object_set_new(object, "fits", json_boolean(plan->fits));
     for (int i = 0; suggestions && i < suggestions->count; i++)
-        json_array_append_new(ways, json_pack("{s:s, s:I}", "settings",
-                                              suggestions->items[i].settings, "peak_bytes",
-                                              (json_int_t)suggestions->items[i].peak_bytes));
-    json_object_set_new(object, "would_fit", ways);
+        json_array_append_new(would_fit, json_pack("{s:s, s:I}", "settings",
+                                                   suggestions->items[i].settings, "peak_bytes",
+                                                   (json_int_t)suggestions->items[i].peak_bytes));
+    json_object_set_new(object, "would_fit", would_fit);
     put_forecast(object, plan);
     for (int stage = 0; stage < plan->layout.pipeline.size; stage++)
         json_array_append_new(stages, stage_json(&plan->stages[stage]));

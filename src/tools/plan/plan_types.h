@@ -36,7 +36,7 @@ typedef struct {
     Layout layout;
     int devices, domain; // the second share scale-up links
     int threads;         // of a rank on a CPU
-    DsaPhase stage;      // of the run's last step
+    DsaPhase phase;      // of the run's last step
     Counts counts;
     StagePlan *stages;
     int peak_rank;          // of those

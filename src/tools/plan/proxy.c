@@ -9,26 +9,24 @@
 
 static const char LAYERS_KEY[] = "model.num_hidden_layers";
 
-static Verdict judge_budget(const void *context, const Draft *draft) {
+static FitResult check_budget(const void *context, const Draft *draft) {
     const Budget *budget = context;
     if (!plan_is_possible(draft, budget->hardware, &(Error){0}))
-        return VERDICT_IMPOSSIBLE;
+        return FIT_INVALID;
     Recipe recipe;
     REQUIRE(draft_load(draft, &recipe, NULL, &(Error){0}));
     const bool few_enough =
         !budget->parameters || count_parameters(&recipe).parameters <= budget->parameters;
     recipe_free(&recipe);
-    const Judge memory = memory_judge(budget->hardware);
-    return !few_enough      ? VERDICT_TOO_LARGE
-           : budget->memory ? memory.of(memory.context, draft)
-                            : VERDICT_FITS;
+    const FitCheck memory = memory_judge(budget->hardware);
+    return !few_enough ? FIT_TOO_LARGE : budget->memory ? memory.of(memory.context, draft) : FIT_OK;
 }
 
 // Gives the draft as many layers as the budget allows, if that is enough.
 static bool fill_with_layers(Draft *draft, Range layers, const Budget *budget) {
     const Bounds bounds = {layers.first, range_end(layers) - 1, layers.first};
     const int64_t most =
-        largest_value(draft, LAYERS_KEY, bounds, (Judge){judge_budget, budget}).value;
+        largest_value(draft, LAYERS_KEY, bounds, (FitCheck){check_budget, budget}).value;
     draft_set_integer(draft, LAYERS_KEY, most == NONE_FITS ? layers.first : most);
     return most != NONE_FITS;
 }
@@ -63,12 +61,12 @@ static bool refuse(const Draft *smallest, const Budget *budget, Error *error) {
 }
 
 // The first try leaves the model whole, with its weights and its chunks.
-static bool climb_down(Draft *proxy, const Cuts *cuts, const Budget *budget) {
+static bool shrink_until_it_fits(Draft *proxy, const Cuts *cuts, const Budget *budget) {
     *proxy = cuts_draft(cuts, (Cut){0});
-    if (judge_budget(budget, proxy) == VERDICT_FITS)
+    if (check_budget(budget, proxy) == FIT_OK)
         return true;
-    for (Cut cut = {.reshapes = true}; cut.rung < cuts->rungs; cut.rung++) {
-        for (cut.thrift = 0; cut.thrift < (budget->memory ? THRIFT_COUNT : 1); cut.thrift++) {
+    for (Cut cut = {.reshapes = true}; cut.level < cuts->levels; cut.level++) {
+        for (cut.saving = 0; cut.saving < (budget->memory ? SAVING_COUNT : 1); cut.saving++) {
             draft_free(proxy);
             *proxy = cuts_draft(cuts, cut);
             if (fill_with_layers(proxy, cuts_layers(cuts, cut), budget))
@@ -99,7 +97,7 @@ bool proxy_find(Plan *plan, const Draft *draft, const Budget *budget, Error *err
     if (ok) {
         original.train.seq_len = cuts_whole_length(&original);
         const Cuts cuts = cuts_prepare(draft, &original, budget);
-        ok = (climb_down(&proxy, &cuts, budget) || refuse(&proxy, budget, error)) &&
+        ok = (shrink_until_it_fits(&proxy, &cuts, budget) || refuse(&proxy, budget, error)) &&
              plan_within_budget(plan, &proxy, budget, error);
     }
     if (ok)

@@ -7,14 +7,14 @@
 
 #include "base/host.h"
 
-enum { MAX_VIRTUAL_STAGES = 16, MAX_TOKENS_A_PASS = 1 << 17 };
+enum { MAX_VIRTUAL_STAGES = 16, MAX_MICRO_BATCH_TOKENS = 1 << 17 };
 
 static const char *const KEYS[KNOB_COUNT] = {
     "parallel.tp", "parallel.cp",       "parallel.pp",     "parallel.ep",
     "parallel.vp", "train.micro_batch", "train.recompute", "parallel.shard"};
 
-static Positions divisors(int64_t number, int64_t most) {
-    Positions p = {{1}, 1};
+static KnobValues divisors(int64_t number, int64_t most) {
+    KnobValues p = {{1}, 1};
     for (int64_t d = 2; d <= min_i64(number, most) && p.count < MAX_POSITIONS; d++) {
         if (number % d == 0)
             p.values[p.count++] = d;
@@ -22,8 +22,8 @@ static Positions divisors(int64_t number, int64_t most) {
     return p;
 }
 
-static Positions counting(int64_t first, int64_t last) {
-    Positions p = {{first}, 1};
+static KnobValues counting(int64_t first, int64_t last) {
+    KnobValues p = {{first}, 1};
     for (; first + p.count <= last; p.count++)
         p.values[p.count] = first + p.count;
     return p;
@@ -45,7 +45,8 @@ Space space_create(const Draft *draft, const Recipe *recipe) {
     s.knobs[KNOB_PP] = divisors(devices, chunks_limit(&recipe->engine));
     s.knobs[KNOB_EP] = divisors(devices, recipe_has_experts(recipe) ? c->n_routed_experts : 1);
     s.knobs[KNOB_VP] = counting(1, MAX_VIRTUAL_STAGES);
-    s.knobs[KNOB_MICRO_BATCH] = divisors(s.recipe.train.global_batch, MAX_TOKENS_A_PASS / length);
+    s.knobs[KNOB_MICRO_BATCH] =
+        divisors(s.recipe.train.global_batch, MAX_MICRO_BATCH_TOKENS / length);
     s.knobs[KNOB_RECOMPUTE] = counting(RECOMPUTE_NONE, RECOMPUTE_FULL);
     s.knobs[KNOB_SHARD] =
         counting(SHARD_OPTIMIZER, devices > 1 ? SHARD_PARAMETERS : SHARD_OPTIMIZER);
@@ -62,7 +63,7 @@ Space space_create(const Draft *draft, const Recipe *recipe) {
     for (Knob knob = 0; knob < KNOB_COUNT; knob++) {
         if (recipe_pins(recipe, KEYS[knob]) ||
             (chunks_pinned && (knob == KNOB_PP || knob == KNOB_VP)))
-            s.knobs[knob] = (Positions){{given[knob]}, 1, true};
+            s.knobs[knob] = (KnobValues){{given[knob]}, 1, true};
     }
     return s;
 }
@@ -76,8 +77,9 @@ static int64_t value_at(const Space *s, Point p, Knob knob) {
 }
 
 static bool divides(const Space *s, Point p) {
-    const Sizes sizes = {{value_at(s, p, KNOB_TP), value_at(s, p, KNOB_CP), value_at(s, p, KNOB_PP),
-                          value_at(s, p, KNOB_EP), value_at(s, p, KNOB_VP)}};
+    const ParallelSizes sizes = {{value_at(s, p, KNOB_TP), value_at(s, p, KNOB_CP),
+                                  value_at(s, p, KNOB_PP), value_at(s, p, KNOB_EP),
+                                  value_at(s, p, KNOB_VP)}};
     return check_divisible(&s->recipe.engine, sizes, s->devices, 0, &(Error){0}) &&
            s->recipe.train.global_batch / data_parallel_size(sizes, s->devices) %
                    value_at(s, p, KNOB_MICRO_BATCH) ==
@@ -85,18 +87,18 @@ static bool divides(const Space *s, Point p) {
 }
 
 // These three divide at their least if they do at all, and whatever the other two are.
-static const Knob FOLLOWERS[] = {KNOB_EP, KNOB_VP, KNOB_MICRO_BATCH};
+static const Knob DEPENDENT_KNOBS[] = {KNOB_EP, KNOB_VP, KNOB_MICRO_BATCH};
 
 // Lowers the followers, other than `kept`, as little as it can.
-static bool give_way(const Space *s, Point *point, Knob kept) {
+static bool lower_until_valid(const Space *s, Point *point, Knob kept) {
     const Point wanted = *point;
-    for (size_t i = 0; i < COUNT_OF(FOLLOWERS); i++)
-        point->at[FOLLOWERS[i]] = FOLLOWERS[i] == kept ? wanted.at[kept] : 0;
+    for (size_t i = 0; i < COUNT_OF(DEPENDENT_KNOBS); i++)
+        point->at[DEPENDENT_KNOBS[i]] = DEPENDENT_KNOBS[i] == kept ? wanted.at[kept] : 0;
     if (!divides(s, *point))
         return false;
-    for (size_t i = 0; i < COUNT_OF(FOLLOWERS); i++) {
-        uint8_t *at = &point->at[FOLLOWERS[i]];
-        for (*at = wanted.at[FOLLOWERS[i]]; !divides(s, *point);)
+    for (size_t i = 0; i < COUNT_OF(DEPENDENT_KNOBS); i++) {
+        uint8_t *at = &point->at[DEPENDENT_KNOBS[i]];
+        for (*at = wanted.at[DEPENDENT_KNOBS[i]]; !divides(s, *point);)
             --*at;
     }
     return true;
@@ -112,23 +114,23 @@ static bool space_start(const Space *s, int stages, Point *point) {
                               [KNOB_PP] = (uint8_t)stages,
                               [KNOB_EP] = (uint8_t)(s->knobs[KNOB_EP].count - 1),
                               [KNOB_RECOMPUTE] = (uint8_t)(s->knobs[KNOB_RECOMPUTE].count / 2)}};
-            if (give_way(s, point, KNOB_COUNT))
+            if (lower_until_valid(s, point, KNOB_COUNT))
                 return true;
         }
     }
     return false;
 }
 
-static int space_neighbours(const Space *s, Point point, Point neighbours[MAX_NEIGHBOURS]) {
+static int space_neighbors(const Space *s, Point point, Point neighbors[MAX_NEIGHBORS]) {
     int count = 0;
     for (Knob knob = 0; knob < KNOB_COUNT; knob++) {
         for (int way = -1; way <= 1; way += 2) {
             bool found = false;
             for (int at = point.at[knob] + way; !found && at >= 0 && at < s->knobs[knob].count;
                  at += way) {
-                neighbours[count] = point;
-                neighbours[count].at[knob] = (uint8_t)at;
-                found = give_way(s, &neighbours[count], knob);
+                neighbors[count] = point;
+                neighbors[count].at[knob] = (uint8_t)at;
+                found = lower_until_valid(s, &neighbors[count], knob);
             }
             count += found;
         }
@@ -155,7 +157,7 @@ Draft space_draft(const Space *s, Point point) {
     return draft;
 }
 
-static const double LONGEST_SECONDS = 20;
+static const double MAX_SECONDS = 20;
 
 // How much worse than the best a candidate may be, and still have its neighbours planned: if it
 // leads those with its number of stages, and otherwise.
@@ -166,60 +168,60 @@ typedef struct {
     double score; // the forecast step, made worse by as much as it does not fit
     int64_t peak_bytes;
     bool fits, expanded;
-} Trial;
+} LayoutCandidate;
 
 typedef struct {
     const Space *space;
     const Hardware *hardware;
-    Trial *trials;
+    LayoutCandidate *candidates;
     int count, planned, budget;
     double deadline;
-} Walk;
+} SearchState;
 
-static void offer(Walk *walk, Point point) {
-    for (int i = 0; i < walk->count; i++) {
-        if (memcmp(&walk->trials[i].point, &point, sizeof point) == 0)
+static void offer(SearchState *state, Point point) {
+    for (int i = 0; i < state->count; i++) {
+        if (memcmp(&state->candidates[i].point, &point, sizeof point) == 0)
             return;
     }
-    if (walk->count < walk->budget)
-        walk->trials[walk->count++] = (Trial){point, INFINITY, INT64_MAX};
+    if (state->count < state->budget)
+        state->candidates[state->count++] = (LayoutCandidate){point, INFINITY, INT64_MAX};
 }
 
-static void plan_trial(const Walk *walk, Trial *trial) {
-    Draft draft = space_draft(walk->space, trial->point);
+static void plan_candidate(const SearchState *state, LayoutCandidate *candidate) {
+    Draft draft = space_draft(state->space, candidate->point);
     Plan plan;
-    if (plan_create(&plan, &draft, walk->hardware, PLAN_FORECAST, &(Error){0})) {
+    if (plan_create(&plan, &draft, state->hardware, PLAN_FORECAST, &(Error){0})) {
         const double over = (double)plan_peak_bytes(&plan) / fmax((double)plan.capacity_bytes, 1);
-        trial->fits = plan.fits;
-        trial->peak_bytes = plan_peak_bytes(&plan);
-        trial->score = plan.forecast.step_seconds * (plan.fits ? 1 : 1.1 * over * over);
+        candidate->fits = plan.fits;
+        candidate->peak_bytes = plan_peak_bytes(&plan);
+        candidate->score = plan.forecast.step_seconds * (plan.fits ? 1 : 1.1 * over * over);
     }
     plan_free(&plan);
     draft_free(&draft);
 }
 
 // The first is planned however late it is.
-static void plan_new_trials(Walk *walk) {
+static void plan_new_candidates(SearchState *state) {
     int skipped = 0;
 #pragma omp parallel for schedule(dynamic) reduction(+ : skipped)
-    for (int i = walk->planned; i < walk->count; i++) {
-        if (i == 0 || monotonic_seconds() < walk->deadline)
-            plan_trial(walk, &walk->trials[i]);
+    for (int i = state->planned; i < state->count; i++) {
+        if (i == 0 || monotonic_seconds() < state->deadline)
+            plan_candidate(state, &state->candidates[i]);
         else
             skipped++;
     }
-    walk->planned = walk->count - skipped;
+    state->planned = state->count - skipped;
 }
 
-static bool is_better(const Trial *a, const Trial *b) {
+static bool is_better(const LayoutCandidate *a, const LayoutCandidate *b) {
     return a->score != b->score ? a->score < b->score
                                 : memcmp(&a->point, &b->point, sizeof a->point) < 0;
 }
 
 // `stages` is a position of that knob, or -1 for any.
-static Trial *find_best(const Walk *walk, int stages, bool unexpanded) {
-    Trial *best = NULL;
-    for (Trial *t = walk->trials; t < walk->trials + walk->planned; t++) {
+static LayoutCandidate *find_best(const SearchState *state, int stages, bool unexpanded) {
+    LayoutCandidate *best = NULL;
+    for (LayoutCandidate *t = state->candidates; t < state->candidates + state->planned; t++) {
         if (!(unexpanded && t->expanded) && (stages < 0 || t->point.at[KNOB_PP] == stages) &&
             (!best || is_better(t, best)))
             best = t;
@@ -227,38 +229,38 @@ static Trial *find_best(const Walk *walk, int stages, bool unexpanded) {
     return best;
 }
 
-static bool expand(Walk *walk, Trial *trial, double worst_score) {
-    if (!trial || trial->expanded || trial->score > worst_score)
+static bool expand(SearchState *state, LayoutCandidate *candidate, double worst_score) {
+    if (!candidate || candidate->expanded || candidate->score > worst_score)
         return false;
-    trial->expanded = true;
-    Point neighbours[MAX_NEIGHBOURS];
-    const int count = space_neighbours(walk->space, trial->point, neighbours);
+    candidate->expanded = true;
+    Point neighbors[MAX_NEIGHBORS];
+    const int count = space_neighbors(state->space, candidate->point, neighbors);
     for (int i = 0; i < count; i++)
-        offer(walk, neighbours[i]);
+        offer(state, neighbors[i]);
     return true;
 }
 
 // Each number of stages climbs on its own too, so that no early lead decides.
-static void explore(Walk *walk) {
-    const int stage_counts = walk->space->knobs[KNOB_PP].count;
+static void explore(SearchState *state) {
+    const int stage_counts = state->space->knobs[KNOB_PP].count;
     Point start;
     for (int stages = 0; stages < stage_counts; stages++) {
-        if (space_start(walk->space, stages, &start))
-            offer(walk, start);
+        if (space_start(state->space, stages, &start))
+            offer(state, start);
     }
-    for (bool more = walk->count > 0; more;) {
-        plan_new_trials(walk);
-        if (walk->count == walk->budget || monotonic_seconds() >= walk->deadline)
+    for (bool more = state->count > 0; more;) {
+        plan_new_candidates(state);
+        if (state->count == state->budget || monotonic_seconds() >= state->deadline)
             return;
-        const double best = find_best(walk, -1, false)->score;
-        more = expand(walk, find_best(walk, -1, true), SLACK * best);
+        const double best = find_best(state, -1, false)->score;
+        more = expand(state, find_best(state, -1, true), SLACK * best);
         for (int stages = 0; stages < stage_counts; stages++)
-            more |= expand(walk, find_best(walk, stages, false), LEADER_SLACK * best);
+            more |= expand(state, find_best(state, stages, false), LEADER_SLACK * best);
     }
 }
 
 static int fitting_and_best_first(const void *first, const void *second) {
-    const Trial *a = first, *b = second;
+    const LayoutCandidate *a = first, *b = second;
     if (a->fits != b->fits)
         return b->fits - a->fits;
     if (!a->fits && a->peak_bytes != b->peak_bytes)
@@ -279,42 +281,42 @@ static bool is_ahead(const Plan *a, const Plan *b) {
 
 // Takes the draft, and plans it exactly.
 static void consider(Search *search, Draft draft, const Hardware *hardware) {
-    Finalist entrant = {draft};
-    const bool planned = plan_create(&entrant.plan, &draft, hardware, PLAN_WHOLE, &(Error){0});
+    Finalist added = {draft};
+    const bool planned = plan_create(&added.plan, &draft, hardware, PLAN_WHOLE, &(Error){0});
     for (Finalist *f = search->finalists; planned && f < search->finalists + search->count; f++) {
-        if (is_ahead(&entrant.plan, &f->plan)) {
+        if (is_ahead(&added.plan, &f->plan)) {
             const Finalist displaced = *f;
-            *f = entrant;
-            entrant = displaced;
+            *f = added;
+            added = displaced;
         }
     }
-    if (planned && search->count < MAX_FINALISTS && (entrant.plan.fits || !search->count))
-        search->finalists[search->count++] = entrant;
+    if (planned && search->count < MAX_FINALISTS && (added.plan.fits || !search->count))
+        search->finalists[search->count++] = added;
     else
-        free_finalist(&entrant);
+        free_finalist(&added);
 }
 
 bool search_layouts(Search *search, const Draft *draft, const Recipe *recipe,
                     const Hardware *hardware, int budget, Error *error) {
     Space space = space_create(draft, recipe);
-    Walk walk = {&space, hardware, allocate((size_t)budget, sizeof(Trial)), .budget = budget,
-                 .deadline = monotonic_seconds() + LONGEST_SECONDS};
-    explore(&walk);
-    *search = (Search){.tried = walk.planned};
-    qsort(walk.trials, (size_t)walk.count, sizeof(Trial), fitting_and_best_first);
-    for (int i = 0; i < walk.count && i < 2 * MAX_FINALISTS && search->count < MAX_FINALISTS; i++)
-        consider(search, space_draft(&space, walk.trials[i].point), hardware);
+    SearchState state = {&space, hardware, allocate((size_t)budget, sizeof(LayoutCandidate)),
+                         .budget = budget, .deadline = monotonic_seconds() + MAX_SECONDS};
+    explore(&state);
+    *search = (Search){.tried = state.planned};
+    qsort(state.candidates, (size_t)state.count, sizeof(LayoutCandidate), fitting_and_best_first);
+    for (int i = 0; i < state.count && i < 2 * MAX_FINALISTS && search->count < MAX_FINALISTS; i++)
+        consider(search, space_draft(&space, state.candidates[i].point), hardware);
     if (recipe->parallel.layout && !recipe_pins(recipe, "parallel.layout")) // it is no candidate
         consider(search, draft_copy(&space.base), hardware);
 
     Plan given = {0};
     Draft example =
-        walk.count ? space_draft(&space, walk.trials[0].point) : draft_copy(&space.base);
+        state.count ? space_draft(&space, state.candidates[0].point) : draft_copy(&space.base);
     if (!search->count && plan_create(&given, &example, hardware, PLAN_EXPLAINED, error))
         error_set(error, ERROR_INPUT, "the command line leaves no layout to try");
     plan_free(&given);
     draft_free(&example);
-    free(walk.trials);
+    free(state.candidates);
     space_free(&space);
     return search->count > 0;
 }

@@ -15,19 +15,19 @@ typedef enum {
     KNOB_COUNT
 } Knob;
 
-enum { MAX_POSITIONS = 64, MAX_NEIGHBOURS = 2 * KNOB_COUNT };
+enum { MAX_POSITIONS = 64, MAX_NEIGHBORS = 2 * KNOB_COUNT };
 
 typedef struct {
     int64_t values[MAX_POSITIONS]; // rising
     int count;
     bool pinned; // by the command line
-} Positions;
+} KnobValues;
 
 typedef struct {
     Draft base;    // with the devices and the global batch made explicit
     Recipe recipe; // shares the memory of the one that it was made from
     int64_t devices;
-    Positions knobs[KNOB_COUNT];
+    KnobValues knobs[KNOB_COUNT];
 } Space;
 
 typedef struct {

@@ -8,12 +8,12 @@
 // A transport that moves nothing, and a meter of ops. Tickets are channels.
 typedef struct {
     Transport transport;
-    StepCosts *step_costs;
+    StepCosts *costs;
     int stages;
-    Range domain; // this rank's
-    Work *work;   // that is being added to
-    double times; // that the action under way stands for
-    double pool_share[CHANNEL_COUNT];
+    Range domain;     // this rank's
+    WorkCounts *work; // that is being added to
+    double times;     // that the action under way stands for
+    double hierarchical_share[CHANNEL_COUNT];
 } CountingTransport;
 
 static void count_op(void *context, Op op, const OpCost *cost) {
@@ -29,7 +29,7 @@ static void count_op(void *context, Op op, const OpCost *cost) {
 static int open_exchange(Transport *transport, Channel channel, Group group) {
     CountingTransport *counting = (CountingTransport *)transport;
     const int64_t near = min_i64(group.size, counting->domain.count / abs(group.stride));
-    counting->pool_share[channel] = 1 / (double)max_i64(near, 1);
+    counting->hierarchical_share[channel] = 1 / (double)max_i64(near, 1);
     return (int)channel;
 }
 
@@ -43,7 +43,7 @@ static void count_message(Transport *transport, int ticket, Message message) {
         traffic->bytes[LINK_SCALE_UP] += bytes;
     } else if (message.sends) {
         traffic->bytes[LINK_SCALE_OUT] += bytes;
-        traffic->pooled_bytes += bytes * counting->pool_share[ticket];
+        traffic->hierarchical_bytes += bytes * counting->hierarchical_share[ticket];
     }
 }
 
@@ -55,88 +55,87 @@ static void count_exchange(Transport *transport, int ticket) {
 static void wait_for_nothing(Transport *transport, int ticket) {
 }
 
-static bool admit_first(void *context, const PipelineSchedule *table, const Action *action) {
+static bool accept_first(void *context, const PipelineSchedule *schedule, const Action *action) {
     return action && action->micro == 0;
 }
 
-static bool admit_samples(void *context, const PipelineSchedule *table, const Action *action) {
+static bool accept_samples(void *context, const PipelineSchedule *schedule, const Action *action) {
     CountingTransport *counting = context;
-    StepCosts *step_costs = counting->step_costs;
-    const int64_t last = table->micro_batches - 1;
+    StepCosts *costs = counting->costs;
+    const int64_t last = schedule->micro_batches - 1;
     counting->times = action && action->micro == 1 && last > 1 ? (double)(last - 1) : 1;
     if (!action) {
-        counting->work = &step_costs->update;
+        counting->work = &costs->update;
         return false;
     }
     const bool backward = action->serves == ACTION_BACKWARD;
-    counting->work = &step_costs->passes[action->chunk / counting->stages][backward];
+    counting->work = &costs->passes[action->chunk / counting->stages][backward];
     if (action->kind != ACTION_RECEIVE)
-        step_costs->turns[step_costs->turn_count++] =
-            (Turn){(int32_t)action->micro, (int16_t)action->chunk, backward};
+        costs->order[costs->order_count++] =
+            (PassId){(int32_t)action->micro, (int16_t)action->chunk, backward};
     return action->micro <= 1 || action->micro == last;
 }
 
-void rehearse_briefly(Engine *engine) {
-    engine->pipeline.filter = (ActionFilter){admit_first};
+void measure_memory_quickly(Engine *engine) {
+    engine->pipeline.filter = (ActionFilter){accept_first};
     engine->comm.uncounted = true;
-    engine_rehearse(engine);
+    engine_measure_memory(engine);
     engine->comm.uncounted = false;
     engine->pipeline.filter = (ActionFilter){0};
 }
 
-StepCosts step_costs_record(Engine *engine, DsaPhase stage, int domain) {
+StepCosts step_costs_record(Engine *engine, DsaPhase phase, int domain) {
     const int stages = engine->layout.pipeline.size, rank = engine->comm.rank;
-    StepCosts step_costs = {engine->pipeline.tables[true].micro_batches,
-                            engine->layout.chunks.count / stages};
-    step_costs.passes = allocate((size_t)step_costs.chunks, sizeof *step_costs.passes);
-    step_costs.turns =
-        allocate((size_t)(2 * step_costs.micro_batches * step_costs.chunks), sizeof(Turn));
+    StepCosts costs = {engine->pipeline.schedules[true].micro_batches,
+                       engine->layout.chunks.count / stages};
+    costs.passes = allocate((size_t)costs.chunks, sizeof *costs.passes);
+    costs.order = allocate((size_t)(2 * costs.micro_batches * costs.chunks), sizeof(PassId));
     CountingTransport counting = {
         {rank, engine->comm.size, open_exchange, count_message, count_exchange, wait_for_nothing},
-        &step_costs,
+        &costs,
         stages,
         .domain = {rank - rank % domain, domain},
-        .work = &step_costs.update,
+        .work = &costs.update,
         .times = 1};
-    engine->pipeline.filter = (ActionFilter){admit_samples, &counting};
+    engine->pipeline.filter = (ActionFilter){accept_samples, &counting};
     engine->device.meter = (Meter){count_op, &counting};
     engine->comm.transport = &counting.transport;
-    engine_dry_step(engine, stage);
+    engine_dry_step(engine, phase);
     engine->comm.transport = NULL;
     engine->device.meter = (Meter){0};
     engine->pipeline.filter = (ActionFilter){0};
-    return step_costs;
+    return costs;
 }
 
-void step_costs_free(StepCosts *step_costs) {
-    free(step_costs->passes);
-    free(step_costs->turns);
-    *step_costs = (StepCosts){0};
+void step_costs_free(StepCosts *costs) {
+    free(costs->passes);
+    free(costs->order);
+    *costs = (StepCosts){0};
 }
 
-const char *payload_name(MessageKind payload) {
+const char *payload_name(MessageKind kind) {
     static const char *const NAMES[PAYLOAD_COUNT] = {"tokens", "pipeline", "weights", "gradients",
                                                      "control"};
-    return NAMES[payload];
+    return NAMES[kind];
 }
 
-static void add_payload(Traffic *sum, const Work *work, MessageKind payload) {
+static void add_messages(Traffic *sum, const WorkCounts *work, MessageKind kind) {
     static const MessageKind CARRIED[CHANNEL_COUNT] = {
-        [CHANNEL_HOST] = PAYLOAD_CONTROL,     [CHANNEL_MODEL] = PAYLOAD_TOKENS,
-        [CHANNEL_WEIGHTS] = PAYLOAD_WEIGHTS,  [CHANNEL_GRADIENTS] = PAYLOAD_GRADIENTS,
-        [CHANNEL_FORWARD] = PAYLOAD_PIPELINE, [CHANNEL_BACKWARD] = PAYLOAD_PIPELINE};
+        [CHANNEL_HOST] = MESSAGE_CONTROL,     [CHANNEL_MODEL] = MESSAGE_TOKENS,
+        [CHANNEL_WEIGHTS] = MESSAGE_WEIGHTS,  [CHANNEL_GRADIENTS] = MESSAGE_GRADIENTS,
+        [CHANNEL_FORWARD] = MESSAGE_PIPELINE, [CHANNEL_BACKWARD] = MESSAGE_PIPELINE};
     for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
-        if (CARRIED[channel] == payload)
+        if (CARRIED[channel] == kind)
             traffic_add(sum, &work->traffic[channel]);
     }
 }
 
-Traffic step_costs_traffic(const StepCosts *step_costs, MessageKind payload) {
+Traffic step_costs_traffic(const StepCosts *costs, MessageKind kind) {
     Traffic sum = {0};
-    add_payload(&sum, &step_costs->update, payload);
-    for (int chunk = 0; chunk < step_costs->chunks; chunk++) {
-        add_payload(&sum, &step_costs->passes[chunk][0], payload);
-        add_payload(&sum, &step_costs->passes[chunk][1], payload);
+    add_messages(&sum, &costs->update, kind);
+    for (int chunk = 0; chunk < costs->chunks; chunk++) {
+        add_messages(&sum, &costs->passes[chunk][0], kind);
+        add_messages(&sum, &costs->passes[chunk][1], kind);
     }
     return sum;
 }
@@ -162,10 +161,10 @@ typedef struct {
     size_t count;
     bool *is_host_peer; // by place in the domain
     int64_t bytes;
-} Counter;
+} NcclCounter;
 
 static void count_communicator(Transport *transport, Channel channel, Group group) {
-    Counter *c = (Counter *)transport;
+    NcclCounter *c = (NcclCounter *)transport;
     for (size_t i = 0; i < c->count; i++) {
         const Communicator *known = &c->communicators[i];
         if (nccl_share_communicator(channel, group, known->channel, known->group))
@@ -184,7 +183,7 @@ static void count_communicator(Transport *transport, Channel channel, Group grou
 
 // Without MPI the host's messages cross NCCL too, which connects two ranks when they first talk.
 static void count_host_peer(Transport *transport, int ticket, Message message) {
-    Counter *c = (Counter *)transport;
+    NcclCounter *c = (NcclCounter *)transport;
     if (!message.sends)
         memset(message.data, 0, (size_t)message.bytes);
     if (!range_has(c->domain, message.rank) || c->is_host_peer[message.rank - c->domain.first])
@@ -199,10 +198,10 @@ static int open_nothing(Transport *transport, Channel channel, Group group) {
 
 int64_t nccl_buffer_bytes(const Layout *layout, int domain) {
     const int rank = layout->world.index, size = layout->world.size;
-    Counter counter = {{rank, size, open_nothing, count_host_peer, wait_for_nothing,
-                        wait_for_nothing, .connect = count_communicator},
-                       .domain = {rank - rank % domain, domain},
-                       .is_host_peer = allocate((size_t)domain, sizeof(bool))};
+    NcclCounter counter = {{rank, size, open_nothing, count_host_peer, wait_for_nothing,
+                            wait_for_nothing, .connect = count_communicator},
+                           .domain = {rank - rank % domain, domain},
+                           .is_host_peer = allocate((size_t)domain, sizeof(bool))};
     groups_connect(layout, &(Comm){&counter.transport, rank, size});
     free(counter.is_host_peer);
     free(counter.communicators);

@@ -40,18 +40,19 @@ enum { CHANNEL_COUNT = CHANNEL_BACKWARD + 1 };
 
 typedef struct {
     double bytes[LINK_COUNT]; // sent
-    double pooled_bytes;      // of scale-out's, if a domain's ranks had first pooled what they send
+    double
+        hierarchical_bytes; // of scale-out's, if a domain's ranks had first pooled what they send
     double exchanges;
 } Traffic;
 
 typedef struct {
     OpTerms ops;
     Traffic traffic[CHANNEL_COUNT];
-} Work;
+} WorkCounts;
 
 static inline void traffic_add(Traffic *sum, const Traffic *part) {
     for (int link = 0; link < LINK_COUNT; link++)
         sum->bytes[link] += part->bytes[link];
-    sum->pooled_bytes += part->pooled_bytes;
+    sum->hierarchical_bytes += part->hierarchical_bytes;
     sum->exchanges += part->exchanges;
 }

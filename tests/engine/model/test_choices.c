@@ -38,7 +38,7 @@ static IndexerTopkArgs index_of(Device *device, float first, float second) {
 }
 
 // Each of these says whether the second of two candidates wins.
-typedef bool Contest(Device *device, float first, float second);
+typedef bool BinaryChoice(Device *device, float first, float second);
 
 static bool select_key(Device *device, float first, float second) {
     const IndexerTopkArgs index = index_of(device, first, second);
@@ -58,7 +58,7 @@ static bool route_token(Device *device, float first, float second) {
     return *(int32_t *)tensor_at(route.offsets, 0, 1) == 0;
 }
 
-static bool favour_expert(Device *device, float first, float second) {
+static bool choose_top_expert(Device *device, float first, float second) {
     const TopkIndicesArgs topk_indices = {ZEROS(1, 1), FLOATS(1, 2, first, second)};
     op_topk_indices(device, &topk_indices);
     return *(int32_t *)topk_indices.experts.data == 1;
@@ -86,16 +86,16 @@ static bool pass_relu(Device *device, float first, float second) {
 }
 
 static void a_near_tie_goes_as_recorded_and_other_inputs_decide_for_themselves(void **state) {
-    Contest *const contests[] = {select_key, route_token, favour_expert, pass_relu};
+    BinaryChoice *const choices[] = {select_key, route_token, choose_top_expert, pass_relu};
     Device device = open_device(NULL);
-    for (size_t i = 0; i < COUNT_OF(contests); i++) {
+    for (size_t i = 0; i < COUNT_OF(choices); i++) {
         record_choices(FP32_DRIFT);
-        assert_true(contests[i](&device, 1, 1 + LAST_BITS));
+        assert_true(choices[i](&device, 1, 1 + LAST_BITS));
         replay_choices();
-        assert_true(contests[i](&device, 1, 1 - LAST_BITS));
-        assert_false(contests[i](&device, 1, 0.99F));
+        assert_true(choices[i](&device, 1, 1 - LAST_BITS));
+        assert_false(choices[i](&device, 1, 0.99F));
         forget_choices();
-        assert_false(contests[i](&device, 1, 1 - LAST_BITS));
+        assert_false(choices[i](&device, 1, 1 - LAST_BITS));
     }
     device_close(&device);
 }
@@ -109,7 +109,7 @@ static void route_to_the_last(const Backend *backend, const RouteArgs *a, Worksp
 }
 
 typedef struct {
-    Contest *contest;
+    BinaryChoice *choice;
     float first, second;
 } Fault;
 
@@ -120,9 +120,9 @@ static void replay_on_faulty_ops(Job *job, void *context) {
     ops.route.run = route_to_the_last;
     Device sound = open_device(NULL), faulty = open_device(&ops);
     record_choices(FP32_DRIFT);
-    fault->contest(&sound, fault->first, fault->second);
+    fault->choice(&sound, fault->first, fault->second);
     replay_choices();
-    fault->contest(&faulty, fault->first, fault->second);
+    fault->choice(&faulty, fault->first, fault->second);
 }
 
 // A check that fails on a rank's thread aborts its process.
@@ -145,22 +145,22 @@ static void a_wrong_choice_fails_the_test(void **state) {
     }
 }
 
-static Contest *watched;
+static BinaryChoice *watched;
 static int runs;
 
 // Only the first run has a near tie.
-static void run_contest(const char *seed) {
+static void run_choice(const char *seed) {
     Device device = open_device(NULL);
     watched(&device, 1, runs++ ? 1.01F : 1 + LAST_BITS);
     device_close(&device);
 }
 
 static void a_seed_with_a_near_tie_is_passed_over(void **state) {
-    Contest *const contests[] = {select_key, route_token, favour_expert, pass_relu};
-    for (size_t i = 0; i < COUNT_OF(contests); i++) {
-        watched = contests[i];
+    BinaryChoice *const choices[] = {select_key, route_token, choose_top_expert, pass_relu};
+    for (size_t i = 0; i < COUNT_OF(choices); i++) {
+        watched = choices[i];
         runs = 0;
-        assert_string_equal(seed_without_near_ties(run_contest),
+        assert_string_equal(seed_without_near_ties(run_choice),
                             text_of("train.seed=%lld", (long long)test_seed() + 1));
     }
 }

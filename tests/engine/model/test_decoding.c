@@ -14,11 +14,11 @@ typedef struct {
     Job job;
     Tokenizer *tokenizer;
     Generator generator;
-} Speaker;
+} Generation;
 
 // Its weights are those that a rig draws with the same settings.
-static Speaker *speaker_open(const char *settings, int64_t capacity) {
-    Speaker *s = keep(allocate(1, sizeof *s));
+static Generation *generation_open(const char *settings, int64_t capacity) {
+    Generation *s = keep(allocate(1, sizeof *s));
     s->job = job_open(NULL);
     assert_ok(load_settings(&s->recipe, NULL, settings, NULL, &error));
     s->recipe.train.steps = 0;
@@ -29,7 +29,7 @@ static Speaker *speaker_open(const char *settings, int64_t capacity) {
     return s;
 }
 
-static void speaker_close(Speaker *s) {
+static void generation_close(Generation *s) {
     generator_close(&s->generator);
     tokenizer_close(s->tokenizer);
     job_close(&s->job);
@@ -44,7 +44,7 @@ static void compare_with_training(const char *settings, double drift, double tol
     const Array expected = array_named(rig_probe(rig), "logits");
     replay_choices();
     const int64_t vocab = rig->recipe.model.vocab_size;
-    Speaker *s = speaker_open(settings, length);
+    Generation *s = generation_open(settings, length);
     Generator *g = &s->generator;
     uint64_t counter = 0;
     for (int64_t first = 0, count; first < length; first += count) {
@@ -57,7 +57,7 @@ static void compare_with_training(const char *settings, double drift, double tol
               (long long)(first + count), error, settings);
     }
     assert_true(g->engine.device.arena.peak.bytes <= g->engine.plan.bytes);
-    speaker_close(s);
+    generation_close(s);
     rig_close(rig);
 }
 
@@ -74,13 +74,13 @@ static void cached_logits_equal_those_of_training(void **state) {
         compare_with_training(text_of(MODEL "precision=fp32 %s", CASES[i]), FP32_DRIFT, 1e-5);
 }
 
-static void so_they_are_within_rounding_in_low_precision(void **state) {
+static void cached_logits_are_within_rounding_in_low_precision(void **state) {
     compare_with_training(MODEL "precision=bf16 train.attention=absorbed", 0.02, 0.02);
     compare_with_training(MODEL "precision=mxfp8 train.attention=absorbed", 0.02, 0.02);
 }
 
 static void a_cache_can_be_written_over(void **state) {
-    Speaker *s = speaker_open(MODEL, 40);
+    Generation *s = generation_open(MODEL, 40);
     Generator *g = &s->generator;
     int32_t ids[2][40];
     uint64_t counter = 0;
@@ -91,7 +91,7 @@ static void a_cache_can_be_written_over(void **state) {
     decoder_read(&g->decoder, ids[1], (Range){0, 40}, g->logits);
     decoder_read(&g->decoder, ids[0], (Range){0, 20}, g->logits);
     assert_memory_equal(first, g->logits, sizeof first);
-    speaker_close(s);
+    generation_close(s);
 }
 
 static void tokens_are_drawn_with_their_probabilities(void **state) {
@@ -125,7 +125,7 @@ static void collect(void *shown, const char *text, size_t size) {
 }
 
 // What is shown on the way is the final text, so no part of a stop ever is.
-static Completion complete(Speaker *s, uint64_t key, const char *stop, int32_t stop_id) {
+static Completion complete(Generation *s, uint64_t key, const char *stop, int32_t stop_id) {
     char *shown;
     size_t size;
     const StringList stops = stop ? split_words(stop) : (StringList){0};
@@ -142,7 +142,7 @@ static Completion complete(Speaker *s, uint64_t key, const char *stop, int32_t s
 }
 
 static void a_seed_fixes_the_text_and_a_stop_cuts_it(void **state) {
-    Speaker *s = speaker_open(MODEL, 61);
+    Generation *s = generation_open(MODEL, 61);
     const Completion whole = complete(s, 1, NULL, NO_TOKEN);
     assert_true(whole.size == 60 && !whole.stopped);
     assert_memory_equal(complete(s, 1, NULL, NO_TOKEN).text, whole.text, 60);
@@ -158,13 +158,13 @@ static void a_seed_fixes_the_text_and_a_stop_cuts_it(void **state) {
 
     const Completion ended = complete(s, 1, NULL, whole.tokens.ids[2]);
     assert_true(ended.stopped && ended.size == 2 && ended.tokens.count == 3);
-    speaker_close(s);
+    generation_close(s);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(cached_logits_equal_those_of_training),
-        TEST(so_they_are_within_rounding_in_low_precision),
+        TEST(cached_logits_are_within_rounding_in_low_precision),
         TEST(a_cache_can_be_written_over),
         TEST(tokens_are_drawn_with_their_probabilities),
         TEST(a_seed_fixes_the_text_and_a_stop_cuts_it),

@@ -16,11 +16,11 @@
 static const double SCALE = 5.0 / 3;
 
 // A B of zeros would hide most faults, so each gets values that do not depend on the layout.
-static void disturb(Rig *rig) {
+static void randomize_lora_b(Rig *rig) {
     Engine *engine = &rig->engine;
     for (size_t i = 0; i < engine->model.params.count; i++) {
         Param *param = engine->model.params.items[i];
-        if (!param->spec.factor || param->spec.init != INIT_ZEROS)
+        if (!param->spec.lora_matrix || param->spec.init != INIT_ZEROS)
             continue;
         param->spec.init = INIT_NORMAL;
         for (int64_t j = 0; j < param_slice_count(param); j++) {
@@ -32,15 +32,17 @@ static void disturb(Rig *rig) {
     data_parallel_all_gather_weights(&engine->replicas, true);
 }
 
-static Rig *open_disturbed(const char *settings) {
+static Rig *open_randomized(const char *settings) {
     Rig *rig = rig_open(settings, "batch.st", NULL);
-    disturb(rig);
+    randomize_lora_b(rig);
     return rig;
 }
 
-static Array factor_of(Arrays arrays, const char *label, const char *weight, char factor) {
-    return array_named(arrays, text_of("%s%.*s.lora_%c.weight", label,
-                                       (int)(strlen(weight) - strlen(".weight")), weight, factor));
+static Array lora_matrix_of(Arrays arrays, const char *label, const char *weight,
+                            char lora_matrix) {
+    return array_named(arrays,
+                       text_of("%s%.*s.lora_%c.weight", label,
+                               (int)(strlen(weight) - strlen(".weight")), weight, lora_matrix));
 }
 
 // Calls `visit` for each adapted matrix of `adapted`, with the same matrix of `full`.
@@ -61,8 +63,8 @@ static void for_each_adapted(Rig *adapted, Rig *full, void (*visit)(const Slice 
 }
 
 static void merge(const Slice *slice, void *weights) {
-    const Array a = factor_of(*(Arrays *)weights, "", slice->name, 'A'),
-                b = factor_of(*(Arrays *)weights, "", slice->name, 'B');
+    const Array a = lora_matrix_of(*(Arrays *)weights, "", slice->name, 'A'),
+                b = lora_matrix_of(*(Arrays *)weights, "", slice->name, 'B');
     const int64_t cols = slice->shape[1], rank = a.count / cols;
     for (int64_t i = 0; i < slice->shape[0] * cols; i++) {
         double sum = 0;
@@ -78,8 +80,8 @@ typedef struct {
 
 static void project_gradient(const Slice *slice, void *context) {
     ChainRule *c = context;
-    const Array a = factor_of(c->weights, "", slice->name, 'A'),
-                b = factor_of(c->weights, "", slice->name, 'B'),
+    const Array a = lora_matrix_of(c->weights, "", slice->name, 'A'),
+                b = lora_matrix_of(c->weights, "", slice->name, 'B'),
                 dw = array_named(c->full, text_of("grad.%s", slice->name));
     float *da = arrays_add(&c->expected, text_of("grad.%s", a.name), a.count)->values,
           *db = arrays_add(&c->expected, text_of("grad.%s", b.name), b.count)->values;
@@ -107,7 +109,7 @@ static void gradients_are_the_merged_models_by_the_chain_rule(void **state) {
     };
     write_awkward_batch("batch.st", 4, 24, 1);
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
-        Rig *adapted = open_disturbed(text_of(LORA "%s %s", CASES[i][0], CASES[i][1])),
+        Rig *adapted = open_randomized(text_of(LORA "%s %s", CASES[i][0], CASES[i][1])),
             *full = rig_open(text_of(BASE "%s", CASES[i][0]), "batch.st", NULL);
         ChainRule c = {.weights = rig_weights(adapted), .expected = arrays_create()};
         for_each_adapted(adapted, full, merge, &c.weights);
@@ -187,7 +189,7 @@ static void only_adapters_move_and_only_they_have_state(void **state) {
         const ParamTable *params = &rig->engine.model.params;
         for (size_t j = 0; j < params->count; j++) {
             const ParamState *s = &rig->engine.optimizer.states[j];
-            assert_true(params->items[j]->spec.factor ||
+            assert_true(params->items[j]->spec.lora_matrix ||
                         !(params->items[j]->grad.data || s->m.data || s->v.data || s->master.data ||
                           s->remainder.data));
         }
@@ -205,7 +207,7 @@ typedef struct {
 static void compare_own_gradients(Job *job, void *context) {
     const Comparison *c = context;
     Rig *rig = rig_open_as_rank(job, c->settings, "batch.st");
-    disturb(rig);
+    randomize_lora_b(rig);
     rig_step(rig, 0);
     const ParamTable *params = &rig->engine.model.params;
     SliceList slices = {0};
@@ -248,7 +250,7 @@ static void every_layout_gives_one_ranks_gradients(void **state) {
         LORA WITH_MTP "loss.indexer=0.5 lora.targets=[kv_a_proj_with_mqa,kv_b_proj,up_proj] "};
     write_awkward_batch("batch.st", 4, 24, 2);
     for (size_t m = 0; m < COUNT_OF(MODELS); m++) {
-        Rig *alone = open_disturbed(MODELS[m]);
+        Rig *alone = open_randomized(MODELS[m]);
         record_choices(FP32_DRIFT);
         Comparison c = {.expected = rig_probe(alone)};
         replay_choices();
@@ -260,7 +262,7 @@ static void every_layout_gives_one_ranks_gradients(void **state) {
     }
 }
 
-static double products_of(const char *settings, double *formula) {
+static double matmul_flops_of(const char *settings, double *formula) {
     Engine engine;
     Recipe recipe;
     plan_alone(&engine, &recipe,
@@ -279,8 +281,8 @@ static void the_flops_of_adapters_are_counted(void **state) {
     static const char *const TARGETS[] = {"", "lora.targets=[q_b_proj,kv_a_proj_with_mqa,up_proj]"};
     for (size_t i = 0; i < COUNT_OF(TARGETS); i++) {
         double small, large;
-        const double counted = products_of(text_of(BASE "lora.rank=5 %s", TARGETS[i]), &large) -
-                               products_of(text_of(BASE "lora.rank=2 %s", TARGETS[i]), &small);
+        const double counted = matmul_flops_of(text_of(BASE "lora.rank=5 %s", TARGETS[i]), &large) -
+                               matmul_flops_of(text_of(BASE "lora.rank=2 %s", TARGETS[i]), &small);
         assert_near(counted, (large - small) * 4 / 3, 1e-6 * counted);
     }
 }

@@ -31,7 +31,7 @@ static void no_split_of_the_batch_changes_a_gradient(void **state) {
 }
 
 // So no choice can flip, and tests that cannot replay choices may compare micro-batches.
-static void nor_does_it_change_a_bit_of_the_logits(void **state) {
+static void no_split_of_the_batch_changes_a_bit_of_the_logits(void **state) {
     const Array whole =
         array_named(masked_probe(MODEL "precision=fp32 train.micro_batch=8"), "logits");
     for (int size = 1; size < 8; size *= 2) {
@@ -118,10 +118,10 @@ static void padding_changes_no_loss_gradient_or_load(void **state) {
     rig_close(padded);
 }
 
-static void the_indexers_loss_reaches_only_the_indexer_and_teaches_it(void **state) {
+static void the_indexer_loss_trains_only_the_indexer(void **state) {
     const Arrays frozen = probe_with(MODEL "loss.indexer=0", NULL),
-                 taught = probe_with(MODEL "loss.indexer=5", NULL);
-    assert_arrays_agree(arrays_without(arrays_without(taught, ".indexer."), "loss"),
+                 trained = probe_with(MODEL "loss.indexer=5", NULL);
+    assert_arrays_agree(arrays_without(arrays_without(trained, ".indexer."), "loss"),
                         arrays_without(frozen, "loss"), 0);
 
     Rig *rig = rig_open(MODEL "indexer.warmup_steps=999", NULL, NULL);
@@ -258,7 +258,7 @@ static void each_model_key_changes_the_output(void **state) {
     }
 }
 
-static void so_does_each_key_of_yarn_and_of_grouped_routing(void **state) {
+static void each_key_of_yarn_and_grouped_routing_changes_the_output(void **state) {
     static const char *const CHANGES[] = {
         "topk_group=3",
         "topk_method=group_limited_greedy",
@@ -315,10 +315,10 @@ static void micro_batches_of_3_and_29_tokens_commute(void **state) {
                     order == 2 ? 2 : 1),
             NULL, NULL);
         for (int t = 0; t < 2 * 29; t++) {
-            const bool is_short = t / 29 == order % 2, real = !is_short || t % 29 < 3;
+            const bool is_short = t / 29 == order % 2, is_token = !is_short || t % 29 < 3;
             rig->batch.ids[t] = t % 29 * 7 + is_short;
-            rig->batch.targets[t] = real ? t % 29 * 5 : NO_TARGET;
-            rig->batch.positions[t] = real ? t % 29 : PADDING;
+            rig->batch.targets[t] = is_token ? t % 29 * 5 : NO_TARGET;
+            rig->batch.positions[t] = is_token ? t % 29 : PADDING;
         }
         results[order] = arrays_without(rig_probe(rig), "logits");
         rig_close(rig);
@@ -393,17 +393,17 @@ static void flops_equal_those_of_published_runs(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(no_split_of_the_batch_changes_a_gradient),
-        TEST(nor_does_it_change_a_bit_of_the_logits),
+        TEST(no_split_of_the_batch_changes_a_bit_of_the_logits),
         TEST(threads_recomputation_and_stale_memory_change_no_bit),
         TEST(a_token_cannot_see_the_future),
         TEST(padding_changes_no_loss_gradient_or_load),
-        TEST(the_indexers_loss_reaches_only_the_indexer_and_teaches_it),
+        TEST(the_indexer_loss_trains_only_the_indexer),
         TEST(a_batch_without_targets_gives_zeros),
         TEST(collapsed_routing_drops_nothing_and_moves_each_bias_once),
         TEST(trained_tensors_move_and_frozen_ones_do_not),
         TEST(initial_weights_depend_on_name_and_seed_alone),
         TEST(each_model_key_changes_the_output),
-        TEST(so_does_each_key_of_yarn_and_of_grouped_routing),
+        TEST(each_key_of_yarn_and_grouped_routing_changes_the_output),
         TEST(the_latent_epsilon_is_the_one_asked_for),
         TEST(micro_batches_of_3_and_29_tokens_commute),
         TEST(the_flops_formula_equals_the_counted_multiply_adds),

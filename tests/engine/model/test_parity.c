@@ -46,11 +46,11 @@ static void fp32_logits_loss_and_gradients_agree(void **state) {
     check_fixture("glm");
 }
 
-static void so_do_groups_packing_masks_and_sharded_weights(void **state) {
+static void groups_packing_masks_and_sharded_weights_agree(void **state) {
     check_fixture("glm_grouped");
 }
 
-static void so_does_every_model_type(void **state) {
+static void every_model_type_agrees(void **state) {
     static const char *const FAMILY[] = {"deepseek_v3",   "deepseek_v32", "kimi_k2",
                                          "glm4_moe_lite", "deepseek_v2",  "deepseek_v2_lite"};
     for (size_t i = 0; i < COUNT_OF(FAMILY); i++)
@@ -142,8 +142,8 @@ static void twenty_steps_follow_pytorch(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(fp32_logits_loss_and_gradients_agree),
-        TEST(so_do_groups_packing_masks_and_sharded_weights),
-        TEST(so_does_every_model_type),
+        TEST(groups_packing_masks_and_sharded_weights_agree),
+        TEST(every_model_type_agrees),
         TEST(the_extra_losses_agree_with_autograd),
         TEST(the_fixtures_depend_on_the_selection),
         TEST(bf16_is_as_close_to_fp32_as_in_transformers),

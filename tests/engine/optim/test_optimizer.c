@@ -35,7 +35,7 @@ static void value_and_remainder_are_the_exact_master(void **state) {
 }
 
 // The first moment is a tenth of the gradient, which shows that each was whole when it was taken.
-static void streamed_gradients_are_whole_and_never_all_exist(void **state) {
+static void streamed_gradients_are_complete_and_never_all_exist(void **state) {
     Rig *lean = after_a_step(MODEL "optimizer.state=lean optimizer.clip=0", 0.1);
     Rig *full = after_a_step(MODEL "optimizer.gradients=bf16 optimizer.clip=0", 0.1);
     assert_near(lean->engine.optimizer.last_norms[GROUP_MAIN],
@@ -94,7 +94,7 @@ static void stochastic_rounding_keeps_small_updates(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(value_and_remainder_are_the_exact_master),
-        TEST(streamed_gradients_are_whole_and_never_all_exist),
+        TEST(streamed_gradients_are_complete_and_never_all_exist),
         TEST(streaming_clips_by_the_last_steps_norm),
         TEST(streaming_skips_only_the_tensors_that_are_not_finite),
         TEST(stochastic_rounding_keeps_small_updates),

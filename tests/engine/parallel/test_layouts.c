@@ -45,7 +45,7 @@ static void each_axis_and_their_mixtures_give_one_ranks_gradients(void **state) 
     printf("the largest error is %.2g\n", worst);
 }
 
-static void random_layouts_of_random_models_do_too(void **state) {
+static void random_layouts_of_random_models_give_one_ranks_gradients(void **state) {
     const char *trials = getenv("MOXIE_TRIALS");
     uint64_t counter = 0;
     for (long trial = 0; trial < (trials ? strtol(trials, NULL, 10) : 12); trial++) {
@@ -61,7 +61,7 @@ static void random_layouts_of_random_models_do_too(void **state) {
     }
 }
 
-static void the_indexers_warm_up_does_too(void **state) {
+static void the_indexer_warm_up_gives_one_ranks_gradients(void **state) {
     write_awkward_batch("batch.st", 8, 48, 2);
     const Arrays expected = reference_probe(SPLIT_MODEL "indexer.warmup_steps=1");
     for (size_t i = 0; i < COUNT_OF(MIXED); i++)
@@ -186,14 +186,14 @@ static void dispatch_in_8_bits_leaves_the_forward_pass_alone(void **state) {
 typedef struct {
     const char *settings;
     double norm;
-} NormTrial;
+} NormCheck;
 
 static void take_a_step(Job *job, void *context) {
-    NormTrial *trial = context;
-    Rig *rig = rig_open_as_rank(job, trial->settings, "batch.st");
+    NormCheck *check = context;
+    Rig *rig = rig_open_as_rank(job, check->settings, "batch.st");
     rig_step(rig, 1e-3);
-    CHECK(fabs(rig->last.grad_norm / trial->norm - 1) < 1e-5, "the norm is %.9g, not %.9g, with %s",
-          rig->last.grad_norm, trial->norm, trial->settings);
+    CHECK(fabs(rig->last.grad_norm / check->norm - 1) < 1e-5, "the norm is %.9g, not %.9g, with %s",
+          rig->last.grad_norm, check->norm, check->settings);
     rig_close(rig);
 }
 
@@ -210,7 +210,7 @@ static void the_norm_is_that_of_the_dumped_gradients(void **state) {
         const Split s = i < COUNT_OF(ONE_AXIS) ? ONE_AXIS[i] : MIXED[i - COUNT_OF(ONE_AXIS)];
         run_ranks(
             s.ranks, take_a_step,
-            &(NormTrial){text_of(SPLIT_MODEL "optimizer.clip=0.01 %s", s.settings), sqrt(squares)});
+            &(NormCheck){text_of(SPLIT_MODEL "optimizer.clip=0.01 %s", s.settings), sqrt(squares)});
     }
 }
 
@@ -249,8 +249,8 @@ static void twenty_steps_follow_one_ranks_curve(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(each_axis_and_their_mixtures_give_one_ranks_gradients),
-        TEST(random_layouts_of_random_models_do_too),
-        TEST(the_indexers_warm_up_does_too),
+        TEST(random_layouts_of_random_models_give_one_ranks_gradients),
+        TEST(the_indexer_warm_up_gives_one_ranks_gradients),
         TEST(imported_weights_are_divided_as_random_ones_are),
         TEST(prediction_stops_at_documents_and_not_at_shards),
         TEST(bf16_and_mxfp8_agree_within_rounding),

@@ -109,14 +109,14 @@ static void a_layout_that_does_not_divide_is_refused_with_ones_that_do(void **st
                    "train.micro_batch=2 does");
 }
 
-static void check_berths(const PipelineSchedule *table, const int64_t *bytes) {
-    Range *live = keep(allocate((size_t)table->slots, sizeof *live));
-    for (const Action *a = table->actions; a < table->actions + table->count; a++) {
+static void check_slots(const PipelineSchedule *schedule, const int64_t *bytes) {
+    Range *live = keep(allocate((size_t)schedule->slots, sizeof *live));
+    for (const Action *a = schedule->actions; a < schedule->actions + schedule->count; a++) {
         const Range slot_memory = {a->slot_offset, bytes[a->chunk]};
-        for (int i = 0; a->kind == ACTION_FORWARD && i < table->slots; i++)
+        for (int i = 0; a->kind == ACTION_FORWARD && i < schedule->slots; i++)
             assert_int_equal(range_overlap(slot_memory, live[i]).count, 0);
         assert_true(a->kind != ACTION_FORWARD ||
-                    (live[a->slot].count == 0 && range_end(slot_memory) <= table->slots_bytes));
+                    (live[a->slot].count == 0 && range_end(slot_memory) <= schedule->slots_bytes));
         assert_true(a->kind != ACTION_BACKWARD || (live[a->slot].first == slot_memory.first &&
                                                    live[a->slot].count == slot_memory.count));
         if (a->kind != ACTION_RECEIVE)
@@ -125,7 +125,7 @@ static void check_berths(const PipelineSchedule *table, const int64_t *bytes) {
 }
 
 // Making a table plays the whole pipeline through, and aborts if that could get stuck.
-static void timetables_do_all_the_work_in_bounded_memory(void **state) {
+static void schedules_do_all_the_work_in_bounded_memory(void **state) {
     uint64_t counter = 0;
     for (int trial = 0; trial < 300; trial++) {
         const int stages = (int)draw(&counter, 2, 7), each = (int)draw(&counter, 1, 4),
@@ -135,25 +135,25 @@ static void timetables_do_all_the_work_in_bounded_memory(void **state) {
             largest = max_i64(largest, bytes[chunk] = draw(&counter, 90, 100));
         PipelineScheduleSpec spec = {stages, stage, stages * each, draw(&counter, 1, 60),
                                      true,   bytes};
-        PipelineSchedule table = pipeline_schedule_create(&spec);
-        for (const Action *a = table.actions; a < table.actions + table.count; a++)
+        PipelineSchedule schedule = pipeline_schedule_create(&spec);
+        for (const Action *a = schedule.actions; a < schedule.actions + schedule.count; a++)
             assert_true(a->kind == ACTION_RECEIVE || a->micro == done[a->kind][a->chunk]++);
         for (int chunk = stage; chunk < spec.chunks; chunk += stages)
             assert_true(done[ACTION_FORWARD][chunk] == spec.micro_batches &&
                         done[ACTION_BACKWARD][chunk] == spec.micro_batches);
-        check_berths(&table, bytes);
+        check_slots(&schedule, bytes);
         const int later = stages - 1 - stage;
-        assert_true(table.slots <= 1 + (each == 1 ? later : 2 * later + (each - 1) * stages));
-        pipeline_schedule_free(&table);
+        assert_true(schedule.slots <= 1 + (each == 1 ? later : 2 * later + (each - 1) * stages));
+        pipeline_schedule_free(&schedule);
 
         // The dry pass counts on this for validation.
         spec = (PipelineScheduleSpec){stages, stage, stages * each, spec.micro_batches};
-        table = pipeline_schedule_create(&spec);
+        schedule = pipeline_schedule_create(&spec);
         spec.micro_batches = 4 * stages;
-        PipelineSchedule rehearsed = pipeline_schedule_create(&spec);
-        assert_true(table.p2p_buffers <= rehearsed.p2p_buffers && table.slots == 1);
-        pipeline_schedule_free(&table);
-        pipeline_schedule_free(&rehearsed);
+        PipelineSchedule dry = pipeline_schedule_create(&spec);
+        assert_true(schedule.p2p_buffers <= dry.p2p_buffers && schedule.slots == 1);
+        pipeline_schedule_free(&schedule);
+        pipeline_schedule_free(&dry);
     }
 }
 
@@ -162,7 +162,7 @@ int main(void) {
         TEST(layout_strings_read_as_megatron_writes_them),
         TEST(the_default_chunks_are_the_most_even),
         TEST(a_layout_that_does_not_divide_is_refused_with_ones_that_do),
-        TEST(timetables_do_all_the_work_in_bounded_memory),
+        TEST(schedules_do_all_the_work_in_bounded_memory),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

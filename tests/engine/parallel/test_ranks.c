@@ -198,44 +198,44 @@ typedef struct {
     Transport transport, *inner;
     int64_t crossing;
     bool counts[256];
-} Border;
+} CrossingCounter;
 
-static int open_at_border(Transport *t, Channel channel, Group group) {
-    Border *border = (Border *)t;
-    const int ticket = border->inner->open(border->inner, channel, group);
-    border->counts[ticket] = channel == CHANNEL_MODEL;
+static int counter_open(Transport *t, Channel channel, Group group) {
+    CrossingCounter *counter = (CrossingCounter *)t;
+    const int ticket = counter->inner->open(counter->inner, channel, group);
+    counter->counts[ticket] = channel == CHANNEL_MODEL;
     return ticket;
 }
 
-static void add_at_border(Transport *t, int ticket, Message message) {
-    Border *border = (Border *)t;
-    if (border->counts[ticket] && message.sends && message.rank / 2 != t->rank / 2)
-        border->crossing += message.bytes;
-    border->inner->add(border->inner, ticket, message);
+static void counter_add(Transport *t, int ticket, Message message) {
+    CrossingCounter *counter = (CrossingCounter *)t;
+    if (counter->counts[ticket] && message.sends && message.rank / 2 != t->rank / 2)
+        counter->crossing += message.bytes;
+    counter->inner->add(counter->inner, ticket, message);
 }
 
-static void start_at_border(Transport *t, int ticket) {
-    ((Border *)t)->inner->start(((Border *)t)->inner, ticket);
+static void counter_start(Transport *t, int ticket) {
+    ((CrossingCounter *)t)->inner->start(((CrossingCounter *)t)->inner, ticket);
 }
 
-static void wait_at_border(Transport *t, int ticket) {
-    ((Border *)t)->inner->wait(((Border *)t)->inner, ticket);
+static void counter_wait(Transport *t, int ticket) {
+    ((CrossingCounter *)t)->inner->wait(((CrossingCounter *)t)->inner, ticket);
 }
 
-static void connect_at_border(Transport *t, Channel channel, Group group) {
-    ((Border *)t)->inner->connect(((Border *)t)->inner, channel, group);
+static void counter_connect(Transport *t, Channel channel, Group group) {
+    ((CrossingCounter *)t)->inner->connect(((CrossingCounter *)t)->inner, channel, group);
 }
 
 static int64_t bytes_crossing(Job *job, const char *settings) {
-    Border border = {{job->comm.rank, job->comm.size, open_at_border, add_at_border,
-                      start_at_border, wait_at_border, .connect = connect_at_border},
-                     job->comm.transport};
+    CrossingCounter counter = {{job->comm.rank, job->comm.size, counter_open, counter_add,
+                                counter_start, counter_wait, .connect = counter_connect},
+                               job->comm.transport};
     Job watched = *job;
-    watched.comm.transport = &border.transport;
+    watched.comm.transport = &counter.transport;
     Rig *rig = rig_open_as_rank(&watched, text_of(SHORT EVEN "parallel.ep=4 %s", settings), NULL);
     rig_step(rig, 1e-3);
     rig_close(rig);
-    return border.crossing;
+    return counter.crossing;
 }
 
 static void count_crossings(Job *job, void *unused) {
@@ -305,23 +305,23 @@ static void two_ranks_resume_bit_for_bit_with_every_optimizer(void **state) {
 }
 
 static void a_run_goes_on_under_any_other_layout(void **state) {
-    static const Split LEGS[] = {{4, "parallel.ep=4"},
-                                 {1, ""},
-                                 {8, EVERY_AXIS "parallel.shard=parameters"},
-                                 {2, "parallel.cp=2"},
-                                 {4, "parallel.tp=4"},
-                                 {3, "parallel.pp=3"},
-                                 {4, ""},
-                                 {1, ""}};
+    static const Split LAYOUTS[] = {{4, "parallel.ep=4"},
+                                    {1, ""},
+                                    {8, EVERY_AXIS "parallel.shard=parameters"},
+                                    {2, "parallel.cp=2"},
+                                    {4, "parallel.tp=4"},
+                                    {3, "parallel.pp=3"},
+                                    {4, ""},
+                                    {1, ""}};
     write_corpus("text.txt");
     for (int muon = 0; muon < 2; muon++) {
         const char *run = muon ? RUN "optimizer.name=muon" : RUN, *one = text_of("one%d", muon),
                    *many = text_of("many%d", muon);
         reference_run(run, one);
-        for (size_t i = 0; i < COUNT_OF(LEGS); i++)
-            train_on(LEGS[i].ranks,
+        for (size_t i = 0; i < COUNT_OF(LAYOUTS); i++)
+            train_on(LAYOUTS[i].ranks,
                      text_of("%s parallel.shard=optimizer %s train.stop_after=%zu", run,
-                             LEGS[i].settings, i + 1),
+                             LAYOUTS[i].settings, i + 1),
                      many);
         assert_curves_agree(many, one, "loss", 1e-5);
         assert_curves_agree(many, one, "grad_norm", 1e-5);

@@ -22,7 +22,7 @@ static void check_trace(const char *path, const char *step_name) {
     json_t *step = json_array_get(events, json_array_size(events) - 1);
     assert_true(is(step, "name", step_name) && number(step, "ts") == 0);
     double last_end = 0;
-    int layers = 0, products = 0;
+    int layers = 0, matmuls = 0;
     size_t i;
     json_array_foreach (events, i, event) {
         layers += is(event, "name", "forward, layer 3") + is(event, "name", "backward, layer 0");
@@ -31,13 +31,13 @@ static void check_trace(const char *path, const char *step_name) {
         assert_true(is(event, "ph", "X") && number(event, "ts") >= last_end - 0.002);
         last_end = number(event, "ts") + number(event, "dur");
         json_t *args = json_object_get(event, "args");
-        if (is(event, "name", "matmul") && ++products)
+        if (is(event, "name", "matmul") && ++matmuls)
             assert_near(number(args, "flops"),
                         2 * number(args, "count") * number(args, "rows") * number(args, "cols") *
                             number(args, "depth"),
                         0.5);
     }
-    assert_true(layers == 2 && products > 50 && last_end <= number(step, "dur") + 0.002);
+    assert_true(layers == 2 && matmuls > 50 && last_end <= number(step, "dur") + 0.002);
     json_decref(trace);
 }
 

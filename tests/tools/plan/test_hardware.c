@@ -115,9 +115,9 @@ static void least_squares_recovers_prices_and_keeps_its_bounds(void **state) {
     LeastSquares fit = {0};
     uint64_t counter = 0;
     for (int i = 0; i < 50; i++) {
-        const double factors[] = {1, 1e9 * (double)draw(&counter, 1, 99),
-                                  (double)draw(&counter, 1, 99), 0};
-        least_squares_add(&fit, factors, 4, 2 + 3e-9 * factors[1] + 0.5 * factors[2], 1);
+        const double features[] = {1, 1e9 * (double)draw(&counter, 1, 99),
+                                   (double)draw(&counter, 1, 99), 0};
+        least_squares_add(&fit, features, 4, 2 + 3e-9 * features[1] + 0.5 * features[2], 1);
     }
     double found[4];
     least_squares_solve(&fit, (double[]){0, 0, 0, 7}, found, 4);

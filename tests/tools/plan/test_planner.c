@@ -104,14 +104,12 @@ static void assert_ran_as_planned(const Plan *plan, const char *out, const char 
     json_t *rank_report = json_load_file(text_of("%s/ranks.json", out), 0, NULL);
     for (int stage = 0; stage < p->pp; stage++) {
         const StagePlan *planned = &plan->stages[stage];
-        double peak_rank = 0;
+        double most = 0;
         for (int i = 0; i < plan->layout.stage.size; i++)
-            peak_rank = fmax(peak_rank,
-                             number_at(rank_report, text_of("ranks/%d/peak_bytes",
-                                                            stage * plan->layout.stage.size + i)));
-        CHECK(peak_rank == (double)planned->arena.bytes,
-              "stage %d took %.0f bytes, not %lld, with %s", stage, peak_rank,
-              (long long)planned->arena.bytes, settings);
+            most = fmax(most, number_at(rank_report, text_of("ranks/%d/peak_bytes",
+                                                             stage * plan->layout.stage.size + i)));
+        CHECK(most == (double)planned->arena.bytes, "stage %d took %.0f bytes, not %lld, with %s",
+              stage, most, (long long)planned->arena.bytes, settings);
         // Dispatch is planned for even routing, and a pipeline's gathering depends on what ran
         // last.
         const double sent = number_at(rank_report, text_of("ranks/%d/bytes_sent", planned->rank));
@@ -148,7 +146,7 @@ static void random_recipes_and_layouts_take_what_was_planned(void **state) {
 }
 
 // Above 32 devices the plan does not try every rank.
-static void the_fullest_device_of_a_large_job_is_found(void **state) {
+static void the_peak_rank_of_a_large_job_is_found(void **state) {
     static const char *const LAYOUTS[] = {"parallel.ep=8",
                                           "parallel.pp=2 parallel.tp=2 parallel.shard=parameters"};
     for (size_t i = 0; i < COUNT_OF(LAYOUTS); i++) {
@@ -182,7 +180,7 @@ static void bytes_go_on_the_links_that_their_ranks_have(void **state) {
     // Of 15 peers, 7 share the board. Each gets a sixteenth of 15.7B BF16 weights, from their
     // owner.
     Planned *p = planned_open("deepseek-v2-lite", ON(H100, 16), true);
-    const Traffic weights = step_costs_traffic(&p->plan.stages[0].step_costs, PAYLOAD_WEIGHTS);
+    const Traffic weights = step_costs_traffic(&p->plan.stages[0].step_costs, MESSAGE_WEIGHTS);
     const double share = 2 * 15706484224.0 / 16;
     assert_near(weights.bytes[LINK_SCALE_UP] / share, 7, 0.01);
     assert_near(weights.bytes[LINK_SCALE_OUT] / share, 8, 0.01);
@@ -192,7 +190,7 @@ static void bytes_go_on_the_links_that_their_ranks_have(void **state) {
     p = planned_open("deepseek-v2-lite", ON(H100, 16) "parallel.pp=2 train.global_batch=24", true);
     for (int stage = 0; stage < 2; stage++) {
         const Traffic handed =
-            step_costs_traffic(&p->plan.stages[stage].step_costs, PAYLOAD_PIPELINE);
+            step_costs_traffic(&p->plan.stages[stage].step_costs, MESSAGE_PIPELINE);
         assert_int_equal(handed.bytes[LINK_SCALE_UP], 0);
         assert_int_equal(handed.bytes[LINK_SCALE_OUT], 3 * 256 * 2048 * (stage ? 2 : 4));
     }
@@ -200,7 +198,7 @@ static void bytes_go_on_the_links_that_their_ranks_have(void **state) {
 
     p = planned_open("deepseek-v3-gb300", "", true); // 32 expert ranks never leave a rack of 72
     assert_int_equal(
-        step_costs_traffic(&p->plan.stages[0].step_costs, PAYLOAD_TOKENS).bytes[LINK_SCALE_OUT], 0);
+        step_costs_traffic(&p->plan.stages[0].step_costs, MESSAGE_TOKENS).bytes[LINK_SCALE_OUT], 0);
     planned_close(p);
 }
 
@@ -222,11 +220,11 @@ static void an_even_pipeline_has_the_textbook_bubble(void **state) {
 static bool fits_with(const Planned *p, const char *settings) {
     Draft draft = draft_copy(&p->draft);
     draft_set_words(&draft, settings);
-    const Judge judge = memory_judge(&p->hardware);
-    const Verdict verdict = judge.of(judge.context, &draft);
-    CHECK(verdict != VERDICT_IMPOSSIBLE, "%s is impossible", settings);
+    const FitCheck check = memory_judge(&p->hardware);
+    const FitResult result = check.of(check.context, &draft);
+    CHECK(result != FIT_INVALID, "%s is impossible", settings);
     draft_free(&draft);
-    return verdict == VERDICT_FITS;
+    return result == FIT_OK;
 }
 
 static void the_largest_value_fits_and_the_next_that_divides_does_not(void **state) {
@@ -252,7 +250,7 @@ static void the_largest_value_fits_and_the_next_that_divides_does_not(void **sta
     planned_close(p);
 }
 
-static void what_would_fit_does(void **state) {
+static void every_suggestion_fits(void **state) {
     static const char *const CASES[][3] = {
         {"glm-5.2-50b", "train.micro_batch=2", "train.micro_batch=1"},
         {"glm-5.2-50b", "train.seq_len=16384", "train.recompute=selective"},
@@ -320,11 +318,11 @@ int main(void) {
         TEST(flops_are_the_published_ones),
         TEST(the_sweep_of_layers_has_the_published_state),
         TEST(random_recipes_and_layouts_take_what_was_planned),
-        TEST(the_fullest_device_of_a_large_job_is_found),
+        TEST(the_peak_rank_of_a_large_job_is_found),
         TEST(bytes_go_on_the_links_that_their_ranks_have),
         TEST(an_even_pipeline_has_the_textbook_bubble),
         TEST(the_largest_value_fits_and_the_next_that_divides_does_not),
-        TEST(what_would_fit_does),
+        TEST(every_suggestion_fits),
         TEST(the_search_finds_the_fastest_of_all_from_a_few),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -34,20 +34,21 @@ Indexer indexer_declare(Scope scope, const ModelConfig *config, int64_t query_di
 
 // Unlike MLA, the indexer turns the first columns of each head.
 static void rotate(const Pass *pass, Tensor heads, bool inverse) {
-    const Tensor turned =
-        head_cols(heads, pass->config->index_head_dim, 0, pass->own.rope_table.cols);
-    op_rope(pass->device, &(RopeArgs){.out = turned,
-                                      .x = turned,
-                                      .table = pass->own.rope_table,
+    const Tensor rotated =
+        head_cols(heads, pass->config->index_head_dim, 0, pass->local.rope_table.cols);
+    op_rope(pass->device, &(RopeArgs){.out = rotated,
+                                      .x = rotated,
+                                      .table = pass->local.rope_table,
                                       .interleaved = pass->config->indexer_rope_interleave,
                                       .inverse = inverse});
 }
 
-Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Tensor query_latent) {
+IndexerInputs indexer_project(const Pass *pass, const Indexer *indexer, Tensor x,
+                              Tensor query_latent) {
     Device *device = pass->device;
     const int64_t heads = pass->config->index_n_heads, width = pass->config->index_head_dim;
-    Projected p = {
-        .x = x, .query_latent = query_latent, .index = {.causal_mask = pass->own.causal_mask}};
+    IndexerInputs p = {
+        .x = x, .query_latent = query_latent, .index = {.causal_mask = pass->local.causal_mask}};
 
     p.index.queries = scratch_rows(pass, "indexer queries", heads * width);
     linear_forward(pass, indexer->query, p.index.queries, plain(query_latent), (Tensor){0});
@@ -55,7 +56,7 @@ Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Te
 
     p.raw_keys = scratch_tensor(device, "indexer raw keys", DTYPE_F32, pass->tokens, width);
     const Tensor cached = pass->cache.index_keys;
-    p.index.keys = tensor_present(cached) ? own_cached_rows(pass, cached)
+    p.index.keys = tensor_present(cached) ? local_cache_rows(pass, cached)
                                           : scratch_rows(pass, "indexer keys", width);
     linear_forward(pass, indexer->key, p.raw_keys, plain(x), (Tensor){0});
     op_norm(device, &(NormArgs){.out = p.index.keys,
@@ -74,7 +75,7 @@ Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Te
     return p;
 }
 
-void indexer_select(const Pass *pass, Projected *projected, Tensor selection) {
+void indexer_select(const Pass *pass, IndexerInputs *projected, Tensor selection) {
     const bool split = is_split(&pass->tensor);
     IndexerTopkArgs *index = &projected->index;
     index->selection = split ? scratch_tensor(pass->device, "own selected keys", DTYPE_I32,
@@ -86,18 +87,18 @@ void indexer_select(const Pass *pass, Projected *projected, Tensor selection) {
 }
 
 // The target is the mean over all heads, so tensor ranks trade heads for tokens.
-static AttentionArgs with_all_heads(const Pass *pass, const Projected *p, AttentionArgs a) {
+static AttentionArgs with_all_heads(const Pass *pass, const IndexerInputs *p, AttentionArgs a) {
     const int64_t rank = a.out.cols / a.logsumexp.cols;
     a.queries = tokens_all_to_all(&pass->tensor, "all heads' queries", a.queries);
     a.logsumexp = tokens_all_to_all(&pass->tensor, "all heads' logsumexp", a.logsumexp);
     a.out =
         (Tensor){NULL, a.out.dtype, pass->tokens, a.logsumexp.cols * rank, a.logsumexp.cols * rank};
     a.selection = p->index.selection;
-    a.causal_mask = pass->own.causal_mask;
+    a.causal_mask = pass->local.causal_mask;
     return a;
 }
 
-static void add_weight_grads(const Pass *pass, const Indexer *indexer, const Projected *p,
+static void add_weight_grads(const Pass *pass, const Indexer *indexer, const IndexerInputs *p,
                              const IndexLossArgs *loss) {
     Device *device = pass->device;
     const Tensor none = {0};
@@ -119,14 +120,14 @@ static void add_weight_grads(const Pass *pass, const Indexer *indexer, const Pro
     linear_backward(pass, indexer->key, none, draw_keys, plain(p->x), none);
 }
 
-void indexer_learn(const Pass *pass, const Indexer *indexer, const Projected *p,
+void indexer_learn(const Pass *pass, const Indexer *indexer, const IndexerInputs *p,
                    const AttentionArgs *attention) {
     Device *device = pass->device;
     const ArenaMark mark = scratch_mark(device);
     IndexLossArgs loss = {
         .index = p->index,
         .attention = with_all_heads(pass, p, *attention),
-        .real = pass->own.real,
+        .real = pass->local.real,
         .score_scale = (float)(1 / sqrt((double)p->index.queries.cols)),
         .grad_scale = pass->indexer_loss.scale,
     };

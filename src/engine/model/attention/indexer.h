@@ -19,14 +19,15 @@ typedef struct {
     Tensor x, query_latent; // the layer's normalised input, and MLA's latent
     Tensor raw_keys;
     IndexerTopkArgs index; // with a selection once it has chosen
-} Projected;
+} IndexerInputs;
 
 // The result is scratch memory, which the caller releases.
-Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Tensor query_latent);
+IndexerInputs indexer_project(const Pass *pass, const Indexer *indexer, Tensor x,
+                              Tensor query_latent);
 
 // `selection` is of the wide tokens. It may take more scratch memory.
-void indexer_select(const Pass *pass, Projected *projected, Tensor selection);
+void indexer_select(const Pass *pass, IndexerInputs *projected, Tensor selection);
 
 // Adds the loss against `attention`, which has run on the wide tokens, and its gradients.
-void indexer_learn(const Pass *pass, const Indexer *indexer, const Projected *projected,
+void indexer_learn(const Pass *pass, const Indexer *indexer, const IndexerInputs *projected,
                    const AttentionArgs *attention);

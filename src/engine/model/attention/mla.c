@@ -36,18 +36,18 @@ static AttentionShape mla_shape(const ModelConfig *config) {
 }
 
 // The indexer's loss is taken against absorbed attention, so a layer whose indexer learns has that.
-static const MlaForm *choose_form(const EngineSettings *settings, DsaPhase stage,
+static const MlaForm *choose_form(const EngineSettings *settings, DsaPhase phase,
                                   bool has_indexer) {
     const MlaSizes n = mla_whole_sizes(&settings->model);
     const int64_t length = settings->train.seq_len;
     const double absorbed =
-        mean_keys(settings, stage == PHASE_SPARSE ? settings->model.index_topk : length) *
+        mean_keys(settings, phase == PHASE_SPARSE ? settings->model.index_topk : length) *
         (double)(2 * n.rank + n.rope);
     const double expanded = mean_keys(settings, length) * (double)(n.nope + n.rope + n.value);
     const bool expands = settings->train.attention == ATTENTION_AUTO
                              ? expanded < absorbed
                              : settings->train.attention == ATTENTION_EXPANDED;
-    const bool learns = has_indexer && settings->loss.indexer > 0 && stage != PHASE_DENSE;
+    const bool learns = has_indexer && settings->loss.indexer > 0 && phase != PHASE_DENSE;
     return expands && !learns ? &MLA_EXPANDED : &MLA_ABSORBED;
 }
 
@@ -87,8 +87,8 @@ static void mla_declare(Attention *attention, Scope scope, const EngineSettings 
     mla->query_up->spec.head_rows[0] = n.nope + n.rope;
     mla->latent_up->spec.head_rows[0] = n.nope;
     mla->latent_up->spec.head_rows[1] = n.value;
-    for (DsaPhase stage = 0; stage < PHASE_COUNT; stage++)
-        mla->forms[stage] = choose_form(settings, stage, attention->has_indexer);
+    for (DsaPhase phase = 0; phase < PHASE_COUNT; phase++)
+        mla->forms[phase] = choose_form(settings, phase, attention->has_indexer);
     if (attention->has_indexer)
         mla->indexer = indexer_declare(scope_within(scope, "indexer"), config, n.query_rank,
                                        settings->loss.indexer == 0);
@@ -105,31 +105,32 @@ static Tensor prepare(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
         norm_forward(pass, &mla->query_norm, source, tensor_cols(s->down, 0, n.query_rank));
         s->query_latent = linear_keep(pass, mla->query_up, source);
     }
-    const Pass wide = widened(pass);
-    s->queries = cheap_rows(&wide, "mla queries", n.heads * (n.nope + n.rope));
+    const Pass gathered = gathered_pass(pass);
+    s->queries = recomputable_rows(&gathered, "mla queries", n.heads * (n.nope + n.rope));
     linear_forward(pass, mla->query_up, s->queries, plain(source), (Tensor){0});
-    mla->forms[pass->stage]->prepare(&wide, mla, s);
+    mla->forms[pass->phase]->prepare(&gathered, mla, s);
     return source;
 }
 
 static void attend(const Pass *pass, const Attention *attention, MlaSaved *s, Tensor x,
                    Tensor query_latent, bool selection_known) {
     const Mla *mla = attention->weights;
-    const bool selects = attention->has_indexer && pass->stage == PHASE_SPARSE && !selection_known;
+    const bool selects = attention->has_indexer && pass->phase == PHASE_SPARSE && !selection_known;
     const bool learns = attention->has_indexer && pass->indexer_loss.scale > 0;
-    const Pass wide = widened(pass);
-    Projected projected =
-        selects || learns ? indexer_project(pass, &mla->indexer, x, query_latent) : (Projected){0};
+    const Pass gathered = gathered_pass(pass);
+    IndexerInputs projected = selects || learns
+                                  ? indexer_project(pass, &mla->indexer, x, query_latent)
+                                  : (IndexerInputs){0};
     if (selects)
         indexer_select(pass, &projected, s->selection);
     const Tensor largest = tensor_present(attention->max_logits)
                                ? scratch_tensor(pass->device, "mla largest logits", DTYPE_F32,
-                                                wide.tokens, attention->max_logits.cols)
+                                                gathered.tokens, attention->max_logits.cols)
                                : (Tensor){0};
-    mla->forms[pass->stage]->attend(&wide, s, largest);
+    mla->forms[pass->phase]->attend(&gathered, s, largest);
     if (tensor_present(largest))
         op_column_max(pass->device,
-                      &(ColumnMaxArgs){attention->max_logits, largest, wide.own.real});
+                      &(ColumnMaxArgs){attention->max_logits, largest, gathered.local.real});
     if (learns)
         indexer_learn(pass, &mla->indexer, &projected, &s->absorbed);
 }
@@ -141,14 +142,14 @@ static Tensor make_keys(const Pass *pass, const Mla *mla, Tensor down) {
     const Tensor all = cached ? pass->cache.keys
                               : saved_tensor(pass->device, "mla keys", pass->dtype,
                                              pass->all_starts.rows, n.rank + n.rope);
-    const Tensor own = cached  ? own_cached_rows(pass, all)
-                       : split ? scratch_rows(pass, "own mla keys", all.cols)
-                               : all;
-    norm_forward(pass, &mla->latent_norm, tensor_cols(own, 0, n.rank),
+    const Tensor local = cached  ? local_cache_rows(pass, all)
+                         : split ? scratch_rows(pass, "own mla keys", all.cols)
+                                 : all;
+    norm_forward(pass, &mla->latent_norm, tensor_cols(local, 0, n.rank),
                  tensor_cols(down, n.query_rank, n.rank));
-    mla_rotate(pass, own, down, 1, false);
+    mla_rotate(pass, local, down, 1, false);
     if (split)
-        tokens_all_gather_into(&pass->sequence, all, own);
+        tokens_all_gather_into(&pass->sequence, all, local);
     device_release(pass->device, mark);
     return all;
 }
@@ -166,8 +167,8 @@ static void mla_forward(const Pass *pass, const Attention *attention, AttentionS
     attend(pass, attention, &s, x, prepare(pass, mla, &s, x), selection.known);
     device_release(pass->device, mark);
 
-    const Pass wide = widened(pass);
-    const Tensor values = mla->forms[pass->stage]->find_values(&wide, mla, &s);
+    const Pass gathered = gathered_pass(pass);
+    const Tensor values = mla->forms[pass->phase]->find_values(&gathered, mla, &s);
     linear_forward(pass, mla->output, out, plain(values), residual);
     device_release(pass->device, mark);
     memcpy(saved, &s, sizeof s);
@@ -178,17 +179,17 @@ static void mla_backward(const Pass *pass, const Attention *attention, const Att
     const Mla *mla = attention->weights;
     Device *device = pass->device;
     const MlaSizes n = mla_sizes(pass);
-    const MlaForm *form = mla->forms[pass->stage];
+    const MlaForm *form = mla->forms[pass->phase];
     const ArenaMark mark = scratch_mark(device);
     const Tensor none = {0};
-    const Pass wide = widened(pass);
+    const Pass gathered = gathered_pass(pass);
     MlaSaved s;
     memcpy(&s, saved, sizeof s);
 
-    const Tensor dvalues = scratch_rows(&wide, "mla value gradients", n.heads * n.value);
+    const Tensor dvalues = scratch_rows(&gathered, "mla value gradients", n.heads * n.value);
     const ArenaMark values = scratch_mark(device);
     if (pass->selective)
-        form->find_values(&wide, mla, &s);
+        form->find_values(&gathered, mla, &s);
     linear_backward(pass, mla->output, dvalues, dy, s.values, none);
     device_release(device, values);
 
@@ -196,7 +197,7 @@ static void mla_backward(const Pass *pass, const Attention *attention, const Att
         prepare(pass, mla, &s, x.values);
     const Tensor all_dkeys =
         scratch_tensor(device, "mla key gradients", DTYPE_F32, s.keys.rows, s.keys.cols);
-    const Tensor dqueries = form->backward(&wide, mla, &s, all_dkeys, dvalues);
+    const Tensor dqueries = form->backward(&gathered, mla, &s, all_dkeys, dvalues);
     const Tensor dkeys = tokens_reduce_scatter(&pass->sequence, "own key gradients", all_dkeys);
 
     const Tensor ddown = scratch_like(device, "mla latent gradients", s.down);

@@ -78,7 +78,7 @@ static inline void mla_rotate(const Pass *pass, Tensor out, Tensor x, int64_t he
     op_rope(pass->device,
             &(RopeArgs){.out = head_cols(out, out.cols / heads, out.cols / heads - rope, rope),
                         .x = head_cols(x, x.cols / heads, x.cols / heads - rope, rope),
-                        .table = pass->own.rope_table,
+                        .table = pass->local.rope_table,
                         .interleaved = pass->config->rope_interleave,
                         .inverse = inverse});
 }

@@ -4,34 +4,34 @@
 typedef struct {
     Tensor first;
     int64_t step;
-} PerHead;
+} HeadMatrices;
 
 // The first `count` columns of each head of x [T, H * w].
-static PerHead leading_cols(MlaSizes n, Tensor x, int64_t count) {
-    return (PerHead){tensor_cols(x, 0, count), x.cols / n.heads};
+static HeadMatrices leading_cols(MlaSizes n, Tensor x, int64_t count) {
+    return (HeadMatrices){tensor_cols(x, 0, count), x.cols / n.heads};
 }
 
 // `latent_up` is that weight or its gradient.
-static PerHead key_rows(MlaSizes n, Tensor latent_up) {
-    return (PerHead){tensor_rows(latent_up, 0, n.nope), (n.nope + n.value) * n.rank};
+static HeadMatrices key_rows(MlaSizes n, Tensor latent_up) {
+    return (HeadMatrices){tensor_rows(latent_up, 0, n.nope), (n.nope + n.value) * n.rank};
 }
 
-static PerHead value_rows(MlaSizes n, Tensor latent_up) {
-    return (PerHead){tensor_rows(latent_up, n.nope, n.value), (n.nope + n.value) * n.rank};
+static HeadMatrices value_rows(MlaSizes n, Tensor latent_up) {
+    return (HeadMatrices){tensor_rows(latent_up, n.nope, n.value), (n.nope + n.value) * n.rank};
 }
 
-typedef enum { A_B, A_BT, AT_B, ADD_AT_B } HeadProduct;
+typedef enum { A_B, A_BT, AT_B, ADD_AT_B } HeadMatmul;
 
-static void multiply_heads(const Pass *pass, HeadProduct product, PerHead out, PerHead a,
-                           PerHead b) {
+static void multiply_heads(const Pass *pass, HeadMatmul kind, HeadMatrices out, HeadMatrices a,
+                           HeadMatrices b) {
     if (!tensor_present(out.first)) // the gradient of frozen weights
         return;
     op_matmul(pass->device, &(MatmulArgs){.out = out.first,
                                           .a = a.first,
                                           .b = b.first,
-                                          .addend = product == ADD_AT_B ? out.first : (Tensor){0},
-                                          .transpose_a = product == AT_B || product == ADD_AT_B,
-                                          .transpose_b = product == A_BT,
+                                          .addend = kind == ADD_AT_B ? out.first : (Tensor){0},
+                                          .transpose_a = kind == AT_B || kind == ADD_AT_B,
+                                          .transpose_b = kind == A_BT,
                                           .batch = mla_sizes(pass).heads,
                                           .out_step = out.step,
                                           .a_step = a.step,
@@ -40,7 +40,8 @@ static void multiply_heads(const Pass *pass, HeadProduct product, PerHead out, P
 
 static void prepare(const Pass *pass, const Mla *mla, MlaSaved *s) {
     const MlaSizes n = mla_sizes(pass);
-    s->absorbed.queries = cheap_rows(pass, "mla absorbed queries", n.heads * (n.rank + n.rope));
+    s->absorbed.queries =
+        recomputable_rows(pass, "mla absorbed queries", n.heads * (n.rank + n.rope));
     const ArenaMark mark = scratch_mark(pass->device);
     multiply_heads(pass, A_B, leading_cols(n, s->absorbed.queries, n.rank),
                    leading_cols(n, s->queries, n.nope),
@@ -54,7 +55,7 @@ static void attend(const Pass *pass, MlaSaved *s, Tensor largest) {
     s->absorbed = (AttentionArgs){.queries = s->absorbed.queries,
                                   .keys = s->keys,
                                   .selection = s->selection,
-                                  .causal_mask = pass->own.causal_mask,
+                                  .causal_mask = pass->local.causal_mask,
                                   .scale = pass->attention_scale};
     s->absorbed.out = saved_rows(pass, "mla mixed latents", n.heads * n.rank);
     s->absorbed.logsumexp =
@@ -85,11 +86,10 @@ static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tens
                  grad = up->adapter_count
                             ? scratch_like(pass->device, "merged weights' gradient", weights)
                             : up->grad;
-    const HeadProduct weight_product =
-        !up->spec.frozen && param_grad_accumulates(up) ? ADD_AT_B : AT_B;
+    const HeadMatmul wgrad = !up->spec.frozen && param_grad_accumulates(up) ? ADD_AT_B : AT_B;
 
     const Tensor dmixed = s->absorbed.out; // the attention's backward pass does not read its output
-    multiply_heads(pass, weight_product, value_rows(n, grad), leading_cols(n, dvalues, n.value),
+    multiply_heads(pass, wgrad, value_rows(n, grad), leading_cols(n, dvalues, n.value),
                    leading_cols(n, s->absorbed.out, n.rank));
     multiply_heads(pass, A_B, leading_cols(n, dmixed, n.rank), leading_cols(n, dvalues, n.value),
                    value_rows(n, weights));
@@ -101,7 +101,7 @@ static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tens
                                                                  .dout = dmixed,
                                                                  .forward = s->absorbed});
 
-    multiply_heads(pass, weight_product, key_rows(n, grad), leading_cols(n, s->queries, n.nope),
+    multiply_heads(pass, wgrad, key_rows(n, grad), leading_cols(n, s->queries, n.nope),
                    leading_cols(n, dabsorbed, n.rank));
     const Tensor dqueries = s->queries; // that was their last use
     multiply_heads(pass, A_BT, leading_cols(n, dqueries, n.nope),

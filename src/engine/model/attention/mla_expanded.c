@@ -29,7 +29,7 @@ static void attend(const Pass *pass, MlaSaved *s, Tensor largest) {
                                           .keys_values = s->expanded.keys_values,
                                           .shared_keys = tensor_cols(s->keys, n.rank, n.rope),
                                           .selection = s->selection,
-                                          .causal_mask = pass->own.causal_mask,
+                                          .causal_mask = pass->local.causal_mask,
                                           .scale = pass->attention_scale};
     s->expanded.out = saved_rows(pass, "mla values", n.heads * n.value);
     s->expanded.logsumexp =

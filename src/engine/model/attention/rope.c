@@ -6,16 +6,16 @@
 #include "engine/model/attention/attention.h"
 
 // The pair that turns `turns` times over the original context.
-static double pair_turning(const ModelConfig *config, int64_t dim, double turns) {
+static double pair_with_rotations(const ModelConfig *config, int64_t dim, double turns) {
     const double context = (double)config->yarn.original_max_position_embeddings;
     return (double)dim * log(context / (2 * M_PI * turns)) / (2 * log(config->rope_theta));
 }
 
 // Fast pairs keep their frequency, slow ones are slowed by the factor, and a ramp joins them.
 static void apply_yarn(const ModelConfig *config, int64_t dim, float *frequencies) {
-    const double low = fmax(floor(pair_turning(config, dim, config->yarn.beta_fast)), 0);
+    const double low = fmax(floor(pair_with_rotations(config, dim, config->yarn.beta_fast)), 0);
     const double high =
-        fmin(ceil(pair_turning(config, dim, config->yarn.beta_slow)), (double)dim - 1);
+        fmin(ceil(pair_with_rotations(config, dim, config->yarn.beta_slow)), (double)dim - 1);
     for (int64_t i = 0; i < dim / 2; i++) {
         const double ramp =
             fmin(fmax(((double)i - low) / (high == low ? 0.001 : high - low), 0), 1);

@@ -46,7 +46,7 @@ static RouteArgs route(const Pass *pass, const Moe *moe, Tensor x) {
 
     linear_forward(pass, moe->router, args.logits, plain(x), (Tensor){0});
     // The product above runs all the same, so that a benchmark pays for it.
-    const int64_t run = causal_mask_run_len(&pass->own.causal_mask);
+    const int64_t run = causal_mask_run_len(&pass->local.causal_mask);
     for (int64_t t = 0; pass->force_balance && t < tokens; t += run)
         op_fill_normal(device,
                        &(FillNormalArgs){.out = tensor_rows(args.logits, t, run),
@@ -57,12 +57,12 @@ static RouteArgs route(const Pass *pass, const Moe *moe, Tensor x) {
     return args;
 }
 
-static Slots slots_of(const RouteArgs *route) {
-    return (Slots){route->offsets, route->slots, route->slot_tokens, route->slot_weights};
+static ExpertSlots slots_of(const RouteArgs *route) {
+    return (ExpertSlots){route->offsets, route->slots, route->slot_tokens, route->slot_weights};
 }
 
-static DispatchedTokens take_dispatched_tokens(const Pass *pass, const Moe *moe, MemoryKind kind,
-                                               int64_t rows) {
+static DispatchedTokens allocate_dispatched_tokens(const Pass *pass, const Moe *moe,
+                                                   MemoryKind kind, int64_t rows) {
     Device *device = pass->device;
     const int64_t width = pass->config->hidden_size;
     DispatchedTokens t = {0};
@@ -77,30 +77,31 @@ static DispatchedTokens take_dispatched_tokens(const Pass *pass, const Moe *moe,
 }
 
 // `also` is optional. Quantising takes scratch memory, which the caller releases.
-static void send_tokens(const Pass *pass, const Moe *moe, Round *round, DispatchedTokens there,
-                        Tensor x, Payload also) {
-    if (tensor_present(there.values)) {
-        dispatch_start(round, (Payload[]){{x, there.values}, also, NO_PAYLOAD});
+static void send_tokens(const Pass *pass, const Moe *moe, DispatchRound *round,
+                        DispatchedTokens remote, Tensor x, Payload also) {
+    if (tensor_present(remote.values)) {
+        dispatch_start(round, (Payload[]){{x, remote.values}, also, NO_PAYLOAD});
         return;
     }
-    const MxTensor home = take_dispatched_tokens(pass, moe, MEMORY_SCRATCH, x.rows).mx;
+    const MxTensor local = allocate_dispatched_tokens(pass, moe, MEMORY_SCRATCH, x.rows).mx;
     const Range t = round->tokens;
-    op_quantize(pass->device, &(QuantizeArgs){.mx = {tensor_rows(home.codes, t.first, t.count),
-                                                     tensor_rows(home.scales, t.first, t.count)},
+    op_quantize(pass->device, &(QuantizeArgs){.mx = {tensor_rows(local.codes, t.first, t.count),
+                                                     tensor_rows(local.scales, t.first, t.count)},
                                               .x = tensor_rows(x, t.first, t.count)});
-    dispatch_start(
-        round, (Payload[]){
-                   {home.codes, there.mx.codes}, {home.scales, there.mx.scales}, also, NO_PAYLOAD});
+    dispatch_start(round, (Payload[]){{local.codes, remote.mx.codes},
+                                      {local.scales, remote.mx.scales},
+                                      also,
+                                      NO_PAYLOAD});
 }
 
-static Tensor scratch_there(const Pass *pass, const char *name, Dtype dtype, int64_t width) {
+static Tensor scratch_dispatched(const Pass *pass, const char *name, Dtype dtype, int64_t width) {
     return scratch_tensor(pass->device, name, dtype, dispatcher_rows(pass->dispatcher), width);
 }
 
-static Tensor decoded(const Pass *pass, const Round *round, DispatchedTokens t) {
+static Tensor dequantized(const Pass *pass, const DispatchRound *round, DispatchedTokens t) {
     if (tensor_present(t.values))
         return t.values;
-    const Tensor values = scratch_there(pass, "decoded tokens", DTYPE_BF16, t.mx.codes.cols);
+    const Tensor values = scratch_dispatched(pass, "decoded tokens", DTYPE_BF16, t.mx.codes.cols);
     op_dequantize(pass->device, &(DequantizeArgs){tensor_rows(values, 0, round->rows),
                                                   {tensor_rows(t.mx.codes, 0, round->rows),
                                                    tensor_rows(t.mx.scales, 0, round->rows)}});
@@ -114,24 +115,25 @@ static Tensor column(Tensor t) {
 // The routing weights, a row for each token, and room for those that arrive.
 static Payload weights_payload(const Pass *pass, const RouteArgs *route) {
     const int64_t chosen = route->slots.cols;
-    const Tensor home =
+    const Tensor local =
         scratch_tensor(pass->device, "routing weights", DTYPE_F32, pass->tokens, chosen);
-    op_copy_rows(pass->device, &(CopyRowsArgs){.out = column(home),
+    op_copy_rows(pass->device, &(CopyRowsArgs){.out = column(local),
                                                .x = route->slot_weights,
                                                .from = column(route->slots)});
-    return (Payload){home, scratch_there(pass, "routing weights", DTYPE_F32, chosen)};
+    return (Payload){local, scratch_dispatched(pass, "routing weights", DTYPE_F32, chosen)};
 }
 
-static Slots sort_arrivals(const Pass *pass, const Moe *moe, const Round *round, Tensor weights) {
+static ExpertSlots sort_received(const Pass *pass, const Moe *moe, const DispatchRound *round,
+                                 Tensor weights) {
     Device *device = pass->device;
     const Range experts = moe->experts.down->experts;
-    const int64_t room = pass->dispatcher->slot_capacity;
-    Slots s = {.spare = room - round->slots};
+    const int64_t capacity = pass->dispatcher->slot_capacity;
+    ExpertSlots s = {.unused = capacity - round->slots};
     s.offsets = scratch_tensor(device, "expert offsets", DTYPE_I32, 1, experts.count + 1);
-    s.slots =
-        tensor_rows(scratch_there(pass, "token slots", DTYPE_I32, weights.cols), 0, round->rows);
-    s.slot_rows = scratch_tensor(device, "slot tokens", DTYPE_I32, room, 1);
-    s.slot_weights = scratch_tensor(device, "slot weights", DTYPE_F32, room, 1);
+    s.slots = tensor_rows(scratch_dispatched(pass, "token slots", DTYPE_I32, weights.cols), 0,
+                          round->rows);
+    s.slot_rows = scratch_tensor(device, "slot tokens", DTYPE_I32, capacity, 1);
+    s.slot_weights = scratch_tensor(device, "slot weights", DTYPE_F32, capacity, 1);
     const Tensor choices = scratch_like(device, "slot choices", s.slot_rows);
     op_sort_choices(device, &(SortChoicesArgs){s.offsets, s.slots, s.slot_rows, choices,
                                                round->choices, experts.first, 1});
@@ -146,49 +148,50 @@ typedef struct {
     const Moe *moe;
     MoeSaved *saved;
     Tensor out, x, residual;
-    DispatchedTokens arrived;
+    DispatchedTokens received;
     Payload weights;
     Tensor so_far; // the residual, and the shared expert's output once that has run
-} Forward;
+} DispatchedForward;
 
-static void forward_round(const Forward *f, Round *round) {
+static void forward_round(const DispatchedForward *f, DispatchRound *round) {
     const Pass *pass = f->pass;
     const Moe *moe = f->moe;
     const ArenaMark mark = scratch_mark(pass->device);
-    send_tokens(pass, moe, round, f->arrived, f->x, f->weights);
+    send_tokens(pass, moe, round, f->received, f->x, f->weights);
     if (moe->shared.width && !tensor_present(f->saved->shared.gate_up))
         f->saved->shared = mlp_forward(pass, &moe->shared, f->so_far, f->x, f->residual);
     dispatch_finish(round);
     device_release(pass->device, mark);
 
-    const Slots slots = sort_arrivals(pass, moe, round, f->weights.there);
-    const Activations activations = routed_activations(pass, &moe->experts, f->saved->gate_up);
+    const ExpertSlots slots = sort_received(pass, moe, round, f->weights.remote);
+    const ExpertActivations activations =
+        routed_activations(pass, &moe->experts, f->saved->gate_up);
     const ArenaMark sorted = scratch_mark(pass->device);
-    routed_up(pass, &moe->experts, &slots, activations, decoded(pass, round, f->arrived));
+    routed_up(pass, &moe->experts, &slots, activations, dequantized(pass, round, f->received));
     device_release(pass->device, sorted);
-    const Tensor outputs = scratch_there(pass, "expert outputs", pass->dtype, f->out.cols);
+    const Tensor outputs = scratch_dispatched(pass, "expert outputs", pass->dtype, f->out.cols);
     routed_down(pass, &moe->experts, &slots, outputs, activations, (Tensor){0});
     dispatch_combine(round, (Payload[]){{f->out, outputs}, NO_PAYLOAD}, f->so_far);
 }
 
-static void dispatched_forward(const Pass *pass, const Moe *moe, MoeSaved *saved, Tensor out,
-                               Tensor x, Tensor residual) {
+static void expert_parallel_forward(const Pass *pass, const Moe *moe, MoeSaved *saved, Tensor out,
+                                    Tensor x, Tensor residual) {
     Device *device = pass->device;
     Dispatcher *dispatcher = pass->dispatcher;
     const ArenaMark mark = scratch_mark(device);
-    Forward f = {pass, moe, saved, out, x, residual, .so_far = residual};
+    DispatchedForward f = {pass, moe, saved, out, x, residual, .so_far = residual};
     saved->gate_up = saved_tensor(device, "expert gate and up", pass->dtype,
                                   dispatcher->slot_capacity, 2 * moe->experts.width);
-    f.arrived = take_dispatched_tokens(pass, moe, pass->selective ? MEMORY_SCRATCH : MEMORY_SAVED,
-                                       dispatcher_rows(dispatcher));
+    f.received = allocate_dispatched_tokens(
+        pass, moe, pass->selective ? MEMORY_SCRATCH : MEMORY_SAVED, dispatcher_rows(dispatcher));
     if (!pass->selective)
-        saved->arrived = f.arrived;
+        saved->received = f.received;
     f.weights = weights_payload(pass, &saved->route);
     if (moe->shared.width)
         f.so_far = scratch_like(device, "shared expert output", residual);
 
     const ArenaMark rounds = scratch_mark(device);
-    Round round = dispatch_plan(dispatcher, saved->route.experts, 0);
+    DispatchRound round = dispatch_plan(dispatcher, saved->route.experts, 0);
     while (range_end(round.tokens) < pass->tokens) {
         device_release(device, rounds);
         round = dispatch_plan(dispatcher, saved->route.experts, range_end(round.tokens));
@@ -207,38 +210,39 @@ typedef struct {
     const Moe *moe;
     const MoeSaved *saved;
     Tensor dx, dy, x;
-    DispatchedTokens arrived;
+    DispatchedTokens received;
     Payload weights;
     Tensor dweights; // a row for each token
-} Backward;
+} DispatchedBackward;
 
-static void backward_round(const Backward *b, Round *round) {
+static void backward_round(const DispatchedBackward *b, DispatchRound *round) {
     const Pass *pass = b->pass;
     const Moe *moe = b->moe;
     Device *device = pass->device;
     const bool overflow = round->tokens.first > 0;
     if (overflow || pass->selective) {
         const ArenaMark mark = scratch_mark(device);
-        send_tokens(pass, moe, round, b->arrived, b->x, NO_PAYLOAD);
+        send_tokens(pass, moe, round, b->received, b->x, NO_PAYLOAD);
         dispatch_finish(round);
         device_release(device, mark);
     }
-    const Tensor gradients = scratch_there(pass, "dispatched gradients", pass->dtype, b->dy.cols);
+    const Tensor gradients =
+        scratch_dispatched(pass, "dispatched gradients", pass->dtype, b->dy.cols);
     dispatch_start(round, (Payload[]){{b->dy, gradients}, b->weights, NO_PAYLOAD});
     if (moe->shared.width && !overflow)
         mlp_backward(pass, &moe->shared, &b->saved->shared, b->dx, b->dy, plain(b->x));
     dispatch_finish(round);
 
-    const Slots slots = sort_arrivals(pass, moe, round, b->weights.there);
+    const ExpertSlots slots = sort_received(pass, moe, round, b->weights.remote);
     RoutedGradients g = {.dx = gradients,
                          .dy = gradients,
-                         .x = decoded(pass, round, b->arrived),
+                         .x = dequantized(pass, round, b->received),
                          .gate_up = b->saved->gate_up};
     g.dslot_weights = scratch_like(device, "slot weight gradients", slots.slot_weights);
     if (overflow)
-        routed_up(pass, &moe->experts, &slots, (Activations){g.gate_up}, g.x);
+        routed_up(pass, &moe->experts, &slots, (ExpertActivations){g.gate_up}, g.x);
     routed_backward(pass, &moe->experts, &slots, &g);
-    const Tensor dweights = tensor_rows(b->weights.there, 0, round->rows); // they have been sorted
+    const Tensor dweights = tensor_rows(b->weights.remote, 0, round->rows); // they have been sorted
     op_copy_rows(device, &(CopyRowsArgs){.out = column(dweights),
                                          .x = g.dslot_weights,
                                          .from = column(slots.slots)});
@@ -246,19 +250,19 @@ static void backward_round(const Backward *b, Round *round) {
                      moe->shared.width ? b->dx : (Tensor){0});
 }
 
-static void dispatched_backward(const Pass *pass, const Moe *moe, const MoeSaved *saved, Tensor dx,
-                                Tensor dslot_weights, Tensor dy, Tensor x) {
+static void expert_parallel_backward(const Pass *pass, const Moe *moe, const MoeSaved *saved,
+                                     Tensor dx, Tensor dslot_weights, Tensor dy, Tensor x) {
     Device *device = pass->device;
     const ArenaMark mark = scratch_mark(device);
-    Backward b = {pass, moe, saved,          dx,
-                  dy,   x,   saved->arrived, weights_payload(pass, &saved->route)};
+    DispatchedBackward b = {pass, moe, saved,           dx,
+                            dy,   x,   saved->received, weights_payload(pass, &saved->route)};
     if (pass->selective)
-        b.arrived =
-            take_dispatched_tokens(pass, moe, MEMORY_SCRATCH, dispatcher_rows(pass->dispatcher));
-    b.dweights = scratch_like(device, "routing weight gradients", b.weights.home);
+        b.received = allocate_dispatched_tokens(pass, moe, MEMORY_SCRATCH,
+                                                dispatcher_rows(pass->dispatcher));
+    b.dweights = scratch_like(device, "routing weight gradients", b.weights.local);
     const ArenaMark rounds = scratch_mark(device);
     for (int64_t first = 0; first < pass->tokens;) {
-        Round round = dispatch_plan(pass->dispatcher, saved->route.experts, first);
+        DispatchRound round = dispatch_plan(pass->dispatcher, saved->route.experts, first);
         backward_round(&b, &round);
         device_release(device, rounds);
         first = range_end(round.tokens);
@@ -273,11 +277,11 @@ MoeSaved moe_forward(const Pass *pass, const Moe *moe, Tensor out, Tensor x, Ten
     Device *device = pass->device;
     MoeSaved saved = {.route = route(pass, moe, x)};
     if (pass->dispatcher) {
-        dispatched_forward(pass, moe, &saved, out, x, residual);
+        expert_parallel_forward(pass, moe, &saved, out, x, residual);
         return saved;
     }
     const ArenaMark mark = scratch_mark(device);
-    const Slots slots = slots_of(&saved.route);
+    const ExpertSlots slots = slots_of(&saved.route);
     Tensor so_far = residual;
     if (moe->shared.width) {
         so_far = scratch_like(device, "shared expert output", residual);
@@ -285,7 +289,7 @@ MoeSaved moe_forward(const Pass *pass, const Moe *moe, Tensor out, Tensor x, Ten
     }
     saved.gate_up = saved_tensor(device, "expert gate and up", pass->dtype, slots.slot_rows.rows,
                                  2 * moe->experts.width);
-    const Activations activations = routed_activations(pass, &moe->experts, saved.gate_up);
+    const ExpertActivations activations = routed_activations(pass, &moe->experts, saved.gate_up);
     routed_up(pass, &moe->experts, &slots, activations, x);
     routed_down(pass, &moe->experts, &slots, out, activations, so_far);
     device_release(device, mark);
@@ -295,16 +299,16 @@ MoeSaved moe_forward(const Pass *pass, const Moe *moe, Tensor out, Tensor x, Ten
 // A document's tokens may be on several ranks, and each needs to know what all of them favour.
 static void add_balance_loss(const Pass *pass, const RouteArgs *route, Tensor dlogits) {
     const ArenaMark mark = scratch_mark(pass->device);
-    const Tensor topk_indices = scratch_like(pass->device, "favourite experts", route->experts);
+    const Tensor topk_indices = scratch_like(pass->device, "top-k indices", route->experts);
     op_topk_indices(pass->device, &(TopkIndicesArgs){topk_indices, route->logits});
     op_balance_loss(pass->device,
                     &(BalanceLossArgs){.total = pass->balance_loss.total,
                                        .dlogits = dlogits,
-                                       .starts = pass->own.causal_mask.starts,
-                                       .real = pass->own.real,
+                                       .starts = pass->local.causal_mask.starts,
+                                       .real = pass->local.real,
                                        .all_starts = pass->all_starts,
                                        .all_topk_indices = tokens_all_gather(
-                                           &pass->sequence, "favourite experts", topk_indices),
+                                           &pass->sequence, "top-k indices", topk_indices),
                                        .forward = *route,
                                        .scale = pass->balance_loss.scale});
     device_release(pass->device, mark);
@@ -317,9 +321,9 @@ void moe_backward(const Pass *pass, const Moe *moe, const MoeSaved *saved, Tenso
     const RouteArgs *routed = &saved->route;
     const Tensor dweights = scratch_like(device, "slot weight gradients", routed->slot_weights);
     if (pass->dispatcher) {
-        dispatched_backward(pass, moe, saved, dx, dweights, dy, x);
+        expert_parallel_backward(pass, moe, saved, dx, dweights, dy, x);
     } else {
-        const Slots slots = slots_of(routed);
+        const ExpertSlots slots = slots_of(routed);
         if (moe->shared.width)
             mlp_backward(pass, &moe->shared, &saved->shared, dx, dy, plain(x));
         routed_backward(pass, &moe->experts, &slots,
@@ -331,7 +335,7 @@ void moe_backward(const Pass *pass, const Moe *moe, const MoeSaved *saved, Tenso
     op_route_backward(device, &(RouteBackwardArgs){.dlogits = dlogits,
                                                    .load = moe->load,
                                                    .dslot_weights = dweights,
-                                                   .real = pass->own.real,
+                                                   .real = pass->local.real,
                                                    .forward = *routed});
     if (pass->balance_loss.scale > 0)
         add_balance_loss(pass, routed, dlogits);

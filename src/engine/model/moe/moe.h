@@ -21,7 +21,7 @@ typedef struct {
     RouteArgs route;
     Tensor gate_up; // [slots, 2 * width]
     MlpSaved shared;
-    DispatchedTokens arrived; // from all the expert ranks, unless they are to be dispatched again
+    DispatchedTokens received; // from all the expert ranks, unless they are to be dispatched again
 } MoeSaved;
 
 Moe moe_declare(Scope scope, const ModelConfig *config);
