@@ -1,5 +1,6 @@
-// Fits what accelerators achieve to the published runs, and forecasts each run from a fit that has
-// not seen it. It fails if the median error of those, or of the shipped figures, is 15% or more.
+// Fits the accelerators' `achieved` efficiencies to published runs, and cross-validates: each run
+// is forecast from a fit that held it out. It fails if the median error of those forecasts, or of
+// the shipped values, is 15% or more.
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +10,7 @@
 
 enum { RUNS = COUNT_OF(PUBLISHED_RUNS), MAX_ERRORS = RUNS * MAX_REPEATS };
 
-// The runs cannot tell the others apart from these, so they stay as the table has them.
+// Only these are fitted. The runs cannot identify the other fields, which keep their defaults.
 static const struct {
     const char *name;
     size_t offset;
@@ -32,7 +33,7 @@ static double *fitted(Achieved *achieved, size_t index) {
     return (double *)((char *)achieved + FITTED[index].offset);
 }
 
-// Where recomputation is not published, it is the least with which the plan fits.
+// If a run's recomputation is not published, this uses the least with which the plan fits.
 static bool plan_run(PlannedRun *s, const PublishedRun *run, Error *error) {
     Draft draft = {run->recipe};
     Recipe recipe;
@@ -61,8 +62,8 @@ static bool is_called(size_t run, const char *name) {
     return name && strcmp(PUBLISHED_RUNS[run].name, name) == 0;
 }
 
-// Nearly the sum of the log errors' sizes, so that a few far-off runs decide little. The guesses
-// count for as much as one run, and hold what the runs say nothing about.
+// A smoothed L1 loss on the log errors, so that outliers matter little. The guesses are a prior
+// with about the weight of one run, which pins the values that the runs do not constrain.
 static double fit_loss(const PlannedRun *runs, Achieved achieved, const char *held_out) {
     double sum = 0;
     for (size_t i = 0; i < COUNT_OF(FITTED); i++)
@@ -86,8 +87,7 @@ static Achieved moved(Achieved achieved, size_t move, double stride) {
     return achieved;
 }
 
-// A compass search in the logarithms, by two moves at a time, since one figure often offsets
-// another.
+// A compass search in log space. It makes two moves at a time, as one value often offsets another.
 static Achieved fit(const PlannedRun *runs, const char *held_out) {
     Achieved best = runs[0].hardware.achieved;
     for (size_t i = 0; i < COUNT_OF(FITTED); i++)
@@ -117,7 +117,7 @@ static double median_error(Errors *errors) {
     return median_of(errors->sizes, errors->count);
 }
 
-// Returns the least and the greatest of its errors through `range`, which it only widens.
+// Adds the run's errors, and widens `range` to include them.
 static void add_errors(Errors *errors, size_t run, double speed, double range[2]) {
     const double *published = PUBLISHED_RUNS[run].tokens_per_s;
     for (int i = 0; i < MAX_REPEATS && published[i] > 0; i++) {

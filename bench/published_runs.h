@@ -15,8 +15,8 @@ enum { MAX_REPEATS = 8 };
 typedef struct {
     const char *name; // runs that share one are held out together
     const char *recipe, *settings;
-    double tokens_per_s[MAX_REPEATS]; // a device; of repeats, or of a stack's successive releases
-    bool aside;                       // it is forecast but never fitted, for the reason in its name
+    double tokens_per_s[MAX_REPEATS]; // per device; repeats, or a stack's successive releases
+    bool aside;                       // forecast but never fitted, for the reason in its name
 } PublishedRun;
 
 // Blockwise and per-tensor FP8 count as MXFP8.

@@ -133,7 +133,7 @@ static bool same_set(const int32_t *a, const int32_t *b, int64_t count) {
     return true;
 }
 
-// Records a choice, or looks it up. Returns the recorded one if that is another, and else NULL.
+// Records a choice, or looks it up. Returns the recorded choice if it differs, and otherwise NULL.
 static const int32_t *other_choice(Kind kind, Record own) {
     if (tape.mode == RECORDING) {
         own.inputs = copy_of(own.inputs, own.input_count, sizeof *own.inputs);
@@ -194,7 +194,7 @@ typedef struct {
     float *query;
     const float *key;
     double dot, key_length;
-    double most; // that the dot could be, for these lengths
+    double most; // the largest possible dot product of vectors of these lengths
 } DotProduct;
 
 static DotProduct dot_product_of(const IndexerTopkArgs *index, int64_t t, int64_t head,
@@ -266,7 +266,7 @@ static void replay_keys(const IndexerTopkArgs *index, int64_t t, const int32_t *
         *index_at(index->selection, t, i) = (int32_t)start + recorded[i];
 }
 
-// A selection is known by its query, its head weights, and the number and mean of its keys.
+// A selection is looked up by its query, its head weights, and the number and mean of its keys.
 static void settle_selection(const IndexerTopkArgs *index, int64_t t, int64_t visible) {
     const int64_t start = causal_mask_start(&index->causal_mask, t), top_k = index->selection.cols,
                   width = index->keys.cols, heads = index->weights.cols;
@@ -312,8 +312,8 @@ void __wrap_op_indexer_topk(Device *device, const IndexerTopkArgs *args) {
     free_index(&index);
 }
 
-// The op does not show which side it takes. So the query moves along the key, just until the dot
-// is on the recorded side in any order of summing.
+// The op does not report which side of the ReLU it takes. So this moves the query along the key,
+// just until the dot product is on the recorded side in any order of summation.
 static void settle_relu(const DotProduct *p, int64_t width) {
     float *inputs = allocate(2 * (size_t)width, sizeof *inputs);
     memcpy(inputs, p->query, (size_t)width * sizeof *inputs);
@@ -364,8 +364,8 @@ static void choose_experts(Device *device, Kind kind, const RouteArgs *args) {
         __real_op_topk_indices(device, &(TopkIndicesArgs){args->experts, args->logits});
 }
 
-// The op also weighs and sorts its choices, so it must make the recorded one itself. Token t's
-// logits move towards that, in steps that double from a last bit up to the drift.
+// The op also weights and sorts its choices, so it must make the recorded choice itself. This
+// nudges token t's logits towards it, in steps that double from one last bit up to the drift.
 static void replay_experts(Device *device, Kind kind, const RouteArgs *args, const RouteArgs *host,
                            int64_t t, const int32_t *recorded) {
     const int64_t experts = host->logits.cols, count = host->experts.cols;
@@ -397,7 +397,7 @@ static void watch_experts(const RouteArgs *host, int64_t t) {
     tape.near_ties += worst_chosen - best_other < tape.drift;
 }
 
-// A token's choice is known by its logits and the bias.
+// A token's choice is looked up by its logits and the bias.
 static void settle_experts(Device *device, Kind kind, const RouteArgs *args) {
     choose_experts(device, kind, args);
     if (!takes_part(device))

@@ -1,11 +1,11 @@
-// A model and batch that try every layout hard, and the commands on ranks that are threads.
+// A model and a batch that stress every layout, and commands that run with threads as ranks.
 #pragma once
 
 #include "support/arrays.h"
 #include "support/process.h"
 
 // Layers 3 and 4 share layer 2's indexer, one MTP layer serves two depths, every loss is on, and no
-// number of tensor ranks divides the vocabulary.
+// tensor-parallel size divides the vocabulary.
 #define SPLIT_MODEL                                                                               \
     SMALL_MODEL "model.num_hidden_layers=5 model.num_attention_heads=8 model.qk_nope_head_dim=6 " \
                 "model.v_head_dim=5 model.vocab_size=131 model.initializer_range=0.15 "           \
@@ -32,7 +32,7 @@ Arrays probe_on(int ranks, const char *settings);
 void train_on(int ranks, const char *settings, const char *out);
 void train_recipe_on(int ranks, const char *recipe, const char *settings, const char *out);
 
-// Those commands on one rank in FP32. The runs after them replay their choices of keys and experts;
+// Run those commands on one rank in FP32. Later runs replay this run's choices of keys and experts;
 // see support/choices.h.
 Arrays reference_probe(const char *settings);
 void reference_run(const char *settings, const char *out);

@@ -5,5 +5,5 @@
 
 const char *random_model(uint64_t *counter);
 
-// Draws until one divides.
+// Draws layouts until one is valid.
 Split random_split(uint64_t *counter, const char *model, int64_t sequences, int64_t seq_len);

@@ -1,4 +1,4 @@
-// An engine inside the test's own process, with a batch to run.
+// A test fixture (the rig): an engine inside the test's own process, with a batch to run.
 #pragma once
 
 #include "config/recipe.h"
@@ -24,7 +24,7 @@ Rig *rig_open(const char *settings, const char *batch_file, const Backend *backe
 Rig *rig_open_as_rank(Job *job, const char *settings, const char *batch_file);
 void rig_close(Rig *rig);
 
-// Only the dry pass, for one rank.
+// Does only the dry run, for one rank.
 void plan_alone(Engine *engine, Recipe *recipe, const char *settings);
 
 // What `moxie probe` would write, on one rank.

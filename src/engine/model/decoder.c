@@ -4,8 +4,8 @@
 
 #include "engine/model/embedding.h"
 
-// A pass has a power of two of tokens, within one block, and is given the keys up to that block's
-// end. So passes have few shapes, and each can be rehearsed.
+// A pass runs a power-of-two number of tokens inside one block of positions, and gets the keys up
+// to that block's end. That leaves few enough shapes for the dry run to cover them all.
 enum { BLOCK = 256 };
 
 static Tensor allocate_cache(const Decoder *decoder, const char *name, int64_t width) {
@@ -37,7 +37,7 @@ void decoder_free(Decoder *decoder) {
     *decoder = (Decoder){0};
 }
 
-// A column of first, first + step, and so on.
+// Uploads the column first, first + step, first + 2 * step, and so on.
 static Tensor counting(Device *device, const char *name, int64_t rows, int64_t first,
                        int64_t step) {
     int32_t values[BLOCK];

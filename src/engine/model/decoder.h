@@ -1,22 +1,21 @@
-// Runs a model forward on one rank, a few tokens of one sequence at a time. Absorbed attention
-// needs only each earlier token's latent, so that and the indexer's key are all that is kept.
+// Inference with a KV cache: prefill and decoding of one sequence, on one rank.
 #pragma once
 
 #include "engine/model/model.h"
 
 typedef struct {
     Model *model;
-    int64_t capacity; // tokens
+    int64_t capacity; // the most tokens that the KV cache holds
     KvCache *caches;  // one for each layer
 } Decoder;
 
-// Its caches last as long as the device's arena.
+// The KV cache is allocated in the device's arena, and lives as long as the arena.
 Decoder decoder_create(Model *model, int64_t capacity);
 void decoder_free(Decoder *decoder);
 
-// On a dry device: takes the most memory that decoding can.
+// On a dry device, runs every shape of pass, so that the arena records decoding's peak memory.
 void decoder_rehearse(Decoder *decoder);
 
-// Reads the sequence's tokens at `places`, after all those before them, and writes the logits that
-// follow the last. Whatever was read at those places or later is forgotten.
+// Runs the tokens at positions `places`, and writes the logits of the next token. The KV cache must
+// hold all earlier positions. Its entries from places.first on are replaced or discarded.
 void decoder_read(Decoder *decoder, const int32_t *sequence, Range places, float *logits);

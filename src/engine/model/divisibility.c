@@ -9,7 +9,7 @@
 const char *const AXIS_KEYS[AXES] = {"parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep",
                                      "parallel.vp"};
 
-// Of the model: one data rank's worth.
+// The number of ranks that hold one data-parallel copy of the model.
 static int64_t model_parallel_size(ParallelSizes sizes) {
     return sizes.n[TP] * sizes.n[CP] * sizes.n[PP];
 }
@@ -84,7 +84,7 @@ typedef struct {
 } NearbyLayouts;
 
 static void offer(NearbyLayouts *nearby, ParallelSizes sizes) {
-    double distance = 0; // an axis that changes at all counts as one more doubling
+    double distance = 0; // in doublings, plus one for each axis that changes at all
     for (int axis = 0; axis < AXES; axis++)
         distance += fabs(log2((double)sizes.n[axis] / (double)nearby->wanted.n[axis])) +
                     (sizes.n[axis] != nearby->wanted.n[axis]);
@@ -145,12 +145,12 @@ static void print_layout(FILE *text, const EngineSettings *settings, ParallelSiz
         fprintf(text, " train.micro_batch=%lld", (long long)common_divisor(each, micro));
 }
 
-// What else could change, if the layout is to stay.
+// Suggests rank counts and a global batch with which the requested layout would be valid.
 static void print_alternatives(FILE *text, const EngineSettings *settings, ParallelSizes wanted,
                                int64_t ranks, int64_t given) {
     enum { MAX_DISTANCE = 1 << 16 };
     Error unused;
-    const int64_t batch = settings->train.global_batch; // which the data ranks must divide
+    const int64_t batch = settings->train.global_batch; // the data-parallel size must divide it
     const int64_t end =
         min_i64(ranks + MAX_DISTANCE, batch ? batch * model_parallel_size(wanted) + 1 : INT64_MAX);
     int64_t fewer = ranks, more = ranks;

@@ -23,5 +23,5 @@ void embedding_backward(const Pass *pass, Param *table, Tensor dy, Tensor ids) {
                              .ids = ids,
                              .skipped_id = pass->config->pad_token_id,
                              .first_id = table->part_rows[0].first});
-    grad_release(hold); // and the scratch memory with it
+    grad_release(hold); // also frees the scratch memory
 }

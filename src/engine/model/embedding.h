@@ -1,5 +1,5 @@
-// Token ids to rows of the embedding table. Each tensor rank has some of the vocabulary, so the ids
-// are of the wide tokens.
+// The embedding lookup. Tensor parallelism shards the table by vocabulary, so each rank looks up
+// the `ids` of all gathered tokens (see pass.h), and a reduce-scatter sums the partial results.
 #pragma once
 
 #include "engine/model/params.h"

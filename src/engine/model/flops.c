@@ -2,7 +2,7 @@
 
 #include "engine/model/attention/attention.h"
 
-// All of these count multiply-adds for one token, forward.
+// Functions without "flops" in their names count one token's multiply-adds in the forward pass.
 
 static double projections(const ModelConfig *c) {
     const AttentionShape a = attention_shape(c);
@@ -20,7 +20,7 @@ static double core_attention(const EngineSettings *settings, DsaPhase phase) {
     return keys * (double)a.heads * (double)(head.qk_dim + head.v_dim);
 }
 
-// With what its loss adds, since that is not twice the forward pass.
+// This includes the indexer's loss and backward pass, which do not cost twice its forward pass.
 static double indexer(const EngineSettings *settings, DsaPhase phase) {
     const ModelConfig *c = &settings->model;
     const AttentionShape a = attention_shape(c);
@@ -37,7 +37,7 @@ static double indexer(const EngineSettings *settings, DsaPhase phase) {
     return phase == PHASE_DENSE ? 0 : weights + visible * per_key + loss;
 }
 
-// An adapter has a row for each of its matrix's inputs and outputs.
+// A LoRA adapter has rank * (inputs + outputs) weights.
 static int64_t adapter(const EngineSettings *settings, LoraGroup group, const char *matrix,
                        int64_t inputs, int64_t outputs) {
     return lora_adapts(&settings->lora, group, matrix) ? settings->lora.rank * (inputs + outputs)
@@ -71,12 +71,12 @@ static double adapters(const EngineSettings *settings, bool dense) {
     return (double)(attention_adapters(settings) + mlps);
 }
 
-// Of a matrix's three products, a frozen one lacks that of its own gradient.
+// A weight costs 2 FLOPs in each of fprop, dgrad and wgrad. LoRA freezes it, which skips wgrad.
 static double flops_per_weight(const EngineSettings *settings, double each) {
     return settings->lora.rank ? 4 : each;
 }
 
-// `layer` may be one of multi-token prediction.
+// `layer` may be an MTP layer. `each` is the FLOPs per multiply-add of the forward pass.
 static double layer_flops(const EngineSettings *settings, DsaPhase phase, int64_t layer,
                           double each) {
     const ModelConfig *c = &settings->model;
@@ -94,8 +94,7 @@ static double layer_flops(const EngineSettings *settings, DsaPhase phase, int64_
 double block_flops_per_token(const EngineSettings *settings, DsaPhase phase, int64_t block) {
     const ModelConfig *c = &settings->model;
     const double hidden = (double)c->hidden_size, depth = (double)settings->mtp.depth;
-    const double each =
-        phase == PHASE_INDEXER_WARMUP ? 2 : 6; // for a multiply-add of the forward pass
+    const double each = phase == PHASE_INDEXER_WARMUP ? 2 : 6; // the warm-up is forward only
     switch (block_kind(c, block)) {
     case BLOCK_LAYER:
         return layer_flops(settings, phase, block - 1, each);

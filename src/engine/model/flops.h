@@ -1,5 +1,5 @@
-// Model FLOPs as Megatron-Bridge counts them: forward and backward, with nothing for recomputation
-// or the router. Sparse attention counts in the latent space, and dense attention in the heads'.
+// Model FLOPs as Megatron-Bridge counts them: forward and backward, without recomputation or the
+// router. Sparse attention is counted in MLA's absorbed form, dense attention in the expanded form.
 #pragma once
 
 #include "engine/parallel/model_chunks.h"
@@ -7,8 +7,8 @@
 double model_flops_per_token(const EngineSettings *settings, DsaPhase phase);
 double block_flops_per_token(const EngineSettings *settings, DsaPhase phase, int64_t block);
 
-// In the sparse stage, if the model has one.
+// The count for the last phase of training, which is sparse if the model has DSA.
 double final_flops_per_token(const EngineSettings *settings);
 
-// The most even cut by those.
+// Splits the model into `count` pipeline chunks with FLOPs as equal as possible.
 Chunks chunks_by_flops(const EngineSettings *settings, int count);

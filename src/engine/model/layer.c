@@ -28,8 +28,8 @@ static Tensor attention_input(const Pass *pass, const Layer *layer, const LayerR
                       linear_input_rows(pass, layer->attention.input, "branch input"), r->input);
 }
 
-// A MoE layer's input is never kept: the router and each expert need it in a form of their own, so
-// backward makes it again.
+// An MoE block's input is never saved, because the router and the experts each need it in a
+// different form. The backward pass recomputes it.
 static Tensor mlp_input(const Pass *pass, const Layer *layer, const LayerRecord *r) {
     return normalized(pass, &layer->mlp_norm,
                       layer->has_experts
@@ -70,7 +70,7 @@ LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
     record.output = saved_residual(pass, "layer output");
     const ArenaMark inside = saved_mark(pass->device);
     Pass first = *pass;
-    first.selective |= !keep; // so that nothing is quantised only to be dropped
+    first.selective |= !keep; // avoids quantizing inputs that will not be saved
     Arena *slot_memory = pass->device->slot_memory;
     pass->device->slot_memory = keep ? slot_memory : NULL;
     run(&first, layer, &record, false);
@@ -84,7 +84,7 @@ void layer_backward(const Pass *pass, const Layer *layer, LayerRecord *r, Tensor
     Device *device = pass->device;
     if (!r->kept) {
         Pass again = *pass;
-        again.indexer_loss.scale = 0; // it has had its turn
+        again.indexer_loss.scale = 0; // the first forward pass already took the indexer's loss
         run(&again, layer, r, true);
     }
     const ArenaMark mark = scratch_mark(device);

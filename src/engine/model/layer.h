@@ -1,4 +1,8 @@
-// h += attention(norm(h)), then h += MLP or MoE(norm(h)).
+// A transformer layer: h += attention(norm(h)), then h += MLP(norm(h)) or MoE(norm(h)).
+//
+// Activation checkpointing (train.recompute) happens here. With `full`, a layer saves only its
+// input and DSA's selection, and the backward pass runs its forward pass again. With `selective`,
+// it saves the costly activations and recomputes the cheap ones, such as the outputs of norms.
 #pragma once
 
 #include "engine/model/attention/attention.h"
@@ -13,11 +17,11 @@ typedef struct {
     Moe moe;
 } Layer;
 
-// What the backward pass needs of one run of a layer.
+// The activations that one forward pass of a layer saves for its backward pass.
 typedef struct {
     Tensor input, output, selection;
     ArenaMark before;
-    bool kept; // else the rest is gone, and backward runs the layer again
+    bool kept; // if false, the fields below were freed, and the backward pass recomputes them
 
     Tensor middle;
     LinearInput attention_input, mlp_input;
@@ -33,10 +37,11 @@ static inline int64_t selection_width(const ModelConfig *config, int64_t seq_len
     return min_i64(config->index_topk, seq_len);
 }
 
-// A layer without an indexer uses `earlier_selection`.
+// A layer without an indexer reuses `earlier_selection`. `keep` is false for full checkpointing,
+// and when no backward pass will follow.
 LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
                           Tensor earlier_selection, bool keep);
 
-// `dhidden` comes in as the output's gradient and leaves as the input's. Releases all that has been
-// saved since the layer's forward pass began.
+// `dhidden` holds the output's gradient on entry, and the input's on return. Frees all activations
+// that were saved since this layer's forward pass began.
 void layer_backward(const Pass *pass, const Layer *layer, LayerRecord *record, Tensor dhidden);

@@ -6,7 +6,7 @@ Param *linear_declare(Scope scope, const char *name, int64_t outputs, int64_t in
                      (ParamSpec){.parts = {{name, outputs}}, .cols = inputs, .shard = shard});
 }
 
-// Only a matrix's own gradient can use an input in 8 bits: an adapter's needs it in full.
+// Only the wgrad of a trained MXFP8 weight can use a quantized input. LoRA needs it unquantized.
 static bool saves_quantized_input(const Param *weight) {
     return weight->mxfp8 && !weight->spec.frozen;
 }
@@ -44,7 +44,7 @@ static SwigluArgs gating_of(LinearInput x, Tensor activation) {
                         rows_in_use(x.gate_scale, x.spare_rows)};
 }
 
-// It may take scratch memory.
+// Dequantizes or gates the input if needed, in scratch memory, so that a GEMM can read it.
 static MatmulOperand materialize(const Pass *pass, LinearInput x) {
     Device *device = pass->device;
     if (tensor_present(x.mx.codes)) {
@@ -61,7 +61,7 @@ static MatmulOperand materialize(const Pass *pass, LinearInput x) {
     return (MatmulOperand){.values = activation, .spare_rows = x.spare_rows};
 }
 
-// out = addend + x W^T going forward, and addend + x W going back.
+// Computes fprop, out = addend + x W^T, if `forward`, and otherwise dgrad, out = addend + x W.
 static void apply(MatmulContext g, const Param *weight, Tensor out, LinearInput input,
                   Tensor addend, bool forward) {
     const ArenaMark mark = scratch_mark(g.pass->device);
@@ -98,7 +98,7 @@ static int64_t rows_in(LinearInput x) {
     return tensor_present(x.mx.codes) ? x.mx.codes.rows : x.values.rows;
 }
 
-// As apply(), where x may be wide and `out` not.
+// Runs apply(), and reduce-scatters the result if x has the gathered tokens and `out` the local.
 static void apply_and_reduce_scatter(const Pass *pass, const Param *weight, Tensor out,
                                      LinearInput x, Tensor addend, bool forward) {
     if (rows_in(x) == out.rows) {
@@ -130,10 +130,10 @@ void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Line
     add_weight_grad(pass, weight, (Tensor){0}, plain(dy), x);
     if (tensor_present(dx))
         apply_and_reduce_scatter(pass, weight, dx, plain(dy), addend, false);
-    grad_release(hold); // and the scratch memory with it
+    grad_release(hold); // also frees the scratch memory
 }
 
-// Adapters read the input and add to the output, so with them SwiGLU cannot be in the product.
+// LoRA adapters read the GEMM's input and add to its output, so they rule out a fused SwiGLU.
 static void apply_gated(MatmulContext g, const Param *weights, Tensor out, LinearInput x,
                         const Gating *gating, bool forward) {
     Device *device = g.pass->device;
@@ -173,7 +173,8 @@ void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor d
         gating.backward = (SwigluBackwardArgs){gate.gate_up, rows_in_use(dgate_scale, x.spare_rows),
                                                gate.out, gate.gate_up, gate.scale};
     }
-    if (x.gated && has_gradients(weights)) { // the activation is made as its source is replaced
+    // wgrad needs the activation, whose input dgrad overwrites
+    if (x.gated && has_gradients(weights)) {
         const Tensor activation = activation_buffer(pass, x.values);
         gating.after = gating_of(x, activation);
         x = (LinearInput){.values = activation, .spare_rows = x.spare_rows};

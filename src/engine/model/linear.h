@@ -1,8 +1,9 @@
-// y = W x, for one matrix or for each row's expert, with whatever adapters it has.
+// Linear layers, y = x W^T, for one matrix or for a group of experts, with any LoRA adapters.
 //
-// Tensor parallelism is handled here. With SHARD_ROWS the input may be of this rank's tokens and
-// the output of the wide ones, and with SHARD_COLS the reverse. The layer then gathers or sums as
-// it must.
+// This is Megatron's tensor parallelism with sequence parallelism. SHARD_ROWS is a column-parallel
+// linear: given only local tokens, it all-gathers its input. SHARD_COLS is a row-parallel linear:
+// asked for only local tokens, it reduce-scatters its output. The backward pass does the opposite
+// collective. The row counts of the tensors decide whether a collective is needed.
 #pragma once
 
 #include "engine/model/lora.h"
@@ -16,37 +17,38 @@ typedef struct {
     Tensor index; // optional: the rows of `values` to use, for experts
     bool gated;   // the input is swiglu(values, gate_scale)
     Tensor gate_scale;
-    MxTensor mx;        // if present, it stands for all of those in the backward pass
-    int64_t spare_rows; // for experts: the last so many are not in use
+    MxTensor mx;        // if present, the saved MXFP8 input, which replaces the fields above
+    int64_t spare_rows; // for experts: the number of unused rows at the end
 } LinearInput;
 
 static inline LinearInput plain(Tensor values) {
     return (LinearInput){.values = values};
 }
 
-// [T, inputs] for an input that is to be kept. It is scratch memory if it will be kept in 8 bits,
-// or made again by selective recomputation.
+// Allocates a [T, inputs] input for `weight`. It is scratch memory if the backward pass will use an
+// MXFP8 copy or will recompute it, and otherwise saved memory.
 Tensor linear_input_rows(const Pass *pass, const Param *weight, const char *name);
 
-// What the backward pass needs of such an input.
+// Returns what the backward pass needs of that input: the tensor itself, or a saved MXFP8 copy.
 LinearInput linear_keep(const Pass *pass, const Param *weight, Tensor x);
 
 // out = addend + x W^T. The addend is optional.
 void linear_forward(const Pass *pass, const Param *weight, Tensor out, LinearInput x,
                     Tensor addend);
 
-// dx = addend + dy W. Without dx, only the weight gets its gradient.
+// Computes wgrad, and dgrad: dx = addend + dy W. If dx is absent, it computes only wgrad.
 void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, LinearInput x,
                      Tensor addend);
 
-// Scratch memory for the SwiGLU of that.
+// Allocates scratch memory for swiglu(gate_up).
 Tensor activation_buffer(const Pass *pass, Tensor gate_up);
 
-// Rows offsets[e] to offsets[e + 1] belong to expert e. `then` is optional: a SwiGLU of `out`.
+// A grouped GEMM, in which rows offsets[e] to offsets[e + 1] belong to expert e. `then` is
+// optional: a SwiGLU to apply to `out`, fused into the GEMM where the back end can.
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,
                      LinearInput x, SwigluArgs then);
 
-// It goes on through the SwiGLU of a gated x, whose values become their gradient. Then dx is only
-// scratch memory, and the scale's gradient goes to `dgate_scale`.
+// If x is gated, this also runs the SwiGLU's backward pass: x.values is overwritten with its
+// gradient, the scale's gradient goes to `dgate_scale`, and dx is only workspace.
 void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor dx, LinearInput dy,
                       LinearInput x, Tensor dgate_scale);

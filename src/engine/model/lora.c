@@ -13,13 +13,14 @@ static Param *declare_lora_matrix(Scope scope, const ParamSpec *base, int part, 
             .init = is_a ? INIT_NORMAL : INIT_ZEROS,
             .shard = base->shard == (is_a ? SHARD_ROWS : SHARD_COLS) ? SHARD_NONE : base->shard,
             .lora_matrix = is_a ? "lora_A" : "lora_B",
-            .deviation = (float)(1 / sqrt(3 * (double)base->cols)), // as PEFT's uniform draw has
+            // the same as PEFT's uniform init
+            .deviation = (float)(1 / sqrt(3 * (double)base->cols)),
         });
 }
 
 Param *with_adapters(Scope scope, LoraGroup group, Param *weight) {
     REQUIRE(weight->index + 1 == scope.table->count);
-    scope.mxfp8 = false; // their rank is shorter than a block
+    scope.mxfp8 = false; // the LoRA rank is shorter than an MXFP8 block
     for (int part = 0; part < 2 && weight->spec.parts[part].name; part++) {
         if (!lora_adapts(scope.table->lora, group, weight->spec.parts[part].name))
             continue;
@@ -42,8 +43,8 @@ static Tensor part_cols(const Param *weight, int part, Tensor outputs) {
     return tensor_cols(outputs, part * weight->part_rows[0].count, weight->part_rows[part].count);
 }
 
-// scale * x A^T going forward, and scale * x B going back, in scratch memory. It is too cheap to
-// keep.
+// Returns the low-rank activation in scratch memory: scale * x A^T for fprop, and scale * x B for
+// dgrad. It is cheap, so wgrad recomputes it.
 static MatmulOperand down_project(MatmulContext g, const Param *weight, int part, MatmulOperand x,
                                   bool forward) {
     const Adapter *adapter = &weight->adapters[part];

@@ -1,22 +1,23 @@
 // LoRA: low-rank adapters beside a frozen matrix, one for each of its parts and experts.
 //
-// Tensor ranks divide the factor that lies along the matrix's divided axis, and each has all of the
-// other. Everything here is linear in what a rank has, so the sums that the matrix's own products
-// and its replicas need anyway also complete the adapters'.
+// Tensor parallelism shards whichever of A and B lies along the matrix's sharded axis, and
+// replicates the other. The adapters are linear in each shard, so the reductions that the matrix
+// and data parallelism already do also sum the adapters' results. LoRA adds no collective.
 #pragma once
 
 #include "engine/model/matmul.h"
 
-// Gives an adapter to each part of the parameter that was declared last, if the recipe targets it.
+// Adds an adapter to each part of `weight` that lora.targets names. `weight` must be the parameter
+// that was declared last.
 Param *with_adapters(Scope scope, LoraGroup group, Param *weight);
 
-// Adds their share of the matrix's product to `out`.
+// Adds the adapters' term to `out`, for fprop if `forward` and otherwise for dgrad.
 void adapters_apply(MatmulContext g, const Param *weight, Tensor out, MatmulOperand x,
                     bool forward);
 void adapters_add_grads(MatmulContext g, const Param *weight, MatmulOperand dy, MatmulOperand x);
 
-// For a lone matrix that is used other than as a linear layer. The first gives its value with any
-// adapter merged in, perhaps in scratch memory. The second takes the gradient of that, and destroys
-// it.
+// For a one-part matrix that is not used as a linear layer. adapter_merged() returns W + scale * B
+// A, possibly in scratch memory. adapter_add_merged_grad() turns the gradient of that sum into the
+// gradients of A and B, and overwrites `grad`.
 Tensor adapter_merged(const Pass *pass, const Param *weight);
 void adapter_add_merged_grad(const Pass *pass, const Param *weight, Tensor grad);

@@ -12,7 +12,8 @@ static void send_logits(const Pass *gathered, const Param *head, LogitSink sink,
     }
 }
 
-// Tensor ranks each have some of the vocabulary, and trade three numbers for each token.
+// Vocabulary-parallel cross-entropy: each tensor-parallel rank has a shard of the logits, and the
+// ranks all-gather three softmax statistics per token.
 static void cross_entropy(const Pass *pass, const Param *head, const CrossEntropyArgs *a) {
     if (!is_split(&pass->tensor)) {
         op_cross_entropy(pass->device, a);
@@ -34,8 +35,7 @@ static void run_chunks(const Pass *gathered, Param *head, const HeadLoss *loss) 
     Device *device = gathered->device;
     const ArenaMark mark = scratch_mark(device);
     const bool backward = tensor_present(loss->dx);
-    // Chunks are nearly equal, and whole MXFP8 blocks, so that they do not cut those along the
-    // tokens.
+    // Chunks are nearly equal multiples of MX_BLOCK tokens, so that no chunk splits an MXFP8 block.
     const int64_t blocks = ceil_div(gathered->tokens, MX_BLOCK),
                   chunks = ceil_div(blocks, loss->chunk / MX_BLOCK);
     const int64_t chunk = min_i64(ceil_div(blocks, chunks) * MX_BLOCK, gathered->tokens);
@@ -62,7 +62,7 @@ static void run_chunks(const Pass *gathered, Param *head, const HeadLoss *loss) 
             linear_backward(gathered, head, tensor_rows(loss->dx, first, count), dlogits, plain(x),
                             (Tensor){0});
     }
-    if (gathered->tensor.group.index == 0) // the others have the same losses
+    if (gathered->tensor.group.index == 0) // all tensor-parallel ranks have the same losses
         op_reduce(device, &(ReduceArgs){.total = loss->total, .x = losses});
     device_release(device, mark);
 }

@@ -1,22 +1,21 @@
-// The head and its cross-entropy, forward and backward together, a chunk of tokens at a time: only
-// one chunk's logits ever exist.
+// The LM head fused with its cross-entropy loss. Forward and backward run together on one chunk of
+// tokens at a time, so the logits of the whole micro-batch are never in memory.
 #pragma once
 
 #include "engine/model/params.h"
 #include "engine/model/pass.h"
 
-// Is shown the F32 logits, for some consecutive tokens of the global batch and some consecutive ids
-// at a time.
+// A callback for the F32 logits. Each call has a range of the global batch's tokens and of ids.
 typedef struct {
     void (*receive)(void *context, Tensor logits, int64_t first_token, int64_t first_id);
     void *context;
 } LogitSink;
 
 typedef struct {
-    Tensor total;   // F64 [1, 1]: gains the sum of the tokens' losses
+    Tensor total;   // F64 [1, 1]: accumulates the sum of the tokens' losses
     Tensor dx;      // optional: the gradient of scale * that sum
-    Tensor x;       // [T, d], normalised
-    Tensor targets; // I32, of the wide tokens
+    Tensor x;       // [T, d], after the final norm
+    Tensor targets; // I32, for the gathered tokens
     float scale;
     int64_t chunk;
     LogitSink sink; // optional

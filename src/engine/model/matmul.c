@@ -6,7 +6,7 @@ Tensor operand_statistics(const Pass *pass, const Param *weight, LinearOperand o
 
 typedef enum { SUM_ACROSS, SUM_DOWN } SummedAxis;
 
-// Products quantise their own factors, so a step that reports on that does it once more.
+// GEMMs quantize their operands internally, so to report MXFP8 statistics this quantizes again.
 static void measure(MatmulContext g, const Param *weight, LinearOperand operand, MatmulOperand x,
                     SummedAxis axis) {
     if (!weight->mxfp8 || !g.pass->measures || x.quantized)
@@ -28,7 +28,7 @@ void matmul_apply(MatmulContext g, const Param *weight, Tensor out, MatmulOperan
     Device *device = g.pass->device;
     const Gating gating = g.gating ? *g.gating : (Gating){0};
     if (g.pass->measures && tensor_present(gating.before.out))
-        op_swiglu(device, &gating.before); // the product need not leave x in memory
+        op_swiglu(device, &gating.before); // a fused GEMM may never write x to memory
     measure(g, weight, forward ? OPERAND_INPUT : OPERAND_GRADIENT, x, SUM_ACROSS);
     measure(g, weight, OPERAND_WEIGHT, (MatmulOperand){weight->value},
             forward ? SUM_ACROSS : SUM_DOWN);

@@ -110,7 +110,8 @@ static Pass start_pass(Model *model, const StepContext *step, const Batch *batch
     return pass;
 }
 
-// Every rank has whole sequences on the host, so shifting never has to cross ranks.
+// Every rank has whole sequences on the host, so shifting the tokens for MTP needs no
+// communication.
 void micro_batch_begin(MicroBatch *m, Model *model, const StepContext *step, Range blocks,
                        const Batch *batch, int64_t first_sequence) {
     m->model = model;
@@ -162,14 +163,14 @@ static void embed_backward(MicroBatch *m, Tensor gradient) {
     grad_release(hold);
 }
 
-// Depths that share a router must not share its random draws.
+// Gives each MTP depth its own random key, because several depths may share one router.
 static Pass pass_of_depth(const MicroBatch *m, int64_t j) {
     Pass pass = m->pass;
     pass.random_key = random_bits(pass.random_key, (uint64_t)j);
     return pass;
 }
 
-// Several depths add to the gradients of a layer that they share.
+// MTP depths that share a layer all add to its gradients, so one hold must span all the depths.
 static GradHold hold_shared_layer(const MicroBatch *m, int64_t block, ParamGroup group) {
     Model *model = m->model;
     const size_t *starts = &model->block_starts[block];
@@ -210,7 +211,8 @@ static void norm_and_mtp_backward(MicroBatch *m, int64_t block, Tensor gradient)
     grad_release(hold);
 }
 
-// Forward and backward in one, so it waits for the backward pass if there is one.
+// Runs the head and the losses. They fuse forward and backward, so in training they run at the
+// start of the backward pass.
 static void predict(MicroBatch *m, Tensor gradient) {
     Model *model = m->model;
     const EngineSettings *settings = model->settings;

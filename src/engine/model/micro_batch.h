@@ -1,16 +1,16 @@
-// One micro-batch's way through some consecutive blocks of the model, and back.
+// The model's forward and backward pass, for one micro-batch and one pipeline chunk of blocks.
 #pragma once
 
 #include "base/batch.h"
 #include "engine/model/loss.h"
 #include "engine/model/step_statistics.h"
 
-// What is the same for every micro-batch of a global batch.
+// The values that all micro-batches of a global batch share.
 typedef struct {
-    BatchCounts counts; // of the global batch, so that no split of it matters
+    BatchCounts counts; // of the global batch, so that losses do not depend on how it is split
     DsaPhase phase;
-    bool learns;   // else there is only the next-token loss, and no gradient
-    bool measures; // MXFP8's numerics
+    bool learns;   // if false, only the next-token loss is computed, with no gradients
+    bool measures; // collect MXFP8 quantization statistics
     uint64_t random_key;
     LogitSink sink;
 } StepContext;
@@ -19,12 +19,11 @@ static inline bool step_runs_backward(const StepContext *step) {
     return step->learns && group_learns(GROUP_MAIN, step->phase);
 }
 
-// What one block hands to the next. With D depths of multi-token prediction:
+// The tensors that pass from block to block, and between pipeline stages. D is the MTP depth.
 typedef enum {
-    STAGE_HIDDEN,         // F32 [T, d]; or after the ending the head's inputs, [(1 + D) * T, d]
-    STAGE_SELECTION,      // for a layer that shares an earlier indexer
-    STAGE_MTP_EMBEDDINGS, // [D * T, d]: the embeddings of each depth's tokens, so that only one
-                          // stage needs the table
+    STAGE_HIDDEN,         // F32 [T, d]; before the head, its [(1 + D) * T, d] inputs
+    STAGE_SELECTION,      // DSA's selected keys, for a layer without an indexer
+    STAGE_MTP_EMBEDDINGS, // [D * T, d], passed on so that only one stage has the embedding table
     STAGE_TENSOR_COUNT,
 } StageTensor;
 
@@ -32,11 +31,11 @@ typedef struct {
     Tensor parts[STAGE_TENSOR_COUNT];
 } StageTensors;
 
-// The shapes of what enters a block. A part with no rows is not needed.
+// Returns the shapes of a block's inputs. A tensor with no rows is not needed.
 StageTensors stage_tensors_before(const Model *model, const StepContext *step, int64_t block);
 
-// Going back there is one tensor, [(1 + D) * T, d], which each block changes in place: the gradient
-// of the hidden state and then those of the later embeddings; or those of the head's inputs.
+// The backward pass carries one [(1 + D) * T, d] tensor, which each block updates in place. It
+// holds the gradients of the hidden state and the MTP embeddings, or those of the head's inputs.
 Tensor stage_gradient_shape(const Model *model, const StepContext *step);
 
 typedef struct {
@@ -46,15 +45,16 @@ typedef struct {
     Pass pass;
     StageTensors tensors;
     Tensor ids[1 + MAX_MTP_DEPTH], targets[1 + MAX_MTP_DEPTH];
-    LayerRecord *layers; // the caller's, with room for one a block
+    LayerRecord *layers; // owned by the caller, with one entry per block
     Tensor trunk_output;
     MtpRecord depths[MAX_MTP_DEPTH];
 } MicroBatch;
 
-// The batch is not needed afterwards. `first_sequence` is its place in the global batch.
+// Uploads the batch, which may then be reused. `first_sequence` is its index in the global batch.
 void micro_batch_begin(MicroBatch *micro_batch, Model *model, const StepContext *step, Range blocks,
                        const Batch *batch, int64_t first_sequence);
 
-// Only GROUP_INDEXER gets gradients going forward, and only GROUP_MAIN going back.
+// The forward pass computes the gradients of GROUP_INDEXER, and the backward pass those of
+// GROUP_MAIN.
 void micro_batch_forward(MicroBatch *micro_batch, int64_t block);
 void micro_batch_backward(MicroBatch *micro_batch, int64_t block, Tensor gradient);

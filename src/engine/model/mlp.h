@@ -9,14 +9,14 @@ typedef struct {
 } Mlp;
 
 typedef struct {
-    Tensor gate_up; // [T, 2 * width]; the activation is cheaper to redo than to keep
+    Tensor gate_up; // [T, 2 * width]; the backward pass recomputes the SwiGLU from it
 } MlpSaved;
 
-// Tensor ranks divide a dense MLP. Each has all of a shared expert, which can then run while the
-// tokens travel.
+// Tensor parallelism shards a dense MLP. A shared expert is replicated instead, so that it needs no
+// collective and can overlap with the expert dispatch.
 Mlp mlp_declare_dense(Scope scope, int64_t hidden, int64_t width);
 
-// With `experts` above 0, the weights of that many MLPs; else those of a shared expert.
+// Declares the weights of `experts` routed experts, or of a shared expert if `experts` is 0.
 Mlp mlp_declare_experts(Scope scope, int64_t hidden, int64_t width, int64_t experts);
 
 // out = residual + MLP(x)

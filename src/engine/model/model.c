@@ -11,7 +11,7 @@ static Param *declare_over_vocabulary(Scope scope, const char *name, const Model
 
 static Scope layer_scope(Scope trunk, const EngineSettings *settings, int64_t layer) {
     const int64_t last = settings->model.num_hidden_layers - 1,
-                  place = min_i64(layer, last); // MTP follows the last
+                  place = min_i64(layer, last); // MTP layers take the last layer's precision
     Scope scope = scope_numbered(trunk, "layers", layer);
     scope.mxfp8 = settings->precision == PRECISION_MXFP8 &&
                   place >= settings->mxfp8.bf16_first_layers &&

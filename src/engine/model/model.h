@@ -1,5 +1,5 @@
-// The whole model: embedding, layers, the depths of multi-token prediction, and the head. A rank
-// declares all of it, but has weights only for its own stage's blocks.
+// The whole model: the embedding, the layers, multi-token prediction (MTP) and the LM head. Every
+// rank declares all parameters, but allocates only those of its pipeline stage.
 #pragma once
 
 #include "engine/model/attention/rope.h"
@@ -15,31 +15,31 @@ typedef struct {
     Comm *comm;
     const Layout *layout;
     ParamTable params;
-    size_t *block_starts; // each block's first parameter, and then their number
+    size_t *block_starts; // the index of each block's first parameter, then the total count
     Param *embedding, *head;
-    Layer *layers; // the trunk's, then those of multi-token prediction
+    Layer *layers; // the main layers, then the MTP layers
     int64_t layer_count;
     Norm final_norm;
-    Mtp mtp[MAX_MTP_DEPTH]; // for each depth; they may be one and the same
+    Mtp mtp[MAX_MTP_DEPTH]; // one per depth; depths may share their weights
     Rope rope;
-    Dispatcher dispatcher; // if there are expert ranks
+    Dispatcher dispatcher; // used only with expert parallelism
     Tensor loss_sums;      // F64
-    double *host_loads;    // [layer_count, experts], to sum over ranks in
+    double *host_loads;    // [layer_count, experts]: a buffer for the all-reduce of loads
 } Model;
 
-// Allocates the parameters, but gives them no values. The model must not move afterwards. A recipe
-// of no steps gives one that only runs forward, and has no gradients.
+// Allocates the parameters without initializing them. The model must not move afterwards. With
+// train.steps=0 the model is for inference, and has no gradients.
 void model_create(Model *model, Device *device, Comm *comm, const Layout *layout,
                   const EngineSettings *settings, GradientStream stream);
 void model_free(Model *model);
 
-// This rank's share of a micro-batch.
+// The number of local tokens in a micro-batch.
 static inline int64_t model_tokens(const Model *model) {
     return model->settings->train.micro_batch * model->settings->train.seq_len /
            model->layout->sequence.size;
 }
 
-// Whether the group gets gradients in that stage, unless it is frozen.
+// Whether the group's trainable parameters get gradients in this DSA phase.
 static inline bool group_learns(ParamGroup group, DsaPhase phase) {
     return phase != (group == GROUP_INDEXER ? PHASE_DENSE : PHASE_INDEXER_WARMUP);
 }

@@ -1,5 +1,6 @@
-// One depth of multi-token prediction: a MoE layer over [a later token's embedding ; the state from
-// the depth before]. That state is taken after its final norm, as released weights are served.
+// One depth of multi-token prediction (MTP): an MoE layer whose input joins a later token's
+// embedding with the previous depth's hidden state. That state is taken after its final norm, which
+// is how the released weights are served.
 #pragma once
 
 #include "engine/model/layer.h"
@@ -13,15 +14,15 @@ typedef struct {
 typedef struct {
     Tensor embedded, state;
     LinearInput joined;
-    LayerRecord layer; // its output is the depth's, before the final norm
+    LayerRecord layer; // layer.output is this depth's state before its final norm
 } MtpRecord;
 
-// `layer` was declared in the same scope.
+// `layer` must have been declared in the same scope.
 Mtp mtp_declare(Scope scope, const ModelConfig *config, const Layer *layer);
 
 MtpRecord mtp_forward(const Pass *pass, const Mtp *mtp, Tensor embedded, Tensor state, bool keep);
 
-// `dhidden` comes in as the gradient of the layer's output, and leaves as that of `embedded`. Adds
-// to `dstate`.
+// `dhidden` holds the gradient of the layer's output on entry, and that of `embedded` on return.
+// The gradient of `state` is added to `dstate`.
 void mtp_backward(const Pass *pass, const Mtp *mtp, MtpRecord *record, Tensor dstate,
                   Tensor dhidden);

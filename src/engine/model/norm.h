@@ -1,4 +1,4 @@
-// RMS norm. Backward finds each row's scale again, so only the input has to be kept.
+// RMSNorm. The backward pass recomputes each row's scale, so only the input has to be saved.
 #pragma once
 
 #include "engine/model/params.h"

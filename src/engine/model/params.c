@@ -56,13 +56,13 @@ static void find_part(Param *param, bool on_other_stage) {
     param->own = param_share(param, param->replicas.index);
 }
 
-// Each parameter deals its shares from another replica on, so that none gets all the vectors.
+// The order of the shards rotates from parameter to parameter, so that no rank owns all vectors.
 Range param_share(const Param *param, int replica) {
     const int64_t size = param->replicas.size;
     return share_of(param->rows, size, (replica + (int64_t)param->index) % size);
 }
 
-// Absent if it has no rows.
+// Allocates `rows` rows of the parameter's width. The result is absent if `rows` is 0.
 static Tensor rows_of_param(const Param *param, MemoryKind kind, Dtype dtype, int64_t rows) {
     return rows ? device_tensor(param->table->device, kind, param->spec.parts[0].name, dtype, rows,
                                 param->cols.count)
@@ -164,7 +164,7 @@ GradHold grad_hold_range(ParamTable *table, size_t first, size_t end, ParamGroup
     for (size_t i = first; i < end; i++) {
         Param *param = table->items[i];
         if (is_streamed(param) && param->spec.group == group && param->holds++ == 0) {
-            REQUIRE(!param->grad_started); // else it was handed on before it was whole
+            REQUIRE(!param->grad_started); // or an incomplete gradient reached the optimizer
             param->grad = scratch_tensor(table->device, "streamed gradient", table->grad_dtype,
                                          param->value.rows, param->value.cols);
         }

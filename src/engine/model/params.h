@@ -1,9 +1,10 @@
-// The parameter table. It alone knows Hugging Face's names and shapes, and it drives allocation,
-// initialisation, the optimizer, checkpoints and import.
+// The parameter table. It holds Hugging Face's names and shapes, and drives allocation,
+// initialization, the optimizer, checkpoints and import.
 //
-// Every rank has the whole table. Of each parameter it computes with a part, which is empty if that
-// is another stage's. The ranks with the same part are replicas, and each owns some of its rows: it
-// alone sums their gradients, updates them and saves them.
+// Every rank lists all parameters. Tensor and expert parallelism give a rank its local part of
+// each, which is empty if another pipeline stage has the parameter. Ranks with the same local part
+// are data-parallel replicas. Each replica owns a shard of the part's rows (ZeRO-1): it receives
+// their reduced gradient, keeps their optimizer state, and saves them in checkpoints.
 #pragma once
 
 #include "engine/backend/device.h"
@@ -11,14 +12,15 @@
 
 typedef enum { INIT_NORMAL, INIT_ONES, INIT_ZEROS } Init;
 
-// The axis that model parallelism divides: a linear layer's outputs or inputs, or whole experts.
+// How model parallelism shards a weight: by outputs (Megatron's column-parallel linear), by inputs
+// (row-parallel linear), or by whole experts (expert parallelism).
 typedef enum { SHARD_NONE, SHARD_ROWS, SHARD_COLS, SHARD_EXPERTS } ShardAxis;
 
-// Groups may learn at different steps, so each counts its own updates.
+// Groups may train in different phases, so the optimizer counts updates for each group separately.
 typedef enum { GROUP_MAIN, GROUP_INDEXER, GROUP_COUNT } ParamGroup;
 
-// A parameter is one matrix in memory, and may be several tensors on disk: parts that multiply the
-// same input are stacked so that one product serves them, and so are experts.
+// A parameter is one matrix in memory, but may be several tensors on disk. Parts with the same
+// input, such as gate_proj and up_proj, are stacked so that one GEMM serves both. So are experts.
 typedef struct {
     struct {
         const char *name; // a literal
@@ -28,13 +30,13 @@ typedef struct {
     int64_t experts; // if not 0, the parts repeat as PREFIX{e}.NAME
     Init init;
     ShardAxis shard;
-    bool fp32;   // at any precision, as vectors are
+    bool fp32;   // stays FP32 at any precision, as vectors do
     bool frozen; // no gradient and no optimizer state
     ParamGroup group;
-    bool over_vocabulary;    // the embedding or the head, and so no hidden matrix
-    const char *lora_matrix; // of an adapter: "lora_A" or "lora_B", which goes before ".weight"
-    float deviation;         // for INIT_NORMAL, if it is not the model's
-    int64_t head_rows[2]; // if not 0, the rows repeat for each head in one or two blocks of these
+    bool over_vocabulary;    // the embedding or the LM head, which Muon leaves to AdamW
+    const char *lora_matrix; // in an adapter, "lora_A" or "lora_B"; it goes before ".weight"
+    float deviation;         // for INIT_NORMAL; 0 means model.initializer_range
+    int64_t head_rows[2];    // if not 0, each head has one or two blocks of this many rows
 } ParamSpec;
 
 enum { NAME_SIZE = 128 };
@@ -44,7 +46,7 @@ typedef enum { OPERAND_INPUT, OPERAND_WEIGHT, OPERAND_GRADIENT, OPERANDS } Linea
 typedef struct ParamTable ParamTable;
 typedef struct Param Param;
 
-// LoRA: one part of a frozen matrix W stands for W + scale * B A.
+// With LoRA, one part of a frozen matrix W acts as W + scale * B A.
 typedef struct {
     Param *a, *b; // [rank, inputs] and [outputs, rank], for each expert
 } Adapter;
@@ -55,28 +57,30 @@ struct Param {
     char prefix[NAME_SIZE / 2];
     size_t index; // in the table
 
-    // This rank's part: `rows` of these experts' parts.
+    // The local part has `rows` rows, which are `part_rows` of each of `experts`. This rank owns
+    // the shard `own` of those rows.
     Range experts, part_rows[2], cols;
     int64_t rows;
     Group replicas;
     Range own;
 
-    // A dispersed parameter has these two only while its block runs, though they keep their shapes.
+    // With FSDP, `value` and `grad` have memory only while their block runs, but keep their shapes.
     Tensor value; // what the model computes with
     Tensor grad;  // absent if frozen, or if streamed and not held
     bool fsdp_sharded;
-    Tensor own_value, own_grad; // of a dispersed one
+    Tensor own_value, own_grad; // with FSDP, the shards that stay in memory
 
-    Adapter adapters[2]; // by part, with NULLs where there is none; they follow it in the table
+    Adapter adapters[2]; // one per part, or NULLs; they follow the weight in the table
     int adapter_count;
 
-    bool mxfp8;      // whether its products are
-    Tensor numerics; // F64 [OPERANDS, MX_STATISTICS]; present if so
+    bool mxfp8;      // whether its GEMMs run in MXFP8
+    Tensor numerics; // F64 [OPERANDS, MX_STATISTICS]; present if `mxfp8`
     int holds;
-    bool grad_started, own_grad_started; // whether this step has written them yet
+    bool grad_started, own_grad_started; // whether this step has written to `grad`, `own_grad`
 };
 
-// Is given each streamed gradient once it is whole and its weights have had their last use.
+// A hook that runs the optimizer inside the backward pass ("streaming"). It is called when a
+// weight's gradient is complete and the weight has been used for the last time in this step.
 typedef struct {
     void (*take)(void *context, Param *param);
     void *context;
@@ -85,21 +89,21 @@ typedef struct {
 struct ParamTable {
     Device *device;
     Dtype dtype, grad_dtype;  // of the matrices
-    GradientStream stream;    // optional; with it, the matrices' gradients are scratch memory
+    GradientStream stream;    // optional; makes the matrices' gradients scratch memory
     const Layout *layout;     // NULL for one rank
-    bool fsdp;                // replicas keep only their own rows of the matrices
-    bool trains;              // else every parameter is frozen
-    const LoraSettings *lora; // optional; with it, all but the adapters are frozen
+    bool fsdp;                // FSDP: a rank stores only its shard of each matrix
+    bool trains;              // if false, every parameter is frozen
+    const LoraSettings *lora; // optional; freezes everything but the adapters
     Param **items;
     size_t count;
 };
 
-// Where a module declares its parameters: a table, and the start of their names.
+// Where a module declares its parameters: a table, and a prefix for their names.
 typedef struct {
     ParamTable *table;
     char prefix[NAME_SIZE / 2];
     bool mxfp8;          // for the matrices declared in it
-    bool on_other_stage; // they are another stage's
+    bool on_other_stage; // another pipeline stage has these parameters
 } Scope;
 
 Scope scope_within(Scope outer, const char *name);
@@ -109,28 +113,32 @@ Scope scope_numbered(Scope outer, const char *name, int64_t number);
 Param *param_add(Scope scope, ParamSpec spec);
 void params_free(ParamTable *table);
 
-bool param_is_small(const Param *param); // and so is FP32 throughout
+// vectors and `fp32` matrices: FP32, and never FSDP-sharded
+bool param_is_small(const Param *param);
 bool param_decays(const Param *param);
 
 // The rows that a replica owns.
 Range param_share(const Param *param, int replica);
 
-// This rank's own rows. The gradient is whole once it has been summed over the replicas.
+// This rank's shard. The gradient's shard is complete only after the reduce-scatter.
 Tensor param_own_value(const Param *param);
 Tensor param_own_grad(const Param *param);
 
 int64_t param_global_elements(const Param *param);
 
-// The first micro-batch of a step overwrites each gradient, which saves zeroing and reading it.
+// Gradient accumulation. The first micro-batch of a step overwrites each gradient, which saves
+// zeroing and reading it. Later micro-batches add to it.
 void params_start_step(ParamTable *table);
-bool param_grad_accumulates(Param *param);              // false once per step
+bool param_grad_accumulates(Param *param);              // false on a step's first call
 Tensor param_grad_to_add(Device *device, Param *param); // for ops that can only add
 
-// Whoever writes a gradient holds it meanwhile. Holds nest, and if gradients are streamed, the
-// outermost one gives it memory and finally hands it on. A parameter's hold covers its adapters.
+// Code that writes a gradient brackets the writes with grad_hold() and grad_release(). Holds nest.
+// With streamed gradients, the outermost hold allocates the gradient, and its release calls the
+// stream's hook. A hold on a weight covers its adapters. A release also frees scratch memory that
+// was allocated since the hold.
 typedef struct {
     ParamTable *table;
-    size_t first, end; // it may have opened those of the group among these
+    size_t first, end; // the hold covers the parameters of `group` in this index range
     ParamGroup group;
     ArenaMark mark;
 } GradHold;

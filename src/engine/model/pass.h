@@ -1,22 +1,20 @@
-// What every module needs to know about the micro-batch that is passing through.
-//
-// Conventions of the modules:
-// - A forward function fills the `out` that it is given, and returns what backward needs. That
-//   lives on the arena's saved stack until the caller releases it.
-// - A backward function overwrites its `dx` and adds to its parameters' gradients. It may destroy
-//   what was saved.
-// - Both give back all the scratch memory that they take.
-// - T is this rank's share of the micro-batch's tokens. Tensor-parallel modules work on the tokens
-//   of their whole tensor group, which are called wide.
+// The context that every module gets for one micro-batch, and the conventions of all modules:
+// - A forward function fills the `out` that it is given, and saves the activations that backward
+//   needs on the arena's saved stack, where they stay until the caller releases them.
+// - A backward function overwrites its `dx` and adds to its parameters' gradients. It may overwrite
+//   the saved activations.
+// - Both free all the scratch memory that they allocate.
+// - Sequence and context parallelism split the micro-batch's tokens. T counts this rank's local
+//   tokens. Tensor-parallel modules all-gather their group's tokens: the gathered tokens.
 #pragma once
 
 #include "engine/parallel/expert_dispatch.h"
 #include "engine/parallel/sequence_parallel.h"
 
-// A loss that a module adds on the way.
+// An auxiliary loss, which a module computes as it runs.
 typedef struct {
-    Tensor total; // F64 [1, 1]: gains the unweighted sum
-    float scale;  // its weight over its count in the global batch; 0 turns it off
+    Tensor total; // F64 [1, 1]: accumulates the unweighted sum
+    float scale;  // the loss weight divided by its count in the global batch; 0 turns it off
 } AuxLoss;
 
 typedef struct {
@@ -25,10 +23,10 @@ typedef struct {
     Tensor rope_table; // F32, of width rotary_dim
 } TokenInfo;
 
-// What one layer remembers of a sequence that is being decoded, a row for each token.
+// One layer's KV cache for the sequence that is being decoded, with a row per token.
 typedef struct {
-    Tensor keys;       // the normalised latent, and the turned rotary key
-    Tensor index_keys; // if it has an indexer
+    Tensor keys;       // [tokens, AttentionShape.kv_cache_dim]
+    Tensor index_keys; // the DSA indexer's keys, if the layer has an indexer
 } KvCache;
 
 typedef struct {
@@ -37,16 +35,16 @@ typedef struct {
     Dtype dtype; // of activations
     int64_t tokens;
     TokenInfo local, gathered;
-    Tensor all_starts; // of the documents of all the micro-batch's tokens
+    Tensor all_starts; // where each token's document starts, for the whole micro-batch
     TokenSplit tensor, sequence;
     Dispatcher *dispatcher; // NULL if this rank has every expert
     bool dispatches_mxfp8;
-    KvCache cache; // absent unless decoding, when T is one run of tokens in one sequence
+    KvCache cache; // present only in decoding, where T is one range of one sequence
 
     float attention_scale;
     DsaPhase phase;
-    bool selective; // cheap activations are made again in the backward pass
-    bool measures;  // quantisation adds to each parameter's numerics
+    bool selective; // selective activation checkpointing: backward recomputes cheap activations
+    bool measures;  // collect MXFP8 quantization statistics in each Param.numerics
     AuxLoss indexer_loss, balance_loss;
 
     bool force_balance;
@@ -54,7 +52,7 @@ typedef struct {
     int64_t first_token; // of the micro-batch, within the global batch
 } Pass;
 
-// The same pass with the wide tokens as its T.
+// Returns the same pass with the gathered tokens as its T.
 static inline Pass gathered_pass(const Pass *pass) {
     Pass gathered = *pass;
     gathered.local = pass->gathered;
@@ -62,7 +60,7 @@ static inline Pass gathered_pass(const Pass *pass) {
     return gathered;
 }
 
-// Of row t, within the global batch.
+// Returns the index, in the global batch, of the token in row t.
 static inline int64_t global_token(const Pass *pass, int64_t t) {
     return pass->first_token + causal_mask_token(&pass->local.causal_mask, t);
 }
@@ -72,7 +70,7 @@ static inline Tensor local_cache_rows(const Pass *pass, Tensor cached) {
     return tensor_rows(cached, pass->local.causal_mask.run_starts[0], pass->tokens);
 }
 
-// [T, width] activations.
+// These three allocate [T, width] activations.
 static inline Tensor saved_rows(const Pass *pass, const char *name, int64_t width) {
     return saved_tensor(pass->device, name, pass->dtype, pass->tokens, width);
 }
@@ -81,13 +79,13 @@ static inline Tensor scratch_rows(const Pass *pass, const char *name, int64_t wi
     return scratch_tensor(pass->device, name, pass->dtype, pass->tokens, width);
 }
 
-// Kept for the backward pass, unless that is to make them again.
+// Saved for the backward pass, unless selective checkpointing will recompute the tensor.
 static inline Tensor recomputable_rows(const Pass *pass, const char *name, int64_t width) {
     return pass->selective ? scratch_rows(pass, name, width) : saved_rows(pass, name, width);
 }
 
-// The residual stream is F32 at any precision: its rounding errors would add up from layer to
-// layer, and flip choices of experts and keys.
+// The residual stream is F32 at any precision. Otherwise its rounding errors would add up from
+// layer to layer, and change which experts and keys are selected.
 static inline Tensor saved_residual(const Pass *pass, const char *name) {
     return saved_tensor(pass->device, name, DTYPE_F32, pass->tokens, pass->config->hidden_size);
 }

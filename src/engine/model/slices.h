@@ -1,4 +1,4 @@
-// Parameters as they are on disk: named global tensors, of which a rank owns boxes.
+// Maps parameters to their form on disk: named global tensors, of which a rank owns 2-D slices.
 #pragma once
 
 #include "engine/model/params.h"
@@ -6,15 +6,16 @@
 typedef struct {
     char name[NAME_SIZE];
     int rank;                    // 1 or 2; a vector is one row
-    int64_t shape[2], offset[2]; // of the global tensor, and of this box within it
+    int64_t shape[2], offset[2]; // the global tensor's shape, and this slice's offset in it
     Tensor tensor;               // no rows if this rank owns none of it
-    int64_t first_row;           // of `tensor` in the rank's part of its parameter
+    int64_t first_row;           // where `tensor` starts in the parameter's local part
 } Slice;
 
-// Of the whole model's parameter.
+// The number of global tensors that the parameter has on disk, over all ranks.
 int64_t param_slice_count(const Param *param);
 
-// Cuts `own`, which has the shape of the parameter's own rows. `label` goes before the name.
+// Returns slice `index` of `own`, which has the shape of this rank's shard. `label` prefixes the
+// name.
 Slice param_slice(const Param *param, int64_t index, Tensor own, const char *label);
 
 typedef struct {
@@ -22,12 +23,12 @@ typedef struct {
     size_t count;
 } SliceList;
 
-// Leaves out the empty ones.
+// Appends the slices of `own` that are not empty.
 void slices_add_param(SliceList *list, const Param *param, Tensor own, const char *label);
 void slices_free(SliceList *list);
 
-// Writes the initial values of the slice's rows from `first_row` on to `out`. They depend only on
-// the seed, the name and the place in the global tensor.
+// Writes the initial values of the slice's rows, from `first_row` on, to `out`. They depend only on
+// the seed, the name and the position in the global tensor, so every layout starts equal.
 void param_initial_rows(Device *device, const Param *param, const Slice *slice, int64_t first_row,
                         uint64_t seed, float deviation, Tensor out);
 

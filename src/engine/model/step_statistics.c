@@ -33,7 +33,8 @@ Losses model_losses(Model *model, const BatchCounts *counts) {
     return losses;
 }
 
-// Over all stages, so that rank 0 can report them. Doubles hold such counts exactly.
+// The all-reduce spans all pipeline stages, so that rank 0 can report every layer. Doubles hold
+// these counts exactly.
 static void all_reduce_expert_loads(Model *model) {
     const int64_t experts = model->settings->model.n_routed_experts;
     union {

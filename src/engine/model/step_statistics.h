@@ -1,29 +1,29 @@
-// What a step adds up besides gradients: losses, expert loads and the largest attention logits.
+// What a step accumulates besides gradients: losses, expert loads and maximum attention logits.
 #pragma once
 
 #include "engine/model/model.h"
 
-// What the losses divide by.
+// The denominators of the losses.
 typedef struct {
-    int64_t targets[1 + MAX_MTP_DEPTH]; // of the next token, then of each depth
+    int64_t targets[1 + MAX_MTP_DEPTH]; // for the next-token loss, then for each MTP depth
     int64_t tokens, documents;          // without padding
 } BatchCounts;
 
-// Forgets these, and the gradients.
+// Resets the step's statistics, and starts a new gradient accumulation.
 void model_start_step(Model *model);
 
 static inline double per(double value, int64_t count) {
     return value / (double)max_i64(count, 1);
 }
 
-// Only the total has the recipe's weights. MTP's is the mean over depths; the indexer's and the
-// balance loss are sums over layers.
+// Only `total` applies the loss weights. `mtp` is the mean over the depths, while `indexer` and
+// `balance` are sums over the layers.
 typedef struct {
     double total, lm, mtp, indexer, balance;
-    int64_t targets; // that `lm` is the mean over
+    int64_t targets; // the number of tokens that `lm` averages over
 } Losses;
 
-// As the metrics and the probe call them.
+// A loss under the name that metrics.jsonl and `moxie probe` give it.
 typedef struct {
     const char *name;
     double value;
@@ -39,14 +39,15 @@ static inline NamedLoss named_loss(const Losses *l, int index) {
                                    {"balance_loss", l->balance}}[index];
 }
 
-// Collective: over every rank's micro-batches since model_start_step().
+// Collective. All-reduces the losses of all micro-batches since model_start_step().
 Losses model_losses(Model *model, const BatchCounts *counts);
 
-// Collective: makes each rank's loads and largest logits those of the whole batch.
+// Collective. All-reduces the expert loads and the maximum logits, to cover the global batch.
 void model_all_reduce_statistics(Model *model);
 
-// Moves each router's bias towards an even load. Once per optimizer step, but never under LoRA.
+// Auxiliary-loss-free load balancing: moves each router's bias towards an even load. Call it once
+// per optimizer step. It does nothing under LoRA.
 void model_balance_routers(Model *model);
 
-// Writes n_routed_experts counts of this step's tokens for each MoE layer. Returns how many layers.
+// Writes this step's token count for each expert of each MoE layer. Returns the number of layers.
 int64_t model_expert_loads(Model *model, int64_t *loads);

@@ -2,8 +2,8 @@
 
 #include "engine/parallel/p2p.h"
 
-// Five Newton-Schulz steps, X = a X + (b A + c A^2) X with A = X X^T, on X over its norm. A tall
-// matrix is multiplied from the other side, so that A is the smaller square.
+// Five Newton-Schulz iterations, X = a X + (b A + c A^2) X with A = X X^T, starting from X divided
+// by its norm. For a tall matrix it uses A = X^T X, which is smaller.
 static Tensor orthogonalized(const Muon *muon, Tensor direction) {
     static const float A = 3.4445F, B = -4.7750F, C = 2.0315F;
     Device *device = muon->param->table->device;
@@ -12,7 +12,7 @@ static Tensor orthogonalized(const Muon *muon, Tensor direction) {
     const int64_t side = tall ? direction.cols : direction.rows;
     const Tensor x =
         scratch_tensor(device, "muon direction", dtype, direction.rows, direction.cols);
-    const Tensor workspace = direction; // free once x is made
+    const Tensor workspace = direction; // its memory is free once x is computed
     const Tensor gram = scratch_tensor(device, "muon gram", dtype, side, side);
     const Tensor square = scratch_tensor(device, "muon gram squared", DTYPE_F32, side, side);
 
@@ -32,7 +32,8 @@ static Tensor orthogonalized(const Muon *muon, Tensor direction) {
     return x;
 }
 
-// A matrix's rows may have several owners. Each gets all of it, and does the same arithmetic.
+// Newton-Schulz needs the whole matrix, but ZeRO-1 may shard its rows over several ranks. Those
+// ranks all-gather the rows, and each repeats the same computation.
 static void gather_rows(const Muon *muon, Range rows, Tensor matrix) {
     const Param *param = muon->param;
     const Group group = param->replicas;
@@ -48,7 +49,7 @@ static void gather_rows(const Muon *muon, Range rows, Tensor matrix) {
     exchange_now(muon->param->table->device, &exchange);
 }
 
-// The same for a matrix that tensor ranks divide. Returns this rank's part of the result.
+// All-gathers a tensor-parallel matrix, orthogonalizes it, and returns this rank's shard.
 static Tensor orthogonalized_across_tp(const Muon *muon, ShardAxis axis, Tensor part) {
     Device *device = muon->param->table->device;
     const Group group = muon->param->table->layout->tensor;
@@ -62,7 +63,7 @@ static Tensor orthogonalized_across_tp(const Muon *muon, ShardAxis axis, Tensor 
     return own;
 }
 
-// Leaves the direction of the step in the rows of `direction` that this rank owns.
+// Updates the momentum, and writes it (or its Nesterov form) to this rank's rows of `direction`.
 static void update_momentum(const Muon *muon, Range rows, Tensor direction) {
     const Param *param = muon->param;
     Device *device = muon->param->table->device;

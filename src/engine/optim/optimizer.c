@@ -139,7 +139,7 @@ static void muon_update(Optimizer *optimizer, const Param *param, double grad_sc
     const ParamSpec *spec = &param->spec;
     const bool by_head = spec->head_rows[0] && optimizer->settings->optimizer.split_heads;
     const bool whole = by_head || spec->experts || optimizer->params->layout->tensor.size == 1;
-    for (int64_t row = 0; row < param->rows;) { // an expert or a head at a time
+    for (int64_t row = 0; row < param->rows;) { // one expert or one head at a time
         for (int part = 0; part < 2; part++) {
             const Range rows = {row,
                                 by_head ? spec->head_rows[part] : param->part_rows[part].count};
@@ -203,7 +203,7 @@ static bool awaits_update(const Param *param) {
     return param->grad_started && param->own.count && tensor_present(param_own_grad(param));
 }
 
-// Only the small parameters are left.
+// The matrices were updated during the backward pass, so only the small parameters are left.
 static double finish_streamed(Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
         if (awaits_update(optimizer->params->items[i]))
@@ -212,11 +212,11 @@ static double finish_streamed(Optimizer *optimizer) {
     return sqrt(optimizer->streamed_squares);
 }
 
-// Each element has one owner in the whole job, so the ranks' squares just add up.
+// Each element has exactly one owner in the job, so the global norm is one all-reduce of squares.
 static double finish_unstreamed(Optimizer *optimizer, bool loss_is_finite) {
     const ParamTable *params = optimizer->params;
-    double sums[GROUP_COUNT + 1] = {
-        0}; // the parameters that each group has ready, then the squares
+    // For each group, the number of its parameters that have gradients; then the sum of squares.
+    double sums[GROUP_COUNT + 1] = {0};
     device_zero(params->device, optimizer->squares);
     for (size_t i = 0; i < params->count; i++) {
         const Param *param = params->items[i];

@@ -1,5 +1,5 @@
-// Keeps the weights and their history, and turns gradients into updates by AdamW or Muon. A rank
-// does that for its own rows of each parameter.
+// The distributed optimizer: AdamW or Muon, with master weights and gradient clipping. Its state is
+// sharded by rows across data-parallel ranks (ZeRO-1), and each rank updates only its shard.
 #pragma once
 
 #include "engine/model/model.h"
@@ -23,20 +23,22 @@ typedef struct {
     ParamState *states;             // one for each parameter
     Tensor squares;                 // F64 [1, 1]
     int64_t updates[GROUP_COUNT];   // applied so far; skipped steps do not count
-    double last_norms[GROUP_COUNT]; // of the latest finite gradient with that group leading, or 0
+    double last_norms[GROUP_COUNT]; // the last finite gradient norm for each trained_group, or 0
 
-    // Of the step under way.
+    // The state of the current step.
     ParamGroup trained_group;
     double rate, streamed_squares;
     bool updated[GROUP_COUNT];
     const Param *first_bad; // the first streamed gradient that was not finite
 } Optimizer;
 
-// For model_create(). If the recipe streams gradients, each tensor is updated as soon as its own is
-// whole: it is clipped by the last step's norm, and skipped on its own if it is not finite.
+// Returns the hook for model_create(), which is empty unless the run has one rank, one micro-batch
+// and optimizer.state=lean. It updates each tensor as soon as its gradient is complete, clipping by
+// the previous step's norm, and skips just that tensor if its gradient is not finite.
 GradientStream optimizer_stream(Optimizer *optimizer, const EngineSettings *settings, int ranks);
 
-// The run's base then has the frozen weights. Random ones come from no file, and so are saved.
+// A LoRA run's checkpoints omit the frozen weights if those came from files, as the run keeps them
+// as its base model. Randomly initialized weights come from no file, so they are saved.
 static inline bool saves_only_adapters(const EngineSettings *settings) {
     return settings->lora.rank && settings->model_weights;
 }
@@ -44,25 +46,26 @@ static inline bool saves_only_adapters(const EngineSettings *settings) {
 void optimizer_create(Optimizer *optimizer, Model *model);
 void optimizer_free(Optimizer *optimizer);
 
-// Of state, for an element of the parameter that a rank owns.
+// The bytes of optimizer state per element of this rank's shard of the parameter.
 int64_t optimizer_bytes_per_element(const Optimizer *optimizer, const Param *param);
 
-// Starts rows of a parameter from the F32 `weights`, with no history.
+// Initializes rows of a parameter from the F32 `weights`, and zeroes their moments.
 void optimizer_start_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
                           Tensor weights);
 
-// The indexer leads when it learns alone; its norm is then no guide to the whole model's.
+// `trained_group` is GROUP_INDEXER while only the indexer trains. That gradient's norm says nothing
+// about the whole model's, so it is remembered separately.
 void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup trained_group);
 
-// Collective. Updates what got a gradient, unless that or the loss is not finite. Returns the
-// gradient's norm.
+// Collective. Clips the gradients and updates every parameter that has one, unless the gradient
+// norm or the loss is not finite. Returns the gradient norm.
 double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite);
 
 // QK-clip: rescales each head whose maximum attention logit in this step exceeded the limit.
 void optimizer_qk_clip(Optimizer *optimizer, const Model *model);
 
-// rows = keep * rows + factor * x, in whatever form the weights are kept. x is optional. Rows
-// that this rank does not own are left alone.
+// rows = keep * rows + factor * x, applied to the master weights if there are any. x is optional.
+// Rows outside this rank's shard are skipped.
 void optimizer_change_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
                            int64_t rows, double keep, double factor, Tensor x);
 

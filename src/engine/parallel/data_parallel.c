@@ -17,7 +17,7 @@ static Tensor parts_shape(const Param *param) {
                     param->cols.count};
 }
 
-// The next part of `buffer`.
+// Returns the next piece of `buffer`, with the shape of `like`.
 static Tensor carve(const DataParallel *dp, Tensor buffer, int64_t *used, Tensor like) {
     if (!like.rows)
         return (Tensor){0};
@@ -124,7 +124,8 @@ static void evict(DataParallel *dp, int buffer) {
     dp->resident[buffer] = NO_BLOCK;
 }
 
-// Returns the end that its weights are in, or are on their way to.
+// Starts FSDP's all-gather of the block's weights, unless it has started already. Returns which end
+// of the buffer they go to.
 static int fetch(DataParallel *dp, int64_t block) {
     const int buffer = !dp->weights_in_use;
     if (dp->resident[0] == block || dp->resident[1] == block)
@@ -160,6 +161,8 @@ void data_parallel_before_block(DataParallel *dp, const BlockCall *call) {
     }
 }
 
+// Sends each replica its shard of the local gradient. finish_reduce_scatter() then adds the
+// received terms in rank order, so the sum is deterministic.
 static void start_reduce_scatter(DataParallel *dp, Param *param, int64_t *received_used) {
     ParamComm *t = &dp->comms[param->index];
     const Group group = param->replicas;

@@ -1,36 +1,38 @@
-// Data parallelism, among the ranks that have the same part of a parameter.
+// Data parallelism: the gradient reduce-scatter and the weight all-gather, one block at a time. A
+// block's reduce-scatter starts after its backward pass, and overlaps with the next block's.
 //
-// A block's gradients set out for the owners of their rows as soon as the block has run, and are
-// summed once the next has. With parallel.shard=optimizer that is once a step, and the owners send
-// the new weights back after the update. With parallel.shard=parameters it is for every
-// micro-batch, and a block's weights are gathered while the block before it runs.
+// With parallel.shard=optimizer (ZeRO-1), gradients are reduce-scattered after the last
+// micro-batch, and weights are all-gathered after the optimizer step. With
+// parallel.shard=parameters (FSDP, or ZeRO-3), both happen for every micro-batch, and each block's
+// weights are prefetched while the previous block runs.
 #pragma once
 
 #include "engine/model/model.h"
 
-// One run of a block.
+// One forward or backward pass of a block, for one micro-batch.
 typedef struct {
     int64_t block;
-    ParamGroup group; // the group that it may write gradients of
-    bool last;        // of this block and group, in this step
-    int64_t next;     // the next block to run that has weights to gather, or NO_BLOCK
+    ParamGroup group; // the parameter group whose gradients this pass may write
+    bool last;        // whether this is the step's last micro-batch
+    int64_t next;     // the next block whose weights FSDP must all-gather, or NO_BLOCK
 } BlockCall;
 
 enum { NO_BLOCK = -1 };
 
 typedef struct {
     Exchange weights, gradients;
-    Tensor sent, parts; // the gradient on its way, and the others' parts of the own rows
+    Tensor sent, parts; // the local gradient, and the other ranks' terms for this rank's shard
     bool accumulates;
 } ParamComm;
 
 typedef struct {
     Model *model;
     ParamComm *comms; // one for each parameter
-    Tensor received;  // for the parts of one block
-    int64_t reducing; // that block, or NO_BLOCK
+    Tensor received;  // the receive buffer for one block's reduce-scatter
+    int64_t reducing; // the block whose reduce-scatter is in progress, or NO_BLOCK
 
-    // For dispersed parameters. The first holds a block at each end, and the others one each.
+    // FSDP's double buffers. `gathered` holds one block's weights at each end, and `resident` names
+    // those two blocks. Each of `grad_buffers` holds one block's unsharded gradients.
     Tensor gathered, grad_buffers[2];
     int64_t resident[2];
     int weights_in_use, free_grads;
@@ -39,13 +41,14 @@ typedef struct {
 void data_parallel_create(DataParallel *dp, Model *model);
 void data_parallel_free(DataParallel *dp);
 
+// Whether the block has FSDP-sharded weights.
 bool data_parallel_gathers(const DataParallel *dp, int64_t block);
 
 void data_parallel_before_block(DataParallel *dp, const BlockCall *call);
 void data_parallel_after_block(DataParallel *dp, const BlockCall *call);
 
-// After the last visit: every owner then has its rows' whole gradient.
+// Waits for the last reduce-scatter. Each rank then has the complete gradient of its shards.
 void data_parallel_finish_grad_sync(DataParallel *dp);
 
-// Sends the owners' rows to the other replicas: of all parameters, or of those that got a gradient.
+// ZeRO-1's weight all-gather, for all parameters or only for those that got a gradient.
 void data_parallel_all_gather_weights(DataParallel *dp, bool all);

@@ -5,7 +5,7 @@
 
 #include "engine/comm/collectives.h"
 
-// The chance that `drawn` of `total` items are all outside a set of `count`.
+// The probability that `drawn` of `total` items all lie outside a set of `count` items.
 static double chance_to_miss(int64_t count, int64_t drawn, int64_t total) {
     double chance = 1;
     for (int64_t i = 0; i < drawn; i++)
@@ -19,7 +19,8 @@ static double log_binomial(int64_t n, int64_t k) {
            lgamma_r((double)(n - k) + 1, &sign);
 }
 
-// As if a token kept its groups at random, and then chose at random within them.
+// The fraction of tokens that choose any of `count` consecutive experts under uniform routing. With
+// group-limited routing it is an estimate, which picks groups and then experts at random.
 static double balanced_share(const ModelConfig *c, int64_t count) {
     const int64_t groups = c->n_group, kept = c->topk_group, size = c->n_routed_experts / groups;
     const int64_t spanned = ceil_div(count, size);
@@ -31,7 +32,7 @@ static double balanced_share(const ModelConfig *c, int64_t count) {
     return share;
 }
 
-// A rank's counts: its rows for each domain, its rows for each rank, and its slots on each rank.
+// A rank's send counts: rows for each domain, rows for each rank, and slots on each rank.
 typedef enum { DOMAIN_ROWS, RANK_ROWS, RANK_SLOTS } DispatchCount;
 
 static int domains_of(const Dispatcher *d) {
@@ -62,7 +63,7 @@ static void count_local(Dispatcher *d, Tensor experts, DispatchCount count) {
         counts_of(d, d->ranks.index, count)[i] = d->offsets[(i + 1) * step] - d->offsets[i * step];
 }
 
-// A dry pass is told only zeros, so it takes the routing to be even.
+// A dry run reads only zeros from the device, so it assumes balanced routing.
 static void assume_balanced(Dispatcher *d, int64_t tokens) {
     const int64_t each = d->config->n_routed_experts / d->ranks.size;
     if (d->assumed.tokens == tokens)
@@ -72,7 +73,7 @@ static void assume_balanced(Dispatcher *d, int64_t tokens) {
     d->assumed.rank_rows = lround((double)tokens * balanced_share(d->config, each));
 }
 
-// Both are places among all the expert ranks.
+// `from` and `to` are indices in the expert-parallel group.
 static int64_t rows_between(const Dispatcher *d, const DispatchHop *hop, int from, int to) {
     if (d->device->arena.dry)
         return hop->between_domains ? d->assumed.domain_rows : domains_of(d) * d->assumed.rank_rows;
@@ -98,7 +99,7 @@ static int64_t slots_on(const Dispatcher *d, int rank) {
     return slots;
 }
 
-// The greatest share of its capacity that any buffer of any rank would need.
+// The largest ratio of needed rows to capacity, over all buffers of all ranks.
 static double buffer_usage(const Dispatcher *d) {
     const int distinct = d->device->arena.dry ? 1 : d->ranks.size;
     double most = 0;
@@ -116,6 +117,7 @@ static double buffer_usage(const Dispatcher *d) {
     return most;
 }
 
+// All-gathers the send counts, and shrinks the round until it fits every rank's buffers.
 static Range agree_on_round(Dispatcher *d, Tensor experts, int64_t first) {
     static const double MARGIN = 0.97; // so that a second try nearly always fits
     Range tokens = {first, experts.rows - first};
@@ -145,7 +147,7 @@ static int64_t rows_from(const Dispatcher *d, const DispatchHop *hop, int member
     return rows_between(d, hop, expert_rank_of(d, hop, d->ranks.index, member), d->ranks.index);
 }
 
-// There is always room for one token from every rank, and never for more than can come.
+// The capacity is at least one token from every rank, and at most the worst case of the routing.
 static int64_t capacity_for(const EngineSettings *settings, int64_t tokens, double balanced_each,
                             int64_t max_each) {
     const double wanted = ceil(settings->parallel.capacity * balanced_each * (double)tokens);
@@ -192,7 +194,7 @@ static int64_t total_rows(const Dispatcher *d, const DispatchHop *hop,
     return rows;
 }
 
-// Memory is taken by capacity, so that it does not depend on the routing.
+// Allocates the full capacity, so that memory use does not depend on the routing.
 static Tensor buffer(const Dispatcher *d, const char *name, int64_t capacity, int64_t rows,
                      Tensor like) {
     return tensor_rows(scratch_tensor(d->device, name, like.dtype, capacity, like.cols), 0, rows);
@@ -222,7 +224,8 @@ DispatchRound dispatch_plan(Dispatcher *d, Tensor experts, int64_t first) {
     return round;
 }
 
-// Going out, `near` is sent and `far` received. Both hold the rows for each member in turn.
+// Dispatch (`going_out`) sends `near` and receives `far`, and combine does the reverse. Both
+// tensors are ordered by peer.
 static void all_to_all_rows(DispatchRound *round, const DispatchHop *hop, Tensor near, Tensor far,
                             bool going_out) {
     const Dispatcher *d = round->dispatcher;
@@ -244,7 +247,7 @@ static void send_rows(DispatchRound *round, int h, Tensor x, Tensor arrival) {
     all_to_all_rows(round, &d->hops[h], packed, arrival, true);
 }
 
-// The choices travel with every trip, and each hop sorts by them.
+// The chosen experts are sent with every dispatch, because each hop sorts the tokens by them.
 static void start_hop(DispatchRound *round, int h) {
     const Dispatcher *d = round->dispatcher;
     const bool last = h + 1 == d->hop_count;

@@ -1,11 +1,14 @@
-// Takes tokens to the ranks that have their experts, and the results back.
+// Expert parallelism's all-to-alls: dispatch sends tokens to the ranks that have their experts, and
+// combine brings the results back.
 //
-// A token crosses to each other domain at most once, to the rank that has its own rank's place
-// there. That rank hands it on, once to each rank of the domain that needs it. Results come back
-// the same way, and are summed at each hop.
+// The all-to-all is hierarchical, as in DeepEP. A domain is a set of ranks with fast links, such as
+// NVLink. In the first hop a token goes at most once to each other domain, to the rank with the
+// sender's index there. In the second, that rank forwards it once to each rank of the domain that
+// needs it. Results return along the same path, and are summed at each hop.
 //
-// Buffers have fixed sizes. A round is as many of each rank's tokens as are sure to fit: nearly
-// always all of them.
+// Buffers have a fixed size, set by the capacity factor parallel.capacity. A round dispatches as
+// many of each rank's tokens as fit, nearly always all. Overflow takes extra rounds; no token is
+// dropped.
 #pragma once
 
 #include "engine/parallel/layout.h"
@@ -14,8 +17,8 @@
 typedef struct {
     Group group;
     bool between_domains;
-    int64_t first_expert, experts_each; // of its members
-    int64_t capacity;                   // rows that a rank can send, and receive
+    int64_t first_expert, experts_each; // member 0's first expert, and the experts per member
+    int64_t capacity;                   // the most rows that a rank can send or receive
 } DispatchHop;
 
 enum { MAX_HOPS = 2, MAX_PAYLOADS = 4 };
@@ -28,55 +31,56 @@ typedef struct {
     int domain, hop_count;
     DispatchHop hops[MAX_HOPS];
     int64_t tokens, slot_capacity; // a slot is a token at one expert
-    int32_t *counts;               // what each rank has for each domain and rank, in this round
-    int32_t *offsets;              // to read the device's into
-    bool dry_overflow;             // a dry pass then takes two rounds; else its routing is even
+    int32_t *counts;               // every rank's send counts for this round
+    int32_t *offsets;              // a host buffer for the sort's offsets
+    bool dry_overflow;             // makes a dry run take two rounds instead of one
     struct {
-        int64_t tokens, domain_rows, rank_rows; // a rank's, and its rows for each of those
-    } assumed;                                  // in a dry pass, in the place of `counts`
+        int64_t tokens, domain_rows, rank_rows; // a rank's tokens, and rows sent per destination
+    } assumed;                                  // replaces `counts` in a dry run
 } Dispatcher;
 
-// For `tokens` on each rank.
+// `tokens` is the number of local tokens in a micro-batch.
 Dispatcher dispatcher_create(Device *device, Comm *comm, const Layout *layout,
                              const EngineSettings *settings, int64_t tokens);
 void dispatcher_free(Dispatcher *dispatcher);
 
-// Of the buffers that reach the experts.
+// The capacity, in rows, of the buffers that receive tokens for the local experts.
 static inline int64_t dispatcher_rows(const Dispatcher *dispatcher) {
     return dispatcher->hops[dispatcher->hop_count - 1].capacity;
 }
 
 typedef struct {
-    Tensor local;  // a row for each of this rank's tokens
-    Tensor remote; // dispatcher_rows() of the same width
+    Tensor local;  // a row for each local token
+    Tensor remote; // dispatcher_rows() rows of the same width, on the experts' side
 } Payload;
 
 #define NO_PAYLOAD ((Payload){.local.data = NULL})
 
-// Its tensors are scratch memory, and it is valid until the next is planned.
+// One round of dispatch. Its tensors are scratch memory, and it is valid until the next is planned.
 typedef struct {
     Dispatcher *dispatcher;
     Range tokens;        // the same on every rank
-    int64_t rows, slots; // that reach this rank
+    int64_t rows, slots; // how many this rank receives
     SortChoicesArgs sorted[MAX_HOPS];
-    Tensor choices; // I32 [rows, K]: the experts of the rows that have arrived
+    Tensor choices; // I32 [rows, K]: the chosen experts of the received tokens
 
-    // Of the trip under way.
+    // The state of the all-to-all in progress.
     Payload payloads[MAX_PAYLOADS];
     Tensor forwarded[MAX_PAYLOADS];
     int payload_count;
     Exchange exchange;
-    ArenaMark mark, packed; // before the trip's buffers, and before those that a hop sends
+    ArenaMark mark, packed; // taken before all of its buffers, and before the send buffers
 } DispatchRound;
 
-// `experts` is I32 [T, K]. The round begins with token `first`.
+// Collective. Plans the round that begins with token `first`. `experts` is I32 [T, K].
 DispatchRound dispatch_plan(Dispatcher *dispatcher, Tensor experts, int64_t first);
 
-// Fills each cargo's `there`. Between the two the rank is free to compute, if it gives back the
-// scratch memory that it takes. The cargoes end with NO_PAYLOAD.
+// The dispatch all-to-all, which fills each payload's `remote`. The list ends with NO_PAYLOAD. The
+// caller may compute between the two calls, if it frees the scratch memory that it allocates.
 void dispatch_start(DispatchRound *round, const Payload *payloads);
 void dispatch_finish(DispatchRound *round);
 
-// Sets the round's rows of each `home` to the sum of what the ranks have for them `there`, and for
-// the first cargo its addend, which is optional. It needs an earlier trip out.
+// The combine all-to-all, which must follow a dispatch of the same round. It sets the round's rows
+// of each `local` to the sum of their `remote` rows. The first payload also gets the optional
+// addend.
 void dispatch_combine(DispatchRound *round, const Payload *payloads, Tensor addend);

@@ -4,7 +4,7 @@
 
 #include "engine/comm/collectives.h"
 
-// Of `size` ranks that are `stride` apart, in a job that is cut into such groups.
+// Returns the group of `size` ranks, `stride` apart, that contains `rank`.
 static Group group_around(int rank, int64_t stride, int64_t size) {
     const int index = (int)(rank / stride % size);
     return (Group){rank - index * (int)stride, (int)stride, (int)size, index};
@@ -72,7 +72,7 @@ static void connect_group(Comm *comm, Channel channel, Group group) {
         transport->connect(transport, channel, group);
 }
 
-// The links of even senders come first, so that they are made side by side and not in a chain.
+// Even senders connect first, so that the links are set up in parallel and not one after another.
 static void connect_links(const Layout *layout, Comm *comm, bool forward) {
     const Group stages = layout->pipeline;
     const int last = forward ? stages.size - 1 : 0;
@@ -102,7 +102,7 @@ void groups_connect(const Layout *layout, Comm *comm) {
     for (int forward = 0; layout->pipeline.size > 1 && forward < 2; forward++)
         connect_links(layout, comm, forward);
 
-    // On the host's channel, pairs of ranks connect when they first talk.
+    // The host channel connects a pair of ranks at their first message, so send those messages now.
     char *counts = allocate((size_t)layout->experts.size, 1);
     comm_all_gather(comm, layout->experts, counts, 1);
     free(counts);

@@ -1,5 +1,6 @@
-// A rank's place in the job. From the fastest-changing, ranks are numbered by tensor, context, data
-// and pipeline place, so the ranks that talk most are neighbours.
+// The parallel layout: a rank's process groups, as in Megatron's parallel_state or a device mesh.
+// From the fastest-changing axis, ranks are ordered tensor, context, data and pipeline, so the
+// ranks that communicate most are neighbors.
 #pragma once
 
 #include "engine/comm/comm.h"
@@ -7,16 +8,16 @@
 
 typedef struct {
     Group world, stage, pipeline;
-    Group tensor;   // divide a layer's heads
-    Group sequence; // tensor x context: divide the same sequences
-    Group data;     // have other sequences
-    Group experts;  // divide a layer's experts
+    Group tensor;   // tensor parallelism, with sequence parallelism
+    Group sequence; // tensor x context parallelism: the ranks that split the same sequences
+    Group data;     // data parallelism
+    Group experts;  // expert parallelism
 
-    // Have the same part of a tensor-parallel matrix, and the same experts.
+    // The data-parallel replicas of a tensor-parallel weight, and of a rank's experts.
     Group tensor_replicas, expert_replicas;
 
-    int domain;    // consecutive expert ranks with fast links; it divides their number
-    Chunks chunks; // chunk c is on stage c % stages; if none are given, only `count` is set
+    int domain;    // consecutive ranks with fast links, such as NVLink; it divides experts.size
+    Chunks chunks; // chunk c is on stage c % stages; only `count` is set unless chunks_given
     bool chunks_given;
 } Layout;
 
@@ -25,16 +26,18 @@ void layout_place(Layout *layout, const ParallelSettings *p, int rank, int ranks
 
 bool layout_has_block(const Layout *layout, int64_t block);
 
-// The sizes of its axes, in words. The caller frees it.
+// Describes the sizes of the axes in words. The caller frees the result.
 char *layout_describe(const Layout *layout);
 
-// The expert ranks that have this one's place in their domains, and those of its own domain.
+// The groups of the two hops of expert dispatch: the ranks with this rank's index in each domain,
+// and the ranks of this rank's domain.
 Group across_domains(const Layout *layout);
 Group within_domain(const Layout *layout);
 
-// A sender and its receiver, one of which is this rank. Each direction of each link is a group of
-// its own, so that no send holds up a receive.
+// The group of a pipeline sender and its receiver, one of which is this rank. Each direction of
+// each link has a separate group, so that a send never blocks a receive.
 Group pipeline_link(const Layout *layout, bool forward, bool sends);
 
-// Collective. Has the transport set up all that a step will use, and take the memory for it.
+// Collective. Creates all communicators that a step will use, so that their memory is allocated
+// now.
 void groups_connect(const Layout *layout, Comm *comm);

@@ -18,7 +18,7 @@ static bool too_long(Error *error) {
     return fail_input(error, "it has more layers or chunks than any model can");
 }
 
-// Makes the symbols from `first` on come as often as the number at `*text` says.
+// Repeats the symbols from index `first` on as many times as the number at `*text` says.
 static bool repeat(Symbols *s, size_t first, const char **text, Error *error) {
     *text += strspn(*text, " ");
     if (!isdigit((unsigned char)**text))
@@ -34,7 +34,8 @@ static bool repeat(Symbols *s, size_t first, const char **text, Error *error) {
 
 static bool expand(Symbols *s, const char *text, Error *error) {
     enum { MAX_NESTING = 16 };
-    size_t opened[MAX_NESTING], depth = 0, item = SIZE_MAX; // where what a * would repeat begins
+    // `item` is where the operand of a * starts
+    size_t opened[MAX_NESTING], depth = 0, item = SIZE_MAX;
     while (*text) {
         const char c = *text++;
         if (c == ',' || isspace((unsigned char)c))
@@ -70,7 +71,7 @@ static int64_t count_of(const Symbols *s, char symbol) {
     return count;
 }
 
-// The m may stay in a layout whose run leaves multi-token prediction out.
+// A layout may keep its m even if the run turns MTP off.
 static bool check_symbols(const Symbols *s, const EngineSettings *settings, Error *error) {
     const long long layers = count_of(s, 't'), mtp = count_of(s, 'm');
     if (s->text[0] != 'E' || s->text[s->length - 1] != 'L' || count_of(s, 'E') > 1 ||
@@ -133,7 +134,7 @@ char *chunks_describe(const Chunks *chunks, const EngineSettings *settings) {
     return text;
 }
 
-// A final norm alone is not worth parting from the head.
+// Without MTP, the final norm stays in the same chunk as the head.
 int64_t chunks_limit(const EngineSettings *settings) {
     return block_count(&settings->model) - (settings->mtp.depth == 0);
 }
@@ -146,7 +147,8 @@ Chunks chunks_balanced(const EngineSettings *settings, int count, const double *
         before[i + 1] = before[i] + costs[i];
     before[places] = before[blocks];
 
-    // best[end] is of the blocks before `end` in chunk + 1 chunks, the last from cuts[chunk][end].
+    // Dynamic programming: best[end] is the lowest cost of splitting the blocks before `end` into
+    // chunk + 1 chunks, the last of which starts at cuts[chunk][end].
     int16_t(*cuts)[MAX_BLOCKS + 1] = allocate((size_t)count, sizeof *cuts);
     for (int chunk = 0; chunk < count; chunk++) {
         for (int end = places; end > chunk; end--) {

@@ -1,10 +1,11 @@
-// The model as a chain of blocks, cut into the chunks that a pipeline deals to its stages in turn.
+// The model as a sequence of blocks, split into model chunks, which go to the pipeline stages
+// round-robin. Several chunks per stage are Megatron's virtual pipeline stages.
 #pragma once
 
 #include "base/util.h"
 #include "config/engine_settings.h"
 
-// Layer i is block 1 + i. The ending is the final norm and the depths of multi-token prediction.
+// Layer i is block 1 + i. One block holds the final norm and all MTP depths.
 typedef enum { BLOCK_EMBEDDING, BLOCK_LAYER, BLOCK_NORM_AND_MTP, BLOCK_HEAD } BlockKind;
 
 enum { MAX_BLOCKS = MAX_LAYERS + 3, MAX_CHUNKS = 2 * MAX_LAYERS };
@@ -23,10 +24,10 @@ static inline BlockKind block_kind(const ModelConfig *config, int64_t block) {
 
 typedef struct {
     int count;
-    int16_t starts[MAX_CHUNKS + 1]; // each one's first block, and then the number of blocks
+    int16_t starts[MAX_CHUNKS + 1]; // each chunk's first block, then the number of blocks
 } Chunks;
 
-// It may have none.
+// A chunk may be empty.
 static inline Range chunk_blocks(const Chunks *chunks, int chunk) {
     return (Range){chunks->starts[chunk], chunks->starts[chunk + 1] - chunks->starts[chunk]};
 }
@@ -34,11 +35,11 @@ static inline Range chunk_blocks(const Chunks *chunks, int chunk) {
 // Reads a Megatron layout string, such as Et*4|(t*4|)*14tmL.
 bool chunks_parse(Chunks *chunks, const char *text, const EngineSettings *settings, Error *error);
 
-// In that notation. The caller frees it.
+// Writes the chunks as a layout string. The caller frees the result.
 char *chunks_describe(const Chunks *chunks, const EngineSettings *settings);
 
-// The most that chunks_balanced() can make.
+// The largest `count` that chunks_balanced() accepts.
 int64_t chunks_limit(const EngineSettings *settings);
 
-// The cut with the least sum of squared costs. `costs` has one for each block.
+// Returns the split with the smallest sum of squared chunk costs. `costs` has one entry per block.
 Chunks chunks_balanced(const EngineSettings *settings, int count, const double *costs);

@@ -1,4 +1,4 @@
-// Tensors in exchanges.
+// Point-to-point sends and receives of tensors, from which the tensor collectives are built.
 #pragma once
 
 #include "engine/backend/device.h"
@@ -14,7 +14,7 @@ static inline void receive_tensor(Exchange *exchange, int member, Tensor tensor)
     exchange_receive(exchange, member, tensor.data, tensor_bytes(tensor));
 }
 
-// Sends `outgoing` to a member and fills `incoming` from it. It may be this rank.
+// Sends `outgoing` to a group member and receives `incoming` from it. For this rank it is a copy.
 static inline void send_and_receive(Device *device, Exchange *exchange, int member, Tensor incoming,
                                     Tensor outgoing) {
     if (member == exchange->group.index) {
@@ -25,7 +25,7 @@ static inline void send_and_receive(Device *device, Exchange *exchange, int memb
     }
 }
 
-// How a profile knows the time that a rank spends waiting for others.
+// The profiler's name for the time that a rank spends waiting for other ranks.
 #define WAIT_SPAN "wait"
 
 static inline void await(Device *device, Exchange *exchange) {
@@ -41,7 +41,7 @@ static inline void exchange_now(Device *device, Exchange *exchange) {
     await(device, exchange);
 }
 
-// Each member's `own`, one below the other, in scratch memory.
+// All-gathers `own` along the rows, into scratch memory.
 static inline Tensor all_gather_rows(Device *device, Comm *comm, Group group, const char *name,
                                      Tensor own) {
     const Tensor all = scratch_tensor(device, name, own.dtype, group.size * own.rows, own.cols);
@@ -53,7 +53,7 @@ static inline Tensor all_gather_rows(Device *device, Comm *comm, Group group, co
     return all;
 }
 
-// The same parts side by side, in new scratch memory.
+// Copies `count` equal blocks of rows into new scratch memory, side by side.
 static inline Tensor concatenate_columns(Device *device, const char *name, Tensor parts,
                                          int count) {
     const int64_t rows = parts.rows / count;

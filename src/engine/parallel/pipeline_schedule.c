@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-// A sent parcel is left alone for this many ticks, so that its sender seldom has to wait for it.
+// A send buffer is not reused for this many ticks, so that the sender seldom has to wait for it.
 enum { TICKS_TO_SEND = 3 };
 
 typedef struct {
@@ -22,24 +22,24 @@ typedef struct {
     Range bytes;
 } InFlight;
 
-// Where a stage is in its passes of one direction.
+// A stage's progress through its forward passes, or through its backward passes.
 typedef struct {
     ChunkPass next;
     int64_t passed;
-    int place; // in the group of micro-batches
+    int place; // the index in the current group of micro-batches
 } PassCursor;
 
 typedef struct {
     PassCursor cursors[2];
-    int64_t warmup;           // forward passes that it keeps ahead
+    int64_t warmup;           // the forward passes before the first 1F1B pair
     const ChunkPass *running; // in this tick, or NULL
 } StageState;
 
 typedef struct {
     const PipelineScheduleSpec *spec;
-    int64_t passes;     // of a stage each way, in whole groups; the table leaves out the extra ones
+    int64_t passes;     // per stage and direction, padded to whole groups; padding makes no actions
     StageState *states; // [stages]
-    int64_t *done;      // [2, chunks]: how many micro-batches each chunk has passed, each way
+    int64_t *done;      // [2, chunks]: the micro-batches that each chunk has finished, by direction
     P2pBuffer *p2p_buffers;
     InFlight *slots;
     PipelineSchedule schedule;
@@ -54,8 +54,8 @@ static StageState initial_state(const PipelineScheduleSpec *s, int stage) {
                                      : 2 * later + (each - 1) * s->stages};
 }
 
-// Micro-batches go through a stage's chunks in groups of as many as there are stages. A planner
-// plays this for thousands of layouts, so nothing here divides.
+// Micro-batches go through a stage's chunks in groups of as many as there are stages. The planner
+// simulates thousands of layouts, so this avoids integer division.
 static void advance(const PipelineScheduleSpec *s, PassCursor *c) {
     c->passed++;
     c->next.micro++;
@@ -69,7 +69,8 @@ static void advance(const PipelineScheduleSpec *s, PassCursor *c) {
         c->next.chunk += c->next.backward ? s->chunks : -s->chunks;
 }
 
-// Some forward passes to fill the pipeline, then one of each in turn. NULL when all are done.
+// 1F1B: the warm-up forward passes fill the pipeline, then one forward and one backward pass
+// alternate, and the remaining backward passes drain it. Returns NULL when the stage is done.
 static const ChunkPass *next_work(const Simulation *sim, const StageState *state) {
     const PassCursor *forward = &state->cursors[false], *backward = &state->cursors[true];
     if (forward->passed < sim->passes && forward->passed - backward->passed <= state->warmup)
@@ -77,7 +78,8 @@ static const ChunkPass *next_work(const Simulation *sim, const StageState *state
     return sim->spec->backward && backward->passed < sim->passes ? &backward->next : NULL;
 }
 
-// The chunk that is `steps` further on its way. There is none beyond the ends of the model.
+// Finds the same micro-batch's pass `steps` chunks further on. Returns false beyond the model's
+// ends.
 static bool neighbor_pass(const Simulation *sim, ChunkPass work, int steps, ChunkPass *other) {
     *other = (ChunkPass){work.backward, work.chunk + (work.backward ? -steps : steps), work.micro};
     return other->chunk >= 0 && other->chunk < sim->spec->chunks;
@@ -118,7 +120,8 @@ static int use_p2p_buffer(Simulation *sim, ChunkPass work) {
     return NO_P2P_BUFFER;
 }
 
-// In the first gap that is large enough.
+// 1F1B frees activations out of stack order, so each micro-batch in flight has its own slot. The
+// slot takes the first gap that is large enough.
 static int take_slot(Simulation *sim, ChunkPass work) {
     Range bytes = {0, sim->spec->chunk_bytes ? sim->spec->chunk_bytes[work.chunk] : 0};
     int number = sim->schedule.slots;
@@ -170,7 +173,7 @@ static void add_work(Simulation *sim, ChunkPass work) {
     action->slot_offset = sim->slots[action->slot].bytes.first;
 }
 
-// The work of `from` in this tick, if it makes this stage's next input going that way.
+// Posts a receive if the pass that stage `from` runs in this tick produces an input for this stage.
 static void post_receive(Simulation *sim, int from, bool backward) {
     const ChunkPass *work = sim->states[from].running;
     ChunkPass next;
@@ -179,7 +182,7 @@ static void post_receive(Simulation *sim, int from, bool backward) {
         add_action(sim, true, next)->in = take_p2p_buffer(sim, next, INT64_MAX);
 }
 
-// From the neighbours among stages `first` to `end`, in their order.
+// Posts the receives from the neighboring stages in [first, end), in the order of the stages.
 static void post_receives(Simulation *sim, int first, int end) {
     const PipelineScheduleSpec *s = sim->spec;
     const int senders[2] = {s->stage ? s->stage - 1 : s->stages - 1,

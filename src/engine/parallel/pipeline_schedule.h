@@ -1,9 +1,10 @@
-// A pipeline schedule, as one stage's table of actions: 1F1B, interleaved if it has several chunks.
+// The pipeline-parallel schedule, as one stage's list of actions: 1F1B, or interleaved 1F1B if a
+// stage has several model chunks.
 //
-// The table comes from playing all stages through in ticks. A receive is posted in the tick in
-// which its message is made, and every wait is for something of an earlier tick, so none can last
-// for ever. Within a tick, messages go by their senders' stages: that is the one order which
-// engine/comm/transport.h asks for.
+// The list comes from simulating all stages in lockstep ticks. A receive is posted in the tick that
+// produces its message, and every wait is for an earlier tick's message, so the schedule cannot
+// deadlock. Within a tick, messages are ordered by their sender's stage, which gives the global
+// order that engine/comm/transport.h requires.
 #pragma once
 
 #include "base/util.h"
@@ -12,15 +13,15 @@ typedef enum { ACTION_FORWARD, ACTION_BACKWARD, ACTION_RECEIVE } ActionKind;
 
 enum { NO_P2P_BUFFER = -1 };
 
-// A parcel is a buffer for what passes between two chunks.
+// One forward pass, backward pass or receive, of one micro-batch in one chunk.
 typedef struct {
     ActionKind kind;
-    ActionKind serves; // for a receive, the kind of the action that it is for; else its own
-    int chunk;         // of the whole model
+    ActionKind serves; // for a receive, the kind of pass that uses the data; otherwise `kind`
+    int chunk;         // counted over all stages
     int64_t micro;
-    int in, out;         // parcels
-    int slot;            // numbers the micro-batches that are between forward and backward
-    int64_t slot_offset; // where, of `slots_bytes`, such a one's activations lie
+    int in, out;         // the p2p buffers of the input and the output
+    int slot;            // the activation slot, held from the forward to the backward pass
+    int64_t slot_offset; // the slot's offset within `slots_bytes`
 } Action;
 
 typedef struct {
@@ -35,7 +36,7 @@ typedef struct {
     int stages, stage, chunks;
     int64_t micro_batches;
     bool backward;
-    const int64_t *chunk_bytes; // optional: what each chunk keeps for its backward pass
+    const int64_t *chunk_bytes; // optional: the activations that each chunk saves per micro-batch
 } PipelineScheduleSpec;
 
 PipelineSchedule pipeline_schedule_create(const PipelineScheduleSpec *spec);

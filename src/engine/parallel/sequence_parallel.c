@@ -10,7 +10,7 @@ CausalMask token_runs(int64_t seq_len, int runs, int parts, int index) {
         .run_starts = {index * length, runs == 2 ? seq_len - (index + 1) * length : 0}};
 }
 
-// The rows of `all` that are a member's run `number`, counting through its sequences.
+// Returns the rows of `all` that form a member's run `number`, counted over all its sequences.
 static Tensor run_in(const TokenSplit *split, Tensor all, int member, int64_t number) {
     const CausalMask runs =
         token_runs(all.rows / split->sequences, split->runs, split->group.size, member);
@@ -38,7 +38,7 @@ Tensor tokens_all_gather(const TokenSplit *split, const char *name, Tensor own) 
     return all;
 }
 
-// This rank's rows of each member's `all`, one below the other.
+// An all-to-all that returns this rank's rows of each member's `all`, stacked in member order.
 static Tensor all_to_all_parts(const TokenSplit *split, Tensor all) {
     const int64_t runs = split->sequences * split->runs,
                   length = all.rows / split->group.size / runs;

@@ -1,42 +1,42 @@
-// Sequences divided among a group of ranks, for sequence and context parallelism.
+// Sequence parallelism and context parallelism: the split of sequences among a group of ranks, and
+// the all-gather, reduce-scatter and all-to-all over tokens.
 //
-// Later tokens see more keys, so each sequence is cut into two runs for each rank, and rank i gets
-// the i-th from its start and the i-th from its end. The tokens of a few consecutive ranks, in
-// their order, are then themselves divided among those ranks in that same way. So one rule serves
-// both a tensor group, whose whole is a context rank's tokens, and all the ranks of a sequence.
+// Later tokens attend to more keys, so the split is a zigzag that balances the load: each sequence
+// is cut into two runs of tokens per rank, and rank i gets the i-th run from the start and the i-th
+// from the end. The tokens of several consecutive ranks, taken together, are again split by that
+// rule. So the same code serves a tensor-parallel group and all the ranks of a sequence.
 #pragma once
 
 #include "engine/parallel/p2p.h"
 
-// With a group of one, or of none, there is nothing to do.
+// The tokens are not split if the group's size is 1 or 0.
 typedef struct {
     Device *device;
     Comm *comm;
     Group group;
     int64_t sequences;
-    int runs; // 2, or 1 if the sequences cannot be cut so finely
+    int runs; // runs per rank and sequence: 2, or 1 if the length does not divide that finely
 } TokenSplit;
 
 static inline bool is_split(const TokenSplit *split) {
     return split->group.size > 1;
 }
 
-// The runs of part `index` of `parts`, without the starts.
+// Returns the token runs of rank `index` of `parts`, as a causal mask without document starts.
 CausalMask token_runs(int64_t seq_len, int runs, int parts, int index);
 
-// Fills `all` from every rank's `own`. Its backward pass is tokens_reduce_scatter_into(), and the
-// reverse.
+// All-gathers every rank's `own` into `all`. It and the reduce-scatter are each other's backward.
 void tokens_all_gather_into(const TokenSplit *split, Tensor all, Tensor own);
 
-// The same in scratch memory, or just `own`.
+// Returns the all-gather in scratch memory, or `own` itself if the tokens are not split.
 Tensor tokens_all_gather(const TokenSplit *split, const char *name, Tensor own);
 
-// own = addend + the sum of every rank's `all`, in this rank's rows. The addend is optional.
+// Reduce-scatter: own = addend + this rank's rows of the sum of `all`. The addend is optional.
 void tokens_reduce_scatter_into(const TokenSplit *split, Tensor own, Tensor all, Tensor addend);
 
-// The same in scratch memory, or just `all`.
+// Returns the reduce-scatter in scratch memory, or `all` itself if the tokens are not split.
 Tensor tokens_reduce_scatter(const TokenSplit *split, const char *name, Tensor all);
 
-// This rank's rows of every rank's `all`, side by side: all heads of some tokens, from some heads
-// of all. It is scratch memory, or just `all`.
+// An all-to-all from some heads of all tokens to all heads of the local tokens, as in Ulysses. The
+// result is scratch memory, or `all` itself if the tokens are not split.
 Tensor tokens_all_to_all(const TokenSplit *split, const char *name, Tensor all);

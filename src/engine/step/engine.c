@@ -35,8 +35,9 @@ static GlobalBatch dry_batch(const Engine *engine, DsaPhase phase, int64_t micro
                          .measures = true};
 }
 
-// What takes memory of its own, but is no part of a usual step: rounds of overflow, and the parcels
-// of validation, whose number stops growing after a few turns of the pipeline.
+// Dry-runs the passes that need extra memory but are not part of an ordinary step: the overflow
+// rounds of expert dispatch, and validation. Validation's p2p buffers stop growing in number after
+// a few micro-batches per stage.
 static void dry_run_rare_passes(Engine *engine, DsaPhase phase) {
     const bool only_infers = !engine->model.params.trains;
     engine->model.dispatcher.dry_overflow = true;
@@ -62,7 +63,7 @@ Tensor engine_take_staging_buffer(Engine *engine) {
     return scratch_tensor(&engine->device, "initial weights", DTYPE_F32, 1, elements);
 }
 
-// On one rank every micro-batch is like the first, and validation does a part of its work.
+// On one rank, one micro-batch is enough: the others are the same, and validation does a subset.
 void engine_measure_memory(Engine *engine) {
     const ArenaMark mark = scratch_mark(&engine->device);
     engine_take_staging_buffer(engine);
@@ -168,7 +169,7 @@ StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {
     }
     if (!result.skipped)
         data_parallel_all_gather_weights(&engine->replicas, false);
-    device_finish(&engine->device); // so that a step's time is its own
+    device_finish(&engine->device); // so that no queued work is timed with the next step
     span_end(&engine->device, start, "update", -1);
     result.bytes_sent = engine->comm.bytes_sent - sent_before;
     return result;

@@ -1,17 +1,17 @@
-// A rank's part of a model and its optimizer, on a device. An engine starts dry: it runs a step
-// without computing or sending, which gives its exact memory and traffic. engine_allocate() then
-// builds it again in just that much.
+// One rank's model and optimizer on a device, and the training step. An engine starts with a dry
+// run: a step that computes and sends nothing, but records its exact memory and traffic.
+// engine_allocate() then builds the engine again, in an arena of exactly that size.
 #pragma once
 
 #include "engine/optim/optimizer.h"
 #include "engine/step/pipeline.h"
 
-// It must not move once planned.
+// An Engine must not move once it is planned.
 typedef struct {
     const EngineSettings *settings;
-    bool trains; // else it has no optimizer
+    bool trains; // if false, there is no optimizer
     Layout layout;
-    Comm comm; // counts only what steps send
+    Comm comm; // its byte count covers only the steps
     Device device;
     Model model;
     DataParallel replicas;
@@ -19,37 +19,38 @@ typedef struct {
     Optimizer optimizer;
     Batch batch;
     ArenaPeak plan;
-    int64_t planned_bytes_sent[PHASE_COUNT]; // by a step, if its routing is even
+    int64_t planned_bytes_sent[PHASE_COUNT]; // per step, if the routing is balanced
 } Engine;
 
-// It needs no other rank, so one process can plan for any.
+// Does the dry run. It needs no other rank, so one process can plan for any rank.
 void engine_plan(Engine *engine, const EngineSettings *settings, const Layout *layout,
                  Backend backend, bool trains);
 
-// The two halves of that. The second runs every kind of pass that the run will, and sets `plan`.
+// The two halves of engine_plan(). The second dry-runs every kind of pass, and sets `plan`.
 void engine_open_dry(Engine *engine, const EngineSettings *settings, const Layout *layout,
                      Backend backend, bool trains);
 void engine_measure_memory(Engine *engine);
 
-// Scratch memory for the most rows of any parameter that move at one time.
+// Allocates scratch memory for the largest piece of a parameter that is loaded or initialized at
+// once.
 Tensor engine_take_staging_buffer(Engine *engine);
 
-// A usual step of that stage, on a dry engine that trains.
+// Dry-runs one ordinary training step of that phase.
 void engine_dry_step(Engine *engine, DsaPhase phase);
 
-// A rank that is alone needs no transport.
+// `transport` may be NULL if the job has one rank.
 bool engine_allocate(Engine *engine, Transport *transport, Error *error);
 void engine_close(Engine *engine);
 
-// Collective. Runs the batch as micro-batches, leaving each rank the gradients of its own rows.
+// Collective. Runs the batch as micro-batches. Each rank ends with the gradients of its shards.
 Losses engine_run(Engine *engine, const GlobalBatch *batch);
 
 typedef struct {
     Losses losses;
     double grad_norm;
-    bool skipped; // because one of those was not finite
+    bool skipped; // because the loss or the gradient norm was not finite
     int64_t bytes_sent;
 } StepResult;
 
-// Collective. Runs the batch, updates the weights and balances the routers.
+// Collective. One training step: forward and backward, the optimizer, and the weight all-gather.
 StepResult engine_step(Engine *engine, GlobalBatch batch, double rate);

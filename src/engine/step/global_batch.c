@@ -40,7 +40,7 @@ static void batch_add_counts(const Batch *batch, int64_t mtp_depth, BatchCounts 
 BatchCounts global_batch_counts(const GlobalBatch *batch, const Model *model, Batch *buffer) {
     const int64_t depth = model->settings->mtp.depth;
     BatchCounts counts = {0};
-    // A dry pass divides nothing by them, so one micro-batch's will do.
+    // A dry run does not use the counts, so counting one micro-batch is enough.
     const int64_t micro_batches =
         model->device->arena.dry ? 1 : global_batch_micro_batches(batch, model);
     for (int64_t micro = 0; micro < micro_batches; micro++) {

@@ -5,7 +5,7 @@
 
 typedef struct {
     SequenceSource source;
-    int64_t first, count; // which of its sequences
+    int64_t first, count; // the range of the source's sequences
     int64_t step;         // sets the phase, and keys the random draws
     bool learns, measures;
     LogitSink sink;

@@ -25,7 +25,7 @@ void numerics_join(const ParamTable *params, Comm *comm) {
     }
 }
 
-// False if the step did not quantise the parameter. Stacked matrices go by their first's name.
+// Returns false if the step did not quantize the parameter. Stacked parts take the first's name.
 static bool read_numerics(const Param *param, LayerNumerics *numerics) {
     if (!tensor_present(param->numerics))
         return false;
@@ -91,7 +91,7 @@ void numerics_note_worst(const ParamTable *params, const Notes *notes) {
              OPERAND_NAMES[error_operand], worst_error.layer);
 }
 
-// The first of the parameter's tensors on disk whose squares do not have a finite sum.
+// Finds the parameter's first slice whose sum of squares is not finite.
 static bool find_bad_slice(Engine *engine, const Param *param, Tensor own, Slice *slice) {
     for (int64_t i = 0; tensor_present(own) && i < param_slice_count(param); i++) {
         *slice = param_slice(param, i, own, "");
@@ -102,7 +102,7 @@ static bool find_bad_slice(Engine *engine, const Param *param, Tensor own, Slice
     return false;
 }
 
-// Of the ranks' findings, that of the greatest weight is nearest to the cause.
+// Of all ranks' diagnoses, the one with the highest priority is nearest to the cause.
 typedef struct {
     size_t priority;
     char *text;

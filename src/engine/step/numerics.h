@@ -1,17 +1,17 @@
-// What MXFP8 did to each linear layer's input, weight and gradient in the step just measured.
+// Numerical diagnostics: MXFP8's quantization error in each linear layer, and the cause of a NaN.
 #pragma once
 
 #include "engine/step/engine.h"
 
-// Collective: gives every rank the sums over all.
+// Collective. All-reduces the quantization statistics of the step that was just measured.
 void numerics_join(const ParamTable *params, Comm *comm);
 
-// A JSON object: {LAYER: {OPERAND: {"underflow": share of non-zero values lost, "error":
-// relative}}}. The caller frees it.
+// Returns {LAYER: {OPERAND: {"underflow": fraction of non-zero values that became zero, "error":
+// relative error}}} as JSON text. The caller frees it.
 char *numerics_json(const ParamTable *params);
 
 // Names the operands with the most underflow and the largest error.
 void numerics_note_worst(const ParamTable *params, const Notes *notes);
 
-// Collective, straight after that step. The caller frees the result.
+// Collective. Explains why the step that just ran was not finite. The caller frees the result.
 char *diagnose_skip(Engine *engine, const Losses *losses);

@@ -8,17 +8,17 @@
 typedef struct {
     const Model *model;
     const StepContext *step;
-    Tensor memory;       // U8, a row for each
-    Exchange *exchanges; // the caller's: each one's send or receive
+    Tensor memory;       // U8, a row for each buffer
+    Exchange *exchanges; // borrowed: each buffer's send or receive
 } P2pBuffers;
 
-// Of what crosses the start of a chunk.
+// The shapes of the tensors that cross the boundary at the start of `chunk`.
 static StageTensors shapes_at(const P2pBuffers *p, int chunk, bool forward) {
     return forward ? stage_tensors_before(p->model, p->step, p->model->layout->chunks.starts[chunk])
                    : (StageTensors){{stage_gradient_shape(p->model, p->step)}};
 }
 
-// Lays the parts out in `memory`, if that is present. Returns their bytes.
+// Packs the tensors into `memory`, if it is present. Returns their total size in bytes.
 static int64_t lay_out(StageTensors *tensors, Tensor memory) {
     int64_t bytes = 0;
     for (Tensor *part = tensors->parts; part < tensors->parts + STAGE_TENSOR_COUNT; part++) {
@@ -70,6 +70,7 @@ static void p2p_buffers_receive(const P2pBuffers *p, const Action *action) {
     post(p, action->in, action->serves == ACTION_FORWARD, false, lay_out(&shapes, (Tensor){0}));
 }
 
+// Waits for the action's input. In a backward pass that is only parts[0], the gradient.
 static StageTensors p2p_buffers_open(const P2pBuffers *p, const Action *action) {
     StageTensors tensors = input_shapes(p, action);
     await(p->model->device, &p->exchanges[action->in]);
@@ -96,7 +97,7 @@ typedef struct {
     const GlobalBatch *batch;
     const StepContext *step;
     P2pBuffers p2p_buffers;
-    Tensor slot_memory; // absent if activations can be freed in turn
+    Tensor slot_memory; // the activation slots; absent with one stage, which frees in stack order
 } PipelineRun;
 
 static Range blocks_of(const Pipeline *pipeline, int chunk) {
@@ -122,7 +123,7 @@ static int64_t next_to_gather(const PipelineRun *run, const Action *action, int6
     return NO_BLOCK;
 }
 
-// `gradient` is absent going forward.
+// Runs the chunk's blocks between data parallelism's hooks. `gradient` is absent in a forward pass.
 static void run_blocks(const PipelineRun *run, const Action *action, Tensor gradient) {
     Pipeline *pipeline = run->pipeline;
     MicroBatch *micro_batch = &pipeline->in_flight[action->slot];
@@ -148,7 +149,8 @@ static void run_forward(const PipelineRun *run, const Action *action, int64_t fi
     micro_batch_begin(micro_batch, model, run->step, blocks, pipeline->buffer, first_sequence);
     if (action->in != NO_P2P_BUFFER) {
         micro_batch->tensors = p2p_buffers_open(&run->p2p_buffers, action);
-        // The parcel lasts only through this action. Later embeddings may just be passing through.
+        // The p2p buffer is reused after this action, so the inputs that backward needs are copied
+        // out. The MTP embeddings only pass through, except in the chunk that has the MTP layers.
         const bool ends = range_has(blocks, block_count(&model->settings->model) - 2);
         for (StageTensor part = 0; part < (ends ? STAGE_TENSOR_COUNT : STAGE_MTP_EMBEDDINGS);
              part++) {
@@ -218,7 +220,7 @@ static PipelineSchedule make_schedule(Pipeline *pipeline, int64_t micro_batches,
 void pipeline_run(Pipeline *pipeline, const GlobalBatch *batch, const StepContext *step) {
     Device *device = pipeline->model->device;
     const PipelineSchedule *usual = &pipeline->schedules[step_runs_backward(step)];
-    PipelineSchedule other = {0}; // as for validation
+    PipelineSchedule other = {0}; // for another number of micro-batches, as in validation
     const int64_t micro_batches = global_batch_micro_batches(batch, pipeline->model);
     if (micro_batches != usual->micro_batches)
         other = make_schedule(pipeline, micro_batches, step_runs_backward(step));

@@ -1,12 +1,13 @@
-// Runs a stage's timetable. One stage alone has a timetable too: each micro-batch there and back.
+// Pipeline parallelism: runs one stage's schedule (see parallel/pipeline_schedule.h). With a single
+// stage, the schedule is plain gradient accumulation: forward and backward for each micro-batch.
 #pragma once
 
 #include "engine/parallel/data_parallel.h"
 #include "engine/parallel/pipeline_schedule.h"
 #include "engine/step/global_batch.h"
 
-// Lets a dry pass leave out micro-batches that are like others. It is asked before each action, and
-// once more with NULL after the last.
+// Lets a dry run skip micro-batches that repeat others. It is called before each action, and once
+// more with NULL after the last.
 typedef struct {
     bool (*accepts)(void *context, const PipelineSchedule *schedule, const Action *action);
     void *context;
@@ -16,18 +17,18 @@ typedef struct {
     Model *model;
     DataParallel *data_parallel;
     Batch *buffer;                   // the host memory that each micro-batch is read into
-    int64_t chunk_bytes[MAX_CHUNKS]; // what this stage's keep for a micro-batch's backward pass
-    PipelineSchedule schedules[2]; // for the recipe's global batch: forward only (for an indexer's
-                                   // warm-up), and both ways
+    int64_t chunk_bytes[MAX_CHUNKS]; // the activations that each chunk saves per micro-batch
+    // For the training batch: [0] is forward only, for the indexer's warm-up, and [1] is 1F1B.
+    PipelineSchedule schedules[2];
     MicroBatch *in_flight;
     LayerRecord *records;
-    Exchange *exchanges; // one for each parcel
+    Exchange *exchanges; // one for each p2p buffer
     int exchange_count;
     ActionFilter filter; // optional
 } Pipeline;
 
-// The model must be dry, since this measures its chunks. The pipeline then serves a real model at
-// the same address too.
+// The model must be on a dry device, because this measures its chunks' activations. The pipeline
+// then also serves a real model that is built at the same address.
 void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *data_parallel, Batch *buffer);
 void pipeline_free(Pipeline *pipeline);
 

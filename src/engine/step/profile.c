@@ -107,7 +107,7 @@ char *profile_table(const Profile *profile) {
     }
     if (profile->waits.calls)
         print_row(stream, profile, "waiting for ranks", profile->waits);
-    all.seconds = profile->seconds; // with the time between ops
+    all.seconds = profile->seconds; // includes the time between ops
     print_row(stream, profile, "whole step", all);
     fclose(stream);
     return text;

@@ -1,4 +1,4 @@
-// Where a run's time goes: each op against its roofline, and a trace of the last step.
+// The profiler: each op's time against its roofline, and a trace of the last step.
 #pragma once
 
 #include "engine/backend/device.h"
@@ -6,7 +6,7 @@
 typedef struct {
     int64_t calls;
     double seconds, flops, bytes;
-    double roofline_seconds; // that the roofline allows, call by call
+    double roofline_seconds; // the sum of each call's time at the roofline
 } OpProfile;
 
 typedef struct {
@@ -14,20 +14,20 @@ typedef struct {
     Timeline timeline; // of the latest step
     OpProfile ops[OP_COUNT];
     int64_t steps, page_faults;
-    bool warm; // the first step, which touches new memory, is left out once there is another
+    bool warm; // the first step, which pays for page faults, has been left out of the totals
     double seconds;
-    OpProfile waits; // for other ranks
+    OpProfile waits; // the time spent waiting for other ranks
 } Profile;
 
-// Measures the device, so it is best called before the model takes its memory.
+// Measures the device's roofline, which needs memory, so call it before allocating the model.
 Profile profile_open(const Backend *backend);
 void profile_close(Profile *profile);
 
 void profile_start_step(Profile *profile, Device *device);
 void profile_end_step(Profile *profile, Device *device, double start, int64_t step);
 
-// Lines of text, with no newline after the last. The caller frees them.
+// Returns the table as text, with no final newline. The caller frees it.
 char *profile_table(const Profile *profile);
 
-// In the JSON trace format that Perfetto and Chrome open.
+// Writes the trace in the JSON format that Perfetto and Chrome open.
 bool profile_write_trace(const Profile *profile, const char *path, Error *error);

@@ -30,7 +30,8 @@
 #define LENGTHY SHAPE(2048, 384, 1, 16, 4, 256, 1, 5120) HEADS(6, 192, 96, 64, 32, 96, 6, 384)
 #define HEADY SHAPE(1024, 1280, 1, 32, 2, 640, 1, 768) HEADS(40, 512, 384, 128, 64, 192, 12, 256)
 
-// Between them they have every op of one rank, with each term both leading and slight.
+// Together these shapes use every op of a one-rank run. Each cost term dominates in some and is
+// small in others, so the fit can tell the terms apart.
 static const char *const SHAPES[] = {
     MIDDLE,
     MIDDLE "precision=mxfp8 train.attention=absorbed model.index_head_dim=64",
@@ -60,7 +61,7 @@ void least_squares_add(LeastSquares *fit, const double *features, int count, dou
     }
 }
 
-// By coordinate descent, which needs no scaling and bears factors that nearly repeat each other.
+// Coordinate descent needs no scaling of the features, and tolerates nearly collinear ones.
 void least_squares_solve(const LeastSquares *fit, const double *lower_bounds, double *unknowns,
                          int count) {
     enum { SWEEPS = 20000 };
@@ -84,8 +85,9 @@ typedef struct {
     double terms[TERM_COUNT], seconds; // summed over the samples
 } OpSamples;
 
-// Each step has the same events. An op's time is its median, stretched so that they add up to the
-// median step. Errors count by the square over the time, as if noise came in many small parts.
+// Every step has the same events. An event's time is its median over the steps, scaled so that the
+// events add up to the median step. Squared errors are weighted by 1 / time, because the variance
+// of timing noise grows with the duration.
 static void add_samples(OpSamples *ops, const Timeline *timeline, int steps, double step_seconds,
                         double weight) {
     const size_t count = timeline->count / (size_t)steps;
@@ -111,7 +113,7 @@ static void add_samples(OpSamples *ops, const Timeline *timeline, int steps, dou
     free(medians);
 }
 
-// Returns the median step. The first, which touches new memory, is left out. `ops` is optional.
+// Returns the median step time, without the first step and its page faults. `ops` is optional.
 static double time_steps(Engine *engine, const Dataset *dataset, double min_seconds,
                          OpSamples *ops) {
     const int64_t sequences = engine->settings->train.global_batch;
@@ -130,7 +132,7 @@ static double time_steps(Engine *engine, const Dataset *dataset, double min_seco
     }
     engine->device.timeline = NULL;
     const double typical = median_of(seconds, (size_t)steps);
-    if (ops) // each shape has the same say, however quick it is
+    if (ops) // weights every shape equally, however fast it is
         add_samples(ops, &timeline, steps, typical, 1 / typical);
     timeline_free(&timeline);
     return typical;
@@ -161,8 +163,8 @@ static bool time_shape(const char *shape, const Backend *backend, int threads, d
     return ok;
 }
 
-// No FLOP is quicker than the peak, whatever a few shapes suggest. The prices are then scaled so
-// that the samples' total comes out right.
+// The fit is bounded so that no FLOP is faster than the hardware's peak. The unit times are then
+// scaled so that they reproduce the samples' total time.
 static void fit_op(const OpSamples *op, const Hardware *hardware, double *seconds) {
     const double lower_bounds[FITTED_TERMS] = {[TERM_FP32_FLOPS] = 1e-12 / hardware->fp32_tflops,
                                                [TERM_BF16_FLOPS] = 1e-12 / hardware->bf16_tflops,
@@ -183,14 +185,15 @@ bool calibrate(Hardware *hardware, const Backend *backend, const Calibration *ca
     const double min_seconds = calibration->seconds_each;
     OpSamples *ops = allocate(OP_COUNT, sizeof *ops);
     double together = 0, alone = 0, unused;
-    // The first must fit. Beside it goes the same on one thread.
+    // The first shape must fit in memory. It also runs on one thread, to measure the scaling.
     const bool ok =
         time_shape(shapes[0], backend, backend->threads, min_seconds, ops, &together, error) &&
         (backend->threads == 1 ||
          time_shape(shapes[0], backend, 1, min_seconds, NULL, &alone, error));
     for (size_t i = 1; ok && i < calibration->count; i++) {
         if (!time_shape(shapes[i], backend, backend->threads, min_seconds, ops, &unused, error))
-            note(notes, "a shape is left out for want of memory, so forecasts will be rougher");
+            note(notes, "a calibration model does not fit in memory and is skipped, so forecasts "
+                        "will be rougher");
     }
     for (int op = 0; ok && op < OP_COUNT; op++)
         fit_op(&ops[op], hardware, hardware->seconds.of[op]);

@@ -15,7 +15,8 @@ static ParallelSizes sizes_of(const Recipe *r) {
                                     : 1}};
 }
 
-// First by the kinds of parallelism that it keeps, then by its expert ranks, which cut the most.
+// Scores a layout by the kinds of parallelism that it keeps, and then by its expert-parallel size,
+// which saves the most memory.
 static double similarity(const Recipe *recipe, int64_t devices, ParallelSizes s,
                          ParallelSizes wanted) {
     double score =
@@ -29,6 +30,8 @@ static double similarity(const Recipe *recipe, int64_t devices, ParallelSizes s,
     return score;
 }
 
+// The layout on `devices` that is most like the recipe's. No axis grows, and those that the command
+// line sets stay as they are.
 static ParallelSizes most_similar_sizes(const Recipe *recipe, int64_t devices) {
     const ParallelSizes wanted = sizes_of(recipe);
     ParallelSizes best = wanted;
@@ -50,6 +53,7 @@ static ParallelSizes most_similar_sizes(const Recipe *recipe, int64_t devices) {
     return best;
 }
 
+// The fewest devices that the parallel sizes on the command line need.
 static int64_t pinned_devices(const Recipe *r) {
     Recipe pinned = *r;
     int64_t *axes[] = {&pinned.parallel.tp, &pinned.parallel.cp, &pinned.parallel.pp,
@@ -61,7 +65,7 @@ static int64_t pinned_devices(const Recipe *r) {
 }
 
 enum {
-    WIDTH_LEVELS = 18, // two for each halving
+    WIDTH_LEVELS = 18, // two levels for each halving
     CUT_VOCABULARY = 32768,
     BYTE_VOCABULARY = 256,
     SHORT_SEQUENCE = 1024,
@@ -69,7 +73,7 @@ enum {
     SEQUENCE_MULTIPLE = 128,
 };
 
-// Unless the command line gives the key, or it has that value anyway.
+// Sets the key, unless the command line sets it or it has that value already.
 static void change(const Cuts *c, Draft *draft, const char *key, int64_t from, int64_t to) {
     if (from != to && !recipe_pins(c->original, key))
         draft_set_integer(draft, key, to);
@@ -79,7 +83,7 @@ static int kind_of_layer(const ModelConfig *m, int64_t layer) {
     return 2 * (int)m->mlp_layer_types.items[layer] + layer_has_indexer(m, layer);
 }
 
-// A bit for each.
+// Returns a bit mask of the kinds of the layers in [first, end).
 static unsigned kinds_among(const ModelConfig *m, int64_t first, int64_t end) {
     unsigned kinds = 0;
     for (int64_t layer = first; layer < end; layer++)
@@ -103,7 +107,7 @@ static void drop_layers(const Cuts *c, Draft *draft, int64_t count) {
                max_i64(m->index_skip_topk_offset - count, 1));
 }
 
-// It is tried, since the config's lists may follow no rule.
+// This loads the result to check it, because the config's per-layer lists may follow no rule.
 static bool can_drop(const Cuts *c, int64_t count) {
     const ModelConfig *m = &c->original->model;
     const int64_t layers = m->num_hidden_layers;
@@ -126,8 +130,8 @@ static int64_t experts_at(const Cuts *c, int level) {
                             common_multiple(m->n_group, c->sizes.n[EP])));
 }
 
-// Published runs of these models have sequences about as long as the model is wide. YaRN stretches
-// a context that the model was trained on, so that is the most.
+// Published runs of these models use sequences about as long as the hidden size. The limit is the
+// context length that the model was trained on, before any extension by YaRN.
 int64_t cuts_whole_length(const Recipe *original) {
     const ModelConfig *m = &original->model;
     if (!recipe_leaves_open(original, "train.seq_len"))
@@ -150,7 +154,7 @@ Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budg
                             !recipe_gives(original, "parallel.ep");
     }
     c.is_for_cpu = budget->memory && budget->hardware->kind == HARDWARE_CPU;
-    // A token leaves out at least half of the experts that it may use.
+    // Keep enough experts that a token selects at most half of those in its groups.
     c.min_experts = m->n_group * ceil_div(2 * m->num_experts_per_tok, m->topk_group);
     c.dropped_layers = max_i64(leading_dense_layers(m) - 1, 0);
     while (c.dropped_layers && !can_drop(&c, c.dropped_layers))
@@ -162,7 +166,7 @@ Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budg
     return c;
 }
 
-// 1, and then 3/4, 1/2, 3/8, 1/4...
+// The scales are 1, 3/4, 1/2, 3/8, 1/4, and so on.
 static double width_scale(const Cuts *c, Cut cut) {
     const int steps = (int)max_i64(cut.level - c->expert_levels - 1, 0);
     return ldexp(steps % 2 ? 0.75 : 1, -(steps / 2));
@@ -173,7 +177,7 @@ static int64_t scaled(int64_t size, double scale, int64_t multiple) {
     return scale < 1 ? min_i64(size, nearest) : size;
 }
 
-// A head's widths, which kernels care most about, start to shrink only at a quarter of the others.
+// Head dimensions matter most to the kernels, so they shrink only once the scale is below 1/4.
 static void cut_widths(const Cuts *c, Draft *draft, double scale) {
     const ModelConfig *m = &c->original->model;
     const int64_t tp = c->sizes.n[TP];
@@ -196,7 +200,7 @@ static void cut_widths(const Cuts *c, Draft *draft, double scale) {
 #undef SCALE
 }
 
-// One layer at each end shows what BF16 ones do.
+// One BF16 layer at each end of the model is enough to exercise mixed precision.
 static int64_t bf16_layers(const Cuts *c, const char *key, int64_t given) {
     return c->original->precision != PRECISION_MXFP8 ? 0
            : recipe_pins(c->original, key)           ? given
@@ -208,7 +212,7 @@ static void cut_bf16_layers(const Cuts *c, Draft *draft, const char *key, int64_
         change(c, draft, key, given, bf16_layers(c, key, given));
 }
 
-// These follow model.weights, which the proxy lacks.
+// The defaults of these settings depend on model.weights, which the proxy does not have.
 static void keep_fine_tuning_defaults(const Recipe *original, Draft *draft) {
     static const char *const KEYS[] = {
         "loss.mtp",     "loss.indexer",           "loss.balance",
@@ -226,7 +230,7 @@ static void cut_model(const Cuts *c, Draft *draft, Cut cut) {
     const Recipe *r = c->original;
     const ModelConfig *m = &r->model;
     const double scale = width_scale(c, cut);
-    if (r->model_weights) { // they would not suit it
+    if (r->model_weights) { // the weights would not fit the smaller model
         if (!r->model_config)
             draft_set(draft, "model.config=%s", r->model_weights);
         draft_set(draft, "model.weights=null");
@@ -271,7 +275,8 @@ static void cut_sequences(const Cuts *c, Draft *draft, Cut cut) {
                min_i64(r->model.index_topk, max_i64(length / 4, 1)));
 }
 
-// On other devices a data rank keeps only enough micro-batches to accumulate and fill a pipeline.
+// If the number of devices changes, a data-parallel rank keeps only enough micro-batches to
+// accumulate gradients and fill the pipeline.
 static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
     const Recipe *r = c->original;
     const ParallelSizes before = sizes_of(r);
@@ -315,7 +320,7 @@ Draft cuts_draft(const Cuts *c, Cut cut) {
     if (!r->data.mock && !r->data.path.count && !recipe_pins(r, "data.mock"))
         draft_set(&draft, "data.mock=true");
     if (recipe_gives(r, "out") &&
-        !recipe_pins(r, "out")) { // the real run's folder is not the proxy's
+        !recipe_pins(r, "out")) { // the proxy must not write to the real run's folder
         int length = (int)strlen(r->out);
         while (length > 1 && r->out[length - 1] == '/')
             length--;

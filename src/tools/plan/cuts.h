@@ -1,15 +1,15 @@
-// The ever deeper cuts by which a recipe becomes a proxy. Each rung adds to those before: the
-// experts are halved, again and again; few dense layers are left; the vocabulary shrinks; and only
-// then do the widths, with the sequence.
+// The reductions (cuts) that turn a recipe into a small proxy. Each level adds to the levels before
+// it: the experts are halved repeatedly, then the leading dense layers are dropped, then the
+// vocabulary shrinks, and finally the widths and the sequence length do.
 #pragma once
 
 #include "tools/plan/plan.h"
 
 typedef struct {
-    int64_t parameters; // 0 for any number
+    int64_t parameters; // the most parameters, or 0 for no limit
     bool memory;        // whether it must fit the hardware
     const Hardware *hardware;
-    const char *hardware_name; // for the recipe; NULL for the machine that it runs on
+    const char *hardware_name; // for cluster.hardware; NULL for the machine that runs the proxy
     int64_t devices;           // 0 for the fewest that the command line's layout needs
 } Budget;
 
@@ -19,30 +19,30 @@ typedef struct {
     const char *hardware;
     int64_t devices;
     ParallelSizes sizes;  // of the proxy's layout
-    bool spreads_experts; // over as many ranks as divide them, since the recipe has no parallel.ep
-    bool is_for_cpu;      // by a budget of memory, so that it is meant to run there
+    bool spreads_experts; // the recipe has no parallel.ep, so use the largest that divides
+    bool is_for_cpu;      // the budget is a CPU's memory, so the proxy is meant to run there
     int64_t min_experts;
-    int64_t dropped_layers; // leading dense ones that can go without changing the patterns
+    int64_t dropped_layers; // leading dense layers that can go without changing the layer patterns
     int expert_levels, levels;
 } Cuts;
 
-// Ways to save memory that leave the model alone.
+// Ways to save memory without changing the model.
 typedef enum { SAVING_NONE, SAVING_RECOMPUTE, SAVING_SHORT_SEQUENCES, SAVING_COUNT } MemorySaving;
 
 typedef struct {
-    bool reshapes; // else the model stays whole, layers and all
+    bool reshapes; // if false, the model is unchanged, including its number of layers
     int level;
     MemorySaving saving;
 } Cut;
 
-// The recipe's train.seq_len, or if that is open, one that suits the whole model.
+// Returns the recipe's train.seq_len, or if that is not set, a length that suits the full model.
 int64_t cuts_whole_length(const Recipe *original);
 
-// `original` is the draft's recipe, with that length. Both must outlast the result.
+// `original` is the draft's recipe, with that length. Both must outlive the result.
 Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budget);
 
-// All but the number of layers.
+// Applies the cut to a copy of the draft. The caller still has to choose the number of layers.
 Draft cuts_draft(const Cuts *cuts, Cut cut);
 
-// The numbers of layers that have every kind of layer.
+// The range of layer counts with which the proxy has every kind of layer of the original.
 Range cuts_layers(const Cuts *cuts, Cut cut);

@@ -19,14 +19,15 @@ static bool is_expanded(Op op) {
     return op == OP_expanded_attention || op == OP_expanded_backward;
 }
 
-// A CPU's expanded attention multiplies every visible pair, and so is dense.
+// On a CPU, expanded attention computes every pair under the causal mask, so it counts as dense.
 static bool is_sparse(const Plan *plan, const Hardware *hardware, Op op) {
     const bool selects = op == OP_attention || op == OP_attention_backward ||
                          (is_expanded(op) && hardware->kind == HARDWARE_ACCELERATOR);
     return op == OP_indexer_topk || op == OP_index_loss || (selects && plan->phase == PHASE_SPARSE);
 }
 
-// The published stacks' sparse attention is always absorbed, which has more FLOPs for a pair.
+// achieved.sparse_attention was fitted to runs that use the absorbed form. The expanded form has
+// fewer FLOPs per pair, so its efficiency is scaled down to give the same time.
 static double sparse_share(const Plan *plan, const Hardware *hardware, Op op) {
     const AttentionShape a = attention_shape(&plan->recipe.model);
     const double over_absorbed =
@@ -34,7 +35,7 @@ static double sparse_share(const Plan *plan, const Hardware *hardware, Op op) {
     return hardware->achieved.sparse_attention * (is_expanded(op) ? over_absorbed : 1);
 }
 
-// How much longer a rank takes than all of the profile's threads would.
+// How much slower one CPU rank is than a run on all of the profile's threads.
 static double slowdown(const Plan *plan, const Hardware *hardware) {
     if (hardware->kind != HARDWARE_CPU)
         return 1;
@@ -63,14 +64,15 @@ static void find_unit_times(const Plan *plan, const Hardware *h, OpTerms *unit_t
             unit_time[term] = (term == TERM_CALLS ? 1 : slowdown_ratio) *
                               (measured >= 0 ? measured : modelled[term]);
         }
-        if (h->kind == HARDWARE_ACCELERATOR) // and so nothing is multiplied to be masked
+        if (h->kind == HARDWARE_ACCELERATOR) // its kernels skip masked pairs
             unit_time[TERM_MASKED_FLOPS] =
                 -unit_time[plan->recipe.precision == PRECISION_FP32 ? TERM_FP32_FLOPS
                                                                     : TERM_BF16_FLOPS];
     }
 }
 
-// An accelerator's kernels fetch while they multiply, so only the longer of the two counts.
+// On an accelerator, op time = launch overhead + max(compute time, memory time). On a CPU the three
+// add up.
 static double op_seconds(const Hardware *h, const OpTerms *unit_times, const WorkCounts *work,
                          int op) {
     const double *unit_time = unit_times->of[op], *amount = work->ops.of[op];
@@ -107,7 +109,8 @@ double forecast_op_seconds(const Plan *plan, Op op) {
     return seconds / stages;
 }
 
-// A tuned library pools weights and gradients within a domain, so that few of them cross.
+// A tuned library reduces and gathers hierarchically, within a domain first, so fewer bytes of
+// weights and gradients cross the network.
 static double traffic_seconds(const Plan *plan, const Hardware *h, const Traffic *t,
                               bool hierarchical) {
     const double crossing = hierarchical ? t->hierarchical_bytes : t->bytes[LINK_SCALE_OUT];
@@ -119,18 +122,19 @@ static double traffic_seconds(const Plan *plan, const Hardware *h, const Traffic
                h->achieved.links;
 }
 
+// The communication time that remains after `share` of the possible overlap with compute.
 static double exposed(double traffic, double compute, double share) {
     return traffic - share * fmin(traffic, compute);
 }
 
-// Of one micro-batch through a chunk, one way.
+// The time of one forward or backward pass of one micro-batch through a chunk.
 typedef struct {
-    double seconds, delivery; // the second until its output has reached the next chunk
+    double seconds, delivery; // `delivery` is the time to send the output to the next chunk
 } PassTime;
 
 typedef struct {
     double compute, traffic; // in the whole step
-    double after_passes;     // traffic that is still under way
+    double after_passes;     // data-parallel communication that is left after the last pass
     double update;
     double clock;
     int64_t next;
@@ -154,7 +158,7 @@ static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *
         time.compute += compute;
         time.traffic += waits;
     }
-    // Unless they move for every micro-batch, weights and gradients have one to hide behind.
+    // FSDP's collectives overlap with all micro-batches, but ZeRO-1's with only one.
     Traffic data_parallel = step_costs_traffic(costs, MESSAGE_WEIGHTS);
     const Traffic gradients = step_costs_traffic(costs, MESSAGE_GRADIENTS);
     traffic_add(&data_parallel, &gradients);
@@ -166,8 +170,8 @@ static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *
     return time;
 }
 
-// Runs the stage's turns for as long as their inputs are known. `arrivals` is [2, chunks,
-// micro-batches]: when each pass's output reaches the next, or 0. Returns whether it ran any.
+// Runs the stage's passes for as long as their inputs have arrived. `arrivals` is [2, chunks,
+// micro-batches]: when each pass's output reaches the next chunk, or 0. Returns whether it ran any.
 static bool advance(const Plan *plan, int stage, const PassTime *passes, double *arrivals,
                     StageTime *time) {
     const StepCosts *costs = &plan->stages[stage].step_costs;
@@ -212,7 +216,7 @@ Forecast forecast_step(const Plan *plan, const Hardware *hardware) {
         times[stage] = time_stage(plan, hardware, &unit_times, stage, passes);
     simulate_pipeline(plan, passes, times);
 
-    // No rank can update before all have the gradient's norm.
+    // The optimizer step starts only when the gradient norm has been all-reduced over all stages.
     Forecast f = {0};
     double gradients_done = 0, longest_update = 0;
     for (int stage = 0; stage < stages; stage++) {

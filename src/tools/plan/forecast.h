@@ -1,13 +1,14 @@
-// The time of a step: the ledgers' work at the hardware's prices, played through the pipeline.
+// Forecasts the step time: it converts the dry run's counts of work and traffic into seconds on the
+// hardware, and simulates the pipeline schedule with them.
 #pragma once
 
 #include "tools/plan/plan_types.h"
 
-// The hardware may differ from the plan's in its speeds.
+// `hardware` may have other speeds than the plan's hardware.
 Forecast forecast_step(const Plan *plan, const Hardware *hardware);
 
-// That op's part of the plan's `compute_seconds`.
+// Returns one op's part of the forecast's `compute_seconds`.
 double forecast_op_seconds(const Plan *plan, Op op);
 
-// What such a forecast is, in a sentence.
+// Returns a sentence that says what a forecast for this hardware is based on.
 const char *forecast_basis(const Hardware *hardware);

@@ -29,37 +29,37 @@ enum { REQUIRED = 1 << 28, OF_ACCELERATOR = 1 << 29, OF_CPU = 1 << 30 };
 // clang-format off
 const Setting HARDWARE_SETTINGS[] = {
     INTEGER("version", version, "1", 1, 1e9, 0, "version of the profile format"),
-    CHOICE("kind", kind, "accelerator", "accelerator|cpu", 0, "a CPU's profile is of a whole host, which its ranks divide"),
-    CHOICE("family", family, "none", "none|hopper|blackwell", OF_ACCELERATOR, "which of Moxie's GPU kernels it runs; a plan then is for device=cuda, and has their workspace"),
+    CHOICE("kind", kind, "accelerator", "accelerator|cpu", 0, "a CPU's profile describes a whole host, which its ranks share"),
+    CHOICE("family", family, "none", "none|hopper|blackwell", OF_ACCELERATOR, "which of Moxie's GPU kernels it runs; a plan then uses device=cuda and includes their workspace"),
     RATE(memory_gib, REQUIRED, "all of the device's memory"),
     REAL("runtime_gib", runtime_gib, "4", 0, 1e9, OF_ACCELERATOR, "allowance for the driver and libraries, beside NCCL's buffers"),
     RATE(memory_gb_per_s, REQUIRED, "memory bandwidth"),
     RATE(bf16_tflops, REQUIRED, "dense peak"),
     RATE(fp8_tflops, 0, "dense peak (default: BF16's)"),
-    RATE(fp32_tflops, 0, "for products of FP32 factors (default: half of BF16's, as with TF32)"),
+    RATE(fp32_tflops, 0, "peak for FP32 matmuls (default: half of BF16's, as with TF32)"),
     RATE(tera_exps_per_s, 0, "exponentials, which bound softmax (default: one for each 250 BF16 FLOPs)"),
-    INTEGER("domain", domain, "1", 1, MAX_RANKS, OF_ACCELERATOR, "devices that the scale-up links join"),
+    INTEGER("domain", domain, "1", 1, MAX_RANKS, OF_ACCELERATOR, "devices joined by scale-up links, such as NVLink"),
     INTEGER("node", node, NULL, 1, 1024, OPTIONAL | OF_ACCELERATOR, "devices in one host, for `moxie launch` (default: a domain's, up to 8)"),
     RATE(scale_up_gb_per_s, 0, "a device's links in its domain, both ways together; needed if `domain` is above 1"),
     RATE(scale_out_gbit_per_s, OF_ACCELERATOR, "a device's network, one way; needed for jobs beyond a domain"),
-    SHARE(products, "0.4", "share of the BF16 and FP32 peaks that matrix products reach"),
-    SHARE(fp8_products, "0.39", "the same for FP8"),
-    SHARE(softmax, "0.4", "share of the exponentials' rate in dense attention, which adds to its products' time"),
-    SHARE(sparse_attention, "0.067", "share of the BF16 peak in sparse attention and the indexer, all told"),
+    SHARE(products, "0.4", "share of the BF16 and FP32 peaks that matmuls reach"),
+    SHARE(fp8_products, "0.39", "share of the FP8 peak that matmuls reach"),
+    SHARE(softmax, "0.4", "share of the exponentials' rate in dense attention, whose time adds to that of its matmuls"),
+    SHARE(sparse_attention, "0.067", "share of the BF16 peak in sparse attention and the indexer, overheads included"),
     SHARE(memory, "0.86", "share of the bandwidth, counted on unfused ops' arguments"),
     SHARE(links, "0.7", "share of the links' rates"),
-    AMOUNT(call_us, "4.1", 1e6, "microseconds for each op"),
-    AMOUNT(message_us, "10", 1e6, "microseconds for each exchange between ranks"),
-    AMOUNT(hidden_tokens, "0.8", 1, "share of the traffic in tokens that compute can hide"),
-    AMOUNT(hidden_replicas, "0.9", 1, "the same for weights and gradients"),
-    PLAIN(SETTING_TEXT, "cpu.kernels", cpu.kernels, NULL, OF_CPU, "those that were measured"),
-    INTEGER("cpu.threads", cpu.threads, "1", 1, MAX_THREADS, OF_CPU, "on how many threads"),
-    REAL("cpu.scaling", cpu.scaling, "0.9", 0, 1, OF_CPU, "speed goes as this power of the threads"),
+    AMOUNT(call_us, "4.1", 1e6, "launch overhead of each op, in microseconds"),
+    AMOUNT(message_us, "10", 1e6, "latency of each exchange between ranks, in microseconds"),
+    AMOUNT(hidden_tokens, "0.8", 1, "share of the tensor-, context- and expert-parallel communication that overlaps compute"),
+    AMOUNT(hidden_replicas, "0.9", 1, "share of the data-parallel communication that overlaps compute"),
+    PLAIN(SETTING_TEXT, "cpu.kernels", cpu.kernels, NULL, OF_CPU, "the CPU kernels that were measured"),
+    INTEGER("cpu.threads", cpu.threads, "1", 1, MAX_THREADS, OF_CPU, "the number of threads that they were measured on"),
+    REAL("cpu.scaling", cpu.scaling, "0.9", 0, 1, OF_CPU, "speed is proportional to the number of threads to this power"),
     {0},
 };
 // clang-format on
 
-// Nothing moves a CPU's messages but its own cores.
+// On a CPU the same cores compute and communicate, so communication never overlaps compute.
 static const char CPU_DEFAULTS[] =
     "achieved: {products: 0.7, fp8_products: 0.65, softmax: 0.4, sparse_attention: 0.3, "
     "memory: 0.7, links: 0.5, call_us: 3, message_us: 20, hidden_tokens: 0, hidden_replicas: 0}";
@@ -92,7 +92,7 @@ static Hardware hardware_default(HardwareKind kind) {
     return hardware;
 }
 
-// Ops come and go with releases, so an unknown one is only noted.
+// The set of ops changes between releases, so an unknown op gives a note and not an error.
 static bool read_seconds(Hardware *hardware, const Entries *entries, const Entry *entry,
                          const Notes *notes, Error *error) {
     if (entries_find(entries, entry->key) != entry)
@@ -215,7 +215,7 @@ char *hardware_to_yaml(const Hardware *hardware) {
 
 char *hardware_folder(void) {
     const char *config = getenv("XDG_CONFIG_HOME"), *home = getenv("HOME");
-    if (config && *config == '/') // the specification has any other ignored
+    if (config && *config == '/') // the XDG specification says to ignore a relative path
         return string_format("%s/moxie/hardware", config);
     return home && *home ? string_format("%s/.config/moxie/hardware", home) : NULL;
 }
@@ -258,7 +258,7 @@ Hardware local_hardware(const Backend *backend, Roofline roofline) {
     return h;
 }
 
-// Machines may share a home folder.
+// The stored profile may be another machine's, because machines can share a home folder.
 static bool suits(const Hardware *stored, const Backend *backend, const Notes *notes) {
     const char *kernels = stored->cpu.kernels ? stored->cpu.kernels : "no";
     const bool same = stored->kind == HARDWARE_CPU && stored->cpu.threads == backend->threads &&
@@ -292,7 +292,7 @@ static bool find_local(Hardware *hardware, const Backend *backend, const Notes *
     return true;
 }
 
-// The shipped profile that a word of the GPU's name has, with the memory that is free now.
+// Loads the shipped profile named by a word of the GPU's name, with the memory that is free now.
 static bool find_local_gpu(Hardware *hardware, const Recipe *recipe, const Notes *notes,
                            Error *error) {
     Backend backend;

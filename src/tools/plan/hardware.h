@@ -1,4 +1,4 @@
-// Profiles of devices. docs/hardware.md describes their files.
+// Hardware profiles: shipped, the user's, or measured on this machine. See docs/hardware.md.
 #pragma once
 
 #include "config/recipe.h"
@@ -10,14 +10,14 @@ enum { HARDWARE_VERSION = 1 };
 typedef enum { HARDWARE_ACCELERATOR, HARDWARE_CPU } HardwareKind;
 typedef enum { FAMILY_NONE, FAMILY_HOPPER, FAMILY_BLACKWELL } Family;
 
-// What a well-tuned stack makes of the peaks. The first six are shares of them.
+// The efficiency of a well-tuned training stack. The first six fields are fractions of peak rates.
 typedef struct {
     double products, fp8_products, softmax, sparse_attention, memory, links;
     double call_us, message_us;
-    double hidden_tokens, hidden_replicas; // shares of traffic that compute can hide
+    double hidden_tokens, hidden_replicas; // the fractions of communication that overlap compute
 } Achieved;
 
-// An accelerator's profile is of one device. A CPU's is of one host, which its ranks divide.
+// An accelerator's profile describes one device. A CPU's describes a host, which its ranks share.
 typedef struct {
     char *name;
     bool is_local;
@@ -26,15 +26,15 @@ typedef struct {
     Family family;
     double memory_gib, runtime_gib, memory_gb_per_s;
     double bf16_tflops, fp8_tflops, fp32_tflops, tera_exps_per_s;
-    int64_t domain, node; // devices; the second is 0 if left open
+    int64_t domain, node; // devices per NVLink domain and per node; `node` is 0 if not set
     double scale_up_gb_per_s, scale_out_gbit_per_s;
     Achieved achieved;
     struct {
         char *kernels;
         int64_t threads;
-        double scaling; // speed goes as this power of the threads
+        double scaling; // speed is proportional to threads^scaling
     } cpu;
-    OpTerms seconds; // as measured, or below 0
+    OpTerms seconds; // measured seconds per unit of each term, or negative
 } Hardware;
 
 extern const Setting HARDWARE_SETTINGS[]; // ends with a NULL key
@@ -46,21 +46,20 @@ void hardware_free(Hardware *hardware);
 
 bool hardware_is_measured(const Hardware *hardware);
 
-// A CPU's profile. The caller frees it.
+// Writes a CPU's profile as YAML. The caller frees the result.
 char *hardware_to_yaml(const Hardware *hardware);
 
-// Where the user's own profiles are, or NULL without a home. The caller frees it.
+// The folder of the user's profiles, or NULL if there is no home folder. The caller frees it.
 char *hardware_folder(void);
 
-// The path of the user's own profile of that name, in any letter case, or NULL. The caller frees
-// it.
+// The path of the user's profile with that name, in any letter case, or NULL. The caller frees it.
 char *hardware_own_file(const char *name);
 
 #define LOCAL_HARDWARE "local"
 
-// From its peaks alone, which give a rough forecast.
+// Makes this machine's profile from its roofline alone, which gives only a rough forecast.
 Hardware local_hardware(const Backend *backend, Roofline roofline);
 
-// The recipe's cluster.hardware. This machine's has the memory that is available now, and is the
-// stored profile if that still suits. Free the hardware whether or not this succeeds.
+// Loads the recipe's cluster.hardware. For this machine it uses the stored profile if that still
+// matches, with the memory that is available now. Free the hardware even if this fails.
 bool hardware_for(Hardware *hardware, const Recipe *recipe, const Notes *notes, Error *error);

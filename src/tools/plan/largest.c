@@ -1,6 +1,6 @@
 #include "tools/plan/largest.h"
 
-// After so many impossible values in a row, all larger ones are taken to be so too.
+// After this many invalid values in a row, all larger values are assumed to be invalid too.
 enum { MAX_GAP = 2048 };
 
 static FitResult check_memory(const void *hardware, const Draft *draft) {
@@ -25,7 +25,7 @@ static FitResult check_value(const Draft *draft, const char *key, int64_t value,
     return result;
 }
 
-// It doubles until something is too large, and then bisects.
+// Doubles the value until it is too large, and then bisects.
 Largest largest_value(const Draft *draft, const char *key, Bounds bounds, FitCheck check) {
     Largest found = {NONE_FITS};
     int64_t least = bounds.least, most = bounds.most, power = max_i64(bounds.start, 1);

@@ -1,4 +1,4 @@
-// The largest value of a setting at which a recipe still fits.
+// Searches for the largest value of a setting with which a recipe still fits.
 #pragma once
 
 #include "tools/plan/plan.h"
@@ -10,21 +10,21 @@ typedef struct {
     const void *context;
 } FitCheck;
 
-// By the hardware's memory.
+// Checks whether a recipe fits in the hardware's memory.
 FitCheck memory_judge(const Hardware *hardware);
 
 enum { NONE_FITS = -1 };
 
 typedef struct {
     int64_t least, most;
-    int64_t start; // it is doubled from here, so it had best be a value that divides
+    int64_t start; // the search doubles from here, so it should be a valid value
 } Bounds;
 
 typedef struct {
     int64_t value;  // or NONE_FITS
-    bool overflows; // whether a larger one was too large, and not just impossible
+    bool overflows; // whether some larger value was too large, and not just invalid
 } Largest;
 
-// Values that are impossible, as when they do not divide, are passed over. Of the others, all up to
-// some size are taken to fit.
+// Invalid values, such as those that do not divide, are skipped. The search assumes that all valid
+// values up to some limit fit.
 Largest largest_value(const Draft *draft, const char *key, Bounds bounds, FitCheck check);

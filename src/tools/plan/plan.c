@@ -9,15 +9,15 @@
 #include "tools/plan/forecast.h"
 
 enum {
-    MAX_DEVICES_RUN_DRY = 32, // each in turn, to find the fullest
-    MAX_PASSES = 1 << 19,     // of all stages together
+    MAX_DEVICES_RUN_DRY = 32, // up to this many, every rank is dry-run to find the peak rank
+    MAX_PASSES = 1 << 19,     // micro-batches x chunks, over all stages
     MAX_DEVICES = 1 << 17,
 };
 
-// For an accelerator that has no back end. Its workspace is part of the runtime's allowance.
+// Stands in for an accelerator with no back end, whose workspace the runtime allowance covers.
 static const OpTable NO_WORKSPACE;
 
-// The settings allow models that no integer can count.
+// Saturates, because the settings allow models whose parameter count would overflow.
 static void add_elements(int64_t *sum, int64_t elements) {
     *sum = min_i64(*sum + elements, (int64_t)1 << 62);
 }
@@ -54,7 +54,8 @@ Counts count_parameters(const Recipe *recipe) {
     return counts;
 }
 
-// Jobs use equal parts of their domains, and keep expert ranks together: 64 of an NVL72's GPUs.
+// A job uses the same number of devices in each NVLink domain, chosen to keep expert-parallel
+// groups together: for example, 64 of an NVL72's GPUs.
 static int used_domain(const Hardware *hardware, int64_t devices, int64_t ep) {
     if (hardware->kind == HARDWARE_CPU || devices <= hardware->domain)
         return (int)devices;
@@ -66,8 +67,8 @@ static int used_domain(const Hardware *hardware, int64_t devices, int64_t ep) {
     return (int)best;
 }
 
-// The hardware decides the device, on which some defaults depend. A recipe that left the device
-// open is still written without one.
+// The hardware decides the `device` setting, on which some defaults depend. If the recipe did not
+// set it, it still counts as unset when the recipe is written out.
 static bool load_for_hardware(Recipe *recipe, const Draft *draft, const Hardware *hardware,
                               Error *error) {
     if (!draft_load(draft, recipe, NULL, error))
@@ -96,7 +97,7 @@ static bool lay_out(Plan *plan, const Draft *draft, bool explains, Error *error)
                           (long long)devices);
     plan->devices = (int)devices;
     plan->domain = used_domain(hardware, devices, recipe->parallel.ep);
-    // A recipe's domain may be that of other hardware, or of a larger job.
+    // The recipe's parallel.domain may have been meant for other hardware, or for a larger job.
     if (hardware->kind != HARDWARE_CPU && recipe->parallel.domain >= plan->domain &&
         !recipe_pins(recipe, "parallel.domain"))
         recipe->parallel.domain = 0;
@@ -135,7 +136,8 @@ static bool choose_backend(const Plan *plan, Backend *backend, Error *error) {
     return plan->hardware->kind != HARDWARE_CPU || backend_choose(backend, &settings, 1, error);
 }
 
-// For each rank of the stage: what lasts, and the most room that a block's gradients arrive in.
+// One rank's bytes of sharded state, and of the reduce-scatter's receive buffer for the current
+// block and for the largest block.
 typedef struct {
     double kept, received, max_received;
 } RankMemory;
@@ -154,6 +156,8 @@ static void add_param(const Engine *engine, const Param *param, RankMemory *memo
     }
 }
 
+// Ranks of a stage differ slightly in memory, because shards are whole rows. This estimates which
+// rank needs the most, for jobs that are too large to dry-run every rank.
 static int likely_peak_rank(const Engine *engine) {
     const Model *model = &engine->model;
     const Group stage = engine->layout.stage;
@@ -167,7 +171,7 @@ static int likely_peak_rank(const Engine *engine) {
             *s = (RankMemory){s->kept, 0,
                               s->received > s->max_received ? s->received : s->max_received};
     }
-    int best = stage.size - 1; // ties go to the last, which has any odd row of the vocabulary
+    int best = stage.size - 1; // ties go to the last rank, which has any extra vocabulary row
     for (int i = best; i >= 0; i--) {
         if (memory[i].kept + memory[i].max_received > memory[best].kept + memory[best].max_received)
             best = i;
@@ -192,7 +196,8 @@ static void close_rank(Engine *engine) {
     free(engine);
 }
 
-// Rehearsed.
+// Returns a dry engine, with its memory measured, for the stage's peak rank if `searches`, and
+// otherwise for its last rank.
 static Engine *open_peak_rank(const Plan *plan, int stage, Backend backend, bool searches) {
     const int size = plan->layout.stage.size, last = (stage + 1) * size - 1;
     const bool tries_all = searches && plan->devices <= MAX_DEVICES_RUN_DRY;
@@ -234,8 +239,8 @@ static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) 
         for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++)
             s->sent[kind] = step_costs_traffic(&s->step_costs, kind);
     }
-    // A step waits for its slowest rank. Where ranks divide a sequence that is the last, whose
-    // queries see the most keys.
+    // A step waits for its slowest rank. When ranks split a sequence, that is the last rank, whose
+    // queries attend to the most keys.
     if (parts & PLAN_FORECAST && engine->layout.sequence.index < engine->layout.sequence.size - 1) {
         close_rank(engine);
         step_costs_free(&s->step_costs);
@@ -245,7 +250,7 @@ static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) 
     close_rank(engine);
 }
 
-// A host's ranks share its memory, so there it is their mean that must fit.
+// CPU ranks share their host's memory, so on a CPU only their mean has to fit.
 static void decide_fit(Plan *plan) {
     const int stages = plan->layout.pipeline.size;
     double needed = 0, claimed = 0;

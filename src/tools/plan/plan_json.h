@@ -1,9 +1,9 @@
-// A plan for programs. docs/planning.md lists the fields.
+// A plan as JSON, for `moxie plan --json` and the C API. docs/planning.md lists the fields.
 #pragma once
 
 #include <jansson.h>
 
 #include "tools/plan/suggestions.h"
 
-// `remedies` is optional.
+// `suggestions` is optional.
 json_t *plan_json(const Plan *plan, const Suggestions *suggestions);

@@ -22,7 +22,7 @@ static FitResult check_budget(const void *context, const Draft *draft) {
     return !few_enough ? FIT_TOO_LARGE : budget->memory ? memory.of(memory.context, draft) : FIT_OK;
 }
 
-// Gives the draft as many layers as the budget allows, if that is enough.
+// Gives the draft as many layers as the budget allows. Returns false if even the fewest exceed it.
 static bool fill_with_layers(Draft *draft, Range layers, const Budget *budget) {
     const Bounds bounds = {layers.first, range_end(layers) - 1, layers.first};
     const int64_t most =
@@ -31,7 +31,7 @@ static bool fill_with_layers(Draft *draft, Range layers, const Budget *budget) {
     return most != NONE_FITS;
 }
 
-// The global batch may differ though neither recipe gives it, since its default follows the ranks.
+// The global batch may differ even if neither recipe sets it, as its default depends on the ranks.
 static void list_differences(Recipe *proxy, Recipe original) {
     StringList *items = &proxy->proxy.differences;
     original.train.global_batch = global_batch_size(&original.engine, recipe_data_ranks(&original));
@@ -46,7 +46,7 @@ static void list_differences(Recipe *proxy, Recipe original) {
     }
 }
 
-// `smallest` is the last that was tried.
+// Reports that no proxy fits the budget. `smallest` is the last one that was tried.
 static bool refuse(const Draft *smallest, const Budget *budget, Error *error) {
     Plan plan;
     if (plan_create(&plan, smallest, budget->hardware, PLAN_PEAK_RANK | PLAN_EXPLAINED, error))
@@ -60,7 +60,7 @@ static bool refuse(const Draft *smallest, const Budget *budget, Error *error) {
     return false;
 }
 
-// The first try leaves the model whole, with its weights and its chunks.
+// The first attempt leaves the model unchanged, with its weights and its pipeline chunks.
 static bool shrink_until_it_fits(Draft *proxy, const Cuts *cuts, const Budget *budget) {
     *proxy = cuts_draft(cuts, (Cut){0});
     if (check_budget(budget, proxy) == FIT_OK)
@@ -76,7 +76,8 @@ static bool shrink_until_it_fits(Draft *proxy, const Cuts *cuts, const Budget *b
     return false;
 }
 
-// A run that finds more room than the budget would take it, to save from a copy of its state.
+// On a machine with more memory than the budget, a run would use the excess to copy its state for
+// asynchronous checkpoints. So they are turned off if the budget has no space for that copy.
 static bool plan_within_budget(Plan *plan, Draft *proxy, const Budget *budget, Error *error) {
     if (!plan_create(plan, proxy, budget->hardware, PLAN_PEAK_RANK, error))
         return false;

@@ -1,9 +1,9 @@
-// A smaller model that shows the same faults: it keeps every kind of layer, the indexer's sharing,
-// the router's top-k and groups, and sparse attention that is sparse.
+// Finds a proxy: a smaller model that exercises the same code. It keeps every kind of layer, the
+// sharing of indexers, the router's top-k and groups, and a DSA top-k below the sequence length.
 #pragma once
 
 #include "tools/plan/cuts.h"
 
-// Plans the largest proxy within the budget. Its recipe lists how it differs. What the draft's
-// command line gives stays as it is. Free the plan whether or not this succeeds.
+// Plans the largest proxy within the budget. Its recipe lists the differences from the original.
+// Settings from the command line are kept. Free the plan even if this fails.
 bool proxy_find(Plan *plan, const Draft *draft, const Budget *budget, Error *error);

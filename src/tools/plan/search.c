@@ -1,5 +1,5 @@
-// There are tens of thousands of candidates, so the search is local. It starts from one for each
-// number of stages, and again and again plans the neighbours of the best so far.
+// There are tens of thousands of candidates, so this is a local search. It starts from one
+// candidate for each pipeline-parallel size, and repeatedly plans the neighbors of the best so far.
 #include "tools/plan/search.h"
 
 #include <math.h>
@@ -86,10 +86,10 @@ static bool divides(const Space *s, Point p) {
                0;
 }
 
-// These three divide at their least if they do at all, and whatever the other two are.
+// If any value of one of these knobs is valid, so is its lowest, whatever the other two are.
 static const Knob DEPENDENT_KNOBS[] = {KNOB_EP, KNOB_VP, KNOB_MICRO_BATCH};
 
-// Lowers the followers, other than `kept`, as little as it can.
+// Lowers the dependent knobs other than `kept` as little as it takes to make the point valid.
 static bool lower_until_valid(const Space *s, Point *point, Knob kept) {
     const Point wanted = *point;
     for (size_t i = 0; i < COUNT_OF(DEPENDENT_KNOBS); i++)
@@ -104,7 +104,8 @@ static bool lower_until_valid(const Space *s, Point *point, Knob kept) {
     return true;
 }
 
-// With few tensor and context ranks, which a small batch may force, and many expert ranks.
+// Finds a starting point with KNOB_PP at index `stages`. It has the largest valid ep, and the
+// smallest valid tp and cp, which a small batch may force above 1.
 static bool space_start(const Space *s, int stages, Point *point) {
     const int tps = s->knobs[KNOB_TP].count, cps = s->knobs[KNOB_CP].count;
     for (int sum = 0; sum < tps + cps; sum++) {
@@ -121,6 +122,7 @@ static bool space_start(const Space *s, int stages, Point *point) {
     return false;
 }
 
+// Lists the valid points that are one step of one knob away. Returns how many there are.
 static int space_neighbors(const Space *s, Point point, Point neighbors[MAX_NEIGHBORS]) {
     int count = 0;
     for (Knob knob = 0; knob < KNOB_COUNT; knob++) {
@@ -159,13 +161,13 @@ Draft space_draft(const Space *s, Point point) {
 
 static const double MAX_SECONDS = 20;
 
-// How much worse than the best a candidate may be, and still have its neighbours planned: if it
-// leads those with its number of stages, and otherwise.
+// A candidate's neighbors are planned only if its score is within a factor of the best:
+// LEADER_SLACK if it is the best of its pipeline-parallel size, and SLACK otherwise.
 static const double LEADER_SLACK = 2, SLACK = 1.15;
 
 typedef struct {
     Point point;
-    double score; // the forecast step, made worse by as much as it does not fit
+    double score; // the forecast step time, with a penalty for exceeding the memory
     int64_t peak_bytes;
     bool fits, expanded;
 } LayoutCandidate;
@@ -200,7 +202,7 @@ static void plan_candidate(const SearchState *state, LayoutCandidate *candidate)
     draft_free(&draft);
 }
 
-// The first is planned however late it is.
+// The first candidate is planned even after the deadline.
 static void plan_new_candidates(SearchState *state) {
     int skipped = 0;
 #pragma omp parallel for schedule(dynamic) reduction(+ : skipped)
@@ -218,7 +220,7 @@ static bool is_better(const LayoutCandidate *a, const LayoutCandidate *b) {
                                 : memcmp(&a->point, &b->point, sizeof a->point) < 0;
 }
 
-// `stages` is a position of that knob, or -1 for any.
+// `stages` is an index into the values of KNOB_PP, or -1 for any.
 static LayoutCandidate *find_best(const SearchState *state, int stages, bool unexpanded) {
     LayoutCandidate *best = NULL;
     for (LayoutCandidate *t = state->candidates; t < state->candidates + state->planned; t++) {
@@ -240,7 +242,7 @@ static bool expand(SearchState *state, LayoutCandidate *candidate, double worst_
     return true;
 }
 
-// Each number of stages climbs on its own too, so that no early lead decides.
+// Each pipeline-parallel size is also searched separately, to avoid an early local optimum.
 static void explore(SearchState *state) {
     const int stage_counts = state->space->knobs[KNOB_PP].count;
     Point start;
@@ -279,7 +281,7 @@ static bool is_ahead(const Plan *a, const Plan *b) {
                               : plan_peak_bytes(a) < plan_peak_bytes(b);
 }
 
-// Takes the draft, and plans it exactly.
+// Plans the draft exactly, and keeps it if it is among the best. It takes ownership of the draft.
 static void consider(Search *search, Draft draft, const Hardware *hardware) {
     Finalist added = {draft};
     const bool planned = plan_create(&added.plan, &draft, hardware, PLAN_WHOLE, &(Error){0});
@@ -306,7 +308,8 @@ bool search_layouts(Search *search, const Draft *draft, const Recipe *recipe,
     qsort(state.candidates, (size_t)state.count, sizeof(LayoutCandidate), fitting_and_best_first);
     for (int i = 0; i < state.count && i < 2 * MAX_FINALISTS && search->count < MAX_FINALISTS; i++)
         consider(search, space_draft(&space, state.candidates[i].point), hardware);
-    if (recipe->parallel.layout && !recipe_pins(recipe, "parallel.layout")) // it is no candidate
+    // the grid has no layout strings
+    if (recipe->parallel.layout && !recipe_pins(recipe, "parallel.layout"))
         consider(search, draft_copy(&space.base), hardware);
 
     Plan given = {0};

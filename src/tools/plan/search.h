@@ -1,4 +1,5 @@
-// The fastest layouts, recomputation and micro-batch that fit, by the forecast.
+// Searches for the parallel sizes, activation checkpointing and micro-batch size that fit in memory
+// and have the fastest forecast. The search space is a grid with one knob for each such setting.
 #pragma once
 
 #include "tools/plan/plan.h"
@@ -18,14 +19,14 @@ typedef enum {
 enum { MAX_POSITIONS = 64, MAX_NEIGHBORS = 2 * KNOB_COUNT };
 
 typedef struct {
-    int64_t values[MAX_POSITIONS]; // rising
+    int64_t values[MAX_POSITIONS]; // in ascending order
     int count;
-    bool pinned; // by the command line
+    bool pinned; // the command line sets it, so it has one value
 } KnobValues;
 
 typedef struct {
     Draft base;    // with the devices and the global batch made explicit
-    Recipe recipe; // shares the memory of the one that it was made from
+    Recipe recipe; // a shallow copy of the caller's recipe
     int64_t devices;
     KnobValues knobs[KNOB_COUNT];
 } Space;
@@ -34,7 +35,7 @@ typedef struct {
     uint8_t at[KNOB_COUNT];
 } Point;
 
-// `recipe` is the draft's, and must outlast the space.
+// `recipe` is the draft's, and must outlive the space.
 Space space_create(const Draft *draft, const Recipe *recipe);
 void space_free(Space *space);
 Draft space_draft(const Space *space, Point point);
@@ -47,14 +48,13 @@ typedef struct {
 } Finalist;
 
 typedef struct {
-    Finalist finalists[MAX_FINALISTS]; // fastest first; if none fits, the one that is nearest to it
+    Finalist finalists[MAX_FINALISTS]; // fastest first; if none fits, the smallest
     int count;
     int tried;
 } Search;
 
-// `recipe` is the draft's. The global batch stays, and so does all that the command line gives. It
-// plans at most `budget` candidates, and stops within about 20 seconds. Free the search in any
-// case.
+// `recipe` is the draft's. The global batch and all command-line settings stay fixed. It plans at
+// most `budget` candidates, and stops within about 20 seconds. Free the search even if this fails.
 bool search_layouts(Search *search, const Draft *draft, const Recipe *recipe,
                     const Hardware *hardware, int budget, Error *error);
 void search_free(Search *search);

@@ -5,14 +5,14 @@
 
 #include "engine/comm/nccl/channels.h"
 
-// A transport that moves nothing, and a meter of ops. Tickets are channels.
+// A transport that only counts messages, and also meters ops. A ticket is the exchange's channel.
 typedef struct {
     Transport transport;
     StepCosts *costs;
     int stages;
     Range domain;     // this rank's
-    WorkCounts *work; // that is being added to
-    double times;     // that the action under way stands for
+    WorkCounts *work; // the counts that the current action adds to
+    double times;     // the number of micro-batches that the current action stands for
     double hierarchical_share[CHANNEL_COUNT];
 } CountingTransport;
 
@@ -21,7 +21,7 @@ static void count_op(void *context, Op op, const OpCost *cost) {
     OpCost own = *cost;
     own.bytes -= cost->gating;
     terms_add(counting->work->ops.of[op], &own, counting->times);
-    if (cost->gating > 0) // prices are fitted with SwiGLU as an op of its own
+    if (cost->gating > 0) // unit times are fitted with SwiGLU as a separate op
         terms_add(counting->work->ops.of[OP_swiglu], &(OpCost){.bytes = cost->gating},
                   counting->times);
 }
@@ -145,7 +145,7 @@ enum {
     CONNECTION_BYTES = 12 << 20,
     // A communicator's peers across the network share one pool, of this much for each channel.
     NETWORK_BYTES = 4 << 20,
-    // NCCL gives every peer as many channels as the slowest gets, which is this across a network.
+    // NCCL gives every peer as many channels as the slowest peer gets, which across a network is 2.
     NETWORK_CHANNELS = 2,
 };
 
@@ -159,7 +159,7 @@ typedef struct {
     Range domain; // this rank's
     Communicator *communicators;
     size_t count;
-    bool *is_host_peer; // by place in the domain
+    bool *is_host_peer; // by index in the domain
     int64_t bytes;
 } NcclCounter;
 
@@ -181,7 +181,7 @@ static void count_communicator(Transport *transport, Channel channel, Group grou
                     : near * NETWORK_CHANNELS * CONNECTION_BYTES + blocks * NETWORK_BYTES;
 }
 
-// Without MPI the host's messages cross NCCL too, which connects two ranks when they first talk.
+// Without MPI, host messages also go over NCCL, which connects two ranks at their first message.
 static void count_host_peer(Transport *transport, int ticket, Message message) {
     NcclCounter *c = (NcclCounter *)transport;
     if (!message.sends)

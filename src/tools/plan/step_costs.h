@@ -1,7 +1,8 @@
-// What one rank does in a step, from a dry pass.
+// Counts one rank's ops and traffic in a step, from a dry run on a transport that moves nothing.
 //
-// A rank's micro-batches are alike, but that the first overwrites the gradients and the last sends
-// them. So only the first, second and last are run, in the buffers of the whole timetable.
+// Micro-batches are alike, except that the first overwrites the gradients and the last
+// reduce-scatters them. So only the first, second and last are run, with the full schedule's
+// buffers.
 #pragma once
 
 #include "engine/step/engine.h"
@@ -16,20 +17,20 @@ typedef struct {
 typedef struct {
     int64_t micro_batches;
     int chunks;              // of this stage
-    WorkCounts (*passes)[2]; // for each, forward and backward, summed over the micro-batches
-    WorkCounts update;       // and all else outside the passes
-    PassId *order;           // in the timetable's order
+    WorkCounts (*passes)[2]; // per chunk, forward and backward, summed over the micro-batches
+    WorkCounts update;       // the optimizer step, and everything else outside the passes
+    PassId *order;           // the stage's passes, in the order of its schedule
     int64_t order_count;
 } StepCosts;
 
-// Sets the `plan` of an engine from engine_open_dry(), as engine_measure_memory() does, but sooner.
+// A faster engine_measure_memory(), which runs only the first micro-batch.
 void measure_memory_quickly(Engine *engine);
 
-// Blocks of `domain` consecutive ranks have the scale-up links.
+// Each block of `domain` consecutive ranks shares scale-up links.
 StepCosts step_costs_record(Engine *engine, DsaPhase phase, int domain);
 void step_costs_free(StepCosts *costs);
 
-// Tokens are those of expert, tensor and context ranks.
+// MESSAGE_TOKENS covers the activations that expert, tensor and context parallelism exchange.
 typedef enum {
     MESSAGE_TOKENS,
     MESSAGE_PIPELINE,
@@ -41,9 +42,9 @@ typedef enum {
 
 const char *payload_name(MessageKind kind);
 
-// Of a whole step.
+// Returns a whole step's traffic of one kind.
 Traffic step_costs_traffic(const StepCosts *costs, MessageKind kind);
 
-// An upper estimate, from NCCL 2.28's source and default settings. Blocks of `domain` consecutive
-// ranks share NVLink.
+// An upper estimate of the GPU memory that NCCL takes for a rank's connections, based on NCCL
+// 2.28's source and default settings. Each block of `domain` consecutive ranks shares NVLink.
 int64_t nccl_buffer_bytes(const Layout *layout, int domain);

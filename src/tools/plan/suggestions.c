@@ -4,7 +4,7 @@
 
 #include "tools/plan/largest.h"
 
-// In order of what they cost: first nothing or a little speed, and at the end precision.
+// Ways to save memory, in order of cost. The first cost little or no speed, and the last precision.
 typedef enum {
     OPTION_MICRO_BATCH,
     OPTION_EXPERT_PARALLEL,
@@ -28,13 +28,13 @@ static bool set_if(bool helps, Draft *draft, const char *setting) {
     return helps;
 }
 
-// Returns whether there was anything to pull.
+// Returns false if the option does not apply to this recipe.
 static bool apply_option(MemoryOption option, const Recipe *r, int64_t devices, Draft *draft) {
     const int64_t stage = devices / r->parallel.pp,
                   max_ep = common_divisor(stage, r->model.n_routed_experts);
     const bool has_experts = recipe_has_experts(r);
     switch (option) {
-    case OPTION_MICRO_BATCH: // the global batch's default would follow it
+    case OPTION_MICRO_BATCH: // the default global batch would shrink with the micro-batch
         if (r->train.micro_batch > 1 && !recipe_gives(r, "train.global_batch"))
             draft_set_integer(draft, "train.global_batch", round_up(r->train.global_batch, stage));
         return set_if(r->train.micro_batch > 1, draft, "train.micro_batch=1");
@@ -56,7 +56,7 @@ static bool apply_option(MemoryOption option, const Recipe *r, int64_t devices, 
     }
 }
 
-// Frees the trial.
+// Records the candidate as a suggestion if it fits, and frees it.
 static bool keep_if_it_fits(SuggestionSearch *search, Draft candidate) {
     Plan plan;
     const bool fits =
@@ -70,7 +70,7 @@ static bool keep_if_it_fits(SuggestionSearch *search, Draft candidate) {
     return fits;
 }
 
-// `levers` has a bit for each. Those that go further replace the milder ones.
+// `options` is a bit mask. A stronger option replaces its milder form.
 static bool try_options(SuggestionSearch *search, unsigned options, int64_t devices) {
     const Recipe *recipe = &search->plan->recipe;
     Draft candidate = draft_copy(search->draft);
@@ -86,7 +86,7 @@ static bool try_options(SuggestionSearch *search, unsigned options, int64_t devi
         options &= ~(1U << OPTION_SELECTIVE);
     if (options & 1U << OPTION_LEAN_STATE)
         options &= ~(1U << OPTION_BF16_STATE);
-    bool applied = false; // the last of them, without which this trial has been made already
+    bool applied = false; // whether the last option applies; if not, this was tried already
     for (MemoryOption option = 0; option < MEMORY_OPTIONS; option++) {
         if (options & 1U << option)
             applied = apply_option(option, recipe, devices, &candidate);
@@ -97,7 +97,7 @@ static bool try_options(SuggestionSearch *search, unsigned options, int64_t devi
     return false;
 }
 
-// All levers up to `first`, and then one more at a time.
+// Tries all options up to `first` together, and then adds one more at a time.
 static bool try_together(SuggestionSearch *search, MemoryOption first, MemoryOption last) {
     for (MemoryOption option = first; option <= last; option++) {
         if (try_options(search, (2U << option) - 1, search->plan->devices))
@@ -106,7 +106,7 @@ static bool try_together(SuggestionSearch *search, MemoryOption first, MemoryOpt
     return false;
 }
 
-// More ranks on one host have no more memory.
+// This skips CPUs, because more ranks on one host get no more memory.
 static void try_more_devices(SuggestionSearch *search) {
     enum { MAX_DEVICES = 4096 };
     const Plan *plan = search->plan;
@@ -135,7 +135,8 @@ Suggestions suggestions_find(const Draft *asked, const Draft *draft, const Plan 
          option < MEMORY_OPTIONS && search.found.count < MAX_SUGGESTIONS - 1; option++) {
         const bool fits = try_options(&search, 1U << option, plan->devices);
         option +=
-            fits && (option == OPTION_SELECTIVE || option == OPTION_BF16_STATE); // no need to go on
+            // skip the stronger form
+            fits && (option == OPTION_SELECTIVE || option == OPTION_BF16_STATE);
     }
     if (!search.found.count && !try_together(&search, OPTION_EXPERT_PARALLEL, OPTION_FSDP)) {
         try_together(&search, OPTION_BF16_STATE, OPTION_LEAN_STATE);

@@ -1,4 +1,4 @@
-// What would make a plan fit.
+// Suggests changes of settings that would make a plan fit in memory.
 #pragma once
 
 #include "tools/plan/plan.h"
@@ -15,7 +15,7 @@ typedef struct {
     int count;
 } Suggestions;
 
-// Each has been planned, and fits. The mildest come first, and fewer layers last. `draft` is the
-// plan's, and is a copy of what the user `asked`, perhaps with more settings.
+// Every suggestion has been planned, and fits. The cheapest come first, and fewer layers last.
+// `draft` is the plan's draft: a copy of what the user `asked`, possibly with more settings.
 Suggestions suggestions_find(const Draft *asked, const Draft *draft, const Plan *plan);
 void suggestions_free(Suggestions *suggestions);

@@ -12,7 +12,7 @@ static bool add_value(Sweep *sweep, char *value, Error *error) {
            fail_input(error, "a sweep may have at most %d values", MAX_SWEPT_VALUES);
 }
 
-// `text` is cut up.
+// Modifies `text`.
 static bool add_range(Sweep *sweep, char *text, Error *error) {
     char *end = strstr(text, ".."), *stride = strpbrk(end, "+xX*");
     const bool multiplies = stride && *stride != '+';

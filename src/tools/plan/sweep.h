@@ -1,4 +1,4 @@
-// The values that a setting is swept over.
+// Parses the values of `moxie plan --sweep`.
 #pragma once
 
 #include "base/util.h"

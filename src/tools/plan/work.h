@@ -1,4 +1,4 @@
-// What some part of a step does, in the quantities that its time is proportional to.
+// Counts of the work in part of a step, as the terms that its time is a linear function of.
 #pragma once
 
 #include "engine/backend/cost.h"
@@ -6,7 +6,7 @@
 
 typedef enum {
     TERM_CALLS,
-    TERM_FP32_FLOPS, // these three are all that are multiplied, masked or not
+    TERM_FP32_FLOPS, // the three FLOP terms include the masked FLOPs
     TERM_BF16_FLOPS,
     TERM_FP8_FLOPS,
     TERM_BYTES,
@@ -16,7 +16,7 @@ typedef enum {
     TERM_COUNT,
 } Term;
 
-// An amount of each term for each op, or the seconds that one of each takes.
+// For each op, either the amount of each term or the seconds per unit of it.
 typedef struct {
     double of[OP_COUNT][TERM_COUNT];
 } OpTerms;
@@ -33,15 +33,15 @@ static inline void terms_add(double terms[TERM_COUNT], const OpCost *cost, doubl
     terms[TERM_MASKED_FLOPS] += times * cost->masked;
 }
 
-// Within a domain of fast links, such as NVLink's, and between domains.
+// Scale-up links, such as NVLink, are within a domain. Scale-out links are the network between
+// domains.
 typedef enum { LINK_SCALE_UP, LINK_SCALE_OUT, LINK_COUNT } Link;
 
 enum { CHANNEL_COUNT = CHANNEL_BACKWARD + 1 };
 
 typedef struct {
-    double bytes[LINK_COUNT]; // sent
-    double
-        hierarchical_bytes; // of scale-out's, if a domain's ranks had first pooled what they send
+    double bytes[LINK_COUNT];  // sent
+    double hierarchical_bytes; // the scale-out bytes that a hierarchical collective would send
     double exchanges;
 } Traffic;
 

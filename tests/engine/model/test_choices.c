@@ -1,4 +1,4 @@
-// The replay of choices mends a flip at a near tie, and hides no wrong choice.
+// Replaying recorded choices corrects a flip at a near tie, but does not hide a wrong choice.
 #include <signal.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -180,8 +180,10 @@ static void the_variables_reach_engines_and_processes(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_near_tie_goes_as_recorded_and_other_inputs_decide_for_themselves),
-        TEST(a_wrong_choice_fails_the_test), TEST(a_seed_with_a_near_tie_is_passed_over),
-        TEST(the_variables_reach_engines_and_processes), // last, since they stay set
+        TEST(a_wrong_choice_fails_the_test),
+        TEST(a_seed_with_a_near_tie_is_passed_over),
+        // last, because it leaves the variables set
+        TEST(the_variables_reach_engines_and_processes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

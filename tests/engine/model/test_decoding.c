@@ -1,4 +1,4 @@
-// Decoding with the latent cache against the training pass, and the choice of tokens.
+// Decoding with the KV cache, compared with the training pass; and the sampling of tokens.
 #include "base/random.h"
 #include "run/infer/generator.h"
 #include "support/choices.h"
@@ -36,7 +36,7 @@ static void generation_close(Generation *s) {
     recipe_free(&s->recipe);
 }
 
-// Reads the sequence in stretches of random lengths, with the training pass's choices.
+// Decodes the sequence in pieces of random lengths, replaying the training pass's choices.
 static void compare_with_training(const char *settings, double drift, double tolerance) {
     const int64_t length = 300;
     Rig *rig = rig_open(text_of("%s train.seq_len=%lld", settings, (long long)length), NULL, NULL);
@@ -124,7 +124,7 @@ static void collect(void *shown, const char *text, size_t size) {
     assert_int_equal(fwrite(text, 1, size, shown), size);
 }
 
-// What is shown on the way is the final text, so no part of a stop ever is.
+// Checks that the streamed text equals the final text, so no part of a stop string is streamed.
 static Completion complete(Generation *s, uint64_t key, const char *stop, int32_t stop_id) {
     char *shown;
     size_t size;
@@ -148,7 +148,7 @@ static void a_seed_fixes_the_text_and_a_stop_cuts_it(void **state) {
     assert_memory_equal(complete(s, 1, NULL, NO_TOKEN).text, whole.text, 60);
     assert_memory_not_equal(complete(s, 2, NULL, NO_TOKEN).text, whole.text, 60);
 
-    // The first stop begins early on but never ends.
+    // The first stop string matches the text only in part.
     const char *text = whole.text;
     const Completion cut =
         complete(s, 1, text_of("%.2s%c %.3s", text + 5, text[7] ^ 1, text + 30), NO_TOKEN);

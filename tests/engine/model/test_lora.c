@@ -1,4 +1,4 @@
-// LoRA: adapters against the full model that they stand for, in every layout and precision.
+// LoRA, compared with the merged model, in every layout and precision.
 #include "engine/model/flops.h"
 #include "run/train/start.h"
 #include "support/choices.h"
@@ -198,7 +198,7 @@ static void only_adapters_move_and_only_they_have_state(void **state) {
     }
 }
 
-// Each rank compares the gradients of its own boxes with one rank's.
+// Each rank compares the gradients of its slices with those of a one-rank run.
 typedef struct {
     const char *settings;
     Arrays expected;
@@ -276,7 +276,7 @@ static double matmul_flops_of(const char *settings, double *formula) {
     return counted;
 }
 
-// The formula leaves out the bottlenecks that are made twice, which cost one forward pass more.
+// The formula leaves out the recomputed low-rank activations, which cost one more forward pass.
 static void the_flops_of_adapters_are_counted(void **state) {
     static const char *const TARGETS[] = {"", "lora.targets=[q_b_proj,kv_a_proj_with_mqa,up_proj]"};
     for (size_t i = 0; i < COUNT_OF(TARGETS); i++) {

@@ -30,7 +30,8 @@ static void no_split_of_the_batch_changes_a_gradient(void **state) {
     }
 }
 
-// So no choice can flip, and tests that cannot replay choices may compare micro-batches.
+// Equal logits mean that no choice can flip, so tests that cannot replay choices may compare
+// micro-batch sizes.
 static void no_split_of_the_batch_changes_a_bit_of_the_logits(void **state) {
     const Array whole =
         array_named(masked_probe(MODEL "precision=fp32 train.micro_batch=8"), "logits");

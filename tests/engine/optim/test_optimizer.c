@@ -1,4 +1,4 @@
-// The smaller optimizer states against the full one.
+// The bf16 and lean optimizer states, compared with the FP32 state.
 #include "support/process.h"
 #include "support/rig.h"
 
@@ -34,7 +34,8 @@ static void value_and_remainder_are_the_exact_master(void **state) {
     rig_close(half);
 }
 
-// The first moment is a tenth of the gradient, which shows that each was whole when it was taken.
+// The first moment is a tenth of the gradient, so it shows that each gradient was complete when
+// used.
 static void streamed_gradients_are_complete_and_never_all_exist(void **state) {
     Rig *lean = after_a_step(MODEL "optimizer.state=lean optimizer.clip=0", 0.1);
     Rig *full = after_a_step(MODEL "optimizer.gradients=bf16 optimizer.clip=0", 0.1);
@@ -61,7 +62,8 @@ static void streaming_clips_by_the_last_steps_norm(void **state) {
 
 static void streaming_skips_only_the_tensors_that_are_not_finite(void **state) {
     Rig *rig = rig_open(MODEL "optimizer.state=lean", NULL, NULL);
-    // This spoils multi-token prediction, and through it all but the trunk's indexers.
+    // This puts NaN into MTP, and through it into every gradient but those of the main layers'
+    // indexers.
     op_fill(&rig->engine.device,
             &(FillArgs){rig_param(rig, "model.layers.4.enorm.weight")->value, NAN});
     const Arrays before = arrays_without(rig_weights(rig), "layers.4.");

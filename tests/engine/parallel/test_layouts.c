@@ -130,10 +130,11 @@ static double gradient_error(Arrays values, Arrays expected) {
     return sqrt(difference / size);
 }
 
-// "Within rounding": a layout is no further from FP32 than one rank is, give or take a quarter, as
-// a whole and in the mean over its tensors. It is also nearer than that to a run with which it
-// shares most of its rounding. Choices of experts and keys are fixed, since a flipped one would
-// drown the rounding, and the weights are small, so that most of it is their own.
+// "Within rounding" means that a layout's error against FP32 is at most 1.25 times one rank's, both
+// overall and as a mean over the tensors. Its distance from `alike`, a run with mostly the same
+// rounding, must be below one rank's error. The choices of experts and keys are fixed, because a
+// flipped choice would outweigh the rounding. The weights are small, so that most of the error
+// comes from rounding the weights.
 static void assert_within_rounding(Arrays many, Arrays one, Arrays alike, Arrays exact,
                                    const char *settings) {
     const double rounding = gradient_error(one, exact);
@@ -162,8 +163,8 @@ static void bf16_and_mxfp8_agree_within_rounding(void **state) {
             assert_within_rounding(many, one, one, exact, settings);
             if (p > 0)
                 continue;
-            // Each layout rounds its sums of BF16 gradients in its own way, so what is alike is the
-            // same layout with FP32 ones.
+            // Each layout rounds its sums of BF16 gradients differently, so `alike` is the same
+            // layout with FP32 gradients.
             settings = text_of(BF16_GRADIENTS "%s", settings);
             assert_within_rounding(probe_on(MIXED[i].ranks, settings), narrow, many, exact,
                                    settings);
@@ -171,7 +172,7 @@ static void bf16_and_mxfp8_agree_within_rounding(void **state) {
     }
 }
 
-// The experts' first product quantises its input the same way, so only their weight gradients
+// The experts' first GEMM quantizes its input in the same way, so only their weight gradients
 // change, and only where a value is too small for its token's scale.
 static void dispatch_in_8_bits_leaves_the_forward_pass_alone(void **state) {
     write_awkward_batch("batch.st", 8, 48, 4);

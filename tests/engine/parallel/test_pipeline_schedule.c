@@ -1,4 +1,4 @@
-// Layouts, layout strings and pipeline timetables, none of which needs a rank to run.
+// Layouts, layout strings and pipeline schedules, none of which needs a rank to run.
 #include "engine/backend/choose.h"
 #include "engine/parallel/pipeline_schedule.h"
 #include "support/layouts.h"
@@ -124,7 +124,7 @@ static void check_slots(const PipelineSchedule *schedule, const int64_t *bytes) 
     }
 }
 
-// Making a table plays the whole pipeline through, and aborts if that could get stuck.
+// Creating a schedule simulates the whole pipeline, and aborts if it would deadlock.
 static void schedules_do_all_the_work_in_bounded_memory(void **state) {
     uint64_t counter = 0;
     for (int trial = 0; trial < 300; trial++) {
@@ -146,7 +146,7 @@ static void schedules_do_all_the_work_in_bounded_memory(void **state) {
         assert_true(schedule.slots <= 1 + (each == 1 ? later : 2 * later + (each - 1) * stages));
         pipeline_schedule_free(&schedule);
 
-        // The dry pass counts on this for validation.
+        // The dry run relies on this bound for validation.
         spec = (PipelineScheduleSpec){stages, stage, stages * each, spec.micro_batches};
         schedule = pipeline_schedule_create(&spec);
         spec.micro_batches = 4 * stages;

@@ -101,7 +101,7 @@ static double loss_of(Rig *rig) {
         .total;
 }
 
-// Along the gradient itself, which both ranks put together from their own rows.
+// Takes the finite difference along the gradient, which the two ranks assemble from their shards.
 static void differentiate_router(Job *job, void *settings) {
     enum { SIZE = 8 * 32 };
     Rig *rig = rig_open_as_rank(job, settings, NULL);

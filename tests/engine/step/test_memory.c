@@ -1,4 +1,4 @@
-// The dry pass against real runs, and at sizes that cannot be run.
+// The dry run's memory, compared with real runs, and at sizes that are too large to run.
 #include <sys/mman.h>
 
 #include "engine/backend/cpu/cpu.h"

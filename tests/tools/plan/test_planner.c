@@ -110,8 +110,8 @@ static void assert_ran_as_planned(const Plan *plan, const char *out, const char 
                                                              stage * plan->layout.stage.size + i)));
         CHECK(most == (double)planned->arena.bytes, "stage %d took %.0f bytes, not %lld, with %s",
               stage, most, (long long)planned->arena.bytes, settings);
-        // Dispatch is planned for even routing, and a pipeline's gathering depends on what ran
-        // last.
+        // Dispatch is planned for balanced routing, and FSDP's all-gathers in a pipeline depend on
+        // which block ran last.
         const double sent = number_at(rank_report, text_of("ranks/%d/bytes_sent", planned->rank));
         CHECK(p->ep > 1 || (p->pp > 1 && p->shard == SHARD_PARAMETERS) ||
                   sent == bytes_sent(planned),
@@ -177,8 +177,8 @@ static void the_peak_rank_of_a_large_job_is_found(void **state) {
 }
 
 static void bytes_go_on_the_links_that_their_ranks_have(void **state) {
-    // Of 15 peers, 7 share the board. Each gets a sixteenth of 15.7B BF16 weights, from their
-    // owner.
+    // Of 15 peers, 7 are in the same node. The rank sends each its shard, 1/16 of 15.7B BF16
+    // weights.
     Planned *p = planned_open("deepseek-v2-lite", ON(H100, 16), true);
     const Traffic weights = step_costs_traffic(&p->plan.stages[0].step_costs, MESSAGE_WEIGHTS);
     const double share = 2 * 15706484224.0 / 16;
@@ -186,7 +186,7 @@ static void bytes_go_on_the_links_that_their_ranks_have(void **state) {
     assert_near(weights.bytes[LINK_SCALE_OUT] / share, 8, 0.01);
     planned_close(p);
 
-    // Three sequences' FP32 hidden states cross to the next board, and BF16 gradients come back.
+    // Three sequences' FP32 hidden states cross to the next node, and BF16 gradients come back.
     p = planned_open("deepseek-v2-lite", ON(H100, 16) "parallel.pp=2 train.global_batch=24", true);
     for (int stage = 0; stage < 2; stage++) {
         const Traffic handed =

@@ -1,4 +1,4 @@
-// Proxies, and how runs say that they are not the real thing.
+// Proxy models, and how a run reports that it is not equivalent to real training.
 #include "config/differences.h"
 #include "config/shipped.h"
 #include "run/recipe/load.h"

@@ -38,7 +38,7 @@ typedef struct AttentionKind AttentionKind;
 typedef struct {
     const AttentionKind *kind;
     bool has_indexer;
-    Tensor max_logits; // F32 [1, local heads]: the maximum over this step; only for QK-clip
+    Tensor max_logits; // F32 [1, local heads]: the step's maximum; present only for QK-clip
     void *weights;     // the kind's own struct, from allocate(); model_free() frees it
     Param *input;      // the projection of the input; its precision decides how the input is saved
 } Attention;
@@ -50,7 +50,7 @@ typedef struct {
 
 // The keys that DSA selected for each query.
 typedef struct {
-    Tensor keys; // I32 [tensor-parallel group's tokens, top-k]; absent for dense attention
+    Tensor keys; // I32 [gathered tokens, top-k]; absent for dense attention
     bool known;  // if false, this layer's indexer fills in `keys`
 } Selection;
 

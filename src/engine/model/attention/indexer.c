@@ -32,7 +32,7 @@ Indexer indexer_declare(Scope scope, const ModelConfig *config, int64_t query_di
     return indexer;
 }
 
-// Unlike MLA, the indexer turns the first columns of each head.
+// Applies RoPE. Unlike MLA, the indexer rotates the first columns of each head.
 static void rotate(const Pass *pass, Tensor heads, bool inverse) {
     const Tensor rotated =
         head_cols(heads, pass->config->index_head_dim, 0, pass->local.rope_table.cols);
@@ -86,7 +86,8 @@ void indexer_select(const Pass *pass, IndexerInputs *projected, Tensor selection
         tokens_all_gather_into(&pass->tensor, selection, index->selection);
 }
 
-// The target is the mean over all heads, so tensor ranks trade heads for tokens.
+// The target is the mean over all heads, so an all-to-all within the tensor-parallel group gives
+// each rank all heads of its local tokens.
 static AttentionArgs with_all_heads(const Pass *pass, const IndexerInputs *p, AttentionArgs a) {
     const int64_t rank = a.out.cols / a.logsumexp.cols;
     a.queries = tokens_all_to_all(&pass->tensor, "all heads' queries", a.queries);
@@ -107,8 +108,7 @@ static void add_weight_grads(const Pass *pass, const Indexer *indexer, const Ind
     linear_backward(pass, indexer->query, none, loss->dqueries, plain(p->query_latent), none);
     const Tensor dkeys = tokens_reduce_scatter(&pass->sequence, "own key gradients", loss->dkeys);
     rotate(pass, dkeys, true);
-    const Tensor draw_keys =
-        tensor_rows(p->index.keys, 0, pass->tokens); // they are not needed again
+    const Tensor draw_keys = tensor_rows(p->index.keys, 0, pass->tokens); // reuses the keys' memory
     op_norm_backward(device,
                      &(NormBackwardArgs){.dx = draw_keys,
                                          .dgain = param_grad_to_add(device, indexer->key_gain),

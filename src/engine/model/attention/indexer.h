@@ -1,9 +1,10 @@
-// The DSA indexer: a light attention whose scores choose each token's top-k keys. Only the choice
-// leaves it, so it learns from a loss of its own, which reaches nothing else. That loss needs no
-// gradient from above, so it is taken in the forward pass and nothing is saved.
+// The indexer of DeepSeek Sparse Attention (DSA): a light attention whose scores select each
+// query's top-k keys. The selection passes no gradient, so the indexer trains on its own loss,
+// which affects no other weights. That loss needs nothing from later layers, so its gradients are
+// computed during the forward pass, and no activations are saved.
 //
-// Each rank has the whole indexer, and runs it for its own tokens against all their sequences'
-// keys.
+// The indexer is replicated. Each rank scores its local queries against all keys of their
+// sequences.
 #pragma once
 
 #include "engine/model/params.h"
@@ -16,18 +17,18 @@ typedef struct {
 Indexer indexer_declare(Scope scope, const ModelConfig *config, int64_t query_dim, bool frozen);
 
 typedef struct {
-    Tensor x, query_latent; // the layer's normalised input, and MLA's latent
+    Tensor x, query_latent; // the layer's normalized input, and MLA's query latent
     Tensor raw_keys;
-    IndexerTopkArgs index; // with a selection once it has chosen
+    IndexerTopkArgs index; // indexer_select() adds the selection
 } IndexerInputs;
 
 // The result is scratch memory, which the caller releases.
 IndexerInputs indexer_project(const Pass *pass, const Indexer *indexer, Tensor x,
                               Tensor query_latent);
 
-// `selection` is of the wide tokens. It may take more scratch memory.
+// Fills `selection` for the gathered tokens. It may allocate more scratch memory.
 void indexer_select(const Pass *pass, IndexerInputs *projected, Tensor selection);
 
-// Adds the loss against `attention`, which has run on the wide tokens, and its gradients.
+// Adds the indexer's loss and gradients. The target is `attention`, run on the gathered tokens.
 void indexer_learn(const Pass *pass, const Indexer *indexer, const IndexerInputs *projected,
                    const AttentionArgs *attention);

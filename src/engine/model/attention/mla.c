@@ -35,7 +35,8 @@ static AttentionShape mla_shape(const ModelConfig *config) {
     };
 }
 
-// The indexer's loss is taken against absorbed attention, so a layer whose indexer learns has that.
+// Chooses the cheaper form, unless train.attention names one. A layer that trains its indexer
+// always uses the absorbed form, from which the indexer's loss is computed.
 static const MlaForm *choose_form(const EngineSettings *settings, DsaPhase phase,
                                   bool has_indexer) {
     const MlaSizes n = mla_whole_sizes(&settings->model);
@@ -79,7 +80,7 @@ static void mla_declare(Attention *attention, Scope scope, const EngineSettings 
     }
     mla->latent_norm =
         norm_declare(scope, "kv_a_layernorm.weight", n.rank, config->latent_norm_eps);
-    Scope unquantized = scope; // it is part of the attention, in either form
+    Scope unquantized = scope; // kv_b_proj belongs to the core attention, so it stays BF16
     unquantized.mxfp8 = false;
     mla->latent_up = declare_projection(unquantized, "kv_b_proj.weight",
                                         n.heads * (n.nope + n.value), n.rank, SHARD_ROWS);
@@ -95,8 +96,8 @@ static void mla_declare(Attention *attention, Scope scope, const EngineSettings 
     attention->input = mla->down;
 }
 
-// Selective recomputation does this again: large results from small products. Returns the query
-// latent, or the input if there is none.
+// Computes the queries and the core attention's other inputs. They are large and cheap, so
+// selective checkpointing recomputes them. Returns the query latent, or x if the model has none.
 static Tensor prepare(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
     const MlaSizes n = mla_sizes(pass);
     const Tensor source =
@@ -135,6 +136,8 @@ static void attend(const Pass *pass, const Attention *attention, MlaSaved *s, Te
         indexer_learn(pass, &mla->indexer, &projected, &s->absorbed);
 }
 
+// Returns the keys of whole sequences. Context parallelism all-gathers them, and the backward pass
+// reduce-scatters their gradients. Decoding appends the new keys to the KV cache instead.
 static Tensor make_keys(const Pass *pass, const Mla *mla, Tensor down) {
     const MlaSizes n = mla_sizes(pass);
     const ArenaMark mark = scratch_mark(pass->device);
@@ -205,7 +208,7 @@ static void mla_backward(const Pass *pass, const Attention *attention, const Att
     norm_backward(pass, &mla->latent_norm, tensor_cols(ddown, n.query_rank, n.rank),
                   tensor_cols(dkeys, 0, n.rank), tensor_cols(s.down, n.query_rank, n.rank), none);
 
-    // Of the query latent, or of the input if there is none.
+    // The gradient of the query latent, or of the input if the model has no query latent.
     const Tensor dsource = n.query_rank ? tensor_cols(ddown, 0, n.query_rank) : dx;
     linear_backward(pass, mla->query_up, dsource, dqueries, n.query_rank ? s.query_latent : x,
                     none);

@@ -8,8 +8,8 @@
 // but every pair under the causal mask is computed.
 //
 // Ranks exchange only latents: context parallelism all-gathers the key latents, and tensor
-// parallelism, which shards the heads, all-gathers the query latents. In the shapes below, H counts
-// local heads, W the tensor-parallel group's tokens, and S all tokens of the micro-batch.
+// parallelism, which shards the heads, all-gathers the query latents. Below, r and r_q are the
+// ranks of those latents, H counts local heads, W gathered tokens, and S the micro-batch's tokens.
 #pragma once
 
 #include "engine/model/attention/attention.h"
@@ -22,7 +22,7 @@ typedef struct {
     Param *down; // to [query latent ; key-value latent ; rotary key]
     Norm query_norm, latent_norm;
     Param *query_up;  // from the query latent, or from the input if there is none
-    Param *latent_up; // for each head, the rows that make its keys and then its values
+    Param *latent_up; // kv_b_proj: for each head, the rows for its keys, then for its values
     Param *output;
     Indexer indexer;
     const MlaForm *forms[PHASE_COUNT];
@@ -30,9 +30,9 @@ typedef struct {
 
 typedef struct {
     Tensor down;              // [T, r_q + r + d_rope]
-    LinearInput query_latent; // [T, r_q], normalised
+    LinearInput query_latent; // [T, r_q], normalized
     Tensor queries;           // [W, H * (d_nope + d_rope)]
-    Tensor keys;              // [S, r + d_rope]: the normalised latent, and the turned rotary key
+    Tensor keys;              // [S, r + d_rope]: the normalized latent, and the key after RoPE
     Tensor selection;
     union {
         AttentionArgs absorbed;
@@ -41,13 +41,14 @@ typedef struct {
     LinearInput values; // [W, H * d_v]
 } MlaSaved;
 
-// The pass that these get is the widened one.
+// These functions get the result of gathered_pass().
 struct MlaForm {
-    // Makes the attention's inputs. With selective recomputation they are scratch memory.
+    // Computes the core attention's inputs, in scratch memory under selective checkpointing.
     void (*prepare)(const Pass *pass, const Mla *mla, MlaSaved *s);
-    // `largest` is optional: F32 [T, H].
+    // `largest` is optional: F32 [T, H], for each query's maximum logit.
     void (*attend)(const Pass *pass, MlaSaved *s, Tensor largest);
-    // Returns the values, perhaps in scratch memory, and keeps them. It too may be done again.
+    // Returns o_proj's input, possibly in scratch memory, and sets s->values. It may be called
+    // again.
     Tensor (*find_values)(const Pass *pass, const Mla *mla, MlaSaved *s);
     // Returns the queries' gradient, perhaps in scratch memory. `dkeys` is F32.
     Tensor (*backward)(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor dkeys,
@@ -65,14 +66,14 @@ static inline MlaSizes mla_whole_sizes(const ModelConfig *c) {
                       c->qk_nope_head_dim,    c->qk_rope_head_dim, c->v_head_dim};
 }
 
-// With this rank's heads.
+// The sizes with only this tensor-parallel rank's heads.
 static inline MlaSizes mla_sizes(const Pass *pass) {
     MlaSizes sizes = mla_whole_sizes(pass->config);
     sizes.heads /= pass->tensor.group.size;
     return sizes;
 }
 
-// Turns the last d_rope columns of each of `heads` heads.
+// Applies RoPE to the last d_rope columns of each of `heads` heads.
 static inline void mla_rotate(const Pass *pass, Tensor out, Tensor x, int64_t heads, bool inverse) {
     const int64_t rope = pass->config->qk_rope_head_dim;
     op_rope(pass->device,

@@ -1,6 +1,7 @@
+// MLA's absorbed form, in which all heads attend to the shared latent. mla.h compares the forms.
 #include "engine/model/attention/mla.h"
 
-// One matrix for each head: the first, and the elements from each to the next.
+// The matrices of a batched GEMM over heads: the first, and the stride between them in elements.
 typedef struct {
     Tensor first;
     int64_t step;
@@ -11,7 +12,7 @@ static HeadMatrices leading_cols(MlaSizes n, Tensor x, int64_t count) {
     return (HeadMatrices){tensor_cols(x, 0, count), x.cols / n.heads};
 }
 
-// `latent_up` is that weight or its gradient.
+// `latent_up` is kv_b_proj's weight or its gradient.
 static HeadMatrices key_rows(MlaSizes n, Tensor latent_up) {
     return (HeadMatrices){tensor_rows(latent_up, 0, n.nope), (n.nope + n.value) * n.rank};
 }
@@ -88,7 +89,7 @@ static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tens
                             : up->grad;
     const HeadMatmul wgrad = !up->spec.frozen && param_grad_accumulates(up) ? ADD_AT_B : AT_B;
 
-    const Tensor dmixed = s->absorbed.out; // the attention's backward pass does not read its output
+    const Tensor dmixed = s->absorbed.out; // op_attention_backward does not read the output
     multiply_heads(pass, wgrad, value_rows(n, grad), leading_cols(n, dvalues, n.value),
                    leading_cols(n, s->absorbed.out, n.rank));
     multiply_heads(pass, A_B, leading_cols(n, dmixed, n.rank), leading_cols(n, dvalues, n.value),
@@ -103,13 +104,13 @@ static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tens
 
     multiply_heads(pass, wgrad, key_rows(n, grad), leading_cols(n, s->queries, n.nope),
                    leading_cols(n, dabsorbed, n.rank));
-    const Tensor dqueries = s->queries; // that was their last use
+    const Tensor dqueries = s->queries; // the queries are not needed again
     multiply_heads(pass, A_BT, leading_cols(n, dqueries, n.nope),
                    leading_cols(n, dabsorbed, n.rank), key_rows(n, weights));
     mla_rotate(pass, dqueries, dabsorbed, n.heads, true);
     if (up->adapter_count)
         adapter_add_merged_grad(pass, up, grad);
-    grad_release(hold); // and the scratch memory with it
+    grad_release(hold); // also frees the scratch memory
     return dqueries;
 }
 

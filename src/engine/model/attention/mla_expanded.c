@@ -1,10 +1,12 @@
+// MLA's expanded form, in which each head has its own keys and values. mla.h compares the forms.
 #include "engine/model/attention/mla.h"
 
 static LinearInput latents(const Mla *mla, const MlaSaved *s) {
     return plain(tensor_cols(s->keys, 0, mla->latent_up->value.cols));
 }
 
-// Those of other context ranks' tokens would grow with the whole sequence, so they are never kept.
+// With context parallelism the expanded keys and values would grow with the whole sequence, so the
+// backward pass recomputes them.
 static bool keeps_expanded(const Pass *pass, const MlaSaved *s) {
     return !pass->selective && s->keys.rows == pass->tokens;
 }
@@ -39,7 +41,7 @@ static void attend(const Pass *pass, MlaSaved *s, Tensor largest) {
     op_expanded_attention(pass->device, &args);
 }
 
-// The attention's backward pass needs them unquantised, so there is no 8-bit copy.
+// The core attention's backward pass needs its output unquantized, so no MXFP8 copy is saved.
 static Tensor find_values(const Pass *pass, const Mla *mla, MlaSaved *s) {
     s->values = plain(s->expanded.out);
     return s->expanded.out;

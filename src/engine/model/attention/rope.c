@@ -5,13 +5,13 @@
 
 #include "engine/model/attention/attention.h"
 
-// The pair that turns `turns` times over the original context.
+// Returns the index of the pair of columns that makes `turns` rotations over the original context.
 static double pair_with_rotations(const ModelConfig *config, int64_t dim, double turns) {
     const double context = (double)config->yarn.original_max_position_embeddings;
     return (double)dim * log(context / (2 * M_PI * turns)) / (2 * log(config->rope_theta));
 }
 
-// Fast pairs keep their frequency, slow ones are slowed by the factor, and a ramp joins them.
+// High frequencies stay, low ones are divided by YaRN's factor, and a linear ramp joins the two.
 static void apply_yarn(const ModelConfig *config, int64_t dim, float *frequencies) {
     const double low = fmax(floor(pair_with_rotations(config, dim, config->yarn.beta_fast)), 0);
     const double high =
@@ -39,11 +39,12 @@ Rope rope_create(Device *device, const ModelConfig *config) {
     const AttentionShape shape = attention_shape(config);
     const int64_t pairs = shape.rotary_dim / 2;
     float *frequencies = allocate((size_t)pairs, sizeof *frequencies);
-    // In FP32 like the reference, as far positions magnify any difference.
+    // This uses FP32 as transformers does, because large positions magnify any difference.
     for (int64_t i = 0; i < pairs; i++)
         frequencies[i] = 1 / powf((float)config->rope_theta, (float)i / (float)pairs);
 
-    // The scale is that of the heads, though attention runs in the wider latent space.
+    // The softmax scale follows the head's width, even if the attention runs in MLA's wider latent
+    // space.
     double gain = 1, scale = 1 / sqrt((double)shape.dense.qk_dim);
     if (config->rope_type == ROPE_YARN) {
         apply_yarn(config, shape.rotary_dim, frequencies);

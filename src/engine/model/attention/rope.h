@@ -1,4 +1,5 @@
-// RoPE's frequencies and gains, with YaRN applied at every length, as transformers does.
+// The constants of rotary position embeddings (RoPE). As in transformers, YaRN applies at any
+// length.
 #pragma once
 
 #include "config/model_config.h"
@@ -6,8 +7,8 @@
 
 typedef struct {
     Tensor frequencies;    // F32 [1, rotary_dim / 2]
-    float gain;            // on the rotated columns
-    float attention_scale; // on the logits
+    float gain;            // multiplies the rotated columns
+    float attention_scale; // the softmax scale
 } Rope;
 
 Rope rope_create(Device *device, const ModelConfig *config);

@@ -13,8 +13,8 @@ static LinearInput by_slot(const ExpertSlots *s, Tensor rows) {
     return (LinearInput){.values = rows, .index = s->slot_rows, .spare_rows = s->unused};
 }
 
-// The routing weight is applied before the down projection, not after it. That is the same
-// function, and the weight's gradient then needs no expert outputs to be kept.
+// The routing weight is applied before the down projection, not after it. The result is the same,
+// and the routing weight's gradient then needs no saved expert outputs.
 static LinearInput activation(const ExpertSlots *s, Tensor gate_up) {
     return (LinearInput){
         .values = gate_up, .gated = true, .gate_scale = s->slot_weights, .spare_rows = s->unused};
@@ -26,8 +26,8 @@ static void sum_slots(const Pass *pass, const ExpertSlots *s, Tensor out, Tensor
                                             s->slots, addend});
 }
 
-// SwiGLU is cheapest where a value is in registers anyway: as the down projection quantises its
-// input, or else as the up projection writes its output.
+// SwiGLU is cheapest where the values are already in registers: fused into the quantization of the
+// down projection's input in MXFP8, and otherwise into the up projection's epilogue.
 ExpertActivations routed_activations(const Pass *pass, const Mlp *experts, Tensor gate_up) {
     const bool early = pass->device->backend.fuses_swiglu && !experts->down->mxfp8;
     return (ExpertActivations){gate_up, early ? activation_buffer(pass, gate_up) : (Tensor){0}};

@@ -1,14 +1,15 @@
-// A rank's routed experts, on rows that have been sorted into slots.
+// A rank's routed experts, as grouped GEMMs. A slot is one token at one expert, and slots are
+// sorted by expert (Megatron's permute). Summing each token's slots undoes the permutation.
 #pragma once
 
 #include "engine/model/mlp.h"
 
 typedef struct {
     Tensor offsets;      // I32 [1, experts + 1]
-    Tensor slots;        // I32 [rows, K]; -1 for an expert that is elsewhere
-    Tensor slot_rows;    // I32, with room for the most slots that there can be
-    Tensor slot_weights; // F32, likewise
-    int64_t unused;      // of that room
+    Tensor slots;        // I32 [rows, K]: each token's slots; -1 for another rank's expert
+    Tensor slot_rows;    // I32 [capacity, 1]: each slot's token
+    Tensor slot_weights; // F32 [capacity, 1]: each slot's routing weight
+    int64_t unused;      // the number of unused slots at the end
 } ExpertSlots;
 
 // What the up projection hands to the down projection.
@@ -17,20 +18,20 @@ typedef struct {
     Tensor gated;   // optional: its SwiGLU
 } ExpertActivations;
 
-// It may take scratch memory.
+// May allocate scratch memory for `gated`.
 ExpertActivations routed_activations(const Pass *pass, const Mlp *experts, Tensor gate_up);
 
 void routed_up(const Pass *pass, const Mlp *experts, const ExpertSlots *slots,
                ExpertActivations activations, Tensor x);
 
-// out = addend + each row's weighted outputs. The addend is optional.
+// out = addend + the weighted sum of each token's expert outputs. The addend is optional.
 void routed_down(const Pass *pass, const Mlp *experts, const ExpertSlots *slots, Tensor out,
                  ExpertActivations activations, Tensor addend);
 
 typedef struct {
     Tensor dx, addend; // dx may be either dy or the addend, which is optional
     Tensor dslot_weights;
-    Tensor dy, x, gate_up; // the last is destroyed
+    Tensor dy, x, gate_up; // gate_up is overwritten
 } RoutedGradients;
 
 void routed_backward(const Pass *pass, const Mlp *experts, const ExpertSlots *slots,

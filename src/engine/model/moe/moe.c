@@ -45,7 +45,8 @@ static RouteArgs route(const Pass *pass, const Moe *moe, Tensor x) {
     args.offsets = saved_tensor(device, "expert offsets", DTYPE_I32, 1, experts + 1);
 
     linear_forward(pass, moe->router, args.logits, plain(x), (Tensor){0});
-    // The product above runs all the same, so that a benchmark pays for it.
+    // train.force_balance replaces the logits with noise. The router's GEMM still runs, so that
+    // benchmarks include its cost.
     const int64_t run = causal_mask_run_len(&pass->local.causal_mask);
     for (int64_t t = 0; pass->force_balance && t < tokens; t += run)
         op_fill_normal(device,
@@ -61,6 +62,12 @@ static ExpertSlots slots_of(const RouteArgs *route) {
     return (ExpertSlots){route->offsets, route->slots, route->slot_tokens, route->slot_weights};
 }
 
+// Expert parallelism. An all-to-all dispatches tokens to their experts' ranks while the shared
+// expert runs, and a second all-to-all combines the results (see parallel/expert_dispatch.h).
+//
+// Tokens that overflow the buffers take extra rounds, and only the first round saves activations.
+// All rounds use the same buffers, so the forward pass runs the first round last. The backward pass
+// runs it first, and then dispatches and recomputes each overflow round.
 static DispatchedTokens allocate_dispatched_tokens(const Pass *pass, const Moe *moe,
                                                    MemoryKind kind, int64_t rows) {
     Device *device = pass->device;
@@ -76,7 +83,7 @@ static DispatchedTokens allocate_dispatched_tokens(const Pass *pass, const Moe *
     return t;
 }
 
-// `also` is optional. Quantising takes scratch memory, which the caller releases.
+// Starts the dispatch of x, and of `also` if present. The caller frees the scratch memory.
 static void send_tokens(const Pass *pass, const Moe *moe, DispatchRound *round,
                         DispatchedTokens remote, Tensor x, Payload also) {
     if (tensor_present(remote.values)) {
@@ -112,7 +119,7 @@ static Tensor column(Tensor t) {
     return tensor_reshape(t, 1);
 }
 
-// The routing weights, a row for each token, and room for those that arrive.
+// Returns the local tokens' routing weights, with a buffer for those of the received tokens.
 static Payload weights_payload(const Pass *pass, const RouteArgs *route) {
     const int64_t chosen = route->slots.cols;
     const Tensor local =
@@ -150,7 +157,7 @@ typedef struct {
     Tensor out, x, residual;
     DispatchedTokens received;
     Payload weights;
-    Tensor so_far; // the residual, and the shared expert's output once that has run
+    Tensor so_far; // the residual, plus the shared expert's output once it has run
 } DispatchedForward;
 
 static void forward_round(const DispatchedForward *f, DispatchRound *round) {
@@ -242,7 +249,8 @@ static void backward_round(const DispatchedBackward *b, DispatchRound *round) {
     if (overflow)
         routed_up(pass, &moe->experts, &slots, (ExpertActivations){g.gate_up}, g.x);
     routed_backward(pass, &moe->experts, &slots, &g);
-    const Tensor dweights = tensor_rows(b->weights.remote, 0, round->rows); // they have been sorted
+    // sort_received() has copied the weights out
+    const Tensor dweights = tensor_rows(b->weights.remote, 0, round->rows);
     op_copy_rows(device, &(CopyRowsArgs){.out = column(dweights),
                                          .x = g.dslot_weights,
                                          .from = column(slots.slots)});
@@ -296,7 +304,8 @@ MoeSaved moe_forward(const Pass *pass, const Moe *moe, Tensor out, Tensor x, Ten
     return saved;
 }
 
-// A document's tokens may be on several ranks, and each needs to know what all of them favour.
+// The sequence-wise load-balancing loss. A document may span several ranks, so its tokens' top-k
+// indices are all-gathered.
 static void add_balance_loss(const Pass *pass, const RouteArgs *route, Tensor dlogits) {
     const ArenaMark mark = scratch_mark(pass->device);
     const Tensor topk_indices = scratch_like(pass->device, "top-k indices", route->experts);

@@ -1,17 +1,17 @@
-// Mixture of experts: the router, the routed experts and the shared one. No token is dropped, and
-// memory does not depend on where tokens go.
+// Mixture of experts (MoE): the router, the routed experts and the shared expert, with or without
+// expert parallelism. It is dropless, and its memory does not depend on the routing.
 #pragma once
 
 #include "engine/model/mlp.h"
 
 typedef struct {
     Param *router;
-    Param *bias;         // steers the choice of experts, without a gradient; NULL if there is none
-    Mlp experts, shared; // the second has width 0 if there is none
+    Param *bias;         // the load-balancing bias, which has no gradient; or NULL
+    Mlp experts, shared; // shared.width is 0 if there is no shared expert
     Tensor load;         // I64 [1, E]: tokens routed to each expert in this step
 } Moe;
 
-// Tokens as they travel: one of these two.
+// Tokens in the format of the dispatch all-to-all. Either `values` or `mx` is present.
 typedef struct {
     Tensor values;
     MxTensor mx;
@@ -21,7 +21,7 @@ typedef struct {
     RouteArgs route;
     Tensor gate_up; // [slots, 2 * width]
     MlpSaved shared;
-    DispatchedTokens received; // from all the expert ranks, unless they are to be dispatched again
+    DispatchedTokens received; // absent if the backward pass will dispatch the tokens again
 } MoeSaved;
 
 Moe moe_declare(Scope scope, const ModelConfig *config);
