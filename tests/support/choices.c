@@ -24,9 +24,9 @@ static struct {
     Record *records[KINDS]; // in the order of their first inputs, once they are replayed
     size_t counts[KINDS];
     _Atomic long found[KINDS], flips[KINDS], near_ties;
-} tape;
+} recorder;
 
-static pthread_mutex_t tape_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t recorder_lock = PTHREAD_MUTEX_INITIALIZER;
 
 // ---- The record
 
@@ -37,42 +37,42 @@ static int by_first_input(const void *a, const void *b) {
 
 void forget_choices(void) {
     for (Kind kind = 0; kind < KINDS; kind++) {
-        if (tape.flips[kind])
-            printf("%ld of %ld replayed choices of %s had flipped at near ties\n", tape.flips[kind],
-                   tape.found[kind], KIND_NAMES[kind]);
-        for (size_t i = 0; i < tape.counts[kind]; i++) {
-            free(tape.records[kind][i].inputs);
-            free(tape.records[kind][i].choice);
+        if (recorder.flips[kind])
+            printf("%ld of %ld replayed choices of %s had flipped at near ties\n",
+                   recorder.flips[kind], recorder.found[kind], KIND_NAMES[kind]);
+        for (size_t i = 0; i < recorder.counts[kind]; i++) {
+            free(recorder.records[kind][i].inputs);
+            free(recorder.records[kind][i].choice);
         }
-        free(tape.records[kind]);
+        free(recorder.records[kind]);
     }
-    memset(&tape, 0, sizeof tape);
+    memset(&recorder, 0, sizeof recorder);
 }
 
 void record_choices(double drift) {
     forget_choices();
-    tape.mode = RECORDING;
-    tape.drift = drift;
+    recorder.mode = RECORDING;
+    recorder.drift = drift;
 }
 
 void replay_choices(void) {
-    CHECK(tape.mode == RECORDING, "no choices are being recorded");
+    CHECK(recorder.mode == RECORDING, "no choices are being recorded");
     for (Kind kind = 0; kind < KINDS; kind++) {
-        if (tape.counts[kind])
-            qsort(tape.records[kind], tape.counts[kind], sizeof(Record), by_first_input);
+        if (recorder.counts[kind])
+            qsort(recorder.records[kind], recorder.counts[kind], sizeof(Record), by_first_input);
     }
-    tape.mode = REPLAYING;
+    recorder.mode = REPLAYING;
 }
 
 const char *seed_without_near_ties(void (*run)(const char *seed)) {
     for (long long seed = test_seed(); seed < test_seed() + 50; seed++) {
         const char *setting = text_of("train.seed=%lld", seed);
         forget_choices();
-        tape.mode = WATCHING;
-        tape.drift = FP32_DRIFT / 10; // a step or two drift little
+        recorder.mode = WATCHING;
+        recorder.drift = FP32_DRIFT / 10; // a step or two drift little
         run(setting);
-        tape.mode = IDLE;
-        if (!tape.near_ties)
+        recorder.mode = IDLE;
+        if (!recorder.near_ties)
             return setting;
     }
     fail_test(__FILE__, __LINE__, "every seed meets a near tie, so the run must be shorter");
@@ -90,10 +90,10 @@ static double length_of(const float *values, int64_t count) {
 }
 
 static const Record *nearest_record(Kind kind, const Record *own) {
-    const Record *records = tape.records[kind], *nearest = NULL;
-    const double reach = tape.drift * length_of(own->inputs, own->input_count);
+    const Record *records = recorder.records[kind], *nearest = NULL;
+    const double reach = recorder.drift * length_of(own->inputs, own->input_count);
     size_t first = 0;
-    for (size_t end = tape.counts[kind]; first < end;) {
+    for (size_t end = recorder.counts[kind]; first < end;) {
         const size_t middle = (first + end) / 2;
         if (records[middle].inputs[0] < own->inputs[0] - reach)
             first = middle + 1;
@@ -101,8 +101,8 @@ static const Record *nearest_record(Kind kind, const Record *own) {
             end = middle;
     }
     double least = reach * reach;
-    for (size_t r = first; r < tape.counts[kind] && records[r].inputs[0] <= own->inputs[0] + reach;
-         r++) {
+    for (size_t r = first;
+         r < recorder.counts[kind] && records[r].inputs[0] <= own->inputs[0] + reach; r++) {
         if (records[r].input_count != own->input_count ||
             records[r].choice_count != own->choice_count)
             continue;
@@ -135,25 +135,25 @@ static bool same_set(const int32_t *a, const int32_t *b, int64_t count) {
 
 // Records a choice, or looks it up. Returns the recorded choice if it differs, and otherwise NULL.
 static const int32_t *other_choice(Kind kind, Record own) {
-    if (tape.mode == RECORDING) {
+    if (recorder.mode == RECORDING) {
         own.inputs = copy_of(own.inputs, own.input_count, sizeof *own.inputs);
         own.choice = copy_of(own.choice, own.choice_count, sizeof *own.choice);
-        pthread_mutex_lock(&tape_lock);
-        tape.records[kind] = grow(tape.records[kind], tape.counts[kind], sizeof own);
-        tape.records[kind][tape.counts[kind]++] = own;
-        pthread_mutex_unlock(&tape_lock);
+        pthread_mutex_lock(&recorder_lock);
+        recorder.records[kind] = grow(recorder.records[kind], recorder.counts[kind], sizeof own);
+        recorder.records[kind][recorder.counts[kind]++] = own;
+        pthread_mutex_unlock(&recorder_lock);
         return NULL;
     }
     const Record *record = nearest_record(kind, &own);
-    tape.found[kind] += record != NULL;
+    recorder.found[kind] += record != NULL;
     if (!record || same_set(own.choice, record->choice, own.choice_count))
         return NULL;
-    tape.flips[kind]++;
+    recorder.flips[kind]++;
     return record->choice;
 }
 
 static bool takes_part(const Device *device) {
-    return tape.mode != IDLE && !device->arena.dry;
+    return recorder.mode != IDLE && !device->arena.dry;
 }
 
 // A copy in host memory, with BF16 widened. The caller frees its data.
@@ -213,7 +213,7 @@ static DotProduct dot_product_of(const IndexerTopkArgs *index, int64_t t, int64_
 }
 
 static bool is_near_zero(const DotProduct *p) {
-    return fabs(p->dot) < tape.drift * p->most;
+    return fabs(p->dot) < recorder.drift * p->most;
 }
 
 // A key's score, and how far drift can move it: not at all if the ReLU firmly makes it 0.
@@ -228,7 +228,7 @@ static Score score_of_key(const IndexerTopkArgs *index, int64_t t, int64_t key) 
         const double weight = get(index->weights, t, head);
         score.value += weight * fmax(0, p.dot);
         if (p.dot > 0 || is_near_zero(&p))
-            score.slack += tape.drift * p.most *
+            score.slack += recorder.drift * p.most *
                            length_of(tensor_at(index->weights, t, 0), index->weights.cols);
     }
     return score;
@@ -293,8 +293,8 @@ static void settle_selection(const IndexerTopkArgs *index, int64_t t, int64_t vi
 static void watch_selection(const IndexerTopkArgs *index, int64_t t, int64_t visible) {
     const int64_t start = causal_mask_start(&index->causal_mask, t);
     for (int64_t s = start; s < start + visible; s++)
-        tape.near_ties += !has(index_at(index->selection, t, 0), index->selection.cols, s) &&
-                          could_replace_one(index, t, s);
+        recorder.near_ties += !has(index_at(index->selection, t, 0), index->selection.cols, s) &&
+                              could_replace_one(index, t, s);
 }
 
 void __real_op_indexer_topk(Device *device, const IndexerTopkArgs *args);
@@ -306,7 +306,7 @@ void __wrap_op_indexer_topk(Device *device, const IndexerTopkArgs *args) {
     for (int64_t t = 0; t < index.queries.rows; t++) {
         const int64_t visible = count_keys((Tensor){0}, &index.causal_mask, t);
         if (visible > index.selection.cols)
-            (tape.mode == WATCHING ? watch_selection : settle_selection)(&index, t, visible);
+            (recorder.mode == WATCHING ? watch_selection : settle_selection)(&index, t, visible);
     }
     device_write(device, args->selection, index.selection.data);
     free_index(&index);
@@ -340,8 +340,8 @@ void __wrap_op_index_loss(Device *device, const IndexLossArgs *args) {
                 const DotProduct p =
                     dot_product_of(&index, t, i % heads,
                                    key_at(index.selection, &index.causal_mask, t, i / heads));
-                if (is_near_zero(&p) && tape.mode == WATCHING)
-                    tape.near_ties++;
+                if (is_near_zero(&p) && recorder.mode == WATCHING)
+                    recorder.near_ties++;
                 else if (is_near_zero(&p))
                     settle_relu(&p, index.keys.cols);
             }
@@ -374,8 +374,9 @@ static void replay_experts(Device *device, Kind kind, const RouteArgs *args, con
     const double size = length_of(logits, experts);
     for (int doublings = 0; !same_set(own, recorded, count); doublings++) {
         const double step = ldexp(FLT_EPSILON / 4, doublings);
-        CHECK(step < tape.drift, "token %lld has other %s than in the recorded run, at no near tie",
-              (long long)t, KIND_NAMES[kind]);
+        CHECK(step < recorder.drift,
+              "token %lld has other %s than in the recorded run, at no near tie", (long long)t,
+              KIND_NAMES[kind]);
         for (int64_t e = 0; e < experts; e++)
             logits[e] += (float)(step * size * (has(recorded, count, e) - has(own, count, e)));
         device_write(device, tensor_rows(args->logits, t, 1), logits);
@@ -394,7 +395,7 @@ static void watch_experts(const RouteArgs *host, int64_t t) {
         else
             best_other = fmax(best_other, score);
     }
-    tape.near_ties += worst_chosen - best_other < tape.drift;
+    recorder.near_ties += worst_chosen - best_other < recorder.drift;
 }
 
 // A token's choice is looked up by its logits and the bias.
@@ -409,7 +410,7 @@ static void settle_experts(Device *device, Kind kind, const RouteArgs *args) {
     const int64_t experts = host.logits.cols;
     float *inputs = allocate(2 * (size_t)experts, sizeof *inputs);
     for (int64_t t = 0; t < host.logits.rows; t++) {
-        if (tape.mode == WATCHING) {
+        if (recorder.mode == WATCHING) {
             watch_experts(&host, t);
             continue;
         }

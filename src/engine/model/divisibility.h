@@ -1,5 +1,4 @@
-// Creates a parallel layout, after checking that its sizes divide the model, the batch and the
-// ranks.
+// Creates a parallel layout, and checks that its sizes divide the model, batch and rank count.
 #pragma once
 
 #include "engine/parallel/layout.h"

@@ -7,8 +7,7 @@
 
 #include "engine/model/matmul.h"
 
-// Adds an adapter to each part of `weight` that lora.targets names. `weight` must be the parameter
-// that was declared last.
+// Adds adapters to the parts that lora.targets names. `weight` must be the last declared parameter.
 Param *with_adapters(Scope scope, LoraGroup group, Param *weight);
 
 // Adds the adapters' term to `out`, for fprop if `forward` and otherwise for dgrad.

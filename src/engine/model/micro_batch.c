@@ -110,8 +110,7 @@ static Pass start_pass(Model *model, const StepContext *step, const Batch *batch
     return pass;
 }
 
-// Every rank has whole sequences on the host, so shifting the tokens for MTP needs no
-// communication.
+// Every rank has whole sequences on the host, so shifting tokens for MTP needs no communication.
 void micro_batch_begin(MicroBatch *m, Model *model, const StepContext *step, Range blocks,
                        const Batch *batch, int64_t first_sequence) {
     m->model = model;

@@ -54,7 +54,6 @@ typedef struct {
 void micro_batch_begin(MicroBatch *micro_batch, Model *model, const StepContext *step, Range blocks,
                        const Batch *batch, int64_t first_sequence);
 
-// The forward pass computes the gradients of GROUP_INDEXER, and the backward pass those of
-// GROUP_MAIN.
+// GROUP_INDEXER gets its gradients in the forward pass, and GROUP_MAIN in the backward pass.
 void micro_batch_forward(MicroBatch *micro_batch, int64_t block);
 void micro_batch_backward(MicroBatch *micro_batch, int64_t block, Tensor gradient);

@@ -23,7 +23,7 @@ typedef enum { GROUP_MAIN, GROUP_INDEXER, GROUP_COUNT } ParamGroup;
 // input, such as gate_proj and up_proj, are stacked so that one GEMM serves both. So are experts.
 typedef struct {
     struct {
-        const char *name; // a literal
+        const char *name; // a string literal
         int64_t rows;     // 0 for a vector
     } parts[2];
     int64_t cols;
@@ -55,7 +55,7 @@ struct Param {
     ParamTable *table;
     ParamSpec spec;
     char prefix[NAME_SIZE / 2];
-    size_t index; // in the table
+    size_t index; // its index in the table
 
     // The local part has `rows` rows, which are `part_rows` of each of `experts`. This rank owns
     // the shard `own` of those rows.

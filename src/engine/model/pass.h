@@ -49,7 +49,7 @@ typedef struct {
 
     bool force_balance;
     uint64_t random_key; // of this step
-    int64_t first_token; // of the micro-batch, within the global batch
+    int64_t first_token; // the micro-batch's offset in the global batch
 } Pass;
 
 // Returns the same pass with the gathered tokens as its T.

@@ -14,8 +14,8 @@ typedef struct {
 // The number of global tensors that the parameter has on disk, over all ranks.
 int64_t param_slice_count(const Param *param);
 
-// Returns slice `index` of `own`, which has the shape of this rank's shard. `label` prefixes the
-// name.
+// Returns slice `index` of `own`, a tensor shaped like this rank's shard, named with prefix
+// `label`.
 Slice param_slice(const Param *param, int64_t index, Tensor own, const char *label);
 
 typedef struct {

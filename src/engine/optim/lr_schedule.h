@@ -1,5 +1,4 @@
-// The learning-rate schedule: a linear warm-up, then cosine, linear, constant or
-// warmup-stable-decay.
+// The learning-rate schedule: linear warm-up, then cosine, linear, constant or WSD decay.
 #pragma once
 
 #include "config/engine_settings.h"

@@ -80,7 +80,6 @@ DispatchRound dispatch_plan(Dispatcher *dispatcher, Tensor experts, int64_t firs
 void dispatch_start(DispatchRound *round, const Payload *payloads);
 void dispatch_finish(DispatchRound *round);
 
-// The combine all-to-all, which must follow a dispatch of the same round. It sets the round's rows
-// of each `local` to the sum of their `remote` rows. The first payload also gets the optional
-// addend.
+// The combine all-to-all, which must follow the round's dispatch. It sets the round's rows of each
+// `local` to the sum of their `remote` rows. The first payload also gets the optional addend.
 void dispatch_combine(DispatchRound *round, const Payload *payloads, Tensor addend);

@@ -38,6 +38,5 @@ Group within_domain(const Layout *layout);
 // each link has a separate group, so that a send never blocks a receive.
 Group pipeline_link(const Layout *layout, bool forward, bool sends);
 
-// Collective. Creates all communicators that a step will use, so that their memory is allocated
-// now.
+// Collective. Creates all communicators that a step will use, to allocate their memory up front.
 void groups_connect(const Layout *layout, Comm *comm);

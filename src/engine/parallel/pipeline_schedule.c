@@ -12,7 +12,7 @@ typedef struct {
 } ChunkPass;
 
 typedef struct {
-    int64_t free_from; // a tick; INT64_MAX while it holds the input of `work`
+    int64_t free_from; // the tick of its reuse; INT64_MAX while it holds the input of `work`
     ChunkPass work;
 } P2pBuffer;
 
@@ -32,7 +32,7 @@ typedef struct {
 typedef struct {
     PassCursor cursors[2];
     int64_t warmup;           // the forward passes before the first 1F1B pair
-    const ChunkPass *running; // in this tick, or NULL
+    const ChunkPass *running; // the pass that runs in this tick, or NULL
 } StageState;
 
 typedef struct {
@@ -78,8 +78,7 @@ static const ChunkPass *next_work(const Simulation *sim, const StageState *state
     return sim->spec->backward && backward->passed < sim->passes ? &backward->next : NULL;
 }
 
-// Finds the same micro-batch's pass `steps` chunks further on. Returns false beyond the model's
-// ends.
+// Finds this micro-batch's pass `steps` chunks further on. Returns false beyond the model's ends.
 static bool neighbor_pass(const Simulation *sim, ChunkPass work, int steps, ChunkPass *other) {
     *other = (ChunkPass){work.backward, work.chunk + (work.backward ? -steps : steps), work.micro};
     return other->chunk >= 0 && other->chunk < sim->spec->chunks;

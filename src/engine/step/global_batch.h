@@ -6,7 +6,8 @@
 typedef struct {
     SequenceSource source;
     int64_t first, count; // the range of the source's sequences
-    int64_t step;         // sets the phase, and keys the random draws
+    int64_t step;         // determines the DSA phase and the random key
+    // As in StepContext: whether to compute gradients, and MXFP8 quantization statistics.
     bool learns, measures;
     LogitSink sink;
 } GlobalBatch;

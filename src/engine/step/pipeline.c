@@ -2,20 +2,22 @@
 
 #include <stdlib.h>
 
-#include "engine/parallel/layout.h"
-
-// The buffers in which activations and their gradients pass between pipeline stages.
 typedef struct {
-    const Model *model;
+    Pipeline *pipeline;
+    Model *model;
+    const PipelineSchedule *schedule;
+    const GlobalBatch *batch;
     const StepContext *step;
-    Tensor memory;       // U8, a row for each buffer
-    Exchange *exchanges; // borrowed: each buffer's send or receive
-} P2pBuffers;
+    Exchange *exchanges; // the send or receive of each p2p buffer
+    Tensor p2p_memory;   // U8, a row per p2p buffer, which carries tensors between stages
+    Tensor slot_memory;  // the activation slots; absent with one stage, which frees in stack order
+} PipelineRun;
 
 // The shapes of the tensors that cross the boundary at the start of `chunk`.
-static StageTensors shapes_at(const P2pBuffers *p, int chunk, bool forward) {
-    return forward ? stage_tensors_before(p->model, p->step, p->model->layout->chunks.starts[chunk])
-                   : (StageTensors){{stage_gradient_shape(p->model, p->step)}};
+static StageTensors shapes_at(const PipelineRun *run, int chunk, bool forward) {
+    return forward ? stage_tensors_before(run->model, run->step,
+                                          run->model->layout->chunks.starts[chunk])
+                   : (StageTensors){{stage_gradient_shape(run->model, run->step)}};
 }
 
 // Packs the tensors into `memory`, if it is present. Returns their total size in bytes.
@@ -29,76 +31,70 @@ static int64_t lay_out(StageTensors *tensors, Tensor memory) {
     return bytes;
 }
 
-static P2pBuffers p2p_buffers_take(const Model *model, const StepContext *step, Exchange *exchanges,
-                                   int count) {
-    P2pBuffers p = {model, step, .exchanges = exchanges};
+// The caller releases the saved memory that this allocates.
+static void allocate_buffers(PipelineRun *run) {
+    Device *device = run->model->device;
+    const Tensor none = {0};
     int64_t bytes = 0;
-    for (int chunk = 1; chunk < model->layout->chunks.count; chunk++) {
-        StageTensors forward = shapes_at(&p, chunk, true), back = shapes_at(&p, chunk, false);
-        bytes = max_i64(bytes, max_i64(lay_out(&forward, p.memory), lay_out(&back, p.memory)));
+    for (int chunk = 1; chunk < run->model->layout->chunks.count; chunk++) {
+        StageTensors forward = shapes_at(run, chunk, true), back = shapes_at(run, chunk, false);
+        bytes = max_i64(bytes, max_i64(lay_out(&forward, none), lay_out(&back, none)));
     }
-    if (count)
-        p.memory = saved_tensor(model->device, "pipeline p2p buffers", DTYPE_U8, count, bytes);
-    return p;
+    if (run->schedule->p2p_buffers)
+        run->p2p_memory = saved_tensor(device, "pipeline p2p buffers", DTYPE_U8,
+                                       run->schedule->p2p_buffers, bytes);
+    if (run->schedule->slots_bytes)
+        run->slot_memory = saved_tensor(device, "micro-batches in flight", DTYPE_U8, 1,
+                                        run->schedule->slots_bytes);
 }
 
-static Tensor p2p_buffer(const P2pBuffers *p, int number) {
-    return tensor_rows(p->memory, number, 1);
+static Tensor p2p_buffer(const PipelineRun *run, int number) {
+    return tensor_rows(run->p2p_memory, number, 1);
 }
 
-static void post(const P2pBuffers *p, int number, bool forward, bool sends, int64_t bytes) {
-    const Group link = pipeline_link(p->model->layout, forward, sends);
-    Exchange *exchange = &p->exchanges[number];
-    *exchange = exchange_open(p->model->comm, forward ? CHANNEL_FORWARD : CHANNEL_BACKWARD, link);
+static void post(const PipelineRun *run, int number, bool forward, bool sends, int64_t bytes) {
+    const Group link = pipeline_link(run->model->layout, forward, sends);
+    Exchange *exchange = &run->exchanges[number];
+    *exchange = exchange_open(run->model->comm, forward ? CHANNEL_FORWARD : CHANNEL_BACKWARD, link);
     (sends ? send_tensor : receive_tensor)(exchange, sends,
-                                           tensor_cols(p2p_buffer(p, number), 0, bytes));
+                                           tensor_cols(p2p_buffer(run, number), 0, bytes));
     exchange_start(exchange);
 }
 
-static StageTensors input_shapes(const P2pBuffers *p, const Action *action) {
-    return shapes_at(p, action->chunk, action->serves == ACTION_FORWARD);
+static StageTensors input_shapes(const PipelineRun *run, const Action *action) {
+    return shapes_at(run, action->chunk, action->serves == ACTION_FORWARD);
 }
 
-static void reclaim(const P2pBuffers *p, int number) {
-    await(p->model->device, &p->exchanges[number]);
-    device_renew(p->model->device, p2p_buffer(p, number));
+static void reclaim(const PipelineRun *run, int number) {
+    await(run->model->device, &run->exchanges[number]);
+    device_renew(run->model->device, p2p_buffer(run, number));
 }
 
-static void p2p_buffers_receive(const P2pBuffers *p, const Action *action) {
-    StageTensors shapes = input_shapes(p, action);
-    reclaim(p, action->in);
-    post(p, action->in, action->serves == ACTION_FORWARD, false, lay_out(&shapes, (Tensor){0}));
+static void start_receive(const PipelineRun *run, const Action *action) {
+    StageTensors shapes = input_shapes(run, action);
+    reclaim(run, action->in);
+    post(run, action->in, action->serves == ACTION_FORWARD, false, lay_out(&shapes, (Tensor){0}));
 }
 
 // Waits for the action's input. In a backward pass that is only parts[0], the gradient.
-static StageTensors p2p_buffers_open(const P2pBuffers *p, const Action *action) {
-    StageTensors tensors = input_shapes(p, action);
-    await(p->model->device, &p->exchanges[action->in]);
-    lay_out(&tensors, p2p_buffer(p, action->in));
+static StageTensors await_input(const PipelineRun *run, const Action *action) {
+    StageTensors tensors = input_shapes(run, action);
+    await(run->model->device, &run->exchanges[action->in]);
+    lay_out(&tensors, p2p_buffer(run, action->in));
     return tensors;
 }
 
-static void p2p_buffers_send(const P2pBuffers *p, const Action *action,
-                             const StageTensors *tensors) {
+static void start_send(const PipelineRun *run, const Action *action, const StageTensors *tensors) {
     const bool forward = action->kind == ACTION_FORWARD;
-    StageTensors packed = shapes_at(p, action->chunk + forward, forward);
-    reclaim(p, action->out);
-    const int64_t bytes = lay_out(&packed, p2p_buffer(p, action->out));
+    StageTensors packed = shapes_at(run, action->chunk + forward, forward);
+    reclaim(run, action->out);
+    const int64_t bytes = lay_out(&packed, p2p_buffer(run, action->out));
     for (StageTensor part = 0; part < STAGE_TENSOR_COUNT; part++) {
         if (tensor_present(packed.parts[part]))
-            device_copy(p->model->device, packed.parts[part], tensors->parts[part]);
+            device_copy(run->model->device, packed.parts[part], tensors->parts[part]);
     }
-    post(p, action->out, forward, true, bytes);
+    post(run, action->out, forward, true, bytes);
 }
-
-typedef struct {
-    Pipeline *pipeline;
-    const PipelineSchedule *schedule;
-    const GlobalBatch *batch;
-    const StepContext *step;
-    P2pBuffers p2p_buffers;
-    Tensor slot_memory; // the activation slots; absent with one stage, which frees in stack order
-} PipelineRun;
 
 static Range blocks_of(const Pipeline *pipeline, int chunk) {
     return chunk_blocks(&pipeline->model->layout->chunks, chunk);
@@ -148,7 +144,7 @@ static void run_forward(const PipelineRun *run, const Action *action, int64_t fi
     const Range blocks = blocks_of(pipeline, action->chunk);
     micro_batch_begin(micro_batch, model, run->step, blocks, pipeline->buffer, first_sequence);
     if (action->in != NO_P2P_BUFFER) {
-        micro_batch->tensors = p2p_buffers_open(&run->p2p_buffers, action);
+        micro_batch->tensors = await_input(run, action);
         // The p2p buffer is reused after this action, so the inputs that backward needs are copied
         // out. The MTP embeddings only pass through, except in the chunk that has the MTP layers.
         const bool ends = range_has(blocks, block_count(&model->settings->model) - 2);
@@ -164,26 +160,26 @@ static void run_forward(const PipelineRun *run, const Action *action, int64_t fi
     }
     run_blocks(run, action, (Tensor){0});
     if (action->out != NO_P2P_BUFFER)
-        p2p_buffers_send(&run->p2p_buffers, action, &micro_batch->tensors);
+        start_send(run, action, &micro_batch->tensors);
 }
 
 static void run_backward(const PipelineRun *run, const Action *action) {
-    const Model *model = run->pipeline->model;
+    const Model *model = run->model;
     const ArenaMark mark = scratch_mark(model->device);
     const Tensor gradient =
         scratch_like(model->device, "hidden gradient", stage_gradient_shape(model, run->step));
     if (action->in != NO_P2P_BUFFER)
-        device_copy(model->device, gradient, p2p_buffers_open(&run->p2p_buffers, action).parts[0]);
+        device_copy(model->device, gradient, await_input(run, action).parts[0]);
     run_blocks(run, action, gradient);
     if (action->out != NO_P2P_BUFFER)
-        p2p_buffers_send(&run->p2p_buffers, action, &(StageTensors){{gradient}});
+        start_send(run, action, &(StageTensors){{gradient}});
     device_release(model->device, mark);
 }
 
 static void run_action(const PipelineRun *run, const Action *action, ArenaMark saved) {
-    Device *device = run->pipeline->model->device;
+    Device *device = run->model->device;
     if (action->kind == ACTION_RECEIVE) {
-        p2p_buffers_receive(&run->p2p_buffers, action);
+        start_receive(run, action);
     } else if (action->kind == ACTION_BACKWARD) {
         run_backward(run, action);
         device_release(device, saved);
@@ -195,9 +191,9 @@ static void run_action(const PipelineRun *run, const Action *action, ArenaMark s
                                                    run->pipeline->chunk_bytes[action->chunk]));
             device->slot_memory = &slot_memory;
         }
-        run_forward(run, action,
-                    global_batch_fetch(run->batch, run->pipeline->model, action->micro,
-                                       run->pipeline->buffer));
+        run_forward(
+            run, action,
+            global_batch_fetch(run->batch, run->model, action->micro, run->pipeline->buffer));
         device->slot_memory = NULL;
         if (!run->schedule->backward)
             device_release(device, saved);
@@ -227,22 +223,18 @@ void pipeline_run(Pipeline *pipeline, const GlobalBatch *batch, const StepContex
     REQUIRE(other.slots <= pipeline->schedules[true].slots);
 
     const ArenaMark before = saved_mark(device);
-    PipelineRun run = {pipeline, other.actions ? &other : usual, batch, step};
-    run.p2p_buffers =
-        p2p_buffers_take(pipeline->model, step, pipeline->exchanges, run.schedule->p2p_buffers);
-    if (run.schedule->slots_bytes)
-        run.slot_memory =
-            saved_tensor(device, "micro-batches in flight", DTYPE_U8, 1, run.schedule->slots_bytes);
+    const PipelineSchedule *schedule = other.actions ? &other : usual;
+    PipelineRun run = {pipeline, pipeline->model, schedule, batch, step, pipeline->exchanges};
+    allocate_buffers(&run);
     const ArenaMark saved = saved_mark(device);
     const ActionFilter filter = pipeline->filter;
-    for (const Action *a = run.schedule->actions; a < run.schedule->actions + run.schedule->count;
-         a++) {
-        if (!filter.accepts || filter.accepts(filter.context, run.schedule, a))
+    for (const Action *a = schedule->actions; a < schedule->actions + schedule->count; a++) {
+        if (!filter.accepts || filter.accepts(filter.context, schedule, a))
             run_action(&run, a, saved);
     }
     if (filter.accepts)
-        filter.accepts(filter.context, run.schedule, NULL);
-    for (int number = 0; number < run.p2p_buffers.memory.rows; number++)
+        filter.accepts(filter.context, schedule, NULL);
+    for (int number = 0; number < schedule->p2p_buffers; number++)
         await(device, &pipeline->exchanges[number]);
     data_parallel_finish_grad_sync(pipeline->data_parallel);
     device_release(device, before);
@@ -266,9 +258,9 @@ static int64_t measure_chunk(Pipeline *pipeline, int chunk, const StepContext *s
     const ArenaMark mark = saved_mark(device);
     Action action = {ACTION_FORWARD, ACTION_FORWARD, chunk, .in = chunk ? 0 : NO_P2P_BUFFER,
                      .out = NO_P2P_BUFFER};
-    const PipelineSchedule schedule = {&action, 1};
-    const PipelineRun run = {pipeline, &schedule, NULL, step,
-                             p2p_buffers_take(pipeline->model, step, &(Exchange){0}, 1)};
+    const PipelineSchedule schedule = {&action, 1, .p2p_buffers = 1};
+    PipelineRun run = {pipeline, pipeline->model, &schedule, NULL, step, &(Exchange){0}};
+    allocate_buffers(&run);
     Arena slot_memory = arena_dry();
     device->slot_memory = &slot_memory;
     run_forward(&run, &action, 0);

@@ -57,7 +57,7 @@ void least_squares_add(LeastSquares *fit, const double *features, int count, dou
     for (int i = 0; i < count; i++) {
         fit->targets[i] += weight * features[i] * target;
         for (int j = 0; j < count; j++)
-            fit->products[i][j] += weight * features[i] * features[j];
+            fit->gram[i][j] += weight * features[i] * features[j];
     }
 }
 
@@ -71,9 +71,9 @@ void least_squares_solve(const LeastSquares *fit, const double *lower_bounds, do
         for (int i = 0; i < count; i++) {
             double residual = fit->targets[i];
             for (int j = 0; j < count; j++)
-                residual -= fit->products[i][j] * unknowns[j];
-            if (fit->products[i][i] > 0)
-                unknowns[i] = fmax(lower_bounds[i], unknowns[i] + residual / fit->products[i][i]);
+                residual -= fit->gram[i][j] * unknowns[j];
+            if (fit->gram[i][i] > 0)
+                unknowns[i] = fmax(lower_bounds[i], unknowns[i] + residual / fit->gram[i][i]);
         }
     }
 }

@@ -20,7 +20,7 @@ enum { MAX_UNKNOWNS = 8 };
 
 // The normal equations of a weighted least-squares fit. All zeros is a fit with no samples.
 typedef struct {
-    double products[MAX_UNKNOWNS][MAX_UNKNOWNS], targets[MAX_UNKNOWNS];
+    double gram[MAX_UNKNOWNS][MAX_UNKNOWNS], targets[MAX_UNKNOWNS];
 } LeastSquares;
 
 // Adds the sample: target = the sum of features[i] * unknowns[i].

@@ -71,8 +71,7 @@ static void find_unit_times(const Plan *plan, const Hardware *h, OpTerms *unit_t
     }
 }
 
-// On an accelerator, op time = launch overhead + max(compute time, memory time). On a CPU the three
-// add up.
+// Op time = launch overhead + max(compute time, memory time). On a CPU the last two add up instead.
 static double op_seconds(const Hardware *h, const OpTerms *unit_times, const WorkCounts *work,
                          int op) {
     const double *unit_time = unit_times->of[op], *amount = work->ops.of[op];

@@ -8,7 +8,6 @@
 
 #include "base/file.h"
 #include "base/host.h"
-#include "base/text.h"
 #include "config/library.h"
 #include "config/shipped.h"
 #include "config/table_rows.h"

@@ -5,12 +5,12 @@
 
 #include "engine/comm/nccl/channels.h"
 
-// A transport that only counts messages, and also meters ops. A ticket is the exchange's channel.
+// A transport that only counts messages, and also counts ops. An exchange's handle is its channel.
 typedef struct {
     Transport transport;
     StepCosts *costs;
     int stages;
-    Range domain;     // this rank's
+    Range domain;     // the ranks of this rank's domain
     WorkCounts *work; // the counts that the current action adds to
     double times;     // the number of micro-batches that the current action stands for
     double hierarchical_share[CHANNEL_COUNT];
@@ -156,7 +156,7 @@ typedef struct {
 
 typedef struct {
     Transport transport;
-    Range domain; // this rank's
+    Range domain; // the ranks of this rank's domain
     Communicator *communicators;
     size_t count;
     bool *is_host_peer; // by index in the domain

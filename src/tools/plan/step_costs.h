@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
     int64_t micro_batches;
-    int chunks;              // of this stage
+    int chunks;              // the number of chunks on this stage
     WorkCounts (*passes)[2]; // per chunk, forward and backward, summed over the micro-batches
     WorkCounts update;       // the optimizer step, and everything else outside the passes
     PassId *order;           // the stage's passes, in the order of its schedule

@@ -33,14 +33,13 @@ static inline void terms_add(double terms[TERM_COUNT], const OpCost *cost, doubl
     terms[TERM_MASKED_FLOPS] += times * cost->masked;
 }
 
-// Scale-up links, such as NVLink, are within a domain. Scale-out links are the network between
-// domains.
+// Scale-up links, such as NVLink, are within a domain. Scale-out is the network between domains.
 typedef enum { LINK_SCALE_UP, LINK_SCALE_OUT, LINK_COUNT } Link;
 
 enum { CHANNEL_COUNT = CHANNEL_BACKWARD + 1 };
 
 typedef struct {
-    double bytes[LINK_COUNT];  // sent
+    double bytes[LINK_COUNT];  // bytes sent on each kind of link
     double hierarchical_bytes; // the scale-out bytes that a hierarchical collective would send
     double exchanges;
 } Traffic;

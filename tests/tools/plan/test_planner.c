@@ -196,7 +196,7 @@ static void bytes_go_on_the_links_that_their_ranks_have(void **state) {
     }
     planned_close(p);
 
-    p = planned_open("deepseek-v3-gb300", "", true); // 32 expert ranks never leave a rack of 72
+    p = planned_open("deepseek-v3-gb300", "", true); // ep=32 fits within a rack of 72
     assert_int_equal(
         step_costs_traffic(&p->plan.stages[0].step_costs, MESSAGE_TOKENS).bytes[LINK_SCALE_OUT], 0);
     planned_close(p);

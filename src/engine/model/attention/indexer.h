@@ -1,10 +1,8 @@
 // The indexer of DeepSeek Sparse Attention (DSA): a light attention whose scores select each
-// query's top-k keys. The selection passes no gradient, so the indexer trains on its own loss,
-// which affects no other weights. That loss needs nothing from later layers, so its gradients are
-// computed during the forward pass, and no activations are saved.
+// query's top-k keys. The selection passes no gradient, so the indexer trains on a separate loss.
+// That loss needs nothing from later layers, so its gradients are computed in the forward pass.
 //
-// The indexer is replicated. Each rank scores its local queries against all keys of their
-// sequences.
+// The indexer is replicated. Each rank scores its local queries against all their sequences' keys.
 #pragma once
 
 #include "engine/model/params.h"

@@ -19,9 +19,9 @@
 typedef struct MlaForm MlaForm;
 
 typedef struct {
-    Param *down; // to [query latent ; key-value latent ; rotary key]
+    Param *down; // projects the input to [query latent ; key-value latent ; rotary key]
     Norm query_norm, latent_norm;
-    Param *query_up;  // from the query latent, or from the input if there is none
+    Param *query_up;  // projects the query latent, or the input if there is no such latent
     Param *latent_up; // kv_b_proj: for each head, the rows for its keys, then for its values
     Param *output;
     Indexer indexer;
@@ -47,8 +47,7 @@ struct MlaForm {
     void (*prepare)(const Pass *pass, const Mla *mla, MlaSaved *s);
     // `largest` is optional: F32 [T, H], for each query's maximum logit.
     void (*attend)(const Pass *pass, MlaSaved *s, Tensor largest);
-    // Returns o_proj's input, possibly in scratch memory, and sets s->values. It may be called
-    // again.
+    // Returns o_proj's input, possibly in scratch memory, and sets s->values. Backward may redo it.
     Tensor (*find_values)(const Pass *pass, const Mla *mla, MlaSaved *s);
     // Returns the queries' gradient, perhaps in scratch memory. `dkeys` is F32.
     Tensor (*backward)(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor dkeys,

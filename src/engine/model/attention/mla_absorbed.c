@@ -25,7 +25,7 @@ typedef enum { A_B, A_BT, AT_B, ADD_AT_B } HeadMatmul;
 
 static void multiply_heads(const Pass *pass, HeadMatmul kind, HeadMatrices out, HeadMatrices a,
                            HeadMatrices b) {
-    if (!tensor_present(out.first)) // the gradient of frozen weights
+    if (!tensor_present(out.first)) // a frozen weight has no gradient
         return;
     op_matmul(pass->device, &(MatmulArgs){.out = out.first,
                                           .a = a.first,

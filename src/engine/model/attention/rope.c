@@ -43,8 +43,7 @@ Rope rope_create(Device *device, const ModelConfig *config) {
     for (int64_t i = 0; i < pairs; i++)
         frequencies[i] = 1 / powf((float)config->rope_theta, (float)i / (float)pairs);
 
-    // The softmax scale follows the head's width, even if the attention runs in MLA's wider latent
-    // space.
+    // The softmax scale follows the head's width, even in MLA's wider absorbed form.
     double gain = 1, scale = 1 / sqrt((double)shape.dense.qk_dim);
     if (config->rope_type == ROPE_YARN) {
         apply_yarn(config, shape.rotary_dim, frequencies);

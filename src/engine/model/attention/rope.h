@@ -1,5 +1,4 @@
-// The constants of rotary position embeddings (RoPE). As in transformers, YaRN applies at any
-// length.
+// Rotary position embeddings (RoPE). As in transformers, YaRN applies at every sequence length.
 #pragma once
 
 #include "config/model_config.h"

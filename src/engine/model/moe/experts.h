@@ -15,7 +15,7 @@ typedef struct {
 // What the up projection hands to the down projection.
 typedef struct {
     Tensor gate_up; // [slots, 2 * width]
-    Tensor gated;   // optional: its SwiGLU
+    Tensor gated;   // optional: swiglu(gate_up)
 } ExpertActivations;
 
 // May allocate scratch memory for `gated`.

@@ -249,7 +249,7 @@ static void backward_round(const DispatchedBackward *b, DispatchRound *round) {
     if (overflow)
         routed_up(pass, &moe->experts, &slots, (ExpertActivations){g.gate_up}, g.x);
     routed_backward(pass, &moe->experts, &slots, &g);
-    // sort_received() has copied the weights out
+    // This buffer is free to reuse, because sort_received() has copied the weights out of it.
     const Tensor dweights = tensor_rows(b->weights.remote, 0, round->rows);
     op_copy_rows(device, &(CopyRowsArgs){.out = column(dweights),
                                          .x = g.dslot_weights,
