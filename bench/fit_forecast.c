@@ -7,6 +7,7 @@
 
 #include "published_runs.h"
 #include "tools/plan/forecast.h"
+#include "tools/plan/plan.h"
 
 enum { RUNS = COUNT_OF(PUBLISHED_RUNS), MAX_ERRORS = RUNS * MAX_REPEATS };
 

@@ -173,7 +173,7 @@ void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor d
         gating.backward = (SwigluBackwardArgs){gate.gate_up, rows_in_use(dgate_scale, x.spare_rows),
                                                gate.out, gate.gate_up, gate.scale};
     }
-    // wgrad needs the activation, whose input dgrad overwrites
+    // wgrad needs the SwiGLU's output, so dgrad recomputes it before overwriting its input.
     if (x.gated && has_gradients(weights)) {
         const Tensor activation = activation_buffer(pass, x.values);
         gating.after = gating_of(x, activation);

@@ -13,7 +13,7 @@ static Param *declare_lora_matrix(Scope scope, const ParamSpec *base, int part, 
             .init = is_a ? INIT_NORMAL : INIT_ZEROS,
             .shard = base->shard == (is_a ? SHARD_ROWS : SHARD_COLS) ? SHARD_NONE : base->shard,
             .lora_matrix = is_a ? "lora_A" : "lora_B",
-            // the same as PEFT's uniform init
+            // This is the standard deviation of PEFT's uniform initialization.
             .deviation = (float)(1 / sqrt(3 * (double)base->cols)),
         });
 }

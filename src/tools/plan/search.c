@@ -308,7 +308,7 @@ bool search_layouts(Search *search, const Draft *draft, const Recipe *recipe,
     qsort(state.candidates, (size_t)state.count, sizeof(LayoutCandidate), fitting_and_best_first);
     for (int i = 0; i < state.count && i < 2 * MAX_FINALISTS && search->count < MAX_FINALISTS; i++)
         consider(search, space_draft(&space, state.candidates[i].point), hardware);
-    // the grid has no layout strings
+    // The grid has no layout strings, so the recipe's own is considered separately.
     if (recipe->parallel.layout && !recipe_pins(recipe, "parallel.layout"))
         consider(search, draft_copy(&space.base), hardware);
 

@@ -134,9 +134,8 @@ Suggestions suggestions_find(const Draft *asked, const Draft *draft, const Plan 
     for (MemoryOption option = 0;
          option < MEMORY_OPTIONS && search.found.count < MAX_SUGGESTIONS - 1; option++) {
         const bool fits = try_options(&search, 1U << option, plan->devices);
-        option +=
-            // skip the stronger form
-            fits && (option == OPTION_SELECTIVE || option == OPTION_BF16_STATE);
+        if (fits && (option == OPTION_SELECTIVE || option == OPTION_BF16_STATE))
+            option++; // skip the stronger form
     }
     if (!search.found.count && !try_together(&search, OPTION_EXPERT_PARALLEL, OPTION_FSDP)) {
         try_together(&search, OPTION_BF16_STATE, OPTION_LEAN_STATE);
