@@ -1,98 +1,83 @@
 #include "engine/model/flops.h"
 
-#include <math.h>
+#include "engine/model/attention/attention.h"
 
-#include "engine/model/params.h"
-
-// All of these count multiply-adds for one token, forward.
+// Functions without "flops" in their names count one token's multiply-adds in the forward pass.
 
 static double projections(const ModelConfig *c) {
-    const int64_t hidden = c->hidden_size, heads = c->num_attention_heads;
-    const int64_t query_width = heads * (c->qk_nope_head_dim + c->qk_rope_head_dim);
-    const int64_t queries =
-        c->q_lora_rank ? c->q_lora_rank * (hidden + query_width + 1) : hidden * query_width;
-    return (double)(queries +
-                    c->kv_lora_rank * (hidden + heads * (c->qk_nope_head_dim + c->v_head_dim) + 1) +
-                    hidden * (c->qk_rope_head_dim + heads * c->v_head_dim));
+    const AttentionShape a = attention_shape(c);
+    int64_t weights = a.norm_weights;
+    for (int i = 0; i < MAX_PROJECTIONS && a.projections[i].name; i++)
+        weights += a.projections[i].inputs * a.projections[i].outputs;
+    return (double)weights;
 }
 
-double mean_keys(const EngineSettings *settings, int64_t limit) {
-    const double length = (double)settings->train.seq_len, k = fmin((double)limit, length);
-    return k - k * (k - 1) / (2 * length);
+static double core_attention(const EngineSettings *settings, DsaPhase phase) {
+    const AttentionShape a = attention_shape(&settings->model);
+    const HeadDims head = phase == PHASE_SPARSE ? a.sparse : a.dense;
+    const double keys = phase == PHASE_SPARSE ? mean_keys(settings, settings->model.index_topk)
+                                              : (double)settings->train.seq_len / 2;
+    return keys * (double)a.heads * (double)(head.qk_dim + head.v_dim);
 }
 
-static double attention(const EngineSettings *settings, DsaPhase stage) {
+// This includes the indexer's loss and backward pass, which do not cost twice its forward pass.
+static double indexer(const EngineSettings *settings, DsaPhase phase) {
     const ModelConfig *c = &settings->model;
-    const double heads = (double)c->num_attention_heads;
-    if (stage == PHASE_SPARSE)
-        return mean_keys(settings, c->index_topk) * heads *
-               (double)(2 * c->kv_lora_rank + c->qk_rope_head_dim);
-    return (double)settings->train.seq_len / 2 * heads *
-           (double)(c->qk_nope_head_dim + c->qk_rope_head_dim + c->v_head_dim);
-}
-
-// With what its loss adds, since that is not twice the forward pass.
-static double indexer(const EngineSettings *settings, DsaPhase stage) {
-    const ModelConfig *c = &settings->model;
+    const AttentionShape a = attention_shape(c);
     const int64_t heads = c->index_n_heads, width = c->index_head_dim;
     const double weights =
-        (double)(c->q_lora_rank * heads * width + c->hidden_size * (width + heads));
+        (double)(a.indexer_query_dim * heads * width + c->hidden_size * (width + heads));
     const double per_key = (double)(heads * (width + 1)),
                  visible = mean_keys(settings, settings->train.seq_len);
-    const double taught = stage == PHASE_SPARSE ? mean_keys(settings, c->index_topk) : visible;
-    const double attention_again =
-        (double)(c->num_attention_heads * (c->kv_lora_rank + c->qk_rope_head_dim));
+    const double loss_keys = phase == PHASE_SPARSE ? mean_keys(settings, c->index_topk) : visible;
+    const double target_per_key = (double)(a.heads * a.sparse.qk_dim);
     const double weight_grads = settings->lora.rank ? 0 : weights;
     const double loss =
-        settings->loss.indexer > 0 ? weight_grads + taught * (2 * per_key + attention_again) : 0;
-    return stage == PHASE_DENSE ? 0 : weights + visible * per_key + loss;
+        settings->loss.indexer > 0 ? weight_grads + loss_keys * (2 * per_key + target_per_key) : 0;
+    return phase == PHASE_DENSE ? 0 : weights + visible * per_key + loss;
 }
 
-// An adapter has a row for each of its matrix's inputs and outputs.
+// A LoRA adapter has rank * (inputs + outputs) weights.
 static int64_t adapter(const EngineSettings *settings, LoraGroup group, const char *matrix,
                        int64_t inputs, int64_t outputs) {
     return lora_adapts(&settings->lora, group, matrix) ? settings->lora.rank * (inputs + outputs)
                                                        : 0;
 }
 
-static int64_t mlp_adapters(const EngineSettings *r, LoraGroup group, int64_t width) {
-    const int64_t hidden = r->model.hidden_size;
+static int64_t mlp_adapters(const EngineSettings *settings, LoraGroup group, int64_t width) {
+    const int64_t hidden = settings->model.hidden_size;
     return !width ? 0
-                  : adapter(r, group, "gate_proj", hidden, width) +
-                        adapter(r, group, "up_proj", hidden, width) +
-                        adapter(r, group, "down_proj", width, hidden);
+                  : adapter(settings, group, "gate_proj", hidden, width) +
+                        adapter(settings, group, "up_proj", hidden, width) +
+                        adapter(settings, group, "down_proj", width, hidden);
 }
 
-static int64_t attention_adapters(const EngineSettings *r) {
-    const ModelConfig *c = &r->model;
-    const LoraGroup group = LORA_ATTENTION;
-    const int64_t hidden = c->hidden_size, heads = c->num_attention_heads,
-                  queries = heads * (c->qk_nope_head_dim + c->qk_rope_head_dim);
-    return (c->q_lora_rank ? adapter(r, group, "q_a_proj", hidden, c->q_lora_rank) +
-                                 adapter(r, group, "q_b_proj", c->q_lora_rank, queries)
-                           : adapter(r, group, "q_proj", hidden, queries)) +
-           adapter(r, group, "kv_a_proj_with_mqa", hidden, c->kv_lora_rank + c->qk_rope_head_dim) +
-           adapter(r, group, "kv_b_proj", c->kv_lora_rank,
-                   heads * (c->qk_nope_head_dim + c->v_head_dim)) +
-           adapter(r, group, "o_proj", heads * c->v_head_dim, hidden);
+static int64_t attention_adapters(const EngineSettings *settings) {
+    const AttentionShape a = attention_shape(&settings->model);
+    int64_t weights = 0;
+    for (int i = 0; i < MAX_PROJECTIONS && a.projections[i].name; i++)
+        weights += adapter(settings, LORA_ATTENTION, a.projections[i].name, a.projections[i].inputs,
+                           a.projections[i].outputs);
+    return weights;
 }
 
-static double adapters(const EngineSettings *r, bool dense) {
-    const ModelConfig *c = &r->model;
+static double adapters(const EngineSettings *settings, bool dense) {
+    const ModelConfig *c = &settings->model;
     const int64_t width = c->moe_intermediate_size;
-    const int64_t mlps = dense ? mlp_adapters(r, LORA_MLP, c->intermediate_size)
-                               : mlp_adapters(r, LORA_MLP, c->n_shared_experts * width) +
-                                     c->num_experts_per_tok * mlp_adapters(r, LORA_EXPERTS, width);
-    return (double)(attention_adapters(r) + mlps);
+    const int64_t mlps =
+        dense ? mlp_adapters(settings, LORA_MLP, c->intermediate_size)
+              : mlp_adapters(settings, LORA_MLP, c->n_shared_experts * width) +
+                    c->num_experts_per_tok * mlp_adapters(settings, LORA_EXPERTS, width);
+    return (double)(attention_adapters(settings) + mlps);
 }
 
-// Of a matrix's three products, a frozen one lacks that of its own gradient.
-static double each_weight(const EngineSettings *settings, double each) {
+// A weight costs 2 FLOPs in each of fprop, dgrad and wgrad. LoRA freezes it, which skips wgrad.
+static double flops_per_weight(const EngineSettings *settings, double each) {
     return settings->lora.rank ? 4 : each;
 }
 
-// `layer` may be one of multi-token prediction.
-static double layer_flops(const EngineSettings *settings, DsaPhase stage, int64_t layer,
+// `layer` may be an MTP layer. `each` is the FLOPs per multiply-add of the forward pass.
+static double layer_flops(const EngineSettings *settings, DsaPhase phase, int64_t layer,
                           double each) {
     const ModelConfig *c = &settings->model;
     const bool is_mtp = layer >= c->num_hidden_layers,
@@ -100,47 +85,47 @@ static double layer_flops(const EngineSettings *settings, DsaPhase stage, int64_
     const int64_t width =
         dense ? c->intermediate_size
               : (c->num_experts_per_tok + c->n_shared_experts) * c->moe_intermediate_size;
-    return each_weight(settings, each) * (projections(c) + 3 * (double)(c->hidden_size * width)) +
-           each * (attention(settings, stage) + adapters(settings, dense)) +
-           (is_mtp || layer_has_indexer(c, layer) ? 2 * indexer(settings, stage) : 0);
+    return flops_per_weight(settings, each) *
+               (projections(c) + 3 * (double)(c->hidden_size * width)) +
+           each * (core_attention(settings, phase) + adapters(settings, dense)) +
+           (is_mtp || layer_has_indexer(c, layer) ? 2 * indexer(settings, phase) : 0);
 }
 
-double block_flops_per_token(const EngineSettings *settings, DsaPhase stage, int64_t block) {
+double block_flops_per_token(const EngineSettings *settings, DsaPhase phase, int64_t block) {
     const ModelConfig *c = &settings->model;
     const double hidden = (double)c->hidden_size, depth = (double)settings->mtp.depth;
-    const double each =
-        stage == PHASE_INDEXER_WARMUP ? 2 : 6; // for a multiply-add of the forward pass
+    const double each = phase == PHASE_INDEXER_WARMUP ? 2 : 6; // the warm-up is forward only
     switch (block_kind(c, block)) {
     case BLOCK_LAYER:
-        return layer_flops(settings, stage, block - 1, each);
+        return layer_flops(settings, phase, block - 1, each);
     case BLOCK_NORM_AND_MTP:
         return depth * (each * hidden * (2 * hidden + 3) +
-                        layer_flops(settings, stage, c->num_hidden_layers, each));
+                        layer_flops(settings, phase, c->num_hidden_layers, each));
     case BLOCK_HEAD:
-        return each_weight(settings, each) * (1 + depth) * hidden * (double)c->vocab_size;
+        return flops_per_weight(settings, each) * (1 + depth) * hidden * (double)c->vocab_size;
     default:
         return 0;
     }
 }
 
-double model_flops_per_token(const EngineSettings *settings, DsaPhase stage) {
+double model_flops_per_token(const EngineSettings *settings, DsaPhase phase) {
     double flops = 0;
     for (int64_t block = 0; block < block_count(&settings->model); block++)
-        flops += block_flops_per_token(settings, stage, block);
+        flops += block_flops_per_token(settings, phase, block);
     return flops;
 }
 
-static DsaPhase final_stage(const EngineSettings *settings) {
+static DsaPhase final_phase(const EngineSettings *settings) {
     return model_has_indexer(&settings->model) ? PHASE_SPARSE : PHASE_DENSE;
 }
 
 double final_flops_per_token(const EngineSettings *settings) {
-    return model_flops_per_token(settings, final_stage(settings));
+    return model_flops_per_token(settings, final_phase(settings));
 }
 
 Chunks chunks_by_flops(const EngineSettings *settings, int count) {
     double costs[MAX_BLOCKS];
     for (int64_t block = 0; block < block_count(&settings->model); block++)
-        costs[block] = block_flops_per_token(settings, final_stage(settings), block);
+        costs[block] = block_flops_per_token(settings, final_phase(settings), block);
     return chunks_balanced(settings, count, costs);
 }

@@ -11,7 +11,7 @@ static Param *declare_over_vocabulary(Scope scope, const char *name, const Model
 
 static Scope layer_scope(Scope trunk, const EngineSettings *settings, int64_t layer) {
     const int64_t last = settings->model.num_hidden_layers - 1,
-                  place = min_i64(layer, last); // MTP follows the last
+                  place = min_i64(layer, last); // MTP layers take the last layer's precision
     Scope scope = scope_numbered(trunk, "layers", layer);
     scope.mxfp8 = settings->precision == PRECISION_MXFP8 &&
                   place >= settings->mxfp8.bf16_first_layers &&
@@ -37,7 +37,8 @@ static void declare_norm_and_mtp(Model *model, Scope trunk) {
 static void declare_block(Model *model, int64_t block) {
     const EngineSettings *settings = model->settings;
     const ModelConfig *config = &settings->model;
-    Scope top = {.table = &model->params, .elsewhere = !layout_has_block(model->layout, block)};
+    Scope top = {.table = &model->params,
+                 .on_other_stage = !layout_has_block(model->layout, block)};
     const Scope trunk = scope_within(top, "model");
     const int64_t i = block - 1;
     switch (block_kind(config, block)) {
@@ -75,7 +76,7 @@ void model_create(Model *model, Device *device, Comm *comm, const Layout *layout
                        settings->optimizer.gradients == GRADIENTS_BF16 ? DTYPE_BF16 : DTYPE_F32,
                    .stream = stream,
                    .layout = layout,
-                   .disperses = settings->parallel.shard == SHARD_PARAMETERS,
+                   .fsdp = settings->parallel.shard == SHARD_PARAMETERS,
                    .trains = settings->train.steps > 0,
                    .lora = settings->lora.rank ? &settings->lora : NULL},
         .block_starts = allocate((size_t)blocks + 1, sizeof(size_t)),
@@ -97,6 +98,8 @@ void model_free(Model *model) {
     params_free(&model->params);
     dispatcher_free(&model->dispatcher);
     free(model->block_starts);
+    for (int64_t i = 0; i < model->layer_count; i++)
+        free(model->layers[i].attention.weights);
     free(model->layers);
     free(model->host_loads);
     *model = (Model){0};

@@ -30,7 +30,7 @@ static StateParts state_parts(const Optimizer *optimizer, const Param *param) {
                         !uses_muon(optimizer, param), kind == STATE_FP32 ? DTYPE_F32 : DTYPE_BF16};
 }
 
-int64_t optimizer_bytes_each(const Optimizer *optimizer, const Param *param) {
+int64_t optimizer_bytes_per_element(const Optimizer *optimizer, const Param *param) {
     const StateParts parts = state_parts(optimizer, param);
     return param->spec.frozen ? 0
                               : 4 * parts.master + 2 * parts.remainder +
@@ -122,6 +122,34 @@ double optimizer_sum_squares(Optimizer *optimizer, Tensor tensor) {
     return read_squares(optimizer);
 }
 
+static void muon_update_matrix(Optimizer *optimizer, const Muon *muon, Range rows, ShardAxis axis) {
+    const ArenaMark mark = scratch_mark(optimizer->params->device);
+    const int64_t ranks = axis == SHARD_ROWS ? optimizer->params->layout->tensor.size : 1;
+    // Kimi's scaling gives the update AdamW's size, so that one learning rate serves both.
+    const double size = 0.2 * sqrt((double)max_i64(rows.count * ranks, muon->param->spec.cols));
+    optimizer_change_rows(optimizer, muon->param, rows.first, rows.count,
+                          1 - optimizer->rate * muon->settings->weight_decay,
+                          -optimizer->rate * size, muon_direction(muon, rows, axis));
+    device_release(optimizer->params->device, mark);
+}
+
+static void muon_update(Optimizer *optimizer, const Param *param, double grad_scale) {
+    const Muon muon = {&optimizer->settings->optimizer,   optimizer->comm,    param,
+                       optimizer->states[param->index].m, optimizer->squares, grad_scale};
+    const ParamSpec *spec = &param->spec;
+    const bool by_head = spec->head_rows[0] && optimizer->settings->optimizer.split_heads;
+    const bool whole = by_head || spec->experts || optimizer->params->layout->tensor.size == 1;
+    for (int64_t row = 0; row < param->rows;) { // one expert or one head at a time
+        for (int part = 0; part < 2; part++) {
+            const Range rows = {row,
+                                by_head ? spec->head_rows[part] : param->part_rows[part].count};
+            if (range_overlap(rows, param->own).count)
+                muon_update_matrix(optimizer, &muon, rows, whole ? SHARD_NONE : spec->shard);
+            row += rows.count;
+        }
+    }
+}
+
 static void update(Optimizer *optimizer, const Param *param, double grad_norm) {
     const OptimizerSettings *s = &optimizer->settings->optimizer;
     const ParamState *state = &optimizer->states[param->index];
@@ -146,13 +174,13 @@ static void update(Optimizer *optimizer, const Param *param, double grad_norm) {
                           state->m, state->v, param_own_grad(param), rule});
 }
 
-static void update_at_once(void *context, Param *param) {
+static void update_streamed(void *context, Param *param) {
     Optimizer *optimizer = context;
     const double squares = optimizer_sum_squares(optimizer, param->grad);
     optimizer->streamed_squares += squares;
     optimizer->updated[param->spec.group] |= isfinite(squares);
     if (isfinite(squares))
-        update(optimizer, param, optimizer->last_norms[optimizer->leader]);
+        update(optimizer, param, optimizer->last_norms[optimizer->trained_group]);
     else if (!optimizer->first_bad)
         optimizer->first_bad = param;
 }
@@ -160,12 +188,12 @@ static void update_at_once(void *context, Param *param) {
 GradientStream optimizer_stream(Optimizer *optimizer, const EngineSettings *settings, int ranks) {
     const bool streams = ranks == 1 && settings->optimizer.state == STATE_LEAN &&
                          settings->train.micro_batch == settings->train.global_batch;
-    return (GradientStream){streams ? update_at_once : NULL, optimizer};
+    return (GradientStream){streams ? update_streamed : NULL, optimizer};
 }
 
-void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup leader) {
+void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup trained_group) {
     optimizer->rate = rate;
-    optimizer->leader = leader;
+    optimizer->trained_group = trained_group;
     optimizer->streamed_squares = 0;
     optimizer->first_bad = NULL;
     memset(optimizer->updated, 0, sizeof optimizer->updated);
@@ -175,20 +203,20 @@ static bool awaits_update(const Param *param) {
     return param->grad_started && param->own.count && tensor_present(param_own_grad(param));
 }
 
-// Only the small parameters are left.
+// The matrices were updated during the backward pass, so only the small parameters are left.
 static double finish_streamed(Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
         if (awaits_update(optimizer->params->items[i]))
-            update_at_once(optimizer, optimizer->params->items[i]);
+            update_streamed(optimizer, optimizer->params->items[i]);
     }
     return sqrt(optimizer->streamed_squares);
 }
 
-// Each element has one owner in the whole job, so the ranks' squares just add up.
-static double finish_whole(Optimizer *optimizer, bool loss_is_finite) {
+// Each element has exactly one owner in the job, so the global norm is one all-reduce of squares.
+static double finish_unstreamed(Optimizer *optimizer, bool loss_is_finite) {
     const ParamTable *params = optimizer->params;
-    double sums[GROUP_COUNT + 1] = {
-        0}; // the parameters that each group has ready, then the squares
+    // For each group, the number of its parameters that have gradients; then the sum of squares.
+    double sums[GROUP_COUNT + 1] = {0};
     device_zero(params->device, optimizer->squares);
     for (size_t i = 0; i < params->count; i++) {
         const Param *param = params->items[i];
@@ -213,13 +241,41 @@ static double finish_whole(Optimizer *optimizer, bool loss_is_finite) {
 }
 
 double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite) {
-    const double norm = optimizer->params->stream.take ? finish_streamed(optimizer)
-                                                       : finish_whole(optimizer, loss_is_finite);
+    const double norm = optimizer->params->stream.take
+                            ? finish_streamed(optimizer)
+                            : finish_unstreamed(optimizer, loss_is_finite);
     for (int group = 0; group < GROUP_COUNT; group++)
         optimizer->updates[group] += optimizer->updated[group];
     if (isfinite(norm))
-        optimizer->last_norms[optimizer->leader] = norm;
+        optimizer->last_norms[optimizer->trained_group] = norm;
     return norm;
+}
+
+static void clip_head(Optimizer *optimizer, const Attention *attention, int64_t head,
+                      double scale) {
+    ClippedRows clipped[MAX_CLIPPED_RANGES];
+    const int count =
+        attention->kind->clip_head(attention, &optimizer->settings->model, head, scale, clipped);
+    for (const ClippedRows *c = clipped; c < clipped + count; c++)
+        optimizer_change_rows(optimizer, c->param, c->rows.first, c->rows.count, c->scale, 0,
+                              (Tensor){0});
+}
+
+void optimizer_qk_clip(Optimizer *optimizer, const Model *model) {
+    enum { PIECE = 256 }; // each read waits for the device
+    const double limit = optimizer->settings->optimizer.qk_clip;
+    for (int64_t i = 0; i < model->layer_count; i++) {
+        const Attention *attention = &model->layers[i].attention;
+        const int64_t heads = attention->max_logits.cols;
+        float largest[PIECE];
+        for (int64_t head = 0; head < heads; head++) {
+            if (head % PIECE == 0)
+                device_read(model->device, largest,
+                            tensor_cols(attention->max_logits, head, min_i64(PIECE, heads - head)));
+            if (largest[head % PIECE] > limit)
+                clip_head(optimizer, attention, head, limit / largest[head % PIECE]);
+        }
+    }
 }
 
 SliceList optimizer_state(const Optimizer *optimizer) {

@@ -1,26 +1,16 @@
 #include "engine/parallel/layout.h"
 
-#include "engine/parallel/divisibility.h"
+#include <stdlib.h>
 
-// Of `size` ranks that are `stride` apart, in a job that is cut into such groups.
+#include "engine/comm/collectives.h"
+
+// Returns the group of `size` ranks, `stride` apart, that contains `rank`.
 static Group group_around(int rank, int64_t stride, int64_t size) {
     const int index = (int)(rank / stride % size);
     return (Group){rank - index * (int)stride, (int)stride, (int)size, index};
 }
 
-static bool create(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
-                   bool suggests, Error *error) {
-    const ParallelSettings *p = &settings->parallel;
-    layout->chunks_given = p->layout && p->pp > 1;
-    if (layout->chunks_given && !chunks_parse(&layout->chunks, p->layout, settings, error))
-        return false;
-    const int64_t given = layout->chunks_given ? layout->chunks.count : 0;
-    const Sizes sizes = {{p->tp, p->cp, p->pp, p->ep, p->vp ? p->vp : max_i64(given / p->pp, 1)}};
-    if (!check_divisible(settings, sizes, ranks, given, error)) {
-        if (suggests)
-            suggest_layouts(settings, sizes, ranks, given, error);
-        return false;
-    }
+void layout_place(Layout *layout, const ParallelSettings *p, int rank, int ranks, int host_ranks) {
     const int64_t stage = ranks / p->pp, sequence = p->tp * p->cp;
     layout->world = group_around(rank, 1, ranks);
     layout->stage = group_around(rank, 1, stage);
@@ -35,18 +25,6 @@ static bool create(Layout *layout, EngineSettings *settings, int rank, int ranks
     layout->domain =
         (int)(domain >= ranks || (p->domain && domain >= p->ep) ? p->ep
                                                                 : common_divisor(domain, p->ep));
-    layout->chunks.count = (int)(p->pp * sizes.n[VP]);
-    return resolve_batch_sizes(settings, layout->data.size, error);
-}
-
-bool layout_create(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
-                   Error *error) {
-    return create(layout, settings, rank, ranks, host_ranks, true, error);
-}
-
-bool layout_try(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
-                Error *error) {
-    return create(layout, settings, rank, ranks, host_ranks, false, error);
 }
 
 bool layout_has_block(const Layout *layout, int64_t block) {
@@ -63,4 +41,71 @@ char *layout_describe(const Layout *l) {
                          "domains of %d",
                          l->world.size, l->tensor.size, l->sequence.size / l->tensor.size,
                          l->data.size, l->pipeline.size, l->experts.size, l->domain);
+}
+
+Group across_domains(const Layout *layout) {
+    const Group ranks = layout->experts;
+    const int domain = layout->domain;
+    return (Group){ranks.first + ranks.index % domain, domain, ranks.size / domain,
+                   ranks.index / domain};
+}
+
+Group within_domain(const Layout *layout) {
+    const int place = layout->experts.index % layout->domain;
+    return (Group){layout->world.index - place, 1, layout->domain, place};
+}
+
+static int neighbor(Group stages, bool next) {
+    return (stages.index + stages.size + (next ? 1 : -1)) % stages.size;
+}
+
+Group pipeline_link(const Layout *layout, bool forward, bool sends) {
+    const Group stages = layout->pipeline;
+    const int own = group_rank(stages, stages.index),
+              other = group_rank(stages, neighbor(stages, forward == sends));
+    return sends ? (Group){own, other - own, 2, 0} : (Group){other, own - other, 2, 1};
+}
+
+static void connect_group(Comm *comm, Channel channel, Group group) {
+    Transport *transport = transport_for(comm->transport, channel);
+    if (group.size > 1)
+        transport->connect(transport, channel, group);
+}
+
+// Even senders connect first, so that the links are set up in parallel and not one after another.
+static void connect_links(const Layout *layout, Comm *comm, bool forward) {
+    const Group stages = layout->pipeline;
+    const int last = forward ? stages.size - 1 : 0;
+    const bool is_ring = layout->chunks.count > stages.size;
+    for (int parity = 0; parity < 2; parity++) {
+        for (int sender = parity; sender < stages.size; sender += 2) {
+            const bool sends = sender == stages.index;
+            if ((sends || sender == neighbor(stages, !forward)) && (is_ring || sender != last))
+                connect_group(comm, forward ? CHANNEL_FORWARD : CHANNEL_BACKWARD,
+                              pipeline_link(layout, forward, sends));
+        }
+    }
+}
+
+void groups_connect(const Layout *layout, Comm *comm) {
+    if (!comm->transport || !transport_for(comm->transport, CHANNEL_MODEL)->connect)
+        return;
+    const Group model[] = {layout->tensor, layout->sequence, across_domains(layout),
+                           within_domain(layout)};
+    const Group replicas[] = {layout->stage, layout->tensor_replicas, layout->expert_replicas};
+    for (size_t i = 0; i < COUNT_OF(model); i++)
+        connect_group(comm, CHANNEL_MODEL, model[i]);
+    for (size_t i = 0; i < COUNT_OF(replicas); i++) {
+        connect_group(comm, CHANNEL_WEIGHTS, replicas[i]);
+        connect_group(comm, CHANNEL_GRADIENTS, replicas[i]);
+    }
+    for (int forward = 0; layout->pipeline.size > 1 && forward < 2; forward++)
+        connect_links(layout, comm, forward);
+
+    // The host channel connects a pair of ranks at their first message, so send those messages now.
+    char *counts = allocate((size_t)layout->experts.size, 1);
+    comm_all_gather(comm, layout->experts, counts, 1);
+    free(counts);
+    comm_all_reduce(comm, layout->data, ALL_REDUCE_MAX, &(double){0}, 1);
+    comm_all_reduce(comm, layout->tensor_replicas, ALL_REDUCE_MAX, &(double){0}, 1);
 }

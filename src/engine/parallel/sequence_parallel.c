@@ -10,7 +10,7 @@ CausalMask token_runs(int64_t seq_len, int runs, int parts, int index) {
         .run_starts = {index * length, runs == 2 ? seq_len - (index + 1) * length : 0}};
 }
 
-// The rows of `all` that are a member's run `number`, counting through its sequences.
+// Returns the rows of `all` that form a member's run `number`, counted over all its sequences.
 static Tensor run_in(const TokenSplit *split, Tensor all, int member, int64_t number) {
     const CausalMask runs =
         token_runs(all.rows / split->sequences, split->runs, split->group.size, member);
@@ -38,8 +38,8 @@ Tensor tokens_all_gather(const TokenSplit *split, const char *name, Tensor own) 
     return all;
 }
 
-// This rank's rows of each member's `all`, one below the other.
-static Tensor collect_parts(const TokenSplit *split, Tensor all) {
+// An all-to-all that returns this rank's rows of each member's `all`, stacked in member order.
+static Tensor all_to_all_parts(const TokenSplit *split, Tensor all) {
     const int64_t runs = split->sequences * split->runs,
                   length = all.rows / split->group.size / runs;
     const Tensor parts = scratch_like(split->device, "received parts", all);
@@ -57,7 +57,7 @@ static Tensor collect_parts(const TokenSplit *split, Tensor all) {
 void tokens_reduce_scatter_into(const TokenSplit *split, Tensor own, Tensor all, Tensor addend) {
     REQUIRE(all.rows == split->group.size * own.rows);
     const ArenaMark mark = scratch_mark(split->device);
-    op_add_parts(split->device, &(AddPartsArgs){own, collect_parts(split, all), addend});
+    op_add_parts(split->device, &(AddPartsArgs){own, all_to_all_parts(split, all), addend});
     device_release(split->device, mark);
 }
 
@@ -71,7 +71,7 @@ Tensor tokens_reduce_scatter(const TokenSplit *split, const char *name, Tensor a
 }
 
 Tensor tokens_all_to_all(const TokenSplit *split, const char *name, Tensor all) {
-    return is_split(split) ? parts_side_by_side(split->device, name, collect_parts(split, all),
-                                                split->group.size)
+    return is_split(split) ? concatenate_columns(split->device, name, all_to_all_parts(split, all),
+                                                 split->group.size)
                            : all;
 }

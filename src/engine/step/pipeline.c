@@ -2,16 +2,99 @@
 
 #include <stdlib.h>
 
-#include "engine/step/p2p_buffers.h"
-
 typedef struct {
     Pipeline *pipeline;
-    const PipelineSchedule *table;
-    const Feed *feed;
-    const StepContext *step_context;
-    P2pBuffers p2p_buffers;
-    Tensor berths; // absent if activations can be freed in turn
-} Run;
+    Model *model;
+    const PipelineSchedule *schedule;
+    const GlobalBatch *batch;
+    const StepContext *step;
+    Exchange *exchanges; // the send or receive of each p2p buffer
+    Tensor p2p_memory;   // U8, a row per p2p buffer, which carries tensors between stages
+    Tensor slot_memory;  // the activation slots; absent with one stage, which frees in stack order
+} PipelineRun;
+
+// The shapes of the tensors that cross the boundary at the start of `chunk`.
+static StageTensors shapes_at(const PipelineRun *run, int chunk, bool forward) {
+    return forward ? stage_tensors_before(run->model, run->step,
+                                          run->model->layout->chunks.starts[chunk])
+                   : (StageTensors){{stage_gradient_shape(run->model, run->step)}};
+}
+
+// Packs the tensors into `memory`, if it is present. Returns their total size in bytes.
+static int64_t lay_out(StageTensors *tensors, Tensor memory) {
+    int64_t bytes = 0;
+    for (Tensor *part = tensors->parts; part < tensors->parts + STAGE_TENSOR_COUNT; part++) {
+        if (part->rows && tensor_present(memory))
+            *part = tensor_carve(memory, bytes, *part);
+        bytes += tensor_room(*part);
+    }
+    return bytes;
+}
+
+// The caller releases the saved memory that this allocates.
+static void allocate_buffers(PipelineRun *run) {
+    Device *device = run->model->device;
+    const Tensor none = {0};
+    int64_t bytes = 0;
+    for (int chunk = 1; chunk < run->model->layout->chunks.count; chunk++) {
+        StageTensors forward = shapes_at(run, chunk, true), back = shapes_at(run, chunk, false);
+        bytes = max_i64(bytes, max_i64(lay_out(&forward, none), lay_out(&back, none)));
+    }
+    if (run->schedule->p2p_buffers)
+        run->p2p_memory = saved_tensor(device, "pipeline p2p buffers", DTYPE_U8,
+                                       run->schedule->p2p_buffers, bytes);
+    if (run->schedule->slots_bytes)
+        run->slot_memory = saved_tensor(device, "micro-batches in flight", DTYPE_U8, 1,
+                                        run->schedule->slots_bytes);
+}
+
+static Tensor p2p_buffer(const PipelineRun *run, int number) {
+    return tensor_rows(run->p2p_memory, number, 1);
+}
+
+static void post(const PipelineRun *run, int number, bool forward, bool sends, int64_t bytes) {
+    const Group link = pipeline_link(run->model->layout, forward, sends);
+    Exchange *exchange = &run->exchanges[number];
+    *exchange = exchange_open(run->model->comm, forward ? CHANNEL_FORWARD : CHANNEL_BACKWARD, link);
+    (sends ? send_tensor : receive_tensor)(exchange, sends,
+                                           tensor_cols(p2p_buffer(run, number), 0, bytes));
+    exchange_start(exchange);
+}
+
+static StageTensors input_shapes(const PipelineRun *run, const Action *action) {
+    return shapes_at(run, action->chunk, action->serves == ACTION_FORWARD);
+}
+
+static void reclaim(const PipelineRun *run, int number) {
+    await(run->model->device, &run->exchanges[number]);
+    device_renew(run->model->device, p2p_buffer(run, number));
+}
+
+static void start_receive(const PipelineRun *run, const Action *action) {
+    StageTensors shapes = input_shapes(run, action);
+    reclaim(run, action->in);
+    post(run, action->in, action->serves == ACTION_FORWARD, false, lay_out(&shapes, (Tensor){0}));
+}
+
+// Waits for the action's input. In a backward pass that is only parts[0], the gradient.
+static StageTensors await_input(const PipelineRun *run, const Action *action) {
+    StageTensors tensors = input_shapes(run, action);
+    await(run->model->device, &run->exchanges[action->in]);
+    lay_out(&tensors, p2p_buffer(run, action->in));
+    return tensors;
+}
+
+static void start_send(const PipelineRun *run, const Action *action, const StageTensors *tensors) {
+    const bool forward = action->kind == ACTION_FORWARD;
+    StageTensors packed = shapes_at(run, action->chunk + forward, forward);
+    reclaim(run, action->out);
+    const int64_t bytes = lay_out(&packed, p2p_buffer(run, action->out));
+    for (StageTensor part = 0; part < STAGE_TENSOR_COUNT; part++) {
+        if (tensor_present(packed.parts[part]))
+            device_copy(run->model->device, packed.parts[part], tensors->parts[part]);
+    }
+    post(run, action->out, forward, true, bytes);
+}
 
 static Range blocks_of(const Pipeline *pipeline, int chunk) {
     return chunk_blocks(&pipeline->model->layout->chunks, chunk);
@@ -22,205 +105,198 @@ static int64_t nth_block(const Pipeline *pipeline, const Action *action, int64_t
     return action->kind == ACTION_FORWARD ? blocks.first + n : range_end(blocks) - 1 - n;
 }
 
-static int64_t next_to_gather(const Run *run, const Action *action, int64_t n) {
+static int64_t next_to_gather(const PipelineRun *run, const Action *action, int64_t n) {
     const Pipeline *pipeline = run->pipeline;
-    if (!tensor_present(pipeline->replicas->gathered))
+    if (!tensor_present(pipeline->data_parallel->gathered))
         return NO_BLOCK;
-    for (; action < run->table->actions + run->table->count; action++, n = 0) {
+    for (; action < run->schedule->actions + run->schedule->count; action++, n = 0) {
         for (; action->kind != ACTION_RECEIVE && n < blocks_of(pipeline, action->chunk).count;
              n++) {
-            if (data_parallel_gathers(pipeline->replicas, nth_block(pipeline, action, n)))
+            if (data_parallel_gathers(pipeline->data_parallel, nth_block(pipeline, action, n)))
                 return nth_block(pipeline, action, n);
         }
     }
     return NO_BLOCK;
 }
 
-// `gradient` is absent going forward.
-static void visit_blocks(const Run *run, const Action *action, Tensor gradient) {
+// Runs the chunk's blocks between data parallelism's hooks. `gradient` is absent in a forward pass.
+static void run_blocks(const PipelineRun *run, const Action *action, Tensor gradient) {
     Pipeline *pipeline = run->pipeline;
-    MicroBatch *flight = &pipeline->flights[action->slot];
+    MicroBatch *micro_batch = &pipeline->in_flight[action->slot];
     const bool forward = action->kind == ACTION_FORWARD;
-    for (int64_t n = 0; n < flight->blocks.count; n++) {
-        const Visit visit = {nth_block(pipeline, action, n), forward ? GROUP_INDEXER : GROUP_MAIN,
-                             action->micro + 1 == run->table->micro_batches,
-                             next_to_gather(run, action, n + 1)};
-        data_parallel_before_block(pipeline->replicas, &visit);
+    for (int64_t n = 0; n < micro_batch->blocks.count; n++) {
+        const BlockCall call = {
+            nth_block(pipeline, action, n), forward ? GROUP_INDEXER : GROUP_MAIN,
+            action->micro + 1 == run->schedule->micro_batches, next_to_gather(run, action, n + 1)};
+        data_parallel_before_block(pipeline->data_parallel, &call);
         if (forward)
-            micro_batch_forward(flight, visit.block);
+            micro_batch_forward(micro_batch, call.block);
         else
-            micro_batch_backward(flight, visit.block, gradient);
-        data_parallel_after_block(pipeline->replicas, &visit);
+            micro_batch_backward(micro_batch, call.block, gradient);
+        data_parallel_after_block(pipeline->data_parallel, &call);
     }
 }
 
-static void go_forward(const Run *run, const Action *action, const Batch *batch,
-                       int64_t first_sequence) {
+static void run_forward(const PipelineRun *run, const Action *action, int64_t first_sequence) {
     Pipeline *pipeline = run->pipeline;
     Model *model = pipeline->model;
-    MicroBatch *flight = &pipeline->flights[action->slot];
+    MicroBatch *micro_batch = &pipeline->in_flight[action->slot];
     const Range blocks = blocks_of(pipeline, action->chunk);
-    micro_batch_begin(flight, model, run->step_context, blocks, batch, first_sequence);
+    micro_batch_begin(micro_batch, model, run->step, blocks, pipeline->buffer, first_sequence);
     if (action->in != NO_P2P_BUFFER) {
-        flight->flow = p2p_buffers_open(&run->p2p_buffers, action);
-        // The parcel lasts only through this action. Later embeddings may just be passing through.
+        micro_batch->tensors = await_input(run, action);
+        // The p2p buffer is reused after this action, so the inputs that backward needs are copied
+        // out. The MTP embeddings only pass through, except in the chunk that has the MTP layers.
         const bool ends = range_has(blocks, block_count(&model->settings->model) - 2);
         for (StageTensor part = 0; part < (ends ? STAGE_TENSOR_COUNT : STAGE_MTP_EMBEDDINGS);
              part++) {
-            const Tensor arrived = flight->flow.parts[part];
-            if (tensor_present(arrived)) {
-                flight->flow.parts[part] = saved_tensor(model->device, "stage input", arrived.dtype,
-                                                        arrived.rows, arrived.cols);
-                device_copy(model->device, flight->flow.parts[part], arrived);
+            const Tensor received = micro_batch->tensors.parts[part];
+            if (tensor_present(received)) {
+                micro_batch->tensors.parts[part] = saved_tensor(
+                    model->device, "stage input", received.dtype, received.rows, received.cols);
+                device_copy(model->device, micro_batch->tensors.parts[part], received);
             }
         }
     }
-    visit_blocks(run, action, (Tensor){0});
+    run_blocks(run, action, (Tensor){0});
     if (action->out != NO_P2P_BUFFER)
-        p2p_buffers_send(&run->p2p_buffers, action, &flight->flow);
+        start_send(run, action, &micro_batch->tensors);
 }
 
-static void go_back(const Run *run, const Action *action) {
-    const Model *model = run->pipeline->model;
+static void run_backward(const PipelineRun *run, const Action *action) {
+    const Model *model = run->model;
     const ArenaMark mark = scratch_mark(model->device);
-    const Tensor gradient = scratch_like(model->device, "hidden gradient",
-                                         stage_gradient_shape(model, run->step_context));
+    const Tensor gradient =
+        scratch_like(model->device, "hidden gradient", stage_gradient_shape(model, run->step));
     if (action->in != NO_P2P_BUFFER)
-        device_copy(model->device, gradient, p2p_buffers_open(&run->p2p_buffers, action).parts[0]);
-    visit_blocks(run, action, gradient);
+        device_copy(model->device, gradient, await_input(run, action).parts[0]);
+    run_blocks(run, action, gradient);
     if (action->out != NO_P2P_BUFFER)
-        p2p_buffers_send(&run->p2p_buffers, action, &(StageTensors){{gradient}});
+        start_send(run, action, &(StageTensors){{gradient}});
     device_release(model->device, mark);
 }
 
-static void act(const Run *run, const Action *action, ArenaMark saved) {
-    Device *device = run->pipeline->model->device;
+static void run_action(const PipelineRun *run, const Action *action, ArenaMark saved) {
+    Device *device = run->model->device;
     if (action->kind == ACTION_RECEIVE) {
-        p2p_buffers_receive(&run->p2p_buffers, action);
+        start_receive(run, action);
     } else if (action->kind == ACTION_BACKWARD) {
-        go_back(run, action);
+        run_backward(run, action);
         device_release(device, saved);
     } else {
         Arena slot_memory;
-        if (tensor_present(run->berths)) {
+        if (tensor_present(run->slot_memory)) {
             slot_memory = arena_inside(&device->arena,
-                                       tensor_cols(run->berths, action->slot_offset,
+                                       tensor_cols(run->slot_memory, action->slot_offset,
                                                    run->pipeline->chunk_bytes[action->chunk]));
             device->slot_memory = &slot_memory;
         }
-        go_forward(run, action, run->feed->micro, feed_fetch(run->feed, action->micro));
+        run_forward(
+            run, action,
+            global_batch_fetch(run->batch, run->model, action->micro, run->pipeline->buffer));
         device->slot_memory = NULL;
-        if (!run->table->backward)
+        if (!run->schedule->backward)
             device_release(device, saved);
     }
 }
 
-static PipelineSchedule make_table(Pipeline *pipeline, int64_t micro_batches, bool backward) {
+static PipelineSchedule make_schedule(Pipeline *pipeline, int64_t micro_batches, bool backward) {
     const Layout *layout = pipeline->model->layout;
-    const PipelineSchedule table = pipeline_schedule_create(
+    const PipelineSchedule schedule = pipeline_schedule_create(
         &(PipelineScheduleSpec){layout->pipeline.size, layout->pipeline.index, layout->chunks.count,
                                 micro_batches, backward, backward ? pipeline->chunk_bytes : NULL});
-    for (; pipeline->post_count < table.p2p_buffers; pipeline->post_count++) {
-        pipeline->posts =
-            reallocate(pipeline->posts, (size_t)pipeline->post_count + 1, sizeof(Exchange));
-        pipeline->posts[pipeline->post_count] = (Exchange){0};
+    for (; pipeline->exchange_count < schedule.p2p_buffers; pipeline->exchange_count++) {
+        pipeline->exchanges =
+            reallocate(pipeline->exchanges, (size_t)pipeline->exchange_count + 1, sizeof(Exchange));
+        pipeline->exchanges[pipeline->exchange_count] = (Exchange){0};
     }
-    return table;
+    return schedule;
 }
 
-static Run start_run(Pipeline *pipeline, const PipelineSchedule *table, const Feed *feed,
-                     const StepContext *step_context) {
-    Run run = {
-        pipeline, table, feed, step_context,
-        p2p_buffers_take(pipeline->model, step_context, pipeline->posts, table->p2p_buffers)};
-    if (table->slots_bytes)
-        run.berths = saved_tensor(pipeline->model->device, "micro-batches in flight", DTYPE_U8, 1,
-                                  table->slots_bytes);
-    return run;
-}
-
-void pipeline_run(Pipeline *pipeline, const Feed *feed, const StepContext *step_context) {
+void pipeline_run(Pipeline *pipeline, const GlobalBatch *batch, const StepContext *step) {
     Device *device = pipeline->model->device;
-    const PipelineSchedule *usual = &pipeline->tables[step_runs_backward(step_context)];
-    PipelineSchedule other = {0}; // as for validation
-    if (feed_micro_batches(feed) != usual->micro_batches)
-        other = make_table(pipeline, feed_micro_batches(feed), step_runs_backward(step_context));
-    REQUIRE(other.slots <= pipeline->tables[true].slots);
+    const PipelineSchedule *usual = &pipeline->schedules[step_runs_backward(step)];
+    PipelineSchedule other = {0}; // for another number of micro-batches, as in validation
+    const int64_t micro_batches = global_batch_micro_batches(batch, pipeline->model);
+    if (micro_batches != usual->micro_batches)
+        other = make_schedule(pipeline, micro_batches, step_runs_backward(step));
+    REQUIRE(other.slots <= pipeline->schedules[true].slots);
 
     const ArenaMark before = saved_mark(device);
-    const Run run = start_run(pipeline, other.actions ? &other : usual, feed, step_context);
+    const PipelineSchedule *schedule = other.actions ? &other : usual;
+    PipelineRun run = {pipeline, pipeline->model, schedule, batch, step, pipeline->exchanges};
+    allocate_buffers(&run);
     const ArenaMark saved = saved_mark(device);
     const ActionFilter filter = pipeline->filter;
-    for (const Action *a = run.table->actions; a < run.table->actions + run.table->count; a++) {
-        if (!filter.admits || filter.admits(filter.context, run.table, a))
-            act(&run, a, saved);
+    for (const Action *a = schedule->actions; a < schedule->actions + schedule->count; a++) {
+        if (!filter.accepts || filter.accepts(filter.context, schedule, a))
+            run_action(&run, a, saved);
     }
-    if (filter.admits)
-        filter.admits(filter.context, run.table, NULL);
-    p2p_buffers_finish(&run.p2p_buffers);
-    data_parallel_finish_grad_sync(pipeline->replicas);
+    if (filter.accepts)
+        filter.accepts(filter.context, schedule, NULL);
+    for (int number = 0; number < schedule->p2p_buffers; number++)
+        await(device, &pipeline->exchanges[number]);
+    data_parallel_finish_grad_sync(pipeline->data_parallel);
     device_release(device, before);
     pipeline_schedule_free(&other);
 }
 
-static void provide_flights(Pipeline *pipeline, int count) {
+static void allocate_in_flight(Pipeline *pipeline, int count) {
     const Chunks *chunks = &pipeline->model->layout->chunks;
     int64_t longest = 0;
     for (int chunk = 0; chunk < chunks->count; chunk++)
         longest = max_i64(longest, chunk_blocks(chunks, chunk).count);
-    pipeline->flights = reallocate(pipeline->flights, (size_t)count, sizeof(MicroBatch));
+    pipeline->in_flight = reallocate(pipeline->in_flight, (size_t)count, sizeof(MicroBatch));
     pipeline->records =
         reallocate(pipeline->records, (size_t)(count * longest), sizeof(LayerRecord));
     for (int i = 0; i < count; i++)
-        pipeline->flights[i].layers = pipeline->records + i * longest;
+        pipeline->in_flight[i].layers = pipeline->records + i * longest;
 }
 
-static int64_t measure_chunk(Pipeline *pipeline, int chunk, const StepContext *step_context,
-                             const Batch *batch) {
+static int64_t measure_chunk(Pipeline *pipeline, int chunk, const StepContext *step) {
     Device *device = pipeline->model->device;
     const ArenaMark mark = saved_mark(device);
     Action action = {ACTION_FORWARD, ACTION_FORWARD, chunk, .in = chunk ? 0 : NO_P2P_BUFFER,
                      .out = NO_P2P_BUFFER};
-    const PipelineSchedule table = {&action, 1};
-    const Run run = {pipeline, &table, NULL, step_context,
-                     p2p_buffers_take(pipeline->model, step_context, &(Exchange){0}, 1)};
+    const PipelineSchedule schedule = {&action, 1, .p2p_buffers = 1};
+    PipelineRun run = {pipeline, pipeline->model, &schedule, NULL, step, &(Exchange){0}};
+    allocate_buffers(&run);
     Arena slot_memory = arena_dry();
     device->slot_memory = &slot_memory;
-    go_forward(&run, &action, batch, 0);
+    run_forward(&run, &action, 0);
     device->slot_memory = NULL;
-    data_parallel_finish_grad_sync(pipeline->replicas);
+    data_parallel_finish_grad_sync(pipeline->data_parallel);
     device_release(device, mark);
     return slot_memory.peak.bytes;
 }
 
-void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *replicas, const Batch *batch) {
+void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *data_parallel, Batch *buffer) {
     const EngineSettings *settings = model->settings;
     const Layout *layout = model->layout;
     const Group stages = layout->pipeline;
-    *pipeline = (Pipeline){model, replicas};
-    provide_flights(pipeline, 1);
-    for (DsaPhase stage = 0; stages.size > 1 && stage < PHASE_COUNT; stage++) {
-        const StepContext step_context = {.stage = stage, .learns = true};
-        for (int chunk = stages.index;
-             dsa_has_phase(settings, stage) && step_runs_backward(&step_context) &&
-             chunk < layout->chunks.count;
+    *pipeline = (Pipeline){model, data_parallel, buffer};
+    allocate_in_flight(pipeline, 1);
+    for (DsaPhase phase = 0; stages.size > 1 && phase < PHASE_COUNT; phase++) {
+        const StepContext step = {.phase = phase, .learns = true};
+        for (int chunk = stages.index; dsa_has_phase(settings, phase) &&
+                                       step_runs_backward(&step) && chunk < layout->chunks.count;
              chunk += stages.size)
-            pipeline->chunk_bytes[chunk] = max_i64(
-                pipeline->chunk_bytes[chunk], measure_chunk(pipeline, chunk, &step_context, batch));
+            pipeline->chunk_bytes[chunk] =
+                max_i64(pipeline->chunk_bytes[chunk], measure_chunk(pipeline, chunk, &step));
     }
     const int64_t micro_batches =
         settings->train.global_batch / settings->train.micro_batch / layout->data.size;
     if (dsa_has_phase(settings, PHASE_INDEXER_WARMUP))
-        pipeline->tables[false] = make_table(pipeline, micro_batches, false);
-    pipeline->tables[true] = make_table(pipeline, micro_batches, true);
-    provide_flights(pipeline, pipeline->tables[true].slots);
+        pipeline->schedules[false] = make_schedule(pipeline, micro_batches, false);
+    pipeline->schedules[true] = make_schedule(pipeline, micro_batches, true);
+    allocate_in_flight(pipeline, pipeline->schedules[true].slots);
 }
 
 void pipeline_free(Pipeline *pipeline) {
-    pipeline_schedule_free(&pipeline->tables[0]);
-    pipeline_schedule_free(&pipeline->tables[1]);
-    free(pipeline->flights);
+    pipeline_schedule_free(&pipeline->schedules[0]);
+    pipeline_schedule_free(&pipeline->schedules[1]);
+    free(pipeline->in_flight);
     free(pipeline->records);
-    free(pipeline->posts);
+    free(pipeline->exchanges);
     *pipeline = (Pipeline){0};
 }

@@ -7,7 +7,6 @@
 #include "io/data/dataset.h"
 #include "run/recipe/draft.h"
 #include "run/train/start.h"
-#include "tools/plan/least_squares.h"
 
 #define COMMON                                                                             \
     "data.mock=true loss.indexer=0 model.first_k_dense_replace=0 model.index_topk_freq=1 " \
@@ -31,7 +30,8 @@
 #define LENGTHY SHAPE(2048, 384, 1, 16, 4, 256, 1, 5120) HEADS(6, 192, 96, 64, 32, 96, 6, 384)
 #define HEADY SHAPE(1024, 1280, 1, 32, 2, 640, 1, 768) HEADS(40, 512, 384, 128, 64, 192, 12, 256)
 
-// Between them they have every op of one rank, with each term both leading and slight.
+// Together these shapes use every op of a one-rank run. Each cost term dominates in some and is
+// small in others, so the fit can tell the terms apart.
 static const char *const SHAPES[] = {
     MIDDLE,
     MIDDLE "precision=mxfp8 train.attention=absorbed model.index_head_dim=64",
@@ -52,6 +52,32 @@ static const char *const SHAPES[] = {
 
 const Calibration FULL_CALIBRATION = {SHAPES, COUNT_OF(SHAPES), 1.2};
 
+void least_squares_add(LeastSquares *fit, const double *features, int count, double target,
+                       double weight) {
+    for (int i = 0; i < count; i++) {
+        fit->targets[i] += weight * features[i] * target;
+        for (int j = 0; j < count; j++)
+            fit->gram[i][j] += weight * features[i] * features[j];
+    }
+}
+
+// Coordinate descent needs no scaling of the features, and tolerates nearly collinear ones.
+void least_squares_solve(const LeastSquares *fit, const double *lower_bounds, double *unknowns,
+                         int count) {
+    enum { SWEEPS = 20000 };
+    for (int i = 0; i < count; i++)
+        unknowns[i] = lower_bounds[i];
+    for (int sweep = 0; sweep < SWEEPS; sweep++) {
+        for (int i = 0; i < count; i++) {
+            double residual = fit->targets[i];
+            for (int j = 0; j < count; j++)
+                residual -= fit->gram[i][j] * unknowns[j];
+            if (fit->gram[i][i] > 0)
+                unknowns[i] = fmax(lower_bounds[i], unknowns[i] + residual / fit->gram[i][i]);
+        }
+    }
+}
+
 enum { MIN_STEPS = 3, MAX_STEPS = 31, FITTED_TERMS = TERM_MASKED_FLOPS };
 
 typedef struct {
@@ -59,8 +85,9 @@ typedef struct {
     double terms[TERM_COUNT], seconds; // summed over the samples
 } OpSamples;
 
-// Each step has the same events. An op's time is its median, stretched so that they add up to the
-// median step. Errors count by the square over the time, as if noise came in many small parts.
+// Every step has the same events. An event's time is its median over the steps, scaled so that the
+// events add up to the median step. Squared errors are weighted by 1 / time, because the variance
+// of timing noise grows with the duration.
 static void add_samples(OpSamples *ops, const Timeline *timeline, int steps, double step_seconds,
                         double weight) {
     const size_t count = timeline->count / (size_t)steps;
@@ -86,13 +113,14 @@ static void add_samples(OpSamples *ops, const Timeline *timeline, int steps, dou
     free(medians);
 }
 
-// Returns the median step. The first, which touches new memory, is left out. `ops` is optional.
-static double time_steps(Engine *engine, const Dataset *dataset, double patience, OpSamples *ops) {
+// Returns the median step time, without the first step and its page faults. `ops` is optional.
+static double time_steps(Engine *engine, const Dataset *dataset, double min_seconds,
+                         OpSamples *ops) {
     const int64_t sequences = engine->settings->train.global_batch;
     Timeline timeline = {0};
     double seconds[MAX_STEPS], spent = 0;
     int steps = -1;
-    for (; steps < MIN_STEPS || (steps < MAX_STEPS && spent < patience); steps++) {
+    for (; steps < MIN_STEPS || (steps < MAX_STEPS && spent < min_seconds); steps++) {
         engine->device.timeline = steps < 0 ? NULL : &timeline;
         const double start = monotonic_seconds();
         engine_step(
@@ -104,13 +132,13 @@ static double time_steps(Engine *engine, const Dataset *dataset, double patience
     }
     engine->device.timeline = NULL;
     const double typical = median_of(seconds, (size_t)steps);
-    if (ops) // each shape has the same say, however quick it is
+    if (ops) // weights every shape equally, however fast it is
         add_samples(ops, &timeline, steps, typical, 1 / typical);
     timeline_free(&timeline);
     return typical;
 }
 
-static bool time_shape(const char *shape, const Backend *backend, int threads, double patience,
+static bool time_shape(const char *shape, const Backend *backend, int threads, double min_seconds,
                        OpSamples *ops, double *step_seconds, Error *error) {
     Draft draft = {0};
     draft_set_words(&draft, shape);
@@ -125,7 +153,7 @@ static bool time_shape(const char *shape, const Backend *backend, int threads, d
             job_plan_engine(engine, &recipe, &job, true, NULL, error));
     const bool ok = job_start_engine(engine, &job, NULL, error);
     if (ok)
-        *step_seconds = time_steps(engine, &dataset, patience, ops);
+        *step_seconds = time_steps(engine, &dataset, min_seconds, ops);
     engine_close(engine);
     free(engine);
     job_close(&job);
@@ -135,35 +163,37 @@ static bool time_shape(const char *shape, const Backend *backend, int threads, d
     return ok;
 }
 
-// No FLOP is quicker than the peak, whatever a few shapes suggest. The prices are then scaled so
-// that the samples' total comes out right.
+// The fit is bounded so that no FLOP is faster than the hardware's peak. The unit times are then
+// scaled so that they reproduce the samples' total time.
 static void fit_op(const OpSamples *op, const Hardware *hardware, double *seconds) {
-    const double least[FITTED_TERMS] = {[TERM_FP32_FLOPS] = 1e-12 / hardware->fp32_tflops,
-                                        [TERM_BF16_FLOPS] = 1e-12 / hardware->bf16_tflops,
-                                        [TERM_FP8_FLOPS] = 1e-12 / hardware->fp8_tflops};
-    double prices[FITTED_TERMS], total = 0;
-    least_squares_solve(&op->fit, least, prices, FITTED_TERMS);
+    const double lower_bounds[FITTED_TERMS] = {[TERM_FP32_FLOPS] = 1e-12 / hardware->fp32_tflops,
+                                               [TERM_BF16_FLOPS] = 1e-12 / hardware->bf16_tflops,
+                                               [TERM_FP8_FLOPS] = 1e-12 / hardware->fp8_tflops};
+    double unit_times[FITTED_TERMS], total = 0;
+    least_squares_solve(&op->fit, lower_bounds, unit_times, FITTED_TERMS);
     for (int term = 0; term < FITTED_TERMS; term++)
-        total += prices[term] * op->terms[term];
+        total += unit_times[term] * op->terms[term];
     for (int term = 0; term < FITTED_TERMS; term++) {
         if (op->terms[term] > 0)
-            seconds[term] = prices[term] * op->seconds / total;
+            seconds[term] = unit_times[term] * op->seconds / total;
     }
 }
 
 bool calibrate(Hardware *hardware, const Backend *backend, const Calibration *calibration,
                const Notes *notes, Error *error) {
     const char *const *shapes = calibration->shapes;
-    const double patience = calibration->seconds_each;
+    const double min_seconds = calibration->seconds_each;
     OpSamples *ops = allocate(OP_COUNT, sizeof *ops);
     double together = 0, alone = 0, unused;
-    // The first must fit. Beside it goes the same on one thread.
+    // The first shape must fit in memory. It also runs on one thread, to measure the scaling.
     const bool ok =
-        time_shape(shapes[0], backend, backend->threads, patience, ops, &together, error) &&
-        (backend->threads == 1 || time_shape(shapes[0], backend, 1, patience, NULL, &alone, error));
+        time_shape(shapes[0], backend, backend->threads, min_seconds, ops, &together, error) &&
+        (backend->threads == 1 ||
+         time_shape(shapes[0], backend, 1, min_seconds, NULL, &alone, error));
     for (size_t i = 1; ok && i < calibration->count; i++) {
-        if (!time_shape(shapes[i], backend, backend->threads, patience, ops, &unused, error))
-            note(notes, "a shape is left out for want of memory, so forecasts will be rougher");
+        if (!time_shape(shapes[i], backend, backend->threads, min_seconds, ops, &unused, error))
+            note(notes, "a calibration model does not fit in memory and is skipped, so forecasts "
+                        "will be rougher");
     }
     for (int op = 0; ok && op < OP_COUNT; op++)
         fit_op(&ops[op], hardware, hardware->seconds.of[op]);

@@ -1,5 +1,6 @@
 #include "tools/plan/hardware.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,9 +8,12 @@
 
 #include "base/file.h"
 #include "base/host.h"
-#include "base/text.h"
 #include "config/library.h"
+#include "config/shipped.h"
 #include "config/table_rows.h"
+#include "engine/backend/choose.h"
+#include "engine/backend/cuda/cuda.h"
+#include "run/train/footprint.h"
 
 #define AT(field) offsetof(Hardware, field)
 #define RATE(field, flags, help) REAL(#field, field, NULL, 1e-6, 1e9, OPTIONAL | (flags), help)
@@ -24,37 +28,37 @@ enum { REQUIRED = 1 << 28, OF_ACCELERATOR = 1 << 29, OF_CPU = 1 << 30 };
 // clang-format off
 const Setting HARDWARE_SETTINGS[] = {
     INTEGER("version", version, "1", 1, 1e9, 0, "version of the profile format"),
-    CHOICE("kind", kind, "accelerator", "accelerator|cpu", 0, "a CPU's profile is of a whole host, which its ranks divide"),
-    CHOICE("family", family, "none", "none|hopper|blackwell", OF_ACCELERATOR, "which of Moxie's GPU kernels it runs; a plan then is for device=cuda, and has their workspace"),
+    CHOICE("kind", kind, "accelerator", "accelerator|cpu", 0, "a CPU's profile describes a whole host, which its ranks share"),
+    CHOICE("family", family, "none", "none|hopper|blackwell", OF_ACCELERATOR, "which of Moxie's GPU kernels it runs; a plan then uses device=cuda and includes their workspace"),
     RATE(memory_gib, REQUIRED, "all of the device's memory"),
     REAL("runtime_gib", runtime_gib, "4", 0, 1e9, OF_ACCELERATOR, "allowance for the driver and libraries, beside NCCL's buffers"),
     RATE(memory_gb_per_s, REQUIRED, "memory bandwidth"),
     RATE(bf16_tflops, REQUIRED, "dense peak"),
     RATE(fp8_tflops, 0, "dense peak (default: BF16's)"),
-    RATE(fp32_tflops, 0, "for products of FP32 factors (default: half of BF16's, as with TF32)"),
+    RATE(fp32_tflops, 0, "peak for FP32 matmuls (default: half of BF16's, as with TF32)"),
     RATE(tera_exps_per_s, 0, "exponentials, which bound softmax (default: one for each 250 BF16 FLOPs)"),
-    INTEGER("domain", domain, "1", 1, MAX_RANKS, OF_ACCELERATOR, "devices that the scale-up links join"),
+    INTEGER("domain", domain, "1", 1, MAX_RANKS, OF_ACCELERATOR, "devices joined by scale-up links, such as NVLink"),
     INTEGER("node", node, NULL, 1, 1024, OPTIONAL | OF_ACCELERATOR, "devices in one host, for `moxie launch` (default: a domain's, up to 8)"),
     RATE(scale_up_gb_per_s, 0, "a device's links in its domain, both ways together; needed if `domain` is above 1"),
     RATE(scale_out_gbit_per_s, OF_ACCELERATOR, "a device's network, one way; needed for jobs beyond a domain"),
-    SHARE(products, "0.4", "share of the BF16 and FP32 peaks that matrix products reach"),
-    SHARE(fp8_products, "0.39", "the same for FP8"),
-    SHARE(softmax, "0.4", "share of the exponentials' rate in dense attention, which adds to its products' time"),
-    SHARE(sparse_attention, "0.067", "share of the BF16 peak in sparse attention and the indexer, all told"),
+    SHARE(products, "0.4", "share of the BF16 and FP32 peaks that matmuls reach"),
+    SHARE(fp8_products, "0.39", "share of the FP8 peak that matmuls reach"),
+    SHARE(softmax, "0.4", "share of the exponentials' rate in dense attention, whose time adds to that of its matmuls"),
+    SHARE(sparse_attention, "0.067", "share of the BF16 peak in sparse attention and the indexer, overheads included"),
     SHARE(memory, "0.86", "share of the bandwidth, counted on unfused ops' arguments"),
     SHARE(links, "0.7", "share of the links' rates"),
-    AMOUNT(call_us, "4.1", 1e6, "microseconds for each op"),
-    AMOUNT(message_us, "10", 1e6, "microseconds for each exchange between ranks"),
-    AMOUNT(hidden_tokens, "0.8", 1, "share of the traffic in tokens that compute can hide"),
-    AMOUNT(hidden_replicas, "0.9", 1, "the same for weights and gradients"),
-    PLAIN(SETTING_TEXT, "cpu.kernels", cpu.kernels, NULL, OF_CPU, "those that were measured"),
-    INTEGER("cpu.threads", cpu.threads, "1", 1, MAX_THREADS, OF_CPU, "on how many threads"),
-    REAL("cpu.scaling", cpu.scaling, "0.9", 0, 1, OF_CPU, "speed goes as this power of the threads"),
+    AMOUNT(call_us, "4.1", 1e6, "launch overhead of each op, in microseconds"),
+    AMOUNT(message_us, "10", 1e6, "latency of each exchange between ranks, in microseconds"),
+    AMOUNT(hidden_tokens, "0.8", 1, "share of the tensor-, context- and expert-parallel communication that overlaps compute"),
+    AMOUNT(hidden_replicas, "0.9", 1, "share of the data-parallel communication that overlaps compute"),
+    PLAIN(SETTING_TEXT, "cpu.kernels", cpu.kernels, NULL, OF_CPU, "the CPU kernels that were measured"),
+    INTEGER("cpu.threads", cpu.threads, "1", 1, MAX_THREADS, OF_CPU, "the number of threads that they were measured on"),
+    REAL("cpu.scaling", cpu.scaling, "0.9", 0, 1, OF_CPU, "speed is proportional to the number of threads to this power"),
     {0},
 };
 // clang-format on
 
-// Nothing moves a CPU's messages but its own cores.
+// On a CPU the same cores compute and communicate, so communication never overlaps compute.
 static const char CPU_DEFAULTS[] =
     "achieved: {products: 0.7, fp8_products: 0.65, softmax: 0.4, sparse_attention: 0.3, "
     "memory: 0.7, links: 0.5, call_us: 3, message_us: 20, hidden_tokens: 0, hidden_replicas: 0}";
@@ -78,7 +82,7 @@ static bool assign(Hardware *hardware, Entries *entries, HardwareKind kind, Erro
     return ok;
 }
 
-Hardware hardware_default(HardwareKind kind) {
+static Hardware hardware_default(HardwareKind kind) {
     Hardware hardware = {0};
     Entries entries = {0};
     Error error;
@@ -87,7 +91,7 @@ Hardware hardware_default(HardwareKind kind) {
     return hardware;
 }
 
-// Ops come and go with releases, so an unknown one is only noted.
+// The set of ops changes between releases, so an unknown op gives a note and not an error.
 static bool read_seconds(Hardware *hardware, const Entries *entries, const Entry *entry,
                          const Notes *notes, Error *error) {
     if (entries_find(entries, entry->key) != entry)
@@ -124,7 +128,7 @@ static bool check_entry(Hardware *hardware, const Entries *entries, const Entry 
     return setting;
 }
 
-void hardware_complete(Hardware *h) {
+static void hardware_complete(Hardware *h) {
     if (h->kind == HARDWARE_CPU && h->scale_up_gb_per_s <= 0)
         h->scale_up_gb_per_s = h->memory_gb_per_s;
     if (h->fp8_tflops <= 0)
@@ -210,7 +214,7 @@ char *hardware_to_yaml(const Hardware *hardware) {
 
 char *hardware_folder(void) {
     const char *config = getenv("XDG_CONFIG_HOME"), *home = getenv("HOME");
-    if (config && *config == '/') // the specification has any other ignored
+    if (config && *config == '/') // the XDG specification says to ignore a relative path
         return string_format("%s/moxie/hardware", config);
     return home && *home ? string_format("%s/.config/moxie/hardware", home) : NULL;
 }
@@ -228,4 +232,100 @@ char *hardware_own_file(const char *name) {
     free(file);
     free(folder);
     return path;
+}
+
+static double four_digits(double value) {
+    const double scale = pow(10, 3 - floor(log10(value)));
+    return round(value * scale) / scale;
+}
+
+static double available_gib(const Backend *backend) {
+    return (double)backend->memory->available() / 0x1p30;
+}
+
+Hardware local_hardware(const Backend *backend, Roofline roofline) {
+    Hardware h = hardware_default(HARDWARE_CPU);
+    h.name = string_copy(LOCAL_HARDWARE);
+    h.is_local = true;
+    h.memory_gib = four_digits(available_gib(backend));
+    h.memory_gb_per_s = four_digits(roofline.bytes / 1e9);
+    h.bf16_tflops = four_digits(roofline.bf16_flops / 1e12);
+    h.fp32_tflops = four_digits(roofline.f32_flops / 1e12);
+    h.cpu.kernels = string_copy(backend->name);
+    h.cpu.threads = backend->threads;
+    hardware_complete(&h);
+    return h;
+}
+
+// The stored profile may be another machine's, because machines can share a home folder.
+static bool suits(const Hardware *stored, const Backend *backend, const Notes *notes) {
+    const char *kernels = stored->cpu.kernels ? stored->cpu.kernels : "no";
+    const bool same = stored->kind == HARDWARE_CPU && stored->cpu.threads == backend->threads &&
+                      strcasecmp(kernels, backend->name) == 0;
+    if (!same)
+        note(notes,
+             "the stored profile of this machine is of %s kernels on %lld threads, not %s on %d, "
+             "so it is not used",
+             kernels, (long long)stored->cpu.threads, backend->name, backend->threads);
+    return same;
+}
+
+static bool find_local(Hardware *hardware, const Backend *backend, const Notes *notes,
+                       Error *error) {
+    char *path = hardware_own_file(LOCAL_HARDWARE);
+    const bool stored = path, read = stored && hardware_read(hardware, path, notes, error);
+    free(path);
+    if (stored && !read)
+        return fail_within(error, "`moxie machine --save` can replace this machine's profile");
+    if (!stored || !suits(hardware, backend, notes)) {
+        const Roofline roofline = backend->measure(backend, EFFORT_GLANCE);
+        if (roofline.bytes == 0)
+            return fail_run(error, "the system refused the memory to measure the bandwidth in");
+        hardware_free(hardware);
+        *hardware = local_hardware(backend, roofline);
+    }
+    free(hardware->name);
+    hardware->name = string_copy(LOCAL_HARDWARE);
+    hardware->is_local = true;
+    hardware->memory_gib = available_gib(backend);
+    return true;
+}
+
+// Loads the shipped profile named by a word of the GPU's name, with the memory that is free now.
+static bool find_local_gpu(Hardware *hardware, const Recipe *recipe, const Notes *notes,
+                           Error *error) {
+    Backend backend;
+    if (!backend_choose(&backend, &recipe->train, 1, error))
+        return fail_within(error, "a plan for another machine's GPU needs --hardware");
+    char *name = cuda_gpu_name(), *words = string_copy(name), *rest = words;
+    const ShippedFile *file = NULL;
+    while (rest && !file)
+        file = shipped_find(SHIPPED_HARDWARE, strsep(&rest, " -"));
+    const bool ok =
+        file ? hardware_read(hardware, file->name, notes, error)
+             : fail_input(error, "there is no profile of this GPU (%s); name one with --hardware",
+                          name);
+    hardware->memory_gib = available_gib(&backend);
+    hardware->runtime_gib = (double)gpu_allowance((int)recipe_devices(recipe)) / 0x1p30;
+    free(words);
+    free(name);
+    return ok;
+}
+
+bool hardware_for(Hardware *hardware, const Recipe *recipe, const Notes *notes, Error *error) {
+    const char *name = recipe->cluster.hardware;
+    *hardware = (Hardware){0};
+    if (name && strcasecmp(name, LOCAL_HARDWARE) != 0)
+        return hardware_read(hardware, name, notes, error) ||
+               fail_within(error, "cluster.hardware");
+    if (recipe->train.device == DEVICE_CUDA)
+        return find_local_gpu(hardware, recipe, notes, error);
+    Backend backend;
+    if (!backend_choose(&backend, &(TrainSettings){.backend = recipe->train.backend}, 1, error))
+        return false;
+    if (!backend.measure) {
+        note(notes, "the forecast is for the tuned kernels, not train.backend=%s", backend.name);
+        REQUIRE(backend_choose(&backend, &(TrainSettings){.backend = (char[]){"auto"}}, 1, error));
+    }
+    return find_local(hardware, &backend, notes, error);
 }

@@ -7,33 +7,31 @@
 #include "engine/model/flops.h"
 #include "run/train/footprint.h"
 #include "tools/plan/forecast.h"
-#include "tools/plan/nccl_buffers.h"
-#include "tools/plan/peak_rank.h"
 
 enum {
-    MAX_DEVICES_RUN_DRY = 32, // each in turn, to find the fullest
-    MAX_PASSES = 1 << 19,     // of all stages together
+    MAX_DEVICES_RUN_DRY = 32, // up to this many, every rank is dry-run to find the peak rank
+    MAX_PASSES = 1 << 19,     // micro-batches x chunks, over all stages
     MAX_DEVICES = 1 << 17,
 };
 
-// For an accelerator that has no back end. Its workspace is part of the runtime's allowance.
+// Stands in for an accelerator with no back end, whose workspace the runtime allowance covers.
 static const OpTable NO_WORKSPACE;
 
-// The settings allow models that no integer can count.
+// Saturates, because the settings allow models whose parameter count would overflow.
 static void add_elements(int64_t *sum, int64_t elements) {
     *sum = min_i64(*sum + elements, (int64_t)1 << 62);
 }
 
 static Counts count(const Model *model) {
     const ModelConfig *config = &model->settings->model;
-    const size_t *ending = &model->block_starts[block_count(config) - 2];
+    const size_t *mtp_block = &model->block_starts[block_count(config) - 2];
     Counts c = {0};
     for (size_t i = 0; i < model->params.count; i++) {
         const Param *param = model->params.items[i];
         const int64_t elements = param_global_elements(param), experts = param->spec.experts;
         const int64_t active =
             experts ? elements / experts * config->num_experts_per_tok : elements;
-        const bool of_mtp = i > ending[0] && i < ending[1]; // all but the final norm
+        const bool of_mtp = i > mtp_block[0] && i < mtp_block[1]; // all but the final norm
         add_elements(&c.parameters, elements);
         c.tensors += param_slice_count(param);
         add_elements(&c.trained, param->spec.frozen ? 0 : elements);
@@ -46,18 +44,8 @@ static Counts count(const Model *model) {
 }
 
 Counts count_parameters(const Recipe *recipe) {
-    const Group alone = {.stride = 1, .size = 1};
-    const Layout layout = {alone,
-                           alone,
-                           alone,
-                           alone,
-                           alone,
-                           alone,
-                           alone,
-                           alone,
-                           alone,
-                           1,
-                           .chunks = {1, {0, (int16_t)block_count(&recipe->model)}}};
+    Layout layout = {.chunks = {1, {0, (int16_t)block_count(&recipe->model)}}};
+    layout_place(&layout, &(ParallelSettings){.tp = 1, .pp = 1, .ep = 1, .cp = 1}, 0, 1, 1);
     Device device = device_dry((Backend){.ops = &NO_WORKSPACE});
     Model model;
     model_create(&model, &device, NULL, &layout, &recipe->engine, (GradientStream){0});
@@ -66,7 +54,8 @@ Counts count_parameters(const Recipe *recipe) {
     return counts;
 }
 
-// Jobs use equal parts of their domains, and keep expert ranks together: 64 of an NVL72's GPUs.
+// A job uses the same number of devices in each NVLink domain, chosen to keep expert-parallel
+// groups together: for example, 64 of an NVL72's GPUs.
 static int used_domain(const Hardware *hardware, int64_t devices, int64_t ep) {
     if (hardware->kind == HARDWARE_CPU || devices <= hardware->domain)
         return (int)devices;
@@ -78,8 +67,8 @@ static int used_domain(const Hardware *hardware, int64_t devices, int64_t ep) {
     return (int)best;
 }
 
-// The hardware decides the device, on which some defaults depend. A recipe that left the device
-// open is still written without one.
+// The hardware decides the `device` setting, on which some defaults depend. If the recipe did not
+// set it, it still counts as unset when the recipe is written out.
 static bool load_for_hardware(Recipe *recipe, const Draft *draft, const Hardware *hardware,
                               Error *error) {
     if (!draft_load(draft, recipe, NULL, error))
@@ -108,7 +97,7 @@ static bool lay_out(Plan *plan, const Draft *draft, bool explains, Error *error)
                           (long long)devices);
     plan->devices = (int)devices;
     plan->domain = used_domain(hardware, devices, recipe->parallel.ep);
-    // A recipe's domain may be that of other hardware, or of a larger job.
+    // The recipe's parallel.domain may have been meant for other hardware, or for a larger job.
     if (hardware->kind != HARDWARE_CPU && recipe->parallel.domain >= plan->domain &&
         !recipe_pins(recipe, "parallel.domain"))
         recipe->parallel.domain = 0;
@@ -147,6 +136,50 @@ static bool choose_backend(const Plan *plan, Backend *backend, Error *error) {
     return plan->hardware->kind != HARDWARE_CPU || backend_choose(backend, &settings, 1, error);
 }
 
+// One rank's bytes of sharded state, and of the reduce-scatter's receive buffer for the current
+// block and for the largest block.
+typedef struct {
+    double kept, received, max_received;
+} RankMemory;
+
+static void add_param(const Engine *engine, const Param *param, RankMemory *memory) {
+    const Group replicas = param->replicas;
+    const int64_t grad = param->spec.frozen ? 0 : dtype_size(param->grad.dtype);
+    const int64_t kept = optimizer_bytes_per_element(&engine->optimizer, param) +
+                         (param->fsdp_sharded ? dtype_size(param->value.dtype) + grad : 0);
+    for (int replica = 0; replica < replicas.size; replica++) {
+        const double elements = (double)(param_share(param, replica).count * param->cols.count);
+        for (int i = replica * replicas.stride; i < (replica + 1) * replicas.stride; i++) {
+            memory[i].kept += elements * (double)kept;
+            memory[i].received += elements * (double)(grad * (replicas.size - 1));
+        }
+    }
+}
+
+// Ranks of a stage differ slightly in memory, because shards are whole rows. This estimates which
+// rank needs the most, for jobs that are too large to dry-run every rank.
+static int likely_peak_rank(const Engine *engine) {
+    const Model *model = &engine->model;
+    const Group stage = engine->layout.stage;
+    RankMemory *memory = allocate((size_t)stage.size, sizeof *memory);
+    for (int64_t block = 0; block < block_count(&engine->settings->model); block++) {
+        for (size_t i = model->block_starts[block]; i < model->block_starts[block + 1]; i++) {
+            if (model->params.items[i]->replicas.size > 1)
+                add_param(engine, model->params.items[i], memory);
+        }
+        for (RankMemory *s = memory; s < memory + stage.size; s++)
+            *s = (RankMemory){s->kept, 0,
+                              s->received > s->max_received ? s->received : s->max_received};
+    }
+    int best = stage.size - 1; // ties go to the last rank, which has any extra vocabulary row
+    for (int i = best; i >= 0; i--) {
+        if (memory[i].kept + memory[i].max_received > memory[best].kept + memory[best].max_received)
+            best = i;
+    }
+    free(memory);
+    return group_rank(stage, best);
+}
+
 static Engine *open_rank(const Plan *plan, int rank, Backend backend) {
     Engine *engine = allocate(1, sizeof *engine);
     Recipe resolved = plan->recipe;
@@ -163,7 +196,8 @@ static void close_rank(Engine *engine) {
     free(engine);
 }
 
-// Rehearsed.
+// Returns a dry engine, with its memory measured, for the stage's peak rank if `searches`, and
+// otherwise for its last rank.
 static Engine *open_peak_rank(const Plan *plan, int stage, Backend backend, bool searches) {
     const int size = plan->layout.stage.size, last = (stage + 1) * size - 1;
     const bool tries_all = searches && plan->devices <= MAX_DEVICES_RUN_DRY;
@@ -173,13 +207,13 @@ static Engine *open_peak_rank(const Plan *plan, int stage, Backend backend, bool
         close_rank(best);
         best = open_rank(plan, likely, backend);
     }
-    rehearse_briefly(best);
+    measure_memory_quickly(best);
     for (int rank = last - 1; tries_all && rank > last - size; rank--) {
         Engine *other = open_rank(plan, rank, backend);
-        rehearse_briefly(other);
-        const bool fuller = other->plan.bytes >= best->plan.bytes;
-        close_rank(fuller ? best : other);
-        best = fuller ? other : best;
+        measure_memory_quickly(other);
+        const bool larger = other->plan.bytes >= best->plan.bytes;
+        close_rank(larger ? best : other);
+        best = larger ? other : best;
     }
     return best;
 }
@@ -201,23 +235,23 @@ static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) 
     if (stage == 0)
         plan->counts = count(&engine->model);
     if (parts & PLAN_FORECAST) {
-        s->step_costs = step_costs_record(engine, plan->stage, plan->domain);
+        s->step_costs = step_costs_record(engine, plan->phase, plan->domain);
         for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++)
             s->sent[kind] = step_costs_traffic(&s->step_costs, kind);
     }
-    // A step waits for its slowest rank. Where ranks divide a sequence that is the last, whose
-    // queries see the most keys.
+    // A step waits for its slowest rank. When ranks split a sequence, that is the last rank, whose
+    // queries attend to the most keys.
     if (parts & PLAN_FORECAST && engine->layout.sequence.index < engine->layout.sequence.size - 1) {
         close_rank(engine);
         step_costs_free(&s->step_costs);
         engine = open_peak_rank(plan, stage, backend, false);
-        s->step_costs = step_costs_record(engine, plan->stage, plan->domain);
+        s->step_costs = step_costs_record(engine, plan->phase, plan->domain);
     }
     close_rank(engine);
 }
 
-// A host's ranks share its memory, so there it is their mean that must fit.
-static void judge_fit(Plan *plan) {
+// CPU ranks share their host's memory, so on a CPU only their mean has to fit.
+static void decide_fit(Plan *plan) {
     const int stages = plan->layout.pipeline.size;
     double needed = 0, claimed = 0;
     for (const StagePlan *s = plan->stages; s < plan->stages + stages; s++) {
@@ -250,14 +284,14 @@ bool plan_create(Plan *plan, const Draft *draft, const Hardware *hardware, PlanP
     if (!plan->layout.chunks_given)
         plan->layout.chunks = chunks_by_flops(&plan->recipe.engine, plan->layout.chunks.count);
     plan->threads = backend.threads;
-    plan->stage = dsa_phase_at(&plan->recipe.engine, plan->recipe.train.steps);
+    plan->phase = dsa_phase_at(&plan->recipe.engine, plan->recipe.train.steps);
     plan->capacity_bytes = (int64_t)(hardware->memory_gib * 0x1p30) /
                            (hardware->kind == HARDWARE_CPU ? plan->devices : 1);
     plan->stages = allocate((size_t)stages, sizeof *plan->stages);
 #pragma omp parallel for schedule(dynamic) if (stages > 1)
     for (int stage = 0; stage < stages; stage++)
         plan_stage(plan, stage, backend, parts);
-    judge_fit(plan);
+    decide_fit(plan);
     if (parts & PLAN_FORECAST)
         plan->forecast = forecast_step(plan, hardware);
     return true;

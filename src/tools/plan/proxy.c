@@ -5,36 +5,33 @@
 #include "base/text.h"
 #include "config/differences.h"
 #include "run/train/footprint.h"
-#include "tools/plan/cuts.h"
 #include "tools/plan/largest.h"
 
 static const char LAYERS_KEY[] = "model.num_hidden_layers";
 
-static Verdict judge_budget(const void *context, const Draft *draft) {
+static FitResult check_budget(const void *context, const Draft *draft) {
     const Budget *budget = context;
     if (!plan_is_possible(draft, budget->hardware, &(Error){0}))
-        return VERDICT_IMPOSSIBLE;
+        return FIT_INVALID;
     Recipe recipe;
     REQUIRE(draft_load(draft, &recipe, NULL, &(Error){0}));
     const bool few_enough =
         !budget->parameters || count_parameters(&recipe).parameters <= budget->parameters;
     recipe_free(&recipe);
-    const Judge memory = memory_judge(budget->hardware);
-    return !few_enough      ? VERDICT_TOO_LARGE
-           : budget->memory ? memory.of(memory.context, draft)
-                            : VERDICT_FITS;
+    const FitCheck memory = memory_judge(budget->hardware);
+    return !few_enough ? FIT_TOO_LARGE : budget->memory ? memory.of(memory.context, draft) : FIT_OK;
 }
 
-// Gives the draft as many layers as the budget allows, if that is enough.
+// Gives the draft as many layers as the budget allows. Returns false if even the fewest exceed it.
 static bool fill_with_layers(Draft *draft, Range layers, const Budget *budget) {
     const Bounds bounds = {layers.first, range_end(layers) - 1, layers.first};
     const int64_t most =
-        largest_value(draft, LAYERS_KEY, bounds, (Judge){judge_budget, budget}).value;
+        largest_value(draft, LAYERS_KEY, bounds, (FitCheck){check_budget, budget}).value;
     draft_set_integer(draft, LAYERS_KEY, most == NONE_FITS ? layers.first : most);
     return most != NONE_FITS;
 }
 
-// The global batch may differ though neither recipe gives it, since its default follows the ranks.
+// The global batch may differ even if neither recipe sets it, as its default depends on the ranks.
 static void list_differences(Recipe *proxy, Recipe original) {
     StringList *items = &proxy->proxy.differences;
     original.train.global_batch = global_batch_size(&original.engine, recipe_data_ranks(&original));
@@ -49,7 +46,7 @@ static void list_differences(Recipe *proxy, Recipe original) {
     }
 }
 
-// `smallest` is the last that was tried.
+// Reports that no proxy fits the budget. `smallest` is the last one that was tried.
 static bool refuse(const Draft *smallest, const Budget *budget, Error *error) {
     Plan plan;
     if (plan_create(&plan, smallest, budget->hardware, PLAN_PEAK_RANK | PLAN_EXPLAINED, error))
@@ -63,13 +60,13 @@ static bool refuse(const Draft *smallest, const Budget *budget, Error *error) {
     return false;
 }
 
-// The first try leaves the model whole, with its weights and its chunks.
-static bool climb_down(Draft *proxy, const Cuts *cuts, const Budget *budget) {
+// The first attempt leaves the model unchanged, with its weights and its pipeline chunks.
+static bool shrink_until_it_fits(Draft *proxy, const Cuts *cuts, const Budget *budget) {
     *proxy = cuts_draft(cuts, (Cut){0});
-    if (judge_budget(budget, proxy) == VERDICT_FITS)
+    if (check_budget(budget, proxy) == FIT_OK)
         return true;
-    for (Cut cut = {.reshapes = true}; cut.rung < cuts->rungs; cut.rung++) {
-        for (cut.thrift = 0; cut.thrift < (budget->memory ? THRIFT_COUNT : 1); cut.thrift++) {
+    for (Cut cut = {.reshapes = true}; cut.level < cuts->levels; cut.level++) {
+        for (cut.saving = 0; cut.saving < (budget->memory ? SAVING_COUNT : 1); cut.saving++) {
             draft_free(proxy);
             *proxy = cuts_draft(cuts, cut);
             if (fill_with_layers(proxy, cuts_layers(cuts, cut), budget))
@@ -79,7 +76,8 @@ static bool climb_down(Draft *proxy, const Cuts *cuts, const Budget *budget) {
     return false;
 }
 
-// A run that finds more room than the budget would take it, to save from a copy of its state.
+// On a machine with more memory than the budget, a run would use the excess to copy its state for
+// asynchronous checkpoints. So they are turned off if the budget has no space for that copy.
 static bool plan_within_budget(Plan *plan, Draft *proxy, const Budget *budget, Error *error) {
     if (!plan_create(plan, proxy, budget->hardware, PLAN_PEAK_RANK, error))
         return false;
@@ -100,7 +98,7 @@ bool proxy_find(Plan *plan, const Draft *draft, const Budget *budget, Error *err
     if (ok) {
         original.train.seq_len = cuts_whole_length(&original);
         const Cuts cuts = cuts_prepare(draft, &original, budget);
-        ok = (climb_down(&proxy, &cuts, budget) || refuse(&proxy, budget, error)) &&
+        ok = (shrink_until_it_fits(&proxy, &cuts, budget) || refuse(&proxy, budget, error)) &&
              plan_within_budget(plan, &proxy, budget, error);
     }
     if (ok)

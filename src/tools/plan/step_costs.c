@@ -1,16 +1,19 @@
 #include "tools/plan/step_costs.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-// A transport that moves nothing, and a meter of ops. Tickets are channels.
+#include "engine/comm/nccl/channels.h"
+
+// A transport that only counts messages, and also counts ops. An exchange's handle is its channel.
 typedef struct {
     Transport transport;
-    StepCosts *step_costs;
+    StepCosts *costs;
     int stages;
-    Range domain; // this rank's
-    Work *work;   // that is being added to
-    double times; // that the action under way stands for
-    double pool_share[CHANNEL_COUNT];
+    Range domain;     // the ranks of this rank's domain
+    WorkCounts *work; // the counts that the current action adds to
+    double times;     // the number of micro-batches that the current action stands for
+    double hierarchical_share[CHANNEL_COUNT];
 } CountingTransport;
 
 static void count_op(void *context, Op op, const OpCost *cost) {
@@ -18,7 +21,7 @@ static void count_op(void *context, Op op, const OpCost *cost) {
     OpCost own = *cost;
     own.bytes -= cost->gating;
     terms_add(counting->work->ops.of[op], &own, counting->times);
-    if (cost->gating > 0) // prices are fitted with SwiGLU as an op of its own
+    if (cost->gating > 0) // unit times are fitted with SwiGLU as a separate op
         terms_add(counting->work->ops.of[OP_swiglu], &(OpCost){.bytes = cost->gating},
                   counting->times);
 }
@@ -26,7 +29,7 @@ static void count_op(void *context, Op op, const OpCost *cost) {
 static int open_exchange(Transport *transport, Channel channel, Group group) {
     CountingTransport *counting = (CountingTransport *)transport;
     const int64_t near = min_i64(group.size, counting->domain.count / abs(group.stride));
-    counting->pool_share[channel] = 1 / (double)max_i64(near, 1);
+    counting->hierarchical_share[channel] = 1 / (double)max_i64(near, 1);
     return (int)channel;
 }
 
@@ -40,7 +43,7 @@ static void count_message(Transport *transport, int ticket, Message message) {
         traffic->bytes[LINK_SCALE_UP] += bytes;
     } else if (message.sends) {
         traffic->bytes[LINK_SCALE_OUT] += bytes;
-        traffic->pooled_bytes += bytes * counting->pool_share[ticket];
+        traffic->hierarchical_bytes += bytes * counting->hierarchical_share[ticket];
     }
 }
 
@@ -52,88 +55,155 @@ static void count_exchange(Transport *transport, int ticket) {
 static void wait_for_nothing(Transport *transport, int ticket) {
 }
 
-static bool admit_first(void *context, const PipelineSchedule *table, const Action *action) {
+static bool accept_first(void *context, const PipelineSchedule *schedule, const Action *action) {
     return action && action->micro == 0;
 }
 
-static bool admit_samples(void *context, const PipelineSchedule *table, const Action *action) {
+static bool accept_samples(void *context, const PipelineSchedule *schedule, const Action *action) {
     CountingTransport *counting = context;
-    StepCosts *step_costs = counting->step_costs;
-    const int64_t last = table->micro_batches - 1;
+    StepCosts *costs = counting->costs;
+    const int64_t last = schedule->micro_batches - 1;
     counting->times = action && action->micro == 1 && last > 1 ? (double)(last - 1) : 1;
     if (!action) {
-        counting->work = &step_costs->update;
+        counting->work = &costs->update;
         return false;
     }
     const bool backward = action->serves == ACTION_BACKWARD;
-    counting->work = &step_costs->passes[action->chunk / counting->stages][backward];
+    counting->work = &costs->passes[action->chunk / counting->stages][backward];
     if (action->kind != ACTION_RECEIVE)
-        step_costs->turns[step_costs->turn_count++] =
-            (Turn){(int32_t)action->micro, (int16_t)action->chunk, backward};
+        costs->order[costs->order_count++] =
+            (PassId){(int32_t)action->micro, (int16_t)action->chunk, backward};
     return action->micro <= 1 || action->micro == last;
 }
 
-void rehearse_briefly(Engine *engine) {
-    engine->pipeline.filter = (ActionFilter){admit_first};
+void measure_memory_quickly(Engine *engine) {
+    engine->pipeline.filter = (ActionFilter){accept_first};
     engine->comm.uncounted = true;
-    engine_rehearse(engine);
+    engine_measure_memory(engine);
     engine->comm.uncounted = false;
     engine->pipeline.filter = (ActionFilter){0};
 }
 
-StepCosts step_costs_record(Engine *engine, DsaPhase stage, int domain) {
+StepCosts step_costs_record(Engine *engine, DsaPhase phase, int domain) {
     const int stages = engine->layout.pipeline.size, rank = engine->comm.rank;
-    StepCosts step_costs = {engine->pipeline.tables[true].micro_batches,
-                            engine->layout.chunks.count / stages};
-    step_costs.passes = allocate((size_t)step_costs.chunks, sizeof *step_costs.passes);
-    step_costs.turns =
-        allocate((size_t)(2 * step_costs.micro_batches * step_costs.chunks), sizeof(Turn));
+    StepCosts costs = {engine->pipeline.schedules[true].micro_batches,
+                       engine->layout.chunks.count / stages};
+    costs.passes = allocate((size_t)costs.chunks, sizeof *costs.passes);
+    costs.order = allocate((size_t)(2 * costs.micro_batches * costs.chunks), sizeof(PassId));
     CountingTransport counting = {
         {rank, engine->comm.size, open_exchange, count_message, count_exchange, wait_for_nothing},
-        &step_costs,
+        &costs,
         stages,
         .domain = {rank - rank % domain, domain},
-        .work = &step_costs.update,
+        .work = &costs.update,
         .times = 1};
-    engine->pipeline.filter = (ActionFilter){admit_samples, &counting};
+    engine->pipeline.filter = (ActionFilter){accept_samples, &counting};
     engine->device.meter = (Meter){count_op, &counting};
     engine->comm.transport = &counting.transport;
-    engine_dry_step(engine, stage);
+    engine_dry_step(engine, phase);
     engine->comm.transport = NULL;
     engine->device.meter = (Meter){0};
     engine->pipeline.filter = (ActionFilter){0};
-    return step_costs;
+    return costs;
 }
 
-void step_costs_free(StepCosts *step_costs) {
-    free(step_costs->passes);
-    free(step_costs->turns);
-    *step_costs = (StepCosts){0};
+void step_costs_free(StepCosts *costs) {
+    free(costs->passes);
+    free(costs->order);
+    *costs = (StepCosts){0};
 }
 
-const char *payload_name(MessageKind payload) {
+const char *payload_name(MessageKind kind) {
     static const char *const NAMES[PAYLOAD_COUNT] = {"tokens", "pipeline", "weights", "gradients",
                                                      "control"};
-    return NAMES[payload];
+    return NAMES[kind];
 }
 
-static void add_payload(Traffic *sum, const Work *work, MessageKind payload) {
+static void add_messages(Traffic *sum, const WorkCounts *work, MessageKind kind) {
     static const MessageKind CARRIED[CHANNEL_COUNT] = {
-        [CHANNEL_HOST] = PAYLOAD_CONTROL,     [CHANNEL_MODEL] = PAYLOAD_TOKENS,
-        [CHANNEL_WEIGHTS] = PAYLOAD_WEIGHTS,  [CHANNEL_GRADIENTS] = PAYLOAD_GRADIENTS,
-        [CHANNEL_FORWARD] = PAYLOAD_PIPELINE, [CHANNEL_BACKWARD] = PAYLOAD_PIPELINE};
+        [CHANNEL_HOST] = MESSAGE_CONTROL,     [CHANNEL_MODEL] = MESSAGE_TOKENS,
+        [CHANNEL_WEIGHTS] = MESSAGE_WEIGHTS,  [CHANNEL_GRADIENTS] = MESSAGE_GRADIENTS,
+        [CHANNEL_FORWARD] = MESSAGE_PIPELINE, [CHANNEL_BACKWARD] = MESSAGE_PIPELINE};
     for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
-        if (CARRIED[channel] == payload)
+        if (CARRIED[channel] == kind)
             traffic_add(sum, &work->traffic[channel]);
     }
 }
 
-Traffic step_costs_traffic(const StepCosts *step_costs, MessageKind payload) {
+Traffic step_costs_traffic(const StepCosts *costs, MessageKind kind) {
     Traffic sum = {0};
-    add_payload(&sum, &step_costs->update, payload);
-    for (int chunk = 0; chunk < step_costs->chunks; chunk++) {
-        add_payload(&sum, &step_costs->passes[chunk][0], payload);
-        add_payload(&sum, &step_costs->passes[chunk][1], payload);
+    add_messages(&sum, &costs->update, kind);
+    for (int chunk = 0; chunk < costs->chunks; chunk++) {
+        add_messages(&sum, &costs->passes[chunk][0], kind);
+        add_messages(&sum, &costs->passes[chunk][1], kind);
     }
     return sum;
+}
+
+enum {
+    // For each of NCCL's channels to a peer on NVLink: 10 MiB to receive in, and 2 MiB to send.
+    CONNECTION_BYTES = 12 << 20,
+    // A communicator's peers across the network share one pool, of this much for each channel.
+    NETWORK_BYTES = 4 << 20,
+    // NCCL gives every peer as many channels as the slowest peer gets, which across a network is 2.
+    NETWORK_CHANNELS = 2,
+};
+
+typedef struct {
+    Channel channel;
+    Group group;
+} Communicator;
+
+typedef struct {
+    Transport transport;
+    Range domain; // the ranks of this rank's domain
+    Communicator *communicators;
+    size_t count;
+    bool *is_host_peer; // by index in the domain
+    int64_t bytes;
+} NcclCounter;
+
+static void count_communicator(Transport *transport, Channel channel, Group group) {
+    NcclCounter *c = (NcclCounter *)transport;
+    for (size_t i = 0; i < c->count; i++) {
+        const Communicator *known = &c->communicators[i];
+        if (nccl_share_communicator(channel, group, known->channel, known->group))
+            return;
+    }
+    c->communicators = grow(c->communicators, c->count, sizeof *c->communicators);
+    c->communicators[c->count++] = (Communicator){channel, group};
+    int64_t near = 0;
+    for (int member = 0; member < group.size; member++)
+        near += member != group.index && range_has(c->domain, group_rank(group, member));
+    const int64_t blocks = nccl_max_blocks(channel);
+    c->bytes += near == group.size - 1
+                    ? near * blocks * CONNECTION_BYTES
+                    : near * NETWORK_CHANNELS * CONNECTION_BYTES + blocks * NETWORK_BYTES;
+}
+
+// Without MPI, host messages also go over NCCL, which connects two ranks at their first message.
+static void count_host_peer(Transport *transport, int ticket, Message message) {
+    NcclCounter *c = (NcclCounter *)transport;
+    if (!message.sends)
+        memset(message.data, 0, (size_t)message.bytes);
+    if (!range_has(c->domain, message.rank) || c->is_host_peer[message.rank - c->domain.first])
+        return;
+    c->is_host_peer[message.rank - c->domain.first] = true;
+    c->bytes += (int64_t)nccl_max_blocks(CHANNEL_HOST) * CONNECTION_BYTES;
+}
+
+static int open_nothing(Transport *transport, Channel channel, Group group) {
+    return 0;
+}
+
+int64_t nccl_buffer_bytes(const Layout *layout, int domain) {
+    const int rank = layout->world.index, size = layout->world.size;
+    NcclCounter counter = {{rank, size, open_nothing, count_host_peer, wait_for_nothing,
+                            wait_for_nothing, .connect = count_communicator},
+                           .domain = {rank - rank % domain, domain},
+                           .is_host_peer = allocate((size_t)domain, sizeof(bool))};
+    groups_connect(layout, &(Comm){&counter.transport, rank, size});
+    free(counter.is_host_peer);
+    free(counter.communicators);
+    return counter.bytes;
 }

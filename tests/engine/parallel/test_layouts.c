@@ -45,7 +45,7 @@ static void each_axis_and_their_mixtures_give_one_ranks_gradients(void **state) 
     printf("the largest error is %.2g\n", worst);
 }
 
-static void random_layouts_of_random_models_do_too(void **state) {
+static void random_layouts_of_random_models_give_one_ranks_gradients(void **state) {
     const char *trials = getenv("MOXIE_TRIALS");
     uint64_t counter = 0;
     for (long trial = 0; trial < (trials ? strtol(trials, NULL, 10) : 12); trial++) {
@@ -61,7 +61,7 @@ static void random_layouts_of_random_models_do_too(void **state) {
     }
 }
 
-static void the_indexers_warm_up_does_too(void **state) {
+static void the_indexer_warm_up_gives_one_ranks_gradients(void **state) {
     write_awkward_batch("batch.st", 8, 48, 2);
     const Arrays expected = reference_probe(SPLIT_MODEL "indexer.warmup_steps=1");
     for (size_t i = 0; i < COUNT_OF(MIXED); i++)
@@ -130,10 +130,11 @@ static double gradient_error(Arrays values, Arrays expected) {
     return sqrt(difference / size);
 }
 
-// "Within rounding": a layout is no further from FP32 than one rank is, give or take a quarter, as
-// a whole and in the mean over its tensors. It is also nearer than that to a run with which it
-// shares most of its rounding. Choices of experts and keys are fixed, since a flipped one would
-// drown the rounding, and the weights are small, so that most of it is their own.
+// "Within rounding" means that a layout's error against FP32 is at most 1.25 times one rank's, both
+// overall and as a mean over the tensors. Its distance from `alike`, a run with mostly the same
+// rounding, must be below one rank's error. The choices of experts and keys are fixed, because a
+// flipped choice would outweigh the rounding. The weights are small, so that most of the error
+// comes from rounding the weights.
 static void assert_within_rounding(Arrays many, Arrays one, Arrays alike, Arrays exact,
                                    const char *settings) {
     const double rounding = gradient_error(one, exact);
@@ -162,8 +163,8 @@ static void bf16_and_mxfp8_agree_within_rounding(void **state) {
             assert_within_rounding(many, one, one, exact, settings);
             if (p > 0)
                 continue;
-            // Each layout rounds its sums of BF16 gradients in its own way, so what is alike is the
-            // same layout with FP32 ones.
+            // Each layout rounds its sums of BF16 gradients differently, so `alike` is the same
+            // layout with FP32 gradients.
             settings = text_of(BF16_GRADIENTS "%s", settings);
             assert_within_rounding(probe_on(MIXED[i].ranks, settings), narrow, many, exact,
                                    settings);
@@ -171,7 +172,7 @@ static void bf16_and_mxfp8_agree_within_rounding(void **state) {
     }
 }
 
-// The experts' first product quantises its input the same way, so only their weight gradients
+// The experts' first GEMM quantizes its input in the same way, so only their weight gradients
 // change, and only where a value is too small for its token's scale.
 static void dispatch_in_8_bits_leaves_the_forward_pass_alone(void **state) {
     write_awkward_batch("batch.st", 8, 48, 4);
@@ -186,14 +187,14 @@ static void dispatch_in_8_bits_leaves_the_forward_pass_alone(void **state) {
 typedef struct {
     const char *settings;
     double norm;
-} NormTrial;
+} NormCheck;
 
 static void take_a_step(Job *job, void *context) {
-    NormTrial *trial = context;
-    Rig *rig = rig_open_as_rank(job, trial->settings, "batch.st");
+    NormCheck *check = context;
+    Rig *rig = rig_open_as_rank(job, check->settings, "batch.st");
     rig_step(rig, 1e-3);
-    CHECK(fabs(rig->last.grad_norm / trial->norm - 1) < 1e-5, "the norm is %.9g, not %.9g, with %s",
-          rig->last.grad_norm, trial->norm, trial->settings);
+    CHECK(fabs(rig->last.grad_norm / check->norm - 1) < 1e-5, "the norm is %.9g, not %.9g, with %s",
+          rig->last.grad_norm, check->norm, check->settings);
     rig_close(rig);
 }
 
@@ -210,7 +211,7 @@ static void the_norm_is_that_of_the_dumped_gradients(void **state) {
         const Split s = i < COUNT_OF(ONE_AXIS) ? ONE_AXIS[i] : MIXED[i - COUNT_OF(ONE_AXIS)];
         run_ranks(
             s.ranks, take_a_step,
-            &(NormTrial){text_of(SPLIT_MODEL "optimizer.clip=0.01 %s", s.settings), sqrt(squares)});
+            &(NormCheck){text_of(SPLIT_MODEL "optimizer.clip=0.01 %s", s.settings), sqrt(squares)});
     }
 }
 
@@ -249,8 +250,8 @@ static void twenty_steps_follow_one_ranks_curve(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(each_axis_and_their_mixtures_give_one_ranks_gradients),
-        TEST(random_layouts_of_random_models_do_too),
-        TEST(the_indexers_warm_up_does_too),
+        TEST(random_layouts_of_random_models_give_one_ranks_gradients),
+        TEST(the_indexer_warm_up_gives_one_ranks_gradients),
         TEST(imported_weights_are_divided_as_random_ones_are),
         TEST(prediction_stops_at_documents_and_not_at_shards),
         TEST(bf16_and_mxfp8_agree_within_rounding),

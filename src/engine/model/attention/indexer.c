@@ -12,13 +12,12 @@ static Param *declare(Scope scope, ParamSpec spec, bool frozen) {
     return param_add(scope, spec);
 }
 
-Indexer indexer_declare(Scope scope, const ModelConfig *config, bool frozen) {
+Indexer indexer_declare(Scope scope, const ModelConfig *config, int64_t query_dim, bool frozen) {
     const int64_t heads = config->index_n_heads, width = config->index_head_dim,
                   hidden = config->hidden_size;
     Indexer indexer;
     indexer.query = declare(
-        scope, (ParamSpec){.parts = {{"wq_b.weight", heads * width}}, .cols = config->q_lora_rank},
-        frozen);
+        scope, (ParamSpec){.parts = {{"wq_b.weight", heads * width}}, .cols = query_dim}, frozen);
     indexer.key =
         declare(scope, (ParamSpec){.parts = {{"wk.weight", width}}, .cols = hidden}, frozen);
     indexer.key_gain = declare(
@@ -33,22 +32,23 @@ Indexer indexer_declare(Scope scope, const ModelConfig *config, bool frozen) {
     return indexer;
 }
 
-// Unlike MLA, the indexer turns the first columns of each head.
+// Applies RoPE. Unlike MLA, the indexer rotates the first columns of each head.
 static void rotate(const Pass *pass, Tensor heads, bool inverse) {
-    const Tensor turned =
-        head_cols(heads, pass->config->index_head_dim, 0, pass->config->qk_rope_head_dim);
-    op_rope(pass->device, &(RopeArgs){.out = turned,
-                                      .x = turned,
-                                      .table = pass->own.rope_table,
+    const Tensor rotated =
+        head_cols(heads, pass->config->index_head_dim, 0, pass->local.rope_table.cols);
+    op_rope(pass->device, &(RopeArgs){.out = rotated,
+                                      .x = rotated,
+                                      .table = pass->local.rope_table,
                                       .interleaved = pass->config->indexer_rope_interleave,
                                       .inverse = inverse});
 }
 
-Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Tensor query_latent) {
+IndexerInputs indexer_project(const Pass *pass, const Indexer *indexer, Tensor x,
+                              Tensor query_latent) {
     Device *device = pass->device;
     const int64_t heads = pass->config->index_n_heads, width = pass->config->index_head_dim;
-    Projected p = {
-        .x = x, .query_latent = query_latent, .index = {.causal_mask = pass->own.causal_mask}};
+    IndexerInputs p = {
+        .x = x, .query_latent = query_latent, .index = {.causal_mask = pass->local.causal_mask}};
 
     p.index.queries = scratch_rows(pass, "indexer queries", heads * width);
     linear_forward(pass, indexer->query, p.index.queries, plain(query_latent), (Tensor){0});
@@ -56,7 +56,7 @@ Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Te
 
     p.raw_keys = scratch_tensor(device, "indexer raw keys", DTYPE_F32, pass->tokens, width);
     const Tensor cached = pass->cache.index_keys;
-    p.index.keys = tensor_present(cached) ? own_cached_rows(pass, cached)
+    p.index.keys = tensor_present(cached) ? local_cache_rows(pass, cached)
                                           : scratch_rows(pass, "indexer keys", width);
     linear_forward(pass, indexer->key, p.raw_keys, plain(x), (Tensor){0});
     op_norm(device, &(NormArgs){.out = p.index.keys,
@@ -75,7 +75,7 @@ Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Te
     return p;
 }
 
-void indexer_select(const Pass *pass, Projected *projected, Tensor selection) {
+void indexer_select(const Pass *pass, IndexerInputs *projected, Tensor selection) {
     const bool split = is_split(&pass->tensor);
     IndexerTopkArgs *index = &projected->index;
     index->selection = split ? scratch_tensor(pass->device, "own selected keys", DTYPE_I32,
@@ -86,19 +86,20 @@ void indexer_select(const Pass *pass, Projected *projected, Tensor selection) {
         tokens_all_gather_into(&pass->tensor, selection, index->selection);
 }
 
-// The target is the mean over all heads, so tensor ranks trade heads for tokens.
-static AttentionArgs with_all_heads(const Pass *pass, const Projected *p, AttentionArgs a) {
+// The target is the mean over all heads, so an all-to-all within the tensor-parallel group gives
+// each rank all heads of its local tokens.
+static AttentionArgs with_all_heads(const Pass *pass, const IndexerInputs *p, AttentionArgs a) {
     const int64_t rank = a.out.cols / a.logsumexp.cols;
     a.queries = tokens_all_to_all(&pass->tensor, "all heads' queries", a.queries);
     a.logsumexp = tokens_all_to_all(&pass->tensor, "all heads' logsumexp", a.logsumexp);
     a.out =
         (Tensor){NULL, a.out.dtype, pass->tokens, a.logsumexp.cols * rank, a.logsumexp.cols * rank};
     a.selection = p->index.selection;
-    a.causal_mask = pass->own.causal_mask;
+    a.causal_mask = pass->local.causal_mask;
     return a;
 }
 
-static void add_weight_grads(const Pass *pass, const Indexer *indexer, const Projected *p,
+static void add_weight_grads(const Pass *pass, const Indexer *indexer, const IndexerInputs *p,
                              const IndexLossArgs *loss) {
     Device *device = pass->device;
     const Tensor none = {0};
@@ -107,8 +108,7 @@ static void add_weight_grads(const Pass *pass, const Indexer *indexer, const Pro
     linear_backward(pass, indexer->query, none, loss->dqueries, plain(p->query_latent), none);
     const Tensor dkeys = tokens_reduce_scatter(&pass->sequence, "own key gradients", loss->dkeys);
     rotate(pass, dkeys, true);
-    const Tensor draw_keys =
-        tensor_rows(p->index.keys, 0, pass->tokens); // they are not needed again
+    const Tensor draw_keys = tensor_rows(p->index.keys, 0, pass->tokens); // reuses the keys' memory
     op_norm_backward(device,
                      &(NormBackwardArgs){.dx = draw_keys,
                                          .dgain = param_grad_to_add(device, indexer->key_gain),
@@ -120,14 +120,14 @@ static void add_weight_grads(const Pass *pass, const Indexer *indexer, const Pro
     linear_backward(pass, indexer->key, none, draw_keys, plain(p->x), none);
 }
 
-void indexer_learn(const Pass *pass, const Indexer *indexer, const Projected *p,
+void indexer_learn(const Pass *pass, const Indexer *indexer, const IndexerInputs *p,
                    const AttentionArgs *attention) {
     Device *device = pass->device;
     const ArenaMark mark = scratch_mark(device);
     IndexLossArgs loss = {
         .index = p->index,
         .attention = with_all_heads(pass, p, *attention),
-        .real = pass->own.real,
+        .real = pass->local.real,
         .score_scale = (float)(1 / sqrt((double)p->index.queries.cols)),
         .grad_scale = pass->indexer_loss.scale,
     };

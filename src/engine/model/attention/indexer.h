@@ -1,9 +1,8 @@
-// The DSA indexer: a light attention whose scores choose each token's top-k keys. Only the choice
-// leaves it, so it learns from a loss of its own, which reaches nothing else. That loss needs no
-// gradient from above, so it is taken in the forward pass and nothing is saved.
+// The indexer of DeepSeek Sparse Attention (DSA): a light attention whose scores select each
+// query's top-k keys. The selection passes no gradient, so the indexer trains on a separate loss.
+// That loss needs nothing from later layers, so its gradients are computed in the forward pass.
 //
-// Each rank has the whole indexer, and runs it for its own tokens against all their sequences'
-// keys.
+// The indexer is replicated. Each rank scores its local queries against all their sequences' keys.
 #pragma once
 
 #include "engine/model/params.h"
@@ -13,20 +12,21 @@ typedef struct {
     Param *query, *key, *key_gain, *key_bias, *head_weights;
 } Indexer;
 
-Indexer indexer_declare(Scope scope, const ModelConfig *config, bool frozen);
+Indexer indexer_declare(Scope scope, const ModelConfig *config, int64_t query_dim, bool frozen);
 
 typedef struct {
-    Tensor x, query_latent; // the layer's normalised input, and MLA's latent
+    Tensor x, query_latent; // the layer's normalized input, and MLA's query latent
     Tensor raw_keys;
-    IndexerTopkArgs index; // with a selection once it has chosen
-} Projected;
+    IndexerTopkArgs index; // indexer_select() adds the selection
+} IndexerInputs;
 
 // The result is scratch memory, which the caller releases.
-Projected indexer_project(const Pass *pass, const Indexer *indexer, Tensor x, Tensor query_latent);
+IndexerInputs indexer_project(const Pass *pass, const Indexer *indexer, Tensor x,
+                              Tensor query_latent);
 
-// `selection` is of the wide tokens. It may take more scratch memory.
-void indexer_select(const Pass *pass, Projected *projected, Tensor selection);
+// Fills `selection` for the gathered tokens. It may allocate more scratch memory.
+void indexer_select(const Pass *pass, IndexerInputs *projected, Tensor selection);
 
-// Adds the loss against `attention`, which has run on the wide tokens, and its gradients.
-void indexer_learn(const Pass *pass, const Indexer *indexer, const Projected *projected,
+// Adds the indexer's loss and gradients. The target is `attention`, run on the gathered tokens.
+void indexer_learn(const Pass *pass, const Indexer *indexer, const IndexerInputs *projected,
                    const AttentionArgs *attention);

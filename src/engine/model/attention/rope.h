@@ -1,13 +1,13 @@
-// RoPE's frequencies and gains, with YaRN applied at every length, as transformers does.
+// Rotary position embeddings (RoPE). As in transformers, YaRN applies at every sequence length.
 #pragma once
 
 #include "config/model_config.h"
 #include "engine/backend/device.h"
 
 typedef struct {
-    Tensor frequencies;    // F32 [1, qk_rope_head_dim / 2]
-    float gain;            // on the rotated columns
-    float attention_scale; // on the logits
+    Tensor frequencies;    // F32 [1, rotary_dim / 2]
+    float gain;            // multiplies the rotated columns
+    float attention_scale; // the softmax scale
 } Rope;
 
 Rope rope_create(Device *device, const ModelConfig *config);

@@ -1,0 +1,30 @@
+// Creates a parallel layout, and checks that its sizes divide the model, batch and rank count.
+#pragma once
+
+#include "engine/parallel/layout.h"
+
+typedef enum { TP, CP, PP, EP, VP, AXES } ParallelAxis;
+
+typedef struct {
+    int64_t n[AXES];
+} ParallelSizes;
+
+extern const char *const AXIS_KEYS[AXES];
+
+int64_t data_parallel_size(ParallelSizes sizes, int64_t ranks);
+
+// Returns the smallest divisor of `number` above `after`, or 0 if there is none.
+int64_t next_divisor(int64_t number, int64_t after);
+
+// `given` is the number of chunks in parallel.layout, or 0.
+bool check_divisible(const EngineSettings *settings, ParallelSizes sizes, int64_t ranks,
+                     int64_t given, Error *error);
+
+// Checks the settings, sets this rank's groups, and resolves the batch sizes. An error suggests
+// valid layouts nearby. `host_ranks` is the default of parallel.domain.
+bool layout_create(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
+                   Error *error);
+
+// Like layout_create(), but saves milliseconds on failure by suggesting no layouts.
+bool layout_try(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
+                Error *error);
