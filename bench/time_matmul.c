@@ -20,7 +20,7 @@ static Tensor first_matrix(Device *device, int64_t count, int64_t rows, int64_t 
     return tensor_rows(all, 0, all.rows / count);
 }
 
-static MatmulArgs make_product(Device *device, const int64_t *n, const char *layout) {
+static MatmulArgs make_matmul(Device *device, const int64_t *n, const char *layout) {
     MatmulArgs args = {.transpose_a = layout[0] == 'T',
                        .transpose_b = layout[1] == 'T',
                        .batch = n[COUNT],
@@ -45,13 +45,13 @@ int main(int count, char **arguments) {
     }
     const Backend backend = cpu_backend(cpu_kernels_supported(0), host_cores());
     Device device = device_dry(backend);
-    make_product(&device, n, arguments[1]);
+    make_matmul(&device, n, arguments[1]);
     Error error;
     if (!device_open(&device, backend, device.arena.peak.bytes, &error)) {
         fprintf(stderr, "%s\n", error.message);
         return 2;
     }
-    const MatmulArgs args = make_product(&device, n, arguments[1]);
+    const MatmulArgs args = make_matmul(&device, n, arguments[1]);
     double best = INFINITY;
     const double begun = monotonic_seconds();
     for (int tries = 0; tries < 3 || monotonic_seconds() - begun < MIN_SECONDS; tries++) {

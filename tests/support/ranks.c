@@ -5,22 +5,22 @@
 
 #include "support/check.h"
 
-enum { MAX_RANKS = 16, MAX_TICKETS = 256, MAX_MESSAGES = 512, MAX_CONNECTED = 256 };
+enum { MAX_RANKS = 16, MAX_EXCHANGES = 256, MAX_MESSAGES = 512, MAX_CONNECTED = 256 };
 
 typedef struct {
     Message message;
     uint64_t checksum;
     bool done;
-} SessionMessage;
+} PendingMessage;
 
 typedef struct {
     bool in_use;
-    int64_t turn; // among its rank's; 0 until it has started
+    int64_t order; // among its rank's; 0 until it has started
     Channel channel;
     Group group;
-    SessionMessage *letters;
+    PendingMessage *messages;
     int count, left;
-} Ticket;
+} PendingExchange;
 
 typedef struct Network Network;
 
@@ -29,12 +29,12 @@ typedef struct {
     Network *network;
     pthread_t thread;
     pthread_cond_t woken;
-    Ticket tickets[MAX_TICKETS];
-    int ticket_count;
-    int64_t turns;
-    const Ticket *awaited, *starting;
+    PendingExchange exchanges[MAX_EXCHANGES];
+    int exchange_count;
+    int64_t started_count;
+    const PendingExchange *awaited, *starting;
     int64_t started[CHANNEL_BACKWARD + 1][MAX_RANKS][2]; // messages, by peer and direction
-    Ticket connected[MAX_CONNECTED];                     // only channels and groups
+    PendingExchange connected[MAX_CONNECTED];            // only channels and groups
     int connected_count;
     bool ended;
 } Rank;
@@ -49,14 +49,15 @@ struct Network {
     void *context;
 };
 
-static bool same_line(const Ticket *a, const Ticket *b) {
+static bool same_stream(const PendingExchange *a, const PendingExchange *b) {
     return a->channel == b->channel && a->group.first == b->group.first &&
            a->group.stride == b->group.stride && a->group.size == b->group.size;
 }
 
 static bool is_connected(const Rank *rank, Channel channel, Group group) {
     for (int i = 0; i < rank->connected_count; i++) {
-        if (same_line(&rank->connected[i], &(Ticket){.channel = channel, .group = group}))
+        if (same_stream(&rank->connected[i],
+                        &(PendingExchange){.channel = channel, .group = group}))
             return true;
     }
     return false;
@@ -68,58 +69,61 @@ static void connect_group(Transport *transport, Channel channel, Group group) {
     if (is_connected(rank, channel, group))
         return;
     CHECK(rank->connected_count < MAX_CONNECTED, "too many groups");
-    rank->connected[rank->connected_count++] = (Ticket){.channel = channel, .group = group};
+    rank->connected[rank->connected_count++] =
+        (PendingExchange){.channel = channel, .group = group};
     comm_all_reduce(&(Comm){transport, transport->rank, transport->size}, group, ALL_REDUCE_MAX,
                     &(double){0}, 1);
 }
 
-static int open_ticket(Transport *transport, Channel channel, Group group) {
+static int open_exchange(Transport *transport, Channel channel, Group group) {
     Rank *rank = (Rank *)transport;
     CHECK(group_rank(group, group.index) == transport->rank, "a rank is not in its own group");
     CHECK(channel == CHANNEL_HOST || is_connected(rank, channel, group),
           "a group on channel %d was never connected", channel);
     pthread_mutex_lock(&rank->network->lock);
-    int number = 0;
-    while (number < MAX_TICKETS && rank->tickets[number].in_use)
-        number++;
-    CHECK(number < MAX_TICKETS, "too many exchanges");
-    SessionMessage *letters = number < rank->ticket_count
-                                  ? rank->tickets[number].letters
-                                  : allocate(MAX_MESSAGES, sizeof(SessionMessage));
-    rank->ticket_count += number == rank->ticket_count;
-    rank->tickets[number] = (Ticket){true, 0, channel, group, letters};
+    int handle = 0;
+    while (handle < MAX_EXCHANGES && rank->exchanges[handle].in_use)
+        handle++;
+    CHECK(handle < MAX_EXCHANGES, "too many exchanges");
+    PendingMessage *messages = handle < rank->exchange_count
+                                   ? rank->exchanges[handle].messages
+                                   : allocate(MAX_MESSAGES, sizeof(PendingMessage));
+    rank->exchange_count += handle == rank->exchange_count;
+    rank->exchanges[handle] = (PendingExchange){true, 0, channel, group, messages};
     pthread_mutex_unlock(&rank->network->lock);
-    return number;
+    return handle;
 }
 
-static void add_message(Transport *transport, int number, Message message) {
-    Ticket *ticket = &((Rank *)transport)->tickets[number];
-    CHECK(ticket->count < MAX_MESSAGES, "too many messages");
-    ticket->letters[ticket->count++] = (SessionMessage){message};
+static void add_message(Transport *transport, int handle, Message message) {
+    PendingExchange *exchange = &((Rank *)transport)->exchanges[handle];
+    CHECK(exchange->count < MAX_MESSAGES, "too many messages");
+    exchange->messages[exchange->count++] = (PendingMessage){message};
 }
 
 static uint64_t checksum(const Message *message) {
     return XXH3_64bits(message->data, (size_t)message->bytes);
 }
 
-static bool is_first_in_line(const Rank *rank, const Ticket *ticket) {
-    for (const Ticket *other = rank->tickets; other < rank->tickets + rank->ticket_count; other++) {
-        if (other->left && other->turn < ticket->turn && same_line(other, ticket))
+static bool is_first_in_stream(const Rank *rank, const PendingExchange *exchange) {
+    for (const PendingExchange *other = rank->exchanges;
+         other < rank->exchanges + rank->exchange_count; other++) {
+        if (other->left && other->order < exchange->order && same_stream(other, exchange))
             return false;
     }
     return true;
 }
 
 // The rank's earliest message of that kind that has not ended.
-static SessionMessage *oldest(Rank *rank, Channel channel, int peer, bool sends, Ticket **owner) {
-    SessionMessage *best = NULL;
-    for (Ticket *t = rank->tickets; t < rank->tickets + rank->ticket_count; t++) {
-        for (int i = 0; t->left && t->channel == channel && (!best || t->turn < (*owner)->turn) &&
+static PendingMessage *oldest(Rank *rank, Channel channel, int peer, bool sends,
+                              PendingExchange **owner) {
+    PendingMessage *best = NULL;
+    for (PendingExchange *t = rank->exchanges; t < rank->exchanges + rank->exchange_count; t++) {
+        for (int i = 0; t->left && t->channel == channel && (!best || t->order < (*owner)->order) &&
                         i < t->count;
              i++) {
-            if (!t->letters[i].done && t->letters[i].message.rank == peer &&
-                t->letters[i].message.sends == sends) {
-                best = &t->letters[i];
+            if (!t->messages[i].done && t->messages[i].message.rank == peer &&
+                t->messages[i].message.sends == sends) {
+                best = &t->messages[i];
                 *owner = t;
             }
         }
@@ -128,12 +132,12 @@ static SessionMessage *oldest(Rank *rank, Channel channel, int peer, bool sends,
 }
 
 static bool deliver(Rank *from, Rank *to, Channel channel) {
-    Ticket *sender = NULL, *receiver = NULL;
-    SessionMessage *out = oldest(from, channel, to->transport.rank, true, &sender),
+    PendingExchange *sender = NULL, *receiver = NULL;
+    PendingMessage *out = oldest(from, channel, to->transport.rank, true, &sender),
                    *in = oldest(to, channel, from->transport.rank, false, &receiver);
-    if (!out || !in || !is_first_in_line(from, sender) || !is_first_in_line(to, receiver))
+    if (!out || !in || !is_first_in_stream(from, sender) || !is_first_in_stream(to, receiver))
         return false;
-    CHECK(same_line(sender, receiver) && out->message.bytes == in->message.bytes,
+    CHECK(same_stream(sender, receiver) && out->message.bytes == in->message.bytes,
           "rank %d sent %lld bytes on channel %d, and rank %d expected %lld, or another group",
           from->transport.rank, (long long)out->message.bytes, channel, to->transport.rank,
           (long long)in->message.bytes);
@@ -148,10 +152,11 @@ static bool deliver(Rank *from, Rank *to, Channel channel) {
 static bool deliver_all(Network *network) {
     bool any = false;
     for (Rank *rank = network->ranks; rank < network->ranks + network->size; rank++) {
-        for (const Ticket *t = rank->tickets; t < rank->tickets + rank->ticket_count; t++) {
+        for (const PendingExchange *t = rank->exchanges; t < rank->exchanges + rank->exchange_count;
+             t++) {
             for (int i = 0; t->left && i < t->count; i++) {
-                if (!t->letters[i].done && t->letters[i].message.sends)
-                    any |= deliver(rank, &network->ranks[t->letters[i].message.rank], t->channel);
+                if (!t->messages[i].done && t->messages[i].message.sends)
+                    any |= deliver(rank, &network->ranks[t->messages[i].message.rank], t->channel);
             }
         }
     }
@@ -159,10 +164,10 @@ static bool deliver_all(Network *network) {
 }
 
 // Whether it is starting an exchange that another rank has yet to start.
-static bool is_unmet(const Rank *rank) {
-    const Ticket *t = rank->starting;
+static bool waits_for_peer_to_start(const Rank *rank) {
+    const PendingExchange *t = rank->starting;
     for (int i = 0; t && i < t->count; i++) {
-        const Message *m = &t->letters[i].message;
+        const Message *m = &t->messages[i].message;
         if (rank->network->ranks[m->rank].started[t->channel][rank->transport.rank][!m->sends] <
             rank->started[t->channel][m->rank][m->sends])
             return true;
@@ -172,7 +177,8 @@ static bool is_unmet(const Rank *rank) {
 
 static bool is_stuck(const Network *network) {
     for (const Rank *rank = network->ranks; rank < network->ranks + network->size; rank++) {
-        if (!rank->ended && !(rank->awaited && rank->awaited->left) && !is_unmet(rank))
+        if (!rank->ended && !(rank->awaited && rank->awaited->left) &&
+            !waits_for_peer_to_start(rank))
             return false;
     }
     return true;
@@ -187,53 +193,55 @@ static void move_if_stuck(Network *network) {
     while (!ended && is_stuck(network))
         CHECK(deliver_all(network), "deadlock");
     for (Rank *rank = network->ranks; rank < network->ranks + network->size; rank++) {
-        if ((rank->awaited && !rank->awaited->left) || (rank->starting && !is_unmet(rank)))
+        if ((rank->awaited && !rank->awaited->left) ||
+            (rank->starting && !waits_for_peer_to_start(rank)))
             pthread_cond_signal(&rank->woken);
     }
 }
 
-static void start_ticket(Transport *transport, int number) {
+static void start_exchange(Transport *transport, int handle) {
     Rank *rank = (Rank *)transport;
-    Ticket *ticket = &rank->tickets[number];
-    for (SessionMessage *letter = ticket->letters; letter < ticket->letters + ticket->count;
-         letter++) {
-        if (letter->message.sends)
-            letter->checksum = checksum(&letter->message);
+    PendingExchange *exchange = &rank->exchanges[handle];
+    for (PendingMessage *pending = exchange->messages;
+         pending < exchange->messages + exchange->count; pending++) {
+        if (pending->message.sends)
+            pending->checksum = checksum(&pending->message);
         else
-            memset(letter->message.data, 0xFF, (size_t)letter->message.bytes); // NaN
+            memset(pending->message.data, 0xFF, (size_t)pending->message.bytes); // NaN
     }
     pthread_mutex_lock(&rank->network->lock);
-    ticket->turn = ++rank->turns;
-    ticket->left = ticket->count;
-    for (const SessionMessage *letter = ticket->letters; letter < ticket->letters + ticket->count;
-         letter++)
-        rank->started[ticket->channel][letter->message.rank][letter->message.sends]++;
-    rank->starting = ticket->channel == CHANNEL_HOST ? NULL : ticket; // those are awaited at once
+    exchange->order = ++rank->started_count;
+    exchange->left = exchange->count;
+    for (const PendingMessage *pending = exchange->messages;
+         pending < exchange->messages + exchange->count; pending++)
+        rank->started[exchange->channel][pending->message.rank][pending->message.sends]++;
+    rank->starting =
+        exchange->channel == CHANNEL_HOST ? NULL : exchange; // those are awaited at once
     if (rank->starting)
         move_if_stuck(rank->network);
-    while (is_unmet(rank))
+    while (waits_for_peer_to_start(rank))
         pthread_cond_wait(&rank->woken, &rank->network->lock);
     rank->starting = NULL;
     pthread_mutex_unlock(&rank->network->lock);
 }
 
-static void wait_for_ticket(Transport *transport, int number) {
+static void wait_for_exchange(Transport *transport, int handle) {
     Rank *rank = (Rank *)transport;
     Network *network = rank->network;
-    Ticket *ticket = &rank->tickets[number];
-    CHECK(ticket->turn, "a wait for an exchange that has not started");
+    PendingExchange *exchange = &rank->exchanges[handle];
+    CHECK(exchange->order, "a wait for an exchange that has not started");
     pthread_mutex_lock(&network->lock);
-    rank->awaited = ticket;
+    rank->awaited = exchange;
     move_if_stuck(network);
-    while (ticket->left)
+    while (exchange->left)
         pthread_cond_wait(&rank->woken, &network->lock);
     rank->awaited = NULL;
-    ticket->in_use = false;
+    exchange->in_use = false;
     pthread_mutex_unlock(&network->lock);
-    for (const SessionMessage *letter = ticket->letters; letter < ticket->letters + ticket->count;
-         letter++)
-        CHECK(checksum(&letter->message) == letter->checksum,
-              "a buffer changed in transit, on channel %d", ticket->channel);
+    for (const PendingMessage *pending = exchange->messages;
+         pending < exchange->messages + exchange->count; pending++)
+        CHECK(checksum(&pending->message) == pending->checksum,
+              "a buffer changed in transit, on channel %d", exchange->channel);
 }
 
 static void *run_rank(void *context) {
@@ -255,8 +263,8 @@ static void run(int count, bool prompt, void (*body)(Job *job, void *context), v
     *network = (Network){PTHREAD_MUTEX_INITIALIZER, .size = count, .prompt = prompt, .body = body,
                          .context = context};
     for (int i = 0; i < count; i++) {
-        network->ranks[i].transport = (Transport){i,           count,        open_ticket,
-                                                  add_message, start_ticket, wait_for_ticket,
+        network->ranks[i].transport = (Transport){i,           count,          open_exchange,
+                                                  add_message, start_exchange, wait_for_exchange,
                                                   RANK_IDLE,   connect_group};
         network->ranks[i].network = network;
         pthread_cond_init(&network->ranks[i].woken, NULL);
@@ -267,9 +275,9 @@ static void run(int count, bool prompt, void (*body)(Job *job, void *context), v
     for (int i = 0; i < count; i++)
         pthread_join(network->ranks[i].thread, NULL);
     for (const Rank *rank = network->ranks; rank < network->ranks + count; rank++) {
-        for (int i = 0; i < rank->ticket_count; i++) {
-            CHECK(!rank->tickets[i].in_use, "an exchange was never waited for");
-            free(rank->tickets[i].letters);
+        for (int i = 0; i < rank->exchange_count; i++) {
+            CHECK(!rank->exchanges[i].in_use, "an exchange was never waited for");
+            free(rank->exchanges[i].messages);
         }
     }
     free(network);

@@ -67,10 +67,10 @@ struct Backend {
     const void *kernels;                          // the back end's own
     void *state;
     int threads;
-    int64_t cache_bytes; // of L2, for each thread
-    bool yields_cores;   // it uses fewer of its threads while other programs want their cores
-    bool any_order;      // sums need not repeat bit for bit, where that is faster
-    bool fuses_swiglu;   // a product with Gating is faster than the ops that it stands for
+    int64_t cache_bytes;   // of L2, for each thread
+    bool adaptive_threads; // it uses fewer of its threads while other programs want their cores
+    bool any_order;        // sums need not repeat bit for bit, where that is faster
+    bool fuses_swiglu;     // a product with Gating is faster than the ops that it stands for
 };
 
 // For back ends whose tensors live in the process's own memory.

@@ -9,7 +9,7 @@
 #include "engine/backend/cuda/cuda.h"
 #include "engine/backend/ref/ref.h"
 
-bool backend_choose(Backend *backend, const TrainSettings *settings, int core_sharers,
+bool backend_choose(Backend *backend, const TrainSettings *settings, int ranks_sharing_cores,
                     Error *error) {
     if (settings->device == DEVICE_CUDA) {
         if (!cuda_backend(backend, error))
@@ -21,14 +21,14 @@ bool backend_choose(Backend *backend, const TrainSettings *settings, int core_sh
         *backend = ref_backend();
         return true;
     }
-    const int64_t share = max_i64(1, min_i64(host_cores() / core_sharers, MAX_THREADS));
+    const int64_t share = max_i64(1, min_i64(host_cores() / ranks_sharing_cores, MAX_THREADS));
     char choices[128] = "";
     const CpuKernels *kernels;
     for (int i = 0; (kernels = cpu_kernels_supported(i)); i++) {
         if (strcasecmp(settings->backend, "auto") == 0 ||
             strcasecmp(settings->backend, cpu_kernels_name(kernels)) == 0) {
             *backend = cpu_backend(kernels, (int)(settings->threads ? settings->threads : share));
-            backend->yields_cores = !settings->threads;
+            backend->adaptive_threads = !settings->threads;
             return true;
         }
         snprintf(choices + strlen(choices), sizeof choices - strlen(choices), "%s|",

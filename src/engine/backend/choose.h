@@ -4,6 +4,6 @@
 #include "config/engine_settings.h"
 #include "engine/backend/backend.h"
 
-// `core_sharers` ranks divide this process's cores.
-bool backend_choose(Backend *backend, const TrainSettings *settings, int core_sharers,
+// `ranks_sharing_cores` ranks divide this process's cores.
+bool backend_choose(Backend *backend, const TrainSettings *settings, int ranks_sharing_cores,
                     Error *error);

@@ -12,16 +12,16 @@ static double total_bytes(const Tensor *tensors, size_t count) {
 #define BYTES(...) \
     total_bytes((const Tensor[]){__VA_ARGS__}, COUNT_OF(((const Tensor[]){__VA_ARGS__})))
 
-static bool is_real(Tensor t) {
+static bool is_float(Tensor t) {
     return tensor_present(t) && (t.dtype == DTYPE_F32 || t.dtype == DTYPE_BF16);
 }
 
-static bool is_real_shaped(Tensor t, int64_t rows, int64_t cols) {
-    return is_real(t) && t.rows == rows && t.cols == cols;
+static bool is_float_shaped(Tensor t, int64_t rows, int64_t cols) {
+    return is_float(t) && t.rows == rows && t.cols == cols;
 }
 
 static bool is_like(Tensor t, Tensor other) {
-    return is_real_shaped(t, other.rows, other.cols);
+    return is_float_shaped(t, other.rows, other.cols);
 }
 
 static bool is_absent_or_like(Tensor t, Tensor other) {
@@ -34,22 +34,22 @@ static bool is_array(Tensor t, Dtype dtype, int64_t rows, int64_t cols) {
 
 // Whether `x`, through `rows` if that is present, supplies `count` rows.
 static bool supplies_rows(Tensor x, Tensor rows, int64_t count) {
-    return is_real(x) &&
+    return is_float(x) &&
            (tensor_present(rows) ? is_array(rows, DTYPE_I32, count, 1) : x.rows == count);
 }
 
 OpCost fill_cost(const FillArgs *a) {
-    REQUIRE(is_real(a->out) || a->value == 0);
+    REQUIRE(is_float(a->out) || a->value == 0);
     return (OpCost){0, BYTES(a->out)};
 }
 
 OpCost fill_normal_cost(const FillNormalArgs *a) {
-    REQUIRE(is_real(a->out));
+    REQUIRE(is_float(a->out));
     return (OpCost){0, BYTES(a->out)};
 }
 
 OpCost convert_cost(const ConvertArgs *a) {
-    REQUIRE(is_real(a->x) && is_like(a->out, a->x));
+    REQUIRE(is_float(a->x) && is_like(a->out, a->x));
     return (OpCost){0, BYTES(a->out, a->x)};
 }
 
@@ -64,13 +64,13 @@ OpCost copy_rows_cost(const CopyRowsArgs *a) {
 }
 
 OpCost add_parts_cost(const AddPartsArgs *a) {
-    REQUIRE(is_real(a->out) && is_absent_or_like(a->addend, a->out));
-    REQUIRE(is_real(a->parts) && a->parts.cols == a->out.cols && a->parts.rows % a->out.rows == 0);
+    REQUIRE(is_float(a->out) && is_absent_or_like(a->addend, a->out));
+    REQUIRE(is_float(a->parts) && a->parts.cols == a->out.cols && a->parts.rows % a->out.rows == 0);
     return (OpCost){0, BYTES(a->out, a->parts, a->addend)};
 }
 
 OpCost reduce_cost(const ReduceArgs *a) {
-    REQUIRE(is_array(a->total, DTYPE_F64, 1, 1) && is_real(a->x) && tensor_contiguous(a->x));
+    REQUIRE(is_array(a->total, DTYPE_F64, 1, 1) && is_float(a->x) && tensor_contiguous(a->x));
     return (OpCost){0, BYTES(a->x)};
 }
 
@@ -80,9 +80,9 @@ static bool are_bf16(Tensor a, Tensor b) {
 
 OpCost matmul_cost(const MatmulArgs *a) {
     const int64_t m = a->out.rows, n = a->out.cols, depth = a->transpose_a ? a->a.rows : a->a.cols;
-    REQUIRE(is_real(a->out) && is_absent_or_like(a->addend, a->out));
-    REQUIRE(a->transpose_a ? is_real_shaped(a->a, depth, m) : is_real_shaped(a->a, m, depth));
-    REQUIRE(a->transpose_b ? is_real_shaped(a->b, n, depth) : is_real_shaped(a->b, depth, n));
+    REQUIRE(is_float(a->out) && is_absent_or_like(a->addend, a->out));
+    REQUIRE(a->transpose_a ? is_float_shaped(a->a, depth, m) : is_float_shaped(a->a, m, depth));
+    REQUIRE(a->transpose_b ? is_float_shaped(a->b, n, depth) : is_float_shaped(a->b, depth, n));
     REQUIRE((!a->mxfp8.a || a->a.dtype == DTYPE_BF16) && (!a->mxfp8.b || a->b.dtype == DTYPE_BF16));
     REQUIRE(!a->b_decoded || a->b.dtype == DTYPE_BF16);
     const double batch = (double)max_i64(a->batch, 1);
@@ -98,7 +98,7 @@ static bool is_same(Tensor t, Tensor other) {
            t.cols == other.cols && t.stride == other.stride;
 }
 
-static double gating_bytes(const GroupedMatmulArgs *a, Tensor used) {
+static double fused_swiglu_bytes(const GroupedMatmulArgs *a, Tensor used) {
     const Gating *g = &a->gating;
     const bool backward = tensor_present(g->backward.dy);
     double bytes = 0;
@@ -123,13 +123,13 @@ static double gating_bytes(const GroupedMatmulArgs *a, Tensor used) {
 
 OpCost grouped_matmul_cost(const GroupedMatmulArgs *a) {
     const int64_t experts = a->offsets.cols - 1, n = a->out.cols, depth = a->x.cols;
-    REQUIRE(is_real(a->out) && is_array(a->offsets, DTYPE_I32, 1, experts + 1));
+    REQUIRE(is_float(a->out) && is_array(a->offsets, DTYPE_I32, 1, experts + 1));
     REQUIRE(!a->mxfp8 || are_bf16(a->x, a->weights));
     REQUIRE(supplies_rows(a->x, a->x_rows, a->out.rows));
-    REQUIRE(a->transpose ? is_real_shaped(a->weights, experts * n, depth)
-                         : is_real_shaped(a->weights, experts * depth, n));
+    REQUIRE(a->transpose ? is_float_shaped(a->weights, experts * n, depth)
+                         : is_float_shaped(a->weights, experts * depth, n));
     const Tensor used = tensor_rows(a->out, 0, a->out.rows - a->spare_rows);
-    const double gating = gating_bytes(a, used);
+    const double gating = fused_swiglu_bytes(a, used);
     return (OpCost){2 * (double)tensor_elements(used) * (double)depth,
                     (1 + a->accumulate) * BYTES(used) + BYTES(a->x, a->weights) + gating,
                     are_bf16(a->x, a->weights),
@@ -144,7 +144,7 @@ OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {
     REQUIRE(is_array(a->offsets, DTYPE_I32, 1, experts + 1));
     REQUIRE(supplies_rows(a->x, a->x_rows, rows) && supplies_rows(a->dy, a->dy_rows, rows));
     REQUIRE(!a->mxfp8 || are_bf16(a->dy, a->x));
-    REQUIRE(is_real_shaped(a->grad, experts * a->dy.cols, a->x.cols));
+    REQUIRE(is_float_shaped(a->grad, experts * a->dy.cols, a->x.cols));
     return (OpCost){2 * (double)(rows - a->spare_rows) * (double)(a->dy.cols * a->x.cols),
                     BYTES(a->dy, a->x) + (1 + a->accumulate) * BYTES(a->grad),
                     are_bf16(a->dy, a->x),
@@ -153,27 +153,27 @@ OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {
 }
 
 OpCost embed_cost(const EmbedArgs *a) {
-    REQUIRE(is_real(a->table) && is_real_shaped(a->out, a->ids.rows, a->table.cols));
+    REQUIRE(is_float(a->table) && is_float_shaped(a->out, a->ids.rows, a->table.cols));
     REQUIRE(is_array(a->ids, DTYPE_I32, a->out.rows, 1));
     return (OpCost){0, BYTES(a->out, a->out)};
 }
 
 OpCost embed_backward_cost(const EmbedBackwardArgs *a) {
-    REQUIRE(is_real(a->grad) && is_real_shaped(a->dy, a->ids.rows, a->grad.cols));
+    REQUIRE(is_float(a->grad) && is_float_shaped(a->dy, a->ids.rows, a->grad.cols));
     REQUIRE(is_array(a->ids, DTYPE_I32, a->dy.rows, 1));
     return (OpCost){0, BYTES(a->dy) +
                            2 * (double)(tensor_elements(a->dy) * dtype_size(a->grad.dtype))};
 }
 
 OpCost norm_cost(const NormArgs *a) {
-    REQUIRE(is_real(a->x) && is_like(a->out, a->x) && is_real_shaped(a->gain, 1, a->x.cols));
+    REQUIRE(is_float(a->x) && is_like(a->out, a->x) && is_float_shaped(a->gain, 1, a->x.cols));
     REQUIRE(is_absent_or_like(a->bias, a->gain));
     return (OpCost){0, BYTES(a->out, a->x)};
 }
 
 OpCost norm_backward_cost(const NormBackwardArgs *a) {
-    REQUIRE(is_real(a->x) && is_like(a->dx, a->x) && is_like(a->dy, a->x));
-    REQUIRE(is_absent_or_like(a->addend, a->x) && is_real_shaped(a->gain, 1, a->x.cols));
+    REQUIRE(is_float(a->x) && is_like(a->dx, a->x) && is_like(a->dy, a->x));
+    REQUIRE(is_absent_or_like(a->addend, a->x) && is_float_shaped(a->gain, 1, a->x.cols));
     REQUIRE(!tensor_present(a->dgain) || is_array(a->dgain, DTYPE_F32, 1, a->x.cols));
     REQUIRE(!tensor_present(a->dbias) || is_array(a->dbias, DTYPE_F32, 1, a->x.cols));
     return (OpCost){0, BYTES(a->dx, a->dy, a->x, a->addend)};
@@ -187,13 +187,13 @@ OpCost rope_table_cost(const RopeTableArgs *a) {
 }
 
 OpCost rope_cost(const RopeArgs *a) {
-    REQUIRE(is_real(a->x) && is_like(a->out, a->x) && a->x.rows % a->table.rows == 0);
+    REQUIRE(is_float(a->x) && is_like(a->out, a->x) && a->x.rows % a->table.rows == 0);
     REQUIRE(is_array(a->table, DTYPE_F32, a->table.rows, a->x.cols) && a->x.cols % 2 == 0);
     return (OpCost){0, BYTES(a->out, a->x, a->table)};
 }
 
 OpCost swiglu_cost(const SwigluArgs *a) {
-    REQUIRE(is_real(a->out) && is_real_shaped(a->gate_up, a->out.rows, 2 * a->out.cols));
+    REQUIRE(is_float(a->out) && is_float_shaped(a->gate_up, a->out.rows, 2 * a->out.cols));
     REQUIRE(!tensor_present(a->scale) || is_array(a->scale, DTYPE_F32, a->out.rows, 1));
     return (OpCost){0, BYTES(a->out, a->gate_up)};
 }
@@ -273,7 +273,7 @@ static double causal_pairs(const CausalMask *s, Tensor selection) {
 
 static void check_index_inputs(const IndexerTopkArgs *a) {
     const int64_t tokens = a->queries.rows, heads = a->weights.cols;
-    REQUIRE(is_real(a->keys) && is_array(a->queries, a->keys.dtype, tokens, heads * a->keys.cols));
+    REQUIRE(is_float(a->keys) && is_array(a->queries, a->keys.dtype, tokens, heads * a->keys.cols));
     REQUIRE(is_array(a->weights, DTYPE_F32, tokens, heads));
     check_causal_mask(&a->causal_mask, tokens, a->keys.rows);
 }
@@ -295,7 +295,7 @@ static double attended_pairs(const AttentionArgs *a) {
 
 OpCost attention_cost(const AttentionArgs *a) {
     const int64_t tokens = a->out.rows, heads = a->logsumexp.cols, rank = a->out.cols / heads;
-    REQUIRE(is_real(a->keys) && rank <= a->keys.cols);
+    REQUIRE(is_float(a->keys) && rank <= a->keys.cols);
     REQUIRE(is_array(a->queries, a->keys.dtype, tokens, heads * a->keys.cols));
     REQUIRE(is_array(a->out, a->keys.dtype, tokens, heads * rank));
     REQUIRE(is_array(a->logsumexp, DTYPE_F32, tokens, heads));
@@ -309,7 +309,7 @@ OpCost attention_cost(const AttentionArgs *a) {
                     .scores = pairs * (double)heads, .gathered = pairs * (double)a->keys.cols};
 }
 
-static OpCost attention_going_back(OpCost forward, double more_bytes) {
+static OpCost backward_cost(OpCost forward, double more_bytes) {
     forward.flops *= 2;
     forward.masked *= 2;
     forward.bytes += more_bytes;
@@ -322,16 +322,16 @@ OpCost attention_backward_cost(const AttentionBackwardArgs *a) {
     REQUIRE(is_array(a->dqueries, f->queries.dtype, f->queries.rows, f->queries.cols));
     REQUIRE(is_array(a->dout, f->out.dtype, f->out.rows, f->out.cols));
     REQUIRE(is_array(a->dkeys, DTYPE_F32, f->keys.rows, f->keys.cols));
-    return attention_going_back(forward, BYTES(a->dqueries, a->dkeys, a->dout));
+    return backward_cost(forward, BYTES(a->dqueries, a->dkeys, a->dout));
 }
 
 OpCost expanded_attention_cost(const ExpandedAttentionArgs *a) {
     const int64_t tokens = a->out.rows, heads = a->logsumexp.cols;
-    const int64_t own = a->queries.cols / heads - a->shared_keys.cols, value = a->out.cols / heads;
+    const int64_t nope = a->queries.cols / heads - a->shared_keys.cols, value = a->out.cols / heads;
     const Dtype dtype = a->shared_keys.dtype;
-    REQUIRE(is_real(a->shared_keys) && own > 0);
-    REQUIRE(is_array(a->queries, dtype, tokens, heads * (own + a->shared_keys.cols)));
-    REQUIRE(is_array(a->keys_values, dtype, a->shared_keys.rows, heads * (own + value)));
+    REQUIRE(is_float(a->shared_keys) && nope > 0);
+    REQUIRE(is_array(a->queries, dtype, tokens, heads * (nope + a->shared_keys.cols)));
+    REQUIRE(is_array(a->keys_values, dtype, a->shared_keys.rows, heads * (nope + value)));
     REQUIRE(is_array(a->out, dtype, tokens, heads * value));
     REQUIRE(is_array(a->logsumexp, DTYPE_F32, tokens, heads));
     REQUIRE(!tensor_present(a->largest) || is_array(a->largest, DTYPE_F32, tokens, heads));
@@ -340,10 +340,10 @@ OpCost expanded_attention_cost(const ExpandedAttentionArgs *a) {
     check_causal_mask(&a->causal_mask, tokens, a->shared_keys.rows);
     const double visible = causal_pairs(&a->causal_mask, (Tensor){0}),
                  selected = causal_pairs(&a->causal_mask, a->selection),
-                 each = 2 * (double)(a->queries.cols + a->out.cols);
-    return (OpCost){selected * each,
+                 flops_per_pair = 2 * (double)(a->queries.cols + a->out.cols);
+    return (OpCost){selected * flops_per_pair,
                     BYTES(a->out, a->queries, a->keys_values, a->shared_keys, a->selection),
-                    dtype == DTYPE_BF16, .masked = (visible - selected) * each,
+                    dtype == DTYPE_BF16, .masked = (visible - selected) * flops_per_pair,
                     .scores = visible * (double)heads};
 }
 
@@ -357,8 +357,7 @@ OpCost expanded_backward_cost(const ExpandedBackwardArgs *a) {
     REQUIRE(is_array_like(a->dqueries, f->queries) && is_array_like(a->dout, f->out));
     REQUIRE(is_array_like(a->dkeys_values, f->keys_values));
     REQUIRE(a->dshared_keys.dtype == DTYPE_F32 && is_like(a->dshared_keys, f->shared_keys));
-    return attention_going_back(forward,
-                                BYTES(a->dqueries, a->dkeys_values, a->dshared_keys, a->dout));
+    return backward_cost(forward, BYTES(a->dqueries, a->dkeys_values, a->dshared_keys, a->dout));
 }
 
 OpCost index_loss_cost(const IndexLossArgs *a) {
@@ -432,9 +431,9 @@ OpCost sort_choices_cost(const SortChoicesArgs *a) {
 }
 
 OpCost combine_cost(const CombineArgs *a) {
-    REQUIRE(is_real(a->out) && is_absent_or_like(a->addend, a->out));
+    REQUIRE(is_float(a->out) && is_absent_or_like(a->addend, a->out));
     REQUIRE(is_array(a->slots, DTYPE_I32, a->out.rows, a->slots.cols));
-    REQUIRE(is_real(a->rows) && a->rows.cols == a->out.cols);
+    REQUIRE(is_float(a->rows) && a->rows.cols == a->out.cols);
     return (OpCost){0, BYTES(a->out, a->rows, a->addend)};
 }
 

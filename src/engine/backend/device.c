@@ -62,21 +62,21 @@ void device_renew(Device *device, Tensor tensor) {
     }
 }
 
-static void show_life(Device *device) {
+static void count_progress(Device *device) {
     if (device->on_progress)
         atomic_fetch_add_explicit(device->on_progress, 1, memory_order_relaxed);
 }
 
 void device_write(Device *device, Tensor to, const void *from) {
     REQUIRE(tensor_contiguous(to));
-    show_life(device);
+    count_progress(device);
     if (!device->arena.dry)
         device->backend.memory->upload(&device->backend, to.data, from, tensor_bytes(to));
 }
 
 void device_read(Device *device, void *to, Tensor from) {
     REQUIRE(tensor_contiguous(from));
-    show_life(device);
+    count_progress(device);
     if (device->arena.dry)
         memset(to, 0, (size_t)tensor_bytes(from));
     else
@@ -114,7 +114,7 @@ static void count_call(Device *device, Op op, const OpCost *cost) {
 }
 
 // Turns a measured workspace into a real one.
-static void provide(Device *device, Op op, Workspace *workspace) {
+static void allocate_workspace(Device *device, Op op, Workspace *workspace) {
     if (workspace->used)
         workspace->base =
             scratch_tensor(device, op_name(op), DTYPE_F32, 1, workspace->used / 4).data;
@@ -131,11 +131,11 @@ static void provide(Device *device, Op op, Workspace *workspace) {
         Workspace workspace = {0};                                                    \
         if (backend->ops->name.size)                                                  \
             backend->ops->name.size(backend, args, &workspace);                       \
-        provide(device, event.op, &workspace);                                        \
+        allocate_workspace(device, event.op, &workspace);                             \
         if (!device->arena.dry)                                                       \
             backend->ops->name.run(backend, args, &workspace);                        \
         device_release(device, mark);                                                 \
-        show_life(device);                                                            \
+        count_progress(device);                                                       \
         end_event(device, event);                                                     \
     }
 FOR_EACH_OP(X)

@@ -11,10 +11,10 @@ enum { GAP = 0 };
 
 void *workspace_take(Workspace *workspace, int64_t bytes) {
     char *part = workspace->base ? workspace->base + workspace->used : NULL;
-    const int64_t room = bytes ? round_up(bytes, MEMORY_ALIGNMENT) + GAP : 0;
-    workspace->used += room;
+    const int64_t padded = bytes ? round_up(bytes, MEMORY_ALIGNMENT) + GAP : 0;
+    workspace->used += padded;
     if (part) {
-        ASAN_POISON_MEMORY_REGION(part + bytes, (size_t)(room - bytes));
+        ASAN_POISON_MEMORY_REGION(part + bytes, (size_t)(padded - bytes));
         ASAN_UNPOISON_MEMORY_REGION(part, (size_t)bytes);
     }
     return part;

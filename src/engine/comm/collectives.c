@@ -26,39 +26,39 @@ void comm_receive(Comm *comm, int rank, void *data, int64_t bytes) {
 
 // In a binomial tree, the parent of place p is p less its lowest bit, and its children are p plus
 // each lower bit. This is that lowest bit, and for the root one above all.
-static int reach_of(int place, int size) {
-    int reach = 1;
-    while (reach < size && !(place & reach))
-        reach *= 2;
-    return reach;
+static int lowest_bit_of(int position, int size) {
+    int lowest_bit = 1;
+    while (lowest_bit < size && !(position & lowest_bit))
+        lowest_bit *= 2;
+    return lowest_bit;
 }
 
 void comm_broadcast_in_group(Comm *comm, Group group, int root, void *data, int64_t bytes) {
-    const int size = group.size, place = (group.index - root + size) % size,
-              reach = reach_of(place, size);
-    if (place)
-        transfer(comm, group, (place - reach + root) % size, false, data, bytes);
-    for (int bit = reach / 2; bit > 0; bit /= 2) {
-        if (place + bit < size)
-            transfer(comm, group, (place + bit + root) % size, true, data, bytes);
+    const int size = group.size, position = (group.index - root + size) % size,
+              lowest_bit = lowest_bit_of(position, size);
+    if (position)
+        transfer(comm, group, (position - lowest_bit + root) % size, false, data, bytes);
+    for (int bit = lowest_bit / 2; bit > 0; bit /= 2) {
+        if (position + bit < size)
+            transfer(comm, group, (position + bit + root) % size, true, data, bytes);
     }
 }
 
 void comm_all_reduce(Comm *comm, Group group, ReduceOp reduce_op, double *values, int64_t count) {
     enum { PIECE = 2048 };
-    const int place = group.index, reach = reach_of(place, group.size);
+    const int position = group.index, lowest_bit = lowest_bit_of(position, group.size);
     for (int64_t first = 0; group.size > 1 && first < count; first += PIECE) {
         double *ours = values + first, theirs[PIECE];
         const int64_t length = min_i64(count - first, PIECE),
                       bytes = length * (int64_t)sizeof *ours;
-        for (int bit = 1; bit < reach && place + bit < group.size; bit *= 2) {
-            transfer(comm, group, place + bit, false, theirs, bytes);
+        for (int bit = 1; bit < lowest_bit && position + bit < group.size; bit *= 2) {
+            transfer(comm, group, position + bit, false, theirs, bytes);
             for (int64_t i = 0; i < length; i++)
                 ours[i] =
                     reduce_op == ALL_REDUCE_SUM ? ours[i] + theirs[i] : fmax(ours[i], theirs[i]);
         }
-        if (place)
-            transfer(comm, group, place - reach, true, ours, bytes);
+        if (position)
+            transfer(comm, group, position - lowest_bit, true, ours, bytes);
         comm_broadcast_in_group(comm, group, 0, ours, bytes);
     }
 }
@@ -93,20 +93,21 @@ char *comm_broadcast_text(Comm *comm, int from_rank, const char *text) {
 }
 
 void comm_all_gather_world(Comm *comm, void *all, int64_t bytes) {
-    const int rank = comm->rank, later = comm->size - rank, reach = reach_of(rank, comm->size);
+    const int rank = comm->rank, later = comm->size - rank,
+              lowest_bit = lowest_bit_of(rank, comm->size);
     char *own = (char *)all + rank * bytes;
-    for (int bit = 1; bit < reach && bit < later; bit *= 2)
+    for (int bit = 1; bit < lowest_bit && bit < later; bit *= 2)
         comm_receive(comm, rank + bit, own + bit * bytes, min_i64(bit, later - bit) * bytes);
     if (rank)
-        comm_send(comm, rank - reach, own, min_i64(reach, later) * bytes);
+        comm_send(comm, rank - lowest_bit, own, min_i64(lowest_bit, later) * bytes);
     comm_broadcast(comm, 0, all, comm->size * bytes);
 }
 
 void comm_gather_json(Comm *comm, json_t *array) {
-    const int rank = comm->rank, reach = reach_of(rank, comm->size);
+    const int rank = comm->rank, lowest_bit = lowest_bit_of(rank, comm->size);
     json_t *branch = rank ? json_copy(array) : array;
     int64_t length = 0;
-    for (int bit = 1; bit < reach && rank + bit < comm->size; bit *= 2) {
+    for (int bit = 1; bit < lowest_bit && rank + bit < comm->size; bit *= 2) {
         comm_receive(comm, rank + bit, &length, sizeof length);
         char *text = allocate((size_t)length + 1, 1);
         comm_receive(comm, rank + bit, text, length);
@@ -118,27 +119,27 @@ void comm_gather_json(Comm *comm, json_t *array) {
     if (rank) {
         char *text = json_dumps(branch, JSON_COMPACT);
         length = (int64_t)strlen(text);
-        comm_send(comm, rank - reach, &length, sizeof length);
-        comm_send(comm, rank - reach, text, length);
+        comm_send(comm, rank - lowest_bit, &length, sizeof length);
+        comm_send(comm, rank - lowest_bit, text, length);
         free(text);
         json_decref(branch);
     }
 }
 
-int comm_argmax(Comm *comm, int claim) {
+int comm_argmax(Comm *comm, int value) {
     const int64_t size = comm->size;
     const int64_t best =
-        (int64_t)comm_all_reduce_max(comm, (double)(claim * size + size - 1 - comm->rank));
+        (int64_t)comm_all_reduce_max(comm, (double)(value * size + size - 1 - comm->rank));
     return (int)(size - 1 - best % size);
 }
 
-int comm_sync_error(Comm *comm, int verdict, Error *error) {
-    const int gravest = (int)comm_all_reduce_max(comm, verdict);
-    if (!gravest || comm->size == 1)
-        return gravest;
-    const int speaker = comm_argmax(comm, verdict);
-    comm_broadcast(comm, speaker, error, sizeof *error);
-    if (speaker)
-        error_prefix(error, "rank %d", speaker);
-    return gravest;
+int comm_sync_error(Comm *comm, int severity, Error *error) {
+    const int worst = (int)comm_all_reduce_max(comm, severity);
+    if (!worst || comm->size == 1)
+        return worst;
+    const int reporter = comm_argmax(comm, severity);
+    comm_broadcast(comm, reporter, error, sizeof *error);
+    if (reporter)
+        error_prefix(error, "rank %d", reporter);
+    return worst;
 }

@@ -44,11 +44,11 @@ char *comm_broadcast_text(Comm *comm, int from_rank, const char *text);
 void comm_gather_json(Comm *comm, json_t *array);
 
 // The first of the ranks with the greatest claim.
-int comm_argmax(Comm *comm, int claim);
+int comm_argmax(Comm *comm, int value);
 
 // Gives every rank the gravest of their verdicts, and with it the first such rank's error. A
 // verdict of 0 is success, and needs no error.
-int comm_sync_error(Comm *comm, int verdict, Error *error);
+int comm_sync_error(Comm *comm, int severity, Error *error);
 
 // Whether all succeeded.
 static inline bool comm_all_ok(Comm *comm, bool ok, Error *error) {

@@ -8,7 +8,7 @@ Exchange exchange_open(Comm *comm, Channel channel, Group group) {
     return (Exchange){comm, channel, group};
 }
 
-static Transport *carrier(const Exchange *exchange) {
+static Transport *transport_of(const Exchange *exchange) {
     return transport_for(exchange->comm->transport, exchange->channel);
 }
 
@@ -16,11 +16,11 @@ static void add(Exchange *exchange, int member, bool sends, void *data, int64_t 
     REQUIRE(member >= 0 && member < exchange->group.size && member != exchange->group.index);
     if (!bytes || !exchange->comm->transport)
         return;
-    Transport *transport = carrier(exchange);
+    Transport *transport = transport_of(exchange);
     if (!exchange->has_messages)
-        exchange->ticket = transport->open(transport, exchange->channel, exchange->group);
+        exchange->handle = transport->open(transport, exchange->channel, exchange->group);
     exchange->has_messages = true;
-    transport->add(transport, exchange->ticket,
+    transport->add(transport, exchange->handle,
                    (Message){group_rank(exchange->group, member), sends, data, bytes});
 }
 
@@ -37,11 +37,11 @@ void exchange_receive(Exchange *exchange, int member, void *data, int64_t bytes)
 
 void exchange_start(Exchange *exchange) {
     if (exchange->has_messages)
-        carrier(exchange)->start(carrier(exchange), exchange->ticket);
+        transport_of(exchange)->start(transport_of(exchange), exchange->handle);
 }
 
 void exchange_wait(Exchange *exchange) {
     if (exchange->has_messages)
-        carrier(exchange)->wait(carrier(exchange), exchange->ticket);
+        transport_of(exchange)->wait(transport_of(exchange), exchange->handle);
     *exchange = (Exchange){0};
 }

@@ -21,7 +21,7 @@ typedef struct {
     Comm *comm;
     Channel channel;
     Group group;
-    int ticket;
+    int handle;
     bool has_messages;
 } Exchange;
 

@@ -66,9 +66,9 @@ typedef struct Transport Transport;
 struct Transport {
     int rank, size;
     int (*open)(Transport *, Channel, Group); // returns a ticket for the other three
-    void (*add)(Transport *, int ticket, Message);
-    void (*start)(Transport *, int ticket);
-    void (*wait)(Transport *, int ticket);
+    void (*add)(Transport *, int handle, Message);
+    void (*start)(Transport *, int handle);
+    void (*wait)(Transport *, int handle);
     RankHealth health;
 
     // Optional. All of a group's ranks call it before they first use it on a device's channel.

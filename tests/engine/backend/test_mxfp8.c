@@ -60,13 +60,13 @@ static void every_bf16_value_encodes_as_in_ml_dtypes(void **state) {
 
 // Every finite BF16 value shares a block with itself, with 448, and with a huge value. A product
 // with a one reads it back, though it may flush what is subnormal.
-static void check_every_factor(Device *device) {
+static void check_every_operand(Device *device) {
     enum { COUNT = 1 << 16, INFINITE = 0x7F80, MIN_NORMAL = 0x80 };
     const Tensor pick_first = saved_tensor(device, "pick", DTYPE_BF16, 1, 2);
     device_write(device, pick_first, (uint16_t[]){bf16_from_f32(1), 0});
     uint16_t *pairs = keep(allocate(2 * COUNT, sizeof *pairs));
-    for (int trial = 0; trial < 6; trial++) {
-        const bool across = trial % 2;
+    for (int variant = 0; variant < 6; variant++) {
+        const bool across = variant % 2;
         const ArenaMark mark = saved_mark(device);
         const Tensor x =
             saved_tensor(device, "x", DTYPE_BF16, across ? COUNT : 2, across ? 2 : COUNT);
@@ -74,7 +74,7 @@ static void check_every_factor(Device *device) {
             const uint16_t value = (i & INFINITE) == INFINITE ? 0 : (uint16_t)i;
             pairs[i] = *(uint16_t *)tensor_at(x, across ? i : 0, across ? 0 : i) = value;
             pairs[COUNT + i] = *(uint16_t *)tensor_at(x, across ? i : 1, across ? 1 : i) =
-                bf16_from_f32((float[]){0, 448, -1e30F}[trial / 2]);
+                bf16_from_f32((float[]){0, 448, -1e30F}[variant / 2]);
         }
         const Tensor got = saved_tensor(device, "got", DTYPE_F32, 1, COUNT),
                      wanted = saved_tensor(device, "wanted", DTYPE_BF16, 2, COUNT);
@@ -86,15 +86,15 @@ static void check_every_factor(Device *device) {
             const uint16_t bits = *(uint16_t *)tensor_at(wanted, 0, i);
             const float value = *(float *)tensor_at(got, 0, i);
             CHECK(value == bf16_to_f32(bits) || ((bits & 0x7FFF) < MIN_NORMAL && value == 0),
-                  "%s, trial %d: %#x became %g, not %g", device->backend.name, trial, i, value,
+                  "%s, trial %d: %#x became %g, not %g", device->backend.name, variant, i, value,
                   bf16_to_f32(bits));
         }
         device_release(device, mark);
     }
 }
 
-static void a_product_rounds_every_value_as_its_code_does(void **state) {
-    on_every_backend(check_every_factor);
+static void a_matmul_rounds_every_value_as_quantize_does(void **state) {
+    on_every_backend(check_every_operand);
 }
 
 static void check_known_blocks(Device *device) {
@@ -137,7 +137,7 @@ static void assert_matches(const char *name, Tensor got) {
     CHECK(error < 1e-6, "%s is off by %g", name, error);
 }
 
-static void check_products(Device *device) {
+static void check_matmuls(Device *device) {
     ParamTable table = {
         .device = device, .dtype = DTYPE_BF16, .grad_dtype = DTYPE_F32, .trains = true};
     const Scope scope = {&table, .mxfp8 = true};
@@ -170,8 +170,8 @@ static void check_products(Device *device) {
     params_free(&table);
 }
 
-static void the_three_products_match_the_emulation(void **state) {
-    on_every_backend(check_products);
+static void fprop_dgrad_and_wgrad_match_the_emulation(void **state) {
+    on_every_backend(check_matmuls);
 }
 
 static void the_model_is_near_bf16_and_saves_less(void **state) {
@@ -203,7 +203,7 @@ static void measure_a_step(Rig *rig) {
 }
 
 // The model asks for it only on a GPU. Here the first layer of experts is in BF16.
-static void fusing_swiglu_into_the_products_changes_no_bit(void **state) {
+static void fusing_swiglu_into_the_matmuls_changes_no_bit(void **state) {
     const char *settings = SMALL_MODEL "precision=mxfp8 mxfp8.bf16_first_layers=2";
     Rig *apart = rig_open(settings, NULL, NULL);
     Backend backend = apart->engine.device.backend;
@@ -228,41 +228,41 @@ static void fusing_swiglu_into_the_products_changes_no_bit(void **state) {
 
 static _Thread_local struct {
     const OpTable *ops;
-    int promises;
+    int decoded_operands;
 } audit;
 
 // Only Blackwell acts on the promise, and a false one changes too few values to show in a gradient.
 static void audited_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
-    audit.promises += a->b_decoded;
+    audit.decoded_operands += a->b_decoded;
     audit.ops->matmul.run(backend, a, workspace);
 }
 
-static int promises_in_a_step(Job *job, const char *settings) {
+static int decoded_operands_in_a_step(Job *job, const char *settings) {
     Rig *rig = rig_open_as_rank(job, settings, NULL);
     OpTable ops = *(audit.ops = rig->engine.device.backend.ops);
     ops.matmul.run = audited_matmul;
     rig->engine.device.backend.ops = &ops;
-    audit.promises = 0;
+    audit.decoded_operands = 0;
     rig_step(rig, 0);
     rig_close(rig);
-    return audit.promises;
+    return audit.decoded_operands;
 }
 
 // Each rank has two runs of a sequence: of one block each, and then of half a block more.
-static void audit_tensor_ranks(Job *job, void *unused) {
+static void audit_tensor_parallel_ranks(Job *job, void *unused) {
 #define GATHERED                                                           \
     SMALL_MODEL "model.num_hidden_layers=2 precision=mxfp8 parallel.tp=2 " \
                 "train.global_batch=1 train.threads=1 "
-    const int whole = promises_in_a_step(job, GATHERED "train.seq_len=128"),
-              shifted = promises_in_a_step(job, GATHERED "train.seq_len=192");
+    const int whole = decoded_operands_in_a_step(job, GATHERED "train.seq_len=128"),
+              shifted = decoded_operands_in_a_step(job, GATHERED "train.seq_len=192");
     CHECK(whole > shifted && shifted > 0, "%d and %d", whole, shifted);
 }
 
 static void a_gathered_input_counts_as_decoded_only_if_its_blocks_stay_whole(void **state) {
-    run_ranks(2, audit_tensor_ranks, NULL);
+    run_ranks(2, audit_tensor_parallel_ranks, NULL);
 }
 
-static void the_report_covers_just_the_quantised_layers(void **state) {
+static void the_report_covers_just_the_quantized_layers(void **state) {
     const char *output =
         run_moxie(0, "train " SMALL_MODEL "data.mock=true train.steps=1 precision=mxfp8 "
                      "mxfp8.head=true mxfp8.bf16_first_layers=1 out=run");
@@ -288,13 +288,13 @@ static void the_report_covers_just_the_quantised_layers(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(every_bf16_value_encodes_as_in_ml_dtypes),
-        TEST(a_product_rounds_every_value_as_its_code_does),
+        TEST(a_matmul_rounds_every_value_as_quantize_does),
         TEST(scales_round_up_and_never_clip),
-        TEST(the_three_products_match_the_emulation),
+        TEST(fprop_dgrad_and_wgrad_match_the_emulation),
         TEST(the_model_is_near_bf16_and_saves_less),
-        TEST(fusing_swiglu_into_the_products_changes_no_bit),
+        TEST(fusing_swiglu_into_the_matmuls_changes_no_bit),
         TEST(a_gathered_input_counts_as_decoded_only_if_its_blocks_stay_whole),
-        TEST(the_report_covers_just_the_quantised_layers),
+        TEST(the_report_covers_just_the_quantized_layers),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

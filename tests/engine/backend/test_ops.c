@@ -5,7 +5,7 @@
 #include "support/backends.h"
 
 // More threads, and another processor's cache: both change how the work is cut up.
-static Backend crowded(const CpuKernels *kernels) {
+static Backend many_threads(const CpuKernels *kernels) {
     Backend backend = cpu_backend(kernels, 5);
     backend.cache_bytes = 128 << 10;
     return backend;
@@ -24,7 +24,7 @@ static const CpuKernels *tested_kernels(int index) {
 }
 
 // Some sets differ from the one before only in their products of BF16 factors.
-static bool repeats_the_last(int set, const Trial *expected, Op op) {
+static bool same_as_previous_set(int set, const Trial *expected, Op op) {
     return set > 0 && tested_kernels(set)->rows == tested_kernels(set - 1)->rows &&
            (expected->dtype == DTYPE_F32 || expected->device.totals[op].cost.flops == 0);
 }
@@ -36,11 +36,11 @@ static void check_case(const Case *c, int number, Dtype dtype) {
     trial_run(&expected, c, ref_backend());
     const CpuKernels *kernels;
     for (int i = 0; (kernels = tested_kernels(i)); i++) {
-        if (repeats_the_last(i, &expected, c->op))
+        if (same_as_previous_set(i, &expected, c->op))
             continue;
         Trial one = fresh, many = fresh;
         trial_run(&one, c, cpu_backend(kernels, 1));
-        trial_run(&many, c, crowded(kernels));
+        trial_run(&many, c, many_threads(kernels));
         const char *label = text_of("%s case %d in %s on %s", op_name(c->op), number,
                                     dtype_name(dtype), cpu_kernels_name(kernels));
         assert_trial_agrees(label, &one, &expected);
@@ -66,7 +66,7 @@ static void test_op(void **state) {
     CHECK(count >= 2, "%s needs cases", op_name(op));
 }
 
-static void products_of_random_shape(void **state) {
+static void matmuls_of_random_shape(void **state) {
     uint64_t counter = 0;
     for (int trial = 0; trial < 60; trial++) {
         const Case c = random_matmul(&counter);
@@ -83,7 +83,7 @@ int main(int count, char **arguments) {
     REQUIRE(tested_kernels(0));
     for (int i = 0; tested_kernels(i); i++)
         printf("kernels under test: %s\n", cpu_kernels_name(tested_kernels(i)));
-    struct CMUnitTest tests[OP_COUNT + 1] = {[OP_COUNT] = TEST(products_of_random_shape)};
+    struct CMUnitTest tests[OP_COUNT + 1] = {[OP_COUNT] = TEST(matmuls_of_random_shape)};
     for (int op = 0; op < OP_COUNT; op++) {
         tests[op] = (struct CMUnitTest)TEST(test_op);
         tests[op].name = op_name((Op)op);

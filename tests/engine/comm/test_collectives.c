@@ -4,7 +4,7 @@
 
 enum { MAX_RANKS = 7 };
 
-static void pool_and_collect(Job *job, void *context) {
+static void gather_bytes_and_json(Job *job, void *context) {
     Comm *comm = &job->comm;
     int all[MAX_RANKS] = {0};
     all[comm->rank] = comm->rank + 1;
@@ -24,7 +24,7 @@ static void pool_and_collect(Job *job, void *context) {
 
 static void parts_arrive_in_the_order_of_their_ranks(void **state) {
     for (int size = 2; size <= MAX_RANKS; size++)
-        run_ranks(size, pool_and_collect, NULL);
+        run_ranks(size, gather_bytes_and_json, NULL);
 }
 
 int main(void) {

@@ -73,25 +73,26 @@ static void probe_gives_one_ranks_gradients(void **state) {
 }
 
 #define NINE_STEPS RECIPE STEADY_UPDATES "train.steps=9 train.micro_batch=1 "
-#define FIRST_LEG "train.stop_after=3 parallel.pp=2 parallel.ep=2 "
-#define SECOND_LEG "train.stop_after=6 parallel.pp=1 parallel.tp=2 parallel.ep=2 "
-#define LAST_LEG "parallel.tp=1 parallel.ep=1"
+#define FIRST_LAYOUT "train.stop_after=3 parallel.pp=2 parallel.ep=2 "
+#define SECOND_LAYOUT "train.stop_after=6 parallel.pp=1 parallel.tp=2 parallel.ep=2 "
+#define LAST_LAYOUT "parallel.tp=1 parallel.ep=1"
 
 static void move_on_threads(const char *out) {
-    train_on(4, NINE_STEPS FIRST_LEG, out);
-    train_on(2, NINE_STEPS SECOND_LEG, out);
-    train_on(1, NINE_STEPS LAST_LEG, out);
+    train_on(4, NINE_STEPS FIRST_LAYOUT, out);
+    train_on(2, NINE_STEPS SECOND_LAYOUT, out);
+    train_on(1, NINE_STEPS LAST_LAYOUT, out);
 }
 
 static void a_run_moves_between_layouts_and_reports_on_its_ranks(void **state) {
-    const char *output = run_job(0, 4, "train " NINE_STEPS FIRST_LEG "train.profile=true out=run");
+    const char *output =
+        run_job(0, 4, "train " NINE_STEPS FIRST_LAYOUT "train.profile=true out=run");
     assert_contains(output, "data 2 x pipeline 2; experts over 2");
     assert_contains(output, "waiting for ranks");
     assert_true(path_exists("run/trace-rank-3.json"));
     assert_contains(read_file("run/ranks.json", NULL), "\"rank\": 3");
-    run_job(0, 2, "train run/recipe.yaml " SECOND_LEG);
+    run_job(0, 2, "train run/recipe.yaml " SECOND_LAYOUT);
     assert_contains(run_moxie(2, "train run/recipe.yaml"), "parallel.tp=1 parallel.ep=1");
-    run_moxie(0, "train run/recipe.yaml " LAST_LEG);
+    run_moxie(0, "train run/recipe.yaml " LAST_LAYOUT);
     move_on_threads("threads");
     assert_same_metric("run", "threads", "loss");
     reference_run(NINE_STEPS, "one");

@@ -14,7 +14,7 @@
 #define SECRET "what only this job knows"
 
 static const JobId ID = {"the id, which is all that ranks are told"};
-static const double AMPLE = 60;
+static const double LONG_TIMEOUT = 60;
 
 typedef struct {
     Rendezvous rendezvous;
@@ -22,50 +22,51 @@ typedef struct {
     JobId id;
     Error error;
     bool ok;
-} Guest;
+} RankThread;
 
 static Address loopback(int port) {
     return (Address){.v4 = {AF_INET, htons((uint16_t)port), {htonl(INADDR_LOOPBACK)}}};
 }
 
-static void *attend(void *context) {
-    Guest *guest = context;
-    guest->ok = rendezvous_meet(&guest->rendezvous, &guest->id, NULL, &guest->error);
+static void *run_rank(void *context) {
+    RankThread *rank_thread = context;
+    rank_thread->ok =
+        rendezvous_meet(&rank_thread->rendezvous, &rank_thread->id, NULL, &rank_thread->error);
     return NULL;
 }
 
-static Guest *arrive_as(Rendezvous rendezvous) {
-    Guest *guest = keep(allocate(1, sizeof *guest));
-    guest->rendezvous = rendezvous;
+static RankThread *start_rank_as(Rendezvous rendezvous) {
+    RankThread *rank_thread = keep(allocate(1, sizeof *rank_thread));
+    rank_thread->rendezvous = rendezvous;
     if (rendezvous.own.rank == 0)
-        guest->id = ID;
-    assert_int_equal(pthread_create(&guest->thread, NULL, attend, guest), 0);
-    return guest;
+        rank_thread->id = ID;
+    assert_int_equal(pthread_create(&rank_thread->thread, NULL, run_rank, rank_thread), 0);
+    return rank_thread;
 }
 
-static Guest *arrive(int rank, int size, int port) {
-    return arrive_as((Rendezvous){{SECRET, rank, size}, "127.0.0.1", port, AMPLE});
+static RankThread *start_rank(int rank, int size, int port) {
+    return start_rank_as((Rendezvous){{SECRET, rank, size}, "127.0.0.1", port, LONG_TIMEOUT});
 }
 
-static void assert_joins(Guest *guest) {
-    pthread_join(guest->thread, NULL);
-    CHECK(guest->ok, "%s", guest->error.message);
-    assert_memory_equal(&guest->id, &ID, sizeof ID);
+static void assert_joins(RankThread *rank_thread) {
+    pthread_join(rank_thread->thread, NULL);
+    CHECK(rank_thread->ok, "%s", rank_thread->error.message);
+    assert_memory_equal(&rank_thread->id, &ID, sizeof ID);
 }
 
-static void assert_fails(Guest *guest, ErrorKind kind, const char *cause) {
-    pthread_join(guest->thread, NULL);
-    assert_false(guest->ok);
-    assert_contains(guest->error.message, cause);
-    assert_int_equal(guest->error.kind, kind);
-    assert_null(strstr(guest->error.message, SECRET));
-    assert_true(guest->rendezvous.own.rank == 0 || !guest->id.bytes[0]);
+static void assert_fails(RankThread *rank_thread, ErrorKind kind, const char *cause) {
+    pthread_join(rank_thread->thread, NULL);
+    assert_false(rank_thread->ok);
+    assert_contains(rank_thread->error.message, cause);
+    assert_int_equal(rank_thread->error.kind, kind);
+    assert_null(strstr(rank_thread->error.message, SECRET));
+    assert_true(rank_thread->rendezvous.own.rank == 0 || !rank_thread->id.bytes[0]);
 }
 
 // A connection that has had its challenge.
 static int connect_to(int port, Challenge *challenge) {
     const Address address = loopback(port);
-    for (const double deadline = monotonic_seconds() + AMPLE;; usleep(1000)) {
+    for (const double deadline = monotonic_seconds() + LONG_TIMEOUT;; usleep(1000)) {
         assert_true(monotonic_seconds() < deadline);
         const int socket = start_connecting(&address);
         if (socket >= 0 && receive_by(socket, challenge, sizeof *challenge, deadline))
@@ -74,12 +75,12 @@ static int connect_to(int port, Challenge *challenge) {
     }
 }
 
-static Session take_seat(int rank, int size, int port) {
+static Session join_as(int rank, int size, int port) {
     Session session;
     close(connect_to(port, &(Challenge){0}));
     assert_int_equal(session_call(&session, &(AddressList){1, {loopback(port)}},
-                                  &(Credentials){SECRET, rank, size}, monotonic_seconds() + AMPLE,
-                                  &(SessionMessage){0}),
+                                  &(Credentials){SECRET, rank, size},
+                                  monotonic_seconds() + LONG_TIMEOUT, &(SessionMessage){0}),
                      CALL_ADMITTED);
     return session;
 }
@@ -101,7 +102,7 @@ static void hmac_gives_the_values_of_rfc_4231(void **state) {
                         "60e431591ee0b67f0d8a26aacbf5b77f8e0bc6213728c5140546040f0ee37f54");
 }
 
-static void ranks_meet_in_any_order_on_either_protocol(void **state) {
+static void ranks_join_in_any_order_over_ipv4_or_ipv6(void **state) {
     static const char *const HOSTS[] = {"127.0.0.1", "localhost", "::1", "[::1]"};
     const int probe = listen_at(&(Address){.v6 = {AF_INET6, .sin6_addr = IN6ADDR_LOOPBACK_INIT}});
     if (probe < 0)
@@ -109,96 +110,100 @@ static void ranks_meet_in_any_order_on_either_protocol(void **state) {
     close(probe);
     const int port = unused_port(); // the same each time, as for a job that is started again
     for (size_t h = 0; h < (probe < 0 ? 2 : COUNT_OF(HOSTS)); h++) {
-        Guest *guests[12];
+        RankThread *threads[12];
         for (int i = 0; i < 12; i++) {
-            guests[i] = arrive_as((Rendezvous){{SECRET, (i + 6) % 12, 12}, HOSTS[h], port, AMPLE});
+            threads[i] = start_rank_as(
+                (Rendezvous){{SECRET, (i + 6) % 12, 12}, HOSTS[h], port, LONG_TIMEOUT});
             usleep(i == 5 ? 50000 : 0);
         }
         for (int i = 0; i < 12; i++)
-            assert_joins(guests[i]);
+            assert_joins(threads[i]);
     }
 }
 
-static void callers_that_do_not_belong_neither_join_nor_hold_up_the_job(void **state) {
+static void foreign_clients_neither_join_nor_hold_up_the_job(void **state) {
     const int port = unused_port();
-    Guest *leader = arrive(0, 3, port);
+    RankThread *rank_zero = start_rank(0, 3, port);
     int idle[100]; // more than the door has room for
     for (size_t i = 0; i < COUNT_OF(idle); i++)
         idle[i] = connect_to(port, &(Challenge){0});
     assert_true(send_at_once(idle[99], "GET / HTTP/1.1\r\n\r\n", 18));
-    assert_fails(
-        arrive_as((Rendezvous){{"the secret of another job", 1, 3}, "127.0.0.1", port, AMPLE}),
-        ERROR_INPUT, "different secrets");
-    assert_fails(arrive(1, 4, port), ERROR_INPUT, "rank 1 has WORLD_SIZE=4, but rank 0 has 3");
-    assert_fails(arrive(0, 3, port), ERROR_INPUT, "only one process has RANK=0");
+    assert_fails(start_rank_as((Rendezvous){
+                     {"the secret of another job", 1, 3}, "127.0.0.1", port, LONG_TIMEOUT}),
+                 ERROR_INPUT, "different secrets");
+    assert_fails(start_rank(1, 4, port), ERROR_INPUT, "rank 1 has WORLD_SIZE=4, but rank 0 has 3");
+    assert_fails(start_rank(0, 3, port), ERROR_INPUT, "only one process has RANK=0");
 
-    const Session first = take_seat(1, 3, port);
-    assert_fails(arrive(1, 3, port), ERROR_INPUT, "RANK=1 is taken");
+    const Session first = join_as(1, 3, port);
+    assert_fails(start_rank(1, 3, port), ERROR_INPUT, "RANK=1 is taken");
     close(first.socket); // its pod is started again
-    Guest *again = arrive(1, 3, port);
-    assert_joins(arrive(2, 3, port));
+    RankThread *again = start_rank(1, 3, port);
+    assert_joins(start_rank(2, 3, port));
     assert_joins(again);
-    assert_joins(leader);
+    assert_joins(rank_zero);
     for (size_t i = 0; i < COUNT_OF(idle); i++)
         close(idle[i]);
 }
 
 // It hangs up on the next caller.
-static void turn_away(int listener) {
-    assert_true(poll_until(&(struct pollfd){listener, POLLIN}, 1, monotonic_seconds() + AMPLE));
+static void drop_next_client(int listener) {
+    assert_true(
+        poll_until(&(struct pollfd){listener, POLLIN}, 1, monotonic_seconds() + LONG_TIMEOUT));
     close(accept(listener, NULL, NULL));
 }
 
-static void a_launched_job_outwaits_what_its_last_attempt_holds(void **state) {
+static void a_restarted_job_waits_for_its_port_and_ranks_to_be_released(void **state) {
     Address held = loopback(0);
     const int holder = listen_at(&held), port = address_port(&held);
-    Rendezvous r = {{SECRET, 0, 2}, "127.0.0.1", port, AMPLE, .retry_seconds = 0.05};
-    assert_fails(arrive_as(r), ERROR_RUN, "cannot listen on port");
-    r.retry_seconds = AMPLE;
-    Guest *leader = arrive_as(r);
+    Rendezvous r = {{SECRET, 0, 2}, "127.0.0.1", port, LONG_TIMEOUT, .retry_seconds = 0.05};
+    assert_fails(start_rank_as(r), ERROR_RUN, "cannot listen on port");
+    r.retry_seconds = LONG_TIMEOUT;
+    RankThread *rank_zero = start_rank_as(r);
     r.own.rank = 1;
-    Guest *other = arrive_as(r);
+    RankThread *other = start_rank_as(r);
     for (int i = 0; i < 3; i++)
-        turn_away(holder);
+        drop_next_client(holder);
     close(holder);
     assert_joins(other);
-    assert_joins(leader);
+    assert_joins(rank_zero);
 
     RendezvousServer server = rendezvous_server_open(listen_at(&held), (Credentials){SECRET, 0, 3});
-    server.seats[1].socket = eventfd(0, 0); // as silent as a vanished host
+    server.peers[1].socket = eventfd(0, 0); // as silent as a vanished host
     server.absent--;
     r.own.size = 3;
-    other = arrive_as(r);
-    const double deadline = monotonic_seconds() + AMPLE;
-    while (server.calls < 2 && monotonic_seconds() < deadline)
+    other = start_rank_as(r);
+    const double deadline = monotonic_seconds() + LONG_TIMEOUT;
+    while (server.accepted < 2 && monotonic_seconds() < deadline)
         rendezvous_server_serve(&server, monotonic_seconds() + 0.01);
     assert_string_equal(server.last_refusal, "RANK=1 is taken");
     rendezvous_server_close(&server);
-    leader = arrive(0, 3, port);
-    assert_joins(arrive(2, 3, port));
+    rank_zero = start_rank(0, 3, port);
+    assert_joins(start_rank(2, 3, port));
     assert_joins(other);
-    assert_joins(leader);
+    assert_joins(rank_zero);
 }
 
-static void *insist(void *context) {
-    Guest *guest = context;
+static void *connect_with_retries(void *context) {
+    RankThread *rank_thread = context;
     Session session;
-    guest->ok = session_insist(&session, &(AddressList){1, {loopback(guest->rendezvous.port)}},
-                               &guest->rendezvous.own, monotonic_seconds() + AMPLE);
+    rank_thread->ok =
+        session_insist(&session, &(AddressList){1, {loopback(rank_thread->rendezvous.port)}},
+                       &rank_thread->rendezvous.own, monotonic_seconds() + LONG_TIMEOUT);
     return NULL;
 }
 
-static void a_lifeline_that_is_hung_up_on_calls_again(void **state) {
+static void a_dropped_heartbeat_connection_is_retried(void **state) {
     Address address = loopback(0);
     const int listener = listen_at(&address);
-    Guest guest = {{{SECRET, 1, 2}, .port = address_port(&address)}};
-    assert_int_equal(pthread_create(&guest.thread, NULL, insist, &guest), 0);
+    RankThread rank_thread = {{{SECRET, 1, 2}, .port = address_port(&address)}};
+    assert_int_equal(pthread_create(&rank_thread.thread, NULL, connect_with_retries, &rank_thread),
+                     0);
     for (int i = 0; i < 3; i++)
-        turn_away(listener);
+        drop_next_client(listener);
     RendezvousServer server = rendezvous_server_open(listener, (Credentials){SECRET, 0, 2});
-    assert_true(rendezvous_server_serve(&server, monotonic_seconds() + AMPLE));
-    pthread_join(guest.thread, NULL);
-    assert_true(guest.ok);
+    assert_true(rendezvous_server_serve(&server, monotonic_seconds() + LONG_TIMEOUT));
+    pthread_join(rank_thread.thread, NULL);
+    assert_true(rank_thread.ok);
     rendezvous_server_close(&server);
 }
 
@@ -213,39 +218,39 @@ static void pauses_double_up_to_a_limit_and_differ(void **state) {
     assert_true(alike < 5);
 }
 
-static void the_id_is_sealed_and_a_claim_serves_once(void **state) {
+static void the_id_is_encrypted_and_a_response_cannot_be_replayed(void **state) {
     const int port = unused_port();
-    const double deadline = monotonic_seconds() + AMPLE;
-    Guest *leader = arrive(0, 2, port);
+    const double deadline = monotonic_seconds() + LONG_TIMEOUT;
+    RankThread *rank_zero = start_rank(0, 2, port);
     Challenge challenge;
-    Claim claim = {"a number used once", htonl(1), htonl(2)};
+    Claim response = {"a number used once", htonl(1), htonl(2)};
     const int socket = connect_to(port, &challenge), other = connect_to(port, &(Challenge){0});
-    Session session = session_begin(socket, SECRET, &challenge, &claim);
-    claim.proof = session_proof(&session);
+    Session session = session_begin(socket, SECRET, &challenge, &response);
+    response.proof = session_proof(&session);
 
     EncryptedMessage wire[2];
-    assert_true(send_at_once(other, &claim, sizeof claim));
+    assert_true(send_at_once(other, &response, sizeof response));
     assert_true(receive_by(other, wire, sizeof *wire, deadline));
     assert_memory_equal(wire, &(EncryptedMessage){0}, sizeof *wire);
 
-    assert_true(send_at_once(socket, &claim, sizeof claim));
+    assert_true(send_at_once(socket, &response, sizeof response));
     assert_true(receive_by(socket, wire, sizeof wire, deadline));
-    assert_joins(leader);
+    assert_joins(rank_zero);
     assert_null(memmem(wire, sizeof wire, ID.bytes, 6));
 
     // The same bytes again, first with one changed.
     int pair[2];
-    SessionMessage letter;
+    SessionMessage message;
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM, 0, pair), 0);
     session.socket = pair[0];
     EncryptedMessage changed = wire[0];
     changed.letter.body[7] ^= 1;
     assert_true(send_at_once(pair[1], &changed, sizeof changed));
     assert_true(send_at_once(pair[1], wire, sizeof wire));
-    assert_true(!session_receive(&session, &letter, deadline) && errno == EBADMSG);
-    assert_true(session_receive(&session, &letter, deadline) && letter.kind == MESSAGE_ADMITTED);
-    assert_true(session_receive(&session, &letter, deadline) && letter.kind == MESSAGE_ID);
-    assert_memory_equal(letter.body, &ID, sizeof ID);
+    assert_true(!session_receive(&session, &message, deadline) && errno == EBADMSG);
+    assert_true(session_receive(&session, &message, deadline) && message.kind == MESSAGE_ADMITTED);
+    assert_true(session_receive(&session, &message, deadline) && message.kind == MESSAGE_ID);
+    assert_memory_equal(message.body, &ID, sizeof ID);
     for (int i = 0; i < 4; i++)
         close((int[]){socket, other, pair[0], pair[1]}[i]);
 }
@@ -253,15 +258,17 @@ static void the_id_is_sealed_and_a_claim_serves_once(void **state) {
 static void the_time_limit_names_what_is_missing(void **state) {
     Address mute = loopback(0);
     const int listener = listen_at(&mute), port = unused_port();
-    Guest *leader = arrive_as((Rendezvous){{SECRET, 0, 8}, "127.0.0.1", port, 2.5});
-    const Session fourth = take_seat(4, 8, port);
-    Guest *patient = arrive(2, 8, port), *wrong = arrive(3, 9, port);
-    Guest *alone = arrive_as((Rendezvous){{SECRET, 1, 2}, "127.0.0.1", unused_port(), 0.5});
-    Guest *ignored = arrive_as((Rendezvous){{SECRET, 1, 2}, "127.0.0.1", address_port(&mute), 0.5});
+    RankThread *rank_zero = start_rank_as((Rendezvous){{SECRET, 0, 8}, "127.0.0.1", port, 2.5});
+    const Session fourth = join_as(4, 8, port);
+    RankThread *patient = start_rank(2, 8, port), *wrong = start_rank(3, 9, port);
+    RankThread *alone =
+        start_rank_as((Rendezvous){{SECRET, 1, 2}, "127.0.0.1", unused_port(), 0.5});
+    RankThread *ignored =
+        start_rank_as((Rendezvous){{SECRET, 1, 2}, "127.0.0.1", address_port(&mute), 0.5});
     assert_fails(wrong, ERROR_INPUT, "WORLD_SIZE=9");
     assert_fails(alone, ERROR_RUN, "rank 0 cannot be reached at 127.0.0.1");
     assert_fails(ignored, ERROR_RUN, "nothing answers there");
-    assert_fails(leader, ERROR_RUN,
+    assert_fails(rank_zero, ERROR_RUN,
                  "within 2.5 s (see MOXIE_JOIN_TIMEOUT): ranks 1, 3, 5-7 have not come; a caller "
                  "was refused: rank 3 has WORLD_SIZE=9");
     assert_fails(patient, ERROR_RUN, "rank 0 has given up waiting: ranks 1, 3, 5-7 have not come");
@@ -322,12 +329,12 @@ static void ranks_leave_torchrun_its_port(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(hmac_gives_the_values_of_rfc_4231),
-        TEST(ranks_meet_in_any_order_on_either_protocol),
-        TEST(callers_that_do_not_belong_neither_join_nor_hold_up_the_job),
-        TEST(a_launched_job_outwaits_what_its_last_attempt_holds),
-        TEST(a_lifeline_that_is_hung_up_on_calls_again),
+        TEST(ranks_join_in_any_order_over_ipv4_or_ipv6),
+        TEST(foreign_clients_neither_join_nor_hold_up_the_job),
+        TEST(a_restarted_job_waits_for_its_port_and_ranks_to_be_released),
+        TEST(a_dropped_heartbeat_connection_is_retried),
         TEST(pauses_double_up_to_a_limit_and_differ),
-        TEST(the_id_is_sealed_and_a_claim_serves_once),
+        TEST(the_id_is_encrypted_and_a_response_cannot_be_replayed),
         TEST(the_time_limit_names_what_is_missing),
         TEST(a_process_of_a_job_never_trains_alone),
         TEST(ranks_leave_torchrun_its_port),

@@ -16,11 +16,11 @@ static void find_topk_indices(const void *context, int64_t first, int64_t end) {
     const TopkIndicesJob *job = context;
     const TopkIndicesArgs *a = job->args;
     for (int64_t t = first; t < end; t++) {
-        Leaders best = {tensor_at(a->experts, t, 0), tensor_at(job->logits, t, 0), a->experts.cols,
+        TopList best = {tensor_at(a->experts, t, 0), tensor_at(job->logits, t, 0), a->experts.cols,
                         0};
         const float *row = tensor_at(a->logits, t, 0);
         for (int64_t e = 0; e < a->logits.cols; e++)
-            leaders_offer(&best, e, row[e]);
+            top_list_insert(&best, e, row[e]);
     }
 }
 
@@ -36,18 +36,18 @@ void cpu_topk_indices(const Backend *backend, const TopkIndicesArgs *a, Workspac
 typedef struct {
     const BalanceLossArgs *args;
     float *losses;         // [T]
-    float *shares;         // [E]: f, for the current document
+    float *fractions;      // [E]: f, for the current document
     int64_t first, length; // its first row here, and all its tokens
 } BalanceJob;
 
 static BalanceJob plan_balance(const BalanceLossArgs *a, Workspace *workspace) {
     BalanceJob job = {.args = a};
     job.losses = workspace_take(workspace, a->dlogits.rows * 4);
-    job.shares = workspace_take(workspace, a->dlogits.cols * 4);
+    job.fractions = workspace_take(workspace, a->dlogits.cols * 4);
     return job;
 }
 
-static void count_shares(BalanceJob *job, int64_t start) {
+static void count_fractions(BalanceJob *job, int64_t start) {
     const BalanceLossArgs *a = job->args;
     const int32_t *starts = tensor_at(a->all_starts, start, 0),
                   *topk_indices = tensor_at(a->all_topk_indices, start, 0);
@@ -55,11 +55,11 @@ static void count_shares(BalanceJob *job, int64_t start) {
     while (start + job->length < a->all_starts.rows && starts[job->length] == start)
         job->length++;
     const int64_t experts = a->dlogits.cols, choices = job->length * a->all_topk_indices.cols;
-    memset(job->shares, 0, (size_t)experts * sizeof *job->shares);
+    memset(job->fractions, 0, (size_t)experts * sizeof *job->fractions);
     for (int64_t i = 0; i < choices; i++)
-        job->shares[topk_indices[i]]++;
+        job->fractions[topk_indices[i]]++;
     for (int64_t e = 0; e < experts; e++)
-        job->shares[e] *= (float)experts / (float)choices;
+        job->fractions[e] *= (float)experts / (float)choices;
 }
 
 // p is normalised already under a softmax, so only a sigmoid adds its 1 - s.
@@ -67,19 +67,19 @@ static void balance_tokens(const void *context, int64_t first, int64_t end) {
     const BalanceJob *job = context;
     const BalanceLossArgs *a = job->args;
     for (int64_t t = job->first + first; t < job->first + end; t++) {
-        const Scores scores = scores_of(&a->forward, t);
+        const RouterScores scores = scores_of(&a->forward, t);
         float sum = 1e-20F, weighted = 0, *dlogits = tensor_at(a->dlogits, t, 0);
         for (int64_t e = 0; e < a->dlogits.cols; e++) {
             const float score = score_at(&scores, e);
             sum += score;
-            weighted += job->shares[e] * score;
+            weighted += job->fractions[e] * score;
         }
         const float loss = weighted / sum, factor = a->scale / ((float)job->length * sum);
         job->losses[t] = loss;
         for (int64_t e = 0; e < a->dlogits.cols; e++) {
             const float score = score_at(&scores, e);
             dlogits[e] +=
-                factor * (job->shares[e] - loss) * score * (scores.softmax ? 1 : 1 - score);
+                factor * (job->fractions[e] - loss) * score * (scores.softmax ? 1 : 1 - score);
         }
     }
 }
@@ -98,7 +98,7 @@ void cpu_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspac
             job.first--;
         if (!real[job.first])
             continue;
-        count_shares(&job, starts[job.first]);
+        count_fractions(&job, starts[job.first]);
         parallel_ranges(backend, balance_tokens, &job, end - job.first, a->dlogits.cols);
         for (int64_t t = job.first; t < end; t++)
             *total += job.losses[t] / (double)job.length;

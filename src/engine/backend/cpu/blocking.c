@@ -23,7 +23,7 @@ Blocking plan_blocks(const Backend *backend, const GemmKernels *kernels, GemmBou
         ++*(plan.task.rows >= plan.task.cols ? &row_cuts : &col_cuts);
     }
     Workspace one = {0};
-    gemm_take_space(backend, kernels, plan.task, &one);
+    gemm_take_buffers(backend, kernels, plan.task, &one);
     plan.workspaces = take_thread_workspaces(backend, workspace, one);
     return plan;
 }
@@ -34,9 +34,10 @@ Gemm block_of(const Blocking *plan, const Gemm *gemm, int64_t block) {
 }
 
 void run_block(const Blocking *plan, Gemm (*find)(const void *job, int64_t task), const void *job,
-               int64_t task, Workspace *own) {
-    const GemmSpace space = gemm_take_space(plan->backend, plan->kernels, plan->task, own);
+               int64_t task, Workspace *scratch) {
+    const GemmBuffers buffers =
+        gemm_take_buffers(plan->backend, plan->kernels, plan->task, scratch);
     const int64_t later = task + plan->backend->threads;
     const Gemm block = find(job, task), next = later < plan->tasks ? find(job, later) : (Gemm){0};
-    gemm_run(&block, next.depth && next.target.rows && next.target.cols ? &next : NULL, &space);
+    gemm_run(&block, next.depth && next.target.rows && next.target.cols ? &next : NULL, &buffers);
 }

@@ -26,4 +26,4 @@ Gemm block_of(const Blocking *plan, const Gemm *gemm, int64_t block);
 
 // `find` gives a task's block.
 void run_block(const Blocking *plan, Gemm (*find)(const void *job, int64_t task), const void *job,
-               int64_t task, Workspace *own);
+               int64_t task, Workspace *scratch);

@@ -25,10 +25,10 @@ static int64_t words_for(const GemmKernels *kernels, int64_t depth) {
 
 // Blocks of nearly equal depth, so that none is too short to pay for its pass over the output.
 static int64_t block_depth(const GemmKernels *kernels, int64_t depth) {
-    const int64_t most = BLOCK_WORDS * kernels->word_elements;
-    return depth <= most ? depth
-                         : round_up(ceil_div(depth, ceil_div(depth, most)),
-                                    MX_BLOCK * kernels->word_elements);
+    const int64_t limit = BLOCK_WORDS * kernels->word_elements;
+    return depth <= limit ? depth
+                          : round_up(ceil_div(depth, ceil_div(depth, limit)),
+                                     MX_BLOCK * kernels->word_elements);
 }
 
 static int64_t panel_words(int64_t width, int64_t words) {
@@ -37,7 +37,7 @@ static int64_t panel_words(int64_t width, int64_t words) {
 
 // The rest of the cache is for A, the output and the next block's source.
 static int64_t packed_b_words(const Backend *backend) {
-    return backend->cache_bytes / 2 / (int64_t)sizeof(Word);
+    return backend->cache_bytes / 2 / (int64_t)sizeof(PanelWord);
 }
 
 int64_t gemm_block_cols(const Backend *backend, const GemmKernels *kernels, int64_t depth) {
@@ -46,26 +46,26 @@ int64_t gemm_block_cols(const Backend *backend, const GemmKernels *kernels, int6
     return cols / kernels->tile_cols * kernels->tile_cols;
 }
 
-GemmSpace gemm_take_space(const Backend *backend, const GemmKernels *kernels, GemmBounds bounds,
-                          Workspace *workspace) {
+GemmBuffers gemm_take_buffers(const Backend *backend, const GemmKernels *kernels, GemmBounds bounds,
+                              Workspace *workspace) {
     const int64_t words = min_i64(words_for(kernels, bounds.depth), BLOCK_WORDS);
     const int64_t b_panels = ceil_div(min_i64(bounds.cols, MAX_BLOCK_COLS), kernels->tile_cols);
-    GemmSpace space = {kernels, kernels_of(backend)->mx_factors};
+    GemmBuffers buffers = {kernels, kernels_of(backend)->mx_operands};
 
-    space.b_words = min_i64(b_panels * kernels->tile_cols * words, packed_b_words(backend));
-    space.a = workspace_take(workspace, A_WORDS * (int64_t)sizeof(Word));
-    space.b =
-        workspace_take(workspace, (space.b_words + b_panels * PANEL_SLACK) * (int64_t)sizeof(Word));
+    buffers.b_words = min_i64(b_panels * kernels->tile_cols * words, packed_b_words(backend));
+    buffers.a = workspace_take(workspace, A_WORDS * (int64_t)sizeof(PanelWord));
+    buffers.b = workspace_take(workspace, (buffers.b_words + b_panels * PANEL_SLACK) *
+                                              (int64_t)sizeof(PanelWord));
     if (bounds.out != DTYPE_F32 && words < words_for(kernels, bounds.depth))
-        space.partial = workspace_take(workspace, bounds.rows * round_up(bounds.cols, 16) * 4);
+        buffers.partial = workspace_take(workspace, bounds.rows * round_up(bounds.cols, 16) * 4);
     if (bounds.mxfp8)
-        space.rounded = workspace_take(workspace, MX_BLOCK * ROUNDED_COLS * 2);
-    return space;
+        buffers.rounded = workspace_take(workspace, MX_BLOCK * ROUNDED_COLS * 2);
+    return buffers;
 }
 
-static Operand operand_from(Operand operand, int64_t lane, int64_t depth) {
-    operand.rows = operand.lanes_are_rows ? rows_from(operand.rows, lane, depth)
-                                          : rows_from(operand.rows, depth, lane);
+static PackSource operand_from(PackSource operand, int64_t lane, int64_t depth) {
+    operand.rows = operand.k_major ? rows_from(operand.rows, lane, depth)
+                                   : rows_from(operand.rows, depth, lane);
     return operand;
 }
 
@@ -85,28 +85,28 @@ Gemm gemm_block(const Gemm *gemm, int64_t row, int64_t col, int64_t rows, int64_
 }
 
 // An MXFP8 operand passes through the L1 cache, a panel or a band of blocks at a time.
-static void pack(const GemmSpace *space, Pack *kernel, const Panels *to, Operand from,
+static void pack(const GemmBuffers *buffers, Pack *kernel, const Panels *to, PackSource from,
                  int64_t lanes, int64_t depth) {
     if (!from.mxfp8) {
         kernel(to, &from, lanes, depth);
         return;
     }
-    const Operand rounded = {{(char *)space->rounded, DTYPE_BF16, ROUNDED_COLS * 2, NULL},
-                             from.lanes_are_rows};
-    const int64_t group = from.lanes_are_rows ? 1 : ROUNDED_COLS / 2 / to->width;
-    const int64_t band = from.lanes_are_rows ? depth : MX_BLOCK;
+    const PackSource rounded = {{(char *)buffers->rounded, DTYPE_BF16, ROUNDED_COLS * 2, NULL},
+                                from.k_major};
+    const int64_t group = from.k_major ? 1 : ROUNDED_COLS / 2 / to->width;
+    const int64_t band = from.k_major ? depth : MX_BLOCK;
     for (int64_t panel = 0; panel * to->width < lanes; panel += group) {
         const int64_t count = min_i64(group * to->width, lanes - panel * to->width);
         for (int64_t done = 0; done < depth; done += band) {
-            const Rows source = operand_from(from, panel * to->width, done).rows;
+            const RowView source = operand_from(from, panel * to->width, done).rows;
             const int64_t deep = min_i64(band, depth - done);
-            if (from.lanes_are_rows)
-                space->mx->across(&rounded.rows, &source, count, deep);
+            if (from.k_major)
+                buffers->mx->across(&rounded.rows, &source, count, deep);
             else
-                space->mx->down(&rounded.rows, &source, deep, count);
+                buffers->mx->down(&rounded.rows, &source, deep, count);
             Panels part = *to;
-            part.data = panel_at(to, panel) + words_for(space->kernels, done) * to->width;
-            part.words = words_for(space->kernels, deep);
+            part.data = panel_at(to, panel) + words_for(buffers->kernels, done) * to->width;
+            part.words = words_for(buffers->kernels, deep);
             kernel(&part, &rounded, count, deep);
         }
     }
@@ -116,21 +116,21 @@ static void pack(const GemmSpace *space, Pack *kernel, const Panels *to, Operand
 typedef struct {
     Panels a, b;
     int64_t depth, block_rows, block_cols;
-} Layout;
+} PackingPlan;
 
-static Layout lay_out(const Gemm *gemm, const GemmSpace *space) {
-    const GemmKernels *k = space->kernels;
+static PackingPlan plan_packing(const Gemm *gemm, const GemmBuffers *buffers) {
+    const GemmKernels *k = buffers->kernels;
     const int64_t rows = gemm->target.rows, depth = block_depth(k, gemm->depth);
     const int64_t words = words_for(k, depth);
-    const bool few = rows <= FEW_ROWS, by_rows = k->takes_rows && gemm->a.lanes_are_rows;
+    const bool few = rows <= FEW_ROWS, by_rows = k->takes_rows && gemm->a.k_major;
     // Equal tiles: 16 rows run faster as 8 + 8 than as 12 + 4.
     const int64_t height =
         few ? round_up(ceil_div(rows, ceil_div(rows, k->tile_rows)), k->tile_row_step)
             : k->tile_rows;
-    Layout layout = {
-        .a = {space->a, height, words, by_rows ? height * ROW_WORDS : panel_words(height, words),
+    PackingPlan layout = {
+        .a = {buffers->a, height, words, by_rows ? height * ROW_WORDS : panel_words(height, words),
               by_rows},
-        .b = {space->b, k->tile_cols, words, panel_words(k->tile_cols, words)},
+        .b = {buffers->b, k->tile_cols, words, panel_words(k->tile_cols, words)},
         .depth = depth,
     };
     // A shallow A comes in taller blocks, so that each strip can prefetch the next one's target.
@@ -140,43 +140,45 @@ static Layout lay_out(const Gemm *gemm, const GemmSpace *space) {
         layout.block_rows = BLOCK_LANES;
     else
         layout.block_rows = A_WORDS / layout.a.step * height / BLOCK_LANES * BLOCK_LANES;
-    const int64_t b_words = few ? min_i64(L1_BLOCK_WORDS, space->b_words) : space->b_words;
+    const int64_t b_words = few ? min_i64(L1_BLOCK_WORDS, buffers->b_words) : buffers->b_words;
     layout.block_cols =
         min_i64(max_i64(b_words / (k->tile_cols * words), 1) * k->tile_cols, MAX_BLOCK_COLS);
     return layout;
 }
 
 // Spreads the fetching of an operand's first lanes and depth over `chances`.
-static Fetch fetch_of(Operand from, int64_t lanes, int64_t depth, int64_t chances) {
-    const int64_t rows = from.lanes_are_rows ? lanes : depth;
-    const int64_t bytes = (from.lanes_are_rows ? depth : lanes) * dtype_size(from.rows.dtype);
-    return (Fetch){from.rows, 0, rows, ceil_div(rows, chances), bytes};
+static Prefetch prefetch_of(PackSource from, int64_t lanes, int64_t depth, int64_t slices) {
+    const int64_t rows = from.k_major ? lanes : depth;
+    const int64_t bytes = (from.k_major ? depth : lanes) * dtype_size(from.rows.dtype);
+    return (Prefetch){from.rows, 0, rows, ceil_div(rows, slices), bytes};
 }
 
-static Fetch fetch_a(const Gemm *gemm, const Layout *layout, int64_t row, int64_t chances) {
-    return fetch_of(operand_from(gemm->a, row, 0),
-                    min_i64(layout->block_rows, gemm->target.rows - row),
-                    min_i64(layout->depth, gemm->depth), chances);
+static Prefetch prefetch_a(const Gemm *gemm, const PackingPlan *layout, int64_t row,
+                           int64_t slices) {
+    return prefetch_of(operand_from(gemm->a, row, 0),
+                       min_i64(layout->block_rows, gemm->target.rows - row),
+                       min_i64(layout->depth, gemm->depth), slices);
 }
 
-static Fetch fetch_b(const Gemm *gemm, const Layout *layout, int64_t col, int64_t chances) {
-    return fetch_of(operand_from(gemm->b, col, 0),
-                    min_i64(layout->block_cols, gemm->target.cols - col),
-                    min_i64(layout->depth, gemm->depth), chances);
+static Prefetch prefetch_b(const Gemm *gemm, const PackingPlan *layout, int64_t col,
+                           int64_t slices) {
+    return prefetch_of(operand_from(gemm->b, col, 0),
+                       min_i64(layout->block_cols, gemm->target.cols - col),
+                       min_i64(layout->depth, gemm->depth), slices);
 }
 
 // A product no deeper than one block. What comes `after` it is taken to be cut up alike.
-static void run_shallow(const Gemm *gemm, const Gemm *after, Layout layout,
-                        const GemmSpace *space) {
-    const GemmKernels *k = space->kernels;
+static void run_shallow(const Gemm *gemm, const Gemm *after, PackingPlan layout,
+                        const GemmBuffers *buffers) {
+    const GemmKernels *k = buffers->kernels;
     const int64_t rows = gemm->target.rows, cols = gemm->target.cols, depth = gemm->depth;
     const int64_t block_rows = layout.block_rows, block_cols = layout.block_cols;
     const Panels *a = &layout.a, *b = &layout.b;
     layout.a.words = layout.b.words = words_for(k, depth);
     // A gathered B that meets so few rows would be packed only to be read once or twice.
     if (k->multiply_unpacked && rows <= 2 * a->width && a->by_rows && gemm->b.rows.index &&
-        !gemm->b.lanes_are_rows && !gemm->b.mxfp8) {
-        pack(space, k->pack_a, a, gemm->a, rows, depth);
+        !gemm->b.k_major && !gemm->b.mxfp8) {
+        pack(buffers, k->pack_a, a, gemm->a, rows, depth);
         k->multiply_unpacked(a, &gemm->b.rows, depth, &gemm->target);
         return;
     }
@@ -186,32 +188,32 @@ static void run_shallow(const Gemm *gemm, const Gemm *after, Layout layout,
     for (int64_t col = 0; col < cols; col += block_cols) {
         const bool last = col + block_cols >= cols;
         const int64_t width = min_i64(block_cols, cols - col);
-        const int64_t chances = ceil_div(width, b->width) * ceil_div(b->words, FETCH_WORDS);
-        pack(space, k->pack_b, b, operand_from(gemm->b, col, 0), width, depth);
-        Fetch fetches[2] = {0};
+        const int64_t slices = ceil_div(width, b->width) * ceil_div(b->words, PREFETCH_WORDS);
+        pack(buffers, k->pack_b, b, operand_from(gemm->b, col, 0), width, depth);
+        Prefetch prefetches[2] = {0};
         if (!last || after)
-            fetches[1] = fetch_b(last ? after : gemm, &layout, last ? 0 : col + block_cols,
-                                 strips * chances);
+            prefetches[1] = prefetch_b(last ? after : gemm, &layout, last ? 0 : col + block_cols,
+                                       strips * slices);
         for (int64_t row = 0; row < rows; row += block_rows) {
             const GemmTarget block = target_block(&gemm->target, row, col, block_rows, width);
             if (col == 0 || repacks)
-                pack(space, k->pack_a, a, operand_from(gemm->a, row, 0), block.rows, depth);
+                pack(buffers, k->pack_a, a, operand_from(gemm->a, row, 0), block.rows, depth);
             if (row + block_rows < rows)
-                fetches[0] = fetch_a(gemm, &layout, row + block_rows, block_strips * chances);
+                prefetches[0] = prefetch_a(gemm, &layout, row + block_rows, block_strips * slices);
             else if (last ? after != NULL : repacks)
-                fetches[0] = fetch_a(last ? after : gemm, &layout, 0, block_strips * chances);
-            k->multiply(a, b, &block, fetches);
+                prefetches[0] = prefetch_a(last ? after : gemm, &layout, 0, block_strips * slices);
+            k->multiply(a, b, &block, prefetches);
         }
     }
 }
 
-void gemm_run(const Gemm *gemm, const Gemm *next, const GemmSpace *space) {
+void gemm_run(const Gemm *gemm, const Gemm *next, const GemmBuffers *buffers) {
     const GemmTarget *target = &gemm->target;
-    const Layout layout = lay_out(gemm, space);
-    const Rows partial =
+    const PackingPlan layout = plan_packing(gemm, buffers);
+    const RowView partial =
         target->out.dtype == DTYPE_F32
             ? target->out
-            : (Rows){(char *)space->partial, DTYPE_F32, round_up(target->cols, 16) * 4, NULL};
+            : (RowView){(char *)buffers->partial, DTYPE_F32, round_up(target->cols, 16) * 4, NULL};
     Gemm rest = *gemm;
     while (rest.depth > layout.depth) {
         Gemm block = rest;
@@ -220,7 +222,7 @@ void gemm_run(const Gemm *gemm, const Gemm *next, const GemmSpace *space) {
         rest.a = operand_from(rest.a, 0, layout.depth);
         rest.b = operand_from(rest.b, 0, layout.depth);
         rest.depth -= layout.depth;
-        run_shallow(&block, &rest, layout, space);
+        run_shallow(&block, &rest, layout, buffers);
     }
-    run_shallow(&rest, next, layout, space);
+    run_shallow(&rest, next, layout, buffers);
 }

@@ -3,8 +3,8 @@
 #include "engine/backend/cpu/blocking.h"
 #include "engine/backend/gating.h"
 
-static Rows indexed_rows(Tensor x, Tensor index, int64_t first) {
-    Rows rows = rows_of(x);
+static RowView indexed_rows(Tensor x, Tensor index, int64_t first) {
+    RowView rows = rows_of(x);
     rows.index = (const int32_t *)index.data;
     return rows_from(rows, first, 0);
 }
@@ -12,19 +12,19 @@ static Rows indexed_rows(Tensor x, Tensor index, int64_t first) {
 // Some of one expert's rows.
 typedef struct {
     int32_t expert, first, count;
-} Run;
+} ExpertRows;
 
 // Longest first, so that the last tasks to finish are short. The lists are brief.
-static void insert_run(Run *runs, int64_t count, Run run) {
-    for (; count > 0 && runs[count - 1].count < run.count; count--)
-        runs[count] = runs[count - 1];
-    runs[count] = run;
+static void insert_sorted(ExpertRows *groups, int64_t count, ExpertRows group) {
+    for (; count > 0 && groups[count - 1].count < group.count; count--)
+        groups[count] = groups[count - 1];
+    groups[count] = group;
 }
 
 typedef struct {
     const GroupedMatmulArgs *args;
     Blocking plan;
-    Run *runs;
+    ExpertRows *groups;
 } GroupedJob;
 
 static GroupedJob plan_grouped(const Backend *backend, const GroupedMatmulArgs *a,
@@ -35,27 +35,28 @@ static GroupedJob plan_grouped(const Backend *backend, const GroupedMatmulArgs *
     GroupedJob job = {.args = a};
     job.plan = plan_blocks(backend, gemm_kernels(backend, a->x.dtype, a->weights.dtype), whole, 1,
                            workspace);
-    job.runs = workspace_take(workspace, (experts + job.plan.row_blocks) * (int64_t)sizeof(Run));
+    job.groups =
+        workspace_take(workspace, (experts + job.plan.row_blocks) * (int64_t)sizeof(ExpertRows));
     return job;
 }
 
 static Gemm grouped_block(const void *context, int64_t index) {
     const GroupedJob *job = context;
     const GroupedMatmulArgs *a = job->args;
-    const Run run = job->runs[index / job->plan.col_blocks];
+    const ExpertRows group = job->groups[index / job->plan.col_blocks];
     const int64_t rows_each = a->weights.rows / (a->offsets.cols - 1);
-    const Rows out = rows_from(rows_of(a->out), run.first, 0);
+    const RowView out = rows_from(rows_of(a->out), group.first, 0);
     const Gemm gemm = {
-        .target = {out, a->accumulate ? out : (Rows){0}, run.count, a->out.cols},
-        .a = {indexed_rows(a->x, a->x_rows, run.first), true, a->mxfp8},
-        .b = {rows_from(rows_of(a->weights), run.expert * rows_each, 0), a->transpose, a->mxfp8},
+        .target = {out, a->accumulate ? out : (RowView){0}, group.count, a->out.cols},
+        .a = {indexed_rows(a->x, a->x_rows, group.first), true, a->mxfp8},
+        .b = {rows_from(rows_of(a->weights), group.expert * rows_each, 0), a->transpose, a->mxfp8},
         .depth = a->x.cols,
     };
     return block_of(&job->plan, &gemm, index % job->plan.col_blocks);
 }
 
-static void grouped_task(const void *job, int64_t index, Workspace *own) {
-    run_block(&((const GroupedJob *)job)->plan, grouped_block, job, index, own);
+static void grouped_task(const void *job, int64_t index, Workspace *scratch) {
+    run_block(&((const GroupedJob *)job)->plan, grouped_block, job, index, scratch);
 }
 
 void cpu_grouped_matmul_size(const Backend *backend, const GroupedMatmulArgs *a,
@@ -72,8 +73,8 @@ void cpu_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
                       parts = ceil_div(rows, job.plan.task.rows);
         for (int64_t part = 0; part < parts; part++) {
             const int64_t first = rows * part / parts, end = rows * (part + 1) / parts;
-            insert_run(job.runs, count++,
-                       (Run){e, offsets[e] + (int32_t)first, (int32_t)(end - first)});
+            insert_sorted(job.groups, count++,
+                          (ExpertRows){e, offsets[e] + (int32_t)first, (int32_t)(end - first)});
         }
     }
     job.plan.tasks = count * job.plan.col_blocks;
@@ -87,15 +88,15 @@ void cpu_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
 enum { PIECES_PER_THREAD = 3 };
 
 typedef struct {
-    Run run;
+    ExpertRows group;
     int32_t halvings, number; // each bit of the number chooses a half
-} Piece;
+} WgradPiece;
 
 typedef struct {
     const GroupedWeightGradArgs *args;
     Blocking plan;
-    Run *runs;
-    Piece *pieces;
+    ExpertRows *groups;
+    WgradPiece *pieces;
 } WeightGradJob;
 
 static WeightGradJob plan_weight_grad(const Backend *backend, const GroupedWeightGradArgs *a,
@@ -106,9 +107,9 @@ static WeightGradJob plan_weight_grad(const Backend *backend, const GroupedWeigh
     WeightGradJob job = {.args = a};
     job.plan = plan_blocks(backend, gemm_kernels(backend, a->dy.dtype, a->x.dtype), whole, experts,
                            workspace);
-    job.runs = workspace_take(workspace, experts * (int64_t)sizeof(Run));
-    const int64_t most_pieces = experts + 2 * (int64_t)PIECES_PER_THREAD * backend->threads;
-    job.pieces = workspace_take(workspace, most_pieces * (int64_t)sizeof(Piece));
+    job.groups = workspace_take(workspace, experts * (int64_t)sizeof(ExpertRows));
+    const int64_t max_pieces = experts + 2 * (int64_t)PIECES_PER_THREAD * backend->threads;
+    job.pieces = workspace_take(workspace, max_pieces * (int64_t)sizeof(WgradPiece));
     return job;
 }
 
@@ -126,14 +127,15 @@ static Gemm weight_grad_block(const void *context, int64_t index) {
     const WeightGradJob *job = context;
     const GroupedWeightGradArgs *a = job->args;
     const int64_t blocks = job->plan.row_blocks * job->plan.col_blocks;
-    const Piece piece = job->pieces[index / blocks];
-    const Run run = piece.run;
-    const Tensor grad = tensor_rows(a->grad, run.expert * a->dy.cols, a->dy.cols);
+    const WgradPiece piece = job->pieces[index / blocks];
+    const ExpertRows group = piece.group;
+    const Tensor grad = tensor_rows(a->grad, group.expert * a->dy.cols, a->dy.cols);
     const Gemm gemm = {
-        .target = {rows_of(grad), a->accumulate ? rows_of(grad) : (Rows){0}, grad.rows, grad.cols},
-        .a = {indexed_rows(a->dy, a->dy_rows, run.first), false, a->mxfp8},
-        .b = {indexed_rows(a->x, a->x_rows, run.first), false, a->mxfp8},
-        .depth = run.count,
+        .target = {rows_of(grad), a->accumulate ? rows_of(grad) : (RowView){0}, grad.rows,
+                   grad.cols},
+        .a = {indexed_rows(a->dy, a->dy_rows, group.first), false, a->mxfp8},
+        .b = {indexed_rows(a->x, a->x_rows, group.first), false, a->mxfp8},
+        .depth = group.count,
     };
     Gemm block = block_of(&job->plan, &gemm, index % blocks);
     for (int i = 0; i < piece.halvings; i++)
@@ -141,12 +143,12 @@ static Gemm weight_grad_block(const void *context, int64_t index) {
     return block;
 }
 
-static void weight_grad_task(const void *context, int64_t index, Workspace *own) {
+static void weight_grad_task(const void *context, int64_t index, Workspace *scratch) {
     const WeightGradJob *job = context;
     const Gemm block = weight_grad_block(job, index);
     const GemmTarget *grad = &block.target;
     if (block.depth && grad->rows && grad->cols)
-        run_block(&job->plan, weight_grad_block, job, index, own);
+        run_block(&job->plan, weight_grad_block, job, index, scratch);
     for (int64_t row = 0; !block.depth && !job->args->accumulate && row < grad->rows; row++)
         memset(row_start(&grad->out, row), 0, (size_t)(grad->cols * dtype_size(grad->out.dtype)));
 }
@@ -162,7 +164,7 @@ void cpu_grouped_weight_grad(const Backend *backend, const GroupedWeightGradArgs
     const int32_t *offsets = tensor_at(a->offsets, 0, 0);
     const int64_t experts = a->offsets.cols - 1;
     for (int32_t e = 0; e < experts; e++)
-        insert_run(job.runs, e, (Run){e, offsets[e], offsets[e + 1] - offsets[e]});
+        insert_sorted(job.groups, e, (ExpertRows){e, offsets[e], offsets[e + 1] - offsets[e]});
     const int64_t blocks = job.plan.row_blocks * job.plan.col_blocks;
     const int64_t area = job.plan.task.rows * job.plan.task.cols;
     const int64_t share =
@@ -171,11 +173,11 @@ void cpu_grouped_weight_grad(const Backend *backend, const GroupedWeightGradArgs
     int64_t count = 0;
     for (int64_t i = 0; i < experts; i++) {
         int32_t halvings = 0;
-        while (job.runs[i].count > share << halvings &&
+        while (job.groups[i].count > share << halvings &&
                area >> halvings >= 2 * MIN_TASK_SIDE * MIN_TASK_SIDE)
             halvings++;
         for (int32_t number = 0; number < 1 << halvings; number++)
-            job.pieces[count++] = (Piece){job.runs[i], halvings, number};
+            job.pieces[count++] = (WgradPiece){job.groups[i], halvings, number};
     }
     job.plan.tasks = count * blocks;
     parallel_tasks(backend, weight_grad_task, &job, job.plan.tasks, job.plan.workspaces);

@@ -11,7 +11,7 @@ HeadTiles head_tiles_plan(const Backend *backend, const ExpandedAttentionArgs *a
         .args = a,
         .heads = heads,
         .width = width,
-        .own = width - a->shared_keys.cols,
+        .nope = width - a->shared_keys.cols,
         .value = a->out.cols / heads,
         .block_queries =
             min_i64(a->causal_mask.seq_len < LONG_SEQUENCE ? BLOCK_QUERIES : 2 * BLOCK_QUERIES,
@@ -52,22 +52,22 @@ int64_t query_blocks_per_sequence(const HeadTiles *tiles) {
     return causal_mask_runs(&tiles->args->causal_mask) * blocks_per_run(tiles);
 }
 
-Queries query_block(const HeadTiles *tiles, int64_t sequence, int64_t number) {
+QueryBlock query_block(const HeadTiles *tiles, int64_t sequence, int64_t number) {
     const CausalMask *causal_mask = &tiles->args->causal_mask;
     const int64_t run = number / blocks_per_run(tiles),
                   place = number % blocks_per_run(tiles) * tiles->block_queries;
     const int64_t row = sequence * causal_mask_queries(causal_mask) +
                         run * causal_mask_run_len(causal_mask) + place;
     const int64_t count = min_i64(tiles->block_queries, causal_mask_run_len(causal_mask) - place);
-    return (Queries){{row, count}, {causal_mask_token(causal_mask, row), count}};
+    return (QueryBlock){{row, count}, {causal_mask_token(causal_mask, row), count}};
 }
 
-int64_t first_key_block(const HeadTiles *tiles, Queries queries) {
+int64_t first_key_block(const HeadTiles *tiles, QueryBlock queries) {
     const int64_t start = causal_mask_start(&tiles->args->causal_mask, queries.rows.first);
     return start - start % tiles->args->causal_mask.seq_len % tiles->block_keys;
 }
 
-Range keys_seen(const HeadTiles *tiles, Queries queries, int64_t first_key) {
+Range visible_part_of_block(const HeadTiles *tiles, QueryBlock queries, int64_t first_key) {
     return (Range){first_key, min_i64(tiles->block_keys, range_end(queries.tokens) - first_key)};
 }
 
@@ -76,34 +76,35 @@ Tensor head_part(const HeadTiles *tiles, Tensor all, int64_t head, Range rows) {
     return tensor_cols(tensor_rows(all, rows.first, rows.count), head * width, width);
 }
 
-TileSpace take_tile_space(const HeadTiles *tiles, Workspace *workspace) {
+TileBuffers take_tile_buffers(const HeadTiles *tiles, Workspace *workspace) {
     const Dtype dtype = tiles->args->out.dtype;
     const int64_t side = max_i64(max_i64(tiles->block_queries, tiles->block_keys),
                                  max_i64(tiles->width, tiles->value));
-    TileSpace space;
-    space.gemm = gemm_take_space(tiles->backend, gemm_kernels(tiles->backend, dtype, dtype),
-                                 (GemmBounds){side, side, side, DTYPE_F32}, workspace);
-    space.keys_values =
+    TileBuffers buffers;
+    buffers.gemm = gemm_take_buffers(tiles->backend, gemm_kernels(tiles->backend, dtype, dtype),
+                                     (GemmBounds){side, side, side, DTYPE_F32}, workspace);
+    buffers.keys_values =
         take_padded(workspace, dtype, tiles->block_keys, tiles->width + tiles->value);
-    space.logits = take_padded(workspace, DTYPE_F32, tiles->block_queries, tiles->block_keys);
-    space.weights = take_padded(workspace, dtype, tiles->block_queries, tiles->block_keys);
-    return space;
+    buffers.logits = take_padded(workspace, DTYPE_F32, tiles->block_queries, tiles->block_keys);
+    buffers.weights = take_padded(workspace, dtype, tiles->block_queries, tiles->block_keys);
+    return buffers;
 }
 
-void copy_keys_values(const HeadTiles *tiles, const TileSpace *space, int64_t head, Range keys) {
-    const Tensor own = head_part(tiles, tiles->args->keys_values, head, keys),
-                 shared = tiles->args->shared_keys, to = space->keys_values;
+void copy_keys_values(const HeadTiles *tiles, const TileBuffers *buffers, int64_t head,
+                      Range keys) {
+    const Tensor per_head = head_part(tiles, tiles->args->keys_values, head, keys),
+                 shared = tiles->args->shared_keys, to = buffers->keys_values;
     const size_t size = (size_t)dtype_size(to.dtype);
     for (int64_t i = 0; i < keys.count; i++) {
-        memcpy(tensor_at(to, i, 0), tensor_at(own, i, 0), (size_t)tiles->own * size);
-        memcpy(tensor_at(to, i, tiles->own), tensor_at(shared, keys.first + i, 0),
+        memcpy(tensor_at(to, i, 0), tensor_at(per_head, i, 0), (size_t)tiles->nope * size);
+        memcpy(tensor_at(to, i, tiles->nope), tensor_at(shared, keys.first + i, 0),
                (size_t)shared.cols * size);
-        memcpy(tensor_at(to, i, tiles->width), tensor_at(own, i, tiles->own),
+        memcpy(tensor_at(to, i, tiles->width), tensor_at(per_head, i, tiles->nope),
                (size_t)tiles->value * size);
     }
 }
 
-Range mask_row(const HeadTiles *tiles, const TileSpace *space, Queries queries, Range keys,
+Range mask_row(const HeadTiles *tiles, const TileBuffers *buffers, QueryBlock queries, Range keys,
                int64_t row, const Tensor *weights, int weight_count) {
     const int64_t token = queries.tokens.first + row, query = queries.rows.first + row;
     const int64_t end = max_i64(0, min_i64(token + 1 - keys.first, keys.count));
@@ -111,7 +112,7 @@ Range mask_row(const HeadTiles *tiles, const TileSpace *space, Queries queries, 
         min_i64(max_i64(0, causal_mask_start(&tiles->args->causal_mask, query) - keys.first), end);
     if (tensor_present(tiles->selected))
         kernels_of(tiles->backend)
-            ->attention->mask_logits(tensor_at(space->logits, row, 0),
+            ->attention->mask_logits(tensor_at(buffers->logits, row, 0),
                                      tensor_at(tiles->selected, query,
                                                keys.first % tiles->args->causal_mask.seq_len / 16),
                                      end);
@@ -121,11 +122,11 @@ Range mask_row(const HeadTiles *tiles, const TileSpace *space, Queries queries, 
     return (Range){first, end - first};
 }
 
-Gemm tile_product(TileProduct product, Tensor out, Tensor a, Tensor b, int64_t depth) {
+Gemm tile_gemm(TileGemmKind kind, Tensor out, Tensor a, Tensor b, int64_t depth) {
     return (Gemm){
-        {rows_of(out), product == SET_A_BT ? (Rows){0} : rows_of(out), out.rows, out.cols},
-        {rows_of(a), product != ADD_AT_B},
-        {rows_of(b), product == SET_A_BT},
+        {rows_of(out), kind == SET_A_BT ? (RowView){0} : rows_of(out), out.rows, out.cols},
+        {rows_of(a), kind != ADD_AT_B},
+        {rows_of(b), kind == SET_A_BT},
         depth};
 }
 

@@ -12,37 +12,37 @@ typedef struct {
 } IndexJob;
 
 typedef struct {
-    GemmSpace gemm;
-    Tensor dots;          // F32 [queries * J, BLOCK_KEYS]
-    float *scores;        // one query's
-    Tensor ranks, places; // I32, a row for each query
+    GemmBuffers gemm;
+    Tensor dots;                 // F32 [queries * J, BLOCK_KEYS]
+    float *scores;               // one query's
+    Tensor sort_keys, positions; // I32, a row for each query
     TopK *tops;
-} IndexSpace;
+} IndexBuffers;
 
-static IndexSpace take_index_space(const IndexJob *job, Workspace *workspace) {
+static IndexBuffers take_index_buffers(const IndexJob *job, Workspace *workspace) {
     const IndexerTopkArgs *a = job->args;
     const GemmBounds bounds = {job->block_queries * a->weights.cols,
                                min_i64(BLOCK_KEYS, a->causal_mask.seq_len), a->keys.cols,
                                DTYPE_F32};
-    const int64_t room = 2 * a->selection.cols + BLOCK_KEYS + PANEL_SLACK;
-    IndexSpace space;
-    space.gemm =
-        gemm_take_space(job->backend, gemm_kernels(job->backend, a->queries.dtype, a->keys.dtype),
-                        bounds, workspace);
-    space.dots = take_padded(workspace, DTYPE_F32, bounds.rows, bounds.cols);
-    space.scores = workspace_take(workspace, bounds.cols * 4);
-    space.ranks = workspace_tensor(workspace, DTYPE_I32, job->block_queries, room);
-    space.places = workspace_tensor(workspace, DTYPE_I32, job->block_queries, room);
-    space.tops = workspace_take(workspace, job->block_queries * (int64_t)sizeof(TopK));
-    return space;
+    const int64_t capacity = 2 * a->selection.cols + BLOCK_KEYS + PANEL_SLACK;
+    IndexBuffers buffers;
+    buffers.gemm =
+        gemm_take_buffers(job->backend, gemm_kernels(job->backend, a->queries.dtype, a->keys.dtype),
+                          bounds, workspace);
+    buffers.dots = take_padded(workspace, DTYPE_F32, bounds.rows, bounds.cols);
+    buffers.scores = workspace_take(workspace, bounds.cols * 4);
+    buffers.sort_keys = workspace_tensor(workspace, DTYPE_I32, job->block_queries, capacity);
+    buffers.positions = workspace_tensor(workspace, DTYPE_I32, job->block_queries, capacity);
+    buffers.tops = workspace_take(workspace, job->block_queries * (int64_t)sizeof(TopK));
+    return buffers;
 }
 
-static Gemm tile_product(const IndexerTopkArgs *a, const IndexSpace *space, int64_t first,
-                         int64_t end, int64_t key) {
+static Gemm tile_gemm(const IndexerTopkArgs *a, const IndexBuffers *buffers, int64_t first,
+                      int64_t end, int64_t key) {
     const Tensor queries =
         tensor_reshape(tensor_rows(a->queries, first, end - first), a->keys.cols);
     return (Gemm){
-        .target = {.out = rows_of(space->dots),
+        .target = {.out = rows_of(buffers->dots),
                    .rows = queries.rows,
                    .cols =
                        min_i64(BLOCK_KEYS, causal_mask_token(&a->causal_mask, end - 1) + 1 - key)},
@@ -52,40 +52,40 @@ static Gemm tile_product(const IndexerTopkArgs *a, const IndexSpace *space, int6
 }
 
 // Leaves the choices of queries [first, end) in `tops`.
-static void choose(const IndexJob *job, const IndexSpace *space, int64_t first, int64_t end) {
+static void choose(const IndexJob *job, const IndexBuffers *buffers, int64_t first, int64_t end) {
     const IndexerTopkArgs *a = job->args;
     const CpuKernels *kernels = kernels_of(job->backend);
     const int32_t *starts = tensor_at(a->causal_mask.starts, 0, 0);
     const int64_t heads = a->weights.cols,
                   shift = causal_mask_token(&a->causal_mask, first) - first;
     for (int64_t i = 0; i < end - first; i++)
-        space->tops[i] = (TopK){tensor_at(space->ranks, i, 0),
-                                tensor_at(space->places, i, 0),
-                                a->selection.cols,
-                                space->ranks.cols - PANEL_SLACK,
-                                0,
-                                INT32_MIN};
+        buffers->tops[i] = (TopK){tensor_at(buffers->sort_keys, i, 0),
+                                  tensor_at(buffers->positions, i, 0),
+                                  a->selection.cols,
+                                  buffers->sort_keys.cols - PANEL_SLACK,
+                                  0,
+                                  INT32_MIN};
     for (int64_t key = starts[first]; key < end + shift; key += BLOCK_KEYS) {
         const bool last = key + BLOCK_KEYS >= end + shift;
-        const Gemm tile = tile_product(a, space, first, end, key),
-                   next = last ? tile : tile_product(a, space, first, end, key + BLOCK_KEYS);
-        gemm_run(&tile, last ? NULL : &next, &space->gemm);
+        const Gemm tile = tile_gemm(a, buffers, first, end, key),
+                   next = last ? tile : tile_gemm(a, buffers, first, end, key + BLOCK_KEYS);
+        gemm_run(&tile, last ? NULL : &next, &buffers->gemm);
         for (int64_t t = first; t < end; t++) {
             const int64_t from = max_i64(key, starts[t]),
                           count = min_i64(key + BLOCK_KEYS, t + shift + 1) - from;
             if (count <= 0)
                 continue;
             kernels->attention->index_scores(
-                space->scores, tensor_at(space->dots, (t - first) * heads, from - key),
-                space->dots.stride, tensor_at(a->weights, t, 0), heads, count);
-            kernels->top_k->offer(&space->tops[t - first], space->scores, count, from);
+                buffers->scores, tensor_at(buffers->dots, (t - first) * heads, from - key),
+                buffers->dots.stride, tensor_at(a->weights, t, 0), heads, count);
+            kernels->top_k->offer(&buffers->tops[t - first], buffers->scores, count, from);
         }
     }
     for (int64_t i = 0; i < end - first; i++)
-        kernels->top_k->finish(&space->tops[i]);
+        kernels->top_k->finish(&buffers->tops[i]);
 }
 
-static void index_task(const void *context, int64_t index, Workspace *own) {
+static void index_task(const void *context, int64_t index, Workspace *scratch) {
     const IndexJob *job = context;
     const IndexerTopkArgs *a = job->args;
     const int64_t run_len = causal_mask_run_len(&a->causal_mask), runs = a->queries.rows / run_len;
@@ -101,15 +101,16 @@ static void index_task(const void *context, int64_t index, Workspace *own) {
     int64_t first_scored = first;
     while (first_scored < end && first_scored + shift + 1 - starts[first_scored] <= top_k)
         first_scored++;
-    const IndexSpace space = take_index_space(job, own);
+    const IndexBuffers buffers = take_index_buffers(job, scratch);
     if (first_scored < end)
-        choose(job, &space, first_scored, end);
+        choose(job, &buffers, first_scored, end);
 
     for (int64_t t = first; t < end; t++) {
         int32_t *selected = tensor_at(a->selection, t, 0);
         const int64_t visible = t + shift + 1 - starts[t];
         if (visible > top_k) {
-            memcpy(selected, space.tops[t - first_scored].places, (size_t)top_k * sizeof *selected);
+            memcpy(selected, buffers.tops[t - first_scored].positions,
+                   (size_t)top_k * sizeof *selected);
         } else {
             for (int64_t i = 0; i < top_k; i++)
                 selected[i] = i < visible ? (int32_t)(starts[t] + i) : -1;
@@ -123,7 +124,7 @@ static ThreadWorkspaces plan_index(IndexJob *job, const Backend *backend, const 
                   queries = min_i64(ceil_div(BLOCK_HEAD_ROWS, a->weights.cols), run_len);
     *job = (IndexJob){a, backend, queries, ceil_div(run_len, queries)};
     Workspace one = {0};
-    take_index_space(job, &one);
+    take_index_buffers(job, &one);
     return take_thread_workspaces(backend, workspace, one);
 }
 

@@ -24,9 +24,9 @@ typedef struct {
 // The weights so far are exp(scale * (logit - largest)). `mixed` is the values' sum by them.
 typedef struct {
     float largest, sum;
-    float *mixed;
+    float *output;
     int64_t width;
-} RunningSoftmax;
+} OnlineSoftmax;
 
 typedef struct {
     // Writes softmax(scale * logits), using the logits as scratch. Returns the logsumexp.
@@ -50,21 +50,21 @@ typedef struct {
                                    const float *dscores, float weight, int64_t count);
 
     // These take a row of logits a block at a time. Bit i of `seen` says that key i is.
-    void (*mask_logits)(float *logits, const uint16_t *seen, int64_t count);
+    void (*mask_logits)(float *logits, const uint16_t *visible, int64_t count);
     // Writes the block's weights, which are not yet normalised, using the logits as scratch.
-    void (*softmax_step)(void *weights, Dtype dtype, float *logits, int64_t count, float scale,
-                         RunningSoftmax *row);
+    void (*online_softmax)(void *weights, Dtype dtype, float *logits, int64_t count, float scale,
+                           OnlineSoftmax *row);
     // `mean` is that of the whole row's dprobabilities, weighted by its probabilities.
-    void (*softmax_step_backward)(void *dlogits, void *probabilities, Dtype dtype,
-                                  const float *logits, const float *dprobabilities, int64_t count,
-                                  float scale, float logsumexp, float mean);
+    void (*online_softmax_backward)(void *dlogits, void *probabilities, Dtype dtype,
+                                    const float *logits, const float *dprobabilities, int64_t count,
+                                    float scale, float logsumexp, float mean);
     float (*dot)(const void *x, const void *y, Dtype dtype, int64_t count);
     void (*scale_row)(void *out, Dtype dtype, const float *x, int64_t count, float factor);
 } AttentionKernels;
 
 // The candidates for the k best scores, in the order offered. Ties go to the earlier.
 typedef struct {
-    int32_t *ranks, *places; // each has room for `capacity`, and PANEL_SLACK more
+    int32_t *sort_keys, *positions; // each has room for `capacity`, and PANEL_SLACK more
     int64_t k, capacity, count;
     int32_t limit; // a newcomer must rank above this; at first INT32_MIN
 } TopK;
@@ -77,7 +77,7 @@ typedef struct {
 
 // Up to MX_BLOCK rows, which are one block if blocks run down the columns.
 typedef struct {
-    Rows x;        // from the band's first row
+    RowView x;     // from the band's first row
     int64_t first; // that row in the outputs
     int64_t rows, cols;
     double *statistics; // optional; overwritten
@@ -90,9 +90,10 @@ typedef struct {
 
 // Write the BF16 values that quantising would decode to. `to` has no index.
 typedef struct {
-    void (*across)(const Rows *to, const Rows *from, int64_t rows, int64_t cols);
-    void (*down)(const Rows *to, const Rows *from, int64_t rows, int64_t cols); // one block of rows
-} MxFactorKernels;
+    void (*across)(const RowView *to, const RowView *from, int64_t rows, int64_t cols);
+    void (*down)(const RowView *to, const RowView *from, int64_t rows,
+                 int64_t cols); // one block of rows
+} MxOperandKernels;
 
 typedef struct {
     RangeKernel *fill_normal;
@@ -106,27 +107,27 @@ struct CpuKernels {
     const AttentionKernels *attention;
     const TopKKernels *top_k;
     const MxKernels *mx;
-    const MxFactorKernels *mx_factors;
+    const MxOperandKernels *mx_operands;
     const RandomKernels *random;
 };
 
 // Not every instruction set defines the last two.
-#define DECLARE_KERNELS(isa)                               \
-    extern const RowKernels ROW_KERNELS_##isa;             \
-    extern const UpdateKernels UPDATE_KERNELS_##isa;       \
-    extern const AttentionKernels ATTENTION_KERNELS_##isa; \
-    extern const TopKKernels TOP_K_KERNELS_##isa;          \
-    extern const MxKernels MX_KERNELS_##isa;               \
-    extern const MxFactorKernels MX_FACTOR_KERNELS_##isa;  \
-    extern const RandomKernels RANDOM_KERNELS_##isa;       \
+#define DECLARE_KERNELS(isa)                                \
+    extern const RowKernels ROW_KERNELS_##isa;              \
+    extern const UpdateKernels UPDATE_KERNELS_##isa;        \
+    extern const AttentionKernels ATTENTION_KERNELS_##isa;  \
+    extern const TopKKernels TOP_K_KERNELS_##isa;           \
+    extern const MxKernels MX_KERNELS_##isa;                \
+    extern const MxOperandKernels MX_OPERAND_KERNELS_##isa; \
+    extern const RandomKernels RANDOM_KERNELS_##isa;        \
     extern const GemmKernels GEMM_F32_##isa, GEMM_BF16_##isa, GEMM_AMX_##isa
 
 // `products` is F32, BF16 or AMX: the kernels for two BF16 operands.
-#define KERNEL_SET(name, isa, products)                                            \
-    {                                                                              \
-        name, &GEMM_F32_##isa, &GEMM_##products##_##isa, &ROW_KERNELS_##isa,       \
-            &UPDATE_KERNELS_##isa, &ATTENTION_KERNELS_##isa, &TOP_K_KERNELS_##isa, \
-            &MX_KERNELS_##isa, &MX_FACTOR_KERNELS_##isa, &RANDOM_KERNELS_##isa     \
+#define KERNEL_SET(name, isa, gemm)                                                             \
+    {                                                                                           \
+        name, &GEMM_F32_##isa, &GEMM_##gemm##_##isa, &ROW_KERNELS_##isa, &UPDATE_KERNELS_##isa, \
+            &ATTENTION_KERNELS_##isa, &TOP_K_KERNELS_##isa, &MX_KERNELS_##isa,                  \
+            &MX_OPERAND_KERNELS_##isa, &RANDOM_KERNELS_##isa                                    \
     }
 
 DECLARE_KERNELS(PORTABLE);

@@ -11,7 +11,7 @@ typedef struct {
     Tensor selection;
     CausalMask causal_mask;
     int64_t block_tokens, blocks_per_run, count;
-    int64_t most_keys; // of any block, rounded up to whole tiles
+    int64_t max_keys; // of any block, rounded up to whole tiles
 } KeyBlocks;
 
 typedef struct {
@@ -25,33 +25,33 @@ KeyBlocks key_blocks_of(const Backend *backend, const AttentionArgs *a);
 KeyBlock key_block(const KeyBlocks *blocks, int64_t number);
 
 // The part of its block's keys that one query sees.
-Range seen_by(const KeyBlocks *blocks, const KeyBlock *block, int64_t query);
+Range visible_keys(const KeyBlocks *blocks, const KeyBlock *block, int64_t query);
 
 // Zeroes the rest of a row of weights over the block's keys.
-void clear_unseen(Tensor weights, int64_t row, const KeyBlock *block, Range seen);
+void clear_masked(Tensor weights, int64_t row, const KeyBlock *block, Range visible);
 
 // How many of the block's keys come before `key`.
 int64_t keys_below(const KeyBlock *block, int64_t key);
 
 // The block's keys among the rows of a [T, width] tensor.
-Rows block_keys(const KeyBlock *block, Tensor all);
+RowView block_keys(const KeyBlock *block, Tensor all);
 
 // The block's rows of a [T, H * width] tensor, a head to a row.
 Tensor block_heads(const KeyBlock *block, Tensor all, int64_t width);
 
 // For `rows_per_token` rows of `width` against any block's keys.
 typedef struct {
-    GemmSpace dot, mix;
-} KeySpace;
+    GemmBuffers dot, apply;
+} KeyBuffers;
 
-KeySpace take_key_space(const KeyBlocks *blocks, Dtype dtype, int64_t rows_per_token, int64_t width,
-                        Workspace *workspace);
+KeyBuffers take_key_buffers(const KeyBlocks *blocks, Dtype dtype, int64_t rows_per_token,
+                            int64_t width, Workspace *workspace);
 Tensor take_key_weights(const KeyBlocks *blocks, Dtype dtype, int64_t rows_per_token,
                         Workspace *workspace);
 
 // out = x * keys^T
-void dot_keys(Tensor out, Tensor x, Tensor keys, const KeyBlock *block, const KeySpace *space);
+void dot_keys(Tensor out, Tensor x, Tensor keys, const KeyBlock *block, const KeyBuffers *buffers);
 
 // out = weights * keys, in as many rows and columns as out has
-void mix_keys(Tensor out, Tensor weights, Tensor keys, const KeyBlock *block,
-              const KeySpace *space);
+void apply_weights(Tensor out, Tensor weights, Tensor keys, const KeyBlock *block,
+                   const KeyBuffers *buffers);

@@ -8,13 +8,13 @@
 
 typedef struct {
     KeyBlocks blocks;
-    void (*prepare)(const void *context, const KeyBlock *block, Tensor factors, Tensor weights,
-                    Workspace *own);
+    void (*prepare)(const void *context, const KeyBlock *block, Tensor inputs, Tensor weights,
+                    Workspace *scratch);
     const void *context;
     Tensor dkeys; // F32; overwritten
     Dtype dtype;  // of the factors and weights
     int64_t rows_per_token;
-    Workspace prepare_needs; // as measured
+    Workspace prepare_size; // as measured
 } KeyGradients;
 
 void key_gradients_size(const KeyGradients *gradients, Workspace *workspace);

@@ -28,8 +28,8 @@ static Gemm matmul_block(const void *context, int64_t index) {
     return block_of(&job->plan, &gemm, index % blocks);
 }
 
-static void matmul_task(const void *job, int64_t index, Workspace *own) {
-    run_block(&((const MatmulJob *)job)->plan, matmul_block, job, index, own);
+static void matmul_task(const void *job, int64_t index, Workspace *scratch) {
+    run_block(&((const MatmulJob *)job)->plan, matmul_block, job, index, scratch);
 }
 
 void cpu_matmul_size(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {

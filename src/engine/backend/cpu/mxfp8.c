@@ -31,14 +31,14 @@ static MxBand find_band(const QuantizeJob *job, int64_t number) {
         end = (number / job->bands_per_group + 1) * job->group_rows;
         first = end - job->group_rows + number % job->bands_per_group * MX_BLOCK;
     }
-    Rows x = rows_of(a->x);
+    RowView x = rows_of(a->x);
     x.index = (const int32_t *)a->x_rows.data;
     first = min_i64(first, end);
     return (MxBand){rows_from(x, first, 0), first, min_i64(MX_BLOCK, end - first), a->x.cols,
                     tensor_present(a->statistics) ? tensor_at(job->statistics, number, 0) : NULL};
 }
 
-static void quantize_task(const void *context, int64_t number, Workspace *own) {
+static void quantize_task(const void *context, int64_t number, Workspace *scratch) {
     const QuantizeJob *job = context;
     const QuantizeArgs *a = job->args;
     const MxBand band = find_band(job, number);

@@ -17,55 +17,55 @@ ThreadWorkspaces take_thread_workspaces(const Backend *backend, Workspace *works
 // Thread t's queue holds the tasks t, t + threads, and so on.
 typedef struct {
     _Alignas(2 * CACHE_LINE) _Atomic int64_t next;
-} Queue;
+} TaskQueue;
 
 typedef struct {
     Task *task;
     const void *job;
     int64_t count;
     ThreadWorkspaces workspaces;
-    Queue *queues;
+    TaskQueue *queues;
     int busy; // threads that have a queue
-} Tasks;
+} TaskSet;
 
-static void work_through(const Backend *backend, Tasks tasks, int self) {
-    const GemmKernels *products = ((const CpuKernels *)backend->kernels)->gemm_bf16;
+static void run_tasks(const Backend *backend, TaskSet tasks, int self) {
+    const GemmKernels *gemm = ((const CpuKernels *)backend->kernels)->gemm_bf16;
     const ThreadWorkspaces workspaces = tasks.workspaces;
     const uint32_t mode = subnormals_flush();
-    if (products->enter)
-        products->enter();
+    if (gemm->enter)
+        gemm->enter();
     char *base = workspaces.base ? workspaces.base + self * workspaces.bytes_each : NULL;
     for (int turn = 0; self < tasks.busy && turn < tasks.busy; turn++) { // its own, then others'
         _Atomic int64_t *next = &tasks.queues[(self + turn) % tasks.busy].next;
         for (int64_t index; atomic_load_explicit(next, memory_order_relaxed) < tasks.count &&
                             (index = atomic_fetch_add(next, backend->threads)) < tasks.count;) {
-            Workspace own = {.base = base};
-            tasks.task(tasks.job, index, &own);
-            REQUIRE(own.used <= workspaces.bytes_each);
+            Workspace scratch = {.base = base};
+            tasks.task(tasks.job, index, &scratch);
+            REQUIRE(scratch.used <= workspaces.bytes_each);
         }
     }
-    if (products->leave)
-        products->leave();
+    if (gemm->leave)
+        gemm->leave();
     subnormals_restore(mode);
 }
 
 void parallel_tasks(const Backend *backend, Task *task, const void *job, int64_t count,
                     ThreadWorkspaces workspaces) {
-    Queue queues[MAX_THREADS];
-    const Tasks tasks = {task,       job,    count,
-                         workspaces, queues, (int)min_i64(backend->threads, count)};
+    TaskQueue queues[MAX_THREADS];
+    const TaskSet tasks = {task,       job,    count,
+                           workspaces, queues, (int)min_i64(backend->threads, count)};
     REQUIRE(backend->threads <= MAX_THREADS);
     for (int t = 0; t < tasks.busy; t++)
         atomic_init(&queues[t].next, t);
-    const int team = tasks.busy <= 1         ? 1
-                     : backend->yields_cores ? thread_team_size(backend->threads)
-                                             : backend->threads;
+    const int team = tasks.busy <= 1             ? 1
+                     : backend->adaptive_threads ? thread_team_size(backend->threads)
+                                                 : backend->threads;
     if (team == 1) { // even a team of one costs OpenMP an allocation and a system call
-        work_through(backend, tasks, 0);
+        run_tasks(backend, tasks, 0);
         return;
     }
 #pragma omp parallel num_threads(team)
-    work_through(backend, tasks, omp_get_thread_num());
+    run_tasks(backend, tasks, omp_get_thread_num());
 }
 
 typedef struct {
@@ -74,7 +74,7 @@ typedef struct {
     int64_t count, step;
 } RangeJob;
 
-static void run_range(const void *job, int64_t index, Workspace *own) {
+static void run_range(const void *job, int64_t index, Workspace *scratch) {
     const RangeJob *ranges = job;
     const int64_t first = index * ranges->step;
     ranges->kernel(ranges->args, first, min_i64(first + ranges->step, ranges->count));

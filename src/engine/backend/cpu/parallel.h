@@ -14,7 +14,7 @@ ThreadWorkspaces take_thread_workspaces(const Backend *backend, Workspace *works
                                         Workspace one);
 
 // `own` is the running thread's workspace, with nothing taken yet.
-typedef void Task(const void *job, int64_t index, Workspace *own);
+typedef void Task(const void *job, int64_t index, Workspace *scratch);
 
 // Tasks start in about the order of their numbers. A thread usually goes on from task i to task
 // i + backend->threads, so it can prefetch for that one, and like ops give it like parts.

@@ -5,18 +5,18 @@
 #include "base/host.h"
 #include "engine/backend/cpu/internal.h"
 
-enum { MIN_TRIES = 2, TASK_FLOPS = 1 << 26, GLANCE_BUFFER = 64 << 20, MIN_BUFFER = 256 << 20 };
+enum { MIN_TRIES = 2, TASK_FLOPS = 1 << 26, QUICK_BUFFER = 64 << 20, MIN_BUFFER = 256 << 20 };
 
 static int64_t tasks_for(const Backend *backend, Effort effort) {
     return (int64_t)backend->threads * (effort == EFFORT_FULL ? 32 : 4);
 }
 
 static double best_seconds(const Backend *backend, Effort effort, Task *task, const void *job) {
-    const double patience = effort == EFFORT_FULL ? 0.5 : 0.01;
+    const double budget = effort == EFFORT_FULL ? 0.5 : 0.01;
     const int64_t count = tasks_for(backend, effort);
     double best = INFINITY;
-    const double begun = monotonic_seconds();
-    for (int i = 0; i < MIN_TRIES || monotonic_seconds() - begun < patience; i++) {
+    const double began = monotonic_seconds();
+    for (int i = 0; i < MIN_TRIES || monotonic_seconds() - began < budget; i++) {
         const double start = monotonic_seconds();
         parallel_tasks(backend, task, job, count, (ThreadWorkspaces){0});
         best = fmin(best, monotonic_seconds() - start);
@@ -29,9 +29,9 @@ typedef struct {
     int64_t rounds;
 } PeakJob;
 
-static void peak_task(const void *context, int64_t index, Workspace *own) {
+static void peak_task(const void *context, int64_t index, Workspace *scratch) {
     const PeakJob *job = context;
-    job->kernels->spin(job->rounds);
+    job->kernels->peak_loop(job->rounds);
 }
 
 static double peak_flops(const Backend *backend, Effort effort, const GemmKernels *k) {
@@ -47,7 +47,7 @@ typedef struct {
     int64_t step;
 } StreamJob;
 
-static void stream_task(const void *context, int64_t index, Workspace *own) {
+static void stream_task(const void *context, int64_t index, Workspace *scratch) {
     const StreamJob *job = context;
     job->kernel(&job->halve, index * job->step, (index + 1) * job->step);
 }
@@ -55,10 +55,9 @@ static void stream_task(const void *context, int64_t index, Workspace *own) {
 // In place, as an optimizer's update is: no cache line is read that the op did not ask for.
 static double bandwidth(const Backend *backend, Effort effort) {
     const int64_t tasks = tasks_for(backend, effort);
-    const int64_t wanted =
-        min_i64(effort == EFFORT_FULL ? max_i64(MIN_BUFFER, (int64_t)backend->threads << 25)
-                                      : GLANCE_BUFFER,
-                backend->memory->available() / 4);
+    const int64_t wanted = min_i64(
+        effort == EFFORT_FULL ? max_i64(MIN_BUFFER, (int64_t)backend->threads << 25) : QUICK_BUFFER,
+        backend->memory->available() / 4);
     const int64_t step = round_up(wanted / 4 / tasks, MEMORY_ALIGNMENT), count = step * tasks;
     const Tensor buffer = {backend->memory->reserve(4 * count), DTYPE_F32, 1, count, count};
     if (!tensor_present(buffer))

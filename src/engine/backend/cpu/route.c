@@ -5,51 +5,51 @@
 enum { TASK_TOKENS = 64 };
 
 typedef struct {
-    float *scores, *leader_scores; // [E] each
+    float *scores, *top_scores; // [E] each
     int32_t *groups;
     bool *kept;
-} RouteSpace;
+} RouterBuffers;
 
-static RouteSpace take_route_space(const RouteArgs *a, Workspace *workspace) {
-    RouteSpace space;
-    space.scores = workspace_take(workspace, a->logits.cols * 4);
-    space.leader_scores = workspace_take(workspace, a->logits.cols * 4);
-    space.groups = workspace_take(workspace, a->rule.groups * 4);
-    space.kept = workspace_take(workspace, a->rule.groups);
-    return space;
+static RouterBuffers take_router_buffers(const RouteArgs *a, Workspace *workspace) {
+    RouterBuffers buffers;
+    buffers.scores = workspace_take(workspace, a->logits.cols * 4);
+    buffers.top_scores = workspace_take(workspace, a->logits.cols * 4);
+    buffers.groups = workspace_take(workspace, a->rule.groups * 4);
+    buffers.kept = workspace_take(workspace, a->rule.groups);
+    return buffers;
 }
 
-static void keep_best_groups(const RouteArgs *a, const RouteSpace *space) {
+static void keep_best_groups(const RouteArgs *a, const RouterBuffers *buffers) {
     const RoutingRule *rule = &a->rule;
     const int64_t size = a->logits.cols / rule->groups;
-    Leaders groups = {space->groups, space->leader_scores, rule->kept_groups, 0};
+    TopList groups = {buffers->groups, buffers->top_scores, rule->kept_groups, 0};
     for (int64_t g = 0; g < rule->groups; g++) {
         float best[2] = {0};
-        Leaders two = {(int32_t[2]){0}, best, rule->group_by_best ? 1 : 2, 0};
+        TopList two = {(int32_t[2]){0}, best, rule->group_by_best ? 1 : 2, 0};
         for (int64_t e = g * size; e < (g + 1) * size && rule->kept_groups < rule->groups; e++)
-            leaders_offer(&two, e, space->scores[e]);
-        leaders_offer(&groups, g, best[0] + best[1]);
-        space->kept[g] = false;
+            top_list_insert(&two, e, buffers->scores[e]);
+        top_list_insert(&groups, g, best[0] + best[1]);
+        buffers->kept[g] = false;
     }
     for (int64_t i = 0; i < groups.count; i++)
-        space->kept[groups.ids[i]] = true;
+        buffers->kept[groups.ids[i]] = true;
 }
 
-static void choose_task(const void *args, int64_t index, Workspace *own) {
+static void choose_task(const void *args, int64_t index, Workspace *scratch) {
     const RouteArgs *a = args;
-    const RouteSpace space = take_route_space(a, own);
+    const RouterBuffers buffers = take_router_buffers(a, scratch);
     const float *bias = (const float *)a->bias.data;
     const int64_t experts = a->logits.cols, size = experts / a->rule.groups;
     for (int64_t t = index * TASK_TOKENS; t < min_i64((index + 1) * TASK_TOKENS, a->logits.rows);
          t++) {
-        const Scores scores = scores_of(a, t);
+        const RouterScores scores = scores_of(a, t);
         for (int64_t e = 0; e < experts; e++)
-            space.scores[e] = score_at(&scores, e) + (bias ? bias[e] : 0);
-        keep_best_groups(a, &space);
-        Leaders chosen = {tensor_at(a->experts, t, 0), space.leader_scores, a->experts.cols, 0};
+            buffers.scores[e] = score_at(&scores, e) + (bias ? bias[e] : 0);
+        keep_best_groups(a, &buffers);
+        TopList chosen = {tensor_at(a->experts, t, 0), buffers.top_scores, a->experts.cols, 0};
         for (int64_t g = 0; g < a->rule.groups; g++) {
-            for (int64_t e = g * size; e < (g + 1) * size && space.kept[g]; e++)
-                leaders_offer(&chosen, e, space.scores[e]);
+            for (int64_t e = g * size; e < (g + 1) * size && buffers.kept[g]; e++)
+                top_list_insert(&chosen, e, buffers.scores[e]);
         }
     }
 }
@@ -72,18 +72,18 @@ static void assign_slots(const RouteArgs *a) {
     }
 }
 
-static float normalizer(const RouteArgs *a, const Scores *scores, const int32_t *experts) {
+static float normalizer(const RouteArgs *a, const RouterScores *scores, const int32_t *experts) {
     float sum = 0;
     for (int64_t k = 0; k < a->experts.cols && a->rule.normalize; k++)
         sum += score_at(scores, experts[k]);
     return a->rule.normalize ? sum + 1e-20F : 1;
 }
 
-static void weigh_rows(const void *args, int64_t first, int64_t end) {
+static void write_slot_weights(const void *args, int64_t first, int64_t end) {
     const RouteArgs *a = args;
     float *weights = tensor_at(a->slot_weights, 0, 0);
     for (int64_t t = first; t < end; t++) {
-        const Scores scores = scores_of(a, t);
+        const RouterScores scores = scores_of(a, t);
         const int32_t *experts = tensor_at(a->experts, t, 0), *slots = tensor_at(a->slots, t, 0);
         const float divisor = normalizer(a, &scores, experts);
         for (int64_t k = 0; k < a->experts.cols; k++)
@@ -94,7 +94,7 @@ static void weigh_rows(const void *args, int64_t first, int64_t end) {
 static ThreadWorkspaces plan_route(const Backend *backend, const RouteArgs *a,
                                    Workspace *workspace) {
     Workspace one = {0};
-    take_route_space(a, &one);
+    take_router_buffers(a, &one);
     return take_thread_workspaces(backend, workspace, one);
 }
 
@@ -106,7 +106,7 @@ void cpu_route(const Backend *backend, const RouteArgs *a, Workspace *workspace)
     parallel_tasks(backend, choose_task, a, ceil_div(a->logits.rows, TASK_TOKENS),
                    plan_route(backend, a, workspace));
     assign_slots(a);
-    parallel_ranges(backend, weigh_rows, a, a->logits.rows, a->logits.cols);
+    parallel_ranges(backend, write_slot_weights, a, a->logits.rows, a->logits.cols);
 }
 
 static void route_backward_rows(const void *args, int64_t first, int64_t end) {
@@ -115,7 +115,7 @@ static void route_backward_rows(const void *args, int64_t first, int64_t end) {
     const float *weights = tensor_at(f->slot_weights, 0, 0),
                 *dweights = tensor_at(a->dslot_weights, 0, 0);
     for (int64_t t = first; t < end; t++) {
-        const Scores scores = scores_of(f, t);
+        const RouterScores scores = scores_of(f, t);
         const int32_t *experts = tensor_at(f->experts, t, 0), *slots = tensor_at(f->slots, t, 0);
         const float divisor = normalizer(f, &scores, experts);
         float through_sum = 0, through_softmax = 0, *dlogits = tensor_at(a->dlogits, t, 0);

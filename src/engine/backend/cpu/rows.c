@@ -146,7 +146,7 @@ static Tensor zeroed_row(Tensor rows, int64_t index) {
     return row;
 }
 
-static void norm_backward_task(const void *context, int64_t block, Workspace *own) {
+static void norm_backward_task(const void *context, int64_t block, Workspace *scratch) {
     const NormBackwardJob *job = context;
     NormBackwardArgs part = *job->args;
     part.dgain = zeroed_row(job->dgains, block);

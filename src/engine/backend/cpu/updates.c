@@ -16,7 +16,7 @@ static ReduceJob plan_reduce(const Backend *backend, const ReduceArgs *a, Worksp
                        workspace_take(workspace, blocks * (int64_t)sizeof(double))};
 }
 
-static void reduce_task(const void *context, int64_t block, Workspace *own) {
+static void reduce_task(const void *context, int64_t block, Workspace *scratch) {
     const ReduceJob *job = context;
     const int64_t end = min_i64((block + 1) * REDUCE_BLOCK, tensor_elements(job->args->x));
     job->sums[block] = job->kernels->reduce(job->args, block * REDUCE_BLOCK, end);

@@ -3,10 +3,10 @@
 typedef struct {
     double *scores;
     bool *taken;
-} Ranking;
+} TopkBuffers;
 
-static Ranking take_ranking(const IndexerTopkArgs *a, Workspace *workspace) {
-    Ranking ranking;
+static TopkBuffers take_ranking(const IndexerTopkArgs *a, Workspace *workspace) {
+    TopkBuffers ranking;
     ranking.scores = workspace_take(workspace, a->keys.rows * (int64_t)sizeof(double));
     ranking.taken = workspace_take(workspace, a->keys.rows);
     return ranking;
@@ -17,7 +17,7 @@ void ref_indexer_topk_size(const Backend *backend, const IndexerTopkArgs *a, Wor
 }
 
 void ref_indexer_topk(const Backend *backend, const IndexerTopkArgs *a, Workspace *workspace) {
-    const Ranking ranking = take_ranking(a, workspace);
+    const TopkBuffers ranking = take_ranking(a, workspace);
     const int64_t heads = a->weights.cols, width = a->keys.cols, top_k = a->selection.cols;
     const Tensor queries = tensor_reshape(a->queries, width);
     for (int64_t t = 0; t < a->queries.rows; t++) {
@@ -55,8 +55,8 @@ static double attend(const AttentionArgs *a, int64_t t, int64_t head, double *pr
 }
 
 // out[t] = the weighted sum of token t's rows of `keys`, in as many columns as out has.
-static void mix_keys(Tensor out, Tensor keys, const AttentionArgs *a, int64_t t,
-                     const double *weights) {
+static void weighted_sum_of_keys(Tensor out, Tensor keys, const AttentionArgs *a, int64_t t,
+                                 const double *weights) {
     const int64_t count = count_keys(a->selection, &a->causal_mask, t);
     for (int64_t j = 0; j < out.cols; j++) {
         double sum = 0;
@@ -80,13 +80,14 @@ void ref_attention(const Backend *backend, const AttentionArgs *a, Workspace *wo
     for (int64_t t = 0; t < a->queries.rows; t++) {
         for (int64_t head = 0; head < heads; head++) {
             set(a->logsumexp, t, head, attend(a, t, head, probabilities));
-            double most = 0;
+            double largest = 0;
             for (int64_t i = 0, count = count_keys(a->selection, &a->causal_mask, t); i < count;
                  i++)
-                most = fmax(most, probabilities[i]);
+                largest = fmax(largest, probabilities[i]);
             if (tensor_present(a->largest))
-                set(a->largest, t, head, get(a->logsumexp, t, head) + log(most));
-            mix_keys(tensor_cols(a->out, head * rank, rank), a->keys, a, t, probabilities);
+                set(a->largest, t, head, get(a->logsumexp, t, head) + log(largest));
+            weighted_sum_of_keys(tensor_cols(a->out, head * rank, rank), a->keys, a, t,
+                                 probabilities);
         }
     }
 }
@@ -125,7 +126,8 @@ void ref_attention_backward(const Backend *backend, const AttentionBackwardArgs 
                         dlogits[i] * get(query, t, j) + as_value);
                 }
             }
-            mix_keys(tensor_cols(a->dqueries, head * width, width), f->keys, f, t, dlogits);
+            weighted_sum_of_keys(tensor_cols(a->dqueries, head * width, width), f->keys, f, t,
+                                 dlogits);
         }
     }
 }
@@ -158,11 +160,11 @@ static double divergence(const IndexLossArgs *a, int64_t t, double *p, double *q
             p[i] += temporary[i] / (double)heads;
     }
     memcpy(temporary, q, (size_t)count * sizeof *q);
-    const double logsumexp = softmax(q, count), real = *index_at(a->real, t, 0) != 0;
+    const double logsumexp = softmax(q, count), is_token = *index_at(a->real, t, 0) != 0;
     double loss = 0;
     for (int64_t i = 0; i < count; i++) {
-        loss += real * p[i] * (log(fmax(p[i], 1e-10)) - (temporary[i] - logsumexp));
-        q[i] = real * a->grad_scale * a->score_scale * (q[i] - p[i]);
+        loss += is_token * p[i] * (log(fmax(p[i], 1e-10)) - (temporary[i] - logsumexp));
+        q[i] = is_token * a->grad_scale * a->score_scale * (q[i] - p[i]);
     }
     return loss;
 }
@@ -187,7 +189,8 @@ void ref_index_loss(const Backend *backend, const IndexLossArgs *a, Workspace *w
                         ddots[i] * get(a->index.queries, t, j * width + col));
             }
             set(a->dweights, t, j, dweight);
-            mix_keys(tensor_cols(a->dqueries, j * width, width), a->index.keys, f, t, ddots);
+            weighted_sum_of_keys(tensor_cols(a->dqueries, j * width, width), a->index.keys, f, t,
+                                 ddots);
         }
     }
 }

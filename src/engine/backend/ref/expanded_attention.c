@@ -2,29 +2,29 @@
 
 // One head's columns of each tensor, or of its gradient.
 typedef struct {
-    Tensor query_own, query_shared, keys, values, out;
-} Head;
+    Tensor query_nope, query_shared, keys, values, out;
+} HeadViews;
 
-static Head head_of(const ExpandedAttentionArgs *a, int64_t head, Tensor queries,
-                    Tensor keys_values, Tensor out) {
+static HeadViews head_of(const ExpandedAttentionArgs *a, int64_t head, Tensor queries,
+                         Tensor keys_values, Tensor out) {
     const int64_t heads = a->logsumexp.cols, width = queries.cols / heads;
-    const int64_t own = width - a->shared_keys.cols, value = out.cols / heads;
-    return (Head){tensor_cols(queries, head * width, own),
-                  tensor_cols(queries, head * width + own, width - own),
-                  tensor_cols(keys_values, head * (own + value), own),
-                  tensor_cols(keys_values, head * (own + value) + own, value),
-                  tensor_cols(out, head * value, value)};
+    const int64_t nope = width - a->shared_keys.cols, value = out.cols / heads;
+    return (HeadViews){tensor_cols(queries, head * width, nope),
+                       tensor_cols(queries, head * width + nope, width - nope),
+                       tensor_cols(keys_values, head * (nope + value), nope),
+                       tensor_cols(keys_values, head * (nope + value) + nope, value),
+                       tensor_cols(out, head * value, value)};
 }
 
 // Fills in token t's row of `weights`, which has a column for each token of the sequence and 0
 // where it does not attend. Returns the logsumexp.
-static double attend(const ExpandedAttentionArgs *a, const Head *h, int64_t t, double *weights,
+static double attend(const ExpandedAttentionArgs *a, const HeadViews *h, int64_t t, double *weights,
                      double *temporary) {
     const int64_t count = count_keys(a->selection, &a->causal_mask, t);
     for (int64_t i = 0; i < count; i++) {
         const int64_t key = key_at(a->selection, &a->causal_mask, t, i);
         temporary[i] =
-            a->scale * (dot(h->query_own, t, h->keys, key, h->keys.cols) +
+            a->scale * (dot(h->query_nope, t, h->keys, key, h->keys.cols) +
                         dot(h->query_shared, t, a->shared_keys, key, a->shared_keys.cols));
     }
     const double logsumexp = softmax(temporary, count);
@@ -38,16 +38,17 @@ static double attend(const ExpandedAttentionArgs *a, const Head *h, int64_t t, d
 // One sequence: its queries' rows, and its keys'. Weights are [queries, keys].
 typedef struct {
     Range queries, keys;
-} Sequence;
+} SequenceRanges;
 
-static Sequence sequence_at(const CausalMask *causal_mask, int64_t index) {
-    return (Sequence){{index * causal_mask_queries(causal_mask), causal_mask_queries(causal_mask)},
-                      {index * causal_mask->seq_len, causal_mask->seq_len}};
+static SequenceRanges sequence_at(const CausalMask *causal_mask, int64_t index) {
+    return (SequenceRanges){
+        {index * causal_mask_queries(causal_mask), causal_mask_queries(causal_mask)},
+        {index * causal_mask->seq_len, causal_mask->seq_len}};
 }
 
 // out = weights * x. Transposed, it gives the keys' gradients.
-static void mix(Tensor out, const double *weights, bool transposed, Tensor x, Sequence s,
-                bool accumulates) {
+static void apply_weights(Tensor out, const double *weights, bool transposed, Tensor x,
+                          SequenceRanges s, bool accumulates) {
     const Range rows = transposed ? s.keys : s.queries, summed = transposed ? s.queries : s.keys;
     for (int64_t i = 0; i < rows.count; i++) {
         for (int64_t col = 0; col < out.cols; col++) {
@@ -76,21 +77,21 @@ void ref_expanded_attention(const Backend *backend, const ExpandedAttentionArgs 
     const int64_t length = a->causal_mask.seq_len;
     double *p = take_rows(a, length + 1, workspace);
     for (int64_t index = 0; index < causal_mask_sequences(&a->causal_mask); index++) {
-        const Sequence s = sequence_at(&a->causal_mask, index);
+        const SequenceRanges s = sequence_at(&a->causal_mask, index);
         const int64_t first = s.queries.first;
         for (int64_t head = 0; head < a->logsumexp.cols; head++) {
-            const Head h = head_of(a, head, a->queries, a->keys_values, a->out);
+            const HeadViews h = head_of(a, head, a->queries, a->keys_values, a->out);
             for (int64_t i = 0; i < s.queries.count; i++) {
                 const double logsumexp =
                     attend(a, &h, first + i, p + i * length, p + length * length);
-                double most = 0;
+                double largest = 0;
                 for (int64_t j = 0; j < length; j++)
-                    most = fmax(most, p[i * length + j]);
+                    largest = fmax(largest, p[i * length + j]);
                 set(a->logsumexp, first + i, head, logsumexp);
                 if (tensor_present(a->largest))
-                    set(a->largest, first + i, head, logsumexp + log(most));
+                    set(a->largest, first + i, head, logsumexp + log(largest));
             }
-            mix(h.out, p, false, h.values, s, false);
+            apply_weights(h.out, p, false, h.values, s, false);
         }
     }
 }
@@ -106,11 +107,11 @@ void ref_expanded_backward(const Backend *backend, const ExpandedBackwardArgs *a
     const int64_t length = f->causal_mask.seq_len;
     double *all_p = take_rows(f, 2 * length, workspace), *all_dlogits = all_p + length * length;
     for (int64_t index = 0; index < causal_mask_sequences(&f->causal_mask); index++) {
-        const Sequence s = sequence_at(&f->causal_mask, index);
+        const SequenceRanges s = sequence_at(&f->causal_mask, index);
         const int64_t first = s.queries.first;
         for (int64_t head = 0; head < f->logsumexp.cols; head++) {
-            const Head h = head_of(f, head, f->queries, f->keys_values, f->out);
-            const Head d = head_of(f, head, a->dqueries, a->dkeys_values, a->dout);
+            const HeadViews h = head_of(f, head, f->queries, f->keys_values, f->out);
+            const HeadViews d = head_of(f, head, a->dqueries, a->dkeys_values, a->dout);
             for (int64_t i = 0; i < s.queries.count; i++) {
                 double *p = all_p + i * length, *dlogits = all_dlogits + i * length;
                 attend(f, &h, first + i, p, dlogits);
@@ -123,11 +124,11 @@ void ref_expanded_backward(const Backend *backend, const ExpandedBackwardArgs *a
                                   (dot(d.out, first + i, h.values, s.keys.first + j, h.out.cols) -
                                    mean);
             }
-            mix(d.query_own, all_dlogits, false, h.keys, s, false);
-            mix(d.query_shared, all_dlogits, false, f->shared_keys, s, false);
-            mix(d.keys, all_dlogits, true, h.query_own, s, false);
-            mix(a->dshared_keys, all_dlogits, true, h.query_shared, s, head > 0);
-            mix(d.values, all_p, true, d.out, s, false);
+            apply_weights(d.query_nope, all_dlogits, false, h.keys, s, false);
+            apply_weights(d.query_shared, all_dlogits, false, f->shared_keys, s, false);
+            apply_weights(d.keys, all_dlogits, true, h.query_nope, s, false);
+            apply_weights(a->dshared_keys, all_dlogits, true, h.query_shared, s, head > 0);
+            apply_weights(d.values, all_p, true, d.out, s, false);
         }
     }
 }

@@ -24,22 +24,22 @@ static void score_backward(const RouteArgs *a, Tensor dlogits, int64_t t, int64_
 typedef struct {
     double *scores, *group_scores;
     bool *taken, *kept;
-} Choice;
+} RouteBuffers;
 
-static Choice take_choice(const RouteArgs *a, Workspace *workspace) {
-    Choice choice;
-    choice.scores = workspace_take(workspace, a->logits.cols * (int64_t)sizeof(double));
-    choice.group_scores = workspace_take(workspace, a->rule.groups * (int64_t)sizeof(double));
-    choice.taken = workspace_take(workspace, a->logits.cols);
-    choice.kept = workspace_take(workspace, a->rule.groups);
-    return choice;
+static RouteBuffers take_route_buffers(const RouteArgs *a, Workspace *workspace) {
+    RouteBuffers buffers;
+    buffers.scores = workspace_take(workspace, a->logits.cols * (int64_t)sizeof(double));
+    buffers.group_scores = workspace_take(workspace, a->rule.groups * (int64_t)sizeof(double));
+    buffers.taken = workspace_take(workspace, a->logits.cols);
+    buffers.kept = workspace_take(workspace, a->rule.groups);
+    return buffers;
 }
 
 void ref_route_size(const Backend *backend, const RouteArgs *a, Workspace *workspace) {
-    take_choice(a, workspace);
+    take_route_buffers(a, workspace);
 }
 
-static void choose_experts(const RouteArgs *a, int64_t t, Choice c) {
+static void choose_experts(const RouteArgs *a, int64_t t, RouteBuffers c) {
     const int64_t experts = a->logits.cols, group_size = experts / a->rule.groups;
     REQUIRE(group_size > 0);
     for (int64_t e = 0; e < experts; e++) {
@@ -73,9 +73,9 @@ static double normalizer(const RouteArgs *a, int64_t t) {
 }
 
 void ref_route(const Backend *backend, const RouteArgs *a, Workspace *workspace) {
-    const Choice choice = take_choice(a, workspace);
+    const RouteBuffers buffers = take_route_buffers(a, workspace);
     for (int64_t t = 0; t < a->logits.rows; t++)
-        choose_experts(a, t, choice);
+        choose_experts(a, t, buffers);
 
     int32_t slot = 0;
     *index_at(a->offsets, 0, 0) = 0;
@@ -129,24 +129,24 @@ void ref_topk_indices(const Backend *backend, const TopkIndicesArgs *a, Workspac
     }
 }
 
-static double *take_shares(const BalanceLossArgs *a, Workspace *workspace) {
+static double *take_fractions(const BalanceLossArgs *a, Workspace *workspace) {
     return workspace_take(workspace, a->forward.logits.cols * (int64_t)sizeof(double));
 }
 
 void ref_balance_loss_size(const Backend *backend, const BalanceLossArgs *a, Workspace *workspace) {
-    take_shares(a, workspace);
+    take_fractions(a, workspace);
 }
 
 // Finds f for the document that starts at `first`. Returns its length.
-static double find_shares(const BalanceLossArgs *a, int64_t first, double *shares) {
+static double find_fractions(const BalanceLossArgs *a, int64_t first, double *fractions) {
     const int64_t experts = a->dlogits.cols, chosen = a->all_topk_indices.cols;
     int64_t end = first;
     while (end < a->all_starts.rows && *index_at(a->all_starts, end, 0) == first)
         end++;
-    memset(shares, 0, (size_t)experts * sizeof *shares);
+    memset(fractions, 0, (size_t)experts * sizeof *fractions);
     for (int64_t t = first; t < end; t++) {
         for (int64_t k = 0; k < chosen; k++)
-            shares[*index_at(a->all_topk_indices, t, k)] +=
+            fractions[*index_at(a->all_topk_indices, t, k)] +=
                 (double)experts / (double)(chosen * (end - first));
     }
     return (double)(end - first);
@@ -154,11 +154,11 @@ static double find_shares(const BalanceLossArgs *a, int64_t first, double *share
 
 void ref_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspace *workspace) {
     const RouteArgs *f = &a->forward;
-    double *shares = take_shares(a, workspace), length = 0;
+    double *fractions = take_fractions(a, workspace), length = 0;
     for (int64_t t = 0, document = -1; t < a->starts.rows; t++) {
         if (*index_at(a->starts, t, 0) != document) {
             document = *index_at(a->starts, t, 0);
-            length = *index_at(a->real, t, 0) ? find_shares(a, document, shares) : 0;
+            length = *index_at(a->real, t, 0) ? find_fractions(a, document, fractions) : 0;
         }
         if (length == 0)
             continue;
@@ -166,10 +166,10 @@ void ref_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspac
         for (int64_t e = 0; e < f->logits.cols; e++)
             sum += score_of(f, t, e);
         for (int64_t e = 0; e < f->logits.cols; e++)
-            loss += shares[e] * score_of(f, t, e) / sum;
+            loss += fractions[e] * score_of(f, t, e) / sum;
         *(double *)tensor_at(a->total, 0, 0) += loss / length;
         for (int64_t e = 0; e < f->logits.cols; e++)
-            score_backward(f, a->dlogits, t, e, a->scale * (shares[e] - loss) / (length * sum));
+            score_backward(f, a->dlogits, t, e, a->scale * (fractions[e] - loss) / (length * sum));
     }
 }
 

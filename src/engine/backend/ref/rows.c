@@ -23,20 +23,20 @@ void ref_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Work
 // The normalised row is (x - mean) * scale.
 typedef struct {
     double mean, scale;
-} Moments;
+} RefRowMoments;
 
-static Moments row_moments(Tensor x, int64_t t, bool centred, double epsilon) {
+static RefRowMoments row_moments(Tensor x, int64_t t, bool centered, double epsilon) {
     double mean = 0, variance = 0;
-    for (int64_t j = 0; j < x.cols && centred; j++)
+    for (int64_t j = 0; j < x.cols && centered; j++)
         mean += get(x, t, j) / (double)x.cols;
     for (int64_t j = 0; j < x.cols; j++)
         variance += pow(get(x, t, j) - mean, 2) / (double)x.cols;
-    return (Moments){mean, 1 / sqrt(variance + epsilon)};
+    return (RefRowMoments){mean, 1 / sqrt(variance + epsilon)};
 }
 
 void ref_norm(const Backend *backend, const NormArgs *a, Workspace *workspace) {
     for (int64_t t = 0; t < a->x.rows; t++) {
-        const Moments moments = row_moments(a->x, t, tensor_present(a->bias), a->epsilon);
+        const RefRowMoments moments = row_moments(a->x, t, tensor_present(a->bias), a->epsilon);
         for (int64_t j = 0; j < a->x.cols; j++) {
             const double normalized = (get(a->x, t, j) - moments.mean) * moments.scale;
             set(a->out, t, j, get(a->gain, 0, j) * normalized + get(a->bias, 0, j));
@@ -45,14 +45,14 @@ void ref_norm(const Backend *backend, const NormArgs *a, Workspace *workspace) {
 }
 
 void ref_norm_backward(const Backend *backend, const NormBackwardArgs *a, Workspace *workspace) {
-    const bool centred = tensor_present(a->dbias);
+    const bool centered = tensor_present(a->dbias);
     const int64_t width = a->x.cols;
     for (int64_t t = 0; t < a->x.rows; t++) {
-        const Moments moments = row_moments(a->x, t, centred, a->epsilon);
+        const RefRowMoments moments = row_moments(a->x, t, centered, a->epsilon);
         double mean_u = 0, mean_un = 0; // u = gain * dy, and n is the normalised x
         for (int64_t j = 0; j < width; j++) {
             const double u = get(a->gain, 0, j) * get(a->dy, t, j);
-            mean_u += centred ? u / (double)width : 0;
+            mean_u += centered ? u / (double)width : 0;
             mean_un += u * (get(a->x, t, j) - moments.mean) * moments.scale / (double)width;
         }
         for (int64_t j = 0; j < width; j++) {
@@ -62,7 +62,7 @@ void ref_norm_backward(const Backend *backend, const NormBackwardArgs *a, Worksp
             set(a->dx, t, j, get(a->addend, t, j) + dx);
             if (tensor_present(a->dgain))
                 add(a->dgain, 0, j, dy * n);
-            if (centred)
+            if (centered)
                 add(a->dbias, 0, j, dy);
         }
     }

@@ -5,11 +5,11 @@
 #include "base/text.h"
 #include "base/util.h"
 
-static int first_number(const char *const *names, size_t count, int least, int otherwise) {
+static int first_number(const char *const *names, size_t count, int min, int otherwise) {
     for (size_t i = 0; i < count; i++) {
         const char *text = getenv(names[i]);
         int64_t number;
-        if (text && text_to_integer(text, &number) && number >= least && number <= INT32_MAX)
+        if (text && text_to_integer(text, &number) && number >= min && number <= INT32_MAX)
             return (int)number;
     }
     return otherwise;

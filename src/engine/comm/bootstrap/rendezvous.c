@@ -16,11 +16,11 @@
 #include "engine/comm/bootstrap/rendezvous_server.h"
 
 // Rank 0 tells those who wait who is missing. So they also know that it is still there.
-static const double NEWS_SECONDS = 1, SILENCE_SECONDS = 30, NOTE_SECONDS = 30;
-static const double CALL_SECONDS = 10, LAST_CALL_SECONDS = 0.02;
-static const Backoff BETWEEN_CALLS = {0.02, 2};
+static const double STATUS_SECONDS = 1, SILENCE_SECONDS = 30, NOTE_SECONDS = 30;
+static const double CONNECT_SECONDS = 10, LAST_ATTEMPT_SECONDS = 0.02;
+static const Backoff BETWEEN_ATTEMPTS = {0.02, 2};
 
-enum { SHORTEST_SECRET = 16, MAX_RANKS = 1 << 20, LAST_PORT = 65535 };
+enum { MIN_SECRET_LENGTH = 16, MAX_RANKS = 1 << 20, MAX_PORT = 65535 };
 
 static bool is_set(const char *name) {
     const char *text = getenv(name);
@@ -43,15 +43,15 @@ static bool read_text(const char *name, const char *meaning, const char **text, 
     return (*text && **text) || fail_input(error, "%s is not set; it is %s", name, meaning);
 }
 
-static bool read_number(const char *name, const char *meaning, int least, int most, int *number,
+static bool read_number(const char *name, const char *meaning, int min, int max, int *number,
                         Error *error) {
     const char *text;
     int64_t value;
     if (!read_text(name, meaning, &text, error))
         return false;
-    if (!text_to_integer(text, &value) || value < least || value > most)
+    if (!text_to_integer(text, &value) || value < min || value > max)
         return fail_input(error, "%s is '%s', but must be %s, from %d to %d", name, text, meaning,
-                          least, most);
+                          min, max);
     *number = (int)value;
     return true;
 }
@@ -61,7 +61,7 @@ static int port_beside_torchrun(int port) {
     const char *holds_it = getenv("TORCHELASTIC_USE_AGENT_STORE");
     if (!holds_it || strcmp(holds_it, "True") != 0)
         return port;
-    return port < LAST_PORT ? port + 1 : port - 1;
+    return port < MAX_PORT ? port + 1 : port - 1;
 }
 
 bool rendezvous_read(Rendezvous *r, Error *error) {
@@ -70,8 +70,7 @@ bool rendezvous_read(Rendezvous *r, Error *error) {
     if (!read_number("WORLD_SIZE", "the number of ranks", 1, MAX_RANKS, &r->own.size, error) ||
         !read_number("RANK", "this process's rank", 0, r->own.size - 1, &r->own.rank, error) ||
         !read_text("MASTER_ADDR", "the name or address of rank 0's host", &r->host, error) ||
-        !read_number("MASTER_PORT", "a free port on rank 0's host", 1, LAST_PORT, &r->port,
-                     error) ||
+        !read_number("MASTER_PORT", "a free port on rank 0's host", 1, MAX_PORT, &r->port, error) ||
         !read_text("MOXIE_JOB_SECRET",
                    "a text that only the job's ranks know, as from `openssl rand -hex 16`",
                    &r->own.secret, error) ||
@@ -88,8 +87,9 @@ bool rendezvous_read(Rendezvous *r, Error *error) {
         r->host = "127.0.0.1";
     r->seconds = seconds;
     r->port = port_beside_torchrun(r->port);
-    return strlen(r->own.secret) >= SHORTEST_SECRET ||
-           fail_input(error, "MOXIE_JOB_SECRET must have at least %d characters", SHORTEST_SECRET);
+    return strlen(r->own.secret) >= MIN_SECRET_LENGTH ||
+           fail_input(error, "MOXIE_JOB_SECRET must have at least %d characters",
+                      MIN_SECRET_LENGTH);
 }
 
 // Returns NULL, or why there are no addresses.
@@ -133,13 +133,13 @@ static int listen_for_ranks(const Rendezvous *r) {
 }
 
 // As "ranks 1, 4-7 have not come", and why a caller was last turned away.
-static SessionMessage news_of(const RendezvousServer *server, SessionMessageKind kind) {
+static SessionMessage missing_ranks(const RendezvousServer *server, SessionMessageKind kind) {
     char ranks[256] = "";
     for (int first = 1, length = 0; first < server->own.size; first++) {
-        if (server->seats[first].socket >= 0)
+        if (server->peers[first].socket >= 0)
             continue;
         int last = first;
-        while (last + 1 < server->own.size && server->seats[last + 1].socket < 0)
+        while (last + 1 < server->own.size && server->peers[last + 1].socket < 0)
             last++;
         if (length > (int)sizeof ranks - 32) {
             sprintf(ranks + length, " and more");
@@ -149,19 +149,19 @@ static SessionMessage news_of(const RendezvousServer *server, SessionMessageKind
         length += last > first ? sprintf(ranks + length, "-%d", last) : 0;
         first = last;
     }
-    SessionMessage letter = {(uint8_t)kind};
-    snprintf(letter.body, sizeof letter.body, "%s %s %s not come%s%s",
+    SessionMessage message = {(uint8_t)kind};
+    snprintf(message.body, sizeof message.body, "%s %s %s not come%s%s",
              server->absent > 1 ? "ranks" : "rank", ranks, server->absent > 1 ? "have" : "has",
              *server->last_refusal ? "; a caller was refused: " : "", server->last_refusal);
-    return letter;
+    return message;
 }
 
-static bool fail_late(const Rendezvous *r, const char *reason, Error *error) {
+static bool fail_timed_out(const Rendezvous *r, const char *reason, Error *error) {
     return fail_run(error, "the %d ranks did not meet within %g s (see MOXIE_JOIN_TIMEOUT): %s",
                     r->own.size, r->seconds, reason);
 }
 
-static void note_now_and_then(const Notes *notes, double *last, const char *reason) {
+static void note_periodically(const Notes *notes, double *last, const char *reason) {
     if (monotonic_seconds() - *last < NOTE_SECONDS)
         return;
     *last = monotonic_seconds();
@@ -171,7 +171,7 @@ static void note_now_and_then(const Notes *notes, double *last, const char *reas
 // Returns the listener, or -1.
 static int take_port(const Rendezvous *r, Error *error) {
     const double deadline = monotonic_seconds() + r->retry_seconds;
-    Backoff backoff = BETWEEN_CALLS;
+    Backoff backoff = BETWEEN_ATTEMPTS;
     int listener;
     while ((listener = listen_for_ranks(r)) < 0 && errno == EADDRINUSE &&
            monotonic_seconds() < deadline)
@@ -186,7 +186,7 @@ static int take_port(const Rendezvous *r, Error *error) {
     return -1;
 }
 
-static bool receive_ranks(const Rendezvous *r, const JobId *id, const Notes *notes, Error *error) {
+static bool run_server(const Rendezvous *r, const JobId *id, const Notes *notes, Error *error) {
     const int listener = take_port(r, error);
     if (listener < 0)
         return false;
@@ -195,19 +195,20 @@ static bool receive_ranks(const Rendezvous *r, const JobId *id, const Notes *not
     const double deadline = noted + r->seconds;
     bool all;
     while (!(all = rendezvous_server_serve(&server,
-                                           fmin(deadline, monotonic_seconds() + NEWS_SECONDS))) &&
+                                           fmin(deadline, monotonic_seconds() + STATUS_SECONDS))) &&
            monotonic_seconds() < deadline) {
-        const SessionMessage news = news_of(&server, MESSAGE_NEWS);
-        rendezvous_server_broadcast(&server, news);
-        note_now_and_then(notes, &noted, news.body);
+        const SessionMessage status = missing_ranks(&server, MESSAGE_NEWS);
+        rendezvous_server_broadcast(&server, status);
+        note_periodically(notes, &noted, status.body);
     }
-    SessionMessage last = all ? (SessionMessage){MESSAGE_ID} : news_of(&server, MESSAGE_FAILED);
+    SessionMessage last =
+        all ? (SessionMessage){MESSAGE_ID} : missing_ranks(&server, MESSAGE_FAILED);
     if (all)
         memcpy(last.body, id, sizeof *id);
     rendezvous_server_broadcast(&server, last);
     const bool ok = all ? !server.absent || fail_run(error, "a rank left as the job met: %s",
-                                                     news_of(&server, MESSAGE_FAILED).body)
-                        : fail_late(r, last.body, error);
+                                                     missing_ranks(&server, MESSAGE_FAILED).body)
+                        : fail_timed_out(r, last.body, error);
     rendezvous_server_close(&server);
     return ok;
 }
@@ -223,54 +224,53 @@ static SessionMessage await_id(Session *session, double deadline) {
 }
 
 // Returns the same, or a refusal. News is also of why rank 0 was not reached.
-static SessionMessage call_once(const Rendezvous *r, double deadline) {
+static SessionMessage connect_once(const Rendezvous *r, double deadline) {
     AddressList addresses;
     Session session;
-    SessionMessage why, letter = {MESSAGE_NEWS};
+    SessionMessage why, message = {MESSAGE_NEWS};
     const char *unknown = resolve(r, 0, &addresses);
     if (unknown) {
-        snprintf(letter.body, sizeof letter.body, "MASTER_ADDR=%s has no address: %s", r->host,
+        snprintf(message.body, sizeof message.body, "MASTER_ADDR=%s has no address: %s", r->host,
                  unknown);
-        return letter;
+        return message;
     }
     const CallResult result = session_call(
-        &session, &addresses, &r->own, fmin(deadline, monotonic_seconds() + CALL_SECONDS), &why);
+        &session, &addresses, &r->own, fmin(deadline, monotonic_seconds() + CONNECT_SECONDS), &why);
     if (result == CALL_ADMITTED)
         return await_id(&session, deadline);
-    letter.kind = result == CALL_REFUSED ? MESSAGE_REFUSED : MESSAGE_NEWS;
-    snprintf(letter.body, sizeof letter.body, "rank 0 %s at %.255s, port %d: %.160s",
+    message.kind = result == CALL_REFUSED ? MESSAGE_REFUSED : MESSAGE_NEWS;
+    snprintf(message.body, sizeof message.body, "rank 0 %s at %.255s, port %d: %.160s",
              result == CALL_REFUSED ? "refuses this rank" : "cannot be reached", r->host, r->port,
              why.body);
-    return letter;
+    return message;
 }
 
-static bool visit_leader(const Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
+static bool run_client(const Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
     double noted = monotonic_seconds(), refused = INFINITY;
     const double deadline = noted + r->seconds;
-    Backoff backoff = BETWEEN_CALLS;
-    SessionMessage letter;
+    Backoff backoff = BETWEEN_ATTEMPTS;
+    SessionMessage message;
     for (;;) {
-        letter = call_once(r, deadline);
+        message = connect_once(r, deadline);
         const double now = monotonic_seconds();
-        refused = letter.kind == MESSAGE_REFUSED ? fmin(refused, now) : INFINITY;
-        const bool may_pass = letter.kind == MESSAGE_NEWS ||
-                              (letter.kind == MESSAGE_REFUSED && now - refused < r->retry_seconds);
-        if (!may_pass || now + 2 * LAST_CALL_SECONDS >= deadline)
+        refused = message.kind == MESSAGE_REFUSED ? fmin(refused, now) : INFINITY;
+        const bool may_retry = message.kind == MESSAGE_NEWS || (message.kind == MESSAGE_REFUSED &&
+                                                                now - refused < r->retry_seconds);
+        if (!may_retry || now + 2 * LAST_ATTEMPT_SECONDS >= deadline)
             break;
-        note_now_and_then(notes, &noted, letter.body);
-        backoff_wait(&backoff, deadline - LAST_CALL_SECONDS);
+        note_periodically(notes, &noted, message.body);
+        backoff_wait(&backoff, deadline - LAST_ATTEMPT_SECONDS);
     }
-    if (letter.kind == MESSAGE_REFUSED)
-        return fail_input(error, "%s", letter.body);
-    if (letter.kind == MESSAGE_FAILED)
-        return fail_run(error, "rank 0 has given up waiting: %s", letter.body);
-    if (letter.kind != MESSAGE_ID)
-        return fail_late(r, letter.body, error);
-    memcpy(id, letter.body, sizeof *id);
+    if (message.kind == MESSAGE_REFUSED)
+        return fail_input(error, "%s", message.body);
+    if (message.kind == MESSAGE_FAILED)
+        return fail_run(error, "rank 0 has given up waiting: %s", message.body);
+    if (message.kind != MESSAGE_ID)
+        return fail_timed_out(r, message.body, error);
+    memcpy(id, message.body, sizeof *id);
     return true;
 }
 
 bool rendezvous_meet(const Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
-    return r->own.rank == 0 ? receive_ranks(r, id, notes, error)
-                            : visit_leader(r, id, notes, error);
+    return r->own.rank == 0 ? run_server(r, id, notes, error) : run_client(r, id, notes, error);
 }

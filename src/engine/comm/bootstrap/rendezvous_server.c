@@ -13,22 +13,22 @@
 #include "base/util.h"
 
 // All ranks may call at once, on several addresses each. Beyond that the oldest caller makes room.
-enum { CALLERS_A_RANK = 2, SPARE_CALLERS = 64 };
+enum { CLIENTS_PER_RANK = 2, SPARE_CLIENTS = 64 };
 
 // The seat of a rank whose host has vanished comes free after this.
 enum { UNACKNOWLEDGED_MILLISECONDS = 30000 };
 
 // One that has been challenged.
-struct Caller {
+struct PendingClient {
     int socket;
-    int64_t call;
+    int64_t serial;
     Challenge challenge;
-    Claim claim;
+    Claim response;
     size_t received;
 };
 
-static int caller_room(const RendezvousServer *server) {
-    return CALLERS_A_RANK * server->own.size + SPARE_CALLERS;
+static int client_capacity(const RendezvousServer *server) {
+    return CLIENTS_PER_RANK * server->own.size + SPARE_CLIENTS;
 }
 
 RendezvousServer rendezvous_server_open(int listener, Credentials own) {
@@ -37,34 +37,35 @@ RendezvousServer rendezvous_server_open(int listener, Credentials own) {
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
     RendezvousServer server = {listener, own, allocate((size_t)own.size, sizeof(Session)),
                                own.size - 1};
-    server.callers = allocate((size_t)caller_room(&server), sizeof(Caller));
-    server.polls = allocate((size_t)own.size + (size_t)caller_room(&server), sizeof(struct pollfd));
+    server.clients = allocate((size_t)client_capacity(&server), sizeof(PendingClient));
+    server.polls =
+        allocate((size_t)own.size + (size_t)client_capacity(&server), sizeof(struct pollfd));
     for (int rank = 0; rank < own.size; rank++)
-        server.seats[rank].socket = -1;
-    for (int i = 0; i < caller_room(&server); i++)
-        server.callers[i].socket = -1;
+        server.peers[rank].socket = -1;
+    for (int i = 0; i < client_capacity(&server); i++)
+        server.clients[i].socket = -1;
     return server;
 }
 
-static void hang_up(int *socket) {
+static void close_socket(int *socket) {
     if (*socket >= 0)
         close(*socket);
     *socket = -1;
 }
 
-static void unseat(RendezvousServer *server, int rank) {
-    hang_up(&server->seats[rank].socket);
+static void drop_peer(RendezvousServer *server, int rank) {
+    close_socket(&server->peers[rank].socket);
     server->absent++;
 }
 
-static Caller *place_for_caller(const RendezvousServer *server) {
-    Caller *oldest = server->callers;
-    for (Caller *c = server->callers; c < server->callers + caller_room(server); c++) {
+static PendingClient *slot_for_client(const RendezvousServer *server) {
+    PendingClient *oldest = server->clients;
+    for (PendingClient *c = server->clients; c < server->clients + client_capacity(server); c++) {
         if (c->socket < 0)
             return c;
-        oldest = c->call < oldest->call ? c : oldest;
+        oldest = c->serial < oldest->serial ? c : oldest;
     }
-    hang_up(&oldest->socket);
+    close_socket(&oldest->socket);
     return oldest;
 }
 
@@ -78,81 +79,81 @@ static bool challenge_next(RendezvousServer *server) {
     }
     if (socket < 0)
         return false;
-    Caller *caller = place_for_caller(server);
-    *caller = (Caller){socket, ++server->calls, {SESSION_PROTOCOL}};
-    entropy_fill(caller->challenge.nonce, sizeof caller->challenge.nonce);
-    if (!send_at_once(socket, &caller->challenge, sizeof caller->challenge))
-        hang_up(&caller->socket);
+    PendingClient *client = slot_for_client(server);
+    *client = (PendingClient){socket, ++server->accepted, {SESSION_PROTOCOL}};
+    entropy_fill(client->challenge.nonce, sizeof client->challenge.nonce);
+    if (!send_at_once(socket, &client->challenge, sizeof client->challenge))
+        close_socket(&client->socket);
     return true;
 }
 
 // Returns whether the caller has got a seat.
-static bool judge(RendezvousServer *server, const Caller *caller) {
-    const uint32_t rank = ntohl(caller->claim.rank), size = ntohl(caller->claim.size);
+static bool authenticate(RendezvousServer *server, const PendingClient *client) {
+    const uint32_t rank = ntohl(client->response.rank), size = ntohl(client->response.size);
     Session session =
-        session_begin(caller->socket, server->own.secret, &caller->challenge, &caller->claim);
+        session_begin(client->socket, server->own.secret, &client->challenge, &client->response);
     char *refusal = server->last_refusal;
-    const size_t room = sizeof server->last_refusal;
-    if (!macs_equal(caller->claim.proof, session_proof(&session))) {
-        snprintf(refusal, room, "it did not know the secret");
-        send_at_once(caller->socket, &(EncryptedMessage){0}, sizeof(EncryptedMessage));
+    const size_t capacity = sizeof server->last_refusal;
+    if (!macs_equal(client->response.proof, session_proof(&session))) {
+        snprintf(refusal, capacity, "it did not know the secret");
+        send_at_once(client->socket, &(EncryptedMessage){0}, sizeof(EncryptedMessage));
         return false;
     }
     if (size != (uint32_t)server->own.size) {
-        snprintf(refusal, room, "rank %u has WORLD_SIZE=%u, but rank 0 has %d", rank, size,
+        snprintf(refusal, capacity, "rank %u has WORLD_SIZE=%u, but rank 0 has %d", rank, size,
                  server->own.size);
-    } else if (rank == 0 || rank >= size || server->seats[rank].socket >= 0) {
-        snprintf(refusal, room, "RANK=%u is taken", rank);
+    } else if (rank == 0 || rank >= size || server->peers[rank].socket >= 0) {
+        snprintf(refusal, capacity, "RANK=%u is taken", rank);
     } else {
         if (!session_send(&session, (SessionMessage){MESSAGE_ADMITTED}))
             return false;
-        server->seats[rank] = session;
+        server->peers[rank] = session;
         server->absent--;
         return true;
     }
-    SessionMessage letter = {MESSAGE_REFUSED};
-    snprintf(letter.body, sizeof letter.body, "%s", refusal);
-    session_send(&session, letter);
+    SessionMessage message = {MESSAGE_REFUSED};
+    snprintf(message.body, sizeof message.body, "%s", refusal);
+    session_send(&session, message);
     return false;
 }
 
-static void hear(RendezvousServer *server, Caller *caller) {
-    const ssize_t count = recv(caller->socket, (char *)&caller->claim + caller->received,
-                               sizeof caller->claim - caller->received, MSG_DONTWAIT);
+static void read_response(RendezvousServer *server, PendingClient *client) {
+    const ssize_t count = recv(client->socket, (char *)&client->response + client->received,
+                               sizeof client->response - client->received, MSG_DONTWAIT);
     if (count < 0 && errno == EAGAIN)
         return;
-    if (count > 0 && (caller->received += (size_t)count) < sizeof caller->claim)
+    if (count > 0 && (client->received += (size_t)count) < sizeof client->response)
         return;
-    if (count > 0 && judge(server, caller))
-        caller->socket = -1;
-    hang_up(&caller->socket);
+    if (count > 0 && authenticate(server, client))
+        client->socket = -1;
+    close_socket(&client->socket);
 }
 
 bool rendezvous_server_serve(RendezvousServer *server, double deadline) {
-    const int size = server->own.size, room = caller_room(server);
+    const int size = server->own.size, capacity = client_capacity(server);
     struct pollfd *polls = server->polls;
     while (server->absent && monotonic_seconds() < deadline) {
         // Only the sockets that are open, since poll() refuses a list beyond the limit on files.
         int count = 0;
         for (int rank = 1; rank < size; rank++) {
-            if (server->seats[rank].socket >= 0)
-                polls[count++] = (struct pollfd){server->seats[rank].socket, POLLIN};
+            if (server->peers[rank].socket >= 0)
+                polls[count++] = (struct pollfd){server->peers[rank].socket, POLLIN};
         }
-        for (int i = 0; i < room; i++) {
-            if (server->callers[i].socket >= 0)
-                polls[count++] = (struct pollfd){server->callers[i].socket, POLLIN};
+        for (int i = 0; i < capacity; i++) {
+            if (server->clients[i].socket >= 0)
+                polls[count++] = (struct pollfd){server->clients[i].socket, POLLIN};
         }
         polls[count++] = (struct pollfd){server->listener, POLLIN};
         if (!poll_until(polls, count, deadline))
             break;
         const struct pollfd *next = polls;
         for (int rank = 1; rank < size; rank++) { // a seated rank has nothing to say
-            if (server->seats[rank].socket >= 0 && next++->revents)
-                unseat(server, rank);
+            if (server->peers[rank].socket >= 0 && next++->revents)
+                drop_peer(server, rank);
         }
-        for (int i = 0; i < room; i++) {
-            if (server->callers[i].socket >= 0 && next++->revents)
-                hear(server, &server->callers[i]);
+        for (int i = 0; i < capacity; i++) {
+            if (server->clients[i].socket >= 0 && next++->revents)
+                read_response(server, &server->clients[i]);
         }
         // A round looks at every socket, so a large job's callers are taken in batches.
         for (int batch = next->revents ? 1 + size / 16 : 0; batch && challenge_next(server);)
@@ -161,26 +162,26 @@ bool rendezvous_server_serve(RendezvousServer *server, double deadline) {
     return !server->absent;
 }
 
-void rendezvous_server_broadcast(RendezvousServer *server, SessionMessage letter) {
+void rendezvous_server_broadcast(RendezvousServer *server, SessionMessage message) {
     for (int rank = 1; rank < server->own.size; rank++) {
-        Session *seat = &server->seats[rank];
-        if (seat->socket < 0)
+        Session *peer = &server->peers[rank];
+        if (peer->socket < 0)
             continue;
-        setsockopt(seat->socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &(int){UNACKNOWLEDGED_MILLISECONDS},
+        setsockopt(peer->socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &(int){UNACKNOWLEDGED_MILLISECONDS},
                    sizeof(int));
-        if (!session_send(seat, letter))
-            unseat(server, rank);
+        if (!session_send(peer, message))
+            drop_peer(server, rank);
     }
 }
 
 void rendezvous_server_close(RendezvousServer *server) {
     for (int rank = 0; rank < server->own.size; rank++)
-        hang_up(&server->seats[rank].socket);
-    for (int i = 0; i < caller_room(server); i++)
-        hang_up(&server->callers[i].socket);
+        close_socket(&server->peers[rank].socket);
+    for (int i = 0; i < client_capacity(server); i++)
+        close_socket(&server->clients[i].socket);
     close(server->listener);
-    free(server->seats);
-    free(server->callers);
+    free(server->peers);
+    free(server->clients);
     free(server->polls);
     *server = (RendezvousServer){0};
 }

@@ -4,17 +4,17 @@
 
 #include "engine/comm/bootstrap/session.h"
 
-typedef struct Caller Caller;
+typedef struct PendingClient PendingClient;
 
 typedef struct {
     int listener;
     Credentials own;
-    Session *seats; // for each rank; the socket is -1 while it is absent, and for rank 0
+    Session *peers; // for each rank; the socket is -1 while it is absent, and for rank 0
     int absent;
     char last_refusal[128];
 
-    Caller *callers;
-    int64_t calls;
+    PendingClient *clients;
+    int64_t accepted;
     struct pollfd *polls;
 } RendezvousServer;
 
@@ -25,7 +25,7 @@ RendezvousServer rendezvous_server_open(int listener, Credentials own);
 bool rendezvous_server_serve(RendezvousServer *server, double deadline);
 
 // A rank that cannot be told loses its seat.
-void rendezvous_server_broadcast(RendezvousServer *server, SessionMessage letter);
+void rendezvous_server_broadcast(RendezvousServer *server, SessionMessage message);
 
 // Also closes the sockets that are still in the seats.
 void rendezvous_server_close(RendezvousServer *server);

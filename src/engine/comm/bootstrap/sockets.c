@@ -31,7 +31,7 @@ static int socket_for(const Address *address) {
     return socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
 }
 
-static int abandon(int socket) {
+static int close_and_fail(int socket) {
     const int cause = errno;
     close(socket);
     errno = cause;
@@ -49,7 +49,7 @@ int listen_at(Address *address) {
         setsockopt(listener, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
     const bool ok = bind(listener, &address->any, size) == 0 && listen(listener, SOMAXCONN) == 0 &&
                     getsockname(listener, &address->any, &size) == 0;
-    return ok ? listener : abandon(listener);
+    return ok ? listener : close_and_fail(listener);
 }
 
 int listen_everywhere(int *port) {
@@ -64,11 +64,11 @@ int listen_everywhere(int *port) {
 }
 
 int start_connecting(const Address *address) {
-    const int caller = socket_for(address);
-    if (caller < 0)
+    const int client = socket_for(address);
+    if (client < 0)
         return -1;
-    const bool ok = connect(caller, &address->any, size_of(address)) == 0 || errno == EINPROGRESS;
-    return ok ? caller : abandon(caller);
+    const bool ok = connect(client, &address->any, size_of(address)) == 0 || errno == EINPROGRESS;
+    return ok ? client : close_and_fail(client);
 }
 
 bool poll_until(struct pollfd *polls, int count, double deadline) {

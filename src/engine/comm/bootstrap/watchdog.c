@@ -16,31 +16,31 @@
 
 // A line carries beats, and at the end perhaps a fault: text, and then a newline. A busy beat says
 // that its rank has worked since the last; from rank 0, that any has.
-enum { IDLE_BEAT = 1, BUSY_BEAT = 2 };
-enum { FAULT_SIZE = 512, POLL_MILLISECONDS = 50, FAREWELL_MICROSECONDS = 300000 };
+enum { IDLE_HEARTBEAT = 1, BUSY_HEARTBEAT = 2 };
+enum { FAULT_SIZE = 512, POLL_MILLISECONDS = 50, EXIT_DELAY_MICROSECONDS = 300000 };
 
 typedef struct {
-    double heard;
+    double last_heard;
     char fault[FAULT_SIZE];
     size_t length;
-} Line;
+} PeerState;
 
 struct Watchdog {
     Job *job;
     RankHealth *health;
-    Alarm alarm;
+    Alarm handler;
     pthread_t thread;
-    atomic_bool relaxed, stopping;
+    atomic_bool peers_may_exit, stopping;
     int *sockets;
     struct pollfd *polls; // these two are for each rank
-    Line *lines;
+    PeerState *peers;
 
     // `now` leaves out any time for which this process was suspended.
-    double now, clock, timeout, beat_sent, last_progress, others_busy;
+    double now, clock, timeout, heartbeat_sent, last_progress, others_busy;
     long long on_progress;
 };
 
-static void tell_all(const Watchdog *watchdog, const char *bytes, size_t count) {
+static void send_to_peers(const Watchdog *watchdog, const char *bytes, size_t count) {
     for (int rank = 0; rank < watchdog->job->comm.size; rank++) {
         if (watchdog->polls[rank].fd >= 0)
             send(watchdog->polls[rank].fd, bytes, count, MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -49,11 +49,11 @@ static void tell_all(const Watchdog *watchdog, const char *bytes, size_t count) 
 
 // Stays a moment, so that the others report it before the launcher sees an exit and kills them.
 static void end_job(const Watchdog *watchdog, const char *fault) {
-    char line[FAULT_SIZE + 1];
-    tell_all(watchdog, line, (size_t)snprintf(line, sizeof line, "%s\n", fault));
-    watchdog->alarm.report(watchdog->job->comm.rank, fault);
-    usleep(FAREWELL_MICROSECONDS);
-    watchdog->alarm.give_up();
+    char text[FAULT_SIZE + 1];
+    send_to_peers(watchdog, text, (size_t)snprintf(text, sizeof text, "%s\n", fault));
+    watchdog->handler.report(watchdog->job->comm.rank, fault);
+    usleep(EXIT_DELAY_MICROSECONDS);
+    watchdog->handler.give_up();
 }
 
 static void blame(const Watchdog *watchdog, int rank, const char *what, double seconds) {
@@ -65,36 +65,37 @@ static void blame(const Watchdog *watchdog, int rank, const char *what, double s
     end_job(watchdog, fault);
 }
 
-static void hear(Watchdog *watchdog, int rank) {
-    Line *line = &watchdog->lines[rank];
+static void receive_from(Watchdog *watchdog, int rank) {
+    PeerState *peer = &watchdog->peers[rank];
     char bytes[FAULT_SIZE];
     const ssize_t count = recv(watchdog->polls[rank].fd, bytes, sizeof bytes, MSG_DONTWAIT);
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
         return;
-    if (count <= 0 && watchdog->relaxed)
+    if (count <= 0 && watchdog->peers_may_exit)
         watchdog->polls[rank].fd = -1;
     else if (count <= 0)
         blame(watchdog, rank,
               count == 0 || errno == ECONNRESET || errno == EPIPE ? "has died" : "has been cut off",
               0);
-    line->heard = watchdog->now;
+    peer->last_heard = watchdog->now;
     for (ssize_t i = 0; i < count; i++) {
         if (bytes[i] == '\n')
-            end_job(watchdog, line->fault);
-        else if (bytes[i] == BUSY_BEAT)
+            end_job(watchdog, peer->fault);
+        else if (bytes[i] == BUSY_HEARTBEAT)
             watchdog->others_busy = watchdog->now;
-        else if (bytes[i] != IDLE_BEAT && line->length + 1 < FAULT_SIZE)
-            line->fault[line->length++] = bytes[i];
+        else if (bytes[i] != IDLE_HEARTBEAT && peer->length + 1 < FAULT_SIZE)
+            peer->fault[peer->length++] = bytes[i];
     }
 }
 
-static void look_for_faults(const Watchdog *watchdog) {
+static void check_for_faults(const Watchdog *watchdog) {
     const double timeout = watchdog->timeout, idle = watchdog->now - watchdog->last_progress;
     const int by_host = watchdog->health->awaited, unreachable = watchdog->health->unreachable;
     const int awaited = by_host != NO_RANK ? by_host : watchdog->health->gpu_awaited;
     const char *failure = watchdog->health->failure;
     for (int rank = 0; rank < watchdog->job->comm.size; rank++) {
-        if (watchdog->polls[rank].fd >= 0 && watchdog->now - watchdog->lines[rank].heard > timeout)
+        if (watchdog->polls[rank].fd >= 0 &&
+            watchdog->now - watchdog->peers[rank].last_heard > timeout)
             blame(watchdog, rank, "has stopped or been cut off: it has been silent", timeout);
     }
     if (failure)
@@ -121,7 +122,7 @@ static void tick(Watchdog *watchdog) {
 }
 
 static void *run_watchdog(void *context) {
-    static const double BEAT_SECONDS = 0.2;
+    static const double HEARTBEAT_SECONDS = 0.2;
     Watchdog *watchdog = context;
     // The others hear only rank 0, and poll() refuses a list beyond their limit on open files.
     const int ranks = job_leads(watchdog->job) ? watchdog->job->comm.size : 1;
@@ -130,29 +131,31 @@ static void *run_watchdog(void *context) {
         tick(watchdog);
         for (int rank = 0; ready > 0 && rank < ranks; rank++) {
             if (watchdog->polls[rank].revents)
-                hear(watchdog, rank);
+                receive_from(watchdog, rank);
         }
-        look_for_faults(watchdog);
-        if (watchdog->now - watchdog->beat_sent >= BEAT_SECONDS) {
+        check_for_faults(watchdog);
+        if (watchdog->now - watchdog->heartbeat_sent >= HEARTBEAT_SECONDS) {
             const double busy = job_leads(watchdog->job)
                                     ? fmax(watchdog->last_progress, watchdog->others_busy)
                                     : watchdog->last_progress;
-            tell_all(watchdog, &(char){busy > watchdog->beat_sent ? BUSY_BEAT : IDLE_BEAT}, 1);
-            watchdog->beat_sent = watchdog->now;
+            send_to_peers(
+                watchdog,
+                &(char){busy > watchdog->heartbeat_sent ? BUSY_HEARTBEAT : IDLE_HEARTBEAT}, 1);
+            watchdog->heartbeat_sent = watchdog->now;
         }
     }
     return NULL;
 }
 
-Watchdog *watchdog_start(Job *job, Alarm alarm, const Notes *notes) {
+Watchdog *watchdog_start(Job *job, Alarm handler, const Notes *notes) {
     const size_t ranks = (size_t)job->comm.size;
     Watchdog *watchdog = allocate(1, sizeof *watchdog);
     *watchdog = (Watchdog){job,
                            &job->comm.transport->health,
-                           alarm,
+                           handler,
                            .sockets = heartbeat_connect(job),
                            .polls = allocate(ranks, sizeof(struct pollfd)),
-                           .lines = allocate(ranks, sizeof(Line))};
+                           .peers = allocate(ranks, sizeof(PeerState))};
     if (!watchdog->sockets)
         note(notes, "not every rank can reach rank 0 by TCP, so a fault will take twice "
                     "parallel.timeout to find, and may be blamed on another rank");
@@ -168,7 +171,7 @@ Watchdog *watchdog_start(Job *job, Alarm alarm, const Notes *notes) {
 void watchdog_relax(Watchdog *watchdog) {
     Comm *comm = &watchdog->job->comm;
     comm_barrier(comm);
-    watchdog->relaxed = true;
+    watchdog->peers_may_exit = true;
     comm_barrier(comm);
 }
 
@@ -177,6 +180,6 @@ void watchdog_stop(Watchdog *watchdog) {
     pthread_join(watchdog->thread, NULL);
     heartbeat_close(watchdog->sockets, watchdog->job->comm.size);
     free(watchdog->polls);
-    free(watchdog->lines);
+    free(watchdog->peers);
     free(watchdog);
 }

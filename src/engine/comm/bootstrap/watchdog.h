@@ -16,7 +16,7 @@ typedef struct {
 } Alarm;
 
 // Collective. The job and its transport must outlast the watch.
-Watchdog *watchdog_start(Job *job, Alarm alarm, const Notes *notes);
+Watchdog *watchdog_start(Job *job, Alarm handler, const Notes *notes);
 
 // Collective, when all work is done and said: from its return on, a rank may exit.
 void watchdog_relax(Watchdog *watchdog);

@@ -11,7 +11,7 @@
 #include "engine/comm/bootstrap/launcher_env.h"
 #include "engine/comm/mpi/transport.h"
 
-enum { MAX_MESSAGE_BYTES = 1 << 30, HELPER_MICROSECONDS = 1000 };
+enum { MAX_MESSAGE_BYTES = 1 << 30, PROGRESS_MICROSECONDS = 1000 };
 
 typedef struct {
     bool in_use, started;
@@ -20,47 +20,52 @@ typedef struct {
     MPI_Request *requests;
     int count, capacity;
     int ended; // the first so many have
-} Ticket;
+} PendingExchange;
 
 typedef struct {
     Transport transport;
     pthread_mutex_t lock;
     pthread_cond_t started;
-    pthread_t helper;
+    pthread_t progress_thread;
     bool leaving;
-    Ticket *tickets;
-    int ticket_count;
+    PendingExchange *exchanges;
+    int exchange_count;
 } Mpi;
 
-static int open_ticket(Transport *transport, Channel channel, Group group) {
+static int open_exchange(Transport *transport, Channel channel, Group group) {
     Mpi *mpi = (Mpi *)transport;
     pthread_mutex_lock(&mpi->lock);
-    int number = 0;
-    while (number < mpi->ticket_count && mpi->tickets[number].in_use)
-        number++;
-    if (number == mpi->ticket_count) {
-        mpi->tickets = reallocate(mpi->tickets, (size_t)++mpi->ticket_count, sizeof(Ticket));
-        mpi->tickets[number] = (Ticket){0};
+    int handle = 0;
+    while (handle < mpi->exchange_count && mpi->exchanges[handle].in_use)
+        handle++;
+    if (handle == mpi->exchange_count) {
+        mpi->exchanges =
+            reallocate(mpi->exchanges, (size_t)++mpi->exchange_count, sizeof(PendingExchange));
+        mpi->exchanges[handle] = (PendingExchange){0};
     }
-    Ticket *ticket = &mpi->tickets[number];
-    *ticket = (Ticket){
-        true, false, channel, ticket->messages, ticket->requests, .capacity = ticket->capacity};
+    PendingExchange *exchange = &mpi->exchanges[handle];
+    *exchange = (PendingExchange){true,
+                                  false,
+                                  channel,
+                                  exchange->messages,
+                                  exchange->requests,
+                                  .capacity = exchange->capacity};
     pthread_mutex_unlock(&mpi->lock);
-    return number;
+    return handle;
 }
 
 // It needs no lock, as the helper looks only at tickets that have started.
-static void add_message(Transport *transport, int number, Message message) {
-    Ticket *ticket = &((Mpi *)transport)->tickets[number];
+static void add_message(Transport *transport, int handle, Message message) {
+    PendingExchange *exchange = &((Mpi *)transport)->exchanges[handle];
     for (int64_t done = 0; done < message.bytes; done += MAX_MESSAGE_BYTES) {
-        if (ticket->count == ticket->capacity) {
-            ticket->capacity = 2 * ticket->capacity + 16;
-            ticket->messages =
-                reallocate(ticket->messages, (size_t)ticket->capacity, sizeof(Message));
-            ticket->requests =
-                reallocate(ticket->requests, (size_t)ticket->capacity, sizeof(MPI_Request));
+        if (exchange->count == exchange->capacity) {
+            exchange->capacity = 2 * exchange->capacity + 16;
+            exchange->messages =
+                reallocate(exchange->messages, (size_t)exchange->capacity, sizeof(Message));
+            exchange->requests =
+                reallocate(exchange->requests, (size_t)exchange->capacity, sizeof(MPI_Request));
         }
-        ticket->messages[ticket->count++] =
+        exchange->messages[exchange->count++] =
             (Message){message.rank, message.sends, (char *)message.data + done,
                       min_i64(message.bytes - done, MAX_MESSAGE_BYTES)};
     }
@@ -74,50 +79,50 @@ static void check(Mpi *mpi, int status, const Message *message) {
         pause();
 }
 
-static void start_ticket(Transport *transport, int number) {
+static void start_exchange(Transport *transport, int handle) {
     Mpi *mpi = (Mpi *)transport;
-    Ticket *ticket = &mpi->tickets[number];
+    PendingExchange *exchange = &mpi->exchanges[handle];
     pthread_mutex_lock(&mpi->lock);
     for (int sends = 0; sends < 2; sends++) { // receives first, so that nothing has to be buffered
-        for (int i = 0; i < ticket->count; i++) {
-            const Message *m = &ticket->messages[i];
-            const int tag = (int)ticket->channel;
+        for (int i = 0; i < exchange->count; i++) {
+            const Message *m = &exchange->messages[i];
+            const int tag = (int)exchange->channel;
             if (m->sends && sends)
                 check(mpi,
                       MPI_Isend(m->data, (int)m->bytes, MPI_BYTE, m->rank, tag, MPI_COMM_WORLD,
-                                &ticket->requests[i]),
+                                &exchange->requests[i]),
                       m);
             else if (!m->sends && !sends)
                 check(mpi,
                       MPI_Irecv(m->data, (int)m->bytes, MPI_BYTE, m->rank, tag, MPI_COMM_WORLD,
-                                &ticket->requests[i]),
+                                &exchange->requests[i]),
                       m);
         }
     }
-    ticket->started = true;
+    exchange->started = true;
     pthread_cond_signal(&mpi->started);
     pthread_mutex_unlock(&mpi->lock);
 }
 
 // Returns whether all its messages have ended.
-static bool advance(Mpi *mpi, Ticket *ticket) {
-    for (int done = true; done && ticket->ended < ticket->count; ticket->ended += done)
-        check(mpi, MPI_Test(&ticket->requests[ticket->ended], &done, MPI_STATUS_IGNORE),
-              &ticket->messages[ticket->ended]);
-    return ticket->ended == ticket->count;
+static bool advance(Mpi *mpi, PendingExchange *exchange) {
+    for (int done = true; done && exchange->ended < exchange->count; exchange->ended += done)
+        check(mpi, MPI_Test(&exchange->requests[exchange->ended], &done, MPI_STATUS_IGNORE),
+              &exchange->messages[exchange->ended]);
+    return exchange->ended == exchange->count;
 }
 
 // It yields at first, and sleeps once the wait is long, so that ranks can share cores.
-static void wait_for_ticket(Transport *transport, int number) {
-    static const double EAGER_SECONDS = 0.02;
+static void wait_for_exchange(Transport *transport, int handle) {
+    static const double SPIN_SECONDS = 0.02;
     Mpi *mpi = (Mpi *)transport;
-    Ticket *ticket = &mpi->tickets[number];
+    PendingExchange *exchange = &mpi->exchanges[handle];
     const double start = monotonic_seconds();
     pthread_mutex_lock(&mpi->lock);
-    while (!advance(mpi, ticket)) {
-        transport->health.awaited = ticket->messages[ticket->ended].rank;
+    while (!advance(mpi, exchange)) {
+        transport->health.awaited = exchange->messages[exchange->ended].rank;
         pthread_mutex_unlock(&mpi->lock);
-        if (monotonic_seconds() - start < EAGER_SECONDS)
+        if (monotonic_seconds() - start < SPIN_SECONDS)
             sched_yield();
         else
             usleep(50);
@@ -125,21 +130,21 @@ static void wait_for_ticket(Transport *transport, int number) {
     }
     transport->health.on_progress++;
     transport->health.awaited = NO_RANK;
-    ticket->in_use = ticket->started = false;
+    exchange->in_use = exchange->started = false;
     pthread_mutex_unlock(&mpi->lock);
 }
 
 // It sleeps before it looks, since most exchanges are waited for at once.
-static void *help(void *context) {
+static void *run_progress_thread(void *context) {
     Mpi *mpi = context;
     pthread_mutex_lock(&mpi->lock);
     while (!mpi->leaving) {
         pthread_mutex_unlock(&mpi->lock);
-        usleep(HELPER_MICROSECONDS);
+        usleep(PROGRESS_MICROSECONDS);
         pthread_mutex_lock(&mpi->lock);
         bool busy = false;
-        for (int i = 0; i < mpi->ticket_count; i++)
-            busy |= mpi->tickets[i].started && !advance(mpi, &mpi->tickets[i]);
+        for (int i = 0; i < mpi->exchange_count; i++)
+            busy |= mpi->exchanges[i].started && !advance(mpi, &mpi->exchanges[i]);
         if (!busy && !mpi->leaving)
             pthread_cond_wait(&mpi->started, &mpi->lock);
     }
@@ -188,12 +193,12 @@ Transport *mpi_join(Error *error) {
         return NULL;
     }
     Mpi *mpi = allocate(1, sizeof *mpi);
-    mpi->transport =
-        (Transport){rank, size, open_ticket, add_message, start_ticket, wait_for_ticket, RANK_IDLE};
+    mpi->transport = (Transport){
+        rank, size, open_exchange, add_message, start_exchange, wait_for_exchange, RANK_IDLE};
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     REQUIRE(pthread_mutex_init(&mpi->lock, NULL) == 0 &&
             pthread_cond_init(&mpi->started, NULL) == 0 &&
-            pthread_create(&mpi->helper, NULL, help, mpi) == 0);
+            pthread_create(&mpi->progress_thread, NULL, run_progress_thread, mpi) == 0);
     return &mpi->transport;
 }
 
@@ -203,17 +208,17 @@ void mpi_leave(Transport *transport) {
     mpi->leaving = true;
     pthread_cond_signal(&mpi->started);
     pthread_mutex_unlock(&mpi->lock);
-    pthread_join(mpi->helper, NULL);
+    pthread_join(mpi->progress_thread, NULL);
     MPI_Finalize();
 }
 
 void mpi_free(Transport *transport) {
     Mpi *mpi = (Mpi *)transport;
-    for (int i = 0; i < mpi->ticket_count; i++) {
-        free(mpi->tickets[i].messages);
-        free(mpi->tickets[i].requests);
+    for (int i = 0; i < mpi->exchange_count; i++) {
+        free(mpi->exchanges[i].messages);
+        free(mpi->exchanges[i].requests);
     }
-    free(mpi->tickets);
+    free(mpi->exchanges);
     pthread_cond_destroy(&mpi->started);
     pthread_mutex_destroy(&mpi->lock);
     free(mpi);

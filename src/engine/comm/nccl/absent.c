@@ -10,7 +10,7 @@ bool nccl_meet(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Erro
     return cuda_select(0, error);
 }
 
-Transport *nccl_join(int rank, int size, const JobId *id, Alarm alarm) {
+Transport *nccl_join(int rank, int size, const JobId *id, Alarm handler) {
     return NULL;
 }
 

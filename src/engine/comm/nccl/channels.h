@@ -16,13 +16,13 @@ static inline int nccl_max_blocks(Channel channel) {
 }
 
 // Weights and gradients take the same links at the same times, and a communicator costs memory.
-static inline Channel nccl_lane(Channel channel) {
+static inline Channel nccl_shared_channel(Channel channel) {
     return channel == CHANNEL_GRADIENTS ? CHANNEL_WEIGHTS : channel;
 }
 
 // The host's exchanges end before the next begins, so one communicator serves all their groups.
 static inline bool nccl_share_communicator(Channel channel, Group a, Channel other, Group b) {
-    return nccl_lane(channel) == nccl_lane(other) &&
+    return nccl_shared_channel(channel) == nccl_shared_channel(other) &&
            (channel == CHANNEL_HOST ||
             (a.first == b.first && a.stride == b.stride && a.size == b.size));
 }

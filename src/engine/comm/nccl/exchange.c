@@ -6,24 +6,25 @@
 
 enum { PIECE_BYTES = 1 << 20, PIECE_ALIGNMENT = 16, MIN_STAGING_BYTES = 4 << 20 };
 
-const Line *nccl_find_line(const Nccl *nccl, Channel channel, Group group) {
-    for (const Line *line = nccl->lines; line < nccl->lines + nccl->line_count; line++) {
-        if (nccl_share_communicator(channel, group, line->channel, line->group))
-            return line;
+const Communicator *find_communicator(const Nccl *nccl, Channel channel, Group group) {
+    for (const Communicator *communicator = nccl->communicators;
+         communicator < nccl->communicators + nccl->communicator_count; communicator++) {
+        if (nccl_share_communicator(channel, group, communicator->channel, communicator->group))
+            return communicator;
     }
     return NULL;
 }
 
 // A ticket is the number of the launch, or negative if there is nothing to wait for.
-int nccl_open(Transport *transport, Channel channel, Group group) {
+int open_exchange(Transport *transport, Channel channel, Group group) {
     Nccl *nccl = (Nccl *)transport;
-    REQUIRE(!nccl->line);
-    nccl->line = nccl_find_line(nccl, channel, group);
-    REQUIRE(nccl->line);
+    REQUIRE(!nccl->communicator);
+    nccl->communicator = find_communicator(nccl, channel, group);
+    REQUIRE(nccl->communicator);
     return channel == CHANNEL_HOST ? -1 : (int)(nccl->launched & INT32_MAX);
 }
 
-void nccl_add(Transport *transport, int ticket, Message message) {
+void add_message(Transport *transport, int handle, Message message) {
     Nccl *nccl = (Nccl *)transport;
     if (nccl->count == nccl->capacity) {
         nccl->capacity = 2 * nccl->capacity + 256;
@@ -34,7 +35,7 @@ void nccl_add(Transport *transport, int ticket, Message message) {
 }
 
 // NCCL does not tell which of a group's peers it is waiting for.
-static int chief_peer(const Message *messages, int count) {
+static int blamed_peer(const Message *messages, int count) {
     for (int i = 0; i < count; i++) {
         if (!messages[i].sends)
             return messages[i].rank;
@@ -51,35 +52,36 @@ static void end_waiting(Nccl *nccl) {
     nccl->health->awaited = NO_RANK;
 }
 
-static void enqueue(Nccl *nccl, const Line *line, const Message *messages, int count) {
-    const int peer = chief_peer(messages, count);
-    pthread_mutex_lock(&nccl->calls);
+static void enqueue(Nccl *nccl, const Communicator *communicator, const Message *messages,
+                    int count) {
+    const int peer = blamed_peer(messages, count);
+    pthread_mutex_lock(&nccl->lock);
     nccl_check(nccl, ncclGroupStart(), "ncclGroupStart", peer);
     for (const Message *m = messages; m < messages + count; m++) {
-        const int member = (m->rank - line->group.first) / line->group.stride;
+        const int member = (m->rank - communicator->group.first) / communicator->group.stride;
         if (m->sends)
             CALL_NCCL(nccl, m->rank, ncclSend, m->data, (size_t)m->bytes, ncclUint8, member,
-                      line->comm, line->stream);
+                      communicator->comm, communicator->stream);
         else
             CALL_NCCL(nccl, m->rank, ncclRecv, m->data, (size_t)m->bytes, ncclUint8, member,
-                      line->comm, line->stream);
+                      communicator->comm, communicator->stream);
     }
     nccl_check(nccl, ncclGroupEnd(), "ncclGroupEnd", peer);
-    pthread_mutex_unlock(&nccl->calls);
+    pthread_mutex_unlock(&nccl->lock);
 }
 
 // A receive waits for earlier ops too, which may still be reading its memory.
-static void launch(Nccl *nccl, const Line *line) {
-    Launch *l = &nccl->launches[nccl->launched % LAUNCH_RING];
-    const int peer = chief_peer(nccl->messages, nccl->count);
+static void launch(Nccl *nccl, const Communicator *communicator) {
+    NcclLaunch *l = &nccl->launches[nccl->launched % LAUNCH_RING];
+    const int peer = blamed_peer(nccl->messages, nccl->count);
     if (nccl->launched >= LAUNCH_RING)
         CALL_CUDA(nccl, cudaEventSynchronize, l->done);
     l->peer = peer;
     CALL_CUDA(nccl, cudaEventRecord, l->ready, COMPUTE_STREAM);
-    CALL_CUDA(nccl, cudaStreamWaitEvent, line->stream, l->ready, cudaEventWaitDefault);
+    CALL_CUDA(nccl, cudaStreamWaitEvent, communicator->stream, l->ready, cudaEventWaitDefault);
     begin_waiting(nccl, peer);
-    enqueue(nccl, line, nccl->messages, nccl->count);
-    CALL_CUDA(nccl, cudaEventRecord, l->done, line->stream);
+    enqueue(nccl, communicator, nccl->messages, nccl->count);
+    CALL_CUDA(nccl, cudaEventRecord, l->done, communicator->stream);
     nccl->launched++;
     // In case the monitor cannot ask the driver, because this thread is stuck inside it.
     atomic_compare_exchange_strong(&nccl->health->gpu_awaited, &(int){NO_RANK}, peer);
@@ -90,7 +92,7 @@ static int64_t piece_bytes(const Message *message, int64_t offset) {
     return max_i64(0, min_i64(message->bytes - offset, PIECE_BYTES));
 }
 
-static void provide_staging(Nccl *nccl) {
+static void grow_staging(Nccl *nccl) {
     int64_t bytes = 0;
     for (int i = 0; i < nccl->count; i++)
         bytes += round_up(piece_bytes(&nccl->messages[i], 0), PIECE_ALIGNMENT);
@@ -103,7 +105,7 @@ static void provide_staging(Nccl *nccl) {
 }
 
 // Moves that piece of each message in the host's memory. Returns whether there was any.
-static bool move_pieces(Nccl *nccl, const Line *line, int64_t offset) {
+static bool move_pieces(Nccl *nccl, const Communicator *communicator, int64_t offset) {
     const Message *const end = nccl->messages + nccl->count;
     char *place = nccl->staging;
     int count = 0;
@@ -117,9 +119,9 @@ static bool move_pieces(Nccl *nccl, const Line *line, int64_t offset) {
     }
     if (!count)
         return false;
-    begin_waiting(nccl, chief_peer(nccl->pieces, count));
-    enqueue(nccl, line, nccl->pieces, count);
-    CALL_CUDA(nccl, cudaStreamSynchronize, line->stream);
+    begin_waiting(nccl, blamed_peer(nccl->pieces, count));
+    enqueue(nccl, communicator, nccl->pieces, count);
+    CALL_CUDA(nccl, cudaStreamSynchronize, communicator->stream);
     end_waiting(nccl);
     const Message *piece = nccl->pieces;
     for (const Message *m = nccl->messages; m < end; m++) {
@@ -130,39 +132,40 @@ static bool move_pieces(Nccl *nccl, const Line *line, int64_t offset) {
     return true;
 }
 
-static void move_host_memory(Nccl *nccl, const Line *line) {
-    provide_staging(nccl);
-    for (int64_t offset = 0; move_pieces(nccl, line, offset);)
+static void move_host_memory(Nccl *nccl, const Communicator *communicator) {
+    grow_staging(nccl);
+    for (int64_t offset = 0; move_pieces(nccl, communicator, offset);)
         offset += PIECE_BYTES;
 }
 
-void nccl_start(Transport *transport, int ticket) {
+void start_exchange(Transport *transport, int handle) {
     Nccl *nccl = (Nccl *)transport;
-    (ticket < 0 ? move_host_memory : launch)(nccl, nccl->line);
-    nccl->line = NULL;
+    (handle < 0 ? move_host_memory : launch)(nccl, nccl->communicator);
+    nccl->communicator = NULL;
     nccl->count = 0;
 }
 
 // If its place in the ring has been taken, the host has seen it end.
-void nccl_wait(Transport *transport, int ticket) {
+void wait_for_exchange(Transport *transport, int handle) {
     Nccl *nccl = (Nccl *)transport;
-    if (ticket >= 0 && ((nccl->launched - ticket) & INT32_MAX) <= LAUNCH_RING)
+    if (handle >= 0 && ((nccl->launched - handle) & INT32_MAX) <= LAUNCH_RING)
         CALL_CUDA(nccl, cudaStreamWaitEvent, COMPUTE_STREAM,
-                  nccl->launches[ticket % LAUNCH_RING].done, cudaEventWaitDefault);
+                  nccl->launches[handle % LAUNCH_RING].done, cudaEventWaitDefault);
 }
 
 // On a pipeline's link, only the first sends.
-void nccl_greet(Nccl *nccl, const Line *line) {
-    const Group group = line->group;
-    const bool one_way = line->channel == CHANNEL_FORWARD || line->channel == CHANNEL_BACKWARD;
+void connect_peers(Nccl *nccl, const Communicator *communicator) {
+    const Group group = communicator->group;
+    const bool one_way =
+        communicator->channel == CHANNEL_FORWARD || communicator->channel == CHANNEL_BACKWARD;
     char byte = 0;
     for (int member = 0; member < group.size; member++) {
         for (int sends = 0; member != group.index && sends < 2; sends++) {
             if (!one_way || sends == (group.index == 0))
-                nccl_add(&nccl->transport, -1,
-                         (Message){group_rank(group, member), sends, &byte, 1});
+                add_message(&nccl->transport, -1,
+                            (Message){group_rank(group, member), sends, &byte, 1});
         }
     }
-    move_host_memory(nccl, line);
+    move_host_memory(nccl, communicator);
     nccl->count = 0;
 }

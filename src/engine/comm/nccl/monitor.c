@@ -7,10 +7,10 @@
 #include "base/util.h"
 #include "engine/comm/nccl/state.h"
 
-enum { LOOK_MICROSECONDS = 20000, FAILURE_SIZE = 384 };
+enum { POLL_MICROSECONDS = 20000, FAILURE_SIZE = 384 };
 
 // A rank's death also fails its peers' messages. The watch knows better, so it gets to speak first.
-enum { DEFERENCE_MICROSECONDS = 500000 };
+enum { GRACE_MICROSECONDS = 500000 };
 
 static _Noreturn void end_job(Nccl *nccl, char *failure) {
     for (char *c = failure; *c; c++) {
@@ -19,11 +19,11 @@ static _Noreturn void end_job(Nccl *nccl, char *failure) {
     }
     nccl->health->failure = failure;
     if (nccl->health->timeout == 0) {
-        char line[FAILURE_SIZE + 128];
-        snprintf(line, sizeof line, "rank %d on %s %s", nccl->transport.rank, host_name().text,
+        char fault[FAILURE_SIZE + 128];
+        snprintf(fault, sizeof fault, "rank %d on %s %s", nccl->transport.rank, host_name().text,
                  failure);
-        nccl->alarm.report(nccl->transport.rank, line);
-        nccl->alarm.give_up();
+        nccl->handler.report(nccl->transport.rank, fault);
+        nccl->handler.give_up();
     }
     for (;;)
         pause();
@@ -37,7 +37,7 @@ void nccl_check(Nccl *nccl, ncclResult_t status, const char *call, int peer) {
         snprintf(partner, sizeof partner, ", in an exchange with rank %d", peer);
     snprintf(failure, sizeof failure, "has an error from %s%s: %s: %s", call, partner,
              ncclGetErrorString(status), ncclGetLastError(NULL));
-    usleep(DEFERENCE_MICROSECONDS);
+    usleep(GRACE_MICROSECONDS);
     end_job(nccl, failure);
 }
 
@@ -50,7 +50,7 @@ void nccl_check_cuda(Nccl *nccl, cudaError_t status, const char *call) {
     end_job(nccl, failure);
 }
 
-static bool has_passed(Nccl *nccl, cudaEvent_t event) {
+static bool has_completed(Nccl *nccl, cudaEvent_t event) {
     const cudaError_t status = cudaEventQuery(event);
     if (status != cudaErrorNotReady)
         nccl_check_cuda(nccl, status, "cudaEventQuery");
@@ -59,40 +59,42 @@ static bool has_passed(Nccl *nccl, cudaEvent_t event) {
 
 // Moves `ended` past the launches that have. If the next is not even ready, it is this rank's own
 // ops that the GPU is busy with.
-static void follow_launches(Nccl *nccl, int64_t *ended) {
+static void poll_launches(Nccl *nccl, int64_t *ended) {
     const int64_t launched = nccl->launched;
     *ended = max_i64(*ended, launched - LAUNCH_RING);
-    for (; *ended < launched && has_passed(nccl, nccl->launches[*ended % LAUNCH_RING].done);
+    for (; *ended < launched && has_completed(nccl, nccl->launches[*ended % LAUNCH_RING].done);
          ++*ended)
         nccl->health->on_progress++;
-    const Launch *next = &nccl->launches[*ended % LAUNCH_RING];
+    const NcclLaunch *next = &nccl->launches[*ended % LAUNCH_RING];
     const int peer = next->peer;
-    nccl->health->gpu_awaited = *ended < launched && has_passed(nccl, next->ready) ? peer : NO_RANK;
+    nccl->health->gpu_awaited =
+        *ended < launched && has_completed(nccl, next->ready) ? peer : NO_RANK;
 }
 
 // While the rank is inside NCCL, it gets any error itself.
-static void look_for_errors(Nccl *nccl) {
-    if (pthread_mutex_trylock(&nccl->calls) != 0)
+static void poll_errors(Nccl *nccl) {
+    if (pthread_mutex_trylock(&nccl->lock) != 0)
         return;
     ncclResult_t state = ncclSuccess;
     int peer = NO_RANK;
-    for (int i = 0; state == ncclSuccess && i < nccl->line_count; i++) {
-        const Line *line = &nccl->lines[i];
-        CALL_NCCL(nccl, NO_RANK, ncclCommGetAsyncError, line->comm, &state);
-        peer = line->group.size == 2           ? group_rank(line->group, !line->group.index)
-               : line->channel == CHANNEL_HOST ? nccl->health->awaited
-                                               : nccl->health->gpu_awaited;
+    for (int i = 0; state == ncclSuccess && i < nccl->communicator_count; i++) {
+        const Communicator *communicator = &nccl->communicators[i];
+        CALL_NCCL(nccl, NO_RANK, ncclCommGetAsyncError, communicator->comm, &state);
+        peer = communicator->group.size == 2
+                   ? group_rank(communicator->group, !communicator->group.index)
+               : communicator->channel == CHANNEL_HOST ? nccl->health->awaited
+                                                       : nccl->health->gpu_awaited;
     }
-    pthread_mutex_unlock(&nccl->calls);
+    pthread_mutex_unlock(&nccl->lock);
     nccl_check(nccl, state, "NCCL", peer);
 }
 
 void *nccl_monitor(void *context) {
     Nccl *nccl = context;
     CALL_CUDA(nccl, cudaSetDevice, nccl->gpu);
-    for (int64_t ended = 0; !nccl->leaving; usleep(LOOK_MICROSECONDS)) {
-        follow_launches(nccl, &ended);
-        look_for_errors(nccl);
+    for (int64_t ended = 0; !nccl->leaving; usleep(POLL_MICROSECONDS)) {
+        poll_launches(nccl, &ended);
+        poll_errors(nccl);
     }
     nccl->health->gpu_awaited = NO_RANK;
     return NULL;

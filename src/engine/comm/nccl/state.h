@@ -20,35 +20,35 @@ typedef struct {
     Group group;
     ncclComm_t comm;
     cudaStream_t stream;
-} Line;
+} Communicator;
 
 // An exchange on a device's channel.
 typedef struct {
     cudaEvent_t ready; // the ops before it have ended
     cudaEvent_t done;
     atomic_int peer;
-} Launch;
+} NcclLaunch;
 
 // The host may be so many launches ahead of the oldest that has not ended. That is often a
 // pipeline's receive, behind which come all of a chunk's, two for each sharded weight.
-enum { MAX_LINES = 16, LAUNCH_RING = 2048 };
+enum { MAX_COMMUNICATORS = 16, LAUNCH_RING = 2048 };
 
 typedef struct {
     Transport transport;
     Comm host; // on the job's transport, which may be this one
     RankHealth *health;
-    Alarm alarm;
+    Alarm handler;
     int gpu;
 
-    Line lines[MAX_LINES];
-    int line_count;
-    pthread_mutex_t calls; // guards the lines: a communicator is for one thread at a time
+    Communicator communicators[MAX_COMMUNICATORS];
+    int communicator_count;
+    pthread_mutex_t lock; // guards the lines: a communicator is for one thread at a time
 
-    Launch launches[LAUNCH_RING];
+    NcclLaunch launches[LAUNCH_RING];
     atomic_llong launched;
 
     // The exchange that is open.
-    const Line *line;
+    const Communicator *communicator;
     Message *messages, *pieces;
     int count, capacity;
 
@@ -62,15 +62,15 @@ typedef struct {
 // ---- nccl_exchange.c
 
 // NULL if it has not been connected.
-const Line *nccl_find_line(const Nccl *nccl, Channel channel, Group group);
+const Communicator *find_communicator(const Nccl *nccl, Channel channel, Group group);
 
-int nccl_open(Transport *transport, Channel channel, Group group);
-void nccl_add(Transport *transport, int ticket, Message message);
-void nccl_start(Transport *transport, int ticket);
-void nccl_wait(Transport *transport, int ticket);
+int open_exchange(Transport *transport, Channel channel, Group group);
+void add_message(Transport *transport, int handle, Message message);
+void start_exchange(Transport *transport, int handle);
+void wait_for_exchange(Transport *transport, int handle);
 
 // Has NCCL connect every pair that will talk on the line, and take their buffers.
-void nccl_greet(Nccl *nccl, const Line *line);
+void connect_peers(Nccl *nccl, const Communicator *communicator);
 
 // ---- nccl_monitor.c
 

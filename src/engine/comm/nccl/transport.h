@@ -12,7 +12,7 @@ bool nccl_attach(Job *job, Error *error);
 // Without MPI, once the GPU is picked: the first gets the id, and the second makes a transport for
 // all the channels. It sounds the alarm itself until there is a watch.
 bool nccl_meet(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Error *error);
-Transport *nccl_join(int rank, int size, const JobId *id, Alarm alarm);
+Transport *nccl_join(int rank, int size, const JobId *id, Alarm handler);
 
 // These take a transport's `gpus`, and are as mpi_leave() and mpi_free().
 void nccl_leave(Transport *transport);

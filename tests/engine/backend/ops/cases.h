@@ -44,8 +44,8 @@ typedef struct {
 } Case;
 
 // Each ends with a NULL `run`.
-extern const Case PRODUCT_CASES[], GROUPED_CASES[], ROW_CASES[], ATTENTION_CASES[],
-    ABSORBED_CASES[], EXPERT_CASES[], UPDATE_CASES[], MXFP8_CASES[];
+extern const Case MATMUL_CASES[], GROUPED_CASES[], ROW_CASES[], ATTENTION_CASES[], ABSORBED_CASES[],
+    EXPERT_CASES[], UPDATE_CASES[], MXFP8_CASES[];
 
 // Case `number` of the op, or NULL past its last.
 const Case *case_of(Op op, int number);
@@ -69,7 +69,7 @@ Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spa
               float deviation);
 
 // Whole numbers in [least, most], in any type. As floats their sums are exact, and often tie.
-Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t least, int64_t most);
+Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t min, int64_t max);
 
 // With a mean length of 0, each sequence is one document.
 Tensor document_starts(Trial *trial, int64_t sequences, int64_t seq_len, int64_t mean_length);

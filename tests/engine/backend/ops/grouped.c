@@ -40,9 +40,9 @@ static void grouped_matmul(Trial *t, const int64_t *n) {
 }
 
 // Whole numbers from -most to most, which few sums or roundings can change.
-static Tensor padded_integers(Trial *t, int64_t rows, int64_t cols, int64_t most) {
+static Tensor padded_integers(Trial *t, int64_t rows, int64_t cols, int64_t max) {
     const ConvertArgs args = {blank(t, t->dtype, rows, cols, PADDED),
-                              integers(t, DTYPE_F32, rows, cols, -most, most)};
+                              integers(t, DTYPE_F32, rows, cols, -max, max)};
     PREPARE(t, convert, &args);
     return args.out;
 }

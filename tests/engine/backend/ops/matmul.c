@@ -99,10 +99,10 @@ static void last_bits(Trial *t, const int64_t *n) {
 }
 
 // A size near one of the drivers' block sizes, or any up to `most`.
-static int64_t awkward_size(uint64_t *counter, int64_t most) {
+static int64_t awkward_size(uint64_t *counter, int64_t max) {
     static const int64_t EDGES[] = {16, 32, 64, 96, 128, 256, 512, 768};
     const int64_t edge = EDGES[draw(counter, 0, COUNT_OF(EDGES) - 1)] + draw(counter, -1, 1);
-    return edge <= most ? edge : draw(counter, 1, most);
+    return edge <= max ? edge : draw(counter, 1, max);
 }
 
 Case random_matmul(uint64_t *counter) {
@@ -115,7 +115,7 @@ Case random_matmul(uint64_t *counter) {
     return c;
 }
 
-const Case PRODUCT_CASES[] = {
+const Case MATMUL_CASES[] = {
     {OP_matmul, matmul, {1, 1, 1, 0}},
     {OP_matmul, matmul, {1, 1, 1, TRANSPOSE_A | TRANSPOSE_B}},
     {OP_matmul, matmul, {24, 64, 64, TRANSPOSE_B}},

@@ -58,7 +58,7 @@ static void every_value(Trial *t, const int64_t *n) {
 }
 
 // rows, columns, blocks run down. A product with the identity shows each value as it was rounded.
-static void rounded_factor(Trial *t, const int64_t *n) {
+static void rounded_operand(Trial *t, const int64_t *n) {
     const bool on_the_left = t->dtype == DTYPE_F32, down = n[2];
     const int64_t depth = n[down ? 0 : 1], lanes = n[down ? 1 : 0];
     const Tensor x = spread_values(t, n[0], n[1]),
@@ -90,9 +90,9 @@ const Case MXFP8_CASES[] = {
     {OP_quantize, quantize, {70, 101, true, STORED}},
     {OP_quantize, quantize, {300, 21, true, GATHERED_GROUPS}},
     {OP_quantize, quantize, {111, 64, true, EQUAL_GROUPS}},
-    {OP_matmul, rounded_factor, {37, 101, false}},
-    {OP_matmul, rounded_factor, {101, 37, true}},
-    {OP_matmul, rounded_factor, {33, 450, true}},
+    {OP_matmul, rounded_operand, {37, 101, false}},
+    {OP_matmul, rounded_operand, {101, 37, true}},
+    {OP_matmul, rounded_operand, {33, 450, true}},
     {OP_dequantize, dequantize, {1, 1, true}},
     {OP_dequantize, dequantize, {270, 101, false}},
     {OP_dequantize, dequantize, {270, 101, true}},
@@ -104,7 +104,7 @@ const Case MXFP8_CASES[] = {
     {OP_quantize, quantize, {300, 40, false, GATHERED_GROUPS}, ON_GPUS},
     {OP_quantize, quantize, {399, 24, true, EQUAL_GROUPS}, ON_GPUS},
     {OP_quantize, quantize, {140000, 4, true, STORED}, ON_REAL_GPUS},
-    {OP_matmul, rounded_factor, {136, 129, true}, ON_GPUS},
+    {OP_matmul, rounded_operand, {136, 129, true}, ON_GPUS},
     {OP_dequantize, dequantize, {33, 520, false}, ON_GPUS},
     {OP_dequantize, dequantize, {65, 264, true}, ON_GPUS},
     {0},

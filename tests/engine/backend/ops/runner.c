@@ -1,7 +1,7 @@
 #include "engine/backend/ops/cases.h"
 
 const Case *case_of(Op op, int number) {
-    static const Case *const LISTS[] = {PRODUCT_CASES,   GROUPED_CASES,  ROW_CASES,
+    static const Case *const LISTS[] = {MATMUL_CASES,    GROUPED_CASES,  ROW_CASES,
                                         ATTENTION_CASES, ABSORBED_CASES, EXPERT_CASES,
                                         UPDATE_CASES,    MXFP8_CASES};
     for (size_t list = 0; list < COUNT_OF(LISTS); list++) {
@@ -79,12 +79,11 @@ Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spa
     return args.out;
 }
 
-Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t least,
-                int64_t most) {
+Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t min, int64_t max) {
     const Tensor tensor = blank(trial, dtype, rows, cols, DENSE);
     void *values = allocate((size_t)(rows * cols), 8);
     for (int64_t i = 0; i < rows * cols; i++) {
-        const int64_t value = draw(&trial->counter, least, most);
+        const int64_t value = draw(&trial->counter, min, max);
         if (dtype == DTYPE_I32)
             ((int32_t *)values)[i] = (int32_t)value;
         else if (dtype == DTYPE_I64)

@@ -3,19 +3,19 @@
 
 static float softmax(void *probabilities, Dtype dtype, float *logits, int64_t count, float scale,
                      float *largest_logit) {
-    const Span x = f32_span(logits, count);
+    const FloatSpan x = f32_span(logits, count);
     const float largest = span_largest(x);
     if (largest_logit)
         *largest_logit = largest * scale;
     const float sum = span_exponentiate(x, largest, scale);
-    span_scale((Span){probabilities, dtype, count}, x, 1 / sum);
+    span_scale((FloatSpan){probabilities, dtype, count}, x, 1 / sum);
     return largest * scale + logf(sum);
 }
 
 static void softmax_backward(void *dlogits, void *probabilities, Dtype dtype, float *logits,
                              const float *dprobabilities, int64_t count, float scale,
                              float logsumexp) {
-    const Span x = f32_span(logits, count), dps = f32_span(dprobabilities, count);
+    const FloatSpan x = f32_span(logits, count), dps = f32_span(dprobabilities, count);
     const Vec factor = vec_splat(scale), shift = vec_splat(-logsumexp);
     Vec sums = vec_splat(0);
     EACH_STEP(i, 0, count, LANES, {
@@ -26,46 +26,46 @@ static void softmax_backward(void *dlogits, void *probabilities, Dtype dtype, fl
     const float mean = vec_sum(sums);
     EACH_STEP(i, 0, count, PAIR, {
         const VecPair p = load_pair(x, i), dp = load_pair(dps, i);
-        store_pair((Span){probabilities, dtype, count}, i, p.left, p.right);
-        store_pair((Span){dlogits, dtype, count}, i, p.left * scale * (dp.left - mean),
+        store_pair((FloatSpan){probabilities, dtype, count}, i, p.left, p.right);
+        store_pair((FloatSpan){dlogits, dtype, count}, i, p.left * scale * (dp.left - mean),
                    p.right * scale * (dp.right - mean));
     });
 }
 
-static void mask_logits(float *logits, const uint16_t *seen, int64_t count) {
+static void mask_logits(float *logits, const uint16_t *visible, int64_t count) {
     const VecU lane_bits = ((VecU){0} + 1) << (VecU)lane_numbers();
     EACH_STEP(i, 0, count, LANES, {
-        const VecI kept = (lane_bits & (uint32_t)(seen[i >> 4] >> (i & 15))) != 0;
+        const VecI kept = (lane_bits & (uint32_t)(visible[i >> 4] >> (i & 15))) != 0;
         const VecI x = (VecI)load_f32(logits + i, count - i);
         store_f32(logits + i, (Vec)((kept & x) | (~kept & (VecI)vec_splat(-INFINITY))), count - i);
     });
 }
 
-static void softmax_step(void *weights, Dtype dtype, float *logits, int64_t count, float scale,
-                         RunningSoftmax *row) {
-    const Span x = f32_span(logits, count), mixed = f32_span(row->mixed, row->width);
-    const float here = span_largest(x);
-    if (here > row->largest) {
-        const float shrink = expf((row->largest - here) * scale);
-        span_scale(mixed, mixed, shrink);
-        row->sum *= shrink;
-        row->largest = here;
+static void online_softmax(void *weights, Dtype dtype, float *logits, int64_t count, float scale,
+                           OnlineSoftmax *row) {
+    const FloatSpan x = f32_span(logits, count), output = f32_span(row->output, row->width);
+    const float block_max = span_largest(x);
+    if (block_max > row->largest) {
+        const float rescale = expf((row->largest - block_max) * scale);
+        span_scale(output, output, rescale);
+        row->sum *= rescale;
+        row->largest = block_max;
     }
     row->sum += span_exponentiate(x, row->largest == -INFINITY ? 0 : row->largest, scale);
-    span_scale((Span){weights, dtype, count}, x, 1);
+    span_scale((FloatSpan){weights, dtype, count}, x, 1);
 }
 
-static void softmax_step_backward(void *dlogits, void *probabilities, Dtype dtype,
-                                  const float *logits, const float *dprobabilities, int64_t count,
-                                  float scale, float logsumexp, float mean) {
+static void online_softmax_backward(void *dlogits, void *probabilities, Dtype dtype,
+                                    const float *logits, const float *dprobabilities, int64_t count,
+                                    float scale, float logsumexp, float mean) {
     const Vec factor = vec_splat(scale), shift = vec_splat(-logsumexp);
     EACH_STEP(i, 0, count, PAIR, {
         const VecPair x = load_pair(f32_span(logits, count), i),
                       dp = load_pair(f32_span(dprobabilities, count), i);
         const Vec left = vec_exp(vec_fma(x.left, factor, shift)),
                   right = vec_exp(vec_fma(x.right, factor, shift));
-        store_pair((Span){probabilities, dtype, count}, i, left, right);
-        store_pair((Span){dlogits, dtype, count}, i, left * scale * (dp.left - mean),
+        store_pair((FloatSpan){probabilities, dtype, count}, i, left, right);
+        store_pair((FloatSpan){dlogits, dtype, count}, i, left * scale * (dp.left - mean),
                    right * scale * (dp.right - mean));
     });
 }
@@ -73,14 +73,14 @@ static void softmax_step_backward(void *dlogits, void *probabilities, Dtype dtyp
 static float dot(const void *x, const void *y, Dtype dtype, int64_t count) {
     Vec sum = vec_splat(0);
     EACH_STEP(i, 0, count, LANES, {
-        sum = vec_fma(load((Span){(void *)x, dtype, count}, i),
-                      load((Span){(void *)y, dtype, count}, i), sum);
+        sum = vec_fma(load((FloatSpan){(void *)x, dtype, count}, i),
+                      load((FloatSpan){(void *)y, dtype, count}, i), sum);
     });
     return vec_sum(sum);
 }
 
 static void scale_row(void *out, Dtype dtype, const float *x, int64_t count, float factor) {
-    span_scale((Span){out, dtype, count}, f32_span(x, count), factor);
+    span_scale((FloatSpan){out, dtype, count}, f32_span(x, count), factor);
 }
 
 static void index_scores(float *scores, const float *dots, int64_t stride, const float *weights,
@@ -98,7 +98,7 @@ static void index_scores(float *scores, const float *dots, int64_t stride, const
 
 static void add_probabilities(float *target, const float *logits, int64_t count, float scale,
                               float logsumexp, float weight) {
-    const Span x = f32_span(logits, count), sum = f32_span(target, count);
+    const FloatSpan x = f32_span(logits, count), sum = f32_span(target, count);
     for (int64_t i = 0; i < count; i += LANES) {
         const Vec p = vec_exp(vec_fma(load(x, i), vec_splat(scale), vec_splat(-logsumexp)));
         store(sum, i, vec_fma(p, vec_splat(weight), load(sum, i)));
@@ -107,7 +107,7 @@ static void add_probabilities(float *target, const float *logits, int64_t count,
 
 static float divergence(float *scores, const float *target, int64_t count, float scale,
                         float factor) {
-    const Span x = f32_span(scores, count), ps = f32_span(target, count);
+    const FloatSpan x = f32_span(scores, count), ps = f32_span(target, count);
     const float largest = span_largest(x);
     Vec sums = vec_splat(0), losses = sums;
     for (int64_t i = 0; i < count; i += LANES)
@@ -128,7 +128,7 @@ static float index_scores_backward(void *ddots, Dtype dtype, const float *dots,
         const Vec dot = load_f32(dots + i, count - i);
         const Vec passed = (Vec)((dot > 0) & (VecI)load_f32(dscores + i, count - i));
         dweight = vec_fma(passed, dot, dweight);
-        store((Span){ddots, dtype, count}, i, passed * weight);
+        store((FloatSpan){ddots, dtype, count}, i, passed * weight);
     }
     return vec_sum(dweight);
 }
@@ -141,8 +141,8 @@ const AttentionKernels KERNELS(ATTENTION_KERNELS) = {
     .divergence = divergence,
     .index_scores_backward = index_scores_backward,
     .mask_logits = mask_logits,
-    .softmax_step = softmax_step,
-    .softmax_step_backward = softmax_step_backward,
+    .online_softmax = online_softmax,
+    .online_softmax_backward = online_softmax_backward,
     .dot = dot,
     .scale_row = scale_row,
 };

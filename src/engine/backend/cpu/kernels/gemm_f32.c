@@ -7,21 +7,21 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 
 #include "engine/backend/cpu/kernels/tile.h"
 
-static void pack_a(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+static void pack_a(const Panels *to, const PackSource *from, int64_t lanes, int64_t depth) {
     if (from->rows.dtype == DTYPE_BF16)
         pack_as(BF16_TO_F32, TILE_ROWS, to, from, lanes, depth);
     else
         pack_as(F32_TO_F32, TILE_ROWS, to, from, lanes, depth);
 }
 
-static void pack_b(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+static void pack_b(const Panels *to, const PackSource *from, int64_t lanes, int64_t depth) {
     if (from->rows.dtype == DTYPE_BF16)
         pack_as(BF16_TO_F32, TILE_COLS, to, from, lanes, depth);
     else
         pack_as(F32_TO_F32, TILE_COLS, to, from, lanes, depth);
 }
 
-static void multiply_unpacked(const Panels *a, const Rows *b, int64_t depth,
+static void multiply_unpacked(const Panels *a, const RowView *b, int64_t depth,
                               const GemmTarget *target) {
     if (b->dtype == DTYPE_BF16)
         multiply_unpacked_as(BF16_TO_F32, a, b, depth, target);
@@ -40,5 +40,5 @@ const GemmKernels KERNELS(GEMM_F32) = {
     .pack_b = pack_b,
     .multiply = multiply,
     .multiply_unpacked = multiply_unpacked,
-    .spin = spin,
+    .peak_loop = peak_loop,
 };

@@ -10,12 +10,12 @@ INLINE VecH keep_three_bits(VecH x) {
 }
 
 // Less one, so that zero, which is exact at any scale, counts as huge.
-INLINE VecH smallness(VecH x) {
+INLINE VecH magnitude_less_one(VecH x) {
     return (x & MAGNITUDE) - 1;
 }
 
 // A block is plain if no smallness is below this: its scale times 2^-6, less one.
-INLINE VecH least_plain(VecH largest) {
+INLINE VecH fast_path_limit(VecH largest) {
     const VecH exponent = halves_max((largest + 0x1F) & INFINITE, (VecH){0} + (15 << 7));
     return (exponent - (14 << 7) - 1) | (VecH)(largest >= INFINITE);
 }
@@ -41,32 +41,33 @@ INLINE uint16_t largest_half(VecH x) {
 }
 
 // The row's largest value bounds every block's, so one test clears most rows.
-static void round_across(const Rows *to, const Rows *from, int64_t rows, int64_t cols) {
+static void round_across(const RowView *to, const RowView *from, int64_t rows, int64_t cols) {
     for (int64_t row = 0; row < rows; row++) {
         const uint16_t *x = (const uint16_t *)row_start(from, row);
         uint16_t *out = (uint16_t *)row_start(to, row);
-        VecH largest = {0}, least = largest - 1;
+        VecH largest = {0}, smallest = largest - 1;
         EACH_STEP(i, 0, cols, PAIR, {
             const VecH some = load_halves(x + i, cols - i);
             largest = halves_max(largest, some & MAGNITUDE);
-            least = halves_min(least, smallness(some));
+            smallest = halves_min(smallest, magnitude_less_one(some));
             store_halves(out + i, keep_three_bits(some), cols - i);
         });
-        const VecH limit = least_plain((VecH){0} + largest_half(largest));
-        if (!halves_any_below(least, limit))
+        const VecH limit = fast_path_limit((VecH){0} + largest_half(largest));
+        if (!halves_any_below(smallest, limit))
             continue;
         for (int64_t block = 0; block < cols; block += MX_BLOCK) {
             const int64_t end = min_i64(block + MX_BLOCK, cols);
-            least = (VecH){0} - 1;
-            EACH_STEP(i, block, end, PAIR,
-                      { least = halves_min(least, smallness(load_halves(x + i, end - i))); });
-            if (halves_any_below(least, limit))
+            smallest = (VecH){0} - 1;
+            EACH_STEP(i, block, end, PAIR, {
+                smallest = halves_min(smallest, magnitude_less_one(load_halves(x + i, end - i)));
+            });
+            if (halves_any_below(smallest, limit))
                 round_block_across(out + block, x + block, end - block);
         }
     }
 }
 
-NOINLINE void round_blocks_down(const Rows *to, const char *const *from, int64_t rows,
+NOINLINE void round_blocks_down(const RowView *to, const char *const *from, int64_t rows,
                                 int64_t first, int64_t end) {
     const uint32_t mode = subnormals_keep();
     for (int64_t col = first; col < end; col += LANES) {
@@ -82,23 +83,23 @@ NOINLINE void round_blocks_down(const Rows *to, const char *const *from, int64_t
     subnormals_restore(mode);
 }
 
-static void round_down(const Rows *to, const Rows *from, int64_t rows, int64_t cols) {
+static void round_down(const RowView *to, const RowView *from, int64_t rows, int64_t cols) {
     const char *x[MX_BLOCK];
     for (int64_t i = 0; i < rows; i++)
         x[i] = row_start(from, i);
     char *const out = to->data;
     const int64_t stride = to->stride;
     EACH_STEP(col, 0, cols, PAIR, {
-        VecH largest = {0}, least = largest - 1;
+        VecH largest = {0}, smallest = largest - 1;
         for (int64_t i = 0; i < rows; i++) {
             const VecH some = load_halves(x[i] + 2 * col, cols - col);
             largest = halves_max(largest, some & MAGNITUDE);
-            least = halves_min(least, smallness(some));
+            smallest = halves_min(smallest, magnitude_less_one(some));
             store_halves(out + i * stride + 2 * col, keep_three_bits(some), cols - col);
         }
-        if (halves_any_below(least, least_plain(largest)))
+        if (halves_any_below(smallest, fast_path_limit(largest)))
             round_blocks_down(to, x, rows, col, min_i64(col + PAIR, cols));
     });
 }
 
-const MxFactorKernels KERNELS(MX_FACTOR_KERNELS) = {.across = round_across, .down = round_down};
+const MxOperandKernels KERNELS(MX_OPERAND_KERNELS) = {.across = round_across, .down = round_down};

@@ -66,7 +66,7 @@ INLINE void quantize_down(const QuantizeArgs *a, const MxBand *band, RoundingSum
 
 INLINE void quantize_across(const QuantizeArgs *a, const MxBand *band, RoundingSums *statistics,
                             int64_t row) {
-    const Span x = {row_start(&band->x, row), DTYPE_BF16, band->cols};
+    const FloatSpan x = {row_start(&band->x, row), DTYPE_BF16, band->cols};
     for (int64_t block = 0; block < x.length; block += MX_BLOCK) {
         const int64_t end = min_i64(block + MX_BLOCK, x.length);
         Vec largest = vec_splat(0);

@@ -3,41 +3,41 @@
 
 #include "engine/backend/cpu/kernels/vector.h"
 
-typedef enum { F32_TO_F32, BF16_TO_F32, BF16_TO_PAIRS } Packing;
+typedef enum { F32_TO_F32, BF16_TO_F32, BF16_TO_PAIRS } PackMode;
 
 enum { BAND_ROWS = 16 };
 
-INLINE int64_t words_in(const Packing packing, int64_t depth) {
-    return packing == BF16_TO_PAIRS ? (depth + 1) / 2 : depth;
+INLINE int64_t words_in(const PackMode mode, int64_t depth) {
+    return mode == BF16_TO_PAIRS ? (depth + 1) / 2 : depth;
 }
 
 // The words for up to 2 * LANES lanes that lie side by side, in the order of halves_zip(). Pairs
 // take their other half from the `second` row, if there is one.
-INLINE VecPair load_zipped(const Packing packing, const char *first, const char *second,
+INLINE VecPair load_zipped(const PackMode mode, const char *first, const char *second,
                            const bool has_second, int64_t count) {
-    if (packing == F32_TO_F32)
+    if (mode == F32_TO_F32)
         return (VecPair){load_f32(first, count), count > LANES
                                                      ? load_f32(first + sizeof(Vec), count - LANES)
                                                      : vec_splat(0)};
-    if (packing == BF16_TO_F32)
+    if (mode == BF16_TO_F32)
         return halves_zip((VecH){0}, load_halves(first, count));
     return halves_zip(load_halves(first, count),
                       has_second ? load_halves(second, count) : (VecH){0});
 }
 
-INLINE VecPair in_order(const Packing packing, VecPair zipped) {
-    return packing == F32_TO_F32 ? zipped : zipped_in_order(zipped);
+INLINE VecPair in_order(const PackMode mode, VecPair zipped) {
+    return mode == F32_TO_F32 ? zipped : zipped_in_order(zipped);
 }
 
 // ---- Lanes are rows, and stay so
 
-INLINE void copy_rows_as(const Packing packing, const Panels *to, const Rows *from, int64_t lanes,
+INLINE void copy_rows_as(const PackMode mode, const Panels *to, const RowView *from, int64_t lanes,
                          int64_t depth) {
-    const int64_t halves = packing == F32_TO_F32 ? 2 * depth : depth;
-    const int64_t growth = packing == BF16_TO_F32 ? 2 : 1;
+    const int64_t halves = mode == F32_TO_F32 ? 2 * depth : depth;
+    const int64_t growth = mode == BF16_TO_F32 ? 2 : 1;
     for (int64_t lane = 0; lane < lanes; lane++) {
         const char *row = row_start(from, lane), *const end = row + 2 * halves;
-        Word *words = to->data + lane * ROW_WORDS;
+        PanelWord *words = to->data + lane * ROW_WORDS;
         for (; end - row >= (int64_t)sizeof(Vec); row += sizeof(Vec), words += growth * LANES) {
             store_f32(words, growth == 2 ? load_bf16(row, LANES) : load_f32(row, LANES), LANES);
             if (growth == 2)
@@ -52,17 +52,17 @@ INLINE void copy_rows_as(const Packing packing, const Panels *to, const Rows *fr
     }
     // A tile's spare rows are multiplied too, and what was left in them might be slow to multiply.
     for (int64_t lane = lanes; lane % to->width; lane++)
-        memset(to->data + lane * ROW_WORDS, 0, (size_t)to->words * sizeof(Word));
+        memset(to->data + lane * ROW_WORDS, 0, (size_t)to->words * sizeof(PanelWord));
 }
 
 // ---- Lanes are rows, and are transposed
 
 // Writes up to LANES source words, already transposed, to successive rows of a panel.
-INLINE void store_transposed(const Packing packing, Word *to, int64_t width, const Vec block[LANES],
-                             int64_t words) {
+INLINE void store_transposed(const PackMode mode, PanelWord *to, int64_t width,
+                             const Vec block[LANES], int64_t words) {
     UNROLL(16)
     for (int64_t p = 0; p < LANES; p++) {
-        if (packing != BF16_TO_F32) {
+        if (mode != BF16_TO_F32) {
             if (p < words)
                 store_f32(to + p * width, block[p], LANES);
         } else { // the pairs were transposed whole, which halves the shuffles
@@ -75,10 +75,10 @@ INLINE void store_transposed(const Packing packing, Word *to, int64_t width, con
 }
 
 // Fills LANES lanes of a panel from rows [first, lanes). Spare lanes repeat the last.
-INLINE void transpose_lanes(const Packing packing, Word *to, const int64_t width, const Rows *from,
-                            int64_t first, int64_t lanes, int64_t depth) {
-    const int64_t halves = packing == F32_TO_F32 ? 2 * depth : depth;
-    const int64_t block_words = packing == BF16_TO_F32 ? 2 * LANES : LANES;
+INLINE void transpose_lanes(const PackMode mode, PanelWord *to, const int64_t width,
+                            const RowView *from, int64_t first, int64_t lanes, int64_t depth) {
+    const int64_t halves = mode == F32_TO_F32 ? 2 * depth : depth;
+    const int64_t block_words = mode == BF16_TO_F32 ? 2 * LANES : LANES;
     const char *rows[LANES];
     for (int64_t i = 0; i < LANES; i++)
         rows[i] = row_start(from, min_i64(first + i, lanes - 1));
@@ -90,23 +90,23 @@ INLINE void transpose_lanes(const Packing packing, Word *to, const int64_t width
         for (int i = 0; i < LANES; i++)
             block[i] = load_f32(rows[i] + 2 * half, LANES);
         vec_transpose(block);
-        store_transposed(packing, to + word * width, width, block, block_words);
+        store_transposed(mode, to + word * width, width, block, block_words);
     }
     if (half < halves) {
         UNROLL(16)
         for (int i = 0; i < LANES; i++)
             block[i] = vec_load_halves(rows[i] + 2 * half, halves - half);
         vec_transpose(block);
-        store_transposed(packing, to + word * width, width, block, words_in(packing, depth) - word);
+        store_transposed(mode, to + word * width, width, block, words_in(mode, depth) - word);
     }
 }
 
 // The width is a multiple of LANES.
-INLINE void transpose_rows_as(const Packing packing, const int64_t width, const Panels *to,
-                              const Rows *from, int64_t lanes, int64_t depth) {
+INLINE void transpose_rows_as(const PackMode mode, const int64_t width, const Panels *to,
+                              const RowView *from, int64_t lanes, int64_t depth) {
     for (int64_t panel = 0, first = 0; first < lanes; panel++, first += width) {
         for (int64_t lane = 0; lane < width; lane += LANES)
-            transpose_lanes(packing, panel_at(to, panel) + lane, width, from, first + lane, lanes,
+            transpose_lanes(mode, panel_at(to, panel) + lane, width, from, first + lane, lanes,
                             depth);
     }
 }
@@ -114,72 +114,71 @@ INLINE void transpose_rows_as(const Packing packing, const int64_t width, const 
 // ---- Lanes are columns
 
 // The words for up to LANES lanes.
-INLINE Vec load_words(const Packing packing, const char *first, const char *second,
+INLINE Vec load_words(const PackMode mode, const char *first, const char *second,
                       const bool has_second, int64_t count) {
-    if (packing == F32_TO_F32)
+    if (mode == F32_TO_F32)
         return load_f32(first, count);
-    if (packing == BF16_TO_F32)
+    if (mode == BF16_TO_F32)
         return load_bf16(first, count);
     const VecU low = vec_widen(first, count);
     return (Vec)(has_second ? low | vec_widen(second, count) << 16 : low);
 }
 
 // One word of a panel's lanes, of which `count` may be read.
-INLINE void pack_word(const Packing packing, Word *to, const int64_t width, const char *first,
+INLINE void pack_word(const PackMode mode, PanelWord *to, const int64_t width, const char *first,
                       const char *second, const bool has_second, int64_t count) {
-    const int64_t size = packing == F32_TO_F32 ? 4 : 2;
+    const int64_t size = mode == F32_TO_F32 ? 4 : 2;
     if (width == 2 * LANES) {
-        const VecPair words =
-            in_order(packing, load_zipped(packing, first, second, has_second, count));
+        const VecPair words = in_order(mode, load_zipped(mode, first, second, has_second, count));
         store_f32(to, words.left, LANES);
         store_f32(to + LANES, words.right, LANES);
         return;
     }
     for (int64_t i = 0; i < width; i += LANES)
         store_f32(to + i,
-                  i < count ? load_words(packing, first + i * size, second + i * size, has_second,
-                                         count - i)
-                            : vec_splat(0),
+                  i < count
+                      ? load_words(mode, first + i * size, second + i * size, has_second, count - i)
+                      : vec_splat(0),
                   LANES);
 }
 
-INLINE void pack_band(const Packing packing, Word *to, const int64_t width, const char *const *rows,
-                      int64_t depth, int64_t offset, int64_t count) {
-    const int64_t step = packing == BF16_TO_PAIRS ? 2 : 1;
+INLINE void pack_band(const PackMode mode, PanelWord *to, const int64_t width,
+                      const char *const *rows, int64_t depth, int64_t offset, int64_t count) {
+    const int64_t step = mode == BF16_TO_PAIRS ? 2 : 1;
     int64_t p = 0;
     UNROLL(4)
     for (; p + step <= depth; p += step, to += width)
-        pack_word(packing, to, width, rows[p] + offset, rows[p + step - 1] + offset, true, count);
+        pack_word(mode, to, width, rows[p] + offset, rows[p + step - 1] + offset, true, count);
     if (p < depth)
-        pack_word(packing, to, width, rows[p] + offset, rows[p] + offset, false, count);
+        pack_word(mode, to, width, rows[p] + offset, rows[p] + offset, false, count);
 }
 
 // A band of source rows at a time: they are read side by side, and each panel is written in order.
-INLINE void pack_cols_as(const Packing packing, const int64_t width, const Panels *to,
-                         const Rows *from, int64_t lanes, int64_t depth) {
-    const int64_t size = packing == F32_TO_F32 ? 4 : 2, reach = round_up(width, LANES);
+INLINE void pack_cols_as(const PackMode mode, const int64_t width, const Panels *to,
+                         const RowView *from, int64_t lanes, int64_t depth) {
+    const int64_t size = mode == F32_TO_F32 ? 4 : 2, reach = round_up(width, LANES);
     for (int64_t first = 0; first < depth; first += BAND_ROWS) {
         const int64_t count = min_i64(BAND_ROWS, depth - first);
         const char *rows[BAND_ROWS];
         for (int64_t i = 0; i < BAND_ROWS; i++)
             rows[i] = row_start(from, first + min_i64(i, count - 1));
-        Word *words = to->data + words_in(packing, first) * width;
+        PanelWord *words = to->data + words_in(mode, first) * width;
         for (int64_t lane = 0; lane < lanes; lane += width, words += to->step) {
             if (lanes - lane >= reach && count == BAND_ROWS)
-                pack_band(packing, words, width, rows, BAND_ROWS, lane * size, reach);
+                pack_band(mode, words, width, rows, BAND_ROWS, lane * size, reach);
             else if (lanes - lane == width && count == BAND_ROWS)
-                pack_band(packing, words, width, rows, BAND_ROWS, lane * size, width);
+                pack_band(mode, words, width, rows, BAND_ROWS, lane * size, width);
             else
-                pack_band(packing, words, width, rows, count, lane * size, lanes - lane);
+                pack_band(mode, words, width, rows, count, lane * size, lanes - lane);
         }
     }
 }
 
 // ---- Any operand
 
-INLINE void pad_words(const Packing packing, const Panels *to, int64_t lanes, int64_t depth) {
-    const int64_t words = words_in(packing, depth);
-    const size_t bytes = (size_t)(to->words - words) * sizeof(Word);
+INLINE void pad_words(const PackMode mode, const Panels *to, int64_t lanes, int64_t depth) {
+    const int64_t words = words_in(mode, depth);
+    const size_t bytes = (size_t)(to->words - words) * sizeof(PanelWord);
     for (int64_t lane = 0; bytes && to->by_rows && lane < lanes; lane++)
         memset(to->data + lane * ROW_WORDS + words, 0, bytes);
     for (int64_t panel = 0; bytes && !to->by_rows && panel * to->width < lanes; panel++)
@@ -187,18 +186,18 @@ INLINE void pad_words(const Packing packing, const Panels *to, int64_t lanes, in
 }
 
 // `usual_width` is a constant, for which the loops are unrolled.
-INLINE void pack_as(const Packing packing, const int64_t usual_width, const Panels *to,
-                    const Operand *from, int64_t lanes, int64_t depth) {
-    const Rows rows = from->rows;
+INLINE void pack_as(const PackMode mode, const int64_t usual_width, const Panels *to,
+                    const PackSource *from, int64_t lanes, int64_t depth) {
+    const RowView rows = from->rows;
     if (to->by_rows)
-        copy_rows_as(packing, to, &rows, lanes, depth);
-    else if (from->lanes_are_rows && to->width == usual_width)
-        transpose_rows_as(packing, usual_width, to, &rows, lanes, depth);
-    else if (from->lanes_are_rows)
-        transpose_rows_as(packing, to->width, to, &rows, lanes, depth);
+        copy_rows_as(mode, to, &rows, lanes, depth);
+    else if (from->k_major && to->width == usual_width)
+        transpose_rows_as(mode, usual_width, to, &rows, lanes, depth);
+    else if (from->k_major)
+        transpose_rows_as(mode, to->width, to, &rows, lanes, depth);
     else if (to->width == usual_width)
-        pack_cols_as(packing, usual_width, to, &rows, lanes, depth);
+        pack_cols_as(mode, usual_width, to, &rows, lanes, depth);
     else
-        pack_cols_as(packing, to->width, to, &rows, lanes, depth);
-    pad_words(packing, to, lanes, depth);
+        pack_cols_as(mode, to->width, to, &rows, lanes, depth);
+    pad_words(mode, to, lanes, depth);
 }

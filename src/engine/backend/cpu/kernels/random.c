@@ -20,7 +20,7 @@ static void fill_normal(const void *args, int64_t first, int64_t end) {
             }
             for (int i = 0; i < BATCH; i++)
                 values[i] = box_muller(radials[i], turns[i]);
-            span_scale((Span){tensor_at(a->out, row, col), a->out.dtype, count},
+            span_scale((FloatSpan){tensor_at(a->out, row, col), a->out.dtype, count},
                        f32_span(values, count), a->scale);
         }
     }

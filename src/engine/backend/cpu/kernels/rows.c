@@ -1,7 +1,7 @@
 // The ops that treat each token's row on its own.
 #include "engine/backend/cpu/kernels/vector.h"
 
-INLINE void span_clear(Span span) {
+INLINE void span_clear(FloatSpan span) {
     if (span.data)
         memset(span.data, 0, (size_t)(span.length * dtype_size(span.dtype)));
 }
@@ -17,7 +17,7 @@ static void add_parts(const void *args, int64_t first, int64_t end) {
     const Tensor parts = a->parts;
     const int64_t rows = a->out.rows, width = a->out.cols;
     for (int64_t t = first; t < end; t++) {
-        const Span out = row_of(a->out, t, width), addend = row_of(a->addend, t, width);
+        const FloatSpan out = row_of(a->out, t, width), addend = row_of(a->addend, t, width);
         EACH_STEP(i, 0, width, PAIR, {
             VecPair sum = addend.data ? load_pair(addend, i) : (VecPair){0};
             for (int64_t row = t; row < parts.rows; row += rows) {
@@ -42,7 +42,7 @@ static void embed(const void *args, int64_t first, int64_t end) {
 }
 
 static void embed_backward(const EmbedBackwardArgs *a, const int32_t *next, int64_t token) {
-    const Span grad = row_span(a->grad, *(int32_t *)tensor_at(a->ids, token, 0) - a->first_id);
+    const FloatSpan grad = row_span(a->grad, *(int32_t *)tensor_at(a->ids, token, 0) - a->first_id);
     const Tensor dy = a->dy;
     for (int64_t i = 0; i < grad.length; i += LANES) {
         Vec sum = load(grad, i);
@@ -55,13 +55,13 @@ static void embed_backward(const EmbedBackwardArgs *a, const int32_t *next, int6
 // The normalised row is (x - mean) * scale.
 typedef struct {
     float mean, scale;
-} Moments;
+} RowMoments;
 
-INLINE Moments row_moments(Span x, bool centred, float epsilon) {
+INLINE RowMoments row_moments(FloatSpan x, bool centered, float epsilon) {
     Vec sum = vec_splat(0), left = sum, right = sum;
-    for (int64_t i = 0; i < x.length && centred; i += LANES)
+    for (int64_t i = 0; i < x.length && centered; i += LANES)
         sum += load(x, i);
-    const float mean = centred ? vec_sum(sum) / (float)x.length : 0;
+    const float mean = centered ? vec_sum(sum) / (float)x.length : 0;
     EACH_STEP(i, 0, x.length, PAIR, {
         VecPair d = load_pair(x, i);
         d = pair_pad((VecPair){d.left - mean, d.right - mean}, x.length - i, 0);
@@ -70,16 +70,16 @@ INLINE Moments row_moments(Span x, bool centred, float epsilon) {
     });
     // If the squares overflow, a scale of 0 would hide it behind a finite loss.
     const float variance = vec_sum(left + right) / (float)x.length;
-    return (Moments){mean, isinf(variance) ? NAN : 1 / sqrtf(variance + epsilon)};
+    return (RowMoments){mean, isinf(variance) ? NAN : 1 / sqrtf(variance + epsilon)};
 }
 
 static void norm(const void *args, int64_t first, int64_t end) {
     const NormArgs *a = args;
     const int64_t width = a->x.cols;
-    const Span gain = row_of(a->gain, 0, width), bias = row_of(a->bias, 0, width);
+    const FloatSpan gain = row_of(a->gain, 0, width), bias = row_of(a->bias, 0, width);
     for (int64_t t = first; t < end; t++) {
-        const Span x = row_of(a->x, t, width), out = row_of(a->out, t, width);
-        const Moments m = row_moments(x, bias.data, a->epsilon);
+        const FloatSpan x = row_of(a->x, t, width), out = row_of(a->out, t, width);
+        const RowMoments m = row_moments(x, bias.data, a->epsilon);
         EACH_STEP(i, 0, width, PAIR, {
             const VecPair v = load_pair(x, i), g = load_pair(gain, i);
             const VecPair b = bias.data ? load_pair(bias, i) : (VecPair){0};
@@ -92,12 +92,13 @@ static void norm(const void *args, int64_t first, int64_t end) {
 static void norm_backward(const void *args, int64_t first, int64_t end) {
     const NormBackwardArgs *a = args;
     const int64_t width = a->x.cols;
-    const Span gain = row_of(a->gain, 0, width), dgain = f32_span((float *)a->dgain.data, width),
-               dbias = f32_span((float *)a->dbias.data, width);
+    const FloatSpan gain = row_of(a->gain, 0, width),
+                    dgain = f32_span((float *)a->dgain.data, width),
+                    dbias = f32_span((float *)a->dbias.data, width);
     for (int64_t t = first; t < end; t++) {
-        const Span x = row_of(a->x, t, width), dy = row_of(a->dy, t, width);
-        const Span dx = row_of(a->dx, t, width), addend = row_of(a->addend, t, width);
-        const Moments m = row_moments(x, dbias.data, a->epsilon);
+        const FloatSpan x = row_of(a->x, t, width), dy = row_of(a->dy, t, width);
+        const FloatSpan dx = row_of(a->dx, t, width), addend = row_of(a->addend, t, width);
+        const RowMoments m = row_moments(x, dbias.data, a->epsilon);
         Vec sum_u = vec_splat(0), sum_un = sum_u; // u = gain * dy, and n is the normalised x
         EACH_STEP(i, 0, width, LANES, {
             const Vec n = (load(x, i) - m.mean) * m.scale, d = load(dy, i), u = load(gain, i) * d;
@@ -119,43 +120,44 @@ static void norm_backward(const void *args, int64_t first, int64_t end) {
     }
 }
 
-INLINE void rotate(Vec *u, Vec *w, Span table, int64_t pair, float direction) {
+INLINE void rotate(Vec *u, Vec *w, FloatSpan table, int64_t pair, float direction) {
     const int64_t pairs = table.length / 2;
     const Vec cosine = load_f32((float *)table.data + pair, pairs - pair);
     const Vec sine = load_f32((float *)table.data + pairs + pair, pairs - pair) * direction;
-    const Vec turned = *u * cosine - *w * sine;
+    const Vec rotated = *u * cosine - *w * sine;
     *w = *u * sine + *w * cosine;
-    *u = turned;
+    *u = rotated;
 }
 
-INLINE void rope_interleaved(Span out, Span x, Span table, float direction) {
+INLINE void rope_interleaved(FloatSpan out, FloatSpan x, FloatSpan table, float direction) {
     for (int64_t i = 0; i < x.length; i += 2 * LANES) {
         const bool both = i + LANES < x.length;
-        float mixed[2 * LANES], even[LANES], odd[LANES]; // the compiler makes shuffles of these
-        store_f32(mixed, load(x, i), LANES);
-        store_f32(mixed + LANES, both ? load(x, i + LANES) : vec_splat(0), LANES);
+        float interleaved[2 * LANES], even[LANES],
+            odd[LANES]; // the compiler makes shuffles of these
+        store_f32(interleaved, load(x, i), LANES);
+        store_f32(interleaved + LANES, both ? load(x, i + LANES) : vec_splat(0), LANES);
         for (int64_t j = 0; j < LANES; j++) {
-            even[j] = mixed[2 * j];
-            odd[j] = mixed[2 * j + 1];
+            even[j] = interleaved[2 * j];
+            odd[j] = interleaved[2 * j + 1];
         }
         Vec u = load_f32(even, LANES), w = load_f32(odd, LANES);
         rotate(&u, &w, table, i / 2, direction);
         store_f32(even, u, LANES);
         store_f32(odd, w, LANES);
         for (int64_t j = 0; j < LANES; j++) {
-            mixed[2 * j] = even[j];
-            mixed[2 * j + 1] = odd[j];
+            interleaved[2 * j] = even[j];
+            interleaved[2 * j + 1] = odd[j];
         }
-        store(out, i, load_f32(mixed, LANES));
+        store(out, i, load_f32(interleaved, LANES));
         if (both)
-            store(out, i + LANES, load_f32(mixed + LANES, LANES));
+            store(out, i + LANES, load_f32(interleaved + LANES, LANES));
     }
 }
 
-INLINE Span half_of(Span whole, int64_t half) {
+INLINE FloatSpan half_of(FloatSpan whole, int64_t half) {
     const int64_t length = whole.length / 2;
-    return (Span){(char *)whole.data + half * length * dtype_size(whole.dtype), whole.dtype,
-                  length};
+    return (FloatSpan){(char *)whole.data + half * length * dtype_size(whole.dtype), whole.dtype,
+                       length};
 }
 
 static void rope(const void *args, int64_t first, int64_t end) {
@@ -163,8 +165,8 @@ static void rope(const void *args, int64_t first, int64_t end) {
     const int64_t heads = a->x.rows / a->table.rows;
     const float direction = a->inverse ? -1 : 1;
     for (int64_t row = first; row < end; row++) {
-        const Span x = row_span(a->x, row), out = row_span(a->out, row);
-        const Span table = row_span(a->table, row / heads);
+        const FloatSpan x = row_span(a->x, row), out = row_span(a->out, row);
+        const FloatSpan table = row_span(a->table, row / heads);
         if (a->interleaved) {
             rope_interleaved(out, x, table, direction);
             continue;
@@ -187,8 +189,8 @@ static void swiglu(const void *args, int64_t first, int64_t end) {
     const int64_t width = a->out.cols;
     const Tensor ups = tensor_cols(a->gate_up, width, width);
     for (int64_t row = first; row < end; row++) {
-        const Span gates = row_of(a->gate_up, row, width), up_row = row_of(ups, row, width);
-        const Span out = row_of(a->out, row, width);
+        const FloatSpan gates = row_of(a->gate_up, row, width), up_row = row_of(ups, row, width);
+        const FloatSpan out = row_of(a->out, row, width);
         const float scale = row_scale(a->scale, row);
         EACH_STEP(i, 0, width, PAIR, {
             const VecPair gate = load_pair(gates, i), up = load_pair(up_row, i);
@@ -211,9 +213,10 @@ static void swiglu_backward(const void *args, int64_t first, int64_t end) {
     const Tensor ups = tensor_cols(a->gate_up, width, width),
                  dups = tensor_cols(a->dgate_up, width, width);
     for (int64_t row = first; row < end; row++) {
-        const Span gates = row_of(a->gate_up, row, width), up_row = row_of(ups, row, width);
-        const Span dgates = row_of(a->dgate_up, row, width), dup_row = row_of(dups, row, width);
-        const Span dys = row_of(a->dy, row, width);
+        const FloatSpan gates = row_of(a->gate_up, row, width), up_row = row_of(ups, row, width);
+        const FloatSpan dgates = row_of(a->dgate_up, row, width),
+                        dup_row = row_of(dups, row, width);
+        const FloatSpan dys = row_of(a->dy, row, width);
         const float scale = row_scale(a->scale, row);
         Vec dscale = vec_splat(0);
         EACH_STEP(i, 0, width, PAIR, {
@@ -239,8 +242,8 @@ INLINE double exponentiate(float *logits, int64_t count, float shift) {
 }
 
 // From the loss, since the probability less 1 would lose its digits where the model is sure.
-INLINE void set_target_gradient(Span dlogits, int64_t target, float scale, double loss) {
-    const Span up_to_target = {dlogits.data, dlogits.dtype, target + 1};
+INLINE void set_target_gradient(FloatSpan dlogits, int64_t target, float scale, double loss) {
+    const FloatSpan up_to_target = {dlogits.data, dlogits.dtype, target + 1};
     store(up_to_target, target, vec_splat((float)(scale * expm1(-loss))));
 }
 
@@ -249,7 +252,8 @@ static void cross_entropy(const void *args, int64_t first, int64_t end) {
     for (int64_t t = first; t < end; t++) {
         const int64_t target = *(int32_t *)tensor_at(a->targets, t, 0);
         float *values = tensor_at(a->logits, t, 0);
-        const Span logits = f32_span(values, a->logits.cols), dlogits = row_span(a->dlogits, t);
+        const FloatSpan logits = f32_span(values, a->logits.cols),
+                        dlogits = row_span(a->dlogits, t);
         float *loss = tensor_at(a->losses, t, 0);
         if (target < 0) {
             *loss = 0;
@@ -257,9 +261,9 @@ static void cross_entropy(const void *args, int64_t first, int64_t end) {
             continue;
         }
         const float largest = span_largest(logits);
-        const double shortfall = (double)largest - values[target];
+        const double gap_to_max = (double)largest - values[target];
         const double sum = exponentiate(values, logits.length, largest),
-                     exact_loss = log(sum) + shortfall;
+                     exact_loss = log(sum) + gap_to_max;
         *loss = (float)exact_loss;
         if (!dlogits.data)
             continue;
@@ -286,7 +290,7 @@ static void part_cross_entropy(const void *args, int64_t first, int64_t end) {
     const Range ids = {a->part.first_id, a->part.logits.cols};
     for (int64_t t = first; t < end; t++) {
         const int64_t target = *(int32_t *)tensor_at(a->part.targets, t, 0);
-        const Span dlogits = row_span(a->dlogits, t);
+        const FloatSpan dlogits = row_span(a->dlogits, t);
         double largest = -INFINITY, sum = 0, target_logit = 0;
         for (int64_t row = t; row < all.rows; row += a->losses.rows)
             largest = fmax(largest, *(float *)tensor_at(all, row, PART_LARGEST));
@@ -301,8 +305,9 @@ static void part_cross_entropy(const void *args, int64_t first, int64_t end) {
             span_clear(dlogits);
             continue;
         }
-        const double own = exp(*(float *)tensor_at(a->part.totals, t, PART_LARGEST) - largest);
-        span_scale(dlogits, row_span(a->part.logits, t), (float)(a->scale * own / sum));
+        const double local_factor =
+            exp(*(float *)tensor_at(a->part.totals, t, PART_LARGEST) - largest);
+        span_scale(dlogits, row_span(a->part.logits, t), (float)(a->scale * local_factor / sum));
         if (range_has(ids, target))
             set_target_gradient(dlogits, target - ids.first, a->scale, loss);
     }
@@ -310,18 +315,18 @@ static void part_cross_entropy(const void *args, int64_t first, int64_t end) {
 
 static void combine(const void *args, int64_t first, int64_t end) {
     const CombineArgs *a = args;
-    const Rows rows = rows_of(a->rows);
+    const RowView rows = rows_of(a->rows);
     const int64_t chosen = a->slots.cols, width = a->out.cols;
     for (int64_t t = first; t < end; t++) {
         const int32_t *slots = tensor_at(a->slots, t, 0);
-        const Span out = row_of(a->out, t, width), addend = row_of(a->addend, t, width);
+        const FloatSpan out = row_of(a->out, t, width), addend = row_of(a->addend, t, width);
         EACH_STEP(i, 0, width, PAIR, {
             VecPair sum = addend.data ? load_pair(addend, i) : (VecPair){0};
             for (int64_t k = 0; k < chosen; k++) {
                 if (slots[k] < 0)
                     continue;
-                const VecPair part =
-                    load_pair((Span){rows.data + slots[k] * rows.stride, rows.dtype, width}, i);
+                const VecPair part = load_pair(
+                    (FloatSpan){rows.data + slots[k] * rows.stride, rows.dtype, width}, i);
                 sum.left += part.left;
                 sum.right += part.right;
             }

@@ -1,9 +1,9 @@
 // The peak loop, for whichever multiply_add() the including file has defined.
 #pragma once
 
-static void spin(int64_t rounds) {
+static void peak_loop(int64_t rounds) {
     volatile Vec unknown = vec_splat(0x1p-20F);
-    const Vec factor = unknown;
+    const Vec operand = unknown;
     Vec sums[2 * TILE_ROWS];
     UNROLL(24)
     for (int i = 0; i < 2 * TILE_ROWS; i++)
@@ -11,7 +11,7 @@ static void spin(int64_t rounds) {
     for (int64_t round = 0; round < rounds; round++) {
         UNROLL(24)
         for (int i = 0; i < 2 * TILE_ROWS; i++)
-            sums[i] = multiply_add(factor, factor, sums[i]);
+            sums[i] = multiply_add(operand, operand, sums[i]);
     }
     UNROLL(24)
     for (int i = 0; i < 2 * TILE_ROWS; i++)

@@ -5,7 +5,7 @@
 
 enum { TILE_COLS = 2 * LANES, MAX_STRIP_ROWS = 32 };
 
-INLINE void fetch_some(Fetch *fetch) {
+INLINE void prefetch_some(Prefetch *fetch) {
     if (fetch->next == fetch->end)
         return;
     const int64_t end = min_i64(fetch->next + fetch->rows_each, fetch->end),
@@ -21,34 +21,34 @@ INLINE void fetch_some(Fetch *fetch) {
 }
 
 // The usual kinds of target get code of their own.
-typedef enum { TO_F32, TO_BF16, ADD_TO_F32, ADD_TO_BF16, TO_ANY } Ending;
+typedef enum { TO_F32, TO_BF16, ADD_TO_F32, ADD_TO_BF16, TO_ANY } Epilogue;
 
 // Calls `function` with one of the usual endings as a constant.
-#define WITH_NORM_AND_MTP(ending, function, ...)                \
-    ((ending) == ADD_TO_F32 ? function(ADD_TO_F32, __VA_ARGS__) \
-     : (ending) == TO_F32   ? function(TO_F32, __VA_ARGS__)     \
-     : (ending) == TO_BF16  ? function(TO_BF16, __VA_ARGS__)    \
-                            : function(ADD_TO_BF16, __VA_ARGS__))
+#define WITH_EPILOGUE(epilogue, function, ...)                    \
+    ((epilogue) == ADD_TO_F32 ? function(ADD_TO_F32, __VA_ARGS__) \
+     : (epilogue) == TO_F32   ? function(TO_F32, __VA_ARGS__)     \
+     : (epilogue) == TO_BF16  ? function(TO_BF16, __VA_ARGS__)    \
+                              : function(ADD_TO_BF16, __VA_ARGS__))
 
 // The rows of the target that one panel of A makes.
 typedef struct {
     char *out[MAX_STRIP_ROWS], *addend[MAX_STRIP_ROWS];
     Dtype out_dtype, addend_dtype;
     bool has_addend;
-    Ending ending;
+    Epilogue epilogue;
     int64_t rows, cols;
 } Strip;
 
 INLINE void find_strip(Strip *strip, const GemmTarget *target, int64_t first, int64_t height) {
-    const Rows out = target->out, addend = target->addend;
+    const RowView out = target->out, addend = target->addend;
     const int64_t rows = min_i64(height, target->rows - first);
     const bool f32 = out.dtype == DTYPE_F32;
     strip->out_dtype = out.dtype;
     strip->addend_dtype = addend.dtype;
     strip->has_addend = addend.data;
-    strip->ending = !addend.data                ? (f32 ? TO_F32 : TO_BF16)
-                    : addend.dtype == DTYPE_F32 ? (f32 ? ADD_TO_F32 : ADD_TO_BF16)
-                                                : TO_ANY;
+    strip->epilogue = !addend.data                ? (f32 ? TO_F32 : TO_BF16)
+                      : addend.dtype == DTYPE_F32 ? (f32 ? ADD_TO_F32 : ADD_TO_BF16)
+                                                  : TO_ANY;
     strip->rows = rows;
     strip->cols = target->cols;
     for (int64_t i = 0; i < rows; i++) {
@@ -73,14 +73,14 @@ INLINE void prefetch_tile(const Strip *strip, int64_t col) {
 }
 
 // Ends one row of a tile that has all its columns.
-INLINE void end_row(const Ending ending, const Strip *strip, int64_t row, int64_t col, Vec left,
-                    Vec right) {
-    if (ending == ADD_TO_F32 || ending == ADD_TO_BF16) {
+INLINE void store_row(const Epilogue epilogue, const Strip *strip, int64_t row, int64_t col,
+                      Vec left, Vec right) {
+    if (epilogue == ADD_TO_F32 || epilogue == ADD_TO_BF16) {
         left += load_f32(strip->addend[row] + 4 * col, LANES);
         right += load_f32(strip->addend[row] + 4 * (col + LANES), LANES);
     }
     char *out = strip->out[row];
-    if (ending == TO_F32 || ending == ADD_TO_F32) {
+    if (epilogue == TO_F32 || epilogue == ADD_TO_F32) {
         store_f32(out + 4 * col, left, LANES);
         store_f32(out + 4 * (col + LANES), right, LANES);
     } else {
@@ -89,33 +89,33 @@ INLINE void end_row(const Ending ending, const Strip *strip, int64_t row, int64_
 }
 
 // Ends any tile, from sums in memory.
-static void end_tile(const Strip *strip, const Vec (*sums)[2], int64_t col) {
+static void store_tile(const Strip *strip, const Vec (*sums)[2], int64_t col) {
     const int64_t cols = min_i64(TILE_COLS, strip->cols - col);
     for (int64_t i = 0; i < strip->rows; i++) {
-        const Span out = {strip->out[i] + col * dtype_size(strip->out_dtype), strip->out_dtype,
-                          cols};
+        const FloatSpan out = {strip->out[i] + col * dtype_size(strip->out_dtype), strip->out_dtype,
+                               cols};
         for (int64_t half = 0; half < 2 && half * LANES < cols; half++) {
             Vec sum = sums[i][half];
             if (strip->has_addend)
-                sum += load((Span){strip->addend[i] + col * dtype_size(strip->addend_dtype),
-                                   strip->addend_dtype, cols},
+                sum += load((FloatSpan){strip->addend[i] + col * dtype_size(strip->addend_dtype),
+                                        strip->addend_dtype, cols},
                             half * LANES);
             store(out, half * LANES, sum);
         }
     }
 }
 
-typedef void StripKernel(const Strip *strip, const Strip *soon, const Panels *a, const Word *panel,
-                         const Panels *b, Fetch *fetches);
+typedef void StripKernel(const Strip *strip, const Strip *upcoming, const Panels *a,
+                         const PanelWord *panel, const Panels *b, Prefetch *prefetches);
 
 // Each tile prefetches the target of `soon`: its own if it is deep enough for that to arrive in
 // time, and else the tile below.
 INLINE void for_each_strip(StripKernel *kernel, const Panels *a, const Panels *b,
-                           const GemmTarget *target, Fetch *fetches, bool deep) {
+                           const GemmTarget *target, Prefetch *prefetches, bool deep) {
     Strip strips[2];
     find_strip(&strips[0], target, 0, a->width);
     for (int64_t row = 0, i = 0; row < target->rows; row += a->width, i++) {
         find_strip(&strips[(i + 1) % 2], target, row + a->width, a->width);
-        kernel(&strips[i % 2], &strips[(i + !deep) % 2], a, panel_at(a, i), b, fetches);
+        kernel(&strips[i % 2], &strips[(i + !deep) % 2], a, panel_at(a, i), b, prefetches);
     }
 }

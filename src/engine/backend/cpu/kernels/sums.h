@@ -5,7 +5,7 @@
 
 typedef struct {
     Vec rows[TILE_ROWS][2];
-} Sums;
+} Accumulators;
 
 // Calls `function` with the least height that covers `rows`, as a constant.
 #define WITH_HEIGHT(rows, function, ...)                                                   \
@@ -13,22 +13,23 @@ typedef struct {
      : (rows) > TILE_ROW_STEP           ? function(TILE_ROWS - TILE_ROW_STEP, __VA_ARGS__) \
                                         : function(TILE_ROW_STEP, __VA_ARGS__))
 
-INLINE void sums_clear(const int height, Sums *sums) {
+INLINE void clear_sums(const int height, Accumulators *sums) {
     UNROLL(12)
     for (int i = 0; i < height; i++)
         sums->rows[i][0] = sums->rows[i][1] = vec_splat(0);
 }
 
-INLINE void sums_end_as(const Ending ending, const int height, const Sums *sums, const Strip *strip,
-                        int64_t col) {
+INLINE void store_sums_as(const Epilogue epilogue, const int height, const Accumulators *sums,
+                          const Strip *strip, int64_t col) {
     UNROLL(12)
     for (int i = 0; i < height; i++)
-        end_row(ending, strip, i, col, sums->rows[i][0], sums->rows[i][1]);
+        store_row(epilogue, strip, i, col, sums->rows[i][0], sums->rows[i][1]);
 }
 
-INLINE void sums_end(const int height, const Sums *sums, const Strip *strip, int64_t col) {
-    if (strip->ending != TO_ANY && strip->rows == height && strip->cols - col >= TILE_COLS) {
-        WITH_NORM_AND_MTP(strip->ending, sums_end_as, height, sums, strip, col);
+INLINE void store_sums(const int height, const Accumulators *sums, const Strip *strip,
+                       int64_t col) {
+    if (strip->epilogue != TO_ANY && strip->rows == height && strip->cols - col >= TILE_COLS) {
+        WITH_EPILOGUE(strip->epilogue, store_sums_as, height, sums, strip, col);
     } else {
         Vec spilled[TILE_ROWS][2];
         UNROLL(12)
@@ -36,6 +37,6 @@ INLINE void sums_end(const int height, const Sums *sums, const Strip *strip, int
             spilled[i][0] = sums->rows[i][0];
             spilled[i][1] = sums->rows[i][1];
         }
-        end_tile(strip, (const Vec(*)[2])spilled, col);
+        store_tile(strip, (const Vec(*)[2])spilled, col);
     }
 }

@@ -6,8 +6,8 @@
 #include "engine/backend/cpu/kernels/spin.h"
 #include "engine/backend/cpu/kernels/sums.h"
 
-INLINE void sums_add(const int height, Sums *sums, const Word *a, const int64_t lane_step, Vec left,
-                     Vec right) {
+INLINE void accumulate(const int height, Accumulators *sums, const PanelWord *a,
+                       const int64_t lane_step, Vec left, Vec right) {
     UNROLL(12)
     for (int i = 0; i < height; i++) {
         const Vec word = vec_splat(f32_from_bits(a[i * lane_step]));
@@ -18,69 +18,71 @@ INLINE void sums_add(const int height, Sums *sums, const Word *a, const int64_t 
 
 // A panel of A stays in the L1 cache while the panels of B stream past it.
 INLINE void multiply_strip_as(const int height, const bool by_rows, const Strip *strip,
-                              const Strip *soon, const Panels *as, const Word *panel,
-                              const Panels *bs, Fetch *fetches) {
+                              const Strip *upcoming, const Panels *as, const PanelWord *panel,
+                              const Panels *bs, Prefetch *prefetches) {
     const int64_t lane_step = by_rows ? ROW_WORDS : 1, word_step = by_rows ? 1 : as->width;
     for (int64_t col = 0, j = 0; col < strip->cols; col += TILE_COLS, j++) {
-        const Word *a = panel, *b = panel_at(bs, j);
-        prefetch_tile(soon, col);
-        Sums sums;
-        sums_clear(height, &sums);
-        for (int64_t left = bs->words; left > 0; left -= FETCH_WORDS) {
-            const int64_t words = min_i64(FETCH_WORDS, left);
-            fetch_some(&fetches[0]);
-            fetch_some(&fetches[1]);
+        const PanelWord *a = panel, *b = panel_at(bs, j);
+        prefetch_tile(upcoming, col);
+        Accumulators sums;
+        clear_sums(height, &sums);
+        for (int64_t left = bs->words; left > 0; left -= PREFETCH_WORDS) {
+            const int64_t words = min_i64(PREFETCH_WORDS, left);
+            prefetch_some(&prefetches[0]);
+            prefetch_some(&prefetches[1]);
             UNROLL(4)
             for (int64_t p = 0; p < words; p++, a += word_step, b += TILE_COLS)
-                sums_add(height, &sums, a, lane_step, load_f32(b, LANES),
-                         load_f32(b + LANES, LANES));
+                accumulate(height, &sums, a, lane_step, load_f32(b, LANES),
+                           load_f32(b + LANES, LANES));
         }
-        sums_end(height, &sums, strip, col);
+        store_sums(height, &sums, strip, col);
     }
 }
 
-NOINLINE void multiply_strip(const Strip *strip, const Strip *soon, const Panels *a,
-                             const Word *panel, const Panels *b, Fetch *fetches) {
+NOINLINE void multiply_strip(const Strip *strip, const Strip *upcoming, const Panels *a,
+                             const PanelWord *panel, const Panels *b, Prefetch *prefetches) {
     if (a->by_rows)
-        WITH_HEIGHT(strip->rows, multiply_strip_as, true, strip, soon, a, panel, b, fetches);
+        WITH_HEIGHT(strip->rows, multiply_strip_as, true, strip, upcoming, a, panel, b, prefetches);
     else
-        WITH_HEIGHT(strip->rows, multiply_strip_as, false, strip, soon, a, panel, b, fetches);
+        WITH_HEIGHT(strip->rows, multiply_strip_as, false, strip, upcoming, a, panel, b,
+                    prefetches);
 }
 
-static void multiply(const Panels *a, const Panels *b, const GemmTarget *target, Fetch *fetches) {
-    for_each_strip(multiply_strip, a, b, target, fetches, a->words >= 64);
+static void multiply(const Panels *a, const Panels *b, const GemmTarget *target,
+                     Prefetch *prefetches) {
+    for_each_strip(multiply_strip, a, b, target, prefetches, a->words >= 64);
 }
 
 // BF16 columns stay in the order in which zipping leaves them until the sums are whole.
-INLINE void multiply_unpacked_tile(const int height, const Packing packing, const Strip *strip,
-                                   const Word *a, const Rows *b, int64_t depth, int64_t col,
+INLINE void multiply_unpacked_tile(const int height, const PackMode mode, const Strip *strip,
+                                   const PanelWord *a, const RowView *b, int64_t depth, int64_t col,
                                    int64_t cols) {
-    const int64_t step = packing == BF16_TO_PAIRS ? 2 : 1, stride = b->stride;
-    const char *const columns = b->data + col * (packing == F32_TO_F32 ? 4 : 2);
+    const int64_t step = mode == BF16_TO_PAIRS ? 2 : 1, stride = b->stride;
+    const char *const columns = b->data + col * (mode == F32_TO_F32 ? 4 : 2);
     const int32_t *const index = b->index;
-    Sums sums;
-    sums_clear(height, &sums);
+    Accumulators sums;
+    clear_sums(height, &sums);
     int64_t p = 0;
     UNROLL(2)
     for (; p + step <= depth; p += step, a++) {
-        const VecPair words = load_zipped(packing, columns + index[p] * stride,
+        const VecPair words = load_zipped(mode, columns + index[p] * stride,
                                           columns + index[p + step - 1] * stride, true, cols);
-        sums_add(height, &sums, a, ROW_WORDS, words.left, words.right);
+        accumulate(height, &sums, a, ROW_WORDS, words.left, words.right);
     }
     if (p < depth) {
-        const VecPair words = load_zipped(packing, columns + index[p] * stride, NULL, false, cols);
-        sums_add(height, &sums, a, ROW_WORDS, words.left, words.right);
+        const VecPair words = load_zipped(mode, columns + index[p] * stride, NULL, false, cols);
+        accumulate(height, &sums, a, ROW_WORDS, words.left, words.right);
     }
     UNROLL(12)
     for (int i = 0; i < height; i++) {
-        const VecPair row = in_order(packing, (VecPair){sums.rows[i][0], sums.rows[i][1]});
+        const VecPair row = in_order(mode, (VecPair){sums.rows[i][0], sums.rows[i][1]});
         sums.rows[i][0] = row.left;
         sums.rows[i][1] = row.right;
     }
-    sums_end(height, &sums, strip, col);
+    store_sums(height, &sums, strip, col);
 }
 
-INLINE void multiply_unpacked_as(const Packing packing, const Panels *a, const Rows *b,
+INLINE void multiply_unpacked_as(const PackMode mode, const Panels *a, const RowView *b,
                                  int64_t depth, const GemmTarget *target) {
     Strip strips[2];
     find_strip(&strips[0], target, 0, a->width);
@@ -88,10 +90,10 @@ INLINE void multiply_unpacked_as(const Packing packing, const Panels *a, const R
     for (int64_t col = 0; col < target->cols; col += TILE_COLS) {
         for (int i = 0; i < 2 && strips[i].rows > 0; i++) {
             if (target->cols - col >= TILE_COLS)
-                WITH_HEIGHT(strips[i].rows, multiply_unpacked_tile, packing, &strips[i],
+                WITH_HEIGHT(strips[i].rows, multiply_unpacked_tile, mode, &strips[i],
                             panel_at(a, i), b, depth, col, TILE_COLS);
             else
-                WITH_HEIGHT(strips[i].rows, multiply_unpacked_tile, packing, &strips[i],
+                WITH_HEIGHT(strips[i].rows, multiply_unpacked_tile, mode, &strips[i],
                             panel_at(a, i), b, depth, col, target->cols - col);
         }
     }

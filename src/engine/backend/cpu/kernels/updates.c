@@ -7,7 +7,7 @@ static double reduce(const ReduceArgs *a, int64_t first, int64_t end) {
     const bool squares = a->squares;
     double total = 0;
     for (int64_t block = first; block < end; block += BLOCK) {
-        const Span x = flat_span(a->x, min_i64(block + BLOCK, end));
+        const FloatSpan x = flat_span(a->x, min_i64(block + BLOCK, end));
         Vec left = vec_splat(0), right = left;
         EACH_STEP(i, block, x.length, PAIR, {
             const VecPair pair = load_pair(x, i);
@@ -21,7 +21,8 @@ static double reduce(const ReduceArgs *a, int64_t first, int64_t end) {
 
 static void blend(const void *args, int64_t first, int64_t end) {
     const BlendArgs *a = args;
-    const Span out = flat_span(a->out, end), x = flat_span(a->x, end), y = flat_span(a->y, end);
+    const FloatSpan out = flat_span(a->out, end), x = flat_span(a->x, end),
+                    y = flat_span(a->y, end);
     const double divisor =
         tensor_present(a->squares) ? sqrt(*(double *)tensor_at(a->squares, 0, 0)) + 1e-7 : 1;
     const float x_factor = (float)(a->a / divisor), y_factor = (float)(a->b / divisor);
@@ -31,46 +32,48 @@ static void blend(const void *args, int64_t first, int64_t end) {
 }
 
 typedef struct {
-    Span value, master;
+    FloatSpan value, master;
     uint16_t *remainder;
     bool stochastic;
     uint32_t seeds[3]; // for each RoundingStream
-} Weights;
+} WeightSpans;
 
-INLINE Weights weights_of(const StoredWeights *w, int64_t end) {
-    return (Weights){flat_span(w->value, end),
-                     flat_span(w->master, end),
-                     (uint16_t *)w->remainder.data,
-                     w->stochastic,
-                     {rounding_seed(w->key, ROUNDING_VALUE), rounding_seed(w->key, ROUNDING_M),
-                      rounding_seed(w->key, ROUNDING_V)}};
+INLINE WeightSpans weights_of(const StoredWeights *w, int64_t end) {
+    return (WeightSpans){flat_span(w->value, end),
+                         flat_span(w->master, end),
+                         (uint16_t *)w->remainder.data,
+                         w->stochastic,
+                         {rounding_seed(w->key, ROUNDING_VALUE), rounding_seed(w->key, ROUNDING_M),
+                          rounding_seed(w->key, ROUNDING_V)}};
 }
 
 // The upper halves are the stochastically rounded values of those elements.
-INLINE VecU nudged(const Weights *w, RoundingStream stream, VecU elements, Vec value) {
+INLINE VecU add_rounding_noise(const WeightSpans *w, RoundingStream stream, VecU elements,
+                               Vec value) {
     VecU noise = elements + w->seeds[stream];
     RANDOM_MIX_32(noise);
     return (VecU)vec_if_nan(value, vec_splat(NAN), (Vec)((VecU)value + (noise & 0xFFFF)));
 }
 
-INLINE void store_rounded(const Weights *w, RoundingStream stream, Span span, int64_t i,
+INLINE void store_rounded(const WeightSpans *w, RoundingStream stream, FloatSpan span, int64_t i,
                           Vec value) {
     if (!w->stochastic || span.dtype != DTYPE_BF16) {
         store(span, i, value);
         return;
     }
     vec_narrow((uint16_t *)span.data + i,
-               nudged(w, stream, (VecU)lane_numbers() + (uint32_t)i, value) >> 16, span.length - i);
+               add_rounding_noise(w, stream, (VecU)lane_numbers() + (uint32_t)i, value) >> 16,
+               span.length - i);
 }
 
-INLINE Vec load_weights(const Weights *w, int64_t i) {
+INLINE Vec load_weights(const WeightSpans *w, int64_t i) {
     if (!w->remainder)
         return load(w->master.data ? w->master : w->value, i);
     const VecI low = (VecI)(vec_widen(w->remainder + i, w->value.length - i) << 16) >> 16;
     return (Vec)((VecU)load(w->value, i) + (VecU)low);
 }
 
-INLINE void store_weights(const Weights *w, int64_t i, Vec weight) {
+INLINE void store_weights(const WeightSpans *w, int64_t i, Vec weight) {
     if (w->remainder) {
         vec_narrow((uint16_t *)w->value.data + i, ((VecU)weight + 0x8000) >> 16,
                    w->value.length - i);
@@ -84,8 +87,8 @@ INLINE void store_weights(const Weights *w, int64_t i, Vec weight) {
 
 static void set_weights(const void *args, int64_t first, int64_t end) {
     const SetWeightsArgs *a = args;
-    const Weights w = weights_of(&a->weights, end);
-    const Span x = flat_span(a->x, end);
+    const WeightSpans w = weights_of(&a->weights, end);
+    const FloatSpan x = flat_span(a->x, end);
     for (int64_t i = first; i < end; i += LANES) {
         if (!x.data || a->factor == 0)
             store_weights(&w, i, a->keep == 0 ? vec_splat(0) : load_weights(&w, i) * a->keep);
@@ -117,15 +120,15 @@ INLINE VecU with_part(VecU words, const int odd, VecU upper) {
     return odd ? words | (upper & 0xFFFF0000) : upper >> 16;
 }
 
-INLINE VecU rounded_part(const Weights *w, const bool stochastic, RoundingStream stream, int64_t i,
-                         Vec value) {
-    return stochastic ? nudged(w, stream, 2 * (VecU)lane_numbers() + (uint32_t)i, value)
+INLINE VecU rounded_part(const WeightSpans *w, const bool stochastic, RoundingStream stream,
+                         int64_t i, Vec value) {
+    return stochastic ? add_rounding_noise(w, stream, 2 * (VecU)lane_numbers() + (uint32_t)i, value)
                       : round_to_upper(value);
 }
 
 // The weights are either rounded stochastically or have remainders. Returns where it stopped.
-INLINE int64_t adamw_halves(const AdamwArgs *a, const Weights *w, const bool stochastic, int64_t i,
-                            int64_t end) {
+INLINE int64_t adamw_halves(const AdamwArgs *a, const WeightSpans *w, const bool stochastic,
+                            int64_t i, int64_t end) {
     const AdamwRule rule = a->rule;
     uint16_t *const values = w->value.data, *const lows = w->remainder;
     uint16_t *const ms = (uint16_t *)a->m.data, *const vs = (uint16_t *)a->v.data;
@@ -161,8 +164,9 @@ INLINE int64_t adamw_halves(const AdamwArgs *a, const Weights *w, const bool sto
 static void adamw(const void *args, int64_t first, int64_t end) {
     const AdamwArgs *a = args;
     const AdamwRule rule = a->rule;
-    const Weights w = weights_of(&a->weights, end);
-    const Span ms = flat_span(a->m, end), vs = flat_span(a->v, end), grad = flat_span(a->grad, end);
+    const WeightSpans w = weights_of(&a->weights, end);
+    const FloatSpan ms = flat_span(a->m, end), vs = flat_span(a->v, end),
+                    grad = flat_span(a->grad, end);
     const bool halves =
         ms.dtype == DTYPE_BF16 && vs.dtype == DTYPE_BF16 && grad.dtype == DTYPE_BF16;
     if (halves && w.stochastic)

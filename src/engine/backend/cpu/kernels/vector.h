@@ -82,30 +82,30 @@ typedef struct {
     void *data;
     Dtype dtype;
     int64_t length;
-} Span;
+} FloatSpan;
 
-INLINE Span row_of(Tensor t, int64_t row, int64_t length) {
-    return (Span){t.data ? tensor_at(t, row, 0) : NULL, t.dtype, length};
+INLINE FloatSpan row_of(Tensor t, int64_t row, int64_t length) {
+    return (FloatSpan){t.data ? tensor_at(t, row, 0) : NULL, t.dtype, length};
 }
 
-INLINE Span row_span(Tensor t, int64_t row) {
+INLINE FloatSpan row_span(Tensor t, int64_t row) {
     return row_of(t, row, t.cols);
 }
 
-INLINE Span flat_span(Tensor t, int64_t end) {
-    return (Span){t.data, t.dtype, end};
+INLINE FloatSpan flat_span(Tensor t, int64_t end) {
+    return (FloatSpan){t.data, t.dtype, end};
 }
 
-INLINE Span f32_span(const float *data, int64_t length) {
-    return (Span){(float *)data, DTYPE_F32, length};
+INLINE FloatSpan f32_span(const float *data, int64_t length) {
+    return (FloatSpan){(float *)data, DTYPE_F32, length};
 }
 
-INLINE Vec load(Span span, int64_t i) {
+INLINE Vec load(FloatSpan span, int64_t i) {
     return span.dtype == DTYPE_BF16 ? load_bf16((uint16_t *)span.data + i, span.length - i)
                                     : load_f32((float *)span.data + i, span.length - i);
 }
 
-INLINE void store(Span span, int64_t i, Vec value) {
+INLINE void store(FloatSpan span, int64_t i, Vec value) {
     if (span.dtype == DTYPE_BF16)
         store_bf16((uint16_t *)span.data + i, value, span.length - i);
     else
@@ -115,7 +115,7 @@ INLINE void store(Span span, int64_t i, Vec value) {
 // Two vectors at a time, which halves the work of narrowing.
 enum { PAIR = 2 * LANES };
 
-INLINE VecPair load_pair(Span span, int64_t i) {
+INLINE VecPair load_pair(FloatSpan span, int64_t i) {
     const int64_t count = span.length - i;
     if (count < PAIR)
         return (VecPair){load(span, i), count > LANES ? load(span, i + LANES) : vec_splat(0)};
@@ -123,7 +123,7 @@ INLINE VecPair load_pair(Span span, int64_t i) {
     return (VecPair){load(span, i), load(span, i + LANES)};
 }
 
-INLINE void store_pair(Span span, int64_t i, Vec left, Vec right) {
+INLINE void store_pair(FloatSpan span, int64_t i, Vec left, Vec right) {
     const int64_t count = span.length - i;
     if (span.dtype == DTYPE_BF16) {
         store_halves((uint16_t *)span.data + i, round_to_halves(left, right), count);
@@ -198,7 +198,7 @@ INLINE Vec vec_sigmoid(Vec x) {
     return 1 / (1 + vec_exp(-x));
 }
 
-INLINE float span_largest(Span x) {
+INLINE float span_largest(FloatSpan x) {
     Vec left = vec_splat(-INFINITY), right = left;
     EACH_STEP(i, 0, x.length, PAIR, {
         const VecPair pair = pair_pad(load_pair(x, i), x.length - i, -INFINITY);
@@ -209,7 +209,7 @@ INLINE float span_largest(Span x) {
 }
 
 // x = exp(scale * (x - shift)), for an F32 x. Returns the sum.
-INLINE float span_exponentiate(Span x, float shift, float scale) {
+INLINE float span_exponentiate(FloatSpan x, float shift, float scale) {
     Vec sums = vec_splat(0);
     EACH_STEP(i, 0, x.length, PAIR, {
         VecPair p = load_pair(x, i);
@@ -222,7 +222,7 @@ INLINE float span_exponentiate(Span x, float shift, float scale) {
 }
 
 // out = factor * x
-INLINE void span_scale(Span out, Span x, float factor) {
+INLINE void span_scale(FloatSpan out, FloatSpan x, float factor) {
     out.length = x.length;
     EACH_STEP(i, 0, x.length, PAIR, {
         const VecPair pair = load_pair(x, i);

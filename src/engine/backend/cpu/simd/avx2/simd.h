@@ -138,9 +138,9 @@ static inline int64_t vec_compress(VecI kept, int32_t *a_to, VecI a, int32_t *b_
     static const uint16_t PLACES[16] = {0,   0x0,  0x1,  0x10,  0x2,  0x20,  0x21,  0x210,
                                         0x3, 0x30, 0x31, 0x310, 0x32, 0x320, 0x321, 0x3210};
     const unsigned mask = (unsigned)_mm256_movemask_ps((Vec)kept), low = mask & 15;
-    const uint32_t places = PLACES[low] | (PLACES[mask >> 4] | 0x4444U)
-                                              << 4 * __builtin_popcount(low);
-    const __m256i order = (__m256i)(((VecU){0} + places) >> (VecU){0, 4, 8, 12, 16, 20, 24, 28});
+    const uint32_t positions = PLACES[low] | (PLACES[mask >> 4] | 0x4444U)
+                                                 << 4 * __builtin_popcount(low);
+    const __m256i order = (__m256i)(((VecU){0} + positions) >> (VecU){0, 4, 8, 12, 16, 20, 24, 28});
     _mm256_storeu_si256((void *)a_to, _mm256_permutevar8x32_epi32((__m256i)a, order));
     _mm256_storeu_si256((void *)b_to, _mm256_permutevar8x32_epi32((__m256i)b, order));
     return __builtin_popcount(mask);

@@ -3,7 +3,7 @@
 #include "engine/backend/cpu/kernels/pack.h"
 #include "engine/backend/cpu/kernels/strip.h"
 
-enum { SIDE = 16, ROW_BYTES = SIDE * sizeof(Word), REGISTERS = 8 };
+enum { SIDE = 16, ROW_BYTES = SIDE * sizeof(PanelWord), REGISTERS = 8 };
 
 // GCC does not know which memory the tile instructions read.
 INLINE void finish_stores(const void *read_next) {
@@ -28,18 +28,18 @@ static void leave(void) {
     _tile_release();
 }
 
-static void pack_b(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+static void pack_b(const Panels *to, const PackSource *from, int64_t lanes, int64_t depth) {
     pack_as(BF16_TO_PAIRS, TILE_COLS, to, from, lanes, depth);
 }
 
 // A register takes rows of A, so in a panel that was packed from columns each square is turned
 // over.
-static void pack_a(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+static void pack_a(const Panels *to, const PackSource *from, int64_t lanes, int64_t depth) {
     pack_b(to, from, lanes, depth);
     for (int64_t panel = 0; !to->by_rows && panel * to->width < lanes; panel++) {
         for (int64_t word = 0; word < to->words; word += SIDE) {
             for (int64_t lane = 0; lane < to->width; lane += SIDE) {
-                Word *square = panel_at(to, panel) + word * to->width + lane;
+                PanelWord *square = panel_at(to, panel) + word * to->width + lane;
                 Vec rows[SIDE];
 #pragma GCC unroll 16
                 for (int i = 0; i < SIDE; i++)
@@ -51,9 +51,9 @@ static void pack_a(const Panels *to, const Operand *from, int64_t lanes, int64_t
     }
 }
 
-INLINE void multiply_tile(const bool tall, Vec (*sums)[2], const Panels *as, const Word *a,
-                          const Word *b, Fetch *fetches) {
-    const int64_t a_stride = (as->by_rows ? ROW_WORDS : as->width) * (int64_t)sizeof(Word);
+INLINE void multiply_tile(const bool tall, Vec (*sums)[2], const Panels *as, const PanelWord *a,
+                          const PanelWord *b, Prefetch *prefetches) {
+    const int64_t a_stride = (as->by_rows ? ROW_WORDS : as->width) * (int64_t)sizeof(PanelWord);
     const int64_t a_step = as->by_rows ? SIDE : SIDE * as->width;
     const int64_t lower = as->by_rows ? SIDE * ROW_WORDS : SIDE;
     _tile_zero(0);
@@ -73,9 +73,9 @@ INLINE void multiply_tile(const bool tall, Vec (*sums)[2], const Panels *as, con
             _tile_dpbf16ps(2, 5, 6);
             _tile_dpbf16ps(3, 5, 7);
         }
-        if (word % FETCH_WORDS == 0) {
-            fetch_some(&fetches[0]);
-            fetch_some(&fetches[1]);
+        if (word % PREFETCH_WORDS == 0) {
+            prefetch_some(&prefetches[0]);
+            prefetch_some(&prefetches[1]);
         }
     }
     _tile_stored(0, &sums[0][0], 2 * ROW_BYTES);
@@ -86,34 +86,36 @@ INLINE void multiply_tile(const bool tall, Vec (*sums)[2], const Panels *as, con
     }
 }
 
-INLINE void end_rows(const Ending ending, const Strip *strip, Vec (*sums)[2], int64_t col) {
+INLINE void store_tile_rows(const Epilogue epilogue, const Strip *strip, Vec (*sums)[2],
+                            int64_t col) {
     for (int64_t i = 0, rows = strip->rows; i < rows; i++)
-        end_row(ending, strip, i, col, sums[i][0], sums[i][1]);
+        store_row(epilogue, strip, i, col, sums[i][0], sums[i][1]);
 }
 
-NOINLINE void multiply_strip(const Strip *strip, const Strip *soon, const Panels *a,
-                             const Word *panel, const Panels *b, Fetch *fetches) {
+NOINLINE void multiply_strip(const Strip *strip, const Strip *upcoming, const Panels *a,
+                             const PanelWord *panel, const Panels *b, Prefetch *prefetches) {
     Vec sums[2 * SIDE][2];
     finish_stores(panel);
     for (int64_t col = 0, j = 0; col < strip->cols; col += TILE_COLS, j++) {
-        prefetch_tile(soon, col);
+        prefetch_tile(upcoming, col);
         if (strip->rows > SIDE)
-            multiply_tile(true, sums, a, panel, panel_at(b, j), fetches);
+            multiply_tile(true, sums, a, panel, panel_at(b, j), prefetches);
         else
-            multiply_tile(false, sums, a, panel, panel_at(b, j), fetches);
-        if (strip->ending == TO_ANY || strip->cols - col < TILE_COLS)
-            end_tile(strip, (const Vec(*)[2])sums, col);
+            multiply_tile(false, sums, a, panel, panel_at(b, j), prefetches);
+        if (strip->epilogue == TO_ANY || strip->cols - col < TILE_COLS)
+            store_tile(strip, (const Vec(*)[2])sums, col);
         else
-            WITH_NORM_AND_MTP(strip->ending, end_rows, strip, sums, col);
+            WITH_EPILOGUE(strip->epilogue, store_tile_rows, strip, sums, col);
     }
 }
 
-static void multiply(const Panels *a, const Panels *b, const GemmTarget *target, Fetch *fetches) {
-    for_each_strip(multiply_strip, a, b, target, fetches, a->words >= 128);
+static void multiply(const Panels *a, const Panels *b, const GemmTarget *target,
+                     Prefetch *prefetches) {
+    for_each_strip(multiply_strip, a, b, target, prefetches, a->words >= 128);
 }
 
-static void spin(int64_t rounds) {
-    Word ones[SIDE]; // with a stride of 0, every row
+static void peak_loop(int64_t rounds) {
+    PanelWord ones[SIDE]; // with a stride of 0, every row
     for (int i = 0; i < SIDE; i++)
         ones[i] = 0x3F803F80;
     finish_stores(ones);
@@ -138,7 +140,7 @@ const GemmKernels KERNELS(GEMM_AMX) = {
     .pack_a = pack_a,
     .pack_b = pack_b,
     .multiply = multiply,
-    .spin = spin,
+    .peak_loop = peak_loop,
     .enter = enter,
     .leave = leave,
 };

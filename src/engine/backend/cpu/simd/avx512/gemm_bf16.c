@@ -7,15 +7,15 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 
 #include "engine/backend/cpu/kernels/tile.h"
 
-static void pack_a(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+static void pack_a(const Panels *to, const PackSource *from, int64_t lanes, int64_t depth) {
     pack_as(BF16_TO_PAIRS, TILE_ROWS, to, from, lanes, depth);
 }
 
-static void pack_b(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+static void pack_b(const Panels *to, const PackSource *from, int64_t lanes, int64_t depth) {
     pack_as(BF16_TO_PAIRS, TILE_COLS, to, from, lanes, depth);
 }
 
-static void multiply_unpacked(const Panels *a, const Rows *b, int64_t depth,
+static void multiply_unpacked(const Panels *a, const RowView *b, int64_t depth,
                               const GemmTarget *target) {
     multiply_unpacked_as(BF16_TO_PAIRS, a, b, depth, target);
 }
@@ -31,5 +31,5 @@ const GemmKernels KERNELS(GEMM_BF16) = {
     .pack_b = pack_b,
     .multiply = multiply,
     .multiply_unpacked = multiply_unpacked,
-    .spin = spin,
+    .peak_loop = peak_loop,
 };

@@ -9,8 +9,8 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec sums) {
     return vbfmmlaq_f32(sums, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));
 }
 
-INLINE void zip_words(const int64_t width, Word *panel, int64_t words) {
-    for (Word *at = panel; at < panel + words * width; at += 2 * width) {
+INLINE void zip_words(const int64_t width, PanelWord *panel, int64_t words) {
+    for (PanelWord *at = panel; at < panel + words * width; at += 2 * width) {
         Vec rows[2][TILE_ROWS / LANES] = {0};
         for (int64_t i = 0; i < width / LANES; i++) {
             rows[0][i] = load_f32(at + i * LANES, LANES);
@@ -23,20 +23,21 @@ INLINE void zip_words(const int64_t width, Word *panel, int64_t words) {
     }
 }
 
-static void pack_a(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+static void pack_a(const Panels *to, const PackSource *from, int64_t lanes, int64_t depth) {
     pack_as(BF16_TO_PAIRS, TILE_ROWS, to, from, lanes, depth);
     for (int64_t panel = 0; panel * to->width < lanes; panel++)
         WITH_HEIGHT(to->width, zip_words, panel_at(to, panel), to->words);
 }
 
-static void pack_b(const Panels *to, const Operand *from, int64_t lanes, int64_t depth) {
+static void pack_b(const Panels *to, const PackSource *from, int64_t lanes, int64_t depth) {
     pack_as(BF16_TO_PAIRS, TILE_COLS, to, from, lanes, depth);
     for (int64_t panel = 0; panel * TILE_COLS < lanes; panel++)
         zip_words(TILE_COLS, panel_at(to, panel), to->words);
 }
 
 // Two rows of `sums` hold the four blocks of two lanes of A, until they are whole.
-INLINE void blocks_add(const int height, Sums *sums, const Word *a, const Word *b) {
+INLINE void blocks_add(const int height, Accumulators *sums, const PanelWord *a,
+                       const PanelWord *b) {
     Vec columns[BLOCK_COLS];
 #pragma GCC unroll 4
     for (int j = 0; j < BLOCK_COLS; j++)
@@ -51,7 +52,7 @@ INLINE void blocks_add(const int height, Sums *sums, const Word *a, const Word *
     }
 }
 
-INLINE void blocks_to_rows(const int height, Sums *sums) {
+INLINE void blocks_to_rows(const int height, Accumulators *sums) {
 #pragma GCC unroll 12
     for (int i = 0; i < height; i++) {
         const int row = i - i % 2, half = i % 2;
@@ -61,33 +62,34 @@ INLINE void blocks_to_rows(const int height, Sums *sums) {
     }
 }
 
-INLINE void multiply_strip_as(const int height, const Strip *strip, const Strip *soon,
-                              const Panels *as, const Word *panel, const Panels *bs,
-                              Fetch *fetches) {
+INLINE void multiply_strip_as(const int height, const Strip *strip, const Strip *upcoming,
+                              const Panels *as, const PanelWord *panel, const Panels *bs,
+                              Prefetch *prefetches) {
     for (int64_t col = 0, j = 0; col < strip->cols; col += TILE_COLS, j++) {
-        const Word *a = panel, *b = panel_at(bs, j);
-        prefetch_tile(soon, col);
-        Sums sums;
-        sums_clear(height, &sums);
-        for (int64_t left = bs->words; left > 0; left -= FETCH_WORDS) {
-            fetch_some(&fetches[0]);
-            fetch_some(&fetches[1]);
-            for (int64_t p = min_i64(FETCH_WORDS, left); p > 0;
+        const PanelWord *a = panel, *b = panel_at(bs, j);
+        prefetch_tile(upcoming, col);
+        Accumulators sums;
+        clear_sums(height, &sums);
+        for (int64_t left = bs->words; left > 0; left -= PREFETCH_WORDS) {
+            prefetch_some(&prefetches[0]);
+            prefetch_some(&prefetches[1]);
+            for (int64_t p = min_i64(PREFETCH_WORDS, left); p > 0;
                  p -= 2, a += 2 * as->width, b += 2 * TILE_COLS)
                 blocks_add(height, &sums, a, b);
         }
         blocks_to_rows(height, &sums);
-        sums_end(height, &sums, strip, col);
+        store_sums(height, &sums, strip, col);
     }
 }
 
-NOINLINE void multiply_strip(const Strip *strip, const Strip *soon, const Panels *a,
-                             const Word *panel, const Panels *b, Fetch *fetches) {
-    WITH_HEIGHT(strip->rows, multiply_strip_as, strip, soon, a, panel, b, fetches);
+NOINLINE void multiply_strip(const Strip *strip, const Strip *upcoming, const Panels *a,
+                             const PanelWord *panel, const Panels *b, Prefetch *prefetches) {
+    WITH_HEIGHT(strip->rows, multiply_strip_as, strip, upcoming, a, panel, b, prefetches);
 }
 
-static void multiply(const Panels *a, const Panels *b, const GemmTarget *target, Fetch *fetches) {
-    for_each_strip(multiply_strip, a, b, target, fetches, a->words >= 128);
+static void multiply(const Panels *a, const Panels *b, const GemmTarget *target,
+                     Prefetch *prefetches) {
+    for_each_strip(multiply_strip, a, b, target, prefetches, a->words >= 128);
 }
 
 #include "engine/backend/cpu/kernels/spin.h"
@@ -101,5 +103,5 @@ const GemmKernels KERNELS(GEMM_BF16) = {
     .pack_a = pack_a,
     .pack_b = pack_b,
     .multiply = multiply,
-    .spin = spin,
+    .peak_loop = peak_loop,
 };
