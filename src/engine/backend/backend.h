@@ -4,7 +4,7 @@
 #include <stddef.h>
 
 #include "base/util.h"
-#include "engine/backend/ops.h"
+#include "engine/backend/op_list.h"
 
 typedef struct Backend Backend;
 
@@ -12,6 +12,7 @@ typedef struct Backend Backend;
 typedef struct {
     char *base; // NULL while only the size is being found
     int64_t used;
+    bool sizing; // this call is a size query, and must compute nothing
 } Workspace;
 
 enum { MEMORY_ALIGNMENT = 256 }; // what NVIDIA's libraries are fastest with
@@ -80,4 +81,17 @@ static inline Tensor workspace_tensor(Workspace *workspace, Dtype dtype, int64_t
                                       int64_t cols) {
     char *data = (char *)workspace_take(workspace, rows * cols * dtype_size(dtype));
     return (Tensor){data, dtype, rows, cols, cols};
+}
+
+// GATING
+static inline void gate_before(const Backend *backend, const Gating *gating) {
+    if (tensor_present(gating->before.out))
+        backend->ops->swiglu.run(backend, &gating->before, NULL);
+}
+
+static inline void gate_after(const Backend *backend, const Gating *gating) {
+    if (tensor_present(gating->after.out))
+        backend->ops->swiglu.run(backend, &gating->after, NULL);
+    if (tensor_present(gating->backward.dy))
+        backend->ops->swiglu_backward.run(backend, &gating->backward, NULL);
 }

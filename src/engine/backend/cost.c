@@ -1,4 +1,4 @@
-#include "engine/backend/cost.h"
+#include "engine/backend/op_list.h"
 
 #include "base/util.h"
 
@@ -30,6 +30,14 @@ static bool is_absent_or_like(Tensor t, Tensor other) {
 
 static bool is_array(Tensor t, Dtype dtype, int64_t rows, int64_t cols) {
     return t.dtype == dtype && t.rows == rows && t.cols == cols && tensor_contiguous(t);
+}
+
+static bool is_array_like(Tensor t, Tensor other) {
+    return is_array(t, other.dtype, other.rows, other.cols);
+}
+
+static bool is_absent_or_array(Tensor t, Dtype dtype, int64_t rows, int64_t cols) {
+    return !tensor_present(t) || is_array(t, dtype, rows, cols);
 }
 
 // Whether `x`, through `rows` if that is present, supplies `count` rows.
@@ -174,8 +182,8 @@ OpCost norm_cost(const NormArgs *a) {
 OpCost norm_backward_cost(const NormBackwardArgs *a) {
     REQUIRE(is_float(a->x) && is_like(a->dx, a->x) && is_like(a->dy, a->x));
     REQUIRE(is_absent_or_like(a->addend, a->x) && is_float_shaped(a->gain, 1, a->x.cols));
-    REQUIRE(!tensor_present(a->dgain) || is_array(a->dgain, DTYPE_F32, 1, a->x.cols));
-    REQUIRE(!tensor_present(a->dbias) || is_array(a->dbias, DTYPE_F32, 1, a->x.cols));
+    REQUIRE(is_absent_or_array(a->dgain, DTYPE_F32, 1, a->x.cols));
+    REQUIRE(is_absent_or_array(a->dbias, DTYPE_F32, 1, a->x.cols));
     return (OpCost){0, BYTES(a->dx, a->dy, a->x, a->addend)};
 }
 
@@ -194,7 +202,7 @@ OpCost rope_cost(const RopeArgs *a) {
 
 OpCost swiglu_cost(const SwigluArgs *a) {
     REQUIRE(is_float(a->out) && is_float_shaped(a->gate_up, a->out.rows, 2 * a->out.cols));
-    REQUIRE(!tensor_present(a->scale) || is_array(a->scale, DTYPE_F32, a->out.rows, 1));
+    REQUIRE(is_absent_or_array(a->scale, DTYPE_F32, a->out.rows, 1));
     return (OpCost){0, BYTES(a->out, a->gate_up)};
 }
 
@@ -237,7 +245,7 @@ static bool is_mx(const MxTensor *mx, int64_t rows, int64_t cols) {
 OpCost quantize_cost(const QuantizeArgs *a) {
     const int64_t rows = quantized_rows(a), cols = a->x.cols;
     REQUIRE(a->x.dtype == DTYPE_BF16 && supplies_rows(a->x, a->x_rows, rows));
-    REQUIRE(!tensor_present(a->statistics) || is_array(a->statistics, DTYPE_F64, 1, MX_STATISTICS));
+    REQUIRE(is_absent_or_array(a->statistics, DTYPE_F64, 1, MX_STATISTICS));
     REQUIRE(!tensor_present(a->mx.codes) ||
             (is_mx(&a->mx, rows, cols) && !tensor_present(a->offsets) && !a->group_rows));
     REQUIRE(!a->group_rows || rows % a->group_rows == 0);
@@ -289,21 +297,16 @@ OpCost indexer_topk_cost(const IndexerTopkArgs *a) {
                     .gathered = pairs * (double)a->keys.cols};
 }
 
-static double attended_pairs(const AttentionArgs *a) {
-    return causal_pairs(&a->causal_mask, a->selection);
-}
-
 OpCost attention_cost(const AttentionArgs *a) {
     const int64_t tokens = a->out.rows, heads = a->logsumexp.cols, rank = a->out.cols / heads;
     REQUIRE(is_float(a->keys) && rank <= a->keys.cols);
     REQUIRE(is_array(a->queries, a->keys.dtype, tokens, heads * a->keys.cols));
     REQUIRE(is_array(a->out, a->keys.dtype, tokens, heads * rank));
     REQUIRE(is_array(a->logsumexp, DTYPE_F32, tokens, heads));
-    REQUIRE(!tensor_present(a->largest) || is_array(a->largest, DTYPE_F32, tokens, heads));
-    REQUIRE(!tensor_present(a->selection) ||
-            is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
+    REQUIRE(is_absent_or_array(a->largest, DTYPE_F32, tokens, heads));
+    REQUIRE(is_absent_or_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
     check_causal_mask(&a->causal_mask, tokens, a->keys.rows);
-    const double pairs = attended_pairs(a);
+    const double pairs = causal_pairs(&a->causal_mask, a->selection);
     return (OpCost){2 * pairs * (double)(a->queries.cols + a->out.cols),
                     BYTES(a->out, a->queries, a->keys, a->selection), are_bf16(a->queries, a->keys),
                     .scores = pairs * (double)heads, .gathered = pairs * (double)a->keys.cols};
@@ -319,8 +322,7 @@ static OpCost backward_cost(OpCost forward, double more_bytes) {
 OpCost attention_backward_cost(const AttentionBackwardArgs *a) {
     const AttentionArgs *f = &a->forward;
     const OpCost forward = attention_cost(f);
-    REQUIRE(is_array(a->dqueries, f->queries.dtype, f->queries.rows, f->queries.cols));
-    REQUIRE(is_array(a->dout, f->out.dtype, f->out.rows, f->out.cols));
+    REQUIRE(is_array_like(a->dqueries, f->queries) && is_array_like(a->dout, f->out));
     REQUIRE(is_array(a->dkeys, DTYPE_F32, f->keys.rows, f->keys.cols));
     return backward_cost(forward, BYTES(a->dqueries, a->dkeys, a->dout));
 }
@@ -334,9 +336,8 @@ OpCost expanded_attention_cost(const ExpandedAttentionArgs *a) {
     REQUIRE(is_array(a->keys_values, dtype, a->shared_keys.rows, heads * (nope + value)));
     REQUIRE(is_array(a->out, dtype, tokens, heads * value));
     REQUIRE(is_array(a->logsumexp, DTYPE_F32, tokens, heads));
-    REQUIRE(!tensor_present(a->largest) || is_array(a->largest, DTYPE_F32, tokens, heads));
-    REQUIRE(!tensor_present(a->selection) ||
-            is_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
+    REQUIRE(is_absent_or_array(a->largest, DTYPE_F32, tokens, heads));
+    REQUIRE(is_absent_or_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
     check_causal_mask(&a->causal_mask, tokens, a->shared_keys.rows);
     const double visible = causal_pairs(&a->causal_mask, (Tensor){0}),
                  selected = causal_pairs(&a->causal_mask, a->selection),
@@ -345,10 +346,6 @@ OpCost expanded_attention_cost(const ExpandedAttentionArgs *a) {
                     BYTES(a->out, a->queries, a->keys_values, a->shared_keys, a->selection),
                     dtype == DTYPE_BF16, .masked = (visible - selected) * flops_per_pair,
                     .scores = visible * (double)heads};
-}
-
-static bool is_array_like(Tensor t, Tensor other) {
-    return is_array(t, other.dtype, other.rows, other.cols);
 }
 
 OpCost expanded_backward_cost(const ExpandedBackwardArgs *a) {
@@ -370,9 +367,10 @@ OpCost index_loss_cost(const IndexLossArgs *a) {
     REQUIRE(is_array(a->dqueries, index->queries.dtype, tokens, index->queries.cols));
     REQUIRE(is_array(a->dkeys, DTYPE_F32, index->keys.rows, index->keys.cols));
     REQUIRE(is_array(a->dweights, DTYPE_F32, tokens, index->weights.cols));
+    const double pairs = causal_pairs(&a->attention.causal_mask, a->attention.selection);
     const int64_t per_pair =
         a->attention.queries.cols + 2 * (index->queries.cols + index->weights.cols);
-    return (OpCost){2 * attended_pairs(&a->attention) * (double)per_pair,
+    return (OpCost){2 * pairs * (double)per_pair,
                     BYTES(a->attention.queries, a->attention.keys, a->dqueries, a->dkeys,
                           index->queries, index->keys),
                     are_bf16(index->queries, index->keys), .scores = attention.scores,
@@ -382,7 +380,7 @@ OpCost index_loss_cost(const IndexLossArgs *a) {
 OpCost route_cost(const RouteArgs *a) {
     const int64_t tokens = a->logits.rows, experts = a->logits.cols, chosen = a->experts.cols;
     REQUIRE(is_array(a->logits, DTYPE_F32, tokens, experts));
-    REQUIRE(!tensor_present(a->bias) || is_array(a->bias, DTYPE_F32, 1, experts));
+    REQUIRE(is_absent_or_array(a->bias, DTYPE_F32, 1, experts));
     REQUIRE(is_array(a->experts, DTYPE_I32, tokens, chosen) &&
             is_array(a->slots, DTYPE_I32, tokens, chosen));
     REQUIRE(is_array(a->slot_tokens, DTYPE_I32, tokens * chosen, 1));
@@ -450,7 +448,7 @@ static bool is_flat_like(Tensor t, Tensor other) {
 OpCost blend_cost(const BlendArgs *a) {
     REQUIRE(is_flat_like(a->out, a->x) && is_flat_like(a->x, a->out) &&
             (!tensor_present(a->y) || is_flat_like(a->y, a->x)));
-    REQUIRE(!tensor_present(a->squares) || is_array(a->squares, DTYPE_F64, 1, 1));
+    REQUIRE(is_absent_or_array(a->squares, DTYPE_F64, 1, 1));
     return (OpCost){0, BYTES(a->out, a->x, a->y)};
 }
 
@@ -465,8 +463,8 @@ static double stored_bytes(const StoredWeights *w) {
     const bool has_master = tensor_present(w->master), has_remainder = tensor_present(w->remainder);
     REQUIRE(is_flat_like(value, value) &&
             has_master + has_remainder + w->stochastic <= (value.dtype == DTYPE_BF16));
-    REQUIRE(!has_master || is_array(w->master, DTYPE_F32, value.rows, value.cols));
-    REQUIRE(!has_remainder || is_array(w->remainder, DTYPE_I16, value.rows, value.cols));
+    REQUIRE(is_absent_or_array(w->master, DTYPE_F32, value.rows, value.cols));
+    REQUIRE(is_absent_or_array(w->remainder, DTYPE_I16, value.rows, value.cols));
     return 2 * BYTES(w->master, w->remainder) + (has_master ? 1 : 2) * BYTES(value);
 }
 

@@ -1,5 +1,8 @@
 #include "engine/backend/device.h"
 
+#include <stdlib.h>
+
+#include "base/host.h"
 #include "base/text.h"
 
 const char *op_name(Op op) {
@@ -89,15 +92,28 @@ void device_finish(Device *device) {
 }
 
 double span_start(Device *device) {
-    if (device->timeline)
-        device_finish(device);
-    return timeline_now(device->timeline);
+    if (!device->timeline)
+        return 0;
+    device_finish(device);
+    return monotonic_seconds();
 }
 
 static void end_event(Device *device, Event event) {
-    if (device->timeline)
-        device_finish(device);
-    timeline_add(device->timeline, event);
+    Timeline *timeline = device->timeline;
+    if (!timeline)
+        return;
+    device_finish(device);
+    event.seconds = monotonic_seconds() - event.start;
+    if (timeline->count == timeline->capacity) {
+        timeline->capacity = 2 * timeline->capacity + 1024;
+        timeline->events = reallocate(timeline->events, timeline->capacity, sizeof event);
+    }
+    timeline->events[timeline->count++] = event;
+}
+
+void timeline_free(Timeline *timeline) {
+    free(timeline->events);
+    *timeline = (Timeline){0};
 }
 
 void span_end(Device *device, double start, const char *name, int64_t number) {
@@ -119,6 +135,7 @@ static void allocate_workspace(Device *device, Op op, Workspace *workspace) {
         workspace->base =
             scratch_tensor(device, op_name(op), DTYPE_F32, 1, workspace->used / 4).data;
     workspace->used = 0;
+    workspace->sizing = false;
 }
 
 #define X(name, Args)                                                                 \
@@ -128,7 +145,7 @@ static void allocate_workspace(Device *device, Op op, Workspace *workspace) {
             .op = OP_##name, .cost = name##_cost(args), .start = span_start(device)}; \
         count_call(device, event.op, &event.cost);                                    \
         const ArenaMark mark = scratch_mark(device);                                  \
-        Workspace workspace = {0};                                                    \
+        Workspace workspace = {.sizing = true};                                       \
         if (backend->ops->name.size)                                                  \
             backend->ops->name.size(backend, args, &workspace);                       \
         allocate_workspace(device, event.op, &workspace);                             \

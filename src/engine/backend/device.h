@@ -8,7 +8,22 @@
 
 #include "engine/backend/arena.h"
 #include "engine/backend/backend.h"
-#include "engine/backend/timeline.h"
+
+typedef struct {
+    const char *span; // a literal; NULL for an op
+    int64_t number;   // of the span, such as its layer; or -1
+    Op op;
+    OpCost cost;
+    double start, seconds;
+} Event;
+
+// In the order in which they ended. All zeros is an empty one.
+typedef struct {
+    Event *events;
+    size_t count, capacity;
+} Timeline;
+
+void timeline_free(Timeline *timeline);
 
 typedef struct {
     int64_t calls;

@@ -6,6 +6,7 @@
 // sum has a fixed order, so results depend on neither the thread count nor what the workspace held.
 #pragma once
 
+#include "base/random.h"
 #include "engine/backend/causal_mask.h"
 
 // ---- Whole tensors
@@ -407,6 +408,13 @@ typedef struct {
     uint64_t key;     // for that; see engine/backend/rounding.h
 } StoredWeights;
 
+// ROUNDING
+typedef enum { ROUNDING_VALUE, ROUNDING_M, ROUNDING_V } RoundingStream;
+
+ANYWHERE uint32_t rounding_seed(uint64_t key, RoundingStream stream) {
+    return (uint32_t)random_bits(key, stream);
+}
+
 // weights = keep * weights + factor * x. With keep 0 they are not read; x is optional. Here and
 // in AdamW a term whose factor is 0 is left out, so that unchanged weights keep the signs of zeros.
 typedef struct {
@@ -427,53 +435,3 @@ typedef struct {
     Tensor m, v, grad;
     AdamwRule rule;
 } AdamwArgs;
-
-#define FOR_EACH_OP(X)                            \
-    X(fill, FillArgs)                             \
-    X(fill_normal, FillNormalArgs)                \
-    X(convert, ConvertArgs)                       \
-    X(copy_rows, CopyRowsArgs)                    \
-    X(add_parts, AddPartsArgs)                    \
-    X(blend, BlendArgs)                           \
-    X(column_max, ColumnMaxArgs)                  \
-    X(set_weights, SetWeightsArgs)                \
-    X(reduce, ReduceArgs)                         \
-    X(matmul, MatmulArgs)                         \
-    X(grouped_matmul, GroupedMatmulArgs)          \
-    X(grouped_weight_grad, GroupedWeightGradArgs) \
-    X(embed, EmbedArgs)                           \
-    X(embed_backward, EmbedBackwardArgs)          \
-    X(norm, NormArgs)                             \
-    X(norm_backward, NormBackwardArgs)            \
-    X(rope_table, RopeTableArgs)                  \
-    X(rope, RopeArgs)                             \
-    X(swiglu, SwigluArgs)                         \
-    X(swiglu_backward, SwigluBackwardArgs)        \
-    X(cross_entropy, CrossEntropyArgs)            \
-    X(part_softmax, PartSoftmaxArgs)              \
-    X(part_cross_entropy, PartCrossEntropyArgs)   \
-    X(indexer_topk, IndexerTopkArgs)              \
-    X(attention, AttentionArgs)                   \
-    X(attention_backward, AttentionBackwardArgs)  \
-    X(expanded_attention, ExpandedAttentionArgs)  \
-    X(expanded_backward, ExpandedBackwardArgs)    \
-    X(index_loss, IndexLossArgs)                  \
-    X(topk_indices, TopkIndicesArgs)              \
-    X(balance_loss, BalanceLossArgs)              \
-    X(quantize, QuantizeArgs)                     \
-    X(dequantize, DequantizeArgs)                 \
-    X(route, RouteArgs)                           \
-    X(route_backward, RouteBackwardArgs)          \
-    X(sort_choices, SortChoicesArgs)              \
-    X(combine, CombineArgs)                       \
-    X(balance_bias, BalanceBiasArgs)              \
-    X(adamw, AdamwArgs)
-
-typedef enum {
-#define X(op, Args) OP_##op,
-    FOR_EACH_OP(X)
-#undef X
-        OP_COUNT
-} Op;
-
-const char *op_name(Op op);

@@ -1,5 +1,5 @@
 // Sparse and dense attention, forward and backward, over blocks of tokens that share their keys.
-#include "engine/backend/cpu/key_gradients.h"
+#include "engine/backend/cpu/key_blocks.h"
 
 typedef struct {
     const AttentionArgs *args;
@@ -58,20 +58,14 @@ static void forward_task(const void *context, int64_t index, Workspace *scratch)
                   &buffers.keys);
 }
 
-static ThreadWorkspaces plan_forward(const AttentionJob *at, Workspace *workspace) {
-    Workspace one = {0};
-    take_forward_buffers(at, &one);
-    return take_thread_workspaces(at->blocks.backend, workspace, one);
-}
-
-void cpu_attention_size(const Backend *backend, const AttentionArgs *a, Workspace *workspace) {
-    const AttentionJob at = attention_of(backend, a, NULL);
-    plan_forward(&at, workspace);
-}
-
 void cpu_attention(const Backend *backend, const AttentionArgs *a, Workspace *workspace) {
     const AttentionJob at = attention_of(backend, a, NULL);
-    parallel_tasks(backend, forward_task, &at, at.blocks.count, plan_forward(&at, workspace));
+    Workspace per_thread = {0};
+    take_forward_buffers(&at, &per_thread);
+    const ThreadWorkspaces workspaces = take_thread_workspaces(backend, workspace, per_thread);
+    if (workspace->sizing)
+        return;
+    parallel_tasks(backend, forward_task, &at, at.blocks.count, workspaces);
 }
 
 // A key is also a value, so the backward pass stacks both parts of its gradient:
@@ -130,23 +124,11 @@ static void backward_block(const void *context, const KeyBlock *block, Tensor in
                   &buffers.keys);
 }
 
-static KeyGradients plan_backward(const AttentionJob *at) {
-    KeyGradients gradients = {at->blocks,          backward_block,       at,
-                              at->backward->dkeys, at->args->keys.dtype, 2 * at->heads};
-    take_backward_buffers(at, &gradients.prepare_size);
-    return gradients;
-}
-
-void cpu_attention_backward_size(const Backend *backend, const AttentionBackwardArgs *a,
-                                 Workspace *workspace) {
-    const AttentionJob at = attention_of(backend, &a->forward, a);
-    const KeyGradients gradients = plan_backward(&at);
-    key_gradients_size(&gradients, workspace);
-}
-
 void cpu_attention_backward(const Backend *backend, const AttentionBackwardArgs *a,
                             Workspace *workspace) {
     const AttentionJob at = attention_of(backend, &a->forward, a);
-    const KeyGradients gradients = plan_backward(&at);
+    KeyGradients gradients = {at.blocks, backward_block,        &at,
+                              a->dkeys,  a->forward.keys.dtype, 2 * at.heads};
+    take_backward_buffers(&at, &gradients.prepare_size);
     key_gradients_run(&gradients, workspace);
 }

@@ -2,8 +2,6 @@
 // stay in the L2 cache, and met by one strip of A after another, packed into L1.
 #include "engine/backend/cpu/gemm.h"
 
-#include "engine/backend/cpu/internal.h"
-
 enum {
     BLOCK_LANES = 96, // of an A that is packed from columns: whole tiles and whole cache lines
     A_WORDS = BLOCK_LANES * ROW_WORDS,
@@ -50,7 +48,7 @@ GemmBuffers gemm_take_buffers(const Backend *backend, const GemmKernels *kernels
                               Workspace *workspace) {
     const int64_t words = min_i64(words_for(kernels, bounds.depth), BLOCK_WORDS);
     const int64_t b_panels = ceil_div(min_i64(bounds.cols, MAX_BLOCK_COLS), kernels->tile_cols);
-    GemmBuffers buffers = {kernels, kernels_of(backend)->mx_operands};
+    GemmBuffers buffers = {kernels, kernels_of(backend)->mx};
 
     buffers.b_words = min_i64(b_panels * kernels->tile_cols * words, packed_b_words(backend));
     buffers.a = workspace_take(workspace, A_WORDS * (int64_t)sizeof(PanelWord));
@@ -101,9 +99,9 @@ static void pack(const GemmBuffers *buffers, Pack *kernel, const Panels *to, Pac
             const RowView source = operand_from(from, panel * to->width, done).rows;
             const int64_t deep = min_i64(band, depth - done);
             if (from.k_major)
-                buffers->mx->across(&rounded.rows, &source, count, deep);
+                buffers->mx->round_across(&rounded.rows, &source, count, deep);
             else
-                buffers->mx->down(&rounded.rows, &source, deep, count);
+                buffers->mx->round_down(&rounded.rows, &source, deep, count);
             Panels part = *to;
             part.data = panel_at(to, panel) + words_for(buffers->kernels, done) * to->width;
             part.words = words_for(buffers->kernels, deep);

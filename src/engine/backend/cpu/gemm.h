@@ -1,7 +1,7 @@
 // One thread's matrix product: the packing driver that matmul, the experts and attention all use.
 #pragma once
 
-#include "engine/backend/cpu/kernels.h"
+#include "engine/backend/cpu/internal.h"
 
 typedef struct {
     GemmTarget target; // = addend + a * b
@@ -18,7 +18,7 @@ typedef struct {
 
 typedef struct {
     const GemmKernels *kernels;
-    const MxOperandKernels *mx;
+    const MxKernels *mx;
     PanelWord *a, *b;
     int64_t b_words;
     float *partial;    // sums between depth blocks, when the output is too narrow to hold them

@@ -8,31 +8,6 @@
 FOR_EACH_OP(X)
 #undef X
 
-#define FOR_EACH_OP_WITH_WORKSPACE(X)             \
-    X(reduce, ReduceArgs)                         \
-    X(matmul, MatmulArgs)                         \
-    X(grouped_matmul, GroupedMatmulArgs)          \
-    X(grouped_weight_grad, GroupedWeightGradArgs) \
-    X(norm_backward, NormBackwardArgs)            \
-    X(indexer_topk, IndexerTopkArgs)              \
-    X(attention, AttentionArgs)                   \
-    X(attention_backward, AttentionBackwardArgs)  \
-    X(expanded_attention, ExpandedAttentionArgs)  \
-    X(expanded_backward, ExpandedBackwardArgs)    \
-    X(index_loss, IndexLossArgs)                  \
-    X(topk_indices, TopkIndicesArgs)              \
-    X(balance_loss, BalanceLossArgs)              \
-    X(embed_backward, EmbedBackwardArgs)          \
-    X(quantize, QuantizeArgs)                     \
-    X(route, RouteArgs)
-
-#define X(op, Args) \
-    void cpu_##op##_size(const Backend *backend, const Args *a, Workspace *workspace);
-FOR_EACH_OP_WITH_WORKSPACE(X)
-#undef X
-
-Roofline cpu_measure(const Backend *backend, Effort effort);
-
 static inline const CpuKernels *kernels_of(const Backend *backend) {
     return backend->kernels;
 }

@@ -86,14 +86,11 @@ typedef struct {
 typedef struct {
     void (*quantize)(const QuantizeArgs *args, const MxBand *band);
     RangeKernel *dequantize;
+    // Write the BF16 values that quantising would decode to. `to` has no index.
+    void (*round_across)(const RowView *to, const RowView *from, int64_t rows, int64_t cols);
+    void (*round_down)(const RowView *to, const RowView *from, int64_t rows,
+                       int64_t cols); // one block of rows
 } MxKernels;
-
-// Write the BF16 values that quantising would decode to. `to` has no index.
-typedef struct {
-    void (*across)(const RowView *to, const RowView *from, int64_t rows, int64_t cols);
-    void (*down)(const RowView *to, const RowView *from, int64_t rows,
-                 int64_t cols); // one block of rows
-} MxOperandKernels;
 
 typedef struct {
     RangeKernel *fill_normal;
@@ -107,19 +104,17 @@ struct CpuKernels {
     const AttentionKernels *attention;
     const TopKKernels *top_k;
     const MxKernels *mx;
-    const MxOperandKernels *mx_operands;
     const RandomKernels *random;
 };
 
 // Not every instruction set defines the last two.
-#define DECLARE_KERNELS(isa)                                \
-    extern const RowKernels ROW_KERNELS_##isa;              \
-    extern const UpdateKernels UPDATE_KERNELS_##isa;        \
-    extern const AttentionKernels ATTENTION_KERNELS_##isa;  \
-    extern const TopKKernels TOP_K_KERNELS_##isa;           \
-    extern const MxKernels MX_KERNELS_##isa;                \
-    extern const MxOperandKernels MX_OPERAND_KERNELS_##isa; \
-    extern const RandomKernels RANDOM_KERNELS_##isa;        \
+#define DECLARE_KERNELS(isa)                               \
+    extern const RowKernels ROW_KERNELS_##isa;             \
+    extern const UpdateKernels UPDATE_KERNELS_##isa;       \
+    extern const AttentionKernels ATTENTION_KERNELS_##isa; \
+    extern const TopKKernels TOP_K_KERNELS_##isa;          \
+    extern const MxKernels MX_KERNELS_##isa;               \
+    extern const RandomKernels RANDOM_KERNELS_##isa;       \
     extern const GemmKernels GEMM_F32_##isa, GEMM_BF16_##isa, GEMM_AMX_##isa
 
 // `products` is F32, BF16 or AMX: the kernels for two BF16 operands.
@@ -127,13 +122,12 @@ struct CpuKernels {
     {                                                                                           \
         name, &GEMM_F32_##isa, &GEMM_##gemm##_##isa, &ROW_KERNELS_##isa, &UPDATE_KERNELS_##isa, \
             &ATTENTION_KERNELS_##isa, &TOP_K_KERNELS_##isa, &MX_KERNELS_##isa,                  \
-            &MX_OPERAND_KERNELS_##isa, &RANDOM_KERNELS_##isa                                    \
+            &RANDOM_KERNELS_##isa                                                               \
     }
 
 DECLARE_KERNELS(PORTABLE);
 
 // Makes this thread treat subnormal numbers as zero, where they would cost a hundred cycles each:
 // Adam's moments for unused rows decay into them and stay. Returns the mode to restore.
-uint32_t subnormals_flush(void);
-uint32_t subnormals_keep(void); // for results that must be exact
+uint32_t subnormals_flush(bool flush);
 void subnormals_restore(uint32_t mode);

@@ -1,10 +1,7 @@
-// Attention as small matrix products. A block is some tokens whose heads all meet one list of keys:
-// a single token and its selection, which packing gathers, or for dense attention a tile of tokens
-// and the keys up to its last.
+// KEYBLOCKS
 #pragma once
 
 #include "engine/backend/cpu/gemm.h"
-#include "engine/backend/cpu/internal.h"
 
 typedef struct {
     const Backend *backend;
@@ -30,12 +27,6 @@ Range visible_keys(const KeyBlocks *blocks, const KeyBlock *block, int64_t query
 // Zeroes the rest of a row of weights over the block's keys.
 void clear_masked(Tensor weights, int64_t row, const KeyBlock *block, Range visible);
 
-// How many of the block's keys come before `key`.
-int64_t keys_below(const KeyBlock *block, int64_t key);
-
-// The block's keys among the rows of a [T, width] tensor.
-RowView block_keys(const KeyBlock *block, Tensor all);
-
 // The block's rows of a [T, H * width] tensor, a head to a row.
 Tensor block_heads(const KeyBlock *block, Tensor all, int64_t width);
 
@@ -55,3 +46,16 @@ void dot_keys(Tensor out, Tensor x, Tensor keys, const KeyBlock *block, const Ke
 // out = weights * keys, in as many rows and columns as out has
 void apply_weights(Tensor out, Tensor weights, Tensor keys, const KeyBlock *block,
                    const KeyBuffers *buffers);
+
+typedef struct {
+    KeyBlocks blocks;
+    void (*prepare)(const void *context, const KeyBlock *block, Tensor inputs, Tensor weights,
+                    Workspace *scratch);
+    const void *context;
+    Tensor dkeys; // F32; overwritten
+    Dtype dtype;  // of the factors and weights
+    int64_t rows_per_token;
+    Workspace prepare_size; // as measured
+} KeyGradients;
+
+void key_gradients_run(const KeyGradients *gradients, Workspace *workspace);

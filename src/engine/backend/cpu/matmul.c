@@ -1,17 +1,70 @@
-// Plain and batched products.
-#include "engine/backend/cpu/blocking.h"
+// Splits matmuls among threads. Each task is one block of the output, which one thread sums over
+// the whole depth, so threads share nothing and synchronize only at the end of the op.
+#include "engine/backend/cpu/gemm.h"
+
+enum { MAX_TASK_ROWS = 1056 };
+
+// No smaller block is worth a task.
+enum { MIN_TASK_SIDE = 48, MIN_TASK_MULTIPLY_ADDS = 1 << 19 };
+
+typedef struct {
+    const Backend *backend;
+    const GemmKernels *kernels;
+    GemmBounds task; // the largest block
+    int64_t row_blocks, col_blocks, tasks;
+    ThreadWorkspaces workspaces;
+} Blocking;
+
+static bool spreads_evenly(int64_t tasks, int64_t threads) {
+    return tasks % threads == 0 || tasks >= 8 * threads;
+}
+
+// Cuts each of `count` products into the fewest cache-sized blocks that keep all threads busy.
+// The caller sets `tasks`.
+static Blocking plan_blocks(const Backend *backend, const GemmKernels *kernels, GemmBounds whole,
+                            int64_t count, Workspace *workspace) {
+    Blocking plan = {backend, .kernels = kernels, .task = whole};
+    int64_t row_cuts = ceil_div(whole.rows, MAX_TASK_ROWS);
+    int64_t col_cuts = ceil_div(whole.cols, gemm_block_cols(backend, kernels, whole.depth));
+    for (;;) {
+        plan.task.rows = round_up(ceil_div(whole.rows, row_cuts), kernels->tile_rows);
+        plan.task.cols = round_up(ceil_div(whole.cols, col_cuts), kernels->tile_cols);
+        plan.row_blocks = ceil_div(whole.rows, plan.task.rows);
+        plan.col_blocks = ceil_div(whole.cols, plan.task.cols);
+        if (spreads_evenly(count * plan.row_blocks * plan.col_blocks, backend->threads) ||
+            max_i64(plan.task.rows, plan.task.cols) <= MIN_TASK_SIDE ||
+            plan.task.rows * plan.task.cols * whole.depth <= MIN_TASK_MULTIPLY_ADDS)
+            break;
+        ++*(plan.task.rows >= plan.task.cols ? &row_cuts : &col_cuts);
+    }
+    Workspace per_thread = {0};
+    gemm_take_buffers(backend, kernels, plan.task, &per_thread);
+    plan.workspaces = take_thread_workspaces(backend, workspace, per_thread);
+    return plan;
+}
+
+// Blocks are numbered row by row.
+static Gemm block_of(const Blocking *plan, const Gemm *gemm, int64_t block) {
+    return gemm_block(gemm, block / plan->col_blocks * plan->task.rows,
+                      block % plan->col_blocks * plan->task.cols, plan->task.rows, plan->task.cols);
+}
+
+// `find` gives a task's block.
+static void run_block(const Blocking *plan, Gemm (*find)(const void *job, int64_t task),
+                      const void *job, int64_t task, Workspace *scratch) {
+    const GemmBuffers buffers =
+        gemm_take_buffers(plan->backend, plan->kernels, plan->task, scratch);
+    const int64_t later = task + plan->backend->threads;
+    const Gemm block = find(job, task), next = later < plan->tasks ? find(job, later) : (Gemm){0};
+    gemm_run(&block, next.depth && next.target.rows && next.target.cols ? &next : NULL, &buffers);
+}
+
+// ---- Plain and batched matmul
 
 typedef struct {
     const MatmulArgs *args;
     Blocking plan;
 } MatmulJob;
-
-static MatmulJob plan_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
-    const GemmBounds whole = {a->out.rows, a->out.cols, a->transpose_a ? a->a.rows : a->a.cols,
-                              a->out.dtype, a->mxfp8.a || a->mxfp8.b};
-    return (MatmulJob){a, plan_blocks(backend, gemm_kernels(backend, a->a.dtype, a->b.dtype), whole,
-                                      max_i64(a->batch, 1), workspace)};
-}
 
 static Gemm matmul_block(const void *context, int64_t index) {
     const MatmulJob *job = context;
@@ -32,12 +85,185 @@ static void matmul_task(const void *job, int64_t index, Workspace *scratch) {
     run_block(&((const MatmulJob *)job)->plan, matmul_block, job, index, scratch);
 }
 
-void cpu_matmul_size(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
-    plan_matmul(backend, a, workspace);
+void cpu_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
+    const int64_t batch = max_i64(a->batch, 1);
+    const GemmBounds whole = {a->out.rows, a->out.cols, a->transpose_a ? a->a.rows : a->a.cols,
+                              a->out.dtype, a->mxfp8.a || a->mxfp8.b};
+    MatmulJob job = {a, plan_blocks(backend, gemm_kernels(backend, a->a.dtype, a->b.dtype), whole,
+                                    batch, workspace)};
+    if (workspace->sizing)
+        return;
+    job.plan.tasks = batch * job.plan.row_blocks * job.plan.col_blocks;
+    parallel_tasks(backend, matmul_task, &job, job.plan.tasks, job.plan.workspaces);
 }
 
-void cpu_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
-    MatmulJob job = plan_matmul(backend, a, workspace);
-    job.plan.tasks = max_i64(a->batch, 1) * job.plan.row_blocks * job.plan.col_blocks;
-    parallel_tasks(backend, matmul_task, &job, job.plan.tasks, job.plan.workspaces);
+// ---- Grouped matmul, for the experts. Group sizes are known only after routing, so each op
+// lists its tasks when it starts.
+
+static RowView indexed_rows(Tensor x, Tensor index, int64_t first) {
+    RowView rows = rows_of(x);
+    rows.index = (const int32_t *)index.data;
+    return rows_from(rows, first, 0);
+}
+
+// Some of one expert's rows.
+typedef struct {
+    int32_t expert, first, count;
+} ExpertRows;
+
+// Longest first, so that the last tasks to finish are short. The lists are brief.
+static void insert_sorted(ExpertRows *groups, int64_t count, ExpertRows group) {
+    for (; count > 0 && groups[count - 1].count < group.count; count--)
+        groups[count] = groups[count - 1];
+    groups[count] = group;
+}
+
+typedef struct {
+    const GroupedMatmulArgs *args;
+    Blocking plan;
+    ExpertRows *groups;
+} GroupedJob;
+
+static Gemm grouped_block(const void *context, int64_t index) {
+    const GroupedJob *job = context;
+    const GroupedMatmulArgs *a = job->args;
+    const ExpertRows group = job->groups[index / job->plan.col_blocks];
+    const int64_t rows_each = a->weights.rows / (a->offsets.cols - 1);
+    const RowView out = rows_from(rows_of(a->out), group.first, 0);
+    const Gemm gemm = {
+        .target = {out, a->accumulate ? out : (RowView){0}, group.count, a->out.cols},
+        .a = {indexed_rows(a->x, a->x_rows, group.first), true, a->mxfp8},
+        .b = {rows_from(rows_of(a->weights), group.expert * rows_each, 0), a->transpose, a->mxfp8},
+        .depth = a->x.cols,
+    };
+    return block_of(&job->plan, &gemm, index % job->plan.col_blocks);
+}
+
+static void grouped_task(const void *job, int64_t index, Workspace *scratch) {
+    run_block(&((const GroupedJob *)job)->plan, grouped_block, job, index, scratch);
+}
+
+void cpu_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Workspace *workspace) {
+    const int64_t experts = a->offsets.cols - 1;
+    // One expert may get every row, so plan as if it had.
+    const GemmBounds whole = {a->out.rows, a->out.cols, a->x.cols, a->out.dtype, a->mxfp8};
+    GroupedJob job = {.args = a};
+    job.plan = plan_blocks(backend, gemm_kernels(backend, a->x.dtype, a->weights.dtype), whole, 1,
+                           workspace);
+    job.groups =
+        workspace_take(workspace, (experts + job.plan.row_blocks) * (int64_t)sizeof(ExpertRows));
+    if (workspace->sizing)
+        return;
+    const int32_t *offsets = tensor_at(a->offsets, 0, 0);
+    int64_t count = 0;
+    for (int32_t e = 0; e + 1 < a->offsets.cols; e++) {
+        const int64_t rows = offsets[e + 1] - offsets[e],
+                      parts = ceil_div(rows, job.plan.task.rows);
+        for (int64_t part = 0; part < parts; part++) {
+            const int64_t first = rows * part / parts, end = rows * (part + 1) / parts;
+            insert_sorted(job.groups, count++,
+                          (ExpertRows){e, offsets[e] + (int32_t)first, (int32_t)(end - first)});
+        }
+    }
+    job.plan.tasks = count * job.plan.col_blocks;
+    gate_before(backend, &a->gating);
+    parallel_tasks(backend, grouped_task, &job, job.plan.tasks, job.plan.workspaces);
+    gate_after(backend, &a->gating);
+}
+
+// A weight gradient's depth is its expert's rows, and one thread must sum them all. So the blocks
+// of a busy expert are halved instead, until none has more than its share of the work.
+enum { PIECES_PER_THREAD = 3 };
+
+typedef struct {
+    ExpertRows group;
+    int32_t halvings, number; // each bit of the number chooses a half
+} WgradPiece;
+
+typedef struct {
+    const GroupedWeightGradArgs *args;
+    Blocking plan;
+    ExpertRows *groups;
+    WgradPiece *pieces;
+} WeightGradJob;
+
+static WeightGradJob plan_weight_grad(const Backend *backend, const GroupedWeightGradArgs *a,
+                                      Workspace *workspace) {
+    const int64_t experts = a->offsets.cols - 1;
+    const int64_t rows = tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;
+    const GemmBounds whole = {a->dy.cols, a->x.cols, rows, a->grad.dtype, a->mxfp8};
+    WeightGradJob job = {.args = a};
+    job.plan = plan_blocks(backend, gemm_kernels(backend, a->dy.dtype, a->x.dtype), whole, experts,
+                           workspace);
+    job.groups = workspace_take(workspace, experts * (int64_t)sizeof(ExpertRows));
+    const int64_t max_pieces = experts + 2 * (int64_t)PIECES_PER_THREAD * backend->threads;
+    job.pieces = workspace_take(workspace, max_pieces * (int64_t)sizeof(WgradPiece));
+    return job;
+}
+
+static Gemm half_of(const Gemm *gemm, const GemmKernels *kernels, bool second) {
+    const int64_t rows = gemm->target.rows, cols = gemm->target.cols;
+    if (rows >= cols) {
+        const int64_t cut = min_i64(round_up(rows / 2, kernels->tile_rows), rows);
+        return second ? gemm_block(gemm, cut, 0, rows, cols) : gemm_block(gemm, 0, 0, cut, cols);
+    }
+    const int64_t cut = min_i64(round_up(cols / 2, kernels->tile_cols), cols);
+    return second ? gemm_block(gemm, 0, cut, rows, cols) : gemm_block(gemm, 0, 0, rows, cut);
+}
+
+static Gemm weight_grad_block(const void *context, int64_t index) {
+    const WeightGradJob *job = context;
+    const GroupedWeightGradArgs *a = job->args;
+    const int64_t blocks = job->plan.row_blocks * job->plan.col_blocks;
+    const WgradPiece piece = job->pieces[index / blocks];
+    const ExpertRows group = piece.group;
+    const Tensor grad = tensor_rows(a->grad, group.expert * a->dy.cols, a->dy.cols);
+    const Gemm gemm = {
+        .target = {rows_of(grad), a->accumulate ? rows_of(grad) : (RowView){0}, grad.rows,
+                   grad.cols},
+        .a = {indexed_rows(a->dy, a->dy_rows, group.first), false, a->mxfp8},
+        .b = {indexed_rows(a->x, a->x_rows, group.first), false, a->mxfp8},
+        .depth = group.count,
+    };
+    Gemm block = block_of(&job->plan, &gemm, index % blocks);
+    for (int i = 0; i < piece.halvings; i++)
+        block = half_of(&block, job->plan.kernels, piece.number >> i & 1);
+    return block;
+}
+
+static void weight_grad_task(const void *context, int64_t index, Workspace *scratch) {
+    const WeightGradJob *job = context;
+    const Gemm block = weight_grad_block(job, index);
+    const GemmTarget *grad = &block.target;
+    if (block.depth && grad->rows && grad->cols)
+        run_block(&job->plan, weight_grad_block, job, index, scratch);
+    for (int64_t row = 0; !block.depth && !job->args->accumulate && row < grad->rows; row++)
+        memset(row_start(&grad->out, row), 0, (size_t)(grad->cols * dtype_size(grad->out.dtype)));
+}
+
+void cpu_grouped_weight_grad(const Backend *backend, const GroupedWeightGradArgs *a,
+                             Workspace *workspace) {
+    WeightGradJob job = plan_weight_grad(backend, a, workspace);
+    if (workspace->sizing)
+        return;
+    const int32_t *offsets = tensor_at(a->offsets, 0, 0);
+    const int64_t experts = a->offsets.cols - 1;
+    for (int32_t e = 0; e < experts; e++)
+        insert_sorted(job.groups, e, (ExpertRows){e, offsets[e], offsets[e + 1] - offsets[e]});
+    const int64_t blocks = job.plan.row_blocks * job.plan.col_blocks;
+    const int64_t area = job.plan.task.rows * job.plan.task.cols;
+    const int64_t share =
+        max_i64(ceil_div(offsets[experts] * blocks, (int64_t)PIECES_PER_THREAD * backend->threads),
+                MIN_TASK_MULTIPLY_ADDS / area + 1);
+    int64_t count = 0;
+    for (int64_t i = 0; i < experts; i++) {
+        int32_t halvings = 0;
+        while (job.groups[i].count > share << halvings &&
+               area >> halvings >= 2 * MIN_TASK_SIDE * MIN_TASK_SIDE)
+            halvings++;
+        for (int32_t number = 0; number < 1 << halvings; number++)
+            job.pieces[count++] = (WgradPiece){job.groups[i], halvings, number};
+    }
+    job.plan.tasks = count * blocks;
+    parallel_tasks(backend, weight_grad_task, &job, job.plan.tasks, job.plan.workspaces);
 }

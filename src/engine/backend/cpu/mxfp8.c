@@ -6,7 +6,6 @@ typedef struct {
     const CpuKernels *kernels;
     int64_t group_rows, bands_per_group, bands;
     Tensor statistics; // F64, a row for each band
-
 } QuantizeJob;
 
 // Group e's bands are numbered from here, which leaves room for its ragged last one.
@@ -42,28 +41,20 @@ static void quantize_task(const void *context, int64_t number, Workspace *scratc
     const QuantizeJob *job = context;
     const QuantizeArgs *a = job->args;
     const MxBand band = find_band(job, number);
-    const uint32_t mode = subnormals_keep();
+    const uint32_t mode = subnormals_flush(false);
     job->kernels->mx->quantize(a, &band);
     subnormals_restore(mode);
 }
 
-static QuantizeJob plan_quantize(const Backend *backend, const QuantizeArgs *a,
-                                 Workspace *workspace) {
+void cpu_quantize(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
     const int64_t rows = quantized_rows(a);
     QuantizeJob job = {a, kernels_of(backend), a->group_rows ? a->group_rows : rows};
     job.bands_per_group = ceil_div(job.group_rows, MX_BLOCK);
     job.bands = tensor_present(a->offsets) ? rows / MX_BLOCK + a->offsets.cols - 1
                                            : rows / job.group_rows * job.bands_per_group;
     job.statistics = workspace_tensor(workspace, DTYPE_F64, job.bands, MX_STATISTICS);
-    return job;
-}
-
-void cpu_quantize_size(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
-    plan_quantize(backend, a, workspace);
-}
-
-void cpu_quantize(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
-    const QuantizeJob job = plan_quantize(backend, a, workspace);
+    if (workspace->sizing)
+        return;
     parallel_tasks(backend, quantize_task, &job, job.bands, (ThreadWorkspaces){0});
     for (int64_t i = 0; tensor_present(a->statistics) && i < tensor_elements(job.statistics); i++)
         *(double *)tensor_at(a->statistics, 0, i % MX_STATISTICS) +=

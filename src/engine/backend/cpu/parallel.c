@@ -1,17 +1,68 @@
 #include "engine/backend/cpu/parallel.h"
 
+#include <math.h>
 #include <omp.h>
 #include <stdatomic.h>
 
 #include "base/host.h"
 #include "base/util.h"
-#include "engine/backend/cpu/thread_team.h"
+
+// Trying a larger team on cores that are still busy wastes a window, which is 1% of the longest
+// pause.
+static const double WINDOW_SECONDS = 0.02, LONGEST_PAUSE_SECONDS = 2;
+
+// Of a core. A thread that shares one with a busy process waits half of the time.
+static const double TOLERATED_WAIT = 0.25;
+
+void thread_team_review(ThreadTeam *team, int threads, double now, double waited) {
+    const double missing_cores = ceil(waited / (now - team->reviewed) - TOLERATED_WAIT);
+    team->reviewed = now;
+    if (team->size > 1 && missing_cores > 0) {
+        team->size = (int)fmax(team->size - missing_cores, 1);
+        team->pause = fmin(fmax(3 * team->pause, WINDOW_SECONDS), LONGEST_PAUSE_SECONDS);
+        team->retry = now + team->pause;
+    } else if (team->size == threads) {
+        team->pause /= 2;
+    } else if (now >= team->retry) {
+        team->size += (threads - team->size + 1) / 2;
+    }
+}
+
+// By all the team's threads together, since each was last asked.
+static double waited_seconds(int size) {
+    double total = 0;
+#pragma omp parallel num_threads(size) reduction(+ : total)
+    {
+        static _Thread_local double before;
+        const double waited = thread_waited_seconds();
+        total += waited - before;
+        before = waited;
+    }
+    return total;
+}
+
+// The size for the calling thread's next parallel region, of at most `threads`.
+static int thread_team_size(int threads) {
+    static _Thread_local ThreadTeam team; // as OpenMP has a pool of threads for each caller
+    const double now = monotonic_seconds();
+    const int before = team.size;
+    if (!before || before > threads)
+        team = (ThreadTeam){threads};
+    else if (now - team.reviewed >= WINDOW_SECONDS)
+        thread_team_review(&team, threads, now, before > 1 ? waited_seconds(before) : 0);
+    if (team.size != before && team.size > 1) { // what came before says nothing of this team
+        waited_seconds(team.size);
+        team.reviewed = monotonic_seconds();
+    }
+    return team.size;
+}
 
 enum { MIN_RANGE_ELEMENTS = 8192, RANGES_PER_THREAD = 8 };
 
 ThreadWorkspaces take_thread_workspaces(const Backend *backend, Workspace *workspace,
-                                        Workspace one) {
-    return (ThreadWorkspaces){workspace_take(workspace, one.used * backend->threads), one.used};
+                                        Workspace per_thread) {
+    return (ThreadWorkspaces){workspace_take(workspace, per_thread.used * backend->threads),
+                              per_thread.used};
 }
 
 // Thread t's queue holds the tasks t, t + threads, and so on.
@@ -31,7 +82,7 @@ typedef struct {
 static void run_tasks(const Backend *backend, TaskSet tasks, int self) {
     const GemmKernels *gemm = ((const CpuKernels *)backend->kernels)->gemm_bf16;
     const ThreadWorkspaces workspaces = tasks.workspaces;
-    const uint32_t mode = subnormals_flush();
+    const uint32_t mode = subnormals_flush(true);
     if (gemm->enter)
         gemm->enter();
     char *base = workspaces.base ? workspaces.base + self * workspaces.bytes_each : NULL;

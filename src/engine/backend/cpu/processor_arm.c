@@ -19,22 +19,11 @@ const CpuKernels *cpu_kernels_supported(int index) {
 
 enum { FLUSH_TO_ZERO = 1 << 24 };
 
-static uint32_t current_mode(void) {
+uint32_t subnormals_flush(bool flush) {
     uint64_t mode;
     __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    subnormals_restore((uint32_t)(flush ? mode | FLUSH_TO_ZERO : mode & ~(uint64_t)FLUSH_TO_ZERO));
     return (uint32_t)mode;
-}
-
-uint32_t subnormals_keep(void) {
-    const uint32_t mode = current_mode();
-    subnormals_restore(mode & ~(uint32_t)FLUSH_TO_ZERO);
-    return mode;
-}
-
-uint32_t subnormals_flush(void) {
-    const uint32_t mode = current_mode();
-    subnormals_restore(mode | FLUSH_TO_ZERO);
-    return mode;
 }
 
 void subnormals_restore(uint32_t mode) {

@@ -7,11 +7,7 @@ const CpuKernels *cpu_kernels_supported(int index) {
 }
 
 // Standard C has no such mode, so subnormals are kept.
-uint32_t subnormals_flush(void) {
-    return 0;
-}
-
-uint32_t subnormals_keep(void) {
+uint32_t subnormals_flush(bool flush) {
     return 0;
 }
 

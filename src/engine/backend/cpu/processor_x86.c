@@ -35,15 +35,9 @@ const CpuKernels *cpu_kernels_supported(int index) {
 
 enum { FLUSH_RESULTS = 0x8000, FLUSH_INPUTS = 0x40 };
 
-uint32_t subnormals_keep(void) {
-    const uint32_t mode = _mm_getcsr();
-    _mm_setcsr(mode & ~(uint32_t)(FLUSH_RESULTS | FLUSH_INPUTS));
-    return mode;
-}
-
-uint32_t subnormals_flush(void) {
-    const uint32_t mode = _mm_getcsr();
-    _mm_setcsr(mode | FLUSH_RESULTS | FLUSH_INPUTS);
+uint32_t subnormals_flush(bool flush) {
+    const uint32_t mode = _mm_getcsr(), bits = FLUSH_RESULTS | FLUSH_INPUTS;
+    _mm_setcsr(flush ? mode | bits : mode & ~bits);
     return mode;
 }
 

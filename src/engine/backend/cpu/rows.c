@@ -1,7 +1,26 @@
-// Drivers for the ops that treat each row or element on its own.
+// Drivers for the row-wise and elementwise ops, including the optimizer's.
 #include <math.h>
 
 #include "engine/backend/cpu/internal.h"
+
+// Defines the driver of an op that only needs its kernel run over the rows of one `tensor`.
+#define ROW_OP(op, Args, tensor)                                                   \
+    void cpu_##op(const Backend *backend, const Args *a, Workspace *workspace) {   \
+        parallel_ranges(backend, kernels_of(backend)->rows->op, a, a->tensor.rows, \
+                        a->tensor.cols);                                           \
+    }
+
+ROW_OP(convert, ConvertArgs, x)
+ROW_OP(add_parts, AddPartsArgs, out)
+ROW_OP(embed, EmbedArgs, out)
+ROW_OP(norm, NormArgs, x)
+ROW_OP(rope, RopeArgs, x)
+ROW_OP(swiglu, SwigluArgs, out)
+ROW_OP(swiglu_backward, SwigluBackwardArgs, dy)
+ROW_OP(cross_entropy, CrossEntropyArgs, logits)
+ROW_OP(part_softmax, PartSoftmaxArgs, logits)
+ROW_OP(part_cross_entropy, PartCrossEntropyArgs, part.logits)
+ROW_OP(combine, CombineArgs, out)
 
 // By copying what is there already, which is quick under sanitizers too.
 static void repeat(char *row, int64_t bytes, const void *element, int64_t size) {
@@ -34,10 +53,6 @@ void cpu_fill_normal(const Backend *backend, const FillNormalArgs *a, Workspace 
     parallel_ranges(backend, kernels_of(backend)->random->fill_normal, a, a->out.rows, a->out.cols);
 }
 
-void cpu_convert(const Backend *backend, const ConvertArgs *a, Workspace *workspace) {
-    parallel_ranges(backend, kernels_of(backend)->rows->convert, a, a->x.rows, a->x.cols);
-}
-
 static void copy_rows(const void *args, int64_t first, int64_t end) {
     const CopyRowsArgs *a = args;
     const int32_t *from = (const int32_t *)a->from.data, *to = (const int32_t *)a->to.data;
@@ -56,27 +71,12 @@ void cpu_copy_rows(const Backend *backend, const CopyRowsArgs *a, Workspace *wor
                     a->x.cols);
 }
 
-void cpu_add_parts(const Backend *backend, const AddPartsArgs *a, Workspace *workspace) {
-    parallel_ranges(backend, kernels_of(backend)->rows->add_parts, a, a->out.rows, a->out.cols);
-}
-
-void cpu_embed(const Backend *backend, const EmbedArgs *a, Workspace *workspace) {
-    parallel_ranges(backend, kernels_of(backend)->rows->embed, a, a->out.rows, a->out.cols);
-}
-
 // The tokens that share an id form a chain, which one thread sums in FP32 and rounds once.
 typedef struct {
     const EmbedBackwardArgs *args;
     const RowKernels *kernels;
     int32_t *first, *next; // [V] and [T]
 } EmbedJob;
-
-static EmbedJob plan_embed_backward(const Backend *backend, const EmbedBackwardArgs *a,
-                                    Workspace *workspace) {
-    EmbedJob job = {a, kernels_of(backend)->rows, workspace_take(workspace, a->grad.rows * 4)};
-    job.next = workspace_take(workspace, a->ids.rows * 4);
-    return job;
-}
 
 // The table's row that token t adds to, or -1.
 static int64_t row_to_add_to(const EmbedBackwardArgs *a, int64_t t) {
@@ -95,13 +95,11 @@ static void embed_chains(const void *context, int64_t first, int64_t end) {
     }
 }
 
-void cpu_embed_backward_size(const Backend *backend, const EmbedBackwardArgs *a,
-                             Workspace *workspace) {
-    plan_embed_backward(backend, a, workspace);
-}
-
 void cpu_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Workspace *workspace) {
-    const EmbedJob job = plan_embed_backward(backend, a, workspace);
+    EmbedJob job = {a, kernels_of(backend)->rows, workspace_take(workspace, a->grad.rows * 4)};
+    job.next = workspace_take(workspace, a->ids.rows * 4);
+    if (workspace->sizing)
+        return;
     memset(job.first, 0xFF, (size_t)a->grad.rows * sizeof *job.first);
     for (int64_t t = a->ids.rows - 1; t >= 0; t--) {
         const int64_t row = row_to_add_to(a, t);
@@ -113,10 +111,6 @@ void cpu_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Work
     parallel_ranges(backend, embed_chains, &job, a->dy.rows, a->dy.cols);
 }
 
-void cpu_norm(const Backend *backend, const NormArgs *a, Workspace *workspace) {
-    parallel_ranges(backend, kernels_of(backend)->rows->norm, a, a->x.rows, a->x.cols);
-}
-
 // Fixed blocks of rows each sum their own dgain and dbias, which are then added in order.
 typedef struct {
     const NormBackwardArgs *args;
@@ -124,20 +118,6 @@ typedef struct {
     int64_t block_rows;
     Tensor dgains, dbiases; // F32 [blocks, d]
 } NormBackwardJob;
-
-static NormBackwardJob plan_norm_backward(const Backend *backend, const NormBackwardArgs *a,
-                                          Workspace *workspace) {
-    NormBackwardJob job = {a,
-                           kernels_of(backend)->rows->norm_backward,
-                           max_i64(32, ceil_div(a->x.rows, 256)),
-                           {0},
-                           {0}};
-    const int64_t blocks = ceil_div(a->x.rows, job.block_rows);
-    job.dgains = workspace_tensor(workspace, DTYPE_F32, blocks, a->x.cols);
-    if (tensor_present(a->dbias))
-        job.dbiases = workspace_tensor(workspace, DTYPE_F32, blocks, a->x.cols);
-    return job;
-}
 
 static Tensor zeroed_row(Tensor rows, int64_t index) {
     const Tensor row = tensor_rows(rows, index, 1);
@@ -164,13 +144,15 @@ static void add_rows(Tensor total, Tensor parts) {
     }
 }
 
-void cpu_norm_backward_size(const Backend *backend, const NormBackwardArgs *a,
-                            Workspace *workspace) {
-    plan_norm_backward(backend, a, workspace);
-}
-
 void cpu_norm_backward(const Backend *backend, const NormBackwardArgs *a, Workspace *workspace) {
-    const NormBackwardJob job = plan_norm_backward(backend, a, workspace);
+    NormBackwardJob job = {a, kernels_of(backend)->rows->norm_backward,
+                           max_i64(32, ceil_div(a->x.rows, 256))};
+    const int64_t blocks = ceil_div(a->x.rows, job.block_rows);
+    job.dgains = workspace_tensor(workspace, DTYPE_F32, blocks, a->x.cols);
+    if (tensor_present(a->dbias))
+        job.dbiases = workspace_tensor(workspace, DTYPE_F32, blocks, a->x.cols);
+    if (workspace->sizing)
+        return;
     parallel_tasks(backend, norm_backward_task, &job, job.dgains.rows, (ThreadWorkspaces){0});
     add_rows(a->dgain, job.dgains);
     add_rows(a->dbias, job.dbiases);
@@ -194,35 +176,63 @@ void cpu_rope_table(const Backend *backend, const RopeTableArgs *a, Workspace *w
     parallel_ranges(backend, rope_table_rows, a, a->out.rows, a->out.cols);
 }
 
-void cpu_rope(const Backend *backend, const RopeArgs *a, Workspace *workspace) {
-    parallel_ranges(backend, kernels_of(backend)->rows->rope, a, a->x.rows, a->x.cols);
+// ---- Reductions and optimizer updates
+
+enum { REDUCE_BLOCK = 1 << 16 }; // fixed, so that the order of the sum is too
+
+typedef struct {
+    const ReduceArgs *args;
+    const UpdateKernels *kernels;
+    double *sums;
+} ReduceJob;
+
+static void reduce_task(const void *context, int64_t block, Workspace *scratch) {
+    const ReduceJob *job = context;
+    const int64_t end = min_i64((block + 1) * REDUCE_BLOCK, tensor_elements(job->args->x));
+    job->sums[block] = job->kernels->reduce(job->args, block * REDUCE_BLOCK, end);
 }
 
-void cpu_swiglu(const Backend *backend, const SwigluArgs *a, Workspace *workspace) {
-    parallel_ranges(backend, kernels_of(backend)->rows->swiglu, a, a->out.rows, a->out.cols);
+void cpu_reduce(const Backend *backend, const ReduceArgs *a, Workspace *workspace) {
+    const int64_t blocks = ceil_div(tensor_elements(a->x), REDUCE_BLOCK);
+    const ReduceJob job = {a, kernels_of(backend)->updates,
+                           workspace_take(workspace, blocks * (int64_t)sizeof(double))};
+    if (workspace->sizing)
+        return;
+    parallel_tasks(backend, reduce_task, &job, blocks, (ThreadWorkspaces){0});
+    double *total = tensor_at(a->total, 0, 0);
+    for (int64_t block = 0; block < blocks; block++)
+        *total += job.sums[block];
 }
 
-void cpu_swiglu_backward(const Backend *backend, const SwigluBackwardArgs *a,
-                         Workspace *workspace) {
-    parallel_ranges(backend, kernels_of(backend)->rows->swiglu_backward, a, a->dy.rows, a->dy.cols);
+void cpu_blend(const Backend *backend, const BlendArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->updates->blend, a, tensor_elements(a->out), 1);
 }
 
-void cpu_cross_entropy(const Backend *backend, const CrossEntropyArgs *a, Workspace *workspace) {
-    parallel_ranges(backend, kernels_of(backend)->rows->cross_entropy, a, a->logits.rows,
-                    a->logits.cols);
+void cpu_set_weights(const Backend *backend, const SetWeightsArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->updates->set_weights, a,
+                    tensor_elements(a->weights.value), 1);
 }
 
-void cpu_part_softmax(const Backend *backend, const PartSoftmaxArgs *a, Workspace *workspace) {
-    parallel_ranges(backend, kernels_of(backend)->rows->part_softmax, a, a->logits.rows,
-                    a->logits.cols);
+void cpu_adamw(const Backend *backend, const AdamwArgs *a, Workspace *workspace) {
+    parallel_ranges(backend, kernels_of(backend)->updates->adamw, a, tensor_elements(a->grad), 1);
 }
 
-void cpu_part_cross_entropy(const Backend *backend, const PartCrossEntropyArgs *a,
-                            Workspace *workspace) {
-    parallel_ranges(backend, kernels_of(backend)->rows->part_cross_entropy, a, a->losses.rows,
-                    a->part.logits.cols);
+void cpu_column_max(const Backend *backend, const ColumnMaxArgs *a, Workspace *workspace) {
+    const int32_t *real = tensor_at(a->real, 0, 0);
+    float *out = tensor_at(a->out, 0, 0);
+    for (int64_t t = 0; t < a->x.rows; t++) {
+        const float *row = tensor_at(a->x, t, 0);
+        for (int64_t j = 0; j < a->x.cols && real[t]; j++)
+            out[j] = row[j] > out[j] ? row[j] : out[j];
+    }
 }
 
-void cpu_combine(const Backend *backend, const CombineArgs *a, Workspace *workspace) {
-    parallel_ranges(backend, kernels_of(backend)->rows->combine, a, a->out.rows, a->out.cols);
+void cpu_balance_bias(const Backend *backend, const BalanceBiasArgs *a, Workspace *workspace) {
+    const int64_t *load = tensor_at(a->load, 0, 0), experts = a->load.cols;
+    float *bias = tensor_at(a->bias, 0, 0);
+    int64_t total = 0;
+    for (int64_t e = 0; e < experts; e++)
+        total += load[e];
+    for (int64_t e = 0; e < experts; e++)
+        bias[e] += a->rate * (float)((load[e] * experts < total) - (load[e] * experts > total));
 }

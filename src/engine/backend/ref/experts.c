@@ -35,10 +35,6 @@ static RouteBuffers take_route_buffers(const RouteArgs *a, Workspace *workspace)
     return buffers;
 }
 
-void ref_route_size(const Backend *backend, const RouteArgs *a, Workspace *workspace) {
-    take_route_buffers(a, workspace);
-}
-
 static void choose_experts(const RouteArgs *a, int64_t t, RouteBuffers c) {
     const int64_t experts = a->logits.cols, group_size = experts / a->rule.groups;
     REQUIRE(group_size > 0);
@@ -74,6 +70,8 @@ static double normalizer(const RouteArgs *a, int64_t t) {
 
 void ref_route(const Backend *backend, const RouteArgs *a, Workspace *workspace) {
     const RouteBuffers buffers = take_route_buffers(a, workspace);
+    if (workspace->sizing)
+        return;
     for (int64_t t = 0; t < a->logits.rows; t++)
         choose_experts(a, t, buffers);
 
@@ -133,10 +131,6 @@ static double *take_fractions(const BalanceLossArgs *a, Workspace *workspace) {
     return workspace_take(workspace, a->forward.logits.cols * (int64_t)sizeof(double));
 }
 
-void ref_balance_loss_size(const Backend *backend, const BalanceLossArgs *a, Workspace *workspace) {
-    take_fractions(a, workspace);
-}
-
 // Finds f for the document that starts at `first`. Returns its length.
 static double find_fractions(const BalanceLossArgs *a, int64_t first, double *fractions) {
     const int64_t experts = a->dlogits.cols, chosen = a->all_topk_indices.cols;
@@ -155,6 +149,8 @@ static double find_fractions(const BalanceLossArgs *a, int64_t first, double *fr
 void ref_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspace *workspace) {
     const RouteArgs *f = &a->forward;
     double *fractions = take_fractions(a, workspace), length = 0;
+    if (workspace->sizing)
+        return;
     for (int64_t t = 0, document = -1; t < a->starts.rows; t++) {
         if (*index_at(a->starts, t, 0) != document) {
             document = *index_at(a->starts, t, 0);

@@ -9,27 +9,6 @@
 FOR_EACH_OP(X)
 #undef X
 
-#define FOR_EACH_OP_WITH_WORKSPACE(X)             \
-    X(indexer_topk, IndexerTopkArgs)              \
-    X(attention, AttentionArgs)                   \
-    X(attention_backward, AttentionBackwardArgs)  \
-    X(expanded_attention, ExpandedAttentionArgs)  \
-    X(expanded_backward, ExpandedBackwardArgs)    \
-    X(index_loss, IndexLossArgs)                  \
-    X(matmul, MatmulArgs)                         \
-    X(grouped_matmul, GroupedMatmulArgs)          \
-    X(grouped_weight_grad, GroupedWeightGradArgs) \
-    X(route, RouteArgs)                           \
-    X(balance_loss, BalanceLossArgs)
-
-#define X(op, Args) \
-    void ref_##op##_size(const Backend *backend, const Args *a, Workspace *workspace);
-FOR_EACH_OP_WITH_WORKSPACE(X)
-#undef X
-
-// Replaces one block of values by what their codes decode to.
-void round_to_mxfp8(float *block, int64_t count);
-
 // An absent tensor reads as zeros.
 static inline double get(Tensor t, int64_t row, int64_t col) {
     if (!tensor_present(t))
@@ -68,4 +47,20 @@ static inline int64_t take_best(const double *values, bool *taken, int64_t count
     REQUIRE(best >= 0);
     taken[best] = true;
     return best;
+}
+
+// How many keys query t attends to, and which is the i-th.
+static inline int64_t count_keys(Tensor selection, const CausalMask *causal_mask, int64_t t) {
+    if (!tensor_present(selection))
+        return causal_mask_token(causal_mask, t) + 1 - causal_mask_start(causal_mask, t);
+    int64_t count = 0;
+    while (count < selection.cols && *index_at(selection, t, count) >= 0)
+        count++;
+    return count;
+}
+
+static inline int64_t key_at(Tensor selection, const CausalMask *causal_mask, int64_t t,
+                             int64_t i) {
+    return tensor_present(selection) ? *index_at(selection, t, i)
+                                     : causal_mask_start(causal_mask, t) + i;
 }

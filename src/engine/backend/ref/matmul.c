@@ -1,5 +1,108 @@
-#include "engine/backend/gating.h"
+// Reference matmuls, and the MXFP8 quantization that they apply to their operands.
 #include "engine/backend/ref/internal.h"
+
+// ---- MXFP8
+
+enum { LARGEST_CODE = 0x7E, NAN_CODE = 0x7F, SIGN_BIT = 0x80 };
+
+static double e4m3_value(int code) {
+    const int exponent = (code >> 3) & 15, mantissa = code & 7;
+    const double magnitude = exponent ? ldexp(8 + mantissa, exponent - 10) : ldexp(mantissa, -9);
+    return (code & NAN_CODE) == NAN_CODE ? NAN : code & SIGN_BIT ? -magnitude : magnitude;
+}
+
+// Magnitudes rise with their codes, so this looks for the first that is not beaten by the next.
+static int e4m3_code(double value) {
+    if (isnan(value))
+        return NAN_CODE;
+    int code = 0;
+    for (int step = 64; step > 0; step /= 2) {
+        const int next = code + step;
+        const double halfway =
+            next <= LARGEST_CODE ? (e4m3_value(next - 1) + e4m3_value(next)) / 2 : NAN;
+        if (fabs(value) > halfway || (fabs(value) == halfway && next % 2 == 0))
+            code = next;
+    }
+    return signbit(value) ? code | SIGN_BIT : code;
+}
+
+static int scale_for(double largest) {
+    int scale = 0;
+    while (scale < 254 && ldexp(e4m3_value(LARGEST_CODE), scale - 127) < largest)
+        scale++;
+    return scale;
+}
+
+// Replaces one block of values by what their codes decode to.
+static void round_to_mxfp8(float *block, int64_t count) {
+    float largest = 0;
+    for (int64_t i = 0; i < count; i++)
+        largest = fmaxf(largest, fabsf(block[i]));
+    const int scale = scale_for(largest);
+    for (int64_t i = 0; i < count; i++)
+        block[i] = ldexpf((float)e4m3_value(e4m3_code(ldexp(block[i], 127 - scale))), scale - 127);
+}
+
+static uint8_t *scale_at(const MxTensor *mx, int64_t row, int64_t col) {
+    return tensor_at(mx->scales, mx->down_columns ? row / MX_BLOCK : row,
+                     mx->down_columns ? col : col / MX_BLOCK);
+}
+
+static void record(const QuantizeArgs *a, int64_t row, int64_t col, double value, int scale) {
+    const int code = e4m3_code(ldexp(value, 127 - scale));
+    const double decoded = ldexp(e4m3_value(code), scale - 127);
+    if (tensor_present(a->mx.codes)) {
+        *(uint8_t *)tensor_at(a->mx.codes, row, col) = (uint8_t)code;
+        *scale_at(&a->mx, row, col) = (uint8_t)scale;
+    }
+
+    if (tensor_present(a->statistics)) {
+        double *sums = tensor_at(a->statistics, 0, 0);
+        sums[MX_NONZERO] += value != 0;
+        sums[MX_UNDERFLOWED] += value != 0 && decoded == 0;
+        sums[MX_SQUARES] += value * value;
+        sums[MX_ERROR_SQUARES] += pow(decoded - value, 2);
+    }
+}
+
+static double input(const QuantizeArgs *a, int64_t row, int64_t col) {
+    return get(a->x, tensor_present(a->x_rows) ? *index_at(a->x_rows, row, 0) : row, col);
+}
+
+static void quantize_group(const QuantizeArgs *a, int64_t first, int64_t end) {
+    const int64_t down = a->mx.down_columns, across = !down;
+    for (int64_t row = first; row < end; row += down ? MX_BLOCK : 1) {
+        for (int64_t col = 0; col < a->x.cols; col += down ? 1 : MX_BLOCK) {
+            const int64_t count = min_i64(MX_BLOCK, down ? end - row : a->x.cols - col);
+            double largest = 0;
+            for (int64_t i = 0; i < count; i++)
+                largest = fmax(largest, fabs(input(a, row + i * down, col + i * across)));
+            const int scale = scale_for(largest);
+            for (int64_t i = 0; i < count; i++)
+                record(a, row + i * down, col + i * across,
+                       input(a, row + i * down, col + i * across), scale);
+        }
+    }
+}
+
+void ref_quantize(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
+    const int64_t rows = quantized_rows(a), step = a->group_rows ? a->group_rows : rows;
+    for (int64_t e = 0; e + 1 < a->offsets.cols; e++)
+        quantize_group(a, *index_at(a->offsets, 0, e), *index_at(a->offsets, 0, e + 1));
+    for (int64_t first = 0; first < rows && !tensor_present(a->offsets); first += step)
+        quantize_group(a, first, first + step);
+}
+
+void ref_dequantize(const Backend *backend, const DequantizeArgs *a, Workspace *workspace) {
+    for (int64_t row = 0; row < a->out.rows; row++) {
+        for (int64_t col = 0; col < a->out.cols; col++)
+            set(a->out, row, col,
+                ldexp(e4m3_value(*(uint8_t *)tensor_at(a->mx.codes, row, col)),
+                      *scale_at(&a->mx, row, col) - 127));
+    }
+}
+
+// ---- Matmuls
 
 // Some of a tensor's rows, as one side of a product. A lane is a row of the left factor or a column
 // of the right one.
@@ -26,8 +129,8 @@ static float *take_vectors(Workspace *workspace, int64_t cols, int64_t depth) {
 }
 
 static void multiply(Tensor out, Tensor addend, RefOperand a, RefOperand b, int64_t depth,
-                     Workspace workspace) {
-    float *right = take_vectors(&workspace, out.cols, depth), *left = right + out.cols * depth;
+                     float *right) {
+    float *left = right + out.cols * depth;
     for (int64_t j = 0; j < out.cols; j++)
         read_vector(right + j * depth, &b, j, depth);
     for (int64_t i = 0; i < out.rows; i++) {
@@ -41,11 +144,11 @@ static void multiply(Tensor out, Tensor addend, RefOperand a, RefOperand b, int6
     }
 }
 
-void ref_matmul_size(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
-    take_vectors(workspace, a->out.cols, a->transpose_a ? a->a.rows : a->a.cols);
-}
-
 void ref_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
+    const int64_t depth = a->transpose_a ? a->a.rows : a->a.cols;
+    float *vectors = take_vectors(workspace, a->out.cols, depth);
+    if (workspace->sizing)
+        return;
     for (int64_t item = 0; item < max_i64(a->batch, 1); item++)
         multiply(tensor_advance(a->out, item * a->out_step),
                  tensor_advance(a->addend, item * a->out_step),
@@ -53,15 +156,13 @@ void ref_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspac
                      tensor_advance(a->a, item * a->a_step), {0}, 0, !a->transpose_a, a->mxfp8.a},
                  (RefOperand){
                      tensor_advance(a->b, item * a->b_step), {0}, 0, a->transpose_b, a->mxfp8.b},
-                 a->transpose_a ? a->a.rows : a->a.cols, *workspace);
-}
-
-void ref_grouped_matmul_size(const Backend *backend, const GroupedMatmulArgs *a,
-                             Workspace *workspace) {
-    take_vectors(workspace, a->out.cols, a->x.cols);
+                 depth, vectors);
 }
 
 void ref_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Workspace *workspace) {
+    float *vectors = take_vectors(workspace, a->out.cols, a->x.cols);
+    if (workspace->sizing)
+        return;
     const int64_t experts = a->offsets.cols - 1, rows_each = a->weights.rows / experts;
     const int32_t *offsets = index_at(a->offsets, 0, 0);
     gate_before(backend, &a->gating);
@@ -70,24 +171,23 @@ void ref_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
         multiply(out, a->accumulate ? out : (Tensor){0},
                  (RefOperand){a->x, a->x_rows, offsets[e], true, a->mxfp8},
                  (RefOperand){a->weights, {0}, e * rows_each, a->transpose, a->mxfp8}, a->x.cols,
-                 *workspace);
+                 vectors);
     }
     gate_after(backend, &a->gating);
 }
 
-void ref_grouped_weight_grad_size(const Backend *backend, const GroupedWeightGradArgs *a,
-                                  Workspace *workspace) {
-    take_vectors(workspace, a->x.cols, tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows);
-}
-
 void ref_grouped_weight_grad(const Backend *backend, const GroupedWeightGradArgs *a,
                              Workspace *workspace) {
+    float *vectors =
+        take_vectors(workspace, a->x.cols, tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows);
+    if (workspace->sizing)
+        return;
     const int32_t *offsets = index_at(a->offsets, 0, 0);
     for (int64_t e = 0; e + 1 < a->offsets.cols; e++) {
         const Tensor grad = tensor_rows(a->grad, e * a->dy.cols, a->dy.cols);
         multiply(grad, a->accumulate ? grad : (Tensor){0},
                  (RefOperand){a->dy, a->dy_rows, offsets[e], false, a->mxfp8},
                  (RefOperand){a->x, a->x_rows, offsets[e], false, a->mxfp8},
-                 offsets[e + 1] - offsets[e], *workspace);
+                 offsets[e + 1] - offsets[e], vectors);
     }
 }

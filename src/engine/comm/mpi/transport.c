@@ -87,16 +87,14 @@ static void start_exchange(Transport *transport, int handle) {
         for (int i = 0; i < exchange->count; i++) {
             const Message *m = &exchange->messages[i];
             const int tag = (int)exchange->channel;
-            if (m->sends && sends)
-                check(mpi,
-                      MPI_Isend(m->data, (int)m->bytes, MPI_BYTE, m->rank, tag, MPI_COMM_WORLD,
-                                &exchange->requests[i]),
-                      m);
-            else if (!m->sends && !sends)
-                check(mpi,
-                      MPI_Irecv(m->data, (int)m->bytes, MPI_BYTE, m->rank, tag, MPI_COMM_WORLD,
-                                &exchange->requests[i]),
-                      m);
+            MPI_Request *request = &exchange->requests[i];
+            if (m->sends != sends)
+                continue;
+            const int status = sends ? MPI_Isend(m->data, (int)m->bytes, MPI_BYTE, m->rank, tag,
+                                                 MPI_COMM_WORLD, request)
+                                     : MPI_Irecv(m->data, (int)m->bytes, MPI_BYTE, m->rank, tag,
+                                                 MPI_COMM_WORLD, request);
+            check(mpi, status, m);
         }
     }
     exchange->started = true;

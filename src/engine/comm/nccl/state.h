@@ -11,8 +11,8 @@
 #include <nccl.h>
 #include <pthread.h>
 
+#include "engine/comm/bootstrap/watchdog.h"
 #include "engine/comm/nccl/channels.h"
-#include "engine/comm/nccl/transport.h"
 
 // NCCL runs a communicator's operations in turn, so what is to overlap needs a line of its own.
 typedef struct {
@@ -58,21 +58,6 @@ typedef struct {
     pthread_t monitor;
     atomic_bool leaving;
 } Nccl;
-
-// ---- nccl_exchange.c
-
-// NULL if it has not been connected.
-const Communicator *find_communicator(const Nccl *nccl, Channel channel, Group group);
-
-int open_exchange(Transport *transport, Channel channel, Group group);
-void add_message(Transport *transport, int handle, Message message);
-void start_exchange(Transport *transport, int handle);
-void wait_for_exchange(Transport *transport, int handle);
-
-// Has NCCL connect every pair that will talk on the line, and take their buffers.
-void connect_peers(Nccl *nccl, const Communicator *communicator);
-
-// ---- nccl_monitor.c
 
 void *nccl_monitor(void *nccl);
 

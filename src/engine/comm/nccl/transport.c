@@ -1,11 +1,184 @@
-// Making and ending the transport on NCCL, and its lines.
+#include "engine/comm/nccl/transport.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/util.h"
 #include "engine/backend/cuda/cuda.h"
+#include "engine/backend/cuda/gpu.h"
 #include "engine/comm/bootstrap/launcher_env.h"
 #include "engine/comm/nccl/state.h"
+
+// ---- Exchanges: each is one NCCL group of sends and receives
+
+enum { PIECE_BYTES = 1 << 20, PIECE_ALIGNMENT = 16, MIN_STAGING_BYTES = 4 << 20 };
+
+static const Communicator *find_communicator(const Nccl *nccl, Channel channel, Group group) {
+    for (const Communicator *communicator = nccl->communicators;
+         communicator < nccl->communicators + nccl->communicator_count; communicator++) {
+        if (nccl_share_communicator(channel, group, communicator->channel, communicator->group))
+            return communicator;
+    }
+    return NULL;
+}
+
+// A ticket is the number of the launch, or negative if there is nothing to wait for.
+static int open_exchange(Transport *transport, Channel channel, Group group) {
+    Nccl *nccl = (Nccl *)transport;
+    REQUIRE(!nccl->communicator);
+    nccl->communicator = find_communicator(nccl, channel, group);
+    REQUIRE(nccl->communicator);
+    return channel == CHANNEL_HOST ? -1 : (int)(nccl->launched & INT32_MAX);
+}
+
+static void add_message(Transport *transport, int handle, Message message) {
+    Nccl *nccl = (Nccl *)transport;
+    if (nccl->count == nccl->capacity) {
+        nccl->capacity = 2 * nccl->capacity + 256;
+        nccl->messages = reallocate(nccl->messages, (size_t)nccl->capacity, sizeof(Message));
+        nccl->pieces = reallocate(nccl->pieces, (size_t)nccl->capacity, sizeof(Message));
+    }
+    nccl->messages[nccl->count++] = message;
+}
+
+// NCCL does not tell which of a group's peers it is waiting for.
+static int blamed_peer(const Message *messages, int count) {
+    for (int i = 0; i < count; i++) {
+        if (!messages[i].sends)
+            return messages[i].rank;
+    }
+    return messages->rank;
+}
+
+static void begin_waiting(Nccl *nccl, int peer) {
+    nccl->health->awaited = peer;
+}
+
+static void end_waiting(Nccl *nccl) {
+    nccl->health->on_progress++;
+    nccl->health->awaited = NO_RANK;
+}
+
+static void enqueue(Nccl *nccl, const Communicator *communicator, const Message *messages,
+                    int count) {
+    const int peer = blamed_peer(messages, count);
+    pthread_mutex_lock(&nccl->lock);
+    nccl_check(nccl, ncclGroupStart(), "ncclGroupStart", peer);
+    for (const Message *m = messages; m < messages + count; m++) {
+        const int member = (m->rank - communicator->group.first) / communicator->group.stride;
+        if (m->sends)
+            CALL_NCCL(nccl, m->rank, ncclSend, m->data, (size_t)m->bytes, ncclUint8, member,
+                      communicator->comm, communicator->stream);
+        else
+            CALL_NCCL(nccl, m->rank, ncclRecv, m->data, (size_t)m->bytes, ncclUint8, member,
+                      communicator->comm, communicator->stream);
+    }
+    nccl_check(nccl, ncclGroupEnd(), "ncclGroupEnd", peer);
+    pthread_mutex_unlock(&nccl->lock);
+}
+
+// A receive waits for earlier ops too, which may still be reading its memory.
+static void launch(Nccl *nccl, const Communicator *communicator) {
+    NcclLaunch *l = &nccl->launches[nccl->launched % LAUNCH_RING];
+    const int peer = blamed_peer(nccl->messages, nccl->count);
+    if (nccl->launched >= LAUNCH_RING)
+        CALL_CUDA(nccl, cudaEventSynchronize, l->done);
+    l->peer = peer;
+    CALL_CUDA(nccl, cudaEventRecord, l->ready, COMPUTE_STREAM);
+    CALL_CUDA(nccl, cudaStreamWaitEvent, communicator->stream, l->ready, cudaEventWaitDefault);
+    begin_waiting(nccl, peer);
+    enqueue(nccl, communicator, nccl->messages, nccl->count);
+    CALL_CUDA(nccl, cudaEventRecord, l->done, communicator->stream);
+    nccl->launched++;
+    // In case the monitor cannot ask the driver, because this thread is stuck inside it.
+    atomic_compare_exchange_strong(&nccl->health->gpu_awaited, &(int){NO_RANK}, peer);
+    end_waiting(nccl);
+}
+
+static int64_t piece_bytes(const Message *message, int64_t offset) {
+    return max_i64(0, min_i64(message->bytes - offset, PIECE_BYTES));
+}
+
+static void grow_staging(Nccl *nccl) {
+    int64_t bytes = 0;
+    for (int i = 0; i < nccl->count; i++)
+        bytes += round_up(piece_bytes(&nccl->messages[i], 0), PIECE_ALIGNMENT);
+    if (bytes <= nccl->staging_bytes)
+        return;
+    if (nccl->staging)
+        CALL_CUDA(nccl, cudaFreeHost, nccl->staging);
+    nccl->staging_bytes = max_i64(bytes, MIN_STAGING_BYTES);
+    CALL_CUDA(nccl, cudaMallocHost, (void **)&nccl->staging, (size_t)nccl->staging_bytes);
+}
+
+// Moves that piece of each message in the host's memory. Returns whether there was any.
+static bool move_pieces(Nccl *nccl, const Communicator *communicator, int64_t offset) {
+    const Message *const end = nccl->messages + nccl->count;
+    char *place = nccl->staging;
+    int count = 0;
+    for (const Message *m = nccl->messages; m < end; m++) {
+        const int64_t bytes = piece_bytes(m, offset);
+        if (bytes)
+            nccl->pieces[count++] = (Message){m->rank, m->sends, place, bytes};
+        if (bytes && m->sends)
+            memcpy(place, (char *)m->data + offset, (size_t)bytes);
+        place += round_up(bytes, PIECE_ALIGNMENT);
+    }
+    if (!count)
+        return false;
+    begin_waiting(nccl, blamed_peer(nccl->pieces, count));
+    enqueue(nccl, communicator, nccl->pieces, count);
+    CALL_CUDA(nccl, cudaStreamSynchronize, communicator->stream);
+    end_waiting(nccl);
+    const Message *piece = nccl->pieces;
+    for (const Message *m = nccl->messages; m < end; m++) {
+        if (piece_bytes(m, offset) && !m->sends)
+            memcpy((char *)m->data + offset, piece->data, (size_t)piece->bytes);
+        piece += piece_bytes(m, offset) > 0;
+    }
+    return true;
+}
+
+static void move_host_memory(Nccl *nccl, const Communicator *communicator) {
+    grow_staging(nccl);
+    for (int64_t offset = 0; move_pieces(nccl, communicator, offset);)
+        offset += PIECE_BYTES;
+}
+
+static void start_exchange(Transport *transport, int handle) {
+    Nccl *nccl = (Nccl *)transport;
+    (handle < 0 ? move_host_memory : launch)(nccl, nccl->communicator);
+    nccl->communicator = NULL;
+    nccl->count = 0;
+}
+
+// If its place in the ring has been taken, the host has seen it end.
+static void wait_for_exchange(Transport *transport, int handle) {
+    Nccl *nccl = (Nccl *)transport;
+    if (handle >= 0 && ((nccl->launched - handle) & INT32_MAX) <= LAUNCH_RING)
+        CALL_CUDA(nccl, cudaStreamWaitEvent, COMPUTE_STREAM,
+                  nccl->launches[handle % LAUNCH_RING].done, cudaEventWaitDefault);
+}
+
+// On a pipeline's link, only the first sends.
+// Has NCCL connect every pair that will talk on the line, and take their buffers.
+static void connect_peers(Nccl *nccl, const Communicator *communicator) {
+    const Group group = communicator->group;
+    const bool one_way =
+        communicator->channel == CHANNEL_FORWARD || communicator->channel == CHANNEL_BACKWARD;
+    char byte = 0;
+    for (int member = 0; member < group.size; member++) {
+        for (int sends = 0; member != group.index && sends < 2; sends++) {
+            if (!one_way || sends == (group.index == 0))
+                add_message(&nccl->transport, -1,
+                            (Message){group_rank(group, member), sends, &byte, 1});
+        }
+    }
+    move_host_memory(nccl, communicator);
+    nccl->count = 0;
+}
+
+// ---- Creating and destroying the transport and its communicators
 
 _Static_assert(sizeof(JobId) == sizeof(ncclUniqueId), "the rendezvous passes NCCL's id");
 
@@ -22,11 +195,10 @@ static const Communicator *add_communicator(Nccl *nccl, Channel channel, Group g
     config.blocking = 1;
     config.maxCTAs = nccl_max_blocks(channel);
     pthread_mutex_lock(&nccl->lock);
-    nccl->health->awaited = group_rank(group, !group.index);
+    begin_waiting(nccl, group_rank(group, !group.index));
     CALL_NCCL(nccl, NO_RANK, ncclCommInitRankConfig, &communicator->comm, group.size, id,
               group.index, &config);
-    nccl->health->on_progress++;
-    nccl->health->awaited = NO_RANK;
+    end_waiting(nccl);
     nccl->communicator_count++;
     pthread_mutex_unlock(&nccl->lock);
     return communicator;

@@ -1,11 +1,9 @@
 // Matrix kernels on FP32 multiply-add. BF16 operands are widened while they are packed.
-#include "engine/backend/cpu/kernels/vector.h"
+#include "engine/backend/cpu/kernels/tile.h"
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
     return vec_fma(a, b, sum);
 }
-
-#include "engine/backend/cpu/kernels/tile.h"
 
 static void pack_a(const Panels *to, const PackSource *from, int64_t lanes, int64_t depth) {
     if (from->rows.dtype == DTYPE_BF16)

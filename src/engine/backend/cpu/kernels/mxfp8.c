@@ -1,5 +1,46 @@
-// E4M3 codes and E8M0 scales. These must run with subnormal numbers kept.
-#include "engine/backend/cpu/kernels/mx_rounding.h"
+// MXFP8 kernels: E4M3 codes and E8M0 scales. Their floating-point steps must run with subnormal
+// numbers kept.
+#include "engine/backend/cpu/kernels/vector.h"
+
+INLINE VecI pick(VecI mask, VecI yes, VecI no) {
+    return (mask & yes) | (~mask & no);
+}
+
+INLINE VecI splat_int(int32_t value) {
+    return (VecI){0} + value;
+}
+
+INLINE Vec magnitude_of(Vec x) {
+    return (Vec)((VecI)x & INT32_MAX);
+}
+
+// 2^(e - 127), which for e = 0 is subnormal.
+INLINE Vec power_of_two(VecI e) {
+    return (Vec)pick(e > 0, e << 23, splat_int(0x00400000));
+}
+
+// 448 is 1.75 * 2^8, so a mantissa above 1.75 must carry into the exponent.
+INLINE VecI scale_for(Vec largest) {
+    const VecI e = (((VecI)largest + 0x1FFFFF) >> 23) - 8;
+    return pick(largest == INFINITY, splat_int(254), e & (e > 0));
+}
+
+// The E4M3 magnitude nearest to x over its scale.
+INLINE Vec nearest_e4m3(Vec x, VecI scale) {
+    const Vec scaled = vec_min(vec_splat(448), magnitude_of(x) * power_of_two(254 - scale));
+    // Adding a number whose last bit is worth one E4M3 step rounds to that step.
+    const Vec big = (Vec)((VecI)vec_max(scaled, vec_splat(0x1p-6F)) & 0x7F800000) * 0x1p20F;
+    return (scaled + big) - big;
+}
+
+// That magnitude times the scale, with the sign of x.
+INLINE Vec decoded_value(Vec x, Vec magnitude, VecI scale) {
+    // A block of zeros has a subnormal scale, which is slow to multiply by.
+    return (Vec)((VecI)(magnitude * (Vec)((VecI)power_of_two(scale) & (magnitude != 0))) |
+                 ((VecI)x & INT32_MIN));
+}
+
+// ---- Quantizing to stored codes and scales, and back
 
 typedef uint8_t VecBytes __attribute__((vector_size(LANES)));
 // GCC makes vector code of a conversion only if it doubles or halves the width.
@@ -107,7 +148,7 @@ static void dequantize(const void *args, int64_t first, int64_t end) {
     const DequantizeArgs *a = args;
     const MxTensor mx = a->mx;
     const int64_t cols = a->out.cols;
-    const uint32_t mode = subnormals_keep();
+    const uint32_t mode = subnormals_flush(false);
     for (int64_t row = first; row < end; row++) {
         const uint8_t *scales = tensor_at(mx.scales, mx.down_columns ? row / MX_BLOCK : row, 0),
                       *codes = tensor_at(mx.codes, row, 0);
@@ -127,4 +168,105 @@ static void dequantize(const void *args, int64_t first, int64_t end) {
     subnormals_restore(mode);
 }
 
-const MxKernels KERNELS(MX_KERNELS) = {.quantize = quantize, .dequantize = dequantize};
+// ---- Rounding a matmul's operands
+
+enum { MAGNITUDE = 0x7FFF, INFINITE = 0x7F80 };
+
+INLINE VecH keep_three_bits(VecH x) {
+    return (x + 7 + ((x >> 4) & 1)) & 0xFFF0;
+}
+
+// Less one, so that zero, which is exact at any scale, counts as huge.
+INLINE VecH magnitude_less_one(VecH x) {
+    return (x & MAGNITUDE) - 1;
+}
+
+// A block is plain if no smallness is below this: its scale times 2^-6, less one.
+INLINE VecH fast_path_limit(VecH largest) {
+    const VecH exponent = halves_max((largest + 0x1F) & INFINITE, (VecH){0} + (15 << 7));
+    return (exponent - (14 << 7) - 1) | (VecH)(largest >= INFINITE);
+}
+
+INLINE Vec round_exactly(Vec x, VecI scale) {
+    return decoded_value(x, nearest_e4m3(x, scale), scale);
+}
+
+NOINLINE void round_block_across(uint16_t *to, const uint16_t *from, int64_t count) {
+    const uint32_t mode = subnormals_flush(false);
+    Vec largest = vec_splat(0);
+    for (int64_t i = 0; i < count; i += LANES)
+        largest = vec_max(magnitude_of(load_bf16(from + i, count - i)), largest);
+    const VecI scale = scale_for(vec_splat(vec_largest(largest)));
+    for (int64_t i = 0; i < count; i += LANES)
+        store_bf16(to + i, round_exactly(load_bf16(from + i, count - i), scale), count - i);
+    subnormals_restore(mode);
+}
+
+INLINE uint16_t largest_half(VecH x) {
+    const VecU words = (VecU)halves_max(x, (VecH)((VecU)x >> 16)) & 0xFFFF;
+    return (uint16_t)vec_largest(__builtin_convertvector((VecI)words, Vec));
+}
+
+// The row's largest value bounds every block's, so one test clears most rows.
+static void round_across(const RowView *to, const RowView *from, int64_t rows, int64_t cols) {
+    for (int64_t row = 0; row < rows; row++) {
+        const uint16_t *x = (const uint16_t *)row_start(from, row);
+        uint16_t *out = (uint16_t *)row_start(to, row);
+        VecH largest = {0}, smallest = largest - 1;
+        EACH_STEP(i, 0, cols, PAIR, {
+            const VecH some = load_halves(x + i, cols - i);
+            largest = halves_max(largest, some & MAGNITUDE);
+            smallest = halves_min(smallest, magnitude_less_one(some));
+            store_halves(out + i, keep_three_bits(some), cols - i);
+        });
+        const VecH limit = fast_path_limit((VecH){0} + largest_half(largest));
+        if (!halves_any_below(smallest, limit))
+            continue;
+        for (int64_t block = 0; block < cols; block += MX_BLOCK) {
+            const int64_t end = min_i64(block + MX_BLOCK, cols);
+            smallest = (VecH){0} - 1;
+            EACH_STEP(i, block, end, PAIR, {
+                smallest = halves_min(smallest, magnitude_less_one(load_halves(x + i, end - i)));
+            });
+            if (halves_any_below(smallest, limit))
+                round_block_across(out + block, x + block, end - block);
+        }
+    }
+}
+
+NOINLINE void round_blocks_down(const RowView *to, const char *const *from, int64_t rows,
+                                int64_t first, int64_t end) {
+    const uint32_t mode = subnormals_flush(false);
+    for (int64_t col = first; col < end; col += LANES) {
+        Vec values[MX_BLOCK], largest = vec_splat(0);
+        for (int64_t i = 0; i < rows; i++) {
+            values[i] = load_bf16(from[i] + 2 * col, end - col);
+            largest = vec_max(magnitude_of(values[i]), largest);
+        }
+        const VecI scale = scale_for(largest);
+        for (int64_t i = 0; i < rows; i++)
+            store_bf16(row_start(to, i) + 2 * col, round_exactly(values[i], scale), end - col);
+    }
+    subnormals_restore(mode);
+}
+
+static void round_down(const RowView *to, const RowView *from, int64_t rows, int64_t cols) {
+    const char *x[MX_BLOCK];
+    for (int64_t i = 0; i < rows; i++)
+        x[i] = row_start(from, i);
+    char *const out = to->data;
+    const int64_t stride = to->stride;
+    EACH_STEP(col, 0, cols, PAIR, {
+        VecH largest = {0}, smallest = largest - 1;
+        for (int64_t i = 0; i < rows; i++) {
+            const VecH some = load_halves(x[i] + 2 * col, cols - col);
+            largest = halves_max(largest, some & MAGNITUDE);
+            smallest = halves_min(smallest, magnitude_less_one(some));
+            store_halves(out + i * stride + 2 * col, keep_three_bits(some), cols - col);
+        }
+        if (halves_any_below(smallest, fast_path_limit(largest)))
+            round_blocks_down(to, x, rows, col, min_i64(col + PAIR, cols));
+    });
+}
+
+const MxKernels KERNELS(MX_KERNELS) = {quantize, dequantize, round_across, round_down};

@@ -2,9 +2,8 @@
 // The including file first defines it as `Vec multiply_add(Vec a, Vec b, Vec sum)`.
 #pragma once
 
+#include "engine/backend/cpu/kernels/accumulators.h"
 #include "engine/backend/cpu/kernels/pack.h"
-#include "engine/backend/cpu/kernels/spin.h"
-#include "engine/backend/cpu/kernels/sums.h"
 
 INLINE void accumulate(const int height, Accumulators *sums, const PanelWord *a,
                        const int64_t lane_step, Vec left, Vec right) {

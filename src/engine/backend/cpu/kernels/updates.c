@@ -1,6 +1,5 @@
 // The optimizer's passes over parameters and gradients.
 #include "engine/backend/cpu/kernels/vector.h"
-#include "engine/backend/rounding.h"
 
 static double reduce(const ReduceArgs *a, int64_t first, int64_t end) {
     enum { BLOCK = 64 * LANES }; // short FP32 sums, joined in double precision

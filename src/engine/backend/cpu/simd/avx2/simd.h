@@ -2,19 +2,10 @@
 #pragma once
 
 #include <immintrin.h>
-#include <stdbool.h>
-#include <stdint.h>
 
 enum { LANES = 8, TILE_ROWS = 6, TILE_ROW_STEP = 2 };
 
-typedef float Vec __attribute__((vector_size(32)));
-typedef int32_t VecI __attribute__((vector_size(32)));
-typedef uint32_t VecU __attribute__((vector_size(32)));
-typedef uint16_t VecH __attribute__((vector_size(32)));
-
-typedef struct {
-    Vec left, right;
-} VecPair;
+#include "engine/backend/cpu/simd/types.h"
 
 // Masks cover whole words, so an odd half goes on its own.
 static inline Vec vec_load_halves(const void *from, int64_t halves) {

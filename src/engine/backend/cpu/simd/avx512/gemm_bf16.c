@@ -1,11 +1,9 @@
 // Matrix kernels on AVX-512 BF16, whose vdpbf16ps does two multiply-adds in each lane.
-#include "engine/backend/cpu/kernels/vector.h"
+#include "engine/backend/cpu/kernels/tile.h"
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
-
-#include "engine/backend/cpu/kernels/tile.h"
 
 static void pack_a(const Panels *to, const PackSource *from, int64_t lanes, int64_t depth) {
     pack_as(BF16_TO_PAIRS, TILE_ROWS, to, from, lanes, depth);

@@ -2,19 +2,10 @@
 #pragma once
 
 #include <immintrin.h>
-#include <stdbool.h>
-#include <stdint.h>
 
 enum { LANES = 16, TILE_ROWS = 12, TILE_ROW_STEP = 4 };
 
-typedef float Vec __attribute__((vector_size(64)));
-typedef int32_t VecI __attribute__((vector_size(64)));
-typedef uint32_t VecU __attribute__((vector_size(64)));
-typedef uint16_t VecH __attribute__((vector_size(64)));
-
-typedef struct {
-    Vec left, right;
-} VecPair;
+#include "engine/backend/cpu/simd/types.h"
 
 static inline uint32_t first_bits(int64_t count) {
     return (uint32_t)(((uint64_t)1 << count) - 1);

@@ -1,12 +1,12 @@
 // Matrix kernels on Arm's BFMMLA, which multiplies two lanes of A by two of B over two words, and
 // gives a 2 x 2 block of sums. So panels here are [words / 2][width][2].
+#include "engine/backend/cpu/kernels/accumulators.h"
 #include "engine/backend/cpu/kernels/pack.h"
-#include "engine/backend/cpu/kernels/sums.h"
 
 enum { BLOCK_COLS = TILE_COLS / 2 };
 
-INLINE Vec multiply_add(Vec a, Vec b, Vec sums) {
-    return vbfmmlaq_f32(sums, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));
+INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+    return vbfmmlaq_f32(sum, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));
 }
 
 INLINE void zip_words(const int64_t width, PanelWord *panel, int64_t words) {
@@ -91,8 +91,6 @@ static void multiply(const Panels *a, const Panels *b, const GemmTarget *target,
                      Prefetch *prefetches) {
     for_each_strip(multiply_strip, a, b, target, prefetches, a->words >= 128);
 }
-
-#include "engine/backend/cpu/kernels/spin.h"
 
 const GemmKernels KERNELS(GEMM_BF16) = {
     .tile_rows = TILE_ROWS,

@@ -2,20 +2,8 @@
 #pragma once
 
 #include <arm_neon.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <string.h>
 
 enum { LANES = 4, TILE_ROWS = 12, TILE_ROW_STEP = 4 };
-
-typedef float Vec __attribute__((vector_size(16)));
-typedef int32_t VecI __attribute__((vector_size(16)));
-typedef uint32_t VecU __attribute__((vector_size(16)));
-typedef uint16_t VecH __attribute__((vector_size(16)));
-
-typedef struct {
-    Vec left, right;
-} VecPair;
 
 #include "engine/backend/cpu/simd/unmasked.h"
 
@@ -103,8 +91,6 @@ static inline VecH halves_min(VecH a, VecH b) {
 static inline bool halves_any_below(VecH a, VecH b) {
     return vmaxvq_u16(vcltq_u16(a, b));
 }
-
-#include "engine/backend/cpu/simd/lane_by_lane.h"
 
 #ifdef __ARM_FEATURE_BF16_VECTOR_ARITHMETIC
 #define HAS_NARROW_PAIR

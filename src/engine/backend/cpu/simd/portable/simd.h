@@ -3,21 +3,9 @@
 #pragma once
 
 #include <math.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <string.h>
 
 // The matrix kernel keeps TILE_ROWS x 2 vectors in registers.
 enum { LANES = 4, TILE_ROWS = 4, TILE_ROW_STEP = 2 };
-
-typedef float Vec __attribute__((vector_size(16)));
-typedef int32_t VecI __attribute__((vector_size(16)));
-typedef uint32_t VecU __attribute__((vector_size(16)));
-typedef uint16_t VecH __attribute__((vector_size(16))); // 2 * LANES "halves"
-
-typedef struct {
-    Vec left, right;
-} VecPair;
 
 #include "engine/backend/cpu/simd/unmasked.h"
 
@@ -110,5 +98,3 @@ static inline bool halves_any_below(VecH a, VecH b) {
     const VecU below = (VecU)(a < b);
     return below[0] | below[1] | below[2] | below[3];
 }
-
-#include "engine/backend/cpu/simd/lane_by_lane.h"

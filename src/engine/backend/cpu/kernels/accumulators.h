@@ -1,7 +1,11 @@
-// A tile of sums. Each function is unrolled over a constant height, so that it lives in registers.
+// The accumulators of a GEMM micro-kernel. Each function is unrolled over a constant tile height,
+// so that they stay in registers.
 #pragma once
 
 #include "engine/backend/cpu/kernels/strip.h"
+
+// The instruction that multiplies words and adds into FP32 lanes. Each GEMM source defines it.
+INLINE Vec multiply_add(Vec a, Vec b, Vec sum);
 
 typedef struct {
     Vec rows[TILE_ROWS][2];
@@ -39,4 +43,21 @@ INLINE void store_sums(const int height, const Accumulators *sums, const Strip *
         }
         store_tile(strip, (const Vec(*)[2])spilled, col);
     }
+}
+
+static void peak_loop(int64_t rounds) {
+    volatile Vec unknown = vec_splat(0x1p-20F);
+    const Vec operand = unknown;
+    Vec sums[2 * TILE_ROWS];
+    UNROLL(24)
+    for (int i = 0; i < 2 * TILE_ROWS; i++)
+        sums[i] = unknown;
+    for (int64_t round = 0; round < rounds; round++) {
+        UNROLL(24)
+        for (int i = 0; i < 2 * TILE_ROWS; i++)
+            sums[i] = multiply_add(operand, operand, sums[i]);
+    }
+    UNROLL(24)
+    for (int i = 0; i < 2 * TILE_ROWS; i++)
+        unknown = sums[i];
 }

@@ -1,5 +1,4 @@
-// The processor's own limits: the matrix instruction in a loop that touches no memory, and a pass
-// over a buffer far larger than the caches. Each is the best of several tries.
+// The CPU back end's op table, and the benchmark that measures its roofline.
 #include <math.h>
 
 #include "base/host.h"
@@ -69,7 +68,7 @@ static double bandwidth(const Backend *backend, Effort effort) {
     return 2 * (double)tensor_bytes(buffer) / seconds;
 }
 
-Roofline cpu_measure(const Backend *backend, Effort effort) {
+static Roofline cpu_measure(const Backend *backend, Effort effort) {
     const CpuKernels *kernels = kernels_of(backend);
     Roofline roofline = {.f32_flops = peak_flops(backend, effort, kernels->gemm_f32)};
     roofline.bf16_flops = kernels->gemm_bf16 == kernels->gemm_f32
@@ -77,4 +76,39 @@ Roofline cpu_measure(const Backend *backend, Effort effort) {
                               : peak_flops(backend, effort, kernels->gemm_bf16);
     roofline.bytes = bandwidth(backend, effort);
     return roofline;
+}
+
+#define RUN(op, Args) .op.run = cpu_##op,
+// An op that takes workspace answers its own size query; see Workspace.
+#define SIZE(op) .op.size = cpu_##op
+static const OpTable OPS = {SIZE(reduce),
+                            SIZE(matmul),
+                            SIZE(grouped_matmul),
+                            SIZE(grouped_weight_grad),
+                            SIZE(norm_backward),
+                            SIZE(indexer_topk),
+                            SIZE(attention),
+                            SIZE(attention_backward),
+                            SIZE(expanded_attention),
+                            SIZE(expanded_backward),
+                            SIZE(index_loss),
+                            SIZE(topk_indices),
+                            SIZE(balance_loss),
+                            SIZE(embed_backward),
+                            SIZE(quantize),
+                            SIZE(route),
+                            FOR_EACH_OP(RUN)};
+
+const char *cpu_kernels_name(const CpuKernels *kernels) {
+    return kernels->name;
+}
+
+Backend cpu_backend(const CpuKernels *kernels, int threads) {
+    return (Backend){.name = kernels->name,
+                     .ops = &OPS,
+                     .memory = &HOST_MEMORY,
+                     .measure = cpu_measure,
+                     .kernels = kernels,
+                     .threads = threads,
+                     .cache_bytes = max_i64(256 << 10, min_i64(host_cache_bytes(), 2 << 20))};
 }
