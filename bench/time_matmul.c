@@ -1,4 +1,4 @@
-// Times the CPU back end's matrix product alone, on BF16 operands, for bench/libraries.py.
+// Times the CPU back end's matmul alone, on BF16 operands, for bench/libraries.py.
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -23,17 +23,17 @@ void arrays_add_slices(Arrays *arrays, Device *device, SliceList slices); // fre
 Arrays arrays_read(const char *path);
 Array array_named(Arrays arrays, const char *name);
 
-Arrays arrays_without(Arrays arrays, const char *part); // those whose names lack it
+Arrays arrays_without(Arrays arrays, const char *part); // the arrays whose names lack `part`
 
 // The norm of the difference over the norm of `expected`.
 double relative_error(Array value, Array expected);
 
-// The mean of that over the arrays whose names start with "grad.".
+// The mean relative_error() of the arrays whose names start with "grad.".
 double mean_gradient_error(Arrays values, Arrays expected);
 
-// The same names on both sides, each within `tolerance`. A tolerance of 0 demands equal bits.
+// Both sides must have the same names, each within `tolerance`. A tolerance of 0 means equal bits.
 void assert_arrays_agree(Arrays values, Arrays expected, double tolerance);
 
-// A file with one tensor for each name, all with the same type and shape.
+// Writes a file with one tensor for each name, all with the same type and shape.
 void write_tensors(const char *path, Dtype dtype, Shape shape, size_t count,
                    const char *const names[], const void *const data[]);

@@ -1,7 +1,8 @@
+// The CPU kernel sets that tests can run on this machine.
 #pragma once
 
 #include "engine/backend/cpu/cpu.h"
 
-// The kernel sets that this machine can run, natively or through a stand-in; NULL past the last.
-// With MOXIE_TEST_KERNELS there is only that one.
+// Returns the kernel sets, native or emulated, and NULL past the last. If MOXIE_TEST_KERNELS is
+// set, only the set that it names is returned.
 const CpuKernels *testable_kernels(int index);

@@ -15,7 +15,7 @@ typedef struct {
 
 typedef struct {
     bool in_use;
-    int64_t order; // among its rank's; 0 until it has started
+    int64_t order; // its position among the rank's exchanges; 0 until it has started
     Channel channel;
     Group group;
     PendingMessage *messages;
@@ -63,7 +63,7 @@ static bool is_connected(const Rank *rank, Channel channel, Group group) {
     return false;
 }
 
-// It is collective, so the ranks meet.
+// Connecting is collective, so the group's ranks synchronize here.
 static void connect_group(Transport *transport, Channel channel, Group group) {
     Rank *rank = (Rank *)transport;
     if (is_connected(rank, channel, group))
@@ -113,7 +113,7 @@ static bool is_first_in_stream(const Rank *rank, const PendingExchange *exchange
     return true;
 }
 
-// The rank's earliest message of that kind that has not ended.
+// The rank's oldest unfinished message with that channel, peer and direction.
 static PendingMessage *oldest(Rank *rank, Channel channel, int peer, bool sends,
                               PendingExchange **owner) {
     PendingMessage *best = NULL;
@@ -163,7 +163,7 @@ static bool deliver_all(Network *network) {
     return any;
 }
 
-// Whether it is starting an exchange that another rank has yet to start.
+// Whether the rank is starting an exchange that one of its peers has not started yet.
 static bool waits_for_peer_to_start(const Rank *rank) {
     const PendingExchange *t = rank->starting;
     for (int i = 0; t && i < t->count; i++) {
@@ -215,8 +215,7 @@ static void start_exchange(Transport *transport, int handle) {
     for (const PendingMessage *pending = exchange->messages;
          pending < exchange->messages + exchange->count; pending++)
         rank->started[exchange->channel][pending->message.rank][pending->message.sends]++;
-    rank->starting =
-        exchange->channel == CHANNEL_HOST ? NULL : exchange; // those are awaited at once
+    rank->starting = exchange->channel == CHANNEL_HOST ? NULL : exchange; // host ones block anyway
     if (rank->starting)
         move_if_stuck(rank->network);
     while (waits_for_peer_to_start(rank))

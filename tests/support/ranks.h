@@ -1,10 +1,9 @@
-// A job whose ranks are threads of the test, over a transport that is as strict as its contract
-// allows.
+// Runs a job whose ranks are threads of the test, over a transport that is as strict as the
+// contract in engine/comm/transport.h allows.
 //
-// A start blocks until the other ranks have started too. Nothing moves until every rank waits, and
-// then only between exchanges that are first in their lines. It aborts on groups that were not
-// connected, on sizes that differ, on a buffer that changes while it is being sent, and on
-// deadlock.
+// Starting an exchange blocks until its peers have started theirs. No data moves until every rank
+// is waiting, and then only for the oldest exchange of each channel and group. The test aborts on
+// an unconnected group, mismatched sizes, a buffer that changes during a transfer, or a deadlock.
 #pragma once
 
 #include "engine/comm/job.h"
@@ -12,5 +11,5 @@
 // Within `body`, use CHECK() rather than cmocka's assertions.
 void run_ranks(int count, void (*body)(Job *job, void *context), void *context);
 
-// Messages move whenever any rank waits, for ranks that also wait for each other by other means.
+// Here messages move as soon as any rank waits. Use it if ranks also synchronize by other means.
 void run_ranks_promptly(int count, void (*body)(Job *job, void *context), void *context);

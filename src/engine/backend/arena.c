@@ -4,7 +4,7 @@
 #include "engine/backend/backend.h"
 #include "engine/backend/poison.h"
 
-// Beyond any real model, yet far enough from the top of the address space that views cannot wrap.
+// Larger than any model, yet so far below the top of the address space that views cannot wrap.
 static const int64_t DRY_CAPACITY = (int64_t)1 << 62;
 
 const char *memory_kind_name(MemoryKind kind) {
@@ -14,7 +14,7 @@ const char *memory_kind_name(MemoryKind kind) {
 }
 
 Arena arena_dry(void) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): never dereferenced, but must not look absent
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): never dereferenced, but NULL means absent
     char *const base = (char *)(uintptr_t)MEMORY_ALIGNMENT;
     return (Arena){.base = base, .capacity = DRY_CAPACITY, .dry = true};
 }
@@ -59,12 +59,12 @@ Tensor arena_tensor(Arena *arena, MemoryKind kind, const char *name, Dtype dtype
     REQUIRE(rows > 0 && cols > 0);
     REQUIRE(kind >= MEMORY_SAVED || arena->used[MEMORY_SAVED] == 0);
     const int64_t bytes = rows * cols * dtype_size(dtype), bottom = bottom_end(arena);
-    if (arena->dry && bytes > scratch_start(arena) - bottom) { // too large even to count
+    if (arena->dry && bytes > scratch_start(arena) - bottom) { // the size would overflow
         arena->peak = (ArenaPeak){.bytes = DRY_CAPACITY, .name = name};
         arena->peak.by_kind[kind] = DRY_CAPACITY;
         return (Tensor){arena->base, dtype, rows, cols, cols};
     }
-    REQUIRE(bytes <= scratch_start(arena) - bottom); // else this run differs from its dry pass
+    REQUIRE(bytes <= scratch_start(arena) - bottom); // or the dry pass was wrong
     arena->used[kind] += round_up(bytes, MEMORY_ALIGNMENT);
 
     const int64_t total = bottom_end(arena) + arena->used[MEMORY_SCRATCH];

@@ -1,15 +1,15 @@
-// One block of device memory with a stack at each end:
+// The allocator of a device: one block of memory with a stack at each end.
 //
-//     | run-long tensors | saved activations ->      <- scratch |
+//     | persistent tensors | saved activations ->      <- scratch |
 //
-// Without a block the arena is dry: it hands out addresses that are never touched, and keeps the
-// same books. So the peak of a dry pass is exactly the size that the real run needs.
+// A dry arena has no memory. It does the same accounting, and hands out addresses that are never
+// dereferenced. The peak of a dry pass is therefore exactly the size that the real run needs.
 #pragma once
 
 #include "engine/backend/tensor.h"
 
 typedef enum {
-    MEMORY_WEIGHTS, // these four last for the run
+    MEMORY_WEIGHTS, // these four kinds last for the whole run
     MEMORY_GRADIENTS,
     MEMORY_OPTIMIZER,
     MEMORY_BUFFERS,
@@ -21,7 +21,7 @@ typedef enum {
 typedef struct {
     int64_t bytes;
     int64_t by_kind[MEMORY_KINDS];
-    const char *name; // of the allocation that reached it
+    const char *name; // the allocation that reached the peak
 } ArenaPeak;
 
 typedef struct {
@@ -43,7 +43,7 @@ void arena_close(Arena *arena);
 Tensor arena_tensor(Arena *arena, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
                     int64_t cols);
 
-// Releasing a mark frees all that was taken from that stack since.
+// Releasing a mark frees every tensor taken from that stack since the mark was made.
 typedef struct {
     MemoryKind kind;
     int64_t used;

@@ -1,3 +1,4 @@
+// Workspace allocation, and the memory functions of back ends that use host memory.
 #include "engine/backend/backend.h"
 
 #include <sys/mman.h>
@@ -6,7 +7,7 @@
 #include "base/util.h"
 #include "engine/backend/poison.h"
 
-// Under AddressSanitizer each part is followed by a gap that may not be touched.
+// Under AddressSanitizer, each allocation from a workspace is followed by a poisoned gap.
 #ifdef WITH_ASAN
 enum { GAP = MEMORY_ALIGNMENT };
 #else
@@ -29,7 +30,7 @@ static void *reserve(int64_t bytes) {
         mmap(NULL, (size_t)bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
         return NULL;
-    madvise(memory, (size_t)bytes, MADV_HUGEPAGE); // gathered rows miss the TLB without them
+    madvise(memory, (size_t)bytes, MADV_HUGEPAGE); // or row gathers would miss the TLB
     return memory;
 }
 

@@ -1,4 +1,4 @@
-// What a back end provides: a function for each op, and its memory.
+// The interface of a back end: a function for each op, and functions that manage its memory.
 #pragma once
 
 #include <stddef.h>
@@ -8,24 +8,25 @@
 
 typedef struct Backend Backend;
 
-// Temporary memory for one op, handed out by workspace_take().
+// Temporary memory for one op, handed out by workspace_take(). A size query makes the same calls as
+// the op will, and only adds up their sizes.
 typedef struct {
-    char *base; // NULL while only the size is being found
+    char *base; // NULL in a size query
     int64_t used;
-    bool sizing; // this call is a size query, and must compute nothing
+    bool sizing; // set in a size query, which must compute nothing
 } Workspace;
 
-enum { MEMORY_ALIGNMENT = 256 }; // what NVIDIA's libraries are fastest with
+enum { MEMORY_ALIGNMENT = 256 }; // the alignment that NVIDIA's libraries are fastest with
 
-// What a tensor takes of a buffer that holds several.
+// The bytes that a tensor occupies in a buffer that holds several.
 static inline int64_t tensor_room(Tensor tensor) {
     return round_up(tensor_bytes(tensor), MEMORY_ALIGNMENT);
 }
 
-// Calling the same sequence of these with and without a base gives first the size, then the parts.
 void *workspace_take(Workspace *workspace, int64_t bytes);
 
-// `size` says how much workspace `run` needs, from shapes alone, and is NULL if it needs none.
+// `size` is the op's workspace size query. It may read shapes but no data, and is NULL if the op
+// needs no workspace. It can be the same function as `run`, if that returns early when `sizing`.
 typedef struct {
 #define X(op, Args)                                               \
     struct {                                                      \
@@ -41,40 +42,40 @@ typedef struct {
     void *(*reserve)(int64_t bytes); // NULL on failure
     void (*release)(void *memory, int64_t bytes);
 
-    // The host's memory is free again, or filled, on return.
+    // These are synchronous: the host buffer may be reused or read as soon as they return.
     void (*upload)(const Backend *, void *device, const void *host, int64_t bytes);
     void (*download)(const Backend *, void *host, const void *device, int64_t bytes);
 
-    // Only for a device that works apart from the host, and has a `state` while it is open.
+    // These are set only for an asynchronous device, such as a GPU. open() creates Backend.state.
     bool (*open)(Backend *, Error *);
     void (*close)(Backend *);
-    void (*finish)(const Backend *); // waits until the ops so far have run
+    void (*finish)(const Backend *); // waits until all queued ops have run
 } MemoryTable;
 
-// The most that a device can do in a second, as measured.
+// A device's measured peak rates, per second.
 typedef struct {
-    double f32_flops, bf16_flops; // in products of such factors
-    double bytes;                 // read from or written to main memory; 0 if none could be had
+    double f32_flops, bf16_flops; // of matmuls with operands of each type
+    double bytes;                 // main memory bandwidth; 0 if no buffer could be allocated
 } Roofline;
 
-// A twentieth of a second and little memory, or a second or two.
+// The quick measurement takes about 50 ms and little memory. The full one takes a second or two.
 typedef enum { EFFORT_GLANCE, EFFORT_FULL } Effort;
 
 struct Backend {
     const char *name;
     const OpTable *ops;
     const MemoryTable *memory;
-    Roofline (*measure)(const Backend *, Effort); // NULL for the oracle
-    const void *kernels;                          // the back end's own
+    Roofline (*measure)(const Backend *, Effort); // NULL for the reference back end
+    const void *kernels;                          // private to the back end
     void *state;
     int threads;
-    int64_t cache_bytes;   // of L2, for each thread
-    bool adaptive_threads; // it uses fewer of its threads while other programs want their cores
-    bool any_order;        // sums need not repeat bit for bit, where that is faster
-    bool fuses_swiglu;     // a product with Gating is faster than the ops that it stands for
+    int64_t cache_bytes;   // the size of each thread's L2 cache
+    bool adaptive_threads; // use fewer threads while other programs compete for the cores
+    bool any_order;        // sums may run in a nondeterministic order, where that is faster
+    bool fuses_swiglu;     // a grouped matmul with FusedSwiglu is faster than separate ops
 };
 
-// For back ends whose tensors live in the process's own memory.
+// The memory functions of back ends whose tensors are in host memory.
 extern const MemoryTable HOST_MEMORY;
 
 static inline Tensor workspace_tensor(Workspace *workspace, Dtype dtype, int64_t rows,
@@ -83,7 +84,8 @@ static inline Tensor workspace_tensor(Workspace *workspace, Dtype dtype, int64_t
     return (Tensor){data, dtype, rows, cols, cols};
 }
 
-// GATING
+// These run a grouped matmul's SwiGLU as separate ops, for a back end that does not fuse it. The
+// SwiGLU ops need no workspace.
 static inline void gate_before(const Backend *backend, const Gating *gating) {
     if (tensor_present(gating->before.out))
         backend->ops->swiglu.run(backend, &gating->before, NULL);

@@ -1,23 +1,23 @@
-// Which keys each query of an attention op may see.
+// The causal mask of the attention ops, for sequences of packed documents.
 #pragma once
 
 #include "engine/backend/tensor.h"
 
-// Keys are of whole sequences, and are numbered as their tokens are. A query sees them from the
-// start of its document up to its own token. Queries may be of only one or two runs of tokens in
-// each sequence; their rows are in the order of their tokens.
+// The keys always cover whole sequences, and key i belongs to token i. A query attends from the
+// start of its document up to its own token. The queries may cover only one or two runs of
+// consecutive tokens in each sequence, as under context parallelism. Their rows are in token order.
 typedef struct {
     Tensor starts;         // I32, a row for each query: the first token of its document
     int64_t seq_len;       // a document starts at every multiple of this
     int64_t run_len;       // 0 if every token has a query
-    int64_t run_starts[2]; // within a sequence; the second is 0 if there is one run
+    int64_t run_starts[2]; // positions in a sequence; the second is 0 if there is one run
 } CausalMask;
 
 ANYWHERE int64_t causal_mask_run_len(const CausalMask *s) {
     return s->run_len ? s->run_len : s->seq_len;
 }
 
-// These two are of one sequence.
+// The number of runs in one sequence.
 ANYWHERE int64_t causal_mask_runs(const CausalMask *s) {
     return s->run_starts[1] ? 2 : 1;
 }
@@ -30,6 +30,7 @@ ANYWHERE int64_t causal_mask_sequences(const CausalMask *s) {
     return s->starts.rows / causal_mask_queries(s);
 }
 
+// The token that the query in `row` belongs to.
 ANYWHERE int64_t causal_mask_token(const CausalMask *s, int64_t row) {
     if (!s->run_len)
         return row;
@@ -38,7 +39,7 @@ ANYWHERE int64_t causal_mask_token(const CausalMask *s, int64_t row) {
            place % s->run_len;
 }
 
-// For back ends, which alone read tensors.
+// The first key that the query in `row` attends to. It reads device memory, so it is for back ends.
 ANYWHERE int64_t causal_mask_start(const CausalMask *s, int64_t row) {
     return *(const int32_t *)tensor_at(s->starts, row, 0);
 }

@@ -1,9 +1,9 @@
-// The back end that a recipe asks for.
+// Selects the back end that a run's settings ask for.
 #pragma once
 
 #include "config/engine_settings.h"
 #include "engine/backend/backend.h"
 
-// `ranks_sharing_cores` ranks divide this process's cores.
+// By default, this process's cores are divided equally among `ranks_sharing_cores` ranks.
 bool backend_choose(Backend *backend, const TrainSettings *settings, int ranks_sharing_cores,
                     Error *error);

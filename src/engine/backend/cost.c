@@ -1,3 +1,4 @@
+// Each op's shape checks, FLOPs and bytes. They are the same for every back end.
 #include "engine/backend/op_list.h"
 
 #include "base/util.h"
@@ -40,7 +41,7 @@ static bool is_absent_or_array(Tensor t, Dtype dtype, int64_t rows, int64_t cols
     return !tensor_present(t) || is_array(t, dtype, rows, cols);
 }
 
-// Whether `x`, through `rows` if that is present, supplies `count` rows.
+// Whether `x`, gathered by the index `rows` if that is present, has `count` rows.
 static bool supplies_rows(Tensor x, Tensor rows, int64_t count) {
     return is_float(x) &&
            (tensor_present(rows) ? is_array(rows, DTYPE_I32, count, 1) : x.rows == count);
@@ -264,12 +265,13 @@ static void check_causal_mask(const CausalMask *s, int64_t queries, int64_t keys
     REQUIRE(causal_mask_runs(s) == 1 || s->run_starts[0] + s->run_len <= s->run_starts[1]);
 }
 
+// The query-key pairs of the tokens before `token`, if each attends to at most `top_k` keys.
 static double pairs_before(int64_t token, int64_t top_k) {
     const int64_t k = min_i64(top_k, token);
     return (double)k * ((double)token - (double)(k - 1) / 2);
 }
 
-// Query-key pairs when each sequence is one document. Packed documents have fewer.
+// Counts query-key pairs as if each sequence were one document. Packed documents have fewer.
 static double causal_pairs(const CausalMask *s, Tensor selection) {
     const int64_t top_k = tensor_present(selection) ? selection.cols : s->seq_len;
     double pairs = 0;

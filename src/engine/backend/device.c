@@ -58,7 +58,7 @@ Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dt
 
 void device_renew(Device *device, Tensor tensor) {
     if (device->poison && tensor_bytes(tensor) >= 2) {
-        // Two BF16 NaNs side by side are an F32 NaN, and a wild index.
+        // Two adjacent BF16 NaNs also read as an F32 NaN, and as an out-of-range index.
         const int64_t halves = tensor_bytes(tensor) / 2;
         const FillArgs fill = {{tensor.data, DTYPE_BF16, 1, halves, halves}, __builtin_nanf("")};
         device->backend.ops->fill.run(&device->backend, &fill, &(Workspace){0});
@@ -129,7 +129,7 @@ static void count_call(Device *device, Op op, const OpCost *cost) {
         device->meter.count(device->meter.context, op, cost);
 }
 
-// Turns a measured workspace into a real one.
+// Allocates the memory that a size query asked for, and resets the workspace for the op itself.
 static void allocate_workspace(Device *device, Op op, Workspace *workspace) {
     if (workspace->used)
         workspace->base =

@@ -1,7 +1,7 @@
-// A back end with its arena. The model calls op_NAME(device, &(NameArgs){...}).
+// A device is a back end with its arena. The model runs an op as op_NAME(device, &(NameArgs){...}).
 //
-// A dry device checks shapes, takes the same memory and workspace and counts the same work as a
-// real one, but computes nothing. Reading from it gives zeros.
+// A dry device checks shapes, and accounts for memory and work exactly as a real one does, but it
+// computes nothing. Reading from it gives zeros.
 #pragma once
 
 #include <stdatomic.h>
@@ -10,14 +10,14 @@
 #include "engine/backend/backend.h"
 
 typedef struct {
-    const char *span; // a literal; NULL for an op
-    int64_t number;   // of the span, such as its layer; or -1
+    const char *span; // the span's name, a literal; NULL if the event is an op
+    int64_t number;   // the span's index, such as its layer, or -1
     Op op;
     OpCost cost;
     double start, seconds;
 } Event;
 
-// In the order in which they ended. All zeros is an empty one.
+// A profile: the ops and named spans, in the order in which they ended. All zeros is empty.
 typedef struct {
     Event *events;
     size_t count, capacity;
@@ -30,7 +30,7 @@ typedef struct {
     OpCost cost;
 } OpTotal;
 
-// Is told of each op.
+// A callback that receives the cost of each op.
 typedef struct {
     void (*count)(void *context, Op op, const OpCost *cost);
     void *context;
@@ -39,9 +39,9 @@ typedef struct {
 typedef struct {
     Backend backend;
     Arena arena;
-    Arena *slot_memory; // optional: takes the saved tensors, so that they need not be freed in turn
+    Arena *slot_memory; // optional: the current micro-batch's slot, which takes saved tensors
     OpTotal totals[OP_COUNT];
-    atomic_llong *on_progress; // optional: counts ops and copies, as a sign of life
+    atomic_llong *on_progress; // optional: counts ops and copies, for the watchdog
     Timeline *timeline;        // optional; not owned
     Meter meter;               // optional
     bool poison;               // for tests: fills each new tensor and workspace with NaN
@@ -54,7 +54,7 @@ void device_close(Device *device);
 Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
                      int64_t cols);
 
-// Marks memory as new, when its holder reuses it without the arena.
+// If `poison` is set, fills the tensor with NaN. Call it when reusing memory outside the arena.
 void device_renew(Device *device, Tensor tensor);
 
 static inline Tensor saved_tensor(Device *device, const char *name, Dtype dtype, int64_t rows,
@@ -83,10 +83,10 @@ static inline void device_release(Device *device, ArenaMark mark) {
     arena_release(&device->arena, mark);
 }
 
-// An op may return before it has run. Reading waits for it, and so does this.
+// Ops may run asynchronously. This waits for all of them, as device_read() does.
 void device_finish(Device *device);
 
-// Names, in a profile, the ops since span_start().
+// Records the ops between these two calls as a named span, if the device has a timeline.
 double span_start(Device *device);
 void span_end(Device *device, double start, const char *name, int64_t number);
 

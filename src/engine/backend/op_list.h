@@ -1,4 +1,4 @@
-// The list of all ops, and the shape checks and costs that every back end shares (see cost.c).
+// The list of all ops, and the declarations of their shape checks and costs (see cost.c).
 #pragma once
 
 #include "engine/backend/ops.h"
@@ -54,18 +54,18 @@ typedef enum {
 const char *op_name(Op op);
 
 typedef struct {
-    double flops;     // two for each multiply-add of a matrix product, unless recomputed or masked
-    double bytes;     // of the arguments, each counted once per read and once per write
-    bool bf16;        // both factors of its products are
-    int64_t shape[4]; // of a matrix product: count, rows, columns, depth
-    bool mxfp8;       // the factors of its products count as quantised
-    double masked;    // FLOPs beyond `flops`, on pairs of tokens that a selection then drops
-    double scores;    // logits that it makes: pairs of tokens, times heads
-    double gathered;  // elements of keys that it fetches for one query at a time
-    double gating;    // of `bytes`, those of a product's SwiGLU
+    double flops;     // 2 for each matmul multiply-add, leaving out recomputed and masked ones
+    double bytes;     // memory traffic: each argument counts once per read and once per write
+    bool bf16;        // both matmul operands are BF16
+    int64_t shape[4]; // for a matmul: batch, M, N and depth
+    bool mxfp8;       // the matmul's operands are quantized to MXFP8
+    double masked;    // extra FLOPs spent on query-key pairs that a sparse selection masks out
+    double scores;    // attention logits computed: query-key pairs times heads
+    double gathered;  // key elements that are gathered separately for each query
+    double gating;    // the part of `bytes` that belongs to a fused SwiGLU
 } OpCost;
 
-// These abort if the shapes do not fit together.
+// These return an op's cost, and abort if its arguments' shapes do not match.
 #define X(op, Args) OpCost op##_cost(const Args *args);
 FOR_EACH_OP(X)
 #undef X

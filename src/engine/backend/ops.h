@@ -1,9 +1,10 @@
-// The op table: all that the model sees of a device.
+// The arguments and the contract of every op. The model reaches a device only through these ops.
 //
-// Shapes use T tokens in a micro-batch, H heads, E experts and K experts per token. Floating-point
-// tensors are F32 or BF16 unless a type is named; arithmetic and sums are FP32 or wider. Outputs
-// are overwritten unless the comment says that they accumulate. Unless `any_order` is set, every
-// sum has a fixed order, so results depend on neither the thread count nor what the workspace held.
+// In shapes, T is the tokens of a micro-batch, H the heads, E the experts and K the experts per
+// token. Floating-point tensors are F32 or BF16 unless a type is named, and arithmetic is FP32 or
+// wider. Outputs are overwritten unless a comment says that they accumulate. Unless the back end is
+// `nondeterministic`, every sum has a fixed order, so results depend on neither the thread count
+// nor the workspace's old contents. A token mask is I32 [T, 1], and is 0 for padding.
 #pragma once
 
 #include "base/random.h"
@@ -22,39 +23,40 @@ typedef struct {
     uint64_t key;
     int64_t first;
     float scale;
-    int64_t skipped; // columns of a wider matrix that `out` lacks
+    int64_t skipped; // if `out` is some columns of a wider matrix, the number of other columns
 } FillNormalArgs;
 
+// out = x, converted between F32 and BF16
 typedef struct {
     Tensor out, x;
 } ConvertArgs;
 
-// out[to[i]] = x[from[i]], bit for bit, in any type. An absent index stands for i, and a negative
-// one in `from` for a row of zeros.
+// Gathers or scatters rows of any type, bit for bit: out[to[i]] = x[from[i]]. An absent index
+// stands for i. A negative entry of `from` gives a row of zeros.
 typedef struct {
     Tensor out, x;
     Tensor from, to; // I32 [n, 1]; at most one is present
 } CopyRowsArgs;
 
-// out = addend + the parts, in their order
+// out = addend + the sum of n stacked matrices, added in order
 typedef struct {
     Tensor out;    // [R, C]
     Tensor parts;  // [n * R, C]
     Tensor addend; // optional; may be `out`
 } AddPartsArgs;
 
-// out = (a * x + b * y) / (sqrt(squares) + 1e-7). Without y or squares, those parts are left out.
+// out = (a * x + b * y) / (sqrt(squares) + 1e-7). Both the y term and the divisor are optional.
 typedef struct {
-    Tensor out, x, y; // contiguous; may be the same
+    Tensor out, x, y; // contiguous; may alias one another
     float a, b;
     Tensor squares; // F64 [1, 1]
 } BlendArgs;
 
-// out = max(out, the rows of x that are not padding)
+// out[j] = max(out[j], x[t, j]) over all tokens t that are not padding
 typedef struct {
-    Tensor out;  // F32 [1, n]
-    Tensor x;    // F32 [T, n]
-    Tensor real; // I32 [T, 1]
+    Tensor out; // F32 [1, n]
+    Tensor x;   // F32 [T, n]
+    Tensor real;
 } ColumnMaxArgs;
 
 // total += the sum of x, or of its squares
@@ -74,23 +76,24 @@ typedef struct {
 } SwigluArgs;
 
 typedef struct {
-    Tensor dgate_up; // may be `gate_up`
-    Tensor dscale;   // present with `scale`
+    Tensor dgate_up; // may alias `gate_up`
+    Tensor dscale;   // present if `scale` is
     Tensor dy, gate_up, scale;
 } SwigluBackwardArgs;
 
-// The SwiGLU around a product, over its rows in use. Each part is optional, and they count as if
-// run in this order. But a GPU keeps what is only handed on out of memory, so afterwards the x that
-// `before` makes is undefined, as is the `out` that `backward` takes.
+// SwiGLU ops fused with a grouped matmul, over the rows that it uses. Each is optional, and they
+// behave as if run in the order before, matmul, after, backward. A GPU keeps intermediates out of
+// memory, so the x that `before` computes and the `out` that `backward` consumes end up undefined.
+// If both `after` and `backward` are present, they must have the same scale.
 typedef struct {
-    SwigluArgs before;           // makes x, which is not gathered
-    SwigluArgs after;            // of `out`; or with `backward`, of that one's gate_up and scale
-    SwigluBackwardArgs backward; // its dy is `out`
+    SwigluArgs before;           // computes the matmul's x, which must not be gathered
+    SwigluArgs after;            // its input is `out`, or with `backward`, that op's gate_up
+    SwigluBackwardArgs backward; // its dy is the matmul's `out`
 } Gating;
 
-// ---- Matrix products
+// ---- Matmuls
 
-// out = addend + a * b, for each of `batch` sets of matrices that lie `*_step` elements apart.
+// out = addend + a * b. A strided batch has `batch` sets of matrices, `*_step` elements apart.
 typedef struct {
     Tensor out;    // [M, N]
     Tensor a;      // [M, depth], or [depth, M] if transposed
@@ -101,25 +104,26 @@ typedef struct {
     int64_t out_step, a_step, b_step;
     struct {
         bool a, b;
-    } mxfp8;        // that factor is BF16, and counts as if quantised in blocks along the depth
-    bool b_decoded; // b came from such blocks, so quantising it would change no value
+    } mxfp8;        // that operand is BF16, and is quantized to MXFP8 along the depth
+    bool b_decoded; // b was dequantized from such blocks, so quantizing it changes no value
 } MatmulArgs;
 
-// Rows offsets[e] to offsets[e + 1] of out are those rows of x times expert e's matrix.
+// The experts' fprop and dgrad: rows offsets[e] to offsets[e + 1] of out are the same rows of x
+// times expert e's matrix.
 typedef struct {
     Tensor out;     // [R, N]
     Tensor x;       // [R, depth], or any number of rows with `x_rows`
-    Tensor x_rows;  // optional I32 [R, 1]: the row of x that each row of out is made from
+    Tensor x_rows;  // optional I32 [R, 1]: gathers x, so row i of out uses row x_rows[i]
     Tensor weights; // [E * depth, N], or [E * N, depth] if transposed
-    Tensor offsets; // I32 [1, E + 1], from 0 to R - spare_rows
+    Tensor offsets; // I32 [1, E + 1], rising from 0 to R - unused_rows
     bool transpose;
-    bool mxfp8;         // for both factors, as above
-    int64_t spare_rows; // are neither read nor written, and do not change the workspace
+    bool mxfp8;         // quantizes both operands, as in MatmulArgs
+    int64_t spare_rows; // the last rows are skipped; this does not change the workspace size
     bool accumulate;
-    Gating gating; // in the types of x and `out`
+    Gating gating; // its tensors have the types of x and `out`
 } GroupedMatmulArgs;
 
-// Expert e's matrix in grad is dy^T * x over its rows: zero for an expert that has none.
+// The experts' wgrad: expert e's matrix in grad is dy^T * x over its rows, or zero if it has none.
 typedef struct {
     Tensor grad;    // [E * out, in]
     Tensor dy;      // [R, out]
@@ -128,13 +132,14 @@ typedef struct {
     Tensor x_rows;
     Tensor offsets;
     bool accumulate;
-    bool mxfp8; // for both factors, whose blocks start afresh with each expert
+    bool mxfp8; // quantizes both operands; each expert's rows start a new block
     int64_t spare_rows;
 } GroupedWeightGradArgs;
 
-// ---- Rows
+// ---- Row-wise ops
 
-// The table has the ids from `first_id` on. Any other gives zeros, and gets no gradient.
+// Embedding lookup in a table that holds the ids from `first_id` on, as a vocabulary-parallel shard
+// does. An id outside the table gives zeros, and gets no gradient.
 typedef struct {
     Tensor out;   // [T, d]
     Tensor table; // [V, d]
@@ -145,11 +150,11 @@ typedef struct {
 typedef struct {
     Tensor grad; // [V, d], accumulates
     Tensor dy, ids;
-    int64_t skipped_id; // its row gets no gradient; -1 for none
+    int64_t skipped_id; // an id whose row gets no gradient, or -1
     int64_t first_id;
 } EmbedBackwardArgs;
 
-// RMS norm, or with a bias a true LayerNorm, which also subtracts the mean.
+// RMSNorm. With a bias it is LayerNorm, which also subtracts the mean.
 typedef struct {
     Tensor out, x; // [T, d]
     Tensor gain;   // [1, d]
@@ -174,7 +179,7 @@ typedef struct {
     float scale;
 } RopeTableArgs;
 
-// Turns pairs of columns by their token's angles. The inverse is also the backward pass.
+// RoPE: rotates pairs of columns by their token's angles. The inverse is also the backward pass.
 typedef struct {
     Tensor out, x;    // [T * H, width]; may be the same
     Tensor table;     // [T, width]
@@ -182,36 +187,36 @@ typedef struct {
     bool inverse;
 } RopeArgs;
 
-// A negative target gives loss 0 and no gradient.
+// Softmax cross-entropy. A negative target gives loss 0 and no gradient.
 typedef struct {
     Tensor losses;  // F32 [T, 1]
     Tensor dlogits; // optional [T, V]: the gradient of scale * the sum of the losses
-    Tensor logits;  // F32 [T, V]; destroyed
+    Tensor logits;  // F32 [T, V]; overwritten as scratch
     Tensor targets; // I32 [T, 1]
     float scale;
 } CrossEntropyArgs;
 
-// The same in two steps, for a vocabulary that is cut into parts. The first turns each logit into
-// exp(logit - the largest of its part), and sums the part up for the others.
+// Vocabulary-parallel cross-entropy, in two ops. part_softmax replaces each logit of one shard by
+// exp(logit - the shard's maximum), and writes the totals that the other shards need.
 typedef enum { PART_LARGEST, PART_SUM, PART_TARGET_LOGIT, PART_TOTALS } PartTotal;
 
 typedef struct {
-    Tensor totals; // F32 [T, PART_TOTALS]; the last is 0 if the target is in another part
+    Tensor totals; // F32 [T, PART_TOTALS]; the target's logit is 0 if another shard has it
     Tensor logits, targets;
-    int64_t first_id; // of this part
+    int64_t first_id; // the first token id of this shard
 } PartSoftmaxArgs;
 
 typedef struct {
     Tensor losses, dlogits;
-    Tensor all_totals;    // F32 [parts * T, PART_TOTALS]
-    PartSoftmaxArgs part; // as it was run
+    Tensor all_totals;    // F32 [shards * T, PART_TOTALS]: the all-gathered totals
+    PartSoftmaxArgs part; // the arguments that part_softmax ran with
     float scale;
 } PartCrossEntropyArgs;
 
 // ---- MXFP8
 
-// 32 neighbours share a scale, a power of two stored as its biased exponent (E8M0), and each has an
-// E4M3 code. A block that the matrix cuts short is as if padded with zeros.
+// Each block of 32 adjacent elements shares a scale, a power of two stored as its biased exponent
+// (E8M0). Each element has an E4M3 code. A partial block at the matrix's edge is padded with zeros.
 enum { MX_BLOCK = 32 };
 
 typedef struct {
@@ -228,15 +233,15 @@ typedef enum {
     MX_STATISTICS
 } MxStatistic;
 
-// The scale is the least that does not clip the block's largest magnitude, NaN aside. Codes round
-// to nearest even. Each output is optional.
+// Quantizes to MXFP8, measures the error, or both. A block's scale is the smallest that does not
+// clip its largest magnitude, ignoring NaN. Codes round to nearest even.
 typedef struct {
-    MxTensor mx;       // has no codes if there are groups
-    Tensor statistics; // F64 [1, MX_STATISTICS], accumulates
+    MxTensor mx;       // optional; must have no codes if the rows are in groups
+    Tensor statistics; // optional F64 [1, MX_STATISTICS], accumulates
     Tensor x;          // BF16
     Tensor x_rows;     // optional, as in GroupedMatmulArgs
 
-    // No block spans two groups of rows: those of `offsets`, or else each `group_rows` if not 0.
+    // No block spans two groups of rows. Groups are set by `offsets`, or by a nonzero `group_rows`.
     Tensor offsets;
     int64_t group_rows;
 } QuantizeArgs;
@@ -252,26 +257,27 @@ ANYWHERE int64_t quantized_rows(const QuantizeArgs *a) {
 
 // ---- Attention
 
-// Here T counts the queries, and S the keys; see engine/backend/causal_mask.h.
+// Here T counts the queries and S the keys. CausalMask says which keys are visible to each query.
 
-// Of the keys that it sees, query t selects those with the largest
+// The DSA indexer, with J heads of width D. Query t selects the visible keys s with the largest
 // sum_j weights[t, j] * max(0, queries[t, j] . keys[s]). Ties go to the earlier token.
 typedef struct {
-    Tensor selection; // I32 [T, top-k]: ascending, then -1 in the places left over
+    Tensor selection; // I32 [T, top-k]: key indices in ascending order, padded with -1
     Tensor queries;   // [T, J * D]
     Tensor keys;      // [S, D]
     Tensor weights;   // F32 [T, J]
     CausalMask causal_mask;
 } IndexerTopkArgs;
 
-// Attention in the latent space: all heads share the keys, whose first r columns are the values.
+// MLA in its absorbed form, which is multi-query attention in the latent space: all heads share the
+// keys, and the first r columns of the keys are also the values.
 typedef struct {
     Tensor out;       // [T, H * r]
     Tensor logsumexp; // F32 [T, H], of the scaled logits
-    Tensor largest;   // optional F32 [T, H]: the largest of them
+    Tensor largest;   // optional F32 [T, H]: the maximum scaled logit
     Tensor queries;   // [T, H * W]
     Tensor keys;      // [S, W]
-    Tensor selection; // optional; without it a query attends to all that it sees
+    Tensor selection; // optional; without it a query attends to every visible key
     CausalMask causal_mask;
     float scale;
 } AttentionArgs;
@@ -280,12 +286,12 @@ typedef struct {
     Tensor dqueries;
     Tensor dkeys; // F32
     Tensor dout;
-    AttentionArgs forward; // as it was run, though its `out` is not read
+    AttentionArgs forward; // the forward op's arguments; its `out` is not read
 } AttentionBackwardArgs;
 
-// The same attention with keys and values of each head's own. A head's key is its n columns of
-// `keys_values` and then the p shared ones; its value is the v that follow those n. All visible
-// keys are multiplied, and a selection only masks them.
+// MLA in its expanded form, where each head has its own keys and values. In `keys_values` a head
+// has n key columns and then v value columns. Its full key is those n columns and the p shared
+// (rotary) ones. Logits are computed for all visible keys, and a selection only masks them.
 typedef struct {
     Tensor out; // [T, H * v]
     Tensor logsumexp, largest;
@@ -301,20 +307,20 @@ typedef struct {
     Tensor dqueries, dkeys_values;
     Tensor dshared_keys; // F32
     Tensor dout;
-    ExpandedAttentionArgs forward; // as it was run
+    ExpandedAttentionArgs forward; // the forward op's arguments
 } ExpandedBackwardArgs;
 
-// Teaches the indexer to follow attention. Over the keys that token t attends to, with p the heads'
-// mean probabilities and q = softmax(score_scale * the indexer's scores), its loss is KL(p || q).
-// The gradients are of grad_scale * the sum of the losses.
+// The indexer's loss and its gradients. Token t's loss is KL(p || q) over the keys that it attends
+// to, where p is the attention probabilities averaged over heads, and q = softmax(score_scale * the
+// indexer's scores). The gradients are those of grad_scale * the sum of the losses.
 typedef struct {
     Tensor losses;           // F32 [T, 1]
-    Tensor dqueries;         // as index.queries
+    Tensor dqueries;         // shaped like index.queries
     Tensor dkeys;            // F32
     Tensor dweights;         // F32
     IndexerTopkArgs index;   // its selection is not used
-    AttentionArgs attention; // as it was run, though its `out` is not read
-    Tensor real;             // I32 [T, 1]: 0 for padding, which has no loss
+    AttentionArgs attention; // the attention op's arguments; its `out` is not read
+    Tensor real;             // padding has no loss
     float score_scale, grad_scale;
 } IndexLossArgs;
 
@@ -328,8 +334,9 @@ typedef struct {
     bool group_by_best; // a group scores its best expert, not the sum of its best two
 } RoutingRule;
 
-// Chooses by score + bias, ties to the lower expert; weights use the score alone.
-// Each of the T * K choices gets a slot. Slots are ordered by expert, then by token.
+// Top-k routing. Experts are chosen by score + bias, with ties going to the lower expert, but are
+// weighted by the score alone. Each of the T * K choices gets a slot, which is its row in the
+// permuted tokens. Slots are sorted by expert, then by token.
 typedef struct {
     Tensor experts;      // I32 [T, K], best first
     Tensor slots;        // I32 [T, K]
@@ -341,90 +348,93 @@ typedef struct {
     RoutingRule rule;
 } RouteArgs;
 
-// Also counts each expert's tokens: the backward pass runs once, whatever is recomputed.
+// This op also counts each expert's tokens, because it runs only once even under recomputation.
 typedef struct {
     Tensor dlogits; // F32
     Tensor load;    // I64 [1, E], accumulates
     Tensor dslot_weights;
-    Tensor real; // I32 [T, 1]: 0 for padding, which is not counted
+    Tensor real; // padding is not counted
     RouteArgs forward;
 } RouteBackwardArgs;
 
-// Each token's K largest logits, best first. Ties go to the lower expert.
+// The indices of each token's K largest logits, best first. Ties go to the lower expert.
 typedef struct {
     Tensor experts; // I32 [T, K]
     Tensor logits;  // F32 [T, E]
 } TopkIndicesArgs;
 
-// The sequence-wise balance loss. With p a token's scores over their sum, a document of n tokens
-// has the loss sum_e f[e] * mean_t p[t, e], where f[e] is E / (K n) times the number of its tokens
-// that have e among their favourites. f counts as a constant. The T tokens that were routed may be
-// only some of the S in their sequences, and then the result is their part of the loss.
+// The sequence-wise balance loss. Let p be a token's scores divided by their sum. A document of n
+// tokens has the loss sum_e f[e] * mean_t p[t, e], where f[e] is E / (K n) times the number of its
+// tokens with e among their top-k indices. No gradient flows through f. If the T routed tokens are
+// only some of the S in their sequences, the result is their share of the loss.
 typedef struct {
-    Tensor total;        // F64 [1, 1]: gains the sum over documents
-    Tensor dlogits;      // F32; gains the gradient of scale * that sum
+    Tensor total;        // F64 [1, 1]: accumulates the sum over documents
+    Tensor dlogits;      // F32; accumulates the gradient of scale * that sum
     Tensor starts, real; // I32 [T, 1]; a document that starts with padding has no loss
     Tensor all_starts, all_topk_indices; // I32 [S, 1] and [S, K]
     RouteArgs forward;
     float scale;
 } BalanceLossArgs;
 
-// Bucket b is of the `experts_each` experts from first_expert + b * experts_each on. A row gets one
-// slot in each bucket that it has a choice in. Slots are ordered by bucket, then by row.
+// Sorts rows into buckets of experts, such as the experts of each rank. Bucket b holds
+// experts_per_bucket experts, starting at first_expert + b * experts_per_bucket. A row gets one
+// slot in each bucket where it chose an expert. Slots are sorted by bucket, then by row.
 typedef struct {
     Tensor offsets;   // I32 [1, buckets + 1]: each bucket's first slot
-    Tensor slots;     // optional I32 [T, K]: of a row's first choice in each bucket, and else -1
-    Tensor slot_rows; // I32 [n, 1], present with `slots`; those past the last slot are not written
-    Tensor slot_choices; // the same, with row * K + k for that choice
+    Tensor slots;     // optional I32 [T, K]: the slot of a row's first choice in a bucket, else -1
+    Tensor slot_rows; // I32 [n, 1], with `slots`: each slot's row; the rest is not written
+    Tensor slot_choices; // like slot_rows, but holds row * K + k for the slot's choice
     Tensor experts;      // I32 [T, K]
     int64_t first_expert, experts_each;
 } SortChoicesArgs;
 
-// out[t] = addend[t] + sum_k rows[slots[t, k]], leaving out negative slots
+// Unpermutes expert outputs: out[t] = addend[t] + sum_k rows[slots[t, k]], skipping negative slots.
 typedef struct {
     Tensor out;  // [T, d]
-    Tensor rows; // any number
+    Tensor rows; // [any, d]
     Tensor slots;
     Tensor addend; // optional; may be `out`
 } CombineArgs;
 
 // ---- Updates
 
-// bias += rate * sign(mean(load) - load)
+// Auxiliary-loss-free load balancing: bias += rate * sign(mean(load) - load)
 typedef struct {
     Tensor bias, load;
     float rate;
 } BalanceBiasArgs;
 
-// How a weight is kept between updates, which compute in FP32. All tensors are contiguous.
-// - With a master, that is the weight, and the value is its nearest BF16.
-// - With a remainder, the FP32 bits are (value << 16) + remainder: exact, in half the memory.
-// - With neither, the value is the weight.
+// How weights are stored between updates, which compute in FP32. All tensors are contiguous.
+// - With `master`, that is the weight, and `value` is its nearest BF16.
+// - With `remainder`, the weight's FP32 bits are (value << 16) + remainder. This is as exact as a
+//   master copy, in half the extra memory.
+// - With neither, `value` is the weight.
 typedef struct {
     Tensor value;
     Tensor master;    // optional F32
     Tensor remainder; // optional I16
-    bool stochastic;  // BF16 values and moments round up with the chance that makes them unbiased
-    uint64_t key;     // for that; see engine/backend/rounding.h
+    bool stochastic;  // use stochastic rounding for BF16 values and moments
+    uint64_t key;     // the random key of the stochastic rounding
 } StoredWeights;
 
-// ROUNDING
+// Stochastic rounding to BF16 is the same on every back end: add 16 random bits below the last kept
+// bit, then truncate. Element i's bits are the low half of RANDOM_MIX_32(rounding_seed() + i).
 typedef enum { ROUNDING_VALUE, ROUNDING_M, ROUNDING_V } RoundingStream;
 
 ANYWHERE uint32_t rounding_seed(uint64_t key, RoundingStream stream) {
     return (uint32_t)random_bits(key, stream);
 }
 
-// weights = keep * weights + factor * x. With keep 0 they are not read; x is optional. Here and
-// in AdamW a term whose factor is 0 is left out, so that unchanged weights keep the signs of zeros.
+// weights = keep * weights + factor * x. If keep is 0 the weights are not read, and x is optional.
+// Here and in AdamW, a term with a zero coefficient is skipped, which preserves negative zeros.
 typedef struct {
     StoredWeights weights;
     Tensor x;
     float keep, factor;
 } SetWeightsArgs;
 
-// With g = grad_scale * grad, the moments move towards g and g^2, and before they are rounded
-// weights = shrink * weights - step_size * m / (sqrt(v) * v_correction + epsilon).
+// With g = grad_scale * grad, the moments m and v move toward g and g^2. Then, with the moments not
+// yet rounded, weights = shrink * weights - step_size * m / (sqrt(v) * v_correction + epsilon).
 typedef struct {
     float grad_scale, m_rate, v_rate; // the rates are 1 - beta
     float shrink, step_size, v_correction, epsilon;

@@ -1,4 +1,5 @@
-// AddressSanitizer's marks on memory, which do nothing without it. Clang may then lack its header.
+// AddressSanitizer's macros for poisoning memory. In other builds they are defined here to do
+// nothing, because Clang may then lack the header.
 #pragma once
 
 #if defined(__SANITIZE_ADDRESS__)

@@ -1,9 +1,9 @@
-// A matrix in a device's memory. Views are free; only back ends read or write the elements.
+// A matrix in a device's memory. Views copy nothing, and only back ends touch the elements.
 #pragma once
 
 #include "base/dtype.h"
 
-// Row-major. All zeros is an absent tensor, which is how an op's optional arguments are left out.
+// Row-major. A zeroed Tensor is "absent", which is how an op's optional arguments are left out.
 typedef struct {
     char *data;
     Dtype dtype;
@@ -46,7 +46,7 @@ static inline Tensor tensor_cols(Tensor t, int64_t first, int64_t count) {
     return (Tensor){(char *)tensor_at(t, 0, first), t.dtype, t.rows, count, t.stride};
 }
 
-// The same elements in rows of `cols`: [T, H * W] becomes [T * H, W], one head a row.
+// A view with rows of `cols` elements: [T, H * W] becomes [T * H, W], with one head in each row.
 static inline Tensor tensor_reshape(Tensor t, int64_t cols) {
     if (!tensor_present(t))
         return t;
@@ -54,14 +54,14 @@ static inline Tensor tensor_reshape(Tensor t, int64_t cols) {
     return (Tensor){t.data, t.dtype, tensor_elements(t) / cols, cols, cols};
 }
 
-// The same shape, `elements` further on in memory.
+// A view of the same shape that starts `elements` further on in memory.
 static inline Tensor tensor_advance(Tensor t, int64_t elements) {
     if (tensor_present(t))
         t.data += elements * dtype_size(t.dtype);
     return t;
 }
 
-// Bytes [offset, ...) of `memory`, as a contiguous tensor with the type and shape of `like`.
+// A contiguous view that starts `offset` bytes into `memory`, with the type and shape of `like`.
 static inline Tensor tensor_carve(Tensor memory, int64_t offset, Tensor like) {
     REQUIRE(offset >= 0 && offset + tensor_bytes(like) <= tensor_bytes(memory));
     return (Tensor){memory.data + offset, like.dtype, like.rows, like.cols, like.cols};

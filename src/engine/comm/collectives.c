@@ -24,8 +24,8 @@ void comm_receive(Comm *comm, int rank, void *data, int64_t bytes) {
     transfer(comm, comm_world(comm), rank, false, data, bytes);
 }
 
-// In a binomial tree, the parent of place p is p less its lowest bit, and its children are p plus
-// each lower bit. This is that lowest bit, and for the root one above all.
+// In a binomial tree, the parent of position p is p minus its lowest set bit, and its children are
+// p plus each lower power of two. For the root, this returns `size` rounded up to a power of two.
 static int lowest_bit_of(int position, int size) {
     int lowest_bit = 1;
     while (lowest_bit < size && !(position & lowest_bit))

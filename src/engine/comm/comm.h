@@ -1,22 +1,22 @@
-// A rank's messages to the others. Every collective is built from these, with sums in a fixed
-// order.
+// Point-to-point messages between ranks. Every collective is built from these, so that its sums
+// have a fixed order.
 #pragma once
 
 #include "engine/comm/transport.h"
 
-// Without a transport it is dry: it counts what it would send, and receives nothing.
+// A Comm without a transport is dry: it counts the bytes that it would send, and moves nothing.
 typedef struct {
     Transport *transport;
     int rank, size;
     int64_t bytes_sent;
-    bool uncounted; // a dry pass for memory alone: messages to thousands of ranks may be left out
+    bool uncounted; // this dry pass only measures memory, so loops over many peers may be skipped
 } Comm;
 
 static inline Group comm_world(const Comm *comm) {
     return (Group){0, 1, comm->size, comm->rank};
 }
 
-// All zeros is one that has ended.
+// A batch of sends and receives; see transport.h for the rules. All zeros is a finished exchange.
 typedef struct {
     Comm *comm;
     Channel channel;
@@ -27,7 +27,7 @@ typedef struct {
 
 Exchange exchange_open(Comm *comm, Channel channel, Group group);
 
-// `member` is another rank's place in the group. The memory is in use until the wait is over.
+// `member` is the peer's index in the group. The buffer is in use until exchange_wait() returns.
 void exchange_send(Exchange *exchange, int member, const void *data, int64_t bytes);
 void exchange_receive(Exchange *exchange, int member, void *data, int64_t bytes);
 

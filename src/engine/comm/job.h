@@ -1,4 +1,4 @@
-// The ranks of a run, and which of them share a host, with its cores and memory.
+// The ranks of a job and their placement: which of them share a host, and which share cores.
 #pragma once
 
 #include "base/host.h"
@@ -6,31 +6,31 @@
 
 typedef struct {
     HostName host;
-    uint64_t cores; // see host_affinity()
+    uint64_t cores; // identifies the CPU affinity mask; see host_affinity()
 } Placement;
 
 typedef struct {
     Comm comm;
-    Placement *placements; // of each rank
+    Placement *placements; // indexed by rank
 } Job;
 
 // Collective. Without a transport the job is this process alone.
 Job job_open(Transport *transport);
 void job_close(Job *job);
 
-// Rank 0 speaks for the job, and keeps its folder.
+// Rank 0 prints the job's output, and manages the run's folder.
 static inline bool job_leads(const Job *job) {
     return job->comm.rank == 0;
 }
 
-// Collective: the sum over the ranks on this one's host.
+// Collective. Returns the sum of `value` over the ranks on this rank's host.
 double job_host_total(Job *job, double value);
 
-// How many earlier ranks are on this one's host.
+// This rank's index among the ranks on its host.
 int job_host_place(const Job *job);
 
-// How many ranks may run on just the cores that this one may, itself included.
+// The number of ranks on this host, including this one, that have this rank's CPU affinity.
 int job_core_sharers(const Job *job);
 
-// The largest size of block, counted from rank 0, in which the ranks always share a host.
+// The largest n such that every aligned block of n consecutive ranks is on a single host.
 int job_host_block(const Job *job);

@@ -1,61 +1,63 @@
-// What a way of moving bytes between ranks provides. It asks no more than NCCL gives:
+// The interface for moving bytes between ranks, which MPI and NCCL implement. An exchange is a
+// batch of point-to-point sends and receives, like an NCCL group call. The rules are NCCL's:
 //
-// - An exchange is some sends and receives that start together, and end in any order.
-// - There are no tags. Messages between two ranks on one channel meet in the order in which they
-//   were made, and both sides know their sizes.
-// - A send may not end before its receive has started.
-// - An exchange may not start before earlier ones with the same channel and group have ended.
-// - Starting an exchange may block until the other ranks have started theirs. So all of a job's
-//   exchanges, whatever their channels, must fit one order, in which each rank starts its own. That
-//   is NCCL's rule for using several communicators at once.
+// - The messages of an exchange start together, and finish in any order.
+// - There are no tags. Messages between two ranks on one channel are matched in the order in which
+//   they were added, and both sides know their sizes.
+// - A send might not finish until its receive has started.
+// - An exchange might not start until earlier ones on the same channel and group have finished.
+// - Starting an exchange may block until the other ranks start theirs. So there must be one global
+//   order of all exchanges, across channels, in which every rank starts its own.
 // - A rank opens and starts one exchange at a time.
 //
-// Nothing fails: a transport that loses a rank waits for the watch to end the process.
+// No call returns an error. A transport that loses a peer waits for the watchdog to end the
+// process.
 #pragma once
 
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 
-// Ranks first, first + stride, and so on.
+// A process group: `size` ranks, which are first, first + stride, and so on.
 typedef struct {
     int first, stride, size;
-    int index; // this rank's place among them
+    int index; // this rank's index in the group
 } Group;
 
 static inline int group_rank(Group group, int index) {
     return group.first + index * group.stride;
 }
 
-// The first carries host memory, and the others the device's.
+// A channel is an independent stream of exchanges, so traffic on different channels can overlap.
+// CHANNEL_HOST carries host memory, and the others carry device memory.
 typedef enum {
     CHANNEL_HOST,
-    CHANNEL_MODEL,
-    CHANNEL_WEIGHTS,
-    CHANNEL_GRADIENTS,
-    CHANNEL_FORWARD,
-    CHANNEL_BACKWARD,
+    CHANNEL_MODEL,     // tensor, context and expert parallelism
+    CHANNEL_WEIGHTS,   // data-parallel all-gathers of weights
+    CHANNEL_GRADIENTS, // data-parallel reduce-scatters of gradients
+    CHANNEL_FORWARD,   // activations between pipeline stages
+    CHANNEL_BACKWARD,  // gradients between pipeline stages
 } Channel;
 
 typedef struct {
     int rank;
     bool sends;
     void *data;
-    int64_t bytes; // above 0
+    int64_t bytes; // always positive
 } Message;
 
 enum { NO_RANK = -1 };
 
-// What a rank shows its watch, which is another thread; see engine/comm/bootstrap/watchdog.h.
+// The state that a rank publishes to its watchdog thread; see engine/comm/bootstrap/watchdog.h.
 typedef struct {
-    atomic_llong on_progress; // rises with each op and copy, and as each wait ends
-    atomic_int awaited;       // a rank that the wait under way is for
-    atomic_int unreachable;   // a rank that a message has failed with
-    _Atomic double timeout;   // seconds; 0 until there is a watch
+    atomic_llong on_progress; // incremented by each op, copy and completed wait
+    atomic_int awaited;       // a rank that the host is now waiting for
+    atomic_int unreachable;   // a rank to or from which a message has failed
+    _Atomic double timeout;   // in seconds; 0 until the watchdog starts
 
-    // A GPU's waits are queued, and the rank may be held up by them anywhere.
+    // A GPU waits asynchronously, so the host may block on it in any later call.
     atomic_int gpu_awaited;        // a rank that the GPU is waiting for
-    _Atomic(const char *) failure; // a line on what has gone wrong with this rank
+    _Atomic(const char *) failure; // a one-line description of this rank's failure
 } RankHealth;
 
 #define RANK_IDLE \
@@ -65,16 +67,16 @@ typedef struct Transport Transport;
 
 struct Transport {
     int rank, size;
-    int (*open)(Transport *, Channel, Group); // returns a ticket for the other three
+    int (*open)(Transport *, Channel, Group); // returns the handle that the next three take
     void (*add)(Transport *, int handle, Message);
     void (*start)(Transport *, int handle);
     void (*wait)(Transport *, int handle);
     RankHealth health;
 
-    // Optional. All of a group's ranks call it before they first use it on a device's channel.
+    // Optional. All ranks of a group call it before the group's first exchange on a device channel.
     void (*connect)(Transport *, Channel, Group);
 
-    Transport *gpus; // if the devices are GPUs, it carries their channels; it may be this one
+    Transport *gpus; // on GPUs, the transport of the device channels; it may be this one
 };
 
 static inline Transport *transport_for(Transport *transport, Channel channel) {

@@ -58,8 +58,8 @@ static void every_bf16_value_encodes_as_in_ml_dtypes(void **state) {
     on_every_backend(check_every_value);
 }
 
-// Every finite BF16 value shares a block with itself, with 448, and with a huge value. A product
-// with a one reads it back, though it may flush what is subnormal.
+// Every finite BF16 value is put in a block with zero, with 448, and with a huge value. A matmul by
+// one reads it back, though that may flush subnormal values.
 static void check_every_operand(Device *device) {
     enum { COUNT = 1 << 16, INFINITE = 0x7F80, MIN_NORMAL = 0x80 };
     const Tensor pick_first = saved_tensor(device, "pick", DTYPE_BF16, 1, 2);
@@ -86,7 +86,7 @@ static void check_every_operand(Device *device) {
             const uint16_t bits = *(uint16_t *)tensor_at(wanted, 0, i);
             const float value = *(float *)tensor_at(got, 0, i);
             CHECK(value == bf16_to_f32(bits) || ((bits & 0x7FFF) < MIN_NORMAL && value == 0),
-                  "%s, trial %d: %#x became %g, not %g", device->backend.name, variant, i, value,
+                  "%s, variant %d: %#x became %g, not %g", device->backend.name, variant, i, value,
                   bf16_to_f32(bits));
         }
         device_release(device, mark);
@@ -202,7 +202,7 @@ static void measure_a_step(Rig *rig) {
     engine_step(&rig->engine, batch, 0);
 }
 
-// The model asks for it only on a GPU. Here the first layer of experts is in BF16.
+// The model fuses SwiGLU only on a GPU, so the test forces it. The first MoE layer is in BF16.
 static void fusing_swiglu_into_the_matmuls_changes_no_bit(void **state) {
     const char *settings = SMALL_MODEL "precision=mxfp8 mxfp8.bf16_first_layers=2";
     Rig *apart = rig_open(settings, NULL, NULL);
@@ -231,7 +231,8 @@ static _Thread_local struct {
     int decoded_operands;
 } audit;
 
-// Only Blackwell acts on the promise, and a false one changes too few values to show in a gradient.
+// Counts the matmuls that set b_decoded. Only Blackwell GPUs use the flag, and setting it wrongly
+// changes too few values to show in a gradient.
 static void audited_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
     audit.decoded_operands += a->b_decoded;
     audit.ops->matmul.run(backend, a, workspace);
@@ -248,7 +249,7 @@ static int decoded_operands_in_a_step(Job *job, const char *settings) {
     return audit.decoded_operands;
 }
 
-// Each rank has two runs of a sequence: of one block each, and then of half a block more.
+// Each rank has two runs of a sequence. They are one MXFP8 block long, and then one and a half.
 static void audit_tensor_parallel_ranks(Job *job, void *unused) {
 #define GATHERED                                                           \
     SMALL_MODEL "model.num_hidden_layers=2 precision=mxfp8 parallel.tp=2 " \

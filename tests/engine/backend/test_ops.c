@@ -4,7 +4,7 @@
 #include "engine/backend/ops/cases.h"
 #include "support/backends.h"
 
-// More threads, and another processor's cache: both change how the work is cut up.
+// More threads, and another processor's cache size: both change how the work is split.
 static Backend many_threads(const CpuKernels *kernels) {
     Backend backend = cpu_backend(kernels, 5);
     backend.cache_bytes = 128 << 10;
@@ -23,7 +23,7 @@ static const CpuKernels *tested_kernels(int index) {
     return kernels;
 }
 
-// Some sets differ from the one before only in their products of BF16 factors.
+// Some kernel sets differ from the previous one only in their GEMM for BF16 operands.
 static bool same_as_previous_set(int set, const Trial *expected, Op op) {
     return set > 0 && tested_kernels(set)->rows == tested_kernels(set - 1)->rows &&
            (expected->dtype == DTYPE_F32 || expected->device.totals[op].cost.flops == 0);
@@ -68,10 +68,10 @@ static void test_op(void **state) {
 
 static void matmuls_of_random_shape(void **state) {
     uint64_t counter = 0;
-    for (int trial = 0; trial < 60; trial++) {
+    for (int number = 0; number < 60; number++) {
         const Case c = random_matmul(&counter);
         if (is_ours())
-            check_case(&c, trial, trial % 3 ? DTYPE_BF16 : DTYPE_F32);
+            check_case(&c, number, number % 3 ? DTYPE_BF16 : DTYPE_F32);
     }
 }
 

@@ -1,4 +1,4 @@
-// The collectives that go along a tree, in worlds of every shape.
+// Tests the collectives that use a binomial tree, at every world size up to MAX_RANKS.
 #include "support/check.h"
 #include "support/ranks.h"
 

@@ -16,8 +16,8 @@
 #define RUN "train " RECIPE
 #define ENDLESS RUN "train.steps=1e6 out=run parallel.ep=2 "
 
-// Each rank leaves its process id. If the launcher is `patient`, it learns of no exit before all
-// ranks have left their status too, as under srun without --kill-on-bad-exit.
+// Each rank writes its process id to a file. If `patient`, the launcher sees no exit until all
+// ranks have written their exit status too, as under srun without --kill-on-bad-exit.
 static Process start_job(int ranks, bool patient, const char *arguments) {
     write_text("rank.sh", !patient
                               ? "echo $$ >pid-$OMPI_COMM_WORLD_RANK; exec \"$@\"\n"
@@ -51,8 +51,8 @@ static int prepare(void **state) {
     return symlink(MOXIE, "moxie");
 }
 
-// Sums have a fixed order, so a job gives the bits that its layout gives on threads. Only there can
-// one rank's choices be replayed.
+// Sums have a fixed order, so an MPI job gives the same bits as its layout does on threads. Only on
+// threads can the top-k choices of a single-rank run be replayed.
 static void probe_gives_one_ranks_gradients(void **state) {
     static const Split SPLITS[] = {
         {8,
@@ -64,7 +64,7 @@ static void probe_gives_one_ranks_gradients(void **state) {
         const char *settings = text_of(SPLIT_MODEL "%s", SPLITS[i].settings);
         const char *output =
             run_job(0, ranks, text_of("probe %s --batch batch.st --out many.st", settings));
-        assert_null(strstr(strstr(output, "logits and") + 1, "logits and")); // only one rank speaks
+        assert_null(strstr(strstr(output, "logits and") + 1, "logits and")); // only one rank prints
         assert_arrays_agree(arrays_read("many.st"), probe_on(ranks, settings), 0);
         const Arrays expected = reference_probe(SPLIT_MODEL);
         assert_probes_agree(probe_on(ranks, settings), expected, 1e-5, SPLITS[i].settings);

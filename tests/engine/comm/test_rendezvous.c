@@ -1,4 +1,4 @@
-// Ranks, as threads, meeting on the loopback address.
+// Tests the rendezvous, with threads as ranks, on the loopback address.
 #include <errno.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
@@ -63,7 +63,7 @@ static void assert_fails(RankThread *rank_thread, ErrorKind kind, const char *ca
     assert_true(rank_thread->rendezvous.own.rank == 0 || !rank_thread->id.bytes[0]);
 }
 
-// A connection that has had its challenge.
+// Returns a connection that has received its challenge.
 static int connect_to(int port, Challenge *challenge) {
     const Address address = loopback(port);
     for (const double deadline = monotonic_seconds() + LONG_TIMEOUT;; usleep(1000)) {
@@ -124,7 +124,7 @@ static void ranks_join_in_any_order_over_ipv4_or_ipv6(void **state) {
 static void foreign_clients_neither_join_nor_hold_up_the_job(void **state) {
     const int port = unused_port();
     RankThread *rank_zero = start_rank(0, 3, port);
-    int idle[100]; // more than the door has room for
+    int idle[100]; // more than the server keeps pending
     for (size_t i = 0; i < COUNT_OF(idle); i++)
         idle[i] = connect_to(port, &(Challenge){0});
     assert_true(send_at_once(idle[99], "GET / HTTP/1.1\r\n\r\n", 18));
@@ -145,7 +145,7 @@ static void foreign_clients_neither_join_nor_hold_up_the_job(void **state) {
         close(idle[i]);
 }
 
-// It hangs up on the next caller.
+// Accepts the next connection, and closes it.
 static void drop_next_client(int listener) {
     assert_true(
         poll_until(&(struct pollfd){listener, POLLIN}, 1, monotonic_seconds() + LONG_TIMEOUT));
@@ -168,7 +168,7 @@ static void a_restarted_job_waits_for_its_port_and_ranks_to_be_released(void **s
     assert_joins(rank_zero);
 
     RendezvousServer server = rendezvous_server_open(listen_at(&held), (Credentials){SECRET, 0, 3});
-    server.peers[1].socket = eventfd(0, 0); // as silent as a vanished host
+    server.peers[1].socket = eventfd(0, 0); // never readable, like a vanished host
     server.absent--;
     r.own.size = 3;
     other = start_rank_as(r);
@@ -269,9 +269,10 @@ static void the_time_limit_names_what_is_missing(void **state) {
     assert_fails(alone, ERROR_RUN, "rank 0 cannot be reached at 127.0.0.1");
     assert_fails(ignored, ERROR_RUN, "nothing answers there");
     assert_fails(rank_zero, ERROR_RUN,
-                 "within 2.5 s (see MOXIE_JOIN_TIMEOUT): ranks 1, 3, 5-7 have not come; a caller "
+                 "within 2.5 s (see MOXIE_JOIN_TIMEOUT): ranks 1, 3, 5-7 have not joined; a client "
                  "was refused: rank 3 has WORLD_SIZE=9");
-    assert_fails(patient, ERROR_RUN, "rank 0 has given up waiting: ranks 1, 3, 5-7 have not come");
+    assert_fails(patient, ERROR_RUN,
+                 "rank 0 has given up waiting: ranks 1, 3, 5-7 have not joined");
     close(fourth.socket);
     close(listener);
 }

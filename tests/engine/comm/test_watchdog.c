@@ -1,4 +1,4 @@
-// The watch over ranks that only pretend to work and to wait.
+// Tests the watchdog on ranks that only pretend to work and to wait.
 #include <pthread.h>
 #include <unistd.h>
 

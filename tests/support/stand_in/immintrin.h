@@ -52,7 +52,7 @@ HELPER float flushed(float x) {
     return fabsf(x) < 0x1p-126F ? copysignf(0, x) : x;
 }
 
-// The same without a comparison, which GCC would do lane by lane.
+// Like flushed(), but without a comparison, which GCC would do lane by lane.
 #define FLUSHED(v) \
     ((__m512)((__m512i)(v) & ~(((((__m512i)(v)&0x7F800000) - 1) >> 31) & 0x7FFFFFFF)))
 
@@ -61,7 +61,7 @@ HELPER float flushed(float x) {
 #define ODD(pairs) FLUSHED((Words)(pairs)&0xFFFF0000)
 typedef uint32_t Words __attribute__((vector_size(64)));
 
-// A product of BF16 values is exact in FP32, short of its range's ends, so it needs no fusing.
+// A product of BF16 values is exact in FP32 unless it overflows or underflows, so no FMA is needed.
 ON_REGISTERS __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
     sum = FLUSHED(sum) + ODD(a) * ODD(b);
     sum = FLUSHED(sum) + EVEN(a) * EVEN(b);

@@ -1,4 +1,4 @@
-// AMX's registers. Where the processor would fault, these abort.
+// Emulates AMX's tile registers. These functions abort where the processor would fault.
 #pragma once
 
 typedef struct {
@@ -20,7 +20,7 @@ static inline void _tile_release(void) {
     memset(all_tiles(), 0, 8 * sizeof(Tile));
 }
 
-// Byte 0 is the palette; from 16 come each register's bytes in a row, and from 48 its rows.
+// Byte 0 is the palette. Each register's bytes per row start at byte 16, and its rows at byte 48.
 static inline void _tile_loadconfig(const void *config) {
     const uint8_t *bytes = config;
     _tile_release();

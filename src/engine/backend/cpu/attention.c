@@ -1,4 +1,4 @@
-// Sparse and dense attention, forward and backward, over blocks of tokens that share their keys.
+// Absorbed attention, sparse or dense, computed over blocks of tokens that share their keys.
 #include "engine/backend/cpu/key_blocks.h"
 
 typedef struct {
@@ -38,7 +38,7 @@ static void forward_task(const void *context, int64_t index, Workspace *scratch)
     const AttentionKernels *kernels = kernels_of(at->blocks.backend)->attention;
     const AbsorbedForwardBuffers buffers = take_forward_buffers(at, scratch);
     const KeyBlock block =
-        key_block(&at->blocks, at->blocks.count - 1 - index); // the shortest last
+        key_block(&at->blocks, at->blocks.count - 1 - index); // longest blocks first
     float *logsumexp = tensor_at(a->logsumexp, block.first, 0);
     float *largest = (float *)tensor_rows(a->largest, block.first, block.tokens).data;
 
@@ -68,13 +68,14 @@ void cpu_attention(const Backend *backend, const AttentionArgs *a, Workspace *wo
     parallel_tasks(backend, forward_task, &at, at.blocks.count, workspaces);
 }
 
-// A key is also a value, so the backward pass stacks both parts of its gradient:
+// A key is also a value, so its gradient has two terms. The backward pass stacks them, so that one
+// GEMM computes dkeys = weights^T * inputs:
 //
-//     factors = [queries; dout, zero-padded]      weights = [dlogits; probabilities]
+//     inputs = [queries; dout, zero-padded]      weights = [dlogits; probabilities]
 
 typedef struct {
     KeyBuffers keys;
-    Tensor dots; // factors * keys^T: the logits, then the probabilities' gradients
+    Tensor dots; // inputs * keys^T: the logits, and below them the probabilities' gradients
 } AbsorbedBackwardBuffers;
 
 static AbsorbedBackwardBuffers take_backward_buffers(const AttentionJob *at, Workspace *workspace) {

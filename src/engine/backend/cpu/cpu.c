@@ -10,6 +10,7 @@ static int64_t tasks_for(const Backend *backend, Effort effort) {
     return (int64_t)backend->threads * (effort == EFFORT_FULL ? 32 : 4);
 }
 
+// Times the tasks repeatedly, and returns the shortest time.
 static double best_seconds(const Backend *backend, Effort effort, Task *task, const void *job) {
     const double budget = effort == EFFORT_FULL ? 0.5 : 0.01;
     const int64_t count = tasks_for(backend, effort);
@@ -33,6 +34,7 @@ static void peak_task(const void *context, int64_t index, Workspace *scratch) {
     job->kernels->peak_loop(job->rounds);
 }
 
+// The FLOPs per second of the matrix instruction, in a loop that touches no memory.
 static double peak_flops(const Backend *backend, Effort effort, const GemmKernels *k) {
     const int64_t round_flops = 2 * k->tile_rows * k->tile_cols * k->word_elements * k->word_step;
     const PeakJob job = {k, TASK_FLOPS * k->word_elements * k->word_step / round_flops};
@@ -51,7 +53,8 @@ static void stream_task(const void *context, int64_t index, Workspace *scratch) 
     job->kernel(&job->halve, index * job->step, (index + 1) * job->step);
 }
 
-// In place, as an optimizer's update is: no cache line is read that the op did not ask for.
+// Scales a buffer that is far larger than the caches. It works in place, as an optimizer update
+// does, so the hardware reads no cache line that the op did not ask for.
 static double bandwidth(const Backend *backend, Effort effort) {
     const int64_t tasks = tasks_for(backend, effort);
     const int64_t wanted = min_i64(

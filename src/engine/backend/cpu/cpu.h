@@ -1,11 +1,12 @@
-// The tuned CPU back end: one driver per op, over small kernels built for each instruction set.
+// The optimized CPU back end. Each op has a driver, which splits the work among threads and calls
+// kernels that are compiled for each instruction set.
 #pragma once
 
 #include "engine/backend/backend.h"
 
 typedef struct CpuKernels CpuKernels;
 
-// The sets that this processor can run, best first; NULL past the last.
+// The kernel sets that this processor can run, fastest first. Returns NULL past the last.
 const CpuKernels *cpu_kernels_supported(int index);
 const char *cpu_kernels_name(const CpuKernels *kernels);
 

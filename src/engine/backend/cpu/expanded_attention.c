@@ -9,25 +9,26 @@ enum { FORWARD_BLOCK_KEYS = 256, BACKWARD_BLOCK_KEYS = 192 };
 typedef struct {
     const Backend *backend;
     const ExpandedAttentionArgs *args;
-    int64_t heads, width, nope, value; // of a query, its part that is the head's own, and a value
+    int64_t heads, width, nope, value; // widths of a query, its non-rotary part and a value
     int64_t block_queries, block_keys;
-    Tensor selected; // I16 [T, seq_len / 16]: a bit for each key; absent if attention is dense
+    Tensor selected; // I16 [T, seq_len / 16]: a bitmap of selected keys; absent if dense
 } HeadTiles;
 
-// A block of queries. Blocks are counted from the start of their run, whose end may cut one short.
+// A block of queries. Blocks start at the beginning of each run, so a run's last may be short.
 typedef struct {
     Range rows, tokens;
 } QueryBlock;
 
-// What every tile needs. `keys_values` holds a block's whole keys, and then its values.
+// The buffers of one tile. Each row of `keys_values` holds a full key and then its value.
 typedef struct {
     GemmBuffers gemm;
     Tensor keys_values, logits, weights;
 } TileBuffers;
 
+// The three forms of tile GEMM: out = A * B^T, out += A * B and out += A^T * B.
 typedef enum { SET_A_BT, ADD_A_B, ADD_AT_B } TileGemmKind;
 
-// Half of each tile on the diagonal is wasted, so a short sequence has smaller ones.
+// Half of each tile on the diagonal is masked, so short sequences use smaller tiles.
 enum { BLOCK_QUERIES = 96, LONG_SEQUENCE = 4096 };
 
 static HeadTiles head_tiles_plan(const Backend *backend, const ExpandedAttentionArgs *a,
@@ -89,14 +90,14 @@ static QueryBlock query_block(const HeadTiles *tiles, int64_t sequence, int64_t 
     return (QueryBlock){{row, count}, {causal_mask_token(causal_mask, row), count}};
 }
 
-// The first token of the first block of keys that these queries see. Those blocks are counted from
-// the start of their sequence.
+// The first key of the first key block that these queries attend to. Key blocks are aligned to the
+// start of the sequence.
 static int64_t first_key_block(const HeadTiles *tiles, QueryBlock queries) {
     const int64_t start = causal_mask_start(&tiles->args->causal_mask, queries.rows.first);
     return start - start % tiles->args->causal_mask.seq_len % tiles->block_keys;
 }
 
-// The start of a block of keys, up to the last that the queries see.
+// The part of the key block at `first_key` that is visible to any of the queries.
 static Range visible_part_of_block(const HeadTiles *tiles, QueryBlock queries, int64_t first_key) {
     return (Range){first_key, min_i64(tiles->block_keys, range_end(queries.tokens) - first_key)};
 }
@@ -135,8 +136,8 @@ static void copy_keys_values(const HeadTiles *tiles, const TileBuffers *buffers,
     }
 }
 
-// Masks a token's row of the logits. Returns the columns that it may see, and zeroes the rest of
-// that row in each of the `weights`.
+// Applies the selection to one row of the logits, and returns the row's causally visible columns.
+// The other columns of that row are zeroed in each of the `weights`.
 static Range mask_row(const HeadTiles *tiles, const TileBuffers *buffers, QueryBlock queries,
                       Range keys, int64_t row, const Tensor *weights, int weight_count) {
     const int64_t token = queries.tokens.first + row, query = queries.rows.first + row;
@@ -155,7 +156,7 @@ static Range mask_row(const HeadTiles *tiles, const TileBuffers *buffers, QueryB
     return (Range){first, end - first};
 }
 
-// In as many rows and columns as `out` has.
+// The shape of `out` sets the GEMM's M and N.
 static Gemm tile_gemm(TileGemmKind kind, Tensor out, Tensor a, Tensor b, int64_t depth) {
     return (Gemm){
         {rows_of(out), kind == SET_A_BT ? (RowView){0} : rows_of(out), out.rows, out.cols},
@@ -173,7 +174,7 @@ static void zero_rows(Tensor t) {
         memset(tensor_at(t, row, 0), 0, (size_t)(t.cols * dtype_size(t.dtype)));
 }
 
-// out = factor * x, which is F32.
+// out = factor * x, where x is F32.
 static void store_rows(const HeadTiles *tiles, Tensor out, Tensor x, float factor) {
     for (int64_t row = 0; row < out.rows; row++)
         kernels_of(tiles->backend)
@@ -181,11 +182,11 @@ static void store_rows(const HeadTiles *tiles, Tensor out, Tensor x, float facto
                                    out.cols, factor);
 }
 
-// ---- Forward
+// ---- Forward: each task runs an online softmax for one query block of one head
 
 typedef struct {
     TileBuffers tile;
-    Tensor output; // F32 [queries, v]
+    Tensor output; // F32 [queries, v], not yet normalized
     OnlineSoftmax *rows;
 } ExpandedForwardBuffers;
 
@@ -218,7 +219,7 @@ static void forward_tile(const HeadTiles *tiles, const ExpandedForwardBuffers *b
     gemm_run(&apply, NULL, &tile->gemm);
 }
 
-// Head by head, so that its keys stay in the caches; and within a head, the longest first.
+// Tasks go head by head, so that a head's keys stay in cache, and take the longest blocks first.
 static void forward_task(const void *context, int64_t index, Workspace *scratch) {
     const HeadTiles *tiles = context;
     const ExpandedAttentionArgs *a = tiles->args;
@@ -261,19 +262,24 @@ void cpu_expanded_attention(const Backend *backend, const ExpandedAttentionArgs 
 }
 
 // ---- Backward
+//
+// Each tile contributes to the gradients of both its queries and its keys. A task that has a whole
+// head computes both in one pass, with five GEMMs per tile. If there are too few heads for the
+// threads, each task takes one key block or one query block instead, and the two passes cost seven
+// GEMMs per tile. The sums are the same either way.
 
 typedef struct {
     const ExpandedBackwardArgs *args;
     HeadTiles tiles;
     bool whole_heads;
-    Tensor deltas;       // F32 [T, H]: dout . out
+    Tensor deltas;       // F32 [T, H]: dout . out, the D term of FlashAttention
     Tensor shared_parts; // F32 [S, H * p]: each head's gradient of the shared keys
 } ExpandedBackwardJob;
 
 typedef struct {
-    TileBuffers tile; // its weights are the probabilities
+    TileBuffers tile; // tile.weights holds the probabilities
     Tensor dprobabilities, dlogits;
-    Tensor dqueries, dkeys_values; // F32 sums
+    Tensor dqueries, dkeys_values; // F32 accumulators
 } ExpandedBackwardBuffers;
 
 static ExpandedBackwardBuffers take_backward_buffers(const ExpandedBackwardJob *job,
@@ -289,7 +295,7 @@ static ExpandedBackwardBuffers take_backward_buffers(const ExpandedBackwardJob *
     return buffers;
 }
 
-// Adds to `dqueries` if that is present, and to the space's dkeys_values if `to_keys`.
+// Adds the tile's gradients to `dqueries` if that is present, and to dkeys_values if `to_keys`.
 static void backward_tile(const ExpandedBackwardJob *job, const ExpandedBackwardBuffers *buffers,
                           int64_t head, QueryBlock queries, Range keys, Tensor dqueries,
                           bool to_keys) {
@@ -395,7 +401,7 @@ static void backward_task(const void *context, int64_t index, Workspace *scratch
         store_rows(t, head_part(t, job->args->dqueries, head, rows), buffers.dqueries, 1);
     } else if (part * t->block_keys < keys.count) {
         finish_key_block(job, &buffers, head, keys.first + part * t->block_keys, (Tensor){0});
-    } else { // the longest first
+    } else { // longest query blocks first
         finish_query_block(job, &buffers, head,
                            query_block(t, sequence, tasks_per_head(job) - 1 - part));
     }

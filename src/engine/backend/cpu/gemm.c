@@ -1,13 +1,13 @@
-// A product is cut into blocks along its depth and then its columns. Each block of B is packed to
-// stay in the L2 cache, and met by one strip of A after another, packed into L1.
+// As in BLIS, a GEMM is split into blocks along its depth and then its columns. Each block of B is
+// packed to stay in the L2 cache, and is multiplied by successive strips of A, packed into L1.
 #include "engine/backend/cpu/gemm.h"
 
 enum {
-    BLOCK_LANES = 96, // of an A that is packed from columns: whole tiles and whole cache lines
+    BLOCK_LANES = 96, // rows in a packed block of A: whole tiles and whole cache lines
     A_WORDS = BLOCK_LANES * ROW_WORDS,
     MAX_BLOCK_COLS = 1024,
-    FEW_ROWS = 32,         // with no more, B is read so seldom that it had best stay in L1
-    L1_BLOCK_WORDS = 5120, // and this much of it does
+    FEW_ROWS = 32,         // with so few rows of A, B is reused too little to gain from L2
+    L1_BLOCK_WORDS = 5120, // so its blocks are limited to this size, which fits in L1
     ROUNDED_COLS = 2 * BLOCK_WORDS + MX_BLOCK,
 };
 
@@ -21,7 +21,7 @@ static int64_t words_for(const GemmKernels *kernels, int64_t depth) {
     return (words + kernels->word_step - 1) & -kernels->word_step;
 }
 
-// Blocks of nearly equal depth, so that none is too short to pay for its pass over the output.
+// Splits the depth into nearly equal blocks, so that each amortizes its pass over the output.
 static int64_t block_depth(const GemmKernels *kernels, int64_t depth) {
     const int64_t limit = BLOCK_WORDS * kernels->word_elements;
     return depth <= limit ? depth
@@ -33,7 +33,7 @@ static int64_t panel_words(int64_t width, int64_t words) {
     return width * words + PANEL_SLACK;
 }
 
-// The rest of the cache is for A, the output and the next block's source.
+// Packed B gets half of L2. The rest is for A, the output and the source of the next block.
 static int64_t packed_b_words(const Backend *backend) {
     return backend->cache_bytes / 2 / (int64_t)sizeof(PanelWord);
 }
@@ -82,7 +82,8 @@ Gemm gemm_block(const Gemm *gemm, int64_t row, int64_t col, int64_t rows, int64_
                   operand_from(gemm->b, col, 0), gemm->depth};
 }
 
-// An MXFP8 operand passes through the L1 cache, a panel or a band of blocks at a time.
+// An MXFP8 operand is first rounded into a buffer that fits in L1, and packed from there. Each
+// round takes one panel, or if the operand is not K-major, MX_BLOCK rows of several panels.
 static void pack(const GemmBuffers *buffers, Pack *kernel, const Panels *to, PackSource from,
                  int64_t lanes, int64_t depth) {
     if (!from.mxfp8) {
@@ -110,7 +111,7 @@ static void pack(const GemmBuffers *buffers, Pack *kernel, const Panels *to, Pac
     }
 }
 
-// How one depth block of a product is packed.
+// How one depth block of a GEMM is packed.
 typedef struct {
     Panels a, b;
     int64_t depth, block_rows, block_cols;
@@ -121,7 +122,7 @@ static PackingPlan plan_packing(const Gemm *gemm, const GemmBuffers *buffers) {
     const int64_t rows = gemm->target.rows, depth = block_depth(k, gemm->depth);
     const int64_t words = words_for(k, depth);
     const bool few = rows <= FEW_ROWS, by_rows = k->takes_rows && gemm->a.k_major;
-    // Equal tiles: 16 rows run faster as 8 + 8 than as 12 + 4.
+    // Few rows are split into tiles of equal height: 16 rows run faster as 8 + 8 than as 12 + 4.
     const int64_t height =
         few ? round_up(ceil_div(rows, ceil_div(rows, k->tile_rows)), k->tile_row_step)
             : k->tile_rows;
@@ -131,7 +132,7 @@ static PackingPlan plan_packing(const Gemm *gemm, const GemmBuffers *buffers) {
         .b = {buffers->b, k->tile_cols, words, panel_words(k->tile_cols, words)},
         .depth = depth,
     };
-    // A shallow A comes in taller blocks, so that each strip can prefetch the next one's target.
+    // A shallow A is packed in taller blocks, so that each strip can prefetch the next's output.
     if (by_rows && !few && words >= 128)
         layout.block_rows = height;
     else if (by_rows || words > 32)
@@ -144,7 +145,7 @@ static PackingPlan plan_packing(const Gemm *gemm, const GemmBuffers *buffers) {
     return layout;
 }
 
-// Spreads the fetching of an operand's first lanes and depth over `chances`.
+// Prepares to prefetch the first `lanes` by `depth` elements of an operand, in `slices` steps.
 static Prefetch prefetch_of(PackSource from, int64_t lanes, int64_t depth, int64_t slices) {
     const int64_t rows = from.k_major ? lanes : depth;
     const int64_t bytes = (from.k_major ? depth : lanes) * dtype_size(from.rows.dtype);
@@ -165,7 +166,7 @@ static Prefetch prefetch_b(const Gemm *gemm, const PackingPlan *layout, int64_t 
                        min_i64(layout->depth, gemm->depth), slices);
 }
 
-// A product no deeper than one block. What comes `after` it is taken to be cut up alike.
+// Runs a GEMM of at most one depth block. `after` is prefetched as if it had the same blocking.
 static void run_shallow(const Gemm *gemm, const Gemm *after, PackingPlan layout,
                         const GemmBuffers *buffers) {
     const GemmKernels *k = buffers->kernels;
@@ -173,7 +174,7 @@ static void run_shallow(const Gemm *gemm, const Gemm *after, PackingPlan layout,
     const int64_t block_rows = layout.block_rows, block_cols = layout.block_cols;
     const Panels *a = &layout.a, *b = &layout.b;
     layout.a.words = layout.b.words = words_for(k, depth);
-    // A gathered B that meets so few rows would be packed only to be read once or twice.
+    // With so few rows of A, a gathered B is read only once or twice, so packing would not pay.
     if (k->multiply_unpacked && rows <= 2 * a->width && a->by_rows && gemm->b.rows.index &&
         !gemm->b.k_major && !gemm->b.mxfp8) {
         pack(buffers, k->pack_a, a, gemm->a, rows, depth);

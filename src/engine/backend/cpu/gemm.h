@@ -1,4 +1,5 @@
-// One thread's matrix product: the packing driver that matmul, the experts and attention all use.
+// The single-threaded GEMM driver, which packs operands and calls the micro-kernels. The matmul,
+// expert and attention ops all use it.
 #pragma once
 
 #include "engine/backend/cpu/internal.h"
@@ -9,11 +10,11 @@ typedef struct {
     int64_t depth;
 } Gemm;
 
-// The largest product that a GemmBuffers must serve.
+// The largest GEMM that a set of GemmBuffers must serve.
 typedef struct {
     int64_t rows, cols, depth;
     Dtype out;
-    bool mxfp8; // either operand may be
+    bool mxfp8; // either operand may be quantized
 } GemmBounds;
 
 typedef struct {
@@ -21,7 +22,7 @@ typedef struct {
     const MxKernels *mx;
     PanelWord *a, *b;
     int64_t b_words;
-    float *partial;    // sums between depth blocks, when the output is too narrow to hold them
+    float *partial;    // FP32 partial sums between depth blocks, if the output is BF16
     uint16_t *rounded; // a few rows of an MXFP8 operand
 } GemmBuffers;
 
@@ -33,9 +34,9 @@ int64_t gemm_block_cols(const Backend *backend, const GemmKernels *kernels, int6
 GemmBuffers gemm_take_buffers(const Backend *backend, const GemmKernels *kernels, GemmBounds bounds,
                               Workspace *workspace);
 
-// The rows and columns from (row, col) on, at most `rows` by `cols`.
+// The block of the GEMM's output that starts at (row, col), and is at most `rows` by `cols`.
 Gemm gemm_block(const Gemm *gemm, int64_t row, int64_t col, int64_t rows, int64_t cols);
 
-// Each element's sum runs in an order set by the depth alone, however the product was cut up.
-// `next` is optional: the product that this thread expects to run next, whose start is prefetched.
+// The order of each element's sum depends only on the depth, not on how the output was split.
+// `next` is optional: it is the GEMM that this thread expects to run next, and is prefetched.
 void gemm_run(const Gemm *gemm, const Gemm *next, const GemmBuffers *buffers);

@@ -2,6 +2,9 @@
 #include "engine/backend/cpu/key_blocks.h"
 
 // ---- Top-k selection
+//
+// Scores are computed one tile of queries and keys at a time, and streamed into each query's top-k,
+// so the workspace does not grow with the sequence.
 
 enum { BLOCK_HEAD_ROWS = 192, BLOCK_KEYS = 256 };
 
@@ -14,7 +17,7 @@ typedef struct {
 typedef struct {
     GemmBuffers gemm;
     Tensor dots;                 // F32 [queries * J, BLOCK_KEYS]
-    float *scores;               // one query's
+    float *scores;               // for one query
     Tensor sort_keys, positions; // I32, a row for each query
     TopK *tops;
 } IndexBuffers;
@@ -51,7 +54,7 @@ static Gemm tile_gemm(const IndexerTopkArgs *a, const IndexBuffers *buffers, int
         .depth = a->keys.cols};
 }
 
-// Leaves the choices of queries [first, end) in `tops`.
+// Selects the top-k keys of queries [first, end), and leaves them in `tops`.
 static void choose(const IndexJob *job, const IndexBuffers *buffers, int64_t first, int64_t end) {
     const IndexerTopkArgs *a = job->args;
     const CpuKernels *kernels = kernels_of(job->backend);
@@ -89,7 +92,7 @@ static void index_task(const void *context, int64_t index, Workspace *scratch) {
     const IndexJob *job = context;
     const IndexerTopkArgs *a = job->args;
     const int64_t run_len = causal_mask_run_len(&a->causal_mask), runs = a->queries.rows / run_len;
-    const int64_t block = job->blocks_per_run - 1 - index / runs; // the longest first
+    const int64_t block = job->blocks_per_run - 1 - index / runs; // longest blocks first
     const int64_t run_start = index % runs * run_len,
                   first = run_start + block * job->block_queries;
     const int64_t end = min_i64(first + job->block_queries, run_start + run_len);
@@ -97,7 +100,7 @@ static void index_task(const void *context, int64_t index, Workspace *scratch) {
                   top_k = a->selection.cols;
     const int32_t *starts = tensor_at(a->causal_mask.starts, 0, 0);
 
-    // A query that sees at most top-k keys takes them all, and needs no scores.
+    // A query with at most top-k visible keys selects them all, and needs no scores.
     int64_t first_scored = first;
     while (first_scored < end && first_scored + shift + 1 - starts[first_scored] <= top_k)
         first_scored++;
@@ -132,6 +135,9 @@ void cpu_indexer_topk(const Backend *backend, const IndexerTopkArgs *a, Workspac
 }
 
 // ---- The KL loss
+//
+// Attention probabilities are recomputed block by block, so that even dense attention needs no
+// buffer of seq_len by seq_len.
 
 typedef struct {
     const IndexLossArgs *args;
@@ -142,7 +148,7 @@ typedef struct {
 typedef struct {
     KeyBuffers attention, index;
     Tensor logits, dots;
-    float *target, *scores; // one token's
+    float *target, *scores; // for one token
 } LossBuffers;
 
 static LossBuffers take_loss_buffers(const IndexLossJob *job, Workspace *workspace) {
@@ -167,7 +173,7 @@ static void token_loss(const IndexLossJob *job, const LossBuffers *buffers, cons
     const Range visible = visible_keys(&job->blocks, block, t);
     const float *logsumexp = tensor_at(a->attention.logsumexp, t, 0),
                 *weights = tensor_at(a->index.weights, t, 0);
-    const bool real = *(const int32_t *)tensor_at(a->real, t, 0);
+    const bool is_token = *(const int32_t *)tensor_at(a->real, t, 0);
 
     memset(buffers->target, 0, (size_t)visible.count * sizeof *buffers->target);
     for (int64_t h = 0; h < job->heads; h++)
@@ -177,8 +183,8 @@ static void token_loss(const IndexLossJob *job, const LossBuffers *buffers, cons
     kernels->index_scores(buffers->scores, tensor_at(buffers->dots, first_row, visible.first),
                           buffers->dots.stride, weights, job->index_heads, visible.count);
     const float loss = kernels->divergence(buffers->scores, buffers->target, visible.count,
-                                           a->score_scale, real ? a->grad_scale : 0);
-    *(float *)tensor_at(a->losses, t, 0) = real ? loss : 0;
+                                           a->score_scale, is_token ? a->grad_scale : 0);
+    *(float *)tensor_at(a->losses, t, 0) = is_token ? loss : 0;
 
     float *dweights = tensor_at(a->dweights, t, 0);
     for (int64_t j = 0; j < job->index_heads; j++) {

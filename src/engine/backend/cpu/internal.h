@@ -1,3 +1,4 @@
+// The declarations of the CPU drivers, and the helpers that they share.
 #pragma once
 
 #include "base/util.h"
@@ -12,7 +13,7 @@ static inline const CpuKernels *kernels_of(const Backend *backend) {
     return backend->kernels;
 }
 
-// Its rows are an odd number of cache lines apart, so that a column of them spreads over the sets.
+// A tensor whose row stride is an odd number of cache lines, which avoids cache set conflicts.
 static inline Tensor take_padded(Workspace *workspace, Dtype dtype, int64_t rows, int64_t cols) {
     const int64_t size = dtype_size(dtype), lines = ceil_div(cols * size, CACHE_LINE) | 1;
     return tensor_cols(workspace_tensor(workspace, dtype, rows, lines * CACHE_LINE / size), 0,

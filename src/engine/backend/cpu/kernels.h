@@ -1,27 +1,29 @@
-// What an instruction set supplies to the drivers. Kernels are single-threaded.
+// The kernels that each instruction set supplies to the CPU drivers. All are single-threaded.
 #pragma once
 
 #include "engine/backend/cpu/cpu.h"
 #include "engine/backend/cpu/panels.h"
 
-// Does rows [first, end) of the op whose arguments `args` points to.
+// Computes rows [first, end) of the op whose arguments `args` points to.
 typedef void RangeKernel(const void *args, int64_t first, int64_t end);
 
 typedef struct {
     RangeKernel *convert, *embed, *norm, *rope, *swiglu, *swiglu_backward, *cross_entropy, *combine;
     RangeKernel *add_parts, *part_softmax, *part_cross_entropy;
-    // `next` links each token to the next with its id, or is -1. Adds the chain from `token`.
+    // Adds the gradients of the list of tokens that starts at `token`. `next` links each token to
+    // the next one with the same id, and -1 ends the list.
     void (*embed_backward)(const EmbedBackwardArgs *args, const int32_t *next, int64_t token);
-    RangeKernel *norm_backward; // adds to dgain and dbias, which each range must have to itself
+    RangeKernel *norm_backward; // adds to dgain and dbias, so ranges must not share them
 } RowKernels;
 
-// Over elements [first, end) of contiguous tensors.
+// These work on elements [first, end) of contiguous tensors.
 typedef struct {
     RangeKernel *blend, *set_weights, *adamw;
     double (*reduce)(const ReduceArgs *args, int64_t first, int64_t end);
 } UpdateKernels;
 
-// The weights so far are exp(scale * (logit - largest)). `mixed` is the values' sum by them.
+// The state of one row's online softmax. The weights so far are exp(scale * (logit - largest)).
+// `sum` is their sum, and `output` is the weighted sum of the values.
 typedef struct {
     float largest, sum;
     float *output;
@@ -42,19 +44,20 @@ typedef struct {
     // target += weight * exp(scale * logits - logsumexp)
     void (*add_probabilities)(float *target, const float *logits, int64_t count, float scale,
                               float logsumexp, float weight);
-    // Returns KL(target || softmax(scale * scores)). The scores become its gradient times `factor`.
+    // Returns KL(target || softmax(scale * scores)). The scores become factor * their gradient.
     float (*divergence)(float *scores, const float *target, int64_t count, float scale,
                         float factor);
-    // One head's part of index_scores(), backward. Returns the gradient of its weight.
+    // The backward pass of index_scores() for one head. Returns the gradient of the head's weight.
     float (*index_scores_backward)(void *ddots, Dtype dtype, const float *dots,
                                    const float *dscores, float weight, int64_t count);
 
-    // These take a row of logits a block at a time. Bit i of `seen` says that key i is.
+    // Sets logit i to minus infinity unless bit i of `visible` is set.
     void (*mask_logits)(float *logits, const uint16_t *visible, int64_t count);
-    // Writes the block's weights, which are not yet normalised, using the logits as scratch.
+    // Adds one block of logits to the row, and writes their unnormalized weights. It uses the
+    // logits as scratch.
     void (*online_softmax)(void *weights, Dtype dtype, float *logits, int64_t count, float scale,
                            OnlineSoftmax *row);
-    // `mean` is that of the whole row's dprobabilities, weighted by its probabilities.
+    // `mean` is the probability-weighted mean of dprobabilities over the whole row.
     void (*online_softmax_backward)(void *dlogits, void *probabilities, Dtype dtype,
                                     const float *logits, const float *dprobabilities, int64_t count,
                                     float scale, float logsumexp, float mean);
@@ -62,23 +65,23 @@ typedef struct {
     void (*scale_row)(void *out, Dtype dtype, const float *x, int64_t count, float factor);
 } AttentionKernels;
 
-// The candidates for the k best scores, in the order offered. Ties go to the earlier.
+// The candidates for the k best scores, in the order of arrival. Ties go to the earlier one.
 typedef struct {
-    int32_t *sort_keys, *positions; // each has room for `capacity`, and PANEL_SLACK more
+    int32_t *sort_keys, *positions; // each holds capacity + PANEL_SLACK entries
     int64_t k, capacity, count;
-    int32_t limit; // a newcomer must rank above this; at first INT32_MIN
+    int32_t limit; // a new candidate's sort key must exceed this; INT32_MIN at first
 } TopK;
 
 typedef struct {
-    // The scores are of places `first` on. There are at most capacity - k - k / 8.
+    // Adds the scores of the positions from `first` on. `count` is at most capacity - k - k / 8.
     void (*offer)(TopK *top, const float *scores, int64_t count, int64_t first);
-    void (*finish)(TopK *top); // leaves no more than k
+    void (*finish)(TopK *top); // prunes the candidates to the best k
 } TopKKernels;
 
-// Up to MX_BLOCK rows, which are one block if blocks run down the columns.
+// A band of up to MX_BLOCK rows. If blocks run down the columns, each of its columns is a block.
 typedef struct {
-    RowView x;     // from the band's first row
-    int64_t first; // that row in the outputs
+    RowView x;     // starts at the band's first row
+    int64_t first; // the index of that row in the outputs
     int64_t rows, cols;
     double *statistics; // optional; overwritten
 } MxBand;
@@ -86,10 +89,10 @@ typedef struct {
 typedef struct {
     void (*quantize)(const QuantizeArgs *args, const MxBand *band);
     RangeKernel *dequantize;
-    // Write the BF16 values that quantising would decode to. `to` has no index.
+    // These write the BF16 values that quantizing and dequantizing would give, with blocks along
+    // the rows or down the columns of one band. `to` must have no index.
     void (*round_across)(const RowView *to, const RowView *from, int64_t rows, int64_t cols);
-    void (*round_down)(const RowView *to, const RowView *from, int64_t rows,
-                       int64_t cols); // one block of rows
+    void (*round_down)(const RowView *to, const RowView *from, int64_t rows, int64_t cols);
 } MxKernels;
 
 typedef struct {
@@ -107,7 +110,7 @@ struct CpuKernels {
     const RandomKernels *random;
 };
 
-// Not every instruction set defines the last two.
+// Only some instruction sets define GEMM_BF16 and GEMM_AMX.
 #define DECLARE_KERNELS(isa)                               \
     extern const RowKernels ROW_KERNELS_##isa;             \
     extern const UpdateKernels UPDATE_KERNELS_##isa;       \
@@ -117,7 +120,7 @@ struct CpuKernels {
     extern const RandomKernels RANDOM_KERNELS_##isa;       \
     extern const GemmKernels GEMM_F32_##isa, GEMM_BF16_##isa, GEMM_AMX_##isa
 
-// `products` is F32, BF16 or AMX: the kernels for two BF16 operands.
+// `gemm` is F32, BF16 or AMX, and selects the GEMM kernels for two BF16 operands.
 #define KERNEL_SET(name, isa, gemm)                                                             \
     {                                                                                           \
         name, &GEMM_F32_##isa, &GEMM_##gemm##_##isa, &ROW_KERNELS_##isa, &UPDATE_KERNELS_##isa, \
@@ -127,7 +130,8 @@ struct CpuKernels {
 
 DECLARE_KERNELS(PORTABLE);
 
-// Makes this thread treat subnormal numbers as zero, where they would cost a hundred cycles each:
-// Adam's moments for unused rows decay into them and stay. Returns the mode to restore.
+// Sets whether this thread flushes subnormal numbers to zero, and returns the mode to restore. They
+// are normally flushed: each costs about a hundred cycles, and Adam's moments for unused rows decay
+// into them. Code whose results must be exact turns flushing off.
 uint32_t subnormals_flush(bool flush);
 void subnormals_restore(uint32_t mode);

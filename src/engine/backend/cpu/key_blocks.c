@@ -14,7 +14,7 @@ KeyBlocks key_blocks_of(const Backend *backend, const AttentionArgs *a) {
     return blocks;
 }
 
-// How many of an ascending list, which may end in -1s, are below `key`.
+// Counts the entries below `key` in an ascending list that may be padded with -1.
 static int64_t count_below(const int32_t *list, int64_t length, int64_t key) {
     int64_t low = 0, high = length;
     while (low < high) {
@@ -83,7 +83,7 @@ Tensor take_key_weights(const KeyBlocks *blocks, Dtype dtype, int64_t rows_per_t
     return take_padded(workspace, dtype, blocks->block_tokens * rows_per_token, blocks->max_keys);
 }
 
-// The block's keys among the rows of a [T, width] tensor.
+// The block's keys, as rows of a [T, width] tensor.
 static RowView block_keys(const KeyBlock *block, Tensor all) {
     RowView rows = rows_from(rows_of(all), block->first_key, 0);
     rows.index = block->index;
@@ -119,7 +119,7 @@ enum {
     CHUNK_BYTES_PER_THREAD = 2 << 20,
     MIN_BLOCKS_PER_THREAD = 2,
     MAX_BLOCKS_PER_THREAD = 64,
-    EFFICIENT_KEYS = 48, // of a block in a part: with fewer, packing its factors begins to tell
+    EFFICIENT_KEYS = 48, // per block and range; with fewer, packing the inputs dominates
     MIN_KEYS = 8,
     COLUMN_STEP = 32,
 };
@@ -127,11 +127,11 @@ enum {
 typedef struct {
     const KeyGradients *gradients;
     int64_t chunk_blocks, max_ranges, part_cols, col_parts;
-    Tensor inputs, weights; // of every block in the chunk
-    Tensor cuts;            // I32 [blocks, ranges + 1]: how many of its keys precede each range
+    Tensor inputs, weights; // stacked, for every block in the chunk
+    Tensor cuts; // I32 [blocks, ranges + 1]: how many of a block's keys precede each range
     int64_t *range_starts;
     ThreadWorkspaces workspaces;
-    int64_t first, end, ranges; // of the current chunk
+    int64_t first, end, ranges; // the current chunk's blocks, and its number of key ranges
 } GradientJob;
 
 static Tensor stack_of(const GradientJob *job, Tensor stacks, int64_t number,
@@ -143,7 +143,7 @@ static Tensor stack_of(const GradientJob *job, Tensor stacks, int64_t number,
 
 static void prepare_task(const void *context, int64_t index, Workspace *scratch) {
     const GradientJob *job = context;
-    const int64_t number = job->end - 1 - index; // the longest first
+    const int64_t number = job->end - 1 - index; // longest blocks first
     const KeyBlock block = key_block(&job->gradients->blocks, number);
     job->gradients->prepare(job->gradients->context, &block,
                             stack_of(job, job->inputs, number, &block),
@@ -160,7 +160,8 @@ static GemmBuffers take_scatter_buffers(const KeyGradients *g, Workspace *worksp
     return gemm_take_buffers(backend, gemm_kernels(backend, g->dtype, g->dtype), bounds, workspace);
 }
 
-// What the first block from `*number` on that has keys in the part adds to it. No rows if none has.
+// Finds the next block from `*number` on that has keys in this part of dkeys, and returns the GEMM
+// that adds its gradient. If there is no such block, the GEMM has no rows.
 static Gemm next_gemm(const GradientJob *job, int64_t part, int64_t *number) {
     const KeyGradients *g = job->gradients;
     const int64_t range = part / job->col_parts, col = part % job->col_parts * job->part_cols;
@@ -196,7 +197,7 @@ static int64_t key_of(const KeyBlock *block, int64_t place) {
     return block->index ? block->index[place] : block->first_key + place;
 }
 
-// Cuts the chunk's keys into ranges of nearly equal work, going by a sample of them.
+// Splits the chunk's keys into ranges of nearly equal work, estimated from a sample of its blocks.
 static void split_key_ranges(GradientJob *job) {
     enum { SAMPLED_BLOCKS = 16, SAMPLED_KEYS = 128, BUCKETS = 1024 };
     const KeyBlocks *blocks = &job->gradients->blocks;
@@ -240,7 +241,7 @@ static GradientJob plan_gradients(const KeyGradients *g, Workspace *workspace) {
         .gradients = g,
         .chunk_blocks = min_i64(blocks_per_thread * threads, blocks->blocks_per_run),
         .max_ranges = blocks->max_keys / MIN_KEYS,
-        // Columns are divided only where there are too few keys to go round the threads.
+        // Columns are split only if there are too few keys to occupy all the threads.
         .part_cols = round_up(ceil_div(cols, ceil_div(threads * EFFICIENT_KEYS, blocks->max_keys)),
                               COLUMN_STEP)};
     job.col_parts = ceil_div(cols, job.part_cols);

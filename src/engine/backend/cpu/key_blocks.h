@@ -1,4 +1,6 @@
-// KEYBLOCKS
+// Absorbed attention as small GEMMs. A block is a set of tokens whose heads all use the same keys.
+// In sparse attention it is one token and its selected keys, which are gathered during packing. In
+// dense attention it is a tile of tokens and all the keys up to its last token.
 #pragma once
 
 #include "engine/backend/cpu/gemm.h"
@@ -8,29 +10,29 @@ typedef struct {
     Tensor selection;
     CausalMask causal_mask;
     int64_t block_tokens, blocks_per_run, count;
-    int64_t max_keys; // of any block, rounded up to whole tiles
+    int64_t max_keys; // the most keys of any block, rounded up to whole tiles
 } KeyBlocks;
 
 typedef struct {
-    int64_t first, tokens;   // rows of the queries
-    int64_t first_key, keys; // contiguous, unless there is an index
+    int64_t first, tokens;   // the block's query rows
+    int64_t first_key, keys; // the keys are contiguous, unless `index` lists them
     const int32_t *index;
-    int64_t first_token; // that of the first query
+    int64_t first_token; // the token of the first query
 } KeyBlock;
 
 KeyBlocks key_blocks_of(const Backend *backend, const AttentionArgs *a);
 KeyBlock key_block(const KeyBlocks *blocks, int64_t number);
 
-// The part of its block's keys that one query sees.
+// The range of the block's keys that one of its queries attends to.
 Range visible_keys(const KeyBlocks *blocks, const KeyBlock *block, int64_t query);
 
-// Zeroes the rest of a row of weights over the block's keys.
+// Zeroes one row of `weights` outside the `visible` range.
 void clear_masked(Tensor weights, int64_t row, const KeyBlock *block, Range visible);
 
-// The block's rows of a [T, H * width] tensor, a head to a row.
+// The block's rows of a [T, H * width] tensor, reshaped to one head per row.
 Tensor block_heads(const KeyBlock *block, Tensor all, int64_t width);
 
-// For `rows_per_token` rows of `width` against any block's keys.
+// GEMM buffers for multiplying `rows_per_token` rows of `width` columns by any block's keys.
 typedef struct {
     GemmBuffers dot, apply;
 } KeyBuffers;
@@ -43,19 +45,23 @@ Tensor take_key_weights(const KeyBlocks *blocks, Dtype dtype, int64_t rows_per_t
 // out = x * keys^T
 void dot_keys(Tensor out, Tensor x, Tensor keys, const KeyBlock *block, const KeyBuffers *buffers);
 
-// out = weights * keys, in as many rows and columns as out has
+// out = weights * keys, where the shape of `out` sets M and N
 void apply_weights(Tensor out, Tensor weights, Tensor keys, const KeyBlock *block,
                    const KeyBuffers *buffers);
 
+// Computes the gradient of keys that many tokens attend to, with neither atomics nor per-thread
+// copies. Each chunk of blocks goes through two phases. First, threads take blocks, and `prepare`
+// fills in each block's inputs and weights. Then threads take parts of dkeys that fit in the L2
+// cache, and add weights^T * inputs to them, block by block in a fixed order.
 typedef struct {
     KeyBlocks blocks;
     void (*prepare)(const void *context, const KeyBlock *block, Tensor inputs, Tensor weights,
                     Workspace *scratch);
     const void *context;
     Tensor dkeys; // F32; overwritten
-    Dtype dtype;  // of the factors and weights
+    Dtype dtype;  // of the inputs and weights
     int64_t rows_per_token;
-    Workspace prepare_size; // as measured
+    Workspace prepare_size; // the result of a size query for `prepare`
 } KeyGradients;
 
 void key_gradients_run(const KeyGradients *gradients, Workspace *workspace);

@@ -4,7 +4,7 @@
 
 enum { MAX_TASK_ROWS = 1056 };
 
-// No smaller block is worth a task.
+// A smaller block is not worth the overhead of a task.
 enum { MIN_TASK_SIDE = 48, MIN_TASK_MULTIPLY_ADDS = 1 << 19 };
 
 typedef struct {
@@ -19,8 +19,8 @@ static bool spreads_evenly(int64_t tasks, int64_t threads) {
     return tasks % threads == 0 || tasks >= 8 * threads;
 }
 
-// Cuts each of `count` products into the fewest cache-sized blocks that keep all threads busy.
-// The caller sets `tasks`.
+// Splits each of `count` matmuls into the fewest cache-sized blocks that keep all threads busy. The
+// caller then sets `tasks`.
 static Blocking plan_blocks(const Backend *backend, const GemmKernels *kernels, GemmBounds whole,
                             int64_t count, Workspace *workspace) {
     Blocking plan = {backend, .kernels = kernels, .task = whole};
@@ -49,7 +49,7 @@ static Gemm block_of(const Blocking *plan, const Gemm *gemm, int64_t block) {
                       block % plan->col_blocks * plan->task.cols, plan->task.rows, plan->task.cols);
 }
 
-// `find` gives a task's block.
+// Runs the block that `find` returns for the task, and prefetches this thread's likely next block.
 static void run_block(const Blocking *plan, Gemm (*find)(const void *job, int64_t task),
                       const void *job, int64_t task, Workspace *scratch) {
     const GemmBuffers buffers =
@@ -106,12 +106,12 @@ static RowView indexed_rows(Tensor x, Tensor index, int64_t first) {
     return rows_from(rows, first, 0);
 }
 
-// Some of one expert's rows.
+// A range of one expert's rows.
 typedef struct {
     int32_t expert, first, count;
 } ExpertRows;
 
-// Longest first, so that the last tasks to finish are short. The lists are brief.
+// An insertion sort, as the lists are short. Longest come first, so the last tasks are quick.
 static void insert_sorted(ExpertRows *groups, int64_t count, ExpertRows group) {
     for (; count > 0 && groups[count - 1].count < group.count; count--)
         groups[count] = groups[count - 1];
@@ -145,7 +145,7 @@ static void grouped_task(const void *job, int64_t index, Workspace *scratch) {
 
 void cpu_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Workspace *workspace) {
     const int64_t experts = a->offsets.cols - 1;
-    // One expert may get every row, so plan as if it had.
+    // One expert may get every row, so the blocks are planned for that case.
     const GemmBounds whole = {a->out.rows, a->out.cols, a->x.cols, a->out.dtype, a->mxfp8};
     GroupedJob job = {.args = a};
     job.plan = plan_blocks(backend, gemm_kernels(backend, a->x.dtype, a->weights.dtype), whole, 1,
@@ -171,13 +171,13 @@ void cpu_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
     gate_after(backend, &a->gating);
 }
 
-// A weight gradient's depth is its expert's rows, and one thread must sum them all. So the blocks
-// of a busy expert are halved instead, until none has more than its share of the work.
+// In a wgrad the depth is the expert's rows, and one thread must sum over all of them. To balance
+// the load, a busy expert's output blocks are halved until none has more than its share of work.
 enum { PIECES_PER_THREAD = 3 };
 
 typedef struct {
     ExpertRows group;
-    int32_t halvings, number; // each bit of the number chooses a half
+    int32_t halvings, number; // each bit of `number` selects one half at each halving
 } WgradPiece;
 
 typedef struct {

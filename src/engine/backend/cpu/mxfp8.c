@@ -1,4 +1,4 @@
-// Quantisation in bands of up to MX_BLOCK rows, none of which spans two groups.
+// The MXFP8 drivers. Each task quantizes a band of up to MX_BLOCK rows from a single group.
 #include "engine/backend/cpu/internal.h"
 
 typedef struct {
@@ -8,12 +8,12 @@ typedef struct {
     Tensor statistics; // F64, a row for each band
 } QuantizeJob;
 
-// Group e's bands are numbered from here, which leaves room for its ragged last one.
+// The number of group e's first band. Adding e leaves a number for each group's partial last band.
 static int64_t first_band(const int32_t *offsets, int64_t e) {
     return offsets[e] / MX_BLOCK + e;
 }
 
-// A number that no group uses gives a band with no rows.
+// If no group uses that number, the band has no rows.
 static MxBand find_band(const QuantizeJob *job, int64_t number) {
     const QuantizeArgs *a = job->args;
     int64_t first, end;

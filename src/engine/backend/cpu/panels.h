@@ -1,4 +1,4 @@
-// The matrix kernels' interface: operands where they lie, and packed into panels.
+// The interface of the GEMM micro-kernels: unpacked operands, packed panels and the kernel table.
 #pragma once
 
 #include "engine/backend/tensor.h"
@@ -30,26 +30,27 @@ static inline RowView rows_from(RowView rows, int64_t row, int64_t col) {
     return rows;
 }
 
-// One factor of a product. A lane is a row of the left factor or a column of the right one.
+// A GEMM operand before packing. Its "lanes" are the vectors that run along the depth (K): the rows
+// of A, or the columns of B.
 typedef struct {
     RowView rows;
-    bool k_major; // else the stored rows run along the summed axis
-    bool mxfp8;   // it is BF16, and is quantised along that axis on its way into panels
+    bool k_major; // each stored row is a lane; otherwise each stored column is
+    bool mxfp8;   // it is BF16, and is rounded to MXFP8 along the depth while it is packed
 } PackSource;
 
-// Packed operands are 32-bit words: one float, or two BF16 values adjacent along the summed axis.
+// Packed operands are 32-bit words: one float, or two BF16 values that are adjacent in depth.
 typedef uint32_t PanelWord;
 
 enum {
     CACHE_LINE = 64,
-    BLOCK_WORDS = 256,            // the most depth of a panel
-    ROW_WORDS = BLOCK_WORDS + 16, // an odd number of cache lines, so that rows share no set
-    PANEL_SLACK = 16,             // packing stores whole vectors, and the last may spill
-    PREFETCH_WORDS = 64,          // a tile prefetches each time it has gone this deep
+    BLOCK_WORDS = 256,            // the maximum depth of a panel
+    ROW_WORDS = BLOCK_WORDS + 16, // an odd number of cache lines, to avoid set conflicts
+    PANEL_SLACK = 16,             // packing stores whole vectors, so the last one may overrun
+    PREFETCH_WORDS = 64,          // a tile issues prefetches once per this much depth
 };
 
-// Each panel holds `width` lanes as [words][width], or if `by_rows` as [width][ROW_WORDS], which
-// for a left factor is a copy and not a transposition.
+// Each panel holds `width` lanes, laid out as [words][width]. If `by_rows`, the layout is
+// [width][ROW_WORDS], which lets a K-major A be packed by copying instead of transposing.
 typedef struct {
     PanelWord *data;
     int64_t width, words;
@@ -66,8 +67,8 @@ typedef struct {
     int64_t rows, cols;
 } GemmTarget;
 
-// The source of the next block to be packed, which is fetched from memory, `rows_each` at a time,
-// while this one is multiplied. All zeros fetches nothing.
+// The source of the next block to be packed. It is prefetched `rows_each` rows at a time while the
+// current block is multiplied. All zeros prefetches nothing.
 typedef struct {
     RowView rows;
     int64_t next, end, rows_each, row_bytes;
@@ -79,16 +80,16 @@ typedef struct {
     int64_t tile_rows, tile_row_step, tile_cols; // a tile may be shorter, by multiples of the step
     int64_t word_elements, word_step; // panels are padded with zeros to a multiple of the step
 
-    bool takes_rows; // whether the left factor's panels may be `by_rows`
+    bool takes_rows; // whether A's panels may be `by_rows`
     Pack *pack_a, *pack_b;
-    // target = addend + a * b. `fetches` are for the two factors.
+    // target = addend + a * b. `prefetches` has an entry for each of the two operands.
     void (*multiply)(const Panels *a, const Panels *b, const GemmTarget *target,
                      Prefetch *prefetches);
-    // Optional: the same sums, reading B's columns from where they are. A is `by_rows`.
+    // Optional: computes the same sums without packing B. A must be `by_rows`.
     void (*multiply_unpacked)(const Panels *a, const RowView *b, int64_t depth,
                               const GemmTarget *target);
-    // Does `rounds` steps of one tile's product in registers alone, to find the peak.
+    // Runs `rounds` steps of one tile's multiply-adds in registers alone, to measure peak FLOPs.
     void (*peak_loop)(int64_t rounds);
-    // Optional: what a thread must do before it uses the others, and after.
+    // Optional: a thread calls these before and after it uses the other kernels.
     void (*enter)(void), (*leave)(void);
 } GemmKernels;

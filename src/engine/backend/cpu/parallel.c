@@ -7,11 +7,10 @@
 #include "base/host.h"
 #include "base/util.h"
 
-// Trying a larger team on cores that are still busy wastes a window, which is 1% of the longest
-// pause.
+// Trying a larger team while the cores are still busy wastes one window, 1% of the longest pause.
 static const double WINDOW_SECONDS = 0.02, LONGEST_PAUSE_SECONDS = 2;
 
-// Of a core. A thread that shares one with a busy process waits half of the time.
+// As a fraction of one core. A thread that shares its core with a busy process waits half the time.
 static const double TOLERATED_WAIT = 0.25;
 
 void thread_team_review(ThreadTeam *team, int threads, double now, double waited) {
@@ -28,7 +27,7 @@ void thread_team_review(ThreadTeam *team, int threads, double now, double waited
     }
 }
 
-// By all the team's threads together, since each was last asked.
+// The total time that the team's threads have waited for a core since the last call.
 static double waited_seconds(int size) {
     double total = 0;
 #pragma omp parallel num_threads(size) reduction(+ : total)
@@ -41,16 +40,16 @@ static double waited_seconds(int size) {
     return total;
 }
 
-// The size for the calling thread's next parallel region, of at most `threads`.
+// The number of threads for the caller's next parallel region, at most `threads`.
 static int thread_team_size(int threads) {
-    static _Thread_local ThreadTeam team; // as OpenMP has a pool of threads for each caller
+    static _Thread_local ThreadTeam team; // OpenMP keeps a thread pool for each calling thread
     const double now = monotonic_seconds();
     const int before = team.size;
     if (!before || before > threads)
         team = (ThreadTeam){threads};
     else if (now - team.reviewed >= WINDOW_SECONDS)
         thread_team_review(&team, threads, now, before > 1 ? waited_seconds(before) : 0);
-    if (team.size != before && team.size > 1) { // what came before says nothing of this team
+    if (team.size != before && team.size > 1) { // discard the wait times from before the resize
         waited_seconds(team.size);
         team.reviewed = monotonic_seconds();
     }
@@ -86,7 +85,7 @@ static void run_tasks(const Backend *backend, TaskSet tasks, int self) {
     if (gemm->enter)
         gemm->enter();
     char *base = workspaces.base ? workspaces.base + self * workspaces.bytes_each : NULL;
-    for (int turn = 0; self < tasks.busy && turn < tasks.busy; turn++) { // its own, then others'
+    for (int turn = 0; self < tasks.busy && turn < tasks.busy; turn++) { // own queue, then steal
         _Atomic int64_t *next = &tasks.queues[(self + turn) % tasks.busy].next;
         for (int64_t index; atomic_load_explicit(next, memory_order_relaxed) < tasks.count &&
                             (index = atomic_fetch_add(next, backend->threads)) < tasks.count;) {
@@ -111,7 +110,7 @@ void parallel_tasks(const Backend *backend, Task *task, const void *job, int64_t
     const int team = tasks.busy <= 1             ? 1
                      : backend->adaptive_threads ? thread_team_size(backend->threads)
                                                  : backend->threads;
-    if (team == 1) { // even a team of one costs OpenMP an allocation and a system call
+    if (team == 1) { // skip OpenMP, which would cost an allocation and a system call
         run_tasks(backend, tasks, 0);
         return;
     }
@@ -135,7 +134,7 @@ void parallel_ranges(const Backend *backend, RangeKernel *kernel, const void *ar
                      int64_t elements_each) {
     int64_t step = max_i64(ceil_div(MIN_RANGE_ELEMENTS, elements_each),
                            ceil_div(count, (int64_t)backend->threads * RANGES_PER_THREAD));
-    if (elements_each == 1 || step > CACHE_LINE) // keep threads off each other's lines
+    if (elements_each == 1 || step > CACHE_LINE) // avoids false sharing
         step = round_up(step, CACHE_LINE);
     const RangeJob job = {kernel, args, count, step};
     parallel_tasks(backend, run_range, &job, ceil_div(count, step), (ThreadWorkspaces){0});

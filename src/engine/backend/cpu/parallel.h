@@ -3,34 +3,37 @@
 
 #include "engine/backend/cpu/kernels.h"
 
-// The same amount of workspace for each thread.
+// An equal share of workspace for each thread.
 typedef struct {
     char *base;
     int64_t bytes_each;
 } ThreadWorkspaces;
 
-// `per_thread` has measured what one thread needs.
+// `per_thread` is the result of a size query for one thread.
 ThreadWorkspaces take_thread_workspaces(const Backend *backend, Workspace *workspace,
                                         Workspace per_thread);
 
-// `own` is the running thread's workspace, with nothing taken yet.
+// `scratch` is the running thread's workspace, which is empty at the start of each task.
 typedef void Task(const void *job, int64_t index, Workspace *scratch);
 
-// Tasks start in about the order of their numbers. A thread usually goes on from task i to task
-// i + backend->threads, so it can prefetch for that one, and like ops give it like parts.
+// Tasks start roughly in order. A thread usually runs task i + backend->threads after task i, so it
+// can prefetch for that task, and similar ops give it the same data.
 void parallel_tasks(const Backend *backend, Task *task, const void *job, int64_t count,
                     ThreadWorkspaces workspaces);
 
-// Cuts [0, count) into ranges worth a thread's while, given the elements of work in each item.
+// Runs `kernel` on ranges of [0, count). `elements_each` is the work per item, and keeps the ranges
+// large enough to be worth a task.
 void parallel_ranges(const Backend *backend, RangeKernel *kernel, const void *args, int64_t count,
                      int64_t elements_each);
 
-// All zeros is a team that has not begun.
+// Adapts the number of OpenMP threads while other programs compete for the cores. Each op ends at a
+// barrier, so one descheduled thread stalls all the others. The team therefore shrinks by the
+// number of cores that its threads waited for, and periodically tries to grow again.
 typedef struct {
     int size;
-    double reviewed;     // when its threads' waiting was last read, in seconds
-    double pause, retry; // how long it stays small, and when that ends
+    double reviewed;     // when the threads' wait times were last read, in seconds
+    double pause, retry; // the backoff before the team may grow, and the time when it ends
 } ThreadTeam;
 
-// Sets the size for the next window. In the last one its threads waited `waited` seconds in all.
+// Sets the size for the next time window, given the threads' total wait for cores in the last one.
 void thread_team_review(ThreadTeam *team, int threads, double now, double waited);

@@ -1,3 +1,4 @@
+// Kernel selection and floating-point modes on 64-bit Arm.
 #include <sys/auxv.h>
 
 #include "engine/backend/cpu/kernels.h"

@@ -1,3 +1,4 @@
+// Kernel selection on other processors, which get only the portable kernels.
 #include "engine/backend/cpu/kernels.h"
 
 static const CpuKernels PORTABLE = KERNEL_SET("portable", PORTABLE, F32);
@@ -6,7 +7,7 @@ const CpuKernels *cpu_kernels_supported(int index) {
     return index == 0 ? &PORTABLE : NULL;
 }
 
-// Standard C has no such mode, so subnormals are kept.
+// Standard C cannot flush subnormal numbers, so they are always kept.
 uint32_t subnormals_flush(bool flush) {
     return 0;
 }

@@ -1,3 +1,4 @@
+// Kernel selection and floating-point modes on x86-64.
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -8,14 +9,14 @@
 DECLARE_KERNELS(AVX2);
 DECLARE_KERNELS(AVX512);
 
-// Each needs all that those after it need.
+// Each set requires all the processor features of the sets after it.
 static const CpuKernels SETS[] = {
     KERNEL_SET("amx", AVX512, AMX),        KERNEL_SET("avx512bf16", AVX512, BF16),
     KERNEL_SET("avx512", AVX512, F32),     KERNEL_SET("avx2", AVX2, F32),
     KERNEL_SET("portable", PORTABLE, F32),
 };
 
-// Linux lets a process use the tile registers only once it has asked.
+// Linux lets a process use AMX's tile registers only after it has requested permission.
 static bool obtain_amx(void) {
     enum { AMX_BF16 = 1 << 22, AMX_TILE = 1 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
     unsigned eax, ebx, ecx, edx;

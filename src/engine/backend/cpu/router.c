@@ -28,7 +28,7 @@ static void top_list_insert(TopList *list, int64_t id, float score) {
 enum { TASK_TOKENS = 64 };
 
 typedef struct {
-    float *scores, *top_scores; // [E] each
+    float *scores, *top_scores; // each has E entries
     int32_t *groups;
     bool *kept;
 } RouterBuffers;
@@ -86,7 +86,7 @@ static void assign_slots(const RouteArgs *a) {
         offsets[experts[i]]++;
     for (int64_t e = 1; e < a->offsets.cols; e++)
         offsets[e] += offsets[e - 1];
-    // Filling each expert from its end leaves its offset at its start.
+    // Filling each expert's slots from the end leaves its offset at its first slot.
     for (int64_t t = a->experts.rows - 1, i = a->slot_tokens.rows - 1; t >= 0; t--) {
         for (int64_t k = 0; k < a->experts.cols; k++, i--) {
             slots[i] = --offsets[experts[i]];
@@ -164,7 +164,7 @@ void cpu_route_backward(const Backend *backend, const RouteBackwardArgs *a, Work
 
 typedef struct {
     const TopkIndicesArgs *args;
-    Tensor logits; // of the favourites
+    Tensor logits; // the logits of the chosen experts
 } TopkIndicesJob;
 
 static void find_topk_indices(const void *context, int64_t first, int64_t end) {
@@ -190,8 +190,8 @@ void cpu_topk_indices(const Backend *backend, const TopkIndicesArgs *a, Workspac
 typedef struct {
     const BalanceLossArgs *args;
     float *losses;         // [T]
-    float *fractions;      // [E]: f, for the current document
-    int64_t first, length; // its first row here, and all its tokens
+    float *fractions;      // [E]: the expert fractions f of the current document
+    int64_t first, length; // the document's first local row, and its full length
 } BalanceJob;
 
 static void count_fractions(BalanceJob *job, int64_t start) {
@@ -209,7 +209,7 @@ static void count_fractions(BalanceJob *job, int64_t start) {
         job->fractions[e] *= (float)experts / (float)choices;
 }
 
-// p is normalised already under a softmax, so only a sigmoid adds its 1 - s.
+// Softmax scores already sum to 1, so the gradient has the term 1 - score only for a sigmoid.
 static void balance_tokens(const void *context, int64_t first, int64_t end) {
     const BalanceJob *job = context;
     const BalanceLossArgs *a = job->args;
@@ -254,7 +254,7 @@ void cpu_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspac
 
 // ---- A counting sort of rows into buckets of experts
 
-// Of choice k, or -1 if it is in none, or in one that an earlier choice is in.
+// The bucket of choice k, or -1 if it is in no bucket or shares one with an earlier choice.
 static int64_t new_bucket(const SortChoicesArgs *a, const int32_t *choices, int64_t k) {
     const Range all = {a->first_expert, (a->offsets.cols - 1) * a->experts_each};
     if (!range_has(all, choices[k]))
@@ -285,7 +285,7 @@ void cpu_sort_choices(const Backend *backend, const SortChoicesArgs *a, Workspac
         offsets[bucket] += offsets[bucket - 1];
     if (!slots)
         return;
-    // Filling each bucket from its end leaves its offset at its start.
+    // Filling each bucket from the end leaves its offset at its first slot.
     REQUIRE(offsets[a->offsets.cols - 1] <= a->slot_rows.rows);
     for (int64_t i = tensor_elements(a->experts) - 1; i >= 0; i--) {
         if (slots[i] < 0)

@@ -22,7 +22,7 @@ ROW_OP(part_softmax, PartSoftmaxArgs, logits)
 ROW_OP(part_cross_entropy, PartCrossEntropyArgs, part.logits)
 ROW_OP(combine, CombineArgs, out)
 
-// By copying what is there already, which is quick under sanitizers too.
+// Fills a row by repeatedly copying its filled part, which is fast under sanitizers too.
 static void repeat(char *row, int64_t bytes, const void *element, int64_t size) {
     enum { MAX_AT_ONCE = 4096 };
     memcpy(row, element, (size_t)min_i64(size, bytes));
@@ -71,7 +71,7 @@ void cpu_copy_rows(const Backend *backend, const CopyRowsArgs *a, Workspace *wor
                     a->x.cols);
 }
 
-// The tokens that share an id form a chain, which one thread sums in FP32 and rounds once.
+// Tokens with the same id form a linked list, which one thread sums in FP32 and rounds once.
 typedef struct {
     const EmbedBackwardArgs *args;
     const RowKernels *kernels;
@@ -111,7 +111,7 @@ void cpu_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Work
     parallel_ranges(backend, embed_chains, &job, a->dy.rows, a->dy.cols);
 }
 
-// Fixed blocks of rows each sum their own dgain and dbias, which are then added in order.
+// Each fixed block of rows sums its own dgain and dbias, and the blocks are then added in order.
 typedef struct {
     const NormBackwardArgs *args;
     RangeKernel *kernel;
@@ -178,7 +178,7 @@ void cpu_rope_table(const Backend *backend, const RopeTableArgs *a, Workspace *w
 
 // ---- Reductions and optimizer updates
 
-enum { REDUCE_BLOCK = 1 << 16 }; // fixed, so that the order of the sum is too
+enum { REDUCE_BLOCK = 1 << 16 }; // a fixed size, so that the order of the sum is fixed
 
 typedef struct {
     const ReduceArgs *args;

@@ -5,7 +5,7 @@
 
 #include "engine/backend/ops.h"
 
-// One token's scores, each found when it is asked for.
+// One token's scores, which score_at() computes on demand.
 typedef struct {
     const float *logits;
     bool softmax;

@@ -8,7 +8,7 @@ static double dot(Tensor a, int64_t a_row, Tensor b, int64_t b_row, int64_t coun
     return sum;
 }
 
-// In place. Returns the logsumexp.
+// Computes the softmax in place, and returns the logsumexp.
 static double softmax(double *values, int64_t count) {
     double largest = -INFINITY, sum = 0;
     for (int64_t i = 0; i < count; i++)
@@ -64,7 +64,7 @@ void ref_indexer_topk(const Backend *backend, const IndexerTopkArgs *a, Workspac
     }
 }
 
-// One head's attention over token t's keys. Returns the logsumexp.
+// Writes one head's attention probabilities over token t's keys, and returns the logsumexp.
 static double attend(const AttentionArgs *a, int64_t t, int64_t head, double *probabilities) {
     const int64_t width = a->keys.cols, count = count_keys(a->selection, &a->causal_mask, t);
     const Tensor query = tensor_cols(a->queries, head * width, width);
@@ -74,7 +74,7 @@ static double attend(const AttentionArgs *a, int64_t t, int64_t head, double *pr
     return softmax(probabilities, count);
 }
 
-// out[t] = the weighted sum of token t's rows of `keys`, in as many columns as out has.
+// out[t] = the weighted sum of the keys that token t attends to, over the first out.cols columns.
 static void weighted_sum_of_keys(Tensor out, Tensor keys, const AttentionArgs *a, int64_t t,
                                  const double *weights) {
     const int64_t count = count_keys(a->selection, &a->causal_mask, t);
@@ -208,7 +208,7 @@ void ref_index_loss(const Backend *backend, const IndexLossArgs *a, Workspace *w
 
 // ---- Expanded attention
 
-// One head's columns of each tensor, or of its gradient.
+// One head's columns of each tensor, or of each gradient.
 typedef struct {
     Tensor query_nope, query_shared, keys, values, out;
 } HeadViews;
@@ -224,8 +224,8 @@ static HeadViews head_of(const ExpandedAttentionArgs *a, int64_t head, Tensor qu
                        tensor_cols(out, head * value, value)};
 }
 
-// Fills in token t's row of `weights`, which has a column for each token of the sequence and 0
-// where it does not attend. Returns the logsumexp.
+// Writes token t's attention probabilities to `weights`, which has an entry for each token of the
+// sequence and is 0 where t does not attend. Returns the logsumexp.
 static double attend_expanded(const ExpandedAttentionArgs *a, const HeadViews *h, int64_t t,
                               double *weights, double *temporary) {
     const int64_t count = count_keys(a->selection, &a->causal_mask, t);
@@ -243,7 +243,7 @@ static double attend_expanded(const ExpandedAttentionArgs *a, const HeadViews *h
     return logsumexp;
 }
 
-// One sequence: its queries' rows, and its keys'. Weights are [queries, keys].
+// The query rows and the key rows of one sequence.
 typedef struct {
     Range queries, keys;
 } SequenceRanges;
@@ -254,7 +254,7 @@ static SequenceRanges sequence_at(const CausalMask *causal_mask, int64_t index) 
         {index * causal_mask->seq_len, causal_mask->seq_len}};
 }
 
-// out = weights * x. Transposed, it gives the keys' gradients.
+// out = weights * x, where the weights are [queries, keys]. Key gradients use their transpose.
 static void apply_weights(Tensor out, const double *weights, bool transposed, Tensor x,
                           SequenceRanges s, bool accumulates) {
     const Range rows = transposed ? s.keys : s.queries, summed = transposed ? s.queries : s.keys;
@@ -305,9 +305,10 @@ void ref_expanded_backward(const Backend *backend, const ExpandedBackwardArgs *a
                            Workspace *workspace) {
     const ExpandedAttentionArgs *f = &a->forward;
     const int64_t length = f->causal_mask.seq_len;
-    double *all_p = take_rows(f, 2 * length, workspace), *all_dlogits = all_p + length * length;
+    double *all_p = take_rows(f, 2 * length, workspace);
     if (workspace->sizing)
         return;
+    double *all_dlogits = all_p + length * length;
     for (int64_t index = 0; index < causal_mask_sequences(&f->causal_mask); index++) {
         const SequenceRanges s = sequence_at(&f->causal_mask, index);
         const int64_t first = s.queries.first;

@@ -1,3 +1,4 @@
+// Reference ops of the MoE router: top-k routing, the balance loss and token permutation.
 #include "engine/backend/ref/internal.h"
 
 static double score_of(const RouteArgs *a, int64_t t, int64_t e) {
@@ -9,7 +10,7 @@ static double score_of(const RouteArgs *a, int64_t t, int64_t e) {
     return 1 / sum;
 }
 
-// Adds to the logits' gradient what follows from `dscore` at expert e.
+// Backpropagates `dscore`, the gradient of expert e's score, and adds the result to dlogits.
 static void score_backward(const RouteArgs *a, Tensor dlogits, int64_t t, int64_t e,
                            double dscore) {
     const double score = score_of(a, t, e);
@@ -131,7 +132,7 @@ static double *take_fractions(const BalanceLossArgs *a, Workspace *workspace) {
     return workspace_take(workspace, a->forward.logits.cols * (int64_t)sizeof(double));
 }
 
-// Finds f for the document that starts at `first`. Returns its length.
+// Computes the expert fractions f of the document that starts at `first`, and returns its length.
 static double find_fractions(const BalanceLossArgs *a, int64_t first, double *fractions) {
     const int64_t experts = a->dlogits.cols, chosen = a->all_topk_indices.cols;
     int64_t end = first;
@@ -169,7 +170,7 @@ void ref_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspac
     }
 }
 
-// The row's first choice among those experts, or -1.
+// The index of row t's first choice among `experts`, or -1.
 static int64_t first_choice(const SortChoicesArgs *a, int64_t t, Range experts) {
     for (int64_t k = 0; k < a->experts.cols; k++) {
         if (range_has(experts, *index_at(a->experts, t, k)))

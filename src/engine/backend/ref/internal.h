@@ -1,3 +1,4 @@
+// The reference ops' declarations, and the element access that they share.
 #pragma once
 
 #include <math.h>
@@ -37,7 +38,7 @@ static inline double sigmoid(double x) {
     return 1 / (1 + exp(-x));
 }
 
-// The first place of the largest value among those not yet taken, which it then takes.
+// Returns the index of the first largest value that is not yet taken, and marks it as taken.
 static inline int64_t take_best(const double *values, bool *taken, int64_t count) {
     int64_t best = -1;
     for (int64_t i = 0; i < count; i++) {
@@ -49,7 +50,7 @@ static inline int64_t take_best(const double *values, bool *taken, int64_t count
     return best;
 }
 
-// How many keys query t attends to, and which is the i-th.
+// The number of keys that query t attends to. key_at() gives the i-th of them.
 static inline int64_t count_keys(Tensor selection, const CausalMask *causal_mask, int64_t t) {
     if (!tensor_present(selection))
         return causal_mask_token(causal_mask, t) + 1 - causal_mask_start(causal_mask, t);

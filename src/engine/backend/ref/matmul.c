@@ -11,7 +11,7 @@ static double e4m3_value(int code) {
     return (code & NAN_CODE) == NAN_CODE ? NAN : code & SIGN_BIT ? -magnitude : magnitude;
 }
 
-// Magnitudes rise with their codes, so this looks for the first that is not beaten by the next.
+// Magnitudes increase with their codes, so a binary search finds the nearest. Ties go to even.
 static int e4m3_code(double value) {
     if (isnan(value))
         return NAN_CODE;
@@ -104,11 +104,11 @@ void ref_dequantize(const Backend *backend, const DequantizeArgs *a, Workspace *
 
 // ---- Matmuls
 
-// Some of a tensor's rows, as one side of a product. A lane is a row of the left factor or a column
-// of the right one.
+// One operand of a matmul. It is read as vectors along the depth: the rows of A, or the columns of
+// B. If it is `k_major`, those vectors are its stored rows.
 typedef struct {
     Tensor values;
-    Tensor rows; // optional index
+    Tensor rows; // optional gather index
     int64_t first_row;
     bool k_major, mxfp8;
 } RefOperand;
@@ -123,7 +123,7 @@ static void read_vector(float *to, const RefOperand *f, int64_t index, int64_t d
         round_to_mxfp8(to + p, min_i64(MX_BLOCK, depth - p));
 }
 
-// For every lane of the right factor, and one of the left.
+// Workspace for all of B's vectors, and for one of A's.
 static float *take_vectors(Workspace *workspace, int64_t cols, int64_t depth) {
     return workspace_take(workspace, (cols + 1) * depth * (int64_t)sizeof(float));
 }

@@ -1,4 +1,5 @@
-// The oracle: plain scalar loops that sum in double precision, written to be checked by eye.
+// The reference back end, which the others are tested against. It is plain scalar loops that sum in
+// double precision, written to be checked by reading.
 #pragma once
 
 #include "engine/backend/backend.h"

@@ -1,3 +1,4 @@
+// Reference ops that treat each row separately: embedding, norms, RoPE, SwiGLU and cross-entropy.
 #include "engine/backend/ref/internal.h"
 
 void ref_embed(const Backend *backend, const EmbedArgs *a, Workspace *workspace) {
@@ -8,7 +9,7 @@ void ref_embed(const Backend *backend, const EmbedArgs *a, Workspace *workspace)
     }
 }
 
-// Each row of the table is rounded once, however often its token comes.
+// Each row of the gradient is rounded once, however often its token occurs.
 void ref_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Workspace *workspace) {
     for (int64_t id = a->first_id; id < a->first_id + a->grad.rows; id++) {
         for (int64_t j = 0; j < a->dy.cols && id != a->skipped_id; j++) {
@@ -20,7 +21,7 @@ void ref_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Work
     }
 }
 
-// The normalised row is (x - mean) * scale.
+// The normalized row is (x - mean) * scale.
 typedef struct {
     double mean, scale;
 } RefRowMoments;
@@ -49,7 +50,7 @@ void ref_norm_backward(const Backend *backend, const NormBackwardArgs *a, Worksp
     const int64_t width = a->x.cols;
     for (int64_t t = 0; t < a->x.rows; t++) {
         const RefRowMoments moments = row_moments(a->x, t, centered, a->epsilon);
-        double mean_u = 0, mean_un = 0; // u = gain * dy, and n is the normalised x
+        double mean_u = 0, mean_un = 0; // u = gain * dy, and n is the normalized x
         for (int64_t j = 0; j < width; j++) {
             const double u = get(a->gain, 0, j) * get(a->dy, t, j);
             mean_u += centered ? u / (double)width : 0;
@@ -72,7 +73,7 @@ void ref_rope_table(const Backend *backend, const RopeTableArgs *a, Workspace *w
     const int64_t pairs = a->frequencies.cols;
     for (int64_t t = 0; t < a->out.rows; t++) {
         for (int64_t i = 0; i < pairs; i++) {
-            // Rounded to FP32, as the models were trained.
+            // The angle is rounded to FP32, as it was when the published models were trained.
             const double angle = (float)(*index_at(a->positions, t, 0) * get(a->frequencies, 0, i));
             set(a->out, t, i, a->scale * cos(angle));
             set(a->out, t, pairs + i, a->scale * sin(angle));

@@ -16,13 +16,14 @@ static int first_number(const char *const *names, size_t count, int min, int oth
 }
 
 int launched_ranks(void) {
-    // SLURM_NTASKS would not do: a batch script has it, yet is one process.
+    // SLURM_NTASKS is no use here: it is also set in a batch script, which is a single process.
     static const char *const NAMES[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"};
     return first_number(NAMES, COUNT_OF(NAMES), 1, 1);
 }
 
 int launched_local_rank(int otherwise) {
-    // Slurm's is last: under an mpirun within its job, that numbers mpirun's own daemons.
+    // SLURM_LOCALID is last, because under an mpirun inside a Slurm job it numbers mpirun's
+    // daemons.
     static const char *const NAMES[] = {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
                                         "SLURM_LOCALID"};
     return first_number(NAMES, COUNT_OF(NAMES), 0, otherwise);
@@ -36,15 +37,15 @@ bool launched_on_one_host(void) {
 }
 
 void set_transport_defaults(bool on_one_host) {
-    // With CUDA's usual 8 queues, NCCL's streams would hold up compute.
+    // With CUDA's default of 8 hardware queues, NCCL's streams would block the compute stream.
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);
-    // Only with this does NCCL promise that communicators used in one order cannot deadlock.
+    // NCCL needs this to guarantee that communicators used in a consistent order cannot deadlock.
     setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", false);
     if (!on_one_host)
         return;
-    // Both libraries would listen on the network, even though no peer is there.
+    // Without these, Open MPI and NCCL would listen on the network even though all peers are local.
     setenv("OMPI_MCA_pml", "ob1", false);
-    setenv("OMPI_MCA_btl", "self,vader", false); // Open MPI 5 takes that name for its "sm"
+    setenv("OMPI_MCA_btl", "self,vader", false); // Open MPI 5 accepts "vader" as an alias of "sm"
     setenv("NCCL_SOCKET_IFNAME", "lo", false);
     setenv("NCCL_NET", "Socket", false);
 }
@@ -64,7 +65,7 @@ bool is_launchers_variable(const char *entry) {
                                          "MPI_LOCALNRANKS="};
     for (size_t i = 0; i < COUNT_OF(STARTS); i++) {
         if (starts_with(entry, STARTS[i]))
-            return !starts_with(entry, "PMIX_MCA_"); // a setting of the user's
+            return !starts_with(entry, "PMIX_MCA_"); // those are the user's own settings
     }
     return false;
 }

@@ -1,21 +1,21 @@
-// What mpirun, srun and their like tell a rank.
+// Reads the environment variables that mpirun, srun and similar launchers set for a rank.
 #pragma once
 
 #include <stdbool.h>
 
-enum { START_UP_SECONDS = 600 }; // the timeout until the ranks have planned their run
+enum { START_UP_SECONDS = 600 }; // the timeout that applies until the run has been planned
 
-// How many ranks the launcher says that it started; 1 if there is none.
+// The world size that the launcher reports, or 1 if there is no launcher.
 int launched_ranks(void);
 
-// This rank's place among those on its host, if the launcher says.
+// The local rank that the launcher reports, or `otherwise` if it reports none.
 int launched_local_rank(int otherwise);
 
-// Whether that NAME=VALUE is one by which another launcher would speak to a rank.
+// Whether the NAME=VALUE entry is one that a launcher sets to tell a process its place in a job.
 bool is_launchers_variable(const char *entry);
 
 // Whether mpirun or srun says that all the ranks are on this host.
 bool launched_on_one_host(void);
 
-// Sets variables of CUDA, NCCL and Open MPI, unless the user has. Call it before they start.
+// Sets defaults for CUDA's, NCCL's and Open MPI's variables. Call it before those libraries start.
 void set_transport_defaults(bool on_one_host);

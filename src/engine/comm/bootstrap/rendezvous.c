@@ -15,7 +15,7 @@
 #include "engine/comm/bootstrap/launcher_env.h"
 #include "engine/comm/bootstrap/rendezvous_server.h"
 
-// Rank 0 tells those who wait who is missing. So they also know that it is still there.
+// Rank 0 regularly tells the joined ranks which are missing, which also shows that it is alive.
 static const double STATUS_SECONDS = 1, SILENCE_SECONDS = 30, NOTE_SECONDS = 30;
 static const double CONNECT_SECONDS = 10, LAST_ATTEMPT_SECONDS = 0.02;
 static const Backoff BETWEEN_ATTEMPTS = {0.02, 2};
@@ -27,8 +27,8 @@ static bool is_set(const char *name) {
     return text && *text;
 }
 
-// Job scripts often set PyTorch's variables under srun as well. Then only the secret says which,
-// unless it is torchrun that srun has started.
+// Job scripts often set PyTorch's variables under srun too. Such a job uses MPI, unless it has set
+// MOXIE_JOB_SECRET or srun has started torchrun.
 bool rendezvous_wanted(void) {
     int64_t size = 0;
     if (launched_ranks() > 1 && !is_set("MOXIE_JOB_SECRET") && !is_set("TORCHELASTIC_RUN_ID"))
@@ -56,7 +56,7 @@ static bool read_number(const char *name, const char *meaning, int min, int max,
     return true;
 }
 
-// torchrun itself listens on the port that it names.
+// torchrun's own store may be listening on MASTER_PORT. In that case, use the port next to it.
 static int port_beside_torchrun(int port) {
     const char *holds_it = getenv("TORCHELASTIC_USE_AGENT_STORE");
     if (!holds_it || strcmp(holds_it, "True") != 0)
@@ -72,15 +72,16 @@ bool rendezvous_read(Rendezvous *r, Error *error) {
         !read_text("MASTER_ADDR", "the name or address of rank 0's host", &r->host, error) ||
         !read_number("MASTER_PORT", "a free port on rank 0's host", 1, MAX_PORT, &r->port, error) ||
         !read_text("MOXIE_JOB_SECRET",
-                   "a text that only the job's ranks know, as from `openssl rand -hex 16`",
+                   "a string that only the job's ranks know, as from `openssl rand -hex 16`",
                    &r->own.secret, error) ||
-        (is_set("LOCAL_RANK") && !read_number("LOCAL_RANK", "its place among the ranks on its host",
+        (is_set("LOCAL_RANK") && !read_number("LOCAL_RANK", "its index among the ranks on its host",
                                               0, r->own.size - 1, &r->local_rank, error)) ||
         (is_set("MOXIE_JOIN_TIMEOUT") && !read_number("MOXIE_JOIN_TIMEOUT", "a number of seconds",
                                                       1, INT32_MAX, &seconds, error)) ||
         !retry_seconds_read(&r->retry_seconds, error))
         return false;
-    // torchrun names the host even for a job that has no other.
+    // torchrun sets MASTER_ADDR to the host's name even for a single-host job, which can use
+    // loopback.
     const char *local_size = getenv("LOCAL_WORLD_SIZE");
     int64_t on_this_host;
     if (local_size && text_to_integer(local_size, &on_this_host) && on_this_host == r->own.size)
@@ -92,7 +93,7 @@ bool rendezvous_read(Rendezvous *r, Error *error) {
                       MIN_SECRET_LENGTH);
 }
 
-// Returns NULL, or why there are no addresses.
+// Returns NULL on success, and otherwise the reason why the name did not resolve.
 static const char *resolve(const Rendezvous *r, int flags, AddressList *addresses) {
     const size_t length = strlen(r->host), bracket = *r->host == '[' && r->host[length - 1] == ']';
     char *name = string_format("%.*s", (int)(length - 2 * bracket), r->host + bracket);
@@ -126,13 +127,14 @@ bool rendezvous_on_one_host(const Rendezvous *r) {
     return find_loopback(r, &(AddressList){0});
 }
 
-// Rank 0 cannot go by its name, which may not exist yet, or may mean another address to the others.
+// Unless the address is a loopback one, rank 0 listens on all interfaces. Its name may not resolve
+// yet, or may resolve to a different address on the other hosts.
 static int listen_for_ranks(const Rendezvous *r) {
     AddressList own;
     return find_loopback(r, &own) ? listen_at(own.items) : listen_everywhere(&(int){r->port});
 }
 
-// As "ranks 1, 4-7 have not come", and why a caller was last turned away.
+// Builds a message such as "ranks 1, 4-7 have not joined", with the reason for the last refusal.
 static SessionMessage missing_ranks(const RendezvousServer *server, SessionMessageKind kind) {
     char ranks[256] = "";
     for (int first = 1, length = 0; first < server->own.size; first++) {
@@ -150,14 +152,14 @@ static SessionMessage missing_ranks(const RendezvousServer *server, SessionMessa
         first = last;
     }
     SessionMessage message = {(uint8_t)kind};
-    snprintf(message.body, sizeof message.body, "%s %s %s not come%s%s",
+    snprintf(message.body, sizeof message.body, "%s %s %s not joined%s%s",
              server->absent > 1 ? "ranks" : "rank", ranks, server->absent > 1 ? "have" : "has",
-             *server->last_refusal ? "; a caller was refused: " : "", server->last_refusal);
+             *server->last_refusal ? "; a client was refused: " : "", server->last_refusal);
     return message;
 }
 
 static bool fail_timed_out(const Rendezvous *r, const char *reason, Error *error) {
-    return fail_run(error, "the %d ranks did not meet within %g s (see MOXIE_JOIN_TIMEOUT): %s",
+    return fail_run(error, "the %d ranks did not all join within %g s (see MOXIE_JOIN_TIMEOUT): %s",
                     r->own.size, r->seconds, reason);
 }
 
@@ -165,10 +167,10 @@ static void note_periodically(const Notes *notes, double *last, const char *reas
     if (monotonic_seconds() - *last < NOTE_SECONDS)
         return;
     *last = monotonic_seconds();
-    note(notes, "waiting for the job to meet: %s", reason);
+    note(notes, "waiting for all ranks to join: %s", reason);
 }
 
-// Returns the listener, or -1.
+// Returns the listening socket, or -1. It retries while the port is in use.
 static int take_port(const Rendezvous *r, Error *error) {
     const double deadline = monotonic_seconds() + r->retry_seconds;
     Backoff backoff = BETWEEN_ATTEMPTS;
@@ -206,16 +208,16 @@ static bool run_server(const Rendezvous *r, const JobId *id, const Notes *notes,
     if (all)
         memcpy(last.body, id, sizeof *id);
     rendezvous_server_broadcast(&server, last);
-    const bool ok = all ? !server.absent || fail_run(error, "a rank left as the job met: %s",
+    const bool ok = all ? !server.absent || fail_run(error, "a rank left during the rendezvous: %s",
                                                      missing_ranks(&server, MESSAGE_FAILED).body)
                         : fail_timed_out(r, last.body, error);
     rendezvous_server_close(&server);
     return ok;
 }
 
-// Returns rank 0's last word: news, unless it has sent the id or given up.
+// Returns rank 0's last message: the id, a failure, or a status if the connection ended first.
 static SessionMessage await_id(Session *session, double deadline) {
-    SessionMessage last = {MESSAGE_NEWS, "some other rank has not come"}, next;
+    SessionMessage last = {MESSAGE_NEWS, "some other rank has not joined"}, next;
     while (last.kind == MESSAGE_NEWS &&
            session_receive(session, &next, fmin(deadline, monotonic_seconds() + SILENCE_SECONDS)))
         last = next;
@@ -223,7 +225,7 @@ static SessionMessage await_id(Session *session, double deadline) {
     return last;
 }
 
-// Returns the same, or a refusal. News is also of why rank 0 was not reached.
+// Returns what await_id() does, or a refusal, or a status that says why rank 0 was not reached.
 static SessionMessage connect_once(const Rendezvous *r, double deadline) {
     AddressList addresses;
     Session session;

@@ -1,32 +1,32 @@
-// How ranks that no MPI launcher started find each other. They meet at rank 0, which hands those
-// who know the job's secret one thing, NCCL's id, once all are there.
+// The TCP rendezvous of ranks that no MPI launcher started. Each rank connects to rank 0 and proves
+// that it knows the job's secret. Once all have joined, rank 0 sends them NCCL's unique id.
 #pragma once
 
 #include "base/error.h"
 #include "engine/comm/bootstrap/session.h"
 
 typedef struct {
-    Credentials own;
-    const char *host; // of rank 0: a name or an address
+    Credentials own;  // the job's secret, this rank and the world size
+    const char *host; // rank 0's host name or address
     int port;
-    double seconds; // the time limit
+    double seconds; // the timeout
     int local_rank;
-    double retry_seconds; // for which the last attempt may still hold the port, or a seat
+    double retry_seconds; // how long a previous attempt may still hold the port or a rank
 } Rendezvous;
 
 typedef struct {
     char bytes[128];
 } JobId;
 
-// Whether the environment makes this process one of several that are to meet so.
+// Whether the environment says that this process is one of several ranks that need a rendezvous.
 bool rendezvous_wanted(void);
 
-// From RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR, MASTER_PORT,
-// MOXIE_JOB_SECRET, MOXIE_JOIN_TIMEOUT and MOXIE_RETRY_SECONDS.
+// Reads RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR, MASTER_PORT, MOXIE_JOB_SECRET,
+// MOXIE_JOIN_TIMEOUT and MOXIE_RETRY_SECONDS.
 bool rendezvous_read(Rendezvous *rendezvous, Error *error);
 
-// Whether the ranks meet on a loopback address.
+// Whether the rendezvous address is a loopback address.
 bool rendezvous_on_one_host(const Rendezvous *rendezvous);
 
-// Rank 0 brings the id, and the others get it.
+// Runs the rendezvous. `id` is an input on rank 0, and an output on the other ranks.
 bool rendezvous_meet(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Error *error);

@@ -12,13 +12,14 @@
 #include "base/host.h"
 #include "base/util.h"
 
-// All ranks may call at once, on several addresses each. Beyond that the oldest caller makes room.
+// All ranks may connect at once, on several addresses each. Beyond that, the oldest client is
+// dropped.
 enum { CLIENTS_PER_RANK = 2, SPARE_CLIENTS = 64 };
 
-// The seat of a rank whose host has vanished comes free after this.
+// A rank whose host has vanished is dropped after this long, so that its replacement can join.
 enum { UNACKNOWLEDGED_MILLISECONDS = 30000 };
 
-// One that has been challenged.
+// A client that has been sent a challenge, and has not yet completed its response.
 struct PendingClient {
     int socket;
     int64_t serial;
@@ -69,7 +70,7 @@ static PendingClient *slot_for_client(const RendezvousServer *server) {
     return oldest;
 }
 
-// False if nobody was waiting.
+// Accepts one connection and sends it a challenge. Returns false if none was waiting.
 static bool challenge_next(RendezvousServer *server) {
     const int socket = accept4(server->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (socket < 0 && (errno == EMFILE || errno == ENFILE)) {
@@ -87,7 +88,7 @@ static bool challenge_next(RendezvousServer *server) {
     return true;
 }
 
-// Returns whether the caller has got a seat.
+// Checks the client's response, and returns whether it has joined as a peer.
 static bool authenticate(RendezvousServer *server, const PendingClient *client) {
     const uint32_t rank = ntohl(client->response.rank), size = ntohl(client->response.size);
     Session session =
@@ -133,7 +134,8 @@ bool rendezvous_server_serve(RendezvousServer *server, double deadline) {
     const int size = server->own.size, capacity = client_capacity(server);
     struct pollfd *polls = server->polls;
     while (server->absent && monotonic_seconds() < deadline) {
-        // Only the sockets that are open, since poll() refuses a list beyond the limit on files.
+        // List only the open sockets, because poll() rejects a list longer than the open-file
+        // limit.
         int count = 0;
         for (int rank = 1; rank < size; rank++) {
             if (server->peers[rank].socket >= 0)
@@ -147,7 +149,8 @@ bool rendezvous_server_serve(RendezvousServer *server, double deadline) {
         if (!poll_until(polls, count, deadline))
             break;
         const struct pollfd *next = polls;
-        for (int rank = 1; rank < size; rank++) { // a seated rank has nothing to say
+        // A joined rank sends nothing, so it has disconnected.
+        for (int rank = 1; rank < size; rank++) {
             if (server->peers[rank].socket >= 0 && next++->revents)
                 drop_peer(server, rank);
         }
@@ -155,7 +158,7 @@ bool rendezvous_server_serve(RendezvousServer *server, double deadline) {
             if (server->clients[i].socket >= 0 && next++->revents)
                 read_response(server, &server->clients[i]);
         }
-        // A round looks at every socket, so a large job's callers are taken in batches.
+        // Each round scans every socket, so a large job's connections are accepted in batches.
         for (int batch = next->revents ? 1 + size / 16 : 0; batch && challenge_next(server);)
             batch--;
     }

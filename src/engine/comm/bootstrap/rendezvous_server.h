@@ -1,5 +1,5 @@
-// Where rank 0 admits the others; see engine/comm/bootstrap/session.h. It waits for no one caller,
-// so strangers and silent connections hold nobody up.
+// The server on which rank 0 authenticates the other ranks; see engine/comm/bootstrap/session.h. It
+// never blocks on a single client, so foreign or silent connections cannot delay the job.
 #pragma once
 
 #include "engine/comm/bootstrap/session.h"
@@ -9,8 +9,8 @@ typedef struct PendingClient PendingClient;
 typedef struct {
     int listener;
     Credentials own;
-    Session *peers; // for each rank; the socket is -1 while it is absent, and for rank 0
-    int absent;
+    Session *peers; // indexed by rank; the socket is -1 for rank 0 and for absent ranks
+    int absent;     // the number of ranks that have not joined
     char last_refusal[128];
 
     PendingClient *clients;
@@ -18,14 +18,15 @@ typedef struct {
     struct pollfd *polls;
 } RendezvousServer;
 
-// It takes over the listener.
+// The server takes ownership of the listening socket.
 RendezvousServer rendezvous_server_open(int listener, Credentials own);
 
-// Returns whether every rank has its seat. One that hangs up loses it, and may come again.
+// Serves until all ranks have joined or the deadline passes, and returns whether all have. A rank
+// that disconnects counts as absent, and may join again.
 bool rendezvous_server_serve(RendezvousServer *server, double deadline);
 
-// A rank that cannot be told loses its seat.
+// Sends the message to every joined rank, and drops any rank that it cannot be sent to.
 void rendezvous_server_broadcast(RendezvousServer *server, SessionMessage message);
 
-// Also closes the sockets that are still in the seats.
+// Also closes every socket that is still in `peers`.
 void rendezvous_server_close(RendezvousServer *server);

@@ -43,7 +43,7 @@ int listen_at(Address *address) {
     socklen_t size = size_of(address);
     if (listener < 0)
         return -1;
-    // A job that is started again finds its port still held by the last one's closed connections.
+    // Without this, a restarted job would find its port held by old connections in TIME_WAIT.
     setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     if (address->any.sa_family == AF_INET6)
         setsockopt(listener, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));

@@ -1,4 +1,4 @@
-// TCP, over IPv4 or IPv6. Sockets do not block, and deadlines are in monotonic_seconds().
+// Non-blocking TCP sockets over IPv4 or IPv6. Deadlines are times of monotonic_seconds().
 #pragma once
 
 #include <netinet/in.h>
@@ -19,20 +19,20 @@ typedef struct {
     Address items[MAX_ADDRESSES];
 } AddressList;
 
-// Leaves out other families, and whatever does not fit. `address` may be NULL.
+// Ignores an address that is NULL, is of another family, or does not fit in the list.
 void addresses_add(AddressList *list, const struct sockaddr *address, int port);
 
 int address_port(const Address *address);
 
-// These return a socket, or -1 with errno set. Port 0 is any that is free, and is filled in.
+// These return a socket, or -1 with errno set. Port 0 picks a free port, which is written back.
 int listen_at(Address *address);
 int listen_everywhere(int *port);
 int start_connecting(const Address *address);
 
-// Returns whether any is ready.
+// Returns whether any socket became ready before the deadline.
 bool poll_until(struct pollfd *polls, int count, double deadline);
 
-// For messages that are far smaller than a socket's buffer.
+// Sends without blocking, so the message must be far smaller than the socket's buffer.
 bool send_at_once(int socket, const void *data, size_t size);
 
 // On failure errno says why: ETIMEDOUT at the deadline, and ECONNRESET if the other end has closed.

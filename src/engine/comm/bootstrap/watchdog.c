@@ -18,10 +18,13 @@
 #include "engine/comm/bootstrap/rendezvous_server.h"
 
 // ---- Heartbeat connections
+//
+// Each rank has a TCP connection to rank 0 that is separate from the transport, because once a rank
+// has died, MPI may hang or crash in any other.
 
 static const double CONNECT_SECONDS = 15;
 
-// Sent through the transport, so only the job's ranks have it.
+// Rank 0 broadcasts this over the transport, so only the job's ranks learn the secret.
 typedef struct {
     Secret secret;
     AddressList addresses;
@@ -40,7 +43,7 @@ static void list_addresses(AddressList *list, int port) {
     freeifaddrs(all);
 }
 
-// Returns the listener, or -1.
+// Fills in `info`, and returns the listening socket or -1.
 static int start_listening(ServerInfo *info, bool loopback) {
     info->secret = entropy_secret();
     Address local = {.v4 = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}}};
@@ -98,10 +101,8 @@ static int *try_connect(Comm *comm, bool loopback) {
     return NULL;
 }
 
-// Ranks on one host open no port to the network, unless they are in containers that only share a
-// name.
-// Collective. Returns a socket for each rank, or -1 where this one has no line to it; the caller
-// frees the list. If any rank cannot connect, there are no lines at all, and it returns NULL.
+// A single-host job tries loopback first, so that it opens no port to the network. That fails if
+// its ranks are in separate containers that only share a host name.
 static int *heartbeat_connect(Job *job) {
     int *sockets = job_host_block(job) == job->comm.size ? try_connect(&job->comm, true) : NULL;
     return sockets ? sockets : try_connect(&job->comm, false);
@@ -109,8 +110,9 @@ static int *heartbeat_connect(Job *job) {
 
 // ---- The watchdog thread
 
-// A line carries beats, and at the end perhaps a fault: text, and then a newline. A busy beat says
-// that its rank has worked since the last; from rank 0, that any has.
+// A connection carries one-byte heartbeats, and at the end possibly a fault, as a line of text. A
+// busy heartbeat means that the sender has made progress since its last one. From rank 0, it means
+// that some rank has.
 enum { IDLE_HEARTBEAT = 1, BUSY_HEARTBEAT = 2 };
 enum { FAULT_SIZE = 512, POLL_MILLISECONDS = 50, EXIT_DELAY_MICROSECONDS = 300000 };
 
@@ -127,7 +129,7 @@ struct Watchdog {
     pthread_t thread;
     atomic_bool peers_may_exit, stopping;
     int *sockets;
-    struct pollfd *polls; // these two are for each rank
+    struct pollfd *polls; // `polls` and `peers` are indexed by rank
     PeerState *peers;
 
     // `now` leaves out any time for which this process was suspended.
@@ -142,7 +144,8 @@ static void send_to_peers(const Watchdog *watchdog, const char *bytes, size_t co
     }
 }
 
-// Stays a moment, so that the others report it before the launcher sees an exit and kills them.
+// Waits briefly before exiting, so that the other ranks can report the fault before the launcher
+// sees this exit and kills them.
 static void end_job(const Watchdog *watchdog, const char *fault) {
     char text[FAULT_SIZE + 1];
     send_to_peers(watchdog, text, (size_t)snprintf(text, sizeof text, "%s\n", fault));
@@ -200,7 +203,8 @@ static void check_for_faults(const Watchdog *watchdog) {
     if (awaited == NO_RANK && idle > timeout &&
         watchdog->on_progress == watchdog->health->on_progress)
         blame(watchdog, watchdog->job->comm.rank, "has stalled: it has done nothing", timeout);
-    // Later than the others, which know better who is at fault.
+    // A waiting rank allows twice the timeout, because the checks above identify the culprit
+    // better.
     if (awaited != NO_RANK && fmin(idle, watchdog->now - watchdog->others_busy) > 2 * timeout)
         blame(watchdog, awaited, "does not answer, and no rank has done anything", 2 * timeout);
 }
@@ -219,7 +223,7 @@ static void tick(Watchdog *watchdog) {
 static void *run_watchdog(void *context) {
     static const double HEARTBEAT_SECONDS = 0.2;
     Watchdog *watchdog = context;
-    // The others hear only rank 0, and poll() refuses a list beyond their limit on open files.
+    // Other ranks poll only rank 0, as poll() rejects a list longer than their open-file limit.
     const int ranks = job_leads(watchdog->job) ? watchdog->job->comm.size : 1;
     while (!watchdog->stopping) {
         const int ready = poll(watchdog->polls, (nfds_t)ranks, POLL_MILLISECONDS);

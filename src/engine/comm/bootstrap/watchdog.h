@@ -1,23 +1,23 @@
-// A thread that finds a rank that has died, stalled or been cut off, and ends every rank with its
-// name.
+// The watchdog is a thread that detects a rank that has died, stalled or lost its network, and ends
+// every rank with a message that names it.
 //
-// Heartbeats go both ways on each lifeline, so both sides of a cut miss them. Each rank also
-// watches its own vitals. Rank 0 passes on whatever is found.
+// Each rank exchanges heartbeats with rank 0 in both directions, so both sides notice a broken
+// link. Each rank also checks its own RankHealth. Rank 0 relays any fault to all the others.
 #pragma once
 
 #include "engine/comm/job.h"
 
 typedef struct Watchdog Watchdog;
 
-// Both are called from the watch's thread.
+// Both functions are called from the watchdog's thread.
 typedef struct {
     void (*report)(int rank, const char *fault);
     void (*give_up)(void); // must not return
 } Alarm;
 
-// Collective. The job and its transport must outlast the watch.
+// Collective. The job and its transport must outlive the watchdog.
 Watchdog *watchdog_start(Job *job, Alarm handler, const Notes *notes);
 
-// Collective, when all work is done and said: from its return on, a rank may exit.
+// Collective. Call it after all work and output. From then on, a rank's exit is not a fault.
 void watchdog_relax(Watchdog *watchdog);
 void watchdog_stop(Watchdog *watchdog);

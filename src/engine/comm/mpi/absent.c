@@ -1,4 +1,4 @@
-// In place of mpi.c, where there is no MPI.
+// Replaces transport.c in a build without MPI.
 #include <stddef.h>
 
 #include "engine/comm/bootstrap/launcher_env.h"

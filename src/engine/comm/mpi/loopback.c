@@ -1,7 +1,7 @@
 // A shared library that `moxie node` preloads into mpirun. Open MPI's launcher listens on every
-// interface even for a job on one host, and has no option against that. So this gives a socket the
-// loopback address wherever it asks for any address.
-#undef _GNU_SOURCE // with which bind() takes a union
+// interface even for a single-host job, and has no option to prevent that. This wrapper of bind()
+// replaces the wildcard address with the loopback address.
+#undef _GNU_SOURCE // with it, bind() takes a union
 #define _DEFAULT_SOURCE
 #include <netinet/in.h>
 #include <string.h>

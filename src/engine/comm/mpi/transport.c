@@ -1,5 +1,5 @@
-// The transport on MPI. Open MPI moves bytes only while it is called, so a thread of its own calls
-// it while the rank computes. One lock covers every call.
+// Open MPI moves data only during MPI calls, so a progress thread keeps calling it while the rank
+// computes. One lock guards every MPI call.
 #include <mpi.h>
 #include <pthread.h>
 #include <sched.h>
@@ -19,7 +19,7 @@ typedef struct {
     Message *messages;
     MPI_Request *requests;
     int count, capacity;
-    int ended; // the first so many have
+    int ended; // the number of leading messages that have finished
 } PendingExchange;
 
 typedef struct {
@@ -54,7 +54,7 @@ static int open_exchange(Transport *transport, Channel channel, Group group) {
     return handle;
 }
 
-// It needs no lock, as the helper looks only at tickets that have started.
+// This needs no lock, because the progress thread reads only exchanges that have started.
 static void add_message(Transport *transport, int handle, Message message) {
     PendingExchange *exchange = &((Mpi *)transport)->exchanges[handle];
     for (int64_t done = 0; done < message.bytes; done += MAX_MESSAGE_BYTES) {
@@ -71,6 +71,7 @@ static void add_message(Transport *transport, int handle, Message message) {
     }
 }
 
+// On an error, this reports the peer to the watchdog and waits for it to end the process.
 static void check(Mpi *mpi, int status, const Message *message) {
     if (status == MPI_SUCCESS)
         return;
@@ -83,7 +84,7 @@ static void start_exchange(Transport *transport, int handle) {
     Mpi *mpi = (Mpi *)transport;
     PendingExchange *exchange = &mpi->exchanges[handle];
     pthread_mutex_lock(&mpi->lock);
-    for (int sends = 0; sends < 2; sends++) { // receives first, so that nothing has to be buffered
+    for (int sends = 0; sends < 2; sends++) { // receives first, so that MPI buffers nothing
         for (int i = 0; i < exchange->count; i++) {
             const Message *m = &exchange->messages[i];
             const int tag = (int)exchange->channel;
@@ -102,7 +103,7 @@ static void start_exchange(Transport *transport, int handle) {
     pthread_mutex_unlock(&mpi->lock);
 }
 
-// Returns whether all its messages have ended.
+// Tests the exchange's requests, and returns whether all have finished.
 static bool advance(Mpi *mpi, PendingExchange *exchange) {
     for (int done = true; done && exchange->ended < exchange->count; exchange->ended += done)
         check(mpi, MPI_Test(&exchange->requests[exchange->ended], &done, MPI_STATUS_IGNORE),
@@ -110,7 +111,7 @@ static bool advance(Mpi *mpi, PendingExchange *exchange) {
     return exchange->ended == exchange->count;
 }
 
-// It yields at first, and sleeps once the wait is long, so that ranks can share cores.
+// Yields at first, and sleeps once the wait is long, so that ranks can share cores.
 static void wait_for_exchange(Transport *transport, int handle) {
     static const double SPIN_SECONDS = 0.02;
     Mpi *mpi = (Mpi *)transport;
@@ -132,7 +133,7 @@ static void wait_for_exchange(Transport *transport, int handle) {
     pthread_mutex_unlock(&mpi->lock);
 }
 
-// It sleeps before it looks, since most exchanges are waited for at once.
+// The thread sleeps before it polls, because the rank waits for most exchanges immediately.
 static void *run_progress_thread(void *context) {
     Mpi *mpi = context;
     pthread_mutex_lock(&mpi->lock);
@@ -151,7 +152,7 @@ static void *run_progress_thread(void *context) {
 }
 
 #ifdef OPEN_MPI
-// What the build has made of engine/comm/mpi/loopback.c.
+// Embeds the library that the build made from engine/comm/mpi/loopback.c.
 extern const char LOOPBACK_LIBRARY[], LOOPBACK_LIBRARY_END[];
 __asm__(".pushsection .rodata\n"
         "LOOPBACK_LIBRARY: .incbin \"" LOOPBACK_LIBRARY_FILE "\"\n"
@@ -159,8 +160,9 @@ __asm__(".pushsection .rodata\n"
         ".popsection");
 #endif
 
-// Unbound, the ranks divide all the cores among them. Open MPI would tie each to one, refuse root
-// or more ranks than cores, and follow every exit status but 0 with a page of its own.
+// By default Open MPI would bind each rank to one core, refuse to run as root or with more ranks
+// than cores, and print a page of text after any nonzero exit status. Unbound ranks divide all the
+// cores among themselves.
 const Mpirun *mpi_launcher(void) {
 #ifdef OPEN_MPI
     static const char *const WORDS[] = {

@@ -1,4 +1,4 @@
-// The linker takes these from the engine's library only if a program has no others.
+// Stubs for a build without CUDA. The linker uses them only if a program has no NCCL transport.
 #include "engine/backend/cuda/cuda.h"
 #include "engine/comm/nccl/transport.h"
 

@@ -1,12 +1,11 @@
-// How Moxie's channels use NCCL's communicators. A plan needs this too, so it includes nothing of
-// NCCL's.
+// How channels map to NCCL communicators. The planner uses this too, so it does not include NCCL.
 #pragma once
 
 #include "engine/comm/transport.h"
 
-// The communicator's maxCTAs. Each block of an NCCL kernel holds a multiprocessor while it waits.
-// One exchange of the model's, three among replicas, four on a pipeline and one of the host's may
-// all run at once: 97 blocks, which any of the GPUs has room for.
+// The communicator's maxCTAs. Each block of an NCCL kernel occupies an SM while it waits. At most
+// one model exchange, three data-parallel ones, four pipeline ones and one host exchange run at
+// once. That is 97 blocks, which fit on every supported GPU.
 static inline int nccl_max_blocks(Channel channel) {
     static const int BLOCKS[] = {
         [CHANNEL_HOST] = 1,       [CHANNEL_MODEL] = 32,  [CHANNEL_WEIGHTS] = 16,
@@ -15,12 +14,12 @@ static inline int nccl_max_blocks(Channel channel) {
     return BLOCKS[channel];
 }
 
-// Weights and gradients take the same links at the same times, and a communicator costs memory.
+// Weights and gradients share a communicator to save memory. They use the same links anyway.
 static inline Channel nccl_shared_channel(Channel channel) {
     return channel == CHANNEL_GRADIENTS ? CHANNEL_WEIGHTS : channel;
 }
 
-// The host's exchanges end before the next begins, so one communicator serves all their groups.
+// Host exchanges never overlap one another, so one communicator serves all their process groups.
 static inline bool nccl_share_communicator(Channel channel, Group a, Channel other, Group b) {
     return nccl_shared_channel(channel) == nccl_shared_channel(other) &&
            (channel == CHANNEL_HOST ||

@@ -1,5 +1,5 @@
-// A thread that tells the watch what the GPU is waiting for, and what has failed. It is not the
-// watch's own, since a call to the driver may block.
+// A thread that tells the watchdog which rank the GPU is waiting for, and reports NCCL and CUDA
+// errors. It is separate from the watchdog's thread, because a driver call may block.
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -9,12 +9,13 @@
 
 enum { POLL_MICROSECONDS = 20000, FAILURE_SIZE = 384 };
 
-// A rank's death also fails its peers' messages. The watch knows better, so it gets to speak first.
+// When a rank dies, its peers get NCCL errors too. They delay reporting those, so that the watchdog
+// can name the dead rank first.
 enum { GRACE_MICROSECONDS = 500000 };
 
 static _Noreturn void end_job(Nccl *nccl, char *failure) {
     for (char *c = failure; *c; c++) {
-        if ((unsigned char)*c < ' ') // on a lifeline, such bytes are beats and ends
+        if ((unsigned char)*c < ' ') // the heartbeat protocol reserves control characters
             *c = ' ';
     }
     nccl->health->failure = failure;
@@ -57,8 +58,8 @@ static bool has_completed(Nccl *nccl, cudaEvent_t event) {
     return status == cudaSuccess;
 }
 
-// Moves `ended` past the launches that have. If the next is not even ready, it is this rank's own
-// ops that the GPU is busy with.
+// Advances `ended` past the launches that have finished. If the next launch is not yet ready, the
+// GPU is still running this rank's own ops, and is not waiting for a peer.
 static void poll_launches(Nccl *nccl, int64_t *ended) {
     const int64_t launched = nccl->launched;
     *ended = max_i64(*ended, launched - LAUNCH_RING);
@@ -71,7 +72,7 @@ static void poll_launches(Nccl *nccl, int64_t *ended) {
         *ended < launched && has_completed(nccl, next->ready) ? peer : NO_RANK;
 }
 
-// While the rank is inside NCCL, it gets any error itself.
+// This skips the check while the main thread is inside NCCL, where it gets any error directly.
 static void poll_errors(Nccl *nccl) {
     if (pthread_mutex_trylock(&nccl->lock) != 0)
         return;

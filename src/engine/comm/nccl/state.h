@@ -1,11 +1,11 @@
-// What the files of the transport on NCCL share.
+// The state that the NCCL transport shares with its monitor thread.
 //
-// An NCCL kernel spins until its peers' kernels run. Meanwhile the host may block on it anywhere:
-// CUDA may wait for all kernels before it loads a new one or allocates, and streams may share a
-// queue. NCCL itself blocks while two ranks first connect. None of that can deadlock, since all
-// exchanges are started in one order (engine/comm/transport.h): the earliest that has not ended has
-// all its ranks, and waits for nothing later. NCCL promises as much only with
-// NCCL_LAUNCH_ORDER_IMPLICIT, which set_transport_defaults() sets.
+// An NCCL kernel spins until its peers' kernels run, and meanwhile the host may block on it in many
+// places. CUDA may synchronize before it loads a kernel or allocates, streams may share a hardware
+// queue, and NCCL blocks while two ranks first connect. None of this can deadlock, because all
+// exchanges start in one global order (engine/comm/transport.h). The earliest unfinished exchange
+// has therefore been started by all its ranks, and waits for nothing later. NCCL guarantees this
+// only with NCCL_LAUNCH_ORDER_IMPLICIT, which set_transport_defaults() sets.
 #pragma once
 
 #include <nccl.h>
@@ -14,7 +14,7 @@
 #include "engine/comm/bootstrap/watchdog.h"
 #include "engine/comm/nccl/channels.h"
 
-// NCCL runs a communicator's operations in turn, so what is to overlap needs a line of its own.
+// NCCL serializes a communicator's operations, so overlapping traffic needs separate communicators.
 typedef struct {
     Channel channel;
     Group group;
@@ -22,37 +22,38 @@ typedef struct {
     cudaStream_t stream;
 } Communicator;
 
-// An exchange on a device's channel.
+// One exchange on a device channel.
 typedef struct {
-    cudaEvent_t ready; // the ops before it have ended
+    cudaEvent_t ready; // the compute ops queued before the exchange have finished
     cudaEvent_t done;
     atomic_int peer;
 } NcclLaunch;
 
-// The host may be so many launches ahead of the oldest that has not ended. That is often a
-// pipeline's receive, behind which come all of a chunk's, two for each sharded weight.
+// The host may run LAUNCH_RING launches ahead of the oldest unfinished one. That is often a
+// pipeline receive, with all of a model chunk's launches queued behind it: two per FSDP-sharded
+// weight.
 enum { MAX_COMMUNICATORS = 16, LAUNCH_RING = 2048 };
 
 typedef struct {
     Transport transport;
-    Comm host; // on the job's transport, which may be this one
+    Comm host; // uses the job's host transport, which may be this one
     RankHealth *health;
     Alarm handler;
     int gpu;
 
     Communicator communicators[MAX_COMMUNICATORS];
     int communicator_count;
-    pthread_mutex_t lock; // guards the lines: a communicator is for one thread at a time
+    pthread_mutex_t lock; // guards the communicators, which are not thread-safe
 
     NcclLaunch launches[LAUNCH_RING];
     atomic_llong launched;
 
-    // The exchange that is open.
+    // The exchange that is currently open.
     const Communicator *communicator;
     Message *messages, *pieces;
     int count, capacity;
 
-    char *staging; // pinned, so that NCCL's kernels can reach it
+    char *staging; // pinned host memory, which NCCL's kernels can access
     int64_t staging_bytes;
 
     pthread_t monitor;
@@ -61,7 +62,7 @@ typedef struct {
 
 void *nccl_monitor(void *nccl);
 
-// On failure they never return. `peer` may be NO_RANK.
+// On an error these end the job, and never return. `peer` may be NO_RANK.
 void nccl_check(Nccl *nccl, ncclResult_t status, const char *call, int peer);
 void nccl_check_cuda(Nccl *nccl, cudaError_t status, const char *call);
 

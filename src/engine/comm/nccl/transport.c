@@ -13,6 +13,7 @@
 
 enum { PIECE_BYTES = 1 << 20, PIECE_ALIGNMENT = 16, MIN_STAGING_BYTES = 4 << 20 };
 
+// Returns NULL if the group has not been connected on that channel.
 static const Communicator *find_communicator(const Nccl *nccl, Channel channel, Group group) {
     for (const Communicator *communicator = nccl->communicators;
          communicator < nccl->communicators + nccl->communicator_count; communicator++) {
@@ -22,7 +23,7 @@ static const Communicator *find_communicator(const Nccl *nccl, Channel channel, 
     return NULL;
 }
 
-// A ticket is the number of the launch, or negative if there is nothing to wait for.
+// The handle is the launch's sequence number, or -1 for a host exchange, which is synchronous.
 static int open_exchange(Transport *transport, Channel channel, Group group) {
     Nccl *nccl = (Nccl *)transport;
     REQUIRE(!nccl->communicator);
@@ -41,7 +42,7 @@ static void add_message(Transport *transport, int handle, Message message) {
     nccl->messages[nccl->count++] = message;
 }
 
-// NCCL does not tell which of a group's peers it is waiting for.
+// NCCL does not say which peer it is waiting for, so a hang is blamed on the first sender.
 static int blamed_peer(const Message *messages, int count) {
     for (int i = 0; i < count; i++) {
         if (!messages[i].sends)
@@ -77,7 +78,7 @@ static void enqueue(Nccl *nccl, const Communicator *communicator, const Message 
     pthread_mutex_unlock(&nccl->lock);
 }
 
-// A receive waits for earlier ops too, which may still be reading its memory.
+// Receives also wait for earlier compute ops, which may still be reading the receive buffer.
 static void launch(Nccl *nccl, const Communicator *communicator) {
     NcclLaunch *l = &nccl->launches[nccl->launched % LAUNCH_RING];
     const int peer = blamed_peer(nccl->messages, nccl->count);
@@ -90,7 +91,7 @@ static void launch(Nccl *nccl, const Communicator *communicator) {
     enqueue(nccl, communicator, nccl->messages, nccl->count);
     CALL_CUDA(nccl, cudaEventRecord, l->done, communicator->stream);
     nccl->launched++;
-    // In case the monitor cannot ask the driver, because this thread is stuck inside it.
+    // The monitor also sets this, but cannot query the driver if this thread hangs inside it.
     atomic_compare_exchange_strong(&nccl->health->gpu_awaited, &(int){NO_RANK}, peer);
     end_waiting(nccl);
 }
@@ -111,7 +112,8 @@ static void grow_staging(Nccl *nccl) {
     CALL_CUDA(nccl, cudaMallocHost, (void **)&nccl->staging, (size_t)nccl->staging_bytes);
 }
 
-// Moves that piece of each message in the host's memory. Returns whether there was any.
+// Transfers the piece at `offset` of each host message, through the pinned staging buffer. Returns
+// whether any message had such a piece.
 static bool move_pieces(Nccl *nccl, const Communicator *communicator, int64_t offset) {
     const Message *const end = nccl->messages + nccl->count;
     char *place = nccl->staging;
@@ -152,7 +154,7 @@ static void start_exchange(Transport *transport, int handle) {
     nccl->count = 0;
 }
 
-// If its place in the ring has been taken, the host has seen it end.
+// If the launch's entry in the ring has been reused, the host has already seen the launch finish.
 static void wait_for_exchange(Transport *transport, int handle) {
     Nccl *nccl = (Nccl *)transport;
     if (handle >= 0 && ((nccl->launched - handle) & INT32_MAX) <= LAUNCH_RING)
@@ -160,8 +162,8 @@ static void wait_for_exchange(Transport *transport, int handle) {
                   nccl->launches[handle % LAUNCH_RING].done, cudaEventWaitDefault);
 }
 
-// On a pipeline's link, only the first sends.
-// Has NCCL connect every pair that will talk on the line, and take their buffers.
+// Sends one byte between every pair that will use the communicator, so that NCCL connects them and
+// allocates their buffers now. On a pipeline link, only the first rank sends.
 static void connect_peers(Nccl *nccl, const Communicator *communicator) {
     const Group group = communicator->group;
     const bool one_way =
@@ -215,7 +217,7 @@ static void connect_group(Transport *transport, Channel channel, Group group) {
     connect_peers(nccl, add_communicator(nccl, channel, group, id));
 }
 
-// Without `host` it carries the host's channel itself.
+// If `host` is NULL, the new transport also carries the host channel.
 static Nccl *create(int rank, int size, Transport *host, Alarm handler) {
     Nccl *nccl = allocate(1, sizeof *nccl);
     nccl->transport = (Transport){rank,        size,           open_exchange,
@@ -237,7 +239,7 @@ static Nccl *create(int rank, int size, Transport *host, Alarm handler) {
 
 bool nccl_attach(Job *job, Error *error) {
     Comm *comm = &job->comm;
-    REQUIRE(comm->transport->health.timeout > 0); // the watch has the alarm
+    REQUIRE(comm->transport->health.timeout > 0); // the watchdog is running, and reports faults
     const int local_rank = launched_local_rank(job_host_place(job));
     if (!comm_all_ok(comm, cuda_select(local_rank, error), error))
         return false;
@@ -263,14 +265,14 @@ Transport *nccl_join(int rank, int size, const JobId *id, Alarm handler) {
     return &nccl->transport;
 }
 
-// Ending a communicator is collective, so they go in the order in which they were made.
+// Destroying a communicator is collective, so all ranks destroy them in the order of creation.
 void nccl_leave(Transport *transport) {
     Nccl *nccl = (Nccl *)transport;
     for (int i = 0; i < nccl->communicator_count; i++)
         CALL_CUDA(nccl, cudaStreamSynchronize, nccl->communicators[i].stream);
     nccl->leaving = true;
     pthread_join(nccl->monitor, NULL);
-    // The work is done, so an error, as from a peer that has already left, loses nothing.
+    // All work is done, so an error here, such as from a peer that has already exited, is harmless.
     for (const Communicator *communicator = nccl->communicators;
          communicator < nccl->communicators + nccl->communicator_count; communicator++) {
         nccl->health->on_progress++;

@@ -1,9 +1,9 @@
-// Attention in the latent space at the edges of a GPU's tiles. Only a sequence's last tokens have
-// queries, as in decoding, so that wide heads can meet many keys at little cost.
+// Absorbed attention at the edges of a GPU's tiles. Only a sequence's last tokens have queries, as
+// in decoding, so that wide heads can attend to many keys at little cost.
 #include "base/random.h"
 #include "engine/backend/ops/cases.h"
 
-// Up to `count` of the keys from 0 to `last`, each as likely as any other, and then -1.
+// Selects up to `count` keys uniformly from 0 to `last`, and pads the row with -1.
 static void select_keys(Trial *t, Tensor selection, int64_t query, int64_t last, int64_t count) {
     const uint64_t seed = t->counter++ << 32;
     int32_t *row = tensor_at(selection, query, 0);

@@ -1,9 +1,10 @@
+// Cases for attention and the indexer. The comment on each function lists what its numbers mean.
 #include "engine/backend/ops/cases.h"
 #include "engine/parallel/sequence_parallel.h"
 
 // Every case here starts with sequences, seq_len, top-k (0 for dense), and the mean document length
-// (0 for unpacked). Its last number, if not 0, gives queries to only the second of that many parts
-// of each sequence: in two runs, or if it is negative in one.
+// (0 for unpacked). A nonzero n[PARTS] splits each sequence among that many ranks, and keeps the
+// second rank's queries: as two runs, or as one if the number is negative.
 enum { PARTS = 8 };
 
 static CausalMask causal_mask_of(Trial *t, const int64_t *n) {
@@ -85,7 +86,7 @@ static void attention_backward(Trial *t, const int64_t *n) {
     op_attention_backward(&t->device, &args);
 }
 
-// Three wider than the own keys; but beside whole multiples of 32, a power of two as models have.
+// Three more than the key width, or for a multiple of 32 a power of two, as in real models.
 static int64_t value_width(int64_t own) {
     if (own % 32)
         return own + 3;
@@ -219,7 +220,7 @@ const Case ATTENTION_CASES[] = {
     // A few queries see more keys than shared memory holds, with few ties and with many.
     {OP_indexer_topk, indexer_topk, {1, 12000, 2048, 0, 2, 4, 99, 0, 3000}, ON_GPUS},
     {OP_indexer_topk, indexer_topk, {1, 12000, 300, 0, 1, 2, 1, 0, 3000}, ON_GPUS},
-    // So long that each run of queries is a chunk.
+    // The sequence is so long that the GPU scores each run of queries as a separate chunk.
     {OP_indexer_topk, indexer_topk, {1, 540000, 5, 700, 1, 2, 9, 0, 135000}, ON_GPUS},
     {OP_indexer_topk, indexer_topk, {2, 1100, 64, 0, 2, 128, 3}, ON_REAL_GPUS},
     {OP_indexer_topk, indexer_topk, {1, 131072, 2048, 0, 8, 128, 3, 0, 32768}, ON_REAL_GPUS},
@@ -231,8 +232,8 @@ const Case ATTENTION_CASES[] = {
     {OP_index_loss, index_loss_as_published, {2, 600, 160, 0, 4, 64, 64, 1}, ON_REAL_GPUS},
     {OP_index_loss, index_loss_as_published, {1, 12000, 0, 20, 4, 16, 16, 1}, ON_REAL_GPUS},
 
-    // With up to three heads in all, five threads share each head's backward pass, and one does
-    // not.
+    // With up to three heads in all, five threads split each head's backward pass, and one thread
+    // does not, so both paths are compared.
     EXPANDED(1, 2, 0, 0, 1, 1, 2, 1),
     EXPANDED(2, 37, 9, 0, 3, 11, 6, 1),
     EXPANDED(1, 300, 0, 0, 2, 16, 16, 10),

@@ -1,8 +1,8 @@
-// One list of cases for each op, which serves every back end.
+// One list of test cases for each op, shared by every back end.
 //
 // A case builds its inputs, calls the op, and marks the tensors to compare. It runs once with F32
-// as `trial->dtype` and once with BF16. New tensors start as NaN, and padded ones keep NaN between
-// their rows, so reading or writing out of bounds shows in the comparison.
+// as its `dtype` and once with BF16. New tensors start as NaN, and padded ones keep NaN between
+// their rows, so an out-of-bounds read or write shows in the comparison.
 #pragma once
 
 #include "engine/backend/device.h"
@@ -11,7 +11,7 @@
 
 enum { MAX_RESULTS = 8, MAX_TENSORS = 48 };
 
-// What PREPARE made in a case's first trial, for the others to copy. Free `bytes` afterwards.
+// The inputs that PREPARE computed in a case's first run, for later runs to copy. Free `bytes`.
 typedef struct {
     char *bytes;
     size_t size;
@@ -21,10 +21,10 @@ typedef struct {
     Device device;
     Dtype dtype;
     bool aligns; // padded rows start on multiples of 16 bytes, which they otherwise avoid
-    Tape *tape;  // optional: shared by trials of one case, `dtype` and `aligns`
+    Tape *tape;  // optional: shared by runs with the same case, `dtype` and `aligns`
     size_t played;
     uint64_t counter;
-    Tensor tensors[MAX_TENSORS]; // all that it has made, padding included
+    Tensor tensors[MAX_TENSORS]; // every tensor of the run, including padding
     int tensor_count;
     Tensor results[MAX_RESULTS];
     int result_count;
@@ -52,11 +52,11 @@ const Case *case_of(Op op, int number);
 
 Case random_matmul(uint64_t *counter);
 
-// From the argument I/N, with which a process takes every Nth case from the Ith on.
+// Parses an argument I/N, which makes this process run every Nth case, starting with the Ith.
 void take_share(const char *argument);
-bool is_ours(void); // of the next case
+bool is_ours(void); // whether this process runs the next case
 
-// Of a trial that has its `dtype` and `aligns`. Close its device afterwards.
+// Runs a case. Set `dtype` and `aligns` first, and close the device afterwards.
 void trial_run(Trial *trial, const Case *c, Backend backend);
 
 void assert_trial_agrees(const char *label, const Trial *trial, const Trial *expected);
@@ -68,7 +68,7 @@ Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spac
 Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing,
               float deviation);
 
-// Whole numbers in [least, most], in any type. As floats their sums are exact, and often tie.
+// Integers in [min, max], in any type. As floats their sums are exact, and often tie.
 Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t min, int64_t max);
 
 // With a mean length of 0, each sequence is one document.
@@ -80,14 +80,14 @@ Tensor group_offsets(Trial *t, int64_t experts, int64_t rows, bool collapsed);
 // Marks the tensor for comparison, and returns it.
 Tensor result(Trial *trial, Tensor tensor);
 
-// Of the trial's tensors from `first` on. Playing fails past the tape's end.
+// These restore and save the tensors from `first` on. Restoring fails if none are left to restore.
 bool tape_play(Trial *trial, int first);
 void tape_record(Trial *trial, int first);
 
 // Runs an op on `ref`, to make inputs that are the same for every back end.
 #define PREPARE(trial, op, args) PREPARE_FROM(trial, 0, op, args)
 
-// If it writes to none of the trial's tensors before `first`.
+// Like PREPARE, for an op that writes to none of the tensors before `first`.
 #define PREPARE_FROM(trial, first, op, args)            \
     do {                                                \
         if (tape_play(trial, first))                    \

@@ -1,7 +1,7 @@
-// How near a trial's results must be to the oracle's.
+// How close an op's results must be to those of the reference back end.
 #include "engine/backend/ops/cases.h"
 
-// FP32 sums in another order, against the largest value of the result.
+// The error of FP32 sums in another order, relative to the result's largest value.
 static const double SUM_TOLERANCE = 2e-5;
 // One BF16 step: such a difference can tip a rounding the other way.
 static const double BF16_STEP = 0x1p-7;

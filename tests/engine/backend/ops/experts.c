@@ -1,6 +1,7 @@
+// Cases for the router's ops. The comment on each function lists what its numbers mean.
 #include "engine/backend/ops/cases.h"
 
-// tokens, experts, chosen, groups, kept groups, normalise, with ties, as DeepSeek-V2
+// tokens, experts, chosen, groups, kept groups, normalize, with ties, DeepSeek-V2's rule
 static RouteArgs route_inputs(Trial *t, const int64_t *n) {
     RouteArgs args = {.rule = {n[3], n[4], n[5], 2.5F, n[7], n[7]}};
     args.logits = n[6] ? integers(t, DTYPE_F32, n[0], n[1], 0, 1)
@@ -21,7 +22,7 @@ static void route(Trial *t, const int64_t *n) {
     op_route(&t->device, &args);
 }
 
-// When a run has diverged, the choices are still those of a sort.
+// Even with the NaN logits of a diverged run, the choices and slots must be valid.
 static void route_with_nan(Trial *t, const int64_t *n) {
     const RouteArgs args = route_inputs(t, n);
     for (int64_t row = 0; row < n[0]; row += 2)

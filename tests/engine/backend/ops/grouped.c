@@ -1,3 +1,4 @@
+// Cases for the experts' grouped matmuls. Each function's comment lists what its numbers mean.
 #include "engine/backend/ops/cases.h"
 
 enum {
@@ -7,7 +8,7 @@ enum {
     GATHER_A = 8,
     GATHER_B = 16,
     MXFP8 = 32,  // in the BF16 run
-    BEFORE = 64, // these three are the parts of Gating
+    BEFORE = 64, // these three select the parts of FusedSwiglu
     AFTER = 128,
     BACKWARD = 256,
     UNSCALED = 512
@@ -39,7 +40,7 @@ static void grouped_matmul(Trial *t, const int64_t *n) {
     op_grouped_matmul(&t->device, &args);
 }
 
-// Whole numbers from -most to most, which few sums or roundings can change.
+// Integers from -max to max, whose sums and roundings are almost always exact.
 static Tensor padded_integers(Trial *t, int64_t rows, int64_t cols, int64_t max) {
     const ConvertArgs args = {blank(t, t->dtype, rows, cols, PADDED),
                               integers(t, DTYPE_F32, rows, cols, -max, max)};
@@ -47,7 +48,7 @@ static Tensor padded_integers(Trial *t, int64_t rows, int64_t cols, int64_t max)
     return args.out;
 }
 
-// As above. Products are exact, so that SwiGLU starts from the same values on every back end.
+// As above. The matmuls are exact, so that SwiGLU starts from the same values on every back end.
 static void gated_matmul(Trial *t, const int64_t *n) {
     const int64_t flags = n[4], used = n[1] - n[6];
     GroupedMatmulArgs args = {.transpose = flags & TRANSPOSE_B,

@@ -1,3 +1,4 @@
+// Cases for the matmul op. The comment on each function lists what its numbers mean.
 #include "engine/backend/ops/cases.h"
 
 enum {
@@ -24,7 +25,7 @@ static bool quantizes(const Trial *t, int64_t flags) {
     return flags & MXFP8 && t->dtype == DTYPE_BF16;
 }
 
-// To what its saved codes would decode to.
+// Quantizes and dequantizes x, with blocks that run down its columns.
 static void round_down_columns(Trial *t, Tensor x) {
     const QuantizeArgs args = {.mx = {blank(t, DTYPE_U8, x.rows, x.cols, DENSE),
                                       blank(t, DTYPE_U8, ceil_div(x.rows, MX_BLOCK), x.cols, DENSE),
@@ -85,7 +86,7 @@ static Tensor pair_of(Trial *t, Dtype dtype, float first, float second) {
     return pair;
 }
 
-// flags. All but the last bits of an F32 factor cancel, so none may be lost on the way.
+// flags. All but the last bits of an F32 operand cancel, so the op must not lose any of them.
 static void last_bits(Trial *t, const int64_t *n) {
     const bool both = n[0] & F32_A && n[0] & F32_B;
     const float fine = 1 + 0x1p-9F + 0x1p-18F, coarse = both ? 1 + 0x1p-8F : 1 + 0x1p-9F;

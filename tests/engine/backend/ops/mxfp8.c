@@ -1,3 +1,4 @@
+// Cases for MXFP8 quantization. The comment on each function lists what its numbers mean.
 #include "engine/backend/ops/cases.h"
 
 enum { STORED, GATHERED_GROUPS, EQUAL_GROUPS };
@@ -33,7 +34,7 @@ static void quantize(Trial *t, const int64_t *n) {
         args.offsets = group_offsets(t, 9, n[0], false);
     }
     args.group_rows = n[3] == EQUAL_GROUPS ? n[0] / 3 : 0;
-    // The op takes only BF16, so the two runs differ in this instead.
+    // The op takes only BF16, so the two runs differ instead in whether they gather statistics.
     if (t->dtype == DTYPE_F32 || n[3] != STORED) {
         args.statistics = integers(t, DTYPE_F64, 1, MX_STATISTICS, 0, 0);
         for (int i = 0; i < MX_STATISTICS; i++)
@@ -42,8 +43,9 @@ static void quantize(Trial *t, const int64_t *n) {
     op_quantize(&t->device, &args);
 }
 
-// rows, columns, blocks run down. Every BF16 there is: first in order, so that blocks have one
-// magnitude, and in the other run scattered, so that NaN and infinity meet all the others.
+// rows, columns, blocks run down. Quantizes every BF16 value. One run has them in order, so that
+// each block has one magnitude. The other scatters them, so that NaN and infinity share blocks with
+// all the other values.
 static void every_value(Trial *t, const int64_t *n) {
     const QuantizeArgs args = {.mx = blank_mx(t, n), .x = blank(t, DTYPE_BF16, n[0], n[1], PADDED)};
     for (int64_t i = 0; i < n[0] * n[1]; i++) {
@@ -57,7 +59,7 @@ static void every_value(Trial *t, const int64_t *n) {
     op_quantize(&t->device, &args);
 }
 
-// rows, columns, blocks run down. A product with the identity shows each value as it was rounded.
+// rows, columns, blocks run down. A matmul with the identity shows each value as it was rounded.
 static void rounded_operand(Trial *t, const int64_t *n) {
     const bool on_the_left = t->dtype == DTYPE_F32, down = n[2];
     const int64_t depth = n[down ? 0 : 1], lanes = n[down ? 1 : 0];

@@ -1,3 +1,4 @@
+// Cases for the row-wise ops. The comment on each function lists what its numbers `n` mean.
 #include "base/random.h"
 #include "engine/backend/ops/cases.h"
 
@@ -65,10 +66,10 @@ static void embed_backward(Trial *t, const int64_t *n) {
                                            ids, n[3], n[4]});
 }
 
-enum { F32_X = 1, F32_DY = 2 }; // whatever the trial's type
+enum { F32_X = 1, F32_DY = 2 }; // F32 regardless of the run's type
 
-// LayerNorm; inputs so small that epsilon matters; as n[6], gains of the trial's type; and as n[7],
-// the flags above
+// LayerNorm, inputs so small that epsilon matters. n[6] gives the gains the run's type, and n[7]
+// holds the flags above.
 static NormArgs norm_inputs(Trial *t, const int64_t *n) {
     const Dtype dtype = n[7] & F32_X ? DTYPE_F32 : t->dtype;
     NormArgs args = {.x = normal(t, dtype, n[0], n[1], PADDED, n[3] ? 1e-3F : 3), .epsilon = 1e-5F};
@@ -84,7 +85,7 @@ static void norm(Trial *t, const int64_t *n) {
     op_norm(&t->device, &args);
 }
 
-// as above, then: in place on 1 dy, or 2 the addend; frozen
+// as in norm_inputs(), with n[4]: in place on dy (1) or on the addend (2), and n[5]: frozen gains
 static void norm_backward(Trial *t, const int64_t *n) {
     const NormArgs forward = norm_inputs(t, n);
     NormBackwardArgs args = {
@@ -152,7 +153,7 @@ static void cross_entropy(Trial *t, const int64_t *n) {
     op_cross_entropy(&t->device, &args);
 }
 
-// deviation, with gradient. The part is the second of three.
+// deviation, with gradient. The vocabulary shard is the second of three.
 static PartSoftmaxArgs part_inputs(Trial *t, const int64_t *n) {
     PartSoftmaxArgs args = {.logits = normal(t, DTYPE_F32, n[0], n[1], PADDED, (float)n[2]),
                             .first_id = n[1]};

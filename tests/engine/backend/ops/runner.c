@@ -1,3 +1,4 @@
+// Runs the op cases, and builds their input tensors.
 #include "engine/backend/ops/cases.h"
 
 const Case *case_of(Op op, int number) {
@@ -41,7 +42,7 @@ bool tape_play(Trial *trial, int first) {
         return false;
     for (const Tensor *t = trial->tensors + first; t < trial->tensors + trial->tensor_count; t++) {
         const size_t size = (size_t)tensor_bytes(*t);
-        CHECK(trial->played + size <= trial->tape->size, "the trials of a case differ");
+        CHECK(trial->played + size <= trial->tape->size, "the runs of a case differ");
         memcpy(t->data, trial->tape->bytes + trial->played, size);
         trial->played += size;
     }

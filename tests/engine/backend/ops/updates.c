@@ -1,3 +1,4 @@
+// Cases for reductions and optimizer updates. Each function's comment lists what its numbers mean.
 #include "engine/backend/ops/cases.h"
 
 // rows, columns, squares
@@ -47,8 +48,8 @@ static StoredWeights stored_weights(Trial *t, const int64_t *n, Tensor start) {
     return weights;
 }
 
-// Taking the start away again leaves just what the form has lost of it: nothing, or the exact
-// error of each stochastic rounding.
+// Subtracting the initial value again leaves only what the storage format lost: nothing, or the
+// exact error of each stochastic rounding.
 static void set_weights(Trial *t, const int64_t *n) {
     const Tensor start = normal(t, DTYPE_F32, n[0], n[1], DENSE, 1);
     const StoredWeights weights = stored_weights(t, n, start);

@@ -11,7 +11,7 @@ typedef struct {
     Vec rows[TILE_ROWS][2];
 } Accumulators;
 
-// Calls `function` with the least height that covers `rows`, as a constant.
+// Calls `function` with the smallest tile height that covers `rows`, as a compile-time constant.
 #define WITH_HEIGHT(rows, function, ...)                                                   \
     ((rows) > TILE_ROWS - TILE_ROW_STEP ? function(TILE_ROWS, __VA_ARGS__)                 \
      : (rows) > TILE_ROW_STEP           ? function(TILE_ROWS - TILE_ROW_STEP, __VA_ARGS__) \

@@ -1,4 +1,4 @@
-// What attention and the indexer do between their matrix products.
+// The softmax and scoring steps that attention and the indexer run between their GEMMs.
 #include "engine/backend/cpu/kernels/vector.h"
 
 static float softmax(void *probabilities, Dtype dtype, float *logits, int64_t count, float scale,

@@ -1,4 +1,4 @@
-// Matrix kernels on FP32 multiply-add. BF16 operands are widened while they are packed.
+// GEMM kernels on FP32 multiply-add. BF16 operands are widened while they are packed.
 #include "engine/backend/cpu/kernels/tile.h"
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {

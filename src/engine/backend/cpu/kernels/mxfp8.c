@@ -14,28 +14,29 @@ INLINE Vec magnitude_of(Vec x) {
     return (Vec)((VecI)x & INT32_MAX);
 }
 
-// 2^(e - 127), which for e = 0 is subnormal.
+// Returns 2^(e - 127), which is subnormal for e = 0.
 INLINE Vec power_of_two(VecI e) {
     return (Vec)pick(e > 0, e << 23, splat_int(0x00400000));
 }
 
-// 448 is 1.75 * 2^8, so a mantissa above 1.75 must carry into the exponent.
+// The E8M0 scale for a block's largest magnitude. E4M3's maximum is 448 = 1.75 * 2^8, so a mantissa
+// above 1.75 must carry into the exponent.
 INLINE VecI scale_for(Vec largest) {
     const VecI e = (((VecI)largest + 0x1FFFFF) >> 23) - 8;
     return pick(largest == INFINITY, splat_int(254), e & (e > 0));
 }
 
-// The E4M3 magnitude nearest to x over its scale.
+// The E4M3 magnitude that is nearest to x divided by its scale.
 INLINE Vec nearest_e4m3(Vec x, VecI scale) {
     const Vec scaled = vec_min(vec_splat(448), magnitude_of(x) * power_of_two(254 - scale));
-    // Adding a number whose last bit is worth one E4M3 step rounds to that step.
+    // Adding a number whose ulp is one E4M3 step rounds to a multiple of that step.
     const Vec big = (Vec)((VecI)vec_max(scaled, vec_splat(0x1p-6F)) & 0x7F800000) * 0x1p20F;
     return (scaled + big) - big;
 }
 
-// That magnitude times the scale, with the sign of x.
+// Dequantizes: returns the E4M3 magnitude times the scale, with the sign of x.
 INLINE Vec decoded_value(Vec x, Vec magnitude, VecI scale) {
-    // A block of zeros has a subnormal scale, which is slow to multiply by.
+    // Zeros skip the scale, which for a block of zeros is subnormal and slow to multiply by.
     return (Vec)((VecI)(magnitude * (Vec)((VecI)power_of_two(scale) & (magnitude != 0))) |
                  ((VecI)x & INT32_MIN));
 }
@@ -43,7 +44,7 @@ INLINE Vec decoded_value(Vec x, Vec magnitude, VecI scale) {
 // ---- Quantizing to stored codes and scales, and back
 
 typedef uint8_t VecBytes __attribute__((vector_size(LANES)));
-// GCC makes vector code of a conversion only if it doubles or halves the width.
+// GCC vectorizes a conversion only if it doubles or halves the width.
 typedef uint16_t VecShorts __attribute__((vector_size(2 * LANES)));
 
 INLINE VecI load_bytes(const void *from, int64_t count) {
@@ -130,7 +131,7 @@ INLINE void quantize_band(const QuantizeArgs *a, const MxBand *band, RoundingSum
 }
 
 static void quantize(const QuantizeArgs *args, const MxBand *band) {
-    const QuantizeArgs a = *args; // a copy, which the stores cannot alias
+    const QuantizeArgs a = *args; // a local copy, which the stores cannot alias
     if (!band->statistics) {
         quantize_band(&a, band, NULL);
         return;
@@ -169,6 +170,10 @@ static void dequantize(const void *args, int64_t first, int64_t end) {
 }
 
 // ---- Rounding a matmul's operands
+//
+// The fast path works on 16-bit integers. A value in E4M3's normal range simply keeps three
+// mantissa bits, whatever its block's scale, and all but about one in 10,000 values are in that
+// range. Only a block with a smaller value, an infinity or a NaN takes the exact slow path.
 
 enum { MAGNITUDE = 0x7FFF, INFINITE = 0x7F80 };
 
@@ -176,12 +181,12 @@ INLINE VecH keep_three_bits(VecH x) {
     return (x + 7 + ((x >> 4) & 1)) & 0xFFF0;
 }
 
-// Less one, so that zero, which is exact at any scale, counts as huge.
+// Subtracting one makes zero wrap around to a huge value, since zero is exact at any scale.
 INLINE VecH magnitude_less_one(VecH x) {
     return (x & MAGNITUDE) - 1;
 }
 
-// A block is plain if no smallness is below this: its scale times 2^-6, less one.
+// The fast path is exact if no magnitude_less_one() is below this: scale * 2^-6, less one.
 INLINE VecH fast_path_limit(VecH largest) {
     const VecH exponent = halves_max((largest + 0x1F) & INFINITE, (VecH){0} + (15 << 7));
     return (exponent - (14 << 7) - 1) | (VecH)(largest >= INFINITE);
@@ -207,7 +212,7 @@ INLINE uint16_t largest_half(VecH x) {
     return (uint16_t)vec_largest(__builtin_convertvector((VecI)words, Vec));
 }
 
-// The row's largest value bounds every block's, so one test clears most rows.
+// The row's largest value bounds that of every block, so one test keeps most rows on the fast path.
 static void round_across(const RowView *to, const RowView *from, int64_t rows, int64_t cols) {
     for (int64_t row = 0; row < rows; row++) {
         const uint16_t *x = (const uint16_t *)row_start(from, row);

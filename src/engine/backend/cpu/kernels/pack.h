@@ -1,4 +1,4 @@
-// Copies operands into panels, as floats or as pairs of BF16 values.
+// Packs GEMM operands into panels, as floats or as pairs of BF16 values.
 #pragma once
 
 #include "engine/backend/cpu/kernels/vector.h"
@@ -11,8 +11,8 @@ INLINE int64_t words_in(const PackMode mode, int64_t depth) {
     return mode == BF16_TO_PAIRS ? (depth + 1) / 2 : depth;
 }
 
-// The words for up to 2 * LANES lanes that lie side by side, in the order of halves_zip(). Pairs
-// take their other half from the `second` row, if there is one.
+// Loads one word for each of up to 2 * LANES adjacent lanes, in the order of halves_zip(). BF16
+// pairs take their upper half from the `second` row, if there is one.
 INLINE VecPair load_zipped(const PackMode mode, const char *first, const char *second,
                            const bool has_second, int64_t count) {
     if (mode == F32_TO_F32)
@@ -29,7 +29,7 @@ INLINE VecPair in_order(const PackMode mode, VecPair zipped) {
     return mode == F32_TO_F32 ? zipped : zipped_in_order(zipped);
 }
 
-// ---- Lanes are rows, and stay so
+// ---- K-major operands, copied row by row
 
 INLINE void copy_rows_as(const PackMode mode, const Panels *to, const RowView *from, int64_t lanes,
                          int64_t depth) {
@@ -50,12 +50,12 @@ INLINE void copy_rows_as(const PackMode mode, const Panels *to, const RowView *f
         if (growth == 2 && left > LANES)
             store_f32(words + LANES, load_bf16(row + 2 * LANES, left - LANES), LANES);
     }
-    // A tile's spare rows are multiplied too, and what was left in them might be slow to multiply.
+    // A tile's unused rows are multiplied too, and stale values in them might be slow subnormals.
     for (int64_t lane = lanes; lane % to->width; lane++)
         memset(to->data + lane * ROW_WORDS, 0, (size_t)to->words * sizeof(PanelWord));
 }
 
-// ---- Lanes are rows, and are transposed
+// ---- K-major operands, transposed
 
 // Writes up to LANES source words, already transposed, to successive rows of a panel.
 INLINE void store_transposed(const PackMode mode, PanelWord *to, int64_t width,
@@ -74,7 +74,7 @@ INLINE void store_transposed(const PackMode mode, PanelWord *to, int64_t width,
     }
 }
 
-// Fills LANES lanes of a panel from rows [first, lanes). Spare lanes repeat the last.
+// Fills LANES lanes of a panel from rows [first, lanes). Any lanes left over repeat the last row.
 INLINE void transpose_lanes(const PackMode mode, PanelWord *to, const int64_t width,
                             const RowView *from, int64_t first, int64_t lanes, int64_t depth) {
     const int64_t halves = mode == F32_TO_F32 ? 2 * depth : depth;
@@ -111,9 +111,9 @@ INLINE void transpose_rows_as(const PackMode mode, const int64_t width, const Pa
     }
 }
 
-// ---- Lanes are columns
+// ---- Operands whose lanes are their stored columns
 
-// The words for up to LANES lanes.
+// Loads one word for each of up to LANES lanes.
 INLINE Vec load_words(const PackMode mode, const char *first, const char *second,
                       const bool has_second, int64_t count) {
     if (mode == F32_TO_F32)
@@ -124,7 +124,7 @@ INLINE Vec load_words(const PackMode mode, const char *first, const char *second
     return (Vec)(has_second ? low | vec_widen(second, count) << 16 : low);
 }
 
-// One word of a panel's lanes, of which `count` may be read.
+// Packs one word of depth for all of a panel's lanes. Only `count` source elements may be read.
 INLINE void pack_word(const PackMode mode, PanelWord *to, const int64_t width, const char *first,
                       const char *second, const bool has_second, int64_t count) {
     const int64_t size = mode == F32_TO_F32 ? 4 : 2;
@@ -153,7 +153,7 @@ INLINE void pack_band(const PackMode mode, PanelWord *to, const int64_t width,
         pack_word(mode, to, width, rows[p] + offset, rows[p] + offset, false, count);
 }
 
-// A band of source rows at a time: they are read side by side, and each panel is written in order.
+// Packs BAND_ROWS source rows at a time, so that both the reads and the writes are sequential.
 INLINE void pack_cols_as(const PackMode mode, const int64_t width, const Panels *to,
                          const RowView *from, int64_t lanes, int64_t depth) {
     const int64_t size = mode == F32_TO_F32 ? 4 : 2, reach = round_up(width, LANES);
@@ -185,7 +185,7 @@ INLINE void pad_words(const PackMode mode, const Panels *to, int64_t lanes, int6
         memset(panel_at(to, panel) + words * to->width, 0, bytes * (size_t)to->width);
 }
 
-// `usual_width` is a constant, for which the loops are unrolled.
+// `usual_width` must be a constant. The loops are specialized for panels of that width.
 INLINE void pack_as(const PackMode mode, const int64_t usual_width, const Panels *to,
                     const PackSource *from, int64_t lanes, int64_t depth) {
     const RowView rows = from->rows;

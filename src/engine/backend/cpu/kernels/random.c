@@ -1,4 +1,5 @@
-// random_normal() in two loops, so that the second vectorises even without 64-bit multiplication.
+// Computes random_normal() in two loops, so that the second vectorizes even on processors without a
+// 64-bit vector multiply.
 #include "base/random.h"
 
 #include "engine/backend/cpu/kernels/vector.h"

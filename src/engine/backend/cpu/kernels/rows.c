@@ -1,4 +1,4 @@
-// The ops that treat each token's row on its own.
+// Kernels for the ops that treat each token's row separately.
 #include "engine/backend/cpu/kernels/vector.h"
 
 INLINE void span_clear(FloatSpan span) {
@@ -52,7 +52,7 @@ static void embed_backward(const EmbedBackwardArgs *a, const int32_t *next, int6
     }
 }
 
-// The normalised row is (x - mean) * scale.
+// The normalized row is (x - mean) * scale.
 typedef struct {
     float mean, scale;
 } RowMoments;
@@ -68,7 +68,8 @@ INLINE RowMoments row_moments(FloatSpan x, bool centered, float epsilon) {
         left = vec_fma(d.left, d.left, left);
         right = vec_fma(d.right, d.right, right);
     });
-    // If the squares overflow, a scale of 0 would hide it behind a finite loss.
+    // If the squares overflow, return NaN. A scale of 0 would hide the overflow behind a finite
+    // loss.
     const float variance = vec_sum(left + right) / (float)x.length;
     return (RowMoments){mean, isinf(variance) ? NAN : 1 / sqrtf(variance + epsilon)};
 }
@@ -99,7 +100,7 @@ static void norm_backward(const void *args, int64_t first, int64_t end) {
         const FloatSpan x = row_of(a->x, t, width), dy = row_of(a->dy, t, width);
         const FloatSpan dx = row_of(a->dx, t, width), addend = row_of(a->addend, t, width);
         const RowMoments m = row_moments(x, dbias.data, a->epsilon);
-        Vec sum_u = vec_splat(0), sum_un = sum_u; // u = gain * dy, and n is the normalised x
+        Vec sum_u = vec_splat(0), sum_un = sum_u; // u = gain * dy, and n is the normalized x
         EACH_STEP(i, 0, width, LANES, {
             const Vec n = (load(x, i) - m.mean) * m.scale, d = load(dy, i), u = load(gain, i) * d;
             sum_u += u;
@@ -133,7 +134,7 @@ INLINE void rope_interleaved(FloatSpan out, FloatSpan x, FloatSpan table, float 
     for (int64_t i = 0; i < x.length; i += 2 * LANES) {
         const bool both = i + LANES < x.length;
         float interleaved[2 * LANES], even[LANES],
-            odd[LANES]; // the compiler makes shuffles of these
+            odd[LANES]; // these copies compile to shuffles
         store_f32(interleaved, load(x, i), LANES);
         store_f32(interleaved + LANES, both ? load(x, i + LANES) : vec_splat(0), LANES);
         for (int64_t j = 0; j < LANES; j++) {
@@ -200,7 +201,7 @@ static void swiglu(const void *args, int64_t first, int64_t end) {
     }
 }
 
-// Returns the gradients of the gate and of up.
+// Returns the gradients of `gate` and `up`, and adds to that of the scale.
 INLINE VecPair gate_backward(Vec gate, Vec up, Vec dy, float scale, Vec *dscale) {
     const Vec s = vec_sigmoid(gate), silu = gate * s;
     *dscale = vec_fma(dy, silu * up, *dscale);
@@ -232,7 +233,7 @@ static void swiglu_backward(const void *args, int64_t first, int64_t end) {
     }
 }
 
-// In blocks, so that FP32 lanes do not lose the small terms of a large vocabulary.
+// Sums in blocks, so that FP32 accumulators do not lose the small terms of a large vocabulary.
 INLINE double exponentiate(float *logits, int64_t count, float shift) {
     enum { BLOCK = 64 * LANES };
     double total = 0;
@@ -241,7 +242,7 @@ INLINE double exponentiate(float *logits, int64_t count, float shift) {
     return total;
 }
 
-// From the loss, since the probability less 1 would lose its digits where the model is sure.
+// Computes p - 1 as expm1(-loss), because subtracting would lose precision when p is near 1.
 INLINE void set_target_gradient(FloatSpan dlogits, int64_t target, float scale, double loss) {
     const FloatSpan up_to_target = {dlogits.data, dlogits.dtype, target + 1};
     store(up_to_target, target, vec_splat((float)(scale * expm1(-loss))));

@@ -1,4 +1,4 @@
-// Where a product's tiles go, and the prefetching that runs beside them.
+// The GEMM epilogue, which stores finished tiles, and the prefetching that overlaps with the tiles.
 #pragma once
 
 #include "engine/backend/cpu/kernels/vector.h"
@@ -20,17 +20,17 @@ INLINE void prefetch_some(Prefetch *fetch) {
     fetch->next = end;
 }
 
-// The usual kinds of target get code of their own.
+// The common combinations of output and addend have specialized epilogues. TO_ANY handles the rest.
 typedef enum { TO_F32, TO_BF16, ADD_TO_F32, ADD_TO_BF16, TO_ANY } Epilogue;
 
-// Calls `function` with one of the usual endings as a constant.
+// Calls `function` with a specialized epilogue as a compile-time constant.
 #define WITH_EPILOGUE(epilogue, function, ...)                    \
     ((epilogue) == ADD_TO_F32 ? function(ADD_TO_F32, __VA_ARGS__) \
      : (epilogue) == TO_F32   ? function(TO_F32, __VA_ARGS__)     \
      : (epilogue) == TO_BF16  ? function(TO_BF16, __VA_ARGS__)    \
                               : function(ADD_TO_BF16, __VA_ARGS__))
 
-// The rows of the target that one panel of A makes.
+// A strip is the rows of the output that one panel of A produces.
 typedef struct {
     char *out[MAX_STRIP_ROWS], *addend[MAX_STRIP_ROWS];
     Dtype out_dtype, addend_dtype;
@@ -72,7 +72,7 @@ INLINE void prefetch_tile(const Strip *strip, int64_t col) {
         prefetch_rows(strip->addend, strip->rows, col, strip->addend_dtype);
 }
 
-// Ends one row of a tile that has all its columns.
+// Adds the addend to one row of a full-width tile, and stores the row.
 INLINE void store_row(const Epilogue epilogue, const Strip *strip, int64_t row, int64_t col,
                       Vec left, Vec right) {
     if (epilogue == ADD_TO_F32 || epilogue == ADD_TO_BF16) {
@@ -88,7 +88,7 @@ INLINE void store_row(const Epilogue epilogue, const Strip *strip, int64_t row, 
     }
 }
 
-// Ends any tile, from sums in memory.
+// The general epilogue, for a tile of any shape and type whose sums are in memory.
 static void store_tile(const Strip *strip, const Vec (*sums)[2], int64_t col) {
     const int64_t cols = min_i64(TILE_COLS, strip->cols - col);
     for (int64_t i = 0; i < strip->rows; i++) {
@@ -108,8 +108,8 @@ static void store_tile(const Strip *strip, const Vec (*sums)[2], int64_t col) {
 typedef void StripKernel(const Strip *strip, const Strip *upcoming, const Panels *a,
                          const PanelWord *panel, const Panels *b, Prefetch *prefetches);
 
-// Each tile prefetches the target of `soon`: its own if it is deep enough for that to arrive in
-// time, and else the tile below.
+// Each tile prefetches output rows of the `upcoming` strip. That is its own strip if the GEMM is
+// `deep` enough for the data to arrive in time, and otherwise the next strip.
 INLINE void for_each_strip(StripKernel *kernel, const Panels *a, const Panels *b,
                            const GemmTarget *target, Prefetch *prefetches, bool deep) {
     Strip strips[2];

@@ -1,5 +1,5 @@
-// The register-tiled product, for any instruction that multiplies words and adds into FP32 lanes.
-// The including file first defines it as `Vec multiply_add(Vec a, Vec b, Vec sum)`.
+// The register-tiled GEMM micro-kernel, built on the multiply_add() that the including file
+// defines.
 #pragma once
 
 #include "engine/backend/cpu/kernels/accumulators.h"
@@ -52,7 +52,7 @@ static void multiply(const Panels *a, const Panels *b, const GemmTarget *target,
     for_each_strip(multiply_strip, a, b, target, prefetches, a->words >= 64);
 }
 
-// BF16 columns stay in the order in which zipping leaves them until the sums are whole.
+// BF16 columns stay in the order of halves_zip() during the sums, and are reordered at the end.
 INLINE void multiply_unpacked_tile(const int height, const PackMode mode, const Strip *strip,
                                    const PanelWord *a, const RowView *b, int64_t depth, int64_t col,
                                    int64_t cols) {

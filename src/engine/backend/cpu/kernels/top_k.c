@@ -1,7 +1,8 @@
-// Streaming top-k. Scores that beat the best k so far pile up, and now and then are thinned out.
+// Streaming top-k. Scores above the current threshold are appended to a list of candidates, which
+// is pruned whenever it fills up.
 #include "engine/backend/cpu/kernels/vector.h"
 
-// Integers that order as the floats do, with -0 equal to +0. None is INT32_MIN.
+// Maps floats to integers with the same order, with -0 equal to +0. No result is INT32_MIN.
 INLINE VecI sort_keys_of(Vec scores) {
     const VecI bits = (VecI)scores, negative = bits >> 31;
     return ((bits & INT32_MAX) ^ negative) - negative;
@@ -26,7 +27,7 @@ static int32_t highest_key(const TopK *top) {
     return highest;
 }
 
-// Keeps the ranks above the limit, and the earliest `ties` of those at it.
+// Keeps the candidates above the limit, and the earliest `ties` of those that equal it.
 static void keep_above(TopK *top, int32_t limit, int64_t ties) {
     int32_t *sort_keys = top->sort_keys, *positions = top->positions;
     int64_t kept = 0, i = 0;
@@ -46,14 +47,14 @@ static void keep_above(TopK *top, int32_t limit, int64_t ties) {
     top->limit = limit;
 }
 
-// Leaves the best k, and at most `spare` more.
+// Keeps the best k candidates and at most `spare` more, by a binary search for the threshold.
 static void prune(TopK *top, int64_t spare) {
     if (top->count <= top->k + spare)
         return;
     store_f32(top->sort_keys + top->count, (Vec)((VecI){0} + INT32_MIN), LANES);
-    // More than k + spare are above `low` or tied at it, and fewer than k are above `high`.
+    // More than k + spare candidates are at or above `low`, and fewer than k are above `high`.
     int64_t low = max_i64((int64_t)top->limit - 1, INT32_MIN), high = highest_key(top), above = 0;
-    // The k-th score is seldom far below the best, so the first guesses stay close to that.
+    // The k-th score is seldom far below the best, so the first guesses stay close to the best.
     for (int64_t reach = 1 << 25; high - low > 1; reach *= 4) {
         const int64_t middle = high - min_i64((high - low) / 2, reach);
         const int64_t found = count_above(top, (int32_t)middle);

@@ -1,8 +1,8 @@
-// The optimizer's passes over parameters and gradients.
+// Kernels for the optimizer's elementwise passes over parameters and gradients.
 #include "engine/backend/cpu/kernels/vector.h"
 
 static double reduce(const ReduceArgs *a, int64_t first, int64_t end) {
-    enum { BLOCK = 64 * LANES }; // short FP32 sums, joined in double precision
+    enum { BLOCK = 64 * LANES }; // short FP32 sums, added up in double precision
     const bool squares = a->squares;
     double total = 0;
     for (int64_t block = first; block < end; block += BLOCK) {
@@ -46,7 +46,7 @@ INLINE WeightSpans weights_of(const StoredWeights *w, int64_t end) {
                           rounding_seed(w->key, ROUNDING_V)}};
 }
 
-// The upper halves are the stochastically rounded values of those elements.
+// Adds the noise of stochastic rounding. The upper 16 bits of each lane are then the BF16 result.
 INLINE VecU add_rounding_noise(const WeightSpans *w, RoundingStream stream, VecU elements,
                                Vec value) {
     VecU noise = elements + w->seeds[stream];
@@ -98,7 +98,7 @@ static void set_weights(const void *args, int64_t first, int64_t end) {
     }
 }
 
-// Moves the moments, and returns the new weight.
+// Updates the moments, and returns the new weight.
 INLINE Vec adamw_rule(const AdamwRule *rule, Vec weight, Vec grad, Vec *m, Vec *v) {
     const Vec g = grad * rule->grad_scale;
     *m += rule->m_rate * (g - *m);
@@ -108,8 +108,8 @@ INLINE Vec adamw_rule(const AdamwRule *rule, Vec weight, Vec grad, Vec *m, Vec *
                                 : rule->shrink * weight - rule->step_size * direction;
 }
 
-// Where every tensor has 16 bits an element, a vector's even elements are its lanes' lower halves
-// and the odd ones their upper halves, so nothing needs shuffling.
+// A fast path for when every tensor has 16-bit elements. The even elements are the lower halves of
+// a vector's lanes and the odd elements are the upper halves, so no shuffles are needed.
 
 INLINE VecU part_of(VecU words, const int odd) {
     return odd ? words & 0xFFFF0000 : words << 16;
@@ -125,7 +125,7 @@ INLINE VecU rounded_part(const WeightSpans *w, const bool stochastic, RoundingSt
                       : round_to_upper(value);
 }
 
-// The weights are either rounded stochastically or have remainders. Returns where it stopped.
+// The weights are either rounded stochastically or have remainders. Returns the first index left.
 INLINE int64_t adamw_halves(const AdamwArgs *a, const WeightSpans *w, const bool stochastic,
                             int64_t i, int64_t end) {
     const AdamwRule rule = a->rule;

@@ -1,4 +1,4 @@
-// Typed loads and stores and elementary functions, over whichever simd.h is on the include path.
+// Typed vector loads and stores, and elementary functions, built on the simd.h in the include path.
 #pragma once
 
 #include <math.h>
@@ -7,13 +7,13 @@
 #include "engine/backend/cpu/kernels.h"
 #include "simd.h"
 
-// The build names the instruction set as ISA.
+// The build defines ISA as the instruction set's name, which KERNELS() appends to a symbol.
 #define JOIN_NAMES(name, isa) name##_##isa
 #define WITH_ISA(name, isa) JOIN_NAMES(name, isa)
 #define KERNELS(name) WITH_ISA(name, ISA)
 
-// Inlining and unrolling make many copies of each loop. Builds that are only for checks do without,
-// and compile several times as fast.
+// Inlining and unrolling make many copies of each loop. Sanitizer and emulation builds turn them
+// off, and compile several times faster.
 #ifdef COMPACT_KERNELS
 #define INLINE static inline
 #define UNROLL(times)
@@ -24,8 +24,8 @@
 #endif
 #define NOINLINE static __attribute__((noinline))
 
-// `count` is how many elements are left: a whole vector moves if it is LANES or more. Lanes past
-// it load as zero and are not stored.
+// `count` is the number of elements that remain. If it is LANES or more, a whole vector is moved.
+// Otherwise the lanes past `count` load as zero and are not stored.
 
 INLINE Vec load_f32(const void *from, int64_t count) {
     if (count < LANES)
@@ -46,7 +46,7 @@ INLINE Vec load_bf16(const void *from, int64_t count) {
     return (Vec)(vec_widen(from, count) << 16);
 }
 
-// Up to 2 * LANES.
+// Loads up to 2 * LANES 16-bit values.
 INLINE VecH load_halves(const void *from, int64_t count) {
     return (VecH)(count < 2 * LANES ? vec_load_halves(from, count) : load_f32(from, LANES));
 }
@@ -58,13 +58,13 @@ INLINE void store_halves(void *to, VecH value, int64_t count) {
         store_f32(to, (Vec)value, LANES);
 }
 
-// Leaves in each upper half, bit for bit, what bf16_from_f32() gives.
+// Rounds to BF16 in the upper half of each lane, with exactly the bits that bf16_from_f32() gives.
 INLINE VecU round_to_upper(Vec value) {
     const VecU bits = (VecU)value, rounded = bits + 0x7FFF + ((bits >> 16) & 1);
     return (VecU)vec_if_nan(value, vec_splat(NAN), (Vec)rounded);
 }
 
-// Unlike that, it may flush subnormal numbers to zero and keep a NaN's sign and payload.
+// Rounds two vectors to packed BF16. It may flush subnormals, and keep a NaN's sign and payload.
 INLINE VecH round_to_halves(Vec left, Vec right) {
 #ifdef HAS_NARROW_PAIR
     return narrow_pair(left, right);
@@ -77,7 +77,7 @@ INLINE void store_bf16(void *to, Vec value, int64_t count) {
     vec_narrow(to, round_to_upper(value) >> 16, count);
 }
 
-// `length` F32 or BF16 elements.
+// An array of `length` F32 or BF16 elements.
 typedef struct {
     void *data;
     Dtype dtype;
@@ -112,7 +112,7 @@ INLINE void store(FloatSpan span, int64_t i, Vec value) {
         store_f32((float *)span.data + i, value, span.length - i);
 }
 
-// Two vectors at a time, which halves the work of narrowing.
+// Working on two vectors at a time halves the cost of converting to BF16.
 enum { PAIR = 2 * LANES };
 
 INLINE VecPair load_pair(FloatSpan span, int64_t i) {
@@ -137,8 +137,8 @@ INLINE void store_pair(FloatSpan span, int64_t i, Vec left, Vec right) {
     }
 }
 
-// A loop over [first, length) whose body is compiled twice: for the ragged end, and for whole
-// steps, in which spans of that same `length` need no checks.
+// A loop over [first, length) whose body is compiled twice. In the copy for whole steps, the
+// compiler drops the bounds checks of spans with that `length`. The other copy handles the tail.
 #define EACH_STEP(i, first, length, step, ...)    \
     do {                                          \
         int64_t i = (first);                      \
@@ -153,7 +153,7 @@ INLINE VecI lane_numbers(void) {
     return (VecI)load_f32(NUMBERS, LANES);
 }
 
-// Replaces the lanes past `count`.
+// Replaces the lanes past `count` with `padding`.
 INLINE Vec vec_pad(Vec value, int64_t count, float padding) {
     if (count >= LANES)
         return value;
@@ -184,7 +184,8 @@ INLINE Vec vec_exp(Vec x) {
     return series * (Vec)(((VecU)shifted + 127) << 23);
 }
 
-// Of a positive, normal x = m * 2^n with m near 1, by the series of 2 atanh((m - 1) / (m + 1)).
+// The logarithm of a positive, normal x. With x = m * 2^n and m near 1, it uses the series of
+// log(m) = 2 atanh((m - 1) / (m + 1)).
 INLINE Vec vec_log(Vec x) {
     const VecI n = ((VecI)x - 0x3F3504F3) >> 23; // those are the bits of sqrt(1/2)
     const Vec m = (Vec)((VecU)x - ((VecU)n << 23)), z = (m - 1) / (m + 1), square = z * z;

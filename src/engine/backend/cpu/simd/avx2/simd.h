@@ -7,7 +7,7 @@ enum { LANES = 8, TILE_ROWS = 6, TILE_ROW_STEP = 2 };
 
 #include "engine/backend/cpu/simd/types.h"
 
-// Masks cover whole words, so an odd half goes on its own.
+// AVX2's masks select whole 32-bit words, so a last odd half is moved separately.
 static inline Vec vec_load_halves(const void *from, int64_t halves) {
     const VecI lanes = {0, 1, 2, 3, 4, 5, 6, 7};
     const int32_t words = (int32_t)(halves >> 1);
@@ -125,7 +125,7 @@ static inline bool halves_any_below(VecH a, VecH b) {
 }
 
 static inline int64_t vec_compress(VecI kept, int32_t *a_to, VecI a, int32_t *b_to, VecI b) {
-    // For each mask of four lanes, the numbers of those that are set, four bits each.
+    // For each 4-bit mask, the indices of its set bits, in four bits each.
     static const uint16_t PLACES[16] = {0,   0x0,  0x1,  0x10,  0x2,  0x20,  0x21,  0x210,
                                         0x3, 0x30, 0x31, 0x310, 0x32, 0x320, 0x321, 0x3210};
     const unsigned mask = (unsigned)_mm256_movemask_ps((Vec)kept), low = mask & 15;

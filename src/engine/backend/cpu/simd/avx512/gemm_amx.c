@@ -1,11 +1,11 @@
-// Matrix kernels on AMX. Each of its eight registers holds 16 rows of 16 words: four of them are a
-// 32 x 32 tile of sums, two hold rows of A, and two hold words of B, laid out as in a panel.
+// GEMM kernels on AMX. Each of its eight tile registers holds 16 rows of 16 words. Four of them
+// accumulate a 32 x 32 output tile, two hold rows of A, and two hold B in its panel layout.
 #include "engine/backend/cpu/kernels/pack.h"
 #include "engine/backend/cpu/kernels/strip.h"
 
 enum { SIDE = 16, ROW_BYTES = SIDE * sizeof(PanelWord), REGISTERS = 8 };
 
-// GCC does not know which memory the tile instructions read.
+// A compiler barrier, because GCC does not know which memory the tile instructions read.
 INLINE void finish_stores(const void *read_next) {
     __asm__ volatile("" : : "r"(read_next) : "memory");
 }
@@ -32,8 +32,7 @@ static void pack_b(const Panels *to, const PackSource *from, int64_t lanes, int6
     pack_as(BF16_TO_PAIRS, TILE_COLS, to, from, lanes, depth);
 }
 
-// A register takes rows of A, so in a panel that was packed from columns each square is turned
-// over.
+// AMX loads A by rows, so each 16 x 16 square is transposed unless the panel is `by_rows`.
 static void pack_a(const Panels *to, const PackSource *from, int64_t lanes, int64_t depth) {
     pack_b(to, from, lanes, depth);
     for (int64_t panel = 0; !to->by_rows && panel * to->width < lanes; panel++) {
@@ -115,7 +114,7 @@ static void multiply(const Panels *a, const Panels *b, const GemmTarget *target,
 }
 
 static void peak_loop(int64_t rounds) {
-    PanelWord ones[SIDE]; // with a stride of 0, every row
+    PanelWord ones[SIDE]; // loaded with a stride of 0, so it fills every row
     for (int i = 0; i < SIDE; i++)
         ones[i] = 0x3F803F80;
     finish_stores(ones);

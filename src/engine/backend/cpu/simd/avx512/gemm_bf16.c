@@ -1,4 +1,4 @@
-// Matrix kernels on AVX-512 BF16, whose vdpbf16ps does two multiply-adds in each lane.
+// GEMM kernels on AVX-512 BF16, whose vdpbf16ps does two multiply-adds in each lane.
 #include "engine/backend/cpu/kernels/tile.h"
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {

@@ -121,7 +121,7 @@ static inline bool halves_any_below(VecH a, VecH b) {
     return _mm512_cmplt_epu16_mask((__m512i)a, (__m512i)b);
 }
 
-// Through registers: on Zen 4 a compressing store takes hundreds of cycles.
+// Compresses in registers, because on Zen 4 a compressing store takes hundreds of cycles.
 static inline int64_t vec_compress(VecI kept, int32_t *a_to, VecI a, int32_t *b_to, VecI b) {
     const __mmask16 mask = _mm512_movepi32_mask((__m512i)kept);
     _mm512_storeu_si512(a_to, _mm512_maskz_compress_epi32(mask, (__m512i)a));

@@ -1,5 +1,5 @@
-// Matrix kernels on Arm's BFMMLA, which multiplies two lanes of A by two of B over two words, and
-// gives a 2 x 2 block of sums. So panels here are [words / 2][width][2].
+// GEMM kernels on Arm's BFMMLA, which multiplies two rows of A by two columns of B over two words
+// of depth, and gives a 2 x 2 block of sums. Panels here are therefore [words / 2][width][2].
 #include "engine/backend/cpu/kernels/accumulators.h"
 #include "engine/backend/cpu/kernels/pack.h"
 
@@ -35,7 +35,8 @@ static void pack_b(const Panels *to, const PackSource *from, int64_t lanes, int6
         zip_words(TILE_COLS, panel_at(to, panel), to->words);
 }
 
-// Two rows of `sums` hold the four blocks of two lanes of A, until they are whole.
+// While it accumulates, each pair of rows of `sums` holds the four 2 x 2 blocks of two rows of A.
+// blocks_to_rows() puts them in row order at the end.
 INLINE void blocks_add(const int height, Accumulators *sums, const PanelWord *a,
                        const PanelWord *b) {
     Vec columns[BLOCK_COLS];

@@ -28,7 +28,7 @@ static inline Vec vec_fma(Vec a, Vec b, Vec c) {
     return vfmaq_f32(c, a, b);
 }
 
-// Arm's own maximum and minimum treat a NaN in either place alike.
+// These use a select, because Arm's own max and min return NaN if either argument is NaN.
 static inline Vec vec_max(Vec a, Vec b) {
     return vbslq_f32(vcgtq_f32(a, b), a, b);
 }
@@ -53,7 +53,7 @@ static inline Vec vec_if_nan(Vec test, Vec yes, Vec no) {
     return vbslq_f32(vceqq_f32(test, test), no, yes);
 }
 
-// The first two lanes of each, and the last two of each.
+// Returns the first two lanes of a and of b, and then the last two lanes of each.
 static inline VecPair vec_zip_twos(Vec a, Vec b) {
     return (VecPair){(Vec)vzip1q_u64((uint64x2_t)a, (uint64x2_t)b),
                      (Vec)vzip2q_u64((uint64x2_t)a, (uint64x2_t)b)};

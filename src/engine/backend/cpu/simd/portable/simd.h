@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-// The matrix kernel keeps TILE_ROWS x 2 vectors in registers.
+// The GEMM micro-kernel keeps TILE_ROWS x 2 vectors in registers.
 enum { LANES = 4, TILE_ROWS = 4, TILE_ROW_STEP = 2 };
 
 #include "engine/backend/cpu/simd/unmasked.h"
@@ -13,7 +13,7 @@ static inline Vec vec_splat(float value) {
     return (Vec){value, value, value, value};
 }
 
-// Up to LANES 16-bit values, each in the low half of a lane.
+// Loads up to LANES 16-bit values, each into the low half of a lane.
 static inline VecU vec_widen(const void *from, int64_t count) {
     const uint16_t *halves = from;
     if (count >= LANES)
@@ -59,15 +59,15 @@ static inline Vec vec_if_nan(Vec test, Vec yes, Vec no) {
     return vec_blend(test != test, yes, no); // NOLINT(misc-redundant-expression)
 }
 
-// Moves bits only: lanes may hold pairs of BF16 values.
+// This must only move bits, because lanes may hold pairs of BF16 values.
 static inline void vec_transpose(Vec v[LANES]) {
     const VecU a = (VecU)v[0], b = (VecU)v[1], c = (VecU)v[2], d = (VecU)v[3];
     for (int i = 0; i < LANES; i++)
         v[i] = (Vec)(VecU){a[i], b[i], c[i], d[i]};
 }
 
-// Words from halves: each takes its lower bits from `low` and its upper from `high`. They come in
-// whatever order is quickest, which zipped_in_order() undoes.
+// Builds 32-bit words whose lower halves come from `low` and upper halves from `high`. The words
+// are in whatever order is fastest for the instruction set, and zipped_in_order() sorts them.
 static inline VecPair halves_zip(VecH low, VecH high) {
     return (VecPair){
         (Vec)(VecH){low[0], high[0], low[1], high[1], low[2], high[2], low[3], high[3]},
@@ -93,7 +93,7 @@ static inline VecH halves_min(VecH a, VecH b) {
     return halves_max(a, b) ^ a ^ b;
 }
 
-// Whether any half of `a` is below that of `b`.
+// Whether any 16-bit element of `a` is less than the matching element of `b`.
 static inline bool halves_any_below(VecH a, VecH b) {
     const VecU below = (VecU)(a < b);
     return below[0] | below[1] | below[2] | below[3];
