@@ -1,4 +1,6 @@
 // The CPU back end's op table, and the benchmark that measures its roofline.
+#include "engine/backend/cpu/cpu.h"
+
 #include <math.h>
 
 #include "base/host.h"

@@ -4,7 +4,7 @@
 
 #include "engine/backend/backend.h"
 
-typedef struct CpuKernels CpuKernels;
+typedef struct CpuKernels CpuKernels; // defined in kernels.h
 
 // The kernel sets that this processor can run, fastest first. Returns NULL past the last.
 const CpuKernels *cpu_kernels_supported(int index);

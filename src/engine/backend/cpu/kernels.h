@@ -1,7 +1,7 @@
 // The kernels that each instruction set supplies to the CPU drivers. All are single-threaded.
 #pragma once
 
-#include "engine/backend/cpu/cpu.h"
+#include "engine/backend/backend.h"
 #include "engine/backend/cpu/panels.h"
 
 // Computes rows [first, end) of the op whose arguments `args` points to.
@@ -99,7 +99,7 @@ typedef struct {
     RangeKernel *fill_normal;
 } RandomKernels;
 
-struct CpuKernels {
+typedef struct CpuKernels {
     const char *name;
     const GemmKernels *gemm_f32, *gemm_bf16; // the second is for two BF16 operands
     const RowKernels *rows;
@@ -108,7 +108,7 @@ struct CpuKernels {
     const TopKKernels *top_k;
     const MxKernels *mx;
     const RandomKernels *random;
-};
+} CpuKernels;
 
 // Only some instruction sets define GEMM_BF16 and GEMM_AMX.
 #define DECLARE_KERNELS(isa)                               \

@@ -1,6 +1,7 @@
 // Kernel selection and floating-point modes on 64-bit Arm.
 #include <sys/auxv.h>
 
+#include "engine/backend/cpu/cpu.h"
 #include "engine/backend/cpu/kernels.h"
 
 DECLARE_KERNELS(NEON);

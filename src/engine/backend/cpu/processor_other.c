@@ -1,4 +1,5 @@
 // Kernel selection on other processors, which get only the portable kernels.
+#include "engine/backend/cpu/cpu.h"
 #include "engine/backend/cpu/kernels.h"
 
 static const CpuKernels PORTABLE = KERNEL_SET("portable", PORTABLE, F32);

@@ -4,6 +4,7 @@
 #include <unistd.h>
 #include <xmmintrin.h>
 
+#include "engine/backend/cpu/cpu.h"
 #include "engine/backend/cpu/kernels.h"
 
 DECLARE_KERNELS(AVX2);

@@ -4,7 +4,7 @@
 #include <math.h>
 
 #include "base/util.h"
-#include "engine/backend/ref/ref.h"
+#include "engine/backend/backend.h"
 
 #define X(op, Args) void ref_##op(const Backend *backend, const Args *a, Workspace *workspace);
 FOR_EACH_OP(X)

@@ -1,3 +1,5 @@
+#include "engine/backend/ref/ref.h"
+
 #include "engine/backend/ref/internal.h"
 
 #define RUN(op, Args) .op.run = ref_##op,

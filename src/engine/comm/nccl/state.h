@@ -60,6 +60,17 @@ typedef struct {
     atomic_bool leaving;
 } Nccl;
 
+// Returns NULL if the group has not been connected on that channel.
+static inline const Communicator *nccl_find_communicator(const Nccl *nccl, Channel channel,
+                                                         Group group) {
+    for (const Communicator *c = nccl->communicators;
+         c < nccl->communicators + nccl->communicator_count; c++) {
+        if (nccl_share_communicator(channel, group, c->channel, c->group))
+            return c;
+    }
+    return NULL;
+}
+
 void *nccl_monitor(void *nccl);
 
 // On an error these end the job, and never return. `peer` may be NO_RANK.

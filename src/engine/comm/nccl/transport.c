@@ -13,21 +13,11 @@
 
 enum { PIECE_BYTES = 1 << 20, PIECE_ALIGNMENT = 16, MIN_STAGING_BYTES = 4 << 20 };
 
-// Returns NULL if the group has not been connected on that channel.
-static const Communicator *find_communicator(const Nccl *nccl, Channel channel, Group group) {
-    for (const Communicator *communicator = nccl->communicators;
-         communicator < nccl->communicators + nccl->communicator_count; communicator++) {
-        if (nccl_share_communicator(channel, group, communicator->channel, communicator->group))
-            return communicator;
-    }
-    return NULL;
-}
-
 // The handle is the launch's sequence number, or -1 for a host exchange, which is synchronous.
 static int open_exchange(Transport *transport, Channel channel, Group group) {
     Nccl *nccl = (Nccl *)transport;
     REQUIRE(!nccl->communicator);
-    nccl->communicator = find_communicator(nccl, channel, group);
+    nccl->communicator = nccl_find_communicator(nccl, channel, group);
     REQUIRE(nccl->communicator);
     return channel == CHANNEL_HOST ? -1 : (int)(nccl->launched & INT32_MAX);
 }
@@ -208,7 +198,7 @@ static const Communicator *add_communicator(Nccl *nccl, Channel channel, Group g
 
 static void connect_group(Transport *transport, Channel channel, Group group) {
     Nccl *nccl = (Nccl *)transport;
-    if (find_communicator(nccl, channel, group))
+    if (nccl_find_communicator(nccl, channel, group))
         return;
     ncclUniqueId id = {0};
     if (group.index == 0)
