@@ -7,6 +7,7 @@
 #include "emulator/nccl_stand_in.h"
 #include "engine/backend/cuda/gpu.h"
 #include "engine/comm/nccl/state.h"
+#include "engine/comm/nccl/transport.h"
 
 #pragma weak nccl_emulation
 
