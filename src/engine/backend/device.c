@@ -1,5 +1,8 @@
 #include "engine/backend/device.h"
 
+#include <stdlib.h>
+
+#include "base/host.h"
 #include "base/text.h"
 
 const char *op_name(Op op) {
@@ -55,28 +58,28 @@ Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dt
 
 void device_renew(Device *device, Tensor tensor) {
     if (device->poison && tensor_bytes(tensor) >= 2) {
-        // Two BF16 NaNs side by side are an F32 NaN, and a wild index.
+        // Two adjacent BF16 NaNs also read as an F32 NaN, and as an out-of-range index.
         const int64_t halves = tensor_bytes(tensor) / 2;
         const FillArgs fill = {{tensor.data, DTYPE_BF16, 1, halves, halves}, __builtin_nanf("")};
         device->backend.ops->fill.run(&device->backend, &fill, &(Workspace){0});
     }
 }
 
-static void show_life(Device *device) {
+static void count_progress(Device *device) {
     if (device->on_progress)
         atomic_fetch_add_explicit(device->on_progress, 1, memory_order_relaxed);
 }
 
 void device_write(Device *device, Tensor to, const void *from) {
     REQUIRE(tensor_contiguous(to));
-    show_life(device);
+    count_progress(device);
     if (!device->arena.dry)
         device->backend.memory->upload(&device->backend, to.data, from, tensor_bytes(to));
 }
 
 void device_read(Device *device, void *to, Tensor from) {
     REQUIRE(tensor_contiguous(from));
-    show_life(device);
+    count_progress(device);
     if (device->arena.dry)
         memset(to, 0, (size_t)tensor_bytes(from));
     else
@@ -89,15 +92,28 @@ void device_finish(Device *device) {
 }
 
 double span_start(Device *device) {
-    if (device->timeline)
-        device_finish(device);
-    return timeline_now(device->timeline);
+    if (!device->timeline)
+        return 0;
+    device_finish(device);
+    return monotonic_seconds();
 }
 
 static void end_event(Device *device, Event event) {
-    if (device->timeline)
-        device_finish(device);
-    timeline_add(device->timeline, event);
+    Timeline *timeline = device->timeline;
+    if (!timeline)
+        return;
+    device_finish(device);
+    event.seconds = monotonic_seconds() - event.start;
+    if (timeline->count == timeline->capacity) {
+        timeline->capacity = 2 * timeline->capacity + 1024;
+        timeline->events = reallocate(timeline->events, timeline->capacity, sizeof event);
+    }
+    timeline->events[timeline->count++] = event;
+}
+
+void timeline_free(Timeline *timeline) {
+    free(timeline->events);
+    *timeline = (Timeline){0};
 }
 
 void span_end(Device *device, double start, const char *name, int64_t number) {
@@ -113,12 +129,13 @@ static void count_call(Device *device, Op op, const OpCost *cost) {
         device->meter.count(device->meter.context, op, cost);
 }
 
-// Turns a measured workspace into a real one.
-static void provide(Device *device, Op op, Workspace *workspace) {
+// Allocates the memory that a size query asked for, and resets the workspace for the op itself.
+static void allocate_workspace(Device *device, Op op, Workspace *workspace) {
     if (workspace->used)
         workspace->base =
             scratch_tensor(device, op_name(op), DTYPE_F32, 1, workspace->used / 4).data;
     workspace->used = 0;
+    workspace->sizing = false;
 }
 
 #define X(name, Args)                                                                 \
@@ -128,14 +145,14 @@ static void provide(Device *device, Op op, Workspace *workspace) {
             .op = OP_##name, .cost = name##_cost(args), .start = span_start(device)}; \
         count_call(device, event.op, &event.cost);                                    \
         const ArenaMark mark = scratch_mark(device);                                  \
-        Workspace workspace = {0};                                                    \
+        Workspace workspace = {.sizing = true};                                       \
         if (backend->ops->name.size)                                                  \
             backend->ops->name.size(backend, args, &workspace);                       \
-        provide(device, event.op, &workspace);                                        \
+        allocate_workspace(device, event.op, &workspace);                             \
         if (!device->arena.dry)                                                       \
             backend->ops->name.run(backend, args, &workspace);                        \
         device_release(device, mark);                                                 \
-        show_life(device);                                                            \
+        count_progress(device);                                                       \
         end_event(device, event);                                                     \
     }
 FOR_EACH_OP(X)

@@ -1,4 +1,4 @@
-// Quantisation in bands of up to MX_BLOCK rows, none of which spans two groups.
+// The MXFP8 drivers. Each task quantizes a band of up to MX_BLOCK rows from a single group.
 #include "engine/backend/cpu/internal.h"
 
 typedef struct {
@@ -6,15 +6,14 @@ typedef struct {
     const CpuKernels *kernels;
     int64_t group_rows, bands_per_group, bands;
     Tensor statistics; // F64, a row for each band
-
 } QuantizeJob;
 
-// Group e's bands are numbered from here, which leaves room for its ragged last one.
+// The number of group e's first band. Adding e leaves a number for each group's partial last band.
 static int64_t first_band(const int32_t *offsets, int64_t e) {
     return offsets[e] / MX_BLOCK + e;
 }
 
-// A number that no group uses gives a band with no rows.
+// If no group uses that number, the band has no rows.
 static MxBand find_band(const QuantizeJob *job, int64_t number) {
     const QuantizeArgs *a = job->args;
     int64_t first, end;
@@ -31,39 +30,31 @@ static MxBand find_band(const QuantizeJob *job, int64_t number) {
         end = (number / job->bands_per_group + 1) * job->group_rows;
         first = end - job->group_rows + number % job->bands_per_group * MX_BLOCK;
     }
-    Rows x = rows_of(a->x);
+    RowView x = rows_of(a->x);
     x.index = (const int32_t *)a->x_rows.data;
     first = min_i64(first, end);
     return (MxBand){rows_from(x, first, 0), first, min_i64(MX_BLOCK, end - first), a->x.cols,
                     tensor_present(a->statistics) ? tensor_at(job->statistics, number, 0) : NULL};
 }
 
-static void quantize_task(const void *context, int64_t number, Workspace *own) {
+static void quantize_task(const void *context, int64_t number, Workspace *scratch) {
     const QuantizeJob *job = context;
     const QuantizeArgs *a = job->args;
     const MxBand band = find_band(job, number);
-    const uint32_t mode = subnormals_keep();
+    const uint32_t mode = subnormals_flush(false);
     job->kernels->mx->quantize(a, &band);
     subnormals_restore(mode);
 }
 
-static QuantizeJob plan_quantize(const Backend *backend, const QuantizeArgs *a,
-                                 Workspace *workspace) {
+void cpu_quantize(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
     const int64_t rows = quantized_rows(a);
     QuantizeJob job = {a, kernels_of(backend), a->group_rows ? a->group_rows : rows};
     job.bands_per_group = ceil_div(job.group_rows, MX_BLOCK);
     job.bands = tensor_present(a->offsets) ? rows / MX_BLOCK + a->offsets.cols - 1
                                            : rows / job.group_rows * job.bands_per_group;
     job.statistics = workspace_tensor(workspace, DTYPE_F64, job.bands, MX_STATISTICS);
-    return job;
-}
-
-void cpu_quantize_size(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
-    plan_quantize(backend, a, workspace);
-}
-
-void cpu_quantize(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
-    const QuantizeJob job = plan_quantize(backend, a, workspace);
+    if (workspace->sizing)
+        return;
     parallel_tasks(backend, quantize_task, &job, job.bands, (ThreadWorkspaces){0});
     for (int64_t i = 0; tensor_present(a->statistics) && i < tensor_elements(job.statistics); i++)
         *(double *)tensor_at(a->statistics, 0, i % MX_STATISTICS) +=

@@ -1,11 +1,11 @@
-// What the router and its balance loss share.
+// The router's scores: the sigmoid or the softmax of a token's logits.
 #pragma once
 
 #include <math.h>
 
 #include "engine/backend/ops.h"
 
-// One token's scores, each found when it is asked for.
+// One token's scores, which score_at() computes on demand.
 typedef struct {
     const float *logits;
     bool softmax;
@@ -27,25 +27,4 @@ static inline float score_at(const Scores *scores, int64_t e) {
     const float logit = scores->logits[e];
     return scores->softmax ? expf(logit - scores->largest) * scores->inverse_sum
                            : 1 / (1 + expf(-logit));
-}
-
-// The best `capacity` candidates so far, best first. An earlier candidate wins a tie.
-typedef struct {
-    int32_t *ids;
-    float *scores;
-    int64_t capacity, count;
-} Leaders;
-
-static inline void leaders_offer(Leaders *leaders, int64_t id, float score) {
-    int64_t place = leaders->count;
-    if (place < leaders->capacity)
-        leaders->count++;
-    else if (!(score > leaders->scores[--place]))
-        return;
-    for (; place > 0 && score > leaders->scores[place - 1]; place--) {
-        leaders->ids[place] = leaders->ids[place - 1];
-        leaders->scores[place] = leaders->scores[place - 1];
-    }
-    leaders->ids[place] = (int32_t)id;
-    leaders->scores[place] = score;
 }

@@ -1,37 +1,140 @@
-#include "engine/backend/gating.h"
+// Reference matmuls, and the MXFP8 quantization that they apply to their operands.
 #include "engine/backend/ref/internal.h"
 
-// Some of a tensor's rows, as one side of a product. A lane is a row of the left factor or a column
-// of the right one.
+// ---- MXFP8
+
+enum { LARGEST_CODE = 0x7E, NAN_CODE = 0x7F, SIGN_BIT = 0x80 };
+
+static double e4m3_value(int code) {
+    const int exponent = (code >> 3) & 15, mantissa = code & 7;
+    const double magnitude = exponent ? ldexp(8 + mantissa, exponent - 10) : ldexp(mantissa, -9);
+    return (code & NAN_CODE) == NAN_CODE ? NAN : code & SIGN_BIT ? -magnitude : magnitude;
+}
+
+// Magnitudes increase with their codes, so a binary search finds the nearest. Ties go to even.
+static int e4m3_code(double value) {
+    if (isnan(value))
+        return NAN_CODE;
+    int code = 0;
+    for (int step = 64; step > 0; step /= 2) {
+        const int next = code + step;
+        const double halfway =
+            next <= LARGEST_CODE ? (e4m3_value(next - 1) + e4m3_value(next)) / 2 : NAN;
+        if (fabs(value) > halfway || (fabs(value) == halfway && next % 2 == 0))
+            code = next;
+    }
+    return signbit(value) ? code | SIGN_BIT : code;
+}
+
+static int scale_for(double largest) {
+    int scale = 0;
+    while (scale < 254 && ldexp(e4m3_value(LARGEST_CODE), scale - 127) < largest)
+        scale++;
+    return scale;
+}
+
+// Replaces one block of values by what their codes decode to.
+static void round_to_mxfp8(float *block, int64_t count) {
+    float largest = 0;
+    for (int64_t i = 0; i < count; i++)
+        largest = fmaxf(largest, fabsf(block[i]));
+    const int scale = scale_for(largest);
+    for (int64_t i = 0; i < count; i++)
+        block[i] = ldexpf((float)e4m3_value(e4m3_code(ldexp(block[i], 127 - scale))), scale - 127);
+}
+
+static uint8_t *scale_at(const MxTensor *mx, int64_t row, int64_t col) {
+    return tensor_at(mx->scales, mx->down_columns ? row / MX_BLOCK : row,
+                     mx->down_columns ? col : col / MX_BLOCK);
+}
+
+static void record(const QuantizeArgs *a, int64_t row, int64_t col, double value, int scale) {
+    const int code = e4m3_code(ldexp(value, 127 - scale));
+    const double decoded = ldexp(e4m3_value(code), scale - 127);
+    if (tensor_present(a->mx.codes)) {
+        *(uint8_t *)tensor_at(a->mx.codes, row, col) = (uint8_t)code;
+        *scale_at(&a->mx, row, col) = (uint8_t)scale;
+    }
+
+    if (tensor_present(a->statistics)) {
+        double *sums = tensor_at(a->statistics, 0, 0);
+        sums[MX_NONZERO] += value != 0;
+        sums[MX_UNDERFLOWED] += value != 0 && decoded == 0;
+        sums[MX_SQUARES] += value * value;
+        sums[MX_ERROR_SQUARES] += pow(decoded - value, 2);
+    }
+}
+
+static double input(const QuantizeArgs *a, int64_t row, int64_t col) {
+    return get(a->x, tensor_present(a->x_rows) ? *index_at(a->x_rows, row, 0) : row, col);
+}
+
+static void quantize_group(const QuantizeArgs *a, int64_t first, int64_t end) {
+    const int64_t down = a->mx.down_columns, across = !down;
+    for (int64_t row = first; row < end; row += down ? MX_BLOCK : 1) {
+        for (int64_t col = 0; col < a->x.cols; col += down ? 1 : MX_BLOCK) {
+            const int64_t count = min_i64(MX_BLOCK, down ? end - row : a->x.cols - col);
+            double largest = 0;
+            for (int64_t i = 0; i < count; i++)
+                largest = fmax(largest, fabs(input(a, row + i * down, col + i * across)));
+            const int scale = scale_for(largest);
+            for (int64_t i = 0; i < count; i++)
+                record(a, row + i * down, col + i * across,
+                       input(a, row + i * down, col + i * across), scale);
+        }
+    }
+}
+
+void ref_quantize(const Backend *backend, const QuantizeArgs *a, Workspace *workspace) {
+    const int64_t rows = quantized_rows(a), step = a->group_rows ? a->group_rows : rows;
+    for (int64_t e = 0; e + 1 < a->offsets.cols; e++)
+        quantize_group(a, *index_at(a->offsets, 0, e), *index_at(a->offsets, 0, e + 1));
+    for (int64_t first = 0; first < rows && !tensor_present(a->offsets); first += step)
+        quantize_group(a, first, first + step);
+}
+
+void ref_dequantize(const Backend *backend, const DequantizeArgs *a, Workspace *workspace) {
+    for (int64_t row = 0; row < a->out.rows; row++) {
+        for (int64_t col = 0; col < a->out.cols; col++)
+            set(a->out, row, col,
+                ldexp(e4m3_value(*(uint8_t *)tensor_at(a->mx.codes, row, col)),
+                      *scale_at(&a->mx, row, col) - 127));
+    }
+}
+
+// ---- Matmuls
+
+// One operand of a matmul. It is read as vectors along the depth: the rows of A, or the columns of
+// B. If it is `k_major`, those vectors are its stored rows.
 typedef struct {
     Tensor values;
-    Tensor rows; // optional index
+    Tensor rows; // optional gather index
     int64_t first_row;
-    bool lanes_are_rows, mxfp8;
-} Factor;
+    bool k_major, mxfp8;
+} RefOperand;
 
-static void read_lane(float *to, const Factor *f, int64_t lane, int64_t depth) {
+static void read_vector(float *to, const RefOperand *f, int64_t index, int64_t depth) {
     for (int64_t p = 0; p < depth; p++) {
-        const int64_t row = f->first_row + (f->lanes_are_rows ? lane : p);
+        const int64_t row = f->first_row + (f->k_major ? index : p);
         to[p] = (float)get(f->values, tensor_present(f->rows) ? *index_at(f->rows, row, 0) : row,
-                           f->lanes_are_rows ? p : lane);
+                           f->k_major ? p : index);
     }
     for (int64_t p = 0; f->mxfp8 && p < depth; p += MX_BLOCK)
         round_to_mxfp8(to + p, min_i64(MX_BLOCK, depth - p));
 }
 
-// For every lane of the right factor, and one of the left.
-static float *take_lanes(Workspace *workspace, int64_t cols, int64_t depth) {
+// Workspace for all of B's vectors, and for one of A's.
+static float *take_vectors(Workspace *workspace, int64_t cols, int64_t depth) {
     return workspace_take(workspace, (cols + 1) * depth * (int64_t)sizeof(float));
 }
 
-static void multiply(Tensor out, Tensor addend, Factor a, Factor b, int64_t depth,
-                     Workspace workspace) {
-    float *right = take_lanes(&workspace, out.cols, depth), *left = right + out.cols * depth;
+static void multiply(Tensor out, Tensor addend, RefOperand a, RefOperand b, int64_t depth,
+                     float *right) {
+    float *left = right + out.cols * depth;
     for (int64_t j = 0; j < out.cols; j++)
-        read_lane(right + j * depth, &b, j, depth);
+        read_vector(right + j * depth, &b, j, depth);
     for (int64_t i = 0; i < out.rows; i++) {
-        read_lane(left, &a, i, depth);
+        read_vector(left, &a, i, depth);
         for (int64_t j = 0; j < out.cols; j++) {
             double sum = get(addend, i, j);
             for (int64_t p = 0; p < depth; p++)
@@ -41,52 +144,50 @@ static void multiply(Tensor out, Tensor addend, Factor a, Factor b, int64_t dept
     }
 }
 
-void ref_matmul_size(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
-    take_lanes(workspace, a->out.cols, a->transpose_a ? a->a.rows : a->a.cols);
-}
-
 void ref_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
+    const int64_t depth = a->transpose_a ? a->a.rows : a->a.cols;
+    float *vectors = take_vectors(workspace, a->out.cols, depth);
+    if (workspace->sizing)
+        return;
     for (int64_t item = 0; item < max_i64(a->batch, 1); item++)
-        multiply(
-            tensor_advance(a->out, item * a->out_step),
-            tensor_advance(a->addend, item * a->out_step),
-            (Factor){tensor_advance(a->a, item * a->a_step), {0}, 0, !a->transpose_a, a->mxfp8.a},
-            (Factor){tensor_advance(a->b, item * a->b_step), {0}, 0, a->transpose_b, a->mxfp8.b},
-            a->transpose_a ? a->a.rows : a->a.cols, *workspace);
-}
-
-void ref_grouped_matmul_size(const Backend *backend, const GroupedMatmulArgs *a,
-                             Workspace *workspace) {
-    take_lanes(workspace, a->out.cols, a->x.cols);
+        multiply(tensor_advance(a->out, item * a->out_step),
+                 tensor_advance(a->addend, item * a->out_step),
+                 (RefOperand){
+                     tensor_advance(a->a, item * a->a_step), {0}, 0, !a->transpose_a, a->mxfp8.a},
+                 (RefOperand){
+                     tensor_advance(a->b, item * a->b_step), {0}, 0, a->transpose_b, a->mxfp8.b},
+                 depth, vectors);
 }
 
 void ref_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Workspace *workspace) {
+    float *vectors = take_vectors(workspace, a->out.cols, a->x.cols);
+    if (workspace->sizing)
+        return;
     const int64_t experts = a->offsets.cols - 1, rows_each = a->weights.rows / experts;
     const int32_t *offsets = index_at(a->offsets, 0, 0);
     gate_before(backend, &a->gating);
     for (int64_t e = 0; e < experts; e++) {
         const Tensor out = tensor_rows(a->out, offsets[e], offsets[e + 1] - offsets[e]);
         multiply(out, a->accumulate ? out : (Tensor){0},
-                 (Factor){a->x, a->x_rows, offsets[e], true, a->mxfp8},
-                 (Factor){a->weights, {0}, e * rows_each, a->transpose, a->mxfp8}, a->x.cols,
-                 *workspace);
+                 (RefOperand){a->x, a->x_rows, offsets[e], true, a->mxfp8},
+                 (RefOperand){a->weights, {0}, e * rows_each, a->transpose, a->mxfp8}, a->x.cols,
+                 vectors);
     }
     gate_after(backend, &a->gating);
 }
 
-void ref_grouped_weight_grad_size(const Backend *backend, const GroupedWeightGradArgs *a,
-                                  Workspace *workspace) {
-    take_lanes(workspace, a->x.cols, tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows);
-}
-
 void ref_grouped_weight_grad(const Backend *backend, const GroupedWeightGradArgs *a,
                              Workspace *workspace) {
+    float *vectors =
+        take_vectors(workspace, a->x.cols, tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows);
+    if (workspace->sizing)
+        return;
     const int32_t *offsets = index_at(a->offsets, 0, 0);
     for (int64_t e = 0; e + 1 < a->offsets.cols; e++) {
         const Tensor grad = tensor_rows(a->grad, e * a->dy.cols, a->dy.cols);
         multiply(grad, a->accumulate ? grad : (Tensor){0},
-                 (Factor){a->dy, a->dy_rows, offsets[e], false, a->mxfp8},
-                 (Factor){a->x, a->x_rows, offsets[e], false, a->mxfp8},
-                 offsets[e + 1] - offsets[e], *workspace);
+                 (RefOperand){a->dy, a->dy_rows, offsets[e], false, a->mxfp8},
+                 (RefOperand){a->x, a->x_rows, offsets[e], false, a->mxfp8},
+                 offsets[e + 1] - offsets[e], vectors);
     }
 }

@@ -1,7 +1,9 @@
 #include "engine/comm/bootstrap/watchdog.h"
 
 #include <errno.h>
+#include <ifaddrs.h>
 #include <math.h>
+#include <net/if.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -10,50 +12,146 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/entropy.h"
 #include "base/util.h"
-#include "engine/comm/bootstrap/heartbeat.h"
 #include "engine/comm/bootstrap/launcher_env.h"
+#include "engine/comm/bootstrap/rendezvous_server.h"
 
-// A line carries beats, and at the end perhaps a fault: text, and then a newline. A busy beat says
-// that its rank has worked since the last; from rank 0, that any has.
-enum { IDLE_BEAT = 1, BUSY_BEAT = 2 };
-enum { FAULT_SIZE = 512, POLL_MILLISECONDS = 50, FAREWELL_MICROSECONDS = 300000 };
+// ---- Heartbeat connections
+//
+// Each rank has a TCP connection to rank 0 that is separate from the transport, because once a rank
+// has died, MPI may hang or crash in any other.
+
+static const double CONNECT_SECONDS = 15;
+
+// Rank 0 broadcasts this over the transport, so only the job's ranks learn the secret.
+typedef struct {
+    Secret secret;
+    AddressList addresses;
+} ServerInfo;
+
+static void list_addresses(AddressList *list, int port) {
+    struct ifaddrs *all;
+    if (getifaddrs(&all) != 0)
+        return;
+    for (const struct ifaddrs *i = all; i; i = i->ifa_next) {
+        const Address *address = (const Address *)i->ifa_addr;
+        if (address && i->ifa_flags & IFF_UP && !(i->ifa_flags & IFF_LOOPBACK) &&
+            !(i->ifa_addr->sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr)))
+            addresses_add(list, i->ifa_addr, port);
+    }
+    freeifaddrs(all);
+}
+
+// Fills in `info`, and returns the listening socket or -1.
+static int start_listening(ServerInfo *info, bool loopback) {
+    info->secret = entropy_secret();
+    Address local = {.v4 = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}}};
+    int port = 0;
+    const int listener = loopback ? listen_at(&local) : listen_everywhere(&port);
+    if (listener >= 0 && loopback)
+        addresses_add(&info->addresses, &local.any, address_port(&local));
+    else if (listener >= 0)
+        list_addresses(&info->addresses, port);
+    return listener;
+}
+
+static bool accept_all(int listener, const ServerInfo *info, int *sockets, int ranks) {
+    RendezvousServer server =
+        rendezvous_server_open(listener, (Credentials){info->secret.text, 0, ranks});
+    const bool ok = info->addresses.count &&
+                    rendezvous_server_serve(&server, monotonic_seconds() + CONNECT_SECONDS);
+    for (int rank = 0; rank < ranks; rank++) {
+        sockets[rank] = server.peers[rank].socket;
+        server.peers[rank].socket = -1;
+    }
+    rendezvous_server_close(&server);
+    return ok;
+}
+
+static bool connect_to_rank_zero(const ServerInfo *info, const Comm *comm, int *socket) {
+    const Credentials own = {info->secret.text, comm->rank, comm->size};
+    Session session;
+    if (!session_insist(&session, &info->addresses, &own, monotonic_seconds() + CONNECT_SECONDS))
+        return false;
+    *socket = session.socket;
+    return true;
+}
+
+static void heartbeat_close(int *sockets, int count) {
+    for (int i = 0; sockets && i < count; i++) {
+        if (sockets[i] >= 0)
+            close(sockets[i]);
+    }
+    free(sockets);
+}
+
+static int *try_connect(Comm *comm, bool loopback) {
+    int *sockets = allocate((size_t)comm->size, sizeof *sockets);
+    memset(sockets, -1, (size_t)comm->size * sizeof *sockets);
+    ServerInfo info = {0};
+    const int listener = comm->rank == 0 ? start_listening(&info, loopback) : -1;
+    comm_broadcast(comm, 0, &info, sizeof info);
+    const bool ok = comm->rank == 0
+                        ? listener >= 0 && accept_all(listener, &info, sockets, comm->size)
+                        : connect_to_rank_zero(&info, comm, &sockets[0]);
+    if (comm_all_reduce_max(comm, !ok) == 0)
+        return sockets;
+    heartbeat_close(sockets, comm->size);
+    return NULL;
+}
+
+// A single-host job tries loopback first, so that it opens no port to the network. That fails if
+// its ranks are in separate containers that only share a host name.
+static int *heartbeat_connect(Job *job) {
+    int *sockets = job_host_block(job) == job->comm.size ? try_connect(&job->comm, true) : NULL;
+    return sockets ? sockets : try_connect(&job->comm, false);
+}
+
+// ---- The watchdog thread
+
+// A connection carries one-byte heartbeats, and at the end possibly a fault, as a line of text. A
+// busy heartbeat means that the sender has made progress since its last one. From rank 0, it means
+// that some rank has.
+enum { IDLE_HEARTBEAT = 1, BUSY_HEARTBEAT = 2 };
+enum { FAULT_SIZE = 512, POLL_MILLISECONDS = 50, EXIT_DELAY_MICROSECONDS = 300000 };
 
 typedef struct {
-    double heard;
+    double last_heard;
     char fault[FAULT_SIZE];
     size_t length;
-} Line;
+} PeerState;
 
 struct Watchdog {
     Job *job;
     RankHealth *health;
-    Alarm alarm;
+    Alarm handler;
     pthread_t thread;
-    atomic_bool relaxed, stopping;
+    atomic_bool peers_may_exit, stopping;
     int *sockets;
-    struct pollfd *polls; // these two are for each rank
-    Line *lines;
+    struct pollfd *polls; // `polls` and `peers` are indexed by rank
+    PeerState *peers;
 
     // `now` leaves out any time for which this process was suspended.
-    double now, clock, timeout, beat_sent, last_progress, others_busy;
+    double now, clock, timeout, heartbeat_sent, last_progress, others_busy;
     long long on_progress;
 };
 
-static void tell_all(const Watchdog *watchdog, const char *bytes, size_t count) {
+static void send_to_peers(const Watchdog *watchdog, const char *bytes, size_t count) {
     for (int rank = 0; rank < watchdog->job->comm.size; rank++) {
         if (watchdog->polls[rank].fd >= 0)
             send(watchdog->polls[rank].fd, bytes, count, MSG_DONTWAIT | MSG_NOSIGNAL);
     }
 }
 
-// Stays a moment, so that the others report it before the launcher sees an exit and kills them.
+// Waits briefly before exiting, so that the other ranks can report the fault before the launcher
+// sees this exit and kills them.
 static void end_job(const Watchdog *watchdog, const char *fault) {
-    char line[FAULT_SIZE + 1];
-    tell_all(watchdog, line, (size_t)snprintf(line, sizeof line, "%s\n", fault));
-    watchdog->alarm.report(watchdog->job->comm.rank, fault);
-    usleep(FAREWELL_MICROSECONDS);
-    watchdog->alarm.give_up();
+    char text[FAULT_SIZE + 1];
+    send_to_peers(watchdog, text, (size_t)snprintf(text, sizeof text, "%s\n", fault));
+    watchdog->handler.report(watchdog->job->comm.rank, fault);
+    usleep(EXIT_DELAY_MICROSECONDS);
+    watchdog->handler.give_up();
 }
 
 static void blame(const Watchdog *watchdog, int rank, const char *what, double seconds) {
@@ -65,36 +163,37 @@ static void blame(const Watchdog *watchdog, int rank, const char *what, double s
     end_job(watchdog, fault);
 }
 
-static void hear(Watchdog *watchdog, int rank) {
-    Line *line = &watchdog->lines[rank];
+static void receive_from(Watchdog *watchdog, int rank) {
+    PeerState *peer = &watchdog->peers[rank];
     char bytes[FAULT_SIZE];
     const ssize_t count = recv(watchdog->polls[rank].fd, bytes, sizeof bytes, MSG_DONTWAIT);
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
         return;
-    if (count <= 0 && watchdog->relaxed)
+    if (count <= 0 && watchdog->peers_may_exit)
         watchdog->polls[rank].fd = -1;
     else if (count <= 0)
         blame(watchdog, rank,
               count == 0 || errno == ECONNRESET || errno == EPIPE ? "has died" : "has been cut off",
               0);
-    line->heard = watchdog->now;
+    peer->last_heard = watchdog->now;
     for (ssize_t i = 0; i < count; i++) {
         if (bytes[i] == '\n')
-            end_job(watchdog, line->fault);
-        else if (bytes[i] == BUSY_BEAT)
+            end_job(watchdog, peer->fault);
+        else if (bytes[i] == BUSY_HEARTBEAT)
             watchdog->others_busy = watchdog->now;
-        else if (bytes[i] != IDLE_BEAT && line->length + 1 < FAULT_SIZE)
-            line->fault[line->length++] = bytes[i];
+        else if (bytes[i] != IDLE_HEARTBEAT && peer->length + 1 < FAULT_SIZE)
+            peer->fault[peer->length++] = bytes[i];
     }
 }
 
-static void look_for_faults(const Watchdog *watchdog) {
+static void check_for_faults(const Watchdog *watchdog) {
     const double timeout = watchdog->timeout, idle = watchdog->now - watchdog->last_progress;
     const int by_host = watchdog->health->awaited, unreachable = watchdog->health->unreachable;
     const int awaited = by_host != NO_RANK ? by_host : watchdog->health->gpu_awaited;
     const char *failure = watchdog->health->failure;
     for (int rank = 0; rank < watchdog->job->comm.size; rank++) {
-        if (watchdog->polls[rank].fd >= 0 && watchdog->now - watchdog->lines[rank].heard > timeout)
+        if (watchdog->polls[rank].fd >= 0 &&
+            watchdog->now - watchdog->peers[rank].last_heard > timeout)
             blame(watchdog, rank, "has stopped or been cut off: it has been silent", timeout);
     }
     if (failure)
@@ -104,7 +203,8 @@ static void look_for_faults(const Watchdog *watchdog) {
     if (awaited == NO_RANK && idle > timeout &&
         watchdog->on_progress == watchdog->health->on_progress)
         blame(watchdog, watchdog->job->comm.rank, "has stalled: it has done nothing", timeout);
-    // Later than the others, which know better who is at fault.
+    // A waiting rank allows twice the timeout, because the checks above identify the culprit
+    // better.
     if (awaited != NO_RANK && fmin(idle, watchdog->now - watchdog->others_busy) > 2 * timeout)
         blame(watchdog, awaited, "does not answer, and no rank has done anything", 2 * timeout);
 }
@@ -121,38 +221,40 @@ static void tick(Watchdog *watchdog) {
 }
 
 static void *run_watchdog(void *context) {
-    static const double BEAT_SECONDS = 0.2;
+    static const double HEARTBEAT_SECONDS = 0.2;
     Watchdog *watchdog = context;
-    // The others hear only rank 0, and poll() refuses a list beyond their limit on open files.
+    // Other ranks poll only rank 0, as poll() rejects a list longer than their open-file limit.
     const int ranks = job_leads(watchdog->job) ? watchdog->job->comm.size : 1;
     while (!watchdog->stopping) {
         const int ready = poll(watchdog->polls, (nfds_t)ranks, POLL_MILLISECONDS);
         tick(watchdog);
         for (int rank = 0; ready > 0 && rank < ranks; rank++) {
             if (watchdog->polls[rank].revents)
-                hear(watchdog, rank);
+                receive_from(watchdog, rank);
         }
-        look_for_faults(watchdog);
-        if (watchdog->now - watchdog->beat_sent >= BEAT_SECONDS) {
+        check_for_faults(watchdog);
+        if (watchdog->now - watchdog->heartbeat_sent >= HEARTBEAT_SECONDS) {
             const double busy = job_leads(watchdog->job)
                                     ? fmax(watchdog->last_progress, watchdog->others_busy)
                                     : watchdog->last_progress;
-            tell_all(watchdog, &(char){busy > watchdog->beat_sent ? BUSY_BEAT : IDLE_BEAT}, 1);
-            watchdog->beat_sent = watchdog->now;
+            send_to_peers(
+                watchdog,
+                &(char){busy > watchdog->heartbeat_sent ? BUSY_HEARTBEAT : IDLE_HEARTBEAT}, 1);
+            watchdog->heartbeat_sent = watchdog->now;
         }
     }
     return NULL;
 }
 
-Watchdog *watchdog_start(Job *job, Alarm alarm, const Notes *notes) {
+Watchdog *watchdog_start(Job *job, Alarm handler, const Notes *notes) {
     const size_t ranks = (size_t)job->comm.size;
     Watchdog *watchdog = allocate(1, sizeof *watchdog);
     *watchdog = (Watchdog){job,
                            &job->comm.transport->health,
-                           alarm,
+                           handler,
                            .sockets = heartbeat_connect(job),
                            .polls = allocate(ranks, sizeof(struct pollfd)),
-                           .lines = allocate(ranks, sizeof(Line))};
+                           .peers = allocate(ranks, sizeof(PeerState))};
     if (!watchdog->sockets)
         note(notes, "not every rank can reach rank 0 by TCP, so a fault will take twice "
                     "parallel.timeout to find, and may be blamed on another rank");
@@ -168,7 +270,7 @@ Watchdog *watchdog_start(Job *job, Alarm alarm, const Notes *notes) {
 void watchdog_relax(Watchdog *watchdog) {
     Comm *comm = &watchdog->job->comm;
     comm_barrier(comm);
-    watchdog->relaxed = true;
+    watchdog->peers_may_exit = true;
     comm_barrier(comm);
 }
 
@@ -177,6 +279,6 @@ void watchdog_stop(Watchdog *watchdog) {
     pthread_join(watchdog->thread, NULL);
     heartbeat_close(watchdog->sockets, watchdog->job->comm.size);
     free(watchdog->polls);
-    free(watchdog->lines);
+    free(watchdog->peers);
     free(watchdog);
 }

@@ -1,4 +1,4 @@
-// The linker takes these from the engine's library only if a program has no others.
+// Stubs for a build without CUDA. The linker uses them only if a program has no NCCL transport.
 #include "engine/backend/cuda/cuda.h"
 #include "engine/comm/nccl/transport.h"
 
@@ -10,7 +10,7 @@ bool nccl_meet(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Erro
     return cuda_select(0, error);
 }
 
-Transport *nccl_join(int rank, int size, const JobId *id, Alarm alarm) {
+Transport *nccl_join(int rank, int size, const JobId *id, Alarm handler) {
     return NULL;
 }
 

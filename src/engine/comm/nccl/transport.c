@@ -1,68 +1,235 @@
-// Making and ending the transport on NCCL, and its lines.
+#include "engine/comm/nccl/transport.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/util.h"
 #include "engine/backend/cuda/cuda.h"
+#include "engine/backend/cuda/gpu.h"
 #include "engine/comm/bootstrap/launcher_env.h"
 #include "engine/comm/nccl/state.h"
 
+// ---- Exchanges: each is one NCCL group of sends and receives
+
+enum { PIECE_BYTES = 1 << 20, PIECE_ALIGNMENT = 16, MIN_STAGING_BYTES = 4 << 20 };
+
+// The handle is the launch's sequence number, or -1 for a host exchange, which is synchronous.
+static int open_exchange(Transport *transport, Channel channel, Group group) {
+    Nccl *nccl = (Nccl *)transport;
+    REQUIRE(!nccl->communicator);
+    nccl->communicator = nccl_find_communicator(nccl, channel, group);
+    REQUIRE(nccl->communicator);
+    return channel == CHANNEL_HOST ? -1 : (int)(nccl->launched & INT32_MAX);
+}
+
+static void add_message(Transport *transport, int handle, Message message) {
+    Nccl *nccl = (Nccl *)transport;
+    if (nccl->count == nccl->capacity) {
+        nccl->capacity = 2 * nccl->capacity + 256;
+        nccl->messages = reallocate(nccl->messages, (size_t)nccl->capacity, sizeof(Message));
+        nccl->pieces = reallocate(nccl->pieces, (size_t)nccl->capacity, sizeof(Message));
+    }
+    nccl->messages[nccl->count++] = message;
+}
+
+// NCCL does not say which peer it is waiting for, so a hang is blamed on the first sender.
+static int blamed_peer(const Message *messages, int count) {
+    for (int i = 0; i < count; i++) {
+        if (!messages[i].sends)
+            return messages[i].rank;
+    }
+    return messages->rank;
+}
+
+static void begin_waiting(Nccl *nccl, int peer) {
+    nccl->health->awaited = peer;
+}
+
+static void end_waiting(Nccl *nccl) {
+    nccl->health->on_progress++;
+    nccl->health->awaited = NO_RANK;
+}
+
+static void enqueue(Nccl *nccl, const Communicator *communicator, const Message *messages,
+                    int count) {
+    const int peer = blamed_peer(messages, count);
+    pthread_mutex_lock(&nccl->lock);
+    nccl_check(nccl, ncclGroupStart(), "ncclGroupStart", peer);
+    for (const Message *m = messages; m < messages + count; m++) {
+        const int member = (m->rank - communicator->group.first) / communicator->group.stride;
+        if (m->sends)
+            CALL_NCCL(nccl, m->rank, ncclSend, m->data, (size_t)m->bytes, ncclUint8, member,
+                      communicator->comm, communicator->stream);
+        else
+            CALL_NCCL(nccl, m->rank, ncclRecv, m->data, (size_t)m->bytes, ncclUint8, member,
+                      communicator->comm, communicator->stream);
+    }
+    nccl_check(nccl, ncclGroupEnd(), "ncclGroupEnd", peer);
+    pthread_mutex_unlock(&nccl->lock);
+}
+
+// Receives also wait for earlier compute ops, which may still be reading the receive buffer.
+static void launch(Nccl *nccl, const Communicator *communicator) {
+    NcclLaunch *l = &nccl->launches[nccl->launched % LAUNCH_RING];
+    const int peer = blamed_peer(nccl->messages, nccl->count);
+    if (nccl->launched >= LAUNCH_RING)
+        CALL_CUDA(nccl, cudaEventSynchronize, l->done);
+    l->peer = peer;
+    CALL_CUDA(nccl, cudaEventRecord, l->ready, COMPUTE_STREAM);
+    CALL_CUDA(nccl, cudaStreamWaitEvent, communicator->stream, l->ready, cudaEventWaitDefault);
+    begin_waiting(nccl, peer);
+    enqueue(nccl, communicator, nccl->messages, nccl->count);
+    CALL_CUDA(nccl, cudaEventRecord, l->done, communicator->stream);
+    nccl->launched++;
+    // The monitor also sets this, but cannot query the driver if this thread hangs inside it.
+    atomic_compare_exchange_strong(&nccl->health->gpu_awaited, &(int){NO_RANK}, peer);
+    end_waiting(nccl);
+}
+
+static int64_t piece_bytes(const Message *message, int64_t offset) {
+    return max_i64(0, min_i64(message->bytes - offset, PIECE_BYTES));
+}
+
+static void grow_staging(Nccl *nccl) {
+    int64_t bytes = 0;
+    for (int i = 0; i < nccl->count; i++)
+        bytes += round_up(piece_bytes(&nccl->messages[i], 0), PIECE_ALIGNMENT);
+    if (bytes <= nccl->staging_bytes)
+        return;
+    if (nccl->staging)
+        CALL_CUDA(nccl, cudaFreeHost, nccl->staging);
+    nccl->staging_bytes = max_i64(bytes, MIN_STAGING_BYTES);
+    CALL_CUDA(nccl, cudaMallocHost, (void **)&nccl->staging, (size_t)nccl->staging_bytes);
+}
+
+// Transfers the piece at `offset` of each host message, through the pinned staging buffer. Returns
+// whether any message had such a piece.
+static bool move_pieces(Nccl *nccl, const Communicator *communicator, int64_t offset) {
+    const Message *const end = nccl->messages + nccl->count;
+    char *place = nccl->staging;
+    int count = 0;
+    for (const Message *m = nccl->messages; m < end; m++) {
+        const int64_t bytes = piece_bytes(m, offset);
+        if (bytes)
+            nccl->pieces[count++] = (Message){m->rank, m->sends, place, bytes};
+        if (bytes && m->sends)
+            memcpy(place, (char *)m->data + offset, (size_t)bytes);
+        place += round_up(bytes, PIECE_ALIGNMENT);
+    }
+    if (!count)
+        return false;
+    begin_waiting(nccl, blamed_peer(nccl->pieces, count));
+    enqueue(nccl, communicator, nccl->pieces, count);
+    CALL_CUDA(nccl, cudaStreamSynchronize, communicator->stream);
+    end_waiting(nccl);
+    const Message *piece = nccl->pieces;
+    for (const Message *m = nccl->messages; m < end; m++) {
+        if (piece_bytes(m, offset) && !m->sends)
+            memcpy((char *)m->data + offset, piece->data, (size_t)piece->bytes);
+        piece += piece_bytes(m, offset) > 0;
+    }
+    return true;
+}
+
+static void move_host_memory(Nccl *nccl, const Communicator *communicator) {
+    grow_staging(nccl);
+    for (int64_t offset = 0; move_pieces(nccl, communicator, offset);)
+        offset += PIECE_BYTES;
+}
+
+static void start_exchange(Transport *transport, int handle) {
+    Nccl *nccl = (Nccl *)transport;
+    (handle < 0 ? move_host_memory : launch)(nccl, nccl->communicator);
+    nccl->communicator = NULL;
+    nccl->count = 0;
+}
+
+// If the launch's entry in the ring has been reused, the host has already seen the launch finish.
+static void wait_for_exchange(Transport *transport, int handle) {
+    Nccl *nccl = (Nccl *)transport;
+    if (handle >= 0 && ((nccl->launched - handle) & INT32_MAX) <= LAUNCH_RING)
+        CALL_CUDA(nccl, cudaStreamWaitEvent, COMPUTE_STREAM,
+                  nccl->launches[handle % LAUNCH_RING].done, cudaEventWaitDefault);
+}
+
+// Sends one byte between every pair that will use the communicator, so that NCCL connects them and
+// allocates their buffers now. On a pipeline link, only the first rank sends.
+static void connect_peers(Nccl *nccl, const Communicator *communicator) {
+    const Group group = communicator->group;
+    const bool one_way =
+        communicator->channel == CHANNEL_FORWARD || communicator->channel == CHANNEL_BACKWARD;
+    char byte = 0;
+    for (int member = 0; member < group.size; member++) {
+        for (int sends = 0; member != group.index && sends < 2; sends++) {
+            if (!one_way || sends == (group.index == 0))
+                add_message(&nccl->transport, -1,
+                            (Message){group_rank(group, member), sends, &byte, 1});
+        }
+    }
+    move_host_memory(nccl, communicator);
+    nccl->count = 0;
+}
+
+// ---- Creating and destroying the transport and its communicators
+
 _Static_assert(sizeof(JobId) == sizeof(ncclUniqueId), "the rendezvous passes NCCL's id");
 
-static const Line *add_line(Nccl *nccl, Channel channel, Group group, ncclUniqueId id) {
-    REQUIRE(nccl->line_count < MAX_LINES);
-    Line *line = &nccl->lines[nccl->line_count];
-    *line = (Line){channel, group};
+static const Communicator *add_communicator(Nccl *nccl, Channel channel, Group group,
+                                            ncclUniqueId id) {
+    REQUIRE(nccl->communicator_count < MAX_COMMUNICATORS);
+    Communicator *communicator = &nccl->communicators[nccl->communicator_count];
+    *communicator = (Communicator){channel, group};
     int lowest, highest;
     CALL_CUDA(nccl, cudaDeviceGetStreamPriorityRange, &lowest, &highest);
-    CALL_CUDA(nccl, cudaStreamCreateWithPriority, &line->stream, cudaStreamNonBlocking, highest);
+    CALL_CUDA(nccl, cudaStreamCreateWithPriority, &communicator->stream, cudaStreamNonBlocking,
+              highest);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 1;
     config.maxCTAs = nccl_max_blocks(channel);
-    pthread_mutex_lock(&nccl->calls);
-    nccl->health->awaited = group_rank(group, !group.index);
-    CALL_NCCL(nccl, NO_RANK, ncclCommInitRankConfig, &line->comm, group.size, id, group.index,
-              &config);
-    nccl->health->on_progress++;
-    nccl->health->awaited = NO_RANK;
-    nccl->line_count++;
-    pthread_mutex_unlock(&nccl->calls);
-    return line;
+    pthread_mutex_lock(&nccl->lock);
+    begin_waiting(nccl, group_rank(group, !group.index));
+    CALL_NCCL(nccl, NO_RANK, ncclCommInitRankConfig, &communicator->comm, group.size, id,
+              group.index, &config);
+    end_waiting(nccl);
+    nccl->communicator_count++;
+    pthread_mutex_unlock(&nccl->lock);
+    return communicator;
 }
 
-static void connect_line(Transport *transport, Channel channel, Group group) {
+static void connect_group(Transport *transport, Channel channel, Group group) {
     Nccl *nccl = (Nccl *)transport;
-    if (nccl_find_line(nccl, channel, group))
+    if (nccl_find_communicator(nccl, channel, group))
         return;
     ncclUniqueId id = {0};
     if (group.index == 0)
         CALL_NCCL(nccl, NO_RANK, ncclGetUniqueId, &id);
     comm_broadcast_in_group(&nccl->host, group, 0, &id, sizeof id);
-    nccl_greet(nccl, add_line(nccl, channel, group, id));
+    connect_peers(nccl, add_communicator(nccl, channel, group, id));
 }
 
-// Without `host` it carries the host's channel itself.
-static Nccl *create(int rank, int size, Transport *host, Alarm alarm) {
+// If `host` is NULL, the new transport also carries the host channel.
+static Nccl *create(int rank, int size, Transport *host, Alarm handler) {
     Nccl *nccl = allocate(1, sizeof *nccl);
-    nccl->transport = (Transport){rank,       size,      nccl_open, nccl_add,
-                                  nccl_start, nccl_wait, RANK_IDLE, connect_line};
+    nccl->transport = (Transport){rank,        size,           open_exchange,
+                                  add_message, start_exchange, wait_for_exchange,
+                                  RANK_IDLE,   connect_group};
     nccl->host = (Comm){host ? host : &nccl->transport, rank, size};
     nccl->host.transport->gpus = &nccl->transport;
     nccl->health = &nccl->host.transport->health;
-    nccl->alarm = alarm;
+    nccl->handler = handler;
     CALL_CUDA(nccl, cudaGetDevice, &nccl->gpu);
-    for (Launch *l = nccl->launches; l < nccl->launches + LAUNCH_RING; l++) {
+    for (NcclLaunch *l = nccl->launches; l < nccl->launches + LAUNCH_RING; l++) {
         CALL_CUDA(nccl, cudaEventCreateWithFlags, &l->ready, cudaEventDisableTiming);
         CALL_CUDA(nccl, cudaEventCreateWithFlags, &l->done, cudaEventDisableTiming);
     }
-    REQUIRE(pthread_mutex_init(&nccl->calls, NULL) == 0 &&
+    REQUIRE(pthread_mutex_init(&nccl->lock, NULL) == 0 &&
             pthread_create(&nccl->monitor, NULL, nccl_monitor, nccl) == 0);
     return nccl;
 }
 
 bool nccl_attach(Job *job, Error *error) {
     Comm *comm = &job->comm;
-    REQUIRE(comm->transport->health.timeout > 0); // the watch has the alarm
+    REQUIRE(comm->transport->health.timeout > 0); // the watchdog is running, and reports faults
     const int local_rank = launched_local_rank(job_host_place(job));
     if (!comm_all_ok(comm, cuda_select(local_rank, error), error))
         return false;
@@ -80,28 +247,30 @@ bool nccl_meet(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Erro
     return rendezvous_meet(rendezvous, id, notes, error);
 }
 
-Transport *nccl_join(int rank, int size, const JobId *id, Alarm alarm) {
-    Nccl *nccl = create(rank, size, NULL, alarm);
+Transport *nccl_join(int rank, int size, const JobId *id, Alarm handler) {
+    Nccl *nccl = create(rank, size, NULL, handler);
     ncclUniqueId unique;
     memcpy(&unique, id, sizeof unique);
-    add_line(nccl, CHANNEL_HOST, comm_world(&nccl->host), unique);
+    add_communicator(nccl, CHANNEL_HOST, comm_world(&nccl->host), unique);
     return &nccl->transport;
 }
 
-// Ending a communicator is collective, so they go in the order in which they were made.
+// Destroying a communicator is collective, so all ranks destroy them in the order of creation.
 void nccl_leave(Transport *transport) {
     Nccl *nccl = (Nccl *)transport;
-    for (int i = 0; i < nccl->line_count; i++)
-        CALL_CUDA(nccl, cudaStreamSynchronize, nccl->lines[i].stream);
+    for (int i = 0; i < nccl->communicator_count; i++)
+        CALL_CUDA(nccl, cudaStreamSynchronize, nccl->communicators[i].stream);
     nccl->leaving = true;
     pthread_join(nccl->monitor, NULL);
-    // The work is done, so an error, as from a peer that has already left, loses nothing.
-    for (const Line *line = nccl->lines; line < nccl->lines + nccl->line_count; line++) {
+    // All work is done, so an error here, such as from a peer that has already exited, is harmless.
+    for (const Communicator *communicator = nccl->communicators;
+         communicator < nccl->communicators + nccl->communicator_count; communicator++) {
         nccl->health->on_progress++;
-        (ncclCommFinalize(line->comm) == ncclSuccess ? ncclCommDestroy : ncclCommAbort)(line->comm);
-        cudaStreamDestroy(line->stream);
+        (ncclCommFinalize(communicator->comm) == ncclSuccess ? ncclCommDestroy
+                                                             : ncclCommAbort)(communicator->comm);
+        cudaStreamDestroy(communicator->stream);
     }
-    for (const Launch *l = nccl->launches; l < nccl->launches + LAUNCH_RING; l++) {
+    for (const NcclLaunch *l = nccl->launches; l < nccl->launches + LAUNCH_RING; l++) {
         cudaEventDestroy(l->ready);
         cudaEventDestroy(l->done);
     }
@@ -110,7 +279,7 @@ void nccl_leave(Transport *transport) {
 
 void nccl_free(Transport *transport) {
     Nccl *nccl = (Nccl *)transport;
-    pthread_mutex_destroy(&nccl->calls);
+    pthread_mutex_destroy(&nccl->lock);
     free(nccl->messages);
     free(nccl->pieces);
     free(nccl);

@@ -1,7 +1,8 @@
+// Runs the op cases, and builds their input tensors.
 #include "engine/backend/ops/cases.h"
 
 const Case *case_of(Op op, int number) {
-    static const Case *const LISTS[] = {PRODUCT_CASES,   GROUPED_CASES,  ROW_CASES,
+    static const Case *const LISTS[] = {MATMUL_CASES,    GROUPED_CASES,  ROW_CASES,
                                         ATTENTION_CASES, ABSORBED_CASES, EXPERT_CASES,
                                         UPDATE_CASES,    MXFP8_CASES};
     for (size_t list = 0; list < COUNT_OF(LISTS); list++) {
@@ -41,7 +42,7 @@ bool tape_play(Trial *trial, int first) {
         return false;
     for (const Tensor *t = trial->tensors + first; t < trial->tensors + trial->tensor_count; t++) {
         const size_t size = (size_t)tensor_bytes(*t);
-        CHECK(trial->played + size <= trial->tape->size, "the trials of a case differ");
+        CHECK(trial->played + size <= trial->tape->size, "the runs of a case differ");
         memcpy(t->data, trial->tape->bytes + trial->played, size);
         trial->played += size;
     }
@@ -79,12 +80,11 @@ Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spa
     return args.out;
 }
 
-Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t least,
-                int64_t most) {
+Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t min, int64_t max) {
     const Tensor tensor = blank(trial, dtype, rows, cols, DENSE);
     void *values = allocate((size_t)(rows * cols), 8);
     for (int64_t i = 0; i < rows * cols; i++) {
-        const int64_t value = draw(&trial->counter, least, most);
+        const int64_t value = draw(&trial->counter, min, max);
         if (dtype == DTYPE_I32)
             ((int32_t *)values)[i] = (int32_t)value;
         else if (dtype == DTYPE_I64)

@@ -1,4 +1,5 @@
-// random_normal() in two loops, so that the second vectorises even without 64-bit multiplication.
+// Computes random_normal() in two loops, so that the second vectorizes even on processors without a
+// 64-bit vector multiply.
 #include "base/random.h"
 
 #include "engine/backend/cpu/kernels/vector.h"
@@ -20,7 +21,7 @@ static void fill_normal(const void *args, int64_t first, int64_t end) {
             }
             for (int i = 0; i < BATCH; i++)
                 values[i] = box_muller(radials[i], turns[i]);
-            span_scale((Span){tensor_at(a->out, row, col), a->out.dtype, count},
+            span_scale((FloatSpan){tensor_at(a->out, row, col), a->out.dtype, count},
                        f32_span(values, count), a->scale);
         }
     }

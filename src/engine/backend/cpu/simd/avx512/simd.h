@@ -2,19 +2,10 @@
 #pragma once
 
 #include <immintrin.h>
-#include <stdbool.h>
-#include <stdint.h>
 
 enum { LANES = 16, TILE_ROWS = 12, TILE_ROW_STEP = 4 };
 
-typedef float Vec __attribute__((vector_size(64)));
-typedef int32_t VecI __attribute__((vector_size(64)));
-typedef uint32_t VecU __attribute__((vector_size(64)));
-typedef uint16_t VecH __attribute__((vector_size(64)));
-
-typedef struct {
-    Vec left, right;
-} VecPair;
+#include "engine/backend/cpu/simd/types.h"
 
 static inline uint32_t first_bits(int64_t count) {
     return (uint32_t)(((uint64_t)1 << count) - 1);
@@ -130,7 +121,7 @@ static inline bool halves_any_below(VecH a, VecH b) {
     return _mm512_cmplt_epu16_mask((__m512i)a, (__m512i)b);
 }
 
-// Through registers: on Zen 4 a compressing store takes hundreds of cycles.
+// Compresses in registers, because on Zen 4 a compressing store takes hundreds of cycles.
 static inline int64_t vec_compress(VecI kept, int32_t *a_to, VecI a, int32_t *b_to, VecI b) {
     const __mmask16 mask = _mm512_movepi32_mask((__m512i)kept);
     _mm512_storeu_si512(a_to, _mm512_maskz_compress_epi32(mask, (__m512i)a));

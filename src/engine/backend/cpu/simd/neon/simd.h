@@ -2,20 +2,8 @@
 #pragma once
 
 #include <arm_neon.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <string.h>
 
 enum { LANES = 4, TILE_ROWS = 12, TILE_ROW_STEP = 4 };
-
-typedef float Vec __attribute__((vector_size(16)));
-typedef int32_t VecI __attribute__((vector_size(16)));
-typedef uint32_t VecU __attribute__((vector_size(16)));
-typedef uint16_t VecH __attribute__((vector_size(16)));
-
-typedef struct {
-    Vec left, right;
-} VecPair;
 
 #include "engine/backend/cpu/simd/unmasked.h"
 
@@ -40,7 +28,7 @@ static inline Vec vec_fma(Vec a, Vec b, Vec c) {
     return vfmaq_f32(c, a, b);
 }
 
-// Arm's own maximum and minimum treat a NaN in either place alike.
+// These use a select, because Arm's own max and min return NaN if either argument is NaN.
 static inline Vec vec_max(Vec a, Vec b) {
     return vbslq_f32(vcgtq_f32(a, b), a, b);
 }
@@ -65,7 +53,7 @@ static inline Vec vec_if_nan(Vec test, Vec yes, Vec no) {
     return vbslq_f32(vceqq_f32(test, test), no, yes);
 }
 
-// The first two lanes of each, and the last two of each.
+// Returns the first two lanes of a and of b, and then the last two lanes of each.
 static inline VecPair vec_zip_twos(Vec a, Vec b) {
     return (VecPair){(Vec)vzip1q_u64((uint64x2_t)a, (uint64x2_t)b),
                      (Vec)vzip2q_u64((uint64x2_t)a, (uint64x2_t)b)};
@@ -103,8 +91,6 @@ static inline VecH halves_min(VecH a, VecH b) {
 static inline bool halves_any_below(VecH a, VecH b) {
     return vmaxvq_u16(vcltq_u16(a, b));
 }
-
-#include "engine/backend/cpu/simd/lane_by_lane.h"
 
 #ifdef __ARM_FEATURE_BF16_VECTOR_ARITHMETIC
 #define HAS_NARROW_PAIR
