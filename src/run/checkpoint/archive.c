@@ -1,22 +1,30 @@
 #include "run/checkpoint/archive.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "run/checkpoint/archive_listing.h"
-#include "run/checkpoint/checksum.h"
+#include "base/json.h"
 
 const char MODEL_FILE[] = "model.safetensors", MODEL_INDEX[] = "model.safetensors.index.json",
            MODEL_CONFIG[] = "config.json";
 
-Box box_of_shape(Shape shape) {
-    const int64_t cols = shape.rank ? shape.sizes[shape.rank - 1] : 1;
-    return (Box){{0, cols ? shape_elements(shape) / cols : 0}, {0, cols}};
+enum { CHUNK_ELEMENTS = 1 << 18 };
+
+int64_t box_chunk_rows(Box box) {
+    return max_i64(1, min_i64(box.rows.count, CHUNK_ELEMENTS / max_i64(box.cols.count, 1)));
 }
 
-static Box box_overlap(Box a, Box b) {
-    return (Box){range_overlap(a.rows, b.rows), range_overlap(a.cols, b.cols)};
+Box box_chunk(Box box, int64_t row, int64_t rows) {
+    return (Box){range_overlap((Range){row, rows}, box.rows), box.cols};
+}
+
+Archive archive_create(const char *folder) {
+    return (Archive){.folder = {string_copy(folder), string_copy(folder)},
+                     .tensor_numbers = json_object(),
+                     .file_numbers = json_object(),
+                     .is_local = true};
 }
 
 static void close_file(Archive *archive) {
@@ -29,7 +37,7 @@ void archive_close(Archive *archive) {
     close_file(archive);
     for (size_t i = 0; i < archive->tensor_count; i++) {
         free(archive->tensors[i].name);
-        free(archive->tensors[i].pieces);
+        free(archive->tensors[i].slices);
     }
     for (size_t i = 0; i < archive->file_count; i++) {
         free(archive->files[i].name);
@@ -43,17 +51,102 @@ void archive_close(Archive *archive) {
     *archive = (Archive){0};
 }
 
-bool archive_has(const Archive *archive, const char *name) {
-    return archive_lookup(archive, name) != NULL;
+Archived *archive_lookup(const Archive *archive, const char *name) {
+    const json_t *number = json_object_get(archive->tensor_numbers, name);
+    return number ? &archive->tensors[json_integer_value(number)] : NULL;
 }
 
-static int compare_files(const void *file, const void *piece) {
-    const size_t a = *(const size_t *)file, b = ((const Piece *)piece)->file;
+static size_t file_number(Archive *archive, const char *name) {
+    const json_t *number = json_object_get(archive->file_numbers, name);
+    if (number)
+        return (size_t)json_integer_value(number);
+    json_object_set_new(archive->file_numbers, name, json_integer((json_int_t)archive->file_count));
+    archive->files = grow(archive->files, archive->file_count, sizeof *archive->files);
+    archive->files[archive->file_count] = (ArchiveFile){string_copy(name)};
+    return archive->file_count++;
+}
+
+Archived *archive_add(Archive *archive, const char *name, const char *file, StoredSlice slice) {
+    Archived *tensor = archive_lookup(archive, name);
+    if (!tensor) {
+        json_object_set_new(archive->tensor_numbers, name,
+                            json_integer((json_int_t)archive->tensor_count));
+        archive->tensors = grow(archive->tensors, archive->tensor_count, sizeof *tensor);
+        tensor = &archive->tensors[archive->tensor_count++];
+        *tensor = (Archived){string_copy(name)};
+    }
+    slice.file = file_number(archive, file);
+    tensor->slices = grow(tensor->slices, tensor->slice_count, sizeof slice);
+    tensor->slices[tensor->slice_count++] = slice;
+    return tensor;
+}
+
+static bool list_single_file(Archive *archive, const char *file, const char *path, Error *error) {
+    SafetensorsReader reader;
+    const bool ok = safetensors_open(&reader, path, error);
+    const char *name;
+    json_t *entry;
+    json_object_foreach (reader.tensors, name, entry)
+        archive_add(archive, name, file, (StoredSlice){0});
+    safetensors_close(&reader);
+    return ok;
+}
+
+static bool list_index(Archive *archive, const char *path, Error *error) {
+    json_t *index = json_object_read(path, 128 << 20, error),
+           *files = json_object_get(index, "weight_map"), *file;
+    bool ok = index && (json_is_object(files) || fail_input(error, "%s has no weight_map", path));
+    const char *name;
+    json_object_foreach (files, name, file) {
+        ok = ok &&
+             (json_is_string(file) || fail_input(error, "%s names no file for %s", path, name));
+        if (ok)
+            archive_add(archive, name, json_string_value(file), (StoredSlice){0});
+    }
+    json_decref(index);
+    return ok;
+}
+
+bool archive_open_folder(Archive *archive, const char *name, const Notes *notes, Error *error) {
+    *archive = (Archive){.tensor_numbers = json_object(), .file_numbers = json_object()};
+    return model_folder_open(&archive->folder, name, notes, error);
+}
+
+bool archive_list(Archive *archive, const char *file, Error *error) {
+    ModelFolder *folder = &archive->folder;
+    char *path = NULL;
+    bool ok = file ? model_folder_require(folder, file, &path, error)
+                   : model_folder_find(folder, file = MODEL_FILE, &path, error) &&
+                         (path || model_folder_find(folder, file = MODEL_INDEX, &path, error));
+    if (ok && !path)
+        ok = fail_input(error, "%s is not a folder with %s or %s, nor a run's", folder->name,
+                        MODEL_FILE, MODEL_INDEX);
+    ok = ok && (ends_with(file, ".json") ? list_index(archive, path, error)
+                                         : list_single_file(archive, file, path, error));
+    free(path);
+    return ok;
+}
+
+bool archive_open_model(Archive *archive, const char *name, const Notes *notes, Error *error) {
+    return archive_open_folder(archive, name, notes, error) && archive_list(archive, NULL, error);
+}
+
+void archive_expect_checksums(Archive *archive, json_t *checksums) {
+    for (Archived *t = archive->tensors; t < archive->tensors + archive->tensor_count; t++) {
+        const json_t *checksum = json_object_get(checksums, t->name);
+        t->slices->checksum =
+            json_is_string(checksum) ? strtoull(json_string_value(checksum), NULL, 16) : 0;
+        t->slices->unverified = checksum;
+    }
+}
+
+static int compare_files(const void *file, const void *slice) {
+    const size_t a = *(const size_t *)file, b = ((const StoredSlice *)slice)->file;
     return (a > b) - (a < b);
 }
 
-static bool place_piece(const Archive *archive, const SafetensorsReader *reader, Archived *tensor,
-                        Piece *piece, Error *error) {
+static bool read_header_entry(const Archive *archive, const SafetensorsReader *reader,
+                              Archived *tensor, StoredSlice *slice, Error *error) {
     StoredTensor stored;
     if (!safetensors_find(reader, tensor->name, &stored, error))
         return false;
@@ -61,27 +154,28 @@ static bool place_piece(const Archive *archive, const SafetensorsReader *reader,
     if (!archive->is_checkpoint) {
         tensor->dtype = stored.dtype;
         tensor->shape = stored.shape;
-        piece->box = box;
-    } else if (stored.dtype != tensor->dtype || box.rows.count != piece->box.rows.count ||
-               box.cols.count != piece->box.cols.count) {
+        slice->box = box;
+    } else if (stored.dtype != tensor->dtype || stored.shape.rank != tensor->shape.rank ||
+               box.rows.count != slice->box.rows.count || box.cols.count != slice->box.cols.count) {
         return fail_input(error, "%s: %s has the wrong type or shape", reader->path, tensor->name);
     }
-    piece->start = stored.start;
+    slice->start = stored.start;
     return true;
 }
 
 // A fault in one of them matters only if that is asked for.
-static void place_all(const Archive *archive, const SafetensorsReader *reader, size_t file) {
+static void read_all_header_entries(const Archive *archive, const SafetensorsReader *reader,
+                                    size_t file) {
     Error unused;
     const char *name;
     json_t *entry;
     json_object_foreach (reader->tensors, name, entry) {
         Archived *tensor = archive_lookup(archive, name);
-        Piece *piece = tensor ? bsearch(&file, tensor->pieces, tensor->piece_count, sizeof *piece,
-                                        compare_files)
-                              : NULL;
-        if (piece)
-            place_piece(archive, reader, tensor, piece, &unused);
+        StoredSlice *slice = tensor ? bsearch(&file, tensor->slices, tensor->slice_count,
+                                              sizeof *slice, compare_files)
+                                    : NULL;
+        if (slice)
+            read_header_entry(archive, reader, tensor, slice, &unused);
     }
 }
 
@@ -116,18 +210,27 @@ static bool check_fingerprint(const Archive *archive, const ArchiveFile *file, E
                                      file->path)));
 }
 
-static bool locate(Archive *archive, Archived *tensor, Piece *piece, Error *error) {
-    if (piece->start)
+// A local file is opened without first testing that it exists, because such a test cannot tell a
+// missing file from an outage of a mounted bucket.
+static bool find_path(Archive *archive, ArchiveFile *file, Error *error) {
+    if (!archive->is_local || !is_file_name(file->name))
+        return model_folder_require(&archive->folder, file->name, &file->path, error);
+    file->path = string_format("%s/%s", archive->folder.path, file->name);
+    return true;
+}
+
+static bool locate(Archive *archive, Archived *tensor, StoredSlice *slice, Error *error) {
+    if (slice->start)
         return true;
-    ArchiveFile *file = &archive->files[piece->file];
-    if (!file->path && !model_folder_require(&archive->folder, file->name, &file->path, error))
+    ArchiveFile *file = &archive->files[slice->file];
+    if (!file->path && !find_path(archive, file, error))
         return fail_within(error, "cannot read %s", tensor->name);
     SafetensorsReader reader = {0};
     const bool ok = check_fingerprint(archive, file, error) &&
                     safetensors_open(&reader, file->path, error) &&
-                    place_piece(archive, &reader, tensor, piece, error);
+                    read_header_entry(archive, &reader, tensor, slice, error);
     if (ok)
-        place_all(archive, &reader, piece->file);
+        read_all_header_entries(archive, &reader, slice->file);
     safetensors_close(&reader);
     return ok;
 }
@@ -136,19 +239,19 @@ Archived *archive_find(Archive *archive, const char *name, Error *error) {
     Archived *tensor = archive_lookup(archive, name);
     if (!tensor)
         error_set(error, ERROR_INPUT, "%s has no tensor %s", archive->folder.name, name);
-    return tensor && (archive->is_checkpoint || locate(archive, tensor, tensor->pieces, error))
+    return tensor && (archive->is_checkpoint || locate(archive, tensor, tensor->slices, error))
                ? tensor
                : NULL;
 }
 
 const char *archive_path(const Archive *archive, const Archived *tensor) {
-    const char *path = archive->files[tensor->pieces->file].path;
+    const char *path = archive->files[tensor->slices->file].path;
     return path ? path : archive->folder.name;
 }
 
-static bool read_bytes(Archive *archive, const Piece *piece, int64_t offset, void *out,
+static bool read_bytes(Archive *archive, const StoredSlice *slice, int64_t offset, void *out,
                        int64_t size, Error *error) {
-    const ArchiveFile *file = &archive->files[piece->file];
+    const ArchiveFile *file = &archive->files[slice->file];
     if (archive->open_file != file) {
         close_file(archive);
         archive->fd = file_open_input(file->path, &(int64_t){0}, error);
@@ -158,62 +261,66 @@ static bool read_bytes(Archive *archive, const Piece *piece, int64_t offset, voi
     }
     if (archive->on_progress)
         atomic_fetch_add_explicit(archive->on_progress, 1, memory_order_relaxed);
-    return file_read_at(archive->fd, file->path, piece->start + offset, out, size, error);
+    return file_read_at(archive->fd, file->path, slice->start + offset, out, size, error);
 }
 
-// Reads all of it, since only the whole has a checksum.
-static bool verify_piece(Archive *archive, const Archived *tensor, Piece *piece, Error *error) {
-    const int64_t bytes = box_elements(piece->box) * dtype_size(tensor->dtype),
-                  step = min_i64(bytes, 1 << 20);
-    void *buffer = reallocate(NULL, (size_t)step, 1);
+bool archive_scan(Archive *archive, Archived *tensor, StoredSlice *slice, ChunkConsumer consume,
+                  void *context, Error *error) {
+    bool ok = locate(archive, tensor, slice, error);
+    const Box box = slice->box;
+    const int64_t step = box_chunk_rows(box), size = dtype_size(tensor->dtype);
+    char *buffer = ok ? reallocate(NULL, (size_t)(step * box.cols.count), (size_t)size) : NULL;
     XXH3_state_t *hash = XXH3_createState();
     REQUIRE(XXH3_64bits_reset(hash) == XXH_OK);
-    bool ok = true;
-    for (int64_t at = 0; ok && at < bytes; at += step) {
-        const int64_t size = min_i64(step, bytes - at);
-        ok = read_bytes(archive, piece, at, buffer, size, error);
+    for (int64_t row = box.rows.first; ok && box.cols.count && row < range_end(box.rows);
+         row += step) {
+        const Box chunk = box_chunk(box, row, step);
+        const int64_t bytes = box_elements(chunk) * size;
+        ok = read_bytes(archive, slice, box_index(box, row, box.cols.first) * size, buffer, bytes,
+                        error);
         if (ok)
-            XXH3_64bits_update(hash, buffer, (size_t)size);
+            XXH3_64bits_update(hash, buffer, (size_t)bytes);
+        if (ok && consume)
+            consume(context, chunk, buffer);
     }
-    ok = ok && (XXH3_64bits_digest(hash) == piece->checksum ||
-                fail_input(error, "%s: %s does not match its checksum",
-                           archive->files[piece->file].path, tensor->name));
-    piece->unverified = !ok;
+    const uint64_t checksum = XXH3_64bits_digest(hash);
     XXH3_freeState(hash);
     free(buffer);
+    if (ok && slice->unverified && checksum != slice->checksum)
+        ok = fail_input(error, "%s: %s does not match its checksum",
+                        archive->files[slice->file].path, tensor->name);
+    if (ok) {
+        slice->checksum = checksum;
+        slice->unverified = false;
+    }
+    archive->damaged |= !ok;
     return ok;
 }
 
 bool archive_verify(Archive *archive, Archived *tensor, Box box, Error *error) {
-    for (Piece *piece = tensor->pieces; piece < tensor->pieces + tensor->piece_count; piece++) {
-        if (piece->unverified && box_elements(box_overlap(box, piece->box)) &&
-            !(locate(archive, tensor, piece, error) &&
-              verify_piece(archive, tensor, piece, error))) {
-            archive->damaged = true;
+    for (StoredSlice *slice = tensor->slices; slice < tensor->slices + tensor->slice_count;
+         slice++) {
+        if (slice->unverified && box_elements(box_overlap(box, slice->box)) &&
+            !archive_scan(archive, tensor, slice, NULL, NULL, error))
             return false;
-        }
     }
     return true;
-}
-
-static int64_t element_in(Box box, int64_t row, int64_t col) {
-    return (row - box.rows.first) * box.cols.count + col - box.cols.first;
 }
 
 bool archive_read(Archive *archive, Archived *tensor, Box box, void *out, Error *error) {
     REQUIRE(box_elements(box_overlap(box, box_of_shape(tensor->shape))) == box_elements(box));
     const int64_t size = dtype_size(tensor->dtype);
     bool ok = archive_verify(archive, tensor, box, error);
-    for (const Piece *piece = tensor->pieces; piece < tensor->pieces + tensor->piece_count;
-         piece++) {
-        const Box shared = box_overlap(box, piece->box);
+    for (const StoredSlice *slice = tensor->slices; slice < tensor->slices + tensor->slice_count;
+         slice++) {
+        const Box shared = box_overlap(box, slice->box);
         const int64_t col = shared.cols.first, cols = shared.cols.count;
         const int64_t step =
-            cols == box.cols.count && cols == piece->box.cols.count ? shared.rows.count : 1;
+            cols == box.cols.count && cols == slice->box.cols.count ? shared.rows.count : 1;
         for (int64_t row = shared.rows.first; ok && cols && row < range_end(shared.rows);
              row += step)
-            ok = read_bytes(archive, piece, element_in(piece->box, row, col) * size,
-                            (char *)out + element_in(box, row, col) * size, step * cols * size,
+            ok = read_bytes(archive, slice, box_index(slice->box, row, col) * size,
+                            (char *)out + box_index(box, row, col) * size, step * cols * size,
                             error);
     }
     return ok;

@@ -1,5 +1,6 @@
-// Named tensors in a folder's safetensors files, read by boxes: a model's, or a checkpoint's
-// weights. A file is fetched, and its header read, once and only if a tensor in it is asked for.
+// The one reader of stored tensors, for Hugging Face models and for checkpoints. An archive is a
+// set of named tensors in a folder's safetensors files. A file is downloaded and its header is
+// parsed only when a tensor in it is first asked for.
 #pragma once
 
 #include <stdatomic.h>
@@ -9,78 +10,111 @@
 
 extern const char MODEL_FILE[], MODEL_INDEX[], MODEL_CONFIG[];
 
-// Of a matrix. A vector is one row.
+// A rectangular part of a matrix. A vector counts as a matrix with one row.
 typedef struct {
     Range rows, cols;
 } Box;
 
-Box box_of_shape(Shape shape);
+static inline Box box_of_shape(Shape shape) {
+    const int64_t cols = shape.rank ? shape.sizes[shape.rank - 1] : 1;
+    return (Box){{0, cols ? shape_elements(shape) / cols : 0}, {0, cols}};
+}
 
 static inline int64_t box_elements(Box box) {
     return box.rows.count * box.cols.count;
 }
 
-// The part of a tensor that one file has.
+static inline Box box_overlap(Box a, Box b) {
+    return (Box){range_overlap(a.rows, b.rows), range_overlap(a.cols, b.cols)};
+}
+
+// The row-major index within the box of a row and column of the whole tensor.
+static inline int64_t box_index(Box box, int64_t row, int64_t col) {
+    return (row - box.rows.first) * box.cols.count + col - box.cols.first;
+}
+
+// Large boxes are processed in chunks of box_chunk_rows() rows. This is the chunk that starts at
+// `row`.
+Box box_chunk(Box box, int64_t row, int64_t rows);
+int64_t box_chunk_rows(Box box);
+
+// The part of a tensor that is stored in one file. A Hugging Face model has one slice per tensor.
 typedef struct {
     size_t file;
     Box box;
-    int64_t start; // 0 until the file's header has given it
+    int64_t start; // offset in the file; 0 until the file's header has been parsed
     uint64_t checksum;
-    bool unverified;
-} Piece;
+    bool unverified; // it has a checksum that has not been checked yet
+} StoredSlice;
 
 typedef struct {
     char *name;
-    Dtype dtype; // in a model, these two are known once it has been found
+    Dtype dtype; // in a Hugging Face model, archive_find() fills in the dtype and shape
     Shape shape;
-    Piece *pieces; // in the order of their files
-    size_t piece_count;
+    StoredSlice *slices; // sorted by file
+    size_t slice_count;
 } Archived;
 
 typedef struct {
     char *name;
-    char *path; // NULL until its header has been read
+    char *path; // NULL until the file is first needed
 } ArchiveFile;
 
-// All zeros is an empty one.
+// All zeros is an empty archive.
 typedef struct {
     ModelFolder folder;
     Archived *tensors;
     ArchiveFile *files;
     size_t tensor_count, file_count;
-    json_t *tensor_numbers, *file_numbers; // by name
-    const json_t *fingerprints;            // optional, and borrowed: what each file's must be
-    bool is_checkpoint;
-    bool damaged;              // a checkpoint that has failed to give what it lists
-    atomic_llong *on_progress; // optional: counts reads, as a sign of life
+    json_t *tensor_numbers, *file_numbers; // map names to indices in the two arrays
+    const json_t *fingerprints; // optional, borrowed: maps file names to expected fingerprints
+    bool is_local;              // made by archive_create()
+    bool is_checkpoint;         // the dtypes and shapes come from a manifest
+    bool damaged;               // a listed slice was missing, unreadable or corrupt
+    atomic_llong *on_progress;  // optional: incremented on each read, for the watchdog
 
-    // One file is open at a time: there may be more than a process may open.
+    // Only one file is kept open, since a model may have more files than a process can open.
     const ArchiveFile *open_file;
     int fd;
 } Archive;
 
-// Close the archive whether or not these succeed. The first takes a path or a name on the hub.
+// Opens a model by its path or hub name. Close the archive whether or not opening succeeds.
 bool archive_open_model(Archive *archive, const char *name, const Notes *notes, Error *error);
-// The two halves of the first. `file` is a safetensors file or an index; NULL is the usual ones.
+
+// The same in two steps. `file` is a safetensors file or an index, or NULL for the standard names.
 bool archive_open_folder(Archive *archive, const char *name, const Notes *notes, Error *error);
 bool archive_list(Archive *archive, const char *file, Error *error);
-bool archive_open_checkpoint(Archive *archive, const char *folder, const json_t *manifest,
-                             Error *error);
 void archive_close(Archive *archive);
 
-// Of a file's size and of samples from all through it, which tells if it was written anew.
-bool file_fingerprint(const char *path, ShortText *fingerprint, Error *error);
+// An archive of a local folder with no tensors yet. Add each file's slices together.
+Archive archive_create(const char *folder);
+Archived *archive_add(Archive *archive, const char *name, const char *file, StoredSlice slice);
 
-bool archive_has(const Archive *archive, const char *name);
-
-// NULL on failure.
+// Both return NULL for an unknown name. The first opens no file; the second may, and sets `error`.
+Archived *archive_lookup(const Archive *archive, const char *name);
 Archived *archive_find(Archive *archive, const char *name, Error *error);
 
-// The file with the first of a found tensor, for messages and links.
+static inline bool archive_has(const Archive *archive, const char *name) {
+    return archive_lookup(archive, name) != NULL;
+}
+
+// The path of the file with the tensor's first slice, for messages and hard links.
 const char *archive_path(const Archive *archive, const Archived *tensor);
 
-// Checks the pieces that a box touches, each once. Reading does that too.
+// Gives a model's tensors the checksums in a JSON object from names to hex digests, or NULL.
+void archive_expect_checksums(Archive *archive, json_t *checksums);
+
+// Reads a whole slice in chunks, passes each to `consume` unless that is NULL, and then checks the
+// slice's checksum. A slice that had no checksum gets one.
+typedef void (*ChunkConsumer)(void *context, Box chunk, const char *bytes);
+bool archive_scan(Archive *archive, Archived *tensor, StoredSlice *slice, ChunkConsumer consume,
+                  void *context, Error *error);
+
+// Checks the checksums of the slices that overlap the box. Each slice is checked only once.
 bool archive_verify(Archive *archive, Archived *tensor, Box box, Error *error);
 
-// The elements as they are stored.
+// Verifies a box, and assembles it in its stored dtype from the slices that overlap it.
 bool archive_read(Archive *archive, Archived *tensor, Box box, void *out, Error *error);
+
+// A hash of a file's size and of samples spread through it, which shows if it was rewritten.
+bool file_fingerprint(const char *path, ShortText *fingerprint, Error *error);

@@ -1,34 +1,73 @@
 #include "run/checkpoint/checkpoint.h"
 
 #include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
 
 #include "base/bucket.h"
 #include "base/json.h"
-#include "run/checkpoint/checksum.h"
-#include "run/checkpoint/transfer.h"
 
 const char CHECKPOINT_MANIFEST[] = "manifest.json";
 static const char FORMAT[] = "moxie-checkpoint";
 
 enum { LARGEST_LISTING = 1 << 30 };
 
+ShortText json_checksum(const json_t *json) {
+    char *text = json_dumps(json, JSON_COMPACT | JSON_SORT_KEYS);
+    const uint64_t checksum = XXH3_64bits(text, strlen(text));
+    free(text);
+    return format_hash(checksum);
+}
+
+// A vector is stored with one dimension, and a matrix with two.
+static Shape stored_shape(const Slice *slice, int64_t rows, int64_t cols) {
+    return slice->rank == 1 ? (Shape){1, {cols}} : (Shape){2, {rows, cols}};
+}
+
+Shape slice_global_shape(const Slice *slice) {
+    return stored_shape(slice, slice->shape[0], slice->shape[1]);
+}
+
+Box slice_box(const Slice *slice) {
+    return (Box){{slice->offset[0], slice->tensor.rows}, {slice->offset[1], slice->tensor.cols}};
+}
+
 static void list_slice(json_t *tensors, const Slice *slice, const char *file, uint64_t checksum) {
     if (!json_object_get(tensors, slice->name))
-        json_object_set_new(
-            tensors, slice->name,
-            json_pack("{s:s, s:o, s:[]}", "dtype", dtype_name(slice->tensor.dtype), "shape",
-                      shape_to_json(shape_of_rank(slice->rank, slice->shape[0], slice->shape[1])),
-                      "slices"));
+        json_object_set_new(tensors, slice->name,
+                            json_pack("{s:s, s:o, s:[]}", "dtype", dtype_name(slice->tensor.dtype),
+                                      "shape", shape_to_json(slice_global_shape(slice)), "slices"));
     json_array_append_new(
         json_object_get(json_object_get(tensors, slice->name), "slices"),
         json_pack("{s:s, s:o, s:o, s:s}", "file", file, "offset",
-                  shape_to_json(shape_of_rank(slice->rank, slice->offset[0], slice->offset[1])),
-                  "shape",
-                  shape_to_json(shape_of_rank(slice->rank, slice->tensor.rows, slice->tensor.cols)),
+                  shape_to_json(stored_shape(slice, slice->offset[0], slice->offset[1])), "shape",
+                  shape_to_json(stored_shape(slice, slice->tensor.rows, slice->tensor.cols)),
                   "xxh3", format_hash(checksum).text));
 }
 
-// In the file's own order, since a bucket takes no other.
+// Copies a device tensor to the file through a small host buffer, and computes its checksum.
+static bool write_tensor(SafetensorsWriter *writer, size_t number, Device *device, Tensor tensor,
+                         uint64_t *checksum, Error *error) {
+    REQUIRE(tensor.dtype == writer->tensors[number].dtype);
+    const int64_t step = min_i64(transfer_rows(tensor.cols), tensor.rows);
+    void *buffer = reallocate(NULL, (size_t)(step * tensor.cols), (size_t)dtype_size(tensor.dtype));
+    XXH3_state_t *hash = XXH3_createState();
+    REQUIRE(XXH3_64bits_reset(hash) == XXH_OK);
+    bool ok = true;
+    for (int64_t row = 0; ok && row < tensor.rows; row += step) {
+        const Tensor part = tensor_rows(tensor, row, min_i64(step, tensor.rows - row));
+        device_read(device, buffer, part);
+        XXH3_64bits_update(hash, buffer, (size_t)tensor_bytes(part));
+        ok = safetensors_write(writer, number, row * tensor.cols, tensor_elements(part), buffer,
+                               error);
+    }
+    *checksum = XXH3_64bits_digest(hash);
+    XXH3_freeState(hash);
+    free(buffer);
+    return ok;
+}
+
+// A bucket allows only sequential writes, and the file stores wider dtypes first.
 static bool write_slices(SafetensorsWriter *writer, Device *device, const SliceList *slices,
                          uint64_t *checksums, Error *error) {
     bool ok = true;
@@ -36,7 +75,7 @@ static bool write_slices(SafetensorsWriter *writer, Device *device, const SliceL
         for (size_t i = 0; ok && i < slices->count; i++) {
             const Tensor tensor = slices->items[i].tensor;
             ok = dtype_size(tensor.dtype) != width ||
-                 transfer_to_file(writer, i, device, tensor, &checksums[i], error);
+                 write_tensor(writer, i, device, tensor, &checksums[i], error);
         }
     }
     return ok;
@@ -44,13 +83,13 @@ static bool write_slices(SafetensorsWriter *writer, Device *device, const SliceL
 
 // A bucket may rename a file by copying it. A shard needs no rename: without a manifest it counts
 // for nothing.
-bool checkpoint_write_shard(const char *folder, const char *file, Device *device,
-                            const SliceList *slices, json_t *tensors, Error *error) {
+static bool write_shard_file(const char *folder, const char *file, Device *device,
+                             const SliceList *slices, json_t *tensors, Error *error) {
     SafetensorsWriter writer = {0};
     for (size_t i = 0; i < slices->count; i++) {
         const Slice *slice = &slices->items[i];
         safetensors_declare(&writer, slice->name, slice->tensor.dtype,
-                            shape_of_rank(slice->rank, slice->tensor.rows, slice->tensor.cols));
+                            stored_shape(slice, slice->tensor.rows, slice->tensor.cols));
     }
     char *path = string_format("%s/%s", folder, file);
     uint64_t *checksums = allocate(slices->count, sizeof *checksums);
@@ -76,11 +115,18 @@ static bool write_json(const char *folder, const char *file, const json_t *json,
     return ok;
 }
 
-json_t *checkpoint_write_listing(const char *folder, const char *file, const json_t *tensors,
-                                 Error *error) {
-    return write_json(folder, file, tensors, error)
-               ? json_pack("{s:s, s:s}", "file", file, "xxh3", json_checksum(tensors).text)
-               : NULL;
+bool checkpoint_write_shard(const char *folder, int rank, Device *device, const SliceList *slices,
+                            json_t *tensors, json_t *listings, Error *error) {
+    char *shard = string_format(SHARD_FORMAT, rank),
+         *listing = string_format(RANK_FILE_PREFIX "%05d.json", rank);
+    const bool ok = write_shard_file(folder, shard, device, slices, tensors, error) &&
+                    (rank == 0 || write_json(folder, listing, tensors, error));
+    if (ok && rank)
+        json_array_append_new(listings, json_pack("{s:s, s:s}", "file", listing, "xxh3",
+                                                  json_checksum(tensors).text));
+    free(listing);
+    free(shard);
+    return ok;
 }
 
 bool checkpoint_check_present(const char *folder, const json_t *listings, Error *error) {
@@ -108,7 +154,7 @@ bool checkpoint_commit(const char *folder, json_t *tensors, json_t *listings, js
     return ok;
 }
 
-static ManifestStatus check_manifest(json_t *manifest, const char *path, Error *error) {
+static CheckpointStatus check_manifest(json_t *manifest, const char *path, Error *error) {
     json_t *stored = json_incref(json_object_get(manifest, "xxh3"));
     json_object_del(manifest, "xxh3");
     const bool matches = json_is_string(stored) &&
@@ -116,23 +162,23 @@ static ManifestStatus check_manifest(json_t *manifest, const char *path, Error *
     json_decref(stored);
     if (!matches) { // every version has this same checksum
         error_set(error, ERROR_INPUT, "%s does not match its checksum", path);
-        return MANIFEST_DAMAGED;
+        return CHECKPOINT_DAMAGED;
     }
     const json_int_t version = json_integer_value(json_object_get(manifest, "version"));
     if (version > CHECKPOINT_VERSION) {
         error_set(error, ERROR_INPUT, "%s has format version %lld, which needs a newer Moxie", path,
                   (long long)version);
-        return MANIFEST_TOO_NEW;
+        return CHECKPOINT_REFUSED;
     }
-    return MANIFEST_GOOD;
+    return CHECKPOINT_OK;
 }
 
-ManifestStatus checkpoint_read_manifest(const char *folder, json_t **manifest, Error *error) {
+CheckpointStatus checkpoint_read_manifest(const char *folder, json_t **manifest, Error *error) {
     char *path = string_format("%s/%s", folder, CHECKPOINT_MANIFEST);
     *manifest = json_object_read(path, LARGEST_LISTING, error);
-    const ManifestStatus status =
-        *manifest ? check_manifest(*manifest, path, error) : MANIFEST_DAMAGED;
-    if (status != MANIFEST_GOOD) {
+    const CheckpointStatus status =
+        *manifest ? check_manifest(*manifest, path, error) : CHECKPOINT_DAMAGED;
+    if (status != CHECKPOINT_OK) {
         json_decref(*manifest);
         *manifest = NULL;
     }

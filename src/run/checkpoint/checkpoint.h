@@ -1,42 +1,54 @@
-// One checkpoint: a folder of safetensors shards, and a manifest that says where each stored slice
-// lies in its global tensor. docs/checkpoints.md has the format.
-//
-// The manifest is written last and atomically, so a folder is a checkpoint only once it is whole.
+// Distributed checkpointing. A checkpoint is a folder with one safetensors shard per rank, and a
+// manifest that says where each stored slice lies in its global tensor. The manifest is written
+// last and atomically, so an unfinished folder is never mistaken for a checkpoint.
+// docs/checkpoints.md has the format.
 #pragma once
 
-#include <jansson.h>
-
 #include "engine/model/slices.h"
+#include "run/checkpoint/archive.h"
+
+#define RANK_FILE_PREFIX "rank-"
+#define SHARD_FORMAT RANK_FILE_PREFIX "%05d.safetensors"
 
 enum { CHECKPOINT_VERSION = 2 };
 extern const char CHECKPOINT_MANIFEST[];
 
-// Writes the slices to a new shard, and lists them in the JSON object `tensors`.
-bool checkpoint_write_shard(const char *folder, const char *file, Device *device,
-                            const SliceList *slices, json_t *tensors, Error *error);
+// The shape of the global tensor that a slice belongs to, and the slice's position in that tensor.
+Shape slice_global_shape(const Slice *slice);
+Box slice_box(const Slice *slice);
 
-// Writes a shard's `tensors` to a file of their own, so that no rank has to hold those of all.
-// Returns the entry for the manifest's `listings`, or NULL.
-json_t *checkpoint_write_listing(const char *folder, const char *file, const json_t *tensors,
-                                 Error *error);
+// Writes one rank's shard, and describes its slices in the JSON object `tensors`. Ranks other than
+// 0 also write that object to a listing file, so that no rank has to hold all the descriptions, and
+// append the file's manifest entry to `listings`.
+bool checkpoint_write_shard(const char *folder, int rank, Device *device, const SliceList *slices,
+                            json_t *tensors, json_t *listings, Error *error);
 
-// `listings` is an array of those, which may be empty. Older checkpoints are pruned once this one
-// counts, so its other ranks' files must really be here.
+// Checks that this host sees the other ranks' listing files. Older checkpoints are pruned once the
+// new one is committed, so it must really be complete.
 bool checkpoint_check_present(const char *folder, const json_t *listings, Error *error);
 
-// `state` is whatever else the run needs to go on.
+// Writes the manifest. `tensors` is rank 0's, and `state` is the run's state other than tensors.
 bool checkpoint_commit(const char *folder, json_t *tensors, json_t *listings, json_t *state,
                        Error *error);
 
-typedef enum { MANIFEST_GOOD, MANIFEST_DAMAGED, MANIFEST_TOO_NEW } ManifestStatus;
+// A reader falls back to an older checkpoint if one is damaged, and stops if one is refused. The
+// values are in order of severity, for comm_sync_error().
+typedef enum { CHECKPOINT_OK, CHECKPOINT_DAMAGED, CHECKPOINT_REFUSED } CheckpointStatus;
 
-// If it is good, the caller owns `*manifest`. If not, `error` says why.
-ManifestStatus checkpoint_read_manifest(const char *folder, json_t **manifest, Error *error);
+// On success the caller owns `*manifest`. A newer format version is refused.
+CheckpointStatus checkpoint_read_manifest(const char *folder, json_t **manifest, Error *error);
 
-// The `tensors` that one of a manifest's `listings` stands for, or NULL. The caller owns them.
+// Reads the file of an entry in the manifest's `listings`. Returns a new reference, or NULL.
 json_t *checkpoint_read_listing(const char *folder, json_t *listing, Error *error);
 
-// Fills the slices from whichever stored ones overlap them, verifying each one's checksum. It
-// looks first at the shard of that `rank`, which under the same layout has them all.
+// The checksum of a manifest or a listing. It does not depend on white space or key order.
+ShortText json_checksum(const json_t *json);
+
+// Fills the slices from the stored slices that overlap them, and verifies those checksums. It
+// starts with the shard of `rank`, so under an unchanged layout each rank reads only its own files.
 bool checkpoint_load(const char *folder, const json_t *manifest, int rank, Device *device,
                      const SliceList *slices, Error *error);
+
+// Opens the checkpoint without the optimizer's moments. Close the archive even if this fails.
+bool checkpoint_open_weights(Archive *archive, const char *folder, const json_t *manifest,
+                             Error *error);

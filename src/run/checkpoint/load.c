@@ -1,161 +1,140 @@
-// Fills any boxes of a checkpoint's tensors from the slices that it has.
+// Loads a distributed checkpoint with resharding: a rank fills the slices that it owns now from the
+// stored slices that overlap them, whatever parallel layout wrote those.
+#include <stdlib.h>
+
+#include "engine/optim/optimizer.h"
 #include "run/checkpoint/checkpoint.h"
-#include "run/checkpoint/checksum.h"
-#include "run/checkpoint/shards.h"
-#include "run/checkpoint/transfer.h"
 
-// Rows [first[0], end[0]) and columns [first[1], end[1]) of a global tensor.
-typedef struct {
-    int64_t first[2], end[2];
-} Corners;
-
-static Corners corners_of(Shape offset, Shape shape) {
-    if (shape.rank == 1)
-        return (Corners){{0, offset.sizes[0]}, {1, offset.sizes[0] + shape.sizes[0]}};
-    return (Corners){{offset.sizes[0], offset.sizes[1]},
-                     {offset.sizes[0] + shape.sizes[0], offset.sizes[1] + shape.sizes[1]}};
+static bool is_moment(const char *name) {
+    return starts_with(name, ADAM_M_PREFIX) || starts_with(name, ADAM_V_PREFIX) ||
+           starts_with(name, MOMENTUM_PREFIX);
 }
 
-static Corners overlap(Corners box, const Slice *slice) {
-    const int64_t sizes[2] = {slice->tensor.rows, slice->tensor.cols};
-    for (int axis = 0; axis < 2; axis++) {
-        box.first[axis] = max_i64(box.first[axis], slice->offset[axis]);
-        box.end[axis] =
-            max_i64(box.first[axis], min_i64(box.end[axis], slice->offset[axis] + sizes[axis]));
-    }
-    return box;
-}
-
-static int64_t elements_within(Corners box) {
-    return (box.end[0] - box.first[0]) * (box.end[1] - box.first[1]);
-}
-
-// Writes what the slice wants of `values`, which are the elements of `box`.
-static void place(Device *device, const Slice *slice, Corners box, const char *values) {
-    const Corners shared = overlap(box, slice);
-    const int64_t cols = shared.end[1] - shared.first[1], stride = box.end[1] - box.first[1];
-    const int64_t rows = shared.end[0] - shared.first[0];
-    const int64_t step = cols == stride && cols == slice->tensor.stride ? rows : 1;
-    const Tensor columns = tensor_cols(slice->tensor, shared.first[1] - slice->offset[1], cols);
-    for (int64_t row = shared.first[0]; row < shared.end[0]; row += step) {
-        const int64_t element = (row - box.first[0]) * stride + shared.first[1] - box.first[1];
-        device_write(device, tensor_rows(columns, row - slice->offset[0], step),
-                     values + element * dtype_size(columns.dtype));
-    }
-}
-
-// Reads all of a stored slice, since only the whole has a checksum.
-static bool read_stored(const SafetensorsReader *reader, const StoredTensor *stored, Corners box,
-                        Device *device, const Slice *slice, uint64_t *checksum, Error *error) {
-    const int64_t cols = box.end[1] - box.first[1], rows = box.end[0] - box.first[0];
-    const int64_t step = min_i64(transfer_rows(cols), rows), size = dtype_size(stored->dtype);
-    char *buffer = reallocate(NULL, (size_t)(step * cols), (size_t)size);
-    XXH3_state_t *hash = XXH3_createState();
-    REQUIRE(XXH3_64bits_reset(hash) == XXH_OK);
-    bool ok = true;
-    for (int64_t row = 0; ok && row < rows; row += step) {
-        Corners part = box;
-        part.first[0] += row;
-        part.end[0] = min_i64(part.first[0] + step, box.end[0]);
-        ok = safetensors_read(reader, stored, row * cols, elements_within(part), buffer, error);
-        if (ok) {
-            XXH3_64bits_update(hash, buffer, (size_t)(elements_within(part) * size));
-            place(device, slice, part, buffer);
-        }
-    }
-    *checksum = XXH3_64bits_digest(hash);
-    XXH3_freeState(hash);
-    free(buffer);
-    return ok;
-}
-
-typedef struct {
-    Shards shards;
-    Device *device;
-    const SliceList *slices;
-    int64_t *missing; // elements of each
-} Loader;
-
-static bool load_stored(Loader *loader, json_t *entry, size_t index, Error *error) {
-    const Slice *slice = &loader->slices->items[index];
-    const char *file, *expected;
-    json_t *offset_json, *shape_json;
-    Shape offset, shape;
-    if (json_unpack(entry, "{s:s, s:o, s:o, s:s}", "file", &file, "offset", &offset_json, "shape",
-                    &shape_json, "xxh3", &expected) != 0 ||
+static bool list_slice(Archive *archive, const char *name, json_t *entry, json_t *json) {
+    const char *type, *file, *checksum;
+    json_t *whole_json, *offset_json, *shape_json;
+    Dtype dtype;
+    Shape whole, offset, shape;
+    if (json_unpack(entry, "{s:s, s:o}", "dtype", &type, "shape", &whole_json) != 0 ||
+        json_unpack(json, "{s:s, s:o, s:o, s:s}", "file", &file, "offset", &offset_json, "shape",
+                    &shape_json, "xxh3", &checksum) != 0 ||
+        !dtype_from_name(type, &dtype) || !shape_from_json(whole_json, &whole) ||
         !shape_from_json(offset_json, &offset) || !shape_from_json(shape_json, &shape) ||
-        offset.rank != slice->rank || shape.rank != slice->rank)
-        return fail_input(error, "the manifest's entry for %s is malformed", slice->name);
-    const Corners box = corners_of(offset, shape);
-    if (elements_within(overlap(box, slice)) == 0)
-        return true;
-
-    const SafetensorsReader *reader = shards_open(&loader->shards, file, error);
-    StoredTensor stored;
-    uint64_t checksum;
-    if (!reader || !safetensors_find(reader, slice->name, &stored, error))
+        whole.rank < 1 || whole.rank > 2 || offset.rank != whole.rank || shape.rank != whole.rank)
         return false;
-    if (stored.dtype != slice->tensor.dtype || !shape_equal(stored.shape, shape))
-        return fail_input(error, "%s: %s has the wrong type or shape", reader->path, slice->name);
-    if (!read_stored(reader, &stored, box, loader->device, slice, &checksum, error))
-        return false;
-    if (strcmp(format_hash(checksum).text, expected) != 0)
-        return fail_input(error, "%s: %s does not match its checksum", reader->path, slice->name);
-    loader->missing[index] -= elements_within(overlap(box, slice));
+    StoredSlice slice = {
+        .box = box_of_shape(shape), .checksum = strtoull(checksum, NULL, 16), .unverified = true};
+    slice.box.rows.first = whole.rank == 2 ? offset.sizes[0] : 0;
+    slice.box.cols.first = offset.sizes[whole.rank - 1];
+    Archived *tensor = archive_add(archive, name, file, slice);
+    tensor->dtype = dtype;
+    tensor->shape = whole;
     return true;
 }
 
-static bool load_listed(Loader *loader, const json_t *tensors, Error *error) {
-    for (size_t i = 0; i < loader->slices->count; i++) {
-        const Slice *slice = &loader->slices->items[i];
-        const json_t *tensor = json_object_get(tensors, slice->name),
-                     *entries = json_object_get(tensor, "slices");
-        Shape shape;
-        if (tensor &&
-            !(shape_from_json(json_object_get(tensor, "shape"), &shape) &&
-              shape_equal(shape, shape_of_rank(slice->rank, slice->shape[0], slice->shape[1]))))
-            return fail_input(error, "%s has another shape", slice->name);
-        for (size_t j = 0; j < json_array_size(entries); j++) {
-            if (!load_stored(loader, json_array_get(entries, j), i, error))
-                return false;
-        }
+// Adds the slices of one rank's shard to the archive. Rank 0's are listed in the manifest itself.
+static bool list_shard(Archive *archive, const json_t *manifest, size_t shard, bool with_moments,
+                       Error *error) {
+    json_t *listing =
+               shard ? json_array_get(json_object_get(manifest, "listings"), shard - 1) : NULL,
+           *tensors = shard ? checkpoint_read_listing(archive->folder.path, listing, error)
+                            : json_incref(json_object_get(manifest, "tensors")),
+           *entry;
+    archive->is_checkpoint = true;
+    bool ok = tensors || !shard;
+    const char *name;
+    json_object_foreach (tensors, name, entry) {
+        const json_t *slices =
+            with_moments || !is_moment(name) ? json_object_get(entry, "slices") : NULL;
+        for (size_t i = 0; ok && i < json_array_size(slices); i++)
+            ok = list_slice(archive, name, entry, json_array_get(slices, i)) ||
+                 fail_input(error, "the manifest's entry for %s is malformed", name);
     }
-    return true;
-}
-
-static bool load_listing(Loader *loader, json_t *listing, Error *error) {
-    json_t *tensors = checkpoint_read_listing(loader->shards.folder, listing, error);
-    const bool ok = tensors && load_listed(loader, tensors, error);
     json_decref(tensors);
     return ok;
 }
 
-static const Slice *first_unfilled(const Loader *loader) {
-    for (size_t i = 0; i < loader->slices->count; i++) {
-        if (loader->missing[i])
-            return &loader->slices->items[i];
-    }
-    return NULL;
+static size_t shard_count(const json_t *manifest) {
+    return 1 + json_array_size(json_object_get(manifest, "listings"));
 }
 
+static bool check_covered(const char *name, int64_t missing, Error *error) {
+    return !missing || fail_input(error, "the stored slices do not tile %s", name);
+}
+
+bool checkpoint_open_weights(Archive *archive, const char *folder, const json_t *manifest,
+                             Error *error) {
+    *archive = archive_create(folder);
+    bool ok = true;
+    for (size_t shard = 0; ok && shard < shard_count(manifest); shard++)
+        ok = list_shard(archive, manifest, shard, false, error);
+    for (size_t i = 0; ok && i < archive->tensor_count; i++) {
+        const Archived *tensor = &archive->tensors[i];
+        int64_t missing = shape_elements(tensor->shape);
+        for (size_t j = 0; j < tensor->slice_count; j++)
+            missing -= box_elements(tensor->slices[j].box);
+        ok = check_covered(tensor->name, missing, error);
+    }
+    archive->damaged = !ok;
+    return ok;
+}
+
+// One of the slices that this rank is loading.
+typedef struct {
+    Device *device;
+    const Slice *slice;
+    int64_t missing; // elements that are still to be filled
+} LoadTarget;
+
+static void upload_overlap(void *context, Box chunk, const char *bytes) {
+    LoadTarget *target = context;
+    const Tensor tensor = target->slice->tensor;
+    const Box wanted = slice_box(target->slice), shared = box_overlap(chunk, wanted);
+    const int64_t col = shared.cols.first, cols = shared.cols.count,
+                  step = cols == chunk.cols.count && cols == tensor.stride ? shared.rows.count : 1;
+    const Tensor columns = tensor_cols(tensor, col - wanted.cols.first, cols);
+    for (int64_t row = shared.rows.first; row < range_end(shared.rows); row += step)
+        device_write(target->device, tensor_rows(columns, row - wanted.rows.first, step),
+                     bytes + box_index(chunk, row, col) * dtype_size(tensor.dtype));
+    target->missing -= box_elements(shared);
+}
+
+static bool load_overlaps(Archive *archive, LoadTarget *target, Error *error) {
+    const Slice *slice = target->slice;
+    Archived *tensor = archive_lookup(archive, slice->name);
+    if (!tensor)
+        return true;
+    if (tensor->dtype != slice->tensor.dtype ||
+        !shape_equal(tensor->shape, slice_global_shape(slice)))
+        return fail_input(error, "%s has the wrong type or shape", slice->name);
+    bool ok = true;
+    for (StoredSlice *s = tensor->slices; ok && s < tensor->slices + tensor->slice_count; s++)
+        ok = !box_elements(box_overlap(s->box, slice_box(slice))) ||
+             archive_scan(archive, tensor, s, upload_overlap, target, error);
+    return ok;
+}
+
+// Only one shard's listing is in memory at a time, since a large job's listings are large together.
 bool checkpoint_load(const char *folder, const json_t *manifest, int rank, Device *device,
                      const SliceList *slices, Error *error) {
-    Loader loader = {
-        {.folder = string_copy(folder)}, device, slices, allocate(slices->count, sizeof(int64_t))};
+    LoadTarget *targets = allocate(slices->count, sizeof *targets);
     for (size_t i = 0; i < slices->count; i++)
-        loader.missing[i] = tensor_elements(slices->items[i].tensor);
-    const json_t *listings = json_object_get(manifest, "listings");
-    const size_t shards = 1 + json_array_size(listings);
-    bool ok = true;
-    for (size_t turn = 0; ok && turn < shards && first_unfilled(&loader); turn++) {
-        const size_t shard = ((size_t)rank + turn) % shards;
-        ok = shard ? load_listing(&loader, json_array_get(listings, shard - 1), error)
-                   : load_listed(&loader, json_object_get(manifest, "tensors"), error);
+        targets[i] =
+            (LoadTarget){device, &slices->items[i], tensor_elements(slices->items[i].tensor)};
+    const size_t shards = shard_count(manifest);
+    bool ok = true, is_complete = !slices->count;
+    for (size_t tried = 0; ok && !is_complete && tried < shards; tried++) {
+        Archive archive = archive_create(folder);
+        ok = list_shard(&archive, manifest, ((size_t)rank + tried) % shards, true, error);
+        is_complete = true;
+        for (size_t i = 0; ok && i < slices->count; i++) {
+            ok = load_overlaps(&archive, &targets[i], error);
+            is_complete &= !targets[i].missing;
+        }
+        archive_close(&archive);
     }
-    const Slice *unfilled = ok ? first_unfilled(&loader) : NULL;
-    if (unfilled)
-        ok = fail_input(error, "the stored slices do not tile %s", unfilled->name);
-    shards_close(&loader.shards);
-    free(loader.missing);
+    for (size_t i = 0; ok && i < slices->count; i++)
+        ok = check_covered(slices->items[i].name, targets[i].missing, error);
+    free(targets);
     return ok;
 }

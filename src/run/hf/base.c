@@ -10,9 +10,7 @@
 #include "config/hub_name.h"
 #include "config/shipped.h"
 #include "engine/comm/collectives.h"
-#include "run/checkpoint/archive_listing.h"
-#include "run/checkpoint/names.h"
-#include "run/hf/base_checksums.h"
+#include "run/checkpoint/checkpoint.h"
 #include "run/hf/companions.h"
 #include "run/hf/pack.h"
 
@@ -62,13 +60,13 @@ static void choose_links(Writer *writer) {
     const Archive *files = &import->source->files;
     int64_t *balance = allocate(files->file_count, sizeof *balance);
     for (size_t i = 0; i < files->tensor_count; i++)
-        balance[files->tensors[i].pieces->file] -=
+        balance[files->tensors[i].slices->file] -=
             !name_is_auxiliary(import->source, files->tensors[i].name);
     for (size_t i = 0; i < import->inventory.count; i++) {
         const Listed *item = &import->inventory.items[i];
         const Archived *stored = archive_lookup(files, item->name);
         if (stored && keeps(writer, item))
-            balance[stored->pieces->file] += 2;
+            balance[stored->slices->file] += 2;
     }
     writer->uses = allocate(files->file_count, sizeof *writer->uses);
     for (size_t i = 0; i < files->file_count; i++)
@@ -104,8 +102,8 @@ static bool link_file(const Writer *writer, const char *from, const char *to) {
 }
 
 static bool link_tensor(Writer *writer, const Archived *tensor) {
-    FileUse *use = &writer->uses[tensor->pieces->file];
-    char *file = string_format("linked-%05zu.safetensors", tensor->pieces->file),
+    FileUse *use = &writer->uses[tensor->slices->file];
+    char *file = string_format("linked-%05zu.safetensors", tensor->slices->file),
          *path = staging_path(&writer->staging, file);
     if (*use != FILE_LINKED)
         *use = link_file(writer, archive_path(&writer->import->source->files, tensor), path)
@@ -120,7 +118,7 @@ static bool link_tensor(Writer *writer, const Archived *tensor) {
 
 static bool try_link(Writer *writer, const char *name, Shape shape, const Weight *weight) {
     const Encoded *own = &weight->own;
-    return weight_is_original(weight) && writer->uses[own->values->pieces->file] != FILE_COPIED &&
+    return weight_is_original(weight) && writer->uses[own->values->slices->file] != FILE_COPIED &&
            strcmp(own->values->name, name) == 0 && shape_equal(own->values->shape, shape) &&
            (!own->scales || link_tensor(writer, own->scales)) && link_tensor(writer, own->values);
 }
@@ -170,14 +168,13 @@ static bool add_listed(Writer *writer, Error *error) {
 
 static bool compare_weights(const Weight *a, const Weight *b, bool *same, Error *error) {
     const Box whole = box_of_shape(a->own.values->shape);
-    const int64_t step = max_i64(1, (1 << 18) / max_i64(whole.cols.count, 1)),
-                  room = step * whole.cols.count;
+    const int64_t step = box_chunk_rows(whole), room = step * whole.cols.count;
     float *values = reallocate(NULL, (size_t)room, 2 * sizeof *values);
     bool ok = true;
     *same = shape_equal(a->own.values->shape, b->own.values->shape);
     for (int64_t row = 0; ok && *same && a->own.values != b->own.values && row < whole.rows.count;
          row += step) {
-        const Box box = {range_overlap((Range){row, step}, whole.rows), whole.cols};
+        const Box box = box_chunk(whole, row, step);
         ok = weight_read(a, box, values, error) && weight_read(b, box, values + room, error);
         *same = ok && !memcmp(values, values + room, (size_t)box_elements(box) * sizeof *values);
     }
@@ -253,16 +250,30 @@ static bool write_copies(Writer *writer, Error *error) {
     return ok;
 }
 
+// Reads back every tensor that this rank has linked or copied.
+static bool take_checksums(Writer *writer, Error *error) {
+    Archive written = archive_create(writer->staging.draft);
+    written.on_progress = writer->import->source->files.on_progress;
+    const char *name;
+    json_t *file;
+    json_object_foreach (part(writer, FILES), name, file)
+        archive_add(&written, name, json_string_value(file), (StoredSlice){0});
+    bool ok = true;
+    for (size_t i = 0; ok && i < written.tensor_count; i++) {
+        Archived *tensor = &written.tensors[i];
+        ok = archive_scan(&written, tensor, tensor->slices, NULL, NULL, error);
+        json_object_set_new(part(writer, CHECKSUMS), tensor->name,
+                            json_string(format_hash(tensor->slices->checksum).text));
+    }
+    archive_close(&written);
+    return ok;
+}
+
 // Collective.
 static bool write_tensors(Writer *writer, Comm *comm, const Notes *notes, Error *error) {
     return comm_all_ok(comm, choose_own_tensors(writer, error), error) &&
            comm_all_ok(comm, check_disk(writer, comm, notes, error), error) &&
-           comm_all_ok(comm,
-                       write_copies(writer, error) &&
-                           base_checksums_take(part(writer, CHECKSUMS), writer->staging.draft,
-                                               part(writer, FILES),
-                                               writer->import->source->files.on_progress, error),
-                       error);
+           comm_all_ok(comm, write_copies(writer, error) && take_checksums(writer, error), error);
 }
 
 // The model that has just these frozen weights, for PEFT's config; or NULL.

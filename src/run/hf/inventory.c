@@ -7,7 +7,7 @@
 #include "engine/backend/ref/ref.h"
 #include "engine/model/flops.h"
 #include "engine/model/model.h"
-#include "run/checkpoint/transfer.h"
+#include "run/checkpoint/checkpoint.h"
 
 static void inventory_add(Inventory *inventory, const char *name, Shape shape, TensorRole role) {
     inventory->items = grow(inventory->items, inventory->count, sizeof *inventory->items);
@@ -49,8 +49,7 @@ Inventory inventory_of(const Recipe *recipe, bool with_mtp) {
         const Param *param = model.params.items[i];
         for (int64_t j = 0; j < param_slice_count(param); j++) {
             const Slice slice = param_slice(param, j, (Tensor){0}, "");
-            inventory_add(&inventory, slice.name,
-                          shape_of_rank(slice.rank, slice.shape[0], slice.shape[1]),
+            inventory_add(&inventory, slice.name, slice_global_shape(&slice),
                           role_of(param, slice.name));
         }
     }

@@ -6,8 +6,6 @@
 
 #include "base/file.h"
 
-enum { CHUNK_ELEMENTS = 1 << 20 };
-
 void pack_add(Pack *pack, char *name, const Weight *weight, Shape shape, Dtype dtype) {
     pack->items = grow(pack->items, pack->count, sizeof *pack->items);
     Packed *item = &pack->items[pack->count++];
@@ -53,14 +51,6 @@ void pack_list(const Packed *items, size_t count, const char *file, json_t *weig
     json_decref(place);
 }
 
-static Box chunk_at(Box whole, int64_t row, int64_t rows) {
-    return (Box){{row, min_i64(rows, whole.rows.count - row)}, whole.cols};
-}
-
-static int64_t chunk_rows(Box whole) {
-    return max_i64(1, min_i64(whole.rows.count, CHUNK_ELEMENTS / max_i64(whole.cols.count, 1)));
-}
-
 // The file has wider types first. To write it in order takes a pass for each width, in which what
 // becomes FP8 is read twice: for its scales, and for its values.
 typedef struct {
@@ -104,12 +94,12 @@ static bool copy_tensor(Pass *pass, size_t number, Archive *archive, Archived *t
     if (!is_due(pass, number))
         return true;
     const Box whole = box_of_shape(pass->file.tensors[number].shape);
-    const int64_t step = chunk_rows(whole);
+    const int64_t step = box_chunk_rows(whole);
     void *bytes =
         reallocate(NULL, (size_t)(step * whole.cols.count), (size_t)dtype_size(tensor->dtype));
     bool ok = true;
     for (int64_t row = 0; ok && row < whole.rows.count; row += step) {
-        const Box box = chunk_at(whole, row, step);
+        const Box box = box_chunk(whole, row, step);
         ok = archive_read(archive, tensor, box, bytes, error) &&
              write_chunk(pass, number, box, bytes, error);
     }
@@ -203,19 +193,19 @@ static bool convert_tensor(Pass *pass, size_t number, const Packed *item, Error 
         return true;
     const Box whole = box_of_shape(item->shape);
     const int64_t step =
-        is_fp8 ? min_i64(item->weight.source->block[0], whole.rows.count) : chunk_rows(whole);
+        is_fp8 ? min_i64(item->weight.source->block[0], whole.rows.count) : box_chunk_rows(whole);
     float *values = reallocate(NULL, (size_t)(step * whole.cols.count), sizeof *values);
     float largest = 0;
     bool ok = true;
     for (int64_t row = 0; ok && is_fp8 && needs_one_scale(item) && row < whole.rows.count;
          row += step) {
-        const Box box = chunk_at(whole, row, step);
+        const Box box = box_chunk(whole, row, step);
         ok = weight_read(&item->weight, box, values, error);
         if (ok)
             largest = fmaxf(largest, f32_from_bits(largest_in(values, 0, 1, box_elements(box))));
     }
     for (int64_t row = 0; ok && row < whole.rows.count; row += step) {
-        const Box box = chunk_at(whole, row, step);
+        const Box box = box_chunk(whole, row, step);
         ok = read_item(item, box, values, error) &&
              (!is_fp8 || scale_blocks(pass, number + 1, item, box, largest, values, error));
         if (ok && is_due(pass, number)) {

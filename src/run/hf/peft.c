@@ -4,7 +4,6 @@
 
 #include "base/file.h"
 #include "config/hub_name.h"
-#include "run/hf/base_checksums.h"
 #include "run/hf/config_file.h"
 
 const char PEFT_CONFIG[] = "adapter_config.json", PEFT_WEIGHTS[] = "adapter_model.safetensors",
@@ -62,7 +61,7 @@ static bool was_overwritten(const char *folder, const WeightSource *source) {
     if (checksums && path_is_folder(folder) &&
         archive_open_model(&archive, folder, NULL, &unused)) {
         archive.on_progress = source->files.on_progress;
-        base_checksums_expect(&archive, checksums);
+        archive_expect_checksums(&archive, checksums);
         for (size_t i = 0; same && i < archive.tensor_count; i++) {
             const char *name = archive.tensors[i].name;
             Archived *tensor =

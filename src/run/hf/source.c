@@ -7,7 +7,6 @@
 #include "config/stored_run.h"
 #include "engine/comm/collectives.h"
 #include "run/checkpoint/checkpoint.h"
-#include "run/hf/base_checksums.h"
 #include "run/recipe/load.h"
 
 const char BASE_FOLDER[] = "base", BASE_RECORD[] = "moxie-base.json";
@@ -101,7 +100,7 @@ static bool open_base(WeightSource *source, Error *error) {
     if (json_integer_value(json_object_get(source->record, "version")) > BASE_VERSION)
         ok = fail_input(error, "%s has a format that needs a newer Moxie", record);
     ok = ok && (!source->record || open_model(source, base, NULL, error));
-    base_checksums_expect(&source->files, json_object_get(source->record, "checksums"));
+    archive_expect_checksums(&source->files, json_object_get(source->record, "checksums"));
     source->files.fingerprints = json_object_get(source->record, "fingerprints"); // of version 1
     source->copies = json_object_get(source->record, "copies");
     free(record);
@@ -113,17 +112,17 @@ static bool open_step(WeightSource *source, const char *root, bool leads, Error 
     source->hold = store_hold(root, source->step, leads);
     char *folder = store_step_folder(root, source->step);
     json_t *manifest;
-    const ManifestStatus status = checkpoint_read_manifest(folder, &manifest, error);
-    source->trained.damaged = status == MANIFEST_DAMAGED;
+    const CheckpointStatus status = checkpoint_read_manifest(folder, &manifest, error);
+    source->trained.damaged = status == CHECKPOINT_DAMAGED;
     const json_t *state = json_object_get(manifest, "state");
     const char *recipe = json_string_value(json_object_get(state, "recipe")),
                *fingerprint = json_string_value(json_object_get(state, "data_fingerprint"));
     source->best_step = json_integer_value(json_object_get(json_object_get(state, "best"), "step"));
     source->data_fingerprint = fingerprint ? strtoull(fingerprint, NULL, 16) : 0;
-    const bool ok = status == MANIFEST_GOOD &&
+    const bool ok = status == CHECKPOINT_OK &&
                     (recipe || fail_input(error, "the manifest in %s has no recipe", folder)) &&
                     recipe_parse(&source->recipe, recipe, folder, error) &&
-                    archive_open_checkpoint(&source->trained, folder, manifest, error);
+                    checkpoint_open_weights(&source->trained, folder, manifest, error);
     json_decref(manifest);
     free(folder);
     return ok && open_base(source, error);
@@ -149,10 +148,9 @@ static bool choose_step(SourceRequest request, const char *root, const IntegerLi
                           : fail_input(error, "the run in %s has no checkpoint", request.name);
 }
 
-typedef enum { OPENED, DAMAGED, REFUSED } Outcome;
-
-static Outcome attempt(WeightSource *source, SourceRequest request, const IntegerList *damaged,
-                       Comm *comm, const Notes *notes, Error *error) {
+static CheckpointStatus attempt(WeightSource *source, SourceRequest request,
+                                const IntegerList *damaged, Comm *comm, const Notes *notes,
+                                Error *error) {
     *source = (WeightSource){string_copy(request.name), .block = {RELEASED_BLOCK, RELEASED_BLOCK}};
     char *root = string_format("%s/checkpoints", request.name);
     bool ok = comm_all_ok(comm,
@@ -168,20 +166,21 @@ static Outcome attempt(WeightSource *source, SourceRequest request, const Intege
     source->files.on_progress = source->trained.on_progress =
         comm->transport ? &comm->transport->health.on_progress : NULL;
     if (ok && request.check(request.context, source, error))
-        return OPENED;
+        return CHECKPOINT_OK;
     if (ok && !source->step && error->kind == ERROR_INPUT)
         name_quantization(source, error);
     const bool is_outage = error->kind == ERROR_RUN && path_is_on_bucket(request.name);
-    return source->trained.damaged && !request.step && !is_outage ? DAMAGED : REFUSED;
+    return source->trained.damaged && !request.step && !is_outage ? CHECKPOINT_DAMAGED
+                                                                  : CHECKPOINT_REFUSED;
 }
 
 bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const Notes *notes,
                  Error *error) {
     IntegerList damaged = {0};
-    Outcome outcome;
-    while ((outcome = (Outcome)comm_sync_error(
+    CheckpointStatus status;
+    while ((status = (CheckpointStatus)comm_sync_error(
                 comm, (int)attempt(source, request, &damaged, comm, notes, error), error)) ==
-           DAMAGED) {
+           CHECKPOINT_DAMAGED) {
         note(notes, "passing over the checkpoint of step %lld, which is damaged: %s",
              (long long)source->step, error->message);
         damaged.items = reallocate(damaged.items, damaged.count + 1, sizeof *damaged.items);
@@ -189,7 +188,7 @@ bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const 
         source_close(source);
     }
     free(damaged.items);
-    return outcome == OPENED;
+    return status == CHECKPOINT_OK;
 }
 
 void source_close(WeightSource *source) {

@@ -1,9 +1,9 @@
 #include "run/hf/weight.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "engine/optim/optimizer.h"
-#include "run/checkpoint/names.h"
 
 const char SCALES_SUFFIX[] = "_scale_inv", FORMER_SCALES_PREFIX[] = "former_scales.";
 static const char WEIGHT_SUFFIX[] = "weight";

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "io/data/batch_file.h"
-#include "run/checkpoint/transfer.h"
+#include "run/checkpoint/checkpoint.h"
 #include "run/train/probe_file.h"
 #include "run/train/start.h"
 
@@ -31,8 +31,7 @@ static void list_gradients(Probe *probe, bool declares) {
         for (int64_t j = 0; learns && j < param_slice_count(param); j++, number++) {
             const Slice s = param_slice(param, j, param_own_grad(param), "grad.");
             if (declares)
-                safetensors_declare(&probe->file.writer, s.name, DTYPE_F32,
-                                    shape_of_rank(s.rank, s.shape[0], s.shape[1]));
+                safetensors_declare(&probe->file.writer, s.name, DTYPE_F32, slice_global_shape(&s));
             else if (s.tensor.rows)
                 probe_file_add(&probe->file, number, s.offset[0], s.offset[1],
                                &probe->engine.device, s.tensor);

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "engine/comm/collectives.h"
-#include "run/checkpoint/transfer.h"
+#include "engine/model/slices.h"
 
 static const char KIND[] = "probe";
 

@@ -6,7 +6,6 @@
 
 #include "base/text.h"
 #include "run/checkpoint/checkpoint.h"
-#include "run/checkpoint/names.h"
 #include "run/checkpoint/store.h"
 #include "run/train/footprint.h"
 #include "run/train/start.h"
@@ -47,17 +46,8 @@ void saver_close(Saver *saver) {
 static bool write_shard(Saver *saver, const char *folder) {
     Device *device = &saver->engine->device,
            host = {.backend.memory = &HOST_MEMORY, .on_progress = device->on_progress};
-    const int rank = saver->comm->rank;
-    char *file = string_format(SHARD_FORMAT, rank), *listing = string_format(LISTING_FORMAT, rank);
-    const bool ok =
-        checkpoint_write_shard(folder, file, saver->in_background ? &host : device, &saver->slices,
-                               saver->tensors, &saver->error) &&
-        (rank == 0 || json_array_append_new(
-                          saver->listings, checkpoint_write_listing(folder, listing, saver->tensors,
-                                                                    &saver->error)) == 0);
-    free(listing);
-    free(file);
-    return ok;
+    return checkpoint_write_shard(folder, saver->comm->rank, saver->in_background ? &host : device,
+                                  &saver->slices, saver->tensors, saver->listings, &saver->error);
 }
 
 static bool prune(Saver *saver, Retention keep) {

@@ -37,8 +37,6 @@ json_t *snapshot_state(const Engine *engine, const Progress *p) {
     return state;
 }
 
-typedef enum { LOADED, DAMAGED, REFUSED } Outcome;
-
 // A new length must not make the rate jump, and is of no use once that has fallen to 0.
 static bool continue_schedule(const Recipe *stored, const Recipe *recipe, Progress *progress,
                               Error *error) {
@@ -52,7 +50,8 @@ static bool continue_schedule(const Recipe *stored, const Recipe *recipe, Progre
                       recipe->out);
 }
 
-static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Error *error) {
+static CheckpointStatus read_state(json_t *state, Engine *engine, Progress *progress,
+                                   Error *error) {
     json_int_t step, sequences, updates, indexer_updates, skipped, in_a_row;
     json_int_t schedule_step = 0, seen = 0, high = 0, best_step = 0;
     int is_warm = 0, is_extra = 0;
@@ -70,7 +69,7 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
                     &read.divergence.mean_limit, "high_in_a_row", &high, "best", "step", &best_step,
                     "val_loss", &read.best.loss, "is_extra", &is_extra) != 0) {
         error_set(error, ERROR_INPUT, "its manifest lacks the run's state");
-        return DAMAGED;
+        return CHECKPOINT_DAMAGED;
     }
     const json_int_t counts[] = {step,    sequences, updates,       indexer_updates,
                                  skipped, in_a_row,  schedule_step, seen,
@@ -78,7 +77,7 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         if (counts[i] < 0 || counts[i] > INT64_MAX / 2) {
             error_set(error, ERROR_INPUT, "its manifest has a count of %lld", (long long)counts[i]);
-            return DAMAGED;
+            return CHECKPOINT_DAMAGED;
         }
     }
     read.step = step;
@@ -102,33 +101,32 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
         read.best = (BestCheckpoint){read.best.step, DBL_MAX};
     recipe_free(&stored);
     if (!same_recipe)
-        return REFUSED;
+        return CHECKPOINT_REFUSED;
     if (strcmp(format_hash(progress->data_fingerprint).text, stored_fingerprint) != 0) {
         error_set(error, ERROR_INPUT,
                   "the text at data.path or data.validation_path has changed since this run began; "
                   "restore it, or choose "
                   "another `out`");
-        return REFUSED;
+        return CHECKPOINT_REFUSED;
     }
     *progress = read;
     engine->optimizer.updates[GROUP_MAIN] = updates;
     engine->optimizer.updates[GROUP_INDEXER] = indexer_updates;
-    return LOADED;
+    return CHECKPOINT_OK;
 }
 
-static Outcome load(const char *folder, Engine *engine, Progress *progress, Error *error) {
+static CheckpointStatus load(const char *folder, Engine *engine, Progress *progress, Error *error) {
     json_t *manifest;
-    const ManifestStatus status = checkpoint_read_manifest(folder, &manifest, error);
-    if (status != MANIFEST_GOOD)
-        return status == MANIFEST_TOO_NEW ? REFUSED : DAMAGED;
-    Outcome outcome = read_state(json_object_get(manifest, "state"), engine, progress, error);
+    CheckpointStatus status = checkpoint_read_manifest(folder, &manifest, error);
+    if (status == CHECKPOINT_OK)
+        status = read_state(json_object_get(manifest, "state"), engine, progress, error);
     SliceList slices = optimizer_state(&engine->optimizer);
-    if (outcome == LOADED &&
+    if (status == CHECKPOINT_OK &&
         !checkpoint_load(folder, manifest, engine->comm.rank, &engine->device, &slices, error))
-        outcome = DAMAGED;
+        status = CHECKPOINT_DAMAGED;
     slices_free(&slices);
     json_decref(manifest);
-    return outcome;
+    return status;
 }
 
 bool snapshot_resume(const RunFolder *run, const IntegerList *steps, Engine *engine,
@@ -137,15 +135,15 @@ bool snapshot_resume(const RunFolder *run, const IntegerList *steps, Engine *eng
     size_t count = steps->count;
     for (; count > 0; count--) {
         char *folder = store_step_folder(root, steps->items[count - 1]);
-        Outcome outcome = load(folder, engine, progress, error);
+        CheckpointStatus status = load(folder, engine, progress, error);
         // What a disk cannot read is lost, but a bucket is only out of reach.
-        if (outcome == DAMAGED && run->on_bucket && error->kind == ERROR_RUN)
-            outcome = REFUSED;
-        outcome = (Outcome)comm_sync_error(&engine->comm, (int)outcome, error);
+        if (status == CHECKPOINT_DAMAGED && run->on_bucket && error->kind == ERROR_RUN)
+            status = CHECKPOINT_REFUSED;
+        status = (CheckpointStatus)comm_sync_error(&engine->comm, (int)status, error);
         free(folder);
-        if (outcome == REFUSED)
+        if (status == CHECKPOINT_REFUSED)
             return fail_within(error, "cannot resume %s", recipe_of(engine->settings)->out);
-        if (outcome == LOADED)
+        if (status == CHECKPOINT_OK)
             break;
         note(notes, "the checkpoint of step %lld is damaged: %s",
              (long long)steps->items[count - 1], error->message);

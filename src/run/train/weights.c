@@ -1,9 +1,9 @@
 #include "run/train/weights.h"
 
+#include "run/checkpoint/checkpoint.h"
+
 #include <math.h>
 #include <stdlib.h>
-
-#include "run/checkpoint/transfer.h"
 
 static bool is_imported(const Import *import, const Slice *slice) {
     return import->source && slice->tensor.rows &&
@@ -13,12 +13,8 @@ static bool is_imported(const Import *import, const Slice *slice) {
 }
 
 static bool find_slice(const Import *import, const Slice *slice, Weight *weight, Error *error) {
-    const Shape shape = shape_of_rank(slice->rank, slice->shape[0], slice->shape[1]);
+    const Shape shape = slice_global_shape(slice);
     return import_find(import, slice->name, &shape, weight, error);
-}
-
-static Box box_of_rows(const Slice *slice, int64_t first, int64_t count) {
-    return (Box){{slice->offset[0] + first, count}, {slice->offset[1], slice->tensor.cols}};
 }
 
 typedef struct {
@@ -52,9 +48,8 @@ static bool check_own_slices(void *context, WeightSource *source, Error *error) 
         for (int64_t j = 0; ok && j < param_slice_count(param); j++) {
             const Slice slice = param_slice(param, j, param_own_value(param), "");
             Weight weight;
-            ok = !is_imported(import, &slice) ||
-                 (find_slice(import, &slice, &weight, error) &&
-                  weight_verify(&weight, box_of_rows(&slice, 0, slice.tensor.rows), error));
+            ok = !is_imported(import, &slice) || (find_slice(import, &slice, &weight, error) &&
+                                                  weight_verify(&weight, slice_box(&slice), error));
         }
     }
     return ok &&
@@ -137,8 +132,8 @@ static bool start_slice(Engine *engine, const Import *import, const Param *param
         if (!imported)
             param_initial_rows(&engine->device, param, slice, row, (uint64_t)recipe->train.seed,
                                (float)recipe->model.initializer_range, weights);
-        else if (!read_rows(&weight, box_of_rows(slice, row, rows), param->spec.frozen,
-                            &engine->device, weights, error))
+        else if (!read_rows(&weight, box_chunk(slice_box(slice), slice->offset[0] + row, rows),
+                            param->spec.frozen, &engine->device, weights, error))
             return false;
         if (engine->trains)
             optimizer_start_rows(&engine->optimizer, param, slice->first_row + row, weights);

@@ -1,7 +1,6 @@
 // Number formats, safetensors files, and checkpoints under other layouts.
 #include "engine/backend/ref/ref.h"
 #include "run/checkpoint/checkpoint.h"
-#include "run/checkpoint/shards.h"
 #include "support/arrays.h"
 
 static void narrow_floats_convert_exactly(void **state) {
@@ -43,9 +42,10 @@ static void malformed_safetensors_are_refused(void **state) {
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
         assert_refused(find_in_file_with_header(CASES[i][0], &error), CASES[i][1]);
 
-    Shards shards = {.folder = string_copy("inner")};
-    assert_refused(shards_open(&shards, "../x.st", &error), "is not a file in inner");
-    shards_close(&shards);
+    Archive archive = archive_create("inner");
+    archive_add(&archive, "x", "../x.st", (StoredSlice){0});
+    assert_refused(archive_find(&archive, "x", &error), "is not a file in inner");
+    archive_close(&archive);
 }
 
 enum { ROWS = 701, COLS = 1003 }; // more than moves at one time
@@ -62,14 +62,19 @@ static Slice part(Device *device, int64_t row, int64_t rows, int64_t col, int64_
     return slice;
 }
 
-static json_t *save_parts(Device *device, Slice *slices, size_t count) {
-    json_t *tensors = json_object(), *state = json_object(), *manifest;
-    for (size_t i = 0; i < count; i++)
-        assert_ok(checkpoint_write_shard("saved", text_of("rank-%zu.safetensors", i), device,
-                                         &(SliceList){&slices[i], 1}, tensors, &error));
-    assert_ok(checkpoint_commit("saved", tensors, NULL, state, &error) &&
-              checkpoint_read_manifest("saved", &manifest, &error) == MANIFEST_GOOD);
+// Each slice is saved as the shard of one rank.
+static json_t *save_parts(Device *device, Slice *slices, int ranks) {
+    json_t *tensors = json_object(), *listings = json_array(), *state = json_object(), *manifest;
+    for (int rank = 0; rank < ranks; rank++) {
+        json_t *own = rank ? json_object() : json_incref(tensors);
+        assert_ok(checkpoint_write_shard("saved", rank, device, &(SliceList){&slices[rank], 1}, own,
+                                         listings, &error));
+        json_decref(own);
+    }
+    assert_ok(checkpoint_commit("saved", tensors, listings, state, &error) &&
+              checkpoint_read_manifest("saved", &manifest, &error) == CHECKPOINT_OK);
     json_decref(tensors);
+    json_decref(listings);
     json_decref(state);
     return manifest;
 }
@@ -96,6 +101,35 @@ static void a_checkpoint_loads_under_another_layout(void **state) {
     Slice whole = part(&device, 0, ROWS, 0, COLS, false);
     assert_refused(checkpoint_load("saved", manifest, 0, &device, &(SliceList){&whole, 1}, &error),
                    "do not tile");
+    Archive archive;
+    assert_refused(checkpoint_open_weights(&archive, "saved", manifest, &error), "do not tile");
+    assert_true(archive.damaged);
+    archive_close(&archive);
+    json_decref(manifest);
+    device_close(&device);
+}
+
+static void a_rank_needs_only_its_own_files_and_checks_them(void **state) {
+    Device device;
+    assert_ok(device_open(&device, ref_backend(), 32 << 20, &error));
+    Slice stored[] = {part(&device, 0, 300, 0, COLS, true), part(&device, 300, 400, 0, COLS, true),
+                      part(&device, 700, 1, 0, COLS, true)};
+    json_t *manifest = save_parts(&device, stored, 3);
+    assert_ok(file_remove("saved", "rank-00000.safetensors", &error) &&
+              file_remove("saved", "rank-00002.json", &error));
+    Slice loaded = part(&device, 300, 400, 0, COLS, false);
+    const SliceList own = {&loaded, 1};
+    assert_ok(checkpoint_load("saved", manifest, 1, &device, &own, &error));
+    assert_memory_equal(loaded.tensor.data, stored[1].tensor.data,
+                        (size_t)tensor_bytes(loaded.tensor));
+    assert_refused(checkpoint_load("saved", manifest, 2, &device, &own, &error), "rank-00002.json");
+
+    flip_byte("saved/rank-00001.safetensors", -1);
+    assert_refused(checkpoint_load("saved", manifest, 1, &device, &own, &error),
+                   "w does not match its checksum");
+    loaded.shape[0]++;
+    assert_refused(checkpoint_load("saved", manifest, 1, &device, &own, &error),
+                   "wrong type or shape");
     json_decref(manifest);
     device_close(&device);
 }
@@ -105,6 +139,7 @@ int main(void) {
         TEST(narrow_floats_convert_exactly),
         TEST(malformed_safetensors_are_refused),
         TEST(a_checkpoint_loads_under_another_layout),
+        TEST(a_rank_needs_only_its_own_files_and_checks_them),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
