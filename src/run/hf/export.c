@@ -70,19 +70,13 @@ static bool write_index(const ExportPlan *plan, const Staging *staging, Error *e
     return ok;
 }
 
-// NULL if the source's files can go across as they are.
-static const char *tokenizer_to_open(const Recipe *recipe, const WeightSource *source) {
-    if (recipe->data.tokenizer)
-        return recipe->data.tokenizer;
-    if (source->step && !source->record)
-        return source->recipe.data.tokenizer ? source->recipe.data.tokenizer : "bytes";
-    return recipe_gives(recipe, "data.chat") ? source->name : NULL;
-}
-
 static bool write_companions(const Recipe *recipe, WeightSource *source, const Staging *staging,
                              const Notes *notes, Error *error) {
     const bool has_chat = recipe_gives(recipe, "data.chat");
-    const char *name = tokenizer_to_open(recipe, source);
+    // With no tokenizer to open, the source's files are copied as they are.
+    const char *name = recipe->data.tokenizer ? recipe->data.tokenizer
+                       : has_chat             ? source->name
+                                              : NULL;
     Tokenizer *tokenizer = NULL;
     const ChatFormat *chat = NULL;
     const bool ok =

@@ -111,14 +111,6 @@ static bool account_for(Import *import, Archive *archive, const char *name, Erro
     return true;
 }
 
-static bool report_missing(const Import *import, const char *name, Error *error) {
-    const WeightSource *source = import->source;
-    if (source->step && !source->record && source->recipe.model_weights)
-        return fail_input(error, "%s has no tensor %s in its checkpoint, and no folder %s",
-                          source->name, name, BASE_FOLDER);
-    return fail_input(error, "%s has no tensor %s", source->name, name);
-}
-
 static bool check_names(Import *import, Error *error) {
     WeightSource *source = import->source;
     json_t *wanted = json_object();
@@ -128,7 +120,7 @@ static bool check_names(Import *import, Error *error) {
         const TensorName name = import_name(import, item->name);
         json_object_set_new(wanted, name.text, json_null());
         ok = item->role == ROLE_ADAPTER || source_has(source, name.text) ||
-             report_missing(import, name.text, error);
+             fail_input(error, "%s has no tensor %s", source->name, name.text);
     }
     Archive *const archives[] = {&source->files, &source->trained};
     for (size_t a = 0; a < COUNT_OF(archives); a++) {

@@ -90,20 +90,20 @@ static void name_quantization(const WeightSource *source, Error *error) {
     string_list_free(&words);
 }
 
-// Runs from before there were bases have none.
 static bool open_base(WeightSource *source, Error *error) {
     char *base = string_format("%s/%s", source->name, BASE_FOLDER),
-         *record = string_format("%s/%s", base, BASE_RECORD);
-    bool found;
-    bool ok = path_find(record, &found, error) &&
-              (!found || (source->record = json_object_read(record, 128 << 20, error)));
+         *path = string_format("%s/%s", base, BASE_RECORD);
+    source->record = json_object_read(path, 128 << 20, error);
+    bool ok = source->record ||
+              fail_within(error, "a run's `%s` folder must be copied along with its checkpoints",
+                          BASE_FOLDER);
     if (json_integer_value(json_object_get(source->record, "version")) > BASE_VERSION)
-        ok = fail_input(error, "%s has a format that needs a newer Moxie", record);
-    ok = ok && (!source->record || open_model(source, base, NULL, error));
+        ok = fail_input(error, "%s has a format that needs a newer Moxie", path);
+    ok = ok && open_model(source, base, NULL, error);
     archive_expect_checksums(&source->files, json_object_get(source->record, "checksums"));
     source->files.fingerprints = json_object_get(source->record, "fingerprints"); // of version 1
     source->copies = json_object_get(source->record, "copies");
-    free(record);
+    free(path);
     free(base);
     return ok;
 }

@@ -24,7 +24,7 @@ typedef struct {
     Archive trained;
     Recipe recipe;
     uint64_t data_fingerprint;
-    json_t *record; // NULL if it has no base
+    json_t *record; // its base's moxie-base.json
     json_t *copies; // the record's: for each tensor that only repeats another, that one's name
     Hold hold;
 } WeightSource;

@@ -14,7 +14,7 @@ enum { TRANSFORMERS_TOP_K = 50 };
 static json_t *read_config(const Recipe *recipe, const Notes *notes, Error *error) {
     const char *weights = recipe->model_weights;
     const bool is_run = folder_is_run(weights);
-    if (is_run && (run_data_version(weights) == 1 || !folder_has(weights, BASE_FOLDER)))
+    if (is_run && run_data_version(weights) == 1)
         return generation_config_read(NULL, NULL, &recipe->model, error);
     char *home = is_run ? string_format("%s/%s", weights, BASE_FOLDER) : string_copy(weights);
     char *path = NULL, *stored_path = NULL;

@@ -425,9 +425,17 @@ static void an_older_config_keeps_its_style_and_its_code(void **state) {
     assert_string_equal(read_file("coded/modeling.py", NULL), "pass\n");
 }
 
-static void runs_from_before_bases_are_exported(void **state) {
+// These fixtures have only a checkpoint, so they borrow the base of a run from random weights.
+static void a_checkpoint_of_each_version_is_exported_with_a_base(void **state) {
+    run_moxie(0, "train " SMALL_MODEL MOCK "out=new");
     for (int version = 1; version <= 2; version++) {
-        const char *run = text_of(FIXTURES "/run_v%d", version), *out = text_of("v%d", version);
+        const char *run = text_of("run%d", version), *out = text_of("v%d", version);
+        assert_int_equal(
+            symlink(text_of(FIXTURES "/run_v%d", version), text_of("stored%d", version)), 0);
+        assert_int_equal(finish(start_command(text_of("cp -rL stored%d %s", version, run))).status,
+                         0);
+        assert_contains(run_moxie(2, "export %s %s", run, out), "`base` folder must be copied");
+        assert_int_equal(symlink("../new/base", text_of("%s/base", run)), 0);
         run_moxie(0, "export %s %s --precision fp32", run, out);
         assert_arrays_agree(logits_of(text_of("model.weights=%s", out)),
                             logits_of(text_of("model.weights=%s", run)), 0);
@@ -510,7 +518,7 @@ int main(void) {
         TEST(the_tokenizer_template_and_stops_go_along),
         HUB_TEST(a_model_on_the_hub_is_converted_and_named_as_a_base),
         TEST(an_older_config_keeps_its_style_and_its_code),
-        TEST(runs_from_before_bases_are_exported),
+        TEST(a_checkpoint_of_each_version_is_exported_with_a_base),
         TEST(a_stored_base_goes_on),
         TEST(bad_input_is_refused_and_loses_nothing),
     };
