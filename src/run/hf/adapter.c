@@ -1,28 +1,187 @@
 #include "run/hf/adapter.h"
 
-#include <stdio.h>
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <math.h>
+#include <pcre2.h>
 #include <stdlib.h>
+#include <string.h>
+#include <strings.h>
 
 #include "base/json.h"
 #include "config/hub_name.h"
-#include "run/hf/adapter_config.h"
+#include "config/problems.h"
 #include "run/hf/inventory.h"
-#include "run/hf/peft.h"
+
+const char PEFT_CONFIG[] = "adapter_config.json", PEFT_WEIGHTS[] = "adapter_model.safetensors",
+           PEFT_PREFIX[] = "base_model.model.";
 
 static const char EXPERTS[] = ".mlp.experts", BASE_LAYER[] = ".base_layer";
 
-// Of a module, a parameter or a tensor. One that is cut short names nothing in the model.
-typedef struct {
-    char text[2 * NAME_SIZE];
-} Name;
+enum { PEFT_DEFAULT_SIZE = 8, MAX_LORA_RANK = 1 << 16 };
 
-static Name joined(const char *start, const char *end) {
-    Name name;
-    snprintf(name.text, sizeof name.text, "%.*s%.*s", NAME_SIZE - 1, start, NAME_SIZE - 1, end);
-    return name;
+static pcre2_code *compile(const char *pattern) {
+    return pcre2_compile((const uint8_t *)pattern, PCRE2_ZERO_TERMINATED,
+                         PCRE2_ANCHORED | PCRE2_ENDANCHORED, &(int){0}, &(size_t){0}, NULL);
 }
 
-static bool strip(Name *name, const char *end) {
+static bool matches_whole(const char *pattern, const char *name) {
+    pcre2_code *code = compile(pattern);
+    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
+    const bool found = code && pcre2_match(code, (const uint8_t *)name, PCRE2_ZERO_TERMINATED, 0, 0,
+                                           match, NULL) >= 0;
+    pcre2_match_data_free(match);
+    pcre2_code_free(code);
+    return found;
+}
+
+static bool is_pattern(const char *pattern) {
+    pcre2_code *code = compile(pattern);
+    const bool compiled = code;
+    pcre2_code_free(code);
+    return compiled;
+}
+
+static bool is_off(const json_t *value) {
+    return !value || json_is_null(value) || json_is_false(value) ||
+           (json_is_object(value) && !json_object_size(value)) ||
+           (json_is_array(value) && !json_array_size(value));
+}
+
+static bool is_among(const char *word, const char *const *words) {
+    while (*words && !(word && strcasecmp(word, *words) == 0))
+        words++;
+    return *words;
+}
+
+#define IS_AMONG(word, ...) is_among(word, (const char *const[]){__VA_ARGS__, NULL})
+
+static bool is_rank(const json_t *value) {
+    return json_integer_value(value) > 0 && json_integer_value(value) <= MAX_LORA_RANK;
+}
+
+static bool is_pattern_table(json_t *table, bool of_ranks) {
+    bool ok = is_off(table) || json_is_object(table);
+    const char *pattern;
+    json_t *value;
+    json_object_foreach (table, pattern, value)
+        ok = ok && is_pattern(pattern) && (of_ranks ? is_rank(value) : json_is_number(value));
+    return ok;
+}
+
+// Any other key turns on a variant, such as DoRA, or is of a later PEFT. So it must be off.
+static bool is_supported(const char *key, json_t *value) {
+    const char *text = json_string_value(value);
+    if (IS_AMONG(key, "auto_mapping", "base_model_name_or_path", "ensure_weight_tying",
+                 "eva_config", "fan_in_fan_out", "inference_mode", "layers_pattern", "lora_dropout",
+                 "megatron_core", "modules_to_save", "peft_type", "peft_version",
+                 "qalora_group_size", "revision", "runtime_config", "task_type"))
+        return true;
+    if (IS_AMONG(key, "r"))
+        return is_rank(value);
+    if (IS_AMONG(key, "lora_alpha"))
+        return json_is_number(value);
+    if (IS_AMONG(key, "rank_pattern", "alpha_pattern"))
+        return is_pattern_table(value, IS_AMONG(key, "rank_pattern"));
+    if (IS_AMONG(key, "target_modules", "exclude_modules", "target_parameters"))
+        return is_off(value) || json_is_array(value) || (text && is_pattern(text));
+    if (IS_AMONG(key, "layers_to_transform"))
+        return is_off(value) || json_is_array(value) || json_is_integer(value);
+    if (IS_AMONG(key, "use_rslora"))
+        return is_off(value) || json_is_true(value);
+    if (IS_AMONG(key, "bias")) // no linear layer has one
+        return IS_AMONG(text, "none", "lora_only");
+    if (IS_AMONG(key, "init_lora_weights")) // others, such as PiSSA, change the base as they load
+        return json_is_boolean(value) || IS_AMONG(text, "gaussian", "eva", "orthogonal");
+    return is_off(value);
+}
+
+// Reports every key that makes the adapter more than a low-rank change to the weights.
+static bool adapter_config_check(json_t *config, Error *error) {
+    const char *type = json_string_value(json_object_get(config, "peft_type"));
+    if (!IS_AMONG(type, "LORA"))
+        return fail_input(error, "peft_type must be LORA, not %s", type ? type : "null");
+    Error problems = {0};
+    const char *key;
+    json_t *value;
+    json_object_foreach (config, key, value) {
+        char *text = json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY);
+        if (!is_supported(key, value))
+            problems_add_input(&problems, "%s=%.100s is not supported", key, text);
+        free(text);
+    }
+    return problems_check(&problems, error);
+}
+
+// A text is a pattern for the whole name. A list has ends of names.
+static bool selects(const json_t *names, const char *name) {
+    if (json_is_string(names))
+        return matches_whole(json_string_value(names), name);
+    for (size_t i = 0; i < json_array_size(names); i++) {
+        const char *end = json_string_value(json_array_get(names, i));
+        if (end && ends_with(name, end) &&
+            (strlen(name) == strlen(end) || name[strlen(name) - strlen(end) - 1] == '.'))
+            return true;
+    }
+    return false;
+}
+
+// Without any targets, PEFT chooses them by the model's type.
+static bool is_target(const json_t *config, const char *module) {
+    const json_t *targets = json_object_get(config, "target_modules");
+    return IS_AMONG(json_string_value(targets), "all-linear") || selects(targets, module) ||
+           (is_off(targets) && is_off(json_object_get(config, "target_parameters")));
+}
+
+static bool is_in_layers(const json_t *layers, const char *module) {
+    const int64_t layer = name_layer(module, NULL);
+    bool found = is_off(layers) || (json_is_integer(layers) && json_integer_value(layers) == layer);
+    for (size_t i = 0; i < json_array_size(layers); i++)
+        found |= json_integer_value(json_array_get(layers, i)) == layer;
+    return found;
+}
+
+static bool adapter_targets_module(const json_t *config, const char *module) {
+    return is_target(config, module) &&
+           !selects(json_object_get(config, "exclude_modules"), module) &&
+           is_in_layers(json_object_get(config, "layers_to_transform"), module);
+}
+
+// `module` is the name that the parameter had in target_modules before transformers 5. PEFT does
+// not apply exclude_modules to parameters.
+static bool adapter_targets_parameter(const json_t *config, const char *parameter,
+                                      const char *module) {
+    return selects(json_object_get(config, "target_parameters"), parameter) ||
+           is_target(config, module);
+}
+
+// The first pattern that matches the end of the name counts.
+static double size_of(const json_t *config, const char *key, const char *table, const char *name) {
+    const char *pattern;
+    json_t *value;
+    json_object_foreach (json_object_get(config, table), pattern, value) {
+        char *whole = string_format("(.*\\.)?(%s)", pattern);
+        const bool found = matches_whole(whole, name);
+        free(whole);
+        if (found)
+            return json_number_value(value);
+    }
+    value = json_object_get(config, key);
+    return value ? json_number_value(value) : PEFT_DEFAULT_SIZE;
+}
+
+typedef struct {
+    int64_t rank;
+    double scale;
+} LoraSize;
+
+static LoraSize adapter_size(const json_t *config, const char *name) {
+    const double rank = size_of(config, "r", "rank_pattern", name),
+                 alpha = size_of(config, "lora_alpha", "alpha_pattern", name);
+    return (LoraSize){(int64_t)rank,
+                      alpha / (is_off(json_object_get(config, "use_rslora")) ? rank : sqrt(rank))};
+}
+
+static bool strip(TensorName *name, const char *end) {
     const bool found = ends_with(name->text, end);
     if (found)
         name->text[strlen(name->text) - strlen(end)] = '\0';
@@ -32,24 +191,25 @@ static bool strip(Name *name, const char *end) {
 // transformers 5 keeps all of a layer's experts in two parameters, gate_up_proj and down_proj.
 typedef struct {
     int64_t expert; // -1 for any other weight
-    Name parameter;
-    Name module; // as target_modules knows it, without the expert's number
+    TensorName parameter;
+    TensorName module; // as target_modules knows it, without the expert's number
 } Fused;
 
 static Fused fused_of(const char *weight) {
     Fused fused = {name_expert(weight)};
     if (fused.expert < 0)
         return fused;
-    Name experts = joined(weight, "");
+    TensorName experts = tensor_name("%s", weight);
     char *number = strstr(experts.text, EXPERTS);
     if (!number)
         return (Fused){-1};
     number[strlen(EXPERTS)] = '\0';
     const bool is_down = strstr(weight, ".down_proj.");
-    fused.parameter = joined(experts.text, is_down ? ".down_proj" : ".gate_up_proj");
-    fused.module = joined(experts.text, is_down                       ? ".down_proj"
-                                        : strstr(weight, ".up_proj.") ? ".up_proj"
-                                                                      : ".gate_proj");
+    fused.parameter = tensor_name("%s%s", experts.text, is_down ? ".down_proj" : ".gate_up_proj");
+    fused.module = tensor_name("%s%s", experts.text,
+                               is_down                       ? ".down_proj"
+                               : strstr(weight, ".up_proj.") ? ".up_proj"
+                                                             : ".gate_proj");
     return fused;
 }
 
@@ -65,21 +225,22 @@ static json_t *change_of(PeftAdapter *adapter, const char *name) {
 }
 
 // PEFT wraps the experts once for each parameter that it adapts, and gate_up_proj's is innermost.
-static Name fused_weight(const PeftAdapter *adapter, Name module) {
+static TensorName fused_weight(const PeftAdapter *adapter, TensorName module) {
     const bool is_inner = strip(&module, BASE_LAYER);
-    const Name down = joined(module.text, ".0.down_proj.weight");
+    const TensorName down = tensor_name("%s.0.down_proj.weight", module.text);
     const Fused fused = fused_of(down.text);
     return !is_inner && targets_experts(adapter, &fused)
                ? down
-               : joined(module.text, ".0.gate_proj.weight");
+               : tensor_name("%s.0.gate_proj.weight", module.text);
 }
 
-static bool add_factor(PeftAdapter *adapter, const Archive *model, Name module, const char *role,
-                       const char *tensor, Error *error) {
-    Name outer = module;
+static bool add_factor(PeftAdapter *adapter, const Archive *model, TensorName module,
+                       const char *role, const char *tensor, Error *error) {
+    TensorName outer = module;
     strip(&outer, BASE_LAYER);
     const bool is_fused = ends_with(outer.text, EXPERTS);
-    const Name weight = is_fused ? fused_weight(adapter, module) : joined(module.text, ".weight");
+    const TensorName weight =
+        is_fused ? fused_weight(adapter, module) : tensor_name("%s.weight", module.text);
     const Fused fused = fused_of(weight.text);
     if (!archive_has(model, weight.text))
         return fail_input(error, "%s is for a weight that the model does not have", tensor);
@@ -102,13 +263,14 @@ static bool add_tensor(PeftAdapter *adapter, const Archive *model, const char *t
                                              {".lora_B.weight", "b"},
                                              {".lora_embedding_A", "a"},
                                              {".lora_embedding_B", "b"}};
-    Name name = joined(tensor + (starts_with(tensor, PEFT_PREFIX) ? strlen(PEFT_PREFIX) : 0), "");
+    TensorName name =
+        tensor_name("%s", tensor + (starts_with(tensor, PEFT_PREFIX) ? strlen(PEFT_PREFIX) : 0));
     for (size_t i = 0; i < COUNT_OF(FACTORS); i++) {
         if (strip(&name, FACTORS[i][0]))
             return add_factor(adapter, model, name, FACTORS[i][1], tensor, error);
     }
     if (strip(&name, ".base_layer.weight"))
-        name = joined(name.text, ".weight");
+        name = tensor_name("%s.weight", name.text);
     if (!archive_has(model, name.text))
         return fail_input(error, "%s is neither a LoRA factor nor one of the model's weights",
                           tensor);
@@ -193,7 +355,7 @@ static bool keeps_scale_when_fused(const PeftAdapter *adapter, const Fused *fuse
 
 static bool lay_out_plain(const PeftAdapter *adapter, const Archived *weight, const Fused *fused,
                           AdapterChange *change) {
-    Name key = joined(weight->name, "");
+    TensorName key = tensor_name("%s", weight->name);
     if (!adapter_targets_parameter(adapter->config, key.text, "") &&
         !ends_with(key.text, ".mlp.gate.weight"))
         strip(&key, ".weight");

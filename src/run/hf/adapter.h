@@ -3,6 +3,9 @@
 
 #include "run/checkpoint/archive.h"
 
+// PEFT's two file names, and the prefix of the tensor names in its weights file.
+extern const char PEFT_CONFIG[], PEFT_WEIGHTS[], PEFT_PREFIX[];
+
 // Which of the stored factors' values make up a weight's change, scale * B * A.
 typedef struct {
     int64_t rank;

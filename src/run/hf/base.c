@@ -22,12 +22,14 @@ typedef enum { FILE_COPIED, FILE_TO_LINK, FILE_LINKED } FileUse;
 
 typedef struct {
     const BaseRequest *request;
+    const Recipe *recipe;
     const Import *import;
     Staging staging;
     int rank;
     FileUse *uses; // for each of the source's files
     Pack pack;
-    json_t *parts; // an array of objects
+    json_t *parts;         // an array of objects
+    json_t *trained, *own; // sets of tensor names: those that training changes, and this rank's
 } Writer;
 
 static json_t *part(const Writer *writer, size_t which) {
@@ -49,8 +51,26 @@ bool base_check_place(const char *out, Error *error) {
     return ok;
 }
 
+// A tensor belongs to the rank that has its first element, which has already fetched its file.
+// Without LoRA, a router's bias is updated although it has no gradient.
+static void classify_tensors(Writer *writer) {
+    const ParamTable *params = &writer->request->engine->model.params;
+    for (size_t i = 0; i < params->count; i++) {
+        const Param *param = params->items[i];
+        const bool changes = !param->spec.frozen ||
+                             (!writer->recipe->lora.rank && param->spec.group != GROUP_INDEXER);
+        for (int64_t j = 0; j < param_slice_count(param); j++) {
+            const Slice slice = param_slice(param, j, param_own_value(param), "");
+            if (changes)
+                json_object_set_new(writer->trained, slice.name, json_true());
+            if (slice.tensor.rows && slice.tensor.cols && !slice.offset[0] && !slice.offset[1])
+                json_object_set_new(writer->own, slice.name, json_true());
+        }
+    }
+}
+
 static bool keeps(const Writer *writer, const Listed *item) {
-    return item->role != ROLE_ADAPTER && !json_object_get(writer->request->trained, item->name);
+    return item->role != ROLE_ADAPTER && !json_object_get(writer->trained, item->name);
 }
 
 // A link takes no room, but whoever copies the run copies the whole file. So at least half of its
@@ -144,15 +164,14 @@ static void add_tensor(Writer *writer, const char *name, Shape shape, const Weig
 }
 
 static bool add_listed(Writer *writer, Error *error) {
-    const BaseRequest *request = writer->request;
     const Import *import = writer->import;
     for (size_t i = 0; i < import->inventory.count; i++) {
         const Listed *item = &import->inventory.items[i];
         const bool is_idle =
-            import_is_mtp(import, item->name) && !mtp_layer_count(&request->recipe->engine);
+            import_is_mtp(import, item->name) && !mtp_layer_count(&writer->recipe->engine);
         Weight weight;
         if (item->role == ROLE_ADAPTER ||
-            !(is_idle ? writer->rank == 0 : !!json_object_get(request->own, item->name)))
+            !(is_idle ? writer->rank == 0 : !!json_object_get(writer->own, item->name)))
             continue;
         // The run goes on with its source's adapters, but not those of a layer that it leaves idle.
         Import finder = *import;
@@ -160,7 +179,7 @@ static bool add_listed(Writer *writer, Error *error) {
         if (!import_find(&finder, item->name, &item->shape, &weight, error))
             return false;
         add_tensor(writer, item->name, item->shape, &weight, keeps(writer, item),
-                   request->recipe->precision == PRECISION_FP32 || item->role == ROLE_SMALL ||
+                   writer->recipe->precision == PRECISION_FP32 || item->role == ROLE_SMALL ||
                        item->role == ROLE_ROUTER_BIAS);
     }
     return true;
@@ -187,7 +206,7 @@ static bool compare_weights(const Weight *a, const Weight *b, bool *same, Error 
 static bool add_extra(Writer *writer, const char *name, Error *error) {
     const char *original_name = name_of_original(name);
     Weight weight, original;
-    bool follows = original_name && mtp_layer_count(&writer->request->recipe->engine);
+    bool follows = original_name && mtp_layer_count(&writer->recipe->engine);
     if (!import_find(writer->import, name, NULL, &weight, error) ||
         (original_name && !follows &&
          !(import_find(writer->import, original_name, NULL, &original, error) &&
@@ -202,6 +221,7 @@ static bool add_extra(Writer *writer, const char *name, Error *error) {
 // Makes the links, and lists what is to be copied.
 static bool choose_own_tensors(Writer *writer, Error *error) {
     const Import *import = writer->import;
+    classify_tensors(writer);
     choose_links(writer);
     bool ok = add_listed(writer, error);
     for (size_t i = 0; ok && writer->rank == 0 && i < import->extras.count; i++)
@@ -320,10 +340,10 @@ static bool write_descriptions(Writer *writer, Error *error) {
                                part(writer, CHECKSUMS), "copies", part(writer, COPIES), "types",
                                part(writer, TYPES));
     json_t *config = source->config ? json_incref(source->config)
-                                    : config_unknown_keys_of(request->recipe->model_config);
+                                    : config_unknown_keys_of(writer->recipe->model_config);
     const bool ok =
-        companions_write(staging, source, &request->recipe->model, request->tokenizer,
-                         request->chat, error) &&
+        companions_write(staging, source, &writer->recipe->model, request->tokenizer, request->chat,
+                         error) &&
         (!json_object_size(config) || staging_write_json(staging, MODEL_CONFIG, config, error)) &&
         staging_write_json(staging, MODEL_INDEX, index, error) &&
         staging_write_json(staging, BASE_RECORD, record, error);
@@ -336,18 +356,25 @@ static bool write_descriptions(Writer *writer, Error *error) {
 // The record goes in first, so that a base that was cut short is still known as Moxie's own.
 bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Error *error) {
     const bool leads = comm->rank == 0;
-    char *folder = string_format("%s/%s", request->recipe->out, BASE_FOLDER);
-    Writer writer = {request, request->import, staging_at(folder), comm->rank,
-                     .parts = json_array()};
+    const Recipe *recipe = recipe_of(request->engine->settings);
+    char *folder = string_format("%s/%s", recipe->out, BASE_FOLDER);
+    Writer writer = {request,
+                     recipe,
+                     request->import,
+                     staging_at(folder),
+                     comm->rank,
+                     .parts = json_array(),
+                     .trained = json_object(),
+                     .own = json_object()};
     writer.staging.on_bucket = request->on_bucket;
     writer.staging.lease = request->lease;
     for (int i = 0; i < PARTS; i++)
         json_array_append_new(writer.parts, json_object());
-    bool ok = comm_all_ok(comm,
-                          !leads || staging_begin(&writer.staging, request->recipe->lease.seconds,
-                                                  notes, error),
-                          error) &&
-              (!request->import->source || write_tensors(&writer, comm, notes, error));
+    bool ok =
+        comm_all_ok(comm,
+                    !leads || staging_begin(&writer.staging, recipe->lease.seconds, notes, error),
+                    error) &&
+        (!request->import->source || write_tensors(&writer, comm, notes, error));
     if (ok)
         comm_gather_json(comm, writer.parts);
     ok = ok &&
@@ -356,6 +383,8 @@ bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Erro
                                 staging_commit(&writer.staging, NULL, BASE_RECORD, true, error)),
                      error);
     json_decref(writer.parts);
+    json_decref(writer.trained);
+    json_decref(writer.own);
     pack_free(&writer.pack);
     free(writer.uses);
     staging_close(&writer.staging);

@@ -1,18 +1,16 @@
 // A run's base: a model folder with what its checkpoints lack. docs/checkpoints.md has its format.
 #pragma once
 
+#include "engine/step/engine.h"
 #include "io/chat/chat.h"
 #include "io/storage/lease.h"
 #include "run/hf/import.h"
 
 typedef struct {
-    const Recipe *recipe;
+    const Engine *engine;
     const Import *import;       // all zeros for random weights
     const Tokenizer *tokenizer; // NULL for that of the weights, if they have one
     const ChatFormat *chat;     // NULL unless the run trains on conversations
-    // Objects with tensors' names as keys.
-    const json_t *trained; // those that the run may change
-    const json_t *own;     // those that this rank sees to; some rank has each of the recipe's
     bool on_bucket;
     Lease *lease; // the run's, on rank 0; or NULL
 } BaseRequest;

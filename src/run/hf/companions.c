@@ -44,18 +44,11 @@ static StringList code_files(const json_t *config) {
     return files;
 }
 
-static bool draft_has(const Staging *staging, const char *file) {
-    char *path = staging_path(staging, file);
-    const bool exists = path_exists(path);
-    free(path);
-    return exists;
-}
-
 bool companions_have_code(const Staging *staging, const json_t *config) {
     StringList files = code_files(config);
     bool all = true;
     for (size_t i = 0; i < files.count; i++)
-        all &= draft_has(staging, files.items[i]);
+        all &= folder_has(staging->draft, files.items[i]);
     string_list_free(&files);
     return all;
 }

@@ -1,14 +1,11 @@
 #include "run/hf/import.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "config/config_keys.h"
 
 static TensorName layer_tensor(int64_t layer, const char *rest) {
-    TensorName name;
-    snprintf(name.text, sizeof name.text, "model.layers.%lld%s", (long long)layer, rest);
-    return name;
+    return tensor_name("model.layers.%lld%s", (long long)layer, rest);
 }
 
 static bool layer_has(const WeightSource *source, int64_t layer, const char *rest) {
@@ -58,11 +55,7 @@ static bool same_adapters(const LoraSettings *a, const LoraSettings *b) {
 TensorName import_name(const Import *import, const char *name) {
     const char *rest;
     const int64_t depth = name_layer(name, &rest) - import->model->num_hidden_layers;
-    if (depth >= 0)
-        return layer_tensor(import->source_layers + depth, rest);
-    TensorName same;
-    snprintf(same.text, sizeof same.text, "%s", name);
-    return same;
+    return depth >= 0 ? layer_tensor(import->source_layers + depth, rest) : tensor_name("%s", name);
 }
 
 // The model's number for one of the source's layers, or -1 if that is cut.
@@ -151,7 +144,7 @@ bool import_match(Import *import, WeightSource *source, const Recipe *recipe, bo
 }
 
 void import_free(Import *import) {
-    inventory_free(&import->inventory);
+    free(import->inventory.items);
     string_list_free(&import->extras);
     *import = (Import){0};
 }

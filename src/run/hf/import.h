@@ -30,10 +30,6 @@ void import_note(const Import *import, const Notes *notes);
 // The one setting on which readers disagree whatever the config says.
 void note_latent_epsilon(const ModelConfig *model, const Notes *notes);
 
-typedef struct {
-    char text[NAME_SIZE + 16];
-} TensorName;
-
 // What the source calls one of the model's tensors.
 TensorName import_name(const Import *import, const char *name);
 

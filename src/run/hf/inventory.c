@@ -9,13 +9,6 @@
 #include "engine/model/model.h"
 #include "run/checkpoint/checkpoint.h"
 
-static void inventory_add(Inventory *inventory, const char *name, Shape shape, TensorRole role) {
-    inventory->items = grow(inventory->items, inventory->count, sizeof *inventory->items);
-    Listed *item = &inventory->items[inventory->count++];
-    *item = (Listed){.shape = shape, .role = role};
-    snprintf(item->name, sizeof item->name, "%s", name);
-}
-
 static TensorRole role_of(const Param *param, const char *name) {
     if (strstr(name, ".lora_"))
         return ROLE_ADAPTER;
@@ -49,8 +42,11 @@ Inventory inventory_of(const Recipe *recipe, bool with_mtp) {
         const Param *param = model.params.items[i];
         for (int64_t j = 0; j < param_slice_count(param); j++) {
             const Slice slice = param_slice(param, j, (Tensor){0}, "");
-            inventory_add(&inventory, slice.name, slice_global_shape(&slice),
-                          role_of(param, slice.name));
+            inventory.items = grow(inventory.items, inventory.count, sizeof *inventory.items);
+            Listed *item = &inventory.items[inventory.count++];
+            *item =
+                (Listed){.shape = slice_global_shape(&slice), .role = role_of(param, slice.name)};
+            memcpy(item->name, slice.name, sizeof item->name);
         }
     }
     model_free(&model);
@@ -58,9 +54,13 @@ Inventory inventory_of(const Recipe *recipe, bool with_mtp) {
     return inventory;
 }
 
-void inventory_free(Inventory *inventory) {
-    free(inventory->items);
-    *inventory = (Inventory){0};
+TensorName tensor_name(const char *format, ...) {
+    TensorName name;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(name.text, sizeof name.text, format, arguments);
+    va_end(arguments);
+    return name;
 }
 
 int64_t name_layer(const char *name, const char **rest) {

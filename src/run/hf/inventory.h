@@ -26,7 +26,13 @@ typedef struct {
 
 // With the recipe's adapters, and if `with_mtp` all of its config's MTP layers.
 Inventory inventory_of(const Recipe *recipe, bool with_mtp);
-void inventory_free(Inventory *inventory);
+
+// The name of a tensor or a module. A name too long for it is truncated, and then matches nothing.
+typedef struct {
+    char text[2 * NAME_SIZE];
+} TensorName;
+
+TensorName tensor_name(const char *format, ...) PRINTF_LIKE(1);
 
 // N of model.layers.N.*, or -1. `rest`, which may be NULL, gets what follows the number.
 int64_t name_layer(const char *name, const char **rest);

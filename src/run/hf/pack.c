@@ -3,8 +3,10 @@
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/file.h"
+#include "run/hf/inventory.h"
 
 void pack_add(Pack *pack, char *name, const Weight *weight, Shape shape, Dtype dtype) {
     pack->items = grow(pack->items, pack->count, sizeof *pack->items);
@@ -18,6 +20,38 @@ void pack_free(Pack *pack) {
         free(pack->items[i].name);
     free(pack->items);
     *pack = (Pack){0};
+}
+
+// LoRA's B has the rows of its weight, and A does not.
+static bool makes_outputs_of(const char *name, const char *module) {
+    return strstr(name, module) && !strstr(name, ".lora_A.");
+}
+
+RopeOrder rope_order_of(const ModelConfig *model, const char *name) {
+    const ModelConfig read = model_as_transformers_reads(model);
+    const int64_t width = model->qk_rope_head_dim;
+    if (read.rope_interleave != model->rope_interleave) {
+        const int64_t before =
+            makes_outputs_of(name, ".kv_a_proj_with_mqa.") ? model->kv_lora_rank
+            : makes_outputs_of(name, ".q_b_proj.") || makes_outputs_of(name, ".q_proj.")
+                ? model->qk_nope_head_dim
+                : 0;
+        if (before)
+            return (RopeOrder){before + width, {before, width}, read.rope_interleave};
+    }
+    if (read.indexer_rope_interleave != model->indexer_rope_interleave &&
+        (makes_outputs_of(name, ".indexer.wq_b.") || makes_outputs_of(name, ".indexer.wk.") ||
+         makes_outputs_of(name, ".indexer.k_norm.")))
+        return (RopeOrder){model->index_head_dim, {0, width}, read.indexer_rope_interleave};
+    return (RopeOrder){0};
+}
+
+// The row or element of the unpermuted tensor that moves to `place`.
+static int64_t rope_order_source(RopeOrder order, int64_t place) {
+    if (!order.head || !range_has(order.rotary, place % order.head))
+        return place;
+    const int64_t i = place % order.head - order.rotary.first, half = order.rotary.count / 2;
+    return place - i + (order.interleaves ? i % 2 * half + i / 2 : i % half * 2 + i / half);
 }
 
 // Its bytes then go across untouched.
@@ -42,11 +76,9 @@ int64_t packed_bytes(const Packed *item) {
 void pack_list(const Packed *items, size_t count, const char *file, json_t *weight_map) {
     json_t *place = json_string(file);
     for (const Packed *item = items; item < items + count; item++) {
-        char *scales = string_format("%s%s", item->name, SCALES_SUFFIX);
         json_object_set(weight_map, item->name, place);
         if (item->dtype == DTYPE_E4M3)
-            json_object_set(weight_map, scales, place);
-        free(scales);
+            json_object_set(weight_map, tensor_name("%s%s", item->name, SCALES_SUFFIX).text, place);
     }
     json_decref(place);
 }
@@ -240,11 +272,9 @@ bool pack_write(const Packed *items, size_t count, const char *path, bool on_buc
     SafetensorsWriter *writer = &pass.file;
     for (const Packed *item = items; item < items + count; item++) {
         safetensors_declare(writer, item->name, item->dtype, item->shape);
-        if (item->dtype != DTYPE_E4M3)
-            continue;
-        char *name = string_format("%s%s", item->name, SCALES_SUFFIX);
-        safetensors_declare(writer, name, scales_of(item).dtype, scales_of(item).shape);
-        free(name);
+        if (item->dtype == DTYPE_E4M3)
+            safetensors_declare(writer, tensor_name("%s%s", item->name, SCALES_SUFFIX).text,
+                                scales_of(item).dtype, scales_of(item).shape);
     }
     bool ok = (!on_bucket || atomic_file_open_in_place(&writer->file, path, error)) &&
               safetensors_begin(writer, path, error);

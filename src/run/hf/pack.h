@@ -1,8 +1,19 @@
 // Writes a source's weights to a safetensors file, in any type, a few rows at a time.
 #pragma once
 
-#include "run/hf/rope_order.h"
 #include "run/hf/weight.h"
+
+// RoPE pairs either adjacent columns (interleaved) or the two halves of a head's rotary columns.
+// Permuting the rows of the weights that produce those columns converts between the two layouts,
+// and changes no dot product. All zeros is the identity permutation.
+typedef struct {
+    int64_t head;     // rows per head; for a vector, elements per head
+    Range rotary;     // the rotary rows within a head
+    bool interleaves; // whether the result is the interleaved layout
+} RopeOrder;
+
+// The permutation that gives one of the model's tensors the RoPE layout that transformers expects.
+RopeOrder rope_order_of(const ModelConfig *model, const char *name);
 
 typedef struct {
     char *name;

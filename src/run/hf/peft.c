@@ -6,9 +6,6 @@
 #include "config/hub_name.h"
 #include "run/hf/config_file.h"
 
-const char PEFT_CONFIG[] = "adapter_config.json", PEFT_WEIGHTS[] = "adapter_model.safetensors",
-           PEFT_PREFIX[] = "base_model.model.";
-
 // PEFT matches the ends of modules' names. The three MLP matrices have the same names in every kind
 // of MLP, so unless all kinds have adapters they need their parent's too.
 static json_t *target_modules(const Import *import, const LoraSettings *lora) {

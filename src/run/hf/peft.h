@@ -3,11 +3,6 @@
 
 #include "run/hf/import.h"
 
-extern const char PEFT_CONFIG[], PEFT_WEIGHTS[];
-
-// Before a tensor's name.
-extern const char PEFT_PREFIX[];
-
 // Refuses a run whose adapters PEFT would not read as Moxie does.
 bool peft_check_targets(const Recipe *run, Error *error);
 

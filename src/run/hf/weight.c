@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "engine/optim/optimizer.h"
+#include "run/hf/inventory.h"
 
 const char SCALES_SUFFIX[] = "_scale_inv", FORMER_SCALES_PREFIX[] = "former_scales.";
 static const char WEIGHT_SUFFIX[] = "weight";
@@ -30,19 +31,17 @@ static bool check_scales(const WeightSource *source, const Archived *scales, Sha
                       scales->name, dtype_name(scales->dtype));
 }
 
-static Archived *scales_find(WeightSource *source, const char *name, Shape shape, Error *error) {
-    char *own_name = string_format("%s%s", name, SCALES_SUFFIX);
-    Archived *scales = NULL;
-    if (shape.rank != 2)
-        error_set(error, ERROR_INPUT, "%s: %s is FP8, which only a matrix may be", source->name,
-                  name);
-    else if (!archive_has(&source->files, own_name))
-        error_set(error, ERROR_INPUT, "%s: %s is FP8, but its scales are missing: no tensor %s",
-                  source->name, name, own_name);
-    else
-        scales = archive_find(&source->files, own_name, error);
-    free(own_name);
-    return scales && check_scales(source, scales, shape, error) ? scales : NULL;
+static bool find_scales(Encoded *encoded, WeightSource *source, Error *error) {
+    const Archived *values = encoded->values;
+    const TensorName name = tensor_name("%s%s", values->name, SCALES_SUFFIX);
+    if (values->shape.rank != 2)
+        return fail_input(error, "%s: %s is FP8, which only a matrix may be", source->name,
+                          values->name);
+    if (!archive_has(&source->files, name.text))
+        return fail_input(error, "%s: %s is FP8, but its scales are missing: no tensor %s",
+                          source->name, values->name, name.text);
+    encoded->scales = archive_find(&source->files, name.text, error);
+    return encoded->scales && check_scales(source, encoded->scales, values->shape, error);
 }
 
 static Range blocks_touched(Range items, int64_t block) {
@@ -64,21 +63,16 @@ float *scales_read(WeightSource *source, Archived *scales, Box box, Error *error
 // Codes that were cast to a wider type without their scales would train, but as noise.
 static bool check_unscaled(const Encoded *encoded, Error *error) {
     const Archived *values = encoded->values;
-    char *scales = string_format("%s%s", values->name, SCALES_SUFFIX);
-    const bool ok = !archive_has(encoded->archive, scales) ||
-                    fail_input(error, "%s: %s is %s, not FP8, and yet there is a tensor %s",
-                               archive_path(encoded->archive, values), values->name,
-                               dtype_name(values->dtype), scales);
-    free(scales);
-    return ok;
+    const TensorName scales = tensor_name("%s%s", values->name, SCALES_SUFFIX);
+    return !archive_has(encoded->archive, scales.text) ||
+           fail_input(error, "%s: %s is %s, not FP8, and yet there is a tensor %s",
+                      archive_path(encoded->archive, values), values->name,
+                      dtype_name(values->dtype), scales.text);
 }
 
 static bool find_remainder(Encoded *encoded, Error *error) {
-    char *name = string_format("%s%s", REMAINDER_PREFIX, encoded->values->name);
-    if (archive_has(encoded->archive, name))
-        encoded->remainder = archive_find(encoded->archive, name, error);
-    free(name);
-    const Archived *low = encoded->remainder;
+    const Archived *low = encoded->remainder = archive_lookup(
+        encoded->archive, tensor_name("%s%s", REMAINDER_PREFIX, encoded->values->name).text);
     return !low || (low->dtype == DTYPE_I16 && shape_equal(low->shape, encoded->values->shape)) ||
            fail_input(error, "%s has the wrong type or shape", low->name);
 }
@@ -93,7 +87,7 @@ static bool find_encoded(Encoded *encoded, WeightSource *source, const char *nam
     if (!values)
         return false;
     if (values->dtype == DTYPE_E4M3)
-        return (encoded->scales = scales_find(source, name, values->shape, error));
+        return find_scales(encoded, source, error);
     if (!is_plain_float(values->dtype))
         return fail_input(error, "%s: %s has type %s; weights must be F32, BF16, F16 or F8_E4M3",
                           archive_path(archive, values), name, dtype_name(values->dtype));
@@ -103,22 +97,18 @@ static bool find_encoded(Encoded *encoded, WeightSource *source, const char *nam
 static bool find_adapter(Weight *weight, const char *name, Error *error) {
     WeightSource *source = weight->source;
     const int stem = (int)(strlen(name) - strlen(WEIGHT_SUFFIX));
-    char *a = string_format("%.*slora_A.weight", stem, name),
-         *b = string_format("%.*slora_B.weight", stem, name);
+    const TensorName a = tensor_name("%.*slora_A.weight", stem, name),
+                     b = tensor_name("%.*slora_B.weight", stem, name);
     const Box whole = box_of_shape(weight->own.values->shape);
     const int64_t rank = source->recipe.lora.rank;
     weight->lora =
         (LoraLayout){rank, (float)(source->recipe.lora.alpha / (double)rank), .b_stride = 1};
-    const bool ok =
-        !source_has(source, a) ||
-        (find_encoded(&weight->lora_a, source, a, error) &&
-         find_encoded(&weight->lora_b, source, b, error) &&
-         ((shape_equal(weight->lora_a.values->shape, (Shape){2, {rank, whole.cols.count}}) &&
-           shape_equal(weight->lora_b.values->shape, (Shape){2, {whole.rows.count, rank}})) ||
-          fail_input(error, "%s: the adapter of %s does not fit it", source->name, name)));
-    free(a);
-    free(b);
-    return ok;
+    return !source_has(source, a.text) ||
+           (find_encoded(&weight->lora_a, source, a.text, error) &&
+            find_encoded(&weight->lora_b, source, b.text, error) &&
+            ((shape_equal(weight->lora_a.values->shape, (Shape){2, {rank, whole.cols.count}}) &&
+              shape_equal(weight->lora_b.values->shape, (Shape){2, {whole.rows.count, rank}})) ||
+             fail_input(error, "%s: the adapter of %s does not fit it", source->name, name)));
 }
 
 static bool take_from_adapter(Encoded *encoded, PeftAdapter *adapter, Archived *tensor,
@@ -152,9 +142,8 @@ static bool find_former(Weight *weight, const char *name, Error *error) {
         !source->step || (type && dtype_from_name(type, &weight->former.dtype));
     if (weight->former.dtype != DTYPE_E4M3 || weight->former.scales)
         return true;
-    char *scales = string_format("%s%s", FORMER_SCALES_PREFIX, name);
-    weight->former.scales = archive_find(&source->files, scales, error);
-    free(scales);
+    weight->former.scales =
+        archive_find(&source->files, tensor_name("%s%s", FORMER_SCALES_PREFIX, name).text, error);
     return weight->former.scales &&
            check_scales(source, weight->former.scales, weight->own.values->shape, error);
 }
@@ -176,12 +165,9 @@ bool name_is_auxiliary(const WeightSource *source, const char *name) {
     if (source->step && (starts_with(name, REMAINDER_PREFIX) ||
                          starts_with(name, FORMER_SCALES_PREFIX) || strstr(name, ".lora_")))
         return true;
-    if (!ends_with(name, SCALES_SUFFIX))
-        return false;
-    char *scaled = string_format("%.*s", (int)(strlen(name) - strlen(SCALES_SUFFIX)), name);
-    const bool exists = source_has(source, scaled);
-    free(scaled);
-    return exists;
+    const int stem = (int)strlen(name) - (int)strlen(SCALES_SUFFIX);
+    return ends_with(name, SCALES_SUFFIX) &&
+           source_has(source, tensor_name("%.*s", stem, name).text);
 }
 
 static bool verify_encoded(const Encoded *encoded, Box box, Error *error) {

@@ -18,11 +18,6 @@ static bool starts_with_any(const char *key, const char *const *prefixes) {
     return false;
 }
 
-static void append_overrides(Draft *draft, const Draft *from) {
-    for (size_t i = 0; i < from->overrides.count; i++)
-        draft_set(draft, "%s", from->overrides.items[i]);
-}
-
 // A model in the place of a recipe stands for model.weights.
 static Draft spell_out(const Draft *asked) {
     const char *name = asked->name;
@@ -32,7 +27,8 @@ static Draft spell_out(const Draft *asked) {
         draft.name = NULL;
         draft_set(&draft, "model.weights=%s", name);
     }
-    append_overrides(&draft, asked);
+    for (size_t i = 0; i < asked->overrides.count; i++)
+        draft_set(&draft, "%s", asked->overrides.items[i]);
     return draft;
 }
 

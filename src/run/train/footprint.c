@@ -1,5 +1,9 @@
 #include "run/train/footprint.h"
 
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
 enum {
     PROCESS_BYTES = 8 << 20,
     MPI_BYTES = 12 << 20,
@@ -46,4 +50,62 @@ int64_t staging_bytes(const Engine *engine) {
 // Unasked, the copy takes at most half of what is left: other programs' needs change.
 int64_t staging_claim(const Recipe *recipe, int64_t bytes) {
     return recipe->checkpoint.background == BACKGROUND_AUTO ? 2 * bytes : bytes;
+}
+
+static bool on_gpu(const Engine *engine) {
+    return engine->settings->train.device == DEVICE_CUDA;
+}
+
+int64_t memory_left(const Engine *engine, Job *job, int64_t bytes) {
+    const double available = (double)host_available_memory(),
+                 arena = on_gpu(engine) ? 0 : (double)engine->plan.bytes;
+    return (int64_t)fmax(
+        available - job_host_total(job, arena + (double)(bytes + runtime_allowance(engine))),
+        -0x1p62);
+}
+
+static bool refuse_size(const Engine *engine, int64_t left, int ranks, Error *error) {
+    const ArenaPeak *plan = &engine->plan;
+    char parts[256] = "";
+    for (int kind = 0; kind < MEMORY_KINDS; kind++) {
+        if (plan->by_kind[kind] > plan->bytes / 200)
+            snprintf(parts + strlen(parts), sizeof parts - strlen(parts), "%s%s %s",
+                     *parts ? ", " : "", memory_kind_name((MemoryKind)kind),
+                     format_bytes((double)plan->by_kind[kind]).text);
+    }
+    const int64_t passing = plan->by_kind[MEMORY_SAVED] + plan->by_kind[MEMORY_SCRATCH];
+    const bool state_fits = left + passing >= 0;
+    const char *advice =
+        state_fits  ? "set train.recompute=full, or lower train.seq_len or the batch sizes"
+        : ranks > 1 ? "spread it further (parallel.pp, .ep, .tp, .shard), use a smaller "
+                      "optimizer.state, or cut it down"
+                    : "cut it down (model.num_hidden_layers, model.n_routed_experts, "
+                      "model.hidden_size), or use optimizer.state=lean with one micro-batch";
+    const ShortText needed = format_bytes((double)plan->bytes);
+    if (on_gpu(engine))
+        return fail_input(
+            error,
+            "the model is too large for this GPU: it needs %s of memory (%s) and %s for "
+            "NVIDIA's libraries, and %s is free; %s; `moxie plan` finds what fits",
+            needed.text, parts, format_bytes((double)gpu_allowance(ranks)).text,
+            format_bytes((double)engine->device.backend.memory->available()).text, advice);
+    if (ranks > 1)
+        return fail_input(
+            error,
+            "the model is too large for this machine: this rank needs %s of memory "
+            "(%s), and the host's ranks together are %s short; %s; `moxie plan` finds what fits",
+            needed.text, parts, format_bytes((double)-left).text, advice);
+    return fail_input(error,
+                      "the model is too large for this machine: it needs %s of memory (%s), and %s "
+                      "is available; %s; `moxie plan` and `moxie proxy` find what fits",
+                      needed.text, parts, format_bytes((double)max_i64(plan->bytes + left, 0)).text,
+                      advice);
+}
+
+bool check_engine_fits(const Engine *engine, Job *job, Error *error) {
+    const int ranks = job->comm.size;
+    const int64_t left = on_gpu(engine) ? engine->device.backend.memory->available() -
+                                              gpu_allowance(ranks) - engine->plan.bytes
+                                        : memory_left(engine, job, 0);
+    return comm_all_ok(&job->comm, left >= 0 || refuse_size(engine, left, ranks, error), error);
 }

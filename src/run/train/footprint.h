@@ -2,6 +2,7 @@
 #pragma once
 
 #include "config/recipe.h"
+#include "engine/comm/job.h"
 #include "engine/step/engine.h"
 
 // For code, stacks, the batch, MPI, and a checkpoint's buffers and listing. It is an estimate.
@@ -18,3 +19,10 @@ bool may_stage_saves(const Recipe *recipe);
 // Of that copy, and the room that must be free for it.
 int64_t staging_bytes(const Engine *engine);
 int64_t staging_claim(const Recipe *recipe, int64_t bytes);
+
+// What this host would have left if its ranks each took their `bytes`, and any arena that lies in
+// its memory. It may be below 0.
+int64_t memory_left(const Engine *engine, Job *job, int64_t bytes);
+
+// Collective. Refuses a planned engine that does not fit in memory, and suggests what to change.
+bool check_engine_fits(const Engine *engine, Job *job, Error *error);

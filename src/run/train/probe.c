@@ -1,11 +1,127 @@
 #include "run/train/probe.h"
 
+#include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "io/data/batch_file.h"
 #include "run/checkpoint/checkpoint.h"
-#include "run/train/probe_file.h"
 #include "run/train/start.h"
+
+// The output file, which has whole FP32 tensors. Rank 0 writes it one block at a time, so no rank
+// holds more than its own share and the hosts need no shared folder.
+typedef struct {
+    Comm *comm;
+    SafetensorsWriter writer; // every rank declares the tensors
+    FILE *temporary;          // holds this rank's blocks until rank 0 is ready to receive them
+    bool ok;
+    Error error;
+} ProbeFile;
+
+static const char KIND[] = "probe";
+
+// Its values follow it. One with no rows ends a rank's pieces.
+typedef struct {
+    int64_t number, row, col, rows, cols;
+} Piece;
+
+static int64_t bytes_of(const Piece *piece) {
+    return piece->rows * piece->cols * (int64_t)sizeof(float);
+}
+
+static bool fail_temporary(ProbeFile *file) {
+    return fail_run(&file->error, "cannot use a temporary file: %s", strerror(errno));
+}
+
+bool is_probe_file(const char *path) {
+    SafetensorsReader reader;
+    const bool is =
+        safetensors_open(&reader, path, &(Error){0}) && strcmp(reader.kind.text, KIND) == 0;
+    safetensors_close(&reader);
+    return is;
+}
+
+static bool probe_file_begin(ProbeFile *file, const char *path, Error *error) {
+    char *whole = path_absolute(path);
+    file->writer.kind = KIND;
+    if (file->comm->rank == 0)
+        file->ok = safetensors_begin(&file->writer, whole, &file->error);
+    else
+        file->ok = (file->temporary = tmpfile()) || fail_temporary(file);
+    free(whole);
+    *error = file->error;
+    return comm_all_ok(file->comm, file->ok, error);
+}
+
+static void write_piece(ProbeFile *file, const Piece *p, const float *values) {
+    const Shape shape = file->writer.tensors[p->number].shape;
+    const int64_t width = shape.sizes[shape.rank - 1], step = p->cols == width ? p->rows : 1;
+    for (int64_t row = 0; file->ok && row < p->rows; row += step)
+        file->ok =
+            safetensors_write(&file->writer, (size_t)p->number, (p->row + row) * width + p->col,
+                              step * p->cols, values + row * p->cols, &file->error);
+}
+
+// Adds a block to tensor `number`, which is viewed as a matrix as wide as its last dimension.
+static void probe_file_add(ProbeFile *file, size_t number, int64_t row, int64_t col, Device *device,
+                           Tensor box) {
+    const int64_t step = min_i64(transfer_rows(box.cols), box.rows);
+    float *values = reallocate(NULL, (size_t)(step * box.cols), sizeof *values);
+    for (int64_t done = 0; file->ok && done < box.rows; done += step) {
+        const Piece piece = {(int64_t)number, row + done, col, min_i64(step, box.rows - done),
+                             box.cols};
+        device_read(device, values, tensor_rows(box, done, piece.rows));
+        widen_to_f32(values, box.dtype, piece.rows * piece.cols);
+        if (!file->temporary)
+            write_piece(file, &piece, values);
+        else if (fwrite(&piece, sizeof piece, 1, file->temporary) != 1 ||
+                 fwrite(values, (size_t)bytes_of(&piece), 1, file->temporary) != 1)
+            file->ok = fail_temporary(file);
+    }
+    free(values);
+}
+
+static void send_pieces(ProbeFile *file) {
+    Piece piece;
+    file->ok = file->ok && (fseek(file->temporary, 0, SEEK_SET) == 0 || fail_temporary(file));
+    while (file->ok && fread(&piece, sizeof piece, 1, file->temporary) == 1) {
+        void *values = reallocate(NULL, (size_t)bytes_of(&piece), 1);
+        file->ok = fread(values, (size_t)bytes_of(&piece), 1, file->temporary) == 1 ||
+                   fail_temporary(file);
+        if (file->ok) {
+            comm_send(file->comm, 0, &piece, sizeof piece);
+            comm_send(file->comm, 0, values, bytes_of(&piece));
+        }
+        free(values);
+    }
+    file->ok = file->ok && (!ferror(file->temporary) || fail_temporary(file));
+    comm_send(file->comm, 0, &(Piece){0}, sizeof piece);
+}
+
+static void receive_pieces(ProbeFile *file, int rank) {
+    for (Piece piece = {0}; comm_receive(file->comm, rank, &piece, sizeof piece), piece.rows;) {
+        float *values = reallocate(NULL, (size_t)bytes_of(&piece), 1);
+        comm_receive(file->comm, rank, values, bytes_of(&piece));
+        write_piece(file, &piece, values);
+        free(values);
+    }
+}
+
+static bool probe_file_commit(ProbeFile *file, Error *error) {
+    Comm *comm = file->comm;
+    // In step, so that no rank waits longer than one other's turn.
+    for (int rank = 1; rank < comm->size; rank++) {
+        if (comm->rank == rank)
+            send_pieces(file);
+        else if (comm->rank == 0)
+            receive_pieces(file, rank);
+        comm_barrier(comm);
+    }
+    *error = file->error;
+    return comm_all_ok(comm, file->ok, error) &&
+           comm_all_ok(comm, comm->rank || safetensors_commit(&file->writer, error), error);
+}
 
 typedef struct {
     Engine engine;
@@ -94,17 +210,13 @@ static bool adopt_shape(Recipe *recipe, const Batch *batch, const Notes *notes, 
     return true;
 }
 
-static void note_checkpoints(const Recipe *recipe, const Notes *notes) {
-    if (folder_has(recipe->out, "checkpoints"))
-        note(notes, "this probes the initial weights, not the checkpoints in %s", recipe->out);
-}
-
 bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out_path, double *loss,
                const Notes *notes, Error *error) {
     recipe_leave_out_default_losses(recipe);
     Probe probe = {.file.comm = &job->comm};
     Batch batch = {0};
-    note_checkpoints(recipe, notes);
+    if (folder_has(recipe->out, "checkpoints"))
+        note(notes, "this probes the initial weights, not the checkpoints in %s", recipe->out);
     const bool ready =
         batch_file_read(&batch, batch_path, recipe->model.vocab_size, notes, error) &&
         adopt_shape(recipe, &batch, notes, error);
@@ -113,7 +225,9 @@ bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out
                     check_same_input(job, "the batch file", batch_fingerprint(&batch), error) &&
                     job_start_engine(&probe.engine, job, notes, error) &&
                     run_and_write(&probe, &batch, out_path, loss, error);
-    probe_file_close(&probe.file);
+    safetensors_writer_close(&probe.file.writer);
+    if (probe.file.temporary)
+        fclose(probe.file.temporary);
     engine_close(&probe.engine);
     batch_free(&batch);
     return ok;

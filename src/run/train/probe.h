@@ -8,3 +8,6 @@
 // Collective. The batch's shape replaces the recipe's. It replaces any file at `out_path`.
 bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out_path, double *loss,
                const Notes *notes, Error *error);
+
+// Decides by the metadata, since a reference file from another framework has the same tensors.
+bool is_probe_file(const char *path);

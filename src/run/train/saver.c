@@ -8,7 +8,6 @@
 #include "run/checkpoint/checkpoint.h"
 #include "run/checkpoint/store.h"
 #include "run/train/footprint.h"
-#include "run/train/start.h"
 
 bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder, const Notes *notes,
                 Error *error) {

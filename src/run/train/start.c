@@ -8,6 +8,7 @@
 #include "engine/backend/choose.h"
 #include "engine/comm/nccl/transport.h"
 #include "engine/parallel/process_groups.h"
+#include "run/checkpoint/checkpoint.h"
 #include "run/recipe/load.h"
 #include "run/train/footprint.h"
 
@@ -142,66 +143,138 @@ bool job_plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, cons
            job_plan_prepared(engine, backend, recipe, job, trains, notes, error);
 }
 
-static bool on_gpu(const Engine *engine) {
-    return engine->settings->train.device == DEVICE_CUDA;
+static bool is_imported(const Import *import, const Slice *slice) {
+    return import->source && slice->tensor.rows &&
+           (!strstr(slice->name, ".lora_") ||
+            (import->takes_adapters &&
+             source_has(import->source, import_name(import, slice->name).text)));
 }
 
-int64_t memory_left(const Engine *engine, Job *job, int64_t bytes) {
-    const double available = (double)host_available_memory(),
-                 arena = on_gpu(engine) ? 0 : (double)engine->plan.bytes;
-    return (int64_t)fmax(
-        available - job_host_total(job, arena + (double)(bytes + runtime_allowance(engine))),
-        -0x1p62);
+static bool find_slice(const Import *import, const Slice *slice, Weight *weight, Error *error) {
+    const Shape shape = slice_global_shape(slice);
+    return import_find(import, slice->name, &shape, weight, error);
 }
 
-static bool refuse_size(const Engine *engine, int64_t left, int ranks, Error *error) {
-    const ArenaPeak *plan = &engine->plan;
-    char parts[256] = "";
-    for (int kind = 0; kind < MEMORY_KINDS; kind++) {
-        if (plan->by_kind[kind] > plan->bytes / 200)
-            snprintf(parts + strlen(parts), sizeof parts - strlen(parts), "%s%s %s",
-                     *parts ? ", " : "", memory_kind_name((MemoryKind)kind),
-                     format_bytes((double)plan->by_kind[kind]).text);
+typedef struct {
+    Import *import;
+    const Engine *engine;
+    bool leads;
+} Fitting;
+
+// They are not in the engine, and rank 0 will keep them in the run's base.
+static bool check_idle_mtp(const Import *import, Error *error) {
+    bool ok = true;
+    for (size_t i = 0; ok && i < import->inventory.count; i++) {
+        const Listed *item = &import->inventory.items[i];
+        Weight weight;
+        ok = !import_is_mtp(import, item->name) || item->role == ROLE_ADAPTER ||
+             (import_find(import, item->name, &item->shape, &weight, error) &&
+              weight_verify(&weight, box_of_shape(item->shape), error));
     }
-    const int64_t passing = plan->by_kind[MEMORY_SAVED] + plan->by_kind[MEMORY_SCRATCH];
-    const bool state_fits = left + passing >= 0;
-    const char *advice =
-        state_fits  ? "set train.recompute=full, or lower train.seq_len or the batch sizes"
-        : ranks > 1 ? "spread it further (parallel.pp, .ep, .tp, .shard), use a smaller "
-                      "optimizer.state, or cut it down"
-                    : "cut it down (model.num_hidden_layers, model.n_routed_experts, "
-                      "model.hidden_size), or use optimizer.state=lean with one micro-batch";
-    const ShortText needed = format_bytes((double)plan->bytes);
-    if (on_gpu(engine))
-        return fail_input(
-            error,
-            "the model is too large for this GPU: it needs %s of memory (%s) and %s for "
-            "NVIDIA's libraries, and %s is free; %s; `moxie plan` finds what fits",
-            needed.text, parts, format_bytes((double)gpu_allowance(ranks)).text,
-            format_bytes((double)engine->device.backend.memory->available()).text, advice);
-    if (ranks > 1)
-        return fail_input(
-            error,
-            "the model is too large for this machine: this rank needs %s of memory "
-            "(%s), and the host's ranks together are %s short; %s; `moxie plan` finds what fits",
-            needed.text, parts, format_bytes((double)-left).text, advice);
-    return fail_input(error,
-                      "the model is too large for this machine: it needs %s of memory (%s), and %s "
-                      "is available; %s; `moxie plan` and `moxie proxy` find what fits",
-                      needed.text, parts, format_bytes((double)max_i64(plan->bytes + left, 0)).text,
-                      advice);
+    return ok;
 }
 
-static bool check_fits(const Engine *engine, Job *job, Error *error) {
-    const int ranks = job->comm.size;
-    const int64_t left = on_gpu(engine) ? engine->device.backend.memory->available() -
-                                              gpu_allowance(ranks) - engine->plan.bytes
-                                        : memory_left(engine, job, 0);
-    return comm_all_ok(&job->comm, left >= 0 || refuse_size(engine, left, ranks, error), error);
+static bool check_own_slices(void *context, WeightSource *source, Error *error) {
+    const Fitting *fitting = context;
+    const Engine *engine = fitting->engine;
+    Import *import = fitting->import;
+    import_free(import);
+    bool ok = import_match(import, source, recipe_of(engine->settings),
+                           engine->trains && recipe_of(engine->settings)->checkpoint.every, error);
+    for (size_t i = 0; ok && i < engine->model.params.count; i++) {
+        const Param *param = engine->model.params.items[i];
+        for (int64_t j = 0; ok && j < param_slice_count(param); j++) {
+            const Slice slice = param_slice(param, j, param_own_value(param), "");
+            Weight weight;
+            ok = !is_imported(import, &slice) || (find_slice(import, &slice, &weight, error) &&
+                                                  weight_verify(&weight, slice_box(&slice), error));
+        }
+    }
+    return ok &&
+           (!fitting->leads || mtp_layer_count(engine->settings) || check_idle_mtp(import, error));
 }
 
-bool job_allocate_engine(Engine *engine, Job *job, Error *error) {
-    return check_fits(engine, job, error) &&
+// Checks the source against the engine, which may still be dry, and fetches the files that hold
+// this rank's rows.
+static bool origin_open(Origin *origin, const char *name, const Engine *engine, Comm *comm,
+                        const Notes *notes, Error *error) {
+    *origin = (Origin){0};
+    const SourceRequest request = {name, .check = check_own_slices,
+                                   .context = &(Fitting){&origin->import, engine, comm->rank == 0}};
+    if (!source_open(&origin->source, request, comm, notes, error))
+        return false;
+    if (origin->source.step)
+        note(notes, "the weights are those of step %lld of %s", (long long)origin->source.step,
+             name);
+    import_note(&origin->import, notes);
+    return true;
+}
+
+void origin_close(Origin *origin) {
+    import_free(&origin->import);
+    source_close(&origin->source);
+}
+
+static bool read_rows(const Weight *weight, Box box, bool must_be_finite, Device *device,
+                      Tensor out, Error *error) {
+    float *values = reallocate(NULL, (size_t)box_elements(box), sizeof *values);
+    bool ok = weight_read(weight, box, values, error);
+    for (int64_t i = 0; ok && must_be_finite && i < box_elements(box); i++)
+        ok =
+            isfinite(values[i]) || fail_input(error, "%s: %s is not finite",
+                                              archive_path(weight->own.archive, weight->own.values),
+                                              weight->own.values->name);
+    if (ok)
+        device_write(device, out, values);
+    free(values);
+    return ok;
+}
+
+static bool start_slice(Engine *engine, const Import *import, const Param *param,
+                        const Slice *slice, Tensor staging, Error *error) {
+    const bool imported = is_imported(import, slice);
+    Weight weight;
+    if (imported && !find_slice(import, slice, &weight, error))
+        return false;
+    const Recipe *recipe = recipe_of(engine->settings);
+    const int64_t cols = param->cols.count, step = transfer_rows(cols);
+    for (int64_t row = 0; row < slice->tensor.rows; row += step) {
+        const int64_t rows = min_i64(step, slice->tensor.rows - row);
+        const Tensor weights = tensor_reshape(tensor_cols(staging, 0, rows * cols), cols);
+        // A frozen tensor may only steer choices, and then no later check would notice a NaN.
+        if (!imported)
+            param_initial_rows(&engine->device, param, slice, row, (uint64_t)recipe->train.seed,
+                               (float)recipe->model.initializer_range, weights);
+        else if (!read_rows(&weight, box_chunk(slice_box(slice), slice->offset[0] + row, rows),
+                            param->spec.frozen, &engine->device, weights, error))
+            return false;
+        if (engine->trains)
+            optimizer_start_rows(&engine->optimizer, param, slice->first_row + row, weights);
+        else
+            op_convert(&engine->device,
+                       &(ConvertArgs){tensor_rows(slice->tensor, row, rows), weights});
+    }
+    return true;
+}
+
+// Initializes this rank's rows. LoRA adapters that the source does not have get new random values.
+static bool weights_start(Engine *engine, const Origin *origin, Error *error) {
+    const ArenaMark mark = scratch_mark(&engine->device);
+    const Tensor staging = engine_take_staging_buffer(engine);
+    bool ok = true;
+    for (size_t i = 0; ok && i < engine->model.params.count; i++) {
+        const Param *param = engine->model.params.items[i];
+        for (int64_t j = 0; ok && j < param_slice_count(param); j++) {
+            const Slice slice = param_slice(param, j, param_own_value(param), "");
+            ok = start_slice(engine, &origin->import, param, &slice, staging, error);
+        }
+    }
+    device_release(&engine->device, mark);
+    return ok;
+}
+
+static bool job_allocate_engine(Engine *engine, Job *job, Error *error) {
+    return check_engine_fits(engine, job, error) &&
            comm_all_ok(&job->comm, engine_allocate(engine, job->comm.transport, error), error);
 }
 
@@ -209,7 +282,7 @@ bool job_allocate_engine(Engine *engine, Job *job, Error *error) {
 bool job_start_engine_from(Engine *engine, Job *job, const char *name, Origin *origin,
                            const Notes *notes, Error *error) {
     *origin = (Origin){0};
-    if (name && !check_fits(engine, job, error))
+    if (name && !check_engine_fits(engine, job, error))
         return false;
     if (name && !origin_open(origin, name, engine, &job->comm, notes, error))
         return fail_within(error, "model.weights");
@@ -226,4 +299,16 @@ bool job_start_engine(Engine *engine, Job *job, const Notes *notes, Error *error
                                           &origin, notes, error);
     origin_close(&origin);
     return ok;
+}
+
+bool job_prepare_to_resume(Engine *engine, Job *job, Error *error) {
+    const char *out = recipe_of(engine->settings)->out;
+    if (!job_allocate_engine(engine, job, error))
+        return false;
+    Origin own = {0};
+    const bool ok = !saves_only_adapters(engine->settings) ||
+                    (origin_open(&own, out, engine, &job->comm, NULL, error) &&
+                     comm_all_ok(&job->comm, weights_start(engine, &own, error), error));
+    origin_close(&own);
+    return ok || fail_within(error, "cannot resume %s", out);
 }

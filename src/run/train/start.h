@@ -3,7 +3,16 @@
 #pragma once
 
 #include "engine/comm/job.h"
-#include "run/train/weights.h"
+#include "engine/step/engine.h"
+#include "run/hf/import.h"
+
+// The weights that an engine starts from. All zeros means random weights. It must not be moved.
+typedef struct {
+    WeightSource source;
+    Import import;
+} Origin;
+
+void origin_close(Origin *origin);
 
 // Checks that all ranks have the same recipe, and that it divides over them. Then resolves the
 // batch sizes, chooses the back end and makes the dry pass.
@@ -20,12 +29,9 @@ bool job_plan_prepared(Engine *engine, Backend backend, Recipe *recipe, Job *job
 // Whether the ranks have the same `fingerprint` of their input, which is called `what`.
 bool check_same_input(Job *job, const char *what, uint64_t fingerprint, Error *error);
 
-// What this host would have left if its ranks each took their `bytes`, and any arena that lies in
-// its memory. It may be below 0.
-int64_t memory_left(const Engine *engine, Job *job, int64_t bytes);
-
-// Allocates the planned engine, if it fits.
-bool job_allocate_engine(Engine *engine, Job *job, Error *error);
+// Allocates the planned engine for resuming. If the checkpoints hold only LoRA adapters, this loads
+// the frozen weights from the run's base folder.
+bool job_prepare_to_resume(Engine *engine, Job *job, Error *error);
 
 // Does that, and gives it model.weights or random ones.
 bool job_start_engine(Engine *engine, Job *job, const Notes *notes, Error *error);

@@ -7,6 +7,7 @@
 #include "engine/comm/collectives.h"
 #include "io/data/permissions.h"
 #include "run/checkpoint/store.h"
+#include "run/hf/base.h"
 #include "run/log/history.h"
 #include "run/train/start.h"
 #include "run/train/trainer.h"
@@ -33,21 +34,6 @@ static bool list_checkpoints(Trainer *trainer, IntegerList *steps, Error *error)
         steps->items = allocate(steps->count, sizeof *steps->items);
     comm_broadcast(comm, 0, steps->items, (int64_t)(steps->count * sizeof *steps->items));
     return true;
-}
-
-// Where checkpoints have only adapters, the rest comes from the run's own base.
-static bool prepare_to_resume(Trainer *trainer, Error *error) {
-    Engine *engine = &trainer->engine;
-    Comm *comm = &trainer->job->comm;
-    const char *out = trainer->recipe->out;
-    if (!job_allocate_engine(engine, trainer->job, error))
-        return false;
-    Origin own = {0};
-    const bool ok = !saves_only_adapters(&trainer->recipe->engine) ||
-                    (origin_open(&own, out, engine, comm, NULL, error) &&
-                     comm_all_ok(comm, weights_start(engine, &own, error), error));
-    origin_close(&own);
-    return ok || fail_within(error, "cannot resume %s", out);
 }
 
 typedef struct {
@@ -91,7 +77,7 @@ static bool start_or_resume(Trainer *trainer, Origin *origin, Error *error) {
     bool ok = list_checkpoints(trainer, &steps, error);
     if (ok && steps.count)
         ok = run_folder_check_shared(trainer->job, trainer->recipe->out, error) &&
-             prepare_to_resume(trainer, error) &&
+             job_prepare_to_resume(&trainer->engine, trainer->job, error) &&
              snapshot_resume(&trainer->folder, &steps, &trainer->engine, &trainer->progress,
                              trainer->notes, error);
     else if (ok)
@@ -142,10 +128,12 @@ static bool prepare_to_save(Trainer *trainer, const Origin *origin, Error *error
     if (tokenizer && recipe->data.mock && tokenizer_is_bytes(tokenizer) &&
         recipe->model.vocab_size != tokenizer_size(tokenizer))
         tokenizer = NULL;
+    const BaseRequest base = {
+        &trainer->engine,      &origin->import,           tokenizer,
+        trainer->dataset.chat, trainer->folder.on_bucket, trainer->folder.lease};
     return run_folder_check_shared(trainer->job, recipe->out, error) &&
            (trainer->progress.step ||
-            origin_keep(origin, &trainer->engine, tokenizer, trainer->dataset.chat,
-                        &trainer->folder, &trainer->job->comm, trainer->notes, error));
+            base_write(&base, &trainer->job->comm, trainer->notes, error));
 }
 
 // On a broken mount every file would seem to be missing, which is bad input, and gets no restart.
