@@ -73,7 +73,7 @@ static void a_fine_tuned_model_answers_new_questions_and_stops(void **state) {
     assert_int_equal(count_answers("lora"), ANIMALS);
 }
 
-static void tuning_goes_on_under_any_layout(void **state) {
+static void tuning_resumes_under_any_layout(void **state) {
     write_data();
     write_tokenizer("tokenizer", CHATML_SPECIALS);
     train_on(1,
@@ -101,7 +101,7 @@ static void tuning_goes_on_under_any_layout(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_fine_tuned_model_answers_new_questions_and_stops),
-        TEST(tuning_goes_on_under_any_layout),
+        TEST(tuning_resumes_under_any_layout),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -104,11 +104,11 @@ ModelFiles model_files_read(const char *folder) {
     StringList files;
     assert_ok(folder_list(folder, &files, &error));
     for (size_t i = 0; i < files.count; i++) {
-        const char *ending = strrchr(files.items[i], '.');
+        const char *extension = strrchr(files.items[i], '.');
         const bool is_of_fixture =
             strstr(files.items[i], "batch") || strstr(files.items[i], "steps_") ||
             strstr(files.items[i], "errors") || strstr(files.items[i], "expected");
-        if (ending && strcmp(ending, ".safetensors") == 0 && !is_of_fixture)
+        if (extension && strcmp(extension, ".safetensors") == 0 && !is_of_fixture)
             read_shard(&model, folder, files.items[i], index);
     }
     string_list_free(&files);

@@ -11,8 +11,8 @@
 #include "config/shipped.h"
 #include "engine/comm/collectives.h"
 #include "run/checkpoint/checkpoint.h"
-#include "run/hf/companions.h"
-#include "run/hf/pack.h"
+#include "run/hf/support_files.h"
+#include "run/hf/weight_writer.h"
 
 // The parts of the record and of the index that each rank adds to.
 enum { TYPES, COPIES, CHECKSUMS, FILES, PARTS };
@@ -27,12 +27,12 @@ typedef struct {
     Staging staging;
     int rank;
     FileUse *uses; // for each of the source's files
-    Pack pack;
+    WriteList outputs;
     json_t *parts;         // an array of objects
     json_t *trained, *own; // sets of tensor names: those that training changes, and this rank's
-} Writer;
+} BaseWriter;
 
-static json_t *part(const Writer *writer, size_t which) {
+static json_t *part(const BaseWriter *writer, size_t which) {
     return json_array_get(writer->parts, which);
 }
 
@@ -53,7 +53,7 @@ bool base_check_place(const char *out, Error *error) {
 
 // A tensor belongs to the rank that has its first element, which has already fetched its file.
 // Without LoRA, a router's bias is updated although it has no gradient.
-static void classify_tensors(Writer *writer) {
+static void classify_tensors(BaseWriter *writer) {
     const ParamTable *params = &writer->request->engine->model.params;
     for (size_t i = 0; i < params->count; i++) {
         const Param *param = params->items[i];
@@ -69,13 +69,13 @@ static void classify_tensors(Writer *writer) {
     }
 }
 
-static bool keeps(const Writer *writer, const Listed *item) {
+static bool belongs_in_base(const BaseWriter *writer, const TensorSpec *item) {
     return item->role != ROLE_ADAPTER && !json_object_get(writer->trained, item->name);
 }
 
 // A link takes no room, but whoever copies the run copies the whole file. So at least half of its
 // tensors must be needed. A bucket has no links.
-static void choose_links(Writer *writer) {
+static void choose_links(BaseWriter *writer) {
     const Import *import = writer->import;
     const Archive *files = &import->source->files;
     int64_t *balance = allocate(files->file_count, sizeof *balance);
@@ -83,9 +83,9 @@ static void choose_links(Writer *writer) {
         balance[files->tensors[i].slices->file] -=
             !name_is_auxiliary(import->source, files->tensors[i].name);
     for (size_t i = 0; i < import->inventory.count; i++) {
-        const Listed *item = &import->inventory.items[i];
+        const TensorSpec *item = &import->inventory.items[i];
         const Archived *stored = archive_lookup(files, item->name);
-        if (stored && keeps(writer, item))
+        if (stored && belongs_in_base(writer, item))
             balance[stored->slices->file] += 2;
     }
     writer->uses = allocate(files->file_count, sizeof *writer->uses);
@@ -109,7 +109,7 @@ static bool is_immutable(const WeightSource *source, const char *path) {
 
 // A hard link if that is safe, and else a reflink. Either fails across file systems, among other
 // places. Other ranks may be doing the same, so each makes its reflink under a name of its own.
-static bool link_file(const Writer *writer, const char *from, const char *to) {
+static bool link_file(const BaseWriter *writer, const char *from, const char *to) {
     if (path_exists(to) ||
         (is_immutable(writer->import->source, from) &&
          (linkat(AT_FDCWD, from, AT_FDCWD, to, AT_SYMLINK_FOLLOW) == 0 || errno == EEXIST)))
@@ -121,7 +121,7 @@ static bool link_file(const Writer *writer, const char *from, const char *to) {
     return linked;
 }
 
-static bool link_tensor(Writer *writer, const Archived *tensor) {
+static bool link_tensor(BaseWriter *writer, const Archived *tensor) {
     FileUse *use = &writer->uses[tensor->slices->file];
     char *file = string_format("linked-%05zu.safetensors", tensor->slices->file),
          *path = staging_path(&writer->staging, file);
@@ -136,66 +136,69 @@ static bool link_tensor(Writer *writer, const Archived *tensor) {
     return *use == FILE_LINKED;
 }
 
-static bool try_link(Writer *writer, const char *name, Shape shape, const Weight *weight) {
-    const Encoded *own = &weight->own;
-    return weight_is_original(weight) && writer->uses[own->values->slices->file] != FILE_COPIED &&
+static bool try_link(BaseWriter *writer, const char *name, Shape shape,
+                     const SourceWeight *weight) {
+    const EncodedTensor *own = &weight->own;
+    return weight_is_unmodified(weight) && writer->uses[own->values->slices->file] != FILE_COPIED &&
            strcmp(own->values->name, name) == 0 && shape_equal(own->values->shape, shape) &&
            (!own->scales || link_tensor(writer, own->scales)) && link_tensor(writer, own->values);
 }
 
 // What does not come straight from a file is kept as the run computes with it.
-static void add_tensor(Writer *writer, const char *name, Shape shape, const Weight *weight,
-                       bool is_kept, bool is_exact) {
-    const bool is_original = weight_is_original(weight);
+static void add_tensor(BaseWriter *writer, const char *name, Shape shape,
+                       const SourceWeight *weight, bool is_kept, bool is_exact) {
+    const bool is_unmodified = weight_is_unmodified(weight);
     if (weight->former.is_known)
         json_object_set_new(part(writer, TYPES), name,
                             json_string(dtype_name(weight->former.dtype)));
     if (is_kept && !try_link(writer, name, shape, weight))
-        pack_add(&writer->pack, string_copy(name), weight, shape,
-                 is_original ? weight->own.values->dtype
-                 : is_exact  ? DTYPE_F32
-                             : DTYPE_BF16);
+        write_list_add(&writer->outputs, string_copy(name), weight, shape,
+                       is_unmodified ? weight->own.values->dtype
+                       : is_exact    ? DTYPE_F32
+                                     : DTYPE_BF16);
     WeightSource *source = weight->source;
     Archived *scales = weight->former.scales;
-    if (scales && !(is_kept && is_original && weight->own.scales))
-        pack_add(&writer->pack, string_format("%s%s", FORMER_SCALES_PREFIX, name),
-                 &(Weight){source, {&source->files, scales}}, shape_of_scales(shape, source->block),
-                 scales->dtype);
+    if (scales && !(is_kept && is_unmodified && weight->own.scales))
+        write_list_add(&writer->outputs, string_format("%s%s", FORMER_SCALES_PREFIX, name),
+                       &(SourceWeight){source, {&source->files, scales}},
+                       shape_of_scales(shape, source->block), scales->dtype);
 }
 
-static bool add_listed(Writer *writer, Error *error) {
+static bool add_model_tensors(BaseWriter *writer, Error *error) {
     const Import *import = writer->import;
     for (size_t i = 0; i < import->inventory.count; i++) {
-        const Listed *item = &import->inventory.items[i];
-        const bool is_idle =
+        const TensorSpec *item = &import->inventory.items[i];
+        const bool is_untrained =
             import_is_mtp(import, item->name) && !mtp_layer_count(&writer->recipe->engine);
-        Weight weight;
+        SourceWeight weight;
         if (item->role == ROLE_ADAPTER ||
-            !(is_idle ? writer->rank == 0 : !!json_object_get(writer->own, item->name)))
+            !(is_untrained ? writer->rank == 0 : !!json_object_get(writer->own, item->name)))
             continue;
         // The run goes on with its source's adapters, but not those of a layer that it leaves idle.
         Import finder = *import;
-        finder.takes_adapters &= !is_idle;
+        finder.takes_adapters &= !is_untrained;
         if (!import_find(&finder, item->name, &item->shape, &weight, error))
             return false;
-        add_tensor(writer, item->name, item->shape, &weight, keeps(writer, item),
+        add_tensor(writer, item->name, item->shape, &weight, belongs_in_base(writer, item),
                    writer->recipe->precision == PRECISION_FP32 || item->role == ROLE_SMALL ||
                        item->role == ROLE_ROUTER_BIAS);
     }
     return true;
 }
 
-static bool compare_weights(const Weight *a, const Weight *b, bool *same, Error *error) {
+static bool compare_weights(const SourceWeight *a, const SourceWeight *b, bool *same,
+                            Error *error) {
     const Box whole = box_of_shape(a->own.values->shape);
-    const int64_t step = box_chunk_rows(whole), room = step * whole.cols.count;
-    float *values = reallocate(NULL, (size_t)room, 2 * sizeof *values);
+    const int64_t step = box_chunk_rows(whole), capacity = step * whole.cols.count;
+    float *values = reallocate(NULL, (size_t)capacity, 2 * sizeof *values);
     bool ok = true;
     *same = shape_equal(a->own.values->shape, b->own.values->shape);
     for (int64_t row = 0; ok && *same && a->own.values != b->own.values && row < whole.rows.count;
          row += step) {
         const Box box = box_chunk(whole, row, step);
-        ok = weight_read(a, box, values, error) && weight_read(b, box, values + room, error);
-        *same = ok && !memcmp(values, values + room, (size_t)box_elements(box) * sizeof *values);
+        ok = weight_read(a, box, values, error) && weight_read(b, box, values + capacity, error);
+        *same =
+            ok && !memcmp(values, values + capacity, (size_t)box_elements(box) * sizeof *values);
     }
     free(values);
     return ok;
@@ -203,37 +206,37 @@ static bool compare_weights(const Weight *a, const Weight *b, bool *same, Error 
 
 // An MTP layer's copy of the embedding or the head follows that through training, unless the layer
 // is idle and its copy was never a true one.
-static bool add_extra(Writer *writer, const char *name, Error *error) {
-    const char *original_name = name_of_original(name);
-    Weight weight, original;
-    bool follows = original_name && mtp_layer_count(&writer->recipe->engine);
+static bool add_extra(BaseWriter *writer, const char *name, Error *error) {
+    const char *original_name = tied_tensor_name(name);
+    SourceWeight weight, original;
+    bool is_tied = original_name && mtp_layer_count(&writer->recipe->engine);
     if (!import_find(writer->import, name, NULL, &weight, error) ||
-        (original_name && !follows &&
+        (original_name && !is_tied &&
          !(import_find(writer->import, original_name, NULL, &original, error) &&
-           compare_weights(&weight, &original, &follows, error))))
+           compare_weights(&weight, &original, &is_tied, error))))
         return false;
-    if (follows)
+    if (is_tied)
         json_object_set_new(part(writer, COPIES), name, json_string(original_name));
-    add_tensor(writer, name, weight.own.values->shape, &weight, !follows, true);
+    add_tensor(writer, name, weight.own.values->shape, &weight, !is_tied, true);
     return true;
 }
 
 // Makes the links, and lists what is to be copied.
-static bool choose_own_tensors(Writer *writer, Error *error) {
+static bool choose_own_tensors(BaseWriter *writer, Error *error) {
     const Import *import = writer->import;
     classify_tensors(writer);
     choose_links(writer);
-    bool ok = add_listed(writer, error);
+    bool ok = add_model_tensors(writer, error);
     for (size_t i = 0; ok && writer->rank == 0 && i < import->extras.count; i++)
         ok = add_extra(writer, import->extras.items[i], error);
     return ok;
 }
 
 // Collective, since all ranks write to one disk.
-static bool check_disk(const Writer *writer, Comm *comm, const Notes *notes, Error *error) {
+static bool check_disk(const BaseWriter *writer, Comm *comm, const Notes *notes, Error *error) {
     int64_t *shares = allocate((size_t)comm->size, sizeof *shares), bytes = 0;
-    for (size_t i = 0; i < writer->pack.count; i++)
-        shares[comm->rank] += packed_bytes(&writer->pack.items[i]);
+    for (size_t i = 0; i < writer->outputs.count; i++)
+        shares[comm->rank] += write_item_bytes(&writer->outputs.items[i]);
     comm_all_gather_world(comm, shares, sizeof *shares);
     for (int rank = 0; rank < comm->size; rank++)
         bytes += shares[rank];
@@ -255,23 +258,24 @@ static bool check_disk(const Writer *writer, Comm *comm, const Notes *notes, Err
     return true;
 }
 
-static bool write_copies(Writer *writer, Error *error) {
-    const Pack *pack = &writer->pack;
-    if (!pack->count)
+static bool write_copies(BaseWriter *writer, Error *error) {
+    const WriteList *outputs = &writer->outputs;
+    if (!outputs->count)
         return true;
     char *file = string_format(SHARD_FORMAT, writer->rank),
          *path = staging_path(&writer->staging, file);
-    pack_list(pack->items, pack->count, file, part(writer, FILES));
+    write_list_index(outputs->items, outputs->count, file, part(writer, FILES));
     // Rank 0 has made the folder, but a bucket may not yet show it to this host.
-    const bool ok = (!writer->staging.on_bucket || folder_create(writer->staging.draft, error)) &&
-                    pack_write(pack->items, pack->count, path, writer->staging.on_bucket, error);
+    const bool ok =
+        (!writer->staging.on_bucket || folder_create(writer->staging.draft, error)) &&
+        write_list_save(outputs->items, outputs->count, path, writer->staging.on_bucket, error);
     free(path);
     free(file);
     return ok;
 }
 
 // Reads back every tensor that this rank has linked or copied.
-static bool take_checksums(Writer *writer, Error *error) {
+static bool take_checksums(BaseWriter *writer, Error *error) {
     Archive written = archive_create(writer->staging.draft);
     written.on_progress = writer->import->source->files.on_progress;
     const char *name;
@@ -290,7 +294,7 @@ static bool take_checksums(Writer *writer, Error *error) {
 }
 
 // Collective.
-static bool write_tensors(Writer *writer, Comm *comm, const Notes *notes, Error *error) {
+static bool write_tensors(BaseWriter *writer, Comm *comm, const Notes *notes, Error *error) {
     return comm_all_ok(comm, choose_own_tensors(writer, error), error) &&
            comm_all_ok(comm, check_disk(writer, comm, notes, error), error) &&
            comm_all_ok(comm, write_copies(writer, error) && take_checksums(writer, error), error);
@@ -299,7 +303,7 @@ static bool write_tensors(Writer *writer, Comm *comm, const Notes *notes, Error 
 // The model that has just these frozen weights, for PEFT's config; or NULL.
 static json_t *origin_of(const Import *import) {
     const WeightSource *source = import->source;
-    if (!source || source->adapter.config || import_cuts(import) ||
+    if (!source || source->adapter.config || import_truncates(import) ||
         (source->step && !import->takes_adapters))
         return NULL;
     return source->step ? json_incref(json_object_get(source->record, "origin"))
@@ -328,7 +332,7 @@ static json_t *config_unknown_keys_of(const char *model_config) {
     return unknown;
 }
 
-static bool write_descriptions(Writer *writer, Error *error) {
+static bool write_metadata(BaseWriter *writer, Error *error) {
     const BaseRequest *request = writer->request;
     const Staging *staging = &writer->staging;
     WeightSource none = {0}, *source = writer->import->source ? writer->import->source : &none;
@@ -342,8 +346,8 @@ static bool write_descriptions(Writer *writer, Error *error) {
     json_t *config = source->config ? json_incref(source->config)
                                     : config_unknown_keys_of(writer->recipe->model_config);
     const bool ok =
-        companions_write(staging, source, &writer->recipe->model, request->tokenizer, request->chat,
-                         error) &&
+        support_files_write(staging, source, &writer->recipe->model, request->tokenizer,
+                            request->chat, error) &&
         (!json_object_size(config) || staging_write_json(staging, MODEL_CONFIG, config, error)) &&
         staging_write_json(staging, MODEL_INDEX, index, error) &&
         staging_write_json(staging, BASE_RECORD, record, error);
@@ -355,37 +359,37 @@ static bool write_descriptions(Writer *writer, Error *error) {
 
 // The record goes in first, so that a base that was cut short is still known as Moxie's own.
 bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Error *error) {
-    const bool leads = comm->rank == 0;
+    const bool is_rank_0 = comm->rank == 0;
     const Recipe *recipe = recipe_of(request->engine->settings);
     char *folder = string_format("%s/%s", recipe->out, BASE_FOLDER);
-    Writer writer = {request,
-                     recipe,
-                     request->import,
-                     staging_at(folder),
-                     comm->rank,
-                     .parts = json_array(),
-                     .trained = json_object(),
-                     .own = json_object()};
+    BaseWriter writer = {request,
+                         recipe,
+                         request->import,
+                         staging_at(folder),
+                         comm->rank,
+                         .parts = json_array(),
+                         .trained = json_object(),
+                         .own = json_object()};
     writer.staging.on_bucket = request->on_bucket;
     writer.staging.lease = request->lease;
     for (int i = 0; i < PARTS; i++)
         json_array_append_new(writer.parts, json_object());
-    bool ok =
-        comm_all_ok(comm,
-                    !leads || staging_begin(&writer.staging, recipe->lease.seconds, notes, error),
-                    error) &&
-        (!request->import->source || write_tensors(&writer, comm, notes, error));
+    bool ok = comm_all_ok(comm,
+                          !is_rank_0 ||
+                              staging_begin(&writer.staging, recipe->lease.seconds, notes, error),
+                          error) &&
+              (!request->import->source || write_tensors(&writer, comm, notes, error));
     if (ok)
         comm_gather_json(comm, writer.parts);
-    ok = ok &&
-         comm_all_ok(comm,
-                     !leads || (write_descriptions(&writer, error) &&
+    ok = ok && comm_all_ok(comm,
+                           !is_rank_0 ||
+                               (write_metadata(&writer, error) &&
                                 staging_commit(&writer.staging, NULL, BASE_RECORD, true, error)),
-                     error);
+                           error);
     json_decref(writer.parts);
     json_decref(writer.trained);
     json_decref(writer.own);
-    pack_free(&writer.pack);
+    write_list_free(&writer.outputs);
     free(writer.uses);
     staging_close(&writer.staging);
     free(folder);

@@ -16,7 +16,7 @@ typedef struct {
     const Recipe *recipe;
     const Recipe *before; // what the source's config gives; NULL if this one is new
     json_t *json;
-} Rewrite;
+} ConfigRewrite;
 
 static bool is_stored(const Recipe *recipe, const Setting *s, const char *section) {
     return strncmp(s->key, section, strlen(section)) == 0 && !(s->flags & INPUT_ONLY) &&
@@ -44,7 +44,7 @@ static json_t *value_to_json(const Setting *s, const Recipe *recipe) {
     return json;
 }
 
-static bool has_changed(const Rewrite *r, const char *key) {
+static bool has_changed(const ConfigRewrite *r, const char *key) {
     if (!r->before)
         return true;
     const Setting *s = setting_find(SETTINGS, key);
@@ -59,7 +59,7 @@ static void set_integer(json_t *json, const char *key, int64_t value) {
     json_object_set_new(json, key, json_integer(value));
 }
 
-static void write_plain_keys(const Rewrite *r) {
+static void write_plain_keys(const ConfigRewrite *r) {
     static const char *const OTHER_SPELLINGS[][2] = {
         {"model.n_routed_experts", "num_experts"},
         {"model.n_routed_experts", "num_local_experts"},
@@ -84,7 +84,7 @@ static void write_plain_keys(const Rewrite *r) {
 }
 
 // Moxie passes over these keys where they contradict the model, and transformers does not.
-static void mend_stale_keys(const Rewrite *r) {
+static void fix_stale_keys(const ConfigRewrite *r) {
     const ModelConfig *m = &r->recipe->model;
     const size_t layers = (size_t)m->num_hidden_layers;
     json_object_del(r->json, "transformers_weights");
@@ -105,7 +105,7 @@ static void mend_stale_keys(const Rewrite *r) {
 }
 
 // A config in the older style stays in it, since its own code may read no other.
-static void write_rope(const Rewrite *r) {
+static void write_rope(const ConfigRewrite *r) {
     json_t *rope = json_object();
     bool changed = false;
     for (const Setting *s = SETTINGS; s->key; s++) {
@@ -151,7 +151,7 @@ static bool ignores_mlp_list(const ModelConfig *m) {
 }
 
 // Some readers go by the lists, and some by the rules that stand for them, so the two must agree.
-static void write_layer_rules(const Rewrite *r) {
+static void write_layer_rules(const ConfigRewrite *r) {
     const ModelConfig *m = &r->recipe->model;
     const int64_t dense = leading_dense_layers(m);
     if (has_changed(r, "model.mlp_layer_types") ||
@@ -194,16 +194,16 @@ static json_t *new_config(ModelType type, json_t *former) {
 }
 
 // The version bears on the default of latent_norm_eps, which is therefore stated with it.
-static void write_version(const Rewrite *r) {
+static void write_version(const ConfigRewrite *r) {
     if (json_is_string(json_object_get(r->json, "transformers_version")))
         return;
     json_object_set_new(r->json, "transformers_version", json_string(TRANSFORMERS_VERSION));
     json_object_set_new(r->json, "latent_norm_eps", json_real(r->recipe->model.latent_norm_eps));
 }
 
-static json_t *unquantized_modules(const Pack *pack) {
+static json_t *unquantized_modules(const WriteList *outputs) {
     json_t *modules = json_array();
-    for (const Packed *item = pack->items; item < pack->items + pack->count; item++) {
+    for (const WriteItem *item = outputs->items; item < outputs->items + outputs->count; item++) {
         const char *last = strrchr(item->name, '.');
         if (item->dtype != DTYPE_E4M3 && last && strcmp(last, ".weight") == 0)
             json_array_append_new(modules, json_stringn(item->name, (size_t)(last - item->name)));
@@ -211,10 +211,11 @@ static json_t *unquantized_modules(const Pack *pack) {
     return modules;
 }
 
-static void write_types(const Rewrite *r, const WeightSource *source, const Pack *pack) {
+static void write_types(const ConfigRewrite *r, const WeightSource *source,
+                        const WriteList *outputs) {
     int64_t elements[DTYPE_E4M3 + 1] = {0};
     bool was_fp8 = false;
-    for (const Packed *item = pack->items; item < pack->items + pack->count; item++) {
+    for (const WriteItem *item = outputs->items; item < outputs->items + outputs->count; item++) {
         elements[item->dtype] += shape_elements(item->shape);
         was_fp8 |= item->weight.former.dtype == DTYPE_E4M3;
     }
@@ -236,14 +237,14 @@ static void write_types(const Rewrite *r, const WeightSource *source, const Pack
                             json_pack("{s:s, s:s, s:s, s:[II], s:o}", "quant_method", "fp8", "fmt",
                                       "e4m3", "activation_scheme", "dynamic", "weight_block_size",
                                       (json_int_t)source->block[0], (json_int_t)source->block[1],
-                                      "modules_to_not_convert", unquantized_modules(pack)));
+                                      "modules_to_not_convert", unquantized_modules(outputs)));
     else if (json_object_get(given, "modules_to_not_convert") &&
              has_changed(r, "model.num_hidden_layers"))
-        json_object_set_new(given, "modules_to_not_convert", unquantized_modules(pack));
+        json_object_set_new(given, "modules_to_not_convert", unquantized_modules(outputs));
 }
 
 // One that Moxie cannot read, or that is of another architecture, is no use.
-static bool load_before(Recipe *before, const WeightSource *source, ModelType type) {
+static bool load_source_config(Recipe *before, const WeightSource *source, ModelType type) {
     if (!source->config_path)
         return false;
     char *setting = string_format("model.config=%s", source->config_path);
@@ -292,18 +293,19 @@ bool config_file_check(const ModelConfig *m, Error *error) {
            fail_within(error, "transformers would not compute this model from an export");
 }
 
-json_t *config_file_of(const Recipe *recipe, const WeightSource *source, const Pack *pack) {
+json_t *config_file_of(const Recipe *recipe, const WeightSource *source, const WriteList *outputs) {
     const ModelType type = recipe->model.model_type;
     Recipe before = {0}, written = *recipe;
     written.model = model_as_transformers_reads(&recipe->model);
-    const bool is_new = !load_before(&before, source, type);
-    const Rewrite r = {&written, is_new ? NULL : &before,
-                       is_new ? new_config(type, source->config) : json_deep_copy(source->config)};
+    const bool is_new = !load_source_config(&before, source, type);
+    const ConfigRewrite r = {&written, is_new ? NULL : &before,
+                             is_new ? new_config(type, source->config)
+                                    : json_deep_copy(source->config)};
     write_plain_keys(&r);
-    mend_stale_keys(&r);
+    fix_stale_keys(&r);
     write_rope(&r);
     write_layer_rules(&r);
-    write_types(&r, source, pack);
+    write_types(&r, source, outputs);
     write_version(&r);
     recipe_free(&before);
     return r.json;
@@ -316,14 +318,15 @@ void config_file_drop_code(json_t *config) {
         json_object_set_new(config, "model_type", json_string("deepseek_v3"));
 }
 
-bool config_file_fits(const Recipe *recipe, const WeightSource *source) {
+bool config_file_matches(const Recipe *recipe, const WeightSource *source) {
     Recipe before = {0};
-    bool fits = load_before(&before, source, recipe->model.model_type);
+    bool fits = load_source_config(&before, source, recipe->model.model_type);
     before.model = model_as_transformers_reads(&before.model);
     before.model.num_nextn_predict_layers = recipe->model.num_nextn_predict_layers;
     before.model.latent_norm_eps = recipe->model.latent_norm_eps; // which no config decides there
     for (const Setting *s = SETTINGS; fits && s->key; s++)
-        fits = !is_stored(recipe, s, MODEL) || !has_changed(&(Rewrite){recipe, &before}, s->key);
+        fits =
+            !is_stored(recipe, s, MODEL) || !has_changed(&(ConfigRewrite){recipe, &before}, s->key);
     recipe_free(&before);
     return fits;
 }

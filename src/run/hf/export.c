@@ -7,14 +7,14 @@
 #include "base/bucket.h"
 #include "config/stored_run.h"
 #include "engine/comm/collectives.h"
-#include "run/hf/companions.h"
 #include "run/hf/config_file.h"
 #include "run/hf/export_record.h"
-#include "run/hf/peft.h"
+#include "run/hf/peft_export.h"
+#include "run/hf/support_files.h"
 
 typedef struct {
     char file[64];
-    const Packed *items;
+    const WriteItem *items;
     size_t count;
     int64_t bytes;
     bool is_own; // this rank writes it
@@ -27,7 +27,7 @@ typedef struct {
     Recipe recipe; // a view of the request's, with the run's adapters unless they are merged
     WeightSource source;
     Import import;
-    Pack pack;
+    WriteList outputs;
     PlannedShard *shards;
     size_t shard_count;
     int64_t bytes;
@@ -35,7 +35,7 @@ typedef struct {
 
 // FP8 is too coarse to keep the small changes that training makes, so a run or a model with an
 // adapter gives it only if asked.
-static Dtype usual_type(const Weight *weight) {
+static Dtype default_dtype(const SourceWeight *weight) {
     const WeightSource *source = weight->source;
     if (!weight->former.is_known)
         return source->recipe.precision == PRECISION_FP32 ? DTYPE_F32 : DTYPE_BF16;
@@ -44,19 +44,19 @@ static Dtype usual_type(const Weight *weight) {
                : weight->former.dtype;
 }
 
-static Dtype choose_type(ExportPrecision precision, bool was_fp8, const Weight *weight,
-                         TensorRole role) {
+static Dtype choose_dtype(ExportPrecision precision, bool was_fp8, const SourceWeight *weight,
+                          TensorRole role) {
     if (precision == EXPORT_FP32 || (precision == EXPORT_AUTO && role == ROLE_ADAPTER))
         return DTYPE_F32;
     if (precision == EXPORT_AUTO || role == ROLE_ROUTER_BIAS)
-        return usual_type(weight);
+        return default_dtype(weight);
     if (precision == EXPORT_FP8 && was_fp8 && weight->former.is_known)
         return weight->former.dtype;
     return precision == EXPORT_FP8 && role == ROLE_PROJECTION ? DTYPE_E4M3 : DTYPE_BF16;
 }
 
 // A router bias is large beside the differences that decide a choice, so it is never rounded.
-static bool spare_bias(Packed *bias, Error *error) {
+static bool keep_bias_exact(WriteItem *bias, Error *error) {
     const int64_t count = shape_elements(bias->shape);
     float *values = allocate((size_t)count, 2 * sizeof *values), *rounded = values + count;
     const bool ok = weight_read(&bias->weight, box_of_shape(bias->shape), values, error);
@@ -71,7 +71,7 @@ static bool spare_bias(Packed *bias, Error *error) {
     return ok;
 }
 
-static bool is_wanted(const ExportPlan *plan, const Listed *item) {
+static bool is_wanted(const ExportPlan *plan, const TensorSpec *item) {
     if (plan->request->adapters != ADAPTERS_PEFT)
         return item->role != ROLE_ADAPTER;
     return item->role == ROLE_ADAPTER && !import_is_mtp(&plan->import, item->name);
@@ -82,8 +82,8 @@ static bool came_as_fp8(const ExportPlan *plan, bool *was_fp8, Error *error) {
     const Inventory *inventory = &plan->import.inventory;
     *was_fp8 = false;
     for (size_t i = 0; plan->request->precision == EXPORT_FP8 && i < inventory->count; i++) {
-        const Listed *item = &inventory->items[i];
-        Weight weight;
+        const TensorSpec *item = &inventory->items[i];
+        SourceWeight weight;
         if (item->role != ROLE_PROJECTION)
             continue;
         if (!import_find(&plan->import, item->name, &item->shape, &weight, error))
@@ -100,27 +100,29 @@ static bool list_tensors(ExportPlan *plan, Error *error) {
     bool was_fp8;
     if (!came_as_fp8(plan, &was_fp8, error))
         return false;
-    Weight weight;
+    SourceWeight weight;
     for (size_t i = 0; i < import->inventory.count; i++) {
-        const Listed *item = &import->inventory.items[i];
+        const TensorSpec *item = &import->inventory.items[i];
         if (!is_wanted(plan, item))
             continue;
         if (!import_find(import, item->name, &item->shape, &weight, error))
             return false;
-        pack_add(&plan->pack, string_format("%s%s", is_peft ? PEFT_PREFIX : "", item->name),
-                 &weight, item->shape, choose_type(precision, was_fp8, &weight, item->role));
-        Packed *packed = &plan->pack.items[plan->pack.count - 1];
-        packed->order = rope_order_of(import->model, item->name);
-        if (item->role == ROLE_ROUTER_BIAS && !spare_bias(packed, error))
+        write_list_add(&plan->outputs,
+                       string_format("%s%s", is_peft ? PEFT_PREFIX : "", item->name), &weight,
+                       item->shape, choose_dtype(precision, was_fp8, &weight, item->role));
+        WriteItem *output = &plan->outputs.items[plan->outputs.count - 1];
+        output->order = rope_order_of(import->model, item->name);
+        if (item->role == ROLE_ROUTER_BIAS && !keep_bias_exact(output, error))
             return false;
     }
     for (size_t i = 0; !is_peft && i < import->extras.count; i++) {
         const char *name = import->extras.items[i];
         if (!import_find(import, name, NULL, &weight, error))
             return false;
-        pack_add(&plan->pack, string_copy(name), &weight, weight.own.values->shape,
-                 name_of_original(name) ? choose_type(precision, was_fp8, &weight, ROLE_PLAIN)
-                                        : weight.own.values->dtype);
+        write_list_add(&plan->outputs, string_copy(name), &weight, weight.own.values->shape,
+                       tied_tensor_name(name)
+                           ? choose_dtype(precision, was_fp8, &weight, ROLE_PLAIN)
+                           : weight.own.values->dtype);
     }
     return true;
 }
@@ -128,11 +130,11 @@ static bool list_tensors(ExportPlan *plan, Error *error) {
 // PEFT reads only one file.
 static void divide_into_shards(ExportPlan *plan) {
     const bool is_peft = plan->request->adapters == ADAPTERS_PEFT;
-    plan->shards = allocate(plan->pack.count, sizeof *plan->shards);
+    plan->shards = allocate(plan->outputs.count, sizeof *plan->shards);
     PlannedShard *last = NULL;
-    for (const Packed *item = plan->pack.items; item < plan->pack.items + plan->pack.count;
-         item++) {
-        const int64_t bytes = packed_bytes(item);
+    for (const WriteItem *item = plan->outputs.items;
+         item < plan->outputs.items + plan->outputs.count; item++) {
+        const int64_t bytes = write_item_bytes(item);
         if (!last || (!is_peft && last->bytes + bytes > plan->request->shard_bytes)) {
             last = &plan->shards[plan->shard_count++];
             last->items = item;
@@ -161,9 +163,9 @@ static bool verify_own_shards(const ExportPlan *plan, Error *error) {
     return ok;
 }
 
-static void forget_tensors(ExportPlan *plan) {
+static void clear_plan(ExportPlan *plan) {
     import_free(&plan->import);
-    pack_free(&plan->pack);
+    write_list_free(&plan->outputs);
     free(plan->shards);
     plan->shards = NULL;
     plan->shard_count = 0;
@@ -173,7 +175,7 @@ static void forget_tensors(ExportPlan *plan) {
 static bool plan_from(void *context, WeightSource *source, Error *error) {
     ExportPlan *plan = context;
     const AdapterForm adapters = plan->request->adapters;
-    forget_tensors(plan);
+    clear_plan(plan);
     if (adapters != ADAPTERS_MERGED && !source->recipe.lora.rank)
         return fail_input(error, "--adapters needs a LoRA run, which %s is not", source->name);
     if (adapters == ADAPTERS_PEFT && peft_base(source) &&
@@ -188,7 +190,7 @@ static bool plan_from(void *context, WeightSource *source, Error *error) {
     if (!import_match(&plan->import, source, &plan->recipe, true, error) ||
         !list_tensors(plan, error))
         return false;
-    if (!plan->pack.count)
+    if (!plan->outputs.count)
         return fail_input(error, "none of the layers that are kept has an adapter");
     divide_into_shards(plan);
     return verify_own_shards(plan, error);
@@ -196,10 +198,10 @@ static bool plan_from(void *context, WeightSource *source, Error *error) {
 
 static void note_types(const ExportPlan *plan, const Notes *notes) {
     bool widened = false, rounded = false;
-    for (const Packed *item = plan->pack.items; item < plan->pack.items + plan->pack.count;
-         item++) {
+    for (const WriteItem *item = plan->outputs.items;
+         item < plan->outputs.items + plan->outputs.count; item++) {
         widened |= item->weight.former.dtype == DTYPE_E4M3 && item->dtype != DTYPE_E4M3;
-        rounded |= !weight_is_original(&item->weight) && item->dtype != DTYPE_F32;
+        rounded |= !weight_is_unmodified(&item->weight) && item->dtype != DTYPE_F32;
     }
     if (widened)
         note(notes, "weights that came as FP8 go out as BF16, which keeps more of what was "
@@ -231,7 +233,7 @@ static bool is_model_file(const char *file) {
     return fnmatch("model-*-of-*.safetensors", file, 0) == 0 || strcmp(file, MODEL_FILE) == 0 ||
            strcmp(file, MODEL_INDEX) == 0 || strcmp(file, MODEL_CONFIG) == 0 ||
            strcmp(file, PEFT_CONFIG) == 0 || strcmp(file, PEFT_WEIGHTS) == 0 ||
-           strcmp(file, EXPORT_RECORD) == 0 || is_companion(file);
+           strcmp(file, EXPORT_RECORD) == 0 || is_support_file(file);
 }
 
 static bool check_folder(const ExportRequest *request, Error *error) {
@@ -261,7 +263,7 @@ static bool write_shards(const ExportPlan *plan, const Staging *staging, const N
         if (plan->shard_count > 1)
             note(notes, "writing %s (%s)", shard->file, format_bytes((double)shard->bytes).text);
         char *path = staging_path(staging, shard->file);
-        ok = pack_write(shard->items, shard->count, path, staging->on_bucket, error);
+        ok = write_list_save(shard->items, shard->count, path, staging->on_bucket, error);
         free(path);
     }
     return ok;
@@ -270,7 +272,7 @@ static bool write_shards(const ExportPlan *plan, const Staging *staging, const N
 static bool write_index(const ExportPlan *plan, const Staging *staging, Error *error) {
     json_t *files = json_object();
     for (const PlannedShard *s = plan->shards; s < plan->shards + plan->shard_count; s++)
-        pack_list(s->items, s->count, s->file, files);
+        write_list_index(s->items, s->count, s->file, files);
     json_t *index = json_pack("{s:{s:I}, s:o}", "metadata", "total_size", (json_int_t)plan->bytes,
                               "weight_map", files);
     const bool ok = staging_write_json(staging, MODEL_INDEX, index, error);
@@ -278,8 +280,8 @@ static bool write_index(const ExportPlan *plan, const Staging *staging, Error *e
     return ok;
 }
 
-static bool write_companions(const Recipe *recipe, WeightSource *source, const Staging *staging,
-                             const Notes *notes, Error *error) {
+static bool write_support_files(const Recipe *recipe, WeightSource *source, const Staging *staging,
+                                const Notes *notes, Error *error) {
     const bool has_chat = recipe_gives(recipe, "data.chat");
     // With no tokenizer to open, the source's files are copied as they are.
     const char *name = recipe->data.tokenizer ? recipe->data.tokenizer
@@ -293,10 +295,10 @@ static bool write_companions(const Recipe *recipe, WeightSource *source, const S
          fail_input(error, "data.tokenizer has %lld tokens, but model.vocab_size is %lld",
                     (long long)tokenizer_size(tokenizer), (long long)recipe->model.vocab_size)) &&
         (!has_chat || (chat = chat_format_find(recipe->data.chat, tokenizer, error))) &&
-        companions_write(staging, source, &recipe->model, tokenizer, chat, error);
+        support_files_write(staging, source, &recipe->model, tokenizer, chat, error);
     tokenizer_close(tokenizer);
     if (ok)
-        companions_note_stop_string(staging, notes);
+        support_files_note_stop_string(staging, notes);
     return ok;
 }
 
@@ -309,9 +311,9 @@ static bool write_config(const ExportPlan *plan, const Staging *staging, const N
                     "layer");
         described.model.num_nextn_predict_layers = 0;
     }
-    json_t *config = config_file_of(&described, import->source, &plan->pack);
+    json_t *config = config_file_of(&described, import->source, &plan->outputs);
     if (!json_object_size(json_object_get(config, "auto_map")) ||
-        !companions_have_code(staging, config))
+        !support_files_have_code(staging, config))
         config_file_drop_code(config);
     const bool ok = staging_write_json(staging, MODEL_CONFIG, config, error);
     json_decref(config);
@@ -319,9 +321,9 @@ static bool write_config(const ExportPlan *plan, const Staging *staging, const N
 }
 
 // These are quick, and so come before the shards.
-static bool write_descriptions(const ExportPlan *plan, const Staging *staging, const Notes *notes,
-                               Error *error) {
-    if (!write_companions(&plan->recipe, plan->import.source, staging, notes, error))
+static bool write_metadata(const ExportPlan *plan, const Staging *staging, const Notes *notes,
+                           Error *error) {
+    if (!write_support_files(&plan->recipe, plan->import.source, staging, notes, error))
         return false;
     if (plan->request->adapters != ADAPTERS_PEFT)
         return write_index(plan, staging, error) && write_config(plan, staging, notes, error);
@@ -338,40 +340,40 @@ static bool check_shared(const Staging *staging, Error *error) {
 }
 
 // The folder was checked before the shards were written, but that may have taken hours.
-static bool commit(Staging *staging, const char *key, StringList *left, Error *error) {
+static bool commit(Staging *staging, const char *key, StringList *obsolete, Error *error) {
     bool ok = export_record_write(staging, error) &&
-              export_record_check(staging, is_model_file, left, error) &&
+              export_record_check(staging, is_model_file, obsolete, error) &&
               staging_commit(staging, is_model_file, key, false, error);
-    for (size_t i = 0; ok && i < left->count; i++)
-        ok = file_remove(staging->folder, left->items[i], error);
+    for (size_t i = 0; ok && i < obsolete->count; i++)
+        ok = file_remove(staging->folder, obsolete->items[i], error);
     return ok;
 }
 
 bool export_write(const ExportRequest *request, Comm *comm, ExportResult *result,
                   const Notes *notes, Error *error) {
-    const bool leads = comm->rank == 0;
+    const bool is_rank_0 = comm->rank == 0;
     const char *key = request->adapters == ADAPTERS_PEFT ? PEFT_CONFIG : MODEL_CONFIG;
     Staging staging = staging_at(request->folder);
     ExportPlan plan = {0};
-    StringList left = {0}; // of an earlier export
+    StringList obsolete = {0}; // of an earlier export
     const bool ok =
         comm_all_ok(comm,
-                    !leads ||
+                    !is_rank_0 ||
                         (staging_begin(&staging, request->recipe->lease.seconds, notes, error) &&
                          check_folder(request, error)),
                     error) &&
         comm_all_ok(comm, check_shared(&staging, error), error) &&
         export_plan(&plan, request, comm, notes, error) &&
         comm_all_ok(comm,
-                    !leads || (write_descriptions(&plan, &staging, notes, error) &&
-                               export_record_check(&staging, is_model_file, &left, error)),
+                    !is_rank_0 || (write_metadata(&plan, &staging, notes, error) &&
+                                   export_record_check(&staging, is_model_file, &obsolete, error)),
                     error) &&
         comm_all_ok(comm, write_shards(&plan, &staging, notes, error), error) &&
-        comm_all_ok(comm, !leads || commit(&staging, key, &left, error), error);
-    *result = (ExportResult){plan.source.step, (int64_t)plan.pack.count, (int64_t)plan.shard_count,
-                             plan.bytes};
-    string_list_free(&left);
-    forget_tensors(&plan);
+        comm_all_ok(comm, !is_rank_0 || commit(&staging, key, &obsolete, error), error);
+    *result = (ExportResult){plan.source.step, (int64_t)plan.outputs.count,
+                             (int64_t)plan.shard_count, plan.bytes};
+    string_list_free(&obsolete);
+    clear_plan(&plan);
     source_close(&plan.source);
     staging_close(&staging);
     return ok;

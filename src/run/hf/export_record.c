@@ -53,16 +53,16 @@ static bool is_recorded(const json_t *record, const char *folder, const char *fi
 }
 
 bool export_record_check(const Staging *staging, bool (*is_stale)(const char *file),
-                         StringList *left, Error *error) {
+                         StringList *obsolete, Error *error) {
     StringList files, foreign = {0};
     json_t *record = read_record(staging->folder);
     bool ok = folder_list(staging->folder, &files, error);
-    string_list_free(left);
+    string_list_free(obsolete);
     for (size_t i = 0; ok && i < files.count; i++) {
         const char *file = files.items[i];
-        const bool goes = is_stale(file) || folder_has(staging->draft, file);
-        if (goes != is_recorded(record, staging->folder, file))
-            string_list_take(goes ? &foreign : left, string_copy(file));
+        const bool is_replaced = is_stale(file) || folder_has(staging->draft, file);
+        if (is_replaced != is_recorded(record, staging->folder, file))
+            string_list_take(is_replaced ? &foreign : obsolete, string_copy(file));
     }
     if (foreign.count) {
         char *names = string_list_join(&foreign, ", ");

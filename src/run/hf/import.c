@@ -68,7 +68,7 @@ static int64_t kept_layer(const Import *import, int64_t layer) {
                                                                  : -1;
 }
 
-const char *name_of_original(const char *name) {
+const char *tied_tensor_name(const char *name) {
     const char *rest;
     if (name_layer(name, &rest) < 0)
         return NULL;
@@ -79,26 +79,28 @@ const char *name_of_original(const char *name) {
 
 // transformers stores empty shared experts for a model that has none.
 static bool is_extra(Archive *archive, const char *name) {
-    if (strstr(name, ".rotary_emb.inv_freq") || name_of_original(name))
+    if (strstr(name, ".rotary_emb.inv_freq") || tied_tensor_name(name))
         return true;
     const Archived *tensor = archive_find(archive, name, &(Error){0});
     return tensor && shape_elements(tensor->shape) == 0;
 }
 
-static bool account_for(Import *import, Archive *archive, const char *name, Error *error) {
+static bool check_unwanted_tensor(Import *import, Archive *archive, const char *name,
+                                  Error *error) {
     const ModelConfig *model = import->model;
     const char *rest;
     const int64_t layer = name_layer(name, &rest), kept = kept_layer(import, layer),
                   expert = name_expert(name);
-    const bool layer_is_cut = kept < 0 || (kept >= model->num_hidden_layers && !import->has_mtp);
+    const bool layer_is_dropped =
+        kept < 0 || (kept >= model->num_hidden_layers && !import->has_mtp);
     if (name_is_auxiliary(import->source, name) ||
-        (layer >= 0 && layer_is_cut && has_layer(import->source, layer)) ||
+        (layer >= 0 && layer_is_dropped && has_layer(import->source, layer)) ||
         (expert >= model->n_routed_experts && expert < import->source_experts))
         return true;
     if (strlen(name) >= NAME_SIZE || !is_extra(archive, name))
         return fail_input(error, "%s has a tensor that the model's config does not: %s",
                           import->source->name, name);
-    if (layer < 0 || !layer_is_cut)
+    if (layer < 0 || !layer_is_dropped)
         string_list_take(&import->extras,
                          string_copy(layer < 0 ? name : layer_tensor(kept, rest).text));
     return true;
@@ -109,7 +111,7 @@ static bool check_names(Import *import, Error *error) {
     json_t *wanted = json_object();
     bool ok = true;
     for (size_t i = 0; ok && i < import->inventory.count; i++) {
-        const Listed *item = &import->inventory.items[i];
+        const TensorSpec *item = &import->inventory.items[i];
         const TensorName name = import_name(import, item->name);
         json_object_set_new(wanted, name.text, json_null());
         ok = item->role == ROLE_ADAPTER || source_has(source, name.text) ||
@@ -119,13 +121,14 @@ static bool check_names(Import *import, Error *error) {
     for (size_t a = 0; a < COUNT_OF(archives); a++) {
         for (size_t i = 0; ok && i < archives[a]->tensor_count; i++) {
             const char *name = archives[a]->tensors[i].name;
-            ok = json_object_get(wanted, name) || account_for(import, archives[a], name, error);
+            ok = json_object_get(wanted, name) ||
+                 check_unwanted_tensor(import, archives[a], name, error);
         }
     }
     const char *copy;
     json_t *original;
     json_object_foreach (source->copies, copy, original)
-        ok = ok && account_for(import, &source->files, copy, error);
+        ok = ok && check_unwanted_tensor(import, &source->files, copy, error);
     json_decref(wanted);
     return ok;
 }
@@ -149,7 +152,7 @@ void import_free(Import *import) {
     *import = (Import){0};
 }
 
-bool import_cuts(const Import *import) {
+bool import_truncates(const Import *import) {
     return import->model->num_hidden_layers < import->source_layers ||
            import->model->n_routed_experts < import->source_experts;
 }
@@ -200,7 +203,7 @@ void note_latent_epsilon(const ModelConfig *model, const Notes *notes) {
              format_real(model->latent_norm_eps).text);
 }
 
-bool import_find(const Import *import, const char *name, const Shape *shape, Weight *weight,
+bool import_find(const Import *import, const char *name, const Shape *shape, SourceWeight *weight,
                  Error *error) {
     if (!weight_find(weight, import->source, import_name(import, name).text,
                      !import->takes_adapters, error))

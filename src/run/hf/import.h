@@ -21,7 +21,7 @@ bool import_match(Import *import, WeightSource *source, const Recipe *recipe, bo
                   Error *error);
 void import_free(Import *import);
 
-bool import_cuts(const Import *import);
+bool import_truncates(const Import *import);
 bool import_is_mtp(const Import *import, const char *name);
 
 // Says what is cut or merged.
@@ -34,8 +34,8 @@ void note_latent_epsilon(const ModelConfig *model, const Notes *notes);
 TensorName import_name(const Import *import, const char *name);
 
 // Checks its shape, unless that is NULL. A box of the model's tensor is the same box of the weight.
-bool import_find(const Import *import, const char *name, const Shape *shape, Weight *weight,
+bool import_find(const Import *import, const char *name, const Shape *shape, SourceWeight *weight,
                  Error *error);
 
 // The tensor of which an MTP layer's is a copy, or NULL.
-const char *name_of_original(const char *name);
+const char *tied_tensor_name(const char *name);

@@ -43,9 +43,9 @@ Inventory inventory_of(const Recipe *recipe, bool with_mtp) {
         for (int64_t j = 0; j < param_slice_count(param); j++) {
             const Slice slice = param_slice(param, j, (Tensor){0}, "");
             inventory.items = grow(inventory.items, inventory.count, sizeof *inventory.items);
-            Listed *item = &inventory.items[inventory.count++];
-            *item =
-                (Listed){.shape = slice_global_shape(&slice), .role = role_of(param, slice.name)};
+            TensorSpec *item = &inventory.items[inventory.count++];
+            *item = (TensorSpec){.shape = slice_global_shape(&slice),
+                                 .role = role_of(param, slice.name)};
             memcpy(item->name, slice.name, sizeof item->name);
         }
     }

@@ -17,10 +17,10 @@ typedef struct {
     char name[NAME_SIZE];
     Shape shape;
     TensorRole role;
-} Listed;
+} TensorSpec;
 
 typedef struct {
-    Listed *items;
+    TensorSpec *items;
     size_t count;
 } Inventory;
 

@@ -108,8 +108,8 @@ static bool open_base(WeightSource *source, Error *error) {
     return ok;
 }
 
-static bool open_step(WeightSource *source, const char *root, bool leads, Error *error) {
-    source->hold = store_hold(root, source->step, leads);
+static bool open_step(WeightSource *source, const char *root, bool is_rank_0, Error *error) {
+    source->hold = store_hold(root, source->step, is_rank_0);
     char *folder = store_step_folder(root, source->step);
     json_t *manifest;
     const CheckpointStatus status = checkpoint_read_manifest(folder, &manifest, error);
@@ -148,9 +148,9 @@ static bool choose_step(SourceRequest request, const char *root, const IntegerLi
                           : fail_input(error, "the run in %s has no checkpoint", request.name);
 }
 
-static CheckpointStatus attempt(WeightSource *source, SourceRequest request,
-                                const IntegerList *damaged, Comm *comm, const Notes *notes,
-                                Error *error) {
+static CheckpointStatus try_open(WeightSource *source, SourceRequest request,
+                                 const IntegerList *damaged, Comm *comm, const Notes *notes,
+                                 Error *error) {
     *source = (WeightSource){string_copy(request.name), .block = {RELEASED_BLOCK, RELEASED_BLOCK}};
     char *root = string_format("%s/checkpoints", request.name);
     bool ok = comm_all_ok(comm,
@@ -179,7 +179,7 @@ bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const 
     IntegerList damaged = {0};
     CheckpointStatus status;
     while ((status = (CheckpointStatus)comm_sync_error(
-                comm, (int)attempt(source, request, &damaged, comm, notes, error), error)) ==
+                comm, (int)try_open(source, request, &damaged, comm, notes, error), error)) ==
            CHECKPOINT_DAMAGED) {
         note(notes, "passing over the checkpoint of step %lld, which is damaged: %s",
              (long long)source->step, error->message);

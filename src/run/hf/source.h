@@ -4,7 +4,7 @@
 #include "config/recipe.h"
 #include "engine/comm/comm.h"
 #include "run/checkpoint/store.h"
-#include "run/hf/adapter.h"
+#include "run/hf/peft_import.h"
 
 // A run's base is a model folder with what its checkpoints lack, and this record of it.
 extern const char BASE_FOLDER[], BASE_RECORD[];

@@ -31,7 +31,7 @@ static bool check_scales(const WeightSource *source, const Archived *scales, Sha
                       scales->name, dtype_name(scales->dtype));
 }
 
-static bool find_scales(Encoded *encoded, WeightSource *source, Error *error) {
+static bool find_scales(EncodedTensor *encoded, WeightSource *source, Error *error) {
     const Archived *values = encoded->values;
     const TensorName name = tensor_name("%s%s", values->name, SCALES_SUFFIX);
     if (values->shape.rank != 2)
@@ -61,7 +61,7 @@ float *scales_read(WeightSource *source, Archived *scales, Box box, Error *error
 }
 
 // Codes that were cast to a wider type without their scales would train, but as noise.
-static bool check_unscaled(const Encoded *encoded, Error *error) {
+static bool check_unscaled(const EncodedTensor *encoded, Error *error) {
     const Archived *values = encoded->values;
     const TensorName scales = tensor_name("%s%s", values->name, SCALES_SUFFIX);
     return !archive_has(encoded->archive, scales.text) ||
@@ -70,19 +70,20 @@ static bool check_unscaled(const Encoded *encoded, Error *error) {
                       dtype_name(values->dtype), scales.text);
 }
 
-static bool find_remainder(Encoded *encoded, Error *error) {
+static bool find_remainder(EncodedTensor *encoded, Error *error) {
     const Archived *low = encoded->remainder = archive_lookup(
         encoded->archive, tensor_name("%s%s", REMAINDER_PREFIX, encoded->values->name).text);
     return !low || (low->dtype == DTYPE_I16 && shape_equal(low->shape, encoded->values->shape)) ||
            fail_input(error, "%s has the wrong type or shape", low->name);
 }
 
-static bool find_encoded(Encoded *encoded, WeightSource *source, const char *name, Error *error) {
+static bool find_encoded(EncodedTensor *encoded, WeightSource *source, const char *name,
+                         Error *error) {
     if (!source_has(source, name))
         return fail_input(error, "%s has no tensor %s", source->name, name);
     name = source_resolve(source, name);
     Archive *archive = archive_has(&source->files, name) ? &source->files : &source->trained;
-    *encoded = (Encoded){archive, archive_find(archive, name, error)};
+    *encoded = (EncodedTensor){archive, archive_find(archive, name, error)};
     const Archived *values = encoded->values;
     if (!values)
         return false;
@@ -94,7 +95,7 @@ static bool find_encoded(Encoded *encoded, WeightSource *source, const char *nam
     return archive->is_checkpoint ? find_remainder(encoded, error) : check_unscaled(encoded, error);
 }
 
-static bool find_adapter(Weight *weight, const char *name, Error *error) {
+static bool find_adapter(SourceWeight *weight, const char *name, Error *error) {
     WeightSource *source = weight->source;
     const int stem = (int)(strlen(name) - strlen(WEIGHT_SUFFIX));
     const TensorName a = tensor_name("%.*slora_A.weight", stem, name),
@@ -111,17 +112,17 @@ static bool find_adapter(Weight *weight, const char *name, Error *error) {
              fail_input(error, "%s: the adapter of %s does not fit it", source->name, name)));
 }
 
-static bool take_from_adapter(Encoded *encoded, PeftAdapter *adapter, Archived *tensor,
+static bool take_from_adapter(EncodedTensor *encoded, PeftAdapter *adapter, Archived *tensor,
                               Error *error) {
     if (tensor)
-        *encoded = (Encoded){&adapter->tensors, tensor};
+        *encoded = (EncodedTensor){&adapter->tensors, tensor};
     return !tensor || is_plain_float(tensor->dtype) ||
            fail_input(error, "%s: %s has type %s; an adapter must be F32, BF16 or F16",
                       archive_path(&adapter->tensors, tensor), tensor->name,
                       dtype_name(tensor->dtype));
 }
 
-static bool find_peft_adapter(Weight *weight, Error *error) {
+static bool find_peft_adapter(SourceWeight *weight, Error *error) {
     PeftAdapter *adapter = &weight->source->adapter;
     AdapterChange change;
     if (!adapter_find(adapter, weight->own.values, &change, error))
@@ -132,7 +133,7 @@ static bool find_peft_adapter(Weight *weight, Error *error) {
            take_from_adapter(&weight->lora_b, adapter, change.b, error);
 }
 
-static bool find_former(Weight *weight, const char *name, Error *error) {
+static bool find_former(SourceWeight *weight, const char *name, Error *error) {
     WeightSource *source = weight->source;
     const char *type =
         json_string_value(json_object_get(json_object_get(source->record, "types"), name));
@@ -148,16 +149,16 @@ static bool find_former(Weight *weight, const char *name, Error *error) {
            check_scales(source, weight->former.scales, weight->own.values->shape, error);
 }
 
-bool weight_find(Weight *weight, WeightSource *source, const char *name, bool merges,
+bool weight_find(SourceWeight *weight, WeightSource *source, const char *name, bool merges,
                  Error *error) {
-    *weight = (Weight){source};
+    *weight = (SourceWeight){source};
     return find_encoded(&weight->own, source, name, error) && find_former(weight, name, error) &&
            (!source->adapter.config || find_peft_adapter(weight, error)) &&
            (!merges || !source->recipe.lora.rank || !ends_with(name, WEIGHT_SUFFIX) ||
             find_adapter(weight, name, error));
 }
 
-bool weight_is_original(const Weight *weight) {
+bool weight_is_unmodified(const SourceWeight *weight) {
     return weight->own.archive == &weight->source->files && !weight->lora_a.values;
 }
 
@@ -170,24 +171,24 @@ bool name_is_auxiliary(const WeightSource *source, const char *name) {
            source_has(source, tensor_name("%.*s", stem, name).text);
 }
 
-static bool verify_encoded(const Encoded *encoded, Box box, Error *error) {
+static bool verify_encoded(const EncodedTensor *encoded, Box box, Error *error) {
     return (!encoded->values || archive_verify(encoded->archive, encoded->values, box, error)) &&
            (!encoded->remainder ||
             archive_verify(encoded->archive, encoded->remainder, box, error));
 }
 
-static Box box_of_a(const Weight *weight, Box box) {
+static Box box_of_a(const SourceWeight *weight, Box box) {
     const LoraLayout *lora = &weight->lora;
     return (Box){{lora->a_row, lora->rank}, lora->is_transposed ? box.rows : box.cols};
 }
 
-static Box box_of_b(const Weight *weight, Box box) {
+static Box box_of_b(const SourceWeight *weight, Box box) {
     const LoraLayout *lora = &weight->lora;
     const Range rows = lora->is_transposed ? box.cols : box.rows;
     return (Box){{lora->b_row + rows.first, rows.count}, {0, lora->rank * lora->b_stride}};
 }
 
-bool weight_verify(const Weight *weight, Box box, Error *error) {
+bool weight_verify(const SourceWeight *weight, Box box, Error *error) {
     return verify_encoded(&weight->own, box, error) &&
            verify_encoded(&weight->lora_a, box_of_a(weight, box), error) &&
            verify_encoded(&weight->lora_b, box_of_b(weight, box), error);
@@ -215,7 +216,7 @@ static bool apply_scales(WeightSource *source, Archived *stored, Box box, float 
     return ok;
 }
 
-static bool add_remainder(const Encoded *encoded, Box box, float *values, Error *error) {
+static bool add_remainder(const EncodedTensor *encoded, Box box, float *values, Error *error) {
     int16_t *low = reallocate(NULL, (size_t)box_elements(box), sizeof *low);
     const bool ok = archive_read(encoded->archive, encoded->remainder, box, low, error);
     for (int64_t i = 0; ok && i < box_elements(box); i++) {
@@ -226,7 +227,7 @@ static bool add_remainder(const Encoded *encoded, Box box, float *values, Error 
     return ok;
 }
 
-static bool read_encoded(WeightSource *source, const Encoded *encoded, Box box, float *out,
+static bool read_encoded(WeightSource *source, const EncodedTensor *encoded, Box box, float *out,
                          Error *error) {
     if (!archive_read(encoded->archive, encoded->values, box, out, error))
         return false;
@@ -236,8 +237,9 @@ static bool read_encoded(WeightSource *source, const Encoded *encoded, Box box, 
 }
 
 // The change is summed apart from the weight, so that the weight is rounded once.
-static void add_product(float *restrict row, const float *a, const float *b, int64_t b_stride,
-                        int64_t rank, int64_t cols, float scale, float *restrict change) {
+static void add_low_rank_update(float *restrict row, const float *a, const float *b,
+                                int64_t b_stride, int64_t rank, int64_t cols, float scale,
+                                float *restrict change) {
     memset(change, 0, (size_t)cols * sizeof *change);
     for (int64_t k = 0; k < rank; k++) {
         for (int64_t j = 0; j < cols; j++)
@@ -255,7 +257,7 @@ static float *transposed(float *matrix, Box box) {
     return result;
 }
 
-static bool merge_adapter(const Weight *weight, Box box, float *values, Error *error) {
+static bool merge_adapter(const SourceWeight *weight, Box box, float *values, Error *error) {
     const LoraLayout *lora = &weight->lora;
     const Box of_a = box_of_a(weight, box), of_b = box_of_b(weight, box);
     const int64_t cols = box.cols.count;
@@ -270,15 +272,15 @@ static bool merge_adapter(const Weight *weight, Box box, float *values, Error *e
         b = left;
     }
     for (int64_t row = 0; ok && row < box.rows.count; row++)
-        add_product(values + row * cols, a, b + row * of_b.cols.count + lora->b_column,
-                    lora->b_stride, lora->rank, cols, lora->scale, change);
+        add_low_rank_update(values + row * cols, a, b + row * of_b.cols.count + lora->b_column,
+                            lora->b_stride, lora->rank, cols, lora->scale, change);
     free(change);
     free(b);
     free(a);
     return ok;
 }
 
-bool weight_read(const Weight *weight, Box box, float *out, Error *error) {
+bool weight_read(const SourceWeight *weight, Box box, float *out, Error *error) {
     return read_encoded(weight->source, &weight->own, box, out, error) &&
            (!weight->lora_a.values || merge_adapter(weight, box, out, error));
 }

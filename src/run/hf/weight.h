@@ -14,12 +14,12 @@ typedef struct {
     Archived *values;
     Archived *scales;    // of FP8 values
     Archived *remainder; // the low bits of BF16 ones
-} Encoded;
+} EncodedTensor;
 
 typedef struct {
     WeightSource *source;
-    Encoded own;
-    Encoded lora_a, lora_b; // absent unless they are to be merged in
+    EncodedTensor own;
+    EncodedTensor lora_a, lora_b; // absent unless they are to be merged in
     LoraLayout lora;
 
     // As it was in the model's file that it came from, through however many runs.
@@ -28,17 +28,18 @@ typedef struct {
         Dtype dtype;
         Archived *scales;
     } former;
-} Weight;
+} SourceWeight;
 
 // With `merges`, the weight includes the run's adapter of it, if there is one. It always includes
 // the adapter beside a model.
-bool weight_find(Weight *weight, WeightSource *source, const char *name, bool merges, Error *error);
+bool weight_find(SourceWeight *weight, WeightSource *source, const char *name, bool merges,
+                 Error *error);
 
 // Whether it is just what a model's file holds, with nothing of a run's or of an adapter's.
-bool weight_is_original(const Weight *weight);
+bool weight_is_unmodified(const SourceWeight *weight);
 
-bool weight_verify(const Weight *weight, Box box, Error *error);
-bool weight_read(const Weight *weight, Box box, float *out, Error *error);
+bool weight_verify(const SourceWeight *weight, Box box, Error *error);
+bool weight_read(const SourceWeight *weight, Box box, float *out, Error *error);
 
 // Whether a source's tensor is only a part of another: scales, a remainder or a run's adapter.
 bool name_is_auxiliary(const WeightSource *source, const char *name);

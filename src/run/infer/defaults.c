@@ -47,17 +47,17 @@ static void read_stop_ids(Tokens *ids, json_t *config, const Recipe *recipe,
 }
 
 // It leaves `*value` alone if the key is absent.
-static bool read_number(const json_t *config, const char *key, double least, double most,
+static bool read_number(const json_t *config, const char *key, double min, double max,
                         double *value, Error *error) {
     const json_t *given = json_object_get(config, key);
     if (!given || json_is_null(given))
         return true;
     *value = json_number_value(given);
-    return (json_is_number(given) && *value >= least && *value <= most) ||
-           fail_input(error, "%s must be a number from %g to %g", key, least, most);
+    return (json_is_number(given) && *value >= min && *value <= max) ||
+           fail_input(error, "%s must be a number from %g to %g", key, min, max);
 }
 
-static bool read_choices(Defaults *defaults, const json_t *config, Error *error) {
+static bool read_sampling(Defaults *defaults, const json_t *config, Error *error) {
     const char *unsupported = generation_unsupported_key(config);
     if (unsupported)
         return fail_input(error, "%s is not supported", unsupported);
@@ -92,7 +92,7 @@ bool defaults_read(Defaults *defaults, const Recipe *recipe, const Tokenizer *to
     if (!config)
         return false;
     read_stop_ids(&defaults->stop_ids, config, recipe, tokenizer);
-    const bool ok = only_stop_ids || read_choices(defaults, config, error);
+    const bool ok = only_stop_ids || read_sampling(defaults, config, error);
     json_decref(config);
     return ok || fail_within(error, "the model's settings for generation, which "
                                     "--no-model-defaults leaves out");

@@ -4,7 +4,7 @@
 #include "io/data/dataset.h"
 #include "run/train/start.h"
 
-enum { MICRO_BATCHES_A_STAGE = 16, SECONDS_BETWEEN_NOTES = 30 };
+enum { MICRO_BATCHES_PER_STAGE = 16, SECONDS_BETWEEN_NOTES = 30 };
 
 static bool open_data(Dataset *dataset, Recipe *recipe, bool held_out, const Notes *notes,
                       Error *error) {
@@ -32,7 +32,7 @@ static bool check_held_out(const Dataset *dataset, const Recipe *recipe, const W
 
 static Evaluation run_all(Engine *engine, const Dataset *dataset, const Notes *notes) {
     const int64_t all = dataset->validation_sequences;
-    const int64_t each = MICRO_BATCHES_A_STAGE * engine->settings->train.micro_batch *
+    const int64_t each = MICRO_BATCHES_PER_STAGE * engine->settings->train.micro_batch *
                          engine->layout.data.size * engine->layout.pipeline.size;
     Evaluation total = {.sequences = all};
     double last_note = monotonic_seconds();
@@ -57,15 +57,15 @@ bool evaluate(Evaluation *result, Recipe *recipe, bool held_out, Job *job, const
               Error *error) {
     Engine engine = {0};
     Dataset dataset = {0};
-    Origin origin = {0};
+    InitialWeights initial = {0};
     Backend backend;
     bool ok = job_prepare(&backend, recipe, job, false, notes, error) &&
               comm_all_ok(&job->comm, open_data(&dataset, recipe, held_out, notes, error), error) &&
               check_same_input(job, "the data at data.path", dataset.fingerprint, error) &&
               job_plan_prepared(&engine, backend, recipe, job, false, notes, error) &&
-              job_start_engine_from(&engine, job, recipe->model_weights, &origin, notes, error) &&
-              (!held_out || check_held_out(&dataset, recipe, &origin.source, error));
-    origin_close(&origin);
+              job_start_engine_from(&engine, job, recipe->model_weights, &initial, notes, error) &&
+              (!held_out || check_held_out(&dataset, recipe, &initial.source, error));
+    initial_weights_close(&initial);
     if (ok)
         *result = run_all(&engine, &dataset, notes);
     ok = ok && comm_all_ok(&job->comm, dataset_check_reads(&dataset, error), error);

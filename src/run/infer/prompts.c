@@ -22,7 +22,7 @@ static bool add(Prompts *prompts, Tokens tokens, bool is_chat, Error *error) {
 }
 
 // Training puts an EOS between documents, so that is what comes before one.
-static int32_t opening_token(const Prompts *prompts) {
+static int32_t start_token(const Prompts *prompts) {
     const Tokenizer *tokenizer = encoder_tokenizer(prompts->encoder);
     return tokenizer_is_bytes(tokenizer)          ? NO_TOKEN
            : tokenizer_bos(tokenizer) != NO_TOKEN ? tokenizer_bos(tokenizer)
@@ -31,8 +31,8 @@ static int32_t opening_token(const Prompts *prompts) {
 
 bool prompts_add_text(Prompts *prompts, const char *text, Error *error) {
     Tokens tokens = {0};
-    if (!*text && opening_token(prompts) != NO_TOKEN)
-        tokens_append(&tokens, opening_token(prompts));
+    if (!*text && start_token(prompts) != NO_TOKEN)
+        tokens_append(&tokens, start_token(prompts));
     else if (!*text)
         text = "\n";
     if (encoder_encode(prompts->encoder, text, strlen(text), &tokens, error))

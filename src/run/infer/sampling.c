@@ -9,14 +9,14 @@
 typedef struct {
     double weight;
     int32_t id;
-} Candidate;
+} WeightedToken;
 
-static int likelier_first(const void *left, const void *right) {
-    const Candidate *a = left, *b = right;
+static int most_likely_first(const void *left, const void *right) {
+    const WeightedToken *a = left, *b = right;
     return a->weight != b->weight ? (a->weight < b->weight ? 1 : -1) : a->id - b->id;
 }
 
-static double total_weight(const Candidate *candidates, int64_t count) {
+static double total_weight(const WeightedToken *candidates, int64_t count) {
     double total = 0;
     for (int64_t i = 0; i < count; i++)
         total += candidates[i].weight;
@@ -24,7 +24,7 @@ static double total_weight(const Candidate *candidates, int64_t count) {
 }
 
 // How many of the first candidates it takes to reach that share of their weight.
-static int64_t reach(const Candidate *candidates, int64_t count, double share) {
+static int64_t count_to_reach(const WeightedToken *candidates, int64_t count, double share) {
     const double wanted = share * total_weight(candidates, count);
     int64_t taken = 0;
     for (double sum = 0; taken < count && sum < wanted; taken++)
@@ -50,17 +50,18 @@ int32_t sample_token(const Sampling *s, const float *logits, int64_t count, uint
     }
     if (s->temperature == 0)
         return best;
-    Candidate *candidates = reallocate(NULL, (size_t)count, sizeof *candidates);
+    WeightedToken *candidates = reallocate(NULL, (size_t)count, sizeof *candidates);
     for (int32_t id = 0; id < count; id++)
-        candidates[id] = (Candidate){exp(((double)logits[id] - logits[best]) / s->temperature), id};
+        candidates[id] =
+            (WeightedToken){exp(((double)logits[id] - logits[best]) / s->temperature), id};
     if (s->top_k || s->top_p < 1) {
-        qsort(candidates, (size_t)count, sizeof *candidates, likelier_first);
-        count = reach(candidates, s->top_k ? min_i64(s->top_k, count) : count, s->top_p);
+        qsort(candidates, (size_t)count, sizeof *candidates, most_likely_first);
+        count = count_to_reach(candidates, s->top_k ? min_i64(s->top_k, count) : count, s->top_p);
     }
     for (int64_t i = 0; i < count; i++) // the likeliest has the weight 1
         candidates[i].weight *= candidates[i].weight >= s->min_p;
     const double draw = (double)((bits >> 11) + 1) * 0x1p-53; // in (0, 1]
-    const int32_t chosen = candidates[reach(candidates, count, draw) - 1].id;
+    const int32_t chosen = candidates[count_to_reach(candidates, count, draw) - 1].id;
     free(candidates);
     return chosen;
 }

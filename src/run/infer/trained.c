@@ -19,7 +19,7 @@ static bool starts_with_any(const char *key, const char *const *prefixes) {
 }
 
 // A model in the place of a recipe stands for model.weights.
-static Draft spell_out(const Draft *asked) {
+static Draft expand_model_name(const Draft *asked) {
     const char *name = asked->name;
     Draft draft = {name};
     if (name && (path_is_folder(name) || hub_is_name(name)) &&
@@ -40,7 +40,7 @@ static const char *choose_weights(const Recipe *asked) {
     return means_out && folder_is_run(asked->out) ? asked->out : asked->model_weights;
 }
 
-static void carry_setting(Draft *draft, const Entry *entry) {
+static void inherit_setting(Draft *draft, const Entry *entry) {
     json_t *list = json_from_strings(&entry->values);
     char *text = entry->is_list ? json_dumps(list, 0) : string_copy(entry->values.items[0]);
     draft_set(draft, "%s=%s", entry->key, text);
@@ -48,8 +48,8 @@ static void carry_setting(Draft *draft, const Entry *entry) {
     json_decref(list);
 }
 
-static bool carry_settings(Draft *draft, const char *run, const Recipe *asked, bool with_data,
-                           Error *error) {
+static bool inherit_settings(Draft *draft, const char *run, const Recipe *asked, bool with_data,
+                             Error *error) {
     static const char *const OF_MODEL[] = {
         "precision", "mxfp8.", "lora.", "train.seq_len", "data.chat", "data.ignore_keys", NULL};
     static const char *const OF_DATA[] = {"data.", "train.seed", "eval.sequences", NULL};
@@ -63,13 +63,13 @@ static bool carry_settings(Draft *draft, const char *run, const Recipe *asked, b
                               (other_precision && starts_with(e->key, "mxfp8."));
         if (wanted && !obsolete && e->values.count && setting_find(SETTINGS, e->key) &&
             (!recipe_gives(asked, e->key) || starts_with(e->key, "lora.")))
-            carry_setting(draft, e);
+            inherit_setting(draft, e);
     }
     entries_free(&stored);
     return ok;
 }
 
-static void note_idle_settings(const Recipe *asked, bool reads_data, const Notes *notes) {
+static void note_unused_settings(const Recipe *asked, bool reads_data, const Notes *notes) {
     // clang-format off
     static const char *const OF_TRAINING[] = {
         "optimizer.", "checkpoint.", "log.", "mtp.", "indexer.", "lora.", "loss.mtp",
@@ -121,7 +121,7 @@ static bool names_other_data(const Recipe *asked, const char *run) {
     return differs;
 }
 
-static bool load_for(Recipe *recipe, const Draft *spelt, const Recipe *asked, bool *of_runs_data,
+static bool load_for(Recipe *recipe, const Draft *expanded, const Recipe *asked, bool *of_runs_data,
                      const Notes *notes, Error *error) {
     const char *weights = choose_weights(asked);
     if (!weights)
@@ -132,18 +132,18 @@ static bool load_for(Recipe *recipe, const Draft *spelt, const Recipe *asked, bo
     const bool with_data = of_runs_data && is_run && !names_other_data(asked, weights);
     if (of_runs_data)
         *of_runs_data = with_data;
-    Draft draft = draft_copy(spelt);
+    Draft draft = draft_copy(expanded);
     // A name on the hub stays as it was typed, since `asked` has only the cache's commit.
     if (is_run)
         draft_set(&draft, "model.weights=%s", weights);
     draft_set(&draft, "out=%s", is_run ? weights : NO_RUN);
     if (!recipe_gives(asked, "mtp.depth"))
         draft_set(&draft, "loss.mtp=0");
-    const bool ok = (!is_run || carry_settings(&draft, weights, asked, with_data, error)) &&
+    const bool ok = (!is_run || inherit_settings(&draft, weights, asked, with_data, error)) &&
                     draft_load(&draft, recipe, notes, error);
     draft_free(&draft);
     if (ok) {
-        note_idle_settings(asked, of_runs_data != NULL, notes);
+        note_unused_settings(asked, of_runs_data != NULL, notes);
         leave_out_training(recipe);
     }
     return ok;
@@ -152,11 +152,11 @@ static bool load_for(Recipe *recipe, const Draft *spelt, const Recipe *asked, bo
 bool trained_recipe_load(Recipe *recipe, const Draft *asked, bool *of_runs_data, const Notes *notes,
                          Error *error) {
     *recipe = (Recipe){0};
-    Draft spelt = spell_out(asked);
+    Draft expanded = expand_model_name(asked);
     Recipe first;
-    const bool ok = draft_load(&spelt, &first, NULL, error) &&
-                    load_for(recipe, &spelt, &first, of_runs_data, notes, error);
+    const bool ok = draft_load(&expanded, &first, NULL, error) &&
+                    load_for(recipe, &expanded, &first, of_runs_data, notes, error);
     recipe_free(&first);
-    draft_free(&spelt);
+    draft_free(&expanded);
     return ok;
 }

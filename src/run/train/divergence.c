@@ -4,7 +4,7 @@
 
 #include "base/util.h"
 
-enum { AVERAGED_STEPS = 32, TIMES_GUESSING = 10 };
+enum { AVERAGED_STEPS = 32, TIMES_UNIFORM_LOSS = 10 };
 
 // The margin is one nat, or a quarter of a high loss. It is wider for an average of few steps,
 // which may be low by chance.
@@ -29,5 +29,5 @@ bool divergence_has_lasted(const Divergence *d, int64_t steps) {
 
 bool divergence_shows_in(const Divergence *d, double loss, int64_t vocab_size) {
     return !isfinite(loss) ||
-           (d->steps && loss > fmax(d->limit, TIMES_GUESSING * log((double)vocab_size)));
+           (d->steps && loss > fmax(d->limit, TIMES_UNIFORM_LOSS * log((double)vocab_size)));
 }

@@ -8,7 +8,7 @@ enum {
     PROCESS_BYTES = 8 << 20,
     MPI_BYTES = 12 << 20,
     THREAD_BYTES = 64 << 10,
-    BATCH_BYTES_A_TOKEN = 28,
+    BATCH_BYTES_PER_TOKEN = 28,
     SAVING_BYTES = 8 << 20,
     LISTED_TENSOR_BYTES = 4 << 10, // with its optimizer state
 };
@@ -24,7 +24,7 @@ int64_t runtime_allowance(const Engine *engine) {
     }
     return PROCESS_BYTES + (engine->comm.size > 1) * MPI_BYTES +
            (int64_t)engine->device.backend.threads * THREAD_BYTES +
-           engine->batch.sequences * engine->batch.seq_len * BATCH_BYTES_A_TOKEN +
+           engine->batch.sequences * engine->batch.seq_len * BATCH_BYTES_PER_TOKEN +
            (recipe_of(engine->settings)->checkpoint.every ? saving : 0);
 }
 
@@ -73,8 +73,8 @@ static bool refuse_size(const Engine *engine, int64_t left, int ranks, Error *er
                      *parts ? ", " : "", memory_kind_name((MemoryKind)kind),
                      format_bytes((double)plan->by_kind[kind]).text);
     }
-    const int64_t passing = plan->by_kind[MEMORY_SAVED] + plan->by_kind[MEMORY_SCRATCH];
-    const bool state_fits = left + passing >= 0;
+    const int64_t transient = plan->by_kind[MEMORY_SAVED] + plan->by_kind[MEMORY_SCRATCH];
+    const bool state_fits = left + transient >= 0;
     const char *advice =
         state_fits  ? "set train.recompute=full, or lower train.seq_len or the batch sizes"
         : ranks > 1 ? "spread it further (parallel.pp, .ep, .tp, .shard), use a smaller "

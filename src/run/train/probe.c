@@ -24,10 +24,10 @@ static const char KIND[] = "probe";
 // Its values follow it. One with no rows ends a rank's pieces.
 typedef struct {
     int64_t number, row, col, rows, cols;
-} Piece;
+} ProbeBlock;
 
-static int64_t bytes_of(const Piece *piece) {
-    return piece->rows * piece->cols * (int64_t)sizeof(float);
+static int64_t bytes_of(const ProbeBlock *block) {
+    return block->rows * block->cols * (int64_t)sizeof(float);
 }
 
 static bool fail_temporary(ProbeFile *file) {
@@ -54,7 +54,7 @@ static bool probe_file_begin(ProbeFile *file, const char *path, Error *error) {
     return comm_all_ok(file->comm, file->ok, error);
 }
 
-static void write_piece(ProbeFile *file, const Piece *p, const float *values) {
+static void write_block(ProbeFile *file, const ProbeBlock *p, const float *values) {
     const Shape shape = file->writer.tensors[p->number].shape;
     const int64_t width = shape.sizes[shape.rank - 1], step = p->cols == width ? p->rows : 1;
     for (int64_t row = 0; file->ok && row < p->rows; row += step)
@@ -69,41 +69,42 @@ static void probe_file_add(ProbeFile *file, size_t number, int64_t row, int64_t 
     const int64_t step = min_i64(transfer_rows(box.cols), box.rows);
     float *values = reallocate(NULL, (size_t)(step * box.cols), sizeof *values);
     for (int64_t done = 0; file->ok && done < box.rows; done += step) {
-        const Piece piece = {(int64_t)number, row + done, col, min_i64(step, box.rows - done),
-                             box.cols};
-        device_read(device, values, tensor_rows(box, done, piece.rows));
-        widen_to_f32(values, box.dtype, piece.rows * piece.cols);
+        const ProbeBlock block = {(int64_t)number, row + done, col, min_i64(step, box.rows - done),
+                                  box.cols};
+        device_read(device, values, tensor_rows(box, done, block.rows));
+        widen_to_f32(values, box.dtype, block.rows * block.cols);
         if (!file->temporary)
-            write_piece(file, &piece, values);
-        else if (fwrite(&piece, sizeof piece, 1, file->temporary) != 1 ||
-                 fwrite(values, (size_t)bytes_of(&piece), 1, file->temporary) != 1)
+            write_block(file, &block, values);
+        else if (fwrite(&block, sizeof block, 1, file->temporary) != 1 ||
+                 fwrite(values, (size_t)bytes_of(&block), 1, file->temporary) != 1)
             file->ok = fail_temporary(file);
     }
     free(values);
 }
 
-static void send_pieces(ProbeFile *file) {
-    Piece piece;
+static void send_blocks(ProbeFile *file) {
+    ProbeBlock block;
     file->ok = file->ok && (fseek(file->temporary, 0, SEEK_SET) == 0 || fail_temporary(file));
-    while (file->ok && fread(&piece, sizeof piece, 1, file->temporary) == 1) {
-        void *values = reallocate(NULL, (size_t)bytes_of(&piece), 1);
-        file->ok = fread(values, (size_t)bytes_of(&piece), 1, file->temporary) == 1 ||
+    while (file->ok && fread(&block, sizeof block, 1, file->temporary) == 1) {
+        void *values = reallocate(NULL, (size_t)bytes_of(&block), 1);
+        file->ok = fread(values, (size_t)bytes_of(&block), 1, file->temporary) == 1 ||
                    fail_temporary(file);
         if (file->ok) {
-            comm_send(file->comm, 0, &piece, sizeof piece);
-            comm_send(file->comm, 0, values, bytes_of(&piece));
+            comm_send(file->comm, 0, &block, sizeof block);
+            comm_send(file->comm, 0, values, bytes_of(&block));
         }
         free(values);
     }
     file->ok = file->ok && (!ferror(file->temporary) || fail_temporary(file));
-    comm_send(file->comm, 0, &(Piece){0}, sizeof piece);
+    comm_send(file->comm, 0, &(ProbeBlock){0}, sizeof block);
 }
 
-static void receive_pieces(ProbeFile *file, int rank) {
-    for (Piece piece = {0}; comm_receive(file->comm, rank, &piece, sizeof piece), piece.rows;) {
-        float *values = reallocate(NULL, (size_t)bytes_of(&piece), 1);
-        comm_receive(file->comm, rank, values, bytes_of(&piece));
-        write_piece(file, &piece, values);
+static void receive_blocks(ProbeFile *file, int rank) {
+    for (ProbeBlock block = {0};
+         comm_receive(file->comm, rank, &block, sizeof block), block.rows;) {
+        float *values = reallocate(NULL, (size_t)bytes_of(&block), 1);
+        comm_receive(file->comm, rank, values, bytes_of(&block));
+        write_block(file, &block, values);
         free(values);
     }
 }
@@ -113,9 +114,9 @@ static bool probe_file_commit(ProbeFile *file, Error *error) {
     // In step, so that no rank waits longer than one other's turn.
     for (int rank = 1; rank < comm->size; rank++) {
         if (comm->rank == rank)
-            send_pieces(file);
+            send_blocks(file);
         else if (comm->rank == 0)
-            receive_pieces(file, rank);
+            receive_blocks(file, rank);
         comm_barrier(comm);
     }
     *error = file->error;

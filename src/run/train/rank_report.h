@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/text.h"
-#include "run/train/saver.h"
+#include "run/train/async_save.h"
 
 // Collective. `steps` are this job's, and `bytes_sent` is of this rank's in the last of them.
 bool rank_report_write(Job *job, const Saver *saver, Range steps, int64_t bytes_sent, Error *error);

@@ -30,31 +30,31 @@ static char *describe_job(const Recipe *recipe, bool trains) {
 }
 
 static bool check_same_recipe(Job *job, const Recipe *recipe, bool trains, Error *error) {
-    char *own = describe_job(recipe, trains), *leaders = comm_broadcast_text(&job->comm, 0, own);
+    char *own = describe_job(recipe, trains), *of_rank_0 = comm_broadcast_text(&job->comm, 0, own);
     size_t line = 0, i = 0;
-    for (; own[i] && own[i] == leaders[i]; i++)
+    for (; own[i] && own[i] == of_rank_0[i]; i++)
         line = own[i] == '\n' ? i + 1 : line;
     const bool same =
-        own[i] == leaders[i] ||
+        own[i] == of_rank_0[i] ||
         fail_input(error,
                    "the ranks disagree on the recipe: this one has %.*s, but rank 0 has %.*s",
-                   (int)strcspn(own + line, "\n"), own + line, (int)strcspn(leaders + line, "\n"),
-                   leaders + line);
+                   (int)strcspn(own + line, "\n"), own + line, (int)strcspn(of_rank_0 + line, "\n"),
+                   of_rank_0 + line);
     free(own);
-    free(leaders);
+    free(of_rank_0);
     return comm_all_ok(&job->comm, same, error);
 }
 
 bool check_same_input(Job *job, const char *what, uint64_t fingerprint, Error *error) {
-    uint64_t leaders = fingerprint;
-    comm_broadcast(&job->comm, 0, &leaders, sizeof leaders);
+    uint64_t of_rank_0 = fingerprint;
+    comm_broadcast(&job->comm, 0, &of_rank_0, sizeof of_rank_0);
     return comm_all_ok(&job->comm,
-                       leaders == fingerprint ||
+                       of_rank_0 == fingerprint ||
                            fail_input(error, "%s is not the same as on rank 0", what),
                        error);
 }
 
-static void note_surprises(const Recipe *recipe, const Job *job, bool trains, const Notes *notes) {
+static void note_warnings(const Recipe *recipe, const Job *job, bool trains, const Notes *notes) {
     const bool lean = trains && recipe->optimizer.state == STATE_LEAN;
     if (lean && job->comm.size > 1)
         note(notes, "optimizer.state=lean keeps whole gradients, and clips by this step's norm, "
@@ -131,7 +131,7 @@ bool job_plan_prepared(Engine *engine, Backend backend, Recipe *recipe, Job *job
     Layout layout;
     if (!comm_all_ok(&job->comm, lay_out(&layout, recipe, job, error), error))
         return false;
-    note_surprises(recipe, job, trains, notes);
+    note_warnings(recipe, job, trains, notes);
     engine_plan(engine, &recipe->engine, &layout, backend, trains);
     return true;
 }
@@ -150,7 +150,8 @@ static bool is_imported(const Import *import, const Slice *slice) {
              source_has(import->source, import_name(import, slice->name).text)));
 }
 
-static bool find_slice(const Import *import, const Slice *slice, Weight *weight, Error *error) {
+static bool find_slice(const Import *import, const Slice *slice, SourceWeight *weight,
+                       Error *error) {
     const Shape shape = slice_global_shape(slice);
     return import_find(import, slice->name, &shape, weight, error);
 }
@@ -158,15 +159,15 @@ static bool find_slice(const Import *import, const Slice *slice, Weight *weight,
 typedef struct {
     Import *import;
     const Engine *engine;
-    bool leads;
-} Fitting;
+    bool is_rank_0;
+} SourceCheck;
 
 // They are not in the engine, and rank 0 will keep them in the run's base.
-static bool check_idle_mtp(const Import *import, Error *error) {
+static bool check_untrained_mtp(const Import *import, Error *error) {
     bool ok = true;
     for (size_t i = 0; ok && i < import->inventory.count; i++) {
-        const Listed *item = &import->inventory.items[i];
-        Weight weight;
+        const TensorSpec *item = &import->inventory.items[i];
+        SourceWeight weight;
         ok = !import_is_mtp(import, item->name) || item->role == ROLE_ADAPTER ||
              (import_find(import, item->name, &item->shape, &weight, error) &&
               weight_verify(&weight, box_of_shape(item->shape), error));
@@ -175,9 +176,9 @@ static bool check_idle_mtp(const Import *import, Error *error) {
 }
 
 static bool check_own_slices(void *context, WeightSource *source, Error *error) {
-    const Fitting *fitting = context;
-    const Engine *engine = fitting->engine;
-    Import *import = fitting->import;
+    const SourceCheck *check = context;
+    const Engine *engine = check->engine;
+    Import *import = check->import;
     import_free(import);
     bool ok = import_match(import, source, recipe_of(engine->settings),
                            engine->trains && recipe_of(engine->settings)->checkpoint.every, error);
@@ -185,37 +186,38 @@ static bool check_own_slices(void *context, WeightSource *source, Error *error) 
         const Param *param = engine->model.params.items[i];
         for (int64_t j = 0; ok && j < param_slice_count(param); j++) {
             const Slice slice = param_slice(param, j, param_own_value(param), "");
-            Weight weight;
+            SourceWeight weight;
             ok = !is_imported(import, &slice) || (find_slice(import, &slice, &weight, error) &&
                                                   weight_verify(&weight, slice_box(&slice), error));
         }
     }
-    return ok &&
-           (!fitting->leads || mtp_layer_count(engine->settings) || check_idle_mtp(import, error));
+    return ok && (!check->is_rank_0 || mtp_layer_count(engine->settings) ||
+                  check_untrained_mtp(import, error));
 }
 
 // Checks the source against the engine, which may still be dry, and fetches the files that hold
 // this rank's rows.
-static bool origin_open(Origin *origin, const char *name, const Engine *engine, Comm *comm,
-                        const Notes *notes, Error *error) {
-    *origin = (Origin){0};
+static bool initial_weights_open(InitialWeights *initial, const char *name, const Engine *engine,
+                                 Comm *comm, const Notes *notes, Error *error) {
+    *initial = (InitialWeights){0};
     const SourceRequest request = {name, .check = check_own_slices,
-                                   .context = &(Fitting){&origin->import, engine, comm->rank == 0}};
-    if (!source_open(&origin->source, request, comm, notes, error))
+                                   .context =
+                                       &(SourceCheck){&initial->import, engine, comm->rank == 0}};
+    if (!source_open(&initial->source, request, comm, notes, error))
         return false;
-    if (origin->source.step)
-        note(notes, "the weights are those of step %lld of %s", (long long)origin->source.step,
+    if (initial->source.step)
+        note(notes, "the weights are those of step %lld of %s", (long long)initial->source.step,
              name);
-    import_note(&origin->import, notes);
+    import_note(&initial->import, notes);
     return true;
 }
 
-void origin_close(Origin *origin) {
-    import_free(&origin->import);
-    source_close(&origin->source);
+void initial_weights_close(InitialWeights *initial) {
+    import_free(&initial->import);
+    source_close(&initial->source);
 }
 
-static bool read_rows(const Weight *weight, Box box, bool must_be_finite, Device *device,
+static bool read_rows(const SourceWeight *weight, Box box, bool must_be_finite, Device *device,
                       Tensor out, Error *error) {
     float *values = reallocate(NULL, (size_t)box_elements(box), sizeof *values);
     bool ok = weight_read(weight, box, values, error);
@@ -230,10 +232,10 @@ static bool read_rows(const Weight *weight, Box box, bool must_be_finite, Device
     return ok;
 }
 
-static bool start_slice(Engine *engine, const Import *import, const Param *param,
-                        const Slice *slice, Tensor staging, Error *error) {
+static bool init_slice(Engine *engine, const Import *import, const Param *param, const Slice *slice,
+                       Tensor staging, Error *error) {
     const bool imported = is_imported(import, slice);
-    Weight weight;
+    SourceWeight weight;
     if (imported && !find_slice(import, slice, &weight, error))
         return false;
     const Recipe *recipe = recipe_of(engine->settings);
@@ -258,7 +260,7 @@ static bool start_slice(Engine *engine, const Import *import, const Param *param
 }
 
 // Initializes this rank's rows. LoRA adapters that the source does not have get new random values.
-static bool weights_start(Engine *engine, const Origin *origin, Error *error) {
+static bool init_parameters(Engine *engine, const InitialWeights *initial, Error *error) {
     const ArenaMark mark = scratch_mark(&engine->device);
     const Tensor staging = engine_take_staging_buffer(engine);
     bool ok = true;
@@ -266,7 +268,7 @@ static bool weights_start(Engine *engine, const Origin *origin, Error *error) {
         const Param *param = engine->model.params.items[i];
         for (int64_t j = 0; ok && j < param_slice_count(param); j++) {
             const Slice slice = param_slice(param, j, param_own_value(param), "");
-            ok = start_slice(engine, &origin->import, param, &slice, staging, error);
+            ok = init_slice(engine, &initial->import, param, &slice, staging, error);
         }
     }
     device_release(&engine->device, mark);
@@ -279,25 +281,25 @@ static bool job_allocate_engine(Engine *engine, Job *job, Error *error) {
 }
 
 // Nothing is downloaded for a model that would not fit.
-bool job_start_engine_from(Engine *engine, Job *job, const char *name, Origin *origin,
+bool job_start_engine_from(Engine *engine, Job *job, const char *name, InitialWeights *initial,
                            const Notes *notes, Error *error) {
-    *origin = (Origin){0};
+    *initial = (InitialWeights){0};
     if (name && !check_engine_fits(engine, job, error))
         return false;
-    if (name && !origin_open(origin, name, engine, &job->comm, notes, error))
+    if (name && !initial_weights_open(initial, name, engine, &job->comm, notes, error))
         return fail_within(error, "model.weights");
     if (!job_allocate_engine(engine, job, error) ||
-        !comm_all_ok(&job->comm, weights_start(engine, origin, error), error))
+        !comm_all_ok(&job->comm, init_parameters(engine, initial, error), error))
         return false;
     data_parallel_all_gather_weights(&engine->replicas, true);
     return true;
 }
 
 bool job_start_engine(Engine *engine, Job *job, const Notes *notes, Error *error) {
-    Origin origin;
+    InitialWeights initial;
     const bool ok = job_start_engine_from(engine, job, recipe_of(engine->settings)->model_weights,
-                                          &origin, notes, error);
-    origin_close(&origin);
+                                          &initial, notes, error);
+    initial_weights_close(&initial);
     return ok;
 }
 
@@ -305,10 +307,10 @@ bool job_prepare_to_resume(Engine *engine, Job *job, Error *error) {
     const char *out = recipe_of(engine->settings)->out;
     if (!job_allocate_engine(engine, job, error))
         return false;
-    Origin own = {0};
+    InitialWeights own = {0};
     const bool ok = !saves_only_adapters(engine->settings) ||
-                    (origin_open(&own, out, engine, &job->comm, NULL, error) &&
-                     comm_all_ok(&job->comm, weights_start(engine, &own, error), error));
-    origin_close(&own);
+                    (initial_weights_open(&own, out, engine, &job->comm, NULL, error) &&
+                     comm_all_ok(&job->comm, init_parameters(engine, &own, error), error));
+    initial_weights_close(&own);
     return ok || fail_within(error, "cannot resume %s", out);
 }

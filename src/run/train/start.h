@@ -10,9 +10,9 @@
 typedef struct {
     WeightSource source;
     Import import;
-} Origin;
+} InitialWeights;
 
-void origin_close(Origin *origin);
+void initial_weights_close(InitialWeights *initial);
 
 // Checks that all ranks have the same recipe, and that it divides over them. Then resolves the
 // batch sizes, chooses the back end and makes the dry pass.
@@ -38,5 +38,5 @@ bool job_start_engine(Engine *engine, Job *job, const Notes *notes, Error *error
 
 // The same from the source `name`, or at random if that is NULL. It leaves `origin` open: close it
 // whether or not this succeeds.
-bool job_start_engine_from(Engine *engine, Job *job, const char *name, Origin *origin,
+bool job_start_engine_from(Engine *engine, Job *job, const char *name, InitialWeights *initial,
                            const Notes *notes, Error *error);

@@ -16,7 +16,7 @@ static bool all_ok(Trainer *trainer, bool ok, Error *error) {
 }
 
 // A periodic save that fails does not end the run.
-static void note_lost_save(Trainer *trainer, int64_t step, const Error *error) {
+static void note_failed_save(Trainer *trainer, int64_t step, const Error *error) {
     trainer->progress.best = trainer->saver.best;
     note(trainer->notes, "going on without a checkpoint of step %lld: %s", (long long)step,
          error->message);
@@ -25,7 +25,7 @@ static void note_lost_save(Trainer *trainer, int64_t step, const Error *error) {
 static void advance_save(Trainer *trainer, bool waits) {
     Error error;
     if (!saver_advance(&trainer->saver, waits, &error))
-        note_lost_save(trainer, trainer->saver.step, &error);
+        note_failed_save(trainer, trainer->saver.step, &error);
 }
 
 void trainer_close(Trainer *trainer) {
@@ -41,13 +41,13 @@ void trainer_close(Trainer *trainer) {
 }
 
 // The metrics first, so that no checkpoint is ever ahead of them.
-static bool begin_save(Trainer *trainer, bool may_go_on, Error *error) {
+static bool begin_save(Trainer *trainer, bool may_be_async, Error *error) {
     if (!all_ok(trainer,
                 !job_leads(trainer->job) || (run_folder_is_ours(&trainer->folder, error) &&
                                              metrics_logger_sync(&trainer->metrics_logger, error)),
                 error))
         return false;
-    saver_begin(&trainer->saver, &trainer->progress, may_go_on);
+    saver_begin(&trainer->saver, &trainer->progress, may_be_async);
     return true;
 }
 
@@ -60,14 +60,14 @@ static bool reports_numerics(const Recipe *recipe, int64_t step) {
            (step == recipe->train.steps || is_due(step, recipe->mxfp8.report_every));
 }
 
-static StepMetrics optimise(Trainer *trainer) {
+static StepMetrics train_step(Trainer *trainer) {
     const Recipe *recipe = trainer->recipe;
-    Progress *progress = &trainer->progress;
+    TrainProgress *progress = &trainer->progress;
     Engine *engine = &trainer->engine;
     Comm *comm = &trainer->job->comm;
     const double start = monotonic_seconds();
     StepMetrics m = {.step = ++progress->step, .caveats = &trainer->caveats};
-    const DsaPhase stage = dsa_phase_at(&recipe->engine, m.step);
+    const DsaPhase phase = dsa_phase_at(&recipe->engine, m.step);
     m.lr = learning_rate_at(&recipe->engine, progress->schedule, m.step);
     const GlobalBatch batch = {.source = dataset_training(&trainer->dataset),
                                .first = progress->sequences,
@@ -90,7 +90,7 @@ static StepMetrics optimise(Trainer *trainer) {
     progress->skipped_steps += m.skipped;
     progress->skipped_in_a_row = m.skipped ? progress->skipped_in_a_row + 1 : 0;
     if (m.step ==
-        dsa_first_step(&recipe->engine, stage)) // the loss may jump when attention turns sparse
+        dsa_first_step(&recipe->engine, phase)) // the loss may jump when attention turns sparse
         progress->divergence = (Divergence){0};
     if (!m.skipped && recipe->train.max_diverged)
         divergence_add(&progress->divergence, m.losses.lm);
@@ -98,23 +98,23 @@ static StepMetrics optimise(Trainer *trainer) {
         progress->divergence = (Divergence){0};
     m.tokens_per_s = (double)(recipe->train.global_batch * recipe->train.seq_len) / m.step_time_s;
     m.model_tflops_per_device =
-        model_flops_per_token(&recipe->engine, stage) * m.tokens_per_s / 1e12 / comm->size;
+        model_flops_per_token(&recipe->engine, phase) * m.tokens_per_s / 1e12 / comm->size;
     m.tokens = progress->sequences * recipe->train.seq_len;
     m.skipped_steps = progress->skipped_steps;
     trainer->bytes_sent = result.bytes_sent;
-    double most[] = {(double)engine->device.arena.peak.bytes, (double)result.bytes_sent};
-    comm_all_reduce(comm, comm_world(comm), ALL_REDUCE_MAX, most, COUNT_OF(most));
-    m.peak_bytes = (int64_t)most[0];
-    m.bytes_sent = (int64_t)most[1];
+    double maxima[] = {(double)engine->device.arena.peak.bytes, (double)result.bytes_sent};
+    comm_all_reduce(comm, comm_world(comm), ALL_REDUCE_MAX, maxima, COUNT_OF(maxima));
+    m.peak_bytes = (int64_t)maxima[0];
+    m.bytes_sent = (int64_t)maxima[1];
     return m;
 }
 
-static int64_t last_good_step(const Progress *progress) {
+static int64_t last_good_step(const TrainProgress *progress) {
     return progress->step - progress->skipped_in_a_row - progress->divergence.high_in_a_row;
 }
 
 // Ends the message of a run that has blown up with what is left of it.
-static bool fail_blown_up(Trainer *trainer, int64_t good_step, Error *error) {
+static bool fail_diverged(Trainer *trainer, int64_t good_step, Error *error) {
     advance_save(trainer, true);
     const long long best = trainer->saver.best.step, saved = trainer->saver.saved_step;
     char *kept = best    ? string_format("the best checkpoint is of step %lld", best)
@@ -145,7 +145,7 @@ static bool handle_skip(Trainer *trainer, const StepMetrics *m, Error *error) {
     else
         note(trainer->notes, "skipped the non-finite step %lld: %s", (long long)m->step, cause);
     free(cause);
-    return !stop || fail_blown_up(trainer, last_good_step(&trainer->progress), error);
+    return !stop || fail_diverged(trainer, last_good_step(&trainer->progress), error);
 }
 
 static bool check_divergence(Trainer *trainer, const StepMetrics *m, Error *error) {
@@ -161,7 +161,7 @@ static bool check_divergence(Trainer *trainer, const StepMetrics *m, Error *erro
         "stopping at step %lld, since the run has diverged: the loss averages %.4g, and has been "
         "above %.4g for %lld steps (see train.max_diverged)",
         (long long)m->step, d->mean, d->limit, (long long)d->high_in_a_row);
-    return fail_blown_up(trainer, last_good_step(&trainer->progress), error);
+    return fail_diverged(trainer, last_good_step(&trainer->progress), error);
 }
 
 // No later step tries the weights of the last update. So if nothing is held out, the sequence that
@@ -187,35 +187,35 @@ static bool validate(Trainer *trainer, StepMetrics *m, Error *error) {
         return true;
     error_set(error, ERROR_RUN, "stopping at step %lld, since the run has diverged: the %s is %.4g",
               (long long)m->step, m->validated ? "validation loss" : "loss after it", loss);
-    return fail_blown_up(trainer, min_i64(m->step - 1, last_good_step(&trainer->progress)), error);
+    return fail_diverged(trainer, min_i64(m->step - 1, last_good_step(&trainer->progress)), error);
 }
 
 // A checkpoint is due every so many steps, and at each best validation loss. It waits for a sound
 // step, so that broken weights do not push the last good ones out.
 static void save_if_due(Trainer *trainer, const StepMetrics *m) {
     const Recipe *recipe = trainer->recipe;
-    Progress *progress = &trainer->progress;
-    trainer->owes_save |= is_due(m->step, recipe->checkpoint.every);
-    if (!recipe->checkpoint.every || !progress_is_sound(progress) ||
-        !(trainer->owes_save || m->validated))
+    TrainProgress *progress = &trainer->progress;
+    trainer->save_pending |= is_due(m->step, recipe->checkpoint.every);
+    if (!recipe->checkpoint.every || !progress_is_healthy(progress) ||
+        !(trainer->save_pending || m->validated))
         return;
     advance_save(trainer, true);
     const bool is_best =
         m->validated && (!progress->best.step || m->val_loss < progress->best.loss);
     if (is_best)
         progress->best = (BestCheckpoint){
-            m->step, m->val_loss, !trainer->owes_save && m->step < recipe_last_step(recipe)};
+            m->step, m->val_loss, !trainer->save_pending && m->step < recipe_last_step(recipe)};
     Error error;
-    if ((is_best || trainer->owes_save) && m->step < recipe_last_step(recipe) &&
+    if ((is_best || trainer->save_pending) && m->step < recipe_last_step(recipe) &&
         !begin_save(trainer, true, &error))
-        note_lost_save(trainer, m->step, &error);
-    trainer->owes_save = false;
+        note_failed_save(trainer, m->step, &error);
+    trainer->save_pending = false;
 }
 
 bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
     const Recipe *recipe = trainer->recipe;
     const Dataset *dataset = &trainer->dataset;
-    *m = optimise(trainer);
+    *m = train_step(trainer);
     // Loads are counted in the backward pass, which the indexer's warm-up does without.
     if (is_due(m->step, recipe->log.expert_load_every) &&
         dsa_phase_at(&recipe->engine, m->step) != PHASE_INDEXER_WARMUP) {
@@ -229,8 +229,8 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
         if (m->step == recipe->train.steps)
             numerics_note_worst(&trainer->engine.model.params, trainer->notes);
     }
-    const bool goes_on = (!m->skipped || handle_skip(trainer, m, error)) &&
-                         check_divergence(trainer, m, error) && validate(trainer, m, error);
+    const bool is_healthy = (!m->skipped || handle_skip(trainer, m, error)) &&
+                            check_divergence(trainer, m, error) && validate(trainer, m, error);
     const bool recorded = all_ok(
         trainer, dataset_check_reads(dataset, error) && run_folder_is_ours(&trainer->folder, error),
         error);
@@ -238,9 +238,9 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
         metrics_logger_add(&trainer->metrics_logger, m);
     free(m->numerics);
     m->numerics = NULL;
-    if (recorded && !goes_on) // its last steps show why
+    if (recorded && !is_healthy) // its last steps show why
         metrics_logger_finish(&trainer->metrics_logger, &(Error){0});
-    if (!recorded || !goes_on)
+    if (!recorded || !is_healthy)
         return false;
 
     save_if_due(trainer, m);

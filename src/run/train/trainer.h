@@ -5,8 +5,8 @@
 #include "engine/step/profile.h"
 #include "io/data/dataset.h"
 #include "run/log/metrics_logger.h"
+#include "run/train/async_save.h"
 #include "run/train/run_folder.h"
-#include "run/train/saver.h"
 
 // It must not move once opened.
 typedef struct {
@@ -18,12 +18,12 @@ typedef struct {
     RunFolder folder;
     MetricsLogger metrics_logger;
     Saver saver;
-    Progress progress;
+    TrainProgress progress;
     Profile profile;      // with train.profile
     StringList caveats;   // why the run is not train-equivalent
     int64_t first_step;   // of this process
     int64_t last_save;    // before this process, as rank 0 found it recorded
-    bool owes_save;       // a periodic one, which waits for a sound step
+    bool save_pending;    // a periodic one, which waits for a sound step
     int64_t bytes_sent;   // by this rank in the last step
     int64_t *expert_load; // of the last step
 } Trainer;

@@ -42,7 +42,7 @@ typedef struct {
     BestCheckpoint best;
 } BestSearch;
 
-static bool offer_step(void *context, json_t *line, Error *error) {
+static bool keep_if_best(void *context, json_t *line, Error *error) {
     BestSearch *search = context;
     const json_t *loss = json_object_get(line, "val_loss");
     const BestCheckpoint found = {json_integer_value(json_object_get(line, "step")),
@@ -57,7 +57,7 @@ static bool offer_step(void *context, json_t *line, Error *error) {
 // The metrics tell the best of the `saved` steps if the checkpoint does not: it has a recipe of
 // version 1, or the one that it names has been removed.
 static bool find_best(Trainer *trainer, const IntegerList *saved, Error *error) {
-    Progress *progress = &trainer->progress;
+    TrainProgress *progress = &trainer->progress;
     Comm *comm = &trainer->job->comm;
     const char *out = trainer->recipe->out;
     BestSearch search = {saved, progress->step, progress->best};
@@ -65,24 +65,24 @@ static bool find_best(Trainer *trainer, const IntegerList *saved, Error *error) 
     if (!integer_list_has(saved, progress->best.step)) {
         search.best = (BestCheckpoint){0};
         ok = comm->rank || !saved->count || !trainer->dataset.validation_sequences ||
-             !history_exists(out) || history_read(out, offer_step, &search, error);
+             !history_exists(out) || history_read(out, keep_if_best, &search, error);
     }
     comm_broadcast(comm, 0, &search.best, sizeof search.best);
     progress->best = trainer->saver.best = search.best;
     return comm_all_ok(comm, ok, error);
 }
 
-static bool start_or_resume(Trainer *trainer, Origin *origin, Error *error) {
+static bool start_or_resume(Trainer *trainer, InitialWeights *initial, Error *error) {
     IntegerList steps = {0};
     bool ok = list_checkpoints(trainer, &steps, error);
     if (ok && steps.count)
         ok = run_folder_check_shared(trainer->job, trainer->recipe->out, error) &&
              job_prepare_to_resume(&trainer->engine, trainer->job, error) &&
-             snapshot_resume(&trainer->folder, &steps, &trainer->engine, &trainer->progress,
-                             trainer->notes, error);
+             resume_from_checkpoint(&trainer->folder, &steps, &trainer->engine, &trainer->progress,
+                                    trainer->notes, error);
     else if (ok)
         ok = job_start_engine_from(&trainer->engine, trainer->job, trainer->recipe->model_weights,
-                                   origin, trainer->notes, error);
+                                   initial, trainer->notes, error);
     ok = ok && find_best(trainer, &steps, error);
     free(steps.items);
     trainer->saver.saved_step = trainer->progress.step;
@@ -94,12 +94,12 @@ static bool start_or_resume(Trainer *trainer, Origin *origin, Error *error) {
 static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
     const Recipe *recipe = trainer->recipe;
     RunFolder *folder = &trainer->folder;
-    bool was_overtaken = false;
+    bool was_taken = false;
     if (!run_folder_claim(folder, recipe, trainer->notes, error) ||
         !run_folder_is_ours(folder, error) ||
-        (!existed && !path_find(folder->checkpoints, &was_overtaken, error)))
+        (!existed && !path_find(folder->checkpoints, &was_taken, error)))
         return false;
-    if (was_overtaken)
+    if (was_taken)
         return fail_input(error, "another process began a run in %s while this one was starting",
                           recipe->out);
     if (!folder->had_run && recipe->model_weights && recipe->checkpoint.every)
@@ -121,7 +121,7 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
            store_prune(folder->checkpoints, (Retention){0}, folder->lease, error);
 }
 
-static bool prepare_to_save(Trainer *trainer, const Origin *origin, Error *error) {
+static bool prepare_to_save(Trainer *trainer, const InitialWeights *initial, Error *error) {
     const Recipe *recipe = trainer->recipe;
     const Tokenizer *tokenizer = trainer->dataset.tokenizer;
     // Random tokens are no reason to give a model the tokenizer of bytes.
@@ -129,7 +129,7 @@ static bool prepare_to_save(Trainer *trainer, const Origin *origin, Error *error
         recipe->model.vocab_size != tokenizer_size(tokenizer))
         tokenizer = NULL;
     const BaseRequest base = {
-        &trainer->engine,      &origin->import,           tokenizer,
+        &trainer->engine,      &initial->import,          tokenizer,
         trainer->dataset.chat, trainer->folder.on_bucket, trainer->folder.lease};
     return run_folder_check_shared(trainer->job, recipe->out, error) &&
            (trainer->progress.step ||
@@ -158,7 +158,7 @@ static bool find_mtp(void *found, WeightSource *source, Error *error) {
 }
 
 // A config may count MTP layers that its weights lack, since transformers saves none.
-static bool settle_mtp(Recipe *recipe, Comm *comm, const Notes *notes, Error *error) {
+static bool resolve_mtp(Recipe *recipe, Comm *comm, const Notes *notes, Error *error) {
     if (!recipe_tunes_mtp_by_default(recipe))
         return true;
     bool found = false;
@@ -185,7 +185,7 @@ static bool open_data_and_plan(Trainer *trainer, Recipe *recipe, Error *error) {
          comm_all_reduce_max(&job->comm, !recipe->is_resumed) > 0 &&
          !run_folder_check_shared(job, recipe->out, error)) ||
         !job_prepare(&backend, recipe, job, true, notes, error) ||
-        !settle_mtp(recipe, &job->comm, notes, error) ||
+        !resolve_mtp(recipe, &job->comm, notes, error) ||
         !comm_all_ok(&job->comm, dataset_open(&trainer->dataset, recipe, notes, error), error) ||
         !check_same_input(job, "the text at data.path", trainer->dataset.fingerprint, error))
         return false;
@@ -217,7 +217,7 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
 
     // An existing folder is locked before it is read; a new one is made only once all else is well.
     bool existed = false;
-    Origin origin = {0};
+    InitialWeights initial = {0};
     const bool ok =
         comm_all_ok(&job->comm,
                     !job_leads(job) ||
@@ -225,10 +225,10 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
                          (!existed || run_folder_claim(&trainer->folder, recipe, notes, error))),
                     error) &&
         saver_open(&trainer->saver, &trainer->engine, job, &trainer->folder, notes, error) &&
-        start_or_resume(trainer, &origin, error) &&
+        start_or_resume(trainer, &initial, error) &&
         comm_all_ok(&trainer->job->comm,
                     !job_leads(job) || take_over_folder(trainer, existed, error), error) &&
-        (!recipe->checkpoint.every || prepare_to_save(trainer, &origin, error));
-    origin_close(&origin);
+        (!recipe->checkpoint.every || prepare_to_save(trainer, &initial, error));
+    initial_weights_close(&initial);
     return ok;
 }

@@ -320,7 +320,7 @@ static void a_lora_run_saves_adapters_and_keeps_the_rest(void **state) {
     assert_same_metric("run", "whole", "loss");
 }
 
-static void adapters_go_out_merged_or_alone(void **state) {
+static void adapters_are_exported_merged_or_alone(void **state) {
     train_on(1, LORA "model.weights=" MTP, "run");
     run_moxie(0, "export run merged --precision fp32");
     run_moxie(0, "export run adapters --adapters peft");
@@ -366,7 +366,7 @@ static void adapters_neither_replace_their_base_nor_name_a_wrong_one(void **stat
                         "null");
 }
 
-static void the_tokenizer_template_and_stops_go_along(void **state) {
+static void the_tokenizer_template_and_stop_tokens_are_exported(void **state) {
     write_tokenizer("words", CHATML_SPECIALS);
     FILE *file = fopen("chat.jsonl", "w");
     for (int i = 0; i < 20; i++)
@@ -444,7 +444,7 @@ static void a_checkpoint_of_each_version_is_exported_with_a_base(void **state) {
 }
 
 // The fixture is a LoRA run after two steps, whose starting model is gone.
-static void a_stored_base_goes_on(void **state) {
+static void a_run_with_a_version_1_base_resumes(void **state) {
     static const double LOSSES[] = {2.7149243354797363, 2.7303690910339355};
     assert_int_equal(symlink(FIXTURES "/base_v1", "stored"), 0);
     assert_int_equal(finish(start_command("cp -rL stored run")).status, 0);
@@ -513,13 +513,13 @@ int main(void) {
         TEST(fp8_is_written_within_half_a_step),
         TEST(tensors_that_do_not_fit_are_named),
         TEST(a_lora_run_saves_adapters_and_keeps_the_rest),
-        TEST(adapters_go_out_merged_or_alone),
+        TEST(adapters_are_exported_merged_or_alone),
         TEST(adapters_neither_replace_their_base_nor_name_a_wrong_one),
-        TEST(the_tokenizer_template_and_stops_go_along),
+        TEST(the_tokenizer_template_and_stop_tokens_are_exported),
         HUB_TEST(a_model_on_the_hub_is_converted_and_named_as_a_base),
         TEST(an_older_config_keeps_its_style_and_its_code),
         TEST(a_checkpoint_of_each_version_is_exported_with_a_base),
-        TEST(a_stored_base_goes_on),
+        TEST(a_run_with_a_version_1_base_resumes),
         TEST(bad_input_is_refused_and_loses_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -29,7 +29,7 @@ static void rope_is_permuted_into_transformers_layouts(void **state) {
     }
 }
 
-static void so_are_adapters_and_their_base(void **state) {
+static void rope_is_permuted_in_adapters_and_their_base(void **state) {
     train_on(1, TWO_STEPS HALVES "model.weights=" GLM " lora.rank=2 optimizer.lr=0.03", "run");
     run_moxie(0, "export run adapter --adapters peft");
     assert_string_equal(json_key("adapter/adapter_config.json", "base_model_name_or_path"), "null");
@@ -157,7 +157,7 @@ static void only_an_exports_own_files_are_overwritten(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(rope_is_permuted_into_transformers_layouts),
-        TEST(so_are_adapters_and_their_base),
+        TEST(rope_is_permuted_in_adapters_and_their_base),
         TEST(what_transformers_would_compute_otherwise_is_refused),
         TEST(the_config_has_a_version_and_keeps_the_latent_epsilon),
         TEST(a_stale_quantization_config_has_no_effect),

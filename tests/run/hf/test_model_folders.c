@@ -53,7 +53,7 @@ static void an_adapter_beside_the_weights_is_applied(void **state) {
     assert_string_equal(json_key("adapter/adapter_config.json", "base_model_name_or_path"), "null");
 }
 
-static void so_is_one_that_moxie_exported_also_over_fp8(void **state) {
+static void an_adapter_that_moxie_exported_is_applied_also_over_fp8(void **state) {
     run_moxie(0, "export " GLM " model --precision fp8");
     train_on(1, TWO_STEPS "model.weights=model lora.rank=2 lora.alpha=3 optimizer.lr=0.03", "run");
     run_moxie(0, "export run adapter --adapters peft");
@@ -68,7 +68,7 @@ static void so_is_one_that_moxie_exported_also_over_fp8(void **state) {
     assert_contains(run_moxie(2, "export model out"), "rank and scale");
 }
 
-static void and_one_on_the_hub_or_in_its_cache(void **state) {
+static void an_adapter_on_the_hub_or_in_its_cache_is_applied(void **state) {
     hub_server_start();
     serve_model(FIRST_COMMIT, GLM);
     add_adapter(ADAPTER, "served/" FIRST_COMMIT);
@@ -113,7 +113,7 @@ static void an_adapter_that_would_mean_something_else_is_refused(void **state) {
     assert_contains(run_moxie(2, "export other out"), "has no adapter_model.safetensors");
 }
 
-static void the_named_file_comes_before_the_lone_one_and_the_index(void **state) {
+static void the_named_file_comes_before_the_single_file_and_the_index(void **state) {
     copy_model("glm", "model"); // with an index
     train_on(1, TWO_STEPS "model.weights=model optimizer.lr=0.03", "run");
     run_moxie(0, "export run tuned");
@@ -145,10 +145,10 @@ static void a_quantization_that_cannot_be_read_is_named(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(an_adapter_beside_the_weights_is_applied),
-        TEST(so_is_one_that_moxie_exported_also_over_fp8),
-        HUB_TEST(and_one_on_the_hub_or_in_its_cache),
+        TEST(an_adapter_that_moxie_exported_is_applied_also_over_fp8),
+        HUB_TEST(an_adapter_on_the_hub_or_in_its_cache_is_applied),
         TEST(an_adapter_that_would_mean_something_else_is_refused),
-        TEST(the_named_file_comes_before_the_lone_one_and_the_index),
+        TEST(the_named_file_comes_before_the_single_file_and_the_index),
         TEST(a_quantization_that_cannot_be_read_is_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -126,25 +126,25 @@ static void named_data_is_evaluated_whole(void **state) {
 typedef struct {
     const char *settings;
     Evaluation result;
-} Trial;
+} RankEvaluation;
 
 static void evaluate_as_rank(Job *job, void *context) {
-    Trial *trial = context;
-    const Draft draft = {"run", split_words(trial->settings)};
+    RankEvaluation *evaluation = context;
+    const Draft draft = {"run", split_words(evaluation->settings)};
     Recipe recipe;
     Evaluation result;
     bool held_out;
     assert_ok(trained_recipe_load(&recipe, &draft, &held_out, NULL, &error) &&
               evaluate(&result, &recipe, held_out, job, NULL, &error));
     if (job_leads(job))
-        trial->result = result;
+        evaluation->result = result;
     recipe_free(&recipe);
 }
 
 static Evaluation evaluate_on(int ranks, const char *settings) {
-    Trial trial = {text_of("data.path=part.txt train.threads=1 %s", settings)};
-    run_ranks(ranks, evaluate_as_rank, &trial);
-    return trial.result;
+    RankEvaluation evaluation = {text_of("data.path=part.txt train.threads=1 %s", settings)};
+    run_ranks(ranks, evaluate_as_rank, &evaluation);
+    return evaluation.result;
 }
 
 static void the_loss_does_not_depend_on_the_layout(void **state) {

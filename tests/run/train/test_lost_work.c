@@ -114,7 +114,7 @@ static void a_hang_up_saves_unless_it_is_ignored(void **state) {
     }
 }
 
-static void easy_first_batches_are_forgiven_and_lucky_steps_hide_no_divergence(void **state) {
+static void easy_first_batches_are_no_divergence_and_lucky_steps_hide_none(void **state) {
     Divergence blend = {0}, unstable = {0};
     for (int step = 0; step < 1000; step++) {
         divergence_add(&blend, step < 4 || step % 3 == 0 ? 0.1 : 6);
@@ -124,7 +124,7 @@ static void easy_first_batches_are_forgiven_and_lucky_steps_hide_no_divergence(v
     assert_true(divergence_has_lasted(&unstable, 850));
 }
 
-static void a_former_best_goes_unless_it_was_due_anyway(void **state) {
+static void a_former_best_is_pruned_unless_it_was_periodic(void **state) {
     write_corpus("text.txt");
     run_moxie(0, TRAIN "train.steps=20 checkpoint.every=10 checkpoint.keep=0 eval.every=1");
     assert_true(is_saved(10) && is_saved(20) && is_saved(best_step()));
@@ -171,8 +171,8 @@ int main(void) {
         TEST(noise_and_a_passing_spike_are_no_divergence),
         TEST(checkpoints_that_cannot_be_found_are_refused),
         TEST(a_hang_up_saves_unless_it_is_ignored),
-        TEST(easy_first_batches_are_forgiven_and_lucky_steps_hide_no_divergence),
-        TEST(a_former_best_goes_unless_it_was_due_anyway),
+        TEST(easy_first_batches_are_no_divergence_and_lucky_steps_hide_none),
+        TEST(a_former_best_is_pruned_unless_it_was_periodic),
         TEST(the_metrics_tell_the_best_if_it_was_removed),
         TEST(files_of_another_run_or_of_the_user_are_not_replaced),
         TEST(losses_on_different_samples_are_not_compared),

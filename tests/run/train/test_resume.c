@@ -190,7 +190,7 @@ static void files_that_are_not_ours_are_left_alone(void **state) {
     assert_string_equal(read_file("other/metrics.jsonl", NULL), "mine\n");
 }
 
-static void a_damaged_checkpoint_gives_way_to_the_one_before(void **state) {
+static void resuming_falls_back_from_a_damaged_checkpoint(void **state) {
     write_corpus("text.txt");
     run_moxie(0, TRAIN "train.steps=8 out=whole");
     run_moxie(0, TRAIN "train.steps=8 checkpoint.every=2 checkpoint.keep=0 out=run");
@@ -229,7 +229,7 @@ static void a_failed_save_keeps_the_last_checkpoint(void **state) {
 }
 
 // The fixtures are one run after two steps, on one rank and on two. These are its next losses.
-static void a_stored_run_of_each_format_goes_on(void **state) {
+static void a_stored_run_of_each_format_resumes(void **state) {
     static const double LOSSES[] = {3.0497724970087563, 3.0639383874762873};
     for (int version = 1; version <= 2; version++) {
         const char *out = text_of("run%d", version);
@@ -252,9 +252,9 @@ int main(void) {
         TEST(only_steps_threads_layout_and_logging_may_change),
         TEST(a_runs_recipe_follows_its_folder_and_cannot_be_edited),
         TEST(files_that_are_not_ours_are_left_alone),
-        TEST(a_damaged_checkpoint_gives_way_to_the_one_before),
+        TEST(resuming_falls_back_from_a_damaged_checkpoint),
         TEST(a_failed_save_keeps_the_last_checkpoint),
-        TEST(a_stored_run_of_each_format_goes_on),
+        TEST(a_stored_run_of_each_format_resumes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

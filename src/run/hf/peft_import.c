@@ -1,4 +1,4 @@
-#include "run/hf/adapter.h"
+#include "run/hf/peft_import.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <math.h>
@@ -193,16 +193,16 @@ typedef struct {
     int64_t expert; // -1 for any other weight
     TensorName parameter;
     TensorName module; // as target_modules knows it, without the expert's number
-} Fused;
+} FusedExpert;
 
-static Fused fused_of(const char *weight) {
-    Fused fused = {name_expert(weight)};
+static FusedExpert fused_of(const char *weight) {
+    FusedExpert fused = {name_expert(weight)};
     if (fused.expert < 0)
         return fused;
     TensorName experts = tensor_name("%s", weight);
     char *number = strstr(experts.text, EXPERTS);
     if (!number)
-        return (Fused){-1};
+        return (FusedExpert){-1};
     number[strlen(EXPERTS)] = '\0';
     const bool is_down = strstr(weight, ".down_proj.");
     fused.parameter = tensor_name("%s%s", experts.text, is_down ? ".down_proj" : ".gate_up_proj");
@@ -213,7 +213,7 @@ static Fused fused_of(const char *weight) {
     return fused;
 }
 
-static bool targets_experts(const PeftAdapter *adapter, const Fused *fused) {
+static bool targets_experts(const PeftAdapter *adapter, const FusedExpert *fused) {
     return adapter_targets_parameter(adapter->config, fused->parameter.text, fused->module.text);
 }
 
@@ -228,20 +228,20 @@ static json_t *change_of(PeftAdapter *adapter, const char *name) {
 static TensorName fused_weight(const PeftAdapter *adapter, TensorName module) {
     const bool is_inner = strip(&module, BASE_LAYER);
     const TensorName down = tensor_name("%s.0.down_proj.weight", module.text);
-    const Fused fused = fused_of(down.text);
+    const FusedExpert fused = fused_of(down.text);
     return !is_inner && targets_experts(adapter, &fused)
                ? down
                : tensor_name("%s.0.gate_proj.weight", module.text);
 }
 
-static bool add_factor(PeftAdapter *adapter, const Archive *model, TensorName module,
-                       const char *role, const char *tensor, Error *error) {
+static bool add_lora_matrix(PeftAdapter *adapter, const Archive *model, TensorName module,
+                            const char *role, const char *tensor, Error *error) {
     TensorName outer = module;
     strip(&outer, BASE_LAYER);
     const bool is_fused = ends_with(outer.text, EXPERTS);
     const TensorName weight =
         is_fused ? fused_weight(adapter, module) : tensor_name("%s.weight", module.text);
-    const Fused fused = fused_of(weight.text);
+    const FusedExpert fused = fused_of(weight.text);
     if (!archive_has(model, weight.text))
         return fail_input(error, "%s is for a weight that the model does not have", tensor);
     const bool is_target =
@@ -259,15 +259,15 @@ static bool add_factor(PeftAdapter *adapter, const Archive *model, TensorName mo
 
 static bool add_tensor(PeftAdapter *adapter, const Archive *model, const char *tensor,
                        Error *error) {
-    static const char *const FACTORS[][2] = {{".lora_A.weight", "a"},
-                                             {".lora_B.weight", "b"},
-                                             {".lora_embedding_A", "a"},
-                                             {".lora_embedding_B", "b"}};
+    static const char *const MATRICES[][2] = {{".lora_A.weight", "a"},
+                                              {".lora_B.weight", "b"},
+                                              {".lora_embedding_A", "a"},
+                                              {".lora_embedding_B", "b"}};
     TensorName name =
         tensor_name("%s", tensor + (starts_with(tensor, PEFT_PREFIX) ? strlen(PEFT_PREFIX) : 0));
-    for (size_t i = 0; i < COUNT_OF(FACTORS); i++) {
-        if (strip(&name, FACTORS[i][0]))
-            return add_factor(adapter, model, name, FACTORS[i][1], tensor, error);
+    for (size_t i = 0; i < COUNT_OF(MATRICES); i++) {
+        if (strip(&name, MATRICES[i][0]))
+            return add_lora_matrix(adapter, model, name, MATRICES[i][1], tensor, error);
     }
     if (strip(&name, ".base_layer.weight"))
         name = tensor_name("%s.weight", name.text);
@@ -328,8 +328,8 @@ static bool find_role(PeftAdapter *adapter, const json_t *change, const char *ro
 
 // Each expert has `rank` rows of A, and every n-th column of B. Gate and up share those, and have
 // half of B's rows each.
-static bool lay_out_fused(const PeftAdapter *adapter, const Archived *weight, const Fused *fused,
-                          AdapterChange *change) {
+static bool lay_out_fused(const PeftAdapter *adapter, const Archived *weight,
+                          const FusedExpert *fused, AdapterChange *change) {
     const LoraSize size = adapter_size(adapter->config, fused->parameter.text);
     const int64_t rows = weight->shape.sizes[0], experts = change->a->shape.sizes[0] / size.rank,
                   parts = ends_with(fused->parameter.text, ".gate_up_proj") ? 2 : 1;
@@ -347,14 +347,15 @@ static bool lay_out_fused(const PeftAdapter *adapter, const Archived *weight, co
 
 // PEFT fuses a pair of factors for each expert as it loads them. That keeps their scale only if it
 // is the plain lora_alpha / r.
-static bool keeps_scale_when_fused(const PeftAdapter *adapter, const Fused *fused, LoraSize size) {
+static bool keeps_scale_when_fused(const PeftAdapter *adapter, const FusedExpert *fused,
+                                   LoraSize size) {
     const double scale = adapter_size(adapter->config, fused->parameter.text).scale;
     return scale == size.scale && (ends_with(fused->parameter.text, ".down_proj") ||
                                    !json_is_true(json_object_get(adapter->config, "use_rslora")));
 }
 
-static bool lay_out_plain(const PeftAdapter *adapter, const Archived *weight, const Fused *fused,
-                          AdapterChange *change) {
+static bool lay_out_plain(const PeftAdapter *adapter, const Archived *weight,
+                          const FusedExpert *fused, AdapterChange *change) {
     TensorName key = tensor_name("%s", weight->name);
     if (!adapter_targets_parameter(adapter->config, key.text, "") &&
         !ends_with(key.text, ".mlp.gate.weight"))
@@ -373,7 +374,7 @@ static bool lay_out_plain(const PeftAdapter *adapter, const Archived *weight, co
 bool adapter_find(PeftAdapter *adapter, const Archived *weight, AdapterChange *change,
                   Error *error) {
     *change = (AdapterChange){0};
-    const Fused fused = fused_of(weight->name);
+    const FusedExpert fused = fused_of(weight->name);
     const json_t *own = json_object_get(adapter->changes, weight->name),
                  *shared = json_object_get(adapter->changes, fused.parameter.text);
     if (!find_role(adapter, own, "replacement", &change->replacement, error) ||

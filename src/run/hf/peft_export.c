@@ -1,4 +1,4 @@
-#include "run/hf/peft.h"
+#include "run/hf/peft_export.h"
 
 #include <math.h>
 
@@ -75,7 +75,7 @@ static void name_base(json_t *config, const Recipe *recipe, const Import *import
                       const Notes *notes) {
     const char *origin = peft_base(import->source);
     HubName name;
-    if (!origin || import_cuts(import) || !config_file_fits(recipe, import->source) ||
+    if (!origin || import_truncates(import) || !config_file_matches(recipe, import->source) ||
         (*origin == '/' && was_overwritten(origin, import->source))) {
         note(notes, "no model folder has just the weights and config that these adapters go "
                     "with; export those with --adapters none");

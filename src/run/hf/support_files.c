@@ -1,4 +1,4 @@
-#include "run/hf/companions.h"
+#include "run/hf/support_files.h"
 
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -7,7 +7,7 @@
 #include "config/hub_name.h"
 #include "run/hf/generation_config.h"
 
-bool is_companion(const char *file) {
+bool is_support_file(const char *file) {
     return strcmp(file, GENERATION_CONFIG) == 0 || is_tokenizer_file(file);
 }
 
@@ -44,7 +44,7 @@ static StringList code_files(const json_t *config) {
     return files;
 }
 
-bool companions_have_code(const Staging *staging, const json_t *config) {
+bool support_files_have_code(const Staging *staging, const json_t *config) {
     StringList files = code_files(config);
     bool all = true;
     for (size_t i = 0; i < files.count; i++)
@@ -91,7 +91,7 @@ static bool write_stops(const Staging *staging, WeightSource *source, const Mode
     return ok;
 }
 
-void companions_note_stop_string(const Staging *staging, const Notes *notes) {
+void support_files_note_stop_string(const Staging *staging, const Notes *notes) {
     Tokenizer *tokenizer = folder_has(staging->draft, "chat_template.jinja")
                                ? tokenizer_open(staging->draft, NULL, &(Error){0})
                                : NULL;
@@ -121,8 +121,8 @@ static bool copy_tokenizer(const Staging *staging, WeightSource *source, Error *
     return ok;
 }
 
-bool companions_write(const Staging *staging, WeightSource *source, const ModelConfig *model,
-                      const Tokenizer *tokenizer, const ChatFormat *chat, Error *error) {
+bool support_files_write(const Staging *staging, WeightSource *source, const ModelConfig *model,
+                         const Tokenizer *tokenizer, const ChatFormat *chat, Error *error) {
     REQUIRE(tokenizer || !chat);
     return tokenizer_check_destination(staging->folder, error) &&
            copy_others(staging, source, error) &&

@@ -1,4 +1,4 @@
-#include "run/hf/pack.h"
+#include "run/hf/weight_writer.h"
 
 #include <float.h>
 #include <math.h>
@@ -8,18 +8,19 @@
 #include "base/file.h"
 #include "run/hf/inventory.h"
 
-void pack_add(Pack *pack, char *name, const Weight *weight, Shape shape, Dtype dtype) {
-    pack->items = grow(pack->items, pack->count, sizeof *pack->items);
-    Packed *item = &pack->items[pack->count++];
-    *item = (Packed){.weight = *weight, .shape = shape, .dtype = dtype};
+void write_list_add(WriteList *outputs, char *name, const SourceWeight *weight, Shape shape,
+                    Dtype dtype) {
+    outputs->items = grow(outputs->items, outputs->count, sizeof *outputs->items);
+    WriteItem *item = &outputs->items[outputs->count++];
+    *item = (WriteItem){.weight = *weight, .shape = shape, .dtype = dtype};
     item->name = name;
 }
 
-void pack_free(Pack *pack) {
-    for (size_t i = 0; i < pack->count; i++)
-        free(pack->items[i].name);
-    free(pack->items);
-    *pack = (Pack){0};
+void write_list_free(WriteList *outputs) {
+    for (size_t i = 0; i < outputs->count; i++)
+        free(outputs->items[i].name);
+    free(outputs->items);
+    *outputs = (WriteList){0};
 }
 
 // LoRA's B has the rows of its weight, and A does not.
@@ -55,17 +56,17 @@ static int64_t rope_order_source(RopeOrder order, int64_t place) {
 }
 
 // Its bytes then go across untouched.
-static bool is_copied(const Packed *item) {
-    return weight_is_original(&item->weight) && item->weight.own.values->dtype == item->dtype &&
+static bool is_copied(const WriteItem *item) {
+    return weight_is_unmodified(&item->weight) && item->weight.own.values->dtype == item->dtype &&
            !item->order.head;
 }
 
-static StoredTensor scales_of(const Packed *item) {
+static StoredTensor scales_of(const WriteItem *item) {
     return (StoredTensor){is_copied(item) ? item->weight.own.scales->dtype : DTYPE_F32,
                           shape_of_scales(item->shape, item->weight.source->block)};
 }
 
-int64_t packed_bytes(const Packed *item) {
+int64_t write_item_bytes(const WriteItem *item) {
     const int64_t values = shape_elements(item->shape) * dtype_size(item->dtype);
     if (item->dtype != DTYPE_E4M3)
         return values;
@@ -73,9 +74,9 @@ int64_t packed_bytes(const Packed *item) {
     return values + shape_elements(scales.shape) * dtype_size(scales.dtype);
 }
 
-void pack_list(const Packed *items, size_t count, const char *file, json_t *weight_map) {
+void write_list_index(const WriteItem *items, size_t count, const char *file, json_t *weight_map) {
     json_t *place = json_string(file);
-    for (const Packed *item = items; item < items + count; item++) {
+    for (const WriteItem *item = items; item < items + count; item++) {
         json_object_set(weight_map, item->name, place);
         if (item->dtype == DTYPE_E4M3)
             json_object_set(weight_map, tensor_name("%s%s", item->name, SCALES_SUFFIX).text, place);
@@ -89,9 +90,9 @@ typedef struct {
     SafetensorsWriter file;
     int64_t width;              // of the elements that this pass writes; 0 for all
     const WeightSource *source; // of the tensor that is being written
-} Pass;
+} WritePass;
 
-static bool is_due(const Pass *pass, size_t number) {
+static bool is_in_pass(const WritePass *pass, size_t number) {
     return !pass->width || dtype_size(pass->file.tensors[number].dtype) == pass->width;
 }
 
@@ -111,7 +112,7 @@ static bool is_finite(const void *data, Dtype dtype, int64_t count) {
     return !found;
 }
 
-static bool write_chunk(Pass *pass, size_t number, Box box, const void *data, Error *error) {
+static bool write_chunk(WritePass *pass, size_t number, Box box, const void *data, Error *error) {
     const Dtype dtype = pass->file.tensors[number].dtype;
     if (!is_finite(data, dtype, box_elements(box)))
         return fail_input(error, "%s: %s is not finite as %s%s", pass->source->name,
@@ -121,9 +122,9 @@ static bool write_chunk(Pass *pass, size_t number, Box box, const void *data, Er
                              box_elements(box), data, error);
 }
 
-static bool copy_tensor(Pass *pass, size_t number, Archive *archive, Archived *tensor,
+static bool copy_tensor(WritePass *pass, size_t number, Archive *archive, Archived *tensor,
                         Error *error) {
-    if (!is_due(pass, number))
+    if (!is_in_pass(pass, number))
         return true;
     const Box whole = box_of_shape(pass->file.tensors[number].shape);
     const int64_t step = box_chunk_rows(whole);
@@ -140,27 +141,27 @@ static bool copy_tensor(Pass *pass, size_t number, Archive *archive, Archived *t
 }
 
 // As the bits of a magnitude, which sort as it does, with NaN above all.
-static uint32_t largest_in(const float *values, int64_t stride, int64_t rows, int64_t cols) {
-    uint32_t largest = 0;
+static uint32_t amax_bits(const float *values, int64_t stride, int64_t rows, int64_t cols) {
+    uint32_t amax = 0;
     for (int64_t row = 0; row < rows; row++) {
         for (int64_t col = 0; col < cols; col++) {
             const uint32_t bits = f32_bits(values[row * stride + col]) & 0x7FFFFFFF;
-            largest = bits > largest ? bits : largest;
+            amax = bits > amax ? bits : amax;
         }
     }
-    return largest;
+    return amax;
 }
 
 // A block keeps its former scale while its values still fit that, so that unchanged weights get
 // their former codes, even if they have been rounded to BF16 since.
-static float choose_scale(float largest, float former, bool is_power_of_two) {
-    if (former >= FLT_MIN && largest <= former * (E4M3_LARGEST + 4))
+static float choose_scale(float amax, float former, bool is_power_of_two) {
+    if (former >= FLT_MIN && amax <= former * (E4M3_LARGEST + 4))
         return former;
-    const float scale = largest > 0 ? fmaxf(largest / E4M3_LARGEST, FLT_MIN) : 1;
+    const float scale = amax > 0 ? fmaxf(amax / E4M3_LARGEST, FLT_MIN) : 1;
     return is_power_of_two ? f32_from_bits((f32_bits(scale) + 0x7FFFFF) & 0x7F800000) : scale;
 }
 
-static bool read_item(const Packed *item, Box box, float *out, Error *error) {
+static bool read_item(const WriteItem *item, Box box, float *out, Error *error) {
     const bool is_vector = item->shape.rank == 1;
     const Range places = is_vector ? box.cols : box.rows;
     bool ok = weight_read(&item->weight, box, out, error);
@@ -176,7 +177,7 @@ static bool read_item(const Packed *item, Box box, float *out, Error *error) {
 
 // When transformers widens FP8, it divides a matrix evenly among its scales if it can. Where that
 // gives other blocks, all the scales must be the same for it to read what other readers do.
-static bool needs_one_scale(const Packed *item) {
+static bool needs_one_scale(const WriteItem *item) {
     const int64_t *block = item->weight.source->block;
     const Shape scales = shape_of_scales(item->shape, block);
     bool divides = true, differs = false;
@@ -188,8 +189,8 @@ static bool needs_one_scale(const Packed *item) {
 }
 
 // Divides one row of blocks by their scales, and writes those. Each scale fits `least` too.
-static bool scale_blocks(Pass *pass, size_t number, const Packed *item, Box box, float least,
-                         float *values, Error *error) {
+static bool scale_blocks(WritePass *pass, size_t number, const WriteItem *item, Box box,
+                         float min_amax, float *values, Error *error) {
     WeightSource *source = item->weight.source;
     const int64_t width = source->block[1], cols = box.cols.count, blocks = ceil_div(cols, width);
     const char *format = json_string_value(
@@ -201,46 +202,46 @@ static bool scale_blocks(Pass *pass, size_t number, const Packed *item, Box box,
     for (int64_t block = 0; ok && block < blocks; block++) {
         float *first = values + block * width;
         const int64_t count = min_i64(width, cols - block * width);
-        const float largest = f32_from_bits(largest_in(first, cols, box.rows.count, count)),
-                    scale = choose_scale(fmaxf(largest, least), scales[block],
+        const float amax = f32_from_bits(amax_bits(first, cols, box.rows.count, count)),
+                    scale = choose_scale(fmaxf(amax, min_amax), scales[block],
                                          format && !strcmp(format, "ue8m0"));
         for (int64_t row = 0; row < box.rows.count; row++) {
             for (int64_t col = 0; col < count; col++)
                 first[row * cols + col] /= scale;
         }
         scales[block] = scale;
-        ok = isfinite(largest) || fail_input(error, "%s: %s is not finite, so it cannot be FP8",
-                                             source->name, item->name);
+        ok = isfinite(amax) || fail_input(error, "%s: %s is not finite, so it cannot be FP8",
+                                          source->name, item->name);
     }
-    ok = ok && (!is_due(pass, number) ||
+    ok = ok && (!is_in_pass(pass, number) ||
                 safetensors_write(&pass->file, number, box.rows.first / source->block[0] * blocks,
                                   blocks, scales, error));
     free(scales);
     return ok;
 }
 
-static bool convert_tensor(Pass *pass, size_t number, const Packed *item, Error *error) {
+static bool convert_tensor(WritePass *pass, size_t number, const WriteItem *item, Error *error) {
     const bool is_fp8 = item->dtype == DTYPE_E4M3;
-    if (!is_due(pass, number) && !(is_fp8 && is_due(pass, number + 1)))
+    if (!is_in_pass(pass, number) && !(is_fp8 && is_in_pass(pass, number + 1)))
         return true;
     const Box whole = box_of_shape(item->shape);
     const int64_t step =
         is_fp8 ? min_i64(item->weight.source->block[0], whole.rows.count) : box_chunk_rows(whole);
     float *values = reallocate(NULL, (size_t)(step * whole.cols.count), sizeof *values);
-    float largest = 0;
+    float amax = 0;
     bool ok = true;
     for (int64_t row = 0; ok && is_fp8 && needs_one_scale(item) && row < whole.rows.count;
          row += step) {
         const Box box = box_chunk(whole, row, step);
         ok = weight_read(&item->weight, box, values, error);
         if (ok)
-            largest = fmaxf(largest, f32_from_bits(largest_in(values, 0, 1, box_elements(box))));
+            amax = fmaxf(amax, f32_from_bits(amax_bits(values, 0, 1, box_elements(box))));
     }
     for (int64_t row = 0; ok && row < whole.rows.count; row += step) {
         const Box box = box_chunk(whole, row, step);
         ok = read_item(item, box, values, error) &&
-             (!is_fp8 || scale_blocks(pass, number + 1, item, box, largest, values, error));
-        if (ok && is_due(pass, number)) {
+             (!is_fp8 || scale_blocks(pass, number + 1, item, box, amax, values, error));
+        if (ok && is_in_pass(pass, number)) {
             narrow_from_f32(values, item->dtype, box_elements(box));
             ok = write_chunk(pass, number, box, values, error);
         }
@@ -249,8 +250,8 @@ static bool convert_tensor(Pass *pass, size_t number, const Packed *item, Error 
     return ok;
 }
 
-static bool write_item(Pass *pass, size_t number, const Packed *item, Error *error) {
-    const Encoded *own = &item->weight.own;
+static bool write_item(WritePass *pass, size_t number, const WriteItem *item, Error *error) {
+    const EncodedTensor *own = &item->weight.own;
     pass->source = item->weight.source;
     if (!is_copied(item))
         return convert_tensor(pass, number, item, error);
@@ -258,7 +259,7 @@ static bool write_item(Pass *pass, size_t number, const Packed *item, Error *err
            (!own->scales || copy_tensor(pass, number + 1, own->archive, own->scales, error));
 }
 
-static bool write_items(Pass *pass, const Packed *items, size_t count, Error *error) {
+static bool write_items(WritePass *pass, const WriteItem *items, size_t count, Error *error) {
     bool ok = true;
     for (size_t i = 0, number = 0; ok && i < count; i++) {
         ok = write_item(pass, number, &items[i], error);
@@ -267,10 +268,11 @@ static bool write_items(Pass *pass, const Packed *items, size_t count, Error *er
     return ok;
 }
 
-bool pack_write(const Packed *items, size_t count, const char *path, bool on_bucket, Error *error) {
-    Pass pass = {.width = on_bucket ? 8 : 0};
+bool write_list_save(const WriteItem *items, size_t count, const char *path, bool on_bucket,
+                     Error *error) {
+    WritePass pass = {.width = on_bucket ? 8 : 0};
     SafetensorsWriter *writer = &pass.file;
-    for (const Packed *item = items; item < items + count; item++) {
+    for (const WriteItem *item = items; item < items + count; item++) {
         safetensors_declare(writer, item->name, item->dtype, item->shape);
         if (item->dtype == DTYPE_E4M3)
             safetensors_declare(writer, tensor_name("%s%s", item->name, SCALES_SUFFIX).text,

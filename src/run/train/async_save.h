@@ -9,7 +9,7 @@
 
 #include "engine/comm/job.h"
 #include "run/checkpoint/store.h"
-#include "run/train/snapshot.h"
+#include "run/train/train_state.h"
 
 typedef enum { SAVER_IDLE, SAVER_WRITING, SAVER_COMMITTING } SaverPhase;
 
@@ -21,7 +21,7 @@ typedef struct {
     const Notes *notes;
     Tensor staging; // host memory for the copy; absent if training waits for each save
     int64_t saved_step;
-    bool has_made_space;
+    bool noted_full_disk;
     BestCheckpoint best; // of those that are whole
 
     // Of the save under way, or of the last one.
@@ -47,7 +47,7 @@ void saver_close(Saver *saver);
 // No other save may be under way. It also prunes old checkpoints, unless the last step was skipped
 // or its loss was high: they may be the only good ones. On a full disk it prunes first, and tries
 // again.
-void saver_begin(Saver *saver, const Progress *progress, bool may_go_on);
+void saver_begin(Saver *saver, const TrainProgress *progress, bool may_be_async);
 
 // Takes the save as far as it can go now, or with `waits` to its end. False if it has just failed.
 bool saver_advance(Saver *saver, bool waits, Error *error);

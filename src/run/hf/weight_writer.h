@@ -17,27 +17,29 @@ RopeOrder rope_order_of(const ModelConfig *model, const char *name);
 
 typedef struct {
     char *name;
-    Weight weight;
+    SourceWeight weight;
     Shape shape; // the weight's, or its first rows
     Dtype dtype; // FP8 adds a tensor of scales
     RopeOrder order;
-} Packed;
+} WriteItem;
 
 // All zeros is an empty one.
 typedef struct {
-    Packed *items;
+    WriteItem *items;
     size_t count;
-} Pack;
+} WriteList;
 
 // Takes over `name`.
-void pack_add(Pack *pack, char *name, const Weight *weight, Shape shape, Dtype dtype);
-void pack_free(Pack *pack);
+void write_list_add(WriteList *outputs, char *name, const SourceWeight *weight, Shape shape,
+                    Dtype dtype);
+void write_list_free(WriteList *outputs);
 
-int64_t packed_bytes(const Packed *item);
+int64_t write_item_bytes(const WriteItem *item);
 
 // Gives `weight_map` the file of each of their tensors.
-void pack_list(const Packed *items, size_t count, const char *file, json_t *weight_map);
+void write_list_index(const WriteItem *items, size_t count, const char *file, json_t *weight_map);
 
 // Refuses values that are not finite in their new type.
 // On a bucket it is written in order, and in place, so `path` must be in a draft.
-bool pack_write(const Packed *items, size_t count, const char *path, bool on_bucket, Error *error);
+bool write_list_save(const WriteItem *items, size_t count, const char *path, bool on_bucket,
+                     Error *error);

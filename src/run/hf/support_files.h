@@ -8,14 +8,14 @@
 
 // Gives the draft the source's own, but with a `tokenizer` that one's files, and with a `chat` a
 // template of that format. Their tokens that end a text or a reply join those that stop generation.
-bool companions_write(const Staging *staging, WeightSource *source, const ModelConfig *model,
-                      const Tokenizer *tokenizer, const ChatFormat *chat, Error *error);
+bool support_files_write(const Staging *staging, WeightSource *source, const ModelConfig *model,
+                         const Tokenizer *tokenizer, const ChatFormat *chat, Error *error);
 
 // Says how the draft's readers must be told to stop, if its chat format's stop is several tokens.
-void companions_note_stop_string(const Staging *staging, const Notes *notes);
+void support_files_note_stop_string(const Staging *staging, const Notes *notes);
 
 // Whether the draft has all of the Python files that a config's auto_map names.
-bool companions_have_code(const Staging *staging, const json_t *config);
+bool support_files_have_code(const Staging *staging, const json_t *config);
 
 // Whether a file of that name is part of a tokenizer, or has settings for generation.
-bool is_companion(const char *file);
+bool is_support_file(const char *file);

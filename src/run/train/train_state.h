@@ -24,18 +24,18 @@ typedef struct {
     ScheduleStart schedule;
     Divergence divergence;
     BestCheckpoint best;
-} Progress;
+} TrainProgress;
 
 // The last step was neither skipped nor far above the loss of those before it.
-static inline bool progress_is_sound(const Progress *progress) {
+static inline bool progress_is_healthy(const TrainProgress *progress) {
     return !progress->skipped_in_a_row && !progress->divergence.high_in_a_row;
 }
 
 // The part that is not tensors. The caller owns it.
-json_t *snapshot_state(const Engine *engine, const Progress *progress);
+json_t *train_state_to_json(const Engine *engine, const TrainProgress *progress);
 
 // Collective. Loads the newest whole checkpoint of `steps`, which must not be empty. Newer, damaged
 // ones are set aside with a note. `progress` comes in with the fingerprint of today's data, which
 // must match.
-bool snapshot_resume(const RunFolder *run, const IntegerList *steps, Engine *engine,
-                     Progress *progress, const Notes *notes, Error *error);
+bool resume_from_checkpoint(const RunFolder *run, const IntegerList *steps, Engine *engine,
+                            TrainProgress *progress, const Notes *notes, Error *error);

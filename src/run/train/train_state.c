@@ -1,4 +1,4 @@
-#include "run/train/snapshot.h"
+#include "run/train/train_state.h"
 
 #include <float.h>
 #include <stdlib.h>
@@ -15,7 +15,7 @@
 #define OPTIONAL_FORMAT(s) \
     "{" s "{s:I, s:f, s:b}, " s "{s:I, s:f, s:f, s:f, s:I}, " s "{s:I, s:f, s:b}}"
 
-json_t *snapshot_state(const Engine *engine, const Progress *p) {
+json_t *train_state_to_json(const Engine *engine, const TrainProgress *p) {
     char *recipe = recipe_to_yaml(recipe_of(engine->settings));
     json_t *state =
         json_pack(STATE_FORMAT, "step", (json_int_t)p->step, "sequences", (json_int_t)p->sequences,
@@ -38,7 +38,7 @@ json_t *snapshot_state(const Engine *engine, const Progress *p) {
 }
 
 // A new length must not make the rate jump, and is of no use once that has fallen to 0.
-static bool continue_schedule(const Recipe *stored, const Recipe *recipe, Progress *progress,
+static bool continue_schedule(const Recipe *stored, const Recipe *recipe, TrainProgress *progress,
                               Error *error) {
     if (recipe->train.steps == stored->train.steps || recipe->train.steps <= progress->step)
         return true;
@@ -50,13 +50,13 @@ static bool continue_schedule(const Recipe *stored, const Recipe *recipe, Progre
                       recipe->out);
 }
 
-static CheckpointStatus read_state(json_t *state, Engine *engine, Progress *progress,
+static CheckpointStatus read_state(json_t *state, Engine *engine, TrainProgress *progress,
                                    Error *error) {
     json_int_t step, sequences, updates, indexer_updates, skipped, in_a_row;
     json_int_t schedule_step = 0, seen = 0, high = 0, best_step = 0;
     int is_warm = 0, is_extra = 0;
     const char *stored_fingerprint, *recipe;
-    Progress read = {.data_fingerprint = progress->data_fingerprint};
+    TrainProgress read = {.data_fingerprint = progress->data_fingerprint};
     if (json_unpack(state, STATE_FORMAT, "step", &step, "sequences", &sequences, "updates",
                     &updates, "indexer_updates", &indexer_updates, "skipped_steps", &skipped,
                     "skipped_in_a_row", &in_a_row, "grad_norms",
@@ -115,7 +115,8 @@ static CheckpointStatus read_state(json_t *state, Engine *engine, Progress *prog
     return CHECKPOINT_OK;
 }
 
-static CheckpointStatus load(const char *folder, Engine *engine, Progress *progress, Error *error) {
+static CheckpointStatus load(const char *folder, Engine *engine, TrainProgress *progress,
+                             Error *error) {
     json_t *manifest;
     CheckpointStatus status = checkpoint_read_manifest(folder, &manifest, error);
     if (status == CHECKPOINT_OK)
@@ -129,8 +130,8 @@ static CheckpointStatus load(const char *folder, Engine *engine, Progress *progr
     return status;
 }
 
-bool snapshot_resume(const RunFolder *run, const IntegerList *steps, Engine *engine,
-                     Progress *progress, const Notes *notes, Error *error) {
+bool resume_from_checkpoint(const RunFolder *run, const IntegerList *steps, Engine *engine,
+                            TrainProgress *progress, const Notes *notes, Error *error) {
     const char *root = run->checkpoints;
     size_t count = steps->count;
     for (; count > 0; count--) {

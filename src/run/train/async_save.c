@@ -1,4 +1,4 @@
-#include "run/train/saver.h"
+#include "run/train/async_save.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -64,7 +64,7 @@ static bool commit(Saver *saver, const char *folder) {
 }
 
 // A rank that is alone has nobody to wait for between the two phases.
-static void *work(void *context) {
+static void *run_phase(void *context) {
     Saver *saver = context;
     char *folder = store_step_folder(saver->folder->checkpoints, saver->step);
     if (saver->phase == SAVER_WRITING)
@@ -81,26 +81,26 @@ static void start_phase(Saver *saver, SaverPhase phase) {
     saver->phase = phase;
     saver->done = false;
     saver->has_thread =
-        saver->in_background && pthread_create(&saver->thread, NULL, work, saver) == 0;
+        saver->in_background && pthread_create(&saver->thread, NULL, run_phase, saver) == 0;
     if (!saver->has_thread)
-        work(saver);
+        run_phase(saver);
 }
 
-void saver_begin(Saver *saver, const Progress *progress, bool may_go_on) {
+void saver_begin(Saver *saver, const TrainProgress *progress, bool may_be_async) {
     Engine *engine = saver->engine;
     REQUIRE(saver->phase == SAVER_IDLE);
     saver->step = progress->step;
-    saver->keep =
-        (Retention){progress_is_sound(progress) ? recipe_of(engine->settings)->checkpoint.keep : 0,
-                    progress->best.step};
+    saver->keep = (Retention){
+        progress_is_healthy(progress) ? recipe_of(engine->settings)->checkpoint.keep : 0,
+        progress->best.step};
     if (saver->best.is_extra && saver->best.step != progress->best.step)
         saver->keep.unwanted = saver->best.step;
     saver->next_best = progress->best;
-    saver->in_background = may_go_on && tensor_present(saver->staging);
+    saver->in_background = may_be_async && tensor_present(saver->staging);
     saver->slices = optimizer_state(&engine->optimizer);
     saver->tensors = json_object();
     saver->listings = json_array();
-    saver->state = snapshot_state(engine, progress);
+    saver->state = train_state_to_json(engine, progress);
     int64_t used = 0;
     for (size_t i = 0; saver->in_background && i < saver->slices.count; i++) {
         Slice *slice = &saver->slices.items[i];
@@ -130,10 +130,10 @@ static bool clean_up(Saver *saver, const Error *cause) {
     if (!is_full || !saver->keep.newest ||
         !store_remove_oldest(folder->checkpoints, saver->keep.best, folder->lease))
         return false;
-    if (!saver->has_made_space)
+    if (!saver->noted_full_disk)
         note(saver->notes, "the disk has no space for checkpoint.keep checkpoints, so an older one "
                            "goes before each is saved");
-    return saver->has_made_space = true;
+    return saver->noted_full_disk = true;
 }
 
 bool saver_advance(Saver *saver, bool waits, Error *error) {
