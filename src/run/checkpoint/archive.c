@@ -163,7 +163,8 @@ static bool read_header_entry(const Archive *archive, const SafetensorsReader *r
     return true;
 }
 
-// A fault in one of them matters only if that is asked for.
+// Records where the file's other slices start, so that its header is parsed only once. An error in
+// one of their entries is reported only if that tensor is asked for.
 static void read_all_header_entries(const Archive *archive, const SafetensorsReader *reader,
                                     size_t file) {
     Error unused;
@@ -198,7 +199,7 @@ bool file_fingerprint(const char *path, ShortText *fingerprint, Error *error) {
     return ok;
 }
 
-// A hard link changes with the file that it was made from, if that is overwritten in place.
+// A base of version 1 may hold hard links, which change if the model is overwritten in place.
 static bool check_fingerprint(const Archive *archive, const ArchiveFile *file, Error *error) {
     const char *expected = json_string_value(json_object_get(archive->fingerprints, file->name));
     ShortText found;

@@ -81,8 +81,8 @@ static bool write_slices(SafetensorsWriter *writer, Device *device, const SliceL
     return ok;
 }
 
-// A bucket may rename a file by copying it. A shard needs no rename: without a manifest it counts
-// for nothing.
+// On a bucket the shard is written under its final name, because a rename there may copy the file.
+// That is safe, since a shard without a manifest is ignored.
 static bool write_shard_file(const char *folder, const char *file, Device *device,
                              const SliceList *slices, json_t *tensors, Error *error) {
     SafetensorsWriter writer = {0};
@@ -144,7 +144,7 @@ bool checkpoint_check_present(const char *folder, const json_t *listings, Error 
 
 bool checkpoint_commit(const char *folder, json_t *tensors, json_t *listings, json_t *state,
                        Error *error) {
-    const bool lists = json_array_size(listings) > 0; // which is all that version 2 adds
+    const bool lists = json_array_size(listings) > 0; // the only addition of version 2
     json_t *manifest =
         json_pack("{s:s, s:i, s:O, s:O, s:O*}", "format", FORMAT, "version", lists ? 2 : 1, "state",
                   state, "tensors", tensors, "listings", lists ? listings : NULL);
@@ -160,7 +160,7 @@ static CheckpointStatus check_manifest(json_t *manifest, const char *path, Error
     const bool matches = json_is_string(stored) &&
                          strcmp(json_string_value(stored), json_checksum(manifest).text) == 0;
     json_decref(stored);
-    if (!matches) { // every version has this same checksum
+    if (!matches) { // every version computes the checksum in the same way
         error_set(error, ERROR_INPUT, "%s does not match its checksum", path);
         return CHECKPOINT_DAMAGED;
     }

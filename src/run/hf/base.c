@@ -14,10 +14,10 @@
 #include "run/hf/support_files.h"
 #include "run/hf/weight_writer.h"
 
-// The parts of the record and of the index that each rank adds to.
+// The JSON objects that each rank fills, for moxie-base.json and the index. Rank 0 merges them.
 enum { TYPES, COPIES, CHECKSUMS, FILES, PARTS };
 
-// How one of the source's files gets into the base: by copies of its tensors, or whole.
+// A source file gets into the base either as copies of its tensors, or as a link to the whole file.
 typedef enum { FILE_COPIED, FILE_TO_LINK, FILE_LINKED } FileUse;
 
 typedef struct {
@@ -28,7 +28,7 @@ typedef struct {
     int rank;
     FileUse *uses; // for each of the source's files
     WriteList outputs;
-    json_t *parts;         // an array of objects
+    json_t *parts;         // an array of PARTS objects
     json_t *trained, *own; // sets of tensor names: those that training changes, and this rank's
 } BaseWriter;
 
@@ -73,8 +73,8 @@ static bool belongs_in_base(const BaseWriter *writer, const TensorSpec *item) {
     return item->role != ROLE_ADAPTER && !json_object_get(writer->trained, item->name);
 }
 
-// A link takes no room, but whoever copies the run copies the whole file. So at least half of its
-// tensors must be needed. A bucket has no links.
+// A link takes no disk space, but copying the run copies the whole linked file. So a file is linked
+// only if at least half of its tensors are needed. A bucket has no links.
 static void choose_links(BaseWriter *writer) {
     const Import *import = writer->import;
     const Archive *files = &import->source->files;
@@ -95,8 +95,8 @@ static void choose_links(BaseWriter *writer) {
     free(balance);
 }
 
-// Nothing rewrites a file that is named for its content in the hub's cache, or one in another run's
-// base. A base of version 1 is the exception, since it may hold links to anyone's files.
+// Blobs in the hub's cache and files in another run's base are never rewritten. A base of version 1
+// is the exception, since it may hold hard links to the user's files.
 static bool is_immutable(const WeightSource *source, const char *path) {
     if (source->step)
         return json_integer_value(json_object_get(source->record, "version")) > 1;
@@ -107,8 +107,8 @@ static bool is_immutable(const WeightSource *source, const char *path) {
     return is_blob;
 }
 
-// A hard link if that is safe, and else a reflink. Either fails across file systems, among other
-// places. Other ranks may be doing the same, so each makes its reflink under a name of its own.
+// Makes a hard link to an immutable file, and otherwise a reflink. Either may fail, for example
+// across file systems. Ranks may race here, so each makes its reflink under a temporary name.
 static bool link_file(const BaseWriter *writer, const char *from, const char *to) {
     if (path_exists(to) ||
         (is_immutable(writer->import->source, from) &&
@@ -144,7 +144,8 @@ static bool try_link(BaseWriter *writer, const char *name, Shape shape,
            (!own->scales || link_tensor(writer, own->scales)) && link_tensor(writer, own->values);
 }
 
-// What does not come straight from a file is kept as the run computes with it.
+// A weight that was merged or trained is stored in the dtype that the run computes with. The
+// original dtype and FP8 scales are recorded, so that an export can restore them.
 static void add_tensor(BaseWriter *writer, const char *name, Shape shape,
                        const SourceWeight *weight, bool is_kept, bool is_exact) {
     const bool is_unmodified = weight_is_unmodified(weight);
@@ -174,7 +175,8 @@ static bool add_model_tensors(BaseWriter *writer, Error *error) {
         if (item->role == ROLE_ADAPTER ||
             !(is_untrained ? writer->rank == 0 : !!json_object_get(writer->own, item->name)))
             continue;
-        // The run goes on with its source's adapters, but not those of a layer that it leaves idle.
+        // The run continues the source's adapters, but merges those of an MTP layer that it does
+        // not train.
         Import finder = *import;
         finder.takes_adapters &= !is_untrained;
         if (!import_find(&finder, item->name, &item->shape, &weight, error))
@@ -204,8 +206,9 @@ static bool compare_weights(const SourceWeight *a, const SourceWeight *b, bool *
     return ok;
 }
 
-// An MTP layer's copy of the embedding or the head follows that through training, unless the layer
-// is idle and its copy was never a true one.
+// An MTP layer's copy of the embedding or output head is recorded as tied to the original, and so
+// follows it through training. If the layer is not trained and its copy differs, the copy is
+// stored.
 static bool add_extra(BaseWriter *writer, const char *name, Error *error) {
     const char *original_name = tied_tensor_name(name);
     SourceWeight weight, original;
@@ -232,7 +235,7 @@ static bool choose_own_tensors(BaseWriter *writer, Error *error) {
     return ok;
 }
 
-// Collective, since all ranks write to one disk.
+// Collective. All ranks write to the same disk, so their sizes are summed.
 static bool check_disk(const BaseWriter *writer, Comm *comm, const Notes *notes, Error *error) {
     int64_t *shares = allocate((size_t)comm->size, sizeof *shares), bytes = 0;
     for (size_t i = 0; i < writer->outputs.count; i++)
@@ -300,7 +303,7 @@ static bool write_tensors(BaseWriter *writer, Comm *comm, const Notes *notes, Er
            comm_all_ok(comm, write_copies(writer, error) && take_checksums(writer, error), error);
 }
 
-// The model that has just these frozen weights, for PEFT's config; or NULL.
+// The name of a model with exactly this run's frozen weights, for PEFT's config, or NULL.
 static json_t *origin_of(const Import *import) {
     const WeightSource *source = import->source;
     if (!source || source->adapter.config || import_truncates(import) ||
@@ -310,9 +313,8 @@ static json_t *origin_of(const Import *import) {
                         : json_string(source->files.folder.name);
 }
 
-// The keys that Moxie does not know, of the config.json that model.config names. NULL for a preset
-// or a run. The recipe has just been loaded from it, so a failure here means that it is no
-// config.json.
+// The keys that Moxie does not know in the config.json named by model.config. Returns NULL for a
+// preset or a run. The recipe was just loaded from it, so a failure means it is not a config.json.
 static json_t *config_unknown_keys_of(const char *model_config) {
     if (!model_config || strcasecmp(model_config, "none") == 0 ||
         shipped_find(SHIPPED_PRESETS, model_config))
@@ -357,7 +359,7 @@ static bool write_metadata(BaseWriter *writer, Error *error) {
     return ok;
 }
 
-// The record goes in first, so that a base that was cut short is still known as Moxie's own.
+// moxie-base.json is committed first, so that an interrupted base is still recognized as Moxie's.
 bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Error *error) {
     const bool is_rank_0 = comm->rank == 0;
     const Recipe *recipe = recipe_of(request->engine->settings);

@@ -1,4 +1,5 @@
-// A run's base: a model folder with what its checkpoints lack. docs/checkpoints.md has its format.
+// Writes a run's base/ folder: a Hugging Face model folder with what the checkpoints leave out,
+// such as the tokenizer and the frozen weights. docs/checkpoints.md has its format.
 #pragma once
 
 #include "engine/step/engine.h"
@@ -9,13 +10,13 @@
 typedef struct {
     const Engine *engine;
     const Import *import;       // all zeros for random weights
-    const Tokenizer *tokenizer; // NULL for that of the weights, if they have one
+    const Tokenizer *tokenizer; // NULL to copy the tokenizer of model.weights, if any
     const ChatFormat *chat;     // NULL unless the run trains on conversations
     bool on_bucket;
-    Lease *lease; // the run's, on rank 0; or NULL
+    Lease *lease; // the run's lease on rank 0, or NULL
 } BaseRequest;
 
-// Refuses a run's folder in which something else has the base's name.
+// Refuses a run folder that has a base/ which Moxie did not write.
 bool base_check_place(const char *out, Error *error);
 
 // Collective. Replaces any earlier base, so the run must have no checkpoint.

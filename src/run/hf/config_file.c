@@ -8,13 +8,13 @@
 
 static const char MODEL[] = "model.", ROPE[] = "model.rope_parameters.";
 
-// The release that exports were checked with. Given none, some releases take the model for one of
-// Mistral's, and advise a pattern for the tokenizer that changes its ids.
+// The release that exports were checked with. If a config has no version, some releases mistake the
+// model for Mistral's, and recommend a tokenizer regex that changes the token ids.
 static const char TRANSFORMERS_VERSION[] = "5.27.1";
 
 typedef struct {
     const Recipe *recipe;
-    const Recipe *before; // what the source's config gives; NULL if this one is new
+    const Recipe *before; // loaded from the source's config; NULL for a new config
     json_t *json;
 } ConfigRewrite;
 
@@ -83,7 +83,7 @@ static void write_plain_keys(const ConfigRewrite *r) {
     }
 }
 
-// Moxie passes over these keys where they contradict the model, and transformers does not.
+// Moxie ignores these keys where they contradict the model, but transformers does not.
 static void fix_stale_keys(const ConfigRewrite *r) {
     const ModelConfig *m = &r->recipe->model;
     const size_t layers = (size_t)m->num_hidden_layers;
@@ -104,7 +104,8 @@ static void fix_stale_keys(const ConfigRewrite *r) {
     }
 }
 
-// A config in the older style stays in it, since its own code may read no other.
+// A config with rope_theta and rope_scaling keeps those keys, since its custom code may not read
+// rope_parameters.
 static void write_rope(const ConfigRewrite *r) {
     json_t *rope = json_object();
     bool changed = false;
@@ -145,19 +146,20 @@ static int64_t leading_dense_layers(const ModelConfig *m) {
     return layers;
 }
 
-// For these types transformers goes by first_k_dense_replace alone.
+// For these model types, transformers reads only first_k_dense_replace.
 static bool ignores_mlp_list(const ModelConfig *m) {
     return m->model_type == DEEPSEEK_V3 || m->model_type == KIMI_K2 || m->model_type == DEEPSEEK_V2;
 }
 
-// Some readers go by the lists, and some by the rules that stand for them, so the two must agree.
+// Some programs read the per-layer lists, and others rules such as first_k_dense_replace, so the
+// two must agree.
 static void write_layer_rules(const ConfigRewrite *r) {
     const ModelConfig *m = &r->recipe->model;
     const int64_t dense = leading_dense_layers(m);
     if (has_changed(r, "model.mlp_layer_types") ||
         (ignores_mlp_list(m) && json_object_get(r->json, "mlp_layer_types")))
         set_integer(r->json, "first_k_dense_replace", dense);
-    if (m->model_type == GLM4_MOE_LITE && dense != 1) // where transformers has only the list
+    if (m->model_type == GLM4_MOE_LITE && dense != 1) // transformers reads only the list here
         json_object_set_new(
             r->json, "mlp_layer_types",
             value_to_json(setting_find(SETTINGS, "model.mlp_layer_types"), r->recipe));
@@ -193,7 +195,7 @@ static json_t *new_config(ModelType type, json_t *former) {
     return config;
 }
 
-// The version bears on the default of latent_norm_eps, which is therefore stated with it.
+// The default of latent_norm_eps depends on transformers_version, so it is written explicitly.
 static void write_version(const ConfigRewrite *r) {
     if (json_is_string(json_object_get(r->json, "transformers_version")))
         return;
@@ -243,7 +245,7 @@ static void write_types(const ConfigRewrite *r, const WeightSource *source,
         json_object_set_new(given, "modules_to_not_convert", unquantized_modules(outputs));
 }
 
-// One that Moxie cannot read, or that is of another architecture, is no use.
+// Returns false if the source has no config that Moxie can read, or one of another model type.
 static bool load_source_config(Recipe *before, const WeightSource *source, ModelType type) {
     if (!source->config_path)
         return false;
@@ -323,7 +325,7 @@ bool config_file_matches(const Recipe *recipe, const WeightSource *source) {
     bool fits = load_source_config(&before, source, recipe->model.model_type);
     before.model = model_as_transformers_reads(&before.model);
     before.model.num_nextn_predict_layers = recipe->model.num_nextn_predict_layers;
-    before.model.latent_norm_eps = recipe->model.latent_norm_eps; // which no config decides there
+    before.model.latent_norm_eps = recipe->model.latent_norm_eps; // transformers ignores it
     for (const Setting *s = SETTINGS; fits && s->key; s++)
         fits =
             !is_stored(recipe, s, MODEL) || !has_changed(&(ConfigRewrite){recipe, &before}, s->key);

@@ -1,4 +1,4 @@
-// A model's config.json.
+// Builds the config.json of a Hugging Face export.
 #pragma once
 
 #include "run/hf/weight_writer.h"
@@ -6,12 +6,12 @@
 // Refuses a model for which no config.json would make transformers compute what Moxie does.
 bool config_file_check(const ModelConfig *model, Error *error);
 
-// The source's config with whatever the recipe has changed, or else a new one, for a model whose
-// tensors are the pack's, with RoPE in transformers' layouts. The caller owns it.
+// Returns a new config that describes the tensors in `outputs`, with transformers' RoPE layouts. It
+// is the source's config with the recipe's changes, if the source has a usable one.
 json_t *config_file_of(const Recipe *recipe, const WeightSource *source, const WriteList *outputs);
 
-// For a folder that lacks the Python files that the config's auto_map names.
+// Removes the references to custom code, for a folder without the files that auto_map names.
 void config_file_drop_code(json_t *config);
 
-// Whether transformers builds the recipe's model from the source's config, but for its MTP layers.
+// Whether the source's config gives the recipe's model in transformers, apart from MTP layers.
 bool config_file_matches(const Recipe *recipe, const WeightSource *source);

@@ -20,11 +20,11 @@ typedef struct {
     bool is_own; // this rank writes it
 } PlannedShard;
 
-// It must not move once made.
+// Which tensors the export writes, in which dtypes, and to which files. It must not be moved.
 typedef struct {
     const ExportRequest *request;
     const Comm *comm;
-    Recipe recipe; // a view of the request's, with the run's adapters unless they are merged
+    Recipe recipe; // a shallow copy of the request's, with the run's adapters unless merged
     WeightSource source;
     Import import;
     WriteList outputs;
@@ -33,8 +33,8 @@ typedef struct {
     int64_t bytes;
 } ExportPlan;
 
-// FP8 is too coarse to keep the small changes that training makes, so a run or a model with an
-// adapter gives it only if asked.
+// A weight keeps the dtype that it was imported in. But FP8 is too coarse for the small changes
+// that training makes, so trained or merged FP8 weights become BF16.
 static Dtype default_dtype(const SourceWeight *weight) {
     const WeightSource *source = weight->source;
     if (!weight->former.is_known)
@@ -55,7 +55,8 @@ static Dtype choose_dtype(ExportPrecision precision, bool was_fp8, const SourceW
     return precision == EXPORT_FP8 && role == ROLE_PROJECTION ? DTYPE_E4M3 : DTYPE_BF16;
 }
 
-// A router bias is large beside the differences that decide a choice, so it is never rounded.
+// A router bias is large compared with the score differences that decide the routing. So it is
+// written in FP32 unless its original dtype holds it exactly.
 static bool keep_bias_exact(WriteItem *bias, Error *error) {
     const int64_t count = shape_elements(bias->shape);
     float *values = allocate((size_t)count, 2 * sizeof *values), *rounded = values + count;
@@ -77,7 +78,7 @@ static bool is_wanted(const ExportPlan *plan, const TensorSpec *item) {
     return item->role == ROLE_ADAPTER && !import_is_mtp(&plan->import, item->name);
 }
 
-// By the tensors, since a config may have kept a quantization_config that no longer holds.
+// Decides by the tensors, since the config may have a stale quantization_config.
 static bool came_as_fp8(const ExportPlan *plan, bool *was_fp8, Error *error) {
     const Inventory *inventory = &plan->import.inventory;
     *was_fp8 = false;
@@ -127,7 +128,7 @@ static bool list_tensors(ExportPlan *plan, Error *error) {
     return true;
 }
 
-// PEFT reads only one file.
+// A PEFT adapter is never sharded, since PEFT reads only one file.
 static void divide_into_shards(ExportPlan *plan) {
     const bool is_peft = plan->request->adapters == ADAPTERS_PEFT;
     plan->shards = allocate(plan->outputs.count, sizeof *plan->shards);
@@ -320,7 +321,7 @@ static bool write_config(const ExportPlan *plan, const Staging *staging, const N
     return ok;
 }
 
-// These are quick, and so come before the shards.
+// These files are quick to write, so they come before the shards and any error shows early.
 static bool write_metadata(const ExportPlan *plan, const Staging *staging, const Notes *notes,
                            Error *error) {
     if (!write_support_files(&plan->recipe, plan->import.source, staging, notes, error))
@@ -339,7 +340,7 @@ static bool check_shared(const Staging *staging, Error *error) {
                       staging->folder);
 }
 
-// The folder was checked before the shards were written, but that may have taken hours.
+// Checks the folder again, since writing the shards may have taken hours.
 static bool commit(Staging *staging, const char *key, StringList *obsolete, Error *error) {
     bool ok = export_record_write(staging, error) &&
               export_record_check(staging, is_model_file, obsolete, error) &&
@@ -355,7 +356,7 @@ bool export_write(const ExportRequest *request, Comm *comm, ExportResult *result
     const char *key = request->adapters == ADAPTERS_PEFT ? PEFT_CONFIG : MODEL_CONFIG;
     Staging staging = staging_at(request->folder);
     ExportPlan plan = {0};
-    StringList obsolete = {0}; // of an earlier export
+    StringList obsolete = {0}; // an earlier export's files that this one does not replace
     const bool ok =
         comm_all_ok(comm,
                     !is_rank_0 ||

@@ -1,4 +1,4 @@
-// Writes a Hugging Face model folder, or a PEFT adapter's, from a run or from another model.
+// Hugging Face export: writes a model folder or a PEFT adapter, from a run or from another model.
 #pragma once
 
 #include "config/recipe.h"
@@ -8,7 +8,7 @@ typedef enum { EXPORT_AUTO, EXPORT_BF16, EXPORT_FP8, EXPORT_FP32 } ExportPrecisi
 typedef enum { ADAPTERS_MERGED, ADAPTERS_PEFT, ADAPTERS_NONE } AdapterForm;
 
 typedef struct {
-    const Recipe *recipe; // its model.weights is the source, and its model may cut that
+    const Recipe *recipe; // model.weights is the source; the model may be a truncation of it
     const char *folder;
     ExportPrecision precision;
     AdapterForm adapters;
@@ -18,10 +18,10 @@ typedef struct {
 } ExportRequest;
 
 typedef struct {
-    int64_t step; // 0 from a model
+    int64_t step; // 0 if the source is not a run
     int64_t tensors, shards, bytes;
 } ExportResult;
 
-// Collective: the ranks divide the shards. A failure leaves the folder as it was.
+// Collective: each rank writes some of the shards. A failure leaves the folder as it was.
 bool export_write(const ExportRequest *request, Comm *comm, ExportResult *result,
                   const Notes *notes, Error *error);

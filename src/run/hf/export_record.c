@@ -28,7 +28,7 @@ bool export_record_write(const Staging *staging, Error *error) {
     return ok;
 }
 
-// NULL if the folder has none that this Moxie can read.
+// Returns NULL if the folder has no record that this version of Moxie can read.
 static json_t *read_record(const char *folder) {
     char *path = string_format("%s/%s", folder, EXPORT_RECORD);
     json_t *record = json_object_read(path, 16 << 20, &(Error){0});

@@ -8,7 +8,7 @@ static const char *const SUPPORTED[] = {"do_sample",      "temperature", "top_k"
                                         "top_p",          "min_p",       "repetition_penalty",
                                         "max_new_tokens", "stop_strings"};
 
-// With the number at which each does nothing.
+// `neutral` is the value at which the setting has no effect.
 static const struct {
     const char *key;
     double neutral;

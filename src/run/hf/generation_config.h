@@ -1,4 +1,4 @@
-// A model's settings for generation, as transformers takes them from its folder.
+// A model's generation config, read from its folder by the same rules as in transformers.
 #pragma once
 
 #include <jansson.h>
@@ -7,19 +7,19 @@
 
 extern const char GENERATION_CONFIG[];
 
-// Returns a new object, or NULL. A generation_config.json at `path` hides the model's config.json,
-// which is `stored`; either may be NULL. The stop tokens of `model` are added if the file has none,
-// or if `stored` lacks them, since they are then the user's choice.
+// Returns a new object, or NULL. The generation_config.json at `path` overrides `stored`, the
+// model's config.json; either may be NULL. The stop tokens of `model` are added if the file has
+// none, or if they are not in `stored`, which means that the user set them.
 json_t *generation_config_read(const char *path, const json_t *stored, const ModelConfig *model,
                                Error *error);
 
 bool generation_has_stops(const json_t *config);
 
-// It leaves out an id that is there already, or that the model does not have.
+// Ignores an id that is already a stop token, or that is outside the vocabulary.
 void generation_add_stop(json_t *config, int64_t id, const ModelConfig *model);
 
 // The first setting that changes which token is chosen and that Moxie does not apply, or NULL.
 const char *generation_unsupported_key(const json_t *config);
 
-// A value that is a list, or that stands for a list of itself, as a new array.
+// Returns a key's value as a new array. A scalar becomes an array of one.
 json_t *generation_list(const json_t *config, const char *key);

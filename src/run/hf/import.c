@@ -12,7 +12,8 @@ static bool layer_has(const WeightSource *source, int64_t layer, const char *res
     return source_has(source, layer_tensor(layer, rest).text);
 }
 
-// By two tensors each, so that one that is missing or astray is reported as that.
+// These two tests accept two tensors out of three, so that one missing or stray tensor is reported
+// as such, and does not change the count of layers.
 static bool has_layer(const WeightSource *source, int64_t layer) {
     return layer_has(source, layer, ".input_layernorm.weight") +
                layer_has(source, layer, ".post_attention_layernorm.weight") +
@@ -26,7 +27,7 @@ static bool is_mtp_layer(const WeightSource *source, int64_t layer) {
            2;
 }
 
-// From the names, since a folder may come without its config, or with one that has been cut.
+// Counts by tensor names, since the folder's config may be missing or truncated.
 static int64_t count_layers(const WeightSource *source, int64_t wanted) {
     int64_t layers = 0;
     while (!is_mtp_layer(source, layers) && (layers < wanted || has_layer(source, layers)))
@@ -58,7 +59,7 @@ TensorName import_name(const Import *import, const char *name) {
     return depth >= 0 ? layer_tensor(import->source_layers + depth, rest) : tensor_name("%s", name);
 }
 
-// The model's number for one of the source's layers, or -1 if that is cut.
+// The model's index for one of the source's layers, or -1 if the layer is dropped.
 static int64_t kept_layer(const Import *import, int64_t layer) {
     const ModelConfig *model = import->model;
     const int64_t depth = layer - import->source_layers;
@@ -77,7 +78,7 @@ const char *tied_tensor_name(const char *name) {
     return strcmp(rest, ".shared_head.head.weight") == 0 ? "lm_head.weight" : NULL;
 }
 
-// transformers stores empty shared experts for a model that has none.
+// Empty tensors count as extras, since transformers saves empty shared experts if there are none.
 static bool is_extra(Archive *archive, const char *name) {
     if (strstr(name, ".rotary_emb.inv_freq") || tied_tensor_name(name))
         return true;
@@ -211,7 +212,7 @@ bool import_find(const Import *import, const char *name, const Shape *shape, Sou
     const Archived *stored = weight->own.values;
     if (!shape || shape_equal(stored->shape, *shape))
         return true;
-    Shape uncut = *shape; // a router has a row, and its bias an element, for each expert
+    Shape uncut = *shape; // a router has one row and one bias per expert
     if (strstr(name, ".mlp.gate."))
         uncut.sizes[0] = max_i64(uncut.sizes[0], import->source_experts);
     return shape_equal(stored->shape, uncut) ||

@@ -1,4 +1,5 @@
-// A source's weights as those of a model that may have only its first layers and experts.
+// Hugging Face import: maps a source's tensors onto the recipe's model, which may be truncated to
+// the source's first layers and experts.
 #pragma once
 
 #include "run/hf/inventory.h"
@@ -7,16 +8,16 @@
 typedef struct {
     WeightSource *source;
     const ModelConfig *model;
-    int64_t source_layers, source_experts; // its MTP layers follow those layers
-    bool takes_adapters;                   // the run's; otherwise any that it has are merged in
-    bool has_mtp;                          // the source has the config's MTP layers
-    Inventory inventory;                   // of the model, with those layers if so
-    StringList extras; // what no model computes with, such as an MTP layer's copy of the head
+    int64_t source_layers, source_experts; // the source's MTP layers are not counted
+    bool takes_adapters;                   // the source run's adapters stay unmerged
+    bool has_mtp;                          // the config's MTP layers are imported
+    Inventory inventory;                   // the model's tensors, with MTP if `has_mtp`
+    StringList extras; // tensors unused in training, such as an MTP layer's copy of the head
 } Import;
 
-// Checks from the names alone that the source has the recipe's tensors, and no others but what is
-// cut. MTP layers that it does not train are checked only if it `keeps_mtp` and there are any. Free
-// the import whether or not this succeeds.
+// Checks by name that the source has all the recipe's tensors, and no others except truncated ones.
+// MTP layers that the recipe does not train are imported only with `keeps_mtp`. Free the import
+// whether or not this succeeds.
 bool import_match(Import *import, WeightSource *source, const Recipe *recipe, bool keeps_mtp,
                   Error *error);
 void import_free(Import *import);
@@ -24,18 +25,19 @@ void import_free(Import *import);
 bool import_truncates(const Import *import);
 bool import_is_mtp(const Import *import, const char *name);
 
-// Says what is cut or merged.
+// Tells the user which layers and experts are dropped, and which adapters are merged.
 void import_note(const Import *import, const Notes *notes);
 
-// The one setting on which readers disagree whatever the config says.
+// Warns that transformers ignores latent_norm_eps, if that changes its logits.
 void note_latent_epsilon(const ModelConfig *model, const Notes *notes);
 
-// What the source calls one of the model's tensors.
+// The source's name for one of the model's tensors. Truncation renumbers the MTP layers.
 TensorName import_name(const Import *import, const char *name);
 
-// Checks its shape, unless that is NULL. A box of the model's tensor is the same box of the weight.
+// Finds a tensor by the model's name for it, and checks its shape unless `shape` is NULL. The
+// weight may have more rows than the model's tensor, which then is its first rows.
 bool import_find(const Import *import, const char *name, const Shape *shape, SourceWeight *weight,
                  Error *error);
 
-// The tensor of which an MTP layer's is a copy, or NULL.
+// For an MTP layer's copy of the embedding or output head, the original's name. Otherwise NULL.
 const char *tied_tensor_name(const char *name);

@@ -1,4 +1,4 @@
-// A model's tensors as they are on disk, from its config alone.
+// Lists the names and shapes of a model's tensors as they are stored, from its config alone.
 #pragma once
 
 #include "config/recipe.h"
@@ -8,7 +8,7 @@
 typedef enum {
     ROLE_PROJECTION, // a matrix that released FP8 models quantise
     ROLE_PLAIN,
-    ROLE_SMALL, // which a run keeps in F32
+    ROLE_SMALL, // a small parameter, which a run keeps in FP32
     ROLE_ROUTER_BIAS,
     ROLE_ADAPTER,
 } TensorRole;
@@ -24,7 +24,8 @@ typedef struct {
     size_t count;
 } Inventory;
 
-// With the recipe's adapters, and if `with_mtp` all of its config's MTP layers.
+// Includes the recipe's LoRA adapters, and with `with_mtp` all MTP layers. The caller frees
+// `items`.
 Inventory inventory_of(const Recipe *recipe, bool with_mtp);
 
 // The name of a tensor or a module. A name too long for it is truncated, and then matches nothing.
@@ -34,8 +35,8 @@ typedef struct {
 
 TensorName tensor_name(const char *format, ...) PRINTF_LIKE(1);
 
-// N of model.layers.N.*, or -1. `rest`, which may be NULL, gets what follows the number.
+// Returns N for model.layers.N.*, or else -1. `rest`, unless NULL, gets the text after the number.
 int64_t name_layer(const char *name, const char **rest);
 
-// N of *.mlp.experts.N.*, or -1.
+// Returns N for *.mlp.experts.N.*, or else -1.
 int64_t name_expert(const char *name);

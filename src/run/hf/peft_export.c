@@ -6,8 +6,8 @@
 #include "config/hub_name.h"
 #include "run/hf/config_file.h"
 
-// PEFT matches the ends of modules' names. The three MLP matrices have the same names in every kind
-// of MLP, so unless all kinds have adapters they need their parent's too.
+// PEFT matches targets as suffixes of module names. Dense MLPs, shared experts and routed experts
+// use the same three names, so a target includes its parent's name unless all have adapters.
 static json_t *target_modules(const Import *import, const LoraSettings *lora) {
     json_t *seen = json_object(), *targets = json_array();
     for (size_t i = 0; i < import->inventory.count; i++) {
@@ -32,8 +32,8 @@ static json_t *target_modules(const Import *import, const LoraSettings *lora) {
     return targets;
 }
 
-// transformers fuses the routed experts' gate_proj and up_proj. PEFT 0.22 refuses an adapter of
-// just one of them, and drops the pair's, with only a warning, unless down_proj has one too.
+// transformers fuses the routed experts' gate_proj and up_proj. PEFT 0.22 refuses an adapter on
+// only one of them, and drops adapters on both, with just a warning, unless down_proj has one too.
 bool peft_check_targets(const Recipe *run, Error *error) {
     const bool gate = lora_adapts(&run->lora, LORA_EXPERTS, "gate_proj"),
                up = lora_adapts(&run->lora, LORA_EXPERTS, "up_proj"),
@@ -48,8 +48,8 @@ const char *peft_base(const WeightSource *source) {
     return json_string_value(json_object_get(source->record, "origin"));
 }
 
-// A folder that is gone may be elsewhere on the reader's machine, but one that now has other
-// weights would give another model with no error.
+// A missing base folder is acceptable, since the user may have it elsewhere. A folder whose weights
+// have changed is not: the adapters would silently give a different model.
 static bool was_overwritten(const char *folder, const WeightSource *source) {
     json_t *checksums = json_object_get(source->record, "checksums");
     Archive archive = {0};
@@ -87,7 +87,7 @@ static void name_base(json_t *config, const Recipe *recipe, const Import *import
     }
 }
 
-// What a reader of these files would leave out, with no error, and a merged export keeps.
+// Warns of adapters that other programs would silently ignore, but that a merged export keeps.
 static void note_when_to_merge(const Recipe *run, const Notes *notes) {
     if (lora_adapts(&run->lora, LORA_ATTENTION, "kv_b_proj"))
         note(notes, "vLLM is reported to ignore an adapter of kv_b_proj, which these have; to "

@@ -1,4 +1,4 @@
-// LoRA adapters in PEFT's format.
+// Exports a run's LoRA adapters in PEFT's format.
 #pragma once
 
 #include "run/hf/import.h"
@@ -6,8 +6,8 @@
 // Refuses a run whose adapters PEFT would not read as Moxie does.
 bool peft_check_targets(const Recipe *run, Error *error);
 
-// The adapter_config.json of an import that takes a run's adapters. The caller owns it.
+// Returns a new adapter_config.json for an import that keeps a run's adapters unmerged.
 json_t *peft_config(const Recipe *recipe, const Import *import, const Notes *notes);
 
-// The folder or name of the model that a run's adapters go with, or NULL.
+// The folder or hub name of the base model of a run's adapters, or NULL.
 const char *peft_base(const WeightSource *source);

@@ -68,7 +68,8 @@ static bool is_pattern_table(json_t *table, bool of_ranks) {
     return ok;
 }
 
-// Any other key turns on a variant, such as DoRA, or is of a later PEFT. So it must be off.
+// A key that is not listed here enables a variant such as DoRA, or comes from a later PEFT release,
+// so it must be off.
 static bool is_supported(const char *key, json_t *value) {
     const char *text = json_string_value(value);
     if (IS_AMONG(key, "auto_mapping", "base_model_name_or_path", "ensure_weight_tying",
@@ -88,9 +89,9 @@ static bool is_supported(const char *key, json_t *value) {
         return is_off(value) || json_is_array(value) || json_is_integer(value);
     if (IS_AMONG(key, "use_rslora"))
         return is_off(value) || json_is_true(value);
-    if (IS_AMONG(key, "bias")) // no linear layer has one
+    if (IS_AMONG(key, "bias")) // the model's linear layers have no bias
         return IS_AMONG(text, "none", "lora_only");
-    if (IS_AMONG(key, "init_lora_weights")) // others, such as PiSSA, change the base as they load
+    if (IS_AMONG(key, "init_lora_weights")) // PiSSA and others change the base weights
         return json_is_boolean(value) || IS_AMONG(text, "gaussian", "eva", "orthogonal");
     return is_off(value);
 }
@@ -112,7 +113,7 @@ static bool adapter_config_check(json_t *config, Error *error) {
     return problems_check(&problems, error);
 }
 
-// A text is a pattern for the whole name. A list has ends of names.
+// As in PEFT, a string is a regex for the whole name, and a list holds suffixes of names.
 static bool selects(const json_t *names, const char *name) {
     if (json_is_string(names))
         return matches_whole(json_string_value(names), name);
@@ -154,7 +155,8 @@ static bool adapter_targets_parameter(const json_t *config, const char *paramete
            is_target(config, module);
 }
 
-// The first pattern that matches the end of the name counts.
+// Reads r or lora_alpha. The first pattern in `table` that matches the end of the name overrides
+// it.
 static double size_of(const json_t *config, const char *key, const char *table, const char *name) {
     const char *pattern;
     json_t *value;
@@ -188,11 +190,11 @@ static bool strip(TensorName *name, const char *end) {
     return found;
 }
 
-// transformers 5 keeps all of a layer's experts in two parameters, gate_up_proj and down_proj.
+// transformers 5 fuses all of a layer's experts into two parameters, gate_up_proj and down_proj.
 typedef struct {
-    int64_t expert; // -1 for any other weight
+    int64_t expert; // -1 if the weight is not a routed expert's
     TensorName parameter;
-    TensorName module; // as target_modules knows it, without the expert's number
+    TensorName module; // the name in target_modules, without the expert's number
 } FusedExpert;
 
 static FusedExpert fused_of(const char *weight) {
@@ -224,7 +226,8 @@ static json_t *change_of(PeftAdapter *adapter, const char *name) {
     return json_object_get(adapter->changes, name);
 }
 
-// PEFT wraps the experts once for each parameter that it adapts, and gate_up_proj's is innermost.
+// Names the first expert's weight that a fused adapter is for. PEFT wraps the experts module once
+// per adapted parameter, and the wrapper of gate_up_proj is the innermost.
 static TensorName fused_weight(const PeftAdapter *adapter, TensorName module) {
     const bool is_inner = strip(&module, BASE_LAYER);
     const TensorName down = tensor_name("%s.0.down_proj.weight", module.text);
@@ -278,8 +281,8 @@ static bool add_tensor(PeftAdapter *adapter, const Archive *model, const char *t
     return true;
 }
 
-// For a name on the hub, transformers takes the weights from the model that the adapter names. This
-// model's own may then have the adapter merged in already.
+// For a name on the hub, transformers loads the weights of the base model that the adapter names.
+// If that is another model, the weights here may already include the adapter.
 static bool check_base(const PeftAdapter *adapter, const ModelFolder *folder, Error *error) {
     const char *base =
         json_string_value(json_object_get(adapter->config, "base_model_name_or_path"));
@@ -326,8 +329,8 @@ static bool find_role(PeftAdapter *adapter, const json_t *change, const char *ro
     return !name || (*tensor = archive_find(&adapter->tensors, name, error));
 }
 
-// Each expert has `rank` rows of A, and every n-th column of B. Gate and up share those, and have
-// half of B's rows each.
+// With n experts, each has `rank` rows of A and every n-th column of B. The gate and up projections
+// share those, and each has half of B's rows.
 static bool lay_out_fused(const PeftAdapter *adapter, const Archived *weight,
                           const FusedExpert *fused, AdapterChange *change) {
     const LoraSize size = adapter_size(adapter->config, fused->parameter.text);
@@ -345,8 +348,8 @@ static bool lay_out_fused(const PeftAdapter *adapter, const Archived *weight,
            shape_equal(change->b->shape, (Shape){2, {parts * rows, experts * size.rank}});
 }
 
-// PEFT fuses a pair of factors for each expert as it loads them. That keeps their scale only if it
-// is the plain lora_alpha / r.
+// PEFT fuses the per-expert A and B matrices when it loads them, which preserves their scale only
+// if that is the plain lora_alpha / r.
 static bool keeps_scale_when_fused(const PeftAdapter *adapter, const FusedExpert *fused,
                                    LoraSize size) {
     const double scale = adapter_size(adapter->config, fused->parameter.text).scale;

@@ -1,4 +1,4 @@
-// A PEFT LoRA adapter beside a model's weights, which is merged into them as they are read.
+// Reads a PEFT LoRA adapter that is in a model's folder, so that it can be merged into the weights.
 #pragma once
 
 #include "run/checkpoint/archive.h"
@@ -6,20 +6,20 @@
 // PEFT's two file names, and the prefix of the tensor names in its weights file.
 extern const char PEFT_CONFIG[], PEFT_WEIGHTS[], PEFT_PREFIX[];
 
-// Which of the stored factors' values make up a weight's change, scale * B * A.
+// Which parts of the stored A and B matrices form one weight's update, scale * B * A.
 typedef struct {
     int64_t rank;
     float scale;
-    int64_t a_row, b_row;       // the weight's first rows in each
+    int64_t a_row, b_row;       // the first rows of A and B that belong to the weight
     int64_t b_column, b_stride; // B's column k is b_column + k * b_stride
-    bool is_transposed;         // an embedding's change is the transpose of that product
+    bool is_transposed;         // an embedding's update is the transpose of B * A
 } LoraLayout;
 
-// All zeros is none.
+// All zeros means that there is no adapter.
 typedef struct {
     json_t *config;
     Archive tensors;
-    json_t *changes; // by the name of the weight, or of the fused experts' parameter
+    json_t *changes; // maps a weight or fused expert parameter to its adapter tensors, by role
 } PeftAdapter;
 
 // What the adapter does to one weight. Each tensor may be NULL.
@@ -29,8 +29,8 @@ typedef struct {
     LoraLayout layout;
 } AdapterChange;
 
-// Opens the model's adapter, if it has one, and refuses any that cannot be merged as transformers
-// would apply it. Close it whether or not this succeeds.
+// Opens the model's adapter, if it has one. Refuses an adapter that Moxie cannot apply as
+// transformers would. Close the adapter whether or not this succeeds.
 bool adapter_open(PeftAdapter *adapter, Archive *model, Error *error);
 void adapter_close(PeftAdapter *adapter);
 

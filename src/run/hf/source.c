@@ -50,8 +50,8 @@ static bool read_block_size(WeightSource *source, Error *error) {
     return true;
 }
 
-// A model's config may name the file that has the weights, or their index. A run's base has a copy
-// of that config, but files of its own, in which any adapter has been merged.
+// A model's config may name its weights file or index in transformers_weights. That does not apply
+// to a run's base, which has a copy of the config but its own files, with any adapter merged in.
 static bool open_model(WeightSource *source, const char *name, const Notes *notes, Error *error) {
     if (!archive_open_folder(&source->files, name, notes, error) ||
         !source_find_file(source, MODEL_CONFIG, &source->config_path, error) ||
@@ -70,7 +70,7 @@ static bool open_model(WeightSource *source, const char *name, const Notes *note
            adapter_open(&source->adapter, &source->files, error);
 }
 
-// Tensors that do not fit a model are most likely those of the quantization that its config has.
+// If the tensors do not fit the model, an unsupported quantization is the likeliest cause.
 static void name_quantization(const WeightSource *source, Error *error) {
     static const char *const KEYS[] = {"quant_method", "format", "quant_algo", "mode"};
     const json_t *config = json_object_get(source->config, "quantization_config");
@@ -128,7 +128,7 @@ static bool open_step(WeightSource *source, const char *root, bool is_rank_0, Er
     return ok && open_base(source, error);
 }
 
-// They are listed anew each time, since the run may be going on.
+// The steps are listed again on each attempt, since the run may still be training.
 static bool choose_step(SourceRequest request, const char *root, const IntegerList *damaged,
                         int64_t *step, Error *error) {
     IntegerList steps;

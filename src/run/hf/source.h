@@ -1,4 +1,4 @@
-// Where weights come from: a Hugging Face model, or a run's newest whole checkpoint and its base.
+// A source of weights: a Hugging Face model, or a run's checkpoint together with its base folder.
 #pragma once
 
 #include "config/recipe.h"
@@ -6,38 +6,38 @@
 #include "run/checkpoint/store.h"
 #include "run/hf/peft_import.h"
 
-// A run's base is a model folder with what its checkpoints lack, and this record of it.
+// A run's base is a model folder with what its checkpoints leave out, described by BASE_RECORD.
 extern const char BASE_FOLDER[], BASE_RECORD[];
 enum { BASE_VERSION = 2 };
 
 typedef struct {
     char *name;     // for messages
-    Archive files;  // the model, or the run's base; where both have a tensor, this one counts
+    Archive files;  // the model or the run's base, which overrides `trained`
     json_t *config; // its config.json, or NULL
     char *config_path;
     int64_t block[2];    // the rows and columns that share an FP8 scale
-    PeftAdapter adapter; // the one beside a model's weights
+    PeftAdapter adapter; // a PEFT adapter in the model's folder
 
-    // Of a run.
+    // The remaining fields are set only for a run.
     int64_t step;      // 0 for a model
-    int64_t best_step; // by validation loss, up to that one; 0 if it does not say
+    int64_t best_step; // the step with the lowest validation loss so far; 0 if unknown
     Archive trained;
     Recipe recipe;
     uint64_t data_fingerprint;
     json_t *record; // its base's moxie-base.json
-    json_t *copies; // the record's: for each tensor that only repeats another, that one's name
+    json_t *copies; // from the record: maps each tied tensor to the name of its original
     Hold hold;
 } WeightSource;
 
 typedef struct {
     const char *name; // a folder, or a name on the hub
-    int64_t step;     // of a run; 0 for its newest
-    // Finds and verifies all that will be read.
+    int64_t step;     // the run's step to open; 0 for its newest
+    // Must find and verify every tensor that will be read, so that damage is found while opening.
     bool (*check)(void *context, WeightSource *source, Error *error);
     void *context;
 } SourceRequest;
 
-// Collective. If a checkpoint turns out damaged on any rank, all go on to the one before it, with a
+// Collective. If any rank finds a checkpoint damaged, all fall back to the previous one, with a
 // note. Close the source whether or not this succeeds.
 bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const Notes *notes,
                  Error *error);
@@ -45,11 +45,11 @@ void source_close(WeightSource *source);
 
 bool source_has(const WeightSource *source, const char *name);
 
-// Whether its quantization_config is that of DeepSeek's FP8.
+// Whether the source's quantization_config is DeepSeek's blockwise FP8.
 bool source_has_fp8_config(const WeightSource *source);
 
-// The name under which a tensor is stored.
+// The name under which a tensor is stored, which for a tied tensor is its original's.
 const char *source_resolve(const WeightSource *source, const char *name);
 
-// One of the model's other files. The caller frees `*path`, which is NULL if there is none.
+// Finds a file in the model's folder. The caller frees `*path`, which is NULL if there is none.
 bool source_find_file(WeightSource *source, const char *file, char **path, Error *error);

@@ -28,7 +28,7 @@ static bool copy_if_present(const Staging *staging, WeightSource *source, const 
     return ok;
 }
 
-// An entry is MODULE.CLASS. One that starts with REPOSITORY-- is another model's.
+// An auto_map entry is MODULE.CLASS. With the prefix REPOSITORY-- it is another model's code.
 static StringList code_files(const json_t *config) {
     StringList files = {0};
     const char *key;
@@ -65,14 +65,14 @@ static bool copy_others(const Staging *staging, WeightSource *source, Error *err
     return ok;
 }
 
-// A stop that is several tokens is left out: with stop_strings here, transformers would refuse to
-// generate unless it were also given the tokenizer.
+// A stop string of several tokens is left out: with stop_strings in this file, transformers would
+// refuse to generate unless it were also given the tokenizer.
 static bool write_stops(const Staging *staging, WeightSource *source, const ModelConfig *model,
                         const Tokenizer *tokenizer, const ChatFormat *chat, Error *error) {
     char *path = staging_path(staging, GENERATION_CONFIG);
     const bool exists = path_exists(path);
     json_t *config = generation_config_read(exists ? path : NULL, source->config, model, error);
-    // A model that names no stop has its tokenizer's EOS, if Moxie can read that.
+    // A model with no stop token gets its tokenizer's EOS, if Moxie can read the tokenizer.
     Tokenizer *copied = config && !tokenizer && !generation_has_stops(config)
                             ? tokenizer_open(staging->draft, NULL, &(Error){0})
                             : NULL;
@@ -106,8 +106,8 @@ void support_files_note_stop_string(const Staging *staging, const Notes *notes) 
     tokenizer_close(tokenizer);
 }
 
-// An older run's base has files that it read by other rules, which opening it applies. Its
-// tokenizer need not be one that can be opened, if it trained on random tokens.
+// A run of data.version 1 interprets its tokenizer files by older rules, so its tokenizer is opened
+// and saved again. That may fail if it trained on mock data, and then the files are copied.
 static bool copy_tokenizer(const Staging *staging, WeightSource *source, Error *error) {
     if (!source->files.folder.path)
         return true;

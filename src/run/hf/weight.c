@@ -60,7 +60,8 @@ float *scales_read(WeightSource *source, Archived *scales, Box box, Error *error
     return values;
 }
 
-// Codes that were cast to a wider type without their scales would train, but as noise.
+// Refuses FP8 values that were cast to a wider dtype without being scaled. They would train without
+// any error, but are noise.
 static bool check_unscaled(const EncodedTensor *encoded, Error *error) {
     const Archived *values = encoded->values;
     const TensorName scales = tensor_name("%s%s", values->name, SCALES_SUFFIX);
@@ -236,7 +237,7 @@ static bool read_encoded(WeightSource *source, const EncodedTensor *encoded, Box
            (!encoded->remainder || add_remainder(encoded, box, out, error));
 }
 
-// The change is summed apart from the weight, so that the weight is rounded once.
+// The update is accumulated separately and added last, so that the weight is rounded only once.
 static void add_low_rank_update(float *restrict row, const float *a, const float *b,
                                 int64_t b_stride, int64_t rank, int64_t cols, float scale,
                                 float *restrict change) {
@@ -246,7 +247,7 @@ static void add_low_rank_update(float *restrict row, const float *a, const float
             change[j] += b[k * b_stride] * a[k * cols + j];
     }
     for (int64_t j = 0; j < cols; j++)
-        row[j] -= 0 - scale * change[j]; // unlike a sum, this leaves a negative zero as it is
+        row[j] -= 0 - scale * change[j]; // unlike +=, this preserves a negative zero
 }
 
 static float *transposed(float *matrix, Box box) {

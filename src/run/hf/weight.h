@@ -1,19 +1,20 @@
-// One of a source's tensors as floats, however it is stored.
+// Reads one of a source's tensors as FP32, dequantizing FP8 and merging LoRA adapters as needed.
 #pragma once
 
 #include "run/hf/source.h"
 
-// After an FP8 tensor's name. It is a factor, for all that it says.
+// The suffix of an FP8 tensor's scales. Despite the name "_scale_inv", values are multiplied by
+// them.
 extern const char SCALES_SUFFIX[];
 
-// In a run's base, before the name of a tensor that came as FP8 and is now kept otherwise.
+// In a run's base, the prefix of the original scales of a tensor that was imported from FP8.
 extern const char FORMER_SCALES_PREFIX[];
 
 typedef struct {
     Archive *archive;
     Archived *values;
-    Archived *scales;    // of FP8 values
-    Archived *remainder; // the low bits of BF16 ones
+    Archived *scales;    // only for FP8 values
+    Archived *remainder; // the low 16 bits of an FP32 master weight stored as BF16
 } EncodedTensor;
 
 typedef struct {
@@ -22,7 +23,7 @@ typedef struct {
     EncodedTensor lora_a, lora_b; // absent unless they are to be merged in
     LoraLayout lora;
 
-    // As it was in the model's file that it came from, through however many runs.
+    // The dtype and scales in the original Hugging Face model, however many runs lie in between.
     struct {
         bool is_known;
         Dtype dtype;
@@ -30,21 +31,22 @@ typedef struct {
     } former;
 } SourceWeight;
 
-// With `merges`, the weight includes the run's adapter of it, if there is one. It always includes
-// the adapter beside a model.
+// With `merges`, the weight includes the run's LoRA adapter for it, if there is one. A PEFT adapter
+// in a model's folder is always merged.
 bool weight_find(SourceWeight *weight, WeightSource *source, const char *name, bool merges,
                  Error *error);
 
-// Whether it is just what a model's file holds, with nothing of a run's or of an adapter's.
+// Whether the weight comes straight from a model's file, neither trained nor merged with an
+// adapter.
 bool weight_is_unmodified(const SourceWeight *weight);
 
 bool weight_verify(const SourceWeight *weight, Box box, Error *error);
 bool weight_read(const SourceWeight *weight, Box box, float *out, Error *error);
 
-// Whether a source's tensor is only a part of another: scales, a remainder or a run's adapter.
+// Whether a stored tensor only supplements a weight: its scales, its low bits or a run's adapter.
 bool name_is_auxiliary(const WeightSource *source, const char *name);
 
 Shape shape_of_scales(Shape shape, const int64_t block[2]);
 
-// Those of the blocks that a box touches, or NULL. The caller frees them.
+// Returns the scales of the blocks that overlap the box, or NULL. The caller frees them.
 float *scales_read(WeightSource *source, Archived *scales, Box box, Error *error);

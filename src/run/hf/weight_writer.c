@@ -23,7 +23,7 @@ void write_list_free(WriteList *outputs) {
     *outputs = (WriteList){0};
 }
 
-// LoRA's B has the rows of its weight, and A does not.
+// LoRA's B matrix has the same rows as its weight, so it is permuted too. The A matrix is not.
 static bool makes_outputs_of(const char *name, const char *module) {
     return strstr(name, module) && !strstr(name, ".lora_A.");
 }
@@ -55,7 +55,7 @@ static int64_t rope_order_source(RopeOrder order, int64_t place) {
     return place - i + (order.interleaves ? i % 2 * half + i / 2 : i % half * 2 + i / half);
 }
 
-// Its bytes then go across untouched.
+// Whether the item's stored bytes can be copied without conversion.
 static bool is_copied(const WriteItem *item) {
     return weight_is_unmodified(&item->weight) && item->weight.own.values->dtype == item->dtype &&
            !item->order.head;
@@ -84,11 +84,11 @@ void write_list_index(const WriteItem *items, size_t count, const char *file, js
     json_decref(place);
 }
 
-// The file has wider types first. To write it in order takes a pass for each width, in which what
-// becomes FP8 is read twice: for its scales, and for its values.
+// The file stores wider dtypes first, so writing it sequentially takes one pass per element size. A
+// tensor that is quantized to FP8 is then read twice: for its scales, and for its values.
 typedef struct {
     SafetensorsWriter file;
-    int64_t width;              // of the elements that this pass writes; 0 for all
+    int64_t width;              // the element size written in this pass; 0 for all
     const WeightSource *source; // of the tensor that is being written
 } WritePass;
 
@@ -96,7 +96,7 @@ static bool is_in_pass(const WritePass *pass, size_t number) {
     return !pass->width || dtype_size(pass->file.tensors[number].dtype) == pass->width;
 }
 
-// Infinity and NaN have every bit of the exponent set. E4M3 has only NaN, with all of its bits.
+// Infinity and NaN have every exponent bit set. E4M3 has no infinity, and its NaN is all ones.
 static bool is_finite(const void *data, Dtype dtype, int64_t count) {
     const uint16_t exponent = dtype == DTYPE_BF16 ? 0x7F80 : 0x7C00;
     int found = 0;
@@ -140,7 +140,7 @@ static bool copy_tensor(WritePass *pass, size_t number, Archive *archive, Archiv
     return ok;
 }
 
-// As the bits of a magnitude, which sort as it does, with NaN above all.
+// The largest magnitude, as float bits. Those sort like the magnitudes, with NaN above all others.
 static uint32_t amax_bits(const float *values, int64_t stride, int64_t rows, int64_t cols) {
     uint32_t amax = 0;
     for (int64_t row = 0; row < rows; row++) {
@@ -152,8 +152,8 @@ static uint32_t amax_bits(const float *values, int64_t stride, int64_t rows, int
     return amax;
 }
 
-// A block keeps its former scale while its values still fit that, so that unchanged weights get
-// their former codes, even if they have been rounded to BF16 since.
+// A block keeps the scale that it was imported with while its values still fit. So unchanged
+// weights get their original FP8 codes back, even if they have been rounded to BF16 in between.
 static float choose_scale(float amax, float former, bool is_power_of_two) {
     if (former >= FLT_MIN && amax <= former * (E4M3_LARGEST + 4))
         return former;
@@ -175,8 +175,8 @@ static bool read_item(const WriteItem *item, Box box, float *out, Error *error) 
     return ok;
 }
 
-// When transformers widens FP8, it divides a matrix evenly among its scales if it can. Where that
-// gives other blocks, all the scales must be the same for it to read what other readers do.
+// When transformers dequantizes FP8, it divides a matrix evenly among its scales if it can. If that
+// gives other blocks than the config's, it agrees with other programs only if all scales are equal.
 static bool needs_one_scale(const WriteItem *item) {
     const int64_t *block = item->weight.source->block;
     const Shape scales = shape_of_scales(item->shape, block);
@@ -188,7 +188,8 @@ static bool needs_one_scale(const WriteItem *item) {
     return divides && differs && !item->weight.former.scales;
 }
 
-// Divides one row of blocks by their scales, and writes those. Each scale fits `least` too.
+// Divides one row of blocks by their scales, and writes the scales. Each block's amax is taken to
+// be at least `min_amax`.
 static bool scale_blocks(WritePass *pass, size_t number, const WriteItem *item, Box box,
                          float min_amax, float *values, Error *error) {
     WeightSource *source = item->weight.source;

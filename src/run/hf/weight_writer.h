@@ -1,4 +1,5 @@
-// Writes a source's weights to a safetensors file, in any type, a few rows at a time.
+// Writes a source's weights to a safetensors file a few rows at a time, converting their dtype. FP8
+// is quantized blockwise, as in DeepSeek-V3.
 #pragma once
 
 #include "run/hf/weight.h"
@@ -18,28 +19,28 @@ RopeOrder rope_order_of(const ModelConfig *model, const char *name);
 typedef struct {
     char *name;
     SourceWeight weight;
-    Shape shape; // the weight's, or its first rows
+    Shape shape; // the weight's shape, or that of its first rows
     Dtype dtype; // FP8 adds a tensor of scales
     RopeOrder order;
 } WriteItem;
 
-// All zeros is an empty one.
+// All zeros is an empty list.
 typedef struct {
     WriteItem *items;
     size_t count;
 } WriteList;
 
-// Takes over `name`.
+// Takes ownership of `name`.
 void write_list_add(WriteList *outputs, char *name, const SourceWeight *weight, Shape shape,
                     Dtype dtype);
 void write_list_free(WriteList *outputs);
 
 int64_t write_item_bytes(const WriteItem *item);
 
-// Gives `weight_map` the file of each of their tensors.
+// Maps each item's tensors to `file` in the weight_map of a safetensors index.
 void write_list_index(const WriteItem *items, size_t count, const char *file, json_t *weight_map);
 
-// Refuses values that are not finite in their new type.
-// On a bucket it is written in order, and in place, so `path` must be in a draft.
+// Refuses values that are not finite in their new dtype. On a bucket the file is written
+// sequentially and under its final name, so `path` must be in a staging folder.
 bool write_list_save(const WriteItem *items, size_t count, const char *path, bool on_bucket,
                      Error *error);

@@ -10,7 +10,7 @@
 
 enum { TRANSFORMERS_TOP_K = 50 };
 
-// Returns a new object, or NULL. A run of data.version 1 goes by its recipe alone.
+// Returns a new object, or NULL. A run of data.version 1 uses only its recipe.
 static json_t *read_config(const Recipe *recipe, const Notes *notes, Error *error) {
     const char *weights = recipe->model_weights;
     const bool is_run = folder_is_run(weights);
@@ -40,13 +40,14 @@ static void read_stop_ids(Tokens *ids, json_t *config, const Recipe *recipe,
         if (json_is_integer(json_array_get(stops, i)))
             tokens_append(ids, (int32_t)json_integer_value(json_array_get(stops, i)));
     json_decref(stops);
-    // A run appends this token to each document, and the folder cannot know of another tokenizer.
+    // Add the tokenizer's EOS if the config names no stop token, if a run appended it to each
+    // document, or if the user chose a tokenizer that the config does not describe.
     if (!ids->count || folder_is_run(recipe->model_weights) ||
         recipe_gives(recipe, "data.tokenizer"))
         tokens_append(ids, tokenizer_eos(tokenizer));
 }
 
-// It leaves `*value` alone if the key is absent.
+// Leaves `*value` unchanged if the key is absent.
 static bool read_number(const json_t *config, const char *key, double min, double max,
                         double *value, Error *error) {
     const json_t *given = json_object_get(config, key);

@@ -1,4 +1,4 @@
-// What a model's folder says about generating with it.
+// The defaults for generation that a model's folder sets: stop tokens, sampling and length.
 #pragma once
 
 #include "config/recipe.h"
@@ -11,12 +11,12 @@ typedef struct {
     Tokens stop_ids;
     StringList stop_texts;
     bool samples;
-    Sampling sampling; // for when it samples
+    Sampling sampling; // used if `samples` is set
     double repetition_penalty;
     int64_t max_tokens;
 } Defaults;
 
-// With `only_stop_ids`, the rest are Moxie's own. Free them whether or not this succeeds.
+// With `only_stop_ids`, the other fields get Moxie's defaults. Free the result even if this fails.
 bool defaults_read(Defaults *defaults, const Recipe *recipe, const Tokenizer *tokenizer,
                    bool only_stop_ids, const Notes *notes, Error *error);
 void defaults_free(Defaults *defaults);

@@ -1,14 +1,15 @@
-// A trained model's loss on some data, under any layout.
+// `moxie eval`: computes a trained model's loss on a dataset, under any parallel layout.
 #pragma once
 
 #include "config/recipe.h"
 #include "engine/comm/job.h"
 
 typedef struct {
-    double loss;               // nats for each token
-    int64_t tokens, sequences; // the first counts only targets
+    double loss;               // in nats per token
+    int64_t tokens, sequences; // `tokens` counts only those in the loss
 } Evaluation;
 
-// Collective. With `held_out` it is of what training validates on, and else of all the data.
+// Collective. Evaluates the run's validation split if `held_out` is set, and otherwise all the
+// data.
 bool evaluate(Evaluation *result, Recipe *recipe, bool held_out, Job *job, const Notes *notes,
               Error *error);

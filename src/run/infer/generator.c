@@ -50,7 +50,8 @@ static void append_text(Completion *completion, const Tokenizer *tokenizer, int3
     completion->size += size;
 }
 
-// Returns the first place from `from` on where a stop begins or may yet, and cuts a whole one off.
+// Returns the first offset from `from` on at which a complete or partial stop string begins. A
+// complete one stops the completion, and is removed from its text.
 static size_t find_stop(Completion *completion, const StringList *stops, size_t from) {
     size_t undecided = completion->size;
     for (size_t at = from; at < completion->size && !completion->stopped; at++) {

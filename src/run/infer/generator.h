@@ -1,4 +1,4 @@
-// Continues prompts with a trained model, on one rank.
+// Generates text from prompts on one rank, decoding one token at a time with a KV cache.
 #pragma once
 
 #include "config/recipe.h"
@@ -8,7 +8,7 @@
 #include "io/tokenizer/tokenizer.h"
 #include "run/infer/sampling.h"
 
-// It must not move once opened.
+// It must not be moved once opened.
 typedef struct {
     Engine engine;
     Decoder decoder;
@@ -16,7 +16,7 @@ typedef struct {
     float *logits;
 } Generator;
 
-// With room for sequences of `capacity` tokens. Close it whether or not this succeeds.
+// The KV cache holds `capacity` tokens. Close the generator whether or not this succeeds.
 bool generator_open(Generator *generator, Recipe *recipe, const Tokenizer *tokenizer,
                     int64_t capacity, Job *job, const Notes *notes, Error *error);
 void generator_close(Generator *generator);
@@ -25,10 +25,10 @@ typedef struct {
     const Tokens *prompt; // not empty
     int64_t most_tokens;
     Sampling sampling;
-    uint64_t key;            // of its random draws
-    const StringList *stops; // texts that end it
+    uint64_t key;            // the RNG key for sampling
+    const StringList *stops; // stop strings
 
-    // Optional. Is given the text as soon as it cannot be part of a stop.
+    // Optional. Receives the text as it is generated, once it cannot be part of a stop string.
     void (*show)(void *context, const char *text, size_t size);
     void *context;
 
@@ -37,13 +37,13 @@ typedef struct {
 } Request;
 
 typedef struct {
-    Tokens tokens; // with those of the stop
-    char *text;    // without the stop; it need not be UTF-8
+    Tokens tokens; // includes the stop token or stop string
+    char *text;    // excludes the stop; may be invalid UTF-8
     size_t size;
-    bool stopped; // else it ran out of tokens
+    bool stopped; // false if it reached the token limit
 } Completion;
 
-// Free the completion in any case.
+// Free the completion whether or not this succeeds.
 bool generator_complete(Generator *generator, const Request *request, Completion *completion,
                         Error *error);
 void completion_free(Completion *completion);

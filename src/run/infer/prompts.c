@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "io/chat/keys.h"
 
-// Takes the tokens.
+// Takes ownership of the tokens.
 static bool add(Prompts *prompts, Tokens tokens, bool is_chat, Error *error) {
     prompts->items = grow(prompts->items, prompts->count, sizeof *prompts->items);
     prompts->items[prompts->count++] = (Prompt){tokens, is_chat};
@@ -21,7 +21,7 @@ static bool add(Prompts *prompts, Tokens tokens, bool is_chat, Error *error) {
     return true;
 }
 
-// Training puts an EOS between documents, so that is what comes before one.
+// Without a BOS, a document is preceded by the EOS that training puts between documents.
 static int32_t start_token(const Prompts *prompts) {
     const Tokenizer *tokenizer = encoder_tokenizer(prompts->encoder);
     return tokenizer_is_bytes(tokenizer)          ? NO_TOKEN

@@ -1,4 +1,4 @@
-// What a model is to continue, as tokens.
+// Tokenizes the prompts for generation, which are plain text or conversations.
 #pragma once
 
 #include "io/chat/chat.h"
@@ -8,28 +8,27 @@ typedef struct {
     bool is_chat;
 } Prompt;
 
-// Set the first four, and leave the rest zero.
+// The caller sets the first four fields, and leaves the others zero.
 typedef struct {
     Encoder *encoder;
     const char *chat_name; // data.chat
     int64_t vocab_size;
-    const StringList
-        *ignored_keys; // data.ignore_keys; NULL to pass over all, as data.version 1 does
+    const StringList *ignored_keys; // data.ignore_keys, or NULL to ignore all
 
-    const ChatFormat *chat; // once there is a conversation
+    const ChatFormat *chat; // set when the first conversation is added
     Prompt *items;
     size_t count, longest;
 } Prompts;
 
-// The text as it is. An empty one becomes the token that starts a document.
+// Adds plain text. An empty text becomes the token that precedes a document.
 bool prompts_add_text(Prompts *prompts, const char *text, Error *error);
 
-// A user's turn. `system` is optional.
+// Adds a conversation of one user message. `system` is an optional system message.
 bool prompts_add_question(Prompts *prompts, const char *system, const char *question, bool thinks,
                           Error *error);
 
-// JSON Lines: `text` to continue, or `messages` or a `prompt` to answer. A reply at the end, as
-// training data has, is left out.
+// Adds a JSON Lines file. Each line has a `text` to continue, or `messages` or a `prompt` to
+// answer. A final assistant reply, as in training data, is left out.
 bool prompts_add_file(Prompts *prompts, const char *path, Error *error);
 
 void prompts_free(Prompts *prompts);

@@ -23,7 +23,7 @@ static double total_weight(const WeightedToken *candidates, int64_t count) {
     return total;
 }
 
-// How many of the first candidates it takes to reach that share of their weight.
+// How many of the leading candidates are needed to reach `share` of the total weight.
 static int64_t count_to_reach(const WeightedToken *candidates, int64_t count, double share) {
     const double wanted = share * total_weight(candidates, count);
     int64_t taken = 0;
@@ -58,7 +58,7 @@ int32_t sample_token(const Sampling *s, const float *logits, int64_t count, uint
         qsort(candidates, (size_t)count, sizeof *candidates, most_likely_first);
         count = count_to_reach(candidates, s->top_k ? min_i64(s->top_k, count) : count, s->top_p);
     }
-    for (int64_t i = 0; i < count; i++) // the likeliest has the weight 1
+    for (int64_t i = 0; i < count; i++) // the most likely token has weight 1
         candidates[i].weight *= candidates[i].weight >= s->min_p;
     const double draw = (double)((bits >> 11) + 1) * 0x1p-53; // in (0, 1]
     const int32_t chosen = candidates[count_to_reach(candidates, count, draw) - 1].id;

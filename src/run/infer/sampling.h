@@ -1,21 +1,21 @@
-// Chooses the next token from its logits.
+// Samples the next token from its logits, with temperature, top-k, top-p and min-p.
 #pragma once
 
 #include <stdint.h>
 
 typedef struct {
-    double temperature; // 0 takes the likeliest token, and of equals the first
-    int64_t top_k;      // 0 for all
-    double top_p;       // the fewest of those that have this share of their probability
-    double min_p;       // and of those, the ones at least this likely beside the likeliest
+    double temperature; // 0 is greedy decoding, with ties going to the lowest id
+    int64_t top_k;      // 0 for no limit
+    double top_p;       // nucleus sampling, applied after top-k
+    double min_p;       // drops tokens below this fraction of the highest probability
 } Sampling;
 
-// Makes each token that is among `ids` less likely, by a `penalty` above 1.
+// Applies a repetition penalty once to each token in `ids`. A penalty above 1 makes it less likely.
 void penalize_repetition(float *logits, int64_t count, const int32_t *ids, int64_t id_count,
                          double penalty);
 
-// `bits` is a random draw. Returns -1 if a logit is not finite.
+// `bits` is a uniform random number. Returns -1 if a logit is not finite.
 int32_t sample_token(const Sampling *sampling, const float *logits, int64_t count, uint64_t bits);
 
-// From which each prompt's draws are keyed by its number.
+// The RNG key from which each prompt's key is derived by its index.
 uint64_t sampling_key(uint64_t seed);

@@ -18,7 +18,7 @@ static bool starts_with_any(const char *key, const char *const *prefixes) {
     return false;
 }
 
-// A model in the place of a recipe stands for model.weights.
+// A model that is named in place of a recipe means model.weights=MODEL.
 static Draft expand_model_name(const Draft *asked) {
     const char *name = asked->name;
     Draft draft = {name};
@@ -32,7 +32,7 @@ static Draft expand_model_name(const Draft *asked) {
     return draft;
 }
 
-// The command that trained a run also names it, even if it started from other weights.
+// The arguments that trained a run select that run, and not the model.weights that it started from.
 static const char *choose_weights(const Recipe *asked) {
     const bool means_out = recipe_gives(asked, "out") || !asked->model_weights;
     if (recipe_pins(asked, "out") && !folder_is_run(asked->out))
@@ -106,7 +106,7 @@ static void leave_out_training(Recipe *recipe) {
         SOURCE_MODEL_TYPE; // nothing is written
 }
 
-// A recipe that has the run's own data.path means what that run held out, and not all of the data.
+// A recipe file with the run's own data.path selects the run's validation split, not all the data.
 static bool names_other_data(const Recipe *asked, const char *run) {
     if (!asked->data.path.count || recipe_pins(asked, "data.path"))
         return asked->data.path.count;
@@ -133,7 +133,7 @@ static bool load_for(Recipe *recipe, const Draft *expanded, const Recipe *asked,
     if (of_runs_data)
         *of_runs_data = with_data;
     Draft draft = draft_copy(expanded);
-    // A name on the hub stays as it was typed, since `asked` has only the cache's commit.
+    // A hub name stays as it was typed, since `asked` resolved it only to the cached commit.
     if (is_run)
         draft_set(&draft, "model.weights=%s", weights);
     draft_set(&draft, "out=%s", is_run ? weights : NO_RUN);

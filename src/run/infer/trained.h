@@ -1,11 +1,11 @@
-// Which trained model a command means, and the recipe that runs it forward.
+// Finds the trained model that `moxie eval` or `moxie generate` means, and builds its recipe.
 #pragma once
 
 #include "run/recipe/draft.h"
 
-// `asked` names a run's folder, a model's folder or name, or a recipe whose `out` has a run or that
-// has model.weights. What it leaves open comes from the run, and if that includes the data,
-// `*of_runs_data` is set; that is NULL for a command that reads no data. The result has no steps.
-// Free it in any case.
+// `asked` names a run folder, a model's folder or hub name, or a recipe with model.weights or with
+// a run in its `out`. Settings that it does not give are inherited from the run. `*of_runs_data` is
+// set if the data is inherited too; pass NULL if the command reads no data. Free the recipe even if
+// this fails.
 bool trained_recipe_load(Recipe *recipe, const Draft *asked, bool *of_runs_data, const Notes *notes,
                          Error *error);

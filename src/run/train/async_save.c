@@ -59,11 +59,11 @@ static bool commit(Saver *saver, const char *folder) {
         !checkpoint_commit(folder, saver->tensors, saver->listings, saver->state, &saver->error))
         return false;
     run_folder_record_save(recipe_of(saver->engine->settings)->out, saver->step);
-    // Pruning looks at every step that is kept, so it is not done in vain.
+    // Pruning examines every checkpoint that is kept, so it is skipped if nothing can be removed.
     return !(saver->keep.newest || saver->keep.unwanted) || prune(saver, saver->keep);
 }
 
-// A rank that is alone has nobody to wait for between the two phases.
+// A single rank writes and commits in one phase, since it has no other ranks to wait for.
 static void *run_phase(void *context) {
     Saver *saver = context;
     char *folder = store_step_folder(saver->folder->checkpoints, saver->step);
@@ -71,7 +71,7 @@ static void *run_phase(void *context) {
         saver->ok = write_shard(saver, folder) && (saver->comm->size > 1 || commit(saver, folder));
     else if (saver->comm->rank == 0)
         saver->ok = commit(saver, folder);
-    saver->error.kind = ERROR_RUN; // whatever the cause, the work is under way
+    saver->error.kind = ERROR_RUN; // training has begun, so this is never bad input
     free(folder);
     saver->done = true;
     return NULL;
@@ -120,8 +120,8 @@ static void end_save(Saver *saver) {
     json_decref(saver->listings);
 }
 
-// Rank 0's part after a failure. The shards that were written may be what fills the disk. If it is
-// full, an old checkpoint goes too, and this says to try again.
+// Rank 0 removes the shards of a failed save. If the disk is full, it also removes the oldest
+// checkpoint, and returns true so that the save is retried.
 static bool clean_up(Saver *saver, const Error *cause) {
     const RunFolder *folder = saver->folder;
     prune(saver, (Retention){0});
@@ -143,7 +143,7 @@ bool saver_advance(Saver *saver, bool waits, Error *error) {
             pthread_join(saver->thread, NULL);
         if (!comm_all_ok(saver->comm, saver->ok, &saver->error)) {
             *error = saver->error;
-            // No rank begins another before this is done.
+            // The all-reduce also keeps other ranks from writing before the clean-up is done.
             if (comm_all_reduce_max(saver->comm,
                                     saver->comm->rank == 0 && clean_up(saver, error)) == 0) {
                 end_save(saver);

@@ -1,8 +1,8 @@
-// Writes checkpoints. Every rank writes the rows that it owns to a shard of its own, and once all
-// have, rank 0 writes the manifest. In the background, a thread does that from a copy of the state.
-// Only the main thread talks to other ranks, so it has to look in between steps.
+// Saves checkpoints, asynchronously if there is memory for a host copy of the state. Each rank
+// writes its shard, and then rank 0 writes the manifest. A background thread does the writing, but
+// only the main thread communicates, so it must call saver_advance() between steps.
 //
-// All of these but saver_close() are collective.
+// All these functions except saver_close() are collective.
 #pragma once
 
 #include <pthread.h>
@@ -13,41 +13,41 @@
 
 typedef enum { SAVER_IDLE, SAVER_WRITING, SAVER_COMMITTING } SaverPhase;
 
-// It must not move once opened.
+// It must not be moved once opened.
 typedef struct {
     Engine *engine;
     Comm *comm;
     const RunFolder *folder;
     const Notes *notes;
-    Tensor staging; // host memory for the copy; absent if training waits for each save
+    Tensor staging; // host memory for the copy; absent if saves are synchronous
     int64_t saved_step;
     bool noted_full_disk;
-    BestCheckpoint best; // of those that are whole
+    BestCheckpoint best; // the best of the complete checkpoints
 
-    // Of the save under way, or of the last one.
+    // The remaining fields describe the save in progress, or the last one.
     SaverPhase phase;
     int64_t step;
     Retention keep;
-    BestCheckpoint next_best; // once it is whole
+    BestCheckpoint next_best; // becomes `best` when this save completes
     bool in_background, has_thread;
     pthread_t thread;
-    atomic_bool done; // until it is, what follows is the thread's
+    atomic_bool done; // until this is set, only the thread may touch the fields below
     bool ok;
     Error error;
     SliceList slices;
     json_t *tensors, *state;
-    json_t *listings; // on rank 0 those of all the others, and on them their own
+    json_t *listings; // this rank's manifest entry; rank 0 gathers all the others'
 } Saver;
 
-// Decides from the plan whether to save in the background. The engine is still dry.
+// Decides from the memory plan whether to save asynchronously. The engine is not yet allocated.
 bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder, const Notes *notes,
                 Error *error);
 void saver_close(Saver *saver);
 
-// No other save may be under way. It also prunes old checkpoints, unless the last step was skipped
-// or its loss was high: they may be the only good ones. On a full disk it prunes first, and tries
-// again.
+// Starts a save; no other may be in progress. Old checkpoints are pruned afterwards, unless the
+// last step was skipped or had a high loss, since they may then be the only good ones. If the disk
+// is full, the oldest is removed and the save is retried.
 void saver_begin(Saver *saver, const TrainProgress *progress, bool may_be_async);
 
-// Takes the save as far as it can go now, or with `waits` to its end. False if it has just failed.
+// Advances the save without blocking, or with `waits` completes it. Returns false if it has failed.
 bool saver_advance(Saver *saver, bool waits, Error *error);

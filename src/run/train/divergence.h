@@ -1,26 +1,26 @@
-// Tells a run whose loss has blown up from one whose loss is only noisy.
+// Detects a loss that has diverged, as opposed to one that is only noisy.
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 
-// All zeros has seen no step.
+// All zeros is the state before the first step.
 typedef struct {
-    int64_t steps; // that it has seen
-    double mean;   // a moving average of the loss
-    // A loss above the first is far above the lowest that the average has been. The second is the
-    // same from averages of a full window alone, which cannot be low by chance; 0 until there is
+    int64_t steps;
+    double mean; // a moving average of the loss
+    // A step's loss is high above `limit`: the lowest moving average so far, plus a margin. The
+    // average is high above `mean_limit`, which counts only full windows and is 0 until there is
     // one.
     double limit, mean_limit;
-    int64_t high_in_a_row; // the last steps, whose loss or average was above its limit
+    int64_t high_in_a_row; // consecutive steps whose loss or average was high
 } Divergence;
 
-// `loss` is a step's, in nats for each token, and finite.
+// `loss` is one step's loss in nats per token. It must be finite.
 void divergence_add(Divergence *divergence, double loss);
 
-// The last `steps` were high, and so is the average: this is more than a few hard batches.
+// Whether the last `steps` steps and the average are high, which a few hard batches cannot explain.
 bool divergence_has_lasted(const Divergence *divergence, int64_t steps);
 
-// Whether a loss on other data shows the weights to be broken. Overfitting raises it too, so it has
-// to be many times that of guessing among the tokens, or not finite.
+// Whether a validation loss shows that the weights are broken. Overfitting raises that loss too, so
+// it must be many times the loss of a uniform prediction, or not finite.
 bool divergence_shows_in(const Divergence *divergence, double loss, int64_t vocab_size);

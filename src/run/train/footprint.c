@@ -10,7 +10,7 @@ enum {
     THREAD_BYTES = 64 << 10,
     BATCH_BYTES_PER_TOKEN = 28,
     SAVING_BYTES = 8 << 20,
-    LISTED_TENSOR_BYTES = 4 << 10, // with its optimizer state
+    LISTED_TENSOR_BYTES = 4 << 10, // manifest entries of a tensor and its optimizer state
 };
 
 int64_t runtime_allowance(const Engine *engine) {
@@ -32,7 +32,7 @@ int64_t gpu_allowance(int ranks) {
     return (int64_t)(ranks > 1 ? 2048 : 512) << 20;
 }
 
-// There is nothing to do during a run's last save.
+// A run's last save is synchronous, since there is no training left to overlap it with.
 bool may_stage_saves(const Recipe *recipe) {
     return recipe->checkpoint.background != BACKGROUND_NEVER && recipe->checkpoint.every &&
            recipe->checkpoint.every < recipe_last_step(recipe);
@@ -47,7 +47,7 @@ int64_t staging_bytes(const Engine *engine) {
     return bytes;
 }
 
-// Unasked, the copy takes at most half of what is left: other programs' needs change.
+// By default the copy may take only half of the free memory, since other programs' needs change.
 int64_t staging_claim(const Recipe *recipe, int64_t bytes) {
     return recipe->checkpoint.background == BACKGROUND_AUTO ? 2 * bytes : bytes;
 }

@@ -21,7 +21,7 @@ typedef struct {
 
 static const char KIND[] = "probe";
 
-// Its values follow it. One with no rows ends a rank's pieces.
+// The header that precedes a block's values. A header with no rows ends a rank's blocks.
 typedef struct {
     int64_t number, row, col, rows, cols;
 } ProbeBlock;
@@ -111,7 +111,7 @@ static void receive_blocks(ProbeFile *file, int rank) {
 
 static bool probe_file_commit(ProbeFile *file, Error *error) {
     Comm *comm = file->comm;
-    // In step, so that no rank waits longer than one other's turn.
+    // The barrier after each rank's turn keeps any one wait short, so that it does not time out.
     for (int rank = 1; rank < comm->size; rank++) {
         if (comm->rank == rank)
             send_blocks(file);
@@ -127,7 +127,7 @@ static bool probe_file_commit(ProbeFile *file, Error *error) {
 typedef struct {
     Engine engine;
     ProbeFile file;
-    size_t logits; // its number in the file; the gradients come before it, and the losses after
+    size_t logits; // the tensor's index in the file, after the gradients and before the losses
 } Probe;
 
 static void add_logits(void *context, Tensor logits, int64_t first_token, int64_t first_id) {
@@ -136,7 +136,7 @@ static void add_logits(void *context, Tensor logits, int64_t first_token, int64_
                    logits);
 }
 
-// Declares them all, or adds this rank's rows of them.
+// With `declares`, declares every gradient in the file. Otherwise adds this rank's rows of them.
 static void list_gradients(Probe *probe, bool declares) {
     const ParamTable *params = &probe->engine.model.params;
     size_t number = 0;

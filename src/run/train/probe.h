@@ -1,11 +1,11 @@
-// One global batch forward and backward, with no update: logits, losses and raw gradients to a
-// file.
+// `moxie probe`: runs one global batch forward and backward with no update, and writes the logits,
+// losses and unclipped gradients to a safetensors file.
 #pragma once
 
 #include "config/recipe.h"
 #include "engine/comm/job.h"
 
-// Collective. The batch's shape replaces the recipe's. It replaces any file at `out_path`.
+// Collective. The batch file's shape overrides the recipe's. Any file at `out_path` is replaced.
 bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out_path, double *loss,
                const Notes *notes, Error *error);
 

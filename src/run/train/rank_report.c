@@ -12,7 +12,7 @@
 
 enum { RANK_REPORT_VERSION = 1 };
 
-// Arm's kernels name no model, but a part.
+// On Arm, /proc/cpuinfo has a part number instead of a model name.
 char *processor_name(DeviceKind device) {
     char *name = device == DEVICE_CUDA ? cuda_gpu_name() : NULL, line[256], value[sizeof line];
     struct utsname system;
@@ -29,8 +29,8 @@ char *processor_name(DeviceKind device) {
     return name ? name : string_copy(system.machine);
 }
 
-// Collective. The capacity is what the rank holds and what is still free, which a CPU's ranks
-// share.
+// Collective. A rank's capacity is the memory that it holds plus what is still free. On CPUs, the
+// host's total is divided among its ranks.
 static void put_memory(json_t *entry, Job *job, const Saver *saver) {
     const Device *device = &saver->engine->device;
     json_t *kinds = json_object();

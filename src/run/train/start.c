@@ -12,7 +12,7 @@
 #include "run/recipe/load.h"
 #include "run/train/footprint.h"
 
-// A line for each thing that the ranks must agree on.
+// Returns one line for each setting that all ranks must agree on.
 static char *describe_job(const Recipe *recipe, bool trains) {
     char *text = NULL;
     size_t size = 0;
@@ -90,7 +90,7 @@ static void note_warnings(const Recipe *recipe, const Job *job, bool trains, con
              host_cores(), host_cores() > 1 ? "s" : "");
 }
 
-// MPI is joined before any recipe is read, so only now can NCCL be added to it.
+// MPI is initialized before the recipe is read, so only now is it known whether NCCL is needed.
 static bool match_transport(Job *job, const Recipe *recipe, Error *error) {
     const Transport *transport = job->comm.transport;
     const bool on_gpus = recipe->train.device == DEVICE_CUDA;
@@ -114,7 +114,7 @@ bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const 
     if (!comm_all_ok(comm, recipe_locate(recipe, notes, error), error) ||
         !check_same_recipe(job, recipe, trains, error) || !match_transport(job, recipe, error))
         return false;
-    const int64_t micro_batch = recipe->train.micro_batch; // its default depends on the length
+    const int64_t micro_batch = recipe->train.micro_batch; // its default depends on train.seq_len
     const bool ok = lay_out(&layout, recipe, job, error) &&
                     backend_choose(backend, &recipe->train, job_core_sharers(job), error);
     if (!comm_all_ok(comm, ok, error))
@@ -162,7 +162,7 @@ typedef struct {
     bool is_rank_0;
 } SourceCheck;
 
-// They are not in the engine, and rank 0 will keep them in the run's base.
+// MTP layers that are not trained are not in the engine, but rank 0 copies them to the run's base.
 static bool check_untrained_mtp(const Import *import, Error *error) {
     bool ok = true;
     for (size_t i = 0; ok && i < import->inventory.count; i++) {
@@ -243,7 +243,8 @@ static bool init_slice(Engine *engine, const Import *import, const Param *param,
     for (int64_t row = 0; row < slice->tensor.rows; row += step) {
         const int64_t rows = min_i64(step, slice->tensor.rows - row);
         const Tensor weights = tensor_reshape(tensor_cols(staging, 0, rows * cols), cols);
-        // A frozen tensor may only steer choices, and then no later check would notice a NaN.
+        // Frozen weights are checked for NaN, since one that only feeds a top-k never affects the
+        // loss.
         if (!imported)
             param_initial_rows(&engine->device, param, slice, row, (uint64_t)recipe->train.seed,
                                (float)recipe->model.initializer_range, weights);
@@ -280,7 +281,7 @@ static bool job_allocate_engine(Engine *engine, Job *job, Error *error) {
            comm_all_ok(&job->comm, engine_allocate(engine, job->comm.transport, error), error);
 }
 
-// Nothing is downloaded for a model that would not fit.
+// Memory is checked first, so that nothing is downloaded for a model that would not fit.
 bool job_start_engine_from(Engine *engine, Job *job, const char *name, InitialWeights *initial,
                            const Notes *notes, Error *error) {
     *initial = (InitialWeights){0};

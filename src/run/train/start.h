@@ -1,5 +1,5 @@
-// From a recipe to an engine with weights, as `train` and `probe` both begin. All of these are
-// collective, and fail on every rank if they do on one.
+// Sets up an engine from a recipe: plans it, allocates it and initializes its weights. The
+// functions that take a Job are collective, and fail on every rank if they fail on one.
 #pragma once
 
 #include "engine/comm/job.h"
@@ -14,29 +14,29 @@ typedef struct {
 
 void initial_weights_close(InitialWeights *initial);
 
-// Checks that all ranks have the same recipe, and that it divides over them. Then resolves the
-// batch sizes, chooses the back end and makes the dry pass.
+// Checks that all ranks have the same recipe and that its parallel layout fits the job. Then it
+// resolves the batch sizes, chooses the back end, and plans memory with a dry run.
 bool job_plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const Notes *notes,
                      Error *error);
 
-// The same in two parts, between which the length of the sequences, that of the run and the losses
-// may still be settled.
+// job_plan_engine() in two parts. In between, the caller may still change the sequence length, the
+// number of steps and the losses.
 bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const Notes *notes,
                  Error *error);
 bool job_plan_prepared(Engine *engine, Backend backend, Recipe *recipe, Job *job, bool trains,
                        const Notes *notes, Error *error);
 
-// Whether the ranks have the same `fingerprint` of their input, which is called `what`.
+// Checks that all ranks have the same `fingerprint` of an input, which the message calls `what`.
 bool check_same_input(Job *job, const char *what, uint64_t fingerprint, Error *error);
 
 // Allocates the planned engine for resuming. If the checkpoints hold only LoRA adapters, this loads
 // the frozen weights from the run's base folder.
 bool job_prepare_to_resume(Engine *engine, Job *job, Error *error);
 
-// Does that, and gives it model.weights or random ones.
+// Allocates the planned engine, if it fits, and loads model.weights or initializes it randomly.
 bool job_start_engine(Engine *engine, Job *job, const Notes *notes, Error *error);
 
-// The same from the source `name`, or at random if that is NULL. It leaves `origin` open: close it
-// whether or not this succeeds.
+// The same with the weights of `name`, or random ones if that is NULL. It leaves `initial` open:
+// close it whether or not this succeeds.
 bool job_start_engine_from(Engine *engine, Job *job, const char *name, InitialWeights *initial,
                            const Notes *notes, Error *error);

@@ -11,7 +11,7 @@
 
 #define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:I, s:[ff], s:s, s:s}"
 
-// A checkpoint with a recipe of version 1 lacks these, and they start from zero.
+// Checkpoints whose recipe has version 1 do not have these keys, which then start from zero.
 #define OPTIONAL_FORMAT(s) \
     "{" s "{s:I, s:f, s:b}, " s "{s:I, s:f, s:f, s:f, s:I}, " s "{s:I, s:f, s:b}}"
 
@@ -37,7 +37,8 @@ json_t *train_state_to_json(const Engine *engine, const TrainProgress *p) {
     return state;
 }
 
-// A new length must not make the rate jump, and is of no use once that has fallen to 0.
+// If train.steps has changed, the learning-rate schedule continues from its current value, with no
+// jump. More steps are refused if the rate has already decayed to 0.
 static bool continue_schedule(const Recipe *stored, const Recipe *recipe, TrainProgress *progress,
                               Error *error) {
     if (recipe->train.steps == stored->train.steps || recipe->train.steps <= progress->step)
@@ -95,7 +96,7 @@ static CheckpointStatus read_state(json_t *state, Engine *engine, TrainProgress 
     const bool same_recipe = recipe_parse(&stored, recipe, "its recipe", error) &&
                              recipe_check_resume(&stored, recipe_of(engine->settings), error) &&
                              continue_schedule(&stored, recipe_of(engine->settings), &read, error);
-    // A loss on another sample cannot be compared, so the next one takes its place.
+    // Validation losses on different samples are not comparable, so the next one becomes the best.
     const int64_t sample = recipe_of(engine->settings)->eval.sequences;
     if (same_recipe && read.best.step && sample && sample != stored.eval.sequences)
         read.best = (BestCheckpoint){read.best.step, DBL_MAX};
@@ -137,7 +138,7 @@ bool resume_from_checkpoint(const RunFolder *run, const IntegerList *steps, Engi
     for (; count > 0; count--) {
         char *folder = store_step_folder(root, steps->items[count - 1]);
         CheckpointStatus status = load(folder, engine, progress, error);
-        // What a disk cannot read is lost, but a bucket is only out of reach.
+        // An I/O error means damage on a disk, but on a bucket it is only an outage.
         if (status == CHECKPOINT_DAMAGED && run->on_bucket && error->kind == ERROR_RUN)
             status = CHECKPOINT_REFUSED;
         status = (CheckpointStatus)comm_sync_error(&engine->comm, (int)status, error);

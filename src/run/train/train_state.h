@@ -1,4 +1,4 @@
-// Everything that a run needs to go on bit for bit, and how it is restored.
+// The training state that a checkpoint holds besides tensors, and resuming from it bit for bit.
 #pragma once
 
 #include <jansson.h>
@@ -12,10 +12,10 @@
 typedef struct {
     int64_t step;
     double loss;
-    bool is_extra; // it was saved only for being the best, so it goes when another is
+    bool is_extra; // it was not a periodic save, so it is pruned when a better one is saved
 } BestCheckpoint;
 
-// Random draws are keyed by the seed and these counters, so these are the random state too.
+// Random numbers are keyed by the seed and these counters, so there is no other RNG state.
 typedef struct {
     int64_t step;      // steps finished, skipped ones included
     int64_t sequences; // the position in the data
@@ -26,16 +26,16 @@ typedef struct {
     BestCheckpoint best;
 } TrainProgress;
 
-// The last step was neither skipped nor far above the loss of those before it.
+// Whether the last step was not skipped, and its loss was not far above the earlier ones.
 static inline bool progress_is_healthy(const TrainProgress *progress) {
     return !progress->skipped_in_a_row && !progress->divergence.high_in_a_row;
 }
 
-// The part that is not tensors. The caller owns it.
+// Returns a new JSON object for the manifest's `state`.
 json_t *train_state_to_json(const Engine *engine, const TrainProgress *progress);
 
-// Collective. Loads the newest whole checkpoint of `steps`, which must not be empty. Newer, damaged
-// ones are set aside with a note. `progress` comes in with the fingerprint of today's data, which
-// must match.
+// Collective. Loads the newest undamaged checkpoint of `steps`, which must not be empty, and sets
+// newer damaged ones aside. On entry, `progress` has the current data's fingerprint, which must
+// match the checkpoint's.
 bool resume_from_checkpoint(const RunFolder *run, const IntegerList *steps, Engine *engine,
                             TrainProgress *progress, const Notes *notes, Error *error);

@@ -40,7 +40,7 @@ void trainer_close(Trainer *trainer) {
     run_folder_close(&trainer->folder);
 }
 
-// The metrics first, so that no checkpoint is ever ahead of them.
+// The metrics are flushed first, so that no checkpoint is ever ahead of them.
 static bool begin_save(Trainer *trainer, bool may_be_async, Error *error) {
     if (!all_ok(trainer,
                 !job_leads(trainer->job) || (run_folder_is_ours(&trainer->folder, error) &&
@@ -74,7 +74,7 @@ static StepMetrics train_step(Trainer *trainer) {
                                .count = recipe->train.global_batch,
                                .step = m.step,
                                .measures = reports_numerics(recipe, m.step)};
-    // A step that reports on MXFP8 does more than the usual one.
+    // A step that measures MXFP8 numerics does extra work, so it is left out of the profile.
     const bool profiled = recipe->train.profile && !(batch.measures && trainer->profile.warm);
     if (profiled)
         profile_start_step(&trainer->profile, &engine->device);
@@ -113,7 +113,7 @@ static int64_t last_good_step(const TrainProgress *progress) {
     return progress->step - progress->skipped_in_a_row - progress->divergence.high_in_a_row;
 }
 
-// Ends the message of a run that has blown up with what is left of it.
+// Appends the last good step and the remaining checkpoints to the error of a diverged run.
 static bool fail_diverged(Trainer *trainer, int64_t good_step, Error *error) {
     advance_save(trainer, true);
     const long long best = trainer->saver.best.step, saved = trainer->saver.saved_step;
@@ -129,12 +129,12 @@ static bool fail_diverged(Trainer *trainer, int64_t good_step, Error *error) {
     return false;
 }
 
-// Goes on with a note, unless skipping has become the rule.
+// Notes a step that was skipped for non-finite values, and stops the run after too many in a row.
 static bool handle_skip(Trainer *trainer, const StepMetrics *m, Error *error) {
     const TrainSettings *train = &trainer->recipe->train;
     char *cause = diagnose_skip(&trainer->engine, &m->losses);
     const int64_t in_a_row = trainer->progress.skipped_in_a_row;
-    // A run that ends before it reaches the limit has failed all the same.
+    // The limit is lower at the last step, so that a run that ends while broken still fails.
     const bool stop =
         in_a_row >= (m->step == train->steps ? min_i64(min_i64(2, train->steps), train->max_skipped)
                                              : train->max_skipped);
@@ -151,7 +151,7 @@ static bool handle_skip(Trainer *trainer, const StepMetrics *m, Error *error) {
 static bool check_divergence(Trainer *trainer, const StepMetrics *m, Error *error) {
     const TrainSettings *train = &trainer->recipe->train;
     const Divergence *d = &trainer->progress.divergence;
-    // A run that ends before it reaches the limit has failed all the same.
+    // The limit is lower at the last step, so that a run that ends while broken still fails.
     const int64_t at_the_end = min_i64(max_i64(min_i64(d->steps / 2, 20), 2), train->max_diverged);
     if (!train->max_diverged ||
         !divergence_has_lasted(d, m->step < train->steps ? train->max_diverged : at_the_end))
@@ -164,8 +164,8 @@ static bool check_divergence(Trainer *trainer, const StepMetrics *m, Error *erro
     return fail_diverged(trainer, last_good_step(&trainer->progress), error);
 }
 
-// No later step tries the weights of the last update. So if nothing is held out, the sequence that
-// would come next does.
+// No training step tests the weights of the last update. So if there is no validation data, they
+// are tested on the next training sequence before they are saved.
 static bool validate(Trainer *trainer, StepMetrics *m, Error *error) {
     const Recipe *recipe = trainer->recipe;
     const Dataset *dataset = &trainer->dataset;
@@ -190,8 +190,8 @@ static bool validate(Trainer *trainer, StepMetrics *m, Error *error) {
     return fail_diverged(trainer, min_i64(m->step - 1, last_good_step(&trainer->progress)), error);
 }
 
-// A checkpoint is due every so many steps, and at each best validation loss. It waits for a sound
-// step, so that broken weights do not push the last good ones out.
+// A checkpoint is due every checkpoint.every steps, and at each new best validation loss. It is put
+// off until a healthy step, so that broken weights do not cause good ones to be pruned.
 static void save_if_due(Trainer *trainer, const StepMetrics *m) {
     const Recipe *recipe = trainer->recipe;
     TrainProgress *progress = &trainer->progress;
@@ -216,7 +216,7 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
     const Recipe *recipe = trainer->recipe;
     const Dataset *dataset = &trainer->dataset;
     *m = train_step(trainer);
-    // Loads are counted in the backward pass, which the indexer's warm-up does without.
+    // Expert loads are counted in the backward pass, which the indexer's warm-up skips.
     if (is_due(m->step, recipe->log.expert_load_every) &&
         dsa_phase_at(&recipe->engine, m->step) != PHASE_INDEXER_WARMUP) {
         m->moe_layers = model_expert_loads(&trainer->engine.model, trainer->expert_load);
@@ -238,7 +238,7 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
         metrics_logger_add(&trainer->metrics_logger, m);
     free(m->numerics);
     m->numerics = NULL;
-    if (recorded && !is_healthy) // its last steps show why
+    if (recorded && !is_healthy) // flush the metrics, which show why the run failed
         metrics_logger_finish(&trainer->metrics_logger, &(Error){0});
     if (!recorded || !is_healthy)
         return false;

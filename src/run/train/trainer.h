@@ -1,5 +1,5 @@
-// A training run: open it, step until it is done or told to stop, finish, close. Every rank makes
-// the same calls and gets the same answers, but only rank 0 keeps the folder and its metrics.
+// The training loop: open a trainer, call trainer_step() until done or told to stop, finish, and
+// close. Every rank makes the same calls and gets the same results, but only rank 0 writes metrics.
 #pragma once
 
 #include "engine/step/profile.h"
@@ -8,7 +8,7 @@
 #include "run/train/async_save.h"
 #include "run/train/run_folder.h"
 
-// It must not move once opened.
+// It must not be moved once opened.
 typedef struct {
     const Recipe *recipe;
     const Notes *notes;
@@ -19,13 +19,13 @@ typedef struct {
     MetricsLogger metrics_logger;
     Saver saver;
     TrainProgress progress;
-    Profile profile;      // with train.profile
-    StringList caveats;   // why the run is not train-equivalent
-    int64_t first_step;   // of this process
-    int64_t last_save;    // before this process, as rank 0 found it recorded
-    bool save_pending;    // a periodic one, which waits for a sound step
+    Profile profile;      // used only with train.profile
+    StringList caveats;   // how the run differs from real training, such as by mock data
+    int64_t first_step;   // the first step that this process runs
+    int64_t last_save;    // on rank 0, the last step saved by an earlier process
+    bool save_pending;    // a periodic save is waiting for a healthy step
     int64_t bytes_sent;   // by this rank in the last step
-    int64_t *expert_load; // of the last step
+    int64_t *expert_load; // the load of each layer's experts in the last step
 } Trainer;
 
 // Checks every input, then starts the run or resumes it. Bad input leaves nothing behind and
@@ -36,8 +36,8 @@ void trainer_close(Trainer *trainer);
 // Runs one step, with its validation and checkpoint if they are due.
 bool trainer_step(Trainer *trainer, StepMetrics *metrics, Error *error);
 
-// Saves the current step and waits for that, unless it is done or checkpoints are off.
+// Saves the current step synchronously, unless it is already saved or checkpoints are off.
 bool trainer_save(Trainer *trainer, Error *error);
 
-// The same, and then ends the logs and reports on the ranks.
+// Calls trainer_save(), then closes the logs and writes ranks.json.
 bool trainer_finish(Trainer *trainer, Error *error);

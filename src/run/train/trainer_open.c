@@ -1,4 +1,4 @@
-// From a recipe to a run that is ready for its next step.
+// Opens a trainer: checks the inputs, then starts a new run or resumes from a checkpoint.
 #include <stdlib.h>
 
 #include "base/bucket.h"
@@ -12,7 +12,7 @@
 #include "run/train/start.h"
 #include "run/train/trainer.h"
 
-// A run that has saved, and whose checkpoints cannot be found, must not start again over its past.
+// A run that has saved before, but whose checkpoints are missing, must not restart from step 1.
 static bool find_checkpoints(Trainer *trainer, IntegerList *steps, Error *error) {
     const char *out = trainer->recipe->out, *root = trainer->folder.checkpoints;
     return store_list(root, steps, error) &&
@@ -24,7 +24,7 @@ static bool find_checkpoints(Trainer *trainer, IntegerList *steps, Error *error)
                        out, (long long)trainer->last_save, root));
 }
 
-// As rank 0 sees them.
+// Rank 0 lists the checkpoints and broadcasts the list, so that all ranks agree.
 static bool list_checkpoints(Trainer *trainer, IntegerList *steps, Error *error) {
     Comm *comm = &trainer->job->comm;
     if (!comm_all_ok(comm, comm->rank || find_checkpoints(trainer, steps, error), error))
@@ -54,8 +54,8 @@ static bool keep_if_best(void *context, json_t *line, Error *error) {
     return true;
 }
 
-// The metrics tell the best of the `saved` steps if the checkpoint does not: it has a recipe of
-// version 1, or the one that it names has been removed.
+// Finds the best of the `saved` steps in the metrics if the checkpoint does not name one of them,
+// because its recipe has version 1 or because its best checkpoint was removed.
 static bool find_best(Trainer *trainer, const IntegerList *saved, Error *error) {
     TrainProgress *progress = &trainer->progress;
     Comm *comm = &trainer->job->comm;
@@ -90,7 +90,7 @@ static bool start_or_resume(Trainer *trainer, InitialWeights *initial, Error *er
     return ok;
 }
 
-// Rank 0's part, once all else is well.
+// Rank 0 claims and writes the run folder, only after every other check has passed.
 static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
     const Recipe *recipe = trainer->recipe;
     RunFolder *folder = &trainer->folder;
@@ -108,11 +108,12 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
         note(trainer->notes, "the run in %s has no checkpoint, so it starts again from step 1",
              recipe->out);
     if (trainer->progress.step > recipe->train.steps)
-        return true; // there is nothing to do, so the record of the longer run stays as it is
+        return true; // the run is already past train.steps, so its files stay as they are
     if (recipe->checkpoint.every && (!trainer->progress.step || !seen_is_recorded(recipe->out)) &&
         !dataset_record_seen(&trainer->dataset, recipe, trainer->notes, error))
         return false;
-    // A save that was cut short may have left shards of ranks that this job does not have.
+    // Pruning removes an interrupted save, which may have shards of ranks that this job does not
+    // have.
     return run_folder_write_recipe(recipe, error) &&
            metrics_logger_open(&trainer->metrics_logger, recipe, folder->on_bucket, folder->lease,
                                trainer->progress.step, trainer->notes, error) &&
@@ -124,7 +125,7 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
 static bool prepare_to_save(Trainer *trainer, const InitialWeights *initial, Error *error) {
     const Recipe *recipe = trainer->recipe;
     const Tokenizer *tokenizer = trainer->dataset.tokenizer;
-    // Random tokens are no reason to give a model the tokenizer of bytes.
+    // A run on mock data stores the byte tokenizer only if that matches the model's vocabulary.
     if (tokenizer && recipe->data.mock && tokenizer_is_bytes(tokenizer) &&
         recipe->model.vocab_size != tokenizer_size(tokenizer))
         tokenizer = NULL;
@@ -136,7 +137,8 @@ static bool prepare_to_save(Trainer *trainer, const InitialWeights *initial, Err
             base_write(&base, &trainer->job->comm, trainer->notes, error));
 }
 
-// On a broken mount every file would seem to be missing, which is bad input, and gets no restart.
+// Reports a broken mount as a run failure, which launchers restart. Otherwise every file would seem
+// to be missing, which counts as bad input and is not restarted.
 static bool check_storage(const DataSettings *data, Error *error) {
     bool exists, ok = (!data->tokenizer || path_find(data->tokenizer, &exists, error)) &&
                       (!data->cache || path_find(data->cache, &exists, error));
@@ -157,7 +159,7 @@ static bool find_mtp(void *found, WeightSource *source, Error *error) {
     return true;
 }
 
-// A config may count MTP layers that its weights lack, since transformers saves none.
+// A config may declare MTP layers that its weights do not have, since transformers saves none.
 static bool resolve_mtp(Recipe *recipe, Comm *comm, const Notes *notes, Error *error) {
     if (!recipe_tunes_mtp_by_default(recipe))
         return true;
@@ -174,13 +176,13 @@ static bool resolve_mtp(Recipe *recipe, Comm *comm, const Notes *notes, Error *e
     return ok || fail_within(error, "model.weights");
 }
 
-// The data decides the lengths that were left open, so it is opened before the engine is planned.
+// The defaults of train.seq_len and train.steps depend on the data, so it is opened first.
 static bool open_data_and_plan(Trainer *trainer, Recipe *recipe, Error *error) {
     Job *job = trainer->job;
     const Notes *notes = trainer->notes;
     const ParallelSettings *p = &recipe->parallel;
     Backend backend;
-    // Ranks that see different folders would otherwise only be found to disagree on some setting.
+    // If only some ranks found an existing run, report the unshared folder as the cause.
     if ((comm_all_reduce_max(&job->comm, recipe->is_resumed) > 0 &&
          comm_all_reduce_max(&job->comm, !recipe->is_resumed) > 0 &&
          !run_folder_check_shared(job, recipe->out, error)) ||
@@ -215,7 +217,7 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
         allocate((size_t)(trainer->engine.model.layer_count * recipe->model.n_routed_experts),
                  sizeof(int64_t));
 
-    // An existing folder is locked before it is read; a new one is made only once all else is well.
+    // An existing folder is locked before it is read. A new one is created after all checks pass.
     bool existed = false;
     InitialWeights initial = {0};
     const bool ok =
