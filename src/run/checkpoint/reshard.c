@@ -59,7 +59,7 @@ static size_t shard_count(const json_t *manifest) {
 }
 
 static bool check_covered(const char *name, int64_t missing, Error *error) {
-    return !missing || fail_input(error, "the stored slices do not tile %s", name);
+    return !missing || fail_input(error, "the stored slices do not exactly cover %s", name);
 }
 
 bool checkpoint_open_weights(Archive *archive, const char *folder, const json_t *manifest,

@@ -237,27 +237,23 @@ static bool choose_own_tensors(BaseWriter *writer, Error *error) {
 
 // Collective. All ranks write to the same disk, so their sizes are summed.
 static bool check_disk(const BaseWriter *writer, Comm *comm, const Notes *notes, Error *error) {
-    int64_t *shares = allocate((size_t)comm->size, sizeof *shares), bytes = 0;
+    double bytes = 0;
     for (size_t i = 0; i < writer->outputs.count; i++)
-        shares[comm->rank] += write_item_bytes(&writer->outputs.items[i]);
-    comm_all_gather_world(comm, shares, sizeof *shares);
-    for (int rank = 0; rank < comm->size; rank++)
-        bytes += shares[rank];
-    free(shares);
+        bytes += (double)write_item_bytes(&writer->outputs.items[i]);
+    comm_all_reduce(comm, comm_world(comm), ALL_REDUCE_SUM, &bytes, 1);
     if (comm->rank)
         return true;
     const char *folder = writer->staging.folder;
-    const int64_t available = disk_free_bytes(folder);
+    const double available = (double)disk_free_bytes(folder);
     if (bytes > available)
         return fail_input(error,
-                          "the run needs its own copy of the %s of weights that it leaves as they "
-                          "are, and the disk of %s has %s free; free some space, or choose another "
+                          "the run needs its own copy of the %s of weights that it does not train, "
+                          "and the disk of %s has %s free; free some space, or choose another "
                           "`out`",
-                          format_bytes((double)bytes).text, folder,
-                          format_bytes((double)available).text);
+                          format_bytes(bytes).text, folder, format_bytes(available).text);
     if (bytes >= 1 << 30)
-        note(notes, "copying %s of weights that the run leaves as they are to %s",
-             format_bytes((double)bytes).text, folder);
+        note(notes, "copying %s of weights that the run does not train to %s",
+             format_bytes(bytes).text, folder);
     return true;
 }
 

@@ -205,11 +205,13 @@ static void note_types(const ExportPlan *plan, const Notes *notes) {
         rounded |= !weight_is_unmodified(&item->weight) && item->dtype != DTYPE_F32;
     }
     if (widened)
-        note(notes, "weights that came as FP8 go out as BF16, which keeps more of what was "
-                    "learned; --precision fp8 quantises them again");
+        note(notes,
+             "weights that were imported as FP8 are exported as BF16, which keeps more of what was "
+             "learned; --precision fp8 quantises them again");
     else if (rounded && plan->source.recipe.precision == PRECISION_FP32)
-        note(notes, "the weights are rounded to the types that they came in; --precision fp32 "
-                    "keeps them as they were trained");
+        note(notes,
+             "the weights are rounded to the types that they were imported in; --precision fp32 "
+             "keeps them as they were trained");
 }
 
 // Collective. Each rank verifies the source tensors that its own shards need.
@@ -336,8 +338,10 @@ static bool write_metadata(const ExportPlan *plan, const Staging *staging, const
 
 static bool check_shared(const Staging *staging, Error *error) {
     return path_appears(staging->draft) ||
-           fail_input(error, "its %s is not rank 0's; export to a folder that all hosts share",
-                      staging->folder);
+           fail_input(
+               error,
+               "its %s is not the same folder as rank 0's; export to a folder that all hosts share",
+               staging->folder);
 }
 
 // Checks the folder again, since writing the shards may have taken hours.

@@ -60,11 +60,9 @@ static bool was_overwritten(const char *folder, const WeightSource *source) {
         archive.on_progress = source->files.on_progress;
         archive_expect_checksums(&archive, checksums);
         for (size_t i = 0; same && i < archive.tensor_count; i++) {
-            const char *name = archive.tensors[i].name;
-            Archived *tensor =
-                json_object_get(checksums, name) ? archive_find(&archive, name, &unused) : NULL;
-            same =
-                !tensor || archive_verify(&archive, tensor, box_of_shape(tensor->shape), &unused);
+            Archived *tensor = &archive.tensors[i];
+            if (tensor->slices->unverified && archive_find(&archive, tensor->name, &unused))
+                same = archive_verify(&archive, tensor, box_of_shape(tensor->shape), &unused);
         }
     }
     archive_close(&archive);
@@ -77,7 +75,7 @@ static void name_base(json_t *config, const Recipe *recipe, const Import *import
     HubName name;
     if (!origin || import_truncates(import) || !config_file_matches(recipe, import->source) ||
         (*origin == '/' && was_overwritten(origin, import->source))) {
-        note(notes, "no model folder has just the weights and config that these adapters go "
+        note(notes, "no model folder has exactly the weights and config that these adapters go "
                     "with; export those with --adapters none");
     } else if (*origin != '/' && hub_name_parse(&name, origin)) {
         json_object_set_new(config, "base_model_name_or_path", json_string(name.repository));

@@ -275,7 +275,7 @@ static bool add_tensor(PeftAdapter *adapter, const Archive *model, const char *t
     if (strip(&name, ".base_layer.weight"))
         name = tensor_name("%s.weight", name.text);
     if (!archive_has(model, name.text))
-        return fail_input(error, "%s is neither a LoRA factor nor one of the model's weights",
+        return fail_input(error, "%s is neither a LoRA matrix nor one of the model's weights",
                           tensor);
     json_object_set_new(change_of(adapter, name.text), "replacement", json_string(tensor));
     return true;

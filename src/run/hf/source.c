@@ -181,7 +181,7 @@ bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const 
     while ((status = (CheckpointStatus)comm_sync_error(
                 comm, (int)try_open(source, request, &damaged, comm, notes, error), error)) ==
            CHECKPOINT_DAMAGED) {
-        note(notes, "passing over the checkpoint of step %lld, which is damaged: %s",
+        note(notes, "skipping the checkpoint of step %lld, which is damaged: %s",
              (long long)source->step, error->message);
         damaged.items = reallocate(damaged.items, damaged.count + 1, sizeof *damaged.items);
         damaged.items[damaged.count++] = source->step;

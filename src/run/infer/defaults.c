@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "base/file.h"
 #include "base/json.h"
 #include "config/stored_run.h"
 #include "run/hf/generation_config.h"

@@ -6,9 +6,9 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "config/hub_name.h"
 #include "config/shipped.h"
 #include "config/stored_run.h"
-#include "io/hub/model_folder.h"
 
 static bool starts_with_any(const char *key, const char *const *prefixes) {
     for (; *prefixes; prefixes++) {

@@ -131,8 +131,8 @@ static bool clean_up(Saver *saver, const Error *cause) {
         !store_remove_oldest(folder->checkpoints, saver->keep.best, folder->lease))
         return false;
     if (!saver->noted_full_disk)
-        note(saver->notes, "the disk has no space for checkpoint.keep checkpoints, so an older one "
-                           "goes before each is saved");
+        note(saver->notes, "the disk has no space for checkpoint.keep checkpoints, so the oldest "
+                           "is removed before each save");
     return saver->noted_full_disk = true;
 }
 

@@ -1,7 +1,6 @@
 // ranks.json records where each rank ran, and its planned and actual memory and communication.
 #pragma once
 
-#include "base/text.h"
 #include "run/train/async_save.h"
 
 // Collective. `steps` are the steps that this job ran, and `bytes_sent` is what this rank sent in

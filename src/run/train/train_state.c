@@ -69,7 +69,7 @@ static CheckpointStatus read_state(json_t *state, Engine *engine, TrainProgress 
                     &read.divergence.mean, "limit", &read.divergence.limit, "mean_limit",
                     &read.divergence.mean_limit, "high_in_a_row", &high, "best", "step", &best_step,
                     "val_loss", &read.best.loss, "is_extra", &is_extra) != 0) {
-        error_set(error, ERROR_INPUT, "its manifest lacks the run's state");
+        error_set(error, ERROR_INPUT, "its manifest does not have the run's state");
         return CHECKPOINT_DAMAGED;
     }
     const json_int_t counts[] = {step,    sequences, updates,       indexer_updates,
@@ -106,8 +106,7 @@ static CheckpointStatus read_state(json_t *state, Engine *engine, TrainProgress 
     if (strcmp(format_hash(progress->data_fingerprint).text, stored_fingerprint) != 0) {
         error_set(error, ERROR_INPUT,
                   "the text at data.path or data.validation_path has changed since this run began; "
-                  "restore it, or choose "
-                  "another `out`");
+                  "restore it, or choose another `out`");
         return CHECKPOINT_REFUSED;
     }
     *progress = read;

@@ -1,6 +1,5 @@
 #include "run/train/trainer.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "base/host.h"
@@ -89,8 +88,8 @@ static StepMetrics train_step(Trainer *trainer) {
     progress->sequences += recipe->train.global_batch;
     progress->skipped_steps += m.skipped;
     progress->skipped_in_a_row = m.skipped ? progress->skipped_in_a_row + 1 : 0;
-    if (m.step ==
-        dsa_first_step(&recipe->engine, phase)) // the loss may jump when attention turns sparse
+    // The loss may jump when attention turns sparse, so each DSA phase has its own history.
+    if (m.step == dsa_first_step(&recipe->engine, phase))
         progress->divergence = (Divergence){0};
     if (!m.skipped && recipe->train.max_diverged)
         divergence_add(&progress->divergence, m.losses.lm);

@@ -100,9 +100,10 @@ static void a_checkpoint_loads_under_another_layout(void **state) {
     manifest = save_parts(&device, stored, 2);
     Slice whole = part(&device, 0, ROWS, 0, COLS, false);
     assert_refused(checkpoint_load("saved", manifest, 0, &device, &(SliceList){&whole, 1}, &error),
-                   "do not tile");
+                   "do not exactly cover");
     Archive archive;
-    assert_refused(checkpoint_open_weights(&archive, "saved", manifest, &error), "do not tile");
+    assert_refused(checkpoint_open_weights(&archive, "saved", manifest, &error),
+                   "do not exactly cover");
     assert_true(archive.damaged);
     archive_close(&archive);
     json_decref(manifest);

@@ -115,7 +115,7 @@ static void a_trained_model_is_exported_as_its_checkpoint_has_it(void **state) {
 
     run_moxie(0, "export run first --step 1");
     flip_byte("run/checkpoints/step-000000000002/manifest.json", -20);
-    assert_contains(run_moxie(0, "export run fallback"), "passing over the checkpoint of step 2");
+    assert_contains(run_moxie(0, "export run fallback"), "skipping the checkpoint of step 2");
     assert_same_model("fallback", "first");
 }
 
@@ -242,7 +242,7 @@ static void fp8_is_read_with_its_scales(void **state) {
         run_moxie(0, "export %s again --precision fp8 --overwrite", *from);
         assert_same_model("again", "model");
     }
-    assert_contains(run_moxie(0, "export split usual"), "came as FP8 go out as BF16");
+    assert_contains(run_moxie(0, "export split usual"), "imported as FP8 are exported as BF16");
 
     blob_named(&model, PROJECTION "_scale_inv")->shape.sizes[0] = 4;
     model_files_write(&model, "short", 1);
