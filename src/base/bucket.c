@@ -227,7 +227,7 @@ bool file_move(const char *from, const char *to, Error *error) {
     const int cause = errno;
     if (cause == ENOSYS || cause == EOPNOTSUPP)
         return copy_file(from, to, error);
-    error_set(error, ERROR_RUN, "cannot write %s: %s", to, strerror(cause));
+    error_set_errno(error, ERROR_RUN, "write", to, cause);
     errno = cause;
     return false;
 }
