@@ -12,7 +12,6 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include "base/bucket.h"
 
@@ -173,23 +172,6 @@ bool file_write_at(int fd, const char *path, int64_t at, const void *data, int64
             return fail_to_write(path, error);
     }
     return true;
-}
-
-bool file_checksum(int fd, const char *path, int64_t at, int64_t size, uint64_t *checksum,
-                   Error *error) {
-    char piece[1 << 16];
-    XXH3_state_t *hash = XXH3_createState();
-    REQUIRE(XXH3_64bits_reset(hash) == XXH_OK);
-    bool ok = true;
-    for (const int64_t end = at + size; ok && at < end; at += (int64_t)sizeof piece) {
-        const int64_t count = min_i64(end - at, sizeof piece);
-        ok = file_read_at(fd, path, at, piece, count, error);
-        if (ok)
-            XXH3_64bits_update(hash, piece, (size_t)count);
-    }
-    *checksum = XXH3_64bits_digest(hash);
-    XXH3_freeState(hash);
-    return ok;
 }
 
 // Makes the entry for `path` durable. Some file systems cannot sync a folder, which is no error.

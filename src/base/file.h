@@ -35,10 +35,6 @@ bool file_read_at(int fd, const char *path, int64_t at, void *data, int64_t size
 bool file_write_at(int fd, const char *path, int64_t at, const void *data, int64_t size,
                    Error *error);
 
-// The XXH3-64 of those bytes.
-bool file_checksum(int fd, const char *path, int64_t at, int64_t size, uint64_t *checksum,
-                   Error *error);
-
 #define PARTIAL_SUFFIX ".partial"
 
 // A file that appears whole or not at all, even across a power cut. Until then its name has that

@@ -131,14 +131,6 @@ bool safetensors_read_f32(const SafetensorsReader *reader, const StoredTensor *t
     return true;
 }
 
-bool safetensors_checksum(const SafetensorsReader *reader, const char *name, uint64_t *checksum,
-                          Error *error) {
-    StoredTensor tensor;
-    return safetensors_find(reader, name, &tensor, error) &&
-           file_checksum(reader->fd, reader->path, tensor.start,
-                         shape_elements(tensor.shape) * dtype_size(tensor.dtype), checksum, error);
-}
-
 size_t safetensors_declare(SafetensorsWriter *writer, const char *name, Dtype dtype, Shape shape) {
     const size_t number = writer->names.count;
     string_list_take(&writer->names, string_copy(name));

@@ -49,10 +49,6 @@ bool safetensors_read(const SafetensorsReader *reader, const StoredTensor *tenso
 bool safetensors_read_f32(const SafetensorsReader *reader, const StoredTensor *tensor,
                           int64_t first, int64_t count, float *out, Error *error);
 
-// The XXH3-64 of a tensor's bytes.
-bool safetensors_checksum(const SafetensorsReader *reader, const char *name, uint64_t *checksum,
-                          Error *error);
-
 // Declare every tensor, begin, write in any order, and commit. The file has wider types first.
 typedef struct {
     AtomicFile file; // beginning opens it, unless the caller has
