@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/text.h"
 #include "run/checkpoint/checkpoint.h"
@@ -125,8 +124,7 @@ static void end_save(Saver *saver) {
 static bool clean_up(Saver *saver, const Error *cause) {
     const RunFolder *folder = saver->folder;
     prune(saver, (Retention){0});
-    const bool is_full =
-        strstr(cause->message, strerror(ENOSPC)) || strstr(cause->message, strerror(EDQUOT));
+    const bool is_full = cause->errno_value == ENOSPC || cause->errno_value == EDQUOT;
     if (!is_full || !saver->keep.newest ||
         !store_remove_oldest(folder->checkpoints, saver->keep.best, folder->lease))
         return false;
