@@ -4,10 +4,11 @@
 
 #include "support/arrays.h"
 
-// A short run in FP32, with only the language model's loss.
-#define TWO_STEPS                                                                        \
+// A short run on mock data with only the language model's loss, and the same in FP32.
+#define TWO_MOCK_STEPS                                                                   \
     "data.mock=true train.seq_len=8 train.global_batch=2 train.threads=1 train.steps=2 " \
-    "precision=fp32 optimizer.warmup=0 loss.mtp=0 loss.indexer=0 loss.balance=0 "
+    "optimizer.warmup=0 loss.mtp=0 loss.indexer=0 loss.balance=0 "
+#define TWO_STEPS TWO_MOCK_STEPS "precision=fp32 "
 
 typedef struct {
     const char *name;

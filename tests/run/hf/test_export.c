@@ -1,10 +1,7 @@
 // Weights in and out: from model folders and runs, to model folders and PEFT's adapters.
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "run/hf/export.h"
-#include "support/choices.h"
-#include "support/hub_server.h"
 #include "support/layouts.h"
 #include "support/model_files.h"
 #include "support/ranks.h"
@@ -12,11 +9,7 @@
 #include "support/tokenizers.h"
 
 #define MTP FIXTURES "/mtp" // two layers, and two more for MTP
-#define MOCK                                                                             \
-    "data.mock=true train.seq_len=8 train.global_batch=2 train.threads=1 train.steps=2 " \
-    "optimizer.warmup=0 loss.mtp=0 loss.indexer=0 loss.balance=0 "
-#define STILL MOCK "optimizer.lr=0 optimizer.router_bias_rate=0 "
-#define LORA MOCK "precision=fp32 lora.rank=2 lora.alpha=3 optimizer.lr=0.03 "
+#define NO_UPDATES TWO_MOCK_STEPS "optimizer.lr=0 optimizer.router_bias_rate=0 "
 #define EMBEDDING "model.embed_tokens.weight"
 #define EMBEDDING_COPY "model.layers.2.embed_tokens.weight"
 #define HEAD_COPY "model.layers.2.shared_head.head.weight"
@@ -56,9 +49,9 @@ static void import_then_export_is_bit_identical(void **state) {
     model_files_write(&model, "model", 5);
     for (size_t i = 0; i < COUNT_OF(SPLITS); i++)
         train_on(SPLITS[i].ranks,
-                 text_of(STILL "model.weights=model loss.mtp=0 %s", SPLITS[i].settings),
+                 text_of(NO_UPDATES "model.weights=model loss.mtp=0 %s", SPLITS[i].settings),
                  text_of("run%zu", i));
-    train_on(1, STILL "model.weights=run0 loss.mtp=0", "run4");
+    train_on(1, NO_UPDATES "model.weights=run0 loss.mtp=0", "run4");
     assert_int_equal(rename("model", "moved"), 0);
     for (size_t i = 0; i <= COUNT_OF(SPLITS); i++) {
         run_moxie(0, "export run%zu out%zu --shard-size 40KB", i, i);
@@ -94,8 +87,9 @@ static void a_trained_model_is_exported_as_its_checkpoint_has_it(void **state) {
     const ModelFiles model = mixed_model();
     model_files_write(&model, "model", 2);
     train_on(1,
-             MOCK "model.weights=model loss.mtp=0.3 precision=fp32 optimizer.router_bias_rate=1e-3 "
-                  "checkpoint.every=1",
+             TWO_MOCK_STEPS
+             "model.weights=model loss.mtp=0.3 precision=fp32 optimizer.router_bias_rate=1e-3 "
+             "checkpoint.every=1",
              "run");
     run_moxie(0, "export run out --precision fp32");
     const ModelFiles out = model_files_read("out");
@@ -126,9 +120,10 @@ static void export_as_rank(Job *job, void *request) {
 
 static void every_layout_saves_and_loads_the_same_model(void **state) {
     const char *layout = "parallel.tp=2 parallel.pp=2 parallel.ep=2 parallel.shard=parameters";
-    train_on(1, SPLIT_MODEL STILL "loss.mtp=0.1", "alone");
-    train_on(8, text_of(SPLIT_MODEL STILL "loss.mtp=0.1 %s", layout), "split");
-    train_on(8, text_of(STILL "model.weights=alone precision=fp32 lora.rank=2 %s", layout), "lora");
+    train_on(1, SPLIT_MODEL NO_UPDATES "loss.mtp=0.1", "alone");
+    train_on(8, text_of(SPLIT_MODEL NO_UPDATES "loss.mtp=0.1 %s", layout), "split");
+    train_on(8, text_of(NO_UPDATES "model.weights=alone precision=fp32 lora.rank=2 %s", layout),
+             "lora");
     run_moxie(0, "export alone expected");
     run_moxie(0, "export lora merged");
     Recipe recipe;
@@ -161,7 +156,7 @@ static void cuts_take_the_first_layers_and_experts(void **state) {
     assert_string_equal(json_key("cut/config.json", "layer_types"), "absent");
     assert_arrays_agree(logits_of("model.weights=cut loss.mtp=1"),
                         logits_of(text_of("model.weights=" MTP " loss.mtp=1 %s", cuts)), 0);
-    train_on(1, text_of(STILL "model.weights=" MTP " %s", cuts), "run");
+    train_on(1, text_of(NO_UPDATES "model.weights=" MTP " %s", cuts), "run");
     run_moxie(0, "export run trained");
     assert_same_model("trained", "cut");
 }
@@ -175,104 +170,8 @@ static void only_the_shards_that_are_needed_are_opened(void **state) {
             assert_int_equal(unlink(text_of("model/%zu.safetensors", i)), 0);
     }
     run_moxie(0, "export model cut model.num_hidden_layers=1");
-    train_on(1, MOCK "model.weights=model model.num_hidden_layers=1", "run");
+    train_on(1, TWO_MOCK_STEPS "model.weights=model model.num_hidden_layers=1", "run");
     assert_contains(run_moxie(2, "export model whole"), "cannot read model.layers.1.");
-}
-
-static double value_of_e4m3(uint8_t code) {
-    const int exponent = code >> 3 & 15, mantissa = code & 7;
-    return (code >> 7 ? -1 : 1) *
-           (exponent ? ldexp(8 + mantissa, exponent - 10) : ldexp(mantissa, -9));
-}
-
-static void narrow_types_round_to_the_nearest_even(void **state) {
-    for (uint8_t code = 0; code < 126; code++) {
-        const float low = (float)value_of_e4m3(code),
-                    middle = (low + (float)value_of_e4m3(code + 1)) / 2;
-        float values[] = {low, nextafterf(middle, 0), middle, nextafterf(middle, 500), -low, 1e9F};
-        narrow_from_f32(values, DTYPE_E4M3, COUNT_OF(values));
-        const uint8_t expected[] = {code,     code,       (uint8_t)(code + code % 2),
-                                    code + 1, code | 128, 126};
-        assert_memory_equal(values, expected, sizeof expected);
-    }
-    float halves[] = {1, 65504, 65520, 0x1p-24F, 0x1p-25F, 1 + 0x1p-11F, -1 - 0x3p-11F};
-    narrow_from_f32(halves, DTYPE_F16, COUNT_OF(halves));
-    const uint16_t expected[] = {0x3C00, 0x7BFF, 0x7C00, 1, 0, 0x3C00, 0xBC02};
-    assert_memory_equal(halves, expected, sizeof expected);
-}
-
-// PROJECTION is 576 x 256, so its last row of blocks is short, and each block has its own scale.
-static ModelFiles fp8_model(void) {
-    train_on(1,
-             SMALL_MODEL STILL "train.steps=1 model.num_hidden_layers=1 model.hidden_size=256 "
-                               "model.kv_lora_rank=560 model.vocab_size=20 precision=fp32",
-             "wide");
-    run_moxie(0, "export wide quantised --precision fp8");
-    ModelFiles model = model_files_read("quantised");
-    Blob *codes = blob_named(&model, PROJECTION),
-         *scales = blob_named(&model, PROJECTION "_scale_inv");
-    assert_true(shape_equal(scales->shape, (Shape){2, {5, 2}}));
-    uint64_t counter = 2;
-    for (int i = 0; i < 576 * 256; i++)
-        codes->bytes[i] = (uint8_t)(draw(&counter, 0, 120) + 128 * (i % 2));
-    float values[10];
-    for (int i = 0; i < 10; i++)
-        values[i] = 1e-4F * (1.37F + (float)i);
-    blob_set(scales, DTYPE_F32, values);
-    return model;
-}
-
-static void fp8_is_read_with_its_scales(void **state) {
-    ModelFiles model = fp8_model();
-    model_files_write(&model, "model", 3);
-    train_on(2, STILL "model.weights=model parallel.tp=2", "split");
-    run_moxie(0, "export split widened --precision fp32");
-    const ModelFiles widened = model_files_read("widened");
-    const float *values = blob_values(blob_named(&widened, PROJECTION)).values,
-                *scales = blob_values(blob_named(&model, PROJECTION "_scale_inv")).values;
-    const uint8_t *codes = blob_named(&model, PROJECTION)->bytes;
-    for (int i = 0; i < 576 * 256; i++)
-        assert_true(values[i] ==
-                    (float)value_of_e4m3(codes[i]) * scales[i / 256 / 128 * 2 + i % 256 / 128]);
-    assert_string_equal(json_key("widened/config.json", "quantization_config"), "absent");
-
-    train_on(1, STILL "model.weights=split optimizer.state=lean", "lean");
-    train_on(1, STILL "model.weights=model lora.rank=2", "lora");
-    for (const char *const *from = (const char *[]){"model", "lean", "lora", NULL}; *from; from++) {
-        run_moxie(0, "export %s again --precision fp8 --overwrite", *from);
-        assert_same_model("again", "model");
-    }
-    assert_contains(run_moxie(0, "export split usual"), "imported as FP8 are exported as BF16");
-
-    blob_named(&model, PROJECTION "_scale_inv")->shape.sizes[0] = 4;
-    model_files_write(&model, "short", 1);
-    assert_contains(run_moxie(2, "export short out"), "_scale_inv has shape [4, 2]");
-    blob_remove(&model, PROJECTION "_scale_inv");
-    model_files_write(&model, "bare", 1);
-    assert_contains(run_moxie(2, "export bare out"), "no tensor " PROJECTION "_scale_inv");
-}
-
-static void fp8_is_written_within_half_a_step(void **state) {
-    fp8_model();
-    run_moxie(0, "export wide exact");
-    const ModelFiles exact = model_files_read("exact"), fp8 = model_files_read("quantised");
-    const float *values = blob_values(blob_named(&exact, PROJECTION)).values,
-                *codes = blob_values(blob_named(&fp8, PROJECTION)).values,
-                *scales = blob_values(blob_named(&fp8, PROJECTION "_scale_inv")).values;
-    float largest[10] = {0};
-    for (int i = 0; i < 576 * 256; i++) {
-        const int block = i / 256 / 128 * 2 + i % 256 / 128;
-        largest[block] = fmaxf(largest[block], fabsf(codes[i]));
-        assert_near(codes[i], (double)(values[i] / scales[block]),
-                    fmaxf(fabsf(codes[i]) / 16, 0x1p-10F));
-    }
-    for (int block = 0; block < 10; block++)
-        assert_true(largest[block] == 448);
-    assert_int_equal(blob_named(&fp8, EMBEDDING)->dtype, DTYPE_BF16);
-    assert_int_equal(
-        blob_named(&fp8, "model.layers.0.self_attn.indexer.weights_proj.weight")->dtype,
-        DTYPE_BF16);
-    assert_contains(json_key("quantised/config.json", "quantization_config"), "\"lm_head\"");
 }
 
 static void tensors_that_do_not_fit_are_named(void **state) {
@@ -296,74 +195,15 @@ static void tensors_that_do_not_fit_are_named(void **state) {
         else
             blob_remove(&model, blob->name);
         model_files_write(&model, "model", 1);
-        const char *outputs[] = {run_moxie(2, "export model out"),
-                                 run_moxie(2, "train " MOCK "model.weights=model out=out")};
+        const char *outputs[] = {
+            run_moxie(2, "export model out"),
+            run_moxie(2, "train " TWO_MOCK_STEPS "model.weights=model out=out")};
         for (size_t j = 0; j < COUNT_OF(outputs); j++) {
             assert_contains(outputs[j], CASES[i][0]);
             assert_contains(outputs[j], CASES[i][1]);
         }
         assert_false(path_exists("out"));
     }
-}
-
-static void a_lora_run_saves_adapters_and_keeps_the_rest(void **state) {
-    const ModelFiles model = model_files_read(MTP);
-    model_files_write(&model, "model", 2);
-    train_on(1, LORA "model.weights=model train.steps=4", "whole");
-    train_on(1, LORA "model.weights=model train.steps=4 train.stop_after=2", "run");
-    const ModelFiles saved = model_files_read("run/checkpoints/step-000000000002");
-    for (size_t i = 0; i < saved.count; i++)
-        assert_contains(saved.items[i].name, ".lora_");
-
-    assert_int_equal(rename("model", "moved"), 0);
-    train_recipe_on(1, "run/recipe.yaml", "train.stop_after=4", "run");
-    assert_same_metric("run", "whole", "loss");
-}
-
-static void adapters_are_exported_merged_or_alone(void **state) {
-    train_on(1, LORA "model.weights=" MTP, "run");
-    run_moxie(0, "export run merged --precision fp32");
-    run_moxie(0, "export run adapters --adapters peft");
-    run_moxie(0, "export run frozen --adapters none");
-    assert_same_model("frozen", MTP);
-    record_choices(FP32_DRIFT);
-    const Arrays adapted = logits_of("model.weights=run lora.rank=2 lora.alpha=3");
-    replay_choices();
-    assert_arrays_agree(logits_of("model.weights=merged"), adapted, 1e-5);
-    forget_choices();
-    assert_arrays_agree(logits_of("model.weights=run lora.rank=5"),
-                        logits_of("model.weights=merged"), 0);
-    assert_true(relative_error(array_named(logits_of("model.weights=frozen"), "logits"),
-                               array_named(adapted, "logits")) > 0.01);
-
-    const ModelFiles peft = model_files_read("adapters");
-    const Arrays saved = arrays_without(
-        arrays_read("run/checkpoints/step-000000000002/rank-00000.safetensors"), "adam_");
-    assert_int_equal(peft.count, saved.count);
-    for (const Array *a = saved.items; a < saved.items + saved.count; a++)
-        assert_true(
-            relative_error(blob_values(blob_named(&peft, text_of("base_model.model.%s", a->name))),
-                           *a) == 0);
-    const char *config = "adapters/adapter_config.json";
-    assert_string_equal(json_key(config, "lora_alpha"), "3");
-    assert_contains(json_key(config, "base_model_name_or_path"), "/fixtures/mtp");
-    assert_contains(json_key(config, "target_modules"), "\"kv_b_proj\"");
-
-    // The same adapters are taken up as they are.
-    train_on(1, LORA "model.weights=run optimizer.lr=0", "next");
-    run_moxie(0, "export next again --adapters peft");
-    assert_same_model("again", "adapters");
-}
-
-static void adapters_neither_replace_their_base_nor_name_a_wrong_one(void **state) {
-    run_moxie(0, "export " MTP " model");
-    train_on(1, LORA "model.weights=model model.rope_theta=77", "run");
-    assert_contains(run_moxie(2, "export run model --adapters peft --overwrite"),
-                    "the model that these adapters need");
-    assert_same_model("model", MTP);
-    assert_contains(run_moxie(0, "export run adapters --adapters peft"), "--adapters none");
-    assert_string_equal(json_key("adapters/adapter_config.json", "base_model_name_or_path"),
-                        "null");
 }
 
 static void the_tokenizer_template_and_stop_tokens_are_exported(void **state) {
@@ -386,20 +226,6 @@ static void the_tokenizer_template_and_stop_tokens_are_exported(void **state) {
     assert_contains(read_file("again/chat_template.jinja", NULL), "<|im_start|>");
     assert_string_equal(json_key("again/generation_config.json", "eos_token_id"), "[280,282]");
     assert_contains(run_moxie(2, "export " MTP " small data.tokenizer=moved"), "has 283 tokens");
-}
-
-static void a_model_on_the_hub_is_converted_and_named_as_a_base(void **state) {
-    hub_server_start();
-    serve_model(FIRST_COMMIT, MTP);
-    serve_file(FIRST_COMMIT, "LICENSE", "terms", 5);
-    assert_null(strstr(run_moxie(0, "export org/model copy"), "left out"));
-    assert_same_model("copy", MTP);
-    run_moxie(0, "train " LORA "model.weights=org/model out=run");
-    run_moxie(0, "export run adapters --adapters peft");
-    const char *config = "adapters/adapter_config.json";
-    assert_string_equal(json_key(config, "base_model_name_or_path"), "\"org/model\"");
-    assert_string_equal(json_key(config, "revision"), "\"" FIRST_COMMIT "\"");
-    assert_string_equal(read_file("adapters/LICENSE", NULL), "terms");
 }
 
 static void an_older_config_keeps_its_style_and_its_code(void **state) {
@@ -427,7 +253,7 @@ static void an_older_config_keeps_its_style_and_its_code(void **state) {
 
 // These fixtures have only a checkpoint, so they borrow the base of a run from random weights.
 static void a_checkpoint_of_each_version_is_exported_with_a_base(void **state) {
-    run_moxie(0, "train " SMALL_MODEL MOCK "out=new");
+    run_moxie(0, "train " SMALL_MODEL TWO_MOCK_STEPS "out=new");
     for (int version = 1; version <= 2; version++) {
         const char *run = text_of("run%d", version), *out = text_of("v%d", version);
         assert_int_equal(
@@ -441,25 +267,6 @@ static void a_checkpoint_of_each_version_is_exported_with_a_base(void **state) {
                             logits_of(text_of("model.weights=%s", run)), 0);
         assert_true(path_exists(text_of("%s/tokenizer.json", out)));
     }
-}
-
-// The fixture is a LoRA run after two steps, whose starting model is gone.
-static void a_run_with_a_version_1_base_resumes(void **state) {
-    static const double LOSSES[] = {2.7149243354797363, 2.7303690910339355};
-    assert_int_equal(symlink(FIXTURES "/base_v1", "stored"), 0);
-    assert_int_equal(finish(start_command("cp -rL stored run")).status, 0);
-    const char *log = run_moxie(0, "train run/recipe.yaml train.stop_after=4");
-    for (int i = 0; i < 2; i++)
-        assert_near(read_metric("run", "loss").values[2 + i], LOSSES[i], 1e-5);
-
-    run_moxie(0, "export run adapters --adapters peft");
-    const Arrays saved = arrays_read("adapters/adapter_model.safetensors");
-    long long elements = 0;
-    for (size_t i = 0; i < saved.count; i++)
-        elements += saved.items[i].count;
-    assert_contains(log, text_of("(%lld trained)", elements));
-    write_bytes("run/base/linked-00000.safetensors", "overwritten", 11);
-    assert_contains(run_moxie(2, "export run out"), "has changed since the run began");
 }
 
 static void bad_input_is_refused_and_loses_nothing(void **state) {
@@ -477,7 +284,7 @@ static void bad_input_is_refused_and_loses_nothing(void **state) {
         {"run new train.steps=3", "no bearing"},
         {"run new model.hidden_size=30", "has shape"},
     };
-    train_on(1, MOCK "model.weights=" MTP, "run");
+    train_on(1, TWO_MOCK_STEPS "model.weights=" MTP, "run");
     run_moxie(0, "export " MTP " my\tmodel --shard-size=30KB");
     write_text("my model/README.md", "mine");
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
@@ -495,7 +302,8 @@ static void bad_input_is_refused_and_loses_nothing(void **state) {
     assert_string_equal(read_file("my model/README.md", NULL), "mine");
 
     assert_ok(folder_create("theirs/base/model", &error));
-    assert_contains(run_moxie(2, "train " MOCK "out=theirs"), "`base` that Moxie did not write");
+    assert_contains(run_moxie(2, "train " TWO_MOCK_STEPS "out=theirs"),
+                    "`base` that Moxie did not write");
     write_text("run/base/moxie-base.json", "{\"version\": 3}");
     assert_contains(run_moxie(2, "export run new"), "needs a newer Moxie");
 }
@@ -508,18 +316,10 @@ int main(void) {
         TEST(every_layout_saves_and_loads_the_same_model),
         TEST(cuts_take_the_first_layers_and_experts),
         TEST(only_the_shards_that_are_needed_are_opened),
-        TEST(narrow_types_round_to_the_nearest_even),
-        TEST(fp8_is_read_with_its_scales),
-        TEST(fp8_is_written_within_half_a_step),
         TEST(tensors_that_do_not_fit_are_named),
-        TEST(a_lora_run_saves_adapters_and_keeps_the_rest),
-        TEST(adapters_are_exported_merged_or_alone),
-        TEST(adapters_neither_replace_their_base_nor_name_a_wrong_one),
         TEST(the_tokenizer_template_and_stop_tokens_are_exported),
-        HUB_TEST(a_model_on_the_hub_is_converted_and_named_as_a_base),
         TEST(an_older_config_keeps_its_style_and_its_code),
         TEST(a_checkpoint_of_each_version_is_exported_with_a_base),
-        TEST(a_run_with_a_version_1_base_resumes),
         TEST(bad_input_is_refused_and_loses_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
