@@ -1,4 +1,4 @@
-// The whole way: pre-train a small model, fine-tune it on a chat task, and ask it new questions.
+// End to end: pre-train a small model, fine-tune it on a chat task, and ask it new questions.
 #include "support/layouts.h"
 #include "support/tokenizers.h"
 
@@ -6,10 +6,10 @@
 
 static const char *const SOUNDS[][2] = {{"cow", "moo"},    {"cat", "meow"}, {"dog", "woof"},
                                         {"duck", "quack"}, {"owl", "hoot"}, {"hen", "cluck"}};
-static const char *const LOOKS[] = {"red", "big", "old", "shy", "tall", "wet", "tiny", "grey"};
-enum { ANIMALS = COUNT_OF(SOUNDS), QUESTIONS = ANIMALS * COUNT_OF(LOOKS) };
+static const char *const ADJECTIVES[] = {"red", "big", "old", "shy", "tall", "wet", "tiny", "grey"};
+enum { ANIMALS = COUNT_OF(SOUNDS), QUESTIONS = ANIMALS * COUNT_OF(ADJECTIVES) };
 
-// Each animal is asked about with one look that it never has in training.
+// Each animal is held out with one adjective that it never has in fine-tuning.
 static bool is_held_out(int question) {
     return question / ANIMALS == question % ANIMALS;
 }
@@ -21,7 +21,7 @@ static void write_data(void) {
     for (int i = 0; i < 600; i++) {
         const char *const *sound = SOUNDS[draw(&counter, 0, ANIMALS - 1)];
         fprintf(text, "{\"text\": \"a %s %s says %s\"}\n",
-                LOOKS[draw(&counter, 0, COUNT_OF(LOOKS) - 1)], sound[0], sound[1]);
+                ADJECTIVES[draw(&counter, 0, COUNT_OF(ADJECTIVES) - 1)], sound[0], sound[1]);
     }
     for (int i = 0; i < 10 * QUESTIONS; i++) {
         const int q = i % QUESTIONS;
@@ -29,7 +29,7 @@ static void write_data(void) {
             fprintf(is_held_out(q) ? held : chats,
                     "{\"messages\": [{\"role\": \"user\", \"content\": \"a %s %s?\"}, "
                     "{\"role\": \"assistant\", \"content\": \"%s!\"}]}\n",
-                    LOOKS[q / ANIMALS], SOUNDS[q % ANIMALS][0], SOUNDS[q % ANIMALS][1]);
+                    ADJECTIVES[q / ANIMALS], SOUNDS[q % ANIMALS][0], SOUNDS[q % ANIMALS][1]);
     }
     fclose(text);
     fclose(chats);

@@ -1,5 +1,5 @@
-// A model folder's tensors, byte for byte, to compare or to write again with changes. They last
-// until the end of the test.
+// A model folder's tensors as raw bytes, to compare, or to write again with changes. The memory is
+// freed at the end of the test.
 #pragma once
 
 #include "support/arrays.h"
@@ -23,10 +23,10 @@ typedef struct {
     const char *config;
 } ModelFiles;
 
-// Checks that an index, if there is one, names just what the files have.
+// Also checks that the index, if there is one, lists exactly the tensors in the files.
 ModelFiles model_files_read(const char *folder);
 
-// The shards are named 0.safetensors and so on. Each has a run of the tensors.
+// The shards are named 0.safetensors and so on. Each has a consecutive range of the tensors.
 void model_files_write(const ModelFiles *model, const char *folder, int shards);
 
 Blob *blob_find(const ModelFiles *model, const char *name); // or NULL
@@ -34,7 +34,7 @@ Blob *blob_named(const ModelFiles *model, const char *name);
 Blob *blob_add(ModelFiles *model, const char *name, Dtype dtype, Shape shape); // of zeros
 void blob_remove(ModelFiles *model, const char *name);
 
-// As they are stored, without any scales.
+// The values as they are stored, without FP8 scales applied.
 Array blob_values(const Blob *blob);
 void blob_set(Blob *blob, Dtype dtype, const float *values);
 
@@ -43,7 +43,7 @@ void assert_same_model(const char *folder, const char *expected);
 
 json_t *json_file(const char *path); // the caller owns it
 
-// Gives a JSON file the keys of `members`, an object's text without its braces, with ' for ".
+// Sets keys in a JSON file. `members` is the text of an object without its braces, with ' for ".
 void json_file_update(const char *path, const char *members);
 
 // A writable copy of a fixture's model.

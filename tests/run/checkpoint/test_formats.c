@@ -1,4 +1,6 @@
 // Number formats, safetensors files, and checkpoints under other layouts.
+#include <errno.h>
+
 #include "engine/backend/ref/ref.h"
 #include "run/checkpoint/checkpoint.h"
 #include "support/arrays.h"
@@ -48,7 +50,7 @@ static void malformed_safetensors_are_refused(void **state) {
     archive_close(&archive);
 }
 
-enum { ROWS = 701, COLS = 1003 }; // more than moves at one time
+enum { ROWS = 701, COLS = 1003 }; // larger than one transfer chunk
 
 // The part of a global tensor whose every element is its own index.
 static Slice part(Device *device, int64_t row, int64_t rows, int64_t col, int64_t cols,
@@ -135,12 +137,25 @@ static void a_rank_needs_only_its_own_files_and_checks_them(void **state) {
     device_close(&device);
 }
 
+// Saving removes an old checkpoint and retries only if the errno says that the disk is full.
+static void a_failed_write_keeps_its_errno(void **state) {
+    FILE *full = fopen("/dev/full", "w");
+    Error error;
+    assert_false(file_write_at(fileno(full), "shard", 0, "x", 1, &error));
+    fclose(full);
+    error_prefix(&error, "rank 1");
+    assert_int_equal(error.errno_value, ENOSPC);
+    error_set(&error, ERROR_RUN, "another failure");
+    assert_int_equal(error.errno_value, 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(narrow_floats_convert_exactly),
         TEST(malformed_safetensors_are_refused),
         TEST(a_checkpoint_loads_under_another_layout),
         TEST(a_rank_needs_only_its_own_files_and_checks_them),
+        TEST(a_failed_write_keeps_its_errno),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

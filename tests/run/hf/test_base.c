@@ -1,4 +1,4 @@
-// A run's base: the run owns it, whatever becomes of the model that it began from.
+// A run's base folder stays valid whatever happens to the model that the run started from.
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -65,7 +65,7 @@ static void only_what_nothing_rewrites_is_linked(void **state) {
     assert_true(stat("old/base/linked-00000.safetensors", &status) == 0 && status.st_nlink == 1);
 }
 
-// One byte, in the middle of a tensor.
+// Each case flips one byte in the middle of a tensor.
 static void an_edit_of_any_tensor_is_seen(void **state) {
     train_on(1, LORA "model.weights=" MTP " train.steps=4 train.stop_after=2", "run");
     static const char *const NAMES[] = {"model.embed_tokens.weight", "model.norm.weight",
@@ -131,7 +131,7 @@ static void what_the_mtp_layers_adapters_learned_is_kept(void **state) {
     assert_true(relative_error(array_named(merged, "mtp_loss"), array_named(adapted, "mtp_loss")) <
                 1e-5);
 
-    // A run that goes on with those adapters, and leaves the layer idle.
+    // This run continues those adapters, and does not train the MTP layer.
     train_on(1, LORA "model.weights=run", "next");
     assert_true(relative_error(mtp_matrix_of("next"), tuned) == 0);
 }

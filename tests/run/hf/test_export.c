@@ -1,4 +1,4 @@
-// Weights in and out: from model folders and runs, to model folders and PEFT's adapters.
+// Hugging Face import and export: round trips, parallel layouts, truncation and bad input.
 #include <unistd.h>
 
 #include "run/hf/export.h"
@@ -16,8 +16,9 @@
 #define BIAS "model.layers.1.mlp.gate.e_score_correction_bias"
 #define PROJECTION "model.layers.0.self_attn.kv_a_proj_with_mqa.weight"
 
-// The MTP fixture with every bit of each type in use, and with the extras that released models
-// have: a true copy, one that is not, and an empty tensor.
+// The MTP fixture with full-precision values in each dtype, and with the extra tensors that
+// released models have: an exact copy of the embedding, a copy of the head that differs, and an
+// empty tensor.
 static ModelFiles mixed_model(void) {
     static const Dtype TYPES[] = {DTYPE_F32, DTYPE_BF16, DTYPE_F16};
     ModelFiles model = model_files_read(MTP);
@@ -136,7 +137,7 @@ static void every_layout_saves_and_loads_the_same_model(void **state) {
                         logits_of("model.weights=alone loss.mtp=1"), 0);
 }
 
-static void cuts_take_the_first_layers_and_experts(void **state) {
+static void truncation_keeps_the_first_layers_and_experts(void **state) {
     const char *cuts = "model.num_hidden_layers=1 model.n_routed_experts=3";
     const ModelFiles whole = model_files_read(MTP);
     run_moxie(0, "export " MTP " cut %s", cuts);
@@ -161,7 +162,7 @@ static void cuts_take_the_first_layers_and_experts(void **state) {
     assert_same_model("trained", "cut");
 }
 
-// One tensor to a shard, so that those of a layer can be taken away.
+// Each tensor gets its own shard, so that one layer's shards can be removed.
 static void only_the_shards_that_are_needed_are_opened(void **state) {
     ModelFiles model = model_files_read(FIXTURES "/deepseek_v2");
     model_files_write(&model, "model", (int)model.count);
@@ -314,7 +315,7 @@ int main(void) {
         TEST(a_conversion_changes_only_what_is_asked),
         TEST(a_trained_model_is_exported_as_its_checkpoint_has_it),
         TEST(every_layout_saves_and_loads_the_same_model),
-        TEST(cuts_take_the_first_layers_and_experts),
+        TEST(truncation_keeps_the_first_layers_and_experts),
         TEST(only_the_shards_that_are_needed_are_opened),
         TEST(tensors_that_do_not_fit_are_named),
         TEST(the_tokenizer_template_and_stop_tokens_are_exported),

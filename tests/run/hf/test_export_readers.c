@@ -1,4 +1,4 @@
-// An export means to its readers what the model means to Moxie, and harms nothing in its folder.
+// transformers computes from an export what Moxie does, and an export overwrites no foreign file.
 #include <unistd.h>
 
 #include "support/layouts.h"
@@ -9,7 +9,8 @@
 #define HALVES "model.rope_interleave=false model.indexer_rope_interleave=false "
 #define PROJECTION "model.layers.0.self_attn.o_proj.weight"
 
-// The fixture's own config has the layouts that transformers fixes, so it must read the export.
+// The fixture's config has the RoPE layouts that transformers always uses, so it must fit the
+// export.
 static void rope_is_permuted_into_transformers_layouts(void **state) {
     static const char *const CASES[][2] = {
         {"glm", HALVES},
@@ -59,7 +60,7 @@ static void what_transformers_would_compute_otherwise_is_refused(void **state) {
         assert_contains(output, text_of("%.*s", (int)strcspn(key, "="), key));
         assert_false(path_exists("out"));
     }
-    // The types that those messages advise.
+    // The model types that those messages recommend can be exported.
     run_moxie(0, "export run3 lite model.model_type=glm4_moe_lite");
     assert_arrays_agree(logits_of("model.weights=lite"), logits_of("model.weights=run3"), 0);
     run_moxie(0, "export run4 glm model.model_type=glm_moe_dsa");

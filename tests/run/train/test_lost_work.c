@@ -1,4 +1,4 @@
-// Runs that blow up, overfit or lose their checkpoints.
+// Runs that diverge, overfit or lose their checkpoints.
 #include <signal.h>
 #include <unistd.h>
 
@@ -24,7 +24,7 @@ static int64_t best_step(void) {
     return best + 1;
 }
 
-// The more it learns of one letter, the worse it does on the other.
+// Training and validation each repeat a different character, so the validation loss keeps rising.
 static void the_best_checkpoint_is_kept_across_resumes(void **state) {
     write_text("text.txt", text_of("%0900d", 0));
     write_text("other.txt", text_of("%900s", ""));
@@ -36,7 +36,7 @@ static void the_best_checkpoint_is_kept_across_resumes(void **state) {
     assert_contains(output, text_of("--step %lld", (long long)best_step()));
 }
 
-static void a_run_that_blows_up_stops_and_keeps_its_good_checkpoints(void **state) {
+static void a_run_that_diverges_stops_and_keeps_its_good_checkpoints(void **state) {
     write_corpus("text.txt");
     const char *output =
         run_moxie(1, TRAIN "train.steps=800 optimizer.warmup=799 optimizer.name=muon "
@@ -69,7 +69,7 @@ static void noise_and_a_passing_spike_are_no_divergence(void **state) {
         assert_false(divergence_has_lasted(&noisy, 20) || divergence_has_lasted(&spiking, 2));
     }
     divergence_add(&spiking, 2);
-    for (int step = 0; step < 30; step++) // to what knowing only the tokens' frequencies gives
+    for (int step = 0; step < 30; step++) // the loss rises to that of a unigram model
         divergence_add(&spiking, 7);
     assert_true(divergence_has_lasted(&spiking, 30));
     assert_false(divergence_shows_in(&spiking, 15, 256)); // as overfitting may give
@@ -131,7 +131,7 @@ static void a_former_best_is_pruned_unless_it_was_periodic(void **state) {
     assert_int_equal(count_files("run/checkpoints"), best_step() % 10 ? 3 : 2);
 }
 
-// As for a run whose checkpoints do not name their best.
+// The same search serves a run whose checkpoints do not record the best step.
 static void the_metrics_tell_the_best_if_it_was_removed(void **state) {
     write_text("text.txt", text_of("%0900d", 0));
     write_text("other.txt", text_of("%900s", ""));
@@ -166,7 +166,7 @@ static void losses_on_different_samples_are_not_compared(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(the_best_checkpoint_is_kept_across_resumes),
-        TEST(a_run_that_blows_up_stops_and_keeps_its_good_checkpoints),
+        TEST(a_run_that_diverges_stops_and_keeps_its_good_checkpoints),
         TEST(a_last_update_that_breaks_the_weights_fails_the_run),
         TEST(noise_and_a_passing_spike_are_no_divergence),
         TEST(checkpoints_that_cannot_be_found_are_refused),

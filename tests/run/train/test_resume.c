@@ -88,7 +88,7 @@ static void a_run_killed_at_random_moments_loses_nothing(void **state) {
     int64_t newest = 0;
     for (int round = 0; round < KILLS; round++) {
         const Process process = start_moxie(text_of("%s out=killed checkpoint.every=2", settings));
-        if (round % 4) // the rest die while starting up
+        if (round % 4) // in the other rounds it is killed during start-up
             wait_for_steps("killed", min_i64(newest + draw(&counter, 1, 5), STEPS));
         for (int spin = 0; round % 4 == 1 && spin < 2000 && !is_mid_save("killed"); spin++)
             usleep(50);
