@@ -26,7 +26,7 @@ typedef struct {
     const Import *import;
     Staging staging;
     int rank;
-    FileUse *uses; // for each of the source's files
+    FileUse *uses; // one for each of the source's files
     WriteList outputs;
     json_t *parts;         // an array of PARTS objects
     json_t *trained, *own; // sets of tensor names: those that training changes, and this rank's
@@ -100,10 +100,10 @@ static void choose_links(BaseWriter *writer) {
 static bool is_immutable(const WeightSource *source, const char *path) {
     if (source->step)
         return json_integer_value(json_object_get(source->record, "version")) > 1;
-    char *real = path_absolute(path);
-    const bool is_blob = strstr(real, "/blobs/") &&
-                         (is_sha256(last_component(real)) || is_sha1(last_component(real)));
-    free(real);
+    char *resolved = path_absolute(path);
+    const bool is_blob = strstr(resolved, "/blobs/") &&
+                         (is_sha256(last_component(resolved)) || is_sha1(last_component(resolved)));
+    free(resolved);
     return is_blob;
 }
 

@@ -165,10 +165,10 @@ static void write_layer_rules(const ConfigRewrite *r) {
             value_to_json(setting_find(SETTINGS, "model.mlp_layer_types"), r->recipe));
     if (!model_has_indexer(m) || !has_changed(r, "model.indexer_types"))
         return;
-    const bool is_cut =
+    const bool is_truncated =
         r->before && is_start_of(&m->indexer_types, &r->before->model.indexer_types);
     const json_t *given = json_object_get(r->json, "index_topk_pattern");
-    if (is_cut && (!given || json_is_null(given)))
+    if (is_truncated && (!given || json_is_null(given)))
         return;
     char pattern[MAX_LAYERS + 1] = "";
     for (int64_t layer = 0; layer < m->num_hidden_layers; layer++)

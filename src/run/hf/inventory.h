@@ -6,7 +6,7 @@
 #include "io/storage/safetensors.h"
 
 typedef enum {
-    ROLE_PROJECTION, // a matrix that released FP8 models quantise
+    ROLE_PROJECTION, // a matrix that released FP8 models quantize
     ROLE_PLAIN,
     ROLE_SMALL, // a small parameter, which a run keeps in FP32
     ROLE_ROUTER_BIAS,

@@ -89,7 +89,7 @@ void write_list_index(const WriteItem *items, size_t count, const char *file, js
 typedef struct {
     SafetensorsWriter file;
     int64_t width;              // the element size written in this pass; 0 for all
-    const WeightSource *source; // of the tensor that is being written
+    const WeightSource *source; // the source of the tensor being written
 } WritePass;
 
 static bool is_in_pass(const WritePass *pass, size_t number) {

@@ -103,7 +103,7 @@ static void leave_out_training(Recipe *recipe) {
     recipe->mtp.depth = recipe->indexer.dense_steps = recipe->indexer.warmup_steps = 0;
     recipe->optimizer.name = OPTIMIZER_ADAMW;
     recipe->sources[setting_find(SETTINGS, "out") - SETTINGS] =
-        SOURCE_MODEL_TYPE; // nothing is written
+        SOURCE_MODEL_TYPE; // these commands write nothing to `out`
 }
 
 // A recipe file with the run's own data.path selects the run's validation split, not all the data.

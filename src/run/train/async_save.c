@@ -12,7 +12,7 @@ bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder,
                 Error *error) {
     const Recipe *recipe = recipe_of(engine->settings);
     *saver = (Saver){engine, &job->comm, folder, notes};
-    // A model that cannot fit is refused later.
+    // If the model itself does not fit, this returns early and check_engine_fits() reports it.
     if (!may_stage_saves(recipe) ||
         comm_all_reduce_max(&job->comm, memory_left(engine, job, 0) < 0) > 0)
         return true;

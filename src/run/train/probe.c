@@ -43,13 +43,13 @@ bool is_probe_file(const char *path) {
 }
 
 static bool probe_file_begin(ProbeFile *file, const char *path, Error *error) {
-    char *whole = path_absolute(path);
+    char *absolute = path_absolute(path);
     file->writer.kind = KIND;
     if (file->comm->rank == 0)
-        file->ok = safetensors_begin(&file->writer, whole, &file->error);
+        file->ok = safetensors_begin(&file->writer, absolute, &file->error);
     else
         file->ok = (file->temporary = tmpfile()) || fail_temporary(file);
-    free(whole);
+    free(absolute);
     *error = file->error;
     return comm_all_ok(file->comm, file->ok, error);
 }

@@ -24,7 +24,7 @@ typedef struct {
     int64_t first_step;   // the first step that this process runs
     int64_t last_save;    // on rank 0, the last step saved by an earlier process
     bool save_pending;    // a periodic save is waiting for a healthy step
-    int64_t bytes_sent;   // by this rank in the last step
+    int64_t bytes_sent;   // what this rank sent in the last step
     int64_t *expert_load; // the load of each layer's experts in the last step
 } Trainer;
 
