@@ -1,21 +1,19 @@
 #include "run/hf/import.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "config/config_keys.h"
 
 static TensorName layer_tensor(int64_t layer, const char *rest) {
-    TensorName name;
-    snprintf(name.text, sizeof name.text, "model.layers.%lld%s", (long long)layer, rest);
-    return name;
+    return tensor_name("model.layers.%lld%s", (long long)layer, rest);
 }
 
 static bool layer_has(const WeightSource *source, int64_t layer, const char *rest) {
     return source_has(source, layer_tensor(layer, rest).text);
 }
 
-// By two tensors each, so that one that is missing or astray is reported as that.
+// These two tests accept two tensors out of three, so that one missing or stray tensor is reported
+// as such, and does not change the count of layers.
 static bool has_layer(const WeightSource *source, int64_t layer) {
     return layer_has(source, layer, ".input_layernorm.weight") +
                layer_has(source, layer, ".post_attention_layernorm.weight") +
@@ -29,7 +27,7 @@ static bool is_mtp_layer(const WeightSource *source, int64_t layer) {
            2;
 }
 
-// From the names, since a folder may come without its config, or with one that has been cut.
+// Counts by tensor names, since the folder's config may be missing or truncated.
 static int64_t count_layers(const WeightSource *source, int64_t wanted) {
     int64_t layers = 0;
     while (!is_mtp_layer(source, layers) && (layers < wanted || has_layer(source, layers)))
@@ -58,14 +56,10 @@ static bool same_adapters(const LoraSettings *a, const LoraSettings *b) {
 TensorName import_name(const Import *import, const char *name) {
     const char *rest;
     const int64_t depth = name_layer(name, &rest) - import->model->num_hidden_layers;
-    if (depth >= 0)
-        return layer_tensor(import->source_layers + depth, rest);
-    TensorName same;
-    snprintf(same.text, sizeof same.text, "%s", name);
-    return same;
+    return depth >= 0 ? layer_tensor(import->source_layers + depth, rest) : tensor_name("%s", name);
 }
 
-// The model's number for one of the source's layers, or -1 if that is cut.
+// The model's index for one of the source's layers, or -1 if the layer is dropped.
 static int64_t kept_layer(const Import *import, int64_t layer) {
     const ModelConfig *model = import->model;
     const int64_t depth = layer - import->source_layers;
@@ -75,7 +69,7 @@ static int64_t kept_layer(const Import *import, int64_t layer) {
                                                                  : -1;
 }
 
-const char *name_of_original(const char *name) {
+const char *tied_tensor_name(const char *name) {
     const char *rest;
     if (name_layer(name, &rest) < 0)
         return NULL;
@@ -84,39 +78,33 @@ const char *name_of_original(const char *name) {
     return strcmp(rest, ".shared_head.head.weight") == 0 ? "lm_head.weight" : NULL;
 }
 
-// transformers stores empty shared experts for a model that has none.
+// Empty tensors count as extras, since transformers saves empty shared experts if there are none.
 static bool is_extra(Archive *archive, const char *name) {
-    if (strstr(name, ".rotary_emb.inv_freq") || name_of_original(name))
+    if (strstr(name, ".rotary_emb.inv_freq") || tied_tensor_name(name))
         return true;
     const Archived *tensor = archive_find(archive, name, &(Error){0});
     return tensor && shape_elements(tensor->shape) == 0;
 }
 
-static bool account_for(Import *import, Archive *archive, const char *name, Error *error) {
+static bool check_unwanted_tensor(Import *import, Archive *archive, const char *name,
+                                  Error *error) {
     const ModelConfig *model = import->model;
     const char *rest;
     const int64_t layer = name_layer(name, &rest), kept = kept_layer(import, layer),
                   expert = name_expert(name);
-    const bool layer_is_cut = kept < 0 || (kept >= model->num_hidden_layers && !import->has_mtp);
+    const bool layer_is_dropped =
+        kept < 0 || (kept >= model->num_hidden_layers && !import->has_mtp);
     if (name_is_auxiliary(import->source, name) ||
-        (layer >= 0 && layer_is_cut && has_layer(import->source, layer)) ||
+        (layer >= 0 && layer_is_dropped && has_layer(import->source, layer)) ||
         (expert >= model->n_routed_experts && expert < import->source_experts))
         return true;
     if (strlen(name) >= NAME_SIZE || !is_extra(archive, name))
         return fail_input(error, "%s has a tensor that the model's config does not: %s",
                           import->source->name, name);
-    if (layer < 0 || !layer_is_cut)
+    if (layer < 0 || !layer_is_dropped)
         string_list_take(&import->extras,
                          string_copy(layer < 0 ? name : layer_tensor(kept, rest).text));
     return true;
-}
-
-static bool report_missing(const Import *import, const char *name, Error *error) {
-    const WeightSource *source = import->source;
-    if (source->step && !source->record && source->recipe.model_weights)
-        return fail_input(error, "%s has no tensor %s in its checkpoint, and no folder %s",
-                          source->name, name, BASE_FOLDER);
-    return fail_input(error, "%s has no tensor %s", source->name, name);
 }
 
 static bool check_names(Import *import, Error *error) {
@@ -124,23 +112,24 @@ static bool check_names(Import *import, Error *error) {
     json_t *wanted = json_object();
     bool ok = true;
     for (size_t i = 0; ok && i < import->inventory.count; i++) {
-        const Listed *item = &import->inventory.items[i];
+        const TensorSpec *item = &import->inventory.items[i];
         const TensorName name = import_name(import, item->name);
         json_object_set_new(wanted, name.text, json_null());
         ok = item->role == ROLE_ADAPTER || source_has(source, name.text) ||
-             report_missing(import, name.text, error);
+             fail_input(error, "%s has no tensor %s", source->name, name.text);
     }
     Archive *const archives[] = {&source->files, &source->trained};
     for (size_t a = 0; a < COUNT_OF(archives); a++) {
         for (size_t i = 0; ok && i < archives[a]->tensor_count; i++) {
             const char *name = archives[a]->tensors[i].name;
-            ok = json_object_get(wanted, name) || account_for(import, archives[a], name, error);
+            ok = json_object_get(wanted, name) ||
+                 check_unwanted_tensor(import, archives[a], name, error);
         }
     }
     const char *copy;
     json_t *original;
     json_object_foreach (source->copies, copy, original)
-        ok = ok && account_for(import, &source->files, copy, error);
+        ok = ok && check_unwanted_tensor(import, &source->files, copy, error);
     json_decref(wanted);
     return ok;
 }
@@ -159,12 +148,12 @@ bool import_match(Import *import, WeightSource *source, const Recipe *recipe, bo
 }
 
 void import_free(Import *import) {
-    inventory_free(&import->inventory);
+    free(import->inventory.items);
     string_list_free(&import->extras);
     *import = (Import){0};
 }
 
-bool import_cuts(const Import *import) {
+bool import_truncates(const Import *import) {
     return import->model->num_hidden_layers < import->source_layers ||
            import->model->n_routed_experts < import->source_experts;
 }
@@ -215,7 +204,7 @@ void note_latent_epsilon(const ModelConfig *model, const Notes *notes) {
              format_real(model->latent_norm_eps).text);
 }
 
-bool import_find(const Import *import, const char *name, const Shape *shape, Weight *weight,
+bool import_find(const Import *import, const char *name, const Shape *shape, SourceWeight *weight,
                  Error *error) {
     if (!weight_find(weight, import->source, import_name(import, name).text,
                      !import->takes_adapters, error))
@@ -223,7 +212,7 @@ bool import_find(const Import *import, const char *name, const Shape *shape, Wei
     const Archived *stored = weight->own.values;
     if (!shape || shape_equal(stored->shape, *shape))
         return true;
-    Shape uncut = *shape; // a router has a row, and its bias an element, for each expert
+    Shape uncut = *shape; // a router has one row and one bias per expert
     if (strstr(name, ".mlp.gate."))
         uncut.sizes[0] = max_i64(uncut.sizes[0], import->source_experts);
     return shape_equal(stored->shape, uncut) ||

@@ -7,14 +7,7 @@
 #include "engine/backend/ref/ref.h"
 #include "engine/model/flops.h"
 #include "engine/model/model.h"
-#include "run/checkpoint/transfer.h"
-
-static void inventory_add(Inventory *inventory, const char *name, Shape shape, TensorRole role) {
-    inventory->items = grow(inventory->items, inventory->count, sizeof *inventory->items);
-    Listed *item = &inventory->items[inventory->count++];
-    *item = (Listed){.shape = shape, .role = role};
-    snprintf(item->name, sizeof item->name, "%s", name);
-}
+#include "run/checkpoint/checkpoint.h"
 
 static TensorRole role_of(const Param *param, const char *name) {
     if (strstr(name, ".lora_"))
@@ -29,7 +22,7 @@ static TensorRole role_of(const Param *param, const char *name) {
                : ROLE_PROJECTION;
 }
 
-// The model declares itself on a dry device, as one rank with the least of batches.
+// The model is built on a dry device, which allocates nothing, as one rank with the smallest batch.
 Inventory inventory_of(const Recipe *recipe, bool with_mtp) {
     Recipe alone = *recipe;
     alone.precision = PRECISION_BF16;
@@ -49,9 +42,11 @@ Inventory inventory_of(const Recipe *recipe, bool with_mtp) {
         const Param *param = model.params.items[i];
         for (int64_t j = 0; j < param_slice_count(param); j++) {
             const Slice slice = param_slice(param, j, (Tensor){0}, "");
-            inventory_add(&inventory, slice.name,
-                          shape_of_rank(slice.rank, slice.shape[0], slice.shape[1]),
-                          role_of(param, slice.name));
+            inventory.items = grow(inventory.items, inventory.count, sizeof *inventory.items);
+            TensorSpec *item = &inventory.items[inventory.count++];
+            *item = (TensorSpec){.shape = slice_global_shape(&slice),
+                                 .role = role_of(param, slice.name)};
+            memcpy(item->name, slice.name, sizeof item->name);
         }
     }
     model_free(&model);
@@ -59,9 +54,13 @@ Inventory inventory_of(const Recipe *recipe, bool with_mtp) {
     return inventory;
 }
 
-void inventory_free(Inventory *inventory) {
-    free(inventory->items);
-    *inventory = (Inventory){0};
+TensorName tensor_name(const char *format, ...) {
+    TensorName name;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(name.text, sizeof name.text, format, arguments);
+    va_end(arguments);
+    return name;
 }
 
 int64_t name_layer(const char *name, const char **rest) {

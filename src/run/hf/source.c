@@ -7,7 +7,6 @@
 #include "config/stored_run.h"
 #include "engine/comm/collectives.h"
 #include "run/checkpoint/checkpoint.h"
-#include "run/hf/base_checksums.h"
 #include "run/recipe/load.h"
 
 const char BASE_FOLDER[] = "base", BASE_RECORD[] = "moxie-base.json";
@@ -51,8 +50,8 @@ static bool read_block_size(WeightSource *source, Error *error) {
     return true;
 }
 
-// A model's config may name the file that has the weights, or their index. A run's base has a copy
-// of that config, but files of its own, in which any adapter has been merged.
+// A model's config may name its weights file or index in transformers_weights. That does not apply
+// to a run's base, which has a copy of the config but its own files, with any adapter merged in.
 static bool open_model(WeightSource *source, const char *name, const Notes *notes, Error *error) {
     if (!archive_open_folder(&source->files, name, notes, error) ||
         !source_find_file(source, MODEL_CONFIG, &source->config_path, error) ||
@@ -71,7 +70,7 @@ static bool open_model(WeightSource *source, const char *name, const Notes *note
            adapter_open(&source->adapter, &source->files, error);
 }
 
-// Tensors that do not fit a model are most likely those of the quantization that its config has.
+// If the tensors do not fit the model, an unsupported quantization is the likeliest cause.
 static void name_quantization(const WeightSource *source, Error *error) {
     static const char *const KEYS[] = {"quant_method", "format", "quant_algo", "mode"};
     const json_t *config = json_object_get(source->config, "quantization_config");
@@ -91,45 +90,46 @@ static void name_quantization(const WeightSource *source, Error *error) {
     string_list_free(&words);
 }
 
-// Runs from before there were bases have none.
 static bool open_base(WeightSource *source, Error *error) {
     char *base = string_format("%s/%s", source->name, BASE_FOLDER),
-         *record = string_format("%s/%s", base, BASE_RECORD);
-    bool found;
-    bool ok = path_find(record, &found, error) &&
-              (!found || (source->record = json_object_read(record, 128 << 20, error)));
+         *path = string_format("%s/%s", base, BASE_RECORD);
+    source->record = json_object_read(path, 128 << 20, error);
+    bool ok = source->record ||
+              fail_within(error, "a run's `%s` folder must be copied along with its checkpoints",
+                          BASE_FOLDER);
     if (json_integer_value(json_object_get(source->record, "version")) > BASE_VERSION)
-        ok = fail_input(error, "%s has a format that needs a newer Moxie", record);
-    ok = ok && (!source->record || open_model(source, base, NULL, error));
-    base_checksums_expect(&source->files, json_object_get(source->record, "checksums"));
-    source->files.fingerprints = json_object_get(source->record, "fingerprints"); // of version 1
+        ok = fail_input(error, "%s has a format that needs a newer Moxie", path);
+    ok = ok && open_model(source, base, NULL, error);
+    archive_expect_checksums(&source->files, json_object_get(source->record, "checksums"));
+    source->files.fingerprints =
+        json_object_get(source->record, "fingerprints"); // only in version 1
     source->copies = json_object_get(source->record, "copies");
-    free(record);
+    free(path);
     free(base);
     return ok;
 }
 
-static bool open_step(WeightSource *source, const char *root, bool leads, Error *error) {
-    source->hold = store_hold(root, source->step, leads);
+static bool open_step(WeightSource *source, const char *root, bool is_rank_0, Error *error) {
+    source->hold = store_hold(root, source->step, is_rank_0);
     char *folder = store_step_folder(root, source->step);
     json_t *manifest;
-    const ManifestStatus status = checkpoint_read_manifest(folder, &manifest, error);
-    source->trained.damaged = status == MANIFEST_DAMAGED;
+    const CheckpointStatus status = checkpoint_read_manifest(folder, &manifest, error);
+    source->trained.damaged = status == CHECKPOINT_DAMAGED;
     const json_t *state = json_object_get(manifest, "state");
     const char *recipe = json_string_value(json_object_get(state, "recipe")),
                *fingerprint = json_string_value(json_object_get(state, "data_fingerprint"));
     source->best_step = json_integer_value(json_object_get(json_object_get(state, "best"), "step"));
     source->data_fingerprint = fingerprint ? strtoull(fingerprint, NULL, 16) : 0;
-    const bool ok = status == MANIFEST_GOOD &&
+    const bool ok = status == CHECKPOINT_OK &&
                     (recipe || fail_input(error, "the manifest in %s has no recipe", folder)) &&
                     recipe_parse(&source->recipe, recipe, folder, error) &&
-                    archive_open_checkpoint(&source->trained, folder, manifest, error);
+                    checkpoint_open_weights(&source->trained, folder, manifest, error);
     json_decref(manifest);
     free(folder);
     return ok && open_base(source, error);
 }
 
-// They are listed anew each time, since the run may be going on.
+// The steps are listed again on each attempt, since the run may still be training.
 static bool choose_step(SourceRequest request, const char *root, const IntegerList *damaged,
                         int64_t *step, Error *error) {
     IntegerList steps;
@@ -149,10 +149,9 @@ static bool choose_step(SourceRequest request, const char *root, const IntegerLi
                           : fail_input(error, "the run in %s has no checkpoint", request.name);
 }
 
-typedef enum { OPENED, DAMAGED, REFUSED } Outcome;
-
-static Outcome attempt(WeightSource *source, SourceRequest request, const IntegerList *damaged,
-                       Comm *comm, const Notes *notes, Error *error) {
+static CheckpointStatus try_open(WeightSource *source, SourceRequest request,
+                                 const IntegerList *damaged, Comm *comm, const Notes *notes,
+                                 Error *error) {
     *source = (WeightSource){string_copy(request.name), .block = {RELEASED_BLOCK, RELEASED_BLOCK}};
     char *root = string_format("%s/checkpoints", request.name);
     bool ok = comm_all_ok(comm,
@@ -168,28 +167,29 @@ static Outcome attempt(WeightSource *source, SourceRequest request, const Intege
     source->files.on_progress = source->trained.on_progress =
         comm->transport ? &comm->transport->health.on_progress : NULL;
     if (ok && request.check(request.context, source, error))
-        return OPENED;
+        return CHECKPOINT_OK;
     if (ok && !source->step && error->kind == ERROR_INPUT)
         name_quantization(source, error);
     const bool is_outage = error->kind == ERROR_RUN && path_is_on_bucket(request.name);
-    return source->trained.damaged && !request.step && !is_outage ? DAMAGED : REFUSED;
+    return source->trained.damaged && !request.step && !is_outage ? CHECKPOINT_DAMAGED
+                                                                  : CHECKPOINT_REFUSED;
 }
 
 bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const Notes *notes,
                  Error *error) {
     IntegerList damaged = {0};
-    Outcome outcome;
-    while ((outcome = (Outcome)comm_sync_error(
-                comm, (int)attempt(source, request, &damaged, comm, notes, error), error)) ==
-           DAMAGED) {
-        note(notes, "passing over the checkpoint of step %lld, which is damaged: %s",
+    CheckpointStatus status;
+    while ((status = (CheckpointStatus)comm_sync_error(
+                comm, (int)try_open(source, request, &damaged, comm, notes, error), error)) ==
+           CHECKPOINT_DAMAGED) {
+        note(notes, "skipping the checkpoint of step %lld, which is damaged: %s",
              (long long)source->step, error->message);
         damaged.items = reallocate(damaged.items, damaged.count + 1, sizeof *damaged.items);
         damaged.items[damaged.count++] = source->step;
         source_close(source);
     }
     free(damaged.items);
-    return outcome == OPENED;
+    return status == CHECKPOINT_OK;
 }
 
 void source_close(WeightSource *source) {

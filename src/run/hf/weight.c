@@ -1,9 +1,10 @@
 #include "run/hf/weight.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "engine/optim/optimizer.h"
-#include "run/checkpoint/names.h"
+#include "run/hf/inventory.h"
 
 const char SCALES_SUFFIX[] = "_scale_inv", FORMER_SCALES_PREFIX[] = "former_scales.";
 static const char WEIGHT_SUFFIX[] = "weight";
@@ -30,19 +31,17 @@ static bool check_scales(const WeightSource *source, const Archived *scales, Sha
                       scales->name, dtype_name(scales->dtype));
 }
 
-static Archived *scales_find(WeightSource *source, const char *name, Shape shape, Error *error) {
-    char *own_name = string_format("%s%s", name, SCALES_SUFFIX);
-    Archived *scales = NULL;
-    if (shape.rank != 2)
-        error_set(error, ERROR_INPUT, "%s: %s is FP8, which only a matrix may be", source->name,
-                  name);
-    else if (!archive_has(&source->files, own_name))
-        error_set(error, ERROR_INPUT, "%s: %s is FP8, but its scales are missing: no tensor %s",
-                  source->name, name, own_name);
-    else
-        scales = archive_find(&source->files, own_name, error);
-    free(own_name);
-    return scales && check_scales(source, scales, shape, error) ? scales : NULL;
+static bool find_scales(EncodedTensor *encoded, WeightSource *source, Error *error) {
+    const Archived *values = encoded->values;
+    const TensorName name = tensor_name("%s%s", values->name, SCALES_SUFFIX);
+    if (values->shape.rank != 2)
+        return fail_input(error, "%s: %s is FP8, which only a matrix may be", source->name,
+                          values->name);
+    if (!archive_has(&source->files, name.text))
+        return fail_input(error, "%s: %s is FP8, but its scales are missing: no tensor %s",
+                          source->name, values->name, name.text);
+    encoded->scales = archive_find(&source->files, name.text, error);
+    return encoded->scales && check_scales(source, encoded->scales, values->shape, error);
 }
 
 static Range blocks_touched(Range items, int64_t block) {
@@ -61,77 +60,70 @@ float *scales_read(WeightSource *source, Archived *scales, Box box, Error *error
     return values;
 }
 
-// Codes that were cast to a wider type without their scales would train, but as noise.
-static bool check_unscaled(const Encoded *encoded, Error *error) {
+// Refuses FP8 values that were cast to a wider dtype without being scaled. They would train without
+// any error, but are noise.
+static bool check_unscaled(const EncodedTensor *encoded, Error *error) {
     const Archived *values = encoded->values;
-    char *scales = string_format("%s%s", values->name, SCALES_SUFFIX);
-    const bool ok = !archive_has(encoded->archive, scales) ||
-                    fail_input(error, "%s: %s is %s, not FP8, and yet there is a tensor %s",
-                               archive_path(encoded->archive, values), values->name,
-                               dtype_name(values->dtype), scales);
-    free(scales);
-    return ok;
+    const TensorName scales = tensor_name("%s%s", values->name, SCALES_SUFFIX);
+    return !archive_has(encoded->archive, scales.text) ||
+           fail_input(error, "%s: %s is %s, not FP8, and yet there is a tensor %s",
+                      archive_path(encoded->archive, values), values->name,
+                      dtype_name(values->dtype), scales.text);
 }
 
-static bool find_remainder(Encoded *encoded, Error *error) {
-    char *name = string_format("%s%s", REMAINDER_PREFIX, encoded->values->name);
-    if (archive_has(encoded->archive, name))
-        encoded->remainder = archive_find(encoded->archive, name, error);
-    free(name);
-    const Archived *low = encoded->remainder;
+static bool find_remainder(EncodedTensor *encoded, Error *error) {
+    const Archived *low = encoded->remainder = archive_lookup(
+        encoded->archive, tensor_name("%s%s", REMAINDER_PREFIX, encoded->values->name).text);
     return !low || (low->dtype == DTYPE_I16 && shape_equal(low->shape, encoded->values->shape)) ||
            fail_input(error, "%s has the wrong type or shape", low->name);
 }
 
-static bool find_encoded(Encoded *encoded, WeightSource *source, const char *name, Error *error) {
+static bool find_encoded(EncodedTensor *encoded, WeightSource *source, const char *name,
+                         Error *error) {
     if (!source_has(source, name))
         return fail_input(error, "%s has no tensor %s", source->name, name);
     name = source_resolve(source, name);
     Archive *archive = archive_has(&source->files, name) ? &source->files : &source->trained;
-    *encoded = (Encoded){archive, archive_find(archive, name, error)};
+    *encoded = (EncodedTensor){archive, archive_find(archive, name, error)};
     const Archived *values = encoded->values;
     if (!values)
         return false;
     if (values->dtype == DTYPE_E4M3)
-        return (encoded->scales = scales_find(source, name, values->shape, error));
+        return find_scales(encoded, source, error);
     if (!is_plain_float(values->dtype))
         return fail_input(error, "%s: %s has type %s; weights must be F32, BF16, F16 or F8_E4M3",
                           archive_path(archive, values), name, dtype_name(values->dtype));
     return archive->is_checkpoint ? find_remainder(encoded, error) : check_unscaled(encoded, error);
 }
 
-static bool find_adapter(Weight *weight, const char *name, Error *error) {
+static bool find_adapter(SourceWeight *weight, const char *name, Error *error) {
     WeightSource *source = weight->source;
     const int stem = (int)(strlen(name) - strlen(WEIGHT_SUFFIX));
-    char *a = string_format("%.*slora_A.weight", stem, name),
-         *b = string_format("%.*slora_B.weight", stem, name);
+    const TensorName a = tensor_name("%.*slora_A.weight", stem, name),
+                     b = tensor_name("%.*slora_B.weight", stem, name);
     const Box whole = box_of_shape(weight->own.values->shape);
     const int64_t rank = source->recipe.lora.rank;
     weight->lora =
         (LoraLayout){rank, (float)(source->recipe.lora.alpha / (double)rank), .b_stride = 1};
-    const bool ok =
-        !source_has(source, a) ||
-        (find_encoded(&weight->lora_a, source, a, error) &&
-         find_encoded(&weight->lora_b, source, b, error) &&
-         ((shape_equal(weight->lora_a.values->shape, (Shape){2, {rank, whole.cols.count}}) &&
-           shape_equal(weight->lora_b.values->shape, (Shape){2, {whole.rows.count, rank}})) ||
-          fail_input(error, "%s: the adapter of %s does not fit it", source->name, name)));
-    free(a);
-    free(b);
-    return ok;
+    return !source_has(source, a.text) ||
+           (find_encoded(&weight->lora_a, source, a.text, error) &&
+            find_encoded(&weight->lora_b, source, b.text, error) &&
+            ((shape_equal(weight->lora_a.values->shape, (Shape){2, {rank, whole.cols.count}}) &&
+              shape_equal(weight->lora_b.values->shape, (Shape){2, {whole.rows.count, rank}})) ||
+             fail_input(error, "%s: the adapter of %s does not fit it", source->name, name)));
 }
 
-static bool take_from_adapter(Encoded *encoded, PeftAdapter *adapter, Archived *tensor,
+static bool take_from_adapter(EncodedTensor *encoded, PeftAdapter *adapter, Archived *tensor,
                               Error *error) {
     if (tensor)
-        *encoded = (Encoded){&adapter->tensors, tensor};
+        *encoded = (EncodedTensor){&adapter->tensors, tensor};
     return !tensor || is_plain_float(tensor->dtype) ||
            fail_input(error, "%s: %s has type %s; an adapter must be F32, BF16 or F16",
                       archive_path(&adapter->tensors, tensor), tensor->name,
                       dtype_name(tensor->dtype));
 }
 
-static bool find_peft_adapter(Weight *weight, Error *error) {
+static bool find_peft_adapter(SourceWeight *weight, Error *error) {
     PeftAdapter *adapter = &weight->source->adapter;
     AdapterChange change;
     if (!adapter_find(adapter, weight->own.values, &change, error))
@@ -142,7 +134,7 @@ static bool find_peft_adapter(Weight *weight, Error *error) {
            take_from_adapter(&weight->lora_b, adapter, change.b, error);
 }
 
-static bool find_former(Weight *weight, const char *name, Error *error) {
+static bool find_former(SourceWeight *weight, const char *name, Error *error) {
     WeightSource *source = weight->source;
     const char *type =
         json_string_value(json_object_get(json_object_get(source->record, "types"), name));
@@ -152,23 +144,22 @@ static bool find_former(Weight *weight, const char *name, Error *error) {
         !source->step || (type && dtype_from_name(type, &weight->former.dtype));
     if (weight->former.dtype != DTYPE_E4M3 || weight->former.scales)
         return true;
-    char *scales = string_format("%s%s", FORMER_SCALES_PREFIX, name);
-    weight->former.scales = archive_find(&source->files, scales, error);
-    free(scales);
+    weight->former.scales =
+        archive_find(&source->files, tensor_name("%s%s", FORMER_SCALES_PREFIX, name).text, error);
     return weight->former.scales &&
            check_scales(source, weight->former.scales, weight->own.values->shape, error);
 }
 
-bool weight_find(Weight *weight, WeightSource *source, const char *name, bool merges,
+bool weight_find(SourceWeight *weight, WeightSource *source, const char *name, bool merges,
                  Error *error) {
-    *weight = (Weight){source};
+    *weight = (SourceWeight){source};
     return find_encoded(&weight->own, source, name, error) && find_former(weight, name, error) &&
            (!source->adapter.config || find_peft_adapter(weight, error)) &&
            (!merges || !source->recipe.lora.rank || !ends_with(name, WEIGHT_SUFFIX) ||
             find_adapter(weight, name, error));
 }
 
-bool weight_is_original(const Weight *weight) {
+bool weight_is_unmodified(const SourceWeight *weight) {
     return weight->own.archive == &weight->source->files && !weight->lora_a.values;
 }
 
@@ -176,32 +167,29 @@ bool name_is_auxiliary(const WeightSource *source, const char *name) {
     if (source->step && (starts_with(name, REMAINDER_PREFIX) ||
                          starts_with(name, FORMER_SCALES_PREFIX) || strstr(name, ".lora_")))
         return true;
-    if (!ends_with(name, SCALES_SUFFIX))
-        return false;
-    char *scaled = string_format("%.*s", (int)(strlen(name) - strlen(SCALES_SUFFIX)), name);
-    const bool exists = source_has(source, scaled);
-    free(scaled);
-    return exists;
+    const int stem = (int)strlen(name) - (int)strlen(SCALES_SUFFIX);
+    return ends_with(name, SCALES_SUFFIX) &&
+           source_has(source, tensor_name("%.*s", stem, name).text);
 }
 
-static bool verify_encoded(const Encoded *encoded, Box box, Error *error) {
+static bool verify_encoded(const EncodedTensor *encoded, Box box, Error *error) {
     return (!encoded->values || archive_verify(encoded->archive, encoded->values, box, error)) &&
            (!encoded->remainder ||
             archive_verify(encoded->archive, encoded->remainder, box, error));
 }
 
-static Box box_of_a(const Weight *weight, Box box) {
+static Box box_of_a(const SourceWeight *weight, Box box) {
     const LoraLayout *lora = &weight->lora;
     return (Box){{lora->a_row, lora->rank}, lora->is_transposed ? box.rows : box.cols};
 }
 
-static Box box_of_b(const Weight *weight, Box box) {
+static Box box_of_b(const SourceWeight *weight, Box box) {
     const LoraLayout *lora = &weight->lora;
     const Range rows = lora->is_transposed ? box.cols : box.rows;
     return (Box){{lora->b_row + rows.first, rows.count}, {0, lora->rank * lora->b_stride}};
 }
 
-bool weight_verify(const Weight *weight, Box box, Error *error) {
+bool weight_verify(const SourceWeight *weight, Box box, Error *error) {
     return verify_encoded(&weight->own, box, error) &&
            verify_encoded(&weight->lora_a, box_of_a(weight, box), error) &&
            verify_encoded(&weight->lora_b, box_of_b(weight, box), error);
@@ -229,7 +217,7 @@ static bool apply_scales(WeightSource *source, Archived *stored, Box box, float 
     return ok;
 }
 
-static bool add_remainder(const Encoded *encoded, Box box, float *values, Error *error) {
+static bool add_remainder(const EncodedTensor *encoded, Box box, float *values, Error *error) {
     int16_t *low = reallocate(NULL, (size_t)box_elements(box), sizeof *low);
     const bool ok = archive_read(encoded->archive, encoded->remainder, box, low, error);
     for (int64_t i = 0; ok && i < box_elements(box); i++) {
@@ -240,7 +228,7 @@ static bool add_remainder(const Encoded *encoded, Box box, float *values, Error 
     return ok;
 }
 
-static bool read_encoded(WeightSource *source, const Encoded *encoded, Box box, float *out,
+static bool read_encoded(WeightSource *source, const EncodedTensor *encoded, Box box, float *out,
                          Error *error) {
     if (!archive_read(encoded->archive, encoded->values, box, out, error))
         return false;
@@ -249,16 +237,17 @@ static bool read_encoded(WeightSource *source, const Encoded *encoded, Box box, 
            (!encoded->remainder || add_remainder(encoded, box, out, error));
 }
 
-// The change is summed apart from the weight, so that the weight is rounded once.
-static void add_product(float *restrict row, const float *a, const float *b, int64_t b_stride,
-                        int64_t rank, int64_t cols, float scale, float *restrict change) {
+// The update is accumulated separately and added last, so that the weight is rounded only once.
+static void add_low_rank_update(float *restrict row, const float *a, const float *b,
+                                int64_t b_stride, int64_t rank, int64_t cols, float scale,
+                                float *restrict change) {
     memset(change, 0, (size_t)cols * sizeof *change);
     for (int64_t k = 0; k < rank; k++) {
         for (int64_t j = 0; j < cols; j++)
             change[j] += b[k * b_stride] * a[k * cols + j];
     }
     for (int64_t j = 0; j < cols; j++)
-        row[j] -= 0 - scale * change[j]; // unlike a sum, this leaves a negative zero as it is
+        row[j] -= 0 - scale * change[j]; // unlike +=, this preserves a negative zero
 }
 
 static float *transposed(float *matrix, Box box) {
@@ -269,7 +258,7 @@ static float *transposed(float *matrix, Box box) {
     return result;
 }
 
-static bool merge_adapter(const Weight *weight, Box box, float *values, Error *error) {
+static bool merge_adapter(const SourceWeight *weight, Box box, float *values, Error *error) {
     const LoraLayout *lora = &weight->lora;
     const Box of_a = box_of_a(weight, box), of_b = box_of_b(weight, box);
     const int64_t cols = box.cols.count;
@@ -284,15 +273,15 @@ static bool merge_adapter(const Weight *weight, Box box, float *values, Error *e
         b = left;
     }
     for (int64_t row = 0; ok && row < box.rows.count; row++)
-        add_product(values + row * cols, a, b + row * of_b.cols.count + lora->b_column,
-                    lora->b_stride, lora->rank, cols, lora->scale, change);
+        add_low_rank_update(values + row * cols, a, b + row * of_b.cols.count + lora->b_column,
+                            lora->b_stride, lora->rank, cols, lora->scale, change);
     free(change);
     free(b);
     free(a);
     return ok;
 }
 
-bool weight_read(const Weight *weight, Box box, float *out, Error *error) {
+bool weight_read(const SourceWeight *weight, Box box, float *out, Error *error) {
     return read_encoded(weight->source, &weight->own, box, out, error) &&
            (!weight->lora_a.values || merge_adapter(weight, box, out, error));
 }

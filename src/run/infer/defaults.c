@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "base/file.h"
 #include "base/json.h"
 #include "config/stored_run.h"
 #include "run/hf/generation_config.h"
@@ -10,11 +9,11 @@
 
 enum { TRANSFORMERS_TOP_K = 50 };
 
-// Returns a new object, or NULL. A run of data.version 1 goes by its recipe alone.
+// Returns a new object, or NULL. A run of data.version 1 uses only its recipe.
 static json_t *read_config(const Recipe *recipe, const Notes *notes, Error *error) {
     const char *weights = recipe->model_weights;
     const bool is_run = folder_is_run(weights);
-    if (is_run && (run_data_version(weights) == 1 || !folder_has(weights, BASE_FOLDER)))
+    if (is_run && run_data_version(weights) == 1)
         return generation_config_read(NULL, NULL, &recipe->model, error);
     char *home = is_run ? string_format("%s/%s", weights, BASE_FOLDER) : string_copy(weights);
     char *path = NULL, *stored_path = NULL;
@@ -40,24 +39,25 @@ static void read_stop_ids(Tokens *ids, json_t *config, const Recipe *recipe,
         if (json_is_integer(json_array_get(stops, i)))
             tokens_append(ids, (int32_t)json_integer_value(json_array_get(stops, i)));
     json_decref(stops);
-    // A run appends this token to each document, and the folder cannot know of another tokenizer.
+    // Add the tokenizer's EOS if the config names no stop token, if a run appended it to each
+    // document, or if the user chose a tokenizer that the config does not describe.
     if (!ids->count || folder_is_run(recipe->model_weights) ||
         recipe_gives(recipe, "data.tokenizer"))
         tokens_append(ids, tokenizer_eos(tokenizer));
 }
 
-// It leaves `*value` alone if the key is absent.
-static bool read_number(const json_t *config, const char *key, double least, double most,
+// Leaves `*value` unchanged if the key is absent.
+static bool read_number(const json_t *config, const char *key, double min, double max,
                         double *value, Error *error) {
     const json_t *given = json_object_get(config, key);
     if (!given || json_is_null(given))
         return true;
     *value = json_number_value(given);
-    return (json_is_number(given) && *value >= least && *value <= most) ||
-           fail_input(error, "%s must be a number from %g to %g", key, least, most);
+    return (json_is_number(given) && *value >= min && *value <= max) ||
+           fail_input(error, "%s must be a number from %g to %g", key, min, max);
 }
 
-static bool read_choices(Defaults *defaults, const json_t *config, Error *error) {
+static bool read_sampling(Defaults *defaults, const json_t *config, Error *error) {
     const char *unsupported = generation_unsupported_key(config);
     if (unsupported)
         return fail_input(error, "%s is not supported", unsupported);
@@ -92,7 +92,7 @@ bool defaults_read(Defaults *defaults, const Recipe *recipe, const Tokenizer *to
     if (!config)
         return false;
     read_stop_ids(&defaults->stop_ids, config, recipe, tokenizer);
-    const bool ok = only_stop_ids || read_choices(defaults, config, error);
+    const bool ok = only_stop_ids || read_sampling(defaults, config, error);
     json_decref(config);
     return ok || fail_within(error, "the model's settings for generation, which "
                                     "--no-model-defaults leaves out");

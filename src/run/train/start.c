@@ -8,10 +8,11 @@
 #include "engine/backend/choose.h"
 #include "engine/comm/nccl/transport.h"
 #include "engine/parallel/process_groups.h"
+#include "run/checkpoint/checkpoint.h"
 #include "run/recipe/load.h"
 #include "run/train/footprint.h"
 
-// A line for each thing that the ranks must agree on.
+// Returns one line for each setting that all ranks must agree on.
 static char *describe_job(const Recipe *recipe, bool trains) {
     char *text = NULL;
     size_t size = 0;
@@ -29,31 +30,31 @@ static char *describe_job(const Recipe *recipe, bool trains) {
 }
 
 static bool check_same_recipe(Job *job, const Recipe *recipe, bool trains, Error *error) {
-    char *own = describe_job(recipe, trains), *leaders = comm_broadcast_text(&job->comm, 0, own);
+    char *own = describe_job(recipe, trains), *of_rank_0 = comm_broadcast_text(&job->comm, 0, own);
     size_t line = 0, i = 0;
-    for (; own[i] && own[i] == leaders[i]; i++)
+    for (; own[i] && own[i] == of_rank_0[i]; i++)
         line = own[i] == '\n' ? i + 1 : line;
     const bool same =
-        own[i] == leaders[i] ||
+        own[i] == of_rank_0[i] ||
         fail_input(error,
                    "the ranks disagree on the recipe: this one has %.*s, but rank 0 has %.*s",
-                   (int)strcspn(own + line, "\n"), own + line, (int)strcspn(leaders + line, "\n"),
-                   leaders + line);
+                   (int)strcspn(own + line, "\n"), own + line, (int)strcspn(of_rank_0 + line, "\n"),
+                   of_rank_0 + line);
     free(own);
-    free(leaders);
+    free(of_rank_0);
     return comm_all_ok(&job->comm, same, error);
 }
 
 bool check_same_input(Job *job, const char *what, uint64_t fingerprint, Error *error) {
-    uint64_t leaders = fingerprint;
-    comm_broadcast(&job->comm, 0, &leaders, sizeof leaders);
+    uint64_t of_rank_0 = fingerprint;
+    comm_broadcast(&job->comm, 0, &of_rank_0, sizeof of_rank_0);
     return comm_all_ok(&job->comm,
-                       leaders == fingerprint ||
+                       of_rank_0 == fingerprint ||
                            fail_input(error, "%s is not the same as on rank 0", what),
                        error);
 }
 
-static void note_surprises(const Recipe *recipe, const Job *job, bool trains, const Notes *notes) {
+static void note_warnings(const Recipe *recipe, const Job *job, bool trains, const Notes *notes) {
     const bool lean = trains && recipe->optimizer.state == STATE_LEAN;
     if (lean && job->comm.size > 1)
         note(notes, "optimizer.state=lean keeps whole gradients, and clips by this step's norm, "
@@ -89,7 +90,7 @@ static void note_surprises(const Recipe *recipe, const Job *job, bool trains, co
              host_cores(), host_cores() > 1 ? "s" : "");
 }
 
-// MPI is joined before any recipe is read, so only now can NCCL be added to it.
+// MPI is initialized before the recipe is read, so only now is it known whether NCCL is needed.
 static bool match_transport(Job *job, const Recipe *recipe, Error *error) {
     const Transport *transport = job->comm.transport;
     const bool on_gpus = recipe->train.device == DEVICE_CUDA;
@@ -113,7 +114,7 @@ bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const 
     if (!comm_all_ok(comm, recipe_locate(recipe, notes, error), error) ||
         !check_same_recipe(job, recipe, trains, error) || !match_transport(job, recipe, error))
         return false;
-    const int64_t micro_batch = recipe->train.micro_batch; // its default depends on the length
+    const int64_t micro_batch = recipe->train.micro_batch; // its default depends on train.seq_len
     const bool ok = lay_out(&layout, recipe, job, error) &&
                     backend_choose(backend, &recipe->train, job_core_sharers(job), error);
     if (!comm_all_ok(comm, ok, error))
@@ -130,7 +131,7 @@ bool job_plan_prepared(Engine *engine, Backend backend, Recipe *recipe, Job *job
     Layout layout;
     if (!comm_all_ok(&job->comm, lay_out(&layout, recipe, job, error), error))
         return false;
-    note_surprises(recipe, job, trains, notes);
+    note_warnings(recipe, job, trains, notes);
     engine_plan(engine, &recipe->engine, &layout, backend, trains);
     return true;
 }
@@ -142,88 +143,175 @@ bool job_plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, cons
            job_plan_prepared(engine, backend, recipe, job, trains, notes, error);
 }
 
-static bool on_gpu(const Engine *engine) {
-    return engine->settings->train.device == DEVICE_CUDA;
+static bool is_imported(const Import *import, const Slice *slice) {
+    return import->source && slice->tensor.rows &&
+           (!strstr(slice->name, ".lora_") ||
+            (import->takes_adapters &&
+             source_has(import->source, import_name(import, slice->name).text)));
 }
 
-int64_t memory_left(const Engine *engine, Job *job, int64_t bytes) {
-    const double available = (double)host_available_memory(),
-                 arena = on_gpu(engine) ? 0 : (double)engine->plan.bytes;
-    return (int64_t)fmax(
-        available - job_host_total(job, arena + (double)(bytes + runtime_allowance(engine))),
-        -0x1p62);
+static bool find_slice(const Import *import, const Slice *slice, SourceWeight *weight,
+                       Error *error) {
+    const Shape shape = slice_global_shape(slice);
+    return import_find(import, slice->name, &shape, weight, error);
 }
 
-static bool refuse_size(const Engine *engine, int64_t left, int ranks, Error *error) {
-    const ArenaPeak *plan = &engine->plan;
-    char parts[256] = "";
-    for (int kind = 0; kind < MEMORY_KINDS; kind++) {
-        if (plan->by_kind[kind] > plan->bytes / 200)
-            snprintf(parts + strlen(parts), sizeof parts - strlen(parts), "%s%s %s",
-                     *parts ? ", " : "", memory_kind_name((MemoryKind)kind),
-                     format_bytes((double)plan->by_kind[kind]).text);
+typedef struct {
+    Import *import;
+    const Engine *engine;
+    bool is_rank_0;
+} SourceCheck;
+
+// MTP layers that are not trained are not in the engine, but rank 0 copies them to the run's base.
+static bool check_untrained_mtp(const Import *import, Error *error) {
+    bool ok = true;
+    for (size_t i = 0; ok && i < import->inventory.count; i++) {
+        const TensorSpec *item = &import->inventory.items[i];
+        SourceWeight weight;
+        ok = !import_is_mtp(import, item->name) || item->role == ROLE_ADAPTER ||
+             (import_find(import, item->name, &item->shape, &weight, error) &&
+              weight_verify(&weight, box_of_shape(item->shape), error));
     }
-    const int64_t passing = plan->by_kind[MEMORY_SAVED] + plan->by_kind[MEMORY_SCRATCH];
-    const bool state_fits = left + passing >= 0;
-    const char *advice =
-        state_fits  ? "set train.recompute=full, or lower train.seq_len or the batch sizes"
-        : ranks > 1 ? "spread it further (parallel.pp, .ep, .tp, .shard), use a smaller "
-                      "optimizer.state, or cut it down"
-                    : "cut it down (model.num_hidden_layers, model.n_routed_experts, "
-                      "model.hidden_size), or use optimizer.state=lean with one micro-batch";
-    const ShortText needed = format_bytes((double)plan->bytes);
-    if (on_gpu(engine))
-        return fail_input(
-            error,
-            "the model is too large for this GPU: it needs %s of memory (%s) and %s for "
-            "NVIDIA's libraries, and %s is free; %s; `moxie plan` finds what fits",
-            needed.text, parts, format_bytes((double)gpu_allowance(ranks)).text,
-            format_bytes((double)engine->device.backend.memory->available()).text, advice);
-    if (ranks > 1)
-        return fail_input(
-            error,
-            "the model is too large for this machine: this rank needs %s of memory "
-            "(%s), and the host's ranks together are %s short; %s; `moxie plan` finds what fits",
-            needed.text, parts, format_bytes((double)-left).text, advice);
-    return fail_input(error,
-                      "the model is too large for this machine: it needs %s of memory (%s), and %s "
-                      "is available; %s; `moxie plan` and `moxie proxy` find what fits",
-                      needed.text, parts, format_bytes((double)max_i64(plan->bytes + left, 0)).text,
-                      advice);
+    return ok;
 }
 
-static bool check_fits(const Engine *engine, Job *job, Error *error) {
-    const int ranks = job->comm.size;
-    const int64_t left = on_gpu(engine) ? engine->device.backend.memory->available() -
-                                              gpu_allowance(ranks) - engine->plan.bytes
-                                        : memory_left(engine, job, 0);
-    return comm_all_ok(&job->comm, left >= 0 || refuse_size(engine, left, ranks, error), error);
+static bool check_own_slices(void *context, WeightSource *source, Error *error) {
+    const SourceCheck *check = context;
+    const Engine *engine = check->engine;
+    Import *import = check->import;
+    import_free(import);
+    bool ok = import_match(import, source, recipe_of(engine->settings),
+                           engine->trains && recipe_of(engine->settings)->checkpoint.every, error);
+    for (size_t i = 0; ok && i < engine->model.params.count; i++) {
+        const Param *param = engine->model.params.items[i];
+        for (int64_t j = 0; ok && j < param_slice_count(param); j++) {
+            const Slice slice = param_slice(param, j, param_own_value(param), "");
+            SourceWeight weight;
+            ok = !is_imported(import, &slice) || (find_slice(import, &slice, &weight, error) &&
+                                                  weight_verify(&weight, slice_box(&slice), error));
+        }
+    }
+    return ok && (!check->is_rank_0 || mtp_layer_count(engine->settings) ||
+                  check_untrained_mtp(import, error));
 }
 
-bool job_allocate_engine(Engine *engine, Job *job, Error *error) {
-    return check_fits(engine, job, error) &&
+// Checks the source against the engine, which may still be dry, and fetches the files that hold
+// this rank's rows.
+static bool initial_weights_open(InitialWeights *initial, const char *name, const Engine *engine,
+                                 Comm *comm, const Notes *notes, Error *error) {
+    *initial = (InitialWeights){0};
+    const SourceRequest request = {name, .check = check_own_slices,
+                                   .context =
+                                       &(SourceCheck){&initial->import, engine, comm->rank == 0}};
+    if (!source_open(&initial->source, request, comm, notes, error))
+        return false;
+    if (initial->source.step)
+        note(notes, "the weights are those of step %lld of %s", (long long)initial->source.step,
+             name);
+    import_note(&initial->import, notes);
+    return true;
+}
+
+void initial_weights_close(InitialWeights *initial) {
+    import_free(&initial->import);
+    source_close(&initial->source);
+}
+
+static bool read_rows(const SourceWeight *weight, Box box, bool must_be_finite, Device *device,
+                      Tensor out, Error *error) {
+    float *values = reallocate(NULL, (size_t)box_elements(box), sizeof *values);
+    bool ok = weight_read(weight, box, values, error);
+    for (int64_t i = 0; ok && must_be_finite && i < box_elements(box); i++)
+        ok =
+            isfinite(values[i]) || fail_input(error, "%s: %s is not finite",
+                                              archive_path(weight->own.archive, weight->own.values),
+                                              weight->own.values->name);
+    if (ok)
+        device_write(device, out, values);
+    free(values);
+    return ok;
+}
+
+static bool init_slice(Engine *engine, const Import *import, const Param *param, const Slice *slice,
+                       Tensor staging, Error *error) {
+    const bool imported = is_imported(import, slice);
+    SourceWeight weight;
+    if (imported && !find_slice(import, slice, &weight, error))
+        return false;
+    const Recipe *recipe = recipe_of(engine->settings);
+    const int64_t cols = param->cols.count, step = transfer_rows(cols);
+    for (int64_t row = 0; row < slice->tensor.rows; row += step) {
+        const int64_t rows = min_i64(step, slice->tensor.rows - row);
+        const Tensor weights = tensor_reshape(tensor_cols(staging, 0, rows * cols), cols);
+        // Frozen weights are checked for NaN, since one that only feeds a top-k never affects the
+        // loss.
+        if (!imported)
+            param_initial_rows(&engine->device, param, slice, row, (uint64_t)recipe->train.seed,
+                               (float)recipe->model.initializer_range, weights);
+        else if (!read_rows(&weight, box_chunk(slice_box(slice), slice->offset[0] + row, rows),
+                            param->spec.frozen, &engine->device, weights, error))
+            return false;
+        if (engine->trains)
+            optimizer_start_rows(&engine->optimizer, param, slice->first_row + row, weights);
+        else
+            op_convert(&engine->device,
+                       &(ConvertArgs){tensor_rows(slice->tensor, row, rows), weights});
+    }
+    return true;
+}
+
+// Initializes this rank's rows. LoRA adapters that the source does not have get new random values.
+static bool init_parameters(Engine *engine, const InitialWeights *initial, Error *error) {
+    const ArenaMark mark = scratch_mark(&engine->device);
+    const Tensor staging = engine_take_staging_buffer(engine);
+    bool ok = true;
+    for (size_t i = 0; ok && i < engine->model.params.count; i++) {
+        const Param *param = engine->model.params.items[i];
+        for (int64_t j = 0; ok && j < param_slice_count(param); j++) {
+            const Slice slice = param_slice(param, j, param_own_value(param), "");
+            ok = init_slice(engine, &initial->import, param, &slice, staging, error);
+        }
+    }
+    device_release(&engine->device, mark);
+    return ok;
+}
+
+static bool job_allocate_engine(Engine *engine, Job *job, Error *error) {
+    return check_engine_fits(engine, job, error) &&
            comm_all_ok(&job->comm, engine_allocate(engine, job->comm.transport, error), error);
 }
 
-// Nothing is downloaded for a model that would not fit.
-bool job_start_engine_from(Engine *engine, Job *job, const char *name, Origin *origin,
+// Memory is checked first, so that nothing is downloaded for a model that would not fit.
+bool job_start_engine_from(Engine *engine, Job *job, const char *name, InitialWeights *initial,
                            const Notes *notes, Error *error) {
-    *origin = (Origin){0};
-    if (name && !check_fits(engine, job, error))
+    *initial = (InitialWeights){0};
+    if (name && !check_engine_fits(engine, job, error))
         return false;
-    if (name && !origin_open(origin, name, engine, &job->comm, notes, error))
+    if (name && !initial_weights_open(initial, name, engine, &job->comm, notes, error))
         return fail_within(error, "model.weights");
     if (!job_allocate_engine(engine, job, error) ||
-        !comm_all_ok(&job->comm, weights_start(engine, origin, error), error))
+        !comm_all_ok(&job->comm, init_parameters(engine, initial, error), error))
         return false;
     data_parallel_all_gather_weights(&engine->replicas, true);
     return true;
 }
 
 bool job_start_engine(Engine *engine, Job *job, const Notes *notes, Error *error) {
-    Origin origin;
+    InitialWeights initial;
     const bool ok = job_start_engine_from(engine, job, recipe_of(engine->settings)->model_weights,
-                                          &origin, notes, error);
-    origin_close(&origin);
+                                          &initial, notes, error);
+    initial_weights_close(&initial);
     return ok;
+}
+
+bool job_prepare_to_resume(Engine *engine, Job *job, Error *error) {
+    const char *out = recipe_of(engine->settings)->out;
+    if (!job_allocate_engine(engine, job, error))
+        return false;
+    InitialWeights own = {0};
+    const bool ok = !saves_only_adapters(engine->settings) ||
+                    (initial_weights_open(&own, out, engine, &job->comm, NULL, error) &&
+                     comm_all_ok(&job->comm, init_parameters(engine, &own, error), error));
+    initial_weights_close(&own);
+    return ok || fail_within(error, "cannot resume %s", out);
 }

@@ -1,4 +1,4 @@
-// From a recipe to a run that is ready for its next step.
+// Opens a trainer: checks the inputs, then starts a new run or resumes from a checkpoint.
 #include <stdlib.h>
 
 #include "base/bucket.h"
@@ -7,11 +7,12 @@
 #include "engine/comm/collectives.h"
 #include "io/data/permissions.h"
 #include "run/checkpoint/store.h"
+#include "run/hf/base.h"
 #include "run/log/history.h"
 #include "run/train/start.h"
 #include "run/train/trainer.h"
 
-// A run that has saved, and whose checkpoints cannot be found, must not start again over its past.
+// A run that has saved before, but whose checkpoints are missing, must not restart from step 1.
 static bool find_checkpoints(Trainer *trainer, IntegerList *steps, Error *error) {
     const char *out = trainer->recipe->out, *root = trainer->folder.checkpoints;
     return store_list(root, steps, error) &&
@@ -23,7 +24,7 @@ static bool find_checkpoints(Trainer *trainer, IntegerList *steps, Error *error)
                        out, (long long)trainer->last_save, root));
 }
 
-// As rank 0 sees them.
+// Rank 0 lists the checkpoints and broadcasts the list, so that all ranks agree.
 static bool list_checkpoints(Trainer *trainer, IntegerList *steps, Error *error) {
     Comm *comm = &trainer->job->comm;
     if (!comm_all_ok(comm, comm->rank || find_checkpoints(trainer, steps, error), error))
@@ -35,28 +36,13 @@ static bool list_checkpoints(Trainer *trainer, IntegerList *steps, Error *error)
     return true;
 }
 
-// Where checkpoints have only adapters, the rest comes from the run's own base.
-static bool prepare_to_resume(Trainer *trainer, Error *error) {
-    Engine *engine = &trainer->engine;
-    Comm *comm = &trainer->job->comm;
-    const char *out = trainer->recipe->out;
-    if (!job_allocate_engine(engine, trainer->job, error))
-        return false;
-    Origin own = {0};
-    const bool ok = !saves_only_adapters(&trainer->recipe->engine) ||
-                    (origin_open(&own, out, engine, comm, NULL, error) &&
-                     comm_all_ok(comm, weights_start(engine, &own, error), error));
-    origin_close(&own);
-    return ok || fail_within(error, "cannot resume %s", out);
-}
-
 typedef struct {
     const IntegerList *saved;
     int64_t resumed_step;
     BestCheckpoint best;
 } BestSearch;
 
-static bool offer_step(void *context, json_t *line, Error *error) {
+static bool keep_if_best(void *context, json_t *line, Error *error) {
     BestSearch *search = context;
     const json_t *loss = json_object_get(line, "val_loss");
     const BestCheckpoint found = {json_integer_value(json_object_get(line, "step")),
@@ -68,10 +54,10 @@ static bool offer_step(void *context, json_t *line, Error *error) {
     return true;
 }
 
-// The metrics tell the best of the `saved` steps if the checkpoint does not: it has a recipe of
-// version 1, or the one that it names has been removed.
+// Finds the best of the `saved` steps in the metrics if the checkpoint does not name one of them,
+// because its recipe has version 1 or because its best checkpoint was removed.
 static bool find_best(Trainer *trainer, const IntegerList *saved, Error *error) {
-    Progress *progress = &trainer->progress;
+    TrainProgress *progress = &trainer->progress;
     Comm *comm = &trainer->job->comm;
     const char *out = trainer->recipe->out;
     BestSearch search = {saved, progress->step, progress->best};
@@ -79,24 +65,24 @@ static bool find_best(Trainer *trainer, const IntegerList *saved, Error *error) 
     if (!integer_list_has(saved, progress->best.step)) {
         search.best = (BestCheckpoint){0};
         ok = comm->rank || !saved->count || !trainer->dataset.validation_sequences ||
-             !history_exists(out) || history_read(out, offer_step, &search, error);
+             !history_exists(out) || history_read(out, keep_if_best, &search, error);
     }
     comm_broadcast(comm, 0, &search.best, sizeof search.best);
     progress->best = trainer->saver.best = search.best;
     return comm_all_ok(comm, ok, error);
 }
 
-static bool start_or_resume(Trainer *trainer, Origin *origin, Error *error) {
+static bool start_or_resume(Trainer *trainer, InitialWeights *initial, Error *error) {
     IntegerList steps = {0};
     bool ok = list_checkpoints(trainer, &steps, error);
     if (ok && steps.count)
         ok = run_folder_check_shared(trainer->job, trainer->recipe->out, error) &&
-             prepare_to_resume(trainer, error) &&
-             snapshot_resume(&trainer->folder, &steps, &trainer->engine, &trainer->progress,
-                             trainer->notes, error);
+             job_prepare_to_resume(&trainer->engine, trainer->job, error) &&
+             resume_from_checkpoint(&trainer->folder, &steps, &trainer->engine, &trainer->progress,
+                                    trainer->notes, error);
     else if (ok)
         ok = job_start_engine_from(&trainer->engine, trainer->job, trainer->recipe->model_weights,
-                                   origin, trainer->notes, error);
+                                   initial, trainer->notes, error);
     ok = ok && find_best(trainer, &steps, error);
     free(steps.items);
     trainer->saver.saved_step = trainer->progress.step;
@@ -104,16 +90,16 @@ static bool start_or_resume(Trainer *trainer, Origin *origin, Error *error) {
     return ok;
 }
 
-// Rank 0's part, once all else is well.
+// Rank 0 claims and writes the run folder, only after every other check has passed.
 static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
     const Recipe *recipe = trainer->recipe;
     RunFolder *folder = &trainer->folder;
-    bool was_overtaken = false;
+    bool was_taken = false;
     if (!run_folder_claim(folder, recipe, trainer->notes, error) ||
         !run_folder_is_ours(folder, error) ||
-        (!existed && !path_find(folder->checkpoints, &was_overtaken, error)))
+        (!existed && !path_find(folder->checkpoints, &was_taken, error)))
         return false;
-    if (was_overtaken)
+    if (was_taken)
         return fail_input(error, "another process began a run in %s while this one was starting",
                           recipe->out);
     if (!folder->had_run && recipe->model_weights && recipe->checkpoint.every)
@@ -122,11 +108,12 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
         note(trainer->notes, "the run in %s has no checkpoint, so it starts again from step 1",
              recipe->out);
     if (trainer->progress.step > recipe->train.steps)
-        return true; // there is nothing to do, so the record of the longer run stays as it is
+        return true; // the run is already past train.steps, so its files stay as they are
     if (recipe->checkpoint.every && (!trainer->progress.step || !seen_is_recorded(recipe->out)) &&
         !dataset_record_seen(&trainer->dataset, recipe, trainer->notes, error))
         return false;
-    // A save that was cut short may have left shards of ranks that this job does not have.
+    // Pruning removes an interrupted save, which may have shards of ranks that this job does not
+    // have.
     return run_folder_write_recipe(recipe, error) &&
            metrics_logger_open(&trainer->metrics_logger, recipe, folder->on_bucket, folder->lease,
                                trainer->progress.step, trainer->notes, error) &&
@@ -135,20 +122,23 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
            store_prune(folder->checkpoints, (Retention){0}, folder->lease, error);
 }
 
-static bool prepare_to_save(Trainer *trainer, const Origin *origin, Error *error) {
+static bool prepare_to_save(Trainer *trainer, const InitialWeights *initial, Error *error) {
     const Recipe *recipe = trainer->recipe;
     const Tokenizer *tokenizer = trainer->dataset.tokenizer;
-    // Random tokens are no reason to give a model the tokenizer of bytes.
+    // A run on mock data stores the byte tokenizer only if that matches the model's vocabulary.
     if (tokenizer && recipe->data.mock && tokenizer_is_bytes(tokenizer) &&
         recipe->model.vocab_size != tokenizer_size(tokenizer))
         tokenizer = NULL;
+    const BaseRequest base = {
+        &trainer->engine,      &initial->import,          tokenizer,
+        trainer->dataset.chat, trainer->folder.on_bucket, trainer->folder.lease};
     return run_folder_check_shared(trainer->job, recipe->out, error) &&
            (trainer->progress.step ||
-            origin_keep(origin, &trainer->engine, tokenizer, trainer->dataset.chat,
-                        &trainer->folder, &trainer->job->comm, trainer->notes, error));
+            base_write(&base, &trainer->job->comm, trainer->notes, error));
 }
 
-// On a broken mount every file would seem to be missing, which is bad input, and gets no restart.
+// Reports a broken mount as a run failure, which launchers restart. Otherwise every file would seem
+// to be missing, which counts as bad input and is not restarted.
 static bool check_storage(const DataSettings *data, Error *error) {
     bool exists, ok = (!data->tokenizer || path_find(data->tokenizer, &exists, error)) &&
                       (!data->cache || path_find(data->cache, &exists, error));
@@ -169,8 +159,8 @@ static bool find_mtp(void *found, WeightSource *source, Error *error) {
     return true;
 }
 
-// A config may count MTP layers that its weights lack, since transformers saves none.
-static bool settle_mtp(Recipe *recipe, Comm *comm, const Notes *notes, Error *error) {
+// A config may declare MTP layers that its weights do not have, since transformers saves none.
+static bool resolve_mtp(Recipe *recipe, Comm *comm, const Notes *notes, Error *error) {
     if (!recipe_tunes_mtp_by_default(recipe))
         return true;
     bool found = false;
@@ -186,18 +176,18 @@ static bool settle_mtp(Recipe *recipe, Comm *comm, const Notes *notes, Error *er
     return ok || fail_within(error, "model.weights");
 }
 
-// The data decides the lengths that were left open, so it is opened before the engine is planned.
+// The defaults of train.seq_len and train.steps depend on the data, so it is opened first.
 static bool open_data_and_plan(Trainer *trainer, Recipe *recipe, Error *error) {
     Job *job = trainer->job;
     const Notes *notes = trainer->notes;
     const ParallelSettings *p = &recipe->parallel;
     Backend backend;
-    // Ranks that see different folders would otherwise only be found to disagree on some setting.
+    // If only some ranks found an existing run, report the unshared folder as the cause.
     if ((comm_all_reduce_max(&job->comm, recipe->is_resumed) > 0 &&
          comm_all_reduce_max(&job->comm, !recipe->is_resumed) > 0 &&
          !run_folder_check_shared(job, recipe->out, error)) ||
         !job_prepare(&backend, recipe, job, true, notes, error) ||
-        !settle_mtp(recipe, &job->comm, notes, error) ||
+        !resolve_mtp(recipe, &job->comm, notes, error) ||
         !comm_all_ok(&job->comm, dataset_open(&trainer->dataset, recipe, notes, error), error) ||
         !check_same_input(job, "the text at data.path", trainer->dataset.fingerprint, error))
         return false;
@@ -227,9 +217,9 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
         allocate((size_t)(trainer->engine.model.layer_count * recipe->model.n_routed_experts),
                  sizeof(int64_t));
 
-    // An existing folder is locked before it is read; a new one is made only once all else is well.
+    // An existing folder is locked before it is read. A new one is created after all checks pass.
     bool existed = false;
-    Origin origin = {0};
+    InitialWeights initial = {0};
     const bool ok =
         comm_all_ok(&job->comm,
                     !job_leads(job) ||
@@ -237,10 +227,10 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
                          (!existed || run_folder_claim(&trainer->folder, recipe, notes, error))),
                     error) &&
         saver_open(&trainer->saver, &trainer->engine, job, &trainer->folder, notes, error) &&
-        start_or_resume(trainer, &origin, error) &&
+        start_or_resume(trainer, &initial, error) &&
         comm_all_ok(&trainer->job->comm,
                     !job_leads(job) || take_over_folder(trainer, existed, error), error) &&
-        (!recipe->checkpoint.every || prepare_to_save(trainer, &origin, error));
-    origin_close(&origin);
+        (!recipe->checkpoint.every || prepare_to_save(trainer, &initial, error));
+    initial_weights_close(&initial);
     return ok;
 }

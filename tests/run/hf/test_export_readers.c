@@ -1,4 +1,4 @@
-// An export means to its readers what the model means to Moxie, and harms nothing in its folder.
+// transformers computes from an export what Moxie does, and an export overwrites no foreign file.
 #include <unistd.h>
 
 #include "support/layouts.h"
@@ -9,7 +9,8 @@
 #define HALVES "model.rope_interleave=false model.indexer_rope_interleave=false "
 #define PROJECTION "model.layers.0.self_attn.o_proj.weight"
 
-// The fixture's own config has the layouts that transformers fixes, so it must read the export.
+// The fixture's config has the RoPE layouts that transformers always uses, so it must fit the
+// export.
 static void rope_is_permuted_into_transformers_layouts(void **state) {
     static const char *const CASES[][2] = {
         {"glm", HALVES},
@@ -29,7 +30,7 @@ static void rope_is_permuted_into_transformers_layouts(void **state) {
     }
 }
 
-static void so_are_adapters_and_their_base(void **state) {
+static void rope_is_permuted_in_adapters_and_their_base(void **state) {
     train_on(1, TWO_STEPS HALVES "model.weights=" GLM " lora.rank=2 optimizer.lr=0.03", "run");
     run_moxie(0, "export run adapter --adapters peft");
     assert_string_equal(json_key("adapter/adapter_config.json", "base_model_name_or_path"), "null");
@@ -59,7 +60,7 @@ static void what_transformers_would_compute_otherwise_is_refused(void **state) {
         assert_contains(output, text_of("%.*s", (int)strcspn(key, "="), key));
         assert_false(path_exists("out"));
     }
-    // The types that those messages advise.
+    // The model types that those messages recommend can be exported.
     run_moxie(0, "export run3 lite model.model_type=glm4_moe_lite");
     assert_arrays_agree(logits_of("model.weights=lite"), logits_of("model.weights=run3"), 0);
     run_moxie(0, "export run4 glm model.model_type=glm_moe_dsa");
@@ -157,7 +158,7 @@ static void only_an_exports_own_files_are_overwritten(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(rope_is_permuted_into_transformers_layouts),
-        TEST(so_are_adapters_and_their_base),
+        TEST(rope_is_permuted_in_adapters_and_their_base),
         TEST(what_transformers_would_compute_otherwise_is_refused),
         TEST(the_config_has_a_version_and_keeps_the_latent_epsilon),
         TEST(a_stale_quantization_config_has_no_effect),

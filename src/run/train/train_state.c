@@ -1,4 +1,4 @@
-#include "run/train/snapshot.h"
+#include "run/train/train_state.h"
 
 #include <float.h>
 #include <stdlib.h>
@@ -11,11 +11,11 @@
 
 #define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:I, s:[ff], s:s, s:s}"
 
-// A checkpoint with a recipe of version 1 lacks these, and they start from zero.
+// Checkpoints whose recipe has version 1 do not have these keys, which then start from zero.
 #define OPTIONAL_FORMAT(s) \
     "{" s "{s:I, s:f, s:b}, " s "{s:I, s:f, s:f, s:f, s:I}, " s "{s:I, s:f, s:b}}"
 
-json_t *snapshot_state(const Engine *engine, const Progress *p) {
+json_t *train_state_to_json(const Engine *engine, const TrainProgress *p) {
     char *recipe = recipe_to_yaml(recipe_of(engine->settings));
     json_t *state =
         json_pack(STATE_FORMAT, "step", (json_int_t)p->step, "sequences", (json_int_t)p->sequences,
@@ -37,10 +37,9 @@ json_t *snapshot_state(const Engine *engine, const Progress *p) {
     return state;
 }
 
-typedef enum { LOADED, DAMAGED, REFUSED } Outcome;
-
-// A new length must not make the rate jump, and is of no use once that has fallen to 0.
-static bool continue_schedule(const Recipe *stored, const Recipe *recipe, Progress *progress,
+// If train.steps has changed, the learning-rate schedule continues from its current value, with no
+// jump. More steps are refused if the rate has already decayed to 0.
+static bool continue_schedule(const Recipe *stored, const Recipe *recipe, TrainProgress *progress,
                               Error *error) {
     if (recipe->train.steps == stored->train.steps || recipe->train.steps <= progress->step)
         return true;
@@ -52,12 +51,13 @@ static bool continue_schedule(const Recipe *stored, const Recipe *recipe, Progre
                       recipe->out);
 }
 
-static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Error *error) {
+static CheckpointStatus read_state(json_t *state, Engine *engine, TrainProgress *progress,
+                                   Error *error) {
     json_int_t step, sequences, updates, indexer_updates, skipped, in_a_row;
     json_int_t schedule_step = 0, seen = 0, high = 0, best_step = 0;
     int is_warm = 0, is_extra = 0;
     const char *stored_fingerprint, *recipe;
-    Progress read = {.data_fingerprint = progress->data_fingerprint};
+    TrainProgress read = {.data_fingerprint = progress->data_fingerprint};
     if (json_unpack(state, STATE_FORMAT, "step", &step, "sequences", &sequences, "updates",
                     &updates, "indexer_updates", &indexer_updates, "skipped_steps", &skipped,
                     "skipped_in_a_row", &in_a_row, "grad_norms",
@@ -69,8 +69,8 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
                     &read.divergence.mean, "limit", &read.divergence.limit, "mean_limit",
                     &read.divergence.mean_limit, "high_in_a_row", &high, "best", "step", &best_step,
                     "val_loss", &read.best.loss, "is_extra", &is_extra) != 0) {
-        error_set(error, ERROR_INPUT, "its manifest lacks the run's state");
-        return DAMAGED;
+        error_set(error, ERROR_INPUT, "its manifest does not have the run's state");
+        return CHECKPOINT_DAMAGED;
     }
     const json_int_t counts[] = {step,    sequences, updates,       indexer_updates,
                                  skipped, in_a_row,  schedule_step, seen,
@@ -78,7 +78,7 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         if (counts[i] < 0 || counts[i] > INT64_MAX / 2) {
             error_set(error, ERROR_INPUT, "its manifest has a count of %lld", (long long)counts[i]);
-            return DAMAGED;
+            return CHECKPOINT_DAMAGED;
         }
     }
     read.step = step;
@@ -96,56 +96,55 @@ static Outcome read_state(json_t *state, Engine *engine, Progress *progress, Err
     const bool same_recipe = recipe_parse(&stored, recipe, "its recipe", error) &&
                              recipe_check_resume(&stored, recipe_of(engine->settings), error) &&
                              continue_schedule(&stored, recipe_of(engine->settings), &read, error);
-    // A loss on another sample cannot be compared, so the next one takes its place.
+    // Validation losses on different samples are not comparable, so the next one becomes the best.
     const int64_t sample = recipe_of(engine->settings)->eval.sequences;
     if (same_recipe && read.best.step && sample && sample != stored.eval.sequences)
         read.best = (BestCheckpoint){read.best.step, DBL_MAX};
     recipe_free(&stored);
     if (!same_recipe)
-        return REFUSED;
+        return CHECKPOINT_REFUSED;
     if (strcmp(format_hash(progress->data_fingerprint).text, stored_fingerprint) != 0) {
         error_set(error, ERROR_INPUT,
                   "the text at data.path or data.validation_path has changed since this run began; "
-                  "restore it, or choose "
-                  "another `out`");
-        return REFUSED;
+                  "restore it, or choose another `out`");
+        return CHECKPOINT_REFUSED;
     }
     *progress = read;
     engine->optimizer.updates[GROUP_MAIN] = updates;
     engine->optimizer.updates[GROUP_INDEXER] = indexer_updates;
-    return LOADED;
+    return CHECKPOINT_OK;
 }
 
-static Outcome load(const char *folder, Engine *engine, Progress *progress, Error *error) {
+static CheckpointStatus load(const char *folder, Engine *engine, TrainProgress *progress,
+                             Error *error) {
     json_t *manifest;
-    const ManifestStatus status = checkpoint_read_manifest(folder, &manifest, error);
-    if (status != MANIFEST_GOOD)
-        return status == MANIFEST_TOO_NEW ? REFUSED : DAMAGED;
-    Outcome outcome = read_state(json_object_get(manifest, "state"), engine, progress, error);
+    CheckpointStatus status = checkpoint_read_manifest(folder, &manifest, error);
+    if (status == CHECKPOINT_OK)
+        status = read_state(json_object_get(manifest, "state"), engine, progress, error);
     SliceList slices = optimizer_state(&engine->optimizer);
-    if (outcome == LOADED &&
+    if (status == CHECKPOINT_OK &&
         !checkpoint_load(folder, manifest, engine->comm.rank, &engine->device, &slices, error))
-        outcome = DAMAGED;
+        status = CHECKPOINT_DAMAGED;
     slices_free(&slices);
     json_decref(manifest);
-    return outcome;
+    return status;
 }
 
-bool snapshot_resume(const RunFolder *run, const IntegerList *steps, Engine *engine,
-                     Progress *progress, const Notes *notes, Error *error) {
+bool resume_from_checkpoint(const RunFolder *run, const IntegerList *steps, Engine *engine,
+                            TrainProgress *progress, const Notes *notes, Error *error) {
     const char *root = run->checkpoints;
     size_t count = steps->count;
     for (; count > 0; count--) {
         char *folder = store_step_folder(root, steps->items[count - 1]);
-        Outcome outcome = load(folder, engine, progress, error);
-        // What a disk cannot read is lost, but a bucket is only out of reach.
-        if (outcome == DAMAGED && run->on_bucket && error->kind == ERROR_RUN)
-            outcome = REFUSED;
-        outcome = (Outcome)comm_sync_error(&engine->comm, (int)outcome, error);
+        CheckpointStatus status = load(folder, engine, progress, error);
+        // An I/O error means damage on a disk, but on a bucket it is only an outage.
+        if (status == CHECKPOINT_DAMAGED && run->on_bucket && error->kind == ERROR_RUN)
+            status = CHECKPOINT_REFUSED;
+        status = (CheckpointStatus)comm_sync_error(&engine->comm, (int)status, error);
         free(folder);
-        if (outcome == REFUSED)
+        if (status == CHECKPOINT_REFUSED)
             return fail_within(error, "cannot resume %s", recipe_of(engine->settings)->out);
-        if (outcome == LOADED)
+        if (status == CHECKPOINT_OK)
             break;
         note(notes, "the checkpoint of step %lld is damaged: %s",
              (long long)steps->items[count - 1], error->message);

@@ -1,17 +1,13 @@
-#include "run/hf/peft.h"
+#include "run/hf/peft_export.h"
 
 #include <math.h>
 
 #include "base/file.h"
 #include "config/hub_name.h"
-#include "run/hf/base_checksums.h"
 #include "run/hf/config_file.h"
 
-const char PEFT_CONFIG[] = "adapter_config.json", PEFT_WEIGHTS[] = "adapter_model.safetensors",
-           PEFT_PREFIX[] = "base_model.model.";
-
-// PEFT matches the ends of modules' names. The three MLP matrices have the same names in every kind
-// of MLP, so unless all kinds have adapters they need their parent's too.
+// PEFT matches targets as suffixes of module names. Dense MLPs, shared experts and routed experts
+// use the same three names, so a target includes its parent's name unless all have adapters.
 static json_t *target_modules(const Import *import, const LoraSettings *lora) {
     json_t *seen = json_object(), *targets = json_array();
     for (size_t i = 0; i < import->inventory.count; i++) {
@@ -36,8 +32,8 @@ static json_t *target_modules(const Import *import, const LoraSettings *lora) {
     return targets;
 }
 
-// transformers fuses the routed experts' gate_proj and up_proj. PEFT 0.22 refuses an adapter of
-// just one of them, and drops the pair's, with only a warning, unless down_proj has one too.
+// transformers fuses the routed experts' gate_proj and up_proj. PEFT 0.22 refuses an adapter on
+// only one of them, and drops adapters on both, with just a warning, unless down_proj has one too.
 bool peft_check_targets(const Recipe *run, Error *error) {
     const bool gate = lora_adapts(&run->lora, LORA_EXPERTS, "gate_proj"),
                up = lora_adapts(&run->lora, LORA_EXPERTS, "up_proj"),
@@ -52,8 +48,8 @@ const char *peft_base(const WeightSource *source) {
     return json_string_value(json_object_get(source->record, "origin"));
 }
 
-// A folder that is gone may be elsewhere on the reader's machine, but one that now has other
-// weights would give another model with no error.
+// A missing base folder is acceptable, since the user may have it elsewhere. A folder whose weights
+// have changed is not: the adapters would silently give a different model.
 static bool was_overwritten(const char *folder, const WeightSource *source) {
     json_t *checksums = json_object_get(source->record, "checksums");
     Archive archive = {0};
@@ -62,13 +58,11 @@ static bool was_overwritten(const char *folder, const WeightSource *source) {
     if (checksums && path_is_folder(folder) &&
         archive_open_model(&archive, folder, NULL, &unused)) {
         archive.on_progress = source->files.on_progress;
-        base_checksums_expect(&archive, checksums);
+        archive_expect_checksums(&archive, checksums);
         for (size_t i = 0; same && i < archive.tensor_count; i++) {
-            const char *name = archive.tensors[i].name;
-            Archived *tensor =
-                json_object_get(checksums, name) ? archive_find(&archive, name, &unused) : NULL;
-            same =
-                !tensor || archive_verify(&archive, tensor, box_of_shape(tensor->shape), &unused);
+            Archived *tensor = &archive.tensors[i];
+            if (tensor->slices->unverified && archive_find(&archive, tensor->name, &unused))
+                same = archive_verify(&archive, tensor, box_of_shape(tensor->shape), &unused);
         }
     }
     archive_close(&archive);
@@ -79,9 +73,9 @@ static void name_base(json_t *config, const Recipe *recipe, const Import *import
                       const Notes *notes) {
     const char *origin = peft_base(import->source);
     HubName name;
-    if (!origin || import_cuts(import) || !config_file_fits(recipe, import->source) ||
+    if (!origin || import_truncates(import) || !config_file_matches(recipe, import->source) ||
         (*origin == '/' && was_overwritten(origin, import->source))) {
-        note(notes, "no model folder has just the weights and config that these adapters go "
+        note(notes, "no model folder has exactly the weights and config that these adapters go "
                     "with; export those with --adapters none");
     } else if (*origin != '/' && hub_name_parse(&name, origin)) {
         json_object_set_new(config, "base_model_name_or_path", json_string(name.repository));
@@ -91,7 +85,7 @@ static void name_base(json_t *config, const Recipe *recipe, const Import *import
     }
 }
 
-// What a reader of these files would leave out, with no error, and a merged export keeps.
+// Warns of adapters that other programs would silently ignore, but that a merged export keeps.
 static void note_when_to_merge(const Recipe *run, const Notes *notes) {
     if (lora_adapts(&run->lora, LORA_ATTENTION, "kv_b_proj"))
         note(notes, "vLLM is reported to ignore an adapter of kv_b_proj, which these have; to "

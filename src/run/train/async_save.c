@@ -1,21 +1,18 @@
-#include "run/train/saver.h"
+#include "run/train/async_save.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/text.h"
 #include "run/checkpoint/checkpoint.h"
-#include "run/checkpoint/names.h"
 #include "run/checkpoint/store.h"
 #include "run/train/footprint.h"
-#include "run/train/start.h"
 
 bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder, const Notes *notes,
                 Error *error) {
     const Recipe *recipe = recipe_of(engine->settings);
     *saver = (Saver){engine, &job->comm, folder, notes};
-    // A model that cannot fit is refused later.
+    // If the model itself does not fit, this returns early and check_engine_fits() reports it.
     if (!may_stage_saves(recipe) ||
         comm_all_reduce_max(&job->comm, memory_left(engine, job, 0) < 0) > 0)
         return true;
@@ -47,17 +44,8 @@ void saver_close(Saver *saver) {
 static bool write_shard(Saver *saver, const char *folder) {
     Device *device = &saver->engine->device,
            host = {.backend.memory = &HOST_MEMORY, .on_progress = device->on_progress};
-    const int rank = saver->comm->rank;
-    char *file = string_format(SHARD_FORMAT, rank), *listing = string_format(LISTING_FORMAT, rank);
-    const bool ok =
-        checkpoint_write_shard(folder, file, saver->in_background ? &host : device, &saver->slices,
-                               saver->tensors, &saver->error) &&
-        (rank == 0 || json_array_append_new(
-                          saver->listings, checkpoint_write_listing(folder, listing, saver->tensors,
-                                                                    &saver->error)) == 0);
-    free(listing);
-    free(file);
-    return ok;
+    return checkpoint_write_shard(folder, saver->comm->rank, saver->in_background ? &host : device,
+                                  &saver->slices, saver->tensors, saver->listings, &saver->error);
 }
 
 static bool prune(Saver *saver, Retention keep) {
@@ -70,19 +58,19 @@ static bool commit(Saver *saver, const char *folder) {
         !checkpoint_commit(folder, saver->tensors, saver->listings, saver->state, &saver->error))
         return false;
     run_folder_record_save(recipe_of(saver->engine->settings)->out, saver->step);
-    // Pruning looks at every step that is kept, so it is not done in vain.
+    // Pruning examines every checkpoint that is kept, so it is skipped if nothing can be removed.
     return !(saver->keep.newest || saver->keep.unwanted) || prune(saver, saver->keep);
 }
 
-// A rank that is alone has nobody to wait for between the two phases.
-static void *work(void *context) {
+// A single rank writes and commits in one phase, since it has no other ranks to wait for.
+static void *run_phase(void *context) {
     Saver *saver = context;
     char *folder = store_step_folder(saver->folder->checkpoints, saver->step);
     if (saver->phase == SAVER_WRITING)
         saver->ok = write_shard(saver, folder) && (saver->comm->size > 1 || commit(saver, folder));
     else if (saver->comm->rank == 0)
         saver->ok = commit(saver, folder);
-    saver->error.kind = ERROR_RUN; // whatever the cause, the work is under way
+    saver->error.kind = ERROR_RUN; // training has begun, so this is never bad input
     free(folder);
     saver->done = true;
     return NULL;
@@ -92,26 +80,26 @@ static void start_phase(Saver *saver, SaverPhase phase) {
     saver->phase = phase;
     saver->done = false;
     saver->has_thread =
-        saver->in_background && pthread_create(&saver->thread, NULL, work, saver) == 0;
+        saver->in_background && pthread_create(&saver->thread, NULL, run_phase, saver) == 0;
     if (!saver->has_thread)
-        work(saver);
+        run_phase(saver);
 }
 
-void saver_begin(Saver *saver, const Progress *progress, bool may_go_on) {
+void saver_begin(Saver *saver, const TrainProgress *progress, bool may_be_async) {
     Engine *engine = saver->engine;
     REQUIRE(saver->phase == SAVER_IDLE);
     saver->step = progress->step;
-    saver->keep =
-        (Retention){progress_is_sound(progress) ? recipe_of(engine->settings)->checkpoint.keep : 0,
-                    progress->best.step};
+    saver->keep = (Retention){
+        progress_is_healthy(progress) ? recipe_of(engine->settings)->checkpoint.keep : 0,
+        progress->best.step};
     if (saver->best.is_extra && saver->best.step != progress->best.step)
         saver->keep.unwanted = saver->best.step;
     saver->next_best = progress->best;
-    saver->in_background = may_go_on && tensor_present(saver->staging);
+    saver->in_background = may_be_async && tensor_present(saver->staging);
     saver->slices = optimizer_state(&engine->optimizer);
     saver->tensors = json_object();
     saver->listings = json_array();
-    saver->state = snapshot_state(engine, progress);
+    saver->state = train_state_to_json(engine, progress);
     int64_t used = 0;
     for (size_t i = 0; saver->in_background && i < saver->slices.count; i++) {
         Slice *slice = &saver->slices.items[i];
@@ -131,20 +119,19 @@ static void end_save(Saver *saver) {
     json_decref(saver->listings);
 }
 
-// Rank 0's part after a failure. The shards that were written may be what fills the disk. If it is
-// full, an old checkpoint goes too, and this says to try again.
+// Rank 0 removes the shards of a failed save. If the disk is full, it also removes the oldest
+// checkpoint, and returns true so that the save is retried.
 static bool clean_up(Saver *saver, const Error *cause) {
     const RunFolder *folder = saver->folder;
     prune(saver, (Retention){0});
-    const bool is_full =
-        strstr(cause->message, strerror(ENOSPC)) || strstr(cause->message, strerror(EDQUOT));
+    const bool is_full = cause->errno_value == ENOSPC || cause->errno_value == EDQUOT;
     if (!is_full || !saver->keep.newest ||
         !store_remove_oldest(folder->checkpoints, saver->keep.best, folder->lease))
         return false;
-    if (!saver->has_made_space)
-        note(saver->notes, "the disk has no space for checkpoint.keep checkpoints, so an older one "
-                           "goes before each is saved");
-    return saver->has_made_space = true;
+    if (!saver->noted_full_disk)
+        note(saver->notes, "the disk has no space for checkpoint.keep checkpoints, so the oldest "
+                           "is removed before each save");
+    return saver->noted_full_disk = true;
 }
 
 bool saver_advance(Saver *saver, bool waits, Error *error) {
@@ -154,7 +141,7 @@ bool saver_advance(Saver *saver, bool waits, Error *error) {
             pthread_join(saver->thread, NULL);
         if (!comm_all_ok(saver->comm, saver->ok, &saver->error)) {
             *error = saver->error;
-            // No rank begins another before this is done.
+            // The all-reduce also keeps other ranks from writing before the clean-up is done.
             if (comm_all_reduce_max(saver->comm,
                                     saver->comm->rank == 0 && clean_up(saver, error)) == 0) {
                 end_save(saver);

@@ -1,0 +1,140 @@
+// Loads a distributed checkpoint with resharding: a rank fills the slices that it owns now from the
+// stored slices that overlap them, whatever parallel layout wrote those.
+#include <stdlib.h>
+
+#include "engine/optim/optimizer.h"
+#include "run/checkpoint/checkpoint.h"
+
+static bool is_moment(const char *name) {
+    return starts_with(name, ADAM_M_PREFIX) || starts_with(name, ADAM_V_PREFIX) ||
+           starts_with(name, MOMENTUM_PREFIX);
+}
+
+static bool list_slice(Archive *archive, const char *name, json_t *entry, json_t *json) {
+    const char *type, *file, *checksum;
+    json_t *whole_json, *offset_json, *shape_json;
+    Dtype dtype;
+    Shape whole, offset, shape;
+    if (json_unpack(entry, "{s:s, s:o}", "dtype", &type, "shape", &whole_json) != 0 ||
+        json_unpack(json, "{s:s, s:o, s:o, s:s}", "file", &file, "offset", &offset_json, "shape",
+                    &shape_json, "xxh3", &checksum) != 0 ||
+        !dtype_from_name(type, &dtype) || !shape_from_json(whole_json, &whole) ||
+        !shape_from_json(offset_json, &offset) || !shape_from_json(shape_json, &shape) ||
+        whole.rank < 1 || whole.rank > 2 || offset.rank != whole.rank || shape.rank != whole.rank)
+        return false;
+    StoredSlice slice = {
+        .box = box_of_shape(shape), .checksum = strtoull(checksum, NULL, 16), .unverified = true};
+    slice.box.rows.first = whole.rank == 2 ? offset.sizes[0] : 0;
+    slice.box.cols.first = offset.sizes[whole.rank - 1];
+    Archived *tensor = archive_add(archive, name, file, slice);
+    tensor->dtype = dtype;
+    tensor->shape = whole;
+    return true;
+}
+
+// Adds the slices of one rank's shard to the archive. Rank 0's are listed in the manifest itself.
+static bool list_shard(Archive *archive, const json_t *manifest, size_t shard, bool with_moments,
+                       Error *error) {
+    json_t *listing =
+               shard ? json_array_get(json_object_get(manifest, "listings"), shard - 1) : NULL,
+           *tensors = shard ? checkpoint_read_listing(archive->folder.path, listing, error)
+                            : json_incref(json_object_get(manifest, "tensors")),
+           *entry;
+    archive->is_checkpoint = true;
+    bool ok = tensors || !shard;
+    const char *name;
+    json_object_foreach (tensors, name, entry) {
+        const json_t *slices =
+            with_moments || !is_moment(name) ? json_object_get(entry, "slices") : NULL;
+        for (size_t i = 0; ok && i < json_array_size(slices); i++)
+            ok = list_slice(archive, name, entry, json_array_get(slices, i)) ||
+                 fail_input(error, "the manifest's entry for %s is malformed", name);
+    }
+    json_decref(tensors);
+    return ok;
+}
+
+static size_t shard_count(const json_t *manifest) {
+    return 1 + json_array_size(json_object_get(manifest, "listings"));
+}
+
+static bool check_covered(const char *name, int64_t missing, Error *error) {
+    return !missing || fail_input(error, "the stored slices do not exactly cover %s", name);
+}
+
+bool checkpoint_open_weights(Archive *archive, const char *folder, const json_t *manifest,
+                             Error *error) {
+    *archive = archive_create(folder);
+    bool ok = true;
+    for (size_t shard = 0; ok && shard < shard_count(manifest); shard++)
+        ok = list_shard(archive, manifest, shard, false, error);
+    for (size_t i = 0; ok && i < archive->tensor_count; i++) {
+        const Archived *tensor = &archive->tensors[i];
+        int64_t missing = shape_elements(tensor->shape);
+        for (size_t j = 0; j < tensor->slice_count; j++)
+            missing -= box_elements(tensor->slices[j].box);
+        ok = check_covered(tensor->name, missing, error);
+    }
+    archive->damaged = !ok;
+    return ok;
+}
+
+// One of the slices that this rank is loading.
+typedef struct {
+    Device *device;
+    const Slice *slice;
+    int64_t missing; // elements that are still to be filled
+} LoadTarget;
+
+static void upload_overlap(void *context, Box chunk, const char *bytes) {
+    LoadTarget *target = context;
+    const Tensor tensor = target->slice->tensor;
+    const Box wanted = slice_box(target->slice), shared = box_overlap(chunk, wanted);
+    const int64_t col = shared.cols.first, cols = shared.cols.count,
+                  step = cols == chunk.cols.count && cols == tensor.stride ? shared.rows.count : 1;
+    const Tensor columns = tensor_cols(tensor, col - wanted.cols.first, cols);
+    for (int64_t row = shared.rows.first; row < range_end(shared.rows); row += step)
+        device_write(target->device, tensor_rows(columns, row - wanted.rows.first, step),
+                     bytes + box_index(chunk, row, col) * dtype_size(tensor.dtype));
+    target->missing -= box_elements(shared);
+}
+
+static bool load_overlaps(Archive *archive, LoadTarget *target, Error *error) {
+    const Slice *slice = target->slice;
+    Archived *tensor = archive_lookup(archive, slice->name);
+    if (!tensor)
+        return true;
+    if (tensor->dtype != slice->tensor.dtype ||
+        !shape_equal(tensor->shape, slice_global_shape(slice)))
+        return fail_input(error, "%s has the wrong type or shape", slice->name);
+    bool ok = true;
+    for (StoredSlice *s = tensor->slices; ok && s < tensor->slices + tensor->slice_count; s++)
+        ok = !box_elements(box_overlap(s->box, slice_box(slice))) ||
+             archive_scan(archive, tensor, s, upload_overlap, target, error);
+    return ok;
+}
+
+// Only one shard's listing is in memory at a time, since a large job's listings are large together.
+bool checkpoint_load(const char *folder, const json_t *manifest, int rank, Device *device,
+                     const SliceList *slices, Error *error) {
+    LoadTarget *targets = allocate(slices->count, sizeof *targets);
+    for (size_t i = 0; i < slices->count; i++)
+        targets[i] =
+            (LoadTarget){device, &slices->items[i], tensor_elements(slices->items[i].tensor)};
+    const size_t shards = shard_count(manifest);
+    bool ok = true, is_complete = !slices->count;
+    for (size_t tried = 0; ok && !is_complete && tried < shards; tried++) {
+        Archive archive = archive_create(folder);
+        ok = list_shard(&archive, manifest, ((size_t)rank + tried) % shards, true, error);
+        is_complete = true;
+        for (size_t i = 0; ok && i < slices->count; i++) {
+            ok = load_overlaps(&archive, &targets[i], error);
+            is_complete &= !targets[i].missing;
+        }
+        archive_close(&archive);
+    }
+    for (size_t i = 0; ok && i < slices->count; i++)
+        ok = check_covered(slices->items[i].name, targets[i].missing, error);
+    free(targets);
+    return ok;
+}

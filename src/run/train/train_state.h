@@ -1,0 +1,41 @@
+// The training state that a checkpoint holds besides tensors, and resuming from it bit for bit.
+#pragma once
+
+#include <jansson.h>
+
+#include "engine/optim/lr_schedule.h"
+#include "engine/step/engine.h"
+#include "run/train/divergence.h"
+#include "run/train/run_folder.h"
+
+// The saved step with the lowest validation loss. Its step is 0 if there is none.
+typedef struct {
+    int64_t step;
+    double loss;
+    bool is_extra; // it was not a periodic save, so it is pruned when a better one is saved
+} BestCheckpoint;
+
+// Random numbers are keyed by the seed and these counters, so there is no other RNG state.
+typedef struct {
+    int64_t step;      // steps finished, skipped ones included
+    int64_t sequences; // the position in the data
+    int64_t skipped_steps, skipped_in_a_row;
+    uint64_t data_fingerprint;
+    ScheduleStart schedule;
+    Divergence divergence;
+    BestCheckpoint best;
+} TrainProgress;
+
+// Whether the last step was not skipped, and its loss was not far above the earlier ones.
+static inline bool progress_is_healthy(const TrainProgress *progress) {
+    return !progress->skipped_in_a_row && !progress->divergence.high_in_a_row;
+}
+
+// Returns a new JSON object for the manifest's `state`.
+json_t *train_state_to_json(const Engine *engine, const TrainProgress *progress);
+
+// Collective. Loads the newest undamaged checkpoint of `steps`, which must not be empty, and sets
+// newer damaged ones aside. On entry, `progress` has the current data's fingerprint, which must
+// match the checkpoint's.
+bool resume_from_checkpoint(const RunFolder *run, const IntegerList *steps, Engine *engine,
+                            TrainProgress *progress, const Notes *notes, Error *error);
