@@ -1,8 +1,92 @@
 #include "io/chat/chat.h"
 
 #include <stdlib.h>
+#include <strings.h>
 
 #include "io/chat/format.h"
+#include "io/tokenizer/internal.h"
+
+const ChatFormat *const CHAT_FORMATS[] = {
+    &GLM_5_CHAT,         &GLM_5_1_CHAT,       &GLM_5_2_CHAT, &DEEPSEEK_V3_CHAT,
+    &DEEPSEEK_V3_1_CHAT, &DEEPSEEK_V3_2_CHAT, &CHATML_CHAT,  NULL};
+
+static bool has_token(const Tokenizer *tokenizer, const char *text) {
+    return tokenizer_added_token(tokenizer, text) != NO_TOKEN;
+}
+
+// These three search `template` for telling words. It is empty unless data.version is 1.
+static const ChatFormat *named_on_first_line(const char *template) {
+    for (const ChatFormat *const *format = CHAT_FORMATS; *format; format++)
+        if (strncmp(template, (*format)->template, strcspn((*format)->template, "\n")) == 0)
+            return *format;
+    return NULL;
+}
+
+static const ChatFormat *glm_format(const char *template) {
+    if (strstr(template, "Reasoning Effort"))
+        return &GLM_5_2_CHAT;
+    const bool is_first = strstr(template, "<arg_key>") && !strstr(template, "defer_loading");
+    return is_first ? &GLM_5_CHAT : &GLM_5_1_CHAT;
+}
+
+// R1 has the tokens of thinking, as V3.1 does, but V3's turns and fenced arguments.
+static const ChatFormat *deepseek_format(const Tokenizer *tokenizer, const char *template) {
+    if (has_token(tokenizer, "｜DSML｜"))
+        return &DEEPSEEK_V3_2_CHAT;
+    const bool has_modes = has_token(tokenizer, "</think>") && !strstr(template, "```json");
+    return has_modes ? &DEEPSEEK_V3_1_CHAT : &DEEPSEEK_V3_CHAT;
+}
+
+// `name` is NULL if it is the template that is unknown.
+static const ChatFormat *refuse(const char *name, Error *error) {
+    StringList names = {0};
+    for (const ChatFormat *const *format = CHAT_FORMATS; *format; format++)
+        string_list_take(&names, string_copy((*format)->name));
+    char *choices = string_list_join(&names, ", ");
+    if (name)
+        error_set(error, ERROR_INPUT, "data.chat: '%s' is not one of auto, glm, deepseek, %s", name,
+                  choices);
+    else
+        error_set(error, ERROR_INPUT,
+                  "Moxie does not know the tokenizer's chat template, and cannot run it; to use a "
+                  "format of Moxie's in its place, set data.chat=NAME, where NAME is one of %s",
+                  choices);
+    free(choices);
+    string_list_free(&names);
+    return NULL;
+}
+
+const ChatFormat *chat_format_find(const char *name, const Tokenizer *tokenizer, Error *error) {
+    for (const ChatFormat *const *format = CHAT_FORMATS; *format; format++)
+        if (strcasecmp(name, (*format)->name) == 0)
+            return *format;
+    const bool is_auto = strcasecmp(name, "auto") == 0;
+    const bool says_glm = strcasecmp(name, "glm") == 0;
+    const bool says_deepseek = strcasecmp(name, "deepseek") == 0;
+    if (!is_auto && !says_glm && !says_deepseek)
+        return refuse(name, error);
+
+    const json_t *templates = tokenizer->files.templates,
+                 *text = json_object_get(templates, "default");
+    const bool guesses = tokenizer->guesses_template;
+    const char *template = guesses && text ? json_string_value(text) : "";
+    const ChatFormat *known =
+        guesses ? named_on_first_line(template) : format_of_templates(templates);
+    if (known && (is_auto || strncasecmp(known->name, name, strlen(name)) == 0))
+        return known;
+
+    // A family's name does not say which of its versions an unknown template is.
+    const bool has_glm = has_token(tokenizer, "[gMASK]") || has_token(tokenizer, "<|observation|>");
+    const bool has_deepseek = has_token(tokenizer, "<｜Assistant｜>");
+    if (!guesses && !known && json_object_size(templates) &&
+        (is_auto || (says_glm ? has_glm : has_deepseek)))
+        return refuse(NULL, error);
+    if (says_glm || (is_auto && has_glm))
+        return glm_format(template);
+    if (says_deepseek || has_deepseek)
+        return deepseek_format(tokenizer, template);
+    return !*template || strstr(template, "<|im_start|>") ? &CHATML_CHAT : refuse(NULL, error);
+}
 
 const char *chat_format_name(const ChatFormat *format) {
     return format->name;
@@ -29,7 +113,7 @@ bool chat_encode(const ChatFormat *format, Encoder *encoder, const json_t *examp
     out->tokens.count = 0;
     const bool ok = chat_read(example, format->controls, prompts, &chat, error) &&
                     format->write(&chat, format->version, &script, error) &&
-                    script_encode(&script, encoder, out, error);
+                    script_encode(&script, encoder, &out->tokens, &out->learned, error);
     script_free(&script);
     chat_free(&chat);
     return ok;

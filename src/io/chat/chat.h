@@ -5,6 +5,8 @@
 
 #include "io/tokenizer/tokenizer.h"
 
+typedef struct ChatFormat ChatFormat;
+
 // By a value of data.chat. "auto" goes by the tokenizer's own template, which must be a known one,
 // or with none by its added tokens. Returns NULL on failure.
 const ChatFormat *chat_format_find(const char *name, const Tokenizer *tokenizer, Error *error);
@@ -24,10 +26,15 @@ typedef struct {
 
 void conversation_free(Conversation *conversation);
 
-// Whether a line of JSON Lines has `messages`, or `prompt` and `completion`.
-bool chat_is_example(const json_t *line);
-
 // Replaces `out` with such a line's tokens. With `prompts` they end where a reply is to begin: in
 // place of the completion, or of the last message if that is a reply.
 bool chat_encode(const ChatFormat *format, Encoder *encoder, const json_t *example, bool prompts,
                  Conversation *out, Error *error);
+
+// Writes the files from which both Moxie and transformers load it. It keeps its own chat template,
+// unless there is a `chat` and that template is not known to render the same.
+bool tokenizer_save(const Tokenizer *tokenizer, const ChatFormat *chat, const char *folder,
+                    Error *error);
+
+// The same for a model's tokenizer, if it has one, which need not be of a kind that Moxie reads.
+bool tokenizer_copy(ModelFolder *model, const char *folder, Error *error);

@@ -3,7 +3,7 @@
 
 #include "io/chat/script.h"
 
-struct ChatFormat {
+typedef struct ChatFormat {
     const char *name;
     const char *const *markers; // they start or end a turn, and each begins with < or [
     const char *const *stops;
@@ -11,7 +11,7 @@ struct ChatFormat {
     Controls controls;
     int version; // within its family, for `write`
     bool (*write)(const Chat *chat, int version, Script *script, Error *error);
-};
+} ChatFormat;
 
 extern const ChatFormat GLM_5_CHAT, GLM_5_1_CHAT, GLM_5_2_CHAT;
 extern const ChatFormat DEEPSEEK_V3_CHAT, DEEPSEEK_V3_1_CHAT, DEEPSEEK_V3_2_CHAT;

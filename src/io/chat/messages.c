@@ -3,8 +3,6 @@
 #include <stdlib.h>
 #include <strings.h>
 
-#include "io/chat/chat.h"
-
 static const char *const ROLES[] = {"system", "user", "assistant", "tool"};
 
 // These would be lost. Only data.version 1 gets this far with them: see chat_normalize().

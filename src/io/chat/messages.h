@@ -49,6 +49,9 @@ typedef struct {
     json_t *made;        // holds what the line itself does not
 } Chat;
 
+// Whether a line of JSON Lines has `messages`, or `prompt` and `completion`.
+bool chat_is_example(const json_t *line);
+
 // `chat` borrows from `example`, and is to be freed even after a failure.
 bool chat_read(const json_t *example, Controls controls, bool prompts, Chat *chat, Error *error);
 void chat_free(Chat *chat);

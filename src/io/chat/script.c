@@ -4,29 +4,18 @@
 #include <stdlib.h>
 
 void script_free(Script *script) {
-    free(script->text);
+    bytes_free(&script->text);
     free(script->passages);
     *script = (Script){0};
 }
 
-static void append(Script *script, const char *bytes, size_t size) {
-    if (!size)
-        return;
-    if (script->size + size > script->room) {
-        script->room = 2 * (script->size + size);
-        script->text = reallocate(script->text, script->room, 1);
-    }
-    memcpy(script->text + script->size, bytes, size);
-    script->size += size;
-}
-
 void script_write(Script *script, const char *text) {
-    append(script, text, strlen(text));
+    bytes_append(&script->text, text, strlen(text));
 }
 
 static void end_passage(Script *script) {
     script->passages = grow(script->passages, script->count, sizeof(Passage));
-    script->passages[script->count++] = (Passage){script->size, script->learning};
+    script->passages[script->count++] = (Passage){script->text.size, script->learning};
 }
 
 void script_begin_reply(Script *script, bool learned) {
@@ -52,13 +41,13 @@ void script_quote(Script *script, Phrase phrase) {
     size_t written = 0;
     for (size_t i = 0; i < phrase.size; i++) {
         if (starts_with_marker(script, phrase.bytes + i, phrase.size - i)) {
-            append(script, phrase.bytes + written, i + 1 - written);
+            bytes_append(&script->text, phrase.bytes + written, i + 1 - written);
             end_passage(script);
             written = i + 1;
         }
     }
     if (written < phrase.size)
-        append(script, phrase.bytes + written, phrase.size - written);
+        bytes_append(&script->text, phrase.bytes + written, phrase.size - written);
 }
 
 // Jansson's own output differs from Python's in escapes and in reals, and so would the tokens.
@@ -118,14 +107,14 @@ static void write_json(Script *json, const json_t *value) {
         write_real(json, json_real_value(value));
     } else {
         char text[24];
-        append(json, text, json_dumpb(value, text, sizeof text, JSON_ENCODE_ANY));
+        bytes_append(&json->text, text, json_dumpb(value, text, sizeof text, JSON_ENCODE_ANY));
     }
 }
 
 void script_quote_json(Script *script, const json_t *value) {
     Script json = {0};
     write_json(&json, value);
-    script_quote(script, (Phrase){json.text, json.size});
+    script_quote(script, (Phrase){json.text.data, json.text.size});
     script_free(&json);
 }
 
@@ -136,21 +125,21 @@ void script_quote_value(Script *script, const json_t *value) {
         script_quote_json(script, value);
 }
 
-bool script_encode(Script *script, Encoder *encoder, Conversation *out, Error *error) {
+bool script_encode(Script *script, Encoder *encoder, Tokens *tokens, bool **learned, Error *error) {
     end_passage(script);
     size_t start = 0, room = 0;
     for (const Passage *passage = script->passages; passage < script->passages + script->count;
          start = passage++->end) {
-        size_t marked = out->tokens.count;
-        if (passage->end > start && !encoder_encode(encoder, script->text + start,
-                                                    passage->end - start, &out->tokens, error))
+        size_t marked = tokens->count;
+        if (passage->end > start && !encoder_encode(encoder, script->text.data + start,
+                                                    passage->end - start, tokens, error))
             return false;
-        if (room < out->tokens.count) {
-            room = 2 * out->tokens.count;
-            out->learned = reallocate(out->learned, room, sizeof *out->learned);
+        if (room < tokens->count) {
+            room = 2 * tokens->count;
+            *learned = reallocate(*learned, room, sizeof(bool));
         }
-        while (marked < out->tokens.count)
-            out->learned[marked++] = passage->learned;
+        while (marked < tokens->count)
+            (*learned)[marked++] = passage->learned;
     }
     return true;
 }

@@ -1,8 +1,8 @@
 // A conversation's text as a format writes it, with the places that no token may span.
 #pragma once
 
-#include "io/chat/chat.h"
 #include "io/chat/messages.h"
+#include "io/tokenizer/tokenizer.h"
 
 typedef struct {
     size_t end;
@@ -12,8 +12,7 @@ typedef struct {
 // Set `markers` and leave the rest zero.
 typedef struct {
     const char *const *markers; // what only the format may write, and then NULL
-    char *text;
-    size_t size, room;
+    Bytes text;
     Passage *passages; // each is encoded by itself
     size_t count;
     bool learning;
@@ -39,4 +38,4 @@ void script_begin_reply(Script *script, bool learned);
 void script_end_reply(Script *script);
 
 // `out` must be empty.
-bool script_encode(Script *script, Encoder *encoder, Conversation *out, Error *error);
+bool script_encode(Script *script, Encoder *encoder, Tokens *tokens, bool **learned, Error *error);

@@ -1,9 +1,11 @@
 // Moxie does not run a chat template. It knows one by the SHA-256 of its text.
 #include <string.h>
 
+#include "base/file.h"
 #include "base/sha.h"
+#include "io/chat/chat.h"
 #include "io/chat/format.h"
-#include "io/tokenizer/config_files.h"
+#include "io/tokenizer/internal.h"
 
 typedef struct {
     const ChatFormat *format;
@@ -84,7 +86,8 @@ const ChatFormat *format_of_templates(const json_t *templates) {
     return published ? published : exported_format(text);
 }
 
-json_t *templates_to_save(const ConfigFiles *files, const ChatFormat *chat) {
+// The templates that go with a model
+static json_t *templates_to_save(const ConfigFiles *files, const ChatFormat *chat) {
     const ChatFormat *own = format_of_templates(files->templates);
     const bool is_exported = own && exported_format(json_object_get(files->templates, "default"));
     chat = chat ? chat : own;
@@ -93,4 +96,20 @@ json_t *templates_to_save(const ConfigFiles *files, const ChatFormat *chat) {
     if (is_exported && published_format(files->replaced_template) == chat)
         return json_pack("{s:O}", "default", files->replaced_template);
     return json_pack("{s:s}", "default", chat->template);
+}
+
+bool tokenizer_save(const Tokenizer *tokenizer, const ChatFormat *chat, const char *folder,
+                    Error *error) {
+    if (tokenizer->is_rank_file && folder_has(folder, JSON_FILE))
+        return fail_input(error, "%s has a " JSON_FILE ", which would hide this tokenizer", folder);
+    return config_files_save(&tokenizer->files, templates_to_save(&tokenizer->files, chat), folder,
+                             error);
+}
+
+bool tokenizer_copy(ModelFolder *model, const char *folder, Error *error) {
+    ConfigFiles files = {0};
+    const bool ok = config_files_read_all(&files, model, error) &&
+                    config_files_save(&files, templates_to_save(&files, NULL), folder, error);
+    config_files_free(&files);
+    return ok;
 }

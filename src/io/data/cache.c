@@ -2,21 +2,23 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 #include <xxhash.h>
 
 #include "base/bucket.h"
-#include "io/data/cache_upkeep.h"
+#include "base/text.h"
 #include "io/data/lock.h"
-#include "io/data/mapping.h"
 #include "io/data/permissions.h"
+#include "io/data/sidecar.h"
 
-enum { LARGE = 4 << 20, HEX_DIGITS = 16 };
+enum { LARGE = 4 << 20, KEY_DIGITS = 16 };
 
 char *cache_folder(const DataContext *data_context) {
     const char *given = data_context->recipe->data.cache, *caches = getenv("XDG_CACHE_HOME");
@@ -31,7 +33,7 @@ char *cache_folder(const DataContext *data_context) {
 
 char *cache_path(const DataContext *data_context, uint64_t key, const char *extension) {
     char *folder = cache_folder(data_context),
-         *path = string_format("%s/%016llx%s", folder, (unsigned long long)key, extension);
+         *path = string_format("%s/%s%s", folder, format_hash(key).text, extension);
     free(folder);
     return path;
 }
@@ -62,6 +64,11 @@ bool cache_create(const DataContext *data_context, Error *error) {
     return ok || fail_within(error, "data.cache");
 }
 
+static void cache_mark_used(const char *path) {
+    if (!path_is_on_bucket(path))
+        utimensat(AT_FDCWD, path, NULL, 0);
+}
+
 // Returns the files' total size.
 static int64_t stamp_files(const Measurement *m, uint64_t *stamp) {
     int64_t total = 0;
@@ -84,10 +91,10 @@ static int64_t stamp_files(const Measurement *m, uint64_t *stamp) {
 }
 
 static bool recall(const char *path, uint64_t *value) {
-    char *text = file_read(path, HEX_DIGITS, &(int64_t){0}, &(Error){0}), *end = text;
+    char *text = file_read(path, KEY_DIGITS, &(int64_t){0}, &(Error){0}), *end = text;
     if (text)
         *value = strtoull(text, &end, 16);
-    const bool found = text && end == text + HEX_DIGITS;
+    const bool found = text && end == text + KEY_DIGITS;
     free(text);
     return found;
 }
@@ -98,7 +105,7 @@ static bool is_kept(void *path) {
 
 static bool measure_and_keep(DataContext *data_context, const Measurement *m, char *path,
                              uint64_t *value, Error *error) {
-    char *lock_path = string_format("%s.lock", path), text[HEX_DIGITS + 1];
+    char *lock_path = string_format("%s.lock", path);
     Lock lock;
     Error unused; // a cache that cannot be written only costs time
     const bool locked = cache_create(data_context, &unused) &&
@@ -106,11 +113,8 @@ static bool measure_and_keep(DataContext *data_context, const Measurement *m, ch
                                   (LockedWork){m->files.items[0], is_kept, path}, &unused);
     const bool known = recall(path, value),
                ok = known || m->measure(data_context, m->context, value, error);
-    if (locked && ok && !known) {
-        snprintf(text, sizeof text, "%016llx", (unsigned long long)*value);
-        if (prepare_mode(path, PRIVATE_FILE, &unused))
-            file_replace(path, text, &unused);
-    }
+    if (locked && ok && !known && prepare_mode(path, PRIVATE_FILE, &unused))
+        file_replace(path, format_hash(*value).text, &unused);
     if (locked)
         lock_release(&lock, ok ? NULL : error);
     free(lock_path);
@@ -126,24 +130,6 @@ bool cache_measure(DataContext *data_context, const Measurement *m, uint64_t *va
     cache_mark_used(path);
     free(path);
     return ok;
-}
-
-uint64_t mapping_scan(Mapping mapping, DataContext *data_context, const char *path,
-                      Visitor visitor) {
-    XXH3_state_t *state = XXH3_createState();
-    REQUIRE(state);
-    XXH3_64bits_reset(state);
-    for (int64_t at = 0; at < mapping.size; at += LARGE) {
-        const int64_t size = min_i64(LARGE, mapping.size - at);
-        XXH3_64bits_update(state, mapping.bytes + at, (size_t)size);
-        if (visitor.visit)
-            visitor.visit(visitor.context, mapping.bytes + at, size);
-        mapping_release((Mapping){mapping.bytes + at, size});
-        data_report_progress(data_context, "reading", path, at, mapping.size);
-    }
-    const uint64_t hash = XXH3_64bits_digest(state);
-    XXH3_freeState(state);
-    return hash;
 }
 
 static bool hash_files(DataContext *data_context, const void *context, uint64_t *hash,
@@ -185,4 +171,193 @@ Mapping cache_scratch(const DataContext *data_context, int64_t size) {
     REQUIRE(bytes != MAP_FAILED);
     free(path);
     return (Mapping){bytes, size};
+}
+
+// A lock lasts as long as a mapping of its file does, so a hold takes no file descriptor.
+Mapping cache_hold(const char *prefix) {
+    if (path_is_on_bucket(prefix))
+        return (Mapping){0};
+    char *index = dataset_file_path(prefix, FILE_IDX),
+         *sidecar = dataset_file_path(prefix, FILE_SIDECAR);
+    const int fd = open(index, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    void *bytes = MAP_FAILED;
+    if (fd >= 0) {
+        if (flock(fd, LOCK_SH) == 0)
+            bytes = mmap(NULL, 1, PROT_READ, MAP_PRIVATE, fd, 0);
+        close(fd);
+        cache_mark_used(sidecar);
+    }
+    free(sidecar);
+    free(index);
+    return bytes == MAP_FAILED ? (Mapping){0} : (Mapping){bytes, 1};
+}
+
+// The files that have one key.
+typedef struct {
+    char *prefix;
+    StringList files;
+    int64_t size;
+    double last_use;
+} CacheFiles;
+
+typedef struct {
+    const char *folder;
+    bool is_shared, has_others; // files that Moxie did not write
+    CacheFiles *entries;
+    size_t count;
+    int64_t size;
+} Survey;
+
+static bool is_measurement(const char *extension, const struct stat *status) {
+    return (strcmp(extension, ".hash") == 0 || strcmp(extension, ".checked") == 0) &&
+           status->st_size == KEY_DIGITS;
+}
+
+// A name proves nothing of a dataset's file, but a sidecar beside it does.
+static bool is_of_dataset(const char *prefix, const char *extension, bool is_known) {
+    bool matches = false;
+    for (DatasetFile kind = 0; kind < FILE_KINDS; kind++)
+        matches |= strcmp(extension, DATASET_EXTENSIONS[kind]) == 0;
+    if (!matches || is_known)
+        return matches;
+    Sidecar sidecar;
+    const bool has_sidecar = sidecar_read(&sidecar, prefix, &(Error){0});
+    sidecar_free(&sidecar);
+    return has_sidecar;
+}
+
+// An entry that is shared with the group was written so, and never with all users.
+static void make_private(const Survey *survey, const char *path, const struct stat *status) {
+    if (status->st_mode & (survey->is_shared ? S_IRWXO : S_IRWXG | S_IRWXO))
+        chmod(path, PRIVATE_FILE);
+}
+
+// The names of one key, which are `count` of a sorted list. Another user's files are theirs to
+// tidy.
+static void survey_key(Survey *survey, char *const *names, size_t count) {
+    static const double MEASUREMENT_SECONDS = 90 * 24 * 3600;
+    CacheFiles entry = {string_format("%s/%.*s", survey->folder, KEY_DIGITS, *names)};
+    bool has_sidecar = false;
+    for (size_t i = 0; i < count; i++) {
+        char *path = string_format("%s/%s", survey->folder, names[i]);
+        const char *extension = names[i] + KEY_DIGITS;
+        struct stat s;
+        const bool is_mine = lstat(path, &s) == 0 && S_ISREG(s.st_mode) && s.st_uid == geteuid(),
+                   is_stored = is_mine && is_of_dataset(entry.prefix, extension, has_sidecar);
+        has_sidecar |= is_stored;
+        if (is_stored ||
+            (is_mine && token_file_is_unfinished(path) && ends_with(path, ".partial"))) {
+            make_private(survey, path, &s);
+            string_list_take(&entry.files, string_copy(path));
+            entry.size += s.st_size;
+            entry.last_use =
+                fmax(entry.last_use, (double)s.st_mtim.tv_sec + 1e-9 * (double)s.st_mtim.tv_nsec);
+        } else if (is_mine && is_measurement(extension, &s)) { // tiny, and slow to make again
+            make_private(survey, path, &s);
+            if (difftime(time(NULL), s.st_mtime) > MEASUREMENT_SECONDS)
+                unlink(path);
+        } else {
+            survey->has_others |= !ends_with(path, ".lock");
+        }
+        free(path);
+    }
+    survey->size += entry.size;
+    survey->entries = grow(survey->entries, survey->count, sizeof *survey->entries);
+    survey->entries[survey->count++] = entry;
+}
+
+static void survey_folder(Survey *survey) {
+    StringList names = {0};
+    survey->has_others = !folder_list(survey->folder, &names, &(Error){0});
+    for (size_t first = 0, end = 1; first < names.count; first = end++) {
+        const char *name = names.items[first];
+        if (strspn(name, "0123456789abcdef") != KEY_DIGITS || name[KEY_DIGITS] != '.') {
+            survey->has_others = true;
+            continue;
+        }
+        while (end < names.count && strncmp(names.items[end], name, KEY_DIGITS + 1) == 0)
+            end++;
+        survey_key(survey, names.items + first, end - first);
+    }
+    string_list_free(&names);
+}
+
+// Not while it is being made or is held. The sidecar goes last, since it vouches for the rest.
+static bool remove_entry(const CacheFiles *entry) {
+    char *index = dataset_file_path(entry->prefix, FILE_IDX),
+         *lock_path = string_format("%s.lock", index);
+    Lock lock;
+    bool is_free = lock_try(&lock, lock_path);
+    if (is_free) {
+        const int fd = open(index, O_RDWR | O_CLOEXEC | O_NONBLOCK);
+        is_free = fd < 0 ? !path_exists(index) : flock(fd, LOCK_EX | LOCK_NB) == 0;
+        for (size_t i = 0; is_free && i < entry->files.count; i++)
+            unlink(entry->files.items[i]);
+        if (fd >= 0)
+            close(fd);
+        lock_release(&lock, NULL);
+    }
+    free(lock_path);
+    free(index);
+    return is_free;
+}
+
+static int compare_uses(const void *first, const void *second) {
+    const CacheFiles *a = first, *b = second;
+    return (a->last_use > b->last_use) - (a->last_use < b->last_use);
+}
+
+static void trim(Survey *survey, const DataContext *data_context) {
+    const double most = data_context->recipe->data.cache_gib * 0x1p30;
+    int64_t removed = 0;
+    if (survey->count)
+        qsort(survey->entries, survey->count, sizeof *survey->entries, compare_uses);
+    for (size_t i = 0; i < survey->count && (double)(survey->size - removed) > most; i++) {
+        if (survey->entries[i].files.count && remove_entry(&survey->entries[i]))
+            removed += survey->entries[i].size;
+    }
+    if (removed)
+        note(data_context->notes,
+             "removed the least recently used %s from %s, to keep to data.cache_gib",
+             format_bytes((double)removed).text, survey->folder);
+}
+
+static void close_folder(const char *folder) {
+    struct stat s;
+    if (stat(folder, &s) == 0 && s.st_uid == geteuid() && s.st_mode & (S_IRWXG | S_IRWXO))
+        chmod(folder, PRIVATE_FOLDER);
+}
+
+// A bucket has neither modes nor a way to learn that another host is reading a file.
+void cache_tidy(const DataContext *data_context) {
+    char *folder = cache_folder(data_context);
+    struct stat s;
+    const bool is_on_bucket = path_is_on_bucket(folder);
+    if (is_on_bucket && recipe_pins(data_context->recipe, "data.cache_gib"))
+        note(data_context->notes,
+             "data.cache_gib has no effect on a bucket; give that a lifecycle rule");
+    if (is_on_bucket || stat(folder, &s) != 0 || !S_ISDIR(s.st_mode)) {
+        free(folder);
+        return;
+    }
+    Survey survey = {folder, cache_is_shared(folder)};
+    survey_folder(&survey);
+    // A folder that the user named may have other uses, as /tmp does.
+    const bool is_only_cache = !data_context->recipe->data.cache ||
+                               (survey.count && !survey.has_others && !(s.st_mode & S_IWOTH));
+    if (is_only_cache && !survey.is_shared)
+        close_folder(folder);
+    if (!data_context->recipe->data.cache && !survey.is_shared) {
+        char *parent = path_beside(folder, ".");
+        if (ends_with(parent, "/moxie/."))
+            close_folder(parent);
+        free(parent);
+    }
+    trim(&survey, data_context);
+    for (size_t i = 0; i < survey.count; i++) {
+        free(survey.entries[i].prefix);
+        string_list_free(&survey.entries[i].files);
+    }
+    free(survey.entries);
+    free(folder);
 }

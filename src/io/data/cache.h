@@ -2,8 +2,6 @@
 // nothing is being prepared.
 #pragma once
 
-#include "base/bytes.h"
-#include "io/data/context.h"
 #include "io/data/mapping.h"
 
 // The caller frees these. The second creates nothing.
@@ -32,15 +30,13 @@ bool cache_measure(DataContext *data_context, const Measurement *measurement, ui
 // A hash of the files' content, in order.
 bool cache_hash_files(DataContext *data_context, StringList files, uint64_t *hash, Error *error);
 
-// It sees a file in blocks, whose size is a multiple of 8 but for the last. `visit` may be NULL.
-typedef struct {
-    void (*visit)(void *context, const unsigned char *block, int64_t size);
-    void *context;
-} Visitor;
-
-// Reads a mapped file through, leaving none of it resident, and returns its XXH3.
-uint64_t mapping_scan(Mapping mapping, DataContext *data_context, const char *path,
-                      Visitor visitor);
-
 // Zeroed memory. If large it has a nameless file, except on a bucket, so it need not stay resident.
 Mapping cache_scratch(const DataContext *data_context, int64_t size);
+
+// Marks the entry at `prefix` as used, and keeps every process from removing it until the mapping
+// is closed. The mapping is none if there is no such entry.
+Mapping cache_hold(const char *prefix);
+
+// Closes to other users what an earlier release left open. Then it removes entries that no one
+// holds, the least recently used first, until the cache is small enough.
+void cache_tidy(const DataContext *data_context);

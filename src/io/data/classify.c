@@ -2,7 +2,6 @@
 
 #include <ctype.h>
 #include <string.h>
-#include <strings.h>
 #include <xxhash.h>
 
 #include "io/data/json_lines.h"
@@ -11,14 +10,6 @@
 enum { HEAD_BYTES = 1 << 14 };
 
 static const char AS_TEXT[] = "data.format=text reads it as it is";
-
-bool has_extension(const char *path, const char *extension) {
-    const char *dot = strrchr(path, '.');
-    const bool compressed = dot && (strcasecmp(dot, ".gz") == 0 || strcasecmp(dot, ".zst") == 0 ||
-                                    strcasecmp(dot, ".zstd") == 0);
-    const size_t end = compressed ? (size_t)(dot - path) : strlen(path), size = strlen(extension);
-    return end > size && strncasecmp(path + end - size, extension, size) == 0;
-}
 
 static bool check_readable(const Input *input, const Bytes *head, Error *error) {
     static const char EXPORT[] = "export it as JSON Lines", UNPACK[] = "unpack it first";
@@ -81,8 +72,8 @@ static bool read_start(Input *input, bool decodes, Bytes *start, Error *error) {
     Stream *stream = stream_open(input->path, decodes, error);
     if (!stream)
         return false;
-    input->is_compressed = stream_is_compressed(stream);
-    input->size = stream_size(stream);
+    input->is_compressed = stream->is_compressed;
+    input->size = stream->size;
     const bool ok = stream_fill(stream, start, HEAD_BYTES + 1, error);
     stream_close(stream);
     return ok;
@@ -124,7 +115,7 @@ static bool read_opening(const char *path, Opening *o, Error *error) {
         o->line = (Line){0};
         for (o->number = 0; o->rest.size && !o->line.size; o->number++)
             o->line = line_take(&o->rest);
-        found = stream_has_ended(stream) || o->text.size > LONGEST_LINE ||
+        found = stream->has_ended || o->text.size > LONGEST_LINE ||
                 (o->line.size && (o->rest.size || *o->line.text != '{'));
     }
     stream_close(stream);

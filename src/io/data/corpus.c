@@ -4,9 +4,10 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "base/bytes.h"
 #include "base/text.h"
-#include "io/data/mapping.h"
 #include "io/data/prepare.h"
+#include "io/data/ranges.h"
 
 // A run's recipe tells exporting and generating the format, so it must be that of the data.
 static bool check_chat(Corpus *corpus, const DataContext *data_context, const TokenFile *file,
@@ -150,13 +151,8 @@ void corpus_close(Corpus *corpus) {
 
 // The file that has that token, or that document.
 static const CorpusFile *file_with(const Corpus *corpus, int64_t number, bool of_document) {
-    size_t low = 0, high = corpus->count;
-    while (high - low > 1) {
-        const size_t middle = (low + high) / 2;
-        const CorpusFile *file = &corpus->files[middle];
-        *((of_document ? file->first_document : file->start) <= number ? &low : &high) = middle;
-    }
-    return &corpus->files[low];
+    const int64_t *key = of_document ? &corpus->files->first_document : &corpus->files->start;
+    return &corpus->files[find_last_at_most(key, sizeof(CorpusFile), corpus->count, number)];
 }
 
 void corpus_read(const Corpus *corpus, int64_t first, int64_t count, int32_t *tokens) {
@@ -198,12 +194,8 @@ Range corpus_input_tokens(const Corpus *corpus, size_t input) {
 }
 
 size_t corpus_input_with(const Corpus *corpus, int64_t document) {
-    size_t low = 0, high = corpus->input_count;
-    while (high - low > 1) {
-        const size_t middle = (low + high) / 2;
-        *(corpus->inputs[middle].documents.first <= document ? &low : &high) = middle;
-    }
-    return low;
+    return find_last_at_most(&corpus->inputs->documents.first, sizeof(CorpusInput),
+                             corpus->input_count, document);
 }
 
 uint64_t corpus_hash(const Corpus *corpus, Range tokens) {
@@ -227,6 +219,18 @@ const unsigned char *corpus_mask(const Corpus *corpus, int64_t document) {
     const CorpusFile *file = file_with(corpus, document, true);
     return file->tokens.maps[FILE_MASK].bytes +
            token_file_document_start(&file->tokens, document - file->first_document);
+}
+
+bool corpus_next_reply(const Corpus *corpus, int64_t document, Range *turns) {
+    const Range all = corpus_document(corpus, document);
+    const unsigned char *mask = corpus_mask(corpus, document);
+    for (int64_t count = turns->count + 1; count <= all.count; count++) {
+        if (mask[count - 1] && (count == all.count || !mask[count])) {
+            *turns = (Range){all.first, count};
+            return true;
+        }
+    }
+    return false;
 }
 
 uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *data_context) {
@@ -262,4 +266,94 @@ uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *data_con
                              corpus->documents);
     }
     return hash;
+}
+
+// Documents from the start of an input: a raw file's, or those to the end of a prepared dataset.
+typedef struct {
+    uint64_t hash; // of the first
+    const Corpus *corpus;
+    const CorpusInput *input;
+    Range documents;
+    bool is_whole; // it is all of a file or of a dataset
+} Opening;
+
+static int compare_openings(const void *first, const void *second) {
+    const Opening *a = first, *b = second;
+    return (a->hash > b->hash) - (a->hash < b->hash);
+}
+
+static uint64_t hash_document(const Opening *opening, int64_t offset) {
+    return corpus_hash(opening->corpus,
+                       corpus_document(opening->corpus, opening->documents.first + offset));
+}
+
+// Whether the dataset has all of `whole`, or is the start of it. One short file that two corpora
+// share, such as a header, is no sign of that.
+static bool repeats(const Opening *dataset, const Opening *whole) {
+    enum { SAMPLES = 64, SHORT_DOCUMENT = 4096 };
+    const int64_t count = min_i64(dataset->documents.count, whole->documents.count);
+    const bool is_all_of_dataset = dataset->is_whole && count == dataset->documents.count;
+    if (!whole->is_whole ||
+        (dataset->corpus == whole->corpus && dataset->input->file == whole->input->file))
+        return false;
+    if (!is_all_of_dataset &&
+        (count < whole->documents.count ||
+         (count == 1 &&
+          corpus_document(whole->corpus, whole->documents.first).count < SHORT_DOCUMENT)))
+        return false;
+    for (int64_t i = count - 1; i > 0; i -= ceil_div(count, SAMPLES)) {
+        if (hash_document(dataset, i) != hash_document(whole, i))
+            return false;
+    }
+    return true;
+}
+
+// Of a large dataset only the very start is looked at.
+static void add_openings(Bytes *openings, const Corpus *corpus, DataContext *data_context) {
+    enum { MAX_TOKENS_SEARCHED = 1 << 28 };
+    for (const CorpusInput *in = corpus->inputs; in < corpus->inputs + corpus->input_count; in++) {
+        const CorpusFile *file = &corpus->files[in->file];
+        Opening opening = {0, corpus, in, in->documents,
+                           !in->is_prepared || in->documents.first == file->first_document};
+        if (!opening.is_whole && file->tokens.size > MAX_TOKENS_SEARCHED)
+            continue;
+        if (in->is_prepared)
+            opening.documents.count =
+                file->first_document + file->tokens.documents - in->documents.first;
+        opening.hash = hash_document(&opening, 0);
+        bytes_append(openings, &opening, sizeof opening);
+        data_report_progress(data_context, "comparing", in->path, 0, 0);
+    }
+}
+
+bool check_prepared_once(const Corpus *const *corpora, size_t count, DataContext *data_context,
+                         Error *error) {
+    size_t files = 0;
+    bool has_prepared = false;
+    for (size_t c = 0; c < count; c++) {
+        files += corpora[c]->count;
+        for (size_t i = 0; i < corpora[c]->input_count; i++)
+            has_prepared |= corpora[c]->inputs[i].is_prepared;
+    }
+    if (!has_prepared || files < 2 || data_is_version_1(data_context))
+        return true;
+    Bytes all = {0};
+    bytes_reserve(&all, 0);
+    for (size_t i = 0; i < count; i++)
+        add_openings(&all, corpora[i], data_context);
+    Opening *start = (void *)all.data, *end = start + all.size / sizeof *start;
+    qsort(start, (size_t)(end - start), sizeof *start, compare_openings);
+    bool ok = true;
+    for (const Opening *a = start, *first = start; ok && a < end; a++) {
+        first = first->hash == a->hash ? first : a;
+        for (const Opening *b = first; ok && a->input->is_prepared && b < end && b->hash == a->hash;
+             b++)
+            ok = !repeats(a, b) ||
+                 fail_input(error,
+                            "the dataset %s has the same documents as %s, so they would be read "
+                            "twice; name only one of the two",
+                            a->input->path, b->input->path);
+    }
+    bytes_free(&all);
+    return ok;
 }

@@ -52,8 +52,16 @@ enum { DOCUMENTS_A_RELEASE = 256 }; // how often a pass over a corpus calls that
 // For each token of a conversation, whether it is learned.
 const unsigned char *corpus_mask(const Corpus *corpus, int64_t document);
 
+// Iterates over the prefixes of a conversation that end with a reply. `turns` starts empty, and
+// each call extends it to the end of the next reply. Returns false if there is no next reply.
+bool corpus_next_reply(const Corpus *corpus, int64_t document, Range *turns);
+
 // Changes if the tokens do. Past 64 Mi of them it covers their number and evenly spaced samples.
 uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *data_context);
 
 // Likewise for where the documents end, and for their masks.
 uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *data_context);
+
+// Refuses a prepared dataset beside what it was made from, which only their tokens can show.
+bool check_prepared_once(const Corpus *const *corpora, size_t count, DataContext *data_context,
+                         Error *error);

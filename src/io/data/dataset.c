@@ -4,9 +4,8 @@
 #include <strings.h>
 
 #include "base/random.h"
-#include "io/data/cache_upkeep.h"
-#include "io/data/duplicates.h"
-#include "io/data/length.h"
+#include "io/data/cache.h"
+#include "io/data/file_sets.h"
 #include "io/data/split.h"
 
 static size_t count_all_parts(const Dataset *dataset) {
@@ -102,8 +101,13 @@ static bool open_corpora(Dataset *dataset, DataContext *data_context, Error *err
         return false;
     cache_tidy(data_context);
     note_idle_settings(dataset, data_context);
-    return check_prepared_once(dataset->parts, count_all_parts(dataset), data_context, error) ||
-           fail_within(error, "data.path");
+    const size_t count = count_all_parts(dataset);
+    const Corpus **corpora = allocate(count, sizeof(const Corpus *));
+    for (size_t i = 0; i < count; i++)
+        corpora[i] = &dataset->parts[i].corpus;
+    ok = check_prepared_once(corpora, count, data_context, error);
+    free(corpora);
+    return ok || fail_within(error, "data.path");
 }
 
 typedef enum { TO_TRAIN, TO_EVALUATE, TO_INSPECT } Purpose;
@@ -324,14 +328,10 @@ static void fetch_training(const void *context, int64_t index, const Batch *out)
 static void fetch_validation(const void *context, int64_t index, const Batch *out) {
     const Dataset *dataset = context;
     const int64_t *bounds = dataset->validation_bounds;
-    size_t low = 0, high = count_all_parts(dataset);
-    while (high - low > 1) {
-        const size_t middle = (low + high) / 2;
-        *(bounds[middle] <= index ? &low : &high) = middle;
-    }
-    const Part *part = &dataset->parts[low];
-    const __int128 scaled = (__int128)(index - bounds[low]) * part->held_out;
-    part_fetch_held_out(part, (int64_t)(scaled / (bounds[low + 1] - bounds[low])), out);
+    const size_t found = find_last_at_most(bounds, sizeof *bounds, count_all_parts(dataset), index);
+    const Part *part = &dataset->parts[found];
+    const __int128 scaled = (__int128)(index - bounds[found]) * part->held_out;
+    part_fetch_held_out(part, (int64_t)(scaled / (bounds[found + 1] - bounds[found])), out);
 }
 
 SequenceSource dataset_training(const Dataset *dataset) {

@@ -1,8 +1,165 @@
 #include "io/data/file_sets.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
+#include <xxhash.h>
 
-#include "io/data/duplicates.h"
+#include "io/data/cache.h"
+#include "io/data/sidecar.h"
+#include "io/data/stream.h"
+
+typedef struct {
+    Input *input;
+    uint64_t key;
+    size_t order;
+    const Input *original; // NULL unless this is a duplicate
+} File;
+
+static int compare_files(const void *first, const void *second) {
+    const File *a = first, *b = second;
+    return a->key != b->key ? (a->key > b->key) - (a->key < b->key)
+                            : (a->order > b->order) - (a->order < b->order);
+}
+
+static void mark_equal_keys(File *files, size_t count) {
+    qsort(files, count, sizeof *files, compare_files);
+    for (size_t i = 1, first = 0; i < count; i++) {
+        if (files[i].key != files[first].key)
+            first = i;
+        else if (!files[i].original)
+            files[i].original = files[first].input;
+    }
+}
+
+// The same for each name of a file, and for each link to it.
+static uint64_t identity_of(const File *file) {
+    const Input *input = file->input;
+    char *path = input->kind == INPUT_PREPARED ? dataset_file_path(input->path, FILE_BIN)
+                                               : string_copy(input->path);
+    struct stat s;
+    const bool exists = stat(path, &s) == 0;
+    free(path);
+    if (!exists)
+        return file->order;
+    const uint64_t facts[] = {s.st_dev, s.st_ino, (uint64_t)s.st_size, input->head_hash};
+    return XXH3_64bits(facts, sizeof facts);
+}
+
+static bool hash_content(DataContext *data_context, const void *context, uint64_t *hash,
+                         Error *error) {
+    const Input *input = context;
+    XXH3_state_t *state = allocated(XXH3_createState());
+    XXH3_64bits_reset(state);
+    Bytes block = {0};
+    Stream *stream = stream_open(input->path, input->is_encoded, error);
+    bool ok = stream;
+    while (ok && !stream->has_ended && (ok = stream_fill(stream, &block, 1, error))) {
+        XXH3_64bits_update(state, block.data, block.size);
+        block.size = 0;
+        data_report_progress(data_context, "comparing", input->path, stream->position, input->size);
+    }
+    *hash = XXH3_64bits_digest(state);
+    XXH3_freeState(state);
+    bytes_free(&block);
+    stream_close(stream);
+    return ok;
+}
+
+// Only files that begin alike are read through.
+static bool mark_equal_content(File *files, size_t count, DataContext *data_context, Error *error) {
+    for (File *file = files; file < files + count; file++) {
+        const bool is_compared = !file->original && file->input->kind != INPUT_PREPARED;
+        file->key = is_compared ? file->input->head_hash : file->order;
+    }
+    qsort(files, count, sizeof *files, compare_files);
+    uint64_t previous = 0;
+    for (size_t i = 0; i < count; i++) {
+        Input *input = files[i].input;
+        const uint64_t head = files[i].key;
+        const bool is_shared =
+            (i && head == previous) || (i + 1 < count && head == files[i + 1].key);
+        const Measurement content = {
+            ".hash", {&input->path, 1}, hash_content, input, .variant = 1 + input->is_encoded};
+        if (is_shared && !input->is_short &&
+            !cache_measure(data_context, &content, &files[i].key, error))
+            return false;
+        previous = head;
+    }
+    mark_equal_keys(files, count);
+    return true;
+}
+
+// `files` are those of the set, in order.
+static bool report_set(const FileSets *sets, const FileSet *set, const File *files,
+                       const DataContext *data_context, Error *error) {
+    const File *first = NULL;
+    size_t count = 0;
+    for (const File *file = files; file < files + set->inputs.count; file++) {
+        if (file->original && !count++)
+            first = file;
+    }
+    if (count == set->inputs.count && first && set < sets->items + sets->training_count)
+        return fail_input(error,
+                          "data.path: %s has the same content as %s, which is held out or in "
+                          "another part of the blend; name it only once",
+                          first->input->path, first->original->path);
+    if (count == 1)
+        note(data_context->notes, "passed over %s, as it has the same content as %s",
+             first->input->path, first->original->path);
+    else if (count)
+        note(data_context->notes, "passed over %zu files that repeat others, as %s does %s", count,
+             first->input->path, first->original->path);
+    return true;
+}
+
+// The held-out sets come first.
+static FileSet *set_in_turn(const FileSets *sets, size_t turn) {
+    return &sets->items[(sets->training_count + turn) % sets->count];
+}
+
+static void remove_duplicates(FileSets *sets) {
+    size_t kept = 0;
+    for (size_t i = 0; i < sets->count; i++) {
+        inputs_remove_skipped(&sets->items[i].inputs);
+        if (sets->items[i].inputs.count)
+            sets->items[kept++] = sets->items[i];
+        else
+            inputs_free(&sets->items[i].inputs);
+    }
+    sets->count = kept;
+}
+
+// Of the files that have the same content
+static bool remove_duplicate_files(FileSets *sets, DataContext *data_context, Error *error) {
+    size_t count = 0;
+    for (size_t i = 0; i < sets->count; i++)
+        count += sets->items[i].inputs.count;
+    File *files = allocate(count, sizeof *files);
+    for (size_t turn = 0, order = 0; turn < sets->count; turn++) {
+        const Inputs *inputs = &set_in_turn(sets, turn)->inputs;
+        for (size_t i = 0; i < inputs->count; i++, order++) {
+            files[order] = (File){&inputs->items[i], .order = order};
+            files[order].key = identity_of(&files[order]);
+            data_report_progress(data_context, "looking at", inputs->items[i].path, 0, 0);
+        }
+    }
+    mark_equal_keys(files, count);
+    bool ok = mark_equal_content(files, count, data_context, error);
+    for (size_t i = 0; i < count; i++) {
+        files[i].input->is_skipped = files[i].original != NULL;
+        files[i].key = 0; // so that sorting restores the original order
+    }
+    qsort(files, count, sizeof *files, compare_files);
+    for (size_t turn = 0, first = 0; ok && turn < sets->count; turn++) {
+        const FileSet *set = set_in_turn(sets, turn);
+        ok = report_set(sets, set, files + first, data_context, error);
+        first += set->inputs.count;
+    }
+    if (ok)
+        remove_duplicates(sets);
+    free(files);
+    return ok;
+}
 
 static FileSet *add_set(FileSets *sets, int64_t owner) {
     sets->items = grow(sets->items, sets->count, sizeof *sets->items);

@@ -3,15 +3,14 @@
 #include <glob.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/stat.h>
 
 #include "base/file.h"
 #include "base/text.h"
 #include "config/stored_run.h"
 #include "io/data/cache.h"
-#include "io/data/classify.h"
-#include "io/data/split_names.h"
-#include "io/data/token_file.h"
+#include "io/data/sidecar.h"
 #include "io/storage/report_file.h"
 
 enum { MAX_FOLDER_DEPTH = 32 };
@@ -21,23 +20,41 @@ void inputs_take(Inputs *inputs, Input input) {
     inputs->items[inputs->count++] = input;
 }
 
-void pass_over(PassedOver *files, const char *path) {
+void inputs_remove_skipped(Inputs *inputs) {
+    size_t kept = 0;
+    for (size_t i = 0; i < inputs->count; i++) {
+        if (inputs->items[i].is_skipped)
+            free(inputs->items[i].path);
+        else
+            inputs->items[kept++] = inputs->items[i];
+    }
+    inputs->count = kept;
+}
+
+// Files that were passed over, for one note about them all. All zeros is none.
+typedef struct {
+    size_t count;
+    char *first;
+} PassedOver;
+
+static void pass_over(PassedOver *files, const char *path) {
     if (!files->count++)
         files->first = string_copy(path);
 }
 
-void note_passed_over(const DataContext *data_context, PassedOver *files, const char *reason) {
+static void note_passed_over(const DataContext *data_context, PassedOver *files,
+                             const char *reason) {
     if (files->count == 1)
         note(data_context->notes, "passed over %s, as %s", files->first, reason);
     else if (files->count)
         note(data_context->notes, "passed over %s and %zu more, as %s", files->first,
              files->count - 1, reason);
     free(files->first);
-    *files = (PassedOver){0};
 }
 
 typedef struct {
     DataContext *data_context;
+    const char *path; // the file, folder or pattern
     const char *cache, *output;
     bool is_pattern;
     bool takes_all_names; // of a folder, and not those that a pattern spells out
@@ -166,6 +183,163 @@ static bool add_matches(Walk *walk, const char *pattern, Error *error) {
     return ok;
 }
 
+typedef enum { TYPE_OTHER, TYPE_JSON, TYPE_TEXT, TYPE_TABLE, TYPE_TOKENS } FileType;
+
+// Only the types that datasets come in have splits, so that test_parser.c has none.
+static FileType data_type(const Input *input) {
+    static const char *const EXTENSIONS[][6] = {
+        [TYPE_JSON] = {".jsonl", ".ndjson", ".json"},
+        [TYPE_TEXT] = {".txt", ".text", ".md", ".raw", ".tokens"},
+        [TYPE_TABLE] = {".csv", ".tsv", ".arrow", ".parquet"},
+        [TYPE_TOKENS] = {".bin"}};
+    if (input->kind == INPUT_PREPARED)
+        return TYPE_TOKENS;
+    for (FileType type = TYPE_JSON; type < COUNT_OF(EXTENSIONS); type++) {
+        for (const char *const *extension = EXTENSIONS[type]; *extension; extension++) {
+            if (has_extension(input->path, *extension))
+                return type;
+        }
+    }
+    // The name may have no extension, or its split for one, as wiki.valid does.
+    const char *dot = strrchr(last_component(input->path), '.');
+    return !dot || strcasecmp(dot, ".gz") == 0 || strcasecmp(dot, ".zst") == 0 ||
+                   split_of_words(dot, dot + strlen(dot))
+               ? TYPE_TEXT
+               : TYPE_OTHER;
+}
+
+static bool is_script(const Input *input) {
+    static const char *const EXTENSIONS[] = {".py",  ".ipynb", ".sh",  ".sbatch", ".yaml",
+                                             ".yml", ".toml",  ".cfg", ".ini"};
+    for (size_t i = 0; i < COUNT_OF(EXTENSIONS); i++) {
+        if (has_extension(input->path, EXTENSIONS[i]))
+            return true;
+    }
+    return false;
+}
+
+static void pass_over_scripts(Inputs *found, const DataContext *data_context) {
+    int64_t balance = 0; // the bytes of data over those of other files
+    for (const Input *input = found->items; input < found->items + found->count; input++) {
+        struct stat status;
+        if (stat(input->path, &status) == 0)
+            balance += data_type(input) == TYPE_OTHER ? -status.st_size : status.st_size;
+    }
+    PassedOver scripts = {0};
+    for (Input *input = found->items; input < found->items + found->count; input++) {
+        if (balance > 0 && is_script(input)) {
+            pass_over(&scripts, input->path);
+            input->is_skipped = true;
+        }
+    }
+    inputs_remove_skipped(found);
+    note_passed_over(data_context, &scripts, "scripts and settings beside data are no data");
+}
+
+// A folder's name counts before a file's.
+static DataSplit split_of(const Input *input, size_t root_size) {
+    const char *path = input->path + root_size, *name = last_component(path);
+    const DataSplit of_folder = split_of_words(path, name);
+    return of_folder ? of_folder : split_of_words(name, name + strlen(name));
+}
+
+// Beside named splits, a file without one is left out, as `datasets` does. That is refused if it
+// could be data that was meant to be trained on.
+static bool check_unnamed(const Walk *walk, const size_t *counts, Error *error) {
+    enum { MAX_OTHERS_A_SPLIT_FILE = 4 };
+    const Inputs *found = &walk->found;
+    const bool are_many =
+        counts[SPLIT_NONE] > MAX_OTHERS_A_SPLIT_FILE * (found->count - counts[SPLIT_NONE]);
+    const Input *train = found->items;
+    while (train->split != SPLIT_TRAIN)
+        train++;
+    for (const Input *input = found->items; input < found->items + found->count; input++) {
+        if (!input->split && (are_many || data_type(input) == data_type(train)))
+            return fail_input(error,
+                              "%s has files that are named for splits, such as %s, but %s is of no "
+                              "split; name the files in data.path and data.validation_path, or "
+                              "give %s/* to train on them all",
+                              walk->path, train->path, input->path, walk->path);
+    }
+    return true;
+}
+
+// The splits that are wanted, as a bit for each.
+static unsigned wanted_splits(const DataContext *data_context, const size_t *counts,
+                              bool has_others) {
+    if (data_context->use == FOR_EVALUATION)
+        return 1U << (counts[SPLIT_TEST] ? SPLIT_TEST : SPLIT_VALIDATION);
+    if (data_context->use == FOR_VALIDATION)
+        return 1U << (counts[SPLIT_VALIDATION] ? SPLIT_VALIDATION : SPLIT_TEST) |
+               (unsigned)has_others << SPLIT_NONE;
+    return 1U << SPLIT_TRAIN | (unsigned)has_others << SPLIT_NONE |
+           (unsigned)!data_context->recipe->data.validation_path.count << SPLIT_VALIDATION;
+}
+
+static void keep_splits(Inputs *found, const DataContext *data_context, unsigned wanted) {
+    static const char *const REASONS[SPLIT_COUNT] = {
+        "the folder has splits, and only their files are read", "a train split is not held out",
+        "data.validation_path takes the place of a validation split",
+        "a test split is kept for `moxie eval`"};
+    PassedOver passed[SPLIT_COUNT] = {0};
+    for (Input *input = found->items; input < found->items + found->count; input++) {
+        input->is_skipped = !(wanted >> input->split & 1);
+        if (input->is_skipped)
+            pass_over(&passed[input->split], input->path);
+    }
+    inputs_remove_skipped(found);
+    for (DataSplit split = 0; split < SPLIT_COUNT; split++)
+        note_passed_over(data_context, &passed[split],
+                         data_context->use == FOR_EVALUATION
+                             ? "only a folder's held-out split is evaluated"
+                             : REASONS[split]);
+}
+
+// Sets the split of each input that the search found, and removes those that are not wanted.
+static bool select_splits(Walk *walk, Error *error) {
+    const DataContext *data_context = walk->data_context;
+    Inputs *found = &walk->found;
+    size_t counts[SPLIT_COUNT] = {0};
+    for (Input *input = found->items; input < found->items + found->count; input++) {
+        input->split =
+            data_type(input) == TYPE_OTHER ? SPLIT_NONE : split_of(input, walk->root_size);
+        counts[input->split]++;
+    }
+    // A pattern is a choice of files already, unless it has only caught a whole set of splits.
+    const bool has_held_out = counts[SPLIT_VALIDATION] || counts[SPLIT_TEST],
+               is_choice = walk->is_pattern && (!counts[SPLIT_TRAIN] || counts[SPLIT_NONE]);
+    if (!has_held_out || is_choice ||
+        (data_context->use == FOR_EVALUATION && !counts[SPLIT_TRAIN])) {
+        for (size_t i = 0; i < found->count; i++)
+            found->items[i].split = SPLIT_NONE;
+        return true;
+    }
+    if (data_context->use == FOR_TRAINING && !counts[SPLIT_TRAIN] && !counts[SPLIT_NONE])
+        return fail_input(error,
+                          "%s has only validation and test files, such as %s; to train on one, "
+                          "name it in data.path",
+                          walk->path, found->items->path);
+    if (data_context->use == FOR_TRAINING && counts[SPLIT_TRAIN] &&
+        !check_unnamed(walk, counts, error))
+        return false;
+    keep_splits(found, data_context, wanted_splits(data_context, counts, !counts[SPLIT_TRAIN]));
+    if (data_context->use == FOR_EVALUATION) { // it reads them as one
+        for (size_t i = 0; i < found->count; i++)
+            found->items[i].split = SPLIT_NONE;
+    }
+    for (size_t i = 0; data_context->use == FOR_TRAINING && i < found->count; i++) {
+        if (found->items[i].split == SPLIT_VALIDATION) {
+            note(data_context->notes,
+                 "held out %zu file%s named for validation, such as %s; to train on one, name it "
+                 "in data.path",
+                 counts[SPLIT_VALIDATION], counts[SPLIT_VALIDATION] > 1 ? "s" : "",
+                 found->items[i].path);
+            break;
+        }
+    }
+    return true;
+}
+
 static bool classify_all(Walk *walk, Error *error) {
     for (size_t i = 0; i < walk->found.count; i++) {
         Input *input = &walk->found.items[i];
@@ -193,7 +367,7 @@ bool inputs_add(Inputs *inputs, DataContext *data_context, const char *path, con
     if (strcmp(path, data_context->recipe->out) == 0)
         return fail_input(error, "%s is the run's own folder", path);
     char *cache = cache_folder(data_context);
-    Walk walk = {data_context, cache, output, is_pattern(path), .root_size = strlen(path)};
+    Walk walk = {data_context, path, cache, output, is_pattern(path), .root_size = strlen(path)};
     const bool has_splits =
         (walk.is_pattern || path_is_folder(path)) && !data_is_version_1(data_context);
     bool ok = walk.is_pattern ? add_matches(&walk, path, error) : add_path(&walk, path, 0, error);
@@ -205,9 +379,7 @@ bool inputs_add(Inputs *inputs, DataContext *data_context, const char *path, con
     if (has_splits && !walk.is_pattern && data_context->recipe->data.format != DATA_TEXT)
         pass_over_scripts(&walk.found, data_context);
     ok = ok && (walk.found.count || fail_input(error, "%s has no files with content", path)) &&
-         (!has_splits || select_splits(&walk.found, data_context,
-                                       (Search){path, walk.root_size, walk.is_pattern}, error)) &&
-         classify_all(&walk, error);
+         (!has_splits || select_splits(&walk, error)) && classify_all(&walk, error);
     if (ok)
         note_stray_text(data_context, path, walk.found);
     for (size_t i = 0; i < walk.found.count; i++)

@@ -6,7 +6,6 @@
 #include "base/bytes.h"
 #include "base/json.h"
 #include "io/chat/keys.h"
-#include "io/chat/messages.h"
 #include "io/data/split_names.h"
 
 Line line_take(Line *rest) {

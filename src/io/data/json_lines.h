@@ -2,6 +2,7 @@
 #pragma once
 
 #include "io/chat/chat.h"
+#include "io/chat/messages.h"
 #include "io/data/context.h"
 
 enum { LONGEST_LINE = 1 << 30 };

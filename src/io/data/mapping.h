@@ -1,7 +1,7 @@
 // A file in memory.
 #pragma once
 
-#include "base/util.h"
+#include "io/data/context.h"
 
 // All zeros is none.
 typedef struct {
@@ -15,3 +15,13 @@ void mapping_close(Mapping *mapping);
 
 // Of a file: its pages no longer count as this process's memory, until they are read again.
 void mapping_release(Mapping mapping);
+
+// It sees a file in blocks, whose size is a multiple of 8 but for the last. `visit` may be NULL.
+typedef struct {
+    void (*visit)(void *context, const unsigned char *block, int64_t size);
+    void *context;
+} Visitor;
+
+// Reads a mapped file through, leaving none of it resident, and returns its XXH3.
+uint64_t mapping_scan(Mapping mapping, DataContext *data_context, const char *path,
+                      Visitor visitor);

@@ -1,12 +1,10 @@
 #include "io/data/packing.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "base/random.h"
 #include "base/text.h"
 #include "io/data/cache.h"
-#include "io/data/mapping.h"
 
 // `count` conversations of one length, in each sequence of a pattern.
 typedef struct {
@@ -309,12 +307,9 @@ static int64_t place(const Corpus *corpus, int64_t document, int64_t piece, cons
 
 static const Pattern *pattern_of(const Packing *packing, int64_t sequence) {
     const Pattern *patterns = (const void *)packing->patterns.data;
-    size_t low = 0, high = packing->patterns.size / sizeof *patterns;
-    while (high - low > 1) {
-        const size_t middle = (low + high) / 2;
-        *(patterns[middle].first_sequence <= sequence ? &low : &high) = middle;
-    }
-    return &patterns[low];
+    const size_t count = packing->patterns.size / sizeof *patterns;
+    return &patterns[find_last_at_most(&patterns->first_sequence, sizeof *patterns, count,
+                                       sequence)];
 }
 
 static int64_t permuted(uint64_t key, int64_t index, int64_t count) {

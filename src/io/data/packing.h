@@ -7,8 +7,8 @@
 #pragma once
 
 #include "base/batch.h"
+#include "base/bytes.h"
 #include "io/data/corpus.h"
-#include "io/data/mapping.h"
 #include "io/data/ranges.h"
 
 typedef struct {

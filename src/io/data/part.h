@@ -27,6 +27,10 @@ typedef struct {
 // Whether it is small enough to be read through at start-up, as one of `count` parts of a blend.
 bool part_is_searched(const Part *part, size_t count);
 
+// Converts a range of tokens within a document into the units of the split: the conversation's
+// index, or the corpus positions of the target tokens.
+Range part_units(const Part *part, int64_t document, Range tokens);
+
 // Once `validation` and `unused` are chosen: trains on the rest, and plans the sequences of both.
 bool part_plan(Part *part, DataContext *data_context, Error *error);
 
@@ -41,3 +45,9 @@ void part_fetch_held_out(const Part *part, int64_t index, const Batch *out);
 
 // Of the tokens, and since data.version 2 also of which are held out.
 uint64_t part_fingerprint(const Part *part, DataContext *data_context);
+
+// For training on the parts, or evaluating them. It is at least 256, if the model's context is.
+int64_t choose_seq_len(const Part *parts, size_t count, DataContext *data_context);
+
+// The train.seq_len of the run that model.weights names, or 0 if it names none.
+int64_t trained_seq_len(const char *weights);

@@ -38,29 +38,28 @@ static mode_t readers_of_input(const char *input, const char *folder, gid_t grou
     return readers;
 }
 
-mode_t mode_like_inputs(Inputs inputs, const char *folder) {
+mode_t mode_like_inputs(StringList inputs, const char *folder) {
     struct stat s;
     const gid_t group = stat(folder, &s) == 0 && s.st_mode & S_ISGID ? s.st_gid : getegid();
     mode_t readers = S_IRGRP | S_IROTH;
     for (size_t i = 0; readers && i < inputs.count; i++)
-        readers &= readers_of_input(inputs.items[i].path, folder, group);
+        readers &= readers_of_input(inputs.items[i], folder, group);
     return PRIVATE_FILE | readers;
 }
 
 void restrict_like_weights(const char *folder, const char *weights) {
-    StringList names = {0};
-    Inputs files = {0};
+    StringList names = {0}, files = {0};
     if (!path_is_folder(weights))
-        inputs_take(&files, (Input){string_copy(weights)});
+        string_list_take(&files, string_copy(weights));
     else if (folder_list(weights, &names, &(Error){0}))
         for (size_t i = 0; i < names.count; i++)
-            inputs_take(&files, (Input){string_format("%s/%s", weights, names.items[i])});
+            string_list_take(&files, string_format("%s/%s", weights, names.items[i]));
     const mode_t readers = mode_like_inputs(files, folder),
                  barred = (readers & S_IRGRP ? 0 : S_IRWXG) | (readers & S_IROTH ? 0 : S_IRWXO);
     struct stat status;
     if (barred && stat(folder, &status) == 0)
         chmod(folder, status.st_mode & ALLPERMS & ~barred);
-    inputs_free(&files);
+    string_list_free(&files);
     string_list_free(&names);
 }
 

@@ -8,7 +8,6 @@
 
 #include "base/file.h"
 #include "io/data/cache.h"
-#include "io/data/cache_upkeep.h"
 #include "io/data/file_sets.h"
 #include "io/data/lock.h"
 #include "io/data/permissions.h"
@@ -31,6 +30,20 @@ static bool choose_chat(const DataContext *data_context, Inputs inputs, const Ch
                 ? chat_format_find(data_context->recipe->data.chat, data_context->tokenizer, error)
                 : NULL;
     return *chat || !has_conversations || fail_within(error, "%s", first->path);
+}
+
+static StringList paths_of(Inputs inputs) {
+    StringList paths = {0};
+    for (size_t i = 0; i < inputs.count; i++)
+        string_list_take(&paths, string_copy(inputs.items[i].path));
+    return paths;
+}
+
+static mode_t mode_for(Inputs inputs, const char *folder) {
+    StringList paths = paths_of(inputs);
+    const mode_t mode = mode_like_inputs(paths, folder);
+    string_list_free(&paths);
+    return mode;
 }
 
 static bool write_dataset(const char *prefix, mode_t mode, DataContext *data_context, Inputs inputs,
@@ -90,11 +103,9 @@ static bool find_key(DataContext *data_context, Inputs inputs, const ChatFormat 
                                  chat ? chat_template(chat) : data_context_field(data_context));
     *key = XXH3_64bits(method, strlen(method));
     free(method);
-    StringList paths = {0};
-    for (size_t i = 0; i < inputs.count; i++) {
-        string_list_take(&paths, string_copy(inputs.items[i].path));
+    for (size_t i = 0; i < inputs.count; i++)
         *key = add_to_key(*key, &inputs.items[i].kind, sizeof(InputKind));
-    }
+    StringList paths = paths_of(inputs);
     uint64_t content = 0;
     const bool ok = cache_hash_files(data_context, paths, &content, error);
     *key = add_rules(add_to_key(*key, &content, sizeof content), data_context, inputs);
@@ -123,9 +134,8 @@ static bool is_whole(void *context) {
 
 static mode_t entry_mode(const DataContext *data_context, Inputs inputs) {
     char *folder = cache_folder(data_context);
-    const mode_t mode = cache_is_shared(folder)
-                            ? mode_like_inputs(inputs, folder) & ~(mode_t)S_IRWXO
-                            : PRIVATE_FILE;
+    const mode_t mode =
+        cache_is_shared(folder) ? mode_for(inputs, folder) & ~(mode_t)S_IRWXO : PRIVATE_FILE;
     free(folder);
     return mode;
 }
@@ -295,8 +305,8 @@ bool prepare_to(const char *out, DataContext *data_context, Prepared *prepared, 
         const Inputs inputs = sets.items->inputs;
         char *folder = path_beside(prepared->prefix, ".");
         ok = check_replaceable(data_context, prepared->prefix, error) &&
-             write_dataset(prepared->prefix, mode_like_inputs(inputs, folder), data_context, inputs,
-                           chat, &prepared->tokens, error);
+             write_dataset(prepared->prefix, mode_for(inputs, folder), data_context, inputs, chat,
+                           &prepared->tokens, error);
         free(folder);
         lock_release(&lock, NULL); // whoever waits may have other inputs
     }

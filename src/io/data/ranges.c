@@ -57,12 +57,9 @@ Ranges ranges_remainder(Range all, const Ranges *a, const Ranges *b) {
 
 Range ranges_run(const Ranges *ranges, int64_t index, int64_t most) {
     REQUIRE(index >= 0 && index < ranges->total);
-    size_t low = 0, high = ranges->count;
-    while (high - low > 1) {
-        const size_t middle = (low + high) / 2;
-        *(ranges->items[middle].before <= index ? &low : &high) = middle;
-    }
-    const CountedRange *range = &ranges->items[low];
+    const size_t found =
+        find_last_at_most(&ranges->items->before, sizeof(CountedRange), ranges->count, index);
+    const CountedRange *range = &ranges->items[found];
     const int64_t first = range->numbers.first + index - range->before;
     return (Range){first, min_i64(most, range_end(range->numbers) - first)};
 }

@@ -72,19 +72,6 @@ static void sample_ngrams(HashSet *set, const Corpus *corpus, Range document, Ra
     }
 }
 
-// Extends `turns`, which starts empty, to the end of the conversation's next reply.
-static bool next_reply(const Corpus *corpus, int64_t document, Range *turns) {
-    const Range all = corpus_document(corpus, document);
-    const unsigned char *mask = corpus_mask(corpus, document);
-    for (int64_t count = turns->count + 1; count <= all.count; count++) {
-        if (mask[count - 1] && (count == all.count || !mask[count])) {
-            *turns = (Range){all.first, count};
-            return true;
-        }
-    }
-    return false;
-}
-
 static uint64_t hash_input_head(const Corpus *corpus, size_t input) {
     const Range tokens = corpus_input_tokens(corpus, input);
     return hash_as(AS_INPUT_HEAD, corpus, (Range){tokens.first, min_i64(tokens.count, INPUT_HEAD)});
@@ -98,7 +85,7 @@ static Range targets_of(const Corpus *corpus, Range tokens) {
 // It was trained on if it is the first turns of a conversation that was, or goes on from one.
 static bool has_conversation(const HashSet *trained, const Corpus *corpus, int64_t document) {
     Range turns = {0};
-    while (next_reply(corpus, document, &turns)) {
+    while (corpus_next_reply(corpus, document, &turns)) {
         if (set_has(trained, hash_as(AS_DOCUMENT, corpus, turns)))
             return true;
     }
@@ -133,11 +120,9 @@ void seen_leave_out(const SeenData *seen, Part *part, DataContext *data_context)
             continue;
         const int64_t pieces = corpus->chat ? 1 : ceil_div(document.count, PIECE);
         for (int64_t i = 0; i < pieces; i++) {
-            const Range piece = share_of(document.count, pieces, i),
-                        tokens = {document.first + piece.first, piece.count};
+            const Range piece = share_of(document.count, pieces, i);
             if (seen_has(seen, part, d, piece))
-                ranges_add(&part->unused,
-                           corpus->chat ? (Range){d, 1} : targets_of(corpus, tokens));
+                ranges_add(&part->unused, part_units(part, d, piece));
         }
         data_report_progress(data_context, "comparing", corpus->files->tokens.path, d,
                              corpus->documents);
@@ -158,7 +143,7 @@ static void add_document(SeenData *seen, const Corpus *corpus, int64_t number, R
         set_add(&seen->held_out, corpus_hash(corpus, targets));
     } else if (corpus->chat) {
         Range turns = {0};
-        while (next_reply(corpus, number, &turns))
+        while (corpus_next_reply(corpus, number, &turns))
             set_add(&seen->trained, hash_as(AS_FIRST_TURNS, corpus, turns));
         set_add(&seen->trained, hash_as(AS_DOCUMENT, corpus, turns));
     } else {
@@ -196,8 +181,8 @@ static SeenData seen_after(const SeenData *before, const Part *parts, size_t tra
     for (size_t i = 0; i < before->trained.count; i++)
         set_add(&after.trained, before->trained.items[i]);
     for (const Part *part = parts; part < parts + count; part++) {
-        if (!data_is_version_1(
-                data_context)) // whose split is of any size, and no later run repeats it
+        // Version 1 may hold out any amount, and no later run repeats its split.
+        if (!data_is_version_1(data_context))
             add_side(&after, part, &part->validation, training_count, data_context);
         if (part->is_whole || part_is_searched(part, training_count))
             add_side(&after, part, &part->training, training_count, data_context);
@@ -247,9 +232,8 @@ bool seen_is_recorded(const char *run) {
 bool seen_read(SeenData *seen, const Recipe *recipe, Error *error) {
     *seen = (SeenData){0};
     const bool is_own = folder_is_run(recipe->out) && seen_is_recorded(recipe->out);
-    const char *run = is_own ? recipe->out : recipe->model_weights, *const *names =
-                                                                        is_own ? TENSORS
-                                                                               : TENSORS + 2;
+    const char *run = is_own ? recipe->out : recipe->model_weights;
+    const char *const *names = is_own ? TENSORS : TENSORS + 2;
     if (!run || !seen_is_recorded(run))
         return true;
     char *path = string_format("%s/%s", run, FILE_NAME);

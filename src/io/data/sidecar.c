@@ -1,13 +1,16 @@
 #include "io/data/sidecar.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/bucket.h"
+#include "base/bytes.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "io/data/mapping.h"
 #include "io/data/permissions.h"
+
+enum { SIDECAR_VERSION = 2 };
 
 const char *const DATASET_EXTENSIONS[FILE_KINDS] = {".bin", ".mask", ".idx", ".moxie.json"};
 
@@ -20,6 +23,53 @@ bool dataset_file_exists(const char *prefix, DatasetFile file) {
     const bool exists = path_appears(path) && !path_is_folder(path);
     free(path);
     return exists;
+}
+
+// The path without those two at its end, or NULL if it does not have them.
+static char *strip_extension(const char *path, const char *extension, const char *ending) {
+    char *tail = string_format("%s%s", extension, ending);
+    const size_t size = strlen(path), cut = strlen(tail);
+    const bool has = size > cut && strcmp(path + size - cut, tail) == 0;
+    free(tail);
+    return has ? string_format("%.*s", (int)(size - cut), path) : NULL;
+}
+
+static bool starts_as_index(const char *prefix) {
+    char *path = dataset_file_path(prefix, FILE_IDX);
+    Mapping index = {0};
+    const bool starts = mapping_open(&index, path, &(Error){0}) &&
+                        bytes_start_with(index.bytes, (size_t)index.size, INDEX_MAGIC);
+    mapping_close(&index);
+    free(path);
+    return starts;
+}
+
+// Whole or not: one that lacks a file must be refused, not read as text.
+static bool is_dataset(const char *prefix) {
+    return dataset_file_exists(prefix, FILE_SIDECAR) || starts_as_index(prefix) ||
+           (dataset_file_exists(prefix, FILE_BIN) && dataset_file_exists(prefix, FILE_IDX));
+}
+
+char *token_file_prefix(const char *path) {
+    if (!path_exists(path) && (is_dataset(path) || dataset_file_exists(path, FILE_BIN)))
+        return string_copy(path);
+    for (DatasetFile file = 0; file < FILE_KINDS; file++) {
+        char *prefix = strip_extension(path, DATASET_EXTENSIONS[file], "");
+        if (prefix && is_dataset(prefix))
+            return prefix;
+        free(prefix);
+    }
+    return NULL;
+}
+
+bool token_file_is_unfinished(const char *path) {
+    char *prefix = strip_extension(path, ".lengths", ".partial");
+    prefix = prefix ? prefix : strip_extension(path, ".idx", ".lock");
+    for (DatasetFile file = 0; !prefix && file < FILE_KINDS; file++)
+        prefix = strip_extension(path, DATASET_EXTENSIONS[file], ".partial");
+    const bool is_unfinished = prefix;
+    free(prefix);
+    return is_unfinished;
 }
 
 static json_t *hash_to_json(uint64_t hash) {

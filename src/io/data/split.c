@@ -94,13 +94,8 @@ static Range content_of(const Splitter *s, const Part *part, int64_t document) {
 // Some datasets have a line for each turn of a dialogue, with all the turns before it. This extends
 // `opening`, which starts empty, to the end of the next reply, and is false once that is the last.
 static bool next_opening(const Part *part, int64_t document, Range content, Range *opening) {
-    const unsigned char *mask = part->corpus.chat ? corpus_mask(&part->corpus, document) : NULL;
-    opening->first = content.first;
-    while (mask && ++opening->count < content.count) {
-        if (mask[opening->count - 1] && !mask[opening->count])
-            return true;
-    }
-    return false;
+    return part->corpus.chat && corpus_next_reply(&part->corpus, document, opening) &&
+           opening->count < content.count;
 }
 
 static void list_openings(Splitter *s, size_t number) {
@@ -161,14 +156,6 @@ static void add_copy(Group *group, Copy copy) {
     group->copies[group->count++] = copy;
 }
 
-// Those tokens of the document, as numbers of the part's ranges.
-static Range numbers_of(const Part *part, int64_t document, Range tokens) {
-    if (part->corpus.chat)
-        return (Range){document, 1};
-    const int64_t first = corpus_document(&part->corpus, document).first + tokens.first;
-    return range_overlap((Range){first, tokens.count}, (Range){1, part->corpus.size - 1});
-}
-
 // A conversation that opens a candidate, or that a candidate opens, counts as a copy of it.
 static void add_to_its_dialogues(Splitter *s, Copy copy, Range content) {
     const Part *part = &s->parts[copy.part];
@@ -201,7 +188,7 @@ static void search_part(Splitter *s, size_t index) {
         if (!found.count)
             continue;
         if (s->groups[found.first].is_in_files) {
-            ranges_add(&part->unused, numbers_of(part, d, (Range){0, content.count}));
+            ranges_add(&part->unused, part_units(part, d, (Range){0, content.count}));
             unused++;
         } else {
             add_copy(&s->groups[found.first], (Copy){index, d});
@@ -249,7 +236,7 @@ static bool hold_out(Splitter *s, size_t number) {
     }
     for (const Copy *copy = group->copies; copy < group->copies + group->count; copy++) {
         Part *part = &s->parts[copy->part];
-        ranges_add(&part->validation, numbers_of(part, copy->document, candidate->tokens));
+        ranges_add(&part->validation, part_units(part, copy->document, candidate->tokens));
     }
     group->is_held_whole = candidate->tokens.count >= s->excerpts.items[s->group_of[number]].length;
     return s->is_held[number] = true;

@@ -2,7 +2,13 @@
 // library gives them.
 #pragma once
 
-#include "io/data/inputs.h"
+#include <stdbool.h>
+
+// By its name within a folder. A name with the words of several splits has the last of them.
+typedef enum { SPLIT_NONE, SPLIT_TRAIN, SPLIT_VALIDATION, SPLIT_TEST, SPLIT_COUNT } DataSplit;
+
+// In any letter case, and before any extension that stands for compression.
+bool has_extension(const char *path, const char *extension);
 
 // Whether a name in a folder is of something that is no data, such as a README, a log or a backup.
 bool is_metadata(const char *name, bool is_folder);
@@ -12,16 +18,3 @@ bool is_secret(const char *path);
 
 // The split that the words of the text name, up to `end`.
 DataSplit split_of_words(const char *at, const char *end);
-
-// Removes the scripts from a folder's files if most of its bytes are data, and so it is no folder
-// of source code.
-void pass_over_scripts(Inputs *found, const DataContext *data_context);
-
-typedef struct {
-    const char *path; // the folder or the pattern
-    size_t root_size; // of the start that all the found paths share, whose names do not count
-    bool is_pattern;
-} Search;
-
-// Sets the split of each input that the search found, and removes those that are not wanted.
-bool select_splits(Inputs *found, const DataContext *data_context, Search search, Error *error);

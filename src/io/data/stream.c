@@ -1,35 +1,17 @@
 #include "io/data/stream.h"
 
 #include <errno.h>
-#include <iconv.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-#include <zlib.h>
-#include <zstd.h>
 #include <zstd_errors.h>
 
 #include "base/file.h"
 
-enum { BLOCK = 1 << 16 };
-
-struct Stream {
-    const char *path;
-    int fd;
-    int64_t position, size;
-    ZSTD_inBuffer input; // what is in `raw`
-    bool is_gzip, within_member, decodes, has_begun, has_ended;
-    z_stream gzip;
-    ZSTD_DCtx *zstd;
-    iconv_t converter; // NULL unless it is UTF-16
-    Bytes block;       // unpacked, and not yet passed on
-    unsigned char raw[BLOCK];
-};
-
 static bool refill(Stream *s, Error *error) {
     if (s->input.pos < s->input.size)
         return true;
-    const int64_t count = min_i64(BLOCK, s->size - s->position);
+    const int64_t count = min_i64(STREAM_BLOCK, s->size - s->position);
     s->input = (ZSTD_inBuffer){s->raw, (size_t)count};
     s->position += count;
     return file_read_at(s->fd, s->path, s->position - count, s->raw, count, error);
@@ -59,6 +41,7 @@ Stream *stream_open(const char *path, bool decodes, Error *error) {
         ZSTD_DCtx_setParameter(s->zstd, ZSTD_d_windowLogMax, // as `zstd --long` needs
                                ZSTD_dParam_getBounds(ZSTD_d_windowLogMax).upperBound);
     }
+    s->is_compressed = s->is_gzip || s->zstd;
     return s;
 }
 
@@ -119,7 +102,7 @@ static const char *step_zstd(Stream *s, ZSTD_outBuffer *out) {
 
 // Adds a whole block, unless the content ends first.
 static bool unpack_block(Stream *s, Error *error) {
-    ZSTD_outBuffer out = {bytes_reserve(&s->block, BLOCK), BLOCK};
+    ZSTD_outBuffer out = {bytes_reserve(&s->block, STREAM_BLOCK), STREAM_BLOCK};
     while (out.pos < out.size) {
         if (!refill(s, error))
             return false;
@@ -181,20 +164,4 @@ bool stream_fill(Stream *s, Bytes *bytes, size_t size, Error *error) {
         }
     }
     return true;
-}
-
-bool stream_has_ended(const Stream *s) {
-    return s->has_ended;
-}
-
-bool stream_is_compressed(const Stream *s) {
-    return s->is_gzip || s->zstd;
-}
-
-int64_t stream_position(const Stream *s) {
-    return s->position;
-}
-
-int64_t stream_size(const Stream *s) {
-    return s->size;
 }

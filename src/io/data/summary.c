@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/bytes.h"
 #include "base/json.h"
-#include "io/data/mapping.h"
 
 enum { SUMMARY_VERSION = 1 };
 

@@ -4,58 +4,9 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "base/file.h"
 #include "io/data/cache.h"
-#include "io/data/mapping.h"
 
 enum { CHECKS_A_REPORT = 1 << 20, MAX_BYTES_CHECKED_IN_A_HURRY = 1 << 30 };
-
-// The path without those two at its end, or NULL if it does not have them.
-static char *strip_extension(const char *path, const char *extension, const char *ending) {
-    char *tail = string_format("%s%s", extension, ending);
-    const size_t size = strlen(path), cut = strlen(tail);
-    const bool has = size > cut && strcmp(path + size - cut, tail) == 0;
-    free(tail);
-    return has ? string_format("%.*s", (int)(size - cut), path) : NULL;
-}
-
-static bool starts_as_index(const char *prefix) {
-    char *path = dataset_file_path(prefix, FILE_IDX);
-    Mapping index = {0};
-    const bool starts = mapping_open(&index, path, &(Error){0}) &&
-                        bytes_start_with(index.bytes, (size_t)index.size, INDEX_MAGIC);
-    mapping_close(&index);
-    free(path);
-    return starts;
-}
-
-// Whole or not: one that lacks a file must be refused, not read as text.
-static bool is_dataset(const char *prefix) {
-    return dataset_file_exists(prefix, FILE_SIDECAR) || starts_as_index(prefix) ||
-           (dataset_file_exists(prefix, FILE_BIN) && dataset_file_exists(prefix, FILE_IDX));
-}
-
-char *token_file_prefix(const char *path) {
-    if (!path_exists(path) && (is_dataset(path) || dataset_file_exists(path, FILE_BIN)))
-        return string_copy(path);
-    for (DatasetFile file = 0; file < FILE_KINDS; file++) {
-        char *prefix = strip_extension(path, DATASET_EXTENSIONS[file], "");
-        if (prefix && is_dataset(prefix))
-            return prefix;
-        free(prefix);
-    }
-    return NULL;
-}
-
-bool token_file_is_unfinished(const char *path) {
-    char *prefix = strip_extension(path, ".lengths", ".partial");
-    prefix = prefix ? prefix : strip_extension(path, ".idx", ".lock");
-    for (DatasetFile file = 0; !prefix && file < FILE_KINDS; file++)
-        prefix = strip_extension(path, DATASET_EXTENSIONS[file], ".partial");
-    const bool is_unfinished = prefix;
-    free(prefix);
-    return is_unfinished;
-}
 
 // Item `index` of an array of that type, which need not be aligned.
 static inline int64_t integer_at(const unsigned char *array, TokenType type, int64_t index) {

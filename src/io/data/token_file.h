@@ -1,10 +1,8 @@
 // Documents of tokens, mapped: a Megatron dataset, or a file whose bytes are its tokens.
 #pragma once
 
-#include "base/bytes.h"
 #include "io/data/context.h"
 #include "io/data/mapping.h"
-#include "io/data/megatron.h"
 #include "io/data/sidecar.h"
 
 typedef struct {
@@ -19,12 +17,6 @@ typedef struct {
     int64_t *fault; // the place of the first id that was read and is not below the limit, or -1
     int64_t sequences, marks; // of the index
 } TokenFile;
-
-// The prefix of the dataset that `path` is a file or the prefix of, or NULL. The caller frees it.
-char *token_file_prefix(const char *path);
-
-// Whether it is left from writing a dataset.
-bool token_file_is_unfinished(const char *path);
 
 // Close it whether or not these succeed. A dataset is checked in full, unless the intake hurries.
 bool token_file_open(TokenFile *file, DataContext *data_context, const char *prefix, Error *error);

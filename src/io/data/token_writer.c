@@ -1,18 +1,15 @@
 #include "io/data/token_writer.h"
 
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
-#include "base/file.h"
 #include "io/data/mapping.h"
 #include "io/data/permissions.h"
 
 enum { SINK_BYTES = 1 << 20, MEGATRONS_U16_LIMIT = 65500 };
 
 static bool sink_open(Sink *sink, const TokenWriter *w, const char *extension, Error *error) {
-    sink->checksum = XXH3_createState();
-    REQUIRE(sink->checksum);
+    sink->checksum = allocated(XXH3_createState());
     XXH3_64bits_reset(sink->checksum);
     char *path = string_format("%s%s", w->prefix, extension);
     const bool ok =

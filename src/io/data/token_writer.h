@@ -6,7 +6,6 @@
 #include "base/bytes.h"
 #include "base/file.h"
 #include "io/data/context.h"
-#include "io/data/megatron.h"
 #include "io/data/sidecar.h"
 
 // A file that is written from start to end.

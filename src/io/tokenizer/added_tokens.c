@@ -51,9 +51,13 @@ static Occurrence longest_at(const AddedTokens *added, const char *start, const 
     return longest;
 }
 
-int32_t added_tokens_find(const AddedTokens *added, const char *text) {
-    const Occurrence longest = longest_at(added, text, text + strlen(text));
-    return *longest.end ? NO_TOKEN : longest.id;
+int32_t added_tokens_find(const AddedTokens sets[static 2], const char *text) {
+    for (int i = 0; i < 2; i++) {
+        const Occurrence longest = longest_at(&sets[i], text, text + strlen(text));
+        if (!*longest.end && longest.id != NO_TOKEN)
+            return longest.id;
+    }
+    return NO_TOKEN;
 }
 
 Occurrence added_tokens_search(const AddedTokens *added, const char *text, const char *end) {

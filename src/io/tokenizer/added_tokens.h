@@ -1,7 +1,7 @@
 // Tokens that are cut out of a text wherever they appear, before it is split into words.
 #pragma once
 
-#include "io/tokenizer/tokenizer.h"
+#include "io/tokenizer/vocabulary.h"
 
 typedef struct {
     char *text;
@@ -18,7 +18,7 @@ typedef struct {
 void added_tokens_insert(AddedTokens *added, const char *text, int32_t id); // not an empty text
 void added_tokens_free(AddedTokens *added);
 
-int32_t added_tokens_find(const AddedTokens *added, const char *text);
+int32_t added_tokens_find(const AddedTokens sets[static 2], const char *text);
 
 typedef struct {
     const char *start, *end;

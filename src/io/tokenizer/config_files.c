@@ -64,8 +64,14 @@ static bool add_file(ConfigFiles *files, ModelFolder *folder, const char *name, 
     return ok;
 }
 
-bool config_files_add(ConfigFiles *files, ModelFolder *folder, const char *name, Error *error) {
-    return add_file(files, folder, name, NULL, true, error);
+const char *const CODE_FILES[] = {"tokenization_kimi.py", "tokenization_moonshot.py",
+                                  "tool_declaration_ts.py", NULL};
+
+bool config_files_add_code(ConfigFiles *files, ModelFolder *folder, Error *error) {
+    bool ok = true;
+    for (size_t i = 0; ok && CODE_FILES[i]; i++)
+        ok = add_file(files, folder, CODE_FILES[i], NULL, true, error);
+    return ok;
 }
 
 static bool add_template(json_t *templates, ModelFolder *folder, const char *file, const char *name,
@@ -142,6 +148,23 @@ bool config_files_read(ConfigFiles *files, ModelFolder *folder, bool is_version_
            read_templates(files, folder, is_version_1, error);
 }
 
+static bool add_vocabulary(ConfigFiles *files, ModelFolder *model, const char *name, Error *error) {
+    char *path, *text = NULL;
+    const bool ok = model_folder_find(model, name, &path, error) &&
+                    (!path || (text = file_read(path, 1 << 30, &(int64_t){0}, error)));
+    if (text)
+        config_files_keep(files, name, text);
+    free(path);
+    return ok;
+}
+
+bool config_files_read_all(ConfigFiles *files, ModelFolder *model, Error *error) {
+    return add_vocabulary(files, model, JSON_FILE, error) &&
+           add_vocabulary(files, model, RANK_FILE, error) &&
+           config_files_add_code(files, model, error) &&
+           config_files_read(files, model, false, error);
+}
+
 void config_files_free(ConfigFiles *files) {
     string_list_free(&files->names);
     string_list_free(&files->texts);
@@ -176,9 +199,9 @@ static bool save_config(const ConfigFiles *files, const json_t *config, const ch
 
 // Readers differ on which place counts, so the templates are in only one: a single template in its
 // file, and named ones in the config.
-bool config_files_save(const ConfigFiles *files, const ChatFormat *chat, const char *folder,
+bool config_files_save(const ConfigFiles *files, json_t *templates, const char *folder,
                        Error *error) {
-    json_t *templates = templates_to_save(files, chat), *list = json_array(), *text;
+    json_t *list = json_array(), *text;
     json_t *config = files->config ? json_copy(files->config) : json_object();
     const char *single = json_object_size(templates) == 1
                              ? json_string_value(json_object_get(templates, "default"))

@@ -3,16 +3,21 @@
 #pragma once
 
 #include <jansson.h>
+#include <string.h>
 
 #include "io/hub/model_folder.h"
-#include "io/tokenizer/tokenizer.h"
 
+#define JSON_FILE "tokenizer.json"
+#define RANK_FILE "tiktoken.model"
 #define CONFIG_FILE "tokenizer_config.json"
 #define SPECIAL_TOKENS_FILE "special_tokens_map.json"
 #define ADDED_TOKENS_FILE "added_tokens.json"
 #define TEMPLATE_FILE "chat_template.jinja"
 #define REPLACED_TEMPLATE_FILE "chat_template.original.jinja" // which only an earlier Moxie wrote
 #define TEMPLATES_FOLDER "additional_chat_templates"
+
+// The Python files that transformers needs to load a tiktoken rank file. Moxie only copies them.
+extern const char *const CODE_FILES[]; // ends with NULL
 
 enum { LARGEST_COMPANION = 32 << 20 };
 
@@ -35,13 +40,18 @@ void config_files_free(ConfigFiles *files);
 // Keeps `text`, and frees it in the end.
 void config_files_keep(ConfigFiles *files, const char *name, char *text);
 
-// Keeps the folder's file of that name, if it has one.
-bool config_files_add(ConfigFiles *files, ModelFolder *folder, const char *name, Error *error);
+// Adds whichever of CODE_FILES the folder has to the files that will be saved.
+bool config_files_add_code(ConfigFiles *files, ModelFolder *folder, Error *error);
 
-// As for tokenizer_save().
-bool config_files_save(const ConfigFiles *files, const ChatFormat *chat, const char *folder,
+// Reads all of a model's tokenizer files, with the vocabulary left unparsed, in order to copy them.
+bool config_files_read_all(ConfigFiles *files, ModelFolder *model, Error *error);
+
+// Writes the files to `folder` with `templates`, which maps names to chat templates. It may be
+// NULL, and this function releases it.
+bool config_files_save(const ConfigFiles *files, json_t *templates, const char *folder,
                        Error *error);
 
-// The templates that go with a model that was tuned in `chat`, which may be NULL. Returns a new
-// reference, or NULL.
-json_t *templates_to_save(const ConfigFiles *files, const ChatFormat *chat);
+static inline bool json_says(const json_t *object, const char *key, const char *value) {
+    const char *text = json_string_value(json_object_get(object, key));
+    return text && strcmp(text, value) == 0;
+}

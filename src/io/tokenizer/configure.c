@@ -113,7 +113,7 @@ json_t *configured_tokens(const ConfigFiles *files, json_t *own) {
 }
 
 static bool is_unread(const Tokenizer *tokenizer, const json_t *token) {
-    return text_of_token(token) && tokenizer_added_token(tokenizer, text_of_token(token)) < 0;
+    return text_of_token(token) && added_tokens_find(tokenizer->added, text_of_token(token)) < 0;
 }
 
 // Version 1 took the config before the map, and added no token from either. This leaves a config
@@ -151,7 +151,7 @@ static int32_t find_named(const Tokenizer *tokenizer, const char *key, const cha
     const char *text = text_of_token(setting(&tokenizer->files, key));
     if (!text)
         return NO_TOKEN;
-    int32_t id = tokenizer_added_token(tokenizer, text);
+    int32_t id = added_tokens_find(tokenizer->added, text);
     if (id == NO_TOKEN)
         id = vocabulary_find(&tokenizer->vocabulary, text, strlen(text));
     if (id == NO_TOKEN)
@@ -188,7 +188,7 @@ bool tokenizer_configure(Tokenizer *tokenizer, const char *path, const Notes *no
     tokenizer->bos = find_named(tokenizer, "bos_token", path, notes);
     tokenizer->eos = find_named(tokenizer, "eos_token", path, notes);
     for (size_t i = 0; tokenizer->eos == NO_TOKEN && i < COUNT_OF(USUAL_ENDS); i++) {
-        tokenizer->eos = tokenizer_added_token(tokenizer, USUAL_ENDS[i]);
+        tokenizer->eos = added_tokens_find(tokenizer->added, USUAL_ENDS[i]);
         if (tokenizer->eos != NO_TOKEN)
             json_object_set_new(config, "eos_token", json_string(USUAL_ENDS[i]));
     }

@@ -3,6 +3,7 @@
 #include <xxhash.h>
 
 #include "io/tokenizer/internal.h"
+#include "io/tokenizer/tokenizer.h"
 
 enum { REMEMBERED_WORDS = 1 << 16 };
 

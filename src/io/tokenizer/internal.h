@@ -9,13 +9,11 @@
 #include "io/tokenizer/merges.h"
 #include "io/tokenizer/splitter.h"
 
-#define JSON_FILE "tokenizer.json"
-#define RANK_FILE "tiktoken.model"
 #define ONLY_BPE "is not supported; Moxie reads byte-level BPE"
 
 enum { LARGEST_FILE = 128 << 20, LONGEST_TOKEN = 4096, MAX_ADDED_TOKENS = 1 << 18 };
 
-struct Tokenizer {
+typedef struct Tokenizer {
     // The second are those marked `normalized`, which are sought only between the first.
     AddedTokens added[2];
     Splitter splitter;
@@ -29,7 +27,7 @@ struct Tokenizer {
     bool is_rank_file;
     bool is_version_1;     // its files are read as under data.version 1
     bool guesses_template; // as data.version 1 does
-};
+} Tokenizer;
 
 // Each fills in an empty tokenizer, up to `ignores_merges`. `path` is for messages.
 bool tokenizer_read_json(Tokenizer *tokenizer, const char *text, const char *path,
@@ -37,13 +35,8 @@ bool tokenizer_read_json(Tokenizer *tokenizer, const char *text, const char *pat
 bool tokenizer_read_ranks(Tokenizer *tokenizer, const char *text, const char *path,
                           const json_t *config, const Notes *notes, Error *error);
 
-bool splitter_read_json(Splitter *splitter, const json_t *pre_tokenizer, Error *error);
-
 // The tokenizer.json of bytes. The caller frees it.
 char *bytes_as_json(void);
-
-// Makes what has been read ready to encode.
-bool tokenizer_finish(Tokenizer *tokenizer, const char *path, const Notes *notes, Error *error);
 
 // The added tokens that the config files give, in order and by their texts, as a new object. `own`
 // is the list in the tokenizer.json.
@@ -51,8 +44,3 @@ json_t *configured_tokens(const ConfigFiles *files, json_t *own);
 
 // Finds BOS and EOS, and changes the config where transformers would not read it as we do.
 bool tokenizer_configure(Tokenizer *tokenizer, const char *path, const Notes *notes, Error *error);
-
-static inline bool json_says(const json_t *object, const char *key, const char *value) {
-    const char *text = json_string_value(json_object_get(object, key));
-    return text && strcmp(text, value) == 0;
-}

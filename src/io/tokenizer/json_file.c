@@ -3,7 +3,6 @@
 
 #include "base/json.h"
 #include "io/tokenizer/internal.h"
-#include "io/tokenizer/spelling.h"
 
 static bool is_set(const json_t *value) {
     return json_is_true(value) || json_number_value(value) != 0 || json_string_length(value) ||
@@ -120,14 +119,14 @@ static bool read_added_token(Tokenizer *tokenizer, const json_t *token, const js
         if (is_set(json_object_get(token, REFUSED[i])))
             return fail_input(error, "%s, which %s has, is not supported", REFUSED[i], text);
     }
-    if (tokenizer_added_token(tokenizer, text) != NO_TOKEN)
+    if (added_tokens_find(tokenizer->added, text) != NO_TOKEN)
         return true;
     if (tokenizer->added[0].count + tokenizer->added[1].count == MAX_ADDED_TOKENS)
         return fail_input(error, "there are over %d added tokens", MAX_ADDED_TOKENS);
     const json_t *known = json_object_get(vocab, text);
     int64_t id = json_integer_value(known);
     if (!known) {
-        id = tokenizer_size(tokenizer);
+        id = (int64_t)tokenizer->vocabulary.size;
         if (!vocabulary_add_unreachable(&tokenizer->vocabulary, id, text, strlen(text), error))
             return false;
     }
@@ -170,12 +169,12 @@ static bool read_root(Tokenizer *tokenizer, const json_t *root, size_t file_size
         return fail_within(error, "pre_tokenizer");
     if (!read_model(tokenizer, model, file_size, error))
         return false;
-    const int64_t vocab_size = tokenizer_size(tokenizer);
+    const size_t vocab_size = tokenizer->vocabulary.size;
     if (!read_added_tokens(tokenizer, json_object_get(root, "added_tokens"), vocab, is_renumbered,
                            error))
         return false;
     // The library would number them from the count of tokens, and so give some id twice.
-    if (tokenizer_size(tokenizer) > vocab_size && (size_t)vocab_size != json_object_size(vocab))
+    if (tokenizer->vocabulary.size > vocab_size && vocab_size != json_object_size(vocab))
         return fail_input(error, "added tokens after a vocab that skips ids are not supported");
     return true;
 }

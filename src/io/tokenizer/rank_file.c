@@ -85,7 +85,7 @@ static void derive_merges(Merges *merges, const Vocabulary *vocabulary) {
 
 // They follow the ranks. Those that the config does not name are reserved.
 static bool add_special_tokens(Tokenizer *tokenizer, const json_t *names, Error *error) {
-    const int64_t first = tokenizer_size(tokenizer);
+    const int64_t first = (int64_t)tokenizer->vocabulary.size;
     size_t named = 0;
     for (int64_t id = first;; id++) {
         char key[24], reserved[48];
@@ -97,7 +97,7 @@ static bool add_special_tokens(Tokenizer *tokenizer, const json_t *names, Error 
             break;
         named += name != NULL;
         const char *text = name ? name : reserved;
-        if (tokenizer_added_token(tokenizer, text) != NO_TOKEN)
+        if (added_tokens_find(tokenizer->added, text) != NO_TOKEN)
             return fail_input(error, "it names %s twice", text);
         if (!vocabulary_add_unreachable(&tokenizer->vocabulary, id, text, strlen(text), error))
             return false;

@@ -2,6 +2,7 @@
 // its matches and the gaps between them.
 #pragma once
 
+#include <jansson.h>
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
@@ -20,6 +21,8 @@ typedef struct {
     bool is_native; // whether PCRE2 could make machine code of them all
 } Splitter;
 
+// Adds the steps of the `pre_tokenizer` object of a tokenizer.json.
+bool splitter_read_json(Splitter *splitter, const json_t *pre_tokenizer, Error *error);
 bool splitter_add(Splitter *splitter, const char *pattern, Error *error);
 bool splitter_compile(Splitter *splitter, Error *error);
 void splitter_free(Splitter *splitter);

@@ -1,20 +1,8 @@
 // Text to token ids and back, by byte-level BPE.
 #pragma once
 
-#include "base/util.h"
 #include "io/hub/model_folder.h"
-
-enum { NO_TOKEN = -1 };
-
-// All zeros is an empty list.
-typedef struct {
-    int32_t *ids;
-    size_t count, room;
-} Tokens;
-
-void tokens_reserve(Tokens *tokens, size_t more); // makes room for that many more
-void tokens_append(Tokens *tokens, int32_t id);
-void tokens_free(Tokens *tokens);
+#include "io/tokenizer/vocabulary.h"
 
 // It does not change once it is open, so threads may share it.
 typedef struct Tokenizer Tokenizer;
@@ -50,16 +38,6 @@ int32_t tokenizer_eos(const Tokenizer *tokenizer);
 
 // A token's bytes, which need not be whole characters. An id that has no token has none.
 const char *tokenizer_text(const Tokenizer *tokenizer, int32_t id, size_t *size);
-
-typedef struct ChatFormat ChatFormat;
-
-// Writes the files from which both Moxie and transformers load it. It keeps its own chat template,
-// unless there is a `chat` and that template is not known to render the same.
-bool tokenizer_save(const Tokenizer *tokenizer, const ChatFormat *chat, const char *folder,
-                    Error *error);
-
-// The same for a model's tokenizer, if it has one, which need not be of a kind that Moxie reads.
-bool tokenizer_copy(ModelFolder *model, const char *folder, Error *error);
 
 // Whether a file of that name is part of a tokenizer.
 bool is_tokenizer_file(const char *name);

@@ -1,9 +1,19 @@
 // Tokens' bytes by id, and ids by bytes.
 #pragma once
 
-#include "io/tokenizer/tokenizer.h"
+#include "base/bytes.h"
 
-enum { MAX_TOKENS = 1 << 24 };
+enum { NO_TOKEN = -1 };
+
+// All zeros is an empty list.
+typedef struct {
+    int32_t *ids;
+    size_t count, room;
+} Tokens;
+
+void tokens_reserve(Tokens *tokens, size_t more); // makes room for that many more
+void tokens_append(Tokens *tokens, int32_t id);
+void tokens_free(Tokens *tokens);
 
 typedef struct {
     uint32_t at, size; // in `bytes`
@@ -12,14 +22,13 @@ typedef struct {
 typedef struct {
     uint32_t check; // part of the hash
     int32_t id;
-} Slot;
+} VocabularySlot;
 
 typedef struct {
-    char *bytes;
-    size_t byte_count, byte_room;
+    Bytes bytes;
     VocabularyEntry *entries; // by id
     size_t size, room;
-    Slot *slots;
+    VocabularySlot *slots;
     size_t slot_mask;
 } Vocabulary;
 
@@ -37,3 +46,9 @@ bool vocabulary_add_unreachable(Vocabulary *vocabulary, int64_t id, const char *
 
 int32_t vocabulary_find(const Vocabulary *vocabulary, const char *bytes, size_t size);
 const char *vocabulary_text(const Vocabulary *vocabulary, int32_t id, size_t *size);
+
+// Writes the byte's character as UTF-8, and a NUL.
+void spell_byte(uint8_t byte, char text[static 3]);
+
+// Writes the bytes that `text` spells, which are at most `size`. False if it is no such spelling.
+bool unspell(const char *text, size_t size, char *bytes, size_t *count);

@@ -2,7 +2,7 @@
 // tests/oracle/companions_parity.py compares them.
 #include <unistd.h>
 
-#include "io/tokenizer/tokenizer.h"
+#include "io/chat/chat.h"
 #include "run/infer/sampling.h"
 #include "support/process.h"
 #include "support/tokenizers.h"

@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include "io/tokenizer/tokenizer.h"
+#include "io/chat/chat.h"
 #include "support/process.h"
 #include "support/tokenizers.h"
 
