@@ -44,8 +44,8 @@ class Conversation(ctypes.Structure):
     _fields_ = (
         ("ids", ctypes.POINTER(ctypes.c_int32)),
         ("count", ctypes.c_size_t),
-        ("room", ctypes.c_size_t),
-        ("learned", ctypes.POINTER(ctypes.c_bool)),
+        ("capacity", ctypes.c_size_t),
+        ("loss_mask", ctypes.POINTER(ctypes.c_bool)),
     )
 
 
@@ -88,7 +88,7 @@ class Ours:
         results = ctypes.byref(self.out), ctypes.byref(self.error)
         ok = self.library.chat_encode(self.format, self.encoder, example, prompts, *results)
         assert ok, self.error.message
-        return self.out.ids[: self.out.count], self.out.learned[: self.out.count]
+        return self.out.ids[: self.out.count], self.out.loss_mask[: self.out.count]
 
     def decode(self, ids: list[int]) -> str:
         return str(self.peer.decode(ids, skip_special_tokens=False))

@@ -55,18 +55,18 @@ void write_gzip(const char *path, const char *text) {
 }
 
 void write_zstd(const char *path, const char *text) {
-    const size_t size = strlen(text), room = 2 * ZSTD_compressBound(size);
-    char *packed = keep(allocate(room, 1));
+    const size_t size = strlen(text), space_left = 2 * ZSTD_compressBound(size);
+    char *packed = keep(allocate(space_left, 1));
     size_t used = 0;
     for (size_t half = 0; half < 2; half++)
-        used += ZSTD_compress(packed + used, room - used, text + half * (size / 2),
+        used += ZSTD_compress(packed + used, space_left - used, text + half * (size / 2),
                               (size + half) / 2, 1);
     write_bytes(path, packed, used);
 }
 
 const char *documents_of(const char *settings) {
     Data data = data_open(open_documents, settings);
-    const Corpus *corpus = &data.dataset.parts->corpus;
+    const Corpus *corpus = &data.dataset.components->corpus;
     int32_t *ids = keep(allocate((size_t)corpus->size, sizeof *ids));
     corpus_read(corpus, 0, corpus->size, ids);
     Bytes text = {0};

@@ -102,19 +102,19 @@ const char *chat_template(const ChatFormat *format) {
 
 void conversation_free(Conversation *conversation) {
     tokens_free(&conversation->tokens);
-    free(conversation->learned);
+    free(conversation->loss_mask);
     *conversation = (Conversation){0};
 }
 
-bool chat_encode(const ChatFormat *format, Encoder *encoder, const json_t *example, bool prompts,
+bool chat_encode(const ChatFormat *format, Encoder *encoder, const json_t *example, bool is_prompt,
                  Conversation *out, Error *error) {
     Chat chat;
-    Script script = {.markers = format->markers};
+    Rendering rendering = {.markers = format->markers};
     out->tokens.count = 0;
-    const bool ok = chat_read(example, format->controls, prompts, &chat, error) &&
-                    format->write(&chat, format->version, &script, error) &&
-                    script_encode(&script, encoder, &out->tokens, &out->learned, error);
-    script_free(&script);
+    const bool ok = chat_read(example, format->controls, is_prompt, &chat, error) &&
+                    format->write(&chat, format->version, &rendering, error) &&
+                    rendering_encode(&rendering, encoder, &out->tokens, &out->loss_mask, error);
+    rendering_free(&rendering);
     chat_free(&chat);
     return ok;
 }

@@ -21,14 +21,14 @@ const char *chat_template(const ChatFormat *format);
 // All zeros is an empty one.
 typedef struct {
     Tokens tokens;
-    bool *learned; // for each token, whether it is a target: a reply's, or the stop that ends one
+    bool *loss_mask; // for each token, whether it is a target: a reply's, or the stop that ends one
 } Conversation;
 
 void conversation_free(Conversation *conversation);
 
 // Replaces `out` with such a line's tokens. With `prompts` they end where a reply is to begin: in
 // place of the completion, or of the last message if that is a reply.
-bool chat_encode(const ChatFormat *format, Encoder *encoder, const json_t *example, bool prompts,
+bool chat_encode(const ChatFormat *format, Encoder *encoder, const json_t *example, bool is_prompt,
                  Conversation *out, Error *error);
 
 // Writes the files from which both Moxie and transformers load it. It keeps its own chat template,

@@ -10,73 +10,73 @@ static const char *const MARKERS[] = {"<|im_start|>", "<|im_end|>", "<|endoftext
 static const char *const STOPS[] = {"<|im_end|>", NULL};
 
 // They join the first system message, if the conversation starts with one.
-static void write_tools(const Chat *chat, Script *script) {
-    script_write(script, "<|im_start|>system\n");
+static void write_tools(const Chat *chat, Rendering *out) {
+    render_literal(out, "<|im_start|>system\n");
     if (role_at(chat, 0) == ROLE_SYSTEM) {
-        script_quote(script, chat->messages[0].content);
-        script_write(script, "\n\n");
+        render_content(out, chat->messages[0].content);
+        render_literal(out, "\n\n");
     }
-    script_write(script, TOOLS_HEADING);
+    render_literal(out, TOOLS_HEADING);
     for (size_t i = 0; i < json_array_size(chat->tools); i++) {
-        script_quote_json(script, json_array_get(chat->tools, i));
-        script_write(script, "\n");
+        render_json(out, json_array_get(chat->tools, i));
+        render_literal(out, "\n");
     }
-    script_write(script, CALLS_HEADING "<|im_end|>\n");
+    render_literal(out, CALLS_HEADING "<|im_end|>\n");
 }
 
-static Phrase without_newlines(Phrase phrase, bool at_end_too) {
-    for (; phrase.size && phrase.bytes[0] == '\n'; phrase.size--)
-        phrase.bytes++;
-    while (at_end_too && phrase.size && phrase.bytes[phrase.size - 1] == '\n')
-        phrase.size--;
-    return phrase;
+static StringView without_newlines(StringView view, bool at_end_too) {
+    for (; view.size && view.bytes[0] == '\n'; view.size--)
+        view.bytes++;
+    while (at_end_too && view.size && view.bytes[view.size - 1] == '\n')
+        view.size--;
+    return view;
 }
 
-static void write_reply(const Message *reply, Script *script) {
-    script_write(script, "<|im_start|>assistant\n");
-    script_begin_reply(script, reply->learned);
+static void write_reply(const ChatMessage *reply, Rendering *out) {
+    render_literal(out, "<|im_start|>assistant\n");
+    render_begin_reply(out, reply->has_loss);
     if (reply->reasoning.bytes) {
-        script_write(script, "<think>\n");
-        script_quote(script, without_newlines(reply->reasoning, true));
-        script_write(script, "\n</think>\n\n");
+        render_literal(out, "<think>\n");
+        render_content(out, without_newlines(reply->reasoning, true));
+        render_literal(out, "\n</think>\n\n");
     }
-    script_quote(script,
-                 reply->reasoning.bytes ? without_newlines(reply->content, false) : reply->content);
+    render_content(out, reply->reasoning.bytes ? without_newlines(reply->content, false)
+                                               : reply->content);
     for (size_t i = 0; i < json_array_size(reply->calls); i++) {
         const json_t *function = function_of(json_array_get(reply->calls, i));
-        script_write(script, i || reply->content.size ? "\n" : "");
-        script_write(script, "<tool_call>\n{\"name\": ");
-        script_quote_json(script, json_object_get(function, "name"));
-        script_write(script, ", \"arguments\": ");
-        script_quote_value(script, json_object_get(function, "arguments"));
-        script_write(script, "}\n</tool_call>");
+        render_literal(out, i || reply->content.size ? "\n" : "");
+        render_literal(out, "<tool_call>\n{\"name\": ");
+        render_json(out, json_object_get(function, "name"));
+        render_literal(out, ", \"arguments\": ");
+        render_value(out, json_object_get(function, "arguments"));
+        render_literal(out, "}\n</tool_call>");
     }
-    script_write(script, "<|im_end|>");
-    script_end_reply(script);
-    script_write(script, "\n");
+    render_literal(out, "<|im_end|>");
+    render_end_reply(out);
+    render_literal(out, "\n");
 }
 
-static bool write_chatml(const Chat *chat, int version, Script *script, Error *error) {
+static bool write_chatml(const Chat *chat, int version, Rendering *out, Error *error) {
     if (chat->tools)
-        write_tools(chat, script);
+        write_tools(chat, out);
     for (size_t i = 0; i < chat->count; i++) {
-        const Message *message = &chat->messages[i];
+        const ChatMessage *message = &chat->messages[i];
         if (message->role == ROLE_ASSISTANT) {
-            write_reply(message, script);
+            write_reply(message, out);
         } else if (message->role == ROLE_TOOL) { // outputs in a row make one turn of the user's
-            script_write(script, role_at(chat, i - 1) == ROLE_TOOL ? "" : "<|im_start|>user");
-            script_write(script, "\n<tool_response>\n");
-            script_quote(script, message->content);
-            script_write(script, "\n</tool_response>");
-            script_write(script, role_at(chat, i + 1) == ROLE_TOOL ? "" : "<|im_end|>\n");
+            render_literal(out, role_at(chat, i - 1) == ROLE_TOOL ? "" : "<|im_start|>user");
+            render_literal(out, "\n<tool_response>\n");
+            render_content(out, message->content);
+            render_literal(out, "\n</tool_response>");
+            render_literal(out, role_at(chat, i + 1) == ROLE_TOOL ? "" : "<|im_end|>\n");
         } else if (message->role == ROLE_USER || i || !chat->tools) {
-            script_write(script, "<|im_start|>");
-            script_write(script, message->role == ROLE_USER ? "user\n" : "system\n");
-            script_quote(script, message->content);
-            script_write(script, "<|im_end|>\n");
+            render_literal(out, "<|im_start|>");
+            render_literal(out, message->role == ROLE_USER ? "user\n" : "system\n");
+            render_content(out, message->content);
+            render_literal(out, "<|im_end|>\n");
         }
     }
-    script_write(script, chat->prompts ? "<|im_start|>assistant\n" : "");
+    render_literal(out, chat->is_prompt ? "<|im_start|>assistant\n" : "");
     return true;
 }
 

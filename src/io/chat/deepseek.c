@@ -22,7 +22,8 @@ static const char *const MARKERS[] = {
     BOS, EOS, USER, ASSISTANT, OUTPUTS_BEGIN, OUTPUTS_END, OUTPUT_BEGIN, OUTPUT_END, NULL};
 static const char *const STOPS[] = {EOS, NULL};
 
-static bool check_message(const Message *message, Role previous, int version, Error *error) {
+static bool check_message(const ChatMessage *message, ChatRole previous, int version,
+                          Error *error) {
     if (version == V3_2 && (message->calls || message->role == ROLE_TOOL))
         return fail_input(error, "DeepSeek-V3.2's form of tool calls is not supported");
     if (message->reasoning.bytes && version == V3)
@@ -33,78 +34,78 @@ static bool check_message(const Message *message, Role previous, int version, Er
     return true;
 }
 
-static void write_prompt(Role previous, bool thinks, int version, Script *script) {
+static void write_prompt(ChatRole previous, bool thinks, int version, Rendering *out) {
     if (version == V3)
-        script_write(script, previous == ROLE_TOOL ? OUTPUTS_END : ASSISTANT);
+        render_literal(out, previous == ROLE_TOOL ? OUTPUTS_END : ASSISTANT);
     else if (previous != ROLE_TOOL)
-        script_write(script, thinks ? ASSISTANT "<think>" : ASSISTANT "</think>");
+        render_literal(out, thinks ? ASSISTANT "<think>" : ASSISTANT "</think>");
 }
 
-static void write_calls(const json_t *calls, int version, Script *script) {
+static void write_calls(const json_t *calls, int version, Rendering *out) {
     const bool is_fenced = version == V3;
-    script_write(script, CALLS_BEGIN);
+    render_literal(out, CALLS_BEGIN);
     for (size_t i = 0; i < json_array_size(calls); i++) {
         const json_t *function = function_of(json_array_get(calls, i));
-        script_write(script, i && is_fenced ? "\n" : "");
-        script_write(script, is_fenced ? CALL_BEGIN "function" SEPARATOR : CALL_BEGIN);
-        script_quote_value(script, json_object_get(function, "name"));
-        script_write(script, is_fenced ? "\n```json\n" : SEPARATOR);
-        script_quote_value(script, json_object_get(function, "arguments"));
-        script_write(script, is_fenced ? "\n```" CALL_END : CALL_END);
+        render_literal(out, i && is_fenced ? "\n" : "");
+        render_literal(out, is_fenced ? CALL_BEGIN "function" SEPARATOR : CALL_BEGIN);
+        render_value(out, json_object_get(function, "name"));
+        render_literal(out, is_fenced ? "\n```json\n" : SEPARATOR);
+        render_value(out, json_object_get(function, "arguments"));
+        render_literal(out, is_fenced ? "\n```" CALL_END : CALL_END);
     }
-    script_write(script, CALLS_END);
+    render_literal(out, CALLS_END);
 }
 
-static void write_reply(const Message *reply, Role previous, bool thinks, int version,
-                        Script *script) {
-    write_prompt(previous, thinks, version, script);
-    script_begin_reply(script, reply->learned);
+static void write_reply(const ChatMessage *reply, ChatRole previous, bool thinks, int version,
+                        Rendering *out) {
+    write_prompt(previous, thinks, version, out);
+    render_begin_reply(out, reply->has_loss);
     if (thinks && previous != ROLE_TOOL) {
-        script_quote(script, reply->reasoning);
-        script_write(script, "</think>");
+        render_content(out, reply->reasoning);
+        render_literal(out, "</think>");
     }
-    script_quote(script, reply->content);
+    render_content(out, reply->content);
     if (reply->calls)
-        write_calls(reply->calls, version, script);
-    script_write(script, EOS);
-    script_end_reply(script);
+        write_calls(reply->calls, version, out);
+    render_literal(out, EOS);
+    render_end_reply(out);
 }
 
-static bool write_deepseek(const Chat *chat, int version, Script *script, Error *error) {
+static bool write_deepseek(const Chat *chat, int version, Rendering *out, Error *error) {
     if (chat->tools)
         return fail_input(error, "DeepSeek's formats have no place for `tools`; describe them in a "
                                  "system message");
-    script_write(script, BOS);
+    render_literal(out, BOS);
     size_t last_round = 0;
     for (size_t i = 0, systems = 0; i < chat->count; i++) {
         last_round = role_at(chat, i) == ROLE_USER ? i : last_round;
         if (role_at(chat, i) == ROLE_SYSTEM) {
-            script_write(script, systems++ ? "\n\n" : "");
-            script_quote(script, chat->messages[i].content);
+            render_literal(out, systems++ ? "\n\n" : "");
+            render_content(out, chat->messages[i].content);
         }
     }
-    Role previous = ROLE_NONE;
+    ChatRole previous = ROLE_NONE;
     for (size_t i = 0; i < chat->count; i++) {
-        const Message *message = &chat->messages[i];
+        const ChatMessage *message = &chat->messages[i];
         if (!check_message(message, previous, version, error))
             return fail_within(error, "message %zu", i + 1);
         if (message->role == ROLE_USER) {
-            script_write(script, USER);
-            script_quote(script, message->content);
+            render_literal(out, USER);
+            render_content(out, message->content);
         } else if (message->role == ROLE_TOOL) {
             if (version == V3)
-                script_write(script, previous == ROLE_TOOL ? "\n" : OUTPUTS_BEGIN);
-            script_write(script, OUTPUT_BEGIN);
-            script_quote(script, message->content);
-            script_write(script, OUTPUT_END);
+                render_literal(out, previous == ROLE_TOOL ? "\n" : OUTPUTS_BEGIN);
+            render_literal(out, OUTPUT_BEGIN);
+            render_content(out, message->content);
+            render_literal(out, OUTPUT_END);
         } else if (message->role == ROLE_ASSISTANT) {
             const bool thinks = message->reasoning.bytes || (chat->thinks && i >= last_round);
-            write_reply(message, previous, thinks, version, script);
+            write_reply(message, previous, thinks, version, out);
         }
         previous = message->role == ROLE_SYSTEM ? previous : message->role;
     }
-    if (chat->prompts || previous == ROLE_TOOL)
-        write_prompt(previous, chat->thinks, version, script);
+    if (chat->is_prompt || previous == ROLE_TOOL)
+        write_prompt(previous, chat->thinks, version, out);
     return true;
 }
 

@@ -1,16 +1,16 @@
 // What a chat format supplies. Each family's file has its writer beside the Jinja that mirrors it.
 #pragma once
 
-#include "io/chat/script.h"
+#include "io/chat/rendering.h"
 
 typedef struct ChatFormat {
     const char *name;
     const char *const *markers; // they start or end a turn, and each begins with < or [
     const char *const *stops;
     const char *template;
-    Controls controls;
+    ThinkingControls controls;
     int version; // within its family, for `write`
-    bool (*write)(const Chat *chat, int version, Script *script, Error *error);
+    bool (*write)(const Chat *chat, int version, Rendering *out, Error *error);
 } ChatFormat;
 
 extern const ChatFormat GLM_5_CHAT, GLM_5_1_CHAT, GLM_5_2_CHAT;

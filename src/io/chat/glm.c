@@ -14,7 +14,7 @@ static const char *const MARKERS[] = {"<|system|>", "<|user|>", "<|assistant|>",
 static const char *const STOPS[] = {"<|user|>", "<|observation|>", "<|endoftext|>", NULL};
 
 // From GLM-5.1 on, a tool is its bare function, without the keys that are meant for the server.
-static void write_tool(const json_t *tool, int version, Script *script) {
+static void write_tool(const json_t *tool, int version, Rendering *out) {
     const bool is_bare = version >= GLM_5_1;
     json_t *shown = json_copy((json_t *)(is_bare ? function_of(tool) : tool));
     const bool hidden = is_bare && json_is_true(json_object_get(shown, "defer_loading"));
@@ -23,30 +23,30 @@ static void write_tool(const json_t *tool, int version, Script *script) {
         json_object_del(shown, "strict");
     }
     if (!hidden) {
-        script_quote_json(script, shown);
-        script_write(script, "\n");
+        render_json(out, shown);
+        render_literal(out, "\n");
     }
     json_decref(shown);
 }
 
-static bool write_call(const json_t *function, Script *script, Error *error) {
+static bool write_call(const json_t *function, Rendering *out, Error *error) {
     json_t *given = json_object_get(function, "arguments"), *value;
     json_t *arguments = json_is_object(given)
                             ? json_incref(given)
                             : json_loadb(json_string_value(given), json_string_length(given),
                                          JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, NULL);
     const bool ok = json_is_object(arguments);
-    script_write(script, "<tool_call>");
-    script_quote_value(script, json_object_get(function, "name"));
+    render_literal(out, "<tool_call>");
+    render_value(out, json_object_get(function, "name"));
     const char *key;
     json_object_foreach (arguments, key, value) {
-        script_write(script, "<arg_key>");
-        script_quote(script, (Phrase){key, strlen(key)});
-        script_write(script, "</arg_key><arg_value>");
-        script_quote_value(script, value);
-        script_write(script, "</arg_value>");
+        render_literal(out, "<arg_key>");
+        render_content(out, (StringView){key, strlen(key)});
+        render_literal(out, "</arg_key><arg_value>");
+        render_value(out, value);
+        render_literal(out, "</arg_value>");
     }
-    script_write(script, "</tool_call>");
+    render_literal(out, "</tool_call>");
     json_decref(arguments);
     return ok || fail_input(error, "`arguments` is a string, but not a JSON object");
 }
@@ -62,68 +62,67 @@ static bool round_thinks(const Chat *chat, size_t first) {
     return chat->thinks;
 }
 
-static void write_prompt(bool thinks, int version, Script *script) {
-    script_write(script, "<|assistant|>");
+static void write_prompt(bool thinks, int version, Rendering *out) {
+    render_literal(out, "<|assistant|>");
     if (thinks || version >= GLM_5_2)
-        script_write(script, "<think>");
+        render_literal(out, "<think>");
     if (!thinks)
-        script_write(script, "</think>");
+        render_literal(out, "</think>");
 }
 
-static bool write_reply(const Message *reply, Role next, bool thinks, int version, Script *script,
-                        Error *error) {
-    write_prompt(thinks, version, script);
-    script_begin_reply(script, reply->learned);
+static bool write_reply(const ChatMessage *reply, ChatRole next, bool thinks, int version,
+                        Rendering *out, Error *error) {
+    write_prompt(thinks, version, out);
+    render_begin_reply(out, reply->has_loss);
     if (thinks) {
-        script_quote(script,
-                     version == GLM_5 ? phrase_trimmed(reply->reasoning) : reply->reasoning);
-        script_write(script, "</think>");
+        render_content(out, version == GLM_5 ? view_trimmed(reply->reasoning) : reply->reasoning);
+        render_literal(out, "</think>");
     }
-    script_quote(script, phrase_trimmed(reply->content));
+    render_content(out, view_trimmed(reply->content));
     for (size_t i = 0; i < json_array_size(reply->calls); i++)
-        if (!write_call(function_of(json_array_get(reply->calls, i)), script, error))
+        if (!write_call(function_of(json_array_get(reply->calls, i)), out, error))
             return fail_within(error, "tool call %zu", i + 1);
     if (next == ROLE_NONE)
         next = reply->calls ? ROLE_TOOL : ROLE_USER;
     if (next == ROLE_USER || next == ROLE_TOOL) // no other marker is a stop
-        script_write(script, next == ROLE_USER ? "<|user|>" : "<|observation|>");
-    script_end_reply(script);
+        render_literal(out, next == ROLE_USER ? "<|user|>" : "<|observation|>");
+    render_end_reply(out);
     return true;
 }
 
-static bool write_glm(const Chat *chat, int version, Script *script, Error *error) {
-    script_write(script, "[gMASK]<sop>");
+static bool write_glm(const Chat *chat, int version, Rendering *out, Error *error) {
+    render_literal(out, "[gMASK]<sop>");
     if (version >= GLM_5_2 && chat->thinks) {
-        script_write(script, "<|system|>Reasoning Effort: ");
-        script_write(script, chat->eases_effort ? "High" : "Max");
+        render_literal(out, "<|system|>Reasoning Effort: ");
+        render_literal(out, chat->is_high_effort ? "High" : "Max");
     }
     if (chat->tools) {
-        script_write(script, "<|system|>\n" TOOLS_HEADING);
+        render_literal(out, "<|system|>\n" TOOLS_HEADING);
         for (size_t i = 0; i < json_array_size(chat->tools); i++)
-            write_tool(json_array_get(chat->tools, i), version, script);
-        script_write(script, CALLS_HEADING);
+            write_tool(json_array_get(chat->tools, i), version, out);
+        render_literal(out, CALLS_HEADING);
     }
     bool thinks = round_thinks(chat, 0);
     for (size_t i = 0; i < chat->count; i++) {
-        const Message *message = &chat->messages[i];
+        const ChatMessage *message = &chat->messages[i];
         if (message->role == ROLE_ASSISTANT) {
-            const bool asks_again = chat->prompts && i + 1 == chat->count;
-            const Role next = asks_again ? ROLE_ASSISTANT : role_at(chat, i + 1);
-            if (!write_reply(message, next, thinks, version, script, error))
+            const bool asks_again = chat->is_prompt && i + 1 == chat->count;
+            const ChatRole next = asks_again ? ROLE_ASSISTANT : role_at(chat, i + 1);
+            if (!write_reply(message, next, thinks, version, out, error))
                 return fail_within(error, "message %zu", i + 1);
             continue;
         }
         if (message->role == ROLE_USER) { // a reply has written the marker, as its stop
-            script_write(script, role_at(chat, i - 1) == ROLE_ASSISTANT ? "" : "<|user|>");
+            render_literal(out, role_at(chat, i - 1) == ROLE_ASSISTANT ? "" : "<|user|>");
             thinks = round_thinks(chat, i + 1);
         } else {
-            script_write(script, message->role == ROLE_TOOL ? "<tool_response>" : "<|system|>");
+            render_literal(out, message->role == ROLE_TOOL ? "<tool_response>" : "<|system|>");
         }
-        script_quote(script, message->content);
-        script_write(script, message->role == ROLE_TOOL ? "</tool_response>" : "");
+        render_content(out, message->content);
+        render_literal(out, message->role == ROLE_TOOL ? "</tool_response>" : "");
     }
-    if (chat->prompts)
-        write_prompt(chat->thinks, version, script);
+    if (chat->is_prompt)
+        write_prompt(chat->thinks, version, out);
     return true;
 }
 

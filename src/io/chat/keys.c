@@ -10,17 +10,17 @@
 
 // clang-format off
 // The keys that chat_read() uses at each level.
-static const char *const OF_LINE[] = {
+static const char *const LINE_KEYS[] = {
     "messages", "prompt", "completion", "tools", "enable_thinking", "reasoning_effort",
     "chat_template_kwargs", NULL};
-static const char *const OF_MESSAGE[] = {
+static const char *const MESSAGE_KEYS[] = {
     "role", "content", "reasoning_content", "reasoning", "thinking", "tool_calls", NULL};
-static const char *const OF_PART[] = {"type", "text", NULL};
-static const char *const OF_CALL[] = {"type", "function", "name", "arguments", NULL};
+static const char *const PART_KEYS[] = {"type", "text", NULL};
+static const char *const CALL_KEYS[] = {"type", "function", "name", "arguments", NULL};
 
 // Metadata of common datasets and of servers' logs, in any letter case. So is any key that ends in
 // _id.
-static const char *const HARMLESS[] = {
+static const char *const METADATA_KEYS[] = {
     "id", "idx", "index", "uid", "uuid", "hash", "name", "__index_level_0__", "metadata", "meta",
     "source", "data_source", "dataset", "dataset_name", "subset", "split", "origin", "url",
     "license", "author", "model", "generator", "created", "created_at", "date", "timestamp",
@@ -64,22 +64,22 @@ static const Advice ADVICE[] = {
 
 typedef struct {
     const StringList *ignored;
-    bool prompts;
+    bool is_prompt;
     json_t *refused; // for each key to refuse, its description
-} Review;
+} KeyCheck;
 
-static bool is_harmless(const char *key) {
-    for (const char *const *known = HARMLESS; *known; known++)
+static bool is_metadata_key(const char *key) {
+    for (const char *const *known = METADATA_KEYS; *known; known++)
         if (strcasecmp(key, *known) == 0)
             return true;
     return ends_with(key, "_id");
 }
 
 // An item may be several keys, with commas between them.
-static bool is_ignored(const Review *review, const char *key) {
+static bool is_ignored(const KeyCheck *check, const char *key) {
     const size_t length = strlen(key);
-    for (size_t i = 0; i < review->ignored->count; i++) {
-        for (const char *at = review->ignored->items[i];; at += strspn(at, ", ")) {
+    for (size_t i = 0; i < check->ignored->count; i++) {
+        for (const char *at = check->ignored->items[i];; at += strspn(at, ", ")) {
             if (strncmp(at, key, length) == 0 && (!at[length] || at[length] == ','))
                 return true;
             if (!(at = strchr(at, ',')))
@@ -102,102 +102,107 @@ static const Advice *advice_for(const char *key) {
     return NULL;
 }
 
-typedef enum { FLAG_NONE, FLAG_CONTEXT, FLAG_LEARNED } Flag;
+typedef enum { FLAG_NONE, FLAG_NO_LOSS, FLAG_LOSS } LossFlag;
 
 // FLAG_NONE unless the key is a loss flag, and its value is true, false, 0 or 1.
-static Flag flag_of(const char *key, const json_t *value) {
+static LossFlag flag_of(const char *key, const json_t *value) {
     const bool on = json_is_true(value) || json_number_value(value) == 1;
     const bool off =
         json_is_false(value) || (json_is_number(value) && json_number_value(value) == 0);
     if (!(on || off) || !text_is_among(key, LOSS_FLAGS))
         return FLAG_NONE;
-    return on != (strcmp(key, "masked") == 0) ? FLAG_LEARNED : FLAG_CONTEXT;
+    return on != (strcmp(key, "masked") == 0) ? FLAG_LOSS : FLAG_NO_LOSS;
 }
 
 // Where a key is: on the line if `message` is 0, or else in that message, or in a piece of it.
 typedef struct {
     size_t message;
     const char *piece;
-} Place;
+} KeyLocation;
 
-static void refuse(Review *review, const char *key, Place place, const char *advice) {
-    if (is_ignored(review, key) || json_object_get(review->refused, key))
+static void refuse(KeyCheck *check, const char *key, KeyLocation location, const char *advice) {
+    if (is_ignored(check, key) || json_object_get(check->refused, key))
         return;
-    char *where = place.message ? string_format(" in %smessage %zu", place.piece ? place.piece : "",
-                                                place.message)
-                                : string_copy("");
-    json_object_set_new(review->refused, key, json_sprintf("`%s`%s %s", key, where, advice));
+    char *where = location.message
+                      ? string_format(" in %smessage %zu", location.piece ? location.piece : "",
+                                      location.message)
+                      : string_copy("");
+    json_object_set_new(check->refused, key, json_sprintf("`%s`%s %s", key, where, advice));
     free(where);
 }
 
 // Removes the key, which is then either passed over or refused.
-static void reject(Review *review, json_t *object, const char *key, Place place,
+static void reject(KeyCheck *check, json_t *object, const char *key, KeyLocation location,
                    const char *advice) {
     const Advice *known = advice_for(key);
-    if (!review->prompts || (known && known->is_in_prompt))
-        refuse(review, key, place, advice ? advice : known ? known->advice : "is unknown");
+    if (!check->is_prompt || (known && known->is_in_prompt))
+        refuse(check, key, location, advice ? advice : known ? known->advice : "is unknown");
     json_object_del(object, key);
 }
 
 // Leaves the keys that are `used` or harmless, and within a message the loss flags.
-static void review_keys(Review *review, json_t *object, const char *const *used, Place place) {
+static void check_keys(KeyCheck *check, json_t *object, const char *const *used,
+                       KeyLocation location) {
     const char *key;
     json_t *value;
     void *next;
     json_object_foreach_safe(object, next, key, value) {
-        if (text_is_among(key, used) || is_harmless(key) || (place.message && flag_of(key, value)))
+        if (text_is_among(key, used) || is_metadata_key(key) ||
+            (location.message && flag_of(key, value)))
             continue;
         if (is_empty(value))
             json_object_del(object, key);
         else
-            reject(review, object, key, place, text_is_among(key, LOSS_FLAGS) ? BY_MESSAGE : NULL);
+            reject(check, object, key, location,
+                   text_is_among(key, LOSS_FLAGS) ? BY_MESSAGE : NULL);
     }
 }
 
 // Takes the loss flags out of the object, and returns `flag` or else what they say. Those that
 // contradict it are refused.
-static Flag take_flags(Review *review, json_t *object, Flag flag, Place place, const char *advice) {
+static LossFlag take_flags(KeyCheck *check, json_t *object, LossFlag flag, KeyLocation location,
+                           const char *advice) {
     const char *key;
     json_t *value;
     void *next;
     json_object_foreach_safe(object, next, key, value) {
-        const Flag own = flag_of(key, value);
+        const LossFlag own = flag_of(key, value);
         flag = flag ? flag : own;
         if (own && own != flag)
-            reject(review, object, key, place, advice);
+            reject(check, object, key, location, advice);
         else if (own)
             json_object_del(object, key);
     }
     return flag;
 }
 
-static bool is_flagged_context(const json_t *object) {
+static bool is_flagged_no_loss(const json_t *object) {
     const char *key;
     const json_t *value;
     json_object_foreach ((json_t *)object, key, value)
-        if (flag_of(key, value) == FLAG_CONTEXT)
+        if (flag_of(key, value) == FLAG_NO_LOSS)
             return true;
     return false;
 }
 
 // Whether a reply's parts and calls are all marked as context, and it has nothing else.
-static bool has_only_context(const json_t *message) {
+static bool is_all_no_loss(const json_t *message) {
     size_t pieces = 0;
-    for (const char *const *key = OF_MESSAGE + 1; *key; key++) {
+    for (const char *const *key = MESSAGE_KEYS + 1; *key; key++) {
         const json_t *list = json_object_get(message, *key);
         if (!is_empty(list) && !json_is_array(list))
             return false;
         for (size_t i = 0; i < json_array_size(list); i++, pieces++)
-            if (!is_flagged_context(json_array_get(list, i)))
+            if (!is_flagged_no_loss(json_array_get(list, i)))
                 return false;
     }
     return pieces;
 }
 
-static void review_piece(Review *review, json_t *piece, const char *const *used, Flag flag,
-                         Place place) {
-    review_keys(review, piece, used, place);
-    take_flags(review, piece, flag, place,
+static void check_piece(KeyCheck *check, json_t *piece, const char *const *used, LossFlag flag,
+                        KeyLocation location) {
+    check_keys(check, piece, used, location);
+    take_flags(check, piece, flag, location,
                "differs from the rest of the message, which is learned whole or not at all");
 }
 
@@ -207,27 +212,28 @@ static bool has_role(const json_t *message, const char *role) {
 }
 
 // What is malformed is left for chat_read(), which says what it expects.
-static void review_message(Review *review, json_t *message, bool may_learn, size_t number) {
+static void check_one_message(KeyCheck *check, json_t *message, bool may_have_loss, size_t number) {
     if (!json_object_get(message, "role"))
         return;
-    const Place place = {number};
-    may_learn &= has_role(message, "assistant");
-    review_keys(review, message, OF_MESSAGE, place);
-    Flag flag = take_flags(review, message, may_learn ? FLAG_NONE : FLAG_CONTEXT, place,
-                           may_learn ? "contradicts the flag beside it"
-                                     : "asks to learn it, but only replies outside a `prompt` are");
-    flag = flag ? flag : has_only_context(message) ? FLAG_CONTEXT : FLAG_LEARNED;
-    if (may_learn && flag == FLAG_CONTEXT)
+    const KeyLocation location = {number};
+    may_have_loss &= has_role(message, "assistant");
+    check_keys(check, message, MESSAGE_KEYS, location);
+    LossFlag flag =
+        take_flags(check, message, may_have_loss ? FLAG_NONE : FLAG_NO_LOSS, location,
+                   may_have_loss ? "contradicts the flag beside it"
+                                 : "asks to learn it, but only replies outside a `prompt` are");
+    flag = flag ? flag : is_all_no_loss(message) ? FLAG_NO_LOSS : FLAG_LOSS;
+    if (may_have_loss && flag == FLAG_NO_LOSS)
         json_put_integer(message, "weight", 0);
     size_t i;
     json_t *piece;
     json_array_foreach (json_object_get(message, "content"), i, piece)
         if (json_is_string(json_object_get(piece, "text")))
-            review_piece(review, piece, OF_PART, flag, (Place){number, "a part of "});
+            check_piece(check, piece, PART_KEYS, flag, (KeyLocation){number, "a part of "});
     json_array_foreach (json_object_get(message, "tool_calls"), i, piece) {
-        const Place call = {number, "a tool call of "};
-        review_piece(review, piece, OF_CALL, flag, call);
-        review_piece(review, json_object_get(piece, "function"), OF_CALL, flag, call);
+        const KeyLocation call = {number, "a tool call of "};
+        check_piece(check, piece, CALL_KEYS, flag, call);
+        check_piece(check, json_object_get(piece, "function"), CALL_KEYS, flag, call);
     }
 }
 
@@ -247,10 +253,10 @@ static void move_tools_to_line(json_t *line, json_t *messages) {
 
 // Many datasets repeat the question in a `prompt` column.
 static bool is_repeated(const json_t *prompt, const json_t *messages) {
-    const Phrase text = phrase_trimmed(phrase_of(prompt));
+    const StringView text = view_trimmed(view_of(prompt));
     for (size_t i = 0; text.bytes && i < json_array_size(messages); i++) {
-        const Phrase content =
-            phrase_trimmed(phrase_of(json_object_get(json_array_get(messages, i), "content")));
+        const StringView content =
+            view_trimmed(view_of(json_object_get(json_array_get(messages, i), "content")));
         if (content.bytes && content.size == text.size &&
             memcmp(content.bytes, text.bytes, text.size) == 0)
             return true;
@@ -355,14 +361,14 @@ static char *setting_for(const StringList *keys) {
 }
 
 // Fails if any key was refused. It releases the review in either case.
-static bool conclude(Review *review, Error *error) {
-    const size_t count = json_object_size(review->refused);
+static bool finish_check(KeyCheck *check, Error *error) {
+    const size_t count = json_object_size(check->refused);
     StringList problems = {0}, keys = {0};
-    for (size_t i = 0; count && i < review->ignored->count; i++)
-        string_list_take(&keys, string_copy(review->ignored->items[i]));
+    for (size_t i = 0; count && i < check->ignored->count; i++)
+        string_list_take(&keys, string_copy(check->ignored->items[i]));
     const char *key;
     const json_t *problem;
-    json_object_foreach (review->refused, key, problem) {
+    json_object_foreach (check->refused, key, problem) {
         string_list_take(&keys, string_copy(key));
         string_list_take(&problems, string_copy(json_string_value(problem)));
     }
@@ -375,23 +381,23 @@ static bool conclude(Review *review, Error *error) {
     }
     string_list_free(&problems);
     string_list_free(&keys);
-    json_decref(review->refused);
+    json_decref(check->refused);
     return !count;
 }
 
 bool refuse_key(const char *key, const char *advice, const StringList *ignored, Error *error) {
-    Review review = {ignored, .refused = json_object()};
-    refuse(&review, key, (Place){0}, advice);
-    return conclude(&review, error);
+    KeyCheck check = {ignored, .refused = json_object()};
+    refuse(&check, key, (KeyLocation){0}, advice);
+    return finish_check(&check, error);
 }
 
-bool chat_normalize(json_t *line, const StringList *ignored, bool prompts, Error *error) {
-    Review review = {ignored, prompts, json_object()};
+bool chat_normalize(json_t *line, const StringList *ignored, bool is_prompt, Error *error) {
+    KeyCheck check = {ignored, is_prompt, json_object()};
     json_t *messages = json_object_get(line, "messages"), *prompt = json_object_get(line, "prompt");
     const bool is_pair = !json_is_array(messages);
     if (!is_pair && !is_empty(prompt) && !is_repeated(prompt, messages))
-        reject(&review, line, "prompt", (Place){0}, NULL);
-    review_keys(&review, line, OF_LINE, (Place){0});
+        reject(&check, line, "prompt", (KeyLocation){0}, NULL);
+    check_keys(&check, line, LINE_KEYS, (KeyLocation){0});
 
     json_t *lists[] = {is_pair ? prompt : messages, json_object_get(line, "completion")};
     move_tools_to_line(line, lists[0]);
@@ -400,11 +406,11 @@ bool chat_normalize(json_t *line, const StringList *ignored, bool prompts, Error
         number += json_is_string(lists[list]);
         for (size_t i = 0; i < json_array_size(lists[list]); i++, number++) {
             json_t *message = json_array_get(lists[list], i);
-            review_message(&review, message, list || !is_pair, number);
+            check_one_message(&check, message, list || !is_pair, number);
             calls_drop_padding(json_object_get(message, "tool_calls"), tools);
         }
     }
-    return conclude(&review, error);
+    return finish_check(&check, error);
 }
 
 // A corpus may have a class in `label`, or a measured `loss`, so only these values count.
@@ -412,23 +418,23 @@ static bool masks_text(const char *key, const json_t *value) {
     if (strcmp(key, "label") == 0)
         return json_is_false(value);
     if (!ends_with(key, "loss_mask") && strcmp(key, "train_detail") != 0)
-        return flag_of(key, value) == FLAG_CONTEXT;
+        return flag_of(key, value) == FLAG_NO_LOSS;
     for (size_t i = 0; i < json_array_size(value); i++)
-        if (flag_of("loss_mask", json_array_get(value, i)) != FLAG_LEARNED)
+        if (flag_of("loss_mask", json_array_get(value, i)) != FLAG_LOSS)
             return true;
-    return !is_empty(value) && !json_is_array(value) && flag_of(key, value) != FLAG_LEARNED;
+    return !is_empty(value) && !json_is_array(value) && flag_of(key, value) != FLAG_LOSS;
 }
 
 bool document_check_keys(const json_t *line, const StringList *ignored, Error *error) {
-    Review review = {ignored};
+    KeyCheck check = {ignored};
     const char *key;
     const json_t *value;
     json_object_foreach ((json_t *)line, key, value) {
         if (!masks_text(key, value))
             continue;
-        review.refused = review.refused ? review.refused : json_object();
-        refuse(&review, key, (Place){0},
+        check.refused = check.refused ? check.refused : json_object();
+        refuse(&check, key, (KeyLocation){0},
                "marks text as not to be learned, but all of a document is");
     }
-    return conclude(&review, error);
+    return finish_check(&check, error);
 }

@@ -8,7 +8,7 @@
 
 // Rewrites a conversation in the terms that chat_encode() reads, and refuses its unknown keys.
 // With `prompts` nothing is learned, so it refuses only keys that would be part of the prompt.
-bool chat_normalize(json_t *line, const StringList *ignored, bool prompts, Error *error);
+bool chat_normalize(json_t *line, const StringList *ignored, bool is_prompt, Error *error);
 
 // A document may have any keys, except those that say that some of its text is not to be learned.
 bool document_check_keys(const json_t *line, const StringList *ignored, Error *error);

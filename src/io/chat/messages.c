@@ -16,26 +16,26 @@ static const char *const SPACES[] = {" ",        "\t",     "\n",     "\v",     "
                                      "\u2005",   "\u2006", "\u2007", "\u2008", "\u2009", "\u200a",
                                      "\u2028",   "\u2029", "\u202f", "\u205f", "\u3000"};
 
-static size_t size_of_space(Phrase phrase, bool at_end) {
+static size_t size_of_space(StringView view, bool at_end) {
     for (size_t i = 0; i < COUNT_OF(SPACES); i++) {
         const size_t size = strlen(SPACES[i]);
-        if (size <= phrase.size &&
-            memcmp(phrase.bytes + (at_end ? phrase.size - size : 0), SPACES[i], size) == 0)
+        if (size <= view.size &&
+            memcmp(view.bytes + (at_end ? view.size - size : 0), SPACES[i], size) == 0)
             return size;
     }
     return 0;
 }
 
-static Phrase phrase_from(Phrase phrase, const char *start) {
-    return (Phrase){start, phrase.size - (size_t)(start - phrase.bytes)};
+static StringView view_from(StringView view, const char *start) {
+    return (StringView){start, view.size - (size_t)(start - view.bytes)};
 }
 
-Phrase phrase_trimmed(Phrase phrase) {
-    for (size_t size; (size = size_of_space(phrase, false));)
-        phrase = phrase_from(phrase, phrase.bytes + size);
-    for (size_t size; (size = size_of_space(phrase, true));)
-        phrase.size -= size;
-    return phrase;
+StringView view_trimmed(StringView view) {
+    for (size_t size; (size = size_of_space(view, false));)
+        view = view_from(view, view.bytes + size);
+    for (size_t size; (size = size_of_space(view, true));)
+        view.size -= size;
+    return view;
 }
 
 // Tables give every row every column, so null counts as absent.
@@ -100,9 +100,9 @@ static const json_t *text_of_part(const json_t *part) {
     return json_is_string(part) ? part : field(part, "text");
 }
 
-static bool read_content(const json_t *content, Chat *chat, Phrase *phrase, Error *error) {
+static bool read_content(const json_t *content, Chat *chat, StringView *view, Error *error) {
     if (!content || json_is_string(content)) {
-        *phrase = content ? phrase_of(content) : (Phrase){"", 0};
+        *view = content ? view_of(content) : (StringView){"", 0};
         return true;
     }
     if (!json_is_array(content))
@@ -118,17 +118,17 @@ static bool read_content(const json_t *content, Chat *chat, Phrase *phrase, Erro
     }
     char *joined = allocate(size, 1), *end = joined;
     for (size_t i = 0; i < json_array_size(content); i++) {
-        const Phrase text = phrase_of(text_of_part(json_array_get(content, i)));
+        const StringView text = view_of(text_of_part(json_array_get(content, i)));
         end = mempcpy(end, text.bytes, text.size);
     }
     json_t *string = json_stringn_nocheck(joined, size);
     free(joined);
-    json_array_append_new(chat->made, string);
-    *phrase = phrase_of(string);
+    json_array_append_new(chat->owned, string);
+    *view = view_of(string);
     return true;
 }
 
-static bool read_role(const json_t *object, Role *role, Error *error) {
+static bool read_role(const json_t *object, ChatRole *role, Error *error) {
     const char *name = json_string_value(field(object, "role"));
     if (!name)
         return fail_input(error, "expected an object with `role` and `content`");
@@ -138,15 +138,15 @@ static bool read_role(const json_t *object, Role *role, Error *error) {
     return fail_input(error, "the role is '%s', not system, user, assistant or tool", name);
 }
 
-static bool read_weight(const json_t *weight, Message *message, Error *error) {
+static bool read_weight(const json_t *weight, ChatMessage *message, Error *error) {
     if (!weight)
         return true;
     const double value = json_number_value(weight);
     if (!json_is_number(weight) || (value != 0 && value != 1))
         return fail_input(error, "`weight` must be 0 or 1");
-    if (value == 1 && !message->learned)
+    if (value == 1 && !message->has_loss)
         return fail_input(error, "`weight` is 1, but only replies outside a `prompt` are learned");
-    message->learned = value == 1;
+    message->has_loss = value == 1;
     return true;
 }
 
@@ -167,7 +167,7 @@ static bool check_not_masked(const json_t *object, Error *error) {
 }
 
 // Servers and datasets disagree on its name.
-static bool read_reasoning(const json_t *object, Message *message, Error *error) {
+static bool read_reasoning(const json_t *object, ChatMessage *message, Error *error) {
     static const char *const KEYS[] = {"reasoning_content", "reasoning", "thinking"};
     const json_t *found = NULL;
     for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
@@ -182,34 +182,34 @@ static bool read_reasoning(const json_t *object, Message *message, Error *error)
             return fail_input(error, "`%s` differs from the reasoning beside it", KEYS[i]);
         found = value;
     }
-    message->reasoning = phrase_of(found);
+    message->reasoning = view_of(found);
     return true;
 }
 
-static bool read_message(const json_t *object, bool may_learn, Chat *chat, Error *error) {
-    Message *message = &chat->messages[chat->count];
+static bool read_message(const json_t *object, bool may_have_loss, Chat *chat, Error *error) {
+    ChatMessage *message = &chat->messages[chat->count];
     if (!read_role(object, &message->role, error) || !has_none_of(object, LOST_IN_MESSAGE, error) ||
         !read_reasoning(object, message, error))
         return false;
     const bool is_reply = message->role == ROLE_ASSISTANT;
     const json_t *content = field(object, "content");
     message->calls = filled_field(object, "tool_calls");
-    message->learned = is_reply && may_learn;
+    message->has_loss = is_reply && may_have_loss;
     if (!is_reply && message->calls)
         return fail_input(error, "only a reply can have `tool_calls`");
     if (!content && !message->reasoning.bytes && !message->calls)
         return fail_input(error, "it has no `content`");
-    const Role previous = role_at(chat, chat->count - 1);
+    const ChatRole previous = role_at(chat, chat->count - 1);
     if (message->role == ROLE_TOOL && previous != ROLE_ASSISTANT && previous != ROLE_TOOL)
         return fail_input(error, "a tool's output must follow the reply that called it");
     return read_content(content, chat, &message->content, error) &&
            check_functions(message->calls, true, error) &&
            read_weight(field(object, "weight"), message, error) &&
-           (!message->learned || check_not_masked(object, error));
+           (!message->has_loss || check_not_masked(object, error));
 }
 
 // A string stands for one message in the role `speaker`, unless that is ROLE_NONE.
-static bool read_messages(const json_t *example, const char *key, Role speaker, Chat *chat,
+static bool read_messages(const json_t *example, const char *key, ChatRole speaker, Chat *chat,
                           Error *error) {
     const json_t *list = field(example, key);
     const bool is_text = json_is_string(list) && speaker != ROLE_NONE;
@@ -220,8 +220,8 @@ static bool read_messages(const json_t *example, const char *key, Role speaker, 
     chat->messages = reallocate(chat->messages, chat->count + count, sizeof *chat->messages);
     for (size_t i = 0; i < count; i++, chat->count++) {
         if (is_text)
-            chat->messages[chat->count] = (Message){
-                .role = speaker, .content = phrase_of(list), .learned = speaker == ROLE_ASSISTANT};
+            chat->messages[chat->count] = (ChatMessage){
+                .role = speaker, .content = view_of(list), .has_loss = speaker == ROLE_ASSISTANT};
         else if (!read_message(json_array_get(list, i), speaker != ROLE_USER, chat, error))
             return fail_within(error, "message %zu", chat->count + 1);
     }
@@ -235,7 +235,7 @@ static bool read_tools(const json_t *tools, Chat *chat, Error *error) {
                                   JSON_ALLOW_NUL, &problem);
         if (!list)
             return fail_input(error, "`tools` is a string, but not JSON: %s", problem.text);
-        json_array_append_new(chat->made, list);
+        json_array_append_new(chat->owned, list);
         tools = list;
     }
     chat->tools = json_array_size(tools) ? tools : NULL;
@@ -243,25 +243,26 @@ static bool read_tools(const json_t *tools, Chat *chat, Error *error) {
 }
 
 // Reads "<think>R</think>A", or "R</think>A", as the reasoning R and the content A.
-static void part_reasoning_from_content(Message *reply) {
+static void split_reasoning_from_content(ChatMessage *reply) {
     const size_t opening = strlen("<think>"), closing = strlen("</think>");
     const char *end = memmem(reply->content.bytes, reply->content.size, "</think>", closing);
     if (!end)
         return;
-    reply->reasoning = (Phrase){reply->content.bytes, (size_t)(end - reply->content.bytes)};
-    reply->content = phrase_from(reply->content, end + closing);
-    const Phrase bare = phrase_trimmed(reply->reasoning);
+    reply->reasoning = (StringView){reply->content.bytes, (size_t)(end - reply->content.bytes)};
+    reply->content = view_from(reply->content, end + closing);
+    const StringView bare = view_trimmed(reply->reasoning);
     if (bare.size >= opening && memcmp(bare.bytes, "<think>", opening) == 0)
-        reply->reasoning = phrase_from(reply->reasoning, bare.bytes + opening);
+        reply->reasoning = view_from(reply->reasoning, bare.bytes + opening);
 }
 
 // The line's own choices, each of which may be NULL.
 typedef struct {
     const json_t *thinks, *effort;
-} Choices;
+} ThinkingOptions;
 
-static bool read_choices(const json_t *example, Choices *choices, Error *error) {
-    *choices = (Choices){field(example, "enable_thinking"), field(example, "reasoning_effort")};
+static bool read_choices(const json_t *example, ThinkingOptions *choices, Error *error) {
+    *choices =
+        (ThinkingOptions){field(example, "enable_thinking"), field(example, "reasoning_effort")};
     const json_t *options = field(example, "chat_template_kwargs"), *value;
     if (options && !json_is_object(options))
         return fail_input(error, "`chat_template_kwargs` must be an object");
@@ -283,38 +284,38 @@ static bool read_choices(const json_t *example, Choices *choices, Error *error) 
            fail_input(error, "`enable_thinking` must be true or false");
 }
 
-static bool read_mode(const json_t *choice, Controls controls, Chat *chat, Error *error) {
+static bool read_mode(const json_t *choice, ThinkingControls controls, Chat *chat, Error *error) {
     if (controls < CONTROLS_MODE && json_is_true(choice))
         return fail_input(error, "`enable_thinking` is true, but this chat format has no modes");
     bool reasons = false;
-    size_t lately = 0; // the number of a reply that reasons after the user last spoke
+    size_t last_reasoning = 0; // the number of a reply that reasons after the user last spoke
     for (size_t i = 0; i < chat->count; i++) {
-        Message *message = &chat->messages[i];
+        ChatMessage *message = &chat->messages[i];
         if (controls >= CONTROLS_MODE && message->role == ROLE_ASSISTANT &&
             !message->reasoning.bytes)
-            part_reasoning_from_content(message);
+            split_reasoning_from_content(message);
         if (message->role == ROLE_USER)
-            lately = 0;
+            last_reasoning = 0;
         if (message->reasoning.bytes) {
             reasons = true;
-            lately = i + 1;
+            last_reasoning = i + 1;
         }
     }
-    if (lately && json_is_false(choice))
+    if (last_reasoning && json_is_false(choice))
         return fail_input(error, "message %zu: it has reasoning, but `enable_thinking` is false",
-                          lately);
+                          last_reasoning);
     chat->thinks = controls >= CONTROLS_MODE && (choice ? json_is_true(choice) : reasons);
     return true;
 }
 
-static bool read_effort(const json_t *effort, Controls controls, Chat *chat, Error *error) {
+static bool read_effort(const json_t *effort, ThinkingControls controls, Chat *chat, Error *error) {
     if (!effort)
         return true;
     if (controls < CONTROLS_EFFORT)
         return fail_input(error, "this chat format has no place for `reasoning_effort`");
     const char *level = json_is_string(effort) ? json_string_value(effort) : "";
-    chat->eases_effort = strcasecmp(level, "high") == 0;
-    if (!chat->eases_effort && strcasecmp(level, "max") != 0)
+    chat->is_high_effort = strcasecmp(level, "high") == 0;
+    if (!chat->is_high_effort && strcasecmp(level, "max") != 0)
         return fail_input(error, "`reasoning_effort` must be high or max");
     return chat->thinks ||
            fail_input(error, "`reasoning_effort` needs reasoning, or `enable_thinking`");
@@ -327,10 +328,11 @@ static bool has_reply_from(const Chat *chat, size_t first) {
     return false;
 }
 
-bool chat_read(const json_t *example, Controls controls, bool prompts, Chat *chat, Error *error) {
-    *chat = (Chat){.prompts = prompts, .made = json_array()};
+bool chat_read(const json_t *example, ThinkingControls controls, bool is_prompt, Chat *chat,
+               Error *error) {
+    *chat = (Chat){.is_prompt = is_prompt, .owned = json_array()};
     const bool is_pair = !field(example, "messages"), completes = field(example, "completion");
-    if (is_pair && !(field(example, "prompt") && (completes || prompts)))
+    if (is_pair && !(field(example, "prompt") && (completes || is_prompt)))
         return fail_input(error, "expected `messages`, or `prompt` and `completion`");
     if (!is_pair && completes)
         return fail_input(error, "it has both `messages` and `completion`");
@@ -345,25 +347,25 @@ bool chat_read(const json_t *example, Controls controls, bool prompts, Chat *cha
         return false;
     if (completes && !read_messages(example, "completion", ROLE_ASSISTANT, chat, error))
         return false;
-    if (!prompts && !has_reply_from(chat, given))
+    if (!is_prompt && !has_reply_from(chat, given))
         return fail_input(error, "`%s` has no assistant's reply to learn",
                           is_pair ? "completion" : "messages");
-    Choices choices;
+    ThinkingOptions choices;
     if (!read_choices(example, &choices, error) ||
         !read_mode(choices.thinks, controls, chat, error) ||
         !read_effort(choices.effort, controls, chat, error))
         return false;
 
     // The reply that is asked for has only set the mode.
-    if (prompts && completes)
+    if (is_prompt && completes)
         chat->count = given;
-    else if (prompts && role_at(chat, chat->count - 1) == ROLE_ASSISTANT)
+    else if (is_prompt && role_at(chat, chat->count - 1) == ROLE_ASSISTANT)
         chat->count--;
     return true;
 }
 
 void chat_free(Chat *chat) {
     free(chat->messages);
-    json_decref(chat->made);
+    json_decref(chat->owned);
     *chat = (Chat){0};
 }

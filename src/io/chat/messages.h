@@ -10,23 +10,23 @@
 typedef struct {
     const char *bytes;
     size_t size;
-} Phrase;
+} StringView;
 
-static inline Phrase phrase_of(const json_t *string) {
-    return (Phrase){json_string_value(string), json_string_length(string)};
+static inline StringView view_of(const json_t *string) {
+    return (StringView){json_string_value(string), json_string_length(string)};
 }
 
-Phrase phrase_trimmed(Phrase phrase); // as by Python's strip()
+StringView view_trimmed(StringView view); // as by Python's strip()
 
-typedef enum { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL, ROLE_NONE } Role;
+typedef enum { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL, ROLE_NONE } ChatRole;
 
 typedef struct {
-    Role role;
-    Phrase content;
-    Phrase reasoning;    // a reply's
-    const json_t *calls; // a reply's: a list that is not empty, or NULL
-    bool learned;
-} Message;
+    ChatRole role;
+    StringView content;
+    StringView reasoning; // a reply's
+    const json_t *calls;  // a reply's: a list that is not empty, or NULL
+    bool has_loss;
+} ChatMessage;
 
 // Of a call or a tool: what is under `function`, or else itself. It has a `name`, and a call's has
 // `arguments`, which are an object or a string.
@@ -37,26 +37,27 @@ typedef enum {
     CONTROLS_NONE,
     CONTROLS_MODE, // whether the model is to think; a reply's own <think> block is its reasoning
     CONTROLS_EFFORT
-} Controls;
+} ThinkingControls;
 
 typedef struct {
-    Message *messages;
+    ChatMessage *messages;
     size_t count;
     const json_t *tools; // a list that is not empty, or NULL
     bool thinks;         // whether the last replies are in thinking mode
-    bool eases_effort;   // whether `reasoning_effort` is high, which is less than max
-    bool prompts;        // whether it ends by asking for a reply
-    json_t *made;        // holds what the line itself does not
+    bool is_high_effort; // whether `reasoning_effort` is high, which is less than max
+    bool is_prompt;      // whether it ends by asking for a reply
+    json_t *owned;       // holds what the line itself does not
 } Chat;
 
 // Whether a line of JSON Lines has `messages`, or `prompt` and `completion`.
 bool chat_is_example(const json_t *line);
 
 // `chat` borrows from `example`, and is to be freed even after a failure.
-bool chat_read(const json_t *example, Controls controls, bool prompts, Chat *chat, Error *error);
+bool chat_read(const json_t *example, ThinkingControls controls, bool is_prompt, Chat *chat,
+               Error *error);
 void chat_free(Chat *chat);
 
 // ROLE_NONE beyond either end.
-static inline Role role_at(const Chat *chat, size_t index) {
+static inline ChatRole role_at(const Chat *chat, size_t index) {
     return index < chat->count ? chat->messages[index].role : ROLE_NONE;
 }

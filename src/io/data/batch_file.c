@@ -12,10 +12,10 @@ typedef struct {
     int64_t limit;       // values lie in [0, limit)
     bool may_be_ignored; // or are IGNORED_LABEL
     bool may_be_one_row; // that stands for every sequence
-} Field;
+} BatchField;
 
-static bool check_shape(const SafetensorsReader *reader, Field field, const StoredTensor *stored,
-                        const Batch *batch, Error *error) {
+static bool check_shape(const SafetensorsReader *reader, BatchField field,
+                        const StoredTensor *stored, const Batch *batch, Error *error) {
     const Shape whole = {2, {batch->sequences, batch->seq_len}}, row = {2, {1, batch->seq_len}};
     if (stored->dtype != DTYPE_I32 && stored->dtype != DTYPE_I64)
         return fail_input(error, "%s: %s must be I32 or I64, not %s", reader->path, field.name,
@@ -27,7 +27,7 @@ static bool check_shape(const SafetensorsReader *reader, Field field, const Stor
     return true;
 }
 
-static bool read_field(const SafetensorsReader *reader, Field field, const Batch *batch,
+static bool read_field(const SafetensorsReader *reader, BatchField field, const Batch *batch,
                        int32_t *out, Error *error) {
     StoredTensor stored;
     if (!safetensors_find(reader, field.name, &stored, error) ||
@@ -59,7 +59,8 @@ static void shift_labels(Batch *batch) {
 }
 
 static bool read_padding(Batch *batch, const SafetensorsReader *reader, Error *error) {
-    if (!read_field(reader, (Field){"attention_mask", 2, false, false}, batch, batch->real, error))
+    if (!read_field(reader, (BatchField){"attention_mask", 2, false, false}, batch, batch->real,
+                    error))
         return false;
     bool begun = false;
     for (int64_t t = 0; t < batch->sequences * batch->seq_len; t++) {
@@ -88,12 +89,13 @@ static bool read_batch(Batch *batch, const SafetensorsReader *reader, int64_t vo
         batch->positions[t] = (int32_t)(t % batch->seq_len);
 
     const char *labels = safetensors_has(reader, "labels") ? "labels" : "input_ids";
-    if (!read_field(reader, (Field){"input_ids", vocab_size, false, false}, batch, batch->ids,
+    if (!read_field(reader, (BatchField){"input_ids", vocab_size, false, false}, batch, batch->ids,
                     error) ||
-        !read_field(reader, (Field){labels, vocab_size, true, false}, batch, batch->targets, error))
+        !read_field(reader, (BatchField){labels, vocab_size, true, false}, batch, batch->targets,
+                    error))
         return false;
     if (safetensors_has(reader, "position_ids") &&
-        !read_field(reader, (Field){"position_ids", INT32_MAX, false, true}, batch,
+        !read_field(reader, (BatchField){"position_ids", INT32_MAX, false, true}, batch,
                     batch->positions, error))
         return false;
     if (safetensors_has(reader, "attention_mask") && !read_padding(batch, reader, error))
@@ -123,8 +125,8 @@ bool batch_file_read(Batch *batch, const char *path, int64_t vocab_size, const N
     return ok;
 }
 
-static void fetch(const void *context, int64_t index, const Batch *out) {
-    const Batch sequence = batch_sequence(context, index);
+static void fetch(const void *argument, int64_t index, const Batch *out) {
+    const Batch sequence = batch_sequence(argument, index);
     const size_t bytes = (size_t)out->seq_len * sizeof(int32_t);
     memcpy(out->ids, sequence.ids, bytes);
     memcpy(out->targets, sequence.targets, bytes);

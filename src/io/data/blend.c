@@ -3,20 +3,20 @@
 #include <math.h>
 #include <stdlib.h>
 
-static double weight_of(const RealList *weights, size_t part) {
-    return weights->count ? weights->items[part] : 1;
+static double weight_of(const RealList *weights, size_t component) {
+    return weights->count ? weights->items[component] : 1;
 }
 
 Blend blend_create(const RealList *weights) {
-    const size_t parts = weights->count ? weights->count : 1;
-    const Blend blend = {allocate(parts + 1, sizeof(int64_t)), parts};
+    const size_t components = weights->count ? weights->count : 1;
+    const Blend blend = {allocate(components + 1, sizeof(int64_t)), components};
     double largest = 0;
-    for (size_t i = 0; i < parts; i++)
+    for (size_t i = 0; i < components; i++)
         largest = fmax(largest, weight_of(weights, i));
     double scale = 1; // a power of ten, so that weights as they are typed become whole numbers
     while (largest * scale < 1e12)
         scale *= 10;
-    for (size_t i = 0; i < parts; i++)
+    for (size_t i = 0; i < components; i++)
         blend.bounds[i + 1] = blend.bounds[i] + max_i64(1, llround(weight_of(weights, i) * scale));
     return blend;
 }
@@ -26,9 +26,9 @@ void blend_free(Blend *blend) {
     *blend = (Blend){0};
 }
 
-double blend_share(const Blend *blend, size_t part) {
-    return (double)(blend->bounds[part + 1] - blend->bounds[part]) /
-           (double)blend->bounds[blend->parts];
+double blend_share(const Blend *blend, size_t component) {
+    return (double)(blend->bounds[component + 1] - blend->bounds[component]) /
+           (double)blend->bounds[blend->components];
 }
 
 static int64_t rounded_share(int64_t count, int64_t weight, int64_t total) {
@@ -36,7 +36,7 @@ static int64_t rounded_share(int64_t count, int64_t weight, int64_t total) {
 }
 
 size_t blend_find(const Blend *blend, int64_t *index) {
-    size_t low = 0, high = blend->parts;
+    size_t low = 0, high = blend->components;
     while (high - low > 1) {
         const size_t middle = (low + high) / 2;
         const int64_t weight = blend->bounds[middle] - blend->bounds[low],

@@ -9,14 +9,14 @@
 
 typedef struct {
     int64_t *bounds; // part i has the weight bounds[i + 1] - bounds[i]
-    size_t parts;
+    size_t components;
 } Blend;
 
 // The weights are above 0. Without any, there is one part.
 Blend blend_create(const RealList *weights);
 void blend_free(Blend *blend);
 
-double blend_share(const Blend *blend, size_t part);
+double blend_share(const Blend *blend, size_t component);
 
 // The part that gives sequence `*index`, which becomes the number of those that it gave before.
 size_t blend_find(const Blend *blend, int64_t *index);

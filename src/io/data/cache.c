@@ -20,8 +20,8 @@
 
 enum { LARGE = 4 << 20, KEY_DIGITS = 16 };
 
-char *cache_folder(const DataContext *data_context) {
-    const char *given = data_context->recipe->data.cache, *caches = getenv("XDG_CACHE_HOME");
+char *cache_folder(const DataContext *context) {
+    const char *given = context->recipe->data.cache, *caches = getenv("XDG_CACHE_HOME");
     char *name = given               ? string_copy(given)
                  : caches && *caches ? string_format("%s/moxie/data", caches)
                  : getenv("HOME")    ? string_copy("~/.cache/moxie/data")
@@ -31,8 +31,8 @@ char *cache_folder(const DataContext *data_context) {
     return folder;
 }
 
-char *cache_path(const DataContext *data_context, uint64_t key, const char *extension) {
-    char *folder = cache_folder(data_context),
+char *cache_path(const DataContext *context, uint64_t key, const char *extension) {
+    char *folder = cache_folder(context),
          *path = string_format("%s/%s%s", folder, format_hash(key).text, extension);
     free(folder);
     return path;
@@ -53,8 +53,8 @@ bool cache_is_shared(const char *folder) {
     return stat(folder, &s) == 0 && s.st_mode & S_ISGID && s.st_mode & S_IWGRP;
 }
 
-bool cache_create(const DataContext *data_context, Error *error) {
-    char *folder = cache_folder(data_context);
+bool cache_create(const DataContext *context, Error *error) {
+    char *folder = cache_folder(context);
     if (!path_is_on_bucket(folder))
         create_privately(folder);
     const bool ok = folder_create(folder, error) &&
@@ -70,9 +70,9 @@ static void cache_mark_used(const char *path) {
 }
 
 // Returns the files' total size.
-static int64_t stamp_files(const Measurement *m, uint64_t *stamp) {
+static int64_t hash_file_metadata(const CachedValue *m, uint64_t *key) {
     int64_t total = 0;
-    *stamp = XXH3_64bits_withSeed(m->name, strlen(m->name), m->variant);
+    *key = XXH3_64bits_withSeed(m->name, strlen(m->name), m->variant);
     for (size_t i = 0; i < m->files.count; i++) {
         struct stat s;
         if (stat(m->files.items[i], &s) != 0)
@@ -81,16 +81,16 @@ static int64_t stamp_files(const Measurement *m, uint64_t *stamp) {
             s.st_ino = 0;
             s.st_ctim = s.st_mtim;
         }
-        const int64_t facts[] = {(int64_t)s.st_ino, s.st_size,        s.st_mtim.tv_sec,
-                                 s.st_mtim.tv_nsec, s.st_ctim.tv_sec, s.st_ctim.tv_nsec};
-        *stamp = XXH3_64bits_withSeed(facts, sizeof facts, *stamp);
-        *stamp = XXH3_64bits_withSeed(m->files.items[i], strlen(m->files.items[i]), *stamp);
+        const int64_t metadata[] = {(int64_t)s.st_ino, s.st_size,        s.st_mtim.tv_sec,
+                                    s.st_mtim.tv_nsec, s.st_ctim.tv_sec, s.st_ctim.tv_nsec};
+        *key = XXH3_64bits_withSeed(metadata, sizeof metadata, *key);
+        *key = XXH3_64bits_withSeed(m->files.items[i], strlen(m->files.items[i]), *key);
         total += s.st_size;
     }
     return total;
 }
 
-static bool recall(const char *path, uint64_t *value) {
+static bool read_stored(const char *path, uint64_t *value) {
     char *text = file_read(path, KEY_DIGITS, &(int64_t){0}, &(Error){0}), *end = text;
     if (text)
         *value = strtoull(text, &end, 16);
@@ -99,20 +99,20 @@ static bool recall(const char *path, uint64_t *value) {
     return found;
 }
 
-static bool is_kept(void *path) {
-    return recall(path, &(uint64_t){0});
+static bool is_stored_value(void *path) {
+    return read_stored(path, &(uint64_t){0});
 }
 
-static bool measure_and_keep(DataContext *data_context, const Measurement *m, char *path,
-                             uint64_t *value, Error *error) {
+static bool compute_and_store(DataContext *context, const CachedValue *m, char *path,
+                              uint64_t *value, Error *error) {
     char *lock_path = string_format("%s.lock", path);
     Lock lock;
     Error unused; // a cache that cannot be written only costs time
-    const bool locked = cache_create(data_context, &unused) &&
-                        lock_take(&lock, data_context, lock_path,
-                                  (LockedWork){m->files.items[0], is_kept, path}, &unused);
-    const bool known = recall(path, value),
-               ok = known || m->measure(data_context, m->context, value, error);
+    const bool locked = cache_create(context, &unused) &&
+                        lock_take(&lock, context, lock_path,
+                                  (LockedWork){m->files.items[0], is_stored_value, path}, &unused);
+    const bool known = read_stored(path, value),
+               ok = known || m->compute(context, m->argument, value, error);
     if (locked && ok && !known && prepare_mode(path, PRIVATE_FILE, &unused))
         file_replace(path, format_hash(*value).text, &unused);
     if (locked)
@@ -121,43 +121,42 @@ static bool measure_and_keep(DataContext *data_context, const Measurement *m, ch
     return ok;
 }
 
-bool cache_measure(DataContext *data_context, const Measurement *m, uint64_t *value, Error *error) {
-    uint64_t stamp;
-    if (stamp_files(m, &stamp) < LARGE)
-        return m->measure(data_context, m->context, value, error);
-    char *path = cache_path(data_context, stamp, m->name);
-    const bool ok = recall(path, value) || measure_and_keep(data_context, m, path, value, error);
+bool cache_get_or_compute(DataContext *context, const CachedValue *m, uint64_t *value,
+                          Error *error) {
+    uint64_t key;
+    if (hash_file_metadata(m, &key) < LARGE)
+        return m->compute(context, m->argument, value, error);
+    char *path = cache_path(context, key, m->name);
+    const bool ok = read_stored(path, value) || compute_and_store(context, m, path, value, error);
     cache_mark_used(path);
     free(path);
     return ok;
 }
 
-static bool hash_files(DataContext *data_context, const void *context, uint64_t *hash,
-                       Error *error) {
-    const StringList *files = context;
+static bool hash_files(DataContext *context, const void *argument, uint64_t *hash, Error *error) {
+    const StringList *files = argument;
     *hash = 0;
     for (size_t i = 0; i < files->count; i++) {
         Mapping content;
         if (!mapping_open(&content, files->items[i], error))
             return false;
-        const uint64_t own = mapping_scan(content, data_context, files->items[i], (Visitor){0});
+        const uint64_t own = mapping_scan(content, context, files->items[i], (BlockCallback){0});
         *hash = XXH3_64bits_withSeed(&own, sizeof own, *hash);
         mapping_close(&content);
     }
     return true;
 }
 
-bool cache_hash_files(DataContext *data_context, StringList files, uint64_t *hash, Error *error) {
-    return cache_measure(data_context, &(Measurement){".hash", files, hash_files, &files}, hash,
-                         error);
+bool cache_hash_files(DataContext *context, StringList files, uint64_t *hash, Error *error) {
+    return cache_get_or_compute(context, &(CachedValue){".hash", files, hash_files, &files}, hash,
+                                error);
 }
 
-Mapping cache_scratch(const DataContext *data_context, int64_t size) {
-    char *path = cache_path(data_context, 0, ".XXXXXX");
-    const int fd =
-        size >= LARGE && !path_is_on_bucket(path) && cache_create(data_context, &(Error){0})
-            ? mkstemp(path)
-            : -1;
+Mapping cache_scratch(const DataContext *context, int64_t size) {
+    char *path = cache_path(context, 0, ".XXXXXX");
+    const int fd = size >= LARGE && !path_is_on_bucket(path) && cache_create(context, &(Error){0})
+                       ? mkstemp(path)
+                       : -1;
     void *bytes = MAP_FAILED;
     if (fd >= 0) {
         unlink(path);
@@ -174,7 +173,7 @@ Mapping cache_scratch(const DataContext *data_context, int64_t size) {
 }
 
 // A lock lasts as long as a mapping of its file does, so a hold takes no file descriptor.
-Mapping cache_hold(const char *prefix) {
+Mapping cache_pin(const char *prefix) {
     if (path_is_on_bucket(prefix))
         return (Mapping){0};
     char *index = dataset_file_path(prefix, FILE_IDX),
@@ -206,9 +205,9 @@ typedef struct {
     CacheFiles *entries;
     size_t count;
     int64_t size;
-} Survey;
+} CacheListing;
 
-static bool is_measurement(const char *extension, const struct stat *status) {
+static bool is_cached_value(const char *extension, const struct stat *status) {
     return (strcmp(extension, ".hash") == 0 || strcmp(extension, ".checked") == 0) &&
            status->st_size == KEY_DIGITS;
 }
@@ -227,57 +226,57 @@ static bool is_of_dataset(const char *prefix, const char *extension, bool is_kno
 }
 
 // An entry that is shared with the group was written so, and never with all users.
-static void make_private(const Survey *survey, const char *path, const struct stat *status) {
-    if (status->st_mode & (survey->is_shared ? S_IRWXO : S_IRWXG | S_IRWXO))
+static void make_private(const CacheListing *listing, const char *path, const struct stat *status) {
+    if (status->st_mode & (listing->is_shared ? S_IRWXO : S_IRWXG | S_IRWXO))
         chmod(path, PRIVATE_FILE);
 }
 
 // The names of one key, which are `count` of a sorted list. Another user's files are theirs to
 // tidy.
-static void survey_key(Survey *survey, char *const *names, size_t count) {
-    static const double MEASUREMENT_SECONDS = 90 * 24 * 3600;
-    CacheFiles entry = {string_format("%s/%.*s", survey->folder, KEY_DIGITS, *names)};
+static void list_entry(CacheListing *listing, char *const *names, size_t count) {
+    static const double VALUE_LIFETIME_SECONDS = 90 * 24 * 3600;
+    CacheFiles entry = {string_format("%s/%.*s", listing->folder, KEY_DIGITS, *names)};
     bool has_sidecar = false;
     for (size_t i = 0; i < count; i++) {
-        char *path = string_format("%s/%s", survey->folder, names[i]);
+        char *path = string_format("%s/%s", listing->folder, names[i]);
         const char *extension = names[i] + KEY_DIGITS;
         struct stat s;
         const bool is_mine = lstat(path, &s) == 0 && S_ISREG(s.st_mode) && s.st_uid == geteuid(),
                    is_stored = is_mine && is_of_dataset(entry.prefix, extension, has_sidecar);
         has_sidecar |= is_stored;
         if (is_stored ||
-            (is_mine && token_file_is_unfinished(path) && ends_with(path, ".partial"))) {
-            make_private(survey, path, &s);
+            (is_mine && dataset_file_is_temporary(path) && ends_with(path, ".partial"))) {
+            make_private(listing, path, &s);
             string_list_take(&entry.files, string_copy(path));
             entry.size += s.st_size;
             entry.last_use =
                 fmax(entry.last_use, (double)s.st_mtim.tv_sec + 1e-9 * (double)s.st_mtim.tv_nsec);
-        } else if (is_mine && is_measurement(extension, &s)) { // tiny, and slow to make again
-            make_private(survey, path, &s);
-            if (difftime(time(NULL), s.st_mtime) > MEASUREMENT_SECONDS)
+        } else if (is_mine && is_cached_value(extension, &s)) { // tiny, and slow to make again
+            make_private(listing, path, &s);
+            if (difftime(time(NULL), s.st_mtime) > VALUE_LIFETIME_SECONDS)
                 unlink(path);
         } else {
-            survey->has_others |= !ends_with(path, ".lock");
+            listing->has_others |= !ends_with(path, ".lock");
         }
         free(path);
     }
-    survey->size += entry.size;
-    survey->entries = grow(survey->entries, survey->count, sizeof *survey->entries);
-    survey->entries[survey->count++] = entry;
+    listing->size += entry.size;
+    listing->entries = grow(listing->entries, listing->count, sizeof *listing->entries);
+    listing->entries[listing->count++] = entry;
 }
 
-static void survey_folder(Survey *survey) {
+static void list_folder(CacheListing *listing) {
     StringList names = {0};
-    survey->has_others = !folder_list(survey->folder, &names, &(Error){0});
+    listing->has_others = !folder_list(listing->folder, &names, &(Error){0});
     for (size_t first = 0, end = 1; first < names.count; first = end++) {
         const char *name = names.items[first];
         if (strspn(name, "0123456789abcdef") != KEY_DIGITS || name[KEY_DIGITS] != '.') {
-            survey->has_others = true;
+            listing->has_others = true;
             continue;
         }
         while (end < names.count && strncmp(names.items[end], name, KEY_DIGITS + 1) == 0)
             end++;
-        survey_key(survey, names.items + first, end - first);
+        list_entry(listing, names.items + first, end - first);
     }
     string_list_free(&names);
 }
@@ -302,62 +301,62 @@ static bool remove_entry(const CacheFiles *entry) {
     return is_free;
 }
 
-static int compare_uses(const void *first, const void *second) {
+static int compare_last_use(const void *first, const void *second) {
     const CacheFiles *a = first, *b = second;
     return (a->last_use > b->last_use) - (a->last_use < b->last_use);
 }
 
-static void trim(Survey *survey, const DataContext *data_context) {
-    const double most = data_context->recipe->data.cache_gib * 0x1p30;
+static void evict_entries(CacheListing *listing, const DataContext *context) {
+    const double limit = context->recipe->data.cache_gib * 0x1p30;
     int64_t removed = 0;
-    if (survey->count)
-        qsort(survey->entries, survey->count, sizeof *survey->entries, compare_uses);
-    for (size_t i = 0; i < survey->count && (double)(survey->size - removed) > most; i++) {
-        if (survey->entries[i].files.count && remove_entry(&survey->entries[i]))
-            removed += survey->entries[i].size;
+    if (listing->count)
+        qsort(listing->entries, listing->count, sizeof *listing->entries, compare_last_use);
+    for (size_t i = 0; i < listing->count && (double)(listing->size - removed) > limit; i++) {
+        if (listing->entries[i].files.count && remove_entry(&listing->entries[i]))
+            removed += listing->entries[i].size;
     }
     if (removed)
-        note(data_context->notes,
+        note(context->notes,
              "removed the least recently used %s from %s, to keep to data.cache_gib",
-             format_bytes((double)removed).text, survey->folder);
+             format_bytes((double)removed).text, listing->folder);
 }
 
-static void close_folder(const char *folder) {
+static void make_folder_private(const char *folder) {
     struct stat s;
     if (stat(folder, &s) == 0 && s.st_uid == geteuid() && s.st_mode & (S_IRWXG | S_IRWXO))
         chmod(folder, PRIVATE_FOLDER);
 }
 
 // A bucket has neither modes nor a way to learn that another host is reading a file.
-void cache_tidy(const DataContext *data_context) {
-    char *folder = cache_folder(data_context);
+void cache_evict(const DataContext *context) {
+    char *folder = cache_folder(context);
     struct stat s;
     const bool is_on_bucket = path_is_on_bucket(folder);
-    if (is_on_bucket && recipe_pins(data_context->recipe, "data.cache_gib"))
-        note(data_context->notes,
+    if (is_on_bucket && recipe_pins(context->recipe, "data.cache_gib"))
+        note(context->notes,
              "data.cache_gib has no effect on a bucket; give that a lifecycle rule");
     if (is_on_bucket || stat(folder, &s) != 0 || !S_ISDIR(s.st_mode)) {
         free(folder);
         return;
     }
-    Survey survey = {folder, cache_is_shared(folder)};
-    survey_folder(&survey);
+    CacheListing listing = {folder, cache_is_shared(folder)};
+    list_folder(&listing);
     // A folder that the user named may have other uses, as /tmp does.
-    const bool is_only_cache = !data_context->recipe->data.cache ||
-                               (survey.count && !survey.has_others && !(s.st_mode & S_IWOTH));
-    if (is_only_cache && !survey.is_shared)
-        close_folder(folder);
-    if (!data_context->recipe->data.cache && !survey.is_shared) {
+    const bool is_only_cache = !context->recipe->data.cache ||
+                               (listing.count && !listing.has_others && !(s.st_mode & S_IWOTH));
+    if (is_only_cache && !listing.is_shared)
+        make_folder_private(folder);
+    if (!context->recipe->data.cache && !listing.is_shared) {
         char *parent = path_beside(folder, ".");
         if (ends_with(parent, "/moxie/."))
-            close_folder(parent);
+            make_folder_private(parent);
         free(parent);
     }
-    trim(&survey, data_context);
-    for (size_t i = 0; i < survey.count; i++) {
-        free(survey.entries[i].prefix);
-        string_list_free(&survey.entries[i].files);
+    evict_entries(&listing, context);
+    for (size_t i = 0; i < listing.count; i++) {
+        free(listing.entries[i].prefix);
+        string_list_free(&listing.entries[i].files);
     }
-    free(survey.entries);
+    free(listing.entries);
     free(folder);
 }

@@ -11,12 +11,12 @@ enum { HEAD_BYTES = 1 << 14 };
 
 static const char AS_TEXT[] = "data.format=text reads it as it is";
 
-static bool check_readable(const Input *input, const Bytes *head, Error *error) {
+static bool check_readable(const InputFile *input, const Bytes *head, Error *error) {
     static const char EXPORT[] = "export it as JSON Lines", UNPACK[] = "unpack it first";
     static const struct {
         size_t at;
-        const char *magic, *name, *remedy;
-    } FOREIGN[] = {
+        const char *magic, *name, *advice;
+    } UNSUPPORTED[] = {
         {0, "PAR1\x15", "a Parquet file", EXPORT},
         {0, "ARROW1", "an Arrow file", EXPORT},
         {0, "\xFF\xFF\xFF\xFF", "an Arrow file", EXPORT},
@@ -25,11 +25,12 @@ static bool check_readable(const Input *input, const Bytes *head, Error *error) 
         {4, "1AY&SY", "compressed with bzip2", UNPACK},
         {0, "\x04\x22\x4D\x18", "compressed with lz4", UNPACK},
     };
-    for (size_t i = 0; i < COUNT_OF(FOREIGN); i++) {
-        const size_t at = FOREIGN[i].at;
-        if (head->size > at && bytes_start_with(head->data + at, head->size - at, FOREIGN[i].magic))
-            return fail_input(error, "%s is %s; %s", input->path, FOREIGN[i].name,
-                              FOREIGN[i].remedy);
+    for (size_t i = 0; i < COUNT_OF(UNSUPPORTED); i++) {
+        const size_t at = UNSUPPORTED[i].at;
+        if (head->size > at &&
+            bytes_start_with(head->data + at, head->size - at, UNSUPPORTED[i].magic))
+            return fail_input(error, "%s is %s; %s", input->path, UNSUPPORTED[i].name,
+                              UNSUPPORTED[i].advice);
     }
     return !(input->is_compressed && has_extension(input->path, ".tar")) ||
            fail_input(error, "%s is a compressed archive; %s", input->path, UNPACK);
@@ -68,8 +69,8 @@ static bool check_is_text(const char *path, const Bytes *head, const Bytes *text
                       AS_TEXT);
 }
 
-static bool read_start(Input *input, bool decodes, Bytes *start, Error *error) {
-    Stream *stream = stream_open(input->path, decodes, error);
+static bool read_start(InputFile *input, bool decodes, Bytes *start, Error *error) {
+    InputStream *stream = stream_open(input->path, decodes, error);
     if (!stream)
         return false;
     input->is_compressed = stream->is_compressed;
@@ -79,12 +80,12 @@ static bool read_start(Input *input, bool decodes, Bytes *start, Error *error) {
     return ok;
 }
 
-static bool read_head(const DataContext *data_context, Input *input, Error *error) {
-    const bool checks = data_context->recipe->data.format != DATA_TEXT;
+static bool read_head(const DataContext *context, InputFile *input, Error *error) {
+    const bool checks = context->recipe->data.format != DATA_TEXT;
     Bytes head = {0}, text = {0};
     bool ok =
         read_start(input, false, &head, error) && (!checks || check_readable(input, &head, error));
-    if (ok && checks && !data_is_version_1(data_context)) {
+    if (ok && checks && !data_is_version_1(context)) {
         const bool is_decoded = read_start(input, true, &text, error);
         ok = (is_decoded || error->kind == ERROR_INPUT) &&
              check_is_text(input->path, &head, is_decoded ? &text : NULL, error);
@@ -105,17 +106,17 @@ typedef struct {
     Line line; // the first that is not blank; of one that is no object, perhaps only the start
     int64_t number;
     Line rest;
-} Opening;
+} FirstLines;
 
-static bool read_opening(const char *path, Opening *o, Error *error) {
-    Stream *stream = stream_open(path, true, error);
+static bool read_first_lines(const char *path, FirstLines *o, Error *error) {
+    InputStream *stream = stream_open(path, true, error);
     bool ok = stream, found = false;
     while (ok && !found && (ok = stream_fill(stream, &o->text, 2 * o->text.size + 1, error))) {
         o->rest = (Line){o->text.data, o->text.size};
         o->line = (Line){0};
         for (o->number = 0; o->rest.size && !o->line.size; o->number++)
-            o->line = line_take(&o->rest);
-        found = stream->has_ended || o->text.size > LONGEST_LINE ||
+            o->line = line_next(&o->rest);
+        found = stream->has_ended || o->text.size > MAX_LINE_BYTES ||
                 (o->line.size && (o->rest.size || *o->line.text != '{'));
     }
     stream_close(stream);
@@ -123,27 +124,27 @@ static bool read_opening(const char *path, Opening *o, Error *error) {
 }
 
 // A whole object on the first line, with another after it, is JSON Lines whatever its keys.
-static bool classify_opening(const DataContext *data_context, Opening o, InputKind *kind,
-                             Error *error) {
+static bool classify_first_lines(const DataContext *context, FirstLines o, InputKind *kind,
+                                 Error *error) {
     if (*o.line.text == '[')
         return fail_input(error, "this is a JSON array, but JSON Lines has one object on each "
                                  "line; `jq -c '.[]'` converts it");
     json_t *object = line_parse(o.line, error);
     if (!object)
         return false;
-    const bool is_conversation = line_is_conversation(data_context, object),
-               ok = is_conversation || line_text(data_context, object, &(Line){0}, error);
+    const bool is_conversation = line_is_conversation(context, object),
+               ok = is_conversation || line_text(context, object, &(Line){0}, error);
     json_decref(object);
     Line next = {0};
     while (o.rest.size && !next.size)
-        next = line_take(&o.rest);
+        next = line_next(&o.rest);
     if (ok || (next.size && *next.text == '{'))
         *kind = is_conversation ? INPUT_CONVERSATIONS : INPUT_DOCUMENTS;
     return ok;
 }
 
 // Whether it begins with brackets and then a string, as JSON does and prose does not.
-static bool begins_as_json(const Opening *o) {
+static bool begins_as_json(const FirstLines *o) {
     const char *at = o->line.text, *end = o->text.data + o->text.size;
     if (!o->line.size || (*at != '[' && *at != '{'))
         return false;
@@ -155,24 +156,24 @@ static bool begins_as_json(const Opening *o) {
 typedef struct {
     InputKind kind; // INPUT_TEXT unless it is JSON Lines, which it may be though it is not usable
     bool is_usable, begins_as_json;
-} Lines;
+} JsonLinesCheck;
 
 // The error is why they are not usable.
-static Lines classify_lines(const DataContext *data_context, const char *path, Error *error) {
-    Opening opening = {0};
-    Lines lines = {INPUT_TEXT};
-    if (read_opening(path, &opening, error) &&
-        (opening.line.size || fail_input(error, "%s has only blank lines", path))) {
-        lines.begins_as_json = begins_as_json(&opening);
-        lines.is_usable = classify_opening(data_context, opening, &lines.kind, error) ||
-                          fail_within(error, "%s:%lld", path, (long long)opening.number);
+static JsonLinesCheck classify_lines(const DataContext *context, const char *path, Error *error) {
+    FirstLines first_lines = {0};
+    JsonLinesCheck lines = {INPUT_TEXT};
+    if (read_first_lines(path, &first_lines, error) &&
+        (first_lines.line.size || fail_input(error, "%s has only blank lines", path))) {
+        lines.begins_as_json = begins_as_json(&first_lines);
+        lines.is_usable = classify_first_lines(context, first_lines, &lines.kind, error) ||
+                          fail_within(error, "%s:%lld", path, (long long)first_lines.number);
     }
-    bytes_free(&opening.text);
+    bytes_free(&first_lines.text);
     return lines;
 }
 
 // The error is as classify_lines() left it.
-static bool refuse_json(const char *path, Lines lines, Error *error) {
+static bool refuse_json(const char *path, JsonLinesCheck lines, Error *error) {
     if (lines.is_usable)
         return fail_input(error,
                           "%s is named as text, but holds JSON Lines; set data.format=jsonl, or %s",
@@ -183,21 +184,21 @@ static bool refuse_json(const char *path, Lines lines, Error *error) {
     return false;
 }
 
-bool input_classify(const DataContext *data_context, Input *input, Error *error) {
-    const DataFormat format = data_context->recipe->data.format;
+bool input_classify(const DataContext *context, InputFile *input, Error *error) {
+    const DataFormat format = context->recipe->data.format;
     const char *path = input->path;
-    if (!read_head(data_context, input, error))
+    if (!read_head(context, input, error))
         return false;
     if (format == DATA_TEXT)
         return true;
     const bool is_json = has_extension(path, ".json"),
                must_be_lines = format == DATA_JSONL || has_extension(path, ".jsonl") ||
                                has_extension(path, ".ndjson") || (is_json && !input->in_folder);
-    const Lines lines = classify_lines(data_context, path, error);
+    const JsonLinesCheck lines = classify_lines(context, path, error);
     if (must_be_lines || (lines.kind != INPUT_TEXT && !has_extension(path, ".txt"))) {
         input->kind = lines.kind;
         return lines.is_usable;
     }
-    return data_is_version_1(data_context) || !(is_json || lines.begins_as_json) ||
+    return data_is_version_1(context) || !(is_json || lines.begins_as_json) ||
            refuse_json(path, lines, error);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "io/data/context.h"
-#include "io/data/split_names.h"
+#include "io/data/file_names.h"
 
 typedef enum { INPUT_TEXT, INPUT_DOCUMENTS, INPUT_CONVERSATIONS, INPUT_PREPARED } InputKind;
 
@@ -16,7 +16,7 @@ typedef struct {
     bool is_short;   // so `head_hash` covers all of it
     uint64_t head_hash; // of the start of its content
     int64_t size;
-} Input;
+} InputFile;
 
 // Fills in the input, whose path is set. Refuses a file that Moxie cannot read as what it is.
-bool input_classify(const DataContext *data_context, Input *input, Error *error);
+bool input_classify(const DataContext *context, InputFile *input, Error *error);

@@ -10,17 +10,16 @@
 #include "io/data/ranges.h"
 
 // A run's recipe tells exporting and generating the format, so it must be that of the data.
-static bool check_chat(Corpus *corpus, const DataContext *data_context, const TokenFile *file,
+static bool check_chat(Corpus *corpus, const DataContext *context, const IndexedDataset *file,
                        Error *error) {
-    const TokenFile *first = &corpus->files->tokens;
+    const IndexedDataset *first = &corpus->files->tokens;
     const char *name = file->sidecar.chat;
     if (!name != !first->sidecar.chat)
         return name ? refuse_mixture(file->path, first->path, error)
                     : refuse_mixture(first->path, file->path, error);
     if (!name)
         return true;
-    corpus->chat =
-        chat_format_find(data_context->recipe->data.chat, data_context->tokenizer, error);
+    corpus->chat = chat_format_find(context->recipe->data.chat, context->tokenizer, error);
     return corpus->chat && (strcmp(name, chat_format_name(corpus->chat)) == 0 ||
                             fail_input(error,
                                        "%s was prepared in the chat format %s, not %s; set "
@@ -29,50 +28,50 @@ static bool check_chat(Corpus *corpus, const DataContext *data_context, const To
 }
 
 // Only the ids can tell which tokenizer made a dataset of Megatron's own.
-static bool check_foreign(const DataContext *data_context, const TokenFile *file, Error *error) {
-    const char *name = data_context_tokenizer_name(data_context);
-    if (tokenizer_is_bytes(data_context->tokenizer)) {
-        note(data_context->notes,
+static bool check_external(const DataContext *context, const IndexedDataset *file, Error *error) {
+    const char *name = data_context_tokenizer_name(context);
+    if (tokenizer_is_bytes(context->tokenizer)) {
+        note(context->notes,
              "%s does not say which tokenizer made it; name that in data.tokenizer, "
              "so that the model can read and write text",
              file->path);
         return true;
     }
-    const int64_t most = token_type_largest(file->type);
-    if (most < tokenizer_size(data_context->tokenizer) - 1 && !data_is_version_1(data_context))
+    const int64_t limit = token_type_largest(file->type);
+    if (limit < tokenizer_size(context->tokenizer) - 1 && !data_is_version_1(context))
         return fail_input(
             error,
             "%s holds ids up to %lld, but data.tokenizer (%s) has %lld tokens, so it "
             "was made with another tokenizer, or its ids overflowed; prepare it again",
-            file->path, (long long)most, name, (long long)tokenizer_size(data_context->tokenizer));
-    if (file->largest_id >= tokenizer_size(data_context->tokenizer))
+            file->path, (long long)limit, name, (long long)tokenizer_size(context->tokenizer));
+    if (file->largest_id >= tokenizer_size(context->tokenizer))
         return fail_input(error,
                           "%s was made with another tokenizer: it has the token id %lld, but "
                           "data.tokenizer (%s) has only %lld tokens",
                           file->path, (long long)file->largest_id, name,
-                          (long long)tokenizer_size(data_context->tokenizer));
-    note(data_context->notes, "%s does not say which tokenizer made it, so it is taken to be %s",
+                          (long long)tokenizer_size(context->tokenizer));
+    note(context->notes, "%s does not say which tokenizer made it, so it is taken to be %s",
          file->path, name);
     return true;
 }
 
-static bool is_its_own_tokens(const DataContext *data_context, const Input *input) {
+static bool can_map_as_bytes(const DataContext *context, const InputFile *input) {
     return input->kind == INPUT_TEXT && !input->is_compressed && !input->is_encoded &&
-           tokenizer_is_bytes(data_context->tokenizer);
+           tokenizer_is_bytes(context->tokenizer);
 }
 
 // Whether it is mapped as it is.
-static bool is_ready(const DataContext *data_context, const Input *input, bool maps_text) {
-    return input->kind == INPUT_PREPARED || (maps_text && is_its_own_tokens(data_context, input));
+static bool can_map(const DataContext *context, const InputFile *input, bool maps_text) {
+    return input->kind == INPUT_PREPARED || (maps_text && can_map_as_bytes(context, input));
 }
 
 // A dataset that does not list its inputs is one.
-static void add_inputs(Corpus *corpus, Inputs inputs, const TokenFile *file) {
+static void add_inputs(Corpus *corpus, Inputs inputs, const IndexedDataset *file) {
     const Sidecar *sidecar = &file->sidecar;
     const size_t count = sidecar->input_count ? sidecar->input_count : 1;
     int64_t first = corpus->documents;
     for (size_t i = 0; i < count; i++) {
-        const Input *input = &inputs.items[count == inputs.count ? i : 0];
+        const InputFile *input = &inputs.items[count == inputs.count ? i : 0];
         const int64_t documents = sidecar->input_count ? sidecar->inputs[i] : file->documents;
         if (!documents)
             continue;
@@ -85,55 +84,54 @@ static void add_inputs(Corpus *corpus, Inputs inputs, const TokenFile *file) {
 }
 
 // One input that is ready, or any number that are not.
-static bool add_file(Corpus *corpus, DataContext *data_context, Inputs inputs, bool are_ready,
+static bool add_file(Corpus *corpus, DataContext *context, Inputs inputs, bool maps_directly,
                      Error *error) {
     corpus->files = grow(corpus->files, corpus->count, sizeof *corpus->files);
     corpus->files[corpus->count] = (CorpusFile){{0}, corpus->size, corpus->documents};
-    TokenFile *file = &corpus->files[corpus->count++].tokens;
-    const Input *input = inputs.items;
-    const bool ok = !are_ready ? prepare_cached(file, data_context, inputs, error)
+    IndexedDataset *file = &corpus->files[corpus->count++].tokens;
+    const InputFile *input = inputs.items;
+    const bool ok = !maps_directly ? prepare_cached(file, context, inputs, error)
                     : input->kind == INPUT_TEXT
-                        ? token_file_open_bytes(file, data_context, input->path, error)
-                        : token_file_open(file, data_context, input->path, error);
-    const bool is_foreign = input->kind == INPUT_PREPARED && !file->sidecar.tokenizer;
-    if (!ok || (is_foreign && !check_foreign(data_context, file, error)) ||
-        !token_file_check_ids(file, data_context, error))
+                        ? indexed_open_bytes(file, context, input->path, error)
+                        : indexed_open(file, context, input->path, error);
+    const bool is_external = input->kind == INPUT_PREPARED && !file->sidecar.tokenizer;
+    if (!ok || (is_external && !check_external(context, file, error)) ||
+        !indexed_check_ids(file, context, error))
         return false;
     const int64_t empty = file->sidecar.empty_documents;
     if (empty)
-        note(data_context->notes, "%s: left out %s empty document%s", file->path,
+        note(context->notes, "%s: left out %s empty document%s", file->path,
              format_grouped(empty).text, empty > 1 ? "s" : "");
     add_inputs(corpus, inputs, file);
     corpus->size += file->size;
     corpus->documents += file->documents;
-    return check_chat(corpus, data_context, file, error);
+    return check_chat(corpus, context, file, error);
 }
 
 // Files that follow each other share an entry of the cache, since a folder may have very many.
-static bool add_item(Corpus *corpus, DataContext *data_context, const Inputs *inputs,
-                     Error *error) {
+static bool add_item(Corpus *corpus, DataContext *context, const Inputs *inputs, Error *error) {
     enum { MAX_MAPPED_FILES = 4096 }; // of all of data.path, since a process has few mappings
-    const bool maps_text = data_context->mapped_files + inputs->count <= MAX_MAPPED_FILES;
-    data_context->mapped_files += maps_text ? inputs->count : 0;
+    const bool maps_text = context->mapped_files + inputs->count <= MAX_MAPPED_FILES;
+    context->mapped_files += maps_text ? inputs->count : 0;
     for (size_t first = 0, end = 0; first < inputs->count; first = end) {
-        const bool ready = is_ready(data_context, &inputs->items[first], maps_text);
+        const bool maps_directly = can_map(context, &inputs->items[first], maps_text);
         do
             end++;
-        while (end < inputs->count && !ready &&
-               !is_ready(data_context, &inputs->items[end], maps_text));
-        if (!add_file(corpus, data_context, (Inputs){inputs->items + first, end - first}, ready,
+        while (end < inputs->count && !maps_directly &&
+               !can_map(context, &inputs->items[end], maps_text));
+        if (!add_file(corpus, context, (Inputs){inputs->items + first, end - first}, maps_directly,
                       error))
             return false;
     }
     return true;
 }
 
-bool corpus_open(Corpus *corpus, DataContext *data_context, Inputs inputs, Error *error) {
+bool corpus_open(Corpus *corpus, DataContext *context, Inputs inputs, Error *error) {
     *corpus = (Corpus){0};
     for (size_t first = 0, end = 0; first < inputs.count; first = end) {
         while (end < inputs.count && inputs.items[end].item == inputs.items[first].item)
             end++;
-        if (!add_item(corpus, data_context, &(Inputs){inputs.items + first, end - first}, error))
+        if (!add_item(corpus, context, &(Inputs){inputs.items + first, end - first}, error))
             return false;
     }
     return true;
@@ -141,7 +139,7 @@ bool corpus_open(Corpus *corpus, DataContext *data_context, Inputs inputs, Error
 
 void corpus_close(Corpus *corpus) {
     for (size_t i = 0; i < corpus->count; i++)
-        token_file_close(&corpus->files[i].tokens);
+        indexed_close(&corpus->files[i].tokens);
     for (size_t i = 0; i < corpus->input_count; i++)
         free(corpus->inputs[i].path);
     free(corpus->inputs);
@@ -161,7 +159,7 @@ void corpus_read(const Corpus *corpus, int64_t first, int64_t count, int32_t *to
     for (int64_t done = 0; done < count; file++) {
         const int64_t at = first + done - file->start,
                       taken = min_i64(count - done, file->tokens.size - at);
-        token_file_read(&file->tokens, at, taken, tokens + done);
+        indexed_read(&file->tokens, at, taken, tokens + done);
         done += taken;
     }
 }
@@ -170,9 +168,9 @@ Range corpus_document(const Corpus *corpus, int64_t document) {
     REQUIRE(document >= 0 && document < corpus->documents);
     const CorpusFile *file = file_with(corpus, document, true);
     const int64_t own = document - file->first_document,
-                  start = token_file_document_start(&file->tokens, own);
+                  start = indexed_document_start(&file->tokens, own);
     return (Range){file->start + start,
-                   max_i64(token_file_document_start(&file->tokens, own + 1) - start, 0)};
+                   max_i64(indexed_document_start(&file->tokens, own + 1) - start, 0)};
 }
 
 int64_t corpus_document_at(const Corpus *corpus, int64_t place) {
@@ -180,7 +178,7 @@ int64_t corpus_document_at(const Corpus *corpus, int64_t place) {
     int64_t low = 0, high = file->tokens.documents;
     while (high - low > 1) {
         const int64_t middle = (low + high) / 2;
-        *(file->start + token_file_document_start(&file->tokens, middle) <= place ? &low : &high) =
+        *(file->start + indexed_document_start(&file->tokens, middle) <= place ? &low : &high) =
             middle;
     }
     return file->first_document + low;
@@ -218,7 +216,7 @@ void corpus_release(const Corpus *corpus, int64_t document) {
 const unsigned char *corpus_mask(const Corpus *corpus, int64_t document) {
     const CorpusFile *file = file_with(corpus, document, true);
     return file->tokens.maps[FILE_MASK].bytes +
-           token_file_document_start(&file->tokens, document - file->first_document);
+           indexed_document_start(&file->tokens, document - file->first_document);
 }
 
 bool corpus_next_reply(const Corpus *corpus, int64_t document, Range *turns) {
@@ -233,12 +231,12 @@ bool corpus_next_reply(const Corpus *corpus, int64_t document, Range *turns) {
     return false;
 }
 
-uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *data_context) {
+uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *context) {
     enum { BLOCK = 1 << 16, MAX_BLOCKS = 1024, FEW_BLOCKS = 64 };
     int32_t *tokens = allocate(BLOCK, sizeof *tokens);
     // Every rank samples each part of a blend. Stored runs on bytes hold the larger sample's hash.
     const bool takes_few =
-        corpus->size > (int64_t)BLOCK * MAX_BLOCKS && !tokenizer_is_bytes(data_context->tokenizer);
+        corpus->size > (int64_t)BLOCK * MAX_BLOCKS && !tokenizer_is_bytes(context->tokenizer);
     const int64_t step =
         max_i64(BLOCK, ceil_div(corpus->size, takes_few ? FEW_BLOCKS : MAX_BLOCKS));
     uint64_t hash = (uint64_t)corpus->size;
@@ -247,14 +245,13 @@ uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *data_context) {
         corpus_read(corpus, first, count, tokens);
         hash = XXH3_64bits_withSeed(tokens, (size_t)count * sizeof *tokens, hash);
         mapping_release(file_with(corpus, first, false)->tokens.maps[FILE_BIN]);
-        data_report_progress(data_context, "sampling", corpus->files->tokens.path, first,
-                             corpus->size);
+        data_report_progress(context, "sampling", corpus->files->tokens.path, first, corpus->size);
     }
     free(tokens);
     return hash;
 }
 
-uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *data_context) {
+uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *context) {
     enum { MAX_DOCUMENTS = 1 << 16 };
     uint64_t hash = (uint64_t)corpus->documents;
     for (int64_t i = 0; i < corpus->documents; i += ceil_div(corpus->documents, MAX_DOCUMENTS)) {
@@ -262,8 +259,7 @@ uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *data_con
         hash = XXH3_64bits_withSeed(&document, sizeof document, hash);
         if (corpus->chat)
             hash = XXH3_64bits_withSeed(corpus_mask(corpus, i), (size_t)document.count, hash);
-        data_report_progress(data_context, "sampling", corpus->files->tokens.path, i,
-                             corpus->documents);
+        data_report_progress(context, "sampling", corpus->files->tokens.path, i, corpus->documents);
     }
     return hash;
 }
@@ -275,21 +271,20 @@ typedef struct {
     const CorpusInput *input;
     Range documents;
     bool is_whole; // it is all of a file or of a dataset
-} Opening;
+} DocumentRun;
 
-static int compare_openings(const void *first, const void *second) {
-    const Opening *a = first, *b = second;
+static int compare_runs(const void *first, const void *second) {
+    const DocumentRun *a = first, *b = second;
     return (a->hash > b->hash) - (a->hash < b->hash);
 }
 
-static uint64_t hash_document(const Opening *opening, int64_t offset) {
-    return corpus_hash(opening->corpus,
-                       corpus_document(opening->corpus, opening->documents.first + offset));
+static uint64_t hash_document(const DocumentRun *run, int64_t offset) {
+    return corpus_hash(run->corpus, corpus_document(run->corpus, run->documents.first + offset));
 }
 
 // Whether the dataset has all of `whole`, or is the start of it. One short file that two corpora
 // share, such as a header, is no sign of that.
-static bool repeats(const Opening *dataset, const Opening *whole) {
+static bool repeats(const DocumentRun *dataset, const DocumentRun *whole) {
     enum { SAMPLES = 64, SHORT_DOCUMENT = 4096 };
     const int64_t count = min_i64(dataset->documents.count, whole->documents.count);
     const bool is_all_of_dataset = dataset->is_whole && count == dataset->documents.count;
@@ -309,25 +304,25 @@ static bool repeats(const Opening *dataset, const Opening *whole) {
 }
 
 // Of a large dataset only the very start is looked at.
-static void add_openings(Bytes *openings, const Corpus *corpus, DataContext *data_context) {
+static void add_runs(Bytes *runs, const Corpus *corpus, DataContext *context) {
     enum { MAX_TOKENS_SEARCHED = 1 << 28 };
     for (const CorpusInput *in = corpus->inputs; in < corpus->inputs + corpus->input_count; in++) {
         const CorpusFile *file = &corpus->files[in->file];
-        Opening opening = {0, corpus, in, in->documents,
+        DocumentRun run = {0, corpus, in, in->documents,
                            !in->is_prepared || in->documents.first == file->first_document};
-        if (!opening.is_whole && file->tokens.size > MAX_TOKENS_SEARCHED)
+        if (!run.is_whole && file->tokens.size > MAX_TOKENS_SEARCHED)
             continue;
         if (in->is_prepared)
-            opening.documents.count =
+            run.documents.count =
                 file->first_document + file->tokens.documents - in->documents.first;
-        opening.hash = hash_document(&opening, 0);
-        bytes_append(openings, &opening, sizeof opening);
-        data_report_progress(data_context, "comparing", in->path, 0, 0);
+        run.hash = hash_document(&run, 0);
+        bytes_append(runs, &run, sizeof run);
+        data_report_progress(context, "comparing", in->path, 0, 0);
     }
 }
 
-bool check_prepared_once(const Corpus *const *corpora, size_t count, DataContext *data_context,
-                         Error *error) {
+bool check_no_repeated_dataset(const Corpus *const *corpora, size_t count, DataContext *context,
+                               Error *error) {
     size_t files = 0;
     bool has_prepared = false;
     for (size_t c = 0; c < count; c++) {
@@ -335,19 +330,19 @@ bool check_prepared_once(const Corpus *const *corpora, size_t count, DataContext
         for (size_t i = 0; i < corpora[c]->input_count; i++)
             has_prepared |= corpora[c]->inputs[i].is_prepared;
     }
-    if (!has_prepared || files < 2 || data_is_version_1(data_context))
+    if (!has_prepared || files < 2 || data_is_version_1(context))
         return true;
     Bytes all = {0};
     bytes_reserve(&all, 0);
     for (size_t i = 0; i < count; i++)
-        add_openings(&all, corpora[i], data_context);
-    Opening *start = (void *)all.data, *end = start + all.size / sizeof *start;
-    qsort(start, (size_t)(end - start), sizeof *start, compare_openings);
+        add_runs(&all, corpora[i], context);
+    DocumentRun *start = (void *)all.data, *end = start + all.size / sizeof *start;
+    qsort(start, (size_t)(end - start), sizeof *start, compare_runs);
     bool ok = true;
-    for (const Opening *a = start, *first = start; ok && a < end; a++) {
+    for (const DocumentRun *a = start, *first = start; ok && a < end; a++) {
         first = first->hash == a->hash ? first : a;
-        for (const Opening *b = first; ok && a->input->is_prepared && b < end && b->hash == a->hash;
-             b++)
+        for (const DocumentRun *b = first;
+             ok && a->input->is_prepared && b < end && b->hash == a->hash; b++)
             ok = !repeats(a, b) ||
                  fail_input(error,
                             "the dataset %s has the same documents as %s, so they would be read "

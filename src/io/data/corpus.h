@@ -2,11 +2,11 @@
 #pragma once
 
 #include "io/chat/chat.h"
+#include "io/data/indexed_dataset.h"
 #include "io/data/inputs.h"
-#include "io/data/token_file.h"
 
 typedef struct {
-    TokenFile tokens;
+    IndexedDataset tokens;
     int64_t start, first_document; // within the stream
 } CorpusFile;
 
@@ -27,7 +27,7 @@ typedef struct {
 } Corpus;
 
 // What needs tokenizing is taken from the cache. Close the corpus whether or not this succeeds.
-bool corpus_open(Corpus *corpus, DataContext *data_context, Inputs inputs, Error *error);
+bool corpus_open(Corpus *corpus, DataContext *context, Inputs inputs, Error *error);
 void corpus_close(Corpus *corpus);
 
 void corpus_read(const Corpus *corpus, int64_t first, int64_t count, int32_t *tokens);
@@ -47,7 +47,7 @@ uint64_t corpus_hash(const Corpus *corpus, Range tokens);
 
 // The tokens that were read from that document's file no longer count as this process's memory.
 void corpus_release(const Corpus *corpus, int64_t document);
-enum { DOCUMENTS_A_RELEASE = 256 }; // how often a pass over a corpus calls that
+enum { DOCUMENTS_PER_RELEASE = 256 }; // how often a pass over a corpus calls that
 
 // For each token of a conversation, whether it is learned.
 const unsigned char *corpus_mask(const Corpus *corpus, int64_t document);
@@ -57,11 +57,11 @@ const unsigned char *corpus_mask(const Corpus *corpus, int64_t document);
 bool corpus_next_reply(const Corpus *corpus, int64_t document, Range *turns);
 
 // Changes if the tokens do. Past 64 Mi of them it covers their number and evenly spaced samples.
-uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *data_context);
+uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *context);
 
 // Likewise for where the documents end, and for their masks.
-uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *data_context);
+uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *context);
 
 // Refuses a prepared dataset beside what it was made from, which only their tokens can show.
-bool check_prepared_once(const Corpus *const *corpora, size_t count, DataContext *data_context,
-                         Error *error);
+bool check_no_repeated_dataset(const Corpus *const *corpora, size_t count, DataContext *context,
+                               Error *error);

@@ -8,104 +8,104 @@
 #include "io/data/file_sets.h"
 #include "io/data/split.h"
 
-static size_t count_all_parts(const Dataset *dataset) {
-    return dataset->part_count + dataset->validation_count;
+static size_t count_all_components(const Dataset *dataset) {
+    return dataset->component_count + dataset->validation_count;
 }
 
 // The part's share of the validation sequences. Files that are for one part of the blend, or for
 // all of it, divide its weight by their sizes.
 static double validation_share(const Dataset *dataset, size_t index) {
-    const Part *part = &dataset->parts[index];
-    if (index < dataset->part_count)
+    const BlendComponent *component = &dataset->components[index];
+    if (index < dataset->component_count)
         return blend_share(&dataset->blend, index);
     int64_t sequences = 0;
-    for (size_t i = dataset->part_count; i < count_all_parts(dataset); i++)
-        sequences += dataset->parts[i].owner == part->owner ? dataset->parts[i].held_out : 0;
-    return (part->owner < 0 ? 1 : blend_share(&dataset->blend, (size_t)part->owner)) *
-           (double)part->held_out / (double)max_i64(sequences, 1);
+    for (size_t i = dataset->component_count; i < count_all_components(dataset); i++)
+        sequences +=
+            dataset->components[i].owner == component->owner ? dataset->components[i].held_out : 0;
+    return (component->owner < 0 ? 1 : blend_share(&dataset->blend, (size_t)component->owner)) *
+           (double)component->held_out / (double)max_i64(sequences, 1);
 }
 
 // By share, but some from each part that has any.
 static void count_validation(Dataset *dataset, const Recipe *recipe) {
-    const int64_t most = recipe->eval.sequences;
+    const int64_t limit = recipe->eval.sequences;
     free(dataset->validation_bounds);
-    dataset->validation_bounds = allocate(count_all_parts(dataset) + 1, sizeof(int64_t));
+    dataset->validation_bounds = allocate(count_all_components(dataset) + 1, sizeof(int64_t));
     dataset->validation_sequences = 0;
-    for (size_t i = 0; i < count_all_parts(dataset); i++) {
-        const int64_t all = dataset->parts[i].held_out,
-                      share = llround(validation_share(dataset, i) * (double)most);
+    for (size_t i = 0; i < count_all_components(dataset); i++) {
+        const int64_t all = dataset->components[i].held_out,
+                      share = llround(validation_share(dataset, i) * (double)limit);
         dataset->validation_sequences +=
-            dataset->parts->is_whole ? all : min_i64(all, max_i64(share, most > 0));
+            dataset->components->is_all_held_out ? all : min_i64(all, max_i64(share, limit > 0));
         dataset->validation_bounds[i + 1] = dataset->validation_sequences;
     }
 }
 
-static const char *setting_of(const Dataset *dataset, const Recipe *recipe, size_t part) {
-    return part >= dataset->part_count && recipe->data.validation_path.count
+static const char *setting_of(const Dataset *dataset, const Recipe *recipe, size_t component) {
+    return component >= dataset->component_count && recipe->data.validation_path.count
                ? "data.validation_path"
                : "data.path";
 }
 
-static bool open_corpus(Dataset *dataset, DataContext *data_context, const FileSet *set,
-                        size_t index, Error *error) {
-    Part *part = &dataset->parts[index];
-    *part = (Part){.key = dataset->part_count > 1 ? random_bits(random_mix(dataset->key), index)
-                                                  : dataset->key,
-                   .is_whole = index >= dataset->part_count || data_context->use == FOR_EVALUATION,
-                   .has_validation = set->has_validation,
-                   .owner = set->owner};
-    data_context->is_held_out = part->is_whole;
-    if (!corpus_open(&part->corpus, data_context, set->inputs, error))
-        return fail_within(error, "%s", setting_of(dataset, data_context->recipe, index));
-    if (!dataset->chat && index < dataset->part_count)
-        dataset->chat = part->corpus.chat;
+static bool open_corpus(Dataset *dataset, DataContext *context, const FileSet *set, size_t index,
+                        Error *error) {
+    BlendComponent *component = &dataset->components[index];
+    *component = (BlendComponent){
+        .key = dataset->component_count > 1 ? random_bits(random_mix(dataset->key), index)
+                                            : dataset->key,
+        .is_all_held_out = index >= dataset->component_count || context->use == FOR_EVALUATION,
+        .has_validation = set->has_validation,
+        .owner = set->owner};
+    context->is_held_out = component->is_all_held_out;
+    if (!corpus_open(&component->corpus, context, set->inputs, error))
+        return fail_within(error, "%s", setting_of(dataset, context->recipe, index));
+    if (!dataset->chat && index < dataset->component_count)
+        dataset->chat = component->corpus.chat;
     return true;
 }
 
-static void note_idle_settings(const Dataset *dataset, const DataContext *data_context) {
-    const Recipe *recipe = data_context->recipe;
+static void note_unused_settings(const Dataset *dataset, const DataContext *context) {
+    const Recipe *recipe = context->recipe;
     bool has_chats = false, has_share = false;
-    for (size_t i = 0; i < count_all_parts(dataset); i++) {
-        has_chats |= dataset->parts[i].corpus.chat != NULL;
-        has_share |= i < dataset->part_count && !dataset->parts[i].has_validation;
+    for (size_t i = 0; i < count_all_components(dataset); i++) {
+        has_chats |= dataset->components[i].corpus.chat != NULL;
+        has_share |= i < dataset->component_count && !dataset->components[i].has_validation;
     }
     if (!has_chats && strcasecmp(recipe->data.chat, "auto") != 0)
-        note(data_context->notes,
-             "there are no conversations, so data.chat has no effect on the data");
-    if (!dataset->chat && recipe->data.too_long != TOO_LONG_AUTO &&
-        !data_is_version_1(data_context))
-        note(data_context->notes,
+        note(context->notes, "there are no conversations, so data.chat has no effect on the data");
+    if (!dataset->chat && recipe->data.too_long != TOO_LONG_AUTO && !data_is_version_1(context))
+        note(context->notes,
              "there are no conversations to train on, so data.too_long has no effect");
     if (!has_share && recipe_gives(recipe, "data.validation"))
-        note(data_context->notes, "data.validation has no effect, as %s is held out instead",
-             dataset->parts[dataset->part_count].corpus.files->tokens.path);
-    if (data_context->use == FOR_EVALUATION && recipe_pins(recipe, "data.validation_path"))
-        note(data_context->notes,
+        note(context->notes, "data.validation has no effect, as %s is held out instead",
+             dataset->components[dataset->component_count].corpus.files->tokens.path);
+    if (context->use == FOR_EVALUATION && recipe_pins(recipe, "data.validation_path"))
+        note(context->notes,
              "data.validation_path has no effect, as all of data.path is evaluated");
 }
 
 // All files are looked at before any slow work. The cache is trimmed once its entries are held.
-static bool open_corpora(Dataset *dataset, DataContext *data_context, Error *error) {
+static bool open_corpora(Dataset *dataset, DataContext *context, Error *error) {
     FileSets sets;
-    bool ok = file_sets_find(&sets, data_context, NULL, error);
+    bool ok = file_sets_find(&sets, context, NULL, error);
     if (ok) {
-        dataset->blend = blend_create(&data_context->recipe->data.weights);
-        dataset->part_count = sets.training_count;
+        dataset->blend = blend_create(&context->recipe->data.weights);
+        dataset->component_count = sets.training_count;
         dataset->validation_count = sets.count - sets.training_count;
-        dataset->parts = allocate(sets.count, sizeof *dataset->parts);
+        dataset->components = allocate(sets.count, sizeof *dataset->components);
     }
     for (size_t i = 0; ok && i < sets.count; i++)
-        ok = open_corpus(dataset, data_context, &sets.items[i], i, error);
+        ok = open_corpus(dataset, context, &sets.items[i], i, error);
     file_sets_free(&sets);
     if (!ok)
         return false;
-    cache_tidy(data_context);
-    note_idle_settings(dataset, data_context);
-    const size_t count = count_all_parts(dataset);
+    cache_evict(context);
+    note_unused_settings(dataset, context);
+    const size_t count = count_all_components(dataset);
     const Corpus **corpora = allocate(count, sizeof(const Corpus *));
     for (size_t i = 0; i < count; i++)
-        corpora[i] = &dataset->parts[i].corpus;
-    ok = check_prepared_once(corpora, count, data_context, error);
+        corpora[i] = &dataset->components[i].corpus;
+    ok = check_no_repeated_dataset(corpora, count, context, error);
     free(corpora);
     return ok || fail_within(error, "data.path");
 }
@@ -121,51 +121,52 @@ static bool open_documents(Dataset *dataset, const Recipe *recipe, Purpose purpo
         tokenizer_open_for(name ? name : "bytes", recipe->data.version, notes, error);
     if (!dataset->tokenizer)
         return fail_within(error, "data.tokenizer");
-    DataContext data_context = data_context_for(recipe, dataset->tokenizer, notes);
-    data_context.vocab_size = dataset->vocab_size;
-    data_context.hurries = purpose == TO_TRAIN;
-    data_context.use = purpose == TO_EVALUATE ? FOR_EVALUATION : FOR_TRAINING;
-    return recipe->data.mock || open_corpora(dataset, &data_context, error);
+    DataContext context = data_context_for(recipe, dataset->tokenizer, notes);
+    context.vocab_size = dataset->vocab_size;
+    context.checks_lazily = purpose == TO_TRAIN;
+    context.use = purpose == TO_EVALUATE ? FOR_EVALUATION : FOR_TRAINING;
+    return recipe->data.mock || open_corpora(dataset, &context, error);
 }
 
-static uint64_t find_fingerprint(const Dataset *dataset, DataContext *data_context) {
-    uint64_t all = part_fingerprint(dataset->parts, data_context);
-    for (size_t i = 1; i < count_all_parts(dataset); i++)
-        all = random_bits(all, part_fingerprint(&dataset->parts[i], data_context));
+static uint64_t find_fingerprint(const Dataset *dataset, DataContext *context) {
+    uint64_t all = component_fingerprint(dataset->components, context);
+    for (size_t i = 1; i < count_all_components(dataset); i++)
+        all = random_bits(all, component_fingerprint(&dataset->components[i], context));
     return tokenizer_is_bytes(dataset->tokenizer)
                ? all
                : random_bits(all, tokenizer_fingerprint(dataset->tokenizer));
 }
 
 static bool split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
-    const size_t count = count_all_parts(dataset);
+    const size_t count = count_all_components(dataset);
     if (!seen_read(&dataset->seen, recipe, error))
         return false;
     if (!count)
         return true;
-    DataContext data_context = data_context_for(recipe, dataset->tokenizer, notes);
-    if (recipe_leaves_open(recipe, "train.seq_len") && !data_is_version_1(&data_context))
-        recipe->train.seq_len = choose_seq_len(dataset->parts, dataset->part_count, &data_context);
+    DataContext context = data_context_for(recipe, dataset->tokenizer, notes);
+    if (recipe_leaves_open(recipe, "train.seq_len") && !data_is_version_1(&context))
+        recipe->train.seq_len =
+            choose_seq_len(dataset->components, dataset->component_count, &context);
     for (size_t i = 0; i < count; i++) {
-        Part *part = &dataset->parts[i];
-        if (part->corpus.chat &&
-            !packing_open(&part->packing, &part->corpus, &data_context, part->is_whole, error))
+        BlendComponent *component = &dataset->components[i];
+        if (component->corpus.chat && !packing_open(&component->packing, &component->corpus,
+                                                    &context, component->is_all_held_out, error))
             return fail_within(error, "%s", setting_of(dataset, recipe, i));
     }
     dataset->held_out = allocate(1, sizeof *dataset->held_out);
-    if (!dataset->parts->is_whole &&
-        !split_parts(dataset->parts, dataset->part_count, count, &dataset->seen, dataset->held_out,
-                     &data_context, error))
+    if (!dataset->components->is_all_held_out &&
+        !split_components(dataset->components, dataset->component_count, count, &dataset->seen,
+                          dataset->held_out, &context, error))
         return fail_within(error, "data.path");
     for (size_t i = 0; i < count; i++) {
-        if (i >= dataset->part_count && !dataset->parts->is_whole &&
-            !data_is_version_1(&data_context))
-            seen_leave_out(&dataset->seen, &dataset->parts[i], &data_context);
-        if (!part_plan(&dataset->parts[i], &data_context, error))
+        if (i >= dataset->component_count && !dataset->components->is_all_held_out &&
+            !data_is_version_1(&context))
+            seen_leave_out(&dataset->seen, &dataset->components[i], &context);
+        if (!component_plan(&dataset->components[i], &context, error))
             return fail_within(error, "%s", setting_of(dataset, recipe, i));
     }
     count_validation(dataset, recipe);
-    dataset->fingerprint = find_fingerprint(dataset, &data_context);
+    dataset->fingerprint = find_fingerprint(dataset, &context);
     return dataset_check_reads(dataset, error);
 }
 
@@ -181,7 +182,7 @@ bool dataset_open(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *e
 }
 
 // Bytes suit a toy or a proxy. A whole model with a real vocabulary gets them only if asked to.
-static bool lacks_tokenizer(const Recipe *recipe) {
+static bool is_tokenizer_missing(const Recipe *recipe) {
     enum { LARGEST_TOY_VOCABULARY = 16384 };
     return recipe_leaves_open(recipe, "data.tokenizer") && !recipe->model_weights &&
            !recipe->proxy.differences.count && recipe->model.vocab_size > LARGEST_TOY_VOCABULARY;
@@ -193,7 +194,7 @@ bool dataset_check_source(const Recipe *recipe, Error *error) {
     if (!recipe->data.path.count)
         return fail_input(error,
                           "there is nothing to train on: set data.path=FILE, or data.mock=true");
-    return !lacks_tokenizer(recipe) ||
+    return !is_tokenizer_missing(recipe) ||
            fail_input(error,
                       "the model has %lld tokens, and bytes would use 256 of them; set "
                       "data.tokenizer to its tokenizer, or to bytes",
@@ -222,9 +223,9 @@ bool dataset_open_held_out(Dataset *dataset, Recipe *recipe, const Notes *notes,
         return false;
     if (runs.train.seq_len == recipe->train.seq_len)
         return true;
-    DataContext data_context = data_context_for(recipe, dataset->tokenizer, notes);
-    for (size_t i = 0; i < count_all_parts(dataset); i++)
-        part_replan_held_out(&dataset->parts[i], &data_context);
+    DataContext context = data_context_for(recipe, dataset->tokenizer, notes);
+    for (size_t i = 0; i < count_all_components(dataset); i++)
+        component_replan_held_out(&dataset->components[i], &context);
     count_validation(dataset, recipe);
     return true;
 }
@@ -237,12 +238,12 @@ bool dataset_open_documents(Dataset *dataset, const Recipe *recipe, const Notes 
 }
 
 bool dataset_split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
-    DataContext data_context = data_context_for(recipe, dataset->tokenizer, notes);
-    data_context.vocab_size = recipe->model.vocab_size;
-    for (const Part *part = dataset->parts; part < dataset->parts + count_all_parts(dataset);
-         part++) {
-        for (size_t i = 0; i < part->corpus.count; i++) {
-            if (!token_file_check_ids(&part->corpus.files[i].tokens, &data_context, error))
+    DataContext context = data_context_for(recipe, dataset->tokenizer, notes);
+    context.vocab_size = recipe->model.vocab_size;
+    for (const BlendComponent *component = dataset->components;
+         component < dataset->components + count_all_components(dataset); component++) {
+        for (size_t i = 0; i < component->corpus.count; i++) {
+            if (!indexed_check_ids(&component->corpus.files[i].tokens, &context, error))
                 return false;
         }
     }
@@ -250,10 +251,10 @@ bool dataset_split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *
 }
 
 bool dataset_check_reads(const Dataset *dataset, Error *error) {
-    for (size_t part = 0; part < count_all_parts(dataset); part++) {
-        const Corpus *corpus = &dataset->parts[part].corpus;
+    for (size_t component = 0; component < count_all_components(dataset); component++) {
+        const Corpus *corpus = &dataset->components[component].corpus;
         for (size_t i = 0; i < corpus->count; i++) {
-            if (!token_file_check_reads(&corpus->files[i].tokens, error))
+            if (!indexed_check_reads(&corpus->files[i].tokens, error))
                 return fail_within(error, "data.path");
         }
     }
@@ -262,12 +263,12 @@ bool dataset_check_reads(const Dataset *dataset, Error *error) {
 
 DatasetCounts dataset_counts(const Dataset *dataset) {
     DatasetCounts counts = {0};
-    for (size_t i = 0; i < count_all_parts(dataset); i++) {
-        const Part *part = &dataset->parts[i];
-        counts.train_tokens += part->train_tokens;
-        counts.held_out_tokens += part->held_out_tokens;
-        counts.conversations += part->packing.training.conversations;
-        counts.held_out_conversations += part->packing.held_out.conversations;
+    for (size_t i = 0; i < count_all_components(dataset); i++) {
+        const BlendComponent *component = &dataset->components[i];
+        counts.train_tokens += component->train_tokens;
+        counts.held_out_tokens += component->held_out_tokens;
+        counts.conversations += component->packing.training.conversations;
+        counts.held_out_conversations += component->packing.held_out.conversations;
     }
     return counts;
 }
@@ -275,11 +276,11 @@ DatasetCounts dataset_counts(const Dataset *dataset) {
 int64_t dataset_epoch(const Dataset *dataset) {
     double share = 0;
     int64_t sequences = 0;
-    for (size_t i = 0; i < dataset->part_count; i++) {
+    for (size_t i = 0; i < dataset->component_count; i++) {
         const double own = blend_share(&dataset->blend, i);
-        if (own > share || (own == share && dataset->parts[i].epoch > sequences)) {
+        if (own > share || (own == share && dataset->components[i].epoch > sequences)) {
             share = own;
-            sequences = dataset->parts[i].epoch;
+            sequences = dataset->components[i].epoch;
         }
     }
     return sequences ? llround((double)sequences / share) : 0;
@@ -287,9 +288,9 @@ int64_t dataset_epoch(const Dataset *dataset) {
 
 bool dataset_record_seen(const Dataset *dataset, const Recipe *recipe, const Notes *notes,
                          Error *error) {
-    DataContext data_context = data_context_for(recipe, dataset->tokenizer, notes);
-    return seen_write(&dataset->seen, dataset->parts, dataset->part_count, count_all_parts(dataset),
-                      &data_context, error);
+    DataContext context = data_context_for(recipe, dataset->tokenizer, notes);
+    return seen_write(&dataset->seen, dataset->components, dataset->component_count,
+                      count_all_components(dataset), &context, error);
 }
 
 void dataset_close(Dataset *dataset) {
@@ -297,9 +298,9 @@ void dataset_close(Dataset *dataset) {
     if (dataset->held_out)
         excerpts_free(dataset->held_out);
     free(dataset->held_out);
-    for (size_t i = 0; i < count_all_parts(dataset); i++)
-        part_close(&dataset->parts[i]);
-    free(dataset->parts);
+    for (size_t i = 0; i < count_all_components(dataset); i++)
+        component_close(&dataset->components[i]);
+    free(dataset->components);
     free(dataset->validation_bounds);
     blend_free(&dataset->blend);
     if (dataset->tokenizer)
@@ -307,8 +308,8 @@ void dataset_close(Dataset *dataset) {
     *dataset = (Dataset){0};
 }
 
-static void fetch_mock(const void *context, int64_t index, const Batch *out) {
-    const Dataset *dataset = context;
+static void fetch_mock(const void *argument, int64_t index, const Batch *out) {
+    const Dataset *dataset = argument;
     const uint64_t key = random_bits(dataset->key, (uint64_t)index),
                    vocab_size = (uint64_t)dataset->vocab_size;
     for (int64_t i = 0; i < out->seq_len; i++) {
@@ -318,24 +319,26 @@ static void fetch_mock(const void *context, int64_t index, const Batch *out) {
     }
 }
 
-static void fetch_training(const void *context, int64_t index, const Batch *out) {
-    const Dataset *dataset = context;
-    const size_t part = blend_find(&dataset->blend, &index);
-    part_fetch_training(&dataset->parts[part], index, out);
+static void fetch_training(const void *argument, int64_t index, const Batch *out) {
+    const Dataset *dataset = argument;
+    const size_t component = blend_find(&dataset->blend, &index);
+    component_fetch_training(&dataset->components[component], index, out);
 }
 
 // A part's are evenly spaced among those that it holds out.
-static void fetch_validation(const void *context, int64_t index, const Batch *out) {
-    const Dataset *dataset = context;
+static void fetch_validation(const void *argument, int64_t index, const Batch *out) {
+    const Dataset *dataset = argument;
     const int64_t *bounds = dataset->validation_bounds;
-    const size_t found = find_last_at_most(bounds, sizeof *bounds, count_all_parts(dataset), index);
-    const Part *part = &dataset->parts[found];
-    const __int128 scaled = (__int128)(index - bounds[found]) * part->held_out;
-    part_fetch_held_out(part, (int64_t)(scaled / (bounds[found + 1] - bounds[found])), out);
+    const size_t found =
+        find_last_at_most(bounds, sizeof *bounds, count_all_components(dataset), index);
+    const BlendComponent *component = &dataset->components[found];
+    const __int128 scaled = (__int128)(index - bounds[found]) * component->held_out;
+    component_fetch_held_out(component, (int64_t)(scaled / (bounds[found + 1] - bounds[found])),
+                             out);
 }
 
 SequenceSource dataset_training(const Dataset *dataset) {
-    return (SequenceSource){dataset->part_count ? fetch_training : fetch_mock, dataset};
+    return (SequenceSource){dataset->component_count ? fetch_training : fetch_mock, dataset};
 }
 
 SequenceSource dataset_validation(const Dataset *dataset) {

@@ -11,8 +11,8 @@ typedef struct {
     const ChatFormat *chat; // NULL unless data.path has conversations
     // One for each of data.weights, or else one for all of data.path. Mock data has none. After
     // them come `validation_count` more, of the files that are held out.
-    Part *parts;
-    size_t part_count, validation_count;
+    BlendComponent *components;
+    size_t component_count, validation_count;
     Excerpts *held_out; // see Part
     SeenData seen;      // by the starting weights
     Blend blend;

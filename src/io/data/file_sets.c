@@ -9,19 +9,19 @@
 #include "io/data/stream.h"
 
 typedef struct {
-    Input *input;
+    InputFile *input;
     uint64_t key;
     size_t order;
-    const Input *original; // NULL unless this is a duplicate
-} File;
+    const InputFile *original; // NULL unless this is a duplicate
+} ComparedFile;
 
 static int compare_files(const void *first, const void *second) {
-    const File *a = first, *b = second;
+    const ComparedFile *a = first, *b = second;
     return a->key != b->key ? (a->key > b->key) - (a->key < b->key)
                             : (a->order > b->order) - (a->order < b->order);
 }
 
-static void mark_equal_keys(File *files, size_t count) {
+static void mark_equal_keys(ComparedFile *files, size_t count) {
     qsort(files, count, sizeof *files, compare_files);
     for (size_t i = 1, first = 0; i < count; i++) {
         if (files[i].key != files[first].key)
@@ -32,8 +32,8 @@ static void mark_equal_keys(File *files, size_t count) {
 }
 
 // The same for each name of a file, and for each link to it.
-static uint64_t identity_of(const File *file) {
-    const Input *input = file->input;
+static uint64_t identity_of(const ComparedFile *file) {
+    const InputFile *input = file->input;
     char *path = input->kind == INPUT_PREPARED ? dataset_file_path(input->path, FILE_BIN)
                                                : string_copy(input->path);
     struct stat s;
@@ -41,22 +41,21 @@ static uint64_t identity_of(const File *file) {
     free(path);
     if (!exists)
         return file->order;
-    const uint64_t facts[] = {s.st_dev, s.st_ino, (uint64_t)s.st_size, input->head_hash};
-    return XXH3_64bits(facts, sizeof facts);
+    const uint64_t metadata[] = {s.st_dev, s.st_ino, (uint64_t)s.st_size, input->head_hash};
+    return XXH3_64bits(metadata, sizeof metadata);
 }
 
-static bool hash_content(DataContext *data_context, const void *context, uint64_t *hash,
-                         Error *error) {
-    const Input *input = context;
+static bool hash_content(DataContext *context, const void *argument, uint64_t *hash, Error *error) {
+    const InputFile *input = argument;
     XXH3_state_t *state = allocated(XXH3_createState());
     XXH3_64bits_reset(state);
     Bytes block = {0};
-    Stream *stream = stream_open(input->path, input->is_encoded, error);
+    InputStream *stream = stream_open(input->path, input->is_encoded, error);
     bool ok = stream;
     while (ok && !stream->has_ended && (ok = stream_fill(stream, &block, 1, error))) {
         XXH3_64bits_update(state, block.data, block.size);
         block.size = 0;
-        data_report_progress(data_context, "comparing", input->path, stream->position, input->size);
+        data_report_progress(context, "comparing", input->path, stream->position, input->size);
     }
     *hash = XXH3_64bits_digest(state);
     XXH3_freeState(state);
@@ -66,22 +65,23 @@ static bool hash_content(DataContext *data_context, const void *context, uint64_
 }
 
 // Only files that begin alike are read through.
-static bool mark_equal_content(File *files, size_t count, DataContext *data_context, Error *error) {
-    for (File *file = files; file < files + count; file++) {
+static bool mark_equal_content(ComparedFile *files, size_t count, DataContext *context,
+                               Error *error) {
+    for (ComparedFile *file = files; file < files + count; file++) {
         const bool is_compared = !file->original && file->input->kind != INPUT_PREPARED;
         file->key = is_compared ? file->input->head_hash : file->order;
     }
     qsort(files, count, sizeof *files, compare_files);
     uint64_t previous = 0;
     for (size_t i = 0; i < count; i++) {
-        Input *input = files[i].input;
+        InputFile *input = files[i].input;
         const uint64_t head = files[i].key;
         const bool is_shared =
             (i && head == previous) || (i + 1 < count && head == files[i + 1].key);
-        const Measurement content = {
+        const CachedValue content = {
             ".hash", {&input->path, 1}, hash_content, input, .variant = 1 + input->is_encoded};
         if (is_shared && !input->is_short &&
-            !cache_measure(data_context, &content, &files[i].key, error))
+            !cache_get_or_compute(context, &content, &files[i].key, error))
             return false;
         previous = head;
     }
@@ -90,11 +90,11 @@ static bool mark_equal_content(File *files, size_t count, DataContext *data_cont
 }
 
 // `files` are those of the set, in order.
-static bool report_set(const FileSets *sets, const FileSet *set, const File *files,
-                       const DataContext *data_context, Error *error) {
-    const File *first = NULL;
+static bool report_set(const FileSets *sets, const FileSet *set, const ComparedFile *files,
+                       const DataContext *context, Error *error) {
+    const ComparedFile *first = NULL;
     size_t count = 0;
-    for (const File *file = files; file < files + set->inputs.count; file++) {
+    for (const ComparedFile *file = files; file < files + set->inputs.count; file++) {
         if (file->original && !count++)
             first = file;
     }
@@ -104,17 +104,17 @@ static bool report_set(const FileSets *sets, const FileSet *set, const File *fil
                           "another part of the blend; name it only once",
                           first->input->path, first->original->path);
     if (count == 1)
-        note(data_context->notes, "passed over %s, as it has the same content as %s",
-             first->input->path, first->original->path);
+        note(context->notes, "passed over %s, as it has the same content as %s", first->input->path,
+             first->original->path);
     else if (count)
-        note(data_context->notes, "passed over %zu files that repeat others, as %s does %s", count,
+        note(context->notes, "passed over %zu files that repeat others, as %s does %s", count,
              first->input->path, first->original->path);
     return true;
 }
 
 // The held-out sets come first.
-static FileSet *set_in_turn(const FileSets *sets, size_t turn) {
-    return &sets->items[(sets->training_count + turn) % sets->count];
+static FileSet *set_by_priority(const FileSets *sets, size_t priority) {
+    return &sets->items[(sets->training_count + priority) % sets->count];
 }
 
 static void remove_duplicates(FileSets *sets) {
@@ -130,29 +130,29 @@ static void remove_duplicates(FileSets *sets) {
 }
 
 // Of the files that have the same content
-static bool remove_duplicate_files(FileSets *sets, DataContext *data_context, Error *error) {
+static bool remove_duplicate_files(FileSets *sets, DataContext *context, Error *error) {
     size_t count = 0;
     for (size_t i = 0; i < sets->count; i++)
         count += sets->items[i].inputs.count;
-    File *files = allocate(count, sizeof *files);
-    for (size_t turn = 0, order = 0; turn < sets->count; turn++) {
-        const Inputs *inputs = &set_in_turn(sets, turn)->inputs;
+    ComparedFile *files = allocate(count, sizeof *files);
+    for (size_t priority = 0, order = 0; priority < sets->count; priority++) {
+        const Inputs *inputs = &set_by_priority(sets, priority)->inputs;
         for (size_t i = 0; i < inputs->count; i++, order++) {
-            files[order] = (File){&inputs->items[i], .order = order};
+            files[order] = (ComparedFile){&inputs->items[i], .order = order};
             files[order].key = identity_of(&files[order]);
-            data_report_progress(data_context, "looking at", inputs->items[i].path, 0, 0);
+            data_report_progress(context, "looking at", inputs->items[i].path, 0, 0);
         }
     }
     mark_equal_keys(files, count);
-    bool ok = mark_equal_content(files, count, data_context, error);
+    bool ok = mark_equal_content(files, count, context, error);
     for (size_t i = 0; i < count; i++) {
         files[i].input->is_skipped = files[i].original != NULL;
         files[i].key = 0; // so that sorting restores the original order
     }
     qsort(files, count, sizeof *files, compare_files);
-    for (size_t turn = 0, first = 0; ok && turn < sets->count; turn++) {
-        const FileSet *set = set_in_turn(sets, turn);
-        ok = report_set(sets, set, files + first, data_context, error);
+    for (size_t priority = 0, first = 0; ok && priority < sets->count; priority++) {
+        const FileSet *set = set_by_priority(sets, priority);
+        ok = report_set(sets, set, files + first, context, error);
         first += set->inputs.count;
     }
     if (ok)
@@ -167,35 +167,35 @@ static FileSet *add_set(FileSets *sets, int64_t owner) {
     return &sets->items[sets->count++];
 }
 
-static bool add_item(FileSets *sets, DataContext *data_context, size_t item, const char *output,
+static bool add_item(FileSets *sets, DataContext *context, size_t item, const char *output,
                      Error *error) {
-    const size_t part = sets->training_count > 1 ? item : 0;
+    const size_t component = sets->training_count > 1 ? item : 0;
     Inputs found = {0};
-    const bool ok = inputs_add(&found, data_context, data_context->recipe->data.path.items[item],
-                               output, error);
+    const bool ok =
+        inputs_add(&found, context, context->recipe->data.path.items[item], output, error);
     for (size_t i = 0; i < found.count; i++) {
         const bool is_held_out = found.items[i].split == SPLIT_VALIDATION;
-        if (is_held_out && !sets->items[part].has_validation) {
-            add_set(sets, (int64_t)part);
-            sets->items[part].has_validation = true;
+        if (is_held_out && !sets->items[component].has_validation) {
+            add_set(sets, (int64_t)component);
+            sets->items[component].has_validation = true;
         }
         found.items[i].item = item;
-        inputs_take(&sets->items[is_held_out ? sets->count - 1 : part].inputs, found.items[i]);
+        inputs_append(&sets->items[is_held_out ? sets->count - 1 : component].inputs,
+                      found.items[i]);
     }
     free(found.items);
     return ok || fail_within(error, "data.path");
 }
 
 // Each item is a corpus of its own, so that one may have conversations and another documents.
-static bool add_validation(FileSets *sets, DataContext data_context, const char *output,
-                           Error *error) {
-    const StringList *paths = &data_context.recipe->data.validation_path;
-    if (paths->count && data_is_version_1(&data_context))
+static bool add_validation(FileSets *sets, DataContext context, const char *output, Error *error) {
+    const StringList *paths = &context.recipe->data.validation_path;
+    if (paths->count && data_is_version_1(&context))
         return fail_input(error, "data.validation_path needs data.version=2, and so a new run");
-    data_context.use = FOR_VALIDATION;
+    context.use = FOR_VALIDATION;
     for (size_t i = 0; i < paths->count; i++) {
         FileSet *set = add_set(sets, sets->training_count > 1 ? -1 : 0);
-        if (!inputs_add(&set->inputs, &data_context, paths->items[i], output, error))
+        if (!inputs_add(&set->inputs, &context, paths->items[i], output, error))
             return fail_within(error, "data.validation_path");
     }
     for (size_t i = 0; paths->count && i < sets->training_count; i++)
@@ -203,30 +203,30 @@ static bool add_validation(FileSets *sets, DataContext data_context, const char 
     return true;
 }
 
-static void note_idle_field(const FileSets *sets, const DataContext *data_context) {
+static void note_unused_field(const FileSets *sets, const DataContext *context) {
     for (const FileSet *set = sets->items; set < sets->items + sets->count; set++) {
         for (size_t i = 0; i < set->inputs.count; i++) {
             if (set->inputs.items[i].kind == INPUT_DOCUMENTS)
                 return;
         }
     }
-    if (data_context->recipe->data.field)
-        note(data_context->notes, "data.field has no effect without raw documents in JSON Lines");
+    if (context->recipe->data.field)
+        note(context->notes, "data.field has no effect without raw documents in JSON Lines");
 }
 
-bool file_sets_find(FileSets *sets, DataContext *data_context, const char *output, Error *error) {
-    const DataSettings *data = &data_context->recipe->data;
+bool file_sets_find(FileSets *sets, DataContext *context, const char *output, Error *error) {
+    const DataSettings *data = &context->recipe->data;
     *sets = (FileSets){.training_count = data->weights.count ? data->weights.count : 1};
     while (sets->count < sets->training_count)
         add_set(sets, -1);
     for (size_t i = 0; i < data->path.count; i++) {
-        if (!add_item(sets, data_context, i, output, error))
+        if (!add_item(sets, context, i, output, error))
             return false;
     }
-    if (data_context->use == FOR_TRAINING && !add_validation(sets, *data_context, output, error))
+    if (context->use == FOR_TRAINING && !add_validation(sets, *context, output, error))
         return false;
-    note_idle_field(sets, data_context);
-    return data_is_version_1(data_context) || remove_duplicate_files(sets, data_context, error);
+    note_unused_field(sets, context);
+    return data_is_version_1(context) || remove_duplicate_files(sets, context, error);
 }
 
 void file_sets_free(FileSets *sets) {

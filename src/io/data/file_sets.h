@@ -17,5 +17,5 @@ typedef struct {
 } FileSets;
 
 // `output` is as for inputs_add(). Free the sets whether or not this succeeds.
-bool file_sets_find(FileSets *sets, DataContext *data_context, const char *output, Error *error);
+bool file_sets_find(FileSets *sets, DataContext *context, const char *output, Error *error);
 void file_sets_free(FileSets *sets);

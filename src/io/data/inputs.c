@@ -15,7 +15,7 @@
 
 enum { MAX_FOLDER_DEPTH = 32 };
 
-void inputs_take(Inputs *inputs, Input input) {
+void inputs_append(Inputs *inputs, InputFile input) {
     inputs->items = grow(inputs->items, inputs->count, sizeof *inputs->items);
     inputs->items[inputs->count++] = input;
 }
@@ -35,49 +35,48 @@ void inputs_remove_skipped(Inputs *inputs) {
 typedef struct {
     size_t count;
     char *first;
-} PassedOver;
+} SkippedFiles;
 
-static void pass_over(PassedOver *files, const char *path) {
+static void record_skipped(SkippedFiles *files, const char *path) {
     if (!files->count++)
         files->first = string_copy(path);
 }
 
-static void note_passed_over(const DataContext *data_context, PassedOver *files,
-                             const char *reason) {
+static void note_skipped(const DataContext *context, SkippedFiles *files, const char *reason) {
     if (files->count == 1)
-        note(data_context->notes, "passed over %s, as %s", files->first, reason);
+        note(context->notes, "passed over %s, as %s", files->first, reason);
     else if (files->count)
-        note(data_context->notes, "passed over %s and %zu more, as %s", files->first,
-             files->count - 1, reason);
+        note(context->notes, "passed over %s and %zu more, as %s", files->first, files->count - 1,
+             reason);
     free(files->first);
 }
 
 typedef struct {
-    DataContext *data_context;
+    DataContext *context;
     const char *path; // the file, folder or pattern
     const char *cache, *output;
     bool is_pattern;
     bool takes_all_names; // of a folder, and not those that a pattern spells out
     size_t root_size;     // of the start of each path that says nothing of its split
     Inputs found;
-    PassedOver empty, metadata, secrets;
-} Walk;
+    SkippedFiles empty, metadata, secrets;
+} FileWalk;
 
 // Of a dataset, an empty file is damage, which opening it reports.
 static bool is_empty(const char *path) {
     struct stat status;
     if (stat(path, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > 0)
         return false;
-    char *prefix = token_file_prefix(path);
+    char *prefix = dataset_file_prefix(path);
     const bool is_alone = !prefix;
     free(prefix);
     return is_alone;
 }
 
 // Whether another of its files came before. Names come in order, so only its namesakes lie between.
-static bool has_dataset(const Walk *walk, const char *prefix) {
+static bool has_dataset(const FileWalk *walk, const char *prefix) {
     for (size_t i = walk->found.count; i > 0; i--) {
-        const Input *input = &walk->found.items[i - 1];
+        const InputFile *input = &walk->found.items[i - 1];
         if (strncmp(input->path, prefix, strlen(prefix)) != 0)
             break;
         if (input->kind == INPUT_PREPARED && strcmp(input->path, prefix) == 0)
@@ -86,38 +85,39 @@ static bool has_dataset(const Walk *walk, const char *prefix) {
     return false;
 }
 
-static bool is_moxies_own(const Walk *walk, const char *path) {
-    return strcmp(path, walk->data_context->recipe->out) == 0 || strcmp(path, walk->cache) == 0 ||
-           token_file_is_unfinished(path) ||
-           (!data_is_version_1(walk->data_context) &&
+static bool is_written_by_moxie(const FileWalk *walk, const char *path) {
+    return strcmp(path, walk->context->recipe->out) == 0 || strcmp(path, walk->cache) == 0 ||
+           dataset_file_is_temporary(path) ||
+           (!data_is_version_1(walk->context) &&
             (ends_with(path, ".html") ? file_is_report(path) : folder_has_runs_recipe(path)));
 }
 
-static void add_file(Walk *walk, const char *path, bool in_folder) {
-    data_report_progress(walk->data_context, "looking at", path, 0, 0);
+static void add_file(FileWalk *walk, const char *path, bool in_folder) {
+    data_report_progress(walk->context, "looking at", path, 0, 0);
     if (in_folder && is_empty(path)) {
-        pass_over(&walk->empty, path);
+        record_skipped(&walk->empty, path);
         return;
     }
-    char *prefix = token_file_prefix(path);
+    char *prefix = dataset_file_prefix(path);
     const bool is_found = in_folder || walk->is_pattern,
                is_output = prefix && is_found && walk->output && strcmp(prefix, walk->output) == 0,
-               is_text = walk->data_context->recipe->data.format == DATA_TEXT && path_exists(path);
-    if (is_found && !prefix && !data_is_version_1(walk->data_context) && is_secret(path))
-        pass_over(&walk->secrets, path);
+               is_text = walk->context->recipe->data.format == DATA_TEXT && path_exists(path);
+    if (is_found && !prefix && !data_is_version_1(walk->context) && is_secret(path))
+        record_skipped(&walk->secrets, path);
     else if (!is_output && (!prefix || is_text))
-        inputs_take(&walk->found, (Input){string_copy(path), INPUT_TEXT, .in_folder = in_folder});
+        inputs_append(&walk->found,
+                      (InputFile){string_copy(path), INPUT_TEXT, .in_folder = in_folder});
     else if (!is_output && !has_dataset(walk, prefix))
-        inputs_take(&walk->found, (Input){string_copy(prefix), INPUT_PREPARED});
+        inputs_append(&walk->found, (InputFile){string_copy(prefix), INPUT_PREPARED});
     free(prefix);
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): bounded by MAX_FOLDER_DEPTH
-static bool add_path(Walk *walk, const char *path, int depth, Error *error) {
+static bool add_path(FileWalk *walk, const char *path, int depth, Error *error) {
     const bool is_folder = path_is_folder(path);
-    if ((depth > 0 || walk->takes_all_names) && !data_is_version_1(walk->data_context) &&
+    if ((depth > 0 || walk->takes_all_names) && !data_is_version_1(walk->context) &&
         is_metadata(last_component(path), is_folder)) {
-        pass_over(&walk->metadata, path);
+        record_skipped(&walk->metadata, path);
         return true;
     }
     if (!is_folder) {
@@ -132,7 +132,7 @@ static bool add_path(Walk *walk, const char *path, int depth, Error *error) {
     bool ok = folder_list(path, &names, error);
     for (size_t i = 0; ok && i < names.count; i++) {
         char *inner = string_format("%s/%s", path, names.items[i]);
-        ok = is_moxies_own(walk, inner) || add_path(walk, inner, depth + 1, error);
+        ok = is_written_by_moxie(walk, inner) || add_path(walk, inner, depth + 1, error);
         free(inner);
     }
     string_list_free(&names);
@@ -141,7 +141,7 @@ static bool add_path(Walk *walk, const char *path, int depth, Error *error) {
 
 // No shell expands the pattern in data.path=shards/*.gz.
 static bool is_pattern(const char *path) {
-    char *prefix = token_file_prefix(path);
+    char *prefix = dataset_file_prefix(path);
     const bool is_name = prefix || path_exists(path);
     free(prefix);
     return !is_name && strpbrk(path, "*?[");
@@ -167,7 +167,7 @@ static char *escape_folders(const char *pattern, const char *folder) {
     return escaped;
 }
 
-static bool add_matches(Walk *walk, const char *pattern, Error *error) {
+static bool add_matches(FileWalk *walk, const char *pattern, Error *error) {
     char *folder = leading_folders(pattern), *escaped = escape_folders(pattern, folder);
     walk->root_size = strlen(folder);
     walk->takes_all_names = strcmp(last_component(pattern), "*") == 0;
@@ -177,7 +177,7 @@ static bool add_matches(Walk *walk, const char *pattern, Error *error) {
         glob(escaped, 0, NULL, &matches) == 0 || fail_input(error, "no file matches %s", pattern);
     free(escaped);
     for (size_t i = 0; ok && i < matches.gl_pathc; i++)
-        ok = is_moxies_own(walk, matches.gl_pathv[i]) ||
+        ok = is_written_by_moxie(walk, matches.gl_pathv[i]) ||
              add_path(walk, matches.gl_pathv[i], 0, error);
     globfree(&matches);
     return ok;
@@ -186,7 +186,7 @@ static bool add_matches(Walk *walk, const char *pattern, Error *error) {
 typedef enum { TYPE_OTHER, TYPE_JSON, TYPE_TEXT, TYPE_TABLE, TYPE_TOKENS } FileType;
 
 // Only the types that datasets come in have splits, so that test_parser.c has none.
-static FileType data_type(const Input *input) {
+static FileType data_type(const InputFile *input) {
     static const char *const EXTENSIONS[][6] = {
         [TYPE_JSON] = {".jsonl", ".ndjson", ".json"},
         [TYPE_TEXT] = {".txt", ".text", ".md", ".raw", ".tokens"},
@@ -208,7 +208,7 @@ static FileType data_type(const Input *input) {
                : TYPE_OTHER;
 }
 
-static bool is_script(const Input *input) {
+static bool is_script(const InputFile *input) {
     static const char *const EXTENSIONS[] = {".py",  ".ipynb", ".sh",  ".sbatch", ".yaml",
                                              ".yml", ".toml",  ".cfg", ".ini"};
     for (size_t i = 0; i < COUNT_OF(EXTENSIONS); i++) {
@@ -218,26 +218,26 @@ static bool is_script(const Input *input) {
     return false;
 }
 
-static void pass_over_scripts(Inputs *found, const DataContext *data_context) {
+static void skip_scripts(Inputs *found, const DataContext *context) {
     int64_t balance = 0; // the bytes of data over those of other files
-    for (const Input *input = found->items; input < found->items + found->count; input++) {
+    for (const InputFile *input = found->items; input < found->items + found->count; input++) {
         struct stat status;
         if (stat(input->path, &status) == 0)
             balance += data_type(input) == TYPE_OTHER ? -status.st_size : status.st_size;
     }
-    PassedOver scripts = {0};
-    for (Input *input = found->items; input < found->items + found->count; input++) {
+    SkippedFiles scripts = {0};
+    for (InputFile *input = found->items; input < found->items + found->count; input++) {
         if (balance > 0 && is_script(input)) {
-            pass_over(&scripts, input->path);
+            record_skipped(&scripts, input->path);
             input->is_skipped = true;
         }
     }
     inputs_remove_skipped(found);
-    note_passed_over(data_context, &scripts, "scripts and settings beside data are no data");
+    note_skipped(context, &scripts, "scripts and settings beside data are no data");
 }
 
 // A folder's name counts before a file's.
-static DataSplit split_of(const Input *input, size_t root_size) {
+static DataSplit split_of(const InputFile *input, size_t root_size) {
     const char *path = input->path + root_size, *name = last_component(path);
     const DataSplit of_folder = split_of_words(path, name);
     return of_folder ? of_folder : split_of_words(name, name + strlen(name));
@@ -245,15 +245,15 @@ static DataSplit split_of(const Input *input, size_t root_size) {
 
 // Beside named splits, a file without one is left out, as `datasets` does. That is refused if it
 // could be data that was meant to be trained on.
-static bool check_unnamed(const Walk *walk, const size_t *counts, Error *error) {
-    enum { MAX_OTHERS_A_SPLIT_FILE = 4 };
+static bool check_unnamed(const FileWalk *walk, const size_t *counts, Error *error) {
+    enum { MAX_OTHERS_PER_SPLIT_FILE = 4 };
     const Inputs *found = &walk->found;
     const bool are_many =
-        counts[SPLIT_NONE] > MAX_OTHERS_A_SPLIT_FILE * (found->count - counts[SPLIT_NONE]);
-    const Input *train = found->items;
+        counts[SPLIT_NONE] > MAX_OTHERS_PER_SPLIT_FILE * (found->count - counts[SPLIT_NONE]);
+    const InputFile *train = found->items;
     while (train->split != SPLIT_TRAIN)
         train++;
-    for (const Input *input = found->items; input < found->items + found->count; input++) {
+    for (const InputFile *input = found->items; input < found->items + found->count; input++) {
         if (!input->split && (are_many || data_type(input) == data_type(train)))
             return fail_input(error,
                               "%s has files that are named for splits, such as %s, but %s is of no "
@@ -265,42 +265,40 @@ static bool check_unnamed(const Walk *walk, const size_t *counts, Error *error) 
 }
 
 // The splits that are wanted, as a bit for each.
-static unsigned wanted_splits(const DataContext *data_context, const size_t *counts,
-                              bool has_others) {
-    if (data_context->use == FOR_EVALUATION)
+static unsigned wanted_splits(const DataContext *context, const size_t *counts, bool has_others) {
+    if (context->use == FOR_EVALUATION)
         return 1U << (counts[SPLIT_TEST] ? SPLIT_TEST : SPLIT_VALIDATION);
-    if (data_context->use == FOR_VALIDATION)
+    if (context->use == FOR_VALIDATION)
         return 1U << (counts[SPLIT_VALIDATION] ? SPLIT_VALIDATION : SPLIT_TEST) |
                (unsigned)has_others << SPLIT_NONE;
     return 1U << SPLIT_TRAIN | (unsigned)has_others << SPLIT_NONE |
-           (unsigned)!data_context->recipe->data.validation_path.count << SPLIT_VALIDATION;
+           (unsigned)!context->recipe->data.validation_path.count << SPLIT_VALIDATION;
 }
 
-static void keep_splits(Inputs *found, const DataContext *data_context, unsigned wanted) {
+static void keep_splits(Inputs *found, const DataContext *context, unsigned wanted) {
     static const char *const REASONS[SPLIT_COUNT] = {
         "the folder has splits, and only their files are read", "a train split is not held out",
         "data.validation_path takes the place of a validation split",
         "a test split is kept for `moxie eval`"};
-    PassedOver passed[SPLIT_COUNT] = {0};
-    for (Input *input = found->items; input < found->items + found->count; input++) {
+    SkippedFiles skipped[SPLIT_COUNT] = {0};
+    for (InputFile *input = found->items; input < found->items + found->count; input++) {
         input->is_skipped = !(wanted >> input->split & 1);
         if (input->is_skipped)
-            pass_over(&passed[input->split], input->path);
+            record_skipped(&skipped[input->split], input->path);
     }
     inputs_remove_skipped(found);
     for (DataSplit split = 0; split < SPLIT_COUNT; split++)
-        note_passed_over(data_context, &passed[split],
-                         data_context->use == FOR_EVALUATION
-                             ? "only a folder's held-out split is evaluated"
-                             : REASONS[split]);
+        note_skipped(context, &skipped[split],
+                     context->use == FOR_EVALUATION ? "only a folder's held-out split is evaluated"
+                                                    : REASONS[split]);
 }
 
 // Sets the split of each input that the search found, and removes those that are not wanted.
-static bool select_splits(Walk *walk, Error *error) {
-    const DataContext *data_context = walk->data_context;
+static bool select_splits(FileWalk *walk, Error *error) {
+    const DataContext *context = walk->context;
     Inputs *found = &walk->found;
     size_t counts[SPLIT_COUNT] = {0};
-    for (Input *input = found->items; input < found->items + found->count; input++) {
+    for (InputFile *input = found->items; input < found->items + found->count; input++) {
         input->split =
             data_type(input) == TYPE_OTHER ? SPLIT_NONE : split_of(input, walk->root_size);
         counts[input->split]++;
@@ -308,28 +306,26 @@ static bool select_splits(Walk *walk, Error *error) {
     // A pattern is a choice of files already, unless it has only caught a whole set of splits.
     const bool has_held_out = counts[SPLIT_VALIDATION] || counts[SPLIT_TEST],
                is_choice = walk->is_pattern && (!counts[SPLIT_TRAIN] || counts[SPLIT_NONE]);
-    if (!has_held_out || is_choice ||
-        (data_context->use == FOR_EVALUATION && !counts[SPLIT_TRAIN])) {
+    if (!has_held_out || is_choice || (context->use == FOR_EVALUATION && !counts[SPLIT_TRAIN])) {
         for (size_t i = 0; i < found->count; i++)
             found->items[i].split = SPLIT_NONE;
         return true;
     }
-    if (data_context->use == FOR_TRAINING && !counts[SPLIT_TRAIN] && !counts[SPLIT_NONE])
+    if (context->use == FOR_TRAINING && !counts[SPLIT_TRAIN] && !counts[SPLIT_NONE])
         return fail_input(error,
                           "%s has only validation and test files, such as %s; to train on one, "
                           "name it in data.path",
                           walk->path, found->items->path);
-    if (data_context->use == FOR_TRAINING && counts[SPLIT_TRAIN] &&
-        !check_unnamed(walk, counts, error))
+    if (context->use == FOR_TRAINING && counts[SPLIT_TRAIN] && !check_unnamed(walk, counts, error))
         return false;
-    keep_splits(found, data_context, wanted_splits(data_context, counts, !counts[SPLIT_TRAIN]));
-    if (data_context->use == FOR_EVALUATION) { // it reads them as one
+    keep_splits(found, context, wanted_splits(context, counts, !counts[SPLIT_TRAIN]));
+    if (context->use == FOR_EVALUATION) { // it reads them as one
         for (size_t i = 0; i < found->count; i++)
             found->items[i].split = SPLIT_NONE;
     }
-    for (size_t i = 0; data_context->use == FOR_TRAINING && i < found->count; i++) {
+    for (size_t i = 0; context->use == FOR_TRAINING && i < found->count; i++) {
         if (found->items[i].split == SPLIT_VALIDATION) {
-            note(data_context->notes,
+            note(context->notes,
                  "held out %zu file%s named for validation, such as %s; to train on one, name it "
                  "in data.path",
                  counts[SPLIT_VALIDATION], counts[SPLIT_VALIDATION] > 1 ? "s" : "",
@@ -340,17 +336,17 @@ static bool select_splits(Walk *walk, Error *error) {
     return true;
 }
 
-static bool classify_all(Walk *walk, Error *error) {
+static bool classify_all(FileWalk *walk, Error *error) {
     for (size_t i = 0; i < walk->found.count; i++) {
-        Input *input = &walk->found.items[i];
-        data_report_progress(walk->data_context, "looking at", input->path, 0, 0);
-        if (input->kind != INPUT_PREPARED && !input_classify(walk->data_context, input, error))
+        InputFile *input = &walk->found.items[i];
+        data_report_progress(walk->context, "looking at", input->path, 0, 0);
+        if (input->kind != INPUT_PREPARED && !input_classify(walk->context, input, error))
             return false;
     }
     return true;
 }
 
-static void note_stray_text(const DataContext *data_context, const char *folder, Inputs added) {
+static void note_plain_text_files(const DataContext *context, const char *folder, Inputs added) {
     size_t texts = 0;
     const char *first = NULL;
     for (size_t i = 0; i < added.count; i++) {
@@ -358,32 +354,32 @@ static void note_stray_text(const DataContext *data_context, const char *folder,
             first = added.items[i].path;
     }
     if (texts && texts < added.count)
-        note(data_context->notes, "%zu of the %zu files in %s %s read as plain text, such as %s",
-             texts, added.count, folder, texts > 1 ? "are" : "is", first);
+        note(context->notes, "%zu of the %zu files in %s %s read as plain text, such as %s", texts,
+             added.count, folder, texts > 1 ? "are" : "is", first);
 }
 
-bool inputs_add(Inputs *inputs, DataContext *data_context, const char *path, const char *output,
+bool inputs_add(Inputs *inputs, DataContext *context, const char *path, const char *output,
                 Error *error) {
-    if (strcmp(path, data_context->recipe->out) == 0)
+    if (strcmp(path, context->recipe->out) == 0)
         return fail_input(error, "%s is the run's own folder", path);
-    char *cache = cache_folder(data_context);
-    Walk walk = {data_context, path, cache, output, is_pattern(path), .root_size = strlen(path)};
+    char *cache = cache_folder(context);
+    FileWalk walk = {context, path, cache, output, is_pattern(path), .root_size = strlen(path)};
     const bool has_splits =
-        (walk.is_pattern || path_is_folder(path)) && !data_is_version_1(data_context);
+        (walk.is_pattern || path_is_folder(path)) && !data_is_version_1(context);
     bool ok = walk.is_pattern ? add_matches(&walk, path, error) : add_path(&walk, path, 0, error);
-    note_passed_over(data_context, &walk.empty, "empty files are no data");
-    note_passed_over(data_context, &walk.metadata,
-                     "a README, a licence, metadata, a log, a backup or a key is no data");
-    note_passed_over(data_context, &walk.secrets,
-                     "it seems to hold a key or a password; name it in data.path to train on it");
-    if (has_splits && !walk.is_pattern && data_context->recipe->data.format != DATA_TEXT)
-        pass_over_scripts(&walk.found, data_context);
+    note_skipped(context, &walk.empty, "empty files are no data");
+    note_skipped(context, &walk.metadata,
+                 "a README, a licence, metadata, a log, a backup or a key is no data");
+    note_skipped(context, &walk.secrets,
+                 "it seems to hold a key or a password; name it in data.path to train on it");
+    if (has_splits && !walk.is_pattern && context->recipe->data.format != DATA_TEXT)
+        skip_scripts(&walk.found, context);
     ok = ok && (walk.found.count || fail_input(error, "%s has no files with content", path)) &&
          (!has_splits || select_splits(&walk, error)) && classify_all(&walk, error);
     if (ok)
-        note_stray_text(data_context, path, walk.found);
+        note_plain_text_files(context, path, walk.found);
     for (size_t i = 0; i < walk.found.count; i++)
-        inputs_take(inputs, walk.found.items[i]);
+        inputs_append(inputs, walk.found.items[i]);
     free(walk.found.items);
     free(cache);
     return ok;

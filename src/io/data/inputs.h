@@ -5,16 +5,16 @@
 
 // All zeros is an empty list.
 typedef struct {
-    Input *items;
+    InputFile *items;
     size_t count;
 } Inputs;
 
 // A folder stands for the files in and under it, and a pattern for its matches. They come by name,
 // without the run's folder, the cache, the dataset at the prefix `output`, which may be NULL, and
 // the splits that the intake has no use for.
-bool inputs_add(Inputs *inputs, DataContext *data_context, const char *path, const char *output,
+bool inputs_add(Inputs *inputs, DataContext *context, const char *path, const char *output,
                 Error *error);
-void inputs_take(Inputs *inputs, Input input);
+void inputs_append(Inputs *inputs, InputFile input);
 void inputs_remove_skipped(Inputs *inputs);
 void inputs_free(Inputs *inputs);
 

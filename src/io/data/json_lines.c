@@ -6,9 +6,9 @@
 #include "base/bytes.h"
 #include "base/json.h"
 #include "io/chat/keys.h"
-#include "io/data/split_names.h"
+#include "io/data/file_names.h"
 
-Line line_take(Line *rest) {
+Line line_next(Line *rest) {
     const char *start = rest->text, *newline = memchr(start, '\n', rest->size),
                *end = newline ? newline : start + rest->size;
     const size_t taken = (size_t)(end - start) + (newline != NULL);
@@ -77,49 +77,48 @@ json_t *line_parse(Line line, Error *error) {
     return NULL;
 }
 
-bool line_is_conversation(const DataContext *data_context, const json_t *object) {
-    const char *field = data_context->recipe->data.field;
+bool line_is_conversation(const DataContext *context, const json_t *object) {
+    const char *field = context->recipe->data.field;
     return chat_is_example(object) && !(field && json_object_get(object, field));
 }
 
-static bool check_split(const DataContext *data_context, const json_t *object, Error *error) {
+static bool check_split(const DataContext *context, const json_t *object, Error *error) {
     const char *name = json_string_value(json_object_get(object, "split"));
-    return !name || data_context->is_held_out ||
+    return !name || context->is_held_out ||
            split_of_words(name, name + strlen(name)) <= SPLIT_TRAIN ||
            refuse_key("split",
                       "says that this line is not for training; each split needs files of its own",
-                      &data_context->recipe->data.ignore_keys, error);
+                      &context->recipe->data.ignore_keys, error);
 }
 
 // Many datasets have both the parts of an example and its whole text, which is harmless.
-static bool check_no_lost_reply(const DataContext *data_context, const json_t *object,
-                                Error *error) {
+static bool check_no_lost_reply(const DataContext *context, const json_t *object, Error *error) {
     static const char *const KEYS[] = {"completion", "response", "answer", "output"};
-    const char *text = json_string_value(json_object_get(object, data_context_field(data_context)));
-    for (size_t i = 0; text && !data_context->recipe->data.field && i < COUNT_OF(KEYS); i++) {
-        const Phrase reply = phrase_trimmed(phrase_of(json_object_get(object, KEYS[i])));
+    const char *text = json_string_value(json_object_get(object, data_context_field(context)));
+    for (size_t i = 0; text && !context->recipe->data.field && i < COUNT_OF(KEYS); i++) {
+        const StringView reply = view_trimmed(view_of(json_object_get(object, KEYS[i])));
         if (reply.size && !memmem(text, strlen(text), reply.bytes, reply.size) &&
             !refuse_key(KEYS[i],
                         "would not be learned, as `text` is a whole document; a question goes in "
                         "`prompt`, and its answer in `completion`",
-                        &data_context->recipe->data.ignore_keys, error))
+                        &context->recipe->data.ignore_keys, error))
             return false;
     }
     return true;
 }
 
-bool line_check_keys(const DataContext *data_context, json_t *object, Error *error) {
-    const DataSettings *data = &data_context->recipe->data;
+bool line_check_keys(const DataContext *context, json_t *object, Error *error) {
+    const DataSettings *data = &context->recipe->data;
     if (data->version == 1) // which passes over every key that it does not read
         return true;
-    return check_split(data_context, object, error) &&
-           (line_is_conversation(data_context, object)
+    return check_split(context, object, error) &&
+           (line_is_conversation(context, object)
                 ? chat_normalize(object, &data->ignore_keys, false, error)
                 : document_check_keys(object, &data->ignore_keys, error) &&
-                      check_no_lost_reply(data_context, object, error));
+                      check_no_lost_reply(context, object, error));
 }
 
-static bool refuse_keys(const char *field, json_t *object, Error *error) {
+static bool refuse_missing_text(const char *field, json_t *object, Error *error) {
     if (json_object_get(object, "chosen") && json_object_get(object, "rejected"))
         return fail_input(error,
                           "this is a preference pair, and Moxie does only supervised tuning; "
@@ -138,13 +137,13 @@ static bool refuse_keys(const char *field, json_t *object, Error *error) {
     return false;
 }
 
-bool line_text(const DataContext *data_context, json_t *object, Line *text, Error *error) {
-    const char *field = data_context_field(data_context);
+bool line_text(const DataContext *context, json_t *object, Line *text, Error *error) {
+    const char *field = data_context_field(context);
     const json_t *value = json_object_get(object, field);
     if (!value && chat_is_example(object))
         return fail_input(error, "this is a conversation, but the first line is a document");
     if (!value)
-        return refuse_keys(field, object, error);
+        return refuse_missing_text(field, object, error);
     *text = (Line){json_string_value(value), json_string_length(value)};
     return text->text || fail_input(error, "\"%s\" must be a string", field);
 }

@@ -5,7 +5,7 @@
 #include "io/chat/messages.h"
 #include "io/data/context.h"
 
-enum { LONGEST_LINE = 1 << 30 };
+enum { MAX_LINE_BYTES = 1 << 30 };
 
 typedef struct {
     const char *text;
@@ -14,17 +14,17 @@ typedef struct {
 
 // Takes the first line off `rest`, without the spaces or byte-order mark before it. So a blank line
 // is empty.
-Line line_take(Line *rest);
+Line line_next(Line *rest);
 
 // Returns a new reference to an object, or NULL. The caller says where the line is.
 json_t *line_parse(Line line, Error *error);
 
 // With data.field set, a line that has both is a document.
-bool line_is_conversation(const DataContext *data_context, const json_t *object);
+bool line_is_conversation(const DataContext *context, const json_t *object);
 
 // Refuses the keys that may bear on what is learned and are not honoured. Those that are, it
 // rewrites for chat_encode().
-bool line_check_keys(const DataContext *data_context, json_t *object, Error *error);
+bool line_check_keys(const DataContext *context, json_t *object, Error *error);
 
 // A document's text, which lasts as long as the object.
-bool line_text(const DataContext *data_context, json_t *object, Line *text, Error *error);
+bool line_text(const DataContext *context, json_t *object, Line *text, Error *error);

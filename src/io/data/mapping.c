@@ -35,18 +35,18 @@ void mapping_close(Mapping *mapping) {
     *mapping = (Mapping){0};
 }
 
-uint64_t mapping_scan(Mapping mapping, DataContext *data_context, const char *path,
-                      Visitor visitor) {
+uint64_t mapping_scan(Mapping mapping, DataContext *context, const char *path,
+                      BlockCallback callback) {
     enum { SCAN_BLOCK = 4 << 20 };
     XXH3_state_t *state = allocated(XXH3_createState());
     XXH3_64bits_reset(state);
     for (int64_t at = 0; at < mapping.size; at += SCAN_BLOCK) {
         const int64_t size = min_i64(SCAN_BLOCK, mapping.size - at);
         XXH3_64bits_update(state, mapping.bytes + at, (size_t)size);
-        if (visitor.visit)
-            visitor.visit(visitor.context, mapping.bytes + at, size);
+        if (callback.on_block)
+            callback.on_block(callback.argument, mapping.bytes + at, size);
         mapping_release((Mapping){mapping.bytes + at, size});
-        data_report_progress(data_context, "reading", path, at, mapping.size);
+        data_report_progress(context, "reading", path, at, mapping.size);
     }
     const uint64_t hash = XXH3_64bits_digest(state);
     XXH3_freeState(state);

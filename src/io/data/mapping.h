@@ -18,10 +18,10 @@ void mapping_release(Mapping mapping);
 
 // It sees a file in blocks, whose size is a multiple of 8 but for the last. `visit` may be NULL.
 typedef struct {
-    void (*visit)(void *context, const unsigned char *block, int64_t size);
-    void *context;
-} Visitor;
+    void (*on_block)(void *argument, const unsigned char *block, int64_t size);
+    void *argument;
+} BlockCallback;
 
 // Reads a mapped file through, leaving none of it resident, and returns its XXH3.
-uint64_t mapping_scan(Mapping mapping, DataContext *data_context, const char *path,
-                      Visitor visitor);
+uint64_t mapping_scan(Mapping mapping, DataContext *context, const char *path,
+                      BlockCallback callback);

@@ -9,23 +9,23 @@
 // `count` conversations of one length, in each sequence of a pattern.
 typedef struct {
     int64_t length, count;
-    Range peers;   // all those of that length, in the table
-    int64_t dealt; // how many of those earlier patterns take
-} Slot;
+    Range same_length;   // all those of that length, in the table
+    int64_t used_before; // how many of those earlier patterns take
+} PackSlot;
 
 typedef struct {
     int64_t first_sequence;
     Range slots;
-} Pattern;
+} PackPattern;
 
 // The training conversations of one length.
 typedef struct {
-    Range peers;
+    Range same_length;
     int64_t left;    // to be given a place
     int64_t shorter; // once there are none: a length to try instead
-} Pile;
+} LengthBucket;
 
-static int64_t *table_of(const Packing *packing) {
+static int64_t *table_of(const SequencePacking *packing) {
     return (void *)packing->table.bytes;
 }
 
@@ -38,14 +38,14 @@ static bool has_target(const Corpus *corpus, int64_t document, int64_t length) {
     return false;
 }
 
-int64_t packing_length(const Packing *packing, const Corpus *corpus, DataContext *data_context,
+int64_t packing_length(const SequencePacking *packing, const Corpus *corpus, DataContext *context,
                        int64_t document) {
     if (document % 1024 == 0)
-        data_report_progress(data_context, "packing", corpus->files->tokens.path, document,
+        data_report_progress(context, "packing", corpus->files->tokens.path, document,
                              corpus->documents);
     const int64_t length = corpus_document(corpus, document).count,
-                  seq_len = data_context->recipe->train.seq_len;
-    if (packing->divides || length <= seq_len)
+                  seq_len = context->recipe->train.seq_len;
+    if (packing->splits_long || length <= seq_len)
         return has_target(corpus, document, length) ? length : 0;
     return packing->truncates && has_target(corpus, document, seq_len + 1) ? seq_len : 0;
 }
@@ -55,7 +55,7 @@ static int64_t count_pieces(int64_t length, int64_t seq_len) {
     return max_i64(ceil_div(length - 1, seq_len), 1);
 }
 
-static void statistics(Misfits *misfits, int64_t document) {
+static void count_conversation(ConversationCount *misfits, int64_t document) {
     misfits->first = misfits->count++ ? misfits->first : document;
 }
 
@@ -63,64 +63,66 @@ static void statistics(Misfits *misfits, int64_t document) {
 typedef struct {
     const char *path;
     int64_t count, too_long, longest;
-} Stock;
+} LengthStats;
 
 // Returns the first input of which most are too long, or else all zeros.
-static Stock take_stock(Packing *packing, const Corpus *corpus, DataContext *data_context) {
-    Stock worst = {0};
+static LengthStats count_lengths(SequencePacking *packing, const Corpus *corpus,
+                                 DataContext *context) {
+    LengthStats worst = {0};
     for (const CorpusInput *in = corpus->inputs; in < corpus->inputs + corpus->input_count; in++) {
-        Stock stock = {in->path};
+        LengthStats stats = {in->path};
         for (int64_t d = in->documents.first; d < range_end(in->documents); d++) {
             const int64_t length = corpus_document(corpus, d).count;
-            packing->usable += packing_length(packing, corpus, data_context, d) > 0;
+            packing->usable += packing_length(packing, corpus, context, d) > 0;
             if (!has_target(corpus, d, length)) {
-                statistics(&packing->unlearned, d);
+                count_conversation(&packing->without_reply, d);
                 continue;
             }
-            stock.count++;
-            stock.longest = max_i64(stock.longest, length);
-            if (length > data_context->recipe->train.seq_len) {
-                statistics(&packing->too_long, d);
-                stock.too_long++;
+            stats.count++;
+            stats.longest = max_i64(stats.longest, length);
+            if (length > context->recipe->train.seq_len) {
+                count_conversation(&packing->too_long, d);
+                stats.too_long++;
             }
         }
-        packing->longest = max_i64(packing->longest, stock.longest);
-        worst = !worst.path && 2 * stock.too_long > stock.count ? stock : worst;
+        packing->longest = max_i64(packing->longest, stats.longest);
+        worst = !worst.path && 2 * stats.too_long > stats.count ? stats : worst;
     }
     return worst;
 }
 
 // The longest length up to `length` that has conversations left, or 0.
-static int64_t longest_left(Pile *piles, int64_t length) {
+static int64_t longest_left(LengthBucket *buckets, int64_t length) {
     int64_t found = length;
-    while (found > 0 && !piles[found].left)
-        found = piles[found].shorter;
+    while (found > 0 && !buckets[found].left)
+        found = buckets[found].shorter;
     while (length > found) { // the next search goes straight there
-        const int64_t next = piles[length].shorter;
-        piles[length].shorter = found;
+        const int64_t next = buckets[length].shorter;
+        buckets[length].shorter = found;
         length = next;
     }
     return found;
 }
 
-static void add_pattern(Packing *packing, Pile *piles, int64_t longest, int64_t seq_len) {
-    Pattern pattern = {packing->training.sequences,
-                       {(int64_t)(packing->slots.size / sizeof(Slot))}};
-    int64_t repeats = INT64_MAX, room = seq_len;
+static void add_pattern(SequencePacking *packing, LengthBucket *buckets, int64_t longest,
+                        int64_t seq_len) {
+    PackPattern pattern = {packing->training.sequences,
+                           {(int64_t)(packing->slots.size / sizeof(PackSlot))}};
+    int64_t repeats = INT64_MAX, space_left = seq_len;
     for (int64_t length = longest; length;
-         length = longest_left(piles, min_i64(room, length - 1))) {
-        const Pile *pile = &piles[length];
-        const Slot slot = {length, min_i64(pile->left, room / length), pile->peers,
-                           pile->peers.count - pile->left};
+         length = longest_left(buckets, min_i64(space_left, length - 1))) {
+        const LengthBucket *bucket = &buckets[length];
+        const PackSlot slot = {length, min_i64(bucket->left, space_left / length),
+                               bucket->same_length, bucket->same_length.count - bucket->left};
         bytes_append(&packing->slots, &slot, sizeof slot);
         pattern.slots.count++;
         REQUIRE(slot.count > 0);
-        repeats = min_i64(repeats, pile->left / slot.count);
-        room -= slot.count * length;
+        repeats = min_i64(repeats, bucket->left / slot.count);
+        space_left -= slot.count * length;
     }
-    const Slot *slots = (const void *)packing->slots.data;
+    const PackSlot *slots = (const void *)packing->slots.data;
     for (int64_t i = pattern.slots.first; i < range_end(pattern.slots); i++)
-        piles[slots[i].length].left -= repeats * slots[i].count;
+        buckets[slots[i].length].left -= repeats * slots[i].count;
     bytes_append(&packing->patterns, &pattern, sizeof pattern);
     packing->training.sequences += repeats;
 }
@@ -133,104 +135,106 @@ static int64_t next_document(const Ranges *ranges, size_t *range, int64_t docume
 }
 
 // The first pile is of those that cannot be used.
-static Pile *count_training(Packing *packing, const Corpus *corpus, DataContext *data_context,
-                            const Ranges *training, int64_t most) {
-    Pile *piles = allocate((size_t)most + 1, sizeof *piles);
+static LengthBucket *count_training(SequencePacking *packing, const Corpus *corpus,
+                                    DataContext *context, const Ranges *training, int64_t limit) {
+    LengthBucket *buckets = allocate((size_t)limit + 1, sizeof *buckets);
     size_t range = 0;
     for (int64_t d = -1; (d = next_document(training, &range, d)) >= 0;)
-        piles[packing_length(packing, corpus, data_context, d)].peers.count++;
-    packing->training.conversations = training->total - piles[0].peers.count;
-    for (int64_t length = 1, first = 0; length <= most; first += piles[length++].peers.count) {
-        piles[length].peers.first = first;
-        piles[length].shorter = length - 1;
-        packing->training.tokens += length * piles[length].peers.count;
+        buckets[packing_length(packing, corpus, context, d)].same_length.count++;
+    packing->training.conversations = training->total - buckets[0].same_length.count;
+    for (int64_t length = 1, first = 0; length <= limit;
+         first += buckets[length++].same_length.count) {
+        buckets[length].same_length.first = first;
+        buckets[length].shorter = length - 1;
+        packing->training.tokens += length * buckets[length].same_length.count;
     }
-    return piles;
+    return buckets;
 }
 
-static void plan_training(Packing *packing, const Corpus *corpus, DataContext *data_context,
-                          const Ranges *training, Pile *piles, int64_t most) {
+static void plan_training(SequencePacking *packing, const Corpus *corpus, DataContext *context,
+                          const Ranges *training, LengthBucket *buckets, int64_t limit) {
     size_t range = 0;
     for (int64_t d = -1; (d = next_document(training, &range, d)) >= 0;) {
-        Pile *pile = &piles[packing_length(packing, corpus, data_context, d)];
-        if (pile != piles)
-            table_of(packing)[pile->peers.first + pile->left++] = d;
+        LengthBucket *bucket = &buckets[packing_length(packing, corpus, context, d)];
+        if (bucket != buckets)
+            table_of(packing)[bucket->same_length.first + bucket->left++] = d;
     }
-    for (int64_t longest; (longest = longest_left(piles, most));)
-        add_pattern(packing, piles, longest, data_context->recipe->train.seq_len);
+    for (int64_t longest; (longest = longest_left(buckets, limit));)
+        add_pattern(packing, buckets, longest, context->recipe->train.seq_len);
 }
 
-static void count_held_out(Packing *packing, const Corpus *corpus, DataContext *data_context,
+static void count_held_out(SequencePacking *packing, const Corpus *corpus, DataContext *context,
                            const Ranges *held_out) {
     size_t range = 0;
     for (int64_t d = -1; (d = next_document(held_out, &range, d)) >= 0;) {
-        const int64_t length = packing_length(packing, corpus, data_context, d);
+        const int64_t length = packing_length(packing, corpus, context, d);
         packing->held_out.conversations += length > 0;
         packing->held_out.tokens += length;
         packing->held_out_pieces +=
-            length ? count_pieces(length, data_context->recipe->train.seq_len) : 0;
+            length ? count_pieces(length, context->recipe->train.seq_len) : 0;
     }
 }
 
-static void plan_held_out(Packing *packing, const Corpus *corpus, DataContext *data_context,
+static void plan_held_out(SequencePacking *packing, const Corpus *corpus, DataContext *context,
                           const Ranges *held_out) {
-    const int64_t seq_len = data_context->recipe->train.seq_len;
+    const int64_t seq_len = context->recipe->train.seq_len;
     PackedCounts *held = &packing->held_out;
     int64_t *documents = table_of(packing) + packing->training.conversations,
             *starts = documents + packing->held_out_pieces;
     size_t range = 0;
-    for (int64_t d = -1, count = 0, room = 0; (d = next_document(held_out, &range, d)) >= 0;) {
-        const int64_t length = packing_length(packing, corpus, data_context, d);
+    for (int64_t d = -1, count = 0, space_left = 0;
+         (d = next_document(held_out, &range, d)) >= 0;) {
+        const int64_t length = packing_length(packing, corpus, context, d);
         for (int64_t left = length ? count_pieces(length, seq_len) : 0; left > 0; left--) {
-            if (length > room) {
+            if (length > space_left) {
                 starts[held->sequences++] = count;
-                room = seq_len;
+                space_left = seq_len;
             }
             documents[count++] = d;
-            room -= length;
+            space_left -= length;
         }
     }
     starts[held->sequences] = packing->held_out_pieces;
 }
 
-void packing_plan(Packing *packing, const Corpus *corpus, DataContext *data_context,
+void packing_plan(SequencePacking *packing, const Corpus *corpus, DataContext *context,
                   const Ranges *training, const Ranges *held_out) {
     packing_close(packing);
     packing->training = packing->held_out = (PackedCounts){0};
     packing->held_out_pieces = 0;
-    const int64_t most = min_i64(packing->longest, data_context->recipe->train.seq_len);
-    Pile *piles = count_training(packing, corpus, data_context, training, most);
-    count_held_out(packing, corpus, data_context, held_out);
+    const int64_t limit = min_i64(packing->longest, context->recipe->train.seq_len);
+    LengthBucket *buckets = count_training(packing, corpus, context, training, limit);
+    count_held_out(packing, corpus, context, held_out);
     const int64_t entries = packing->training.conversations + 2 * packing->held_out_pieces + 1;
-    packing->table = cache_scratch(data_context, entries * (int64_t)sizeof(int64_t));
-    plan_training(packing, corpus, data_context, training, piles, most);
-    plan_held_out(packing, corpus, data_context, held_out);
-    free(piles);
+    packing->table = cache_scratch(context, entries * (int64_t)sizeof(int64_t));
+    plan_training(packing, corpus, context, training, buckets, limit);
+    plan_held_out(packing, corpus, context, held_out);
+    free(buckets);
 }
 
-// `worst` is as take_stock() returns it.
-static bool check_losses(const Packing *packing, const Corpus *corpus,
-                         const DataContext *data_context, Stock worst, Error *error) {
-    const Stock all = {corpus->files->tokens.path, corpus->documents - packing->unlearned.count,
-                       packing->too_long.count, packing->longest},
-                named = all.too_long > most_dropped(all.count) ? all : worst;
-    return !named.path || packing->divides ||
-           data_context->recipe->data.too_long != TOO_LONG_AUTO ||
+// `worst` is as count_lengths() returns it.
+static bool check_dropped(const SequencePacking *packing, const Corpus *corpus,
+                          const DataContext *context, LengthStats worst, Error *error) {
+    const LengthStats all = {corpus->files->tokens.path,
+                             corpus->documents - packing->without_reply.count,
+                             packing->too_long.count, packing->longest},
+                      named = all.too_long > max_dropped(all.count) ? all : worst;
+    return !named.path || packing->splits_long || context->recipe->data.too_long != TOO_LONG_AUTO ||
            fail_input(error,
                       "%s: %s of %s conversations are longer than train.seq_len (%lld); with "
                       "train.seq_len=%lld all fit, or set data.too_long=drop or truncate",
                       named.path, format_grouped(named.too_long).text,
-                      format_grouped(named.count).text,
-                      (long long)data_context->recipe->train.seq_len, (long long)named.longest);
+                      format_grouped(named.count).text, (long long)context->recipe->train.seq_len,
+                      (long long)named.longest);
 }
 
-static bool report_misfits(const Packing *packing, const Corpus *corpus,
-                           const DataContext *data_context, Stock worst, Error *error) {
+static bool report_unusable(const SequencePacking *packing, const Corpus *corpus,
+                            const DataContext *context, LengthStats worst, Error *error) {
     const char *path = corpus->files->tokens.path;
-    const Misfits too_long = packing->too_long, unlearned = packing->unlearned;
+    const ConversationCount too_long = packing->too_long, without_reply = packing->without_reply;
     const ShortText all = format_grouped(corpus->documents);
-    const long long longest = packing->longest, seq_len = data_context->recipe->train.seq_len;
-    if (unlearned.count == corpus->documents)
+    const long long longest = packing->longest, seq_len = context->recipe->train.seq_len;
+    if (without_reply.count == corpus->documents)
         return fail_input(error, "%s: no conversation has a reply to learn", path);
     if (!packing->usable)
         return fail_input(error,
@@ -238,41 +242,42 @@ static bool report_misfits(const Packing *packing, const Corpus *corpus,
                           "all do%s",
                           path, seq_len, longest,
                           packing->truncates ? "" : ", or set data.too_long=truncate");
-    if (!check_losses(packing, corpus, data_context, worst, error))
+    if (!check_dropped(packing, corpus, context, worst, error))
         return false;
     const int64_t cut_off =
-        packing->truncates ? corpus->documents - unlearned.count - packing->usable : 0;
-    if (unlearned.count)
-        note(data_context->notes,
+        packing->truncates ? corpus->documents - without_reply.count - packing->usable : 0;
+    if (without_reply.count)
+        note(context->notes,
              "%s: left out %s of %s conversations for having no reply to learn; the first is "
              "number %lld",
-             path, format_grouped(unlearned.count).text, all.text, (long long)unlearned.first + 1);
+             path, format_grouped(without_reply.count).text, all.text,
+             (long long)without_reply.first + 1);
     if (too_long.count)
-        note(data_context->notes,
+        note(context->notes,
              "%s: %s %s of %s conversations for being longer than train.seq_len (%lld); the "
              "first is number %lld, and with train.seq_len=%lld all fit",
              path,
-             packing->divides     ? "divided"
+             packing->splits_long ? "divided"
              : packing->truncates ? "truncated"
                                   : "left out",
              format_grouped(too_long.count).text, all.text, seq_len, (long long)too_long.first + 1,
              longest);
     if (cut_off)
-        note(data_context->notes, "%s: left out %s of those, whose reply begins past the cut", path,
+        note(context->notes, "%s: left out %s of those, whose reply begins past the cut", path,
              format_grouped(cut_off).text);
     return true;
 }
 
-bool packing_open(Packing *packing, const Corpus *corpus, DataContext *data_context, bool divides,
-                  Error *error) {
-    *packing = (Packing){.divides = divides,
-                         .truncates =
-                             !divides && data_context->recipe->data.too_long == TOO_LONG_TRUNCATE};
-    const Stock worst = take_stock(packing, corpus, data_context);
-    return report_misfits(packing, corpus, data_context, worst, error);
+bool packing_open(SequencePacking *packing, const Corpus *corpus, DataContext *context,
+                  bool splits_long, Error *error) {
+    *packing = (SequencePacking){.splits_long = splits_long,
+                                 .truncates = !splits_long &&
+                                              context->recipe->data.too_long == TOO_LONG_TRUNCATE};
+    const LengthStats worst = count_lengths(packing, corpus, context);
+    return report_unusable(packing, corpus, context, worst, error);
 }
 
-void packing_close(Packing *packing) {
+void packing_close(SequencePacking *packing) {
     bytes_free(&packing->patterns);
     bytes_free(&packing->slots);
     mapping_close(&packing->table);
@@ -305,8 +310,8 @@ static int64_t place(const Corpus *corpus, int64_t document, int64_t piece, cons
     return at + count;
 }
 
-static const Pattern *pattern_of(const Packing *packing, int64_t sequence) {
-    const Pattern *patterns = (const void *)packing->patterns.data;
+static const PackPattern *pattern_of(const SequencePacking *packing, int64_t sequence) {
+    const PackPattern *patterns = (const void *)packing->patterns.data;
     const size_t count = packing->patterns.size / sizeof *patterns;
     return &patterns[find_last_at_most(&patterns->first_sequence, sizeof *patterns, count,
                                        sequence)];
@@ -316,25 +321,27 @@ static int64_t permuted(uint64_t key, int64_t index, int64_t count) {
     return (int64_t)random_permute(key, (uint64_t)index, (uint64_t)count);
 }
 
-void packing_fetch_training(const Packing *packing, const Corpus *corpus, uint64_t epoch_key,
-                            int64_t index, const Batch *out) {
+void packing_fetch_training(const SequencePacking *packing, const Corpus *corpus,
+                            uint64_t epoch_key, int64_t index, const Batch *out) {
     const int64_t sequence = permuted(epoch_key, index, packing->training.sequences);
-    const Pattern *pattern = pattern_of(packing, sequence);
-    const Slot *slots = (const void *)packing->slots.data;
+    const PackPattern *pattern = pattern_of(packing, sequence);
+    const PackSlot *slots = (const void *)packing->slots.data;
     int64_t at = 0;
     for (int64_t s = pattern->slots.first; s < range_end(pattern->slots); s++) {
-        const Slot *slot = &slots[s];
+        const PackSlot *slot = &slots[s];
         const uint64_t key = random_bits(random_mix(epoch_key), (uint64_t)slot->length);
-        const int64_t first = slot->dealt + (sequence - pattern->first_sequence) * slot->count;
+        const int64_t first =
+            slot->used_before + (sequence - pattern->first_sequence) * slot->count;
         for (int64_t i = first; i < first + slot->count; i++) {
-            const int64_t peer = slot->peers.first + permuted(key, i, slot->peers.count);
-            at = place(corpus, table_of(packing)[peer], 0, out, at);
+            const int64_t entry =
+                slot->same_length.first + permuted(key, i, slot->same_length.count);
+            at = place(corpus, table_of(packing)[entry], 0, out, at);
         }
     }
     pad_sequence(out, at);
 }
 
-void packing_fetch_held_out(const Packing *packing, const Corpus *corpus, int64_t index,
+void packing_fetch_held_out(const SequencePacking *packing, const Corpus *corpus, int64_t index,
                             const Batch *out) {
     const int64_t *documents = table_of(packing) + packing->training.conversations,
                   *starts = documents + packing->held_out_pieces;

@@ -55,10 +55,10 @@ void restrict_like_weights(const char *folder, const char *weights) {
         for (size_t i = 0; i < names.count; i++)
             string_list_take(&files, string_format("%s/%s", weights, names.items[i]));
     const mode_t readers = mode_like_inputs(files, folder),
-                 barred = (readers & S_IRGRP ? 0 : S_IRWXG) | (readers & S_IROTH ? 0 : S_IRWXO);
+                 denied = (readers & S_IRGRP ? 0 : S_IRWXG) | (readers & S_IROTH ? 0 : S_IRWXO);
     struct stat status;
-    if (barred && stat(folder, &status) == 0)
-        chmod(folder, status.st_mode & ALLPERMS & ~barred);
+    if (denied && stat(folder, &status) == 0)
+        chmod(folder, status.st_mode & ALLPERMS & ~denied);
     string_list_free(&files);
     string_list_free(&names);
 }

@@ -16,18 +16,18 @@
 // Raise it when the same input would give other tokens, so that caches are made again.
 enum { PREPARATION_VERSION = 1 };
 
-static bool choose_chat(const DataContext *data_context, Inputs inputs, const ChatFormat **chat,
+static bool choose_chat(const DataContext *context, Inputs inputs, const ChatFormat **chat,
                         Error *error) {
-    const Input *first = inputs.items;
+    const InputFile *first = inputs.items;
     REQUIRE(first);
     const bool has_conversations = first->kind == INPUT_CONVERSATIONS;
-    for (const Input *input = first; input < first + inputs.count; input++) {
+    for (const InputFile *input = first; input < first + inputs.count; input++) {
         if ((input->kind == INPUT_CONVERSATIONS) != has_conversations)
             return has_conversations ? refuse_mixture(first->path, input->path, error)
                                      : refuse_mixture(input->path, first->path, error);
     }
     *chat = has_conversations
-                ? chat_format_find(data_context->recipe->data.chat, data_context->tokenizer, error)
+                ? chat_format_find(context->recipe->data.chat, context->tokenizer, error)
                 : NULL;
     return *chat || !has_conversations || fail_within(error, "%s", first->path);
 }
@@ -46,31 +46,30 @@ static mode_t mode_for(Inputs inputs, const char *folder) {
     return mode;
 }
 
-static bool write_dataset(const char *prefix, mode_t mode, DataContext *data_context, Inputs inputs,
+static bool write_dataset(const char *prefix, mode_t mode, DataContext *context, Inputs inputs,
                           const ChatFormat *chat, int64_t *tokens, Error *error) {
-    Sidecar sidecar = {string_copy(data_context_tokenizer_name(data_context)),
-                       tokenizer_fingerprint(data_context->tokenizer),
+    Sidecar sidecar = {string_copy(data_context_tokenizer_name(context)),
+                       tokenizer_fingerprint(context->tokenizer),
                        chat ? string_copy(chat_format_name(chat)) : NULL};
-    if (!chat && data_context_document_end(data_context, true) == NO_TOKEN)
-        note(data_context->notes,
-             "the tokenizer names no EOS token, so nothing marks a document's end; "
-             "a tokenizer_config.json beside it can name one");
-    TokenWriter writer;
+    if (!chat && data_context_document_end(context, true) == NO_TOKEN)
+        note(context->notes, "the tokenizer names no EOS token, so nothing marks a document's end; "
+                             "a tokenizer_config.json beside it can name one");
+    IndexedBuilder builder;
     const bool ok =
-        writer_open(&writer, prefix, mode, tokenizer_size(data_context->tokenizer), chat, error) &&
-        tokenize_inputs(&writer, data_context, inputs, chat, &sidecar, error) &&
-        (writer.tokens || fail_input(error, "%s has no text", inputs.items->path)) &&
-        writer_finish(&writer, data_context, &sidecar, error);
-    *tokens = writer.tokens;
+        builder_open(&builder, prefix, mode, tokenizer_size(context->tokenizer), chat, error) &&
+        tokenize_inputs(&builder, context, inputs, chat, &sidecar, error) &&
+        (builder.tokens || fail_input(error, "%s has no text", inputs.items->path)) &&
+        builder_finish(&builder, context, &sidecar, error);
+    *tokens = builder.tokens;
     sidecar_free(&sidecar);
-    writer_close(&writer);
+    builder_close(&builder);
     return ok;
 }
 
-static bool lock_dataset(Lock *lock, DataContext *data_context, const char *prefix, LockedWork work,
+static bool lock_dataset(Lock *lock, DataContext *context, const char *prefix, LockedWork work,
                          Error *error) {
     char *path = string_format("%s.idx.lock", prefix);
-    const bool ok = lock_take(lock, data_context, path, work, error);
+    const bool ok = lock_take(lock, context, path, work, error);
     free(path);
     return ok;
 }
@@ -80,60 +79,60 @@ static uint64_t add_to_key(uint64_t key, const void *data, size_t size) {
 }
 
 // Under data.version 1 the key is the first release's, so that its runs find their entries.
-static uint64_t add_rules(uint64_t key, const DataContext *data_context, Inputs inputs) {
-    const DataSettings *data = &data_context->recipe->data;
+static uint64_t add_rules(uint64_t key, const DataContext *context, Inputs inputs) {
+    const DataSettings *data = &context->recipe->data;
     for (size_t i = 0; i < data->ignore_keys.count; i++)
         key = add_to_key(key, data->ignore_keys.items[i], strlen(data->ignore_keys.items[i]) + 1);
-    if (data_is_version_1(data_context))
+    if (data_is_version_1(context))
         return key;
     for (size_t i = 0; i < inputs.count; i++)
         key = add_to_key(key, &inputs.items[i].is_encoded, sizeof(bool));
-    key = add_to_key(key, &data_context->is_held_out,
+    key = add_to_key(key, &context->is_held_out,
                      sizeof(bool)); // which allows a test split's lines
     return add_to_key(key, &data->version, sizeof data->version);
 }
 
 // Of all that the tokens depend on.
-static bool find_key(DataContext *data_context, Inputs inputs, const ChatFormat *chat,
-                     uint64_t *key, Error *error) {
+static bool find_key(DataContext *context, Inputs inputs, const ChatFormat *chat, uint64_t *key,
+                     Error *error) {
     char *method = string_format("%d %llx %d %s %s", PREPARATION_VERSION,
-                                 (unsigned long long)tokenizer_fingerprint(data_context->tokenizer),
-                                 data_context_document_end(data_context, true),
+                                 (unsigned long long)tokenizer_fingerprint(context->tokenizer),
+                                 data_context_document_end(context, true),
                                  chat ? chat_format_name(chat) : "documents",
-                                 chat ? chat_template(chat) : data_context_field(data_context));
+                                 chat ? chat_template(chat) : data_context_field(context));
     *key = XXH3_64bits(method, strlen(method));
     free(method);
     for (size_t i = 0; i < inputs.count; i++)
         *key = add_to_key(*key, &inputs.items[i].kind, sizeof(InputKind));
     StringList paths = paths_of(inputs);
     uint64_t content = 0;
-    const bool ok = cache_hash_files(data_context, paths, &content, error);
-    *key = add_rules(add_to_key(*key, &content, sizeof content), data_context, inputs);
+    const bool ok = cache_hash_files(context, paths, &content, error);
+    *key = add_rules(add_to_key(*key, &content, sizeof content), context, inputs);
     string_list_free(&paths);
     return ok;
 }
 
-static bool reopen(TokenFile *file, DataContext *data_context, const char *prefix, Error *error) {
-    token_file_close(file);
-    const Mapping hold = cache_hold(prefix);
-    const bool ok = token_file_open(file, data_context, prefix, error);
-    file->hold = hold;
+static bool reopen(IndexedDataset *file, DataContext *context, const char *prefix, Error *error) {
+    indexed_close(file);
+    const Mapping pin = cache_pin(prefix);
+    const bool ok = indexed_open(file, context, prefix, error);
+    file->pin = pin;
     return ok;
 }
 
 typedef struct {
-    TokenFile *file;
-    DataContext *data_context;
+    IndexedDataset *file;
+    DataContext *context;
     const char *prefix;
 } CacheEntry;
 
-static bool is_whole(void *context) {
-    const CacheEntry *entry = context;
-    return reopen(entry->file, entry->data_context, entry->prefix, &(Error){0});
+static bool is_complete(void *argument) {
+    const CacheEntry *entry = argument;
+    return reopen(entry->file, entry->context, entry->prefix, &(Error){0});
 }
 
-static mode_t entry_mode(const DataContext *data_context, Inputs inputs) {
-    char *folder = cache_folder(data_context);
+static mode_t entry_mode(const DataContext *context, Inputs inputs) {
+    char *folder = cache_folder(context);
     const mode_t mode =
         cache_is_shared(folder) ? mode_for(inputs, folder) & ~(mode_t)S_IRWXO : PRIVATE_FILE;
     free(folder);
@@ -141,45 +140,44 @@ static mode_t entry_mode(const DataContext *data_context, Inputs inputs) {
 }
 
 // If another user has made that entry and keeps it private, this user gets another.
-static char *entry_prefix(const DataContext *data_context, uint64_t key) {
-    char *sidecar = cache_path(data_context, key, DATASET_EXTENSIONS[FILE_SIDECAR]);
-    const bool is_barred = access(sidecar, R_OK) != 0 && errno == EACCES;
+static char *entry_prefix(const DataContext *context, uint64_t key) {
+    char *sidecar = cache_path(context, key, DATASET_EXTENSIONS[FILE_SIDECAR]);
+    const bool is_unreadable = access(sidecar, R_OK) != 0 && errno == EACCES;
     free(sidecar);
     const uid_t user = geteuid();
-    return cache_path(data_context, is_barred ? add_to_key(key, &user, sizeof user) : key, "");
+    return cache_path(context, is_unreadable ? add_to_key(key, &user, sizeof user) : key, "");
 }
 
 // An entry that is damaged is made again, like one that is missing.
-static bool fill_cache(TokenFile *file, DataContext *data_context, Inputs inputs,
+static bool fill_cache(IndexedDataset *file, DataContext *context, Inputs inputs,
                        const ChatFormat *chat, const char *prefix, Error *error) {
     const char *first = inputs.items->path;
-    const LockedWork work = {first, is_whole, &(CacheEntry){file, data_context, prefix}};
+    const LockedWork work = {first, is_complete, &(CacheEntry){file, context, prefix}};
     Lock lock;
-    if (!cache_create(data_context, error) ||
-        !lock_dataset(&lock, data_context, prefix, work, error))
+    if (!cache_create(context, error) || !lock_dataset(&lock, context, prefix, work, error))
         return false;
-    bool ok = reopen(file, data_context, prefix, error);
+    bool ok = reopen(file, context, prefix, error);
     if (!ok) {
-        note(data_context->notes, "tokenizing %s%s, once, into %s.bin", first,
+        note(context->notes, "tokenizing %s%s, once, into %s.bin", first,
              inputs.count > 1 ? " and the files after it" : "", prefix);
-        ok = write_dataset(prefix, entry_mode(data_context, inputs), data_context, inputs, chat,
+        ok = write_dataset(prefix, entry_mode(context, inputs), context, inputs, chat,
                            &(int64_t){0}, error) &&
-             reopen(file, data_context, prefix, error);
+             reopen(file, context, prefix, error);
     }
     lock_release(&lock, ok ? NULL : error);
     return ok;
 }
 
-bool prepare_cached(TokenFile *file, DataContext *data_context, Inputs inputs, Error *error) {
-    *file = (TokenFile){0};
+bool prepare_cached(IndexedDataset *file, DataContext *context, Inputs inputs, Error *error) {
+    *file = (IndexedDataset){0};
     const ChatFormat *chat = NULL;
     uint64_t key;
-    if (!choose_chat(data_context, inputs, &chat, error) ||
-        !find_key(data_context, inputs, chat, &key, error))
+    if (!choose_chat(context, inputs, &chat, error) ||
+        !find_key(context, inputs, chat, &key, error))
         return false;
-    char *prefix = entry_prefix(data_context, key);
-    const bool ok = reopen(file, data_context, prefix, &(Error){0}) ||
-                    fill_cache(file, data_context, inputs, chat, prefix, error);
+    char *prefix = entry_prefix(context, key);
+    const bool ok = reopen(file, context, prefix, &(Error){0}) ||
+                    fill_cache(file, context, inputs, chat, prefix, error);
     free(prefix);
     free(file->path);
     file->path = string_copy(inputs.items->path);
@@ -199,26 +197,26 @@ static bool exists_at(const char *prefix, const char *extension) {
     return exists;
 }
 
-static bool has_checksum(DataContext *data_context, const char *prefix, DatasetFile kind,
+static bool has_checksum(DataContext *context, const char *prefix, DatasetFile kind,
                          uint64_t checksum) {
     char *path = dataset_file_path(prefix, kind);
     Mapping content = {0};
     const bool has = mapping_open(&content, path, &(Error){0}) &&
-                     mapping_scan(content, data_context, path, (Visitor){0}) == checksum;
+                     mapping_scan(content, context, path, (BlockCallback){0}) == checksum;
     mapping_close(&content);
     free(path);
     return has;
 }
 
 // A dataset's file is Moxie's if the sidecar has its checksum. It must be locked.
-static bool check_replaceable(DataContext *data_context, const char *prefix, Error *error) {
+static bool check_replaceable(DataContext *context, const char *prefix, Error *error) {
     Sidecar sidecar;
     const bool has_sidecar = sidecar_read(&sidecar, prefix, &(Error){0});
     bool ok = true;
     for (DatasetFile kind = 0; ok && kind < FILE_KINDS; kind++) {
         ok = !(dataset_file_exists(prefix, kind) || exists_at(prefix, DATASET_EXTENSIONS[kind])) ||
              (has_sidecar && (kind == FILE_SIDECAR ||
-                              has_checksum(data_context, prefix, kind, sidecar.checksums[kind]))) ||
+                              has_checksum(context, prefix, kind, sidecar.checksums[kind]))) ||
              refuse_to_replace(prefix, DATASET_EXTENSIONS[kind], error);
     }
     sidecar_free(&sidecar);
@@ -247,9 +245,9 @@ static bool check_destination(const char *out, const char *prefix, Error *error)
     return check_unfinished_files(prefix, error);
 }
 
-static bool list_unprepared(FileSets *sets, DataContext *data_context, const char *prefix,
+static bool list_unprepared(FileSets *sets, DataContext *context, const char *prefix,
                             Error *error) {
-    if (!file_sets_find(sets, data_context, prefix, error))
+    if (!file_sets_find(sets, context, prefix, error))
         return false;
     const Inputs *inputs = &sets->items->inputs;
     for (size_t i = 0; i < inputs->count; i++) {
@@ -260,7 +258,7 @@ static bool list_unprepared(FileSets *sets, DataContext *data_context, const cha
                               inputs->items[i].path);
     }
     if (sets->count > 1)
-        note(data_context->notes,
+        note(context->notes,
              "held-out files such as %s do not go into the dataset; to validate on them, name them "
              "in data.validation_path when training",
              sets->items[1].inputs.items->path);
@@ -290,22 +288,21 @@ static bool create_destination(const char *out, Prepared *prepared, Error *error
     return ok;
 }
 
-bool prepare_to(const char *out, DataContext *data_context, Prepared *prepared, Error *error) {
+bool prepare_to(const char *out, DataContext *context, Prepared *prepared, Error *error) {
     *prepared = (Prepared){absolute_prefix(out)};
     FileSets sets = {0};
     const ChatFormat *chat = NULL;
     Lock lock;
-    bool ok =
-        check_destination(out, prepared->prefix, error) &&
-        list_unprepared(&sets, data_context, prepared->prefix, error) &&
-        choose_chat(data_context, sets.items->inputs, &chat, error) &&
-        create_destination(out, prepared, error) &&
-        lock_dataset(&lock, data_context, prepared->prefix, (LockedWork){prepared->prefix}, error);
+    bool ok = check_destination(out, prepared->prefix, error) &&
+              list_unprepared(&sets, context, prepared->prefix, error) &&
+              choose_chat(context, sets.items->inputs, &chat, error) &&
+              create_destination(out, prepared, error) &&
+              lock_dataset(&lock, context, prepared->prefix, (LockedWork){prepared->prefix}, error);
     if (ok) {
         const Inputs inputs = sets.items->inputs;
         char *folder = path_beside(prepared->prefix, ".");
-        ok = check_replaceable(data_context, prepared->prefix, error) &&
-             write_dataset(prepared->prefix, mode_for(inputs, folder), data_context, inputs, chat,
+        ok = check_replaceable(context, prepared->prefix, error) &&
+             write_dataset(prepared->prefix, mode_for(inputs, folder), context, inputs, chat,
                            &prepared->tokens, error);
         free(folder);
         lock_release(&lock, NULL); // whoever waits may have other inputs

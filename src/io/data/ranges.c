@@ -55,13 +55,13 @@ Ranges ranges_remainder(Range all, const Ranges *a, const Ranges *b) {
     return rest;
 }
 
-Range ranges_run(const Ranges *ranges, int64_t index, int64_t most) {
+Range ranges_run(const Ranges *ranges, int64_t index, int64_t limit) {
     REQUIRE(index >= 0 && index < ranges->total);
     const size_t found =
         find_last_at_most(&ranges->items->before, sizeof(CountedRange), ranges->count, index);
     const CountedRange *range = &ranges->items[found];
     const int64_t first = range->numbers.first + index - range->before;
-    return (Range){first, min_i64(most, range_end(range->numbers) - first)};
+    return (Range){first, min_i64(limit, range_end(range->numbers) - first)};
 }
 
 uint64_t ranges_hash(const Ranges *ranges, uint64_t seed) {

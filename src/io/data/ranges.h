@@ -24,7 +24,7 @@ void ranges_free(Ranges *ranges);
 Ranges ranges_remainder(Range all, const Ranges *a, const Ranges *b);
 
 // The set's number at `index`, and those that follow it without a gap, up to `most` in all.
-Range ranges_run(const Ranges *ranges, int64_t index, int64_t most);
+Range ranges_run(const Ranges *ranges, int64_t index, int64_t limit);
 
 uint64_t ranges_hash(const Ranges *ranges, uint64_t seed);
 

@@ -92,8 +92,8 @@ static bool has_conversation(const HashSet *trained, const Corpus *corpus, int64
     return set_has(trained, hash_as(AS_FIRST_TURNS, corpus, turns));
 }
 
-bool seen_has(const SeenData *seen, const Part *part, int64_t number, Range tokens) {
-    const Corpus *corpus = &part->corpus;
+bool seen_has(const SeenData *seen, const BlendComponent *component, int64_t number, Range tokens) {
+    const Corpus *corpus = &component->corpus;
     const Range document = corpus_document(corpus, number),
                 targets = targets_of(corpus, (Range){document.first + tokens.first, tokens.count});
     if (!seen->trained.count || set_has(&seen->held_out, corpus_hash(corpus, targets)))
@@ -111,9 +111,9 @@ bool seen_has(const SeenData *seen, const Part *part, int64_t number, Range toke
     return found;
 }
 
-void seen_leave_out(const SeenData *seen, Part *part, DataContext *data_context) {
+void seen_leave_out(const SeenData *seen, BlendComponent *component, DataContext *context) {
     enum { PIECE = 1024 }; // in which a long document is tested
-    const Corpus *corpus = &part->corpus;
+    const Corpus *corpus = &component->corpus;
     for (int64_t d = 0; seen->trained.count && d < corpus->documents; d++) {
         const Range document = corpus_document(corpus, d);
         if (set_has(&seen->held_out, corpus_hash(corpus, targets_of(corpus, document))))
@@ -121,17 +121,17 @@ void seen_leave_out(const SeenData *seen, Part *part, DataContext *data_context)
         const int64_t pieces = corpus->chat ? 1 : ceil_div(document.count, PIECE);
         for (int64_t i = 0; i < pieces; i++) {
             const Range piece = share_of(document.count, pieces, i);
-            if (seen_has(seen, part, d, piece))
-                ranges_add(&part->unused, part_units(part, d, piece));
+            if (seen_has(seen, component, d, piece))
+                ranges_add(&component->unused, component_units(component, d, piece));
         }
-        data_report_progress(data_context, "comparing", corpus->files->tokens.path, d,
+        data_report_progress(context, "comparing", corpus->files->tokens.path, d,
                              corpus->documents);
     }
-    ranges_sort(&part->unused);
-    if (part->unused.total)
-        note(data_context->notes,
+    ranges_sort(&component->unused);
+    if (component->unused.total)
+        note(context->notes,
              "%s: left %s %s out of validation, as model.weights was trained on them",
-             corpus->files->tokens.path, format_grouped(part->unused.total).text,
+             corpus->files->tokens.path, format_grouped(component->unused.total).text,
              corpus->chat ? "conversations" : "tokens");
 }
 
@@ -153,20 +153,20 @@ static void add_document(SeenData *seen, const Corpus *corpus, int64_t number, R
     }
 }
 
-static void add_side(SeenData *seen, const Part *part, const Ranges *side, size_t part_count,
-                     DataContext *data_context) {
-    const Corpus *corpus = &part->corpus;
-    const double ngram_share = MAX_NGRAMS / ((double)corpus->size * (double)part_count);
-    for (const CountedRange *range = side->items; range < side->items + side->count; range++) {
+static void add_split(SeenData *seen, const BlendComponent *component, const Ranges *split,
+                      size_t component_count, DataContext *context) {
+    const Corpus *corpus = &component->corpus;
+    const double ngram_share = MAX_NGRAMS / ((double)corpus->size * (double)component_count);
+    for (const CountedRange *range = split->items; range < split->items + split->count; range++) {
         for (int64_t at = range->numbers.first; at < range_end(range->numbers);) {
             const int64_t number = corpus->chat ? at : corpus_document_at(corpus, at);
             const Range document = corpus_document(corpus, number);
             add_document(seen, corpus, number,
                          corpus->chat ? document : range_overlap(document, range->numbers),
-                         side == &part->validation, ngram_share);
+                         split == &component->validation, ngram_share);
             at = corpus->chat ? at + 1 : range_end(document);
-            if (number % DOCUMENTS_A_RELEASE == 0) {
-                data_report_progress(data_context, "recording", corpus->files->tokens.path, number,
+            if (number % DOCUMENTS_PER_RELEASE == 0) {
+                data_report_progress(context, "recording", corpus->files->tokens.path, number,
                                      corpus->documents);
                 corpus_release(corpus, number);
             }
@@ -175,31 +175,32 @@ static void add_side(SeenData *seen, const Part *part, const Ranges *side, size_
 }
 
 // Of text that is too large to read through, each input counts as a whole, by how it begins.
-static SeenData seen_after(const SeenData *before, const Part *parts, size_t training_count,
-                           size_t count, DataContext *data_context) {
+static SeenData seen_after(const SeenData *before, const BlendComponent *components,
+                           size_t training_count, size_t count, DataContext *context) {
     SeenData after = {0};
     for (size_t i = 0; i < before->trained.count; i++)
         set_add(&after.trained, before->trained.items[i]);
-    for (const Part *part = parts; part < parts + count; part++) {
+    for (const BlendComponent *component = components; component < components + count;
+         component++) {
         // Version 1 may hold out any amount, and no later run repeats its split.
-        if (!data_is_version_1(data_context))
-            add_side(&after, part, &part->validation, training_count, data_context);
-        if (part->is_whole || part_is_searched(part, training_count))
-            add_side(&after, part, &part->training, training_count, data_context);
+        if (!data_is_version_1(context))
+            add_split(&after, component, &component->validation, training_count, context);
+        if (component->is_all_held_out || component_is_searched(component, training_count))
+            add_split(&after, component, &component->training, training_count, context);
         else
-            for (size_t i = 0; i < part->corpus.input_count; i++)
-                set_add(&after.trained, hash_input_head(&part->corpus, i));
+            for (size_t i = 0; i < component->corpus.input_count; i++)
+                set_add(&after.trained, hash_input_head(&component->corpus, i));
     }
     set_sort(&after.trained);
     set_sort(&after.held_out);
     return after;
 }
 
-bool seen_write(const SeenData *before, const Part *parts, size_t training_count, size_t count,
-                DataContext *data_context, Error *error) {
-    SeenData after = seen_after(before, parts, training_count, count, data_context);
+bool seen_write(const SeenData *before, const BlendComponent *components, size_t training_count,
+                size_t count, DataContext *context, Error *error) {
+    SeenData after = seen_after(before, components, training_count, count, context);
     const HashSet sets[] = {before->trained, before->held_out, after.trained, after.held_out};
-    char *path = string_format("%s/%s", data_context->recipe->out, FILE_NAME);
+    char *path = string_format("%s/%s", context->recipe->out, FILE_NAME);
     SafetensorsWriter writer = {.kind = KIND};
     for (size_t i = 0; i < COUNT_OF(sets); i++)
         safetensors_declare(&writer, TENSORS[i], DTYPE_I64, (Shape){1, {(int64_t)sets[i].count}});

@@ -2,7 +2,7 @@
 // holds none of it out, whatever has since been renamed, edited, joined or prepared.
 #pragma once
 
-#include "io/data/part.h"
+#include "io/data/component.h"
 
 // All zeros is the empty set.
 typedef struct {
@@ -22,14 +22,15 @@ bool seen_read(SeenData *seen, const Recipe *recipe, Error *error);
 void seen_free(SeenData *seen);
 
 // Whether those tokens of the document were trained on. For a conversation they are all of it.
-bool seen_has(const SeenData *seen, const Part *part, int64_t document, Range tokens);
+bool seen_has(const SeenData *seen, const BlendComponent *component, int64_t document,
+              Range tokens);
 
 // Adds to the `unused` of a part of validation files whatever of it was trained on.
-void seen_leave_out(const SeenData *seen, Part *part, DataContext *data_context);
+void seen_leave_out(const SeenData *seen, BlendComponent *component, DataContext *context);
 
 bool seen_is_recorded(const char *run);
 
 // Records `before` in the run's folder, and also what the run will have seen: that and the first
 // `training_count` parts. The rest are validation files.
-bool seen_write(const SeenData *before, const Part *parts, size_t training_count, size_t count,
-                DataContext *data_context, Error *error);
+bool seen_write(const SeenData *before, const BlendComponent *components, size_t training_count,
+                size_t count, DataContext *context, Error *error);

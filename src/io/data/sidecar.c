@@ -26,8 +26,8 @@ bool dataset_file_exists(const char *prefix, DatasetFile file) {
 }
 
 // The path without those two at its end, or NULL if it does not have them.
-static char *strip_extension(const char *path, const char *extension, const char *ending) {
-    char *tail = string_format("%s%s", extension, ending);
+static char *strip_extension(const char *path, const char *extension, const char *suffix) {
+    char *tail = string_format("%s%s", extension, suffix);
     const size_t size = strlen(path), cut = strlen(tail);
     const bool has = size > cut && strcmp(path + size - cut, tail) == 0;
     free(tail);
@@ -50,7 +50,7 @@ static bool is_dataset(const char *prefix) {
            (dataset_file_exists(prefix, FILE_BIN) && dataset_file_exists(prefix, FILE_IDX));
 }
 
-char *token_file_prefix(const char *path) {
+char *dataset_file_prefix(const char *path) {
     if (!path_exists(path) && (is_dataset(path) || dataset_file_exists(path, FILE_BIN)))
         return string_copy(path);
     for (DatasetFile file = 0; file < FILE_KINDS; file++) {
@@ -62,7 +62,7 @@ char *token_file_prefix(const char *path) {
     return NULL;
 }
 
-bool token_file_is_unfinished(const char *path) {
+bool dataset_file_is_temporary(const char *path) {
     char *prefix = strip_extension(path, ".lengths", ".partial");
     prefix = prefix ? prefix : strip_extension(path, ".idx", ".lock");
     for (DatasetFile file = 0; !prefix && file < FILE_KINDS; file++)

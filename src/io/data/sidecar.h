@@ -24,7 +24,7 @@ typedef struct __attribute__((packed)) {
     char magic[sizeof INDEX_MAGIC];
     uint64_t version;
     uint8_t type;
-    uint64_t sequences, marks;
+    uint64_t sequences, boundaries;
 } IndexHeader;
 
 enum { INDEX_VERSION = 1 };
@@ -50,10 +50,10 @@ char *dataset_file_path(const char *prefix, DatasetFile file); // the caller fre
 bool dataset_file_exists(const char *prefix, DatasetFile file);
 
 // The prefix of the dataset that `path` is a file or the prefix of, or NULL. The caller frees it.
-char *token_file_prefix(const char *path);
+char *dataset_file_prefix(const char *path);
 
 // Whether it is left from writing a dataset.
-bool token_file_is_unfinished(const char *path);
+bool dataset_file_is_temporary(const char *path);
 
 typedef struct {
     char *tokenizer; // its name, for messages

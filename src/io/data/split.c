@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/text.h"
-#include "io/data/candidates.h"
+#include "io/data/split_candidates.h"
 
 enum {
     MAX_COPIES = 4096, // a document that has more is trained on
@@ -12,80 +12,83 @@ enum {
 };
 
 typedef struct {
-    size_t part;
+    size_t component;
     int64_t document;
-} Copy;
+} DocumentRef;
 
 // The documents that have one content.
 typedef struct {
-    Copy *copies;
+    DocumentRef *copies;
     size_t count;
-    bool is_in_files; // for validation
+    bool is_in_validation_files; // for validation
     bool is_held_whole;
-} Group;
+} DuplicateGroup;
 
 typedef struct {
-    Part *parts;
+    BlendComponent *components;
     size_t training_count;
-    DataContext *data_context;
+    DataContext *context;
     const SeenData *seen;
-    Candidates candidates;
+    SplitCandidates candidates;
     Excerpts excerpts; // one for each candidate, and then for each document of the validation files
-    Excerpts openings; // of the candidate conversations, up to each reply but the last
-    size_t *opened;    // by an opening's number, its candidate
-    Group *groups;     // each at the index of its first excerpt
-    size_t *group_of;  // by an excerpt's number
-    bool *is_held;     // likewise
-    int64_t **limits;  // for each part; see held_out_limits()
-} Splitter;
+    Excerpts prefixes; // of the candidate conversations, up to each reply but the last
+    size_t *prefix_owners;  // by an opening's number, its candidate
+    DuplicateGroup *groups; // each at the index of its first excerpt
+    size_t *group_of;       // by an excerpt's number
+    bool *is_held;          // likewise
+    int64_t **limits;       // for each part; see held_out_limits()
+} DatasetSplitter;
 
-static bool refuse_short_text(const Part *part, const DataContext *data_context, int64_t held_out,
-                              Error *error) {
+static bool refuse_short_text(const BlendComponent *component, const DataContext *context,
+                              int64_t held_out, Error *error) {
     return fail_input(error,
                       "%s: the text is too short: it has %lld %s, but one sequence needs %lld "
                       "(train.seq_len + 1) and data.validation holds out %lld",
-                      part->corpus.files->tokens.path, (long long)part->corpus.size,
-                      tokenizer_is_bytes(data_context->tokenizer) ? "bytes" : "tokens",
-                      (long long)data_context->recipe->train.seq_len + 1, (long long)held_out);
+                      component->corpus.files->tokens.path, (long long)component->corpus.size,
+                      tokenizer_is_bytes(context->tokenizer) ? "bytes" : "tokens",
+                      (long long)context->recipe->train.seq_len + 1, (long long)held_out);
 }
 
 // By the rule of data.version 1, which also decides whether a text is too short.
-static int64_t tokens_to_hold_out(const Part *part, const DataContext *data_context) {
-    const double share = part->has_validation ? 0 : data_context->recipe->data.validation;
-    return share > 0 ? max_i64(llround(share * (double)part->corpus.size),
-                               data_context->recipe->train.seq_len + 1)
+static int64_t tokens_to_hold_out(const BlendComponent *component, const DataContext *context) {
+    const double share = component->has_validation ? 0 : context->recipe->data.validation;
+    return share > 0 ? max_i64(llround(share * (double)component->corpus.size),
+                               context->recipe->train.seq_len + 1)
                      : 0;
 }
 
-static bool is_too_short(const Part *part, const DataContext *data_context) {
-    return !part->corpus.chat && part->corpus.size - tokens_to_hold_out(part, data_context) <=
-                                     data_context->recipe->train.seq_len;
+static bool is_too_short(const BlendComponent *component, const DataContext *context) {
+    return !component->corpus.chat &&
+           component->corpus.size - tokens_to_hold_out(component, context) <=
+               context->recipe->train.seq_len;
 }
 
 // The rule of data.version 1.
-static void hold_out_the_end(Part *part, DataContext *data_context) {
-    const Corpus *corpus = &part->corpus;
+static void hold_out_the_end(BlendComponent *component, DataContext *context) {
+    const Corpus *corpus = &component->corpus;
     if (corpus->chat) {
-        const int64_t usable = part->packing.usable;
+        const int64_t usable = component->packing.usable;
         int64_t first = corpus->documents,
-                left = min_i64(llround(data_context->recipe->data.validation * (double)usable),
-                               usable - 1);
+                left =
+                    min_i64(llround(context->recipe->data.validation * (double)usable), usable - 1);
         while (left)
-            left -= packing_length(&part->packing, corpus, data_context, --first) > 0;
-        ranges_add(&part->validation, (Range){first, corpus->documents - first});
-    } else if (tokens_to_hold_out(part, data_context)) {
-        const int64_t first = corpus->size - tokens_to_hold_out(part, data_context);
-        ranges_add(&part->unused, (Range){first, 1});
-        ranges_add(&part->validation, (Range){first + 1, corpus->size - first - 1});
+            left -= packing_length(&component->packing, corpus, context, --first) > 0;
+        ranges_add(&component->validation, (Range){first, corpus->documents - first});
+    } else if (tokens_to_hold_out(component, context)) {
+        const int64_t first = corpus->size - tokens_to_hold_out(component, context);
+        ranges_add(&component->unused, (Range){first, 1});
+        ranges_add(&component->validation, (Range){first + 1, corpus->size - first - 1});
     }
 }
 
 // What the model sees of a document, by which it is compared.
-static Range content_of(const Splitter *s, const Part *part, int64_t document) {
-    Range tokens = corpus_document(&part->corpus, document);
-    if (part->corpus.chat && s->data_context->recipe->data.too_long == TOO_LONG_TRUNCATE)
-        tokens.count = min_i64(tokens.count, s->data_context->recipe->train.seq_len + 1);
-    const unsigned char *mask = part->corpus.chat ? corpus_mask(&part->corpus, document) : NULL;
+static Range content_of(const DatasetSplitter *s, const BlendComponent *component,
+                        int64_t document) {
+    Range tokens = corpus_document(&component->corpus, document);
+    if (component->corpus.chat && s->context->recipe->data.too_long == TOO_LONG_TRUNCATE)
+        tokens.count = min_i64(tokens.count, s->context->recipe->train.seq_len + 1);
+    const unsigned char *mask =
+        component->corpus.chat ? corpus_mask(&component->corpus, document) : NULL;
     while (mask && tokens.count > 1 && !mask[tokens.count - 1])
         tokens.count--;
     return tokens;
@@ -93,46 +96,48 @@ static Range content_of(const Splitter *s, const Part *part, int64_t document) {
 
 // Some datasets have a line for each turn of a dialogue, with all the turns before it. This extends
 // `opening`, which starts empty, to the end of the next reply, and is false once that is the last.
-static bool next_opening(const Part *part, int64_t document, Range content, Range *opening) {
-    return part->corpus.chat && corpus_next_reply(&part->corpus, document, opening) &&
-           opening->count < content.count;
+static bool next_prefix(const BlendComponent *component, int64_t document, Range content,
+                        Range *prefix) {
+    return component->corpus.chat && corpus_next_reply(&component->corpus, document, prefix) &&
+           prefix->count < content.count;
 }
 
-static void list_openings(Splitter *s, size_t number) {
-    const Candidate *candidate = &s->candidates.items[number];
-    const Part *part = &s->parts[candidate->part];
-    const Range content = content_of(s, part, candidate->document);
-    for (Range opening = {0}; next_opening(part, candidate->document, content, &opening);) {
-        s->opened = grow(s->opened, s->openings.count, sizeof *s->opened);
-        s->opened[s->openings.count] = number;
-        excerpts_add(&s->openings, &part->corpus, opening, (Range){0, opening.count});
+static void list_prefixes(DatasetSplitter *s, size_t number) {
+    const SplitCandidate *candidate = &s->candidates.items[number];
+    const BlendComponent *component = &s->components[candidate->component];
+    const Range content = content_of(s, component, candidate->document);
+    for (Range prefix = {0}; next_prefix(component, candidate->document, content, &prefix);) {
+        s->prefix_owners = grow(s->prefix_owners, s->prefixes.count, sizeof *s->prefix_owners);
+        s->prefix_owners[s->prefixes.count] = number;
+        excerpts_add(&s->prefixes, &component->corpus, prefix, (Range){0, prefix.count});
     }
 }
 
-static void list_excerpts(Splitter *s, size_t part_count) {
+static void list_excerpts(DatasetSplitter *s, size_t component_count) {
     for (size_t i = 0; i < s->candidates.count; i++) {
-        const Candidate *candidate = &s->candidates.items[i];
-        const Part *part = &s->parts[candidate->part];
-        excerpts_add(&s->excerpts, &part->corpus, content_of(s, part, candidate->document),
-                     candidate->tokens);
-        list_openings(s, i);
-        data_report_progress(s->data_context, "dividing", part->corpus.files->tokens.path, 0, 0);
-        if (i % DOCUMENTS_A_RELEASE == 0)
-            corpus_release(&part->corpus, candidate->document);
+        const SplitCandidate *candidate = &s->candidates.items[i];
+        const BlendComponent *component = &s->components[candidate->component];
+        excerpts_add(&s->excerpts, &component->corpus,
+                     content_of(s, component, candidate->document), candidate->tokens);
+        list_prefixes(s, i);
+        data_report_progress(s->context, "dividing", component->corpus.files->tokens.path, 0, 0);
+        if (i % DOCUMENTS_PER_RELEASE == 0)
+            corpus_release(&component->corpus, candidate->document);
     }
-    for (const Part *part = s->parts + s->training_count; part < s->parts + part_count; part++) {
-        for (int64_t d = 0; d < part->corpus.documents; d++) {
-            const Range content = content_of(s, part, d);
-            excerpts_add(&s->excerpts, &part->corpus, content, (Range){0, content.count});
-            data_report_progress(s->data_context, "reading", part->corpus.files->tokens.path, d,
-                                 part->corpus.documents);
+    for (const BlendComponent *component = s->components + s->training_count;
+         component < s->components + component_count; component++) {
+        for (int64_t d = 0; d < component->corpus.documents; d++) {
+            const Range content = content_of(s, component, d);
+            excerpts_add(&s->excerpts, &component->corpus, content, (Range){0, content.count});
+            data_report_progress(s->context, "reading", component->corpus.files->tokens.path, d,
+                                 component->corpus.documents);
         }
     }
     excerpts_sort(&s->excerpts);
-    excerpts_sort(&s->openings);
+    excerpts_sort(&s->prefixes);
 }
 
-static void form_groups(Splitter *s) {
+static void form_groups(DatasetSplitter *s) {
     const Excerpt *items = s->excerpts.items;
     s->groups = allocate(s->excerpts.count, sizeof *s->groups);
     s->group_of = allocate(s->excerpts.count, sizeof *s->group_of);
@@ -143,122 +148,127 @@ static void form_groups(Splitter *s) {
         const size_t number = items[i].number;
         s->group_of[number] = first;
         s->is_held[number] = number >= s->candidates.count;
-        s->groups[first].is_in_files |= s->is_held[number];
+        s->groups[first].is_in_validation_files |= s->is_held[number];
     }
 }
 
-static void add_copy(Group *group, Copy copy) {
-    const Copy *last = group->count ? &group->copies[group->count - 1] : NULL;
+static void add_copy(DuplicateGroup *group, DocumentRef copy) {
+    const DocumentRef *last = group->count ? &group->copies[group->count - 1] : NULL;
     if (group->count > MAX_COPIES ||
-        (last && last->part == copy.part && last->document == copy.document))
+        (last && last->component == copy.component && last->document == copy.document))
         return;
     group->copies = grow(group->copies, group->count, sizeof *group->copies);
     group->copies[group->count++] = copy;
 }
 
 // A conversation that opens a candidate, or that a candidate opens, counts as a copy of it.
-static void add_to_its_dialogues(Splitter *s, Copy copy, Range content) {
-    const Part *part = &s->parts[copy.part];
-    const Range longer = excerpts_find(&s->openings, &part->corpus, content);
+static void match_by_prefix(DatasetSplitter *s, DocumentRef copy, Range content) {
+    const BlendComponent *component = &s->components[copy.component];
+    const Range longer = excerpts_find(&s->prefixes, &component->corpus, content);
     for (int64_t i = longer.first; longer.count <= MAX_BRANCHES && i < range_end(longer); i++)
-        add_copy(&s->groups[s->group_of[s->opened[s->openings.items[i].number]]], copy);
-    for (Range opening = {0}; next_opening(part, copy.document, content, &opening);) {
-        const Range shorter = excerpts_find(&s->excerpts, &part->corpus, opening);
+        add_copy(&s->groups[s->group_of[s->prefix_owners[s->prefixes.items[i].number]]], copy);
+    for (Range prefix = {0}; next_prefix(component, copy.document, content, &prefix);) {
+        const Range shorter = excerpts_find(&s->excerpts, &component->corpus, prefix);
         if (shorter.count)
             add_copy(&s->groups[shorter.first], copy);
     }
 }
 
-static void search_part(Splitter *s, size_t index) {
-    Part *part = &s->parts[index];
-    const Corpus *corpus = &part->corpus;
+static void search_component(DatasetSplitter *s, size_t index) {
+    BlendComponent *component = &s->components[index];
+    const Corpus *corpus = &component->corpus;
     int64_t unused = 0;
     for (int64_t d = 0; d < corpus->documents; d++) {
-        if (d % DOCUMENTS_A_RELEASE == 0) {
-            data_report_progress(s->data_context, "comparing", corpus->files->tokens.path, d,
+        if (d % DOCUMENTS_PER_RELEASE == 0) {
+            data_report_progress(s->context, "comparing", corpus->files->tokens.path, d,
                                  corpus->documents);
             corpus_release(corpus, d);
         }
-        if (corpus->chat && !packing_length(&part->packing, corpus, s->data_context, d))
+        if (corpus->chat && !packing_length(&component->packing, corpus, s->context, d))
             continue;
-        const Range content = content_of(s, part, d),
+        const Range content = content_of(s, component, d),
                     found = excerpts_find(&s->excerpts, corpus, content);
-        if (corpus->chat && !(found.count && s->groups[found.first].is_in_files))
-            add_to_its_dialogues(s, (Copy){index, d}, content);
+        if (corpus->chat && !(found.count && s->groups[found.first].is_in_validation_files))
+            match_by_prefix(s, (DocumentRef){index, d}, content);
         if (!found.count)
             continue;
-        if (s->groups[found.first].is_in_files) {
-            ranges_add(&part->unused, part_units(part, d, (Range){0, content.count}));
+        if (s->groups[found.first].is_in_validation_files) {
+            ranges_add(&component->unused,
+                       component_units(component, d, (Range){0, content.count}));
             unused++;
         } else {
-            add_copy(&s->groups[found.first], (Copy){index, d});
+            add_copy(&s->groups[found.first], (DocumentRef){index, d});
         }
     }
     if (unused)
-        note(s->data_context->notes, "%s: left out %s %s%s that the held-out files have too",
+        note(s->context->notes, "%s: left out %s %s%s that the held-out files have too",
              corpus->files->tokens.path, format_grouped(unused).text,
              corpus->chat ? "conversation" : "document", unused > 1 ? "s" : "");
 }
 
-static void find_copies(Splitter *s) {
+static void find_copies(DatasetSplitter *s) {
     for (size_t i = 0; i < s->training_count; i++) {
-        if (part_is_searched(&s->parts[i], s->training_count))
-            search_part(s, i);
+        if (component_is_searched(&s->components[i], s->training_count))
+            search_component(s, i);
     }
     for (size_t i = 0; i < s->candidates.count; i++) {
-        const Candidate *candidate = &s->candidates.items[i];
-        if (!part_is_searched(&s->parts[candidate->part], s->training_count))
-            add_copy(&s->groups[s->group_of[i]], (Copy){candidate->part, candidate->document});
+        const SplitCandidate *candidate = &s->candidates.items[i];
+        if (!component_is_searched(&s->components[candidate->component], s->training_count))
+            add_copy(&s->groups[s->group_of[i]],
+                     (DocumentRef){candidate->component, candidate->document});
     }
 }
 
 // Takes those tokens of each copy out of its input's limit, or with a `sign` of -1 gives them back.
 // Returns whether all are within their limits.
-static bool charge_inputs(const Splitter *s, const Group *group, Range tokens, int64_t sign) {
+static bool charge_inputs(const DatasetSplitter *s, const DuplicateGroup *group, Range tokens,
+                          int64_t sign) {
     bool are_within = true;
-    for (const Copy *copy = group->copies; copy < group->copies + group->count; copy++) {
-        const Corpus *corpus = &s->parts[copy->part].corpus;
-        int64_t *limit = &s->limits[copy->part][corpus_input_with(corpus, copy->document)];
+    for (const DocumentRef *copy = group->copies; copy < group->copies + group->count; copy++) {
+        const Corpus *corpus = &s->components[copy->component].corpus;
+        int64_t *limit = &s->limits[copy->component][corpus_input_with(corpus, copy->document)];
         *limit -= sign * (corpus->chat ? 1 : tokens.count);
         are_within &= *limit >= 0;
     }
     return are_within;
 }
 
-static bool hold_out(Splitter *s, size_t number) {
-    const Candidate *candidate = &s->candidates.items[number];
-    Group *group = &s->groups[s->group_of[number]];
-    if (group->is_in_files || group->is_held_whole || group->count > MAX_COPIES)
+static bool hold_out(DatasetSplitter *s, size_t number) {
+    const SplitCandidate *candidate = &s->candidates.items[number];
+    DuplicateGroup *group = &s->groups[s->group_of[number]];
+    if (group->is_in_validation_files || group->is_held_whole || group->count > MAX_COPIES)
         return false;
     if (!charge_inputs(s, group, candidate->tokens, 1)) {
         charge_inputs(s, group, candidate->tokens, -1);
         return false;
     }
-    for (const Copy *copy = group->copies; copy < group->copies + group->count; copy++) {
-        Part *part = &s->parts[copy->part];
-        ranges_add(&part->validation, part_units(part, copy->document, candidate->tokens));
+    for (const DocumentRef *copy = group->copies; copy < group->copies + group->count; copy++) {
+        BlendComponent *component = &s->components[copy->component];
+        ranges_add(&component->validation,
+                   component_units(component, copy->document, candidate->tokens));
     }
     group->is_held_whole = candidate->tokens.count >= s->excerpts.items[s->group_of[number]].length;
     return s->is_held[number] = true;
 }
 
 // A candidate with k copies takes the turns of k candidates, so that the share stays as it is.
-static void accept_candidates(Splitter *s) {
+static void accept_candidates(DatasetSplitter *s) {
     for (size_t first = 0, end = 0; first < s->candidates.count; first = end) {
-        const size_t part = s->candidates.items[first].part;
-        size_t turns = 0;
-        for (; end < s->candidates.count && s->candidates.items[end].part == part; end++) {
+        const size_t component = s->candidates.items[first].component;
+        size_t credit = 0;
+        for (; end < s->candidates.count && s->candidates.items[end].component == component;
+             end++) {
             const size_t copies = s->groups[s->group_of[end]].count;
-            if (++turns >= copies && hold_out(s, end))
-                turns -= copies;
+            if (++credit >= copies && hold_out(s, end))
+                credit -= copies;
         }
-        for (size_t i = first; i < end && !s->parts[part].validation.count; i++)
+        for (size_t i = first; i < end && !s->components[component].validation.count; i++)
             hold_out(s, i);
     }
 }
 
 // Only the parts that were not searched need them any longer.
-static void keep_held_excerpts(Splitter *s, Excerpts *held_out) {
+static void keep_held_excerpts(DatasetSplitter *s, Excerpts *held_out) {
     size_t kept = 0;
     for (size_t i = 0; i < s->excerpts.count; i++) {
         if (s->is_held[s->excerpts.items[i].number])
@@ -266,36 +276,38 @@ static void keep_held_excerpts(Splitter *s, Excerpts *held_out) {
     }
     s->excerpts.count = kept;
     bool are_needed = false;
-    for (Part *part = s->parts; part < s->parts + s->training_count; part++) {
-        part->masked = kept && !part_is_searched(part, s->training_count) ? held_out : NULL;
-        are_needed |= part->masked != NULL;
+    for (BlendComponent *component = s->components; component < s->components + s->training_count;
+         component++) {
+        component->masked =
+            kept && !component_is_searched(component, s->training_count) ? held_out : NULL;
+        are_needed |= component->masked != NULL;
     }
     *held_out = s->excerpts;
     if (!are_needed)
         excerpts_free(held_out);
 }
 
-static void drop_seen_candidates(Splitter *s) {
+static void drop_seen_candidates(DatasetSplitter *s) {
     size_t kept = 0;
     for (size_t i = 0; i < s->candidates.count; i++) {
-        const Candidate candidate = s->candidates.items[i];
-        Part *part = &s->parts[candidate.part];
-        if (seen_has(s->seen, part, candidate.document, candidate.tokens))
-            part->was_seen = true;
+        const SplitCandidate candidate = s->candidates.items[i];
+        BlendComponent *component = &s->components[candidate.component];
+        if (seen_has(s->seen, component, candidate.document, candidate.tokens))
+            component->was_seen = true;
         else
             s->candidates.items[kept++] = candidate;
     }
     s->candidates.count = kept;
 }
 
-static void hold_out_evenly(Splitter *s, size_t part_count, Excerpts *held_out) {
+static void hold_out_evenly(DatasetSplitter *s, size_t component_count, Excerpts *held_out) {
     for (size_t i = 0; i < s->training_count; i++) {
-        if (tokens_to_hold_out(&s->parts[i], s->data_context) &&
-            !is_too_short(&s->parts[i], s->data_context))
-            candidates_add(&s->candidates, s->parts, i, s->training_count, s->data_context);
+        if (tokens_to_hold_out(&s->components[i], s->context) &&
+            !is_too_short(&s->components[i], s->context))
+            candidates_add(&s->candidates, s->components, i, s->training_count, s->context);
     }
     drop_seen_candidates(s);
-    list_excerpts(s, part_count);
+    list_excerpts(s, component_count);
     if (!s->excerpts.count) {
         free(s->candidates.items);
         return;
@@ -304,15 +316,15 @@ static void hold_out_evenly(Splitter *s, size_t part_count, Excerpts *held_out) 
     find_copies(s);
     s->limits = allocate(s->training_count, sizeof *s->limits);
     for (size_t i = 0; s->candidates.count && i < s->training_count; i++)
-        s->limits[i] = held_out_limits(&s->parts[i], s->data_context);
+        s->limits[i] = held_out_limits(&s->components[i], s->context);
     accept_candidates(s);
     for (size_t i = 0; i < s->training_count; i++)
         free(s->limits[i]);
     for (size_t i = 0; i < s->excerpts.count; i++)
         free(s->groups[i].copies);
     keep_held_excerpts(s, held_out);
-    excerpts_free(&s->openings);
-    free(s->opened);
+    excerpts_free(&s->prefixes);
+    free(s->prefix_owners);
     free(s->limits);
     free(s->groups);
     free(s->group_of);
@@ -320,22 +332,26 @@ static void hold_out_evenly(Splitter *s, size_t part_count, Excerpts *held_out) 
     free(s->candidates.items);
 }
 
-bool split_parts(Part *parts, size_t training_count, size_t count, const SeenData *seen,
-                 Excerpts *held_out, DataContext *data_context, Error *error) {
-    const bool is_version_1 = data_is_version_1(data_context);
-    for (Part *part = parts; part < parts + training_count; part++) {
+bool split_components(BlendComponent *components, size_t training_count, size_t count,
+                      const SeenData *seen, Excerpts *held_out, DataContext *context,
+                      Error *error) {
+    const bool is_version_1 = data_is_version_1(context);
+    for (BlendComponent *component = components; component < components + training_count;
+         component++) {
         // A blend trains on a short text too, in a sequence with padding.
-        if (is_too_short(part, data_context) && (is_version_1 || training_count == 1))
-            return refuse_short_text(part, data_context, tokens_to_hold_out(part, data_context),
+        if (is_too_short(component, context) && (is_version_1 || training_count == 1))
+            return refuse_short_text(component, context, tokens_to_hold_out(component, context),
                                      error);
         if (is_version_1)
-            hold_out_the_end(part, data_context);
+            hold_out_the_end(component, context);
     }
     if (!is_version_1)
-        hold_out_evenly(&(Splitter){parts, training_count, data_context, seen}, count, held_out);
-    for (Part *part = parts; part < parts + training_count; part++) {
-        ranges_sort(&part->validation);
-        ranges_sort(&part->unused);
+        hold_out_evenly(&(DatasetSplitter){components, training_count, context, seen}, count,
+                        held_out);
+    for (BlendComponent *component = components; component < components + training_count;
+         component++) {
+        ranges_sort(&component->validation);
+        ranges_sort(&component->unused);
     }
     return true;
 }

@@ -10,5 +10,5 @@
 
 // Sets each part's `validation` and `unused`. The first `training_count` are for training, and the
 // rest are validation files. Parts that are too large to search refer to `held_out` from then on.
-bool split_parts(Part *parts, size_t training_count, size_t count, const SeenData *seen,
-                 Excerpts *held_out, DataContext *data_context, Error *error);
+bool split_components(BlendComponent *components, size_t training_count, size_t count,
+                      const SeenData *seen, Excerpts *held_out, DataContext *context, Error *error);

@@ -8,7 +8,7 @@
 
 #include "base/file.h"
 
-static bool refill(Stream *s, Error *error) {
+static bool refill(InputStream *s, Error *error) {
     if (s->input.pos < s->input.size)
         return true;
     const int64_t count = min_i64(STREAM_BLOCK, s->size - s->position);
@@ -23,8 +23,8 @@ static bool starts_zstd(const unsigned char *bytes, size_t size) {
     return is_skippable || bytes_start_with(bytes, size, "\x28\xB5\x2F\xFD");
 }
 
-Stream *stream_open(const char *path, bool decodes, Error *error) {
-    Stream *s = allocate(1, sizeof *s);
+InputStream *stream_open(const char *path, bool decodes, Error *error) {
+    InputStream *s = allocate(1, sizeof *s);
     s->path = path;
     s->decodes = decodes;
     s->fd = file_open_input(path, &s->size, error);
@@ -45,7 +45,7 @@ Stream *stream_open(const char *path, bool decodes, Error *error) {
     return s;
 }
 
-void stream_close(Stream *s) {
+void stream_close(InputStream *s) {
     if (!s)
         return;
     if (s->fd >= 0)
@@ -60,7 +60,7 @@ void stream_close(Stream *s) {
 }
 
 // These three move what they can, and return what is wrong, or NULL.
-static const char *step_plain(Stream *s, ZSTD_outBuffer *out) {
+static const char *step_plain(InputStream *s, ZSTD_outBuffer *out) {
     const size_t count =
         (size_t)min_i64((int64_t)(out->size - out->pos), (int64_t)(s->input.size - s->input.pos));
     memcpy((char *)out->dst + out->pos, s->raw + s->input.pos, count);
@@ -69,7 +69,7 @@ static const char *step_plain(Stream *s, ZSTD_outBuffer *out) {
     return NULL;
 }
 
-static const char *step_gzip(Stream *s, ZSTD_outBuffer *out) {
+static const char *step_gzip(InputStream *s, ZSTD_outBuffer *out) {
     if (!s->within_member && s->raw[s->input.pos] == 0) { // padding, which gzip allows too
         s->input.pos++;
         return NULL;
@@ -92,7 +92,7 @@ static const char *step_gzip(Stream *s, ZSTD_outBuffer *out) {
     return NULL;
 }
 
-static const char *step_zstd(Stream *s, ZSTD_outBuffer *out) {
+static const char *step_zstd(InputStream *s, ZSTD_outBuffer *out) {
     const size_t status = ZSTD_decompressStream(s->zstd, out, &s->input);
     if (ZSTD_getErrorCode(status) == ZSTD_error_memory_allocation)
         memory_ran_out();
@@ -101,7 +101,7 @@ static const char *step_zstd(Stream *s, ZSTD_outBuffer *out) {
 }
 
 // Adds a whole block, unless the content ends first.
-static bool unpack_block(Stream *s, Error *error) {
+static bool unpack_block(InputStream *s, Error *error) {
     ZSTD_outBuffer out = {bytes_reserve(&s->block, STREAM_BLOCK), STREAM_BLOCK};
     while (out.pos < out.size) {
         if (!refill(s, error))
@@ -120,7 +120,7 @@ static bool unpack_block(Stream *s, Error *error) {
     return true;
 }
 
-static bool choose_decoding(Stream *s, Error *error) {
+static bool choose_decoding(InputStream *s, Error *error) {
     const char *text = s->block.data, *encoding = NULL;
     const size_t size = s->block.size;
     if (size >= 4 && (memcmp(text, "\xFF\xFE\0\0", 4) == 0 || memcmp(text, "\0\0\xFE\xFF", 4) == 0))
@@ -139,10 +139,10 @@ static bool choose_decoding(Stream *s, Error *error) {
 }
 
 // A character that the block's end divides waits for the next.
-static bool convert_block(Stream *s, Bytes *bytes, Error *error) {
-    size_t unread = s->block.size, room = 2 * unread;
-    char *from = s->block.data, *to = bytes_reserve(bytes, room);
-    if (iconv(s->converter, &from, &unread, &to, &room) == (size_t)-1 &&
+static bool convert_block(InputStream *s, Bytes *bytes, Error *error) {
+    size_t unread = s->block.size, space_left = 2 * unread;
+    char *from = s->block.data, *to = bytes_reserve(bytes, space_left);
+    if (iconv(s->converter, &from, &unread, &to, &space_left) == (size_t)-1 &&
         (errno != EINVAL || s->has_ended))
         return fail_input(error, "%s starts as UTF-16, but is not valid as that", s->path);
     bytes->size = (size_t)(to - bytes->data);
@@ -150,7 +150,7 @@ static bool convert_block(Stream *s, Bytes *bytes, Error *error) {
     return true;
 }
 
-bool stream_fill(Stream *s, Bytes *bytes, size_t size, Error *error) {
+bool stream_fill(InputStream *s, Bytes *bytes, size_t size, Error *error) {
     bytes_reserve(bytes, 0);
     while (bytes->size < size && !s->has_ended) {
         if (!unpack_block(s, error) || (s->decodes && !s->has_begun && !choose_decoding(s, error)))

@@ -23,11 +23,11 @@ typedef struct {
     iconv_t converter; // NULL unless it is UTF-16
     Bytes block;       // unpacked, and not yet passed on
     unsigned char raw[STREAM_BLOCK];
-} Stream;
+} InputStream;
 
 // With `decodes`, UTF-16 comes as UTF-8, and without a byte-order mark. Returns NULL on failure.
-Stream *stream_open(const char *path, bool decodes, Error *error);
-void stream_close(Stream *stream);
+InputStream *stream_open(const char *path, bool decodes, Error *error);
+void stream_close(InputStream *stream);
 
 // Appends blocks until there are at least `size` bytes, or the content ends.
-bool stream_fill(Stream *stream, Bytes *bytes, size_t size, Error *error);
+bool stream_fill(InputStream *stream, Bytes *bytes, size_t size, Error *error);

@@ -9,16 +9,16 @@
 
 enum { SUMMARY_VERSION = 1 };
 
-static int64_t count_learned(const Corpus *corpus) {
+static int64_t count_loss_tokens(const Corpus *corpus) {
     if (!corpus->chat)
         return corpus->size;
-    int64_t learned = 0;
+    int64_t loss_mask = 0;
     for (size_t i = 0; i < corpus->count; i++) {
         const Mapping mask = corpus->files[i].tokens.maps[FILE_MASK];
         for (int64_t t = 0; t < mask.size; t++)
-            learned += mask.bytes[t] != 0;
+            loss_mask += mask.bytes[t] != 0;
     }
-    return learned;
+    return loss_mask;
 }
 
 static void put_counts(json_t *object, const Corpus *corpus) {
@@ -31,7 +31,7 @@ static void put_counts(json_t *object, const Corpus *corpus) {
     json_object_set_new(object, "kind", json_string(corpus->chat ? "conversations" : "documents"));
     json_put_integer(object, "documents", corpus->documents);
     json_put_integer(object, "tokens", corpus->size);
-    json_put_integer(object, "learned_tokens", count_learned(corpus));
+    json_put_integer(object, "learned_tokens", count_loss_tokens(corpus));
     json_put_integer(object, "shortest", shortest);
     json_put_integer(object, "longest", longest);
 }
@@ -40,61 +40,64 @@ static void add_to(json_t *object, const char *key, int64_t value) {
     json_put_integer(object, key, json_integer_value(json_object_get(object, key)) + value);
 }
 
-static void add_side(json_t *side, const Part *part, bool is_held_out) {
-    add_to(side, "tokens", is_held_out ? part->held_out_tokens : part->train_tokens);
-    add_to(side, "sequences", is_held_out ? part->held_out : part->epoch);
-    if (part->corpus.chat)
-        add_to(side, "conversations",
-               (is_held_out ? part->packing.held_out : part->packing.training).conversations);
+static void add_split(json_t *split, const BlendComponent *component, bool is_held_out) {
+    add_to(split, "tokens", is_held_out ? component->held_out_tokens : component->train_tokens);
+    add_to(split, "sequences", is_held_out ? component->held_out : component->epoch);
+    if (component->corpus.chat)
+        add_to(split, "conversations",
+               (is_held_out ? component->packing.held_out : component->packing.training)
+                   .conversations);
 }
 
 // The run takes `sequences` from this part. What it holds out includes the files that are for it.
 static void put_split(json_t *object, const Dataset *dataset, size_t index, double sequences) {
-    const Part *part = &dataset->parts[index], *files = dataset->parts + dataset->part_count;
-    const Packing *packing = &part->packing;
+    const BlendComponent *component = &dataset->components[index],
+                         *files = dataset->components + dataset->component_count;
+    const SequencePacking *packing = &component->packing;
     json_t *training = json_object(), *held_out = json_object();
-    add_side(training, part, false);
-    add_side(held_out, part, true);
+    add_split(training, component, false);
+    add_split(held_out, component, true);
     for (size_t i = 0; i < dataset->validation_count; i++) {
         if (files[i].owner == (int64_t)index)
-            add_side(held_out, &files[i], true);
+            add_split(held_out, &files[i], true);
     }
     json_object_set_new(object, "training", training);
     json_object_set_new(object, "held_out", held_out);
-    json_object_set_new(object, "epochs", json_real(sequences / (double)part->epoch));
-    if (part->corpus.chat) {
+    json_object_set_new(object, "epochs", json_real(sequences / (double)component->epoch));
+    if (component->corpus.chat) {
         const int64_t left_out =
-            part->corpus.documents - packing->unlearned.count - packing->usable;
+            component->corpus.documents - packing->without_reply.count - packing->usable;
         json_put_integer(object, "too_long", left_out);
         json_put_integer(object, "truncated", packing->too_long.count - left_out);
-        json_put_integer(object, "without_reply", packing->unlearned.count);
+        json_put_integer(object, "without_reply", packing->without_reply.count);
     }
 }
 
-static json_t *validation_json(const Part *part, bool is_split) {
+static json_t *validation_json(const BlendComponent *component, bool is_split) {
     json_t *paths = json_array(), *object = json_pack("{s:o}", "paths", paths);
-    for (size_t i = 0; i < part->corpus.input_count; i++) {
-        const CorpusInput *input = &part->corpus.inputs[i];
+    for (size_t i = 0; i < component->corpus.input_count; i++) {
+        const CorpusInput *input = &component->corpus.inputs[i];
         if (!i || strcmp(input->path, input[-1].path) != 0)
             json_array_append_new(paths, json_from_bytes(input->path, strlen(input->path)));
     }
-    put_counts(object, &part->corpus);
+    put_counts(object, &component->corpus);
     if (is_split) {
         json_t *held_out = json_object();
-        add_side(held_out, part, true);
+        add_split(held_out, component, true);
         json_object_set_new(object, "held_out", held_out);
     }
     return object;
 }
 
-static json_t *part_json(const Dataset *dataset, const Recipe *recipe, size_t index,
-                         bool is_split) {
-    const Part *part = &dataset->parts[index];
-    const StringList *all = &recipe->data.path,
-                     paths = dataset->part_count > 1 ? (StringList){all->items + index, 1} : *all;
+static json_t *component_json(const Dataset *dataset, const Recipe *recipe, size_t index,
+                              bool is_split) {
+    const BlendComponent *component = &dataset->components[index];
+    const StringList *all = &recipe->data.path, paths = dataset->component_count > 1
+                                                            ? (StringList){all->items + index, 1}
+                                                            : *all;
     const double share = blend_share(&dataset->blend, index);
     json_t *object = json_pack("{s:o, s:f}", "paths", json_from_strings(&paths), "share", share);
-    put_counts(object, &part->corpus);
+    put_counts(object, &component->corpus);
     if (is_split)
         put_split(object, dataset, index,
                   share * (double)recipe->train.steps *
@@ -102,43 +105,43 @@ static json_t *part_json(const Dataset *dataset, const Recipe *recipe, size_t in
     return object;
 }
 
-static int64_t sum_over(const json_t *parts, const char *key) {
+static int64_t sum_over(const json_t *components, const char *key) {
     int64_t sum = 0;
-    for (size_t i = 0; i < json_array_size(parts); i++)
-        sum += json_integer_value(json_object_get(json_array_get(parts, i), key));
+    for (size_t i = 0; i < json_array_size(components); i++)
+        sum += json_integer_value(json_object_get(json_array_get(components, i), key));
     return sum;
 }
 
 json_t *dataset_summary(const Dataset *dataset, const Recipe *recipe, const char *problem) {
     static const char *const TOTALS[] = {"documents", "tokens", "learned_tokens"};
-    json_t *parts = json_array();
-    for (size_t i = 0; i < dataset->part_count; i++)
-        json_array_append_new(parts, part_json(dataset, recipe, i, !problem));
-    const DataContext data_context = data_context_for(recipe, dataset->tokenizer, NULL);
+    json_t *components = json_array();
+    for (size_t i = 0; i < dataset->component_count; i++)
+        json_array_append_new(components, component_json(dataset, recipe, i, !problem));
+    const DataContext context = data_context_for(recipe, dataset->tokenizer, NULL);
     json_t *summary = json_pack("{s:i, s:s, s:I, s:s?}", "version", SUMMARY_VERSION, "tokenizer",
-                                data_context_tokenizer_name(&data_context), "tokenizer_size",
+                                data_context_tokenizer_name(&context), "tokenizer_size",
                                 (json_int_t)tokenizer_size(dataset->tokenizer), "chat",
                                 dataset->chat ? chat_format_name(dataset->chat) : NULL);
     REQUIRE(summary);
     for (size_t i = 0; i < COUNT_OF(TOTALS); i++)
-        json_put_integer(summary, TOTALS[i], sum_over(parts, TOTALS[i]));
+        json_put_integer(summary, TOTALS[i], sum_over(components, TOTALS[i]));
     json_put_integer(summary, "seq_len", recipe->train.seq_len);
     json_put_integer(summary, "steps", recipe->train.steps);
     json_object_set_new(summary, "problem",
                         problem ? json_from_bytes(problem, strlen(problem)) : json_null());
-    json_object_set_new(summary, "parts", parts);
+    json_object_set_new(summary, "parts", components);
     json_t *files = json_array();
     for (size_t i = 0; i < dataset->validation_count; i++)
-        json_array_append_new(files,
-                              validation_json(&dataset->parts[dataset->part_count + i], !problem));
+        json_array_append_new(
+            files, validation_json(&dataset->components[dataset->component_count + i], !problem));
     json_object_set_new(summary, "validation", files);
     return summary;
 }
 
 int64_t dataset_documents(const Dataset *dataset) {
     int64_t documents = 0;
-    for (size_t i = 0; i < dataset->part_count; i++)
-        documents += dataset->parts[i].corpus.documents;
+    for (size_t i = 0; i < dataset->component_count; i++)
+        documents += dataset->components[i].corpus.documents;
     return documents;
 }
 
@@ -181,20 +184,20 @@ static void put_spans(json_t *sample, const Tokenizer *tokenizer, const int32_t 
     json_object_set_new(sample, "spans", spans);
 }
 
-json_t *document_sample(const Dataset *dataset, int64_t document, int64_t most_tokens) {
-    const Part *part = dataset->parts;
+json_t *document_sample(const Dataset *dataset, int64_t document, int64_t max_tokens) {
+    const BlendComponent *component = dataset->components;
     int64_t own = document;
-    for (; own >= part->corpus.documents; part++)
-        own -= part->corpus.documents;
-    const Corpus *corpus = &part->corpus;
+    for (; own >= component->corpus.documents; component++)
+        own -= component->corpus.documents;
+    const Corpus *corpus = &component->corpus;
     const Range all = corpus_document(corpus, own);
-    const int64_t count = corpus->chat ? all.count : min_i64(all.count, most_tokens);
+    const int64_t count = corpus->chat ? all.count : min_i64(all.count, max_tokens);
     int32_t *ids = allocate((size_t)count, sizeof *ids),
             *mask = allocate((size_t)count, sizeof *mask);
     corpus_read(corpus, all.first, count, ids);
-    const unsigned char *learned = corpus->chat ? corpus_mask(corpus, own) : NULL;
+    const unsigned char *loss_mask = corpus->chat ? corpus_mask(corpus, own) : NULL;
     for (int64_t i = 0; i < count; i++)
-        mask[i] = !learned || learned[i];
+        mask[i] = !loss_mask || loss_mask[i];
     json_t *sample =
         json_pack("{s:s, s:I, s:I, s:o, s:o}", "kind", corpus->chat ? "conversation" : "document",
                   "number", (json_int_t)document + 1, "tokens", (json_int_t)all.count, "ids",

@@ -11,8 +11,8 @@ json_t *dataset_summary(const Dataset *dataset, const Recipe *recipe, const char
 // Documents are numbered from 0, through all the parts.
 int64_t dataset_documents(const Dataset *dataset);
 
-// Of a document that is no conversation it gives at most `most_tokens`.
-json_t *document_sample(const Dataset *dataset, int64_t document, int64_t most_tokens);
+// Of a document that is no conversation it gives at most `max_tokens`.
+json_t *document_sample(const Dataset *dataset, int64_t document, int64_t max_tokens);
 
 // A training sequence, as the model gets it.
 json_t *sequence_sample(const Dataset *dataset, int64_t index, int64_t seq_len);

@@ -8,20 +8,20 @@
 #include "io/data/json_lines.h"
 #include "io/data/stream.h"
 
-enum { CHUNK = 1 << 18, LONGEST_TEXT_CHUNK = 1 << 24, MARGIN = 512, MAX_TRIALS = 64 };
+enum { CHUNK = 1 << 18, MAX_TEXT_CHUNK = 1 << 24, MARGIN = 512, MAX_ATTEMPTS = 64 };
 
 typedef struct {
-    const Input *input; // NULL when there are no more
-    Bytes text;         // of JSON Lines, whole lines
+    const InputFile *input; // NULL when there are no more
+    Bytes text;             // of JSON Lines, whole lines
     int64_t first_line;
     bool ends_file;
     int64_t progress; // bytes of the files that have been read
-} Chunk;
+} TextChunk;
 
 typedef struct {
     Inputs left;
     Encoder *encoder;
-    Stream *stream; // of the first input that is left
+    InputStream *stream; // of the first input that is left
     Bytes unread;
     int64_t line, finished_bytes;
     int64_t forced_cuts; // in text that had no safe place for one
@@ -67,15 +67,15 @@ static size_t cut_text(Chunker *chunker) {
     if (tokenizer_is_bytes(encoder_tokenizer(chunker->encoder)))
         return text->size;
     const size_t last = text->size - MARGIN - 1;
-    int trials = 0;
-    for (size_t cut = last; cut > 2 * MARGIN && trials < MAX_TRIALS; cut--) {
+    int attempts = 0;
+    for (size_t cut = last; cut > 2 * MARGIN && attempts < MAX_ATTEMPTS; cut--) {
         if (!may_start_piece(text->data + cut))
             continue;
         if (cut_changes_nothing(chunker->encoder, text->data, cut))
             return cut;
-        trials++;
+        attempts++;
     }
-    if (text->size < LONGEST_TEXT_CHUNK)
+    if (text->size < MAX_TEXT_CHUNK)
         return 0;
     chunker->forced_cuts++;
     return character_start(text->data, last);
@@ -86,9 +86,9 @@ static size_t cut_lines(const Bytes *text) {
     return newline ? (size_t)(newline + 1 - text->data) : 0;
 }
 
-static bool find_cut(Chunker *chunker, const Input *input, size_t *cut, Error *error) {
+static bool find_cut(Chunker *chunker, const InputFile *input, size_t *cut, Error *error) {
     Bytes *unread = &chunker->unread;
-    for (size_t size = CHUNK; size <= LONGEST_LINE; size *= 2) {
+    for (size_t size = CHUNK; size <= MAX_LINE_BYTES; size *= 2) {
         if (!stream_fill(chunker->stream, unread, size, error))
             return false;
         *cut = chunker->stream->has_ended  ? unread->size
@@ -109,8 +109,8 @@ static int64_t count_newlines(const Bytes *text) {
 }
 
 // Uses the chunk's memory again.
-static bool chunker_next(Chunker *chunker, Chunk *chunk, Error *error) {
-    const Input *input = chunk->input = chunker->left.count ? chunker->left.items : NULL;
+static bool chunker_next(Chunker *chunker, TextChunk *chunk, Error *error) {
+    const InputFile *input = chunk->input = chunker->left.count ? chunker->left.items : NULL;
     if (!input)
         return true;
     if (!chunker->stream) {
@@ -141,9 +141,9 @@ static bool chunker_next(Chunker *chunker, Chunk *chunk, Error *error) {
 // Each thread takes the next chunk, encodes it, and waits for its turn to write. So there is one
 // chunk in memory for each thread, and both tokens and faults come in the order of the input.
 typedef struct {
-    DataContext *data_context;
+    DataContext *context;
     const ChatFormat *chat;
-    const Input *first_input;
+    const InputFile *first_input;
     int64_t total_bytes;
 
     pthread_mutex_t reading;
@@ -155,45 +155,45 @@ typedef struct {
     pthread_cond_t turn_passed;
     int64_t turn;
     Sidecar *sidecar;
-    TokenWriter *writer;
+    IndexedBuilder *builder;
     bool failed;
     Error *error;
-} Crew;
+} TokenizerPool;
 
 typedef struct {
-    const Crew *crew;
+    const TokenizerPool *pool;
     Encoder *encoder;
-    Chunk chunk;
+    TextChunk chunk;
     Conversation conversation;
     Tokens tokens;
     Bytes mask;
     Bytes ends; // where each document ends among the tokens, as size_t
     Error error;
-} Worker;
+} TokenizerWorker;
 
-static void mark_end(Worker *w) {
+static void mark_end(TokenizerWorker *w) {
     bytes_append(&w->ends, &w->tokens.count, sizeof w->tokens.count);
 }
 
-static bool encode_conversation(Worker *w, const json_t *object) {
+static bool encode_conversation(TokenizerWorker *w, const json_t *object) {
     const Conversation *c = &w->conversation;
-    if (!line_is_conversation(w->crew->data_context, object))
+    if (!line_is_conversation(w->pool->context, object))
         return fail_input(&w->error, "expected a conversation, as on the first line: \"messages\", "
                                      "or \"prompt\" and \"completion\"");
-    if (!chat_encode(w->crew->chat, w->encoder, object, false, &w->conversation, &w->error))
+    if (!chat_encode(w->pool->chat, w->encoder, object, false, &w->conversation, &w->error))
         return false;
     for (size_t i = 0; i < c->tokens.count; i++)
         tokens_append(&w->tokens, c->tokens.ids[i]);
-    bytes_append(&w->mask, c->learned, c->tokens.count);
+    bytes_append(&w->mask, c->loss_mask, c->tokens.count);
     return true;
 }
 
-static bool encode_line(Worker *w, Line line) {
+static bool encode_line(TokenizerWorker *w, Line line) {
     json_t *object = line_parse(line, &w->error);
     Line text;
-    const bool ok = object && line_check_keys(w->crew->data_context, object, &w->error) &&
-                    (w->crew->chat ? encode_conversation(w, object)
-                                   : line_text(w->crew->data_context, object, &text, &w->error) &&
+    const bool ok = object && line_check_keys(w->pool->context, object, &w->error) &&
+                    (w->pool->chat ? encode_conversation(w, object)
+                                   : line_text(w->pool->context, object, &text, &w->error) &&
                                          encoder_encode(w->encoder, text.text, text.size,
                                                         &w->tokens, &w->error));
     json_decref(object);
@@ -201,20 +201,20 @@ static bool encode_line(Worker *w, Line line) {
     return ok;
 }
 
-static bool encode_lines(Worker *w) {
+static bool encode_lines(TokenizerWorker *w) {
     Line rest = {w->chunk.text.data, w->chunk.text.size};
     for (int64_t number = w->chunk.first_line; rest.size; number++) {
-        const Line line = line_take(&rest);
+        const Line line = line_next(&rest);
         if (line.size && !encode_line(w, line))
             return fail_within(&w->error, "%s:%lld", w->chunk.input->path, (long long)number);
     }
     return true;
 }
 
-static bool blame_line(Worker *w) {
+static bool report_invalid_line(TokenizerWorker *w) {
     Line rest = {w->chunk.text.data, w->chunk.text.size};
     for (int64_t number = w->chunk.first_line; rest.size; number++) {
-        const Line line = line_take(&rest);
+        const Line line = line_next(&rest);
         json_t *string = json_stringn(line.text, line.size);
         if (!string)
             return fail_input(&w->error, "%s:%lld: this is not UTF-8 text; `iconv` converts it",
@@ -224,82 +224,81 @@ static bool blame_line(Worker *w) {
     return fail_within(&w->error, "%s", w->chunk.input->path);
 }
 
-static bool encode_chunk(Worker *w) {
+static bool encode_chunk(TokenizerWorker *w) {
     const Bytes *text = &w->chunk.text;
     w->tokens.count = w->mask.size = w->ends.size = 0;
     if (w->chunk.input->kind != INPUT_TEXT)
         return encode_lines(w);
     if (text->size && !encoder_encode(w->encoder, text->data, text->size, &w->tokens, &w->error))
-        return blame_line(w);
+        return report_invalid_line(w);
     if (w->chunk.ends_file)
         mark_end(w);
     return true;
 }
 
-static bool write_tokens(Crew *crew, const Worker *w, size_t first, size_t end) {
-    return first == end ||
-           writer_add(crew->writer, w->tokens.ids + first, crew->chat ? w->mask.data + first : NULL,
-                      (int64_t)(end - first), crew->error);
+static bool write_tokens(TokenizerPool *pool, const TokenizerWorker *w, size_t first, size_t end) {
+    return first == end || builder_add(pool->builder, w->tokens.ids + first,
+                                       pool->chat ? w->mask.data + first : NULL,
+                                       (int64_t)(end - first), pool->error);
 }
 
-static bool end_document(Crew *crew, const Input *input, int32_t last) {
-    if (!crew->writer->length && !crew->chat) {
-        crew->sidecar->empty_documents++;
+static bool end_document(TokenizerPool *pool, const InputFile *input, int32_t last) {
+    if (!pool->builder->length && !pool->chat) {
+        pool->sidecar->empty_documents++;
         return true;
     }
-    crew->sidecar->inputs[input - crew->first_input]++;
-    return (last == NO_TOKEN || writer_add(crew->writer, &last, NULL, 1, crew->error)) &&
-           writer_end_document(crew->writer, crew->error);
+    pool->sidecar->inputs[input - pool->first_input]++;
+    return (last == NO_TOKEN || builder_add(pool->builder, &last, NULL, 1, pool->error)) &&
+           builder_end_document(pool->builder, pool->error);
 }
 
-static bool write_chunk(Crew *crew, const Worker *w) {
-    const Input *input = w->chunk.input;
+static bool write_chunk(TokenizerPool *pool, const TokenizerWorker *w) {
+    const InputFile *input = w->chunk.input;
     const int32_t last =
-        crew->chat ? NO_TOKEN
-                   : data_context_document_end(crew->data_context, input->kind != INPUT_TEXT);
+        pool->chat ? NO_TOKEN : data_context_document_end(pool->context, input->kind != INPUT_TEXT);
     int32_t largest = last;
     for (size_t i = 0; i < w->tokens.count; i++)
         largest = w->tokens.ids[i] > largest ? w->tokens.ids[i] : largest;
-    if (!data_context_check_id(crew->data_context, input->path, largest, crew->error))
+    if (!data_context_check_id(pool->context, input->path, largest, pool->error))
         return false;
     const size_t *ends = (const void *)w->ends.data;
     size_t first = 0;
     for (size_t i = 0; i < w->ends.size / sizeof *ends; first = ends[i++]) {
-        if (!write_tokens(crew, w, first, ends[i]) || !end_document(crew, input, last))
+        if (!write_tokens(pool, w, first, ends[i]) || !end_document(pool, input, last))
             return false;
     }
-    data_report_progress(crew->data_context, "tokenizing", input->path, w->chunk.progress,
-                         crew->total_bytes);
-    return write_tokens(crew, w, first, w->tokens.count);
+    data_report_progress(pool->context, "tokenizing", input->path, w->chunk.progress,
+                         pool->total_bytes);
+    return write_tokens(pool, w, first, w->tokens.count);
 }
 
 // Returns whether to go on.
-static bool work_once(Crew *crew, Worker *w) {
-    pthread_mutex_lock(&crew->reading);
-    const int64_t ticket = crew->tickets++;
+static bool work_once(TokenizerPool *pool, TokenizerWorker *w) {
+    pthread_mutex_lock(&pool->reading);
+    const int64_t ticket = pool->tickets++;
     w->chunk.input = NULL;
-    bool ok = crew->read_all || chunker_next(&crew->chunker, &w->chunk, &w->error);
-    crew->read_all = !ok || !w->chunk.input;
-    pthread_mutex_unlock(&crew->reading);
+    bool ok = pool->read_all || chunker_next(&pool->chunker, &w->chunk, &w->error);
+    pool->read_all = !ok || !w->chunk.input;
+    pthread_mutex_unlock(&pool->reading);
 
     ok = ok && (!w->chunk.input || encode_chunk(w));
 
-    pthread_mutex_lock(&crew->writing);
-    while (crew->turn != ticket)
-        pthread_cond_wait(&crew->turn_passed, &crew->writing);
-    if (!crew->failed && !ok)
-        *crew->error = w->error;
-    crew->failed = crew->failed || !ok || (w->chunk.input && !write_chunk(crew, w));
-    const bool goes_on = !crew->failed && w->chunk.input;
-    crew->turn++;
-    pthread_cond_broadcast(&crew->turn_passed);
-    pthread_mutex_unlock(&crew->writing);
+    pthread_mutex_lock(&pool->writing);
+    while (pool->turn != ticket)
+        pthread_cond_wait(&pool->turn_passed, &pool->writing);
+    if (!pool->failed && !ok)
+        *pool->error = w->error;
+    pool->failed = pool->failed || !ok || (w->chunk.input && !write_chunk(pool, w));
+    const bool goes_on = !pool->failed && w->chunk.input;
+    pool->turn++;
+    pthread_cond_broadcast(&pool->turn_passed);
+    pthread_mutex_unlock(&pool->writing);
     return goes_on;
 }
 
-static void work(Crew *crew) {
-    Worker w = {crew, encoder_create(crew->data_context->tokenizer)};
-    while (work_once(crew, &w))
+static void work(TokenizerPool *pool) {
+    TokenizerWorker w = {pool, encoder_create(pool->context->tokenizer)};
+    while (work_once(pool, &w))
         continue;
     encoder_free(w.encoder);
     bytes_free(&w.chunk.text);
@@ -313,31 +312,31 @@ static int count_threads(const Recipe *recipe) {
     return recipe->train.threads ? (int)recipe->train.threads : host_cores();
 }
 
-bool tokenize_inputs(TokenWriter *writer, DataContext *data_context, Inputs inputs,
+bool tokenize_inputs(IndexedBuilder *builder, DataContext *context, Inputs inputs,
                      const ChatFormat *chat, Sidecar *sidecar, Error *error) {
     sidecar->inputs = allocate(inputs.count, sizeof *sidecar->inputs);
     sidecar->input_count = inputs.count;
-    Crew crew = {data_context,
-                 chat,
-                 inputs.items,
-                 .reading = PTHREAD_MUTEX_INITIALIZER,
-                 .chunker = {inputs, encoder_create(data_context->tokenizer)},
-                 .writing = PTHREAD_MUTEX_INITIALIZER,
-                 .turn_passed = PTHREAD_COND_INITIALIZER,
-                 .sidecar = sidecar,
-                 .writer = writer,
-                 .error = error};
+    TokenizerPool pool = {context,
+                          chat,
+                          inputs.items,
+                          .reading = PTHREAD_MUTEX_INITIALIZER,
+                          .chunker = {inputs, encoder_create(context->tokenizer)},
+                          .writing = PTHREAD_MUTEX_INITIALIZER,
+                          .turn_passed = PTHREAD_COND_INITIALIZER,
+                          .sidecar = sidecar,
+                          .builder = builder,
+                          .error = error};
     for (size_t i = 0; i < inputs.count; i++)
-        crew.total_bytes += inputs.items[i].size;
-#pragma omp parallel num_threads(count_threads(data_context->recipe))
-    work(&crew);
-    if (!crew.failed && crew.chunker.forced_cuts)
-        note(data_context->notes,
+        pool.total_bytes += inputs.items[i].size;
+#pragma omp parallel num_threads(count_threads(context->recipe))
+    work(&pool);
+    if (!pool.failed && pool.chunker.forced_cuts)
+        note(context->notes,
              "the text has %lld stretches of 16 MiB with no word's end; at the end of each, tokens "
              "may differ from those of the whole text",
-             (long long)crew.chunker.forced_cuts);
-    stream_close(crew.chunker.stream);
-    bytes_free(&crew.chunker.unread);
-    encoder_free(crew.chunker.encoder);
-    return !crew.failed;
+             (long long)pool.chunker.forced_cuts);
+    stream_close(pool.chunker.stream);
+    bytes_free(&pool.chunker.unread);
+    encoder_free(pool.chunker.encoder);
+    return !pool.failed;
 }

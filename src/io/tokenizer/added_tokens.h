@@ -23,7 +23,7 @@ int32_t added_tokens_find(const AddedTokens sets[static 2], const char *text);
 typedef struct {
     const char *start, *end;
     int32_t id;
-} Occurrence;
+} AddedTokenMatch;
 
 // The leftmost, and of those the longest. If there is none, it is NO_TOKEN at the text's end.
-Occurrence added_tokens_search(const AddedTokens *added, const char *text, const char *end);
+AddedTokenMatch added_tokens_search(const AddedTokens *added, const char *text, const char *end);

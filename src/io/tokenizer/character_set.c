@@ -11,7 +11,7 @@ void character_set_free(CharacterSet *set) {
 }
 
 // Says whether the code points from `first` on are members.
-static void continue_set(CharacterSet *set, uint32_t first, bool are_members) {
+static void set_membership_from(CharacterSet *set, uint32_t first, bool are_members) {
     if (are_members == (set->count % 2 == 1) || first == CODE_POINT_END)
         return;
     set->edges = grow(set->edges, set->count, sizeof *set->edges);
@@ -20,16 +20,16 @@ static void continue_set(CharacterSet *set, uint32_t first, bool are_members) {
 
 CharacterSet character_range(uint32_t first, uint32_t last) {
     CharacterSet set = {0};
-    continue_set(&set, first, true);
-    continue_set(&set, last + 1, false);
+    set_membership_from(&set, first, true);
+    set_membership_from(&set, last + 1, false);
     return set;
 }
 
-CharacterSet characters_labelled(const char *table, const char *label) {
+CharacterSet characters_labeled(const char *table, const char *label) {
     CharacterSet set = {0};
     uint32_t first = 0;
     for (const char *run = table; *run; run = strchr(run, ' ') + 1) {
-        continue_set(&set, first, strncmp(run, label, strlen(label)) == 0);
+        set_membership_from(&set, first, strncmp(run, label, strlen(label)) == 0);
         first += (uint32_t)strtoul(strpbrk(run, "123456789"), NULL, 10);
     }
     return set;
@@ -57,11 +57,11 @@ uint32_t character_set_next_edge(const CharacterSet *set, uint32_t character) {
 }
 
 // The code points that exactly `least` to `most` of the two have.
-static CharacterSet combine(CharacterSet a, CharacterSet b, int least, int most) {
+static CharacterSet combine(CharacterSet a, CharacterSet b, int min_count, int max_count) {
     CharacterSet set = {0};
     for (uint32_t at = 0; at < CODE_POINT_END;) {
         const int holders = character_set_has(&a, at) + character_set_has(&b, at);
-        continue_set(&set, at, holders >= least && holders <= most);
+        set_membership_from(&set, at, holders >= min_count && holders <= max_count);
         at = (uint32_t)min_i64(character_set_next_edge(&a, at), character_set_next_edge(&b, at));
     }
     character_set_free(&a);

@@ -14,7 +14,7 @@ void character_set_free(CharacterSet *set);
 CharacterSet character_range(uint32_t first, uint32_t last);
 
 // Those whose label in one of unicode_tables.h starts with `label`.
-CharacterSet characters_labelled(const char *table, const char *label);
+CharacterSet characters_labeled(const char *table, const char *label);
 
 // These take their arguments over.
 CharacterSet character_union(CharacterSet a, CharacterSet b);

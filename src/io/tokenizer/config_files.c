@@ -17,26 +17,26 @@ void config_files_keep(ConfigFiles *files, const char *name, char *text) {
 
 // Python takes a key twice, and transformers writes 10^30 in full for a length that has no limit.
 static json_t *parse_config(const char *text, const char *path, Error *error) {
-    if (!json_check_size(text, strlen(text), LARGEST_COMPANION, error)) {
+    if (!json_check_size(text, strlen(text), MAX_CONFIG_BYTES, error)) {
         error_prefix(error, "%s", path);
         return NULL;
     }
-    char *mended = string_copy(text);
+    char *patched = string_copy(text);
     json_error_t problem;
     json_t *config;
-    for (int mends = 0; !(config = json_loads(mended, 0, &problem)) &&
-                        starts_with(problem.text, "too big") && mends < MAX_LONG_NUMBERS;
-         mends++) {
+    for (int patches = 0; !(config = json_loads(patched, 0, &problem)) &&
+                          starts_with(problem.text, "too big") && patches < MAX_LONG_NUMBERS;
+         patches++) {
         char *longer =
-            string_format("%.*s.0%s", problem.position, mended, mended + problem.position);
-        free(mended);
-        mended = longer;
+            string_format("%.*s.0%s", problem.position, patched, patched + problem.position);
+        free(patched);
+        patched = longer;
     }
     if (!json_is_object(config)) {
         json_decref(config);
-        config = json_object_parse(mended, path, LARGEST_COMPANION, error); // to say what is wrong
+        config = json_object_parse(patched, path, MAX_CONFIG_BYTES, error); // to say what is wrong
     }
-    free(mended);
+    free(patched);
     return config;
 }
 
@@ -47,7 +47,7 @@ static bool read_text(ModelFolder *folder, const char *name, char **text, json_t
     struct stat status;
     bool ok = model_folder_find(folder, name, &path, error);
     if (ok && path && (stat(path, &status) != 0 || status.st_size))
-        ok = (*text = text_read(path, LARGEST_COMPANION, error)) &&
+        ok = (*text = text_read(path, MAX_CONFIG_BYTES, error)) &&
              (!json || (*json = parse_config(*text, path, error)));
     free(path);
     return ok;

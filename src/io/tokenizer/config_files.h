@@ -19,7 +19,7 @@
 // The Python files that transformers needs to load a tiktoken rank file. Moxie only copies them.
 extern const char *const CODE_FILES[]; // ends with NULL
 
-enum { LARGEST_COMPANION = 32 << 20 };
+enum { MAX_CONFIG_BYTES = 32 << 20 };
 
 // All zeros is a tokenizer that has none.
 typedef struct {

@@ -8,7 +8,7 @@
 #define EXTRA "extra_special_tokens"
 #define ADDITIONAL "additional_special_tokens" // the older name of those
 
-static const char *const USUAL_ENDS[] = {
+static const char *const COMMON_EOS_TOKENS[] = {
     "<|endoftext|>", "<｜end▁of▁sentence｜>", "<|end_of_text|>", "[EOS]", "</s>", "<eos>"};
 
 // In the order in which transformers adds them.
@@ -112,7 +112,7 @@ json_t *configured_tokens(const ConfigFiles *files, json_t *own) {
     return tokens;
 }
 
-static bool is_unread(const Tokenizer *tokenizer, const json_t *token) {
+static bool is_not_added(const Tokenizer *tokenizer, const json_t *token) {
     return text_of_token(token) && added_tokens_find(tokenizer->added, text_of_token(token)) < 0;
 }
 
@@ -136,12 +136,12 @@ static void keep_to_version_1(Tokenizer *tokenizer) {
         json_object_foreach_safe(groups[g], next, key, token) {
             const char *text = text_of_token(token);
             const bool is_end = strcmp(key, "bos_token") == 0 || strcmp(key, "eos_token") == 0;
-            if ((g || ends_with(key, "_token")) && is_unread(tokenizer, token) &&
+            if ((g || ends_with(key, "_token")) && is_not_added(tokenizer, token) &&
                 !(is_end && vocabulary_find(&tokenizer->vocabulary, text, strlen(text)) >= 0))
                 json_object_del(groups[g], key);
         }
         for (size_t i = json_array_size(groups[g]); i--;)
-            if (is_unread(tokenizer, json_array_get(groups[g], i)))
+            if (is_not_added(tokenizer, json_array_get(groups[g], i)))
                 json_array_remove(groups[g], i);
     }
 }
@@ -187,10 +187,10 @@ bool tokenizer_configure(Tokenizer *tokenizer, const char *path, const Notes *no
         keep_to_version_1(tokenizer);
     tokenizer->bos = find_named(tokenizer, "bos_token", path, notes);
     tokenizer->eos = find_named(tokenizer, "eos_token", path, notes);
-    for (size_t i = 0; tokenizer->eos == NO_TOKEN && i < COUNT_OF(USUAL_ENDS); i++) {
-        tokenizer->eos = added_tokens_find(tokenizer->added, USUAL_ENDS[i]);
+    for (size_t i = 0; tokenizer->eos == NO_TOKEN && i < COUNT_OF(COMMON_EOS_TOKENS); i++) {
+        tokenizer->eos = added_tokens_find(tokenizer->added, COMMON_EOS_TOKENS[i]);
         if (tokenizer->eos != NO_TOKEN)
-            json_object_set_new(config, "eos_token", json_string(USUAL_ENDS[i]));
+            json_object_set_new(config, "eos_token", json_string(COMMON_EOS_TOKENS[i]));
     }
     if (!tokenizer->is_rank_file)
         name_plain_class(config);

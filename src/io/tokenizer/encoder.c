@@ -5,31 +5,31 @@
 #include "io/tokenizer/internal.h"
 #include "io/tokenizer/tokenizer.h"
 
-enum { REMEMBERED_WORDS = 1 << 16 };
+enum { CACHED_WORDS = 1 << 16 };
 
 // A word that was met before, in the size of a cache line.
 typedef struct {
     uint8_t size, count;
     char text[30];
     int32_t ids[8];
-} KnownWord;
+} CachedWord;
 
 struct Encoder {
     const Tokenizer *tokenizer;
-    Words *words;
-    Merger merger;
-    KnownWord *known; // by hash; the newer of two that collide stays
-    const char *text; // the one being encoded
+    WordIterator *words;
+    MergeWorkspace workspace;
+    CachedWord *cached; // by hash; the newer of two that collide stays
+    const char *text;   // the one being encoded
 };
 
 Encoder *encoder_create(const Tokenizer *tokenizer) {
     Encoder *encoder = allocate(1, sizeof *encoder);
     encoder->tokenizer = tokenizer;
     if (!tokenizer->is_bytes) {
-        encoder->words = words_create(&tokenizer->splitter);
-        encoder->known =
-            allocated(aligned_alloc(sizeof(KnownWord), REMEMBERED_WORDS * sizeof(KnownWord)));
-        memset(encoder->known, 0, REMEMBERED_WORDS * sizeof(KnownWord));
+        encoder->words = words_create(&tokenizer->pre);
+        encoder->cached =
+            allocated(aligned_alloc(sizeof(CachedWord), CACHED_WORDS * sizeof(CachedWord)));
+        memset(encoder->cached, 0, CACHED_WORDS * sizeof(CachedWord));
     }
     return encoder;
 }
@@ -39,8 +39,8 @@ void encoder_free(Encoder *encoder) {
         return;
     if (encoder->words)
         words_free(encoder->words);
-    merger_free(&encoder->merger);
-    free(encoder->known);
+    merge_workspace_free(&encoder->workspace);
+    free(encoder->cached);
     free(encoder);
 }
 
@@ -55,30 +55,30 @@ static void encode_new_word(Encoder *encoder, const char *word, size_t size, Tok
     if (whole != NO_TOKEN)
         tokens_append(tokens, whole);
     else
-        merge_word(&tokenizer->merges, &encoder->merger, word, size, tokens);
+        merge_word(&tokenizer->merges, &encoder->workspace, word, size, tokens);
 }
 
 static void encode_word(Encoder *encoder, const char *word, size_t size, Tokens *tokens) {
-    if (size > sizeof encoder->known->text) {
+    if (size > sizeof encoder->cached->text) {
         encode_new_word(encoder, word, size, tokens);
         return;
     }
-    KnownWord *known = &encoder->known[XXH3_64bits(word, size) % REMEMBERED_WORDS];
+    CachedWord *cached = &encoder->cached[XXH3_64bits(word, size) % CACHED_WORDS];
     const size_t before = tokens->count;
-    if (tokens->room - before < COUNT_OF(known->ids))
-        tokens_reserve(tokens, COUNT_OF(known->ids));
-    if (known->size == size && memcmp(known->text, word, size) == 0) {
-        memcpy(tokens->ids + before, known->ids, sizeof known->ids); // a fixed size is quicker
-        tokens->count += known->count;
+    if (tokens->capacity - before < COUNT_OF(cached->ids))
+        tokens_reserve(tokens, COUNT_OF(cached->ids));
+    if (cached->size == size && memcmp(cached->text, word, size) == 0) {
+        memcpy(tokens->ids + before, cached->ids, sizeof cached->ids); // a fixed size is quicker
+        tokens->count += cached->count;
         return;
     }
     encode_new_word(encoder, word, size, tokens);
     const size_t count = tokens->count - before;
-    if (count <= COUNT_OF(known->ids)) {
-        known->size = (uint8_t)size;
-        known->count = (uint8_t)count;
-        memcpy(known->text, word, size);
-        memcpy(known->ids, tokens->ids + before, count * sizeof *known->ids);
+    if (count <= COUNT_OF(cached->ids)) {
+        cached->size = (uint8_t)size;
+        cached->count = (uint8_t)count;
+        memcpy(cached->text, word, size);
+        memcpy(cached->ids, tokens->ids + before, count * sizeof *cached->ids);
     }
 }
 
@@ -95,20 +95,20 @@ static bool encode_plain(Encoder *encoder, const char *text, const char *end, To
             return false;
         if (!size)
             return true;
-        if (size > LONGEST_WORD)
-            return fail_input(error, "the text has a word of over %d bytes", LONGEST_WORD);
+        if (size > MAX_WORD_BYTES)
+            return fail_input(error, "the text has a word of over %d bytes", MAX_WORD_BYTES);
         encode_word(encoder, word, size, tokens);
     }
 }
 
-typedef bool DsaPhase(Encoder *encoder, const char *text, const char *end, Tokens *tokens,
-                      Error *error);
+typedef bool EncodeFunction(Encoder *encoder, const char *text, const char *end, Tokens *tokens,
+                            Error *error);
 
 // Cuts out the added tokens, and hands the text between them on.
-static bool encode_around(const AddedTokens *added, DsaPhase *next, Encoder *encoder,
+static bool encode_around(const AddedTokens *added, EncodeFunction *next, Encoder *encoder,
                           const char *text, const char *end, Tokens *tokens, Error *error) {
     while (text < end) {
-        const Occurrence found = added_tokens_search(added, text, end);
+        const AddedTokenMatch found = added_tokens_search(added, text, end);
         if (text < found.start && !next(encoder, text, found.start, tokens, error))
             return false;
         if (found.id != NO_TOKEN)

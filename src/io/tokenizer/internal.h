@@ -7,16 +7,16 @@
 #include "io/tokenizer/added_tokens.h"
 #include "io/tokenizer/config_files.h"
 #include "io/tokenizer/merges.h"
-#include "io/tokenizer/splitter.h"
+#include "io/tokenizer/pre_tokenizer.h"
 
 #define ONLY_BPE "is not supported; Moxie reads byte-level BPE"
 
-enum { LARGEST_FILE = 128 << 20, LONGEST_TOKEN = 4096, MAX_ADDED_TOKENS = 1 << 18 };
+enum { MAX_VOCABULARY_BYTES = 128 << 20, MAX_TOKEN_BYTES = 4096, MAX_ADDED_TOKENS = 1 << 18 };
 
 typedef struct Tokenizer {
     // The second are those marked `normalized`, which are sought only between the first.
     AddedTokens added[2];
-    Splitter splitter;
+    PreTokenizer pre;
     Vocabulary vocabulary;
     Merges merges;
     bool ignores_merges; // for a word that is a token already

@@ -50,7 +50,7 @@ static bool read_vocab(Vocabulary *vocabulary, json_t *vocab, char *scratch, Err
     json_object_foreach (vocab, text, value) {
         const int64_t id = json_is_integer(value) ? json_integer_value(value) : NO_TOKEN;
         size_t size;
-        if (!(unspell(text, strlen(text), scratch, &size)
+        if (!(decode_byte_level(text, strlen(text), scratch, &size)
                   ? vocabulary_add(vocabulary, id, scratch, size, error)
                   : vocabulary_add_unreachable(vocabulary, id, text, strlen(text), error)))
             return fail_within(error, "model.vocab: '%s'", text);
@@ -75,8 +75,8 @@ static bool read_merge(Tokenizer *tokenizer, const json_t *entry, char *scratch,
 
     const Vocabulary *vocabulary = &tokenizer->vocabulary;
     size_t left_size, right_size;
-    if (unspell(left, left_length, scratch, &left_size) &&
-        unspell(right, strlen(right), scratch + left_size, &right_size)) {
+    if (decode_byte_level(left, left_length, scratch, &left_size) &&
+        decode_byte_level(right, strlen(right), scratch + left_size, &right_size)) {
         const Merge merge = {vocabulary_find(vocabulary, scratch, left_size),
                              vocabulary_find(vocabulary, scratch + left_size, right_size),
                              vocabulary_find(vocabulary, scratch, left_size + right_size),
@@ -165,7 +165,7 @@ static bool read_root(Tokenizer *tokenizer, const json_t *root, size_t file_size
         return fail_input(error, "it has no `model`, so it is not a " JSON_FILE);
     if (!check_model(model, error) || !check_normalizer(json_object_get(root, "normalizer"), error))
         return false;
-    if (!splitter_read_json(&tokenizer->splitter, json_object_get(root, "pre_tokenizer"), error))
+    if (!pre_tokenizer_read_json(&tokenizer->pre, json_object_get(root, "pre_tokenizer"), error))
         return fail_within(error, "pre_tokenizer");
     if (!read_model(tokenizer, model, file_size, error))
         return false;
@@ -181,7 +181,7 @@ static bool read_root(Tokenizer *tokenizer, const json_t *root, size_t file_size
 
 bool tokenizer_read_json(Tokenizer *tokenizer, const char *text, const char *path,
                          const Notes *notes, Error *error) {
-    json_t *root = json_object_parse(text, path, LARGEST_FILE, error);
+    json_t *root = json_object_parse(text, path, MAX_VOCABULARY_BYTES, error);
     bool is_renumbered = false;
     const bool ok = root && (read_root(tokenizer, root, strlen(text), &is_renumbered, error) ||
                              fail_within(error, "%s", path));

@@ -20,7 +20,7 @@ static inline uint64_t hash_of(const Merges *merges, int32_t left, int32_t right
 }
 
 // The place that has the pair, or the free one where it belongs.
-static inline Merge *place_of(const Merges *merges, int32_t left, int32_t right, uint64_t hash) {
+static inline Merge *slot_of(const Merges *merges, int32_t left, int32_t right, uint64_t hash) {
     for (uint64_t i = hash / 8;; i++) {
         Merge *merge = &merges->table[i & (((uint64_t)1 << merges->table_bits) - 1)];
         if ((merge->left == left && merge->right == right) || merge->rank == NO_RANK)
@@ -30,25 +30,25 @@ static inline Merge *place_of(const Merges *merges, int32_t left, int32_t right,
 
 static inline const Merge *find_merge(const Merges *merges, int32_t left, int32_t right) {
     const uint64_t hash = hash_of(merges, left, right);
-    return merges->filter[hash / 8] >> hash % 8 & 1 ? place_of(merges, left, right, hash)
+    return merges->filter[hash / 8] >> hash % 8 & 1 ? slot_of(merges, left, right, hash)
                                                     : &NO_MERGE;
 }
 
 void merges_index(Merges *merges, const Vocabulary *vocabulary) {
     for (int byte = 0; byte < 256; byte++)
         merges->byte_tokens[byte] = vocabulary_find(vocabulary, &(char){(char)byte}, 1);
-    size_t places = 1;
-    for (; places <= 2 * merges->count; places *= 2)
+    size_t slots = 1;
+    for (; slots <= 2 * merges->count; slots *= 2)
         merges->table_bits++;
-    merges->filter = allocate(places, 1);
-    merges->table = reallocate(NULL, places, sizeof(Merge));
-    for (size_t i = 0; i < places; i++)
+    merges->filter = allocate(slots, 1);
+    merges->table = reallocate(NULL, slots, sizeof(Merge));
+    for (size_t i = 0; i < slots; i++)
         merges->table[i] = NO_MERGE;
     for (size_t i = 0; i < merges->count; i++) {
         const Merge merge = merges->list[i];
         const uint64_t hash = hash_of(merges, merge.left, merge.right);
         merges->filter[hash / 8] |= (uint8_t)(1 << hash % 8);
-        *place_of(merges, merge.left, merge.right, hash) = merge;
+        *slot_of(merges, merge.left, merge.right, hash) = merge;
     }
 }
 
@@ -59,121 +59,123 @@ void merges_free(Merges *merges) {
 }
 
 // A token of the word so far, at the place of its first byte.
-typedef struct Symbol {
+typedef struct BpeSymbol {
     int32_t id, merged; // what it would make with the next
     uint32_t previous, next;
-} Symbol;
+} BpeSymbol;
 
 // The pairs play a knock-out contest, by rank and then by place. It is a binary tree in an array:
 // the winner is at 1, and the pair at `place` enters at `count + place`.
 typedef struct {
     const Merges *merges;
-    Symbol *symbols;
-    uint64_t *contest;
+    BpeSymbol *symbols;
+    uint64_t *tree;
     uint32_t count;
-} Word;
+} BpeWord;
 
-static inline uint64_t entrant(uint32_t rank, uint32_t place) {
-    return (uint64_t)rank << 32 | place;
+static inline uint64_t pair_key(uint32_t rank, uint32_t position) {
+    return (uint64_t)rank << 32 | position;
 }
 
-static inline uint64_t winner(uint64_t a, uint64_t b) {
+static inline uint64_t min_key(uint64_t a, uint64_t b) {
     return a < b ? a : b;
 }
 
-static inline uint64_t pair_at(Word word, uint32_t place) {
-    Symbol *symbol = &word.symbols[place];
+static inline uint64_t pair_at(BpeWord word, uint32_t position) {
+    BpeSymbol *symbol = &word.symbols[position];
     const Merge *merge = symbol->next < word.count
                              ? find_merge(word.merges, symbol->id, word.symbols[symbol->next].id)
                              : &NO_MERGE;
     symbol->merged = merge->merged;
-    return entrant(merge->rank, place);
+    return pair_key(merge->rank, position);
 }
 
-static inline void replay(Word word, uint64_t pair) {
+static inline void update_tree(BpeWord word, uint64_t pair) {
     size_t node = word.count + (uint32_t)pair;
     for (; node > 1; node /= 2) {
-        word.contest[node] = pair;
-        pair = winner(pair, word.contest[node ^ 1]);
+        word.tree[node] = pair;
+        pair = min_key(pair, word.tree[node ^ 1]);
     }
-    word.contest[1] = pair;
+    word.tree[1] = pair;
 }
 
-static void merge_at(Word word, uint32_t place) {
-    Symbol *symbol = &word.symbols[place];
+static void merge_at(BpeWord word, uint32_t position) {
+    BpeSymbol *symbol = &word.symbols[position];
     const uint32_t absorbed = symbol->next;
     symbol->id = symbol->merged;
     symbol->next = word.symbols[absorbed].next;
     if (symbol->next < word.count)
-        word.symbols[symbol->next].previous = place;
-    replay(word, entrant(NO_RANK, absorbed));
-    replay(word, pair_at(word, place));
-    if (place)
-        replay(word, pair_at(word, symbol->previous));
+        word.symbols[symbol->next].previous = position;
+    update_tree(word, pair_key(NO_RANK, absorbed));
+    update_tree(word, pair_at(word, position));
+    if (position)
+        update_tree(word, pair_at(word, symbol->previous));
 }
 
-static Word merge_all(const Merges *merges, Merger *merger, const char *text, size_t size) {
-    if (merger->room < size) {
-        merger->room = size + size / 8;
-        merger->symbols = reallocate(merger->symbols, merger->room, sizeof(Symbol));
-        merger->contest = reallocate(merger->contest, 2 * merger->room, sizeof(uint64_t));
+static BpeWord merge_all(const Merges *merges, MergeWorkspace *workspace, const char *text,
+                         size_t size) {
+    if (workspace->capacity < size) {
+        workspace->capacity = size + size / 8;
+        workspace->symbols = reallocate(workspace->symbols, workspace->capacity, sizeof(BpeSymbol));
+        workspace->tree = reallocate(workspace->tree, 2 * workspace->capacity, sizeof(uint64_t));
     }
-    Word word = {merges, merger->symbols, merger->contest};
+    BpeWord word = {merges, workspace->symbols, workspace->tree};
     for (size_t i = 0; i < size; i++) {
         const int32_t id = merges->byte_tokens[(uint8_t)text[i]];
-        word.symbols[word.count] = (Symbol){id, NO_TOKEN, word.count - 1, word.count + 1};
+        word.symbols[word.count] = (BpeSymbol){id, NO_TOKEN, word.count - 1, word.count + 1};
         word.count += id != NO_TOKEN;
     }
     if (!word.count)
         return word;
-    for (uint32_t place = 0; place < word.count; place++)
-        word.contest[word.count + place] = pair_at(word, place);
+    for (uint32_t position = 0; position < word.count; position++)
+        word.tree[word.count + position] = pair_at(word, position);
     for (size_t node = word.count - 1; node; node--)
-        word.contest[node] = winner(word.contest[2 * node], word.contest[2 * node + 1]);
-    while (word.contest[1] >> 32 != NO_RANK)
-        merge_at(word, (uint32_t)word.contest[1]);
+        word.tree[node] = min_key(word.tree[2 * node], word.tree[2 * node + 1]);
+    while (word.tree[1] >> 32 != NO_RANK)
+        merge_at(word, (uint32_t)word.tree[1]);
     return word;
 }
 
 // Appends the tokens that end by `limit`, and returns where the next one starts.
-static uint32_t append_until(Word word, uint32_t limit, Tokens *tokens) {
+static uint32_t append_until(BpeWord word, uint32_t limit, Tokens *tokens) {
     tokens_reserve(tokens, word.count);
-    uint32_t place = 0;
-    for (; place < word.count && word.symbols[place].next <= limit;
-         place = word.symbols[place].next)
-        tokens->ids[tokens->count++] = word.symbols[place].id;
-    return place;
+    uint32_t position = 0;
+    for (; position < word.count && word.symbols[position].next <= limit;
+         position = word.symbols[position].next)
+        tokens->ids[tokens->count++] = word.symbols[position].id;
+    return position;
 }
 
 // A long word goes in windows that stay in cache. A row of tokens is the encoding of its text if
 // each two neighbours are that of theirs. So two windows join exactly if the second starts with the
 // token that the first has there. False if one does not, which takes a contrived vocabulary.
-static bool merge_in_windows(const Merges *merges, Merger *merger, const char *text, size_t size,
-                             Tokens *tokens) {
-    for (int32_t joint = NO_TOKEN;;) {
+static bool merge_in_windows(const Merges *merges, MergeWorkspace *workspace, const char *text,
+                             size_t size, Tokens *tokens) {
+    for (int32_t boundary_token = NO_TOKEN;;) {
         const size_t count = size < WINDOW ? size : WINDOW;
-        const Word word = merge_all(merges, merger, text, count);
-        if (word.count < count || (joint != NO_TOKEN && word.symbols[0].id != joint))
+        const BpeWord word = merge_all(merges, workspace, text, count);
+        if (word.count < count ||
+            (boundary_token != NO_TOKEN && word.symbols[0].id != boundary_token))
             return false;
         const uint32_t done = append_until(word, count == size ? WINDOW : WINDOW - OVERLAP, tokens);
         if (done == size || done == 0)
             return done == size;
-        joint = word.symbols[done].id;
+        boundary_token = word.symbols[done].id;
         text += done;
         size -= done;
     }
 }
 
-void merge_word(const Merges *merges, Merger *merger, const char *text, size_t size,
+void merge_word(const Merges *merges, MergeWorkspace *workspace, const char *text, size_t size,
                 Tokens *tokens) {
     const size_t before = tokens->count;
-    if (size > WINDOW && merge_in_windows(merges, merger, text, size, tokens))
+    if (size > WINDOW && merge_in_windows(merges, workspace, text, size, tokens))
         return;
     tokens->count = before;
-    append_until(merge_all(merges, merger, text, size), UINT32_MAX, tokens);
+    append_until(merge_all(merges, workspace, text, size), UINT32_MAX, tokens);
 }
 
-void merger_free(Merger *merger) {
-    free(merger->symbols);
-    free(merger->contest);
+void merge_workspace_free(MergeWorkspace *workspace) {
+    free(workspace->symbols);
+    free(workspace->tree);
 }

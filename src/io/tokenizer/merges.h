@@ -26,15 +26,15 @@ void merges_free(Merges *merges);
 
 // One thread's room to work in. All zeros is ready.
 typedef struct {
-    struct Symbol *symbols;
-    uint64_t *contest;
-    size_t room;
-} Merger;
+    struct BpeSymbol *symbols;
+    uint64_t *tree;
+    size_t capacity;
+} MergeWorkspace;
 
-void merger_free(Merger *merger);
+void merge_workspace_free(MergeWorkspace *workspace);
 
-enum { LONGEST_WORD = 1 << 30 };
+enum { MAX_WORD_BYTES = 1 << 30 };
 
 // Appends the word's tokens, in linear time, or at worst n log n.
-void merge_word(const Merges *merges, Merger *merger, const char *text, size_t size,
+void merge_word(const Merges *merges, MergeWorkspace *workspace, const char *text, size_t size,
                 Tokens *tokens);

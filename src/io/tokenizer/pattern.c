@@ -8,7 +8,7 @@
 #include "base/utf8.h"
 #include "io/tokenizer/unicode_tables.h"
 
-enum { LONGEST_PATTERN = 4096, DEEPEST_NESTING = 32 };
+enum { MAX_PATTERN_BYTES = 4096, MAX_NESTING = 32 };
 
 static const char END_OF_LINE[] = "(?![^\\n])"; // nothing else grows as much in translation
 
@@ -17,22 +17,22 @@ typedef struct {
     const char *refused; // where the first thing that is not supported starts
     int depth;
     int caseless_depth; // that of the outermost open (?i:, or 0
-} Parser;
+} RegexParser;
 
-static bool take(Parser *parser, const char *text) {
+static bool take(RegexParser *parser, const char *text) {
     const bool found = strncmp(parser->at, text, strlen(text)) == 0;
     parser->at += found ? strlen(text) : 0;
     return found;
 }
 
 // Skips the rest, so that every loop ends.
-static void refuse(Parser *parser, const char *where) {
+static void refuse(RegexParser *parser, const char *where) {
     if (!parser->refused)
         parser->refused = where;
     parser->at = parser->end;
 }
 
-static uint32_t read_hexadecimal(Parser *parser, size_t digits) {
+static uint32_t read_hexadecimal(RegexParser *parser, size_t digits) {
     char text[8] = "";
     if (digits == 0 || digits >= sizeof text ||
         strspn(parser->at, "0123456789abcdefABCDEF") < digits)
@@ -43,7 +43,7 @@ static uint32_t read_hexadecimal(Parser *parser, size_t digits) {
 }
 
 // What follows a backslash, or CODE_POINT_END if it is not one character.
-static uint32_t read_escape(Parser *parser) {
+static uint32_t read_escape(RegexParser *parser) {
     static const char LETTERS[] = "tnvfr";
     if (take(parser, "x{")) {
         const uint32_t character = read_hexadecimal(parser, strcspn(parser->at, "}"));
@@ -63,7 +63,7 @@ static uint32_t read_escape(Parser *parser) {
     return letter ? (uint32_t)('\t' + (letter - LETTERS)) : next;
 }
 
-static uint32_t read_character(Parser *parser) {
+static uint32_t read_character(RegexParser *parser) {
     const char *start = parser->at;
     uint32_t character = CODE_POINT_END;
     if (take(parser, "\\"))
@@ -92,30 +92,30 @@ static CharacterSet with_other_cases(CharacterSet set) {
 }
 
 // The NAME} of a \p{NAME}. Empty if it is unknown.
-static CharacterSet read_property(Parser *parser) {
+static CharacterSet read_property(RegexParser *parser) {
     if (take(parser, "Han}"))
-        return characters_labelled(UNICODE_SCRIPTS, "Han");
+        return characters_labeled(UNICODE_SCRIPTS, "Han");
     if (take(parser, "Numeral}")) // not Oniguruma's: the Digits step is written with it
-        return characters_labelled(UNICODE_NUMERALS, "Numeral");
+        return characters_labeled(UNICODE_NUMERALS, "Numeral");
     const size_t length = strcspn(parser->at, "}");
     if (length > 2 || !parser->at[length] || !isupper((uint8_t)*parser->at) ||
         !isalpha((uint8_t)parser->at[length - 1]))
         return (CharacterSet){0};
     const char category[3] = {parser->at[0], (char)(length == 2 ? parser->at[1] : 0)};
     parser->at += length + 1;
-    CharacterSet set = characters_labelled(UNICODE_CATEGORIES, category);
+    CharacterSet set = characters_labeled(UNICODE_CATEGORIES, category);
     if (strcmp(category, "C") == 0) // it includes the unassigned ones
-        set = character_union(set, characters_labelled(UNICODE_CATEGORIES, "-"));
+        set = character_union(set, characters_labeled(UNICODE_CATEGORIES, "-"));
     return set;
 }
 
 // Reads \s, \d, \p{NAME} or its opposite, if one comes next.
-static bool read_named_set(Parser *parser, CharacterSet *set) {
+static bool read_named_set(RegexParser *parser, CharacterSet *set) {
     const char *start = parser->at;
     if (take(parser, "\\s") || take(parser, "\\S"))
-        *set = characters_labelled(UNICODE_SPACES, "Space");
+        *set = characters_labeled(UNICODE_SPACES, "Space");
     else if (take(parser, "\\d") || take(parser, "\\D"))
-        *set = characters_labelled(UNICODE_CATEGORIES, "Nd");
+        *set = characters_labeled(UNICODE_CATEGORIES, "Nd");
     else if (take(parser, "\\p{") || take(parser, "\\P{"))
         *set = read_property(parser);
     else
@@ -127,7 +127,7 @@ static bool read_named_set(Parser *parser, CharacterSet *set) {
     return true;
 }
 
-static CharacterSet read_member(Parser *parser, bool may_be_range) {
+static CharacterSet read_member(RegexParser *parser, bool may_be_range) {
     CharacterSet set;
     if (read_named_set(parser, &set))
         return set;
@@ -144,10 +144,10 @@ static CharacterSet read_member(Parser *parser, bool may_be_range) {
 }
 
 // What follows a [. Classes nest, and && intersects what is on its two sides.
-static CharacterSet read_class(Parser *parser, int depth) { // NOLINT(misc-no-recursion)
+static CharacterSet read_class(RegexParser *parser, int depth) { // NOLINT(misc-no-recursion)
     const char *start = parser->at - 1;
     const bool is_negated = take(parser, "^");
-    if (depth == DEEPEST_NESTING || *parser->at == ']' || (depth && start[1] == ':'))
+    if (depth == MAX_NESTING || *parser->at == ']' || (depth && start[1] == ':'))
         refuse(parser, start);
     CharacterSet common = character_range(0, CODE_POINT_END - 1), side = {0};
     while (*parser->at && *parser->at != ']') {
@@ -165,7 +165,7 @@ static CharacterSet read_class(Parser *parser, int depth) { // NOLINT(misc-no-re
     return is_negated ? character_complement(common) : common;
 }
 
-static CharacterSet read_set(Parser *parser) {
+static CharacterSet read_set(RegexParser *parser) {
     // Ignoring case, Oniguruma also matches these with one character, such as a ligature.
     static const char *const LIGATURES[] = {"ss", "st", "ff", "fi", "fl"};
     for (size_t i = 0; parser->caseless_depth && i < COUNT_OF(LIGATURES); i++) {
@@ -178,7 +178,7 @@ static CharacterSet read_set(Parser *parser) {
 }
 
 // Reads a count in braces. A + or ? after one means different things to the two libraries.
-static void read_count(Parser *parser) {
+static void read_count(RegexParser *parser) {
     const char *start = parser->at++;
     const size_t digits = strspn(parser->at, "0123456789");
     parser->at += digits;
@@ -189,7 +189,7 @@ static void read_count(Parser *parser) {
 }
 
 // Reads a group's opening, and returns it as PCRE2 is to see it.
-static const char *read_opening(Parser *parser) {
+static const char *read_opening(RegexParser *parser) {
     static const char *const SAME[] = {"(?:", "(?=", "(?!", "(?>"};
     parser->depth++;
     for (size_t i = 0; i < COUNT_OF(SAME); i++) {
@@ -206,7 +206,7 @@ static const char *read_opening(Parser *parser) {
 }
 
 // Translates what comes next, and returns the outline's new end.
-static char *translate(Parser *parser, Pattern *pattern, char *out) {
+static char *translate(RegexParser *parser, Regex *pattern, char *out) {
     const char *start = parser->at;
     switch (*start) {
     case '(':
@@ -236,26 +236,26 @@ static char *translate(Parser *parser, Pattern *pattern, char *out) {
     }
 }
 
-bool pattern_parse(Pattern *pattern, const char *source, Error *error) {
+bool pattern_parse(Regex *pattern, const char *source, Error *error) {
     const size_t size = strlen(source);
-    *pattern = (Pattern){0};
-    if (size > LONGEST_PATTERN)
-        return fail_input(error, "a pattern of over %d bytes is not supported", LONGEST_PATTERN);
+    *pattern = (Regex){0};
+    if (size > MAX_PATTERN_BYTES)
+        return fail_input(error, "a pattern of over %d bytes is not supported", MAX_PATTERN_BYTES);
     pattern->source = string_copy(source);
-    pattern->outline = allocate(size + 1, sizeof END_OF_LINE);
+    pattern->skeleton = allocate(size + 1, sizeof END_OF_LINE);
     pattern->sets = allocate(size, sizeof *pattern->sets);
-    Parser parser = {.at = source, .end = source + size};
-    for (char *out = pattern->outline; *parser.at;)
+    RegexParser parser = {.at = source, .end = source + size};
+    for (char *out = pattern->skeleton; *parser.at;)
         out = translate(&parser, pattern, out);
     return !parser.refused ||
            fail_input(error, "the pattern is not supported from here on: %s", parser.refused);
 }
 
-void pattern_free(Pattern *pattern) {
+void pattern_free(Regex *pattern) {
     for (size_t i = 0; i < pattern->set_count; i++)
         character_set_free(&pattern->sets[i]);
     free(pattern->sets);
-    free(pattern->outline);
+    free(pattern->skeleton);
     free(pattern->source);
-    *pattern = (Pattern){0};
+    *pattern = (Regex){0};
 }

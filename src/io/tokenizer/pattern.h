@@ -8,11 +8,11 @@ enum { SET_MARK = '@' };
 
 typedef struct {
     char *source;
-    char *outline; // in PCRE2's syntax, with a SET_MARK for each set in turn
+    char *skeleton; // in PCRE2's syntax, with a SET_MARK for each set in turn
     CharacterSet *sets;
     size_t set_count;
-} Pattern;
+} Regex;
 
 // Free it whether or not this succeeds.
-bool pattern_parse(Pattern *pattern, const char *source, Error *error);
-void pattern_free(Pattern *pattern);
+bool pattern_parse(Regex *pattern, const char *source, Error *error);
+void pattern_free(Regex *pattern);

@@ -39,8 +39,8 @@ static bool read_line(Vocabulary *vocabulary, const char *line, char *scratch, E
     if (rank == gap || *rank < '0' || *rank > '9' || (*end && *end != '\n'))
         return fail_input(error, "expected a " JSON_FILE ", or a tiktoken file with a token in "
                                  "Base64 and its rank on each line");
-    if (size > LONGEST_TOKEN) // each of its prefixes is looked up
-        return fail_input(error, "the token has over %d bytes", LONGEST_TOKEN);
+    if (size > MAX_TOKEN_BYTES) // each of its prefixes is looked up
+        return fail_input(error, "the token has over %d bytes", MAX_TOKEN_BYTES);
     return vocabulary_add(vocabulary, strtoll(rank, NULL, 10), scratch, size, error);
 }
 
@@ -130,5 +130,5 @@ bool tokenizer_read_ranks(Tokenizer *tokenizer, const char *text, const char *pa
     tokenizer->ignores_merges = true;
     if (!add_special_tokens(tokenizer, json_object_get(config, "added_tokens_decoder"), error))
         return fail_within(error, "the " CONFIG_FILE " of %s: added_tokens_decoder", path);
-    return splitter_add(&tokenizer->splitter, KIMI_PATTERN, error);
+    return pre_tokenizer_add(&tokenizer->pre, KIMI_PATTERN, error);
 }

@@ -17,7 +17,7 @@ static bool is_bytes(const Tokenizer *tokenizer) {
         if (tokenizer->merges.byte_tokens[byte] != byte)
             return false;
     }
-    return tokenizer_size(tokenizer) == 256 && !tokenizer->splitter.adds_space &&
+    return tokenizer_size(tokenizer) == 256 && !tokenizer->pre.adds_space &&
            !tokenizer->added[0].count && !tokenizer->added[1].count;
 }
 
@@ -26,13 +26,13 @@ static bool tokenizer_finish(Tokenizer *tokenizer, const char *path, const Notes
                              Error *error) {
     merges_index(&tokenizer->merges, &tokenizer->vocabulary);
     tokenizer->is_bytes = is_bytes(tokenizer);
-    int lacking = 0;
+    int missing = 0;
     for (int byte = 0; byte < 0xF5; byte++) // UTF-8 has no others, nor C0 or C1
-        lacking += tokenizer->merges.byte_tokens[byte] == NO_TOKEN && byte != 0xC0 && byte != 0xC1;
-    if (lacking)
+        missing += tokenizer->merges.byte_tokens[byte] == NO_TOKEN && byte != 0xC0 && byte != 0xC1;
+    if (missing)
         note(notes, "%s has no token for %d of the bytes that text can hold, and drops them", path,
-             lacking);
-    return splitter_compile(&tokenizer->splitter, error) || fail_within(error, "%s", path);
+             missing);
+    return pre_tokenizer_compile(&tokenizer->pre, error) || fail_within(error, "%s", path);
 }
 
 void tokenizer_close(Tokenizer *tokenizer) {
@@ -40,7 +40,7 @@ void tokenizer_close(Tokenizer *tokenizer) {
         return;
     added_tokens_free(&tokenizer->added[0]);
     added_tokens_free(&tokenizer->added[1]);
-    splitter_free(&tokenizer->splitter);
+    pre_tokenizer_free(&tokenizer->pre);
     vocabulary_free(&tokenizer->vocabulary);
     merges_free(&tokenizer->merges);
     config_files_free(&tokenizer->files);
@@ -77,10 +77,10 @@ uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer) {
         const Merge merge = tokenizer->merges.list[i];
         hash = with_number(hash, (uint64_t)merge.left << 32 | (uint64_t)merge.right);
     }
-    const Splitter *splitter = &tokenizer->splitter;
-    for (size_t i = 0; i < splitter->count; i++)
-        hash = with_text(hash, splitter->patterns[i].source);
-    hash = with_number(hash, splitter->adds_space ? 1 + splitter->space_follows : 0);
+    const PreTokenizer *pre = &tokenizer->pre;
+    for (size_t i = 0; i < pre->count; i++)
+        hash = with_text(hash, pre->patterns[i].source);
+    hash = with_number(hash, pre->adds_space ? 1 + pre->space_follows : 0);
 
     // A sum, since transformers may change which added tokens are `normalized` when it saves them.
     for (const AddedTokens *added = tokenizer->added; added < tokenizer->added + 2; added++) {
@@ -143,7 +143,7 @@ static bool check_start(const char *path, Error *error) {
 static bool load_file(Tokenizer *tokenizer, const char *path, ModelFolder *folder, Error *error) {
     if (!check_start(path, error))
         return false;
-    char *text = text_read(path, LARGEST_FILE, error);
+    char *text = text_read(path, MAX_VOCABULARY_BYTES, error);
     return text && load(tokenizer, text, path, folder, folder->notes, error);
 }
 
@@ -189,7 +189,7 @@ static bool load_path(Tokenizer *tokenizer, const char *name, const Notes *notes
 // Whether a run's recipe has that line.
 static bool recipe_has(const char *run, const char *line) {
     char *path = string_format("%s/recipe.yaml", run), *whole = string_format("\n%s\n", line);
-    char *recipe = text_read(path, LARGEST_COMPANION, &(Error){0});
+    char *recipe = text_read(path, MAX_CONFIG_BYTES, &(Error){0});
     const bool found = recipe && strstr(recipe, whole);
     free(recipe);
     free(whole);

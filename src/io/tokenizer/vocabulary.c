@@ -7,10 +7,10 @@
 enum { MAX_TOKENS = 1 << 24 };
 
 void tokens_reserve(Tokens *tokens, size_t more) {
-    if (tokens->room - tokens->count >= more)
+    if (tokens->capacity - tokens->count >= more)
         return;
-    tokens->room = tokens->count * 2 + more;
-    tokens->ids = reallocate(tokens->ids, tokens->room, sizeof *tokens->ids);
+    tokens->capacity = tokens->count * 2 + more;
+    tokens->ids = reallocate(tokens->ids, tokens->capacity, sizeof *tokens->ids);
 }
 
 void tokens_append(Tokens *tokens, int32_t id) {
@@ -54,10 +54,10 @@ static VocabularySlot *slot_for(const Vocabulary *vocabulary, const char *bytes,
 }
 
 static void extend_entries(Vocabulary *vocabulary, size_t id) {
-    if (id >= vocabulary->room) {
-        vocabulary->room = 2 * id + 1;
+    if (id >= vocabulary->capacity) {
+        vocabulary->capacity = 2 * id + 1;
         vocabulary->entries =
-            reallocate(vocabulary->entries, vocabulary->room, sizeof(VocabularyEntry));
+            reallocate(vocabulary->entries, vocabulary->capacity, sizeof(VocabularyEntry));
     }
     while (vocabulary->size <= id)
         vocabulary->entries[vocabulary->size++] = (VocabularyEntry){0};
@@ -123,7 +123,7 @@ void spell_byte(uint8_t byte, char text[static 3]) {
     text[2] = '\0';
 }
 
-bool unspell(const char *text, size_t size, char *bytes, size_t *count) {
+bool decode_byte_level(const char *text, size_t size, char *bytes, size_t *count) {
     *count = 0;
     for (size_t i = 0; i < size; i++) {
         uint32_t character = (uint8_t)text[i];

@@ -8,7 +8,7 @@ enum { NO_TOKEN = -1 };
 // All zeros is an empty list.
 typedef struct {
     int32_t *ids;
-    size_t count, room;
+    size_t count, capacity;
 } Tokens;
 
 void tokens_reserve(Tokens *tokens, size_t more); // makes room for that many more
@@ -27,7 +27,7 @@ typedef struct {
 typedef struct {
     Bytes bytes;
     VocabularyEntry *entries; // by id
-    size_t size, room;
+    size_t size, capacity;
     VocabularySlot *slots;
     size_t slot_mask;
 } Vocabulary;
@@ -51,4 +51,4 @@ const char *vocabulary_text(const Vocabulary *vocabulary, int32_t id, size_t *si
 void spell_byte(uint8_t byte, char text[static 3]);
 
 // Writes the bytes that `text` spells, which are at most `size`. False if it is no such spelling.
-bool unspell(const char *text, size_t size, char *bytes, size_t *count);
+bool decode_byte_level(const char *text, size_t size, char *bytes, size_t *count);

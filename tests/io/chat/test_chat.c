@@ -58,21 +58,21 @@ static json_t *parse(const char *line) {
     return json;
 }
 
-static bool encode(const char *name, const char *line, bool prompts, Conversation *out,
+static bool encode(const char *name, const char *line, bool is_prompt, Conversation *out,
                    Error *error) {
     const ChatFormat *format = chat_format_find(name, tokenizer, error);
     json_t *example = parse(line);
     *out = (Conversation){0};
-    const bool ok = format && chat_encode(format, encoder, example, prompts, out, error);
+    const bool ok = format && chat_encode(format, encoder, example, is_prompt, out, error);
     json_decref(example);
     keep(out->tokens.ids);
-    keep(out->learned);
+    keep(out->loss_mask);
     return ok;
 }
 
-static Conversation encoded(const char *name, const char *line, bool prompts) {
+static Conversation encoded(const char *name, const char *line, bool is_prompt) {
     Conversation conversation;
-    assert_ok(encode(name, line, prompts, &conversation, &error));
+    assert_ok(encode(name, line, is_prompt, &conversation, &error));
     return conversation;
 }
 
@@ -83,9 +83,9 @@ static const char *shown(Conversation conversation) {
     FILE *out = open_memstream(&text, &size);
     bool learning = false;
     for (size_t i = 0; i < conversation.tokens.count; i++) {
-        if (conversation.learned[i] != learning)
+        if (conversation.loss_mask[i] != learning)
             fputs(learning ? "»" : "«", out);
-        learning = conversation.learned[i];
+        learning = conversation.loss_mask[i];
         size_t length;
         const char *bytes = tokenizer_text(tokenizer, conversation.tokens.ids[i], &length);
         fwrite(bytes, 1, length, out);
@@ -137,13 +137,13 @@ static void a_reply_ends_with_one_of_its_formats_stops(void **state) {
     for (size_t f = 0; f < COUNT_OF(FORMATS); f++) {
         const Conversation c = encoded(FORMATS[f], LINE(USER("U") "," REPLY("")), false);
         const char *stop = *chat_stops(chat_format_find(FORMATS[f], tokenizer, &(Error){0}));
-        int learned = 0;
+        int loss_mask = 0;
         for (size_t i = 0; i < c.tokens.count; i++) {
-            learned += c.learned[i];
-            if (c.learned[i])
+            loss_mask += c.loss_mask[i];
+            if (c.loss_mask[i])
                 assert_int_equal(c.tokens.ids[i], tokenizer_added_token(tokenizer, stop));
         }
-        assert_int_equal(learned, 1);
+        assert_int_equal(loss_mask, 1);
     }
     assert_contains(trained("glm", LINE(EXCHANGE "," SAY("system", "S"))), "«A»<|system|>S");
 }
@@ -290,10 +290,10 @@ static void check_prompts(const char *format, uint64_t *seed) {
     const bool is_v3 = strcmp(format, "deepseek-v3") == 0;
     const bool thinks = !is_v3 && draw(seed, 0, 1);
     const bool may_call = strcmp(format, "deepseek-v3.2") != 0 && !(thinks && format[0] == 'd');
-    Conversation prompts[6];
+    Conversation is_prompt[6];
     size_t count = 0;
     const char *messages = text_of(SAY("system", "%s"), random_text(seed));
-    for (bool called = false; count < COUNT_OF(prompts); count++) {
+    for (bool called = false; count < COUNT_OF(is_prompt); count++) {
         messages =
             text_of("%s," SAY("%s", "%s"), messages, called ? "tool" : "user", random_text(seed));
         called = may_call && draw(seed, 0, 1);
@@ -301,15 +301,15 @@ static void check_prompts(const char *format, uint64_t *seed) {
             text_of("%s, {'role': 'assistant', 'content': '%s', 'reasoning_content': '%s', "
                     "'tool_calls': [%s]}",
                     messages, random_text(seed), thinks ? "R" : "", called ? CALL("{}") : "");
-        prompts[count] = encoded(format, text_of(LINE("%s"), messages), true);
+        is_prompt[count] = encoded(format, text_of(LINE("%s"), messages), true);
     }
     const Conversation whole = encoded(format, text_of(LINE("%s"), messages), false);
     size_t replies = 0;
     for (size_t i = 1; i < whole.tokens.count; i++) {
-        if (whole.learned[i] && !whole.learned[i - 1]) {
+        if (whole.loss_mask[i] && !whole.loss_mask[i - 1]) {
             assert_true(replies < count);
-            assert_int_equal(prompts[replies].tokens.count, i);
-            assert_memory_equal(prompts[replies++].tokens.ids, whole.tokens.ids,
+            assert_int_equal(is_prompt[replies].tokens.count, i);
+            assert_memory_equal(is_prompt[replies++].tokens.ids, whole.tokens.ids,
                                 i * sizeof(int32_t));
         }
     }

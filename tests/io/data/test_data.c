@@ -183,22 +183,22 @@ static void isolated_documents_start_their_positions_anew(void **state) {
 
 static void a_blend_keeps_to_its_shares_at_every_point(void **state) {
     uint64_t counter = 0;
-    for (size_t parts = 1; parts <= 16; parts++) {
+    for (size_t components = 1; components <= 16; components++) {
         double weights[16];
         int64_t given[16] = {0};
-        for (size_t i = 0; i < parts; i++)
+        for (size_t i = 0; i < components; i++)
             weights[i] = (double)draw(&counter, 1, 999) * pow(10, (double)draw(&counter, -4, -2));
         double total = 0;
-        for (size_t i = 0; i < parts; i++)
+        for (size_t i = 0; i < components; i++)
             total += weights[i];
-        Blend blend = blend_create(&(RealList){weights, parts});
+        Blend blend = blend_create(&(RealList){weights, components});
         for (int64_t n = 0; n < 2000; n++) {
             int64_t own = n;
-            const size_t part = blend_find(&blend, &own);
-            assert_int_equal(own, given[part]++);
-            for (size_t i = 0; i < parts; i++)
+            const size_t component = blend_find(&blend, &own);
+            assert_int_equal(own, given[component]++);
+            for (size_t i = 0; i < components; i++)
                 assert_near((double)given[i], weights[i] / total * (double)(n + 1),
-                            ceil(log2((double)parts)) / 2 + 1e-6);
+                            ceil(log2((double)components)) / 2 + 1e-6);
         }
         blend_free(&blend);
     }

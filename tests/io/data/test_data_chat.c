@@ -80,7 +80,7 @@ static void an_epoch_has_each_conversation_once_with_only_its_reply_learned(void
         int lengths[COUNT], seen[COUNT] = {0}, firsts[3][COUNT] = {0};
         write_chats(lengths, longest, (uint64_t)longest * 1000);
         Data data = data_open(dataset_open, CHATS "train.seq_len=96 data.validation=0.1");
-        const int64_t epoch = data.dataset.parts->epoch,
+        const int64_t epoch = data.dataset.components->epoch,
                       held_out = dataset_counts(&data.dataset).held_out_conversations;
         assert_in_range(held_out, 2, 22); // each is drawn, so 12 give or take three deviations
         for (int pass = 0; pass < 3; pass++) {
@@ -107,7 +107,7 @@ static void long_conversations_are_dropped_only_on_request(void **state) {
     write_chats(lengths, 2 * SEQ_LEN, 0);
     Data data =
         data_open(dataset_open, CHATS "train.seq_len=96 data.validation=0 data.too_long=drop");
-    for (int64_t i = 0; i < data.dataset.parts->epoch; i++)
+    for (int64_t i = 0; i < data.dataset.components->epoch; i++)
         check_packed(data_fetch(&data, dataset_training, i), lengths, seen);
     for (int i = 0; i < COUNT; i++) {
         assert_int_equal(seen[i], lengths[i] <= SEQ_LEN);

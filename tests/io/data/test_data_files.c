@@ -84,10 +84,10 @@ static void thousands_of_text_files_read_as_a_few_do(void **state) {
         write_text(text_of("all/%c/%d", i % 2 ? 'a' : 'b', i), text_of("%d\r\n\xff", i));
     write_text("all/a/last", "one more");
     Data data = data_open(dataset_open, "data.path=all");
-    assert_int_equal(data.dataset.parts->corpus.count, 1);
+    assert_int_equal(data.dataset.components->corpus.count, 1);
     data_close(&data);
     data = data_open(dataset_open, "data.path=all/a,all/b");
-    assert_int_equal(data.dataset.parts->corpus.count, 2101 + 1);
+    assert_int_equal(data.dataset.components->corpus.count, 2101 + 1);
     data_close(&data);
     assert_int_equal(order_of("data.path=all data.isolate_documents=true"),
                      order_of("data.path=all/a,all/b data.isolate_documents=true"));
@@ -133,7 +133,7 @@ static void long_text_has_the_ids_of_the_whole_on_any_number_of_threads(void **s
     for (int i = 1; i <= 3; i++) {
         Data data = data_open(dataset_open,
                               text_of("data.path=%d data.tokenizer=bpe train.threads=%d", i, i));
-        const Corpus *corpus = &data.dataset.parts->corpus;
+        const Corpus *corpus = &data.dataset.components->corpus;
         assert_int_equal(corpus->size, expected.count);
         int32_t *ids = keep(allocate(expected.count, sizeof *ids));
         corpus_read(corpus, 0, corpus->size, ids);

@@ -2,7 +2,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "io/data/token_writer.h"
+#include "io/data/indexed_builder.h"
 #include "support/datasets.h"
 #include "support/process.h"
 #include "support/tokenizers.h"
@@ -10,7 +10,7 @@
 #define STORED FIXTURES "/data_v1"
 
 // "ab", "c" and "def", in two documents. Byte for byte as Megatron's builder writes them.
-static void write_foreign(const char *prefix, int type, int64_t last_id) {
+static void write_external(const char *prefix, int type, int64_t last_id) {
     const int64_t ids[] = {'a', 'b', 'c', 'd', 'e', last_id}, size = token_type_size(type);
     FILE *file = fopen(text_of("%s.bin", prefix), "w");
     for (size_t i = 0; i < COUNT_OF(ids); i++)
@@ -29,11 +29,11 @@ static void megatrons_datasets_open_by_any_of_their_names(void **state) {
     static const int TYPES[] = {1, 2, 3, 4, 5, 8};
     assert_ok(folder_create("folder", &error));
     for (size_t i = 0; i < COUNT_OF(TYPES); i++) {
-        write_foreign("folder/set", TYPES[i], 'f');
+        write_external("folder/set", TYPES[i], 'f');
         assert_string_equal(documents_of("data.path=folder/set"), "abc|def|");
     }
     assert_string_equal(documents_of("data.path=folder/set.bin,folder/set.idx,folder"), "abc|def|");
-    write_foreign("folder/set.copy", 4, 'g');
+    write_external("folder/set.copy", 4, 'g');
     assert_string_equal(documents_of("data.path=folder/set*"), "abc|def|abc|deg|");
     assert_contains(notes_of("data.path=folder"), "does not say which tokenizer made it");
     write_text("folder/recipe.yaml", "data: {path: set}");
@@ -60,20 +60,20 @@ static void a_foreign_dataset_is_checked_in_full(void **state) {
                  {70, "damaged at document 0"},
                  {-1, "damaged at document 2"}};
     for (size_t i = 0; i < COUNT_OF(FLIPS); i++) {
-        write_foreign("set", 4, 'f');
+        write_external("set", 4, 'f');
         flip_byte("set.idx", FLIPS[i].offset);
         assert_data_refused("data.path=set train.seq_len=1", FLIPS[i].message);
     }
-    write_foreign("set", 7, 'f');
+    write_external("set", 7, 'f');
     assert_data_refused("data.path=set", "floating-point");
-    write_foreign("set", 4, -5);
+    write_external("set", 4, -5);
     assert_data_refused("data.path=set", "it has the token id -5");
-    write_foreign("set", 8, 300);
+    write_external("set", 8, 300);
     assert_data_refused("data.path=set", "has the token id 300, but model.vocab_size is 300");
     write_tokenizer("bpe", CHATML_SPECIALS);
     assert_data_refused("data.path=set data.tokenizer=bpe model.vocab_size=999",
                         "was made with another tokenizer");
-    write_foreign("narrow", 1, 'f');
+    write_external("narrow", 1, 'f');
     assert_data_refused("data.path=narrow data.tokenizer=bpe", "narrow holds ids up to 255, but");
     assert_int_equal(truncate("set.bin", 10), 0);
     assert_data_refused("data.path=set", "shorter than its index says");
@@ -139,17 +139,17 @@ static void a_huge_dataset_gives_no_loss_to_copies_of_what_it_holds_out(void **s
     assert_int_equal(truncate("huge.bin", offsets[count]), 0);
 
     Data data = data_open(dataset_open, "data.path=huge train.seq_len=64");
-    Part *part = data.dataset.parts;
-    assert_in_range(part->held_out_tokens, 15 << 20, 17 << 20);
-    const int64_t piece = part->validation.items[5].numbers.first,
-                  document = corpus_document_at(&part->corpus, piece),
+    BlendComponent *component = data.dataset.components;
+    assert_in_range(component->held_out_tokens, 15 << 20, 17 << 20);
+    const int64_t piece = component->validation.items[5].numbers.first,
+                  document = corpus_document_at(&component->corpus, piece),
                   copy = piece + (offsets[document + HALF + SHIFT] - offsets[document]) / 2;
     // Training is narrowed to one window: that before the copy of a held-out piece, or its start.
     for (int is_copy = 0; is_copy < 2; is_copy++) {
-        ranges_free(&part->training);
-        ranges_add(&part->training, (Range){is_copy ? copy : copy - SEQ_LEN, SEQ_LEN});
-        ranges_sort(&part->training);
-        part->epoch = 1;
+        ranges_free(&component->training);
+        ranges_add(&component->training, (Range){is_copy ? copy : copy - SEQ_LEN, SEQ_LEN});
+        ranges_sort(&component->training);
+        component->epoch = 1;
         const Batch *batch = data_fetch(&data, dataset_training, 0);
         for (int t = 0; t < SEQ_LEN; t++)
             assert_int_equal(batch->targets[t], is_copy ? NO_TARGET : 0);
@@ -163,16 +163,16 @@ static void we_write_what_megatrons_builder_writes(void **state) {
     Data data = data_open(dataset_open, "data.mock=true");
     DataContext data_context = data_context_for(&data.recipe, data.dataset.tokenizer, NULL);
     for (int wide = 0; wide < 2; wide++) {
-        TokenWriter writer;
-        assert_ok(writer_open(&writer, "ours", 0600, 65499 + wide, false, &error));
+        IndexedBuilder builder;
+        assert_ok(builder_open(&builder, "ours", 0600, 65499 + wide, false, &error));
         for (int first = 0; first < 6; first += 3) {
-            writer.longest_sequence = first ? 3 : 2;
-            assert_ok(writer_add(&writer, IDS + first, NULL, 3, &error) &&
-                      writer_end_document(&writer, &error));
+            builder.longest_sequence = first ? 3 : 2;
+            assert_ok(builder_add(&builder, IDS + first, NULL, 3, &error) &&
+                      builder_end_document(&builder, &error));
         }
-        assert_ok(writer_finish(&writer, &data_context, &(Sidecar){"bytes"}, &error));
-        writer_close(&writer);
-        write_foreign("theirs", wide ? 4 : 8, 'f');
+        assert_ok(builder_finish(&builder, &data_context, &(Sidecar){"bytes"}, &error));
+        builder_close(&builder);
+        write_external("theirs", wide ? 4 : 8, 'f');
         for (int index = 0; index < 2; index++) {
             int64_t size, expected_size;
             const char *ours = read_file(index ? "ours.idx" : "ours.bin", &size),

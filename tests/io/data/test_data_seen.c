@@ -28,7 +28,7 @@ static const char *const KINDS[] = {"chat", "documents", "text"};
 // Where the first thing that is held out lies in the data, and how much is held out.
 static Range held_out_of(const char *settings) {
     Data data = data_open(dataset_open, text_of(USUAL "%s", settings));
-    const Ranges *held = &data.dataset.parts->validation;
+    const Ranges *held = &data.dataset.components->validation;
     const Range result = {held->count ? held->items->numbers.first : -1, held->total};
     data_close(&data);
     return result;
@@ -59,12 +59,12 @@ static void only_new_data_joins_what_is_held_out(void **state) {
         append_items(path, KINDS[i], 0, 2000);
         run_moxie(0, FIRST "data.path=%s", path);
         Data old = data_open(dataset_open, text_of(USUAL "data.path=%s", path));
-        const Part *before = old.dataset.parts;
+        const BlendComponent *before = old.dataset.components;
         assert_int_equal(held_out_of(next).count, before->validation.total);
 
         append_items(path, KINDS[i], 2000, 3500);
         Data grown = data_open(dataset_open, text_of(USUAL "%s data.validation=0.2", next));
-        const Ranges *held = &grown.dataset.parts->validation;
+        const Ranges *held = &grown.dataset.components->validation;
         const Ranges none = {0};
         const Range all = {1, (before->corpus.chat ? 2000 : before->corpus.size) - 1};
         Ranges unseen = ranges_remainder(all, &before->training, &none);
@@ -111,7 +111,7 @@ static void validation_files_lose_what_was_trained_on(void **state) {
         data_close(&data);
         append_items("set/valid", KINDS[i], 2000, 2500);
         data = data_open(dataset_open, USUAL "model.weights=first data.path=set");
-        const Part *files = &data.dataset.parts[1];
+        const BlendComponent *files = &data.dataset.components[1];
         const int64_t all = files->validation.total + files->unused.total;
         assert_in_range(files->validation.total, all * 4 / 10, all * 6 / 10);
         assert_contains(data.notes, "out of validation");

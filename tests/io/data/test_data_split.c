@@ -24,7 +24,7 @@ static void append_items(const char *path, Kind kind, int first, int count) {
 typedef struct {
     int trained[MOST], held[MOST];
     const char *notes;
-} Sides;
+} SplitCounts;
 
 static void count_items(const Batch *batch, int *counts) {
     for (int64_t t = 0; t + DIGITS + 1 < batch->seq_len; t++) {
@@ -38,14 +38,14 @@ static void count_items(const Batch *batch, int *counts) {
 }
 
 // A window's edge may cut an item of text, so that is read for several epochs.
-static const Sides *sides_of(const char *settings) {
-    Sides *sides = keep(allocate(1, sizeof *sides));
+static const SplitCounts *split_counts_of(const char *settings) {
+    SplitCounts *sides = keep(allocate(1, sizeof *sides));
     Data data =
         data_open(dataset_open, text_of("train.seq_len=128 eval.sequences=99999 %s", settings));
-    for (size_t p = 0; p < data.dataset.part_count; p++) {
-        const Part *part = &data.dataset.parts[p];
-        for (int64_t i = 0; i < part->epoch * (part->corpus.chat ? 1 : 8); i++) {
-            part_fetch_training(part, i, &data.batch);
+    for (size_t p = 0; p < data.dataset.component_count; p++) {
+        const BlendComponent *component = &data.dataset.components[p];
+        for (int64_t i = 0; i < component->epoch * (component->corpus.chat ? 1 : 8); i++) {
+            component_fetch_training(component, i, &data.batch);
             count_items(&data.batch, sides->trained);
         }
     }
@@ -79,13 +79,13 @@ static void held_out_data_comes_from_all_through_every_input(void **state) {
         append_items("large", kind, 0, 2600);
         append_items("small", kind, 2600, 400);
         append_items("last", kind, 3000, 1);
-        const Sides *sides = sides_of("data.path=first,large,small,last");
+        const SplitCounts *sides = split_counts_of("data.path=first,large,small,last");
         for (int first = 0; first < 3000; first += 200) {
             assert_in_range(among(sides->held, first, 200), 3, 16);
             assert_in_range(among(sides->trained, first, 200), 180, 197);
         }
         assert_int_equal(among(sides->trained, 3000, 2), 2);
-        assert_memory_equal(sides_of("data.path=first,large,small,last train.seed=9")->held,
+        assert_memory_equal(split_counts_of("data.path=first,large,small,last train.seed=9")->held,
                             sides->held, sizeof sides->held);
         run_moxie(0, "data data.path=first,large,small,last train.threads=1 --out set");
         assert_int_equal(order_of("train.seq_len=128 data.path=set"),
@@ -99,29 +99,30 @@ static void every_one_of_many_tiny_inputs_is_trained_on(void **state) {
         assert_ok(folder_create(text_of("%d", kind), &error));
         for (int i = 0; i < 100; i++)
             append_items(text_of("%d/%d", kind, i), kind, 4 * i, i % 2 || kind ? 4 : 1);
-        const Sides *sides = sides_of(text_of("data.path=%d data.validation=0.3", kind));
+        const SplitCounts *sides =
+            split_counts_of(text_of("data.path=%d data.validation=0.3", kind));
         assert_true(among(sides->held, 0, 400) > 40);
         for (int i = 0; i < 100; i++)
             assert_true(among(sides->trained, 4 * i, 4) > 0);
     }
     append_items("long", TEXT, 1000, 100);
-    assert_true(sides_of("data.path=long,2/7 data.weights=1,1")->trained[28]);
+    assert_true(split_counts_of("data.path=long,2/7 data.weights=1,1")->trained[28]);
 }
 
-// sides_of() checks that no item is on both.
+// split_counts_of() checks that no item is on both.
 static void identical_documents_stay_on_one_side(void **state) {
     for (Kind kind = 0; kind < TEXT; kind++) {
         enter_folder_for(kind);
         for (int copy = 0; copy < 3; copy++)
             append_items("thrice", kind, 0, 600);
         append_items("some", kind, 300, 600);
-        assert_in_range(among(sides_of("data.path=thrice")->held, 0, 600), 15, 40);
-        assert_in_range(among(sides_of("data.path=thrice,some")->held, 0, 900), 20, 60);
-        assert_in_range(among(sides_of("data.path=thrice,some data.weights=1,1")->held, 0, 900), 20,
-                        60);
+        assert_in_range(among(split_counts_of("data.path=thrice")->held, 0, 600), 15, 40);
+        assert_in_range(among(split_counts_of("data.path=thrice,some")->held, 0, 900), 20, 60);
+        assert_in_range(
+            among(split_counts_of("data.path=thrice,some data.weights=1,1")->held, 0, 900), 20, 60);
         for (int copy = 0; copy < 200; copy++)
             append_items("alike", kind, 0, 1);
-        assert_contains(sides_of("data.path=alike")->notes,
+        assert_contains(split_counts_of("data.path=alike")->notes,
                         "alike is held out, as there is too little");
     }
     // Only pieces of these are held out, and then of both copies.
@@ -130,7 +131,7 @@ static void identical_documents_stay_on_one_side(void **state) {
     for (char *at = book; (at = strchr(at, '\n'));)
         *at = ' ';
     write_text("books", text_of("{\"text\": \"%s\"}\n{\"text\": \"%s\"}\n", book, book));
-    assert_in_range(among(sides_of("data.path=books")->held, 0, 1000), 25, 70);
+    assert_in_range(among(split_counts_of("data.path=books")->held, 0, 1000), 25, 70);
     assert_int_equal(chdir(".."), 0);
 }
 
@@ -166,7 +167,7 @@ static void a_dataset_is_refused_beside_what_it_was_made_from(void **state) {
                                             "data.path=set data.validation_path=b"};
         for (size_t i = 0; i < COUNT_OF(TWICE); i++)
             assert_data_refused(TWICE[i], "would be read twice");
-        assert_true(among(sides_of("data.path=set,other")->trained, 0, 600) > 540);
+        assert_true(among(split_counts_of("data.path=set,other")->trained, 0, 600) > 540);
     }
     assert_int_equal(chdir(".."), 0);
 }
@@ -177,15 +178,15 @@ static void validation_files_take_the_place_of_a_share(void **state) {
     append_items("held-chats", CHATS, 90, 10);
     append_items("held-chats", CHATS, 200, 10);
     append_items("held-documents", DOCUMENTS, 197, 3);
-    const Sides *sides =
-        sides_of("data.path=chats data.validation_path=held-chats data.validation=0.5");
+    const SplitCounts *sides =
+        split_counts_of("data.path=chats data.validation_path=held-chats data.validation=0.5");
     assert_int_equal(among(sides->trained, 0, MOST), 90);
     assert_int_equal(among(sides->held, 0, MOST), 20);
     assert_contains(sides->notes, "data.validation has no effect");
     assert_contains(sides->notes, "left out 10 conversations that the held-out files have too");
 
-    sides = sides_of("data.path=chats,documents data.weights=1,1 "
-                     "data.validation_path=held-chats,held-documents");
+    sides = split_counts_of("data.path=chats,documents data.weights=1,1 "
+                            "data.validation_path=held-chats,held-documents");
     assert_int_equal(among(sides->trained, 0, MOST), 187);
     assert_int_equal(among(sides->held, 0, MOST), 23);
     assert_lacks(sides->notes, "no effect");
@@ -227,7 +228,7 @@ static void a_folders_splits_go_by_their_names(void **state) {
         write_splits(folder, NAMES[i]);
         for (size_t other = 0; other < COUNT_OF(OTHERS); other++)
             write_text(text_of("%s/%s", folder, OTHERS[other]), "About the data");
-        const Sides *sides = sides_of(text_of("data.path=%s", folder));
+        const SplitCounts *sides = split_counts_of(text_of("data.path=%s", folder));
         assert_true(among(sides->trained, 0, 40) == 40 && among(sides->trained, 0, MOST) == 40);
         assert_true(among(sides->held, 100, 40) == 40 && among(sides->held, 0, MOST) == 40);
         assert_contains(sides->notes, "a test split is kept for `moxie eval`");
@@ -242,11 +243,12 @@ static void a_folders_splits_go_by_their_names(void **state) {
     assert_int_equal(order_of("train.seq_len=128 data.path=set data.validation_path=test-0"),
                      order);
 
-    const Sides *sides = sides_of("data.path=test-0 data.validation_path=test-0/test.jsonl");
+    const SplitCounts *sides =
+        split_counts_of("data.path=test-0 data.validation_path=test-0/test.jsonl");
     assert_true(among(sides->trained, 0, MOST) == 40 && among(sides->held, 200, 40) == 40);
-    assert_int_equal(among(sides_of("data.path=test-0/test.jsonl")->trained, 200, 40), 38);
+    assert_int_equal(among(split_counts_of("data.path=test-0/test.jsonl")->trained, 200, 40), 38);
     append_items("mine.jsonl", CHATS, 300, 40);
-    sides = sides_of("data.path=test-0,mine.jsonl data.weights=1,1");
+    sides = split_counts_of("data.path=test-0,mine.jsonl data.weights=1,1");
     assert_true(among(sides->held, 100, 40) == 40 && among(sides->held, 300, 40) == 2);
 
     append_items("test-0/all.jsonl", CHATS, 0, 300);

@@ -73,8 +73,10 @@ static void a_file_holds_out_the_same_beside_any_others(void **state) {
     write_text("first.txt", text_of("%0999d", 1));
     Data own = data_open(dataset_open, "data.path=book.txt train.seq_len=128"),
          beside = data_open(dataset_open, "data.path=first.txt,book.txt train.seq_len=320");
-    const Ranges *held = &own.dataset.parts->validation, *other = &beside.dataset.parts->validation;
-    const int64_t shift = beside.dataset.parts->corpus.size - own.dataset.parts->corpus.size;
+    const Ranges *held = &own.dataset.components->validation,
+                 *other = &beside.dataset.components->validation;
+    const int64_t shift =
+        beside.dataset.components->corpus.size - own.dataset.components->corpus.size;
     assert_true(held->total > 1000);
     for (int64_t i = 1; i <= held->total; i++)
         assert_int_equal(ranges_run(held, held->total - i, 1).first + shift,
@@ -84,12 +86,12 @@ static void a_file_holds_out_the_same_beside_any_others(void **state) {
 }
 
 static void logs_backups_keys_scripts_and_tests_are_not_trained_on(void **state) {
-    static const char *const STRAYS[] = {"train.log",    "book.txt~", "key.pem",      "prep.py",
-                                         "TestData.txt", "hf_token",  "passwords.txt"};
+    static const char *const PATTERNS[] = {"train.log",    "book.txt~", "key.pem",      "prep.py",
+                                           "TestData.txt", "hf_token",  "passwords.txt"};
     assert_ok(folder_create("all", &error));
     write_corpus("all/book.txt");
-    for (size_t i = 0; i < COUNT_OF(STRAYS); i++)
-        write_text(text_of("all/%s", STRAYS[i]), text_of("STRAY %zu", i));
+    for (size_t i = 0; i < COUNT_OF(PATTERNS); i++)
+        write_text(text_of("all/%s", PATTERNS[i]), text_of("STRAY %zu", i));
     write_text("all/openai_key.txt", "STRAY");
     write_text("all/todo.txt", "STRAY: use sk-0000aaaa0000aaaa0000");
     assert_lacks(run_moxie(0, DATA "data.path=all --show 9"), "STRAY");

@@ -12,29 +12,29 @@ enum { MAX_PATTERNS = 16 };
 
 // All zeros, once compiled, leaves a text whole.
 typedef struct {
-    Pattern patterns[MAX_PATTERNS];
+    Regex patterns[MAX_PATTERNS];
     size_t count;
     bool adds_space;      // to each piece that does not start with one,
     size_t space_follows; // when this many patterns have cut it
     Alphabet alphabet;
     pcre2_code *compiled[MAX_PATTERNS];
-    bool is_native; // whether PCRE2 could make machine code of them all
-} Splitter;
+    bool has_jit; // whether PCRE2 could make machine code of them all
+} PreTokenizer;
 
 // Adds the steps of the `pre_tokenizer` object of a tokenizer.json.
-bool splitter_read_json(Splitter *splitter, const json_t *pre_tokenizer, Error *error);
-bool splitter_add(Splitter *splitter, const char *pattern, Error *error);
-bool splitter_compile(Splitter *splitter, Error *error);
-void splitter_free(Splitter *splitter);
+bool pre_tokenizer_read_json(PreTokenizer *pre, const json_t *pre_tokenizer, Error *error);
+bool pre_tokenizer_add(PreTokenizer *pre, const char *pattern, Error *error);
+bool pre_tokenizer_compile(PreTokenizer *pre, Error *error);
+void pre_tokenizer_free(PreTokenizer *pre);
 
 // One thread's means of splitting.
-typedef struct Words Words;
+typedef struct WordIterator WordIterator;
 
-Words *words_create(const Splitter *splitter);
-void words_free(Words *words);
+WordIterator *words_create(const PreTokenizer *pre);
+void words_free(WordIterator *words);
 
 // Returns how many of the text's bytes are UTF-8. Its words can be read if that is all of them.
-size_t words_start(Words *words, const char *text, size_t size);
+size_t words_start(WordIterator *words, const char *text, size_t size);
 
 // The next word lasts until the next call. Its size is 0 after the last.
-bool words_next(Words *words, const char **word, size_t *size, Error *error);
+bool words_next(WordIterator *words, const char **word, size_t *size, Error *error);

@@ -6,36 +6,37 @@
 
 typedef struct {
     size_t end;
-    bool learned;
-} Passage;
+    bool has_loss;
+} RenderedSpan;
 
 // Set `markers` and leave the rest zero.
 typedef struct {
     const char *const *markers; // what only the format may write, and then NULL
     Bytes text;
-    Passage *passages; // each is encoded by itself
+    RenderedSpan *spans; // each is encoded by itself
     size_t count;
-    bool learning;
-} Script;
+    bool has_loss;
+} Rendering;
 
-void script_free(Script *script);
+void rendering_free(Rendering *rendering);
 
 // The format's own text.
-void script_write(Script *script, const char *text);
+void render_literal(Rendering *rendering, const char *text);
 
 // The user's text, in which a marker stays ordinary text.
-void script_quote(Script *script, Phrase phrase);
+void render_content(Rendering *rendering, StringView view);
 
 // The same for a value, written as by transformers' `tojson`.
-void script_quote_json(Script *script, const json_t *value);
+void render_json(Rendering *rendering, const json_t *value);
 
 // A string as it is, and anything else as JSON.
-void script_quote_value(Script *script, const json_t *value);
+void render_value(Rendering *rendering, const json_t *value);
 
 // These go around what the model itself would write, learned or not, so that the mask changes no
 // id.
-void script_begin_reply(Script *script, bool learned);
-void script_end_reply(Script *script);
+void render_begin_reply(Rendering *rendering, bool has_loss);
+void render_end_reply(Rendering *rendering);
 
 // `out` must be empty.
-bool script_encode(Script *script, Encoder *encoder, Tokens *tokens, bool **learned, Error *error);
+bool rendering_encode(Rendering *rendering, Encoder *encoder, Tokens *tokens, bool **has_loss,
+                      Error *error);

@@ -1,4 +1,4 @@
-#include "io/data/token_file.h"
+#include "io/data/indexed_dataset.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -6,7 +6,7 @@
 
 #include "io/data/cache.h"
 
-enum { CHECKS_A_REPORT = 1 << 20, MAX_BYTES_CHECKED_IN_A_HURRY = 1 << 30 };
+enum { CHECKS_PER_REPORT = 1 << 20, MAX_BYTES_CHECKED_UP_FRONT = 1 << 30 };
 
 // Item `index` of an array of that type, which need not be aligned.
 static inline int64_t integer_at(const unsigned char *array, TokenType type, int64_t index) {
@@ -28,21 +28,21 @@ static inline int64_t integer_at(const unsigned char *array, TokenType type, int
 #undef LOAD
 }
 
-static int64_t length_at(const TokenFile *f, int64_t sequence) {
+static int64_t length_at(const IndexedDataset *f, int64_t sequence) {
     return integer_at(f->maps[FILE_IDX].bytes + sizeof(IndexHeader), TOKEN_I32, sequence);
 }
 
-static int64_t offset_at(const TokenFile *f, int64_t sequence) {
+static int64_t offset_at(const IndexedDataset *f, int64_t sequence) {
     return integer_at(f->maps[FILE_IDX].bytes + sizeof(IndexHeader) + 4 * f->sequences, TOKEN_I64,
                       sequence);
 }
 
-static int64_t mark_at(const TokenFile *f, int64_t document) {
+static int64_t boundary_at(const IndexedDataset *f, int64_t document) {
     return integer_at(f->maps[FILE_IDX].bytes + sizeof(IndexHeader) + 12 * f->sequences, TOKEN_I64,
                       document);
 }
 
-static bool read_header(TokenFile *f, Error *error) {
+static bool read_header(IndexedDataset *f, Error *error) {
     const Mapping index = f->maps[FILE_IDX];
     const uint64_t size = (uint64_t)index.size;
     IndexHeader h;
@@ -56,45 +56,45 @@ static bool read_header(TokenFile *f, Error *error) {
         return fail_input(error, "%s.bin holds floating-point numbers, not token ids", f->path);
     if (h.type < TOKEN_U8 || h.type > TOKEN_U16)
         return fail_input(error, "%s.idx is damaged: it has the unknown type %d", f->path, h.type);
-    const bool possible = h.sequences && h.sequences < size && h.marks && h.marks < size;
-    const uint64_t expected = sizeof h + 12 * h.sequences + 8 * h.marks;
+    const bool possible = h.sequences && h.sequences < size && h.boundaries && h.boundaries < size;
+    const uint64_t expected = sizeof h + 12 * h.sequences + 8 * h.boundaries;
     if (possible && size == expected + h.sequences)
         return fail_input(error, "%s is a multimodal dataset, which is not supported", f->path);
     if (!possible || size != expected)
         return fail_input(error, "%s.idx is damaged: its size does not fit its header", f->path);
     f->type = h.type;
     f->sequences = (int64_t)h.sequences;
-    f->marks = (int64_t)h.marks;
+    f->boundaries = (int64_t)h.boundaries;
     f->size = f->maps[FILE_BIN].size / token_type_size(f->type);
     // A builder that never ended its last document leaves no mark for that.
-    f->documents = f->marks - (mark_at(f, f->marks - 1) == f->sequences);
+    f->documents = f->boundaries - (boundary_at(f, f->boundaries - 1) == f->sequences);
     return true;
 }
 
 // `end` is where the index says that the tokens end.
-static bool check_size(const TokenFile *f, __int128 end, Error *error) {
+static bool check_size(const IndexedDataset *f, __int128 end, Error *error) {
     return end == f->maps[FILE_BIN].size ||
            fail_input(error, "%s.bin is damaged: it is %s than its index says", f->path,
                       end > f->maps[FILE_BIN].size ? "shorter" : "longer");
 }
 
-static bool check_index(const TokenFile *f, DataContext *data_context, Error *error) {
+static bool check_index(const IndexedDataset *f, DataContext *context, Error *error) {
     int64_t end = 0;
     for (int64_t i = 0; i < f->sequences && end <= f->maps[FILE_BIN].size; i++) {
         if (length_at(f, i) < 0 || offset_at(f, i) != end)
             return fail_input(error, "%s.idx is damaged at sequence %lld", f->path, (long long)i);
         end += length_at(f, i) * token_type_size(f->type);
-        if (i % CHECKS_A_REPORT == 0)
-            data_report_progress(data_context, "checking the index of", f->path, i, f->sequences);
+        if (i % CHECKS_PER_REPORT == 0)
+            data_report_progress(context, "checking the index of", f->path, i, f->sequences);
     }
     if (!check_size(f, end, error))
         return false;
-    for (int64_t i = 0; i < f->marks; i++) {
-        const int64_t mark = mark_at(f, i);
-        if (i ? mark < mark_at(f, i - 1) || mark > f->sequences : mark != 0)
+    for (int64_t i = 0; i < f->boundaries; i++) {
+        const int64_t boundary = boundary_at(f, i);
+        if (i ? boundary < boundary_at(f, i - 1) || boundary > f->sequences : boundary != 0)
             return fail_input(error, "%s.idx is damaged at document %lld", f->path, (long long)i);
-        if (i % CHECKS_A_REPORT == 0)
-            data_report_progress(data_context, "checking the documents of", f->path, i, f->marks);
+        if (i % CHECKS_PER_REPORT == 0)
+            data_report_progress(context, "checking the documents of", f->path, i, f->boundaries);
     }
     return true;
 }
@@ -114,8 +114,8 @@ typedef struct {
     uint64_t largest;
 } IdSearch;
 
-static void search_ids(void *context, const unsigned char *ids, int64_t size) {
-    IdSearch *search = context;
+static void search_ids(void *argument, const unsigned char *ids, int64_t size) {
+    IdSearch *search = argument;
     const int64_t count = size / token_type_size(search->type);
     // The usual types get loops of their own.
     const uint64_t largest = search->type == TOKEN_U16   ? largest_of(ids, TOKEN_U16, count)
@@ -125,15 +125,15 @@ static void search_ids(void *context, const unsigned char *ids, int64_t size) {
 }
 
 // Checks everything, and finds the largest id.
-static bool survey(DataContext *data_context, const void *context, uint64_t *largest_id,
-                   Error *error) {
-    const TokenFile *f = context;
-    if (!check_index(f, data_context, error))
+static bool verify_files(DataContext *context, const void *argument, uint64_t *largest_id,
+                         Error *error) {
+    const IndexedDataset *f = argument;
+    if (!check_index(f, context, error))
         return false;
     IdSearch search = {f->type};
     for (DatasetFile kind = 0; kind < FILE_SIDECAR; kind++) {
-        const Visitor visitor = {kind == FILE_BIN ? search_ids : NULL, &search};
-        const uint64_t checksum = mapping_scan(f->maps[kind], data_context, f->path, visitor);
+        const BlockCallback callback = {kind == FILE_BIN ? search_ids : NULL, &search};
+        const uint64_t checksum = mapping_scan(f->maps[kind], context, f->path, callback);
         if (f->sidecar.tokenizer && f->maps[kind].bytes && checksum != f->sidecar.checksums[kind])
             return fail_input(error, "%s%s is damaged: it does not match its checksum", f->path,
                               DATASET_EXTENSIONS[kind]);
@@ -146,45 +146,46 @@ static bool survey(DataContext *data_context, const void *context, uint64_t *lar
 
 // Each host of a job would take hours to read terabytes through. Windows on a text need nothing of
 // its index, and their ids are checked as they are read.
-static bool check_dataset(TokenFile *f, DataContext *data_context, StringList files, Error *error) {
+static bool check_dataset(IndexedDataset *f, DataContext *context, StringList files, Error *error) {
     const int64_t last = f->sequences - 1;
-    if (data_context->hurries && !f->sidecar.chat &&
-        f->maps[FILE_BIN].size > MAX_BYTES_CHECKED_IN_A_HURRY)
-        return data_context->recipe->data.isolate_documents
-                   ? check_index(f, data_context, error)
+    if (context->checks_lazily && !f->sidecar.chat &&
+        f->maps[FILE_BIN].size > MAX_BYTES_CHECKED_UP_FRONT)
+        return context->recipe->data.isolate_documents
+                   ? check_index(f, context, error)
                    : check_size(f,
                                 (__int128)offset_at(f, last) +
                                     length_at(f, last) * token_type_size(f->type),
                                 error);
     uint64_t largest_id = 0;
-    const Measurement check = {".checked", files, survey, f,
+    const CachedValue check = {".checked", files, verify_files, f,
                                XXH3_64bits(f->sidecar.checksums, sizeof f->sidecar.checksums)};
-    const bool ok = cache_measure(data_context, &check, &largest_id, error);
+    const bool ok = cache_get_or_compute(context, &check, &largest_id, error);
     f->largest_id = (int64_t)largest_id;
     return ok && (!f->sidecar.chat || f->maps[FILE_MASK].size == f->size ||
                   fail_input(error, "%s.mask is damaged: it needs a byte for each token", f->path));
 }
 
-static TokenFile unopened(const char *path, const DataContext *data_context) {
-    int64_t *fault = allocate(1, sizeof *fault);
-    *fault = -1;
-    return (TokenFile){string_copy(path), .id_limit = data_context->vocab_size, .fault = fault};
+static IndexedDataset unopened(const char *path, const DataContext *context) {
+    int64_t *first_invalid = allocate(1, sizeof *first_invalid);
+    *first_invalid = -1;
+    return (IndexedDataset){string_copy(path), .id_limit = context->vocab_size,
+                            .first_invalid = first_invalid};
 }
 
-static bool read_sidecar(TokenFile *f, const DataContext *data_context, Error *error) {
+static bool read_sidecar(IndexedDataset *f, const DataContext *context, Error *error) {
     if (!dataset_file_exists(f->path, FILE_SIDECAR) && dataset_file_exists(f->path, FILE_MASK))
         return fail_input(error, "%s has a loss mask, but its .moxie.json is missing", f->path);
     if (!dataset_file_exists(f->path, FILE_SIDECAR))
         return true;
     return sidecar_read(&f->sidecar, f->path, error) &&
-           (f->sidecar.tokenizer_fingerprint == tokenizer_fingerprint(data_context->tokenizer) ||
+           (f->sidecar.tokenizer_fingerprint == tokenizer_fingerprint(context->tokenizer) ||
             fail_input(error,
                        "%s was made with another tokenizer (%s) than data.tokenizer (%s); set that "
                        "to the same, or prepare the data again",
-                       f->path, f->sidecar.tokenizer, data_context_tokenizer_name(data_context)));
+                       f->path, f->sidecar.tokenizer, data_context_tokenizer_name(context)));
 }
 
-static bool check_inputs(const TokenFile *f, Error *error) {
+static bool check_inputs(const IndexedDataset *f, Error *error) {
     __int128 documents = 0;
     for (size_t i = 0; i < f->sidecar.input_count; i++)
         documents += f->sidecar.inputs[i];
@@ -193,10 +194,10 @@ static bool check_inputs(const TokenFile *f, Error *error) {
                       f->path);
 }
 
-bool token_file_open(TokenFile *f, DataContext *data_context, const char *prefix, Error *error) {
-    *f = unopened(prefix, data_context);
+bool indexed_open(IndexedDataset *f, DataContext *context, const char *prefix, Error *error) {
+    *f = unopened(prefix, context);
     StringList files = {0};
-    bool ok = read_sidecar(f, data_context, error);
+    bool ok = read_sidecar(f, context, error);
     for (DatasetFile kind = 0; ok && kind < FILE_SIDECAR; kind++) {
         if (kind == FILE_MASK && !f->sidecar.chat)
             continue;
@@ -205,16 +206,16 @@ bool token_file_open(TokenFile *f, DataContext *data_context, const char *prefix
         ok = mapping_open(&f->maps[kind], path, error);
     }
     ok = ok && read_header(f, error) && check_inputs(f, error) &&
-         check_dataset(f, data_context, files, error);
-    if (!tokenizer_is_bytes(data_context->tokenizer))
-        f->id_limit = min_i64(f->id_limit, tokenizer_size(data_context->tokenizer));
+         check_dataset(f, context, files, error);
+    if (!tokenizer_is_bytes(context->tokenizer))
+        f->id_limit = min_i64(f->id_limit, tokenizer_size(context->tokenizer));
     string_list_free(&files);
     return ok;
 }
 
-bool token_file_open_bytes(TokenFile *f, const DataContext *data_context, const char *path,
-                           Error *error) {
-    *f = unopened(path, data_context);
+bool indexed_open_bytes(IndexedDataset *f, const DataContext *context, const char *path,
+                        Error *error) {
+    *f = unopened(path, context);
     f->type = TOKEN_U8;
     f->documents = 1;
     if (!mapping_open(&f->maps[FILE_BIN], path, error))
@@ -223,54 +224,55 @@ bool token_file_open_bytes(TokenFile *f, const DataContext *data_context, const 
     return true;
 }
 
-bool token_file_check_ids(const TokenFile *f, const DataContext *data_context, Error *error) {
+bool indexed_check_ids(const IndexedDataset *f, const DataContext *context, Error *error) {
     if (f->maps[FILE_IDX].bytes)
-        return data_context_check_id(data_context, f->path, f->largest_id, error);
+        return data_context_check_id(context, f->path, f->largest_id, error);
     const unsigned char *bytes = f->maps[FILE_BIN].bytes;
-    for (int64_t i = 0; data_context->vocab_size <= UINT8_MAX && i < f->size; i++) {
-        if (bytes[i] >= data_context->vocab_size)
+    for (int64_t i = 0; context->vocab_size <= UINT8_MAX && i < f->size; i++) {
+        if (bytes[i] >= context->vocab_size)
             return fail_input(error,
                               "%s has the byte %d at offset %lld, but model.vocab_size is %lld",
-                              f->path, bytes[i], (long long)i, (long long)data_context->vocab_size);
+                              f->path, bytes[i], (long long)i, (long long)context->vocab_size);
     }
     return true;
 }
 
-void token_file_close(TokenFile *f) {
+void indexed_close(IndexedDataset *f) {
     for (DatasetFile kind = 0; kind < FILE_SIDECAR; kind++)
         mapping_close(&f->maps[kind]);
-    mapping_close(&f->hold);
+    mapping_close(&f->pin);
     sidecar_free(&f->sidecar);
     free(f->path);
-    free(f->fault);
-    *f = (TokenFile){0};
+    free(f->first_invalid);
+    *f = (IndexedDataset){0};
 }
 
-void token_file_read(const TokenFile *f, int64_t first, int64_t count, int32_t *ids) {
+void indexed_read(const IndexedDataset *f, int64_t first, int64_t count, int32_t *ids) {
     REQUIRE(first >= 0 && first + count <= f->size);
     for (int64_t i = 0; i < count; i++) {
         const int64_t id = integer_at(f->maps[FILE_BIN].bytes, f->type, first + i);
         const bool is_valid = id >= 0 && id < f->id_limit;
-        if (!is_valid && *f->fault < 0)
-            *f->fault = first + i;
+        if (!is_valid && *f->first_invalid < 0)
+            *f->first_invalid = first + i;
         ids[i] = is_valid ? (int32_t)id : 0;
     }
 }
 
-bool token_file_check_reads(const TokenFile *f, Error *error) {
-    return *f->fault < 0 ||
+bool indexed_check_reads(const IndexedDataset *f, Error *error) {
+    return *f->first_invalid < 0 ||
            fail_input(error,
                       "%s has the token id %lld at place %lld, but the model and data.tokenizer "
                       "have only %lld; "
                       "it is damaged, or was made with another tokenizer",
-                      f->path, (long long)integer_at(f->maps[FILE_BIN].bytes, f->type, *f->fault),
-                      (long long)*f->fault, (long long)f->id_limit);
+                      f->path,
+                      (long long)integer_at(f->maps[FILE_BIN].bytes, f->type, *f->first_invalid),
+                      (long long)*f->first_invalid, (long long)f->id_limit);
 }
 
-int64_t token_file_document_start(const TokenFile *f, int64_t document) {
+int64_t indexed_document_start(const IndexedDataset *f, int64_t document) {
     if (document == 0 || document == f->documents)
         return document ? f->size : 0;
-    const int64_t sequence = mark_at(f, document);
+    const int64_t sequence = boundary_at(f, document);
     if (sequence < 0 || sequence >= f->sequences)
         return f->size;
     // The index of a large dataset may not have been checked.

@@ -1,4 +1,4 @@
-#include "io/tokenizer/splitter.h"
+#include "io/tokenizer/pre_tokenizer.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -11,83 +11,85 @@ enum { MIN_STACK = 32 << 10, MAX_STACK = 64 << 20 };
 
 typedef struct {
     char text[128];
-} Reason;
+} PcreMessage;
 
-static Reason reason_for(int status) {
-    Reason reason;
-    pcre2_get_error_message(status, (uint8_t *)reason.text, sizeof reason.text);
-    return reason;
+static PcreMessage pcre_message(int status) {
+    PcreMessage message;
+    pcre2_get_error_message(status, (uint8_t *)message.text, sizeof message.text);
+    return message;
 }
 
-bool splitter_add(Splitter *splitter, const char *pattern, Error *error) {
-    if (splitter->count == MAX_PATTERNS)
+bool pre_tokenizer_add(PreTokenizer *pre, const char *pattern, Error *error) {
+    if (pre->count == MAX_PATTERNS)
         return fail_input(error, "more than %d patterns are not supported", MAX_PATTERNS);
-    return pattern_parse(&splitter->patterns[splitter->count++], pattern, error);
+    return pattern_parse(&pre->patterns[pre->count++], pattern, error);
 }
 
-static bool compile_one(Splitter *splitter, size_t index, Error *error) {
-    const Pattern *pattern = &splitter->patterns[index];
-    char *text = alphabet_write_pattern(&splitter->alphabet, pattern);
+static bool compile_one(PreTokenizer *pre, size_t index, Error *error) {
+    const Regex *pattern = &pre->patterns[index];
+    char *text = alphabet_write_pattern(&pre->alphabet, pattern);
     int status;
     size_t offset;
-    pcre2_code *code = splitter->compiled[index] =
+    pcre2_code *code = pre->compiled[index] =
         pcre2_compile((const uint8_t *)text, PCRE2_ZERO_TERMINATED, 0, &status, &offset, NULL);
     free(text);
     if (!code && status == PCRE2_ERROR_HEAP_FAILED)
         memory_ran_out();
     if (!code)
-        return fail_input(error, "%s in the pattern %s", reason_for(status).text, pattern->source);
+        return fail_input(error, "%s in the pattern %s", pcre_message(status).text,
+                          pattern->source);
     uint32_t matches_nothing;
     pcre2_pattern_info(code, PCRE2_INFO_MATCHEMPTY, &matches_nothing);
     if (matches_nothing)
         return fail_input(error, "a pattern that matches an empty text is not supported: %s",
                           pattern->source);
-    splitter->is_native &= pcre2_jit_compile(code, PCRE2_JIT_COMPLETE) == 0;
+    pre->has_jit &= pcre2_jit_compile(code, PCRE2_JIT_COMPLETE) == 0;
     return true;
 }
 
-bool splitter_compile(Splitter *splitter, Error *error) {
-    bool ok = alphabet_create(&splitter->alphabet, splitter->patterns, splitter->count, error);
-    splitter->is_native = true;
-    for (size_t i = 0; ok && i < splitter->count; i++)
-        ok = compile_one(splitter, i, error);
+bool pre_tokenizer_compile(PreTokenizer *pre, Error *error) {
+    bool ok = alphabet_create(&pre->alphabet, pre->patterns, pre->count, error);
+    pre->has_jit = true;
+    for (size_t i = 0; ok && i < pre->count; i++)
+        ok = compile_one(pre, i, error);
     return ok;
 }
 
-void splitter_free(Splitter *splitter) {
-    for (size_t i = 0; i < splitter->count; i++) {
-        pattern_free(&splitter->patterns[i]);
-        pcre2_code_free(splitter->compiled[i]);
+void pre_tokenizer_free(PreTokenizer *pre) {
+    for (size_t i = 0; i < pre->count; i++) {
+        pattern_free(&pre->patterns[i]);
+        pcre2_code_free(pre->compiled[i]);
     }
-    alphabet_free(&splitter->alphabet);
+    alphabet_free(&pre->alphabet);
 }
 
 // A piece that a pattern is cutting, by its place among the letters.
 typedef struct {
     size_t end;
     size_t match_end; // of a match that was found beyond a gap, or 0
-} Piece;
+} SplitLevel;
 
-struct Words {
-    const Splitter *splitter;
+struct WordIterator {
+    const PreTokenizer *pre;
     pcre2_match_data *match;
     const size_t *found; // where in `match` its start and end are
     pcre2_match_context *limits;
     pcre2_jit_stack *stack; // NULL if it could not be reserved; PCRE2 then uses a small one
 
-    uint8_t *letters; // the text's, after room for a space
-    size_t room;
+    uint8_t *symbols; // the text's, after room for a space
+    size_t capacity;
     char *spaced; // a word after the space that was added to it
 
     bool is_at_start;
-    size_t at;                      // among the letters
-    const char *text, *end;         // what is left
-    Piece pieces[MAX_PATTERNS + 1]; // the whole text, the piece of it that `at` is in, and so on
+    size_t at;              // among the letters
+    const char *text, *end; // what is left
+    SplitLevel
+        pieces[MAX_PATTERNS + 1]; // the whole text, the piece of it that `at` is in, and so on
 };
 
-Words *words_create(const Splitter *splitter) {
-    Words *words = allocate(1, sizeof *words);
-    words->splitter = splitter;
+WordIterator *words_create(const PreTokenizer *pre) {
+    WordIterator *words = allocate(1, sizeof *words);
+    words->pre = pre;
     words->match = allocated(pcre2_match_data_create(1, NULL));
     words->limits = allocated(pcre2_match_context_create(NULL));
     words->found = pcre2_get_ovector_pointer(words->match);
@@ -97,48 +99,48 @@ Words *words_create(const Splitter *splitter) {
     return words;
 }
 
-void words_free(Words *words) {
+void words_free(WordIterator *words) {
     pcre2_match_data_free(words->match);
     pcre2_match_context_free(words->limits);
     pcre2_jit_stack_free(words->stack);
-    free(words->letters);
+    free(words->symbols);
     free(words->spaced);
     free(words);
 }
 
-size_t words_start(Words *words, const char *text, size_t size) {
+size_t words_start(WordIterator *words, const char *text, size_t size) {
     enum { OVERREAD = 64 }; // PCRE2 searches in whole vectors
-    if (words->room < size + 1) {
-        words->room = size + size / 8 + 1;
-        words->letters = reallocate(words->letters, words->room + OVERREAD, 1);
-        if (words->splitter->adds_space)
-            words->spaced = reallocate(words->spaced, words->room, 1);
+    if (words->capacity < size + 1) {
+        words->capacity = size + size / 8 + 1;
+        words->symbols = reallocate(words->symbols, words->capacity + OVERREAD, 1);
+        if (words->pre->adds_space)
+            words->spaced = reallocate(words->spaced, words->capacity, 1);
     }
     size_t count;
     const size_t valid =
-        alphabet_write_text(&words->splitter->alphabet, text, size, words->letters + 1, &count);
-    words->letters[0] = 0;
-    memset(words->letters + 1 + count, 0, OVERREAD);
+        alphabet_write_text(&words->pre->alphabet, text, size, words->symbols + 1, &count);
+    words->symbols[0] = 0;
+    memset(words->symbols + 1 + count, 0, OVERREAD);
     words->is_at_start = true;
     words->at = 1;
     words->text = text;
     words->end = text + size;
-    memset(words->pieces, 0, (words->splitter->count + 1) * sizeof *words->pieces);
+    memset(words->pieces, 0, (words->pre->count + 1) * sizeof *words->pieces);
     words->pieces[0].end = 1 + count;
     return valid;
 }
 
 // Cuts the next piece off the one at `depth`.
-static bool cut(Words *words, size_t depth, Error *error) {
-    Piece *piece = &words->pieces[depth], *part = piece + 1;
+static bool cut(WordIterator *words, size_t depth, Error *error) {
+    SplitLevel *piece = &words->pieces[depth], *part = piece + 1;
     if (piece->match_end) {
         part->end = piece->match_end;
         piece->match_end = 0;
         return true;
     }
-    const Splitter *splitter = words->splitter;
-    const int status = (splitter->is_native ? pcre2_jit_match : pcre2_match)(
-        splitter->compiled[depth], words->letters + words->at, piece->end - words->at, 0, 0,
+    const PreTokenizer *pre = words->pre;
+    const int status = (pre->has_jit ? pcre2_jit_match : pcre2_match)(
+        pre->compiled[depth], words->symbols + words->at, piece->end - words->at, 0, 0,
         words->match, words->limits);
     if (status == PCRE2_ERROR_NOMATCH) {
         part->end = piece->end;
@@ -147,7 +149,7 @@ static bool cut(Words *words, size_t depth, Error *error) {
         memory_ran_out();
     } else if (status < 0) {
         return fail_input(error, "the tokenizer's pattern cannot cut this text: %s",
-                          reason_for(status).text);
+                          pcre_message(status).text);
     } else if (words->found[0] == 0) {
         part->end = words->at + words->found[1];
     } else {
@@ -158,7 +160,7 @@ static bool cut(Words *words, size_t depth, Error *error) {
 }
 
 // Moves past that many characters, and returns their size.
-static size_t pass_characters(Words *words, size_t count) {
+static size_t pass_characters(WordIterator *words, size_t count) {
     size_t size = count;
     if (count > 8 || words->end - words->text < 8 || !are_ascii(words->text)) {
         for (size = 0; count; count--)
@@ -168,21 +170,21 @@ static size_t pass_characters(Words *words, size_t count) {
     return size;
 }
 
-bool words_next(Words *words, const char **word, size_t *size, Error *error) {
-    const Splitter *splitter = words->splitter;
+bool words_next(WordIterator *words, const char **word, size_t *size, Error *error) {
+    const PreTokenizer *pre = words->pre;
     *word = words->text;
     *size = 0;
     if (words->text == words->end)
         return true;
-    size_t depth = splitter->count;
+    size_t depth = pre->count;
     while (words->pieces[depth].end <= words->at)
         depth--;
 
     const size_t start = words->at;
     for (bool is_new = words->is_at_start;; depth++, is_new = true) {
-        if (splitter->adds_space && depth == splitter->space_follows && is_new && **word != ' ')
-            words->letters[--words->at] = ' ';
-        if (depth == splitter->count)
+        if (pre->adds_space && depth == pre->space_follows && is_new && **word != ' ')
+            words->symbols[--words->at] = ' ';
+        if (depth == pre->count)
             break;
         if (!cut(words, depth, error))
             return false;
@@ -203,7 +205,7 @@ bool words_next(Words *words, const char **word, size_t *size, Error *error) {
 static const char GPT2_PATTERN[] =
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
 
-static bool read_split(Splitter *splitter, const json_t *step, Error *error) {
+static bool read_split(PreTokenizer *pre, const json_t *step, Error *error) {
     const char *behavior = json_string_value(json_object_get(step, "behavior"));
     const char *pattern =
         json_string_value(json_object_get(json_object_get(step, "pattern"), "Regex"));
@@ -212,25 +214,25 @@ static bool read_split(Splitter *splitter, const json_t *step, Error *error) {
                           behavior ? behavior : "null");
     if (!pattern)
         return fail_input(error, "a Split by a String is not supported, only by a Regex");
-    return splitter_add(splitter, pattern, error);
+    return pre_tokenizer_add(pre, pattern, error);
 }
 
-static bool read_byte_level(Splitter *splitter, const json_t *step, Error *error) {
-    splitter->adds_space = json_is_true(json_object_get(step, "add_prefix_space"));
-    splitter->space_follows = splitter->count;
+static bool read_byte_level(PreTokenizer *pre, const json_t *step, Error *error) {
+    pre->adds_space = json_is_true(json_object_get(step, "add_prefix_space"));
+    pre->space_follows = pre->count;
     return json_is_false(json_object_get(step, "use_regex")) ||
-           splitter_add(splitter, GPT2_PATTERN, error);
+           pre_tokenizer_add(pre, GPT2_PATTERN, error);
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): Jansson bounds the depth
-static bool read_step(Splitter *splitter, const json_t *step, bool *has_bytes, Error *error) {
+static bool read_step(PreTokenizer *pre, const json_t *step, bool *has_bytes, Error *error) {
     const char *type = json_string_value(json_object_get(step, "type"));
     if (!type)
         return fail_input(error, "a step has no type");
     if (strcmp(type, "Sequence") == 0) {
         const json_t *steps = json_object_get(step, "pretokenizers");
         for (size_t i = 0; i < json_array_size(steps); i++) {
-            if (!read_step(splitter, json_array_get(steps, i), has_bytes, error))
+            if (!read_step(pre, json_array_get(steps, i), has_bytes, error))
                 return false;
         }
         return true;
@@ -238,20 +240,20 @@ static bool read_step(Splitter *splitter, const json_t *step, bool *has_bytes, E
     if (*has_bytes)
         return fail_input(error, "%s after ByteLevel is not supported", type);
     if (strcmp(type, "Split") == 0)
-        return read_split(splitter, step, error);
+        return read_split(pre, step, error);
     if (strcmp(type, "Digits") == 0) {
         const bool singly = json_is_true(json_object_get(step, "individual_digits"));
-        return splitter_add(splitter, singly ? "\\p{Numeral}" : "\\p{Numeral}+", error);
+        return pre_tokenizer_add(pre, singly ? "\\p{Numeral}" : "\\p{Numeral}+", error);
     }
     *has_bytes = strcmp(type, "ByteLevel") == 0;
     if (*has_bytes)
-        return read_byte_level(splitter, step, error);
+        return read_byte_level(pre, step, error);
     return fail_input(error, "%s is not supported, only Split, Digits and ByteLevel", type);
 }
 
-bool splitter_read_json(Splitter *splitter, const json_t *pre_tokenizer, Error *error) {
+bool pre_tokenizer_read_json(PreTokenizer *pre, const json_t *pre_tokenizer, Error *error) {
     bool has_bytes = false;
-    if (json_is_object(pre_tokenizer) && !read_step(splitter, pre_tokenizer, &has_bytes, error))
+    if (json_is_object(pre_tokenizer) && !read_step(pre, pre_tokenizer, &has_bytes, error))
         return false;
     return has_bytes || fail_input(error, "it has no ByteLevel step; Moxie reads byte-level BPE");
 }

@@ -1,4 +1,4 @@
-#include "io/data/split_names.h"
+#include "io/data/file_names.h"
 
 #include <ctype.h>
 #include <fnmatch.h>
@@ -35,7 +35,7 @@ bool is_metadata(const char *name, bool is_folder) {
     static const char *const STEMS[] = {
         "readme", "license", "licence", "copying", "notice", "citation", "changelog", NULL};
     // Logs, editors' backups, private keys and other secrets.
-    static const char *const STRAYS[] = {
+    static const char *const PATTERNS[] = {
         "*.log", "*.log.[0-9]*", "nohup.out", "slurm-*.out",
         "*~", "#*#", "*.bak", "*.orig", "*.swp",
         "*.pem", "*.key", "id_rsa*", "id_ecdsa*", "id_ed25519*",
@@ -44,8 +44,8 @@ bool is_metadata(const char *name, bool is_folder) {
     static const char *const EXTENSIONS[] = {"", ".md", ".txt", ".rst", ".cff", ".bib", NULL};
     if (is_folder)
         return starts_with(name, "__"); // __MACOSX, __pycache__
-    for (size_t i = 0; i < COUNT_OF(STRAYS); i++) {
-        if (fnmatch(STRAYS[i], name, FNM_CASEFOLD) == 0)
+    for (size_t i = 0; i < COUNT_OF(PATTERNS); i++) {
+        if (fnmatch(PATTERNS[i], name, FNM_CASEFOLD) == 0)
             return true;
     }
     const size_t stem = strcspn(name, ".");

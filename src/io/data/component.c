@@ -1,0 +1,247 @@
+#include "io/data/component.h"
+
+#include <stdlib.h>
+
+#include "base/random.h"
+#include "config/stored_run.h"
+
+bool component_is_searched(const BlendComponent *component, size_t count) {
+    enum { MAX_TOKENS_SEARCHED = 1 << 28 }; // of text, over all parts
+    return component->corpus.chat ||
+           (double)component->corpus.size * (double)count <= MAX_TOKENS_SEARCHED;
+}
+
+Range component_units(const BlendComponent *component, int64_t document, Range tokens) {
+    if (component->corpus.chat)
+        return (Range){document, 1};
+    const int64_t first = corpus_document(&component->corpus, document).first + tokens.first;
+    return range_overlap((Range){first, tokens.count}, (Range){1, component->corpus.size - 1});
+}
+
+static void plan_held_out_text(BlendComponent *component, const DataContext *context) {
+    const int64_t targets = component->validation.total, seq_len = context->recipe->train.seq_len;
+    const bool pads =
+        component->is_all_held_out || !data_is_version_1(context) || targets < seq_len;
+    component->held_out = pads ? ceil_div(targets, seq_len) : targets / seq_len;
+}
+
+static void plan_text(BlendComponent *component, const DataContext *context) {
+    const int64_t seq_len = context->recipe->train.seq_len;
+    plan_held_out_text(component, context);
+    // The first token of a text is no target, but it counts among that text's tokens.
+    component->wraps = !data_is_version_1(context);
+    component->train_tokens = component->training.total + !component->is_all_held_out;
+    component->held_out_tokens =
+        component->validation.total +
+        (component->is_all_held_out || (!component->wraps && component->held_out));
+    // Without wrapping, one window fewer than would fit leaves room to shift them by any offset.
+    component->epoch = component->wraps ? ceil_div(component->training.total, seq_len)
+                                        : max_i64(component->training.total / seq_len - 1, 1);
+}
+
+static void plan_conversations(BlendComponent *component, DataContext *context) {
+    SequencePacking *packing = &component->packing;
+    packing_plan(packing, &component->corpus, context, &component->training,
+                 &component->validation);
+    component->train_tokens = packing->training.tokens;
+    component->held_out_tokens = packing->held_out.tokens;
+    component->epoch = packing->training.sequences;
+    component->held_out = packing->held_out.sequences;
+}
+
+bool component_plan(BlendComponent *component, DataContext *context, Error *error) {
+    const Corpus *corpus = &component->corpus;
+    const char *path = corpus->files->tokens.path;
+    const Range all = corpus->chat ? (Range){0, corpus->documents} : (Range){1, corpus->size - 1};
+    if (all.count <= 0)
+        return fail_input(error, "%s has one token, and none to predict", path);
+    if (component->is_all_held_out)
+        component->validation = ranges_remainder(all, &component->unused, &(Ranges){0});
+    component->isolates_documents = context->recipe->data.isolate_documents;
+    component->training = ranges_remainder(all, &component->validation, &component->unused);
+    if (corpus->chat)
+        plan_conversations(component, context);
+    else
+        plan_text(component, context);
+    if (component->is_all_held_out)
+        return true;
+    if (context->recipe->data.validation > 0 && !component->has_validation && !component->held_out)
+        note(context->notes,
+             "nothing of %s is held out, as %s; data.validation_path can name files for that", path,
+             component->was_seen ? "model.weights was trained on it"
+                                 : "there is too little that differs to spare any");
+    return component->epoch ||
+           fail_input(error, "all of %s is in the held-out files too, so none is left to train on",
+                      path);
+}
+
+void component_replan_held_out(BlendComponent *component, DataContext *context) {
+    ranges_free(&component->training);
+    component->packing.splits_long = true;
+    if (component->corpus.chat)
+        plan_conversations(component, context);
+    else
+        plan_held_out_text(component, context);
+}
+
+void component_close(BlendComponent *component) {
+    ranges_free(&component->training);
+    ranges_free(&component->validation);
+    ranges_free(&component->unused);
+    packing_close(&component->packing);
+    corpus_close(&component->corpus);
+}
+
+// As in a batch file, a document's first token is never a target.
+static void isolate_documents(const Corpus *corpus, Range inputs, int32_t *targets,
+                              int32_t *positions) {
+    for (int64_t at = 0; at < inputs.count;) {
+        const int64_t document = corpus_document_at(corpus, inputs.first + at),
+                      end = range_end(corpus_document(corpus, document)) - inputs.first;
+        for (int32_t position = 0; at < min_i64(end, inputs.count); at++)
+            positions[at] = position++;
+        if (end <= inputs.count)
+            targets[end - 1] = NO_TARGET;
+    }
+}
+
+// The window's targets are those of one side, by their index there.
+static void fetch_window(const BlendComponent *component, const Ranges *split, Range window,
+                         const Batch *out) {
+    for (int64_t i = 0; i < window.count; i++)
+        out->positions[i] = (int32_t)i;
+    for (int64_t at = 0; at < window.count;) {
+        const Range run = ranges_run(split, (window.first + at) % split->total, window.count - at);
+        corpus_read(&component->corpus, run.first - 1, run.count, out->ids + at);
+        corpus_read(&component->corpus, run.first, run.count, out->targets + at);
+        if (component->isolates_documents)
+            isolate_documents(&component->corpus, (Range){run.first - 1, run.count},
+                              out->targets + at, out->positions + at);
+        if (component->masked && split == &component->training)
+            excerpts_mask(component->masked, &component->corpus, run, out->targets + at);
+        at += run.count;
+    }
+    pad_sequence(out, window.count);
+}
+
+void component_fetch_training(const BlendComponent *component, int64_t index, const Batch *out) {
+    const uint64_t epoch_key = random_bits(component->key, (uint64_t)(index / component->epoch));
+    if (component->corpus.chat) {
+        packing_fetch_training(&component->packing, &component->corpus, epoch_key,
+                               index % component->epoch, out);
+        return;
+    }
+    const int64_t targets = component->training.total, count = min_i64(out->seq_len, targets),
+                  offsets = component->wraps ? targets - count + 1
+                                             : targets + 1 - component->epoch * count;
+    const int64_t offset = (int64_t)(random_mix(epoch_key) % (uint64_t)offsets);
+    const int64_t window = (int64_t)random_permute(epoch_key, (uint64_t)(index % component->epoch),
+                                                   (uint64_t)component->epoch);
+    fetch_window(component, &component->training, (Range){offset + window * count, count}, out);
+}
+
+void component_fetch_held_out(const BlendComponent *component, int64_t index, const Batch *out) {
+    const int64_t first = index * out->seq_len;
+    if (component->corpus.chat)
+        packing_fetch_held_out(&component->packing, &component->corpus, index, out);
+    else
+        fetch_window(component, &component->validation,
+                     (Range){first, min_i64(out->seq_len, component->validation.total - first)},
+                     out);
+}
+
+uint64_t component_fingerprint(const BlendComponent *component, DataContext *context) {
+    uint64_t hash = corpus_fingerprint(&component->corpus, context);
+    if (component->corpus.chat || component->isolates_documents)
+        hash = random_bits(hash, corpus_document_fingerprint(&component->corpus, context));
+    return data_is_version_1(context)
+               ? hash
+               : ranges_hash(&component->unused, ranges_hash(&component->validation, hash));
+}
+
+enum { SEQ_LEN_MULTIPLE = 64, MIN_SEQ_LEN = 256, MAX_SEQ_LEN = 1 << 24 };
+
+// The length of a conversation that has a reply, or 0.
+static int64_t length_with_reply(const Corpus *corpus, DataContext *context, int64_t document) {
+    return packing_length(&(SequencePacking){.splits_long = true}, corpus, context, document);
+}
+
+// The longest conversation that is no outlier. One in 200 may be outliers, or one alone if that is
+// few enough to drop, and only those that are over twice as long as all the others.
+static int64_t longest_usual(const Corpus *corpus, DataContext *context, int64_t limit) {
+    enum { NEVER_AN_OUTLIER = 1024 };
+    const int64_t last =
+        limit / SEQ_LEN_MULTIPLE + 1; // which counts all that are longer than `most`
+    int64_t *counts = allocate((size_t)last + 1, sizeof *counts);
+    for (int64_t d = 0; d < corpus->documents; d++)
+        counts[min_i64(ceil_div(length_with_reply(corpus, context, d), SEQ_LEN_MULTIPLE), last)]++;
+    const int64_t all = corpus->documents - counts[0];
+    int64_t usual = last, outliers = min_i64(max_dropped(all), max_i64(all / 200, 1));
+    while (usual > 0 && counts[usual] <= outliers)
+        outliers -= counts[usual--];
+    int64_t longest = min_i64(max_i64(2 * usual, NEVER_AN_OUTLIER / SEQ_LEN_MULTIPLE), last);
+    if (longest == last && usual < last) // a longer sequence would not hold these either
+        longest--;
+    while (longest > 0 && !counts[longest])
+        longest--;
+    free(counts);
+    return longest * SEQ_LEN_MULTIPLE;
+}
+
+// The conversations of an input that are mostly long are no outliers, however few they are.
+static int64_t fit_conversations(const Corpus *corpus, DataContext *context, int64_t limit) {
+    int64_t length = max_i64(longest_usual(corpus, context, limit), MIN_SEQ_LEN);
+    for (size_t i = 0; corpus->input_count > 1 && i < corpus->input_count; i++) {
+        const Range documents = corpus->inputs[i].documents;
+        int64_t count = 0, too_long = 0, longest = 0;
+        for (int64_t d = documents.first; d < range_end(documents); d++) {
+            const int64_t own = length_with_reply(corpus, context, d);
+            count += own > 0;
+            too_long += own > length;
+            longest = max_i64(longest, own);
+        }
+        length = 2 * too_long > count ? round_up(longest, SEQ_LEN_MULTIPLE) : length;
+    }
+    return length;
+}
+
+// The length of the document that the median token is in, if the text has enough such sequences.
+static int64_t fit_text(const Corpus *corpus, const Recipe *recipe) {
+    enum { SAMPLES = 63, LONGEST_FOR_TEXT = 2048, MIN_SEQUENCES = 64 };
+    if (!recipe->model_weights)
+        return MIN_SEQ_LEN;
+    double lengths[SAMPLES];
+    for (int64_t i = 0; i < SAMPLES; i++) {
+        const Range range = share_of(corpus->size, SAMPLES, i);
+        const int64_t document = corpus_document_at(corpus, range.first + range.count / 2);
+        lengths[i] = (double)corpus_document(corpus, document).count;
+    }
+    const int64_t trained = trained_seq_len(recipe->model_weights),
+                  limit =
+                      min_i64(trained ? trained : LONGEST_FOR_TEXT, corpus->size / MIN_SEQUENCES);
+    return min_i64(round_up((int64_t)median_of(lengths, SAMPLES), SEQ_LEN_MULTIPLE),
+                   limit / SEQ_LEN_MULTIPLE * SEQ_LEN_MULTIPLE);
+}
+
+int64_t trained_seq_len(const char *weights) {
+    Entries stored = {0};
+    const bool is_run =
+        folder_is_run(weights) && stored_run_read(&stored, weights, SOURCE_RECIPE, &(Error){0});
+    const int64_t seq_len = is_run ? stored_integer(&stored, "train.seq_len", 0) : 0;
+    entries_free(&stored);
+    return seq_len > 0 && seq_len <= INT32_MAX ? seq_len : 0;
+}
+
+int64_t choose_seq_len(const BlendComponent *components, size_t count, DataContext *context) {
+    const int64_t max_positions =
+                      min_i64(context->recipe->model.max_position_embeddings, MAX_SEQ_LEN),
+                  limit = max_positions < SEQ_LEN_MULTIPLE
+                              ? max_positions
+                              : max_positions / SEQ_LEN_MULTIPLE * SEQ_LEN_MULTIPLE;
+    int64_t length = MIN_SEQ_LEN;
+    for (const BlendComponent *component = components; component < components + count; component++)
+        length = max_i64(length, component->corpus.chat
+                                     ? fit_conversations(&component->corpus, context, limit)
+                                     : fit_text(&component->corpus, context->recipe));
+    return min_i64(length, limit);
+}
