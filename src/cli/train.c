@@ -74,17 +74,18 @@ static void print_device(Console *console, const Trainer *trainer) {
 static void print_data(Console *console, const Dataset *data) {
     const DatasetCounts counts = dataset_counts(data);
     const double trained = (double)counts.train_tokens, held_out = (double)counts.held_out_tokens;
-    if (!data->part_count)
+    if (!data->component_count)
         console_line(console, "data    random tokens");
-    else if (data->chat && data->part_count == 1)
+    else if (data->chat && data->component_count == 1)
         console_line(console,
                      "data    %s conversations (%s) packed into %s sequences, and %s held out",
                      format_grouped(counts.conversations).text, chat_format_name(data->chat),
-                     format_grouped(data->parts->epoch).text,
+                     format_grouped(data->components->epoch).text,
                      format_grouped(counts.held_out_conversations).text);
-    else if (data->part_count > 1)
+    else if (data->component_count > 1)
         console_line(console, "data    %s tokens in a blend of %zu, and %s held out",
-                     format_count(trained).text, data->part_count, format_count(held_out).text);
+                     format_count(trained).text, data->component_count,
+                     format_count(held_out).text);
     else if (tokenizer_is_bytes(data->tokenizer))
         console_line(console, "data    %s of text, and %s held out", format_bytes(trained).text,
                      format_bytes(held_out).text);

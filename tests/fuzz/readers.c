@@ -190,7 +190,7 @@ static bool read_chat(Error *error) {
         encoder = encoder_create(tokenizer_open(FIXTURES "/data_v1", NULL, error));
     int64_t size;
     char *text = file_read("chat.jsonl", INT32_MAX, &size, error);
-    json_t *example = text ? line_parse((Line){text, (size_t)size}, error) : NULL;
+    json_t *example = text ? line_parse((StringView){text, (size_t)size}, error) : NULL;
     const bool is_example =
         example && (chat_is_example(example) || fail_input(error, "no conversation"));
     bool ok = false; // in any format
