@@ -103,21 +103,22 @@ static bool read_head(const DataContext *context, InputFile *input, Error *error
 // How a file begins.
 typedef struct {
     Bytes text;
-    Line line; // the first that is not blank; of one that is no object, perhaps only the start
+    StringView
+        line; // the first that is not blank; of one that is no object, perhaps only the start
     int64_t number;
-    Line rest;
+    StringView rest;
 } FirstLines;
 
 static bool read_first_lines(const char *path, FirstLines *o, Error *error) {
     InputStream *stream = stream_open(path, true, error);
     bool ok = stream, found = false;
     while (ok && !found && (ok = stream_fill(stream, &o->text, 2 * o->text.size + 1, error))) {
-        o->rest = (Line){o->text.data, o->text.size};
-        o->line = (Line){0};
+        o->rest = (StringView){o->text.data, o->text.size};
+        o->line = (StringView){0};
         for (o->number = 0; o->rest.size && !o->line.size; o->number++)
             o->line = line_next(&o->rest);
         found = stream->has_ended || o->text.size > MAX_LINE_BYTES ||
-                (o->line.size && (o->rest.size || *o->line.text != '{'));
+                (o->line.size && (o->rest.size || *o->line.bytes != '{'));
     }
     stream_close(stream);
     return ok;
@@ -126,26 +127,26 @@ static bool read_first_lines(const char *path, FirstLines *o, Error *error) {
 // A whole object on the first line, with another after it, is JSON Lines whatever its keys.
 static bool classify_first_lines(const DataContext *context, FirstLines o, InputKind *kind,
                                  Error *error) {
-    if (*o.line.text == '[')
+    if (*o.line.bytes == '[')
         return fail_input(error, "this is a JSON array, but JSON Lines has one object on each "
                                  "line; `jq -c '.[]'` converts it");
     json_t *object = line_parse(o.line, error);
     if (!object)
         return false;
     const bool is_conversation = line_is_conversation(context, object),
-               ok = is_conversation || line_text(context, object, &(Line){0}, error);
+               ok = is_conversation || line_text(context, object, &(StringView){0}, error);
     json_decref(object);
-    Line next = {0};
+    StringView next = {0};
     while (o.rest.size && !next.size)
         next = line_next(&o.rest);
-    if (ok || (next.size && *next.text == '{'))
+    if (ok || (next.size && *next.bytes == '{'))
         *kind = is_conversation ? INPUT_CONVERSATIONS : INPUT_DOCUMENTS;
     return ok;
 }
 
 // Whether it begins with brackets and then a string, as JSON does and prose does not.
 static bool begins_as_json(const FirstLines *o) {
-    const char *at = o->line.text, *end = o->text.data + o->text.size;
+    const char *at = o->line.bytes, *end = o->text.data + o->text.size;
     if (!o->line.size || (*at != '[' && *at != '{'))
         return false;
     while (at < end && (*at == '[' || *at == '{' || isspace((unsigned char)*at)))

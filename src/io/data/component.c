@@ -41,8 +41,7 @@ static void plan_text(BlendComponent *component, const DataContext *context) {
 
 static void plan_conversations(BlendComponent *component, DataContext *context) {
     SequencePacking *packing = &component->packing;
-    packing_plan(packing, &component->corpus, context, &component->training,
-                 &component->validation);
+    packing_plan(packing, context, &component->training, &component->validation);
     component->train_tokens = packing->training.tokens;
     component->held_out_tokens = packing->held_out.tokens;
     component->epoch = packing->training.sequences;
@@ -51,10 +50,9 @@ static void plan_conversations(BlendComponent *component, DataContext *context) 
 
 bool component_plan(BlendComponent *component, DataContext *context, Error *error) {
     const Corpus *corpus = &component->corpus;
-    const char *path = corpus->files->tokens.path;
     const Range all = corpus->chat ? (Range){0, corpus->documents} : (Range){1, corpus->size - 1};
     if (all.count <= 0)
-        return fail_input(error, "%s has one token, and none to predict", path);
+        return fail_input(error, "%s has one token, and none to predict", corpus->path);
     if (component->is_all_held_out)
         component->validation = ranges_remainder(all, &component->unused, &(Ranges){0});
     component->isolates_documents = context->recipe->data.isolate_documents;
@@ -67,17 +65,19 @@ bool component_plan(BlendComponent *component, DataContext *context, Error *erro
         return true;
     if (context->recipe->data.validation > 0 && !component->has_validation && !component->held_out)
         note(context->notes,
-             "nothing of %s is held out, as %s; data.validation_path can name files for that", path,
+             "nothing of %s is held out, as %s; data.validation_path can name files for that",
+             corpus->path,
              component->was_seen ? "model.weights was trained on it"
                                  : "there is too little that differs to spare any");
     return component->epoch ||
            fail_input(error, "all of %s is in the held-out files too, so none is left to train on",
-                      path);
+                      corpus->path);
 }
 
 void component_replan_held_out(BlendComponent *component, DataContext *context) {
     ranges_free(&component->training);
     component->packing.splits_long = true;
+    component->packing.seq_len = context->recipe->train.seq_len;
     if (component->corpus.chat)
         plan_conversations(component, context);
     else
@@ -127,8 +127,7 @@ static void fetch_window(const BlendComponent *component, const Ranges *split, R
 void component_fetch_training(const BlendComponent *component, int64_t index, const Batch *out) {
     const uint64_t epoch_key = random_bits(component->key, (uint64_t)(index / component->epoch));
     if (component->corpus.chat) {
-        packing_fetch_training(&component->packing, &component->corpus, epoch_key,
-                               index % component->epoch, out);
+        packing_fetch_training(&component->packing, epoch_key, index % component->epoch, out);
         return;
     }
     const int64_t targets = component->training.total, count = min_i64(out->seq_len, targets),
@@ -143,7 +142,7 @@ void component_fetch_training(const BlendComponent *component, int64_t index, co
 void component_fetch_held_out(const BlendComponent *component, int64_t index, const Batch *out) {
     const int64_t first = index * out->seq_len;
     if (component->corpus.chat)
-        packing_fetch_held_out(&component->packing, &component->corpus, index, out);
+        packing_fetch_held_out(&component->packing, index, out);
     else
         fetch_window(component, &component->validation,
                      (Range){first, min_i64(out->seq_len, component->validation.total - first)},
@@ -163,7 +162,7 @@ enum { SEQ_LEN_MULTIPLE = 64, MIN_SEQ_LEN = 256, MAX_SEQ_LEN = 1 << 24 };
 
 // The length of a conversation that has a reply, or 0.
 static int64_t length_with_reply(const Corpus *corpus, DataContext *context, int64_t document) {
-    return packing_length(&(SequencePacking){.splits_long = true}, corpus, context, document);
+    return packing_length(&(SequencePacking){corpus, .splits_long = true}, context, document);
 }
 
 // The longest conversation that is no outlier. One in 200 may be outliers, or one alone if that is

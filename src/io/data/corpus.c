@@ -102,6 +102,7 @@ static bool add_file(Corpus *corpus, DataContext *context, Inputs inputs, bool m
     if (empty)
         note(context->notes, "%s: left out %s empty document%s", file->path,
              format_grouped(empty).text, empty > 1 ? "s" : "");
+    corpus->path = corpus->files->tokens.path;
     add_inputs(corpus, inputs, file);
     corpus->size += file->size;
     corpus->documents += file->documents;
@@ -245,7 +246,7 @@ uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *context) {
         corpus_read(corpus, first, count, tokens);
         hash = XXH3_64bits_withSeed(tokens, (size_t)count * sizeof *tokens, hash);
         mapping_release(file_with(corpus, first, false)->tokens.maps[FILE_BIN]);
-        data_report_progress(context, "sampling", corpus->files->tokens.path, first, corpus->size);
+        data_report_progress(context, "sampling", corpus->path, first, corpus->size);
     }
     free(tokens);
     return hash;
@@ -259,7 +260,7 @@ uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *context)
         hash = XXH3_64bits_withSeed(&document, sizeof document, hash);
         if (corpus->chat)
             hash = XXH3_64bits_withSeed(corpus_mask(corpus, i), (size_t)document.count, hash);
-        data_report_progress(context, "sampling", corpus->files->tokens.path, i, corpus->documents);
+        data_report_progress(context, "sampling", corpus->path, i, corpus->documents);
     }
     return hash;
 }

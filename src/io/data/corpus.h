@@ -19,6 +19,7 @@ typedef struct {
 } CorpusInput;
 
 typedef struct {
+    const char *path; // the first file's path, which names the corpus in messages
     CorpusFile *files;
     CorpusInput *inputs;
     size_t count, input_count;

@@ -78,7 +78,7 @@ static void note_unused_settings(const Dataset *dataset, const DataContext *cont
              "there are no conversations to train on, so data.too_long has no effect");
     if (!has_share && recipe_gives(recipe, "data.validation"))
         note(context->notes, "data.validation has no effect, as %s is held out instead",
-             dataset->components[dataset->component_count].corpus.files->tokens.path);
+             dataset->components[dataset->component_count].corpus.path);
     if (context->use == FOR_EVALUATION && recipe_pins(recipe, "data.validation_path"))
         note(context->notes,
              "data.validation_path has no effect, as all of data.path is evaluated");

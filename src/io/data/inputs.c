@@ -245,9 +245,15 @@ static DataSplit split_of(const InputFile *input, size_t root_size) {
 
 // Beside named splits, a file without one is left out, as `datasets` does. That is refused if it
 // could be data that was meant to be trained on.
-static bool check_unnamed(const FileWalk *walk, const size_t *counts, Error *error) {
+static bool check_trainable(const FileWalk *walk, const size_t *counts, Error *error) {
     enum { MAX_OTHERS_PER_SPLIT_FILE = 4 };
     const Inputs *found = &walk->found;
+    if (!counts[SPLIT_TRAIN])
+        return counts[SPLIT_NONE] ||
+               fail_input(error,
+                          "%s has only validation and test files, such as %s; to train on one, "
+                          "name it in data.path",
+                          walk->path, found->items->path);
     const bool are_many =
         counts[SPLIT_NONE] > MAX_OTHERS_PER_SPLIT_FILE * (found->count - counts[SPLIT_NONE]);
     const InputFile *train = found->items;
@@ -306,23 +312,14 @@ static bool select_splits(FileWalk *walk, Error *error) {
     // A pattern is a choice of files already, unless it has only caught a whole set of splits.
     const bool has_held_out = counts[SPLIT_VALIDATION] || counts[SPLIT_TEST],
                is_choice = walk->is_pattern && (!counts[SPLIT_TRAIN] || counts[SPLIT_NONE]);
-    if (!has_held_out || is_choice || (context->use == FOR_EVALUATION && !counts[SPLIT_TRAIN])) {
-        for (size_t i = 0; i < found->count; i++)
-            found->items[i].split = SPLIT_NONE;
-        return true;
-    }
-    if (context->use == FOR_TRAINING && !counts[SPLIT_TRAIN] && !counts[SPLIT_NONE])
-        return fail_input(error,
-                          "%s has only validation and test files, such as %s; to train on one, "
-                          "name it in data.path",
-                          walk->path, found->items->path);
-    if (context->use == FOR_TRAINING && counts[SPLIT_TRAIN] && !check_unnamed(walk, counts, error))
+    const bool ignores_splits =
+        !has_held_out || is_choice || (context->use == FOR_EVALUATION && !counts[SPLIT_TRAIN]);
+    if (!ignores_splits && context->use == FOR_TRAINING && !check_trainable(walk, counts, error))
         return false;
-    keep_splits(found, context, wanted_splits(context, counts, !counts[SPLIT_TRAIN]));
-    if (context->use == FOR_EVALUATION) { // it reads them as one
-        for (size_t i = 0; i < found->count; i++)
-            found->items[i].split = SPLIT_NONE;
-    }
+    if (!ignores_splits)
+        keep_splits(found, context, wanted_splits(context, counts, !counts[SPLIT_TRAIN]));
+    for (size_t i = 0; (ignores_splits || context->use == FOR_EVALUATION) && i < found->count; i++)
+        found->items[i].split = SPLIT_NONE;
     for (size_t i = 0; context->use == FOR_TRAINING && i < found->count; i++) {
         if (found->items[i].split == SPLIT_VALIDATION) {
             note(context->notes,

@@ -8,16 +8,16 @@
 #include "io/chat/keys.h"
 #include "io/data/file_names.h"
 
-Line line_next(Line *rest) {
-    const char *start = rest->text, *newline = memchr(start, '\n', rest->size),
+StringView line_next(StringView *rest) {
+    const char *start = rest->bytes, *newline = memchr(start, '\n', rest->size),
                *end = newline ? newline : start + rest->size;
     const size_t taken = (size_t)(end - start) + (newline != NULL);
-    *rest = (Line){start + taken, rest->size - taken};
+    *rest = (StringView){start + taken, rest->size - taken};
     if (bytes_start_with(start, (size_t)(end - start), "\xEF\xBB\xBF")) // joined files have many
         start += 3;
     while (start < end && (*start == ' ' || *start == '\t' || *start == '\r'))
         start++;
-    return (Line){start, (size_t)(end - start)};
+    return (StringView){start, (size_t)(end - start)};
 }
 
 // Makes each NaN and Infinity outside a string a 0, and leaves the columns as they are.
@@ -39,9 +39,9 @@ static void blank_non_finite(char *text, size_t size) {
 
 // Beside the text there may be a 64-bit hash, or the NaN that Python writes. This changes numbers,
 // so it is not for a conversation with tools, where they are text to learn.
-static json_t *parse_loosely(Line line, json_error_t *problem) {
+static json_t *parse_loosely(StringView line, json_error_t *problem) {
     Bytes copy = {0};
-    bytes_append(&copy, line.text, line.size);
+    bytes_append(&copy, line.bytes, line.size);
     blank_non_finite(copy.data, copy.size);
     json_error_t left;
     json_t *object = json_loadb(copy.data, copy.size,
@@ -50,17 +50,17 @@ static json_t *parse_loosely(Line line, json_error_t *problem) {
     if (!object)
         *problem = left;
     if (!json_is_object(object) || !chat_is_example(object) ||
-        !memmem(line.text, line.size, "\"tool", 5))
+        !memmem(line.bytes, line.size, "\"tool", 5))
         return object;
     json_decref(object);
     return NULL;
 }
 
-json_t *line_parse(Line line, Error *error) {
-    if (!json_check_size(line.text, line.size, 128 << 20, error))
+json_t *line_parse(StringView line, Error *error) {
+    if (!json_check_size(line.bytes, line.size, 128 << 20, error))
         return NULL;
     json_error_t problem;
-    json_t *object = json_loadb(line.text, line.size, JSON_ALLOW_NUL | JSON_DECODE_ANY, &problem);
+    json_t *object = json_loadb(line.bytes, line.size, JSON_ALLOW_NUL | JSON_DECODE_ANY, &problem);
     object = object ? object : parse_loosely(line, &problem);
     if (json_is_object(object))
         return object;
@@ -137,13 +137,13 @@ static bool refuse_missing_text(const char *field, json_t *object, Error *error)
     return false;
 }
 
-bool line_text(const DataContext *context, json_t *object, Line *text, Error *error) {
+bool line_text(const DataContext *context, json_t *object, StringView *text, Error *error) {
     const char *field = data_context_field(context);
     const json_t *value = json_object_get(object, field);
     if (!value && chat_is_example(object))
         return fail_input(error, "this is a conversation, but the first line is a document");
     if (!value)
         return refuse_missing_text(field, object, error);
-    *text = (Line){json_string_value(value), json_string_length(value)};
-    return text->text || fail_input(error, "\"%s\" must be a string", field);
+    *text = view_of(value);
+    return text->bytes || fail_input(error, "\"%s\" must be a string", field);
 }

@@ -7,17 +7,12 @@
 
 enum { MAX_LINE_BYTES = 1 << 30 };
 
-typedef struct {
-    const char *text;
-    size_t size;
-} Line;
-
 // Takes the first line off `rest`, without the spaces or byte-order mark before it. So a blank line
 // is empty.
-Line line_next(Line *rest);
+StringView line_next(StringView *rest);
 
 // Returns a new reference to an object, or NULL. The caller says where the line is.
-json_t *line_parse(Line line, Error *error);
+json_t *line_parse(StringView line, Error *error);
 
 // With data.field set, a line that has both is a document.
 bool line_is_conversation(const DataContext *context, const json_t *object);
@@ -27,4 +22,4 @@ bool line_is_conversation(const DataContext *context, const json_t *object);
 bool line_check_keys(const DataContext *context, json_t *object, Error *error);
 
 // A document's text, which lasts as long as the object.
-bool line_text(const DataContext *context, json_t *object, Line *text, Error *error);
+bool line_text(const DataContext *context, json_t *object, StringView *text, Error *error);

@@ -38,13 +38,11 @@ static bool has_target(const Corpus *corpus, int64_t document, int64_t length) {
     return false;
 }
 
-int64_t packing_length(const SequencePacking *packing, const Corpus *corpus, DataContext *context,
-                       int64_t document) {
+int64_t packing_length(const SequencePacking *packing, DataContext *context, int64_t document) {
+    const Corpus *corpus = packing->corpus;
     if (document % 1024 == 0)
-        data_report_progress(context, "packing", corpus->files->tokens.path, document,
-                             corpus->documents);
-    const int64_t length = corpus_document(corpus, document).count,
-                  seq_len = context->recipe->train.seq_len;
+        data_report_progress(context, "packing", corpus->path, document, corpus->documents);
+    const int64_t length = corpus_document(corpus, document).count, seq_len = packing->seq_len;
     if (packing->splits_long || length <= seq_len)
         return has_target(corpus, document, length) ? length : 0;
     return packing->truncates && has_target(corpus, document, seq_len + 1) ? seq_len : 0;
@@ -52,11 +50,11 @@ int64_t packing_length(const SequencePacking *packing, const Corpus *corpus, Dat
 
 // The sequences that it spans. Its last token is only a target, so it needs no place.
 static int64_t count_pieces(int64_t length, int64_t seq_len) {
-    return max_i64(ceil_div(length - 1, seq_len), 1);
+    return length ? max_i64(ceil_div(length - 1, seq_len), 1) : 0;
 }
 
-static void count_conversation(ConversationCount *misfits, int64_t document) {
-    misfits->first = misfits->count++ ? misfits->first : document;
+static void count_conversation(ConversationCount *counted, int64_t document) {
+    counted->first = counted->count++ ? counted->first : document;
 }
 
 // Of one input's conversations that have a reply.
@@ -66,21 +64,21 @@ typedef struct {
 } LengthStats;
 
 // Returns the first input of which most are too long, or else all zeros.
-static LengthStats count_lengths(SequencePacking *packing, const Corpus *corpus,
-                                 DataContext *context) {
+static LengthStats count_lengths(SequencePacking *packing, DataContext *context) {
+    const Corpus *corpus = packing->corpus;
     LengthStats worst = {0};
     for (const CorpusInput *in = corpus->inputs; in < corpus->inputs + corpus->input_count; in++) {
         LengthStats stats = {in->path};
         for (int64_t d = in->documents.first; d < range_end(in->documents); d++) {
             const int64_t length = corpus_document(corpus, d).count;
-            packing->usable += packing_length(packing, corpus, context, d) > 0;
+            packing->usable += packing_length(packing, context, d) > 0;
             if (!has_target(corpus, d, length)) {
                 count_conversation(&packing->without_reply, d);
                 continue;
             }
             stats.count++;
             stats.longest = max_i64(stats.longest, length);
-            if (length > context->recipe->train.seq_len) {
+            if (length > packing->seq_len) {
                 count_conversation(&packing->too_long, d);
                 stats.too_long++;
             }
@@ -104,11 +102,10 @@ static int64_t longest_left(LengthBucket *buckets, int64_t length) {
     return found;
 }
 
-static void add_pattern(SequencePacking *packing, LengthBucket *buckets, int64_t longest,
-                        int64_t seq_len) {
+static void add_pattern(SequencePacking *packing, LengthBucket *buckets, int64_t longest) {
     PackPattern pattern = {packing->training.sequences,
                            {(int64_t)(packing->slots.size / sizeof(PackSlot))}};
-    int64_t repeats = INT64_MAX, space_left = seq_len;
+    int64_t repeats = INT64_MAX, space_left = packing->seq_len;
     for (int64_t length = longest; length;
          length = longest_left(buckets, min_i64(space_left, length - 1))) {
         const LengthBucket *bucket = &buckets[length];
@@ -135,12 +132,12 @@ static int64_t next_document(const Ranges *ranges, size_t *range, int64_t docume
 }
 
 // The first pile is of those that cannot be used.
-static LengthBucket *count_training(SequencePacking *packing, const Corpus *corpus,
-                                    DataContext *context, const Ranges *training, int64_t limit) {
+static LengthBucket *count_training(SequencePacking *packing, DataContext *context,
+                                    const Ranges *training, int64_t limit) {
     LengthBucket *buckets = allocate((size_t)limit + 1, sizeof *buckets);
     size_t range = 0;
     for (int64_t d = -1; (d = next_document(training, &range, d)) >= 0;)
-        buckets[packing_length(packing, corpus, context, d)].same_length.count++;
+        buckets[packing_length(packing, context, d)].same_length.count++;
     packing->training.conversations = training->total - buckets[0].same_length.count;
     for (int64_t length = 1, first = 0; length <= limit;
          first += buckets[length++].same_length.count) {
@@ -151,44 +148,40 @@ static LengthBucket *count_training(SequencePacking *packing, const Corpus *corp
     return buckets;
 }
 
-static void plan_training(SequencePacking *packing, const Corpus *corpus, DataContext *context,
-                          const Ranges *training, LengthBucket *buckets, int64_t limit) {
+static void plan_training(SequencePacking *packing, DataContext *context, const Ranges *training,
+                          LengthBucket *buckets, int64_t limit) {
     size_t range = 0;
     for (int64_t d = -1; (d = next_document(training, &range, d)) >= 0;) {
-        LengthBucket *bucket = &buckets[packing_length(packing, corpus, context, d)];
+        LengthBucket *bucket = &buckets[packing_length(packing, context, d)];
         if (bucket != buckets)
             table_of(packing)[bucket->same_length.first + bucket->left++] = d;
     }
     for (int64_t longest; (longest = longest_left(buckets, limit));)
-        add_pattern(packing, buckets, longest, context->recipe->train.seq_len);
+        add_pattern(packing, buckets, longest);
 }
 
-static void count_held_out(SequencePacking *packing, const Corpus *corpus, DataContext *context,
-                           const Ranges *held_out) {
+static void count_held_out(SequencePacking *packing, DataContext *context, const Ranges *held_out) {
     size_t range = 0;
     for (int64_t d = -1; (d = next_document(held_out, &range, d)) >= 0;) {
-        const int64_t length = packing_length(packing, corpus, context, d);
+        const int64_t length = packing_length(packing, context, d);
         packing->held_out.conversations += length > 0;
         packing->held_out.tokens += length;
-        packing->held_out_pieces +=
-            length ? count_pieces(length, context->recipe->train.seq_len) : 0;
+        packing->held_out_pieces += count_pieces(length, packing->seq_len);
     }
 }
 
-static void plan_held_out(SequencePacking *packing, const Corpus *corpus, DataContext *context,
-                          const Ranges *held_out) {
-    const int64_t seq_len = context->recipe->train.seq_len;
+static void plan_held_out(SequencePacking *packing, DataContext *context, const Ranges *held_out) {
     PackedCounts *held = &packing->held_out;
     int64_t *documents = table_of(packing) + packing->training.conversations,
             *starts = documents + packing->held_out_pieces;
     size_t range = 0;
     for (int64_t d = -1, count = 0, space_left = 0;
          (d = next_document(held_out, &range, d)) >= 0;) {
-        const int64_t length = packing_length(packing, corpus, context, d);
-        for (int64_t left = length ? count_pieces(length, seq_len) : 0; left > 0; left--) {
+        const int64_t length = packing_length(packing, context, d);
+        for (int64_t left = count_pieces(length, packing->seq_len); left > 0; left--) {
             if (length > space_left) {
                 starts[held->sequences++] = count;
-                space_left = seq_len;
+                space_left = packing->seq_len;
             }
             documents[count++] = d;
             space_left -= length;
@@ -197,26 +190,26 @@ static void plan_held_out(SequencePacking *packing, const Corpus *corpus, DataCo
     starts[held->sequences] = packing->held_out_pieces;
 }
 
-void packing_plan(SequencePacking *packing, const Corpus *corpus, DataContext *context,
-                  const Ranges *training, const Ranges *held_out) {
+void packing_plan(SequencePacking *packing, DataContext *context, const Ranges *training,
+                  const Ranges *held_out) {
     packing_close(packing);
     packing->training = packing->held_out = (PackedCounts){0};
     packing->held_out_pieces = 0;
-    const int64_t limit = min_i64(packing->longest, context->recipe->train.seq_len);
-    LengthBucket *buckets = count_training(packing, corpus, context, training, limit);
-    count_held_out(packing, corpus, context, held_out);
+    const int64_t limit = min_i64(packing->longest, packing->seq_len);
+    LengthBucket *buckets = count_training(packing, context, training, limit);
+    count_held_out(packing, context, held_out);
     const int64_t entries = packing->training.conversations + 2 * packing->held_out_pieces + 1;
     packing->table = cache_scratch(context, entries * (int64_t)sizeof(int64_t));
-    plan_training(packing, corpus, context, training, buckets, limit);
-    plan_held_out(packing, corpus, context, held_out);
+    plan_training(packing, context, training, buckets, limit);
+    plan_held_out(packing, context, held_out);
     free(buckets);
 }
 
 // `worst` is as count_lengths() returns it.
-static bool check_dropped(const SequencePacking *packing, const Corpus *corpus,
-                          const DataContext *context, LengthStats worst, Error *error) {
-    const LengthStats all = {corpus->files->tokens.path,
-                             corpus->documents - packing->without_reply.count,
+static bool check_dropped(const SequencePacking *packing, const DataContext *context,
+                          LengthStats worst, Error *error) {
+    const LengthStats all = {packing->corpus->path,
+                             packing->corpus->documents - packing->without_reply.count,
                              packing->too_long.count, packing->longest},
                       named = all.too_long > max_dropped(all.count) ? all : worst;
     return !named.path || packing->splits_long || context->recipe->data.too_long != TOO_LONG_AUTO ||
@@ -224,16 +217,17 @@ static bool check_dropped(const SequencePacking *packing, const Corpus *corpus,
                       "%s: %s of %s conversations are longer than train.seq_len (%lld); with "
                       "train.seq_len=%lld all fit, or set data.too_long=drop or truncate",
                       named.path, format_grouped(named.too_long).text,
-                      format_grouped(named.count).text, (long long)context->recipe->train.seq_len,
+                      format_grouped(named.count).text, (long long)packing->seq_len,
                       (long long)named.longest);
 }
 
-static bool report_unusable(const SequencePacking *packing, const Corpus *corpus,
-                            const DataContext *context, LengthStats worst, Error *error) {
-    const char *path = corpus->files->tokens.path;
+static bool report_unusable(const SequencePacking *packing, const DataContext *context,
+                            LengthStats worst, Error *error) {
+    const Corpus *corpus = packing->corpus;
+    const char *path = corpus->path;
     const ConversationCount too_long = packing->too_long, without_reply = packing->without_reply;
     const ShortText all = format_grouped(corpus->documents);
-    const long long longest = packing->longest, seq_len = context->recipe->train.seq_len;
+    const long long longest = packing->longest, seq_len = packing->seq_len;
     if (without_reply.count == corpus->documents)
         return fail_input(error, "%s: no conversation has a reply to learn", path);
     if (!packing->usable)
@@ -242,7 +236,7 @@ static bool report_unusable(const SequencePacking *packing, const Corpus *corpus
                           "all do%s",
                           path, seq_len, longest,
                           packing->truncates ? "" : ", or set data.too_long=truncate");
-    if (!check_dropped(packing, corpus, context, worst, error))
+    if (!check_dropped(packing, context, worst, error))
         return false;
     const int64_t cut_off =
         packing->truncates ? corpus->documents - without_reply.count - packing->usable : 0;
@@ -270,11 +264,11 @@ static bool report_unusable(const SequencePacking *packing, const Corpus *corpus
 
 bool packing_open(SequencePacking *packing, const Corpus *corpus, DataContext *context,
                   bool splits_long, Error *error) {
-    *packing = (SequencePacking){.splits_long = splits_long,
+    *packing = (SequencePacking){corpus, context->recipe->train.seq_len, .splits_long = splits_long,
                                  .truncates = !splits_long &&
                                               context->recipe->data.too_long == TOO_LONG_TRUNCATE};
-    const LengthStats worst = count_lengths(packing, corpus, context);
-    return report_unusable(packing, corpus, context, worst, error);
+    const LengthStats worst = count_lengths(packing, context);
+    return report_unusable(packing, context, worst, error);
 }
 
 void packing_close(SequencePacking *packing) {
@@ -292,8 +286,8 @@ void pad_sequence(const Batch *out, int64_t first) {
 }
 
 // Puts a conversation, or that piece of a long one, at token `at`, and returns where it ends.
-static int64_t place(const Corpus *corpus, int64_t document, int64_t piece, const Batch *out,
-                     int64_t at) {
+static int64_t copy_conversation(const Corpus *corpus, int64_t document, int64_t piece,
+                                 const Batch *out, int64_t at) {
     const Range all = corpus_document(corpus, document);
     const int64_t skipped = piece * out->seq_len, first = all.first + skipped,
                   count = min_i64(all.count - skipped, out->seq_len),
@@ -317,13 +311,13 @@ static const PackPattern *pattern_of(const SequencePacking *packing, int64_t seq
                                        sequence)];
 }
 
-static int64_t permuted(uint64_t key, int64_t index, int64_t count) {
+static int64_t shuffled(uint64_t key, int64_t index, int64_t count) {
     return (int64_t)random_permute(key, (uint64_t)index, (uint64_t)count);
 }
 
-void packing_fetch_training(const SequencePacking *packing, const Corpus *corpus,
-                            uint64_t epoch_key, int64_t index, const Batch *out) {
-    const int64_t sequence = permuted(epoch_key, index, packing->training.sequences);
+void packing_fetch_training(const SequencePacking *packing, uint64_t epoch_key, int64_t index,
+                            const Batch *out) {
+    const int64_t sequence = shuffled(epoch_key, index, packing->training.sequences);
     const PackPattern *pattern = pattern_of(packing, sequence);
     const PackSlot *slots = (const void *)packing->slots.data;
     int64_t at = 0;
@@ -334,15 +328,14 @@ void packing_fetch_training(const SequencePacking *packing, const Corpus *corpus
             slot->used_before + (sequence - pattern->first_sequence) * slot->count;
         for (int64_t i = first; i < first + slot->count; i++) {
             const int64_t entry =
-                slot->same_length.first + permuted(key, i, slot->same_length.count);
-            at = place(corpus, table_of(packing)[entry], 0, out, at);
+                slot->same_length.first + shuffled(key, i, slot->same_length.count);
+            at = copy_conversation(packing->corpus, table_of(packing)[entry], 0, out, at);
         }
     }
     pad_sequence(out, at);
 }
 
-void packing_fetch_held_out(const SequencePacking *packing, const Corpus *corpus, int64_t index,
-                            const Batch *out) {
+void packing_fetch_held_out(const SequencePacking *packing, int64_t index, const Batch *out) {
     const int64_t *documents = table_of(packing) + packing->training.conversations,
                   *starts = documents + packing->held_out_pieces;
     int64_t at = 0;
@@ -350,7 +343,7 @@ void packing_fetch_held_out(const SequencePacking *packing, const Corpus *corpus
         int64_t piece = 0;
         while (piece < i && documents[i - piece - 1] == documents[i])
             piece++;
-        at = place(corpus, documents[i], piece, out, at);
+        at = copy_conversation(packing->corpus, documents[i], piece, out, at);
     }
     pad_sequence(out, at);
 }

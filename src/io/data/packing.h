@@ -21,6 +21,8 @@ typedef struct {
 
 // All zeros is none.
 typedef struct {
+    const Corpus *corpus;
+    int64_t seq_len;
     PackedCounts training, held_out;
     ConversationCount too_long, without_reply;
     bool splits_long, truncates; // those that are too long, rather than leave them out
@@ -43,18 +45,16 @@ bool packing_open(SequencePacking *packing, const Corpus *corpus, DataContext *c
                   bool splits_long, Error *error);
 
 // The places that a conversation takes in sequences, or 0 if it cannot be used.
-int64_t packing_length(const SequencePacking *packing, const Corpus *corpus, DataContext *context,
-                       int64_t document);
+int64_t packing_length(const SequencePacking *packing, DataContext *context, int64_t document);
 
 // Packs the usable conversations among those documents, in place of any earlier plan.
-void packing_plan(SequencePacking *packing, const Corpus *corpus, DataContext *context,
-                  const Ranges *training, const Ranges *held_out);
+void packing_plan(SequencePacking *packing, DataContext *context, const Ranges *training,
+                  const Ranges *held_out);
 void packing_close(SequencePacking *packing);
 
-void packing_fetch_training(const SequencePacking *packing, const Corpus *corpus,
-                            uint64_t epoch_key, int64_t index, const Batch *out);
-void packing_fetch_held_out(const SequencePacking *packing, const Corpus *corpus, int64_t index,
+void packing_fetch_training(const SequencePacking *packing, uint64_t epoch_key, int64_t index,
                             const Batch *out);
+void packing_fetch_held_out(const SequencePacking *packing, int64_t index, const Batch *out);
 
 // From token `first` to the sequence's end.
 void pad_sequence(const Batch *out, int64_t first);

@@ -124,14 +124,13 @@ void seen_leave_out(const SeenData *seen, BlendComponent *component, DataContext
             if (seen_has(seen, component, d, piece))
                 ranges_add(&component->unused, component_units(component, d, piece));
         }
-        data_report_progress(context, "comparing", corpus->files->tokens.path, d,
-                             corpus->documents);
+        data_report_progress(context, "comparing", corpus->path, d, corpus->documents);
     }
     ranges_sort(&component->unused);
     if (component->unused.total)
         note(context->notes,
-             "%s: left %s %s out of validation, as model.weights was trained on them",
-             corpus->files->tokens.path, format_grouped(component->unused.total).text,
+             "%s: left %s %s out of validation, as model.weights was trained on them", corpus->path,
+             format_grouped(component->unused.total).text,
              corpus->chat ? "conversations" : "tokens");
 }
 
@@ -166,8 +165,7 @@ static void add_split(SeenData *seen, const BlendComponent *component, const Ran
                          split == &component->validation, ngram_share);
             at = corpus->chat ? at + 1 : range_end(document);
             if (number % DOCUMENTS_PER_RELEASE == 0) {
-                data_report_progress(context, "recording", corpus->files->tokens.path, number,
-                                     corpus->documents);
+                data_report_progress(context, "recording", corpus->path, number, corpus->documents);
                 corpus_release(corpus, number);
             }
         }

@@ -72,10 +72,6 @@ bool dataset_file_is_temporary(const char *path) {
     return is_unfinished;
 }
 
-static json_t *hash_to_json(uint64_t hash) {
-    return json_string(format_hash(hash).text);
-}
-
 static bool hash_from_json(const json_t *json, uint64_t *hash) {
     const char *text = json_string_value(json);
     if (!text || strlen(text) != 16 || strspn(text, "0123456789abcdef") != 16)
@@ -140,13 +136,13 @@ bool sidecar_write(const Sidecar *sidecar, const char *prefix, mode_t mode, Erro
     for (DatasetFile file = 0; file < FILE_SIDECAR; file++) {
         if (file != FILE_MASK || sidecar->chat)
             json_object_set_new(checksums, DATASET_EXTENSIONS[file] + 1,
-                                hash_to_json(sidecar->checksums[file]));
+                                json_string(format_hash(sidecar->checksums[file]).text));
     }
     json_t *root = json_pack("{s:i, s:{s:s, s:o}, s:s?, s:I, s:o, s:o}", "version", SIDECAR_VERSION,
                              "tokenizer", "name", sidecar->tokenizer, "fingerprint",
-                             hash_to_json(sidecar->tokenizer_fingerprint), "chat", sidecar->chat,
-                             "empty_documents", (json_int_t)sidecar->empty_documents, "checksums",
-                             checksums, "inputs", inputs);
+                             json_string(format_hash(sidecar->tokenizer_fingerprint).text), "chat",
+                             sidecar->chat, "empty_documents", (json_int_t)sidecar->empty_documents,
+                             "checksums", checksums, "inputs", inputs);
     REQUIRE(root);
     char *json = json_dumps(root, JSON_INDENT(2)), *text = string_format("%s\n", json),
          *path = dataset_file_path(prefix, FILE_SIDECAR);

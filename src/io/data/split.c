@@ -44,7 +44,7 @@ static bool refuse_short_text(const BlendComponent *component, const DataContext
     return fail_input(error,
                       "%s: the text is too short: it has %lld %s, but one sequence needs %lld "
                       "(train.seq_len + 1) and data.validation holds out %lld",
-                      component->corpus.files->tokens.path, (long long)component->corpus.size,
+                      component->corpus.path, (long long)component->corpus.size,
                       tokenizer_is_bytes(context->tokenizer) ? "bytes" : "tokens",
                       (long long)context->recipe->train.seq_len + 1, (long long)held_out);
 }
@@ -72,7 +72,7 @@ static void hold_out_the_end(BlendComponent *component, DataContext *context) {
                 left =
                     min_i64(llround(context->recipe->data.validation * (double)usable), usable - 1);
         while (left)
-            left -= packing_length(&component->packing, corpus, context, --first) > 0;
+            left -= packing_length(&component->packing, context, --first) > 0;
         ranges_add(&component->validation, (Range){first, corpus->documents - first});
     } else if (tokens_to_hold_out(component, context)) {
         const int64_t first = corpus->size - tokens_to_hold_out(component, context);
@@ -120,7 +120,7 @@ static void list_excerpts(DatasetSplitter *s, size_t component_count) {
         excerpts_add(&s->excerpts, &component->corpus,
                      content_of(s, component, candidate->document), candidate->tokens);
         list_prefixes(s, i);
-        data_report_progress(s->context, "dividing", component->corpus.files->tokens.path, 0, 0);
+        data_report_progress(s->context, "dividing", component->corpus.path, 0, 0);
         if (i % DOCUMENTS_PER_RELEASE == 0)
             corpus_release(&component->corpus, candidate->document);
     }
@@ -129,7 +129,7 @@ static void list_excerpts(DatasetSplitter *s, size_t component_count) {
         for (int64_t d = 0; d < component->corpus.documents; d++) {
             const Range content = content_of(s, component, d);
             excerpts_add(&s->excerpts, &component->corpus, content, (Range){0, content.count});
-            data_report_progress(s->context, "reading", component->corpus.files->tokens.path, d,
+            data_report_progress(s->context, "reading", component->corpus.path, d,
                                  component->corpus.documents);
         }
     }
@@ -180,11 +180,10 @@ static void search_component(DatasetSplitter *s, size_t index) {
     int64_t unused = 0;
     for (int64_t d = 0; d < corpus->documents; d++) {
         if (d % DOCUMENTS_PER_RELEASE == 0) {
-            data_report_progress(s->context, "comparing", corpus->files->tokens.path, d,
-                                 corpus->documents);
+            data_report_progress(s->context, "comparing", corpus->path, d, corpus->documents);
             corpus_release(corpus, d);
         }
-        if (corpus->chat && !packing_length(&component->packing, corpus, s->context, d))
+        if (corpus->chat && !packing_length(&component->packing, s->context, d))
             continue;
         const Range content = content_of(s, component, d),
                     found = excerpts_find(&s->excerpts, corpus, content);
@@ -202,8 +201,8 @@ static void search_component(DatasetSplitter *s, size_t index) {
     }
     if (unused)
         note(s->context->notes, "%s: left out %s %s%s that the held-out files have too",
-             corpus->files->tokens.path, format_grouped(unused).text,
-             corpus->chat ? "conversation" : "document", unused > 1 ? "s" : "");
+             corpus->path, format_grouped(unused).text, corpus->chat ? "conversation" : "document",
+             unused > 1 ? "s" : "");
 }
 
 static void find_copies(DatasetSplitter *s) {

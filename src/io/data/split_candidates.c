@@ -26,7 +26,7 @@ int64_t *held_out_limits(const BlendComponent *component, DataContext *context) 
         const Range documents = corpus->inputs[i].documents;
         int64_t size = corpus->chat ? 0 : corpus_input_tokens(corpus, i).count - 1;
         for (int64_t d = documents.first; corpus->chat && d < range_end(documents); d++)
-            size += packing_length(&component->packing, corpus, context, d) > 0;
+            size += packing_length(&component->packing, context, d) > 0;
         limits[i] = (int64_t)(limit * (double)size);
         data_report_progress(context, "dividing", corpus->inputs[i].path, 0, 0);
     }
@@ -35,33 +35,32 @@ int64_t *held_out_limits(const BlendComponent *component, DataContext *context) 
 
 typedef struct {
     SplitCandidates *candidates;
-    const BlendComponent *component;
+    const Corpus *corpus;
+    const SequencePacking *packing;
     size_t index;
     DataContext *context;
     int64_t *limits;
 } CandidatePicker;
 
 static void take_conversation(const CandidatePicker *c, int64_t document) {
-    const Corpus *corpus = &c->component->corpus;
-    int64_t *limit = &c->limits[corpus_input_with(corpus, document)];
+    int64_t *limit = &c->limits[corpus_input_with(c->corpus, document)];
     if (*limit > 0) {
         --*limit;
         candidates_append(
             c->candidates,
-            (SplitCandidate){c->index, document, {0, corpus_document(corpus, document).count}});
+            (SplitCandidate){c->index, document, {0, corpus_document(c->corpus, document).count}});
     }
 }
 
 // A conversation's own hash decides, so no line that is added, removed or moved changes its side.
 // If that takes none though the share would round to one, the lowest hash goes.
 static void choose_conversations(const CandidatePicker *c, double share, Range documents) {
-    const Corpus *corpus = &c->component->corpus;
     int64_t lowest_at = 0;
     double lowest = INFINITY;
     for (int64_t d = documents.first; d < range_end(documents); d++) {
-        if (!packing_length(&c->component->packing, corpus, c->context, d))
+        if (!packing_length(c->packing, c->context, d))
             continue;
-        const double draw = 0x1p-64 * (double)corpus_hash(corpus, corpus_document(corpus, d));
+        const double draw = 0x1p-64 * (double)corpus_hash(c->corpus, corpus_document(c->corpus, d));
         if (draw < share)
             take_conversation(c, d);
         lowest_at = draw < lowest ? d : lowest_at;
@@ -73,13 +72,12 @@ static void choose_conversations(const CandidatePicker *c, double share, Range d
 
 // Inputs of a few pieces stay whole, unless much of the corpus is in such inputs.
 static void exempt_small_inputs(const CandidatePicker *c, int64_t piece) {
-    const Corpus *corpus = &c->component->corpus;
     int64_t in_small = 0, in_all = 0;
-    for (size_t i = 0; i < corpus->input_count; i++) {
+    for (size_t i = 0; i < c->corpus->input_count; i++) {
         in_small += c->limits[i] < 2 * piece ? c->limits[i] : 0;
         in_all += c->limits[i];
     }
-    for (size_t i = 0; 4 * in_small < in_all && i < corpus->input_count; i++)
+    for (size_t i = 0; 4 * in_small < in_all && i < c->corpus->input_count; i++)
         c->limits[i] = c->limits[i] < 2 * piece ? 0 : c->limits[i];
 }
 
@@ -87,15 +85,14 @@ static void exempt_small_inputs(const CandidatePicker *c, int64_t piece) {
 // `longest_whole` tokens is taken whole or not at all, if its input can spare that much.
 static int64_t take_text(const CandidatePicker *c, int64_t at, int64_t longest_whole,
                          int64_t *remaining) {
-    const Corpus *corpus = &c->component->corpus;
-    const int64_t number = corpus_document_at(corpus, at);
-    const size_t input = corpus_input_with(corpus, number);
-    const Range document = corpus_document(corpus, number);
+    const int64_t number = corpus_document_at(c->corpus, at);
+    const size_t input = corpus_input_with(c->corpus, number);
+    const Range document = corpus_document(c->corpus, number);
     int64_t *limit = &c->limits[input];
     const bool is_whole =
-        document.count <= longest_whole && corpus->inputs[input].documents.count > 1;
+        document.count <= longest_whole && c->corpus->inputs[input].documents.count > 1;
     if (!*limit)
-        return max_i64(range_end(document), range_end(corpus_input_tokens(corpus, input)));
+        return max_i64(range_end(document), range_end(corpus_input_tokens(c->corpus, input)));
     if (is_whole && (at > document.first || document.count > *limit))
         return range_end(document);
     const int64_t count =
@@ -118,22 +115,20 @@ static void choose_text(const CandidatePicker *c, double share, Range tokens) {
         at = max_i64(at, tokens.first + range.first + (range.count - piece) / 2);
         for (remaining += piece; remaining > 0 && at < range_end(tokens);)
             at = take_text(c, at, wanted / 2, &remaining);
-        data_report_progress(c->context, "dividing", c->component->corpus.files->tokens.path, place,
-                             pieces);
+        data_report_progress(c->context, "dividing", c->corpus->path, place, pieces);
     }
 }
 
 // What an input holds out depends on that input and the share alone, and not on the other files or
 // the length of a sequence. Inputs that are too small for that are joined with their neighbours.
 static void choose_by_input(const CandidatePicker *c, double share) {
-    const Corpus *corpus = &c->component->corpus;
     void (*choose)(const CandidatePicker *, double, Range) =
-        corpus->chat ? choose_conversations : choose_text;
-    const double minimum = corpus->chat ? 1 : MIN_PIECES * MIN_PIECE;
+        c->corpus->chat ? choose_conversations : choose_text;
+    const double minimum = c->corpus->chat ? 1 : MIN_PIECES * MIN_PIECE;
     Range small = {0};
-    for (size_t i = 0; i < corpus->input_count; i++) {
+    for (size_t i = 0; i < c->corpus->input_count; i++) {
         const Range input =
-            corpus->chat ? corpus->inputs[i].documents : corpus_input_tokens(corpus, i);
+            c->corpus->chat ? c->corpus->inputs[i].documents : corpus_input_tokens(c->corpus, i);
         if (share * (double)input.count < minimum) {
             small.count = range_end(input) - small.first;
             continue;
@@ -148,18 +143,19 @@ static void choose_by_input(const CandidatePicker *c, double share) {
 void candidates_add(SplitCandidates *candidates, const BlendComponent *components, size_t index,
                     size_t count, DataContext *context) {
     const BlendComponent *component = &components[index];
-    const CandidatePicker picker = {candidates, component, index, context,
-                                    held_out_limits(component, context)};
+    const Corpus *corpus = &component->corpus;
+    const CandidatePicker picker = {candidates, corpus,  &component->packing,
+                                    index,      context, held_out_limits(component, context)};
     const int64_t limit = ceil_div(MAX_TOKENS, (int64_t)count);
     const double asked = context->recipe->data.validation,
-                 share = fmin(asked, (double)limit / (double)component->corpus.size);
+                 share = fmin(asked, (double)limit / (double)corpus->size);
     if (share < asked && recipe_gives(context->recipe, "data.validation"))
         note(context->notes, "%s is large, so data.validation holds out only %s of its tokens",
-             component->corpus.files->tokens.path, format_grouped(limit).text);
+             corpus->path, format_grouped(limit).text);
     const double minimum =
-        (double)min_i64(context->recipe->train.seq_len, MIN_PIECE) / (double)component->corpus.size;
-    if (!component->corpus.chat)
+        (double)min_i64(context->recipe->train.seq_len, MIN_PIECE) / (double)corpus->size;
+    if (!corpus->chat)
         exempt_small_inputs(&picker, 4 * MIN_PIECE);
-    choose_by_input(&picker, component->corpus.chat ? share : fmax(share, minimum));
+    choose_by_input(&picker, corpus->chat ? share : fmax(share, minimum));
     free(picker.limits);
 }

@@ -188,13 +188,13 @@ static bool encode_conversation(TokenizerWorker *w, const json_t *object) {
     return true;
 }
 
-static bool encode_line(TokenizerWorker *w, Line line) {
+static bool encode_line(TokenizerWorker *w, StringView line) {
     json_t *object = line_parse(line, &w->error);
-    Line text;
+    StringView text;
     const bool ok = object && line_check_keys(w->pool->context, object, &w->error) &&
                     (w->pool->chat ? encode_conversation(w, object)
                                    : line_text(w->pool->context, object, &text, &w->error) &&
-                                         encoder_encode(w->encoder, text.text, text.size,
+                                         encoder_encode(w->encoder, text.bytes, text.size,
                                                         &w->tokens, &w->error));
     json_decref(object);
     mark_end(w);
@@ -202,9 +202,9 @@ static bool encode_line(TokenizerWorker *w, Line line) {
 }
 
 static bool encode_lines(TokenizerWorker *w) {
-    Line rest = {w->chunk.text.data, w->chunk.text.size};
+    StringView rest = {w->chunk.text.data, w->chunk.text.size};
     for (int64_t number = w->chunk.first_line; rest.size; number++) {
-        const Line line = line_next(&rest);
+        const StringView line = line_next(&rest);
         if (line.size && !encode_line(w, line))
             return fail_within(&w->error, "%s:%lld", w->chunk.input->path, (long long)number);
     }
@@ -212,10 +212,10 @@ static bool encode_lines(TokenizerWorker *w) {
 }
 
 static bool report_invalid_line(TokenizerWorker *w) {
-    Line rest = {w->chunk.text.data, w->chunk.text.size};
+    StringView rest = {w->chunk.text.data, w->chunk.text.size};
     for (int64_t number = w->chunk.first_line; rest.size; number++) {
-        const Line line = line_next(&rest);
-        json_t *string = json_stringn(line.text, line.size);
+        const StringView line = line_next(&rest);
+        json_t *string = json_stringn(line.bytes, line.size);
         if (!string)
             return fail_input(&w->error, "%s:%lld: this is not UTF-8 text; `iconv` converts it",
                               w->chunk.input->path, (long long)number);
@@ -308,10 +308,6 @@ static void work(TokenizerPool *pool) {
     bytes_free(&w.ends);
 }
 
-static int count_threads(const Recipe *recipe) {
-    return recipe->train.threads ? (int)recipe->train.threads : host_cores();
-}
-
 bool tokenize_inputs(IndexedBuilder *builder, DataContext *context, Inputs inputs,
                      const ChatFormat *chat, Sidecar *sidecar, Error *error) {
     sidecar->inputs = allocate(inputs.count, sizeof *sidecar->inputs);
@@ -328,7 +324,8 @@ bool tokenize_inputs(IndexedBuilder *builder, DataContext *context, Inputs input
                           .error = error};
     for (size_t i = 0; i < inputs.count; i++)
         pool.total_bytes += inputs.items[i].size;
-#pragma omp parallel num_threads(count_threads(context->recipe))
+    const int threads = (int)context->recipe->train.threads;
+#pragma omp parallel num_threads(threads ? threads : host_cores())
     work(&pool);
     if (!pool.failed && pool.chunker.forced_cuts)
         note(context->notes,

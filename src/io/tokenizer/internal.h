@@ -2,7 +2,6 @@
 #pragma once
 
 #include <jansson.h>
-#include <string.h>
 
 #include "io/tokenizer/added_tokens.h"
 #include "io/tokenizer/config_files.h"

@@ -1,5 +1,6 @@
 // Chat formats. tests/oracle/chat_parity.py compares them with the models' own templates.
 #include "io/chat/chat.h"
+#include "io/chat/messages.h"
 #include "support/tokenizers.h"
 
 #define BOS "<｜begin▁of▁sentence｜>"
