@@ -1,4 +1,4 @@
-// Datasets inside the test's own process. `settings` is as for split_words().
+// Opens datasets in the test's own process. `settings` is as for split_words().
 #pragma once
 
 #include "io/data/dataset.h"
@@ -18,7 +18,7 @@ void data_close(Data *data);
 
 const Batch *data_fetch(Data *data, SequenceSource (*source)(const Dataset *), int64_t index);
 
-// These two write two members, as `cat` of two such files would.
+// These write two compressed members, as `cat` of two compressed files would.
 void write_gzip(const char *path, const char *text);
 void write_zstd(const char *path, const char *text);
 
@@ -29,7 +29,7 @@ const char *notes_of(const char *settings);
 
 void assert_data_refused(const char *settings, const char *message_part);
 
-// Of the dataset's fingerprint, its first training sequences and its validation.
+// Hashes the dataset's fingerprint, its first training samples and its validation samples.
 uint64_t order_of(const char *settings);
 
 // `moxie data --json`, without its notes. The caller releases it.

@@ -14,7 +14,7 @@ static bool has_token(const Tokenizer *tokenizer, const char *text) {
     return tokenizer_added_token(tokenizer, text) != NO_TOKEN;
 }
 
-// These three search `template` for telling words. It is empty unless data.version is 1.
+// The next three functions guess from words in `template`, which is empty unless data.version is 1.
 static const ChatFormat *named_on_first_line(const char *template) {
     for (const ChatFormat *const *format = CHAT_FORMATS; *format; format++)
         if (strncmp(template, (*format)->template, strcspn((*format)->template, "\n")) == 0)
@@ -29,7 +29,7 @@ static const ChatFormat *glm_format(const char *template) {
     return is_first ? &GLM_5_CHAT : &GLM_5_1_CHAT;
 }
 
-// R1 has the tokens of thinking, as V3.1 does, but V3's turns and fenced arguments.
+// R1 has thinking tokens like V3.1, but V3's turn layout and fenced tool arguments.
 static const ChatFormat *deepseek_format(const Tokenizer *tokenizer, const char *template) {
     if (has_token(tokenizer, "｜DSML｜"))
         return &DEEPSEEK_V3_2_CHAT;
@@ -37,7 +37,7 @@ static const ChatFormat *deepseek_format(const Tokenizer *tokenizer, const char 
     return has_modes ? &DEEPSEEK_V3_1_CHAT : &DEEPSEEK_V3_CHAT;
 }
 
-// `name` is NULL if it is the template that is unknown.
+// Reports an unknown format name, or an unknown chat template if `name` is NULL.
 static const ChatFormat *refuse(const char *name, Error *error) {
     StringList names = {0};
     for (const ChatFormat *const *format = CHAT_FORMATS; *format; format++)
@@ -75,7 +75,7 @@ const ChatFormat *chat_format_find(const char *name, const Tokenizer *tokenizer,
     if (known && (is_auto || strncasecmp(known->name, name, strlen(name)) == 0))
         return known;
 
-    // A family's name does not say which of its versions an unknown template is.
+    // A family name such as "glm" does not say which version an unknown template is.
     const bool has_glm = has_token(tokenizer, "[gMASK]") || has_token(tokenizer, "<|observation|>");
     const bool has_deepseek = has_token(tokenizer, "<｜Assistant｜>");
     if (!guesses && !known && json_object_size(templates) &&

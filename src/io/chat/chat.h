@@ -1,4 +1,4 @@
-// Conversations as tokens, in a model family's chat format.
+// Renders and tokenizes conversations in a model family's chat format, with their loss mask.
 #pragma once
 
 #include <jansson.h>
@@ -7,34 +7,34 @@
 
 typedef struct ChatFormat ChatFormat;
 
-// By a value of data.chat. "auto" goes by the tokenizer's own template, which must be a known one,
-// or with none by its added tokens. Returns NULL on failure.
+// Finds the format for a value of data.chat, or returns NULL. "auto" requires the tokenizer's chat
+// template to be a known one, or goes by its added tokens if it has no template.
 const ChatFormat *chat_format_find(const char *name, const Tokenizer *tokenizer, Error *error);
 const char *chat_format_name(const ChatFormat *format);
 
-// The texts that end a reply, and then NULL. Each is one added token if the tokenizer has it.
+// Returns the stop strings, ending with NULL. Each is one added token if the tokenizer has it.
 const char *const *chat_stops(const ChatFormat *format);
 
-// A Jinja template with which transformers renders a conversation the same way.
+// Returns a Jinja chat template that makes transformers render conversations the same way.
 const char *chat_template(const ChatFormat *format);
 
-// All zeros is an empty one.
+// A tokenized conversation. A zeroed struct is empty.
 typedef struct {
     Tokens tokens;
-    bool *loss_mask; // for each token, whether it is a target: a reply's, or the stop that ends one
+    bool *loss_mask; // true for the tokens of a reply, including its stop token
 } Conversation;
 
 void conversation_free(Conversation *conversation);
 
-// Replaces `out` with such a line's tokens. With `prompts` they end where a reply is to begin: in
-// place of the completion, or of the last message if that is a reply.
+// Replaces `out` with the tokens of one JSON Lines example. With `is_prompt` they end with the
+// generation prompt, which replaces the completion or a final assistant message.
 bool chat_encode(const ChatFormat *format, Encoder *encoder, const json_t *example, bool is_prompt,
                  Conversation *out, Error *error);
 
-// Writes the files from which both Moxie and transformers load it. It keeps its own chat template,
-// unless there is a `chat` and that template is not known to render the same.
+// Saves a tokenizer for both Moxie and transformers. Its own chat template is kept, unless `chat`
+// is given and that template is not known to render the same way.
 bool tokenizer_save(const Tokenizer *tokenizer, const ChatFormat *chat, const char *folder,
                     Error *error);
 
-// The same for a model's tokenizer, if it has one, which need not be of a kind that Moxie reads.
+// Copies a model's tokenizer files, if it has any, even of a kind that Moxie cannot read.
 bool tokenizer_copy(ModelFolder *model, const char *folder, Error *error);

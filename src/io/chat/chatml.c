@@ -1,4 +1,4 @@
-// ChatML, with tools and reasoning as Qwen writes them, and no system message of its own.
+// The ChatML format, with Qwen's syntax for tools and reasoning, and no default system message.
 #include "io/chat/format.h"
 
 #define CALLS_HEADING                                                                  \
@@ -9,7 +9,7 @@
 static const char *const MARKERS[] = {"<|im_start|>", "<|im_end|>", "<|endoftext|>", NULL};
 static const char *const STOPS[] = {"<|im_end|>", NULL};
 
-// They join the first system message, if the conversation starts with one.
+// The tools are appended to the conversation's leading system message, if it has one.
 static void write_tools(const Chat *chat, Rendering *out) {
     render_literal(out, "<|im_start|>system\n");
     if (role_at(chat, 0) == ROLE_SYSTEM) {
@@ -63,7 +63,7 @@ static bool write_chatml(const Chat *chat, int version, Rendering *out, Error *e
         const ChatMessage *message = &chat->messages[i];
         if (message->role == ROLE_ASSISTANT) {
             write_reply(message, out);
-        } else if (message->role == ROLE_TOOL) { // outputs in a row make one turn of the user's
+        } else if (message->role == ROLE_TOOL) { // consecutive tool outputs share a user turn
             render_literal(out, role_at(chat, i - 1) == ROLE_TOOL ? "" : "<|im_start|>user");
             render_literal(out, "\n<tool_response>\n");
             render_content(out, message->content);

@@ -1,5 +1,5 @@
-// DeepSeek's formats. The system messages come first, with no marker, and after tools' outputs the
-// model goes on without one.
+// DeepSeek's chat formats. System messages come first, without a role marker, and the reply after a
+// tool's output has no role marker either.
 #include "io/chat/format.h"
 
 #define BOS "<｜begin▁of▁sentence｜>"
@@ -16,7 +16,7 @@
 #define OUTPUT_BEGIN "<｜tool▁output▁begin｜>"
 #define OUTPUT_END "<｜tool▁output▁end｜>"
 
-enum { V3, V3_1, V3_2 }; // the template has the same numbers
+enum { V3, V3_1, V3_2 }; // the Jinja template uses the same numbers
 
 static const char *const MARKERS[] = {
     BOS, EOS, USER, ASSISTANT, OUTPUTS_BEGIN, OUTPUTS_END, OUTPUT_BEGIN, OUTPUT_END, NULL};

@@ -1,34 +1,34 @@
-// What a chat format supplies. Each family's file has its writer beside the Jinja that mirrors it.
+// The interface of a chat format. Each family's file has a C renderer and a matching Jinja
+// template.
 #pragma once
 
 #include "io/chat/rendering.h"
 
 typedef struct ChatFormat {
     const char *name;
-    const char *const *markers; // they start or end a turn, and each begins with < or [
+    const char *const *markers; // special tokens that delimit turns; each starts with < or [
     const char *const *stops;
     const char *template;
     ThinkingControls controls;
-    int version; // within its family, for `write`
+    int version; // the version within the family, passed to `write`
     bool (*write)(const Chat *chat, int version, Rendering *out, Error *error);
 } ChatFormat;
 
 extern const ChatFormat GLM_5_CHAT, GLM_5_1_CHAT, GLM_5_2_CHAT;
 extern const ChatFormat DEEPSEEK_V3_CHAT, DEEPSEEK_V3_1_CHAT, DEEPSEEK_V3_2_CHAT;
 extern const ChatFormat CHATML_CHAT;
-extern const ChatFormat *const CHAT_FORMATS[]; // all of them, and then NULL
+extern const ChatFormat *const CHAT_FORMATS[]; // all formats, ending with NULL
 
-// The format that renders as a tokenizer's templates do, which are by name; or NULL if none is
-// known to.
+// Returns the format that matches a tokenizer's chat templates (keyed by name), or NULL if unknown.
 const ChatFormat *format_of_templates(const json_t *templates);
 
-// How GLM and Qwen both lead into the list of tools.
+// The text that introduces the list of tools, in both GLM and Qwen.
 #define TOOLS_HEADING                                                                \
     "# Tools\n\nYou may call one or more functions to assist with the user query.\n" \
     "\nYou are provided with function signatures within <tools></tools> XML tags:\n<tools>\n"
 
-// The start of every template: chat_read() in Jinja, which leaves `chat.turns` and `chat.thinks`.
-// Every tag trims the white space before itself.
+// The start of every template. It is chat_read() in Jinja, and sets `chat.turns` and `chat.thinks`.
+// Every tag trims the whitespace before it.
 #define JINJA_READ_CHAT(name, has_modes)                                                     \
     "{#- Moxie's chat format: " name " #}\n"                                                 \
     "{%- set has_modes = " has_modes " %}\n"                                                 \

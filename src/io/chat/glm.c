@@ -1,4 +1,4 @@
-// GLM's formats. A turn has no end of its own, so a reply stops at the next role's marker.
+// GLM's chat formats. There is no end-of-turn token, so a reply stops at the next role marker.
 #include "io/chat/format.h"
 
 #define CALLS_HEADING                                                                            \
@@ -7,13 +7,13 @@
     "{arg-value-1}</arg_value><arg_key>{arg-key-2}</arg_key><arg_value>{arg-value-2}"            \
     "</arg_value>...</tool_call>"
 
-enum { GLM_5, GLM_5_1, GLM_5_2 }; // the template has the same numbers
+enum { GLM_5, GLM_5_1, GLM_5_2 }; // the Jinja template uses the same numbers
 
 static const char *const MARKERS[] = {"<|system|>", "<|user|>", "<|assistant|>", "<|observation|>",
                                       "[gMASK]",    "<sop>",    "<|endoftext|>", NULL};
 static const char *const STOPS[] = {"<|user|>", "<|observation|>", "<|endoftext|>", NULL};
 
-// From GLM-5.1 on, a tool is its bare function, without the keys that are meant for the server.
+// From GLM-5.1 on, only a tool's `function` is shown, without the keys meant for the server.
 static void write_tool(const json_t *tool, int version, Rendering *out) {
     const bool is_bare = version >= GLM_5_1;
     json_t *shown = json_copy((json_t *)(is_bare ? function_of(tool) : tool));
@@ -51,7 +51,7 @@ static bool write_call(const json_t *function, Rendering *out, Error *error) {
     return ok || fail_input(error, "`arguments` is a string, but not a JSON object");
 }
 
-// The replies from message `first` until the user speaks again share a mode.
+// Whether the replies from message `first` up to the next user message are in thinking mode.
 static bool round_thinks(const Chat *chat, size_t first) {
     for (size_t i = first; i < chat->count; i++) {
         if (chat->messages[i].role == ROLE_USER)
@@ -112,7 +112,7 @@ static bool write_glm(const Chat *chat, int version, Rendering *out, Error *erro
                 return fail_within(error, "message %zu", i + 1);
             continue;
         }
-        if (message->role == ROLE_USER) { // a reply has written the marker, as its stop
+        if (message->role == ROLE_USER) { // a preceding reply wrote this marker as its stop
             render_literal(out, role_at(chat, i - 1) == ROLE_ASSISTANT ? "" : "<|user|>");
             thinks = round_thinks(chat, i + 1);
         } else {
@@ -126,8 +126,8 @@ static bool write_glm(const Chat *chat, int version, Rendering *out, Error *erro
     return true;
 }
 
-// This changes no text. SGLang searches a template for these words, and without them expects GLM to
-// think, and so takes a plain answer for reasoning.
+// This line renders nothing. SGLang searches the template for it, and otherwise assumes thinking
+// mode and parses a plain answer as reasoning.
 #define THINKING_DEFAULT \
     "{% if not enable_thinking is defined %}{% set enable_thinking = false %}{% endif %}\n"
 

@@ -18,8 +18,7 @@ static const char *const MESSAGE_KEYS[] = {
 static const char *const PART_KEYS[] = {"type", "text", NULL};
 static const char *const CALL_KEYS[] = {"type", "function", "name", "arguments", NULL};
 
-// Metadata of common datasets and of servers' logs, in any letter case. So is any key that ends in
-// _id.
+// Harmless metadata in common datasets and server logs, in any letter case. So is any key *_id.
 static const char *const METADATA_KEYS[] = {
     "id", "idx", "index", "uid", "uuid", "hash", "name", "__index_level_0__", "metadata", "meta",
     "source", "data_source", "dataset", "dataset_name", "subset", "split", "origin", "url",
@@ -28,8 +27,7 @@ static const char *const METADATA_KEYS[] = {
     "score", "length", "num_tokens", "num_turns", "turn", "usage", "cache_control",
     "parallel_tool_calls", NULL};
 
-// By these, trainers mark a reply as learned (true or 1) or as context (false or 0). `masked` means
-// the opposite.
+// Other trainers use these to turn a reply's loss on (true, 1) or off. `masked` is the opposite.
 static const char *const LOSS_FLAGS[] = {
     "weight", "loss", "loss_mask", "loss_scale", "loss_weight", "step_loss_mask", "train",
     "trainable", "training", "masked", NULL};
@@ -39,7 +37,7 @@ static const char *const LOSS_FLAGS[] = {
 #define BY_MESSAGE "works only as 0 or 1 on a whole reply"
 #define PREFERENCE "is half of a preference pair, and Moxie does only supervised tuning"
 
-// What to tell the user of keys that are known to matter.
+// Advice for the user about an unsupported key that is known to matter.
 typedef struct {
     const char *key, *advice;
     bool is_in_prompt;
@@ -65,7 +63,7 @@ static const Advice ADVICE[] = {
 typedef struct {
     const StringList *ignored;
     bool is_prompt;
-    json_t *refused; // for each key to refuse, its description
+    json_t *refused; // maps each refused key to its message
 } KeyCheck;
 
 static bool is_metadata_key(const char *key) {
@@ -75,7 +73,7 @@ static bool is_metadata_key(const char *key) {
     return ends_with(key, "_id");
 }
 
-// An item may be several keys, with commas between them.
+// An item of data.ignore_keys may list several keys, separated by commas.
 static bool is_ignored(const KeyCheck *check, const char *key) {
     const size_t length = strlen(key);
     for (size_t i = 0; i < check->ignored->count; i++) {
@@ -104,7 +102,7 @@ static const Advice *advice_for(const char *key) {
 
 typedef enum { FLAG_NONE, FLAG_NO_LOSS, FLAG_LOSS } LossFlag;
 
-// FLAG_NONE unless the key is a loss flag, and its value is true, false, 0 or 1.
+// Returns FLAG_NONE unless the key is a loss flag and its value is true, false, 0 or 1.
 static LossFlag flag_of(const char *key, const json_t *value) {
     const bool on = json_is_true(value) || json_number_value(value) == 1;
     const bool off =
@@ -114,7 +112,7 @@ static LossFlag flag_of(const char *key, const json_t *value) {
     return on != (strcmp(key, "masked") == 0) ? FLAG_LOSS : FLAG_NO_LOSS;
 }
 
-// Where a key is: on the line if `message` is 0, or else in that message, or in a piece of it.
+// A key's location: the top level if `message` is 0, or else that message or a `piece` of it.
 typedef struct {
     size_t message;
     const char *piece;
@@ -131,7 +129,7 @@ static void refuse(KeyCheck *check, const char *key, KeyLocation location, const
     free(where);
 }
 
-// Removes the key, which is then either passed over or refused.
+// Removes an unsupported key, and records it as refused unless it may be ignored.
 static void reject(KeyCheck *check, json_t *object, const char *key, KeyLocation location,
                    const char *advice) {
     const Advice *known = advice_for(key);
@@ -140,7 +138,7 @@ static void reject(KeyCheck *check, json_t *object, const char *key, KeyLocation
     json_object_del(object, key);
 }
 
-// Leaves the keys that are `used` or harmless, and within a message the loss flags.
+// Rejects all keys except the `used` ones, metadata, and the loss flags within a message.
 static void check_keys(KeyCheck *check, json_t *object, const char *const *used,
                        KeyLocation location) {
     const char *key;
@@ -158,8 +156,8 @@ static void check_keys(KeyCheck *check, json_t *object, const char *const *used,
     }
 }
 
-// Takes the loss flags out of the object, and returns `flag` or else what they say. Those that
-// contradict it are refused.
+// Removes the object's loss flags. Returns `flag`, or the first flag found if that is FLAG_NONE.
+// Flags that contradict the result are refused.
 static LossFlag take_flags(KeyCheck *check, json_t *object, LossFlag flag, KeyLocation location,
                            const char *advice) {
     const char *key;
@@ -185,7 +183,7 @@ static bool is_flagged_no_loss(const json_t *object) {
     return false;
 }
 
-// Whether a reply's parts and calls are all marked as context, and it has nothing else.
+// Whether a reply consists only of parts and tool calls that are all flagged as having no loss.
 static bool is_all_no_loss(const json_t *message) {
     size_t pieces = 0;
     for (const char *const *key = MESSAGE_KEYS + 1; *key; key++) {
@@ -211,7 +209,7 @@ static bool has_role(const json_t *message, const char *role) {
     return own && strcasecmp(own, role) == 0;
 }
 
-// What is malformed is left for chat_read(), which says what it expects.
+// Malformed messages are left for chat_read() to report.
 static void check_one_message(KeyCheck *check, json_t *message, bool may_have_loss, size_t number) {
     if (!json_object_get(message, "role"))
         return;
@@ -264,13 +262,14 @@ static bool is_repeated(const json_t *prompt, const json_t *messages) {
     return false;
 }
 
-// In a JSON Schema these hold instances, in which a null means null.
+// These JSON Schema keywords hold example values, in which a null is meaningful.
 static bool holds_instances(const char *keyword) {
     return strcmp(keyword, "default") == 0 || strcmp(keyword, "const") == 0 ||
            strcmp(keyword, "enum") == 0 || strcmp(keyword, "examples") == 0;
 }
 
-// `has_names` if the keys are those of parameters, and not the schema's keywords.
+// Arrow pads each object in a column with null for the keys of the other objects. This removes such
+// nulls from a tool's schema. `has_names` means that the keys are parameter names, not keywords.
 // NOLINTNEXTLINE(misc-no-recursion): Jansson bounds the nesting
 static void drop_from_schema(json_t *schema, bool has_names) {
     for (size_t i = 0; i < json_array_size(schema); i++)
@@ -287,7 +286,7 @@ static void drop_from_schema(json_t *schema, bool has_names) {
     }
 }
 
-// Returns the line's list
+// Removes Arrow's padding from the tools, and returns the list, which `line` owns, or NULL.
 static const json_t *tools_drop_padding(json_t *line) {
     json_t *tools = json_object_get(line, "tools");
     if (!json_is_string(tools)) {
@@ -296,7 +295,7 @@ static const json_t *tools_drop_padding(json_t *line) {
     }
     json_t *list =
         json_loadb(json_string_value(tools), json_string_length(tools), JSON_ALLOW_NUL, NULL);
-    if (list) // otherwise chat_read() says what is wrong
+    if (list) // otherwise chat_read() reports the error
         json_object_set_new(line, "tools", list);
     return list;
 }
@@ -329,11 +328,11 @@ static void drop_from_arguments(json_t *arguments, const json_t *schema, bool is
     }
 }
 
-// A null argument stays
+// Removes Arrow's padding from tool calls. A null stays if the tool is unlisted or allows it.
 static void calls_drop_padding(json_t *calls, const json_t *tools) {
     for (size_t i = 0; i < json_array_size(calls); i++) {
         json_t *call = (json_t *)function_of(json_array_get(calls, i));
-        if (json_says(call, "arguments", "")) // as servers log a call that has none
+        if (json_says(call, "arguments", "")) // servers log this for a call without arguments
             json_object_set_new(call, "arguments", json_object());
         for (size_t t = 0; t < json_array_size(tools); t++) {
             const json_t *tool = function_of(json_array_get(tools, t));
@@ -344,7 +343,7 @@ static void calls_drop_padding(json_t *calls, const json_t *tools) {
     }
 }
 
-// As a shell takes it.
+// Returns the data.ignore_keys setting for these keys, quoted for a shell if necessary.
 static char *setting_for(const StringList *keys) {
     char *plain = string_list_join(keys, ",");
     bool is_plain = true;
@@ -360,7 +359,7 @@ static char *setting_for(const StringList *keys) {
     return setting;
 }
 
-// Fails if any key was refused. It releases the review in either case.
+// Fails if any key was refused, and frees `check` in either case.
 static bool finish_check(KeyCheck *check, Error *error) {
     const size_t count = json_object_size(check->refused);
     StringList problems = {0}, keys = {0};
@@ -413,7 +412,7 @@ bool chat_normalize(json_t *line, const StringList *ignored, bool is_prompt, Err
     return finish_check(&check, error);
 }
 
-// A corpus may have a class in `label`, or a measured `loss`, so only these values count.
+// Whether a key turns off the loss. A class in `label` or a measured `loss` does not count.
 static bool masks_text(const char *key, const json_t *value) {
     if (strcmp(key, "label") == 0)
         return json_is_false(value);

@@ -1,17 +1,17 @@
-// The keys of a line of JSON Lines. One that may bear on what is learned is honoured or refused.
-// Each function passes over the keys in `ignored`, which is data.ignore_keys, instead of refusing.
+// Validates the keys of a JSON Lines example. A key that could affect training is either applied or
+// refused. Keys in `ignored` (data.ignore_keys) are dropped instead of being refused.
 #pragma once
 
 #include <jansson.h>
 
 #include "base/util.h"
 
-// Rewrites a conversation in the terms that chat_encode() reads, and refuses its unknown keys.
-// With `prompts` nothing is learned, so it refuses only keys that would be part of the prompt.
+// Rewrites a conversation into the form that chat_encode() reads, and refuses unknown keys. With
+// `is_prompt` there is no loss, so only keys that belong in the prompt are refused.
 bool chat_normalize(json_t *line, const StringList *ignored, bool is_prompt, Error *error);
 
-// A document may have any keys, except those that say that some of its text is not to be learned.
+// Accepts any keys in a document, except those that would mask the loss on some of its text.
 bool document_check_keys(const json_t *line, const StringList *ignored, Error *error);
 
-// Fails with that advice on a key of a line, unless the key is among the `ignored`.
+// Fails with a message that gives `advice` about `key`, unless the key is in `ignored`.
 bool refuse_key(const char *key, const char *advice, const StringList *ignored, Error *error);

@@ -5,7 +5,7 @@
 
 static const char *const ROLES[] = {"system", "user", "assistant", "tool"};
 
-// These would be lost. Only data.version 1 gets this far with them: see chat_normalize().
+// No format renders these keys. From data.version 2 on, chat_normalize() handles them earlier.
 static const char *const LOST_IN_MESSAGE[] = {"function_call", "refusal", "audio", "images", NULL};
 static const char *const LOST_IN_LINE[] = {"system", "functions", "image", "images",
                                            "videos", "audios",    NULL};
@@ -38,13 +38,13 @@ StringView view_trimmed(StringView view) {
     return view;
 }
 
-// Tables give every row every column, so null counts as absent.
+// Tabular datasets give every row every column, so null counts as absent.
 static const json_t *field(const json_t *object, const char *key) {
     const json_t *value = json_object_get(object, key);
     return json_is_null(value) ? NULL : value;
 }
 
-// The same where "" and [] say nothing either.
+// Like field(), but "" and [] count as absent too.
 static const json_t *filled_field(const json_t *object, const char *key) {
     const json_t *value = field(object, key);
     const bool empty = (json_is_string(value) && !json_string_length(value)) ||
@@ -150,7 +150,7 @@ static bool read_weight(const json_t *weight, ChatMessage *message, Error *error
     return true;
 }
 
-// For data.version 1, which does not honour other trainers' flags for a reply that is only context.
+// Refuses other trainers' loss flags, which data.version 1 does not apply.
 static bool check_not_masked(const json_t *object, Error *error) {
     static const struct {
         const char *key;
@@ -166,7 +166,7 @@ static bool check_not_masked(const json_t *object, Error *error) {
     return true;
 }
 
-// Servers and datasets disagree on its name.
+// Servers and datasets use different keys for the reasoning.
 static bool read_reasoning(const json_t *object, ChatMessage *message, Error *error) {
     static const char *const KEYS[] = {"reasoning_content", "reasoning", "thinking"};
     const json_t *found = NULL;
@@ -208,7 +208,8 @@ static bool read_message(const json_t *object, bool may_have_loss, Chat *chat, E
            (!message->has_loss || check_not_masked(object, error));
 }
 
-// A string stands for one message in the role `speaker`, unless that is ROLE_NONE.
+// Reads the list under `key`. A plain string is one message from `speaker`, unless that is
+// ROLE_NONE.
 static bool read_messages(const json_t *example, const char *key, ChatRole speaker, Chat *chat,
                           Error *error) {
     const json_t *list = field(example, key);
@@ -255,7 +256,7 @@ static void split_reasoning_from_content(ChatMessage *reply) {
         reply->reasoning = view_from(reply->reasoning, bare.bytes + opening);
 }
 
-// The line's own choices, each of which may be NULL.
+// The thinking options that an example sets. Each may be NULL.
 typedef struct {
     const json_t *thinks, *effort;
 } ThinkingOptions;
@@ -288,7 +289,7 @@ static bool read_mode(const json_t *choice, ThinkingControls controls, Chat *cha
     if (controls < CONTROLS_MODE && json_is_true(choice))
         return fail_input(error, "`enable_thinking` is true, but this chat format has no modes");
     bool reasons = false;
-    size_t last_reasoning = 0; // the number of a reply that reasons after the user last spoke
+    size_t last_reasoning = 0; // the number, from 1, of a reply with reasoning since the last user
     for (size_t i = 0; i < chat->count; i++) {
         ChatMessage *message = &chat->messages[i];
         if (controls >= CONTROLS_MODE && message->role == ROLE_ASSISTANT &&
@@ -356,7 +357,7 @@ bool chat_read(const json_t *example, ThinkingControls controls, bool is_prompt,
         !read_effort(choices.effort, controls, chat, error))
         return false;
 
-    // The reply that is asked for has only set the mode.
+    // A prompt excludes the final reply, which was read only to determine the thinking mode.
     if (is_prompt && completes)
         chat->count = given;
     else if (is_prompt && role_at(chat, chat->count - 1) == ROLE_ASSISTANT)

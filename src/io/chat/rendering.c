@@ -37,7 +37,7 @@ static bool starts_with_marker(const Rendering *rendering, const char *bytes, si
     return false;
 }
 
-// The encoder never sees a quoted marker whole: a passage ends after its opening bracket.
+// A span ends after a marker's first character, so that the encoder never sees the whole marker.
 void render_content(Rendering *rendering, StringView view) {
     size_t written = 0;
     for (size_t i = 0; i < view.size; i++) {
@@ -51,7 +51,7 @@ void render_content(Rendering *rendering, StringView view) {
         bytes_append(&rendering->text, view.bytes + written, view.size - written);
 }
 
-// Jansson's own output differs from Python's in escapes and in reals, and so would the tokens.
+// Jansson writes escapes and reals differently from Python, which would change the tokens.
 static void write_string(Rendering *json, StringView string) {
     static const char ESCAPED[] = "\"\\\b\f\n\r\t", LETTERS[] = "\"\\bfnrt";
     render_literal(json, "\"");
@@ -68,7 +68,7 @@ static void write_string(Rendering *json, StringView string) {
     render_literal(json, "\"");
 }
 
-// The fewest digits that read back, with an exponent only below 1e-4 and from 1e16.
+// Like Python's repr(): the shortest exact digits, with an exponent only below 1e-4 or from 1e16.
 static void write_real(Rendering *json, double value) {
     char text[40];
     int decimals = -1;

@@ -1,4 +1,4 @@
-// A conversation's text as a format writes it, with the places that no token may span.
+// The rendered text of a conversation, in spans that are tokenized separately and have a loss flag.
 #pragma once
 
 #include "io/chat/messages.h"
@@ -9,34 +9,33 @@ typedef struct {
     bool has_loss;
 } RenderedSpan;
 
-// Set `markers` and leave the rest zero.
+// To initialize this, set `markers` and zero the other fields.
 typedef struct {
-    const char *const *markers; // what only the format may write, and then NULL
+    const char *const *markers; // special tokens that only the format may write, ending with NULL
     Bytes text;
-    RenderedSpan *spans; // each is encoded by itself
+    RenderedSpan *spans;
     size_t count;
     bool has_loss;
 } Rendering;
 
 void rendering_free(Rendering *rendering);
 
-// The format's own text.
+// Appends the format's own text, which may contain special tokens.
 void render_literal(Rendering *rendering, const char *text);
 
-// The user's text, in which a marker stays ordinary text.
+// Appends text from the data. A marker in it is tokenized as plain text, not as a special token.
 void render_content(Rendering *rendering, StringView view);
 
-// The same for a value, written as by transformers' `tojson`.
+// Like render_content(), for a JSON value that is written as transformers' `tojson` writes it.
 void render_json(Rendering *rendering, const json_t *value);
 
-// A string as it is, and anything else as JSON.
+// Like render_content() for a string, and like render_json() for any other value.
 void render_value(Rendering *rendering, const json_t *value);
 
-// These go around what the model itself would write, learned or not, so that the mask changes no
-// id.
+// These enclose every reply, with or without loss, so that the loss mask never changes the ids.
 void render_begin_reply(Rendering *rendering, bool has_loss);
 void render_end_reply(Rendering *rendering);
 
-// `out` must be empty.
+// Tokenizes the text into the empty list `tokens`, and reallocates `*has_loss` to hold the mask.
 bool rendering_encode(Rendering *rendering, Encoder *encoder, Tokens *tokens, bool **has_loss,
                       Error *error);

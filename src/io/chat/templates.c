@@ -1,4 +1,4 @@
-// Moxie does not run a chat template. It knows one by the SHA-256 of its text.
+// Recognizes chat templates by their SHA-256, without running them, and saves them with tokenizers.
 #include <string.h>
 
 #include "base/file.h"
@@ -12,7 +12,7 @@ typedef struct {
     const char *digest;
 } KnownTemplate;
 
-// Add one only when tests/oracle/chat_parity.py shows that the format renders as it does.
+// Add a template only once tests/oracle/chat_parity.py shows that the format renders the same text.
 static const KnownTemplate PUBLISHED[] = {
     // GLM-4.7
     {&GLM_5_CHAT, "d63ad536c3c81880043e22ec7fd08db42b4d8fb7c89c7138bc562bfa25281375"},
@@ -34,7 +34,7 @@ static const KnownTemplate PUBLISHED[] = {
     {&DEEPSEEK_V3_1_CHAT, "6e50812c1ed791d81930e675021f2524b075f5f23558305b7eef5c030b4c61f2"},
 };
 
-// Moxie's own, as its first release wrote them into runs and exports.
+// Moxie's own templates, as its first release wrote them into runs and exports.
 static const KnownTemplate RELEASED[] = {
     {&GLM_5_CHAT, "ce822e88950b6a46aef6517a3e2559701740d941af393fed86e8d9c8c71b198b"},
     {&GLM_5_1_CHAT, "7170f07e9cdab0e4a2ce5e08f955beeb17f8a2aa96855cc75f3cea0324a1cf64"},
@@ -45,7 +45,7 @@ static const KnownTemplate RELEASED[] = {
     {&CHATML_CHAT, "4a250b9eaebdcc41d03e79741f78f1d1c8332b493a33472173ed79965758d4a2"},
 };
 
-// Jinja reads CR LF as LF, and drops one newline at the end.
+// Hashes the text as Jinja sees it: CR LF becomes LF, and one final newline is dropped.
 static Digest digest_of(const char *text) {
     Sha hash = sha256_begin();
     for (; *text && strcmp(text, "\n") != 0; text++)
@@ -76,7 +76,7 @@ static const ChatFormat *exported_format(const json_t *text) {
     return look_up(RELEASED, COUNT_OF(RELEASED), json_string_value(text));
 }
 
-// transformers takes the template named tool_use for a conversation that has tools.
+// transformers uses the template named tool_use for conversations that have tools.
 const ChatFormat *format_of_templates(const json_t *templates) {
     const json_t *text = json_object_get(templates, "default"),
                  *for_tools = json_object_get(templates, "tool_use");
@@ -86,7 +86,7 @@ const ChatFormat *format_of_templates(const json_t *templates) {
     return published ? published : exported_format(text);
 }
 
-// The templates that go with a model
+// Returns a new reference to the templates to save for a model tuned in `chat`, which may be NULL.
 static json_t *templates_to_save(const ConfigFiles *files, const ChatFormat *chat) {
     const ChatFormat *own = format_of_templates(files->templates);
     const bool is_exported = own && exported_format(json_object_get(files->templates, "default"));

@@ -10,8 +10,8 @@ enum { IGNORED_LABEL = -100 };
 typedef struct {
     const char *name;
     int64_t limit;       // values lie in [0, limit)
-    bool may_be_ignored; // or are IGNORED_LABEL
-    bool may_be_one_row; // that stands for every sequence
+    bool may_be_ignored; // IGNORED_LABEL is allowed too
+    bool may_be_one_row; // shape [1, S] is broadcast to every sequence
 } BatchField;
 
 static bool check_shape(const SafetensorsReader *reader, BatchField field,
@@ -50,7 +50,7 @@ static bool read_field(const SafetensorsReader *reader, BatchField field, const 
     return ok;
 }
 
-// Each token's target is the next one's label, within its document.
+// Shifts the labels left within each document, so that a token's target is the next label.
 static void shift_labels(Batch *batch) {
     batch_find_documents(batch);
     const int32_t *labels = batch_shift(batch, batch->targets, 1, IGNORED_LABEL);

@@ -1,11 +1,11 @@
-// A global batch from a safetensors file, laid out as transformers takes it.
+// Reads one global batch from a safetensors file that holds the inputs of a transformers model.
 #pragma once
 
 #include "base/batch.h"
 #include "base/error.h"
 
-// Reads input_ids [B, S], and optionally labels, position_ids and attention_mask. Free the batch in
-// any case.
+// Reads input_ids [B, S], and labels, position_ids and attention_mask if present. Free the batch
+// even after a failure.
 bool batch_file_read(Batch *batch, const char *path, int64_t vocab_size, const Notes *notes,
                      Error *error);
 

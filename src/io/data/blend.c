@@ -13,7 +13,7 @@ Blend blend_create(const RealList *weights) {
     double largest = 0;
     for (size_t i = 0; i < components; i++)
         largest = fmax(largest, weight_of(weights, i));
-    double scale = 1; // a power of ten, so that weights as they are typed become whole numbers
+    double scale = 1; // a power of ten, so that decimal weights become exact integers
     while (largest * scale < 1e12)
         scale *= 10;
     for (size_t i = 0; i < components; i++)

@@ -1,22 +1,23 @@
-// Interleaves endless parts in exact proportions, with no table.
+// Interleaves the samples of a blend's components in proportion to their weights. It does the job
+// of Megatron's BlendedDataset, but computes each index instead of storing a table.
 //
-// The parts are the leaves of a binary tree. Each node deals the sequences that reach it to its two
-// halves as evenly as a line is drawn on a grid. So after any number of sequences, each part is
-// within half a sequence, for each level of the tree, of its share.
+// The components are the leaves of a binary tree, and each node divides its samples between its
+// children by Bresenham's algorithm. A component's count is therefore never further from its exact
+// share than half a sample per tree level.
 #pragma once
 
 #include "config/setting.h"
 
 typedef struct {
-    int64_t *bounds; // part i has the weight bounds[i + 1] - bounds[i]
+    int64_t *bounds; // component i has weight bounds[i + 1] - bounds[i]
     size_t components;
 } Blend;
 
-// The weights are above 0. Without any, there is one part.
+// The weights must be positive. An empty list gives a single component.
 Blend blend_create(const RealList *weights);
 void blend_free(Blend *blend);
 
 double blend_share(const Blend *blend, size_t component);
 
-// The part that gives sequence `*index`, which becomes the number of those that it gave before.
+// Returns the component that supplies sample `*index`, and sets `*index` to its index there.
 size_t blend_find(const Blend *blend, int64_t *index);

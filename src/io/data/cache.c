@@ -38,7 +38,7 @@ char *cache_path(const DataContext *context, uint64_t key, const char *extension
     return path;
 }
 
-// Whatever goes wrong here, folder_create() meets again and reports.
+// Errors are ignored here, because folder_create() runs next and reports them.
 static void create_privately(char *folder) {
     for (char *slash = strchr(folder + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
@@ -69,7 +69,7 @@ static void cache_mark_used(const char *path) {
         utimensat(AT_FDCWD, path, NULL, 0);
 }
 
-// Returns the files' total size.
+// Hashes the files' paths and stat() fields into a cache key, and returns their total size.
 static int64_t hash_file_metadata(const CachedValue *m, uint64_t *key) {
     int64_t total = 0;
     *key = XXH3_64bits_withSeed(m->name, strlen(m->name), m->variant);
@@ -77,7 +77,7 @@ static int64_t hash_file_metadata(const CachedValue *m, uint64_t *key) {
         struct stat s;
         if (stat(m->files.items[i], &s) != 0)
             return 0;
-        if (path_is_on_bucket(m->files.items[i])) { // where each mount makes these up anew
+        if (path_is_on_bucket(m->files.items[i])) { // inode and ctime differ on every mount
             s.st_ino = 0;
             s.st_ctim = s.st_mtim;
         }
@@ -107,7 +107,7 @@ static bool compute_and_store(DataContext *context, const CachedValue *m, char *
                               uint64_t *value, Error *error) {
     char *lock_path = string_format("%s.lock", path);
     Lock lock;
-    Error unused; // a cache that cannot be written only costs time
+    Error unused; // an unwritable cache costs time, but is not an error
     const bool locked = cache_create(context, &unused) &&
                         lock_take(&lock, context, lock_path,
                                   (LockedWork){m->files.items[0], is_stored_value, path}, &unused);
@@ -172,7 +172,7 @@ Mapping cache_scratch(const DataContext *context, int64_t size) {
     return (Mapping){bytes, size};
 }
 
-// A lock lasts as long as a mapping of its file does, so a hold takes no file descriptor.
+// A flock lasts as long as any mapping of its file, so a pin needs no open file descriptor.
 Mapping cache_pin(const char *prefix) {
     if (path_is_on_bucket(prefix))
         return (Mapping){0};
@@ -191,7 +191,7 @@ Mapping cache_pin(const char *prefix) {
     return bytes == MAP_FAILED ? (Mapping){0} : (Mapping){bytes, 1};
 }
 
-// The files that have one key.
+// The files of one cache entry. Their names start with the same key.
 typedef struct {
     char *prefix;
     StringList files;
@@ -201,7 +201,7 @@ typedef struct {
 
 typedef struct {
     const char *folder;
-    bool is_shared, has_others; // files that Moxie did not write
+    bool is_shared, has_others; // `has_others`: some files were not written by Moxie
     CacheFiles *entries;
     size_t count;
     int64_t size;
@@ -212,7 +212,7 @@ static bool is_cached_value(const char *extension, const struct stat *status) {
            status->st_size == KEY_DIGITS;
 }
 
-// A name proves nothing of a dataset's file, but a sidecar beside it does.
+// A file counts as part of a cached dataset only if a valid sidecar lies beside it.
 static bool is_of_dataset(const char *prefix, const char *extension, bool is_known) {
     bool matches = false;
     for (DatasetFile kind = 0; kind < FILE_KINDS; kind++)
@@ -225,14 +225,13 @@ static bool is_of_dataset(const char *prefix, const char *extension, bool is_kno
     return has_sidecar;
 }
 
-// An entry that is shared with the group was written so, and never with all users.
+// Group access in a shared cache is intentional, but access for all users never is.
 static void make_private(const CacheListing *listing, const char *path, const struct stat *status) {
     if (status->st_mode & (listing->is_shared ? S_IRWXO : S_IRWXG | S_IRWXO))
         chmod(path, PRIVATE_FILE);
 }
 
-// The names of one key, which are `count` of a sorted list. Another user's files are theirs to
-// tidy.
+// Lists the entry whose files are the first `count` names. Other users' files are left alone.
 static void list_entry(CacheListing *listing, char *const *names, size_t count) {
     static const double VALUE_LIFETIME_SECONDS = 90 * 24 * 3600;
     CacheFiles entry = {string_format("%s/%.*s", listing->folder, KEY_DIGITS, *names)};
@@ -251,7 +250,7 @@ static void list_entry(CacheListing *listing, char *const *names, size_t count) 
             entry.size += s.st_size;
             entry.last_use =
                 fmax(entry.last_use, (double)s.st_mtim.tv_sec + 1e-9 * (double)s.st_mtim.tv_nsec);
-        } else if (is_mine && is_cached_value(extension, &s)) { // tiny, and slow to make again
+        } else if (is_mine && is_cached_value(extension, &s)) { // tiny, and slow to recompute
             make_private(listing, path, &s);
             if (difftime(time(NULL), s.st_mtime) > VALUE_LIFETIME_SECONDS)
                 unlink(path);
@@ -281,7 +280,8 @@ static void list_folder(CacheListing *listing) {
     string_list_free(&names);
 }
 
-// Not while it is being made or is held. The sidecar goes last, since it vouches for the rest.
+// Removes an entry unless it is pinned or being written. The sidecar is removed last, because it
+// identifies the other files as Moxie's.
 static bool remove_entry(const CacheFiles *entry) {
     char *index = dataset_file_path(entry->prefix, FILE_IDX),
          *lock_path = string_format("%s.lock", index);
@@ -327,7 +327,7 @@ static void make_folder_private(const char *folder) {
         chmod(folder, PRIVATE_FOLDER);
 }
 
-// A bucket has neither modes nor a way to learn that another host is reading a file.
+// Nothing is evicted on a bucket, which has no file modes and no way to see other hosts' readers.
 void cache_evict(const DataContext *context) {
     char *folder = cache_folder(context);
     struct stat s;

@@ -1,42 +1,43 @@
-// The folder data.cache, which keeps what is slow to make from the data. It may be emptied whenever
-// nothing is being prepared.
+// Manages data.cache, the folder of tokenized datasets and file hashes. The user may empty it
+// whenever nothing is being tokenized. Eviction touches only files that Moxie wrote.
 #pragma once
 
 #include "io/data/mapping.h"
 
-// The caller frees these. The second creates nothing.
+// The caller frees these paths. Neither function creates anything on disk.
 char *cache_folder(const DataContext *context);
 char *cache_path(const DataContext *context, uint64_t key, const char *extension);
 
-// A folder that this creates is private.
+// Creates the cache folder if it is missing, with access for its owner only.
 bool cache_create(const DataContext *context, Error *error);
 
 // Whether the folder's owner has opened it to a group on purpose, with `chmod g+ws`.
 bool cache_is_shared(const char *folder);
 
-// A number that takes reading the whole of some files.
+// A value that is computed by reading whole files, such as their hash.
 typedef struct {
     const char *name;
     StringList files;
     bool (*compute)(DataContext *context, const void *argument, uint64_t *value, Error *error);
     const void *argument;
-    uint64_t variant; // whatever else the number depends on
+    uint64_t variant; // stands for anything else that the value depends on
 } CachedValue;
 
-// For large files it is kept, for as long as their sizes, times and inodes stay the same.
+// Computes the value. For large files it is cached until their size, times or inode change.
 bool cache_get_or_compute(DataContext *context, const CachedValue *cached, uint64_t *value,
                           Error *error);
 
-// A hash of the files' content, in order.
+// Hashes the contents of the files, in order.
 bool cache_hash_files(DataContext *context, StringList files, uint64_t *hash, Error *error);
 
-// Zeroed memory. If large it has a nameless file, except on a bucket, so it need not stay resident.
+// Returns zeroed memory. A large block is backed by an unlinked file in the cache, unless that is
+// on a bucket, so that the kernel can page it out.
 Mapping cache_scratch(const DataContext *context, int64_t size);
 
-// Marks the entry at `prefix` as used, and keeps every process from removing it until the mapping
-// is closed. The mapping is none if there is no such entry.
+// Marks the entry at `prefix` as used, and protects it from eviction by any process until the
+// returned mapping is closed. The mapping is empty if the entry does not exist.
 Mapping cache_pin(const char *prefix);
 
-// Closes to other users what an earlier release left open. Then it removes entries that no one
-// holds, the least recently used first, until the cache is small enough.
+// Evicts unpinned entries, least recently used first, until the cache fits data.cache_gib. It also
+// revokes other users' access to files that an earlier release left readable.
 void cache_evict(const DataContext *context);

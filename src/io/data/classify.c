@@ -100,11 +100,10 @@ static bool read_head(const DataContext *context, InputFile *input, Error *error
     return ok;
 }
 
-// How a file begins.
+// The first lines of a file.
 typedef struct {
     Bytes text;
-    StringView
-        line; // the first that is not blank; of one that is no object, perhaps only the start
+    StringView line; // the first non-blank line; it may be cut short unless it starts with {
     int64_t number;
     StringView rest;
 } FirstLines;
@@ -124,7 +123,7 @@ static bool read_first_lines(const char *path, FirstLines *o, Error *error) {
     return ok;
 }
 
-// A whole object on the first line, with another after it, is JSON Lines whatever its keys.
+// A file whose first two lines are objects is JSON Lines, even if it lacks the keys that we need.
 static bool classify_first_lines(const DataContext *context, FirstLines o, InputKind *kind,
                                  Error *error) {
     if (*o.line.bytes == '[')
@@ -144,7 +143,7 @@ static bool classify_first_lines(const DataContext *context, FirstLines o, Input
     return ok;
 }
 
-// Whether it begins with brackets and then a string, as JSON does and prose does not.
+// Whether the file starts with brackets and then a string, as JSON does and prose does not.
 static bool begins_as_json(const FirstLines *o) {
     const char *at = o->line.bytes, *end = o->text.data + o->text.size;
     if (!o->line.size || (*at != '[' && *at != '{'))
@@ -155,11 +154,11 @@ static bool begins_as_json(const FirstLines *o) {
 }
 
 typedef struct {
-    InputKind kind; // INPUT_TEXT unless it is JSON Lines, which it may be though it is not usable
+    InputKind kind; // INPUT_TEXT unless the file is JSON Lines, usable or not
     bool is_usable, begins_as_json;
 } JsonLinesCheck;
 
-// The error is why they are not usable.
+// Sets `error` to the reason whenever the result's `is_usable` is false.
 static JsonLinesCheck classify_lines(const DataContext *context, const char *path, Error *error) {
     FirstLines first_lines = {0};
     JsonLinesCheck lines = {INPUT_TEXT};
@@ -173,7 +172,7 @@ static JsonLinesCheck classify_lines(const DataContext *context, const char *pat
     return lines;
 }
 
-// The error is as classify_lines() left it.
+// Refuses JSON that would be read as plain text. `error` must come from classify_lines().
 static bool refuse_json(const char *path, JsonLinesCheck lines, Error *error) {
     if (lines.is_usable)
         return fail_input(error,

@@ -1,4 +1,4 @@
-// What a raw file holds, by its name and by how it begins.
+// Decides from a file's name and first bytes whether it holds text, documents or conversations.
 #pragma once
 
 #include "io/data/context.h"
@@ -7,16 +7,17 @@
 typedef enum { INPUT_TEXT, INPUT_DOCUMENTS, INPUT_CONVERSATIONS, INPUT_PREPARED } InputKind;
 
 typedef struct {
-    char *path; // of a prepared dataset, its prefix
+    char *path; // for an indexed dataset, its prefix
     InputKind kind;
     DataSplit split;
-    size_t item; // of the setting that names it
+    size_t item; // the index of the item in data.path that names the file
+    // `is_skipped` marks the file for inputs_remove_skipped().
     bool in_folder, is_compressed, is_skipped;
-    bool is_encoded; // as UTF-16 or with a byte-order mark, which even the tokenizer of bytes drops
-    bool is_short;   // so `head_hash` covers all of it
-    uint64_t head_hash; // of the start of its content
+    bool is_encoded;    // the file is UTF-16 or has a byte-order mark, so it must be decoded
+    bool is_short;      // `head_hash` covers the whole file
+    uint64_t head_hash; // a hash of the first bytes of the content
     int64_t size;
 } InputFile;
 
-// Fills in the input, whose path is set. Refuses a file that Moxie cannot read as what it is.
+// Fills in the other fields of `input` from its `path`. Fails if the format is not supported.
 bool input_classify(const DataContext *context, InputFile *input, Error *error);

@@ -6,7 +6,7 @@
 #include "config/stored_run.h"
 
 bool component_is_searched(const BlendComponent *component, size_t count) {
-    enum { MAX_TOKENS_SEARCHED = 1 << 28 }; // of text, over all parts
+    enum { MAX_TOKENS_SEARCHED = 1 << 28 }; // tokens of text, over all components
     return component->corpus.chat ||
            (double)component->corpus.size * (double)count <= MAX_TOKENS_SEARCHED;
 }
@@ -28,13 +28,13 @@ static void plan_held_out_text(BlendComponent *component, const DataContext *con
 static void plan_text(BlendComponent *component, const DataContext *context) {
     const int64_t seq_len = context->recipe->train.seq_len;
     plan_held_out_text(component, context);
-    // The first token of a text is no target, but it counts among that text's tokens.
+    // The first token of a text is never a target, but is included in the token counts.
     component->wraps = !data_is_version_1(context);
     component->train_tokens = component->training.total + !component->is_all_held_out;
     component->held_out_tokens =
         component->validation.total +
         (component->is_all_held_out || (!component->wraps && component->held_out));
-    // Without wrapping, one window fewer than would fit leaves room to shift them by any offset.
+    // Without wrapping, the epoch is one window short so that the windows can shift by any offset.
     component->epoch = component->wraps ? ceil_div(component->training.total, seq_len)
                                         : max_i64(component->training.total / seq_len - 1, 1);
 }
@@ -92,7 +92,7 @@ void component_close(BlendComponent *component) {
     corpus_close(&component->corpus);
 }
 
-// As in a batch file, a document's first token is never a target.
+// Restarts positions at each document, and masks the loss of predicting its first token.
 static void isolate_documents(const Corpus *corpus, Range inputs, int32_t *targets,
                               int32_t *positions) {
     for (int64_t at = 0; at < inputs.count;) {
@@ -105,7 +105,7 @@ static void isolate_documents(const Corpus *corpus, Range inputs, int32_t *targe
     }
 }
 
-// The window's targets are those of one side, by their index there.
+// `window` is a range of indices into the target tokens of `split`.
 static void fetch_window(const BlendComponent *component, const Ranges *split, Range window,
                          const Batch *out) {
     for (int64_t i = 0; i < window.count; i++)
@@ -160,17 +160,17 @@ uint64_t component_fingerprint(const BlendComponent *component, DataContext *con
 
 enum { SEQ_LEN_MULTIPLE = 64, MIN_SEQ_LEN = 256, MAX_SEQ_LEN = 1 << 24 };
 
-// The length of a conversation that has a reply, or 0.
+// Returns the length of a conversation, or 0 if it has no reply to train on.
 static int64_t length_with_reply(const Corpus *corpus, DataContext *context, int64_t document) {
     return packing_length(&(SequencePacking){corpus, .splits_long = true}, context, document);
 }
 
-// The longest conversation that is no outlier. One in 200 may be outliers, or one alone if that is
-// few enough to drop, and only those that are over twice as long as all the others.
+// Returns the length of the longest conversation that is not an outlier. An outlier is over twice
+// as long as all the rest. One in 200 may be outliers, or a single one if max_dropped() allows.
 static int64_t longest_usual(const Corpus *corpus, DataContext *context, int64_t limit) {
     enum { NEVER_AN_OUTLIER = 1024 };
     const int64_t last =
-        limit / SEQ_LEN_MULTIPLE + 1; // which counts all that are longer than `most`
+        limit / SEQ_LEN_MULTIPLE + 1; // the histogram bin for lengths above `limit`
     int64_t *counts = allocate((size_t)last + 1, sizeof *counts);
     for (int64_t d = 0; d < corpus->documents; d++)
         counts[min_i64(ceil_div(length_with_reply(corpus, context, d), SEQ_LEN_MULTIPLE), last)]++;
@@ -179,7 +179,7 @@ static int64_t longest_usual(const Corpus *corpus, DataContext *context, int64_t
     while (usual > 0 && counts[usual] <= outliers)
         outliers -= counts[usual--];
     int64_t longest = min_i64(max_i64(2 * usual, NEVER_AN_OUTLIER / SEQ_LEN_MULTIPLE), last);
-    if (longest == last && usual < last) // a longer sequence would not hold these either
+    if (longest == last && usual < last) // no allowed length would fit these
         longest--;
     while (longest > 0 && !counts[longest])
         longest--;
@@ -187,7 +187,7 @@ static int64_t longest_usual(const Corpus *corpus, DataContext *context, int64_t
     return longest * SEQ_LEN_MULTIPLE;
 }
 
-// The conversations of an input that are mostly long are no outliers, however few they are.
+// If most conversations of one input file are long, they are not outliers, however few they are.
 static int64_t fit_conversations(const Corpus *corpus, DataContext *context, int64_t limit) {
     int64_t length = max_i64(longest_usual(corpus, context, limit), MIN_SEQ_LEN);
     for (size_t i = 0; corpus->input_count > 1 && i < corpus->input_count; i++) {
@@ -204,7 +204,7 @@ static int64_t fit_conversations(const Corpus *corpus, DataContext *context, int
     return length;
 }
 
-// The length of the document that the median token is in, if the text has enough such sequences.
+// Returns the token-weighted median document length, capped so that there are enough samples.
 static int64_t fit_text(const Corpus *corpus, const Recipe *recipe) {
     enum { SAMPLES = 63, LONGEST_FOR_TEXT = 2048, MIN_SEQUENCES = 64 };
     if (!recipe->model_weights)

@@ -9,7 +9,7 @@
 #include "io/data/prepare.h"
 #include "io/data/ranges.h"
 
-// A run's recipe tells exporting and generating the format, so it must be that of the data.
+// Export and generation take the chat format from the recipe, so it must match the dataset's.
 static bool check_chat(Corpus *corpus, const DataContext *context, const IndexedDataset *file,
                        Error *error) {
     const IndexedDataset *first = &corpus->files->tokens;
@@ -27,7 +27,7 @@ static bool check_chat(Corpus *corpus, const DataContext *context, const Indexed
                                        file->path, name, chat_format_name(corpus->chat), name));
 }
 
-// Only the ids can tell which tokenizer made a dataset of Megatron's own.
+// A dataset from Megatron's own tools has no sidecar, so only its ids can reveal a wrong tokenizer.
 static bool check_external(const DataContext *context, const IndexedDataset *file, Error *error) {
     const char *name = data_context_tokenizer_name(context);
     if (tokenizer_is_bytes(context->tokenizer)) {
@@ -60,12 +60,12 @@ static bool can_map_as_bytes(const DataContext *context, const InputFile *input)
            tokenizer_is_bytes(context->tokenizer);
 }
 
-// Whether it is mapped as it is.
+// Whether the input can be memory-mapped directly, without tokenizing it into the cache.
 static bool can_map(const DataContext *context, const InputFile *input, bool maps_text) {
     return input->kind == INPUT_PREPARED || (maps_text && can_map_as_bytes(context, input));
 }
 
-// A dataset that does not list its inputs is one.
+// A dataset whose sidecar lists no inputs counts as a single input.
 static void add_inputs(Corpus *corpus, Inputs inputs, const IndexedDataset *file) {
     const Sidecar *sidecar = &file->sidecar;
     const size_t count = sidecar->input_count ? sidecar->input_count : 1;
@@ -83,7 +83,7 @@ static void add_inputs(Corpus *corpus, Inputs inputs, const IndexedDataset *file
     }
 }
 
-// One input that is ready, or any number that are not.
+// Adds one file: either one input that maps directly, or several inputs tokenized together.
 static bool add_file(Corpus *corpus, DataContext *context, Inputs inputs, bool maps_directly,
                      Error *error) {
     corpus->files = grow(corpus->files, corpus->count, sizeof *corpus->files);
@@ -109,9 +109,9 @@ static bool add_file(Corpus *corpus, DataContext *context, Inputs inputs, bool m
     return check_chat(corpus, context, file, error);
 }
 
-// Files that follow each other share an entry of the cache, since a folder may have very many.
+// Adds one item of data.path. Consecutive raw files share a cache entry, as there may be many.
 static bool add_item(Corpus *corpus, DataContext *context, const Inputs *inputs, Error *error) {
-    enum { MAX_MAPPED_FILES = 4096 }; // of all of data.path, since a process has few mappings
+    enum { MAX_MAPPED_FILES = 4096 }; // over all of data.path; the kernel limits mappings
     const bool maps_text = context->mapped_files + inputs->count <= MAX_MAPPED_FILES;
     context->mapped_files += maps_text ? inputs->count : 0;
     for (size_t first = 0, end = 0; first < inputs->count; first = end) {
@@ -148,7 +148,7 @@ void corpus_close(Corpus *corpus) {
     *corpus = (Corpus){0};
 }
 
-// The file that has that token, or that document.
+// Returns the file that contains token `number`, or document `number` if `of_document` is set.
 static const CorpusFile *file_with(const Corpus *corpus, int64_t number, bool of_document) {
     const int64_t *key = of_document ? &corpus->files->first_document : &corpus->files->start;
     return &corpus->files[find_last_at_most(key, sizeof(CorpusFile), corpus->count, number)];
@@ -235,7 +235,7 @@ bool corpus_next_reply(const Corpus *corpus, int64_t document, Range *turns) {
 uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *context) {
     enum { BLOCK = 1 << 16, MAX_BLOCKS = 1024, FEW_BLOCKS = 64 };
     int32_t *tokens = allocate(BLOCK, sizeof *tokens);
-    // Every rank samples each part of a blend. Stored runs on bytes hold the larger sample's hash.
+    // Few blocks keep start-up fast. Byte tokenizers use more, to match the hashes of stored runs.
     const bool takes_few =
         corpus->size > (int64_t)BLOCK * MAX_BLOCKS && !tokenizer_is_bytes(context->tokenizer);
     const int64_t step =
@@ -265,13 +265,13 @@ uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *context)
     return hash;
 }
 
-// Documents from the start of an input: a raw file's, or those to the end of a prepared dataset.
+// Documents from the start of an input to the end of its raw file or indexed dataset.
 typedef struct {
-    uint64_t hash; // of the first
+    uint64_t hash; // the hash of the first document
     const Corpus *corpus;
     const CorpusInput *input;
     Range documents;
-    bool is_whole; // it is all of a file or of a dataset
+    bool is_whole; // the documents are an entire file or dataset
 } DocumentRun;
 
 static int compare_runs(const void *first, const void *second) {
@@ -283,8 +283,8 @@ static uint64_t hash_document(const DocumentRun *run, int64_t offset) {
     return corpus_hash(run->corpus, corpus_document(run->corpus, run->documents.first + offset));
 }
 
-// Whether the dataset has all of `whole`, or is the start of it. One short file that two corpora
-// share, such as a header, is no sign of that.
+// Whether `dataset` starts with all of `whole`, or is a prefix of it. One short shared file, such
+// as a license header, does not count.
 static bool repeats(const DocumentRun *dataset, const DocumentRun *whole) {
     enum { SAMPLES = 64, SHORT_DOCUMENT = 4096 };
     const int64_t count = min_i64(dataset->documents.count, whole->documents.count);
@@ -304,7 +304,7 @@ static bool repeats(const DocumentRun *dataset, const DocumentRun *whole) {
     return true;
 }
 
-// Of a large dataset only the very start is looked at.
+// Adds a run for each input, but only for the first input of a very large dataset.
 static void add_runs(Bytes *runs, const Corpus *corpus, DataContext *context) {
     enum { MAX_TOKENS_SEARCHED = 1 << 28 };
     for (const CorpusInput *in = corpus->inputs; in < corpus->inputs + corpus->input_count; in++) {

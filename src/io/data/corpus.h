@@ -1,4 +1,4 @@
-// Files as one stream of tokens, in documents. They are mapped, so they may be larger than memory.
+// Concatenates memory-mapped files into one token stream that is divided into documents.
 #pragma once
 
 #include "io/chat/chat.h"
@@ -7,12 +7,12 @@
 
 typedef struct {
     IndexedDataset tokens;
-    int64_t start, first_document; // within the stream
+    int64_t start, first_document; // its first token and first document in the corpus
 } CorpusFile;
 
-// A raw file, or one of those that a prepared dataset was made from. It has some documents.
+// The documents, at least one, that came from one raw file, directly or via an indexed dataset.
 typedef struct {
-    char *path; // of the raw file or of the dataset
+    char *path; // the raw file's path, or the indexed dataset's prefix
     size_t file;
     bool is_prepared;
     Range documents;
@@ -24,45 +24,45 @@ typedef struct {
     CorpusInput *inputs;
     size_t count, input_count;
     int64_t size, documents;
-    const ChatFormat *chat; // if its documents are conversations
+    const ChatFormat *chat; // NULL unless the documents are conversations
 } Corpus;
 
-// What needs tokenizing is taken from the cache. Close the corpus whether or not this succeeds.
+// Raw files are tokenized through the cache. Close the corpus even after a failure.
 bool corpus_open(Corpus *corpus, DataContext *context, Inputs inputs, Error *error);
 void corpus_close(Corpus *corpus);
 
 void corpus_read(const Corpus *corpus, int64_t first, int64_t count, int32_t *tokens);
 
-// Its tokens in the stream. It may be empty.
+// Returns a document's range of tokens in the corpus, which may be empty.
 Range corpus_document(const Corpus *corpus, int64_t document);
 
-// The document that has that token.
+// Returns the index of the document that contains the token at `position`.
 int64_t corpus_document_at(const Corpus *corpus, int64_t place);
 
-// The tokens of an input in the stream, and the number of the input that has a document.
+// These map an input to its range of tokens, and a document to the index of its input.
 Range corpus_input_tokens(const Corpus *corpus, size_t input);
 size_t corpus_input_with(const Corpus *corpus, int64_t document);
 
-// The same for equal tokens in any corpus. Of over 4,096 it covers their number and even samples.
+// Hashes tokens by content. Beyond 4,096 tokens, it covers only their number and four blocks.
 uint64_t corpus_hash(const Corpus *corpus, Range tokens);
 
-// The tokens that were read from that document's file no longer count as this process's memory.
+// Drops the mapped pages of the document's file from this process's resident memory.
 void corpus_release(const Corpus *corpus, int64_t document);
-enum { DOCUMENTS_PER_RELEASE = 256 }; // how often a pass over a corpus calls that
+enum { DOCUMENTS_PER_RELEASE = 256 }; // how often a scan calls corpus_release()
 
-// For each token of a conversation, whether it is learned.
+// Returns a conversation's loss mask: one byte per token, which is 1 if the token is a target.
 const unsigned char *corpus_mask(const Corpus *corpus, int64_t document);
 
 // Iterates over the prefixes of a conversation that end with a reply. `turns` starts empty, and
 // each call extends it to the end of the next reply. Returns false if there is no next reply.
 bool corpus_next_reply(const Corpus *corpus, int64_t document, Range *turns);
 
-// Changes if the tokens do. Past 64 Mi of them it covers their number and evenly spaced samples.
+// Hashes the tokens. Beyond 64 Mi tokens, only the count and evenly spaced blocks are hashed.
 uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *context);
 
-// Likewise for where the documents end, and for their masks.
+// Hashes the boundaries and loss masks of up to 65,536 evenly spaced documents.
 uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *context);
 
-// Refuses a prepared dataset beside what it was made from, which only their tokens can show.
+// Fails if the corpora hold both an indexed dataset and its source, judging by their tokens.
 bool check_no_repeated_dataset(const Corpus *const *corpora, size_t count, DataContext *context,
                                Error *error);

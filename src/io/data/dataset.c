@@ -12,8 +12,8 @@ static size_t count_all_components(const Dataset *dataset) {
     return dataset->component_count + dataset->validation_count;
 }
 
-// The part's share of the validation sequences. Files that are for one part of the blend, or for
-// all of it, divide its weight by their sizes.
+// Returns the component's fraction of the validation samples. Validation files that serve the same
+// component, or the whole blend, divide its weight in proportion to their sizes.
 static double validation_share(const Dataset *dataset, size_t index) {
     const BlendComponent *component = &dataset->components[index];
     if (index < dataset->component_count)
@@ -26,7 +26,7 @@ static double validation_share(const Dataset *dataset, size_t index) {
            (double)component->held_out / (double)max_i64(sequences, 1);
 }
 
-// By share, but some from each part that has any.
+// Divides eval.sequences by share, with at least one sample from each component that has any.
 static void count_validation(Dataset *dataset, const Recipe *recipe) {
     const int64_t limit = recipe->eval.sequences;
     free(dataset->validation_bounds);
@@ -84,7 +84,7 @@ static void note_unused_settings(const Dataset *dataset, const DataContext *cont
              "data.validation_path has no effect, as all of data.path is evaluated");
 }
 
-// All files are looked at before any slow work. The cache is trimmed once its entries are held.
+// Checks all files before any slow work. Eviction comes last, when this run's entries are pinned.
 static bool open_corpora(Dataset *dataset, DataContext *context, Error *error) {
     FileSets sets;
     bool ok = file_sets_find(&sets, context, NULL, error);
@@ -181,7 +181,7 @@ bool dataset_open(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *e
            split(dataset, recipe, notes, error);
 }
 
-// Bytes suit a toy or a proxy. A whole model with a real vocabulary gets them only if asked to.
+// The byte tokenizer is the default only for toy models and proxies, not for a real vocabulary.
 static bool is_tokenizer_missing(const Recipe *recipe) {
     enum { LARGEST_TOY_VOCABULARY = 16384 };
     return recipe_leaves_open(recipe, "data.tokenizer") && !recipe->model_weights &&
@@ -214,7 +214,7 @@ bool dataset_open_whole(Dataset *dataset, Recipe *recipe, const Notes *notes, Er
            split(dataset, recipe, notes, error);
 }
 
-// The split depends on the length, so it is made with the run's.
+// The split depends on train.seq_len, so it is first made with the earlier run's value.
 bool dataset_open_held_out(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
     Recipe runs = *recipe;
     const int64_t seq_len = trained_seq_len(recipe->model_weights);
@@ -325,7 +325,7 @@ static void fetch_training(const void *argument, int64_t index, const Batch *out
     component_fetch_training(&dataset->components[component], index, out);
 }
 
-// A part's are evenly spaced among those that it holds out.
+// Each component's validation samples are spaced evenly through its validation split.
 static void fetch_validation(const void *argument, int64_t index, const Batch *out) {
     const Dataset *dataset = argument;
     const int64_t *bounds = dataset->validation_bounds;

@@ -1,29 +1,29 @@
-// Pieces of documents, by the content of the document, so that they can be found in any copy of it.
+// An index of token ranges, keyed by their document's content, for finding them in duplicates.
 #pragma once
 
 #include "io/data/corpus.h"
 
 typedef struct {
-    int64_t length; // of the document
-    uint64_t hash;  // likewise
-    Range tokens;   // within the document
-    size_t number;  // among the excerpts, as they were added
+    int64_t length; // the document's length
+    uint64_t hash;  // the document's hash
+    Range tokens;   // relative to the start of the document
+    size_t number;  // the excerpt's index in the order of insertion
 } Excerpt;
 
-// All zeros is none.
+// A zeroed struct is an empty index.
 typedef struct {
     Excerpt *items;
     size_t count;
 } Excerpts;
 
-// `document` is its tokens in the corpus. Excerpts can be found once they are sorted.
+// `document` is the document's token range in the corpus. Sort the index before searching it.
 void excerpts_add(Excerpts *excerpts, const Corpus *corpus, Range document, Range tokens);
 void excerpts_sort(Excerpts *excerpts);
 void excerpts_free(Excerpts *excerpts);
 
-// Those of the documents that equal this one, as a range of `items`. It reads the document only if
-// some have its length.
+// Returns the range of `items` whose documents have the same content as `document`. The tokens are
+// read only if some excerpt's document has the same length.
 Range excerpts_find(const Excerpts *excerpts, const Corpus *corpus, Range document);
 
-// `targets` are those tokens of the corpus. Each that is in a copy of an excerpt becomes NO_TARGET.
+// `targets` holds the corpus range `tokens`. Those that duplicate an excerpt become NO_TARGET.
 void excerpts_mask(const Excerpts *excerpts, const Corpus *corpus, Range tokens, int32_t *targets);

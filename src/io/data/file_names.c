@@ -85,7 +85,7 @@ DataSplit split_of_words(const char *at, const char *end) {
     DataSplit found = SPLIT_NONE;
     for (size_t size; at < end; at += size + !isalpha((unsigned char)at[size])) {
         size = strcspn(at, "/-._ 0123456789");
-        for (size_t i = 1; i < size; i++) // as in TestData
+        for (size_t i = 1; i < size; i++) // camel case separates words too
             size = islower((unsigned char)at[i - 1]) && isupper((unsigned char)at[i]) ? i : size;
         for (DataSplit split = found + 1; split < SPLIT_COUNT; split++)
             found = is_among(at, size, WORDS[split]) ? split : found;

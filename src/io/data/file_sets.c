@@ -31,7 +31,7 @@ static void mark_equal_keys(ComparedFile *files, size_t count) {
     }
 }
 
-// The same for each name of a file, and for each link to it.
+// Hashes a file's device and inode, which all of its names and links share.
 static uint64_t identity_of(const ComparedFile *file) {
     const InputFile *input = file->input;
     char *path = input->kind == INPUT_PREPARED ? dataset_file_path(input->path, FILE_BIN)
@@ -64,7 +64,7 @@ static bool hash_content(DataContext *context, const void *argument, uint64_t *h
     return ok;
 }
 
-// Only files that begin alike are read through.
+// Marks files with identical content. A file is read in full only if another starts the same way.
 static bool mark_equal_content(ComparedFile *files, size_t count, DataContext *context,
                                Error *error) {
     for (ComparedFile *file = files; file < files + count; file++) {
@@ -89,7 +89,7 @@ static bool mark_equal_content(ComparedFile *files, size_t count, DataContext *c
     return true;
 }
 
-// `files` are those of the set, in order.
+// Reports the duplicates in one set. `files` are that set's files, in order.
 static bool report_set(const FileSets *sets, const FileSet *set, const ComparedFile *files,
                        const DataContext *context, Error *error) {
     const ComparedFile *first = NULL;
@@ -112,7 +112,7 @@ static bool report_set(const FileSets *sets, const FileSet *set, const ComparedF
     return true;
 }
 
-// The held-out sets come first.
+// Validation sets have priority over training sets when a file is in both.
 static FileSet *set_by_priority(const FileSets *sets, size_t priority) {
     return &sets->items[(sets->training_count + priority) % sets->count];
 }
@@ -129,7 +129,8 @@ static void remove_duplicates(FileSets *sets) {
     sets->count = kept;
 }
 
-// Of the files that have the same content
+// Among identical files, keeps the first validation file, or else the first file. Fails if that
+// leaves a component of the blend empty.
 static bool remove_duplicate_files(FileSets *sets, DataContext *context, Error *error) {
     size_t count = 0;
     for (size_t i = 0; i < sets->count; i++)
@@ -187,7 +188,7 @@ static bool add_item(FileSets *sets, DataContext *context, size_t item, const ch
     return ok || fail_within(error, "data.path");
 }
 
-// Each item is a corpus of its own, so that one may have conversations and another documents.
+// Each item of data.validation_path is its own corpus, so conversations and documents can mix.
 static bool add_validation(FileSets *sets, DataContext context, const char *output, Error *error) {
     const StringList *paths = &context.recipe->data.validation_path;
     if (paths->count && data_is_version_1(&context))

@@ -1,4 +1,4 @@
-// The files of data.path and data.validation_path, sorted into corpora, with each content once.
+// Groups the files of data.path and data.validation_path into corpora, without duplicate files.
 #pragma once
 
 #include "io/data/inputs.h"
@@ -6,16 +6,16 @@
 // The files of one corpus.
 typedef struct {
     Inputs inputs;
-    bool has_validation; // other files are held out in place of a share of these
-    int64_t owner; // of held-out files: the corpus that they validate, or -1 for a whole blend
+    bool has_validation; // validation files replace this set's data.validation split
+    int64_t owner;       // for validation files: the set that they serve, or -1 for the whole blend
 } FileSet;
 
-// First there is a set for each part of the blend, and then come the sets that are held out.
+// One training set for each component of the blend comes first, and then the validation sets.
 typedef struct {
     FileSet *items;
     size_t training_count, count;
 } FileSets;
 
-// `output` is as for inputs_add(). Free the sets whether or not this succeeds.
+// `output` is as for inputs_add(). Free the sets even after a failure.
 bool file_sets_find(FileSets *sets, DataContext *context, const char *output, Error *error);
 void file_sets_free(FileSets *sets);

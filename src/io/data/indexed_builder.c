@@ -103,7 +103,7 @@ static bool write_index(IndexedBuilder *b, DataContext *context, const int32_t *
     size_t continuation = 0;
     int64_t offset = 0;
     bool ok = buffered_write(index, &header, sizeof header, error);
-    for (int64_t item = 0; ok && item <= 3 * count; item++) { // the three arrays in turn
+    for (int64_t item = 0; ok && item <= 3 * count; item++) { // lengths, offsets, boundaries
         const int64_t boundary = item - 2 * count;
         if (item < count) {
             ok = buffered_write(index, &lengths[item], sizeof *lengths, error);
@@ -142,7 +142,7 @@ bool builder_finish(IndexedBuilder *b, DataContext *context, Sidecar *sidecar, E
         return false;
     remove_file(b->prefix, FILE_IDX);
     remove_file(b->prefix, FILE_MASK);
-    remove_file(b->prefix, FILE_BIN); // so that no file ever lies beside another's checksum
+    remove_file(b->prefix, FILE_BIN); // old files must not meet the new checksums
     ok = sidecar_write(sidecar, b->prefix, b->mode, error);
     for (DatasetFile kind = 0; ok && kind < FILE_SIDECAR; kind++)
         ok = !b->files[kind].checksum || atomic_file_commit(&b->files[kind].file, error);

@@ -1,4 +1,4 @@
-// Writes a Megatron dataset and its sidecar, in constant memory.
+// Writes a Megatron indexed dataset (.bin and .idx) and its sidecar, in constant memory.
 #pragma once
 
 #include <xxhash.h>
@@ -8,7 +8,7 @@
 #include "io/data/context.h"
 #include "io/data/sidecar.h"
 
-// A file that is written from start to end.
+// A file that is written sequentially, with a buffer and a running checksum.
 typedef struct {
     AtomicFile file;
     Bytes pending;
@@ -18,24 +18,24 @@ typedef struct {
 
 typedef struct {
     const char *prefix;
-    BufferedFile files[FILE_SIDECAR], lengths; // the last is scratch
+    BufferedFile files[FILE_SIDECAR], lengths; // `lengths` is a temporary file
     mode_t mode;
     TokenType type;
-    int64_t longest_sequence; // a longer document is several, since a length has 32 bits
+    int64_t longest_sequence; // lengths are 32-bit, so a longer document takes several
     int64_t tokens, sequences, documents;
-    int64_t length;      // of the sequence under way
-    Bytes continuations; // the sequences (I64) that start no document
+    int64_t length;      // the tokens in the current sequence
+    Bytes continuations; // int64 indices of the sequences that continue a document
 } IndexedBuilder;
 
-// Nothing is replaced before builder_finish(). Close it whether or not this succeeds.
+// No existing file is replaced before builder_finish(). Close the builder even after a failure.
 bool builder_open(IndexedBuilder *builder, const char *prefix, mode_t mode, int64_t vocab_size,
                   bool has_mask, Error *error);
 void builder_close(IndexedBuilder *builder);
 
-// Adds to the document under way. `mask` is read only if there is to be one.
+// Appends tokens to the current document. `mask` is read only if the dataset has a loss mask.
 bool builder_add(IndexedBuilder *builder, const int32_t *ids, const char *mask, int64_t count,
                  Error *error);
 bool builder_end_document(IndexedBuilder *builder, Error *error);
 
-// Fills in the sidecar's checksums. The .idx appears last, so where there is one the rest is whole.
+// Fills in the sidecar's checksums and commits the files. The .idx comes last and marks completion.
 bool builder_finish(IndexedBuilder *builder, DataContext *context, Sidecar *sidecar, Error *error);

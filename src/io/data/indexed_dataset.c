@@ -8,7 +8,7 @@
 
 enum { CHECKS_PER_REPORT = 1 << 20, MAX_BYTES_CHECKED_UP_FRONT = 1 << 30 };
 
-// Item `index` of an array of that type, which need not be aligned.
+// Loads element `index` of an integer array, which need not be aligned.
 static inline int64_t integer_at(const unsigned char *array, TokenType type, int64_t index) {
 #define LOAD(T) (int64_t) * (T *)memcpy(&(T){0}, array + index * (int64_t)sizeof(T), sizeof(T))
     switch (type) {
@@ -66,12 +66,12 @@ static bool read_header(IndexedDataset *f, Error *error) {
     f->sequences = (int64_t)h.sequences;
     f->boundaries = (int64_t)h.boundaries;
     f->size = f->maps[FILE_BIN].size / token_type_size(f->type);
-    // A builder that never ended its last document leaves no mark for that.
+    // Megatron's builder omits the final boundary if the last document was never ended.
     f->documents = f->boundaries - (boundary_at(f, f->boundaries - 1) == f->sequences);
     return true;
 }
 
-// `end` is where the index says that the tokens end.
+// `end` is the size of the .bin file according to the index.
 static bool check_size(const IndexedDataset *f, __int128 end, Error *error) {
     return end == f->maps[FILE_BIN].size ||
            fail_input(error, "%s.bin is damaged: it is %s than its index says", f->path,
@@ -99,7 +99,7 @@ static bool check_index(const IndexedDataset *f, DataContext *context, Error *er
     return true;
 }
 
-// A negative id is larger than any other.
+// Ids are compared as unsigned, so that a negative id counts as too large.
 static inline uint64_t largest_of(const unsigned char *ids, TokenType type, int64_t count) {
     uint64_t largest = 0;
     for (int64_t i = 0; i < count; i++) {
@@ -117,14 +117,14 @@ typedef struct {
 static void search_ids(void *argument, const unsigned char *ids, int64_t size) {
     IdSearch *search = argument;
     const int64_t count = size / token_type_size(search->type);
-    // The usual types get loops of their own.
+    // A constant type lets the compiler specialize the loop for the common types.
     const uint64_t largest = search->type == TOKEN_U16   ? largest_of(ids, TOKEN_U16, count)
                              : search->type == TOKEN_I32 ? largest_of(ids, TOKEN_I32, count)
                                                          : largest_of(ids, search->type, count);
     search->largest = largest > search->largest ? largest : search->largest;
 }
 
-// Checks everything, and finds the largest id.
+// Verifies the index and the checksums, and finds the largest token id.
 static bool verify_files(DataContext *context, const void *argument, uint64_t *largest_id,
                          Error *error) {
     const IndexedDataset *f = argument;
@@ -144,8 +144,8 @@ static bool verify_files(DataContext *context, const void *argument, uint64_t *l
                       (long long)search.largest);
 }
 
-// Each host of a job would take hours to read terabytes through. Windows on a text need nothing of
-// its index, and their ids are checked as they are read.
+// Verifying terabytes would take hours on every host, so large text datasets are checked lazily.
+// Windows of text do not need the index, and their ids are checked as they are read.
 static bool check_dataset(IndexedDataset *f, DataContext *context, StringList files, Error *error) {
     const int64_t last = f->sequences - 1;
     if (context->checks_lazily && !f->sidecar.chat &&

@@ -31,7 +31,7 @@ void inputs_remove_skipped(Inputs *inputs) {
     inputs->count = kept;
 }
 
-// Files that were passed over, for one note about them all. All zeros is none.
+// Counts the files that were skipped for one reason, so that a single note covers them all.
 typedef struct {
     size_t count;
     char *first;
@@ -56,13 +56,13 @@ typedef struct {
     const char *path; // the file, folder or pattern
     const char *cache, *output;
     bool is_pattern;
-    bool takes_all_names; // of a folder, and not those that a pattern spells out
-    size_t root_size;     // of the start of each path that says nothing of its split
+    bool takes_all_names; // the pattern ends in /*, so it is filtered like a folder
+    size_t root_size;     // the length of the path prefix that is ignored for split names
     Inputs found;
     SkippedFiles empty, metadata, secrets;
 } FileWalk;
 
-// Of a dataset, an empty file is damage, which opening it reports.
+// An empty file of an indexed dataset is not skipped, so that opening it reports the damage.
 static bool is_empty(const char *path) {
     struct stat status;
     if (stat(path, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > 0)
@@ -73,7 +73,7 @@ static bool is_empty(const char *path) {
     return is_alone;
 }
 
-// Whether another of its files came before. Names come in order, so only its namesakes lie between.
+// Whether the dataset was already found. Names are sorted, so only the last few need checking.
 static bool has_dataset(const FileWalk *walk, const char *prefix) {
     for (size_t i = walk->found.count; i > 0; i--) {
         const InputFile *input = &walk->found.items[i - 1];
@@ -124,7 +124,7 @@ static bool add_path(FileWalk *walk, const char *path, int depth, Error *error) 
         add_file(walk, path, depth > 0);
         return true;
     }
-    if (strcmp(path, walk->cache) == 0) // its entries would be read beside what they came from
+    if (strcmp(path, walk->cache) == 0) // its entries would duplicate their sources
         return fail_input(error, "%s is also data.cache; give the cache a folder of its own", path);
     if (depth > MAX_FOLDER_DEPTH)
         return fail_input(error, "folders are nested too deeply, or in a loop, at %s", path);
@@ -139,7 +139,7 @@ static bool add_path(FileWalk *walk, const char *path, int depth, Error *error) 
     return ok;
 }
 
-// No shell expands the pattern in data.path=shards/*.gz.
+// Shells do not expand the pattern in data.path=shards/*.gz, so Moxie does.
 static bool is_pattern(const char *path) {
     char *prefix = dataset_file_prefix(path);
     const bool is_name = prefix || path_exists(path);
@@ -147,7 +147,7 @@ static bool is_pattern(const char *path) {
     return !is_name && strpbrk(path, "*?[");
 }
 
-// The folders that it starts with are only names, even one such as "data [old]".
+// Returns the existing folder that a pattern starts with. It is literal, even in "data [old]/*".
 static char *leading_folders(const char *pattern) {
     char *folder = string_copy(pattern), *slash;
     do {
@@ -185,7 +185,7 @@ static bool add_matches(FileWalk *walk, const char *pattern, Error *error) {
 
 typedef enum { TYPE_OTHER, TYPE_JSON, TYPE_TEXT, TYPE_TABLE, TYPE_TOKENS } FileType;
 
-// Only the types that datasets come in have splits, so that test_parser.c has none.
+// Only data formats have splits, so that test_parser.c is not mistaken for a test split.
 static FileType data_type(const InputFile *input) {
     static const char *const EXTENSIONS[][6] = {
         [TYPE_JSON] = {".jsonl", ".ndjson", ".json"},
@@ -200,7 +200,7 @@ static FileType data_type(const InputFile *input) {
                 return type;
         }
     }
-    // The name may have no extension, or its split for one, as wiki.valid does.
+    // A name with no extension is text, as is one whose extension is a split, like wiki.valid.
     const char *dot = strrchr(last_component(input->path), '.');
     return !dot || strcasecmp(dot, ".gz") == 0 || strcasecmp(dot, ".zst") == 0 ||
                    split_of_words(dot, dot + strlen(dot))
@@ -218,8 +218,9 @@ static bool is_script(const InputFile *input) {
     return false;
 }
 
+// Skips scripts if most of the folder's bytes are data. A folder of source code keeps them.
 static void skip_scripts(Inputs *found, const DataContext *context) {
-    int64_t balance = 0; // the bytes of data over those of other files
+    int64_t balance = 0; // bytes of data files minus bytes of other files
     for (const InputFile *input = found->items; input < found->items + found->count; input++) {
         struct stat status;
         if (stat(input->path, &status) == 0)
@@ -236,15 +237,15 @@ static void skip_scripts(Inputs *found, const DataContext *context) {
     note_skipped(context, &scripts, "scripts and settings beside data are no data");
 }
 
-// A folder's name counts before a file's.
+// A split in a folder's name takes precedence over one in the file's name.
 static DataSplit split_of(const InputFile *input, size_t root_size) {
     const char *path = input->path + root_size, *name = last_component(path);
     const DataSplit of_folder = split_of_words(path, name);
     return of_folder ? of_folder : split_of_words(name, name + strlen(name));
 }
 
-// Beside named splits, a file without one is left out, as `datasets` does. That is refused if it
-// could be data that was meant to be trained on.
+// Fails if there is nothing to train on. Beside a train split, files without a split are skipped as
+// in Hugging Face's datasets, so it also fails if those files look like training data.
 static bool check_trainable(const FileWalk *walk, const size_t *counts, Error *error) {
     enum { MAX_OTHERS_PER_SPLIT_FILE = 4 };
     const Inputs *found = &walk->found;
@@ -270,7 +271,7 @@ static bool check_trainable(const FileWalk *walk, const size_t *counts, Error *e
     return true;
 }
 
-// The splits that are wanted, as a bit for each.
+// Returns a bit mask of the splits to read.
 static unsigned wanted_splits(const DataContext *context, const size_t *counts, bool has_others) {
     if (context->use == FOR_EVALUATION)
         return 1U << (counts[SPLIT_TEST] ? SPLIT_TEST : SPLIT_VALIDATION);
@@ -299,7 +300,7 @@ static void keep_splits(Inputs *found, const DataContext *context, unsigned want
                                                     : REASONS[split]);
 }
 
-// Sets the split of each input that the search found, and removes those that are not wanted.
+// Sets the split of each file found, and removes the splits that are not needed.
 static bool select_splits(FileWalk *walk, Error *error) {
     const DataContext *context = walk->context;
     Inputs *found = &walk->found;
@@ -309,7 +310,7 @@ static bool select_splits(FileWalk *walk, Error *error) {
             data_type(input) == TYPE_OTHER ? SPLIT_NONE : split_of(input, walk->root_size);
         counts[input->split]++;
     }
-    // A pattern is a choice of files already, unless it has only caught a whole set of splits.
+    // A pattern already selects files, unless it matched a train split and only named splits.
     const bool has_held_out = counts[SPLIT_VALIDATION] || counts[SPLIT_TEST],
                is_choice = walk->is_pattern && (!counts[SPLIT_TRAIN] || counts[SPLIT_NONE]);
     const bool ignores_splits =

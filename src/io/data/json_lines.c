@@ -13,14 +13,14 @@ StringView line_next(StringView *rest) {
                *end = newline ? newline : start + rest->size;
     const size_t taken = (size_t)(end - start) + (newline != NULL);
     *rest = (StringView){start + taken, rest->size - taken};
-    if (bytes_start_with(start, (size_t)(end - start), "\xEF\xBB\xBF")) // joined files have many
+    if (bytes_start_with(start, (size_t)(end - start), "\xEF\xBB\xBF")) // left by `cat`
         start += 3;
     while (start < end && (*start == ' ' || *start == '\t' || *start == '\r'))
         start++;
     return (StringView){start, (size_t)(end - start)};
 }
 
-// Makes each NaN and Infinity outside a string a 0, and leaves the columns as they are.
+// Replaces NaN and Infinity outside strings with 0, padded so that column numbers do not change.
 static void blank_non_finite(char *text, size_t size) {
     bool in_string = false;
     for (size_t i = 0; i < size; i++) {
@@ -37,8 +37,8 @@ static void blank_non_finite(char *text, size_t size) {
     }
 }
 
-// Beside the text there may be a 64-bit hash, or the NaN that Python writes. This changes numbers,
-// so it is not for a conversation with tools, where they are text to learn.
+// Accepts 64-bit unsigned integers and Python's NaN in metadata. This alters numbers, so it is not
+// used for conversations with tools, whose numbers become training text.
 static json_t *parse_loosely(StringView line, json_error_t *problem) {
     Bytes copy = {0};
     bytes_append(&copy, line.bytes, line.size);
@@ -91,7 +91,7 @@ static bool check_split(const DataContext *context, const json_t *object, Error 
                       &context->recipe->data.ignore_keys, error);
 }
 
-// Many datasets have both the parts of an example and its whole text, which is harmless.
+// Refuses a reply key beside `text`, unless the text already contains the reply, as it often does.
 static bool check_no_lost_reply(const DataContext *context, const json_t *object, Error *error) {
     static const char *const KEYS[] = {"completion", "response", "answer", "output"};
     const char *text = json_string_value(json_object_get(object, data_context_field(context)));
@@ -109,7 +109,7 @@ static bool check_no_lost_reply(const DataContext *context, const json_t *object
 
 bool line_check_keys(const DataContext *context, json_t *object, Error *error) {
     const DataSettings *data = &context->recipe->data;
-    if (data->version == 1) // which passes over every key that it does not read
+    if (data->version == 1) // version 1 ignores every key that it does not read
         return true;
     return check_split(context, object, error) &&
            (line_is_conversation(context, object)

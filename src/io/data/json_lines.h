@@ -1,4 +1,4 @@
-// The lines of JSON Lines, each a document or a conversation.
+// Parses the lines of a JSON Lines file. Each holds a document or a conversation.
 #pragma once
 
 #include "io/chat/chat.h"
@@ -7,19 +7,17 @@
 
 enum { MAX_LINE_BYTES = 1 << 30 };
 
-// Takes the first line off `rest`, without the spaces or byte-order mark before it. So a blank line
-// is empty.
+// Removes the first line from `rest` and returns it, without leading spaces or byte-order mark.
 StringView line_next(StringView *rest);
 
-// Returns a new reference to an object, or NULL. The caller says where the line is.
+// Returns a new reference to an object, or NULL. The caller adds the line number to the error.
 json_t *line_parse(StringView line, Error *error);
 
-// With data.field set, a line that has both is a document.
+// A line that has both a conversation and the key named by data.field is a document.
 bool line_is_conversation(const DataContext *context, const json_t *object);
 
-// Refuses the keys that may bear on what is learned and are not honoured. Those that are, it
-// rewrites for chat_encode().
+// Refuses unsupported keys that could affect training, and normalizes the rest for chat_encode().
 bool line_check_keys(const DataContext *context, json_t *object, Error *error);
 
-// A document's text, which lasts as long as the object.
+// Finds a document's text. The view is valid as long as the object is.
 bool line_text(const DataContext *context, json_t *object, StringView *text, Error *error);

@@ -1,27 +1,27 @@
-// A file in memory.
+// Memory-mapped files.
 #pragma once
 
 #include "io/data/context.h"
 
-// All zeros is none.
+// A zeroed struct maps nothing.
 typedef struct {
     unsigned char *bytes;
     int64_t size;
 } Mapping;
 
-// For reading only.
+// Maps a whole file read-only.
 bool mapping_open(Mapping *mapping, const char *path, Error *error);
 void mapping_close(Mapping *mapping);
 
-// Of a file: its pages no longer count as this process's memory, until they are read again.
+// Drops a mapped file's pages from this process's resident memory until they are read again.
 void mapping_release(Mapping mapping);
 
-// It sees a file in blocks, whose size is a multiple of 8 but for the last. `visit` may be NULL.
+// An optional callback for each block of a file. All but the last have a multiple of 8 bytes.
 typedef struct {
     void (*on_block)(void *argument, const unsigned char *block, int64_t size);
     void *argument;
 } BlockCallback;
 
-// Reads a mapped file through, leaving none of it resident, and returns its XXH3.
+// Reads a whole mapped file without leaving it resident, and returns its XXH3 hash.
 uint64_t mapping_scan(Mapping mapping, DataContext *context, const char *path,
                       BlockCallback callback);

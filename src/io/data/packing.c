@@ -6,11 +6,11 @@
 #include "base/text.h"
 #include "io/data/cache.h"
 
-// `count` conversations of one length, in each sequence of a pattern.
+// Each sample of a pattern takes `count` conversations of this length.
 typedef struct {
     int64_t length, count;
-    Range same_length;   // all those of that length, in the table
-    int64_t used_before; // how many of those earlier patterns take
+    Range same_length;   // the table entries of all conversations of this length
+    int64_t used_before; // how many of them earlier patterns take
 } PackSlot;
 
 typedef struct {
@@ -21,8 +21,8 @@ typedef struct {
 // The training conversations of one length.
 typedef struct {
     Range same_length;
-    int64_t left;    // to be given a place
-    int64_t shorter; // once there are none: a length to try instead
+    int64_t left;    // conversations not yet assigned to a pattern
+    int64_t shorter; // when `left` is 0: the next length to try
 } LengthBucket;
 
 static int64_t *table_of(const SequencePacking *packing) {
@@ -48,7 +48,7 @@ int64_t packing_length(const SequencePacking *packing, DataContext *context, int
     return packing->truncates && has_target(corpus, document, seq_len + 1) ? seq_len : 0;
 }
 
-// The sequences that it spans. Its last token is only a target, so it needs no place.
+// Returns how many samples a conversation spans. Its last token is only a target, not an input.
 static int64_t count_pieces(int64_t length, int64_t seq_len) {
     return length ? max_i64(ceil_div(length - 1, seq_len), 1) : 0;
 }
@@ -57,13 +57,13 @@ static void count_conversation(ConversationCount *counted, int64_t document) {
     counted->first = counted->count++ ? counted->first : document;
 }
 
-// Of one input's conversations that have a reply.
+// Statistics of the conversations with a reply in one input file.
 typedef struct {
     const char *path;
     int64_t count, too_long, longest;
 } LengthStats;
 
-// Returns the first input of which most are too long, or else all zeros.
+// Returns the statistics of the first input whose conversations are mostly too long, or zeros.
 static LengthStats count_lengths(SequencePacking *packing, DataContext *context) {
     const Corpus *corpus = packing->corpus;
     LengthStats worst = {0};
@@ -89,12 +89,12 @@ static LengthStats count_lengths(SequencePacking *packing, DataContext *context)
     return worst;
 }
 
-// The longest length up to `length` that has conversations left, or 0.
+// Returns the longest length up to `length` that has unassigned conversations, or 0.
 static int64_t longest_left(LengthBucket *buckets, int64_t length) {
     int64_t found = length;
     while (found > 0 && !buckets[found].left)
         found = buckets[found].shorter;
-    while (length > found) { // the next search goes straight there
+    while (length > found) { // path compression, for the next search
         const int64_t next = buckets[length].shorter;
         buckets[length].shorter = found;
         length = next;
@@ -124,14 +124,14 @@ static void add_pattern(SequencePacking *packing, LengthBucket *buckets, int64_t
     packing->training.sequences += repeats;
 }
 
-// The document after `document` among the ranges, or -1. It starts from -1, with `*range` at 0.
+// Returns the next document in `ranges`, or -1. Start with `document` at -1 and `*range` at 0.
 static int64_t next_document(const Ranges *ranges, size_t *range, int64_t document) {
     if (*range < ranges->count && document + 1 == range_end(ranges->items[*range].numbers))
         ++*range;
     return *range < ranges->count ? max_i64(document + 1, ranges->items[*range].numbers.first) : -1;
 }
 
-// The first pile is of those that cannot be used.
+// Returns a bucket for each length up to `limit`. Bucket 0 counts the unusable conversations.
 static LengthBucket *count_training(SequencePacking *packing, DataContext *context,
                                     const Ranges *training, int64_t limit) {
     LengthBucket *buckets = allocate((size_t)limit + 1, sizeof *buckets);
@@ -205,7 +205,7 @@ void packing_plan(SequencePacking *packing, DataContext *context, const Ranges *
     free(buckets);
 }
 
-// `worst` is as count_lengths() returns it.
+// Fails if too many are dropped, overall or from `worst`, which comes from count_lengths().
 static bool check_dropped(const SequencePacking *packing, const DataContext *context,
                           LengthStats worst, Error *error) {
     const LengthStats all = {packing->corpus->path,
@@ -285,7 +285,7 @@ void pad_sequence(const Batch *out, int64_t first) {
     }
 }
 
-// Puts a conversation, or that piece of a long one, at token `at`, and returns where it ends.
+// Copies a conversation, or one piece of a long one, to position `at`, and returns its end.
 static int64_t copy_conversation(const Corpus *corpus, int64_t document, int64_t piece,
                                  const Batch *out, int64_t at) {
     const Range all = corpus_document(corpus, document);

@@ -1,9 +1,8 @@
-// Conversations, packed whole into sequences.
+// Sequence packing: fits whole conversations into samples of train.seq_len tokens.
 //
-// Training sequences are planned by length alone: each takes the longest conversations that still
-// fit, which is first-fit decreasing. Sequences with the same lengths are one pattern, so the plan
-// does not grow with the data. Each epoch deals the conversations of each length out anew.
-// Held-out conversations stay in their order.
+// Training samples are packed first-fit decreasing, by length alone. Samples with the same mix of
+// lengths share one pattern, so the plan does not grow with the data. Each epoch shuffles the
+// conversations of each length among their slots. Validation conversations are packed in order.
 #pragma once
 
 #include "base/batch.h"
@@ -16,38 +15,36 @@ typedef struct {
 } PackedCounts;
 
 typedef struct {
-    int64_t count, first; // the first of them, from 0
+    int64_t count, first; // `first` is the index of the first such conversation
 } ConversationCount;
 
-// All zeros is none.
 typedef struct {
     const Corpus *corpus;
     int64_t seq_len;
     PackedCounts training, held_out;
     ConversationCount too_long, without_reply;
-    bool splits_long, truncates; // those that are too long, rather than leave them out
+    bool splits_long, truncates; // split or truncate long conversations instead of dropping them
     int64_t usable, longest, held_out_pieces;
     Bytes patterns, slots;
-    // Document numbers: those for training by length, and then those held out, once for each piece.
-    // After them, where each held-out sequence starts among the latter.
+    // An int64 array: the training documents sorted by length, then the validation documents (once
+    // per piece of a split conversation), then each validation sample's start among those.
     Mapping table;
 } SequencePacking;
 
-// Of so many conversations, the most that are left out for their length unless data.too_long is
-// set.
+// Returns how many conversations may be dropped as too long when data.too_long is not set.
 static inline int64_t max_dropped(int64_t conversations) {
     return conversations / 20;
 }
 
-// Counts the conversations that can be used, notes the others, and refuses to lose too many. With
-// `divides` all are to be held out, and no target is lost. Close it whether or not this succeeds.
+// Counts the usable conversations, reports the others, and fails if too many would be dropped.
+// `splits_long` is for evaluation, and loses no target. Close the packing even after a failure.
 bool packing_open(SequencePacking *packing, const Corpus *corpus, DataContext *context,
                   bool splits_long, Error *error);
 
-// The places that a conversation takes in sequences, or 0 if it cannot be used.
+// Returns how many tokens a conversation occupies when packed, or 0 if it is unusable.
 int64_t packing_length(const SequencePacking *packing, DataContext *context, int64_t document);
 
-// Packs the usable conversations among those documents, in place of any earlier plan.
+// Packs the usable conversations of both splits, replacing any earlier plan.
 void packing_plan(SequencePacking *packing, DataContext *context, const Ranges *training,
                   const Ranges *held_out);
 void packing_close(SequencePacking *packing);
@@ -56,5 +53,5 @@ void packing_fetch_training(const SequencePacking *packing, uint64_t epoch_key, 
                             const Batch *out);
 void packing_fetch_held_out(const SequencePacking *packing, int64_t index, const Batch *out);
 
-// From token `first` to the sequence's end.
+// Pads the sample from token `first` to its end.
 void pad_sequence(const Batch *out, int64_t first);

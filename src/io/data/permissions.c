@@ -11,19 +11,18 @@
 #include "base/bucket.h"
 #include "base/text.h"
 
-// Which of `group` and all others have a right to the path, as the bits for reading. `right` is
-// S_IROTH or S_IXOTH.
+// Returns S_IRGRP if `group` has `right` (S_IROTH or S_IXOTH) to the path, and S_IROTH if all do.
 static mode_t readers_of(const char *path, mode_t right, gid_t group) {
     struct stat s;
     if (stat(path, &s) != 0 || getxattr(path, "system.posix_acl_access", NULL, 0) > 0)
-        return 0; // an access control list may bar anyone
+        return 0; // an ACL could deny anyone
     const bool for_group = s.st_mode & right << 3, for_others = s.st_mode & right;
     return for_group && for_others          ? S_IRGRP | S_IROTH
            : for_group && s.st_gid == group ? S_IRGRP
                                             : 0;
 }
 
-// The folders above an input guard it too, unless they are above the new file as well.
+// An input's parent folders restrict access too, unless they are also parents of the new file.
 static mode_t readers_of_input(const char *input, const char *folder, gid_t group) {
     char *path = path_absolute(input);
     mode_t readers = readers_of(path, S_IROTH, group);
@@ -64,7 +63,7 @@ void restrict_like_weights(const char *folder, const char *weights) {
 }
 
 bool prepare_mode(const char *path, mode_t mode, Error *error) {
-    if (path_is_on_bucket(path)) // whose own policy says who may read it
+    if (path_is_on_bucket(path)) // the bucket's policy controls access
         return true;
     char *partial = string_format("%s.partial", path);
     unlink(partial);

@@ -1,4 +1,4 @@
-// Who may read the files that are made from a user's data.
+// File modes that keep derived files as private as the data or weights that they came from.
 #pragma once
 
 #include <sys/types.h>
@@ -7,11 +7,11 @@
 
 enum { PRIVATE_FILE = 0600, PRIVATE_FOLDER = 0700 };
 
-// The mode for a new file in `folder` that lets no one read it who cannot read every input.
+// Returns a mode for a new file in `folder` that grants reading only to readers of all `inputs`.
 mode_t mode_like_inputs(StringList inputs, const char *folder);
 
-// Closes `folder` to those who cannot read the model or run at `weights`.
+// Revokes access to `folder` from users who cannot read the model or run at `weights`.
 void restrict_like_weights(const char *folder, const char *weights);
 
-// The AtomicFile that is next opened at `path` has this mode, less the umask, from its first byte.
+// Pre-creates the temporary file of the next AtomicFile at `path`, so that it starts with `mode`.
 bool prepare_mode(const char *path, mode_t mode, Error *error);

@@ -13,7 +13,7 @@
 #include "io/data/permissions.h"
 #include "io/data/tokenize.h"
 
-// Raise it when the same input would give other tokens, so that caches are made again.
+// Increase this when the same input would give different tokens, to invalidate caches.
 enum { PREPARATION_VERSION = 1 };
 
 static bool choose_chat(const DataContext *context, Inputs inputs, const ChatFormat **chat,
@@ -78,7 +78,7 @@ static uint64_t add_to_key(uint64_t key, const void *data, size_t size) {
     return XXH3_64bits_withSeed(data, size, key);
 }
 
-// Under data.version 1 the key is the first release's, so that its runs find their entries.
+// Adds the parsing rules to a cache key. Version 1 keeps the first release's keys, for its runs.
 static uint64_t add_rules(uint64_t key, const DataContext *context, Inputs inputs) {
     const DataSettings *data = &context->recipe->data;
     for (size_t i = 0; i < data->ignore_keys.count; i++)
@@ -88,11 +88,11 @@ static uint64_t add_rules(uint64_t key, const DataContext *context, Inputs input
     for (size_t i = 0; i < inputs.count; i++)
         key = add_to_key(key, &inputs.items[i].is_encoded, sizeof(bool));
     key = add_to_key(key, &context->is_held_out,
-                     sizeof(bool)); // which allows a test split's lines
+                     sizeof(bool)); // this allows lines of a test split
     return add_to_key(key, &data->version, sizeof data->version);
 }
 
-// Of all that the tokens depend on.
+// Computes the cache key from everything that the tokens depend on.
 static bool find_key(DataContext *context, Inputs inputs, const ChatFormat *chat, uint64_t *key,
                      Error *error) {
     char *method = string_format("%d %llx %d %s %s", PREPARATION_VERSION,
@@ -139,7 +139,7 @@ static mode_t entry_mode(const DataContext *context, Inputs inputs) {
     return mode;
 }
 
-// If another user has made that entry and keeps it private, this user gets another.
+// If another user owns a private entry with this key, the user id is added to the key.
 static char *entry_prefix(const DataContext *context, uint64_t key) {
     char *sidecar = cache_path(context, key, DATASET_EXTENSIONS[FILE_SIDECAR]);
     const bool is_unreadable = access(sidecar, R_OK) != 0 && errno == EACCES;
@@ -148,7 +148,7 @@ static char *entry_prefix(const DataContext *context, uint64_t key) {
     return cache_path(context, is_unreadable ? add_to_key(key, &user, sizeof user) : key, "");
 }
 
-// An entry that is damaged is made again, like one that is missing.
+// Builds the entry under its lock. A damaged entry is rebuilt like a missing one.
 static bool fill_cache(IndexedDataset *file, DataContext *context, Inputs inputs,
                        const ChatFormat *chat, const char *prefix, Error *error) {
     const char *first = inputs.items->path;
@@ -208,7 +208,7 @@ static bool has_checksum(DataContext *context, const char *prefix, DatasetFile k
     return has;
 }
 
-// A dataset's file is Moxie's if the sidecar has its checksum. It must be locked.
+// Moxie wrote a file if the sidecar has its checksum. The caller must hold the dataset's lock.
 static bool check_replaceable(DataContext *context, const char *prefix, Error *error) {
     Sidecar sidecar;
     const bool has_sidecar = sidecar_read(&sidecar, prefix, &(Error){0});
@@ -223,7 +223,7 @@ static bool check_replaceable(DataContext *context, const char *prefix, Error *e
     return ok;
 }
 
-// Those that Moxie is writing, or left when it was killed, have its lock beside them.
+// A .partial file is Moxie's, from a running or killed process, only if a lock lies beside it.
 static bool check_unfinished_files(const char *prefix, Error *error) {
     static const char *const NAMES[] = {".bin.partial", ".mask.partial", ".idx.partial"};
     for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
@@ -265,7 +265,7 @@ static bool list_unprepared(FileSets *sets, DataContext *context, const char *pr
     return true;
 }
 
-// With the links in its folder resolved, as they are in the paths of the inputs.
+// Resolves symbolic links in the folder, so that the prefix can be compared with input paths.
 static char *absolute_prefix(const char *out) {
     char *beside = path_beside(out, "."), *folder = path_absolute(beside);
     const char *slash = strrchr(out, '/'), *name = slash ? slash + 1 : out,
@@ -305,7 +305,7 @@ bool prepare_to(const char *out, DataContext *context, Prepared *prepared, Error
              write_dataset(prepared->prefix, mode_for(inputs, folder), context, inputs, chat,
                            &prepared->tokens, error);
         free(folder);
-        lock_release(&lock, NULL); // whoever waits may have other inputs
+        lock_release(&lock, NULL); // a waiting process may have other inputs, so it gets no error
     }
     file_sets_free(&sets);
     return ok;

@@ -1,19 +1,17 @@
-// Tokenizes text and JSON Lines into a dataset, on train.threads threads. The result, and the fault
-// that is reported, are the same for any number of them.
+// Preprocesses text and JSON Lines into an indexed dataset, in the cache or at a given prefix.
 #pragma once
 
 #include "io/data/indexed_dataset.h"
 #include "io/data/inputs.h"
 
-// Opens the cache's dataset for these inputs, having made it if no one has. Close the file whether
-// or not this succeeds.
+// Opens the cached dataset for these inputs, building it if needed. Close it even after a failure.
 bool prepare_cached(IndexedDataset *file, DataContext *context, Inputs inputs, Error *error);
 
 typedef struct {
-    char *prefix; // absolute; the caller frees it, whether or not the preparing succeeds
+    char *prefix; // an absolute path, which the caller frees even after a failure
     int64_t tokens;
 } Prepared;
 
-// All of data.path, into the dataset whose prefix or .bin is `out`. It replaces only one that Moxie
-// made, and is no more readable than its inputs.
+// Tokenizes all of data.path into the dataset whose prefix or .bin file is `out`. It overwrites
+// only datasets that Moxie made, and the result is no more readable than its inputs.
 bool prepare_to(const char *out, DataContext *context, Prepared *prepared, Error *error);

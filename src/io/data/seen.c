@@ -11,11 +11,11 @@
 static const char FILE_NAME[] = "seen_data.safetensors", KIND[] = "seen-data-1";
 static const char *const TENSORS[] = {"start.trained", "start.held_out", "trained", "held_out"};
 
-// Text that was edited or joined is recognised by its n-grams, of which those with the lowest
-// hashes are kept, as in MinHash: one in SAMPLING, or about MAX_NGRAMS of a large corpus.
+// Edited or concatenated text is recognized by its n-grams. As in MinHash, those with the lowest
+// hashes are kept: one in SAMPLING, or about MAX_NGRAMS of a large corpus.
 enum { NGRAM = 32, SAMPLING = 8, MAX_NGRAMS = 1 << 21, NGRAMS_TESTED = 16, INPUT_HEAD = 4096 };
 
-// Equal tokens have another hash in each role.
+// The role salts the hash, so that one set can hold all three kinds.
 typedef enum { AS_DOCUMENT, AS_FIRST_TURNS, AS_INPUT_HEAD } HashRole;
 
 static uint64_t hash_as(HashRole role, const Corpus *corpus, Range tokens) {
@@ -48,7 +48,7 @@ static bool set_has(const HashSet *set, uint64_t hash) {
     return set->count && bsearch(&hash, set->items, set->count, sizeof hash, compare_hashes);
 }
 
-// Adds that share of the n-grams that end in `targets`. None starts before its document does.
+// Adds the hashes of a fraction `share` of the document's n-grams that end within `targets`.
 static void sample_ngrams(HashSet *set, const Corpus *corpus, Range document, Range targets,
                           double share) {
     enum { BLOCK = 4096 };
@@ -77,12 +77,12 @@ static uint64_t hash_input_head(const Corpus *corpus, size_t input) {
     return hash_as(AS_INPUT_HEAD, corpus, (Range){tokens.first, min_i64(tokens.count, INPUT_HEAD)});
 }
 
-// The first token of a corpus is no target, so it is on neither side.
+// Excludes the first token of a text corpus, which is never a target and so is in neither split.
 static Range targets_of(const Corpus *corpus, Range tokens) {
     return corpus->chat ? tokens : range_overlap(tokens, (Range){1, corpus->size - 1});
 }
 
-// It was trained on if it is the first turns of a conversation that was, or goes on from one.
+// A conversation counts as seen if it is a prefix or an extension of one that was trained on.
 static bool has_conversation(const HashSet *trained, const Corpus *corpus, int64_t document) {
     Range turns = {0};
     while (corpus_next_reply(corpus, document, &turns)) {
@@ -112,7 +112,7 @@ bool seen_has(const SeenData *seen, const BlendComponent *component, int64_t num
 }
 
 void seen_leave_out(const SeenData *seen, BlendComponent *component, DataContext *context) {
-    enum { PIECE = 1024 }; // in which a long document is tested
+    enum { PIECE = 1024 }; // a long document is tested in pieces of this size
     const Corpus *corpus = &component->corpus;
     for (int64_t d = 0; seen->trained.count && d < corpus->documents; d++) {
         const Range document = corpus_document(corpus, d);
@@ -134,7 +134,7 @@ void seen_leave_out(const SeenData *seen, BlendComponent *component, DataContext
              corpus->chat ? "conversations" : "tokens");
 }
 
-// Those targets of one document, which are all on one side of the split.
+// Records `targets`, a range of one document that lies within one split.
 static void add_document(SeenData *seen, const Corpus *corpus, int64_t number, Range targets,
                          bool is_held_out, double ngram_share) {
     const Range document = corpus_document(corpus, number);
@@ -172,7 +172,7 @@ static void add_split(SeenData *seen, const BlendComponent *component, const Ran
     }
 }
 
-// Of text that is too large to read through, each input counts as a whole, by how it begins.
+// For text that is too large to scan, only a hash of the start of each input file is recorded.
 static SeenData seen_after(const SeenData *before, const BlendComponent *components,
                            size_t training_count, size_t count, DataContext *context) {
     SeenData after = {0};

@@ -1,36 +1,35 @@
-// The data that a run's weights were trained on, as hashes. A run that starts from those weights
-// holds none of it out, whatever has since been renamed, edited, joined or prepared.
+// Records hashes of a run's training data. A run that starts from its weights keeps that data out
+// of validation, even after the files were renamed, edited, concatenated or preprocessed.
 #pragma once
 
 #include "io/data/component.h"
 
-// All zeros is the empty set.
 typedef struct {
     uint64_t *items; // sorted
     size_t count;
 } HashSet;
 
-// All zeros is no data.
+// A zeroed struct records no data.
 typedef struct {
-    HashSet trained;  // by the run, and by the runs that its weights came from
-    HashSet held_out; // by the run, which therefore has not learned it
+    HashSet trained;  // the training data of the run and of its ancestors
+    HashSet held_out; // the run's validation data
 } SeenData;
 
-// What the recipe's starting weights have seen. A run keeps its own copy of that, so that its split
-// outlives the run that it started from. Free `seen` whether or not this succeeds.
+// Reads what the initial weights were trained on. A run keeps its own copy, so that its split stays
+// the same if the earlier run is deleted. Free `seen` even after a failure.
 bool seen_read(SeenData *seen, const Recipe *recipe, Error *error);
 void seen_free(SeenData *seen);
 
-// Whether those tokens of the document were trained on. For a conversation they are all of it.
+// Whether `tokens`, a range within the document, was trained on. Conversations are tested whole.
 bool seen_has(const SeenData *seen, const BlendComponent *component, int64_t document,
               Range tokens);
 
-// Adds to the `unused` of a part of validation files whatever of it was trained on.
+// Moves data that was trained on into the `unused` set of a component of validation files.
 void seen_leave_out(const SeenData *seen, BlendComponent *component, DataContext *context);
 
 bool seen_is_recorded(const char *run);
 
-// Records `before` in the run's folder, and also what the run will have seen: that and the first
-// `training_count` parts. The rest are validation files.
+// Writes `before` to the run's folder, and also `before` plus this run's own data. The first
+// `training_count` components are for training, and the rest are validation files.
 bool seen_write(const SeenData *before, const BlendComponent *components, size_t training_count,
                 size_t count, DataContext *context, Error *error);

@@ -25,7 +25,7 @@ bool dataset_file_exists(const char *prefix, DatasetFile file) {
     return exists;
 }
 
-// The path without those two at its end, or NULL if it does not have them.
+// Returns `path` without `extension` and `suffix` at its end, or NULL if it does not end so.
 static char *strip_extension(const char *path, const char *extension, const char *suffix) {
     char *tail = string_format("%s%s", extension, suffix);
     const size_t size = strlen(path), cut = strlen(tail);
@@ -44,7 +44,7 @@ static bool starts_as_index(const char *prefix) {
     return starts;
 }
 
-// Whole or not: one that lacks a file must be refused, not read as text.
+// An incomplete dataset counts too, so that it is refused instead of being read as text.
 static bool is_dataset(const char *prefix) {
     return dataset_file_exists(prefix, FILE_SIDECAR) || starts_as_index(prefix) ||
            (dataset_file_exists(prefix, FILE_BIN) && dataset_file_exists(prefix, FILE_IDX));

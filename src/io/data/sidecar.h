@@ -1,4 +1,5 @@
-// PREFIX.moxie.json: what Megatron's two files cannot say about a dataset.
+// The files of an indexed dataset: Megatron's .bin (token ids) and .idx (index), and Moxie's .mask
+// (loss mask) and .moxie.json (the sidecar, with metadata that Megatron's format cannot hold).
 #pragma once
 
 #include <sys/types.h>
@@ -18,8 +19,9 @@ typedef enum {
 
 #define INDEX_MAGIC "MMIDIDX\0"
 
-// After it come each sequence's length in tokens (I32), then each one's offset in bytes (I64), and
-// then the marks (I64): each document's first sequence, and at last the number of sequences.
+// The header of the .idx, which is little-endian and unaligned. Three arrays follow: sequence
+// lengths in tokens (int32), sequence offsets in bytes (int64), and document boundaries (int64),
+// which are each document's first sequence and finally the number of sequences.
 typedef struct __attribute__((packed)) {
     char magic[sizeof INDEX_MAGIC];
     uint64_t version;
@@ -34,14 +36,13 @@ static inline int64_t token_type_size(TokenType type) {
     return SIZES[type];
 }
 
-// Of a type of integers.
+// `type` must be an integer type.
 static inline int64_t token_type_largest(TokenType type) {
     const bool is_signed = type != TOKEN_U8 && type != TOKEN_U16;
     return (int64_t)(UINT64_MAX >> (64 - 8 * token_type_size(type) + is_signed));
 }
 
-// The files of a dataset. Only conversations have a mask: a byte for each token, 1 if it is
-// learned.
+// Only conversations have a loss mask. It has one byte per token, which is 1 for a target.
 typedef enum { FILE_BIN, FILE_MASK, FILE_IDX, FILE_SIDECAR, FILE_KINDS } DatasetFile;
 
 extern const char *const DATASET_EXTENSIONS[FILE_KINDS];
@@ -49,23 +50,23 @@ extern const char *const DATASET_EXTENSIONS[FILE_KINDS];
 char *dataset_file_path(const char *prefix, DatasetFile file); // the caller frees it
 bool dataset_file_exists(const char *prefix, DatasetFile file);
 
-// The prefix of the dataset that `path` is a file or the prefix of, or NULL. The caller frees it.
+// Returns the prefix of the dataset that `path` belongs to or names, or NULL. The caller frees it.
 char *dataset_file_prefix(const char *path);
 
-// Whether it is left from writing a dataset.
+// Whether `path` is a temporary file or a lock from writing a dataset.
 bool dataset_file_is_temporary(const char *path);
 
 typedef struct {
-    char *tokenizer; // its name, for messages
+    char *tokenizer; // the tokenizer's name, for messages
     uint64_t tokenizer_fingerprint;
-    char *chat;                       // the format's name; NULL for documents
-    int64_t empty_documents;          // which were left out
-    uint64_t checksums[FILE_SIDECAR]; // XXH3, of the other files
-    int64_t *inputs;                  // the documents that each input gave; version 1 lists none
+    char *chat;                       // the chat format's name, or NULL for documents
+    int64_t empty_documents;          // how many were dropped
+    uint64_t checksums[FILE_SIDECAR]; // XXH3 hashes of the other files
+    int64_t *inputs;                  // documents per input file; absent in version 1
     size_t input_count;
 } Sidecar;
 
-// Free it whether or not this succeeds.
+// Free the sidecar even after a failure.
 bool sidecar_read(Sidecar *sidecar, const char *prefix, Error *error);
 bool sidecar_write(const Sidecar *sidecar, const char *prefix, mode_t mode, Error *error);
 void sidecar_free(Sidecar *sidecar);

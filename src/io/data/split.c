@@ -7,8 +7,8 @@
 #include "io/data/split_candidates.h"
 
 enum {
-    MAX_COPIES = 4096, // a document that has more is trained on
-    MAX_BRANCHES = 8,  // an opening that more candidates share is only a greeting
+    MAX_COPIES = 4096, // a document with more duplicates stays in training
+    MAX_BRANCHES = 8,  // a prefix that more candidates share is just a greeting
 };
 
 typedef struct {
@@ -16,11 +16,11 @@ typedef struct {
     int64_t document;
 } DocumentRef;
 
-// The documents that have one content.
+// A set of identical documents.
 typedef struct {
     DocumentRef *copies;
     size_t count;
-    bool is_in_validation_files; // for validation
+    bool is_in_validation_files;
     bool is_held_whole;
 } DuplicateGroup;
 
@@ -30,13 +30,13 @@ typedef struct {
     DataContext *context;
     const SeenData *seen;
     SplitCandidates candidates;
-    Excerpts excerpts; // one for each candidate, and then for each document of the validation files
-    Excerpts prefixes; // of the candidate conversations, up to each reply but the last
-    size_t *prefix_owners;  // by an opening's number, its candidate
-    DuplicateGroup *groups; // each at the index of its first excerpt
-    size_t *group_of;       // by an excerpt's number
-    bool *is_held;          // likewise
-    int64_t **limits;       // for each part; see held_out_limits()
+    Excerpts excerpts;      // one per candidate, then one per document of the validation files
+    Excerpts prefixes;      // the candidate conversations, cut after each reply but the last
+    size_t *prefix_owners;  // maps a prefix's number to its candidate
+    DuplicateGroup *groups; // indexed by the group's first excerpt
+    size_t *group_of;       // maps an excerpt's number to its group
+    bool *is_held;          // indexed by an excerpt's number
+    int64_t **limits;       // per component; see held_out_limits()
 } DatasetSplitter;
 
 static bool refuse_short_text(const BlendComponent *component, const DataContext *context,
@@ -49,7 +49,7 @@ static bool refuse_short_text(const BlendComponent *component, const DataContext
                       (long long)context->recipe->train.seq_len + 1, (long long)held_out);
 }
 
-// By the rule of data.version 1, which also decides whether a text is too short.
+// The validation size under data.version 1. Both versions use it to detect text that is too short.
 static int64_t tokens_to_hold_out(const BlendComponent *component, const DataContext *context) {
     const double share = component->has_validation ? 0 : context->recipe->data.validation;
     return share > 0 ? max_i64(llround(share * (double)component->corpus.size),
@@ -63,7 +63,7 @@ static bool is_too_short(const BlendComponent *component, const DataContext *con
                context->recipe->train.seq_len;
 }
 
-// The rule of data.version 1.
+// Under data.version 1, the validation split is the end of the corpus.
 static void hold_out_the_end(BlendComponent *component, DataContext *context) {
     const Corpus *corpus = &component->corpus;
     if (corpus->chat) {
@@ -81,7 +81,7 @@ static void hold_out_the_end(BlendComponent *component, DataContext *context) {
     }
 }
 
-// What the model sees of a document, by which it is compared.
+// Returns the tokens by which documents are compared. A conversation is cut after its last target.
 static Range content_of(const DatasetSplitter *s, const BlendComponent *component,
                         int64_t document) {
     Range tokens = corpus_document(&component->corpus, document);
@@ -94,8 +94,8 @@ static Range content_of(const DatasetSplitter *s, const BlendComponent *componen
     return tokens;
 }
 
-// Some datasets have a line for each turn of a dialogue, with all the turns before it. This extends
-// `opening`, which starts empty, to the end of the next reply, and is false once that is the last.
+// Some datasets have one line per turn of a dialogue, repeating the earlier turns. To match such
+// lines, this extends `prefix`, initially empty, to the end of each reply but the last in turn.
 static bool next_prefix(const BlendComponent *component, int64_t document, Range content,
                         Range *prefix) {
     return component->corpus.chat && corpus_next_reply(&component->corpus, document, prefix) &&
@@ -161,7 +161,7 @@ static void add_copy(DuplicateGroup *group, DocumentRef copy) {
     group->copies[group->count++] = copy;
 }
 
-// A conversation that opens a candidate, or that a candidate opens, counts as a copy of it.
+// A conversation that is a prefix or an extension of a candidate counts as its duplicate.
 static void match_by_prefix(DatasetSplitter *s, DocumentRef copy, Range content) {
     const BlendComponent *component = &s->components[copy.component];
     const Range longer = excerpts_find(&s->prefixes, &component->corpus, content);
@@ -218,8 +218,8 @@ static void find_copies(DatasetSplitter *s) {
     }
 }
 
-// Takes those tokens of each copy out of its input's limit, or with a `sign` of -1 gives them back.
-// Returns whether all are within their limits.
+// Subtracts `tokens` from the limit of each duplicate's input file, or restores them if `sign` is
+// -1. Returns whether all of those limits still hold.
 static bool charge_inputs(const DatasetSplitter *s, const DuplicateGroup *group, Range tokens,
                           int64_t sign) {
     bool are_within = true;
@@ -250,7 +250,7 @@ static bool hold_out(DatasetSplitter *s, size_t number) {
     return s->is_held[number] = true;
 }
 
-// A candidate with k copies takes the turns of k candidates, so that the share stays as it is.
+// A candidate with k duplicates uses the credit of k candidates, to keep the validation fraction.
 static void accept_candidates(DatasetSplitter *s) {
     for (size_t first = 0, end = 0; first < s->candidates.count; first = end) {
         const size_t component = s->candidates.items[first].component;
@@ -266,7 +266,7 @@ static void accept_candidates(DatasetSplitter *s) {
     }
 }
 
-// Only the parts that were not searched need them any longer.
+// Keeps the held-out excerpts for loss masking, if any component was too large to search.
 static void keep_held_excerpts(DatasetSplitter *s, Excerpts *held_out) {
     size_t kept = 0;
     for (size_t i = 0; i < s->excerpts.count; i++) {
@@ -337,7 +337,7 @@ bool split_components(BlendComponent *components, size_t training_count, size_t 
     const bool is_version_1 = data_is_version_1(context);
     for (BlendComponent *component = components; component < components + training_count;
          component++) {
-        // A blend trains on a short text too, in a sequence with padding.
+        // In a blend, a short text is allowed and is padded to one sample.
         if (is_too_short(component, context) && (is_version_1 || training_count == 1))
             return refuse_short_text(component, context, tokens_to_hold_out(component, context),
                                      error);

@@ -1,14 +1,14 @@
-// Divides the parts' data between training and validation, so that no document is on both sides.
+// Splits the data into training and validation, with deduplication between the two.
 //
-// Each part proposes candidates, and then the corpora are searched for copies of them. A candidate
-// is held out with all its copies, or not at all. Copies of what is in validation files go unused.
-// Nothing that the starting weights have seen is held out. The result does not depend on
-// train.seed.
+// Each component proposes candidates for validation, and the corpora are searched for duplicates of
+// them. A candidate is held out with all of its duplicates, or not at all. Training data that
+// duplicates a validation file is dropped, and data that the initial weights were trained on is
+// never held out. The split does not depend on train.seed.
 #pragma once
 
 #include "io/data/seen.h"
 
-// Sets each part's `validation` and `unused`. The first `training_count` are for training, and the
-// rest are validation files. Parts that are too large to search refer to `held_out` from then on.
+// Sets each component's `validation` and `unused`. The first `training_count` are for training, and
+// the rest are validation files. Components too large to search keep a pointer to `held_out`.
 bool split_components(BlendComponent *components, size_t training_count, size_t count,
                       const SeenData *seen, Excerpts *held_out, DataContext *context, Error *error);

@@ -5,12 +5,11 @@
 
 #include "base/text.h"
 
-// Over all parts. Every rank reads what is held out when it starts, and more would not be
-// evaluated.
+// The limit over all components. Every rank reads these at start-up, and evaluation needs no more.
 enum { MAX_TOKENS = 1 << 24 };
 
-// Text is held out in pieces of LONG_PIECE tokens, or in MIN_PIECES shorter ones. That is a prime,
-// so that the places do not fall alike in the copies of a repeated document.
+// Text is held out in pieces of LONG_PIECE tokens, or else in MIN_PIECES shorter pieces. MIN_PIECES
+// is prime, so that the pieces fall at different offsets in the repeats of a document.
 enum { LONG_PIECE = 8192, MIN_PIECES = 17, MIN_PIECE = 64 };
 
 static void candidates_append(SplitCandidates *candidates, SplitCandidate candidate) {
@@ -52,8 +51,8 @@ static void take_conversation(const CandidatePicker *c, int64_t document) {
     }
 }
 
-// A conversation's own hash decides, so no line that is added, removed or moved changes its side.
-// If that takes none though the share would round to one, the lowest hash goes.
+// Selects by content hash, so that adding, removing or moving lines changes no other line's split.
+// If that selects none but the fraction rounds to at least one, the lowest hash is selected.
 static void choose_conversations(const CandidatePicker *c, double share, Range documents) {
     int64_t lowest_at = 0;
     double lowest = INFINITY;
@@ -70,7 +69,7 @@ static void choose_conversations(const CandidatePicker *c, double share, Range d
         take_conversation(c, lowest_at);
 }
 
-// Inputs of a few pieces stay whole, unless much of the corpus is in such inputs.
+// Holds out nothing from small input files, unless they make up a quarter of the corpus.
 static void exempt_small_inputs(const CandidatePicker *c, int64_t piece) {
     int64_t in_small = 0, in_all = 0;
     for (size_t i = 0; i < c->corpus->input_count; i++) {
@@ -81,8 +80,8 @@ static void exempt_small_inputs(const CandidatePicker *c, int64_t piece) {
         c->limits[i] = c->limits[i] < 2 * piece ? 0 : c->limits[i];
 }
 
-// Takes what it can at token `at`, out of `*owed`, and returns where to go on. A document of up to
-// `longest_whole` tokens is taken whole or not at all, if its input can spare that much.
+// Takes up to `*remaining` tokens at position `at`, and returns where to continue. A document of at
+// most `longest_whole` tokens is taken whole or not at all, unless it is a whole input file.
 static int64_t take_text(const CandidatePicker *c, int64_t at, int64_t longest_whole,
                          int64_t *remaining) {
     const int64_t number = corpus_document_at(c->corpus, at);
@@ -104,7 +103,7 @@ static int64_t take_text(const CandidatePicker *c, int64_t at, int64_t longest_w
     return at + count;
 }
 
-// From the middles of equal ranges of those tokens.
+// Cuts `tokens` into equal ranges, and takes one piece from the middle of each.
 static void choose_text(const CandidatePicker *c, double share, Range tokens) {
     const int64_t wanted = llround(share * (double)tokens.count),
                   pieces = max_i64(max_i64(wanted / LONG_PIECE, 1),
@@ -119,8 +118,8 @@ static void choose_text(const CandidatePicker *c, double share, Range tokens) {
     }
 }
 
-// What an input holds out depends on that input and the share alone, and not on the other files or
-// the length of a sequence. Inputs that are too small for that are joined with their neighbours.
+// Selects from each input file separately, so that its split does not depend on the other files or
+// on train.seq_len. Files that are too small for that are grouped with their neighbors.
 static void choose_by_input(const CandidatePicker *c, double share) {
     void (*choose)(const CandidatePicker *, double, Range) =
         c->corpus->chat ? choose_conversations : choose_text;

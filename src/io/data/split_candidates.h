@@ -1,26 +1,24 @@
-// What a part would hold out if no document had a copy: a share that is spread evenly through it,
-// and that leaves some of every input to train on.
+// Proposes a component's validation data, before deduplication. The candidates are spread evenly
+// through the corpus, and leave some of every input file for training.
 #pragma once
 
 #include "io/data/component.h"
 
-// A conversation, or all or some of a document of text.
+// A whole conversation, or a range of a text document.
 typedef struct {
     size_t component;
     int64_t document;
     Range tokens; // within the document
 } SplitCandidate;
 
-// All zeros is none.
 typedef struct {
     SplitCandidate *items;
     size_t count;
 } SplitCandidates;
 
-// Adds those of parts[index], in order. The first `count` parts are for training.
+// Appends the candidates of components[index], in order. `count` components are for training.
 void candidates_add(SplitCandidates *candidates, const BlendComponent *components, size_t index,
                     size_t count, DataContext *context);
 
-// For each input of the part, the most conversations or tokens of text that may be held out. The
-// caller frees it.
+// Returns how many conversations or text tokens each input file may hold out. The caller frees it.
 int64_t *held_out_limits(const BlendComponent *component, DataContext *context);

@@ -59,7 +59,7 @@ void stream_close(InputStream *s) {
     free(s);
 }
 
-// These three move what they can, and return what is wrong, or NULL.
+// Each step function moves bytes from `raw` to `out`, and returns an error message or NULL.
 static const char *step_plain(InputStream *s, ZSTD_outBuffer *out) {
     const size_t count =
         (size_t)min_i64((int64_t)(out->size - out->pos), (int64_t)(s->input.size - s->input.pos));
@@ -70,7 +70,7 @@ static const char *step_plain(InputStream *s, ZSTD_outBuffer *out) {
 }
 
 static const char *step_gzip(InputStream *s, ZSTD_outBuffer *out) {
-    if (!s->within_member && s->raw[s->input.pos] == 0) { // padding, which gzip allows too
+    if (!s->within_member && s->raw[s->input.pos] == 0) { // zero padding, which gzip allows
         s->input.pos++;
         return NULL;
     }
@@ -100,7 +100,7 @@ static const char *step_zstd(InputStream *s, ZSTD_outBuffer *out) {
     return ZSTD_isError(status) ? ZSTD_getErrorName(status) : NULL;
 }
 
-// Adds a whole block, unless the content ends first.
+// Decompresses one full block, or less at the end of the content.
 static bool unpack_block(InputStream *s, Error *error) {
     ZSTD_outBuffer out = {bytes_reserve(&s->block, STREAM_BLOCK), STREAM_BLOCK};
     while (out.pos < out.size) {
@@ -128,7 +128,7 @@ static bool choose_decoding(InputStream *s, Error *error) {
     if (bytes_start_with(text, size, "\xEF\xBB\xBF"))
         bytes_drop(&s->block, 3);
     else if (bytes_start_with(text, size, "\xFF\xFE") || bytes_start_with(text, size, "\xFE\xFF"))
-        encoding = "UTF-16"; // which goes by the mark, and drops it
+        encoding = "UTF-16"; // iconv takes the byte order from the mark, and drops the mark
     else if (size >= 2 && !text[0] != !text[1])
         encoding = text[0] ? "UTF-16LE" : "UTF-16BE";
     iconv_t converter = encoding ? iconv_open("UTF-8", encoding) : NULL;
@@ -138,7 +138,7 @@ static bool choose_decoding(InputStream *s, Error *error) {
     return true;
 }
 
-// A character that the block's end divides waits for the next.
+// A character that straddles the end of the block is left for the next call.
 static bool convert_block(InputStream *s, Bytes *bytes, Error *error) {
     size_t unread = s->block.size, space_left = 2 * unread;
     char *from = s->block.data, *to = bytes_reserve(bytes, space_left);

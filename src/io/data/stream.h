@@ -1,4 +1,4 @@
-// A file's content from start to end, unpacked if it is gzip or zstd.
+// Reads a file sequentially, decompressing gzip and zstd.
 #pragma once
 
 #include <iconv.h>
@@ -16,18 +16,18 @@ typedef struct {
     // The remaining fields are private to stream.c.
     const char *path;
     int fd;
-    ZSTD_inBuffer input; // what is in `raw`
+    ZSTD_inBuffer input; // the unread part of `raw`
     bool is_gzip, within_member, decodes, has_begun;
     z_stream gzip;
     ZSTD_DCtx *zstd;
-    iconv_t converter; // NULL unless it is UTF-16
-    Bytes block;       // unpacked, and not yet passed on
+    iconv_t converter; // NULL unless the file is UTF-16
+    Bytes block;       // decompressed bytes that the caller has not received yet
     unsigned char raw[STREAM_BLOCK];
 } InputStream;
 
-// With `decodes`, UTF-16 comes as UTF-8, and without a byte-order mark. Returns NULL on failure.
+// With `decodes`, the content is UTF-8 without a byte-order mark. Returns NULL on failure.
 InputStream *stream_open(const char *path, bool decodes, Error *error);
 void stream_close(InputStream *stream);
 
-// Appends blocks until there are at least `size` bytes, or the content ends.
+// Appends blocks to `bytes` until it holds at least `size` bytes, or the content ends.
 bool stream_fill(InputStream *stream, Bytes *bytes, size_t size, Error *error);

@@ -49,7 +49,7 @@ static void add_split(json_t *split, const BlendComponent *component, bool is_he
                    .conversations);
 }
 
-// The run takes `sequences` from this part. What it holds out includes the files that are for it.
+// The run draws `sequences` samples from the component. Its validation files count as held out.
 static void put_split(json_t *object, const Dataset *dataset, size_t index, double sequences) {
     const BlendComponent *component = &dataset->components[index],
                          *files = dataset->components + dataset->component_count;
@@ -170,7 +170,7 @@ static json_t *decode(const Tokenizer *tokenizer, const int32_t *ids, int64_t co
     return string;
 }
 
-// A span is a stretch of one document that is all learned, or not at all. `positions` may be NULL.
+// Adds the spans: runs of tokens in one document with the same loss mask. `positions` may be NULL.
 static void put_spans(json_t *sample, const Tokenizer *tokenizer, const int32_t *ids,
                       const int32_t *mask, const int32_t *positions, int64_t count) {
     json_t *spans = json_array();

@@ -1,18 +1,18 @@
-// What a dataset holds, as JSON. docs/data.md lists the fields.
+// Describes a dataset and its samples as JSON, for `moxie data`. docs/data.md lists the fields.
 #pragma once
 
 #include <jansson.h>
 
 #include "io/data/dataset.h"
 
-// `problem` is why the dataset could not be split for training, or NULL if it is split.
+// `problem` says why the dataset could not be split for training, or is NULL if it was split.
 json_t *dataset_summary(const Dataset *dataset, const Recipe *recipe, const char *problem);
 
-// Documents are numbered from 0, through all the parts.
+// Returns the number of documents. They are numbered from 0 across all training components.
 int64_t dataset_documents(const Dataset *dataset);
 
-// Of a document that is no conversation it gives at most `max_tokens`.
+// Describes one document. Text is cut to `max_tokens`, but a conversation is shown whole.
 json_t *document_sample(const Dataset *dataset, int64_t document, int64_t max_tokens);
 
-// A training sequence, as the model gets it.
+// Describes one training sample as the model receives it.
 json_t *sequence_sample(const Dataset *dataset, int64_t index, int64_t seq_len);

@@ -10,21 +10,22 @@
 
 enum { CHUNK = 1 << 18, MAX_TEXT_CHUNK = 1 << 24, MARGIN = 512, MAX_ATTEMPTS = 64 };
 
+// A piece of a file that can be tokenized independently. Its boundaries depend only on the content.
 typedef struct {
-    const InputFile *input; // NULL when there are no more
-    Bytes text;             // of JSON Lines, whole lines
+    const InputFile *input; // NULL after the last chunk
+    Bytes text;             // for JSON Lines, this holds whole lines
     int64_t first_line;
     bool ends_file;
-    int64_t progress; // bytes of the files that have been read
+    int64_t progress; // bytes read so far, over all files
 } TextChunk;
 
 typedef struct {
     Inputs left;
     Encoder *encoder;
-    InputStream *stream; // of the first input that is left
+    InputStream *stream; // reads the first input in `left`
     Bytes unread;
     int64_t line, finished_bytes;
-    int64_t forced_cuts; // in text that had no safe place for one
+    int64_t forced_cuts; // cuts in text that had no safe boundary
 } Chunker;
 
 static size_t character_start(const char *text, size_t at) {
@@ -33,8 +34,8 @@ static size_t character_start(const char *text, size_t at) {
     return at;
 }
 
-// Where the patterns of GPT-2, GLM, DeepSeek and Kimi all start a piece, whatever came long before:
-// at the space after a word, at punctuation after a letter, or at the start of a line.
+// Whether the pre-tokenizers of GPT-2, GLM, DeepSeek and Kimi all start a word here: at the space
+// after a word, at punctuation after a letter, or at the start of a line.
 static bool may_start_piece(const char *at) {
     const unsigned char before = (unsigned char)at[-1], next = (unsigned char)*at;
     if (isspace(before))
@@ -43,12 +44,12 @@ static bool may_start_piece(const char *at) {
            bytes_start_with(at, 3, "。") || bytes_start_with(at, 3, "，");
 }
 
-// The tokenizer has the last word, since it may have another pattern, or an added token here.
+// Confirms a cut by encoding around it, since the regex may differ or an added token may span it.
 static bool cut_changes_nothing(Encoder *encoder, const char *text, size_t cut) {
     const size_t first = character_start(text, cut - MARGIN),
                  end = character_start(text, cut + MARGIN);
     Tokens whole = {0}, halves = {0};
-    Error unused; // text that cannot be encoded is reported from its chunk, which may as well end
+    Error unused; // an encoding error is reported later, from the chunk itself
     const bool encoded = encoder_encode(encoder, text + first, end - first, &whole, &unused) &&
                          encoder_encode(encoder, text + first, cut - first, &halves, &unused) &&
                          encoder_encode(encoder, text + cut, end - cut, &halves, &unused);
@@ -61,7 +62,7 @@ static bool cut_changes_nothing(Encoder *encoder, const char *text, size_t cut) 
     return same;
 }
 
-// These two return 0 if they need more text.
+// cut_text() and cut_lines() return the size of the next chunk, or 0 if they need more text.
 static size_t cut_text(Chunker *chunker) {
     const Bytes *text = &chunker->unread;
     if (tokenizer_is_bytes(encoder_tokenizer(chunker->encoder)))
@@ -108,7 +109,7 @@ static int64_t count_newlines(const Bytes *text) {
     return count;
 }
 
-// Uses the chunk's memory again.
+// Reads the next chunk into `chunk`, reusing its buffer.
 static bool chunker_next(Chunker *chunker, TextChunk *chunk, Error *error) {
     const InputFile *input = chunk->input = chunker->left.count ? chunker->left.items : NULL;
     if (!input)
@@ -138,8 +139,8 @@ static bool chunker_next(Chunker *chunker, TextChunk *chunk, Error *error) {
     return true;
 }
 
-// Each thread takes the next chunk, encodes it, and waits for its turn to write. So there is one
-// chunk in memory for each thread, and both tokens and faults come in the order of the input.
+// Each thread takes the next chunk with a ticket, encodes it, and writes when its ticket is up. So
+// memory holds one chunk per thread, and tokens and errors come in the order of the input.
 typedef struct {
     DataContext *context;
     const ChatFormat *chat;
@@ -167,7 +168,7 @@ typedef struct {
     Conversation conversation;
     Tokens tokens;
     Bytes mask;
-    Bytes ends; // where each document ends among the tokens, as size_t
+    Bytes ends; // size_t offsets in `tokens` at which documents end
     Error error;
 } TokenizerWorker;
 
@@ -272,7 +273,7 @@ static bool write_chunk(TokenizerPool *pool, const TokenizerWorker *w) {
     return write_tokens(pool, w, first, w->tokens.count);
 }
 
-// Returns whether to go on.
+// Reads, encodes and writes one chunk. Returns whether the thread should continue.
 static bool work_once(TokenizerPool *pool, TokenizerWorker *w) {
     pthread_mutex_lock(&pool->reading);
     const int64_t ticket = pool->tickets++;

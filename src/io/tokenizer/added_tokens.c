@@ -25,7 +25,7 @@ void added_tokens_free(AddedTokens *added) {
     free(added->tokens);
 }
 
-// Of tokens that agree before `depth`, the first whose byte there is at least `byte`.
+// Among tokens that share `depth` bytes, returns the first whose next byte is at least `byte`.
 static size_t first_with(const AddedTokens *added, size_t low, size_t high, size_t depth,
                          int byte) {
     while (low < high) {

@@ -1,4 +1,4 @@
-// Tokens that are cut out of a text wherever they appear, before it is split into words.
+// Added tokens, such as special tokens, which are matched in the text before pre-tokenization.
 #pragma once
 
 #include "io/tokenizer/vocabulary.h"
@@ -8,16 +8,17 @@ typedef struct {
     int32_t id;
 } AddedToken;
 
-// All zeros is an empty set.
+// A zeroed struct is an empty set.
 typedef struct {
-    AddedToken *tokens; // in byte order
+    AddedToken *tokens; // sorted by text
     size_t count;
-    bool starts[256]; // whether one starts with that byte
+    bool starts[256]; // whether any token starts with each byte value
 } AddedTokens;
 
-void added_tokens_insert(AddedTokens *added, const char *text, int32_t id); // not an empty text
+void added_tokens_insert(AddedTokens *added, const char *text, int32_t id); // `text` is not empty
 void added_tokens_free(AddedTokens *added);
 
+// Returns the id of the token with exactly that text in either of a tokenizer's sets, or NO_TOKEN.
 int32_t added_tokens_find(const AddedTokens sets[static 2], const char *text);
 
 typedef struct {
@@ -25,5 +26,5 @@ typedef struct {
     int32_t id;
 } AddedTokenMatch;
 
-// The leftmost, and of those the longest. If there is none, it is NO_TOKEN at the text's end.
+// Returns the leftmost-longest match, or an empty match at `end` with the id NO_TOKEN.
 AddedTokenMatch added_tokens_search(const AddedTokens *added, const char *text, const char *end);

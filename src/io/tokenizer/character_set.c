@@ -10,7 +10,7 @@ void character_set_free(CharacterSet *set) {
     *set = (CharacterSet){0};
 }
 
-// Says whether the code points from `first` on are members.
+// Sets whether the code points from `first` on are members. Calls must be in ascending order.
 static void set_membership_from(CharacterSet *set, uint32_t first, bool are_members) {
     if (are_members == (set->count % 2 == 1) || first == CODE_POINT_END)
         return;
@@ -56,7 +56,7 @@ uint32_t character_set_next_edge(const CharacterSet *set, uint32_t character) {
     return passed < set->count ? set->edges[passed] : CODE_POINT_END;
 }
 
-// The code points that exactly `least` to `most` of the two have.
+// Returns the code points that are in `min_count` to `max_count` of the two sets.
 static CharacterSet combine(CharacterSet a, CharacterSet b, int min_count, int max_count) {
     CharacterSet set = {0};
     for (uint32_t at = 0; at < CODE_POINT_END;) {

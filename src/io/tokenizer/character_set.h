@@ -1,11 +1,11 @@
-// Sets of code points.
+// Sets of Unicode code points, stored as inversion lists.
 #pragma once
 
 #include "base/util.h"
 
-// All zeros is the empty set.
+// A zeroed struct is the empty set.
 typedef struct {
-    uint32_t *edges; // ascending: where members begin, where they end, and so on
+    uint32_t *edges; // ascending; ranges of members start at even indices and end at odd ones
     size_t count;
 } CharacterSet;
 
@@ -13,15 +13,15 @@ void character_set_free(CharacterSet *set);
 
 CharacterSet character_range(uint32_t first, uint32_t last);
 
-// Those whose label in one of unicode_tables.h starts with `label`.
+// Returns the code points whose label in `table` (see unicode_tables.h) starts with `label`.
 CharacterSet characters_labeled(const char *table, const char *label);
 
-// These take their arguments over.
+// These free their arguments.
 CharacterSet character_union(CharacterSet a, CharacterSet b);
 CharacterSet character_intersection(CharacterSet a, CharacterSet b);
 CharacterSet character_complement(CharacterSet set);
 
 bool character_set_has(const CharacterSet *set, uint32_t character);
 
-// The first code point after `character` that differs from it in being a member, or the end of all.
+// Returns the next code point after `character` where membership changes, or CODE_POINT_END.
 uint32_t character_set_next_edge(const CharacterSet *set, uint32_t character);

@@ -15,7 +15,8 @@ void config_files_keep(ConfigFiles *files, const char *name, char *text) {
     string_list_take(&files->texts, text);
 }
 
-// Python takes a key twice, and transformers writes 10^30 in full for a length that has no limit.
+// Allows duplicate keys, as Python does, and the integer 10^30 that transformers writes for an
+// unlimited length. Jansson rejects that as too big, so ".0" is appended to make it a real.
 static json_t *parse_config(const char *text, const char *path, Error *error) {
     if (!json_check_size(text, strlen(text), MAX_CONFIG_BYTES, error)) {
         error_prefix(error, "%s", path);
@@ -34,13 +35,13 @@ static json_t *parse_config(const char *text, const char *path, Error *error) {
     }
     if (!json_is_object(config)) {
         json_decref(config);
-        config = json_object_parse(patched, path, MAX_CONFIG_BYTES, error); // to say what is wrong
+        config = json_object_parse(patched, path, MAX_CONFIG_BYTES, error); // sets the error
     }
     free(patched);
     return config;
 }
 
-// Leaves `*text` NULL if there is no such file, or an empty one. `json` is optional.
+// Leaves `*text` NULL if the file is missing or empty. Also parses it, unless `json` is NULL.
 static bool read_text(ModelFolder *folder, const char *name, char **text, json_t **json,
                       Error *error) {
     char *path;
@@ -102,7 +103,7 @@ static bool add_named_templates(json_t *templates, const ModelFolder *folder, Er
     return ok;
 }
 
-// The config's key has a template, or a list of named ones.
+// The config's `chat_template` holds either one template or a list of named templates.
 static json_t *templates_of_config(const json_t *config) {
     json_t *given = json_object_get(config, "chat_template"), *templates = json_object();
     if (json_string_length(given))
@@ -116,12 +117,12 @@ static json_t *templates_of_config(const json_t *config) {
     return templates;
 }
 
-// Files of their own go before the config's key, which they hide altogether.
+// If there are any template files, the config's `chat_template` is ignored.
 static bool read_templates(ConfigFiles *files, ModelFolder *folder, bool is_version_1,
                            Error *error) {
     json_t *hidden = templates_of_config(files->config);
     files->templates = json_object();
-    ModelFolder local = {.path = folder->path, .name = folder->name}; // not worth asking the hub
+    ModelFolder local = {.path = folder->path, .name = folder->name}; // no hub lookup
     const bool ok = add_template(files->templates, folder, TEMPLATE_FILE, "default", error) &&
                     (is_version_1 || add_named_templates(files->templates, folder, error)) &&
                     add_template(hidden, &local, REPLACED_TEMPLATE_FILE, "default", error);
@@ -135,7 +136,7 @@ static bool read_templates(ConfigFiles *files, ModelFolder *folder, bool is_vers
     return ok;
 }
 
-// The two older files count only if the config does not list the added tokens.
+// The legacy special-token and added-token files apply only without `added_tokens_decoder`.
 bool config_files_read(ConfigFiles *files, ModelFolder *folder, bool is_version_1, Error *error) {
     if (!read_text(folder, CONFIG_FILE, &files->config_text, &files->config, error))
         return false;
@@ -197,8 +198,8 @@ static bool save_config(const ConfigFiles *files, const json_t *config, const ch
     return ok;
 }
 
-// Readers differ on which place counts, so the templates are in only one: a single template in its
-// file, and named ones in the config.
+// Libraries disagree on which location wins, so templates are saved in only one: a single template
+// in chat_template.jinja, and named templates in the config.
 bool config_files_save(const ConfigFiles *files, json_t *templates, const char *folder,
                        Error *error) {
     json_t *list = json_array(), *text;

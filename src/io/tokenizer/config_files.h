@@ -1,5 +1,5 @@
-// The files beside a vocabulary: its config, further tokens and chat templates. They count as they
-// do in transformers.
+// Reads and saves a tokenizer's config, special-token and chat-template files, as transformers
+// does.
 #pragma once
 
 #include <jansson.h>
@@ -13,7 +13,7 @@
 #define SPECIAL_TOKENS_FILE "special_tokens_map.json"
 #define ADDED_TOKENS_FILE "added_tokens.json"
 #define TEMPLATE_FILE "chat_template.jinja"
-#define REPLACED_TEMPLATE_FILE "chat_template.original.jinja" // which only an earlier Moxie wrote
+#define REPLACED_TEMPLATE_FILE "chat_template.original.jinja" // written by the first release only
 #define TEMPLATES_FOLDER "additional_chat_templates"
 
 // The Python files that transformers needs to load a tiktoken rank file. Moxie only copies them.
@@ -21,23 +21,23 @@ extern const char *const CODE_FILES[]; // ends with NULL
 
 enum { MAX_CONFIG_BYTES = 32 << 20 };
 
-// All zeros is a tokenizer that has none.
+// A zeroed struct is a tokenizer without config files.
 typedef struct {
-    StringList names, texts; // of the files that are saved as they are
+    StringList names, texts; // the files that are saved verbatim
 
-    // Each is NULL if no such file counts. The config is saved as it is unless this has changed.
+    // Each is NULL if its file is absent or ignored. An unchanged `config` is saved verbatim.
     json_t *config, *special_tokens, *added_tokens;
     char *config_text;
 
-    json_t *templates;         // by name; a single one is "default"
-    json_t *replaced_template; // the model's own, where an earlier Moxie left it beside its own
+    json_t *templates;         // chat templates by name; a single one is "default"
+    json_t *replaced_template; // the model's original template, if the first release kept it
 } ConfigFiles;
 
-// With `is_version_1`, only the files that data.version 1 knows.
+// With `is_version_1`, it reads only the files that data.version 1 used.
 bool config_files_read(ConfigFiles *files, ModelFolder *folder, bool is_version_1, Error *error);
 void config_files_free(ConfigFiles *files);
 
-// Keeps `text`, and frees it in the end.
+// Adds a file to those that will be saved, and takes ownership of `text`.
 void config_files_keep(ConfigFiles *files, const char *name, char *text);
 
 // Adds whichever of CODE_FILES the folder has to the files that will be saved.

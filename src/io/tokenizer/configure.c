@@ -1,4 +1,4 @@
-// What a tokenizer's config files add to its vocabulary.
+// Applies a tokenizer's config files: the added tokens that they list, and BOS and EOS.
 #include <stdlib.h>
 
 #include "base/text.h"
@@ -6,21 +6,21 @@
 
 #define LISTED "added_tokens_decoder"
 #define EXTRA "extra_special_tokens"
-#define ADDITIONAL "additional_special_tokens" // the older name of those
+#define ADDITIONAL "additional_special_tokens" // the legacy name of EXTRA
 
 static const char *const COMMON_EOS_TOKENS[] = {
     "<|endoftext|>", "<｜end▁of▁sentence｜>", "<|end_of_text|>", "[EOS]", "</s>", "<eos>"};
 
-// In the order in which transformers adds them.
+// The named special tokens, in the order in which transformers adds them.
 static const char *const NAMED[] = {"bos_token", "eos_token", "unk_token", "sep_token",
                                     "pad_token", "cls_token", "mask_token"};
 
-// A token is a string, or an object with a content.
+// A token is given as a string, or as an object with a `content`.
 static const char *text_of_token(const json_t *token) {
     return json_string_value(json_is_object(token) ? json_object_get(token, "content") : token);
 }
 
-// The map of special tokens goes before the config.
+// special_tokens_map.json takes precedence over tokenizer_config.json.
 static json_t *setting(const ConfigFiles *files, const char *key) {
     json_t *value = json_object_get(files->special_tokens, key);
     return value ? value : json_object_get(files->config, key);
@@ -39,7 +39,7 @@ static void add_specials(json_t *tokens, json_t *list) {
         add_special(tokens, json_array_get(list, i));
 }
 
-// By their texts.
+// Returns all special tokens, as a new object keyed by text.
 static json_t *special_tokens(const ConfigFiles *files) {
     json_t *tokens = json_object(), *value;
     for (size_t i = 0; i < COUNT_OF(NAMED); i++)
@@ -63,7 +63,7 @@ static json_t *special_tokens(const ConfigFiles *files) {
     return tokens;
 }
 
-// By their ids. Without the config's list, the tokenizer.json has the last word on an id.
+// Returns the added tokens, keyed by id. tokenizer.json overrides ids in added_tokens.json.
 static json_t *listed_tokens(const ConfigFiles *files, json_t *own, const json_t *specials) {
     json_t *listed = json_object_get(files->config, LISTED), *value;
     if (listed)
@@ -116,8 +116,8 @@ static bool is_not_added(const Tokenizer *tokenizer, const json_t *token) {
     return text_of_token(token) && added_tokens_find(tokenizer->added, text_of_token(token)) < 0;
 }
 
-// Version 1 took the config before the map, and added no token from either. This leaves a config
-// that says the same to transformers.
+// Under data.version 1 the config overrides special_tokens_map.json, and neither adds tokens. This
+// edits the config so that transformers gets the same tokens from the saved files.
 static void keep_to_version_1(Tokenizer *tokenizer) {
     ConfigFiles *files = &tokenizer->files;
     for (size_t i = 0; i < COUNT_OF(NAMED); i++) {
@@ -159,8 +159,8 @@ static int32_t find_named(const Tokenizer *tokenizer, const char *key, const cha
     return id;
 }
 
-// Any other class builds steps of its own in place of the file's, and with none transformers goes
-// by the model's type.
+// Names a generic tokenizer class. A model-specific class would replace the steps in tokenizer.json
+// with its own, and with no class transformers would choose one by the model type.
 static void name_plain_class(json_t *config) {
     if (!json_says(config, "tokenizer_class", "TokenizersBackend") &&
         !json_says(config, "tokenizer_class", "PreTrainedTokenizer") &&

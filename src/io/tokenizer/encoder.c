@@ -1,3 +1,4 @@
+// Encodes text: matches added tokens, pre-tokenizes the rest, and applies BPE to each word.
 #include <stdlib.h>
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -7,7 +8,7 @@
 
 enum { CACHED_WORDS = 1 << 16 };
 
-// A word that was met before, in the size of a cache line.
+// A word and its token ids, cached in one 64-byte cache line.
 typedef struct {
     uint8_t size, count;
     char text[30];
@@ -18,8 +19,8 @@ struct Encoder {
     const Tokenizer *tokenizer;
     WordIterator *words;
     MergeWorkspace workspace;
-    CachedWord *cached; // by hash; the newer of two that collide stays
-    const char *text;   // the one being encoded
+    CachedWord *cached; // a direct-mapped cache, indexed by the word's hash
+    const char *text;   // the text being encoded, for error offsets
 };
 
 Encoder *encoder_create(const Tokenizer *tokenizer) {
@@ -68,7 +69,7 @@ static void encode_word(Encoder *encoder, const char *word, size_t size, Tokens 
     if (tokens->capacity - before < COUNT_OF(cached->ids))
         tokens_reserve(tokens, COUNT_OF(cached->ids));
     if (cached->size == size && memcmp(cached->text, word, size) == 0) {
-        memcpy(tokens->ids + before, cached->ids, sizeof cached->ids); // a fixed size is quicker
+        memcpy(tokens->ids + before, cached->ids, sizeof cached->ids); // a fixed size is faster
         tokens->count += cached->count;
         return;
     }
@@ -104,7 +105,7 @@ static bool encode_plain(Encoder *encoder, const char *text, const char *end, To
 typedef bool EncodeFunction(Encoder *encoder, const char *text, const char *end, Tokens *tokens,
                             Error *error);
 
-// Cuts out the added tokens, and hands the text between them on.
+// Emits the added tokens in the text, and passes the text between them to `next`.
 static bool encode_around(const AddedTokens *added, EncodeFunction *next, Encoder *encoder,
                           const char *text, const char *end, Tokens *tokens, Error *error) {
     while (text < end) {

@@ -1,4 +1,4 @@
-// What a tokenizer is made of, for the files that read, write and run one.
+// The Tokenizer struct and its file readers, for use within io/tokenizer and io/chat.
 #pragma once
 
 #include <jansson.h>
@@ -13,33 +13,33 @@
 enum { MAX_VOCABULARY_BYTES = 128 << 20, MAX_TOKEN_BYTES = 4096, MAX_ADDED_TOKENS = 1 << 18 };
 
 typedef struct Tokenizer {
-    // The second are those marked `normalized`, which are sought only between the first.
+    // added[1] holds the `normalized` tokens, which are matched only between those of added[0].
     AddedTokens added[2];
     PreTokenizer pre;
     Vocabulary vocabulary;
     Merges merges;
-    bool ignores_merges; // for a word that is a token already
+    bool ignores_merges; // a word that is in the vocabulary skips BPE
     bool is_bytes;
     int32_t bos, eos;
 
-    ConfigFiles files; // with the vocabulary's own among those to be saved
+    ConfigFiles files; // includes the vocabulary file, for saving
     bool is_rank_file;
-    bool is_version_1;     // its files are read as under data.version 1
-    bool guesses_template; // as data.version 1 does
+    bool is_version_1;     // the files are read by the rules of data.version 1
+    bool guesses_template; // an unknown chat template is guessed, as in data.version 1
 } Tokenizer;
 
-// Each fills in an empty tokenizer, up to `ignores_merges`. `path` is for messages.
+// These fill in the fields from `added` to `ignores_merges`. `path` is for messages.
 bool tokenizer_read_json(Tokenizer *tokenizer, const char *text, const char *path,
                          const Notes *notes, Error *error);
 bool tokenizer_read_ranks(Tokenizer *tokenizer, const char *text, const char *path,
                           const json_t *config, const Notes *notes, Error *error);
 
-// The tokenizer.json of bytes. The caller frees it.
+// Returns the text of a tokenizer.json for the byte tokenizer. The caller frees it.
 char *bytes_as_json(void);
 
-// The added tokens that the config files give, in order and by their texts, as a new object. `own`
-// is the list in the tokenizer.json.
+// Returns the config files' added tokens in order, as a new object keyed by text. `own` is the
+// `added_tokens` list of tokenizer.json.
 json_t *configured_tokens(const ConfigFiles *files, json_t *own);
 
-// Finds BOS and EOS, and changes the config where transformers would not read it as we do.
+// Finds BOS and EOS, and edits the config wherever transformers would read it differently.
 bool tokenizer_configure(Tokenizer *tokenizer, const char *path, const Notes *notes, Error *error);

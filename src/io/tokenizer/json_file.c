@@ -1,4 +1,4 @@
-// The tokenizer.json of the `tokenizers` library.
+// Reads the tokenizer.json format of Hugging Face's tokenizers library.
 #include <stdlib.h>
 
 #include "base/json.h"
@@ -42,7 +42,7 @@ static bool check_normalizer(const json_t *normalizer, Error *error) {
            fail_input(error, "the normalizer %s is not supported", type ? type : "without a type");
 }
 
-// `scratch` has room for any token of the file.
+// `scratch` must be large enough for any token in the file.
 static bool read_vocab(Vocabulary *vocabulary, json_t *vocab, char *scratch, Error *error) {
     vocabulary_create(vocabulary, json_object_size(vocab));
     const char *text;
@@ -58,7 +58,7 @@ static bool read_vocab(Vocabulary *vocabulary, json_t *vocab, char *scratch, Err
     return true;
 }
 
-// Either "LEFT RIGHT" or ["LEFT", "RIGHT"].
+// A merge is written as "LEFT RIGHT" or as ["LEFT", "RIGHT"].
 static bool read_merge(Tokenizer *tokenizer, const json_t *entry, char *scratch, Error *error) {
     const char *left = json_string_value(json_array_get(entry, 0));
     const char *right = json_string_value(json_array_get(entry, 1));
@@ -107,8 +107,8 @@ static bool read_model(Tokenizer *tokenizer, const json_t *model, size_t file_si
     return ok;
 }
 
-// As in the library, the ids that the file gives do not count: a token keeps its id in the
-// vocabulary, or takes the next after it.
+// As in the tokenizers library, an added token's stated id is ignored. It keeps the id that it has
+// in the vocabulary, or else takes the next free id.
 static bool read_added_token(Tokenizer *tokenizer, const json_t *token, const json_t *vocab,
                              bool *is_renumbered, Error *error) {
     static const char *const REFUSED[] = {"lstrip", "rstrip", "single_word"};
@@ -137,7 +137,7 @@ static bool read_added_token(Tokenizer *tokenizer, const json_t *token, const js
     return true;
 }
 
-// The config files may change the flags of the file's own tokens, and add others after them.
+// The config files may change the flags of tokenizer.json's added tokens, and append more.
 static bool read_added_tokens(Tokenizer *tokenizer, json_t *own, const json_t *vocab,
                               bool *is_renumbered, Error *error) {
     json_t *configured = tokenizer->is_version_1 ? NULL : configured_tokens(&tokenizer->files, own);
@@ -173,7 +173,7 @@ static bool read_root(Tokenizer *tokenizer, const json_t *root, size_t file_size
     if (!read_added_tokens(tokenizer, json_object_get(root, "added_tokens"), vocab, is_renumbered,
                            error))
         return false;
-    // The library would number them from the count of tokens, and so give some id twice.
+    // The tokenizers library would number them from the token count, and so assign an id twice.
     if (tokenizer->vocabulary.size > vocab_size && vocab_size != json_object_size(vocab))
         return fail_input(error, "added tokens after a vocab that skips ids are not supported");
     return true;

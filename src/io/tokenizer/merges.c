@@ -13,13 +13,13 @@ void merges_add(Merges *merges, Merge merge) {
     merges->list[merges->count++] = merge;
 }
 
-// The pair's bit in the filter. An eighth of that is its place in the table.
+// Returns the pair's bit index in the filter. Dividing that by 8 gives its slot in the table.
 static inline uint64_t hash_of(const Merges *merges, int32_t left, int32_t right) {
     const uint64_t pair = (uint64_t)left << 32 | (uint64_t)right;
     return pair * 0x9E3779B97F4A7C15 >> (64 - 3 - merges->table_bits);
 }
 
-// The place that has the pair, or the free one where it belongs.
+// Returns the slot that holds the pair, or the empty slot where it belongs.
 static inline Merge *slot_of(const Merges *merges, int32_t left, int32_t right, uint64_t hash) {
     for (uint64_t i = hash / 8;; i++) {
         Merge *merge = &merges->table[i & (((uint64_t)1 << merges->table_bits) - 1)];
@@ -58,14 +58,14 @@ void merges_free(Merges *merges) {
     free(merges->filter);
 }
 
-// A token of the word so far, at the place of its first byte.
+// A node in the linked list of a word's tokens, stored at the position of its first byte.
 typedef struct BpeSymbol {
-    int32_t id, merged; // what it would make with the next
+    int32_t id, merged; // `merged` results from merging with the next token
     uint32_t previous, next;
 } BpeSymbol;
 
-// The pairs play a knock-out contest, by rank and then by place. It is a binary tree in an array:
-// the winner is at 1, and the pair at `place` enters at `count + place`.
+// `tree` is a tournament tree that finds the adjacent pair with the lowest rank, and the leftmost
+// among equals. Its root is at index 1, and the pair at position p is the leaf `count + p`.
 typedef struct {
     const Merges *merges;
     BpeSymbol *symbols;
@@ -146,9 +146,9 @@ static uint32_t append_until(BpeWord word, uint32_t limit, Tokens *tokens) {
     return position;
 }
 
-// A long word goes in windows that stay in cache. A row of tokens is the encoding of its text if
-// each two neighbours are that of theirs. So two windows join exactly if the second starts with the
-// token that the first has there. False if one does not, which takes a contrived vocabulary.
+// Encodes a long word in overlapping windows that fit the CPU cache. A token sequence is the BPE of
+// its text if every adjacent pair is the BPE of its own text. So two windows join exactly if they
+// agree on the token at the seam. Returns false if they do not, which needs a contrived vocabulary.
 static bool merge_in_windows(const Merges *merges, MergeWorkspace *workspace, const char *text,
                              size_t size, Tokens *tokens) {
     for (int32_t boundary_token = NO_TOKEN;;) {

@@ -10,13 +10,13 @@
 
 enum { MAX_PATTERN_BYTES = 4096, MAX_NESTING = 32 };
 
-static const char END_OF_LINE[] = "(?![^\\n])"; // nothing else grows as much in translation
+static const char END_OF_LINE[] = "(?![^\\n])"; // the longest translation of one character
 
 typedef struct {
     const char *at, *end;
-    const char *refused; // where the first thing that is not supported starts
+    const char *refused; // the start of the first unsupported construct
     int depth;
-    int caseless_depth; // that of the outermost open (?i:, or 0
+    int caseless_depth; // the depth of the outermost open (?i: group, or 0
 } RegexParser;
 
 static bool take(RegexParser *parser, const char *text) {
@@ -25,7 +25,7 @@ static bool take(RegexParser *parser, const char *text) {
     return found;
 }
 
-// Skips the rest, so that every loop ends.
+// Records unsupported syntax, and skips to the end so that all parsing loops stop.
 static void refuse(RegexParser *parser, const char *where) {
     if (!parser->refused)
         parser->refused = where;
@@ -42,14 +42,14 @@ static uint32_t read_hexadecimal(RegexParser *parser, size_t digits) {
     return (uint32_t)strtoul(text, NULL, 16);
 }
 
-// What follows a backslash, or CODE_POINT_END if it is not one character.
+// Reads the escape after a backslash. Returns CODE_POINT_END unless it denotes one character.
 static uint32_t read_escape(RegexParser *parser) {
     static const char LETTERS[] = "tnvfr";
     if (take(parser, "x{")) {
         const uint32_t character = read_hexadecimal(parser, strcspn(parser->at, "}"));
         return take(parser, "}") ? character : CODE_POINT_END;
     }
-    if (take(parser, "x")) { // beyond ASCII, Oniguruma takes it for a byte
+    if (take(parser, "x")) { // above ASCII, Oniguruma reads this as a raw byte
         const uint32_t character = read_hexadecimal(parser, 2);
         return character < 0x80 ? character : CODE_POINT_END;
     }
@@ -76,7 +76,7 @@ static uint32_t read_character(RegexParser *parser) {
     return 0;
 }
 
-// Of ASCII characters.
+// Adds the case variants of a set of ASCII characters.
 static CharacterSet with_other_cases(CharacterSet set) {
     enum { LONG_S = 0x17F, KELVIN_SIGN = 0x212A };
     for (uint32_t small = 'a'; small <= 'z'; small++) {
@@ -91,11 +91,11 @@ static CharacterSet with_other_cases(CharacterSet set) {
     return set;
 }
 
-// The NAME} of a \p{NAME}. Empty if it is unknown.
+// Reads the NAME} of \p{NAME}. Returns the empty set for an unknown name.
 static CharacterSet read_property(RegexParser *parser) {
     if (take(parser, "Han}"))
         return characters_labeled(UNICODE_SCRIPTS, "Han");
-    if (take(parser, "Numeral}")) // not Oniguruma's: the Digits step is written with it
+    if (take(parser, "Numeral}")) // our own property, for the Digits pre-tokenizer
         return characters_labeled(UNICODE_NUMERALS, "Numeral");
     const size_t length = strcspn(parser->at, "}");
     if (length > 2 || !parser->at[length] || !isupper((uint8_t)*parser->at) ||
@@ -104,12 +104,12 @@ static CharacterSet read_property(RegexParser *parser) {
     const char category[3] = {parser->at[0], (char)(length == 2 ? parser->at[1] : 0)};
     parser->at += length + 1;
     CharacterSet set = characters_labeled(UNICODE_CATEGORIES, category);
-    if (strcmp(category, "C") == 0) // it includes the unassigned ones
+    if (strcmp(category, "C") == 0) // C includes the unassigned code points
         set = character_union(set, characters_labeled(UNICODE_CATEGORIES, "-"));
     return set;
 }
 
-// Reads \s, \d, \p{NAME} or its opposite, if one comes next.
+// Reads \s, \d, \p{NAME} or their negations. Returns false if none of them comes next.
 static bool read_named_set(RegexParser *parser, CharacterSet *set) {
     const char *start = parser->at;
     if (take(parser, "\\s") || take(parser, "\\S"))
@@ -143,7 +143,7 @@ static CharacterSet read_member(RegexParser *parser, bool may_be_range) {
     return parser->caseless_depth ? with_other_cases(set) : set;
 }
 
-// What follows a [. Classes nest, and && intersects what is on its two sides.
+// Reads a character class after its [. Classes may nest, and && means intersection.
 static CharacterSet read_class(RegexParser *parser, int depth) { // NOLINT(misc-no-recursion)
     const char *start = parser->at - 1;
     const bool is_negated = take(parser, "^");
@@ -166,7 +166,8 @@ static CharacterSet read_class(RegexParser *parser, int depth) { // NOLINT(misc-
 }
 
 static CharacterSet read_set(RegexParser *parser) {
-    // Ignoring case, Oniguruma also matches these with one character, such as a ligature.
+    // In case-insensitive mode, Oniguruma also matches these pairs to one character, like a
+    // ligature.
     static const char *const LIGATURES[] = {"ss", "st", "ff", "fi", "fl"};
     for (size_t i = 0; parser->caseless_depth && i < COUNT_OF(LIGATURES); i++) {
         if (strncasecmp(parser->at, LIGATURES[i], 2) == 0)
@@ -177,7 +178,7 @@ static CharacterSet read_set(RegexParser *parser) {
     return take(parser, "[") ? read_class(parser, 0) : read_member(parser, false);
 }
 
-// Reads a count in braces. A + or ? after one means different things to the two libraries.
+// Reads a {m,n} quantifier. A following + or ? is refused, as Oniguruma and PCRE2 disagree on it.
 static void read_count(RegexParser *parser) {
     const char *start = parser->at++;
     const size_t digits = strspn(parser->at, "0123456789");
@@ -188,7 +189,7 @@ static void read_count(RegexParser *parser) {
         refuse(parser, start);
 }
 
-// Reads a group's opening, and returns it as PCRE2 is to see it.
+// Reads the start of a group, and returns its translation for PCRE2.
 static const char *read_opening(RegexParser *parser) {
     static const char *const SAME[] = {"(?:", "(?=", "(?!", "(?>"};
     parser->depth++;
@@ -205,7 +206,7 @@ static const char *read_opening(RegexParser *parser) {
     return "(?:";
 }
 
-// Translates what comes next, and returns the outline's new end.
+// Translates the next construct into `out`, and returns the new end of the skeleton.
 static char *translate(RegexParser *parser, Regex *pattern, char *out) {
     const char *start = parser->at;
     switch (*start) {

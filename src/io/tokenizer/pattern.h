@@ -1,5 +1,5 @@
-// A pattern in Oniguruma's syntax, taken apart into its structure and its sets of characters. What
-// PCRE2 might understand differently is refused.
+// Parses a pre-tokenizer regex, which has Oniguruma's syntax, into a skeleton and character sets.
+// Syntax that PCRE2 might interpret differently is refused.
 #pragma once
 
 #include "io/tokenizer/character_set.h"
@@ -8,11 +8,11 @@ enum { SET_MARK = '@' };
 
 typedef struct {
     char *source;
-    char *skeleton; // in PCRE2's syntax, with a SET_MARK for each set in turn
+    char *skeleton; // the regex in PCRE2's syntax, with SET_MARK in place of each set
     CharacterSet *sets;
     size_t set_count;
 } Regex;
 
-// Free it whether or not this succeeds.
+// Free the regex even after a failure.
 bool pattern_parse(Regex *pattern, const char *source, Error *error);
 void pattern_free(Regex *pattern);

@@ -6,7 +6,7 @@
 #include "base/utf8.h"
 #include "io/tokenizer/config_files.h"
 
-// Only a pattern that repeats a group needs more than the least.
+// Sizes of PCRE2's JIT stack. Only a regex that repeats a group needs more than the minimum.
 enum { MIN_STACK = 32 << 10, MAX_STACK = 64 << 20 };
 
 typedef struct {
@@ -63,28 +63,27 @@ void pre_tokenizer_free(PreTokenizer *pre) {
     alphabet_free(&pre->alphabet);
 }
 
-// A piece that a pattern is cutting, by its place among the letters.
+// The piece that one regex is splitting. Offsets are indices into `symbols`.
 typedef struct {
     size_t end;
-    size_t match_end; // of a match that was found beyond a gap, or 0
+    size_t match_end; // the end of a match that was found after a gap, or 0
 } SplitLevel;
 
 struct WordIterator {
     const PreTokenizer *pre;
     pcre2_match_data *match;
-    const size_t *found; // where in `match` its start and end are
+    const size_t *found; // the start and end offsets in `match`
     pcre2_match_context *limits;
     pcre2_jit_stack *stack; // NULL if it could not be reserved; PCRE2 then uses a small one
 
-    uint8_t *symbols; // the text's, after room for a space
+    uint8_t *symbols; // the text's symbols; index 0 is reserved for a prefix space
     size_t capacity;
-    char *spaced; // a word after the space that was added to it
+    char *spaced; // a copy of the word with its prefix space
 
     bool is_at_start;
-    size_t at;              // among the letters
-    const char *text, *end; // what is left
-    SplitLevel
-        pieces[MAX_PATTERNS + 1]; // the whole text, the piece of it that `at` is in, and so on
+    size_t at;                           // the current index in `symbols`
+    const char *text, *end;              // the unread text
+    SplitLevel pieces[MAX_PATTERNS + 1]; // the whole text, then the current piece at each depth
 };
 
 WordIterator *words_create(const PreTokenizer *pre) {
@@ -109,7 +108,7 @@ void words_free(WordIterator *words) {
 }
 
 size_t words_start(WordIterator *words, const char *text, size_t size) {
-    enum { OVERREAD = 64 }; // PCRE2 searches in whole vectors
+    enum { OVERREAD = 64 }; // PCRE2's SIMD search may read past the end
     if (words->capacity < size + 1) {
         words->capacity = size + size / 8 + 1;
         words->symbols = reallocate(words->symbols, words->capacity + OVERREAD, 1);
@@ -130,7 +129,7 @@ size_t words_start(WordIterator *words, const char *text, size_t size) {
     return valid;
 }
 
-// Cuts the next piece off the one at `depth`.
+// Applies regex number `depth` to find the next piece at depth + 1.
 static bool cut(WordIterator *words, size_t depth, Error *error) {
     SplitLevel *piece = &words->pieces[depth], *part = piece + 1;
     if (piece->match_end) {
@@ -159,7 +158,7 @@ static bool cut(WordIterator *words, size_t depth, Error *error) {
     return true;
 }
 
-// Moves past that many characters, and returns their size.
+// Advances by `count` characters, and returns their size in bytes.
 static size_t pass_characters(WordIterator *words, size_t count) {
     size_t size = count;
     if (count > 8 || words->end - words->text < 8 || !are_ascii(words->text)) {
@@ -201,7 +200,7 @@ bool words_next(WordIterator *words, const char **word, size_t *size, Error *err
     return true;
 }
 
-// The one that a ByteLevel step has built in.
+// The regex that is built into the ByteLevel pre-tokenizer.
 static const char GPT2_PATTERN[] =
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
 
@@ -209,7 +208,7 @@ static bool read_split(PreTokenizer *pre, const json_t *step, Error *error) {
     const char *behavior = json_string_value(json_object_get(step, "behavior"));
     const char *pattern =
         json_string_value(json_object_get(json_object_get(step, "pattern"), "Regex"));
-    if (!json_says(step, "behavior", "Isolated")) // for which `invert` changes nothing
+    if (!json_says(step, "behavior", "Isolated")) // `invert` has no effect on Isolated
         return fail_input(error, "a Split with the behavior %s is not supported, only Isolated",
                           behavior ? behavior : "null");
     if (!pattern)

@@ -1,5 +1,5 @@
-// Cuts text into the words within which tokens merge. Each pattern in turn cuts every piece into
-// its matches and the gaps between them.
+// The pre-tokenizer, which splits text into the words that BPE encodes. Each regex in turn splits
+// every piece into its matches and the gaps between them.
 #pragma once
 
 #include <jansson.h>
@@ -10,15 +10,15 @@
 
 enum { MAX_PATTERNS = 16 };
 
-// All zeros, once compiled, leaves a text whole.
+// A zeroed struct, once compiled, does not split the text.
 typedef struct {
     Regex patterns[MAX_PATTERNS];
     size_t count;
-    bool adds_space;      // to each piece that does not start with one,
-    size_t space_follows; // when this many patterns have cut it
+    bool adds_space;      // ByteLevel's add_prefix_space
+    size_t space_follows; // the number of regexes that run before the space is added
     Alphabet alphabet;
     pcre2_code *compiled[MAX_PATTERNS];
-    bool has_jit; // whether PCRE2 could make machine code of them all
+    bool has_jit; // whether PCRE2 JIT-compiled all the regexes
 } PreTokenizer;
 
 // Adds the steps of the `pre_tokenizer` object of a tokenizer.json.
@@ -27,14 +27,14 @@ bool pre_tokenizer_add(PreTokenizer *pre, const char *pattern, Error *error);
 bool pre_tokenizer_compile(PreTokenizer *pre, Error *error);
 void pre_tokenizer_free(PreTokenizer *pre);
 
-// One thread's means of splitting.
+// One thread's iterator over the words of a text.
 typedef struct WordIterator WordIterator;
 
 WordIterator *words_create(const PreTokenizer *pre);
 void words_free(WordIterator *words);
 
-// Returns how many of the text's bytes are UTF-8. Its words can be read if that is all of them.
+// Starts on a text, and returns the size of its valid UTF-8 prefix. Iterate only if that is `size`.
 size_t words_start(WordIterator *words, const char *text, size_t size);
 
-// The next word lasts until the next call. Its size is 0 after the last.
+// Gives the next word, which is valid until the next call. Its size is 0 after the last word.
 bool words_next(WordIterator *words, const char **word, size_t *size, Error *error);

@@ -1,12 +1,12 @@
-// Kimi's tiktoken.model: on each line a token in Base64 and its rank, which is also its id.
+// Reads Kimi's tiktoken.model. Each line has a token in Base64 and its rank, which is also its id.
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/text.h"
 #include "io/tokenizer/internal.h"
 
-// Neither the pattern nor the number of special tokens is in a file of data: both are in Kimi's
-// tokenization_kimi.py.
+// The rank file holds neither the regex nor the number of special tokens. Both are defined in
+// Kimi's tokenization_kimi.py.
 #define CAPITAL "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]"
 #define SMALL "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]"
 #define WORD(letters) "[^\\r\\n\\p{L}\\p{N}]?" letters "(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
@@ -15,7 +15,7 @@ static const char KIMI_PATTERN[] = "[\\p{Han}]+|" WORD(CAPITAL "*" SMALL "+")
                  "*") "\\p{N}{1,3}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
 enum { SPECIAL_TOKENS = 256 };
 
-// Returns where the Base64 ends.
+// Decodes Base64 into `bytes`, and returns the end of the encoded text.
 static const char *read_base64(const char *text, char *bytes, size_t *size) {
     static const char DIGITS[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
     uint32_t bits = 0, count = 0;
@@ -39,7 +39,7 @@ static bool read_line(Vocabulary *vocabulary, const char *line, char *scratch, E
     if (rank == gap || *rank < '0' || *rank > '9' || (*end && *end != '\n'))
         return fail_input(error, "expected a " JSON_FILE ", or a tiktoken file with a token in "
                                  "Base64 and its rank on each line");
-    if (size > MAX_TOKEN_BYTES) // each of its prefixes is looked up
+    if (size > MAX_TOKEN_BYTES) // derive_merges() is quadratic in the size
         return fail_input(error, "the token has over %d bytes", MAX_TOKEN_BYTES);
     return vocabulary_add(vocabulary, strtoll(rank, NULL, 10), scratch, size, error);
 }
@@ -68,7 +68,7 @@ static bool read_lines(Vocabulary *vocabulary, const char *text, const char *pat
     return ok && (count == vocabulary->size || fail_input(error, "%s skips some ranks", path));
 }
 
-// Any two tokens merge if together they are one.
+// In tiktoken, any two tokens merge if their concatenation is a token.
 static void derive_merges(Merges *merges, const Vocabulary *vocabulary) {
     for (int32_t id = 0; (size_t)id < vocabulary->size; id++) {
         size_t size;
@@ -83,7 +83,7 @@ static void derive_merges(Merges *merges, const Vocabulary *vocabulary) {
     }
 }
 
-// They follow the ranks. Those that the config does not name are reserved.
+// Special tokens take the ids after the ranks. Those that the config does not name are reserved.
 static bool add_special_tokens(Tokenizer *tokenizer, const json_t *names, Error *error) {
     const int64_t first = (int64_t)tokenizer->vocabulary.size;
     size_t named = 0;

@@ -21,13 +21,13 @@ static bool is_bytes(const Tokenizer *tokenizer) {
            !tokenizer->added[0].count && !tokenizer->added[1].count;
 }
 
-// Makes what has been read ready to encode.
+// Builds the merge table and compiles the pre-tokenizer.
 static bool tokenizer_finish(Tokenizer *tokenizer, const char *path, const Notes *notes,
                              Error *error) {
     merges_index(&tokenizer->merges, &tokenizer->vocabulary);
     tokenizer->is_bytes = is_bytes(tokenizer);
     int missing = 0;
-    for (int byte = 0; byte < 0xF5; byte++) // UTF-8 has no others, nor C0 or C1
+    for (int byte = 0; byte < 0xF5; byte++) // UTF-8 never uses C0, C1, or F5 and above
         missing += tokenizer->merges.byte_tokens[byte] == NO_TOKEN && byte != 0xC0 && byte != 0xC1;
     if (missing)
         note(notes, "%s has no token for %d of the bytes that text can hold, and drops them", path,
@@ -82,7 +82,7 @@ uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer) {
         hash = with_text(hash, pre->patterns[i].source);
     hash = with_number(hash, pre->adds_space ? 1 + pre->space_follows : 0);
 
-    // A sum, since transformers may change which added tokens are `normalized` when it saves them.
+    // A sum ignores order, which changes when transformers alters the `normalized` flags on saving.
     for (const AddedTokens *added = tokenizer->added; added < tokenizer->added + 2; added++) {
         for (size_t i = 0; i < added->count; i++)
             hash += with_text((uint64_t)added->tokens[i].id, added->tokens[i].text);
@@ -106,7 +106,7 @@ const char *tokenizer_text(const Tokenizer *tokenizer, int32_t id, size_t *size)
     return vocabulary_text(&tokenizer->vocabulary, id, size);
 }
 
-// Takes over the main file's `text`. `folder`, unless NULL, has the files that go with it.
+// Takes ownership of `text`, the vocabulary file. `folder` holds the config files, or is NULL.
 static bool load(Tokenizer *tokenizer, char *text, const char *path, ModelFolder *folder,
                  const Notes *notes, Error *error) {
     const bool is_json = text[strspn(text, " \t\r\n")] == '{';
@@ -121,7 +121,7 @@ static bool load(Tokenizer *tokenizer, char *text, const char *path, ModelFolder
            tokenizer_configure(tokenizer, path, notes, error);
 }
 
-// Names two files that are easily taken for a tokenizer that can be read.
+// Gives a clear error for a Git LFS pointer or a SentencePiece model, which are common mistakes.
 static bool check_start(const char *path, Error *error) {
     static const char LFS[] = "version https://git-lfs";
     int64_t size;
@@ -133,7 +133,7 @@ static bool check_start(const char *path, Error *error) {
     close(fd);
     if (strcmp(start, LFS) == 0)
         return fail_input(error, "%s is a Git LFS pointer; `git lfs pull` gets the file", path);
-    // A protocol buffer whose first piece has a text, and then a score and a type in 9 bytes.
+    // A SentencePiece protobuf starts with a piece that has 9 bytes besides its text.
     if (start[0] == '\n' && start[2] == '\n' && start[1] > '\n' && start[1] < ' ' &&
         start[3] == start[1] - 9)
         return fail_input(error, "%s: SentencePiece " ONLY_BPE, path);
@@ -174,7 +174,7 @@ static bool load_folder(Tokenizer *tokenizer, const char *name, const Notes *not
     return ok;
 }
 
-// The hub's cache links a snapshot's files to nameless ones, so the folder is that of the link.
+// The hub's cache links files to blobs, so config files are sought beside the link, not its target.
 static bool load_path(Tokenizer *tokenizer, const char *name, const Notes *notes, Error *error) {
     char *path = path_among_neighbours(name), *parent = path_beside(path, ".");
     ModelFolder folder;
@@ -186,7 +186,7 @@ static bool load_path(Tokenizer *tokenizer, const char *name, const Notes *notes
     return ok;
 }
 
-// Whether a run's recipe has that line.
+// Whether a run's recipe.yaml contains `line` as a whole line.
 static bool recipe_has(const char *run, const char *line) {
     char *path = string_format("%s/recipe.yaml", run), *whole = string_format("\n%s\n", line);
     char *recipe = text_read(path, MAX_CONFIG_BYTES, &(Error){0});
@@ -197,19 +197,19 @@ static bool recipe_has(const char *run, const char *line) {
     return found;
 }
 
-// The first version of the recipe had no data.version.
+// An unindented `version: 1` is a recipe from before data.version; an indented one is data.version.
 int64_t run_data_version(const char *folder) {
     const bool is_first =
         is_run(folder) && (recipe_has(folder, "version: 1") || recipe_has(folder, "  version: 1"));
     return is_first ? 1 : NEWEST_DATA_VERSION;
 }
 
-// A run of bytes need keep no tokenizer. Its recipe says so, with or without quotes.
+// A run with the byte tokenizer may store no tokenizer files, so its recipe is checked instead.
 static bool load_run(Tokenizer *tokenizer, const char *run, const Notes *notes, Error *error) {
     char *base = string_format("%s/base", run);
     const bool is_bytes = !has_tokenizer(base) && (recipe_has(run, "  tokenizer: \"bytes\"") ||
                                                    recipe_has(run, "  tokenizer: bytes"));
-    tokenizer->is_version_1 |= run_data_version(run) == 1; // its model knows those ids
+    tokenizer->is_version_1 |= run_data_version(run) == 1; // the ids must match those in training
     const bool ok = is_bytes ? load(tokenizer, bytes_as_json(), run, NULL, notes, error)
                              : load_folder(tokenizer, base, notes, error);
     free(base);

@@ -1,26 +1,26 @@
-// Tokens' bytes by id, and ids by bytes.
+// The vocabulary, which maps token ids to bytes and back, and lists of token ids.
 #pragma once
 
 #include "base/bytes.h"
 
 enum { NO_TOKEN = -1 };
 
-// All zeros is an empty list.
+// A growable list of token ids. A zeroed struct is empty.
 typedef struct {
     int32_t *ids;
     size_t count, capacity;
 } Tokens;
 
-void tokens_reserve(Tokens *tokens, size_t more); // makes room for that many more
+void tokens_reserve(Tokens *tokens, size_t more);
 void tokens_append(Tokens *tokens, int32_t id);
 void tokens_free(Tokens *tokens);
 
 typedef struct {
-    uint32_t at, size; // in `bytes`
+    uint32_t at, size; // the token's range in `bytes`
 } VocabularyEntry;
 
 typedef struct {
-    uint32_t check; // part of the hash
+    uint32_t check; // the upper half of the hash
     int32_t id;
 } VocabularySlot;
 
@@ -32,23 +32,23 @@ typedef struct {
     size_t slot_mask;
 } Vocabulary;
 
-// `count` is the most that will be added.
+// `count` is the maximum number of calls to vocabulary_add().
 void vocabulary_create(Vocabulary *vocabulary, size_t count);
 void vocabulary_free(Vocabulary *vocabulary);
 
-// Fails if the id or the bytes are taken.
+// Fails if another token has the same id or the same bytes.
 bool vocabulary_add(Vocabulary *vocabulary, int64_t id, const char *bytes, size_t size,
                     Error *error);
 
-// The same for a token that merging never makes, which cannot be found by its bytes.
+// Adds a token that BPE never produces. vocabulary_find() will not return it.
 bool vocabulary_add_unreachable(Vocabulary *vocabulary, int64_t id, const char *bytes, size_t size,
                                 Error *error);
 
 int32_t vocabulary_find(const Vocabulary *vocabulary, const char *bytes, size_t size);
 const char *vocabulary_text(const Vocabulary *vocabulary, int32_t id, size_t *size);
 
-// Writes the byte's character as UTF-8, and a NUL.
+// Writes the printable character that stands for `byte` in GPT-2's byte-level encoding, and a NUL.
 void spell_byte(uint8_t byte, char text[static 3]);
 
-// Writes the bytes that `text` spells, which are at most `size`. False if it is no such spelling.
+// Decodes byte-level text into at most `size` bytes. Returns false if it is not in that encoding.
 bool decode_byte_level(const char *text, size_t size, char *bytes, size_t *count);

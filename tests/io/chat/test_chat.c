@@ -77,7 +77,7 @@ static Conversation encoded(const char *name, const char *line, bool is_prompt) 
     return conversation;
 }
 
-// The text, with what is learned between « and ».
+// Returns the text, with the tokens that have loss between « and ».
 static const char *shown(Conversation conversation) {
     char *text;
     size_t size;
@@ -286,7 +286,7 @@ static const char *random_text(uint64_t *seed) {
     return text;
 }
 
-// Asking for each reply in turn gives the trained ids up to the first that it learns.
+// The prompt for each reply must equal the training ids up to that reply's first target.
 static void check_prompts(const char *format, uint64_t *seed) {
     const bool is_v3 = strcmp(format, "deepseek-v3") == 0;
     const bool thinks = !is_v3 && draw(seed, 0, 1);

@@ -1,4 +1,4 @@
-// A key that bears on what is learned is honoured or refused, as `moxie data` shows.
+// Tests, through `moxie data`, that a key that could affect the loss is either applied or refused.
 #include "support/process.h"
 #include "support/tokenizers.h"
 
@@ -30,7 +30,7 @@ static const char *inspect(int status, const char *line, const char *settings) {
         settings);
 }
 
-// The text, with what is learned between « and ».
+// Returns the text, with the tokens that have loss between « and ».
 static const char *trained(const char *line, const char *settings) {
     json_t *summary = json_loads(after_notes(inspect(0, line, settings)), 0, NULL), *span;
     const json_t *sample = json_array_get(json_object_get(summary, "samples"), 0);
@@ -106,7 +106,7 @@ static void one_message_names_every_key_and_the_setting_that_passes_them(void **
     assert_contains(inspect(2, line, ""), "set 'data.ignore_keys=[\"my key\"]'");
     assert_string_equal(trained(line, "data.ignore_keys=[\"my\tkey\"]"), BOTH_LEARNED);
 
-    // Naming a key does not undo it where it is honoured.
+    // Listing a supported key in data.ignore_keys does not disable it.
     line = LINE("'weight': 0.3, 'system': 'S', ", ASK ", " REPLY(", 'weight': 0") LAST);
     assert_string_equal(trained(line, "data.ignore_keys=weight,system"), LAST_LEARNED);
     inspect(0, "{'text': 'Some text', 'label': false}", "data.ignore_keys=label train.seq_len=4");

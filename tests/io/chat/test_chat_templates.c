@@ -1,4 +1,4 @@
-// Which format a tokenizer's template means, and which template a run and its export keep.
+// Tests which format a chat template selects, and which template a run and its export keep.
 #include <unistd.h>
 
 #include "io/chat/chat.h"
@@ -41,7 +41,7 @@ static const char *chosen(const char *name, const char *specials, const char *te
     return chosen_in(model_with(specials, template), name, 2);
 }
 
-// Takes `value`.
+// Takes ownership of `value`.
 static void put_in_config(const char *folder, json_t *value) {
     const char *path = text_of("%s/tokenizer_config.json", folder);
     json_t *config = json_load_file(path, 0, NULL);

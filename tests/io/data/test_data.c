@@ -1,4 +1,4 @@
-// The order of text, its held-out split, and blends.
+// Tests the order of text samples, the validation split, and blends.
 #include "base/random.h"
 #include "support/datasets.h"
 #include "support/rig.h"
@@ -7,7 +7,7 @@
 
 enum { SIZE = 250, SEQ_LEN = 7, TRAIN_TOKENS = 200, WINDOWS = 27 };
 
-// Three files in which each byte's value is its place.
+// Writes three files in which each byte's value is its position.
 static Dataset open_counting_text(Recipe *recipe, const char *settings) {
     unsigned char bytes[SIZE];
     for (int i = 0; i < SIZE; i++)
@@ -87,7 +87,7 @@ static void the_seed_sets_the_order(void **state) {
     assert_memory_not_equal(starts[0], starts[2], sizeof starts[0]);
 }
 
-// Each byte's value is its place.
+// Each byte's value is its position.
 static void each_token_is_a_target_of_every_epoch_or_else_of_validation(void **state) {
     write_run_of_bytes("a", 0, 100);
     write_run_of_bytes("b", 100, SIZE - 101);
@@ -116,7 +116,7 @@ static void each_token_is_a_target_of_every_epoch_or_else_of_validation(void **s
     }
 }
 
-// Stored runs resume at a sequence's number, and check the fingerprint.
+// Stored runs resume at a sample index, and check the fingerprint.
 static void bytes_keep_the_order_and_the_fingerprint_of_the_first_release(void **state) {
     static const int64_t STARTS[][2] = {{0, 109},  {1, 116}, {2, 46},    {26, 60},
                                         {27, 129}, {28, 17}, {1000, 14}, {123456789, 85}};
@@ -150,7 +150,7 @@ static void the_whole_data_gives_each_token_once(void **state) {
                                      batch->positions[t] == PADDING);
                     if (batch->targets[t] == NO_TARGET)
                         continue;
-                    next += blends && next == 100; // nothing predicts a part's first token
+                    next += blends && next == 100; // a component's first token is no target
                     assert_int_equal(batch->ids[t], next - 1);
                     assert_int_equal(batch->targets[t], next++);
                 }
@@ -226,7 +226,7 @@ static void blended_parts_have_their_own_epochs_and_validation(void **state) {
         for (int t = 0; t < 4; t++)
             assert_false(is_trained[batch->targets[t]]);
     }
-    // A pass reads the 41 targets of the heavier part once, in 11 sequences.
+    // An epoch reads the 41 targets of the heavier component once, in 11 samples.
     assert_int_equal(dataset_epoch(&data.dataset), 15);
     data_close(&data);
 

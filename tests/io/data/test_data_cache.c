@@ -1,4 +1,4 @@
-// Who may read the cache and prepared datasets, and how large the cache grows.
+// Tests the file modes of the cache and of prepared datasets, and eviction from the cache.
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -29,7 +29,7 @@ static void assert_modes(const char *folder, mode_t of_folder, mode_t of_files) 
         assert_int_equal(mode_of(paths.items[i]), of_files);
 }
 
-// Its entry has about 200 kB.
+// Writes a document whose cache entry takes about 200 kB.
 static void write_document(const char *path, mode_t mode) {
     write_text(path, text_of("{\"text\": \"%100000s\"}", path));
     assert_int_equal(chmod(path, mode), 0);
@@ -94,7 +94,7 @@ static void a_dataset_is_no_more_readable_than_its_inputs(void **state) {
 
 #define TWO_ENTRIES "data.cache=cache data.cache_gib=0.00045 "
 
-// Afterwards all that is in the cache is a minute older, since the clock of files is coarse.
+// Also ages all cache files by a minute, because file timestamps are coarse.
 static bool tokenizes(const char *settings) {
     const bool does = strstr(notes_of(settings), "tokenizing");
     const StringList paths = paths_in("cache");

@@ -1,4 +1,4 @@
-// Packing conversations, and their loss mask.
+// Tests the packing of conversations, and their loss mask.
 #include "support/datasets.h"
 #include "support/process.h"
 #include "support/rig.h"
@@ -57,7 +57,7 @@ static int compare_descending(const void *a, const void *b) {
     return *(const int *)b - *(const int *)a;
 }
 
-// Of the conversations that were seen.
+// Returns how many samples first-fit decreasing needs for the conversations in `seen`.
 static int first_fit_decreasing(const int *lengths, const int *seen) {
     int sorted[COUNT], used[COUNT] = {0}, sequences = 0, count = 0;
     for (int i = 0; i < COUNT; i++) {
@@ -82,7 +82,7 @@ static void an_epoch_has_each_conversation_once_with_only_its_reply_learned(void
         Data data = data_open(dataset_open, CHATS "train.seq_len=96 data.validation=0.1");
         const int64_t epoch = data.dataset.components->epoch,
                       held_out = dataset_counts(&data.dataset).held_out_conversations;
-        assert_in_range(held_out, 2, 22); // each is drawn, so 12 give or take three deviations
+        assert_in_range(held_out, 2, 22); // 12 expected, within three standard deviations
         for (int pass = 0; pass < 3; pass++) {
             for (int64_t i = 0; i < epoch; i++)
                 firsts[pass][i] = check_packed(
@@ -153,7 +153,7 @@ static void a_truncated_conversation_keeps_the_start_of_its_reply(void **state) 
     assert_data_refused(CHATS "train.seq_len=20 data.too_long=truncate", "no conversation fits");
 }
 
-// Conversations with no two alike, of `length` tokens under the tokenizer of bytes.
+// Appends distinct conversations of `length` tokens each, under the byte tokenizer.
 static void append_chats(const char *path, int count, int length) {
     static int number;
     const int frame =
@@ -192,7 +192,7 @@ static void the_default_length_follows_the_conversations_and_the_model(void **st
     append_chats("few.jsonl", 1, 5000);
     assert_int_equal(default_length("data.path=few.jsonl"), 5056);
 
-    // One input is never lost, though it is under 5% of all.
+    // An input file is never dropped entirely, even if it is under 5% of the data.
     append_chats("short.jsonl", 100, 100);
     append_chats("mine.jsonl", 1, 5000);
     assert_int_equal(default_length("data.path=short.jsonl,mine.jsonl"), 5056);

@@ -1,4 +1,4 @@
-// Raw files: their formats, their faults, and the cache of their tokens.
+// Tests raw files: their formats, their errors, and the cache of their tokens.
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -19,7 +19,7 @@ static void write_utf16(const char *path, const char *ascii) {
     write_bytes(path, units, (size + 1) * sizeof *units);
 }
 
-// Several chunks long. Line `bad_line` of it is `bad`.
+// Returns JSON Lines that span several chunks, with `bad` as line number `bad_line`.
 static const char *many_lines(int count, int bad_line, const char *bad) {
     Bytes text = {0};
     for (int line = 1; line <= count; line++) {
@@ -77,7 +77,7 @@ static void settings_choose_the_format_and_the_field(void **state) {
     assert_contains(notes_of("data.path=a.jsonl data.chat=glm"), "data.chat has no effect");
 }
 
-// There are too many to map each. A run that did map them must find the same tokens.
+// There are too many files to map one by one, but the tokens must be the same as if they were.
 static void thousands_of_text_files_read_as_a_few_do(void **state) {
     assert_ok(folder_create("all/a", &error) && folder_create("all/b", &error));
     for (int i = 0; i < 4200; i++)
@@ -266,7 +266,7 @@ static void the_cache_goes_by_all_that_the_tokens_depend_on(void **state) {
     assert_true(tokenizes("data.path=b.jsonl data.tokenizer=moved"));
 }
 
-// A large file's hash is remembered.
+// The hash of a large file is cached, so an edit must invalidate it.
 static void an_edit_that_keeps_size_and_time_is_noticed(void **state) {
     enum { SIZE = 5 << 20 };
     char *text = memset(keep(allocate(SIZE + 1, 1)), ' ', SIZE);
@@ -278,7 +278,7 @@ static void an_edit_that_keeps_size_and_time_is_noticed(void **state) {
     assert_int_equal(stat("large.jsonl", &before), 0);
     text[11] = 'r';
     write_text("large.jsonl", text);
-    do { // the clock of files is coarse
+    do { // file timestamps are coarse
         assert_int_equal(utimensat(AT_FDCWD, "large.jsonl",
                                    (struct timespec[]){before.st_atim, before.st_mtim}, 0),
                          0);

@@ -1,4 +1,4 @@
-// Megatron's datasets, and the sidecar of ours.
+// Tests Megatron's indexed datasets, and Moxie's sidecar.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -144,7 +144,8 @@ static void a_huge_dataset_gives_no_loss_to_copies_of_what_it_holds_out(void **s
     const int64_t piece = component->validation.items[5].numbers.first,
                   document = corpus_document_at(&component->corpus, piece),
                   copy = piece + (offsets[document + HALF + SHIFT] - offsets[document]) / 2;
-    // Training is narrowed to one window: that before the copy of a held-out piece, or its start.
+    // Narrows training to one window: just before the duplicate of a held-out piece, or at its
+    // start.
     for (int is_copy = 0; is_copy < 2; is_copy++) {
         ranges_free(&component->training);
         ranges_add(&component->training, (Range){is_copy ? copy : copy - SEQ_LEN, SEQ_LEN});
@@ -214,7 +215,7 @@ static void damage_to_any_of_our_files_is_refused(void **state) {
     assert_data_refused(OURS, "ours.moxie.json is damaged");
 }
 
-// The orders are those with which stored runs resume.
+// The expected hashes cover the sample order, on which resuming a stored run depends.
 static void the_stored_datasets_of_version_1_open(void **state) {
     const char *settings = "data.version=1 data.too_long=drop data.tokenizer=" STORED
                            " train.seq_len=64 data.validation=0.2";

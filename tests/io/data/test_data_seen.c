@@ -1,4 +1,4 @@
-// A run that starts from another's weights holds out nothing that those were trained on.
+// Tests that a run never validates on data that its initial weights were trained on.
 #include <sys/stat.h>
 
 #include "support/datasets.h"
@@ -8,7 +8,7 @@
 #define FIRST "train " SMALL_MODEL USUAL "train.steps=1 out=first "
 #define NEXT "train " USUAL "train.steps=1 "
 
-// Items [first, end), of which no two are alike.
+// Appends the distinct items [first, end).
 static void append_items(const char *path, const char *kind, int first, int end) {
     FILE *file = fopen(path, "a");
     for (int i = first; i < end; i++) {
@@ -25,7 +25,7 @@ static void append_items(const char *path, const char *kind, int first, int end)
 
 static const char *const KINDS[] = {"chat", "documents", "text"};
 
-// Where the first thing that is held out lies in the data, and how much is held out.
+// Returns the position of the first held-out item, and the size of the validation split.
 static Range held_out_of(const char *settings) {
     Data data = data_open(dataset_open, text_of(USUAL "%s", settings));
     const Ranges *held = &data.dataset.components->validation;
@@ -74,7 +74,7 @@ static void only_new_data_joins_what_is_held_out(void **state) {
             for (size_t u = 0; u < unseen.count; u++)
                 learned -= range_overlap(held->items[r].numbers, unseen.items[u].numbers).count;
         }
-        // A piece that reaches a few tokens into learned text may pass, as n-grams are sampled.
+        // A piece that overlaps trained text by a few tokens may pass, as n-grams are sampled.
         assert_true(held->total > before->validation.total / 2);
         assert_in_range(learned, 0, strcmp(path, "text") == 0 ? held->total / 20 : 0);
         ranges_free(&unseen);

@@ -1,4 +1,4 @@
-// What is held out: it is spread evenly, leaves every input to train on, and is never trained on.
+// Tests that the validation split is evenly spread, exhausts no input, and is never trained on.
 #include <unistd.h>
 
 #include "support/datasets.h"
@@ -20,7 +20,7 @@ static void append_items(const char *path, Kind kind, int first, int count) {
     fclose(file);
 }
 
-// How often each item is a target, in an epoch of each part and in all validation.
+// Counts how often each item is a target, in one epoch of each component and in validation.
 typedef struct {
     int trained[MOST], held[MOST];
     const char *notes;
@@ -37,7 +37,7 @@ static void count_items(const Batch *batch, int *counts) {
     }
 }
 
-// A window's edge may cut an item of text, so that is read for several epochs.
+// A window's edge may cut an item of text, so text is read for several epochs.
 static const SplitCounts *split_counts_of(const char *settings) {
     SplitCounts *sides = keep(allocate(1, sizeof *sides));
     Data data =
@@ -58,7 +58,7 @@ static const SplitCounts *split_counts_of(const char *settings) {
     return sides;
 }
 
-// How many of those items occur.
+// Returns how many of the items in that range occur.
 static int among(const int *counts, int first, int count) {
     int found = 0;
     for (int i = first; i < first + count; i++)
@@ -109,7 +109,7 @@ static void every_one_of_many_tiny_inputs_is_trained_on(void **state) {
     assert_true(split_counts_of("data.path=long,2/7 data.weights=1,1")->trained[28]);
 }
 
-// split_counts_of() checks that no item is on both.
+// split_counts_of() checks that no item is in both splits.
 static void identical_documents_stay_on_one_side(void **state) {
     for (Kind kind = 0; kind < TEXT; kind++) {
         enter_folder_for(kind);
@@ -125,7 +125,7 @@ static void identical_documents_stay_on_one_side(void **state) {
         assert_contains(split_counts_of("data.path=alike")->notes,
                         "alike is held out, as there is too little");
     }
-    // Only pieces of these are held out, and then of both copies.
+    // Only pieces of these documents are held out, and always from both duplicates.
     append_items("book", TEXT, 0, 1000);
     char *book = read_file("book", NULL);
     for (char *at = book; (at = strchr(at, '\n'));)
@@ -137,7 +137,7 @@ static void identical_documents_stay_on_one_side(void **state) {
 
 static void a_file_is_read_once_under_any_name(void **state) {
     assert_ok(folder_create("all", &error));
-    append_items("all/a.txt", TEXT, 0, 1000); // longer than the start by which files are compared
+    append_items("all/a.txt", TEXT, 0, 1000); // longer than the compared prefix
     const char *text = read_file("all/a.txt", NULL);
     const uint64_t once = order_of("data.path=all/a.txt");
     write_gzip("all/a.txt.gz", text);
@@ -224,7 +224,7 @@ static void a_folders_splits_go_by_their_names(void **state) {
     static const char *const OTHERS[] = {"README.md", "LICENSE", "licence.txt",
                                          "dataset_info.json"};
     for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
-        const char *folder = text_of("test-%zu", i); // whose own name does not count
+        const char *folder = text_of("test-%zu", i); // the top folder's name does not count
         write_splits(folder, NAMES[i]);
         for (size_t other = 0; other < COUNT_OF(OTHERS); other++)
             write_text(text_of("%s/%s", folder, OTHERS[other]), "About the data");

@@ -1,4 +1,4 @@
-// What lies among the data, and must not be trained on or lost.
+// Tests files and keys that lie among the data, and must be neither trained on nor silently lost.
 #include "support/datasets.h"
 #include "support/process.h"
 
@@ -37,7 +37,7 @@ static void runs_and_reports_in_a_folder_are_no_data(void **state) {
     assert_contains(run_moxie(0, "%s train.steps=2 out=all/first", train), "resuming");
 }
 
-// So a run that goes on from another, with edited data, is not judged on what that one learned.
+// This keeps a run that continues another, on edited data, from validating on its training data.
 static void lines_that_are_added_or_removed_leave_the_split_as_it_was(void **state) {
     const char *trained[2];
     for (int i = 0; i < 2; i++) {

@@ -17,8 +17,8 @@ static void write_lines(const char *path, bool are_chats, int first, int count) 
     fclose(file);
 }
 
-// Each number is order_of() as that release computes it: the fingerprint, the first training
-// sequences, and the validation.
+// Each number is the first release's order_of(): a hash of the fingerprint, the first training
+// samples and the validation samples.
 static void it_finds_reads_and_splits_as_the_first_release(void **state) {
     static const struct {
         const char *settings;

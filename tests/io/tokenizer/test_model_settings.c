@@ -1,5 +1,5 @@
-// A folder's tokenizer config and generation config count as they do in transformers, with which
-// tests/oracle/companions_parity.py compares them.
+// Tests that tokenizer and generation configs are applied as in transformers.
+// tests/oracle/companions_parity.py compares them with transformers itself.
 #include <unistd.h>
 
 #include "io/chat/chat.h"
@@ -26,7 +26,7 @@ static const char *ids_in(const char *folder, int64_t data_version, const char *
     return ids;
 }
 
-// What it saves gives the same ids under the newest rules.
+// Also checks that the saved tokenizer gives the same ids under the newest data.version.
 static void assert_ids(int64_t data_version, const char *texts, const char *expected) {
     assert_string_equal(ids_in("model", data_version, texts), expected);
     assert_string_equal(ids_in("saved", 2, texts), expected);

@@ -1,4 +1,4 @@
-// Tokenizers: their ids, what is refused, their files, and `moxie tokenize`.
+// Tests tokenizers: their ids, what is refused, their files, and `moxie tokenize`.
 #include <pthread.h>
 #include <unistd.h>
 
@@ -22,8 +22,8 @@ static Tokenizer *open_named(const char *name) {
     return tokenizer;
 }
 
-// Writes `file` to tokenizer.json and releases it. In `change`, which is JSON with ` for each
-// quotation mark, an object's keys are put into the object that they meet.
+// Writes `file` to tokenizer.json and releases it. `change` is JSON, with ` for each quotation
+// mark, that is first merged into the file.
 static const char *saved_with(json_t *file, const char *change) {
     char *text = keep(string_copy(change));
     for (char *mark; (mark = strchr(text, '`'));)
@@ -123,7 +123,7 @@ static void added_tokens_are_cut_out_leftmost_and_longest(void **state) {
     assert_string_equal(cut_by(path, "<a><b><a><b<a>x>xy"), "<a><b>/<a>/</b/<a>/x/>x/y");
     Tokenizer *tokenizer = open_named(path);
     assert_int_equal(tokenizer_added_token(tokenizer, "<a><b>"), 259);
-    assert_int_equal(tokenizer_added_token(tokenizer, "y"), 'y'); // the vocabulary's id stands
+    assert_int_equal(tokenizer_added_token(tokenizer, "y"), 'y'); // it keeps its vocabulary id
     assert_contains(noted, "renumbers");
     assert_int_equal(tokenizer_size(tokenizer), 261);
     assert_int_equal(tokenizer_added_token(tokenizer, "<a><"), NO_TOKEN);
@@ -144,7 +144,7 @@ static void a_megabyte_can_be_one_word(void **state) {
     tokenizer_close(tokenizer);
 }
 
-// Each pair of letters comes once, and the last merges first: so the end decides the first token.
+// Each pair of letters occurs once and the last merges first, so the end decides the first token.
 static void a_long_words_end_can_change_its_start(void **state) {
     static const char LETTERS[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXY";
     enum { SIZE = 51 * 51 };
@@ -179,7 +179,7 @@ static void *encode_share(void *argument) {
     return NULL;
 }
 
-// More words than an encoder remembers.
+// The text has more distinct words than the encoder's cache holds.
 static void threads_share_a_tokenizer_and_remember_words_rightly(void **state) {
     char *text = keep(allocate(WORDS, WORD_SIZE));
     uint64_t counter = 0;
@@ -327,7 +327,7 @@ static void bos_and_eos_come_from_the_config(void **state) {
     write_text("tokenizer_config.json",
                "{\"bos_token\": {\"content\": \"<a>\"}, \"eos_token\": \"<b>\"}");
     assert_ends(path, 257, 256);
-    write_text("tokenizer_config.json", // as transformers saves it; the list hides the map
+    write_text("tokenizer_config.json", // as transformers saves it; it overrides the map
                "{\"model_max_length\": 1000000000000000019884624838656, \"eos_token\": \"<b>\", "
                "\"added_tokens_decoder\": {}}");
     assert_ends(path, NO_TOKEN, 257);
@@ -426,7 +426,7 @@ static void a_run_or_a_cached_model_names_a_tokenizer(void **state) {
     assert_int_equal(fingerprint_of("mock"), fingerprint_of("bytes"));
     assert_int_equal(fingerprint_of(FIXTURES "/run_v2"), fingerprint_of("bytes"));
 
-    // The cache's files are links to nameless ones.
+    // The files in the hub's cache are links to blobs.
     const char *commit = "0123456789abcdef0123456789abcdef01234567";
     const char *snapshot = text_of("hub/models--lab--model/snapshots/%s", commit);
     write_tokenizer(snapshot, "<s>");
