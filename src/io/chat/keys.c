@@ -216,10 +216,10 @@ static void check_one_message(KeyCheck *check, json_t *message, bool may_have_lo
     const KeyLocation location = {number};
     may_have_loss &= has_role(message, "assistant");
     check_keys(check, message, MESSAGE_KEYS, location);
-    LossFlag flag =
-        take_flags(check, message, may_have_loss ? FLAG_NONE : FLAG_NO_LOSS, location,
-                   may_have_loss ? "contradicts the flag beside it"
-                                 : "asks to learn it, but only replies outside a `prompt` are");
+    LossFlag flag = take_flags(
+        check, message, may_have_loss ? FLAG_NONE : FLAG_NO_LOSS, location,
+        may_have_loss ? "contradicts the message's other loss flag"
+                      : "turns the loss on, but only replies outside a `prompt` have loss");
     flag = flag ? flag : is_all_no_loss(message) ? FLAG_NO_LOSS : FLAG_LOSS;
     if (may_have_loss && flag == FLAG_NO_LOSS)
         json_put_integer(message, "weight", 0);
@@ -433,7 +433,7 @@ bool document_check_keys(const json_t *line, const StringList *ignored, Error *e
             continue;
         check.refused = check.refused ? check.refused : json_object();
         refuse(&check, key, (KeyLocation){0},
-               "marks text as not to be learned, but all of a document is");
+               "marks text as not to be learned, but every token of a document has loss");
     }
     return finish_check(&check, error);
 }

@@ -317,7 +317,7 @@ static void evict_entries(CacheListing *listing, const DataContext *context) {
     }
     if (removed)
         note(context->notes,
-             "removed the least recently used %s from %s, to keep to data.cache_gib",
+             "removed the least recently used %s from %s, to stay within data.cache_gib",
              format_bytes((double)removed).text, listing->folder);
 }
 

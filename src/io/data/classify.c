@@ -62,8 +62,8 @@ static bool check_is_text(const char *path, const Bytes *head, const Bytes *text
         bytes_start_with(head->data, head->size, "{\\rtf"))
         return fail_input(error, "%s is a PDF or RTF document; export it as plain text", path);
     if (has_extension(path, ".bin"))
-        return fail_input(error, "%s has no .idx beside it, so it is no Megatron dataset; %s", path,
-                          AS_TEXT);
+        return fail_input(error, "%s has no .idx beside it, so it is not a Megatron dataset; %s",
+                          path, AS_TEXT);
     return (text && !is_binary(text)) ||
            fail_input(error, "%s is binary, not UTF-8 or UTF-16 text; leave it out, or %s", path,
                       AS_TEXT);

@@ -68,7 +68,7 @@ bool component_plan(BlendComponent *component, DataContext *context, Error *erro
              "nothing of %s is held out, as %s; data.validation_path can name files for that",
              corpus->path,
              component->was_seen ? "model.weights was trained on it"
-                                 : "there is too little that differs to spare any");
+                                 : "there is too little distinct data");
     return component->epoch ||
            fail_input(error, "all of %s is in the held-out files too, so none is left to train on",
                       corpus->path);

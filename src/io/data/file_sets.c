@@ -104,11 +104,11 @@ static bool report_set(const FileSets *sets, const FileSet *set, const ComparedF
                           "another part of the blend; name it only once",
                           first->input->path, first->original->path);
     if (count == 1)
-        note(context->notes, "passed over %s, as it has the same content as %s", first->input->path,
+        note(context->notes, "skipped %s, as it has the same content as %s", first->input->path,
              first->original->path);
     else if (count)
-        note(context->notes, "passed over %zu files that repeat others, as %s does %s", count,
-             first->input->path, first->original->path);
+        note(context->notes, "skipped %zu duplicate files; for example, %s is the same as %s",
+             count, first->input->path, first->original->path);
     return true;
 }
 

@@ -190,7 +190,7 @@ static bool check_inputs(const IndexedDataset *f, Error *error) {
     for (size_t i = 0; i < f->sidecar.input_count; i++)
         documents += f->sidecar.inputs[i];
     return !f->sidecar.input_count || documents == f->documents ||
-           fail_input(error, "%s.idx or its .moxie.json is damaged: they count other documents",
+           fail_input(error, "%s.idx or its .moxie.json is damaged: their document counts differ",
                       f->path);
 }
 
@@ -261,7 +261,7 @@ void indexed_read(const IndexedDataset *f, int64_t first, int64_t count, int32_t
 bool indexed_check_reads(const IndexedDataset *f, Error *error) {
     return *f->first_invalid < 0 ||
            fail_input(error,
-                      "%s has the token id %lld at place %lld, but the model and data.tokenizer "
+                      "%s has the token id %lld at position %lld, but the model and data.tokenizer "
                       "have only %lld; "
                       "it is damaged, or was made with another tokenizer",
                       f->path,

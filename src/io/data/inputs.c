@@ -44,9 +44,9 @@ static void record_skipped(SkippedFiles *files, const char *path) {
 
 static void note_skipped(const DataContext *context, SkippedFiles *files, const char *reason) {
     if (files->count == 1)
-        note(context->notes, "passed over %s, as %s", files->first, reason);
+        note(context->notes, "skipped %s, as %s", files->first, reason);
     else if (files->count)
-        note(context->notes, "passed over %s and %zu more, as %s", files->first, files->count - 1,
+        note(context->notes, "skipped %s and %zu more, as %s", files->first, files->count - 1,
              reason);
     free(files->first);
 }
@@ -234,7 +234,7 @@ static void skip_scripts(Inputs *found, const DataContext *context) {
         }
     }
     inputs_remove_skipped(found);
-    note_skipped(context, &scripts, "scripts and settings beside data are no data");
+    note_skipped(context, &scripts, "scripts and settings beside data are not data");
 }
 
 // A split in a folder's name takes precedence over one in the file's name.
@@ -262,11 +262,12 @@ static bool check_trainable(const FileWalk *walk, const size_t *counts, Error *e
         train++;
     for (const InputFile *input = found->items; input < found->items + found->count; input++) {
         if (!input->split && (are_many || data_type(input) == data_type(train)))
-            return fail_input(error,
-                              "%s has files that are named for splits, such as %s, but %s is of no "
-                              "split; name the files in data.path and data.validation_path, or "
-                              "give %s/* to train on them all",
-                              walk->path, train->path, input->path, walk->path);
+            return fail_input(
+                error,
+                "%s has files that are named for splits, such as %s, but %s belongs to no split; "
+                "name the files in data.path and data.validation_path, or "
+                "give %s/* to train on them all",
+                walk->path, train->path, input->path, walk->path);
     }
     return true;
 }
@@ -365,9 +366,9 @@ bool inputs_add(Inputs *inputs, DataContext *context, const char *path, const ch
     const bool has_splits =
         (walk.is_pattern || path_is_folder(path)) && !data_is_version_1(context);
     bool ok = walk.is_pattern ? add_matches(&walk, path, error) : add_path(&walk, path, 0, error);
-    note_skipped(context, &walk.empty, "empty files are no data");
+    note_skipped(context, &walk.empty, "empty files are not data");
     note_skipped(context, &walk.metadata,
-                 "a README, a licence, metadata, a log, a backup or a key is no data");
+                 "a README, a licence, metadata, a log, a backup or a key is not data");
     note_skipped(context, &walk.secrets,
                  "it seems to hold a key or a password; name it in data.path to train on it");
     if (has_splits && !walk.is_pattern && context->recipe->data.format != DATA_TEXT)

@@ -257,8 +257,8 @@ static bool report_unusable(const SequencePacking *packing, const DataContext *c
              format_grouped(too_long.count).text, all.text, seq_len, (long long)too_long.first + 1,
              longest);
     if (cut_off)
-        note(context->notes, "%s: left out %s of those, whose reply begins past the cut", path,
-             format_grouped(cut_off).text);
+        note(context->notes, "%s: left out %s of those, whose reply would be cut off entirely",
+             path, format_grouped(cut_off).text);
     return true;
 }
 

@@ -120,7 +120,7 @@ static void list_excerpts(DatasetSplitter *s, size_t component_count) {
         excerpts_add(&s->excerpts, &component->corpus,
                      content_of(s, component, candidate->document), candidate->tokens);
         list_prefixes(s, i);
-        data_report_progress(s->context, "dividing", component->corpus.path, 0, 0);
+        data_report_progress(s->context, "splitting", component->corpus.path, 0, 0);
         if (i % DOCUMENTS_PER_RELEASE == 0)
             corpus_release(&component->corpus, candidate->document);
     }

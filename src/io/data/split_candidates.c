@@ -27,7 +27,7 @@ int64_t *held_out_limits(const BlendComponent *component, DataContext *context) 
         for (int64_t d = documents.first; corpus->chat && d < range_end(documents); d++)
             size += packing_length(&component->packing, context, d) > 0;
         limits[i] = (int64_t)(limit * (double)size);
-        data_report_progress(context, "dividing", corpus->inputs[i].path, 0, 0);
+        data_report_progress(context, "splitting", corpus->inputs[i].path, 0, 0);
     }
     return limits;
 }
@@ -114,7 +114,7 @@ static void choose_text(const CandidatePicker *c, double share, Range tokens) {
         at = max_i64(at, tokens.first + range.first + (range.count - piece) / 2);
         for (remaining += piece; remaining > 0 && at < range_end(tokens);)
             at = take_text(c, at, wanted / 2, &remaining);
-        data_report_progress(c->context, "dividing", c->corpus->path, place, pieces);
+        data_report_progress(c->context, "splitting", c->corpus->path, place, pieces);
     }
 }
 

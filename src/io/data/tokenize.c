@@ -330,7 +330,7 @@ bool tokenize_inputs(IndexedBuilder *builder, DataContext *context, Inputs input
     work(&pool);
     if (!pool.failed && pool.chunker.forced_cuts)
         note(context->notes,
-             "the text has %lld stretches of 16 MiB with no word's end; at the end of each, tokens "
+             "the text has %lld runs of 16 MiB without a word boundary; at the end of each, tokens "
              "may differ from those of the whole text",
              (long long)pool.chunker.forced_cuts);
     stream_close(pool.chunker.stream);

@@ -37,8 +37,8 @@ bool alphabet_create(Alphabet *alphabet, const Regex *patterns, size_t count, Er
                !are_equivalent(patterns, count, first, alphabet->examples[symbol]))
             symbol++;
         if (symbol > UINT8_MAX)
-            return fail_input(error, "the patterns tell over 128 kinds of non-ASCII characters "
-                                     "apart, which is not supported");
+            return fail_input(error, "the patterns distinguish over 128 classes of non-ASCII "
+                                     "characters, which is not supported");
         if (symbol == alphabet->size)
             alphabet->examples[alphabet->size++] = first;
         end = end_of_equivalent_run(patterns, count, first);

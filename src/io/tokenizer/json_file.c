@@ -187,7 +187,7 @@ bool tokenizer_read_json(Tokenizer *tokenizer, const char *text, const char *pat
                              fail_within(error, "%s", path));
     if (ok && is_renumbered)
         note(notes,
-             "%s: its added tokens' ids are out of turn; like transformers, Moxie renumbers them",
+             "%s: its added tokens' ids are out of order; like transformers, Moxie renumbers them",
              path);
     if (ok &&
         (is_set(json_object_get(root, "truncation")) || is_set(json_object_get(root, "padding"))))

@@ -147,7 +147,7 @@ static bool cut(WordIterator *words, size_t depth, Error *error) {
                (status == PCRE2_ERROR_JIT_STACKLIMIT && !words->stack)) {
         memory_ran_out();
     } else if (status < 0) {
-        return fail_input(error, "the tokenizer's pattern cannot cut this text: %s",
+        return fail_input(error, "the tokenizer's pattern cannot split this text: %s",
                           pcre_message(status).text);
     } else if (words->found[0] == 0) {
         part->end = words->at + words->found[1];

@@ -103,7 +103,7 @@ static void a_folder_joins_its_files_by_name(void **state) {
     assert_string_equal(documents_of("data.path=all"), "A|B1|B2\n|B3\n|");
     assert_string_equal(documents_of("data.path=all/*/*.zst,all/?.txt"), "B2\n|B3\n|A|");
     assert_data_refused("data.path=all/*.csv", "no file matches");
-    assert_contains(notes_of("data.path=all"), "all/b/empty, as empty files are no data");
+    assert_contains(notes_of("data.path=all"), "all/b/empty, as empty files are not data");
     assert_string_equal(documents_of("data.path=all/a.txt,all/b data.tokenizer=bpe"),
                         "A<280>|B1<280>|B2<280>|B3<280>|");
     assert_data_refused("data.path=all data.cache=all", "is also data.cache");

@@ -111,8 +111,8 @@ static void a_huge_dataset_opens_unread_and_its_ids_are_checked_as_they_come(voi
                      "data.validation=0.249755859375 eval.sequences=1 "
                      "eval.every=2 train.steps=9 train.threads=1 checkpoint.every=2 out=run");
     assert_contains(output, "step 1/9");
-    assert_contains(output,
-                    text_of("huge has the token id 7777 at place %lld", (long long)held_out + 2));
+    assert_contains(
+        output, text_of("huge has the token id 7777 at position %lld", (long long)held_out + 2));
     assert_false(path_exists("run/checkpoints"));
 }
 

@@ -146,7 +146,7 @@ static void a_file_is_read_once_under_any_name(void **state) {
     write_text("all/marked", text_of("\xEF\xBB\xBF%s", text));
     assert_int_equal(symlink("a.txt", "all/soft") | link("all/a.txt", "all/hard"), 0);
     assert_int_equal(order_of("data.path=all,all/a.txt,all/*"), once);
-    assert_contains(notes_of("data.path=all"), "passed over 6 files that repeat others");
+    assert_contains(notes_of("data.path=all"), "skipped 6 duplicate files");
     write_text("longer", text_of("%s.", text));
     assert_int_equal(strlen(documents_of("data.path=all,longer")), 2 * strlen(text) + 3);
 
@@ -252,7 +252,7 @@ static void a_folders_splits_go_by_their_names(void **state) {
     assert_true(among(sides->held, 100, 40) == 40 && among(sides->held, 300, 40) == 2);
 
     append_items("test-0/all.jsonl", CHATS, 0, 300);
-    assert_data_refused("data.path=test-0", "all.jsonl is of no split");
+    assert_data_refused("data.path=test-0", "all.jsonl belongs to no split");
     assert_data_refused("data.path=test-3/more", "has only validation and test files");
 }
 
