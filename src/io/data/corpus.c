@@ -174,12 +174,12 @@ Range corpus_document(const Corpus *corpus, int64_t document) {
                    max_i64(indexed_document_start(&file->tokens, own + 1) - start, 0)};
 }
 
-int64_t corpus_document_at(const Corpus *corpus, int64_t place) {
-    const CorpusFile *file = file_with(corpus, place, false);
+int64_t corpus_document_at(const Corpus *corpus, int64_t position) {
+    const CorpusFile *file = file_with(corpus, position, false);
     int64_t low = 0, high = file->tokens.documents;
     while (high - low > 1) {
         const int64_t middle = (low + high) / 2;
-        *(file->start + indexed_document_start(&file->tokens, middle) <= place ? &low : &high) =
+        *(file->start + indexed_document_start(&file->tokens, middle) <= position ? &low : &high) =
             middle;
     }
     return file->first_document + low;

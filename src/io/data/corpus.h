@@ -37,7 +37,7 @@ void corpus_read(const Corpus *corpus, int64_t first, int64_t count, int32_t *to
 Range corpus_document(const Corpus *corpus, int64_t document);
 
 // Returns the index of the document that contains the token at `position`.
-int64_t corpus_document_at(const Corpus *corpus, int64_t place);
+int64_t corpus_document_at(const Corpus *corpus, int64_t position);
 
 // These map an input to its range of tokens, and a document to the index of its input.
 Range corpus_input_tokens(const Corpus *corpus, size_t input);

@@ -43,7 +43,7 @@ static const char *trained(const char *line, const char *settings) {
     return text;
 }
 
-static void a_flag_on_a_whole_reply_is_honoured(void **state) {
+static void a_loss_flag_on_a_whole_reply_is_applied(void **state) {
     static const char *const MASKED[] = {REPLY(", 'weight': 0"),
                                          REPLY(", 'loss_mask': 0"),
                                          REPLY(", 'trainable': false"),
@@ -93,7 +93,7 @@ static void other_keys_that_may_matter_are_refused(void **state) {
         assert_contains(inspect(2, CASES[i][0], ""), CASES[i][1]);
 }
 
-static void one_message_names_every_key_and_the_setting_that_passes_them(void **state) {
+static void one_message_names_every_key_and_the_setting_that_ignores_them(void **state) {
     const char *line =
         LINE("'input': 'I', 'history': [['a', 'b']], ", ASK ", " REPLY(", 'mood': 1") LAST);
     const char *output = inspect(2, line, "data.ignore_keys=input");
@@ -112,7 +112,7 @@ static void one_message_names_every_key_and_the_setting_that_passes_them(void **
     inspect(0, "{'text': 'Some text', 'label': false}", "data.ignore_keys=label train.seq_len=4");
 }
 
-static void metadata_is_passed_over(void **state) {
+static void metadata_is_ignored(void **state) {
     assert_string_equal(trained(LINE("'ID': 7, 'prompt_id': 'x', 'source': 's', 'prompt': 'U ', "
                                      "'input': '', 'label': null, ",
                                      ASK ", " REPLY(", 'name': 'n', 'annotations': []") LAST),
@@ -136,7 +136,7 @@ static void tools_on_a_system_message_are_listed(void **state) {
     "'a': {'type': 'string', 'enum': null, 'default': null}, 'b': {'type': ['string', 'null']}, " \
     "'default': null"
 
-static void arrows_nulls_are_dropped_and_meant_ones_kept(void **state) {
+static void arrow_padding_is_dropped_and_intended_nulls_are_kept(void **state) {
     const char *text = trained(LINE("'tools': " TOOL(PADDED) ", ",
                                     ASK ", " CALLS("", "{'a': null, 'b': null, 'default': null}")),
                                "");
@@ -177,12 +177,12 @@ static void a_prompt_may_have_any_key_that_is_no_part_of_it(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(a_flag_on_a_whole_reply_is_honoured),
+        TEST(a_loss_flag_on_a_whole_reply_is_applied),
         TEST(other_keys_that_may_matter_are_refused),
-        TEST(one_message_names_every_key_and_the_setting_that_passes_them),
-        TEST(metadata_is_passed_over),
+        TEST(one_message_names_every_key_and_the_setting_that_ignores_them),
+        TEST(metadata_is_ignored),
         TEST(tools_on_a_system_message_are_listed),
-        TEST(arrows_nulls_are_dropped_and_meant_ones_kept),
+        TEST(arrow_padding_is_dropped_and_intended_nulls_are_kept),
         TEST(version_1_reads_lines_as_it_always_did),
         TEST(a_prompt_may_have_any_key_that_is_no_part_of_it),
     };

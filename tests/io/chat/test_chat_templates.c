@@ -93,7 +93,7 @@ static void moxies_own_templates_are_known(void **state) {
                     "{% if not enable_thinking is defined %}{% set enable_thinking = false %}");
 }
 
-static void files_go_before_the_config(void **state) {
+static void template_files_override_the_config(void **state) {
     put_in_config(model_with(GLM_SPECIALS, NULL), json_string(template_of("glm-5")));
     assert_string_equal(chosen_in("model", "auto", 2), "glm-5");
     put_in_config("model",
@@ -201,7 +201,7 @@ int main(void) {
         TEST(without_a_template_the_tokens_decide),
         TEST(an_unknown_template_is_refused_unless_a_format_is_named),
         TEST(moxies_own_templates_are_known),
-        TEST(files_go_before_the_config),
+        TEST(template_files_override_the_config),
         TEST(version_1_goes_on_guessing),
         TEST(plain_text_and_export_need_no_known_template),
         TEST(a_template_that_training_did_not_use_is_replaced),

@@ -39,7 +39,7 @@ static int32_t window_start(SequenceSource source, int64_t index) {
     return start;
 }
 
-static void version_1_visits_each_window_once_and_holds_out_the_end(void **state) {
+static void version_1_reads_each_window_once_and_holds_out_the_end(void **state) {
     Recipe recipe;
     Dataset dataset = open_counting_text(&recipe, "");
     bool ever_used[TRAIN_TOKENS] = {0};
@@ -204,7 +204,7 @@ static void a_blend_keeps_to_its_shares_at_every_point(void **state) {
     }
 }
 
-static void blended_parts_have_their_own_epochs_and_validation(void **state) {
+static void blend_components_have_their_own_epochs_and_validation(void **state) {
     write_run_of_bytes("a", 0, 200);
     write_run_of_bytes("b", 200, 50);
     Data data =
@@ -251,14 +251,14 @@ static void the_normal_draws_follow_the_c_librarys_functions(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(the_normal_draws_follow_the_c_librarys_functions),
-        TEST(version_1_visits_each_window_once_and_holds_out_the_end),
+        TEST(version_1_reads_each_window_once_and_holds_out_the_end),
         TEST(each_token_is_a_target_of_every_epoch_or_else_of_validation),
         TEST(the_seed_sets_the_order),
         TEST(bytes_keep_the_order_and_the_fingerprint_of_the_first_release),
         TEST(the_whole_data_gives_each_token_once),
         TEST(isolated_documents_start_their_positions_anew),
         TEST(a_blend_keeps_to_its_shares_at_every_point),
-        TEST(blended_parts_have_their_own_epochs_and_validation),
+        TEST(blend_components_have_their_own_epochs_and_validation),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -250,7 +250,7 @@ static bool tokenizes(const char *settings) {
     return strstr(notes_of(text_of("data.cache=cache %s", settings)), "tokenizing");
 }
 
-static void the_cache_goes_by_all_that_the_tokens_depend_on(void **state) {
+static void the_cache_key_covers_all_that_the_tokens_depend_on(void **state) {
     write_tokenizer("bpe", CHATML_SPECIALS);
     write_tokenizer("other", GLM_SPECIALS);
     write_text("a.jsonl", "{\"text\": \"the router\", \"title\": \"each token\"}");
@@ -336,7 +336,7 @@ int main(void) {
         TEST(a_file_that_cannot_be_read_is_named_with_the_cause),
         TEST(text_reads_alike_however_it_is_encoded),
         TEST(what_is_no_plain_text_is_read_as_text_only_on_request),
-        TEST(the_cache_goes_by_all_that_the_tokens_depend_on),
+        TEST(the_cache_key_covers_all_that_the_tokens_depend_on),
         TEST(an_edit_that_keeps_size_and_time_is_noticed),
         TEST(a_damaged_entry_of_the_cache_is_made_again),
         TEST(processes_that_start_together_tokenize_once),

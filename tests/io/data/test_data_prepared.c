@@ -47,7 +47,7 @@ static void megatrons_datasets_open_by_any_of_their_names(void **state) {
     assert_contains(run_moxie(0, "data folder/recipe.yaml"), "learned  \"abc\"");
 }
 
-static void a_foreign_dataset_is_checked_in_full(void **state) {
+static void an_external_dataset_is_checked_in_full(void **state) {
     static const struct {
         int64_t offset;
         const char *message;
@@ -81,9 +81,9 @@ static void a_foreign_dataset_is_checked_in_full(void **state) {
     assert_data_refused("data.path=set.idx", "set.bin: No such file");
 }
 
-static void put_id(const char *path, int64_t place, int32_t id) {
+static void put_id(const char *path, int64_t position, int32_t id) {
     const int fd = open(path, O_WRONLY);
-    assert_int_equal(pwrite(fd, &id, sizeof id, place * (int64_t)sizeof id), sizeof id);
+    assert_int_equal(pwrite(fd, &id, sizeof id, position * (int64_t)sizeof id), sizeof id);
     close(fd);
 }
 
@@ -236,7 +236,7 @@ static void the_stored_datasets_of_version_1_open(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(megatrons_datasets_open_by_any_of_their_names),
-        TEST(a_foreign_dataset_is_checked_in_full),
+        TEST(an_external_dataset_is_checked_in_full),
         TEST(a_huge_dataset_opens_unread_and_its_ids_are_checked_as_they_come),
         TEST(a_huge_dataset_gives_no_loss_to_copies_of_what_it_holds_out),
         TEST(we_write_what_megatrons_builder_writes),

@@ -110,7 +110,7 @@ static void every_one_of_many_tiny_inputs_is_trained_on(void **state) {
 }
 
 // split_counts_of() checks that no item is in both splits.
-static void identical_documents_stay_on_one_side(void **state) {
+static void identical_documents_stay_in_one_split(void **state) {
     for (Kind kind = 0; kind < TEXT; kind++) {
         enter_folder_for(kind);
         for (int copy = 0; copy < 3; copy++)
@@ -268,7 +268,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(held_out_data_comes_from_all_through_every_input),
         TEST(every_one_of_many_tiny_inputs_is_trained_on),
-        TEST(identical_documents_stay_on_one_side),
+        TEST(identical_documents_stay_in_one_split),
         TEST(a_file_is_read_once_under_any_name),
         TEST(a_dataset_is_refused_beside_what_it_was_made_from),
         TEST(validation_files_take_the_place_of_a_share),

@@ -77,7 +77,7 @@ static void set_in_config(const char *json) {
     json_decref(config);
 }
 
-static void the_generation_config_goes_before_the_config(void **state) {
+static void the_generation_config_overrides_the_config(void **state) {
     make_model();
     const long first = strtol(strstr(generated("model", ""), "\"ids\": [") + 8, NULL, 10);
     const char *stops = text_of("\"ids\": [%ld], \"stopped\": true", first);
@@ -143,7 +143,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(the_config_files_add_tokens),
         TEST(what_would_change_the_ids_otherwise_is_refused),
-        TEST(the_generation_config_goes_before_the_config),
+        TEST(the_generation_config_overrides_the_config),
         TEST(sampling_defaults_are_the_models),
         TEST(a_run_of_version_1_generates_as_it_did),
         TEST(the_penalty_and_min_p_are_applied),

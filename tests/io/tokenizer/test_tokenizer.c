@@ -180,7 +180,7 @@ static void *encode_share(void *argument) {
 }
 
 // The text has more distinct words than the encoder's cache holds.
-static void threads_share_a_tokenizer_and_remember_words_rightly(void **state) {
+static void threads_share_a_tokenizer_and_cache_words_correctly(void **state) {
     char *text = keep(allocate(WORDS, WORD_SIZE));
     uint64_t counter = 0;
     for (int i = 0; i < WORDS * WORD_SIZE; i++)
@@ -476,7 +476,7 @@ int main(void) {
         TEST(added_tokens_are_cut_out_leftmost_and_longest),
         TEST(a_megabyte_can_be_one_word),
         TEST(a_long_words_end_can_change_its_start),
-        TEST(threads_share_a_tokenizer_and_remember_words_rightly),
+        TEST(threads_share_a_tokenizer_and_cache_words_correctly),
         TEST(text_must_be_utf8_unless_the_tokens_are_bytes),
         TEST(other_kinds_are_refused_by_name),
         TEST(patterns_that_could_be_misread_are_refused),

@@ -27,7 +27,7 @@ static void a_reply_beside_a_text_is_not_dropped(void **state) {
     run_moxie(0, DATA "data.path=whole.jsonl");
 }
 
-static void runs_and_reports_in_a_folder_are_no_data(void **state) {
+static void runs_and_reports_in_a_folder_are_skipped(void **state) {
     assert_ok(folder_create("all", &error));
     write_corpus("all/book.txt");
     const char *train = "train " SMALL_MODEL "train.threads=1 data.cache=.cache data.path=all";
@@ -55,7 +55,7 @@ static void lines_that_are_added_or_removed_leave_the_split_as_it_was(void **sta
     assert_in_range(held_out, 1, 11);
 }
 
-static void a_file_holds_out_the_same_beside_any_others(void **state) {
+static void a_files_split_does_not_depend_on_other_files(void **state) {
     write_sums("sums.jsonl", 100, "");
     write_text("first.jsonl", "{\"prompt\": \"a\", \"completion\": \"b\"}\n");
     const char *show = "--sequences --show 200 --json",
@@ -114,7 +114,7 @@ static void what_a_run_learned_is_not_evaluated_as_held_out(void **state) {
     assert_contains(run_moxie(0, "eval second data.path=all data.cache=.cache"), "on 38 tokens");
 }
 
-static void the_lines_of_one_dialogue_stay_on_one_side(void **state) {
+static void the_lines_of_one_dialogue_stay_in_one_split(void **state) {
     enum { DIALOGUES = 60, TURNS = 3 };
     FILE *file = fopen("turns.jsonl", "w");
     for (int line = 0; line < DIALOGUES * TURNS; line++) {
@@ -141,12 +141,12 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_line_of_another_split_is_not_trained_on),
         TEST(a_reply_beside_a_text_is_not_dropped),
-        TEST(runs_and_reports_in_a_folder_are_no_data),
+        TEST(runs_and_reports_in_a_folder_are_skipped),
         TEST(lines_that_are_added_or_removed_leave_the_split_as_it_was),
-        TEST(a_file_holds_out_the_same_beside_any_others),
+        TEST(a_files_split_does_not_depend_on_other_files),
         TEST(logs_backups_keys_scripts_and_tests_are_not_trained_on),
         TEST(what_a_run_learned_is_not_evaluated_as_held_out),
-        TEST(the_lines_of_one_dialogue_stay_on_one_side),
+        TEST(the_lines_of_one_dialogue_stay_in_one_split),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
