@@ -297,7 +297,7 @@ def expect(what: str, ours: Any, theirs: Any, line: Json) -> None:
 
 
 def check_mask(ours: Ours, line: Json, thinks: bool) -> None:
-    """What is learned is what each reply adds to the prompt that asks for it."""
+    """The loss mask covers exactly what each reply adds to its generation prompt."""
     expected = ""
     for i, message in enumerate(line["messages"]):
         if message["role"] == "assistant" and message.get("weight", 1):
@@ -313,7 +313,7 @@ def check_mask(ours: Ours, line: Json, thinks: bool) -> None:
 
 
 def check_ids(ours: Ours, line: Json, ids: list[int], rendered: str) -> bool:
-    """Whether they are the whole text's. They may differ only where its tokens span a boundary."""
+    """Whether the ids are the whole text's. They may differ only where a token spans a boundary."""
     whole = ours.peer.encode(rendered, add_special_tokens=False).ids
     if ids != whole:
         pieces = rendered.replace("<|im_start|>assistant\n", "<|im_start|>assistant\n\uffff")

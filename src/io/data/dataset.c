@@ -8,10 +8,6 @@
 #include "io/data/file_sets.h"
 #include "io/data/split.h"
 
-static size_t count_all_components(const Dataset *dataset) {
-    return dataset->component_count + dataset->validation_count;
-}
-
 // Returns the component's fraction of the validation samples. Validation files that serve the same
 // component, or the whole blend, divide its weight in proportion to their sizes.
 static double validation_share(const Dataset *dataset, size_t index) {
@@ -19,7 +15,7 @@ static double validation_share(const Dataset *dataset, size_t index) {
     if (index < dataset->component_count)
         return blend_share(&dataset->blend, index);
     int64_t sequences = 0;
-    for (size_t i = dataset->component_count; i < count_all_components(dataset); i++)
+    for (size_t i = dataset->component_count; i < dataset->total_count; i++)
         sequences +=
             dataset->components[i].owner == component->owner ? dataset->components[i].held_out : 0;
     return (component->owner < 0 ? 1 : blend_share(&dataset->blend, (size_t)component->owner)) *
@@ -30,9 +26,9 @@ static double validation_share(const Dataset *dataset, size_t index) {
 static void count_validation(Dataset *dataset, const Recipe *recipe) {
     const int64_t limit = recipe->eval.sequences;
     free(dataset->validation_bounds);
-    dataset->validation_bounds = allocate(count_all_components(dataset) + 1, sizeof(int64_t));
+    dataset->validation_bounds = allocate(dataset->total_count + 1, sizeof(int64_t));
     dataset->validation_sequences = 0;
-    for (size_t i = 0; i < count_all_components(dataset); i++) {
+    for (size_t i = 0; i < dataset->total_count; i++) {
         const int64_t all = dataset->components[i].held_out,
                       share = llround(validation_share(dataset, i) * (double)limit);
         dataset->validation_sequences +=
@@ -67,7 +63,7 @@ static bool open_corpus(Dataset *dataset, DataContext *context, const FileSet *s
 static void note_unused_settings(const Dataset *dataset, const DataContext *context) {
     const Recipe *recipe = context->recipe;
     bool has_chats = false, has_share = false;
-    for (size_t i = 0; i < count_all_components(dataset); i++) {
+    for (size_t i = 0; i < dataset->total_count; i++) {
         has_chats |= dataset->components[i].corpus.chat != NULL;
         has_share |= i < dataset->component_count && !dataset->components[i].has_validation;
     }
@@ -92,6 +88,7 @@ static bool open_corpora(Dataset *dataset, DataContext *context, Error *error) {
         dataset->blend = blend_create(&context->recipe->data.weights);
         dataset->component_count = sets.training_count;
         dataset->validation_count = sets.count - sets.training_count;
+        dataset->total_count = sets.count;
         dataset->components = allocate(sets.count, sizeof *dataset->components);
     }
     for (size_t i = 0; ok && i < sets.count; i++)
@@ -101,7 +98,7 @@ static bool open_corpora(Dataset *dataset, DataContext *context, Error *error) {
         return false;
     cache_evict(context);
     note_unused_settings(dataset, context);
-    const size_t count = count_all_components(dataset);
+    const size_t count = dataset->total_count;
     const Corpus **corpora = allocate(count, sizeof(const Corpus *));
     for (size_t i = 0; i < count; i++)
         corpora[i] = &dataset->components[i].corpus;
@@ -130,7 +127,7 @@ static bool open_documents(Dataset *dataset, const Recipe *recipe, Purpose purpo
 
 static uint64_t find_fingerprint(const Dataset *dataset, DataContext *context) {
     uint64_t all = component_fingerprint(dataset->components, context);
-    for (size_t i = 1; i < count_all_components(dataset); i++)
+    for (size_t i = 1; i < dataset->total_count; i++)
         all = random_bits(all, component_fingerprint(&dataset->components[i], context));
     return tokenizer_is_bytes(dataset->tokenizer)
                ? all
@@ -138,7 +135,7 @@ static uint64_t find_fingerprint(const Dataset *dataset, DataContext *context) {
 }
 
 static bool split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
-    const size_t count = count_all_components(dataset);
+    const size_t count = dataset->total_count;
     if (!seen_read(&dataset->seen, recipe, error))
         return false;
     if (!count)
@@ -224,7 +221,7 @@ bool dataset_open_held_out(Dataset *dataset, Recipe *recipe, const Notes *notes,
     if (runs.train.seq_len == recipe->train.seq_len)
         return true;
     DataContext context = data_context_for(recipe, dataset->tokenizer, notes);
-    for (size_t i = 0; i < count_all_components(dataset); i++)
+    for (size_t i = 0; i < dataset->total_count; i++)
         component_replan_held_out(&dataset->components[i], &context);
     count_validation(dataset, recipe);
     return true;
@@ -240,10 +237,10 @@ bool dataset_open_documents(Dataset *dataset, const Recipe *recipe, const Notes 
 bool dataset_split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
     DataContext context = data_context_for(recipe, dataset->tokenizer, notes);
     context.vocab_size = recipe->model.vocab_size;
-    for (const BlendComponent *component = dataset->components;
-         component < dataset->components + count_all_components(dataset); component++) {
-        for (size_t i = 0; i < component->corpus.count; i++) {
-            if (!indexed_check_ids(&component->corpus.files[i].tokens, &context, error))
+    for (size_t c = 0; c < dataset->total_count; c++) {
+        const Corpus *corpus = &dataset->components[c].corpus;
+        for (size_t i = 0; i < corpus->count; i++) {
+            if (!indexed_check_ids(&corpus->files[i].tokens, &context, error))
                 return false;
         }
     }
@@ -251,7 +248,7 @@ bool dataset_split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *
 }
 
 bool dataset_check_reads(const Dataset *dataset, Error *error) {
-    for (size_t component = 0; component < count_all_components(dataset); component++) {
+    for (size_t component = 0; component < dataset->total_count; component++) {
         const Corpus *corpus = &dataset->components[component].corpus;
         for (size_t i = 0; i < corpus->count; i++) {
             if (!indexed_check_reads(&corpus->files[i].tokens, error))
@@ -263,7 +260,7 @@ bool dataset_check_reads(const Dataset *dataset, Error *error) {
 
 DatasetCounts dataset_counts(const Dataset *dataset) {
     DatasetCounts counts = {0};
-    for (size_t i = 0; i < count_all_components(dataset); i++) {
+    for (size_t i = 0; i < dataset->total_count; i++) {
         const BlendComponent *component = &dataset->components[i];
         counts.train_tokens += component->train_tokens;
         counts.held_out_tokens += component->held_out_tokens;
@@ -290,7 +287,7 @@ bool dataset_record_seen(const Dataset *dataset, const Recipe *recipe, const Not
                          Error *error) {
     DataContext context = data_context_for(recipe, dataset->tokenizer, notes);
     return seen_write(&dataset->seen, dataset->components, dataset->component_count,
-                      count_all_components(dataset), &context, error);
+                      dataset->total_count, &context, error);
 }
 
 void dataset_close(Dataset *dataset) {
@@ -298,7 +295,7 @@ void dataset_close(Dataset *dataset) {
     if (dataset->held_out)
         excerpts_free(dataset->held_out);
     free(dataset->held_out);
-    for (size_t i = 0; i < count_all_components(dataset); i++)
+    for (size_t i = 0; i < dataset->total_count; i++)
         component_close(&dataset->components[i]);
     free(dataset->components);
     free(dataset->validation_bounds);
@@ -329,8 +326,7 @@ static void fetch_training(const void *argument, int64_t index, const Batch *out
 static void fetch_validation(const void *argument, int64_t index, const Batch *out) {
     const Dataset *dataset = argument;
     const int64_t *bounds = dataset->validation_bounds;
-    const size_t found =
-        find_last_at_most(bounds, sizeof *bounds, count_all_components(dataset), index);
+    const size_t found = find_last_at_most(bounds, sizeof *bounds, dataset->total_count, index);
     const BlendComponent *component = &dataset->components[found];
     const __int128 scaled = (__int128)(index - bounds[found]) * component->held_out;
     component_fetch_held_out(component, (int64_t)(scaled / (bounds[found + 1] - bounds[found])),

@@ -12,7 +12,7 @@ typedef struct {
     // The training components come first: one per data.weights, one in all without weights, or none
     // for mock data. `validation_count` components of validation files follow them.
     BlendComponent *components;
-    size_t component_count, validation_count;
+    size_t component_count, validation_count, total_count;
     Excerpts *held_out; // see BlendComponent.masked
     SeenData seen;      // what the initial weights were trained on
     Blend blend;

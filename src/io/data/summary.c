@@ -12,13 +12,13 @@ enum { SUMMARY_VERSION = 1 };
 static int64_t count_loss_tokens(const Corpus *corpus) {
     if (!corpus->chat)
         return corpus->size;
-    int64_t loss_mask = 0;
+    int64_t count = 0;
     for (size_t i = 0; i < corpus->count; i++) {
         const Mapping mask = corpus->files[i].tokens.maps[FILE_MASK];
         for (int64_t t = 0; t < mask.size; t++)
-            loss_mask += mask.bytes[t] != 0;
+            count += mask.bytes[t] != 0;
     }
-    return loss_mask;
+    return count;
 }
 
 static void put_counts(json_t *object, const Corpus *corpus) {
@@ -92,11 +92,10 @@ static json_t *validation_json(const BlendComponent *component, bool is_split) {
 static json_t *component_json(const Dataset *dataset, const Recipe *recipe, size_t index,
                               bool is_split) {
     const BlendComponent *component = &dataset->components[index];
-    const StringList *all = &recipe->data.path, paths = dataset->component_count > 1
-                                                            ? (StringList){all->items + index, 1}
-                                                            : *all;
+    const StringList all = recipe->data.path, own = {all.items + index, 1};
+    json_t *paths = json_from_strings(dataset->component_count > 1 ? &own : &all);
     const double share = blend_share(&dataset->blend, index);
-    json_t *object = json_pack("{s:o, s:f}", "paths", json_from_strings(&paths), "share", share);
+    json_t *object = json_pack("{s:o, s:f}", "paths", paths, "share", share);
     put_counts(object, &component->corpus);
     if (is_split)
         put_split(object, dataset, index,
@@ -131,9 +130,8 @@ json_t *dataset_summary(const Dataset *dataset, const Recipe *recipe, const char
                         problem ? json_from_bytes(problem, strlen(problem)) : json_null());
     json_object_set_new(summary, "parts", components);
     json_t *files = json_array();
-    for (size_t i = 0; i < dataset->validation_count; i++)
-        json_array_append_new(
-            files, validation_json(&dataset->components[dataset->component_count + i], !problem));
+    for (size_t i = dataset->component_count; i < dataset->total_count; i++)
+        json_array_append_new(files, validation_json(&dataset->components[i], !problem));
     json_object_set_new(summary, "validation", files);
     return summary;
 }
