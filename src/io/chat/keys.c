@@ -6,21 +6,20 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "io/chat/messages.h"
-#include "io/chat/tools.h"
+#include "io/tokenizer/config_files.h"
 
 // clang-format off
 // The keys that chat_read() uses at each level.
-static const char *const OF_LINE[] = {
+static const char *const LINE_KEYS[] = {
     "messages", "prompt", "completion", "tools", "enable_thinking", "reasoning_effort",
     "chat_template_kwargs", NULL};
-static const char *const OF_MESSAGE[] = {
+static const char *const MESSAGE_KEYS[] = {
     "role", "content", "reasoning_content", "reasoning", "thinking", "tool_calls", NULL};
-static const char *const OF_PART[] = {"type", "text", NULL};
-static const char *const OF_CALL[] = {"type", "function", "name", "arguments", NULL};
+static const char *const PART_KEYS[] = {"type", "text", NULL};
+static const char *const CALL_KEYS[] = {"type", "function", "name", "arguments", NULL};
 
-// Metadata of common datasets and of servers' logs, in any letter case. So is any key that ends in
-// _id.
-static const char *const HARMLESS[] = {
+// Harmless metadata in common datasets and server logs, in any letter case. So is any key *_id.
+static const char *const METADATA_KEYS[] = {
     "id", "idx", "index", "uid", "uuid", "hash", "name", "__index_level_0__", "metadata", "meta",
     "source", "data_source", "dataset", "dataset_name", "subset", "split", "origin", "url",
     "license", "author", "model", "generator", "created", "created_at", "date", "timestamp",
@@ -28,8 +27,7 @@ static const char *const HARMLESS[] = {
     "score", "length", "num_tokens", "num_turns", "turn", "usage", "cache_control",
     "parallel_tool_calls", NULL};
 
-// By these, trainers mark a reply as learned (true or 1) or as context (false or 0). `masked` means
-// the opposite.
+// Other trainers use these to turn a reply's loss on (true, 1) or off. `masked` is the opposite.
 static const char *const LOSS_FLAGS[] = {
     "weight", "loss", "loss_mask", "loss_scale", "loss_weight", "step_loss_mask", "train",
     "trainable", "training", "masked", NULL};
@@ -39,7 +37,7 @@ static const char *const LOSS_FLAGS[] = {
 #define BY_MESSAGE "works only as 0 or 1 on a whole reply"
 #define PREFERENCE "is half of a preference pair, and Moxie does only supervised tuning"
 
-// What to tell the user of keys that are known to matter.
+// Advice for the user about an unsupported key that is known to matter.
 typedef struct {
     const char *key, *advice;
     bool is_in_prompt;
@@ -64,22 +62,22 @@ static const Advice ADVICE[] = {
 
 typedef struct {
     const StringList *ignored;
-    bool prompts;
-    json_t *refused; // for each key to refuse, its description
-} Review;
+    bool is_prompt;
+    json_t *refused; // maps each refused key to its message
+} KeyCheck;
 
-static bool is_harmless(const char *key) {
-    for (const char *const *known = HARMLESS; *known; known++)
+static bool is_metadata_key(const char *key) {
+    for (const char *const *known = METADATA_KEYS; *known; known++)
         if (strcasecmp(key, *known) == 0)
             return true;
     return ends_with(key, "_id");
 }
 
-// An item may be several keys, with commas between them.
-static bool is_ignored(const Review *review, const char *key) {
+// An item of data.ignore_keys may list several keys, separated by commas.
+static bool is_ignored(const KeyCheck *check, const char *key) {
     const size_t length = strlen(key);
-    for (size_t i = 0; i < review->ignored->count; i++) {
-        for (const char *at = review->ignored->items[i];; at += strspn(at, ", ")) {
+    for (size_t i = 0; i < check->ignored->count; i++) {
+        for (const char *at = check->ignored->items[i];; at += strspn(at, ", ")) {
             if (strncmp(at, key, length) == 0 && (!at[length] || at[length] == ','))
                 return true;
             if (!(at = strchr(at, ',')))
@@ -102,102 +100,107 @@ static const Advice *advice_for(const char *key) {
     return NULL;
 }
 
-typedef enum { FLAG_NONE, FLAG_CONTEXT, FLAG_LEARNED } Flag;
+typedef enum { FLAG_NONE, FLAG_NO_LOSS, FLAG_LOSS } LossFlag;
 
-// FLAG_NONE unless the key is a loss flag, and its value is true, false, 0 or 1.
-static Flag flag_of(const char *key, const json_t *value) {
+// Returns FLAG_NONE unless the key is a loss flag and its value is true, false, 0 or 1.
+static LossFlag flag_of(const char *key, const json_t *value) {
     const bool on = json_is_true(value) || json_number_value(value) == 1;
     const bool off =
         json_is_false(value) || (json_is_number(value) && json_number_value(value) == 0);
     if (!(on || off) || !text_is_among(key, LOSS_FLAGS))
         return FLAG_NONE;
-    return on != (strcmp(key, "masked") == 0) ? FLAG_LEARNED : FLAG_CONTEXT;
+    return on != (strcmp(key, "masked") == 0) ? FLAG_LOSS : FLAG_NO_LOSS;
 }
 
-// Where a key is: on the line if `message` is 0, or else in that message, or in a piece of it.
+// A key's location: the top level if `message` is 0, or else that message or a `piece` of it.
 typedef struct {
     size_t message;
     const char *piece;
-} Place;
+} KeyLocation;
 
-static void refuse(Review *review, const char *key, Place place, const char *advice) {
-    if (is_ignored(review, key) || json_object_get(review->refused, key))
+static void refuse(KeyCheck *check, const char *key, KeyLocation location, const char *advice) {
+    if (is_ignored(check, key) || json_object_get(check->refused, key))
         return;
-    char *where = place.message ? string_format(" in %smessage %zu", place.piece ? place.piece : "",
-                                                place.message)
-                                : string_copy("");
-    json_object_set_new(review->refused, key, json_sprintf("`%s`%s %s", key, where, advice));
+    char *where = location.message
+                      ? string_format(" in %smessage %zu", location.piece ? location.piece : "",
+                                      location.message)
+                      : string_copy("");
+    json_object_set_new(check->refused, key, json_sprintf("`%s`%s %s", key, where, advice));
     free(where);
 }
 
-// Removes the key, which is then either passed over or refused.
-static void reject(Review *review, json_t *object, const char *key, Place place,
+// Removes an unsupported key, and records it as refused unless it may be ignored.
+static void reject(KeyCheck *check, json_t *object, const char *key, KeyLocation location,
                    const char *advice) {
     const Advice *known = advice_for(key);
-    if (!review->prompts || (known && known->is_in_prompt))
-        refuse(review, key, place, advice ? advice : known ? known->advice : "is unknown");
+    if (!check->is_prompt || (known && known->is_in_prompt))
+        refuse(check, key, location, advice ? advice : known ? known->advice : "is unknown");
     json_object_del(object, key);
 }
 
-// Leaves the keys that are `used` or harmless, and within a message the loss flags.
-static void review_keys(Review *review, json_t *object, const char *const *used, Place place) {
+// Rejects all keys except the `used` ones, metadata, and the loss flags within a message.
+static void check_keys(KeyCheck *check, json_t *object, const char *const *used,
+                       KeyLocation location) {
     const char *key;
     json_t *value;
     void *next;
     json_object_foreach_safe(object, next, key, value) {
-        if (text_is_among(key, used) || is_harmless(key) || (place.message && flag_of(key, value)))
+        if (text_is_among(key, used) || is_metadata_key(key) ||
+            (location.message && flag_of(key, value)))
             continue;
         if (is_empty(value))
             json_object_del(object, key);
         else
-            reject(review, object, key, place, text_is_among(key, LOSS_FLAGS) ? BY_MESSAGE : NULL);
+            reject(check, object, key, location,
+                   text_is_among(key, LOSS_FLAGS) ? BY_MESSAGE : NULL);
     }
 }
 
-// Takes the loss flags out of the object, and returns `flag` or else what they say. Those that
-// contradict it are refused.
-static Flag take_flags(Review *review, json_t *object, Flag flag, Place place, const char *advice) {
+// Removes the object's loss flags. Returns `flag`, or the first flag found if that is FLAG_NONE.
+// Flags that contradict the result are refused.
+static LossFlag take_flags(KeyCheck *check, json_t *object, LossFlag flag, KeyLocation location,
+                           const char *advice) {
     const char *key;
     json_t *value;
     void *next;
     json_object_foreach_safe(object, next, key, value) {
-        const Flag own = flag_of(key, value);
+        const LossFlag own = flag_of(key, value);
         flag = flag ? flag : own;
         if (own && own != flag)
-            reject(review, object, key, place, advice);
+            reject(check, object, key, location, advice);
         else if (own)
             json_object_del(object, key);
     }
     return flag;
 }
 
-static bool is_flagged_context(const json_t *object) {
+static bool is_flagged_no_loss(const json_t *object) {
     const char *key;
     const json_t *value;
     json_object_foreach ((json_t *)object, key, value)
-        if (flag_of(key, value) == FLAG_CONTEXT)
+        if (flag_of(key, value) == FLAG_NO_LOSS)
             return true;
     return false;
 }
 
-// Whether a reply's parts and calls are all marked as context, and it has nothing else.
-static bool has_only_context(const json_t *message) {
+// Whether a reply consists only of parts and tool calls that are all flagged as having no loss.
+static bool is_all_no_loss(const json_t *message) {
     size_t pieces = 0;
-    for (const char *const *key = OF_MESSAGE + 1; *key; key++) {
+    for (const char *const *key = MESSAGE_KEYS + 1; *key; key++) {
         const json_t *list = json_object_get(message, *key);
         if (!is_empty(list) && !json_is_array(list))
             return false;
         for (size_t i = 0; i < json_array_size(list); i++, pieces++)
-            if (!is_flagged_context(json_array_get(list, i)))
+            if (!is_flagged_no_loss(json_array_get(list, i)))
                 return false;
     }
     return pieces;
 }
 
-static void review_piece(Review *review, json_t *piece, const char *const *used, Flag flag,
-                         Place place) {
-    review_keys(review, piece, used, place);
-    take_flags(review, piece, flag, place,
+static void check_piece(KeyCheck *check, json_t *piece, const char *const *used, LossFlag flag,
+                        KeyLocation location) {
+    check_keys(check, piece, used, location);
+    take_flags(check, piece, flag, location,
                "differs from the rest of the message, which is learned whole or not at all");
 }
 
@@ -206,28 +209,29 @@ static bool has_role(const json_t *message, const char *role) {
     return own && strcasecmp(own, role) == 0;
 }
 
-// What is malformed is left for chat_read(), which says what it expects.
-static void review_message(Review *review, json_t *message, bool may_learn, size_t number) {
+// Malformed messages are left for chat_read() to report.
+static void check_one_message(KeyCheck *check, json_t *message, bool may_have_loss, size_t number) {
     if (!json_object_get(message, "role"))
         return;
-    const Place place = {number};
-    may_learn &= has_role(message, "assistant");
-    review_keys(review, message, OF_MESSAGE, place);
-    Flag flag = take_flags(review, message, may_learn ? FLAG_NONE : FLAG_CONTEXT, place,
-                           may_learn ? "contradicts the flag beside it"
-                                     : "asks to learn it, but only replies outside a `prompt` are");
-    flag = flag ? flag : has_only_context(message) ? FLAG_CONTEXT : FLAG_LEARNED;
-    if (may_learn && flag == FLAG_CONTEXT)
+    const KeyLocation location = {number};
+    may_have_loss &= has_role(message, "assistant");
+    check_keys(check, message, MESSAGE_KEYS, location);
+    LossFlag flag = take_flags(
+        check, message, may_have_loss ? FLAG_NONE : FLAG_NO_LOSS, location,
+        may_have_loss ? "contradicts the message's other loss flag"
+                      : "turns the loss on, but only replies outside a `prompt` have loss");
+    flag = flag ? flag : is_all_no_loss(message) ? FLAG_NO_LOSS : FLAG_LOSS;
+    if (may_have_loss && flag == FLAG_NO_LOSS)
         json_put_integer(message, "weight", 0);
     size_t i;
     json_t *piece;
     json_array_foreach (json_object_get(message, "content"), i, piece)
         if (json_is_string(json_object_get(piece, "text")))
-            review_piece(review, piece, OF_PART, flag, (Place){number, "a part of "});
+            check_piece(check, piece, PART_KEYS, flag, (KeyLocation){number, "a part of "});
     json_array_foreach (json_object_get(message, "tool_calls"), i, piece) {
-        const Place call = {number, "a tool call of "};
-        review_piece(review, piece, OF_CALL, flag, call);
-        review_piece(review, json_object_get(piece, "function"), OF_CALL, flag, call);
+        const KeyLocation call = {number, "a tool call of "};
+        check_piece(check, piece, CALL_KEYS, flag, call);
+        check_piece(check, json_object_get(piece, "function"), CALL_KEYS, flag, call);
     }
 }
 
@@ -247,10 +251,10 @@ static void move_tools_to_line(json_t *line, json_t *messages) {
 
 // Many datasets repeat the question in a `prompt` column.
 static bool is_repeated(const json_t *prompt, const json_t *messages) {
-    const Phrase text = phrase_trimmed(phrase_of(prompt));
+    const StringView text = view_trimmed(view_of(prompt));
     for (size_t i = 0; text.bytes && i < json_array_size(messages); i++) {
-        const Phrase content =
-            phrase_trimmed(phrase_of(json_object_get(json_array_get(messages, i), "content")));
+        const StringView content =
+            view_trimmed(view_of(json_object_get(json_array_get(messages, i), "content")));
         if (content.bytes && content.size == text.size &&
             memcmp(content.bytes, text.bytes, text.size) == 0)
             return true;
@@ -258,7 +262,88 @@ static bool is_repeated(const json_t *prompt, const json_t *messages) {
     return false;
 }
 
-// As a shell takes it.
+// These JSON Schema keywords hold example values, in which a null is meaningful.
+static bool holds_instances(const char *keyword) {
+    return strcmp(keyword, "default") == 0 || strcmp(keyword, "const") == 0 ||
+           strcmp(keyword, "enum") == 0 || strcmp(keyword, "examples") == 0;
+}
+
+// Arrow pads each object in a column with null for the keys of the other objects. This removes such
+// nulls from a tool's schema. `has_names` means that the keys are parameter names, not keywords.
+// NOLINTNEXTLINE(misc-no-recursion): Jansson bounds the nesting
+static void drop_from_schema(json_t *schema, bool has_names) {
+    for (size_t i = 0; i < json_array_size(schema); i++)
+        drop_from_schema(json_array_get(schema, i), false);
+    const char *key;
+    json_t *value;
+    void *next;
+    json_object_foreach_safe(schema, next, key, value) {
+        const bool may_be_null = strcmp(key, "default") == 0 || strcmp(key, "const") == 0;
+        if (json_is_null(value) && (has_names || !may_be_null))
+            json_object_del(schema, key);
+        else if (has_names || !holds_instances(key))
+            drop_from_schema(value, !has_names && strcmp(key, "properties") == 0);
+    }
+}
+
+// Removes Arrow's padding from the tools, and returns the list, which `line` owns, or NULL.
+static const json_t *tools_drop_padding(json_t *line) {
+    json_t *tools = json_object_get(line, "tools");
+    if (!json_is_string(tools)) {
+        drop_from_schema(tools, false);
+        return tools;
+    }
+    json_t *list =
+        json_loadb(json_string_value(tools), json_string_length(tools), JSON_ALLOW_NUL, NULL);
+    if (list) // otherwise chat_read() reports the error
+        json_object_set_new(line, "tools", list);
+    return list;
+}
+
+static bool allows_null(const json_t *schema) {
+    const json_t *type = json_object_get(schema, "type");
+    bool allows = !type || json_says(schema, "type", "null") ||
+                  json_is_true(json_object_get(schema, "nullable"));
+    for (size_t i = 0; i < json_array_size(type); i++) {
+        const char *name = json_string_value(json_array_get(type, i));
+        allows |= name && strcmp(name, "null") == 0;
+    }
+    return allows;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): Jansson bounds the nesting
+static void drop_from_arguments(json_t *arguments, const json_t *schema, bool is_closed) {
+    for (size_t i = 0; i < json_array_size(arguments); i++)
+        drop_from_arguments(json_array_get(arguments, i), json_object_get(schema, "items"), false);
+    const json_t *properties = json_object_get(schema, "properties");
+    const char *key;
+    json_t *value;
+    void *next;
+    json_object_foreach_safe(arguments, next, key, value) {
+        const json_t *declared = json_object_get(properties, key);
+        if (json_is_null(value) && (declared ? !allows_null(declared) : properties || is_closed))
+            json_object_del(arguments, key);
+        else
+            drop_from_arguments(value, declared, false);
+    }
+}
+
+// Removes Arrow's padding from tool calls. A null stays if the tool is unlisted or allows it.
+static void calls_drop_padding(json_t *calls, const json_t *tools) {
+    for (size_t i = 0; i < json_array_size(calls); i++) {
+        json_t *call = (json_t *)function_of(json_array_get(calls, i));
+        if (json_says(call, "arguments", "")) // servers log this for a call without arguments
+            json_object_set_new(call, "arguments", json_object());
+        for (size_t t = 0; t < json_array_size(tools); t++) {
+            const json_t *tool = function_of(json_array_get(tools, t));
+            if (json_equal(json_object_get(tool, "name"), json_object_get(call, "name")))
+                drop_from_arguments(json_object_get(call, "arguments"),
+                                    json_object_get(tool, "parameters"), true);
+        }
+    }
+}
+
+// Returns the data.ignore_keys setting for these keys, quoted for a shell if necessary.
 static char *setting_for(const StringList *keys) {
     char *plain = string_list_join(keys, ",");
     bool is_plain = true;
@@ -274,15 +359,15 @@ static char *setting_for(const StringList *keys) {
     return setting;
 }
 
-// Fails if any key was refused. It releases the review in either case.
-static bool conclude(Review *review, Error *error) {
-    const size_t count = json_object_size(review->refused);
+// Fails if any key was refused, and frees `check` in either case.
+static bool finish_check(KeyCheck *check, Error *error) {
+    const size_t count = json_object_size(check->refused);
     StringList problems = {0}, keys = {0};
-    for (size_t i = 0; count && i < review->ignored->count; i++)
-        string_list_take(&keys, string_copy(review->ignored->items[i]));
+    for (size_t i = 0; count && i < check->ignored->count; i++)
+        string_list_take(&keys, string_copy(check->ignored->items[i]));
     const char *key;
     const json_t *problem;
-    json_object_foreach (review->refused, key, problem) {
+    json_object_foreach (check->refused, key, problem) {
         string_list_take(&keys, string_copy(key));
         string_list_take(&problems, string_copy(json_string_value(problem)));
     }
@@ -295,23 +380,23 @@ static bool conclude(Review *review, Error *error) {
     }
     string_list_free(&problems);
     string_list_free(&keys);
-    json_decref(review->refused);
+    json_decref(check->refused);
     return !count;
 }
 
 bool refuse_key(const char *key, const char *advice, const StringList *ignored, Error *error) {
-    Review review = {ignored, .refused = json_object()};
-    refuse(&review, key, (Place){0}, advice);
-    return conclude(&review, error);
+    KeyCheck check = {ignored, .refused = json_object()};
+    refuse(&check, key, (KeyLocation){0}, advice);
+    return finish_check(&check, error);
 }
 
-bool chat_normalize(json_t *line, const StringList *ignored, bool prompts, Error *error) {
-    Review review = {ignored, prompts, json_object()};
+bool chat_normalize(json_t *line, const StringList *ignored, bool is_prompt, Error *error) {
+    KeyCheck check = {ignored, is_prompt, json_object()};
     json_t *messages = json_object_get(line, "messages"), *prompt = json_object_get(line, "prompt");
     const bool is_pair = !json_is_array(messages);
     if (!is_pair && !is_empty(prompt) && !is_repeated(prompt, messages))
-        reject(&review, line, "prompt", (Place){0}, NULL);
-    review_keys(&review, line, OF_LINE, (Place){0});
+        reject(&check, line, "prompt", (KeyLocation){0}, NULL);
+    check_keys(&check, line, LINE_KEYS, (KeyLocation){0});
 
     json_t *lists[] = {is_pair ? prompt : messages, json_object_get(line, "completion")};
     move_tools_to_line(line, lists[0]);
@@ -320,35 +405,35 @@ bool chat_normalize(json_t *line, const StringList *ignored, bool prompts, Error
         number += json_is_string(lists[list]);
         for (size_t i = 0; i < json_array_size(lists[list]); i++, number++) {
             json_t *message = json_array_get(lists[list], i);
-            review_message(&review, message, list || !is_pair, number);
+            check_one_message(&check, message, list || !is_pair, number);
             calls_drop_padding(json_object_get(message, "tool_calls"), tools);
         }
     }
-    return conclude(&review, error);
+    return finish_check(&check, error);
 }
 
-// A corpus may have a class in `label`, or a measured `loss`, so only these values count.
+// Whether a key turns off the loss. A class in `label` or a measured `loss` does not count.
 static bool masks_text(const char *key, const json_t *value) {
     if (strcmp(key, "label") == 0)
         return json_is_false(value);
     if (!ends_with(key, "loss_mask") && strcmp(key, "train_detail") != 0)
-        return flag_of(key, value) == FLAG_CONTEXT;
+        return flag_of(key, value) == FLAG_NO_LOSS;
     for (size_t i = 0; i < json_array_size(value); i++)
-        if (flag_of("loss_mask", json_array_get(value, i)) != FLAG_LEARNED)
+        if (flag_of("loss_mask", json_array_get(value, i)) != FLAG_LOSS)
             return true;
-    return !is_empty(value) && !json_is_array(value) && flag_of(key, value) != FLAG_LEARNED;
+    return !is_empty(value) && !json_is_array(value) && flag_of(key, value) != FLAG_LOSS;
 }
 
 bool document_check_keys(const json_t *line, const StringList *ignored, Error *error) {
-    Review review = {ignored};
+    KeyCheck check = {ignored};
     const char *key;
     const json_t *value;
     json_object_foreach ((json_t *)line, key, value) {
         if (!masks_text(key, value))
             continue;
-        review.refused = review.refused ? review.refused : json_object();
-        refuse(&review, key, (Place){0},
-               "marks text as not to be learned, but all of a document is");
+        check.refused = check.refused ? check.refused : json_object();
+        refuse(&check, key, (KeyLocation){0},
+               "marks text as not to be learned, but every token of a document has loss");
     }
-    return conclude(&review, error);
+    return finish_check(&check, error);
 }

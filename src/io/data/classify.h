@@ -1,10 +1,23 @@
-// What a raw file holds, by its name and by how it begins.
+// Decides from a file's name and first bytes whether it holds text, documents or conversations.
 #pragma once
 
-#include "io/data/inputs.h"
+#include "io/data/context.h"
+#include "io/data/file_names.h"
 
-// Fills in the input, whose path is set. Refuses a file that Moxie cannot read as what it is.
-bool input_classify(const DataContext *data_context, Input *input, Error *error);
+typedef enum { INPUT_TEXT, INPUT_DOCUMENTS, INPUT_CONVERSATIONS, INPUT_PREPARED } InputKind;
 
-// In any letter case, and before any extension that stands for compression.
-bool has_extension(const char *path, const char *extension);
+typedef struct {
+    char *path; // for an indexed dataset, its prefix
+    InputKind kind;
+    DataSplit split;
+    size_t item; // the index of the item in data.path that names the file
+    // `is_skipped` marks the file for inputs_remove_skipped().
+    bool in_folder, is_compressed, is_skipped;
+    bool is_encoded;    // the file is UTF-16 or has a byte-order mark, so it must be decoded
+    bool is_short;      // `head_hash` covers the whole file
+    uint64_t head_hash; // a hash of the first bytes of the content
+    int64_t size;
+} InputFile;
+
+// Fills in the other fields of `input` from its `path`. Fails if the format is not supported.
+bool input_classify(const DataContext *context, InputFile *input, Error *error);

@@ -11,11 +11,11 @@
 static const char FILE_NAME[] = "seen_data.safetensors", KIND[] = "seen-data-1";
 static const char *const TENSORS[] = {"start.trained", "start.held_out", "trained", "held_out"};
 
-// Text that was edited or joined is recognised by its n-grams, of which those with the lowest
-// hashes are kept, as in MinHash: one in SAMPLING, or about MAX_NGRAMS of a large corpus.
+// Edited or concatenated text is recognized by its n-grams. As in MinHash, those with the lowest
+// hashes are kept: one in SAMPLING, or about MAX_NGRAMS of a large corpus.
 enum { NGRAM = 32, SAMPLING = 8, MAX_NGRAMS = 1 << 21, NGRAMS_TESTED = 16, INPUT_HEAD = 4096 };
 
-// Equal tokens have another hash in each role.
+// The role salts the hash, so that one set can hold all three kinds.
 typedef enum { AS_DOCUMENT, AS_FIRST_TURNS, AS_INPUT_HEAD } HashRole;
 
 static uint64_t hash_as(HashRole role, const Corpus *corpus, Range tokens) {
@@ -48,7 +48,7 @@ static bool set_has(const HashSet *set, uint64_t hash) {
     return set->count && bsearch(&hash, set->items, set->count, sizeof hash, compare_hashes);
 }
 
-// Adds that share of the n-grams that end in `targets`. None starts before its document does.
+// Adds the hashes of a fraction `share` of the document's n-grams that end within `targets`.
 static void sample_ngrams(HashSet *set, const Corpus *corpus, Range document, Range targets,
                           double share) {
     enum { BLOCK = 4096 };
@@ -72,41 +72,28 @@ static void sample_ngrams(HashSet *set, const Corpus *corpus, Range document, Ra
     }
 }
 
-// Extends `turns`, which starts empty, to the end of the conversation's next reply.
-static bool next_reply(const Corpus *corpus, int64_t document, Range *turns) {
-    const Range all = corpus_document(corpus, document);
-    const unsigned char *mask = corpus_mask(corpus, document);
-    for (int64_t count = turns->count + 1; count <= all.count; count++) {
-        if (mask[count - 1] && (count == all.count || !mask[count])) {
-            *turns = (Range){all.first, count};
-            return true;
-        }
-    }
-    return false;
-}
-
 static uint64_t hash_input_head(const Corpus *corpus, size_t input) {
     const Range tokens = corpus_input_tokens(corpus, input);
     return hash_as(AS_INPUT_HEAD, corpus, (Range){tokens.first, min_i64(tokens.count, INPUT_HEAD)});
 }
 
-// The first token of a corpus is no target, so it is on neither side.
+// Excludes the first token of a text corpus, which is never a target and so is in neither split.
 static Range targets_of(const Corpus *corpus, Range tokens) {
     return corpus->chat ? tokens : range_overlap(tokens, (Range){1, corpus->size - 1});
 }
 
-// It was trained on if it is the first turns of a conversation that was, or goes on from one.
+// A conversation counts as seen if it is a prefix or an extension of one that was trained on.
 static bool has_conversation(const HashSet *trained, const Corpus *corpus, int64_t document) {
     Range turns = {0};
-    while (next_reply(corpus, document, &turns)) {
+    while (corpus_next_reply(corpus, document, &turns)) {
         if (set_has(trained, hash_as(AS_DOCUMENT, corpus, turns)))
             return true;
     }
     return set_has(trained, hash_as(AS_FIRST_TURNS, corpus, turns));
 }
 
-bool seen_has(const SeenData *seen, const Part *part, int64_t number, Range tokens) {
-    const Corpus *corpus = &part->corpus;
+bool seen_has(const SeenData *seen, const BlendComponent *component, int64_t number, Range tokens) {
+    const Corpus *corpus = &component->corpus;
     const Range document = corpus_document(corpus, number),
                 targets = targets_of(corpus, (Range){document.first + tokens.first, tokens.count});
     if (!seen->trained.count || set_has(&seen->held_out, corpus_hash(corpus, targets)))
@@ -124,33 +111,30 @@ bool seen_has(const SeenData *seen, const Part *part, int64_t number, Range toke
     return found;
 }
 
-void seen_leave_out(const SeenData *seen, Part *part, DataContext *data_context) {
-    enum { PIECE = 1024 }; // in which a long document is tested
-    const Corpus *corpus = &part->corpus;
+void seen_leave_out(const SeenData *seen, BlendComponent *component, DataContext *context) {
+    enum { PIECE = 1024 }; // a long document is tested in pieces of this size
+    const Corpus *corpus = &component->corpus;
     for (int64_t d = 0; seen->trained.count && d < corpus->documents; d++) {
         const Range document = corpus_document(corpus, d);
         if (set_has(&seen->held_out, corpus_hash(corpus, targets_of(corpus, document))))
             continue;
         const int64_t pieces = corpus->chat ? 1 : ceil_div(document.count, PIECE);
         for (int64_t i = 0; i < pieces; i++) {
-            const Range piece = share_of(document.count, pieces, i),
-                        tokens = {document.first + piece.first, piece.count};
-            if (seen_has(seen, part, d, piece))
-                ranges_add(&part->unused,
-                           corpus->chat ? (Range){d, 1} : targets_of(corpus, tokens));
+            const Range piece = share_of(document.count, pieces, i);
+            if (seen_has(seen, component, d, piece))
+                ranges_add(&component->unused, component_units(component, d, piece));
         }
-        data_report_progress(data_context, "comparing", corpus->files->tokens.path, d,
-                             corpus->documents);
+        data_report_progress(context, "comparing", corpus->path, d, corpus->documents);
     }
-    ranges_sort(&part->unused);
-    if (part->unused.total)
-        note(data_context->notes,
-             "%s: left %s %s out of validation, as model.weights was trained on them",
-             corpus->files->tokens.path, format_grouped(part->unused.total).text,
+    ranges_sort(&component->unused);
+    if (component->unused.total)
+        note(context->notes,
+             "%s: left %s %s out of validation, as model.weights was trained on them", corpus->path,
+             format_grouped(component->unused.total).text,
              corpus->chat ? "conversations" : "tokens");
 }
 
-// Those targets of one document, which are all on one side of the split.
+// Records `targets`, a range of one document that lies within one split.
 static void add_document(SeenData *seen, const Corpus *corpus, int64_t number, Range targets,
                          bool is_held_out, double ngram_share) {
     const Range document = corpus_document(corpus, number);
@@ -158,7 +142,7 @@ static void add_document(SeenData *seen, const Corpus *corpus, int64_t number, R
         set_add(&seen->held_out, corpus_hash(corpus, targets));
     } else if (corpus->chat) {
         Range turns = {0};
-        while (next_reply(corpus, number, &turns))
+        while (corpus_next_reply(corpus, number, &turns))
             set_add(&seen->trained, hash_as(AS_FIRST_TURNS, corpus, turns));
         set_add(&seen->trained, hash_as(AS_DOCUMENT, corpus, turns));
     } else {
@@ -168,53 +152,53 @@ static void add_document(SeenData *seen, const Corpus *corpus, int64_t number, R
     }
 }
 
-static void add_side(SeenData *seen, const Part *part, const Ranges *side, size_t part_count,
-                     DataContext *data_context) {
-    const Corpus *corpus = &part->corpus;
-    const double ngram_share = MAX_NGRAMS / ((double)corpus->size * (double)part_count);
-    for (const CountedRange *range = side->items; range < side->items + side->count; range++) {
+static void add_split(SeenData *seen, const BlendComponent *component, const Ranges *split,
+                      size_t component_count, DataContext *context) {
+    const Corpus *corpus = &component->corpus;
+    const double ngram_share = MAX_NGRAMS / ((double)corpus->size * (double)component_count);
+    for (const CountedRange *range = split->items; range < split->items + split->count; range++) {
         for (int64_t at = range->numbers.first; at < range_end(range->numbers);) {
             const int64_t number = corpus->chat ? at : corpus_document_at(corpus, at);
             const Range document = corpus_document(corpus, number);
             add_document(seen, corpus, number,
                          corpus->chat ? document : range_overlap(document, range->numbers),
-                         side == &part->validation, ngram_share);
+                         split == &component->validation, ngram_share);
             at = corpus->chat ? at + 1 : range_end(document);
-            if (number % DOCUMENTS_A_RELEASE == 0) {
-                data_report_progress(data_context, "recording", corpus->files->tokens.path, number,
-                                     corpus->documents);
+            if (number % DOCUMENTS_PER_RELEASE == 0) {
+                data_report_progress(context, "recording", corpus->path, number, corpus->documents);
                 corpus_release(corpus, number);
             }
         }
     }
 }
 
-// Of text that is too large to read through, each input counts as a whole, by how it begins.
-static SeenData seen_after(const SeenData *before, const Part *parts, size_t training_count,
-                           size_t count, DataContext *data_context) {
+// For text that is too large to scan, only a hash of the start of each input file is recorded.
+static SeenData seen_after(const SeenData *before, const BlendComponent *components,
+                           size_t training_count, size_t count, DataContext *context) {
     SeenData after = {0};
     for (size_t i = 0; i < before->trained.count; i++)
         set_add(&after.trained, before->trained.items[i]);
-    for (const Part *part = parts; part < parts + count; part++) {
-        if (!data_is_version_1(
-                data_context)) // whose split is of any size, and no later run repeats it
-            add_side(&after, part, &part->validation, training_count, data_context);
-        if (part->is_whole || part_is_searched(part, training_count))
-            add_side(&after, part, &part->training, training_count, data_context);
+    for (const BlendComponent *component = components; component < components + count;
+         component++) {
+        // Version 1 may hold out any amount, and no later run repeats its split.
+        if (!data_is_version_1(context))
+            add_split(&after, component, &component->validation, training_count, context);
+        if (component->is_all_held_out || component_is_searched(component, training_count))
+            add_split(&after, component, &component->training, training_count, context);
         else
-            for (size_t i = 0; i < part->corpus.input_count; i++)
-                set_add(&after.trained, hash_input_head(&part->corpus, i));
+            for (size_t i = 0; i < component->corpus.input_count; i++)
+                set_add(&after.trained, hash_input_head(&component->corpus, i));
     }
     set_sort(&after.trained);
     set_sort(&after.held_out);
     return after;
 }
 
-bool seen_write(const SeenData *before, const Part *parts, size_t training_count, size_t count,
-                DataContext *data_context, Error *error) {
-    SeenData after = seen_after(before, parts, training_count, count, data_context);
+bool seen_write(const SeenData *before, const BlendComponent *components, size_t training_count,
+                size_t count, DataContext *context, Error *error) {
+    SeenData after = seen_after(before, components, training_count, count, context);
     const HashSet sets[] = {before->trained, before->held_out, after.trained, after.held_out};
-    char *path = string_format("%s/%s", data_context->recipe->out, FILE_NAME);
+    char *path = string_format("%s/%s", context->recipe->out, FILE_NAME);
     SafetensorsWriter writer = {.kind = KIND};
     for (size_t i = 0; i < COUNT_OF(sets); i++)
         safetensors_declare(&writer, TENSORS[i], DTYPE_I64, (Shape){1, {(int64_t)sets[i].count}});
@@ -247,9 +231,8 @@ bool seen_is_recorded(const char *run) {
 bool seen_read(SeenData *seen, const Recipe *recipe, Error *error) {
     *seen = (SeenData){0};
     const bool is_own = folder_is_run(recipe->out) && seen_is_recorded(recipe->out);
-    const char *run = is_own ? recipe->out : recipe->model_weights, *const *names =
-                                                                        is_own ? TENSORS
-                                                                               : TENSORS + 2;
+    const char *run = is_own ? recipe->out : recipe->model_weights;
+    const char *const *names = is_own ? TENSORS : TENSORS + 2;
     if (!run || !seen_is_recorded(run))
         return true;
     char *path = string_format("%s/%s", run, FILE_NAME);

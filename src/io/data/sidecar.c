@@ -1,13 +1,16 @@
 #include "io/data/sidecar.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/bucket.h"
+#include "base/bytes.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "io/data/mapping.h"
 #include "io/data/permissions.h"
+
+enum { SIDECAR_VERSION = 2 };
 
 const char *const DATASET_EXTENSIONS[FILE_KINDS] = {".bin", ".mask", ".idx", ".moxie.json"};
 
@@ -22,8 +25,51 @@ bool dataset_file_exists(const char *prefix, DatasetFile file) {
     return exists;
 }
 
-static json_t *hash_to_json(uint64_t hash) {
-    return json_string(format_hash(hash).text);
+// Returns `path` without `extension` and `suffix` at its end, or NULL if it does not end so.
+static char *strip_extension(const char *path, const char *extension, const char *suffix) {
+    char *tail = string_format("%s%s", extension, suffix);
+    const size_t size = strlen(path), cut = strlen(tail);
+    const bool has = size > cut && strcmp(path + size - cut, tail) == 0;
+    free(tail);
+    return has ? string_format("%.*s", (int)(size - cut), path) : NULL;
+}
+
+static bool starts_as_index(const char *prefix) {
+    char *path = dataset_file_path(prefix, FILE_IDX);
+    Mapping index = {0};
+    const bool starts = mapping_open(&index, path, &(Error){0}) &&
+                        bytes_start_with(index.bytes, (size_t)index.size, INDEX_MAGIC);
+    mapping_close(&index);
+    free(path);
+    return starts;
+}
+
+// An incomplete dataset counts too, so that it is refused instead of being read as text.
+static bool is_dataset(const char *prefix) {
+    return dataset_file_exists(prefix, FILE_SIDECAR) || starts_as_index(prefix) ||
+           (dataset_file_exists(prefix, FILE_BIN) && dataset_file_exists(prefix, FILE_IDX));
+}
+
+char *dataset_file_prefix(const char *path) {
+    if (!path_exists(path) && (is_dataset(path) || dataset_file_exists(path, FILE_BIN)))
+        return string_copy(path);
+    for (DatasetFile file = 0; file < FILE_KINDS; file++) {
+        char *prefix = strip_extension(path, DATASET_EXTENSIONS[file], "");
+        if (prefix && is_dataset(prefix))
+            return prefix;
+        free(prefix);
+    }
+    return NULL;
+}
+
+bool dataset_file_is_temporary(const char *path) {
+    char *prefix = strip_extension(path, ".lengths", ".partial");
+    prefix = prefix ? prefix : strip_extension(path, ".idx", ".lock");
+    for (DatasetFile file = 0; !prefix && file < FILE_KINDS; file++)
+        prefix = strip_extension(path, DATASET_EXTENSIONS[file], ".partial");
+    const bool is_unfinished = prefix;
+    free(prefix);
+    return is_unfinished;
 }
 
 static bool hash_from_json(const json_t *json, uint64_t *hash) {
@@ -90,13 +136,13 @@ bool sidecar_write(const Sidecar *sidecar, const char *prefix, mode_t mode, Erro
     for (DatasetFile file = 0; file < FILE_SIDECAR; file++) {
         if (file != FILE_MASK || sidecar->chat)
             json_object_set_new(checksums, DATASET_EXTENSIONS[file] + 1,
-                                hash_to_json(sidecar->checksums[file]));
+                                json_string(format_hash(sidecar->checksums[file]).text));
     }
     json_t *root = json_pack("{s:i, s:{s:s, s:o}, s:s?, s:I, s:o, s:o}", "version", SIDECAR_VERSION,
                              "tokenizer", "name", sidecar->tokenizer, "fingerprint",
-                             hash_to_json(sidecar->tokenizer_fingerprint), "chat", sidecar->chat,
-                             "empty_documents", (json_int_t)sidecar->empty_documents, "checksums",
-                             checksums, "inputs", inputs);
+                             json_string(format_hash(sidecar->tokenizer_fingerprint).text), "chat",
+                             sidecar->chat, "empty_documents", (json_int_t)sidecar->empty_documents,
+                             "checksums", checksums, "inputs", inputs);
     REQUIRE(root);
     char *json = json_dumps(root, JSON_INDENT(2)), *text = string_format("%s\n", json),
          *path = dataset_file_path(prefix, FILE_SIDECAR);

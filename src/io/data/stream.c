@@ -1,35 +1,17 @@
 #include "io/data/stream.h"
 
 #include <errno.h>
-#include <iconv.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-#include <zlib.h>
-#include <zstd.h>
 #include <zstd_errors.h>
 
 #include "base/file.h"
 
-enum { BLOCK = 1 << 16 };
-
-struct Stream {
-    const char *path;
-    int fd;
-    int64_t position, size;
-    ZSTD_inBuffer input; // what is in `raw`
-    bool is_gzip, within_member, decodes, has_begun, has_ended;
-    z_stream gzip;
-    ZSTD_DCtx *zstd;
-    iconv_t converter; // NULL unless it is UTF-16
-    Bytes block;       // unpacked, and not yet passed on
-    unsigned char raw[BLOCK];
-};
-
-static bool refill(Stream *s, Error *error) {
+static bool refill(InputStream *s, Error *error) {
     if (s->input.pos < s->input.size)
         return true;
-    const int64_t count = min_i64(BLOCK, s->size - s->position);
+    const int64_t count = min_i64(STREAM_BLOCK, s->size - s->position);
     s->input = (ZSTD_inBuffer){s->raw, (size_t)count};
     s->position += count;
     return file_read_at(s->fd, s->path, s->position - count, s->raw, count, error);
@@ -41,8 +23,8 @@ static bool starts_zstd(const unsigned char *bytes, size_t size) {
     return is_skippable || bytes_start_with(bytes, size, "\x28\xB5\x2F\xFD");
 }
 
-Stream *stream_open(const char *path, bool decodes, Error *error) {
-    Stream *s = allocate(1, sizeof *s);
+InputStream *stream_open(const char *path, bool decodes, Error *error) {
+    InputStream *s = allocate(1, sizeof *s);
     s->path = path;
     s->decodes = decodes;
     s->fd = file_open_input(path, &s->size, error);
@@ -59,10 +41,11 @@ Stream *stream_open(const char *path, bool decodes, Error *error) {
         ZSTD_DCtx_setParameter(s->zstd, ZSTD_d_windowLogMax, // as `zstd --long` needs
                                ZSTD_dParam_getBounds(ZSTD_d_windowLogMax).upperBound);
     }
+    s->is_compressed = s->is_gzip || s->zstd;
     return s;
 }
 
-void stream_close(Stream *s) {
+void stream_close(InputStream *s) {
     if (!s)
         return;
     if (s->fd >= 0)
@@ -76,8 +59,8 @@ void stream_close(Stream *s) {
     free(s);
 }
 
-// These three move what they can, and return what is wrong, or NULL.
-static const char *step_plain(Stream *s, ZSTD_outBuffer *out) {
+// Each step function moves bytes from `raw` to `out`, and returns an error message or NULL.
+static const char *step_plain(InputStream *s, ZSTD_outBuffer *out) {
     const size_t count =
         (size_t)min_i64((int64_t)(out->size - out->pos), (int64_t)(s->input.size - s->input.pos));
     memcpy((char *)out->dst + out->pos, s->raw + s->input.pos, count);
@@ -86,8 +69,8 @@ static const char *step_plain(Stream *s, ZSTD_outBuffer *out) {
     return NULL;
 }
 
-static const char *step_gzip(Stream *s, ZSTD_outBuffer *out) {
-    if (!s->within_member && s->raw[s->input.pos] == 0) { // padding, which gzip allows too
+static const char *step_gzip(InputStream *s, ZSTD_outBuffer *out) {
+    if (!s->within_member && s->raw[s->input.pos] == 0) { // zero padding, which gzip allows
         s->input.pos++;
         return NULL;
     }
@@ -109,7 +92,7 @@ static const char *step_gzip(Stream *s, ZSTD_outBuffer *out) {
     return NULL;
 }
 
-static const char *step_zstd(Stream *s, ZSTD_outBuffer *out) {
+static const char *step_zstd(InputStream *s, ZSTD_outBuffer *out) {
     const size_t status = ZSTD_decompressStream(s->zstd, out, &s->input);
     if (ZSTD_getErrorCode(status) == ZSTD_error_memory_allocation)
         memory_ran_out();
@@ -117,9 +100,9 @@ static const char *step_zstd(Stream *s, ZSTD_outBuffer *out) {
     return ZSTD_isError(status) ? ZSTD_getErrorName(status) : NULL;
 }
 
-// Adds a whole block, unless the content ends first.
-static bool unpack_block(Stream *s, Error *error) {
-    ZSTD_outBuffer out = {bytes_reserve(&s->block, BLOCK), BLOCK};
+// Decompresses one full block, or less at the end of the content.
+static bool unpack_block(InputStream *s, Error *error) {
+    ZSTD_outBuffer out = {bytes_reserve(&s->block, STREAM_BLOCK), STREAM_BLOCK};
     while (out.pos < out.size) {
         if (!refill(s, error))
             return false;
@@ -137,7 +120,7 @@ static bool unpack_block(Stream *s, Error *error) {
     return true;
 }
 
-static bool choose_decoding(Stream *s, Error *error) {
+static bool choose_decoding(InputStream *s, Error *error) {
     const char *text = s->block.data, *encoding = NULL;
     const size_t size = s->block.size;
     if (size >= 4 && (memcmp(text, "\xFF\xFE\0\0", 4) == 0 || memcmp(text, "\0\0\xFE\xFF", 4) == 0))
@@ -145,7 +128,7 @@ static bool choose_decoding(Stream *s, Error *error) {
     if (bytes_start_with(text, size, "\xEF\xBB\xBF"))
         bytes_drop(&s->block, 3);
     else if (bytes_start_with(text, size, "\xFF\xFE") || bytes_start_with(text, size, "\xFE\xFF"))
-        encoding = "UTF-16"; // which goes by the mark, and drops it
+        encoding = "UTF-16"; // iconv takes the byte order from the mark, and drops the mark
     else if (size >= 2 && !text[0] != !text[1])
         encoding = text[0] ? "UTF-16LE" : "UTF-16BE";
     iconv_t converter = encoding ? iconv_open("UTF-8", encoding) : NULL;
@@ -155,11 +138,11 @@ static bool choose_decoding(Stream *s, Error *error) {
     return true;
 }
 
-// A character that the block's end divides waits for the next.
-static bool convert_block(Stream *s, Bytes *bytes, Error *error) {
-    size_t unread = s->block.size, room = 2 * unread;
-    char *from = s->block.data, *to = bytes_reserve(bytes, room);
-    if (iconv(s->converter, &from, &unread, &to, &room) == (size_t)-1 &&
+// A character that straddles the end of the block is left for the next call.
+static bool convert_block(InputStream *s, Bytes *bytes, Error *error) {
+    size_t unread = s->block.size, space_left = 2 * unread;
+    char *from = s->block.data, *to = bytes_reserve(bytes, space_left);
+    if (iconv(s->converter, &from, &unread, &to, &space_left) == (size_t)-1 &&
         (errno != EINVAL || s->has_ended))
         return fail_input(error, "%s starts as UTF-16, but is not valid as that", s->path);
     bytes->size = (size_t)(to - bytes->data);
@@ -167,7 +150,7 @@ static bool convert_block(Stream *s, Bytes *bytes, Error *error) {
     return true;
 }
 
-bool stream_fill(Stream *s, Bytes *bytes, size_t size, Error *error) {
+bool stream_fill(InputStream *s, Bytes *bytes, size_t size, Error *error) {
     bytes_reserve(bytes, 0);
     while (bytes->size < size && !s->has_ended) {
         if (!unpack_block(s, error) || (s->decodes && !s->has_begun && !choose_decoding(s, error)))
@@ -181,20 +164,4 @@ bool stream_fill(Stream *s, Bytes *bytes, size_t size, Error *error) {
         }
     }
     return true;
-}
-
-bool stream_has_ended(const Stream *s) {
-    return s->has_ended;
-}
-
-bool stream_is_compressed(const Stream *s) {
-    return s->is_gzip || s->zstd;
-}
-
-int64_t stream_position(const Stream *s) {
-    return s->position;
-}
-
-int64_t stream_size(const Stream *s) {
-    return s->size;
 }

@@ -1,20 +1,33 @@
-// A file's content from start to end, unpacked if it is gzip or zstd.
+// Reads a file sequentially, decompressing gzip and zstd.
 #pragma once
+
+#include <iconv.h>
+#include <zlib.h>
+#include <zstd.h>
 
 #include "base/bytes.h"
 
-typedef struct Stream Stream;
+enum { STREAM_BLOCK = 1 << 16 };
 
-// With `decodes`, UTF-16 comes as UTF-8, and without a byte-order mark. Returns NULL on failure.
-Stream *stream_open(const char *path, bool decodes, Error *error);
-void stream_close(Stream *stream);
+typedef struct {
+    int64_t position, size; // in bytes of the file on disk
+    bool is_compressed, has_ended;
 
-// Appends blocks until there are at least `size` bytes, or the content ends.
-bool stream_fill(Stream *stream, Bytes *bytes, size_t size, Error *error);
+    // The remaining fields are private to stream.c.
+    const char *path;
+    int fd;
+    ZSTD_inBuffer input; // the unread part of `raw`
+    bool is_gzip, within_member, decodes, has_begun;
+    z_stream gzip;
+    ZSTD_DCtx *zstd;
+    iconv_t converter; // NULL unless the file is UTF-16
+    Bytes block;       // decompressed bytes that the caller has not received yet
+    unsigned char raw[STREAM_BLOCK];
+} InputStream;
 
-bool stream_has_ended(const Stream *stream);
-bool stream_is_compressed(const Stream *stream);
+// With `decodes`, the content is UTF-8 without a byte-order mark. Returns NULL on failure.
+InputStream *stream_open(const char *path, bool decodes, Error *error);
+void stream_close(InputStream *stream);
 
-// In bytes of the file itself.
-int64_t stream_position(const Stream *stream);
-int64_t stream_size(const Stream *stream);
+// Appends blocks to `bytes` until it holds at least `size` bytes, or the content ends.
+bool stream_fill(InputStream *stream, Bytes *bytes, size_t size, Error *error);

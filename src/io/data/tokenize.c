@@ -1,17 +1,150 @@
 #include "io/data/tokenize.h"
 
+#include <ctype.h>
 #include <pthread.h>
+#include <string.h>
 
 #include "base/host.h"
-#include "io/data/chunks.h"
 #include "io/data/json_lines.h"
+#include "io/data/stream.h"
 
-// Each thread takes the next chunk, encodes it, and waits for its turn to write. So there is one
-// chunk in memory for each thread, and both tokens and faults come in the order of the input.
+enum { CHUNK = 1 << 18, MAX_TEXT_CHUNK = 1 << 24, MARGIN = 512, MAX_ATTEMPTS = 64 };
+
+// A piece of a file that can be tokenized independently. Its boundaries depend only on the content.
 typedef struct {
-    DataContext *data_context;
+    const InputFile *input; // NULL after the last chunk
+    Bytes text;             // for JSON Lines, this holds whole lines
+    int64_t first_line;
+    bool ends_file;
+    int64_t progress; // bytes read so far, over all files
+} TextChunk;
+
+typedef struct {
+    Inputs left;
+    Encoder *encoder;
+    InputStream *stream; // reads the first input in `left`
+    Bytes unread;
+    int64_t line, finished_bytes;
+    int64_t forced_cuts; // cuts in text that had no safe boundary
+} Chunker;
+
+static size_t character_start(const char *text, size_t at) {
+    for (int steps = 0; steps < 3 && (text[at] & 0xC0) == 0x80; steps++)
+        at--;
+    return at;
+}
+
+// Whether the pre-tokenizers of GPT-2, GLM, DeepSeek and Kimi all start a word here: at the space
+// after a word, at punctuation after a letter, or at the start of a line.
+static bool may_start_piece(const char *at) {
+    const unsigned char before = (unsigned char)at[-1], next = (unsigned char)*at;
+    if (isspace(before))
+        return before == '\n' && !isspace(next);
+    return next == ' ' || (isalpha(before) && ispunct(next) && next != '\'') ||
+           bytes_start_with(at, 3, "。") || bytes_start_with(at, 3, "，");
+}
+
+// Confirms a cut by encoding around it, since the regex may differ or an added token may span it.
+static bool cut_changes_nothing(Encoder *encoder, const char *text, size_t cut) {
+    const size_t first = character_start(text, cut - MARGIN),
+                 end = character_start(text, cut + MARGIN);
+    Tokens whole = {0}, halves = {0};
+    Error unused; // an encoding error is reported later, from the chunk itself
+    const bool encoded = encoder_encode(encoder, text + first, end - first, &whole, &unused) &&
+                         encoder_encode(encoder, text + first, cut - first, &halves, &unused) &&
+                         encoder_encode(encoder, text + cut, end - cut, &halves, &unused);
+    const bool same =
+        !encoded ||
+        (whole.count == halves.count &&
+         (!whole.count || !memcmp(whole.ids, halves.ids, whole.count * sizeof(int32_t))));
+    tokens_free(&whole);
+    tokens_free(&halves);
+    return same;
+}
+
+// cut_text() and cut_lines() return the size of the next chunk, or 0 if they need more text.
+static size_t cut_text(Chunker *chunker) {
+    const Bytes *text = &chunker->unread;
+    if (tokenizer_is_bytes(encoder_tokenizer(chunker->encoder)))
+        return text->size;
+    const size_t last = text->size - MARGIN - 1;
+    int attempts = 0;
+    for (size_t cut = last; cut > 2 * MARGIN && attempts < MAX_ATTEMPTS; cut--) {
+        if (!may_start_piece(text->data + cut))
+            continue;
+        if (cut_changes_nothing(chunker->encoder, text->data, cut))
+            return cut;
+        attempts++;
+    }
+    if (text->size < MAX_TEXT_CHUNK)
+        return 0;
+    chunker->forced_cuts++;
+    return character_start(text->data, last);
+}
+
+static size_t cut_lines(const Bytes *text) {
+    const char *newline = memrchr(text->data, '\n', text->size);
+    return newline ? (size_t)(newline + 1 - text->data) : 0;
+}
+
+static bool find_cut(Chunker *chunker, const InputFile *input, size_t *cut, Error *error) {
+    Bytes *unread = &chunker->unread;
+    for (size_t size = CHUNK; size <= MAX_LINE_BYTES; size *= 2) {
+        if (!stream_fill(chunker->stream, unread, size, error))
+            return false;
+        *cut = chunker->stream->has_ended  ? unread->size
+               : input->kind == INPUT_TEXT ? cut_text(chunker)
+                                           : cut_lines(unread);
+        if (*cut || chunker->stream->has_ended)
+            return true;
+    }
+    return fail_input(error, "%s:%lld: the line is longer than 1 GiB", input->path,
+                      (long long)chunker->line);
+}
+
+static int64_t count_newlines(const Bytes *text) {
+    int64_t count = 0;
+    for (size_t i = 0; i < text->size; i++)
+        count += text->data[i] == '\n';
+    return count;
+}
+
+// Reads the next chunk into `chunk`, reusing its buffer.
+static bool chunker_next(Chunker *chunker, TextChunk *chunk, Error *error) {
+    const InputFile *input = chunk->input = chunker->left.count ? chunker->left.items : NULL;
+    if (!input)
+        return true;
+    if (!chunker->stream) {
+        const bool as_it_is = input->kind == INPUT_TEXT && !input->is_encoded &&
+                              tokenizer_is_bytes(encoder_tokenizer(chunker->encoder));
+        chunker->stream = stream_open(input->path, !as_it_is, error);
+        chunker->line = 1;
+    }
+    size_t cut;
+    if (!chunker->stream || !find_cut(chunker, input, &cut, error))
+        return false;
+    chunk->text.size = 0;
+    bytes_append(&chunk->text, chunker->unread.data, cut);
+    bytes_drop(&chunker->unread, cut);
+    chunk->first_line = chunker->line;
+    chunk->ends_file = chunker->stream->has_ended;
+    chunk->progress = chunker->finished_bytes + chunker->stream->position;
+    chunker->line += count_newlines(&chunk->text);
+    if (chunk->ends_file) {
+        stream_close(chunker->stream);
+        chunker->stream = NULL;
+        chunker->finished_bytes = chunk->progress;
+        chunker->left = (Inputs){chunker->left.items + 1, chunker->left.count - 1};
+    }
+    return true;
+}
+
+// Each thread takes the next chunk with a ticket, encodes it, and writes when its ticket is up. So
+// memory holds one chunk per thread, and tokens and errors come in the order of the input.
+typedef struct {
+    DataContext *context;
     const ChatFormat *chat;
-    const Input *first_input;
+    const InputFile *first_input;
     int64_t total_bytes;
 
     pthread_mutex_t reading;
@@ -23,67 +156,67 @@ typedef struct {
     pthread_cond_t turn_passed;
     int64_t turn;
     Sidecar *sidecar;
-    TokenWriter *writer;
+    IndexedBuilder *builder;
     bool failed;
     Error *error;
-} Crew;
+} TokenizerPool;
 
 typedef struct {
-    const Crew *crew;
+    const TokenizerPool *pool;
     Encoder *encoder;
-    Chunk chunk;
+    TextChunk chunk;
     Conversation conversation;
     Tokens tokens;
     Bytes mask;
-    Bytes ends; // where each document ends among the tokens, as size_t
+    Bytes ends; // size_t offsets in `tokens` at which documents end
     Error error;
-} Worker;
+} TokenizerWorker;
 
-static void mark_end(Worker *w) {
+static void mark_end(TokenizerWorker *w) {
     bytes_append(&w->ends, &w->tokens.count, sizeof w->tokens.count);
 }
 
-static bool encode_conversation(Worker *w, const json_t *object) {
+static bool encode_conversation(TokenizerWorker *w, const json_t *object) {
     const Conversation *c = &w->conversation;
-    if (!line_is_conversation(w->crew->data_context, object))
+    if (!line_is_conversation(w->pool->context, object))
         return fail_input(&w->error, "expected a conversation, as on the first line: \"messages\", "
                                      "or \"prompt\" and \"completion\"");
-    if (!chat_encode(w->crew->chat, w->encoder, object, false, &w->conversation, &w->error))
+    if (!chat_encode(w->pool->chat, w->encoder, object, false, &w->conversation, &w->error))
         return false;
     for (size_t i = 0; i < c->tokens.count; i++)
         tokens_append(&w->tokens, c->tokens.ids[i]);
-    bytes_append(&w->mask, c->learned, c->tokens.count);
+    bytes_append(&w->mask, c->loss_mask, c->tokens.count);
     return true;
 }
 
-static bool encode_line(Worker *w, Line line) {
+static bool encode_line(TokenizerWorker *w, StringView line) {
     json_t *object = line_parse(line, &w->error);
-    Line text;
-    const bool ok = object && line_check_keys(w->crew->data_context, object, &w->error) &&
-                    (w->crew->chat ? encode_conversation(w, object)
-                                   : line_text(w->crew->data_context, object, &text, &w->error) &&
-                                         encoder_encode(w->encoder, text.text, text.size,
+    StringView text;
+    const bool ok = object && line_check_keys(w->pool->context, object, &w->error) &&
+                    (w->pool->chat ? encode_conversation(w, object)
+                                   : line_text(w->pool->context, object, &text, &w->error) &&
+                                         encoder_encode(w->encoder, text.bytes, text.size,
                                                         &w->tokens, &w->error));
     json_decref(object);
     mark_end(w);
     return ok;
 }
 
-static bool encode_lines(Worker *w) {
-    Line rest = {w->chunk.text.data, w->chunk.text.size};
+static bool encode_lines(TokenizerWorker *w) {
+    StringView rest = {w->chunk.text.data, w->chunk.text.size};
     for (int64_t number = w->chunk.first_line; rest.size; number++) {
-        const Line line = line_take(&rest);
+        const StringView line = line_next(&rest);
         if (line.size && !encode_line(w, line))
             return fail_within(&w->error, "%s:%lld", w->chunk.input->path, (long long)number);
     }
     return true;
 }
 
-static bool blame_line(Worker *w) {
-    Line rest = {w->chunk.text.data, w->chunk.text.size};
+static bool report_invalid_line(TokenizerWorker *w) {
+    StringView rest = {w->chunk.text.data, w->chunk.text.size};
     for (int64_t number = w->chunk.first_line; rest.size; number++) {
-        const Line line = line_take(&rest);
-        json_t *string = json_stringn(line.text, line.size);
+        const StringView line = line_next(&rest);
+        json_t *string = json_stringn(line.bytes, line.size);
         if (!string)
             return fail_input(&w->error, "%s:%lld: this is not UTF-8 text; `iconv` converts it",
                               w->chunk.input->path, (long long)number);
@@ -92,82 +225,81 @@ static bool blame_line(Worker *w) {
     return fail_within(&w->error, "%s", w->chunk.input->path);
 }
 
-static bool encode_chunk(Worker *w) {
+static bool encode_chunk(TokenizerWorker *w) {
     const Bytes *text = &w->chunk.text;
     w->tokens.count = w->mask.size = w->ends.size = 0;
     if (w->chunk.input->kind != INPUT_TEXT)
         return encode_lines(w);
     if (text->size && !encoder_encode(w->encoder, text->data, text->size, &w->tokens, &w->error))
-        return blame_line(w);
+        return report_invalid_line(w);
     if (w->chunk.ends_file)
         mark_end(w);
     return true;
 }
 
-static bool write_tokens(Crew *crew, const Worker *w, size_t first, size_t end) {
-    return first == end ||
-           writer_add(crew->writer, w->tokens.ids + first, crew->chat ? w->mask.data + first : NULL,
-                      (int64_t)(end - first), crew->error);
+static bool write_tokens(TokenizerPool *pool, const TokenizerWorker *w, size_t first, size_t end) {
+    return first == end || builder_add(pool->builder, w->tokens.ids + first,
+                                       pool->chat ? w->mask.data + first : NULL,
+                                       (int64_t)(end - first), pool->error);
 }
 
-static bool end_document(Crew *crew, const Input *input, int32_t last) {
-    if (!crew->writer->length && !crew->chat) {
-        crew->sidecar->empty_documents++;
+static bool end_document(TokenizerPool *pool, const InputFile *input, int32_t last) {
+    if (!pool->builder->length && !pool->chat) {
+        pool->sidecar->empty_documents++;
         return true;
     }
-    crew->sidecar->inputs[input - crew->first_input]++;
-    return (last == NO_TOKEN || writer_add(crew->writer, &last, NULL, 1, crew->error)) &&
-           writer_end_document(crew->writer, crew->error);
+    pool->sidecar->inputs[input - pool->first_input]++;
+    return (last == NO_TOKEN || builder_add(pool->builder, &last, NULL, 1, pool->error)) &&
+           builder_end_document(pool->builder, pool->error);
 }
 
-static bool write_chunk(Crew *crew, const Worker *w) {
-    const Input *input = w->chunk.input;
+static bool write_chunk(TokenizerPool *pool, const TokenizerWorker *w) {
+    const InputFile *input = w->chunk.input;
     const int32_t last =
-        crew->chat ? NO_TOKEN
-                   : data_context_document_end(crew->data_context, input->kind != INPUT_TEXT);
+        pool->chat ? NO_TOKEN : data_context_document_end(pool->context, input->kind != INPUT_TEXT);
     int32_t largest = last;
     for (size_t i = 0; i < w->tokens.count; i++)
         largest = w->tokens.ids[i] > largest ? w->tokens.ids[i] : largest;
-    if (!data_context_check_id(crew->data_context, input->path, largest, crew->error))
+    if (!data_context_check_id(pool->context, input->path, largest, pool->error))
         return false;
     const size_t *ends = (const void *)w->ends.data;
     size_t first = 0;
     for (size_t i = 0; i < w->ends.size / sizeof *ends; first = ends[i++]) {
-        if (!write_tokens(crew, w, first, ends[i]) || !end_document(crew, input, last))
+        if (!write_tokens(pool, w, first, ends[i]) || !end_document(pool, input, last))
             return false;
     }
-    data_report_progress(crew->data_context, "tokenizing", input->path, w->chunk.progress,
-                         crew->total_bytes);
-    return write_tokens(crew, w, first, w->tokens.count);
+    data_report_progress(pool->context, "tokenizing", input->path, w->chunk.progress,
+                         pool->total_bytes);
+    return write_tokens(pool, w, first, w->tokens.count);
 }
 
-// Returns whether to go on.
-static bool work_once(Crew *crew, Worker *w) {
-    pthread_mutex_lock(&crew->reading);
-    const int64_t ticket = crew->tickets++;
+// Reads, encodes and writes one chunk. Returns whether the thread should continue.
+static bool work_once(TokenizerPool *pool, TokenizerWorker *w) {
+    pthread_mutex_lock(&pool->reading);
+    const int64_t ticket = pool->tickets++;
     w->chunk.input = NULL;
-    bool ok = crew->read_all || chunker_next(&crew->chunker, &w->chunk, &w->error);
-    crew->read_all = !ok || !w->chunk.input;
-    pthread_mutex_unlock(&crew->reading);
+    bool ok = pool->read_all || chunker_next(&pool->chunker, &w->chunk, &w->error);
+    pool->read_all = !ok || !w->chunk.input;
+    pthread_mutex_unlock(&pool->reading);
 
     ok = ok && (!w->chunk.input || encode_chunk(w));
 
-    pthread_mutex_lock(&crew->writing);
-    while (crew->turn != ticket)
-        pthread_cond_wait(&crew->turn_passed, &crew->writing);
-    if (!crew->failed && !ok)
-        *crew->error = w->error;
-    crew->failed = crew->failed || !ok || (w->chunk.input && !write_chunk(crew, w));
-    const bool goes_on = !crew->failed && w->chunk.input;
-    crew->turn++;
-    pthread_cond_broadcast(&crew->turn_passed);
-    pthread_mutex_unlock(&crew->writing);
+    pthread_mutex_lock(&pool->writing);
+    while (pool->turn != ticket)
+        pthread_cond_wait(&pool->turn_passed, &pool->writing);
+    if (!pool->failed && !ok)
+        *pool->error = w->error;
+    pool->failed = pool->failed || !ok || (w->chunk.input && !write_chunk(pool, w));
+    const bool goes_on = !pool->failed && w->chunk.input;
+    pool->turn++;
+    pthread_cond_broadcast(&pool->turn_passed);
+    pthread_mutex_unlock(&pool->writing);
     return goes_on;
 }
 
-static void work(Crew *crew) {
-    Worker w = {crew, encoder_create(crew->data_context->tokenizer)};
-    while (work_once(crew, &w))
+static void work(TokenizerPool *pool) {
+    TokenizerWorker w = {pool, encoder_create(pool->context->tokenizer)};
+    while (work_once(pool, &w))
         continue;
     encoder_free(w.encoder);
     bytes_free(&w.chunk.text);
@@ -177,33 +309,32 @@ static void work(Crew *crew) {
     bytes_free(&w.ends);
 }
 
-static int count_threads(const Recipe *recipe) {
-    return recipe->train.threads ? (int)recipe->train.threads : host_cores();
-}
-
-bool tokenize_inputs(TokenWriter *writer, DataContext *data_context, Inputs inputs,
+bool tokenize_inputs(IndexedBuilder *builder, DataContext *context, Inputs inputs,
                      const ChatFormat *chat, Sidecar *sidecar, Error *error) {
     sidecar->inputs = allocate(inputs.count, sizeof *sidecar->inputs);
     sidecar->input_count = inputs.count;
-    Crew crew = {data_context,
-                 chat,
-                 inputs.items,
-                 .reading = PTHREAD_MUTEX_INITIALIZER,
-                 .chunker = chunker_open(inputs, data_context->tokenizer),
-                 .writing = PTHREAD_MUTEX_INITIALIZER,
-                 .turn_passed = PTHREAD_COND_INITIALIZER,
-                 .sidecar = sidecar,
-                 .writer = writer,
-                 .error = error};
+    TokenizerPool pool = {context,
+                          chat,
+                          inputs.items,
+                          .reading = PTHREAD_MUTEX_INITIALIZER,
+                          .chunker = {inputs, encoder_create(context->tokenizer)},
+                          .writing = PTHREAD_MUTEX_INITIALIZER,
+                          .turn_passed = PTHREAD_COND_INITIALIZER,
+                          .sidecar = sidecar,
+                          .builder = builder,
+                          .error = error};
     for (size_t i = 0; i < inputs.count; i++)
-        crew.total_bytes += inputs.items[i].size;
-#pragma omp parallel num_threads(count_threads(data_context->recipe))
-    work(&crew);
-    if (!crew.failed && crew.chunker.forced_cuts)
-        note(data_context->notes,
-             "the text has %lld stretches of 16 MiB with no word's end; at the end of each, tokens "
+        pool.total_bytes += inputs.items[i].size;
+    const int threads = (int)context->recipe->train.threads;
+#pragma omp parallel num_threads(threads ? threads : host_cores())
+    work(&pool);
+    if (!pool.failed && pool.chunker.forced_cuts)
+        note(context->notes,
+             "the text has %lld runs of 16 MiB without a word boundary; at the end of each, tokens "
              "may differ from those of the whole text",
-             (long long)crew.chunker.forced_cuts);
-    chunker_close(&crew.chunker);
-    return !crew.failed;
+             (long long)pool.chunker.forced_cuts);
+    stream_close(pool.chunker.stream);
+    bytes_free(&pool.chunker.unread);
+    encoder_free(pool.chunker.encoder);
+    return !pool.failed;
 }

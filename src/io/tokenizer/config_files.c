@@ -15,39 +15,40 @@ void config_files_keep(ConfigFiles *files, const char *name, char *text) {
     string_list_take(&files->texts, text);
 }
 
-// Python takes a key twice, and transformers writes 10^30 in full for a length that has no limit.
+// Allows duplicate keys, as Python does, and the integer 10^30 that transformers writes for an
+// unlimited length. Jansson rejects that as too big, so ".0" is appended to make it a real.
 static json_t *parse_config(const char *text, const char *path, Error *error) {
-    if (!json_check_size(text, strlen(text), LARGEST_COMPANION, error)) {
+    if (!json_check_size(text, strlen(text), MAX_CONFIG_BYTES, error)) {
         error_prefix(error, "%s", path);
         return NULL;
     }
-    char *mended = string_copy(text);
+    char *patched = string_copy(text);
     json_error_t problem;
     json_t *config;
-    for (int mends = 0; !(config = json_loads(mended, 0, &problem)) &&
-                        starts_with(problem.text, "too big") && mends < MAX_LONG_NUMBERS;
-         mends++) {
+    for (int patches = 0; !(config = json_loads(patched, 0, &problem)) &&
+                          starts_with(problem.text, "too big") && patches < MAX_LONG_NUMBERS;
+         patches++) {
         char *longer =
-            string_format("%.*s.0%s", problem.position, mended, mended + problem.position);
-        free(mended);
-        mended = longer;
+            string_format("%.*s.0%s", problem.position, patched, patched + problem.position);
+        free(patched);
+        patched = longer;
     }
     if (!json_is_object(config)) {
         json_decref(config);
-        config = json_object_parse(mended, path, LARGEST_COMPANION, error); // to say what is wrong
+        config = json_object_parse(patched, path, MAX_CONFIG_BYTES, error); // sets the error
     }
-    free(mended);
+    free(patched);
     return config;
 }
 
-// Leaves `*text` NULL if there is no such file, or an empty one. `json` is optional.
+// Leaves `*text` NULL if the file is missing or empty. Also parses it, unless `json` is NULL.
 static bool read_text(ModelFolder *folder, const char *name, char **text, json_t **json,
                       Error *error) {
     char *path;
     struct stat status;
     bool ok = model_folder_find(folder, name, &path, error);
     if (ok && path && (stat(path, &status) != 0 || status.st_size))
-        ok = (*text = text_read(path, LARGEST_COMPANION, error)) &&
+        ok = (*text = text_read(path, MAX_CONFIG_BYTES, error)) &&
              (!json || (*json = parse_config(*text, path, error)));
     free(path);
     return ok;
@@ -64,8 +65,14 @@ static bool add_file(ConfigFiles *files, ModelFolder *folder, const char *name, 
     return ok;
 }
 
-bool config_files_add(ConfigFiles *files, ModelFolder *folder, const char *name, Error *error) {
-    return add_file(files, folder, name, NULL, true, error);
+const char *const CODE_FILES[] = {"tokenization_kimi.py", "tokenization_moonshot.py",
+                                  "tool_declaration_ts.py", NULL};
+
+bool config_files_add_code(ConfigFiles *files, ModelFolder *folder, Error *error) {
+    bool ok = true;
+    for (size_t i = 0; ok && CODE_FILES[i]; i++)
+        ok = add_file(files, folder, CODE_FILES[i], NULL, true, error);
+    return ok;
 }
 
 static bool add_template(json_t *templates, ModelFolder *folder, const char *file, const char *name,
@@ -96,7 +103,7 @@ static bool add_named_templates(json_t *templates, const ModelFolder *folder, Er
     return ok;
 }
 
-// The config's key has a template, or a list of named ones.
+// The config's `chat_template` holds either one template or a list of named templates.
 static json_t *templates_of_config(const json_t *config) {
     json_t *given = json_object_get(config, "chat_template"), *templates = json_object();
     if (json_string_length(given))
@@ -110,12 +117,12 @@ static json_t *templates_of_config(const json_t *config) {
     return templates;
 }
 
-// Files of their own go before the config's key, which they hide altogether.
+// If there are any template files, the config's `chat_template` is ignored.
 static bool read_templates(ConfigFiles *files, ModelFolder *folder, bool is_version_1,
                            Error *error) {
     json_t *hidden = templates_of_config(files->config);
     files->templates = json_object();
-    ModelFolder local = {.path = folder->path, .name = folder->name}; // not worth asking the hub
+    ModelFolder local = {.path = folder->path, .name = folder->name}; // no hub lookup
     const bool ok = add_template(files->templates, folder, TEMPLATE_FILE, "default", error) &&
                     (is_version_1 || add_named_templates(files->templates, folder, error)) &&
                     add_template(hidden, &local, REPLACED_TEMPLATE_FILE, "default", error);
@@ -129,7 +136,7 @@ static bool read_templates(ConfigFiles *files, ModelFolder *folder, bool is_vers
     return ok;
 }
 
-// The two older files count only if the config does not list the added tokens.
+// The legacy special-token and added-token files apply only without `added_tokens_decoder`.
 bool config_files_read(ConfigFiles *files, ModelFolder *folder, bool is_version_1, Error *error) {
     if (!read_text(folder, CONFIG_FILE, &files->config_text, &files->config, error))
         return false;
@@ -140,6 +147,23 @@ bool config_files_read(ConfigFiles *files, ModelFolder *folder, bool is_version_
            (is_version_1 || lists_tokens ||
             add_file(files, folder, ADDED_TOKENS_FILE, &files->added_tokens, true, error)) &&
            read_templates(files, folder, is_version_1, error);
+}
+
+static bool add_vocabulary(ConfigFiles *files, ModelFolder *model, const char *name, Error *error) {
+    char *path, *text = NULL;
+    const bool ok = model_folder_find(model, name, &path, error) &&
+                    (!path || (text = file_read(path, 1 << 30, &(int64_t){0}, error)));
+    if (text)
+        config_files_keep(files, name, text);
+    free(path);
+    return ok;
+}
+
+bool config_files_read_all(ConfigFiles *files, ModelFolder *model, Error *error) {
+    return add_vocabulary(files, model, JSON_FILE, error) &&
+           add_vocabulary(files, model, RANK_FILE, error) &&
+           config_files_add_code(files, model, error) &&
+           config_files_read(files, model, false, error);
 }
 
 void config_files_free(ConfigFiles *files) {
@@ -174,11 +198,11 @@ static bool save_config(const ConfigFiles *files, const json_t *config, const ch
     return ok;
 }
 
-// Readers differ on which place counts, so the templates are in only one: a single template in its
-// file, and named ones in the config.
-bool config_files_save(const ConfigFiles *files, const ChatFormat *chat, const char *folder,
+// Libraries disagree on which location wins, so templates are saved in only one: a single template
+// in chat_template.jinja, and named templates in the config.
+bool config_files_save(const ConfigFiles *files, json_t *templates, const char *folder,
                        Error *error) {
-    json_t *templates = templates_to_save(files, chat), *list = json_array(), *text;
+    json_t *list = json_array(), *text;
     json_t *config = files->config ? json_copy(files->config) : json_object();
     const char *single = json_object_size(templates) == 1
                              ? json_string_value(json_object_get(templates, "default"))

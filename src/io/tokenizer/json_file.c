@@ -1,9 +1,8 @@
-// The tokenizer.json of the `tokenizers` library.
+// Reads the tokenizer.json format of Hugging Face's tokenizers library.
 #include <stdlib.h>
 
 #include "base/json.h"
 #include "io/tokenizer/internal.h"
-#include "io/tokenizer/spelling.h"
 
 static bool is_set(const json_t *value) {
     return json_is_true(value) || json_number_value(value) != 0 || json_string_length(value) ||
@@ -43,7 +42,7 @@ static bool check_normalizer(const json_t *normalizer, Error *error) {
            fail_input(error, "the normalizer %s is not supported", type ? type : "without a type");
 }
 
-// `scratch` has room for any token of the file.
+// `scratch` must be large enough for any token in the file.
 static bool read_vocab(Vocabulary *vocabulary, json_t *vocab, char *scratch, Error *error) {
     vocabulary_create(vocabulary, json_object_size(vocab));
     const char *text;
@@ -51,7 +50,7 @@ static bool read_vocab(Vocabulary *vocabulary, json_t *vocab, char *scratch, Err
     json_object_foreach (vocab, text, value) {
         const int64_t id = json_is_integer(value) ? json_integer_value(value) : NO_TOKEN;
         size_t size;
-        if (!(unspell(text, strlen(text), scratch, &size)
+        if (!(decode_byte_level(text, strlen(text), scratch, &size)
                   ? vocabulary_add(vocabulary, id, scratch, size, error)
                   : vocabulary_add_unreachable(vocabulary, id, text, strlen(text), error)))
             return fail_within(error, "model.vocab: '%s'", text);
@@ -59,7 +58,7 @@ static bool read_vocab(Vocabulary *vocabulary, json_t *vocab, char *scratch, Err
     return true;
 }
 
-// Either "LEFT RIGHT" or ["LEFT", "RIGHT"].
+// A merge is written as "LEFT RIGHT" or as ["LEFT", "RIGHT"].
 static bool read_merge(Tokenizer *tokenizer, const json_t *entry, char *scratch, Error *error) {
     const char *left = json_string_value(json_array_get(entry, 0));
     const char *right = json_string_value(json_array_get(entry, 1));
@@ -76,8 +75,8 @@ static bool read_merge(Tokenizer *tokenizer, const json_t *entry, char *scratch,
 
     const Vocabulary *vocabulary = &tokenizer->vocabulary;
     size_t left_size, right_size;
-    if (unspell(left, left_length, scratch, &left_size) &&
-        unspell(right, strlen(right), scratch + left_size, &right_size)) {
+    if (decode_byte_level(left, left_length, scratch, &left_size) &&
+        decode_byte_level(right, strlen(right), scratch + left_size, &right_size)) {
         const Merge merge = {vocabulary_find(vocabulary, scratch, left_size),
                              vocabulary_find(vocabulary, scratch + left_size, right_size),
                              vocabulary_find(vocabulary, scratch, left_size + right_size),
@@ -108,8 +107,8 @@ static bool read_model(Tokenizer *tokenizer, const json_t *model, size_t file_si
     return ok;
 }
 
-// As in the library, the ids that the file gives do not count: a token keeps its id in the
-// vocabulary, or takes the next after it.
+// As in the tokenizers library, an added token's stated id is ignored. It keeps the id that it has
+// in the vocabulary, or else takes the next free id.
 static bool read_added_token(Tokenizer *tokenizer, const json_t *token, const json_t *vocab,
                              bool *is_renumbered, Error *error) {
     static const char *const REFUSED[] = {"lstrip", "rstrip", "single_word"};
@@ -120,14 +119,14 @@ static bool read_added_token(Tokenizer *tokenizer, const json_t *token, const js
         if (is_set(json_object_get(token, REFUSED[i])))
             return fail_input(error, "%s, which %s has, is not supported", REFUSED[i], text);
     }
-    if (tokenizer_added_token(tokenizer, text) != NO_TOKEN)
+    if (added_tokens_find(tokenizer->added, text) != NO_TOKEN)
         return true;
     if (tokenizer->added[0].count + tokenizer->added[1].count == MAX_ADDED_TOKENS)
         return fail_input(error, "there are over %d added tokens", MAX_ADDED_TOKENS);
     const json_t *known = json_object_get(vocab, text);
     int64_t id = json_integer_value(known);
     if (!known) {
-        id = tokenizer_size(tokenizer);
+        id = (int64_t)tokenizer->vocabulary.size;
         if (!vocabulary_add_unreachable(&tokenizer->vocabulary, id, text, strlen(text), error))
             return false;
     }
@@ -138,7 +137,7 @@ static bool read_added_token(Tokenizer *tokenizer, const json_t *token, const js
     return true;
 }
 
-// The config files may change the flags of the file's own tokens, and add others after them.
+// The config files may change the flags of tokenizer.json's added tokens, and append more.
 static bool read_added_tokens(Tokenizer *tokenizer, json_t *own, const json_t *vocab,
                               bool *is_renumbered, Error *error) {
     json_t *configured = tokenizer->is_version_1 ? NULL : configured_tokens(&tokenizer->files, own);
@@ -166,29 +165,29 @@ static bool read_root(Tokenizer *tokenizer, const json_t *root, size_t file_size
         return fail_input(error, "it has no `model`, so it is not a " JSON_FILE);
     if (!check_model(model, error) || !check_normalizer(json_object_get(root, "normalizer"), error))
         return false;
-    if (!splitter_read_json(&tokenizer->splitter, json_object_get(root, "pre_tokenizer"), error))
+    if (!pre_tokenizer_read_json(&tokenizer->pre, json_object_get(root, "pre_tokenizer"), error))
         return fail_within(error, "pre_tokenizer");
     if (!read_model(tokenizer, model, file_size, error))
         return false;
-    const int64_t vocab_size = tokenizer_size(tokenizer);
+    const size_t vocab_size = tokenizer->vocabulary.size;
     if (!read_added_tokens(tokenizer, json_object_get(root, "added_tokens"), vocab, is_renumbered,
                            error))
         return false;
-    // The library would number them from the count of tokens, and so give some id twice.
-    if (tokenizer_size(tokenizer) > vocab_size && (size_t)vocab_size != json_object_size(vocab))
+    // The tokenizers library would number them from the token count, and so assign an id twice.
+    if (tokenizer->vocabulary.size > vocab_size && vocab_size != json_object_size(vocab))
         return fail_input(error, "added tokens after a vocab that skips ids are not supported");
     return true;
 }
 
 bool tokenizer_read_json(Tokenizer *tokenizer, const char *text, const char *path,
                          const Notes *notes, Error *error) {
-    json_t *root = json_object_parse(text, path, LARGEST_FILE, error);
+    json_t *root = json_object_parse(text, path, MAX_VOCABULARY_BYTES, error);
     bool is_renumbered = false;
     const bool ok = root && (read_root(tokenizer, root, strlen(text), &is_renumbered, error) ||
                              fail_within(error, "%s", path));
     if (ok && is_renumbered)
         note(notes,
-             "%s: its added tokens' ids are out of turn; like transformers, Moxie renumbers them",
+             "%s: its added tokens' ids are out of order; like transformers, Moxie renumbers them",
              path);
     if (ok &&
         (is_set(json_object_get(root, "truncation")) || is_set(json_object_get(root, "padding"))))

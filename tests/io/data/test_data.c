@@ -1,4 +1,4 @@
-// The order of text, its held-out split, and blends.
+// Tests the order of text samples, the validation split, and blends.
 #include "base/random.h"
 #include "support/datasets.h"
 #include "support/rig.h"
@@ -7,7 +7,7 @@
 
 enum { SIZE = 250, SEQ_LEN = 7, TRAIN_TOKENS = 200, WINDOWS = 27 };
 
-// Three files in which each byte's value is its place.
+// Writes three files in which each byte's value is its position.
 static Dataset open_counting_text(Recipe *recipe, const char *settings) {
     unsigned char bytes[SIZE];
     for (int i = 0; i < SIZE; i++)
@@ -39,7 +39,7 @@ static int32_t window_start(SequenceSource source, int64_t index) {
     return start;
 }
 
-static void version_1_visits_each_window_once_and_holds_out_the_end(void **state) {
+static void version_1_reads_each_window_once_and_holds_out_the_end(void **state) {
     Recipe recipe;
     Dataset dataset = open_counting_text(&recipe, "");
     bool ever_used[TRAIN_TOKENS] = {0};
@@ -87,7 +87,7 @@ static void the_seed_sets_the_order(void **state) {
     assert_memory_not_equal(starts[0], starts[2], sizeof starts[0]);
 }
 
-// Each byte's value is its place.
+// Each byte's value is its position.
 static void each_token_is_a_target_of_every_epoch_or_else_of_validation(void **state) {
     write_run_of_bytes("a", 0, 100);
     write_run_of_bytes("b", 100, SIZE - 101);
@@ -116,7 +116,7 @@ static void each_token_is_a_target_of_every_epoch_or_else_of_validation(void **s
     }
 }
 
-// Stored runs resume at a sequence's number, and check the fingerprint.
+// Stored runs resume at a sample index, and check the fingerprint.
 static void bytes_keep_the_order_and_the_fingerprint_of_the_first_release(void **state) {
     static const int64_t STARTS[][2] = {{0, 109},  {1, 116}, {2, 46},    {26, 60},
                                         {27, 129}, {28, 17}, {1000, 14}, {123456789, 85}};
@@ -150,7 +150,7 @@ static void the_whole_data_gives_each_token_once(void **state) {
                                      batch->positions[t] == PADDING);
                     if (batch->targets[t] == NO_TARGET)
                         continue;
-                    next += blends && next == 100; // nothing predicts a part's first token
+                    next += blends && next == 100; // a component's first token is no target
                     assert_int_equal(batch->ids[t], next - 1);
                     assert_int_equal(batch->targets[t], next++);
                 }
@@ -183,28 +183,28 @@ static void isolated_documents_start_their_positions_anew(void **state) {
 
 static void a_blend_keeps_to_its_shares_at_every_point(void **state) {
     uint64_t counter = 0;
-    for (size_t parts = 1; parts <= 16; parts++) {
+    for (size_t components = 1; components <= 16; components++) {
         double weights[16];
         int64_t given[16] = {0};
-        for (size_t i = 0; i < parts; i++)
+        for (size_t i = 0; i < components; i++)
             weights[i] = (double)draw(&counter, 1, 999) * pow(10, (double)draw(&counter, -4, -2));
         double total = 0;
-        for (size_t i = 0; i < parts; i++)
+        for (size_t i = 0; i < components; i++)
             total += weights[i];
-        Blend blend = blend_create(&(RealList){weights, parts});
+        Blend blend = blend_create(&(RealList){weights, components});
         for (int64_t n = 0; n < 2000; n++) {
             int64_t own = n;
-            const size_t part = blend_find(&blend, &own);
-            assert_int_equal(own, given[part]++);
-            for (size_t i = 0; i < parts; i++)
+            const size_t component = blend_find(&blend, &own);
+            assert_int_equal(own, given[component]++);
+            for (size_t i = 0; i < components; i++)
                 assert_near((double)given[i], weights[i] / total * (double)(n + 1),
-                            ceil(log2((double)parts)) / 2 + 1e-6);
+                            ceil(log2((double)components)) / 2 + 1e-6);
         }
         blend_free(&blend);
     }
 }
 
-static void blended_parts_have_their_own_epochs_and_validation(void **state) {
+static void blend_components_have_their_own_epochs_and_validation(void **state) {
     write_run_of_bytes("a", 0, 200);
     write_run_of_bytes("b", 200, 50);
     Data data =
@@ -226,7 +226,7 @@ static void blended_parts_have_their_own_epochs_and_validation(void **state) {
         for (int t = 0; t < 4; t++)
             assert_false(is_trained[batch->targets[t]]);
     }
-    // A pass reads the 41 targets of the heavier part once, in 11 sequences.
+    // An epoch reads the 41 targets of the heavier component once, in 11 samples.
     assert_int_equal(dataset_epoch(&data.dataset), 15);
     data_close(&data);
 
@@ -251,14 +251,14 @@ static void the_normal_draws_follow_the_c_librarys_functions(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(the_normal_draws_follow_the_c_librarys_functions),
-        TEST(version_1_visits_each_window_once_and_holds_out_the_end),
+        TEST(version_1_reads_each_window_once_and_holds_out_the_end),
         TEST(each_token_is_a_target_of_every_epoch_or_else_of_validation),
         TEST(the_seed_sets_the_order),
         TEST(bytes_keep_the_order_and_the_fingerprint_of_the_first_release),
         TEST(the_whole_data_gives_each_token_once),
         TEST(isolated_documents_start_their_positions_anew),
         TEST(a_blend_keeps_to_its_shares_at_every_point),
-        TEST(blended_parts_have_their_own_epochs_and_validation),
+        TEST(blend_components_have_their_own_epochs_and_validation),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

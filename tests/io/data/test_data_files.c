@@ -1,4 +1,4 @@
-// Raw files: their formats, their faults, and the cache of their tokens.
+// Tests raw files: their formats, their errors, and the cache of their tokens.
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -19,7 +19,7 @@ static void write_utf16(const char *path, const char *ascii) {
     write_bytes(path, units, (size + 1) * sizeof *units);
 }
 
-// Several chunks long. Line `bad_line` of it is `bad`.
+// Returns JSON Lines that span several chunks, with `bad` as line number `bad_line`.
 static const char *many_lines(int count, int bad_line, const char *bad) {
     Bytes text = {0};
     for (int line = 1; line <= count; line++) {
@@ -77,17 +77,17 @@ static void settings_choose_the_format_and_the_field(void **state) {
     assert_contains(notes_of("data.path=a.jsonl data.chat=glm"), "data.chat has no effect");
 }
 
-// There are too many to map each. A run that did map them must find the same tokens.
+// There are too many files to map one by one, but the tokens must be the same as if they were.
 static void thousands_of_text_files_read_as_a_few_do(void **state) {
     assert_ok(folder_create("all/a", &error) && folder_create("all/b", &error));
     for (int i = 0; i < 4200; i++)
         write_text(text_of("all/%c/%d", i % 2 ? 'a' : 'b', i), text_of("%d\r\n\xff", i));
     write_text("all/a/last", "one more");
     Data data = data_open(dataset_open, "data.path=all");
-    assert_int_equal(data.dataset.parts->corpus.count, 1);
+    assert_int_equal(data.dataset.components->corpus.count, 1);
     data_close(&data);
     data = data_open(dataset_open, "data.path=all/a,all/b");
-    assert_int_equal(data.dataset.parts->corpus.count, 2101 + 1);
+    assert_int_equal(data.dataset.components->corpus.count, 2101 + 1);
     data_close(&data);
     assert_int_equal(order_of("data.path=all data.isolate_documents=true"),
                      order_of("data.path=all/a,all/b data.isolate_documents=true"));
@@ -103,7 +103,7 @@ static void a_folder_joins_its_files_by_name(void **state) {
     assert_string_equal(documents_of("data.path=all"), "A|B1|B2\n|B3\n|");
     assert_string_equal(documents_of("data.path=all/*/*.zst,all/?.txt"), "B2\n|B3\n|A|");
     assert_data_refused("data.path=all/*.csv", "no file matches");
-    assert_contains(notes_of("data.path=all"), "all/b/empty, as empty files are no data");
+    assert_contains(notes_of("data.path=all"), "all/b/empty, as empty files are not data");
     assert_string_equal(documents_of("data.path=all/a.txt,all/b data.tokenizer=bpe"),
                         "A<280>|B1<280>|B2<280>|B3<280>|");
     assert_data_refused("data.path=all data.cache=all", "is also data.cache");
@@ -133,7 +133,7 @@ static void long_text_has_the_ids_of_the_whole_on_any_number_of_threads(void **s
     for (int i = 1; i <= 3; i++) {
         Data data = data_open(dataset_open,
                               text_of("data.path=%d data.tokenizer=bpe train.threads=%d", i, i));
-        const Corpus *corpus = &data.dataset.parts->corpus;
+        const Corpus *corpus = &data.dataset.components->corpus;
         assert_int_equal(corpus->size, expected.count);
         int32_t *ids = keep(allocate(expected.count, sizeof *ids));
         corpus_read(corpus, 0, corpus->size, ids);
@@ -250,7 +250,7 @@ static bool tokenizes(const char *settings) {
     return strstr(notes_of(text_of("data.cache=cache %s", settings)), "tokenizing");
 }
 
-static void the_cache_goes_by_all_that_the_tokens_depend_on(void **state) {
+static void the_cache_key_covers_all_that_the_tokens_depend_on(void **state) {
     write_tokenizer("bpe", CHATML_SPECIALS);
     write_tokenizer("other", GLM_SPECIALS);
     write_text("a.jsonl", "{\"text\": \"the router\", \"title\": \"each token\"}");
@@ -266,7 +266,7 @@ static void the_cache_goes_by_all_that_the_tokens_depend_on(void **state) {
     assert_true(tokenizes("data.path=b.jsonl data.tokenizer=moved"));
 }
 
-// A large file's hash is remembered.
+// The hash of a large file is cached, so an edit must invalidate it.
 static void an_edit_that_keeps_size_and_time_is_noticed(void **state) {
     enum { SIZE = 5 << 20 };
     char *text = memset(keep(allocate(SIZE + 1, 1)), ' ', SIZE);
@@ -278,7 +278,7 @@ static void an_edit_that_keeps_size_and_time_is_noticed(void **state) {
     assert_int_equal(stat("large.jsonl", &before), 0);
     text[11] = 'r';
     write_text("large.jsonl", text);
-    do { // the clock of files is coarse
+    do { // file timestamps are coarse
         assert_int_equal(utimensat(AT_FDCWD, "large.jsonl",
                                    (struct timespec[]){before.st_atim, before.st_mtim}, 0),
                          0);
@@ -336,7 +336,7 @@ int main(void) {
         TEST(a_file_that_cannot_be_read_is_named_with_the_cause),
         TEST(text_reads_alike_however_it_is_encoded),
         TEST(what_is_no_plain_text_is_read_as_text_only_on_request),
-        TEST(the_cache_goes_by_all_that_the_tokens_depend_on),
+        TEST(the_cache_key_covers_all_that_the_tokens_depend_on),
         TEST(an_edit_that_keeps_size_and_time_is_noticed),
         TEST(a_damaged_entry_of_the_cache_is_made_again),
         TEST(processes_that_start_together_tokenize_once),

@@ -1,4 +1,4 @@
-// A run that starts from another's weights holds out nothing that those were trained on.
+// Tests that a run never validates on data that its initial weights were trained on.
 #include <sys/stat.h>
 
 #include "support/datasets.h"
@@ -8,7 +8,7 @@
 #define FIRST "train " SMALL_MODEL USUAL "train.steps=1 out=first "
 #define NEXT "train " USUAL "train.steps=1 "
 
-// Items [first, end), of which no two are alike.
+// Appends the distinct items [first, end).
 static void append_items(const char *path, const char *kind, int first, int end) {
     FILE *file = fopen(path, "a");
     for (int i = first; i < end; i++) {
@@ -25,10 +25,10 @@ static void append_items(const char *path, const char *kind, int first, int end)
 
 static const char *const KINDS[] = {"chat", "documents", "text"};
 
-// Where the first thing that is held out lies in the data, and how much is held out.
+// Returns the position of the first held-out item, and the size of the validation split.
 static Range held_out_of(const char *settings) {
     Data data = data_open(dataset_open, text_of(USUAL "%s", settings));
-    const Ranges *held = &data.dataset.parts->validation;
+    const Ranges *held = &data.dataset.components->validation;
     const Range result = {held->count ? held->items->numbers.first : -1, held->total};
     data_close(&data);
     return result;
@@ -59,12 +59,12 @@ static void only_new_data_joins_what_is_held_out(void **state) {
         append_items(path, KINDS[i], 0, 2000);
         run_moxie(0, FIRST "data.path=%s", path);
         Data old = data_open(dataset_open, text_of(USUAL "data.path=%s", path));
-        const Part *before = old.dataset.parts;
+        const BlendComponent *before = old.dataset.components;
         assert_int_equal(held_out_of(next).count, before->validation.total);
 
         append_items(path, KINDS[i], 2000, 3500);
         Data grown = data_open(dataset_open, text_of(USUAL "%s data.validation=0.2", next));
-        const Ranges *held = &grown.dataset.parts->validation;
+        const Ranges *held = &grown.dataset.components->validation;
         const Ranges none = {0};
         const Range all = {1, (before->corpus.chat ? 2000 : before->corpus.size) - 1};
         Ranges unseen = ranges_remainder(all, &before->training, &none);
@@ -74,7 +74,7 @@ static void only_new_data_joins_what_is_held_out(void **state) {
             for (size_t u = 0; u < unseen.count; u++)
                 learned -= range_overlap(held->items[r].numbers, unseen.items[u].numbers).count;
         }
-        // A piece that reaches a few tokens into learned text may pass, as n-grams are sampled.
+        // A piece that overlaps trained text by a few tokens may pass, as n-grams are sampled.
         assert_true(held->total > before->validation.total / 2);
         assert_in_range(learned, 0, strcmp(path, "text") == 0 ? held->total / 20 : 0);
         ranges_free(&unseen);
@@ -111,7 +111,7 @@ static void validation_files_lose_what_was_trained_on(void **state) {
         data_close(&data);
         append_items("set/valid", KINDS[i], 2000, 2500);
         data = data_open(dataset_open, USUAL "model.weights=first data.path=set");
-        const Part *files = &data.dataset.parts[1];
+        const BlendComponent *files = &data.dataset.components[1];
         const int64_t all = files->validation.total + files->unused.total;
         assert_in_range(files->validation.total, all * 4 / 10, all * 6 / 10);
         assert_contains(data.notes, "out of validation");

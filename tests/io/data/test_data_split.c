@@ -1,4 +1,4 @@
-// What is held out: it is spread evenly, leaves every input to train on, and is never trained on.
+// Tests that the validation split is evenly spread, exhausts no input, and is never trained on.
 #include <unistd.h>
 
 #include "support/datasets.h"
@@ -20,11 +20,11 @@ static void append_items(const char *path, Kind kind, int first, int count) {
     fclose(file);
 }
 
-// How often each item is a target, in an epoch of each part and in all validation.
+// Counts how often each item is a target, in one epoch of each component and in validation.
 typedef struct {
     int trained[MOST], held[MOST];
     const char *notes;
-} Sides;
+} SplitCounts;
 
 static void count_items(const Batch *batch, int *counts) {
     for (int64_t t = 0; t + DIGITS + 1 < batch->seq_len; t++) {
@@ -37,15 +37,15 @@ static void count_items(const Batch *batch, int *counts) {
     }
 }
 
-// A window's edge may cut an item of text, so that is read for several epochs.
-static const Sides *sides_of(const char *settings) {
-    Sides *sides = keep(allocate(1, sizeof *sides));
+// A window's edge may cut an item of text, so text is read for several epochs.
+static const SplitCounts *split_counts_of(const char *settings) {
+    SplitCounts *sides = keep(allocate(1, sizeof *sides));
     Data data =
         data_open(dataset_open, text_of("train.seq_len=128 eval.sequences=99999 %s", settings));
-    for (size_t p = 0; p < data.dataset.part_count; p++) {
-        const Part *part = &data.dataset.parts[p];
-        for (int64_t i = 0; i < part->epoch * (part->corpus.chat ? 1 : 8); i++) {
-            part_fetch_training(part, i, &data.batch);
+    for (size_t p = 0; p < data.dataset.component_count; p++) {
+        const BlendComponent *component = &data.dataset.components[p];
+        for (int64_t i = 0; i < component->epoch * (component->corpus.chat ? 1 : 8); i++) {
+            component_fetch_training(component, i, &data.batch);
             count_items(&data.batch, sides->trained);
         }
     }
@@ -58,7 +58,7 @@ static const Sides *sides_of(const char *settings) {
     return sides;
 }
 
-// How many of those items occur.
+// Returns how many of the items in that range occur.
 static int among(const int *counts, int first, int count) {
     int found = 0;
     for (int i = first; i < first + count; i++)
@@ -79,13 +79,13 @@ static void held_out_data_comes_from_all_through_every_input(void **state) {
         append_items("large", kind, 0, 2600);
         append_items("small", kind, 2600, 400);
         append_items("last", kind, 3000, 1);
-        const Sides *sides = sides_of("data.path=first,large,small,last");
+        const SplitCounts *sides = split_counts_of("data.path=first,large,small,last");
         for (int first = 0; first < 3000; first += 200) {
             assert_in_range(among(sides->held, first, 200), 3, 16);
             assert_in_range(among(sides->trained, first, 200), 180, 197);
         }
         assert_int_equal(among(sides->trained, 3000, 2), 2);
-        assert_memory_equal(sides_of("data.path=first,large,small,last train.seed=9")->held,
+        assert_memory_equal(split_counts_of("data.path=first,large,small,last train.seed=9")->held,
                             sides->held, sizeof sides->held);
         run_moxie(0, "data data.path=first,large,small,last train.threads=1 --out set");
         assert_int_equal(order_of("train.seq_len=128 data.path=set"),
@@ -99,44 +99,45 @@ static void every_one_of_many_tiny_inputs_is_trained_on(void **state) {
         assert_ok(folder_create(text_of("%d", kind), &error));
         for (int i = 0; i < 100; i++)
             append_items(text_of("%d/%d", kind, i), kind, 4 * i, i % 2 || kind ? 4 : 1);
-        const Sides *sides = sides_of(text_of("data.path=%d data.validation=0.3", kind));
+        const SplitCounts *sides =
+            split_counts_of(text_of("data.path=%d data.validation=0.3", kind));
         assert_true(among(sides->held, 0, 400) > 40);
         for (int i = 0; i < 100; i++)
             assert_true(among(sides->trained, 4 * i, 4) > 0);
     }
     append_items("long", TEXT, 1000, 100);
-    assert_true(sides_of("data.path=long,2/7 data.weights=1,1")->trained[28]);
+    assert_true(split_counts_of("data.path=long,2/7 data.weights=1,1")->trained[28]);
 }
 
-// sides_of() checks that no item is on both.
-static void identical_documents_stay_on_one_side(void **state) {
+// split_counts_of() checks that no item is in both splits.
+static void identical_documents_stay_in_one_split(void **state) {
     for (Kind kind = 0; kind < TEXT; kind++) {
         enter_folder_for(kind);
         for (int copy = 0; copy < 3; copy++)
             append_items("thrice", kind, 0, 600);
         append_items("some", kind, 300, 600);
-        assert_in_range(among(sides_of("data.path=thrice")->held, 0, 600), 15, 40);
-        assert_in_range(among(sides_of("data.path=thrice,some")->held, 0, 900), 20, 60);
-        assert_in_range(among(sides_of("data.path=thrice,some data.weights=1,1")->held, 0, 900), 20,
-                        60);
+        assert_in_range(among(split_counts_of("data.path=thrice")->held, 0, 600), 15, 40);
+        assert_in_range(among(split_counts_of("data.path=thrice,some")->held, 0, 900), 20, 60);
+        assert_in_range(
+            among(split_counts_of("data.path=thrice,some data.weights=1,1")->held, 0, 900), 20, 60);
         for (int copy = 0; copy < 200; copy++)
             append_items("alike", kind, 0, 1);
-        assert_contains(sides_of("data.path=alike")->notes,
+        assert_contains(split_counts_of("data.path=alike")->notes,
                         "alike is held out, as there is too little");
     }
-    // Only pieces of these are held out, and then of both copies.
+    // Only pieces of these documents are held out, and always from both duplicates.
     append_items("book", TEXT, 0, 1000);
     char *book = read_file("book", NULL);
     for (char *at = book; (at = strchr(at, '\n'));)
         *at = ' ';
     write_text("books", text_of("{\"text\": \"%s\"}\n{\"text\": \"%s\"}\n", book, book));
-    assert_in_range(among(sides_of("data.path=books")->held, 0, 1000), 25, 70);
+    assert_in_range(among(split_counts_of("data.path=books")->held, 0, 1000), 25, 70);
     assert_int_equal(chdir(".."), 0);
 }
 
 static void a_file_is_read_once_under_any_name(void **state) {
     assert_ok(folder_create("all", &error));
-    append_items("all/a.txt", TEXT, 0, 1000); // longer than the start by which files are compared
+    append_items("all/a.txt", TEXT, 0, 1000); // longer than the compared prefix
     const char *text = read_file("all/a.txt", NULL);
     const uint64_t once = order_of("data.path=all/a.txt");
     write_gzip("all/a.txt.gz", text);
@@ -145,7 +146,7 @@ static void a_file_is_read_once_under_any_name(void **state) {
     write_text("all/marked", text_of("\xEF\xBB\xBF%s", text));
     assert_int_equal(symlink("a.txt", "all/soft") | link("all/a.txt", "all/hard"), 0);
     assert_int_equal(order_of("data.path=all,all/a.txt,all/*"), once);
-    assert_contains(notes_of("data.path=all"), "passed over 6 files that repeat others");
+    assert_contains(notes_of("data.path=all"), "skipped 6 duplicate files");
     write_text("longer", text_of("%s.", text));
     assert_int_equal(strlen(documents_of("data.path=all,longer")), 2 * strlen(text) + 3);
 
@@ -166,7 +167,7 @@ static void a_dataset_is_refused_beside_what_it_was_made_from(void **state) {
                                             "data.path=set data.validation_path=b"};
         for (size_t i = 0; i < COUNT_OF(TWICE); i++)
             assert_data_refused(TWICE[i], "would be read twice");
-        assert_true(among(sides_of("data.path=set,other")->trained, 0, 600) > 540);
+        assert_true(among(split_counts_of("data.path=set,other")->trained, 0, 600) > 540);
     }
     assert_int_equal(chdir(".."), 0);
 }
@@ -177,15 +178,15 @@ static void validation_files_take_the_place_of_a_share(void **state) {
     append_items("held-chats", CHATS, 90, 10);
     append_items("held-chats", CHATS, 200, 10);
     append_items("held-documents", DOCUMENTS, 197, 3);
-    const Sides *sides =
-        sides_of("data.path=chats data.validation_path=held-chats data.validation=0.5");
+    const SplitCounts *sides =
+        split_counts_of("data.path=chats data.validation_path=held-chats data.validation=0.5");
     assert_int_equal(among(sides->trained, 0, MOST), 90);
     assert_int_equal(among(sides->held, 0, MOST), 20);
     assert_contains(sides->notes, "data.validation has no effect");
     assert_contains(sides->notes, "left out 10 conversations that the held-out files have too");
 
-    sides = sides_of("data.path=chats,documents data.weights=1,1 "
-                     "data.validation_path=held-chats,held-documents");
+    sides = split_counts_of("data.path=chats,documents data.weights=1,1 "
+                            "data.validation_path=held-chats,held-documents");
     assert_int_equal(among(sides->trained, 0, MOST), 187);
     assert_int_equal(among(sides->held, 0, MOST), 23);
     assert_lacks(sides->notes, "no effect");
@@ -223,11 +224,11 @@ static void a_folders_splits_go_by_their_names(void **state) {
     static const char *const OTHERS[] = {"README.md", "LICENSE", "licence.txt",
                                          "dataset_info.json"};
     for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
-        const char *folder = text_of("test-%zu", i); // whose own name does not count
+        const char *folder = text_of("test-%zu", i); // the top folder's name does not count
         write_splits(folder, NAMES[i]);
         for (size_t other = 0; other < COUNT_OF(OTHERS); other++)
             write_text(text_of("%s/%s", folder, OTHERS[other]), "About the data");
-        const Sides *sides = sides_of(text_of("data.path=%s", folder));
+        const SplitCounts *sides = split_counts_of(text_of("data.path=%s", folder));
         assert_true(among(sides->trained, 0, 40) == 40 && among(sides->trained, 0, MOST) == 40);
         assert_true(among(sides->held, 100, 40) == 40 && among(sides->held, 0, MOST) == 40);
         assert_contains(sides->notes, "a test split is kept for `moxie eval`");
@@ -242,15 +243,16 @@ static void a_folders_splits_go_by_their_names(void **state) {
     assert_int_equal(order_of("train.seq_len=128 data.path=set data.validation_path=test-0"),
                      order);
 
-    const Sides *sides = sides_of("data.path=test-0 data.validation_path=test-0/test.jsonl");
+    const SplitCounts *sides =
+        split_counts_of("data.path=test-0 data.validation_path=test-0/test.jsonl");
     assert_true(among(sides->trained, 0, MOST) == 40 && among(sides->held, 200, 40) == 40);
-    assert_int_equal(among(sides_of("data.path=test-0/test.jsonl")->trained, 200, 40), 38);
+    assert_int_equal(among(split_counts_of("data.path=test-0/test.jsonl")->trained, 200, 40), 38);
     append_items("mine.jsonl", CHATS, 300, 40);
-    sides = sides_of("data.path=test-0,mine.jsonl data.weights=1,1");
+    sides = split_counts_of("data.path=test-0,mine.jsonl data.weights=1,1");
     assert_true(among(sides->held, 100, 40) == 40 && among(sides->held, 300, 40) == 2);
 
     append_items("test-0/all.jsonl", CHATS, 0, 300);
-    assert_data_refused("data.path=test-0", "all.jsonl is of no split");
+    assert_data_refused("data.path=test-0", "all.jsonl belongs to no split");
     assert_data_refused("data.path=test-3/more", "has only validation and test files");
 }
 
@@ -266,7 +268,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(held_out_data_comes_from_all_through_every_input),
         TEST(every_one_of_many_tiny_inputs_is_trained_on),
-        TEST(identical_documents_stay_on_one_side),
+        TEST(identical_documents_stay_in_one_split),
         TEST(a_file_is_read_once_under_any_name),
         TEST(a_dataset_is_refused_beside_what_it_was_made_from),
         TEST(validation_files_take_the_place_of_a_share),

@@ -1,8 +1,8 @@
-// A folder's tokenizer config and generation config count as they do in transformers, with which
-// tests/oracle/companions_parity.py compares them.
+// Tests that tokenizer and generation configs are applied as in transformers.
+// tests/oracle/companions_parity.py compares them with transformers itself.
 #include <unistd.h>
 
-#include "io/tokenizer/tokenizer.h"
+#include "io/chat/chat.h"
 #include "run/infer/sampling.h"
 #include "support/process.h"
 #include "support/tokenizers.h"
@@ -26,7 +26,7 @@ static const char *ids_in(const char *folder, int64_t data_version, const char *
     return ids;
 }
 
-// What it saves gives the same ids under the newest rules.
+// Also checks that the saved tokenizer gives the same ids under the newest data.version.
 static void assert_ids(int64_t data_version, const char *texts, const char *expected) {
     assert_string_equal(ids_in("model", data_version, texts), expected);
     assert_string_equal(ids_in("saved", 2, texts), expected);
@@ -77,7 +77,7 @@ static void set_in_config(const char *json) {
     json_decref(config);
 }
 
-static void the_generation_config_goes_before_the_config(void **state) {
+static void the_generation_config_overrides_the_config(void **state) {
     make_model();
     const long first = strtol(strstr(generated("model", ""), "\"ids\": [") + 8, NULL, 10);
     const char *stops = text_of("\"ids\": [%ld], \"stopped\": true", first);
@@ -143,7 +143,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(the_config_files_add_tokens),
         TEST(what_would_change_the_ids_otherwise_is_refused),
-        TEST(the_generation_config_goes_before_the_config),
+        TEST(the_generation_config_overrides_the_config),
         TEST(sampling_defaults_are_the_models),
         TEST(a_run_of_version_1_generates_as_it_did),
         TEST(the_penalty_and_min_p_are_applied),

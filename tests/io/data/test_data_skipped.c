@@ -1,4 +1,4 @@
-// What lies among the data, and must not be trained on or lost.
+// Tests files and keys that lie among the data, and must be neither trained on nor silently lost.
 #include "support/datasets.h"
 #include "support/process.h"
 
@@ -27,7 +27,7 @@ static void a_reply_beside_a_text_is_not_dropped(void **state) {
     run_moxie(0, DATA "data.path=whole.jsonl");
 }
 
-static void runs_and_reports_in_a_folder_are_no_data(void **state) {
+static void runs_and_reports_in_a_folder_are_skipped(void **state) {
     assert_ok(folder_create("all", &error));
     write_corpus("all/book.txt");
     const char *train = "train " SMALL_MODEL "train.threads=1 data.cache=.cache data.path=all";
@@ -37,7 +37,7 @@ static void runs_and_reports_in_a_folder_are_no_data(void **state) {
     assert_contains(run_moxie(0, "%s train.steps=2 out=all/first", train), "resuming");
 }
 
-// So a run that goes on from another, with edited data, is not judged on what that one learned.
+// This keeps a run that continues another, on edited data, from validating on its training data.
 static void lines_that_are_added_or_removed_leave_the_split_as_it_was(void **state) {
     const char *trained[2];
     for (int i = 0; i < 2; i++) {
@@ -55,7 +55,7 @@ static void lines_that_are_added_or_removed_leave_the_split_as_it_was(void **sta
     assert_in_range(held_out, 1, 11);
 }
 
-static void a_file_holds_out_the_same_beside_any_others(void **state) {
+static void a_files_split_does_not_depend_on_other_files(void **state) {
     write_sums("sums.jsonl", 100, "");
     write_text("first.jsonl", "{\"prompt\": \"a\", \"completion\": \"b\"}\n");
     const char *show = "--sequences --show 200 --json",
@@ -73,8 +73,10 @@ static void a_file_holds_out_the_same_beside_any_others(void **state) {
     write_text("first.txt", text_of("%0999d", 1));
     Data own = data_open(dataset_open, "data.path=book.txt train.seq_len=128"),
          beside = data_open(dataset_open, "data.path=first.txt,book.txt train.seq_len=320");
-    const Ranges *held = &own.dataset.parts->validation, *other = &beside.dataset.parts->validation;
-    const int64_t shift = beside.dataset.parts->corpus.size - own.dataset.parts->corpus.size;
+    const Ranges *held = &own.dataset.components->validation,
+                 *other = &beside.dataset.components->validation;
+    const int64_t shift =
+        beside.dataset.components->corpus.size - own.dataset.components->corpus.size;
     assert_true(held->total > 1000);
     for (int64_t i = 1; i <= held->total; i++)
         assert_int_equal(ranges_run(held, held->total - i, 1).first + shift,
@@ -84,12 +86,12 @@ static void a_file_holds_out_the_same_beside_any_others(void **state) {
 }
 
 static void logs_backups_keys_scripts_and_tests_are_not_trained_on(void **state) {
-    static const char *const STRAYS[] = {"train.log",    "book.txt~", "key.pem",      "prep.py",
-                                         "TestData.txt", "hf_token",  "passwords.txt"};
+    static const char *const PATTERNS[] = {"train.log",    "book.txt~", "key.pem",      "prep.py",
+                                           "TestData.txt", "hf_token",  "passwords.txt"};
     assert_ok(folder_create("all", &error));
     write_corpus("all/book.txt");
-    for (size_t i = 0; i < COUNT_OF(STRAYS); i++)
-        write_text(text_of("all/%s", STRAYS[i]), text_of("STRAY %zu", i));
+    for (size_t i = 0; i < COUNT_OF(PATTERNS); i++)
+        write_text(text_of("all/%s", PATTERNS[i]), text_of("STRAY %zu", i));
     write_text("all/openai_key.txt", "STRAY");
     write_text("all/todo.txt", "STRAY: use sk-0000aaaa0000aaaa0000");
     assert_lacks(run_moxie(0, DATA "data.path=all --show 9"), "STRAY");
@@ -112,7 +114,7 @@ static void what_a_run_learned_is_not_evaluated_as_held_out(void **state) {
     assert_contains(run_moxie(0, "eval second data.path=all data.cache=.cache"), "on 38 tokens");
 }
 
-static void the_lines_of_one_dialogue_stay_on_one_side(void **state) {
+static void the_lines_of_one_dialogue_stay_in_one_split(void **state) {
     enum { DIALOGUES = 60, TURNS = 3 };
     FILE *file = fopen("turns.jsonl", "w");
     for (int line = 0; line < DIALOGUES * TURNS; line++) {
@@ -139,12 +141,12 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_line_of_another_split_is_not_trained_on),
         TEST(a_reply_beside_a_text_is_not_dropped),
-        TEST(runs_and_reports_in_a_folder_are_no_data),
+        TEST(runs_and_reports_in_a_folder_are_skipped),
         TEST(lines_that_are_added_or_removed_leave_the_split_as_it_was),
-        TEST(a_file_holds_out_the_same_beside_any_others),
+        TEST(a_files_split_does_not_depend_on_other_files),
         TEST(logs_backups_keys_scripts_and_tests_are_not_trained_on),
         TEST(what_a_run_learned_is_not_evaluated_as_held_out),
-        TEST(the_lines_of_one_dialogue_stay_on_one_side),
+        TEST(the_lines_of_one_dialogue_stay_in_one_split),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

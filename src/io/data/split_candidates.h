@@ -1,0 +1,24 @@
+// Proposes a component's validation data, before deduplication. The candidates are spread evenly
+// through the corpus, and leave some of every input file for training.
+#pragma once
+
+#include "io/data/component.h"
+
+// A whole conversation, or a range of a text document.
+typedef struct {
+    size_t component;
+    int64_t document;
+    Range tokens; // within the document
+} SplitCandidate;
+
+typedef struct {
+    SplitCandidate *items;
+    size_t count;
+} SplitCandidates;
+
+// Appends the candidates of components[index], in order. `count` components are for training.
+void candidates_add(SplitCandidates *candidates, const BlendComponent *components, size_t index,
+                    size_t count, DataContext *context);
+
+// Returns how many conversations or text tokens each input file may hold out. The caller frees it.
+int64_t *held_out_limits(const BlendComponent *component, DataContext *context);
