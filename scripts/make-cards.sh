@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Measures the shipped cards anew, or those of the recipes given, into $CARDS (default: cards/).
+# Remakes the shipped card, or makes a card for each recipe given, in $CARDS (default: cards/).
 # Run it on a quiet machine, with a build of a clean commit. $PYTHON needs torch and transformers.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 cards=${CARDS:-$root/cards}
 moxie=$root/build/moxie
-[ $# -gt 0 ] || set -- glm-5.2-laptop glm-5.1-laptop deepseek-v3-laptop
+[ $# -gt 0 ] || set -- glm-5.2-laptop
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -24,7 +24,7 @@ for recipe; do
     summary+=" in FP32, with ties in top-k going to the earliest key."
     "$moxie" verify "$recipe" --reference "$reference" --summary "$summary" --out "$work/$name"
     "$moxie" verify check "$work/$name"
-    # For information: this machine need not be the earlier card's.
+    # The comparison is only informative, since the earlier card may come from another machine.
     [ ! -e "$cards/$name" ] || "$moxie" verify compare "$cards/$name" "$work/$name" || true
     rm -rf "${cards:?}/$name"
     mv "$work/$name" "$cards/$name"

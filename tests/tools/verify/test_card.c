@@ -61,8 +61,8 @@ static const char *compare(int status, const char *options) {
 }
 
 static void stored_cards_are_valid(void **state) {
-    static const char *const SHIPPED[] = {"glm-5.2-laptop", "glm-5.1-laptop/card.yaml",
-                                          "deepseek-v3-laptop/"};
+    static const char *const SHIPPED[] = {"glm-5.2-laptop", "glm-5.2-laptop/card.yaml",
+                                          "glm-5.2-laptop/"};
     assert_contains(run_moxie(0, "verify check " ORIGINAL), "valid; 10 verified");
     for (size_t i = 0; i < COUNT_OF(SHIPPED); i++)
         assert_contains(run_moxie(0, "verify check " ROOT "/cards/%s", SHIPPED[i]), " 0 failed");
