@@ -25,7 +25,7 @@ static ShortText label(double value, double largest, double gap) {
     else if (value != 0)
         snprintf(printed, sizeof printed, "%.*f%s", decimals, value / pow(10, shift),
                  PREFIXES[thousands]);
-    return tidy_number(printed);
+    return shorten_number(printed);
 }
 
 static void add_tick(ChartAxis *axis, double value, double largest, double gap) {
@@ -35,49 +35,49 @@ static void add_tick(ChartAxis *axis, double value, double largest, double gap) 
 }
 
 static void add_even_ticks(ChartAxis *axis, double gap) {
-    const double largest = fmax(fabs(axis->least), fabs(axis->most));
-    const int64_t last = (int64_t)floor(axis->most / gap + 1e-6);
-    for (int64_t i = (int64_t)ceil(axis->least / gap - 1e-6); i <= last; i++)
+    const double largest = fmax(fabs(axis->min), fabs(axis->max));
+    const int64_t last = (int64_t)floor(axis->max / gap + 1e-6);
+    for (int64_t i = (int64_t)ceil(axis->min / gap - 1e-6); i <= last; i++)
         add_tick(axis, (double)i * gap, largest, gap);
 }
 
-ChartAxis axis_linear(double least, double most) {
-    const double size = fmax(fabs(least), fabs(most));
+ChartAxis axis_linear(double min, double max) {
+    const double size = fmax(fabs(min), fabs(max));
     if (size < 1e-100) {
-        least = 0, most = 1;
-    } else if (most - least < 1e-6 * size) {
-        least -= size / 20, most += size / 20;
+        min = 0, max = 1;
+    } else if (max - min < 1e-6 * size) {
+        min -= size / 20, max += size / 20;
     }
-    const double gap = round_gap((most - least) / 6);
-    ChartAxis axis = {floor(least / gap + 1e-9) * gap, ceil(most / gap - 1e-9) * gap};
+    const double gap = round_gap((max - min) / 6);
+    ChartAxis axis = {floor(min / gap + 1e-9) * gap, ceil(max / gap - 1e-9) * gap};
     add_even_ticks(&axis, gap);
     return axis;
 }
 
-ChartAxis axis_logarithmic(double least, double most) {
-    const int first = (int)floor(log10(least)), last = (int)floor(log10(most)) + 1;
-    const double decades = log10(most) - log10(least);
+ChartAxis axis_logarithmic(double min, double max) {
+    const int first = (int)floor(log10(min)), last = (int)floor(log10(max)) + 1;
+    const double decades = log10(max) - log10(min);
     const int stride = (int)ceil_div(last - first, 6), parts = decades < 1.7 ? 3 : 1;
     ChartAxis axis = {.logarithmic = true};
-    for (int i = 0; axis.most < most || axis.count < 2; i++) {
+    for (int i = 0; axis.max < max || axis.count < 2; i++) {
         const int power = first + i / parts * stride;
         const double unit = pow(10, power), tick = unit * (double[]){1, 2, 5}[i % parts];
-        if (tick <= least || i == 0) // the ticks before it are not needed
-            axis.least = tick, axis.count = 0;
+        if (tick <= min || i == 0) // the ticks before it are not needed
+            axis.min = tick, axis.count = 0;
         add_tick(&axis, tick, tick, unit);
-        axis.most = tick;
+        axis.max = tick;
     }
     return axis;
 }
 
-ChartAxis axis_whole(int64_t first, int64_t last) {
+ChartAxis axis_integer(int64_t first, int64_t last) {
     ChartAxis axis = {(double)first, (double)max_i64(last, first + 1)};
-    add_even_ticks(&axis, fmax(1, round_gap((axis.most - axis.least) / 6)));
+    add_even_ticks(&axis, fmax(1, round_gap((axis.max - axis.min) / 6)));
     return axis;
 }
 
-double axis_place(const ChartAxis *axis, double value) {
+double axis_position(const ChartAxis *axis, double value) {
     if (axis->logarithmic)
-        return (log(value) - log(axis->least)) / (log(axis->most) - log(axis->least));
-    return (value - axis->least) / (axis->most - axis->least);
+        return (log(value) - log(axis->min)) / (log(axis->max) - log(axis->min));
+    return (value - axis->min) / (axis->max - axis->min);
 }

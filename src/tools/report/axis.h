@@ -6,7 +6,7 @@
 enum { MAX_TICKS = 12 };
 
 typedef struct {
-    double least, most;
+    double min, max;
     bool logarithmic;
     int count;
     double ticks[MAX_TICKS];
@@ -14,13 +14,13 @@ typedef struct {
 } ChartAxis;
 
 // Covers the values, which are finite, from one tick to another.
-ChartAxis axis_linear(double least, double most);
+ChartAxis axis_linear(double min, double max);
 
 // The values must be above 0.
-ChartAxis axis_logarithmic(double least, double most);
+ChartAxis axis_logarithmic(double min, double max);
 
 // For steps, layers and experts: just that range, with ticks at whole numbers.
-ChartAxis axis_whole(int64_t first, int64_t last);
+ChartAxis axis_integer(int64_t first, int64_t last);
 
 // From 0 at the axis's least to 1 at its most.
-double axis_place(const ChartAxis *axis, double value);
+double axis_position(const ChartAxis *axis, double value);

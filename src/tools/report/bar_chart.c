@@ -43,7 +43,7 @@ void bar_chart_end(const BarChart *chart) {
         if (!chart->names[i])
             continue;
         html(page, "<li>");
-        page_key(page, i, KEY_BLOCK);
+        page_legend_key(page, i, KEY_BLOCK);
         html(page, "%s</li>", chart->names[i]);
     }
     if (chart->limit_name)

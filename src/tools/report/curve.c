@@ -5,13 +5,13 @@
 #include "base/util.h"
 
 // Beyond these sizes, sums and the ranges of axes would not be finite.
-static const double LARGEST = 1e100, SMALLEST = 1e-100;
+static const double MAX_MAGNITUDE = 1e100, MIN_MAGNITUDE = 1e-100;
 
 static int64_t entries(const Bin *bin) {
     return bin->count + bin->gaps;
 }
 
-static void absorb(Bin *bin, Bin later) {
+static void merge(Bin *bin, Bin later) {
     if (!entries(bin)) {
         *bin = later;
     } else if (entries(&later)) {
@@ -20,14 +20,14 @@ static void absorb(Bin *bin, Bin later) {
                      bin->count + later.count,
                      bin->gaps + later.gaps,
                      bin->sum + later.sum,
-                     fmin(bin->least, later.least),
-                     fmax(bin->most, later.most)};
+                     fmin(bin->min, later.min),
+                     fmax(bin->max, later.max)};
     }
 }
 
 static void widen(Curve *curve) {
     for (int i = 1; i < curve->used; i++) {
-        absorb(&curve->bins[i / 2], curve->bins[i]);
+        merge(&curve->bins[i / 2], curve->bins[i]);
         curve->bins[i] = (Bin){0};
     }
     curve->used = (curve->used + 1) / 2;
@@ -42,12 +42,14 @@ void curve_add(Curve *curve, int64_t x, double value) {
     while ((x - curve->origin) / curve->width >= CURVE_BINS)
         widen(curve);
     const bool finite = isfinite(value);
-    value = !finite ? NAN : fabs(value) < SMALLEST ? 0 : fmax(-LARGEST, fmin(value, LARGEST));
+    value = !finite                       ? NAN
+            : fabs(value) < MIN_MAGNITUDE ? 0
+                                          : fmax(-MAX_MAGNITUDE, fmin(value, MAX_MAGNITUDE));
     const Bin one = {x, x, finite, !finite, finite ? value : 0, value, value};
     curve->recent[entries(&curve->whole) % RECENT_VALUES] = value;
     curve->used = (int)((x - curve->origin) / curve->width) + 1;
-    absorb(&curve->bins[curve->used - 1], one);
-    absorb(&curve->whole, one);
+    merge(&curve->bins[curve->used - 1], one);
+    merge(&curve->whole, one);
 }
 
 static double recent_mean(const Curve *curve, bool is_harmonic) {

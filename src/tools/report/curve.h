@@ -10,7 +10,7 @@ enum { CURVE_BINS = 400, RECENT_VALUES = 10 };
 typedef struct {
     int64_t first, last; // the x that it has seen
     int64_t count, gaps; // of finite values, and of the others
-    double sum, least, most;
+    double sum, min, max;
 } Bin;
 
 // All zeros is an empty curve.

@@ -13,9 +13,9 @@ static const struct {
 
 enum {
     SHADE_COUNT = COUNT_OF(SHADES),
-    EVEN_SHADE = 5, // the background's
+    BALANCED_SHADE = 5, // the background's
     LABEL_PIXELS = 17,
-    MAX_RULED = 64, // rows or columns that get lines between them
+    MAX_GRID_CELLS = 64, // rows or columns that get lines between them
 };
 
 static int shade_of(double ratio) {
@@ -53,15 +53,15 @@ static void draw_cells(Html *page, const HeatMap *map) {
     html(page,
          "<svg class=cells viewBox=\"0 0 %lld %lld\" preserveAspectRatio=none>"
          "<rect class=h%d width=%lld height=%lld />\n",
-         experts, layers, EVEN_SHADE, experts, layers);
+         experts, layers, BALANCED_SHADE, experts, layers);
     for (int shade = 0; shade < SHADE_COUNT; shade++) {
-        if (shade != EVEN_SHADE)
+        if (shade != BALANCED_SHADE)
             draw_shade(page, map, shade);
     }
     html(page, "<path class=gaps d=\"");
-    for (long long i = 1; layers <= MAX_RULED / 2 && i < layers; i++)
+    for (long long i = 1; layers <= MAX_GRID_CELLS / 2 && i < layers; i++)
         html(page, "M0 %lldh%lld", i, experts);
-    for (long long i = 1; experts <= MAX_RULED && i < experts; i++)
+    for (long long i = 1; experts <= MAX_GRID_CELLS && i < experts; i++)
         html(page, "M%lld 0v%lld", i, layers);
     html(page, "\"/></svg>\n");
 }
@@ -73,7 +73,7 @@ static void draw_labels(Html *page, const HeatMap *map, int64_t height) {
         html(page, "<text x=-7 y=%.4g%% dy=4>%s</text>",
              100 * ((double)i + 0.5) / (double)map->layers, map->layer_names[i].text);
     html(page, "</g>\n<g class=x>");
-    const ChartAxis x = axis_whole(0, map->experts - 1);
+    const ChartAxis x = axis_integer(0, map->experts - 1);
     const bool names_all = map->experts <= 16;
     for (int i = 0; i < (names_all ? map->experts : x.count); i++) {
         const double expert = names_all ? i : x.ticks[i];
@@ -100,7 +100,7 @@ static void draw_scale(Html *page) {
 
 void heat_map_draw(Html *page, const HeatMap *map) {
     const int64_t height = map->layers * max_i64(2, min_i64(30, 480 / map->layers));
-    html(page, "<figure class=\"heat%s\">", map->experts > MAX_RULED ? " wide" : "");
+    html(page, "<figure class=\"heat%s\">", map->experts > MAX_GRID_CELLS ? " wide" : "");
     page_caption(page, map->title, map->unit);
     html(page,
          "<div class=scroll><div class=frame><svg class=plot width=100%% height=%lld role=img "

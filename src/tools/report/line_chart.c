@@ -18,7 +18,7 @@ typedef struct {
 } Plot;
 
 void line_chart_add(LineChart *chart, ChartLine line) {
-    REQUIRE(chart->count < COLOURS);
+    REQUIRE(chart->count < COLORS);
     if (line.curve->used)
         chart->lines[chart->count++] = line;
 }
@@ -47,33 +47,33 @@ static Points points_of(const LineChart *chart, const Curve *curve) {
 }
 
 static ChartAxis value_axis(const LineChart *chart) {
-    double least = NAN, most = NAN, highest_mean = 0;
+    double min = NAN, max = NAN, highest_mean = 0;
     for (const ChartLine *line = chart->lines; line < chart->lines + chart->count; line++) {
         const Points points = points_of(chart, line->curve);
         for (int i = 0; i < points.count; i++) {
-            least = fmin(least, points.bins[i]->least);
-            most = fmax(most, points.bins[i]->most);
+            min = fmin(min, points.bins[i]->min);
+            max = fmax(max, points.bins[i]->max);
         }
         if (points.count)
             highest_mean = fmax(highest_mean, bin_mean(&line->curve->whole));
     }
-    if (isnan(least))
+    if (isnan(min))
         return axis_linear(0, 1);
-    if (chart->range == RANGE_WITH_RULE)
-        return axis_linear(fmin(least, chart->rule), fmax(most, chart->rule));
+    if (chart->range == RANGE_WITH_REFERENCE)
+        return axis_linear(fmin(min, chart->reference), fmax(max, chart->reference));
     // From zero, only a spike that would flatten all else calls for logarithms.
-    const double limit = chart->range == RANGE_FITTED ? LOGARITHMIC_SPAN * least : 8 * highest_mean;
-    if (least > 0 && most > limit)
-        return axis_logarithmic(least, most);
-    return axis_linear(chart->range == RANGE_FROM_ZERO ? fmin(least, 0) : least, most);
+    const double limit = chart->range == RANGE_FITTED ? LOGARITHMIC_SPAN * min : 8 * highest_mean;
+    if (min > 0 && max > limit)
+        return axis_logarithmic(min, max);
+    return axis_linear(chart->range == RANGE_FROM_ZERO ? fmin(min, 0) : min, max);
 }
 
-static double across(const Plot *plot, double x) {
-    return 100 * axis_place(&plot->x, x);
+static double x_percent(const Plot *plot, double x) {
+    return 100 * axis_position(&plot->x, x);
 }
 
-static double down(const Plot *plot, double y) {
-    return 100 * (1 - axis_place(&plot->y, y));
+static double y_percent(const Plot *plot, double y) {
+    return 100 * (1 - axis_position(&plot->y, y));
 }
 
 static void draw_axes(const Plot *plot) {
@@ -81,31 +81,33 @@ static void draw_axes(const Plot *plot) {
     const LineChart *chart = plot->chart;
     html(page, "<g class=y>");
     for (int i = 0; i < plot->y.count; i++) {
-        const double y = down(plot, plot->y.ticks[i]);
+        const double y = y_percent(plot, plot->y.ticks[i]);
         html(page, "<line x2=100%% y1=%.4g%% y2=%.4g%% /><text x=-7 y=%.4g%% dy=4>%s</text>", y, y,
              y, plot->y.labels[i].text);
     }
     html(page, "</g>\n<g class=x><line x2=100%% y1=100%% y2=100%% />");
     for (int i = 0; i < plot->x.count; i++)
         html(page, "<svg x=%.4g%% y=100%%><line y2=4 /><text y=17>%s</text></svg>",
-             across(plot, plot->x.ticks[i]), plot->x.labels[i].text);
+             x_percent(plot, plot->x.ticks[i]), plot->x.labels[i].text);
     html(page, "<text class=name x=50%% y=100%% dy=33>%s</text></g>\n",
          chart->x_name ? chart->x_name : "step");
 }
 
-static bool shows_rule(const Plot *plot) {
+static bool shows_reference(const Plot *plot) {
     const LineChart *chart = plot->chart;
-    return chart->rule_name && chart->rule >= plot->y.least && chart->rule <= plot->y.most;
+    return chart->reference_name && chart->reference >= plot->y.min &&
+           chart->reference <= plot->y.max;
 }
 
 typedef struct {
     long long x, y;
-} Pen;
+} PathPoint;
 
 // In steps from the point before, which take fewer digits.
-static void move_pen(const Plot *plot, Pen *pen, const Bin *bin, double value, bool starts) {
-    const Pen to = {llround(across(plot, bin_middle(bin)) * WIDTH / 100),
-                    llround(down(plot, value) * HEIGHT / 100)};
+static void add_path_point(const Plot *plot, PathPoint *pen, const Bin *bin, double value,
+                           bool starts) {
+    const PathPoint to = {llround(x_percent(plot, bin_middle(bin)) * WIDTH / 100),
+                          llround(y_percent(plot, value) * HEIGHT / 100)};
     if (starts)
         html(plot->page, "M%lld %lldl0 0", to.x, to.y);
     else
@@ -133,13 +135,13 @@ static void draw_band(const Plot *plot, const ChartLine *line) {
     const Points p = points_of(plot->chart, line->curve);
     if (!has_band(&p))
         return;
-    Pen pen = {0};
+    PathPoint pen = {0};
     open_layer(plot, line, "band");
     for (int i = 0, start = 0; i < p.count; i++) {
         start = p.starts[i] ? i : start;
-        move_pen(plot, &pen, p.bins[i], p.bins[i]->most, p.starts[i]);
+        add_path_point(plot, &pen, p.bins[i], p.bins[i]->max, p.starts[i]);
         for (int back = i; p.starts[i + 1] && back >= start; back--)
-            move_pen(plot, &pen, p.bins[back], p.bins[back]->least, false);
+            add_path_point(plot, &pen, p.bins[back], p.bins[back]->min, false);
     }
     html(plot->page, "\"/></svg>\n");
 }
@@ -152,30 +154,30 @@ static void write_values(Html *page, const Points *points) {
         if (bin->first == bin->last)
             html(page, "%.6g", bin->sum);
         else
-            html(page, "%lld %.5g %.4g %.4g", (long long)bin->last, bin_mean(bin), bin->least,
-                 bin->most);
+            html(page, "%lld %.5g %.4g %.4g", (long long)bin->last, bin_mean(bin), bin->min,
+                 bin->max);
     }
 }
 
 static void draw_line(const Plot *plot, const ChartLine *line) {
     Html *page = plot->page;
     const Points p = points_of(plot->chart, line->curve);
-    Pen pen = {0};
+    PathPoint pen = {0};
     open_layer(plot, line, "line");
     for (int i = 0; i < p.count; i++)
-        move_pen(plot, &pen, p.bins[i], bin_mean(p.bins[i]), p.starts[i]);
+        add_path_point(plot, &pen, p.bins[i], bin_mean(p.bins[i]), p.starts[i]);
     html(page, "\"/></svg>\n<g class=s%d data-line=%d data-name=\"%s\" data-values=\"", line->style,
          line->style, line->name);
     write_values(page, &p);
     html(page, "\">");
     for (int i = 0; i < p.count; i++) {
         if ((line->dots && p.count <= MAX_DOTS) || (p.starts[i] && p.starts[i + 1]))
-            html(page, "<circle cx=%.4g%% cy=%.4g%% r=3 />", across(plot, bin_middle(p.bins[i])),
-                 down(plot, bin_mean(p.bins[i])));
+            html(page, "<circle cx=%.4g%% cy=%.4g%% r=3 />", x_percent(plot, bin_middle(p.bins[i])),
+                 y_percent(plot, bin_mean(p.bins[i])));
     }
     for (const Bin *bin = line->curve->bins; bin < line->curve->bins + line->curve->used; bin++) {
         if (bin->gaps && is_in_view(plot->chart, bin))
-            html(page, "<text class=gap x=%.4g%% dy=-1>×</text>", across(plot, bin_middle(bin)));
+            html(page, "<text class=gap x=%.4g%% dy=-1>×</text>", x_percent(plot, bin_middle(bin)));
     }
     html(page, "</g>\n");
 }
@@ -191,14 +193,14 @@ static void draw_legend(const Plot *plot) {
         if (!*line->name)
             continue;
         html(page, "<li data-line=%d>", line->style);
-        page_key(page, line->style, line->dots ? KEY_DOTS : KEY_LINE);
+        page_legend_key(page, line->style, line->dots ? KEY_DOTS : KEY_LINE);
         html(page, "%s</li>", line->name);
     }
-    if (shows_rule(plot) && *chart->rule_name)
+    if (shows_reference(plot) && *chart->reference_name)
         html(page,
              "<li><svg class=key width=22 height=12><line class=rule x2=22 y1=6 y2=6 "
              "/></svg>%s</li>",
-             chart->rule_name);
+             chart->reference_name);
     if (gaps)
         html(page, "<li><b class=gap>×</b> %s not finite</li>", format_grouped(gaps).text);
     html(page, "</ul>\n");
@@ -207,7 +209,7 @@ static void draw_legend(const Plot *plot) {
 void line_chart_draw(Html *page, const LineChart *chart) {
     if (!chart->count)
         return;
-    const Plot plot = {page, chart, axis_whole(chart->first_x, chart->last_x), value_axis(chart)};
+    const Plot plot = {page, chart, axis_integer(chart->first_x, chart->last_x), value_axis(chart)};
     char unit[128];
     snprintf(unit, sizeof unit, "%s%s%s", chart->unit ? chart->unit : "",
              chart->unit && plot.y.logarithmic ? ", " : "", plot.y.logarithmic ? "log scale" : "");
@@ -216,13 +218,13 @@ void line_chart_draw(Html *page, const LineChart *chart) {
     html(page,
          "<div class=frame><svg class=plot width=100%% height=%d role=img aria-label=\"%s\" "
          "data-x=\"%.17g %.17g\">\n",
-         chart->tall ? 270 : 160, chart->title, plot.x.least, plot.x.most);
+         chart->tall ? 270 : 160, chart->title, plot.x.min, plot.x.max);
     draw_axes(&plot);
     for (int i = 0; i < chart->count; i++)
         draw_band(&plot, &chart->lines[i]);
-    if (shows_rule(&plot))
-        html(page, "<line class=rule x2=100%% y1=%.4g%% y2=%.4g%% />", down(&plot, chart->rule),
-             down(&plot, chart->rule));
+    if (shows_reference(&plot))
+        html(page, "<line class=rule x2=100%% y1=%.4g%% y2=%.4g%% />",
+             y_percent(&plot, chart->reference), y_percent(&plot, chart->reference));
     for (int i = 0; i < chart->count; i++)
         draw_line(&plot, &chart->lines[i]);
     html(page, "</svg></div>\n");

@@ -17,7 +17,7 @@ typedef struct {
 typedef enum {
     RANGE_FITTED, // logarithmic if the values span too much to read otherwise
     RANGE_FROM_ZERO,
-    RANGE_WITH_RULE, // linear, with the rule in view
+    RANGE_WITH_REFERENCE, // linear, with the rule in view
 } AxisRange;
 
 typedef struct {
@@ -26,9 +26,9 @@ typedef struct {
     int64_t first_x, last_x;
     AxisRange range;
     bool tall;
-    const char *rule_name; // optional: a dashed line at `rule`
-    double rule;
-    ChartLine lines[COLOURS];
+    const char *reference_name; // optional: a dashed line at `rule`
+    double reference;
+    ChartLine lines[COLORS];
     int count;
 } LineChart;
 

@@ -13,24 +13,24 @@ static bool has_shape(const json_t *table, int64_t layers, int64_t experts) {
     return ok;
 }
 
-static LoadPeriod empty_period(const Loads *loads, int64_t step) {
+static LoadPeriod empty_period(const ExpertLoads *loads, int64_t step) {
     return (LoadPeriod){step, step, 0,
                         allocate((size_t)(loads->layers * loads->experts), sizeof(double))};
 }
 
-static void absorb(const Loads *loads, LoadPeriod *period, const LoadPeriod *later) {
+static void merge(const ExpertLoads *loads, LoadPeriod *period, const LoadPeriod *later) {
     period->last_step = later->last_step;
     period->records += later->records;
     for (int64_t i = 0; i < loads->layers * loads->experts; i++)
         period->tokens[i] += later->tokens[i];
 }
 
-static LoadPeriod *period_for(Loads *loads, int64_t step) {
+static LoadPeriod *period_for(ExpertLoads *loads, int64_t step) {
     if (loads->used && loads->periods[loads->used - 1].records < loads->period_records)
         return &loads->periods[loads->used - 1];
     if (loads->used == LOAD_PERIODS) {
         for (int i = 0; i < LOAD_PERIODS; i += 2) {
-            absorb(loads, &loads->periods[i], &loads->periods[i + 1]);
+            merge(loads, &loads->periods[i], &loads->periods[i + 1]);
             free(loads->periods[i + 1].tokens);
             loads->periods[i / 2] = loads->periods[i];
         }
@@ -41,7 +41,7 @@ static LoadPeriod *period_for(Loads *loads, int64_t step) {
     return &loads->periods[loads->used++];
 }
 
-void loads_add(Loads *loads, int64_t step, const json_t *table) {
+void loads_add(ExpertLoads *loads, int64_t step, const json_t *table) {
     if (!loads->used) {
         loads->layers = (int64_t)json_array_size(table);
         loads->experts = (int64_t)json_array_size(json_array_get(table, 0));
@@ -55,17 +55,17 @@ void loads_add(Loads *loads, int64_t step, const json_t *table) {
     double worst = NAN, sum = 0, busy_layers = 0, idle = 0;
     for (int64_t layer = 0; layer < loads->layers; layer++) {
         const json_t *row = json_array_get(table, (size_t)layer);
-        double all = 0, most = 0;
+        double all = 0, max = 0;
         for (int64_t e = 0; e < loads->experts; e++) {
             const double tokens =
                 fmax(0, (double)json_integer_value(json_array_get(row, (size_t)e)));
             period->tokens[layer * loads->experts + e] += tokens;
             all += tokens;
-            most = fmax(most, tokens);
+            max = fmax(max, tokens);
             idle += tokens == 0;
         }
         if (all > 0) {
-            const double imbalance = most * (double)loads->experts / all;
+            const double imbalance = max * (double)loads->experts / all;
             worst = fmax(worst, imbalance);
             sum += imbalance;
             busy_layers++;
@@ -78,16 +78,16 @@ void loads_add(Loads *loads, int64_t step, const json_t *table) {
     curve_add(&loads->idle, step, 100 * idle / (double)(loads->layers * loads->experts));
 }
 
-LoadPeriod loads_lately(const Loads *loads) {
+LoadPeriod loads_recent(const ExpertLoads *loads) {
     REQUIRE(loads->used);
     const int first = loads->used > 1 ? loads->used - 2 : 0;
     LoadPeriod sum = empty_period(loads, loads->periods[first].first_step);
     for (int i = first; i < loads->used; i++)
-        absorb(loads, &sum, &loads->periods[i]);
+        merge(loads, &sum, &loads->periods[i]);
     return sum;
 }
 
-void loads_free(Loads *loads) {
+void loads_free(ExpertLoads *loads) {
     for (int i = 0; i < loads->used; i++)
         free(loads->periods[i].tokens);
     loads->used = 0;

@@ -20,13 +20,13 @@ typedef struct {
     LoadPeriod periods[LOAD_PERIODS];
     int used;
     int64_t period_records; // doubles when the periods run out
-} Loads;
+} ExpertLoads;
 
 // `table` is a line's expert_load. It is passed over unless it has the shape of the first.
-void loads_add(Loads *loads, int64_t step, const json_t *table);
+void loads_add(ExpertLoads *loads, int64_t step, const json_t *table);
 
 // The last two periods together: between 6% and a quarter of a long run. There must be some. The
 // caller frees the tokens.
-LoadPeriod loads_lately(const Loads *loads);
+LoadPeriod loads_recent(const ExpertLoads *loads);
 
-void loads_free(Loads *loads);
+void loads_free(ExpertLoads *loads);

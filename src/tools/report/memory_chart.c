@@ -6,10 +6,10 @@
 #include "tools/report/bar_chart.h"
 #include "tools/report/numbers.h"
 
-_Static_assert((int)MEMORY_USES <= (int)COLOURS, "each use needs a colour");
+_Static_assert((int)MEMORY_USES <= (int)COLORS, "each use needs a colour");
 
 // Beyond this ratio of capacity to need, the parts would be too thin to see.
-enum { MAX_ROOM = 8 };
+enum { MAX_CAPACITY_RATIO = 8 };
 
 static double total(const MemoryRow *row) {
     double sum = 0;
@@ -51,7 +51,7 @@ void memory_chart_draw(Html *page, MemoryRow *rows, size_t count, const char *ot
         peak_rank = fmax(peak_rank, total(row));
         capacity = fmax(capacity, row->capacity);
     }
-    const bool shows_capacity = capacity > 0 && capacity <= MAX_ROOM * peak_rank;
+    const bool shows_capacity = capacity > 0 && capacity <= MAX_CAPACITY_RATIO * peak_rank;
     const BarChart chart = {page,
                             "Memory of a device",
                             shows_capacity || capacity == 0

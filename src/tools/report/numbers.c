@@ -12,7 +12,7 @@ static ShortText joined(const char *first, const char *second) {
     return out;
 }
 
-ShortText tidy_number(const char *printed) {
+ShortText shorten_number(const char *printed) {
     ShortText out = {""};
     char *next = out.text;
     for (const char *c = printed; *c && next < out.text + sizeof out.text - 4; c++) {
@@ -33,9 +33,9 @@ ShortText format_digits(double value, int digits) {
     if (size == 0)
         return (ShortText){"0"};
     if (size >= pow(10, digits - 1) - 0.5 && size < 1e12)
-        return tidy_number(format_grouped(llround(value)).text);
+        return shorten_number(format_grouped(llround(value)).text);
     snprintf(printed, sizeof printed, "%#.*g", digits, value);
-    return tidy_number(printed);
+    return shorten_number(printed);
 }
 
 ShortText format_signed(double value, int digits) {

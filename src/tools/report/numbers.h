@@ -9,4 +9,4 @@ ShortText format_percent(double share);
 ShortText format_seconds(double seconds); // 12.3 ms
 
 // As short as will do: 3e−6 for 3.000e-06, with a true minus sign.
-ShortText tidy_number(const char *printed);
+ShortText shorten_number(const char *printed);

@@ -27,17 +27,17 @@ void op_times_add(OpTimes *times, const char *name, OpTime time) {
     if (i == times->count)
         snprintf(times->ops[times->count++].name.text, sizeof(ShortText), "%s", name);
     sum->seconds += time.seconds;
-    sum->least_seconds += time.least_seconds;
+    sum->roofline_seconds += time.roofline_seconds;
 }
 
 static void add_event(OpTimes *times, json_t *event) {
     const char *name, *category;
     OpTime time = {0};
     if (json_unpack(event, "{s:s, s:s, s:F, s?{s?F}}", "name", &name, "cat", &category, "dur",
-                    &time.seconds, "args", "roofline_us", &time.least_seconds) != 0)
+                    &time.seconds, "args", "roofline_us", &time.roofline_seconds) != 0)
         return;
     time.seconds /= 1e6;
-    time.least_seconds /= 1e6;
+    time.roofline_seconds /= 1e6;
     if (strcmp(category, "op") == 0) {
         op_times_add(times, name, time);
     } else if (strcmp(name, WAIT_SPAN) == 0) {
@@ -87,9 +87,9 @@ static OpTime time_of(const OpTimes *times, const OpTimes *order, int row, int r
 static void draw_bar(const BarChart *chart, const char *label, int style, OpTime time,
                      double step_seconds) {
     char detail[128], roofline[64] = "";
-    if (time.least_seconds > 0)
+    if (time.roofline_seconds > 0)
         snprintf(roofline, sizeof roofline, "%.0f%% of roofline",
-                 100 * time.least_seconds / time.seconds);
+                 100 * time.roofline_seconds / time.seconds);
     snprintf(detail, sizeof detail, "%.1f%%", 100 * time.seconds / step_seconds);
     bar_chart_add(chart, (Bar){label, &time.seconds, style,
                                .figure = time.seconds > 0 ? format_seconds(time.seconds).text : "–",

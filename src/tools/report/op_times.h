@@ -9,7 +9,7 @@ enum { MAX_OP_NAMES = 96 };
 typedef struct {
     ShortText name;
     double seconds;
-    double least_seconds; // that the roofline allows; 0 if unknown
+    double roofline_seconds; // that the roofline allows; 0 if unknown
 } OpTime;
 
 // All zeros has no times.

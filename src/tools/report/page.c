@@ -80,7 +80,7 @@ void page_caveats(Html *page, const char *name, const StringList *caveats) {
     free(list);
 }
 
-void page_absence(Html *page, const char *name, const char *reason, const char *setting) {
+void page_missing_data(Html *page, const char *name, const char *reason, const char *setting) {
     html(page, "<p class=absent>");
     if (*name)
         html(page, "<b>%s:</b> ", name);
@@ -90,7 +90,7 @@ void page_absence(Html *page, const char *name, const char *reason, const char *
     html(page, "</p>\n");
 }
 
-void page_key(Html *page, int style, KeyShape shape) {
+void page_legend_key(Html *page, int style, KeyShape shape) {
     html(page, "<svg class=\"key s%d\" width=%d height=12 aria-hidden=true>", style,
          shape == KEY_BLOCK ? 12 : 22);
     if (shape == KEY_BLOCK)

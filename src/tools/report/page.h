@@ -4,7 +4,7 @@
 #include "base/util.h"
 #include "tools/report/html.h"
 
-enum { COLOURS = 8 };
+enum { COLORS = 8 };
 
 typedef struct {
     const char *id, *title;
@@ -27,12 +27,12 @@ void page_tile(Html *page, const char *name, const char *value, const char *deta
 void page_caveats(Html *page, const char *name, const StringList *caveats);
 
 // Where a section has nothing to show: why, and then the `setting` that gives it, if one does.
-void page_absence(Html *page, const char *name, const char *reason, const char *setting);
+void page_missing_data(Html *page, const char *name, const char *reason, const char *setting);
 
 typedef enum { KEY_LINE, KEY_DOTS, KEY_BLOCK } KeyShape;
 
 // A sample of that style, to stand before a name.
-void page_key(Html *page, int style, KeyShape shape);
+void page_legend_key(Html *page, int style, KeyShape shape);
 
 // Follows the opening tag of a <figure>. `unit` may be NULL.
 void page_caption(Html *page, const char *title, const char *unit);

@@ -21,15 +21,15 @@ static const Section SECTIONS[SECTION_COUNT] = {{"memory", "Memory"},
 static void draw_tiles(Html *page, const Plan *plan) {
     const Forecast *f = &plan->forecast;
     const int64_t spare = plan->capacity_bytes - plan_peak_bytes(plan);
-    char *room = plan->fits != (spare >= 0)
-                     ? string_copy("ranks share the host's memory")
-                     : string_format("%s %s", format_bytes(fabs((double)spare)).text,
-                                     plan->fits ? "to spare" : "short"),
+    char *margin = plan->fits != (spare >= 0)
+                       ? string_copy("ranks share the host's memory")
+                       : string_format("%s %s", format_bytes(fabs((double)spare)).text,
+                                       plan->fits ? "to spare" : "short"),
          *capacity =
              string_format("of %s a device", format_bytes((double)plan->capacity_bytes).text);
     html(page, "<dl class=tiles>\n");
     page_tile(page, "Devices", format_grouped(plan->devices).text, plan->hardware->name);
-    page_tile(page, "Fits", plan->fits ? "yes" : "no", room);
+    page_tile(page, "Fits", plan->fits ? "yes" : "no", margin);
     page_tile(page, "Peak memory", format_bytes((double)plan_peak_bytes(plan)).text, capacity);
     page_tile(page, "Step time", format_seconds(f->step_seconds).text, "forecast");
     page_tile(page, "Tokens/s a device", format_digits(f->tokens_per_s_per_device, 3).text,
@@ -37,7 +37,7 @@ static void draw_tiles(Html *page, const Plan *plan) {
     page_tile(page, "TFLOP/s a device", format_digits(f->tflops_per_device, 3).text, "forecast");
     html(page, "</dl>\n");
     free(capacity);
-    free(room);
+    free(margin);
 }
 
 static void draw_summary(Html *page, const Plan *plan, const Suggestions *suggestions) {
@@ -94,10 +94,11 @@ static void draw_time(Html *page, const Plan *plan) {
 
 static void draw_traffic(Html *page, const Plan *plan) {
     if (plan->devices == 1) {
-        page_absence(page, "", "A lone device sends nothing. Plan for more with", "--devices N");
+        page_missing_data(page, "", "A lone device sends nothing. Plan for more with",
+                          "--devices N");
         return;
     }
-    double most[PAYLOAD_COUNT][LINK_COUNT] = {0}, totals[PAYLOAD_COUNT] = {0};
+    double max[PAYLOAD_COUNT][LINK_COUNT] = {0}, totals[PAYLOAD_COUNT] = {0};
     BarChart chart = {page,
                       "What a device sends",
                       "in a step, on the stage that sends most",
@@ -109,7 +110,7 @@ static void draw_traffic(Html *page, const Plan *plan) {
             const Traffic t = plan->stages[stage].sent[kind];
             if (t.bytes[LINK_SCALE_UP] + t.bytes[LINK_SCALE_OUT] <= totals[kind])
                 continue;
-            memcpy(most[kind], t.bytes, sizeof t.bytes);
+            memcpy(max[kind], t.bytes, sizeof t.bytes);
             totals[kind] = t.bytes[LINK_SCALE_UP] + t.bytes[LINK_SCALE_OUT];
         }
         chart.full = fmax(chart.full, totals[kind]);
@@ -117,7 +118,7 @@ static void draw_traffic(Html *page, const Plan *plan) {
     bar_chart_begin(&chart);
     for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++) {
         if (totals[kind] > 0)
-            bar_chart_add(&chart, (Bar){payload_name(kind), most[kind],
+            bar_chart_add(&chart, (Bar){payload_name(kind), max[kind],
                                         .figure = format_bytes(totals[kind]).text});
     }
     bar_chart_end(&chart);

@@ -79,7 +79,7 @@ void draw_recipe_differences(Html *page, const Recipe *const *recipes, const cha
     html(page, "<div class=scroll><table class=words><thead><tr><th>Settings that differ</th>");
     for (int i = 0; i < count; i++) {
         html(page, "<th>");
-        page_key(page, i, KEY_BLOCK);
+        page_legend_key(page, i, KEY_BLOCK);
         html(page, "%s</th>", names[i]);
     }
     html(page, "</tr></thead><tbody>\n");

@@ -37,9 +37,9 @@ static void draw_lm_loss(Html *page, const Runs *runs, bool second_half) {
 
 static void draw_difference(Html *page, const Runs *runs) {
     char *title = string_format("Difference from %s", runs->items[0].name);
-    LineChart chart = step_chart(runs, title, "LM loss at the same step", RANGE_WITH_RULE);
+    LineChart chart = step_chart(runs, title, "LM loss at the same step", RANGE_WITH_REFERENCE);
     chart.tall = true;
-    chart.rule_name = "";
+    chart.reference_name = "";
     add_metric(&chart, runs, METRIC_LOSS_DIFFERENCE);
     line_chart_draw(page, &chart);
     free(title);
@@ -49,7 +49,7 @@ static void explain_curves(Html *page, const Runs *runs) {
     int64_t width = 0;
     bool validated = false, same_tokens = true;
     const TrainSettings *first = &runs->items[0].recipe.train;
-    for (const Run *run = runs->items; run < runs->items + runs->count; run++) {
+    for (const ReportedRun *run = runs->items; run < runs->items + runs->count; run++) {
         const TrainSettings *own = &run->recipe.train;
         width = max_i64(width, run->curves[METRIC_LM_LOSS].width);
         validated |= run->curves[METRIC_VAL_LOSS].used > 0;

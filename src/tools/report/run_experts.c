@@ -7,7 +7,7 @@
 enum { MAX_EXPERTS_SIDE_BY_SIDE = 64 };
 
 // The rows are the model's MoE layers, and then those of multi-token prediction.
-static ShortText *name_layers(const Run *run) {
+static ShortText *name_layers(const ReportedRun *run) {
     const ModelConfig *model = &run->recipe.model;
     ShortText *names = allocate((size_t)run->loads.layers, sizeof *names);
     int64_t row = 0;
@@ -21,7 +21,8 @@ static ShortText *name_layers(const Run *run) {
     return names;
 }
 
-static void draw_period(Html *page, const Run *run, const char *title, const LoadPeriod *period) {
+static void draw_period(Html *page, const ReportedRun *run, const char *title,
+                        const LoadPeriod *period) {
     const int64_t layers = run->loads.layers, experts = run->loads.experts;
     double *ratios = allocate((size_t)(layers * experts), sizeof *ratios);
     for (int64_t first = 0; first < layers * experts; first += experts) {
@@ -45,37 +46,38 @@ static void draw_period(Html *page, const Run *run, const char *title, const Loa
 
 static void draw_maps(Html *page, const Runs *runs) {
     html(page, "<div class=\"row broad\">\n");
-    for (const Run *run = runs->items; run < runs->items + runs->count; run++) {
-        const Loads *loads = &run->loads;
+    for (const ReportedRun *run = runs->items; run < runs->items + runs->count; run++) {
+        const ExpertLoads *loads = &run->loads;
         if (!loads->used)
             continue;
         if (runs->count == 1 && loads->used > 2 && loads->experts <= MAX_EXPERTS_SIDE_BY_SIDE)
             draw_period(page, run, "At first", &loads->periods[0]);
-        LoadPeriod lately = loads_lately(loads);
-        draw_period(page, run, runs->count > 1 ? run->name : "Lately", &lately);
-        free(lately.tokens);
+        LoadPeriod recent = loads_recent(loads);
+        draw_period(page, run, runs->count > 1 ? run->name : "Lately", &recent);
+        free(recent.tokens);
     }
     html(page, "</div>\n");
 }
 
 static void draw_balance(Html *page, const Runs *runs) {
-    LineChart busiest = step_chart(runs, "Busiest expert",
-                                   runs->count > 1 ? "× an even load, in the worst layer"
-                                                   : "× an even load",
-                                   RANGE_WITH_RULE),
+    LineChart imbalance_chart = step_chart(runs, "Busiest expert",
+                                           runs->count > 1 ? "× an even load, in the worst layer"
+                                                           : "× an even load",
+                                           RANGE_WITH_REFERENCE),
               idle = step_chart(runs, "Idle experts", "% with no token in a step", RANGE_FROM_ZERO);
-    busiest.rule = 1;
-    busiest.rule_name = "even";
+    imbalance_chart.reference = 1;
+    imbalance_chart.reference_name = "even";
     for (int i = 0; i < runs->count; i++) {
-        const Loads *loads = &runs->items[i].loads;
-        line_chart_add(&busiest, (ChartLine){runs->count > 1 ? run_label(runs, i) : "worst layer",
-                                             &loads->worst, i});
+        const ExpertLoads *loads = &runs->items[i].loads;
+        line_chart_add(
+            &imbalance_chart,
+            (ChartLine){runs->count > 1 ? run_label(runs, i) : "worst layer", &loads->worst, i});
         if (runs->count == 1 && loads->layers > 1)
-            line_chart_add(&busiest, (ChartLine){"mean of the layers", &loads->mean, 1});
+            line_chart_add(&imbalance_chart, (ChartLine){"mean of the layers", &loads->mean, 1});
         line_chart_add(&idle, (ChartLine){run_label(runs, i), &loads->idle, i});
     }
     html(page, "<div class=\"row broad\">\n");
-    line_chart_draw(page, &busiest);
+    line_chart_draw(page, &imbalance_chart);
     line_chart_draw(page, &idle);
     html(page, "</div>\n");
 }
@@ -84,14 +86,14 @@ void draw_expert_loads(Html *page, const Runs *runs) {
     draw_maps(page, runs);
     draw_balance(page, runs);
     for (int i = 0; i < runs->count; i++) {
-        const Run *run = &runs->items[i];
+        const ReportedRun *run = &runs->items[i];
         if (run->loads.used)
             continue;
         if (!recipe_has_experts(&run->recipe))
-            page_absence(page, run_label(runs, i), "The model has no experts.", NULL);
+            page_missing_data(page, run_label(runs, i), "The model has no experts.", NULL);
         else
-            page_absence(page, run_label(runs, i),
-                         "No expert loads have been recorded. Every step records them with",
-                         "log.expert_load_every=1");
+            page_missing_data(page, run_label(runs, i),
+                              "No expert loads have been recorded. Every step records them with",
+                              "log.expert_load_every=1");
     }
 }

@@ -11,7 +11,7 @@ static double field(const json_t *object, const char *key) {
 }
 
 // Of that pipeline stage, or of all for -1. NULL if there is none.
-static const json_t *peak_rank(const Run *run, int64_t stage) {
+static const json_t *peak_rank(const ReportedRun *run, int64_t stage) {
     const json_t *peak_rank = NULL;
     for (size_t i = 0; i < json_array_size(run->ranks); i++) {
         const json_t *rank = json_array_get(run->ranks, i);
@@ -22,14 +22,14 @@ static const json_t *peak_rank(const Run *run, int64_t stage) {
     return peak_rank;
 }
 
-static double capacity_of(const Hardware *hardware, const Run *run) {
-    const int64_t sharers =
+static double capacity_of(const Hardware *hardware, const ReportedRun *run) {
+    const int64_t ranks_per_device =
         hardware->kind == HARDWARE_CPU ? (int64_t)json_array_size(run->ranks) : 1;
-    return hardware->memory_gib * 0x1p30 / (double)max_i64(sharers, 1);
+    return hardware->memory_gib * 0x1p30 / (double)max_i64(ranks_per_device, 1);
 }
 
 // A recipe may name hardware that it did not run on, such as GPUs for a trial on a CPU.
-static double capacity_in_recipe(const Run *run) {
+static double capacity_in_recipe(const ReportedRun *run) {
     const char *name = run->recipe.cluster.hardware;
     Hardware hardware = {0};
     const bool suits = name && strcasecmp(name, LOCAL_HARDWARE) != 0 &&
@@ -52,7 +52,7 @@ static MemoryRow row_of(const json_t *rank, double peak_bytes) {
 
 // A row for each stage. Returns how many.
 static size_t add_rows(MemoryRow *rows, const Runs *runs, int index, const Hardware *hardware) {
-    const Run *run = &runs->items[index];
+    const ReportedRun *run = &runs->items[index];
     // A job that is going on may have another layout than the one that last wrote ranks.json.
     const bool by_rank = field(peak_rank(run, -1), "peak_bytes") == run->peak_bytes;
     const int64_t stages = by_rank ? run->recipe.parallel.pp : 1;
@@ -73,15 +73,15 @@ static size_t add_rows(MemoryRow *rows, const Runs *runs, int index, const Hardw
 }
 
 void draw_run_memory(Html *page, const Runs *runs, const Hardware *hardware) {
-    size_t room = 0, count = 0;
+    size_t stages = 0, count = 0;
     for (int i = 0; i < runs->count; i++)
-        room += (size_t)runs->items[i].recipe.parallel.pp;
-    MemoryRow *rows = allocate(room, sizeof *rows);
+        stages += (size_t)runs->items[i].recipe.parallel.pp;
+    MemoryRow *rows = allocate(stages, sizeof *rows);
     for (int i = 0; i < runs->count; i++)
         count += add_rows(rows + count, runs, i, hardware);
-    bool lacks_capacity = false;
+    bool is_capacity_missing = false;
     for (size_t i = 0; i < count; i++)
-        lacks_capacity |= rows[i].capacity <= 0;
+        is_capacity_missing |= rows[i].capacity <= 0;
     memory_chart_draw(page, rows, count, "all tensors");
     free(rows);
     html(page, "<p class=note>Measured, on the fullest device of each stage. Code, stacks and "
@@ -89,9 +89,9 @@ void draw_run_memory(Html *page, const Runs *runs, const Hardware *hardware) {
     if (hardware)
         html(page, " The capacity is that of %s.", hardware->name);
     html(page, "</p>\n");
-    if (lacks_capacity)
-        page_absence(page, "",
-                     "A job records its capacity and the kinds of memory when it ends. For a "
-                     "capacity without that, add",
-                     "--hardware NAME");
+    if (is_capacity_missing)
+        page_missing_data(page, "",
+                          "A job records its capacity and the kinds of memory when it ends. For a "
+                          "capacity without that, add",
+                          "--hardware NAME");
 }

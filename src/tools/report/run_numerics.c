@@ -6,43 +6,45 @@
 #include "tools/report/numbers.h"
 #include "tools/report/run_sections.h"
 
-enum { MAX_KINDS = 32, NO_LAYER = -1 };
+enum { MAX_MATRIX_KINDS = 32, NO_LAYER = -1 };
 
 static const char *const TITLES[MEASURES] = {"Underflow", "Error"};
 
 typedef struct {
     const char *kind; // the name within its layer
     int64_t layer;
-} Place;
+} MatrixName;
 
-static Place place_of(const char *name) {
+static MatrixName split_matrix_name(const char *name) {
     static const char PREFIX[] = "model.layers.";
     char *end = NULL;
     const int64_t layer =
         starts_with(name, PREFIX) ? strtoll(name + sizeof PREFIX - 1, &end, 10) : NO_LAYER;
     return end && *end == '.' && layer >= 0 && layer < MAX_LAYERS + MAX_MTP_DEPTH
-               ? (Place){end + 1, layer}
-               : (Place){name, NO_LAYER};
+               ? (MatrixName){end + 1, layer}
+               : (MatrixName){name, NO_LAYER};
 }
 
-static void draw_by_step(Html *page, const Runs *runs, const RoundingLog *log, Measure measure) {
+static void draw_by_step(Html *page, const Runs *runs, const QuantizationLog *log,
+                         QuantizationMeasure measure) {
     LineChart chart = step_chart(runs, TITLES[measure], "% in the worst matrix", RANGE_FROM_ZERO);
     for (int i = 0; i < OPERANDS; i++)
-        line_chart_add(&chart, (ChartLine){ROUNDED_OPERANDS[i], &log->worst[measure][i], i, true});
+        line_chart_add(&chart, (ChartLine){OPERAND_NAMES[i], &log->worst[measure][i], i, true});
     line_chart_draw(page, &chart);
 }
 
 // Returns the last layer that has a matrix.
-static int64_t find_by_layer(Curve *curve, json_t *report, Measure measure, int operand) {
+static int64_t find_by_layer(Curve *curve, json_t *report, QuantizationMeasure measure,
+                             int operand) {
     double worst[MAX_LAYERS + MAX_MTP_DEPTH];
     for (size_t i = 0; i < COUNT_OF(worst); i++)
         worst[i] = NAN;
     const char *name;
     json_t *matrix;
     json_object_foreach (report, name, matrix) {
-        const int64_t layer = place_of(name).layer;
+        const int64_t layer = split_matrix_name(name).layer;
         if (layer != NO_LAYER)
-            worst[layer] = fmax(worst[layer], rounding_percent(matrix, measure, operand));
+            worst[layer] = fmax(worst[layer], quantization_percent(matrix, measure, operand));
     }
     for (size_t i = 0; i < COUNT_OF(worst); i++) {
         if (!isnan(worst[i]))
@@ -51,14 +53,14 @@ static int64_t find_by_layer(Curve *curve, json_t *report, Measure measure, int 
     return curve->whole.last;
 }
 
-static void draw_by_layer(Html *page, const RoundingLog *log, Measure measure) {
+static void draw_by_layer(Html *page, const QuantizationLog *log, QuantizationMeasure measure) {
     Curve *curves = allocate(OPERANDS, sizeof *curves);
     char *title = string_format("%s by layer", TITLES[measure]),
          *unit = string_format("%% at step %s", format_grouped(log->latest_step).text);
     LineChart chart = {title, unit, "layer", .range = RANGE_FROM_ZERO};
     for (int i = 0; i < OPERANDS; i++) {
         chart.last_x = find_by_layer(&curves[i], log->latest, measure, i);
-        line_chart_add(&chart, (ChartLine){ROUNDED_OPERANDS[i], &curves[i], i, true});
+        line_chart_add(&chart, (ChartLine){OPERAND_NAMES[i], &curves[i], i, true});
     }
     line_chart_draw(page, &chart);
     free(unit);
@@ -69,36 +71,37 @@ static void draw_by_layer(Html *page, const RoundingLog *log, Measure measure) {
 typedef struct {
     const char *name;
     double worst[MEASURES][OPERANDS];
-} Kind;
+} MatrixKind;
 
-static int find_kinds(Kind kinds[static MAX_KINDS], json_t *report) {
+static int find_kinds(MatrixKind kinds[static MAX_MATRIX_KINDS], json_t *report) {
     int count = 0;
     const char *name;
     json_t *matrix;
     json_object_foreach (report, name, matrix) {
-        const char *kind = place_of(name).kind;
+        const char *kind = split_matrix_name(name).kind;
         int k = 0;
         while (k < count && strcmp(kinds[k].name, kind) != 0)
             k++;
-        if (k == count && count < MAX_KINDS)
-            kinds[count++] = (Kind){kind};
+        if (k == count && count < MAX_MATRIX_KINDS)
+            kinds[count++] = (MatrixKind){kind};
         for (int i = 0; k < count && i < MEASURES * OPERANDS; i++) {
             double *worst = &kinds[k].worst[i / OPERANDS][i % OPERANDS];
-            *worst = fmax(*worst, rounding_percent(matrix, (Measure)(i / OPERANDS), i % OPERANDS));
+            *worst = fmax(*worst, quantization_percent(matrix, (QuantizationMeasure)(i / OPERANDS),
+                                                       i % OPERANDS));
         }
     }
     return count;
 }
 
-static void draw_kinds(Html *page, const RoundingLog *log) {
-    Kind kinds[MAX_KINDS];
+static void draw_kinds(Html *page, const QuantizationLog *log) {
+    MatrixKind kinds[MAX_MATRIX_KINDS];
     const int count = find_kinds(kinds, log->latest);
     html(page,
          "<details><summary>Each kind of matrix in its worst layer, at step %s</summary>"
          "<div class=scroll><table><thead><tr><th>Matrix</th>",
          format_grouped(log->latest_step).text);
     for (int i = 0; i < MEASURES * OPERANDS; i++)
-        html(page, "<th>%s<br>%s</th>", TITLES[i / OPERANDS], ROUNDED_OPERANDS[i % OPERANDS]);
+        html(page, "<th>%s<br>%s</th>", TITLES[i / OPERANDS], OPERAND_NAMES[i % OPERANDS]);
     html(page, "</tr></thead><tbody>\n");
     for (int k = 0; k < count; k++) {
         html(page, "<tr><th>%s</th>", kinds[k].name);
@@ -114,15 +117,15 @@ static void draw_kinds(Html *page, const RoundingLog *log) {
 
 void draw_numerics(Html *page, const Runs *runs) {
     bool any = false, any_in_mxfp8 = false;
-    for (const Run *run = runs->items; run < runs->items + runs->count; run++) {
-        const RoundingLog *log = &run->rounding;
+    for (const ReportedRun *run = runs->items; run < runs->items + runs->count; run++) {
+        const QuantizationLog *log = &run->quantization;
         if (!log->latest)
             continue;
         any = true;
         if (runs->count > 1)
             html(page, "<h3>%s</h3>\n", run->name);
         html(page, "<div class=row>\n");
-        for (Measure measure = 0; measure < MEASURES; measure++) {
+        for (QuantizationMeasure measure = 0; measure < MEASURES; measure++) {
             if (log->worst[measure][0].whole.first < log->latest_step)
                 draw_by_step(page, runs, log, measure);
             draw_by_layer(page, log, measure);
@@ -134,14 +137,15 @@ void draw_numerics(Html *page, const Runs *runs) {
         html(page, "<p class=note>Underflow is the share of non-zero values that round to zero. "
                    "Error is the norm of what rounding changed, over the tensor's norm.</p>\n");
     for (int i = 0; i < runs->count; i++) {
-        const Run *run = &runs->items[i];
+        const ReportedRun *run = &runs->items[i];
         any_in_mxfp8 |= run->recipe.precision == PRECISION_MXFP8;
-        if (run->recipe.precision == PRECISION_MXFP8 && !run->rounding.latest)
-            page_absence(page, run_label(runs, i),
-                         "No numerics have been recorded. They come at the last step, and as often "
-                         "as is set by",
-                         "mxfp8.report_every");
+        if (run->recipe.precision == PRECISION_MXFP8 && !run->quantization.latest)
+            page_missing_data(
+                page, run_label(runs, i),
+                "No numerics have been recorded. They come at the last step, and as often "
+                "as is set by",
+                "mxfp8.report_every");
     }
     if (!any && !any_in_mxfp8)
-        page_absence(page, "", "Nothing was rounded to MXFP8. That takes", "precision=mxfp8");
+        page_missing_data(page, "", "Nothing was rounded to MXFP8. That takes", "precision=mxfp8");
 }

@@ -28,7 +28,7 @@ static void draw_op_times(Html *page, const Runs *runs) {
             if (!all[i]->count)
                 continue;
             html(page, "<li>");
-            page_key(page, i, KEY_BLOCK);
+            page_legend_key(page, i, KEY_BLOCK);
             html(page, "%s%sstep %s took %s</li>", run_label(runs, i), runs->count > 1 ? ": " : "",
                  format_grouped(all[i]->step).text, format_seconds(all[i]->seconds).text);
         }
@@ -36,9 +36,9 @@ static void draw_op_times(Html *page, const Runs *runs) {
     }
     for (int i = 0; i < runs->count; i++) {
         if (!all[i]->count && (any || i == 0))
-            page_absence(page, any ? run_label(runs, i) : "",
-                         "There is no profile. A job writes one as it ends, with",
-                         "train.profile=true");
+            page_missing_data(page, any ? run_label(runs, i) : "",
+                              "There is no profile. A job writes one as it ends, with",
+                              "train.profile=true");
     }
 }
 

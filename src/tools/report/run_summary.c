@@ -24,24 +24,24 @@ typedef struct {
     ShortText value;
     char detail[96];
     bool absent;
-} Figure;
+} SummaryFigure;
 
-static Figure recent_mean(const char *name, const Curve *curve, ShortText value) {
-    Figure f = {name, value, .absent = !curve->used};
+static SummaryFigure recent_mean(const char *name, const Curve *curve, ShortText value) {
+    SummaryFigure f = {name, value, .absent = !curve->used};
     snprintf(f.detail, sizeof f.detail, "mean of the last %lld",
              (long long)min_i64(RECENT_VALUES, curve->whole.count + curve->whole.gaps));
     return f;
 }
 
-static Figure figure_of(const Run *run, FigureKind kind) {
+static SummaryFigure figure_of(const ReportedRun *run, FigureKind kind) {
     const Curve *loss = &run->curves[METRIC_LM_LOSS], *held_out = &run->curves[METRIC_VAL_LOSS],
                 *difference = &run->curves[METRIC_LOSS_DIFFERENCE],
                 *speed = &run->curves[METRIC_TOKENS_PER_S], *time = &run->curves[METRIC_STEP_TIME],
                 *tflops = &run->curves[METRIC_TFLOPS];
-    Figure f;
+    SummaryFigure f;
     switch (kind) {
     case FIGURE_STEPS:
-        f = (Figure){"Steps", format_grouped(run->last_step)};
+        f = (SummaryFigure){"Steps", format_grouped(run->last_step)};
         snprintf(f.detail, sizeof f.detail, "of %s; %s tokens",
                  format_grouped(run->recipe.train.steps).text, format_count(run->tokens).text);
         return f;
@@ -51,8 +51,8 @@ static Figure figure_of(const Run *run, FigureKind kind) {
         return recent_mean("Difference", difference,
                            format_signed(curve_recent_mean(difference), 2));
     case FIGURE_VALIDATION:
-        f = (Figure){"Validation loss", format_digits(curve_last(held_out), 5),
-                     .absent = !held_out->used};
+        f = (SummaryFigure){"Validation loss", format_digits(curve_last(held_out), 5),
+                            .absent = !held_out->used};
         snprintf(f.detail, sizeof f.detail, "at step %s",
                  format_grouped(held_out->whole.last).text);
         return f;
@@ -63,12 +63,12 @@ static Figure figure_of(const Run *run, FigureKind kind) {
     case FIGURE_TFLOPS:
         return recent_mean("TFLOP/s a device", tflops, format_digits(curve_recent_rate(tflops), 3));
     default:
-        return (Figure){"Peak memory", format_bytes(run->peak_bytes), "fullest device",
-                        run->peak_bytes <= 0};
+        return (SummaryFigure){"Peak memory", format_bytes(run->peak_bytes), "fullest device",
+                               run->peak_bytes <= 0};
     }
 }
 
-static void draw_hardware(Html *page, const Run *run) {
+static void draw_hardware(Html *page, const ReportedRun *run) {
     const size_t ranks = json_array_size(run->ranks);
     const char *processor =
         json_string_value(json_object_get(json_array_get(run->ranks, 0), "processor"));
@@ -78,10 +78,10 @@ static void draw_hardware(Html *page, const Run *run) {
     html(page, "%s", processor ? processor : device);
 }
 
-static void draw_lone_run(Html *page, const Run *run) {
+static void draw_single_run(Html *page, const ReportedRun *run) {
     html(page, "<dl class=tiles>\n");
     for (FigureKind kind = 0; kind < FIGURES; kind++) {
-        const Figure f = figure_of(run, kind);
+        const SummaryFigure f = figure_of(run, kind);
         if (!f.absent)
             page_tile(page, f.name, f.value.text, f.detail);
     }
@@ -105,14 +105,14 @@ static void draw_comparison(Html *page, const Runs *runs) {
     const Recipe *recipes[MAX_RUNS];
     const char *names[MAX_RUNS];
     for (int i = 0; i < runs->count; i++) {
-        const Run *run = &runs->items[i];
+        const ReportedRun *run = &runs->items[i];
         recipes[i] = &run->recipe;
         names[i] = run->name;
         html(page, "<tr><th>");
-        page_key(page, i, KEY_BLOCK);
+        page_legend_key(page, i, KEY_BLOCK);
         html(page, "%s</th>", run->name);
         for (FigureKind kind = 0; kind < FIGURES; kind++) {
-            const Figure f = figure_of(run, kind);
+            const SummaryFigure f = figure_of(run, kind);
             if (shown[kind])
                 html(page, "<td title=\"%s\">%s</td>", f.absent ? "" : f.detail,
                      f.absent ? "–" : f.value.text);
@@ -129,7 +129,7 @@ static void draw_comparison(Html *page, const Runs *runs) {
     draw_recipe_differences(page, recipes, names, runs->count);
 }
 
-static void draw_warnings(Html *page, const Run *run, const char *label) {
+static void draw_warnings(Html *page, const ReportedRun *run, const char *label) {
     StringList caveats = recipe_caveats(&run->recipe);
     page_caveats(page, label, &caveats);
     string_list_free(&caveats);
@@ -150,7 +150,7 @@ void draw_run_summary(Html *page, const Runs *runs) {
     if (runs->count > 1)
         draw_comparison(page, runs);
     else
-        draw_lone_run(page, runs->items);
+        draw_single_run(page, runs->items);
     for (int i = 0; i < runs->count; i++)
         draw_warnings(page, &runs->items[i], run_label(runs, i));
 }

@@ -28,33 +28,33 @@ typedef struct {
 } Baseline;
 
 typedef struct {
-    Run *run;
+    ReportedRun *run;
     Baseline *baseline; // NULL for a lone run
     bool is_baseline;
     size_t next; // in the baseline
-} Reading;
+} MetricsReader;
 
 static double number_or_nan(const json_t *value) {
     return json_is_number(value) ? json_number_value(value) : NAN;
 }
 
-static void compare_loss(Reading *reading, StepLoss own) {
-    Baseline *base = reading->baseline;
-    if (reading->is_baseline) {
+static void compare_loss(MetricsReader *reader, StepLoss own) {
+    Baseline *base = reader->baseline;
+    if (reader->is_baseline) {
         base->items = grow(base->items, base->count, sizeof *base->items);
         base->items[base->count++] = own;
         return;
     }
-    while (reading->next < base->count && base->items[reading->next].step < own.step)
-        reading->next++;
-    if (reading->next < base->count && base->items[reading->next].step == own.step)
-        curve_add(&reading->run->curves[METRIC_LOSS_DIFFERENCE], own.step,
-                  own.loss - base->items[reading->next].loss);
+    while (reader->next < base->count && base->items[reader->next].step < own.step)
+        reader->next++;
+    if (reader->next < base->count && base->items[reader->next].step == own.step)
+        curve_add(&reader->run->curves[METRIC_LOSS_DIFFERENCE], own.step,
+                  own.loss - base->items[reader->next].loss);
 }
 
 static bool take_step(void *context, json_t *line, Error *error) {
-    Reading *reading = context;
-    Run *run = reading->run;
+    MetricsReader *reader = context;
+    ReportedRun *run = reader->run;
     const int64_t step = json_integer_value(json_object_get(line, "step"));
     if (step <= run->last_step || step > MAX_STEPS)
         return fail_input(error, "%s: step %lld cannot follow step %lld in the metrics",
@@ -72,13 +72,13 @@ static bool take_step(void *context, json_t *line, Error *error) {
     run->tokens = json_number_value(json_object_get(line, "tokens"));
     run->peak_bytes = json_number_value(json_object_get(line, "peak_bytes"));
     loads_add(&run->loads, step, json_object_get(line, "expert_load"));
-    rounding_log_add(&run->rounding, step, json_object_get(line, "mxfp8"));
-    if (reading->baseline)
-        compare_loss(reading, (StepLoss){step, number_or_nan(json_object_get(line, "lm_loss"))});
+    quantization_log_add(&run->quantization, step, json_object_get(line, "mxfp8"));
+    if (reader->baseline)
+        compare_loss(reader, (StepLoss){step, number_or_nan(json_object_get(line, "lm_loss"))});
     return true;
 }
 
-static bool read_recipe(Run *run, Error *error) {
+static bool read_recipe(ReportedRun *run, Error *error) {
     Entries entries = {0};
     char *path = string_format("%s/recipe.yaml", run->folder),
          *text = stored_run_read(&entries, run->folder, SOURCE_RECIPE, error)
@@ -92,7 +92,7 @@ static bool read_recipe(Run *run, Error *error) {
 }
 
 // A job writes these as it ends. The page is of use without them.
-static void read_extras(Run *run, const Notes *notes) {
+static void read_extras(ReportedRun *run, const Notes *notes) {
     char *trace = string_format("%s/trace.json", run->folder),
          *path = string_format("%s/ranks.json", run->folder);
     Error error;
@@ -142,14 +142,14 @@ bool runs_read(Runs *runs, const StringList *folders, const Notes *notes, Error 
     runs->items = allocate(folders->count, sizeof *runs->items);
     bool ok = true;
     for (size_t i = 0; ok && i < folders->count; i++) {
-        Run *run = &runs->items[runs->count++];
+        ReportedRun *run = &runs->items[runs->count++];
         run->folder = path_absolute(folders->items[i]);
         ok = check_folder(runs, run->folder, folders->items[i], error) && read_recipe(run, error);
     }
     Baseline baseline = {0};
-    for (Run *run = runs->items; ok && run < runs->items + runs->count; run++) {
-        Reading reading = {run, runs->count > 1 ? &baseline : NULL, run == runs->items};
-        ok = !history_exists(run->folder) || history_read(run->folder, take_step, &reading, error);
+    for (ReportedRun *run = runs->items; ok && run < runs->items + runs->count; run++) {
+        MetricsReader reader = {run, runs->count > 1 ? &baseline : NULL, run == runs->items};
+        ok = !history_exists(run->folder) || history_read(run->folder, take_step, &reader, error);
         if (ok)
             read_extras(run, notes);
         if (run->first_step && (!runs->first_step || run->first_step < runs->first_step))
@@ -163,11 +163,11 @@ bool runs_read(Runs *runs, const StringList *folders, const Notes *notes, Error 
 }
 
 void runs_free(Runs *runs) {
-    for (Run *run = runs->items; run && run < runs->items + runs->count; run++) {
+    for (ReportedRun *run = runs->items; run && run < runs->items + runs->count; run++) {
         free(run->folder);
         recipe_free(&run->recipe);
         loads_free(&run->loads);
-        rounding_log_free(&run->rounding);
+        rounding_log_free(&run->quantization);
         json_decref(run->ranks);
     }
     free(runs->items);

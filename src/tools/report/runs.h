@@ -6,7 +6,7 @@
 #include "tools/report/op_times.h"
 #include "tools/report/rounding_log.h"
 
-enum { MAX_RUNS = COLOURS };
+enum { MAX_RUNS = COLORS };
 
 typedef enum {
     METRIC_LM_LOSS,
@@ -31,14 +31,14 @@ typedef struct {
     int64_t skipped, first_skipped;
     double tokens, peak_bytes; // at the last step
     Curve curves[METRIC_COUNT];
-    Loads loads;
-    RoundingLog rounding;
+    ExpertLoads loads;
+    QuantizationLog quantization;
     OpTimes op_times;
     json_t *ranks; // those of ranks.json, or NULL
-} Run;
+} ReportedRun;
 
 typedef struct {
-    Run *items;
+    ReportedRun *items;
     int count;
     int64_t first_step, last_step; // of any
 } Runs;

@@ -56,8 +56,8 @@ static bool read_stated(Card *card, Error *error) {
     return card->stated && !card->is_foreign;
 }
 
-static bool is_within(const Card *card, const char *key, int64_t least, int64_t most) {
-    return card_setup(card, key) >= least && card_setup(card, key) <= most;
+static bool is_within(const Card *card, const char *key, int64_t min, int64_t max) {
+    return card_setup(card, key) >= min && card_setup(card, key) <= max;
 }
 
 static bool read_setup(Card *card, Error *error) {

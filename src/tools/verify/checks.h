@@ -3,20 +3,20 @@
 
 #include "tools/verify/work_folder.h"
 
-bool try_round_trip(WorkFolder *bench, Error *error);
-bool try_forward_match(WorkFolder *bench, Error *error);
-bool try_inference(WorkFolder *bench, Error *error);
+bool check_round_trip(WorkFolder *work, Error *error);
+bool check_forward_match(WorkFolder *work, Error *error);
+bool check_inference(WorkFolder *work, Error *error);
 
-bool try_pretrain(WorkFolder *bench, Error *error);
-bool try_resume(WorkFolder *bench, Error *error);
-bool try_sft(WorkFolder *bench, Error *error);
-bool try_long_context(WorkFolder *bench, Error *error);
-bool try_lora(WorkFolder *bench, Error *error);
+bool check_pretrain(WorkFolder *work, Error *error);
+bool check_resume(WorkFolder *work, Error *error);
+bool check_sft(WorkFolder *work, Error *error);
+bool check_long_context(WorkFolder *work, Error *error);
+bool check_lora(WorkFolder *work, Error *error);
 
-bool try_bf16(WorkFolder *bench, Error *error);
-bool try_mxfp8(WorkFolder *bench, Error *error);
-bool try_tuning(WorkFolder *bench, Error *error);
+bool check_bf16(WorkFolder *work, Error *error);
+bool check_mxfp8(WorkFolder *work, Error *error);
+bool check_tuning(WorkFolder *work, Error *error);
 
 // Exports the run with `options`, and observes how that differs from the `model` it started from.
-bool try_export(WorkFolder *bench, const char *model, const char *run, const char *options,
-                Error *error);
+bool export_and_compare(WorkFolder *work, const char *model, const char *run, const char *options,
+                        Error *error);

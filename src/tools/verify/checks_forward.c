@@ -14,10 +14,10 @@
 enum { NEW_TOKENS = 32 };
 
 // The words of `command`, up to its options.
-static Draft on_one_rank(const WorkFolder *bench, const char *command, const char *model,
+static Draft on_one_rank(const WorkFolder *work, const char *command, const char *model,
                          const char *precision) {
-    const Recipe *recipe = &bench->card->recipe;
-    Draft words = {0}, settings = settings_begin(bench, model);
+    const Recipe *recipe = &work->card->recipe;
+    Draft words = {0}, settings = settings_begin(work, model);
     draft_set(&words, "%s", command);
     draft_set(&words, "recipe.yaml");
     for (size_t i = 0; i < settings.overrides.count; i++)
@@ -25,40 +25,41 @@ static Draft on_one_rank(const WorkFolder *bench, const char *command, const cha
     draft_set(&words, "precision=%s", precision);
     if (recipe->optimizer.state == STATE_LEAN)
         draft_set(&words, "optimizer.state=bf16");
-    settings_want(&words, bench,
-                  "parallel.tp=1 parallel.cp=1 parallel.pp=1 parallel.vp=null parallel.layout=null "
-                  "parallel.ep=1 cluster.devices=null train.micro_batch=null "
-                  "train.force_balance=false lora.rank=0 loss.mtp=0 mtp.depth=null");
+    settings_override(
+        &words, work,
+        "parallel.tp=1 parallel.cp=1 parallel.pp=1 parallel.vp=null parallel.layout=null "
+        "parallel.ep=1 cluster.devices=null train.micro_batch=null "
+        "train.force_balance=false lora.rank=0 loss.mtp=0 mtp.depth=null");
     draft_free(&settings);
     return words;
 }
 
-static bool probe(WorkFolder *bench, const char *model, const char *precision, const char *batch,
+static bool probe(WorkFolder *work, const char *model, const char *precision, const char *batch,
                   const char *out, Error *error) {
-    Draft words = on_one_rank(bench, "probe", model, precision);
+    Draft words = on_one_rank(work, "probe", model, precision);
     draft_set(&words, "--batch");
     draft_set(&words, "%s", batch);
     draft_set(&words, "--out");
     draft_set(&words, "%s", out);
-    const bool ok = bench_run(bench, &words, NULL, error);
+    const bool ok = work_run(work, &words, NULL, error);
     draft_free(&words);
     return ok;
 }
 
 // Of the given weights, or else the initial ones: unlike trained ones, those are the same on any
 // machine.
-bool try_forward_match(WorkFolder *bench, Error *error) {
+bool check_forward_match(WorkFolder *work, Error *error) {
     static const char OUT[] = "forward_match-logits.safetensors";
-    if (!bench_needs(bench, IN_REFERENCE, error))
+    if (!work_require_input(work, IN_REFERENCE, error))
         return false;
-    const int64_t vocab_size = bench->card->recipe.model.vocab_size;
-    const char *name = bench_input(bench, IN_REFERENCE);
-    char *reference = bench_path(bench, name), *out = bench_path(bench, OUT);
-    json_t *observed = bench_observed(bench);
+    const int64_t vocab_size = work->card->recipe.model.vocab_size;
+    const char *name = work_input(work, IN_REFERENCE);
+    char *reference = work_path(work, name), *out = work_path(work, OUT);
+    json_t *observed = work_observed(work);
     bool is_exact, ok = reference_check(reference, vocab_size, &is_exact, error);
-    put_text(observed, "reference", text_in(bench->inputs->given[IN_REFERENCE], "fingerprint"));
+    put_text(observed, "reference", text_in(work->inputs->given[IN_REFERENCE], "fingerprint"));
     put_text(observed, "precision", is_exact ? "fp32" : "bf16");
-    ok = ok && probe(bench, NULL, text_in(observed, "precision"), name, OUT, error) &&
+    ok = ok && probe(work, NULL, text_in(observed, "precision"), name, OUT, error) &&
          logits_compare(observed, out, reference, vocab_size, error);
     free(out);
     free(reference);
@@ -67,14 +68,14 @@ bool try_forward_match(WorkFolder *bench, Error *error) {
 
 // A new reference to what it printed, or NULL. It samples, since a model that is barely trained has
 // one likeliest token whatever it attends to.
-static json_t *decode(WorkFolder *bench, const char *model, Error *error) {
-    Draft words = on_one_rank(bench, "generate", model, "fp32");
+static json_t *decode(WorkFolder *work, const char *model, Error *error) {
+    Draft words = on_one_rank(work, "generate", model, "fp32");
     draft_set_words(&words, "--input prompt.jsonl --no-model-defaults --temperature 1 --seed 0 "
                             "--max-tokens");
     draft_set(&words, "%d", NEW_TOKENS);
     char *output = NULL;
     json_t *answer = NULL;
-    if (bench_run(bench, &words, &output, error)) {
+    if (work_run(work, &words, &output, error)) {
         answer = json_loads(output, JSON_ALLOW_NUL, NULL);
         if (!answer)
             error_set(error, ERROR_RUN, "moxie generate printed no JSON");
@@ -85,10 +86,10 @@ static json_t *decode(WorkFolder *bench, const char *model, Error *error) {
 }
 
 // The one that `moxie generate` chose.
-static Tokenizer *open_tokenizer(const WorkFolder *bench, const char *model, Error *error) {
-    const char *given = bench_input(bench, IN_TOKENIZER);
-    char *path = bench_path(bench, "recipe.yaml"), *weights = bench_model_path(bench, model),
-         *name = given ? bench_model_path(bench, given) : NULL;
+static Tokenizer *open_tokenizer(const WorkFolder *work, const char *model, Error *error) {
+    const char *given = work_input(work, IN_TOKENIZER);
+    char *path = work_path(work, "recipe.yaml"), *weights = work_model_path(work, model),
+         *name = given ? work_model_path(work, given) : NULL;
     Draft draft = {path};
     Recipe recipe;
     draft_set(&draft, "model.weights=%s", weights);
@@ -106,10 +107,9 @@ static Tokenizer *open_tokenizer(const WorkFolder *bench, const char *model, Err
     return tokenizer;
 }
 
-static bool encode_prompt(Tokens *tokens, const WorkFolder *bench, const char *model,
-                          Error *error) {
-    json_t *prompt = card_json_read(bench->folder, "prompt.jsonl", error);
-    Tokenizer *tokenizer = prompt ? open_tokenizer(bench, model, error) : NULL;
+static bool encode_prompt(Tokens *tokens, const WorkFolder *work, const char *model, Error *error) {
+    json_t *prompt = card_json_read(work->folder, "prompt.jsonl", error);
+    Tokenizer *tokenizer = prompt ? open_tokenizer(work, model, error) : NULL;
     bool ok = tokenizer;
     if (ok) {
         Encoder *encoder = encoder_create(tokenizer);
@@ -123,24 +123,24 @@ static bool encode_prompt(Tokens *tokens, const WorkFolder *bench, const char *m
 }
 
 // Decoding has a cache, and takes a token at a time. Training's forward pass shares neither.
-static bool compare_with_forward(WorkFolder *bench, const char *model, const json_t *answer,
+static bool compare_with_forward(WorkFolder *work, const char *model, const json_t *answer,
                                  Error *error) {
     static const char BATCH[] = "inference-batch.safetensors",
                       OUT[] = "inference-logits.safetensors";
     const json_t *ids = json_object_get(answer, "ids");
-    char *batch = bench_path(bench, BATCH), *out = bench_path(bench, OUT);
+    char *batch = work_path(work, BATCH), *out = work_path(work, OUT);
     Tokens tokens = {0};
     int64_t agreeing = 0;
-    bool ok = encode_prompt(&tokens, bench, model, error) &&
+    bool ok = encode_prompt(&tokens, work, model, error) &&
               ((double)tokens.count == number_in(answer, "prompt_tokens") ||
                fail_run(error, "moxie generate read the prompt as other tokens"));
     const int64_t first = (int64_t)tokens.count, count = first + (int64_t)json_array_size(ids);
     for (size_t i = 0; i < json_array_size(ids); i++)
         tokens_append(&tokens, (int32_t)json_integer_value(json_array_get(ids, i)));
     ok = ok && batch_write_ids(batch, tokens.ids, count, error) &&
-         probe(bench, model, "fp32", BATCH, OUT, error) &&
-         logits_replay(&agreeing, out, &tokens, first, bench->card->recipe.model.vocab_size, error);
-    json_put_integer(bench_observed(bench), "agreeing_tokens", agreeing);
+         probe(work, model, "fp32", BATCH, OUT, error) &&
+         logits_replay(&agreeing, out, &tokens, first, work->card->recipe.model.vocab_size, error);
+    json_put_integer(work_observed(work), "agreeing_tokens", agreeing);
     tokens_free(&tokens);
     free(out);
     free(batch);
@@ -159,12 +159,12 @@ static void observe_text(json_t *observed, const json_t *text) {
     free(plain);
 }
 
-bool try_inference(WorkFolder *bench, Error *error) {
+bool check_inference(WorkFolder *work, Error *error) {
     const char *model;
-    json_t *observed = bench_observed(bench),
-           *answer = bench_model(bench, &model, error) ? decode(bench, model, error) : NULL,
-           *again = answer ? decode(bench, model, error) : NULL;
-    const bool ok = again && compare_with_forward(bench, model, answer, error);
+    json_t *observed = work_observed(work),
+           *answer = work_model(work, &model, error) ? decode(work, model, error) : NULL,
+           *again = answer ? decode(work, model, error) : NULL;
+    const bool ok = again && compare_with_forward(work, model, answer, error);
     if (ok) {
         json_object_set(observed, "prompt_tokens", json_object_get(answer, "prompt_tokens"));
         json_object_set(observed, "ids", json_object_get(answer, "ids"));

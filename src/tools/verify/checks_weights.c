@@ -9,7 +9,7 @@
 #include "tools/verify/checks.h"
 #include "tools/verify/training.h"
 
-enum { PIECE_BYTES = 4 << 20 };
+enum { BUFFER_BYTES = 4 << 20 };
 
 // Sets `*same`, and fails only if they cannot be read.
 static bool compare_tensor(Archive *a, Archive *b, const char *name, bool *same, Error *error) {
@@ -22,9 +22,9 @@ static bool compare_tensor(Archive *a, Archive *b, const char *name, bool *same,
     *same = x->dtype == y->dtype && shape_equal(x->shape, y->shape);
     const Box whole = box_of_shape(x->shape);
     const int64_t row_bytes = whole.cols.count * dtype_size(x->dtype),
-                  rows = max_i64(1, PIECE_BYTES / max_i64(row_bytes, 1));
-    const size_t room = (size_t)(min_i64(rows, whole.rows.count) * row_bytes) + 1;
-    char *ours = allocate(room, 1), *theirs = allocate(room, 1);
+                  rows = max_i64(1, BUFFER_BYTES / max_i64(row_bytes, 1));
+    const size_t capacity = (size_t)(min_i64(rows, whole.rows.count) * row_bytes) + 1;
+    char *ours = allocate(capacity, 1), *theirs = allocate(capacity, 1);
     bool ok = true;
     for (int64_t row = 0; ok && *same && row_bytes && row < whole.rows.count; row += rows) {
         const Box box = {{row, min_i64(rows, whole.rows.count - row)}, whole.cols};
@@ -62,13 +62,13 @@ static bool has_fp8(const Archive *model) {
 
 // Given weights that are a run's, or that the recipe cuts, are no folder to compare with. Then
 // `*model` becomes their conversion.
-static bool convert_if_need_be(WorkFolder *bench, const char **model, Error *error) {
+static bool convert_if_needed(WorkFolder *work, const char **model, Error *error) {
     static const char *const CUTS[] = {"model.num_hidden_layers", "model.n_routed_experts",
                                        "model.num_nextn_predict_layers"};
-    const Recipe *recipe = &bench->card->recipe;
-    if (!bench_has(bench, IN_WEIGHTS))
+    const Recipe *recipe = &work->card->recipe;
+    if (!work_has_input(work, IN_WEIGHTS))
         return true;
-    char *path = bench_model_path(bench, *model);
+    char *path = work_model_path(work, *model);
     bool converts = folder_is_run(path);
     free(path);
     Draft words = {0};
@@ -83,17 +83,17 @@ static bool convert_if_need_be(WorkFolder *bench, const char **model, Error *err
         free(value);
     }
     *model = converts ? "model" : *model;
-    const bool ok = !converts || bench_run(bench, &words, NULL, error);
+    const bool ok = !converts || work_run(work, &words, NULL, error);
     draft_free(&words);
     return ok;
 }
 
-bool try_export(WorkFolder *bench, const char *model, const char *run, const char *options,
-                Error *error) {
-    if (!convert_if_need_be(bench, &model, error))
+bool export_and_compare(WorkFolder *work, const char *model, const char *run, const char *options,
+                        Error *error) {
+    if (!convert_if_needed(work, &model, error))
         return false;
-    char *name = string_format("%s-export", text_in(bench->evidence, "item")),
-         *source = bench_model_path(bench, model), *copy = bench_path(bench, name);
+    char *name = string_format("%s-export", text_in(work->evidence, "item")),
+         *source = work_model_path(work, model), *copy = work_path(work, name);
     Archive in = {0}, out = {0};
     Draft words = {0};
     draft_set(&words, "export");
@@ -103,9 +103,8 @@ bool try_export(WorkFolder *bench, const char *model, const char *run, const cha
     bool ok = archive_open_model(&in, source, NULL, error);
     if (ok && has_fp8(&in))
         draft_set_words(&words, "--precision fp8");
-    ok = ok && bench_run(bench, &words, NULL, error) &&
-         archive_open_model(&out, copy, NULL, error) &&
-         compare_models(bench_observed(bench), &in, &out, error);
+    ok = ok && work_run(work, &words, NULL, error) && archive_open_model(&out, copy, NULL, error) &&
+         compare_models(work_observed(work), &in, &out, error);
     archive_close(&out);
     archive_close(&in);
     draft_free(&words);
@@ -116,16 +115,16 @@ bool try_export(WorkFolder *bench, const char *model, const char *run, const cha
 }
 
 // Through the engine and a checkpoint, not only from one file to another.
-bool try_round_trip(WorkFolder *bench, Error *error) {
+bool check_round_trip(WorkFolder *work, Error *error) {
     const char *model;
-    if (!bench_model(bench, &model, error))
+    if (!work_model(work, &model, error))
         return false;
-    Draft settings = settings_begin(bench, model);
-    settings_want(&settings, bench, "data.mock=true lora.rank=0");
-    settings_stand_still(&settings, bench);
+    Draft settings = settings_begin(work, model);
+    settings_override(&settings, work, "data.mock=true lora.rank=0");
+    settings_freeze(&settings, work);
     draft_set(&settings, "checkpoint.every=1");
-    const bool ok = bench_train(bench, &settings, "round_trip-run", NULL, error) &&
-                    try_export(bench, model, "round_trip-run", "", error);
+    const bool ok = work_train(work, &settings, "round_trip-run", NULL, error) &&
+                    export_and_compare(work, model, "round_trip-run", "", error);
     draft_free(&settings);
     return ok;
 }

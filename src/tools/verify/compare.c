@@ -10,10 +10,10 @@
 #include "tools/verify/inputs.h"
 #include "tools/verify/results.h"
 
-static const char *const ASPECT_NAMES[] = {"speed", "memory", "loss"};
-static const Tolerance USUAL = {{0.05, 0.01, 0.01}};
+static const char *const TOLERANCE_NAMES[] = {"speed", "memory", "loss"};
+static const Tolerance DEFAULT_TOLERANCE = {{0.05, 0.01, 0.01}};
 
-static bool parse_share(Tolerance *tolerance, char *part) {
+static bool parse_fraction(Tolerance *tolerance, char *part) {
     char *equals = strchr(part, '='), *number = equals ? equals + 1 : part,
          *percent = strchr(number, '%');
     if (equals)
@@ -24,19 +24,19 @@ static bool parse_share(Tolerance *tolerance, char *part) {
     if (!text_to_real(number, &value) || value < 0 || (!percent && value >= 1))
         return false;
     bool known = false;
-    for (Aspect m = 0; m < ASPECT_COUNT; m++) {
-        if (!equals || strcasecmp(part + strspn(part, " "), ASPECT_NAMES[m]) == 0)
-            tolerance->shares[m] = percent ? value / 100 : value, known = true;
+    for (ToleranceKind m = 0; m < TOLERANCE_KINDS; m++) {
+        if (!equals || strcasecmp(part + strspn(part, " "), TOLERANCE_NAMES[m]) == 0)
+            tolerance->fractions[m] = percent ? value / 100 : value, known = true;
     }
     return known;
 }
 
 bool tolerance_parse(Tolerance *tolerance, const char *text, Error *error) {
-    *tolerance = USUAL;
+    *tolerance = DEFAULT_TOLERANCE;
     char *copy = text ? string_copy(text) : NULL, *rest = copy;
     bool ok = true;
     while (ok && rest)
-        ok = parse_share(tolerance, strsep(&rest, ","));
+        ok = parse_fraction(tolerance, strsep(&rest, ","));
     free(copy);
     return ok || fail_input(error,
                             "--tolerance is a share such as 10%%, or a list such as "
@@ -48,12 +48,12 @@ typedef struct {
     const Card *card;
     const json_t *entry;
     const char *recipe;
-} Side;
+} ComparedItem;
 
-static Side side_of(const Card *card, const char *item) {
+static ComparedItem compared_item(const Card *card, const char *item) {
     const char *recipe = text_in(json_object_get(card->evidence, item), "recipe");
-    return (Side){card, json_object_get(json_object_get(card->stated, "items"), item),
-                  *recipe ? recipe : card->recipe_text};
+    return (ComparedItem){card, json_object_get(json_object_get(card->stated, "items"), item),
+                          *recipe ? recipe : card->recipe_text};
 }
 
 static bool has_same_inputs(const Card *a, const Card *b) {
@@ -68,7 +68,7 @@ static bool has_same_inputs(const Card *a, const Card *b) {
 }
 
 // Why their figures of that aspect say nothing of each other, or NULL. The caller frees it.
-static char *mismatch(const Side *was, const Side *is, Aspect aspect) {
+static char *mismatch(const ComparedItem *was, const ComparedItem *is, ToleranceKind kind) {
     json_t *changes = recipe_changes(was->recipe, is->recipe, (ChangeRule){.counts_open = true});
     char *change = value_text(json_array_get(changes, 0)),
          *reason = json_array_size(changes) ? string_format("another recipe (%s)", change) : NULL;
@@ -79,33 +79,34 @@ static char *mismatch(const Side *was, const Side *is, Aspect aspect) {
     if (!has_same_inputs(was->card, is->card))
         return string_copy("other weights or data");
     // A loss should be the same anywhere. A kernel's workspace is not.
-    return aspect != ASPECT_LOSS && !json_equal(json_object_get(was->entry, "hardware"),
-                                                json_object_get(is->entry, "hardware"))
+    return kind != TOLERANCE_LOSS && !json_equal(json_object_get(was->entry, "hardware"),
+                                                 json_object_get(is->entry, "hardware"))
                ? string_copy("other hardware")
                : NULL;
 }
 
 // The larger spread of those whose runs are too far apart, or 0.
-static double noise_of(const Side *was, const Side *is) {
+static double noise_of(const ComparedItem *was, const ComparedItem *is) {
     const json_t *a = json_object_get(was->entry, "figures"),
                  *b = json_object_get(is->entry, "figures");
     return fmax(is_noisy(a) ? number_in(a, "spread") : 0, is_noisy(b) ? number_in(b, "spread") : 0);
 }
 
-static void compare_figure(Comparison *c, const char *item, const Side *was, const Side *is,
-                           const char *key, Aspect aspect, const Tolerance *tolerance) {
+static void compare_figure(Comparison *c, const char *item, const ComparedItem *was,
+                           const ComparedItem *is, const char *key, ToleranceKind kind,
+                           const Tolerance *tolerance) {
     const double before = number_in(json_object_get(was->entry, "figures"), key),
                  after = number_in(json_object_get(is->entry, "figures"), key);
     if (!(before > 0 && after >= 0))
         return;
     const double change = after / before - 1;
-    char *reason = mismatch(was, is, aspect);
-    const double noise = aspect == ASPECT_SPEED ? noise_of(was, is) : 0;
-    if (!reason && noise > tolerance->shares[aspect] && fabs(change) <= noise)
+    char *reason = mismatch(was, is, kind);
+    const double noise = kind == TOLERANCE_SPEED ? noise_of(was, is) : 0;
+    if (!reason && noise > tolerance->fractions[kind] && fabs(change) <= noise)
         reason = string_format("a spread of %.1f%%", 100 * noise);
     const bool compared = !reason || tolerance->forces,
-               regressed = compared &&
-                           (aspect == ASPECT_SPEED ? -change : change) > tolerance->shares[aspect];
+               regressed = compared && (kind == TOLERANCE_SPEED ? -change : change) >
+                                           tolerance->fractions[kind];
     c->regressions += regressed;
     c->uncompared += !compared;
     string_list_take(&c->lines, string_format("%-12s %-17s %s from %.6g to %.6g (%+.1f%%)%s%s",
@@ -118,22 +119,22 @@ static void compare_figure(Comparison *c, const char *item, const Side *was, con
 }
 
 // An item that only noise leaves unverified still has its other figures, and is no regression.
-static bool has_held(const json_t *entry) {
+static bool is_comparable(const json_t *entry) {
     return has_status(entry, "verified") ||
            (has_status(entry, "unverified") && is_noisy(json_object_get(entry, "figures")));
 }
 
-static void compare_item(Comparison *c, const char *item, const Side *was, const Side *is,
-                         const Tolerance *tolerance) {
+static void compare_item(Comparison *c, const char *item, const ComparedItem *was,
+                         const ComparedItem *is, const Tolerance *tolerance) {
     static const struct {
         const char *key;
-        Aspect aspect;
-    } FIGURES[] = {{"tokens_per_s_per_device", ASPECT_SPEED},
-                   {"peak_bytes", ASPECT_MEMORY},
-                   {"last_lm_loss", ASPECT_LOSS},
-                   {"last_mtp_loss", ASPECT_LOSS},
-                   {"held_out_loss", ASPECT_LOSS}};
-    const bool was_good = has_held(was->entry), is_good = has_held(is->entry);
+        ToleranceKind kind;
+    } FIGURES[] = {{"tokens_per_s_per_device", TOLERANCE_SPEED},
+                   {"peak_bytes", TOLERANCE_MEMORY},
+                   {"last_lm_loss", TOLERANCE_LOSS},
+                   {"last_mtp_loss", TOLERANCE_LOSS},
+                   {"held_out_loss", TOLERANCE_LOSS}};
+    const bool was_good = is_comparable(was->entry), is_good = is_comparable(is->entry);
     if (!has_status(was->entry, text_in(is->entry, "status"))) {
         const bool regressed = (was_good && !is_good) || has_status(is->entry, "failed");
         c->regressions += regressed;
@@ -143,13 +144,14 @@ static void compare_item(Comparison *c, const char *item, const Side *was, const
                                                   text_in(is->entry, "status")));
     }
     for (size_t i = 0; was_good && is_good && i < COUNT_OF(FIGURES); i++)
-        compare_figure(c, item, was, is, FIGURES[i].key, FIGURES[i].aspect, tolerance);
+        compare_figure(c, item, was, is, FIGURES[i].key, FIGURES[i].kind, tolerance);
 }
 
 Comparison cards_compare(const Card *earlier, const Card *later, const Tolerance *tolerance) {
     Comparison comparison = {0};
     for (const Item *item = ITEMS; item < ITEMS + ITEM_COUNT; item++) {
-        const Side was = side_of(earlier, item->name), is = side_of(later, item->name);
+        const ComparedItem was = compared_item(earlier, item->name),
+                           is = compared_item(later, item->name);
         compare_item(&comparison, item->name, &was, &is, tolerance);
     }
     return comparison;
@@ -162,7 +164,7 @@ char *entry_contradiction(const json_t *earlier, const json_t *entry) {
     for (size_t i = 0; i < COUNT_OF(LOSSES); i++) {
         const double was = number_in(json_object_get(earlier, "figures"), LOSSES[i]),
                      is = number_in(json_object_get(entry, "figures"), LOSSES[i]);
-        if (fabs(is - was) > USUAL.shares[ASPECT_LOSS] * fabs(was))
+        if (fabs(is - was) > DEFAULT_TOLERANCE.fractions[TOLERANCE_LOSS] * fabs(was))
             return string_format("%s is %.6g, but the card had %.6g", LOSSES[i], is, was);
     }
     return NULL;

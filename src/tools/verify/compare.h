@@ -3,11 +3,11 @@
 
 #include "tools/verify/card.h"
 
-typedef enum { ASPECT_SPEED, ASPECT_MEMORY, ASPECT_LOSS, ASPECT_COUNT } Aspect;
+typedef enum { TOLERANCE_SPEED, TOLERANCE_MEMORY, TOLERANCE_LOSS, TOLERANCE_KINDS } ToleranceKind;
 
 typedef struct {
-    double shares[ASPECT_COUNT]; // by which each may be worse
-    bool forces;                 // compares figures even of another recipe or hardware
+    double fractions[TOLERANCE_KINDS]; // by which each may be worse
+    bool forces;                       // compares figures even of another recipe or hardware
 } Tolerance;
 
 // `text` is NULL for the defaults, or "10%", or a list such as "speed=10%,loss=0".

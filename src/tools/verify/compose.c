@@ -41,7 +41,7 @@ static bool check_runs(const json_t *evidence, const Recipe *recipe, Error *erro
     json_object_foreach (json_object_get(evidence, "metrics"), name, lines) {
         if (!json_object_get(evidence, "recipe"))
             return fail_input(error, "there are metrics, but no recipe.yaml");
-        if (!lines_check(lines, recipe, devices, error))
+        if (!metrics_check(lines, recipe, devices, error))
             return fail_within(error, "%s.jsonl", name);
     }
     return true;
@@ -57,19 +57,22 @@ static const char *first_unmet(const json_t *criteria) {
     return NULL;
 }
 
-static void put_status(json_t *entry, const Judgement *v) {
-    const char *unmet = first_unmet(v->criteria);
-    const bool crashed = json_object_get(v->evidence, "error");
-    char *reason = crashed ? string_copy(text_in(v->evidence, "error"))
+static void put_status(json_t *entry, const Evaluation *e) {
+    const char *unmet = first_unmet(e->criteria);
+    const bool crashed = json_object_get(e->evidence, "error");
+    char *reason = crashed ? string_copy(text_in(e->evidence, "error"))
                    : unmet ? string_format("it does not hold that %s", unmet)
-                           : string_copy(v->lacks ? v->lacks : "");
-    put_text(entry, "status", crashed || unmet ? "failed" : v->lacks ? "unverified" : "verified");
+                           : string_copy(e->unverified_reason ? e->unverified_reason : "");
+    put_text(entry, "status",
+             crashed || unmet       ? "failed"
+             : e->unverified_reason ? "unverified"
+                                    : "verified");
     if (*reason)
         put_text(entry, "reason", reason);
     free(reason);
 }
 
-static void put_origin(json_t *entry, const Card *card, const json_t *evidence) {
+static void put_provenance(json_t *entry, const Card *card, const json_t *evidence) {
     static const char *const KEYS[] = {"commit", "hardware", "date", "commands"};
     const char *recipe = text_in(evidence, "recipe");
     char *place = string_format("evidence/%s", text_in(evidence, "item"));
@@ -80,34 +83,34 @@ static void put_origin(json_t *entry, const Card *card, const json_t *evidence) 
     free(place);
 }
 
-static json_t *judge(const Card *card, const Item *item, const json_t *evidence,
-                     const Recipe *recipe) {
-    Judgement v = {.card = card,
-                   .evidence = evidence,
-                   .observed = json_object_get(evidence, "observed"),
-                   .metrics = json_object_get(evidence, "metrics"),
-                   .recipe = recipe,
-                   .criteria = json_object(),
-                   .figures = json_object(),
-                   .differences = json_array()};
-    if (!json_object_get(evidence, "error") || json_object_size(v.metrics))
-        item->judge(&v);
-    const char *meant = card->recipe.cluster.hardware;
-    if (meant && strcasecmp(meant, "local") != 0 &&
-        !strcasestr(text_in(json_object_get(evidence, "hardware"), "processor"), meant))
-        append_text(v.differences, "the recipe is for %s", meant);
+static json_t *evaluate(const Card *card, const Item *item, const json_t *evidence,
+                        const Recipe *recipe) {
+    Evaluation e = {.card = card,
+                    .evidence = evidence,
+                    .observed = json_object_get(evidence, "observed"),
+                    .metrics = json_object_get(evidence, "metrics"),
+                    .recipe = recipe,
+                    .criteria = json_object(),
+                    .figures = json_object(),
+                    .differences = json_array()};
+    if (!json_object_get(evidence, "error") || json_object_size(e.metrics))
+        item->evaluate(&e);
+    const char *intended = card->recipe.cluster.hardware;
+    if (intended && strcasecmp(intended, "local") != 0 &&
+        !strcasestr(text_in(json_object_get(evidence, "hardware"), "processor"), intended))
+        append_text(e.differences, "the recipe is for %s", intended);
 
     // An item that trains nothing has no data, and routes as the model does.
     Recipe used = *recipe;
-    if (!json_object_size(v.metrics))
+    if (!json_object_size(e.metrics))
         used.data.mock = used.train.force_balance = false;
     json_t *entry = json_object(), *differences = caveats_of(&used);
-    json_array_extend(differences, v.differences);
-    json_decref(v.differences);
-    put_status(entry, &v);
-    json_object_set_new(entry, "criteria", v.criteria);
-    json_object_set_new(entry, "figures", v.figures);
-    put_origin(entry, card, evidence);
+    json_array_extend(differences, e.differences);
+    json_decref(e.differences);
+    put_status(entry, &e);
+    json_object_set_new(entry, "criteria", e.criteria);
+    json_object_set_new(entry, "figures", e.figures);
+    put_provenance(entry, card, evidence);
     json_object_set_new(entry, "differences", differences);
     return entry;
 }
@@ -116,7 +119,7 @@ static json_t *unverified(const Card *card, const json_t *evidence) {
     json_t *entry = json_pack("{s:s, s:s}", "status", "unverified", "reason",
                               evidence ? text_in(evidence, "not_run") : "it has not been run");
     if (evidence)
-        put_origin(entry, card, evidence);
+        put_provenance(entry, card, evidence);
     return entry;
 }
 
@@ -134,7 +137,7 @@ json_t *item_compose(const Card *card, const char *name, const json_t *evidence,
     json_t *entry = !ok ? NULL
                     : json_object_get(evidence, "not_run")
                         ? unverified(card, evidence)
-                        : judge(card, item_for(name), evidence, recipe);
+                        : evaluate(card, item_for(name), evidence, recipe);
     recipe_free(&own);
     if (!ok)
         error_prefix(error, "the evidence of %s", name);

@@ -34,10 +34,10 @@ static char *lines_text(const json_t *lines) {
         json_t *value;
         fputc('{', stream);
         json_object_foreach (json_array_get(lines, i), key, value) {
-            char *spelt = value_text(value);
-            fprintf(stream, "%s\"%s\": %s", separator, key, spelt);
+            char *text_of_value = value_text(value);
+            fprintf(stream, "%s\"%s\": %s", separator, key, text_of_value);
             separator = ", ";
-            free(spelt);
+            free(text_of_value);
         }
         fputs("}\n", stream);
     }
@@ -98,7 +98,7 @@ bool evidence_write(const char *folder, const json_t *evidence, Error *error) {
 static bool parse_lines(json_t *lines, char *text, const char *name, Error *error) {
     for (char *line; (line = strsep(&text, "\n"));) {
         if (*line && json_array_append_new(
-                         lines, json_object_parse(line, name, LARGEST_CARD_FILE, error)) != 0)
+                         lines, json_object_parse(line, name, MAX_CARD_FILE_BYTES, error)) != 0)
             return false;
     }
     return true;

@@ -50,8 +50,8 @@ double tokens_per_s(const Recipe *recipe, double step_time_s) {
     return (double)(recipe->train.global_batch * recipe->train.seq_len) / step_time_s;
 }
 
-double tflops_per_device(double flops_per_token, double tokens_a_second, double devices) {
-    return flops_per_token * tokens_a_second / 1e12 / devices;
+double tflops_per_device(double flops_per_token, double rate, double devices) {
+    return flops_per_token * rate / 1e12 / devices;
 }
 
 static bool check_rate(const json_t *line, const char *key, double expected, Error *error) {
@@ -76,7 +76,7 @@ static bool check_line(const json_t *line, size_t step, const Recipe *recipe, do
                        tflops_per_device(flops_at(recipe, step), rate, devices), error));
 }
 
-bool lines_check(const json_t *lines, const Recipe *recipe, double devices, Error *error) {
+bool metrics_check(const json_t *lines, const Recipe *recipe, double devices, Error *error) {
     for (size_t i = 0; i < json_array_size(lines); i++) {
         if (!check_line(json_array_get(lines, i), i + 1, recipe, devices, error))
             return fail_within(error, "step %zu", i + 1);
@@ -84,7 +84,7 @@ bool lines_check(const json_t *lines, const Recipe *recipe, double devices, Erro
     return true;
 }
 
-double lines_distance(const json_t *a, const json_t *b, size_t first) {
+double metrics_distance(const json_t *a, const json_t *b, size_t first) {
     if (json_array_size(a) != json_array_size(b) || json_array_size(a) < first)
         return INFINITY;
     double largest = 0;

@@ -20,11 +20,11 @@ RunFigures run_figures(const json_t *lines, const Recipe *recipe);
 const json_t *first_held_out(const json_t *lines);
 
 double tokens_per_s(const Recipe *recipe, double step_time_s);
-double tflops_per_device(double flops_per_token, double tokens_a_second, double devices);
+double tflops_per_device(double flops_per_token, double rate, double devices);
 
 // Fails unless the steps count from 1, and each one's rates follow from its time and the recipe.
-bool lines_check(const json_t *lines, const Recipe *recipe, double devices, Error *error);
+bool metrics_check(const json_t *lines, const Recipe *recipe, double devices, Error *error);
 
 // The largest relative difference in a loss or the norm, from step `first` on. Infinite if one run
 // lacks a step of the other's.
-double lines_distance(const json_t *a, const json_t *b, size_t first);
+double metrics_distance(const json_t *a, const json_t *b, size_t first);

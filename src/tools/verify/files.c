@@ -7,7 +7,7 @@
 #include "base/text.h"
 
 char *card_file_read(const char *folder, const char *name, Error *error) {
-    const int64_t limit = strstr(name, ".jsonl") ? LARGEST_EVIDENCE : LARGEST_CARD_FILE;
+    const int64_t limit = strstr(name, ".jsonl") ? MAX_METRICS_BYTES : MAX_CARD_FILE_BYTES;
     char *path = string_format("%s/%s", folder, name), *text = text_read(path, limit, error);
     free(path);
     if (!text)
@@ -30,7 +30,7 @@ bool card_file_write(const char *folder, const char *name, const char *text, Err
 
 json_t *card_json_read(const char *folder, const char *name, Error *error) {
     char *path = string_format("%s/%s", folder, name);
-    json_t *object = json_object_read(path, LARGEST_CARD_FILE, error);
+    json_t *object = json_object_read(path, MAX_CARD_FILE_BYTES, error);
     free(path);
     return object;
 }

@@ -4,7 +4,7 @@
 #include "base/json.h"
 
 // In bytes. The second is of a run's metrics, of which a line has about 300.
-enum { LARGEST_CARD_FILE = 4 << 20, LARGEST_EVIDENCE = 512 << 20 };
+enum { MAX_CARD_FILE_BYTES = 4 << 20, MAX_METRICS_BYTES = 512 << 20 };
 
 // A file of the card's, with LF for CRLF; or NULL. The caller frees it.
 char *card_file_read(const char *folder, const char *name, Error *error);

@@ -8,19 +8,19 @@
 #include "tools/verify/results.h"
 
 const Item ITEMS[ITEM_COUNT] = {
-    {"round_trip", "Import and export", try_round_trip, judge_round_trip},
-    {"forward_match", "Forward match", try_forward_match, judge_forward_match},
-    {"inference", "Inference", try_inference, judge_inference},
-    {"pretrain", "Pre-training", try_pretrain, judge_pretrain},
-    {"resume", "Resume", try_resume, judge_resume},
-    {"sft", "Full fine-tuning", try_sft, judge_sft},
-    {"long_context", "Long-context fine-tuning", try_long_context, judge_long_context},
-    {"lora", "LoRA fine-tuning", try_lora, judge_lora},
-    {"performance_bf16", "Performance in BF16", try_bf16, judge_bf16, true},
-    {"performance_mxfp8", "Performance in MXFP8", try_mxfp8, judge_mxfp8, true},
+    {"round_trip", "Import and export", check_round_trip, evaluate_round_trip},
+    {"forward_match", "Forward match", check_forward_match, evaluate_forward_match},
+    {"inference", "Inference", check_inference, evaluate_inference},
+    {"pretrain", "Pre-training", check_pretrain, evaluate_pretrain},
+    {"resume", "Resume", check_resume, evaluate_resume},
+    {"sft", "Full fine-tuning", check_sft, evaluate_sft},
+    {"long_context", "Long-context fine-tuning", check_long_context, evaluate_long_context},
+    {"lora", "LoRA fine-tuning", check_lora, evaluate_lora},
+    {"performance_bf16", "Performance in BF16", check_bf16, evaluate_bf16, true},
+    {"performance_mxfp8", "Performance in MXFP8", check_mxfp8, evaluate_mxfp8, true},
 };
 
-const Item TUNING_ITEM = {"tuning", "Tuning run", try_tuning, judge_tuning, true};
+const Item TUNING_ITEM = {"tuning", "Tuning run", check_tuning, evaluate_tuning, true};
 
 static bool is_tuning_name(const char *name) {
     const size_t length = strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789-_.");

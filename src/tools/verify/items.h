@@ -20,13 +20,13 @@ typedef struct {
     const Recipe *recipe; // the runs', or else the card's
     json_t *criteria;     // whether each holds, by its wording
     json_t *figures, *differences;
-    const char *lacks; // why it would be unverified although the criteria hold
-} Judgement;
+    const char *unverified_reason; // why it would be unverified although the criteria hold
+} Evaluation;
 
 typedef struct {
     const char *name, *title;
-    bool (*trial)(WorkFolder *bench, Error *error);
-    void (*judge)(Judgement *verdict);
+    bool (*check)(WorkFolder *work, Error *error);
+    void (*evaluate)(Evaluation *evaluation);
     bool is_timed;
 } Item;
 
@@ -44,14 +44,14 @@ const Item *item_find(const char *name, Error *error);
 char *tuning_name(const char *name, Error *error);
 
 // The steps of each kind of run, from the setup's.
-static inline int64_t steps_to_stop(const Card *card) {
+static inline int64_t steps_before_resume(const Card *card) {
     return card_setup(card, "steps") / 2;
 }
 
-static inline int64_t steps_of_tuning(const Card *card) {
+static inline int64_t fine_tuning_steps(const Card *card) {
     return card_setup(card, "steps") / 2;
 }
 
-static inline int64_t steps_of_long_context(const Card *card) {
+static inline int64_t long_context_steps(const Card *card) {
     return max_i64(2, card_setup(card, "steps") / 4);
 }

@@ -14,10 +14,10 @@ typedef struct {
     StoredTensor tensor;
     int64_t width;
     float *row;
-} Logits;
+} LogitsFile;
 
 // Close them whether or not this succeeds.
-static bool logits_open(Logits *logits, const char *path, Shape shape, Error *error) {
+static bool logits_open(LogitsFile *logits, const char *path, Shape shape, Error *error) {
     logits->width = shape.sizes[2];
     logits->row = allocate((size_t)logits->width, sizeof(double)); // room for any type
     if (!safetensors_open(&logits->reader, path, error) ||
@@ -30,18 +30,18 @@ static bool logits_open(Logits *logits, const char *path, Shape shape, Error *er
                       path, format_shape(logits->tensor.shape).text, format_shape(shape).text);
 }
 
-static void logits_close(Logits *logits) {
+static void logits_close(LogitsFile *logits) {
     if (logits->row)
         safetensors_close(&logits->reader);
     free(logits->row);
 }
 
-static bool read_row(Logits *logits, int64_t token, Error *error) {
+static bool read_row(LogitsFile *logits, int64_t token, Error *error) {
     return safetensors_read_f32(&logits->reader, &logits->tensor, token * logits->width,
                                 logits->width, logits->row, error);
 }
 
-static int64_t top_of(const Logits *logits) {
+static int64_t argmax(const LogitsFile *logits) {
     int64_t top = 0;
     for (int64_t id = 1; id < logits->width; id++)
         top = logits->row[id] > logits->row[top] ? id : top;
@@ -55,15 +55,15 @@ static Shape shape_for(const Batch *batch, int64_t vocab_size) {
 bool reference_check(const char *path, int64_t vocab_size, bool *is_exact, Error *error) {
     enum { BEYOND_16_BITS = (1 << 13) - 1 }; // of an FP32 number; F16 has the longer fraction
     Batch batch;
-    Logits logits = {0};
-    int64_t real = 0;
+    LogitsFile logits = {0};
+    int64_t unpadded = 0;
     bool ok = batch_file_read(&batch, path, vocab_size, NULL, error) &&
               logits_open(&logits, path, shape_for(&batch, vocab_size), error);
     *is_exact = false;
     for (int64_t t = 0; ok && t < batch.sequences * batch.seq_len; t++) {
         if (batch.positions[t] == PADDING)
             continue;
-        real++;
+        unpadded++;
         ok = read_row(&logits, t, error);
         for (int64_t id = 0; ok && id < vocab_size; id++) {
             *is_exact |= (f32_bits(logits.row[id]) & BEYOND_16_BITS) != 0;
@@ -72,15 +72,15 @@ bool reference_check(const char *path, int64_t vocab_size, bool *is_exact, Error
     }
     logits_close(&logits);
     batch_free(&batch);
-    return ok && (real || fail_input(error, "%s has only padding", path));
+    return ok && (unpadded || fail_input(error, "%s has only padding", path));
 }
 
 typedef struct {
     double ours, theirs, products, errors;
     int64_t sequences, positions, same_top, same_next;
-} Sums;
+} LogitSums;
 
-static bool add_sequence(Sums *sums, Logits *ours, Logits *theirs, const Batch *batch,
+static bool add_sequence(LogitSums *sums, LogitsFile *ours, LogitsFile *theirs, const Batch *batch,
                          int64_t sequence, Error *error) {
     bool any = false, same = false;
     for (int64_t t = sequence * batch->seq_len; t < (sequence + 1) * batch->seq_len; t++) {
@@ -94,7 +94,7 @@ static bool add_sequence(Sums *sums, Logits *ours, Logits *theirs, const Batch *
             sums->products += x * y, sums->errors += (x - y) * (x - y);
         }
         // In 16 bits the reference's best may be a tie.
-        same = theirs->row[top_of(ours)] == theirs->row[top_of(theirs)];
+        same = theirs->row[argmax(ours)] == theirs->row[argmax(theirs)];
         any = true;
         sums->positions++, sums->same_top += same;
     }
@@ -105,8 +105,8 @@ static bool add_sequence(Sums *sums, Logits *ours, Logits *theirs, const Batch *
 bool logits_compare(json_t *observed, const char *path, const char *reference, int64_t vocab_size,
                     Error *error) {
     Batch batch;
-    Logits ours = {0}, theirs = {0};
-    Sums sums = {0};
+    LogitsFile ours = {0}, theirs = {0};
+    LogitSums sums = {0};
     bool ok = batch_file_read(&batch, reference, vocab_size, NULL, error) &&
               logits_open(&theirs, reference, shape_for(&batch, vocab_size), error) &&
               logits_open(&ours, path, shape_for(&batch, vocab_size), error);
@@ -140,7 +140,7 @@ bool batch_write_ids(const char *path, const int32_t *ids, int64_t count, Error 
 }
 
 // A token's id rises with its draw. The margin is for the rounding in which two passes differ.
-static bool could_draw(const Logits *logits, uint64_t bits, int32_t id) {
+static bool could_draw(const LogitsFile *logits, uint64_t bits, int32_t id) {
     const uint64_t margin = UINT64_MAX / 100000, low = bits > margin ? bits - margin : 0,
                    high = bits < UINT64_MAX - margin ? bits + margin : UINT64_MAX;
     const Sampling plain = {.temperature = 1, .top_p = 1};
@@ -152,7 +152,7 @@ bool logits_replay(int64_t *agreeing, const char *path, const Tokens *tokens, in
                    int64_t vocab_size, Error *error) {
     const uint64_t key = random_bits(sampling_key(0), 0); // of a file's first prompt
     const int64_t count = (int64_t)tokens->count;
-    Logits logits = {0};
+    LogitsFile logits = {0};
     bool ok = logits_open(&logits, path, (Shape){3, {1, count, vocab_size}}, error);
     *agreeing = 0;
     for (int64_t t = first; ok && t < count; t++) {

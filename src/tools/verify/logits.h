@@ -8,7 +8,7 @@
 // 16-bit type, and so were computed in FP32.
 bool reference_check(const char *path, int64_t vocab_size, bool *is_exact, Error *error);
 
-// Adds the sums and counts that judge_forward_match() reads. Padding is left out.
+// Adds the sums and counts that evaluate_forward_match() reads. Padding is left out.
 bool logits_compare(json_t *observed, const char *path, const char *reference, int64_t vocab_size,
                     Error *error);
 

@@ -71,7 +71,7 @@ static bool is_path(const Setting *s) {
 
 // Those of MXFP8 are there for the item that has it. What follows the device stays open, for a
 // launch to settle, and so does MTP with given weights, which may lack its layers.
-static bool is_the_cards(const void *recipe, const Setting *s) {
+static bool is_card_setting(const void *recipe, const Setting *s) {
     const bool is_mtp = strcmp(s->key, "loss.mtp") == 0 || strcmp(s->key, "mtp.depth") == 0;
     if (strcmp(s->key, "device") == 0 || strcmp(s->key, "loss.chunk") == 0 ||
         (is_mtp && ((const Recipe *)recipe)->model_weights))
@@ -81,7 +81,7 @@ static bool is_the_cards(const void *recipe, const Setting *s) {
             (s->flags & WITH_TEXT && recipe_gives(recipe, s->key)));
 }
 
-static bool is_a_runs(const void *recipe, const Setting *s) {
+static bool is_run_setting(const void *recipe, const Setting *s) {
     return !(s->flags & INPUT_ONLY) && !recipe_unmet_need(recipe, s) &&
            (!is_path(s) || s->flags & MAY_BE_NAME || s->offset == offsetof(Recipe, data.path));
 }
@@ -111,7 +111,7 @@ static char *write_recipe(const Recipe *recipe, const json_t *names,
     for (size_t i = 0; i < recipe->proxy.differences.count; i++)
         string_list_take(&copy.proxy.differences,
                          without_paths(recipe->proxy.differences.items[i]));
-    if (includes == is_the_cards)
+    if (includes == is_card_setting)
         differences_add_losses_off(&copy.proxy.differences, recipe);
     for (size_t i = 0; i < recipe->env.count; i++) {
         if (!has_absolute_path(recipe->env.items[i]))
@@ -126,9 +126,9 @@ static char *write_recipe(const Recipe *recipe, const json_t *names,
 }
 
 char *portable_card_recipe(const Recipe *recipe) {
-    return write_recipe(recipe, NULL, is_the_cards);
+    return write_recipe(recipe, NULL, is_card_setting);
 }
 
 char *portable_run_recipe(const Recipe *recipe, const json_t *names) {
-    return write_recipe(recipe, names, is_a_runs);
+    return write_recipe(recipe, names, is_run_setting);
 }

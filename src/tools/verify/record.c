@@ -18,13 +18,13 @@ static bool refuse_changes(json_t *changes, const char *subject, const char *adv
 }
 
 static bool check_repeat(const json_t *first, const json_t *evidence, Error *error) {
-    const bool same_place =
+    const bool same_origin =
         json_equal(json_object_get(first, "hardware"), json_object_get(evidence, "hardware")) &&
         json_equal(json_object_get(first, "commit"), json_object_get(evidence, "commit"));
     return refuse_changes(recipe_changes(text_in(first, "recipe"), text_in(evidence, "recipe"),
                                          (ChangeRule){.counts_open = true}),
                           "it is no repeat of the first run", "record it apart", error) &&
-           (same_place ||
+           (same_origin ||
             fail_input(error,
                        "it ran on other hardware, or at another commit, than the first run"));
 }
@@ -58,9 +58,10 @@ static bool add_timed_run(json_t *evidence, const char *folder, Error *error) {
     return ok || fail_within(error, "cannot record %s", folder);
 }
 
-static bool check_canonical(const Card *card, const json_t *evidence, Error *error) {
+static bool check_untuned(const Card *card, const json_t *evidence, Error *error) {
     const bool is_bf16 = strstr(text_in(evidence, "item"), "bf16");
-    json_t *changes = canonical_changes(card, evidence, is_bf16 ? PRECISION_BF16 : PRECISION_MXFP8);
+    json_t *changes =
+        performance_changes(card, evidence, is_bf16 ? PRECISION_BF16 : PRECISION_MXFP8);
     return refuse_changes(changes, "these runs are not of the card's recipe",
                           "record them with --as-tuning", error);
 }
@@ -71,7 +72,7 @@ static bool add_timed_runs(json_t *evidence, const Card *card, const StringList 
         if (!add_timed_run(evidence, folders->items[i], error))
             return false;
     }
-    return starts_with(text_in(evidence, "item"), TUNING) || check_canonical(card, evidence, error);
+    return starts_with(text_in(evidence, "item"), TUNING) || check_untuned(card, evidence, error);
 }
 
 static bool add_pretraining(json_t *evidence, const Card *card, const StringList *folders,

@@ -4,19 +4,19 @@
 #include "tools/verify/figures.h"
 #include "tools/verify/items.h"
 
-void judge_round_trip(Judgement *v);
-void judge_forward_match(Judgement *v);
-void judge_inference(Judgement *v);
+void evaluate_round_trip(Evaluation *e);
+void evaluate_forward_match(Evaluation *e);
+void evaluate_inference(Evaluation *e);
 
-void judge_pretrain(Judgement *v);
-void judge_resume(Judgement *v);
-void judge_sft(Judgement *v);
-void judge_long_context(Judgement *v);
-void judge_lora(Judgement *v);
+void evaluate_pretrain(Evaluation *e);
+void evaluate_resume(Evaluation *e);
+void evaluate_sft(Evaluation *e);
+void evaluate_long_context(Evaluation *e);
+void evaluate_lora(Evaluation *e);
 
-void judge_bf16(Judgement *v);
-void judge_mxfp8(Judgement *v);
-void judge_tuning(Judgement *v);
+void evaluate_bf16(Evaluation *e);
+void evaluate_mxfp8(Evaluation *e);
+void evaluate_tuning(Evaluation *e);
 
 // Whether a timed item's runs are too far apart for their mean to stand as its speed.
 bool is_noisy(const json_t *figures);
@@ -26,31 +26,31 @@ bool is_noisy(const json_t *figures);
 json_t *tuned_settings(const Card *card, const json_t *evidence, const char *ignored);
 
 // The same for a performance item, which also has that precision, and the sparse stage throughout.
-json_t *canonical_changes(const Card *card, const json_t *evidence, Precision precision);
+json_t *performance_changes(const Card *card, const json_t *evidence, Precision precision);
 
 // These make a run more like real training, or say what kind of run it is.
 #define FOR_LEARNING "data. train.force_balance lora."
 
 // What they share.
 
-void criterion(Judgement *v, bool holds, const char *format, ...) PRINTF_LIKE(3);
+void criterion(Evaluation *e, bool holds, const char *format, ...) PRINTF_LIKE(3);
 
 // Whether the card was made with that input of the user's.
-bool was_given(const Judgement *v, const char *role);
+bool was_given(const Evaluation *e, const char *role);
 
 // Whether its runs were made elsewhere, on data of their own.
-bool was_recorded(const Judgement *v);
+bool was_recorded(const Evaluation *e);
 
 // Among the differences: that there were no released weights, and how the run's recipe differs
 // from the card's in other than `ignored`.
-void note_stand_in_weights(Judgement *v);
-void note_changes(Judgement *v, const char *ignored);
+void note_substitute_weights(Evaluation *e);
+void note_changes(Evaluation *e, const char *ignored);
 
 // The losses, counts and memory of a run that should have had `steps`.
-void judge_health(Judgement *v, const RunFigures *run, int64_t steps);
+void evaluate_stability(Evaluation *e, const RunFigures *run, int64_t steps);
 
 // That two runs' losses and norms are this far apart, which must be 0 where sums are repeatable.
-void judge_agreement(Judgement *v, double distance, const char *subject);
+void evaluate_agreement(Evaluation *e, double distance, const char *subject);
 
 // That the model in `observed` has come out as it went in.
-void judge_tensors(Judgement *v, const char *subject);
+void evaluate_tensors(Evaluation *e, const char *subject);

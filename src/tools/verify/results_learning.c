@@ -4,77 +4,78 @@
 
 #include "tools/verify/results.h"
 
-static const double MIN_FALL = 1e-3;
+static const double MIN_LOSS_DECREASE = 1e-3;
 
-static RunFigures figures_of(const Judgement *v, const char *run) {
-    return run_figures(json_object_get(v->metrics, run), v->recipe);
+static RunFigures figures_of(const Evaluation *e, const char *run) {
+    return run_figures(json_object_get(e->metrics, run), e->recipe);
 }
 
-static void note_data(Judgement *v, const char *role) {
-    note_changes(v, FOR_LEARNING);
-    if (!was_given(v, role) && !was_recorded(v))
-        append_text(v->differences, "generated %s", role);
+static void note_data(Evaluation *e, const char *role) {
+    note_changes(e, FOR_LEARNING);
+    if (!was_given(e, role) && !was_recorded(e))
+        append_text(e->differences, "generated %s", role);
 }
 
-static void judge_learning(Judgement *v, int64_t steps, const char *role) {
-    const RunFigures run = figures_of(v, "run");
-    const json_t *first = first_held_out(json_object_get(v->metrics, "run"));
-    const double before = was_recorded(v) ? number_in(first, "val_loss")
-                                          : number_in(v->observed, "held_out_loss_before");
-    judge_health(v, &run, steps);
-    if (was_recorded(v))
-        put_figure(v->figures, "first_held_out_step", number_in(first, "step"));
-    if (steps < v->recipe->train.steps)
-        append_text(v->differences, "only the first %lld steps", (long long)steps);
-    put_figure(v->figures, "held_out_loss_before", before);
-    put_figure(v->figures, "held_out_loss", run.held_out);
-    criterion(v, !v->recipe->data.mock && run.held_out <= before * (1 - MIN_FALL),
-              "the held-out loss fell by at least %g%%", MIN_FALL * 100);
-    note_data(v, role);
+static void evaluate_learning(Evaluation *e, int64_t steps, const char *role) {
+    const RunFigures run = figures_of(e, "run");
+    const json_t *first = first_held_out(json_object_get(e->metrics, "run"));
+    const double before = was_recorded(e) ? number_in(first, "val_loss")
+                                          : number_in(e->observed, "held_out_loss_before");
+    evaluate_stability(e, &run, steps);
+    if (was_recorded(e))
+        put_figure(e->figures, "first_held_out_step", number_in(first, "step"));
+    if (steps < e->recipe->train.steps)
+        append_text(e->differences, "only the first %lld steps", (long long)steps);
+    put_figure(e->figures, "held_out_loss_before", before);
+    put_figure(e->figures, "held_out_loss", run.held_out);
+    criterion(e, !e->recipe->data.mock && run.held_out <= before * (1 - MIN_LOSS_DECREASE),
+              "the held-out loss fell by at least %g%%", MIN_LOSS_DECREASE * 100);
+    note_data(e, role);
 }
 
-void judge_pretrain(Judgement *v) {
-    judge_learning(v, card_setup(v->card, "steps"), "text");
+void evaluate_pretrain(Evaluation *e) {
+    evaluate_learning(e, card_setup(e->card, "steps"), "text");
 }
 
-void judge_resume(Judgement *v) {
-    const json_t *stopped = json_object_get(v->metrics, "stopped"),
-                 *resumed = json_object_get(v->metrics, "resumed");
-    const size_t stop = (size_t)steps_to_stop(v->card);
-    const RunFigures run = figures_of(v, "resumed");
-    judge_health(v, &run, card_setup(v->card, "steps"));
-    json_put_integer(v->figures, "stopped_after", (int64_t)json_array_size(stopped));
+void evaluate_resume(Evaluation *e) {
+    const json_t *stopped = json_object_get(e->metrics, "stopped"),
+                 *resumed = json_object_get(e->metrics, "resumed");
+    const size_t stop = (size_t)steps_before_resume(e->card);
+    const RunFigures run = figures_of(e, "resumed");
+    evaluate_stability(e, &run, card_setup(e->card, "steps"));
+    json_put_integer(e->figures, "stopped_after", (int64_t)json_array_size(stopped));
 
     // A run that began again would have the same losses too, but not the same times.
-    bool went_on = json_array_size(stopped) == stop;
-    for (size_t i = 0; went_on && i < stop; i++)
-        went_on = json_equal(json_array_get(stopped, i), json_array_get(resumed, i));
-    criterion(v, went_on, "a new process went on from step %zu, and repeated no step", stop);
-    judge_agreement(v, lines_distance(resumed, json_object_get(v->metrics, "straight"), stop + 1),
-                    "it has an uninterrupted run's");
-    note_data(v, "text");
+    bool continued = json_array_size(stopped) == stop;
+    for (size_t i = 0; continued && i < stop; i++)
+        continued = json_equal(json_array_get(stopped, i), json_array_get(resumed, i));
+    criterion(e, continued, "a new process went on from step %zu, and repeated no step", stop);
+    evaluate_agreement(e,
+                       metrics_distance(resumed, json_object_get(e->metrics, "straight"), stop + 1),
+                       "it has an uninterrupted run's");
+    note_data(e, "text");
 }
 
-void judge_sft(Judgement *v) {
-    note_stand_in_weights(v);
-    judge_learning(v, steps_of_tuning(v->card), "chats");
+void evaluate_sft(Evaluation *e) {
+    note_substitute_weights(e);
+    evaluate_learning(e, fine_tuning_steps(e->card), "chats");
 }
 
-void judge_long_context(Judgement *v) {
-    const int64_t wanted = card_setup(v->card, "long_context");
-    note_stand_in_weights(v);
-    json_put_integer(v->figures, "seq_len", v->recipe->train.seq_len);
-    criterion(v, v->recipe->train.seq_len == wanted && !v->recipe->data.isolate_documents,
+void evaluate_long_context(Evaluation *e) {
+    const int64_t wanted = card_setup(e->card, "long_context");
+    note_substitute_weights(e);
+    json_put_integer(e->figures, "seq_len", e->recipe->train.seq_len);
+    criterion(e, e->recipe->train.seq_len == wanted && !e->recipe->data.isolate_documents,
               "its sequences have %lld tokens", (long long)wanted);
-    judge_learning(v, steps_of_long_context(v->card), "text");
+    evaluate_learning(e, long_context_steps(e->card), "text");
 }
 
-void judge_lora(Judgement *v) {
-    const double base = number_in(v->observed, "lm_loss_before");
-    note_stand_in_weights(v);
-    json_put_integer(v->figures, "rank", v->recipe->lora.rank);
-    judge_learning(v, steps_of_tuning(v->card), "chats");
-    criterion(v, v->recipe->lora.rank && fabs(figures_of(v, "run").first_lm - base) <= 0.01 * base,
+void evaluate_lora(Evaluation *e) {
+    const double base = number_in(e->observed, "lm_loss_before");
+    note_substitute_weights(e);
+    json_put_integer(e->figures, "rank", e->recipe->lora.rank);
+    evaluate_learning(e, fine_tuning_steps(e->card), "chats");
+    criterion(e, e->recipe->lora.rank && fabs(figures_of(e, "run").first_lm - base) <= 0.01 * base,
               "with new adapters, step 1 has the base model's loss within 1%%");
-    judge_tensors(v, "without the adapters, the export has");
+    evaluate_tensors(e, "without the adapters, the export has");
 }

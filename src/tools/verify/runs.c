@@ -97,14 +97,14 @@ static bool add_recipe(json_t *evidence, const char *folder, const json_t *names
 typedef struct {
     json_t *lines;
     int64_t last_step;
-} Excerpt;
+} MetricsExcerpt;
 
 static bool keep_line(void *context, json_t *line, Error *error) {
     static const char *const KEPT[] = {"step",        "loss",         "lm_loss",
                                        "mtp_loss",    "val_loss",     "grad_norm",
                                        "step_time_s", "tokens_per_s", "model_tflops_per_device",
                                        "peak_bytes",  "skipped"};
-    const Excerpt *excerpt = context;
+    const MetricsExcerpt *excerpt = context;
     if (number_in(line, "step") > (double)excerpt->last_step)
         return true;
     json_t *kept = json_object();
@@ -119,7 +119,7 @@ static bool keep_line(void *context, json_t *line, Error *error) {
 
 bool evidence_add_run(json_t *evidence, const char *name, const char *folder, int64_t last_step,
                       const json_t *path_names, Error *error) {
-    Excerpt excerpt = {json_array(), last_step};
+    MetricsExcerpt excerpt = {json_array(), last_step};
     const bool ok =
         history_read(folder, keep_line, &excerpt, error) &&
         (json_array_size(excerpt.lines) || fail_input(error, "%s has no steps", folder)) &&

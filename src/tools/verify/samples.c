@@ -32,13 +32,13 @@ static void print_chat(FILE *out, uint64_t bits) {
             of_food ? ANIMALS[animal].food : ANIMALS[animal].place);
 }
 
-static char *generate(void (*print)(FILE *, uint64_t), int64_t least_count, int64_t least_bytes) {
+static char *generate(void (*print)(FILE *, uint64_t), int64_t min_count, int64_t min_bytes) {
     const uint64_t key = random_key(0, "samples");
     char *text = NULL;
     size_t size = 0;
     FILE *out = open_memstream(&text, &size);
     REQUIRE(out);
-    for (int64_t i = 0; i < least_count || ftell(out) < least_bytes; i++)
+    for (int64_t i = 0; i < min_count || ftell(out) < min_bytes; i++)
         print(out, random_bits(key, (uint64_t)i));
     fclose(out);
     return text;

@@ -34,13 +34,13 @@ static bool record_not_run(Card *card, json_t *evidence, const Error *reason, Er
     return card_put(card, evidence, error);
 }
 
-static TrialResult keep_outcome(Card *card, WorkFolder *bench, bool ended, Error *error) {
-    json_t *evidence = bench->evidence;
-    if (!ended && bench->setback == SETBACK_STOPPED)
+static TrialResult record_outcome(Card *card, WorkFolder *work, bool ended, Error *error) {
+    json_t *evidence = work->evidence;
+    if (!ended && work->failure == FAILURE_STOPPED)
         return TRIAL_ABORTED;
     complete_hardware(evidence, card);
-    if (ended || (bench->setback == SETBACK_FAILED &&
-                  json_array_size(json_object_get(evidence, "commands")))) {
+    if (ended ||
+        (work->failure == FAILURE_RUN && json_array_size(json_object_get(evidence, "commands")))) {
         if (!ended)
             put_message(evidence, "error", error);
         return card_put(card, evidence, error) ? TRIAL_RECORDED : TRIAL_ABORTED;
@@ -48,22 +48,23 @@ static TrialResult keep_outcome(Card *card, WorkFolder *bench, bool ended, Error
     const Error reason = *error;
     if (!record_not_run(card, evidence, &reason, error))
         return TRIAL_ABORTED;
-    return bench->setback == SETBACK_UNFIT || bench->setback == SETBACK_LACKS_INPUT ? TRIAL_NOT_RUN
-                                                                                    : TRIAL_REFUSED;
+    return work->failure == FAILURE_UNSUPPORTED || work->failure == FAILURE_MISSING_INPUT
+               ? TRIAL_NOT_RUN
+               : TRIAL_REFUSED;
 }
 
-TrialResult verify_item(Card *card, WorkFolder *bench, const char *name, Error *error) {
-    bench->evidence = evidence_create(name, card->recipe_text);
-    bench->setback = SETBACK_FAILED;
-    const bool ended = bench_needs(bench, IN_WEIGHTS, error) &&
-                       bench_needs(bench, IN_TOKENIZER, error) &&
-                       item_for(name)->trial(bench, error);
-    const TrialResult result = keep_outcome(card, bench, ended, error);
+TrialResult verify_item(Card *card, WorkFolder *work, const char *name, Error *error) {
+    work->evidence = evidence_create(name, card->recipe_text);
+    work->failure = FAILURE_RUN;
+    const bool ended = work_require_input(work, IN_WEIGHTS, error) &&
+                       work_require_input(work, IN_TOKENIZER, error) &&
+                       item_for(name)->check(work, error);
+    const TrialResult result = record_outcome(card, work, ended, error);
     char *prefix = string_format("%s-", name);
-    bench_tidy(bench, prefix);
+    work_remove_files(work, prefix);
     free(prefix);
-    json_decref(bench->evidence);
-    bench->evidence = NULL;
+    json_decref(work->evidence);
+    work->evidence = NULL;
     return result;
 }
 

@@ -11,7 +11,7 @@ typedef enum {
 } TrialResult;
 
 // `name` is an item's or a tuning run's. All but the first result set `error`.
-TrialResult verify_item(Card *card, WorkFolder *bench, const char *name, Error *error);
+TrialResult verify_item(Card *card, WorkFolder *work, const char *name, Error *error);
 
 // Whether the settings can be a tuning run's.
 bool tuning_check(const Card *card, const StringList *settings, const Notes *notes, Error *error);

@@ -12,36 +12,36 @@
 
 enum {
     // With any tokenizer, a twentieth of the text then holds a few of the longest sequences.
-    TEXT_BYTES_A_TOKEN = 400,
+    TEXT_BYTES_PER_TOKEN = 400,
     MIN_CHATS = 400,
-    LONGEST_PROMPT = 4096,
+    MAX_PROMPT_BYTES = 4096,
 };
 
-char *bench_path(const WorkFolder *bench, const char *name) {
-    return string_format("%s/%s", bench->folder, name);
+char *work_path(const WorkFolder *work, const char *name) {
+    return string_format("%s/%s", work->folder, name);
 }
 
-bool bench_has(const WorkFolder *bench, InputRole role) {
+bool work_has_input(const WorkFolder *work, InputRole role) {
     return role == IN_REFERENCE ||
-           json_object_get(json_object_get(bench->card->setup, "inputs"), role_name(role));
+           json_object_get(json_object_get(work->card->setup, "inputs"), role_name(role));
 }
 
-bool bench_needs(WorkFolder *bench, InputRole role, Error *error) {
-    if (bench->inputs->given[role] || !bench_has(bench, role))
+bool work_require_input(WorkFolder *work, InputRole role, Error *error) {
+    if (work->inputs->given[role] || !work_has_input(work, role))
         return true;
-    bench->setback = SETBACK_LACKS_INPUT;
+    work->failure = FAILURE_MISSING_INPUT;
     return role == IN_REFERENCE
                ? fail_input(error, "no reference logits were given with --reference")
                : fail_input(error, "it needs the card's %s, given again with %s", role_name(role),
                             role_option(role));
 }
 
-const char *bench_input(const WorkFolder *bench, InputRole role) {
+const char *work_input(const WorkFolder *work, InputRole role) {
     return json_string_value(
-        json_array_get(json_object_get(bench->inputs->given[role], "names"), 0));
+        json_array_get(json_object_get(work->inputs->given[role], "names"), 0));
 }
 
-static bool make_folder(WorkFolder *bench, const char *folder, Error *error) {
+static bool make_folder(WorkFolder *work, const char *folder, Error *error) {
     const char *parent = getenv("TMPDIR");
     char *path = folder
                      ? string_copy(folder)
@@ -52,18 +52,18 @@ static bool make_folder(WorkFolder *bench, const char *folder, Error *error) {
                               (!names.count || fail_input(error, "%s is not empty", path))
                         : mkdtemp(path) || fail_input(error, "cannot create the work folder %s: %s",
                                                       path, strerror(errno));
-    bench->folder = ok ? path_absolute(path) : NULL;
+    work->folder = ok ? path_absolute(path) : NULL;
     string_list_free(&names);
     free(path);
     return ok;
 }
 
-static bool make_links(const WorkFolder *bench, Error *error) {
+static bool make_links(const WorkFolder *work, Error *error) {
     const char *name;
     json_t *target;
     bool ok = true;
-    json_object_foreach (bench->inputs->links, name, target) {
-        char *path = bench_path(bench, name);
+    json_object_foreach (work->inputs->links, name, target) {
+        char *path = work_path(work, name);
         ok = ok && (symlink(json_string_value(target), path) == 0 ||
                     fail_run(error, "cannot make the link %s: %s", path, strerror(errno)));
         free(path);
@@ -71,8 +71,8 @@ static bool make_links(const WorkFolder *bench, Error *error) {
     return ok;
 }
 
-static bool write_taken(const WorkFolder *bench, const char *name, char *text, Error *error) {
-    const bool ok = card_file_write(bench->folder, name, text, error);
+static bool write_and_free(const WorkFolder *work, const char *name, char *text, Error *error) {
+    const bool ok = card_file_write(work->folder, name, text, error);
     free(text);
     return ok;
 }
@@ -80,7 +80,7 @@ static bool write_taken(const WorkFolder *bench, const char *name, char *text, E
 // Longer than top-k, so that decoding leaves keys out.
 static char *prompt_line(const ModelConfig *model) {
     const int64_t bytes =
-        min_i64(LONGEST_PROMPT, 32 + (model_has_indexer(model) ? model->index_topk : 0));
+        min_i64(MAX_PROMPT_BYTES, 32 + (model_has_indexer(model) ? model->index_topk : 0));
     char *text = sample_text(bytes);
     json_t *prompt = json_pack("{s:s#}", "text", text, (int)bytes);
     char *json = json_dumps(prompt, 0), *line = string_format("%s\n", json);
@@ -90,45 +90,46 @@ static char *prompt_line(const ModelConfig *model) {
     return line;
 }
 
-bool bench_open(WorkFolder *bench, const Card *card, const CardInputs *inputs, const char *folder,
+bool bench_open(WorkFolder *work, const Card *card, const CardInputs *inputs, const char *folder,
                 Error *error) {
-    *bench = (WorkFolder){.card = card, .inputs = inputs, .keeps = folder, .ran = json_object()};
-    signals_hold(&bench->signals);
+    *work =
+        (WorkFolder){.card = card, .inputs = inputs, .is_kept = folder, .outcomes = json_object()};
+    signals_hold(&work->signals);
     const Recipe *recipe = &card->recipe;
-    return make_folder(bench, folder, error) && make_links(bench, error) &&
-           card_file_write(bench->folder, "recipe.yaml", card->recipe_text, error) &&
-           write_taken(bench, "prompt.jsonl", prompt_line(&recipe->model), error) &&
-           (bench_has(bench, IN_TEXT) ||
-            write_taken(bench, "text.txt",
-                        sample_text(TEXT_BYTES_A_TOKEN * card_setup(card, "long_context")),
-                        error)) &&
-           (bench_has(bench, IN_CHATS) ||
-            write_taken(bench, "chats.jsonl",
-                        sample_chats(max_i64(MIN_CHATS, 2 * recipe->train.seq_len)), error));
+    return make_folder(work, folder, error) && make_links(work, error) &&
+           card_file_write(work->folder, "recipe.yaml", card->recipe_text, error) &&
+           write_and_free(work, "prompt.jsonl", prompt_line(&recipe->model), error) &&
+           (work_has_input(work, IN_TEXT) ||
+            write_and_free(work, "text.txt",
+                           sample_text(TEXT_BYTES_PER_TOKEN * card_setup(card, "long_context")),
+                           error)) &&
+           (work_has_input(work, IN_CHATS) ||
+            write_and_free(work, "chats.jsonl",
+                           sample_chats(max_i64(MIN_CHATS, 2 * recipe->train.seq_len)), error));
 }
 
-void bench_close(WorkFolder *bench) {
-    if (bench->folder && !bench->keeps)
-        tree_remove(bench->folder, "");
-    if (bench->ran)
-        signals_release(&bench->signals);
-    json_decref(bench->ran);
-    free(bench->folder);
-    *bench = (WorkFolder){0};
+void bench_close(WorkFolder *work) {
+    if (work->folder && !work->is_kept)
+        tree_remove(work->folder, "");
+    if (work->outcomes)
+        signals_release(&work->signals);
+    json_decref(work->outcomes);
+    free(work->folder);
+    *work = (WorkFolder){0};
 }
 
-void bench_tidy(const WorkFolder *bench, const char *prefix) {
+void work_remove_files(const WorkFolder *work, const char *prefix) {
     StringList names = {0};
-    const bool listed = !bench->keeps && folder_list(bench->folder, &names, &(Error){0});
+    const bool listed = !work->is_kept && folder_list(work->folder, &names, &(Error){0});
     for (size_t i = 0; listed && i < names.count; i++) {
         if (starts_with(names.items[i], prefix))
-            tree_remove(bench->folder, names.items[i]);
+            tree_remove(work->folder, names.items[i]);
     }
     string_list_free(&names);
 }
 
 // What follows the first "moxie: ", with its indented lines. The caller frees it.
-static char *last_words(const Finished *finished) {
+static char *error_message(const Finished *finished) {
     const char *log = finished->notes, *start = strstr(log, "moxie: ");
     if (!start)
         start = strstr(log, "moxie, rank");
@@ -143,7 +144,7 @@ static char *last_words(const Finished *finished) {
 }
 
 // The status of bad input covers these too.
-static bool says_unfit(const char *message) {
+static bool is_unsupported_here(const char *message) {
     static const char *const PHRASES[] = {
         "is too large for this", "the job does not fit", "was built without ",
         "device=cuda: ",         "has no GPU: only",     "cannot run mpirun"};
@@ -154,30 +155,30 @@ static bool says_unfit(const char *message) {
     return false;
 }
 
-static bool take_outcome(WorkFolder *bench, const char *name, const json_t *outcome, Error *error) {
+static bool check_outcome(WorkFolder *work, const char *name, const json_t *outcome, Error *error) {
     const int status = (int)json_integer_value(json_object_get(outcome, "status"));
     const char *message = text_in(outcome, "message");
     if (status == EXIT_BAD_INPUT) {
-        bench->setback = says_unfit(message) ? SETBACK_UNFIT : SETBACK_REFUSED;
+        work->failure = is_unsupported_here(message) ? FAILURE_UNSUPPORTED : FAILURE_BAD_INPUT;
         return fail_input(error, "%s", message);
     }
     return !status || fail_run(error, "moxie %s ended with status %d: %s", name, status, message);
 }
 
-static bool run_anew(WorkFolder *bench, const StringList *words, const char *command, char **output,
-                     Error *error) {
+static bool run_uncached(WorkFolder *work, const StringList *words, const char *command,
+                         char **output, Error *error) {
     Finished finished = {0};
-    const bool ran = !signals_caught(&bench->signals) &&
-                     child_run(words, bench->folder, &bench->signals, &finished, error);
-    const bool ok = signals_caught(&bench->signals) ? fail_run(error, "stopped") : ran;
+    const bool ran = !signals_caught(&work->signals) &&
+                     child_run(words, work->folder, &work->signals, &finished, error);
+    const bool ok = signals_caught(&work->signals) ? fail_run(error, "stopped") : ran;
     if (ok) {
         json_t *outcome = json_pack("{s:i}", "status", finished.status);
-        char *message = last_words(&finished);
+        char *message = error_message(&finished);
         put_text(outcome, "message", message);
-        json_object_set_new(bench->ran, command, outcome);
+        json_object_set_new(work->outcomes, command, outcome);
         free(message);
     } else {
-        bench->setback = SETBACK_STOPPED;
+        work->failure = FAILURE_STOPPED;
     }
     if (ok && output)
         *output = string_copy(finished.output);
@@ -185,20 +186,20 @@ static bool run_anew(WorkFolder *bench, const StringList *words, const char *com
     return ok;
 }
 
-bool bench_run(WorkFolder *bench, const Draft *words, char **output, Error *error) {
+bool work_run(WorkFolder *work, const Draft *words, char **output, Error *error) {
     Draft whole = {0};
     draft_set(&whole, "moxie");
     for (size_t i = 0; i < words->overrides.count; i++)
         draft_set(&whole, "%s", words->overrides.items[i]);
     char *command = shell_command(&whole.overrides);
-    json_t *commands = json_object_get(bench->evidence, "commands"), *line = json_string(command);
+    json_t *commands = json_object_get(work->evidence, "commands"), *line = json_string(command);
     REQUIRE(line);
     if (output || !array_has(commands, line))
         json_array_append(commands, line);
-    const bool ok =
-        ((!output && json_object_get(bench->ran, command)) ||
-         run_anew(bench, &whole.overrides, command, output, error)) &&
-        take_outcome(bench, words->overrides.items[0], json_object_get(bench->ran, command), error);
+    const bool ok = ((!output && json_object_get(work->outcomes, command)) ||
+                     run_uncached(work, &whole.overrides, command, output, error)) &&
+                    check_outcome(work, words->overrides.items[0],
+                                  json_object_get(work->outcomes, command), error);
     json_decref(line);
     free(command);
     draft_free(&whole);

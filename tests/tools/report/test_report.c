@@ -248,16 +248,16 @@ static void bad_requests_are_refused_and_replace_nothing(void **state) {
 
 static void axes_cover_any_values_with_distinct_labels(void **state) {
     uint64_t counter = 1;
-    for (int trial = 0; trial < 3000; trial++) {
-        const double least =
+    for (int attempt = 0; attempt < 3000; attempt++) {
+        const double min =
                          (double)draw(&counter, 1, 999) * pow(10, (double)draw(&counter, -90, 70)),
-                     most = least * (1 + pow(10, (double)draw(&counter, -180, 200) / 10));
-        const ChartAxis axis = most > 8 * least && trial % 2
-                                   ? axis_logarithmic(least, most)
-                                   : axis_linear(trial % 3 ? least : -least, most);
-        CHECK(axis.count >= 2 && axis_place(&axis, least) > -1e-6 &&
-                  axis_place(&axis, most) < 1 + 1e-6,
-              "%g to %g is not covered", least, most);
+                     max = min * (1 + pow(10, (double)draw(&counter, -180, 200) / 10));
+        const ChartAxis axis = max > 8 * min && attempt % 2
+                                   ? axis_logarithmic(min, max)
+                                   : axis_linear(attempt % 3 ? min : -min, max);
+        CHECK(axis.count >= 2 && axis_position(&axis, min) > -1e-6 &&
+                  axis_position(&axis, max) < 1 + 1e-6,
+              "%g to %g is not covered", min, max);
         for (int i = 1; i < axis.count; i++)
             assert_string_not_equal(axis.labels[i].text, axis.labels[i - 1].text);
     }

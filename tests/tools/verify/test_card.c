@@ -30,7 +30,7 @@ static void assert_invalid(const char *problem) {
 }
 
 // Rewrites an item's evidence with the right digests, as if its runs had had other metrics.
-static void scale_metrics(const char *item, const char *keys, double factor) {
+static void scale_metrics(const char *item, const char *keys, double multiplier) {
     json_t *evidence, *lines;
     const char *run;
     const StringList names = split_words(keys);
@@ -39,7 +39,7 @@ static void scale_metrics(const char *item, const char *keys, double factor) {
         for (size_t i = 0; i < json_array_size(lines) * names.count; i++) {
             json_t *line = json_array_get(lines, i / names.count);
             const char *key = names.items[i % names.count];
-            const double value = factor * number_in(line, key);
+            const double value = multiplier * number_in(line, key);
             json_object_set_new(line, key,
                                 json_is_integer(json_object_get(line, key))
                                     ? json_integer((json_int_t)value)
@@ -50,9 +50,9 @@ static void scale_metrics(const char *item, const char *keys, double factor) {
     json_decref(evidence);
 }
 
-static void slow_down(const char *item, double factor) {
-    scale_metrics(item, "step_time_s", factor);
-    scale_metrics(item, "tokens_per_s model_tflops_per_device", 1 / factor);
+static void slow_down(const char *item, double multiplier) {
+    scale_metrics(item, "step_time_s", multiplier);
+    scale_metrics(item, "tokens_per_s model_tflops_per_device", 1 / multiplier);
 }
 
 static const char *compare(int status, const char *options) {
